@@ -1,0 +1,25 @@
+"""mixr compiles tensor programs into fused kernels. See docs/python.md."""
+
+from typing import TYPE_CHECKING, Any
+
+from mixr.errors import Error
+
+if TYPE_CHECKING:
+    from mixr.runtime.compiler import compile
+    from mixr.runtime.program import Program
+
+__version__ = "0.1.0"
+__all__ = ["Error", "Program", "compile"]
+
+
+def __getattr__(name: str) -> Any:
+    # Imported on first use, so that the commands and compile workers load only what they need.
+    if name == "compile":
+        from mixr.runtime.compiler import compile
+
+        return compile
+    if name == "Program":
+        from mixr.runtime.program import Program
+
+        return Program
+    raise AttributeError(f"module 'mixr' has no attribute {name!r}")

@@ -1,0 +1,1 @@
+"""Index expressions, scalar expressions and the kernel forms made of them. No xDSL here."""

@@ -1,0 +1,233 @@
+"""The kernel forms: what one launch computes, with no word of tiles or threads."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, fields, replace
+from typing import Any, ClassVar, Self
+
+from mixr.algebra.index import ZERO, Expr, Guards, Var, guards, volume
+from mixr.algebra.scalar import Input, Load, Reduce, Scalar, apply, cast, loads, substitute, walk
+from mixr.dtypes import DType
+
+Axes = tuple[Var, ...]
+
+
+@dataclass(frozen=True)
+class Store:
+    """Write `value` to a buffer wherever all the guards hold."""
+
+    value: Scalar
+    buffer: Any
+    offset: Expr
+    guards: Guards = ()
+
+    def substitute(
+        self, values: Mapping[Var, Expr], nodes: Mapping[Scalar, Scalar] | None = None
+    ) -> Store:
+        value = substitute(self.value, values, nodes)
+        return Store(value, self.buffer, self.offset.substitute(values), guards(self.guards, values))
+
+    @property
+    def indices(self) -> tuple[Expr, ...]:
+        return (self.offset, *(guard.index for guard in self.guards))
+
+
+@dataclass(frozen=True)
+class Form:
+    """Axes in named groups, scalar expressions over them, and the stores that end the kernel."""
+
+    GROUPS: ClassVar[tuple[str, ...]]
+    OPERANDS: ClassVar[tuple[str, ...]] = ()
+
+    stores: tuple[Store, ...]
+
+    @property
+    def axes(self) -> Axes:
+        return tuple(axis for group in self.GROUPS for axis in getattr(self, group))
+
+    @property
+    def roots(self) -> list[Scalar]:
+        return [*(getattr(self, name) for name in self.OPERANDS), *(s.value for s in self.stores)]
+
+    @property
+    def indices(self) -> list[Expr]:
+        inner = [index for node in walk(self.roots) for index in node.indices]
+        return inner + [index for store in self.stores for index in store.indices]
+
+    def substitute(self, values: Mapping[Var, Expr]) -> Self:
+        """The form with its expressions rewritten. The groups stay as they are."""
+        operands = {name: substitute(getattr(self, name), values) for name in self.OPERANDS}
+        return replace(self, stores=tuple(s.substitute(values) for s in self.stores), **operands)
+
+    def split(self, axis: Var, inner: int) -> Self:
+        """The form with one axis made two, the second of extent `inner`."""
+        high, low = Var(f"{axis}h", axis.extent // inner), Var(f"{axis}l", inner)
+        groups = {
+            name: tuple(p for a in getattr(self, name) for p in ((high, low) if a == axis else (a,)))
+            for name in self.GROUPS
+        }
+        return replace(self.substitute({axis: high.expr * inner + low.expr}), **groups)
+
+    def without_divisions(self) -> Self:
+        """The form with axes split where that removes a division: d // 4 becomes an axis."""
+        form = self
+        while split := _useful_split(form.indices, form.axes):
+            form = form.split(*split)
+        return form
+
+    def settings(self) -> dict[str, Any]:
+        """The fields that are neither axes nor expressions."""
+        known = {"stores", *self.GROUPS, *self.OPERANDS}
+        return {f.name: getattr(self, f.name) for f in fields(self) if f.name not in known}
+
+
+def _useful_split(indices: Iterable[Expr], axes: Axes) -> tuple[Var, int] | None:
+    for index in indices:
+        for division in index.divisions():
+            for axis, k in division.of.terms:
+                if isinstance(axis, Var) and axis in axes and k > 0 and division.by % k == 0:
+                    inner = division.by // k
+                    if 1 < inner < axis.extent and axis.extent % inner == 0:
+                        return axis, inner
+    return None
+
+
+@dataclass(frozen=True)
+class MapReduce(Form):
+    """Stores at each point of `rows` and `columns`. A `Reduce` inside depends on rows alone."""
+
+    GROUPS = ("rows", "columns")
+
+    rows: Axes
+    columns: Axes
+
+
+@dataclass(frozen=True)
+class Contract(Form):
+    """The sum over `depth` of lhs * rhs, which the stores see as `total`.
+
+    lhs does not depend on `columns`, nor rhs on `rows`.
+    """
+
+    GROUPS = ("batch", "rows", "columns", "depth")
+    OPERANDS = ("lhs", "rhs")
+
+    batch: Axes
+    rows: Axes
+    columns: Axes
+    depth: Axes
+    lhs: Scalar
+    rhs: Scalar
+    accumulator: DType
+
+    @property
+    def total(self) -> Input:
+        return Input(self.accumulator, "total")
+
+    def transposed(self) -> Contract:
+        return replace(self, rows=self.columns, columns=self.rows, lhs=self.rhs, rhs=self.lhs)
+
+    def as_map_reduce(self) -> MapReduce:
+        kind = "f" if self.accumulator.is_float else "i"
+        factors = (cast(operand, self.accumulator) for operand in (self.lhs, self.rhs))
+        term = apply(f"arith.mul{kind}", *factors)
+        summed = Reduce(self.accumulator, f"arith.add{kind}", self.depth, term)
+        stores = tuple(store.substitute({}, {self.total: summed}) for store in self.stores)
+        return MapReduce(stores, self.batch + self.rows + self.columns, ())
+
+
+@dataclass(frozen=True)
+class Attention(Form):
+    """Two contractions, with the matrix between them never in memory.
+
+    `score` sees the sum over `depth` of query * key as `product`. With `softmax`, a key's
+    weight is exp(score - maximum), and `sum` is the sum of a row's weights. Without, the weight
+    is the score. `total` is the sum over `keys` of weight * value, not yet divided by `sum`.
+    """
+
+    GROUPS = ("batch", "rows", "columns", "keys", "depth")
+    OPERANDS = ("query", "key", "value", "score")
+
+    batch: Axes
+    rows: Axes
+    columns: Axes
+    keys: Axes
+    depth: Axes
+    query: Scalar
+    key: Scalar
+    value: Scalar
+    score: Scalar
+    product_type: DType
+    accumulator: DType
+    softmax: bool
+
+    @property
+    def product(self) -> Input:
+        return Input(self.product_type, "product")
+
+    @property
+    def total(self) -> Input:
+        return Input(self.accumulator, "total")
+
+    @property
+    def maximum(self) -> Input:
+        return Input(self.accumulator, "maximum")
+
+    @property
+    def sum(self) -> Input:
+        return Input(self.accumulator, "sum")
+
+
+@dataclass(frozen=True)
+class Taps:
+    """How one axis is resampled: output i mixes `count` source positions from first[i] on.
+
+    Positions past either end clamp to it. `weights` holds count rows of one weight an output,
+    and is None for a single tap.
+    """
+
+    count: int
+    first: Any
+    weights: Any
+
+
+@dataclass(frozen=True)
+class Resample(Form):
+    """A separable filter. `source` depends on `kept` and `sources`; the stores see `total`.
+
+    Axis `outputs[i]` is made from axis `sources[i]` by `taps[i]`.
+    """
+
+    GROUPS = ("kept", "outputs", "sources")
+    OPERANDS = ("source",)
+
+    kept: Axes
+    outputs: Axes
+    sources: Axes
+    source: Scalar
+    taps: tuple[Taps, ...]
+
+    @property
+    def total(self) -> Input:
+        return Input(self.source.type, "total")
+
+
+def step(offset: Expr, axis: Var) -> int:
+    """How far an offset moves when an axis goes from 0 to 1, with the others at 0."""
+    origin = dict.fromkeys(offset.vars, 0)
+    return abs(offset.evaluate(origin | {axis: 1}) - offset.evaluate(origin))
+
+
+def main_load(value: Scalar) -> Load | None:
+    """The load that reaches the most memory: the one whose layout matters."""
+    return max(loads([value]), key=lambda load: volume(load.offset.vars), default=None)
+
+
+def ordered(axes: Iterable[Var], by: Scalar | Expr) -> Axes:
+    """The axes from outermost to innermost in the memory of an operand, or of an offset."""
+    load = main_load(by) if isinstance(by, Scalar) else None
+    offset = by if isinstance(by, Expr) else load.offset if load else ZERO
+    real = (axis for axis in axes if axis.extent > 1)
+    return tuple(sorted(real, key=lambda axis: -(step(offset, axis) or math.inf)))

@@ -1,0 +1,380 @@
+"""Index expressions, simplified with the range of each variable.
+
+Views leave divisions behind, and ranges remove most of them. With
+0 <= j < 4, (4*i + j) // 4 is i and (4*i + j) % 4 is j.
+
+An expression is a constant plus multiples of atoms: variables, quotients and
+remainders. Division rounds down. Every rule is exact over the stated ranges.
+"""
+
+from __future__ import annotations
+
+import ast
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Var:
+    """An integer in [0, extent)."""
+
+    name: str
+    extent: int
+
+    def __str__(self) -> str:
+        return self.name
+
+    @property
+    def bounds(self) -> tuple[int, int]:
+        return 0, self.extent - 1
+
+    @property
+    def vars(self) -> frozenset[Var]:
+        return frozenset([self])
+
+    @property
+    def expr(self) -> Expr:
+        return Expr(((self, 1),)) if self.extent > 1 else ZERO
+
+
+@dataclass(frozen=True)
+class _Division:
+    of: Expr
+    by: int
+
+    @property
+    def vars(self) -> frozenset[Var]:
+        return self.of.vars
+
+    def _text(self, sign: str) -> str:
+        return f"({self.of if self.of.atom else f'({self.of})'} {sign} {self.by})"
+
+
+class Quotient(_Division):
+    def __str__(self) -> str:
+        return self._text("//")
+
+    @property
+    def bounds(self) -> tuple[int, int]:
+        low, high = self.of.bounds
+        return low // self.by, high // self.by
+
+
+class Remainder(_Division):
+    def __str__(self) -> str:
+        return self._text("%")
+
+    @property
+    def bounds(self) -> tuple[int, int]:
+        return 0, self.by - 1
+
+
+Atom = Var | Quotient | Remainder
+Term = tuple[Atom, int]
+
+
+@dataclass(frozen=True)
+class Expr:
+    terms: tuple[Term, ...] = ()
+    constant: int = 0
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash((self.terms, self.constant))
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def _text(self) -> str:
+        parts = [str(atom) if k == 1 else f"{k}*{atom}" for atom, k in self.terms]
+        if self.constant or not parts:
+            parts.append(str(self.constant))
+        return " + ".join(parts).replace("+ -", "- ")
+
+    def __repr__(self) -> str:
+        return self._text
+
+    @cached_property
+    def bounds(self) -> tuple[int, int]:
+        """The least and the greatest value that it can have, or wider."""
+        ends = [sorted(k * end for end in atom.bounds) for atom, k in self.terms]
+        return self.constant + sum(e[0] for e in ends), self.constant + sum(e[1] for e in ends)
+
+    @cached_property
+    def vars(self) -> frozenset[Var]:
+        return frozenset[Var]().union(*(atom.vars for atom, _ in self.terms))
+
+    @property
+    def atom(self) -> Atom | None:
+        """The atom that is the whole expression, if there is one."""
+        alone = len(self.terms) == 1 and self.terms[0][1] == 1 and not self.constant
+        return self.terms[0][0] if alone else None
+
+    @property
+    def alignment(self) -> int:
+        """A number that divides every value. It is 0 for the constant 0."""
+        return math.gcd(self.constant, *(k for _, k in self.terms))
+
+    def stride(self, var: Var) -> int | None:
+        """The change when `var` grows by one, or None if that is not always the same."""
+        if any(atom != var and var in atom.vars for atom, _ in self.terms):
+            return None
+        return dict(self.terms).get(var, 0)
+
+    def __add__(self, other: Expr | int) -> Expr:
+        return total([self, other])
+
+    __radd__ = __add__
+
+    def __sub__(self, other: Expr | int) -> Expr:
+        return self + other * -1
+
+    def __rsub__(self, other: int) -> Expr:
+        return self * -1 + other
+
+    def __mul__(self, factor: int) -> Expr:
+        if factor == 0:
+            return ZERO
+        return Expr(tuple((atom, k * factor) for atom, k in self.terms), self.constant * factor)
+
+    __rmul__ = __mul__
+
+    def __floordiv__(self, divisor: int) -> Expr:
+        return _quotient(self, divisor)
+
+    def __mod__(self, divisor: int) -> Expr:
+        return _remainder(self, divisor)
+
+    def substitute(self, values: Mapping[Var, Expr]) -> Expr:
+        if self.vars.isdisjoint(values):
+            return self
+        parts: list[Expr | int] = [self.constant]
+        for atom, k in self.terms:
+            if isinstance(atom, Var):
+                parts.append(values.get(atom, atom.expr) * k)
+            else:
+                inner = atom.of.substitute(values)
+                parts.append(
+                    (inner // atom.by if isinstance(atom, Quotient) else inner % atom.by) * k
+                )
+        return total(parts)
+
+    def evaluate(self, values: Mapping[Var, Any]) -> Any:
+        """The value, given an integer or an integer array for each variable."""
+        result = self.constant
+        for atom, k in self.terms:
+            if isinstance(atom, Var):
+                result = result + values[atom] * k
+            elif isinstance(atom, Quotient):
+                result = result + atom.of.evaluate(values) // atom.by * k
+            else:
+                result = result + atom.of.evaluate(values) % atom.by * k
+        return result
+
+    def divisions(self) -> Iterable[Quotient | Remainder]:
+        """Every quotient and remainder, innermost first."""
+        for atom, _ in self.terms:
+            if not isinstance(atom, Var):
+                yield from atom.of.divisions()
+                yield atom
+
+
+ZERO = Expr()
+
+
+@dataclass(frozen=True)
+class Bound:
+    """The condition 0 <= index < limit."""
+
+    index: Expr
+    limit: int
+
+    def __str__(self) -> str:
+        return f"0 <= {self.index} < {self.limit}"
+
+    @property
+    def always(self) -> bool:
+        low, high = self.index.bounds
+        return low >= 0 and high < self.limit
+
+    @property
+    def never(self) -> bool:
+        low, high = self.index.bounds
+        return high < 0 or low >= self.limit
+
+
+Guards = tuple[Bound, ...]
+
+
+def guards(bounds: Iterable[Bound], values: Mapping[Var, Expr] | None = None) -> Guards:
+    """The conditions that can fail after the substitution, each once."""
+    moved = (Bound(bound.index.substitute(values or {}), bound.limit) for bound in bounds)
+    return tuple(sorted({bound for bound in moved if not bound.always}, key=str))
+
+
+def total(parts: Iterable[Expr | int]) -> Expr:
+    terms: dict[Atom, int] = {}
+    constant = 0
+    for part in parts:
+        if isinstance(part, Expr):
+            constant += part.constant
+            for atom, k in part.terms:
+                terms[atom] = terms.get(atom, 0) + k
+        else:
+            constant += int(part)
+    order = sorted((t for t in terms.items() if t[1]), key=lambda t: (-abs(t[1]), str(t[0])))
+    return _recombine(Expr(tuple(order), constant))
+
+
+def _recombine(expr: Expr) -> Expr:
+    """x % a + a*(x // a) -> x, and x % a + a*(x // a % b) -> x % (a*b)."""
+    terms = dict(expr.terms)
+
+    def swapped(old: list[Expr], new: Expr) -> Expr:
+        return total([expr, new, *(part * -1 for part in old)])
+
+    for atom, k in expr.terms:
+        if not isinstance(atom, Remainder):
+            continue
+        low, above = Expr(((atom, k),)), atom.of // atom.by
+        wider = [other.by for other in terms if isinstance(other, Remainder) and other != atom]
+        for by in [None, *wider]:
+            high = (above if by is None else above % by) * (k * atom.by)
+            if high.terms and all(terms.get(a) == c for a, c in high.terms):
+                whole = atom.of if by is None else atom.of % (atom.by * by)
+                if atom not in dict(whole.terms):
+                    return swapped([low, high], whole * k)
+    return expr
+
+
+def _split(expr: Expr, divisor: int) -> tuple[Expr, Expr]:
+    """(high, low) with expr = divisor*high + low, where high has all the terms that divide."""
+    high = tuple((atom, k // divisor) for atom, k in expr.terms if k % divisor == 0)
+    low = tuple((atom, k) for atom, k in expr.terms if k % divisor)
+    return Expr(high, expr.constant // divisor), Expr(low, expr.constant % divisor)
+
+
+def _factor(expr: Expr, divisor: int) -> tuple[int, Expr, Expr] | None:
+    """(g, high, low) with expr = g*high + low, 0 <= low < g, and g a factor of the divisor."""
+    for g in sorted({math.gcd(divisor, k) for _, k in expr.terms} - {1}, reverse=True):
+        high, low = _split(expr, g)
+        first, last = (end // g for end in low.bounds)
+        if first == last:
+            return g, high + first, low - first * g
+    return None
+
+
+@lru_cache(maxsize=1 << 14)
+def _quotient(expr: Expr, divisor: int) -> Expr:
+    high, low = _split(expr, divisor)
+    first, last = (end // divisor for end in low.bounds)
+    if first == last:
+        return high + first
+    if factored := _factor(low, divisor):
+        g, inner, _ = factored
+        return high + inner // (divisor // g)
+    for atom, k in low.terms:
+        if isinstance(atom, Quotient) and k == 1:
+            rest = low - Expr(((atom, 1),))
+            if not any(isinstance(other, Quotient) for other, _ in rest.terms):
+                return high + (atom.of + rest * atom.by) // (atom.by * divisor)
+    if isinstance(atom := low.atom, Remainder) and atom.by % divisor == 0:
+        return high + atom.of // divisor % (atom.by // divisor)
+    return high + Expr(((Quotient(low, divisor), 1),))
+
+
+@lru_cache(maxsize=1 << 14)
+def _remainder(expr: Expr, divisor: int) -> Expr:
+    _, low = _split(expr, divisor)
+    first, last = (end // divisor for end in low.bounds)
+    if first == last:
+        return low - first * divisor
+    if factored := _factor(low, divisor):
+        g, inner, rest = factored
+        return inner % (divisor // g) * g + rest
+    for atom, k in low.terms:
+        if isinstance(atom, Remainder) and atom.by * k % divisor == 0:
+            return (low - Expr(((atom, k),)) + atom.of * k) % divisor
+    return Expr(((Remainder(low, divisor), 1),))
+
+
+def packed_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple(math.prod(max(n, 1) for n in shape[i + 1 :]) for i in range(len(shape)))
+
+
+def linearize(coordinates: Sequence[Expr], strides: Sequence[int]) -> Expr:
+    return total(c * stride for c, stride in zip(coordinates, strides))
+
+
+def delinearize(flat: Expr, shape: Sequence[int]) -> tuple[Expr, ...]:
+    """The row-major coordinates of `flat`. Past the end, the outermost one keeps growing."""
+    outermost = next((i for i, n in enumerate(shape) if n > 1), None)
+    return tuple(
+        ZERO if n == 1 else flat // stride if i == outermost else flat // stride % n
+        for i, (n, stride) in enumerate(zip(shape, packed_strides(shape)))
+    )
+
+
+def reshape(coordinates: Sequence[Expr], old: Sequence[int], new: Sequence[int]) -> tuple[Expr, ...]:
+    """The same row-major position in another shape.
+
+    Runs of axes with equal products are mapped apart, so that a coordinate which may be out
+    of range (under a guard) does not entangle the others.
+    """
+    result: list[Expr] = []
+    i = j = 0
+    while j < len(new):
+        first_old, first_new = i, j
+        j += 1
+        while (have := math.prod(old[first_old:i])) != (want := math.prod(new[first_new:j])):
+            i, j = (i + 1, j) if have < want else (i, j + 1)
+        flat = linearize(coordinates[first_old:i], packed_strides(old[first_old:i]))
+        result += delinearize(flat, new[first_new:j])
+    return tuple(result)
+
+
+def volume(axes: Iterable[Var]) -> int:
+    return math.prod(axis.extent for axis in axes)
+
+
+def spread(flat: Expr, axes: Sequence[Var]) -> dict[Var, Expr]:
+    """Each axis's coordinate when `flat` counts through all of them, the last fastest."""
+    return dict(zip(axes, delinearize(flat, [axis.extent for axis in axes])))
+
+
+def parse(text: str, names: Mapping[str, Var]) -> Expr:
+    """Read what `str` gives for an expression. Raises ValueError."""
+
+    def read(node: ast.expr) -> Expr:
+        match node:
+            case ast.Constant(value=int(value)):
+                return ZERO + value
+            case ast.Name(id=name) if name in names:
+                return names[name].expr
+            case ast.UnaryOp(op=ast.USub(), operand=operand):
+                return read(operand) * -1
+            case ast.BinOp(left=left, op=op, right=right):
+                a, b = read(left), read(right)
+                if isinstance(op, ast.Add | ast.Sub):
+                    return a + b if isinstance(op, ast.Add) else a - b
+                if isinstance(op, ast.Mult) and not (a.terms and b.terms):
+                    return a * b.constant if a.terms else b * a.constant
+                if isinstance(op, ast.FloorDiv | ast.Mod) and not b.terms and b.constant > 0:
+                    return a // b.constant if isinstance(op, ast.FloorDiv) else a % b.constant
+        raise ValueError(f"'{ast.unparse(node)}' is not an index over {', '.join(names)}")
+
+    try:
+        return read(ast.parse(text.strip(), mode="eval").body)
+    except SyntaxError:
+        raise ValueError(f"'{text}' is not an index expression") from None
+
+
+def parse_bound(text: str, names: Mapping[str, Var]) -> Bound:
+    index, _, limit = text.removeprefix("0 <= ").rpartition(" < ")
+    if not text.startswith("0 <= ") or not limit.isdecimal():
+        raise ValueError(f"'{text}' is not of the form '0 <= index < limit'")
+    return Bound(parse(index, names), int(limit))

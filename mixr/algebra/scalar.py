@@ -1,0 +1,263 @@
+"""Scalar expressions: what a kernel computes for one point of its axes.
+
+Views have vanished here, so a structure such as softmax looks the same however the graph
+spelled it. Nodes are interned: two that are built alike are one object, and `is` compares
+whole expressions.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+from weakref import WeakValueDictionary
+
+from mixr.algebra.index import Expr, Guards, Var, guards
+from mixr.dtypes import DType, i1
+
+
+class _Interned(type):
+    _nodes: WeakValueDictionary[Hashable, Any] = WeakValueDictionary()
+
+    def __call__(cls, *fields: Any) -> Any:
+        # As floats, 0.0 equals -0.0 and NaN differs from itself.
+        key = (cls, *(repr(f) if isinstance(f, float) else f for f in fields))
+        if (node := cls._nodes.get(key)) is None:
+            node = cls._nodes[key] = super().__call__(*fields)
+        return node
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Scalar(metaclass=_Interned):
+    type: DType
+
+    def __post_init__(self) -> None:
+        free = frozenset[Var]().union(*(e.vars for e in self.indices), *(a.vars for a in self.args))
+        object.__setattr__(self, "_vars", free - set(self.bound))
+
+    @property
+    def vars(self) -> frozenset[Var]:
+        """The axes that the value depends on."""
+        return self.__dict__["_vars"]
+
+    @property
+    def args(self) -> tuple[Scalar, ...]:
+        return ()
+
+    @property
+    def indices(self) -> tuple[Expr, ...]:
+        return ()
+
+    @property
+    def bound(self) -> tuple[Var, ...]:
+        """The axes that this node sums or reduces away."""
+        return ()
+
+    def rebuilt(self, args: tuple[Scalar, ...], values: Mapping[Var, Expr]) -> Scalar:
+        return self
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Constant(Scalar):
+    value: float | int
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Input(Scalar):
+    """A value that the kernel form supplies, such as the accumulator."""
+
+    name: str
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Index(Scalar):
+    """A position, as an integer."""
+
+    index: Expr
+
+    @property
+    def indices(self) -> tuple[Expr, ...]:
+        return (self.index,)
+
+    def rebuilt(self, args: tuple[Scalar, ...], values: Mapping[Var, Expr]) -> Scalar:
+        return Index(self.type, self.index.substitute(values))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Within(Scalar):
+    """Whether all the guards hold."""
+
+    guards: Guards
+
+    @property
+    def indices(self) -> tuple[Expr, ...]:
+        return tuple(guard.index for guard in self.guards)
+
+    def rebuilt(self, args: tuple[Scalar, ...], values: Mapping[Var, Expr]) -> Scalar:
+        return Within(i1, guards(self.guards, values))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Load(Scalar):
+    """An element of a buffer. Where a guard fails, nothing is read and all its bits are 0."""
+
+    buffer: Any
+    offset: Expr
+    guards: Guards
+
+    @property
+    def indices(self) -> tuple[Expr, ...]:
+        return (self.offset, *(guard.index for guard in self.guards))
+
+    def rebuilt(self, args: tuple[Scalar, ...], values: Mapping[Var, Expr]) -> Scalar:
+        return Load(self.type, self.buffer, self.offset.substitute(values), guards(self.guards, values))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Apply(Scalar):
+    """An `arith` or `math` op. `flag` is a comparison's predicate, APPROXIMATE, or empty."""
+
+    op: str
+    operands: tuple[Scalar, ...]
+    flag: str
+
+    @property
+    def args(self) -> tuple[Scalar, ...]:
+        return self.operands
+
+    def rebuilt(self, args: tuple[Scalar, ...], values: Mapping[Var, Expr]) -> Scalar:
+        return Apply(self.type, self.op, args, self.flag)
+
+
+APPROXIMATE = "afn"
+"""The source asked for a 16-bit or narrower result, so an error of 1e-6 cannot show."""
+
+COMBINERS = ("arith.addf", "arith.addi", "arith.maximumf", "arith.maxsi", "arith.maxui")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Reduce(Scalar):
+    """`body` combined over all values of `axes`, in any order."""
+
+    combiner: str
+    axes: tuple[Var, ...]
+    body: Scalar
+
+    @property
+    def args(self) -> tuple[Scalar, ...]:
+        return (self.body,)
+
+    @property
+    def bound(self) -> tuple[Var, ...]:
+        return self.axes
+
+    def rebuilt(self, args: tuple[Scalar, ...], values: Mapping[Var, Expr]) -> Scalar:
+        return Reduce(self.type, self.combiner, self.axes, args[0])
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Product(Scalar):
+    """The sum of lhs * rhs over `axes`, with both factors first widened to `type`."""
+
+    axes: tuple[Var, ...]
+    lhs: Scalar
+    rhs: Scalar
+
+    @property
+    def args(self) -> tuple[Scalar, ...]:
+        return self.lhs, self.rhs
+
+    @property
+    def bound(self) -> tuple[Var, ...]:
+        return self.axes
+
+    def rebuilt(self, args: tuple[Scalar, ...], values: Mapping[Var, Expr]) -> Scalar:
+        return Product(self.type, self.axes, *args)
+
+
+def identity(combiner: str, dtype: DType) -> float | int:
+    """The value that leaves a reduction unchanged."""
+    if combiner == "arith.maxsi":
+        return dtype.limits[0]
+    return -float("inf") if combiner == "arith.maximumf" else 0
+
+
+def apply(op: str, *operands: Scalar, flag: str = "") -> Scalar:
+    """An op whose result type follows from its operands."""
+    dtype = i1 if op.startswith("arith.cmp") else operands[-1].type
+    return Apply(dtype, op, operands, flag)
+
+
+def constant(dtype: DType, value: float | int) -> Scalar:
+    if dtype.is_float:
+        return Constant(dtype, float(value))
+    half = 1 << dtype.bits - 1
+    return Constant(dtype, int(value) if dtype is i1 else (int(value) + half) % (2 * half) - half)
+
+
+def cast(value: Scalar, to: DType, unsigned: bool = False) -> Scalar:
+    """Convert, by way of f32 from a narrower float. `unsigned` says how to read the integer side."""
+    if isinstance(value, Apply) and value.op == "arith.extf":
+        value = value.operands[0]
+    if value.type is to:
+        return value
+    if value.type.is_float and value.type.computed not in (value.type, to):
+        value = Apply(value.type.computed, "arith.extf", (value,), "")
+    return Apply(to, cast_op(value.type, to, unsigned), (value,), "")
+
+
+def cast_op(source: DType, to: DType, unsigned: bool = False) -> str:
+    sign = "u" if unsigned or source is i1 else "s"
+    if source.is_float and to.is_float:
+        return "arith.extf" if to.bits > source.bits else "arith.truncf"
+    if source.is_float or to.is_float:
+        return f"arith.fpto{sign}i" if source.is_float else f"arith.{sign}itofp"
+    return f"arith.ext{sign}i" if to.bits > source.bits else "arith.trunci"
+
+
+def walk(roots: Iterable[Scalar], stop: Callable[[Scalar], bool] = lambda _: False) -> list[Scalar]:
+    """Every node once, operands first. The operands of a `stop` node are not entered."""
+    order: list[Scalar] = []
+    seen: set[Scalar] = set()
+    stack = [(root, False) for root in reversed(list(roots))]
+    while stack:
+        node, ready = stack.pop()
+        if ready:
+            order.append(node)
+        elif node not in seen:
+            seen.add(node)
+            stack.append((node, True))
+            if not stop(node):
+                stack.extend((arg, False) for arg in reversed(node.args))
+    return order
+
+
+def substitute(
+    root: Scalar, values: Mapping[Var, Expr], nodes: Mapping[Scalar, Scalar] | None = None
+) -> Scalar:
+    """Put expressions in place of free axes, and `nodes` in place of their keys."""
+    done = dict(nodes or {})
+
+    def settled(node: Scalar) -> bool:
+        return node in done or (not nodes and node.vars.isdisjoint(values))
+
+    def captures(node: Scalar) -> bool:
+        return any(axis in values for axis in node.bound)
+
+    for node in walk([root], lambda node: settled(node) or captures(node)):
+        if settled(node):
+            done.setdefault(node, node)
+        elif captures(node):
+            free = {axis: value for axis, value in values.items() if axis not in node.bound}
+            done[node] = substitute(node, free, nodes)
+        else:
+            done[node] = node.rebuilt(tuple(done[arg] for arg in node.args), values)
+    return done[root]
+
+
+def loads(roots: Iterable[Scalar]) -> list[Load]:
+    return [node for node in walk(roots) if isinstance(node, Load)]
+
+
+def reductions(roots: Iterable[Scalar]) -> list[Reduce]:
+    return [node for node in walk(roots) if isinstance(node, Reduce)]

@@ -1,0 +1,172 @@
+"""`arith` and `math`: the ops that kernels compute with, on scalars and vectors.
+
+xDSL restricts comparisons, select and the integer casts to scalars. They are defined again
+here, with MLIR's names and syntax, so that they take vectors as they do in MLIR.
+"""
+
+from collections.abc import Sequence
+from functools import cache
+from typing import Any, Self
+
+import numpy as np
+from xdsl.dialects import arith, math, vector
+from xdsl.dialects.builtin import FloatAttr, IntegerAttr
+from xdsl.ir import Attribute, Dialect, Operation, SSAValue
+from xdsl.irdl import (
+    IRDLOperation,
+    irdl_op_definition,
+    operand_def,
+    prop_def,
+    result_def,
+    traits_def,
+)
+from xdsl.parser import Parser
+from xdsl.printer import Printer
+from xdsl.traits import Pure
+from xdsl.utils.exceptions import VerifyException
+
+from mixr.algebra.scalar import APPROXIMATE
+from mixr.dialects.syntax import attribute, dtype_of, length_of, python, type_of, value_type
+from mixr.dtypes import DType, i1
+
+PREDICATES = {
+    "arith.cmpi": tuple(arith.CMPI_COMPARISON_OPERATIONS),
+    "arith.cmpf": tuple(arith.CMPF_COMPARISON_OPERATIONS),
+}
+
+
+class _Compare(IRDLOperation):
+    lhs = operand_def()
+    rhs = operand_def()
+    predicate = prop_def(IntegerAttr)
+    result = result_def()
+    traits = traits_def(Pure())
+
+    @classmethod
+    def parse(cls, parser: Parser) -> Self:
+        predicate = parser.parse_identifier()
+        if predicate not in PREDICATES[cls.name]:
+            parser.raise_error(f"{cls.name} has no predicate '{predicate}'")
+        parser.parse_punctuation(",")
+        lhs = parser.parse_operand()
+        parser.parse_punctuation(",")
+        rhs = parser.parse_operand()
+        parser.parse_punctuation(":")
+        result = value_type(i1, length_of(parser.parse_type()))
+        properties = {"predicate": attribute(PREDICATES[cls.name].index(predicate))}
+        return cls.create(operands=[lhs, rhs], result_types=[result], properties=properties)
+
+    def print(self, printer: Printer) -> None:
+        printer.print_string(f" {flag_of(self)}, ")
+        printer.print_list(self.operands, printer.print_operand)
+        printer.print_string(f" : {self.lhs.type}")
+
+    def verify_(self) -> None:
+        if self.lhs.type != self.rhs.type:
+            raise VerifyException(f"compares {self.lhs.type} with {self.rhs.type}")
+
+
+class _Cast(IRDLOperation):
+    input = operand_def()
+    result = result_def()
+    traits = traits_def(Pure())
+    assembly_format = "$input attr-dict `:` type($input) `to` type($result)"
+
+    def verify_(self) -> None:
+        if length_of(self.input.type) != length_of(self.result.type):
+            raise VerifyException(f"cannot cast {self.input.type} to {self.result.type}")
+
+
+@irdl_op_definition
+class SelectOp(IRDLOperation):
+    name = "arith.select"
+    condition = operand_def()
+    chosen = operand_def()
+    otherwise = operand_def()
+    result = result_def()
+    traits = traits_def(Pure())
+
+    @classmethod
+    def parse(cls, parser: Parser) -> Self:
+        operands = parser.parse_comma_separated_list(parser.Delimiter.NONE, parser.parse_operand)
+        parser.parse_punctuation(":")
+        types = parser.parse_comma_separated_list(parser.Delimiter.NONE, parser.parse_type)
+        return cls.create(operands=operands, result_types=types[-1:])
+
+    def print(self, printer: Printer) -> None:
+        printer.print_string(" ")
+        printer.print_list(self.operands, printer.print_operand)
+        condition = f"{self.condition.type}, " if length_of(self.condition.type) > 1 else ""
+        printer.print_string(f" : {condition}{self.result.type}")
+
+    def verify_(self) -> None:
+        result = self.result.type
+        if self.operand_types != (value_type(i1, length_of(result)), result, result):
+            raise VerifyException(f"needs a condition and two values shaped like {result}")
+
+
+def _define(base: type[IRDLOperation], kinds: str) -> list[Any]:
+    members = {"assembly_format": base.assembly_format} if base is _Cast else {}
+    return [
+        irdl_op_definition(type(f"{kind.title()}Op", (base,), {"name": f"arith.{kind}", **members}))
+        for kind in kinds.split()
+    ]
+
+
+def _stock(dialect: Dialect, kinds: str) -> list[Any]:
+    by_name = {op.name: op for op in dialect.operations}
+    return [by_name[f"{dialect.name}.{kind}"] for kind in kinds.split()]
+
+
+Arith = Dialect(
+    "arith",
+    [
+        *_stock(arith.Arith, "constant addf subf mulf divf negf maximumf minimumf"),
+        *_stock(arith.Arith, "addi subi muli divsi divui remui maxsi maxui minsi minui"),
+        *_stock(arith.Arith, "andi ori xori shli shrsi shrui"),
+        *_define(_Compare, "cmpi cmpf"),
+        *_define(_Cast, "extf truncf extsi extui trunci sitofp uitofp fptosi fptoui bitcast"),
+        SelectOp,
+    ],
+    list(arith.Arith.attributes),
+)
+Math = Dialect(
+    "math", _stock(math.Math, "absf ceil floor roundeven sqrt rsqrt fma exp exp2 log erf tanh powf")
+)
+Vector = Dialect("vector", [vector.BroadcastOp])
+OPS: dict[str, Any] = {op.name: op for dialect in (Arith, Math, Vector) for op in dialect.operations}
+
+
+@cache
+def _properties(name: str, flag: str) -> dict[str, Attribute]:
+    if name in PREDICATES:
+        return {"predicate": attribute(PREDICATES[name].index(flag))}
+    return {"fastmath": arith.FastMathFlagsAttr([arith.FastMathFlag(flag)])} if flag else {}
+
+
+def create(name: str, operands: Sequence[SSAValue], result: Attribute, flag: str = "") -> Operation:
+    """An op by name. `flag` is a comparison's predicate, APPROXIMATE, or empty."""
+    properties = dict(_properties(name, flag))
+    return OPS[name].create(operands=operands, result_types=[result], properties=properties)
+
+
+def flag_of(op: Operation) -> str:
+    if op.name in PREDICATES:
+        return PREDICATES[op.name][python(op.properties["predicate"])]
+    flags = op.properties.get("fastmath")
+    approximate = isinstance(flags, arith.FastMathFlagsAttr) and APPROXIMATE in flags.data
+    return APPROXIMATE if approximate else ""
+
+
+def constant(dtype: DType, value: float | int) -> Operation:
+    if dtype.is_float:
+        with np.errstate(over="ignore"):
+            attr = FloatAttr(float(np.array(value).astype(dtype.numpy)), type_of(dtype))
+    else:
+        attr = IntegerAttr(int(value), type_of(dtype), truncate_bits=True)
+    return arith.ConstantOp.create(result_types=[attr.type], properties={"value": attr})
+
+
+def constant_value(op: Operation) -> float | int:
+    value = python(op.properties["value"])
+    return abs(value) if dtype_of(op.results[0].type) is i1 else value

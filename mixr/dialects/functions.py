@@ -1,0 +1,153 @@
+"""The functions of a module: which is a kernel, which a reference, and what a call means.
+
+A function that is lowered names its unlowered copy in `original_func`. That copy is marked
+`mixr.reference`, and no pass touches it.
+"""
+
+from collections.abc import Iterator, Sequence
+
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.dialects.func import CallOp, FuncOp
+from xdsl.ir import Attribute, Operation
+
+from mixr.dialects import host, mhal, simt
+from mixr.dialects.migraphx import Shaped, TensorOp
+from mixr.dialects.syntax import place_of, setting
+from mixr.errors import Error
+
+REFERENCE = "mixr.reference"
+ORIGINAL = "original_func"
+TARGET = "mixr.target"
+KERNEL_MARKS = ("kernel", "rock.kernel")
+ARCH_MARKS = ("arch", "rock.arch", "mhal.arch")
+
+
+def functions(module: ModuleOp) -> Iterator[FuncOp]:
+    """Every function with a body, outer ones first, but for scheduled kernels."""
+    yield from outer_functions(module)
+    for op in list(module.ops):
+        if isinstance(op, ModuleOp):
+            yield from functions(op)
+
+
+def outer_functions(module: ModuleOp) -> list[FuncOp]:
+    found = (op for op in module.ops if isinstance(op, FuncOp))
+    return [op for op in found if op.body.blocks and simt.THREADS not in op.attributes]
+
+
+def name_of(function: FuncOp) -> str:
+    return function.sym_name.data
+
+
+def argument_types(function: FuncOp) -> list[Shaped]:
+    return _tensors(function, function.function_type.inputs.data)
+
+
+def result_types(function: FuncOp) -> list[Shaped]:
+    return _tensors(function, function.function_type.outputs.data)
+
+
+def _tensors(function: FuncOp, types: Sequence[Attribute]) -> list[Shaped]:
+    tensors = [type for type in types if isinstance(type, Shaped) and not type.is_dynamic]
+    for type in types:
+        if type not in tensors:
+            message = f"@{name_of(function)} needs static !migraphx.shaped types, but has {type}"
+            raise Error(message, place_of(function))
+    return tensors
+
+
+def is_graph(function: FuncOp) -> bool:
+    """Whether it is a tensor function still to be fused, and not a wrapper or a harness."""
+    ops = list(function.body.ops)
+    if any(op.dialect_name() == "host" for op in ops) or is_wrapper(function):
+        return False
+    return any(isinstance(op, TensorOp) for op in ops) or bool(function.function_type.outputs.data)
+
+
+def is_wrapper(function: FuncOp) -> bool:
+    """Whether it only hands its arguments to one other function and returns what that gives."""
+    *calls, last = (op for op in function.body.ops if not isinstance(op, mhal.AwaitOp))
+    if len(calls) != 1 or not isinstance(call := calls[0], CallOp | mhal.LaunchOp):
+        return False
+    results = call.res if isinstance(call, CallOp) else call.outputs
+    return tuple(call.operands) == function.args and tuple(last.operands) == tuple(results)
+
+
+def lowerable(module: ModuleOp) -> list[FuncOp]:
+    """The functions that passes may change."""
+    return [f for f in functions(module) if REFERENCE not in f.attributes]
+
+
+def graphs(module: ModuleOp) -> list[FuncOp]:
+    return [f for f in lowerable(module) if is_graph(f)]
+
+
+def is_harness(function: FuncOp) -> bool:
+    return any(isinstance(op, host.CallOp) for op in function.body.ops)
+
+
+def find(module: ModuleOp, name: str, user: Operation | None = None) -> FuncOp:
+    """The function of this name. Where a harness repeats the name, the outer one."""
+    for function in functions(module):
+        if name_of(function) == name:
+            return function
+    known = sorted({f"@{name_of(f)}" for f in functions(module)})
+    listed = ", ".join(known[:8]) + (", ..." if len(known) > 8 else "") if known else "none"
+    raise Error(f"there is no function @{name}; the module has {listed}", place_of(user or module))
+
+
+def top_module(op: Operation) -> ModuleOp:
+    module = op.get_toplevel_object()
+    assert isinstance(module, ModuleOp)
+    return module
+
+
+def callee(call: Operation) -> FuncOp:
+    return find(top_module(call), setting(call, "callee"), call)
+
+
+def compiled_form(function: FuncOp) -> FuncOp:
+    """The function whose kernels run for this one: through wrappers, and from a reference."""
+    seen = {function}
+    while True:
+        stand_ins = functions(top_module(function))
+        clone = next((f for f in stand_ins if setting(f, ORIGINAL) == name_of(function)), None)
+        if clone is not None and clone is not function:
+            return clone
+        if not is_wrapper(function):
+            return function
+        function = callee(next(iter(function.body.ops)))
+        if function in seen:
+            raise Error(f"@{name_of(function)} calls itself", place_of(function))
+        seen.add(function)
+
+
+def reference_form(function: FuncOp) -> FuncOp:
+    """The unlowered function that says what this one means."""
+    original = setting(function, ORIGINAL)
+    return function if original is None else find(top_module(function), original, function)
+
+
+def entry_points(module: ModuleOp) -> list[FuncOp]:
+    """The outer functions that a user wrote to be run: those that nothing calls."""
+    calls = (op for op in module.walk() if isinstance(op, CallOp | mhal.LaunchOp))
+    hidden = {setting(call, "callee") for call in calls}
+    hidden |= {setting(f, ORIGINAL) for f in outer_functions(module)}
+    return [f for f in outer_functions(module) if name_of(f) not in hidden and not is_harness(f)]
+
+
+def arch_of(function: FuncOp) -> str | None:
+    """The target named on the function, or on the nearest module around it."""
+    op: Operation | None = function
+    while op is not None:
+        for mark in TARGET, *ARCH_MARKS:
+            if isinstance(arch := setting(op, mark), str) and arch:
+                return arch
+        op = op.parent_op()
+    return None
+
+
+def unused_name(module: ModuleOp, wanted: str) -> str:
+    taken = {op.sym_name.data for op in top_module(module).walk() if isinstance(op, FuncOp)}
+    names = (wanted if i == 0 else f"{wanted}_{i}" for i in range(len(taken) + 1))
+    return next(name for name in names if name not in taken)

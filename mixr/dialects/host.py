@@ -1,0 +1,205 @@
+"""The launch plan of a function, and the harness's fill, run, compare and print."""
+
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+from xdsl.dialects.builtin import (
+    ArrayAttr,
+    BytesAttr,
+    DenseIntOrFPElementsAttr,
+    FloatAttr,
+    IntegerAttr,
+    MemRefType,
+    StringAttr,
+    SymbolRefAttr,
+    TensorType,
+    UnitAttr,
+)
+from xdsl.ir import Dialect
+from xdsl.irdl import (
+    irdl_op_definition,
+    operand_def,
+    opt_prop_def,
+    prop_def,
+    result_def,
+    var_operand_def,
+    var_result_def,
+)
+from xdsl.utils.exceptions import VerifyException
+
+from mixr.dialects.migraphx import Shaped, shaped
+from mixr.dialects.simt import TensorMap
+from mixr.dialects.syntax import CompactOp, buffer_type, dtype_of, length_of, type_of
+from mixr.dtypes import DType, integer
+
+Ints = ArrayAttr[IntegerAttr]
+
+
+@irdl_op_definition
+class BufferOp(CompactOp):
+    """The flat memory of an argument."""
+
+    name = "host.buffer"
+    argument = operand_def(Shaped)
+    result = result_def(MemRefType)
+
+    def verify_(self) -> None:
+        _expect_buffer(self.result.type, shaped(self.argument))
+
+
+@irdl_op_definition
+class AllocOp(CompactOp):
+    """A result's memory, or workspace. `plan-memory` gives workspace a byte `offset` in the arena."""
+
+    name = "host.alloc"
+    offset = opt_prop_def(IntegerAttr)
+    result = result_def(MemRefType)
+
+
+@irdl_op_definition
+class ConstantOp(CompactOp):
+    """Read-only data. Floats narrower than f32 are listed as their bits."""
+
+    name = "host.constant"
+    value = prop_def(DenseIntOrFPElementsAttr)
+    result = result_def(MemRefType)
+
+    @classmethod
+    def of(cls, data: NDArray[Any], dtype: DType) -> Self:
+        listed = dtype.stored if dtype.bytes >= 4 else integer(8 * dtype.bytes)
+        tensor = TensorType(type_of(listed), [data.size])
+        value = DenseIntOrFPElementsAttr(tensor, BytesAttr(data.tobytes()))
+        return cls.make([], [buffer_type(dtype, data.size)], value=value)
+
+    @property
+    def data(self) -> NDArray[np.uint8]:
+        return np.frombuffer(self.value.data.data, np.uint8)
+
+    def verify_(self) -> None:
+        if len(self.data) != length_of(self.result.type) * dtype_of(self.result.type).bytes:
+            raise VerifyException(f"holds {len(self.data)} bytes, which is not a {self.result.type}")
+
+
+@irdl_op_definition
+class ResultOp(CompactOp):
+    """A filled `host.alloc`, seen as one of the function's results."""
+
+    name = "host.result"
+    buffer = operand_def(MemRefType)
+    result = result_def(Shaped)
+
+    def verify_(self) -> None:
+        _expect_buffer(self.buffer.type, shaped(self.result))
+
+
+def _expect_buffer(given: Any, tensor: Shaped) -> None:
+    if given != (needed := buffer_type(tensor.dtype, tensor.size)):
+        raise VerifyException(f"needs a {needed} for {tensor.brief}, but has a {given}")
+
+
+@irdl_op_definition
+class TensorMapOp(CompactOp):
+    """Lists go innermost axis first, in elements. The innermost stride is 1 and is not listed."""
+
+    name = "host.tensor_map"
+    buffer = operand_def(MemRefType)
+    shape = prop_def(Ints)
+    strides = prop_def(Ints)
+    box = prop_def(Ints)
+    result = result_def(TensorMap)
+
+
+@irdl_op_definition
+class LaunchOp(CompactOp):
+    """Runs a kernel. Arguments bind by position."""
+
+    name = "host.launch"
+    arguments = var_operand_def()
+    kernel = prop_def(SymbolRefAttr)
+    blocks = prop_def(IntegerAttr)
+
+
+@irdl_op_definition
+class FillOp(CompactOp):
+    """A whole flat buffer of test data.
+
+    `pattern` is `fixed`, `int` or `float`. The last two draw from [low, high) with the stream
+    that the latest `host.seed` started. `nibbles` fills each half byte as an element.
+    """
+
+    name = "host.fill"
+    pattern = prop_def(StringAttr)
+    low = opt_prop_def(IntegerAttr)
+    high = opt_prop_def(IntegerAttr)
+    nibbles = opt_prop_def(UnitAttr)
+    result = result_def(Shaped)
+
+
+@irdl_op_definition
+class SeedOp(CompactOp):
+    """Starts glibc's random stream. Seed 0 comes from the clock."""
+
+    name = "host.seed"
+    seed = prop_def(IntegerAttr)
+
+
+class CallOp(CompactOp):
+    """Takes a function's arguments, then the initial memory of each of its results."""
+
+    buffers = var_operand_def(Shaped)
+    function = prop_def(SymbolRefAttr)
+    outputs = var_result_def(Shaped)
+
+
+@irdl_op_definition
+class RunOp(CallOp):
+    """Runs a function as compiled kernels."""
+
+    name = "host.run"
+
+
+@irdl_op_definition
+class ReferenceOp(CallOp):
+    """Evaluates the unlowered copy of a function in float64."""
+
+    name = "host.reference"
+
+
+@irdl_op_definition
+class VerifyOp(CompactOp):
+    """Prints `[RMS absDiff relDiff]`, with 1 for each check that holds."""
+
+    name = "host.verify"
+    actual = operand_def(Shaped)
+    expected = operand_def(Shaped)
+    rms = prop_def(FloatAttr)
+    absolute = prop_def(FloatAttr)
+    relative = prop_def(FloatAttr)
+    report = prop_def(StringAttr)
+    allclose = opt_prop_def(UnitAttr)
+
+
+@irdl_op_definition
+class PrintOp(CompactOp):
+    name = "host.print"
+    buffer = operand_def(Shaped)
+
+
+Host = Dialect(
+    "host",
+    [
+        AllocOp,
+        BufferOp,
+        ConstantOp,
+        FillOp,
+        LaunchOp,
+        PrintOp,
+        ReferenceOp,
+        ResultOp,
+        RunOp,
+        SeedOp,
+        TensorMapOp,
+        VerifyOp,
+    ],
+)

@@ -1,0 +1,199 @@
+"""Literals, and the ops that compute each element from the same element of their operands."""
+
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+from xdsl.dialects.builtin import DenseIntOrFPElementsAttr
+from xdsl.irdl import irdl_op_definition, operand_def, opt_operand_def, prop_def
+from xdsl.parser import Parser
+from xdsl.printer import Printer
+from xdsl.utils.exceptions import VerifyException
+
+from mixr.algebra.index import packed_strides
+from mixr.dialects.migraphx.base import TensorOp, parse_type, require, same_dtype, same_shape
+from mixr.dialects.migraphx.shaped import Shaped
+from mixr.dialects.syntax import dtype_of, print_settings
+
+
+@irdl_op_definition
+class LiteralOp(TensorOp):
+    """A constant. A splat fills any shape; other values are in logical row-major order."""
+
+    name = "migraphx.literal"
+    value = prop_def(DenseIntOrFPElementsAttr)
+
+    @property
+    def array(self) -> NDArray[Any]:
+        """The values. A splat has stride 0."""
+        data = np.frombuffer(self.value.data.data, np.uint8)
+        data = (data & 15 if self.type.dtype.bits == 4 else data).view(self.type.dtype.numpy)
+        if len(data) and self.value.is_splat():
+            return np.broadcast_to(data[:1].reshape(()), self.type.shape)
+        return data.reshape(self.type.shape)
+
+    def infer(self) -> Shaped:
+        given, wanted = dtype_of(self.value.get_element_type()), self.type.dtype
+        require(
+            (given.stored, given.bits) == (wanted.stored, wanted.bits),
+            f"holds {given} values, but its result is declared as {self.type.brief}",
+        )
+        if not (len(self.value) and self.value.is_splat()):
+            require(
+                tuple(self.value.get_shape()) == self.type.shape,
+                f"holds a {self.value.type}, but its result is declared as {self.type.brief}",
+            )
+            axes = zip(self.type.shape, self.type.strides, packed_strides(self.type.shape))
+            require(
+                all(n <= 1 or stride == packed for n, stride, packed in axes),
+                f"lists its values, so its strides must be packed and row-major, unlike {self.type}",
+            )
+        return self.type
+
+    @classmethod
+    def parse(cls, parser: Parser) -> Self:
+        with parser.in_parens():
+            value = parser.parse_attribute()
+        settings = parser.parse_optional_attr_dict()
+        parser.parse_punctuation(":")
+        return cls.make([], [parse_type(parser)], **{**settings, "value": value})
+
+    def print(self, printer: Printer) -> None:
+        with printer.in_parens():
+            printer.print_attribute(self.value)
+        print_settings(printer, self.attributes)
+        printer.print_string(" : ")
+        self.type.print_parameters(printer)
+
+
+class ElementwiseOp(TensorOp):
+    """Axes of length 1, and missing leading axes, repeat to the result's shape."""
+
+    @property
+    def kind(self) -> str:
+        return self.name.removeprefix("migraphx.")
+
+    def common_shape(self) -> tuple[int, ...]:
+        try:
+            return np.broadcast_shapes(*(type.shape for type in self.inputs))
+        except ValueError:
+            shapes = " and ".join(type.brief for type in self.inputs)
+            raise VerifyException(f"cannot broadcast {shapes} to one shape") from None
+
+    def infer(self) -> Shaped:
+        same_dtype(*self.inputs)
+        return Shaped.of(self.common_shape(), self.inputs[0].dtype)
+
+
+class UnaryOp(ElementwiseOp):
+    input = operand_def(Shaped)
+
+
+class FloatUnaryOp(UnaryOp):
+    def infer(self) -> Shaped:
+        (x,) = self.inputs
+        require(x.dtype.is_float, f"needs floats, but has {x.brief}")
+        return super().infer()
+
+
+class BinaryOp(ElementwiseOp):
+    """Comparisons too: they give 1 or 0 in their operands' element type."""
+
+    lhs = operand_def(Shaped)
+    rhs = operand_def(Shaped)
+
+
+def _define(base: type[ElementwiseOp], kinds: str) -> list[Any]:
+    def define(kind: str) -> Any:
+        title = kind.title().replace("_", "") + "Op"
+        return irdl_op_definition(type(title, (base,), {"name": f"migraphx.{kind}"}))
+
+    return [define(kind) for kind in kinds.split()]
+
+
+PLAIN_OPS = [
+    *_define(UnaryOp, "abs ceil exp floor log neg recip relu rsqrt sqrt tanh"),
+    *_define(FloatUnaryOp, "erf sigmoid"),
+    *_define(BinaryOp, "add sub mul div pow max min"),
+    *_define(BinaryOp, "equal greater greater_or_equal less less_or_equal"),
+]
+
+
+@irdl_op_definition
+class WhereOp(ElementwiseOp):
+    """`chosen` where the condition is not zero, else `otherwise`."""
+
+    name = "migraphx.where"
+    condition = operand_def(Shaped)
+    chosen = operand_def(Shaped)
+    otherwise = operand_def(Shaped)
+
+    def infer(self) -> Shaped:
+        condition, a, b = self.inputs
+        require(
+            not condition.dtype.is_float and condition.dtype.bits == 8,
+            f"needs a condition of 8-bit integers, but has {condition.brief}",
+        )
+        same_dtype(a, b)
+        same_shape(condition, a, b)
+        return Shaped.of(a.shape, a.dtype)
+
+
+@irdl_op_definition
+class ClipOp(ElementwiseOp):
+    """min(max(input, low), high)"""
+
+    name = "migraphx.clip"
+    input = operand_def(Shaped)
+    low = operand_def(Shaped)
+    high = operand_def(Shaped)
+
+    def infer(self) -> Shaped:
+        same_shape(*self.inputs)
+        return super().infer()
+
+
+@irdl_op_definition
+class ConvertOp(ElementwiseOp):
+    """Floats round to nearest even, integers wrap, and a float truncates and saturates to one."""
+
+    name = "migraphx.convert"
+    input = operand_def(Shaped)
+
+    @staticmethod
+    def arrow() -> str:
+        return "to"
+
+    def infer(self) -> Shaped:
+        return Shaped.of(self.inputs[0].shape, self.type.dtype)
+
+
+@irdl_op_definition
+class QuantizeLinearOp(ElementwiseOp):
+    """round(input / scale) + bias, clamped to the result's range. Floats skip the rounding."""
+
+    name = "migraphx.quantizelinear"
+    input = operand_def(Shaped)
+    scale = operand_def(Shaped)
+    bias = opt_operand_def(Shaped)
+
+    def infer(self) -> Shaped:
+        x, scale, *bias = self.inputs
+        require(x.dtype.is_float, f"needs a float input, but has {x.brief}")
+        same_dtype(x, scale)
+        return Shaped.of(self.common_shape(), bias[0].dtype if bias else self.type.dtype)
+
+
+@irdl_op_definition
+class DequantizeLinearOp(ElementwiseOp):
+    """(input - bias) * scale, in the scale's type."""
+
+    name = "migraphx.dequantizelinear"
+    input = operand_def(Shaped)
+    scale = operand_def(Shaped)
+    bias = opt_operand_def(Shaped)
+
+    def infer(self) -> Shaped:
+        scale = self.inputs[1]
+        require(scale.dtype.is_float, f"needs a float scale, but has {scale.brief}")
+        return Shaped.of(self.common_shape(), scale.dtype)

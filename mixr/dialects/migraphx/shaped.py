@@ -1,0 +1,109 @@
+"""`!migraphx.shaped<2x3xf32, 3x1>`: lengths, element type, and strides in elements."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from xdsl.dialects.builtin import ArrayAttr, IntAttr
+from xdsl.ir import Attribute, ParametrizedAttribute, SSAValue, TypeAttribute
+from xdsl.irdl import irdl_attr_definition
+from xdsl.parser import AttrParser
+from xdsl.printer import Printer
+
+from mixr.algebra.index import packed_strides
+from mixr.dialects.syntax import dtype_of, type_of
+from mixr.dtypes import DTYPES, DType
+
+
+@irdl_attr_definition
+class Shaped(ParametrizedAttribute, TypeAttribute):
+    name = "migraphx.shaped"
+
+    lengths: ArrayAttr[IntAttr]
+    element: Attribute
+    steps: ArrayAttr[IntAttr]
+
+    @staticmethod
+    def of(shape: Sequence[int], dtype: DType, strides: Sequence[int] | None = None) -> Shaped:
+        """Without strides, the standard shape: packed and row-major."""
+        strides = packed_strides(shape) if strides is None else strides
+        return Shaped(ArrayAttr(map(IntAttr, shape)), type_of(dtype), ArrayAttr(map(IntAttr, strides)))
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(n.data for n in self.lengths.data)
+
+    @property
+    def strides(self) -> tuple[int, ...]:
+        return tuple(n.data for n in self.steps.data)
+
+    @property
+    def dtype(self) -> DType:
+        return dtype_of(self.element)
+
+    @property
+    def rank(self) -> int:
+        return len(self.lengths)
+
+    @property
+    def count(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def size(self) -> int:
+        """Elements in the flat buffer. As in rocMLIR, the gap after the last row counts."""
+        if not self.count:
+            return 0
+        axes = list(zip(self.strides, self.shape))
+        last = sum(stride * (n - 1) for stride, n in axes)
+        return max(last + 1, math.prod(max(axes, default=(1, 1))))
+
+    @property
+    def overlaps(self) -> bool:
+        """Whether two elements may share an address, other than along a stride of 0."""
+        reach = 0
+        for stride, n in sorted(zip(self.strides, self.shape)):
+            if stride and n > 1:
+                if stride <= reach:
+                    return True
+                reach += stride * (n - 1)
+        return False
+
+    @property
+    def brief(self) -> str:
+        """The lengths and the element type, such as 2x3xf32."""
+        return "".join(f"{n}x" for n in self.shape) + str(self.element)
+
+    @classmethod
+    def parse_parameters(cls, parser: AttrParser) -> Sequence[Attribute]:
+        start = parser.pos
+        with parser.in_angle_brackets():
+            shape, element = parser.parse_ranked_shape()
+            strides = parser.parse_dimension_list() if parser.parse_optional_punctuation(",") else []
+        if len(shape) != len(strides):
+            parser.raise_error(
+                f"a shaped type needs one stride an axis, but has {len(shape)} lengths "
+                f"and {len(strides)} strides",
+                start,
+            )
+        if str(element) not in DTYPES or str(element) == "i1":
+            parser.raise_error(f"{element} is not an element type of the migraphx dialect", start)
+        return ArrayAttr(map(IntAttr, shape)), element, ArrayAttr(map(IntAttr, strides))
+
+    @property
+    def is_dynamic(self) -> bool:
+        return any(n < 0 for n in self.shape + self.strides)
+
+    def print_parameters(self, printer: Printer) -> None:
+        def text(n: int) -> str:
+            return "?" if n < 0 else str(n)
+
+        lengths = "".join(f"{text(n)}x" for n in self.shape)
+        strides = "x".join(map(text, self.strides))
+        printer.print_string(f"<{lengths}{self.element}{strides and ', ' + strides}>")
+
+
+def shaped(value: SSAValue) -> Shaped:
+    assert isinstance(value.type, Shaped)
+    return value.type

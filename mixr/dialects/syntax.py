@@ -1,0 +1,225 @@
+"""What our ops share: plain Python values as attributes, and one compact way to write an op."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cache
+from typing import Any, Self
+
+from xdsl.dialects import builtin
+from xdsl.dialects.builtin import (
+    ArrayAttr,
+    FileLineColLoc,
+    FloatAttr,
+    IntegerAttr,
+    IntegerType,
+    MemRefType,
+    Signedness,
+    StringAttr,
+    SymbolRefAttr,
+    UnitAttr,
+    VectorType,
+)
+from xdsl.ir import Attribute, Operation, Region, SSAValue
+from xdsl.irdl import IRDLOperation
+from xdsl.parser import Parser
+from xdsl.printer import Printer
+
+from mixr.dtypes import DTYPES, DType
+from mixr.errors import Error
+
+_FLOATS: dict[str, Attribute] = {
+    "f64": builtin.Float64Type(),
+    "f32": builtin.Float32Type(),
+    "f16": builtin.Float16Type(),
+    "bf16": builtin.BFloat16Type(),
+    "f8E4M3FN": builtin.Float8E4M3FNType(),
+    "f8E4M3FNUZ": builtin.Float8E4M3FNUZType(),
+    "f8E5M2": builtin.Float8E5M2Type(),
+    "f8E5M2FNUZ": builtin.Float8E5M2FNUZType(),
+    "f8E8M0FNU": builtin.Float8E8M0FNUType(),
+    "f4E2M1FN": builtin.Float4E2M1FNType(),
+}
+_SIGNS = {"s": Signedness.SIGNED, "u": Signedness.UNSIGNED, "i": Signedness.SIGNLESS}
+
+
+@cache
+def type_of(dtype: DType) -> Any:
+    return _FLOATS[dtype.name] if dtype.is_float else IntegerType(dtype.bits, _SIGNS[dtype.name[0]])
+
+
+@cache
+def dtype_of(type: Attribute) -> DType:
+    """The element type of a scalar, vector or memref type."""
+    if isinstance(type, VectorType | MemRefType):
+        return dtype_of(type.element_type)
+    if (dtype := DTYPES.get(str(type))) is None:
+        raise Error(f"{type} is not an element type that mixr supports")
+    return dtype
+
+
+@cache
+def buffer_type(dtype: DType, length: int) -> MemRefType:
+    return MemRefType(type_of(dtype.stored), [length])
+
+
+@cache
+def value_type(dtype: DType, length: int) -> Attribute:
+    """A scalar for length 1, else a vector."""
+    return type_of(dtype) if length == 1 else VectorType(type_of(dtype), [length])
+
+
+@cache
+def length_of(type: Attribute) -> int:
+    return type.element_count() if isinstance(type, VectorType | MemRefType) else 1
+
+
+def attribute(value: Any) -> Attribute:
+    match value:
+        case Attribute():
+            return value
+        case True:
+            return UnitAttr()
+        case int():
+            return _integer(value)
+        case float():
+            return FloatAttr(value, builtin.f64)
+        case str():
+            return StringAttr(value)
+        case _:
+            return ArrayAttr([attribute(item) for item in value])
+
+
+@cache
+def _integer(value: int) -> Attribute:
+    return IntegerAttr(value, builtin.i64)
+
+
+def python(value: Attribute | None) -> Any:
+    """The reverse of `attribute`. An absent attribute is None."""
+    match value:
+        case UnitAttr():
+            return True
+        case IntegerAttr() | FloatAttr():
+            return value.value.data
+        case StringAttr():
+            return value.data
+        case SymbolRefAttr():
+            return value.string_value()
+        case ArrayAttr():
+            return tuple(python(item) for item in value.data)
+        case _:
+            return value
+
+
+def setting(op: Operation, name: str, default: Any = None) -> Any:
+    """A property or attribute of an op, as a Python value."""
+    found = op.properties.get(name, op.attributes.get(name))
+    return default if found is None else python(found)
+
+
+def place_of(op: Operation | None) -> str | None:
+    """`file:line:col` of the op, or of the nearest op around it that has one."""
+    while op is not None:
+        if isinstance(at := op.location, FileLineColLoc):
+            return f"{at.filename.data}:{at.line.data}:{at.column.data}"
+        op = op.parent_op()
+    return None
+
+
+def print_settings(printer: Printer, settings: Mapping[str, Attribute]) -> None:
+    """An attribute dictionary, with i64 list items bare as MLIR writes them."""
+
+    def print_value(value: Attribute) -> None:
+        if isinstance(value, ArrayAttr):
+            with printer.in_square_brackets():
+                printer.print_list(value.data, print_value)
+        elif isinstance(value, IntegerAttr) and value.type == builtin.i64:
+            printer.print_string(str(value.value.data))
+        elif isinstance(value, FloatAttr) and value.type == builtin.f64:
+            printer.print_string(str(value).removesuffix(" : f64") if "0x" not in str(value) else str(value))
+        else:
+            printer.print_attribute(value)
+
+    def print_entry(name: str) -> None:
+        printer.print_identifier_or_string_literal(name)
+        if not isinstance(settings[name], UnitAttr):
+            printer.print_string(" = ")
+            print_value(settings[name])
+
+    if settings:
+        printer.print_string(" {")
+        printer.print_list(sorted(settings), print_entry)
+        printer.print_string("}")
+
+
+class CompactOp(IRDLOperation):
+    """An op written `name %operands {settings} label {region} : operand types -> result types`."""
+
+    @classmethod
+    def make(
+        cls,
+        operands: Iterable[SSAValue] = (),
+        results: Sequence[Attribute] = (),
+        regions: Sequence[Region] = (),
+        /,
+        **settings: Any,
+    ) -> Self:
+        """Settings that are None or False are left out."""
+        given = {k: attribute(v) for k, v in settings.items() if v is not None and v is not False}
+        known = _property_names(cls)
+        return cls.create(
+            operands=list(operands),
+            result_types=results,
+            regions=regions,
+            properties={name: value for name, value in given.items() if name in known},
+            attributes={name: value for name, value in given.items() if name not in known},
+        )
+
+    def __getitem__(self, name: str) -> Any:
+        return setting(self, name)
+
+    @classmethod
+    def parse(cls, parser: Parser) -> Self:
+        start = parser.pos
+        # An op with no operands ends its line, or the next op's result would be taken for one.
+        takes_operands = bool(cls.get_irdl_definition().operands)
+        operands = parse_operands(parser) if takes_operands else []
+        settings = parser.parse_optional_attr_dict()
+        regions = []
+        for label, _ in cls.get_irdl_definition().regions:
+            parser.parse_keyword(label)
+            regions.append(parser.parse_region())
+        types: list[Attribute] = []
+        results: list[Attribute] = []
+        if parser.parse_optional_punctuation(":"):
+            types = parser.parse_comma_separated_list(parser.Delimiter.NONE, parser.parse_type)
+        if parser.parse_optional_punctuation("->"):
+            results = parser.parse_comma_separated_list(parser.Delimiter.NONE, parser.parse_type)
+        resolved = parser.resolve_operands(operands, types, start)
+        return cls.make(resolved, results, regions, **settings)
+
+    def print(self, printer: Printer) -> None:
+        if self.operands:
+            printer.print_string(" ")
+            printer.print_list(self.operands, printer.print_operand)
+        elif self.get_irdl_definition().operands:
+            printer.print_string(" ()")
+        print_settings(printer, {**self.attributes, **self.properties})
+        for (label, _), region in zip(self.get_irdl_definition().regions, self.regions):
+            printer.print_string(f" {label} ")
+            printer.print_region(region)
+        for mark, types in (" : ", self.operand_types), (" -> ", self.result_types):
+            if types:
+                printer.print_string(mark)
+                printer.print_list(types, printer.print_attribute)
+
+
+def parse_operands(parser: Parser) -> list[Any]:
+    if parser.parse_optional_punctuation("("):
+        parser.parse_punctuation(")")
+        return []
+    return parser.parse_comma_separated_list(parser.Delimiter.NONE, parser.parse_unresolved_operand)
+
+
+@cache
+def _property_names(op_type: type[IRDLOperation]) -> frozenset[str]:
+    return frozenset(op_type.get_irdl_definition().properties)

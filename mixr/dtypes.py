@@ -1,0 +1,85 @@
+"""Element types, by their MLIR names. Types under eight bits take a byte each, as in ml_dtypes."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import ml_dtypes
+import numpy as np
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class DType:
+    name: str
+    kind: Literal["float", "signed", "unsigned"]
+    bits: int
+    numpy: np.dtype[Any]
+
+    def __repr__(self) -> str:
+        return self.name
+
+    @property
+    def bytes(self) -> int:
+        return self.numpy.itemsize
+
+    @property
+    def is_float(self) -> bool:
+        return self.kind == "float"
+
+    @property
+    def is_unsigned(self) -> bool:
+        return self.kind == "unsigned"
+
+    @property
+    def limits(self) -> tuple[Any, Any]:
+        """The least and the greatest finite value."""
+        if self.is_float:
+            info = ml_dtypes.finfo(self.numpy)
+            return float(info.min), float(info.max)
+        if self.is_unsigned:
+            return 0, 2**self.bits - 1
+        return -(2 ** (self.bits - 1)), 2 ** (self.bits - 1) - 1
+
+    @property
+    def epsilon(self) -> float:
+        return float(ml_dtypes.finfo(self.numpy).eps)
+
+    @property
+    def stored(self) -> "DType":
+        """The type of a buffer's elements. Below the graph, signs belong to the ops."""
+        return self if self.is_float or self is i1 else integer(8 * self.bytes)
+
+    @property
+    def computed(self) -> "DType":
+        """The type in which a kernel does this type's arithmetic."""
+        return f32 if self.is_float and self.bits < 32 else self.stored
+
+
+def _all() -> dict[str, DType]:
+    floats = {
+        "f64": (64, np.float64),
+        "f32": (32, np.float32),
+        "f16": (16, np.float16),
+        "bf16": (16, ml_dtypes.bfloat16),
+        "f8E4M3FN": (8, ml_dtypes.float8_e4m3fn),
+        "f8E4M3FNUZ": (8, ml_dtypes.float8_e4m3fnuz),
+        "f8E5M2": (8, ml_dtypes.float8_e5m2),
+        "f8E5M2FNUZ": (8, ml_dtypes.float8_e5m2fnuz),
+        "f8E8M0FNU": (8, ml_dtypes.float8_e8m0fnu),
+        "f4E2M1FN": (4, ml_dtypes.float4_e2m1fn),
+    }
+    types = [DType(name, "float", bits, np.dtype(host)) for name, (bits, host) in floats.items()]
+    types.append(DType("i1", "unsigned", 1, np.dtype(np.bool_)))
+    for bits in 4, 8, 16, 32, 64:
+        for prefix in "i", "si":
+            types.append(DType(f"{prefix}{bits}", "signed", bits, np.dtype(f"int{bits}")))
+        types.append(DType(f"ui{bits}", "unsigned", bits, np.dtype(f"uint{bits}")))
+    return {dtype.name: dtype for dtype in types}
+
+
+DTYPES = _all()
+f64, f32, f16, bf16 = (DTYPES[name] for name in ("f64", "f32", "f16", "bf16"))
+i1, i8, i16, i32, i64 = (DTYPES[f"i{bits}"] for bits in (1, 8, 16, 32, 64))
+
+
+def integer(bits: int) -> DType:
+    return DTYPES[f"i{bits}"]

@@ -1,0 +1,1 @@
+"""What each op means, in NumPy and float64. It shares no code with the lowering."""

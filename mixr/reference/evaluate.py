@@ -1,0 +1,128 @@
+"""Evaluate a function of the migraphx dialect.
+
+Floats are float64 throughout, and round only at explicit converts and in the results. A large
+intermediate, such as the scores of a long attention, is made one batch entry at a time.
+"""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from xdsl.dialects.func import CallOp, FuncOp, ReturnOp
+from xdsl.ir import Operation, SSAValue
+
+from mixr.dialects import functions, mhal
+from mixr.dialects import migraphx as mx
+from mixr.dialects.migraphx import shaped
+from mixr.dialects.syntax import place_of
+from mixr.errors import Error
+from mixr.reference.arrays import Array, narrow, rounded, widen
+from mixr.reference.contractions import convolution, dot
+from mixr.reference.elementwise import divide, elementwise
+from mixr.reference.resize import resize
+
+LARGE = 1 << 24
+"""Elements above which an intermediate is not kept whole."""
+
+
+def evaluate(function: FuncOp, arguments: Sequence[Array]) -> list[Array]:
+    """The results in their own types, for logical arguments in theirs."""
+    wide = [widen(x, shaped(argument).dtype) for x, argument in zip(arguments, function.args)]
+    with np.errstate(all="ignore"):
+        results = _Evaluation(function, wide, ()).results
+    return [narrow(x, type.dtype) for x, type in zip(results, functions.result_types(function))]
+
+
+class _Evaluation:
+    def __init__(self, function: FuncOp, arguments: Sequence[Array], callers: tuple[FuncOp, ...]):
+        function = functions.reference_form(function)
+        if function in callers:
+            raise Error(f"@{functions.name_of(function)} calls itself", place_of(function))
+        self.values: dict[SSAValue, Array] = dict(zip(function.args, arguments))
+        self.results: list[Array] = []
+        for op in function.body.ops:
+            if isinstance(op, ReturnOp):
+                self.results = [self.whole(value) for value in op.operands]
+            elif isinstance(op, CallOp | mhal.LaunchOp):
+                given = [self.whole(value) for value in op.operands]
+                inner = _Evaluation(functions.callee(op), given, (*callers, function))
+                self.values |= zip(op.results[isinstance(op, mhal.LaunchOp) :], inner.results)
+            elif isinstance(op, mx.TensorOp):
+                if op.type.count <= LARGE or not _independent_axes(op):
+                    self.whole(op.result)
+            elif not isinstance(op, mhal.AwaitOp):
+                raise Error(f"the reference cannot evaluate {op.name}", place_of(op))
+
+    def whole(self, value: SSAValue) -> Array:
+        if value not in self.values:
+            self.values[value] = self.part(value, (), {})
+        return self.values[value]
+
+    def part(self, value: SSAValue, at: tuple[int, ...], known: dict[SSAValue, Array]) -> Array:
+        """The value with each leading axis cut to the one position that `at` gives."""
+        op, shape = value.owner, shaped(value).shape
+        if value in self.values or not isinstance(op, mx.TensorOp) or len(at) > _independent_axes(op):
+            cut = [slice(i, i + 1) if n > 1 else slice(None) for i, n in zip(at, shape)]
+            return self.whole(value)[(*cut, ...)]
+        if value not in known:
+            size = max(math.prod(type.shape[len(at) :]) for type in (op.type, *op.inputs))
+            if size > LARGE and len(at) < _independent_axes(op) and shape[len(at)]:
+                parts = [self.part(value, (*at, i), {}) for i in range(shape[len(at)])]
+                known[value] = np.concatenate(parts, len(at))
+            else:
+                operands = [self.part(operand, at, known) for operand in op.operands]
+                known[value] = np.asarray(_apply(op, operands))
+        return known[value]
+
+
+def _independent_axes(op: Operation) -> int:
+    """How many leading axes of the result depend only on the same axes of the operands."""
+    if not isinstance(op, mx.TensorOp) or any(x.rank != op.type.rank for x in op.inputs):
+        return 0
+    if isinstance(op, mx.ReduceOp | mx.SoftmaxOp):
+        return min(op.along, default=0)
+    return max(op.type.rank - 2, 0) if isinstance(op, mx.ElementwiseOp | mx.AnyDotOp) else 0
+
+
+def _apply(op: mx.TensorOp, operands: list[Array]) -> Array:
+    dtype = op.type.dtype
+    match op:
+        case mx.LiteralOp():
+            stored = op.array
+            splat = stored.size and not any(stored.strides)
+            wide = widen(np.asarray(stored.flat[0]) if splat else stored, dtype)
+            return np.broadcast_to(wide, op.type.shape)
+        case mx.ElementwiseOp():
+            return elementwise(op, operands)
+        case mx.TransposeOp():
+            return operands[0].transpose(op.order)
+        case mx.ReshapeOp():
+            return operands[0].reshape(op.type.shape)
+        case mx.SliceOp():
+            return operands[0][(*(slice(span.start, span.stop) for span in op.spans), ...)]
+        case mx.RepeatOp():
+            return np.broadcast_to(operands[0].reshape(op.compact), op.type.shape)
+        case mx.UnpackOp():
+            byte = operands[0].astype(np.int64)
+            nibbles = np.stack([byte & 15, byte >> 4 & 15], op.along + 1).reshape(op.type.shape)
+            result = nibbles if op.is_unsigned else (nibbles ^ 8) - 8
+        case mx.AnyDotOp():
+            result = dot(*operands)
+        case mx.AnyConvolutionOp():
+            result = convolution(op, *operands)
+        case mx.ResizeOp():
+            result = resize(op, operands[0])
+        case mx.SoftmaxOp():
+            weights = np.exp(operands[0] - operands[0].max(op.along, keepdims=True, initial=-np.inf))
+            result = weights / weights.sum(op.along, keepdims=True)
+        case mx.ReduceMaxOp():
+            lowest = -np.inf if dtype.is_float else dtype.limits[0]
+            result = operands[0].max(op.along, keepdims=True, initial=lowest)
+        case mx.ReduceOp():
+            result = np.asarray(operands[0].sum(op.along, keepdims=True))
+            if isinstance(op, mx.ReduceMeanOp):
+                count = np.prod([op.inputs[0].shape[axis] for axis in op.along])
+                result = divide(result, np.array(count, result.dtype))
+        case _:
+            raise Error(f"the reference cannot evaluate {op.name}", place_of(op))
+    return result if dtype.is_float else rounded(result, dtype)

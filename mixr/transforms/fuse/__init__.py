@@ -1,0 +1,160 @@
+"""The `fuse` pass: from a graph of migraphx ops to `kernel` ops on buffers."""
+
+import heapq
+from collections import defaultdict
+from dataclasses import dataclass, replace
+from graphlib import TopologicalSorter
+
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.dialects.func import FuncOp, ReturnOp
+from xdsl.ir import Operation, SSAValue
+from xdsl.passes import ModulePass
+
+from mixr.algebra import scalar
+from mixr.algebra.forms import Attention, Contract, Form
+from mixr.dialects import functions, host, kernel_forms
+from mixr.dialects import migraphx as mx
+from mixr.dialects.syntax import buffer_type, place_of
+from mixr.errors import Error
+from mixr.transforms.fuse import attention, contract
+from mixr.transforms.fuse.buffers import Buffer
+from mixr.transforms.fuse.elements import Elements, is_anchor
+from mixr.transforms.fuse.graph import Anchor, Graph
+from mixr.transforms.fuse.map_reduce import map_reduce
+from mixr.transforms.fuse.resample import resample
+
+
+@dataclass(frozen=True)
+class Fuse(ModulePass):
+    """Group migraphx ops into kernel ops, with views folded into their index maps."""
+
+    name = "fuse"
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        for function in functions.graphs(op):
+            _fuse(function)
+
+
+def _fuse(function: FuncOp) -> None:
+    *body, last = function.body.ops
+    for op in body:
+        if not isinstance(op, mx.TensorOp):
+            raise Error(f"{op.name} cannot be part of a kernel", place_of(op))
+    functions.argument_types(function)
+    graph = Graph.of(function)
+    _place_ops(graph)
+
+    results = [Buffer(type, v) for type, v in zip(functions.result_types(function), last.operands)]
+    for buffer in results:
+        assert buffer.value is not None
+        if buffer.type.overlaps:
+            raise Error(f"elements of the result {buffer.type} share their memory", place_of(last))
+        if all(stride or n == 1 for n, stride in zip(buffer.type.shape, buffer.type.strides)):
+            graph.homes.setdefault(buffer.value, buffer)
+    _rewrite(function, _in_order(_kernels(graph, results)), results)
+
+
+def _place_ops(graph: Graph) -> None:
+    for position, op in enumerate(graph.ops):
+        if not is_anchor(op):
+            graph.add(op)
+            continue
+        if isinstance(op, mx.ContractionOp):
+            anchor = attention.attention(graph, op) or contract.contract(graph, op)
+        else:
+            assert isinstance(op, mx.ResizeOp)
+            anchor = resample(graph, op)
+        graph.add_anchor(anchor)
+        # What follows from an attention's statistics may join it, though it stands earlier.
+        changed = set(anchor.gives)
+        for earlier in graph.ops[min(map(graph.position.__getitem__, changed)) : position]:
+            if earlier.result not in changed and not changed.isdisjoint(earlier.operands):
+                changed.add(earlier.result)
+                graph.add(earlier)
+
+
+def _kernels(graph: Graph, results: list[Buffer]) -> list[tuple[Form, Operation | None]]:
+    """The kernels that fill the results and all that they read, each with the op it stands for."""
+    wanted: dict[SSAValue, list[Buffer]] = defaultdict(list)
+    queue: list[tuple[int, int, SSAValue]] = []
+    seen: set[Buffer] = set()
+
+    def want(buffer: Buffer) -> None:
+        value = buffer.value
+        if value is not None and buffer not in seen and buffer.type.count:
+            seen.add(buffer)
+            if not wanted[value]:
+                heapq.heappush(queue, (-graph.position.get(value, -1), len(seen), value))
+            wanted[value].append(buffer)
+            if value in graph.reduced and buffer is graph.homes.get(value):
+                graph.stored.add(value)
+
+    def want_loads(roots: list[scalar.Scalar]) -> None:
+        for load in scalar.loads(roots):
+            if load.buffer.value in graph.position:
+                want(load.buffer)
+
+    for buffer in results:
+        want(buffer)
+    kernels: list[tuple[Form, Operation | None]] = []
+    forms: dict[Anchor, Form] = {}
+    while queue:
+        value = heapq.heappop(queue)[2]
+        buffers = wanted.pop(value)
+        if place := graph.places.get(value):
+            form = forms.get(place.anchor, place.anchor.form)
+            element = Elements(graph, place.anchor).of(value, place.at, place.when)
+            stores = [buffer.store(element, place.at, place.when) for buffer in buffers]
+            form = forms[place.anchor] = replace(form, stores=(*form.stores, *stores))
+        else:
+            form = map_reduce(graph, value, buffers)
+            kernels.append((form, value.owner if isinstance(value.owner, Operation) else None))
+        want_loads(form.roots)
+    return kernels + [(_classified(form), anchor.op) for anchor, form in forms.items()]
+
+
+def _classified(form: Form) -> Form:
+    if isinstance(form, Contract):
+        return contract.classified(form)
+    return attention.classified(form) if isinstance(form, Attention) else form
+
+
+def _in_order(kernels: list[tuple[Form, Operation | None]]) -> list[tuple[Form, Operation | None]]:
+    kernels = kernels[::-1]
+    writer = {store.buffer: i for i, (form, _) in enumerate(kernels) for store in form.stores}
+    needs = {
+        i: [writer[load.buffer] for load in scalar.loads(form.roots) if load.buffer in writer]
+        for i, (form, _) in enumerate(kernels)
+    }
+    return [kernels[i] for i in TopologicalSorter(needs).static_order()]
+
+
+def _rewrite(
+    function: FuncOp, kernels: list[tuple[Form, Operation | None]], results: list[Buffer]
+) -> None:
+    block = function.body.block
+    old = list(block.ops)
+    memory: dict[Buffer, SSAValue] = {}
+
+    def memory_of(buffer: Buffer) -> SSAValue:
+        if buffer not in memory:
+            flat = buffer_type(buffer.type.dtype, buffer.type.size)
+            if buffer.data is not None:
+                op = host.ConstantOp.of(buffer.data, buffer.type.dtype)
+            elif buffer.value in block.args and buffer not in results:
+                op = host.BufferOp.make([buffer.value], [flat])
+            else:
+                op = host.AllocOp.make([], [flat])
+            block.add_op(op)
+            memory[buffer] = op.result
+        return memory[buffer]
+
+    for form, source in kernels:
+        kernel = kernel_forms.write(form, memory_of)
+        kernel.location = (source or function).location
+        block.add_op(kernel)
+    outputs = [host.ResultOp.make([memory_of(buffer)], [buffer.type]) for buffer in results]
+    block.add_ops([*outputs, ReturnOp(*outputs)])
+    for op in reversed(old):
+        block.erase_op(op)

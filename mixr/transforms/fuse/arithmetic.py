@@ -1,0 +1,185 @@
+"""The scalar arithmetic of each elementwise op.
+
+An element is held in its type's `computed` form: f32 for narrower floats, and a signless
+integer of at least eight bits.
+"""
+
+from collections.abc import Sequence
+
+from mixr.algebra.scalar import APPROXIMATE, Apply, Constant, Scalar, apply, cast, constant
+from mixr.dialects import migraphx as mx
+from mixr.dtypes import DType, f64, i32
+
+COMPARISONS = {
+    "equal": "eq",
+    "greater": "gt",
+    "greater_or_equal": "ge",
+    "less": "lt",
+    "less_or_equal": "le",
+}
+
+
+def loaded(stored: Scalar, dtype: DType) -> Scalar:
+    return cast(stored, dtype.computed) if dtype.is_float else wrapped(stored, dtype)
+
+
+def to_store(value: Scalar, dtype: DType) -> Scalar:
+    if dtype.is_float:
+        return cast(value, dtype)
+    return apply("arith.andi", value, constant(value.type, 15)) if dtype.bits == 4 else value
+
+
+def wrapped(value: Scalar, dtype: DType) -> Scalar:
+    """A byte with its low nibble extended, for a 4-bit integer."""
+    if dtype.is_float or dtype.bits > 4:
+        return value
+    return high_nibble(apply("arith.shli", value, constant(value.type, 4)), dtype.is_unsigned)
+
+
+def high_nibble(byte: Scalar, unsigned: bool) -> Scalar:
+    return apply("arith.shrui" if unsigned else "arith.shrsi", byte, constant(byte.type, 4))
+
+
+def compare(predicate: str, a: Scalar, b: Scalar, dtype: DType) -> Scalar:
+    if dtype.is_float:
+        return apply("arith.cmpf", a, b, flag=f"o{predicate}")
+    sign = "" if predicate == "eq" else "u" if dtype.is_unsigned else "s"
+    return apply("arith.cmpi", a, b, flag=sign + predicate)
+
+
+def select(condition: Scalar, a: Scalar, b: Scalar) -> Scalar:
+    return apply("arith.select", condition, a, b)
+
+
+def extreme(which: str, dtype: DType) -> str:
+    """The op that takes the `max` or the `min` of two elements."""
+    if dtype.is_float:
+        return f"arith.{which}imumf"
+    return f"arith.{which}{'u' if dtype.is_unsigned else 's'}i"
+
+
+def precision(dtype: DType) -> str:
+    return APPROXIMATE if dtype.bits < 32 else ""
+
+
+def convert(x: Scalar, source: DType, to: DType) -> Scalar:
+    if to.is_float:
+        wide = x if source.is_float else cast(x, to.computed, source.is_unsigned)
+        return cast(cast(wide, to), to.computed)
+    if source.is_float:
+        if to.bits == 4:
+            x = _clamp(x, *(constant(x.type, limit) for limit in to.limits), source)
+        return cast(x, to.computed, to.is_unsigned)
+    return wrapped(cast(x, to.computed, source.is_unsigned), to)
+
+
+def divide(a: Scalar, b: Scalar, dtype: DType) -> Scalar:
+    if dtype.is_float:
+        return apply("arith.divf", a, b, flag=precision(dtype))
+    # A processor traps on a divisor of 0, and on the least integer over -1.
+    zero, one = constant(a.type, 0), constant(a.type, 1)
+    by_zero = compare("eq", b, zero, dtype)
+    if dtype.is_unsigned:
+        return select(by_zero, zero, apply("arith.divui", a, select(by_zero, one, b)))
+    negates = compare("eq", b, constant(a.type, -1), dtype)
+    quotient = apply("arith.divsi", a, select(apply("arith.ori", by_zero, negates), one, b))
+    return select(by_zero, zero, select(negates, apply("arith.subi", zero, a), quotient))
+
+
+def elementwise(op: mx.ElementwiseOp, args: Sequence[Scalar]) -> Scalar:
+    types, dtype = [x.dtype for x in op.inputs], op.type.dtype
+    match op:
+        case mx.ConvertOp():
+            return convert(args[0], types[0], dtype)
+        case mx.WhereOp():
+            return select(_is_set(args[0]), args[1], args[2])
+        case mx.ClipOp():
+            return _clamp(args[0], args[1], args[2], dtype)
+        case mx.QuantizeLinearOp():
+            return _quantize(args, types[0], dtype)
+        case mx.DequantizeLinearOp():
+            x, scale, *bias = (cast(a, dtype.computed, t.is_unsigned) for a, t in zip(args, types))
+            return apply("arith.mulf", apply("arith.subf", x, *bias) if bias else x, scale)
+    if op.kind in COMPARISONS:
+        return cast(compare(COMPARISONS[op.kind], args[0], args[1], dtype), dtype.computed)
+    if op.kind in ("max", "min"):
+        return apply(extreme(op.kind, dtype), *args)
+    if op.kind == "relu":
+        return apply(extreme("max", dtype), args[0], constant(dtype.computed, 0))
+    if op.kind in ("div", "recip"):
+        dividend = args[0] if op.kind == "div" else constant(dtype.computed, 1)
+        return wrapped(divide(dividend, args[-1], dtype), dtype)
+    if dtype.is_float:
+        return _float(op.kind, args, precision(dtype))
+    return wrapped(_integer(op.kind, args, dtype), dtype)
+
+
+def _clamp(x: Scalar, low: Scalar, high: Scalar, dtype: DType) -> Scalar:
+    return apply(extreme("min", dtype), apply(extreme("max", dtype), x, low), high)
+
+
+def _is_set(mask: Scalar) -> Scalar:
+    """mask != 0. A comparison that was widened and converted is the comparison again."""
+    inner = mask
+    while isinstance(inner, Apply) and len(inner.args) == 1 and inner.op.startswith("arith."):
+        if inner.op == "arith.negf":
+            break
+        inner = inner.args[0]
+    if inner.type.bits == 1:
+        return inner
+    return apply("arith.cmpi", mask, constant(mask.type, 0), flag="ne")
+
+
+def _quantize(args: Sequence[Scalar], source: DType, to: DType) -> Scalar:
+    x, scale, *bias = args
+    steps = apply("arith.divf", x, scale)
+    if not to.is_float:
+        steps = cast(apply("math.roundeven", steps), f64 if to.bits >= i32.bits else steps.type)
+    if bias:
+        steps = apply("arith.addf", steps, cast(bias[0], steps.type, to.is_unsigned))
+    limits = (constant(steps.type, limit) for limit in to.limits)
+    return convert(_clamp(steps, *limits, source), source, to)
+
+
+def _float(kind: str, args: Sequence[Scalar], flag: str) -> Scalar:
+    x, one = args[0], constant(args[0].type, 1)
+    if kind in ("add", "sub", "mul", "neg"):
+        return apply(f"arith.{kind}f", *args)
+    if kind in ("abs", "ceil", "floor"):
+        return apply("math.absf" if kind == "abs" else f"math.{kind}", x)
+    if kind == "sigmoid":
+        decay = apply("math.exp", apply("arith.negf", x), flag=flag)
+        return apply("arith.divf", one, apply("arith.addf", one, decay), flag=flag)
+    if kind == "pow":
+        if isinstance(args[1], Constant) and args[1].value in (1, 2, 3):
+            square = apply("arith.mulf", x, x)
+            return [x, square, apply("arith.mulf", square, x)][int(args[1].value) - 1]
+        return apply("math.powf", *args, flag=flag)
+    return apply(f"math.{kind}", x, flag=flag)
+
+
+def _integer(kind: str, args: Sequence[Scalar], dtype: DType) -> Scalar:
+    x, zero = args[0], constant(args[0].type, 0)
+    if kind in ("add", "sub", "mul"):
+        return apply(f"arith.{kind}i", *args)
+    if kind == "neg":
+        return apply("arith.subi", zero, x)
+    if kind == "abs" and not dtype.is_unsigned:
+        return apply("arith.maxsi", x, apply("arith.subi", zero, x))
+    if kind in ("abs", "ceil", "floor"):
+        return x
+    if kind == "pow":
+        return _integer_power(x, args[1], dtype)
+    return convert(_float(kind, [cast(x, f64, dtype.is_unsigned)], ""), f64, dtype)
+
+
+def _integer_power(base: Scalar, exponent: Scalar, dtype: DType) -> Scalar:
+    """By squaring. A negative power truncates to 0 unless the base is 1 or -1."""
+    zero, one = constant(base.type, 0), constant(base.type, 1)
+    result, square = one, base
+    for bit in range(base.type.bits):
+        taken = _is_set(apply("arith.andi", exponent, constant(base.type, 1 << bit)))
+        result = select(taken, apply("arith.muli", result, square), result)
+        square = apply("arith.muli", square, square)
+    is_unit = compare("eq", _integer("abs", [base], dtype), one, dtype)
+    return select(apply("arith.ori", compare("ge", exponent, zero, dtype), is_unit), result, zero)

@@ -1,0 +1,184 @@
+"""Find a dot whose left operand comes from another contraction, with or without a softmax between.
+
+The match is made on scalar expressions, where views have vanished. So it does not matter how
+the graph reshapes the scores, or whether it spells the softmax out.
+"""
+
+from dataclasses import dataclass, replace
+
+from xdsl.ir import SSAValue
+
+from mixr.algebra import scalar
+from mixr.algebra.forms import Attention, ordered
+from mixr.algebra.index import Bound, Expr, Var, guards, spread, volume
+from mixr.algebra.scalar import Apply, Constant, Input, Product, Reduce, Scalar, apply, cast
+from mixr.dialects import migraphx as mx
+from mixr.dialects.migraphx import shaped
+from mixr.transforms.fuse.elements import Elements, axes_of, coordinates, finished, is_anchor
+from mixr.transforms.fuse.graph import MAX_DEPTH, Anchor, Graph
+
+MAX_CHAINED_COLUMNS = 256
+"""Without a softmax, fusing stops where a block would have to make the first product again."""
+
+
+@dataclass(frozen=True)
+class _Softmax:
+    score: Scalar
+    maximum: Reduce
+    sum: Reduce
+
+
+def attention(graph: Graph, op: mx.ContractionOp) -> Anchor | None:
+    if not isinstance(op, mx.DotOp) or not op.type.dtype.is_float:
+        return None
+    upstream = _upstream(op.lhs)
+    contractions = [v for v in upstream if isinstance(v.owner, mx.ContractionOp)]
+    for first in sorted(contractions, key=graph.position.__getitem__, reverse=True):
+        between = _downstream(graph, first, upstream)
+        if anchor := _match(graph, op, first, between):
+            return anchor
+    return None
+
+
+def _upstream(value: SSAValue) -> set[SSAValue]:
+    """The nearby values that `value` is made from, as far back as the anchors."""
+    found, frontier = set[SSAValue](), [value]
+    for _ in range(MAX_DEPTH):
+        ops = [v.owner for v in frontier if v not in found and isinstance(v.owner, mx.TensorOp)]
+        found.update(op.result for op in ops)
+        frontier = list({v: None for op in ops if not is_anchor(op) for v in op.operands})
+    return found
+
+
+def _downstream(graph: Graph, source: SSAValue, among: set[SSAValue]) -> set[SSAValue]:
+    found = {source}
+    for value in sorted(among, key=graph.position.__getitem__):
+        op = graph.ops[graph.position[value]]
+        if not is_anchor(op) and not found.isdisjoint(op.operands):
+            found.add(value)
+    return found
+
+
+def _match(graph: Graph, op: mx.DotOp, first: SSAValue, between: set[SSAValue]) -> Anchor | None:
+    axes = axes_of(op.type.shape)
+    elements = Elements(graph, inline=between)
+    second = elements.product(op, coordinates(axes))
+    (key_axis,), accumulator = second.axes, second.type
+    softmax = _as_softmax(_unrounded(second.lhs), key_axis)
+    score = softmax.score if softmax else second.lhs
+    products = [node for node in scalar.walk([score]) if isinstance(node, Product)]
+    inner = scalar.walk([second.rhs, *(arg for node in products for arg in node.args)])
+    if (
+        len(products) != 1
+        or scalar.reductions([score])
+        or any(isinstance(node, Product | Reduce) for node in inner)
+    ):
+        return None
+    (product,) = products
+    query, key = product.args if key_axis not in product.lhs.vars else product.args[::-1]
+    if key_axis in query.vars:
+        return None
+    if not softmax:
+        private = all(u.operation.results and (u.operation is op or u.operation.results[0] in between)
+                      for value in between for u in value.uses)  # fmt: skip
+        repeats = shaped(first).count < op.inputs[0].count
+        if repeats or not private or op.type.shape[-1] > MAX_CHAINED_COLUMNS:
+            return None
+
+    score = scalar.substitute(score, {}, {product: Input(product.type, "product")})
+    score = cast(score if softmax else _unrounded(score), accumulator)
+    form = Attention(
+        (), axes, (), (), second.axes, product.axes,
+        query, key, second.rhs, score, product.type, accumulator, softmax is not None,
+    )  # fmt: skip
+    if axes[-2].extent > 1 and not classified(form).rows:
+        return None
+
+    total: Scalar = form.total
+    if softmax:
+        inverse = apply("arith.divf", scalar.constant(accumulator, 1), form.sum)
+        total = apply("arith.mulf", total, inverse)
+    anchor = Anchor(op, form, {op.result: (finished(total, op.type.dtype), coordinates(axes), ())})
+    if softmax:
+        _give_statistics(graph, anchor, elements, {softmax.maximum: form.maximum, softmax.sum: form.sum})
+    return anchor
+
+
+def _unrounded(weight: Scalar) -> Scalar:
+    """A weight before it is rounded to the second dot's operand type, which the kernel does."""
+    operand_type = weight.type
+    while isinstance(weight, Apply) and (
+        weight.op == "arith.extf" or (weight.op == "arith.truncf" and weight.type is operand_type)
+    ):
+        weight = weight.args[0]
+    return weight
+
+
+def _operands(node: Scalar, op: str) -> tuple[Scalar, ...]:
+    return node.args if isinstance(node, Apply) and node.op == op else ()
+
+
+def _as_softmax(weight: Scalar, keys: Var) -> _Softmax | None:
+    """Match exp(score - max(score)) / sum(exp(score - max(score))), both over `keys`."""
+    fractions = [_operands(weight, "arith.divf")]
+    factors = _operands(weight, "arith.mulf")
+    for numerator, inverse in (factors, factors[::-1]) if factors else ():
+        match _operands(inverse, "arith.divf"):
+            case (Constant(value=1.0), denominator):
+                fractions.append((numerator, denominator))
+    for numerator, total in filter(None, fractions):
+        match [_operands(shifted, "arith.subf") for shifted in _operands(numerator, "math.exp")]:
+            case [(score, Reduce(combiner="arith.maximumf") as top)]:
+                is_sum = isinstance(total, Reduce) and total.combiner == "arith.addf"
+                if is_sum and _over(top, keys) is score and _over(total, keys) is numerator:
+                    return _Softmax(score, top, total)
+    return None
+
+
+def _over(reduction: Reduce, keys: Var) -> Scalar | None:
+    """The reduction's body with `keys` counting through its axes."""
+    if volume(reduction.axes) != keys.extent or keys in reduction.vars:
+        return None
+    return scalar.substitute(reduction.body, spread(keys.expr, reduction.axes))
+
+
+def _give_statistics(
+    graph: Graph, anchor: Anchor, elements: Elements, inputs: dict[Reduce, Input]
+) -> None:
+    """Let the kernel supply a spelled-out softmax's maximum and sum, as a log-sum-exp needs."""
+    own = anchor.form.batch  # pyright: ignore[reportAttributeAccessIssue]
+    found: dict[SSAValue, tuple[Scalar, tuple[Expr, ...]]] = {}
+    for (value, at, _), node in elements.known.items():
+        if isinstance(value.owner, mx.ReduceOp) and isinstance(node, Reduce) and node in inputs:
+            found[value] = cast(inputs[node], node.type), at
+    # The kernel must make each statistic whole, and need nothing that is made from one.
+    after = set(found)
+    for op in graph.ops[: graph.position[anchor.op.result]]:
+        if not after.isdisjoint(op.operands):
+            after.add(op.result)
+            if is_anchor(op):
+                return
+    read = (load.buffer.value for load in scalar.loads(anchor.form.roots))
+    if not after.isdisjoint(read) or any(isinstance(v.owner, mx.SliceOp) for v in elements.inline):
+        return
+    for value, (node, at) in found.items():
+        used = {axis for c in at for axis in c.vars}
+        if used <= set(own) and volume(used) == shaped(value).count:
+            once = guards(Bound(axis.expr, 1) for axis in own if axis not in used)
+            anchor.gives[value] = node, at, once
+
+
+def classified(form: Attention) -> Attention:
+    """Sort the result's axes by what depends on them: heads that share keys become rows."""
+    form = form.without_divisions()
+    scores = form.query.vars | form.key.vars | form.score.vars
+    rows = [axis for axis in form.batch if axis not in form.key.vars | form.value.vars]
+    columns = [axis for axis in form.batch if axis not in scores and axis not in rows]
+    return replace(
+        form,
+        batch=tuple(axis for axis in form.batch if axis not in rows + columns),
+        rows=ordered(rows, form.query),
+        columns=ordered(columns, form.value),
+        keys=ordered(form.keys, form.key),
+        depth=ordered(form.depth, form.key),
+    )

@@ -1,0 +1,32 @@
+"""A dot or a convolution as a contract kernel."""
+
+from dataclasses import replace
+
+from mixr.algebra.forms import Contract, ordered
+from mixr.algebra.scalar import Input
+from mixr.dialects import migraphx as mx
+from mixr.transforms.fuse.elements import Elements, axes_of, coordinates, finished
+from mixr.transforms.fuse.graph import Anchor, Graph
+
+
+def contract(graph: Graph, op: mx.ContractionOp) -> Anchor:
+    axes = axes_of(op.type.shape)
+    product = Elements(graph).product(op, coordinates(axes))
+    form = Contract((), axes, (), (), product.axes, product.lhs, product.rhs, product.type)
+    total = finished(Input(product.type, "total"), op.type.dtype)
+    return Anchor(op, form, {op.result: (total, coordinates(axes), ())})
+
+
+def classified(form: Contract) -> Contract:
+    """Sort the result's axes by what depends on them: a broadcast batch axis becomes rows."""
+    form = form.without_divisions()
+    rows = [axis for axis in form.batch if axis not in form.rhs.vars]
+    columns = [axis for axis in form.batch if axis not in form.lhs.vars and axis not in rows]
+    batch = [axis for axis in form.batch if axis not in rows + columns]
+    return replace(
+        form,
+        batch=tuple(batch),
+        rows=ordered(rows, form.lhs),
+        columns=ordered(columns, form.rhs),
+        depth=ordered(form.depth, form.lhs),
+    )

@@ -1,0 +1,184 @@
+"""One element of a value, as a scalar expression of what is in memory."""
+
+import math
+from collections.abc import Collection
+
+from xdsl.ir import SSAValue
+
+from mixr.algebra import scalar
+from mixr.algebra.index import ZERO, Bound, Guards, Var, guards
+from mixr.algebra.scalar import Load, Product, Reduce, Scalar, Within, apply, cast, constant
+from mixr.dialects import migraphx as mx
+from mixr.dtypes import DType, bf16, i1, i32, i64
+from mixr.transforms.fuse import arithmetic, views
+from mixr.transforms.fuse.graph import Anchor, Graph
+from mixr.transforms.fuse.views import Coordinates
+
+
+def axes_of(shape: tuple[int, ...], prefix: str = "a") -> tuple[Var, ...]:
+    return tuple(Var(f"{prefix}{i}", n) for i, n in enumerate(shape))
+
+
+def coordinates(axes: tuple[Var, ...]) -> Coordinates:
+    return tuple(axis.expr for axis in axes)
+
+
+def is_anchor(op: mx.TensorOp) -> bool:
+    empty = not all(type.count for type in (op.type, *op.inputs))
+    return isinstance(op, mx.ContractionOp | mx.ResizeOp) and not empty
+
+
+class Elements:
+    """Expands values for one kernel.
+
+    It computes the values placed in `anchor`, those in `inline`, and free ones; it loads the
+    rest. Free values that take a reduction are computed only if it `reduces`.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        anchor: Anchor | None = None,
+        inline: Collection[SSAValue] = (),
+        reduces: bool = False,
+    ):
+        self.graph, self.anchor, self.inline, self.reduces = graph, anchor, inline, reduces
+        self.known: dict[tuple[SSAValue, Coordinates, Guards], Scalar] = {}
+
+    def of(self, value: SSAValue, at: Coordinates, when: Guards = ()) -> Scalar:
+        """The element `at`. Where `when` fails, `at` may be out of range and nothing is read."""
+        place = self.graph.places.get(value)
+        if place and place.anchor is self.anchor:
+            if value in place.anchor.gives:
+                return place.anchor.gives[value][0]
+            at, when = place.at, place.when
+        key = value, at, when
+        if key not in self.known:
+            op = value.owner
+            if isinstance(op, mx.TensorOp) and self._computes(op):
+                self.known[key] = self._compute(op, at, when)
+            else:
+                self.known[key] = self.graph.home(value).load(at, when)
+        return self.known[key]
+
+    def _computes(self, op: mx.TensorOp) -> bool:
+        value, graph = op.result, self.graph
+        if value in self.inline:
+            return True
+        if value in graph.stored:
+            return False
+        if isinstance(op, mx.ViewOp):
+            return True
+        if value in graph.places:
+            return graph.places[value].anchor is self.anchor
+        return self.reduces or value not in graph.reduced
+
+    def _compute(self, op: mx.TensorOp, at: Coordinates, when: Guards) -> Scalar:
+        dtype = op.type.dtype
+        match op:
+            case mx.LiteralOp():
+                return self.graph.literal(op).element(at, when)
+            case mx.ViewOp():
+                return self.of(op.input, views.to_operand(op, at), when)
+            case mx.ElementwiseOp():
+                operands = zip(op.operands, op.inputs)
+                args = [self.of(v, views.unrepeated(at, type.shape), when) for v, type in operands]
+                return arithmetic.elementwise(op, args)
+            case mx.UnpackOp():
+                halved = (*at[: op.along], at[op.along] // 2, *at[op.along + 1 :])
+                byte = self.of(op.input, halved, when)
+                shift = cast(scalar.Index(i32, 4 - at[op.along] % 2 * 4), byte.type)
+                return arithmetic.high_nibble(apply("arith.shli", byte, shift), op.is_unsigned)
+            case mx.ReduceOp() | mx.SoftmaxOp():
+                return self._reduction(op, at, when)
+        assert isinstance(op, mx.ContractionOp)
+        if not is_anchor(op):
+            return constant(dtype.computed, 0)
+        return finished(self.product(op, at), dtype)
+
+    def _reduction(self, op: mx.ReduceOp | mx.SoftmaxOp, at: Coordinates, when: Guards) -> Scalar:
+        dtype, along = op.type.dtype, op.along
+        extents = [op.inputs[0].shape[axis] for axis in along]
+        count, greatest = math.prod(extents), arithmetic.extreme("max", dtype)
+        if not count:
+            lowest = -math.inf if dtype.is_float else dtype.limits[0]
+            mean = math.nan if isinstance(op, mx.ReduceMeanOp) and dtype.is_float else 0
+            return constant(dtype.computed, lowest if isinstance(op, mx.ReduceMaxOp) else mean)
+        axes = self.graph.bound_axes(op, extents)
+        moving = dict(zip(along, coordinates(axes)))
+        x = self.of(op.input, tuple(moving.get(i, c) for i, c in enumerate(at)), when)
+
+        if isinstance(op, mx.ReduceMaxOp):
+            return Reduce(x.type, greatest, axes, x)
+        if isinstance(op, mx.SoftmaxOp):
+            top, flag = Reduce(x.type, greatest, axes, x), arithmetic.precision(dtype)
+            each, own = (
+                apply("math.exp", apply("arith.subf", element, top), flag=flag)
+                for element in (x, self.of(op.input, at, when))
+            )
+            total = Reduce(x.type, "arith.addf", axes, each)
+            return apply("arith.mulf", own, apply("arith.divf", constant(x.type, 1), total))
+        if dtype.is_float:
+            total = Reduce(x.type, "arith.addf", axes, x)
+            is_mean = isinstance(op, mx.ReduceMeanOp)
+            return apply("arith.divf", total, constant(x.type, count)) if is_mean else total
+        if isinstance(op, mx.ReduceSumOp):
+            return arithmetic.wrapped(Reduce(x.type, "arith.addi", axes, x), dtype)
+        total = Reduce(i64, "arith.addi", axes, cast(x, i64, dtype.is_unsigned))
+        return cast(arithmetic.divide(total, constant(i64, count), dtype), x.type)
+
+    def product(self, op: mx.ContractionOp, at: Coordinates) -> Product:
+        """An element of a contraction, before it is converted to the result's type."""
+        if isinstance(op, mx.AnyConvolutionOp):
+            axes, lhs, rhs = self._convolution(op, at)
+        else:
+            a, b = op.inputs[:2]
+            axes = self.graph.bound_axes(op, [a.shape[-1]])
+            batch = at[:-2] if b.shape[:-2] == a.shape[:-2] else (ZERO,) * (b.rank - 2)
+            places = (*at[:-1], axes[0].expr), (*batch, axes[0].expr, at[-1])
+            lhs, rhs = (self._factor(op, side, places[side], ()) for side in (0, 1))
+        widest = max((op.type.dtype, op.inputs[0].dtype), key=lambda dtype: dtype.bits)
+        accumulator = widest.computed if widest.is_float or widest.bits > 32 else i32
+        return Product(accumulator, axes, lhs, rhs)
+
+    def _factor(self, op: mx.ContractionOp, side: int, at: Coordinates, when: Guards) -> Scalar:
+        """An operand's element, in the narrowest type that holds it. Padding is zero."""
+        dtype = op.inputs[side].dtype
+        x = self.of(op.operands[side], at, when)
+        if len(op.operands) > 2:
+            x = apply("arith.mulf", x, self.of(op.operands[side + 2], at, when))
+            # A power of two times an f4 is exact in bf16.
+            exact = all(scale.dtype.bits == 8 for scale in op.inputs[2:])
+            x = cast(x, bf16) if exact else x
+        elif dtype.is_float:
+            x = cast(x, dtype)
+        elif dtype.is_unsigned:
+            x = cast(x, i64 if op.type.dtype.bits > 32 else i32, unsigned=True)
+        if when and not isinstance(x, Load):
+            x = arithmetic.select(Within(i1, when), x, constant(x.type, 0))
+        return x
+
+    def _convolution(
+        self, op: mx.AnyConvolutionOp, at: Coordinates
+    ) -> tuple[tuple[Var, ...], Scalar, Scalar]:
+        (x, w), windows, (image, channel, *position) = op.inputs, op.windows, at
+        inputs, outputs = x.shape[1] // op.groups, op.type.shape[1] // op.groups
+        axes = self.graph.bound_axes(op, [inputs, *w.shape[2:]])
+        depth, *taps = coordinates(axes)
+        source = channel // outputs * inputs + depth
+        spatial = list(zip(position, taps, windows))
+        if isinstance(op, mx.BackwardsDataConvolutionOp):
+            steps = [p + a.low - tap * a.dilation for p, tap, a in spatial]
+            pixel = [step // a.stride for step, a in zip(steps, windows)]
+            inside = [Bound(step % a.stride, 1) for step, a in zip(steps, windows)]
+            weight = (source, channel % outputs, *taps)
+        else:
+            pixel = [p * a.stride + tap * a.dilation - a.low for p, tap, a in spatial]
+            inside, weight = [], (channel, depth, *taps)
+        when = guards([*inside, *(Bound(p, n) for p, n in zip(pixel, x.shape[2:]))])
+        return axes, self._factor(op, 0, (image, source, *pixel), when), self._factor(op, 1, weight, ())
+
+
+def finished(total: Scalar, dtype: DType) -> Scalar:
+    """An accumulator as an element of a contraction's result."""
+    return arithmetic.wrapped(cast(total, dtype.computed), dtype)

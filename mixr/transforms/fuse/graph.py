@@ -1,0 +1,116 @@
+"""Which kernel computes each value of a function.
+
+A contraction or a resize anchors a kernel. Views and elementwise ops that follow it join that
+kernel while each of their elements comes from one of the anchor's. Every other value is free:
+whichever kernel needs it computes it again, unless that would repeat a reduction.
+"""
+
+from dataclasses import dataclass, field
+
+from xdsl.dialects.func import FuncOp
+from xdsl.ir import SSAValue
+
+from mixr.algebra.forms import Form
+from mixr.algebra.index import Guards, Var, guards
+from mixr.algebra.scalar import Scalar
+from mixr.dialects import migraphx as mx
+from mixr.dialects.migraphx import Shaped, shaped
+from mixr.transforms.fuse import views
+from mixr.transforms.fuse.buffers import Buffer, Literal
+from mixr.transforms.fuse.views import Coordinates
+
+MAX_DEPTH = 100
+"""The longest chain of ops in one kernel. It bounds recursion, and the size of a kernel."""
+
+
+@dataclass(eq=False)
+class Anchor:
+    """A kernel without its stores. `gives` has the values that the form itself supplies."""
+
+    op: mx.TensorOp
+    form: Form
+    gives: dict[SSAValue, tuple[Scalar, Coordinates, Guards]]
+
+
+@dataclass(frozen=True)
+class Place:
+    """The element of a value that each point of an anchor's axes computes, and when it does."""
+
+    anchor: Anchor
+    at: Coordinates
+    when: Guards
+
+
+@dataclass
+class Graph:
+    ops: list[mx.TensorOp]
+    position: dict[SSAValue, int]
+    places: dict[SSAValue, Place] = field(default_factory=dict)
+    stored: set[SSAValue] = field(default_factory=set)
+    """Free values that are read from memory and never computed again."""
+    reduced: set[SSAValue] = field(default_factory=set)
+    """Free values that take a reduction to compute."""
+    homes: dict[SSAValue, Buffer] = field(default_factory=dict)
+    reducers: dict[Var, mx.TensorOp] = field(default_factory=dict)
+    _literals: dict[mx.LiteralOp, Literal] = field(default_factory=dict)
+    _ready: dict[SSAValue, int] = field(default_factory=dict)
+    _depth: dict[SSAValue, int] = field(default_factory=dict)
+
+    @staticmethod
+    def of(function: FuncOp) -> "Graph":
+        ops = [op for op in function.body.ops if isinstance(op, mx.TensorOp)]
+        graph = Graph(ops, {op.result: i for i, op in enumerate(ops)})
+        graph.homes = {argument: Buffer(shaped(argument), argument) for argument in function.args}
+        return graph
+
+    def home(self, value: SSAValue) -> Buffer:
+        """Where other kernels find a value."""
+        if value not in self.homes:
+            type = shaped(value)
+            self.homes[value] = Buffer(Shaped.of(type.shape, type.dtype), value)
+        return self.homes[value]
+
+    def literal(self, op: mx.LiteralOp) -> Literal:
+        if op not in self._literals:
+            self._literals[op] = Literal(op)
+        return self._literals[op]
+
+    def bound_axes(self, op: mx.TensorOp, extents: list[int]) -> tuple[Var, ...]:
+        """The axes that an op sums or reduces over."""
+        axes = tuple(Var(f"r{self.position[op.result]}_{i}", n) for i, n in enumerate(extents))
+        self.reducers |= dict.fromkeys(axes, op)
+        return axes
+
+    def add_anchor(self, anchor: Anchor) -> None:
+        for value, (_, at, when) in anchor.gives.items():
+            self.places[value] = Place(anchor, at, when)
+            self.reduced.discard(value)
+            self._ready[value] = self.position[anchor.op.result]
+            self._depth[value] = 0
+
+    def add(self, op: mx.TensorOp) -> None:
+        """Place an op that anchors nothing. Its operands are placed already."""
+        value, operands = op.result, op.operands
+        self.places.pop(value, None)
+        self.reduced.discard(value)
+        self._ready[value] = max((self._ready.get(v, -1) for v in operands), default=-1)
+        self._depth[value] = 1 + max((self._depth.get(v, 0) for v in operands), default=0)
+        if self._depth[value] > MAX_DEPTH:
+            self.stored.add(value)
+            self._depth[value] = 0
+        elif place := self._joined(op):
+            self.places[value] = place
+        elif isinstance(op, mx.ReduceOp | mx.SoftmaxOp) or not self.reduced.isdisjoint(operands):
+            self.reduced.add(value)
+
+    def _joined(self, op: mx.TensorOp) -> Place | None:
+        """Its place in the latest kernel that it depends on, if it can be computed there."""
+        latest = [v for v in op.operands if self._ready.get(v, -1) == self._ready[op.result]]
+        places = {self.places.get(value) for value in latest}
+        if len(places) != 1 or (place := places.pop()) is None or not op.type.count:
+            return None
+        if isinstance(op, mx.ViewOp) and (moved := views.to_result(op, place.at)):
+            return Place(place.anchor, moved[0], guards([*place.when, *moved[1]]))
+        if isinstance(op, mx.ElementwiseOp) and all(shaped(v).shape == op.type.shape for v in latest):
+            return place
+        return None

@@ -1,0 +1,47 @@
+"""A free value as a map_reduce kernel of its own."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from xdsl.ir import SSAValue
+
+from mixr.algebra import scalar
+from mixr.algebra.forms import MapReduce, ordered
+from mixr.algebra.index import volume
+from mixr.dialects import migraphx as mx
+from mixr.dialects.migraphx import shaped
+from mixr.transforms.fuse.buffers import Buffer
+from mixr.transforms.fuse.elements import Elements, axes_of, coordinates
+from mixr.transforms.fuse.graph import Graph
+
+MAX_COLUMNS = 1 << 16
+"""One block writes a row. Past this length it is better to store the row's reductions."""
+
+
+def map_reduce(graph: Graph, value: SSAValue, buffers: Sequence[Buffer]) -> MapReduce:
+    """Reductions are computed in the kernel if they share their rows; others get their own."""
+    axes = axes_of(shaped(value).shape)
+    at = coordinates(axes)
+    while True:
+        inline = [value] if value not in graph.places else []
+        element = Elements(graph, inline=inline, reduces=True).of(value, at)
+        stores = tuple(buffer.store(element, at, ()) for buffer in buffers)
+        form = MapReduce(stores, axes, ()).without_divisions()
+        reductions = scalar.reductions(form.roots)
+        ops = {node: graph.reducers[node.axes[0]] for node in reductions if node.axes}
+        last = max(ops, key=lambda node: graph.position[ops[node].result], default=None)
+        rows = set(form.rows) if last is None else last.vars
+        columns = [axis for axis in form.rows if axis not in rows]
+        misfits = {
+            op.result
+            for node, op in ops.items()
+            if node.vars != rows
+            or not rows <= set(form.rows)
+            or volume(rows) > op.inputs[0].count // volume(node.axes)
+            or (volume(columns) > MAX_COLUMNS and isinstance(op, mx.ReduceOp))
+        } - {value}
+        if not misfits:
+            offset = form.stores[0].offset
+            kept = [axis for axis in form.rows if axis in rows]
+            return replace(form, rows=ordered(kept, offset), columns=ordered(columns, offset))
+        graph.stored.add(max(misfits, key=graph.position.__getitem__))
