@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any, ClassVar, Self
 
@@ -231,3 +231,9 @@ def ordered(axes: Iterable[Var], by: Scalar | Expr) -> Axes:
     offset = by if isinstance(by, Expr) else load.offset if load else ZERO
     real = (axis for axis in axes if axis.extent > 1)
     return tuple(sorted(real, key=lambda axis: -(step(offset, axis) or math.inf)))
+
+
+def is_inner(operand: Scalar, axes: Sequence[Var]) -> bool:
+    """Whether an operand's memory runs along the last of some axes."""
+    load = main_load(operand)
+    return load is not None and bool(axes) and step(load.offset, axes[-1]) <= 1 and axes[-1] in load.offset.vars

@@ -192,19 +192,20 @@ class SetRegistersOp(CompactOp):
 class MbarrierOp(CompactOp):
     """A phase of an mbarrier ends when all its arrivals and all its expected bytes have come."""
 
-    barriers = operand_def(MemRefType)
-    index = operand_def(i32)
-
 
 @irdl_op_definition
 class MbarrierInitOp(MbarrierOp):
     name = "simt.mbarrier_init"
+    barriers = operand_def(MemRefType)
+    index = operand_def(i32)
     arrivals = prop_def(IntegerAttr)
 
 
 @irdl_op_definition
 class MbarrierArriveOp(MbarrierOp):
     name = "simt.mbarrier_arrive"
+    barriers = operand_def(MemRefType)
+    index = operand_def(i32)
     predicate = operand_def(i1)
     expect_bytes = opt_prop_def(IntegerAttr)
 
@@ -214,6 +215,8 @@ class MbarrierWaitOp(MbarrierOp):
     """Waits until the latest phase of this parity has ended."""
 
     name = "simt.mbarrier_wait"
+    barriers = operand_def(MemRefType)
+    index = operand_def(i32)
     parity = operand_def(i32)
 
 
@@ -227,17 +230,16 @@ class ProxyFenceOp(CompactOp):
 class TmaOp(CompactOp):
     """Copies a box between a tensor and a swizzled tile. Coordinates go innermost first."""
 
-    predicate = operand_def(i1)
-    tensor = operand_def(TensorMap)
-    tile = operand_def(MemRefType)
-    index = operand_def(i32)
-
 
 @irdl_op_definition
 class TmaLoadOp(TmaOp):
     """Elements outside the tensor are zero. The whole box's bytes count on the mbarrier."""
 
     name = "simt.tma_load"
+    predicate = operand_def(i1)
+    tensor = operand_def(TensorMap)
+    tile = operand_def(MemRefType)
+    index = operand_def(i32)
     barriers = operand_def(MemRefType)
     barrier = operand_def(i32)
     coordinates = var_operand_def(i32)
@@ -248,6 +250,10 @@ class TmaStoreOp(TmaOp):
     """Elements outside the tensor are dropped."""
 
     name = "simt.tma_store"
+    predicate = operand_def(i1)
+    tensor = operand_def(TensorMap)
+    tile = operand_def(MemRefType)
+    index = operand_def(i32)
     coordinates = var_operand_def(i32)
 
 

@@ -1,6 +1,6 @@
 """What our ops share: plain Python values as attributes, and one compact way to write an op."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache
 from typing import Any, Self
 
@@ -180,9 +180,9 @@ class CompactOp(IRDLOperation):
     @classmethod
     def parse(cls, parser: Parser) -> Self:
         start = parser.pos
-        # An op with no operands ends its line, or the next op's result would be taken for one.
+        # An empty list of operands is written (), or the next op's result would be taken for one.
         takes_operands = bool(cls.get_irdl_definition().operands)
-        operands = parse_operands(parser) if takes_operands else []
+        operands = parse_list(parser, parser.parse_unresolved_operand) if takes_operands else []
         settings = parser.parse_optional_attr_dict()
         regions = []
         for label, _ in cls.get_irdl_definition().regions:
@@ -213,11 +213,10 @@ class CompactOp(IRDLOperation):
                 printer.print_list(types, printer.print_attribute)
 
 
-def parse_operands(parser: Parser) -> list[Any]:
-    if parser.parse_optional_punctuation("("):
-        parser.parse_punctuation(")")
-        return []
-    return parser.parse_comma_separated_list(parser.Delimiter.NONE, parser.parse_unresolved_operand)
+def parse_list(parser: Parser, parse_item: Callable[[], Any]) -> list[Any]:
+    """Items between commas, with or without parentheses around them."""
+    items = parser.parse_optional_comma_separated_list(parser.Delimiter.PAREN, parse_item)
+    return parser.parse_comma_separated_list(parser.Delimiter.NONE, parse_item) if items is None else items
 
 
 @cache

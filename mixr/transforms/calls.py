@@ -9,9 +9,9 @@ from xdsl.ir import SSAValue
 from xdsl.passes import ModulePass
 from xdsl.rewriter import InsertPoint, Rewriter
 
-from mixr.dialects import functions, mhal
+from mixr.dialects import functions, host, mhal
 from mixr.dialects.functions import ORIGINAL, REFERENCE, name_of
-from mixr.dialects.syntax import place_of
+from mixr.dialects.syntax import place_of, setting
 from mixr.errors import Error
 
 
@@ -49,19 +49,18 @@ class InlineCalls(ModulePass):
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for function in functions.graphs(op):
-            _inline_into(function, (function,))
+            _inline_into(function, op, (function,))
 
 
-def _inline_into(function: FuncOp, callers: tuple[FuncOp, ...]) -> None:
+def _inline_into(function: FuncOp, module: ModuleOp, callers: tuple[FuncOp, ...]) -> None:
     for call in list(function.body.ops):
         if not isinstance(call, CallOp | mhal.LaunchOp):
             continue
-        callee = functions.reference_form(functions.callee(call))
+        callee = functions.reference_form(functions.find(module, setting(call, "callee"), call))
         if callee in callers:
             raise Error(f"@{name_of(callee)} calls itself", place_of(call))
         copy = callee.clone()
-        Rewriter.insert_op(copy, InsertPoint.after(callee))
-        _inline_into(copy, (*callers, callee))
+        _inline_into(copy, module, (*callers, callee))
         values: dict[SSAValue, SSAValue] = dict(zip(copy.args, call.operands))
         *body, last = copy.body.ops
         Rewriter.insert_op([op.clone(values) for op in body], InsertPoint.before(call))
@@ -71,4 +70,14 @@ def _inline_into(function: FuncOp, callers: tuple[FuncOp, ...]) -> None:
                 Rewriter.erase_op(use.operation)
             results.insert(0, None)
         Rewriter.replace_op(call, [], results)
-        Rewriter.erase_op(copy)
+
+
+def isolated(function: FuncOp) -> tuple[ModuleOp, FuncOp]:
+    """A new module with a copy of a function, its calls inlined, and of the kernels it launches."""
+    source, copy = functions.top_module(function), function.clone()
+    _inline_into(copy, source, (function,))
+    for mark in ORIGINAL, REFERENCE:
+        copy.attributes.pop(mark, None)
+    launched = {op["kernel"] for op in copy.body.ops if isinstance(op, host.LaunchOp)}
+    kernels = [op.clone() for op in source.walk() if isinstance(op, FuncOp) and name_of(op) in launched]
+    return ModuleOp([*kernels, copy]), copy

@@ -12,13 +12,16 @@ from xdsl.traits import Pure
 from xdsl.utils.exceptions import VerifyException
 
 from mixr.dialects.migraphx.shaped import Shaped, shaped
-from mixr.dialects.syntax import CompactOp, parse_operands, print_settings
+from mixr.dialects.syntax import CompactOp, parse_list, print_settings
 
 Ints = ArrayAttr[IntegerAttr]
 
 
 class TensorOp(CompactOp):
-    """`%r = migraphx.op %a, %b {attributes} : A, B -> R`. Unknown attributes are kept."""
+    """`%r = migraphx.op %a, %b {attributes} : A, B -> R`. Unknown attributes are kept.
+
+    Older files put the operands and their types in parentheses.
+    """
 
     result = result_def(Shaped)
     traits = traits_def(Pure())
@@ -52,11 +55,12 @@ class TensorOp(CompactOp):
     @classmethod
     def parse(cls, parser: Parser) -> Self:
         start = parser.pos
-        operands = parse_operands(parser)
+        operands = parse_list(parser, parser.parse_unresolved_operand)
         settings = parser.parse_optional_attr_dict()
         parser.parse_punctuation(":")
-        types = parser.parse_comma_separated_list(parser.Delimiter.NONE, lambda: parse_type(parser))
-        parser.parse_characters(cls.arrow())
+        types = parse_list(parser, lambda: parse_type(parser))
+        if not parser.parse_optional_punctuation("->"):
+            parser.parse_characters(cls.arrow())
         result = parse_type(parser)
         return cls.make(parser.resolve_operands(operands, types, start), [result], **settings)
 

@@ -76,6 +76,8 @@ class QuantDotOp(AnyDotOp):
     """A dot of 8-bit or narrower values. f4 operands are each multiplied by a scale first."""
 
     name = "migraphx.quant_dot"
+    lhs = operand_def(Shaped)  # Again, since xDSL puts inherited operands last.
+    rhs = operand_def(Shaped)
     scales = var_operand_def(Shaped)
 
     def infer(self) -> Shaped:
@@ -107,6 +109,8 @@ class QuantDotOp(AnyDotOp):
             return factors + scales
 
         start = parser.pos
+        if parser.lexer.input.content.startswith("(", start):
+            return super().parse(parser)
         operands = scaled_pair(parser.parse_unresolved_operand)
         settings = parser.parse_optional_attr_dict()
         parser.parse_punctuation(":")

@@ -52,11 +52,15 @@ class LiteralOp(TensorOp):
 
     @classmethod
     def parse(cls, parser: Parser) -> Self:
-        with parser.in_parens():
-            value = parser.parse_attribute()
+        values = parser.parse_comma_separated_list(parser.Delimiter.PAREN, parser.parse_attribute)
         settings = parser.parse_optional_attr_dict()
         parser.parse_punctuation(":")
-        return cls.make([], [parse_type(parser)], **{**settings, "value": value})
+        if len(values) == 1:
+            settings["value"] = values[0]
+        else:  # The older form has the value among the attributes, and a function type.
+            for mark in "(", ")", "->":
+                parser.parse_punctuation(mark)
+        return cls.make([], [parse_type(parser)], **settings)
 
     def print(self, printer: Printer) -> None:
         with printer.in_parens():

@@ -1,0 +1,1 @@
+"""From simt to LLVM IR to machine code, and the simulator that runs simt itself."""

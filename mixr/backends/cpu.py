@@ -1,0 +1,123 @@
+"""A simt function as LLVM IR for the host, with vectors as SIMD.
+
+The entry point is `void name(void **buffers, void *scratch, int64 first_task, int64 end_task)`.
+"""
+
+from collections.abc import Sequence
+
+from xdsl.dialects.func import FuncOp
+from xdsl.ir import Attribute, Operation, SSAValue
+
+from mixr.backends.llvm_text import FunctionPrinter, Parts, run_length
+from mixr.dialects import simt
+from mixr.dialects.syntax import dtype_of, length_of, place_of
+from mixr.errors import Error
+from mixr.targets import Cpu
+
+
+def llvm_text(kernel: FuncOp, target: Cpu) -> str:
+    printer, name = _Printer(kernel, target), kernel.sym_name.data
+    buffers = [f"%buffer{i}" for i in range(len(kernel.args))]
+    printer.parts |= {argument: [buffer] for argument, buffer in zip(kernel.args, buffers)}
+    printer.block(kernel.body.block)
+    parameters = ", ".join([*(f"ptr noalias {p}" for p in (*buffers, "%scratch")), "i64 %first, i64 %end"])
+    unpack = (
+        f"{p}.at = getelementptr ptr, ptr %buffers, i64 {i}\n{p} = load ptr, ptr {p}.at"
+        for i, p in enumerate(buffers)
+    )
+    return "\n".join([
+        f"define internal void @body({parameters}) #0 {{", *printer.lines, "ret void", "}",
+        f'define void @"{name}"(ptr %buffers, ptr %scratch, i64 %first, i64 %end) #0 {{',
+        *unpack, f"call void @body({parameters})", "ret void", "}",
+        f'attributes #0 = {{ nounwind "prefer-vector-width"="{8 * target.vector_bytes}" }}',
+    ])  # fmt: skip
+
+
+def _integers(type: str, values: Sequence[int]) -> str:
+    return f"<{len(values)} x {type}> <{', '.join(f'{type} {v}' for v in values)}>"
+
+
+class _Printer(FunctionPrinter):
+    def part_type(self, type: Attribute) -> str:
+        scalar, length = self.scalar_type(dtype_of(type)), length_of(type)
+        return scalar if length == 1 else f"<{length} x {scalar}>"
+
+    def _elements(self, value: SSAValue, elements: Sequence[int]) -> str:
+        """Some of a value's elements as a typed vector, even if there is just one."""
+        scalar, length = self.scalar_type(dtype_of(value.type)), length_of(value.type)
+        source, type = self.parts[value][0], f"<{length} x {scalar}>"
+        if length == 1:
+            source = self.emit(f"insertelement {type} poison, {scalar} {source}, i32 0")
+        shuffled = self.emit(f"shufflevector {type} {source}, {type} poison, {_integers('i32', elements)}")
+        return f"<{len(elements)} x {scalar}> {shuffled}"
+
+    def _part(self, vector: str, type: Attribute) -> Parts:
+        """The reverse: a typed vector as the part of a value."""
+        if length_of(type) == 1:
+            return [self.emit(f"extractelement {vector}, i32 0")]
+        return [vector.rpartition(" ")[2]]
+
+    def vector_broadcast(self, op: Operation) -> Parts:
+        type = op.results[0].type
+        return self._part(self._elements(op.operands[0], [0] * length_of(type)), type)
+
+    def simt_pick(self, op: simt.PickOp) -> Parts:
+        if len(op.inputs) != 1:
+            raise Error("on a CPU, simt.pick takes one operand", place_of(op))
+        return self._part(self._elements(op.inputs[0], op["elements"]), op.result.type)
+
+    def simt_integers(self, op: simt.IntegersOp) -> Parts:
+        return [_integers(self.scalar_type(dtype_of(op.result.type)), op["values"]).partition("> ")[2]]
+
+    def simt_scratch(self, op: simt.ScratchOp) -> Parts:
+        return [self.emit(f"getelementptr i8, ptr %scratch, i64 {op['offset']}")]
+
+    def simt_parallel(self, op: simt.ParallelOp) -> None:
+        def body(task: str, _: list[Parts]) -> list[Parts]:
+            self.parts[op.tasks.block.args[0]] = [task]
+            self.block(op.tasks.block)
+            return []
+
+        self.loop("i64", "%first", "%end", "1", [], body)
+
+    def _accesses(self, op: simt.LoadOp | simt.StoreOp, data: SSAValue) -> list[tuple[range, str, str, str]]:
+        """(elements, kind, typed address, typed mask) of each masked intrinsic that the op needs."""
+        dtype, offsets, run = dtype_of(data.type), op["offsets"], run_length(op, data)
+        scalar, buffer, length = self.scalar_type(dtype), self.parts[op.buffer][0], length_of(data.type)
+
+        def mask(elements: range) -> str:
+            if op.mask is None:
+                return f"<{len(elements)} x i1> splat (i1 true)"
+            return self._elements(op.mask, [e * length_of(op.mask.type) // length for e in elements])
+
+        def index(runs: range) -> str:
+            return self._elements(op.index, [r % length_of(op.index.type) for r in runs])
+
+        if run == 1 and length > 1:
+            everything, pointers = range(length), f"<{length} x ptr>"
+            bases = self.emit(f"getelementptr {scalar}, ptr {buffer}, {index(everything)}")
+            moved = self.emit(f"getelementptr {scalar}, {pointers} {bases}, {_integers('i64', offsets)}")
+            return [(everything, "gather", f"{pointers} align {dtype.bytes} {moved}", mask(everything))]
+        accesses = []
+        for r, offset in enumerate(offsets):
+            start = self.emit(f"extractelement {index(range(r, r + 1))}, i32 0")
+            base = self.emit(f"getelementptr {scalar}, ptr {buffer}, {dtype_of(op.index.type)} {start}")
+            moved = self.emit(f"getelementptr {scalar}, ptr {base}, i64 {offset}")
+            elements = range(r * run, (r + 1) * run)
+            accesses.append((elements, "run", f"ptr align {dtype.bytes} {moved}", mask(elements)))
+        return accesses
+
+    def simt_load(self, op: simt.LoadOp) -> Parts:
+        scalar = self.scalar_type(dtype_of(op.result.type))
+        type, whole = f"<{length_of(op.result.type)} x {scalar}>", "poison"
+        for elements, kind, address, mask in self._accesses(op, op.result):
+            piece, name = f"<{len(elements)} x {scalar}>", "gather" if kind == "gather" else "load"
+            loaded = self.emit(f"call {piece} @llvm.masked.{name}({address}, {mask}, {piece} zeroinitializer)")
+            operands = f"{type} {whole}, {piece} {loaded}, i64 {elements.start}"
+            whole = self.emit(f"call {type} @llvm.vector.insert({operands})")
+        return self._part(f"{type} {whole}", op.result.type)
+
+    def simt_store(self, op: simt.StoreOp) -> None:
+        for elements, kind, address, mask in self._accesses(op, op.value):
+            piece, name = self._elements(op.value, elements), "scatter" if kind == "gather" else "store"
+            self.lines.append(f"call void @llvm.masked.{name}({piece}, {address}, {mask})")

@@ -1,0 +1,353 @@
+"""A simt function as LLVM IR for NVIDIA GPUs. Instructions that LLVM lacks are inline PTX."""
+
+from collections.abc import Sequence
+
+from xdsl.dialects.builtin import MemRefType
+from xdsl.dialects.func import FuncOp
+from xdsl.ir import Attribute, Operation, SSAValue
+
+from mixr.backends.llvm_text import FunctionPrinter, Parts, run_length
+from mixr.dialects import arithmetic, simt
+from mixr.dialects.syntax import dtype_of, length_of, setting
+from mixr.dtypes import DType, f32
+from mixr.targets import Gpu
+
+CONSTRAINTS = {"i1": "b", "i16": "h", "i32": "r", "i64": "l", "float": "f", "ptr": "l"}
+PTX_TYPES = {"f16": "f16", "bf16": "bf16", "i8": "s8", "f32": "f32", "i32": "s32"}
+
+
+def llvm_text(kernel: FuncOp, target: Gpu) -> str:
+    printer, parameters = _Printer(kernel, target), []
+    for i, argument in enumerate(kernel.args):
+        printer.parts[argument] = [f"%argument{i}"]
+        if isinstance(argument.type, MemRefType):
+            written = any(isinstance(use.operation, simt.StoreOp) for use in argument.uses)
+            parameters.append(f"ptr addrspace(1) noalias {'' if written else 'readonly '}%argument{i}")
+        else:  # Without grid_constant, LLVM would copy a tensor map to local memory.
+            parameters.append(f'ptr byval([128 x i8]) align 64 "nvvm.grid_constant" %argument{i}')
+    printer.block(kernel.body.block)
+    limits = f'"nvvm.reqntid"="{setting(kernel, simt.THREADS)}"'
+    if any(isinstance(op, simt.MbarrierInitOp) for op in kernel.walk()):
+        limits += ' "nvvm.minctasm"="1"'  # Such a block is alone, and may use all the registers.
+    return "\n".join([
+        "@scratch = external addrspace(3) global [0 x i8], align 1024",
+        f'define ptx_kernel void @"{kernel.sym_name.data}"({", ".join(parameters)}) #0 {{',
+        *printer.lines, "ret void", "}",
+        f"attributes #0 = {{ convergent nounwind {limits} }}",
+    ])  # fmt: skip
+
+
+def _registers(first: int, count: int) -> str:
+    return "{" + ", ".join(f"${i}" for i in range(first, first + count)) + "}"
+
+
+class _Printer(FunctionPrinter):
+    def __init__(self, kernel: FuncOp, target: Gpu):
+        super().__init__(kernel, target)
+        self._packed: dict[tuple[str, ...], str] = {}
+        """The word that some elements were taken from, so that packing them again is free."""
+
+    def part_type(self, type: Attribute) -> str:
+        return "ptr" if isinstance(type, simt.TensorMap) else self.scalar_type(dtype_of(type))
+
+    def asm(
+        self,
+        text: str,
+        inputs: Sequence[str] = (),
+        outputs: Sequence[str] = (),
+        tied: Sequence[str] = (),
+        pure: bool = False,
+    ) -> Parts:
+        """Inline PTX. Its operands are numbered: `outputs` (types), then `tied`, then `inputs`."""
+        types = [*outputs, *(value.split()[0] for value in tied)]
+        constraints = [f"={CONSTRAINTS[type]}" for type in types]
+        constraints += [CONSTRAINTS[value.split()[0]] for value in inputs]
+        constraints += [str(len(outputs) + i) for i in range(len(tied))] + ["~{memory}"] * (not pure)
+        result = "void" if not types else types[0] if len(types) == 1 else f"{{{', '.join(types)}}}"
+        effects, marks = ("", "memory(none)") if pure else ("sideeffect ", "convergent")
+        call = f'call {result} asm {effects}"{text}", "{",".join(constraints)}"'
+        call += f"({', '.join([*inputs, *tied])}) nounwind {marks}"
+        if not types:
+            self.lines.append(call)
+            return []
+        made = self.emit(call)
+        return [made] if len(types) == 1 else [self.emit(f"extractvalue {result} {made}, {i}") for i in range(len(types))]
+
+    # ---- Elements in 32-bit registers
+
+    def pack(self, dtype: DType, parts: Parts) -> Parts:
+        """Typed i32 words. Less than a word's worth goes in an i16."""
+        scalar, bits = self.scalar_type(dtype), min(32, 8 * dtype.bytes * len(parts))
+        if dtype.bytes == 8:
+            pairs = [self.emit(f"bitcast {scalar} {part} to <2 x i32>") for part in parts]
+            return [f"i32 {self.emit(f'extractelement <2 x i32> {p}, i32 {i}')}" for p in pairs for i in (0, 1)]
+        if bits == 8:
+            return [f"i16 {self.emit(f'zext i8 {parts[0]} to i16')}"]
+        count, words = bits // (8 * dtype.bytes), []
+        for group in zip(*[iter(parts)] * count):
+            if (word := self._packed.get(group)) is None:
+                vector, type = "poison", f"<{count} x {scalar}>"
+                for i, part in enumerate(group):
+                    vector = self.emit(f"insertelement {type} {vector}, {scalar} {part}, i32 {i}")
+                word = self.emit(f"bitcast {type} {vector} to i{bits}")
+            words.append(f"i{bits} {word}")
+        return words
+
+    def unpack(self, dtype: DType, words: Parts, length: int) -> Parts:
+        scalar, bits = self.scalar_type(dtype), min(32, 8 * dtype.bytes * length)
+        if dtype.bytes == 8:
+            parts = []
+            for low, high in zip(words[::2], words[1::2]):
+                half = self.emit(f"insertelement <2 x i32> poison, i32 {low}, i32 0")
+                pair = self.emit(f"insertelement <2 x i32> {half}, i32 {high}, i32 1")
+                parts.append(self.emit(f"bitcast <2 x i32> {pair} to {scalar}"))
+            return parts
+        if bits == 8:
+            return [self.emit(f"trunc i16 {words[0]} to i8")]
+        count, parts = bits // (8 * dtype.bytes), []
+        for word in words:
+            type = f"<{count} x {scalar}>"
+            vector = self.emit(f"bitcast i{bits} {word} to {type}")
+            group = tuple(self.emit(f"extractelement {type} {vector}, i32 {i}") for i in range(count))
+            self._packed[group] = word
+            parts += group
+        return parts
+
+    @staticmethod
+    def _is_paired(type: Attribute) -> bool:
+        return dtype_of(type).bits == 16 and length_of(type) % 2 == 0
+
+    def carry(self, value: SSAValue) -> tuple[str, Parts]:
+        if not self._is_paired(value.type):
+            return super().carry(value)
+        return "i32", [word.split()[1] for word in self.pack(dtype_of(value.type), self.parts[value])]
+
+    def uncarry(self, type: Attribute, carried: Parts) -> Parts:
+        return self.unpack(dtype_of(type), carried, length_of(type)) if self._is_paired(type) else carried
+
+    def registers(self, value: SSAValue) -> Parts:
+        type, parts = self.carry(value)
+        return [f"{type} {part}" for part in parts]
+
+    # ---- Arithmetic
+
+    def vector_broadcast(self, op: Operation) -> Parts:
+        return self.parts[op.operands[0]] * length_of(op.results[0].type)
+
+    def simt_pick(self, op: simt.PickOp) -> Parts:
+        parts = [part for value in op.inputs for part in self.parts[value]]
+        return [parts[i] for i in op["elements"]]
+
+    def simt_integers(self, op: simt.IntegersOp) -> Parts:
+        return [str(value) for value in op["values"]]
+
+    def _each(self, text: str, op: Operation) -> Parts:
+        each = list(zip(*map(self.typed, op.operands)))
+        made = {inputs: self.asm(text, inputs, ["float"], pure=True)[0] for inputs in dict.fromkeys(each)}
+        return [made[inputs] for inputs in each]
+
+    def math_exp2(self, op: Operation) -> Parts:
+        return self._each("ex2.approx.ftz.f32 $0, $1;", op)
+
+    def arith_divf(self, op: Operation) -> Parts:
+        if arithmetic.flag_of(op) and dtype_of(op.results[0].type) is f32:
+            return self._each("div.full.f32 $0, $1, $2;", op)
+        return self.arithmetic(op)
+
+    def arith_truncf(self, op: Operation) -> Parts:
+        result, source = op.results[0].type, self.typed(op.operands[0])
+        if not self._is_paired(result) or dtype_of(op.operands[0].type) is not f32:
+            return self.arithmetic(op)
+        text = f"cvt.rn.{dtype_of(result)}x2.f32 $0, $1, $2;"  # It takes the high half first.
+        pairs = zip(source[1::2], source[::2])
+        return self.uncarry(result, [self.asm(text, pair, ["i32"], pure=True)[0] for pair in pairs])
+
+    # ---- Threads
+
+    def simt_thread_id(self, op: Operation) -> Parts:
+        return [self.emit("call i32 @llvm.nvvm.read.ptx.sreg.tid.x()")]
+
+    def simt_block_id(self, op: Operation) -> Parts:
+        return [self.emit("call i32 @llvm.nvvm.read.ptx.sreg.ctaid.x()")]
+
+    def simt_shuffle_xor(self, op: simt.ShuffleXorOp) -> Parts:
+        dtype, parts = dtype_of(op.value.type), []
+        text = f"shfl.sync.bfly.b32 $0, $1, {op['lanes']}, 31, -1;"
+        for part in self.parts[op.value]:
+            words = self.pack(dtype, [part] * max(1, 4 // dtype.bytes))
+            parts.append(self.unpack(dtype, [self.asm(text, [w], ["i32"])[0] for w in words], 4)[0])
+        return parts
+
+    def simt_uniform(self, op: simt.UniformOp) -> Parts:
+        return self.asm("shfl.sync.idx.b32 $0, $1, 0, 31, -1;", self.typed(op.value), ["i32"])
+
+    def simt_elect(self, op: Operation) -> Parts:
+        return self.asm("elect.sync _|$0, -1;", outputs=["i1"])
+
+    def simt_barrier(self, op: simt.BarrierOp) -> None:
+        number = self.parts[op.number][0]
+        text = f"bar.{'arrive' if op['arrive'] else 'sync'} {{}}, {op['threads']};"
+        # ptxas reserves all sixteen barriers unless it sees which one is meant.
+        self.asm(text.format(number)) if number.isdecimal() else self.asm(text.format("$0"), self.typed(op.number))
+
+    def simt_sync_warp(self, op: Operation) -> None:
+        self.asm("bar.warp.sync -1;")
+
+    def simt_set_registers(self, op: simt.SetRegistersOp) -> None:
+        self.asm(f"setmaxnreg.{'inc' if op['grow'] else 'dec'}.sync.aligned.u32 {op['count']};")
+
+    # ---- Memory
+
+    def simt_scratch(self, op: simt.ScratchOp) -> Parts:
+        return [self.emit(f"getelementptr i8, ptr addrspace(3) @scratch, i32 {op['offset']}")]
+
+    @staticmethod
+    def _is_shared(buffer: SSAValue) -> bool:
+        return isinstance(buffer.owner, simt.ScratchOp)
+
+    def pointer(self, buffer: SSAValue, *indices: str) -> str:
+        type, pointer = f"ptr addrspace({3 if self._is_shared(buffer) else 1})", self.parts[buffer][0]
+        for index in indices:
+            pointer = self.emit(f"getelementptr {self.part_type(buffer.type)}, {type} {pointer}, {index}")
+        return f"{type} {pointer}"
+
+    def address(self, buffer: SSAValue, *indices: str) -> str:
+        type = "i32" if self._is_shared(buffer) else "i64"
+        return f"{type} {self.emit(f'ptrtoint {self.pointer(buffer, *indices)} to {type}')}"
+
+    def _runs(self, op: simt.LoadOp | simt.StoreOp) -> list[tuple[tuple[str, str], str | None]]:
+        """Each run's indices and its typed mask."""
+        indices, masks = self.typed(op.index), self.typed(op.mask) if op.mask else [None]
+        return [
+            ((indices[r % len(indices)], f"i64 {offset}"), masks[r % len(masks)])
+            for r, offset in enumerate(op["offsets"])
+        ]
+
+    @staticmethod
+    def _width(size: int) -> tuple[int, str, str]:
+        """For a run of so many bytes: its registers, their type, and the instruction's suffix."""
+        count = max(1, size // 4)
+        return count, "i32" if size >= 4 else "i16", f"{f'.v{count}' * (count > 1)}.b{min(32, 8 * size)}"
+
+    def simt_load(self, op: simt.LoadOp) -> Parts:
+        dtype, run, parts = dtype_of(op.result.type), run_length(op, op.result), []
+        size, space = run * dtype.bytes, "shared" if self._is_shared(op.buffer) else "global.nc"
+        count, word, suffix = self._width(size)
+        for indices, mask in self._runs(op):
+            if mask:
+                zeros = "".join(f"mov.b{word[1:]} ${i}, 0; " for i in range(count))
+                text = f"{zeros}@${count} ld.{space}{suffix} {_registers(0, count)}, [${count + 1}];"
+                inputs = mask, self.address(op.buffer, *indices)
+                words = self.asm(text, inputs, [word] * count, pure=space != "shared")
+            elif size == 1:
+                parts.append(self.emit(f"load i8, {self.pointer(op.buffer, *indices)}"))
+                continue
+            else:
+                type = f"<{count} x {word}>"
+                loaded = self.emit(f"load {type}, {self.pointer(op.buffer, *indices)}, align {size}")
+                words = [self.emit(f"extractelement {type} {loaded}, i32 {i}") for i in range(count)]
+            parts += self.unpack(dtype, words, run)
+        return parts
+
+    def simt_store(self, op: simt.StoreOp) -> None:
+        dtype, run = dtype_of(op.value.type), run_length(op, op.value)
+        count, _, suffix = self._width(run * dtype.bytes)
+        space = "shared" if self._is_shared(op.buffer) else "global"
+        for r, (indices, mask) in enumerate(self._runs(op)):
+            words = self.pack(dtype, self.parts[op.value][r * run : (r + 1) * run])
+            text = f"{f'@${count + 1} ' * bool(mask)}st.{space}{suffix} [$0], {_registers(1, count)};"
+            self.asm(text, [self.address(op.buffer, *indices), *words, *([mask] if mask else [])])
+
+    def _shared(self, buffer: SSAValue, index: SSAValue) -> str:
+        return self.address(buffer, self.one(index))
+
+    def simt_store_matrix(self, op: simt.StoreMatrixOp) -> None:
+        text = f"stmatrix.sync.aligned.m8n8.x4.shared.b16 [$0], {_registers(1, 4)};"
+        self.asm(text, [self._shared(op.tile, op.index), *self.registers(op.value)])
+
+    def simt_load_matrix(self, op: simt.LoadMatrixOp) -> Parts:
+        text = f"ldmatrix.sync.aligned.m8n8.x4.shared.b16 {_registers(0, 4)}, [$4];"
+        return self.uncarry(op.result.type, self.asm(text, [self._shared(op.tile, op.index)], ["i32"] * 4))
+
+    # ---- Barriers in memory, and the copy engine
+
+    def simt_mbarrier_init(self, op: simt.MbarrierInitOp) -> None:
+        text = f"mbarrier.init.shared::cta.b64 [$0], {op['arrivals']};"
+        self.asm(text, [self._shared(op.barriers, op.index)])
+
+    def simt_mbarrier_arrive(self, op: simt.MbarrierArriveOp) -> None:
+        expect, count = (".expect_tx", f", {op['expect_bytes']}") if op["expect_bytes"] else ("", "")
+        text = f"@$0 mbarrier.arrive{expect}.shared::cta.b64 _, [$1]{count};"
+        self.asm(text, [self.one(op.predicate), self._shared(op.barriers, op.index)])
+
+    def simt_mbarrier_wait(self, op: simt.MbarrierWaitOp) -> None:
+        # The braces make the label local, so that the text may stand many times.
+        attempt = "mbarrier.try_wait.parity.shared::cta.b64 done, [$0], $1;"
+        text = f"{{ .reg .pred done; RETRY: {attempt} @!done bra RETRY; }}"
+        self.asm(text, [self._shared(op.barriers, op.index), self.one(op.parity)])
+
+    def simt_proxy_fence(self, op: Operation) -> None:
+        self.asm("fence.proxy.async.shared::cta;")
+
+    def _tma(self, op: simt.TmaLoadOp | simt.TmaStoreOp, text: str, *more: str) -> None:
+        """In `text`, $1 is the tile, TENSOR the tensor map with its coordinates, and `more` come last."""
+        rank = len(op.coordinates)
+        text = text.replace("TENSOR", f"[$2, {_registers(3, rank)}]")
+        inputs = [self.one(op.predicate), self._shared(op.tile, op.index), self.one(op.tensor)]
+        self.asm(f"@$0 cp.async.bulk.tensor.{rank}d.{text};", [*inputs, *map(self.one, op.coordinates), *more])
+
+    def simt_tma_load(self, op: simt.TmaLoadOp) -> None:
+        kind = "shared::cluster.global.mbarrier::complete_tx::bytes"
+        barrier = self._shared(op.barriers, op.barrier)
+        self._tma(op, f"{kind} [$1], TENSOR, [${3 + len(op.coordinates)}]", barrier)
+
+    def simt_tma_store(self, op: simt.TmaStoreOp) -> None:
+        self._tma(op, "global.shared::cta.bulk_group TENSOR, [$1]")
+
+    def simt_tma_commit(self, op: Operation) -> None:
+        self.asm("cp.async.bulk.commit_group;")
+
+    def simt_tma_wait(self, op: simt.TmaWaitOp) -> None:
+        self.asm(f"cp.async.bulk.wait_group.read {op['pending']};")
+
+    # ---- Tensor cores
+
+    def simt_descriptor(self, op: simt.DescriptorOp) -> Parts:
+        """Bits 0-13 are the address, 16-29 the LBO and 32-45 the SBO, over 16. Bit 62 is the swizzle."""
+        within = self.emit(f"and {self._shared(op.tile, op.index)}, {0x3FFFF}")
+        chunk = self.emit(f"lshr i32 {within}, 4")
+        low = self.emit(f"add i32 {chunk}, {op['offset'] // 16 + (op['panel_bytes'] // 16 << 16)}")
+        wide = self.emit(f"zext i32 {low} to i64")
+        return [self.emit(f"or i64 {wide}, {8 * simt.SWIZZLE_BYTES // 16 << 32 | 1 << 62}")]
+
+    def simt_wgmma(self, op: simt.WgmmaOp) -> Parts:
+        inputs, total, held = dtype_of(op.inputs), dtype_of(op.result.type), length_of(op.result.type)
+        in_registers, a = length_of(op.a.type) > 1, self.registers(op.a)
+        shape = f"m64n{2 * held}k{32 // inputs.bytes}"
+        types = ".".join(PTX_TYPES[dtype.name] for dtype in (total, inputs, inputs))
+        operands = [_registers(0, held), _registers(held, 4) if in_registers else f"${held}"]
+        operands += [f"${held + len(a)}", f"${held + len(a) + 1}"]
+        if inputs.is_float:
+            flags = ["transpose_a"] * (not in_registers) + ["transpose_b"]
+            operands += ["1", "1", *(str(int(bool(op[flag]))) for flag in flags)]
+        text = f"wgmma.mma_async.sync.aligned.{shape}.{types} {', '.join(operands)};"
+        given = [*a, self.one(op.b), f"i1 {'true' if op.accumulator else 'false'}"]
+        if op.accumulator:
+            return self.asm(text, given, tied=self.typed(op.accumulator))
+        return self.asm(text, given, [self.scalar_type(total)] * held)
+
+    def _tie(self, op: simt.TiedOp, text: str) -> None:
+        """A memory clobber does not order register values, but passing them through does."""
+        groups = [self.registers(value) for value in op.inputs]
+        passed = iter(self.asm(text, tied=[register for group in groups for register in group]))
+        for output, group in zip(op.outputs, groups):
+            self.parts[output] = self.uncarry(output.type, [next(passed) for _ in group])
+
+    def simt_wgmma_fence(self, op: simt.WgmmaFenceOp) -> None:
+        self._tie(op, "wgmma.fence.sync.aligned;")
+
+    def simt_wgmma_commit(self, op: Operation) -> None:
+        self.asm("wgmma.commit_group.sync.aligned;")
+
+    def simt_wgmma_wait(self, op: simt.WgmmaWaitOp) -> None:
+        self._tie(op, f"wgmma.wait_group.sync.aligned {op['pending']};")

@@ -1,0 +1,12 @@
+"""Run a GPU kernel's final simt IR with real lane layouts, swizzles and barriers.
+
+Each warp group is a coroutine with its lanes as NumPy arrays, so producers and consumers really
+wait on each other. Copies and wgmma complete late, at their wait. An access out of bounds, a
+read of unwritten shared memory, a race or a deadlock is an error that names its op.
+"""
+
+from mixr.backends.simulator.hopper import Tensor
+from mixr.backends.simulator.machine import simulate
+from mixr.backends.simulator.shared_memory import Fault
+
+__all__ = ["Fault", "Tensor", "simulate"]

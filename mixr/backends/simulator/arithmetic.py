@@ -1,0 +1,92 @@
+"""`arith` and `math` on arrays with a row for each lane, or one row that all lanes share."""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from xdsl.ir import Operation
+
+from mixr.dialects import arithmetic
+from mixr.dialects.syntax import dtype_of
+from mixr.dtypes import DType
+
+Array = NDArray[Any]
+
+
+def _unsigned(x: Array) -> Array:
+    return x if x.dtype == np.bool_ else x.view(f"uint{8 * x.itemsize}")
+
+
+def _on_unsigned(function: Callable[[Array, Array], Array]) -> Callable[[Array, Array], Array]:
+    return lambda a, b: function(_unsigned(a), _unsigned(b)).view(a.dtype)
+
+
+def _extreme(pick: Any, of_zeros: Any) -> Callable[[Array, Array], Array]:
+    return lambda a, b: np.where(a == b, of_zeros(_unsigned(a), _unsigned(b)).view(a.dtype), pick(a, b))
+
+
+def _fma(a: Array, b: Array, c: Array) -> Array:
+    return (a.astype(np.float64 if a.itemsize < 8 else np.longdouble) * b + c).astype(a.dtype)
+
+
+def _exp2(x: Array) -> Array:
+    """The instruction flushes subnormal results to zero."""
+    return np.where(x < -126, x.dtype.type(0), np.exp2(x))
+
+
+def _saturate(x: Array, dtype: DType, unsigned: bool) -> Array:
+    limits = np.iinfo(f"{'u' * unsigned}int{dtype.bits}")
+    x = x.astype(np.float64)
+    inside = np.where((x > limits.min) & (x < limits.max), x, 0).astype(limits.dtype)
+    low, high = (limits.dtype.type(end) for end in (limits.min, limits.max))
+    return np.where(x >= limits.max, high, np.where(x <= limits.min, low, inside)).view(dtype.numpy)
+
+
+PLAIN: dict[str, Callable[..., Array]] = {
+    "addf": np.add, "subf": np.subtract, "mulf": np.multiply, "divf": np.divide, "negf": np.negative,
+    "addi": np.add, "subi": np.subtract, "muli": np.multiply,
+    "divsi": lambda a, b: (a - np.fmod(a, b)) // b,
+    "divui": _on_unsigned(np.floor_divide), "remui": _on_unsigned(np.remainder),
+    "maximumf": _extreme(np.maximum, np.bitwise_and), "minimumf": _extreme(np.minimum, np.bitwise_or),
+    "maxsi": np.maximum, "minsi": np.minimum,
+    "maxui": _on_unsigned(np.maximum), "minui": _on_unsigned(np.minimum),
+    "andi": np.bitwise_and, "ori": np.bitwise_or, "xori": np.bitwise_xor,
+    "shli": np.left_shift, "shrsi": np.right_shift, "shrui": _on_unsigned(np.right_shift),
+    "select": np.where, "absf": np.abs, "ceil": np.ceil, "floor": np.floor, "roundeven": np.rint,
+    "sqrt": np.sqrt, "fma": _fma, "exp2": _exp2,
+}  # fmt: skip
+
+
+def _comparison(kind: str, predicate: str) -> Callable[[Array, Array], Array] | None:
+    test = getattr(operator, predicate[-2:], None)
+    if test is None:
+        return None
+    if kind == "cmpi":
+        return (lambda a, b: test(_unsigned(a), _unsigned(b))) if predicate[0] == "u" else test
+    if predicate[0] == "u":
+        return lambda a, b: test(a, b) | (a != a) | (b != b)
+    return (lambda a, b: (a < b) | (a > b)) if predicate == "one" else test
+
+
+def meaning(op: Operation) -> Callable[..., Array] | None:
+    """The function of its operands that an op computes, or None if it is not such an op."""
+    if op.name not in arithmetic.OPS:
+        return None
+    kind, result = op.name.partition(".")[2], dtype_of(op.results[0].type)
+    match kind:
+        case "constant":
+            value = np.array([[arithmetic.constant_value(op)]]).astype(result.numpy)
+            return lambda: value
+        case "cmpi" | "cmpf":
+            return _comparison(kind, arithmetic.flag_of(op))
+        case "extf" | "truncf" | "extsi" | "trunci" | "sitofp":
+            return lambda x: x.astype(result.numpy)
+        case "extui" | "uitofp":
+            return lambda x: _unsigned(x).astype(result.numpy)
+        case "fptosi" | "fptoui":
+            return lambda x: _saturate(x, result, kind == "fptoui")
+        case "bitcast":
+            return lambda x: x.view(result.numpy)
+    return PLAIN.get(kind)

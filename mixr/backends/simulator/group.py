@@ -1,0 +1,95 @@
+"""The lanes that run in step, and what an op may ask of them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from xdsl.ir import SSAValue
+
+from mixr.backends.simulator.arithmetic import Array
+from mixr.backends.simulator.shared_memory import Fault, SharedMemory
+from mixr.dialects.simt import WARP
+
+Work = list[Callable[[], None]]
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """`address` is its first byte in shared memory, or None if it is global."""
+
+    elements: Array
+    address: int | None = None
+
+
+@dataclass
+class Queue:
+    """Asynchronous work: the batch that is open, and those committed, oldest first."""
+
+    open: Work = field(default_factory=list)
+    committed: list[Work] = field(default_factory=list)
+
+    def commit(self) -> None:
+        self.committed.append(self.open)
+        self.open = []
+
+    def wait(self, pending: int) -> None:
+        while len(self.committed) > pending:
+            for finish in self.committed.pop(0):
+                finish()
+
+    @property
+    def busy(self) -> bool:
+        return bool(self.open or any(self.committed))
+
+
+class Group:
+    """A warp group, or many whole blocks of a kernel whose threads never meet."""
+
+    def __init__(self, threads: Array, blocks: Array, shared: SharedMemory, values: dict[SSAValue, Any]):
+        self.threads, self.blocks, self.shared, self.values = threads, blocks, shared, values
+        self.size = len(threads)
+        self.active: Array = np.ones(self.size, np.bool_)
+        self.wgmmas = Queue()
+        self.fenced = False
+        self.stores = {int(warp): Queue() for warp in np.unique(threads // WARP)}
+
+    def lanes(self, value: Array) -> Array:
+        """A value with a row for each lane."""
+        return np.broadcast_to(value, (self.size, value.shape[1]))
+
+    def warps(self, where: Array | None = None) -> Array:
+        """The warps with an active lane."""
+        lanes = self.active if where is None else where
+        return self.threads[::WARP][lanes.reshape(-1, WARP).any(1)] // WARP
+
+    def where(self, predicate: Array) -> Array:
+        return self.active & predicate[:, 0]
+
+    def require_whole(self, lanes: int) -> None:
+        together = self.active.reshape(-1, lanes)
+        if (together.any(1) != together.all(1)).any():
+            raise Fault(f"needs {lanes} threads to run it together, but only some do")
+
+    def uniform(self, value: Array) -> int:
+        """What all the active lanes hold."""
+        if len(value) == 1:
+            return int(value[0, 0])
+        held = value[self.active, 0]
+        if (held != held[0]).any():
+            raise Fault("has an operand that differs within a warp group")
+        return int(held[0])
+
+    def touch(self, buffer: Buffer, starts: Array, run: int, lanes: Array, writes: bool) -> None:
+        """Check accesses of `run` elements from `starts` on, each made by the given lane."""
+        if not starts.size:
+            return
+        count, size = len(buffer.elements), buffer.elements.itemsize
+        if (wrong := (starts < 0) | (starts > count - run)).any():
+            raise Fault(f"is out of bounds: index {starts[wrong][0]} of a buffer of {count} elements")
+        if run > 1 and ((starts + (buffer.address or 0) // size) % run).any():
+            raise Fault(f"moves {run * size} bytes at an address that is not a multiple of that")
+        if buffer.address is not None:
+            granules = self.shared.granules(buffer.address + starts * size, run * size)
+            access = self.shared.write if writes else self.shared.read
+            access(self.threads[lanes][:, None] // WARP, granules)

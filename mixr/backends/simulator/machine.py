@@ -1,0 +1,158 @@
+"""Interpret a kernel's blocks: control flow under a mask of lanes, and groups that take turns."""
+
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from xdsl.dialects import scf
+from xdsl.dialects.func import FuncOp, ReturnOp
+from xdsl.ir import Block, Operation, SSAValue
+
+from mixr.backends.simulator import arithmetic
+from mixr.backends.simulator.arithmetic import Array
+from mixr.backends.simulator.group import Buffer, Group
+from mixr.backends.simulator.hopper import Tensor
+from mixr.backends.simulator.shared_memory import Fault, SharedMemory
+from mixr.backends.simulator.threads import MEANINGS
+from mixr.dialects import simt
+from mixr.dialects.syntax import dtype_of, length_of, place_of, setting
+from mixr.errors import Error
+
+LANES_AT_ONCE = 1 << 13
+"""Where threads never meet, this many run as one group."""
+
+Running = Iterator[Operation]
+"""Yields the op at which it waits."""
+
+
+@dataclass(frozen=True)
+class _Step:
+    op: Operation
+    run: Callable[..., Any]
+    operands: tuple[SSAValue, ...]
+    results: tuple[SSAValue, ...]
+    waits: bool
+
+
+def _prepare(block: Block) -> list[_Step]:
+    steps = []
+    for op in block.ops:
+        if isinstance(op, scf.YieldOp | ReturnOp):
+            continue
+        if isinstance(op, scf.ForOp):
+            run = _loop(op)
+        elif isinstance(op, scf.IfOp) and not op.results:
+            run = _branch(op)
+        elif op.name in MEANINGS:
+            run = MEANINGS[op.name](op)
+        elif function := arithmetic.meaning(op):
+            run = _without_group(function)
+        else:
+            raise Error(f"the simulator cannot run {op.name}", place_of(op))
+        steps.append(_Step(op, run, tuple(op.operands), op.results, inspect.isgeneratorfunction(run)))
+    return steps
+
+
+def _without_group(function: Callable[..., Array]) -> Callable[..., Array]:
+    return lambda _, *operands: function(*operands)
+
+
+def _run(steps: Sequence[_Step], group: Group) -> Running:
+    values = group.values
+    for step in steps:
+        try:
+            result = step.run(group, *[values[operand] for operand in step.operands])
+            if step.waits:
+                for waiting_at in result:
+                    yield waiting_at or step.op
+            elif len(step.results) == 1:
+                values[step.results[0]] = result
+            elif step.results:
+                values.update(zip(step.results, result))
+        except Fault as fault:
+            block = group.blocks[group.active.argmax() % len(group.blocks)]
+            raise Error(f"{step.op.name} {fault} (simulated, block {block})", place_of(step.op)) from None
+
+
+def _branch(op: scf.IfOp) -> Callable[..., Running]:
+    sides = [[step for block in region.blocks for step in _prepare(block)] for region in op.regions]
+
+    def run(group: Group, condition: Array) -> Running:
+        outer = group.active
+        for steps, taken in zip(sides, (condition[:, 0], ~condition[:, 0])):
+            group.active = outer & taken
+            if group.active.any():
+                yield from _run(steps, group)
+        group.active = outer
+
+    return run
+
+
+def _loop(op: scf.ForOp) -> Callable[..., Running]:
+    steps, (counter, *arguments), last = _prepare(op.body.block), op.body.block.args, op.body.block.last_op
+    assert last is not None
+
+    def run(group: Group, i: Array, stop: Array, stride: Array, *carried: Any) -> Running:
+        if (stride <= 0).any():
+            raise Fault("has a step that is not positive")
+        outer, values = group.active, group.values
+        while (active := outer & (i < stop)[:, 0]).any():
+            group.active, values[counter] = active, i
+            values.update(zip(arguments, carried))
+            yield from _run(steps, group)
+            fresh = [values[value] for value in last.operands]
+            if (active != outer).any():  # Lanes that are done keep what they have.
+                fresh = [np.where(active[:, None], new, old) for new, old in zip(fresh, carried)]
+            i, carried = i + stride, tuple(fresh)
+        group.active = outer
+        values.update(zip(op.results, carried))
+
+    return run
+
+
+def _granule(kernel: FuncOp) -> int:
+    """The smallest access to shared memory, in bytes."""
+    sizes = [16]
+    for op in kernel.walk():
+        if isinstance(op, simt.LoadOp | simt.StoreOp) and isinstance(op.buffer.owner, simt.ScratchOp):
+            data = (op.result if isinstance(op, simt.LoadOp) else op.value).type
+            sizes.append(length_of(data) // len(op["offsets"]) * dtype_of(data).bytes)
+    return min(sizes)
+
+
+def simulate(kernel: FuncOp, blocks: int, arguments: Sequence[Array | Tensor]) -> None:
+    """Run a launch. Buffers are flat arrays of their element type."""
+    steps, threads = _prepare(kernel.body.block), setting(kernel, simt.THREADS)
+    given = {a: x if isinstance(x, Tensor) else Buffer(x) for a, x in zip(kernel.args, arguments)}
+    size, granule = setting(kernel, simt.SCRATCH_BYTES), _granule(kernel)
+    ids = np.arange(threads, dtype=np.int32)
+    meet = size or any(isinstance(op, simt.BarrierOp) for op in kernel.walk())
+    together = 1 if meet else max(1, LANES_AT_ONCE // threads)
+
+    with np.errstate(all="ignore"):
+        for first in range(0, blocks, together):
+            numbers = np.arange(first, min(first + together, blocks), dtype=np.int32)
+            shared = SharedMemory(size, threads // simt.WARP, granule)
+            if meet:
+                parts = np.split(ids, range(simt.WARP_GROUP, threads, simt.WARP_GROUP))
+                groups = [Group(part, numbers, shared, dict(given)) for part in parts]
+            else:
+                groups = [Group(np.tile(ids, len(numbers)), numbers.repeat(threads), shared, dict(given))]
+            _take_turns(kernel, steps, groups, shared)
+
+
+def _take_turns(kernel: FuncOp, steps: list[_Step], groups: list[Group], shared: SharedMemory) -> None:
+    running = [_run(steps, group) for group in groups]
+    while running:
+        before = shared.events
+        waiting = [(each, op) for each in running if (op := next(each, None)) is not None]
+        if len(waiting) == len(running) and shared.events == before:
+            op = waiting[0][1]
+            message = f"deadlock: every warp that is left waits, the first at {op.name}"
+            raise Error(f"{message} (simulated, block {groups[0].blocks[0]})", place_of(op))
+        running = [each for each, _ in waiting]
+    queues = [queue for group in groups for queue in (group.wgmmas, *group.stores.values())]
+    if any(queue.busy for queue in queues) or any(b.copies for b in shared.mbarriers.values()):
+        raise Error("the kernel ends with a copy or a wgmma still in flight (simulated)", place_of(kernel))

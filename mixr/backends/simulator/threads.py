@@ -1,0 +1,143 @@
+"""The simt ops that any GPU has: ids, registers, loads and stores, shuffles and barriers."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from mixr.backends.simulator.arithmetic import Array
+from mixr.backends.simulator.group import Buffer, Group
+from mixr.backends.simulator.shared_memory import Fault, NamedBarrier
+from mixr.dialects import simt
+from mixr.dialects.simt import WARP
+from mixr.dialects.syntax import dtype_of, length_of
+
+Meaning = Callable[..., Any]
+"""Takes the group and the op's operands. An op that may wait is a generator."""
+
+MEANINGS: dict[str, Callable[[Any], Meaning]] = {}
+
+
+def means(name: str) -> Callable[[Callable[[Any], Meaning]], Callable[[Any], Meaning]]:
+    """Register a function that prepares an op once, before any thread runs it."""
+
+    def register(prepare: Callable[[Any], Meaning]) -> Callable[[Any], Meaning]:
+        MEANINGS[name] = prepare
+        return prepare
+
+    return register
+
+
+MEANINGS |= {
+    "simt.thread_id": lambda op: lambda group: group.threads[:, None],
+    "simt.block_id": lambda op: lambda group: group.blocks[:, None],
+    "simt.elect": lambda op: lambda group: group.threads[:, None] % WARP == 0,
+    "simt.sync_warp": lambda op: lambda group: group.require_whole(WARP),
+    "simt.set_registers": lambda op: lambda group: group.require_whole(simt.WARP_GROUP),
+    "simt.uniform": lambda op: lambda group, x: group.lanes(x)[::WARP].repeat(WARP, 0),
+}
+
+
+@means("vector.broadcast")
+def _broadcast(op: Any) -> Meaning:
+    length = length_of(op.results[0].type)
+    return lambda group, x: x.repeat(length, 1)
+
+
+@means("simt.integers")
+def _integers(op: simt.IntegersOp) -> Meaning:
+    values = np.array([op["values"]], dtype_of(op.result.type).numpy)
+    return lambda group: values
+
+
+@means("simt.pick")
+def _pick(op: simt.PickOp) -> Meaning:
+    elements = np.array(op["elements"])
+    if len(op.inputs) == 1:
+        return lambda group, x: x.take(elements, 1)
+    return lambda group, *inputs: np.hstack([group.lanes(x) for x in inputs]).take(elements, 1)
+
+
+@means("simt.scratch")
+def _scratch(op: simt.ScratchOp) -> Meaning:
+    dtype, start = dtype_of(op.result.type), op["offset"]
+    stop = start + length_of(op.result.type) * dtype.bytes
+
+    def run(group: Group) -> Buffer:
+        if not 0 <= start <= stop <= len(group.shared.bytes):
+            raise Fault(f"is out of bounds: the block has {len(group.shared.bytes)} bytes of shared memory")
+        return Buffer(group.shared.bytes[start:stop].view(dtype.numpy), start)
+
+    return run
+
+
+def _access(op: simt.LoadOp | simt.StoreOp, length: int) -> Callable[..., tuple[Array, Array]]:
+    offsets = np.array(op["offsets"], np.int64)
+    run, writes = length // len(offsets), isinstance(op, simt.StoreOp)
+
+    def locate(group: Group, buffer: Buffer, index: Array, mask: Array | None) -> tuple[Array, Array]:
+        """Which runs of which lanes are moved, and the elements of each."""
+        starts = group.lanes(index + offsets)
+        moved = np.broadcast_to(group.active[:, None] & (True if mask is None else mask), starts.shape)
+        starts = starts[moved]
+        group.touch(buffer, starts, run, moved.nonzero()[0], writes)
+        return moved, starts[:, None] + np.arange(run)
+
+    return locate
+
+
+@means("simt.load")
+def _load(op: simt.LoadOp) -> Meaning:
+    locate = _access(op, length_of(op.result.type))
+
+    def run(group: Group, buffer: Buffer, index: Array, mask: Array | None = None) -> Array:
+        moved, elements = locate(group, buffer, index, mask)
+        result = np.zeros((*moved.shape, elements.shape[1]), buffer.elements.dtype)
+        result[moved] = buffer.elements[elements]
+        return result.reshape(group.size, -1)
+
+    return run
+
+
+@means("simt.store")
+def _store(op: simt.StoreOp) -> Meaning:
+    locate = _access(op, length_of(op.value.type))
+
+    def run(group: Group, value: Array, buffer: Buffer, index: Array, mask: Array | None = None) -> None:
+        moved, elements = locate(group, buffer, index, mask)
+        buffer.elements[elements] = group.lanes(value).reshape(*moved.shape, -1)[moved]
+
+    return run
+
+
+@means("simt.shuffle_xor")
+def _shuffle(op: simt.ShuffleXorOp) -> Meaning:
+    distance = op["lanes"] % WARP
+
+    def run(group: Group, value: Array) -> Array:
+        group.require_whole(WARP)
+        return group.lanes(value)[np.arange(group.size) ^ distance]
+
+    return run
+
+
+@means("simt.barrier")
+def _barrier(op: simt.BarrierOp) -> Meaning:
+    threads, only_arrives = op["threads"], op["arrive"]
+
+    def run(group: Group, which: Array) -> Iterator[None]:
+        group.require_whole(WARP)
+        shared, warps, number = group.shared, group.warps(), group.uniform(which)
+        barrier = shared.named.setdefault(number, NamedBarrier(shared.new_clock()))
+        shared.publish(warps, barrier.clock)
+        barrier.arrived += WARP * len(warps)
+        if barrier.arrived > threads:
+            raise Fault(f"brings {barrier.arrived} threads to a barrier for {threads}")
+        if barrier.arrived == threads:
+            shared.named.pop(number).done = True
+        if not only_arrives:
+            while not barrier.done:
+                yield
+            shared.learn(warps, barrier.clock)
+
+    return run

@@ -1,0 +1,50 @@
+"""The process that runs LLVM: `python -m mixr.backends.worker`.
+
+LLVM exits or aborts on what it cannot compile, so it runs apart from the user's program.
+Each request and each reply is one line of JSON.
+"""
+
+import base64
+import json
+import sys
+from typing import Any
+
+import llvmlite.binding as llvm
+
+PTX_VERSION = "+ptx80"
+
+
+def _compile(text: str, target: str, assembly: bool) -> bytes:
+    if target == "cpu":
+        cpu, features = llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
+        host = llvm.Target.from_triple(llvm.get_process_triple())
+        machine = host.create_target_machine(cpu, features, opt=3, reloc="pic", codemodel="small")
+    else:
+        nvptx = llvm.Target.from_triple("nvptx64-nvidia-cuda")
+        machine = nvptx.create_target_machine(target, PTX_VERSION, opt=3)
+    module = llvm.parse_assembly(text)
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    module.verify()
+    # The schedule has chosen the vectors and the unrolling.
+    options = llvm.create_pipeline_tuning_options(speed_level=3)
+    options.loop_vectorization = options.slp_vectorization = False
+    options.loop_unrolling = False
+    passes = llvm.create_pass_builder(machine, options)
+    passes.getModulePassManager().run(module, passes)
+    return machine.emit_assembly(module).encode() if assembly else machine.emit_object(module)
+
+
+def main() -> None:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    for line in sys.stdin:
+        reply: dict[str, Any]
+        try:
+            reply = {"code": base64.b64encode(_compile(**json.loads(line))).decode()}
+        except RuntimeError as fault:
+            reply = {"error": str(fault)}
+        print(json.dumps(reply), flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,63 @@
+"""NumPy arrays to and from the flat buffers that kernels take."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mixr.errors import Error
+from mixr.runtime.plan import Tensor
+
+Array = NDArray[Any]
+
+
+def describe(shape: tuple[int, ...], dtype: object) -> str:
+    return f"{dtype} with shape {tuple(shape)}"
+
+
+def view(flat: Array, tensor: Tensor) -> Array:
+    return np.ndarray(tensor.shape, flat.dtype, flat, 0, [s * flat.itemsize for s in tensor.strides])
+
+
+def same_strides(strides: tuple[int, ...], tensor: Tensor) -> bool:
+    return all(a == b or n <= 1 for a, b, n in zip(strides, tensor.strides, tensor.shape))
+
+
+def to_flat(given: Any, tensor: Tensor) -> Array:
+    """An argument's buffer: the array's own memory if that is laid out as declared, else a copy."""
+    try:
+        array = np.asarray(given)
+    except (TypeError, ValueError, RuntimeError) as fault:
+        raise Error(f"argument {tensor.name} is not a host array: {fault}") from None
+    if (array.shape, array.dtype) != (tensor.shape, tensor.dtype.numpy):
+        wanted, found = describe(tensor.shape, tensor.dtype.numpy), describe(array.shape, array.dtype)
+        raise Error(f"argument {tensor.name} must be {wanted}, but is {found}")
+    order = sorted(range(array.ndim), key=lambda axis: -tensor.strides[axis])
+    dense = array.transpose(order)
+    strides = tuple(stride // array.itemsize for stride in array.strides)
+    laid_out = same_strides(strides, tensor) and tensor.size == array.size
+    if laid_out and dense.flags.c_contiguous and dense.flags.aligned:
+        return dense.reshape(-1)
+
+    flat = np.zeros(tensor.size, array.dtype)
+    view(flat, tensor)[...] = array
+    steps = [(stride, n) for stride, n in sorted(zip(tensor.strides, tensor.shape)) if n > 1]
+    apart = all(stride > sum(s * (n - 1) for s, n in steps[:i]) for i, (stride, _) in enumerate(steps))
+    if not apart and not same_strides(strides, tensor):
+        bits = f"uint{8 * array.itemsize}"
+        if (view(flat.view(bits), tensor) != array.view(bits)).any():
+            raise Error(
+                f"argument {tensor.name} has strides {tensor.strides}, by which some elements share "
+                "their memory, but this array gives them different values"
+            )
+    return flat
+
+
+def new_result(tensor: Tensor) -> Array:
+    has_gaps = tensor.size != tensor.count
+    return (np.zeros if has_gaps else np.empty)(tensor.size, tensor.dtype.numpy)
+
+
+def aligned_bytes(size: int) -> Array:
+    memory = np.empty(size + 64, np.uint8)
+    return memory[-memory.ctypes.data % 64 :][:size]

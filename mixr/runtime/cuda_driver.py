@@ -1,0 +1,114 @@
+"""The few calls of the CUDA driver that mixr makes. ctypes keeps the install free of NVIDIA packages."""
+
+import ctypes
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from ctypes import byref, c_char_p, c_int, c_size_t, c_uint64, c_void_p
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+from mixr.errors import Error
+
+CAPABILITY_MAJOR, CAPABILITY_MINOR = 75, 76
+CAPTURE_RELAXED = 2
+
+
+@cache
+def _library() -> ctypes.CDLL | None:
+    try:
+        library = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    except OSError:
+        return None
+    return library if library.cuInit(0) == 0 else None
+
+
+def call(name: str, *arguments: Any) -> None:
+    """Plain integers pass as C ints; wrap wider ones."""
+    library = _library()
+    assert library is not None
+    if status := getattr(library, name)(*arguments):
+        text = c_char_p()
+        library.cuGetErrorString(status, byref(text))
+        raise Error(f"the CUDA driver failed in {name}: {(text.value or b'').decode()} ({status})")
+
+
+def made(name: str, *arguments: Any, type: Any = c_void_p) -> Any:
+    """What a call writes through its first parameter."""
+    result = type()
+    call(name, byref(result), *arguments)
+    return result
+
+
+@dataclass(frozen=True)
+class Card:
+    ordinal: int
+    name: str
+    capability: tuple[int, int]
+
+    @contextmanager
+    def current(self) -> Iterator[None]:
+        """Makes its primary context current, which PyTorch and CuPy use too.
+
+        Allocating and loading are allowed inside, even while the thread captures a graph.
+        """
+        call("cuCtxPushCurrent_v2", _primary_context(self.ordinal))
+        mode = c_int(CAPTURE_RELAXED)
+        call("cuThreadExchangeStreamCaptureMode", byref(mode))
+        try:
+            yield
+        finally:
+            call("cuThreadExchangeStreamCaptureMode", byref(mode))
+            made("cuCtxPopCurrent_v2")
+
+
+@cache
+def _primary_context(ordinal: int) -> c_void_p:
+    return made("cuDevicePrimaryCtxRetain", ordinal)
+
+
+def present_card() -> Card | None:
+    """The card of the current context, or else the first."""
+    if _library() is None or not made("cuDeviceGetCount", type=c_int).value:
+        return None
+    ordinal = made("cuCtxGetDevice", type=c_int).value if made("cuCtxGetCurrent") else 0
+    name = ctypes.create_string_buffer(256)
+    call("cuDeviceGetName", name, len(name), ordinal)
+    major, minor = (
+        made("cuDeviceGetAttribute", which, ordinal, type=c_int).value
+        for which in (CAPABILITY_MAJOR, CAPABILITY_MINOR)
+    )
+    return Card(ordinal, name.value.decode(), (major, minor))
+
+
+def allocate(size: int) -> int:
+    return made("cuMemAlloc_v2", c_size_t(max(size, 1)), type=c_uint64).value
+
+
+def load_module(ptx: bytes) -> c_void_p:
+    error_log, error_log_size = 5, 6
+    log = ctypes.create_string_buffer(4096)
+    options = (c_int * 2)(error_log, error_log_size)
+    values = (c_void_p * 2)(ctypes.addressof(log), len(log))
+    try:
+        return made("cuModuleLoadDataEx", c_char_p(ptx), 2, options, values)
+    except Error as fault:
+        raise Error(f"{fault} {' '.join(log.value.decode().split())[:400]}") from None
+
+
+def encode_tensor_map(
+    address: int, size: int, shape: tuple[int, ...], strides: tuple[int, ...], box: tuple[int, ...]
+) -> Any:
+    """The 128 bytes of a tiled map with the 128-byte swizzle, for elements of `size` bytes."""
+    unsigned_types = {1: 0, 2: 1, 4: 2, 8: 4}
+    no_interleave, swizzle_128, promote_128, fill_zeros = 0, 3, 2, 0
+    rank, memory = len(shape), ctypes.create_string_buffer(128 + 64)
+    encoded = (ctypes.c_char * 128).from_buffer(memory, -ctypes.addressof(memory) % 64)
+    call(
+        "cuTensorMapEncodeTiled", encoded, unsigned_types[size], rank, c_void_p(address),
+        (c_uint64 * rank)(*shape), (c_uint64 * rank)(*(stride * size for stride in strides)),
+        (c_int * rank)(*box), (c_int * rank)(*[1] * rank),
+        no_interleave, swizzle_128, promote_128, fill_zeros,
+    )  # fmt: skip
+    return encoded

@@ -1,0 +1,84 @@
+"""Find the memory of another library's GPU tensor, through DLPack or the CUDA array interface."""
+
+import ctypes
+from ctypes import POINTER, c_char_p, c_int32, c_int64, c_uint8, c_uint16, c_uint64, c_void_p
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from mixr.algebra.index import packed_strides
+from mixr.errors import Error
+from mixr.runtime.arrays import describe, same_strides
+from mixr.runtime.plan import Tensor
+
+ALIGNMENT = 16
+DLPACK_CUDA = (2, 13)  # Device memory and managed memory.
+DLPACK_NAMES = {0: "int{}", 1: "uint{}", 2: "float{}", 4: "bfloat{}", 6: "bool", 10: "float8_e4m3fn"}
+DLPACK_NAMES |= {11: "float8_e4m3fnuz", 12: "float8_e5m2", 13: "float8_e5m2fnuz", 14: "float8_e8m0fnu"}
+
+
+class _DLTensor(ctypes.Structure):
+    _fields_ = (
+        ("data", c_void_p), ("device_type", c_int32), ("device", c_int32), ("ndim", c_int32),
+        ("code", c_uint8), ("bits", c_uint8), ("lanes", c_uint16),
+        ("shape", POINTER(c_int64)), ("strides", POINTER(c_int64)), ("byte_offset", c_uint64),
+    )  # fmt: skip
+
+
+_capsule_pointer = ctypes.PYFUNCTYPE(c_void_p, ctypes.py_object, c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+@dataclass(frozen=True)
+class _Found:
+    address: int
+    dtype: str
+    shape: tuple[int, ...]
+    strides: tuple[int, ...] | None
+    device: int | None = None
+    read_only: bool = False
+
+
+def _find(given: Any) -> _Found | None:
+    if hasattr(given, "__dlpack__") and hasattr(given, "__dlpack_device__"):
+        if given.__dlpack_device__()[0] not in DLPACK_CUDA:
+            return None
+        capsule = given.__dlpack__(stream=-1)  # -1 asks for no synchronisation.
+        t = _DLTensor.from_address(_capsule_pointer(capsule, b"dltensor"))
+        dtype = DLPACK_NAMES.get(t.code, f"DLPack type {t.code}").format(t.bits)
+        strides = tuple(t.strides[: t.ndim]) if t.strides else None
+        return _Found((t.data or 0) + t.byte_offset, dtype, tuple(t.shape[: t.ndim]), strides, t.device)
+    if (interface := getattr(given, "__cuda_array_interface__", None)) is None:
+        return None
+    dtype, steps = np.dtype(interface["typestr"]), interface.get("strides")
+    strides = tuple(step / dtype.itemsize for step in steps) if steps else None
+    address, read_only = interface["data"]
+    return _Found(address, dtype.name, tuple(interface["shape"]), strides, read_only=read_only)
+
+
+def address_of(given: Any, tensor: Tensor, device: int, written: bool) -> int:
+    """Refuses a tensor that is not what the kernels were compiled for."""
+    role = f"{'result' if written else 'argument'} {tensor.name}"
+    try:
+        found = _find(given)
+    except (BufferError, RuntimeError, TypeError) as fault:
+        raise Error(f"{role} cannot be shared: {fault}") from None
+    if found is None:
+        raise Error(f"{role} must be a tensor in GPU memory, but is a host {type(given).__name__}")
+    # The array interface has no names for ml_dtypes's types, and gives only their size.
+    names = {tensor.dtype.numpy.name, *[f"void{8 * tensor.dtype.bytes}"] * (tensor.dtype.numpy.kind == "V")}
+    if found.shape != tensor.shape or found.dtype not in names:
+        wanted = describe(tensor.shape, tensor.dtype.numpy)
+        raise Error(f"{role} must be {wanted}, but is {describe(found.shape, found.dtype)}")
+    strides = found.strides or packed_strides(found.shape)
+    if tensor.size and not same_strides(strides, tensor):
+        raise Error(f"{role} must have strides {tensor.strides}, but has {tuple(map(int, strides))}")
+    if found.address % ALIGNMENT:
+        raise Error(f"{role} must be aligned to {ALIGNMENT} bytes, but starts at {found.address:#x}")
+    if found.device not in (None, device):
+        raise Error(f"{role} is on GPU {found.device}, but the program is loaded on GPU {device}")
+    if written and found.read_only:
+        raise Error(f"{role} is read-only")
+    return found.address

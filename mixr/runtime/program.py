@@ -1,0 +1,106 @@
+"""A compiled function."""
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+from xdsl.dialects.func import FuncOp
+
+from mixr import targets
+from mixr.backends.codegen import Kernel, compile_kernels
+from mixr.errors import Error
+from mixr.runtime import arrays, cuda_driver
+from mixr.runtime.arrays import Array
+from mixr.runtime.device import Device
+from mixr.runtime.plan import Tensor, read_plan
+
+
+class Program:
+    """Made by `mixr.compile`. See docs/python.md."""
+
+    def __init__(self, function: FuncOp, target: targets.Target, simulate: bool):
+        self._plan, self._nests = read_plan(function)
+        self._target, self._simulate = target, simulate and isinstance(target, targets.Gpu)
+        self.kernels: list[Kernel] = compile_kernels(self._nests, target)
+
+    @property
+    def target(self) -> str:
+        return self._target.name
+
+    @property
+    def input_names(self) -> list[str]:
+        return [tensor.name for tensor in self._plan.arguments]
+
+    @property
+    def output_names(self) -> list[str]:
+        return [tensor.name for tensor in self._plan.results]
+
+    @property
+    def workspace_bytes(self) -> int:
+        """Device memory beyond the inputs, the outputs and the constants."""
+        return self._plan.workspace_bytes
+
+    def __call__(self, *inputs: Any) -> list[Array]:
+        """The results for host arrays of the logical shapes, with any strides."""
+        plan = self._plan
+        _expect_count(inputs, plan.arguments, "inputs")
+        flat = [arrays.to_flat(given, tensor) for given, tensor in zip(inputs, plan.arguments)]
+        outputs = [arrays.new_result(tensor) for tensor in plan.results]
+        self._device.run(flat, outputs)
+        return [arrays.view(output, tensor) for output, tensor in zip(outputs, plan.results)]
+
+    def run(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
+        """The same, by name."""
+        names = self.input_names
+        if not isinstance(inputs, Mapping):
+            raise Error(f"run takes a dict of arrays by name: {', '.join(names)}")
+        faults = [f"'{name}' is unknown" for name in inputs if name not in names]
+        faults += [f"'{name}' is missing" for name in names if name not in inputs]
+        if faults:
+            raise Error(f"the inputs are {', '.join(names) or 'none'}, but {' and '.join(faults)}")
+        return dict(zip(self.output_names, self(*(inputs[name] for name in names))))
+
+    def launch(self, inputs: Sequence[Any], outputs: Sequence[Any], stream: Any = 0) -> None:
+        """Start the kernels on device tensors, with no copy and no wait."""
+        _expect_count(inputs, self._plan.arguments, "inputs")
+        _expect_count(outputs, self._plan.results, "outputs")
+        handle = getattr(stream, "cuda_stream", getattr(stream, "ptr", stream or 0))
+        if not isinstance(handle, int):
+            raise Error(f"stream must be a CUDA stream or its handle, but is {stream!r}")
+        self._device.launch(inputs, outputs, handle)
+
+    @cached_property
+    def _device(self) -> Device:
+        # Imported here, since a program needs just one of them.
+        if self._simulate:
+            from mixr.runtime.simulated import SimulatedDevice
+
+            return SimulatedDevice(self._plan, self._nests)
+        if isinstance(self._target, targets.Cpu):
+            from mixr.runtime.cpu import CpuDevice
+
+            return CpuDevice(self._plan, self.kernels)
+        if (card := card_for(self._target)) is None:
+            raise Error(
+                f"this program is for {self.target}, and no such GPU is here; "
+                "compile it with simulate=True to run it in the simulator"
+            )
+        from mixr.runtime.cuda import CudaDevice
+
+        return CudaDevice(self._plan, self.kernels, card)
+
+
+def card_for(target: targets.Target) -> cuda_driver.Card | None:
+    """The card that is present, if it can run this target's code."""
+    if not isinstance(target, targets.Gpu):
+        return None
+    card = cuda_driver.present_card()
+    return card if card and card.capability == target.capability else None
+
+
+def _expect_count(given: Sequence[Any], tensors: Sequence[Tensor], role: str) -> None:
+    if not isinstance(given, list | tuple):
+        raise Error(f"the {role} must be a list of tensors, but are a {type(given).__name__}")
+    if len(given) != len(tensors):
+        names = ", ".join(tensor.name for tensor in tensors)
+        raise Error(f"the program has {len(tensors)} {role} ({names}), but got {len(given)}")

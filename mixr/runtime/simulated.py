@@ -1,0 +1,41 @@
+"""Run a GPU plan in the simulator."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from xdsl.dialects.func import FuncOp
+
+from mixr.backends import simulator
+from mixr.dialects.syntax import place_of
+from mixr.errors import Error
+from mixr.runtime.arrays import Array
+from mixr.runtime.device import Device
+from mixr.runtime.plan import Buffer, Plan, TensorMap
+
+
+class SimulatedDevice(Device):
+    name = "the simulator"
+
+    def __init__(self, plan: Plan, kernels: Sequence[FuncOp]):
+        self.plan, self.kernels = plan, kernels
+
+    def run(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
+        constants = [np.frombuffer(data, np.uint8) for data in self.plan.constants]
+        # All ones is a NaN, so a read of what nothing wrote shows in the result.
+        workspace = [np.full(self.plan.workspace_bytes, 255, np.uint8)]
+        memory = {"argument": inputs, "result": outputs, "constant": constants, "workspace": workspace}
+
+        def bind(given: Buffer | TensorMap) -> Array | simulator.Tensor:
+            buffer = given.buffer if isinstance(given, TensorMap) else given
+            data = memory[buffer.space][buffer.number].view(np.uint8)
+            elements = data[buffer.offset : buffer.end].view(buffer.dtype.numpy)
+            if isinstance(given, Buffer):
+                return elements
+            return simulator.Tensor(elements, given.shape, given.strides, given.box)
+
+        for launch, kernel in zip(self.plan.launches, self.kernels):
+            try:
+                arguments = [bind(argument) for argument in launch.arguments]
+            except simulator.Fault as fault:
+                raise Error(f"the launch of {launch.kernel} {fault}", place_of(kernel)) from None
+            simulator.simulate(kernel, launch.blocks, arguments)

@@ -1,0 +1,1 @@
+"""How one kernel form becomes a loop nest."""

@@ -1,0 +1,115 @@
+"""Loads and stores of register arrays, in the longest runs that their index maps allow."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from xdsl.ir import SSAValue
+
+from mixr.algebra.index import Expr, Guards, volume
+from mixr.dialects import simt
+from mixr.dialects.syntax import dtype_of
+from mixr.dtypes import DType
+from mixr.schedules.builder import Axes, Builder, Element, Value, arranged, grid, split_static
+
+
+@dataclass(frozen=True)
+class _Runs:
+    elements: Any
+    """For each element moved, in order, its number in the register array."""
+    positions: Any
+    """For each element of the register array, where it is among those moved."""
+    index: Value
+    offsets: list[int]
+    mask: list[Value]
+
+
+class Memory:
+    """A builder's accesses. A GPU moves aligned runs of up to 16 bytes, each under one mask bit.
+
+    With `vector_bytes`, runs may be that long, unaligned, and masked element by element.
+    """
+
+    def __init__(self, b: Builder, vector_bytes: int | None = None):
+        self.b, self.aligned, self.run_bytes = b, vector_bytes is None, vector_bytes or 16
+
+    def load(self, buffer: SSAValue, offset: Expr, when: Guards = ()) -> Value:
+        """Elements whose guards fail are zero."""
+        dtype, axes = dtype_of(buffer.type), self._axes(offset, when)
+        runs = self._runs(dtype, offset, when, axes, drop_dead=False)
+        assert runs is not None
+        moved = arranged([Element("moved", len(runs.elements))])
+        operands = buffer, runs.index, *runs.mask
+        loaded = self.b.result(simt.LoadOp, dtype, moved, *operands, offsets=runs.offsets)
+        return loaded.pick(runs.positions, axes)
+
+    def store(self, value: Value, buffer: SSAValue, offset: Expr, when: Guards = ()) -> None:
+        value = value.over(self._axes(offset, when))
+        if runs := self._runs(value.dtype, offset, when, value.axes, drop_dead=True):
+            moved = _picked(value, runs.elements)
+            self.b.effect(simt.StoreOp, moved, buffer, runs.index, *runs.mask, offsets=runs.offsets)
+
+    def _axes(self, offset: Expr, when: Guards) -> Axes:
+        expressions = offset, *(guard.index for guard in when)
+        return arranged(axis for expr in expressions for axis in self.b.axes_of(expr))
+
+    def _runs(
+        self, dtype: DType, offset: Expr, when: Guards, axes: Axes, drop_dead: bool
+    ) -> _Runs | None:
+        where, zeros = grid(axes), np.zeros(volume(axes), np.int64)
+
+        def number(along: Axes) -> Any:
+            """Each element's number in an array over just some of the axes."""
+            flat = zeros
+            for axis in along:
+                flat = flat * axis.extent + where[axis]
+            return flat
+
+        # Elements of one class have the same mask whatever the thread: with n and the moving
+        # part both multiples of g, `moving + fixed < n` depends only on fixed // g.
+        classes, alive = [], zeros == 0
+        for guard in when:
+            fixed, moving = split_static(guard.index)
+            at, (low, high) = zeros + fixed.evaluate(where), moving.bounds
+            alive &= (at + high >= 0) & (at + low < guard.limit)
+            certain = (at + low >= 0) & (at + high < guard.limit)
+            bucket = at // math.gcd(moving.alignment, guard.limit)
+            varying = number(self.b.axes_of(moving))
+            classes += [np.where(certain, -1, varying), np.where(certain, 0, bucket)]
+
+        fixed, moving = split_static(offset)
+        group, start = number(self.b.axes_of(moving)), zeros + fixed.evaluate(where)
+        shared = [group, *classes] if self.aligned else [group]
+        keys = np.stack([*shared, start, *([] if self.aligned else classes)], axis=1)
+        kept = np.flatnonzero(alive) if drop_dead else np.arange(len(keys))
+        if not len(kept):
+            return None
+        keys, first, positions = np.unique(keys[kept], axis=0, return_index=True, return_inverse=True)
+        elements = kept[first]
+
+        def fits(run: int) -> bool:
+            if len(keys) % run:
+                return False
+            rows = keys[:, : len(shared) + 1].reshape(-1, run, len(shared) + 1)
+            steps = rows - rows[:, :1]
+            adjacent = (steps[:, :, -1] == np.arange(run)).all() and not steps[:, :, :-1].any()
+            aligned = moving.alignment % run == 0 and not (rows[:, 0, -1] % run).any()
+            return bool(adjacent) and (aligned or not self.aligned)
+
+        run = self.run_bytes // dtype.bytes
+        while not fits(run):
+            run //= 2
+        leaders = elements[::run]
+        index, mask = self.b.index(moving), []
+        if index.axes:
+            index = _picked(index, group[leaders])
+        if when:
+            valid = self.b.holds(when)
+            masked = number(valid.axes)[leaders if self.aligned else elements]
+            mask = [_picked(valid, masked if len(set(masked)) > 1 else masked[:1])]
+        return _Runs(elements, positions.reshape(-1), index, start[leaders].tolist(), mask)
+
+
+def _picked(value: Value, elements: Any) -> Value:
+    return value.pick(elements, arranged([Element("moved", len(elements))]))

@@ -1,0 +1,142 @@
+"""exp, log, tanh, erf and pow from plain arithmetic, since GPUs have no library to call.
+
+In f32 and f64 they are within a few units in the last place. The APPROXIMATE forms serve
+results of 16 bits or fewer, and may use a GPU's exp2 instruction.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import cache
+
+import numpy as np
+
+from mixr.algebra.scalar import APPROXIMATE
+from mixr.dtypes import f32, f64, integer
+from mixr.schedules.builder import Value
+
+LOG2_E = math.log2(math.e)
+# log(2) in two parts. The first has so few bits that its product with an exponent is exact.
+LN2 = {f32: (0.693359375, -2.121944400546905827679e-4), f64: (0.6931471803691238, 1.9082149292705877e-10)}
+FRACTION_BITS = {f32: 23, f64: 52}
+
+
+def _horner(x: Value, coefficients: Sequence[float]) -> Value:
+    """Lowest power first."""
+    result = x.b.constant(x.dtype, coefficients[-1])
+    for coefficient in reversed(coefficients[:-1]):
+        result = result.fma(x, coefficient)
+    return result
+
+
+def _fit(function: Callable[[float], float], low: float, high: float, degree: int) -> list[float]:
+    """A near-minimax polynomial on [low, high], in powers of the distance from the middle."""
+    middle, radius = (low + high) / 2, (high - low) / 2
+    nodes = np.polynomial.chebyshev.chebpts1(8 * degree)
+    series = np.polynomial.chebyshev.chebfit(nodes, [function(middle + radius * t) for t in nodes], degree)
+    return [float(c) / radius**i for i, c in enumerate(np.polynomial.chebyshev.cheb2poly(series))]
+
+
+def _bias(x: Value) -> int:
+    return (1 << x.dtype.bits - FRACTION_BITS[x.dtype] - 2) - 1
+
+
+def _bits(x: Value) -> Value:
+    return x.bits_as(integer(x.dtype.bits))
+
+
+def _magnitude(x: Value) -> Value:
+    return x.b.apply("math.absf", x)
+
+
+def _with_sign_of(magnitude: Value, x: Value) -> Value:
+    return (_bits(magnitude) | _bits(x) & -(1 << x.dtype.bits - 1)).bits_as(x.dtype)
+
+
+def exp(x: Value, hardware: bool = False) -> Value:
+    """exp(x) = 2^n exp(r), with |r| <= log(2) / 2."""
+    if hardware:
+        return x.b.apply("math.exp2", x * LOG2_E, flag=APPROXIMATE)
+    dtype, bias, (high, low) = x.dtype, _bias(x), LN2[x.dtype]
+    least, most = -(bias + FRACTION_BITS[dtype] + 2) / LOG2_E, (bias + 2) / LOG2_E
+    x = (x < least).choose(least, (x > most).choose(most, x))
+    # Adding this rounds to an integer, and leaves that integer in the low bits.
+    rounder = x.b.constant(dtype, 1.5 * 2.0 ** FRACTION_BITS[dtype])
+    rounded = x.fma(LOG2_E, rounder)
+    n, exponent = rounded - rounder, _bits(rounded) - _bits(rounder)
+    r = n.fma(-low, n.fma(-high, x))
+    result = _horner(r, [1 / math.factorial(i) for i in range(8 if dtype is f32 else 14)])
+    # In two factors, so that results may overflow or be subnormal.
+    for part in exponent >> 1, exponent - (exponent >> 1):
+        result *= ((part + bias) << FRACTION_BITS[dtype]).bits_as(dtype)
+    return result
+
+
+def log(x: Value) -> Value:
+    """log(2^n m) = n log(2) + 2 atanh((m - 1) / (m + 1)), with m between 0.71 and 1.42."""
+    dtype, fraction, (high, low) = x.dtype, FRACTION_BITS[x.dtype], LN2[x.dtype]
+    tiny = x < 2.0 ** (1 - _bias(x))
+    bits = _bits(tiny.choose(x * 2.0**fraction, x))
+    exponent = (bits - _bits(x.b.constant(dtype, math.sqrt(0.5)))) >> fraction
+    f = (bits - (exponent << fraction)).bits_as(dtype) - 1
+    n = tiny.choose(exponent - fraction, exponent).to(dtype)
+    s = f / (f + 2)
+    tail = s * s * _horner(s * s, [2 / (2 * i + 3) for i in range(4 if dtype is f32 else 10)])
+    result = n.fma(high, f + n.fma(low, s * (tail - f)))
+    result = (x > 0).choose(result, x.equals(0).choose(x.b.constant(dtype, -math.inf), math.nan))
+    return x.equals(math.inf).choose(x, result)
+
+
+@cache
+def _tanh_over_x(degree: int) -> list[float]:
+    return _fit(lambda z: math.tanh(math.sqrt(z)) / math.sqrt(z), 0, 0.36, degree)
+
+
+def tanh(x: Value, hardware: bool = False) -> Value:
+    size, flag = _magnitude(x), APPROXIMATE if hardware else ""
+    small = size * _horner(x.fma(x, -0.18), _tanh_over_x(3 if hardware else 5 if x.dtype is f32 else 11))
+    large = 1 - x.b.apply("arith.divf", 2, exp(size + size, hardware) + 1, flag=flag)
+    return _with_sign_of((size < 0.6).choose(small, large), x)
+
+
+@cache
+def _erf_over_x(degree: int) -> list[float]:
+    return _fit(lambda z: math.erf(math.sqrt(z)) / math.sqrt(z), 0, 1, degree)
+
+
+@cache
+def _log_erfc(low: float, high: float, degree: int) -> list[float]:
+    return _fit(lambda x: math.log(math.erfc(x)) + x * x, low, high, degree)
+
+
+@cache
+def _log2_erfc_over_x() -> list[float]:
+    """Least squares, weighted by how much an error at each point moves erf. Lowest power first."""
+    xs = np.linspace(0.002, 4, 2000)
+    erfc = np.array([math.erfc(x) for x in xs])
+    return np.polynomial.polynomial.polyfit(xs, np.log2(erfc) / xs, 5, w=erfc * xs / (1 - erfc)).tolist()
+
+
+def erf(x: Value, hardware: bool = False) -> Value:
+    size = _magnitude(x)
+    if hardware:
+        t = size.at_most(4)
+        large = 1 - x.b.apply("math.exp2", t * _horner(t, _log2_erfc_over_x()), flag=APPROXIMATE)
+        return (size < 2**-8).choose(x * (2 / math.sqrt(math.pi)), _with_sign_of(large, x))
+    small_degree, end, degree = (6, 4.0, 9) if x.dtype is f32 else (12, 6.0, 27)
+    small = size * _horner(x.fma(x, -0.5), _erf_over_x(small_degree))
+    t = (size > end).choose(end, size)
+    large = 1 - exp(_horner(t - (1 + end) / 2, _log_erfc(1, end, degree)) - t * t)
+    return _with_sign_of((size < 1).choose(small, large), x)
+
+
+def power(x: Value, y: Value, approximate: bool) -> Value:
+    """exp(y log|x|), with C's special cases. An f32 result is made in f64, where that is exact enough."""
+    b, wide = x.b, x.dtype if approximate else f64
+    size = _magnitude(x)
+    result = exp(y.to(wide) * log(size.to(wide))).to(x.dtype)
+    whole = b.apply("math.floor", y).equals(y)
+    odd = whole & b.apply("arith.cmpf", b.apply("math.floor", y * 0.5) * 2, y, flag="one")
+    result = size.equals(1).choose((size.equals(x) | y.equals(y)).choose(size, y), result)
+    result = odd.choose(_with_sign_of(result, x), result)
+    undefined = (x < 0) & (size < math.inf) & (whole ^ 1)
+    return y.equals(0).choose(1, undefined.choose(math.nan, result))

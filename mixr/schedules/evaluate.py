@@ -1,0 +1,90 @@
+"""Compute a kernel's scalar expressions for the part of its axes that a thread holds."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from xdsl.ir import Operation
+
+from mixr.algebra import scalar
+from mixr.algebra.forms import Store
+from mixr.algebra.index import Bound, Expr, Guards, Var, guards, spread, volume
+from mixr.algebra.scalar import Apply, Constant, Index, Load, Scalar, Within
+from mixr.schedules.access import Memory
+from mixr.schedules.builder import Builder, Value
+
+
+@dataclass(frozen=True)
+class Point:
+    """Where some of a kernel's axes are. Tiles overhang, so each group of axes has a limit."""
+
+    at: Mapping[Var, Expr] = field(default_factory=dict)
+    limits: tuple[tuple[Sequence[Var], Bound], ...] = ()
+
+    def along(self, axes: Sequence[Var], flat: Expr) -> Point:
+        """With `flat` counting through a further group of axes."""
+        limit = axes, Bound(flat, volume(axes))
+        return Point({**self.at, **spread(flat, axes)}, (*self.limits, limit))
+
+    @property
+    def inside(self) -> Guards:
+        return guards(limit for _, limit in self.limits)
+
+    def guards_for(self, load: Load) -> Guards:
+        needed = (limit for axes, limit in self.limits if not load.vars.isdisjoint(axes))
+        return guards([*guards(load.guards, self.at), *needed])
+
+
+class Evaluator:
+    def __init__(self, b: Builder, vector_bytes: int | None = None):
+        self.b, self.memory = b, Memory(b, vector_bytes)
+
+    def value(self, root: Scalar, point: Point, given: Mapping[Scalar, Value] | None = None) -> Value:
+        """`given` has the nodes that the schedule computes itself. Overhanging loads give zero."""
+        values = dict(given or {})
+        for node in scalar.walk([root], stop=values.__contains__):
+            if node not in values:
+                values[node] = self._node(node, [values[arg] for arg in node.args], point)
+        return values[root]
+
+    def padded(self, root: Scalar, point: Point, needed: Guards) -> Value:
+        """The value where `needed` holds and zero elsewhere, as a contraction's operands must be."""
+        value, bare = self.value(root, point), root
+        while isinstance(bare, Apply) and bare.op in ("arith.extf", "arith.extsi", "arith.truncf"):
+            bare = bare.args[0]
+        zeroed = point.guards_for(bare) if isinstance(bare, Load) and bare.type.limits[0] <= 0 else ()
+        missing = tuple(guard for guard in needed if guard not in zeroed)
+        return self.b.holds(missing).choose(value, 0) if missing else value
+
+    def store(self, stores: Iterable[Store], point: Point, given: Mapping[Scalar, Value]) -> None:
+        for store in stores:
+            when = guards([*guards(store.guards, point.at), *point.inside])
+            if not any(guard.never for guard in when):
+                value, buffer = self.value(store.value, point, given), self.b.argument(store.buffer)
+                self.memory.store(value, buffer, store.offset.substitute(point.at), when)
+
+    def _node(self, node: Scalar, args: list[Value], point: Point) -> Value:
+        b = self.b
+        match node:
+            case Constant():
+                return b.constant(node.type, node.value)
+            case Apply():
+                return b.apply(node.op, *args, dtype=node.type, flag=node.flag)
+            case Index():
+                return b.index(node.index.substitute(point.at), node.type)
+            case Within():
+                return b.holds(guards(node.guards, point.at))
+        assert isinstance(node, Load), f"the schedule did not supply {type(node).__name__}"
+        key = b.argument(node.buffer), node.offset.substitute(point.at), point.guards_for(node)
+        return b.once(key, lambda: self.memory.load(*key))
+
+
+@dataclass(frozen=True)
+class Scheduled:
+    """A kernel's body, how to launch it, and the host ops that make any further arguments."""
+
+    builder: Builder
+    blocks: int
+    threads: int = 1
+    host_ops: Sequence[Operation] = ()

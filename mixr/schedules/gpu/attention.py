@@ -1,0 +1,180 @@
+"""Attention on a GPU: softmax(Q K^T) V for a block of rows, in one pass over the keys.
+
+Blocks of keys go last to first. The ragged one then comes before the loop, which needs no mask.
+Each trip starts the scores of one block together with the values of the block before, and
+consumers take turns to do so: one's softmax then overlaps another's products.
+"""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from mixr.algebra import scalar
+from mixr.algebra.forms import Attention
+from mixr.algebra.index import ZERO, Bound, Expr, delinearize, guards, volume
+from mixr.algebra.scalar import Scalar
+from mixr.dialects import simt
+from mixr.dialects.simt import WARP_GROUP
+from mixr.dialects.syntax import value_type
+from mixr.schedules.builder import Cell, Value
+from mixr.schedules.evaluate import Point, Scheduled
+from mixr.schedules.gpu.attention_tiles import Tiling, choose
+from mixr.schedules.gpu.epilogue import Epilogue, matrix_address
+from mixr.schedules.gpu.mma import WARP_ROWS, Layout, Wgmma
+from mixr.schedules.gpu.movers import Feed, Staged
+from mixr.schedules.gpu.online_softmax import OnlineSoftmax, split_scale
+from mixr.schedules.gpu.team import Team
+from mixr.targets import Gpu
+
+
+def attention(form: Attention, gpu: Gpu) -> Scheduled:
+    kernel = _Kernel(choose(form, gpu), gpu)
+    team = kernel.team
+    with team.producing(), team.each_tile() as tile:
+        kernel.produce(*kernel.locate(tile))
+    with team.consuming():
+        kernel.give_first_turn()
+        with team.each_tile() as tile:
+            kernel.consume(*kernel.locate(tile))
+        kernel.epilogue.drain()
+    return team.scheduled
+
+
+class _Kernel:
+    def __init__(self, tiling: Tiling, gpu: Gpu):
+        self.tiling, self.form = t, form = tiling, tiling.form
+        self.team = team = Team(gpu, t.consumers, math.prod(t.shape))
+        resident = t.depth_steps == 1
+        self.queries = Feed(team, [t.query], t.query_stages) if resident else None
+        self.keys = Feed(team, [t.key] if resident else [t.query, t.key], t.stages)
+        self.values = Feed(team, [t.value], t.stages)
+        self.biases = Feed(team, t.biases, t.stages) if t.biases else None
+        self.epilogue = Epilogue(team, form, t.second, t.value.width, t.slots)
+        feeds = self.queries, self.keys, self.values, self.biases
+        self.turns = [feed.ring.turn for feed in feeds if feed]
+        self.ping_pong = t.consumers > 1 and resident and isinstance(t.first, Wgmma)
+        self.score, self.scale = split_scale(form)
+
+    def locate(self, tile: Expr) -> tuple[Point, Expr, Expr]:
+        batch, row, column = delinearize(tile, self.tiling.shape)
+        point = Point().along(self.form.batch, batch)
+        return point, row * self.tiling.query.width, column * self.tiling.value.width
+
+    def _first_key(self, trip: Expr) -> Expr:
+        return (self.tiling.key_blocks - 1 - trip) * self.tiling.key.width
+
+    def produce(self, point: Point, row: Expr, column: Expr) -> None:
+        t, b = self.tiling, self.team.b
+
+        def fill_scores(first_key: Expr) -> None:
+            with b.loop(t.depth_steps, self.turns) as k:
+                self.keys.fill(point, [first_key] if self.queries else [row, first_key], k * t.key.step)
+            if self.biases:
+                self.biases.fill(point, [row] * len(t.biases), first_key)
+
+        if self.queries:
+            self.queries.fill(point, [row], ZERO)
+        fill_scores(self._first_key(ZERO))
+        if t.key_blocks > 1:
+            with b.loop(t.key_blocks - 1, self.turns) as trip:
+                fill_scores(self._first_key(trip + 1))
+                self.values.fill(point, [column], self._first_key(trip))
+        self.values.fill(point, [column], ZERO)
+
+    def give_first_turn(self) -> None:
+        if self.ping_pong:
+            b = self.team.b
+            with b.when(b.index(self.team.consumer).equals(self.team.consumers - 1)):
+                b.effect(simt.BarrierOp, 1, threads=2 * WARP_GROUP, arrive=True)
+
+    @contextmanager
+    def _turn(self) -> Iterator[None]:
+        team, threads = self.team, 2 * WARP_GROUP
+        if self.ping_pong:
+            team.b.effect(simt.BarrierOp, team.consumer + 1, threads=threads)
+        yield
+        if self.ping_pong:
+            following = (team.consumer + 1) % team.consumers
+            team.b.effect(simt.BarrierOp, following + 1, threads=threads, arrive=True)
+
+    def consume(self, point: Point, row: Expr, column: Expr) -> None:
+        t, team, b, form = self.tiling, self.team, self.team.b, self.form
+        by_key, by_column = t.first.layout(team, t.key), t.second.layout(team, t.value)
+        rows = point.along(form.rows, row + by_key.row)
+        softmax = OnlineSoftmax(form, by_key, self.scale)
+        total = Cell(b.constant(form.accumulator, 0, by_column.axes))
+        query_stage = self.queries.ring.take() if self.queries else ZERO
+
+        def start_products() -> tuple[Value, Expr]:
+            if not self.queries:
+                return t.first.sum_over(by_key, self.keys, t.depth_steps), ZERO
+            stage = self.keys.ring.take()
+            operands = self.queries.tiles(query_stage)[0], self.keys.tiles(stage)[0]
+            return t.first.start(by_key, *operands, None), stage
+
+        def start_values(weights: Value) -> Expr:
+            stage = self.values.ring.take()
+            (values,) = self.values.tiles(stage)
+            total.value = t.second.start(by_column, (by_key, weights), values, total.value)
+            return stage
+
+        def weigh(products: Value, stage: Expr, trip: Expr, pending: int) -> tuple[Value, Value | None]:
+            key = self._first_key(trip) + by_key.column
+            here = rows.along(form.keys, key)
+            for load in scalar.loads([self.score]):  # Started now, to arrive during the wait.
+                if load.vars.isdisjoint(form.rows):
+                    team.evaluator.value(load, here)
+            if self.queries:
+                (products,) = t.first.wait(team, pending, products)
+                self.keys.ring.release(stage)
+                self.queries.ring.release(query_stage, [b.index(trip).equals(t.key_blocks - 1)])
+            scores = self._scores(products, by_key, here).over(by_key.axes)
+            if overhang := guards([Bound(key, volume(form.keys))]):
+                scores = b.holds(overhang).choose(scores, -math.inf if form.softmax else 0)
+            return softmax.update(scores) if form.softmax else (scores, None)
+
+        with self._turn():
+            started = start_products()
+        weights = Cell(weigh(*started, ZERO, pending=0)[0].to(t.second.inputs))
+        if t.key_blocks > 1:
+            with b.loop(t.key_blocks - 1, [*self.turns, *softmax.state, total, weights]) as trip:
+                with self._turn():
+                    started = start_products()
+                    stage = start_values(weights.value)
+                fresh, rescale = weigh(*started, trip + 1, pending=1)
+                # The new weights pass through the wait: the old ones' registers are in use till then.
+                total.value, fresh = t.second.wait(team, 0, total.value, fresh)
+                self.values.ring.release(stage)
+                weights.value = fresh.to(t.second.inputs)
+                if rescale:
+                    total.value *= rescale
+        stage = start_values(weights.value)
+        (result,) = t.second.wait(team, 0, total.value)
+        self.values.ring.release(stage)
+
+        given: dict[Scalar, Value] = {}
+        if form.softmax:
+            given[form.maximum], given[form.sum] = softmax.finish()
+        self.epilogue.write(by_column, result, point, (row, column), given)
+
+    def _scores(self, products: Value, layout: Layout, point: Point) -> Value:
+        given: dict[Scalar, Value] = {self.form.product: products}
+        if not self.biases:
+            return self.team.evaluator.value(self.score, point, given)
+        stage = self.biases.ring.take()
+        for staged in self.biases.tiles(stage):
+            given[staged.operand.value] = self._read_bias(staged, layout)
+        scores = self.team.evaluator.value(self.score, point, given)
+        # The copy engine may refill the stage only after these plain reads.
+        self.team.b.effect(simt.ProxyFenceOp)
+        self.team.b.effect(simt.SyncWarpOp)
+        self.biases.ring.release(stage)
+        return scores
+
+    def _read_bias(self, staged: Staged, layout: Layout) -> Value:
+        team, tile = self.team, staged.tile
+        piece = Layout(team, 16, layout.lanes, layout.run).axes
+        addresses = [matrix_address(team, tile, team.warp * WARP_ROWS, c) for c in range(0, layout.width, 16)]
+        pieces = [team.b.result(simt.LoadMatrixOp, tile.dtype, piece, tile.memory, at) for at in addresses]
+        elements = range(volume(layout.axes))
+        return team.b.result(simt.PickOp, tile.dtype, layout.axes, *pieces, elements=elements)

@@ -1,0 +1,142 @@
+"""Choose an attention kernel's tiles from its sizes and the chip."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from mixr.algebra import scalar
+from mixr.algebra.forms import Attention
+from mixr.algebra.index import volume
+from mixr.algebra.scalar import Load
+from mixr.schedules.builder import ceil_div, round_up
+from mixr.schedules.gpu.epilogue import PART, Epilogue
+from mixr.schedules.gpu.mma import Fma, Mma, Wgmma, depth_step, matrix_input
+from mixr.schedules.gpu.movers import Operand
+from mixr.schedules.gpu.team import BARRIER_BYTES, ROWS
+from mixr.schedules.gpu.tiles import evenly_strided
+from mixr.targets import Gpu
+
+MAX_RESIDENT_DEPTH = 256
+"""Deeper queries do not stay in shared memory: they come again with each block of keys."""
+
+
+@dataclass(frozen=True)
+class Tiling:
+    form: Attention
+    first: Mma
+    second: Mma
+    query: Operand
+    key: Operand
+    value: Operand
+    biases: tuple[Operand, ...]
+    """Loads of the score that vary along both rows and keys, and that the copy engine brings."""
+    stages: int = 2
+    query_stages: int = 1
+    slots: int = 1
+
+    @property
+    def consumers(self) -> int:
+        return self.query.width // ROWS
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        """Tiles along the batch, the rows and the columns."""
+        rows, columns = (ceil_div(volume(o.across), o.width) for o in (self.query, self.value))
+        return volume(self.form.batch), rows, columns
+
+    @property
+    def key_blocks(self) -> int:
+        return ceil_div(volume(self.form.keys), self.key.width)
+
+    @property
+    def depth_steps(self) -> int:
+        return ceil_div(volume(self.form.depth), self.key.step)
+
+    @property
+    def shared_bytes(self) -> int:
+        queries = self.query_stages if self.depth_steps == 1 else self.stages
+        streamed = sum(operand.bytes for operand in (self.key, self.value, *self.biases))
+        slot = Epilogue.bytes_a_slot(self.form, self.second, self.value.width, self.consumers)
+        weights = self.second.scratch_bytes(self.consumers, self.key.width)
+        tiles = queries * self.query.bytes + self.stages * streamed
+        return tiles + self.slots * slot + weights + BARRIER_BYTES
+
+    @property
+    def fits_registers(self) -> bool:
+        """A thread holds its part of the result, of the scores, and of the weights before them."""
+        words, keys = self.form.accumulator.bytes // 4, self.key.width
+        gathered = [load for load in _score_matrices(self.form) if load not in self.staged]
+        held = self.value.width // 2 + keys // 2 + keys * self.second.inputs.bytes // 8 // words
+        held += min(len(gathered), 2) * keys // 4
+        if isinstance(self.second, Fma):
+            held += self.value.width // 2
+        computed = any(not o.box for o in (self.query, self.key, self.value))
+        most = {1: 200, 2: 150 if computed else 192, 3: 0 if computed else 128}[self.consumers]
+        return held * words <= most
+
+    @property
+    def staged(self) -> list[scalar.Scalar]:
+        return [bias.value for bias in self.biases]
+
+    def cycles(self, gpu: Gpu) -> float:
+        """An estimate for one multiprocessor. Consumers hide each other's softmax behind products."""
+        keys, depth = self.key.width, self.key.step * self.depth_steps
+        products = keys * (depth + self.value.width) / 32 * (1 if isinstance(self.first, Wgmma) else 24)
+        softmax = 5 * keys + 2 * self.value.width + 150
+        streamed = [self.key] * self.depth_steps + [self.value, *self.biases]
+        streamed += [self.query] * self.depth_steps * (self.depth_steps > 1)
+        loads = sum(o.bytes / (56 if o.box else 16) for o in streamed)
+        block = max(self.consumers * max(products, 0.75 * softmax), products + softmax, loads)
+        tile = self.key_blocks * block + self.query.bytes / 56 + 1000 + 4 * self.value.width
+        return ceil_div(math.prod(self.shape), gpu.multiprocessors) * tile
+
+
+def choose(form: Attention, gpu: Gpu) -> Tiling:
+    loaded = [form.query, *_score_matrices(form)]
+    offsets = [*(load.offset for load in loaded if isinstance(load, Load)), form.stores[0].offset]
+    outer = evenly_strided(form.rows, offsets, ROWS)
+    form = replace(form, batch=form.batch + form.rows[:outer], rows=form.rows[outer:])
+
+    def fits(tiling: Tiling) -> bool:
+        return tiling.shared_bytes <= gpu.shared_bytes_per_block
+
+    candidates = [tiling for tiling in _tilings(form, gpu) if fits(tiling) and tiling.fits_registers]
+    best = min(candidates, key=lambda tiling: tiling.cycles(gpu))
+    tiles = ceil_div(math.prod(best.shape), gpu.multiprocessors)
+    extras = [{"slots": min(2, ceil_div(best.value.width, PART))}, {"query_stages": min(2, tiles)}]
+    extras += [{"stages": n} for n in (3, 4) if n <= best.key_blocks * best.depth_steps * tiles]
+    for extra in extras:
+        if fits(roomier := replace(best, **extra)):
+            best = roomier
+    return best
+
+
+def _score_matrices(form: Attention) -> list[Load]:
+    loads = scalar.loads([form.score])
+    return [x for x in loads if not x.vars.isdisjoint(form.rows) and not x.vars.isdisjoint(form.keys)]
+
+
+def _tilings(form: Attention, gpu: Gpu) -> Iterator[Tiling]:
+    scores = matrix_input(gpu, (form.query, form.key), form.product_type)
+    weights = matrix_input(gpu, (form.value,), form.accumulator)
+    if scores and weights:
+        first, second = Wgmma(scores, form.product_type), Wgmma(weights, form.accumulator)
+    else:
+        first, second = Fma(form.product_type), Fma(form.accumulator)
+    query = first.operand(form.query, form.rows, form.depth)
+    key = first.operand(form.key, form.keys, form.depth)
+    value = second.operand(form.value, form.columns, form.keys)
+    matrices = (Operand(load, form.rows, form.keys) for load in _score_matrices(form))
+    biases = [m for m in matrices if m.value.type.bytes == 2 and m.box and not m.transposed]
+    biases = biases[:2] if isinstance(first, Wgmma) else []
+
+    depth = volume(form.depth)
+    resident = [round_up(depth, first.depth_granule)] if depth <= MAX_RESIDENT_DEPTH else []
+    all_keys = round_up(volume(form.keys), max(first.granule_for(key), second.depth_granule, 16))
+    all_columns = round_up(volume(form.columns), second.granule_for(value))
+    for step in dict.fromkeys([*resident, depth_step(first, depth)]):
+        for rows in 3 * ROWS, 2 * ROWS, ROWS:
+            for keys in dict.fromkeys(min(all_keys, n) for n in (128, 64, 32)):
+                for columns in dict.fromkeys(min(all_columns, n) for n in (256, 128, 64, 32)):
+                    tiles = query.tiled(rows, step), key.tiled(keys, step), value.tiled(columns, keys)
+                    yield Tiling(form, first, second, *tiles, tuple(x.tiled(rows, keys) for x in biases))

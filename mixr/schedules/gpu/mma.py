@@ -1,0 +1,250 @@
+"""Products of tiles: on the tensor cores, or by plain multiply-adds for the types they lack."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from mixr.algebra.index import ZERO, Expr, Var, volume
+from mixr.algebra.scalar import Scalar, cast
+from mixr.dialects import simt
+from mixr.dialects.simt import SWIZZLE_BYTES, WARP
+from mixr.dialects.syntax import type_of
+from mixr.dtypes import DType, bf16, f16, f32, i32, i64
+from mixr.schedules.builder import Cell, Element, Value, arranged, ceil_div
+from mixr.schedules.gpu.movers import Feed, Operand, Staged
+from mixr.schedules.gpu.team import ROWS, WARPS, Team
+from mixr.schedules.gpu.tiles import TILE_ALIGNMENT, Tile, panel_width
+from mixr.targets import Gpu
+
+WARP_ROWS = ROWS // WARPS
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Which elements of a 64-row result each thread of a consumer holds.
+
+    A warp has 16 rows. `lanes` neighbouring lanes share a row, and take `run` columns in turn.
+    """
+
+    team: Team
+    width: int
+    lanes: int
+    run: int
+
+    @property
+    def group(self) -> Var:
+        return Element("e0", self.width // (self.lanes * self.run))
+
+    @property
+    def row_axis(self) -> Var:
+        return Element("e1", WARP_ROWS * self.lanes // WARP)
+
+    @property
+    def column_axes(self) -> tuple[Var, Var]:
+        return self.group, Element("e2", self.run)
+
+    @property
+    def axes(self) -> tuple[Var, ...]:
+        return arranged([self.row_axis, *self.column_axes])
+
+    @property
+    def row(self) -> Expr:
+        """Counted over all the consumers."""
+        team = self.team
+        return team.warp * WARP_ROWS + self.row_axis.expr * (WARP // self.lanes) + team.lane // self.lanes
+
+    @property
+    def column(self) -> Expr:
+        group, within = self.column_axes
+        return (group.expr * self.lanes + self.team.lane % self.lanes) * self.run + within.expr
+
+    def part(self, value: Value, start: int, width: int) -> tuple["Layout", Value]:
+        """Some columns of an array. Those past its end repeat earlier ones."""
+        part = Layout(self.team, width, self.lanes, self.run)
+        moved = part.group.expr + start // (self.lanes * self.run)
+        return part, value.take({self.group: moved % self.group.extent})
+
+    def across_lanes(self, value: Value, combiner: str) -> Value:
+        """Combine what the lanes that share a row each hold."""
+        b = self.team.b
+        for bit in range(self.lanes.bit_length() - 1):
+            other = b.result(simt.ShuffleXorOp, value.dtype, value.axes, value, lanes=1 << bit)
+            value = b.apply(combiner, value, other)
+        return value
+
+
+def matrix_input(gpu: Gpu, operands: Sequence[Scalar], accumulator: DType) -> DType | None:
+    """The type in which the tensor cores can multiply these operands with no loss.
+
+    f8 goes as f16: Hopper's own f8 instruction keeps only about 14 bits of each sum.
+    """
+    types = {operand.type for operand in operands}
+    if all(t.is_float and t.bits <= 8 for t in types):
+        types = {bf16 if any(t.limits[1] > f16.limits[1] for t in types) else f16}
+    (dtype, *others) = types
+    fits = not others and dtype in gpu.matrix_inputs and accumulator in (f32, i32)
+    return dtype if fits else None
+
+
+class Mma:
+    """`start` begins a product, and `wait` gives the registers of those that are done."""
+
+    def __init__(self, inputs: DType, accumulator: DType):
+        self.inputs, self.accumulator = inputs, accumulator
+
+    def operand(self, value: Scalar, across: tuple[Var, ...], depth: tuple[Var, ...]) -> Operand:
+        return Operand(cast(value, self.inputs), across, depth)
+
+    @property
+    def depth_granule(self) -> int:
+        return max(8, 32 // self.inputs.bytes)
+
+    def granule_for(self, b_operand: Operand) -> int:
+        """What a result's width must be a multiple of."""
+        raise NotImplementedError
+
+    def layout(self, team: Team, b_operand: Operand) -> Layout:
+        raise NotImplementedError
+
+    def scratch_bytes(self, consumers: int, depth: int) -> int:
+        """What `start` needs when `a` is in registers."""
+        return 0
+
+    def start(
+        self, layout: Layout, a: Staged | tuple[Layout, Value], b: Staged, total: Value | None
+    ) -> Value:
+        raise NotImplementedError
+
+    def wait(self, team: Team, pending: int, *values: Value) -> Sequence[Value]:
+        """Waits until only the last `pending` products are unfinished. `values` pass through."""
+        raise NotImplementedError
+
+    def sum_over(self, layout: Layout, feed: Feed, steps: int) -> Value:
+        """The sum of the products of the next `steps` stages of a feed of two operands."""
+        team, b, ring = layout.team, layout.team.b, feed.ring
+        total = Cell(b.constant(self.accumulator, 0, layout.axes))
+        previous = Cell(b.constant(i32, 0))
+        with b.loop(steps, [total, previous, ring.turn]) as step:
+            stage = ring.take()
+            lhs, rhs = feed.tiles(stage)
+            total.value = self.start(layout, lhs, rhs, total.value)
+            if steps > 1:
+                self.wait(team, 1)
+                ring.release(b.variable(previous.value, feed.stages), [b.index(step) > 0])
+            previous.value = b.index(stage)
+        (result,) = self.wait(team, 0, total.value)
+        ring.release(b.variable(previous.value, feed.stages))
+        return result
+
+
+class Wgmma(Mma):
+    """PTX ISA, wgmma.mma_async: 64 rows by up to 256 columns, 32 bytes of depth at a time."""
+
+    def granule_for(self, b_operand: Operand) -> int:
+        return 8 if self.inputs.is_float else 16
+
+    def layout(self, team: Team, b_operand: Operand) -> Layout:
+        return Layout(team, b_operand.width, lanes=4, run=2)
+
+    def _descriptor(self, team: Team, staged: Staged, across: Expr, depth: int) -> Value:
+        tile = staged.tile
+        base = tile.unswizzled(*staged.position(across, ZERO))
+        moved = tile.unswizzled(*staged.position(across, ZERO + depth)) - base
+        panels = tile.lines * SWIZZLE_BYTES if staged.operand.transposed else 0
+        settings = {"offset": moved.constant * tile.dtype.bytes, "panel_bytes": panels}
+        return team.b.result(simt.DescriptorOp, i64, (), tile.memory, base, **settings)
+
+    def start(
+        self, layout: Layout, a: Staged | tuple[Layout, Value], b: Staged, total: Value | None
+    ) -> Value:
+        team, step = layout.team, self.depth_granule
+        held = [] if isinstance(a, Staged) else [a[1]]
+        tied = _tied(team, simt.WgmmaFenceOp, [*held, *([total] if total else [])])
+        total = tied[-1] if total else None
+        for depth in range(0, b.operand.step, step):
+            if isinstance(a, Staged):
+                lhs = self._descriptor(team, a, team.consumer * ROWS, depth)
+            else:  # A result's layout is also that of a left operand.
+                lhs = a[0].part(tied[0], depth, step)[1]
+            total = team.b.result(
+                simt.WgmmaOp,
+                self.accumulator,
+                layout.axes,
+                lhs,
+                self._descriptor(team, b, ZERO, depth),
+                *([total] if total else []),
+                inputs=type_of(self.inputs),
+                transpose_a=isinstance(a, Staged) and a.operand.transposed,
+                transpose_b=b.operand.transposed,
+            )
+        team.b.effect(simt.WgmmaCommitOp)
+        assert total
+        return total
+
+    def wait(self, team: Team, pending: int, *values: Value) -> Sequence[Value]:
+        return _tied(team, simt.WgmmaWaitOp, values, pending=pending)
+
+
+def _tied(team: Team, op_type: type[simt.TiedOp], values: Sequence[Value], **settings: int) -> list[Value]:
+    operands = [value.ssa for value in values]
+    op = team.b.emit(op_type.make(operands, [v.type for v in operands], **settings))
+    return [Value(team.b, result, value.axes) for result, value in zip(op.results, values)]
+
+
+class Fma(Mma):
+    """Each thread holds four rows, and reads 16 bytes of shared memory at a time."""
+
+    def __init__(self, accumulator: DType):
+        super().__init__(accumulator, accumulator)
+        self._scratch: dict[Team, Tile] = {}
+
+    def _run(self, b_operand: Operand) -> int:
+        return 16 // self.inputs.bytes if b_operand.transposed else 1
+
+    def granule_for(self, b_operand: Operand) -> int:
+        return 8 * self._run(b_operand)
+
+    def layout(self, team: Team, b_operand: Operand) -> Layout:
+        return Layout(team, b_operand.width, lanes=8, run=self._run(b_operand))
+
+    def scratch_bytes(self, consumers: int, depth: int) -> int:
+        return Tile.size(self.inputs, consumers * ROWS, depth) * self.inputs.bytes + TILE_ALIGNMENT
+
+    def start(
+        self, layout: Layout, a: Staged | tuple[Layout, Value], b: Staged, total: Value | None
+    ) -> Value:
+        team, builder, memory = layout.team, layout.team.b, layout.team.evaluator.memory
+        if not isinstance(a, Staged):
+            a = self._staged(*a, b)
+        run = Element("e3", 16 // self.inputs.bytes)
+        sums = Cell(builder.constant(self.accumulator, 0, layout.axes))
+        with builder.loop(b.operand.step // run.extent, [sums]) as chunk:
+            depth = chunk * run.extent + run.expr
+            lhs, rhs = (
+                memory.load(side.tile.memory, side.tile.offset(builder, *side.position(across, depth)))
+                for side, across in ((a, layout.row), (b, layout.column))
+            )
+            for k in range(run.extent):
+                sums.value = lhs.take({run: ZERO + k}).fma(rhs.take({run: ZERO + k}), sums.value)
+        team.b.effect(simt.SyncWarpOp)
+        # Summing each stage apart keeps the rounding error of a long sum small.
+        return total + sums.value if total else sums.value
+
+    def _staged(self, layout: Layout, value: Value, b: Staged) -> Staged:
+        """A left operand from registers, by way of rows of scratch that only its warp touches."""
+        team, rows = layout.team, layout.team.consumers * ROWS
+        if team not in self._scratch:
+            size = Tile.size(self.inputs, rows, layout.width)
+            self._scratch[team] = Tile(team.b.scratch(self.inputs, size, TILE_ALIGNMENT), ZERO, rows)
+        tile = self._scratch[team]
+        team.evaluator.memory.store(value, tile.memory, tile.offset(team.b, layout.row, layout.column))
+        team.b.effect(simt.SyncWarpOp)
+        return Staged(Operand(b.operand.value, (), ()), tile)
+
+    def wait(self, team: Team, pending: int, *values: Value) -> Sequence[Value]:
+        return values
+
+
+def depth_step(mma: Mma, depth: int) -> int:
+    """A stage's share of the depth: one panel, or less if that is all there is."""
+    granule = mma.depth_granule
+    return min(max(panel_width(mma.inputs), granule), ceil_div(depth, granule) * granule)

@@ -1,0 +1,142 @@
+"""Bring tiles of operands into shared memory: by the copy engine, or through registers."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from mixr.algebra import scalar
+from mixr.algebra.forms import Axes, is_inner
+from mixr.algebra.index import ZERO, Bound, Expr, guards, volume
+from mixr.algebra.scalar import Load, Scalar
+from mixr.dialects import simt
+from mixr.dialects.simt import WARP_GROUP
+from mixr.schedules.builder import Element, ceil_div
+from mixr.schedules.evaluate import Point
+from mixr.schedules.gpu.team import Ring, Team
+from mixr.schedules.gpu.tiles import TILE_ALIGNMENT, Box, Tile, panel_width
+
+
+@dataclass(frozen=True)
+class Operand:
+    """One side of a product, in tiles of `width` along `across` by `step` along `depth`."""
+
+    value: Scalar
+    across: Axes
+    depth: Axes
+    width: int = 0
+    step: int = 0
+
+    def tiled(self, width: int, step: int) -> "Operand":
+        return replace(self, width=width, step=step)
+
+    @cached_property
+    def runs_across(self) -> bool:
+        """Whether its memory runs along `across`, and not along the depth."""
+        return is_inner(self.value, self.across) and not is_inner(self.value, self.depth)
+
+    @property
+    def transposed(self) -> bool:
+        """Whether a tile's lines run along `across`. Tensor cores cannot transpose bytes."""
+        return self.runs_across and self.value.type.bytes > 1
+
+    @property
+    def sides(self) -> tuple[int, int]:
+        """A tile's number of lines, and their length."""
+        return (self.step, self.width) if self.transposed else (self.width, self.step)
+
+    @property
+    def size(self) -> int:
+        return Tile.size(self.value.type, *self.sides)
+
+    @property
+    def bytes(self) -> int:
+        return self.size * self.value.type.bytes
+
+    @cached_property
+    def box(self) -> Box | None:
+        load = self.value
+        if not isinstance(load, Load) or load.guards:
+            return None
+        axes = (self.depth, self.across) if self.transposed else (self.across, self.depth)
+        return Box.of(load.buffer, load.offset, *axes)
+
+
+@dataclass(frozen=True)
+class Staged:
+    """An operand's tile in shared memory."""
+
+    operand: Operand
+    tile: Tile
+
+    def position(self, across: Expr, depth: Expr) -> tuple[Expr, Expr]:
+        """(line, along)"""
+        return (depth, across) if self.operand.transposed else (across, depth)
+
+
+class Feed:
+    """A ring whose stages each hold a tile of some operands."""
+
+    def __init__(self, team: Team, operands: Sequence[Operand], stages: int):
+        self.team, self.operands, self.stages = team, operands, stages
+        self.memory = [team.b.scratch(o.value.type, stages * o.size, TILE_ALIGNMENT) for o in operands]
+        self.maps = [o.box.tensor_map(team, o.sides[0]) if o.box else None for o in operands]
+
+    @cached_property
+    def ring(self) -> Ring:
+        """Made on first use, so that its barriers can come after all the aligned tiles."""
+        copied = sum(operand.bytes for operand in self.operands if operand.box)
+        return Ring(self.team, self.stages, copied, any(not o.box for o in self.operands))
+
+    def tiles(self, stage: Expr) -> list[Staged]:
+        pairs = zip(self.operands, self.memory)
+        return [Staged(o, Tile(memory, stage * o.size, o.sides[0])) for o, memory in pairs]
+
+    def fill(self, point: Point, across: Sequence[Expr], depth: Expr) -> None:
+        """The next stage, with each operand's tile from these positions on. Overhang is zero."""
+        with self.ring.filling() as stage:
+            for staged, tensor_map, start in zip(self.tiles(stage), self.maps, across):
+                if (box := staged.operand.box) is None:
+                    self._through_registers(staged, point, start, depth)
+                    continue
+                line, along = staged.position(start, depth)
+                for panel in range(0, staged.operand.sides[1], panel_width(staged.tile.dtype)):
+                    into = staged.tile.memory, staged.tile.unswizzled(0, ZERO + panel)
+                    where = box.coordinates(point, line, along + panel)
+                    operands = self.team.leader, tensor_map, *into, self.ring.barriers, stage
+                    self.team.b.effect(simt.TmaLoadOp, *operands, *where)
+
+    def _through_registers(self, staged: Staged, point: Point, across: Expr, depth: Expr) -> None:
+        """Each thread computes 16-byte chunks of the tile, a few at a time."""
+        team, b, operand, tile = self.team, self.team.b, staged.operand, staged.tile
+        lines, length = operand.sides
+        run, thread = Element("z", 16 // tile.dtype.bytes), team.thread % WARP_GROUP
+        if operand.runs_across and not operand.transposed:  # Neighbours take neighbouring lines.
+            first_line, chunk = thread % 16, thread // 16
+        else:
+            first_line, chunk = thread // 8, thread % 8
+        passes = ceil_div(lines, 16)
+        # Loads in flight hide latency, but each takes registers, and a lone element takes a whole one.
+        cost = len(scalar.loads([operand.value])) * (1 if self._moves_in_runs(operand) else run.extent // 2)
+        at_once = Element("y", max(n for n in range(1, 9) if n == 1 or (passes % n == 0 and n * cost <= 8)))
+        width = panel_width(tile.dtype)
+        with b.loop(ceil_div(length, width)) as panel, b.loop(passes // at_once.extent) as part:
+            line = (part * at_once.extent + at_once.expr) * 16 + first_line
+            along = panel * width + chunk * run.extent + run.expr
+            i, k = staged.position(line, along)
+            here = point.along(operand.across, across + i).along(operand.depth, depth + k)
+            in_depth = guards([Bound(depth + k, volume(operand.depth))])
+            value = team.evaluator.padded(operand.value, here, in_depth)
+            in_tile = guards([Bound(line, lines)])
+            team.evaluator.memory.store(value, tile.memory, tile.offset(b, line, along), in_tile)
+
+    @staticmethod
+    def _moves_in_runs(operand: Operand) -> bool:
+        along = (operand.across if operand.transposed else operand.depth)[-1:]
+        run = 16 // operand.value.type.bytes
+        return volume(along) % run == 0 and all(
+            load.offset.stride(axis) in (0, 1)
+            and all(k % run == 0 for atom, k in load.offset.terms if atom != axis)
+            and load.type.bytes <= operand.value.type.bytes
+            for load in scalar.loads([operand.value])
+            for axis in along
+        )

@@ -1,0 +1,72 @@
+"""A consumer's running softmax over blocks of keys."""
+
+import math
+
+from mixr.algebra.forms import Attention
+from mixr.algebra.scalar import APPROXIMATE, Apply, Constant, Scalar
+from mixr.dtypes import f16
+from mixr.schedules import softmax
+from mixr.schedules.builder import Cell, Value
+from mixr.schedules.gpu.mma import Layout
+
+
+def split_scale(form: Attention) -> tuple[Scalar, float | None]:
+    """(rest, scale) where the score is scale * rest, and one multiply-add may scale and shift it.
+
+    That multiply-add rounds the shift, which is harmless only while scores stay far below 2^24.
+    Products of f16 do, so the score must be just such a product, apart from masks of -inf.
+    """
+
+    def split(node: Scalar) -> tuple[Scalar, float] | None:
+        if node is form.product:
+            return node, 1.0
+        match node:
+            case Apply(op="arith.mulf", operands=(Constant(value=c), x) | (x, Constant(value=c))):
+                inner = split(x)
+                return inner and (inner[0], inner[1] * c)
+            case Apply(op="arith.divf", operands=(x, Constant(value=c))) if c:
+                inner = split(x)
+                return inner and (inner[0], inner[1] / c)
+            case Apply(op="arith.select", operands=(condition, *sides)):
+                masked = [isinstance(side, Constant) and side.value == -math.inf for side in sides]
+                inner = split(sides[masked[0]]) if any(masked) else None
+                if inner and inner[1] > 0:
+                    kept = [side if is_mask else inner[0] for side, is_mask in zip(sides, masked)]
+                    return node.rebuilt((condition, *kept), {}), inner[1]
+        return None
+
+    found = split(form.score) if form.softmax and form.query.type is form.value.type is f16 else None
+    return found if found and 2**-20 < found[1] <= 16 else (form.score, None)
+
+
+class OnlineSoftmax:
+    """Keeps each row's maximum so far, and this thread's share of the sum of its weights."""
+
+    def __init__(self, form: Attention, layout: Layout, scale: float | None):
+        b, self.layout, self.scale = layout.team.b, layout, scale
+        self.exp = softmax.exponential(narrow=form.value.type.bits < 32)
+        self.maximum = Cell(b.constant(form.accumulator, -math.inf, [layout.row_axis]))
+        self.sum = Cell(b.constant(form.accumulator, 0, [layout.row_axis]))
+        self.state = [self.maximum, self.sum]
+
+    def update(self, scores: Value) -> tuple[Value, Value]:
+        """The block's weights, and the factor by which all earlier ones shrink."""
+        layout, before = self.layout, self.maximum.value
+        top = scores.fold("arith.maximumf", layout.column_axes)
+        self.maximum.value = layout.across_lanes(top, "arith.maximumf").at_least(before)
+        shift = softmax.shift_for(self.maximum.value)
+        if self.scale is None:
+            weights, rescale = self.exp(scores - shift), self.exp(before - shift)
+        else:
+            factor, b = self.scale * math.log2(math.e), layout.team.b
+            weights = b.apply("math.exp2", scores.fma(factor, shift * -factor), flag=APPROXIMATE)
+            # From the same rounded shifts as the weights, so that their error cancels.
+            rescale = b.apply("math.exp2", before * factor - shift * factor, flag=APPROXIMATE)
+        self.sum.value = self.sum.value.fma(rescale, weights.fold("arith.addf", layout.column_axes))
+        return weights, rescale
+
+    def finish(self) -> tuple[Value, Value]:
+        """Each row's maximum score and the sum of its weights."""
+        maximum = self.maximum.value
+        total = softmax.final_sum(self.layout.across_lanes(self.sum.value, "arith.addf"), maximum)
+        return maximum if self.scale is None else maximum * self.scale, total

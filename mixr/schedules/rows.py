@@ -1,0 +1,113 @@
+"""The rows of a map_reduce kernel, on any target: each reduction in turn, then the stores."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from mixr.algebra import scalar
+from mixr.algebra.forms import Contract, MapReduce, main_load, ordered, step
+from mixr.algebra.index import ZERO, Bound, Expr, Var, guards, volume
+from mixr.algebra.scalar import Scalar
+from mixr.schedules.builder import Builder, Cell, Element, Value, ceil_div
+from mixr.schedules.evaluate import Evaluator, Point
+
+SHORT_ROW = 32
+"""A row of at most this length is unrolled in one thread or one SIMD lane."""
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """How a row is shared out. Each of `lanes` threads takes `unroll` runs of `run` at a time."""
+
+    run: int = 1
+    unroll: int = 1
+    lanes: int = 1
+    lane: Expr = ZERO
+
+    @contextmanager
+    def over(
+        self, b: Builder, length: int, state: Sequence[Cell] = ()
+    ) -> Iterator[Expr]:
+        """Gives the positions of one trip."""
+        run, unroll = self.axes(length)
+        span = self.lanes * run.extent
+        with b.loop(ceil_div(length, span * unroll.extent), state) as trip:
+            chunk = trip * unroll.extent + unroll.expr
+            yield chunk * span + self.lane * run.extent + run.expr
+
+    def axes(self, length: int) -> tuple[Var, Var]:
+        run = min(self.run, length)
+        return Element("z", run), Element("y", min(self.unroll, ceil_div(length, self.lanes * run)))
+
+
+def longest_row(form: MapReduce) -> int:
+    return max([volume(form.columns), *(volume(r.axes) for r in scalar.reductions(form.roots))])
+
+
+def runs_along_rows(form: MapReduce) -> bool:
+    """Whether neighbouring rows are nearer in memory than neighbours within a row."""
+    reduction = max(scalar.reductions(form.roots), key=lambda r: volume(r.axes))
+    load = main_load(reduction.body)
+    if load is None or not form.rows:
+        return False
+    within = min(step(load.offset, axis) or 1 << 62 for axis in reduction.axes)
+    return 0 < step(load.offset, form.rows[-1]) < within
+
+
+def has_little_reuse(form: Contract, tile: int) -> bool:
+    """Whether a contraction is too tiny or too skinny to be worth tiles of about this size."""
+    rows, columns, depth = volume(form.rows), volume(form.columns), volume(form.depth)
+    thin, wide = sorted((rows, columns))
+    return thin == 1 or rows * columns <= tile or (thin <= 4 and depth <= SHORT_ROW) or wide < 8
+
+
+def compute_rows(
+    evaluator: Evaluator,
+    form: MapReduce,
+    point: Point,
+    sweep: Sweep,
+    across_lanes: Callable[[Value, str], Value] = lambda value, _: value,
+) -> None:
+    """A row that fits in one trip is loaded once, since equal loads in one scope are shared."""
+    b = evaluator.b
+    given: dict[Scalar, Value] = {}
+    row_axes = [axis for position in point.at.values() for axis in b.axes_of(position)]
+    for node in scalar.reductions(form.roots):
+        length, neutral = volume(node.axes), scalar.identity(node.combiner, node.type)
+        run, unroll = sweep.axes(length)
+        one_trip = length <= sweep.lanes * run.extent * unroll.extent
+        partial = Cell(b.constant(node.type, neutral, [] if one_trip else [*row_axes, run]))
+        with sweep.over(b, length, [partial]) as position:
+            along = point.along(ordered(node.axes, node.body), position)
+            term = evaluator.value(node.body, along, given)
+            if overhang := guards([Bound(position, length)]):
+                term = b.holds(overhang).choose(term, neutral)
+            term = term.fold(node.combiner, [unroll])
+            partial.value = term if one_trip else b.apply(node.combiner, partial.value, term)
+        given[node] = across_lanes(partial.value.fold(node.combiner, [run]), node.combiner)
+    with sweep.over(b, volume(form.columns)) as position:
+        evaluator.store(form.stores, point.along(form.columns, position), given)
+
+
+def contiguous(axes: Sequence[Var], offset: Expr) -> list[Var]:
+    """Those of `axes` that together walk through adjacent elements, outermost first."""
+    chain: list[Var] = []
+    while found := [a for a in axes if offset.stride(a) == volume(chain) and a not in chain]:
+        chain.insert(0, found[0])
+    return chain
+
+
+def transposition(form: MapReduce) -> tuple[list[Var], list[Var]] | None:
+    """The axes along which the main load runs, and those of the store, if they are not the same."""
+    load = main_load(form.stores[0].value)
+    if load is None or not form.rows or not step(load.offset, form.rows[-1]):
+        return None
+    written = contiguous(form.rows, form.stores[0].offset)
+    read = contiguous(form.rows, load.offset)
+    if not read or not written or read[-1] == written[-1]:
+        return None
+    while written[-1] in read:
+        read.pop(0)
+    while any(axis in read for axis in written):
+        written.pop(0)
+    return read, written

@@ -1,0 +1,72 @@
+"""Each chip as data. A schedule asks what a target can do, never what it is called."""
+
+import platform
+from dataclasses import dataclass
+from functools import cache
+
+from mixr.dtypes import DType, bf16, f16, i8
+from mixr.errors import Error
+
+KiB = 1024
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    native_floats: tuple[DType, ...]
+    """The floats under 32 bits that it converts in hardware."""
+
+
+@dataclass(frozen=True)
+class Cpu(Target):
+    vector_bytes: int
+    vector_registers: int
+
+
+@dataclass(frozen=True)
+class Gpu(Target):
+    capability: tuple[int, int]
+    multiprocessors: int
+    shared_bytes_per_block: int
+    registers_per_block: int
+    matrix_inputs: tuple[DType, ...]
+
+
+# CUDA C++ Programming Guide, compute capability 9.0. The SXM part has 132 multiprocessors.
+SM90 = Gpu(
+    name="sm_90a",
+    native_floats=(f16, bf16),
+    capability=(9, 0),
+    multiprocessors=132,
+    shared_bytes_per_block=227 * KiB,
+    registers_per_block=64 * KiB,
+    matrix_inputs=(f16, bf16, i8),
+)
+
+GPUS = {gpu.name: gpu for gpu in (SM90,)}
+ALIASES = {"sm_90": "sm_90a"}
+
+
+@cache
+def host() -> Cpu:
+    import llvmlite.binding as llvm
+
+    if platform.machine().lower() in ("arm64", "aarch64"):
+        return Cpu("cpu", (f16,), vector_bytes=16, vector_registers=32)
+    features = llvm.get_host_cpu_features()
+    floats = (f16,) if features.get("f16c") else ()
+    if features.get("avx512f"):
+        return Cpu("cpu", floats, vector_bytes=64, vector_registers=32)
+    return Cpu("cpu", floats, vector_bytes=32 if features.get("avx") else 16, vector_registers=16)
+
+
+def named(name: str, place: str | None = None) -> Target:
+    """`cpu` or a chip. rocMLIR's full names, with a triple before and features after, are read too."""
+    parts = [part for part in name.split(":") if part.count("-") < 2 and part[-1:] not in "+-"]
+    chip = ALIASES.get(parts[0], parts[0]) if len(parts) == 1 else name
+    if chip == "cpu":
+        return host()
+    if chip not in GPUS:
+        known = ", ".join(["auto", "cpu", "cuda", *GPUS])
+        raise Error(f"there is no back end for the target '{name}'; use one of {known}", place)
+    return GPUS[chip]

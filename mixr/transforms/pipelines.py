@@ -1,0 +1,45 @@
+"""The passes by name, and the pipelines that the driver runs.
+
+Each pipeline is idempotent and first does what earlier ones left undone, since real command
+lines come in many orders.
+"""
+
+from collections.abc import Callable, Sequence
+
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.passes import ModulePass
+
+from mixr.frontend import mlir
+from mixr.transforms.calls import InlineCalls, KeepReference
+from mixr.transforms.expand_math import ExpandMath
+from mixr.transforms.fuse import Fuse
+from mixr.transforms.schedule import PlanMemory, Schedule
+from mixr.transforms.simplify_views import InferShapes, SimplifyViews
+
+PASSES: dict[str, type[ModulePass]] = {
+    p.name: p
+    for p in (KeepReference, InlineCalls, SimplifyViews, InferShapes, Fuse, Schedule, ExpandMath, PlanMemory)
+}
+
+
+def canonical() -> list[ModulePass]:
+    return [InlineCalls(), SimplifyViews(), InferShapes()]
+
+
+def fused() -> list[ModulePass]:
+    return [*canonical(), Fuse()]
+
+
+def scheduled(target: str | None = None) -> list[ModulePass]:
+    """Without a target, each function's own `arch` counts."""
+    return [*fused(), Schedule(target), ExpandMath(), PlanMemory()]
+
+
+def run(
+    passes: Sequence[ModulePass],
+    module: ModuleOp,
+    after_each: Callable[[ModulePass], None] = lambda _: None,
+) -> None:
+    for each in passes:
+        each.apply(mlir.context(), module)
+        after_each(each)

@@ -1,0 +1,31 @@
+"""Run a program and the reference on the same inputs, and judge each result."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from xdsl.dialects.func import FuncOp
+
+from mixr.dialects import functions
+from mixr.reference.compare import Tolerance, Verdict, judge
+from mixr.reference.evaluate import evaluate
+from mixr.runtime import arrays
+from mixr.runtime.arrays import Array
+from mixr.runtime.program import Program
+from mixr.transforms.calls import isolated
+
+
+def verify(program: Program, function: FuncOp, inputs: Sequence[Array]) -> list[Verdict]:
+    plan = program._plan
+    flat = [arrays.to_flat(given, tensor) for given, tensor in zip(inputs, plan.arguments)]
+    # Results start as NaN or -1, so that an element that no kernel writes cannot pass.
+    outputs = [np.full(t.bytes, 255, np.uint8).view(t.dtype.numpy) for t in plan.results]
+    program._device.run(flat, outputs)
+
+    _, meaning = isolated(functions.reference_form(function))
+    verdicts = []
+    for output, tensor, expected in zip(outputs, plan.results, evaluate(meaning, inputs)):
+        # Along a stride of 0, only the first element has memory.
+        kept = (..., *(slice(None) if stride else slice(1) for stride in tensor.strides))
+        tolerance = Tolerance.of(meaning, tensor.dtype)
+        verdicts.append(judge(arrays.view(output, tensor)[kept], expected[kept], tolerance))
+    return verdicts
