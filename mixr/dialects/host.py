@@ -124,7 +124,7 @@ class LaunchOp(CompactOp):
 class FillOp(CompactOp):
     """A whole flat buffer of test data.
 
-    `pattern` is `fixed`, `int` or `float`. The last two draw from [low, high) with the stream
+    `pattern` is `fixed`, `list` (of `values`), `int` or `float`. The last two draw from [low, high) with the stream
     that the latest `host.seed` started. `nibbles` fills each half byte as an element.
     """
 
@@ -132,6 +132,7 @@ class FillOp(CompactOp):
     pattern = prop_def(StringAttr)
     low = opt_prop_def(IntegerAttr)
     high = opt_prop_def(IntegerAttr)
+    values = opt_prop_def(Ints)
     nibbles = opt_prop_def(UnitAttr)
     result = result_def(Shaped)
 

@@ -6,6 +6,7 @@ import io
 import re
 import struct
 import sys
+from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -28,6 +29,8 @@ from xdsl.utils.exceptions import DiagnosticException, ParseError
 from mixr.dialects import arithmetic, host, kernel, mhal, migraphx, simt
 from mixr.dialects.syntax import place_of
 from mixr.errors import Error
+
+Report = Callable[[Error], None]
 
 
 def _is_splat(dense: DenseIntOrFPElementsAttr) -> bool:
@@ -115,7 +118,7 @@ def _first_line(fault: Exception) -> str:
     return " ".join(str(fault).split("\n\n")[0].split())[:400]
 
 
-def parse(text: str, name: str = "<text>", first_line: int = 1) -> ModuleOp:
+def parse(text: str, name: str = "<text>", first_line: int = 1, report: Report | None = None) -> ModuleOp:
     """A checked module. `name` and `first_line` say where the text is from."""
     text = text.removeprefix("\ufeff").replace("\r\n", "\n")
     if not re.sub(r"//.*", "", text).strip():
@@ -131,7 +134,7 @@ def parse(text: str, name: str = "<text>", first_line: int = 1) -> ModuleOp:
     except RecursionError:
         raise Error("the module is nested too deeply", name) from None
     module.location = parser.location(0)
-    check(module)
+    check(module, report)
     return module
 
 
@@ -153,8 +156,11 @@ def read(path: str | Path) -> ModuleOp:
     return parse(*read_text(path))
 
 
-def check(module: ModuleOp) -> None:
-    """Verify each op, inner ones first, and that each value is defined before its use."""
+def check(module: ModuleOp, report: Report | None = None) -> None:
+    """Verify each op, inner ones first, and that each value is defined before its use.
+
+    With `report`, each outer op's first fault goes there and is not raised.
+    """
 
     def visit(op: Operation, visible: set[SSAValue]) -> None:
         for block in (block for region in op.regions for block in region.blocks):
@@ -171,7 +177,14 @@ def check(module: ModuleOp) -> None:
         except Error as fault:
             raise Error(fault.message, fault.place or place_of(op)) from None
 
-    visit(module, set())
+    if report is None:
+        visit(module, set())
+        return
+    for op in module.ops:
+        try:
+            visit(op, set())
+        except Error as fault:
+            report(fault)
 
 
 def text_of(module: ModuleOp, generic: bool = False) -> str:

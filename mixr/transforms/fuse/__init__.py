@@ -33,10 +33,17 @@ class Fuse(ModulePass):
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for function in functions.graphs(op):
-            _fuse(function)
+            _rewrite(function, *_planned(function))
 
 
-def _fuse(function: FuncOp) -> None:
+def anchored_forms(function: FuncOp) -> list[tuple[mx.TensorOp, Form]]:
+    """The contractions and resizes that a graph's kernels would be built around, with their forms."""
+    kernels = _planned(function)[0]
+    return [(op, form) for form, op in kernels if isinstance(op, mx.TensorOp) and is_anchor(op)]
+
+
+def _planned(function: FuncOp) -> tuple[list[tuple[Form, Operation | None]], list[Buffer]]:
+    """A graph's kernels in order, and the buffers of its results."""
     *body, last = function.body.ops
     for op in body:
         if not isinstance(op, mx.TensorOp):
@@ -52,7 +59,7 @@ def _fuse(function: FuncOp) -> None:
             raise Error(f"elements of the result {buffer.type} share their memory", place_of(last))
         if all(stride or n == 1 for n, stride in zip(buffer.type.shape, buffer.type.strides)):
             graph.homes.setdefault(buffer.value, buffer)
-    _rewrite(function, _in_order(_kernels(graph, results)), results)
+    return _in_order(_kernels(graph, results)), results
 
 
 def _place_ops(graph: Graph) -> None:

@@ -1,0 +1,138 @@
+"""What the commands share: flags as LLVM tools take them, one-line errors, and whole output files."""
+
+import argparse
+import functools
+import os
+import sys
+import tempfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+import mixr
+from mixr.errors import Error
+
+
+class Flags(argparse.ArgumentParser):
+    """A long flag takes one or two dashes, and its value after `=` or a space.
+
+    A switch takes a value only after `=`, as in `-transA=false`.
+    """
+
+    def __init__(self, prog: str, description: str, **options: Any):
+        super().__init__(prog, description=description, allow_abbrev=False, **options)
+        self.switches: set[str] = set()
+        self.valued: set[str] = set()
+        self.add_argument("--version", action="version", version=f"mixr {mixr.__version__}")
+
+    def error(self, message: str) -> NoReturn:
+        raise Error(f"{message} (see {self.prog} --help)")
+
+    def value(self, names: str, help: str, **options: Any) -> None:
+        self.valued.update(names.split())
+        self.add_argument(*(f"--{name}" for name in names.split()), help=help, **options)
+
+    def switch(self, names: str, help: str, **options: Any) -> None:
+        self.switches.update(names.split())
+        spellings = (f"--{name}" for name in names.split())
+        self.add_argument(*spellings, help=help, nargs="?", type=_truth, default=False, metavar="=BOOL", **options)
+
+    def ignored(self, switches: str = "", values: str = "") -> None:
+        """Flags of rocMLIR's that have no meaning here."""
+        if switches:
+            self.switch(switches, "accepted and ignored", dest="ignored")
+        if values:
+            self.value(values, "accepted and ignored", dest="ignored", metavar="_")
+
+    def files(self, default_input: str | None = "-") -> None:
+        self.add_argument("input", nargs="?", default=default_input, help="a file, or - for standard input")
+        self.value("o", "output file (default: standard output)", dest="output", default="-", metavar="FILE")
+
+    def parse(self, arguments: Sequence[str]) -> argparse.Namespace:
+        spelled, tokens = [], iter(arguments)
+        for token in tokens:
+            name, equals, value = token.lstrip("-").partition("=")
+            if not token.startswith("-") or token == "-":
+                spelled.append(token)
+            elif name in ("h", "help", "version"):
+                spelled.append("--version" if name == "version" else "--help")
+            elif name in self.switches:
+                spelled.append(f"--{name}={value if equals else 'true'}")
+            elif name not in self.valued:
+                self.error(f"unknown flag '{token.partition('=')[0]}'")
+            elif equals or (value := next(tokens, None)) is not None:
+                spelled.append(f"--{name}={value}")
+            else:
+                self.error(f"the flag '{token}' needs a value")
+        return self.parse_args(spelled)
+
+
+def _truth(text: str) -> bool:
+    if text.lower() not in ("true", "false", "1", "0"):
+        raise argparse.ArgumentTypeError(f"'{text}' is not true or false")
+    return text.lower() in ("true", "1")
+
+
+def integers(text: str) -> list[int]:
+    return [int(item) for item in text.split(",")]
+
+
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text} is not positive")
+    return int(text)
+
+
+def command(name: str) -> Callable[[Callable[[list[str]], int]], Callable[..., int]]:
+    """Makes a function of the arguments a command that ends with a status, never a traceback."""
+
+    def wrap(body: Callable[[list[str]], int]) -> Callable[..., int]:
+        @functools.wraps(body)
+        def main(arguments: Sequence[str] | None = None) -> int:
+            try:
+                status = body(list(sys.argv[1:] if arguments is None else arguments))
+                sys.stdout.flush()
+                return status
+            except BrokenPipeError:
+                os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+                return 141
+            except KeyboardInterrupt:
+                print(f"{name}: interrupted", file=sys.stderr)
+                return 130
+            except Error as fault:
+                report(name, fault)
+            except (MemoryError, OSError) as fault:
+                report(name, Error(str(fault) or "out of memory"))
+            except Exception as fault:
+                if os.environ.get("MIXR_TRACEBACK"):
+                    raise
+                hint = "this is a bug in mixr; MIXR_TRACEBACK=1 shows where"
+                report(name, Error(f"{type(fault).__name__}: {str(fault)[:200]} ({hint})"))
+            return 1
+
+        return main
+
+    return wrap
+
+
+def report(name: str, fault: Error) -> None:
+    print(fault if fault.place else f"{name}: error: {fault}", file=sys.stderr)
+
+
+def write_output(path: str, data: str | bytes) -> None:
+    """A file is replaced whole, or not at all. `-` is standard output."""
+    data = data.encode() if isinstance(data, str) else data
+    if path == "-":
+        sys.stdout.flush()
+        sys.stdout.buffer.write(data)
+        return
+    try:
+        if os.path.exists(path) and not os.path.isfile(path):  # Such as /dev/null.
+            Path(path).write_bytes(data)
+            return
+        target = Path(path).resolve()
+        with tempfile.TemporaryDirectory(dir=target.parent, prefix=".mixr-") as folder:
+            (draft := Path(folder, "draft")).write_bytes(data)
+            draft.replace(target)
+    except OSError as fault:
+        raise Error(f"cannot write this file: {fault.strerror}", path) from None

@@ -1,0 +1,100 @@
+"""mixr-gen: put a test harness around a function, or around a generated problem."""
+
+import argparse
+
+from xdsl.dialects.builtin import ModuleOp, StringAttr
+from xdsl.dialects.func import FuncOp
+
+from mixr.dialects import functions
+from mixr.dialects import migraphx as mx
+from mixr.errors import Error
+from mixr.frontend import mlir
+from mixr.tools import problems
+from mixr.tools.command import Flags, command, integers, write_output
+from mixr.tools.tuning_key import tuning_key
+from mixr.transforms import harness, pipelines
+from mixr.transforms.calls import KeepReference
+
+
+def _seed(text: str) -> str:
+    if text not in ("fixed", "none") and not (text.isdecimal() and int(text) < 2**32):
+        raise argparse.ArgumentTypeError(f"'{text}' is not fixed, none or a seed")
+    return text
+
+
+def _flags() -> Flags:
+    flags = Flags("mixr-gen", "Add a test harness to a module. With no input, generate a problem.")
+    flags.files(default_input=None)
+    flags.value("fut func-under-test", "the function to run (default: each that nothing calls)", dest="fut")
+    flags.value("arch target", "the target; it wins over the function's own arch", dest="arch")
+    flags.switch("clone-harness", "add a wrapper, and keep the function as its reference")
+    flags.switch("ph host-harness", "add @main, which fills buffers and runs the function", dest="harness")
+    flags.value("verifier", "check against the float64 reference", choices=["clone", "mlir", "cpu", "cpp", "gpu"])
+    flags.switch("pv pv_with_mlir pv_with_cpp pv_with_gpu", "the same as --verifier clone", dest="verify")
+    flags.switch("print-results pr", "print each result's buffer", dest="print_results")
+    flags.switch("print-inputs pi", "print each argument's buffer", dest="print_inputs")
+    flags.switch("print-validation-results pvr", "print the reference's results", dest="print_reference")
+    reports = ["always", "failure", "summary", "off"]
+    flags.value("print-verify-results", "when to print error statistics", choices=reports, default="summary")
+    flags.value("rand", "fixed, none, or a seed; 0 takes the clock", type=_seed, default="fixed")
+    flags.value("rand_type", "draw integers or floats", choices=["int", "float"], default="int")
+    for name, default in ("rand_min", 0), ("rand_max", 1), ("rand_min_int", -5), ("rand_max_int", 5):
+        flags.value(name, f"an end of the range drawn from (default {default})", type=int, default=default)
+    flags.value("rand_type_int_for_inputs", "arguments that draw integers", type=integers, default=[], metavar="LIST")
+    flags.value("RMS_threshold", "bound on the RMS error over the peak", type=float, dest="rms")
+    flags.value("absDiff_threshold atol", "bound on the largest error", type=float, dest="absolute")
+    flags.value("relDiff_threshold rtol", "bound on the largest relative error", type=float, dest="relative")
+    flags.value("comparator", "allclose asks |error| <= atol + rtol |expected|", choices=["legacy", "allclose"])
+    flags.switch("emit-tuning-key", "print the problem's key and stop")
+    flags.value("perf_config", "kept on the first dot or convolution; it changes nothing")
+    flags.value("num_cu", "compute units, for the tuning key", type=int)
+    flags.ignored(switches="mlir-print-local-scope apply-bufferization-pipeline", values="num_chiplets rand_side")
+    problems.add_flags(flags)
+    return flags
+
+
+def _tested(module: ModuleOp, name: str | None) -> list[FuncOp]:
+    if name is None:
+        return functions.entry_points(module) or [functions.find(module, "main")]
+    # The newest rocMLIR has no wrappers, so each name stands for the other.
+    names = {functions.name_of(function) for function in functions.functions(module)}
+    bare = name.removesuffix("_wrapper")
+    return [functions.find(module, bare if name not in names and bare in names else name)]
+
+
+@command("mixr-gen")
+def main(arguments: list[str]) -> int:
+    given = _flags().parse(arguments)
+    for low, high in (given.rand_min, given.rand_max), (given.rand_min_int, given.rand_max_int):
+        if low > high:
+            raise Error(f"the range to draw from is empty: {low} is above {high}")
+    module = mlir.read(given.input) if given.input else problems.generate(given)
+    tested = _tested(module, given.fut)
+
+    if given.perf_config:
+        ops = (op for f in tested for op in functions.compiled_form(f).body.ops)
+        if first := next((op for op in ops if isinstance(op, mx.ContractionOp)), None):
+            first.attributes["perf_config"] = StringAttr(given.perf_config)
+    if given.clone_harness:
+        names = [functions.name_of(function) for function in tested]
+        for function in tested:
+            harness.add_wrapper(module, function, given.arch or functions.arch_of(function) or "auto")
+        tested = [functions.find(module, f"{name}_wrapper") for name in names]
+    checked = given.verifier or given.verify
+    if checked or given.harness:
+        pipelines.run([KeepReference()], module)
+    for function in tested if given.arch else ():
+        harness.set_arch(functions.compiled_form(function), given.arch)
+    if given.emit_tuning_key:
+        write_output(given.output, "".join(f"{tuning_key(f, given.num_cu)}\n" for f in tested))
+        return 0
+
+    if checked or given.harness:
+        ranges = (given.rand_min, given.rand_max), (given.rand_min_int, given.rand_max_int)
+        fill = harness.Fill(given.rand, given.rand_type == "float", *ranges, given.rand_type_int_for_inputs)
+        bounds = given.rms, given.absolute, given.relative
+        check = harness.Check(*bounds, given.print_verify_results, given.comparator == "allclose")
+        printing = harness.Printing(given.print_inputs, given.print_results, given.print_reference)
+        harness.add_main(module, tested, fill, check if checked else None, printing)
+    write_output(given.output, mlir.text_of(module))
+    return 0

@@ -1,0 +1,101 @@
+"""mixr-opt: run passes over MLIR."""
+
+import re
+from collections.abc import Iterator
+
+from xdsl.passes import ModulePass, PassPipeline
+from xdsl.utils.exceptions import ArgSpecParseError
+
+from mixr.errors import Error
+from mixr.frontend import mlir
+from mixr.tools.command import Flags, command, report, write_output
+from mixr.transforms import pipelines
+
+SPLIT = "// -----"
+# rocMLIR's tests run these on the way to the runner. mixr-runner does its own lowering.
+UPSTREAM_PASSES = (
+    "convert-linalg-to-loops lower-affine convert-scf-to-cf convert-cf-to-llvm convert-math-to-llvm "
+    "convert-arith-to-llvm convert-func-to-llvm finalize-memref-to-llvm reconcile-unrealized-casts "
+    "expand-strided-metadata emulate-fp8-ext-trunc"
+)
+
+
+def _flags() -> Flags:
+    flags = Flags("mixr-opt", "Read MLIR, run passes over it in the order given, and print it.")
+    flags.files()
+    flags.value("p passes", "passes between commas, as in 'fuse,schedule{target=cpu}'", dest="passes", action="append")
+    for name, each in pipelines.PASSES.items():
+        flags.switch(name, (each.__doc__ or "").replace("%", "%%"))
+    flags.switch("split-input-file", f"treat the parts between '{SPLIT}' lines apart", dest="split")
+    flags.switch("verify-diagnostics", "print errors; each must be on a line that an expected-error marks")
+    flags.switch("mlir-print-op-generic print-op-generic", "print ops in generic form", dest="generic")
+    flags.ignored(UPSTREAM_PASSES + " parsing-diagnostics")
+    return flags
+
+
+def _as_pipeline(argument: str) -> str:
+    """`--schedule=target=cpu` is short for `-p schedule{target=cpu}`."""
+    name, _, options = argument.lstrip("-").partition("=")
+    is_pass = argument.startswith("-") and name in pipelines.PASSES
+    return f"-p={name}{f'{{{options}}}' if options else ''}" if is_pass else argument
+
+
+def _passes(specs: list[str]) -> list[ModulePass]:
+    available = {name: (lambda each=each: each) for name, each in pipelines.PASSES.items()}
+    spec = ",".join(specs)
+    for name in re.sub(r"\{[^}]*\}", "", spec).split(",") if spec else ():
+        if name not in available:
+            raise Error(f"unknown pass '{name}'; the passes are {', '.join(available)}")
+    try:
+        return list(PassPipeline.parse_spec(available, spec).passes)
+    except (ValueError, ArgSpecParseError) as fault:
+        raise Error(f"cannot read the passes '{spec}': {' '.join(str(fault).split())}") from None
+
+
+def _parts(text: str, split: bool) -> Iterator[tuple[int, str]]:
+    line = 1
+    for part in re.split(rf"^[ \t]*{SPLIT}-*[ \t\r]*$", text, flags=re.MULTILINE) if split else [text]:
+        yield line, part
+        line += part.count("\n")
+
+
+def _unmet(text: str, name: str, faults: list[Error]) -> list[Error]:
+    """Errors and expected-error comments that do not pair up. Only their lines are compared."""
+    expected = set()
+    for number, line in enumerate(text.split("\n"), 1):
+        if mark := re.search(r"//\s*expected-error(?:-re)?\s*(?:@([+-]\d+|above|below))?", line):
+            offset = {None: 0, "above": -1, "below": 1}.get(mark[1])
+            expected.add(f"{name}:{number + (int(mark[1]) if offset is None else offset)}")
+    if not expected:
+        return []
+    found = {(fault.place or "").rpartition(":")[0]: fault for fault in faults}
+    missing = [Error("an error was expected here, and there is none", at) for at in sorted(expected - set(found))]
+    return missing + [fault for at, fault in found.items() if at not in expected]
+
+
+@command("mixr-opt")
+def main(arguments: list[str]) -> int:
+    given = _flags().parse([_as_pipeline(argument) for argument in arguments])
+    passes = _passes(given.passes or [])
+    text, name = mlir.read_text(given.input)
+    outputs, faults = [], []
+    for line, part in _parts(text, given.split):
+        found: list[Error] = []
+        try:
+            module = mlir.parse(part, name, line, found.append if given.verify_diagnostics else None)
+            if not found:
+                pipelines.run(passes, module, lambda _, module=module: mlir.check(module))
+                outputs.append(mlir.text_of(module, given.generic))
+        except Error as fault:
+            found.append(fault)
+        faults += found
+        if found and given.verify_diagnostics:
+            outputs.append("".join(f"{fault}\n" for fault in found))
+
+    if given.verify_diagnostics:
+        faults = _unmet(text, name, faults)
+    for fault in faults:
+        report("mixr-opt", fault)
+    if not faults or given.output == "-":
+        write_output(given.output, f"{SPLIT}\n".join(outputs))
+    return int(bool(faults))
