@@ -1,0 +1,78 @@
+"""What the tests share: ways to state a program, and to check it against the reference."""
+
+import os
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import mixr
+from mixr.dialects import functions
+from mixr.dialects.migraphx import shaped
+from mixr.dtypes import DTYPES, f16
+from mixr.frontend import mlir
+from mixr.frontend.graph_builder import GraphBuilder
+from mixr.reference.inputs import random_arguments
+from mixr.verify import verify
+
+ROOT = Path(__file__).parents[1]
+
+
+@dataclass(frozen=True)
+class Device:
+    target: str
+    simulate: bool = False
+
+    def __str__(self):
+        return "cpu" if self.target == "cpu" else "simulator" if self.simulate else "gpu"
+
+    def compile(self, text):
+        return mixr.compile(text, self.target, simulate=self.simulate)
+
+
+class Graph(GraphBuilder):
+    """`g.add(a, b)` is the op of that name."""
+
+    def __getattr__(self, kind):
+        return lambda *operands, **settings: self.op(kind, *operands, **settings)
+
+    def argument(self, shape, dtype=f16, strides=None):
+        return super().argument(shape, DTYPES.get(dtype, dtype), strides)
+
+    def convert(self, x, dtype):
+        return self.op("convert", x, dtype=DTYPES.get(dtype, dtype))
+
+    def full(self, value, like):
+        return self.broadcast(self.literal(value, shaped(like).dtype), shaped(like).shape)
+
+    def swap(self, x):
+        rank = shaped(x).rank
+        return self.transpose(x, *range(rank - 2), rank - 1, rank - 2)
+
+    def text(self, *results):
+        return mlir.text_of(self.module("test", results))
+
+
+def check(text, device, kernels=None, inputs=None, seed=0):
+    """Compile a module and compare each result with the reference. Returns the program."""
+    program = device.compile(text)
+    (function,) = functions.entry_points(mlir.parse(text))
+    inputs = random_arguments(function, seed) if inputs is None else inputs
+    for verdict in verify(program, function, inputs):
+        assert verdict.passed, f"{verdict}\n{text[:6000]}"
+    assert kernels in (None, len(program.kernels)), [kernel.name for kernel in program.kernels]
+    return program
+
+
+def shell(command, text=None, cwd=ROOT):
+    """Run a command line with mixr's commands on the path."""
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    return subprocess.run(
+        ["bash", "-o", "pipefail", "-c", command],
+        input=text or "",
+        cwd=cwd,
+        env=os.environ | {"PATH": path},
+        capture_output=True,
+        text=True,
+        timeout=300,
+    )
