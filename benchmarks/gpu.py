@@ -103,11 +103,16 @@ def main() -> int:
     given = parser.parse_args()
     names = [name for name in PROBLEMS if any(fnmatch.fnmatch(name, p) for p in given.patterns)]
     if not names or not torch.cuda.is_available():
-        parser.error("this needs an NVIDIA GPU" if names else f"the problems are {', '.join(PROBLEMS)}")
+        parser.error(
+            "this needs an NVIDIA GPU" if names else f"the problems are {', '.join(PROBLEMS)}"
+        )
     warnings.simplefilter("ignore")
 
-    print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}, cuDNN {torch.backends.cudnn.version()}\n")
-    print("| Problem | mixr, us | Best peer | Peer, us | Ratio | Compile, s |\n|---|--:|---|--:|--:|--:|")
+    versions = f"PyTorch {torch.__version__}, cuDNN {torch.backends.cudnn.version()}"
+    print(f"{torch.cuda.get_device_name()}, {versions}\n")
+    print(
+        "| Problem | mixr, us | Best peer | Peer, us | Ratio | Compile, s |\n|---|--:|---|--:|--:|--:|"
+    )
     rows = {}
     for name in names:
         torch.compiler.reset()
@@ -119,7 +124,8 @@ def main() -> int:
         cells = f"{row['mixr_us']:.1f} | {row['peer']} | {row['peer_us']:.1f} | {row['ratio']:.2f}"
         print(f"| {name} | {cells} | {row['compile_seconds']:.1f} |", flush=True)
     if rows:
-        print(f"\nGeometric mean of the ratios: {statistics.geometric_mean(r['ratio'] for r in rows.values()):.2f}")
+        mean = statistics.geometric_mean(row["ratio"] for row in rows.values())
+        print(f"\nGeometric mean of the ratios: {mean:.2f}")
     if given.json:
         given.json.write_text(json.dumps(rows, indent=2))
     return int(len(rows) < len(names))

@@ -41,7 +41,10 @@ def _full(g: GraphBuilder, value: float, like: SSAValue) -> SSAValue:
 def _both(function: Callable[..., Any], name: str = "", mode: str | None = None) -> Peers:
     import torch
 
-    return {name or "eager": function, f"{name} compile".strip(): torch.compile(function, mode=mode, dynamic=False)}
+    return {
+        name or "eager": function,
+        f"{name} compile".strip(): torch.compile(function, mode=mode, dynamic=False),
+    }
 
 
 def attention(
@@ -67,8 +70,16 @@ def attention(
     if bias:
         scores = g.op("add", scores, g.broadcast(g.argument(bias, f16), shape))
     if causal:
-        key, row = (g.broadcast(g.literal(x, i32), shape) for x in (np.arange(keys), np.arange(rows)[:, None]))
-        scores = g.op("where", g.op("convert", g.op("greater", key, row), dtype=i8), _full(g, -math.inf, scores), scores)
+        key, row = (
+            g.broadcast(g.literal(x, i32), shape)
+            for x in (np.arange(keys), np.arange(rows)[:, None])
+        )
+        scores = g.op(
+            "where",
+            g.op("convert", g.op("greater", key, row), dtype=i8),
+            _full(g, -math.inf, scores),
+            scores,
+        )
     out = g.op("dot", g.op("softmax", scores, axis=3), v)
 
     def peers() -> Peers:
@@ -84,8 +95,14 @@ def attention(
         def formula(q: Any, k: Any, v: Any, mask: Any) -> Any:
             return ((q @ k.mT * 0.125 + mask).softmax(-1) @ v).relu()
 
-        backends = {"cuDNN": "CUDNN_ATTENTION", "flash": "FLASH_ATTENTION", "efficient": "EFFICIENT_ATTENTION"}
-        found: Peers = {name: partial(fused, getattr(SDPBackend, backend)) for name, backend in backends.items()}
+        backends = {
+            "cuDNN": "CUDNN_ATTENTION",
+            "flash": "FLASH_ATTENTION",
+            "efficient": "EFFICIENT_ATTENTION",
+        }
+        found: Peers = {
+            name: partial(fused, getattr(SDPBackend, backend)) for name, backend in backends.items()
+        }
         return found | (_both(formula) if relu else {})
 
     return Problem(g, g.op("relu", out) if relu else out, peers)
@@ -121,14 +138,18 @@ def small_matmul(a: Sequence[int], b: Sequence[int]) -> Problem:
     return Problem(g, g.op("dot", g.argument(a, f32), g.argument(b, f32)), peers)
 
 
-def convolution(batch: int, inputs: int, outputs: int, size: int, taps: int, stride: int) -> Problem:
+def convolution(
+    batch: int, inputs: int, outputs: int, size: int, taps: int, stride: int
+) -> Problem:
     """Channels last. The result is returned as it lies in memory."""
     g, padding = GraphBuilder(), taps // 2
     x, w = (
         g.argument((n, inputs, side, side), f16, (side * side * inputs, 1, side * inputs, inputs))
         for n, side in ((batch, size), (outputs, taps))
     )
-    y = g.op("convolution", x, w, padding=[padding] * 4, stride=[stride] * 2, dilation=[1, 1], group=1)
+    y = g.op(
+        "convolution", x, w, padding=[padding] * 4, stride=[stride] * 2, dilation=[1, 1], group=1
+    )
     y = g.op("add", y, g.op("broadcast", g.argument([outputs], f16), shape=shaped(y).shape, axis=1))
 
     def peers() -> Peers:
@@ -136,7 +157,11 @@ def convolution(batch: int, inputs: int, outputs: int, size: int, taps: int, str
 
         torch.backends.cudnn.benchmark = True
         window = [stride] * 2, [padding] * 2, [1, 1], 1
-        fused: Peers = {"cuDNN fused": lambda *xs: torch.cudnn_convolution_relu(*xs, *window).permute(0, 2, 3, 1)}
+        fused: Peers = {
+            "cuDNN fused": lambda *xs: torch.cudnn_convolution_relu(*xs, *window).permute(
+                0, 2, 3, 1
+            )
+        }
         return fused | _both(lambda *xs: torch.conv2d(*xs, *window).relu().permute(0, 2, 3, 1))
 
     return Problem(g, g.transpose(g.op("relu", y), 0, 2, 3, 1), peers)
@@ -144,13 +169,21 @@ def convolution(batch: int, inputs: int, outputs: int, size: int, taps: int, str
 
 def resize(shape: Sequence[int], dtype: DType, mode: str, scale: float) -> Problem:
     g = GraphBuilder()
-    nearest = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"} if mode == "nearest" else {}
-    y = g.op("resize", g.argument(shape, dtype), mode=mode, scales=[1.0, 1.0, scale, scale], **nearest)
+    nearest = (
+        {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
+        if mode == "nearest"
+        else {}
+    )
+    y = g.op(
+        "resize", g.argument(shape, dtype), mode=mode, scales=[1.0, 1.0, scale, scale], **nearest
+    )
 
     def peers() -> Peers:
         from torch.nn.functional import interpolate
 
-        return _both(lambda x: interpolate(x, scale_factor=scale, mode=mode if nearest else f"bi{mode}"))
+        return _both(
+            lambda x: interpolate(x, scale_factor=scale, mode=mode if nearest else f"bi{mode}")
+        )
 
     return Problem(g, y, peers)
 
@@ -163,7 +196,11 @@ def reshape(shape: Sequence[int], order: Sequence[int], dims: Sequence[int]) -> 
 
 def softmax(rows: int, columns: int) -> Problem:
     g = GraphBuilder()
-    return Problem(g, g.op("softmax", g.argument((rows, columns), f16), axis=1), lambda: _both(lambda x: x.softmax(1)))
+    return Problem(
+        g,
+        g.op("softmax", g.argument((rows, columns), f16), axis=1),
+        lambda: _both(lambda x: x.softmax(1)),
+    )
 
 
 def add_layer_norm(rows: int, columns: int) -> Problem:
@@ -171,7 +208,11 @@ def add_layer_norm(rows: int, columns: int) -> Problem:
     x = g.op("convert", g.op("add", *(g.argument((rows, columns), f16) for _ in "ab")), dtype=f32)
     x = g.op("sub", x, g.op("reduce_mean", x, axes=[1]))
     variance = g.op("reduce_mean", g.op("mul", x, x), axes=[1])
-    y = g.op("convert", g.op("mul", x, g.op("rsqrt", g.op("add", variance, _full(g, 1e-5, variance)))), dtype=f16)
+    y = g.op(
+        "convert",
+        g.op("mul", x, g.op("rsqrt", g.op("add", variance, _full(g, 1e-5, variance)))),
+        dtype=f16,
+    )
     y = g.op("add", g.op("mul", y, g.argument([columns], f16)), g.argument([columns], f16))
 
     def peers() -> Peers:

@@ -16,18 +16,24 @@ Axes = tuple[Var, ...]
 
 @dataclass(frozen=True)
 class Store:
-    """Write `value` to a buffer wherever all the guards hold."""
+    """Write `value` to a buffer wherever all the guards hold.
+
+    With a `combiner`, a contraction first combines the value over the axes that the offset lacks.
+    Those are the last of its rows or of its columns, with 4, 8 or 16 positions in all.
+    """
 
     value: Scalar
     buffer: Any
     offset: Expr
     guards: Guards = ()
+    combiner: str | None = None
 
     def substitute(
         self, values: Mapping[Var, Expr], nodes: Mapping[Scalar, Scalar] | None = None
     ) -> Store:
         value = substitute(self.value, values, nodes)
-        return Store(value, self.buffer, self.offset.substitute(values), guards(self.guards, values))
+        offset, when = self.offset.substitute(values), guards(self.guards, values)
+        return Store(value, self.buffer, offset, when, self.combiner)
 
     @property
     def indices(self) -> tuple[Expr, ...]:
@@ -65,7 +71,9 @@ class Form:
         """The form with one axis made two, the second of extent `inner`."""
         high, low = Var(f"{axis}h", axis.extent // inner), Var(f"{axis}l", inner)
         groups = {
-            name: tuple(p for a in getattr(self, name) for p in ((high, low) if a == axis else (a,)))
+            name: tuple(
+                p for a in getattr(self, name) for p in ((high, low) if a == axis else (a,))
+            )
             for name in self.GROUPS
         }
         return replace(self.substitute({axis: high.expr * inner + low.expr}), **groups)
@@ -125,6 +133,11 @@ class Contract(Form):
     @property
     def total(self) -> Input:
         return Input(self.accumulator, "total")
+
+    def folded(self, store: Store) -> Axes:
+        """The axes over which a store combines its value."""
+        axes = self.batch + self.rows + self.columns if store.combiner else ()
+        return tuple(axis for axis in axes if axis not in store.offset.vars and axis.extent > 1)
 
     def transposed(self) -> Contract:
         return replace(self, rows=self.columns, columns=self.rows, lhs=self.rhs, rhs=self.lhs)
@@ -236,4 +249,9 @@ def ordered(axes: Iterable[Var], by: Scalar | Expr) -> Axes:
 def is_inner(operand: Scalar, axes: Sequence[Var]) -> bool:
     """Whether an operand's memory runs along the last of some axes."""
     load = main_load(operand)
-    return load is not None and bool(axes) and step(load.offset, axes[-1]) <= 1 and axes[-1] in load.offset.vars
+    return (
+        load is not None
+        and bool(axes)
+        and step(load.offset, axes[-1]) <= 1
+        and axes[-1] in load.offset.vars
+    )

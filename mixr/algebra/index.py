@@ -319,7 +319,9 @@ def delinearize(flat: Expr, shape: Sequence[int]) -> tuple[Expr, ...]:
     )
 
 
-def reshape(coordinates: Sequence[Expr], old: Sequence[int], new: Sequence[int]) -> tuple[Expr, ...]:
+def reshape(
+    coordinates: Sequence[Expr], old: Sequence[int], new: Sequence[int]
+) -> tuple[Expr, ...]:
     """The same row-major position in another shape.
 
     Runs of axes with equal products are mapped apart, so that a coordinate which may be out

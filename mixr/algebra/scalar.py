@@ -110,7 +110,9 @@ class Load(Scalar):
         return (self.offset, *(guard.index for guard in self.guards))
 
     def rebuilt(self, args: tuple[Scalar, ...], values: Mapping[Var, Expr]) -> Scalar:
-        return Load(self.type, self.buffer, self.offset.substitute(values), guards(self.guards, values))
+        return Load(
+            self.type, self.buffer, self.offset.substitute(values), guards(self.guards, values)
+        )
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -36,7 +36,9 @@ class Kernel:
 
     @cached_property
     def assembly(self) -> str:
-        listing = _compile(self.name, self._llvm, "cpu", True) if self._target == "cpu" else self.binary
+        listing = (
+            _compile(self.name, self._llvm, "cpu", True) if self._target == "cpu" else self.binary
+        )
         return listing.decode()
 
 
@@ -53,7 +55,9 @@ def compile_kernels(functions: Sequence[FuncOp], target: Target) -> list[Kernel]
             assert isinstance(target, Cpu)
             text = cpu.llvm_text(function, target)
         name = function.sym_name.data
-        return Kernel(name, _compile(name, text, target.name, isinstance(target, Gpu)), target.name, text)
+        return Kernel(
+            name, _compile(name, text, target.name, isinstance(target, Gpu)), target.name, text
+        )
 
     if len(functions) <= 1:
         return [compile_one(function) for function in functions]
@@ -82,7 +86,9 @@ class _Worker:
         if reply := self.process.stdout.readline():
             return json.loads(reply)
         self.log.seek(0)
-        return {"error": f"the compile worker died (status {self.process.wait()}) {self.log.read().decode()}"}
+        return {
+            "error": f"the compile worker died (status {self.process.wait()}) {self.log.read().decode()}"
+        }
 
     def stop(self) -> None:
         self.process.kill()

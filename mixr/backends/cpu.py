@@ -20,7 +20,9 @@ def llvm_text(kernel: FuncOp, target: Cpu) -> str:
     buffers = [f"%buffer{i}" for i in range(len(kernel.args))]
     printer.parts |= {argument: [buffer] for argument, buffer in zip(kernel.args, buffers)}
     printer.block(kernel.body.block)
-    parameters = ", ".join([*(f"ptr noalias {p}" for p in (*buffers, "%scratch")), "i64 %first, i64 %end"])
+    parameters = ", ".join(
+        [*(f"ptr noalias {p}" for p in (*buffers, "%scratch")), "i64 %first, i64 %end"]
+    )
     unpack = (
         f"{p}.at = getelementptr ptr, ptr %buffers, i64 {i}\n{p} = load ptr, ptr {p}.at"
         for i, p in enumerate(buffers)
@@ -48,7 +50,9 @@ class _Printer(FunctionPrinter):
         source, type = self.parts[value][0], f"<{length} x {scalar}>"
         if length == 1:
             source = self.emit(f"insertelement {type} poison, {scalar} {source}, i32 0")
-        shuffled = self.emit(f"shufflevector {type} {source}, {type} poison, {_integers('i32', elements)}")
+        shuffled = self.emit(
+            f"shufflevector {type} {source}, {type} poison, {_integers('i32', elements)}"
+        )
         return f"<{len(elements)} x {scalar}> {shuffled}"
 
     def _part(self, vector: str, type: Attribute) -> Parts:
@@ -67,7 +71,9 @@ class _Printer(FunctionPrinter):
         return self._part(self._elements(op.inputs[0], op["elements"]), op.result.type)
 
     def simt_integers(self, op: simt.IntegersOp) -> Parts:
-        return [_integers(self.scalar_type(dtype_of(op.result.type)), op["values"]).partition("> ")[2]]
+        return [
+            _integers(self.scalar_type(dtype_of(op.result.type)), op["values"]).partition("> ")[2]
+        ]
 
     def simt_scratch(self, op: simt.ScratchOp) -> Parts:
         return [self.emit(f"getelementptr i8, ptr %scratch, i64 {op['offset']}")]
@@ -80,15 +86,23 @@ class _Printer(FunctionPrinter):
 
         self.loop("i64", "%first", "%end", "1", [], body)
 
-    def _accesses(self, op: simt.LoadOp | simt.StoreOp, data: SSAValue) -> list[tuple[range, str, str, str]]:
+    def _accesses(
+        self, op: simt.LoadOp | simt.StoreOp, data: SSAValue
+    ) -> list[tuple[range, str, str, str]]:
         """(elements, kind, typed address, typed mask) of each masked intrinsic that the op needs."""
         dtype, offsets, run = dtype_of(data.type), op["offsets"], run_length(op, data)
-        scalar, buffer, length = self.scalar_type(dtype), self.parts[op.buffer][0], length_of(data.type)
+        scalar, buffer, length = (
+            self.scalar_type(dtype),
+            self.parts[op.buffer][0],
+            length_of(data.type),
+        )
 
         def mask(elements: range) -> str:
             if op.mask is None:
                 return f"<{len(elements)} x i1> splat (i1 true)"
-            return self._elements(op.mask, [e * length_of(op.mask.type) // length for e in elements])
+            return self._elements(
+                op.mask, [e * length_of(op.mask.type) // length for e in elements]
+            )
 
         def index(runs: range) -> str:
             return self._elements(op.index, [r % length_of(op.index.type) for r in runs])
@@ -96,12 +110,18 @@ class _Printer(FunctionPrinter):
         if run == 1 and length > 1:
             everything, pointers = range(length), f"<{length} x ptr>"
             bases = self.emit(f"getelementptr {scalar}, ptr {buffer}, {index(everything)}")
-            moved = self.emit(f"getelementptr {scalar}, {pointers} {bases}, {_integers('i64', offsets)}")
-            return [(everything, "gather", f"{pointers} align {dtype.bytes} {moved}", mask(everything))]
+            moved = self.emit(
+                f"getelementptr {scalar}, {pointers} {bases}, {_integers('i64', offsets)}"
+            )
+            return [
+                (everything, "gather", f"{pointers} align {dtype.bytes} {moved}", mask(everything))
+            ]
         accesses = []
         for r, offset in enumerate(offsets):
             start = self.emit(f"extractelement {index(range(r, r + 1))}, i32 0")
-            base = self.emit(f"getelementptr {scalar}, ptr {buffer}, {dtype_of(op.index.type)} {start}")
+            base = self.emit(
+                f"getelementptr {scalar}, ptr {buffer}, {dtype_of(op.index.type)} {start}"
+            )
             moved = self.emit(f"getelementptr {scalar}, ptr {base}, i64 {offset}")
             elements = range(r * run, (r + 1) * run)
             accesses.append((elements, "run", f"ptr align {dtype.bytes} {moved}", mask(elements)))
@@ -112,12 +132,17 @@ class _Printer(FunctionPrinter):
         type, whole = f"<{length_of(op.result.type)} x {scalar}>", "poison"
         for elements, kind, address, mask in self._accesses(op, op.result):
             piece, name = f"<{len(elements)} x {scalar}>", "gather" if kind == "gather" else "load"
-            loaded = self.emit(f"call {piece} @llvm.masked.{name}({address}, {mask}, {piece} zeroinitializer)")
+            loaded = self.emit(
+                f"call {piece} @llvm.masked.{name}({address}, {mask}, {piece} zeroinitializer)"
+            )
             operands = f"{type} {whole}, {piece} {loaded}, i64 {elements.start}"
             whole = self.emit(f"call {type} @llvm.vector.insert({operands})")
         return self._part(f"{type} {whole}", op.result.type)
 
     def simt_store(self, op: simt.StoreOp) -> None:
         for elements, kind, address, mask in self._accesses(op, op.value):
-            piece, name = self._elements(op.value, elements), "scatter" if kind == "gather" else "store"
+            piece, name = (
+                self._elements(op.value, elements),
+                "scatter" if kind == "gather" else "store",
+            )
             self.lines.append(f"call void @llvm.masked.{name}({piece}, {address}, {mask})")

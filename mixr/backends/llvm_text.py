@@ -92,7 +92,9 @@ class FunctionPrinter:
         for op in block.ops:
             if isinstance(op, scf.YieldOp | ReturnOp):
                 continue
-            printer: Callable[[Any], Parts | None] = getattr(self, op.name.replace(".", "_"), self.arithmetic)
+            printer: Callable[[Any], Parts | None] = getattr(
+                self, op.name.replace(".", "_"), self.arithmetic
+            )
             if (parts := printer(op)) is not None:
                 self.parts[op.results[0]] = parts
 
@@ -152,9 +154,11 @@ class FunctionPrinter:
             self.block(op.body.block)
             return [self.carry(value)[1] for value in last.operands]
 
-        bounds = (self.parts[value][0] for value in (op.lb, op.ub, op.step))
+        start, stop, step = (self.parts[value][0] for value in (op.lb, op.ub, op.step))
         initial = [self.carry(value) for value in op.iter_args]
-        for result, parts in zip(op.results, self.loop(self.part_type(counter.type), *bounds, initial, body)):
+        for result, parts in zip(
+            op.results, self.loop(self.part_type(counter.type), start, stop, step, initial, body)
+        ):
             self.parts[result] = self.uncarry(result.type, parts)
 
     def loop(
@@ -168,7 +172,9 @@ class FunctionPrinter:
     ) -> list[Parts]:
         """Tested once before it and then at its end. Returns the carried values."""
         before, head, after, i = self.label, self.name("loop"), self.name("after"), self.name()
-        self.lines.append(f"br i1 {self.emit(f'icmp slt {type} {start}, {stop}')}, label %{head}, label %{after}")
+        self.lines.append(
+            f"br i1 {self.emit(f'icmp slt {type} {start}, {stop}')}, label %{head}, label %{after}"
+        )
         self.start(head)
         phis_at = len(self.lines)
         carried = [[self.name() for _ in parts] for _, parts in initial]
@@ -180,8 +186,13 @@ class FunctionPrinter:
         def phi(type: str, first: str, later: str, end: str = self.label) -> str:
             return f"phi {type} [{first}, %{before}], [{later}, %{end}]"
 
-        merged = [[phi(t, *pair) for pair in zip(first, last)] for (t, first), last in zip(initial, final)]
-        names, texts = itertools.chain([i], *carried), itertools.chain([phi(type, start, following)], *merged)
+        merged = [
+            [phi(t, *pair) for pair in zip(first, last)] for (t, first), last in zip(initial, final)
+        ]
+        names, texts = (
+            itertools.chain([i], *carried),
+            itertools.chain([phi(type, start, following)], *merged),
+        )
         self.lines[phis_at:phis_at] = [f"{name} = {text}" for name, text in zip(names, texts)]
         self.start(after)
         return [[self.emit(text) for text in texts] for texts in merged]

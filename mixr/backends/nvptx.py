@@ -22,7 +22,9 @@ def llvm_text(kernel: FuncOp, target: Gpu) -> str:
         printer.parts[argument] = [f"%argument{i}"]
         if isinstance(argument.type, MemRefType):
             written = any(isinstance(use.operation, simt.StoreOp) for use in argument.uses)
-            parameters.append(f"ptr addrspace(1) noalias {'' if written else 'readonly '}%argument{i}")
+            parameters.append(
+                f"ptr addrspace(1) noalias {'' if written else 'readonly '}%argument{i}"
+            )
         else:  # Without grid_constant, LLVM would copy a tensor map to local memory.
             parameters.append(f'ptr byval([128 x i8]) align 64 "nvvm.grid_constant" %argument{i}')
     printer.block(kernel.body.block)
@@ -62,7 +64,9 @@ class _Printer(FunctionPrinter):
         types = [*outputs, *(value.split()[0] for value in tied)]
         constraints = [f"={CONSTRAINTS[type]}" for type in types]
         constraints += [CONSTRAINTS[value.split()[0]] for value in inputs]
-        constraints += [str(len(outputs) + i) for i in range(len(tied))] + ["~{memory}"] * (not pure)
+        constraints += [str(len(outputs) + i) for i in range(len(tied))] + ["~{memory}"] * (
+            not pure
+        )
         result = "void" if not types else types[0] if len(types) == 1 else f"{{{', '.join(types)}}}"
         effects, marks = ("", "memory(none)") if pure else ("sideeffect ", "convergent")
         call = f'call {result} asm {effects}"{text}", "{",".join(constraints)}"'
@@ -71,7 +75,11 @@ class _Printer(FunctionPrinter):
             self.lines.append(call)
             return []
         made = self.emit(call)
-        return [made] if len(types) == 1 else [self.emit(f"extractvalue {result} {made}, {i}") for i in range(len(types))]
+        return (
+            [made]
+            if len(types) == 1
+            else [self.emit(f"extractvalue {result} {made}, {i}") for i in range(len(types))]
+        )
 
     # ---- Elements in 32-bit registers
 
@@ -80,7 +88,11 @@ class _Printer(FunctionPrinter):
         scalar, bits = self.scalar_type(dtype), min(32, 8 * dtype.bytes * len(parts))
         if dtype.bytes == 8:
             pairs = [self.emit(f"bitcast {scalar} {part} to <2 x i32>") for part in parts]
-            return [f"i32 {self.emit(f'extractelement <2 x i32> {p}, i32 {i}')}" for p in pairs for i in (0, 1)]
+            return [
+                f"i32 {self.emit(f'extractelement <2 x i32> {p}, i32 {i}')}"
+                for p in pairs
+                for i in (0, 1)
+            ]
         if bits == 8:
             return [f"i16 {self.emit(f'zext i8 {parts[0]} to i16')}"]
         count, words = bits // (8 * dtype.bytes), []
@@ -108,7 +120,9 @@ class _Printer(FunctionPrinter):
         for word in words:
             type = f"<{count} x {scalar}>"
             vector = self.emit(f"bitcast i{bits} {word} to {type}")
-            group = tuple(self.emit(f"extractelement {type} {vector}, i32 {i}") for i in range(count))
+            group = tuple(
+                self.emit(f"extractelement {type} {vector}, i32 {i}") for i in range(count)
+            )
             self._packed[group] = word
             parts += group
         return parts
@@ -120,10 +134,16 @@ class _Printer(FunctionPrinter):
     def carry(self, value: SSAValue) -> tuple[str, Parts]:
         if not self._is_paired(value.type):
             return super().carry(value)
-        return "i32", [word.split()[1] for word in self.pack(dtype_of(value.type), self.parts[value])]
+        return "i32", [
+            word.split()[1] for word in self.pack(dtype_of(value.type), self.parts[value])
+        ]
 
     def uncarry(self, type: Attribute, carried: Parts) -> Parts:
-        return self.unpack(dtype_of(type), carried, length_of(type)) if self._is_paired(type) else carried
+        return (
+            self.unpack(dtype_of(type), carried, length_of(type))
+            if self._is_paired(type)
+            else carried
+        )
 
     def registers(self, value: SSAValue) -> Parts:
         type, parts = self.carry(value)
@@ -143,7 +163,10 @@ class _Printer(FunctionPrinter):
 
     def _each(self, text: str, op: Operation) -> Parts:
         each = list(zip(*map(self.typed, op.operands)))
-        made = {inputs: self.asm(text, inputs, ["float"], pure=True)[0] for inputs in dict.fromkeys(each)}
+        made = {
+            inputs: self.asm(text, inputs, ["float"], pure=True)[0]
+            for inputs in dict.fromkeys(each)
+        }
         return [made[inputs] for inputs in each]
 
     def math_exp2(self, op: Operation) -> Parts:
@@ -188,7 +211,9 @@ class _Printer(FunctionPrinter):
         number = self.parts[op.number][0]
         text = f"bar.{'arrive' if op['arrive'] else 'sync'} {{}}, {op['threads']};"
         # ptxas reserves all sixteen barriers unless it sees which one is meant.
-        self.asm(text.format(number)) if number.isdecimal() else self.asm(text.format("$0"), self.typed(op.number))
+        self.asm(text.format(number)) if number.isdecimal() else self.asm(
+            text.format("$0"), self.typed(op.number)
+        )
 
     def simt_sync_warp(self, op: Operation) -> None:
         self.asm("bar.warp.sync -1;")
@@ -206,9 +231,14 @@ class _Printer(FunctionPrinter):
         return isinstance(buffer.owner, simt.ScratchOp)
 
     def pointer(self, buffer: SSAValue, *indices: str) -> str:
-        type, pointer = f"ptr addrspace({3 if self._is_shared(buffer) else 1})", self.parts[buffer][0]
+        type, pointer = (
+            f"ptr addrspace({3 if self._is_shared(buffer) else 1})",
+            self.parts[buffer][0],
+        )
         for index in indices:
-            pointer = self.emit(f"getelementptr {self.part_type(buffer.type)}, {type} {pointer}, {index}")
+            pointer = self.emit(
+                f"getelementptr {self.part_type(buffer.type)}, {type} {pointer}, {index}"
+            )
         return f"{type} {pointer}"
 
     def address(self, buffer: SSAValue, *indices: str) -> str:
@@ -227,7 +257,11 @@ class _Printer(FunctionPrinter):
     def _width(size: int) -> tuple[int, str, str]:
         """For a run of so many bytes: its registers, their type, and the instruction's suffix."""
         count = max(1, size // 4)
-        return count, "i32" if size >= 4 else "i16", f"{f'.v{count}' * (count > 1)}.b{min(32, 8 * size)}"
+        return (
+            count,
+            "i32" if size >= 4 else "i16",
+            f"{f'.v{count}' * (count > 1)}.b{min(32, 8 * size)}",
+        )
 
     def simt_load(self, op: simt.LoadOp) -> Parts:
         dtype, run, parts = dtype_of(op.result.type), run_length(op, op.result), []
@@ -236,7 +270,9 @@ class _Printer(FunctionPrinter):
         for indices, mask in self._runs(op):
             if mask:
                 zeros = "".join(f"mov.b{word[1:]} ${i}, 0; " for i in range(count))
-                text = f"{zeros}@${count} ld.{space}{suffix} {_registers(0, count)}, [${count + 1}];"
+                text = (
+                    f"{zeros}@${count} ld.{space}{suffix} {_registers(0, count)}, [${count + 1}];"
+                )
                 inputs = mask, self.address(op.buffer, *indices)
                 words = self.asm(text, inputs, [word] * count, pure=space != "shared")
             elif size == 1:
@@ -244,8 +280,12 @@ class _Printer(FunctionPrinter):
                 continue
             else:
                 type = f"<{count} x {word}>"
-                loaded = self.emit(f"load {type}, {self.pointer(op.buffer, *indices)}, align {size}")
-                words = [self.emit(f"extractelement {type} {loaded}, i32 {i}") for i in range(count)]
+                loaded = self.emit(
+                    f"load {type}, {self.pointer(op.buffer, *indices)}, align {size}"
+                )
+                words = [
+                    self.emit(f"extractelement {type} {loaded}, i32 {i}") for i in range(count)
+                ]
             parts += self.unpack(dtype, words, run)
         return parts
 
@@ -255,7 +295,9 @@ class _Printer(FunctionPrinter):
         space = "shared" if self._is_shared(op.buffer) else "global"
         for r, (indices, mask) in enumerate(self._runs(op)):
             words = self.pack(dtype, self.parts[op.value][r * run : (r + 1) * run])
-            text = f"{f'@${count + 1} ' * bool(mask)}st.{space}{suffix} [$0], {_registers(1, count)};"
+            text = (
+                f"{f'@${count + 1} ' * bool(mask)}st.{space}{suffix} [$0], {_registers(1, count)};"
+            )
             self.asm(text, [self.address(op.buffer, *indices), *words, *([mask] if mask else [])])
 
     def _shared(self, buffer: SSAValue, index: SSAValue) -> str:
@@ -267,7 +309,9 @@ class _Printer(FunctionPrinter):
 
     def simt_load_matrix(self, op: simt.LoadMatrixOp) -> Parts:
         text = f"ldmatrix.sync.aligned.m8n8.x4.shared.b16 {_registers(0, 4)}, [$4];"
-        return self.uncarry(op.result.type, self.asm(text, [self._shared(op.tile, op.index)], ["i32"] * 4))
+        return self.uncarry(
+            op.result.type, self.asm(text, [self._shared(op.tile, op.index)], ["i32"] * 4)
+        )
 
     # ---- Barriers in memory, and the copy engine
 
@@ -276,7 +320,9 @@ class _Printer(FunctionPrinter):
         self.asm(text, [self._shared(op.barriers, op.index)])
 
     def simt_mbarrier_arrive(self, op: simt.MbarrierArriveOp) -> None:
-        expect, count = (".expect_tx", f", {op['expect_bytes']}") if op["expect_bytes"] else ("", "")
+        expect, count = (
+            (".expect_tx", f", {op['expect_bytes']}") if op["expect_bytes"] else ("", "")
+        )
         text = f"@$0 mbarrier.arrive{expect}.shared::cta.b64 _, [$1]{count};"
         self.asm(text, [self.one(op.predicate), self._shared(op.barriers, op.index)])
 
@@ -294,7 +340,10 @@ class _Printer(FunctionPrinter):
         rank = len(op.coordinates)
         text = text.replace("TENSOR", f"[$2, {_registers(3, rank)}]")
         inputs = [self.one(op.predicate), self._shared(op.tile, op.index), self.one(op.tensor)]
-        self.asm(f"@$0 cp.async.bulk.tensor.{rank}d.{text};", [*inputs, *map(self.one, op.coordinates), *more])
+        self.asm(
+            f"@$0 cp.async.bulk.tensor.{rank}d.{text};",
+            [*inputs, *map(self.one, op.coordinates), *more],
+        )
 
     def simt_tma_load(self, op: simt.TmaLoadOp) -> None:
         kind = "shared::cluster.global.mbarrier::complete_tx::bytes"
@@ -321,7 +370,11 @@ class _Printer(FunctionPrinter):
         return [self.emit(f"or i64 {wide}, {8 * simt.SWIZZLE_BYTES // 16 << 32 | 1 << 62}")]
 
     def simt_wgmma(self, op: simt.WgmmaOp) -> Parts:
-        inputs, total, held = dtype_of(op.inputs), dtype_of(op.result.type), length_of(op.result.type)
+        inputs, total, held = (
+            dtype_of(op.inputs),
+            dtype_of(op.result.type),
+            length_of(op.result.type),
+        )
         in_registers, a = length_of(op.a.type) > 1, self.registers(op.a)
         shape = f"m64n{2 * held}k{32 // inputs.bytes}"
         types = ".".join(PTX_TYPES[dtype.name] for dtype in (total, inputs, inputs))

@@ -11,6 +11,7 @@ from typing import Any, Self
 import numpy as np
 from xdsl.dialects import arith, math, vector
 from xdsl.dialects.builtin import FloatAttr, IntegerAttr
+from xdsl.dialects.utils import FastMathFlag
 from xdsl.ir import Attribute, Dialect, Operation, SSAValue
 from xdsl.irdl import (
     IRDLOperation,
@@ -107,10 +108,11 @@ class SelectOp(IRDLOperation):
 
 def _define(base: type[IRDLOperation], kinds: str) -> list[Any]:
     members = {"assembly_format": base.assembly_format} if base is _Cast else {}
-    return [
-        irdl_op_definition(type(f"{kind.title()}Op", (base,), {"name": f"arith.{kind}", **members}))
+    classes: list[Any] = [
+        type(f"{kind.title()}Op", (base,), {"name": f"arith.{kind}", **members})
         for kind in kinds.split()
     ]
+    return [irdl_op_definition(each) for each in classes]
 
 
 def _stock(dialect: Dialect, kinds: str) -> list[Any]:
@@ -134,14 +136,16 @@ Math = Dialect(
     "math", _stock(math.Math, "absf ceil floor roundeven sqrt rsqrt fma exp exp2 log erf tanh powf")
 )
 Vector = Dialect("vector", [vector.BroadcastOp])
-OPS: dict[str, Any] = {op.name: op for dialect in (Arith, Math, Vector) for op in dialect.operations}
+OPS: dict[str, Any] = {
+    op.name: op for dialect in (Arith, Math, Vector) for op in dialect.operations
+}
 
 
 @cache
 def _properties(name: str, flag: str) -> dict[str, Attribute]:
     if name in PREDICATES:
         return {"predicate": attribute(PREDICATES[name].index(flag))}
-    return {"fastmath": arith.FastMathFlagsAttr([arith.FastMathFlag(flag)])} if flag else {}
+    return {"fastmath": arith.FastMathFlagsAttr([FastMathFlag(flag)])} if flag else {}
 
 
 def create(name: str, operands: Sequence[SSAValue], result: Attribute, flag: str = "") -> Operation:

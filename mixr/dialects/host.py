@@ -78,7 +78,9 @@ class ConstantOp(CompactOp):
 
     def verify_(self) -> None:
         if len(self.data) != length_of(self.result.type) * dtype_of(self.result.type).bytes:
-            raise VerifyException(f"holds {len(self.data)} bytes, which is not a {self.result.type}")
+            raise VerifyException(
+                f"holds {len(self.data)} bytes, which is not a {self.result.type}"
+            )
 
 
 @irdl_op_definition
@@ -124,8 +126,9 @@ class LaunchOp(CompactOp):
 class FillOp(CompactOp):
     """A whole flat buffer of test data.
 
-    `pattern` is `fixed`, `list` (of `values`), `int` or `float`. The last two draw from [low, high) with the stream
-    that the latest `host.seed` started. `nibbles` fills each half byte as an element.
+    `pattern` is `fixed`, `list` (of `values`), `int` or `float`. The last two draw from
+    [low, high) with the stream that the latest `host.seed` started.
+    `nibbles` fills each half byte as an element.
     """
 
     name = "host.fill"

@@ -100,6 +100,7 @@ class StoreOp(CompactOp):
     value = operand_def()
     buffer = operand_def(MemRefType)
     at = prop_def(StringAttr)
+    combiner = opt_prop_def(StringAttr)
     guards = opt_prop_def(Texts)
 
 

@@ -52,7 +52,9 @@ def write(form: Form, buffer_value: Callable[[Any], SSAValue]) -> kernel.KernelO
             case Index():
                 return kernel.IndexOp.make([], result, **where(node.index, ()))
             case Within():
-                return kernel.WithinOp.make([], result, guards=where(None, node.guards)["guards"] or [])
+                return kernel.WithinOp.make(
+                    [], result, guards=where(None, node.guards)["guards"] or []
+                )
         assert isinstance(node, Reduce)
         over = [names[axis].name for axis in node.axes if axis in names]
         return kernel.ReduceOp.make(args, result, combiner=node.combiner, over=over)
@@ -69,7 +71,8 @@ def write(form: Form, buffer_value: Callable[[Any], SSAValue]) -> kernel.KernelO
                 values[node] = op.results[0]
         for store in stores:
             operands = [values[store.value], buffer_value(store.buffer)]
-            block.add_op(kernel.StoreOp.make(operands, **where(store.offset, store.guards)))
+            settings = where(store.offset, store.guards)
+            block.add_op(kernel.StoreOp.make(operands, combiner=store.combiner, **settings))
         block.add_op(kernel.YieldOp.make(values[node] for node in yielded))
         return Region(block)
 
@@ -116,8 +119,10 @@ def read(op: kernel.KernelOp) -> Form:
         for inner in region.block.ops:
             try:
                 if isinstance(inner, kernel.StoreOp):
-                    at = index.parse(inner["at"], names)
-                    stores.append(Store(nodes[inner.value], inner.buffer, at, _guards(inner, names)))
+                    at, when = index.parse(inner["at"], names), _guards(inner, names)
+                    stores.append(
+                        Store(nodes[inner.value], inner.buffer, at, when, inner["combiner"])
+                    )
                 elif not isinstance(inner, kernel.YieldOp):
                     nodes[inner.results[0]] = _node(inner, nodes, names)
                 elif label in form.OPERANDS:

@@ -91,7 +91,9 @@ class PickOp(PureOp):
     def verify_(self) -> None:
         count = sum(length_of(type) for type in self.operand_types)
         elements = self["elements"]
-        if len(elements) != length_of(self.result.type) or not all(0 <= e < count for e in elements):
+        if len(elements) != length_of(self.result.type) or not all(
+            0 <= e < count for e in elements
+        ):
             raise VerifyException(f"needs one of its {count} elements for each of the result's")
 
 

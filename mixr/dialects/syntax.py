@@ -135,7 +135,9 @@ def print_settings(printer: Printer, settings: Mapping[str, Attribute]) -> None:
         elif isinstance(value, IntegerAttr) and value.type == builtin.i64:
             printer.print_string(str(value.value.data))
         elif isinstance(value, FloatAttr) and value.type == builtin.f64:
-            printer.print_string(str(value).removesuffix(" : f64") if "0x" not in str(value) else str(value))
+            printer.print_string(
+                str(value).removesuffix(" : f64") if "0x" not in str(value) else str(value)
+            )
         else:
             printer.print_attribute(value)
 
@@ -216,7 +218,11 @@ class CompactOp(IRDLOperation):
 def parse_list(parser: Parser, parse_item: Callable[[], Any]) -> list[Any]:
     """Items between commas, with or without parentheses around them."""
     items = parser.parse_optional_comma_separated_list(parser.Delimiter.PAREN, parse_item)
-    return parser.parse_comma_separated_list(parser.Delimiter.NONE, parse_item) if items is None else items
+    return (
+        parser.parse_comma_separated_list(parser.Delimiter.NONE, parse_item)
+        if items is None
+        else items
+    )
 
 
 @cache

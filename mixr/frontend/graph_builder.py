@@ -22,7 +22,9 @@ class GraphBuilder:
     def __init__(self) -> None:
         self.block = Block()
 
-    def argument(self, shape: Sequence[int], dtype: DType, strides: Sequence[int] | None = None) -> SSAValue:
+    def argument(
+        self, shape: Sequence[int], dtype: DType, strides: Sequence[int] | None = None
+    ) -> SSAValue:
         return self.block.insert_arg(Shaped.of(shape, dtype, strides), len(self.block.args))
 
     def op(
@@ -35,7 +37,10 @@ class GraphBuilder:
     ) -> SSAValue:
         """`shape` and `dtype` supply what the op's rule leaves to its declared result."""
         like = shaped(operands[0]) if operands else None
-        hint = Shaped.of(like.shape if like and shape is None else shape or (), dtype or shaped(operands[0]).dtype)
+        hint = Shaped.of(
+            like.shape if like and shape is None else shape or (),
+            dtype or shaped(operands[0]).dtype,
+        )
         self.block.add_op(op := OPS[kind].make(operands, [hint], **settings))
         try:
             return Rewriter.replace_value_with_new_type(op.result, op.infer())
@@ -44,7 +49,9 @@ class GraphBuilder:
 
     def literal(self, values: Any, dtype: DType) -> SSAValue:
         array = np.atleast_1d(np.asarray(values)).astype(dtype.numpy)
-        dense = DenseIntOrFPElementsAttr(TensorType(type_of(dtype), array.shape), BytesAttr(array.tobytes()))
+        dense = DenseIntOrFPElementsAttr(
+            TensorType(type_of(dtype), array.shape), BytesAttr(array.tobytes())
+        )
         return self.op("literal", shape=array.shape, dtype=dtype, value=dense)
 
     def reshape(self, x: SSAValue, *shape: int) -> SSAValue:
@@ -64,8 +71,14 @@ class GraphBuilder:
         outputs = []
         for value in results:
             type = shaped(value)
-            outputs.append(value if type == Shaped.of(type.shape, type.dtype) else self.reshape(value, *type.shape))
+            outputs.append(
+                value
+                if type == Shaped.of(type.shape, type.dtype)
+                else self.reshape(value, *type.shape)
+            )
         self.block.add_op(ReturnOp(*outputs))
-        function = FuncOp(name, (self.block.arg_types, [v.type for v in outputs]), Region(self.block))
+        function = FuncOp(
+            name, (self.block.arg_types, [v.type for v in outputs]), Region(self.block)
+        )
         function.attributes |= {key: attribute(value) for key, value in attributes.items()}
         return ModuleOp([function])

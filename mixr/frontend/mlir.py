@@ -118,7 +118,9 @@ def _first_line(fault: Exception) -> str:
     return " ".join(str(fault).split("\n\n")[0].split())[:400]
 
 
-def parse(text: str, name: str = "<text>", first_line: int = 1, report: Report | None = None) -> ModuleOp:
+def parse(
+    text: str, name: str = "<text>", first_line: int = 1, report: Report | None = None
+) -> ModuleOp:
     """A checked module. `name` and `first_line` say where the text is from."""
     text = text.removeprefix("\ufeff").replace("\r\n", "\n")
     if not re.sub(r"//.*", "", text).strip():

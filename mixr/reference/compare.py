@@ -108,7 +108,9 @@ class Verdict:
         )
         if self.passed:
             return text
-        return f"{text}; at {list(d.worst)} it is {d.actual[d.worst]:g}, not {d.expected[d.worst]:g}"
+        return (
+            f"{text}; at {list(d.worst)} it is {d.actual[d.worst]:g}, not {d.expected[d.worst]:g}"
+        )
 
 
 def judge(actual: Array, expected: Array, tolerance: Tolerance) -> Verdict:

@@ -37,7 +37,10 @@ def convolution(op: mx.AnyConvolutionOp, x: Array, w: Array) -> Array:
 
     for tap in itertools.product(*(range(a.taps) for a in windows)):
         starts = [t * a.dilation for t, a in zip(tap, windows)]
-        touched = [slice(s, s + (n - 1) * a.stride + 1, a.stride) for s, n, a in zip(starts, dense, windows)]
+        touched = [
+            slice(s, s + (n - 1) * a.stride + 1, a.stride)
+            for s, n, a in zip(starts, dense, windows)
+        ]
         weights = w[(..., *tap)].reshape(groups, w.shape[0] // groups, w.shape[1])
         source = x if backwards else x[(..., *touched)]
         source = source.reshape(batch, groups, x.shape[1] // groups, int(np.prod(dense)))

@@ -61,7 +61,11 @@ class _Evaluation:
     def part(self, value: SSAValue, at: tuple[int, ...], known: dict[SSAValue, Array]) -> Array:
         """The value with each leading axis cut to the one position that `at` gives."""
         op, shape = value.owner, shaped(value).shape
-        if value in self.values or not isinstance(op, mx.TensorOp) or len(at) > _independent_axes(op):
+        if (
+            value in self.values
+            or not isinstance(op, mx.TensorOp)
+            or len(at) > _independent_axes(op)
+        ):
             cut = [slice(i, i + 1) if n > 1 else slice(None) for i, n in zip(at, shape)]
             return self.whole(value)[(*cut, ...)]
         if value not in known:
@@ -113,7 +117,9 @@ def _apply(op: mx.TensorOp, operands: list[Array]) -> Array:
         case mx.ResizeOp():
             result = resize(op, operands[0])
         case mx.SoftmaxOp():
-            weights = np.exp(operands[0] - operands[0].max(op.along, keepdims=True, initial=-np.inf))
+            weights = np.exp(
+                operands[0] - operands[0].max(op.along, keepdims=True, initial=-np.inf)
+            )
             result = weights / weights.sum(op.along, keepdims=True)
         case mx.ReduceMaxOp():
             lowest = -np.inf if dtype.is_float else dtype.limits[0]

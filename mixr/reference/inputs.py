@@ -69,13 +69,17 @@ def random_arguments(function: FuncOp, seed: int = 0) -> list[Array]:
         type = mx.shaped(argument)
         dtype = type.dtype
         if dtype.is_float:
-            values = generator.standard_normal(type.size, np.float64 if dtype.bits > 32 else np.float32)
+            values = generator.standard_normal(
+                type.size, np.float64 if dtype.bits > 32 else np.float32
+            )
             if argument in positive or dtype.limits[0] > 0:
                 values = np.abs(values) + 0.5
             flat = values.astype(dtype.numpy)
         else:
             low, high = (0, 2) if _is_mask(argument) else (-8 * (not dtype.is_unsigned), 8)
-            flat = narrow(generator.integers(1 if argument in positive else low, high, type.size), dtype)
+            flat = narrow(
+                generator.integers(1 if argument in positive else low, high, type.size), dtype
+            )
         arguments.append(view(flat, type))
     return arguments
 

@@ -16,7 +16,9 @@ def describe(shape: tuple[int, ...], dtype: object) -> str:
 
 
 def view(flat: Array, tensor: Tensor) -> Array:
-    return np.ndarray(tensor.shape, flat.dtype, flat, 0, [s * flat.itemsize for s in tensor.strides])
+    return np.ndarray(
+        tensor.shape, flat.dtype, flat, 0, [s * flat.itemsize for s in tensor.strides]
+    )
 
 
 def same_strides(strides: tuple[int, ...], tensor: Tensor) -> bool:
@@ -30,7 +32,10 @@ def to_flat(given: Any, tensor: Tensor) -> Array:
     except (TypeError, ValueError, RuntimeError) as fault:
         raise Error(f"argument {tensor.name} is not a host array: {fault}") from None
     if (array.shape, array.dtype) != (tensor.shape, tensor.dtype.numpy):
-        wanted, found = describe(tensor.shape, tensor.dtype.numpy), describe(array.shape, array.dtype)
+        wanted, found = (
+            describe(tensor.shape, tensor.dtype.numpy),
+            describe(array.shape, array.dtype),
+        )
         raise Error(f"argument {tensor.name} must be {wanted}, but is {found}")
     order = sorted(range(array.ndim), key=lambda axis: -tensor.strides[axis])
     dense = array.transpose(order)
@@ -42,7 +47,9 @@ def to_flat(given: Any, tensor: Tensor) -> Array:
     flat = np.zeros(tensor.size, array.dtype)
     view(flat, tensor)[...] = array
     steps = [(stride, n) for stride, n in sorted(zip(tensor.strides, tensor.shape)) if n > 1]
-    apart = all(stride > sum(s * (n - 1) for s, n in steps[:i]) for i, (stride, _) in enumerate(steps))
+    apart = all(
+        stride > sum(s * (n - 1) for s, n in steps[:i]) for i, (stride, _) in enumerate(steps)
+    )
     if not apart and not same_strides(strides, tensor):
         bits = f"uint{8 * array.itemsize}"
         if (view(flat.view(bits), tensor) != array.view(bits)).any():

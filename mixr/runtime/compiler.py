@@ -3,13 +3,13 @@
 import os
 from pathlib import Path
 
-from xdsl.dialects.builtin import ModuleOp, StringAttr
+from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp
 
 from mixr import targets
 from mixr.backends import codegen
 from mixr.dialects import functions
-from mixr.dialects.syntax import place_of, setting
+from mixr.dialects.syntax import place_of
 from mixr.errors import Error
 from mixr.frontend import mlir
 from mixr.runtime import cuda_driver
@@ -39,11 +39,15 @@ def resolve_target(name: str, place: str | None = None) -> targets.Target:
     if card is None:
         if name == "auto":
             return targets.host()
-        raise Error(f"the target 'cuda' needs an NVIDIA GPU, and none is here; use cpu or {', '.join(targets.GPUS)}")
+        raise Error(
+            f"the target 'cuda' needs an NVIDIA GPU, and none is here; use cpu or {', '.join(targets.GPUS)}"
+        )
     for gpu in targets.GPUS.values():
         if gpu.capability == card.capability:
             return gpu
-    raise Error(f"there is no back end for the {card.name}; name a target: cpu or {', '.join(targets.GPUS)}")
+    raise Error(
+        f"there is no back end for the {card.name}; name a target: cpu or {', '.join(targets.GPUS)}"
+    )
 
 
 def read_source(source: Source) -> ModuleOp:
@@ -61,7 +65,11 @@ def select(module: ModuleOp, name: str | None) -> FuncOp:
     entries = functions.entry_points(module)
     if len(entries) != 1:
         names = ", ".join(f"@{functions.name_of(f)}" for f in entries[:8])
-        message = f"name one of this module's functions: {names}" if entries else "this module has no function"
+        message = (
+            f"name one of this module's functions: {names}"
+            if entries
+            else "this module has no function"
+        )
         raise Error(message, place_of(module))
     return entries[0]
 

@@ -62,7 +62,12 @@ class CpuDevice(Device):
 
     def _bind(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> list[Callable[[], None]]:
         workspace = [aligned_bytes(self.plan.workspace_bytes)]
-        memory = {"argument": inputs, "result": outputs, "constant": self.constants, "workspace": workspace}
+        memory = {
+            "argument": inputs,
+            "result": outputs,
+            "constant": self.constants,
+            "workspace": workspace,
+        }
         threads = thread_count()
 
         def bound(launch: Launch, entry: Any) -> Callable[[], None]:
@@ -95,7 +100,12 @@ def _share_out(entry: Any, buffers: Any, launch: Launch, threads: int) -> None:
 
     def run(part: int) -> None:
         scratch = aligned_bytes(launch.scratch_bytes)
-        entry(buffers, scratch.ctypes.data, launch.blocks * part // parts, launch.blocks * (part + 1) // parts)
+        entry(
+            buffers,
+            scratch.ctypes.data,
+            launch.blocks * part // parts,
+            launch.blocks * (part + 1) // parts,
+        )
 
     others = [_pool(threads - 1, os.getpid()).submit(run, part) for part in range(1, parts)]
     try:

@@ -42,11 +42,18 @@ class CudaDevice(Device):
             self.constants = [_allocate(self._owned, len(data)) for data in plan.constants]
             with _own_stream() as stream:
                 for address, data in zip(self.constants, plan.constants):
-                    call("cuMemcpyHtoDAsync_v2", c_uint64(address), data, c_size_t(len(data)), stream)
+                    call(
+                        "cuMemcpyHtoDAsync_v2", c_uint64(address), data, c_size_t(len(data)), stream
+                    )
                 call("cuStreamSynchronize", stream)
 
     def _memory(self, inputs: Sequence[int], outputs: Sequence[int], workspace: int) -> Memory:
-        return {"argument": inputs, "result": outputs, "constant": self.constants, "workspace": [workspace]}
+        return {
+            "argument": inputs,
+            "result": outputs,
+            "constant": self.constants,
+            "workspace": [workspace],
+        }
 
     def _start(self, number: int, memory: Memory, stream: c_void_p) -> None:
         launch, values = self.plan.launches[number], []
@@ -75,18 +82,31 @@ class CudaDevice(Device):
                 self._start(number, memory, c_void_p(stream))
 
     @contextmanager
-    def _staged(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> Iterator[tuple[Memory, c_void_p]]:
+    def _staged(
+        self, inputs: Sequence[Array], outputs: Sequence[Array]
+    ) -> Iterator[tuple[Memory, c_void_p]]:
         """Host buffers on the card, with the outputs copied back at the end."""
         with self.card.current(), ExitStack() as stack, _own_stream() as stream:
             addresses = [_allocate(stack, array.nbytes) for array in (*inputs, *outputs)]
             for address, array in zip(addresses, (*inputs, *outputs)):
                 source = c_void_p(array.ctypes.data)
-                call("cuMemcpyHtoDAsync_v2", c_uint64(address), source, c_size_t(array.nbytes), stream)
+                call(
+                    "cuMemcpyHtoDAsync_v2",
+                    c_uint64(address),
+                    source,
+                    c_size_t(array.nbytes),
+                    stream,
+                )
             results = addresses[len(inputs) :]
-            yield self._memory(addresses, results, _allocate(stack, self.plan.workspace_bytes)), stream
+            yield (
+                self._memory(addresses, results, _allocate(stack, self.plan.workspace_bytes)),
+                stream,
+            )
             for address, array in zip(results, outputs):
                 into = c_void_p(array.ctypes.data)
-                call("cuMemcpyDtoHAsync_v2", into, c_uint64(address), c_size_t(array.nbytes), stream)
+                call(
+                    "cuMemcpyDtoHAsync_v2", into, c_uint64(address), c_size_t(array.nbytes), stream
+                )
             call("cuStreamSynchronize", stream)
 
     def run(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
@@ -96,7 +116,10 @@ class CudaDevice(Device):
 
     def time(self, inputs: Sequence[Array], outputs: Sequence[Array], repeats: int) -> list[float]:
         with self._staged(inputs, outputs) as (memory, stream):
-            return [self._time(number, memory, stream, repeats) for number in range(len(self.plan.launches))]
+            return [
+                self._time(number, memory, stream, repeats)
+                for number in range(len(self.plan.launches))
+            ]
 
     def _time(self, number: int, memory: Memory, stream: c_void_p, repeats: int) -> float:
         """From a graph of several launches, so that the host's share is left out."""

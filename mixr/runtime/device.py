@@ -15,7 +15,9 @@ class Device:
         raise NotImplementedError
 
     def launch(self, inputs: Sequence[Any], outputs: Sequence[Any], stream: int) -> None:
-        raise Error(f"launch takes device tensors, but this program runs on {self.name}: call it instead")
+        raise Error(
+            f"launch takes device tensors, but this program runs on {self.name}: call it instead"
+        )
 
     def time(self, inputs: Sequence[Array], outputs: Sequence[Array], repeats: int) -> list[float]:
         """The median seconds of each launch."""

@@ -14,8 +14,20 @@ from mixr.runtime.plan import Tensor
 
 ALIGNMENT = 16
 DLPACK_CUDA = (2, 13)  # Device memory and managed memory.
-DLPACK_NAMES = {0: "int{}", 1: "uint{}", 2: "float{}", 4: "bfloat{}", 6: "bool", 10: "float8_e4m3fn"}
-DLPACK_NAMES |= {11: "float8_e4m3fnuz", 12: "float8_e5m2", 13: "float8_e5m2fnuz", 14: "float8_e8m0fnu"}
+DLPACK_NAMES = {
+    0: "int{}",
+    1: "uint{}",
+    2: "float{}",
+    4: "bfloat{}",
+    6: "bool",
+    10: "float8_e4m3fn",
+}
+DLPACK_NAMES |= {
+    11: "float8_e4m3fnuz",
+    12: "float8_e5m2",
+    13: "float8_e5m2fnuz",
+    14: "float8_e8m0fnu",
+}
 
 
 class _DLTensor(ctypes.Structure):
@@ -49,7 +61,9 @@ def _find(given: Any) -> _Found | None:
         t = _DLTensor.from_address(_capsule_pointer(capsule, b"dltensor"))
         dtype = DLPACK_NAMES.get(t.code, f"DLPack type {t.code}").format(t.bits)
         strides = tuple(t.strides[: t.ndim]) if t.strides else None
-        return _Found((t.data or 0) + t.byte_offset, dtype, tuple(t.shape[: t.ndim]), strides, t.device)
+        return _Found(
+            (t.data or 0) + t.byte_offset, dtype, tuple(t.shape[: t.ndim]), strides, t.device
+        )
     if (interface := getattr(given, "__cuda_array_interface__", None)) is None:
         return None
     dtype, steps = np.dtype(interface["typestr"]), interface.get("strides")
@@ -68,15 +82,22 @@ def address_of(given: Any, tensor: Tensor, device: int, written: bool) -> int:
     if found is None:
         raise Error(f"{role} must be a tensor in GPU memory, but is a host {type(given).__name__}")
     # The array interface has no names for ml_dtypes's types, and gives only their size.
-    names = {tensor.dtype.numpy.name, *[f"void{8 * tensor.dtype.bytes}"] * (tensor.dtype.numpy.kind == "V")}
+    names = {
+        tensor.dtype.numpy.name,
+        *[f"void{8 * tensor.dtype.bytes}"] * (tensor.dtype.numpy.kind == "V"),
+    }
     if found.shape != tensor.shape or found.dtype not in names:
         wanted = describe(tensor.shape, tensor.dtype.numpy)
         raise Error(f"{role} must be {wanted}, but is {describe(found.shape, found.dtype)}")
     strides = found.strides or packed_strides(found.shape)
     if tensor.size and not same_strides(strides, tensor):
-        raise Error(f"{role} must have strides {tensor.strides}, but has {tuple(map(int, strides))}")
+        raise Error(
+            f"{role} must have strides {tensor.strides}, but has {tuple(map(int, strides))}"
+        )
     if found.address % ALIGNMENT:
-        raise Error(f"{role} must be aligned to {ALIGNMENT} bytes, but starts at {found.address:#x}")
+        raise Error(
+            f"{role} must be aligned to {ALIGNMENT} bytes, but starts at {found.address:#x}"
+        )
     if found.device not in (None, device):
         raise Error(f"{role} is on GPU {found.device}, but the program is loaded on GPU {device}")
     if written and found.read_only:

@@ -81,10 +81,16 @@ class Plan:
 def read_plan(function: FuncOp) -> tuple[Plan, list[FuncOp]]:
     """The plan of a scheduled function, and the simt function of each launch."""
     *body, last = function.body.ops
-    returned = [v.owner.buffer if isinstance(v.owner, host.ResultOp) else None for v in last.operands]
+    returned = [
+        v.owner.buffer if isinstance(v.owner, host.ResultOp) else None for v in last.operands
+    ]
     if None in returned or len(set(returned)) < len(returned):
         raise Error("each result must be the host.result of a buffer of its own", place_of(last))
-    nests = {op.sym_name.data: op for op in functions.top_module(function).walk() if isinstance(op, FuncOp)}
+    nests = {
+        op.sym_name.data: op
+        for op in functions.top_module(function).walk()
+        if isinstance(op, FuncOp)
+    }
     known: dict[SSAValue, Buffer | TensorMap] = {}
     constants: list[bytes] = []
     launches: list[Launch] = []
@@ -92,10 +98,18 @@ def read_plan(function: FuncOp) -> tuple[Plan, list[FuncOp]]:
     for op in body:
         if isinstance(op, host.LaunchOp):
             nest = nests.get(op["kernel"])
-            if not nest or simt.THREADS not in nest.attributes or op.operand_types != nest.function_type.inputs.data:
-                raise Error(f"there is no kernel @{op['kernel']} that takes these arguments", place_of(op))
+            if (
+                not nest
+                or simt.THREADS not in nest.attributes
+                or op.operand_types != nest.function_type.inputs.data
+            ):
+                raise Error(
+                    f"there is no kernel @{op['kernel']} that takes these arguments", place_of(op)
+                )
             sizes = setting(nest, simt.THREADS), setting(nest, simt.SCRATCH_BYTES)
-            launches.append(Launch(op["kernel"], op["blocks"], *sizes, tuple(known[v] for v in op.arguments)))
+            launches.append(
+                Launch(op["kernel"], op["blocks"], *sizes, tuple(known[v] for v in op.arguments))
+            )
         elif isinstance(op, host.TensorMapOp):
             buffer = known[op.buffer]
             assert isinstance(buffer, Buffer)
@@ -103,7 +117,9 @@ def read_plan(function: FuncOp) -> tuple[Plan, list[FuncOp]]:
         elif isinstance(op, host.BufferOp | host.ConstantOp | host.AllocOp):
             contents = dtype_of(op.result.type), length_of(op.result.type)
             if isinstance(op, host.BufferOp) and op.argument in function.args:
-                known[op.result] = Buffer("argument", function.args.index(op.argument), 0, *contents)
+                known[op.result] = Buffer(
+                    "argument", function.args.index(op.argument), 0, *contents
+                )
             elif isinstance(op, host.ConstantOp):
                 known[op.result] = Buffer("constant", len(constants), 0, *contents)
                 constants.append(op.data.tobytes())
@@ -118,10 +134,18 @@ def read_plan(function: FuncOp) -> tuple[Plan, list[FuncOp]]:
     if len(set(names)) < len(names) or None in names:
         names = [f"arg{i}" for i in range(len(names))]
     plan = Plan(
-        tuple(Tensor.of(str(name), type) for name, type in zip(names, functions.argument_types(function))),
-        tuple(Tensor.of(f"output{i}", type) for i, type in enumerate(functions.result_types(function))),
+        tuple(
+            Tensor.of(str(name), type)
+            for name, type in zip(names, functions.argument_types(function))
+        ),
+        tuple(
+            Tensor.of(f"output{i}", type) for i, type in enumerate(functions.result_types(function))
+        ),
         tuple(constants),
-        max((b.end for b in known.values() if isinstance(b, Buffer) and b.space == "workspace"), default=0),
+        max(
+            (b.end for b in known.values() if isinstance(b, Buffer) and b.space == "workspace"),
+            default=0,
+        ),
         tuple(launches),
     )
     return plan, [nests[launch.kernel] for launch in launches]

@@ -23,7 +23,12 @@ class SimulatedDevice(Device):
         constants = [np.frombuffer(data, np.uint8) for data in self.plan.constants]
         # All ones is a NaN, so a read of what nothing wrote shows in the result.
         workspace = [np.full(self.plan.workspace_bytes, 255, np.uint8)]
-        memory = {"argument": inputs, "result": outputs, "constant": constants, "workspace": workspace}
+        memory = {
+            "argument": inputs,
+            "result": outputs,
+            "constant": constants,
+            "workspace": workspace,
+        }
 
         def bind(given: Buffer | TensorMap) -> Array | simulator.Tensor:
             buffer = given.buffer if isinstance(given, TensorMap) else given

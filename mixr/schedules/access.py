@@ -85,7 +85,9 @@ class Memory:
         kept = np.flatnonzero(alive) if drop_dead else np.arange(len(keys))
         if not len(kept):
             return None
-        keys, first, positions = np.unique(keys[kept], axis=0, return_index=True, return_inverse=True)
+        keys, first, positions = np.unique(
+            keys[kept], axis=0, return_index=True, return_inverse=True
+        )
         elements = kept[first]
 
         def fits(run: int) -> bool:

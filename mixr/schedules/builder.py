@@ -142,6 +142,17 @@ class Value:
             value = reduce(lambda x, y: self.b.apply(combiner, x, y), odd, value)
         return value
 
+    def fold_runs(self, combiner: str, position: Expr, run: int) -> tuple[Value, dict[Var, Expr]]:
+        """Combine the elements whose positions are in one aligned run. `take` can undo the shape."""
+        value, undo = self.over(self.b.axes_of(position)), {}
+        for axis in value.axes:
+            if 0 < (stride := position.stride(axis) or 0) < run:
+                low = Element("run", min(axis.extent, run // stride))
+                high = Element(f"{axis.name}s", axis.extent // low.extent)
+                value = value.take({axis: high.expr * low.extent + low.expr}).fold(combiner, [low])
+                undo[high] = axis.expr // low.extent
+        return value, undo
+
 
 @dataclass
 class Cell:
@@ -171,7 +182,12 @@ class Builder:
         self.emit(op_type.make(map(self.operand, operands), **settings))
 
     def result(
-        self, op_type: type[simt.CompactOp], dtype: DType, axes: Axes, *operands: Any, **settings: Any
+        self,
+        op_type: type[simt.CompactOp],
+        dtype: DType,
+        axes: Axes,
+        *operands: Any,
+        **settings: Any,
     ) -> Value:
         types = [value_type(dtype, volume(axes))]
         op = self.emit(op_type.make(map(self.operand, operands), types, **settings))
@@ -221,7 +237,9 @@ class Builder:
         offset = -(-self.scratch_bytes // alignment) * alignment
         self.scratch_bytes = offset + count * dtype.bytes
         types = [buffer_type(dtype, count)]
-        return self._hoisted(("scratch", offset), lambda: simt.ScratchOp.make([], types, offset=offset))
+        return self._hoisted(
+            ("scratch", offset), lambda: simt.ScratchOp.make([], types, offset=offset)
+        )
 
     def apply(
         self, name: str, *operands: Value | float, dtype: DType | None = None, flag: str = ""
@@ -256,7 +274,9 @@ class Builder:
     def axes_of(self, expr: Expr) -> Axes:
         """The element axes along which an expression can vary."""
         return arranged(
-            axis for var in expr.vars for axis in (self._bound[var].axes if var in self._bound else [var])
+            axis
+            for var in expr.vars
+            for axis in (self._bound[var].axes if var in self._bound else [var])
         )
 
     def index(self, expr: Expr, dtype: DType | None = None) -> Value:
@@ -274,7 +294,9 @@ class Builder:
         if axes := arranged(fixed.vars):
             values = tuple(fixed.evaluate(grid(axes)).tolist())
             types = [value_type(dtype, len(values))]
-            ssa = self._hoisted((dtype, values), lambda: simt.IntegersOp.make([], types, values=values))
+            ssa = self._hoisted(
+                (dtype, values), lambda: simt.IntegersOp.make([], types, values=values)
+            )
             parts.append(Value(self, ssa, axes))
         elif fixed.constant or not parts:
             parts.append(self.constant(dtype, fixed.constant))

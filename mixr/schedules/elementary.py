@@ -16,7 +16,10 @@ from mixr.schedules.builder import Value
 
 LOG2_E = math.log2(math.e)
 # log(2) in two parts. The first has so few bits that its product with an exponent is exact.
-LN2 = {f32: (0.693359375, -2.121944400546905827679e-4), f64: (0.6931471803691238, 1.9082149292705877e-10)}
+LN2 = {
+    f32: (0.693359375, -2.121944400546905827679e-4),
+    f64: (0.6931471803691238, 1.9082149292705877e-10),
+}
 FRACTION_BITS = {f32: 23, f64: 52}
 
 
@@ -32,7 +35,11 @@ def _fit(function: Callable[[float], float], low: float, high: float, degree: in
     """A near-minimax polynomial on [low, high], in powers of the distance from the middle."""
     middle, radius = (low + high) / 2, (high - low) / 2
     nodes = np.polynomial.chebyshev.chebpts1(8 * degree)
-    series = np.polynomial.chebyshev.chebfit(nodes, [function(middle + radius * t) for t in nodes], degree)
+    values, series = np.array([function(middle + radius * t) for t in nodes]), np.zeros(degree + 1)
+    for _ in range(2):  # The second fit is of what the first one's rounding left over.
+        series += np.polynomial.chebyshev.chebfit(
+            nodes, values - np.polynomial.chebyshev.chebval(nodes, series), degree
+        )
     return [float(c) / radius**i for i, c in enumerate(np.polynomial.chebyshev.cheb2poly(series))]
 
 
@@ -93,7 +100,9 @@ def _tanh_over_x(degree: int) -> list[float]:
 
 def tanh(x: Value, hardware: bool = False) -> Value:
     size, flag = _magnitude(x), APPROXIMATE if hardware else ""
-    small = size * _horner(x.fma(x, -0.18), _tanh_over_x(3 if hardware else 5 if x.dtype is f32 else 11))
+    small = size * _horner(
+        x.fma(x, -0.18), _tanh_over_x(3 if hardware else 5 if x.dtype is f32 else 11)
+    )
     large = 1 - x.b.apply("arith.divf", 2, exp(size + size, hardware) + 1, flag=flag)
     return _with_sign_of((size < 0.6).choose(small, large), x)
 
@@ -113,7 +122,9 @@ def _log2_erfc_over_x() -> list[float]:
     """Least squares, weighted by how much an error at each point moves erf. Lowest power first."""
     xs = np.linspace(0.002, 4, 2000)
     erfc = np.array([math.erfc(x) for x in xs])
-    return np.polynomial.polynomial.polyfit(xs, np.log2(erfc) / xs, 5, w=erfc * xs / (1 - erfc)).tolist()
+    return np.polynomial.polynomial.polyfit(
+        xs, np.log2(erfc) / xs, 5, w=erfc * xs / (1 - erfc)
+    ).tolist()
 
 
 def erf(x: Value, hardware: bool = False) -> Value:

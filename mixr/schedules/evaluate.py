@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from xdsl.ir import Operation
@@ -13,6 +13,9 @@ from mixr.algebra.index import Bound, Expr, Guards, Var, guards, spread, volume
 from mixr.algebra.scalar import Apply, Constant, Index, Load, Scalar, Within
 from mixr.schedules.access import Memory
 from mixr.schedules.builder import Builder, Value
+
+Combine = Callable[[Store, Value], tuple[Value, Bound]]
+"""For a store with a combiner: each run's combined value, and which element of a run stores it."""
 
 
 @dataclass(frozen=True)
@@ -40,7 +43,9 @@ class Evaluator:
     def __init__(self, b: Builder, vector_bytes: int | None = None):
         self.b, self.memory = b, Memory(b, vector_bytes)
 
-    def value(self, root: Scalar, point: Point, given: Mapping[Scalar, Value] | None = None) -> Value:
+    def value(
+        self, root: Scalar, point: Point, given: Mapping[Scalar, Value] | None = None
+    ) -> Value:
         """`given` has the nodes that the schedule computes itself. Overhanging loads give zero."""
         values = dict(given or {})
         for node in scalar.walk([root], stop=values.__contains__):
@@ -53,16 +58,30 @@ class Evaluator:
         value, bare = self.value(root, point), root
         while isinstance(bare, Apply) and bare.op in ("arith.extf", "arith.extsi", "arith.truncf"):
             bare = bare.args[0]
-        zeroed = point.guards_for(bare) if isinstance(bare, Load) and bare.type.limits[0] <= 0 else ()
+        zeroed = (
+            point.guards_for(bare) if isinstance(bare, Load) and bare.type.limits[0] <= 0 else ()
+        )
         missing = tuple(guard for guard in needed if guard not in zeroed)
         return self.b.holds(missing).choose(value, 0) if missing else value
 
-    def store(self, stores: Iterable[Store], point: Point, given: Mapping[Scalar, Value]) -> None:
+    def store(
+        self,
+        stores: Iterable[Store],
+        point: Point,
+        given: Mapping[Scalar, Value],
+        combine: Combine | None = None,
+    ) -> None:
         for store in stores:
             when = guards([*guards(store.guards, point.at), *point.inside])
-            if not any(guard.never for guard in when):
-                value, buffer = self.value(store.value, point, given), self.b.argument(store.buffer)
-                self.memory.store(value, buffer, store.offset.substitute(point.at), when)
+            if any(guard.never for guard in when):
+                continue
+            value = self.value(store.value, point, given)
+            if store.combiner:
+                assert combine
+                value, first = combine(store, value)
+                when = guards([*when, first])
+            buffer = self.b.argument(store.buffer)
+            self.memory.store(value, buffer, store.offset.substitute(point.at), when)
 
     def _node(self, node: Scalar, args: list[Value], point: Point) -> Value:
         b = self.b

@@ -30,10 +30,19 @@ class _Format:
         info = ml_dtypes.finfo(dtype.numpy)
         with np.errstate(all="ignore"):
             values = np.array([float(info.max), math.inf, math.nan], np.float32).astype(dtype.numpy)
-        codes = values.view(f"uint{8 * dtype.bytes}").tolist()
+        largest, overflow, nan_code = values.view(f"uint{8 * dtype.bytes}").tolist()
         _, infinity, nan = values.astype(np.float32).tolist()
         sign = 1 << dtype.bits - 1 if dtype.limits[0] < 0 else 0
-        return _Format(info.nmant, 1 - info.minexp, sign, *codes, math.isinf(infinity), math.isnan(nan))
+        return _Format(
+            info.nmant,
+            1 - info.minexp,
+            sign,
+            largest,
+            overflow,
+            nan_code,
+            math.isinf(infinity),
+            math.isnan(nan),
+        )
 
     @property
     def nan_is_negative_zero(self) -> bool:
@@ -63,7 +72,8 @@ def narrow(x: Value, dtype: DType) -> Value:
     dropped, is_number = 23 - form.fraction, x.equals(x)
     size = x.bits_as(i32) & 0x7FFFFFFF
     if not form.sign:
-        code = (x > 0).choose(((size + (1 << 22) - (size < 1 << 23).to(i32)) >> 23), form.nan)
+        code = (size >= 3 << 21).choose((size + (1 << 22) >> 23).at_most(form.nan), 0)
+        code = (x > 0).choose(code, form.nan)
         return code.to(integer(8)).bits_as(dtype)
     code = (size + (size >> dropped & 1) + (1 << dropped - 1) - 1) >> dropped
     if form.bias != 127:

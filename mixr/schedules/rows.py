@@ -25,9 +25,7 @@ class Sweep:
     lane: Expr = ZERO
 
     @contextmanager
-    def over(
-        self, b: Builder, length: int, state: Sequence[Cell] = ()
-    ) -> Iterator[Expr]:
+    def over(self, b: Builder, length: int, state: Sequence[Cell] = ()) -> Iterator[Expr]:
         """Gives the positions of one trip."""
         run, unroll = self.axes(length)
         span = self.lanes * run.extent

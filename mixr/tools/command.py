@@ -35,7 +35,9 @@ class Flags(argparse.ArgumentParser):
     def switch(self, names: str, help: str, **options: Any) -> None:
         self.switches.update(names.split())
         spellings = (f"--{name}" for name in names.split())
-        self.add_argument(*spellings, help=help, nargs="?", type=_truth, default=False, metavar="=BOOL", **options)
+        self.add_argument(
+            *spellings, help=help, nargs="?", type=_truth, default=False, metavar="=BOOL", **options
+        )
 
     def ignored(self, switches: str = "", values: str = "") -> None:
         """Flags of rocMLIR's that have no meaning here."""
@@ -45,8 +47,16 @@ class Flags(argparse.ArgumentParser):
             self.value(values, "accepted and ignored", dest="ignored", metavar="_")
 
     def files(self, default_input: str | None = "-") -> None:
-        self.add_argument("input", nargs="?", default=default_input, help="a file, or - for standard input")
-        self.value("o", "output file (default: standard output)", dest="output", default="-", metavar="FILE")
+        self.add_argument(
+            "input", nargs="?", default=default_input, help="a file, or - for standard input"
+        )
+        self.value(
+            "o",
+            "output file (default: standard output)",
+            dest="output",
+            default="-",
+            metavar="FILE",
+        )
 
     def parse(self, arguments: Sequence[str]) -> argparse.Namespace:
         spelled, tokens = [], iter(arguments)

@@ -16,8 +16,12 @@ from mixr.transforms.harness import set_arch
 
 CANONICAL, FUSED, SCHEDULED = 1, 2, 3
 GRAPH_STAGES = {"migraphx": CANONICAL, "migraphx-linalg": CANONICAL, "highlevel": FUSED}
-KERNEL_STAGES = GRAPH_STAGES | dict.fromkeys(["gpu", "rocdl", "binary", "applicability", "full"], SCHEDULED)
-HOST_STAGES = GRAPH_STAGES | {"partition": CANONICAL} | dict.fromkeys(["mhal", "runner", "full"], FUSED)
+KERNEL_STAGES = GRAPH_STAGES | dict.fromkeys(
+    ["gpu", "rocdl", "binary", "applicability", "full"], SCHEDULED
+)
+HOST_STAGES = (
+    GRAPH_STAGES | {"partition": CANONICAL} | dict.fromkeys(["mhal", "runner", "full"], FUSED)
+)
 
 
 def _flags() -> Flags:
@@ -27,9 +31,18 @@ def _flags() -> Flags:
     flags.value("host-pipeline", f"any of {', '.join(HOST_STAGES)}", default="", metavar="LIST")
     flags.switch("c", "the kernel pipeline full and the host pipeline runner", dest="everything")
     flags.value("arch target", "the target; it wins over a function's own arch", dest="arch")
-    flags.value("targets", "targets to pick from: a function's own if listed, else the first", metavar="LIST")
+    flags.value(
+        "targets",
+        "targets to pick from: a function's own if listed, else the first",
+        metavar="LIST",
+    )
     flags.switch("verify-passes", "check the module after each pass")
-    flags.value("mlir-print-ir-after", "print the module to stderr after these passes", default="", metavar="LIST")
+    flags.value(
+        "mlir-print-ir-after",
+        "print the module to stderr after these passes",
+        default="",
+        metavar="LIST",
+    )
     flags.switch("mlir-print-ir-after-all", "print the module to stderr after each pass")
     flags.switch("mlir-print-op-generic", "print ops in generic form", dest="generic")
     flags.ignored(switches="mlir-print-local-scope mlir-disable-threading", values="debug-only")
@@ -62,7 +75,10 @@ def _settle_targets(module: ModuleOp, offered: list[str], resolve: bool) -> None
 @command("mixr-driver")
 def main(arguments: list[str]) -> int:
     given = _flags().parse(arguments)
-    levels = _level(given.kernel_pipeline, KERNEL_STAGES, "kernel"), _level(given.host_pipeline, HOST_STAGES, "host")
+    levels = (
+        _level(given.kernel_pipeline, KERNEL_STAGES, "kernel"),
+        _level(given.host_pipeline, HOST_STAGES, "host"),
+    )
     level = SCHEDULED if given.everything else max(levels)
     module = mlir.read(given.input)
 

@@ -25,30 +25,66 @@ def _seed(text: str) -> str:
 def _flags() -> Flags:
     flags = Flags("mixr-gen", "Add a test harness to a module. With no input, generate a problem.")
     flags.files(default_input=None)
-    flags.value("fut func-under-test", "the function to run (default: each that nothing calls)", dest="fut")
+    flags.value(
+        "fut func-under-test", "the function to run (default: each that nothing calls)", dest="fut"
+    )
     flags.value("arch target", "the target; it wins over the function's own arch", dest="arch")
     flags.switch("clone-harness", "add a wrapper, and keep the function as its reference")
-    flags.switch("ph host-harness", "add @main, which fills buffers and runs the function", dest="harness")
-    flags.value("verifier", "check against the float64 reference", choices=["clone", "mlir", "cpu", "cpp", "gpu"])
-    flags.switch("pv pv_with_mlir pv_with_cpp pv_with_gpu", "the same as --verifier clone", dest="verify")
+    flags.switch(
+        "ph host-harness", "add @main, which fills buffers and runs the function", dest="harness"
+    )
+    flags.value(
+        "verifier",
+        "check against the float64 reference",
+        choices=["clone", "mlir", "cpu", "cpp", "gpu"],
+    )
+    flags.switch(
+        "pv pv_with_mlir pv_with_cpp pv_with_gpu", "the same as --verifier clone", dest="verify"
+    )
     flags.switch("print-results pr", "print each result's buffer", dest="print_results")
     flags.switch("print-inputs pi", "print each argument's buffer", dest="print_inputs")
-    flags.switch("print-validation-results pvr", "print the reference's results", dest="print_reference")
+    flags.switch(
+        "print-validation-results pvr", "print the reference's results", dest="print_reference"
+    )
     reports = ["always", "failure", "summary", "off"]
-    flags.value("print-verify-results", "when to print error statistics", choices=reports, default="summary")
+    flags.value(
+        "print-verify-results", "when to print error statistics", choices=reports, default="summary"
+    )
     flags.value("rand", "fixed, none, or a seed; 0 takes the clock", type=_seed, default="fixed")
     flags.value("rand_type", "draw integers or floats", choices=["int", "float"], default="int")
-    for name, default in ("rand_min", 0), ("rand_max", 1), ("rand_min_int", -5), ("rand_max_int", 5):
-        flags.value(name, f"an end of the range drawn from (default {default})", type=int, default=default)
-    flags.value("rand_type_int_for_inputs", "arguments that draw integers", type=integers, default=[], metavar="LIST")
+    for name, default in (
+        ("rand_min", 0),
+        ("rand_max", 1),
+        ("rand_min_int", -5),
+        ("rand_max_int", 5),
+    ):
+        flags.value(
+            name, f"an end of the range drawn from (default {default})", type=int, default=default
+        )
+    flags.value(
+        "rand_type_int_for_inputs",
+        "arguments that draw integers",
+        type=integers,
+        default=[],
+        metavar="LIST",
+    )
     flags.value("RMS_threshold", "bound on the RMS error over the peak", type=float, dest="rms")
     flags.value("absDiff_threshold atol", "bound on the largest error", type=float, dest="absolute")
-    flags.value("relDiff_threshold rtol", "bound on the largest relative error", type=float, dest="relative")
-    flags.value("comparator", "allclose asks |error| <= atol + rtol |expected|", choices=["legacy", "allclose"])
+    flags.value(
+        "relDiff_threshold rtol", "bound on the largest relative error", type=float, dest="relative"
+    )
+    flags.value(
+        "comparator",
+        "allclose asks |error| <= atol + rtol |expected|",
+        choices=["legacy", "allclose"],
+    )
     flags.switch("emit-tuning-key", "print the problem's key and stop")
     flags.value("perf_config", "kept on the first dot or convolution; it changes nothing")
     flags.value("num_cu", "compute units, for the tuning key", type=int)
-    flags.ignored(switches="mlir-print-local-scope apply-bufferization-pipeline", values="num_chiplets rand_side")
+    flags.ignored(
+        switches="mlir-print-local-scope apply-bufferization-pipeline",
+        values="num_chiplets rand_side",
+    )
     problems.add_flags(flags)
     return flags
 
@@ -78,7 +114,9 @@ def main(arguments: list[str]) -> int:
     if given.clone_harness:
         names = [functions.name_of(function) for function in tested]
         for function in tested:
-            harness.add_wrapper(module, function, given.arch or functions.arch_of(function) or "auto")
+            harness.add_wrapper(
+                module, function, given.arch or functions.arch_of(function) or "auto"
+            )
         tested = [functions.find(module, f"{name}_wrapper") for name in names]
     checked = given.verifier or given.verify
     if checked or given.harness:
@@ -91,7 +129,9 @@ def main(arguments: list[str]) -> int:
 
     if checked or given.harness:
         ranges = (given.rand_min, given.rand_max), (given.rand_min_int, given.rand_max_int)
-        fill = harness.Fill(given.rand, given.rand_type == "float", *ranges, given.rand_type_int_for_inputs)
+        fill = harness.Fill(
+            given.rand, given.rand_type == "float", *ranges, given.rand_type_int_for_inputs
+        )
         bounds = given.rms, given.absolute, given.relative
         check = harness.Check(*bounds, given.print_verify_results, given.comparator == "allclose")
         printing = harness.Printing(given.print_inputs, given.print_results, given.print_reference)

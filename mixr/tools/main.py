@@ -35,7 +35,9 @@ def _run(program: Program, function: FuncOp, inputs: list[Array], given: Namespa
     for name, array in outputs.items():
         with np.errstate(all="ignore"):
             first = array.flat[:8].astype(np.float64).tolist()
-        entries.append({"name": name, "dtype": array.dtype.name, "shape": array.shape, "first": first})
+        entries.append(
+            {"name": name, "dtype": array.dtype.name, "shape": array.shape, "first": first}
+        )
         listed = ", ".join(f"{value:g}" for value in first) + ", ..." * (array.size > len(first))
         lines.append(f"{name}: {arrays.describe(array.shape, array.dtype)}: [{listed}]")
     return {"outputs": entries}, lines
@@ -56,7 +58,10 @@ def _verify(program: Program, function: FuncOp, inputs: list[Array], given: Name
 def _perf(program: Program, function: FuncOp, inputs: list[Array], given: Namespace) -> Report:
     """Time each kernel of a function."""
     plan = program._plan
-    flat, outputs = list(map(arrays.to_flat, inputs, plan.arguments)), list(map(arrays.new_result, plan.results))
+    flat, outputs = (
+        list(map(arrays.to_flat, inputs, plan.arguments)),
+        list(map(arrays.new_result, plan.results)),
+    )
     times = [1e6 * seconds for seconds in program._device.time(flat, outputs, given.repeats)]
     total, pairs = sum(times), list(zip(program.kernels, times))
     lines = [f"{time:10.1f} us {time / total:5.0%}  {kernel.name}" for kernel, time in pairs]
@@ -74,16 +79,25 @@ ACTIONS: dict[str, Callable[[Program, FuncOp, list[Array], Namespace], Report]] 
 def _flags(action: str) -> Flags:
     flags = Flags(f"mixr {action}", ACTIONS[action].__doc__ or "")
     flags.add_argument("file", help="an .mlir file, or - for standard input")
-    flags.value("target arch", "auto, cpu, cuda or sm_90a (default auto)", dest="target", default="auto")
+    flags.value(
+        "target arch", "auto, cpu, cuda or sm_90a (default auto)", dest="target", default="auto"
+    )
     flags.value("function fut", "the function, where the file has several", dest="function")
-    flags.value("inputs", "an .npz by name, or .npy files in order; the rest are random", action="append", default=[])
+    flags.value(
+        "inputs",
+        "an .npz by name, or .npy files in order; the rest are random",
+        action="append",
+        default=[],
+    )
     flags.value("seed", "of the random inputs (default 0)", type=int, default=0)
     flags.switch("simulate", "use the simulator even where the GPU is present")
     flags.switch("json", "print only JSON")
     if action == "run":
         flags.value("outputs", "save the results in this .npz or .npy file", metavar="FILE")
     if action == "perf":
-        flags.value("repeats", "timings to take the median of (default 20)", type=positive, default=20)
+        flags.value(
+            "repeats", "timings to take the median of (default 20)", type=positive, default=20
+        )
     return flags
 
 
@@ -114,10 +128,16 @@ def main(arguments: list[str]) -> int:
     for function in every or [compiler.select(module, given.function)]:
         program = program_for(function, given.target, given.simulate)
         chosen = read_inputs(given.inputs, program._plan.arguments)
-        random = random_arguments(functions.reference_form(functions.compiled_form(function)), given.seed)
+        random = random_arguments(
+            functions.reference_form(functions.compiled_form(function)), given.seed
+        )
         inputs = [chosen.get(name, array) for name, array in zip(program.input_names, random)]
         details, lines = ACTIONS[action](program, function, inputs, given)
-        name, device, count = functions.name_of(function), program._device.name, len(program.kernels)
+        name, device, count = (
+            functions.name_of(function),
+            program._device.name,
+            len(program.kernels),
+        )
         reports.append({"function": name, "target": program.target, "device": device} | details)
         if not given.json:
             print(f"@{name}: {count} kernel{'s' * (count != 1)} for {program.target}, on {device}")

@@ -23,12 +23,21 @@ UPSTREAM_PASSES = (
 def _flags() -> Flags:
     flags = Flags("mixr-opt", "Read MLIR, run passes over it in the order given, and print it.")
     flags.files()
-    flags.value("p passes", "passes between commas, as in 'fuse,schedule{target=cpu}'", dest="passes", action="append")
+    flags.value(
+        "p passes",
+        "passes between commas, as in 'fuse,schedule{target=cpu}'",
+        dest="passes",
+        action="append",
+    )
     for name, each in pipelines.PASSES.items():
         flags.switch(name, (each.__doc__ or "").replace("%", "%%"))
     flags.switch("split-input-file", f"treat the parts between '{SPLIT}' lines apart", dest="split")
-    flags.switch("verify-diagnostics", "print errors; each must be on a line that an expected-error marks")
-    flags.switch("mlir-print-op-generic print-op-generic", "print ops in generic form", dest="generic")
+    flags.switch(
+        "verify-diagnostics", "print errors; each must be on a line that an expected-error marks"
+    )
+    flags.switch(
+        "mlir-print-op-generic print-op-generic", "print ops in generic form", dest="generic"
+    )
     flags.ignored(UPSTREAM_PASSES + " parsing-diagnostics")
     return flags
 
@@ -54,7 +63,9 @@ def _passes(specs: list[str]) -> list[ModulePass]:
 
 def _parts(text: str, split: bool) -> Iterator[tuple[int, str]]:
     line = 1
-    for part in re.split(rf"^[ \t]*{SPLIT}-*[ \t\r]*$", text, flags=re.MULTILINE) if split else [text]:
+    for part in (
+        re.split(rf"^[ \t]*{SPLIT}-*[ \t\r]*$", text, flags=re.MULTILINE) if split else [text]
+    ):
         yield line, part
         line += part.count("\n")
 
@@ -69,7 +80,10 @@ def _unmet(text: str, name: str, faults: list[Error]) -> list[Error]:
     if not expected:
         return []
     found = {(fault.place or "").rpartition(":")[0]: fault for fault in faults}
-    missing = [Error("an error was expected here, and there is none", at) for at in sorted(expected - set(found))]
+    missing = [
+        Error("an error was expected here, and there is none", at)
+        for at in sorted(expected - set(found))
+    ]
     return missing + [fault for at, fault in found.items() if at not in expected]
 
 
@@ -82,7 +96,9 @@ def main(arguments: list[str]) -> int:
     for line, part in _parts(text, given.split):
         found: list[Error] = []
         try:
-            module = mlir.parse(part, name, line, found.append if given.verify_diagnostics else None)
+            module = mlir.parse(
+                part, name, line, found.append if given.verify_diagnostics else None
+            )
             if not found:
                 pipelines.run(passes, module, lambda _, module=module: mlir.check(module))
                 outputs.append(mlir.text_of(module, given.generic))

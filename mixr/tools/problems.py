@@ -26,11 +26,15 @@ ALIASES = {"fp8": "f8E4M3FN", "bf8": "f8E5M2", "fp16": "f16", "fp32": "f32", "in
 
 
 def add_flags(flags: Flags) -> None:
-    flags.value("operation op", "the problem to generate", choices=list(OPERATIONS), dest="operation")
+    flags.value(
+        "operation op", "the problem to generate", choices=list(OPERATIONS), dest="operation"
+    )
     flags.switch("p", "fill in the sizes that are not given", dest="populate")
     flags.value("t", "element type (default f32)", dest="type", default="f32")
     flags.value("out_datatype out_dtype c_dtype", "the result's element type", dest="result_type")
-    flags.value("g groupsize", "batch, or convolution groups", dest="groups", type=positive, default=1)
+    flags.value(
+        "g groupsize", "batch, or convolution groups", dest="groups", type=positive, default=1
+    )
     for name in SIZES:
         flags.value(name, "a size of the problem", type=positive, metavar="N")
     for name in "num_heads_q", "num_heads_kv", "split_kv":
@@ -39,7 +43,9 @@ def add_flags(flags: Flags) -> None:
         flags.switch(f"trans{name}", f"{name} has its last two axes swapped in memory")
     for axis in "hwd":
         for name in "conv_stride", "dilation":
-            flags.value(f"{name}_{axis}", "convolution (default 1)", type=positive, default=1, metavar="N")
+            flags.value(
+                f"{name}_{axis}", "convolution (default 1)", type=positive, default=1, metavar="N"
+            )
         for side in "", "_l", "_r":
             flags.value(f"padding_{axis}{side}", "convolution (default 0)", type=int, metavar="N")
     for name, default in ("fil", "gkcyx"), ("in", "ngchw"), ("out", "ngkhw"):
@@ -48,8 +54,15 @@ def add_flags(flags: Flags) -> None:
     flags.switch("with-attn-bias", "add a further argument to the scores")
     flags.switch("causal", "a query sees no later key")
     flags.switch("return_lse", "also return each row's log-sum-exp")
-    flags.value("current_seq_len", "the last key that counts, for each batch entry", type=integers, metavar="LIST")
-    flags.ignored(values="v4r1 mfma wmma dot atomic_add store-method softmax_dtype schedule_version")
+    flags.value(
+        "current_seq_len",
+        "the last key that counts, for each batch entry",
+        type=integers,
+        metavar="LIST",
+    )
+    flags.ignored(
+        values="v4r1 mfma wmma dot atomic_add store-method softmax_dtype schedule_version"
+    )
 
 
 def generate(given: Namespace) -> ModuleOp:
@@ -69,7 +82,11 @@ class _Problem:
 
     def _named(self, name: str) -> DType:
         unsigned_zero = name in ("fp8", "bf8") and (self.given.arch or "").startswith("gfx94")
-        if (dtype := DTYPES.get(ALIASES.get(name, name) + "FNUZ"[2 * (name == "fp8") :] * unsigned_zero)) is None:
+        if (
+            dtype := DTYPES.get(
+                ALIASES.get(name, name) + "FNUZ"[2 * (name == "fp8") :] * unsigned_zero
+            )
+        ) is None:
             raise Error(f"unknown element type '{name}'; use one such as f32, f16, bf16, i8 or fp8")
         return dtype
 
@@ -103,7 +120,11 @@ class _Problem:
 
     def _second_gemm(self, first: SSAValue) -> list[SSAValue]:
         batch, _, depth = shaped(first).shape
-        return [self.swapped("O", self.g.op("dot", first, self.matrix("C", batch, depth, self.size("gemmO"))))]
+        return [
+            self.swapped(
+                "O", self.g.op("dot", first, self.matrix("C", batch, depth, self.size("gemmO")))
+            )
+        ]
 
     def gemm_gemm(self) -> list[SSAValue]:
         return self._second_gemm(self._first_gemm())
@@ -118,12 +139,18 @@ class _Problem:
     def conv(self) -> list[SSAValue]:
         conv = _Convolution(self)
         w = conv.argument("fil")
-        return [conv.result("out", self.contract("convolution", conv.argument("in"), w, **conv.settings))]
+        return [
+            conv.result(
+                "out", self.contract("convolution", conv.argument("in"), w, **conv.settings)
+            )
+        ]
 
     def conv_bwd_data(self) -> list[SSAValue]:
         conv = _Convolution(self)
         w, dy = conv.argument("fil"), conv.argument("out")
-        dx = self.contract("backwards_data_convolution", dy, w, shape=conv.logical("in"), **conv.settings)
+        dx = self.contract(
+            "backwards_data_convolution", dy, w, shape=conv.logical("in"), **conv.settings
+        )
         return [conv.result("in", dx)]
 
     def conv_bwd_weight(self) -> list[SSAValue]:
@@ -134,21 +161,40 @@ class _Problem:
         spatial = range(2, 2 + len(image))
         x = g.transpose(g.reshape(x, batch, groups, channels // groups, -1), 2, 1, 0, 3)
         x = g.reshape(x, channels // groups, groups * batch, *image)
-        settings = conv.settings | {"stride": conv.settings["dilation"], "dilation": conv.settings["stride"]}
-        dw = g.transpose(self.contract("convolution", x, g.transpose(dy, 1, 0, *spatial), **settings), 1, 0, *spatial)
+        settings = conv.settings | {
+            "stride": conv.settings["dilation"],
+            "dilation": conv.settings["stride"],
+        }
+        dw = g.transpose(
+            self.contract("convolution", x, g.transpose(dy, 1, 0, *spatial), **settings),
+            1,
+            0,
+            *spatial,
+        )
         dw = g.op("slice", dw, axes=spatial, starts=[0] * len(image), ends=conv.logical("fil")[2:])
         return [conv.result("fil", dw)]
 
     def attention(self) -> list[SSAValue]:
         g, given = self.g, self.given
-        batch, heads, shared, split = given.groups, given.num_heads_q, given.num_heads_kv, given.split_kv
-        rows, keys, depth, width = map(self.size, ("seq_len_q", "seq_len_k", "head_dim_qk", "head_dim_v"))
+        batch, heads, shared, split = (
+            given.groups,
+            given.num_heads_q,
+            given.num_heads_kv,
+            given.split_kv,
+        )
+        rows, keys, depth, width = map(
+            self.size, ("seq_len_q", "seq_len_k", "head_dim_qk", "head_dim_v")
+        )
         if self.quantized or heads % shared or keys % split:
-            raise Error("attention needs -t f32, f16 or bf16, whole groups of heads, and equal splits of the keys")
+            raise Error(
+                "attention needs -t f32, f16 or bf16, whole groups of heads, and equal splits of the keys"
+            )
 
         def for_each_head(x: SSAValue) -> SSAValue:
             sides = shaped(x).shape[1:]
-            repeated = g.broadcast(g.reshape(x, -1, 1, *sides), (batch * shared, heads // shared, *sides))
+            repeated = g.broadcast(
+                g.reshape(x, -1, 1, *sides), (batch * shared, heads // shared, *sides)
+            )
             return g.reshape(repeated, batch * heads, *sides)
 
         q = self.matrix("Q", batch * heads, rows, depth)
@@ -156,7 +202,11 @@ class _Problem:
         v = for_each_head(self.matrix("V", batch * shared, keys, width))
         scores = g.op("dot", q, k)
         for kind, wanted in ("mul", given.with_attn_scale), ("add", given.with_attn_bias):
-            scores = g.op(kind, scores, g.argument(shaped(scores).shape, self.dtype)) if wanted else scores
+            scores = (
+                g.op(kind, scores, g.argument(shaped(scores).shape, self.dtype))
+                if wanted
+                else scores
+            )
         if given.causal:
             scores = self._masked_after(scores, g.literal(np.arange(rows)[:, None], i32))
         if lengths := given.current_seq_len:
@@ -167,7 +217,10 @@ class _Problem:
             scores = self._masked_after(scores, g.reshape(last, -1, 1, 1))
         if split > 1:
             parts = g.transpose(g.reshape(scores, -1, rows, split, keys // split), 0, 2, 1, 3)
-            scores, v = g.reshape(parts, -1, rows, keys // split), g.reshape(v, -1, keys // split, width)
+            scores, v = (
+                g.reshape(parts, -1, rows, keys // split),
+                g.reshape(v, -1, keys // split, width),
+            )
 
         top = g.op("reduce_max", scores, axes=[2])
         weights = g.op("exp", g.op("sub", scores, top))
@@ -179,7 +232,11 @@ class _Problem:
 
     def _masked_after(self, scores: SSAValue, last: SSAValue) -> SSAValue:
         g, shape = self.g, shaped(scores).shape
-        later = g.op("greater", g.broadcast(g.literal(np.arange(shape[2]), i32), shape), g.broadcast(last, shape))
+        later = g.op(
+            "greater",
+            g.broadcast(g.literal(np.arange(shape[2]), i32), shape),
+            g.broadcast(last, shape),
+        )
         nothing = g.broadcast(g.literal(-math.inf, self.dtype), shape)
         return g.op("where", g.op("convert", later, dtype=i8), nothing, scores)
 
@@ -192,18 +249,33 @@ class _Convolution:
         axes = "hwd" if given.in_d or given.fil_d else "hw"
 
         def padding(side: str) -> list[int]:
-            sides = ((getattr(given, f"padding_{a}{side}"), getattr(given, f"padding_{a}")) for a in axes)
+            sides = (
+                (getattr(given, f"padding_{a}{side}"), getattr(given, f"padding_{a}")) for a in axes
+            )
             return [both or 0 if own is None else own for own, both in sides]
 
-        strides, dilations = ([getattr(given, f"{name}_{a}") for a in axes] for name in ("conv_stride", "dilation"))
+        strides, dilations = (
+            [getattr(given, f"{name}_{a}") for a in axes] for name in ("conv_stride", "dilation")
+        )
         lows, highs, groups = padding("_l"), padding("_r"), given.groups
-        self.settings = {"padding": lows + highs, "stride": strides, "dilation": dilations, "group": groups}
+        self.settings = {
+            "padding": lows + highs,
+            "stride": strides,
+            "dilation": dilations,
+            "group": groups,
+        }
         image, taps = ([size(f"{name}_{a}") for a in axes] for name in ("in", "fil"))
         sides = zip(image, lows, highs, dilations, taps, strides)
         result = [(n + low + high - d * (t - 1) - 1) // s + 1 for n, low, high, d, t, s in sides]
         if size("in_channels") % groups or size("out_channels") % groups or min(result) < 1:
-            raise Error("the channels must divide into the groups, and the filter must fit the padded input")
-        batch, inputs, outputs = size("batchsize"), size("in_channels") // groups, size("out_channels") // groups
+            raise Error(
+                "the channels must divide into the groups, and the filter must fit the padded input"
+            )
+        batch, inputs, outputs = (
+            size("batchsize"),
+            size("in_channels") // groups,
+            size("out_channels") // groups,
+        )
         self.axes = {
             "fil": dict(zip("gkc012", [groups, outputs, inputs, *taps])),
             "in": dict(zip("ngc012", [batch, groups, inputs, *image])),
@@ -219,13 +291,19 @@ class _Convolution:
         if "2" in self.axes[tensor] and "2" not in layout:
             layout = layout.replace("1", "12")
         if sorted(layout) != sorted(self.axes[tensor]):
-            raise Error(f"-{tensor}_layout '{text}' must name each of the axes {''.join(self.axes[tensor])} once")
+            raise Error(
+                f"-{tensor}_layout '{text}' must name each of the axes {''.join(self.axes[tensor])} once"
+            )
         return layout
 
     def logical(self, tensor: str) -> list[int]:
         """The shape that the op takes, with the groups merged into the channels."""
         first, second, third, *spatial = self.axes[tensor].values()
-        return [first * second, third, *spatial] if tensor == "fil" else [first, second * third, *spatial]
+        return (
+            [first * second, third, *spatial]
+            if tensor == "fil"
+            else [first, second * third, *spatial]
+        )
 
     def argument(self, tensor: str) -> SSAValue:
         g, axes, layout = self.problem.g, self.axes[tensor], self._layout(tensor)
@@ -234,7 +312,9 @@ class _Convolution:
 
     def result(self, tensor: str, value: SSAValue) -> SSAValue:
         g, axes = self.problem.g, self.axes[tensor]
-        return g.transpose(g.reshape(value, *axes.values()), *map(list(axes).index, self._layout(tensor)))
+        return g.transpose(
+            g.reshape(value, *axes.values()), *map(list(axes).index, self._layout(tensor))
+        )
 
 
 OPERATIONS: dict[str, Callable[[_Problem], list[SSAValue]]] = {

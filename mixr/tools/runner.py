@@ -25,9 +25,13 @@ RATIO_BINS = (0, 1e-6, 1e-5, 1e-4, 1e-3, 1e-2, 0.1, 1)
 
 
 def _flags() -> Flags:
-    flags = Flags("mixr-runner", "Run the harness that mixr-gen -ph added. A failed check exits with 1.")
+    flags = Flags(
+        "mixr-runner", "Run the harness that mixr-gen -ph added. A failed check exits with 1."
+    )
     flags.add_argument("input", nargs="?", default="-", help="a file, or - for standard input")
-    flags.value("e entry-point", "the harness function (default: the one that mixr-gen added)", dest="entry")
+    flags.value(
+        "e entry-point", "the harness function (default: the one that mixr-gen added)", dest="entry"
+    )
     flags.value("arch target", "the target of functions that are not yet scheduled", dest="arch")
     flags.switch("simulate", "use the simulator even where the GPU is present")
     flags.ignored(switches="O0 O1 O2 O3", values="shared-libs entry-point-result")
@@ -41,7 +45,9 @@ def main(arguments: list[str]) -> int:
     module = mlir.read(given.input)
     if given.entry:
         harness = functions.find(module, given.entry)
-    elif (harness := next(filter(functions.is_harness, functions.outer_functions(module)), None)) is None:
+    elif (
+        harness := next(filter(functions.is_harness, functions.outer_functions(module)), None)
+    ) is None:
         raise Error("this module has no @main to run; mixr-gen -ph adds one", place_of(module))
     return 0 if _Harness(module, given.arch, given.simulate).run(harness) else 1
 
@@ -86,7 +92,10 @@ class _Harness:
             function = functions.compiled_form(function)
         arguments, results = functions.argument_types(function), functions.result_types(function)
         if list(op.operand_types) != arguments + results or list(op.result_types) != results:
-            raise Error(f"the buffers of {op.name} do not fit the signature of @{op['function']}", place_of(op))
+            raise Error(
+                f"the buffers of {op.name} do not fit the signature of @{op['function']}",
+                place_of(op),
+            )
         given = [self.buffers[value] for value in op.buffers[: len(arguments)]]
         outputs = [self.buffers[value].copy() for value in op.buffers[len(arguments) :]]
         if isinstance(op, host.RunOp):
@@ -117,7 +126,9 @@ def _print_statistics(d: Difference) -> None:
     print(f"Number of elements: {count}")
     print(f"RMS = {d.rms:g}, maxAbsDiff = {d.absolute:g}, maxRelDiff = {d.relative:g}")
     if d.absolute:
-        print(f"The worst is element {d.worst[0]}: {d.actual[d.worst]:g}, not {d.expected[d.worst]:g}")
+        print(
+            f"The worst is element {d.worst[0]}: {d.actual[d.worst]:g}, not {d.expected[d.worst]:g}"
+        )
     print("Histogram of relDiff:")
     labels = ["relDiff = 0", *(f"relDiff < {edge:g}" for edge in RATIO_BINS[1:]), "relDiff >= 1"]
     bins = np.where(d.equal, 0, np.searchsorted(RATIO_BINS, d.ratios, side="right"))
@@ -131,7 +142,13 @@ def _print(buffer: Array, is_float: bool) -> None:
         with np.errstate(all="ignore"):
             texts = [f"{value:g}" for value in buffer.astype(np.float32).tolist()]
     else:
-        signed = buffer.view(f"i{buffer.itemsize}") if buffer.dtype.kind == "u" else buffer.astype(np.int64)
+        signed = (
+            buffer.view(f"i{buffer.itemsize}")
+            if buffer.dtype.kind == "u"
+            else buffer.astype(np.int64)
+        )
         texts = list(map(str, signed.tolist()))
-    header = f"base@ = {buffer.ctypes.data:#x} rank = 1 offset = 0 sizes = [{len(buffer)}] strides = [1]"
+    header = (
+        f"base@ = {buffer.ctypes.data:#x} rank = 1 offset = 0 sizes = [{len(buffer)}] strides = [1]"
+    )
     print(f"Unranked Memref {header} data = \n[{',  '.join(texts)}]")

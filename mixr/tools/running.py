@@ -23,4 +23,7 @@ def program_for(function: FuncOp, target_name: str, simulate: bool = False) -> P
 
 @cache
 def _notice(target: str) -> None:
-    print(f"mixr: note: there is no {target} GPU here, so its kernels run in the simulator", file=sys.stderr)
+    print(
+        f"mixr: note: there is no {target} GPU here, so its kernels run in the simulator",
+        file=sys.stderr,
+    )

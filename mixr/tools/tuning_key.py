@@ -36,7 +36,9 @@ def tuning_key(function: FuncOp, units: int | None) -> str:
         else:
             continue
         return f"{arch}\t{units or (known.multiprocessors if known else 1)}\t{problem}"
-    raise Error(f"@{functions.name_of(function)} has no dot or convolution to tune", place_of(function))
+    raise Error(
+        f"@{functions.name_of(function)} has no dot or convolution to tune", place_of(function)
+    )
 
 
 def _swapped(memory: Scalar | Expr, rows: Sequence[Var], columns: Sequence[Var]) -> str:
@@ -45,7 +47,9 @@ def _swapped(memory: Scalar | Expr, rows: Sequence[Var], columns: Sequence[Var])
     offset = load.offset if load else memory
     if not isinstance(offset, Expr) or not rows or not columns:
         return "false"
-    down, across = (min(filter(None, (step(offset, a) for a in axes)), default=0) for axes in (rows, columns))
+    down, across = (
+        min(filter(None, (step(offset, a) for a in axes)), default=0) for axes in (rows, columns)
+    )
     return str(0 < down < across).lower()
 
 
@@ -74,9 +78,14 @@ def _attention(op: mx.TensorOp, form: Attention) -> str:
         _swapped(form.value, form.keys, form.columns),
         _swapped(form.stores[0].offset, form.rows, form.columns),
     ]
-    rows, keys, depth, columns = (volume(a) for a in (form.rows, form.keys, form.depth, form.columns))
+    rows, keys, depth, columns = (
+        volume(a) for a in (form.rows, form.keys, form.depth, form.columns)
+    )
     if form.softmax:
-        names, sizes = "QKVO", f"-seq_len_q {rows} -seq_len_k {keys} -head_dim_qk {depth} -head_dim_v {columns}"
+        names, sizes = (
+            "QKVO",
+            f"-seq_len_q {rows} -seq_len_k {keys} -head_dim_qk {depth} -head_dim_v {columns}",
+        )
     else:
         names, sizes = "ABCO", f"-m {rows} -n {keys} -k {depth} -gemmO {columns}"
     flags = " ".join(f"-trans{name} {value}" for name, value in zip(names, swapped))

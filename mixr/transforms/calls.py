@@ -79,5 +79,7 @@ def isolated(function: FuncOp) -> tuple[ModuleOp, FuncOp]:
     for mark in ORIGINAL, REFERENCE:
         copy.attributes.pop(mark, None)
     launched = {op["kernel"] for op in copy.body.ops if isinstance(op, host.LaunchOp)}
-    kernels = [op.clone() for op in source.walk() if isinstance(op, FuncOp) and name_of(op) in launched]
+    kernels = [
+        op.clone() for op in source.walk() if isinstance(op, FuncOp) and name_of(op) in launched
+    ]
     return ModuleOp([*kernels, copy]), copy

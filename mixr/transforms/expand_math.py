@@ -69,6 +69,8 @@ class ExpandMath(ModulePass):
     name = "expand-math"
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        for kernel in [f for f in op.walk() if isinstance(f, FuncOp) and simt.THREADS in f.attributes]:
+        for kernel in [
+            f for f in op.walk() if isinstance(f, FuncOp) and simt.THREADS in f.attributes
+        ]:
             target = targets.named(functions.arch_of(kernel) or "", place_of(kernel))
             PatternRewriteWalker(ExpandOp(target)).rewrite_region(kernel.body)

@@ -25,8 +25,14 @@ GIVEN_VALUES = "mixr.values"
 
 def set_arch(function: FuncOp, arch: str) -> None:
     done = setting(function, functions.TARGET)
-    if done and arch not in ("auto", "cuda") and targets.named(arch, place_of(function)).name != done:
-        raise Error(f"@{name_of(function)} is already scheduled for {done}, not {arch}", place_of(function))
+    if (
+        done
+        and arch not in ("auto", "cuda")
+        and targets.named(arch, place_of(function)).name != done
+    ):
+        raise Error(
+            f"@{name_of(function)} is already scheduled for {done}, not {arch}", place_of(function)
+        )
     marks = [mark for mark in functions.ARCH_MARKS if mark in function.attributes]
     function.attributes |= dict.fromkeys(marks or ["arch"], StringAttr(arch))
 
@@ -50,7 +56,9 @@ def add_wrapper(module: ModuleOp, function: FuncOp, arch: str) -> None:
         result_types=[mhal.Token(), *function.function_type.outputs.data],
         properties={"callee": SymbolRefAttr(name)},
     )
-    wrapper.body.block.add_ops([launch, mhal.AwaitOp.create(operands=[launch.token]), ReturnOp(*launch.outputs)])
+    wrapper.body.block.add_ops(
+        [launch, mhal.AwaitOp.create(operands=[launch.token]), ReturnOp(*launch.outputs)]
+    )
     Rewriter.insert_op([reference, wrapper], InsertPoint.before(function))
 
     function.detach()
@@ -79,7 +87,9 @@ class Fill:
         if self.seed == "fixed":
             return {"pattern": "fixed"}
         floats = self.floats and argument not in self.integer_arguments
-        low, high = (1, 1) if self.seed == "none" else self.float_range if floats else self.integer_range
+        low, high = (
+            (1, 1) if self.seed == "none" else self.float_range if floats else self.integer_range
+        )
         return {"pattern": "float" if floats else "int", "low": low, "high": high}
 
 
@@ -101,7 +111,9 @@ class Check:
             defaults = 1e-3 if half else 3e-5, 100.0, 1e-6
         given = zip((self.rms, self.absolute, self.relative), defaults)
         rms, absolute, relative = (default if value is None else value for value, default in given)
-        if half and not self.allclose:  # As in rocMLIR: near zero, 16 bits keep no relative accuracy.
+        if (
+            half and not self.allclose
+        ):  # As in rocMLIR: near zero, 16 bits keep no relative accuracy.
             relative = 100.0
         bounds = {"rms": rms, "absolute": absolute, "relative": relative}
         return bounds | {"report": self.report, "allclose": self.allclose}
@@ -134,20 +146,36 @@ def add_main(
         results, inputs = functions.result_types(function), []
         listed = setting(meaning, GIVEN_VALUES, (None,))
         for i, type in enumerate(functions.argument_types(function)):
-            settings = {"pattern": "list", "values": listed[1:]} if i == listed[0] else fill.settings(i)
-            inputs.append(emit(host.FillOp.make([], [type], nibbles=_is_packed(meaning.args[i]), **settings)).result)
-        buffers = inputs + [emit(host.FillOp.make([], [type], **fill.settings(None))).result for type in results]
-        actual = emit(host.RunOp.make(buffers, results, function=SymbolRefAttr(function.sym_name))).outputs
+            settings = (
+                {"pattern": "list", "values": listed[1:]} if i == listed[0] else fill.settings(i)
+            )
+            inputs.append(
+                emit(
+                    host.FillOp.make([], [type], nibbles=_is_packed(meaning.args[i]), **settings)
+                ).result
+            )
+        buffers = inputs + [
+            emit(host.FillOp.make([], [type], **fill.settings(None))).result for type in results
+        ]
+        actual = emit(
+            host.RunOp.make(buffers, results, function=SymbolRefAttr(function.sym_name))
+        ).outputs
         printed += [*inputs] * printing.inputs + [*actual] * printing.results
         if check or printing.reference:
-            expected = emit(host.ReferenceOp.make(buffers, results, function=SymbolRefAttr(meaning.sym_name))).outputs
+            expected = emit(
+                host.ReferenceOp.make(buffers, results, function=SymbolRefAttr(meaning.sym_name))
+            ).outputs
             printed += [*expected] * printing.reference
-            for pair, type in zip(zip(actual, expected), results) if check else ():
-                emit(host.VerifyOp.make(pair, **check.settings(type.dtype)))
+            for pair, type in zip(zip(actual, expected), results):
+                if check:
+                    emit(host.VerifyOp.make(pair, **check.settings(type.dtype)))
     block.add_ops([*(host.PrintOp.make([value]) for value in printed), ReturnOp()])
     module.body.block.add_op(main)
 
 
 def _is_packed(value: SSAValue) -> bool:
     users = [use.operation for use in value.uses]
-    return any(isinstance(op, mx.UnpackOp) or (isinstance(op, mx.ViewOp) and _is_packed(op.result)) for op in users)
+    return any(
+        isinstance(op, mx.UnpackOp) or (isinstance(op, mx.ViewOp) and _is_packed(op.result))
+        for op in users
+    )

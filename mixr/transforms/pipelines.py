@@ -18,7 +18,16 @@ from mixr.transforms.simplify_views import InferShapes, SimplifyViews
 
 PASSES: dict[str, type[ModulePass]] = {
     p.name: p
-    for p in (KeepReference, InlineCalls, SimplifyViews, InferShapes, Fuse, Schedule, ExpandMath, PlanMemory)
+    for p in (
+        KeepReference,
+        InlineCalls,
+        SimplifyViews,
+        InferShapes,
+        Fuse,
+        Schedule,
+        ExpandMath,
+        PlanMemory,
+    )
 }
 
 

@@ -36,11 +36,15 @@ class Schedule(ModulePass):
                 continue
             name = self.target or functions.arch_of(function)
             if name is None:
-                message = f"@{functions.name_of(function)} has no arch: name a target to schedule it for"
+                message = (
+                    f"@{functions.name_of(function)} has no arch: name a target to schedule it for"
+                )
                 raise Error(message, place_of(function))
             target = targets.named(name, place_of(function))
             if (before := setting(function, functions.TARGET, target.name)) != target.name:
-                message = f"@{functions.name_of(function)} is already scheduled for {before}, not {name}"
+                message = (
+                    f"@{functions.name_of(function)} is already scheduled for {before}, not {name}"
+                )
                 raise Error(message, place_of(function))
             function.attributes[functions.TARGET] = StringAttr(target.name)
             for inner in ops:
@@ -63,7 +67,9 @@ def _schedule(op: kernel.KernelOp, function: FuncOp, target: targets.Target) -> 
             Rewriter.erase_op(inner)
 
     # The name is a symbol in PTX and in object files too.
-    stem = re.sub(r"\W", "_", functions.name_of(function), flags=re.ASCII).lstrip("_0123456789")[:80]
+    stem = re.sub(r"\W", "_", functions.name_of(function), flags=re.ASCII).lstrip("_0123456789")[
+        :80
+    ]
     name = f"{stem or 'kernel'}_{op.name.removeprefix('kernel.')}"
     name = functions.unused_name(functions.top_module(op), name)
     nest = FuncOp(name, (b.entry.arg_types, ()), Region(b.entry), "private")

@@ -38,7 +38,9 @@ class ComposeTransposes(RewritePattern):
         if not isinstance(inner, mx.TransposeOp):
             return
         order = [inner.order[i] for i in outer.order]
-        _replace(rewriter, outer, mx.TransposeOp.make([inner.input], [outer.type], permutation=order))
+        _replace(
+            rewriter, outer, mx.TransposeOp.make([inner.input], [outer.type], permutation=order)
+        )
 
 
 class ComposeReshapes(RewritePattern):
@@ -49,7 +51,9 @@ class ComposeReshapes(RewritePattern):
         inner = outer.input.owner
         if not isinstance(inner, mx.ReshapeOp):
             return
-        _replace(rewriter, outer, mx.ReshapeOp.make([inner.input], [outer.type], dims=outer.type.shape))
+        _replace(
+            rewriter, outer, mx.ReshapeOp.make([inner.input], [outer.type], dims=outer.type.shape)
+        )
 
 
 class DropIdentityViews(RewritePattern):
@@ -73,7 +77,9 @@ class SimplifyViews(ModulePass):
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         patterns = [ComposeTransposes(), ComposeReshapes(), DropIdentityViews()]
         for function in functions.graphs(op):
-            PatternRewriteWalker(GreedyRewritePatternApplier(patterns)).rewrite_region(function.body)
+            PatternRewriteWalker(GreedyRewritePatternApplier(patterns)).rewrite_region(
+                function.body
+            )
 
 
 @dataclass(frozen=True)

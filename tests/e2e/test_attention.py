@@ -66,7 +66,11 @@ def test_any_lengths_and_head_sizes(rows, keys, depth, width, dtype, device):
 def test_bias(bias, keys, dtype, device):
     g, shape = Graph(), (2, 2, 70, keys)
     given = {"heads": (1, 2, 70, keys), "keys": (2, 1, 1, keys), "rows": (70, 1)}.get(bias, shape)
-    b = g.swap(g.argument((2, 2, keys, 70), dtype)) if bias == "transposed" else g.argument(given, dtype)
+    b = (
+        g.swap(g.argument((2, 2, keys, 70), dtype))
+        if bias == "transposed"
+        else g.argument(given, dtype)
+    )
     q, k, v = operands(g, keys=keys, dtype=dtype, batch=(2, 2))
     fused(g, device, g.relu(attend(g, g.add(scores_of(g, q, k), g.broadcast(b, shape)), v)))
 
@@ -113,7 +117,10 @@ def test_operands_in_either_layout(swapped, device):
 def test_heads_cut_from_one_tensor_and_merged_again(device):
     g = Graph()
     packed = g.transpose(g.reshape(g.argument((2, 100, 3 * 96)), 2, 100, 3, 3, 32), 2, 0, 3, 1, 4)
-    q, k, v = (g.reshape(g.slice(packed, axes=[0], starts=[i], ends=[i + 1]), 2, 3, 100, 32) for i in range(3))
+    q, k, v = (
+        g.reshape(g.slice(packed, axes=[0], starts=[i], ends=[i + 1]), 2, 3, 100, 32)
+        for i in range(3)
+    )
     out = attend(g, scores_of(g, q, k), v)
     fused(g, device, g.reshape(g.transpose(out, 0, 2, 1, 3), 2, 100, 96))
 
@@ -137,7 +144,8 @@ def test_grouped_heads_read_their_own_keys(rows, device):
     g = Graph()
     q = g.argument((2, 6, rows, 32))
     k, v = (
-        g.reshape(g.broadcast(g.argument((2, 2, 1, 200, 32)), (2, 2, 3, 200, 32)), 2, 6, 200, 32) for _ in "kv"
+        g.reshape(g.broadcast(g.argument((2, 2, 1, 200, 32)), (2, 2, 3, 200, 32)), 2, 6, 200, 32)
+        for _ in "kv"
     )
     fused(g, device, attend(g, scores_of(g, q, k), v))
 
@@ -153,7 +161,9 @@ def test_masks_from_positions(mask, rows, keys, dtype, device):
     if mask == "reversed":  # Where rows outnumber keys, the last ones see nothing and are NaN.
         scores = masked(g, scores, g.greater(row, key))
     else:
-        scores = masked(g, scores, g.greater(key, g.add(row, g.full(150 * (mask == "prefix"), row))))
+        scores = masked(
+            g, scores, g.greater(key, g.add(row, g.full(150 * (mask == "prefix"), row)))
+        )
     if mask == "window":
         scores = masked(g, scores, g.greater(g.sub(row, g.full(140, row)), key))
     fused(g, device, attend(g, scores, v))
@@ -222,7 +232,9 @@ def test_padding_after_the_last_key_has_no_weight(dtype, device):
     g = Graph()
     q, k, v = operands(g, 1, 37, 1, dtype=f"f{8 * np.dtype(dtype).itemsize}", batch=())
     program = device.compile(g.text(attend(g, g.dot(q, g.swap(k)), v)))
-    (out,) = program(np.ones((1, 1), dtype), np.full((37, 1), -20, dtype), np.arange(37, dtype=dtype)[:, None])
+    (out,) = program(
+        np.ones((1, 1), dtype), np.full((37, 1), -20, dtype), np.arange(37, dtype=dtype)[:, None]
+    )
     assert out == pytest.approx(18, rel=1e-3)
 
 

@@ -7,7 +7,11 @@ from mixr.dtypes import DTYPES, f16, f32, i8, i32
 
 
 def matrix(g, shape, dtype, swapped):
-    return g.swap(g.argument((*shape[:-2], shape[-1], shape[-2]), dtype)) if swapped else g.argument(shape, dtype)
+    return (
+        g.swap(g.argument((*shape[:-2], shape[-1], shape[-2]), dtype))
+        if swapped
+        else g.argument(shape, dtype)
+    )
 
 
 def uses_tensor_cores(program):
@@ -17,11 +21,23 @@ def uses_tensor_cores(program):
 @pytest.mark.parametrize("dtype", ["f16", "bf16", "f32"])
 @pytest.mark.parametrize(
     "m, n, k",
-    [(128, 256, 128), (197, 131, 77), (136, 40, 200), (16, 300, 520), (1, 90, 333), (300, 1, 64), (2, 2, 2), (900, 2, 5), (30, 30, 1)],
+    [
+        (128, 256, 128),
+        (197, 131, 77),
+        (136, 40, 200),
+        (16, 300, 520),
+        (1, 90, 333),
+        (300, 1, 64),
+        (2, 2, 2),
+        (900, 2, 5),
+        (30, 30, 1),
+    ],
 )
 def test_dot(m, n, k, dtype, device):
     g = Graph()
-    check(g.text(g.dot(g.argument((2, m, k), dtype), g.argument((2, k, n), dtype))), device, kernels=1)
+    check(
+        g.text(g.dot(g.argument((2, m, k), dtype), g.argument((2, k, n), dtype))), device, kernels=1
+    )
 
 
 @pytest.mark.parametrize("dtype", ["f16", "f32", "i8"])
@@ -37,7 +53,9 @@ def test_dot_in_every_layout(swapped, dtype, device):
 @pytest.mark.parametrize("dtype", ["f64", "i32", "si8", "ui8", "i64", "si16"])
 def test_dot_of_other_types(dtype, device):
     g = Graph()
-    check(g.text(g.dot(g.argument((70, 50), dtype), g.argument((50, 45), dtype))), device, kernels=1)
+    check(
+        g.text(g.dot(g.argument((70, 50), dtype), g.argument((50, 45), dtype))), device, kernels=1
+    )
 
 
 def test_more_tiles_than_multiprocessors(device):
@@ -48,7 +66,9 @@ def test_more_tiles_than_multiprocessors(device):
 @pytest.mark.parametrize("batch", [(), (1, 1)])
 def test_a_shared_right_operand(batch, device):
     g = Graph()
-    check(g.text(g.dot(g.argument((3, 2, 50, 32)), g.argument((*batch, 32, 72)))), device, kernels=1)
+    check(
+        g.text(g.dot(g.argument((3, 2, 50, 32)), g.argument((*batch, 32, 72)))), device, kernels=1
+    )
 
 
 @pytest.mark.parametrize("dtype", ["f16", "f32"])
@@ -79,7 +99,11 @@ def test_views_and_elementwise_work_before_the_dot_join_it(device):
     g = Graph()
     a = g.reshape(g.transpose(g.argument((5, 30, 14)), 1, 0, 2), 30, 70)
     b = g.slice(g.argument((80, 100)), axes=[0, 1], starts=[3, 1], ends=[73, 91])
-    check(g.text(g.dot(g.exp(a), g.add(b, g.broadcast(g.argument([90]), (70, 90))))), device, kernels=1)
+    check(
+        g.text(g.dot(g.exp(a), g.add(b, g.broadcast(g.argument([90]), (70, 90))))),
+        device,
+        kernels=1,
+    )
 
 
 def test_several_results_of_one_dot(device):
@@ -96,12 +120,33 @@ def test_a_gated_pair_of_halves(device):
     check(g.text(g.mul(g.sigmoid(a), b)), device)
 
 
-@pytest.mark.parametrize("axes", [[1], [2], [1, 2]])
-def test_a_reduction_after_the_dot(axes, device):
+@pytest.mark.parametrize("dtype", ["f16", "f32", "i32"])
+@pytest.mark.parametrize("rows, columns", [(144, 160), (40, 44), (150, 141)])
+@pytest.mark.parametrize("axes", [[0], [1], [2], [1, 2]])
+def test_trailing_reductions_add_one_small_kernel(axes, rows, columns, dtype, device):
     g = Graph()
-    c = g.dot(g.argument((2, 150, 40), f32), g.argument((2, 40, 140), f32))
-    results = g.reduce_sum(g.mul(c, c), axes=axes), g.reduce_mean(g.abs(c), axes=axes), c
-    assert len(check(g.text(*results), device).kernels) <= 2
+    c = g.dot(g.argument((2, rows, 24), dtype), g.argument((2, 24, columns), dtype))
+    results = (
+        g.reduce_sum(g.abs(g.mul(c, g.full(1 if dtype == "i32" else 0.1, c))), axes=axes),
+        g.reduce_max(c, axes=axes),
+        c,
+    )
+    program = check(g.text(*results), device, kernels=2)
+    if rows == 144 and axes != [0]:
+        assert program.workspace_bytes < 3 * 4 * shaped(c).count // 16
+
+
+def test_group_statistics_after_a_convolution(device):
+    g, window = Graph(), dict(padding=[1] * 4, stride=[1, 1], dilation=[1, 1], group=1)
+    y = g.reshape(
+        g.convolution(g.argument((2, 4, 16, 16)), g.argument((40, 4, 3, 3)), **window), 2, 4, -1
+    )
+    program = check(
+        g.text(g.reduce_mean(g.abs(y), axes=[2]), g.reduce_mean(g.mul(y, y), axes=[2]), y),
+        device,
+        kernels=2,
+    )
+    assert program.workspace_bytes <= 2 * 4 * shaped(y).count // 16
 
 
 def test_a_transformer_block_shares_its_workspace(device):
@@ -114,10 +159,14 @@ def test_a_transformer_block_shares_its_workspace(device):
     assert check(g.text(x), device, kernels=6).workspace_bytes <= 2 * 40 * 288 * 4
 
 
-@pytest.mark.parametrize("a, b", [("f8E4M3FN", "f8E4M3FN"), ("f8E5M2", "f8E4M3FN"), ("f8E4M3FNUZ", "f8E5M2FNUZ")])
+@pytest.mark.parametrize(
+    "a, b", [("f8E4M3FN", "f8E4M3FN"), ("f8E5M2", "f8E4M3FN"), ("f8E4M3FNUZ", "f8E5M2FNUZ")]
+)
 def test_quant_dot_of_f8(a, b, device):
     g = Graph()
-    program = check(g.text(g.quant_dot(g.argument((70, 96), a), g.argument((96, 80), b))), device, kernels=1)
+    program = check(
+        g.text(g.quant_dot(g.argument((70, 96), a), g.argument((96, 80), b))), device, kernels=1
+    )
     assert uses_tensor_cores(program)
 
 
@@ -135,7 +184,10 @@ def test_int4_weights_unpack_inside_the_dot(packed, device):
     g = Graph()
     x, weights = g.argument((20, 128)), g.unpack(g.argument((72, 64), packed), axis=1)
     weights = g.dequantizelinear(weights, g.argument((72, 1)), g.argument((72, 1), packed))
-    inputs = [np.random.default_rng(0).integers(-128, 128, shaped(a).shape).astype(shaped(a).dtype.numpy) for a in g.block.args]
+    inputs = [
+        np.random.default_rng(0).integers(-128, 128, shaped(a).shape).astype(shaped(a).dtype.numpy)
+        for a in g.block.args
+    ]
     inputs[0], inputs[2] = inputs[0] / np.float16(128), inputs[2] / np.float16(1024)
     check(g.text(g.dot(x, g.swap(weights))), device, kernels=1, inputs=inputs)
 
@@ -143,8 +195,14 @@ def test_int4_weights_unpack_inside_the_dot(packed, device):
 def test_an_empty_sum_is_zero(device):
     g = Graph()
     a = g.argument((2, 0), f32)
-    results = g.add(g.dot(a, g.argument((0, 3), f32)), g.literal([1, 2, 3], f32)), g.reduce_sum(a, axes=[1]), a
-    total, sums, _ = device.compile(g.text(*results))(np.zeros((2, 0), np.float32), np.zeros((0, 3), np.float32))
+    results = (
+        g.add(g.dot(a, g.argument((0, 3), f32)), g.literal([1, 2, 3], f32)),
+        g.reduce_sum(a, axes=[1]),
+        a,
+    )
+    total, sums, _ = device.compile(g.text(*results))(
+        np.zeros((2, 0), np.float32), np.zeros((0, 3), np.float32)
+    )
     assert total.tolist() == [[1, 2, 3]] * 2
     assert sums.tolist() == [[0], [0]]
 
@@ -156,13 +214,41 @@ def channels_last(g, shape, dtype):
 
 WINDOWS = {
     "1d": ((2, 8, 50), (24, 8, 5), dict(padding=[2, 1], stride=[2], dilation=[1], group=1)),
-    "3x3": ((2, 16, 14, 14), (32, 16, 3, 3), dict(padding=[1] * 4, stride=[1, 1], dilation=[1, 1], group=1)),
-    "1x1": ((2, 64, 12, 12), (72, 64, 1, 1), dict(padding=[0] * 4, stride=[1, 1], dilation=[1, 1], group=1)),
-    "wide": ((3, 64, 9, 11), (64, 64, 3, 3), dict(padding=[1] * 4, stride=[1, 1], dilation=[1, 1], group=1)),
-    "stem": ((1, 3, 30, 31), (16, 3, 7, 7), dict(padding=[3, 2, 1, 0], stride=[2, 3], dilation=[1, 1], group=1)),
-    "groups": ((2, 12, 11, 9), (36, 4, 3, 2), dict(padding=[0, 1, 2, 1], stride=[1, 2], dilation=[2, 1], group=3)),
-    "depthwise": ((2, 8, 10, 10), (8, 1, 3, 3), dict(padding=[1] * 4, stride=[1, 1], dilation=[1, 1], group=8)),
-    "3d": ((1, 4, 5, 6, 7), (16, 4, 2, 3, 2), dict(padding=[1, 0, 1, 0, 1, 1], stride=[1, 2, 1], dilation=[1, 1, 2], group=1)),
+    "3x3": (
+        (2, 16, 14, 14),
+        (32, 16, 3, 3),
+        dict(padding=[1] * 4, stride=[1, 1], dilation=[1, 1], group=1),
+    ),
+    "1x1": (
+        (2, 64, 12, 12),
+        (72, 64, 1, 1),
+        dict(padding=[0] * 4, stride=[1, 1], dilation=[1, 1], group=1),
+    ),
+    "wide": (
+        (3, 64, 9, 11),
+        (64, 64, 3, 3),
+        dict(padding=[1] * 4, stride=[1, 1], dilation=[1, 1], group=1),
+    ),
+    "stem": (
+        (1, 3, 30, 31),
+        (16, 3, 7, 7),
+        dict(padding=[3, 2, 1, 0], stride=[2, 3], dilation=[1, 1], group=1),
+    ),
+    "groups": (
+        (2, 12, 11, 9),
+        (36, 4, 3, 2),
+        dict(padding=[0, 1, 2, 1], stride=[1, 2], dilation=[2, 1], group=3),
+    ),
+    "depthwise": (
+        (2, 8, 10, 10),
+        (8, 1, 3, 3),
+        dict(padding=[1] * 4, stride=[1, 1], dilation=[1, 1], group=8),
+    ),
+    "3d": (
+        (1, 4, 5, 6, 7),
+        (16, 4, 2, 3, 2),
+        dict(padding=[1, 0, 1, 0, 1, 1], stride=[1, 2, 1], dilation=[1, 1, 2], group=1),
+    ),
 }
 
 
@@ -171,8 +257,15 @@ WINDOWS = {
 @pytest.mark.parametrize("window", WINDOWS)
 def test_convolution(window, dtype, layout, device):
     g, (image, filter, settings) = Graph(), WINDOWS[window]
-    x, w = (channels_last(g, s, dtype) if layout == "nhwc" else g.argument(s, dtype) for s in (image, filter))
-    y = g.quant_convolution(x, w, dtype=i32, **settings) if dtype == "i8" else g.convolution(x, w, **settings)
+    x, w = (
+        channels_last(g, s, dtype) if layout == "nhwc" else g.argument(s, dtype)
+        for s in (image, filter)
+    )
+    y = (
+        g.quant_convolution(x, w, dtype=i32, **settings)
+        if dtype == "i8"
+        else g.convolution(x, w, **settings)
+    )
     shape = shaped(y).shape
     bias = g.op("broadcast", g.argument([shape[1]], shaped(y).dtype), shape=shape, axis=1)
     y = g.relu(g.add(y, bias))
@@ -191,7 +284,11 @@ def test_backwards_data_convolution(window, dtype, device):
 
 def test_padding_is_zero_after_the_input_is_transformed(device):
     g, (image, filter, settings) = Graph(), WINDOWS["3x3"]
-    check(g.text(g.convolution(g.exp(g.argument(image)), g.argument(filter), **settings)), device, kernels=1)
+    check(
+        g.text(g.convolution(g.exp(g.argument(image)), g.argument(filter), **settings)),
+        device,
+        kernels=1,
+    )
 
 
 def test_a_convolution_and_a_dot_are_one_kernel(device):
@@ -211,5 +308,9 @@ def test_a_quantised_convolution_from_end_to_end(device):
 
 def test_a_long_f16_sum_accumulates_in_f32(device):
     g = Graph()
-    program = device.compile(g.text(g.dot(g.argument((16, 4096), f16), g.argument((4096, 16), f16))))
-    assert (program(np.ones((16, 4096), np.float16), np.ones((4096, 16), np.float16))[0] == 4096).all()
+    program = device.compile(
+        g.text(g.dot(g.argument((16, 4096), f16), g.argument((4096, 16), f16)))
+    )
+    assert (
+        program(np.ones((16, 4096), np.float16), np.ones((4096, 16), np.float16))[0] == 4096
+    ).all()

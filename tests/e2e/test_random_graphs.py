@@ -21,7 +21,10 @@ class RandomGraph:
         self.values = [self.argument(self.shape())]
 
     def shape(self):
-        while math.prod(shape := self.random.choices(LENGTHS, k=self.random.randint(1, 4))) > MOST_ELEMENTS // 4:
+        while (
+            math.prod(shape := self.random.choices(LENGTHS, k=self.random.randint(1, 4)))
+            > MOST_ELEMENTS // 4
+        ):
             pass
         return shape
 
@@ -32,7 +35,10 @@ class RandomGraph:
             self.random.shuffle(order)
         for axis in order:
             if self.random.random() < 0.92:
-                strides[axis], reach = reach, reach * (shape[axis] + self.random.choice([0, 0, 0, 1, 8]))
+                strides[axis], reach = (
+                    reach,
+                    reach * (shape[axis] + self.random.choice([0, 0, 0, 1, 8])),
+                )
         return self.g.argument(shape, self.dtype, strides)
 
     def transpose(self, x, shape):
@@ -41,7 +47,9 @@ class RandomGraph:
     def reshape(self, x, shape):
         dims, left = [], math.prod(shape)
         for _ in range(self.random.randint(0, 3)):
-            dims.append(self.random.choice([n for n in range(1, min(left, 80) + 1) if left % n == 0]))
+            dims.append(
+                self.random.choice([n for n in range(1, min(left, 80) + 1) if left % n == 0])
+            )
             left //= dims[-1]
         return self.g.reshape(x, *dims, left)
 
@@ -67,7 +75,9 @@ class RandomGraph:
 
     def reduce(self, x, shape):
         axes = self.random.sample(range(len(shape)), self.random.randint(1, min(2, len(shape))))
-        reduced = self.g.op(self.random.choice(["reduce_mean", "reduce_max"]), self.g.abs(x), axes=axes)
+        reduced = self.g.op(
+            self.random.choice(["reduce_mean", "reduce_max"]), self.g.abs(x), axes=axes
+        )
         return self.random.choice([reduced, self.g.add(x, reduced)])
 
     def softmax(self, x, shape):
@@ -92,24 +102,38 @@ class RandomGraph:
             return x
         rank, pick = len(shape) - 2, self.random.choices
         groups = self.random.choice([n for n in (1, 2, 3) if shape[1] % n == 0])
-        w = self.argument((groups * self.random.choice([1, 4, 9]), shape[1] // groups, *pick([1, 2], k=rank)))
-        settings = dict(stride=pick([1, 2], k=rank), dilation=pick([1, 2], k=rank), padding=pick([1, 2], k=2 * rank))
+        w = self.argument(
+            (groups * self.random.choice([1, 4, 9]), shape[1] // groups, *pick([1, 2], k=rank))
+        )
+        settings = dict(
+            stride=pick([1, 2], k=rank),
+            dilation=pick([1, 2], k=rank),
+            padding=pick([1, 2], k=2 * rank),
+        )
         y = self.g.convolution(x, w, group=groups, **settings)
         return self.g.mul(y, self.g.full(shape[1] ** -0.5, y))
 
     def resize(self, x, shape):
         moved = self.random.sample(range(len(shape)), min(2, len(shape)))
         sizes = [self.random.randint(1, 2 * n) if i in moved else n for i, n in enumerate(shape)]
-        return self.g.resize(x, sizes=sizes, mode=self.random.choice(["nearest", "linear", "cubic"]))
+        return self.g.resize(
+            x, sizes=sizes, mode=self.random.choice(["nearest", "linear", "cubic"])
+        )
 
     def text(self):
-        steps = [self.transpose, self.reshape, self.binary, self.dot] * 2 + [self.slice, self.repeat, self.unary]
+        steps = [self.transpose, self.reshape, self.binary, self.dot] * 2 + [
+            self.slice,
+            self.repeat,
+            self.unary,
+        ]
         steps += [self.reduce, self.softmax, self.attention, self.convolution, self.resize]
         for _ in range(self.random.randint(2, 9)):
             x = self.values[-1] if self.random.random() < 0.85 else self.random.choice(self.values)
             if shaped(y := self.random.choice(steps)(x, shaped(x).shape)).count <= MOST_ELEMENTS:
                 self.values.append(y)
-        return self.g.text(self.values[-1], *self.random.choices(self.values, k=self.random.choice([0, 0, 1, 2])))
+        return self.g.text(
+            self.values[-1], *self.random.choices(self.values, k=self.random.choice([0, 0, 1, 2]))
+        )
 
 
 @pytest.mark.seeds(80, 600)

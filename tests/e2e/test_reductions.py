@@ -22,7 +22,9 @@ SHAPES = [
 def test_reductions(shape, axes, dtype, device):
     g = Graph()
     x = g.argument(shape, dtype)
-    check(g.text(*(g.op(f"reduce_{kind}", x, axes=axes) for kind in ("sum", "mean", "max"))), device)
+    check(
+        g.text(*(g.op(f"reduce_{kind}", x, axes=axes) for kind in ("sum", "mean", "max"))), device
+    )
 
 
 @pytest.mark.parametrize("dtype", ["f16", "f32"])
@@ -59,7 +61,9 @@ def test_reductions_along_different_axes(device):
 
 def test_a_reduction_of_a_broadcast_counts_each_repeat(device):
     g = Graph()
-    program = device.compile(g.text(g.reduce_sum(g.broadcast(g.argument((2, 1), f32), (2, 100)), axes=[1])))
+    program = device.compile(
+        g.text(g.reduce_sum(g.broadcast(g.argument((2, 1), f32), (2, 100)), axes=[1]))
+    )
     assert program(np.float32([[1], [2]]))[0].tolist() == [[100], [200]]
 
 

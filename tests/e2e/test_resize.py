@@ -13,7 +13,9 @@ MODES += [{"mode": "linear"}, {"mode": "cubic"}, {"mode": "cubic", "cubic_coeff_
 def resized(device, values, dtype="f32", **settings):
     g = Graph()
     x = g.argument(np.shape(values), dtype)
-    return device.compile(g.text(g.resize(x, **settings)))(np.array(values, shaped(x).dtype.numpy))[0]
+    return device.compile(g.text(g.resize(x, **settings)))(np.array(values, shaped(x).dtype.numpy))[
+        0
+    ]
 
 
 @pytest.mark.parametrize("coordinates", CHOICES["coordinate_transformation_mode"])
@@ -40,20 +42,32 @@ def test_every_mode_up_and_down(mode, coordinates, device):
 )
 def test_any_rank_and_strides(shape, strides, sizes, mode, device):
     g = Graph()
-    check(g.text(g.resize(g.argument(shape, f32, strides), sizes=sizes, mode=mode)), device, kernels=1)
+    check(
+        g.text(g.resize(g.argument(shape, f32, strides), sizes=sizes, mode=mode)), device, kernels=1
+    )
 
 
 @pytest.mark.parametrize("dtype", ["f16", "bf16", "f64", "ui8", "i32"])
 @pytest.mark.parametrize("mode", CHOICES["mode"])
 def test_element_types(mode, dtype, device):
     g = Graph()
-    check(g.text(g.resize(g.argument((2, 9, 16), dtype), scales=[1.0, 2.0, 2.0], mode=mode)), device, kernels=1)
+    check(
+        g.text(g.resize(g.argument((2, 9, 16), dtype), scales=[1.0, 2.0, 2.0], mode=mode)),
+        device,
+        kernels=1,
+    )
 
 
 def test_neighbouring_views_and_elementwise_work_join_it(device):
     g = Graph()
-    x = g.resize(g.relu(g.transpose(g.argument((9, 10, 4)), 2, 0, 1)), sizes=[4, 20, 16], mode="cubic")
-    check(g.text(g.reshape(g.transpose(g.add(x, g.argument((4, 20, 16))), 1, 2, 0), 320, 4)), device, kernels=1)
+    x = g.resize(
+        g.relu(g.transpose(g.argument((9, 10, 4)), 2, 0, 1)), sizes=[4, 20, 16], mode="cubic"
+    )
+    check(
+        g.text(g.reshape(g.transpose(g.add(x, g.argument((4, 20, 16))), 1, 2, 0), 320, 4)),
+        device,
+        kernels=1,
+    )
 
 
 def test_coordinates_use_the_given_scale_and_not_the_rounded_size(device):
@@ -63,7 +77,11 @@ def test_coordinates_use_the_given_scale_and_not_the_rounded_size(device):
 
 
 def test_align_corners_reads_position_zero_for_a_length_of_one(device):
-    settings = {"mode": "linear", "coordinate_transformation_mode": "align_corners", "sizes": [1, 5]}
+    settings = {
+        "mode": "linear",
+        "coordinate_transformation_mode": "align_corners",
+        "sizes": [1, 5],
+    }
     assert resized(device, [[2, 4, 8], [16, 32, 64]], **settings).tolist() == [[2, 3, 4, 6, 8]]
 
 

@@ -17,14 +17,26 @@ def test_reshape_reads_in_logical_order(device):
 @pytest.mark.parametrize("dtype", ["i8", "f16", "f32", "f64"])
 @pytest.mark.parametrize(
     "shape, order",
-    [((2, 32, 6, 8), (0, 2, 3, 1)), ((2, 3, 17, 9), (0, 2, 3, 1)), ((2, 4, 24, 16), (0, 2, 1, 3)), ((131, 77), (1, 0)), ((4, 6, 8, 10), (3, 2, 1, 0))],
+    [
+        ((2, 32, 6, 8), (0, 2, 3, 1)),
+        ((2, 3, 17, 9), (0, 2, 3, 1)),
+        ((2, 4, 24, 16), (0, 2, 1, 3)),
+        ((131, 77), (1, 0)),
+        ((4, 6, 8, 10), (3, 2, 1, 0)),
+    ],
 )
 def test_reshape_of_a_transpose(shape, order, dtype, device):
     g = Graph()
-    check(g.text(g.reshape(g.transpose(g.argument(shape, dtype), *order), -1, shape[order[-1]])), device, kernels=1)
+    check(
+        g.text(g.reshape(g.transpose(g.argument(shape, dtype), *order), -1, shape[order[-1]])),
+        device,
+        kernels=1,
+    )
 
 
-@pytest.mark.parametrize("strides", [(0, 0, 1), (0, 12, 1), (1, 4, 24), (200, 20, 1), (3, 0, 20), (2, 1, 1)])
+@pytest.mark.parametrize(
+    "strides", [(0, 0, 1), (0, 12, 1), (1, 4, 24), (200, 20, 1), (3, 0, 20), (2, 1, 1)]
+)
 @pytest.mark.parametrize("dims", [(288,), (8, 36), (9, 2, 16)])
 def test_reshape_collapses_axes_that_are_not_packed(strides, dims, device):
     g = Graph()

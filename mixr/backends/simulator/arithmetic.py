@@ -24,7 +24,9 @@ def _on_unsigned(function: Callable[[Array, Array], Array]) -> Callable[[Array, 
 
 
 def _extreme(pick: Any, of_zeros: Any) -> Callable[[Array, Array], Array]:
-    return lambda a, b: np.where(a == b, of_zeros(_unsigned(a), _unsigned(b)).view(a.dtype), pick(a, b))
+    return lambda a, b: np.where(
+        a == b, of_zeros(_unsigned(a), _unsigned(b)).view(a.dtype), pick(a, b)
+    )
 
 
 def _fma(a: Array, b: Array, c: Array) -> Array:

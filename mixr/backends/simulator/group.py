@@ -46,7 +46,9 @@ class Queue:
 class Group:
     """A warp group, or many whole blocks of a kernel whose threads never meet."""
 
-    def __init__(self, threads: Array, blocks: Array, shared: SharedMemory, values: dict[SSAValue, Any]):
+    def __init__(
+        self, threads: Array, blocks: Array, shared: SharedMemory, values: dict[SSAValue, Any]
+    ):
         self.threads, self.blocks, self.shared, self.values = threads, blocks, shared, values
         self.size = len(threads)
         self.active: Array = np.ones(self.size, np.bool_)
@@ -86,7 +88,9 @@ class Group:
             return
         count, size = len(buffer.elements), buffer.elements.itemsize
         if (wrong := (starts < 0) | (starts > count - run)).any():
-            raise Fault(f"is out of bounds: index {starts[wrong][0]} of a buffer of {count} elements")
+            raise Fault(
+                f"is out of bounds: index {starts[wrong][0]} of a buffer of {count} elements"
+            )
         if run > 1 and ((starts + (buffer.address or 0) // size) % run).any():
             raise Fault(f"moves {run * size} bytes at an address that is not a multiple of that")
         if buffer.address is not None:

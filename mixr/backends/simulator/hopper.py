@@ -103,13 +103,22 @@ class Tensor:
         """The part of the tensor under a box, and where that is in the box."""
         strides = [stride * self.elements.itemsize for stride in (1, *self.strides)]
         whole = np.ndarray(self.shape[::-1], self.elements.dtype, self.elements, 0, strides[::-1])
-        spans = [range(max(c, 0), min(c + n, end)) for c, n, end in zip(corner, self.box, self.shape)]
+        spans = [
+            range(max(c, 0), min(c + n, end)) for c, n, end in zip(corner, self.box, self.shape)
+        ]
         inside = tuple(slice(s.start, s.start + len(s)) for s in spans[::-1])
-        return whole[inside], tuple(slice(s.start - c, s.start - c + len(s)) for s, c in zip(spans[::-1], corner[::-1]))
+        return whole[inside], tuple(
+            slice(s.start - c, s.start - c + len(s)) for s, c in zip(spans[::-1], corner[::-1])
+        )
 
 
 def _copies(
-    group: Group, predicate: Array, tensor: Tensor, tile: Buffer, index: Array, coordinates: tuple[Array, ...]
+    group: Group,
+    predicate: Array,
+    tensor: Tensor,
+    tile: Buffer,
+    index: Array,
+    coordinates: tuple[Array, ...],
 ) -> Iterator[tuple[Array, Array, list[int]]]:
     """For each thread that copies: its warp, the addresses of the box's 16-byte chunks, and its corner."""
     count = int(np.prod(tensor.box))
@@ -124,14 +133,21 @@ def _copies(
 
 @means("simt.tma_load")
 def _tma_load(op: simt.TmaLoadOp) -> Meaning:
-    def run(group: Group, predicate: Array, tensor: Tensor, tile: Buffer, index: Array, *rest: Any) -> None:
+    def run(
+        group: Group, predicate: Array, tensor: Tensor, tile: Buffer, index: Array, *rest: Any
+    ) -> None:
         shared, (barriers, which, *coordinates) = group.shared, rest
-        for warp, chunks, corner in _copies(group, predicate, tensor, tile, index, tuple(coordinates)):
+        for warp, chunks, corner in _copies(
+            group, predicate, tensor, tile, index, tuple(coordinates)
+        ):
             barrier = _mbarrier(group, barriers, which, warp)
             shared.write(warp[:, None], shared.granules(chunks, 16), barrier)
 
             def copy(chunks: Array = chunks, corner: list[int] = corner) -> int:
-                box, (source, place) = np.zeros(tensor.box[::-1], tensor.elements.dtype), tensor.window(corner)
+                box, (source, place) = (
+                    np.zeros(tensor.box[::-1], tensor.elements.dtype),
+                    tensor.window(corner),
+                )
                 box[place] = source
                 shared.bytes.reshape(-1, 16)[chunks // 16] = box.view(np.uint8).reshape(-1, 16)
                 return box.nbytes
@@ -144,12 +160,21 @@ def _tma_load(op: simt.TmaLoadOp) -> Meaning:
 
 @means("simt.tma_store")
 def _tma_store(op: simt.TmaStoreOp) -> Meaning:
-    def run(group: Group, predicate: Array, tensor: Tensor, tile: Buffer, index: Array, *coordinates: Array) -> None:
+    def run(
+        group: Group,
+        predicate: Array,
+        tensor: Tensor,
+        tile: Buffer,
+        index: Array,
+        *coordinates: Array,
+    ) -> None:
         shared = group.shared
         for warp, chunks, corner in _copies(group, predicate, tensor, tile, index, coordinates):
             shared.start_read(warp, shared.granules(chunks, 16).ravel())
 
-            def copy(warp: Array = warp, chunks: Array = chunks, corner: list[int] = corner) -> None:
+            def copy(
+                warp: Array = warp, chunks: Array = chunks, corner: list[int] = corner
+            ) -> None:
                 box = shared.bytes.reshape(-1, 16)[chunks // 16].view(tensor.elements.dtype)
                 destination, place = tensor.window(corner)
                 destination[...] = box.reshape(tensor.box[::-1])[place]
@@ -160,8 +185,12 @@ def _tma_store(op: simt.TmaStoreOp) -> Meaning:
     return run
 
 
-MEANINGS["simt.tma_commit"] = lambda op: lambda group: [group.stores[w].commit() for w in group.warps()]
-MEANINGS["simt.tma_wait"] = lambda op: lambda group: [group.stores[w].wait(op["pending"]) for w in group.warps()]
+MEANINGS["simt.tma_commit"] = lambda op: (
+    lambda group: [group.stores[w].commit() for w in group.warps()]
+)
+MEANINGS["simt.tma_wait"] = lambda op: (
+    lambda group: [group.stores[w].wait(op["pending"]) for w in group.warps()]
+)
 
 
 # ---- Matrices between registers and shared memory
@@ -223,7 +252,9 @@ def _as_registers(matrix: Array) -> Array:
 def _descriptor(op: simt.DescriptorOp) -> Meaning:
     fields = 1 << 62 | 8 * SWIZZLE_BYTES // 16 << 32 | op["panel_bytes"] // 16 << 16
     offset = op["offset"]
-    return lambda group, tile, index: np.array([[fields | (_address(tile, group.uniform(index)) + offset) // 16]])
+    return lambda group, tile, index: np.array(
+        [[fields | (_address(tile, group.uniform(index)) + offset) // 16]]
+    )
 
 
 @lru_cache(maxsize=4096)
@@ -240,7 +271,9 @@ def _wgmma(op: simt.WgmmaOp) -> Meaning:
     inputs, total = dtype_of(op.inputs).numpy, dtype_of(op.result.type).numpy
     sides = (64, bool(op["transpose_a"])), (2 * length_of(op.result.type), bool(op["transpose_b"]))
 
-    def run(group: Group, a: Array, b: Array, accumulator: Array | InFlight | None = None) -> InFlight:
+    def run(
+        group: Group, a: Array, b: Array, accumulator: Array | InFlight | None = None
+    ) -> InFlight:
         group.require_whole(WARP_GROUP)
         if not group.fenced:
             raise Fault("has no wgmma_fence before it")
@@ -266,6 +299,7 @@ def _wgmma(op: simt.WgmmaOp) -> Meaning:
         def finish() -> None:
             result.matrix = (read_a() @ read_b().T).astype(total)
             if isinstance(accumulator, InFlight):
+                assert accumulator.matrix is not None
                 result.matrix += accumulator.matrix
             elif accumulator is not None:
                 result.matrix += _as_matrix(group.lanes(accumulator))
@@ -296,7 +330,8 @@ def _wgmma_wait(op: simt.WgmmaWaitOp) -> Meaning:
         group.wgmmas.wait(pending)
         group.fenced = False
         passed = [
-            _as_registers(v.matrix) if isinstance(v, InFlight) and v.matrix is not None else v for v in values
+            _as_registers(v.matrix) if isinstance(v, InFlight) and v.matrix is not None else v
+            for v in values
         ]
         return passed[0] if len(passed) == 1 else passed
 

@@ -51,7 +51,9 @@ def _prepare(block: Block) -> list[_Step]:
             run = _without_group(function)
         else:
             raise Error(f"the simulator cannot run {op.name}", place_of(op))
-        steps.append(_Step(op, run, tuple(op.operands), op.results, inspect.isgeneratorfunction(run)))
+        steps.append(
+            _Step(op, run, tuple(op.operands), op.results, inspect.isgeneratorfunction(run))
+        )
     return steps
 
 
@@ -73,7 +75,9 @@ def _run(steps: Sequence[_Step], group: Group) -> Running:
                 values.update(zip(step.results, result))
         except Fault as fault:
             block = group.blocks[group.active.argmax() % len(group.blocks)]
-            raise Error(f"{step.op.name} {fault} (simulated, block {block})", place_of(step.op)) from None
+            raise Error(
+                f"{step.op.name} {fault} (simulated, block {block})", place_of(step.op)
+            ) from None
 
 
 def _branch(op: scf.IfOp) -> Callable[..., Running]:
@@ -91,7 +95,11 @@ def _branch(op: scf.IfOp) -> Callable[..., Running]:
 
 
 def _loop(op: scf.ForOp) -> Callable[..., Running]:
-    steps, (counter, *arguments), last = _prepare(op.body.block), op.body.block.args, op.body.block.last_op
+    steps, (counter, *arguments), last = (
+        _prepare(op.body.block),
+        op.body.block.args,
+        op.body.block.last_op,
+    )
     assert last is not None
 
     def run(group: Group, i: Array, stop: Array, stride: Array, *carried: Any) -> Running:
@@ -116,7 +124,9 @@ def _granule(kernel: FuncOp) -> int:
     """The smallest access to shared memory, in bytes."""
     sizes = [16]
     for op in kernel.walk():
-        if isinstance(op, simt.LoadOp | simt.StoreOp) and isinstance(op.buffer.owner, simt.ScratchOp):
+        if isinstance(op, simt.LoadOp | simt.StoreOp) and isinstance(
+            op.buffer.owner, simt.ScratchOp
+        ):
             data = (op.result if isinstance(op, simt.LoadOp) else op.value).type
             sizes.append(length_of(data) // len(op["offsets"]) * dtype_of(data).bytes)
     return min(sizes)
@@ -125,7 +135,9 @@ def _granule(kernel: FuncOp) -> int:
 def simulate(kernel: FuncOp, blocks: int, arguments: Sequence[Array | Tensor]) -> None:
     """Run a launch. Buffers are flat arrays of their element type."""
     steps, threads = _prepare(kernel.body.block), setting(kernel, simt.THREADS)
-    given = {a: x if isinstance(x, Tensor) else Buffer(x) for a, x in zip(kernel.args, arguments)}
+    given: dict[SSAValue, Any] = {
+        a: x if isinstance(x, Tensor) else Buffer(x) for a, x in zip(kernel.args, arguments)
+    }
     size, granule = setting(kernel, simt.SCRATCH_BYTES), _granule(kernel)
     ids = np.arange(threads, dtype=np.int32)
     meet = size or any(isinstance(op, simt.BarrierOp) for op in kernel.walk())
@@ -139,11 +151,15 @@ def simulate(kernel: FuncOp, blocks: int, arguments: Sequence[Array | Tensor]) -
                 parts = np.split(ids, range(simt.WARP_GROUP, threads, simt.WARP_GROUP))
                 groups = [Group(part, numbers, shared, dict(given)) for part in parts]
             else:
-                groups = [Group(np.tile(ids, len(numbers)), numbers.repeat(threads), shared, dict(given))]
+                groups = [
+                    Group(np.tile(ids, len(numbers)), numbers.repeat(threads), shared, dict(given))
+                ]
             _take_turns(kernel, steps, groups, shared)
 
 
-def _take_turns(kernel: FuncOp, steps: list[_Step], groups: list[Group], shared: SharedMemory) -> None:
+def _take_turns(
+    kernel: FuncOp, steps: list[_Step], groups: list[Group], shared: SharedMemory
+) -> None:
     running = [_run(steps, group) for group in groups]
     while running:
         before = shared.events
@@ -155,4 +171,6 @@ def _take_turns(kernel: FuncOp, steps: list[_Step], groups: list[Group], shared:
         running = [each for each, _ in waiting]
     queues = [queue for group in groups for queue in (group.wgmmas, *group.stores.values())]
     if any(queue.busy for queue in queues) or any(b.copies for b in shared.mbarriers.values()):
-        raise Error("the kernel ends with a copy or a wgmma still in flight (simulated)", place_of(kernel))
+        raise Error(
+            "the kernel ends with a copy or a wgmma still in flight (simulated)", place_of(kernel)
+        )

@@ -82,11 +82,15 @@ class SharedMemory:
         if (unwritten := writer < 0).any():
             raise Fault(f"reads {self._first(granules, unwritten)}, which nothing has written")
         if (racing := self.clocks[warps, writer] < when).any():
-            raise Fault(f"races with a write to {self._first(granules, racing)}: no barrier orders them")
+            raise Fault(
+                f"races with a write to {self._first(granules, racing)}: no barrier orders them"
+            )
         if asynchronous:
             fence = np.where(writer < self.warps, writer + self.warps, writer)
             if (stale := self.clocks[warps, fence] < when).any():
-                raise Fault(f"races with a write to {self._first(granules, stale)}: no proxy fence follows it")
+                raise Fault(
+                    f"races with a write to {self._first(granules, stale)}: no proxy fence follows it"
+                )
 
     def start_read(self, warps: Array, granules: Array) -> None:
         """By the tensor cores or the copy engine, on behalf of some warps."""
@@ -102,10 +106,14 @@ class SharedMemory:
         writer = self.writer[granules]
         overwrites = (writer >= 0) & (self.clocks[warps, writer] < self.written_at[granules])
         known = np.moveaxis(self.clocks[warps, : self.warps], -1, 0)
-        unfinished = (self.read_at[:, granules] > known).any(0) | (self.readers_in_flight[granules] > 0)
+        unfinished = (self.read_at[:, granules] > known).any(0) | (
+            self.readers_in_flight[granules] > 0
+        )
         for racing, other in (overwrites, "a write to"), (unfinished, "a read of"):
             if racing.any():
-                raise Fault(f"races with {other} {self._first(granules, racing)}: no barrier orders them")
+                raise Fault(
+                    f"races with {other} {self._first(granules, racing)}: no barrier orders them"
+                )
         if barrier:
             self.writer[granules], self.written_at[granules] = barrier.agent, barrier.phases + 1
             return
@@ -132,7 +140,9 @@ class SharedMemory:
         if len(self.mbarriers) == MAX_MBARRIERS:
             raise Fault(f"makes more than the {MAX_MBARRIERS} mbarriers that the simulator follows")
         agent, made_by = 2 * self.warps + len(self.mbarriers), (warp, int(self.clocks[warp, warp]))
-        self.mbarriers[address] = Mbarrier(agent, arrivals, made_by, self.new_clock(), self.new_clock(), arrivals)
+        self.mbarriers[address] = Mbarrier(
+            agent, arrivals, made_by, self.new_clock(), self.new_clock(), arrivals
+        )
 
     def mbarrier(self, address: int, warps: Array) -> Mbarrier:
         barrier = self.mbarriers.get(address)

@@ -65,7 +65,9 @@ def _scratch(op: simt.ScratchOp) -> Meaning:
 
     def run(group: Group) -> Buffer:
         if not 0 <= start <= stop <= len(group.shared.bytes):
-            raise Fault(f"is out of bounds: the block has {len(group.shared.bytes)} bytes of shared memory")
+            raise Fault(
+                f"is out of bounds: the block has {len(group.shared.bytes)} bytes of shared memory"
+            )
         return Buffer(group.shared.bytes[start:stop].view(dtype.numpy), start)
 
     return run
@@ -75,10 +77,14 @@ def _access(op: simt.LoadOp | simt.StoreOp, length: int) -> Callable[..., tuple[
     offsets = np.array(op["offsets"], np.int64)
     run, writes = length // len(offsets), isinstance(op, simt.StoreOp)
 
-    def locate(group: Group, buffer: Buffer, index: Array, mask: Array | None) -> tuple[Array, Array]:
+    def locate(
+        group: Group, buffer: Buffer, index: Array, mask: Array | None
+    ) -> tuple[Array, Array]:
         """Which runs of which lanes are moved, and the elements of each."""
         starts = group.lanes(index + offsets)
-        moved = np.broadcast_to(group.active[:, None] & (True if mask is None else mask), starts.shape)
+        moved = np.broadcast_to(
+            group.active[:, None] & (True if mask is None else mask), starts.shape
+        )
         starts = starts[moved]
         group.touch(buffer, starts, run, moved.nonzero()[0], writes)
         return moved, starts[:, None] + np.arange(run)
@@ -103,7 +109,9 @@ def _load(op: simt.LoadOp) -> Meaning:
 def _store(op: simt.StoreOp) -> Meaning:
     locate = _access(op, length_of(op.value.type))
 
-    def run(group: Group, value: Array, buffer: Buffer, index: Array, mask: Array | None = None) -> None:
+    def run(
+        group: Group, value: Array, buffer: Buffer, index: Array, mask: Array | None = None
+    ) -> None:
         moved, elements = locate(group, buffer, index, mask)
         buffer.elements[elements] = group.lanes(value).reshape(*moved.shape, -1)[moved]
 

@@ -171,7 +171,11 @@ class AnyConvolutionOp(ContractionOp):
             x.rank == w.rank and 1 <= rank <= 3,
             f"needs 1 to 3 spatial axes in both operands, but has {x.brief} and {w.brief}",
         )
-        for name, count, least in ("stride", rank, 1), ("dilation", rank, 1), ("padding", 2 * rank, 0):
+        for name, count, least in (
+            ("stride", rank, 1),
+            ("dilation", rank, 1),
+            ("padding", 2 * rank, 0),
+        ):
             require(
                 len(self[name]) == count and min(self[name]) >= least,
                 f"needs {count} values of {least} or more for {name}, but has {list(self[name])}",
@@ -220,7 +224,9 @@ class BackwardsDataConvolutionOp(AnyConvolutionOp):
             groups >= 1 and x.shape[1] == w.shape[0] and w.shape[0] % groups == 0,
             f"cannot apply the filter {w.brief} to {x.brief} in {groups} group(s)",
         )
-        lengths = [(n - 1) * a.stride + a.reach - a.low - a.high for n, a in zip(x.shape[2:], windows)]
+        lengths = [
+            (n - 1) * a.stride + a.reach - a.low - a.high for n, a in zip(x.shape[2:], windows)
+        ]
         require(min(lengths) > 0, "has more padding than output")
         # Lengths that the forward convolution's stride would round to the same input are valid too.
         if self.type.rank == x.rank:

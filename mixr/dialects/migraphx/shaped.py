@@ -28,7 +28,9 @@ class Shaped(ParametrizedAttribute, TypeAttribute):
     def of(shape: Sequence[int], dtype: DType, strides: Sequence[int] | None = None) -> Shaped:
         """Without strides, the standard shape: packed and row-major."""
         strides = packed_strides(shape) if strides is None else strides
-        return Shaped(ArrayAttr(map(IntAttr, shape)), type_of(dtype), ArrayAttr(map(IntAttr, strides)))
+        return Shaped(
+            ArrayAttr(map(IntAttr, shape)), type_of(dtype), ArrayAttr(map(IntAttr, strides))
+        )
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -80,7 +82,9 @@ class Shaped(ParametrizedAttribute, TypeAttribute):
         start = parser.pos
         with parser.in_angle_brackets():
             shape, element = parser.parse_ranked_shape()
-            strides = parser.parse_dimension_list() if parser.parse_optional_punctuation(",") else []
+            strides = (
+                parser.parse_dimension_list() if parser.parse_optional_punctuation(",") else []
+            )
         if len(shape) != len(strides):
             parser.raise_error(
                 f"a shaped type needs one stride an axis, but has {len(shape)} lengths "

@@ -111,7 +111,9 @@ class RepeatOp(ViewOp):
         if [n for n in x.shape if n != 1] != [n for n in compact if n != 1] or 0 in kept:
             kept = [stride for n, stride in zip(compact, packed_strides(compact)) if n != 1]
         strides = iter(kept)
-        return Shaped.of(self.type.shape, x.dtype, [0 if n == 1 else next(strides) for n in compact])
+        return Shaped.of(
+            self.type.shape, x.dtype, [0 if n == 1 else next(strides) for n in compact]
+        )
 
 
 @irdl_op_definition

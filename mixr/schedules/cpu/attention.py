@@ -48,7 +48,9 @@ def attention(form: Attention, cpu: Cpu) -> Scheduled:
             return
 
         before = maxima[row, ZERO]
-        maximum = maxima[row, ZERO] = top.value.fold("arith.maximumf", [along_keys]).at_least(before)
+        maximum = maxima[row, ZERO] = top.value.fold("arith.maximumf", [along_keys]).at_least(
+            before
+        )
         shift, added = softmax.shift_for(maximum), Cell(b.constant(wide, 0, [along_keys]))
         with b.loop(block // along_keys.extent, [added]) as chunk:
             key = chunk * along_keys.extent + along_keys.expr
@@ -67,7 +69,9 @@ def attention(form: Attention, cpu: Cpu) -> Scheduled:
 
         with b.loop(ceil_div(keys, block)) as k:
             starts = (form.rows, i * height), (form.keys, k * block)
-            multiply_blocks(products, first_tile, (form.query, form.key), point, *starts, form.depth)
+            multiply_blocks(
+                products, first_tile, (form.query, form.key), point, *starts, form.depth
+            )
             with b.loop(used_rows) as row:
                 weigh(row, point.along(form.rows, i * height + row), k * block)
             values.pack(form.value, point, (form.keys, k * block), (form.columns, j * width))
@@ -79,6 +83,8 @@ def attention(form: Attention, cpu: Cpu) -> Scheduled:
             given[form.sum] = softmax.final_sum(sums[row, ZERO], maximum)
             with b.loop(width // along_columns.extent) as chunk:
                 column = chunk * along_columns.extent + along_columns.expr
-                here = point.along(form.rows, i * height + row).along(form.columns, j * width + column)
+                here = point.along(form.rows, i * height + row).along(
+                    form.columns, j * width + column
+                )
                 evaluator.store(form.stores, here, given | {form.total: total[row, column]})
     return Scheduled(b, tasks)

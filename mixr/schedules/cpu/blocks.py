@@ -34,7 +34,9 @@ class Matrix:
     panel: int
 
     @staticmethod
-    def new(evaluator: Evaluator, dtype: DType, rows: int, columns: int, panel: int = 0) -> "Matrix":
+    def new(
+        evaluator: Evaluator, dtype: DType, rows: int, columns: int, panel: int = 0
+    ) -> "Matrix":
         memory = evaluator.b.scratch(dtype, rows * columns)
         return Matrix(evaluator, memory, dtype, rows, columns, panel or columns)
 
@@ -68,7 +70,10 @@ class Matrix:
         with b.loop(self.rows // down.extent) as i, b.loop(self.columns // run.extent) as j:
             row, column = i * down.extent + down.expr, j * run.extent + run.expr
             here = point.along(row_axes, first_row + row).along(column_axes, first_column + column)
-            ends = Bound(first_row + row, volume(row_axes)), Bound(first_column + column, volume(column_axes))
+            ends = (
+                Bound(first_row + row, volume(row_axes)),
+                Bound(first_column + column, volume(column_axes)),
+            )
             self[row, column] = self.evaluator.padded(cast(operand, self.dtype), here, guards(ends))
 
 

@@ -1,9 +1,9 @@
 """A contraction on a CPU. A task makes one block of the result."""
 
-from mixr.algebra.forms import Contract, step
-from mixr.algebra.index import delinearize, volume
+from mixr.algebra.forms import Contract, Store, step
+from mixr.algebra.index import Bound, delinearize, volume
 from mixr.dtypes import i64
-from mixr.schedules.builder import Builder, Element, ceil_div
+from mixr.schedules.builder import Builder, Element, Value, ceil_div
 from mixr.schedules.cpu.blocks import PACK, Matrix, RegisterTile, block_size, multiply_blocks
 from mixr.schedules.evaluate import Evaluator, Point, Scheduled
 from mixr.targets import Cpu
@@ -17,7 +17,12 @@ def contract(form: Contract, cpu: Cpu) -> Scheduled:
     evaluator = Evaluator(b, cpu.vector_bytes)
     rows, columns = volume(form.rows), volume(form.columns)
     tile = RegisterTile.of(cpu, form.accumulator, rows, columns)
-    height, width = block_size(rows, 192, PACK), block_size(columns, 256, tile.columns)
+    tall, wide = (
+        max(volume(set(form.folded(store)) & set(side)) for store in form.stores)
+        for side in (form.rows, form.columns)
+    )
+    height = block_size(rows, 192, max(PACK, tall))
+    width = block_size(columns, 256, max(tile.columns, wide))
     shape = [volume(form.batch), ceil_div(rows, height), ceil_div(columns, width)]
     tasks = shape[0] * shape[1] * shape[2]
 
@@ -28,9 +33,17 @@ def contract(form: Contract, cpu: Cpu) -> Scheduled:
         starts = (form.rows, i * height), (form.columns, j * width)
         multiply_blocks(total, tile, (form.lhs, form.rhs), point, *starts, form.depth)
 
-        run = Element("z", min(tile.columns, 2 * PACK))
-        with b.loop(min(height, rows)) as row, b.loop(width // run.extent) as chunk:
-            column = chunk * run.extent + run.expr
-            here = point.along(form.rows, i * height + row).along(form.columns, j * width + column)
-            evaluator.store(form.stores, here, {form.total: total[row, column]})
+        down, run = Element("y", tall), Element("z", max(wide, min(tile.columns, 2 * PACK)))
+        with b.loop(min(height, rows) // tall) as line, b.loop(width // run.extent) as chunk:
+            row, column = line * tall + down.expr, chunk * run.extent + run.expr
+
+            def combine(store: Store, value: Value) -> tuple[Value, Bound]:
+                folded = form.folded(store)
+                position = down.expr if folded[-1] in form.rows else run.expr
+                value, undo = value.fold_runs(store.combiner or "", position, volume(folded))
+                return value.take(undo), Bound(position % volume(folded), 1)
+
+            here = point.along(form.rows, i * height + row)
+            here = here.along(form.columns, j * width + column)
+            evaluator.store(form.stores, here, {form.total: total[row, column]}, combine)
     return Scheduled(b, tasks)

@@ -72,7 +72,8 @@ def map_reduce(form: MapReduce, cpu: Cpu) -> Scheduled:
             groups = [(_merged_inner(form), lanes)]
 
     vectors = [
-        Element(f"e{i}", min(width, power_of_two(volume(axes)))) for i, (axes, width) in enumerate(groups)
+        Element(f"e{i}", min(width, power_of_two(volume(axes))))
+        for i, (axes, width) in enumerate(groups)
     ]
     outer = [axis for axis in form.rows if not any(axis in axes for axes, _ in groups)]
     counts = [ceil_div(volume(axes), vector.extent) for (axes, _), vector in zip(groups, vectors)]

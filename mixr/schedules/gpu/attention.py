@@ -15,7 +15,6 @@ from mixr.algebra.index import ZERO, Bound, Expr, delinearize, guards, volume
 from mixr.algebra.scalar import Scalar
 from mixr.dialects import simt
 from mixr.dialects.simt import WARP_GROUP
-from mixr.dialects.syntax import value_type
 from mixr.schedules.builder import Cell, Value
 from mixr.schedules.evaluate import Point, Scheduled
 from mixr.schedules.gpu.attention_tiles import Tiling, choose
@@ -68,7 +67,9 @@ class _Kernel:
 
         def fill_scores(first_key: Expr) -> None:
             with b.loop(t.depth_steps, self.turns) as k:
-                self.keys.fill(point, [first_key] if self.queries else [row, first_key], k * t.key.step)
+                self.keys.fill(
+                    point, [first_key] if self.queries else [row, first_key], k * t.key.step
+                )
             if self.biases:
                 self.biases.fill(point, [row] * len(t.biases), first_key)
 
@@ -118,7 +119,9 @@ class _Kernel:
             total.value = t.second.start(by_column, (by_key, weights), values, total.value)
             return stage
 
-        def weigh(products: Value, stage: Expr, trip: Expr, pending: int) -> tuple[Value, Value | None]:
+        def weigh(
+            products: Value, stage: Expr, trip: Expr, pending: int
+        ) -> tuple[Value, Value | None]:
             key = self._first_key(trip) + by_key.column
             here = rows.along(form.keys, key)
             for load in scalar.loads([self.score]):  # Started now, to arrive during the wait.
@@ -174,7 +177,11 @@ class _Kernel:
     def _read_bias(self, staged: Staged, layout: Layout) -> Value:
         team, tile = self.team, staged.tile
         piece = Layout(team, 16, layout.lanes, layout.run).axes
-        addresses = [matrix_address(team, tile, team.warp * WARP_ROWS, c) for c in range(0, layout.width, 16)]
-        pieces = [team.b.result(simt.LoadMatrixOp, tile.dtype, piece, tile.memory, at) for at in addresses]
+        addresses = [
+            matrix_address(team, tile, team.warp * WARP_ROWS, c) for c in range(0, layout.width, 16)
+        ]
+        pieces = [
+            team.b.result(simt.LoadMatrixOp, tile.dtype, piece, tile.memory, at) for at in addresses
+        ]
         elements = range(volume(layout.axes))
         return team.b.result(simt.PickOp, tile.dtype, layout.axes, *pieces, elements=elements)

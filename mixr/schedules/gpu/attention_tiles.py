@@ -81,7 +81,9 @@ class Tiling:
     def cycles(self, gpu: Gpu) -> float:
         """An estimate for one multiprocessor. Consumers hide each other's softmax behind products."""
         keys, depth = self.key.width, self.key.step * self.depth_steps
-        products = keys * (depth + self.value.width) / 32 * (1 if isinstance(self.first, Wgmma) else 24)
+        products = (
+            keys * (depth + self.value.width) / 32 * (1 if isinstance(self.first, Wgmma) else 24)
+        )
         softmax = 5 * keys + 2 * self.value.width + 150
         streamed = [self.key] * self.depth_steps + [self.value, *self.biases]
         streamed += [self.query] * self.depth_steps * (self.depth_steps > 1)
@@ -100,7 +102,9 @@ def choose(form: Attention, gpu: Gpu) -> Tiling:
     def fits(tiling: Tiling) -> bool:
         return tiling.shared_bytes <= gpu.shared_bytes_per_block
 
-    candidates = [tiling for tiling in _tilings(form, gpu) if fits(tiling) and tiling.fits_registers]
+    candidates = [
+        tiling for tiling in _tilings(form, gpu) if fits(tiling) and tiling.fits_registers
+    ]
     best = min(candidates, key=lambda tiling: tiling.cycles(gpu))
     tiles = ceil_div(math.prod(best.shape), gpu.multiprocessors)
     extras = [{"slots": min(2, ceil_div(best.value.width, PART))}, {"query_stages": min(2, tiles)}]
@@ -113,7 +117,9 @@ def choose(form: Attention, gpu: Gpu) -> Tiling:
 
 def _score_matrices(form: Attention) -> list[Load]:
     loads = scalar.loads([form.score])
-    return [x for x in loads if not x.vars.isdisjoint(form.rows) and not x.vars.isdisjoint(form.keys)]
+    return [
+        x for x in loads if not x.vars.isdisjoint(form.rows) and not x.vars.isdisjoint(form.keys)
+    ]
 
 
 def _tilings(form: Attention, gpu: Gpu) -> Iterator[Tiling]:
@@ -138,5 +144,11 @@ def _tilings(form: Attention, gpu: Gpu) -> Iterator[Tiling]:
         for rows in 3 * ROWS, 2 * ROWS, ROWS:
             for keys in dict.fromkeys(min(all_keys, n) for n in (128, 64, 32)):
                 for columns in dict.fromkeys(min(all_columns, n) for n in (256, 128, 64, 32)):
-                    tiles = query.tiled(rows, step), key.tiled(keys, step), value.tiled(columns, keys)
-                    yield Tiling(form, first, second, *tiles, tuple(x.tiled(rows, keys) for x in biases))
+                    tiles = (
+                        query.tiled(rows, step),
+                        key.tiled(keys, step),
+                        value.tiled(columns, keys),
+                    )
+                    yield Tiling(
+                        form, first, second, *tiles, tuple(x.tiled(rows, keys) for x in biases)
+                    )

@@ -62,7 +62,9 @@ def contract(form: Contract, gpu: Gpu) -> Scheduled:
 
     staging = STAGING_SLOTS * Epilogue.bytes_a_slot(form, mma, rhs.width, tiling.consumers)
     room = (gpu.shared_bytes_per_block - staging - BARRIER_BYTES) // (lhs.bytes + rhs.bytes)
-    feed = Feed(team, (lhs, rhs), min(room, MAX_STAGES, tiling.steps * ceil_div(team.work, team.blocks)))
+    feed = Feed(
+        team, (lhs, rhs), min(room, MAX_STAGES, tiling.steps * ceil_div(team.work, team.blocks))
+    )
     epilogue = Epilogue(team, form, mma, rhs.width, STAGING_SLOTS)
     ring = feed.ring
 
@@ -70,7 +72,10 @@ def contract(form: Contract, gpu: Gpu) -> Scheduled:
         batches, rows, columns = tiling.shape
         band = max(n for n in range(1, BAND + 1) if rows % n == 0)
         batch, high, column, low = delinearize(tile, [batches, rows // band, columns, band])
-        return Point().along(form.batch, batch), ((high * band + low) * lhs.width, column * rhs.width)
+        return Point().along(form.batch, batch), (
+            (high * band + low) * lhs.width,
+            column * rhs.width,
+        )
 
     with team.producing(), team.each_tile() as tile:
         point, corner = locate(tile)
@@ -92,12 +97,17 @@ def _arranged(form: Contract) -> Contract:
         loaded = [form.lhs.offset] if isinstance(form.lhs, Load) and not form.lhs.guards else []
         outer = evenly_strided(form.rows, [*loaded, form.stores[0].offset], 2 * ROWS)
         outer = outer or evenly_strided(form.rows, loaded, ROWS)
-        form = replace(form, batch=form.batch + form.rows[:outer], rows=form.rows[outer:]).transposed()
+        form = replace(
+            form, batch=form.batch + form.rows[:outer], rows=form.rows[outer:]
+        ).transposed()
     return form
 
 
 def _tilings(form: Contract, mma: Mma) -> list[Tiling]:
-    lhs, rhs = mma.operand(form.lhs, form.rows, form.depth), mma.operand(form.rhs, form.columns, form.depth)
+    lhs, rhs = (
+        mma.operand(form.lhs, form.rows, form.depth),
+        mma.operand(form.rhs, form.columns, form.depth),
+    )
     depth, granule = depth_step(mma, volume(form.depth)), mma.granule_for(rhs)
     widest = 256 if isinstance(mma, Wgmma) else 512 // form.accumulator.bytes
     whole = round_up(volume(form.columns), granule)

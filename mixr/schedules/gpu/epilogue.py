@@ -1,17 +1,17 @@
 """Write a consumer's part of a result: by the copy engine where it can, else straight from registers."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Mapping
+from functools import partial
 
-from mixr.algebra.forms import Attention, Axes, Contract, Store
-from mixr.algebra.index import ZERO, Expr, volume
+from mixr.algebra.forms import Attention, Contract, Store
+from mixr.algebra.index import ZERO, Bound, Expr, volume
 from mixr.algebra.scalar import Scalar
 from mixr.dialects import simt
 from mixr.dialects.simt import SWIZZLE_BYTES
 from mixr.schedules.builder import Value
 from mixr.schedules.evaluate import Point
 from mixr.schedules.gpu.mma import WARP_ROWS, Layout, Mma, Wgmma
-from mixr.schedules.gpu.team import ROWS, WARPS, Team
+from mixr.schedules.gpu.team import ROWS, Team
 from mixr.schedules.gpu.tiles import TILE_ALIGNMENT, Box, Tile
 
 PART = 64
@@ -24,7 +24,7 @@ def boxes(form: Contract | Attention, mma: Mma, width: int) -> list[Box | None]:
     whole_panels = (width % PART == 0 or width >= columns) and columns % 8 == 0
 
     def box(store: Store) -> Box | None:
-        if store.guards or store.value.type.bytes != 2 or not whole_panels:
+        if store.guards or store.combiner or store.value.type.bytes != 2 or not whole_panels:
             return None
         return Box.of(store.buffer, store.offset, form.rows, form.columns)
 
@@ -70,7 +70,8 @@ class Epilogue:
 
         for start in range(0, layout.width, PART):
             if self.direct:
-                team.evaluator.store(self.direct, *columns(start, min(PART, layout.width - start))[1:])
+                part, here, values = columns(start, min(PART, layout.width - start))
+                team.evaluator.store(self.direct, here, values, partial(self._combine, part))
             for (store, box), tensor_map in zip(self.copied, self.maps):
                 part, here, values = columns(start, PART)
                 value = team.evaluator.value(store.value, here, values).over(part.axes)
@@ -81,15 +82,26 @@ class Epilogue:
                     b.effect(simt.SyncWarpOp)
                 for first in range(0, PART, 16):
                     address = matrix_address(team, tile, ZERO, first)
-                    b.effect(simt.StoreMatrixOp, part.part(value, first, 16)[1], tile.memory, address)
+                    b.effect(
+                        simt.StoreMatrixOp, part.part(value, first, 16)[1], tile.memory, address
+                    )
                 b.effect(simt.ProxyFenceOp)
                 b.effect(simt.SyncWarpOp)
                 where = box.coordinates(point, row + team.warp * WARP_ROWS, column + start)
                 # Predicated, not branched round: a divergent branch in a loop would cost the
                 # whole loop its uniform registers.
-                b.effect(simt.TmaStoreOp, team.elected(), tensor_map, tile.memory, tile.start, *where)
+                b.effect(
+                    simt.TmaStoreOp, team.elected(), tensor_map, tile.memory, tile.start, *where
+                )
                 b.effect(simt.TmaCommitOp)
                 used += 1
+
+    def _combine(self, layout: Layout, store: Store, value: Value) -> tuple[Value, Bound]:
+        assert isinstance(self.form, Contract) and store.combiner
+        folded = self.form.folded(store)
+        return layout.combine_runs(
+            value, store.combiner, volume(folded), folded[-1] in self.form.rows
+        )
 
     def drain(self) -> None:
         """A block must not end while the copy engine still reads its shared memory."""

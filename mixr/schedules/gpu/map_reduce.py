@@ -58,7 +58,9 @@ def _run_along(form: MapReduce, axes: Sequence[Var], most: int) -> int:
 def _whole_rows(form: MapReduce, gpu: Gpu) -> Scheduled:
     """Each thread computes a few whole rows, which are short or single elements."""
     b, rows, length = Builder(), volume(form.rows), longest_row(form)
-    run = Element("e1", _run_along(form, form.rows, min(_full_run(form), power_of_two(SHORT_ROW // length))))
+    run = Element(
+        "e1", _run_along(form, form.rows, min(_full_run(form), power_of_two(SHORT_ROW // length)))
+    )
     plenty = rows >= 16 * THREADS * run.extent * gpu.multiprocessors
     repeat = Element("e0", max(1, min(4, 16 // (run.extent * length))) if plenty else 1)
     threads = min(THREADS, max(WARP, power_of_two(rows // run.extent)))
@@ -119,7 +121,13 @@ def _shared_rows(form: MapReduce, gpu: Gpu) -> Scheduled:
 
 
 def _across_lanes(
-    evaluator: Evaluator, thread: Expr, threads: int, lanes: int, stride: int, value: Value, combiner: str
+    evaluator: Evaluator,
+    thread: Expr,
+    threads: int,
+    lanes: int,
+    stride: int,
+    value: Value,
+    combiner: str,
 ) -> Value:
     """Combine over `lanes` threads that are `stride` apart: by shuffles, then through scratch."""
     b = evaluator.b

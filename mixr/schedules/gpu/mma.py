@@ -1,9 +1,9 @@
 """Products of tiles: on the tensor cores, or by plain multiply-adds for the types they lack."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from mixr.algebra.index import ZERO, Expr, Var, volume
+from mixr.algebra.index import ZERO, Bound, Expr, Var
 from mixr.algebra.scalar import Scalar, cast
 from mixr.dialects import simt
 from mixr.dialects.simt import SWIZZLE_BYTES, WARP
@@ -50,7 +50,11 @@ class Layout:
     def row(self) -> Expr:
         """Counted over all the consumers."""
         team = self.team
-        return team.warp * WARP_ROWS + self.row_axis.expr * (WARP // self.lanes) + team.lane // self.lanes
+        return (
+            team.warp * WARP_ROWS
+            + self.row_axis.expr * (WARP // self.lanes)
+            + team.lane // self.lanes
+        )
 
     @property
     def column(self) -> Expr:
@@ -63,13 +67,31 @@ class Layout:
         moved = part.group.expr + start // (self.lanes * self.run)
         return part, value.take({self.group: moved % self.group.extent})
 
-    def across_lanes(self, value: Value, combiner: str) -> Value:
-        """Combine what the lanes that share a row each hold."""
+    def across_lanes(
+        self, value: Value, combiner: str, distances: Iterable[int] | None = None
+    ) -> Value:
+        """Combine with the lanes at these distances: by default, all that share a row."""
         b = self.team.b
-        for bit in range(self.lanes.bit_length() - 1):
-            other = b.result(simt.ShuffleXorOp, value.dtype, value.axes, value, lanes=1 << bit)
+        for distance in _doublings(1, self.lanes) if distances is None else distances:
+            other = b.result(simt.ShuffleXorOp, value.dtype, value.axes, value, lanes=distance)
             value = b.apply(combiner, value, other)
         return value
+
+    def combine_runs(
+        self, value: Value, combiner: str, run: int, down: bool
+    ) -> tuple[Value, Bound]:
+        """Combine aligned runs of rows, or of columns. The bound picks one element of each."""
+        position = self.row if down else self.column
+        value, undo = value.fold_runs(combiner, position, run)
+        if down:
+            distances = _doublings(self.lanes, min(WARP, self.lanes * run))
+        else:
+            distances = _doublings(1, min(self.lanes, run // self.run))
+        return self.across_lanes(value, combiner, distances).take(undo), Bound(position % run, 1)
+
+
+def _doublings(first: int, end: int) -> list[int]:
+    return [1 << bit for bit in range(WARP.bit_length()) if first <= 1 << bit < end]
 
 
 def matrix_input(gpu: Gpu, operands: Sequence[Scalar], accumulator: DType) -> DType | None:
@@ -184,7 +206,9 @@ class Wgmma(Mma):
         return _tied(team, simt.WgmmaWaitOp, values, pending=pending)
 
 
-def _tied(team: Team, op_type: type[simt.TiedOp], values: Sequence[Value], **settings: int) -> list[Value]:
+def _tied(
+    team: Team, op_type: type[simt.TiedOp], values: Sequence[Value], **settings: int
+) -> list[Value]:
     operands = [value.ssa for value in values]
     op = team.b.emit(op_type.make(operands, [v.type for v in operands], **settings))
     return [Value(team.b, result, value.axes) for result, value in zip(op.results, values)]
@@ -220,7 +244,9 @@ class Fma(Mma):
         with builder.loop(b.operand.step // run.extent, [sums]) as chunk:
             depth = chunk * run.extent + run.expr
             lhs, rhs = (
-                memory.load(side.tile.memory, side.tile.offset(builder, *side.position(across, depth)))
+                memory.load(
+                    side.tile.memory, side.tile.offset(builder, *side.position(across, depth))
+                )
                 for side, across in ((a, layout.row), (b, layout.column))
             )
             for k in range(run.extent):
@@ -234,9 +260,13 @@ class Fma(Mma):
         team, rows = layout.team, layout.team.consumers * ROWS
         if team not in self._scratch:
             size = Tile.size(self.inputs, rows, layout.width)
-            self._scratch[team] = Tile(team.b.scratch(self.inputs, size, TILE_ALIGNMENT), ZERO, rows)
+            self._scratch[team] = Tile(
+                team.b.scratch(self.inputs, size, TILE_ALIGNMENT), ZERO, rows
+            )
         tile = self._scratch[team]
-        team.evaluator.memory.store(value, tile.memory, tile.offset(team.b, layout.row, layout.column))
+        team.evaluator.memory.store(
+            value, tile.memory, tile.offset(team.b, layout.row, layout.column)
+        )
         team.b.effect(simt.SyncWarpOp)
         return Staged(Operand(b.operand.value, (), ()), tile)
 

@@ -78,7 +78,9 @@ class Feed:
 
     def __init__(self, team: Team, operands: Sequence[Operand], stages: int):
         self.team, self.operands, self.stages = team, operands, stages
-        self.memory = [team.b.scratch(o.value.type, stages * o.size, TILE_ALIGNMENT) for o in operands]
+        self.memory = [
+            team.b.scratch(o.value.type, stages * o.size, TILE_ALIGNMENT) for o in operands
+        ]
         self.maps = [o.box.tensor_map(team, o.sides[0]) if o.box else None for o in operands]
 
     @cached_property
@@ -116,8 +118,12 @@ class Feed:
             first_line, chunk = thread // 8, thread % 8
         passes = ceil_div(lines, 16)
         # Loads in flight hide latency, but each takes registers, and a lone element takes a whole one.
-        cost = len(scalar.loads([operand.value])) * (1 if self._moves_in_runs(operand) else run.extent // 2)
-        at_once = Element("y", max(n for n in range(1, 9) if n == 1 or (passes % n == 0 and n * cost <= 8)))
+        cost = len(scalar.loads([operand.value])) * (
+            1 if self._moves_in_runs(operand) else run.extent // 2
+        )
+        at_once = Element(
+            "y", max(n for n in range(1, 9) if n == 1 or (passes % n == 0 and n * cost <= 8))
+        )
         width = panel_width(tile.dtype)
         with b.loop(ceil_div(length, width)) as panel, b.loop(passes // at_once.extent) as part:
             line = (part * at_once.extent + at_once.expr) * 16 + first_line

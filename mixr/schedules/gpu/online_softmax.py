@@ -35,7 +35,9 @@ def split_scale(form: Attention) -> tuple[Scalar, float | None]:
                     return node.rebuilt((condition, *kept), {}), inner[1]
         return None
 
-    found = split(form.score) if form.softmax and form.query.type is form.value.type is f16 else None
+    found = (
+        split(form.score) if form.softmax and form.query.type is form.value.type is f16 else None
+    )
     return found if found and 2**-20 < found[1] <= 16 else (form.score, None)
 
 

@@ -83,7 +83,9 @@ class Team:
             if self.consumers > 1:
                 at_entry = self.gpu.registers_per_block // self.threads // 8 * 8
                 spare = at_entry * (self.consumers + 1) - self._producer_registers
-                self.b.effect(simt.SetRegistersOp, count=spare // self.consumers // 8 * 8, grow=True)
+                self.b.effect(
+                    simt.SetRegistersOp, count=spare // self.consumers // 8 * 8, grow=True
+                )
             self.warp = self.b.variable(self._warp, WARPS * self.consumers)
             yield
 
@@ -99,7 +101,11 @@ class Team:
     def leader(self) -> Value:
         """In the producer's code, whether this is the thread that starts copies."""
         b = self.b
-        return b.index(self.thread % WARP_GROUP).equals(0) if self._whole_producer else b.constant(i1, 1)
+        return (
+            b.index(self.thread % WARP_GROUP).equals(0)
+            if self._whole_producer
+            else b.constant(i1, 1)
+        )
 
     @property
     def scheduled(self) -> Scheduled:

@@ -13,6 +13,7 @@ from xdsl.passes import ModulePass
 
 from mixr.algebra import scalar
 from mixr.algebra.forms import Attention, Contract, Form
+from mixr.algebra.index import ZERO, spread, volume
 from mixr.dialects import functions, host, kernel_forms
 from mixr.dialects import migraphx as mx
 from mixr.dialects.syntax import buffer_type, place_of
@@ -21,8 +22,12 @@ from mixr.transforms.fuse import attention, contract
 from mixr.transforms.fuse.buffers import Buffer
 from mixr.transforms.fuse.elements import Elements, is_anchor
 from mixr.transforms.fuse.graph import Anchor, Graph
-from mixr.transforms.fuse.map_reduce import map_reduce
+from mixr.transforms.fuse.map_reduce import map_reduce, together
+from mixr.transforms.fuse.partials import partials
 from mixr.transforms.fuse.resample import resample
+
+NEIGHBOURS = 8
+"""How far back a kernel looks for one to join."""
 
 
 @dataclass(frozen=True)
@@ -59,13 +64,15 @@ def _planned(function: FuncOp) -> tuple[list[tuple[Form, Operation | None]], lis
             raise Error(f"elements of the result {buffer.type} share their memory", place_of(last))
         if all(stride or n == 1 for n, stride in zip(buffer.type.shape, buffer.type.strides)):
             graph.homes.setdefault(buffer.value, buffer)
-    return _in_order(_kernels(graph, results)), results
+    return _side_by_side(_in_order(_kernels(graph, results))), results
 
 
 def _place_ops(graph: Graph) -> None:
     for position, op in enumerate(graph.ops):
         if not is_anchor(op):
             graph.add(op)
+            if isinstance(op, mx.ReduceOp) and (begun := partials(graph, op)):
+                graph.partials[op] = begun
             continue
         if isinstance(op, mx.ContractionOp):
             anchor = attention.attention(graph, op) or contract.contract(graph, op)
@@ -112,7 +119,13 @@ def _kernels(graph: Graph, results: list[Buffer]) -> list[tuple[Form, Operation 
         if place := graph.places.get(value):
             form = forms.get(place.anchor, place.anchor.form)
             element = Elements(graph, place.anchor).of(value, place.at, place.when)
-            stores = [buffer.store(element, place.at, place.when) for buffer in buffers]
+            stores = [
+                buffer.store(element, place.at, place.when).substitute(
+                    spread(ZERO + i, place.copies)
+                )
+                for buffer in buffers
+                for i in range(volume(place.copies))
+            ]
             form = forms[place.anchor] = replace(form, stores=(*form.stores, *stores))
         else:
             form = map_reduce(graph, value, buffers)
@@ -137,6 +150,25 @@ def _in_order(kernels: list[tuple[Form, Operation | None]]) -> list[tuple[Form, 
     return [kernels[i] for i in TopologicalSorter(needs).static_order()]
 
 
+def _side_by_side(
+    kernels: list[tuple[Form, Operation | None]],
+) -> list[tuple[Form, Operation | None]]:
+    """Join each map_reduce to an earlier one that has its axes and comes after all that it reads."""
+    joined: list[tuple[Form, Operation | None]] = []
+    writer: dict[Buffer, int] = {}
+    for form, op in kernels:
+        ready = max((writer.get(load.buffer, -1) for load in scalar.loads(form.roots)), default=-1)
+        position = len(joined)
+        for i in range(max(ready + 1, len(joined) - NEIGHBOURS), len(joined)):
+            if both := together(joined[i][0], form):
+                position, joined[i] = i, (both, joined[i][1])
+                break
+        else:
+            joined.append((form, op))
+        writer |= {store.buffer: position for store in form.stores}
+    return joined
+
+
 def _rewrite(
     function: FuncOp, kernels: list[tuple[Form, Operation | None]], results: list[Buffer]
 ) -> None:
@@ -149,7 +181,7 @@ def _rewrite(
             flat = buffer_type(buffer.type.dtype, buffer.type.size)
             if buffer.data is not None:
                 op = host.ConstantOp.of(buffer.data, buffer.type.dtype)
-            elif buffer.value in block.args and buffer not in results:
+            elif buffer.value is not None and buffer.value in block.args and buffer not in results:
                 op = host.BufferOp.make([buffer.value], [flat])
             else:
                 op = host.AllocOp.make([], [flat])

@@ -68,7 +68,7 @@ def convert(x: Scalar, source: DType, to: DType) -> Scalar:
         return cast(cast(wide, to), to.computed)
     if source.is_float:
         if to.bits == 4:
-            x = _clamp(x, *(constant(x.type, limit) for limit in to.limits), source)
+            x = _within(x, to, source)
         return cast(x, to.computed, to.is_unsigned)
     return wrapped(cast(x, to.computed, source.is_unsigned), to)
 
@@ -118,6 +118,11 @@ def _clamp(x: Scalar, low: Scalar, high: Scalar, dtype: DType) -> Scalar:
     return apply(extreme("min", dtype), apply(extreme("max", dtype), x, low), high)
 
 
+def _within(x: Scalar, limits_of: DType, dtype: DType) -> Scalar:
+    low, high = (constant(x.type, limit) for limit in limits_of.limits)
+    return _clamp(x, low, high, dtype)
+
+
 def _is_set(mask: Scalar) -> Scalar:
     """mask != 0. A comparison that was widened and converted is the comparison again."""
     inner = mask
@@ -137,8 +142,7 @@ def _quantize(args: Sequence[Scalar], source: DType, to: DType) -> Scalar:
         steps = cast(apply("math.roundeven", steps), f64 if to.bits >= i32.bits else steps.type)
     if bias:
         steps = apply("arith.addf", steps, cast(bias[0], steps.type, to.is_unsigned))
-    limits = (constant(steps.type, limit) for limit in to.limits)
-    return convert(_clamp(steps, *limits, source), source, to)
+    return convert(_within(steps, to, source), source, to)
 
 
 def _float(kind: str, args: Sequence[Scalar], flag: str) -> Scalar:
@@ -148,8 +152,11 @@ def _float(kind: str, args: Sequence[Scalar], flag: str) -> Scalar:
     if kind in ("abs", "ceil", "floor"):
         return apply("math.absf" if kind == "abs" else f"math.{kind}", x)
     if kind == "sigmoid":
-        decay = apply("math.exp", apply("arith.negf", x), flag=flag)
-        return apply("arith.divf", one, apply("arith.addf", one, decay), flag=flag)
+        # From the side that is near 0, where exp cannot overflow and no accuracy is lost.
+        decay = apply("math.exp", apply("arith.negf", apply("math.absf", x)), flag=flag)
+        tail = apply("arith.divf", decay, apply("arith.addf", one, decay), flag=flag)
+        positive = apply("arith.cmpf", x, constant(x.type, 0), flag="ogt")
+        return select(positive, apply("arith.subf", one, tail), tail)
     if kind == "pow":
         if isinstance(args[1], Constant) and args[1].value in (1, 2, 3):
             square = apply("arith.mulf", x, x)

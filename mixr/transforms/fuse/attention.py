@@ -100,7 +100,9 @@ def _match(graph: Graph, op: mx.DotOp, first: SSAValue, between: set[SSAValue]) 
         total = apply("arith.mulf", total, inverse)
     anchor = Anchor(op, form, {op.result: (finished(total, op.type.dtype), coordinates(axes), ())})
     if softmax:
-        _give_statistics(graph, anchor, elements, {softmax.maximum: form.maximum, softmax.sum: form.sum})
+        _give_statistics(
+            graph, anchor, elements, {softmax.maximum: form.maximum, softmax.sum: form.sum}
+        )
     return anchor
 
 
@@ -129,8 +131,9 @@ def _as_softmax(weight: Scalar, keys: Var) -> _Softmax | None:
     for numerator, total in filter(None, fractions):
         match [_operands(shifted, "arith.subf") for shifted in _operands(numerator, "math.exp")]:
             case [(score, Reduce(combiner="arith.maximumf") as top)]:
-                is_sum = isinstance(total, Reduce) and total.combiner == "arith.addf"
-                if is_sum and _over(top, keys) is score and _over(total, keys) is numerator:
+                if not isinstance(total, Reduce) or total.combiner != "arith.addf":
+                    continue
+                if _over(top, keys) is score and _over(total, keys) is numerator:
                     return _Softmax(score, top, total)
     return None
 

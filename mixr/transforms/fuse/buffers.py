@@ -41,6 +41,19 @@ class Buffer:
         return Store(value, self, linearize(at, self.type.strides), guards([*when, *first]))
 
 
+@dataclass(frozen=True, eq=False)
+class Partials(Buffer):
+    """Holds `value` with each `run` elements along `axis` combined into one."""
+
+    axis: int = 0
+    run: int = 1
+    combiner: str = ""
+
+    def store(self, element: Scalar, at: Coordinates, when: Guards) -> Store:
+        at = tuple(c // self.run if i == self.axis else c for i, c in enumerate(at))
+        return Store(element, self, linearize(at, self.type.strides), when, self.combiner)
+
+
 class Literal:
     """A literal's elements. One that is constant or counts evenly needs no memory."""
 

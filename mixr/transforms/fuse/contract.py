@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from mixr.algebra.forms import Contract, ordered
+from mixr.algebra.forms import Axes, Contract, ordered
 from mixr.algebra.scalar import Input
 from mixr.dialects import migraphx as mx
 from mixr.transforms.fuse.elements import Elements, axes_of, coordinates, finished
@@ -23,10 +23,16 @@ def classified(form: Contract) -> Contract:
     rows = [axis for axis in form.batch if axis not in form.rhs.vars]
     columns = [axis for axis in form.batch if axis not in form.lhs.vars and axis not in rows]
     batch = [axis for axis in form.batch if axis not in rows + columns]
+
+    def last_if_folded(axes: Axes) -> Axes:
+        return tuple(
+            sorted(axes, key=lambda axis: sum(axis in form.folded(s) for s in form.stores))
+        )
+
     return replace(
         form,
         batch=tuple(batch),
-        rows=ordered(rows, form.lhs),
-        columns=ordered(columns, form.rhs),
+        rows=last_if_folded(ordered(rows, form.lhs)),
+        columns=last_if_folded(ordered(columns, form.rhs)),
         depth=ordered(form.depth, form.lhs),
     )

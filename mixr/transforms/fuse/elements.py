@@ -104,9 +104,13 @@ class Elements:
             lowest = -math.inf if dtype.is_float else dtype.limits[0]
             mean = math.nan if isinstance(op, mx.ReduceMeanOp) and dtype.is_float else 0
             return constant(dtype.computed, lowest if isinstance(op, mx.ReduceMaxOp) else mean)
-        axes = self.graph.bound_axes(op, extents)
+        partials = None if op.input in self.inline else self.graph.partials.get(op)
+        axes = self.graph.bound_axes(
+            op, [partials.type.shape[i] for i in along] if partials else extents
+        )
         moving = dict(zip(along, coordinates(axes)))
-        x = self.of(op.input, tuple(moving.get(i, c) for i, c in enumerate(at)), when)
+        each_at = tuple(moving.get(i, c) for i, c in enumerate(at))
+        x = partials.load(each_at, when) if partials else self.of(op.input, each_at, when)
 
         if isinstance(op, mx.ReduceMaxOp):
             return Reduce(x.type, greatest, axes, x)
@@ -176,7 +180,11 @@ class Elements:
             pixel = [p * a.stride + tap * a.dilation - a.low for p, tap, a in spatial]
             inside, weight = [], (channel, depth, *taps)
         when = guards([*inside, *(Bound(p, n) for p, n in zip(pixel, x.shape[2:]))])
-        return axes, self._factor(op, 0, (image, source, *pixel), when), self._factor(op, 1, weight, ())
+        return (
+            axes,
+            self._factor(op, 0, (image, source, *pixel), when),
+            self._factor(op, 1, weight, ()),
+        )
 
 
 def finished(total: Scalar, dtype: DType) -> Scalar:

@@ -11,16 +11,18 @@ from xdsl.dialects.func import FuncOp
 from xdsl.ir import SSAValue
 
 from mixr.algebra.forms import Form
-from mixr.algebra.index import Guards, Var, guards
+from mixr.algebra.index import Guards, Var, guards, volume
 from mixr.algebra.scalar import Scalar
 from mixr.dialects import migraphx as mx
 from mixr.dialects.migraphx import Shaped, shaped
 from mixr.transforms.fuse import views
-from mixr.transforms.fuse.buffers import Buffer, Literal
+from mixr.transforms.fuse.buffers import Buffer, Literal, Partials
 from mixr.transforms.fuse.views import Coordinates
 
 MAX_DEPTH = 100
 """The longest chain of ops in one kernel. It bounds recursion, and the size of a kernel."""
+MAX_COPIES = 8
+"""A broadcast that repeats more is better left to a kernel of its own."""
 
 
 @dataclass(eq=False)
@@ -39,6 +41,8 @@ class Place:
     anchor: Anchor
     at: Coordinates
     when: Guards
+    copies: tuple[Var, ...] = ()
+    """Further axes, which count the repeats of a broadcast. The kernel stores each repeat."""
 
 
 @dataclass
@@ -51,6 +55,7 @@ class Graph:
     reduced: set[SSAValue] = field(default_factory=set)
     """Free values that take a reduction to compute."""
     homes: dict[SSAValue, Buffer] = field(default_factory=dict)
+    partials: dict[mx.TensorOp, Partials] = field(default_factory=dict)
     reducers: dict[Var, mx.TensorOp] = field(default_factory=dict)
     _literals: dict[mx.LiteralOp, Literal] = field(default_factory=dict)
     _ready: dict[SSAValue, int] = field(default_factory=dict)
@@ -109,8 +114,14 @@ class Graph:
         places = {self.places.get(value) for value in latest}
         if len(places) != 1 or (place := places.pop()) is None or not op.type.count:
             return None
-        if isinstance(op, mx.ViewOp) and (moved := views.to_result(op, place.at)):
-            return Place(place.anchor, moved[0], guards([*place.when, *moved[1]]))
-        if isinstance(op, mx.ElementwiseOp) and all(shaped(v).shape == op.type.shape for v in latest):
+        if isinstance(op, mx.ViewOp):
+            copy = Var(f"c{len(place.copies)}", max(1, op.type.count // op.source.count))
+            copies = place.copies + (copy,) * (copy.extent > 1)
+            at, when = views.to_result(op, place.at, copy.expr)
+            few = volume(copies) <= MAX_COPIES
+            return Place(place.anchor, at, guards([*place.when, *when]), copies) if few else None
+        if isinstance(op, mx.ElementwiseOp) and all(
+            shaped(v).shape == op.type.shape for v in latest
+        ):
             return place
         return None

@@ -6,14 +6,15 @@ from dataclasses import replace
 from xdsl.ir import SSAValue
 
 from mixr.algebra import scalar
-from mixr.algebra.forms import MapReduce, ordered
-from mixr.algebra.index import volume
+from mixr.algebra.forms import Form, MapReduce, ordered
+from mixr.algebra.index import Expr, Var, linearize, packed_strides, spread, volume
 from mixr.dialects import migraphx as mx
 from mixr.dialects.migraphx import shaped
 from mixr.transforms.fuse.buffers import Buffer
 from mixr.transforms.fuse.elements import Elements, axes_of, coordinates
 from mixr.transforms.fuse.graph import Graph
 
+MAX_STORES = 4
 MAX_COLUMNS = 1 << 16
 """One block writes a row. Past this length it is better to store the row's reductions."""
 
@@ -45,3 +46,18 @@ def map_reduce(graph: Graph, value: SSAValue, buffers: Sequence[Buffer]) -> MapR
             kept = [axis for axis in form.rows if axis in rows]
             return replace(form, rows=ordered(kept, offset), columns=ordered(columns, offset))
         graph.stored.add(max(misfits, key=graph.position.__getitem__))
+
+
+def together(a: Form, b: Form) -> MapReduce | None:
+    """One kernel for two with equal numbers of rows and columns, that reduce or share a read."""
+    if not isinstance(a, MapReduce) or not isinstance(b, MapReduce) or len(a.stores) >= MAX_STORES:
+        return None
+    a_reads, b_reads = ({load.buffer for load in scalar.loads(form.roots)} for form in (a, b))
+    sizes = [(volume(f.rows), volume(f.columns), bool(scalar.reductions(f.roots))) for f in (a, b)]
+    if sizes[0] != sizes[1] or (a_reads.isdisjoint(b_reads) and not scalar.reductions(a.roots)):
+        return None
+    moved: dict[Var, Expr] = {}
+    for ours, theirs in (a.rows, b.rows), (a.columns, b.columns):
+        extents = [axis.extent for axis in ours]
+        moved |= spread(linearize(coordinates(ours), packed_strides(extents)), theirs)
+    return replace(a, stores=a.stores + b.substitute(moved).stores)

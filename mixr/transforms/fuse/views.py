@@ -1,6 +1,6 @@
 """Views as maps between coordinates."""
 
-from mixr.algebra.index import ZERO, Bound, Expr, Guards, reshape
+from mixr.algebra.index import ZERO, Bound, Expr, Guards, delinearize, reshape
 from mixr.dialects import migraphx as mx
 
 Coordinates = tuple[Expr, ...]
@@ -18,16 +18,18 @@ def to_operand(op: mx.ViewOp, at: Coordinates) -> Coordinates:
     return reshape(at, op.type.shape, op.source.shape)
 
 
-def to_result(op: mx.ViewOp, at: Coordinates) -> tuple[Coordinates, Guards] | None:
-    """Where the operand's element `at` lands, and when. None if it lands in several places."""
+def to_result(op: mx.ViewOp, at: Coordinates, copy: Expr) -> tuple[Coordinates, Guards]:
+    """Where the operand's element `at` lands, and when. `copy` counts a broadcast's repeats."""
     match op:
         case mx.TransposeOp():
             return tuple(at[axis] for axis in op.order), ()
         case mx.SliceOp():
             moved = tuple(c - span.start for c, span in zip(at, op.spans))
             return moved, tuple(Bound(c, n) for c, n in zip(moved, op.type.shape))
-    if op.type.count != op.source.count:
-        return None
+        case mx.RepeatOp():
+            repeats = [n // kept for n, kept in zip(op.type.shape, op.compact)]
+            parts = zip(reshape(at, op.source.shape, op.compact), delinearize(copy, repeats))
+            return tuple(kept + repeat for kept, repeat in parts), ()
     return reshape(at, op.source.shape, op.type.shape), ()
 
 

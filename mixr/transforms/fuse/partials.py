@@ -1,0 +1,55 @@
+"""Begin a trailing reduction in the contraction that feeds it.
+
+The epilogue combines short runs of its result, at full width. A small kernel finishes from
+those, in a fixed order, so results are the same from run to run.
+"""
+
+from dataclasses import replace
+
+from xdsl.ir import SSAValue
+
+from mixr.algebra.forms import Contract
+from mixr.algebra.index import volume
+from mixr.dialects import migraphx as mx
+from mixr.dialects.migraphx import Shaped, shaped
+from mixr.transforms.fuse import arithmetic
+from mixr.transforms.fuse.buffers import Partials
+from mixr.transforms.fuse.contract import classified
+from mixr.transforms.fuse.graph import MAX_DEPTH, Graph
+
+RUNS = (16, 8, 4)
+"""A GPU warp holds 16 rows, so it can combine that many without a barrier."""
+
+
+def partials(graph: Graph, op: mx.ReduceOp) -> Partials | None:
+    place, (x,) = graph.places.get(op.input), op.inputs
+    exact = x.dtype.is_float or not isinstance(op, mx.ReduceMeanOp)
+    if not place or place.when or place.copies or not exact or not _is_trailing(op.result):
+        return None
+    if not isinstance(form := place.anchor.form, Contract):
+        return None
+    add = "arith.addf" if x.dtype.is_float else "arith.addi"
+    combiner = arithmetic.extreme("max", x.dtype) if isinstance(op, mx.ReduceMaxOp) else add
+    for run in RUNS:
+        for axis in (axis for axis in reversed(op.along) if x.shape[axis] % run == 0):
+            shape = [n // run if i == axis else n for i, n in enumerate(x.shape)]
+            type = Shaped.of(shape, x.dtype.computed)
+            buffer = Partials(type, op.input, None, axis, run, combiner)
+            trial = classified(replace(form, stores=(buffer.store(form.total, place.at, ()),)))
+            folded = trial.folded(trial.stores[0])
+            at_end = any(side[-len(folded) :] == folded for side in (trial.rows, trial.columns))
+            tiled = min(volume(trial.rows), volume(trial.columns)) >= RUNS[0]
+            if volume(folded) == run and at_end and tiled:
+                return buffer
+    return None
+
+
+def _is_trailing(result: SSAValue) -> bool:
+    """Whether nothing nearby spreads it out again, as a norm does. That needs the whole input."""
+    frontier = {result}
+    for _ in range(MAX_DEPTH):
+        users = {use.operation for value in frontier for use in value.uses}
+        frontier = {op.result for op in users if isinstance(op, mx.ViewOp | mx.ElementwiseOp)}
+        if any(shaped(value).count > shaped(result).count for value in frontier):
+            return False
+    return True
