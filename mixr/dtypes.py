@@ -1,9 +1,9 @@
 """Element types, by their MLIR names. Types under eight bits take a byte each, as in ml_dtypes."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Literal
 
-import ml_dtypes
 import numpy as np
 
 
@@ -12,14 +12,30 @@ class DType:
     name: str
     kind: Literal["float", "signed", "unsigned"]
     bits: int
-    numpy: np.dtype[Any]
+    numpy_name: str
 
     def __repr__(self) -> str:
         return self.name
 
+    @cached_property
+    def numpy(self) -> np.dtype[Any]:
+        if hasattr(np, self.numpy_name):
+            return np.dtype(self.numpy_name)
+        import ml_dtypes  # Only where it is needed: it takes longer to load than all of mixr.
+
+        return np.dtype(getattr(ml_dtypes, self.numpy_name))
+
+    @cached_property
+    def finfo(self) -> Any:
+        if hasattr(np, self.numpy_name):
+            return np.finfo(self.numpy)
+        import ml_dtypes
+
+        return ml_dtypes.finfo(self.numpy)
+
     @property
     def bytes(self) -> int:
-        return self.numpy.itemsize
+        return -(-self.bits // 8)
 
     @property
     def is_float(self) -> bool:
@@ -33,15 +49,14 @@ class DType:
     def limits(self) -> tuple[Any, Any]:
         """The least and the greatest finite value."""
         if self.is_float:
-            info = ml_dtypes.finfo(self.numpy)
-            return float(info.min), float(info.max)
+            return float(self.finfo.min), float(self.finfo.max)
         if self.is_unsigned:
             return 0, 2**self.bits - 1
         return -(2 ** (self.bits - 1)), 2 ** (self.bits - 1) - 1
 
     @property
     def epsilon(self) -> float:
-        return float(ml_dtypes.finfo(self.numpy).eps)
+        return float(self.finfo.eps)
 
     @property
     def stored(self) -> "DType":
@@ -56,23 +71,23 @@ class DType:
 
 def _all() -> dict[str, DType]:
     floats = {
-        "f64": (64, np.float64),
-        "f32": (32, np.float32),
-        "f16": (16, np.float16),
-        "bf16": (16, ml_dtypes.bfloat16),
-        "f8E4M3FN": (8, ml_dtypes.float8_e4m3fn),
-        "f8E4M3FNUZ": (8, ml_dtypes.float8_e4m3fnuz),
-        "f8E5M2": (8, ml_dtypes.float8_e5m2),
-        "f8E5M2FNUZ": (8, ml_dtypes.float8_e5m2fnuz),
-        "f8E8M0FNU": (8, ml_dtypes.float8_e8m0fnu),
-        "f4E2M1FN": (4, ml_dtypes.float4_e2m1fn),
+        "f64": (64, "float64"),
+        "f32": (32, "float32"),
+        "f16": (16, "float16"),
+        "bf16": (16, "bfloat16"),
+        "f8E4M3FN": (8, "float8_e4m3fn"),
+        "f8E4M3FNUZ": (8, "float8_e4m3fnuz"),
+        "f8E5M2": (8, "float8_e5m2"),
+        "f8E5M2FNUZ": (8, "float8_e5m2fnuz"),
+        "f8E8M0FNU": (8, "float8_e8m0fnu"),
+        "f4E2M1FN": (4, "float4_e2m1fn"),
     }
-    types = [DType(name, "float", bits, np.dtype(host)) for name, (bits, host) in floats.items()]
-    types.append(DType("i1", "unsigned", 1, np.dtype(np.bool_)))
+    types = [DType(name, "float", bits, host) for name, (bits, host) in floats.items()]
+    types.append(DType("i1", "unsigned", 1, "bool_"))
     for bits in 4, 8, 16, 32, 64:
         for prefix in "i", "si":
-            types.append(DType(f"{prefix}{bits}", "signed", bits, np.dtype(f"int{bits}")))
-        types.append(DType(f"ui{bits}", "unsigned", bits, np.dtype(f"uint{bits}")))
+            types.append(DType(f"{prefix}{bits}", "signed", bits, f"int{bits}"))
+        types.append(DType(f"ui{bits}", "unsigned", bits, f"uint{bits}"))
     return {dtype.name: dtype for dtype in types}
 
 

@@ -4,7 +4,6 @@ import math
 from dataclasses import dataclass
 from functools import cache
 
-import ml_dtypes
 import numpy as np
 
 from mixr.dtypes import DType, f32, i32, integer
@@ -27,7 +26,7 @@ class _Format:
     @staticmethod
     @cache
     def of(dtype: DType) -> "_Format":
-        info = ml_dtypes.finfo(dtype.numpy)
+        info = dtype.finfo
         with np.errstate(all="ignore"):
             values = np.array([float(info.max), math.inf, math.nan], np.float32).astype(dtype.numpy)
         largest, overflow, nan_code = values.view(f"uint{8 * dtype.bytes}").tolist()
