@@ -7,6 +7,7 @@ from xdsl.dialects.func import FuncOp
 
 from mixr.dialects import functions
 from mixr.dialects import migraphx as mx
+from mixr.dialects.syntax import place_of
 from mixr.errors import Error
 from mixr.frontend import mlir
 from mixr.tools import problems
@@ -14,6 +15,8 @@ from mixr.tools.command import Flags, command, integers, write_output
 from mixr.tools.tuning_key import tuning_key
 from mixr.transforms import harness, pipelines
 from mixr.transforms.calls import KeepReference
+
+SIDES = ("filter", "input", "output")
 
 
 def _seed(text: str) -> str:
@@ -36,7 +39,8 @@ def _flags() -> Flags:
     flags.value(
         "verifier",
         "check against the float64 reference",
-        choices=["clone", "mlir", "cpu", "cpp", "gpu"],
+        choices=["none", "clone", "mlir", "cpu", "cpp", "gpu"],
+        default="none",
     )
     flags.switch(
         "pv pv_with_mlir pv_with_cpp pv_with_gpu", "the same as --verifier clone", dest="verify"
@@ -46,9 +50,13 @@ def _flags() -> Flags:
     flags.switch(
         "print-validation-results pvr", "print the reference's results", dest="print_reference"
     )
+    flags.switch("cpu-kernels prc", "the same as -ph -pvr", dest="only_reference")
     reports = ["always", "failure", "summary", "off"]
     flags.value(
-        "print-verify-results", "when to print error statistics", choices=reports, default="summary"
+        "print-verify-results p_verify",
+        "when to print error statistics",
+        choices=reports,
+        default="summary",
     )
     flags.value("rand", "fixed, none, or a seed; 0 takes the clock", type=_seed, default="fixed")
     flags.value("rand_type", "draw integers or floats", choices=["int", "float"], default="int")
@@ -68,6 +76,9 @@ def _flags() -> Flags:
         default=[],
         metavar="LIST",
     )
+    flags.value(
+        "rand_side", "the one buffer that is drawn; the others hold ones", choices=[*SIDES, "both"]
+    )
     flags.value("RMS_threshold", "bound on the RMS error over the peak", type=float, dest="rms")
     flags.value("absDiff_threshold atol", "bound on the largest error", type=float, dest="absolute")
     flags.value(
@@ -81,9 +92,10 @@ def _flags() -> Flags:
     flags.switch("emit-tuning-key", "print the problem's key and stop")
     flags.value("perf_config", "kept on the first dot or convolution; it changes nothing")
     flags.value("num_cu", "compute units, for the tuning key", type=int)
+    flags.switch("mlir-print-op-generic", "print ops in generic form", dest="generic")
     flags.ignored(
-        switches="mlir-print-local-scope apply-bufferization-pipeline",
-        values="num_chiplets rand_side",
+        switches="mlir-print-local-scope apply-bufferization-pipeline verifier-keep-perf-config",
+        values="num_chiplets kernel-repeats device dev",
     )
     problems.add_flags(flags)
     return flags
@@ -91,11 +103,28 @@ def _flags() -> Flags:
 
 def _tested(module: ModuleOp, name: str | None) -> list[FuncOp]:
     if name is None:
-        return functions.entry_points(module) or [functions.find(module, "main")]
+        if not (entries := functions.entry_points(module)):
+            raise Error("this module has no function to run", place_of(module))
+        return entries
     # The newest rocMLIR has no wrappers, so each name stands for the other.
     names = {functions.name_of(function) for function in functions.functions(module)}
+    name = name.removeprefix("@")
     bare = name.removesuffix("_wrapper")
     return [functions.find(module, bare if name not in names and bare in names else name)]
+
+
+def _add_main(module: ModuleOp, tested: list[FuncOp], given: argparse.Namespace) -> None:
+    ranges = (given.rand_min, given.rand_max), (given.rand_min_int, given.rand_max_int)
+    order = problems.BUFFER_ORDER.get(given.operation, SIDES)
+    side = order.index(given.rand_side) if given.rand_side in order else None
+    floats = given.rand_type == "float"
+    fill = harness.Fill(given.rand, floats, *ranges, given.rand_type_int_for_inputs, side)
+    bounds = given.rms, given.absolute, given.relative
+    check = harness.Check(*bounds, given.print_verify_results, given.comparator == "allclose")
+    checked = given.verifier != "none" or given.verify
+    reference = given.print_reference or given.only_reference
+    printing = harness.Printing(given.print_inputs, given.print_results, reference)
+    harness.add_main(module, tested, fill, check if checked else None, printing)
 
 
 @command("mixr-gen")
@@ -118,8 +147,8 @@ def main(arguments: list[str]) -> int:
                 module, function, given.arch or functions.arch_of(function) or "auto"
             )
         tested = [functions.find(module, f"{name}_wrapper") for name in names]
-    checked = given.verifier or given.verify
-    if checked or given.harness:
+    runs = given.verifier != "none" or given.verify or given.harness or given.only_reference
+    if runs:
         pipelines.run([KeepReference()], module)
     for function in tested if given.arch else ():
         harness.set_arch(functions.compiled_form(function), given.arch)
@@ -127,14 +156,7 @@ def main(arguments: list[str]) -> int:
         write_output(given.output, "".join(f"{tuning_key(f, given.num_cu)}\n" for f in tested))
         return 0
 
-    if checked or given.harness:
-        ranges = (given.rand_min, given.rand_max), (given.rand_min_int, given.rand_max_int)
-        fill = harness.Fill(
-            given.rand, given.rand_type == "float", *ranges, given.rand_type_int_for_inputs
-        )
-        bounds = given.rms, given.absolute, given.relative
-        check = harness.Check(*bounds, given.print_verify_results, given.comparator == "allclose")
-        printing = harness.Printing(given.print_inputs, given.print_results, given.print_reference)
-        harness.add_main(module, tested, fill, check if checked else None, printing)
-    write_output(given.output, mlir.text_of(module))
+    if runs:
+        _add_main(module, tested, given)
+    write_output(given.output, mlir.text_of(module, given.generic))
     return 0

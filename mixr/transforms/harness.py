@@ -75,21 +75,24 @@ def add_wrapper(module: ModuleOp, function: FuncOp, arch: str) -> None:
 
 @dataclass(frozen=True)
 class Fill:
-    """rocMLIR's `-rand` flags. `seed` is a number, `fixed` or `none`."""
+    """rocMLIR's `-rand` flags. `seed` is a number, `fixed` or `none`.
+
+    Buffers are counted through the arguments, then the results. With `only`, just that one is drawn.
+    """
 
     seed: str
     floats: bool
     float_range: tuple[int, int]
     integer_range: tuple[int, int]
     integer_arguments: Sequence[int]
+    only: int | None = None
 
-    def settings(self, argument: int | None) -> dict[str, Any]:
+    def settings(self, buffer: int) -> dict[str, Any]:
         if self.seed == "fixed":
             return {"pattern": "fixed"}
-        floats = self.floats and argument not in self.integer_arguments
-        low, high = (
-            (1, 1) if self.seed == "none" else self.float_range if floats else self.integer_range
-        )
+        floats = self.floats and buffer not in self.integer_arguments
+        drawn = self.seed != "none" and self.only in (None, buffer)
+        low, high = (1, 1) if not drawn else self.float_range if floats else self.integer_range
         return {"pattern": "float" if floats else "int", "low": low, "high": high}
 
 
@@ -111,9 +114,8 @@ class Check:
             defaults = 1e-3 if half else 3e-5, 100.0, 1e-6
         given = zip((self.rms, self.absolute, self.relative), defaults)
         rms, absolute, relative = (default if value is None else value for value, default in given)
-        if (
-            half and not self.allclose
-        ):  # As in rocMLIR: near zero, 16 bits keep no relative accuracy.
+        # As in rocMLIR: near zero, 16 bits keep no relative accuracy.
+        if half and not self.allclose:
             relative = 100.0
         bounds = {"rms": rms, "absolute": absolute, "relative": relative}
         return bounds | {"report": self.report, "allclose": self.allclose}
@@ -155,7 +157,8 @@ def add_main(
                 ).result
             )
         buffers = inputs + [
-            emit(host.FillOp.make([], [type], **fill.settings(None))).result for type in results
+            emit(host.FillOp.make([], [type], **fill.settings(i))).result
+            for i, type in enumerate(results, len(inputs))
         ]
         actual = emit(
             host.RunOp.make(buffers, results, function=SymbolRefAttr(function.sym_name))

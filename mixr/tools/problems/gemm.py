@@ -1,0 +1,27 @@
+"""One matrix product, or two in a row."""
+
+from xdsl.ir import SSAValue
+
+from mixr.dialects.migraphx import shaped
+from mixr.tools.problems.problem import Problem
+
+
+def gemm(problem: Problem) -> list[SSAValue]:
+    return [problem.swapped("C", problem.finished(_product(problem)))]
+
+
+def gemm_gemm(problem: Problem) -> list[SSAValue]:
+    return then_gemm(problem, _product(problem))
+
+
+def then_gemm(problem: Problem, first: SSAValue) -> list[SSAValue]:
+    """`first` times a further argument, C."""
+    batch, _, depth = shaped(first).shape
+    c = problem.matrix("C", problem.first, batch, depth, problem.size("gemmO"))
+    return [problem.swapped("O", problem.finished(problem.contract("dot", first, c)))]
+
+
+def _product(problem: Problem) -> SSAValue:
+    batch, (m, n, k) = problem.given.groups, map(problem.size, "mnk")
+    a = problem.matrix("A", problem.first, batch, m, k)
+    return problem.contract("dot", a, problem.matrix("B", problem.second, batch, k, n))

@@ -1,0 +1,56 @@
+"""Run mixr's commands in this process, which is far quicker than starting each."""
+
+import importlib
+import io
+import re
+import shlex
+from contextlib import redirect_stderr, redirect_stdout
+from dataclasses import dataclass
+from unittest import mock
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Outcome:
+    status: int
+    out: str
+    err: str
+
+
+def run(line, text=""):
+    """One command line, with `text` on its standard input."""
+    name, *arguments = shlex.split(line)
+    tool = importlib.import_module(f"mixr.tools.{name.partition('-')[2] or 'main'}")
+    stdin = io.TextIOWrapper(io.BytesIO(text.encode()))
+    out, err = io.TextIOWrapper(io.BytesIO(), write_through=True), io.StringIO()
+    with mock.patch("sys.stdin", stdin), redirect_stdout(out), redirect_stderr(err):
+        status = tool.main(arguments)
+    return Outcome(status, out.buffer.getvalue().decode(), err.getvalue())
+
+
+def pipe(line, text=""):
+    """The output of commands joined by `|`. Each must succeed."""
+    for stage in line.split("|"):
+        outcome = run(stage, text)
+        assert outcome.status == 0, f"{stage}\n{outcome.err}{outcome.out[:2000]}"
+        text = outcome.out
+    return text
+
+
+def refusal(line, text=""):
+    """The one message with which a command refuses its input."""
+    outcome = run(line, text)
+    assert outcome.status == 1, outcome
+    assert outcome.err.count("\n") == 1 and "error: " in outcome.err, outcome.err
+    assert "bug in mixr" not in outcome.err, outcome.err
+    return outcome.err
+
+
+def runner(device):
+    return "mixr-runner" + " --simulate" * device.simulate
+
+
+def printed(output):
+    """Each buffer that the runner printed."""
+    return [np.array(row.split(","), float) for row in re.findall(r"data = \n\[(.*)\]", output)]
