@@ -1,13 +1,15 @@
 """A problem's key, in the format of rocMLIR's tuning databases."""
 
+import math
 from collections.abc import Sequence
+from functools import lru_cache
 
 from xdsl.dialects.func import FuncOp
+from xdsl.ir import BlockArgument, SSAValue
 
 from mixr import targets
-from mixr.algebra.forms import Attention, Contract, main_load, step
-from mixr.algebra.index import Expr, Var, volume
-from mixr.algebra.scalar import Scalar
+from mixr.algebra.forms import Attention, step
+from mixr.algebra.index import ZERO, Expr, Var, linearize, volume
 from mixr.dialects import functions
 from mixr.dialects import migraphx as mx
 from mixr.dialects.migraphx import shaped
@@ -15,7 +17,7 @@ from mixr.dialects.syntax import place_of, setting
 from mixr.errors import Error
 from mixr.transforms import pipelines
 from mixr.transforms.calls import isolated
-from mixr.transforms.fuse import anchored_forms
+from mixr.transforms.fuse import anchored_forms, views
 
 CONVOLUTIONS = {"f16": "convfp16", "bf16": "convbfp16", "i8": "convint8"}
 
@@ -29,10 +31,12 @@ def tuning_key(function: FuncOp, units: int | None) -> str:
     known = targets.GPUS.get(arch)
     units = units or setting(kernel, "num_cu") or setting(kernel, "rock.num_cu")
     for op, form in anchored_forms(graph):
-        if isinstance(op, mx.AnyConvolutionOp):
+        if isinstance(form, Attention) and isinstance(op, mx.AnyDotOp):
+            problem = _two_products(op, form)
+        elif isinstance(op, mx.AnyDotOp):
+            problem = _gemm(op)
+        elif isinstance(op, mx.AnyConvolutionOp):
             problem = _convolution(op)
-        elif isinstance(form, Contract | Attention):
-            problem = _gemm(op, form) if isinstance(form, Contract) else _attention(op, form)
         else:
             continue
         return f"{arch}\t{units or (known.multiprocessors if known else 1)}\t{problem}"
@@ -41,69 +45,115 @@ def tuning_key(function: FuncOp, units: int | None) -> str:
     )
 
 
-def _swapped(memory: Scalar | Expr, rows: Sequence[Var], columns: Sequence[Var]) -> str:
-    """Whether a matrix has its rows' axis inside its columns' in memory."""
-    load = main_load(memory) if isinstance(memory, Scalar) else None
-    offset = load.offset if load else memory
-    if not isinstance(offset, Expr) or not rows or not columns:
-        return "false"
-    down, across = (
-        min(filter(None, (step(offset, a) for a in axes)), default=0) for axes in (rows, columns)
-    )
-    return str(0 < down < across).lower()
+@lru_cache(maxsize=1 << 10)  # Values that are used twice would take exponential time.
+def _offset(value: SSAValue, at: views.Coordinates) -> Expr:
+    """Where an element is in the largest argument that reaches it by views and elementwise ops."""
+    op = value.owner
+    if isinstance(value, BlockArgument):
+        return linearize(at, shaped(value).strides)
+    if isinstance(op, mx.ViewOp):
+        return _offset(op.input, views.to_operand(op, at))
+    if isinstance(op, mx.UnpackOp):
+        return _offset(op.input, at)
+    if isinstance(op, mx.ElementwiseOp):
+        each = (_offset(v, views.unrepeated(at, shaped(v).shape)) for v in op.operands)
+        return max(each, key=lambda offset: volume(offset.vars))
+    return ZERO
 
 
-def _gemm(op: mx.TensorOp, form: Contract) -> str:
+def _steps(matrix: SSAValue) -> list[int]:
+    """The stride of each axis in memory. It is 0 for one that repeats or has length 1."""
+    axes = [Var(f"a{i}", n) for i, n in enumerate(shaped(matrix).shape)]
+    offset = _offset(matrix, tuple(axis.expr for axis in axes))
+    return [step(offset, axis) for axis in axes]
+
+
+def _swapped(matrix: SSAValue, ties_by_length: bool = True) -> str:
+    """Whether the last two axes change places when sorted by stride, largest first."""
+    type = shaped(matrix)
+    if 1 in type.shape[-2:]:  # An index map has no stride for such an axis, but the type has.
+        down, across = zip(type.strides[-2:], type.shape[-2:] if ties_by_length else (1, 1))
+        return _flag(down[0] > 0 and down < across)
+    down, across = _steps(matrix)[-2:]
+    return _flag(0 < down < across)
+
+
+def _flag(value: bool) -> str:
+    return str(value).lower()
+
+
+def _gemm(op: mx.AnyDotOp) -> str:
+    *batch, m, n = op.type.shape
+    g = math.prod(batch)
+    # A batch that one operand only repeats is more rows, or more columns, of a single product.
+    if not any(_steps(op.rhs)[:-2]):
+        g, m = 1, g * m
+    elif not any(_steps(op.lhs)[:-2]):
+        g, n = 1, g * n
     return (
         f"-t {op.inputs[0].dtype.stored} -out_datatype {op.type.dtype.stored}"
-        f" -transA {_swapped(form.lhs, form.rows, form.depth)}"
-        f" -transB {_swapped(form.rhs, form.depth, form.columns)}{_scales(op)}"
-        f" -g {volume(form.batch)} -m {volume(form.rows)} -n {volume(form.columns)} -k {volume(form.depth)}"
+        f" -transA {_swapped(op.lhs)} -transB {_swapped(op.rhs)}{_scales(op)}"
+        f" -g {g} -m {m} -n {n} -k {op.inputs[0].shape[-1]}"
     )
 
 
-def _scales(op: mx.TensorOp) -> str:
-    if len(op.inputs) < 4:
+def _scales(op: mx.AnyDotOp) -> str:
+    if len(op.operands) < 4:
         return ""
-    a, b = op.inputs[2:]
-    swapped = [str(0 < scale.strides[-2] < scale.strides[-1]).lower() for scale in (a, b)]
-    types = f"-scale_a_dtype {a.dtype} -scale_b_dtype {b.dtype}"
-    return f" -scaledGemm {types} -transScaleA {swapped[0]} -transScaleB {swapped[1]}"
+    a, b = op.operands[2:]
+    types = f"-scale_a_dtype {shaped(a).dtype} -scale_b_dtype {shaped(b).dtype}"
+    return f" -scaledGemm {types} -transScaleA {_swapped(a)} -transScaleB {_swapped(b)}"
 
 
-def _attention(op: mx.TensorOp, form: Attention) -> str:
-    swapped = [
-        _swapped(form.query, form.rows, form.depth),
-        _swapped(form.key, form.depth, form.keys),
-        _swapped(form.value, form.keys, form.columns),
-        _swapped(form.stores[0].offset, form.rows, form.columns),
-    ]
-    rows, keys, depth, columns = (
-        volume(a) for a in (form.rows, form.keys, form.depth, form.columns)
-    )
+def _first_product(second: mx.AnyDotOp) -> mx.ContractionOp:
+    frontier = [second.lhs.owner]
+    for op in frontier:
+        if isinstance(op, mx.ContractionOp):
+            return op
+        if isinstance(op, mx.TensorOp):
+            frontier += [v.owner for v in op.operands if v.owner not in frontier]
+    raise AssertionError("an attention has two contractions")
+
+
+def _result_swapped(form: Attention) -> str:
+    def least(axes: Sequence[Var]) -> int:
+        return min(filter(None, (step(form.stores[-1].offset, a) for a in axes)), default=0)
+
+    return _flag(0 < least(form.rows) < least(form.columns))
+
+
+def _two_products(second: mx.AnyDotOp, form: Attention) -> str:
+    first = _first_product(second)
+    *batch, rows, columns = second.type.shape
+    keys, depth = second.inputs[0].shape[-1], volume(form.depth)
+    # rocMLIR's attention keys leave axes of equal stride in their order.
+    a, b, c = (_swapped(x, ties_by_length=False) for x in (first.lhs, first.rhs, second.rhs))
+    o = _result_swapped(form)
+    if isinstance(first, mx.AnyConvolutionOp):
+        return f"{_convolution(first)} -transC {c} -transO {o} -gemmO {columns}"
     if form.softmax:
-        names, sizes = (
-            "QKVO",
-            f"-seq_len_q {rows} -seq_len_k {keys} -head_dim_qk {depth} -head_dim_v {columns}",
-        )
+        names = "QKVO"
+        sizes = f"-seq_len_q {rows} -seq_len_k {keys} -head_dim_qk {depth} -head_dim_v {columns}"
     else:
         names, sizes = "ABCO", f"-m {rows} -n {keys} -k {depth} -gemmO {columns}"
-    flags = " ".join(f"-trans{name} {value}" for name, value in zip(names, swapped))
-    return f"-t {form.query.type} {flags} -g {volume(form.batch)} {sizes}"
+    flags = " ".join(f"-trans{name} {value}" for name, value in zip(names, (a, b, c, o)))
+    return f"-t {first.inputs[0].dtype.stored} {flags} -g {math.prod(batch)} {sizes}"
 
 
 def _convolution(op: mx.AnyConvolutionOp) -> str:
-    def layout(type: mx.Shaped, outer: str, inner: str) -> str:
+    def layout(value: SSAValue, outer: str, inner: str) -> str:
+        type = shaped(value)
         names = [outer, inner, *map(str, range(type.rank - 2))]
-        return "".join(names[i] for i in sorted(range(type.rank), key=lambda i: -type.strides[i]))
+        strides = type.strides if value is op.result else [n or 1 for n in _steps(value)]
+        return "".join(names[i] for i in sorted(range(type.rank), key=lambda i: -strides[i]))
 
     backwards = isinstance(op, mx.BackwardsDataConvolutionOp)
-    x, y = (op.type, shaped(op.lhs)) if backwards else (shaped(op.lhs), op.type)
-    w, first, last = shaped(op.rhs), op.windows[0], op.windows[-1]
+    x, y = (op.result, op.lhs) if backwards else (op.lhs, op.result)
+    image, first, last = shaped(x).shape, op.windows[0], op.windows[-1]
     return (
-        f"{CONVOLUTIONS.get(w.dtype.stored.name, 'conv')} -F {2 if backwards else 1}"
-        f" -f {layout(w, 'GN', 'C')} -I {layout(x, 'N', 'GC')} -O {layout(y, 'N', 'GC')}"
-        f" -n {x.shape[0]} -c {x.shape[1]} -H {x.shape[2]} -W {x.shape[-1]} -k {y.shape[1]}"
+        f"{CONVOLUTIONS.get(shaped(op.rhs).dtype.stored.name, 'conv')} -F {2 if backwards else 1}"
+        f" -f {layout(op.rhs, 'GN', 'C')} -I {layout(x, 'N', 'GC')} -O {layout(y, 'N', 'GC')}"
+        f" -n {image[0]} -c {image[1]} -H {image[2]} -W {image[-1]} -k {shaped(y).shape[1]}"
         f" -y {first.taps} -x {last.taps} -p {first.low} -q {last.low} -u {first.stride} -v {last.stride}"
         f" -l {first.dilation} -j {last.dilation} -g {op.groups}"
     )
