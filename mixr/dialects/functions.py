@@ -1,7 +1,7 @@
 """The functions of a module: which is a kernel, which a reference, and what a call means.
 
 A function that is lowered names its unlowered copy in `original_func`. That copy is marked
-`mixr.reference`, and no pass touches it.
+`mixr.reference`, and no pass touches it. A function `F_cpu_host` beside `F` is such a copy too.
 """
 
 from collections.abc import Iterator, Sequence
@@ -106,12 +106,23 @@ def callee(call: Operation) -> FuncOp:
     return find(top_module(call), setting(call, "callee"), call)
 
 
+def _original(function: FuncOp) -> str | None:
+    """The name of the function that is this one's reference."""
+    if (named := setting(function, ORIGINAL)) is not None:
+        return named
+    twin, around = f"{name_of(function)}_cpu_host", function.parent
+    for op in around.ops if around else ():
+        if isinstance(op, FuncOp) and name_of(op) == twin:
+            return twin if op.function_type == function.function_type else None
+    return None
+
+
 def compiled_form(function: FuncOp) -> FuncOp:
     """The function whose kernels run for this one: through wrappers, and from a reference."""
     seen = {function}
     while True:
         stand_ins = functions(top_module(function))
-        clone = next((f for f in stand_ins if setting(f, ORIGINAL) == name_of(function)), None)
+        clone = next((f for f in stand_ins if _original(f) == name_of(function)), None)
         if clone is not None and clone is not function:
             return clone
         if not is_wrapper(function):
@@ -124,7 +135,7 @@ def compiled_form(function: FuncOp) -> FuncOp:
 
 def reference_form(function: FuncOp) -> FuncOp:
     """The unlowered function that says what this one means."""
-    original = setting(function, ORIGINAL)
+    original = _original(function)
     return function if original is None else find(top_module(function), original, function)
 
 
@@ -132,13 +143,18 @@ def entry_points(module: ModuleOp) -> list[FuncOp]:
     """The outer functions that a user wrote to be run: those that nothing calls."""
     calls = (op for op in module.walk() if isinstance(op, CallOp | mhal.LaunchOp))
     hidden = {setting(call, "callee") for call in calls}
-    hidden |= {setting(f, ORIGINAL) for f in outer_functions(module)}
+    hidden |= {_original(f) for f in outer_functions(module)}
     return [f for f in outer_functions(module) if name_of(f) not in hidden and not is_harness(f)]
 
 
 def arch_of(function: FuncOp) -> str | None:
-    """The target named on the function, or on the nearest module around it."""
-    op: Operation | None = function
+    """The target named on the function or on a module around it, or else on a kernel it calls."""
+    calls = (op for op in function.body.ops if isinstance(op, CallOp | mhal.LaunchOp))
+    named = map(_named_arch, [function, *(compiled_form(callee(call)) for call in calls)])
+    return next(filter(None, named), None)
+
+
+def _named_arch(op: Operation | None) -> str | None:
     while op is not None:
         for mark in TARGET, *ARCH_MARKS:
             if isinstance(arch := setting(op, mark), str) and arch:

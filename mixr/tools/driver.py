@@ -20,7 +20,9 @@ KERNEL_STAGES = GRAPH_STAGES | dict.fromkeys(
     ["gpu", "rocdl", "binary", "applicability", "full"], SCHEDULED
 )
 HOST_STAGES = (
-    GRAPH_STAGES | {"partition": CANONICAL} | dict.fromkeys(["mhal", "runner", "full"], FUSED)
+    GRAPH_STAGES
+    | {"partition": CANONICAL}
+    | dict.fromkeys(["mhal", "xmodel", "runner", "full"], FUSED)
 )
 
 

@@ -16,7 +16,9 @@ SPLIT = "// -----"
 UPSTREAM_PASSES = (
     "convert-linalg-to-loops lower-affine convert-scf-to-cf convert-cf-to-llvm convert-math-to-llvm "
     "convert-arith-to-llvm convert-func-to-llvm finalize-memref-to-llvm reconcile-unrealized-casts "
-    "expand-strided-metadata emulate-fp8-ext-trunc"
+    "expand-strided-metadata emulate-fp8-ext-trunc convert-linalg-to-affine-loops "
+    "convert-vector-to-llvm convert-index-to-llvm migraphx-transform migraphx-realize-int4 "
+    "migraphx-to-tosa canonicalize cse"
 )
 
 
@@ -38,7 +40,7 @@ def _flags() -> Flags:
     flags.switch(
         "mlir-print-op-generic print-op-generic", "print ops in generic form", dest="generic"
     )
-    flags.ignored(UPSTREAM_PASSES + " parsing-diagnostics")
+    flags.ignored(UPSTREAM_PASSES + " parsing-diagnostics mlir-print-local-scope")
     return flags
 
 

@@ -15,7 +15,6 @@ from mixr import targets
 from mixr.dialects import functions, host, kernel, kernel_forms, simt
 from mixr.dialects.syntax import attribute, dtype_of, length_of, place_of, setting
 from mixr.errors import Error
-from mixr.schedules import cpu, gpu
 
 ALIGNMENT = 256
 
@@ -53,6 +52,8 @@ class Schedule(ModulePass):
 
 
 def _schedule(op: kernel.KernelOp, function: FuncOp, target: targets.Target) -> None:
+    from mixr.schedules import cpu, gpu  # Most stages of a pipe never schedule.
+
     form = kernel_forms.read(op)
     if isinstance(target, targets.Gpu):
         scheduled = gpu.schedule(form, target)
