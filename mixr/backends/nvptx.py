@@ -221,6 +221,9 @@ class _Printer(FunctionPrinter):
     def simt_set_registers(self, op: simt.SetRegistersOp) -> None:
         self.asm(f"setmaxnreg.{'inc' if op['grow'] else 'dec'}.sync.aligned.u32 {op['count']};")
 
+    def simt_await_earlier(self, op: Operation) -> None:
+        self.asm("griddepcontrol.wait; griddepcontrol.launch_dependents;")
+
     # ---- Memory
 
     def simt_scratch(self, op: simt.ScratchOp) -> Parts:
@@ -337,18 +340,24 @@ class _Printer(FunctionPrinter):
 
     def _tma(self, op: simt.TmaLoadOp | simt.TmaStoreOp, text: str, *more: str) -> None:
         """In `text`, $1 is the tile, TENSOR the tensor map with its coordinates, and `more` come last."""
-        rank = len(op.coordinates)
+        rank = len(op.coordinates) - (op["taps"] or 0)
         text = text.replace("TENSOR", f"[$2, {_registers(3, rank)}]")
         inputs = [self.one(op.predicate), self._shared(op.tile, op.index), self.one(op.tensor)]
         self.asm(
             f"@$0 cp.async.bulk.tensor.{rank}d.{text};",
-            [*inputs, *map(self.one, op.coordinates), *more],
+            [*inputs, *map(self.one, op.coordinates[:rank]), *more],
         )
 
     def simt_tma_load(self, op: simt.TmaLoadOp) -> None:
-        kind = "shared::cluster.global.mbarrier::complete_tx::bytes"
+        rank = len(op.coordinates) - (op["taps"] or 0)
+        taps = [f"i16 {self.emit(f'trunc {self.one(x)} to i16')}" for x in op.coordinates[rank:]]
+        mode, window = (".im2col", f", {_registers(4 + rank, len(taps))}") if taps else ("", "")
+        kind = f"shared::cluster.global{mode}.mbarrier::complete_tx::bytes"
         barrier = self._shared(op.barriers, op.barrier)
-        self._tma(op, f"{kind} [$1], TENSOR, [${3 + len(op.coordinates)}]", barrier)
+        self._tma(op, f"{kind} [$1], TENSOR, [${3 + rank}]{window}", barrier, *taps)
+
+    def simt_tma_prefetch(self, op: simt.TmaPrefetchOp) -> None:
+        self.asm("prefetch.tensormap [$0];", [self.one(op.tensor)])
 
     def simt_tma_store(self, op: simt.TmaStoreOp) -> None:
         self._tma(op, "global.shared::cta.bulk_group TENSOR, [$1]")

@@ -102,13 +102,20 @@ def _expect_buffer(given: Any, tensor: Shaped) -> None:
 
 @irdl_op_definition
 class TensorMapOp(CompactOp):
-    """Lists go innermost axis first, in elements. The innermost stride is 1 and is not listed."""
+    """Lists go innermost axis first, in elements. The innermost stride is 1 and is not listed.
+
+    With `steps` it has a window, and its box is channels by pixels. Along each axis but the first
+    and the last, pixels go in those steps from `lower` to `upper` past the last position.
+    """
 
     name = "host.tensor_map"
     buffer = operand_def(MemRefType)
     shape = prop_def(Ints)
     strides = prop_def(Ints)
     box = prop_def(Ints)
+    steps = opt_prop_def(Ints)
+    lower = opt_prop_def(Ints)
+    upper = opt_prop_def(Ints)
     result = result_def(TensorMap)
 
 

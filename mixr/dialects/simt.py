@@ -191,6 +191,16 @@ class SetRegistersOp(CompactOp):
     grow = opt_prop_def(UnitAttr)
 
 
+@irdl_op_definition
+class AwaitEarlierOp(CompactOp):
+    """Waits until the launches before this one have ended, and lets the next one start.
+
+    A kernel that has this op may start early, so no thread may touch a buffer before it.
+    """
+
+    name = "simt.await_earlier"
+
+
 class MbarrierOp(CompactOp):
     """A phase of an mbarrier ends when all its arrivals and all its expected bytes have come."""
 
@@ -235,7 +245,10 @@ class TmaOp(CompactOp):
 
 @irdl_op_definition
 class TmaLoadOp(TmaOp):
-    """Elements outside the tensor are zero. The whole box's bytes count on the mbarrier."""
+    """Elements outside the tensor are zero. The whole box's bytes count on the mbarrier.
+
+    With a map that has a window, the last `taps` coordinates are the position in that window.
+    """
 
     name = "simt.tma_load"
     predicate = operand_def(i1)
@@ -245,6 +258,15 @@ class TmaLoadOp(TmaOp):
     barriers = operand_def(MemRefType)
     barrier = operand_def(i32)
     coordinates = var_operand_def(i32)
+    taps = opt_prop_def(IntegerAttr)
+
+
+@irdl_op_definition
+class TmaPrefetchOp(CompactOp):
+    """Starts to fetch a tensor map, so that the first copy need not wait for it."""
+
+    name = "simt.tma_prefetch"
+    tensor = operand_def(TensorMap)
 
 
 @irdl_op_definition
@@ -356,6 +378,7 @@ class WgmmaWaitOp(TiedOp):
 Simt = Dialect(
     "simt",
     [
+        AwaitEarlierOp,
         BarrierOp,
         BlockIdOp,
         DescriptorOp,
@@ -378,6 +401,7 @@ Simt = Dialect(
         ThreadIdOp,
         TmaCommitOp,
         TmaLoadOp,
+        TmaPrefetchOp,
         TmaStoreOp,
         TmaWaitOp,
         UniformOp,

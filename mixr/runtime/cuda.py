@@ -63,11 +63,10 @@ class CudaDevice(Device):
             if isinstance(given, Buffer):
                 values.append(c_uint64(address))
             else:
-                layout = given.shape, given.strides, given.box
-                values.append(driver.encode_tensor_map(address, buffer.dtype.bytes, *layout))
+                values.append(driver.encode_tensor_map(address, buffer.dtype.bytes, *given.layout))
         pointers = (c_void_p * len(values))(*map(ctypes.addressof, values))
-        sizes = launch.blocks, 1, 1, launch.threads, 1, 1, launch.scratch_bytes
-        call("cuLaunchKernel", self.functions[number], *sizes, stream, pointers, None)
+        sizes = launch.blocks, launch.threads, launch.scratch_bytes
+        driver.launch(self.functions[number], *sizes, stream, pointers, launch.starts_early)
 
     def launch(self, inputs: Sequence[Any], outputs: Sequence[Any], stream: int) -> None:
         plan, ordinal = self.plan, self.card.ordinal

@@ -13,6 +13,7 @@ from mixr.errors import Error
 
 CAPABILITY_MAJOR, CAPABILITY_MINOR = 75, 76
 CAPTURE_RELAXED = 2
+PROGRAMMATIC_STREAM_SERIALIZATION = 6
 
 
 @cache
@@ -97,18 +98,46 @@ def load_module(ptx: bytes) -> c_void_p:
         raise Error(f"{fault} {' '.join(log.value.decode().split())[:400]}") from None
 
 
-def encode_tensor_map(
-    address: int, size: int, shape: tuple[int, ...], strides: tuple[int, ...], box: tuple[int, ...]
-) -> Any:
-    """The 128 bytes of a tiled map with the 128-byte swizzle, for elements of `size` bytes."""
+class _LaunchConfig(ctypes.Structure):
+    _fields_ = (
+        ("sizes", c_int * 7),
+        ("stream", c_void_p),
+        ("attributes", c_void_p),
+        ("attribute_count", c_int),
+    )
+
+
+def launch(
+    function: c_void_p,
+    blocks: int,
+    threads: int,
+    shared_bytes: int,
+    stream: c_void_p,
+    arguments: Any,
+    early: bool,
+) -> None:
+    """With `early`, the kernel may start while the one before it in the stream still runs."""
+    attribute = (c_uint64 * 9)(PROGRAMMATIC_STREAM_SERIALIZATION, 1)
+    sizes = blocks, 1, 1, threads, 1, 1, shared_bytes
+    config = _LaunchConfig(sizes, stream, ctypes.addressof(attribute), early)
+    call("cuLaunchKernelEx", byref(config), function, arguments, None)
+
+
+def encode_tensor_map(address: int, size: int, *layout: tuple[int, ...]) -> Any:
+    """The 128 bytes of a map with the 128-byte swizzle, for elements of `size` bytes."""
+    shape, strides, box, steps, lower, upper = layout
     unsigned_types = {1: 0, 2: 1, 4: 2, 8: 4}
     no_interleave, swizzle_128, promote_128, fill_zeros = 0, 3, 2, 0
     rank, memory = len(shape), ctypes.create_string_buffer(128 + 64)
-    encoded = (ctypes.c_char * 128).from_buffer(memory, -ctypes.addressof(memory) % 64)
+    encoded = (c_uint64 * 16).from_buffer(memory, -ctypes.addressof(memory) % 64)
+    ints = c_int * rank
+    if steps:
+        kind, moved = "Im2col", (ints(*lower), ints(*upper), *box, ints(1, *steps, 1))
+    else:
+        kind, moved = "Tiled", (ints(*box), ints(*[1] * rank))
     call(
-        "cuTensorMapEncodeTiled", encoded, unsigned_types[size], rank, c_void_p(address),
+        f"cuTensorMapEncode{kind}", encoded, unsigned_types[size], rank, c_void_p(address),
         (c_uint64 * rank)(*shape), (c_uint64 * rank)(*(stride * size for stride in strides)),
-        (c_int * rank)(*box), (c_int * rank)(*[1] * rank),
-        no_interleave, swizzle_128, promote_128, fill_zeros,
+        *moved, no_interleave, swizzle_128, promote_128, fill_zeros,
     )  # fmt: skip
     return encoded

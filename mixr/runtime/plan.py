@@ -58,6 +58,13 @@ class TensorMap:
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     box: tuple[int, ...]
+    steps: tuple[int, ...] = ()
+    lower: tuple[int, ...] = ()
+    upper: tuple[int, ...] = ()
+
+    @property
+    def layout(self) -> tuple[tuple[int, ...], ...]:
+        return self.shape, self.strides, self.box, self.steps, self.lower, self.upper
 
 
 @dataclass(frozen=True)
@@ -67,6 +74,8 @@ class Launch:
     threads: int
     scratch_bytes: int
     arguments: tuple[Buffer | TensorMap, ...]
+    starts_early: bool = False
+    """Whether the kernel itself waits for the launches before it."""
 
 
 @dataclass(frozen=True)
@@ -107,13 +116,14 @@ def read_plan(function: FuncOp) -> tuple[Plan, list[FuncOp]]:
                     f"there is no kernel @{op['kernel']} that takes these arguments", place_of(op)
                 )
             sizes = setting(nest, simt.THREADS), setting(nest, simt.SCRATCH_BYTES)
-            launches.append(
-                Launch(op["kernel"], op["blocks"], *sizes, tuple(known[v] for v in op.arguments))
-            )
+            arguments = tuple(known[v] for v in op.arguments)
+            early = any(isinstance(inner, simt.AwaitEarlierOp) for inner in nest.body.ops)
+            launches.append(Launch(op["kernel"], op["blocks"], *sizes, arguments, early))
         elif isinstance(op, host.TensorMapOp):
             buffer = known[op.buffer]
             assert isinstance(buffer, Buffer)
-            known[op.result] = TensorMap(buffer, op["shape"], op["strides"], op["box"])
+            window = (op[name] or () for name in ("steps", "lower", "upper"))
+            known[op.result] = TensorMap(buffer, op["shape"], op["strides"], op["box"], *window)
         elif isinstance(op, host.BufferOp | host.ConstantOp | host.AllocOp):
             contents = dtype_of(op.result.type), length_of(op.result.type)
             if isinstance(op, host.BufferOp) and op.argument in function.args:

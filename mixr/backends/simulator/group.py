@@ -54,6 +54,8 @@ class Group:
         self.active: Array = np.ones(self.size, np.bool_)
         self.wgmmas = Queue()
         self.fenced = False
+        self.early = False
+        """Whether the launch before this one may still be running."""
         self.stores = {int(warp): Queue() for warp in np.unique(threads // WARP)}
 
     def lanes(self, value: Array) -> Array:
@@ -72,6 +74,10 @@ class Group:
         together = self.active.reshape(-1, lanes)
         if (together.any(1) != together.all(1)).any():
             raise Fault(f"needs {lanes} threads to run it together, but only some do")
+
+    def require_awaited(self) -> None:
+        if self.early:
+            raise Fault("races with the launch before: it comes ahead of simt.await_earlier")
 
     def uniform(self, value: Array) -> int:
         """What all the active lanes hold."""
@@ -93,7 +99,9 @@ class Group:
             )
         if run > 1 and ((starts + (buffer.address or 0) // size) % run).any():
             raise Fault(f"moves {run * size} bytes at an address that is not a multiple of that")
-        if buffer.address is not None:
+        if buffer.address is None:
+            self.require_awaited()
+        else:
             granules = self.shared.granules(buffer.address + starts * size, run * size)
             access = self.shared.write if writes else self.shared.read
             access(self.threads[lanes][:, None] // WARP, granules)

@@ -89,6 +89,9 @@ class Tensor:
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     box: tuple[int, ...]
+    steps: tuple[int, ...] = ()
+    lower: tuple[int, ...] = ()
+    upper: tuple[int, ...] = ()
 
     def __post_init__(self) -> None:
         size, strides = self.elements.itemsize, (1, *self.strides)
@@ -99,7 +102,28 @@ class Tensor:
         if not aligned or self.box[0] * size != SWIZZLE_BYTES or max(self.box) > 256:
             raise Fault("has a tensor map with strides or a box that the copy engine refuses")
 
-    def window(self, corner: list[int]) -> tuple[Array, tuple[slice, ...]]:
+    def read(self, corner: list[int]) -> Array:
+        box = np.zeros(self.box[::-1], self.elements.dtype)
+        if not self.steps:
+            source, place = self.under(corner)
+            box[place] = source
+            return box
+        rank = len(self.shape)
+        channels, carry = corner[0] + np.arange(self.box[0]), np.arange(self.box[1])[:, None]
+        positions = []
+        sliding = zip(corner[1:], corner[rank:], self.shape[1:], self.steps, self.lower, self.upper)
+        for start, tap, size, step, lower, upper in sliding:
+            count = len(range(lower, size + upper, step))
+            carry, pixel = np.divmod((start - lower) // step + carry, count)
+            positions.append(lower + pixel * step + tap)
+        inside, at = np.ones(box.shape, np.bool_), 0
+        positions = [channels, *positions, corner[rank - 1] + carry]
+        for position, size, stride in zip(positions, self.shape, (1, *self.strides)):
+            inside, at = inside & (position >= 0) & (position < size), at + position * stride
+        box[inside] = self.elements[np.broadcast_to(at, box.shape)[inside]]
+        return box
+
+    def under(self, corner: list[int]) -> tuple[Array, tuple[slice, ...]]:
         """The part of the tensor under a box, and where that is in the box."""
         strides = [stride * self.elements.itemsize for stride in (1, *self.strides)]
         whole = np.ndarray(self.shape[::-1], self.elements.dtype, self.elements, 0, strides[::-1])
@@ -121,6 +145,7 @@ def _copies(
     coordinates: tuple[Array, ...],
 ) -> Iterator[tuple[Array, Array, list[int]]]:
     """For each thread that copies: its warp, the addresses of the box's 16-byte chunks, and its corner."""
+    group.require_awaited()
     count = int(np.prod(tensor.box))
     for lane in np.flatnonzero(group.where(predicate)):
         first, *corner = (int(value[lane % len(value), 0]) for value in (index, *coordinates))
@@ -137,6 +162,8 @@ def _tma_load(op: simt.TmaLoadOp) -> Meaning:
         group: Group, predicate: Array, tensor: Tensor, tile: Buffer, index: Array, *rest: Any
     ) -> None:
         shared, (barriers, which, *coordinates) = group.shared, rest
+        if (op["taps"] or 0) != len(tensor.steps):
+            raise Fault(f"needs {len(tensor.steps)} taps for the window of its tensor map")
         for warp, chunks, corner in _copies(
             group, predicate, tensor, tile, index, tuple(coordinates)
         ):
@@ -144,11 +171,7 @@ def _tma_load(op: simt.TmaLoadOp) -> Meaning:
             shared.write(warp[:, None], shared.granules(chunks, 16), barrier)
 
             def copy(chunks: Array = chunks, corner: list[int] = corner) -> int:
-                box, (source, place) = (
-                    np.zeros(tensor.box[::-1], tensor.elements.dtype),
-                    tensor.window(corner),
-                )
-                box[place] = source
+                box = tensor.read(corner)
                 shared.bytes.reshape(-1, 16)[chunks // 16] = box.view(np.uint8).reshape(-1, 16)
                 return box.nbytes
 
@@ -176,7 +199,7 @@ def _tma_store(op: simt.TmaStoreOp) -> Meaning:
                 warp: Array = warp, chunks: Array = chunks, corner: list[int] = corner
             ) -> None:
                 box = shared.bytes.reshape(-1, 16)[chunks // 16].view(tensor.elements.dtype)
-                destination, place = tensor.window(corner)
+                destination, place = tensor.under(corner)
                 destination[...] = box.reshape(tensor.box[::-1])[place]
                 shared.finish_read(warp, shared.granules(chunks, 16).ravel())
 
@@ -185,6 +208,7 @@ def _tma_store(op: simt.TmaStoreOp) -> Meaning:
     return run
 
 
+MEANINGS["simt.tma_prefetch"] = lambda op: lambda group, tensor: None
 MEANINGS["simt.tma_commit"] = lambda op: (
     lambda group: [group.stores[w].commit() for w in group.warps()]
 )

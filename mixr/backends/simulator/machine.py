@@ -160,6 +160,8 @@ def simulate(kernel: FuncOp, blocks: int, arguments: Sequence[Array | Tensor]) -
 def _take_turns(
     kernel: FuncOp, steps: list[_Step], groups: list[Group], shared: SharedMemory
 ) -> None:
+    for group in groups:
+        group.early = any(isinstance(step.op, simt.AwaitEarlierOp) for step in steps)
     running = [_run(steps, group) for group in groups]
     while running:
         before = shared.events

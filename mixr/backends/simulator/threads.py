@@ -38,6 +38,14 @@ MEANINGS |= {
 }
 
 
+@means("simt.await_earlier")
+def _await_earlier(op: simt.AwaitEarlierOp) -> Meaning:
+    def run(group: Group) -> None:
+        group.early = False
+
+    return run
+
+
 @means("vector.broadcast")
 def _broadcast(op: Any) -> Meaning:
     length = length_of(op.results[0].type)

@@ -66,6 +66,11 @@ class Team:
             for ring in self.rings:
                 ring.initialize()
             b.effect(simt.ProxyFenceOp)
+        with b.when(b.index(self.thread).equals(WARP)):
+            for argument in b.arguments.values():
+                if isinstance(argument.type, simt.TensorMap):
+                    b.effect(simt.TmaPrefetchOp, argument)
+        b.effect(simt.AwaitEarlierOp)
         b.effect(simt.BarrierOp, 0, threads=self.threads)
         with b.when(self._warp >= WARPS * self.consumers):
             if self.consumers > 1:
