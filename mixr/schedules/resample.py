@@ -2,18 +2,33 @@
 
 A thread holds a few outputs along the innermost axis, with their taps and weights, and walks
 down one other resampled axis. It keeps a window of source rows that are already filtered along
-the other axes, so an upscale reads each source row once.
+the other axes, so an upscale reads each source row once. Where the taps repeat from one
+thread's outputs to the next, as they do for a scale of 2, those outputs share their reads too.
 """
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
-from mixr.algebra.forms import Resample, ordered
+import numpy as np
+
+from mixr.algebra.forms import Resample, Taps, ordered
 from mixr.algebra.index import ZERO, Expr, Var, volume
 from mixr.algebra.scalar import Load
+from mixr.dialects import host, simt
+from mixr.dialects.syntax import dtype_of
 from mixr.dtypes import i32
-from mixr.schedules.builder import Cell, Element, Value, ceil_div
+from mixr.schedules.builder import (
+    Builder,
+    Cell,
+    Element,
+    Value,
+    arranged,
+    ceil_div,
+    grid,
+    split_static,
+)
 from mixr.schedules.evaluate import Evaluator, Point
 
 
@@ -77,17 +92,25 @@ def compute_strip(evaluator: Evaluator, walk: Walk, point: Point, start: Expr, c
 
     reading, filters = point, []
     for i, taps in enumerate(form.taps):
-        if i != walk.walked:
-            tap = Element(f"t{i}", taps.count)
-            reading = clamped(i, first_tap(i, point) + b.index(tap.expr, i32), reading)
-            if taps.count > 1:
-                filters.append((tap, weight(i, tap.expr, point)))
+        if i == walk.walked:
+            continue
+        output, run, starts = form.outputs[i], Element("none", 1), np.zeros(1, np.int64)
+        first, weights = first_tap(i, point), None
+        if evaluator.memory.aligned and (found := _pattern(taps, output, point.at[output])):
+            run, starts = found
+            first = first_tap(i, Point({**point.at, output: point.at[output] - run.expr}))
+            weights = _repeating_weights(b, taps, run)
+        if weights is None and taps.count > 1:
+            weights = [weight(i, ZERO + tap, point) for tap in range(taps.count)]
+        span = Element(f"t{i}", int(starts.max()) + taps.count)
+        reading = clamped(i, first + b.index(span.expr, i32), reading)
+        filters.append((span, run, starts, weights))
 
     def filtered(at: Point) -> Value:
         value = evaluator.value(form.source, at)
-        for tap, weights in filters:
-            rows = [{tap: ZERO + t} for t in range(tap.extent)]
-            value = _mix([value.take(t) for t in rows], [weights.take(t) for t in rows])
+        for span, run, starts, weights in filters:
+            read = [_picked(value, span, run, starts + t) for t in range(len(weights or [1]))]
+            value = _mix(read, weights) if weights else read[0]
         return value
 
     if (i := walk.walked) is None:
@@ -112,6 +135,44 @@ def compute_strip(evaluator: Evaluator, walk: Walk, point: Point, start: Expr, c
             weights = [weight(i, ZERO + tap, here) for tap in range(taps)]
             total = _mix([cell.value for cell in window], weights)
         evaluator.store(form.stores, here, {form.total: total})
+
+
+def _contents(table: Any) -> Any:
+    known = isinstance(table.owner, host.ConstantOp)
+    return table.owner.data.view(dtype_of(table.type).numpy) if known else None
+
+
+def _pattern(taps: Taps, output: Var, position: Expr) -> tuple[Var, Any] | None:
+    """A thread's run of outputs and where their taps start, if that is the same for every run."""
+    fixed, moving = split_static(position)
+    run, first = fixed.atom, _contents(taps.first)
+    if not isinstance(run, Var) or first is None:
+        return None
+    if math.gcd(moving.alignment, output.extent) % run.extent:
+        return None
+    starts = (runs := first.reshape(-1, run.extent)) - runs[:, :1]
+    shared = starts.min() == 0 and starts.max() + taps.count < run.extent * taps.count
+    return (run, starts[0]) if shared and (starts == starts[0]).all() else None
+
+
+def _repeating_weights(b: Builder, taps: Taps, run: Var) -> list[Value] | None:
+    """Each tap's weights as constants, if every run has the same."""
+    if taps.count == 1 or (table := _contents(taps.weights)) is None:
+        return None
+    table, dtype = table.reshape(taps.count, -1, run.extent), dtype_of(taps.weights.type)
+    if (table != table[:, :1]).any():
+        return None
+    rows = ([b.constant(dtype, weight) for weight in row] for row in table[:, 0])
+    return [b.result(simt.PickOp, dtype, (run,), *row, elements=range(len(row))) for row in rows]
+
+
+def _picked(value: Value, span: Var, run: Var, positions: Any) -> Value:
+    """With `run` in place of `span`: its element j is at positions[j] of that."""
+    axes = arranged([run, *(axis for axis in value.axes if axis != span)])
+    where, flat = grid(axes), np.zeros(volume(axes), np.int64)
+    for axis in value.axes:
+        flat = flat * axis.extent + (positions[where.get(run, 0)] if axis == span else where[axis])
+    return value.pick(flat, axes)
 
 
 def _mix(values: Sequence[Value], weights: Sequence[Value]) -> Value:
