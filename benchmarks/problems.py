@@ -249,3 +249,29 @@ PROBLEMS: dict[str, Callable[[], Problem]] = {
     "softmax": partial(softmax, 16384, 4096),
     "add-layernorm": partial(add_layer_norm, 32768, 1024),
 }
+
+ODD_SIZES: dict[str, Callable[[], Problem]] = {
+    "odd-attn-197": partial(attention, 64, 12, 197, 64),
+    "odd-attn-1500": partial(attention, 8, 20, 1500, 64),
+    "odd-attn-d80": partial(attention, 8, 16, 1024, 80),
+    "odd-attn-causal-d96": partial(attention, 4, 32, 1500, 96, causal=True),
+    "odd-attn-bias-197": partial(attention, 32, 12, 197, 64, bias=(1, 12, 197, 197)),
+    "odd-attn-decode": partial(attention, 4, 32, 1, 128, keys=3001, shared=8),
+    "odd-gemm-3000": partial(gemm, 3000, 3000, 3000),
+    "odd-gemm-gelu": partial(linear_gelu, 3000, 5120, 1280),
+    "odd-gemm-50257": partial(gemm, 2048, 50257, 768, transposed=True),
+    "odd-gemm-decode": partial(gemm, 8, 50257, 768, transposed=True),
+    "odd-conv-3x3": partial(convolution, 32, 96, 96, 35, 3, 1),
+    "odd-conv-strided": partial(convolution, 32, 128, 256, 57, 3, 2),
+    "odd-conv-stem": partial(convolution, 32, 3, 64, 299, 7, 2),
+    "odd-resize-cubic": partial(resize, (8, 3, 719, 1279), f32, "cubic", 2.0),
+    "odd-resize-feat": partial(resize, (16, 64, 127, 127), f16, "cubic", 2.0),
+    "odd-resize-linear": partial(resize, (16, 64, 150, 150), f16, "linear", 1.5),
+    "odd-reshape-nhwc": partial(reshape, (64, 256, 55, 55), (0, 2, 3, 1), (193600, 256)),
+    "odd-softmax-50257": partial(softmax, 2048, 50257),
+    "odd-softmax-1500": partial(softmax, 48000, 1500),
+    "odd-layernorm": partial(add_layer_norm, 30000, 1280),
+}
+"""The same families at sizes that fit no tile."""
+
+PROBLEMS |= ODD_SIZES
