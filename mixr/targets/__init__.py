@@ -29,6 +29,7 @@ class Gpu(Target):
     multiprocessors: int
     shared_bytes_per_block: int
     registers_per_block: int
+    cache_bytes: int
     matrix_inputs: tuple[DType, ...]
 
 
@@ -40,6 +41,7 @@ SM90 = Gpu(
     multiprocessors=132,
     shared_bytes_per_block=227 * KiB,
     registers_per_block=64 * KiB,
+    cache_bytes=50 * KiB * KiB,
     matrix_inputs=(f16, bf16, i8),
 )
 

@@ -3,11 +3,15 @@
 Blocks of keys go last to first. The ragged one then comes before the loop, which needs no mask.
 Each trip starts the scores of one block together with the values of the block before, and
 consumers take turns to do so: one's softmax then overlaps another's products.
+
+Under a mask, a tile visits only the blocks that it can see, and applies the mask only in those
+that it cuts. Tiles then differ in cost, so they are dealt out when the kernel is compiled.
 """
 
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, replace
 
 from mixr.algebra import scalar
 from mixr.algebra.forms import Attention
@@ -15,15 +19,20 @@ from mixr.algebra.index import ZERO, Bound, Expr, delinearize, guards, volume
 from mixr.algebra.scalar import Scalar
 from mixr.dialects import simt
 from mixr.dialects.simt import WARP_GROUP
-from mixr.schedules.builder import Cell, Value
+from mixr.dtypes import i1, i32
+from mixr.schedules.builder import Cell, Value, ceil_div
 from mixr.schedules.evaluate import Point, Scheduled
 from mixr.schedules.gpu.attention_tiles import Tiling, choose
 from mixr.schedules.gpu.epilogue import Epilogue, matrix_address
+from mixr.schedules.gpu.masks import visible_blocks
 from mixr.schedules.gpu.mma import WARP_ROWS, Layout, Wgmma
 from mixr.schedules.gpu.movers import Feed, Staged
 from mixr.schedules.gpu.online_softmax import OnlineSoftmax, split_scale
 from mixr.schedules.gpu.team import Team
 from mixr.targets import Gpu
+
+MAX_DEALT = 1 << 16
+"""With more tiles than this, taking them in turn is even enough."""
 
 
 def attention(form: Attention, gpu: Gpu) -> Scheduled:
@@ -37,6 +46,16 @@ def attention(form: Attention, gpu: Gpu) -> Scheduled:
             kernel.consume(*kernel.locate(tile))
         kernel.epilogue.drain()
     return team.scheduled
+
+
+@dataclass(frozen=True)
+class _Trips:
+    """A tile's way through the keys. Trips from `plain` up to `masked` need no mask."""
+
+    last_block: Value
+    plain: Value
+    masked: Value
+    count: Value
 
 
 class _Kernel:
@@ -53,16 +72,41 @@ class _Kernel:
         self.turns = [feed.ring.turn for feed in feeds if feed]
         self.ping_pong = t.consumers > 1 and resident and isinstance(t.first, Wgmma)
         self.score, self.scale = split_scale(form)
+        self.visible = visible_blocks(replace(form, score=self.score), t.query.width, t.key.width)
+        self.spans = self.visible and team.table(self.visible.spans.ravel())
+        if self.visible and team.blocks < team.work <= MAX_DEALT:
+            self._deal(self.visible.spans[:, -1].tolist())
 
-    def locate(self, tile: Expr) -> tuple[Point, Expr, Expr]:
-        batch, row, column = delinearize(tile, self.tiling.shape)
+    def _deal(self, trips: list[int]) -> None:
+        """The longest tiles first, within each group of batches whose keys and values fit in L2."""
+        t, (batches, rows, columns) = self.tiling, self.tiling.shape
+        streamed = t.key_blocks * (t.depth_steps * t.key.bytes + columns * t.value.bytes)
+        groups = ceil_div(batches * streamed, self.team.gpu.cache_bytes // 3)
+        group = ceil_div(batches, groups) * rows * columns
+        costs = [(tile, trips[tile // columns % rows] + 1.0) for tile in range(self.team.work)]
+        self.team.deal(sorted(costs, key=lambda pair: (pair[0] // group, -pair[1])))
+
+    def locate(self, tile: Expr) -> tuple[Point, Expr, Expr, _Trips]:
+        t, team = self.tiling, self.team
+        batch, row, column = delinearize(tile, t.shape)
+        if self.spans:
+            span = (team.look_up(self.spans, row * 4 + i) for i in range(4))
+        else:
+            whole = t.key_blocks - 1, 1, t.key_blocks, t.key_blocks
+            span = (team.b.constant(i32, n) for n in whole)
         point = Point().along(self.form.batch, batch)
-        return point, row * self.tiling.query.width, column * self.tiling.value.width
+        return point, row * t.query.width, column * t.value.width, _Trips(*span)
 
-    def _first_key(self, trip: Expr) -> Expr:
-        return (self.tiling.key_blocks - 1 - trip) * self.tiling.key.width
+    def _first_key(self, trips: _Trips, trip: Value | int) -> Expr:
+        """Only the first trip's block can be the ragged one, and the range of the result shows it."""
+        t, first = self.tiling, isinstance(trip, int)
+        if first and not self.visible:
+            return ZERO + (t.key_blocks - 1) * t.key.width
+        return (
+            self.team.b.variable(trips.last_block - trip, t.key_blocks - (not first)) * t.key.width
+        )
 
-    def produce(self, point: Point, row: Expr, column: Expr) -> None:
+    def produce(self, point: Point, row: Expr, column: Expr, trips: _Trips) -> None:
         t, b = self.tiling, self.team.b
 
         def fill_scores(first_key: Expr) -> None:
@@ -75,12 +119,13 @@ class _Kernel:
 
         if self.queries:
             self.queries.fill(point, [row], ZERO)
-        fill_scores(self._first_key(ZERO))
+        fill_scores(self._first_key(trips, 0))
         if t.key_blocks > 1:
-            with b.loop(t.key_blocks - 1, self.turns) as trip:
-                fill_scores(self._first_key(trip + 1))
-                self.values.fill(point, [column], self._first_key(trip))
-        self.values.fill(point, [column], ZERO)
+            with b.between(b.constant(i32, 1), trips.count, 1, self.turns) as trip:
+                fill_scores(first_key := self._first_key(trips, trip))
+                self.values.fill(point, [column], first_key + t.key.width)
+        lowest = b.variable(trips.last_block + 1 - trips.count, t.key_blocks)
+        self.values.fill(point, [column], lowest * t.key.width)
 
     def give_first_turn(self) -> None:
         if self.ping_pong:
@@ -98,7 +143,7 @@ class _Kernel:
             following = (team.consumer + 1) % team.consumers
             team.b.effect(simt.BarrierOp, following + 1, threads=threads, arrive=True)
 
-    def consume(self, point: Point, row: Expr, column: Expr) -> None:
+    def consume(self, point: Point, row: Expr, column: Expr, trips: _Trips) -> None:
         t, team, b, form = self.tiling, self.team, self.team.b, self.form
         by_key, by_column = t.first.layout(team, t.key), t.second.layout(team, t.value)
         rows = point.along(form.rows, row + by_key.row)
@@ -120,31 +165,33 @@ class _Kernel:
             return stage
 
         def weigh(
-            products: Value, stage: Expr, trip: Expr, pending: int
+            products: Value, stage: Expr, trip: Value | int, settled: dict[Scalar, Value]
         ) -> tuple[Value, Value | None]:
-            key = self._first_key(trip) + by_key.column
+            key = self._first_key(trips, trip) + by_key.column
             here = rows.along(form.keys, key)
             for load in scalar.loads([self.score]):  # Started now, to arrive during the wait.
                 if load.vars.isdisjoint(form.rows):
                     team.evaluator.value(load, here)
             if self.queries:
-                (products,) = t.first.wait(team, pending, products)
+                (products,) = t.first.wait(team, 0 if isinstance(trip, int) else 1, products)
                 self.keys.ring.release(stage)
-                self.queries.ring.release(query_stage, [b.index(trip).equals(t.key_blocks - 1)])
-            scores = self._scores(products, by_key, here).over(by_key.axes)
+                self.queries.ring.release(query_stage, [(trips.count - 1).equals(trip)])
+            scores = self._scores({form.product: products, **settled}, by_key, here).over(
+                by_key.axes
+            )
             if overhang := guards([Bound(key, volume(form.keys))]):
                 scores = b.holds(overhang).choose(scores, -math.inf if form.softmax else 0)
             return softmax.update(scores) if form.softmax else (scores, None)
 
         with self._turn():
             started = start_products()
-        weights = Cell(weigh(*started, ZERO, pending=0)[0].to(t.second.inputs))
-        if t.key_blocks > 1:
-            with b.loop(t.key_blocks - 1, [*self.turns, *softmax.state, total, weights]) as trip:
+        weights = Cell(weigh(*started, 0, {})[0].to(t.second.inputs))
+        for start, stop, settled in self._loops(trips):
+            with b.between(start, stop, 1, [*self.turns, *softmax.state, total, weights]) as trip:
                 with self._turn():
                     started = start_products()
                     stage = start_values(weights.value)
-                fresh, rescale = weigh(*started, trip + 1, pending=1)
+                fresh, rescale = weigh(*started, trip, settled)
                 # The new weights pass through the wait: the old ones' registers are in use till then.
                 total.value, fresh = t.second.wait(team, 0, total.value, fresh)
                 self.values.ring.release(stage)
@@ -160,8 +207,23 @@ class _Kernel:
             given[form.maximum], given[form.sum] = softmax.finish()
         self.epilogue.write(by_column, result, point, (row, column), given)
 
-    def _scores(self, products: Value, layout: Layout, point: Point) -> Value:
-        given: dict[Scalar, Value] = {self.form.product: products}
+    def _loops(self, trips: _Trips) -> Iterator[tuple[Value, Value, dict[Scalar, Value]]]:
+        """The trips after the first, in runs, each with what is known of the mask's conditions."""
+        b, one = self.team.b, self.team.b.constant(i32, 1)
+        if not self.visible:
+            if self.tiling.key_blocks > 1:
+                yield one, trips.count, {}
+            return
+        _, plain, masked, count = self.visible.spans.T
+        settled = {node: b.constant(i1, truth) for node, truth in self.visible.settled.items()}
+        if (plain > 1).any():
+            yield one, trips.plain, {}
+        if (masked > plain).any():
+            yield trips.plain, trips.masked, settled
+        if (count > masked).any():
+            yield trips.masked, trips.count, {}
+
+    def _scores(self, given: dict[Scalar, Value], layout: Layout, point: Point) -> Value:
         if not self.biases:
             return self.team.evaluator.value(self.score, point, given)
         stage = self.biases.ring.take()

@@ -87,7 +87,7 @@ class Tiling:
         softmax = 5 * keys + 2 * self.value.width + 150
         streamed = [self.key] * self.depth_steps + [self.value, *self.biases]
         streamed += [self.query] * self.depth_steps * (self.depth_steps > 1)
-        loads = sum(o.bytes / (56 if o.box else 16) for o in streamed)
+        loads = sum(o.cycles for o in streamed)
         block = max(self.consumers * max(products, 0.75 * softmax), products + softmax, loads)
         tile = self.key_blocks * block + self.query.bytes / 56 + 1000 + 4 * self.value.width
         return ceil_div(math.prod(self.shape), gpu.multiprocessors) * tile
@@ -105,7 +105,7 @@ def choose(form: Attention, gpu: Gpu) -> Tiling:
     candidates = [
         tiling for tiling in _tilings(form, gpu) if fits(tiling) and tiling.fits_registers
     ]
-    best = min(candidates, key=lambda tiling: tiling.cycles(gpu))
+    best = min(candidates, key=lambda tiling: (tiling.depth_steps > 1, tiling.cycles(gpu)))
     tiles = ceil_div(math.prod(best.shape), gpu.multiprocessors)
     extras = [{"slots": min(2, ceil_div(best.value.width, PART))}, {"query_stages": min(2, tiles)}]
     extras += [{"stages": n} for n in (3, 4) if n <= best.key_blocks * best.depth_steps * tiles]

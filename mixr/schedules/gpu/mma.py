@@ -140,14 +140,19 @@ class Mma:
         """Waits until only the last `pending` products are unfinished. `values` pass through."""
         raise NotImplementedError
 
-    def sum_over(self, layout: Layout, feed: Feed, steps: int) -> Value:
-        """The sum of the products of the next `steps` stages of a feed of two operands."""
+    def sum_over(
+        self, layout: Layout, feed: Feed, steps: int, resident: Feed | None = None
+    ) -> Value:
+        """The sum of the products of the next `steps` stages of a feed of two operands.
+
+        The second may instead be `resident`, with a stage for each step.
+        """
         team, b, ring = layout.team, layout.team.b, feed.ring
         total = Cell(b.constant(self.accumulator, 0, layout.axes))
         previous = Cell(b.constant(i32, 0))
         with b.loop(steps, [total, previous, ring.turn]) as step:
             stage = ring.take()
-            lhs, rhs = feed.tiles(stage)
+            lhs, rhs = feed.tiles(stage) + (resident.tiles(step) if resident else [])
             total.value = self.start(layout, lhs, rhs, total.value)
             if steps > 1:
                 self.wait(team, 1)

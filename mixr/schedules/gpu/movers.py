@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from mixr.algebra import scalar
-from mixr.algebra.forms import Axes, is_inner
+from mixr.algebra.forms import Axes, is_inner, main_load, step
 from mixr.algebra.index import ZERO, Bound, Expr, guards, volume
 from mixr.algebra.scalar import Load, Scalar
 from mixr.dialects import simt
@@ -14,17 +14,24 @@ from mixr.schedules.builder import Element, ceil_div
 from mixr.schedules.evaluate import Point
 from mixr.schedules.gpu.team import Ring, Team
 from mixr.schedules.gpu.tiles import TILE_ALIGNMENT, Box, Tile, panel_width
+from mixr.schedules.gpu.windows import Window
+
+MAX_GATHERED_DEPTH = 192
 
 
 @dataclass(frozen=True)
 class Operand:
-    """One side of a product, in tiles of `width` along `across` by `step` along `depth`."""
+    """One side of a product, in tiles of `width` along `across` by `step` along `depth`.
+
+    `taps` are further axes of the sum. A tile has one position of them.
+    """
 
     value: Scalar
     across: Axes
     depth: Axes
     width: int = 0
     step: int = 0
+    taps: Axes = ()
 
     def tiled(self, width: int, step: int) -> "Operand":
         return replace(self, width=width, step=step)
@@ -53,12 +60,45 @@ class Operand:
         return self.size * self.value.type.bytes
 
     @cached_property
-    def box(self) -> Box | None:
+    def box(self) -> Box | Window | None:
         load = self.value
-        if not isinstance(load, Load) or load.guards:
+        if not isinstance(load, Load):
             return None
         axes = (self.depth, self.across) if self.transposed else (self.across, self.depth)
-        return Box.of(load.buffer, load.offset, *axes)
+        box = None if load.guards else Box.of(load.buffer, load.offset, *axes)
+        if box or self.transposed:
+            return box
+        return Window.of(load, self.across, self.taps, self.depth)
+
+    @cached_property
+    def moves_in_runs(self) -> bool:
+        along = (self.across if self.transposed else self.depth)[-1:]
+        run = 16 // self.value.type.bytes
+        return volume(along) % run == 0 and all(
+            load.offset.stride(axis) in (0, 1)
+            and all(k % run == 0 for atom, k in load.offset.terms if atom != axis)
+            and load.type.bytes <= self.value.type.bytes
+            for load in scalar.loads([self.value])
+            for axis in along
+        )
+
+    @cached_property
+    def gathered(self) -> bool:
+        """Whether a thread fetches a whole line, element by element, as for an image of 3 channels.
+
+        A tile must span the depth, which makes each element's offset a constant, and
+        neighbouring lines must be near in memory.
+        """
+        load = main_load(self.value)
+        if not load or not self.across or self.box or self.transposed or self.moves_in_runs:
+            return False
+        near = step(load.offset, self.across[-1]) * load.type.bytes <= 16
+        return near and volume(self.depth) <= self.step <= MAX_GATHERED_DEPTH
+
+    @property
+    def cycles(self) -> float:
+        """An estimate of a multiprocessor's time to fetch one tile."""
+        return self.bytes / (56 if self.box else 24 if self.gathered else 16)
 
 
 @dataclass(frozen=True)
@@ -98,14 +138,33 @@ class Feed:
         with self.ring.filling() as stage:
             for staged, tensor_map, start in zip(self.tiles(stage), self.maps, across):
                 if (box := staged.operand.box) is None:
-                    self._through_registers(staged, point, start, depth)
+                    move = self._gather if staged.operand.gathered else self._through_registers
+                    move(staged, point, start, depth)
                     continue
+                taps = box.taps if isinstance(box, Window) else None
                 line, along = staged.position(start, depth)
                 for panel in range(0, staged.operand.sides[1], panel_width(staged.tile.dtype)):
                     into = staged.tile.memory, staged.tile.unswizzled(0, ZERO + panel)
                     where = box.coordinates(point, line, along + panel)
                     operands = self.team.leader, tensor_map, *into, self.ring.barriers, stage
-                    self.team.b.effect(simt.TmaLoadOp, *operands, *where)
+                    self.team.b.effect(simt.TmaLoadOp, *operands, *where, taps=taps)
+
+    def _gather(self, staged: Staged, point: Point, across: Expr, depth: Expr) -> None:
+        """Each thread computes a line, with as many loads in flight as its registers hold."""
+        team, b, operand, tile = self.team, self.team.b, staged.operand, staged.tile
+        run, loads = 16 // tile.dtype.bytes, scalar.loads([operand.value])
+        words = sum(ceil_div(load.type.bytes, 4) for load in loads)
+        at_once = max(1, (team.producer_registers - 40) // words // run) * run
+        with b.loop(ceil_div(operand.width, WARP_GROUP)) as part:
+            line = part * WARP_GROUP + team.thread % WARP_GROUP
+            with b.when(b.holds(guards([Bound(line, operand.width)]))):
+                for first in range(0, operand.step, at_once):
+                    chunk = Element("y", min(at_once, operand.step - first) // run)
+                    along = chunk.expr * run + Element("z", run).expr + first
+                    here = point.along(operand.across, across + line).along(operand.depth, along)
+                    in_depth = guards([Bound(along, volume(operand.depth))])
+                    value = team.evaluator.padded(operand.value, here, in_depth)
+                    team.evaluator.memory.store(value, tile.memory, tile.offset(b, line, along))
 
     def _through_registers(self, staged: Staged, point: Point, across: Expr, depth: Expr) -> None:
         """Each thread computes 16-byte chunks of the tile, a few at a time."""
@@ -119,7 +178,7 @@ class Feed:
         passes = ceil_div(lines, 16)
         # Loads in flight hide latency, but each takes registers, and a lone element takes a whole one.
         cost = len(scalar.loads([operand.value])) * (
-            1 if self._moves_in_runs(operand) else run.extent // 2
+            1 if operand.moves_in_runs else run.extent // 2
         )
         at_once = Element(
             "y", max(n for n in range(1, 9) if n == 1 or (passes % n == 0 and n * cost <= 8))
@@ -134,15 +193,3 @@ class Feed:
             value = team.evaluator.padded(operand.value, here, in_depth)
             in_tile = guards([Bound(line, lines)])
             team.evaluator.memory.store(value, tile.memory, tile.offset(b, line, along), in_tile)
-
-    @staticmethod
-    def _moves_in_runs(operand: Operand) -> bool:
-        along = (operand.across if operand.transposed else operand.depth)[-1:]
-        run = 16 // operand.value.type.bytes
-        return volume(along) % run == 0 and all(
-            load.offset.stride(axis) in (0, 1)
-            and all(k % run == 0 for atom, k in load.offset.terms if atom != axis)
-            and load.type.bytes <= operand.value.type.bytes
-            for load in scalar.loads([operand.value])
-            for axis in along
-        )

@@ -1,12 +1,14 @@
 """A block of warp groups with separate jobs, and the rings through which they pass tiles."""
 
+import heapq
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from xdsl.ir import Operation
+import numpy as np
+from xdsl.ir import Operation, SSAValue
 
 from mixr.algebra.index import ZERO, Expr
-from mixr.dialects import simt
+from mixr.dialects import host, simt
 from mixr.dialects.simt import WARP, WARP_GROUP
 from mixr.dtypes import i1, i32, i64
 from mixr.schedules.builder import Builder, Cell, Value
@@ -24,10 +26,11 @@ class Team:
     """Consumer warp groups that compute, and one producer that fills their tiles.
 
     The blocks are persistent: there is at most one a multiprocessor, and each loops over work.
+    A producer that `gathers` gets more registers than a consumer.
     """
 
-    def __init__(self, gpu: Gpu, consumers: int, work: int):
-        self.gpu, self.consumers, self.work = gpu, consumers, work
+    def __init__(self, gpu: Gpu, consumers: int, work: int, gathers: bool = False):
+        self.gpu, self.consumers, self.work, self.gathers = gpu, consumers, work, gathers
         self.threads, self.blocks = WARP_GROUP * (consumers + 1), min(work, gpu.multiprocessors)
         self.b = b = Builder()
         self.evaluator = Evaluator(b)
@@ -36,6 +39,7 @@ class Team:
         self.thread = b.thread(self.threads)
         self.lane = self.thread % WARP
         self._warp = b.result(simt.UniformOp, i32, (), self.thread // WARP)
+        self._dealt: tuple[SSAValue, SSAValue] | None = None
         self.warp = ZERO
         """In the consumers' code, the warp's number among theirs."""
 
@@ -46,6 +50,27 @@ class Team:
     def elected(self) -> Value:
         return self.b.result(simt.ElectOp, i1, ())
 
+    def table(self, data: Sequence[int]) -> SSAValue:
+        """The kernel's parameter for some constant integers."""
+        self.host_ops.append(op := host.ConstantOp.of(np.array(data, np.int32), i32))
+        return self.b.argument(op.result)
+
+    def look_up(self, table: SSAValue, at: Expr) -> Value:
+        """An entry that the whole warp reads."""
+        entry = self.evaluator.memory.load(table, at)
+        # A consumer's loop keeps its uniform registers only if its bounds are known to be uniform.
+        return entry if self.warp == ZERO else self.b.result(simt.UniformOp, i32, (), entry)
+
+    def deal(self, tiles: Sequence[tuple[int, float]]) -> None:
+        """Share out (tile, cost) pairs in this order, each to the block that is free first."""
+        free, hands = [(0.0, n) for n in range(self.blocks)], [[] for _ in range(self.blocks)]
+        for tile, cost in tiles:
+            time, block = free[0]
+            heapq.heapreplace(free, (time + cost, block))
+            hands[block].append(tile)
+        starts = np.cumsum([0, *map(len, hands)]).tolist()
+        self._dealt = self.table(starts), self.table([tile for hand in hands for tile in hand])
+
     @contextmanager
     def each_tile(self) -> Iterator[Expr]:
         b, state = self.b, [ring.turn for ring in self.rings]
@@ -54,6 +79,12 @@ class Team:
         block = b.block_id(self.blocks)
         if self.blocks == self.work:
             yield block
+            return
+        if self._dealt:
+            starts, tiles = self._dealt
+            first, end = (self.look_up(starts, block + i) for i in (0, 1))
+            with b.between(first, end, 1, state) as i:
+                yield b.variable(self.look_up(tiles, b.variable(i, self.work)), self.work)
             return
         with b.between(b.index(block), b.constant(i32, self.work), self.blocks, state) as tile:
             yield b.variable(tile, self.work)
@@ -73,8 +104,7 @@ class Team:
         b.effect(simt.AwaitEarlierOp)
         b.effect(simt.BarrierOp, 0, threads=self.threads)
         with b.when(self._warp >= WARPS * self.consumers):
-            if self.consumers > 1:
-                b.effect(simt.SetRegistersOp, count=self._producer_registers)
+            self._set_registers(self.producer_registers)
             if self._whole_producer:
                 yield
                 return
@@ -85,12 +115,8 @@ class Team:
     def consuming(self) -> Iterator[None]:
         """The consumers' code. It follows `producing` at once."""
         with self.b.otherwise():
-            if self.consumers > 1:
-                at_entry = self.gpu.registers_per_block // self.threads // 8 * 8
-                spare = at_entry * (self.consumers + 1) - self._producer_registers
-                self.b.effect(
-                    simt.SetRegistersOp, count=spare // self.consumers // 8 * 8, grow=True
-                )
+            spare = self._registers_at_entry * (self.consumers + 1) - self.producer_registers
+            self._set_registers(spare // self.consumers // 8 * 8)
             self.warp = self.b.variable(self._warp, WARPS * self.consumers)
             yield
 
@@ -99,7 +125,17 @@ class Team:
         return any(ring.through_registers for ring in self.rings)
 
     @property
-    def _producer_registers(self) -> int:
+    def _registers_at_entry(self) -> int:
+        return self.gpu.registers_per_block // self.threads // 8 * 8
+
+    def _set_registers(self, count: int) -> None:
+        if self.consumers > 1:
+            self.b.effect(simt.SetRegistersOp, count=count, grow=count > self._registers_at_entry)
+
+    @property
+    def producer_registers(self) -> int:
+        if self.gathers:
+            return 216
         return 104 if self._whole_producer else 24 if self.consumers == 2 else 32
 
     @property
@@ -163,6 +199,11 @@ class Ring:
         stage, parity = self._advance()
         self.team.b.effect(simt.MbarrierWaitOp, self.barriers, stage, parity)
         return stage
+
+    def take_all(self) -> None:
+        """Waits for every stage of a ring that is filled only once."""
+        with self.team.b.loop(self.stages) as stage:
+            self.team.b.effect(simt.MbarrierWaitOp, self.barriers, stage, 0)
 
     def release(self, stage: Expr, conditions: Sequence[Value] = ()) -> None:
         """One arrival for each consumer warp, once the warp has finished reading the stage."""

@@ -81,13 +81,16 @@ class Box:
     def tensor_map(self, team: Team, lines: int) -> SSAValue:
         """The kernel's parameter for copies of one panel of so many lines."""
         box = panel_width(dtype_of(self.buffer.type)), lines, 1
-        settings = {"shape": self.shape, "strides": self.strides, "box": box}
-        op = host.TensorMapOp.make([self.buffer], [simt.TensorMap()], **settings)
-        team.host_ops.append(op)
-        return team.b.argument(op.result)
+        return tensor_map(team, self.buffer, shape=self.shape, strides=self.strides, box=box)
 
     def coordinates(self, point: Point, line: Expr, along: Expr) -> tuple[Expr, Expr, Expr]:
         return along, line, self.plane.substitute(point.at)
+
+
+def tensor_map(team: Team, buffer: SSAValue, **settings: Sequence[int]) -> SSAValue:
+    op = host.TensorMapOp.make([buffer], [simt.TensorMap()], **settings)
+    team.host_ops.append(op)
+    return team.b.argument(op.result)
 
 
 def evenly_strided(axes: Sequence[Var], offsets: Sequence[Expr], tile: int) -> int:
