@@ -84,7 +84,7 @@ def _all() -> dict[str, DType]:
     }
     types = [DType(name, "float", bits, host) for name, (bits, host) in floats.items()]
     types.append(DType("i1", "unsigned", 1, "bool_"))
-    for bits in 4, 8, 16, 32, 64:
+    for bits in 2, 4, 8, 16, 32, 64:
         for prefix in "i", "si":
             types.append(DType(f"{prefix}{bits}", "signed", bits, f"int{bits}"))
         types.append(DType(f"ui{bits}", "unsigned", bits, f"uint{bits}"))

@@ -7,6 +7,7 @@ whole expressions.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -134,7 +135,21 @@ class Apply(Scalar):
 APPROXIMATE = "afn"
 """The source asked for a 16-bit or narrower result, so an error of 1e-6 cannot show."""
 
-COMBINERS = ("arith.addf", "arith.addi", "arith.maximumf", "arith.maxsi", "arith.maxui")
+COMBINERS = tuple(
+    f"arith.{kind}"
+    for kind in [
+        "addf",
+        "addi",
+        "mulf",
+        "muli",
+        "maximumf",
+        "maxsi",
+        "maxui",
+        "minimumf",
+        "minsi",
+        "minui",
+    ]
+)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -177,11 +192,31 @@ class Product(Scalar):
         return Product(self.type, self.axes, *args)
 
 
+@dataclass(frozen=True, eq=False, repr=False)
+class At(Scalar):
+    """`body` with `axis` at a position that comes from data. The position is in range."""
+
+    axis: Var
+    position: Scalar
+    body: Scalar
+
+    @property
+    def args(self) -> tuple[Scalar, ...]:
+        return self.position, self.body
+
+    @property
+    def bound(self) -> tuple[Var, ...]:
+        return (self.axis,)
+
+    def rebuilt(self, args: tuple[Scalar, ...], values: Mapping[Var, Expr]) -> Scalar:
+        return At(self.type, self.axis, *args)
+
+
 def identity(combiner: str, dtype: DType) -> float | int:
     """The value that leaves a reduction unchanged."""
-    if combiner == "arith.maxsi":
-        return dtype.limits[0]
-    return -float("inf") if combiner == "arith.maximumf" else 0
+    low, high = (-math.inf, math.inf) if dtype.is_float else dtype.limits
+    ends = {"maximumf": low, "maxsi": low, "minimumf": high, "minsi": high, "minui": -1}
+    return ends.get(combiner.removeprefix("arith."), int("mul" in combiner))
 
 
 def apply(op: str, *operands: Scalar, flag: str = "") -> Scalar:

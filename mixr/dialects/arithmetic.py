@@ -133,7 +133,11 @@ Arith = Dialect(
     list(arith.Arith.attributes),
 )
 Math = Dialect(
-    "math", _stock(math.Math, "absf ceil floor roundeven sqrt rsqrt fma exp exp2 log erf tanh powf")
+    "math",
+    _stock(
+        math.Math,
+        "absf ceil floor roundeven sqrt rsqrt fma exp exp2 log erf tanh powf sin cos atan",
+    ),
 )
 Vector = Dialect("vector", [vector.BroadcastOp])
 OPS: dict[str, Any] = {

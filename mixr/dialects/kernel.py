@@ -1,7 +1,7 @@
 """One op for each launch, with its arithmetic in scalar regions.
 
 An op's axes are named d0, d1, ... through its groups in order, then through the axes that its
-`kernel.reduce` ops bind, which are r0, r1, ... Offsets and guards are index expressions over
+`kernel.reduce` and `kernel.at` ops bind, which are r0, r1, ... Offsets and guards are index expressions over
 them, written as text. `mixr.algebra.forms` says what each op means.
 """
 
@@ -133,6 +133,18 @@ class ReduceOp(CompactOp):
 
 
 @irdl_op_definition
+class AtOp(CompactOp):
+    """A value with one of the kernel's bound axes at a position that comes from data."""
+
+    name = "kernel.at"
+    position = operand_def()
+    value = operand_def()
+    axis = prop_def(StringAttr)
+    result = result_def()
+    traits = traits_def(Pure())
+
+
+@irdl_op_definition
 class YieldOp(CompactOp):
     name = "kernel.yield"
     values = var_operand_def()
@@ -151,6 +163,7 @@ Kernel = Dialect(
         IndexOp,
         WithinOp,
         ReduceOp,
+        AtOp,
         YieldOp,
     ],
 )

@@ -8,7 +8,7 @@ from xdsl.ir import Block, Operation, Region, SSAValue
 from mixr.algebra import index, scalar
 from mixr.algebra.forms import Attention, Contract, Form, MapReduce, Resample, Store, Taps
 from mixr.algebra.index import Var
-from mixr.algebra.scalar import Apply, Constant, Index, Input, Load, Reduce, Scalar, Within
+from mixr.algebra.scalar import Apply, At, Constant, Index, Input, Load, Reduce, Scalar, Within
 from mixr.dialects import arithmetic, kernel
 from mixr.dialects.syntax import dtype_of, place_of, type_of
 from mixr.errors import Error
@@ -31,7 +31,7 @@ def _arguments(form: type[Form], region: str) -> tuple[str, ...]:
 def write(form: Form, buffer_value: Callable[[Any], SSAValue]) -> kernel.KernelOp:
     """The op for a form. Axes of extent 1 are left out."""
     names = {a: Var(f"d{i}", a.extent) for i, a in enumerate(_real(form.axes, form))}
-    bound = {a: None for node in scalar.reductions(form.roots) for a in node.axes if a.extent > 1}
+    bound = {a: None for node in scalar.walk(form.roots) for a in node.bound if a.extent > 1}
     names |= {axis: Var(f"r{i}", axis.extent) for i, axis in enumerate(bound)}
     renamed = {old: new.expr for old, new in names.items()}
 
@@ -49,6 +49,8 @@ def write(form: Form, buffer_value: Callable[[Any], SSAValue]) -> kernel.KernelO
             case Load():
                 buffer = buffer_value(node.buffer)
                 return kernel.LoadOp.make([buffer], result, **where(node.offset, node.guards))
+            case At():
+                return kernel.AtOp.make(args, result, axis=names[node.axis].name)
             case Index():
                 return kernel.IndexOp.make([], result, **where(node.index, ()))
             case Within():
@@ -157,6 +159,8 @@ def _node(op: Operation, nodes: dict[SSAValue, Scalar], names: dict[str, Var]) -
     match op:
         case kernel.LoadOp():
             return Load(dtype, op.buffer, index.parse(op["at"], names), _guards(op, names))
+        case kernel.AtOp():
+            return At(dtype, names[op["axis"]], nodes[op.position], nodes[op.value])
         case kernel.IndexOp():
             return Index(dtype, index.parse(op["at"], names))
         case kernel.WithinOp():

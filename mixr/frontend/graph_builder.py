@@ -10,12 +10,23 @@ from xdsl.ir import Block, Region, SSAValue
 from xdsl.rewriter import Rewriter
 from xdsl.utils.exceptions import VerifyException
 
-from mixr.dialects.migraphx import MIGraphX, Shaped, shaped
+from mixr.dialects.migraphx import MIGraphX, Shaped, TensorOp, shaped
 from mixr.dialects.syntax import attribute, type_of
 from mixr.dtypes import DType
 from mixr.errors import Error
 
 OPS: dict[str, Any] = {op.name.removeprefix("migraphx."): op for op in MIGraphX.operations}
+
+
+def typed_op(kind: str, operands: Sequence[SSAValue], hint: Shaped, **settings: Any) -> TensorOp:
+    """An op in no block yet. `hint` supplies what its rule leaves to the declared result."""
+    op = OPS[kind].make(operands, [hint], **settings)
+    try:
+        if (inferred := op.infer()) != hint:
+            Rewriter.replace_value_with_new_type(op.result, inferred)
+    except VerifyException as fault:
+        raise Error(f"{op.name} {fault}") from None
+    return op
 
 
 class GraphBuilder:
@@ -41,11 +52,8 @@ class GraphBuilder:
             like.shape if like and shape is None else shape or (),
             dtype or shaped(operands[0]).dtype,
         )
-        self.block.add_op(op := OPS[kind].make(operands, [hint], **settings))
-        try:
-            return Rewriter.replace_value_with_new_type(op.result, op.infer())
-        except VerifyException as fault:
-            raise Error(f"{op.name} {fault}") from None
+        self.block.add_op(op := typed_op(kind, operands, hint, **settings))
+        return op.result
 
     def literal(self, values: Any, dtype: DType) -> SSAValue:
         array = np.atleast_1d(np.asarray(values)).astype(dtype.numpy)

@@ -7,7 +7,7 @@ import numpy as np
 
 from mixr.dialects import migraphx as mx
 from mixr.dtypes import f32
-from mixr.reference.arrays import Array, rounded
+from mixr.reference.arrays import Array, narrow, rounded, widen
 
 
 def _erf(x: Array) -> Array:
@@ -67,6 +67,19 @@ PLAIN: dict[str, Callable[..., Array]] = {
     "tanh": _real(np.tanh),
     "erf": _erf,
     "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
+    "sin": np.sin,
+    "cos": np.cos,
+    "atan": np.arctan,
+    "log1p": np.log1p,
+    "expm1": np.expm1,
+    "nearbyint": np.rint,
+    "isnan": np.isnan,
+    "fmod": np.fmod,
+    "bitwise_and": np.bitwise_and,
+    "bitwise_or": np.bitwise_or,
+    "bitwise_xor": np.bitwise_xor,
+    "shift_left": np.left_shift,
+    "shift_right": np.right_shift,
     "add": np.add,
     "sub": np.subtract,
     "mul": np.multiply,
@@ -89,6 +102,8 @@ def elementwise(op: mx.ElementwiseOp, operands: list[Array]) -> Array:
     dtype = op.type.dtype
     if isinstance(op, mx.ConvertOp):
         return rounded(operands[0], dtype)
+    if isinstance(op, mx.BitCastOp):
+        return widen(narrow(operands[0], op.inputs[0].dtype).view(dtype.numpy), dtype)
     if isinstance(op, mx.QuantizeLinearOp):
         x, scale, *bias = operands
         # Which integer a near tie becomes is decided in f32, as the op is defined for f32.

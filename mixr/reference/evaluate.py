@@ -75,7 +75,7 @@ class _Evaluation:
                 known[value] = np.concatenate(parts, len(at))
             else:
                 operands = [self.part(operand, at, known) for operand in op.operands]
-                known[value] = np.asarray(_apply(op, operands))
+                known[value] = np.asarray(apply(op, operands))
         return known[value]
 
 
@@ -88,7 +88,8 @@ def _independent_axes(op: Operation) -> int:
     return max(op.type.rank - 2, 0) if isinstance(op, mx.ElementwiseOp | mx.AnyDotOp) else 0
 
 
-def _apply(op: mx.TensorOp, operands: list[Array]) -> Array:
+def apply(op: mx.TensorOp, operands: list[Array]) -> Array:
+    """One op on wide operands. An op that only moves elements takes them in any type."""
     dtype = op.type.dtype
     match op:
         case mx.LiteralOp():
@@ -106,6 +107,24 @@ def _apply(op: mx.TensorOp, operands: list[Array]) -> Array:
             return operands[0][(*(slice(span.start, span.stop) for span in op.spans), ...)]
         case mx.RepeatOp():
             return np.broadcast_to(operands[0].reshape(op.compact), op.type.shape)
+        case mx.GatherOp():
+            data, length = operands[0], op.inputs[0].shape[op.along]
+            indices = (
+                np.minimum(operands[1], length).astype(np.int64)
+                if operands[1].dtype == np.uint64
+                else operands[1].astype(np.int64)
+            )
+            return np.take(
+                data, np.where(indices < 0, indices + length, indices), op.along, mode="clip"
+            )
+        case mx.ConcatOp():
+            return np.concatenate(operands, op.along)
+        case mx.PadOp():
+            result = np.full(op.type.shape, operands[1].reshape(()))
+            result[
+                (..., *(slice(low, low + n) for (low, _), n in zip(op.sides, operands[0].shape)))
+            ] = operands[0]
+            return result
         case mx.UnpackOp():
             byte = operands[0].astype(np.int64)
             nibbles = np.stack([byte & 15, byte >> 4 & 15], op.along + 1).reshape(op.type.shape)
@@ -124,6 +143,11 @@ def _apply(op: mx.TensorOp, operands: list[Array]) -> Array:
         case mx.ReduceMaxOp():
             lowest = -np.inf if dtype.is_float else dtype.limits[0]
             result = operands[0].max(op.along, keepdims=True, initial=lowest)
+        case mx.ReduceMinOp():
+            highest = np.inf if dtype.is_float else dtype.limits[1]
+            result = operands[0].min(op.along, keepdims=True, initial=highest)
+        case mx.ReduceProdOp():
+            result = np.asarray(operands[0].prod(op.along, keepdims=True))
         case mx.ReduceOp():
             result = np.asarray(operands[0].sum(op.along, keepdims=True))
             if isinstance(op, mx.ReduceMeanOp):

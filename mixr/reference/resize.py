@@ -6,19 +6,26 @@ from fractions import Fraction
 import numpy as np
 
 from mixr.dialects import migraphx as mx
-from mixr.reference.arrays import Array
+from mixr.dialects.migraphx.resize import Stretch
+from mixr.reference.arrays import Array, rounded
 
 HALF = Fraction(1, 2)
 
 
-def _position(mode: str, i: int, old: int, new: int, scale: Fraction) -> Fraction:
+def _position(mode: str, i: int, axis: Stretch) -> Fraction:
     if mode == "asymmetric":
-        return i / scale
-    if new == 1 and mode != "half_pixel":
+        return i / axis.scale
+    if mode == "tf_half_pixel_for_nn":
+        return (i + HALF) / axis.scale
+    if mode == "tf_crop_and_resize":
+        (start, end), share = axis.region, Fraction(i, axis.new - 1) if axis.new > 1 else HALF
+        return (start + share * (end - start)) * (axis.old - 1)
+    if axis.new == 1 and mode in ("align_corners", "pytorch_half_pixel"):
         return Fraction(0)
     if mode == "align_corners":
-        return Fraction(i * (old - 1), new - 1)
-    return (i + HALF) / scale - HALF
+        return Fraction(i * (axis.old - 1), axis.new - 1)
+    centring = (axis.old - axis.new / axis.scale) / 2 if mode == "half_pixel_symmetric" else 0
+    return (i + HALF) / axis.scale - HALF + centring
 
 
 def _nearest(mode: str, x: Fraction) -> int:
@@ -36,24 +43,45 @@ def _keys(distance: Array, a: float) -> Array:
     return np.where(distance <= 1, near, np.where(distance < 2, far, 0.0))
 
 
+def _filtered(
+    op: mx.ResizeOp, x: Array, axis: int, positions: list[Fraction], scale: Fraction
+) -> Array:
+    linear, scale = (
+        op.choice("mode") == "linear",
+        min(scale, Fraction(1)) if op["antialias"] else Fraction(1),
+    )
+    below = np.array([math.floor(p) for p in positions], np.int64)
+    beyond = np.array([float(p % 1) for p in positions])
+    reach, column = math.ceil((1 if linear else 2) / scale), (-1, *[1] * (x.ndim - axis - 1))
+    result = total = 0.0
+    for tap in range(1 - reach, reach + 1):
+        distance = np.abs(beyond - tap) * float(scale)
+        weight = np.maximum(1 - distance, 0) if linear else _keys(distance, op.coefficient)
+        if op["exclude_outside"]:
+            weight = weight * ((below + tap >= 0) & (below + tap < x.shape[axis]))
+        result = result + weight.reshape(column) * np.take(x, below + tap, axis, mode="clip")
+        total = total + weight.reshape(column)
+    return np.asarray(result / total if op["exclude_outside"] or scale < 1 else result)
+
+
 def resize(op: mx.ResizeOp, x: Array) -> Array:
-    mode, coordinates = op.choice("mode"), op.choice("coordinate_transformation_mode")
-    if mode != "nearest":
-        x = x.astype(np.float64, copy=False)
-    for axis, (old, new, scale) in enumerate(zip(x.shape, op.type.shape, op.factors)):
-        positions = [_position(coordinates, i, old, new, scale) for i in range(new)]
-        if positions == list(range(old)):
+    nearest, coordinates = (
+        op.choice("mode") == "nearest",
+        op.choice("coordinate_transformation_mode"),
+    )
+    x, outside = x if nearest else x.astype(np.float64, copy=False), np.zeros((), np.bool_)
+    for axis, stretch in op.stretches.items():
+        positions = [_position(coordinates, i, stretch) for i in range(stretch.new)]
+        if positions == list(range(stretch.old)):
             continue
-        if mode == "nearest":
+        if nearest:
             picks = [_nearest(op.choice("nearest_mode"), p) for p in positions]
             x = np.take(x, np.array(picks, np.int64), axis, mode="clip")
-            continue
-        below = np.array([math.floor(p) for p in positions], np.int64)
-        beyond = np.array([float(p % 1) for p in positions]).reshape(-1, *[1] * (x.ndim - axis - 1))
-        result = 0.0
-        for tap in (0, 1) if mode == "linear" else (-1, 0, 1, 2):
-            distance = np.abs(beyond - tap)
-            weight = 1 - distance if mode == "linear" else _keys(distance, op.coefficient)
-            result = result + weight * np.take(x, below + tap, axis, mode="clip")
-        x = np.asarray(result)
-    return x if op.type.dtype.is_float or mode == "nearest" else np.rint(x)
+        else:
+            x = _filtered(op, x, axis, positions, stretch.scale)
+        if coordinates == "tf_crop_and_resize":
+            beyond = np.array([not 0 <= p <= stretch.old - 1 for p in positions], np.bool_)
+            outside = outside | beyond.reshape(-1, *[1] * (x.ndim - axis - 1))
+    x = x if op.type.dtype.is_float or nearest else rounded(np.rint(x), op.type.dtype)
+    fill = rounded(np.array(float(op["extrapolation_value"] or 0)), op.type.dtype)
+    return np.where(outside, fill, x) if outside.any() else x

@@ -1,4 +1,4 @@
-"""exp, log, tanh, erf and pow from plain arithmetic, since GPUs have no library to call.
+"""Elementary functions from plain arithmetic, since GPUs have no library to call.
 
 In f32 and f64 they are within a few units in the last place. The APPROXIMATE forms serve
 results of 16 bits or fewer, and may use a GPU's exp2 instruction.
@@ -151,3 +151,40 @@ def power(x: Value, y: Value, approximate: bool) -> Value:
     result = odd.choose(_with_sign_of(result, x), result)
     undefined = (x < 0) & (size < math.inf) & (whole ^ 1)
     return y.equals(0).choose(1, undefined.choose(math.nan, result))
+
+
+# The first 208 bits of 2 / pi.
+TWO_OVER_PI = 0xA2F9836E4E441529FC2757D1F534DDC0DB6295993C439041FE51
+
+
+def sine(x: Value, quarter_turns: int) -> Value:
+    """sin(x + quarter_turns * pi / 2), made in f64.
+
+    x and 2 / pi are cut into pieces whose products are exact, and whole turns are dropped from
+    each product. That keeps the angle right for every f32, and for an f64 up to 2^128.
+    """
+    b, wide = x.b, x.to(f64)
+    high = (_bits(wide) & -(1 << 27)).bits_as(f64)
+    turns = quadrant = b.constant(f64, 0)
+    for i in range(8):
+        piece = (TWO_OVER_PI >> 182 - 26 * i & (1 << 26) - 1) / 2 ** (26 * i + 26)
+        for part in [high, wide - high] if x.dtype is f64 else [wide]:
+            product = part * piece
+            turns += b.apply("math.roundeven", product * 0.25).fma(-4, product)
+            whole = b.apply("math.roundeven", turns)
+            turns, quadrant = turns - whole, quadrant + whole
+    which, r = quadrant.to(integer(32)) + quarter_turns, turns * (math.pi / 2)
+    even, odd = ([(-1) ** i / math.factorial(2 * i + k) for i in range(9)] for k in (0, 1))
+    size = (which & 1).equals(0).choose(r * _horner(r * r, odd), _horner(r * r, even))
+    result = (which & 2).equals(0).choose(size, size * -1).to(x.dtype)
+    return result if quarter_turns else x.equals(0).choose(x, result)
+
+
+def atan(x: Value) -> Value:
+    """Above 1 it is pi / 2 - atan(1 / x). Halving the angle twice makes the series short."""
+    size = _magnitude(x).to(f64)
+    t = (size > 1).choose(1 / size, size)
+    for _ in range(2):
+        t = t / (x.b.apply("math.sqrt", t.fma(t, 1)) + 1)
+    angle = t * _horner(t * t, [4 * (-1) ** i / (2 * i + 1) for i in range(12)])
+    return _with_sign_of((size > 1).choose(math.pi / 2 - angle, angle).to(x.dtype), x)

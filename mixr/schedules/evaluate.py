@@ -10,7 +10,7 @@ from xdsl.ir import Operation
 from mixr.algebra import scalar
 from mixr.algebra.forms import Store
 from mixr.algebra.index import Bound, Expr, Guards, Var, guards, spread, volume
-from mixr.algebra.scalar import Apply, Constant, Index, Load, Scalar, Within
+from mixr.algebra.scalar import Apply, At, Constant, Index, Load, Scalar, Within
 from mixr.schedules.access import Memory
 from mixr.schedules.builder import Builder, Value
 
@@ -48,8 +48,15 @@ class Evaluator:
     ) -> Value:
         """`given` has the nodes that the schedule computes itself. Overhanging loads give zero."""
         values = dict(given or {})
-        for node in scalar.walk([root], stop=values.__contains__):
-            if node not in values:
+        for node in scalar.walk([root], stop=lambda n: n in values or isinstance(n, At)):
+            if node in values:
+                continue
+            if isinstance(node, At):
+                position = self.b.variable(
+                    self.value(node.position, point, given), node.axis.extent
+                )
+                values[node] = self.value(node.body, point.along([node.axis], position))
+            else:
                 values[node] = self._node(node, [values[arg] for arg in node.args], point)
         return values[root]
 

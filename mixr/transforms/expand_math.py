@@ -16,7 +16,9 @@ from mixr.dtypes import f32, f64
 from mixr.schedules import elementary, minifloats
 from mixr.schedules.builder import Builder, Element, Value, arranged
 
-EXPANDED = {"math.exp", "math.log", "math.tanh", "math.erf", "math.powf", "math.rsqrt"}
+EXPANDED = {
+    f"math.{kind}" for kind in ["exp", "log", "tanh", "erf", "powf", "rsqrt", "sin", "cos", "atan"]
+}
 
 
 @dataclass
@@ -57,6 +59,10 @@ class ExpandOp(RewritePattern):
                 return elementary.tanh(x, hardware)
             case "math.erf":
                 return elementary.erf(x, hardware)
+            case "math.sin" | "math.cos":
+                return elementary.sine(x, int(op.name == "math.cos"))
+            case "math.atan":
+                return elementary.atan(x)
             case "math.powf":
                 return elementary.power(x, others[0], approximate)
         return 1 / x.b.apply("math.sqrt", x)

@@ -15,6 +15,7 @@ from mixr.dialects.migraphx.contractions import (
 )
 from mixr.dialects.migraphx.elementwise import (
     PLAIN_OPS,
+    BitCastOp,
     ClipOp,
     ConvertOp,
     DequantizeLinearOp,
@@ -23,10 +24,13 @@ from mixr.dialects.migraphx.elementwise import (
     QuantizeLinearOp,
     WhereOp,
 )
+from mixr.dialects.migraphx.indexing import ConcatOp, GatherOp, PadOp
 from mixr.dialects.migraphx.reductions import (
     ReduceMaxOp,
     ReduceMeanOp,
+    ReduceMinOp,
     ReduceOp,
+    ReduceProdOp,
     ReduceSumOp,
     SoftmaxOp,
 )
@@ -61,19 +65,25 @@ MIGraphX = Dialect(
     [
         *PLAIN_OPS,
         BackwardsDataConvolutionOp,
+        BitCastOp,
         BroadcastOp,
         ClipOp,
+        ConcatOp,
         ConvertOp,
         ConvolutionOp,
         DequantizeLinearOp,
         DotOp,
+        GatherOp,
         LiteralOp,
         MultiBroadcastOp,
+        PadOp,
         QuantConvolutionOp,
         QuantDotOp,
         QuantizeLinearOp,
         ReduceMaxOp,
         ReduceMeanOp,
+        ReduceMinOp,
+        ReduceProdOp,
         ReduceSumOp,
         ReshapeOp,
         ResizeOp,

@@ -27,7 +27,7 @@ class LiteralOp(TensorOp):
     def array(self) -> NDArray[Any]:
         """The values. A splat has stride 0."""
         data = np.frombuffer(self.value.data.data, np.uint8)
-        data = (data & 15 if self.type.dtype.bits == 4 else data).view(self.type.dtype.numpy)
+        data = (data & (1 << min(self.type.dtype.bits, 8)) - 1).view(self.type.dtype.numpy)
         if len(data) and self.value.is_splat():
             return np.broadcast_to(data[:1].reshape(()), self.type.shape)
         return data.reshape(self.type.shape)
@@ -107,6 +107,16 @@ class BinaryOp(ElementwiseOp):
     rhs = operand_def(Shaped)
 
 
+class BitwiseOp(BinaryOp):
+    """A shift by a negative amount, or by the width or more, shifts every bit out."""
+
+    def infer(self) -> Shaped:
+        require(
+            not self.inputs[0].dtype.is_float, f"needs integers, but has {self.inputs[0].brief}"
+        )
+        return super().infer()
+
+
 def _define(base: type[ElementwiseOp], kinds: str) -> list[Any]:
     def define(kind: str) -> Any:
         title = kind.title().replace("_", "") + "Op"
@@ -118,7 +128,9 @@ def _define(base: type[ElementwiseOp], kinds: str) -> list[Any]:
 PLAIN_OPS = [
     *_define(UnaryOp, "abs ceil exp floor log neg recip relu rsqrt sqrt tanh"),
     *_define(FloatUnaryOp, "erf sigmoid"),
-    *_define(BinaryOp, "add sub mul div pow max min"),
+    *_define(FloatUnaryOp, "sin cos atan log1p expm1 nearbyint isnan"),
+    *_define(BinaryOp, "add sub mul div pow max min fmod"),
+    *_define(BitwiseOp, "bitwise_and bitwise_or bitwise_xor shift_left shift_right"),
     *_define(BinaryOp, "equal greater greater_or_equal less less_or_equal"),
 ]
 
@@ -170,6 +182,17 @@ class ConvertOp(ElementwiseOp):
 
     def infer(self) -> Shaped:
         return Shaped.of(self.inputs[0].shape, self.type.dtype)
+
+
+@irdl_op_definition
+class BitCastOp(ElementwiseOp):
+    name = "migraphx.bit_cast"
+    input = operand_def(Shaped)
+
+    def infer(self) -> Shaped:
+        (x,), to = self.inputs, self.type.dtype
+        require(x.dtype.bits == to.bits >= 8, f"cannot read the bits of {x.brief} as {to}")
+        return Shaped.of(x.shape, to)
 
 
 @irdl_op_definition

@@ -39,6 +39,16 @@ class ReduceMaxOp(ReduceOp):
 
 
 @irdl_op_definition
+class ReduceMinOp(ReduceOp):
+    name = "migraphx.reduce_min"
+
+
+@irdl_op_definition
+class ReduceProdOp(ReduceOp):
+    name = "migraphx.reduce_prod"
+
+
+@irdl_op_definition
 class SoftmaxOp(TensorOp):
     """exp(x - max) / sum. A row that is all -inf gives NaN."""
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from functools import lru_cache
 
 from xdsl.dialects.builtin import ArrayAttr, IntAttr
 from xdsl.ir import Attribute, ParametrizedAttribute, SSAValue, TypeAttribute
@@ -27,9 +28,8 @@ class Shaped(ParametrizedAttribute, TypeAttribute):
     @staticmethod
     def of(shape: Sequence[int], dtype: DType, strides: Sequence[int] | None = None) -> Shaped:
         """Without strides, the standard shape: packed and row-major."""
-        strides = packed_strides(shape) if strides is None else strides
-        return Shaped(
-            ArrayAttr(map(IntAttr, shape)), type_of(dtype), ArrayAttr(map(IntAttr, strides))
+        return _made(
+            tuple(shape), dtype, packed_strides(shape) if strides is None else tuple(strides)
         )
 
     @property
@@ -106,6 +106,12 @@ class Shaped(ParametrizedAttribute, TypeAttribute):
         lengths = "".join(f"{text(n)}x" for n in self.shape)
         strides = "x".join(map(text, self.strides))
         printer.print_string(f"<{lengths}{self.element}{strides and ', ' + strides}>")
+
+
+@lru_cache(maxsize=4096)
+def _made(shape: tuple[int, ...], dtype: DType, strides: tuple[int, ...]) -> Shaped:
+    lengths, steps = (ArrayAttr(IntAttr(int(n)) for n in values) for values in (shape, strides))
+    return Shaped(lengths, type_of(dtype), steps)
 
 
 def shaped(value: SSAValue) -> Shaped:

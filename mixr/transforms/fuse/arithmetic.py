@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from mixr.algebra.scalar import APPROXIMATE, Apply, Constant, Scalar, apply, cast, constant
 from mixr.dialects import migraphx as mx
 from mixr.dtypes import DType, f64, i32
+from mixr.transforms.fuse import special
 
 COMPARISONS = {
     "equal": "eq",
@@ -26,18 +27,20 @@ def loaded(stored: Scalar, dtype: DType) -> Scalar:
 def to_store(value: Scalar, dtype: DType) -> Scalar:
     if dtype.is_float:
         return cast(value, dtype)
-    return apply("arith.andi", value, constant(value.type, 15)) if dtype.bits == 4 else value
+    mask = constant(value.type, (1 << dtype.bits) - 1)
+    return apply("arith.andi", value, mask) if dtype.bits < 8 else value
 
 
 def wrapped(value: Scalar, dtype: DType) -> Scalar:
-    """A byte with its low nibble extended, for a 4-bit integer."""
-    if dtype.is_float or dtype.bits > 4:
+    """A byte with its low bits extended, for an integer narrower than that."""
+    if dtype.is_float or dtype.bits >= 8:
         return value
-    return high_nibble(apply("arith.shli", value, constant(value.type, 4)), dtype.is_unsigned)
+    spare = constant(value.type, 8 - dtype.bits)
+    return shifted_right(apply("arith.shli", value, spare), spare, dtype.is_unsigned)
 
 
-def high_nibble(byte: Scalar, unsigned: bool) -> Scalar:
-    return apply("arith.shrui" if unsigned else "arith.shrsi", byte, constant(byte.type, 4))
+def shifted_right(x: Scalar, amount: Scalar, unsigned: bool) -> Scalar:
+    return apply("arith.shrui" if unsigned else "arith.shrsi", x, amount)
 
 
 def compare(predicate: str, a: Scalar, b: Scalar, dtype: DType) -> Scalar:
@@ -58,6 +61,14 @@ def extreme(which: str, dtype: DType) -> str:
     return f"arith.{which}{'u' if dtype.is_unsigned else 's'}i"
 
 
+def combiner(op: mx.ReduceOp | mx.SoftmaxOp) -> str:
+    """The op that combines two elements of a reduction."""
+    dtype, kind = op.type.dtype, op.name.rpartition("_")[2]
+    if kind in ("max", "min"):
+        return extreme(kind, dtype)
+    return f"arith.{'mul' if kind == 'prod' else 'add'}{'f' if dtype.is_float else 'i'}"
+
+
 def precision(dtype: DType) -> str:
     return APPROXIMATE if dtype.bits < 32 else ""
 
@@ -67,7 +78,7 @@ def convert(x: Scalar, source: DType, to: DType) -> Scalar:
         wide = x if source.is_float else cast(x, to.computed, source.is_unsigned)
         return cast(cast(wide, to), to.computed)
     if source.is_float:
-        if to.bits == 4:
+        if to.bits < 8:
             x = _within(x, to, source)
         return cast(x, to.computed, to.is_unsigned)
     return wrapped(cast(x, to.computed, source.is_unsigned), to)
@@ -91,6 +102,10 @@ def elementwise(op: mx.ElementwiseOp, args: Sequence[Scalar]) -> Scalar:
     match op:
         case mx.ConvertOp():
             return convert(args[0], types[0], dtype)
+        case mx.BitCastOp():
+            return loaded(
+                Apply(dtype.stored, "arith.bitcast", (to_store(args[0], types[0]),), ""), dtype
+            )
         case mx.WhereOp():
             return select(_is_set(args[0]), args[1], args[2])
         case mx.ClipOp():
@@ -127,7 +142,7 @@ def _is_set(mask: Scalar) -> Scalar:
     """mask != 0. A comparison that was widened and converted is the comparison again."""
     inner = mask
     while isinstance(inner, Apply) and len(inner.args) == 1 and inner.op.startswith("arith."):
-        if inner.op == "arith.negf":
+        if inner.op in ("arith.negf", "arith.bitcast"):
             break
         inner = inner.args[0]
     if inner.type.bits == 1:
@@ -151,6 +166,12 @@ def _float(kind: str, args: Sequence[Scalar], flag: str) -> Scalar:
         return apply(f"arith.{kind}f", *args)
     if kind in ("abs", "ceil", "floor"):
         return apply("math.absf" if kind == "abs" else f"math.{kind}", x)
+    if kind == "nearbyint":
+        return apply("math.roundeven", x)
+    if kind == "isnan":
+        return cast(apply("arith.cmpf", x, x, flag="une"), x.type)
+    if kind in special.FUNCTIONS:
+        return special.FUNCTIONS[kind](*args)
     if kind == "sigmoid":
         # From the side that is near 0, where exp cannot overflow and no accuracy is lost.
         decay = apply("math.exp", apply("arith.negf", apply("math.absf", x)), flag=flag)
@@ -175,6 +196,18 @@ def _integer(kind: str, args: Sequence[Scalar], dtype: DType) -> Scalar:
         return apply("arith.maxsi", x, apply("arith.subi", zero, x))
     if kind in ("abs", "ceil", "floor"):
         return x
+    if kind == "fmod":
+        rest = apply("arith.subi", x, apply("arith.muli", divide(x, args[1], dtype), args[1]))
+        return select(compare("eq", args[1], zero, dtype), zero, rest)
+    if kind.startswith("bitwise"):
+        return apply(f"arith.{kind.removeprefix('bitwise_')}i", *args)
+    if kind.startswith("shift"):
+        last = constant(x.type, x.type.bits - 1)
+        amount = apply("arith.minui", args[1], last)
+        if kind == "shift_right" and not dtype.is_unsigned:
+            return apply("arith.shrsi", x, amount)
+        moved = apply("arith.shli" if kind == "shift_left" else "arith.shrui", x, amount)
+        return select(apply("arith.cmpi", args[1], last, flag="ule"), moved, zero)
     if kind == "pow":
         return _integer_power(x, args[1], dtype)
     return convert(_float(kind, [cast(x, f64, dtype.is_unsigned)], ""), f64, dtype)

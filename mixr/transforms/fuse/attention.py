@@ -14,6 +14,7 @@ from mixr.algebra.index import Bound, Expr, Var, guards, spread, volume
 from mixr.algebra.scalar import Apply, Constant, Input, Product, Reduce, Scalar, apply, cast
 from mixr.dialects import migraphx as mx
 from mixr.dialects.migraphx import shaped
+from mixr.dtypes import DType
 from mixr.transforms.fuse.elements import Elements, axes_of, coordinates, finished, is_anchor
 from mixr.transforms.fuse.graph import MAX_DEPTH, Anchor, Graph
 
@@ -61,10 +62,13 @@ def _downstream(graph: Graph, source: SSAValue, among: set[SSAValue]) -> set[SSA
 
 def _match(graph: Graph, op: mx.DotOp, first: SSAValue, between: set[SSAValue]) -> Anchor | None:
     axes = axes_of(op.type.shape)
+    if any(isinstance(value.owner, mx.GatherOp | mx.ConcatOp | mx.PadOp) for value in between):
+        return None
     elements = Elements(graph, inline=between)
     second = elements.product(op, coordinates(axes))
     (key_axis,), accumulator = second.axes, second.type
-    softmax = _as_softmax(_unrounded(second.lhs), key_axis)
+    weight, zeroed = _unguarded(second.lhs, key_axis, accumulator)
+    softmax = _as_softmax(weight, key_axis)
     score = softmax.score if softmax else second.lhs
     products = [node for node in scalar.walk([score]) if isinstance(node, Product)]
     inner = scalar.walk([second.rhs, *(arg for node in products for arg in node.args)])
@@ -85,8 +89,12 @@ def _match(graph: Graph, op: mx.DotOp, first: SSAValue, between: set[SSAValue]) 
         if repeats or not private or op.type.shape[-1] > MAX_CHAINED_COLUMNS:
             return None
 
-    score = scalar.substitute(score, {}, {product: Input(product.type, "product")})
-    score = cast(score if softmax else _unrounded(score), accumulator)
+    (query, by_query), (key, by_key) = _unscaled(query), _unscaled(key)
+    given: Scalar = Input(product.type, "product")
+    if by_query * by_key != 1:
+        given = apply("arith.mulf", given, scalar.constant(product.type, by_query * by_key))
+    score = scalar.substitute(score, {}, {product: given})
+    score = cast(score if softmax else _unrounded(score, second.lhs.type), accumulator)
     form = Attention(
         (), axes, (), (), second.axes, product.axes,
         query, key, second.rhs, score, product.type, accumulator, softmax is not None,
@@ -98,6 +106,8 @@ def _match(graph: Graph, op: mx.DotOp, first: SSAValue, between: set[SSAValue]) 
     if softmax:
         inverse = apply("arith.divf", scalar.constant(accumulator, 1), form.sum)
         total = apply("arith.mulf", total, inverse)
+        if zeroed:
+            total = apply("arith.select", zeroed, scalar.constant(accumulator, 0), total)
     anchor = Anchor(op, form, {op.result: (finished(total, op.type.dtype), coordinates(axes), ())})
     if softmax:
         _give_statistics(
@@ -106,14 +116,41 @@ def _match(graph: Graph, op: mx.DotOp, first: SSAValue, between: set[SSAValue]) 
     return anchor
 
 
-def _unrounded(weight: Scalar) -> Scalar:
+def _unrounded(weight: Scalar, operand_type: DType) -> Scalar:
     """A weight before it is rounded to the second dot's operand type, which the kernel does."""
-    operand_type = weight.type
     while isinstance(weight, Apply) and (
         weight.op == "arith.extf" or (weight.op == "arith.truncf" and weight.type is operand_type)
     ):
         weight = weight.args[0]
     return weight
+
+
+def _unguarded(rounded: Scalar, keys: Var, accumulator: DType) -> tuple[Scalar, Scalar | None]:
+    """A weight without the guard that zeroes whole rows, and when a row is zeroed.
+
+    Exporters test a row's mask, or each weight for NaN. One NaN in a softmax makes its row NaN.
+    """
+    weight = _unrounded(rounded, rounded.type)
+    match _operands(weight, "arith.select"):
+        case (condition, Constant(value=0.0), kept):
+            kept, total = _unrounded(kept, rounded.type), Input(accumulator, "sum")
+            tested = {_unrounded(side, rounded.type) for side in _operands(condition, "arith.cmpf")}
+            if tested == {kept} and isinstance(condition, Apply) and condition.flag == "une":
+                return kept, apply("arith.cmpf", total, total, flag="une")
+            if keys not in condition.vars and not any(
+                node.bound for node in scalar.walk([condition])
+            ):
+                return kept, condition
+    return weight, None
+
+
+def _unscaled(factor: Scalar) -> tuple[Scalar, float]:
+    """A loaded operand without a constant scale, which costs nothing on the product."""
+    match _operands(_unrounded(factor, factor.type), "arith.mulf"):
+        case (x, Constant(value=scale)) | (Constant(value=scale), x) if 2**-16 <= abs(scale) <= 1:
+            if isinstance(loaded := cast(x, factor.type), scalar.Load):
+                return loaded, scale
+    return factor, 1.0
 
 
 def _operands(node: Scalar, op: str) -> tuple[Scalar, ...]:

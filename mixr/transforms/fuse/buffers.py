@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from xdsl.ir import SSAValue
 
 from mixr.algebra.forms import Store
-from mixr.algebra.index import Bound, Guards, guards, linearize
+from mixr.algebra.index import Bound, Expr, Guards, guards, linearize
 from mixr.algebra.scalar import Index, Load, Scalar, cast, constant
 from mixr.dialects import migraphx as mx
 from mixr.dialects.migraphx import Shaped
@@ -82,4 +82,8 @@ class Literal:
             return self.buffer.load(at, when)
         if not any(self.steps):
             return constant(self.dtype.computed, self.first)
-        return cast(Index(i32, linearize(at, self.steps) + int(self.first)), self.dtype.computed)
+        return cast(Index(i32, self.counted(at)), self.dtype.computed)
+
+    def counted(self, at: Coordinates) -> Expr:
+        """The element of a literal that needs no memory, as an index."""
+        return linearize(at, self.steps) + int(self.first)

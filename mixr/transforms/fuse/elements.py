@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Collection
+from itertools import accumulate
 
 from xdsl.ir import SSAValue
 
 from mixr.algebra import scalar
 from mixr.algebra.index import ZERO, Bound, Guards, Var, guards
-from mixr.algebra.scalar import Load, Product, Reduce, Scalar, Within, apply, cast, constant
+from mixr.algebra.scalar import At, Load, Product, Reduce, Scalar, Within, apply, cast, constant
 from mixr.dialects import migraphx as mx
 from mixr.dtypes import DType, bf16, i1, i32, i64
 from mixr.transforms.fuse import arithmetic, views
@@ -75,6 +76,8 @@ class Elements:
 
     def _compute(self, op: mx.TensorOp, at: Coordinates, when: Guards) -> Scalar:
         dtype = op.type.dtype
+        if not op.type.count:
+            return constant(dtype.computed, 0)
         match op:
             case mx.LiteralOp():
                 return self.graph.literal(op).element(at, when)
@@ -88,7 +91,12 @@ class Elements:
                 halved = (*at[: op.along], at[op.along] // 2, *at[op.along + 1 :])
                 byte = self.of(op.input, halved, when)
                 shift = cast(scalar.Index(i32, 4 - at[op.along] % 2 * 4), byte.type)
-                return arithmetic.high_nibble(apply("arith.shli", byte, shift), op.is_unsigned)
+                high = apply("arith.shli", byte, shift)
+                return arithmetic.shifted_right(high, constant(byte.type, 4), op.is_unsigned)
+            case mx.GatherOp():
+                return self._gathered(op, at, when)
+            case mx.ConcatOp() | mx.PadOp():
+                return self._assembled(op, at, when)
             case mx.ReduceOp() | mx.SoftmaxOp():
                 return self._reduction(op, at, when)
         assert isinstance(op, mx.ContractionOp)
@@ -96,14 +104,52 @@ class Elements:
             return constant(dtype.computed, 0)
         return finished(self.product(op, at), dtype)
 
+    def _gathered(self, op: mx.GatherOp, at: Coordinates, when: Guards) -> Scalar:
+        (x, indices), axis = op.inputs, op.along
+        before, own, after = at[:axis], at[axis : axis + indices.rank], at[axis + indices.rank :]
+        if (counted := self.graph.counted_position(op, own)) is not None:
+            return self.of(op.input, (*before, counted, *after), when)
+        (moving,) = self.graph.bound_axes(op, [x.shape[axis]])
+        body = Elements(self.graph).of(op.input, (*before, moving.expr, *after), when)
+        index = cast(self.of(op.indices, own, when), i64, indices.dtype.is_unsigned)
+        zero, length, last = (constant(i64, n) for n in (0, moving.extent, moving.extent - 1))
+        if not indices.dtype.is_unsigned:
+            negative = apply("arith.cmpi", index, zero, flag="slt")
+            index = arithmetic.select(negative, apply("arith.addi", index, length), index)
+            index = apply("arith.maxsi", index, zero)
+        position = cast(apply("arith.minui", index, last), i32 if moving.extent < 2**31 else i64)
+        return At(body.type, moving, position, body) if moving in body.vars else body
+
+    def _assembled(self, op: mx.ConcatOp | mx.PadOp, at: Coordinates, when: Guards) -> Scalar:
+        """Each operand covers a box of the result, from its corner on."""
+        result: Scalar | None = None
+        if isinstance(op, mx.PadOp):
+            result = self.of(op.fill, (ZERO,) * op.inputs[1].rank)
+            boxes = [(op.input, [low for low, _ in op.sides])]
+        else:
+            starts = accumulate((x.shape[op.along] for x in op.inputs), initial=0)
+            corners = ([start * (i == op.along) for i in range(len(at))] for start in starts)
+            boxes = zip(op.parts, corners)
+        for part, corner in boxes:
+            moved, type = tuple(c - start for c, start in zip(at, corner)), mx.shaped(part)
+            sides = zip(moved, type.shape, op.type.shape)
+            inside = guards(Bound(c, n) for c, n, whole in sides if n != whole)
+            if type.count and not any(bound.never for bound in inside):
+                x = self.of(part, moved, guards([*when, *inside]))
+                result = (
+                    arithmetic.select(Within(i1, inside), x, result) if result and inside else x
+                )
+        return result or constant(op.type.dtype.computed, 0)
+
     def _reduction(self, op: mx.ReduceOp | mx.SoftmaxOp, at: Coordinates, when: Guards) -> Scalar:
         dtype, along = op.type.dtype, op.along
         extents = [op.inputs[0].shape[axis] for axis in along]
-        count, greatest = math.prod(extents), arithmetic.extreme("max", dtype)
+        count, combiner = math.prod(extents), arithmetic.combiner(op)
         if not count:
-            lowest = -math.inf if dtype.is_float else dtype.limits[0]
-            mean = math.nan if isinstance(op, mx.ReduceMeanOp) and dtype.is_float else 0
-            return constant(dtype.computed, lowest if isinstance(op, mx.ReduceMaxOp) else mean)
+            undefined = isinstance(op, mx.ReduceMeanOp) and dtype.is_float
+            return constant(
+                dtype.computed, math.nan if undefined else scalar.identity(combiner, dtype)
+            )
         partials = None if op.input in self.inline else self.graph.partials.get(op)
         axes = self.graph.bound_axes(
             op, [partials.type.shape[i] for i in along] if partials else extents
@@ -112,22 +158,19 @@ class Elements:
         each_at = tuple(moving.get(i, c) for i, c in enumerate(at))
         x = partials.load(each_at, when) if partials else self.of(op.input, each_at, when)
 
-        if isinstance(op, mx.ReduceMaxOp):
-            return Reduce(x.type, greatest, axes, x)
         if isinstance(op, mx.SoftmaxOp):
-            top, flag = Reduce(x.type, greatest, axes, x), arithmetic.precision(dtype)
+            top, flag = Reduce(x.type, "arith.maximumf", axes, x), arithmetic.precision(dtype)
             each, own = (
                 apply("math.exp", apply("arith.subf", element, top), flag=flag)
                 for element in (x, self.of(op.input, at, when))
             )
             total = Reduce(x.type, "arith.addf", axes, each)
             return apply("arith.mulf", own, apply("arith.divf", constant(x.type, 1), total))
+        total = Reduce(x.type, combiner, axes, x)
+        if not isinstance(op, mx.ReduceMeanOp):
+            return arithmetic.wrapped(total, dtype)
         if dtype.is_float:
-            total = Reduce(x.type, "arith.addf", axes, x)
-            is_mean = isinstance(op, mx.ReduceMeanOp)
-            return apply("arith.divf", total, constant(x.type, count)) if is_mean else total
-        if isinstance(op, mx.ReduceSumOp):
-            return arithmetic.wrapped(Reduce(x.type, "arith.addi", axes, x), dtype)
+            return apply("arith.divf", total, constant(x.type, count))
         total = Reduce(i64, "arith.addi", axes, cast(x, i64, dtype.is_unsigned))
         return cast(arithmetic.divide(total, constant(i64, count), dtype), x.type)
 

@@ -11,7 +11,7 @@ from xdsl.dialects.func import FuncOp
 from xdsl.ir import SSAValue
 
 from mixr.algebra.forms import Form
-from mixr.algebra.index import Guards, Var, guards, volume
+from mixr.algebra.index import Expr, Guards, Var, guards, packed_strides, volume
 from mixr.algebra.scalar import Scalar
 from mixr.dialects import migraphx as mx
 from mixr.dialects.migraphx import Shaped, shaped
@@ -53,7 +53,9 @@ class Graph:
     stored: set[SSAValue] = field(default_factory=set)
     """Free values that are read from memory and never computed again."""
     reduced: set[SSAValue] = field(default_factory=set)
-    """Free values that take a reduction to compute."""
+    """Free values that take a reduction or a gather to compute, which only map_reduce does."""
+    images: set[SSAValue] = field(default_factory=set)
+    """Values around convolutions. They are kept with their channels innermost."""
     homes: dict[SSAValue, Buffer] = field(default_factory=dict)
     partials: dict[mx.TensorOp, Partials] = field(default_factory=dict)
     reducers: dict[Var, mx.TensorOp] = field(default_factory=dict)
@@ -66,19 +68,30 @@ class Graph:
         ops = [op for op in function.body.ops if isinstance(op, mx.TensorOp)]
         graph = Graph(ops, {op.result: i for i, op in enumerate(ops)})
         graph.homes = {argument: Buffer(shaped(argument), argument) for argument in function.args}
+        graph.images = _images(ops)
         return graph
 
     def home(self, value: SSAValue) -> Buffer:
         """Where other kernels find a value."""
         if value not in self.homes:
             type = shaped(value)
-            self.homes[value] = Buffer(Shaped.of(type.shape, type.dtype), value)
+            strides = _channels_last(type.shape) if value in self.images else None
+            self.homes[value] = Buffer(Shaped.of(type.shape, type.dtype, strides), value)
         return self.homes[value]
 
     def literal(self, op: mx.LiteralOp) -> Literal:
         if op not in self._literals:
             self._literals[op] = Literal(op)
         return self._literals[op]
+
+    def counted_position(self, op: mx.GatherOp, at: Coordinates) -> Expr | None:
+        """Where a gather reads, if its indices count evenly. It is then only a view."""
+        indices, length = op.indices.owner, op.inputs[0].shape[op.along]
+        if not isinstance(indices, mx.LiteralOp) or not indices.type.count:
+            return None
+        literal = self.literal(indices)
+        inside = literal.buffer is None and 0 <= indices.array.min() <= indices.array.max() < length
+        return literal.counted(at) if inside else None
 
     def bound_axes(self, op: mx.TensorOp, extents: list[int]) -> tuple[Var, ...]:
         """The axes that an op sums or reduces over."""
@@ -100,13 +113,18 @@ class Graph:
         self.reduced.discard(value)
         self._ready[value] = max((self._ready.get(v, -1) for v in operands), default=-1)
         self._depth[value] = 1 + max((self._depth.get(v, 0) for v in operands), default=0)
-        if self._depth[value] > MAX_DEPTH:
+        if self._depth[value] > MAX_DEPTH or isinstance(op, mx.ConcatOp):
             self.stored.add(value)
             self._depth[value] = 0
         elif place := self._joined(op):
             self.places[value] = place
-        elif isinstance(op, mx.ReduceOp | mx.SoftmaxOp) or not self.reduced.isdisjoint(operands):
+        elif self._is_costly(op) or not self.reduced.isdisjoint(operands):
             self.reduced.add(value)
+
+    def _is_costly(self, op: mx.TensorOp) -> bool:
+        if isinstance(op, mx.GatherOp):
+            return self.counted_position(op, ()) is None
+        return isinstance(op, mx.ReduceOp | mx.SoftmaxOp)
 
     def _joined(self, op: mx.TensorOp) -> Place | None:
         """Its place in the latest kernel that it depends on, if it can be computed there."""
@@ -125,3 +143,22 @@ class Graph:
         ):
             return place
         return None
+
+
+def _images(ops: list[mx.TensorOp]) -> set[SSAValue]:
+    """What convolutions read and make, and what follows with its batch and channels in place."""
+    images: set[SSAValue] = set()
+    for op in ops:
+        if isinstance(op, mx.AnyConvolutionOp):
+            images |= {op.lhs, op.result}
+        elif op.type.rank > 2 and not images.isdisjoint(op.operands):
+            moves = isinstance(op, mx.TransposeOp | mx.AnyDotOp)
+            regroups = isinstance(op, mx.ReshapeOp) and op.source.shape[:2] != op.type.shape[:2]
+            if not moves and not regroups:
+                images.add(op.result)
+    return images
+
+
+def _channels_last(shape: tuple[int, ...]) -> tuple[int, ...]:
+    batch, *spatial, channel = packed_strides((shape[0], *shape[2:], shape[1]))
+    return batch, channel, *spatial

@@ -23,8 +23,11 @@ def map_reduce(graph: Graph, value: SSAValue, buffers: Sequence[Buffer]) -> MapR
     """Reductions are computed in the kernel if they share their rows; others get their own."""
     axes = axes_of(shaped(value).shape)
     at = coordinates(axes)
+    inline = [value]
+    # A rounded copy is made with the value itself: `together` then joins the two kernels.
+    if isinstance(value.owner, mx.ConvertOp) and value.owner.input in graph.reduced:
+        inline.append(value.owner.input)
     while True:
-        inline = [value] if value not in graph.places else []
         element = Elements(graph, inline=inline, reduces=True).of(value, at)
         stores = tuple(buffer.store(element, at, ()) for buffer in buffers)
         form = MapReduce(stores, axes, ()).without_divisions()
@@ -45,6 +48,7 @@ def map_reduce(graph: Graph, value: SSAValue, buffers: Sequence[Buffer]) -> MapR
             offset = form.stores[0].offset
             kept = [axis for axis in form.rows if axis in rows]
             return replace(form, rows=ordered(kept, offset), columns=ordered(columns, offset))
+        inline = [value]
         graph.stored.add(max(misfits, key=graph.position.__getitem__))
 
 

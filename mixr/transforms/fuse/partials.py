@@ -28,8 +28,7 @@ def partials(graph: Graph, op: mx.ReduceOp) -> Partials | None:
         return None
     if not isinstance(form := place.anchor.form, Contract):
         return None
-    add = "arith.addf" if x.dtype.is_float else "arith.addi"
-    combiner = arithmetic.extreme("max", x.dtype) if isinstance(op, mx.ReduceMaxOp) else add
+    combiner = arithmetic.combiner(op)
     for run in RUNS:
         for axis in (axis for axis in reversed(op.along) if x.shape[axis] % run == 0):
             shape = [n // run if i == axis else n for i, n in enumerate(x.shape)]

@@ -1,14 +1,18 @@
 """A resize as a resample kernel, with each axis's taps and weights worked out in advance."""
 
+import math
+from dataclasses import dataclass
 from fractions import Fraction
+from typing import Any
 
 import numpy as np
 
 from mixr.algebra.forms import Resample, Taps
-from mixr.algebra.index import Var
-from mixr.algebra.scalar import Scalar, apply, cast
+from mixr.algebra.index import Bound, guards
+from mixr.algebra.scalar import Scalar, Within, apply, cast, constant
 from mixr.dialects import migraphx as mx
-from mixr.dtypes import DType, f64, i32
+from mixr.dialects.migraphx.resize import Stretch
+from mixr.dtypes import DType, f64, i1, i32
 from mixr.transforms.fuse import arithmetic
 from mixr.transforms.fuse.buffers import Buffer
 from mixr.transforms.fuse.elements import Elements, axes_of, coordinates
@@ -20,56 +24,109 @@ def resample(graph: Graph, op: mx.ResizeOp) -> Anchor:
     # Integers round at a half, where f32 would often come down on the other side.
     working = f64 if mixes and not dtype.is_float else dtype.computed
     outputs, sources = axes_of(op.type.shape), axes_of(op.inputs[0].shape, "s")
-    every = [_taps(op, s, o, scale, working) for s, o, scale in zip(sources, outputs, op.factors)]
-    moved = [(s, o, taps) for s, o, taps in zip(sources, outputs, every) if taps]
-    at = coordinates(tuple(s if taps else o for s, o, taps in zip(sources, outputs, every)))
+    mode = op.choice("coordinate_transformation_mode")
+    lines = {axis: _Line.of(mode, stretch) for axis, stretch in sorted(op.stretches.items())}
+    lines = {axis: line for axis, line in lines.items() if not line.is_identity}
+
+    at = list(coordinates(outputs))
+    for axis, line in lines.items():
+        at[axis] = (
+            line.stretch.old - 1 - sources[axis].expr if line.backwards else sources[axis].expr
+        )
     form = Resample(
         (),
-        kept=tuple(o for o, taps in zip(outputs, every) if not taps),
-        outputs=tuple(o for _, o, _ in moved),
-        sources=tuple(s for s, _, _ in moved),
-        source=cast(Elements(graph).of(op.input, at), working, dtype.is_unsigned),
-        taps=tuple(taps for _, _, taps in moved),
+        kept=tuple(output for axis, output in enumerate(outputs) if axis not in lines),
+        outputs=tuple(outputs[axis] for axis in lines),
+        sources=tuple(sources[axis] for axis in lines),
+        source=cast(Elements(graph).of(op.input, tuple(at)), working, dtype.is_unsigned),
+        taps=tuple(_taps(op, line, working) for line in lines.values()),
     )
     result: Scalar = form.total
     if working is not dtype.computed:
         result = arithmetic.convert(apply("math.roundeven", result), working, dtype)
+    if mode == "tf_crop_and_resize":
+        spans = ((outputs[axis], line.inside) for axis, line in lines.items())
+        inside = guards(Bound(output.expr - span.start, len(span)) for output, span in spans)
+        fill = arithmetic.convert(constant(f64, op["extrapolation_value"] or 0), f64, dtype)
+        result = arithmetic.select(Within(i1, inside), result, fill) if inside else result
     return Anchor(op, form, {op.result: (result, coordinates(outputs), ())})
 
 
-def _taps(op: mx.ResizeOp, source: Var, output: Var, scale: Fraction, dtype: DType) -> Taps | None:
-    """None if the axis stays as it is."""
-    slope, start = _line(op.choice("coordinate_transformation_mode"), source, output, scale)
-    # Positions are numerator / denominator, in Python's unbounded integers, so ties are exact.
-    denominator = 2 * slope.denominator * start.denominator
-    steps = np.arange(output.extent).astype(object)
-    numerators = steps * int(slope * denominator) + int(start * denominator)
-    if source.extent == output.extent and (numerators == steps * denominator).all():
-        return None
+@dataclass(frozen=True)
+class _Line:
+    """Output i reads position numerators[i] / denominator. Python's integers keep ties exact."""
 
-    mode = op.choice("mode")
-    if mode == "nearest":
+    stretch: Stretch
+    numerators: Any
+    denominator: int
+
+    @staticmethod
+    def of(mode: str, axis: Stretch) -> "_Line":
+        slope, start = 1 / axis.scale, (1 / axis.scale - 1) / 2
+        if mode in ("align_corners", "tf_crop_and_resize"):
+            low, high = (end * (axis.old - 1) for end in axis.region)
+            middle = axis.new == 1 and mode == "tf_crop_and_resize"
+            slope, start = (high - low) / max(axis.new - 1, 1), (low + high) / 2 if middle else low
+        elif mode == "asymmetric" or (mode == "pytorch_half_pixel" and axis.new == 1):
+            start = Fraction(0)
+        elif mode == "tf_half_pixel_for_nn":
+            start = slope / 2
+        elif mode == "half_pixel_symmetric":
+            start += (axis.old - axis.new * slope) / 2
+        denominator = 2 * slope.denominator * start.denominator
+        steps = np.arange(axis.new).astype(object)
+        return _Line(axis, steps * int(slope * denominator) + int(start * denominator), denominator)
+
+    @property
+    def is_identity(self) -> bool:
+        return self.numerators.tolist() == [i * self.denominator for i in range(self.stretch.old)]
+
+    @property
+    def backwards(self) -> bool:
+        """Taps must never move back, so a crop that flips its axis reads the source reversed."""
+        return self.numerators[-1] < self.numerators[0]
+
+    @property
+    def inside(self) -> range:
+        """The outputs whose positions are within the source."""
+        last = (self.stretch.old - 1) * self.denominator
+        found = np.flatnonzero((self.numerators >= 0) & (self.numerators <= last))
+        return range(int(found[0]), int(found[-1]) + 1) if len(found) else range(0)
+
+
+def _taps(op: mx.ResizeOp, line: _Line, dtype: DType) -> Taps:
+    numerators, denominator, old = line.numerators, line.denominator, line.stretch.old
+    if op.choice("mode") == "nearest":
         half = denominator // 2
         bias = {"floor": 0, "ceil": denominator - 1, "round_prefer_ceil": half}
-        picked = (numerators + bias.get(op.choice("nearest_mode"), half - 1)) // denominator
-        return Taps(1, Buffer.table(np.clip(picked, 0, source.extent - 1), i32), None)
-
-    below = numerators // denominator
-    t = (numerators % denominator / denominator).astype(np.float64)
-    s, a = 1 - t, op.coefficient
-    if mode == "linear":
-        weights = [s, t]
+        first = (numerators + bias.get(op.choice("nearest_mode"), half - 1)) // denominator
+        weights = np.ones((1, len(first)))
     else:
-        inner = [((a + 2) * u - (a + 3)) * u * u + 1 for u in (t, s)]
-        weights = [a * t * s * s, *inner, a * s * t * t]
-    first = below - (len(weights) // 2 - 1)
-    return Taps(len(weights), Buffer.table(first, i32), Buffer.table(np.stack(weights), dtype))
+        first, weights = _filter(op, line)
+    if line.backwards:
+        first, weights = old - len(weights) - first, weights[::-1]
+    # Further out, every tap would clamp to the same edge.
+    table = Buffer.table(np.clip(first, 1 - len(weights), old - 1), i32)
+    return Taps(len(weights), table, Buffer.table(weights, dtype) if len(weights) > 1 else None)
 
 
-def _line(mode: str, source: Var, output: Var, scale: Fraction) -> tuple[Fraction, Fraction]:
-    """Output i reads position slope * i + start."""
-    if mode == "align_corners":
-        return Fraction(source.extent - 1, max(output.extent - 1, 1)), Fraction(0)
-    if mode == "asymmetric" or (mode == "pytorch_half_pixel" and output.extent == 1):
-        return 1 / scale, Fraction(0)
-    return 1 / scale, (1 / scale - 1) / 2
+def _filter(op: mx.ResizeOp, line: _Line) -> tuple[Any, Any]:
+    """Each output's first tap, and a row of weights for each tap. Antialiasing widens the filter."""
+    linear, a = op.choice("mode") == "linear", op.coefficient
+    narrowing = min(line.stretch.scale, Fraction(1)) if op["antialias"] else Fraction(1)
+    reach = math.ceil((1 if linear else 2) / narrowing)
+    taps = np.arange(1 - reach, reach + 1)[:, None]
+    below = line.numerators // line.denominator
+    beyond = (line.numerators % line.denominator / line.denominator).astype(np.float64)
+    d = np.abs(taps - beyond) * float(narrowing)
+    if linear:
+        weights = np.maximum(1 - d, 0)
+    else:
+        outer = a * (d - 1) * np.square(np.maximum(2 - d, 0))
+        weights = np.where(d <= 1, ((a + 2) * d - (a + 3)) * d * d + 1, outer)
+    if op["exclude_outside"]:
+        weights = weights * ((below + taps >= 0) & (below + taps < line.stretch.old))
+    if op["exclude_outside"] or narrowing < 1:
+        with np.errstate(invalid="ignore"):
+            weights = weights / weights.sum(0)
+    return below + 1 - reach, weights

@@ -1,0 +1,58 @@
+"""What a model's function says of its arguments and results, beyond their types.
+
+The inputs have names. Any arguments after them are weights, whose data is kept beside the IR.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import TypeVar
+
+from xdsl.dialects.builtin import FunctionType
+from xdsl.dialects.func import FuncOp
+from xdsl.ir import SSAValue
+from xdsl.rewriter import Rewriter
+
+from mixr.dialects.migraphx import TensorOp
+from mixr.dialects.syntax import attribute, setting
+
+INPUTS = "mixr.inputs"
+OUTPUTS = "mixr.outputs"
+BOOLEANS = "mixr.booleans"
+"""Which of the inputs and then the results, counted together, are booleans held as bytes."""
+
+Data = TypeVar("Data")
+
+
+def describe(
+    function: FuncOp, inputs: Sequence[str], outputs: Sequence[str], booleans: Sequence[int]
+) -> None:
+    marks = {INPUTS: inputs, OUTPUTS: outputs, BOOLEANS: booleans}
+    function.attributes |= {mark: attribute(value) for mark, value in marks.items()}
+
+
+def input_names(function: FuncOp) -> list[str]:
+    """A model's names, else the arguments' own if all have one, else arg0, arg1, ..."""
+    if (names := setting(function, INPUTS)) is not None:
+        return list(names)
+    hints = [argument.name_hint for argument in function.args]
+    named = [hint for hint in dict.fromkeys(hints) if hint and hint != "arg"]
+    return named if named == hints else [f"arg{i}" for i in range(len(hints))]
+
+
+def output_names(function: FuncOp) -> list[str]:
+    count = len(function.function_type.outputs)
+    return list(setting(function, OUTPUTS, [f"output{i}" for i in range(count)]))
+
+
+def drop_unused_weights(function: FuncOp, weights: Mapping[SSAValue, Data]) -> list[Data]:
+    """Erase dead ops and the weights that only they used. Returns the others, in order."""
+    block = function.body.block
+    for op in reversed(list(block.ops)):
+        if isinstance(op, TensorOp) and op.result.first_use is None:
+            Rewriter.erase_op(op)
+    for argument in reversed(block.args):
+        if argument in weights and argument.first_use is None:
+            block.erase_arg(argument)
+    function.function_type = FunctionType.from_lists(
+        block.arg_types, function.function_type.outputs.data
+    )
+    return [weights[argument] for argument in block.args if argument in weights]

@@ -1,0 +1,171 @@
+"""Elementwise operators."""
+
+import math
+import operator
+from collections.abc import Callable
+from functools import reduce
+
+from mixr.dtypes import DType, f32, f64, i1, i32, i64
+from mixr.errors import Error
+from mixr.frontend.onnx.model import dtype_for
+from mixr.frontend.onnx.nodes import IMPORTERS, Node, imports, known
+from mixr.frontend.onnx.tensors import Tensor
+
+DIRECT = {
+    name: name.lower()
+    for name in [
+        "Abs",
+        "Neg",
+        "Ceil",
+        "Floor",
+        "Exp",
+        "Log",
+        "Sqrt",
+        "Tanh",
+        "Erf",
+        "Sigmoid",
+        "Relu",
+        "Sin",
+        "Cos",
+        "Atan",
+        "Log1p",
+        "Expm1",
+    ]
+} | {"Reciprocal": "recip", "Round": "nearbyint"}
+PAIRWISE: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "Add": operator.add, "Sum": operator.add, "Sub": operator.sub, "Mul": operator.mul,
+    "Div": operator.truediv, "Max": lambda a, b: a.op("max", b), "Min": lambda a, b: a.op("min", b),
+    "And": operator.and_, "Or": operator.or_, "Xor": operator.xor,
+    "BitwiseAnd": operator.and_, "BitwiseOr": operator.or_, "BitwiseXor": operator.xor,
+    "Equal": Tensor.equals, "Less": operator.lt, "LessOrEqual": operator.le,
+    "Greater": operator.gt, "GreaterOrEqual": operator.ge,
+}  # fmt: skip
+
+
+def _signed_like(size: Tensor, x: Tensor) -> Tensor:
+    return (x < 0).choose(size.op("neg"), size)
+
+
+def _sinh(x: Tensor) -> Tensor:
+    grown = x.op("abs").op("expm1")
+    return _signed_like((grown + 1 / (1 + 1 / grown)) / 2, x)
+
+
+def _asinh(x: Tensor) -> Tensor:
+    size = x.op("abs")
+    near = (size + size * size / (1 + (1 + size * size).op("sqrt"))).op("log1p")
+    return _signed_like((size > 1e9).choose(size.op("log") + math.log(2), near), x)
+
+
+# Each is computed in f64, so that the steps lose nothing that the result can show.
+COMPOSED: dict[str, Callable[[Tensor], Tensor]] = {
+    "Tan": lambda x: x.op("sin") / x.op("cos"),
+    "Asin": lambda x: (x / ((1 - x) * (1 + x)).op("sqrt")).op("atan"),
+    "Acos": lambda x: ((1 - x) / (1 + x)).op("sqrt").op("atan") * 2,
+    "Sinh": _sinh,
+    "Cosh": lambda x: (x.op("exp") + x.op("neg").op("exp")) / 2,
+    "Asinh": _asinh,
+    "Acosh": lambda x: (x - 1 + (x - 1).op("sqrt") * (x + 1).op("sqrt")).op("log1p"),
+    "Atanh": lambda x: (x.op("log1p") - x.op("neg").op("log1p")) / 2,
+}
+
+imports(*DIRECT)(lambda node: node[0].op(DIRECT[node.op_type]))
+imports(*PAIRWISE)(lambda node: reduce(PAIRWISE[node.op_type], node.tensors))
+imports(*COMPOSED)(lambda node: COMPOSED[node.op_type](node[0].to(f64)).to(node[0].dtype))
+IMPORTERS.update(
+    Identity=lambda node: node[0],
+    Not=lambda node: ~node[0],
+    BitwiseNot=lambda node: ~node[0],
+    IsNaN=lambda node: node[0].is_nan(),
+    Mean=lambda node: reduce(operator.add, node.tensors) / len(node.inputs),
+    Where=lambda node: node[0].choose(node[1], node[2]),
+    Softplus=lambda node: node[0].op("relu") + node[0].op("abs").op("neg").op("exp").op("log1p"),
+    BitShift=lambda node: node[0].op(f"shift_{node.need('direction').lower()}", node[1]),
+    BitCast=lambda node: node[0].op("bit_cast", dtype=dtype_for(node.need("to"))),
+    Cast=lambda node: cast(node, node[0], dtype_for(node.need("to"))),
+    CastLike=lambda node: cast(node, node[0], node[1].dtype),
+)
+
+
+def cast(node: Node, x: Tensor, to: DType) -> Tensor:
+    if to.name == "f8E8M0FNU" and x.dtype is not to:
+        return _power_of_two(x, node.get("round_mode", "up"), bool(node.get("saturate", 1)), to)
+    if to.is_float and to.bits == 8 and node.get("saturate", 1) and x.dtype is not to:
+        x = x.to(f64 if x.dtype.bits > 32 else f32).op("max", to.limits[0]).op("min", to.limits[1])
+    # Integers under a byte wrap, as they do in ONNX's reference.
+    return x.to(i32).to(to) if not to.is_float and 1 < to.bits < 8 else x.to(to)
+
+
+def _power_of_two(x: Tensor, rounding: str, saturate: bool, to: DType) -> Tensor:
+    size = x.to(f64).op("abs")
+    carry = {"up": 2**52 - 1, "nearest": 2**51, "down": 0}[rounding]
+    power = ((size.op("bit_cast", dtype=i64) + carry) & -(2**52)).op("bit_cast", dtype=f64)
+    power = power.op("max", to.limits[0]).op("min", to.limits[1] if saturate else math.inf)
+    return (size < math.inf).choose(power, math.nan).to(to)
+
+
+@imports("Sign")
+def _sign(node: Node) -> Tensor:
+    x = node[0]
+    return (x > 0).choose(1, x if x.dtype.is_unsigned else (x < 0).choose(-1, x))
+
+
+@imports("IsInf")
+def _is_inf(node: Node) -> Tensor:
+    x = node[0].to(f32) if node[0].dtype.bits < 16 else node[0]
+    positive = x.equals(math.inf) & node.get("detect_positive", 1)
+    return positive | (x.equals(-math.inf) & node.get("detect_negative", 1))
+
+
+@imports("Pow")
+def _pow(node: Node) -> Tensor:
+    x, y = node[0], node[1]
+    if x.dtype is y.dtype or (
+        y.data is not None and (y.to(x.dtype).to(y.dtype).equals(y).data).all()
+    ):  # pyright: ignore
+        return x.op("pow", y.to(x.dtype))
+    wide = f64 if x.dtype.is_float or y.dtype.is_float else i64
+    power = x.to(wide).op("pow", y.to(wide))
+    if wide is f64 and not x.dtype.is_float:  # A whole power must not truncate to the one below.
+        whole = power.op("nearbyint")
+        power = ((power - whole).op("abs") < whole.op("abs") * 1e-13).choose(whole, power)
+    return power.to(x.dtype)
+
+
+@imports("Mod")
+def _mod(node: Node) -> Tensor:
+    a, b = node[0], node[1]
+    rest = a.op("fmod", b)
+    if node.get("fmod", 0) or a.dtype.is_unsigned:
+        return rest
+    if a.dtype.is_float:
+        rest = rest.equals(0).choose((b < 0).choose(-0.0, b.like(0.0)), rest)
+    return (((rest < 0) ^ (b < 0)) & ~rest.equals(0)).choose(rest + b, rest)
+
+
+@imports("Clip")
+def _clip(node: Node) -> Tensor:
+    x = node[0]
+    for position, name, kind in (1, "min", "max"), (2, "max", "min"):
+        if (limit := node.optional(position) or node.get(name)) is not None:
+            x = x.op(kind, limit)
+    return x
+
+
+@imports("Dropout")
+def _dropout(node: Node) -> list[Tensor]:
+    training, ratio = node.optional(2), node.optional(1)
+    if training and known(training).any() and (ratio is None or known(ratio).any()):
+        raise Error("random dropout in training mode is not supported")
+    mask = node.net.constant(1, i1 if node.opset >= 10 else node[0].dtype)
+    return [node[0], mask.broadcast(node[0].shape)]
+
+
+@imports("LeakyRelu")
+def _leaky_relu(node: Node) -> Tensor:
+    return (node[0] < 0).choose(node[0] * node.get("alpha", 0.01), node[0])
+
+
+@imports("PRelu")
+def _parametric_relu(node: Node) -> Tensor:
+    return (node[0] < 0).choose(node[0] * node[1], node[0])

@@ -1,0 +1,251 @@
+"""Walk a model's graph, inlining functions, and build one migraphx function."""
+
+from collections import ChainMap
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import onnx
+from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, helper
+from xdsl.dialects.func import FuncOp
+from xdsl.ir import Operation, SSAValue
+
+from mixr.dialects import signature
+from mixr.dialects.migraphx import shaped
+from mixr.dtypes import i1
+from mixr.errors import Error
+from mixr.frontend.onnx.convolutions import FOLDED, pair_batch_norms
+from mixr.frontend.onnx.model import OLDEST_OPSET, Model, all_nodes, element_type_of, opsets_of
+from mixr.frontend.onnx.nodes import IMPORTERS, Node, NotConstant
+from mixr.frontend.onnx.tensors import Network, Tensor
+from mixr.reference.arrays import Array
+
+MAX_NESTING = 64
+MAX_KNOWN_ELEMENTS = 64
+"""An input this small may decide a shape. The program is then compiled for each of its values."""
+
+
+class NeedsValues(Exception):
+    """The model's shapes depend on the values of these inputs."""
+
+    def __init__(self, names: set[str]):
+        self.names = names
+
+
+@dataclass(frozen=True)
+class _Scope:
+    values: ChainMap[str, Tensor]
+    opsets: Mapping[str, int]
+    attributes: Mapping[str, AttributeProto]
+    """Those of the function being inlined."""
+    depth: int = 0
+    absent: frozenset[str] = frozenset()
+    """The function's optional inputs that its caller left out."""
+
+
+def import_model(
+    model: Model, shapes: Mapping[str, Sequence[int]], values: Mapping[str, Array]
+) -> tuple[FuncOp, list[Array]]:
+    """The function, in a module of its own, and the flat weights that are its last arguments.
+
+    Every input is an argument, even one that `values` makes a constant.
+    """
+    _refuse_unsupported(model)
+    net, inputs = Network(), model.inputs
+    arguments = {each.name: net.argument(shapes[each.name], each.dtype) for each in inputs}
+    graph = pair_batch_norms(model.graph, model.weights)
+    constants = {
+        name: net.constant(array) for name, array in (model.weights | dict(values)).items()
+    }
+    importer = _Importer(model, net, {t.value: name for name, t in arguments.items() if t.value})
+    results = importer.graph(graph, [], _Scope(ChainMap(arguments | constants), model.opsets, {}))
+
+    module = net.g.module("main_graph", [net.value_of(tensor) for tensor in results])
+    function = module.body.block.first_op
+    assert isinstance(function, FuncOp)
+    tensors = [*arguments.values(), *results]
+    booleans = [i for i, tensor in enumerate(tensors) if tensor.dtype is i1]
+    signature.describe(function, list(arguments), [each.name for each in graph.output], booleans)
+    return function, signature.drop_unused_weights(function, net.weights)
+
+
+def _domain(node: NodeProto) -> str:
+    return "" if node.domain == "ai.onnx" else node.domain
+
+
+def _label(node: NodeProto) -> str:
+    return f"node '{node.name or next(iter(node.output), '')}'"
+
+
+def _schema(node: NodeProto, opsets: Mapping[str, int]) -> Any:
+    try:
+        return onnx.defs.get_schema(node.op_type, opsets.get(_domain(node), 1), _domain(node))
+    except onnx.defs.SchemaError:
+        return None
+
+
+def _refuse_unsupported(model: Model) -> None:
+    """Lists every operator that is missing, each with one of its nodes."""
+    missing: dict[str, str] = {}
+    bodies = [(model.graph.node, model.opsets)]
+    bodies += [(f.node, model.opsets | opsets_of(f)) for f in model.functions.values()]
+    for node, opsets in ((node, opsets) for nodes, opsets in bodies for node in all_nodes(nodes)):
+        domain = _domain(node)
+        if (node.domain, node.op_type, node.overload) in model.functions:
+            continue
+        if domain or node.op_type not in IMPORTERS:
+            schema = _schema(node, opsets)
+            if not schema or not (schema.has_function or schema.has_context_dependent_function):
+                missing.setdefault(f"{domain}.{node.op_type}".lstrip("."), _label(node))
+        elif opsets.get("", 0) < OLDEST_OPSET and any(
+            a.name == "broadcast" for a in node.attribute
+        ):
+            missing.setdefault(f"{node.op_type} before opset {OLDEST_OPSET}", _label(node))
+    if missing:
+        listed = ", ".join(f"{op} ({node})" for op, node in missing.items())
+        raise Error(f"these operators are not supported: {listed}", model.name)
+
+
+class _Importer:
+    def __init__(self, model: Model, net: Network, input_names: dict[SSAValue, str]):
+        self.model, self.net, self.input_names = model, net, input_names
+
+    def graph(self, graph: GraphProto, inputs: Sequence[Tensor], outer: _Scope) -> list[Tensor]:
+        own = {t.name: self.net.constant(self.model.array(t)) for t in graph.initializer}
+        own |= zip((value.name for value in graph.input), inputs)
+        scope = replace(outer, values=outer.values.new_child(own), depth=outer.depth + 1)
+        self._nodes(graph.node, scope)
+        return [self._value(value.name, scope) for value in graph.output]
+
+    def _value(self, name: str, scope: _Scope) -> Tensor:
+        if name not in scope.values:
+            raise Error(f"the value '{name}' is used before anything makes it", self.model.name)
+        return scope.values[name]
+
+    def _nodes(self, nodes: Sequence[NodeProto], scope: _Scope) -> None:
+        if scope.depth > MAX_NESTING:
+            raise Error(f"functions and subgraphs are nested more than {MAX_NESTING} deep")
+        for node in nodes:
+            try:
+                results = self._node(node, scope)
+            except NotConstant as need:
+                raise self._needs(need.tensor, node) from None
+            except (Error, ValueError, IndexError, TypeError, ZeroDivisionError) as fault:
+                if scope.depth > 1:  # The model's own node is the one to name.
+                    raise
+                reason = fault.message if isinstance(fault, Error) else f"it is not valid ({fault})"
+                raise Error(
+                    f"{node.op_type.replace(FOLDED, 'Conv')} {_label(node)}: {reason}",
+                    self.model.name,
+                ) from None
+            scope.values.update((name, x) for name, x in zip(node.output, results) if name and x)
+
+    def _needs(self, tensor: Tensor, node: NodeProto) -> Exception:
+        sources, stack = set[SSAValue](), [tensor.value]
+        while stack:
+            if (value := stack.pop()) is not None and value not in sources:
+                sources.add(value)
+                stack += value.owner.operands if isinstance(value.owner, Operation) else []
+        inputs = {self.input_names[v]: v for v in sources if v in self.input_names}
+        large = [name for name, v in inputs.items() if shaped(v).count > MAX_KNOWN_ELEMENTS]
+        if inputs and not large:
+            return NeedsValues(set(inputs))
+        cause = f"the data in '{large[0]}'" if large else "a large constant"
+        return Error(
+            f"{node.op_type} {_label(node)}: its shape or branch depends on {cause}",
+            self.model.name,
+        )
+
+    def _node(self, node: NodeProto, scope: _Scope) -> Sequence[Tensor | None]:
+        inputs = [self._input(name, scope) for name in node.input]
+        given = {
+            a.name: scope.attributes.get(a.ref_attr_name) if a.ref_attr_name else a
+            for a in node.attribute
+        }
+        attributes = {name: a for name, a in given.items() if a is not None}
+        if function := self.model.functions.get((node.domain, node.op_type, node.overload)):
+            defaults = {a.name: a for a in function.attribute_proto}
+            return self._inline(function, inputs, defaults | attributes, scope)
+        if not _domain(node) and node.op_type in IMPORTERS:
+            values = {name: self._attribute(a) for name, a in attributes.items()}
+
+            def run(graph: GraphProto, arguments: Sequence[Tensor]) -> list[Tensor]:
+                return self.graph(graph, arguments, scope)
+
+            seen = Node(
+                self.net, node.op_type, scope.opsets.get("", 1), inputs, values, node.output, run
+            )
+            results = IMPORTERS[node.op_type](seen)
+            return [results] if isinstance(results, Tensor) else results
+        schema = _schema(node, scope.opsets)
+        body = _body(schema, node, attributes, inputs, scope.opsets.get(_domain(node), 1))
+        defaults = {
+            name: a.default_value for name, a in schema.attributes.items() if a.default_value.type
+        }
+        return self._inline(body, inputs, defaults | attributes, scope)
+
+    def _input(self, name: str, scope: _Scope) -> Tensor | None:
+        return None if not name or name in scope.absent else self._value(name, scope)
+
+    def _inline(
+        self,
+        function: FunctionProto,
+        inputs: Sequence[Tensor | None],
+        attributes: Mapping[str, AttributeProto],
+        outer: _Scope,
+    ) -> list[Tensor | None]:
+        values = {name: x for name, x in zip(function.input, inputs) if x}
+        absent = frozenset(function.input) - set(values)
+        scope = _Scope(
+            ChainMap(values),
+            {**outer.opsets, **opsets_of(function)},
+            attributes,
+            outer.depth + 1,
+            absent,
+        )
+        self._nodes(function.node, scope)
+        return [scope.values.get(name) for name in function.output]
+
+    def _attribute(self, attribute: AttributeProto) -> Any:
+        if attribute.type == AttributeProto.TENSOR:
+            return self.model.array(attribute.t)
+        value = helper.get_attribute_value(attribute)
+        return value.decode() if isinstance(value, bytes) else value
+
+
+def _body(
+    schema: Any,
+    node: NodeProto,
+    attributes: Mapping[str, AttributeProto],
+    inputs: Sequence[Tensor | None],
+    opset: int,
+) -> FunctionProto:
+    """ONNX's own definition of a composite operator: the newest, as those are the most exact."""
+    if schema is None or not (schema.has_function or schema.has_context_dependent_function):
+        raise Error(f"it needs the operator {node.op_type}, which is not supported")
+    fixed, varying = (
+        schema.function_opset_versions,
+        schema.context_dependent_function_opset_versions,
+    )
+    version = max([*fixed, *varying])
+    if version in fixed:
+        return FunctionProto.FromString(schema.get_function_with_opset_version(version))
+    names = [name if x else "" for name, x in zip(node.input, inputs)]
+    call = NodeProto(op_type=node.op_type, domain=node.domain, input=names, output=node.output)
+    for name, attribute in attributes.items():
+        call.attribute.add().CopyFrom(attribute)
+        call.attribute[-1].name = name
+    types = [
+        helper.make_tensor_type_proto(element_type_of(x.dtype), x.shape) if x else onnx.TypeProto()
+        for x in inputs
+    ]
+    serialized = call.SerializeToString(), [type.SerializeToString() for type in types]
+    try:
+        body = FunctionProto.FromString(
+            schema.get_context_dependent_function_with_opset_version(version, *serialized)
+        )
+    except Exception as fault:  # The onnx package raises its own kinds from C++.
+        raise Error(f"ONNX gives no definition for these inputs: {fault}") from None
+    if not body.node:
+        raise Error("ONNX gives no definition for these inputs and attributes")
+    return body

@@ -1,0 +1,174 @@
+"""Operators that pick or place elements by index. A negative index counts from the end."""
+
+import math
+
+import numpy as np
+
+from mixr.algebra.index import packed_strides
+from mixr.dtypes import i64
+from mixr.errors import Error
+from mixr.frontend.onnx.nodes import Node, imports, known
+from mixr.frontend.onnx.tensors import Tensor
+
+MAX_COMPARISONS = 1 << 34
+"""Scatters and TopK compare all pairs, so their size is bounded."""
+
+
+def _from_front(indices: Tensor, length: int) -> Tensor:
+    indices = indices.to(i64)
+    if indices.data is not None and ((indices.data < -length) | (indices.data >= length)).any():
+        raise Error(f"it has an index that is out of range for the length {length}")
+    return (indices < 0).choose(indices + length, indices)
+
+
+@imports("Gather")
+def _gather(node: Node) -> Tensor:
+    x, indices = node[0], node[1]
+    axis = x.axis(node.get("axis", 0))
+    if indices.data is None:
+        return x.op("gather", indices, axis=axis)
+    positions = known(_from_front(indices, x.shape[axis]))
+    if positions.ndim:
+        return x.take(axis, positions)
+    return x.take(axis, range(int(positions), int(positions) + 1)).reshape(
+        *x.shape[:axis], *x.shape[axis + 1 :]
+    )
+
+
+def _flat_elements(x: Tensor, indices: Tensor, axis: int) -> Tensor:
+    """The flat position in `x` that each index of GatherElements or ScatterElements names."""
+    if indices.rank != x.rank:
+        raise Error(f"its indices have shape {indices.shape}, but its data has shape {x.shape}")
+    flat = _from_front(indices, x.shape[axis]) * packed_strides(x.shape)[axis]
+    for other, stride in enumerate(packed_strides(x.shape)):
+        flat = flat if other == axis else flat + indices.positions(other) * stride
+    return flat
+
+
+def _flat_rows(x: Tensor, indices: Tensor, batch: int) -> tuple[Tensor, Tensor]:
+    """`x` with its indexed axes merged, and the row that each tuple of indices names."""
+    depth = batch + indices.shape[-1]
+    strides, flat = packed_strides(x.shape[:depth]), x.net.constant(0, i64)
+    for axis, stride in enumerate(strides):
+        if axis < batch:
+            flat += indices.positions(axis) * stride
+        else:
+            flat += (
+                _from_front(
+                    indices.take(indices.rank - 1, range(axis - batch, axis - batch + 1)),
+                    x.shape[axis],
+                )
+                * stride
+            )
+    rows = flat.broadcast((*indices.shape[:-1], 1)).reshape(*indices.shape[:-1])
+    return x.reshape(math.prod(x.shape[:depth]), *x.shape[depth:]), rows
+
+
+@imports("GatherElements")
+def _gather_elements(node: Node) -> Tensor:
+    x = node[0]
+    return x.reshape(x.count).op(
+        "gather", _flat_elements(x, node[1], x.axis(node.get("axis", 0))), axis=0
+    )
+
+
+@imports("GatherND")
+def _gather_nd(node: Node) -> Tensor:
+    x, rows = _flat_rows(node[0], node[1], node.get("batch_dims", 0))
+    return x.op("gather", rows, axis=0)
+
+
+def _bounded(pairs: int) -> None:
+    if pairs > MAX_COMPARISONS:
+        raise Error(
+            f"it would compare {pairs} pairs of positions, and the limit is {MAX_COMPARISONS}"
+        )
+
+
+def _scatter(x: Tensor, rows: Tensor, updates: Tensor, reduction: str) -> Tensor:
+    """Each row of `x` looks for its own updates. Of several plain ones, the last wins."""
+    count, rest = rows.count, x.shape[1:]
+    if not count:
+        return x
+    _bounded(x.count * count)
+    hits = rows.reshape(1, count, *[1] * len(rest)).equals(
+        x.reshape(x.shape[0], 1, *rest).positions(0)
+    )
+    updates = updates.reshape(count, *rest)
+    if reduction == "none":
+        last = hits.choose(hits.positions(1), -1).reduce("max", [1], keep=False)
+        return (last < 0).choose(x, updates.op("gather", last.reshape(x.shape[0]), axis=0))
+    low, high = (-math.inf, math.inf) if x.dtype.is_float else x.dtype.limits
+    kinds = {
+        "add": ("sum", 0),
+        "sub": ("sum", 0),
+        "mul": ("prod", 1),
+        "max": ("max", low),
+        "min": ("min", high),
+    }
+    if reduction not in kinds:
+        raise Error(f"the reduction '{reduction}' is not supported")
+    kind, neutral = kinds[reduction]
+    return x.op(reduction, hits.choose(updates, neutral).reduce(kind, [1], keep=False))
+
+
+@imports("ScatterND")
+def _scatter_nd(node: Node) -> Tensor:
+    x, rows = _flat_rows(node[0], node[1], 0)
+    return _scatter(x, rows, node[2], node.get("reduction", "none")).reshape(*node[0].shape)
+
+
+@imports("ScatterElements", "Scatter")
+def _scatter_elements(node: Node) -> Tensor:
+    x = node[0]
+    rows = _flat_elements(x, node[1], x.axis(node.get("axis", 0)))
+    return _scatter(x.reshape(x.count), rows, node[2], node.get("reduction", "none")).reshape(
+        *x.shape
+    )
+
+
+@imports("OneHot")
+def _one_hot(node: Node) -> Tensor:
+    indices, depth, values = node[0].to(i64), int(known(node[1]).reshape(-1)[0]), node[2]
+    axis = indices.axis(node.get("axis", -1), extra=1)
+    indices = (indices < 0).choose(indices + depth, indices) if node.opset >= 11 else indices
+    spaced = indices.reshape(*indices.shape[:axis], 1, *indices.shape[axis:])
+    classes = node.net.constant(np.arange(depth).reshape(depth, *[1] * (indices.rank - axis)), i64)
+    off, on = (values.take(0, range(i, i + 1)).reshape() for i in (0, 1))
+    return spaced.equals(classes).choose(on, off)
+
+
+@imports("Trilu")
+def _trilu(node: Node) -> Tensor:
+    x, k = node[0], node.optional(1) or 0
+    diagonal = x.positions(x.rank - 1) - x.positions(x.rank - 2)
+    return (diagonal >= k if node.get("upper", 1) else diagonal <= k).choose(x, 0)
+
+
+@imports("ReverseSequence")
+def _reverse_sequence(node: Node) -> Tensor:
+    x, time = node[0], node.get("time_axis", 0)
+    lengths = node[1].reshape(*(-1 if i == 1 - time else 1 for i in range(x.rank)))
+    steps = x.positions(time)
+    source = (steps < lengths).choose(lengths - 1 - steps, steps).broadcast(x.shape)
+    return x.reshape(x.count).op("gather", _flat_elements(x, source, time), axis=0)
+
+
+@imports("TopK")
+def _top_k(node: Node) -> list[Tensor]:
+    """An element's rank is the number that come before it: better ones, and equal earlier ones."""
+    axis = node[0].axis(node.get("axis", -1))
+    x, count = node[0].move(axis, -1), int(np.reshape(node.numbers("k", 1) or 0, -1)[0])
+    *outer, length = x.shape
+    _bounded(x.count * length)
+    key = x.is_nan().choose(math.inf, x) if x.dtype.is_float else x
+    own, other = key.reshape(*outer, length, 1), key.reshape(*outer, 1, length)
+    earlier = other.positions(x.rank) < own.positions(x.rank - 1)
+    before = (other > own if node.get("largest", 1) else other < own) | (
+        other.equals(own) & earlier
+    )
+    ranks = before.to(i64).reduce("sum", [-1]).reshape(*outer, 1, length)
+    wanted = ranks.equals(node.net.constant(np.arange(count)[:, None], i64))
+    indices = wanted.choose(wanted.positions(x.rank), 0).reduce("max", [-1], keep=False)
+    values = x.reshape(x.count).op("gather", _flat_elements(x, indices, x.rank - 1), axis=0)
+    return [values.move(-1, axis), indices.move(-1, axis)]

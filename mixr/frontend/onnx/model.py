@@ -1,0 +1,172 @@
+"""Read an ONNX model: its graph, its inputs, and its weights as arrays."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from google.protobuf.message import DecodeError
+from numpy.typing import NDArray
+from onnx import GraphProto, ModelProto, TensorProto, numpy_helper
+
+from mixr.dtypes import DTYPES, DType
+from mixr.errors import Error
+
+OLDEST_OPSET = 7
+_BY_NUMPY = {dtype.numpy: dtype for name, dtype in DTYPES.items() if not name.startswith("si")}
+
+
+def dtype_for(element_type: int) -> DType:
+    known = element_type in TensorProto.DataType.values() and element_type != TensorProto.UNDEFINED
+    if known and (dtype := _BY_NUMPY.get(onnx.helper.tensor_dtype_to_np_dtype(element_type))):
+        return dtype
+    name = TensorProto.DataType.Name(element_type) if known else element_type
+    raise Error(f"the element type {name} is not supported")
+
+
+def dtype_of_array(array: NDArray[Any]) -> DType:
+    return _BY_NUMPY[array.dtype]
+
+
+def element_type_of(dtype: DType) -> int:
+    return onnx.helper.np_dtype_to_tensor_dtype(dtype.numpy)
+
+
+@dataclass(frozen=True)
+class Input:
+    """A length is a number, the name of a symbol, or None. So may the whole shape be None."""
+
+    name: str
+    dtype: DType
+    shape: tuple[int | str | None, ...] | None
+
+    @property
+    def fixed_shape(self) -> tuple[int, ...] | None:
+        lengths = tuple(n for n in self.shape or () if isinstance(n, int))
+        return lengths if lengths == self.shape else None
+
+    def __str__(self) -> str:
+        lengths = ", ".join("?" if n is None else str(n) for n in self.shape or ())
+        return f"{self.dtype.numpy} with " + (
+            "any shape" if self.shape is None else f"shape ({lengths})"
+        )
+
+
+class Model:
+    """A model with its initializers taken out as arrays, so that no weight is held twice."""
+
+    def __init__(self, source: str | os.PathLike[str] | ModelProto):
+        proto = source if isinstance(source, ModelProto) else _parsed(Path(source))
+        self.name = "<model>" if isinstance(source, ModelProto) else str(source)
+        self.folder = None if isinstance(source, ModelProto) else Path(source).parent
+        try:
+            self._take(proto)
+        except Error as fault:
+            raise Error(fault.message, self.name) from None
+
+    def _take(self, proto: ModelProto) -> None:
+        given, self.opsets = proto.graph, opsets_of(proto)
+        if not given.output or not proto.opset_import:
+            raise Error("this is not a whole ONNX model: it has no outputs or no opset")
+        newest = onnx.defs.onnx_opset_version()
+        if self.opsets.get("", newest) > newest:
+            raise Error(
+                f"opset {self.opsets['']} is newer than {newest}, the last that the onnx package knows"
+            )
+        if given.sparse_initializer:
+            raise Error("sparse initializers are not supported")
+        self.weights = {tensor.name: self.array(tensor) for tensor in given.initializer}
+        self.graph = GraphProto(name=given.name, node=given.node, output=given.output)
+        functions = ModelProto(functions=proto.functions).functions
+        self.functions = {(f.domain, f.name, f.overload): f for f in functions}
+        self.declared_inputs = list(GraphProto(input=given.input).input)
+
+    @property
+    def inputs(self) -> list[Input]:
+        found = []
+        for value in (v for v in self.declared_inputs if v.name not in self.weights):
+            tensor = value.type.tensor_type
+            try:
+                if not value.type.HasField("tensor_type"):
+                    raise Error("only tensors are supported")
+                dtype = dtype_for(tensor.elem_type)
+            except Error as fault:
+                raise Error(f"input '{value.name}': {fault}", self.name) from None
+            lengths = (
+                d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else d.dim_param or None
+                for d in tensor.shape.dim
+            )
+            found.append(
+                Input(value.name, dtype, tuple(lengths) if tensor.HasField("shape") else None)
+            )
+        return found
+
+    def array(self, tensor: TensorProto) -> NDArray[Any]:
+        try:
+            dtype = dtype_for(tensor.data_type)
+            if tensor.data_location != TensorProto.EXTERNAL:
+                return numpy_helper.to_array(tensor)
+            data = self._external(tensor)
+            if dtype.bits >= 8:
+                return data.view(dtype.numpy).reshape(tensor.dims)
+            packed = TensorProto(
+                dims=tensor.dims, data_type=tensor.data_type, raw_data=data.tobytes()
+            )
+            return numpy_helper.to_array(packed)
+        except (ValueError, Error) as fault:
+            raise Error(f"tensor '{tensor.name}': {fault}") from None
+
+    def _external(self, tensor: TensorProto) -> NDArray[np.uint8]:
+        fields = {entry.key: entry.value for entry in tensor.external_data}
+        location = fields.get("location", "")
+        if self.folder is None:
+            raise Error(f"its data is in '{location}', so give the model by its path")
+        path, folder = (self.folder / location).resolve(), self.folder.resolve()
+        # A hub's cache links the model and its data into one other folder.
+        beside_real_file = path.parent == Path(self.name).resolve().parent and "/" not in location
+        if not path.is_relative_to(folder) and not beside_real_file:
+            raise Error(f"its external data '{location}' is outside the model's folder")
+        if not path.is_file():
+            raise Error(f"its external data '{location}' is missing from {folder}")
+        offset, size = int(fields.get("offset", 0)), path.stat().st_size
+        needed = -(
+            -int(np.prod(tensor.dims))
+            * max(dtype_for(tensor.data_type).bits, 8 * (tensor.data_type == TensorProto.BOOL))
+            // 8
+        )
+        length = int(fields.get("length", needed))
+        if offset < 0 or length != needed or offset + length > size:
+            raise Error(
+                f"it needs {needed} bytes from byte {offset} of '{location}', which has {size}"
+            )
+        try:
+            return np.fromfile(path, np.uint8, length, offset=offset)
+        except OSError as fault:
+            raise Error(f"cannot read its external data '{location}': {fault.strerror}") from None
+
+
+def _parsed(path: Path) -> ModelProto:
+    try:
+        return ModelProto.FromString(path.read_bytes())
+    except OSError as fault:
+        raise Error(f"cannot read this file: {fault.strerror}", str(path)) from None
+    except DecodeError:
+        raise Error("this is not an ONNX model, or it is cut off", str(path)) from None
+
+
+def opsets_of(proto: Any) -> dict[str, int]:
+    return {
+        entry.domain.replace("ai.onnx", "", entry.domain == "ai.onnx"): entry.version
+        for entry in proto.opset_import
+    }
+
+
+def all_nodes(nodes: Any) -> Iterator[Any]:
+    """With those of their subgraphs."""
+    for node in nodes:
+        yield node
+        for attribute in node.attribute:
+            yield from all_nodes(attribute.g.node)

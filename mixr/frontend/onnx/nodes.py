@@ -1,0 +1,76 @@
+"""A node as its operator's importer sees it, and the table of those importers."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from onnx import GraphProto
+
+from mixr.errors import Error
+from mixr.frontend.onnx.tensors import Network, Tensor
+from mixr.reference.arrays import Array
+
+
+class NotConstant(Exception):
+    """A node needs to know the elements of a tensor that depends on the model's inputs."""
+
+    def __init__(self, tensor: Tensor):
+        self.tensor = tensor
+
+
+def known(tensor: Tensor) -> Array:
+    if tensor.data is None:
+        raise NotConstant(tensor)
+    return tensor.data
+
+
+@dataclass
+class Node:
+    net: Network
+    op_type: str
+    opset: int
+    inputs: Sequence[Tensor | None]
+    attributes: dict[str, Any]
+    outputs: Sequence[str]
+    run: Callable[[GraphProto, Sequence[Tensor]], list[Tensor]]
+    """Imports a subgraph, which sees the values around the node."""
+
+    def __getitem__(self, position: int) -> Tensor:
+        if (tensor := self.optional(position)) is None:
+            raise Error(f"input {position} is missing")
+        return tensor
+
+    def optional(self, position: int) -> Tensor | None:
+        return self.inputs[position] if position < len(self.inputs) else None
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [self[i] for i in range(len(self.inputs))]
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self.attributes.get(name, default)
+
+    def need(self, name: str) -> Any:
+        if name not in self.attributes:
+            raise Error(f"the attribute '{name}' is missing")
+        return self.attributes[name]
+
+    def numbers(self, name: str, position: int) -> list[Any] | None:
+        """A list that older opsets give as an attribute, and newer ones as an input."""
+        tensor = self.optional(position)
+        return self.get(name) if tensor is None else known(tensor).reshape(-1).tolist()
+
+    def wants(self, output: int) -> bool:
+        return output < len(self.outputs) and bool(self.outputs[output])
+
+
+Importer = Callable[[Node], Tensor | Sequence[Tensor | None]]
+IMPORTERS: dict[str, Importer] = {}
+
+
+def imports(*op_types: str) -> Callable[[Importer], Importer]:
+    def register(importer: Importer) -> Importer:
+        IMPORTERS.update(dict.fromkeys(op_types, importer))
+        return importer
+
+    return register

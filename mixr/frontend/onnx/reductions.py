@@ -1,0 +1,197 @@
+"""Reductions, scans, softmax and the norms. 16-bit floats are reduced in f32."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from mixr.dtypes import f32, f64, i64
+from mixr.frontend.onnx.nodes import Node, imports, known
+from mixr.frontend.onnx.tensors import Tensor
+
+Axes = Sequence[int]
+SCAN_BLOCK = 256
+
+
+def widened(x: Tensor) -> Tensor:
+    return x.to(f32) if x.dtype.is_float and x.dtype.bits < 32 else x
+
+
+def _real(x: Tensor) -> Tensor:
+    return widened(x) if x.dtype.is_float else x.to(f64)
+
+
+def _log_sum(shifted: Tensor, axes: Axes) -> Tensor:
+    """log(sum(exp(x))) where the greatest x is 0. Its 1 is kept apart, so that a tiny rest counts."""
+    is_top = shifted.equals(0)
+    rest = is_top.choose(0, shifted.op("exp")).reduce("sum", axes)
+    return (rest + (is_top.to(shifted.dtype).reduce("sum", axes) - 1)).op("log1p")
+
+
+def _log_sum_exp(x: Tensor, axes: Axes) -> Tensor:
+    top = _real(x).reduce("max", axes)
+    return (top.op("abs") < math.inf).choose(top + _log_sum(_real(x) - top, axes), top)
+
+
+REDUCTIONS: dict[str, Callable[[Tensor, Axes], Tensor]] = {
+    "ReduceSum": lambda x, axes: x.reduce("sum", axes),
+    "ReduceMean": lambda x, axes: x.reduce("mean", axes),
+    "ReduceMax": lambda x, axes: x.reduce("max", axes),
+    "ReduceMin": lambda x, axes: x.reduce("min", axes),
+    "ReduceProd": lambda x, axes: x.reduce("prod", axes),
+    "ReduceL1": lambda x, axes: x.op("abs").reduce("sum", axes),
+    "ReduceSumSquare": lambda x, axes: (widened(x) * widened(x)).reduce("sum", axes),
+    "ReduceL2": lambda x, axes: (_real(x) * _real(x)).reduce("sum", axes).op("sqrt"),
+    "ReduceLogSum": lambda x, axes: _real(x).reduce("sum", axes).op("log"),
+    "ReduceLogSumExp": _log_sum_exp,
+}
+
+
+@imports(*REDUCTIONS)
+def _reduce(node: Node) -> Tensor:
+    x, given = node[0], node.numbers("axes", 1)
+    axes = [
+        x.axis(axis)
+        for axis in given or ([] if node.get("noop_with_empty_axes") else range(x.rank))
+    ]
+    result = REDUCTIONS[node.op_type](x, axes).to(x.dtype)
+    result = result & 1 if x.dtype.bits == 1 else result  # The minimum of no bytes is 255.
+    return (
+        result
+        if node.get("keepdims", 1)
+        else result.reshape(*(n for i, n in enumerate(x.shape) if i not in axes))
+    )
+
+
+def _first_extreme(x: Tensor, kind: str, axis: int, last: bool = False) -> Tensor:
+    found = x.equals(x.reduce(kind, [axis])) | x.is_nan()
+    return found.choose(x.positions(axis), -1 if last else x.shape[axis]).reduce(
+        "max" if last else "min", [axis]
+    )
+
+
+@imports("ArgMax", "ArgMin")
+def _arg_extreme(node: Node) -> Tensor:
+    x, axis = node[0], node[0].axis(node.get("axis", 0))
+    index = _first_extreme(x, node.op_type[3:].lower(), axis, bool(node.get("select_last_index")))
+    return (
+        index if node.get("keepdims", 1) else index.reshape(*x.shape[:axis], *x.shape[axis + 1 :])
+    )
+
+
+def _scan(x: Tensor, kind: str, exclusive: bool) -> Tensor:
+    """Along the last axis. Each element reduces those before it in its block, then earlier blocks."""
+    *outer, length = x.shape
+    neutral, combine = (0, "add") if kind == "sum" else (1, "mul")
+    if length > SCAN_BLOCK:
+        padded = x.op("pad", neutral, pads=[0] * (2 * x.rank - 1) + [-length % SCAN_BLOCK])
+        blocks = padded.reshape(*outer, padded.shape[-1] // SCAN_BLOCK, SCAN_BLOCK)
+        before = _scan(blocks.reduce(kind, [-1], keep=False), kind, exclusive=True)
+        whole = _scan(blocks, kind, exclusive).op(combine, before.reshape(*before.shape, 1))
+        return whole.reshape(*padded.shape).take(x.rank - 1, range(length))
+    terms = x.reshape(*outer, 1, length)
+    counts = terms.positions(x.rank) <= x.net.constant(np.arange(length)[:, None] - exclusive, i64)
+    return counts.choose(terms, neutral).reduce(kind, [-1], keep=False)
+
+
+@imports("CumSum", "CumProd")
+def _cumulative(node: Node) -> Tensor:
+    axis = node[0].axis(int(known(node[1]).reshape(-1)[0]))
+    x, step = widened(node[0]).move(axis, -1), -1 if node.get("reverse") else 1
+    last, order = x.rank - 1, range(x.shape[-1])[::step]
+    scanned = _scan(x.take(last, order), node.op_type[3:].lower(), bool(node.get("exclusive")))
+    return scanned.take(last, order).move(-1, axis).to(node[0].dtype)
+
+
+@imports("Softmax", "LogSoftmax", "Hardmax")
+def _softmax(node: Node) -> Tensor:
+    x, axis = node[0], node[0].axis(node.get("axis", -1 if node.opset >= 13 else 1))
+    if node.opset < 13:  # It then spans all the later axes too.
+        x = x.reshape(*x.shape[:axis], math.prod(x.shape[axis:]))
+    if node.op_type == "Softmax":
+        result = x.op("softmax", axis=axis)
+    elif node.op_type == "Hardmax":
+        result = x.positions(axis).equals(_first_extreme(x, "max", axis))
+    else:
+        shifted = widened(x) - widened(x).reduce("max", [axis])
+        result = shifted - _log_sum(shifted, [axis])
+    return result.to(x.dtype).reshape(*node[0].shape)
+
+
+def _standardized(x: Tensor, axes: Axes, epsilon: float) -> tuple[Tensor, Tensor, Tensor]:
+    """With the mean and the inverse deviation. The variance is of the centred values."""
+    mean = widened(x).reduce("mean", axes)
+    centred = widened(x) - mean
+    inverse = ((centred * centred).reduce("mean", axes) + epsilon).op("rsqrt")
+    return centred * inverse, mean, inverse
+
+
+def _per_channel(values: Tensor, x: Tensor) -> Tensor:
+    return values.to(x.dtype).reshape(values.count, *[1] * (x.rank - 2))
+
+
+@imports("LayerNormalization")
+def _layer_norm(node: Node) -> list[Tensor]:
+    x, bias = node[0], node.optional(2)
+    y, mean, inverse = _standardized(
+        x, range(x.axis(node.get("axis", -1)), x.rank), node.get("epsilon", 1e-5)
+    )
+    y = y * node[1].to(y.dtype)
+    return [(y + bias.to(y.dtype) if bias else y).to(x.dtype), mean.to(f32), inverse.to(f32)]
+
+
+@imports("InstanceNormalization", "GroupNormalization")
+def _group_norm(node: Node) -> Tensor:
+    x = node[0]
+    groups = node.get("num_groups", x.shape[1])
+    y = _standardized(
+        x.reshape(x.shape[0], groups, math.prod(x.shape[1:]) // groups),
+        [2],
+        node.get("epsilon", 1e-5),
+    )[0]
+    y = y if node[1].count == groups else y.reshape(*x.shape)  # Opset 18 scales by group.
+    return (y * _per_channel(node[1], y) + _per_channel(node[2], y)).reshape(*x.shape).to(x.dtype)
+
+
+@imports("BatchNormalization")
+def _batch_norm(node: Node) -> list[Tensor]:
+    x, epsilon, extra = widened(node[0]), node.get("epsilon", 1e-5), []
+    scale, bias, mean, variance = (_per_channel(t, x) for t in node.tensors[1:5])
+    if node.get("training_mode"):
+        axes, momentum, running = (
+            [0, *range(2, x.rank)],
+            node.get("momentum", 0.9),
+            (mean, variance),
+        )
+        mean = x.reduce("mean", axes)
+        variance = ((x - mean) * (x - mean)).reduce("mean", axes)
+        pairs = zip(running, (mean, variance), node.tensors[3:5])
+        extra = [
+            (old * momentum + new * (1 - momentum)).reshape(*t.shape).to(t.dtype)
+            for old, new, t in pairs
+        ]
+    return [
+        ((x - mean) * (scale / (variance + epsilon).op("sqrt")) + bias).to(node[0].dtype),
+        *extra,
+    ]
+
+
+@imports("LpNormalization")
+def _lp_norm(node: Node) -> Tensor:
+    x = widened(node[0])
+    norm = REDUCTIONS[f"ReduceL{node.get('p', 2)}"](x, [node.get("axis", -1)])
+    return norm.equals(0).choose(0, x / norm).to(node[0].dtype)
+
+
+@imports("LRN")
+def _local_response_norm(node: Node) -> Tensor:
+    x, size = widened(node[0]), node.need("size")
+    pads = [0] * (2 * x.rank)
+    pads[1], pads[x.rank + 1] = (size - 1) // 2, size // 2
+    windows = (
+        (x * x).op("pad", 0, pads=pads).take(1, np.arange(x.shape[1])[:, None] + np.arange(size))
+    )
+    energy = windows.reduce("sum", [2], keep=False) * (node.get("alpha", 1e-4) / size) + node.get(
+        "bias", 1.0
+    )
+    return (x / energy.op("pow", node.get("beta", 0.75))).to(node[0].dtype)

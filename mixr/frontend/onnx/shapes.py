@@ -1,0 +1,188 @@
+"""Operators that make constants, or change shapes."""
+
+import itertools
+import math
+from fractions import Fraction
+
+import numpy as np
+from xdsl.dialects.builtin import FloatAttr
+from xdsl.dialects.builtin import f32 as single
+
+from mixr.dtypes import f32, i64
+from mixr.errors import Error
+from mixr.frontend.onnx.model import dtype_for
+from mixr.frontend.onnx.nodes import IMPORTERS, Node, imports, known
+from mixr.frontend.onnx.tensors import Tensor, common_shape
+
+MAX_RANGE = 1 << 28
+
+IMPORTERS.update(
+    Size=lambda node: node.net.constant(node[0].count, i64),
+    Shape=lambda node: node.net.constant(
+        node[0].shape[node.get("start", 0) : node.get("end")], i64
+    ),
+    Transpose=lambda node: node[0].transpose(*node.get("perm", reversed(range(node[0].rank)))),
+    Expand=lambda node: node[0].broadcast(common_shape(node[0].shape, known(node[1]).tolist())),
+    Concat=lambda node: node.net.op("concat", *node.tensors, axis=node.get("axis", 1)),
+)
+
+
+@imports("Constant")
+def _constant(node: Node) -> Tensor:
+    for name, value in node.attributes.items():
+        if name in ("value", "value_float", "value_floats", "value_int", "value_ints"):
+            return node.net.constant(
+                value, None if name == "value" else f32 if "float" in name else i64
+            )
+    raise Error("only dense numbers are supported")
+
+
+@imports("ConstantOfShape")
+def _constant_of_shape(node: Node) -> Tensor:
+    value = node.net.constant(node.get("value", np.float32(0)).reshape(()))
+    return value.broadcast(known(node[0]).tolist())
+
+
+@imports("Range")
+def _range(node: Node) -> Tensor:
+    dtype = node[0].dtype
+    start, limit, delta = (
+        known(x).astype(np.float64 if dtype.is_float else np.int64).item() for x in node.tensors
+    )
+    count = math.ceil((limit - start) / delta if dtype.is_float else Fraction(limit - start, delta))
+    if count > MAX_RANGE:
+        raise Error(f"it has {count} elements, and the limit is {MAX_RANGE}")
+    return node.net.constant(start + np.arange(max(count, 0)) * delta, dtype)
+
+
+@imports("EyeLike")
+def _eye_like(node: Node) -> Tensor:
+    x = node[0]
+    dtype = dtype_for(node.get("dtype")) if node.get("dtype") else x.dtype
+    return (x.positions(1) - x.positions(0)).equals(node.get("k", 0)).to(dtype)
+
+
+@imports("Reshape")
+def _reshape(node: Node) -> Tensor:
+    x, dims = node[0], node.numbers("shape", 1) or []
+    return x.reshape(
+        *(x.shape[i] if n == 0 and not node.get("allowzero") else n for i, n in enumerate(dims))
+    )
+
+
+@imports("Flatten")
+def _flatten(node: Node) -> Tensor:
+    x, axis = node[0], node.get("axis", 1)
+    return x.reshape(math.prod(x.shape[:axis]), math.prod(x.shape[axis:]))
+
+
+@imports("Squeeze")
+def _squeeze(node: Node) -> Tensor:
+    x, given = node[0], node.numbers("axes", 1)
+    axes = (
+        [i for i, n in enumerate(x.shape) if n == 1] if given is None else list(map(x.axis, given))
+    )
+    return x.reshape(*(n for i, n in enumerate(x.shape) if i not in axes))
+
+
+@imports("Unsqueeze")
+def _unsqueeze(node: Node) -> Tensor:
+    x, given = node[0], node.numbers("axes", 1) or []
+    axes, lengths = {x.axis(axis, len(given)) for axis in given}, iter(x.shape)
+    return x.reshape(*(1 if i in axes else next(lengths) for i in range(x.rank + len(axes))))
+
+
+@imports("Slice")
+def _slice(node: Node) -> Tensor:
+    x, starts, ends = node[0], node.numbers("starts", 1) or [], node.numbers("ends", 2) or []
+    axes = node.numbers("axes", 3) or range(len(starts))
+    for axis, start, end, step in zip(
+        axes, starts, ends, node.numbers("steps", 4) or itertools.repeat(1)
+    ):
+        length = x.shape[axis := x.axis(axis)]
+        x = x.take(axis, range(length)[max(start, -length) : end : step])
+    return x
+
+
+@imports("Split")
+def _split(node: Node) -> list[Tensor]:
+    x, parts = node[0], len(node.outputs)
+    length = x.shape[axis := x.axis(node.get("axis", 0))]
+    sizes = node.numbers("split", 1) or [-(-length // parts)] * parts
+    if node.numbers("split", 1) and sum(sizes) != length:
+        raise Error(f"the parts {sizes} do not add up to the length {length}")
+    ends = list(itertools.accumulate(sizes, initial=0))
+    return [x.take(axis, range(length)[start:end]) for start, end in itertools.pairwise(ends)]
+
+
+@imports("Tile")
+def _tile(node: Node) -> Tensor:
+    x, repeats = node[0], known(node[1]).tolist()
+    spaced = x.reshape(*(m for n in x.shape for m in (1, n)))
+    repeated = spaced.broadcast([m for pair in zip(repeats, x.shape, strict=True) for m in pair])
+    return repeated.reshape(*(r * n for r, n in zip(repeats, x.shape)))
+
+
+@imports("DepthToSpace")
+def _depth_to_space(node: Node) -> Tensor:
+    (n, c, h, w), b = node[0].shape, node.need("blocksize")
+    if node.get("mode", "DCR") == "DCR":
+        blocks = node[0].reshape(n, b, b, c // b**2, h, w).transpose(0, 3, 4, 1, 5, 2)
+    else:
+        blocks = node[0].reshape(n, c // b**2, b, b, h, w).transpose(0, 1, 4, 2, 5, 3)
+    return blocks.reshape(n, c // b**2, h * b, w * b)
+
+
+@imports("SpaceToDepth")
+def _space_to_depth(node: Node) -> Tensor:
+    (n, c, h, w), b = node[0].shape, node.need("blocksize")
+    order = (0, 3, 5, 1, 2, 4) if node.get("mode", "DCR") == "DCR" else (0, 1, 3, 5, 2, 4)
+    return (
+        node[0]
+        .reshape(n, c, h // b, b, w // b, b)
+        .transpose(*order)
+        .reshape(n, c * b * b, h // b, w // b)
+    )
+
+
+@imports("Pad")
+def _pad(node: Node) -> Tensor:
+    x, given, mode = node[0], node.numbers("pads", 1) or [], node.get("mode", "constant")
+    axes = [x.axis(axis) for axis in node.numbers("axes", 3) or range(x.rank)]
+    if len(given) != 2 * len(axes) or mode not in ("constant", "edge", "reflect", "wrap"):
+        raise Error(f"cannot pad {len(axes)} axes by {given} in the mode '{mode}'")
+    pads = [0] * (2 * x.rank)
+    for axis, low, high in zip(axes, given, given[len(axes) :]):
+        x = x.take(axis, range(max(-low, 0), x.shape[axis] + min(high, 0)))
+        pads[axis], pads[x.rank + axis] = sides = max(low, 0), max(high, 0)
+        if mode != "constant" and any(sides):
+            x = x.take(axis, np.pad(np.arange(x.shape[axis]), sides, mode))
+    return (
+        x.op("pad", node.optional(2) or node.get("value", 0), pads=pads)
+        if mode == "constant" and any(pads)
+        else x
+    )
+
+
+@imports("Resize", "Upsample")
+def _resize(node: Node) -> Tensor:
+    x, settings = node[0], dict(node.attributes)
+    if node.op_type == "Upsample" or node.opset < 11:
+        scales = node.numbers("scales", 1) or []
+        shrinks = any(scale < 1 for scale in scales)
+        settings["mode"] = node.get("mode", "nearest").replace("bilinear", "linear")
+        settings |= {
+            "coordinate_transformation_mode": "asymmetric",
+            "nearest_mode": "ceil" if shrinks else "floor",
+        }
+    else:
+        scales, settings["sizes"] = node.numbers("scales", 2), node.numbers("sizes", 3) or None
+        if node.get("coordinate_transformation_mode") == "tf_crop_and_resize":
+            settings["roi"] = _exactly(node.numbers("roi", 1))
+    if node.opset >= 11 and (given := node.optional(2)) and given.count and given.dtype is not f32:
+        raise Error(f"its scales must be float32, but are {given.dtype.numpy}")
+    return x.op("resize", shape=(), **settings | {"scales": _exactly(scales)})
+
+
+def _exactly(numbers: list[float] | None) -> list[FloatAttr] | None:
+    return [FloatAttr(float(np.float32(n)), single) for n in numbers] if numbers else None

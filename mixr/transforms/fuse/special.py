@@ -1,0 +1,59 @@
+"""Float functions that are made from others with care: log1p, expm1 and the exact remainder."""
+
+import math
+from collections.abc import Callable
+
+from mixr.algebra.scalar import Scalar, apply, cast, constant
+from mixr.dtypes import f64
+
+REMAINDER_STEPS = 6
+"""Each step takes 52 bits off the quotient, so this is exact up to a quotient of 2^312."""
+
+
+def _test(predicate: str, a: Scalar, b: Scalar | float) -> Scalar:
+    return apply(
+        "arith.cmpf", a, b if isinstance(b, Scalar) else constant(a.type, b), flag=predicate
+    )
+
+
+def _log1p(x: Scalar) -> Scalar:
+    """log(u) * x / (u - 1) with u = 1 + x: the quotient undoes the rounding of u."""
+    one = constant(x.type, 1)
+    u = apply("arith.addf", one, x)
+    result = apply(
+        "arith.mulf", apply("math.log", u), apply("arith.divf", x, apply("arith.subf", u, one))
+    )
+    return apply(
+        "arith.select", apply("arith.ori", _test("oeq", u, 1), _test("oeq", x, math.inf)), x, result
+    )
+
+
+def _expm1(x: Scalar) -> Scalar:
+    """Near 0 it is 2t / (1 - t), with t = tanh(x / 2)."""
+    one, size = constant(x.type, 1), apply("math.absf", x)
+    t = apply("math.tanh", apply("arith.mulf", x, constant(x.type, 0.5)))
+    small = apply("arith.divf", apply("arith.addf", t, t), apply("arith.subf", one, t))
+    small = apply("arith.select", _test("olt", size, 2.0**-60), x, small)
+    return apply(
+        "arith.select",
+        _test("olt", size, 0.7),
+        small,
+        apply("arith.subf", apply("math.exp", x), one),
+    )
+
+
+def _fmod(a: Scalar, b: Scalar) -> Scalar:
+    rest, size = (apply("math.absf", cast(x, f64)) for x in (a, b))
+    for _ in range(REMAINDER_STEPS):
+        whole = apply("math.roundeven", apply("arith.divf", rest, size))
+        rest = apply("math.fma", apply("arith.negf", whole), size, rest)
+    rest = cast(
+        apply("arith.select", _test("olt", rest, 0), apply("arith.addf", rest, size), rest), a.type
+    )
+    rest = apply("arith.select", _test("olt", a, 0), apply("arith.negf", rest), rest)
+    return apply(
+        "arith.select", _test("olt", apply("math.absf", a), apply("math.absf", b)), a, rest
+    )
+
+
+FUNCTIONS: dict[str, Callable[..., Scalar]] = {"log1p": _log1p, "expm1": _expm1, "fmod": _fmod}
