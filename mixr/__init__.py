@@ -5,19 +5,19 @@ from typing import TYPE_CHECKING, Any
 from mixr.errors import Error
 
 if TYPE_CHECKING:
-    from mixr.runtime.compiler import compile
+    from mixr.runtime.compiler import compile, load
     from mixr.runtime.program import Program
 
 __version__ = "0.1.0"
-__all__ = ["Error", "Program", "compile"]
+__all__ = ["Error", "Program", "compile", "load"]
 
 
 def __getattr__(name: str) -> Any:
     # Imported on first use, so that the commands and compile workers load only what they need.
-    if name == "compile":
-        from mixr.runtime.compiler import compile
+    if name in ("compile", "load"):
+        from mixr.runtime import compiler
 
-        return compile
+        return getattr(compiler, name)
     if name == "Program":
         from mixr.runtime.program import Program
 

@@ -6,6 +6,7 @@ import numpy as np
 from xdsl.dialects.func import FuncOp
 
 from mixr.dialects import functions
+from mixr.reference.arrays import view
 from mixr.reference.compare import Tolerance, Verdict, judge
 from mixr.reference.evaluate import evaluate
 from mixr.runtime import arrays
@@ -22,10 +23,18 @@ def verify(program: Program, function: FuncOp, inputs: Sequence[Array]) -> list[
     program._device.run(flat, outputs)
 
     _, meaning = isolated(functions.reference_form(function))
+    types = functions.argument_types(meaning)
+    held = [
+        given.view(type.dtype.numpy)
+        for given, type in zip([*flat, *program._executable.weights], types)
+    ]
+    references = evaluate(meaning, list(map(view, held, types)))
     verdicts = []
-    for output, tensor, expected in zip(outputs, plan.results, evaluate(meaning, inputs)):
+    for output, tensor, expected in zip(outputs, plan.results, references):
         # Along a stride of 0, only the first element has memory.
         kept = (..., *(slice(None) if stride else slice(1) for stride in tensor.strides))
         tolerance = Tolerance.of(meaning, tensor.dtype)
-        verdicts.append(judge(arrays.view(output, tensor)[kept], expected[kept], tolerance))
+        verdicts.append(
+            judge(arrays.view(output, tensor).view(expected.dtype)[kept], expected[kept], tolerance)
+        )
     return verdicts

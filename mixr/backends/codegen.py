@@ -22,6 +22,7 @@ from xdsl.dialects.func import FuncOp
 
 from mixr.backends import cpu, nvptx
 from mixr.errors import Error
+from mixr.progress import with_progress
 from mixr.targets import Cpu, Gpu, Target
 
 
@@ -59,10 +60,13 @@ def compile_kernels(functions: Sequence[FuncOp], target: Target) -> list[Kernel]
             name, _compile(name, text, target.name, isinstance(target, Gpu)), target.name, text
         )
 
-    if len(functions) <= 1:
-        return [compile_one(function) for function in functions]
+    distinct = list(dict.fromkeys(functions))
+    if len(distinct) <= 1:
+        return list(map(compile_one, distinct)) * len(functions)
     with ThreadPoolExecutor(min(cores(), 8)) as pool:
-        return list(pool.map(compile_one, functions))
+        done = list(with_progress(pool.map(compile_one, distinct), len(distinct), "Compiling"))
+    kernels = dict(zip(distinct, done))
+    return [kernels[function] for function in functions]
 
 
 class _Worker:

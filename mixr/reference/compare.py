@@ -10,6 +10,8 @@ from mixr.dialects import migraphx as mx
 from mixr.dtypes import DType, f16, f32
 from mixr.reference.arrays import Array
 
+QUANTIZATION_STEP = 2**-6
+
 
 class Difference:
     """How far `actual` is from `expected`. Equal infinities agree, and so do two NaNs.
@@ -83,6 +85,13 @@ class Tolerance:
         floats = [t for t in (*computed, dtype) if t.is_float and t.bits >= 16] or [f16]
         coarsest = max(floats, key=lambda t: t.epsilon)
         rms = coarsest.epsilon * (2 if coarsest.bits < f32.bits else 64)
+        # Errors pile up from one contraction to the next. If rounding to integers stands
+        # between them, a near tie that falls the other way is a whole step.
+        contractions = [op for op in function.body.ops if isinstance(op, mx.ContractionOp)]
+        rounds = any(op.name == "migraphx.nearbyint" for op in function.body.ops)
+        if rounds and len(contractions) > 1:
+            rms = max(rms, QUANTIZATION_STEP)
+        rms *= max(1.0, len(contractions) / 4) ** 0.5
         last_place = dtype.epsilon if dtype.bits < 16 else 0.0
         return Tolerance(rms + last_place / 8, 4 * rms + last_place)
 

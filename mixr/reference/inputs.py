@@ -7,6 +7,7 @@ from xdsl.dialects.func import FuncOp
 from xdsl.ir import SSAValue
 
 from mixr.dialects import migraphx as mx
+from mixr.dialects import signature
 from mixr.dtypes import DType
 from mixr.reference.arrays import Array, narrow, view
 
@@ -65,7 +66,8 @@ def random_arguments(function: FuncOp, seed: int = 0) -> list[Array]:
     generator = np.random.default_rng(seed)
     positive = _must_be_positive(function)
     arguments = []
-    for argument in function.args:
+    of_model = signature.INPUTS in function.attributes
+    for argument in function.args[: len(signature.input_names(function))]:
         type = mx.shaped(argument)
         dtype = type.dtype
         if dtype.is_float:
@@ -76,20 +78,30 @@ def random_arguments(function: FuncOp, seed: int = 0) -> list[Array]:
                 values = np.abs(values) + 0.5
             flat = values.astype(dtype.numpy)
         else:
-            low, high = (0, 2) if _is_mask(argument) else (-8 * (not dtype.is_unsigned), 8)
+            low, high = _range(argument) or (
+                (0, 2) if of_model else (-8 * (not dtype.is_unsigned), 8)
+            )
             flat = narrow(
-                generator.integers(1 if argument in positive else low, high, type.size), dtype
+                generator.integers(
+                    min(1, high - 1) if argument in positive else low, high, type.size
+                ),
+                dtype,
             )
         arguments.append(view(flat, type))
     return arguments
 
 
-def _is_mask(value: SSAValue) -> bool:
-    return any(
-        (isinstance(op := use.operation, mx.WhereOp) and use.index == 0)
-        or (isinstance(op, mx.ViewOp) and _is_mask(op.result))
-        for use in value.uses
-    )
+def _range(value: SSAValue) -> tuple[int, int] | None:
+    """What a mask or an index can be, from how it is used."""
+    for use in value.uses:
+        op = use.operation
+        if isinstance(op, mx.WhereOp) and use.index == 0:
+            return 0, 2
+        if isinstance(op, mx.GatherOp) and use.index == 1:
+            return 0, max(1, min(op.inputs[0].shape[op.along], mx.shaped(value).dtype.limits[1]))
+        if isinstance(op, mx.ViewOp) and (found := _range(op.result)):
+            return found
+    return None
 
 
 def _must_be_positive(function: FuncOp) -> set[SSAValue]:

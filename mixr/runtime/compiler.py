@@ -1,32 +1,82 @@
 """`mixr.compile`: from a source and a target's name to a program."""
 
 import os
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING, cast
 
+import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp
 
 from mixr import targets
 from mixr.backends import codegen
-from mixr.dialects import functions
+from mixr.dialects import functions, signature
 from mixr.dialects.syntax import place_of
 from mixr.errors import Error
 from mixr.frontend import mlir
-from mixr.runtime import cuda_driver
+from mixr.runtime import cuda_driver, executable
+from mixr.runtime.lowering import compile_function
 from mixr.runtime.program import Program
-from mixr.transforms import pipelines
-from mixr.transforms.calls import isolated
+from mixr.transforms.precision import precision_named
+
+if TYPE_CHECKING:
+    from onnx import ModelProto
 
 Source = str | os.PathLike[str]
 
 
 def compile(
-    source: Source, target: str = "auto", function: str | None = None, *, simulate: bool = False
+    source: "Source | ModelProto",
+    target: str = "auto",
+    function: str | None = None,
+    shapes: Mapping[str, Sequence[int]] | None = None,
+    precision: str | None = None,
+    simulate: bool = False,
 ) -> Program:
-    """Compile one function of an MLIR file, or of MLIR text. See docs/python.md."""
+    """Compile an ONNX model, or one function of an MLIR file or text. See docs/python.md."""
     chip = resolve_target(target)
+    if precision is not None:
+        precision_named(precision)
+    if not isinstance(shapes := shapes or {}, Mapping):
+        raise Error("shapes must be a dict of shapes by input name")
     codegen.warm_up()
-    return compile_function(select(read_source(source), function), chip, simulate)
+    if is_model(source):
+        from mixr.frontend.onnx import Model
+        from mixr.runtime.models import compile_model
+
+        return compile_model(Model(source), chip, simulate, shapes, precision)
+    chosen = select(read_source(cast(Source, source)), function)
+    check_shapes(chosen, shapes)
+    return compile_function(chosen, chip, simulate, (), precision)
+
+
+def load(path: Source, *, simulate: bool = False) -> Program:
+    """A program that `Program.save` wrote. For the simulator, its graph is lowered again."""
+    if not isinstance(path, str | os.PathLike):
+        raise Error(f"a saved program is given by its path, not as a {type(path).__name__}")
+    return loaded(executable.read(Path(path)), simulate)
+
+
+def loaded(found: executable.Executable, simulate: bool) -> Program:
+    if simulate and isinstance(found.target, targets.Gpu):
+        return compile_function(found.graph, found.target, True, found.weights)
+    return Program(found)
+
+
+def is_model(source: object) -> bool:
+    if isinstance(source, str | os.PathLike):
+        return "\n" not in str(source) and str(source).lower().endswith(".onnx")
+    return type(source).__name__ == "ModelProto"
+
+
+def check_shapes(function: FuncOp, shapes: Mapping[str, Sequence[int]]) -> None:
+    """An MLIR function's shapes are static, so any that are given must be those."""
+    declared = dict(zip(signature.input_names(function), functions.argument_types(function)))
+    for name, shape in shapes.items():
+        if name not in declared or not np.array_equal(declared[name].shape, shape):
+            listed = ", ".join(f"{name} is {type.brief}" for name, type in declared.items())
+            raise Error(f"cannot give '{name}' the shape {shape}: {listed}", place_of(function))
 
 
 def resolve_target(name: str, place: str | None = None) -> targets.Target:
@@ -54,7 +104,7 @@ def read_source(source: Source) -> ModuleOp:
     if isinstance(source, str) and ("\n" in source or ("func.func" in source and "{" in source)):
         return mlir.parse(source)
     if not isinstance(source, str | os.PathLike):
-        raise Error(f"a source is a path or MLIR text, not a {type(source).__name__}")
+        raise Error(f"a source is a path, MLIR text or a ModelProto, not a {type(source).__name__}")
     return mlir.read(source if isinstance(source, str) else Path(source))
 
 
@@ -72,12 +122,3 @@ def select(module: ModuleOp, name: str | None) -> FuncOp:
         )
         raise Error(message, place_of(module))
     return entries[0]
-
-
-def compile_function(function: FuncOp, target: targets.Target, simulate: bool) -> Program:
-    """Finish whatever lowering is left. The module that holds the function stays as it is."""
-    function = functions.compiled_form(function)
-    functions.argument_types(function)
-    module, function = isolated(function)
-    pipelines.run(pipelines.scheduled(target.name), module)
-    return Program(function, target, simulate)

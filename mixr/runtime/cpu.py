@@ -10,8 +10,6 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from typing import Any
 
-import numpy as np
-
 from mixr.backends.codegen import Kernel, cores
 from mixr.errors import Error
 from mixr.runtime.arrays import Array, aligned_bytes
@@ -56,16 +54,15 @@ class CpuDevice(Device):
 
     def __init__(self, plan: Plan, kernels: Sequence[Kernel]):
         self.plan = plan
-        self.libraries = [_link(kernel) for kernel in kernels]  # They own the code.
-        self.entries = [ENTRY(library[k.name]) for library, k in zip(self.libraries, kernels)]
-        self.constants = [np.frombuffer(data, np.uint8).copy() for data in plan.constants]
+        self.libraries = {k.name: _link(k) for k in dict.fromkeys(kernels)}  # They own the code.
+        self.entries = [ENTRY(self.libraries[k.name][k.name]) for k in kernels]
 
     def _bind(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> list[Callable[[], None]]:
         workspace = [aligned_bytes(self.plan.workspace_bytes)]
         memory = {
             "argument": inputs,
             "result": outputs,
-            "constant": self.constants,
+            "constant": self.plan.constants,
             "workspace": workspace,
         }
         threads = thread_count()

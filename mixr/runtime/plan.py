@@ -1,16 +1,18 @@
 """A function's launch plan as plain data. Every device runs this and nothing else."""
 
 import math
-from dataclasses import dataclass
-from typing import Literal
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal
 
+from numpy.typing import NDArray
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import SSAValue
 
-from mixr.dialects import functions, host, simt
+from mixr.dialects import functions, host, signature, simt
 from mixr.dialects.migraphx import Shaped
 from mixr.dialects.syntax import dtype_of, length_of, place_of, setting
-from mixr.dtypes import DType
+from mixr.dtypes import DType, i1
 from mixr.errors import Error
 
 
@@ -82,13 +84,18 @@ class Launch:
 class Plan:
     arguments: tuple[Tensor, ...]
     results: tuple[Tensor, ...]
-    constants: tuple[bytes, ...]
+    constants: tuple[NDArray[Any], ...]
     workspace_bytes: int
     launches: tuple[Launch, ...]
 
 
-def read_plan(function: FuncOp) -> tuple[Plan, list[FuncOp]]:
-    """The plan of a scheduled function, and the simt function of each launch."""
+def read_plan(function: FuncOp, weights: Sequence[NDArray[Any]] = ()) -> tuple[Plan, list[FuncOp]]:
+    """The plan of a scheduled function, and the simt function of each launch.
+
+    The weights, which are the function's last arguments, become the first constants.
+    """
+    inputs = len(function.args) - len(weights)
+    positions: dict[SSAValue, int] = {argument: i for i, argument in enumerate(function.args)}
     *body, last = function.body.ops
     returned = [
         v.owner.buffer if isinstance(v.owner, host.ResultOp) else None for v in last.operands
@@ -101,7 +108,7 @@ def read_plan(function: FuncOp) -> tuple[Plan, list[FuncOp]]:
         if isinstance(op, FuncOp)
     }
     known: dict[SSAValue, Buffer | TensorMap] = {}
-    constants: list[bytes] = []
+    constants = list(weights)
     launches: list[Launch] = []
 
     for op in body:
@@ -126,13 +133,16 @@ def read_plan(function: FuncOp) -> tuple[Plan, list[FuncOp]]:
             known[op.result] = TensorMap(buffer, op["shape"], op["strides"], op["box"], *window)
         elif isinstance(op, host.BufferOp | host.ConstantOp | host.AllocOp):
             contents = dtype_of(op.result.type), length_of(op.result.type)
-            if isinstance(op, host.BufferOp) and op.argument in function.args:
-                known[op.result] = Buffer(
-                    "argument", function.args.index(op.argument), 0, *contents
+            if isinstance(op, host.BufferOp) and op.argument in positions:
+                i = positions[op.argument]
+                known[op.result] = (
+                    Buffer("argument", i, 0, *contents)
+                    if i < inputs
+                    else Buffer("constant", i - inputs, 0, *contents)
                 )
             elif isinstance(op, host.ConstantOp):
                 known[op.result] = Buffer("constant", len(constants), 0, *contents)
-                constants.append(op.data.tobytes())
+                constants.append(op.data.copy())
             elif op.result in returned:
                 known[op.result] = Buffer("result", returned.index(op.result), 0, *contents)
             else:
@@ -140,17 +150,20 @@ def read_plan(function: FuncOp) -> tuple[Plan, list[FuncOp]]:
         elif not isinstance(op, host.ResultOp):
             raise Error(f"{op.name} cannot be part of a launch plan", place_of(op))
 
-    names = [a.name_hint if a.name_hint not in (None, "arg") else None for a in function.args]
-    if len(set(names)) < len(names) or None in names:
-        names = [f"arg{i}" for i in range(len(names))]
+    # A model's module that is compiled without its weights takes them as further inputs.
+    names = signature.input_names(function)
+    names += [f"arg{i}" for i in range(len(names), inputs)]
+    types = functions.argument_types(function)[:inputs] + functions.result_types(function)
+    tensors = list(map(Tensor.of, names + signature.output_names(function), types))
+    for i in (
+        setting(function, signature.BOOLEANS, ())
+        if len(names) == len(signature.input_names(function))
+        else ()
+    ):
+        tensors[i] = replace(tensors[i], dtype=i1)
     plan = Plan(
-        tuple(
-            Tensor.of(str(name), type)
-            for name, type in zip(names, functions.argument_types(function))
-        ),
-        tuple(
-            Tensor.of(f"output{i}", type) for i, type in enumerate(functions.result_types(function))
-        ),
+        tuple(tensors[:inputs]),
+        tuple(tensors[inputs:]),
         tuple(constants),
         max(
             (b.end for b in known.values() if isinstance(b, Buffer) and b.space == "workspace"),

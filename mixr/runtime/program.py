@@ -1,31 +1,45 @@
 """A compiled function."""
 
+import os
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
 from xdsl.dialects.func import FuncOp
 
-from mixr import targets
-from mixr.backends.codegen import Kernel, compile_kernels
+from mixr import files, targets
+from mixr.backends.codegen import Kernel
 from mixr.errors import Error
 from mixr.runtime import arrays, cuda_driver
 from mixr.runtime.arrays import Array
 from mixr.runtime.device import Device
-from mixr.runtime.plan import Tensor, read_plan
+from mixr.runtime.executable import Executable, write
+from mixr.runtime.plan import Plan
 
 
 class Program:
     """Made by `mixr.compile`. See docs/python.md."""
 
-    def __init__(self, function: FuncOp, target: targets.Target, simulate: bool):
-        self._plan, self._nests = read_plan(function)
-        self._target, self._simulate = target, simulate and isinstance(target, targets.Gpu)
-        self.kernels: list[Kernel] = compile_kernels(self._nests, target)
+    def __init__(self, executable: Executable, simulated: Sequence[FuncOp] | None = None):
+        """With the loop nest of each launch, it runs in the simulator."""
+        self._compiled, self._nests = executable, simulated
+
+    @property
+    def _executable(self) -> Executable:
+        return self._compiled
+
+    @property
+    def _plan(self) -> Plan:
+        return self._executable.plan
+
+    @property
+    def kernels(self) -> list[Kernel]:
+        """One for each launch, in order."""
+        return list(self._executable.kernels)
 
     @property
     def target(self) -> str:
-        return self._target.name
+        return self._executable.target.name
 
     @property
     def input_names(self) -> list[str]:
@@ -43,7 +57,7 @@ class Program:
     def __call__(self, *inputs: Any) -> list[Array]:
         """The results for host arrays of the logical shapes, with any strides."""
         plan = self._plan
-        _expect_count(inputs, plan.arguments, "inputs")
+        expect_count(inputs, self.input_names, "inputs")
         flat = [arrays.to_flat(given, tensor) for given, tensor in zip(inputs, plan.arguments)]
         outputs = [arrays.new_result(tensor) for tensor in plan.results]
         self._device.run(flat, outputs)
@@ -62,25 +76,30 @@ class Program:
 
     def launch(self, inputs: Sequence[Any], outputs: Sequence[Any], stream: Any = 0) -> None:
         """Start the kernels on device tensors, with no copy and no wait."""
-        _expect_count(inputs, self._plan.arguments, "inputs")
-        _expect_count(outputs, self._plan.results, "outputs")
+        expect_count(inputs, self.input_names, "inputs")
+        expect_count(outputs, self.output_names, "outputs")
         handle = getattr(stream, "cuda_stream", getattr(stream, "ptr", stream or 0))
         if not isinstance(handle, int):
             raise Error(f"stream must be a CUDA stream or its handle, but is {stream!r}")
         self._device.launch(inputs, outputs, handle)
 
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a file that `mixr.load` runs without compiling."""
+        with files.replacing(path) as stream:
+            write(self._executable, stream)
+
     @cached_property
     def _device(self) -> Device:
         # Imported here, since a program needs just one of them.
-        if self._simulate:
+        if self._nests is not None:
             from mixr.runtime.simulated import SimulatedDevice
 
             return SimulatedDevice(self._plan, self._nests)
-        if isinstance(self._target, targets.Cpu):
+        if isinstance(self._executable.target, targets.Cpu):
             from mixr.runtime.cpu import CpuDevice
 
             return CpuDevice(self._plan, self.kernels)
-        if (card := card_for(self._target)) is None:
+        if (card := card_for(self._executable.target)) is None:
             raise Error(
                 f"this program is for {self.target}, and no such GPU is here; "
                 "compile it with simulate=True to run it in the simulator"
@@ -98,9 +117,10 @@ def card_for(target: targets.Target) -> cuda_driver.Card | None:
     return card if card and card.capability == target.capability else None
 
 
-def _expect_count(given: Sequence[Any], tensors: Sequence[Tensor], role: str) -> None:
+def expect_count(given: Sequence[Any], names: Sequence[str], role: str) -> None:
     if not isinstance(given, list | tuple):
         raise Error(f"the {role} must be a list of tensors, but are a {type(given).__name__}")
-    if len(given) != len(tensors):
-        names = ", ".join(tensor.name for tensor in tensors)
-        raise Error(f"the program has {len(tensors)} {role} ({names}), but got {len(given)}")
+    if len(given) != len(names):
+        raise Error(
+            f"the program has {len(names)} {role} ({', '.join(names)}), but got {len(given)}"
+        )

@@ -20,7 +20,7 @@ class SimulatedDevice(Device):
         self.plan, self.kernels = plan, kernels
 
     def run(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
-        constants = [np.frombuffer(data, np.uint8) for data in self.plan.constants]
+        constants = self.plan.constants
         # All ones is a NaN, so a read of what nothing wrote shows in the result.
         workspace = [np.full(self.plan.workspace_bytes, 255, np.uint8)]
         memory = {

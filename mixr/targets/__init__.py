@@ -62,6 +62,15 @@ def host() -> Cpu:
     return Cpu("cpu", floats, vector_bytes=32 if features.get("avx") else 16, vector_registers=16)
 
 
+@cache
+def processor() -> list[str]:
+    """What code for this host may rely on: its architecture, its system and its features."""
+    import llvmlite.binding as llvm
+
+    features = sorted(name for name, present in llvm.get_host_cpu_features().items() if present)
+    return [platform.machine(), platform.system(), *features]
+
+
 def named(name: str, place: str | None = None) -> Target:
     """`cpu` or a chip. rocMLIR's full names, with a triple before and features after, are read too."""
     parts = [part for part in name.split(":") if part.count("-") < 2 and part[-1:] not in "+-"]

@@ -1,57 +1,93 @@
-"""Arrays in `.npy` and `.npz` files."""
+"""Arrays in `.npy` and `.npz` files, and in ONNX's `test_data_set` folders."""
 
-import io
+import re
 import zipfile
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 import numpy as np
 
+from mixr import files
+from mixr.dtypes import DType
 from mixr.errors import Error
-from mixr.runtime.arrays import Array, to_flat
-from mixr.runtime.plan import Tensor
-from mixr.tools.command import write_output
+from mixr.runtime.arrays import Array
+
+Sourced = dict[str, tuple[Array, str]]
+"""Arrays by name, each with the file that it came from."""
 
 
-def read_inputs(paths: Sequence[str], tensors: Sequence[Tensor]) -> dict[str, Array]:
-    """An `.npz` gives arguments by name. Each `.npy`, and np.savez's arr_N, gives one by position."""
-    by_name = {tensor.name: tensor for tensor in tensors}
-    aliases = {f"{prefix}{i}": t.name for i, t in enumerate(tensors) for prefix in ("arr_", "arg")}
-    found: dict[str, Array] = {}
+def read_inputs(paths: Sequence[str], dtypes: Mapping[str, DType]) -> Sourced:
+    """Arrays with names bind by them. The others, and np.savez's arr_N, bind by position."""
+    names, found = list(dtypes), Sourced()
+    aliases = {f"{prefix}{i}": name for i, name in enumerate(names) for prefix in ("arr_", "arg")}
     for path in paths:
-        try:
-            loaded = np.load(path, allow_pickle=False)
-            arrays = (
-                {f"arg{len(found)}": loaded} if isinstance(loaded, np.ndarray) else dict(loaded)
-            )
-        except OSError as fault:
-            raise Error(f"cannot read this file: {fault.strerror or fault}", path) from None
-        except (ValueError, EOFError, zipfile.BadZipFile):
-            raise Error("this is not a whole .npy or .npz file of plain arrays", path) from None
-        for key, array in arrays.items():
-            if (tensor := by_name.get(key) or by_name.get(aliases.get(key, ""))) is None:
+        for key, array in (
+            _folder(Path(path)) if Path(path).is_dir() else _numpy(path, len(found))
+        ).items():
+            if (name := key if key in dtypes else aliases.get(key)) is None:
                 raise Error(
-                    f"there is no argument '{key}'; the function has {', '.join(by_name) or 'none'}",
-                    path,
+                    f"there is no input '{key}'; the inputs are {', '.join(names) or 'none'}", path
                 )
             # NumPy saves ml_dtypes's types as plain bytes.
-            if array.dtype.kind == "V" and array.itemsize == tensor.dtype.bytes:
-                array = array.view(tensor.dtype.numpy)
-            try:
-                to_flat(array, tensor)
-            except Error as fault:
-                raise Error(fault.message, path) from None
-            found[tensor.name] = array
+            is_raw = array.dtype.kind == "V" and array.itemsize == dtypes[name].bytes
+            found[name] = array.view(dtypes[name].numpy) if is_raw else array, path
     return found
 
 
+def _numpy(path: str, position: int) -> dict[str, Array]:
+    try:
+        loaded = np.load(path, allow_pickle=False)
+        return {f"arr_{position}": loaded} if isinstance(loaded, np.ndarray) else dict(loaded)
+    except OSError as fault:
+        raise Error(f"cannot read this file: {fault.strerror or fault}", path) from None
+    except (ValueError, EOFError, zipfile.BadZipFile):
+        raise Error("this is not a whole .npy or .npz file of plain arrays", path) from None
+
+
+def _folder(folder: Path) -> dict[str, Array]:
+    from google.protobuf.message import DecodeError
+    from onnx import TensorProto, numpy_helper
+
+    arrays = {}
+    for path in sorted(folder.iterdir()):
+        if number := re.fullmatch(r"input_(\d+)\.pb", path.name):
+            try:
+                tensor = TensorProto.FromString(path.read_bytes())
+                arrays[tensor.name or f"arr_{number[1]}"] = numpy_helper.to_array(
+                    tensor, str(folder)
+                )
+            except (DecodeError, ValueError, TypeError, KeyError):
+                raise Error("this is not a whole ONNX tensor", str(path)) from None
+    if not arrays:
+        raise Error("this folder has no input_N.pb", str(folder))
+    return arrays
+
+
 def write_outputs(path: str, outputs: Mapping[str, Array]) -> None:
-    stream = io.BytesIO()
-    if not path.lower().endswith(".npy"):
-        np.savez(stream, **outputs)  # pyright: ignore[reportArgumentType]
-    elif len(outputs) == 1:
-        np.save(stream, next(iter(outputs.values())))
-    else:
+    """To an `.npy`, an `.npz`, or else a folder of output_N.pb."""
+    suffix = Path(path).suffix.lower()
+    if suffix == ".npy" and len(outputs) != 1:
         raise Error(
             f"an .npy file holds one array, but there are {len(outputs)} results; use .npz", path
         )
-    write_output(path, stream.getvalue())
+    if suffix in (".npy", ".npz"):
+        with files.replacing(path) as stream:
+            if suffix == ".npy":
+                np.save(stream, next(iter(outputs.values())))
+                return
+            with zipfile.ZipFile(
+                stream, "w"
+            ) as archive:  # np.savez refuses some names, such as 'file'.
+                for name, array in outputs.items():
+                    with archive.open(f"{name}.npy", "w", force_zip64=True) as entry:
+                        np.save(entry, array)
+        return
+    from onnx import numpy_helper
+
+    try:
+        Path(path).mkdir(exist_ok=True)
+    except OSError as fault:
+        raise Error(f"cannot make this folder: {fault.strerror}", path) from None
+    for i, (name, array) in enumerate(outputs.items()):
+        with files.replacing(Path(path, f"output_{i}.pb")) as stream:
+            stream.write(numpy_helper.from_array(array.copy(), name).SerializeToString())

@@ -1,34 +1,30 @@
-"""mixr: run, verify or time a file's functions in one step."""
+"""mixr: run, verify, time or compile a file in one step."""
 
 import json
 import math
 from argparse import Namespace
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
-from xdsl.dialects.func import FuncOp
 
-from mixr.backends import codegen
 from mixr.dialects import functions
 from mixr.errors import Error
-from mixr.frontend import mlir
-from mixr.reference.inputs import random_arguments
-from mixr.runtime import arrays, compiler
-from mixr.runtime.arrays import Array
-from mixr.runtime.program import Program
-from mixr.tools.array_files import read_inputs, write_outputs
+from mixr.runtime import arrays
+from mixr.tools.array_files import write_outputs
 from mixr.tools.command import Flags, command, positive
-from mixr.tools.running import program_for
+from mixr.tools.jobs import Job, input_dim, jobs
+from mixr.transforms.precision import PRECISIONS
 from mixr.verify import verify
 
 Report = tuple[dict[str, Any], list[str]]
 """What `--json` prints, and the lines printed without it."""
 
 
-def _run(program: Program, function: FuncOp, inputs: list[Array], given: Namespace) -> Report:
+def _run(job: Job, given: Namespace) -> Report:
     """Run a function, and print or save its results."""
-    outputs = dict(zip(program.output_names, program(*inputs)))
+    outputs = dict(zip(job.program.output_names, job.program(*job.inputs(given))))
     if given.outputs:
         write_outputs(given.outputs, outputs)
     entries, lines = [], []
@@ -43,9 +39,11 @@ def _run(program: Program, function: FuncOp, inputs: list[Array], given: Namespa
     return {"outputs": entries}, lines
 
 
-def _verify(program: Program, function: FuncOp, inputs: list[Array], given: Namespace) -> Report:
+def _verify(job: Job, given: Namespace) -> Report:
     """Check each function against the float64 reference."""
-    verdicts = dict(zip(program.output_names, verify(program, function, inputs)))
+    verdicts = dict(
+        zip(job.program.output_names, verify(job.program, job.function, job.inputs(given)))
+    )
     entries = [
         {"name": name, "passed": v.passed, "rms": v.rms, "worst": v.worst}
         | {"rms_bound": v.tolerance.rms, "worst_bound": v.tolerance.worst}
@@ -55,9 +53,9 @@ def _verify(program: Program, function: FuncOp, inputs: list[Array], given: Name
     return {"passed": all(v.passed for v in verdicts.values()), "outputs": entries}, lines
 
 
-def _perf(program: Program, function: FuncOp, inputs: list[Array], given: Namespace) -> Report:
+def _perf(job: Job, given: Namespace) -> Report:
     """Time each kernel of a function."""
-    plan = program._plan
+    program, plan, inputs = job.program, job.program._plan, job.inputs(given)
     flat, outputs = (
         list(map(arrays.to_flat, inputs, plan.arguments)),
         list(map(arrays.new_result, plan.results)),
@@ -69,31 +67,55 @@ def _perf(program: Program, function: FuncOp, inputs: list[Array], given: Namesp
     return {"microseconds": total, "kernels": entries}, [*lines, f"{total:10.1f} us in all"]
 
 
-ACTIONS: dict[str, Callable[[Program, FuncOp, list[Array], Namespace], Report]] = {
+def _compile(job: Job, given: Namespace) -> Report:
+    """Save a program that later runs without compiling."""
+    path = given.output or f"{Path(given.file).stem if given.file != '-' else 'program'}.mixr"
+    job.program.save(path)
+    return {"saved": path}, [f"saved as {path}"]
+
+
+ACTIONS: dict[str, Callable[[Job, Namespace], Report]] = {
     "run": _run,
     "verify": _verify,
     "perf": _perf,
+    "compile": _compile,
 }
 
 
 def _flags(action: str) -> Flags:
     flags = Flags(f"mixr {action}", ACTIONS[action].__doc__ or "")
-    flags.add_argument("file", help="an .mlir file, or - for standard input")
-    flags.value(
-        "target arch", "auto, cpu, cuda or sm_90a (default auto)", dest="target", default="auto"
+    flags.add_argument(
+        "file", help="an .mlir, .onnx or saved .mixr file, or - for MLIR on standard input"
     )
+    flags.value("target arch", "auto, cpu, cuda or sm_90a (default auto)", dest="target")
     flags.value("function fut", "the function, where the file has several", dest="function")
     flags.value(
         "inputs",
-        "an .npz by name, or .npy files in order; the rest are random",
+        "an .npz, .npy files in order, or a test_data_set folder; the rest are random",
         action="append",
         default=[],
     )
+    for value in 0, 1:
+        flags.value(
+            f"fill{value}",
+            f"set this input to all {value}",
+            action="append",
+            default=[],
+            metavar="NAME",
+        )
+    flags.value(
+        "input-dim", "fix a shape, as in x=1x3x224x224", type=input_dim, action="append", default=[]
+    )
+    flags.value("precision", "of f32 dots and convolutions", choices=list(PRECISIONS))
+    for name in PRECISIONS:
+        flags.switch(name, f"the same as --precision {name}")
     flags.value("seed", "of the random inputs (default 0)", type=int, default=0)
     flags.switch("simulate", "use the simulator even where the GPU is present")
     flags.switch("json", "print only JSON")
     if action == "run":
-        flags.value("outputs", "save the results in this .npz or .npy file", metavar="FILE")
+        flags.value("outputs", "save the results in this .npz, .npy or folder", metavar="PATH")
+    if action == "compile":
+        flags.value("o output", "the file to write (default: the name with .mixr)", dest="output")
     if action == "perf":
         flags.value(
             "repeats", "timings to take the median of (default 20)", type=positive, default=20
@@ -113,34 +135,31 @@ def _finite(value: Any) -> Any:
 @command("mixr")
 def main(arguments: list[str]) -> int:
     summary = " ".join(f"{name}: {action.__doc__}" for name, action in ACTIONS.items())
-    top = Flags("mixr", f"Compile an MLIR file and use it. {summary}")
+    top = Flags("mixr", f"Compile an MLIR file or an ONNX model and use it. {summary}")
     top.add_argument("action", choices=list(ACTIONS), help="each has its own --help")
     action = top.parse(arguments[:1]).action
     given = _flags(action).parse(arguments[1:])
     if given.seed < 0:
         raise Error(f"--seed must not be negative, but is {given.seed}")
-    compiler.resolve_target(given.target)
-    codegen.warm_up()
-    module = mlir.read(given.file)
-    every = functions.entry_points(module) if action == "verify" and not given.function else []
+    asked = {name for name in PRECISIONS if getattr(given, name) or name == given.precision}
+    if len(asked) > 1:
+        raise Error(f"give one precision, not {' and '.join(sorted(asked))}")
+    given.precision = next(iter(asked), None)
 
-    reports = []
-    for function in every or [compiler.select(module, given.function)]:
-        program = program_for(function, given.target, given.simulate)
-        chosen = read_inputs(given.inputs, program._plan.arguments)
-        random = random_arguments(
-            functions.reference_form(functions.compiled_form(function)), given.seed
-        )
-        inputs = [chosen.get(name, array) for name, array in zip(program.input_names, random)]
-        details, lines = ACTIONS[action](program, function, inputs, given)
-        name, device, count = (
-            functions.name_of(function),
-            program._device.name,
-            len(program.kernels),
+    reports, runs = [], action != "compile"
+    for job in jobs(given, every_function=action == "verify", runs=runs):
+        details, lines = ACTIONS[action](job, given)
+        program, count = job.program, len(job.program.kernels)
+        name, device = (
+            functions.name_of(job.function).removesuffix("_reference"),
+            program._device.name if runs else None,
         )
         reports.append({"function": name, "target": program.target, "device": device} | details)
         if not given.json:
-            print(f"@{name}: {count} kernel{'s' * (count != 1)} for {program.target}, on {device}")
+            print(
+                f"@{name}: {count} kernel{'s' * (count != 1)} for {program.target}"
+                + f", on {device}" * runs
+            )
             print(*(f"  {line}" for line in lines), sep="\n", flush=True)
     passed = all(report.get("passed", True) for report in reports)
     if given.json:

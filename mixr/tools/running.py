@@ -7,18 +7,22 @@ from xdsl.dialects.func import FuncOp
 
 from mixr import targets
 from mixr.dialects.syntax import place_of
-from mixr.runtime.compiler import compile_function, resolve_target
+from mixr.runtime.compiler import resolve_target
+from mixr.runtime.lowering import compile_function
 from mixr.runtime.program import Program, card_for
 
 
 def program_for(function: FuncOp, target_name: str, simulate: bool = False) -> Program:
-    """A named chip that is absent runs in the simulator, with a notice."""
     target = resolve_target(target_name, place_of(function))
-    absent = isinstance(target, targets.Gpu) and not simulate and card_for(target) is None
-    program = compile_function(function, target, simulate or absent)
+    return compile_function(function, target, needs_simulator(target, simulate))
+
+
+def needs_simulator(target: targets.Target, asked: bool) -> bool:
+    """A named chip that is absent runs in the simulator, with a notice."""
+    absent = isinstance(target, targets.Gpu) and not asked and card_for(target) is None
     if absent:
         _notice(target.name)
-    return program
+    return asked or absent
 
 
 @cache

@@ -13,6 +13,7 @@ from mixr.frontend import mlir
 from mixr.transforms.calls import InlineCalls, KeepReference
 from mixr.transforms.expand_math import ExpandMath
 from mixr.transforms.fuse import Fuse
+from mixr.transforms.precision import LowerPrecision
 from mixr.transforms.schedule import PlanMemory, Schedule
 from mixr.transforms.simplify_views import InferShapes, SimplifyViews
 
@@ -23,6 +24,7 @@ PASSES: dict[str, type[ModulePass]] = {
         InlineCalls,
         SimplifyViews,
         InferShapes,
+        LowerPrecision,
         Fuse,
         Schedule,
         ExpandMath,

@@ -1,12 +1,13 @@
 """From `kernel` ops to simt functions and their launches, and the plan of the workspace."""
 
 import re
+from collections.abc import Hashable
 from dataclasses import dataclass
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp, StringAttr, SymbolRefAttr
 from xdsl.dialects.func import FuncOp, ReturnOp
-from xdsl.ir import Region, SSAValue
+from xdsl.ir import Operation, Region, SSAValue
 from xdsl.passes import ModulePass
 from xdsl.rewriter import InsertPoint, Rewriter
 from xdsl.traits import Pure
@@ -15,6 +16,7 @@ from mixr import targets
 from mixr.dialects import functions, host, kernel, kernel_forms, simt
 from mixr.dialects.syntax import attribute, dtype_of, length_of, place_of, setting
 from mixr.errors import Error
+from mixr.progress import with_progress
 
 ALIGNMENT = 256
 
@@ -46,12 +48,43 @@ class Schedule(ModulePass):
                 )
                 raise Error(message, place_of(function))
             function.attributes[functions.TARGET] = StringAttr(target.name)
+            equal: dict[Hashable, list[tuple[kernel.KernelOp, list[SSAValue]]]] = {}
             for inner in ops:
                 if isinstance(inner, kernel.KernelOp):
-                    _schedule(inner, function, target)
+                    key, buffers = _structure(inner)
+                    equal.setdefault(key, []).append((inner, buffers))
+            for (first, buffers), *others in with_progress(
+                equal.values(), len(equal), "Scheduling"
+            ):
+                launching = _schedule(first, function, target)
+                for other, its_buffers in others:
+                    moved = dict(zip(buffers, its_buffers))
+                    Rewriter.replace_op(other, [each.clone(moved) for each in launching])
 
 
-def _schedule(op: kernel.KernelOp, function: FuncOp, target: targets.Target) -> None:
+def _structure(op: kernel.KernelOp) -> tuple[Hashable, list[SSAValue]]:
+    """A key that equal kernels share, and the buffers in which they may differ."""
+    numbers: dict[SSAValue, int] = {}
+    buffers: list[SSAValue] = []
+    key = []
+    for inner in op.walk():
+        for value in inner.parent.args if inner.parent and inner is not op else ():
+            numbers.setdefault(value, len(numbers))
+        for value in inner.operands:
+            if value not in numbers:
+                numbers[value] = len(numbers)
+                buffers.append(value)
+        # As text, since the attributes 0.0 and -0.0 compare equal.
+        settings = tuple((name, str(value)) for name, value in inner.properties.items())
+        key.append(
+            (inner.name, settings, tuple(numbers[v] for v in inner.operands), inner.result_types)
+        )
+        numbers |= {result: len(numbers) + i for i, result in enumerate(inner.results)}
+    return (*key, *(buffer.type for buffer in buffers)), buffers
+
+
+def _schedule(op: kernel.KernelOp, function: FuncOp, target: targets.Target) -> list[Operation]:
+    """Returns the host ops that take the place of the kernel op."""
     from mixr.schedules import cpu, gpu  # Most stages of a pipe never schedule.
 
     form = kernel_forms.read(op)
@@ -68,10 +101,8 @@ def _schedule(op: kernel.KernelOp, function: FuncOp, target: targets.Target) -> 
             Rewriter.erase_op(inner)
 
     # The name is a symbol in PTX and in object files too.
-    stem = re.sub(r"\W", "_", functions.name_of(function), flags=re.ASCII).lstrip("_0123456789")[
-        :80
-    ]
-    name = f"{stem or 'kernel'}_{op.name.removeprefix('kernel.')}"
+    stem = re.sub(r"^[\W\d_]+|\W", "_", functions.name_of(function), flags=re.ASCII).lstrip("_")
+    name = f"{stem[:80] or 'kernel'}_{op.name.removeprefix('kernel.')}"
     name = functions.unused_name(functions.top_module(op), name)
     nest = FuncOp(name, (b.entry.arg_types, ()), Region(b.entry), "private")
     nest.attributes[functions.TARGET] = StringAttr(target.name)
@@ -80,7 +111,8 @@ def _schedule(op: kernel.KernelOp, function: FuncOp, target: targets.Target) -> 
     launch = host.LaunchOp.make(b.arguments, kernel=SymbolRefAttr(name), blocks=scheduled.blocks)
     nest.location = launch.location = op.location
     Rewriter.insert_op(nest, InsertPoint.before(function))
-    Rewriter.replace_op(op, [*scheduled.host_ops, launch])
+    Rewriter.replace_op(op, launching := [*scheduled.host_ops, launch])
+    return launching
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,10 @@
 """Read an ONNX model: its graph, its inputs, and its weights as arrays."""
 
+import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +14,11 @@ from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
 from onnx import GraphProto, ModelProto, TensorProto, numpy_helper
 
-from mixr.dtypes import DTYPES, DType
+from mixr.dtypes import DTYPES, DType, i1
 from mixr.errors import Error
 
 OLDEST_OPSET = 7
+Shapes = Mapping[str, Sequence[int]]
 _BY_NUMPY = {dtype.numpy: dtype for name, dtype in DTYPES.items() if not name.startswith("si")}
 
 
@@ -42,11 +45,6 @@ class Input:
     name: str
     dtype: DType
     shape: tuple[int | str | None, ...] | None
-
-    @property
-    def fixed_shape(self) -> tuple[int, ...] | None:
-        lengths = tuple(n for n in self.shape or () if isinstance(n, int))
-        return lengths if lengths == self.shape else None
 
     def __str__(self) -> str:
         lengths = ", ".join("?" if n is None else str(n) for n in self.shape or ())
@@ -84,7 +82,7 @@ class Model:
         self.functions = {(f.domain, f.name, f.overload): f for f in functions}
         self.declared_inputs = list(GraphProto(input=given.input).input)
 
-    @property
+    @cached_property
     def inputs(self) -> list[Input]:
         found = []
         for value in (v for v in self.declared_inputs if v.name not in self.weights):
@@ -104,13 +102,49 @@ class Model:
             )
         return found
 
+    def symbols(self, shapes: Shapes) -> dict[str | None, int]:
+        """The length of each named axis that the given shapes fix. They must fit the inputs."""
+        inputs, found = {each.name: each for each in self.inputs}, {}
+        for name, shape in shapes.items():
+            if name not in inputs:
+                raise Error(
+                    f"there is no input '{name}'; the inputs are {', '.join(inputs) or 'none'}",
+                    self.name,
+                )
+            declared = inputs[name].shape
+            whole = isinstance(shape, Sequence) and all(
+                isinstance(n, int | np.integer) and n >= 0 for n in shape
+            )
+            fits = whole and (declared is None or len(declared) == len(shape))
+            if not fits or any(
+                isinstance(d, int) and d != n for d, n in zip(declared or (), shape)
+            ):
+                raise Error(
+                    f"input '{name}' must be {inputs[name]}, but is given the shape {shape}",
+                    self.name,
+                )
+            found |= {d: int(n) for d, n in zip(declared or (), shape) if isinstance(d, str)}
+        return found
+
+    def resolve(self, shapes: Shapes) -> dict[str, tuple[int, ...]]:
+        """The given shapes, and those of the other inputs that then have every length."""
+        symbols, found = (
+            self.symbols(shapes),
+            {name: tuple(map(int, s)) for name, s in shapes.items()},
+        )
+        for each in self.inputs:
+            lengths = [n if isinstance(n, int) else symbols.get(n, -1) for n in each.shape or ()]
+            if each.shape is not None and -1 not in lengths:
+                found.setdefault(each.name, tuple(lengths))
+        return found
+
     def array(self, tensor: TensorProto) -> NDArray[Any]:
         try:
             dtype = dtype_for(tensor.data_type)
             if tensor.data_location != TensorProto.EXTERNAL:
                 return numpy_helper.to_array(tensor)
             data = self._external(tensor)
-            if dtype.bits >= 8:
+            if dtype.bits >= 8 or dtype is i1:
                 return data.view(dtype.numpy).reshape(tensor.dims)
             packed = TensorProto(
                 dims=tensor.dims, data_type=tensor.data_type, raw_data=data.tobytes()
@@ -132,11 +166,8 @@ class Model:
         if not path.is_file():
             raise Error(f"its external data '{location}' is missing from {folder}")
         offset, size = int(fields.get("offset", 0)), path.stat().st_size
-        needed = -(
-            -int(np.prod(tensor.dims))
-            * max(dtype_for(tensor.data_type).bits, 8 * (tensor.data_type == TensorProto.BOOL))
-            // 8
-        )
+        dtype = dtype_for(tensor.data_type)
+        needed = -(-math.prod(tensor.dims) * (8 if dtype is i1 else dtype.bits) // 8)
         length = int(fields.get("length", needed))
         if offset < 0 or length != needed or offset + length > size:
             raise Error(

@@ -1,0 +1,69 @@
+"""ONNX's backend interface. The devices are `CPU` and `CUDA`."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from onnx import ModelProto, NodeProto, helper
+from onnx.backend.base import BackendRep, namedtupledict
+from onnx.defs import onnx_opset_version
+
+import mixr
+from mixr.runtime.compiler import resolve_target
+
+__all__ = ["prepare", "run_model", "run_node", "supports_device"]
+
+
+class _Prepared(BackendRep):
+    def __init__(self, program: mixr.Program):
+        self.program = program
+
+    def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
+        """Inputs are a list, a dict by name, or one array. Outputs index by position or by name."""
+        program = self.program
+        if isinstance(inputs, Mapping):
+            found = program.run(inputs)
+            outputs = [found[name] for name in program.output_names]
+        else:
+            outputs = program(*(inputs if isinstance(inputs, list | tuple) else [inputs]))
+        return namedtupledict("Outputs", program.output_names)(*outputs)
+
+
+def _target(device: str) -> str:
+    return device.lower().removesuffix(":0")
+
+
+def supports_device(device: str) -> bool:
+    try:
+        resolve_target(_target(device))
+    except mixr.Error:
+        return False
+    return _target(device) in ("cpu", "cuda")
+
+
+def prepare(model: ModelProto, device: str = "CPU", **options: Any) -> BackendRep:
+    """`shapes` and `precision` are those of `mixr.compile`."""
+    known = {name: options[name] for name in ("shapes", "precision") if name in options}
+    return _Prepared(mixr.compile(model, _target(device), **known))
+
+
+def run_model(
+    model: ModelProto, inputs: Any, device: str = "CPU", **options: Any
+) -> tuple[Any, ...]:
+    return prepare(model, device, **options).run(inputs)
+
+
+def run_node(
+    node: NodeProto, inputs: Sequence[Any], device: str = "CPU", **options: Any
+) -> tuple[Any, ...]:
+    arrays = dict(zip(filter(None, node.input), map(np.asarray, inputs)))
+    declared = [
+        helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
+        for name, x in arrays.items()
+    ]
+    outputs = [helper.make_empty_tensor_value_info(name) for name in node.output if name]
+    opset = helper.make_opsetid("", options.get("opset_version", onnx_opset_version()))
+    model = helper.make_model(
+        helper.make_graph([node], "node", declared, outputs), opset_imports=[opset]
+    )
+    return run_model(model, arrays, device, **options)

@@ -1,0 +1,70 @@
+"""Compiled code on disk, keyed on the graph, the target and the compiler itself.
+
+Weights are arguments and change no code, so entries are small and hold none. The cache only saves
+time: a damaged entry is compiled again, and a folder that cannot be written is left alone.
+"""
+
+import hashlib
+import importlib.metadata
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+from mixr import files, targets
+from mixr.errors import Error
+from mixr.runtime import executable
+from mixr.runtime.arrays import Array
+from mixr.runtime.executable import Executable
+
+MOST_BYTES = 1 << 30
+"""Past this, the entries that were used longest ago are removed."""
+
+
+def _folder() -> Path | None:
+    given = os.environ.get("MIXR_CACHE")
+    if given is not None:
+        return Path(given) if given else None
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "mixr")
+
+
+@cache
+def _compiler() -> bytes:
+    digest = hashlib.sha256(importlib.metadata.version("llvmlite").encode())
+    for source in sorted(Path(__file__).parents[1].rglob("*.py")):
+        digest.update(source.read_bytes())
+    return digest.digest()
+
+
+def entry_for(graph_text: str, weight_count: int, target: targets.Target) -> Path | None:
+    processor = targets.processor() if isinstance(target, targets.Cpu) else ()
+    key = hashlib.sha256(_compiler() + f"{target} {processor} {weight_count} {graph_text}".encode())
+    return (folder := _folder()) and folder / f"{key.hexdigest()}.code"
+
+
+def fetch(entry: Path, weights: Sequence[Array]) -> Executable | None:
+    try:
+        found = executable.read(entry, weights)
+    except Error:
+        return None
+    with suppress(OSError):
+        entry.touch()
+    return found
+
+
+def keep(entry: Path, made: Executable) -> None:
+    with suppress(Error, OSError):
+        entry.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with files.replacing(entry) as stream:
+            executable.write(made, stream, with_weights=False)
+        if entry.name.startswith("0"):  # One write in sixteen pays for a look at the whole folder.
+            _prune(entry.parent)
+
+
+def _prune(folder: Path) -> None:
+    total = 0
+    for entry in sorted(folder.glob("*.code"), key=os.path.getmtime, reverse=True):
+        total += entry.stat().st_size
+        if total > MOST_BYTES:
+            entry.unlink()

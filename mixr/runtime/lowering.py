@@ -1,0 +1,46 @@
+"""From one function to a program, by way of the cache."""
+
+from collections.abc import Sequence
+
+from xdsl.dialects.func import FuncOp
+
+from mixr import targets
+from mixr.backends.codegen import compile_kernels
+from mixr.dialects import functions
+from mixr.frontend import mlir
+from mixr.runtime import cache
+from mixr.runtime.arrays import Array
+from mixr.runtime.executable import Executable
+from mixr.runtime.plan import read_plan
+from mixr.runtime.program import Program
+from mixr.transforms import pipelines
+from mixr.transforms.calls import isolated
+from mixr.transforms.precision import lower_precision
+
+
+def compile_function(
+    function: FuncOp,
+    target: targets.Target,
+    simulate: bool,
+    weights: Sequence[Array] = (),
+    precision: str | None = None,
+) -> Program:
+    """Finish whatever lowering is left. The module that holds the function stays as it is."""
+    function = functions.compiled_form(function)
+    functions.argument_types(function)
+    module, function = isolated(function)
+    if precision is not None:
+        weights = lower_precision(function, weights, precision)
+    simulate = simulate and isinstance(target, targets.Gpu)
+    text = mlir.text_of(module) if functions.is_graph(function) else ""
+    # The simulator runs the loop nests, which the cache does not keep.
+    entry = cache.entry_for(text, len(weights), target) if text and not simulate else None
+    if entry and (found := cache.fetch(entry, weights)):
+        return Program(found)
+
+    pipelines.run(pipelines.scheduled(target.name), module)
+    plan, nests = read_plan(function, weights)
+    made = Executable(target, plan, compile_kernels(nests, target), text, len(weights))
+    if entry:
+        cache.keep(entry, made)
+    return Program(made, nests if simulate else None)

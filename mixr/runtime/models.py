@@ -1,0 +1,137 @@
+"""Programs for ONNX models, which may have to wait for their inputs before they can compile."""
+
+import os
+import threading
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from mixr import targets
+from mixr.errors import Error
+from mixr.frontend.onnx import Model, NeedsValues, import_model
+from mixr.frontend.onnx.model import Shapes
+from mixr.runtime.arrays import Array, describe
+from mixr.runtime.executable import Executable
+from mixr.runtime.lowering import compile_function
+from mixr.runtime.program import Program, expect_count
+
+
+def compile_model(
+    model: Model, target: targets.Target, simulate: bool, shapes: Shapes, precision: str | None
+) -> Program:
+    """Compiled now if its shapes are known, and otherwise on first use."""
+    program = Specializing(model, target, simulate, shapes, precision)
+    fixed = model.resolve(shapes)
+    if len(fixed) == len(model.inputs):
+        try:
+            return program.compiled(fixed, {})
+        except NeedsValues as need:
+            program.deciding |= need.names
+    return program
+
+
+class Specializing(Program):
+    """Compiles for each new set of shapes, and of the inputs whose values decide a shape."""
+
+    def __init__(
+        self,
+        model: Model,
+        target: targets.Target,
+        simulate: bool,
+        shapes: Shapes,
+        precision: str | None,
+    ):
+        self.model, self.inputs, self.shapes, self.precision = (
+            model,
+            model.inputs,
+            shapes,
+            precision,
+        )
+        self.chip, self.simulate = target, simulate
+        self.deciding: set[str] = set()
+        self.programs: dict[Any, Program] = {}
+        self.latest: Program | None = None
+        self.lock = threading.Lock()
+
+    def compiled(self, shapes: Shapes, values: Mapping[str, Array]) -> Program:
+        function, weights = import_model(self.model, shapes, values)
+        return compile_function(function, self.chip, self.simulate, weights, self.precision)
+
+    def specialized(self, inputs: Sequence[Any]) -> Program:
+        expect_count(inputs, self.input_names, "inputs")
+        given = dict(zip(self.input_names, inputs))
+        shapes = {
+            name: tuple(np.shape(x) if not hasattr(x, "shape") else x.shape)
+            for name, x in given.items()
+        }
+        for name, fixed in self.shapes.items():
+            if shapes[name] != tuple(fixed):
+                raise Error(
+                    f"input '{name}' must have shape {tuple(fixed)}, but has {shapes[name]}"
+                )
+        with self.lock:
+            while True:
+                values = {
+                    each.name: _on_host(given[each.name], each)
+                    for each in self.inputs
+                    if each.name in self.deciding
+                }
+                key = (
+                    tuple(shapes.values()),
+                    tuple((name, x.tobytes()) for name, x in values.items()),
+                )
+                try:
+                    if key not in self.programs:
+                        self.programs[key] = self.compiled(self.model.resolve(shapes), values)
+                except NeedsValues as need:
+                    self.deciding |= need.names
+                    continue
+                self.latest = self.programs[key]
+                return self.latest
+
+    @property
+    def target(self) -> str:
+        return self.chip.name
+
+    @property
+    def input_names(self) -> list[str]:
+        return [each.name for each in self.inputs]
+
+    @property
+    def output_names(self) -> list[str]:
+        return [each.name for each in self.model.graph.output]
+
+    @property
+    def _executable(self) -> Executable:
+        if self.latest is None:
+            raise Error(
+                "this model compiles when it first sees its inputs: run it, or give shapes="
+            )
+        return self.latest._executable
+
+    def __call__(self, *inputs: Any) -> list[Array]:
+        return self.specialized(inputs)(*inputs)
+
+    def launch(self, inputs: Sequence[Any], outputs: Sequence[Any], stream: Any = 0) -> None:
+        self.specialized(inputs).launch(inputs, outputs, stream)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        cause = (
+            f"the values of {', '.join(sorted(self.deciding))} decide its shapes"
+            if self.deciding
+            else "give shapes="
+        )
+        raise Error(f"only a program with fixed shapes can be saved: {cause}")
+
+
+def _on_host(given: Any, wanted: Any) -> Array:
+    try:
+        array = np.array(given)
+    except (TypeError, ValueError, RuntimeError):
+        raise Error(f"input '{wanted.name}' decides a shape, so it must be a host array") from None
+    if array.dtype != wanted.dtype.numpy:
+        raise Error(
+            f"input '{wanted.name}' must be {wanted}, but is {describe(array.shape, array.dtype)}"
+        )
+    return array

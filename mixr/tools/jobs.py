@@ -1,0 +1,161 @@
+"""From a file and the flags of `mixr` to programs, each with its inputs."""
+
+import argparse
+import sys
+from argparse import Namespace
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+from xdsl.dialects.func import FuncOp
+
+from mixr.backends import codegen
+from mixr.dialects import functions, signature
+from mixr.dtypes import DType
+from mixr.errors import Error
+from mixr.frontend import mlir
+from mixr.reference.inputs import random_arguments
+from mixr.runtime import arrays, compiler, executable
+from mixr.runtime.arrays import Array
+from mixr.runtime.lowering import compile_function
+from mixr.runtime.program import Program
+from mixr.tools.array_files import Sourced, read_inputs
+from mixr.tools.running import needs_simulator
+
+if TYPE_CHECKING:
+    from mixr.frontend.onnx import Model
+
+DEFAULT_LENGTH = 32
+"""Of a symbolic axis that nothing fixes. A first axis is taken for a batch of 1."""
+
+
+@dataclass(frozen=True)
+class Job:
+    """`function` is what the program means: its graph, with any weights as its last arguments."""
+
+    program: Program
+    function: FuncOp
+    chosen: Sourced
+
+    def inputs(self, given: Namespace) -> list[Array]:
+        found = []
+        for tensor, random in zip(
+            self.program._plan.arguments, random_arguments(self.function, given.seed)
+        ):
+            array, path = self.chosen.get(tensor.name, (random.view(tensor.dtype.numpy), None))
+            if (fill := _fill(given, tensor.name)) is not None:
+                array = np.full(tensor.shape, fill).astype(tensor.dtype.numpy)
+            try:
+                arrays.to_flat(array, tensor)
+            except Error as fault:
+                raise Error(fault.message, path) from None
+            found.append(array)
+        return found
+
+
+def input_dim(text: str) -> tuple[str, tuple[int, ...]]:
+    name, _, lengths = text.rpartition("=")
+    if not name or not all(n.isdecimal() for n in lengths.split("x") if lengths):
+        raise argparse.ArgumentTypeError(f"'{text}' is not of the form NAME=1x3x224x224")
+    return name, tuple(int(n) for n in lengths.split("x") if lengths)
+
+
+def _fill(given: Namespace, name: str) -> int | None:
+    return 1 if name in given.fill1 else 0 if name in given.fill0 else None
+
+
+def _chosen(given: Namespace, dtypes: Mapping[str, DType]) -> Sourced:
+    for name in given.fill0 + given.fill1:
+        if name not in dtypes:
+            raise Error(
+                f"there is no input '{name}' to fill; the inputs are {', '.join(dtypes) or 'none'}",
+                given.file,
+            )
+    return read_inputs(given.inputs, dtypes)
+
+
+def jobs(given: Namespace, every_function: bool, runs: bool) -> Iterator[Job]:
+    """A program that `runs` goes to the simulator if its chip is absent."""
+    if Path(given.file).suffix.lower() == ".mixr":
+        yield _saved(given, runs)
+        return
+    target = compiler.resolve_target(given.target or "auto")
+    codegen.warm_up()
+    if compiler.is_model(given.file):
+        from mixr.frontend.onnx import Model
+
+        function, weights, chosen = imported(Model(given.file), given)
+        simulate = runs and needs_simulator(target, given.simulate)
+        program = compile_function(function, target, simulate, weights, given.precision)
+        yield Job(program, program._executable.graph if given.precision else function, chosen)
+        return
+    module = mlir.read(given.file)
+    entries = functions.entry_points(module) if every_function and not given.function else []
+    for function in entries or [compiler.select(module, given.function)]:
+        compiler.check_shapes(function, dict(given.input_dim))
+        meaning = functions.reference_form(functions.compiled_form(function))
+        types = zip(signature.input_names(meaning), functions.argument_types(meaning))
+        chosen = _chosen(given, {name: type.dtype for name, type in types})
+        simulate = runs and needs_simulator(target, given.simulate)
+        program = compile_function(function, target, simulate, (), given.precision)
+        yield Job(program, program._executable.graph if given.precision else meaning, chosen)
+
+
+def _saved(given: Namespace, runs: bool) -> Job:
+    found = executable.read(Path(given.file))
+    other_target = (
+        given.target not in (None, "auto") and compiler.resolve_target(given.target) != found.target
+    )
+    if other_target or given.precision or given.input_dim:
+        raise Error(
+            f"it was compiled for {found.target.name}, and its target, precision and shapes are fixed",
+            given.file,
+        )
+    chosen = _chosen(given, {tensor.name: tensor.dtype for tensor in found.plan.arguments})
+    return Job(
+        compiler.loaded(found, runs and needs_simulator(found.target, given.simulate)),
+        found.graph,
+        chosen,
+    )
+
+
+def imported(model: "Model", given: Namespace) -> tuple[FuncOp, list[Array], Sourced]:
+    """The model's function and weights, for the shapes and the values that the flags give."""
+    from mixr.frontend.onnx import NeedsValues, import_model
+
+    inputs = {each.name: each for each in model.inputs}
+    chosen = _chosen(given, {name: each.dtype for name, each in inputs.items()})
+    shapes = {name: array.shape for name, (array, _) in chosen.items()} | dict(given.input_dim)
+    while open_inputs := [
+        each for name, each in inputs.items() if name not in model.resolve(shapes)
+    ]:
+        name, declared = open_inputs[0].name, open_inputs[0].shape
+        if declared is None:
+            raise Error(
+                f"input '{name}' has no declared shape; give --input-dim {name}=...", model.name
+            )
+        symbols = model.symbols(shapes)
+        lengths = [
+            n if isinstance(n, int) else symbols.get(n, DEFAULT_LENGTH if i else 1)
+            for i, n in enumerate(declared)
+        ]
+        shapes[name] = tuple(lengths)
+        print(
+            f"mixr: note: taking --input-dim {name}={'x'.join(map(str, lengths))}", file=sys.stderr
+        )
+
+    shapes, values = model.resolve(shapes), {}
+    while True:
+        try:
+            return *import_model(model, shapes, values), chosen
+        except NeedsValues as need:
+            for name in sorted(need.names):
+                if (fill := _fill(given, name)) is None and name not in chosen:
+                    raise Error(
+                        f"the values of '{name}' decide a shape; give them with --inputs",
+                        model.name,
+                    ) from None
+                array = chosen[name][0] if fill is None else np.full(shapes[name], fill)
+                values[name] = array.astype(inputs[name].dtype.numpy)

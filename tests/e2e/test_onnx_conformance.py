@@ -1,0 +1,78 @@
+"""ONNX's node cases: each is right, or is refused with mixr.Error."""
+
+import re
+import warnings
+from functools import cache
+
+import numpy as np
+import onnx
+import pytest
+from onnx.backend.test.case.node import collect_testcases
+from onnx.backend.test.runner import Runner
+
+import mixr
+import mixr.onnx_backend
+
+SHARDS = 40
+EXCEPTED = (
+    # Spelled out as Log(ReduceSum(Exp)), which loses the answer. ONNX's own reference fails them.
+    r"logsoftmax_small_log_probability_.*_expanded(_ver18)?$",
+    # It counts the taps that ceil_mode adds as padding. See docs/onnx.md.
+    r"averagepool_.*ceil.*count_include_pad_overhang$",
+)
+# Operators that mixr refuses. Any other refusal is a failure.
+REFUSED = """
+    Adagrad Adam ArrayFeatureExtractor Bernoulli Binarizer Col2Im Compress DFT DeformConv Det GRU
+    GridSample ImageDecoder LSTM LabelEncoder MaxUnpool MelWeightMatrix Momentum NonMaxSuppression
+    NonZero Optional RNN RandomUniformLike RegexFullMatch RoiAlign STFT Sequence String TfIdf
+    TreeEnsemble Unique STRING tensors training
+""".split()
+
+
+@cache
+def cases():
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        found = collect_testcases(None)
+    return [
+        case for case in found if not any(re.search(pattern, case.name) for pattern in EXCEPTED)
+    ]
+
+
+def as_array(value):
+    return (
+        onnx.numpy_helper.to_array(value)
+        if isinstance(value, onnx.TensorProto)
+        else np.asarray(value)
+    )
+
+
+def fault_in(case, device):
+    try:
+        prepared = mixr.onnx_backend.prepare(case.model, device)
+        for inputs, expected in case.data_sets:
+            outputs = prepared.run(list(map(as_array, inputs)))
+            Runner.assert_similar_outputs(
+                list(map(as_array, expected)), outputs, case.rtol, case.atol
+            )
+    except mixr.Error as refusal:
+        return None if any(word in str(refusal) for word in REFUSED) else f"refused: {refusal}"
+    except AssertionError as wrong:
+        return f"wrong: {' '.join(str(wrong).split())[:300]}"
+    return None
+
+
+def faults_in_shard(number, device):
+    return {
+        case.name: fault for case in cases()[number::SHARDS] if (fault := fault_in(case, device))
+    }
+
+
+@pytest.mark.seeds(16, SHARDS)
+def test_node_cases_on_the_cpu(seed):
+    assert faults_in_shard(seed, "CPU") == {}
+
+
+@pytest.mark.seeds(16, SHARDS)
+def test_node_cases_on_the_gpu(seed, gpu):
+    assert faults_in_shard(seed, "CUDA") == {}
