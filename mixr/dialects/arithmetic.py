@@ -27,7 +27,15 @@ from xdsl.traits import Pure
 from xdsl.utils.exceptions import VerifyException
 
 from mixr.algebra.scalar import APPROXIMATE
-from mixr.dialects.syntax import attribute, dtype_of, length_of, python, type_of, value_type
+from mixr.dialects.syntax import (
+    attribute,
+    dtype_of,
+    length_of,
+    parse_list,
+    python,
+    type_of,
+    value_type,
+)
 from mixr.dtypes import DType, i1
 
 PREDICATES = {
@@ -49,13 +57,13 @@ class _Compare(IRDLOperation):
         if predicate not in PREDICATES[cls.name]:
             parser.raise_error(f"{cls.name} has no predicate '{predicate}'")
         parser.parse_punctuation(",")
-        lhs = parser.parse_operand()
-        parser.parse_punctuation(",")
-        rhs = parser.parse_operand()
+        start, names = parser.pos, parse_list(parser, parser.parse_unresolved_operand)
         parser.parse_punctuation(":")
-        result = value_type(i1, length_of(parser.parse_type()))
+        type = parser.parse_type()
+        operands = parser.resolve_operands(names, [type, type], start)
+        result = value_type(i1, length_of(type))
         properties = {"predicate": attribute(PREDICATES[cls.name].index(predicate))}
-        return cls.create(operands=[lhs, rhs], result_types=[result], properties=properties)
+        return cls.create(operands=operands, result_types=[result], properties=properties)
 
     def print(self, printer: Printer) -> None:
         printer.print_string(f" {flag_of(self)}, ")
@@ -89,10 +97,11 @@ class SelectOp(IRDLOperation):
 
     @classmethod
     def parse(cls, parser: Parser) -> Self:
-        operands = parser.parse_comma_separated_list(parser.Delimiter.NONE, parser.parse_operand)
+        start, names = parser.pos, parse_list(parser, parser.parse_unresolved_operand)
         parser.parse_punctuation(":")
-        types = parser.parse_comma_separated_list(parser.Delimiter.NONE, parser.parse_type)
-        return cls.create(operands=operands, result_types=types[-1:])
+        *given, type = parser.parse_comma_separated_list(parser.Delimiter.NONE, parser.parse_type)
+        operands = parser.resolve_operands(names, [*(given or [type_of(i1)]), type, type], start)
+        return cls.create(operands=operands, result_types=[type])
 
     def print(self, printer: Printer) -> None:
         printer.print_string(" ")

@@ -43,11 +43,10 @@ def main(arguments: list[str]) -> int:
     given = _flags().parse(arguments)
     codegen.warm_up()
     module = mlir.read(given.input)
-    if given.entry:
-        harness = functions.find(module, given.entry)
-    elif (
-        harness := next(filter(functions.is_harness, functions.outer_functions(module)), None)
-    ) is None:
+    harness = next(filter(functions.is_harness, functions.outer_functions(module)), None)
+    if given.entry and not functions.is_harness(harness := functions.find(module, given.entry)):
+        raise Error(f"@{given.entry} is not a harness; mixr-gen -ph adds one", place_of(harness))
+    if harness is None:
         raise Error("this module has no @main to run; mixr-gen -ph adds one", place_of(module))
     return 0 if _Harness(module, given.arch, given.simulate).run(harness) else 1
 

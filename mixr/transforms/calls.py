@@ -49,7 +49,10 @@ class InlineCalls(ModulePass):
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for function in functions.graphs(op):
+            arch = functions.arch_of(function)
             _inline_into(function, op, (function,))
+            if arch and not functions.arch_of(function):  # It was a callee's.
+                function.attributes["arch"] = StringAttr(arch)
 
 
 def _inline_into(function: FuncOp, module: ModuleOp, callers: tuple[FuncOp, ...]) -> None:

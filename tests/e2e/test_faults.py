@@ -1,0 +1,95 @@
+"""A kernel that is broken on its way to the runner is caught."""
+
+import re
+from functools import cache
+
+import pytest
+from commands import pipe, refusal, run, runner
+from programs import shell
+
+RANDOM = "-pv -rand 1 -rand_type float"
+SIZES = "-seq_len_q 32 -seq_len_k 32 -head_dim_qk 32 -head_dim_v 32"
+ATTENTION = f"--operation attention -t f16 {SIZES} -with-attn-bias"
+SQUARE = "--operation gemm -t f16 -m 64 -n 64 -k 64"
+ALIGNED = "--operation gemm -t f16 -m 128 -n 64 -k 256"
+RAGGED = "--operation gemm -t f16 -m 67 -n 65 -k 131"
+"""The copy engine cannot read these rows, so threads write the tiles."""
+
+
+@cache
+def lowered(problem, target="sm_90a"):
+    return pipe(f"mixr-gen {problem} {RANDOM} --arch {target} | mixr-driver -c")
+
+
+def edited(text, pattern, replacement=""):
+    changed, count = re.subn(pattern, replacement, text)
+    assert count, f"the kernel has no {pattern}"
+    return changed
+
+
+def fault(text):
+    """What the simulator says. It must point at a line that holds the op it names."""
+    message = refusal("mixr-runner --simulate", text)
+    line, op = re.match(r"<stdin>:(\d+):\d+: error: .*?(simt\.\w+)", message).groups()
+    assert op in text.splitlines()[int(line) - 1]
+    return message
+
+
+@pytest.mark.parametrize("problem", [ATTENTION, SQUARE, ALIGNED, RAGGED])
+def test_the_unbroken_kernels_pass(problem):
+    assert pipe("mixr-runner --simulate", lowered(problem)) == "[1 1 1]\n"
+
+
+def test_sed_in_the_pipe_changes_the_result(device):
+    line = f"sed s/arith.addf/arith.subf/ | {runner(device)}"
+    done = shell(line, lowered(ATTENTION, device.target))
+    assert done.returncode == 1 and done.stdout.splitlines()[-1].startswith("[0 "), done.stderr
+
+
+def test_swapped_launch_arguments(device):
+    text = edited(lowered(SQUARE, device.target), r"(host\.launch) (%\w+), (%\w+)", r"\1 \3, \2")
+    outcome = run(runner(device), text)
+    assert outcome.status == 1 and outcome.out.splitlines()[-1].startswith("[0 ")
+
+
+def test_a_launch_with_too_few_blocks():
+    text = edited(
+        lowered("--operation gemm -t f16 -g 3 -m 64 -n 64 -k 64"), r"blocks = \d+", "blocks = 0"
+    )
+    assert run("mixr-runner --simulate", text).status == 1
+
+
+@pytest.mark.parametrize(
+    "problem, op, complaint",
+    [
+        (ALIGNED, "barrier", "races with the initialisation|is not initialised|no mbarrier"),
+        (ALIGNED, "mbarrier_wait", "races|nothing has written"),
+        (RAGGED, "proxy_fence", "no proxy fence"),
+        (ALIGNED, "mbarrier_arrive", "deadlock"),
+        (ALIGNED, "tma_load", "deadlock"),
+    ],
+    ids=["barrier", "mbarrier_wait", "proxy_fence", "mbarrier_arrive", "tma_load"],
+)
+def test_a_missing_synchronisation(problem, op, complaint):
+    assert re.search(complaint, fault(edited(lowered(problem), rf"(?m)^ *simt\.{op}\b.*\n")))
+
+
+@pytest.mark.parametrize("op", ["wgmma_wait", "wgmma_fence"])
+def test_a_missing_wgmma_wait_or_fence(op):
+    text = lowered(ALIGNED)
+    for results, operands in re.findall(rf"(%.*) = simt\.{op} (%[^{{:]*)", text):
+        for result, operand in zip(results.split(","), operands.split(",")):
+            text = re.sub(rf"{result.strip()}\b", operand.strip(), text)
+    message = refusal("mixr-runner --simulate", edited(text, rf"(?m)^.*simt\.{op}\b.*\n"))
+    assert f"no {op}" in message
+
+
+def test_an_access_out_of_bounds():
+    text = edited(lowered(RAGGED), r"memref<4355xf16>", "memref<4354xf16>")
+    assert "needs a memref<4355xf16>" in refusal("mixr-runner --simulate", text)
+
+    def far(match):
+        return match[1] + ", ".join(str(int(n) + 4355) for n in match[2].split(","))
+
+    text = edited(lowered(RAGGED), r"(simt\.store .*offsets = \[)([^\]]*)(?=.*4355xf16)", far)
+    assert "out of bounds" in fault(text)

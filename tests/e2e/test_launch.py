@@ -1,0 +1,95 @@
+"""`program.launch` on PyTorch's GPU tensors."""
+
+import pytest
+from programs import Graph
+
+import mixr
+
+N = 512
+
+
+@pytest.fixture
+def torch(gpu):
+    return pytest.importorskip("torch")
+
+
+@pytest.fixture
+def program(gpu):
+    """Two products too wide to fuse, so that one passes through the workspace."""
+    g = Graph()
+    a, b = g.argument((N, N)), g.argument((N, N), strides=(1, N))
+    program = gpu.compile(g.text(g.dot(g.relu(g.dot(a, b)), b)))
+    assert program.workspace_bytes
+    return program
+
+
+def tensors(torch, seed):
+    """Mostly zeros, and else 1 or -1, so that f16 holds every sum exactly."""
+    torch.manual_seed(seed)
+    a, b = (torch.randn(N, N, device="cuda").div(2).trunc().sign().half() for _ in "ab")
+    return a, b.T, torch.full((N, N), torch.nan, dtype=torch.half, device="cuda")
+
+
+def is_right(a, b, out):
+    return out.double().equal((a.double() @ b.double()).relu() @ b.double())
+
+
+def test_results(torch, program):
+    a, b, out = tensors(torch, 0)
+    program.launch([a, b], [out])
+    assert is_right(a, b, out)
+
+
+def test_the_cuda_array_interface(torch, program):
+    class Shared:
+        def __init__(self, tensor):
+            self.__cuda_array_interface__ = tensor.__cuda_array_interface__
+
+    a, b, out = tensors(torch, 0)
+    program.launch([Shared(a), Shared(b)], [Shared(out)])
+    assert is_right(a, b, out)
+
+
+@pytest.mark.parametrize("warm", [True, False])
+def test_capture_in_a_cuda_graph(torch, program, warm):
+    (a, b, out), graph = tensors(torch, 0), torch.cuda.CUDAGraph()
+    if warm:
+        program.launch([a, b], [out])
+    with torch.cuda.graph(graph):
+        program.launch([a, b], [out], torch.cuda.current_stream())
+    for seed in 1, 2:
+        a.copy_(tensors(torch, seed)[0])
+        graph.replay()
+        assert is_right(a, b, out)
+
+
+def test_two_streams_do_not_share_a_workspace(torch, program):
+    streams = torch.cuda.Stream(), torch.cuda.Stream()
+    work = [tensors(torch, seed) for seed in range(40)]
+    torch.cuda.synchronize()
+    for stream in streams:  # Both queues fill while they wait, and so run side by side.
+        with torch.cuda.stream(stream):
+            torch.cuda._sleep(100_000_000)
+    for i, (a, b, out) in enumerate(work):
+        program.launch([a, b], [out], streams[i % 2].cuda_stream)
+    torch.cuda.synchronize()
+    assert all(is_right(*each) for each in work)
+
+
+@pytest.mark.parametrize(
+    "spoil, message",
+    [
+        (lambda a: a.float(), "must be float16"),
+        (lambda a: a[1:], r"shape \(511, 512\)"),
+        (lambda a: a.T, "must have strides"),
+        (lambda a: a.new_empty(N * N + 1)[1:].view(N, N), "must be aligned"),
+        (lambda a: a.cpu(), "in GPU memory"),
+        (lambda a: a.cpu().numpy(), "in GPU memory"),
+    ],
+)
+def test_a_tensor_unlike_what_was_compiled_is_refused(torch, program, spoil, message):
+    a, b, out = tensors(torch, 0)
+    for inputs, outputs in ([spoil(a), b], [out]), ([a, b], [spoil(out)]):
+        with pytest.raises(mixr.Error, match=message):
+            program.launch(inputs, outputs)
+    assert out.isnan().all()
