@@ -111,7 +111,7 @@ def read(op: kernel.KernelOp) -> Form:
         fields[group] = tuple(Var(f"d{len(names) + i}", n) for i, n in enumerate(op[group]))
         names |= {axis.name: axis for axis in fields[group]}
     names |= {f"r{i}": Var(f"r{i}", n) for i, n in enumerate(op["reduced"] or ())}
-    if any(axis.extent < 1 for axis in names.values()):
+    if min([1, *(axis.extent for axis in names.values()), *(op["taps"] or ())]) < 1:
         raise Error(f"{op.name} has an axis with no positions", place_of(op))
 
     stores: list[Store] = []

@@ -25,12 +25,17 @@ from xdsl.ir import Dialect, Operation, SSAValue
 from xdsl.parser import Parser
 from xdsl.printer import Printer
 from xdsl.utils.exceptions import DiagnosticException, ParseError
+from xdsl.utils.mlir_lexer import MLIRLexer
 
 from mixr.dialects import arithmetic, host, kernel, mhal, migraphx, simt
 from mixr.dialects.syntax import place_of
 from mixr.errors import Error
 
 Report = Callable[[Error], None]
+REWORDED = {
+    "Could not parse entire input!": "expected an op",
+    "End of file reached before closing string literal.": "this string is not closed on its line",
+}
 
 
 def _is_splat(dense: DenseIntOrFPElementsAttr) -> bool:
@@ -40,6 +45,10 @@ def _is_splat(dense: DenseIntOrFPElementsAttr) -> bool:
 
 # xDSL compares values, so that it would print [0.0, -0.0] as a splat of 0.0.
 DenseIntOrFPElementsAttr.is_splat = _is_splat  # pyright: ignore[reportAttributeAccessIssue]
+# xDSL's own pattern takes exponential time to find that a string is never closed.
+MLIRLexer._unescaped_characters_regex = re.compile(  # pyright: ignore[reportPrivateUsage]
+    r'"(?:[^"\\\n\v\f]++|\\(?:["nt\\]|[0-9A-Fa-f]{2}))*+"'
+)
 
 
 @cache
@@ -130,7 +139,7 @@ def parse(
         parser = _Parser(text, name, first_line)
         module = parser.parse_module()
     except ParseError as fault:
-        message = fault.msg.replace("Could not parse entire input!", "expected an op")
+        message = REWORDED.get(fault.msg, fault.msg)
         place = parser.place(fault.span.start) if parser else f"{name}:{first_line}:1"
         raise Error(message[:1].lower() + message[1:400], place) from None
     except RecursionError:

@@ -4,13 +4,12 @@ import argparse
 import functools
 import os
 import sys
-import tempfile
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any, NoReturn
 
 import mixr
 from mixr.errors import Error
+from mixr.files import replacing
 
 
 class Flags(argparse.ArgumentParser):
@@ -136,13 +135,5 @@ def write_output(path: str, data: str | bytes) -> None:
         sys.stdout.flush()
         sys.stdout.buffer.write(data)
         return
-    try:
-        if os.path.exists(path) and not os.path.isfile(path):  # Such as /dev/null.
-            Path(path).write_bytes(data)
-            return
-        target = Path(path).resolve()
-        with tempfile.TemporaryDirectory(dir=target.parent, prefix=".mixr-") as folder:
-            (draft := Path(folder, "draft")).write_bytes(data)
-            draft.replace(target)
-    except OSError as fault:
-        raise Error(f"cannot write this file: {fault.strerror}", path) from None
+    with replacing(path) as stream:
+        stream.write(data)

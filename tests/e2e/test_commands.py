@@ -81,6 +81,7 @@ READERS = ["mixr-opt", "mixr-gen -ph", "mixr-driver -c", "mixr-runner", "mixr ve
         ("migraphx.dot", "migraphx.frob", "3:8", "unknown op 'migraphx.frob'"),
         ("%x, %y :", "%x, %z :", "3:25", "%z is used but not defined"),
         ('"nearest"', '"lanczos"', "4:3", "unknown mode 'lanczos'"),
+        ('"nearest"', '"nearest', "4:35", "string is not closed"),
         ("xf32, 4x1> {", "xf32, 4> {", "2:24", "one stride an axis"),
         ("return %1 : !migraphx.shaped<2x4xf32, 4x1>", "return", "5:3", "func.return"),
     ],

@@ -238,7 +238,7 @@ def test_each_threshold_decides_its_own_place(flags, verdict):
 
 def test_a_scheduled_function_is_not_run_for_another_target():
     text = pipe("mixr-gen -pv - | mixr-driver -c -arch cpu", module(pair("f")))
-    for line in "mixr-driver -c -arch sm_90a", "mixr-runner -arch sm_90a":
+    for line in "mixr-driver -c -arch sm_90a", "mixr-runner -arch sm_90a --simulate":
         assert "already scheduled for cpu" in refusal(line, text)
 
 
