@@ -96,9 +96,9 @@ def compute_strip(evaluator: Evaluator, walk: Walk, point: Point, start: Expr, c
             continue
         output, run, starts = form.outputs[i], Element("none", 1), np.zeros(1, np.int64)
         first, weights = first_tap(i, point), None
-        if evaluator.memory.aligned and (found := _pattern(taps, output, point.at[output])):
+        if evaluator.memory.aligned and (found := _pattern(taps, point.at[output])):
             run, starts = found
-            first = first_tap(i, Point({**point.at, output: point.at[output] - run.expr}))
+            first = first_tap(i, Point({output: point.at[output] - run.expr}))
             weights = _repeating_weights(b, taps, run)
         if weights is None and taps.count > 1:
             weights = [weight(i, ZERO + tap, point) for tap in range(taps.count)]
@@ -142,27 +142,35 @@ def _contents(table: Any) -> Any:
     return table.owner.data.view(dtype_of(table.type).numpy) if known else None
 
 
-def _pattern(taps: Taps, output: Var, position: Expr) -> tuple[Var, Any] | None:
-    """A thread's run of outputs and where their taps start, if that is the same for every run."""
+def _repeats(table: Any, run: int) -> bool:
+    return bool((table == table[..., np.arange(table.shape[-1]) % run]).all())
+
+
+def shared_starts(taps: Taps, run: int) -> Any:
+    """Where the taps of a run of outputs start, if that is the same for every run. Else None."""
+    if (first := _contents(taps.first)) is None or run > len(first):
+        return None
+    starts = first - first[np.arange(len(first)) // run * run]
+    dense = starts.min() == 0 and starts.max() + taps.count <= run * taps.count
+    return starts[:run] if dense and _repeats(starts, run) else None
+
+
+def _pattern(taps: Taps, position: Expr) -> tuple[Var, Any] | None:
+    """A thread's run of outputs, with its `shared_starts`."""
     fixed, moving = split_static(position)
-    run, first = fixed.atom, _contents(taps.first)
-    if not isinstance(run, Var) or first is None:
+    if not isinstance(run := fixed.atom, Var) or moving.alignment % run.extent:
         return None
-    if math.gcd(moving.alignment, output.extent) % run.extent:
-        return None
-    starts = (runs := first.reshape(-1, run.extent)) - runs[:, :1]
-    shared = starts.min() == 0 and starts.max() + taps.count < run.extent * taps.count
-    return (run, starts[0]) if shared and (starts == starts[0]).all() else None
+    return None if (starts := shared_starts(taps, run.extent)) is None else (run, starts)
 
 
 def _repeating_weights(b: Builder, taps: Taps, run: Var) -> list[Value] | None:
     """Each tap's weights as constants, if every run has the same."""
     if taps.count == 1 or (table := _contents(taps.weights)) is None:
         return None
-    table, dtype = table.reshape(taps.count, -1, run.extent), dtype_of(taps.weights.type)
-    if (table != table[:, :1]).any():
+    table, dtype = table.reshape(taps.count, -1), dtype_of(taps.weights.type)
+    if not _repeats(table, run.extent):
         return None
-    rows = ([b.constant(dtype, weight) for weight in row] for row in table[:, 0])
+    rows = ([b.constant(dtype, weight) for weight in row] for row in table[:, : run.extent])
     return [b.result(simt.PickOp, dtype, (run,), *row, elements=range(len(row))) for row in rows]
 
 

@@ -58,6 +58,22 @@ def test_element_types(mode, dtype, device):
     )
 
 
+@pytest.mark.parametrize("mode", CHOICES["mode"])
+@pytest.mark.parametrize("dtype", ["f16", "f32"])
+@pytest.mark.parametrize("scales", [(2.0, 2.0), (1.5, 1.5), (4.0, 0.5), (0.5, 4.0), (3.0, 1.3)])
+def test_taps_that_repeat_and_a_last_tile_that_overhangs(scales, dtype, mode, device):
+    g = Graph()
+    x = g.argument((2, 19, 20), dtype)
+    check(g.text(g.resize(x, scales=[1.0, *scales], mode=mode)), device, kernels=1)
+
+
+@pytest.mark.parametrize("scale", [0.7, 1.3])
+def test_many_planes_of_odd_width(scale, gpu):
+    g = Graph()
+    x = g.argument((1024, 210, 211))
+    check(g.text(g.resize(x, scales=[1.0, scale, scale], mode="linear")), gpu, kernels=1)
+
+
 def test_neighbouring_views_and_elementwise_work_join_it(device):
     g = Graph()
     x = g.resize(

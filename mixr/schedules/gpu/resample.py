@@ -1,15 +1,19 @@
-"""Resize on a GPU: a thread for each strip of a few columns."""
+"""Resize on a GPU: a thread for each small tile of the result, or for each strip of a few columns."""
 
 import math
+from dataclasses import replace
 
 from mixr.algebra.forms import Resample
 from mixr.algebra.index import Bound, delinearize, volume
 from mixr.schedules.builder import Builder, Element, ceil_div
 from mixr.schedules.evaluate import Evaluator, Point, Scheduled
-from mixr.schedules.resample import Walk, compute_strip
+from mixr.schedules.resample import Walk, compute_strip, shared_starts
 from mixr.targets import Gpu
 
 THREADS = 128
+MAX_TILE = 32
+MAX_LOADS = 128
+"""For one tile. They are all in flight at once."""
 
 
 def resample(form: Resample, gpu: Gpu) -> Scheduled:
@@ -20,13 +24,46 @@ def resample(form: Resample, gpu: Gpu) -> Scheduled:
     while run > 1 and run * walk.loads > 32:
         run //= 2
     vector, chunks = Element("z", run), volume(walk.inner) // run
-    strip = walk.strip_length(chunks, wanted=4096 * gpu.multiprocessors, longest=32)
-    shape = [volume(walk.outer), ceil_div(walk.length, strip), chunks]
+    wanted, height = 4096 * gpu.multiprocessors, _tile_height(walk, run)
+
+    # A thread with little to do takes several planes, which share their taps and their latency.
+    held = math.gcd(volume(walk.outer), 4)
+    while held > 1 and (
+        held * run * max(4 * (height or 1), walk.loads) > 16
+        or volume(form.kept + form.outputs) < 16 * held * wanted
+    ):
+        held //= 2
+    strip = height or walk.strip_length(chunks, wanted * held, longest=32)
+    shape = [volume(walk.outer) // held, ceil_div(walk.length, strip), chunks]
     count = math.prod(shape)
     blocks = ceil_div(count, THREADS)
     flat = b.block_id(blocks) * THREADS + b.thread(THREADS)
     with b.when(b.holds((Bound(flat, count),))):
         outer, part, chunk = delinearize(b.variable(b.index(flat), count), shape)
-        point = Point().along(walk.outer, outer).along(walk.inner, chunk * run + vector.expr)
+        point = Point().along(walk.outer, outer * held + Element("y", held).expr)
+        point = point.along(walk.inner, chunk * run + vector.expr)
+        if height and walk.walked is not None:
+            row = part * height + Element("x", height).expr
+            point, walk = point.along([form.outputs[walk.walked]], row), replace(walk, walked=None)
         compute_strip(Evaluator(b), walk, point, part * strip, strip)
     return Scheduled(b, blocks, THREADS)
+
+
+def _tile_height(walk: Walk, run: int) -> int | None:
+    """Rows to compute at once, with no loop. None where a strip's window saves more."""
+    if walk.walked is None:
+        return None
+    form, taps = walk.form, walk.form.taps[walk.walked]
+    if form.sources[walk.walked].extent > walk.length:
+        return 1 if taps.count * run * walk.loads <= MAX_LOADS // 4 else None
+    loads = run * walk.loads
+    if walk.inner[-1] in form.outputs:
+        across = form.taps[form.outputs.index(walk.inner[-1])]
+        if (starts := shared_starts(across, run)) is not None:
+            loads = walk.loads // across.count * (starts.max() + across.count)
+    for height in range(min(16, MAX_TILE // run), 1, -1):
+        if (starts := shared_starts(taps, height)) is not None:
+            words = ceil_div(form.source.type.bytes, 4) * loads * (starts.max() + taps.count)
+            if words <= MAX_LOADS:
+                return height
+    return None
