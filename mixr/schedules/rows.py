@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from mixr.algebra import scalar
 from mixr.algebra.forms import Contract, MapReduce, main_load, ordered, step
-from mixr.algebra.index import ZERO, Bound, Expr, Var, guards, volume
-from mixr.algebra.scalar import Scalar
+from mixr.algebra.index import ZERO, Bound, Expr, Var, guards, spread, volume
+from mixr.algebra.scalar import Reduce, Scalar
 from mixr.schedules.builder import Builder, Cell, Element, Value, ceil_div
 from mixr.schedules.evaluate import Evaluator, Point
 
@@ -17,12 +17,30 @@ SHORT_ROW = 32
 
 @dataclass(frozen=True)
 class Sweep:
-    """How a row is shared out. Each of `lanes` threads takes `unroll` runs of `run` at a time."""
+    """How a row is shared out. Each of `lanes` threads takes `unroll` runs of `run` at a time.
+
+    With a `start`, the row is at that offset in memory, which need not be a multiple of `run`.
+    """
 
     run: int = 1
     unroll: int = 1
     lanes: int = 1
     lane: Expr = ZERO
+    start: Expr | None = None
+
+    def parts(self, length: int) -> list["Part"]:
+        """The whole row. With a `start`: its aligned runs, then the elements at its two ends."""
+        if self.start is None or length < 2 * self.run:
+            return [Part(self, length, lambda i: i)]
+        start, run = self.start, self.run
+        body = (length - run + 1) // run * run
+        # Written so that the start cancels in an offset, which leaves a multiple of `run`.
+        head = (start + run - 1) // run * run - start
+        ends = replace(self, run=1), length - body
+        return [
+            Part(self, body, lambda i: head + i),
+            Part(*ends, lambda i: (start * -1 % run + body + i) % length),
+        ]
 
     @contextmanager
     def over(self, b: Builder, length: int, state: Sequence[Cell] = ()) -> Iterator[Expr]:
@@ -36,6 +54,19 @@ class Sweep:
     def axes(self, length: int) -> tuple[Var, Var]:
         run = min(self.run, length)
         return Element("z", run), Element("y", min(self.unroll, ceil_div(length, self.lanes * run)))
+
+
+@dataclass(frozen=True)
+class Part:
+    """`length` elements of a row. The one numbered i is at `position(i)`."""
+
+    sweep: Sweep
+    length: int
+    position: Callable[[Expr], Expr]
+
+    def point(self, row: Point, axes: Sequence[Var], i: Expr) -> Point:
+        at = {**row.at, **spread(self.position(i), axes)}
+        return replace(row, at=at, limits=(*row.limits, (axes, Bound(i, self.length))))
 
 
 def longest_row(form: MapReduce) -> int:
@@ -70,21 +101,28 @@ def compute_rows(
     b = evaluator.b
     given: dict[Scalar, Value] = {}
     row_axes = [axis for position in point.at.values() for axis in b.axes_of(position)]
-    for node in scalar.reductions(form.roots):
-        length, neutral = volume(node.axes), scalar.identity(node.combiner, node.type)
-        run, unroll = sweep.axes(length)
-        one_trip = length <= sweep.lanes * run.extent * unroll.extent
+
+    def reduced(node: Reduce, part: Part) -> Value:
+        neutral = scalar.identity(node.combiner, node.type)
+        run, unroll = part.sweep.axes(part.length)
+        one_trip = part.length <= sweep.lanes * run.extent * unroll.extent
         partial = Cell(b.constant(node.type, neutral, [] if one_trip else [*row_axes, run]))
-        with sweep.over(b, length, [partial]) as position:
-            along = point.along(ordered(node.axes, node.body), position)
+        with part.sweep.over(b, part.length, [partial]) as i:
+            along = part.point(point, ordered(node.axes, node.body), i)
             term = evaluator.value(node.body, along, given)
-            if overhang := guards([Bound(position, length)]):
+            if overhang := guards([Bound(i, part.length)]):
                 term = b.holds(overhang).choose(term, neutral)
             term = term.fold(node.combiner, [unroll])
             partial.value = term if one_trip else b.apply(node.combiner, partial.value, term)
-        given[node] = across_lanes(partial.value.fold(node.combiner, [run]), node.combiner)
-    with sweep.over(b, volume(form.columns)) as position:
-        evaluator.store(form.stores, point.along(form.columns, position), given)
+        return partial.value.fold(node.combiner, [run])
+
+    for node in scalar.reductions(form.roots):
+        value, *ends = (reduced(node, part) for part in sweep.parts(volume(node.axes)))
+        value = b.apply(node.combiner, value, *ends) if ends else value
+        given[node] = across_lanes(value, node.combiner)
+    for part in sweep.parts(volume(form.columns)):
+        with part.sweep.over(b, part.length) as i:
+            evaluator.store(form.stores, part.point(point, form.columns, i), given)
 
 
 def contiguous(axes: Sequence[Var], offset: Expr) -> list[Var]:

@@ -74,3 +74,12 @@ def test_nan_and_infinities(width, device):
     values = np.ones((4, width), np.float32)
     values[0, 1], values[1], values[2, 0], values[3, 2] = np.nan, -np.inf, -np.inf, np.inf
     check(g.text(g.softmax(x, axis=1), g.reduce_max(x, axes=[1])), device, inputs=[values])
+
+
+@pytest.mark.parametrize("dtype", ["f16", "f32"])
+@pytest.mark.parametrize("columns", [33, 197, 1030, 50257])
+def test_rows_that_start_at_every_alignment(columns, dtype, device):
+    g = Graph()
+    x = g.slice(g.argument((9, columns + 2), dtype), axes=[1], starts=[1], ends=[columns + 1])
+    y = g.argument((9, columns), dtype)
+    check(g.text(g.softmax(x, axis=1), g.mul(g.sub(y, g.reduce_max(y, axes=[1])), x)), device)

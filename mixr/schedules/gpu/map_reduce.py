@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from mixr.algebra import scalar
-from mixr.algebra.forms import MapReduce
+from mixr.algebra.forms import MapReduce, main_load
 from mixr.algebra.index import Bound, Expr, Var, delinearize, spread, volume
 from mixr.dialects import simt
 from mixr.dialects.simt import WARP
@@ -77,7 +77,7 @@ def _transposing(form: MapReduce, read: list[Var], written: list[Var]) -> Schedu
     down = Element("e0", _run_along(form, read, most))
     across = Element("e1", _run_along(form, written, most))
     others = [axis for axis in form.rows if axis not in read + written]
-    lanes = min(8, power_of_two(volume(read) // down.extent))
+    lanes = min(max(8, 16 // down.extent), power_of_two(volume(read) // down.extent))
     shape = [volume(others), ceil_div(volume(read), lanes * down.extent)]
     shape += [volume(written) // across.extent, lanes]
     count = math.prod(shape)
@@ -96,6 +96,7 @@ def _shared_rows(form: MapReduce, gpu: Gpu) -> Scheduled:
     b, rows, length = Builder(), volume(form.rows), longest_row(form)
     evaluator, full = Evaluator(b), min(8, _full_run(form))
     idle = ceil_div(gpu.multiprocessors * 512, rows)  # Threads a row that would fill the chip.
+    start, unroll = None, 4
     if runs_along_rows(form):
         run, held = 1, Element("e0", _run_along(form, form.rows, full) if idle == 1 else 1)
         row_lanes = min(WARP, power_of_two(rows // held.extent))
@@ -106,8 +107,13 @@ def _shared_rows(form: MapReduce, gpu: Gpu) -> Scheduled:
     else:
         lengths = [volume(r.axes) for r in scalar.reductions(form.roots)]
         run, held = math.gcd(full, *lengths), Element("e0", 1)
+        if run * 4 <= full and (start := _row_start(form)) is not None:
+            run = full
         runs = ceil_div(length, run)
-        lanes = min(MAX_THREADS // 2, power_of_two(max(ceil_div(runs, 4), min(idle, runs))))
+        lanes = power_of_two(max(ceil_div(runs, unroll), min(idle, runs, MAX_THREADS // 2)))
+        if lanes > MAX_THREADS:
+            # The row is read again from L2. Few registers let two blocks overlap their passes.
+            lanes, unroll = MAX_THREADS, 1 if run == full and idle <= MAX_THREADS else unroll
         row_lanes = max(1, 128 // lanes)
         thread, stride = b.thread(lanes * row_lanes), 1
         lane, row_lane = thread % lanes, thread // lanes
@@ -115,9 +121,21 @@ def _shared_rows(form: MapReduce, gpu: Gpu) -> Scheduled:
     blocks = ceil_div(rows, row_lanes * held.extent)
     row = (b.block_id(blocks) * row_lanes + row_lane) * held.extent + held.expr
     across = partial(_across_lanes, evaluator, thread, lanes * row_lanes, lanes, stride)
-    sweep = Sweep(run, unroll=4, lanes=lanes, lane=lane)
-    compute_rows(evaluator, form, Point().along(form.rows, row), sweep, across)
+    point = Point().along(form.rows, row)
+    sweep = Sweep(run, unroll, lanes, lane, start and start.substitute(point.at))
+    compute_rows(evaluator, form, point, sweep, across)
     return Scheduled(b, blocks, lanes * row_lanes)
+
+
+def _row_start(form: MapReduce) -> Expr | None:
+    """Where a row begins in memory, if every reduction goes along one axis of adjacent elements."""
+    first, *_ = reductions = scalar.reductions(form.roots)
+    load = main_load(first.body)
+    simple = all(len(axes) <= 1 for axes in (form.columns, *(r.axes for r in reductions)))
+    if not load or not simple or not first.axes or load.offset.stride(first.axes[0]) != 1:
+        return None
+    start = load.offset - first.axes[0].expr
+    return start if start.vars <= set(form.rows) else None
 
 
 def _across_lanes(
