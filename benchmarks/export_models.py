@@ -76,7 +76,9 @@ def main() -> None:
     given.folder.mkdir(parents=True, exist_ok=True)
     for name in given.names:
         hub_name, kind, settings, call, inputs = MODELS[name]
-        model = kind(kind.config_class(**settings)) if given.random else kind.from_pretrained(hub_name)
+        model = (
+            kind(kind.config_class(**settings)) if given.random else kind.from_pretrained(hub_name)
+        )
         path, example = given.folder / f"{name}.onnx", tuple(inputs.values())
         options = {"input_names": list(inputs), "opset_version": 18, "verbose": False}
         torch.onnx.export(Plain(model, call).eval(), example, path, dynamo=True, **options)

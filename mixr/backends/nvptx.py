@@ -14,6 +14,8 @@ from mixr.targets import Gpu
 
 CONSTRAINTS = {"i1": "b", "i16": "h", "i32": "r", "i64": "l", "float": "f", "ptr": "l"}
 PTX_TYPES = {"f16": "f16", "bf16": "bf16", "i8": "s8", "f32": "f32", "i32": "s32"}
+EVICT_FIRST = 0x12F0000000000000
+"""The cache policy that `createpolicy.fractional.L2::evict_first` makes."""
 
 
 def llvm_text(kernel: FuncOp, target: Gpu) -> str:
@@ -354,7 +356,8 @@ class _Printer(FunctionPrinter):
         mode, window = (".im2col", f", {_registers(4 + rank, len(taps))}") if taps else ("", "")
         kind = f"shared::cluster.global{mode}.mbarrier::complete_tx::bytes"
         barrier = self._shared(op.barriers, op.barrier)
-        self._tma(op, f"{kind} [$1], TENSOR, [${3 + rank}]{window}", barrier, *taps)
+        hint, policy = (".L2::cache_hint", f", {EVICT_FIRST:#x}") if op["once"] else ("", "")
+        self._tma(op, f"{kind}{hint} [$1], TENSOR, [${3 + rank}]{window}{policy}", barrier, *taps)
 
     def simt_tma_prefetch(self, op: simt.TmaPrefetchOp) -> None:
         self.asm("prefetch.tensormap [$0];", [self.one(op.tensor)])

@@ -248,6 +248,7 @@ class TmaLoadOp(TmaOp):
     """Elements outside the tensor are zero. The whole box's bytes count on the mbarrier.
 
     With a map that has a window, the last `taps` coordinates are the position in that window.
+    `once` is a hint that nothing reads the box again, so that the cache drops it first.
     """
 
     name = "simt.tma_load"
@@ -259,6 +260,7 @@ class TmaLoadOp(TmaOp):
     barrier = operand_def(i32)
     coordinates = var_operand_def(i32)
     taps = opt_prop_def(IntegerAttr)
+    once = opt_prop_def(UnitAttr)
 
 
 @irdl_op_definition

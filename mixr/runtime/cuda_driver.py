@@ -1,6 +1,7 @@
 """The few calls of the CUDA driver that mixr makes. ctypes keeps the install free of NVIDIA packages."""
 
 import ctypes
+import math
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -127,7 +128,9 @@ def encode_tensor_map(address: int, size: int, *layout: tuple[int, ...]) -> Any:
     """The 128 bytes of a map with the 128-byte swizzle, for elements of `size` bytes."""
     shape, strides, box, steps, lower, upper = layout
     unsigned_types = {1: 0, 2: 1, 4: 2, 8: 4}
-    no_interleave, swizzle_128, promote_128, fill_zeros = 0, 3, 2, 0
+    no_interleave, swizzle_128, fill_zeros = 0, 3, 0
+    # L2 fetches this much at once, which pays only where lines start on such a boundary.
+    promotion = {256: 3, 128: 2, 64: 1}.get(math.gcd(256, strides[0] * size), 0)
     rank, memory = len(shape), ctypes.create_string_buffer(128 + 64)
     encoded = (c_uint64 * 16).from_buffer(memory, -ctypes.addressof(memory) % 64)
     ints = c_int * rank
@@ -138,6 +141,6 @@ def encode_tensor_map(address: int, size: int, *layout: tuple[int, ...]) -> Any:
     call(
         f"cuTensorMapEncode{kind}", encoded, unsigned_types[size], rank, c_void_p(address),
         (c_uint64 * rank)(*shape), (c_uint64 * rank)(*(stride * size for stride in strides)),
-        *moved, no_interleave, swizzle_128, promote_128, fill_zeros,
+        *moved, no_interleave, swizzle_128, promotion, fill_zeros,
     )  # fmt: skip
     return encoded

@@ -169,6 +169,57 @@ def test_masks_from_positions(mask, rows, keys, dtype, device):
     fused(g, device, attend(g, scores, v))
 
 
+def hidden_by(mask, g, scores):
+    row, key = positions(g, scores)
+    later = g.greater(key, row)
+    if mask == "added":
+        return g.add(scores, masked(g, g.full(0, scores), later))
+    if mask == "finite":  # Nothing is hidden: the later keys only weigh less.
+        return g.where(g.convert(later, i8), g.full(-2, scores), scores)
+    if mask == "band":  # The first and the last keys are seen, and those between are not.
+        edges = (g.convert(g.greater(key, g.full(n, key)), i8) for n in (60, 530))
+        return masked(g, scores, g.sub(*edges))
+    if mask == "floats":
+        return masked(g, scores, g.greater(g.convert(key, f32), g.convert(row, f32)))
+    scores = masked(g, scores, later)
+    if mask == "window":
+        return masked(g, scores, g.greater(g.sub(row, g.full(400, row)), key))
+    return g.add(scores, g.argument(shaped(scores).shape)) if mask == "biased" else scores
+
+
+@pytest.mark.parametrize("mask", ["added", "finite", "band", "floats", "window", "biased"])
+def test_masks_over_many_blocks(mask, device):
+    g = Graph()
+    q, k, v = operands(g, 712, 712, 32, batch=(1,))
+    fused(g, device, attend(g, hidden_by(mask, g, scores_of(g, q, k)), v))
+
+
+@pytest.mark.parametrize("depth", [64, 128])
+def test_uneven_tiles_are_each_computed_once(depth, device):
+    g = Graph()
+    q, k, v = operands(g, 390, 390, depth, batch=(47,))
+    fused(g, device, attend(g, hidden_by("causal", g, scores_of(g, q, k)), v))
+
+
+def test_grouped_heads_under_a_causal_mask(device):
+    g = Graph()
+    q = g.argument((2, 3, 300, 32))
+    k, v = (g.broadcast(g.argument((2, 1, 300, 32)), (2, 3, 300, 32)) for _ in "kv")
+    fused(g, device, attend(g, hidden_by("causal", g, scores_of(g, q, k)), v))
+
+
+@pytest.mark.parametrize("mask", ["causal", "added", "floats"])
+def test_hidden_blocks_are_not_read(mask, device):
+    if device.target == "cpu":
+        pytest.skip("only GPU schedules skip blocks")
+    g = Graph()
+    q, k, v = operands(g, 64, 600, 32, batch=())
+    program = device.compile(g.text(attend(g, hidden_by(mask, g, scores_of(g, q, k)), v)))
+    inputs = [np.ones(shaped(x).shape, np.float16) for x in (q, k, v)]
+    inputs[2][256:] = np.nan
+    assert (program(*inputs)[0] == 1).all()
+
+
 def test_key_length_given_at_run_time(device):
     g = Graph()
     q, k, v = operands(g, rows=1, keys=400, batch=(3,))

@@ -274,6 +274,53 @@ def test_convolution(window, dtype, layout, device):
     assert dtype == "f32" or window == "depthwise" or uses_tensor_cores(program)
 
 
+@pytest.mark.parametrize(
+    "image, filter, padding, stride, dilation",
+    [
+        ((3, 64, 13, 10), (40, 64, 3, 3), [1, 1, 1, 1], [1, 1], [1, 1]),
+        ((1, 96, 17, 20), (64, 96, 3, 2), [2, 0, 1, 3], [2, 3], [2, 1]),
+        ((5, 64, 9, 9), (64, 64, 3, 3), [0, 0, 0, 0], [2, 2], [1, 1]),
+        ((5, 64, 9, 9), (64, 64, 1, 1), [0, 0, 0, 0], [2, 2], [1, 1]),
+        ((4, 64, 70), (32, 64, 5), [4, 0], [1], [1]),
+        ((2, 64, 5, 6, 7), (32, 64, 2, 3, 2), [1, 0, 1, 0, 1, 1], [1, 2, 1], [1, 1, 2]),
+        ((2, 128, 9, 9), (64, 64, 3, 3), [1, 1, 1, 1], [1, 1], [1, 1]),
+    ],
+)
+@pytest.mark.parametrize("result", ["nchw", "nhwc"])
+def test_the_copy_engine_slides_the_window(
+    result, image, filter, padding, stride, dilation, device
+):
+    g, window = Graph(), dict(padding=padding, stride=stride, dilation=dilation)
+    x, w = (channels_last(g, shape, f16) for shape in (image, filter))
+    y = g.convolution(x, w, group=image[1] // filter[1], **window)
+    y = g.transpose(y, 0, *range(2, len(image)), 1) if result == "nhwc" else y
+    program = check(g.text(y), device, kernels=1)
+    assert device.target == "cpu" or "ld.global" not in program.kernels[0].assembly
+
+
+@pytest.mark.parametrize("channels, taps", [(64, 3), (3, 7)])
+def test_many_tiles_share_one_filter(channels, taps, device):
+    g, window = Graph(), dict(padding=[taps // 2] * 4, stride=[1, 1], dilation=[1, 1], group=1)
+    x = channels_last(g, (3, channels, 95, 97), f16)
+    y = g.convolution(x, channels_last(g, (32, channels, taps, taps), f16), **window)
+    check(g.text(g.transpose(y, 0, 2, 3, 1)), device, kernels=1)
+
+
+@pytest.mark.parametrize("m, n, k", [(9, 11008, 72), (12544, 256, 520)])
+def test_tiles_that_fill_one_wave(m, n, k, device):
+    g = Graph()
+    check(g.text(g.dot(g.argument((m, k)), g.swap(g.argument((n, k))))), device, kernels=1)
+
+
+def test_each_of_a_chain_of_dots_waits_for_the_one_before(device):
+    g = Graph()
+    x = g.argument((200, 320))
+    for _ in range(6):
+        x = g.dot(x, g.argument((320, 320)))
+        x = g.mul(x, g.full(0.06, x))
+    check(g.text(x), device, kernels=6)
+
+
 @pytest.mark.parametrize("dtype", ["f16", "f32"])
 @pytest.mark.parametrize("window", ["1d", "3x3", "groups", "3d"])
 def test_backwards_data_convolution(window, dtype, device):

@@ -170,7 +170,7 @@ class _Kernel:
             key = self._first_key(trips, trip) + by_key.column
             here = rows.along(form.keys, key)
             for load in scalar.loads([self.score]):  # Started now, to arrive during the wait.
-                if load.vars.isdisjoint(form.rows):
+                if load.vars <= {*form.batch, *form.keys}:
                     team.evaluator.value(load, here)
             if self.queries:
                 (products,) = t.first.wait(team, 0 if isinstance(trip, int) else 1, products)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from mixr.algebra import scalar
 from mixr.algebra.forms import Attention
-from mixr.algebra.index import volume
+from mixr.algebra.index import Var, volume
 from mixr.algebra.scalar import Load
 from mixr.schedules.builder import ceil_div, round_up
 from mixr.schedules.gpu.epilogue import PART, Epilogue
@@ -81,23 +81,31 @@ class Tiling:
     def cycles(self, gpu: Gpu) -> float:
         """An estimate for one multiprocessor. Consumers hide each other's softmax behind products."""
         keys, depth = self.key.width, self.key.step * self.depth_steps
-        products = (
-            keys * (depth + self.value.width) / 32 * (1 if isinstance(self.first, Wgmma) else 24)
-        )
-        softmax = 5 * keys + 2 * self.value.width + 150
+        rate = 32 if isinstance(self.first, Wgmma) else 32 / 24
+        products = keys * (depth + self.value.width) / rate
+        softmax = 5 * keys + 2 * self.value.width
         streamed = [self.key] * self.depth_steps + [self.value, *self.biases]
         streamed += [self.query] * self.depth_steps * (self.depth_steps > 1)
         loads = sum(o.cycles for o in streamed)
-        block = max(self.consumers * max(products, 0.75 * softmax), products + softmax, loads)
+        turn = max(products, 0.56 * softmax) + 100
+        block = max(self.consumers * turn, products + softmax + 150, loads)
         tile = self.key_blocks * block + self.query.bytes / 56 + 1000 + 4 * self.value.width
-        return ceil_div(math.prod(self.shape), gpu.multiprocessors) * tile
+        staggered = 2 * (self.consumers - 1) * products  # Each starts after the one before.
+        return ceil_div(math.prod(self.shape), gpu.multiprocessors) * tile + staggered
 
 
 def choose(form: Attention, gpu: Gpu) -> Tiling:
     loaded = [form.query, *_score_matrices(form)]
     offsets = [*(load.offset for load in loaded if isinstance(load, Load)), form.stores[0].offset]
     outer = evenly_strided(form.rows, offsets, ROWS)
-    form = replace(form, batch=form.batch + form.rows[:outer], rows=form.rows[outer:])
+    loads = scalar.loads([form.key, form.value, form.score])
+
+    def shared_along(axis: Var) -> int:
+        return sum(volume(load.vars) for load in loads if axis not in load.vars)
+
+    # Tiles that read the same bias, or the same keys, run together and share them in L2.
+    batch = sorted(form.batch + form.rows[:outer], key=shared_along)
+    form = replace(form, batch=tuple(batch), rows=form.rows[outer:])
 
     def fits(tiling: Tiling) -> bool:
         return tiling.shared_bytes <= gpu.shared_bytes_per_block
@@ -112,11 +120,14 @@ def choose(form: Attention, gpu: Gpu) -> Tiling:
     for extra in extras:
         if fits(roomier := replace(best, **extra)):
             best = roomier
-    return best
+    _, rows, columns = best.shape
+    once = rows == 1 and form.key.vars >= set(form.batch)
+    key, value = replace(best.key, once=once and columns == 1), replace(best.value, once=once)
+    return replace(best, key=key, value=value)
 
 
 def _score_matrices(form: Attention) -> list[Load]:
-    loads = scalar.loads([form.score])
+    loads = [load for load in scalar.loads([form.score]) if load.vars <= set(form.axes)]
     return [
         x for x in loads if not x.vars.isdisjoint(form.rows) and not x.vars.isdisjoint(form.keys)
     ]

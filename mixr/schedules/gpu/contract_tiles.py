@@ -15,7 +15,7 @@ from mixr.schedules.gpu.team import BARRIER_BYTES, ROWS
 from mixr.schedules.gpu.tiles import evenly_strided
 from mixr.targets import Gpu
 
-MAX_STAGES = 8
+MAX_STAGES = 12
 STAGING_SLOTS = 2
 MAX_RESIDENT_STEPS = 16
 
@@ -82,14 +82,19 @@ class Tiling:
         loads = sum(o.cycles for o in self.streamed)
         copied = any(boxes(self.form, self.mma, columns))
         stores = columns * (4 if copied else 4 + min(rows, volume(self.form.rows)) / 8)
-        return self.waves * (self.steps * max(arithmetic, loads) + 600 + stores)
+        tile = self.steps * max(arithmetic, loads) + 600 + stores
+        # At equal work, three consumers measure about 5% slower than two.
+        return self.waves * tile * (1.05 if self.consumers == 3 else 1)
 
 
 def choose(form: Contract, gpu: Gpu) -> Tiling:
     inputs = matrix_input(gpu, (form.lhs, form.rhs), form.accumulator)
     mma = Wgmma(inputs, form.accumulator) if inputs else Fma(form.accumulator)
     candidates = (t for t in _tilings(_arranged(form), gpu, mma) if t.stages >= min(2, t.steps))
-    return min(candidates, key=lambda tiling: tiling.cycles)
+    best = min(candidates, key=lambda tiling: tiling.cycles)
+    _, rows, columns = best.shape
+    lhs, rhs = replace(best.lhs, once=columns == 1), replace(best.rhs, once=rows == 1)
+    return replace(best, lhs=lhs, rhs=rhs)
 
 
 def _arranged(form: Contract) -> Contract:
@@ -124,12 +129,14 @@ def _tilings(form: Contract, gpu: Gpu, mma: Mma) -> Iterator[Tiling]:
     widest = 256 if isinstance(mma, Wgmma) else 512 // form.accumulator.bytes
     for lhs, rhs, depth in _operands(form, mma):
         columns, granule = volume(form.columns), mma.granule_for(rhs)
-        for consumers in 2, 1:
+        copied = isinstance(mma, Wgmma) and lhs.box and rhs.box
+        for consumers in (2, 1, 3) if copied else (2, 1):
+            most = 192 if consumers == 3 else widest  # What their registers hold.
             widths = [256, 192, 128, 64, 32]
             others = volume(form.batch) * ceil_div(volume(form.rows), consumers * ROWS)
             if isinstance(mma, Wgmma) and others <= gpu.multiprocessors:  # Just one full wave.
                 widths.append(max(32, ceil_div(columns, gpu.multiprocessors // others)))
-            rounded = {round_up(min(columns, n), granule) for n in widths if n <= widest}
+            rounded = {round_up(min(columns, n), granule) for n in widths if n <= most}
             for width in sorted(rounded, reverse=True):
                 tiles = lhs.tiled(consumers * ROWS, depth), rhs.tiled(width, depth)
                 yield Tiling(form, gpu, mma, *tiles)

@@ -24,6 +24,7 @@ class Operand:
     """One side of a product, in tiles of `width` along `across` by `step` along `depth`.
 
     `taps` are further axes of the sum. A tile has one position of them.
+    `once` says that no two tiles of the result need the same tile of this.
     """
 
     value: Scalar
@@ -32,6 +33,7 @@ class Operand:
     width: int = 0
     step: int = 0
     taps: Axes = ()
+    once: bool = False
 
     def tiled(self, width: int, step: int) -> "Operand":
         return replace(self, width=width, step=step)
@@ -98,7 +100,10 @@ class Operand:
     @property
     def cycles(self) -> float:
         """An estimate of a multiprocessor's time to fetch one tile."""
-        return self.bytes / (56 if self.box else 24 if self.gathered else 16)
+        if not self.box:
+            return self.bytes / (24 if self.gathered else 16)
+        # The copy engine takes twice as long over lines that do not start on a 32-byte sector.
+        return self.bytes / (28 if self.box.pitch * self.value.type.bytes % 32 else 56)
 
 
 @dataclass(frozen=True)
@@ -142,12 +147,18 @@ class Feed:
                     move(staged, point, start, depth)
                     continue
                 taps = box.taps if isinstance(box, Window) else None
+                once = self._passes_through(staged.operand)
                 line, along = staged.position(start, depth)
                 for panel in range(0, staged.operand.sides[1], panel_width(staged.tile.dtype)):
                     into = staged.tile.memory, staged.tile.unswizzled(0, ZERO + panel)
                     where = box.coordinates(point, line, along + panel)
                     operands = self.team.leader, tensor_map, *into, self.ring.barriers, stage
-                    self.team.b.effect(simt.TmaLoadOp, *operands, *where, taps=taps)
+                    self.team.b.effect(simt.TmaLoadOp, *operands, *where, taps=taps, once=once)
+
+    def _passes_through(self, operand: Operand) -> bool:
+        """Whether it is read once, and would only push all else out of the cache."""
+        size = volume(operand.value.vars) * operand.value.type.bytes
+        return operand.once and isinstance(operand.box, Box) and size > self.team.gpu.cache_bytes
 
     def _gather(self, staged: Staged, point: Point, across: Expr, depth: Expr) -> None:
         """Each thread computes a line, with as many loads in flight as its registers hold."""

@@ -78,6 +78,10 @@ class Box:
         shape = element.extent, line.extent, rest.bounds[1] // step + 1
         return Box(buffer, shape, (stride, step), rest // step) if max(shape) < 2**31 else None
 
+    @property
+    def pitch(self) -> int:
+        return self.strides[0]
+
     def tensor_map(self, team: Team, lines: int) -> SSAValue:
         """The kernel's parameter for copies of one panel of so many lines."""
         box = panel_width(dtype_of(self.buffer.type)), lines, 1

@@ -94,6 +94,10 @@ class Window:
     def taps(self) -> int:
         return len(self.slides) - 1
 
+    @property
+    def pitch(self) -> int:
+        return self.slides[0].stride
+
     def tensor_map(self, team: Team, lines: int) -> SSAValue:
         sliding = self.slides[:-1]
         return tensor_map(
