@@ -1,0 +1,66 @@
+"""Imports point one way."""
+
+import ast
+import subprocess
+import sys
+
+import pytest
+from programs import ROOT
+
+LAYERS = [
+    "errors progress",
+    "dtypes files",
+    "algebra targets",
+    "dialects",
+    "reference schedules backends",
+    "frontend",
+    "transforms",
+    "runtime",
+    "verify onnx_backend",
+    "tools",
+]
+HEIGHT = {part: height for height, parts in enumerate(LAYERS) for part in parts.split()}
+PARTS = sorted(
+    {
+        path.relative_to(ROOT / "mixr").parts[0].removesuffix(".py")
+        for path in ROOT.glob("mixr/**/*.py")
+    }
+    - {"__init__"}
+)
+
+
+def imports(part):
+    """The dotted names that a part imports, at the top of its files or inside functions."""
+    names = set()
+    for path in [*ROOT.glob(f"mixr/{part}/**/*.py"), *ROOT.glob(f"mixr/{part}.py")]:
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ImportFrom):
+                assert not node.level, f"{path} has a relative import"
+                names |= {f"{node.module}.{alias.name}" for alias in node.names}
+            elif isinstance(node, ast.Import):
+                names |= {alias.name for alias in node.names}
+    return names
+
+
+def parts_used_by(part):
+    return {name.split(".")[1] for name in imports(part) if name.startswith("mixr.")} - {part}
+
+
+@pytest.mark.parametrize("part", PARTS)
+def test_a_part_imports_only_lower_ones(part):
+    assert part in HEIGHT, "give it a layer"
+    assert [used for used in parts_used_by(part) if HEIGHT.get(used, -1) >= HEIGHT[part]] == []
+
+
+def test_the_reference_cannot_share_a_mistake_of_the_lowering():
+    assert parts_used_by("reference") <= {"dialects", "dtypes", "errors"}
+
+
+def test_the_algebra_needs_no_xdsl():
+    assert [name for name in imports("algebra") if name.startswith("xdsl")] == []
+
+
+def test_the_early_stages_of_a_pipe_load_nothing_slow():
+    code = "import sys, mixr.tools.opt, mixr.tools.gen, mixr.tools.driver; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True).split()
+    assert not {"llvmlite", "ml_dtypes", "onnx", "mixr.schedules.gpu"} & set(loaded)

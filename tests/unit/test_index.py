@@ -1,0 +1,111 @@
+"""The index algebra, against NumPy's integers at every point of small ranges."""
+
+import math
+
+import numpy as np
+import pytest
+
+from mixr.algebra import index
+from mixr.algebra.index import ZERO, Bound, Var
+
+
+def grid(axes):
+    return dict(zip(axes, np.indices([axis.extent for axis in axes])))
+
+
+def variables(random, prefix):
+    return [Var(f"{prefix}{i}", int(random.choice([1, 2, 3, 4, 6, 8]))) for i in range(3)]
+
+
+def formula(random, leaves, depth):
+    """A random function of some values, which may be expressions or arrays."""
+    if depth == 0:
+        leaf = random.integers(leaves)
+        return lambda values: values[leaf]
+    a, b = formula(random, leaves, depth - 1), formula(random, leaves, random.integers(depth))
+    factor, divisor = int(random.integers(-4, 13)), int(random.choice([1, 2, 3, 4, 6, 8, 12]))
+    return random.choice(
+        [
+            lambda v: a(v) * factor + b(v),
+            lambda v: a(v) * divisor + b(v),
+            lambda v: factor - a(v),
+            lambda v: (a(v) + b(v)) // divisor,
+            lambda v: (a(v) + factor) % divisor,
+            lambda v: a(v) // divisor % 2 * divisor + a(v) % divisor,
+        ]
+    )
+
+
+def cases(seed):
+    random = np.random.default_rng(seed)
+    for _ in range(25):
+        axes, f = variables(random, "x"), formula(random, 3, 4)
+        yield random, axes, f, f([axis.expr for axis in axes])
+
+
+@pytest.mark.seeds(10, 400)
+def test_an_expression_keeps_its_values_and_tells_the_truth_about_them(seed):
+    for _, axes, f, expr in cases(seed):
+        points = grid(axes)
+        values = f(list(points.values()))
+        assert (expr.evaluate(points) == values).all(), expr
+        assert expr.bounds[0] <= values.min() and values.max() <= expr.bounds[1], expr
+        assert not (values % expr.alignment if expr.alignment else values).any(), expr
+        for i, axis in enumerate(axes):
+            if (stride := expr.stride(axis)) is not None:
+                assert (np.diff(values, axis=i) == stride).all(), expr
+        bound, inside = Bound(expr, 5), (values >= 0) & (values < 5)
+        assert inside.all() >= bound.always and (not inside.any()) >= bound.never, expr
+
+
+@pytest.mark.seeds(10, 400)
+def test_text_parses_back_to_the_same_values(seed):
+    for _, axes, _, expr in cases(seed):
+        names, points = {axis.name: axis for axis in axes}, grid(axes)
+        assert np.all(index.parse(str(expr), names).evaluate(points) == expr.evaluate(points)), expr
+        bound = index.parse_bound(str(Bound(expr, 7)), names)
+        assert bound.limit == 7 and np.all(bound.index.evaluate(points) == expr.evaluate(points))
+
+
+@pytest.mark.seeds(10, 400)
+def test_substitution_is_composition(seed):
+    for random, axes, f, expr in cases(seed):
+        others = variables(random, "y")
+        inner = [formula(random, 3, 2) for _ in axes]
+
+        def moved(values, inner=inner, axes=axes):
+            return [g(values) % axis.extent for g, axis in zip(inner, axes)]
+
+        composed = expr.substitute(dict(zip(axes, moved([axis.expr for axis in others]))))
+        points = grid(others)
+        assert (composed.evaluate(points) == f(moved(list(points.values())))).all(), expr
+
+
+@pytest.mark.seeds(20, 1000)
+def test_reshape_keeps_the_row_major_position(seed):
+    random = np.random.default_rng(seed)
+    factors = random.choice([1, 2, 2, 3, 5], 6)
+
+    def shape():
+        parts = np.split(random.permutation(factors), sorted(random.integers(7, size=3)))
+        return [int(math.prod(part)) for part in parts]
+
+    old, new = shape(), shape()
+    axes = [Var(f"x{i}", n) for i, n in enumerate(old)]
+    there = index.reshape([axis.expr for axis in axes], old, new)
+    expected = np.unravel_index(np.arange(math.prod(old)).reshape(old), new)
+    for coordinate, values in zip(there, expected, strict=True):
+        assert (coordinate.evaluate(grid(axes)) == values).all(), (old, new)
+
+
+def test_ranges_remove_divisions():
+    i, j = Var("i", 10).expr, Var("j", 4).expr
+    assert ((4 * i + j) // 4, (4 * i + j) % 4, j // 4) == (i, j, ZERO)
+    assert i // 3 * 3 + i % 3 == i
+    assert index.linearize(index.delinearize(4 * i + j, [5, 2, 4]), [8, 4, 1]) == 4 * i + j
+
+
+@pytest.mark.parametrize("text", ["i * i", "i // 0", "k", "i +", "i / 2", "1.5"])
+def test_what_is_not_an_index_is_refused(text):
+    with pytest.raises(ValueError, match="not an index"):
+        index.parse(text, {"i": Var("i", 4)})
