@@ -1,0 +1,46 @@
+// RUN: mixr-opt %s --fuse | filecheck %s --check-prefix=KERNEL
+// RUN: mixr-opt %s -p 'fuse,schedule{target=cpu}' | filecheck %s --check-prefix=CPU
+// RUN: mixr-opt %s -p 'fuse,schedule{target=sm_90a}' | filecheck %s --check-prefix=GPU
+
+// B is stored transposed, and a bias and a relu follow.
+func.func @dot(%a: !migraphx.shaped<256x512xf16, 512x1>, %b: !migraphx.shaped<512x128xf16, 1x512>,
+    %bias: !migraphx.shaped<256x128xf16, 0x1>) -> !migraphx.shaped<256x128xf16, 128x1> {
+  %0 = migraphx.dot %a, %b : <256x512xf16, 512x1>, <512x128xf16, 1x512> -> <256x128xf16, 128x1>
+  %1 = migraphx.add %0, %bias : <256x128xf16, 128x1>, <256x128xf16, 0x1> -> <256x128xf16, 128x1>
+  %2 = migraphx.relu %1 : <256x128xf16, 128x1> -> <256x128xf16, 128x1>
+  return %2 : !migraphx.shaped<256x128xf16, 128x1>
+}
+
+// KERNEL:      kernel.contract {accumulator = f32, batch = [], columns = [128], depth = [512], rows = [256]} lhs {
+// KERNEL-NEXT:   kernel.load {{.*}} {at = "512*d0 + d2"}
+// KERNEL:      } rhs {
+// KERNEL-NEXT:   kernel.load {{.*}} {at = "512*d1 + d2"}
+// KERNEL:      } epilogue {
+// KERNEL:        kernel.load {{.*}} {at = "d1"}
+// KERNEL:        arith.addf %total
+// KERNEL:        arith.maximumf
+// KERNEL:        kernel.store {{.*}} {at = "128*d0 + d1"}
+// KERNEL-NOT:  kernel.{{contract|map_reduce}}
+
+// CPU-LABEL: func.func private @dot_contract
+// CPU:         simt.parallel
+// CPU:         scf.for
+// CPU:           math.fma {{.*}} : vector<{{[0-9]+}}xf32>
+// CPU:         arith.maximumf
+// CPU:         simt.store
+// CPU-LABEL: func.func @dot(
+// CPU:         host.launch {{.*}} kernel = @dot_contract
+// CPU-NEXT:    host.result
+
+// GPU-LABEL: func.func private @dot_contract
+// GPU:         scf.for
+// GPU:           simt.tma_load
+// GPU:         scf.for
+// GPU:           simt.mbarrier_wait
+// GPU:           simt.wgmma {{.*}} {inputs = f16}
+// GPU:         simt.wgmma_wait {{.*}} {pending = 0}
+// GPU:         arith.maximumf
+// GPU:         simt.{{store|tma_store}}
+// GPU-LABEL: func.func @dot(
+// GPU:         host.launch {{.*}} kernel = @dot_contract
+// GPU-NEXT:    host.result
