@@ -18,14 +18,14 @@ EXCEPTED = (
     # Spelled out as Log(ReduceSum(Exp)), which loses the answer. ONNX's own reference fails them.
     r"logsoftmax_small_log_probability_.*_expanded(_ver18)?$",
     # It counts the taps that ceil_mode adds as padding. See docs/onnx.md.
-    r"averagepool_.*ceil.*count_include_pad_overhang$",
+    r"averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True$",
 )
 # Operators that mixr refuses. Any other refusal is a failure.
 REFUSED = """
     Adagrad Adam ArrayFeatureExtractor Bernoulli Binarizer Col2Im Compress DFT DeformConv Det GRU
     GridSample ImageDecoder LSTM LabelEncoder MaxUnpool MelWeightMatrix Momentum NonMaxSuppression
     NonZero Optional RNN RandomUniformLike RegexFullMatch RoiAlign STFT Sequence String TfIdf
-    TreeEnsemble Unique STRING tensors training
+    TreeEnsemble Unique STRING tensors training Scan
 """.split()
 
 

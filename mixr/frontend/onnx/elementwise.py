@@ -92,8 +92,7 @@ def cast(node: Node, x: Tensor, to: DType) -> Tensor:
         return _power_of_two(x, node.get("round_mode", "up"), bool(node.get("saturate", 1)), to)
     if to.is_float and to.bits == 8 and node.get("saturate", 1) and x.dtype is not to:
         x = x.to(f64 if x.dtype.bits > 32 else f32).op("max", to.limits[0]).op("min", to.limits[1])
-    # Integers under a byte wrap, as they do in ONNX's reference.
-    return x.to(i32).to(to) if not to.is_float and 1 < to.bits < 8 else x.to(to)
+    return x.to(to)
 
 
 def _power_of_two(x: Tensor, rounding: str, saturate: bool, to: DType) -> Tensor:

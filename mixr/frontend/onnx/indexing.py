@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from mixr.algebra.index import packed_strides
-from mixr.dtypes import i64
+from mixr.dtypes import f64, i64
 from mixr.errors import Error
 from mixr.frontend.onnx.nodes import Node, imports, known
 from mixr.frontend.onnx.tensors import Tensor
@@ -98,6 +98,12 @@ def _scatter(x: Tensor, rows: Tensor, updates: Tensor, reduction: str) -> Tensor
     if reduction == "none":
         last = hits.choose(hits.positions(1), -1).reduce("max", [1], keep=False)
         return (last < 0).choose(x, updates.op("gather", last.reshape(x.shape[0]), axis=0))
+    if reduction == "mean":
+        wide = f64 if x.dtype.is_float else i64
+        total = x.to(wide) + hits.choose(updates.to(wide), 0).reduce("sum", [1], keep=False)
+        terms = hits.to(wide).reduce("sum", [1], keep=False) + 1
+        mean = total / terms
+        return (mean if wide is f64 else mean - (mean * terms > total).to(i64)).to(x.dtype)
     low, high = (-math.inf, math.inf) if x.dtype.is_float else x.dtype.limits
     kinds = {
         "add": ("sum", 0),

@@ -29,7 +29,7 @@ imports("MatMul")(lambda node: matmul(node[0], node[1]))
 @imports("Gemm")
 def _gemm(node: Node) -> Tensor:
     a, b = (
-        node[i].transpose(1, 0) if node.get(flag) else node[i]
+        node[i].move(-1, -2) if node.get(flag) else node[i]
         for i, flag in enumerate(["transA", "transB"])
     )
     alpha, beta, c, y = (

@@ -151,17 +151,16 @@ def _pad(node: Node) -> Tensor:
     axes = [x.axis(axis) for axis in node.numbers("axes", 3) or range(x.rank)]
     if len(given) != 2 * len(axes) or mode not in ("constant", "edge", "reflect", "wrap"):
         raise Error(f"cannot pad {len(axes)} axes by {given} in the mode '{mode}'")
-    pads = [0] * (2 * x.rank)
     for axis, low, high in zip(axes, given, given[len(axes) :]):
-        x = x.take(axis, range(max(-low, 0), x.shape[axis] + min(high, 0)))
+        length, pads = x.shape[axis], [0] * (2 * x.rank)
         pads[axis], pads[x.rank + axis] = sides = max(low, 0), max(high, 0)
-        if mode != "constant" and any(sides):
-            x = x.take(axis, np.pad(np.arange(x.shape[axis]), sides, mode))
-    return (
-        x.op("pad", node.optional(2) or node.get("value", 0), pads=pads)
-        if mode == "constant" and any(pads)
-        else x
-    )
+        if mode != "constant":
+            kept = np.arange(length)[max(-low, 0) : max(length + min(high, 0), 0)]
+            x = x.take(axis, np.pad(kept, sides, mode)) if low or high else x
+            continue
+        x = x.op("pad", node.optional(2) or node.get("value", 0), pads=pads) if any(sides) else x
+        x = x.take(axis, range(max(-low, 0), x.shape[axis] + min(high, 0)))
+    return x
 
 
 @imports("Resize", "Upsample")

@@ -18,6 +18,7 @@ from mixr.dtypes import DType
 from mixr.transforms.fuse.elements import Elements, axes_of, coordinates, finished, is_anchor
 from mixr.transforms.fuse.graph import MAX_DEPTH, Anchor, Graph
 
+MAX_CANDIDATES = 4
 MAX_CHAINED_COLUMNS = 256
 """Without a softmax, fusing stops where a block would have to make the first product again."""
 
@@ -34,9 +35,11 @@ def attention(graph: Graph, op: mx.ContractionOp) -> Anchor | None:
         return None
     upstream = _upstream(op.lhs)
     contractions = [v for v in upstream if isinstance(v.owner, mx.ContractionOp)]
-    for first in sorted(contractions, key=graph.position.__getitem__, reverse=True):
+    for first in sorted(contractions, key=graph.position.__getitem__, reverse=True)[
+        :MAX_CANDIDATES
+    ]:
         between = _downstream(graph, first, upstream)
-        if anchor := _match(graph, op, first, between):
+        if _may_match(op, first, between) and (anchor := _match(graph, op, between)):
             return anchor
     return None
 
@@ -60,10 +63,21 @@ def _downstream(graph: Graph, source: SSAValue, among: set[SSAValue]) -> set[SSA
     return found
 
 
-def _match(graph: Graph, op: mx.DotOp, first: SSAValue, between: set[SSAValue]) -> Anchor | None:
+def _may_match(op: mx.DotOp, first: SSAValue, between: set[SSAValue]) -> bool:
+    """A quick look at the ops between two dots, before they are expanded."""
+    ops = [value.owner for value in between]
+    if any(isinstance(each, mx.GatherOp | mx.ConcatOp | mx.PadOp) for each in ops):
+        return False
+    reductions = sorted(each.name for each in ops if isinstance(each, mx.ReduceOp | mx.SoftmaxOp))
+    if reductions:
+        return reductions in ([mx.SoftmaxOp.name], [mx.ReduceMaxOp.name, mx.ReduceSumOp.name])
+    private = {use.operation for value in between for use in value.uses} <= {op, *ops}
+    repeats = shaped(first).count < op.inputs[0].count
+    return private and not repeats and op.type.shape[-1] <= MAX_CHAINED_COLUMNS
+
+
+def _match(graph: Graph, op: mx.DotOp, between: set[SSAValue]) -> Anchor | None:
     axes = axes_of(op.type.shape)
-    if any(isinstance(value.owner, mx.GatherOp | mx.ConcatOp | mx.PadOp) for value in between):
-        return None
     elements = Elements(graph, inline=between)
     second = elements.product(op, coordinates(axes))
     (key_axis,), accumulator = second.axes, second.type
@@ -82,12 +96,6 @@ def _match(graph: Graph, op: mx.DotOp, first: SSAValue, between: set[SSAValue]) 
     query, key = product.args if key_axis not in product.lhs.vars else product.args[::-1]
     if key_axis in query.vars:
         return None
-    if not softmax:
-        private = all(u.operation.results and (u.operation is op or u.operation.results[0] in between)
-                      for value in between for u in value.uses)  # fmt: skip
-        repeats = shaped(first).count < op.inputs[0].count
-        if repeats or not private or op.type.shape[-1] > MAX_CHAINED_COLUMNS:
-            return None
 
     (query, by_query), (key, by_key) = _unscaled(query), _unscaled(key)
     given: Scalar = Input(product.type, "product")

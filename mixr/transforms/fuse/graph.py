@@ -21,6 +21,8 @@ from mixr.transforms.fuse.views import Coordinates
 
 MAX_DEPTH = 100
 """The longest chain of ops in one kernel. It bounds recursion, and the size of a kernel."""
+REDUCTION_DEPTH = 15
+"""A reduction counts as this many ops, since each doubles the work of expanding those before it."""
 MAX_COPIES = 8
 """A broadcast that repeats more is better left to a kernel of its own."""
 
@@ -112,14 +114,23 @@ class Graph:
         self.places.pop(value, None)
         self.reduced.discard(value)
         self._ready[value] = max((self._ready.get(v, -1) for v in operands), default=-1)
-        self._depth[value] = 1 + max((self._depth.get(v, 0) for v in operands), default=0)
+        place = self._joined(op)
+        computed = (v for v in operands if self._is_computed_with(v, place))
+        own = REDUCTION_DEPTH if isinstance(op, mx.ReduceOp | mx.SoftmaxOp) else 1
+        self._depth[value] = own + max((self._depth.get(v, 0) for v in computed), default=0)
         if self._depth[value] > MAX_DEPTH or isinstance(op, mx.ConcatOp):
             self.stored.add(value)
             self._depth[value] = 0
-        elif place := self._joined(op):
+        elif place:
             self.places[value] = place
         elif self._is_costly(op) or not self.reduced.isdisjoint(operands):
             self.reduced.add(value)
+
+    def _is_computed_with(self, operand: SSAValue, place: Place | None) -> bool:
+        """Whether the kernel that computes an op at `place` computes this operand, or loads it."""
+        if own := self.places.get(operand):
+            return place is not None and own.anchor is place.anchor
+        return place is None or operand not in self.reduced
 
     def _is_costly(self, op: mx.TensorOp) -> bool:
         if isinstance(op, mx.GatherOp):
