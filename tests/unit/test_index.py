@@ -93,7 +93,7 @@ def test_reshape_keeps_the_row_major_position(seed):
     old, new = shape(), shape()
     axes = [Var(f"x{i}", n) for i, n in enumerate(old)]
     there = index.reshape([axis.expr for axis in axes], old, new)
-    expected = np.unravel_index(np.arange(math.prod(old)).reshape(old), new)
+    expected = np.indices(new).reshape(len(new), *old)
     for coordinate, values in zip(there, expected, strict=True):
         assert (coordinate.evaluate(grid(axes)) == values).all(), (old, new)
 
