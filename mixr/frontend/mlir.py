@@ -21,7 +21,7 @@ from xdsl.dialects.builtin import (
     StringAttr,
     UnknownLoc,
 )
-from xdsl.ir import Dialect, Operation, SSAValue
+from xdsl.ir import Attribute, Dialect, Operation, SSAValue
 from xdsl.parser import Parser
 from xdsl.printer import Printer
 from xdsl.utils.exceptions import DiagnosticException, ParseError
@@ -51,11 +51,27 @@ MLIRLexer._unescaped_characters_regex = re.compile(  # pyright: ignore[reportPri
 )
 
 
+class _Context(Context):
+    """Attributes of rocMLIR's other dialects, such as a chip's features, are kept as text."""
+
+    def get_optional_attr(self, name: str) -> type[Attribute] | None:
+        return (
+            _foreign(name)
+            if name.startswith(("rock.", "mhal."))
+            else super().get_optional_attr(name)
+        )
+
+
+@cache
+def _foreign(name: str) -> type[Attribute]:
+    return builtin.UnregisteredAttr.with_name_and_type(name, False)
+
+
 @cache
 def context() -> Context:
     loops = Dialect("scf", [scf.ForOp, scf.IfOp, scf.YieldOp])
     ours = (migraphx.MIGraphX, kernel.Kernel, simt.Simt, host.Host, mhal.Mhal)
-    result = Context()
+    result = _Context()
     for dialect in (builtin.Builtin, func.Func, loops, *ours):
         result.load_dialect(dialect)
     for dialect in arithmetic.Arith, arithmetic.Math, arithmetic.Vector:

@@ -73,6 +73,7 @@ def _flags() -> Flags:
         "rand_type_int_for_inputs",
         "arguments that draw integers",
         type=integers,
+        action="extend",
         default=[],
         metavar="LIST",
     )

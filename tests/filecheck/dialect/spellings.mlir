@@ -47,3 +47,13 @@ func.func @wrapper(%a: !migraphx.shaped<2x3xf32, 3x1>) -> !migraphx.shaped<2x3xf
   mhal.await %token : !mhal.token
   return %r : !migraphx.shaped<2x3xf32, 3x1>
 }
+
+// CHECK-LABEL: func.func @aliases_and_foreign_attributes
+// CHECK-SAME:  attributes {features = #rock<GemmFeatures mfma|dot>}
+!four = !migraphx.shaped<4xf32, 1>
+func.func @aliases_and_foreign_attributes(%a: !four loc(#at)) attributes {features = #rock<GemmFeatures mfma|dot>} {
+  // CHECK-NEXT: migraphx.neg %a : <4xf32, 1> -> <4xf32, 1>
+  %0 = migraphx.neg %a : !four -> !four loc(#at)
+  return
+}
+#at = loc("model.onnx":1:2)
