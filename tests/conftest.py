@@ -1,3 +1,5 @@
+import os
+
 import pytest
 from programs import Device
 
@@ -22,6 +24,11 @@ def pytest_generate_tests(metafunc):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "seeds(quick, full): how many seeds a property test takes")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def private_cache(tmp_path_factory):
+    os.environ["MIXR_CACHE"] = str(tmp_path_factory.mktemp("cache"))
 
 
 @pytest.fixture(params=[CPU, SIMULATOR, *[GPU] * HAS_GPU], ids=str)

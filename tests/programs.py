@@ -26,8 +26,8 @@ class Device:
     def __str__(self):
         return "cpu" if self.target == "cpu" else "simulator" if self.simulate else "gpu"
 
-    def compile(self, text):
-        return mixr.compile(text, self.target, simulate=self.simulate)
+    def compile(self, source, **options):
+        return mixr.compile(source, self.target, simulate=self.simulate, **options)
 
 
 class Graph(GraphBuilder):

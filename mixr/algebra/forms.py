@@ -116,7 +116,8 @@ class MapReduce(Form):
 class Contract(Form):
     """The sum over `depth` of lhs * rhs, which the stores see as `total`.
 
-    lhs does not depend on `columns`, nor rhs on `rows`.
+    lhs does not depend on `columns`, nor rhs on `rows`. With `tf32`, a target may drop all but 10
+    bits of each factor's fraction.
     """
 
     GROUPS = ("batch", "rows", "columns", "depth")
@@ -129,6 +130,7 @@ class Contract(Form):
     lhs: Scalar
     rhs: Scalar
     accumulator: DType
+    tf32: bool = False
 
     @property
     def total(self) -> Input:

@@ -389,11 +389,13 @@ class _Printer(FunctionPrinter):
         )
         in_registers, a = length_of(op.a.type) > 1, self.registers(op.a)
         shape = f"m64n{2 * held}k{32 // inputs.bytes}"
-        types = ".".join(PTX_TYPES[dtype.name] for dtype in (total, inputs, inputs))
+        types = ".".join(
+            [PTX_TYPES[total.name], *["tf32" if inputs is f32 else PTX_TYPES[inputs.name]] * 2]
+        )
         operands = [_registers(0, held), _registers(held, 4) if in_registers else f"${held}"]
         operands += [f"${held + len(a)}", f"${held + len(a) + 1}"]
         if inputs.is_float:
-            flags = ["transpose_a"] * (not in_registers) + ["transpose_b"]
+            flags = (["transpose_a"] * (not in_registers) + ["transpose_b"]) * (inputs.bytes == 2)
             operands += ["1", "1", *(str(int(bool(op[flag]))) for flag in flags)]
         text = f"wgmma.mma_async.sync.aligned.{shape}.{types} {', '.join(operands)};"
         given = [*a, self.one(op.b), f"i1 {'true' if op.accumulator else 'false'}"]

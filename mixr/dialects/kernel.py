@@ -46,6 +46,7 @@ class ContractOp(KernelOp):
     columns = prop_def(Extents)
     depth = prop_def(Extents)
     accumulator = prop_def(Attribute)
+    tf32 = opt_prop_def(UnitAttr)
     lhs = region_def("single_block")
     rhs = region_def("single_block")
     epilogue = region_def("single_block")

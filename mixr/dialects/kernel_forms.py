@@ -87,6 +87,8 @@ def write(form: Form, buffer_value: Callable[[Any], SSAValue]) -> kernel.KernelO
     tables: list[SSAValue] = []
     if isinstance(form, Contract | Attention):
         settings["accumulator"] = type_of(form.accumulator)
+    if isinstance(form, Contract):
+        settings["tf32"] = form.tf32
     if isinstance(form, Attention):
         settings |= {"product_type": type_of(form.product_type), "softmax": form.softmax}
     if isinstance(form, Resample):
@@ -136,6 +138,8 @@ def read(op: kernel.KernelOp) -> Form:
     for name in "accumulator", "product_type":
         if name in op.properties:
             fields[name] = dtype_of(op.properties[name])
+    if form is Contract:
+        fields["tf32"] = bool(op["tf32"])
     if form is Attention:
         fields["softmax"] = bool(op["softmax"])
     if form is Resample:

@@ -7,6 +7,7 @@ import numpy as np
 from xdsl.dialects.func import FuncOp
 
 from mixr.dialects import migraphx as mx
+from mixr.dialects.syntax import setting
 from mixr.dtypes import DType, f16, f32
 from mixr.reference.arrays import Array
 
@@ -83,6 +84,7 @@ class Tolerance:
             return Tolerance(0.0, 0.0)
         # Types under 16 bits are only read or rounded to, and the reference rounds there too.
         floats = [t for t in (*computed, dtype) if t.is_float and t.bits >= 16] or [f16]
+        floats += [f16 for op in function.body.ops if setting(op, "precision") == "tf32"]
         coarsest = max(floats, key=lambda t: t.epsilon)
         rms = coarsest.epsilon * (2 if coarsest.bits < f32.bits else 64)
         # Errors pile up from one contraction to the next. If rounding to integers stands

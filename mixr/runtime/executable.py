@@ -7,7 +7,7 @@ and each constant. It holds no pickle, but it does hold machine code: load only 
 import json
 import zipfile
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import IO, Any
@@ -19,7 +19,7 @@ import mixr
 from mixr import targets
 from mixr.backends.codegen import Kernel
 from mixr.dialects import functions
-from mixr.dtypes import DTYPES
+from mixr.dtypes import DTYPES, DType
 from mixr.errors import Error
 from mixr.frontend import mlir
 from mixr.runtime.arrays import Array
@@ -57,15 +57,15 @@ def write(executable: Executable, stream: IO[bytes], with_weights: bool = True) 
         "written_by": f"mixr {mixr.__version__}",
         "target": target.name,
         "processor": targets.processor() if isinstance(target, targets.Cpu) else [],
-        "arguments": [asdict(tensor) for tensor in plan.arguments],
-        "results": [asdict(tensor) for tensor in plan.results],
-        "launches": [asdict(launch) for launch in plan.launches],
+        "arguments": plan.arguments,
+        "results": plan.results,
+        "launches": plan.launches,
         "workspace_bytes": plan.workspace_bytes,
         "weights": executable.weight_count,
         "constants": len(plan.constants),
     }
     with zipfile.ZipFile(stream, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
-        archive.writestr("program.json", json.dumps(manifest, default=lambda dtype: dtype.name))
+        archive.writestr("program.json", json.dumps(manifest, default=_plain))
         archive.writestr("graph.mlir", executable.graph_text)
         for kernel in {kernel.name: kernel for kernel in executable.kernels}.values():
             archive.writestr(f"kernels/{kernel.name}.bin", kernel.binary)
@@ -76,6 +76,10 @@ def write(executable: Executable, stream: IO[bytes], with_weights: bool = True) 
             archive.writestr(
                 f"constants/{i}", plan.constants[i].view(np.uint8).data, zipfile.ZIP_STORED
             )
+
+
+def _plain(record: Any) -> Any:
+    return record.name if isinstance(record, DType) else vars(record)
 
 
 def read(path: Path, weights: Sequence[Array] = ()) -> Executable:

@@ -86,6 +86,13 @@ def integers(text: str) -> list[int]:
     return [int(item) for item in text.split(",")]
 
 
+def input_dim(text: str) -> tuple[str, tuple[int, ...]]:
+    name, _, lengths = text.rpartition("=")
+    if not name or not all(n.isdecimal() for n in lengths.split("x") if lengths):
+        raise argparse.ArgumentTypeError(f"'{text}' is not of the form NAME=1x3x224x224")
+    return name, tuple(int(n) for n in lengths.split("x") if lengths)
+
+
 def positive(text: str) -> int:
     if int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text} is not positive")

@@ -1,6 +1,5 @@
 """From a file and the flags of `mixr` to programs, each with its inputs."""
 
-import argparse
 import sys
 from argparse import Namespace
 from collections.abc import Iterator, Mapping
@@ -53,13 +52,6 @@ class Job:
                 raise Error(fault.message, path) from None
             found.append(array)
         return found
-
-
-def input_dim(text: str) -> tuple[str, tuple[int, ...]]:
-    name, _, lengths = text.rpartition("=")
-    if not name or not all(n.isdecimal() for n in lengths.split("x") if lengths):
-        raise argparse.ArgumentTypeError(f"'{text}' is not of the form NAME=1x3x224x224")
-    return name, tuple(int(n) for n in lengths.split("x") if lengths)
 
 
 def _fill(given: Namespace, name: str) -> int | None:

@@ -13,8 +13,8 @@ from mixr.dialects import functions
 from mixr.errors import Error
 from mixr.runtime import arrays
 from mixr.tools.array_files import write_outputs
-from mixr.tools.command import Flags, command, positive
-from mixr.tools.jobs import Job, input_dim, jobs
+from mixr.tools.command import Flags, command, input_dim, positive
+from mixr.tools.jobs import Job, jobs
 from mixr.transforms.precision import PRECISIONS
 from mixr.verify import verify
 

@@ -1,14 +1,16 @@
 """mixr-opt: run passes over MLIR."""
 
 import re
+from argparse import Namespace
 from collections.abc import Iterator
 
 from xdsl.passes import ModulePass, PassPipeline
 from xdsl.utils.exceptions import ArgSpecParseError
 
+from mixr.dialects import functions
 from mixr.errors import Error
 from mixr.frontend import mlir
-from mixr.tools.command import Flags, command, report, write_output
+from mixr.tools.command import Flags, command, input_dim, report, write_output
 from mixr.transforms import pipelines
 
 SPLIT = "// -----"
@@ -23,8 +25,24 @@ UPSTREAM_PASSES = (
 
 
 def _flags() -> Flags:
-    flags = Flags("mixr-opt", "Read MLIR, run passes over it in the order given, and print it.")
+    flags = Flags(
+        "mixr-opt",
+        "Read MLIR or an ONNX model, run passes over it in the order given, and print it.",
+    )
     flags.files()
+    flags.value(
+        "input-dim",
+        "fix a shape of an .onnx input, as in x=1x3x8x8",
+        type=input_dim,
+        action="append",
+        default=[],
+    )
+    flags.value(
+        "inputs",
+        "arrays for the inputs whose values decide a model's shapes",
+        action="append",
+        default=[],
+    )
     flags.value(
         "p passes",
         "passes between commas, as in 'fuse,schedule{target=cpu}'",
@@ -89,11 +107,22 @@ def _unmet(text: str, name: str, faults: list[Error]) -> list[Error]:
     return missing + [fault for at, fault in found.items() if at not in expected]
 
 
+def _imported(given: Namespace) -> tuple[str, str]:
+    from mixr.frontend.onnx import Model  # Loading onnx takes longer than most runs.
+    from mixr.tools.jobs import imported
+
+    given.fill0 = given.fill1 = []
+    module = functions.top_module(imported(Model(given.input), given)[0])
+    return mlir.text_of(module), given.input
+
+
 @command("mixr-opt")
 def main(arguments: list[str]) -> int:
     given = _flags().parse([_as_pipeline(argument) for argument in arguments])
     passes = _passes(given.passes or [])
-    text, name = mlir.read_text(given.input)
+    text, name = (
+        _imported(given) if given.input.lower().endswith(".onnx") else mlir.read_text(given.input)
+    )
     outputs, faults = [], []
     for line, part in _parts(text, given.split):
         found: list[Error] = []

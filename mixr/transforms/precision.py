@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp, StringAttr
@@ -57,6 +56,10 @@ def lower_precision(function: FuncOp, weights: Sequence[Array], precision: str) 
             continue
         if precision == "tf32":
             op.attributes["precision"] = StringAttr(precision)
+            op.operands = [
+                op.lhs,
+                rounding.along_depth(op.rhs) if isinstance(op, mx.DotOp) else op.rhs,
+            ]
         elif all(map(rounding.fits, op.operands)):
             op.operands = [rounding.of(operand, op) for operand in op.operands]
     return signature.drop_unused_weights(function, held)
@@ -78,16 +81,27 @@ class _Rounding:
             data is None or max(data.max(initial=0), -data.min(initial=0)) <= self.dtype.limits[1]
         )
 
+    def along_depth(self, value: SSAValue) -> SSAValue:
+        """A row-major weight matrix laid out by columns, as tf32 instructions read it."""
+        old = shaped(value)
+        if value not in self.weights or old.rank != 2 or old != Shaped.of(old.shape, old.dtype):
+            return value
+        if value not in self.made:
+            data = self.weights[value].reshape(old.shape).T.reshape(-1)
+            self._add_weight(value, Shaped.of(old.shape, old.dtype, (1, old.shape[0])), data)
+        return self.made[value]
+
+    def _add_weight(self, value: SSAValue, type: Shaped, data: Array) -> None:
+        self.made[value] = self.block.insert_arg(type, len(self.block.args))
+        self.weights[self.made[value]] = data
+
     def of(self, value: SSAValue, user: Operation) -> SSAValue:
         """Rounded before any views, so that all of a value's users share one rounded copy."""
         if value not in self.made:
             old, source = shaped(value), value.owner
             type = Shaped.of(old.shape, self.dtype, old.strides)
             if value in self.weights:
-                self.made[value] = self.block.insert_arg(type, len(self.block.args))
-                self.weights[self.made[value]] = np.asarray(self.weights[value]).astype(
-                    self.dtype.numpy
-                )
+                self._add_weight(value, type, self.weights[value].astype(self.dtype.numpy))
                 return self.made[value]
             if isinstance(source, mx.ViewOp):
                 op = source.make([self.of(source.input, user)], [type], **source.properties)

@@ -21,12 +21,43 @@ EXCEPTED = (
     r"averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True$",
 )
 # Operators that mixr refuses. Any other refusal is a failure.
-REFUSED = """
-    Adagrad Adam ArrayFeatureExtractor Bernoulli Binarizer Col2Im Compress DFT DeformConv Det GRU
-    GridSample ImageDecoder LSTM LabelEncoder MaxUnpool MelWeightMatrix Momentum NonMaxSuppression
-    NonZero Optional RNN RandomUniformLike RegexFullMatch RoiAlign STFT Sequence String TfIdf
-    TreeEnsemble Unique STRING tensors training Scan
-""".split()
+REFUSED = [
+    "Adagrad",
+    "Adam",
+    "ArrayFeatureExtractor",
+    "Bernoulli",
+    "Binarizer",
+    "Col2Im",
+    "Compress",
+    "DFT",
+    "DeformConv",
+    "Det",
+    "GRU",
+    "GridSample",
+    "ImageDecoder",
+    "LSTM",
+    "LabelEncoder",
+    "MaxUnpool",
+    "MelWeightMatrix",
+    "Momentum",
+    "NonMaxSuppression",
+    "NonZero",
+    "Optional",
+    "RNN",
+    "RandomUniformLike",
+    "RegexFullMatch",
+    "RoiAlign",
+    "STFT",
+    "Sequence",
+    "String",
+    "TfIdf",
+    "TreeEnsemble",
+    "Unique",
+    "STRING",
+    "tensors",
+    "training",
+    "Scan",
+]
 
 
 @cache

@@ -313,6 +313,8 @@ def _wgmma(op: simt.WgmmaOp) -> Meaning:
             def read() -> Array:
                 shared.finish_read(warps, granules)
                 lines = shared.bytes.reshape(-1, 16)[chunks // 16].reshape(len(chunks), -1)
+                if inputs == np.float32:  # tf32 ignores the low 13 bits.
+                    lines = lines.view(np.int32) & -(1 << 13)
                 matrix = lines.view(inputs).astype(np.float32)
                 return matrix.T if transposed else matrix
 

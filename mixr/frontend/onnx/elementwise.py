@@ -5,7 +5,7 @@ import operator
 from collections.abc import Callable
 from functools import reduce
 
-from mixr.dtypes import DType, f32, f64, i1, i32, i64
+from mixr.dtypes import DType, f32, f64, i1, i64
 from mixr.errors import Error
 from mixr.frontend.onnx.model import dtype_for
 from mixr.frontend.onnx.nodes import IMPORTERS, Node, imports, known
@@ -92,6 +92,9 @@ def cast(node: Node, x: Tensor, to: DType) -> Tensor:
         return _power_of_two(x, node.get("round_mode", "up"), bool(node.get("saturate", 1)), to)
     if to.is_float and to.bits == 8 and node.get("saturate", 1) and x.dtype is not to:
         x = x.to(f64 if x.dtype.bits > 32 else f32).op("max", to.limits[0]).op("min", to.limits[1])
+    if x.dtype.is_float and not to.is_float and 1 < to.bits < 8:
+        # ONNX leaves what is out of range undefined, and its own tests expect 0.
+        x = ((x > to.limits[0] - 1) & (x < to.limits[1] + 1)).choose(x, 0)
     return x.to(to)
 
 

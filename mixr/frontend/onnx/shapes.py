@@ -167,7 +167,7 @@ def _pad(node: Node) -> Tensor:
 def _resize(node: Node) -> Tensor:
     x, settings = node[0], dict(node.attributes)
     if node.op_type == "Upsample" or node.opset < 11:
-        scales = node.numbers("scales", 1) or []
+        scales = node.numbers("scales", max(1, len(node.inputs) - 1)) or []
         shrinks = any(scale < 1 for scale in scales)
         settings["mode"] = node.get("mode", "nearest").replace("bilinear", "linear")
         settings |= {

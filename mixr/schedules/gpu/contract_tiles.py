@@ -88,7 +88,7 @@ class Tiling:
 
 
 def choose(form: Contract, gpu: Gpu) -> Tiling:
-    inputs = matrix_input(gpu, (form.lhs, form.rhs), form.accumulator)
+    inputs = matrix_input(gpu, (form.lhs, form.rhs), form.accumulator, form.tf32)
     mma = Wgmma(inputs, form.accumulator) if inputs else Fma(form.accumulator)
     candidates = (t for t in _tilings(_arranged(form), gpu, mma) if t.stages >= min(2, t.steps))
     best = min(candidates, key=lambda tiling: tiling.cycles)

@@ -1,7 +1,7 @@
 """Products of tiles: on the tensor cores, or by plain multiply-adds for the types they lack."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from mixr.algebra.index import ZERO, Bound, Expr, Var
 from mixr.algebra.scalar import Scalar, cast
@@ -94,8 +94,10 @@ def _doublings(first: int, end: int) -> list[int]:
     return [1 << bit for bit in range(WARP.bit_length()) if first <= 1 << bit < end]
 
 
-def matrix_input(gpu: Gpu, operands: Sequence[Scalar], accumulator: DType) -> DType | None:
-    """The type in which the tensor cores can multiply these operands with no loss.
+def matrix_input(
+    gpu: Gpu, operands: Sequence[Scalar], accumulator: DType, tf32: bool = False
+) -> DType | None:
+    """The type in which the tensor cores can multiply these operands with no loss, or as `tf32`.
 
     f8 goes as f16: Hopper's own f8 instruction keeps only about 14 bits of each sum.
     """
@@ -103,7 +105,7 @@ def matrix_input(gpu: Gpu, operands: Sequence[Scalar], accumulator: DType) -> DT
     if all(t.is_float and t.bits <= 8 for t in types):
         types = {bf16 if any(t.limits[1] > f16.limits[1] for t in types) else f16}
     (dtype, *others) = types
-    fits = not others and dtype in gpu.matrix_inputs and accumulator in (f32, i32)
+    fits = not others and (tf32 or dtype in gpu.matrix_inputs) and accumulator in (f32, i32)
     return dtype if fits else None
 
 
@@ -168,6 +170,9 @@ class Wgmma(Mma):
 
     def granule_for(self, b_operand: Operand) -> int:
         return 8 if self.inputs.is_float else 16
+
+    def operand(self, value: Scalar, across: tuple[Var, ...], depth: tuple[Var, ...]) -> Operand:
+        return replace(super().operand(value, across, depth), may_transpose=self.inputs.bytes == 2)
 
     def layout(self, team: Team, b_operand: Operand) -> Layout:
         return Layout(team, b_operand.width, lanes=4, run=2)

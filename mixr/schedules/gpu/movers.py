@@ -34,6 +34,7 @@ class Operand:
     step: int = 0
     taps: Axes = ()
     once: bool = False
+    may_transpose: bool = True
 
     def tiled(self, width: int, step: int) -> "Operand":
         return replace(self, width=width, step=step)
@@ -45,8 +46,8 @@ class Operand:
 
     @property
     def transposed(self) -> bool:
-        """Whether a tile's lines run along `across`. Tensor cores cannot transpose bytes."""
-        return self.runs_across and self.value.type.bytes > 1
+        """Whether a tile's lines run along `across`. Tensor cores transpose only 16-bit types."""
+        return self.runs_across and self.may_transpose
 
     @property
     def sides(self) -> tuple[int, int]:

@@ -5,6 +5,7 @@ from dataclasses import replace
 from mixr.algebra.forms import Axes, Contract, ordered
 from mixr.algebra.scalar import Input
 from mixr.dialects import migraphx as mx
+from mixr.dtypes import f32
 from mixr.transforms.fuse.elements import Elements, axes_of, coordinates, finished
 from mixr.transforms.fuse.graph import Anchor, Graph
 
@@ -13,6 +14,7 @@ def contract(graph: Graph, op: mx.ContractionOp) -> Anchor:
     axes = axes_of(op.type.shape)
     product = Elements(graph).product(op, coordinates(axes))
     form = Contract((), axes, (), (), product.axes, product.lhs, product.rhs, product.type)
+    form = replace(form, tf32=op["precision"] == "tf32" and product.lhs.type is product.type is f32)
     total = finished(Input(product.type, "total"), op.type.dtype)
     return Anchor(op, form, {op.result: (total, coordinates(axes), ())})
 

@@ -25,8 +25,8 @@ def coordinates(axes: tuple[Var, ...]) -> Coordinates:
 
 
 def is_anchor(op: mx.TensorOp) -> bool:
-    empty = not all(type.count for type in (op.type, *op.inputs))
-    return isinstance(op, mx.ContractionOp | mx.ResizeOp) and not empty
+    anchors = isinstance(op, mx.ContractionOp | mx.ResizeOp)
+    return anchors and all(type.count for type in (op.type, *op.inputs))
 
 
 class Elements:

@@ -1,0 +1,262 @@
+"""Models as files: shapes, external data, the commands, the cache and saved programs."""
+
+import json
+import zipfile
+
+import numpy as np
+import onnx
+import pytest
+from models import Net, converted_bert
+from onnx import numpy_helper
+from programs import ROOT
+
+import mixr
+import mixr.onnx_backend
+from mixr.backends import codegen
+from mixr.tools import main, opt
+
+WEIGHTS = np.arange(40, dtype=np.float32)
+
+
+def affine(shape=(40,), w=WEIGHTS):
+    net = Net()
+    return net.model(net.Add(net.Mul(net.input("x", shape), w), WEIGHTS + 10))
+
+
+def saved(model, path):
+    onnx.save(model, path)
+    return str(path)
+
+
+@pytest.fixture
+def external(tmp_path, monkeypatch):
+    """net/m.onnx with both its weights in net/w.bin, seen from the folder above."""
+    (tmp_path / "net").mkdir()
+    options = {"save_as_external_data": True, "location": "w.bin", "size_threshold": 0}
+    onnx.save(affine(), tmp_path / "net/m.onnx", **options)
+    monkeypatch.chdir(tmp_path)
+    return "net/m.onnx"
+
+
+@pytest.fixture
+def no_compiler(monkeypatch):
+    return lambda: monkeypatch.setattr(codegen, "_compile", lambda *_: pytest.fail("it compiled"))
+
+
+def test_external_data_is_beside_the_model(external):
+    assert (mixr.compile(external, "cpu")(np.ones(40, np.float32))[0] == 2 * WEIGHTS + 10).all()
+
+
+@pytest.mark.parametrize(
+    "fault, message",
+    [
+        ("gone", "is missing"),
+        ("short", "needs 160 bytes"),
+        ("outside", "outside the model's folder"),
+    ],
+)
+def test_bad_external_data(fault, message, external, tmp_path):
+    data = tmp_path / "net/w.bin"
+    if fault == "short":
+        data.write_bytes(data.read_bytes()[:200])
+    else:
+        data.rename(tmp_path / "w.bin")
+    if fault == "outside":
+        model = onnx.load(external, load_external_data=False)
+        for tensor in model.graph.initializer:
+            tensor.external_data[0].value = "../w.bin"
+        (tmp_path / external).write_bytes(model.SerializeToString())
+    with pytest.raises(mixr.Error, match=f"m.onnx.*{message}"):
+        mixr.compile(external, "cpu")
+
+
+@pytest.mark.parametrize("data", [b"", b"func.func @f()", affine().SerializeToString()[:-30]])
+def test_a_file_that_is_no_whole_model(data, tmp_path):
+    (tmp_path / "m.onnx").write_bytes(data)
+    with pytest.raises(mixr.Error, match="m.onnx: error: this is not a.* ONNX model"):
+        mixr.compile(tmp_path / "m.onnx", "cpu")
+
+
+def test_one_message_lists_every_unsupported_operator():
+    net = Net()
+    model = net.model(net.Det(net.NonZero(net.input("x", [2]))), net.Mine("x", domain="mine"))
+    with pytest.raises(
+        mixr.Error, match="NonZero .node 'NonZero_t0'., Det .node 'Det_t1'., mine.Mine"
+    ):
+        mixr.compile(model, "cpu")
+
+
+@pytest.mark.parametrize("shape", [(2, 40), ("n", 40)])
+@pytest.mark.parametrize(
+    "inputs, message",
+    [
+        ({}, "'x' is missing"),
+        ({"y": np.zeros((2, 40), np.float32)}, "'y' is unknown"),
+        ({"x": np.zeros((2, 41), np.float32)}, r"x'? must be float32.*\(2, 41\)"),
+        ({"x": np.zeros((2, 40))}, "x must be float32.*float64"),
+    ],
+)
+def test_wrong_inputs(inputs, message, shape):
+    with pytest.raises(mixr.Error, match=message):
+        mixr.compile(affine(shape), "cpu").run(inputs)
+
+
+def test_a_program_specialises_on_each_shape_and_remembers_it(device, no_compiler, monkeypatch):
+    monkeypatch.setenv("MIXR_CACHE", "")
+    program = device.compile(affine(("n", 40)))
+    for _ in range(2):
+        for rows in 1, 3, 0:
+            (out,) = program(np.ones((rows, 40), np.float32))
+            np.testing.assert_array_equal(out, np.tile(2 * WEIGHTS + 10, (rows, 1)))
+        no_compiler()
+
+
+def test_shapes_fixes_a_symbol_for_every_input():
+    net = Net()
+    model = net.model(net.Add(net.input("a", ["n"]), net.input("b", ["n"])))
+    assert len(mixr.compile(model, "cpu", shapes={"a": (5,)}).kernels) == 1
+    with pytest.raises(mixr.Error, match="no input 'c'"):
+        mixr.compile(model, "cpu", shapes={"c": (5,)})
+
+
+def test_sizes_given_at_run_time(device):
+    net = Net()
+    program = device.compile(
+        net.model(net.Resize(net.input("x", [2]), "", "", net.input("n", [1], np.int64)))
+    )
+    for length in 4, 6, 4:
+        assert program(np.float32([1, 2]), np.int64([length]))[0].tolist() == [1] * (
+            length // 2
+        ) + [2] * (length // 2)
+
+
+@pytest.mark.parametrize("target", ["cpu", "sm_90a"])
+def test_the_cache_spares_a_second_compile(target, tmp_path, monkeypatch, no_compiler):
+    monkeypatch.setenv("MIXR_CACHE", str(tmp_path))
+    first = mixr.compile(converted_bert(), target, shapes={"input_ids:0": (1, 256)})
+    no_compiler()
+    second = mixr.compile(converted_bert(), target, shapes={"input_ids:0": (1, 256)})
+    assert [k.binary for k in second.kernels] == [k.binary for k in first.kernels]
+    assert second._plan.launches == first._plan.launches
+
+
+@pytest.mark.parametrize("length", [2, 40])
+def test_the_cache_never_returns_another_models_weights(length):
+    for w in np.float32([1, 2]), np.float32([5, 7]):
+        net, w = Net(), np.resize(w, length)
+        program = mixr.compile(net.model(net.Mul(net.input("x", [length]), w)), "cpu")
+        assert (program(np.full(length, 3, np.float32))[0] == 3 * w).all()
+
+
+def test_a_damaged_cache_entry_is_compiled_again(tmp_path, monkeypatch):
+    monkeypatch.setenv("MIXR_CACHE", str(tmp_path))
+    mixr.compile(affine(), "cpu")
+    (entry,) = tmp_path.iterdir()
+    entry.write_bytes(entry.read_bytes()[:-100])
+    assert (mixr.compile(affine(), "cpu")(np.zeros(40, np.float32))[0] == WEIGHTS + 10).all()
+
+
+def test_a_saved_program_runs_without_compiling(device, tmp_path, no_compiler):
+    net = Net()
+    model = net.model(
+        y := net.MatMul(net.input("x", (70, 64)), net.weight(64, 72)), net.Greater(y, 0.0)
+    )
+    program, x = device.compile(model, precision="fp16"), net.weight(70, 64)
+    program.save(tmp_path / "m.mixr")
+    if not device.simulate:
+        no_compiler()
+    loaded = mixr.load(tmp_path / "m.mixr", simulate=device.simulate)
+    np.testing.assert_equal(loaded.run({"x": x}), program.run({"x": x}))
+
+
+def test_a_program_of_format_1_still_opens():
+    """It is y = x @ arange(64 * 16).reshape(64, 16) % 7 in fp16, for sm_90a."""
+    program = mixr.load(ROOT / "tests/stored/format-1.mixr", simulate=True)
+    expected = np.ones((16, 64)) @ (np.arange(64 * 16).reshape(64, 16) % 7)
+    assert (program(np.ones((16, 64), np.float32))[0] == expected).all()
+    assert "wgmma" in mixr.load(ROOT / "tests/stored/format-1.mixr").kernels[0].assembly
+
+
+@pytest.mark.parametrize(
+    "change, message",
+    [
+        ({"format": 99}, "format 99"),
+        ({"processor": ["vax"]}, "processor with vax"),
+        ({"launches": 1}, "damaged"),
+    ],
+)
+def test_a_saved_program_that_cannot_run_here_is_refused(change, message, tmp_path):
+    mixr.compile(affine(), "cpu").save(tmp_path / "a.mixr")
+    with (
+        zipfile.ZipFile(tmp_path / "a.mixr") as old,
+        zipfile.ZipFile(tmp_path / "b.mixr", "w") as new,
+    ):
+        for name in old.namelist():
+            new.writestr(
+                name,
+                json.dumps(json.loads(old.read(name)) | change)
+                if name == "program.json"
+                else old.read(name),
+            )
+    with pytest.raises(mixr.Error, match=f"b.mixr.*{message}"):
+        mixr.load(tmp_path / "b.mixr")
+
+
+def test_perf_and_verify_take_a_converted_bert(tmp_path, capsys):
+    flags = [
+        saved(converted_bert(), tmp_path / "bert.onnx"),
+        "--fp16",
+        "--fill1",
+        "input_ids:0",
+        "--fill1",
+        "input_mask:0",
+    ]
+    assert main.main(["perf", *flags, "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["functions"][0]["microseconds"] > 0
+    assert main.main(["verify", *flags]) == 0
+    assert main.main(["verify", flags[0], "--input-dim", "input_ids:0=2x256"]) == 0
+
+
+def test_compile_then_run_with_each_kind_of_array_file(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert (
+        main.main(
+            ["compile", saved(affine(("n", 40)), "m.onnx"), "--input-dim", "x=1x40", "-o", "m.mixr"]
+        )
+        == 0
+    )
+    x, expected = np.ones((1, 40), np.float32), [2 * WEIGHTS + 10]
+    np.save("x.npy", x)
+    np.savez("x.npz", x=x)
+    (tmp_path / "set").mkdir()
+    onnx.save_tensor(numpy_helper.from_array(x), "set/input_0.pb")
+    for file, inputs, outputs in (
+        ("m.mixr", "x.npy", "y.npy"),
+        ("m.onnx", "x.npz", "y.npz"),
+        ("m.onnx", "set", "out"),
+    ):
+        assert main.main(["run", file, "--inputs", inputs, "--outputs", outputs]) == 0
+    for y in (
+        np.load("y.npy"),
+        *np.load("y.npz").values(),
+        numpy_helper.to_array(onnx.load_tensor("out/output_0.pb")),
+    ):
+        np.testing.assert_array_equal(y, expected)
+    assert main.main(["verify", "m.mixr", "--fill0", "x"]) == 0
+    assert main.main(["run", "m.onnx", "--fill1", "nothing"]) == 1
+
+
+def test_mixr_opt_prints_a_model_without_its_weights(tmp_path, capsys):
+    assert opt.main([saved(affine(), tmp_path / "m.onnx")]) == 0
+    text = capsys.readouterr().out
+    assert "migraphx.mul" in text and "dense" not in text
+
+
+def test_the_backend_interface():
+    backend, x = mixr.onnx_backend, np.float32([-1, 2])
+    assert backend.supports_device("CPU") and not backend.supports_device("TPU")
+    assert backend.run_node(onnx.helper.make_node("Relu", ["x"], ["y"]), [x])["y"].tolist() == [
+        0,
+        2,
+    ]
+    assert (backend.run_model(affine(), np.zeros(40, np.float32))[0] == WEIGHTS + 10).all()
