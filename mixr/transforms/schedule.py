@@ -100,9 +100,11 @@ def _schedule(op: kernel.KernelOp, function: FuncOp, target: targets.Target) -> 
         if unused and (inner.has_trait(Pure) or isinstance(inner, simt.LoadOp)):
             Rewriter.erase_op(inner)
 
+    is_chain = isinstance(op, kernel.AttentionOp) and not op["softmax"]
+    kind = "gemm_gemm" if is_chain else op.name.removeprefix("kernel.")
     # The name is a symbol in PTX and in object files too.
     stem = re.sub(r"^[\W\d_]+|\W", "_", functions.name_of(function), flags=re.ASCII).lstrip("_")
-    name = f"{stem[:80] or 'kernel'}_{op.name.removeprefix('kernel.')}"
+    name = f"{stem[:80] or 'kernel'}_{kind}"
     name = functions.unused_name(functions.top_module(op), name)
     nest = FuncOp(name, (b.entry.arg_types, ()), Region(b.entry), "private")
     nest.attributes[functions.TARGET] = StringAttr(target.name)

@@ -6,7 +6,7 @@ import zipfile
 import numpy as np
 import onnx
 import pytest
-from models import Net, converted_bert
+from nets import Net, converted_bert
 from onnx import numpy_helper
 from programs import ROOT
 

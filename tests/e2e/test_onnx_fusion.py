@@ -3,7 +3,7 @@
 import numpy as np
 import onnx
 import pytest
-from models import Net, assert_near, check_model, converted_bert, normal_inputs, peer
+from nets import Net, assert_near, check_model, converted_bert, normal_inputs, peer
 
 SHAPE = 2, 3, 40, 16
 

@@ -1,10 +1,12 @@
 """A real transformer and a real CNN match onnxruntime."""
 
+import os
+
+import models
 import pytest
-from models import assert_near
+from nets import assert_near
 
 import mixr
-from benchmarks import models
 
 PRECISIONS = pytest.mark.parametrize("precision, bound", [(None, 1e-4), ("fp16", 1e-2)])
 
@@ -19,7 +21,13 @@ def check(source, precision, bound):
 
 @PRECISIONS
 def test_minilm(precision, bound):
-    program = check(models.minilm("model"), precision, bound)
+    try:
+        path = models.minilm("model")
+    except OSError:
+        if os.environ.get("CI"):
+            raise
+        pytest.skip("needs huggingface.co")
+    program = check(path, precision, bound)
     assert sum("attention" in kernel.name for kernel in program.kernels) == 6
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 import onnx
 import pytest
-from models import Net, assert_near, check_model, normal_inputs
+from nets import Net, assert_near, check_model, normal_inputs
 from onnx.reference import ReferenceEvaluator
 
 

@@ -30,7 +30,15 @@ def _extreme(pick: Any, of_zeros: Any) -> Callable[[Array, Array], Array]:
 
 
 def _fma(a: Array, b: Array, c: Array) -> Array:
-    return (a.astype(np.float64 if a.itemsize < 8 else np.longdouble) * b + c).astype(a.dtype)
+    if a.itemsize < 8:
+        return (a.astype(np.float64) * b + c).astype(a.dtype)
+    # Dekker's product and Knuth's sum each give what their rounding lost.
+    a_high, b_high = (x * (2**27 + 1) - (x * (2**27 + 1) - x) for x in (a, b))
+    a_low, b_low, product = a - a_high, b - b_high, a * b
+    lost = a_high * b_high - product + a_high * b_low + a_low * b_high + a_low * b_low
+    total = product + c
+    lost = lost + ((product - (total - (total - product))) + (c - (total - product)))
+    return np.where(np.isfinite(lost) & (lost != 0), total + lost, total)
 
 
 def _exp2(x: Array) -> Array:
