@@ -117,7 +117,8 @@ def main() -> int:
             passed = error < (noise or BOUNDS[precision])
             failures += not passed
             fused = sum("attention" in kernel.name for kernel in program.kernels)
-            cells = f"{len(program.kernels)} | {fused} | {seconds:.1f} | {error:.1e}{'' if passed else ' FAILED'}"
+            verdict = f"{error:.1e}" + " FAILED" * (not passed)
+            cells = f"{len(program.kernels)} | {fused} | {seconds:.1f} | {verdict}"
             print(f"| {name} | {label} | {cells} |", flush=True)
     return int(bool(failures))
 

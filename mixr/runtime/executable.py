@@ -149,4 +149,5 @@ def _fields(entry: dict[str, Any]) -> dict[str, Any]:
 def _bound(entry: dict[str, Any]) -> Buffer | TensorMap:
     if "buffer" not in entry:
         return Buffer(**_fields(entry))
-    return TensorMap(**_fields(entry) | {"buffer": _bound(entry["buffer"])})
+    fields = _fields(entry)
+    return TensorMap(Buffer(**_fields(fields.pop("buffer"))), **fields)

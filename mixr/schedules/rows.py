@@ -1,5 +1,6 @@
 """The rows of a map_reduce kernel, on any target: each reduction in turn, then the stores."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -79,7 +80,7 @@ def runs_along_rows(form: MapReduce) -> bool:
     load = main_load(reduction.body)
     if load is None or not form.rows:
         return False
-    within = min(step(load.offset, axis) or 1 << 62 for axis in reduction.axes)
+    within = min((step(load.offset, axis) or math.inf for axis in reduction.axes), default=0)
     return 0 < step(load.offset, form.rows[-1]) < within
 
 

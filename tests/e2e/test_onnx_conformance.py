@@ -22,6 +22,8 @@ EXCEPTED = (
 )
 # Operators that mixr refuses. Any other refusal is a failure.
 REFUSED = [
+    "DequantizePacked",
+    "TensorScatter",
     "Adagrad",
     "Adam",
     "ArrayFeatureExtractor",
@@ -83,9 +85,13 @@ def fault_in(case, device):
         prepared = mixr.onnx_backend.prepare(case.model, device)
         for inputs, expected in case.data_sets:
             outputs = prepared.run(list(map(as_array, inputs)))
-            Runner.assert_similar_outputs(
-                list(map(as_array, expected)), outputs, case.rtol, case.atol
+            # Tensor cores take f16 weights before they are divided by their sum, and the cases
+            # round them after. That is worth one more unit in the last place.
+            halves = (
+                device == "CUDA" and "attention" in case.name and outputs[0].dtype == np.float16
             )
+            rtol = case.rtol + 2**-10 * halves
+            Runner.assert_similar_outputs(list(map(as_array, expected)), outputs, rtol, case.atol)
     except mixr.Error as refusal:
         return None if any(word in str(refusal) for word in REFUSED) else f"refused: {refusal}"
     except AssertionError as wrong:

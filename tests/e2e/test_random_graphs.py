@@ -7,6 +7,7 @@ import pytest
 from programs import Graph, check
 
 from mixr.dialects.migraphx import shaped
+from mixr.dtypes import i32
 
 LENGTHS = [1, 2, 3, 4, 5, 6, 8, 12, 16, 17, 24, 40, 64, 72]
 MOST_ELEMENTS = 40_000
@@ -120,6 +121,22 @@ class RandomGraph:
             x, sizes=sizes, mode=self.random.choice(["nearest", "linear", "cubic"])
         )
 
+    def gather(self, x, shape):
+        axis, count = self.random.randrange(len(shape)), self.random.randint(1, 6)
+        positions = self.random.choices(range(-shape[axis], shape[axis]), k=count)
+        counting, listed = (self.g.literal(p, i32) for p in (range(shape[axis])[::-2], positions))
+        return self.g.gather(
+            x, self.random.choice([counting, listed, self.g.argument((2, count), i32)]), axis=axis
+        )
+
+    def concat(self, x, shape):
+        parts = [x, self.random.choice([self.unary(x, shape), self.argument(shape)])]
+        return self.g.concat(*parts, axis=self.random.randrange(len(shape)))
+
+    def pad(self, x, shape):
+        fill = self.g.literal(0.5, shaped(x).dtype)
+        return self.g.pad(x, fill, pads=self.random.choices([0, 0, 1, 3], k=2 * len(shape)))
+
     def text(self):
         steps = [self.transpose, self.reshape, self.binary, self.dot] * 2 + [
             self.slice,
@@ -127,6 +144,7 @@ class RandomGraph:
             self.unary,
         ]
         steps += [self.reduce, self.softmax, self.attention, self.convolution, self.resize]
+        steps += [self.gather, self.concat, self.pad]
         for _ in range(self.random.randint(2, 9)):
             x = self.values[-1] if self.random.random() < 0.85 else self.random.choice(self.values)
             if shaped(y := self.random.choice(steps)(x, shaped(x).shape)).count <= MOST_ELEMENTS:

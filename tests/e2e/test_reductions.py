@@ -59,6 +59,14 @@ def test_reductions_along_different_axes(device):
     check(g.text(g.reduce_sum(g.softmax(centred, axis=0), axes=[1])), device)
 
 
+def test_a_reduction_of_one_element_spreads_over_a_long_row(device):
+    g = Graph()
+    check(
+        g.text(g.add(g.reduce_max(g.argument((5, 1), f32), axes=[1]), g.argument((5, 70), f32))),
+        device,
+    )
+
+
 def test_a_reduction_of_a_broadcast_counts_each_repeat(device):
     g = Graph()
     program = device.compile(

@@ -72,6 +72,7 @@ class SliceOp(ViewOp):
         """The positions kept, for each axis of the input."""
         x, axes, starts, ends = self.source, self["axes"], self["starts"], self["ends"]
         require(len(axes) == len(starts) == len(ends), "needs equally long axes, starts and ends")
+        require(min(axes, default=0) >= 0, f"needs axes of 0 or more, but has {list(axes)}")
         axes = [axis_of(axis, x) for axis in axes]
         require(len(set(axes)) == len(axes), f"names an axis twice in {axes}")
         spans = [range(n) for n in x.shape]

@@ -49,7 +49,9 @@ def _range(node: Node) -> Tensor:
     start, limit, delta = (
         known(x).astype(np.float64 if dtype.is_float else np.int64).item() for x in node.tensors
     )
-    count = math.ceil((limit - start) / delta if dtype.is_float else Fraction(limit - start, delta))
+    count = math.ceil(
+        (limit - start) / delta if dtype.is_float else Fraction(int(limit - start), int(delta))
+    )
     if count > MAX_RANGE:
         raise Error(f"it has {count} elements, and the limit is {MAX_RANGE}")
     return node.net.constant(start + np.arange(max(count, 0)) * delta, dtype)
