@@ -297,13 +297,16 @@ class _Printer(FunctionPrinter):
     def simt_store(self, op: simt.StoreOp) -> None:
         dtype, run = dtype_of(op.value.type), run_length(op, op.value)
         count, _, suffix = self._width(run * dtype.bytes)
-        space = "shared" if self._is_shared(op.buffer) else "global"
+        space = "shared" if self._is_shared(op.buffer) else "global" + ".cs" * bool(op["once"])
         for r, (indices, mask) in enumerate(self._runs(op)):
             words = self.pack(dtype, self.parts[op.value][r * run : (r + 1) * run])
             text = (
                 f"{f'@${count + 1} ' * bool(mask)}st.{space}{suffix} [$0], {_registers(1, count)};"
             )
             self.asm(text, [self.address(op.buffer, *indices), *words, *([mask] if mask else [])])
+
+    def simt_prefetch(self, op: simt.PrefetchOp) -> None:
+        self.asm("prefetch.global.L2 [$0];", [self.address(op.buffer, self.one(op.index))])
 
     def _shared(self, buffer: SSAValue, index: SSAValue) -> str:
         return self.address(buffer, self.one(index))

@@ -130,14 +130,26 @@ class LoadOp(AccessOp):
 
 @irdl_op_definition
 class StoreOp(AccessOp):
+    """`once` is a hint that the cache should drop these elements first."""
+
     name = "simt.store"
     value = operand_def()
     buffer = operand_def(MemRefType)
     index = operand_def()
     mask = opt_operand_def()
+    once = opt_prop_def(UnitAttr)
 
     def verify_(self) -> None:
         self.check(self.value.type, self.buffer.type, self.index.type)
+
+
+@irdl_op_definition
+class PrefetchOp(CompactOp):
+    """Starts to bring the cache line that has this element into L2."""
+
+    name = "simt.prefetch"
+    buffer = operand_def(MemRefType)
+    index = operand_def()
 
 
 @irdl_op_definition
@@ -393,6 +405,7 @@ Simt = Dialect(
         MbarrierWaitOp,
         ParallelOp,
         PickOp,
+        PrefetchOp,
         ProxyFenceOp,
         ScratchOp,
         SetRegistersOp,

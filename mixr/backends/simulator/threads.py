@@ -126,6 +126,15 @@ def _store(op: simt.StoreOp) -> Meaning:
     return run
 
 
+@means("simt.prefetch")
+def _prefetch(op: simt.PrefetchOp) -> Meaning:
+    def run(group: Group, buffer: Buffer, index: Array) -> None:
+        lanes = np.flatnonzero(group.active)
+        group.touch(buffer, group.lanes(index)[lanes, 0], 1, lanes, writes=False)
+
+    return run
+
+
 @means("simt.shuffle_xor")
 def _shuffle(op: simt.ShuffleXorOp) -> Meaning:
     distance = op["lanes"] % WARP

@@ -23,6 +23,7 @@ from mixr.targets import Gpu
 
 THREADS = 256
 MAX_THREADS = 1024
+PREFETCH_BYTES = 64
 
 
 def map_reduce(form: MapReduce, gpu: Gpu) -> Scheduled:
@@ -96,7 +97,7 @@ def _shared_rows(form: MapReduce, gpu: Gpu) -> Scheduled:
     b, rows, length = Builder(), volume(form.rows), longest_row(form)
     evaluator, full = Evaluator(b), min(8, _full_run(form))
     idle = ceil_div(gpu.multiprocessors * 512, rows)  # Threads a row that would fill the chip.
-    start, unroll = None, 4
+    start, unroll, reread = None, 4, False
     if runs_along_rows(form):
         run, held = 1, Element("e0", _run_along(form, form.rows, full) if idle == 1 else 1)
         row_lanes = min(WARP, power_of_two(rows // held.extent))
@@ -112,8 +113,11 @@ def _shared_rows(form: MapReduce, gpu: Gpu) -> Scheduled:
         runs = ceil_div(length, run)
         lanes = power_of_two(max(ceil_div(runs, unroll), min(idle, runs, MAX_THREADS // 2)))
         if lanes > MAX_THREADS:
-            # The row is read again from L2. Few registers let two blocks overlap their passes.
-            lanes, unroll = MAX_THREADS, 1 if run == full and idle <= MAX_THREADS else unroll
+            # Each pass reads the row again. If L2 holds two rows a multiprocessor, with room to
+            # spare, few registers let two blocks overlap their passes.
+            held_twice = 2 * gpu.multiprocessors * runs * 16 <= 0.6 * gpu.cache_bytes
+            lanes, reread = MAX_THREADS, held_twice and run == full and idle <= MAX_THREADS
+            unroll = 1 if reread else unroll
         row_lanes = max(1, 128 // lanes)
         thread, stride = b.thread(lanes * row_lanes), 1
         lane, row_lane = thread % lanes, thread // lanes
@@ -123,8 +127,24 @@ def _shared_rows(form: MapReduce, gpu: Gpu) -> Scheduled:
     across = partial(_across_lanes, evaluator, thread, lanes * row_lanes, lanes, stride)
     point = Point().along(form.rows, row)
     sweep = Sweep(run, unroll, lanes, lane, start and start.substitute(point.at))
+    if reread:
+        evaluator.memory.streaming = True
+        _prefetch_row(b, form, point, sweep)
     compute_rows(evaluator, form, point, sweep, across)
     return Scheduled(b, blocks, lanes * row_lanes)
+
+
+def _prefetch_row(b: Builder, form: MapReduce, point: Point, sweep: Sweep) -> None:
+    first = scalar.reductions(form.roots)[0]
+    load, start = main_load(first.body), _row_start(form)
+    if load is None or start is None or load.guards:
+        return
+    length, apart = volume(first.axes), PREFETCH_BYTES // load.type.bytes
+    with b.loop(ceil_div(length, apart * sweep.lanes)) as trip:
+        position = (trip * sweep.lanes + sweep.lane) * apart
+        with b.when(b.holds((Bound(position, length),))):
+            offset = b.index(start.substitute(point.at) + position)
+            b.effect(simt.PrefetchOp, b.argument(load.buffer), offset)
 
 
 def _row_start(form: MapReduce) -> Expr | None:
