@@ -8,6 +8,7 @@ import argparse
 import fnmatch
 import json
 import math
+import os
 import statistics
 import sys
 import time
@@ -17,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from problems import PROBLEMS, Problem
+from problems import ODD_SIZES, PROBLEMS, Problem
 
 import mixr
 from mixr.dialects.migraphx import Shaped, shaped
@@ -107,6 +108,7 @@ def main() -> int:
             "this needs an NVIDIA GPU" if names else f"the problems are {', '.join(PROBLEMS)}"
         )
     warnings.simplefilter("ignore")
+    os.environ["MIXR_CACHE"] = ""  # So that the times to compile are real ones.
 
     versions = f"PyTorch {torch.__version__}, cuDNN {torch.backends.cudnn.version()}"
     print(f"{torch.cuda.get_device_name()}, {versions}\n")
@@ -123,9 +125,9 @@ def main() -> int:
             continue
         cells = f"{row['mixr_us']:.1f} | {row['peer']} | {row['peer_us']:.1f} | {row['ratio']:.2f}"
         print(f"| {name} | {cells} | {row['compile_seconds']:.1f} |", flush=True)
-    if rows:
-        mean = statistics.geometric_mean(row["ratio"] for row in rows.values())
-        print(f"\nGeometric mean of the ratios: {mean:.2f}")
+    for label, odd in ("main problems", False), ("odd sizes", True):
+        if ratios := [row["ratio"] for name, row in rows.items() if (name in ODD_SIZES) == odd]:
+            print(f"\nGeometric mean of the {label}: {statistics.geometric_mean(ratios):.2f}")
     if given.json:
         given.json.write_text(json.dumps(rows, indent=2))
     return int(len(rows) < len(names))

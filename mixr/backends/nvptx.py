@@ -33,6 +33,8 @@ def llvm_text(kernel: FuncOp, target: Gpu) -> str:
     limits = f'"nvvm.reqntid"="{setting(kernel, simt.THREADS)}"'
     if any(isinstance(op, simt.MbarrierInitOp) for op in kernel.walk()):
         limits += ' "nvvm.minctasm"="1"'  # Such a block is alone, and may use all the registers.
+    if (blocks := simt.cluster_size(kernel)) > 1:
+        limits += f' "nvvm.cluster_dim"="{blocks},1,1"'
     return "\n".join([
         "@scratch = external addrspace(3) global [0 x i8], align 1024",
         f'define ptx_kernel void @"{kernel.sym_name.data}"({", ".join(parameters)}) #0 {{',
@@ -217,6 +219,9 @@ class _Printer(FunctionPrinter):
             text.format("$0"), self.typed(op.number)
         )
 
+    def simt_cluster_barrier(self, op: Operation) -> None:
+        self.asm("barrier.cluster.arrive; barrier.cluster.wait;")
+
     def simt_sync_warp(self, op: Operation) -> None:
         self.asm("bar.warp.sync -1;")
 
@@ -310,6 +315,13 @@ class _Printer(FunctionPrinter):
 
     def _shared(self, buffer: SSAValue, index: SSAValue) -> str:
         return self.address(buffer, self.one(index))
+
+    def simt_load_peer(self, op: simt.LoadPeerOp) -> Parts:
+        inputs = self._shared(op.buffer, op.index), self.one(op.rank)
+        (at,) = self.asm("mapa.shared::cluster.u32 $0, $1, $2;", inputs, ["i32"], pure=True)
+        text = f"ld.shared::cluster.v4.b32 {_registers(0, 4)}, [$4];"
+        words = self.asm(text, [f"i32 {at}"], ["i32"] * 4)
+        return self.unpack(dtype_of(op.result.type), words, length_of(op.result.type))
 
     def simt_store_matrix(self, op: simt.StoreMatrixOp) -> None:
         text = f"stmatrix.sync.aligned.m8n8.x4.shared.b16 [$0], {_registers(1, 4)};"

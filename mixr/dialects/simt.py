@@ -6,7 +6,7 @@ and SIMD lanes on a CPU. Indices count elements of their buffer.
 """
 
 from xdsl.dialects.builtin import ArrayAttr, IntegerAttr, MemRefType, UnitAttr, i1, i32, i64
-from xdsl.ir import Attribute, Dialect, ParametrizedAttribute, TypeAttribute
+from xdsl.ir import Attribute, Dialect, Operation, ParametrizedAttribute, TypeAttribute
 from xdsl.irdl import (
     irdl_attr_definition,
     irdl_op_definition,
@@ -187,6 +187,29 @@ class BarrierOp(CompactOp):
     number = operand_def(i32)
     threads = prop_def(IntegerAttr)
     arrive = opt_prop_def(UnitAttr)
+
+
+@irdl_op_definition
+class ClusterBarrierOp(CompactOp):
+    """Waits for every thread of `blocks` consecutive blocks. It makes the kernel run in such clusters."""
+
+    name = "simt.cluster_barrier"
+    blocks = prop_def(IntegerAttr)
+
+
+@irdl_op_definition
+class LoadPeerOp(CompactOp):
+    """Loads 16 bytes of the scratch of the cluster's block number `rank`."""
+
+    name = "simt.load_peer"
+    buffer = operand_def(MemRefType)
+    index = operand_def(i32)
+    rank = operand_def(i32)
+    result = result_def()
+
+
+def cluster_size(kernel: Operation) -> int:
+    return next((op["blocks"] for op in kernel.walk() if isinstance(op, ClusterBarrierOp)), 1)
 
 
 @irdl_op_definition
@@ -395,11 +418,13 @@ Simt = Dialect(
         AwaitEarlierOp,
         BarrierOp,
         BlockIdOp,
+        ClusterBarrierOp,
         DescriptorOp,
         ElectOp,
         IntegersOp,
         LoadMatrixOp,
         LoadOp,
+        LoadPeerOp,
         MbarrierArriveOp,
         MbarrierInitOp,
         MbarrierWaitOp,

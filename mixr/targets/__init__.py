@@ -30,6 +30,8 @@ class Gpu(Target):
     shared_bytes_per_block: int
     registers_per_block: int
     cache_bytes: int
+    bytes_per_cycle: int
+    """Of device memory, for the whole chip."""
     matrix_inputs: tuple[DType, ...]
 
 
@@ -42,6 +44,7 @@ SM90 = Gpu(
     shared_bytes_per_block=227 * KiB,
     registers_per_block=64 * KiB,
     cache_bytes=50 * KiB * KiB,
+    bytes_per_cycle=1700,
     matrix_inputs=(f16, bf16, i8),
 )
 

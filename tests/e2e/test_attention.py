@@ -184,13 +184,17 @@ def hidden_by(mask, g, scores):
     scores = masked(g, scores, later)
     if mask == "window":
         return masked(g, scores, g.greater(g.sub(row, g.full(400, row)), key))
-    return g.add(scores, g.argument(shaped(scores).shape)) if mask == "biased" else scores
+    return (
+        g.add(scores, g.argument(shaped(scores).shape, shaped(scores).dtype))
+        if mask == "biased"
+        else scores
+    )
 
 
 @pytest.mark.parametrize("mask", ["added", "finite", "band", "floats", "window", "biased"])
 def test_masks_over_many_blocks(mask, device):
     g = Graph()
-    q, k, v = operands(g, 712, 712, 32, batch=(1,))
+    q, k, v = operands(g, 712, 712, 32, batch=(6,))
     fused(g, device, attend(g, hidden_by(mask, g, scores_of(g, q, k)), v))
 
 
@@ -213,11 +217,21 @@ def test_hidden_blocks_are_not_read(mask, device):
     if device.target == "cpu":
         pytest.skip("only GPU schedules skip blocks")
     g = Graph()
-    q, k, v = operands(g, 64, 600, 32, batch=())
+    q, k, v = operands(g, 64, 600, 32, batch=(70,))
     program = device.compile(g.text(attend(g, hidden_by(mask, g, scores_of(g, q, k)), v)))
     inputs = [np.ones(shaped(x).shape, np.float16) for x in (q, k, v)]
-    inputs[2][256:] = np.nan
+    inputs[2][:, 256:] = np.nan
     assert (program(*inputs)[0] == 1).all()
+
+
+@pytest.mark.parametrize("dtype", ["f16", "f32"])
+@pytest.mark.parametrize("rows, mask", [(1, None), (20, "causal"), (70, "biased"), (3, "band")])
+def test_few_tiles_split_their_keys_over_a_cluster(rows, mask, dtype, device):
+    g = Graph()
+    q, k, v = operands(g, rows, 3001, 64, dtype=dtype, batch=(1,))
+    scores = scores_of(g, q, k)
+    program = fused(g, device, attend(g, hidden_by(mask, g, scores) if mask else scores, v))
+    assert device.target == "cpu" or "barrier.cluster" in program.kernels[0].assembly
 
 
 def test_key_length_given_at_run_time(device):

@@ -312,6 +312,16 @@ def test_tiles_that_fill_one_wave(m, n, k, device):
     check(g.text(g.dot(g.argument((m, k)), g.swap(g.argument((n, k))))), device, kernels=1)
 
 
+@pytest.mark.parametrize("dtype", ["f16", "f32", "f64", "i8"])
+@pytest.mark.parametrize("m, n, k", [(9, 72, 5000), (100, 50, 7001)])
+def test_few_tiles_split_their_depth_over_a_cluster(m, n, k, dtype, device):
+    g = Graph()
+    a, b = g.argument((m, k), dtype), g.swap(g.argument((n, k), dtype))
+    c = g.quant_dot(a, b, dtype=i32) if dtype == "i8" else g.relu(g.dot(a, b))
+    program = check(g.text(c), device, kernels=1)
+    assert device.target == "cpu" or "barrier.cluster" in program.kernels[0].assembly
+
+
 def test_each_of_a_chain_of_dots_waits_for_the_one_before(device):
     g = Graph()
     x = g.argument((200, 320))

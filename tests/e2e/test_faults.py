@@ -14,6 +14,8 @@ SQUARE = "--operation gemm -t f16 -m 64 -n 64 -k 64"
 ALIGNED = "--operation gemm -t f16 -m 128 -n 64 -k 256"
 RAGGED = "--operation gemm -t f16 -m 67 -n 65 -k 131"
 """The copy engine cannot read these rows, so threads write the tiles."""
+DEEP = "--operation gemm -t f16 -m 16 -n 32 -k 4096"
+"""A cluster of blocks shares its one tile."""
 
 
 @cache
@@ -35,7 +37,7 @@ def fault(text):
     return message
 
 
-@pytest.mark.parametrize("problem", [ATTENTION, SQUARE, ALIGNED, RAGGED])
+@pytest.mark.parametrize("problem", [ATTENTION, SQUARE, ALIGNED, RAGGED, DEEP])
 def test_the_unbroken_kernels_pass(problem):
     assert pipe("mixr-runner --simulate", lowered(problem)) == "[1 1 1]\n"
 
@@ -67,8 +69,9 @@ def test_a_launch_with_too_few_blocks():
         (RAGGED, "proxy_fence", "no proxy fence"),
         (ALIGNED, "mbarrier_arrive", "deadlock"),
         (ALIGNED, "tma_load", "deadlock"),
+        (DEEP, "cluster_barrier", "out of bounds"),
     ],
-    ids=["barrier", "mbarrier_wait", "proxy_fence", "mbarrier_arrive", "tma_load"],
+    ids=["barrier", "mbarrier_wait", "proxy_fence", "mbarrier_arrive", "tma_load", "cluster"],
 )
 def test_a_missing_synchronisation(problem, op, complaint):
     assert re.search(complaint, fault(edited(lowered(problem), rf"(?m)^ *simt\.{op}\b.*\n")))
@@ -82,6 +85,19 @@ def test_a_missing_wgmma_wait_or_fence(op):
             text = re.sub(rf"{result.strip()}\b", operand.strip(), text)
     message = refusal("mixr-runner --simulate", edited(text, rf"(?m)^.*simt\.{op}\b.*\n"))
     assert f"no {op}" in message
+
+
+def test_a_read_before_the_earlier_launch_has_ended():
+    late = r"(?s)( *simt\.await_earlier\n)(.*?)( *func\.return\n)"
+    assert "the launch before" in fault(edited(lowered(ALIGNED), late, r"\2\1\3"))
+
+
+@pytest.mark.parametrize("kept, complaint", [(0, "may end while"), (1, "no barrier orders")])
+def test_a_cluster_needs_a_barrier_on_each_side_of_its_reads(kept, complaint):
+    lines = lowered(DEEP).splitlines(keepends=True)
+    barriers = [i for i, line in enumerate(lines) if "simt.cluster_barrier" in line]
+    text = "".join(line for i, line in enumerate(lines) if i not in barriers[1 - kept :: 2])
+    assert complaint in refusal("mixr-runner --simulate", text)
 
 
 def test_an_access_out_of_bounds():

@@ -10,7 +10,7 @@ from xdsl.dialects import scf
 from xdsl.dialects.func import FuncOp, ReturnOp
 from xdsl.ir import Block, Operation, SSAValue
 
-from mixr.backends.simulator import arithmetic
+from mixr.backends.simulator import arithmetic, clusters  # noqa: F401 (it adds meanings)
 from mixr.backends.simulator.arithmetic import Array
 from mixr.backends.simulator.group import Buffer, Group
 from mixr.backends.simulator.hopper import Tensor
@@ -140,39 +140,56 @@ def simulate(kernel: FuncOp, blocks: int, arguments: Sequence[Array | Tensor]) -
     }
     size, granule = setting(kernel, simt.SCRATCH_BYTES), _granule(kernel)
     ids = np.arange(threads, dtype=np.int32)
-    meet = size or any(isinstance(op, simt.BarrierOp) for op in kernel.walk())
+    meet = size or any(
+        isinstance(op, simt.BarrierOp | simt.ClusterBarrierOp) for op in kernel.walk()
+    )
     together = 1 if meet else max(1, LANES_AT_ONCE // threads)
 
+    cluster = simt.cluster_size(kernel)
+    if blocks % cluster:
+        raise Error(f"{blocks} blocks do not make clusters of {cluster}", place_of(kernel))
+
+    def groups_of(first: int, shared: SharedMemory) -> list[Group]:
+        numbers = np.arange(first, min(first + together, blocks), dtype=np.int32)
+        if not meet:
+            return [Group(np.tile(ids, len(numbers)), numbers.repeat(threads), shared, dict(given))]
+        parts = np.split(ids, range(simt.WARP_GROUP, threads, simt.WARP_GROUP))
+        return [Group(part, numbers, shared, dict(given)) for part in parts]
+
     with np.errstate(all="ignore"):
-        for first in range(0, blocks, together):
-            numbers = np.arange(first, min(first + together, blocks), dtype=np.int32)
-            shared = SharedMemory(size, threads // simt.WARP, granule)
-            if meet:
-                parts = np.split(ids, range(simt.WARP_GROUP, threads, simt.WARP_GROUP))
-                groups = [Group(part, numbers, shared, dict(given)) for part in parts]
-            else:
-                groups = [
-                    Group(np.tile(ids, len(numbers)), numbers.repeat(threads), shared, dict(given))
-                ]
-            _take_turns(kernel, steps, groups, shared)
+        for first in range(0, blocks, together * cluster):
+            memories = [SharedMemory(size, threads // simt.WARP, granule) for _ in range(cluster)]
+            groups: list[Group] = []
+            for rank, shared in enumerate(memories):
+                shared.cluster = memories
+                groups += groups_of(first + rank, shared)
+            _take_turns(kernel, steps, groups, memories)
+            memories.clear()  # They refer to each other, and are large.
 
 
 def _take_turns(
-    kernel: FuncOp, steps: list[_Step], groups: list[Group], shared: SharedMemory
+    kernel: FuncOp, steps: list[_Step], groups: list[Group], memories: list[SharedMemory]
 ) -> None:
+    def events() -> int:
+        return sum(shared.events for shared in memories)
+
     for group in groups:
         group.early = any(isinstance(step.op, simt.AwaitEarlierOp) for step in steps)
     running = [_run(steps, group) for group in groups]
     while running:
-        before = shared.events
+        before = events()
         waiting = [(each, op) for each in running if (op := next(each, None)) is not None]
-        if len(waiting) == len(running) and shared.events == before:
+        if len(waiting) == len(running) and events() == before:
             op = waiting[0][1]
             message = f"deadlock: every warp that is left waits, the first at {op.name}"
             raise Error(f"{message} (simulated, block {groups[0].blocks[0]})", place_of(op))
         running = [each for each, _ in waiting]
     queues = [queue for group in groups for queue in (group.wgmmas, *group.stores.values())]
-    if any(queue.busy for queue in queues) or any(b.copies for b in shared.mbarriers.values()):
+    if any(shared.lent.any() for shared in memories):
+        message = "a block may end while another reads its shared memory (simulated)"
+        raise Error(message, place_of(kernel))
+    copying = any(b.copies for shared in memories for b in shared.mbarriers.values())
+    if copying or any(queue.busy for queue in queues):
         raise Error(
             "the kernel ends with a copy or a wgmma still in flight (simulated)", place_of(kernel)
         )

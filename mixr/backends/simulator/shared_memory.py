@@ -63,6 +63,23 @@ class SharedMemory:
         self.named: dict[int, NamedBarrier] = {}
         self.events = 0
         """Counts all that could let a waiting warp go on."""
+        self.cluster: list[SharedMemory] = []
+        self.cluster_phases = self.arrived = 0
+        self.arriving, self.known_to_cluster = self.new_clock(), self.new_clock()
+        self.lent = np.zeros(count, np.bool_)
+        """What other blocks have read since the latest cluster barrier."""
+
+    def pass_cluster_barrier(self) -> None:
+        self.known_to_cluster, self.lent[:] = self.arriving.copy(), False
+        self.cluster_phases, self.arrived = self.cluster_phases + 1, 0
+
+    def read_from_cluster(self, granules: Array) -> None:
+        writer = self.writer[granules]
+        unknown = (writer < 0) | (self.known_to_cluster[writer] < self.written_at[granules])
+        if unknown.any():
+            where = self._first(granules, unknown)
+            raise Fault(f"races with a write to {where} of another block: no barrier orders them")
+        self.lent[granules] = True
 
     def granules(self, starts: Array, size: int) -> Array:
         """The granules of accesses of `size` bytes each, along a new last axis."""
@@ -109,6 +126,7 @@ class SharedMemory:
         unfinished = (self.read_at[:, granules] > known).any(0) | (
             self.readers_in_flight[granules] > 0
         )
+        unfinished |= self.lent[granules]
         for racing, other in (overwrites, "a write to"), (unfinished, "a read of"):
             if racing.any():
                 raise Fault(

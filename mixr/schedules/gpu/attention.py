@@ -28,6 +28,7 @@ from mixr.schedules.gpu.masks import visible_blocks
 from mixr.schedules.gpu.mma import WARP_ROWS, Layout, Wgmma
 from mixr.schedules.gpu.movers import Feed, Staged
 from mixr.schedules.gpu.online_softmax import OnlineSoftmax, split_scale
+from mixr.schedules.gpu.partials import joined
 from mixr.schedules.gpu.team import Team
 from mixr.targets import Gpu
 
@@ -61,7 +62,7 @@ class _Trips:
 class _Kernel:
     def __init__(self, tiling: Tiling, gpu: Gpu):
         self.tiling, self.form = t, form = tiling, tiling.form
-        self.team = team = Team(gpu, t.consumers, math.prod(t.shape))
+        self.team = team = Team(gpu, t.consumers, math.prod(t.shape), t.split)
         resident = t.depth_steps == 1
         self.queries = Feed(team, [t.query], t.query_stages) if resident else None
         self.keys = Feed(team, [t.key] if resident else [t.query, t.key], t.stages)
@@ -72,7 +73,8 @@ class _Kernel:
         self.turns = [feed.ring.turn for feed in feeds if feed]
         self.ping_pong = t.consumers > 1 and resident and isinstance(t.first, Wgmma)
         self.score, self.scale = split_scale(form)
-        self.visible = visible_blocks(replace(form, score=self.score), t.query.width, t.key.width)
+        unscaled, sides = replace(form, score=self.score), (t.query.width, t.key.width)
+        self.visible = visible_blocks(unscaled, *sides) if t.split == 1 else None
         self.spans = self.visible and team.table(self.visible.spans.ravel())
         if self.visible and team.blocks < team.work <= MAX_DEALT:
             self._deal(self.visible.spans[:, -1].tolist())
@@ -92,15 +94,15 @@ class _Kernel:
         if self.spans:
             span = (team.look_up(self.spans, row * 4 + i) for i in range(4))
         else:
-            whole = t.key_blocks - 1, 1, t.key_blocks, t.key_blocks
-            span = (team.b.constant(i32, n) for n in whole)
+            start, end = ((team.rank + i) * t.key_blocks // t.split for i in (0, 1))
+            span = (team.b.index(n, i32) for n in (end - 1, ZERO + 1, end - start, end - start))
         point = Point().along(self.form.batch, batch)
         return point, row * t.query.width, column * t.value.width, _Trips(*span)
 
     def _first_key(self, trips: _Trips, trip: Value | int) -> Expr:
         """Only the first trip's block can be the ragged one, and the range of the result shows it."""
         t, first = self.tiling, isinstance(trip, int)
-        if first and not self.visible:
+        if first and not self.visible and t.split == 1:
             return ZERO + (t.key_blocks - 1) * t.key.width
         return (
             self.team.b.variable(trips.last_block - trip, t.key_blocks - (not first)) * t.key.width
@@ -199,13 +201,19 @@ class _Kernel:
                 if rescale:
                     total.value *= rescale
         stage = start_values(weights.value)
-        (result,) = t.second.wait(team, 0, total.value)
+        (total.value,) = t.second.wait(team, 0, total.value)
         self.values.ring.release(stage)
 
-        given: dict[Scalar, Value] = {}
-        if form.softmax:
-            given[form.maximum], given[form.sum] = softmax.finish()
-        self.epilogue.write(by_column, result, point, (row, column), given)
+        def merge(theirs: list[Value]) -> None:
+            other, *state = theirs
+            factors = softmax.merge(*state) if form.softmax else (1, 1)
+            total.value = total.value.fma(factors[0], other * factors[1])
+
+        with joined(team, t.rows, [total, *softmax.state], merge):
+            given: dict[Scalar, Value] = {}
+            if form.softmax:
+                given[form.maximum], given[form.sum] = softmax.finish()
+            self.epilogue.write(by_column, total.value, point, (row, column), given)
 
     def _loops(self, trips: _Trips) -> Iterator[tuple[Value, Value, dict[Scalar, Value]]]:
         """The trips after the first, in runs, each with what is known of the mask's conditions."""

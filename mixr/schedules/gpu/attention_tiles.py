@@ -12,6 +12,7 @@ from mixr.schedules.builder import ceil_div, round_up
 from mixr.schedules.gpu.epilogue import PART, Epilogue
 from mixr.schedules.gpu.mma import Fma, Mma, Wgmma, depth_step, matrix_input
 from mixr.schedules.gpu.movers import Operand
+from mixr.schedules.gpu.partials import joined_cycles, partial_bytes, splits
 from mixr.schedules.gpu.team import BARRIER_BYTES, ROWS
 from mixr.schedules.gpu.tiles import evenly_strided
 from mixr.targets import Gpu
@@ -33,6 +34,7 @@ class Tiling:
     stages: int = 2
     query_stages: int = 1
     slots: int = 1
+    split: int = 1
 
     @property
     def consumers(self) -> int:
@@ -53,13 +55,22 @@ class Tiling:
         return ceil_div(volume(self.form.depth), self.key.step)
 
     @property
+    def rows(self) -> int:
+        """Those of a tile that can be in the result."""
+        return min(self.query.width, volume(self.form.rows))
+
+    @property
+    def partial_bytes(self) -> int:
+        return (self.split > 1) * partial_bytes(self.form.accumulator, self.rows, self.value.width)
+
+    @property
     def shared_bytes(self) -> int:
         queries = self.query_stages if self.depth_steps == 1 else self.stages
         streamed = sum(operand.bytes for operand in (self.key, self.value, *self.biases))
         slot = Epilogue.bytes_a_slot(self.form, self.second, self.value.width, self.consumers)
         weights = self.second.scratch_bytes(self.consumers, self.key.width)
         tiles = queries * self.query.bytes + self.stages * streamed
-        return tiles + self.slots * slot + weights + BARRIER_BYTES
+        return tiles + self.slots * slot + weights + self.partial_bytes + BARRIER_BYTES
 
     @property
     def fits_registers(self) -> bool:
@@ -89,9 +100,11 @@ class Tiling:
         loads = sum(o.cycles for o in streamed)
         turn = max(products, 0.56 * softmax) + 100
         block = max(self.consumers * turn, products + softmax + 150, loads)
-        tile = self.key_blocks * block + self.query.bytes / 56 + 1000 + 4 * self.value.width
+        tile = ceil_div(self.key_blocks, self.split) * block + self.query.cycles + 1000
+        tile += 4 * self.value.width
         staggered = 2 * (self.consumers - 1) * products  # Each starts after the one before.
-        return ceil_div(math.prod(self.shape), gpu.multiprocessors) * tile + staggered
+        own = ceil_div(math.prod(self.shape), gpu.multiprocessors) * tile + staggered
+        return joined_cycles(gpu, own, (self.key, self.value), self.split, self.partial_bytes)
 
 
 def choose(form: Attention, gpu: Gpu) -> Tiling:
@@ -160,6 +173,7 @@ def _tilings(form: Attention, gpu: Gpu) -> Iterator[Tiling]:
                         key.tiled(keys, step),
                         value.tiled(columns, keys),
                     )
-                    yield Tiling(
-                        form, first, second, *tiles, tuple(x.tiled(rows, keys) for x in biases)
-                    )
+                    staged = tuple(x.tiled(rows, keys) for x in biases)
+                    whole = Tiling(form, first, second, *tiles, staged)
+                    for split in splits(gpu, math.prod(whole.shape), whole.key_blocks):
+                        yield replace(whole, split=split)

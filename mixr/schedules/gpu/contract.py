@@ -4,10 +4,13 @@ import math
 
 from mixr.algebra.forms import Contract
 from mixr.algebra.index import ZERO, Expr, delinearize, volume
+from mixr.schedules.builder import Cell, Value
 from mixr.schedules.evaluate import Point, Scheduled
 from mixr.schedules.gpu.contract_tiles import STAGING_SLOTS, choose
 from mixr.schedules.gpu.epilogue import PART, Epilogue
+from mixr.schedules.gpu.mma import Layout
 from mixr.schedules.gpu.movers import Feed
+from mixr.schedules.gpu.partials import joined
 from mixr.schedules.gpu.team import Team
 from mixr.targets import Gpu
 
@@ -19,7 +22,7 @@ def contract(form: Contract, gpu: Gpu) -> Scheduled:
     tiling = choose(form, gpu)
     form, mma, lhs, rhs = tiling.form, tiling.mma, tiling.lhs, tiling.rhs
     gathers = lhs.gathered and rhs.width <= PART and form.accumulator.bytes == 4
-    team = Team(gpu, tiling.consumers, math.prod(tiling.shape), gathers)
+    team = Team(gpu, tiling.consumers, math.prod(tiling.shape), tiling.split, gathers)
     feed = Feed(team, tiling.streamed, tiling.stages)
     resident = Feed(team, [rhs], tiling.steps) if tiling.resident else None
     epilogue = Epilogue(team, form, mma, rhs.width, STAGING_SLOTS)
@@ -34,8 +37,18 @@ def contract(form: Contract, gpu: Gpu) -> Scheduled:
 
     def fill(feed: Feed, point: Point, corner: tuple[Expr, ...]) -> None:
         taps = volume(lhs.taps)
-        with team.b.loop(taps, turns) as tap, team.b.loop(tiling.steps // taps, turns) as k:
-            feed.fill(point.along(lhs.taps, tap), corner, k * lhs.step)
+        steps = tiling.steps // taps
+        with team.b.loop(taps, turns) as tap, team.b.loop(steps, turns) as k:
+            feed.fill(point.along(lhs.taps, tap), corner, (team.rank * steps + k) * lhs.step)
+
+    def consume(layout: Layout, tile: Expr) -> None:
+        total = Cell(mma.sum_over(layout, feed, tiling.steps, resident))
+
+        def add(theirs: list[Value]) -> None:
+            total.value += theirs[0]
+
+        with joined(team, tiling.rows, [total], add):
+            epilogue.write(layout, total.value, *locate(tile))
 
     with team.producing():
         if resident:
@@ -47,7 +60,6 @@ def contract(form: Contract, gpu: Gpu) -> Scheduled:
         if resident:
             resident.ring.take_all()
         with team.each_tile() as tile:
-            total = mma.sum_over(layout, feed, tiling.steps, resident)
-            epilogue.write(layout, total, *locate(tile))
+            consume(layout, tile)
         epilogue.drain()
     return team.scheduled

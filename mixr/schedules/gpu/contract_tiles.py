@@ -11,13 +11,16 @@ from mixr.schedules.builder import ceil_div, round_up
 from mixr.schedules.gpu.epilogue import Epilogue, boxes
 from mixr.schedules.gpu.mma import Fma, Mma, Wgmma, depth_step, matrix_input
 from mixr.schedules.gpu.movers import MAX_GATHERED_DEPTH, Operand
+from mixr.schedules.gpu.partials import joined_cycles, partial_bytes, splits
 from mixr.schedules.gpu.team import BARRIER_BYTES, ROWS
-from mixr.schedules.gpu.tiles import evenly_strided
+from mixr.schedules.gpu.tiles import Box, evenly_strided
 from mixr.targets import Gpu
 
 MAX_STAGES = 12
 STAGING_SLOTS = 2
 MAX_RESIDENT_STEPS = 16
+STEP_LATENCY = 400
+"""Cycles that a lone consumer takes for a step of any size, as measured on an H100."""
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,7 @@ class Tiling:
     mma: Mma
     lhs: Operand
     rhs: Operand
+    split: int = 1
 
     @property
     def consumers(self) -> int:
@@ -44,13 +48,28 @@ class Tiling:
 
     @property
     def steps(self) -> int:
-        return volume(self.lhs.taps) * ceil_div(volume(self.lhs.depth), self.lhs.step)
+        """Those that one block takes for a tile."""
+        return volume(self.lhs.taps) * ceil_div(volume(self.lhs.depth), self.lhs.step * self.split)
+
+    @property
+    def rows(self) -> int:
+        """Those of a tile that can be in the result."""
+        return min(self.lhs.width, volume(self.form.rows))
+
+    @property
+    def partial_bytes(self) -> int:
+        return (self.split > 1) * partial_bytes(self.form.accumulator, self.rows, self.rhs.width)
 
     @property
     def room(self) -> int:
         """Shared memory for operands."""
         slot = Epilogue.bytes_a_slot(self.form, self.mma, self.rhs.width, self.consumers)
-        return self.gpu.shared_bytes_per_block - STAGING_SLOTS * slot - BARRIER_BYTES
+        return (
+            self.gpu.shared_bytes_per_block
+            - STAGING_SLOTS * slot
+            - self.partial_bytes
+            - BARRIER_BYTES
+        )
 
     @property
     def resident(self) -> bool:
@@ -81,16 +100,22 @@ class Tiling:
             arithmetic = (rows + 32) * (columns + 32) * self.lhs.step / 128
         loads = sum(o.cycles for o in self.streamed)
         copied = any(boxes(self.form, self.mma, columns))
-        stores = columns * (4 if copied else 4 + min(rows, volume(self.form.rows)) / 8)
-        tile = self.steps * max(arithmetic, loads) + 600 + stores
-        # At equal work, three consumers measure about 5% slower than two.
-        return self.waves * tile * (1.05 if self.consumers == 3 else 1)
+        stores = columns * (4 if copied else 4 + self.rows / 8)
+        tile = self.steps * max(arithmetic, loads, STEP_LATENCY / self.consumers) + 600 + stores
+        # At equal work, three consumers measure up to a tenth slower than two.
+        own = self.waves * tile * (1.1 if self.consumers == 3 else 1)
+        read = [o for o in (self.lhs, self.rhs) if isinstance(o.box, Box)]
+        return joined_cycles(self.gpu, own, read, self.split, self.partial_bytes)
 
 
 def choose(form: Contract, gpu: Gpu) -> Tiling:
     inputs = matrix_input(gpu, (form.lhs, form.rhs), form.accumulator, form.tf32)
     mma = Wgmma(inputs, form.accumulator) if inputs else Fma(form.accumulator)
-    candidates = (t for t in _tilings(_arranged(form), gpu, mma) if t.stages >= min(2, t.steps))
+    candidates = (
+        t
+        for t in _tilings(_arranged(form), gpu, mma)
+        if t.stages >= min(2 + (t.split > 1), t.steps)
+    )
     best = min(candidates, key=lambda tiling: tiling.cycles)
     _, rows, columns = best.shape
     lhs, rhs = replace(best.lhs, once=columns == 1), replace(best.rhs, once=rows == 1)
@@ -139,4 +164,7 @@ def _tilings(form: Contract, gpu: Gpu, mma: Mma) -> Iterator[Tiling]:
             rounded = {round_up(min(columns, n), granule) for n in widths if n <= most}
             for width in sorted(rounded, reverse=True):
                 tiles = lhs.tiled(consumers * ROWS, depth), rhs.tiled(width, depth)
-                yield Tiling(form, gpu, mma, *tiles)
+                whole = Tiling(form, gpu, mma, *tiles)
+                steps = ceil_div(volume(lhs.depth), depth)
+                for split in splits(gpu, math.prod(whole.shape), steps):
+                    yield replace(whole, split=split)

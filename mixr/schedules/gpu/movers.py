@@ -101,8 +101,8 @@ class Operand:
     @property
     def cycles(self) -> float:
         """An estimate of a multiprocessor's time to fetch one tile."""
-        if not self.box:
-            return self.bytes / (24 if self.gathered else 16)
+        if not self.box:  # Loads into registers cannot run ahead, so each tile waits for memory.
+            return 600 + self.bytes / (32 if self.gathered else 24)
         # The copy engine takes twice as long over lines that do not start on a 32-byte sector.
         return self.bytes / (28 if self.box.pitch * self.value.type.bytes % 32 else 56)
 
@@ -192,8 +192,9 @@ class Feed:
         cost = len(scalar.loads([operand.value])) * (
             1 if operand.moves_in_runs else run.extent // 2
         )
+        most = 16 if isinstance(operand.value, Load) else 8
         at_once = Element(
-            "y", max(n for n in range(1, 9) if n == 1 or (passes % n == 0 and n * cost <= 8))
+            "y", max(n for n in range(1, 9) if n == 1 or (passes % n == 0 and n * cost <= most))
         )
         width = panel_width(tile.dtype)
         with b.loop(ceil_div(length, width)) as panel, b.loop(passes // at_once.extent) as part:

@@ -57,15 +57,31 @@ class OnlineSoftmax:
         top = scores.fold("arith.maximumf", layout.column_axes)
         self.maximum.value = layout.across_lanes(top, "arith.maximumf").at_least(before)
         shift = softmax.shift_for(self.maximum.value)
+        rescale = self._factor(before, shift)
         if self.scale is None:
-            weights, rescale = self.exp(scores - shift), self.exp(before - shift)
+            weights = self.exp(scores - shift)
         else:
             factor, b = self.scale * math.log2(math.e), layout.team.b
             weights = b.apply("math.exp2", scores.fma(factor, shift * -factor), flag=APPROXIMATE)
-            # From the same rounded shifts as the weights, so that their error cancels.
-            rescale = b.apply("math.exp2", before * factor - shift * factor, flag=APPROXIMATE)
         self.sum.value = self.sum.value.fma(rescale, weights.fold("arith.addf", layout.column_axes))
         return weights, rescale
+
+    def _factor(self, before: Value, shift: Value) -> Value:
+        """What weights shrink by when their shift grows from a maximum of `before`."""
+        if self.scale is None:
+            return self.exp(before - shift)
+        # From the same rounded shifts as the weights, so that their error cancels.
+        factor = self.scale * math.log2(math.e)
+        return shift.b.apply("math.exp2", before * factor - shift * factor, flag=APPROXIMATE)
+
+    def merge(self, maximum: Value, total: Value) -> tuple[Value, Value]:
+        """Take in the state for other keys. Gives the factors for our weights and for theirs."""
+        before = self.maximum.value
+        self.maximum.value = before.at_least(maximum)
+        shift = softmax.shift_for(self.maximum.value)
+        ours, theirs = self._factor(before, shift), self._factor(maximum, shift)
+        self.sum.value = self.sum.value.fma(ours, total * theirs)
+        return ours, theirs
 
     def finish(self) -> tuple[Value, Value]:
         """Each row's maximum score and the sum of its weights."""

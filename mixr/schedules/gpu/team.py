@@ -27,11 +27,13 @@ class Team:
 
     The blocks are persistent: there is at most one a multiprocessor, and each loops over work.
     A producer that `gathers` gets more registers than a consumer.
+    With a `split`, a cluster of that many blocks shares each tile, and there is no loop.
     """
 
-    def __init__(self, gpu: Gpu, consumers: int, work: int, gathers: bool = False):
+    def __init__(self, gpu: Gpu, consumers: int, work: int, split: int = 1, gathers: bool = False):
         self.gpu, self.consumers, self.work, self.gathers = gpu, consumers, work, gathers
-        self.threads, self.blocks = WARP_GROUP * (consumers + 1), min(work, gpu.multiprocessors)
+        self.split, self.blocks = split, min(work, gpu.multiprocessors) * split
+        self.threads = WARP_GROUP * (consumers + 1)
         self.b = b = Builder()
         self.evaluator = Evaluator(b)
         self.host_ops: list[Operation] = []
@@ -39,6 +41,8 @@ class Team:
         self.thread = b.thread(self.threads)
         self.lane = self.thread % WARP
         self._warp = b.result(simt.UniformOp, i32, (), self.thread // WARP)
+        self._block = b.block_id(self.blocks)
+        self.rank = self._block % split
         self._dealt: tuple[SSAValue, SSAValue] | None = None
         self.warp = ZERO
         """In the consumers' code, the warp's number among theirs."""
@@ -49,6 +53,9 @@ class Team:
 
     def elected(self) -> Value:
         return self.b.result(simt.ElectOp, i1, ())
+
+    def cluster_barrier(self) -> None:
+        self.b.effect(simt.ClusterBarrierOp, blocks=self.split)
 
     def table(self, data: Sequence[int]) -> SSAValue:
         """The kernel's parameter for some constant integers."""
@@ -76,9 +83,9 @@ class Team:
         b, state = self.b, [ring.turn for ring in self.rings]
         for turn in state:
             turn.value = b.constant(i32, 0)
-        block = b.block_id(self.blocks)
-        if self.blocks == self.work:
-            yield block
+        block = self._block
+        if self.blocks == self.work * self.split:
+            yield block // self.split
             return
         if self._dealt:
             starts, tiles = self._dealt
@@ -107,9 +114,13 @@ class Team:
             self._set_registers(self.producer_registers)
             if self._whole_producer:
                 yield
-                return
-            with b.when(self._warp.equals(WARPS * self.consumers)), b.when(self.elected()):
-                yield
+            else:
+                with b.when(self._warp.equals(WARPS * self.consumers)), b.when(self.elected()):
+                    yield
+            if self.split > 1:
+                b.effect(simt.SyncWarpOp)
+                for _ in range(2):  # Those at which the consumers join their sums.
+                    self.cluster_barrier()
 
     @contextmanager
     def consuming(self) -> Iterator[None]:

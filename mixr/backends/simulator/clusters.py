@@ -1,0 +1,50 @@
+"""Blocks that run together, and read each other's shared memory."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from mixr.backends.simulator.arithmetic import Array
+from mixr.backends.simulator.group import Buffer, Group
+from mixr.backends.simulator.shared_memory import Fault
+from mixr.backends.simulator.threads import Meaning, means
+from mixr.dialects import simt
+from mixr.dialects.simt import WARP
+
+
+@means("simt.cluster_barrier")
+def _cluster_barrier(op: simt.ClusterBarrierOp) -> Meaning:
+    def run(group: Group) -> Iterator[None]:
+        group.require_whole(WARP)
+        shared, warps = group.shared, group.warps()
+        phase = shared.cluster_phases
+        shared.publish(warps, shared.arriving)
+        shared.arrived += len(warps)
+        if all(block.arrived == block.warps for block in shared.cluster):
+            for block in shared.cluster:
+                block.pass_cluster_barrier()
+        while shared.cluster_phases == phase:
+            yield
+        shared.learn(warps, shared.known_to_cluster)
+
+    return run
+
+
+@means("simt.load_peer")
+def _load_peer(op: simt.LoadPeerOp) -> Meaning:
+    def run(group: Group, buffer: Buffer, index: Array, rank: Array) -> Array:
+        elements, cluster = buffer.elements, group.shared.cluster
+        run, starts = 16 // elements.itemsize, group.lanes(index)[group.active, 0]
+        if not 0 <= (block := group.uniform(rank)) < len(cluster):
+            raise Fault(f"is out of bounds: block {block} of a cluster of {len(cluster)}")
+        if buffer.address is None or ((starts < 0) | (starts > len(elements) - run)).any():
+            raise Fault("is out of bounds of its buffer of shared memory")
+        if ((addresses := buffer.address + starts * elements.itemsize) % 16).any():
+            raise Fault("moves 16 bytes at an address that is not a multiple of that")
+        peer = cluster[block]
+        peer.read_from_cluster(peer.granules(addresses, 16))
+        result = np.zeros((group.size, run), elements.dtype)
+        result[group.active] = peer.bytes.reshape(-1, 16)[addresses // 16].view(elements.dtype)
+        return result
+
+    return run

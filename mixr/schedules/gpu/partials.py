@@ -1,0 +1,84 @@
+"""A sum split over the blocks of a cluster, for problems with too few tiles to fill the chip.
+
+Each block leaves its registers in its own shared memory, and the first reads them in order. So
+there is no workspace and no second kernel, and results are the same from run to run.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+from mixr.algebra.index import Bound, Expr, volume
+from mixr.dialects import simt
+from mixr.dialects.simt import WARP
+from mixr.dtypes import DType
+from mixr.schedules.builder import Cell, Element, Value, ceil_div
+from mixr.schedules.gpu.mma import WARP_ROWS
+from mixr.schedules.gpu.movers import Operand
+from mixr.schedules.gpu.team import Team
+from mixr.targets import Gpu
+
+MAX_SPLIT = 8
+
+
+def splits(gpu: Gpu, tiles: int, steps: int) -> list[int]:
+    """The sizes of cluster that leave each block a few steps, and that all run at once."""
+
+    def fit(size: int) -> bool:
+        # A cluster stays within one group of multiprocessors, so large ones leave some idle.
+        usable = gpu.multiprocessors * (1 if size == 2 else 0.91)
+        return tiles * size <= usable and steps >= 2 * size
+
+    return [1, *filter(fit, range(2, MAX_SPLIT + 1))]
+
+
+def partial_bytes(dtype: DType, rows: int, columns: int) -> int:
+    """Shared memory for a block's part of a tile, with room for a softmax's state."""
+    return ceil_div(rows, WARP_ROWS) * (WARP_ROWS * columns + 12 * WARP) * dtype.bytes + 16
+
+
+def joined_cycles(gpu: Gpu, cycles: float, read: Sequence[Operand], split: int, size: int) -> float:
+    """An estimate for a launch, given one for a block's own work. No split beats device memory."""
+    memory = sum(volume(o.value.vars) * o.value.type.bytes for o in read) / gpu.bytes_per_cycle
+    join = 2000 + (split - 1) * (300 + size / 24) if split > 1 else 0
+    return 0.9 * max(cycles, memory) + 0.1 * cycles + join
+
+
+@contextmanager
+def joined(
+    team: Team, rows: int, cells: Sequence[Cell], merge: Callable[[list[Value]], None]
+) -> Iterator[None]:
+    """The body runs once for a tile, after `merge` has taken each other block's values of `cells`.
+
+    Only the first `rows` rows count.
+    """
+    if team.split == 1:
+        yield
+        return
+    b, dtype, warps = team.b, cells[0].value.dtype, ceil_div(rows, WARP_ROWS)
+    count, run = sum(volume(cell.value.axes) for cell in cells), Element("z", 16 // dtype.bytes)
+    chunk = Element("y", ceil_div(count, run.extent))
+    memory = b.scratch(dtype, chunk.extent * warps * WARP * run.extent, 16)
+
+    def offset(chunk: Expr | int) -> Expr:
+        return ((chunk * warps + team.warp) * WARP + team.lane) * run.extent
+
+    counts, first = b.holds((Bound(team.warp, warps),)), b.index(team.rank).equals(0)
+    with b.when(counts & (b.index(team.rank) > 0)):
+        elements = [i % count for i in range(chunk.extent * run.extent)]
+        values = (cell.value for cell in cells)
+        held = b.result(simt.PickOp, dtype, (chunk, run), *values, elements=elements)
+        team.evaluator.memory.store(held, memory, offset(chunk.expr) + run.expr)
+    team.cluster_barrier()
+    with b.when(counts & first):
+        with b.loop(team.split - 1, cells) as other:
+            pieces = [
+                b.result(simt.LoadPeerOp, dtype, (run,), memory, offset(i), other + 1)
+                for i in range(chunk.extent)
+            ]
+            theirs, start = [], 0
+            for axes in (cell.value.axes for cell in cells):
+                elements = range(start, start := start + volume(axes))
+                theirs.append(b.result(simt.PickOp, dtype, axes, *pieces, elements=elements))
+            merge(theirs)
+        yield
+    team.cluster_barrier()  # A block's shared memory lasts only as long as the block.
