@@ -53,3 +53,10 @@ def narrow(wide: Array, dtype: DType) -> Array:
 
 def rounded(wide: Array, dtype: DType) -> Array:
     return widen(narrow(wide, dtype), dtype)
+
+
+def to_tf32(wide: Array) -> Array:
+    """As f32 with 10 bits of fraction. Ties go away from zero, as on NVIDIA's chips."""
+    single = np.asarray(wide).astype(np.float32)
+    bits = (single.view(np.uint32) + np.uint32(1 << 12)) >> 13 << 13
+    return np.where(np.isnan(single), single, bits.view(np.float32))

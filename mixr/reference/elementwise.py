@@ -7,7 +7,7 @@ import numpy as np
 
 from mixr.dialects import migraphx as mx
 from mixr.dtypes import f32
-from mixr.reference.arrays import Array, narrow, rounded, widen
+from mixr.reference.arrays import Array, narrow, rounded, to_tf32, widen
 
 
 def _erf(x: Array) -> Array:
@@ -101,7 +101,7 @@ PLAIN: dict[str, Callable[..., Array]] = {
 def elementwise(op: mx.ElementwiseOp, operands: list[Array]) -> Array:
     dtype = op.type.dtype
     if isinstance(op, mx.ConvertOp):
-        return rounded(operands[0], dtype)
+        return rounded(to_tf32(operands[0]) if op["precision"] == "tf32" else operands[0], dtype)
     if isinstance(op, mx.BitCastOp):
         return widen(narrow(operands[0], op.inputs[0].dtype).view(dtype.numpy), dtype)
     if isinstance(op, mx.QuantizeLinearOp):

@@ -6,9 +6,7 @@ the function's own types.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
-from numpy.typing import NDArray
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp, StringAttr
 from xdsl.dialects.func import FuncOp
@@ -21,8 +19,8 @@ from mixr.dialects import migraphx as mx
 from mixr.dialects.migraphx import Shaped, shaped
 from mixr.dtypes import DType, bf16, f16, f32
 from mixr.errors import Error
+from mixr.reference.arrays import Array, to_tf32
 
-Array = NDArray[Any]
 PRECISIONS = {"fp16": f16, "bf16": bf16, "tf32": f32}
 
 
@@ -52,22 +50,25 @@ def lower_precision(function: FuncOp, weights: Sequence[Array], precision: str) 
     )
     rounding = _Rounding(function, held, precision_named(precision))
     for op in list(function.body.ops):
-        if not isinstance(op, mx.ContractionOp) or {x.dtype for x in op.inputs} != {f32}:
+        if (
+            not isinstance(op, mx.ContractionOp)
+            or {x.dtype for x in op.inputs} != {f32}
+            or op["precision"]
+        ):
             continue
-        if precision == "tf32":
-            op.attributes["precision"] = StringAttr(precision)
+        if all(map(rounding.fits, op.operands)):
             op.operands = [
-                op.lhs,
-                rounding.along_depth(op.rhs) if isinstance(op, mx.DotOp) else op.rhs,
+                rounding.of(x, op, by_columns=x is op.rhs and isinstance(op, mx.DotOp))
+                for x in op.operands
             ]
-        elif all(map(rounding.fits, op.operands)):
-            op.operands = [rounding.of(operand, op) for operand in op.operands]
+            op.attributes |= rounding.marks
     return signature.drop_unused_weights(function, held)
 
 
 class _Rounding:
     def __init__(self, function: FuncOp, weights: dict[SSAValue, Array], dtype: DType):
         self.block, self.weights, self.dtype = function.body.block, weights, dtype
+        self.marks = {"precision": StringAttr("tf32")} if dtype is f32 else {}
         self.made: dict[SSAValue, SSAValue] = {}
 
     def fits(self, value: SSAValue) -> bool:
@@ -81,32 +82,26 @@ class _Rounding:
             data is None or max(data.max(initial=0), -data.min(initial=0)) <= self.dtype.limits[1]
         )
 
-    def along_depth(self, value: SSAValue) -> SSAValue:
-        """A row-major weight matrix laid out by columns, as tf32 instructions read it."""
-        old = shaped(value)
-        if value not in self.weights or old.rank != 2 or old != Shaped.of(old.shape, old.dtype):
-            return value
-        if value not in self.made:
-            data = self.weights[value].reshape(old.shape).T.reshape(-1)
-            self._add_weight(value, Shaped.of(old.shape, old.dtype, (1, old.shape[0])), data)
-        return self.made[value]
-
-    def _add_weight(self, value: SSAValue, type: Shaped, data: Array) -> None:
-        self.made[value] = self.block.insert_arg(type, len(self.block.args))
-        self.weights[self.made[value]] = data
-
-    def of(self, value: SSAValue, user: Operation) -> SSAValue:
+    def of(self, value: SSAValue, user: Operation, by_columns: bool = False) -> SSAValue:
         """Rounded before any views, so that all of a value's users share one rounded copy."""
         if value not in self.made:
             old, source = shaped(value), value.owner
             type = Shaped.of(old.shape, self.dtype, old.strides)
             if value in self.weights:
-                self._add_weight(value, type, self.weights[value].astype(self.dtype.numpy))
+                data = to_tf32(self.weights[value]) if self.marks else self.weights[value]
+                if self.marks and by_columns and old.strides == (old.shape[-1], 1):
+                    # tf32 instructions read a matrix only along its depth.
+                    type, data = (
+                        Shaped.of(old.shape, f32, (1, old.shape[0])),
+                        data.reshape(old.shape).T,
+                    )
+                self.made[value] = self.block.insert_arg(type, len(self.block.args))
+                self.weights[self.made[value]] = data.astype(self.dtype.numpy).reshape(-1)
                 return self.made[value]
             if isinstance(source, mx.ViewOp):
                 op = source.make([self.of(source.input, user)], [type], **source.properties)
             else:
-                op = mx.ConvertOp.make([value], [type])
+                op = mx.ConvertOp.make([value], [type], **self.marks)
             op.location = user.location
             Rewriter.insert_op(op, InsertPoint.before(user))
             self.made[value] = op.result

@@ -111,6 +111,14 @@ def test_fp16_does_not_overflow_inside_a_spelled_out_layer_norm(device):
     np.testing.assert_allclose(out, [-1.342, -0.447, 0.447, 1.342], atol=1e-3)
 
 
+def test_tf32_rounds_and_does_not_truncate(device):
+    net, almost_one = Net(), np.full((16, 16), 1 - 2**-20, np.float32)
+    program = device.compile(
+        net.model(net.MatMul(net.input("x", (16, 16)), almost_one)), precision="tf32"
+    )
+    assert (program(almost_one)[0] == 16).all()
+
+
 def test_a_weight_too_large_for_fp16_stays_in_f32(device):
     net = Net()
     check_model(
@@ -159,6 +167,11 @@ def test_upsample_and_the_first_resize(mode, opset, device):
         else getattr(net, "Upsample" if opset == 9 else "Resize")(x, scales, mode=mode)
     )
     check_model(net.model(y), device, kernels=1)
+
+
+def test_the_first_resize_shrinks_one_axis_and_grows_another(device):
+    net = Net(opset=10)
+    check_model(net.model(net.Resize(net.input("x", (1, 2, 9, 6)), [1.0, 1.0, 0.6, 1.5])), device)
 
 
 def test_local_functions_and_constant_branches(device):

@@ -171,7 +171,10 @@ class ClipOp(ElementwiseOp):
 
 @irdl_op_definition
 class ConvertOp(ElementwiseOp):
-    """Floats round to nearest even, integers wrap, and a float truncates and saturates to one."""
+    """Floats round to nearest even, integers wrap, and a float truncates and saturates to one.
+
+    With `precision = "tf32"`, an f32 result keeps 10 bits of its fraction.
+    """
 
     name = "migraphx.convert"
     input = operand_def(Shaped)
@@ -181,6 +184,8 @@ class ConvertOp(ElementwiseOp):
         return "to"
 
     def infer(self) -> Shaped:
+        is_single = {self.inputs[0].dtype.name, self.type.dtype.name} == {"f32"}
+        require(self["precision"] != "tf32" or is_single, "rounds only f32 to tf32")
         return Shaped.of(self.inputs[0].shape, self.type.dtype)
 
 

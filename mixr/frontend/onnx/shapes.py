@@ -23,8 +23,14 @@ IMPORTERS.update(
     ),
     Transpose=lambda node: node[0].transpose(*node.get("perm", reversed(range(node[0].rank)))),
     Expand=lambda node: node[0].broadcast(common_shape(node[0].shape, known(node[1]).tolist())),
-    Concat=lambda node: node.net.op("concat", *node.tensors, axis=node.get("axis", 1)),
 )
+
+
+@imports("Concat")
+def _concat(node: Node) -> Tensor:
+    # Some exporters pass an empty tensor of another rank.
+    parts = [x for x in node.tensors if x.count] or node.tensors
+    return parts[0] if len(parts) == 1 else node.net.op("concat", *parts, axis=node.get("axis", 1))
 
 
 @imports("Constant")
@@ -169,20 +175,32 @@ def _pad(node: Node) -> Tensor:
 def _resize(node: Node) -> Tensor:
     x, settings = node[0], dict(node.attributes)
     if node.op_type == "Upsample" or node.opset < 11:
-        scales = node.numbers("scales", max(1, len(node.inputs) - 1)) or []
-        shrinks = any(scale < 1 for scale in scales)
-        settings["mode"] = node.get("mode", "nearest").replace("bilinear", "linear")
-        settings |= {
-            "coordinate_transformation_mode": "asymmetric",
-            "nearest_mode": "ceil" if shrinks else "floor",
-        }
-    else:
-        scales, settings["sizes"] = node.numbers("scales", 2), node.numbers("sizes", 3) or None
-        if node.get("coordinate_transformation_mode") == "tf_crop_and_resize":
-            settings["roi"] = _exactly(node.numbers("roi", 1))
-    if node.opset >= 11 and (given := node.optional(2)) and given.count and given.dtype is not f32:
+        return _first_resize(
+            x, node.get("mode", "nearest"), node.numbers("scales", max(1, len(node.inputs) - 1))
+        )
+    if (given := node.optional(2)) and given.count and given.dtype is not f32:
         raise Error(f"its scales must be float32, but are {given.dtype.numpy}")
-    return x.op("resize", shape=(), **settings | {"scales": _exactly(scales)})
+    settings |= {
+        "scales": _exactly(node.numbers("scales", 2)),
+        "sizes": node.numbers("sizes", 3) or None,
+    }
+    if node.get("coordinate_transformation_mode") == "tf_crop_and_resize":
+        settings["roi"] = _exactly(node.numbers("roi", 1))
+    return x.op("resize", shape=(), **settings)
+
+
+def _first_resize(x: Tensor, mode: str, scales: list[float] | None) -> Tensor:
+    """Before opset 11. As in onnxruntime, nearest rounds up along an axis that shrinks."""
+    settings = {
+        "mode": mode.replace("bilinear", "linear"),
+        "coordinate_transformation_mode": "asymmetric",
+    }
+    if mode == "nearest" and scales and min(scales) < 1:
+        shrunk = _exactly([min(scale, 1) for scale in scales])
+        x = x.op("resize", shape=(), scales=shrunk, nearest_mode="ceil", **settings)
+        if max(scales := [max(scale, 1) for scale in scales]) == 1:
+            return x
+    return x.op("resize", shape=(), scales=_exactly(scales), nearest_mode="floor", **settings)
 
 
 def _exactly(numbers: list[float] | None) -> list[FloatAttr] | None:

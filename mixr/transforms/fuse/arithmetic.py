@@ -100,6 +100,8 @@ def divide(a: Scalar, b: Scalar, dtype: DType) -> Scalar:
 def elementwise(op: mx.ElementwiseOp, args: Sequence[Scalar]) -> Scalar:
     types, dtype = [x.dtype for x in op.inputs], op.type.dtype
     match op:
+        case mx.ConvertOp() if op["precision"] == "tf32":
+            return special.to_tf32(args[0])
         case mx.ConvertOp():
             return convert(args[0], types[0], dtype)
         case mx.BitCastOp():

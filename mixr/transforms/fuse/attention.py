@@ -15,6 +15,7 @@ from mixr.algebra.scalar import Apply, Constant, Input, Product, Reduce, Scalar,
 from mixr.dialects import migraphx as mx
 from mixr.dialects.migraphx import shaped
 from mixr.dtypes import DType
+from mixr.transforms.fuse import special
 from mixr.transforms.fuse.elements import Elements, axes_of, coordinates, finished, is_anchor
 from mixr.transforms.fuse.graph import MAX_DEPTH, Anchor, Graph
 
@@ -126,6 +127,8 @@ def _match(graph: Graph, op: mx.DotOp, between: set[SSAValue]) -> Anchor | None:
 
 def _unrounded(weight: Scalar, operand_type: DType) -> Scalar:
     """A weight before it is rounded to the second dot's operand type, which the kernel does."""
+    if _operands(weight, "arith.select") and weight is special.to_tf32(weight.args[2]):
+        return weight.args[2]
     while isinstance(weight, Apply) and (
         weight.op == "arith.extf" or (weight.op == "arith.truncf" and weight.type is operand_type)
     ):

@@ -1,10 +1,10 @@
-"""Float functions that are made from others with care: log1p, expm1 and the exact remainder."""
+"""Float functions that are made from others with care: log1p, expm1, fmod and tf32 rounding."""
 
 import math
 from collections.abc import Callable
 
-from mixr.algebra.scalar import Scalar, apply, cast, constant
-from mixr.dtypes import f64
+from mixr.algebra.scalar import Apply, Scalar, apply, cast, constant
+from mixr.dtypes import f64, i32
 
 REMAINDER_STEPS = 6
 """Each step takes 52 bits off the quotient, so this is exact up to a quotient of 2^312."""
@@ -40,6 +40,13 @@ def _expm1(x: Scalar) -> Scalar:
         small,
         apply("arith.subf", apply("math.exp", x), one),
     )
+
+
+def to_tf32(x: Scalar) -> Scalar:
+    """Tensor cores would truncate, and that bias piles up from layer to layer."""
+    raised = apply("arith.addi", Apply(i32, "arith.bitcast", (x,), ""), constant(i32, 1 << 12))
+    kept = apply("arith.andi", raised, constant(i32, -(1 << 13)))
+    return apply("arith.select", _test("oeq", x, x), Apply(x.type, "arith.bitcast", (kept,), ""), x)
 
 
 def _fmod(a: Scalar, b: Scalar) -> Scalar:
