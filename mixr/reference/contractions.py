@@ -1,11 +1,15 @@
 """Dots and convolutions."""
 
-import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from mixr.dialects import migraphx as mx
 from mixr.reference.arrays import Array
+
+PATCH_ELEMENTS = 1 << 24
 
 
 def _matmul(a: Array, b: Array) -> Array:
@@ -22,31 +26,50 @@ def dot(a: Array, b: Array, *scales: Array) -> Array:
     return _matmul(a, b.reshape(b.shape[-2:]) if b.ndim != a.ndim else b)
 
 
-def convolution(op: mx.AnyConvolutionOp, x: Array, w: Array) -> Array:
-    """One matrix product for each tap of the filter."""
-    windows, groups, (batch, channels, *lengths) = op.windows, op.groups, op.type.shape
-    backwards = isinstance(op, mx.BackwardsDataConvolutionOp)
-    dense = x.shape[2:] if backwards else lengths
-    sums = np.float64 if op.type.dtype.is_float else np.int64
-    if backwards:
-        padded = [a.low + n + a.high for a, n in zip(windows, lengths)]
-        result = np.zeros((batch, channels, *padded), sums)
-    else:
-        x = np.pad(x, [(0, 0), (0, 0), *((a.low, a.high) for a in windows)])
-        result = np.zeros(op.type.shape, sums)
-
-    for tap in itertools.product(*(range(a.taps) for a in windows)):
-        starts = [t * a.dilation for t, a in zip(tap, windows)]
-        touched = [
+def _touched(
+    op: mx.AnyConvolutionOp, tap: tuple[int, ...], lengths: Sequence[int]
+) -> tuple[Any, ...]:
+    """The positions of the padded image that one tap meets, over all the windows."""
+    starts = [t * a.dilation for t, a in zip(tap, op.windows)]
+    return (
+        ...,
+        *(
             slice(s, s + (n - 1) * a.stride + 1, a.stride)
-            for s, n, a in zip(starts, dense, windows)
-        ]
-        weights = w[(..., *tap)].reshape(groups, w.shape[0] // groups, w.shape[1])
-        source = x if backwards else x[(..., *touched)]
-        source = source.reshape(batch, groups, x.shape[1] // groups, int(np.prod(dense)))
-        part = _matmul(weights.swapaxes(1, 2) if backwards else weights, source)
-        result[(..., *touched) if backwards else ...] += part.reshape(batch, channels, *dense)
+            for s, n, a in zip(starts, lengths, op.windows)
+        ),
+    )
 
-    if backwards:
-        return result[(..., *(slice(a.low, a.low + n) for a, n in zip(windows, lengths)))]
+
+def convolution(op: mx.AnyConvolutionOp, x: Array, w: Array) -> Array:
+    """For each image, matrix products over as many taps at a time as fit in memory."""
+    if isinstance(op, mx.BackwardsDataConvolutionOp):
+        return _backwards(op, x, w)
+    groups, lengths = op.groups, op.type.shape[2:]
+    x = np.pad(x, [(0, 0), (0, 0), *((a.low, a.high) for a in op.windows)])
+    result = np.zeros(op.type.shape, np.float64 if op.type.dtype.is_float else np.int64)
+    taps, pixels = list(np.ndindex(w.shape[2:])), math.prod(lengths)
+    at_once = max(1, PATCH_ELEMENTS // max(1, x.shape[1] * pixels))
+    for some in (taps[i : i + at_once] for i in range(0, len(taps), at_once)):
+        depth, places = w.shape[1] * len(some), [_touched(op, tap, lengths) for tap in some]
+        weights = np.stack([w[(..., *tap)] for tap in some], 2).reshape(
+            groups, w.shape[0] // groups, depth
+        )
+        for image, total in zip(x, result):
+            patches = np.stack([image[place] for place in places], 1).reshape(groups, depth, pixels)
+            total += _matmul(weights, patches).reshape(total.shape)
     return result
+
+
+def _backwards(op: mx.BackwardsDataConvolutionOp, x: Array, w: Array) -> Array:
+    groups, (batch, channels, *lengths), dense = op.groups, op.type.shape, x.shape[2:]
+    padded = [a.low + n + a.high for a, n in zip(op.windows, lengths)]
+    result = np.zeros(
+        (batch, channels, *padded), np.float64 if op.type.dtype.is_float else np.int64
+    )
+    source = x.reshape(batch, groups, x.shape[1] // groups, math.prod(dense))
+    for tap in np.ndindex(w.shape[2:]):
+        weights = w[(..., *tap)].reshape(groups, w.shape[0] // groups, w.shape[1]).swapaxes(1, 2)
+        result[_touched(op, tap, dense)] += _matmul(weights, source).reshape(
+            batch, channels, *dense
+        )
+    return result[(..., *(slice(a.low, a.low + n) for a, n in zip(op.windows, lengths)))]

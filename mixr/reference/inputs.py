@@ -64,7 +64,7 @@ def pattern(name: str, dtype: DType, count: int, low: int, high: int, random: Gl
 def random_arguments(function: FuncOp, seed: int = 0) -> list[Array]:
     """Logical tensors with the function's strides: normal floats, and small integers."""
     generator = np.random.default_rng(seed)
-    positive = _must_be_positive(function)
+    positive, exponents = _must_be_positive(function), _exponents(function)
     arguments = []
     of_model = signature.INPUTS in function.attributes
     for argument in function.args[: len(signature.input_names(function))]:
@@ -76,7 +76,7 @@ def random_arguments(function: FuncOp, seed: int = 0) -> list[Array]:
             )
             if argument in positive or dtype.limits[0] > 0:
                 values = np.abs(values) + 0.5
-            flat = values.astype(dtype.numpy)
+            flat = (values / 4 if argument in exponents else values).astype(dtype.numpy)
         else:
             low, high = _range(argument) or (
                 (0, 2) if of_model else (-8 * (not dtype.is_unsigned), 8)
@@ -102,6 +102,19 @@ def _range(value: SSAValue) -> tuple[int, int] | None:
         if isinstance(op, mx.ViewOp) and (found := _range(op.result)):
             return found
     return None
+
+
+def _exponents(function: FuncOp) -> set[SSAValue]:
+    """The values that feed a 16-bit exp with no shift before it. Large ones would overflow."""
+    found: set[SSAValue] = set()
+    for op in reversed(list(function.body.ops)):
+        if op.name == "migraphx.exp" and mx.shaped(op.results[0]).dtype.bits <= 16:
+            source = op.operands[0].owner
+            if not isinstance(source, mx.TensorOp) or source.name != "migraphx.sub":
+                found.update(op.operands)
+        elif not found.isdisjoint(op.results):
+            found.update(op.operands)
+    return found
 
 
 def _must_be_positive(function: FuncOp) -> set[SSAValue]:

@@ -355,6 +355,12 @@ def test_a_convolution_and_a_dot_are_one_kernel(device):
     check(g.text(g.dot(y, g.argument((32, 24)))), device, kernels=1)
 
 
+def test_generated_inputs_do_not_overflow_an_exp_between_two_dots(device):
+    g = Graph()
+    weights = g.exp(g.dot(g.argument((40, 200)), g.argument((200, 48))))
+    check(g.text(g.dot(weights, g.argument((48, 16)))), device, kernels=1)
+
+
 def test_a_quantised_convolution_from_end_to_end(device):
     g, (image, filter, settings) = Graph(), WINDOWS["3x3"]
     y = g.quant_convolution(g.argument(image, i8), g.argument(filter, i8), dtype=i32, **settings)
