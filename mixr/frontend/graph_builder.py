@@ -57,6 +57,10 @@ class GraphBuilder:
 
     def literal(self, values: Any, dtype: DType) -> SSAValue:
         array = np.atleast_1d(np.asarray(values)).astype(dtype.numpy)
+        if (
+            dtype.bits < 8 and not dtype.is_float
+        ):  # The attribute holds each sign-extended to a byte.
+            array = array.astype(np.int8)
         dense = DenseIntOrFPElementsAttr(
             TensorType(type_of(dtype), array.shape), BytesAttr(array.tobytes())
         )

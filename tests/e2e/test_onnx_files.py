@@ -3,6 +3,7 @@
 import json
 import zipfile
 
+import ml_dtypes
 import numpy as np
 import onnx
 import pytest
@@ -75,6 +76,23 @@ def test_a_file_that_is_no_whole_model(data, tmp_path):
     (tmp_path / "m.onnx").write_bytes(data)
     with pytest.raises(mixr.Error, match="m.onnx: error: this is not a.* ONNX model"):
         mixr.compile(tmp_path / "m.onnx", "cpu")
+
+
+def test_a_damaged_model_is_imported_or_refused(tmp_path, capsys):
+    whole, random, refused = converted_bert(16, 8).SerializeToString(), np.random.default_rng(0), 0
+    for _ in range(200):
+        data = bytearray(whole)
+        data[random.integers(6000)] = random.choice([0, 1, 7, 255])
+        (tmp_path / "m.onnx").write_bytes(data)
+        refused += opt.main([str(tmp_path / "m.onnx")])
+    assert refused > 100
+    assert "bug in mixr" not in capsys.readouterr().err
+
+
+def test_constants_under_a_byte_print_and_parse_back(tmp_path):
+    net, values = Net(opset=21), np.array([-8, -1, 7], ml_dtypes.int4)
+    model = net.model(net.Gather(values, net.input("i", [2], np.int64)))
+    assert main.main(["verify", saved(model, tmp_path / "m.onnx"), "--fp16"]) == 0
 
 
 def test_one_message_lists_every_unsupported_operator():

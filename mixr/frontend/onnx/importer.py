@@ -80,7 +80,7 @@ def _label(node: NodeProto) -> str:
 def _schema(node: NodeProto, opsets: Mapping[str, int]) -> Any:
     try:
         return onnx.defs.get_schema(node.op_type, opsets.get(_domain(node), 1), _domain(node))
-    except onnx.defs.SchemaError:
+    except (onnx.defs.SchemaError, TypeError):  # A name that is not UTF-8 comes as bytes.
         return None
 
 
@@ -130,7 +130,14 @@ class _Importer:
                 results = self._node(node, scope)
             except NotConstant as need:
                 raise self._needs(need.tensor, node) from None
-            except (Error, ValueError, IndexError, TypeError, ZeroDivisionError) as fault:
+            except (
+                Error,
+                ValueError,
+                IndexError,
+                TypeError,
+                AttributeError,
+                ArithmeticError,
+            ) as fault:
                 if scope.depth > 1:  # The model's own node is the one to name.
                     raise
                 reason = fault.message if isinstance(fault, Error) else f"it is not valid ({fault})"

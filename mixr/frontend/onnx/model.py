@@ -1,6 +1,7 @@
 """Read an ONNX model: its graph, its inputs, and its weights as arrays."""
 
 import math
+import mmap
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from onnx import GraphProto, ModelProto, TensorProto, numpy_helper
 
 from mixr.dtypes import DTYPES, DType, i1
 from mixr.errors import Error
+from mixr.frontend.onnx.wire import parse_without_weights
 
 OLDEST_OPSET = 7
 Shapes = Mapping[str, Sequence[int]]
@@ -57,13 +59,17 @@ class Model:
     """A model with its initializers taken out as arrays, so that no weight is held twice."""
 
     def __init__(self, source: str | os.PathLike[str] | ModelProto):
-        proto = source if isinstance(source, ModelProto) else _parsed(Path(source))
+        proto, self._places = (
+            (source, {}) if isinstance(source, ModelProto) else _parsed(Path(source))
+        )
         self.name = "<model>" if isinstance(source, ModelProto) else str(source)
         self.folder = None if isinstance(source, ModelProto) else Path(source).parent
         try:
             self._take(proto)
         except Error as fault:
             raise Error(fault.message, self.name) from None
+        except UnicodeDecodeError:
+            raise Error("this model is damaged: a name in it is not UTF-8", self.name) from None
 
     def _take(self, proto: ModelProto) -> None:
         given, self.opsets = proto.graph, opsets_of(proto)
@@ -76,7 +82,7 @@ class Model:
             )
         if given.sparse_initializer:
             raise Error("sparse initializers are not supported")
-        self.weights = {tensor.name: self.array(tensor) for tensor in given.initializer}
+        self.weights = {t.name: self.array(t, self._places.get(t.name)) for t in given.initializer}
         self.graph = GraphProto(name=given.name, node=given.node, output=given.output)
         functions = ModelProto(functions=proto.functions).functions
         self.functions = {(f.domain, f.name, f.overload): f for f in functions}
@@ -138,12 +144,16 @@ class Model:
                 found.setdefault(each.name, tuple(lengths))
         return found
 
-    def array(self, tensor: TensorProto) -> NDArray[Any]:
+    def array(self, tensor: TensorProto, place: range | None = None) -> NDArray[Any]:
+        """`place` is where in the model's file its raw data is, if that was left there."""
         try:
             dtype = dtype_for(tensor.data_type)
-            if tensor.data_location != TensorProto.EXTERNAL:
+            if tensor.data_location == TensorProto.EXTERNAL:
+                data = self._external(tensor)
+            elif place:
+                data = np.fromfile(self.name, np.uint8, len(place), offset=place.start)
+            else:
                 return numpy_helper.to_array(tensor)
-            data = self._external(tensor)
             if dtype.bits >= 8 or dtype is i1:
                 return data.view(dtype.numpy).reshape(tensor.dims)
             packed = TensorProto(
@@ -179,9 +189,13 @@ class Model:
             raise Error(f"cannot read its external data '{location}': {fault.strerror}") from None
 
 
-def _parsed(path: Path) -> ModelProto:
+def _parsed(path: Path) -> tuple[ModelProto, dict[str, range]]:
     try:
-        return ModelProto.FromString(path.read_bytes())
+        with path.open("rb") as file:
+            if not path.is_file() or not path.stat().st_size:
+                return ModelProto.FromString(file.read()), {}
+            with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+                return parse_without_weights(data)
     except OSError as fault:
         raise Error(f"cannot read this file: {fault.strerror}", str(path)) from None
     except DecodeError:

@@ -1,0 +1,67 @@
+"""Find a model file's weights in its protobuf encoding, so that each is read once, straight into an array.
+
+Parsing the whole file would copy every weight three times.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from google.protobuf.message import DecodeError
+from onnx import ModelProto
+
+GRAPH, INITIALIZER, RAW_DATA = 7, 5, 9
+VARINT, DELIMITED, FIXED_SIZES = 0, 2, {1: 8, 5: 4}
+
+
+@dataclass(frozen=True)
+class _Field:
+    number: int
+    """0 unless it is length-delimited."""
+    whole: slice
+    contents: range
+
+
+def _varint(data: Any, at: int, end: int) -> tuple[int, int]:
+    value = 0
+    for i, byte in enumerate(data[at : min(at + 10, end)]):
+        value |= (byte & 127) << 7 * i
+        if byte < 128:
+            return value, at + i + 1
+    raise DecodeError
+
+
+def _fields(data: Any, span: range) -> Iterator[_Field]:
+    start = span.start
+    while start < span.stop:
+        key, at = _varint(data, start, span.stop)
+        if key & 7 in FIXED_SIZES:
+            end = at + FIXED_SIZES[key & 7]
+        elif key & 7 in (VARINT, DELIMITED):
+            value, at = _varint(data, at, span.stop)
+            end = at + value * (key & 7 == DELIMITED)
+        else:
+            raise DecodeError
+        if end > span.stop:
+            raise DecodeError
+        yield _Field(key >> 3 if key & 7 == DELIMITED else 0, slice(start, end), range(at, end))
+        start = end
+
+
+def parse_without_weights(data: Any) -> tuple[ModelProto, dict[str, range]]:
+    """The model with no raw data in its initializers, and where in `data` that of each is."""
+    model, places = ModelProto(), {}
+
+    def merge(message: Any, span: range, apart: int) -> Iterator[range]:
+        for field in _fields(data, span):
+            if field.number == apart:
+                yield field.contents
+            else:
+                message.MergeFromString(data[field.whole])
+
+    for graph in merge(model, range(len(data)), GRAPH):
+        for initializer in merge(model.graph, graph, INITIALIZER):
+            tensor = model.graph.initializer.add()
+            for raw in list(merge(tensor, initializer, RAW_DATA)):
+                places[tensor.name] = raw
+    return model, places
