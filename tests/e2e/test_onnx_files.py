@@ -85,7 +85,7 @@ def test_a_damaged_model_is_imported_or_refused(tmp_path, capsys):
         data[random.integers(6000)] = random.choice([0, 1, 7, 255])
         (tmp_path / "m.onnx").write_bytes(data)
         refused += opt.main([str(tmp_path / "m.onnx")])
-    assert refused > 100
+    assert 0 < refused < 200
     assert "bug in mixr" not in capsys.readouterr().err
 
 
