@@ -24,14 +24,15 @@ def llvm_text(kernel: FuncOp, target: Gpu) -> str:
         printer.parts[argument] = [f"%argument{i}"]
         if isinstance(argument.type, MemRefType):
             written = any(isinstance(use.operation, simt.StoreOp) for use in argument.uses)
-            parameters.append(
-                f"ptr addrspace(1) noalias {'' if written else 'readonly '}%argument{i}"
-            )
+            marks = f"noalias {'' if written else 'readonly '}" if printer.invariant else ""
+            parameters.append(f"ptr addrspace(1) {marks}%argument{i}")
         else:  # Without grid_constant, LLVM would copy a tensor map to local memory.
             parameters.append(f'ptr byval([128 x i8]) align 64 "nvvm.grid_constant" %argument{i}')
+    if _has(kernel, simt.AwaitEarlierOp):  # The next launch waits for this one in its turn.
+        printer.asm("griddepcontrol.launch_dependents;")
     printer.block(kernel.body.block)
     limits = f'"nvvm.reqntid"="{setting(kernel, simt.THREADS)}"'
-    if any(isinstance(op, simt.MbarrierInitOp) for op in kernel.walk()):
+    if _has(kernel, simt.MbarrierInitOp):
         limits += ' "nvvm.minctasm"="1"'  # Such a block is alone, and may use all the registers.
     if (blocks := simt.cluster_size(kernel)) > 1:
         limits += f' "nvvm.cluster_dim"="{blocks},1,1"'
@@ -43,6 +44,10 @@ def llvm_text(kernel: FuncOp, target: Gpu) -> str:
     ])  # fmt: skip
 
 
+def _has(kernel: FuncOp, kind: type[Operation]) -> bool:
+    return any(isinstance(op, kind) for op in kernel.walk())
+
+
 def _registers(first: int, count: int) -> str:
     return "{" + ", ".join(f"${i}" for i in range(first, first + count)) + "}"
 
@@ -52,6 +57,9 @@ class _Printer(FunctionPrinter):
         super().__init__(kernel, target)
         self._packed: dict[tuple[str, ...], str] = {}
         """The word that some elements were taken from, so that packing them again is free."""
+        self.invariant = not _has(kernel, simt.AwaitEarlierOp) or _has(kernel, simt.MbarrierInitOp)
+        """Whether loads may say that their memory never changes. LLVM and ptxas move such loads
+        freely, even above the wait for earlier launches, but not out of a warp's branch to its job."""
 
     def part_type(self, type: Attribute) -> str:
         return "ptr" if isinstance(type, simt.TensorMap) else self.scalar_type(dtype_of(type))
@@ -208,6 +216,9 @@ class _Printer(FunctionPrinter):
     def simt_uniform(self, op: simt.UniformOp) -> Parts:
         return self.asm("shfl.sync.idx.b32 $0, $1, 0, 31, -1;", self.typed(op.value), ["i32"])
 
+    def simt_any_lane(self, op: simt.AnyLaneOp) -> Parts:
+        return self.asm("vote.sync.any.pred $0, $1, -1;", self.typed(op.value), ["i1"])
+
     def simt_elect(self, op: Operation) -> Parts:
         return self.asm("elect.sync _|$0, -1;", outputs=["i1"])
 
@@ -229,7 +240,7 @@ class _Printer(FunctionPrinter):
         self.asm(f"setmaxnreg.{'inc' if op['grow'] else 'dec'}.sync.aligned.u32 {op['count']};")
 
     def simt_await_earlier(self, op: Operation) -> None:
-        self.asm("griddepcontrol.wait; griddepcontrol.launch_dependents;")
+        self.asm("griddepcontrol.wait;")
 
     # ---- Memory
 
@@ -275,7 +286,8 @@ class _Printer(FunctionPrinter):
 
     def simt_load(self, op: simt.LoadOp) -> Parts:
         dtype, run, parts = dtype_of(op.result.type), run_length(op, op.result), []
-        size, space = run * dtype.bytes, "shared" if self._is_shared(op.buffer) else "global.nc"
+        size = run * dtype.bytes
+        space = "shared" if self._is_shared(op.buffer) else "global" + ".nc" * self.invariant
         count, word, suffix = self._width(size)
         for indices, mask in self._runs(op):
             if mask:
@@ -284,7 +296,7 @@ class _Printer(FunctionPrinter):
                     f"{zeros}@${count} ld.{space}{suffix} {_registers(0, count)}, [${count + 1}];"
                 )
                 inputs = mask, self.address(op.buffer, *indices)
-                words = self.asm(text, inputs, [word] * count, pure=space != "shared")
+                words = self.asm(text, inputs, [word] * count, pure=space == "global.nc")
             elif size == 1:
                 parts.append(self.emit(f"load i8, {self.pointer(op.buffer, *indices)}"))
                 continue
@@ -316,11 +328,14 @@ class _Printer(FunctionPrinter):
     def _shared(self, buffer: SSAValue, index: SSAValue) -> str:
         return self.address(buffer, self.one(index))
 
-    def simt_load_peer(self, op: simt.LoadPeerOp) -> Parts:
-        inputs = self._shared(op.buffer, op.index), self.one(op.rank)
+    def _in_peer(self, buffer: SSAValue, index: SSAValue, rank: SSAValue) -> str:
+        inputs = self._shared(buffer, index), self.one(rank)
         (at,) = self.asm("mapa.shared::cluster.u32 $0, $1, $2;", inputs, ["i32"], pure=True)
+        return f"i32 {at}"
+
+    def simt_load_peer(self, op: simt.LoadPeerOp) -> Parts:
         text = f"ld.shared::cluster.v4.b32 {_registers(0, 4)}, [$4];"
-        words = self.asm(text, [f"i32 {at}"], ["i32"] * 4)
+        words = self.asm(text, [self._in_peer(op.buffer, op.index, op.rank)], ["i32"] * 4)
         return self.unpack(dtype_of(op.result.type), words, length_of(op.result.type))
 
     def simt_store_matrix(self, op: simt.StoreMatrixOp) -> None:
@@ -343,8 +358,14 @@ class _Printer(FunctionPrinter):
         expect, count = (
             (".expect_tx", f", {op['expect_bytes']}") if op["expect_bytes"] else ("", "")
         )
-        text = f"@$0 mbarrier.arrive{expect}.shared::cta.b64 _, [$1]{count};"
-        self.asm(text, [self.one(op.predicate), self._shared(op.barriers, op.index)])
+        where = op.barriers, op.index
+        space, at = (
+            ("cluster", self._in_peer(*where, op.rank))
+            if op.rank
+            else ("cta", self._shared(*where))
+        )
+        text = f"@$0 mbarrier.arrive{expect}.shared::{space}.b64 _, [$1]{count};"
+        self.asm(text, [self.one(op.predicate), at])
 
     def simt_mbarrier_wait(self, op: simt.MbarrierWaitOp) -> None:
         # The braces make the label local, so that the text may stand many times.
@@ -372,10 +393,14 @@ class _Printer(FunctionPrinter):
         kind = f"shared::cluster.global{mode}.mbarrier::complete_tx::bytes"
         barrier = self._shared(op.barriers, op.barrier)
         hint, policy = (".L2::cache_hint", f", {EVICT_FIRST:#x}") if op["once"] else ("", "")
-        self._tma(op, f"{kind}{hint} [$1], TENSOR, [${3 + rank}]{window}{policy}", barrier, *taps)
+        cast, blocks = (".multicast::cluster", ", 3") if op["multicast"] else ("", "")
+        text = f"{kind}{cast}{hint} [$1], TENSOR, [${3 + rank}]{window}{blocks}{policy}"
+        self._tma(op, text, barrier, *taps)
 
     def simt_tma_prefetch(self, op: simt.TmaPrefetchOp) -> None:
-        self.asm("prefetch.tensormap [$0];", [self.one(op.tensor)])
+        rank = len(op.coordinates)
+        box = f"cp.async.bulk.prefetch.tensor.{rank}d.L2.global [$0, {_registers(1, rank)}];"
+        self.asm(box if rank else "prefetch.tensormap [$0];", [*map(self.one, op.operands)])
 
     def simt_tma_store(self, op: simt.TmaStoreOp) -> None:
         self._tma(op, "global.shared::cta.bulk_group TENSOR, [$1]")

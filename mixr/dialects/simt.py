@@ -172,6 +172,15 @@ class UniformOp(CompactOp):
 
 
 @irdl_op_definition
+class AnyLaneOp(CompactOp):
+    """Whether the value is true in some lane of the warp."""
+
+    name = "simt.any_lane"
+    value = operand_def(i1)
+    result = result_def(i1)
+
+
+@irdl_op_definition
 class ElectOp(CompactOp):
     """True in one lane of the warp."""
 
@@ -250,10 +259,13 @@ class MbarrierInitOp(MbarrierOp):
 
 @irdl_op_definition
 class MbarrierArriveOp(MbarrierOp):
+    """With a `rank`, the mbarrier is the one in that block of the cluster."""
+
     name = "simt.mbarrier_arrive"
     barriers = operand_def(MemRefType)
     index = operand_def(i32)
     predicate = operand_def(i1)
+    rank = opt_operand_def(i32)
     expect_bytes = opt_prop_def(IntegerAttr)
 
 
@@ -284,6 +296,7 @@ class TmaLoadOp(TmaOp):
 
     With a map that has a window, the last `taps` coordinates are the position in that window.
     `once` is a hint that nothing reads the box again, so that the cache drops it first.
+    With `multicast` it lands at the same place in both blocks of a pair, and counts in both.
     """
 
     name = "simt.tma_load"
@@ -295,15 +308,20 @@ class TmaLoadOp(TmaOp):
     barrier = operand_def(i32)
     coordinates = var_operand_def(i32)
     taps = opt_prop_def(IntegerAttr)
+    multicast = opt_prop_def(UnitAttr)
     once = opt_prop_def(UnitAttr)
 
 
 @irdl_op_definition
 class TmaPrefetchOp(CompactOp):
-    """Starts to fetch a tensor map, so that the first copy need not wait for it."""
+    """Starts to fetch a tensor map, or with coordinates to bring one box into L2.
+
+    L2 is coherent, so this may come before `simt.await_earlier`.
+    """
 
     name = "simt.tma_prefetch"
     tensor = operand_def(TensorMap)
+    coordinates = var_operand_def(i32)
 
 
 @irdl_op_definition
@@ -415,6 +433,7 @@ class WgmmaWaitOp(TiedOp):
 Simt = Dialect(
     "simt",
     [
+        AnyLaneOp,
         AwaitEarlierOp,
         BarrierOp,
         BlockIdOp,

@@ -65,6 +65,10 @@ class Part:
     length: int
     position: Callable[[Expr], Expr]
 
+    @property
+    def is_one_trip(self) -> bool:
+        return self.length <= self.sweep.lanes * volume(self.sweep.axes(self.length))
+
     def point(self, row: Point, axes: Sequence[Var], i: Expr) -> Point:
         at = {**row.at, **spread(self.position(i), axes)}
         return replace(row, at=at, limits=(*row.limits, (axes, Bound(i, self.length))))
@@ -91,6 +95,17 @@ def has_little_reuse(form: Contract, tile: int) -> bool:
     return thin == 1 or rows * columns <= tile or (thin <= 4 and depth <= SHORT_ROW) or wide < 8
 
 
+def load_for_stores(evaluator: Evaluator, form: MapReduce, point: Point, sweep: Sweep) -> None:
+    """Start the stores' loads now, if they take one trip, so that they overlap the reductions."""
+    for part in sweep.parts(volume(form.columns)):
+        if part.is_one_trip:
+            with part.sweep.over(evaluator.b, part.length) as i:
+                values = [store.value for store in form.stores]
+                for load in scalar.walk(values, stop=lambda node: bool(node.bound)):
+                    if isinstance(load, scalar.Load):
+                        evaluator.value(load, part.point(point, form.columns, i))
+
+
 def compute_rows(
     evaluator: Evaluator,
     form: MapReduce,
@@ -106,7 +121,7 @@ def compute_rows(
     def reduced(node: Reduce, part: Part) -> Value:
         neutral = scalar.identity(node.combiner, node.type)
         run, unroll = part.sweep.axes(part.length)
-        one_trip = part.length <= sweep.lanes * run.extent * unroll.extent
+        one_trip = part.is_one_trip
         partial = Cell(b.constant(node.type, neutral, [] if one_trip else [*row_axes, run]))
         with part.sweep.over(b, part.length, [partial]) as i:
             along = part.point(point, ordered(node.axes, node.body), i)

@@ -88,11 +88,9 @@ def _schedule(op: kernel.KernelOp, function: FuncOp, target: targets.Target) -> 
     from mixr.schedules import cpu, gpu  # Most stages of a pipe never schedule.
 
     form = kernel_forms.read(op)
-    if isinstance(target, targets.Gpu):
-        scheduled = gpu.schedule(form, target)
-    else:
-        assert isinstance(target, targets.Cpu)
-        scheduled = cpu.schedule(form, target)
+    scheduled = next(
+        (gpu if isinstance(target, targets.Gpu) else cpu).candidates(form, target)
+    ).build()
     b = scheduled.builder
     b.emit(ReturnOp())
     for inner in list(b.entry.walk(reverse=True)):

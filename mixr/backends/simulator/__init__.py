@@ -6,7 +6,7 @@ together. An access out of bounds, a read of unwritten shared memory, a race or 
 error that names its op.
 """
 
-from mixr.backends.simulator.hopper import Tensor
+from mixr.backends.simulator.copies import Tensor
 from mixr.backends.simulator.machine import simulate
 from mixr.backends.simulator.shared_memory import Fault
 

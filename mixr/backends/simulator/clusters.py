@@ -16,16 +16,11 @@ from mixr.dialects.simt import WARP
 def _cluster_barrier(op: simt.ClusterBarrierOp) -> Meaning:
     def run(group: Group) -> Iterator[None]:
         group.require_whole(WARP)
-        shared, warps = group.shared, group.warps()
-        phase = shared.cluster_phases
-        shared.publish(warps, shared.arriving)
-        shared.arrived += len(warps)
-        if all(block.arrived == block.warps for block in shared.cluster):
-            for block in shared.cluster:
-                block.pass_cluster_barrier()
-        while shared.cluster_phases == phase:
+        clocks, warps = group.clocks, group.warps()
+        meeting = clocks.arrive(None, warps, clocks.warps)
+        while not meeting.done:
             yield
-        shared.learn(warps, shared.known_to_cluster)
+        clocks.learn(warps, meeting.clock)
 
     return run
 
@@ -33,16 +28,14 @@ def _cluster_barrier(op: simt.ClusterBarrierOp) -> Meaning:
 @means("simt.load_peer")
 def _load_peer(op: simt.LoadPeerOp) -> Meaning:
     def run(group: Group, buffer: Buffer, index: Array, rank: Array) -> Array:
-        elements, cluster = buffer.elements, group.shared.cluster
+        elements, peer = buffer.elements, group.peer(group.uniform(rank))
         run, starts = 16 // elements.itemsize, group.lanes(index)[group.active, 0]
-        if not 0 <= (block := group.uniform(rank)) < len(cluster):
-            raise Fault(f"is out of bounds: block {block} of a cluster of {len(cluster)}")
         if buffer.address is None or ((starts < 0) | (starts > len(elements) - run)).any():
             raise Fault("is out of bounds of its buffer of shared memory")
         if ((addresses := buffer.address + starts * elements.itemsize) % 16).any():
             raise Fault("moves 16 bytes at an address that is not a multiple of that")
-        peer = cluster[block]
-        peer.read_from_cluster(peer.granules(addresses, 16))
+        peer.read(group.warp_of[group.active][:, None], peer.granules(addresses, 16))
+        peer.visit(group.warps())
         result = np.zeros((group.size, run), elements.dtype)
         result[group.active] = peer.bytes.reshape(-1, 16)[addresses // 16].view(elements.dtype)
         return result

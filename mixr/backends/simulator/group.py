@@ -1,6 +1,6 @@
 """The lanes that run in step, and what an op may ask of them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -47,16 +47,24 @@ class Group:
     """A warp group, or many whole blocks of a kernel whose threads never meet."""
 
     def __init__(
-        self, threads: Array, blocks: Array, shared: SharedMemory, values: dict[SSAValue, Any]
+        self,
+        threads: Array,
+        blocks: Array,
+        cluster: Sequence[SharedMemory],
+        rank: int,
+        values: dict[SSAValue, Any],
     ):
-        self.threads, self.blocks, self.shared, self.values = threads, blocks, shared, values
+        self.threads, self.blocks, self.values = threads, blocks, values
+        self.cluster, self.shared, self.clocks = cluster, cluster[rank], cluster[rank].clocks
+        self.warp_of = threads // WARP + rank * self.clocks.warps_a_block
+        """Each lane's warp, as the clocks number it."""
         self.size = len(threads)
         self.active: Array = np.ones(self.size, np.bool_)
         self.wgmmas = Queue()
         self.fenced = False
         self.early = False
         """Whether the launch before this one may still be running."""
-        self.stores = {int(warp): Queue() for warp in np.unique(threads // WARP)}
+        self.stores = {int(warp): Queue() for warp in np.unique(self.warp_of)}
 
     def lanes(self, value: Array) -> Array:
         """A value with a row for each lane."""
@@ -65,7 +73,7 @@ class Group:
     def warps(self, where: Array | None = None) -> Array:
         """The warps with an active lane."""
         lanes = self.active if where is None else where
-        return self.threads[::WARP][lanes.reshape(-1, WARP).any(1)] // WARP
+        return self.warp_of[::WARP][lanes.reshape(-1, WARP).any(1)]
 
     def where(self, predicate: Array) -> Array:
         return self.active & predicate[:, 0]
@@ -88,6 +96,17 @@ class Group:
             raise Fault("has an operand that differs within a warp group")
         return int(held[0])
 
+    def by_value(self, value: Array, lanes: Array) -> list[tuple[int, Array]]:
+        """Each value that some of these lanes hold, and which of them do."""
+        if len(value) == 1:
+            return [(int(value[0, 0]), lanes)] if lanes.any() else []
+        return [(x, lanes & (value[:, 0] == x)) for x in np.unique(value[lanes, 0]).tolist()]
+
+    def peer(self, rank: int) -> SharedMemory:
+        if not 0 <= rank < len(self.cluster):
+            raise Fault(f"is out of bounds: block {rank} of a cluster of {len(self.cluster)}")
+        return self.cluster[rank]
+
     def touch(self, buffer: Buffer, starts: Array, run: int, lanes: Array, writes: bool) -> None:
         """Check accesses of `run` elements from `starts` on, each made by the given lane."""
         if not starts.size:
@@ -104,4 +123,4 @@ class Group:
         else:
             granules = self.shared.granules(buffer.address + starts * size, run * size)
             access = self.shared.write if writes else self.shared.read
-            access(self.threads[lanes][:, None] // WARP, granules)
+            access(self.warp_of[lanes][:, None], granules)

@@ -10,10 +10,11 @@ from xdsl.dialects import scf
 from xdsl.dialects.func import FuncOp, ReturnOp
 from xdsl.ir import Block, Operation, SSAValue
 
-from mixr.backends.simulator import arithmetic, clusters  # noqa: F401 (it adds meanings)
+from mixr.backends.simulator import arithmetic, clusters, wgmma  # noqa: F401 (they add meanings)
 from mixr.backends.simulator.arithmetic import Array
+from mixr.backends.simulator.clocks import Clocks
+from mixr.backends.simulator.copies import Tensor
 from mixr.backends.simulator.group import Buffer, Group
-from mixr.backends.simulator.hopper import Tensor
 from mixr.backends.simulator.shared_memory import Fault, SharedMemory
 from mixr.backends.simulator.threads import MEANINGS
 from mixr.dialects import simt
@@ -43,7 +44,7 @@ def _prepare(block: Block) -> list[_Step]:
             continue
         if isinstance(op, scf.ForOp):
             run = _loop(op)
-        elif isinstance(op, scf.IfOp) and not op.results:
+        elif isinstance(op, scf.IfOp):
             run = _branch(op)
         elif op.name in MEANINGS:
             run = MEANINGS[op.name](op)
@@ -82,14 +83,19 @@ def _run(steps: Sequence[_Step], group: Group) -> Running:
 
 def _branch(op: scf.IfOp) -> Callable[..., Running]:
     sides = [[step for block in region.blocks for step in _prepare(block)] for region in op.regions]
+    ends = [region.block.last_op for region in op.regions if op.results]
 
     def run(group: Group, condition: Array) -> Running:
-        outer = group.active
+        outer, values, ran = group.active, group.values, []
         for steps, taken in zip(sides, (condition[:, 0], ~condition[:, 0])):
             group.active = outer & taken
-            if group.active.any():
+            ran.append(group.active.any())
+            if ran[-1]:
                 yield from _run(steps, group)
         group.active = outer
+        yielded = [end.operands for end, did in zip(ends, ran) if end and did]
+        for result, *given in zip(op.results, *yielded):
+            values[result] = np.where(condition, values[given[0]], values[given[-1]])
 
     return run
 
@@ -149,44 +155,38 @@ def simulate(kernel: FuncOp, blocks: int, arguments: Sequence[Array | Tensor]) -
     if blocks % cluster:
         raise Error(f"{blocks} blocks do not make clusters of {cluster}", place_of(kernel))
 
-    def groups_of(first: int, shared: SharedMemory) -> list[Group]:
-        numbers = np.arange(first, min(first + together, blocks), dtype=np.int32)
+    def groups_of(first: int, memories: list[SharedMemory], rank: int) -> list[Group]:
+        numbers = np.arange(first + rank, min(first + rank + together, blocks), dtype=np.int32)
         if not meet:
-            return [Group(np.tile(ids, len(numbers)), numbers.repeat(threads), shared, dict(given))]
+            lanes = np.tile(ids, len(numbers)), numbers.repeat(threads)
+            return [Group(*lanes, memories, rank, dict(given))]
         parts = np.split(ids, range(simt.WARP_GROUP, threads, simt.WARP_GROUP))
-        return [Group(part, numbers, shared, dict(given)) for part in parts]
+        return [Group(part, numbers, memories, rank, dict(given)) for part in parts]
 
     with np.errstate(all="ignore"):
         for first in range(0, blocks, together * cluster):
-            memories = [SharedMemory(size, threads // simt.WARP, granule) for _ in range(cluster)]
-            groups: list[Group] = []
-            for rank, shared in enumerate(memories):
-                shared.cluster = memories
-                groups += groups_of(first + rank, shared)
-            _take_turns(kernel, steps, groups, memories)
-            memories.clear()  # They refer to each other, and are large.
+            clocks = Clocks(cluster, threads // simt.WARP)
+            memories = [SharedMemory(size, granule, clocks, rank) for rank in range(cluster)]
+            groups = [each for rank in range(cluster) for each in groups_of(first, memories, rank)]
+            _take_turns(kernel, steps, groups)
 
 
-def _take_turns(
-    kernel: FuncOp, steps: list[_Step], groups: list[Group], memories: list[SharedMemory]
-) -> None:
-    def events() -> int:
-        return sum(shared.events for shared in memories)
-
+def _take_turns(kernel: FuncOp, steps: list[_Step], groups: list[Group]) -> None:
+    clocks, memories = groups[0].clocks, groups[0].cluster
     for group in groups:
         group.early = any(isinstance(step.op, simt.AwaitEarlierOp) for step in steps)
     running = [_run(steps, group) for group in groups]
     while running:
-        before = events()
+        before = clocks.events
         waiting = [(each, op) for each in running if (op := next(each, None)) is not None]
-        if len(waiting) == len(running) and events() == before:
+        if len(waiting) == len(running) and clocks.events == before:
             op = waiting[0][1]
             message = f"deadlock: every warp that is left waits, the first at {op.name}"
             raise Error(f"{message} (simulated, block {groups[0].blocks[0]})", place_of(op))
         running = [each for each, _ in waiting]
     queues = [queue for group in groups for queue in (group.wgmmas, *group.stores.values())]
-    if any(shared.lent.any() for shared in memories):
-        message = "a block may end while another reads its shared memory (simulated)"
+    if not all(shared.outlasts_visits for shared in memories):
+        message = "a block may end while another uses its shared memory (simulated)"
         raise Error(message, place_of(kernel))
     copying = any(b.copies for shared in memories for b in shared.mbarriers.values())
     if copying or any(queue.busy for queue in queues):

@@ -7,7 +7,7 @@ import numpy as np
 
 from mixr.backends.simulator.arithmetic import Array
 from mixr.backends.simulator.group import Buffer, Group
-from mixr.backends.simulator.shared_memory import Fault, NamedBarrier
+from mixr.backends.simulator.shared_memory import Fault
 from mixr.dialects import simt
 from mixr.dialects.simt import WARP
 from mixr.dialects.syntax import dtype_of, length_of
@@ -146,23 +146,28 @@ def _shuffle(op: simt.ShuffleXorOp) -> Meaning:
     return run
 
 
+@means("simt.any_lane")
+def _any_lane(op: simt.AnyLaneOp) -> Meaning:
+    def run(group: Group, value: Array) -> Array:
+        group.require_whole(WARP)
+        return group.lanes(value).reshape(-1, WARP).any(1).repeat(WARP)[:, None]
+
+    return run
+
+
 @means("simt.barrier")
 def _barrier(op: simt.BarrierOp) -> Meaning:
     threads, only_arrives = op["threads"], op["arrive"]
 
     def run(group: Group, which: Array) -> Iterator[None]:
         group.require_whole(WARP)
-        shared, warps, number = group.shared, group.warps(), group.uniform(which)
-        barrier = shared.named.setdefault(number, NamedBarrier(shared.new_clock()))
-        shared.publish(warps, barrier.clock)
-        barrier.arrived += WARP * len(warps)
-        if barrier.arrived > threads:
-            raise Fault(f"brings {barrier.arrived} threads to a barrier for {threads}")
-        if barrier.arrived == threads:
-            shared.named.pop(number).done = True
+        warps, number = group.warps(), group.uniform(which)
+        meeting = group.clocks.arrive((group.shared.rank, number), warps, threads // WARP)
+        if meeting.arrived * WARP > threads:
+            raise Fault(f"brings {meeting.arrived * WARP} threads to a barrier for {threads}")
         if not only_arrives:
-            while not barrier.done:
+            while not meeting.done:
                 yield
-            shared.learn(warps, barrier.clock)
+            group.clocks.learn(warps, meeting.clock)
 
     return run

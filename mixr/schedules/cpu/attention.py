@@ -1,6 +1,8 @@
 """Attention on a CPU. A task makes one block of the result, a block of keys at a time."""
 
 import math
+from collections.abc import Iterator
+from functools import partial
 
 from mixr.algebra.forms import Attention
 from mixr.algebra.index import ZERO, Bound, Expr, delinearize, guards, volume
@@ -10,17 +12,28 @@ from mixr.schedules import softmax
 from mixr.schedules.builder import Builder, Cell, Element, Value, ceil_div
 from mixr.schedules.cpu.blocks import PACK, Matrix, RegisterTile, block_size, multiply_blocks
 from mixr.schedules.evaluate import Evaluator, Point, Scheduled
+from mixr.schedules.space import Candidate, varied
 from mixr.targets import Cpu
 
 
-def attention(form: Attention, cpu: Cpu) -> Scheduled:
-    b, wide = Builder(i64), form.accumulator
+def attention(form: Attention, cpu: Cpu) -> Iterator[Candidate]:
+    rows, keys = volume(form.rows), volume(form.keys)
+    tile = RegisterTile.of(cpu, form.product_type, rows, keys)
+    return varied(
+        partial(_attention, form, cpu, tile),
+        rows=(block_size(rows, n, PACK) for n in (128, 64, 32, 256)),
+        keys=(block_size(keys, n, tile.columns) for n in (128, 64, 256, 512)),
+    )
+
+
+def _attention(
+    form: Attention, cpu: Cpu, first_tile: RegisterTile, rows: int, keys: int
+) -> Scheduled:
+    b, wide, height, block = Builder(i64), form.accumulator, rows, keys
     evaluator = Evaluator(b, cpu.vector_bytes)
     rows, keys, columns = volume(form.rows), volume(form.keys), volume(form.columns)
-    first_tile = RegisterTile.of(cpu, form.product_type, rows, keys)
     second_tile = RegisterTile.of(cpu, wide, rows, columns)
-    height, width = block_size(rows, 128, PACK), block_size(columns, 512, second_tile.columns)
-    block = block_size(keys, 128, first_tile.columns)
+    width = block_size(columns, 512, second_tile.columns)
     shape = [volume(form.batch), ceil_div(rows, height), ceil_div(columns, width)]
     tasks, used_rows = math.prod(shape), min(height, rows)
 

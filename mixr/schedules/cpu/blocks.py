@@ -15,6 +15,7 @@ from mixr.targets import Cpu
 
 PACK = 8
 """Packing moves tiles with sides of this many elements, so block sizes are multiples of it."""
+DEPTH = 256
 
 
 def block_size(length: int, most: int, multiple: int) -> int:
@@ -111,9 +112,10 @@ def multiply_blocks(
     rows: tuple[Sequence[Var], Expr],
     columns: tuple[Sequence[Var], Expr],
     depth: Sequence[Var],
+    most_depth: int = DEPTH,
 ) -> None:
     """Set a block to the whole sum over `depth` of lhs * rhs."""
-    evaluator, step = into.evaluator, block_size(volume(depth), 256, PACK)
+    evaluator, step = into.evaluator, block_size(volume(depth), most_depth, PACK)
     lhs = Matrix.new(evaluator, into.dtype, into.rows, step)
     rhs = Matrix.new(evaluator, into.dtype, step, into.columns, tile.columns)
     into.fill(0)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 
 from mixr.algebra import scalar
 from mixr.algebra.forms import MapReduce, Resample
@@ -18,6 +19,7 @@ from mixr.schedules.rows import (
     runs_along_rows,
     transposition,
 )
+from mixr.schedules.space import Candidate, varied
 from mixr.targets import Cpu
 
 TASK_ELEMENTS = 1 << 14
@@ -58,8 +60,13 @@ def _merged_inner(form: MapReduce) -> tuple[Var, ...]:
     return form.rows[-1:]
 
 
-def map_reduce(form: MapReduce, cpu: Cpu) -> Scheduled:
-    lanes, row = cpu.vector_bytes // 4, longest_row(form)
+def map_reduce(form: MapReduce, cpu: Cpu) -> Iterator[Candidate]:
+    lanes = cpu.vector_bytes // 4
+    return varied(partial(_map_reduce, form, cpu), lanes=(lanes, 2 * lanes, lanes // 2))
+
+
+def _map_reduce(form: MapReduce, cpu: Cpu, lanes: int) -> Scheduled:
+    row = longest_row(form)
     reduces = bool(scalar.reductions(form.roots))
     groups: list[tuple[Sequence[Var], int]] = []
     if row > SHORT_ROW and not (reduces and runs_along_rows(form)):
@@ -86,12 +93,19 @@ def map_reduce(form: MapReduce, cpu: Cpu) -> Scheduled:
     return steps.scheduled
 
 
-def resample(form: Resample, cpu: Cpu) -> Scheduled:
+def resample(form: Resample, cpu: Cpu) -> Iterator[Candidate]:
     walk = Walk.of(form)
+    most = min(power_of_two(volume(walk.inner[-1:])), max(1, 256 // walk.loads))
+    return varied(
+        partial(_resample, walk, cpu),
+        lanes=(min(most, cpu.vector_bytes // n) for n in (4, 2, 8)),
+        strip=(walk.strip_length(1, wanted=1, longest=n) for n in (32, 8, 128)),
+    )
+
+
+def _resample(walk: Walk, cpu: Cpu, lanes: int, strip: int) -> Scheduled:
     middle, last = walk.inner[:-1], walk.inner[-1:]
-    lanes = min(cpu.vector_bytes // 4, power_of_two(volume(last)), max(1, 256 // walk.loads))
     vector, chunks = Element("z", lanes), ceil_div(volume(last), lanes)
-    strip = walk.strip_length(chunks, wanted=1, longest=32)
     shape = [volume(walk.outer), ceil_div(walk.length, strip), volume(middle), chunks]
     steps = _Steps(cpu, shape, strip * lanes)
     with steps.each() as (outer, part, between, chunk):

@@ -12,37 +12,44 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 
 from mixr.algebra import scalar
 from mixr.algebra.forms import Attention
 from mixr.algebra.index import ZERO, Bound, Expr, delinearize, guards, volume
 from mixr.algebra.scalar import Scalar
 from mixr.dialects import simt
-from mixr.dialects.simt import WARP_GROUP
 from mixr.dtypes import i1, i32
 from mixr.schedules.builder import Cell, Value, ceil_div
 from mixr.schedules.evaluate import Point, Scheduled
-from mixr.schedules.gpu.attention_tiles import Tiling, choose
-from mixr.schedules.gpu.epilogue import Epilogue, matrix_address
+from mixr.schedules.gpu.attention_tiles import Tiling, tilings
+from mixr.schedules.gpu.epilogue import Epilogue
 from mixr.schedules.gpu.masks import visible_blocks
 from mixr.schedules.gpu.mma import WARP_ROWS, Layout, Wgmma
-from mixr.schedules.gpu.movers import Feed, Staged
+from mixr.schedules.gpu.movers import Feed
 from mixr.schedules.gpu.online_softmax import OnlineSoftmax, split_scale
 from mixr.schedules.gpu.partials import joined
 from mixr.schedules.gpu.team import Team
+from mixr.schedules.gpu.tiles import Corner
+from mixr.schedules.space import Candidate
 from mixr.targets import Gpu
 
 MAX_DEALT = 1 << 16
 """With more tiles than this, taking them in turn is even enough."""
 
 
-def attention(form: Attention, gpu: Gpu) -> Scheduled:
-    kernel = _Kernel(choose(form, gpu), gpu)
+def attention(form: Attention, gpu: Gpu) -> Iterator[Candidate]:
+    return (Candidate(t.knobs, partial(_attention, t, gpu)) for t in tilings(form, gpu))
+
+
+def _attention(tiling: Tiling, gpu: Gpu) -> Scheduled:
+    kernel = _Kernel(tiling, gpu)
     team = kernel.team
     with team.producing(), team.each_tile() as tile:
         kernel.produce(*kernel.locate(tile))
     with team.consuming():
-        kernel.give_first_turn()
+        if kernel.ping_pong:
+            team.give_first_turn()
         with team.each_tile() as tile:
             kernel.consume(*kernel.locate(tile))
         kernel.epilogue.drain()
@@ -76,7 +83,7 @@ class _Kernel:
         unscaled, sides = replace(form, score=self.score), (t.query.width, t.key.width)
         self.visible = visible_blocks(unscaled, *sides) if t.split == 1 else None
         self.spans = self.visible and team.table(self.visible.spans.ravel())
-        if self.visible and team.blocks < team.work <= MAX_DEALT:
+        if self.visible and team.clusters < team.work <= MAX_DEALT:
             self._deal(self.visible.spans[:, -1].tolist())
 
     def _deal(self, trips: list[int]) -> None:
@@ -129,21 +136,13 @@ class _Kernel:
         lowest = b.variable(trips.last_block + 1 - trips.count, t.key_blocks)
         self.values.fill(point, [column], lowest * t.key.width)
 
-    def give_first_turn(self) -> None:
-        if self.ping_pong:
-            b = self.team.b
-            with b.when(b.index(self.team.consumer).equals(self.team.consumers - 1)):
-                b.effect(simt.BarrierOp, 1, threads=2 * WARP_GROUP, arrive=True)
-
     @contextmanager
     def _turn(self) -> Iterator[None]:
-        team, threads = self.team, 2 * WARP_GROUP
         if self.ping_pong:
-            team.b.effect(simt.BarrierOp, team.consumer + 1, threads=threads)
+            self.team.take_turn()
         yield
         if self.ping_pong:
-            following = (team.consumer + 1) % team.consumers
-            team.b.effect(simt.BarrierOp, following + 1, threads=threads, arrive=True)
+            self.team.pass_turn()
 
     def consume(self, point: Point, row: Expr, column: Expr, trips: _Trips) -> None:
         t, team, b, form = self.tiling, self.team, self.team.b, self.form
@@ -155,7 +154,7 @@ class _Kernel:
 
         def start_products() -> tuple[Value, Expr]:
             if not self.queries:
-                return t.first.sum_over(by_key, self.keys, t.depth_steps), ZERO
+                return t.first.sum_over([by_key], self.keys, t.depth_steps)[0], ZERO
             stage = self.keys.ring.take()
             operands = self.queries.tiles(query_stage)[0], self.keys.tiles(stage)[0]
             return t.first.start(by_key, *operands, None), stage
@@ -198,7 +197,10 @@ class _Kernel:
                 total.value, fresh = t.second.wait(team, 0, total.value, fresh)
                 self.values.ring.release(stage)
                 weights.value = fresh.to(t.second.inputs)
-                if rescale:
+                if rescale and t.lazy:
+                    with b.when(softmax.any_changed(rescale), [total]):
+                        total.value *= rescale
+                elif rescale:
                     total.value *= rescale
         stage = start_values(weights.value)
         (total.value,) = t.second.wait(team, 0, total.value)
@@ -213,7 +215,7 @@ class _Kernel:
             given: dict[Scalar, Value] = {}
             if form.softmax:
                 given[form.maximum], given[form.sum] = softmax.finish()
-            self.epilogue.write(by_column, total.value, point, (row, column), given)
+            self.epilogue.write([(by_column, total.value)], Corner(point, row, column), given)
 
     def _loops(self, trips: _Trips) -> Iterator[tuple[Value, Value, dict[Scalar, Value]]]:
         """The trips after the first, in runs, each with what is known of the mask's conditions."""
@@ -236,22 +238,10 @@ class _Kernel:
             return self.team.evaluator.value(self.score, point, given)
         stage = self.biases.ring.take()
         for staged in self.biases.tiles(stage):
-            given[staged.operand.value] = self._read_bias(staged, layout)
+            given[staged.operand.value] = layout.read(staged.tile, layout.warp * WARP_ROWS)
         scores = self.team.evaluator.value(self.score, point, given)
         # The copy engine may refill the stage only after these plain reads.
         self.team.b.effect(simt.ProxyFenceOp)
         self.team.b.effect(simt.SyncWarpOp)
         self.biases.ring.release(stage)
         return scores
-
-    def _read_bias(self, staged: Staged, layout: Layout) -> Value:
-        team, tile = self.team, staged.tile
-        piece = Layout(team, 16, layout.lanes, layout.run).axes
-        addresses = [
-            matrix_address(team, tile, team.warp * WARP_ROWS, c) for c in range(0, layout.width, 16)
-        ]
-        pieces = [
-            team.b.result(simt.LoadMatrixOp, tile.dtype, piece, tile.memory, at) for at in addresses
-        ]
-        elements = range(volume(layout.axes))
-        return team.b.result(simt.PickOp, tile.dtype, layout.axes, *pieces, elements=elements)

@@ -1,4 +1,4 @@
-"""Choose an attention kernel's tiles from its sizes and the chip."""
+"""The ways to tile an attention kernel, from its sizes and the chip."""
 
 import math
 from collections.abc import Iterator
@@ -9,8 +9,8 @@ from mixr.algebra.forms import Attention
 from mixr.algebra.index import Var, volume
 from mixr.algebra.scalar import Load
 from mixr.schedules.builder import ceil_div, round_up
-from mixr.schedules.gpu.epilogue import PART, Epilogue
-from mixr.schedules.gpu.mma import Fma, Mma, Wgmma, depth_step, matrix_input
+from mixr.schedules.gpu.epilogue import Epilogue
+from mixr.schedules.gpu.mma import PART, Fma, Mma, Wgmma, depth_step, matrix_input
 from mixr.schedules.gpu.movers import Operand
 from mixr.schedules.gpu.partials import joined_cycles, partial_bytes, splits
 from mixr.schedules.gpu.team import BARRIER_BYTES, ROWS
@@ -35,6 +35,20 @@ class Tiling:
     query_stages: int = 1
     slots: int = 1
     split: int = 1
+    lazy: bool = False
+    """Whether a warp rescales its sums only when the maximum of one of its rows has grown."""
+
+    @property
+    def knobs(self) -> dict[str, int]:
+        return {
+            "rows": self.query.width,
+            "keys": self.key.width,
+            "columns": self.value.width,
+            "depth": self.key.step,
+            "split": self.split,
+            "stages": self.stages,
+            "lazy": int(self.lazy),
+        }
 
     @property
     def consumers(self) -> int:
@@ -72,6 +86,9 @@ class Tiling:
         tiles = queries * self.query.bytes + self.stages * streamed
         return tiles + self.slots * slot + weights + self.partial_bytes + BARRIER_BYTES
 
+    def fits(self, gpu: Gpu) -> bool:
+        return self.shared_bytes <= gpu.shared_bytes_per_block
+
     @property
     def fits_registers(self) -> bool:
         """A thread holds its part of the result, of the scores, and of the weights before them."""
@@ -82,7 +99,7 @@ class Tiling:
         if isinstance(self.second, Fma):
             held += self.value.width // 2
         computed = any(not o.box for o in (self.query, self.key, self.value))
-        most = {1: 200, 2: 150 if computed else 192, 3: 0 if computed else 128}[self.consumers]
+        most = {1: 200, 2: 150 if computed else 196, 3: 0 if computed else 128}[self.consumers]
         return held * words <= most
 
     @property
@@ -107,7 +124,8 @@ class Tiling:
         return joined_cycles(gpu, own, (self.key, self.value), self.split, self.partial_bytes)
 
 
-def choose(form: Attention, gpu: Gpu) -> Tiling:
+def tilings(form: Attention, gpu: Gpu) -> Iterator[Tiling]:
+    """By their estimates, and then each again with its finer settings changed."""
     loaded = [form.query, *_score_matrices(form)]
     offsets = [*(load.offset for load in loaded if isinstance(load, Load)), form.stores[0].offset]
     outer = evenly_strided(form.rows, offsets, ROWS)
@@ -120,23 +138,28 @@ def choose(form: Attention, gpu: Gpu) -> Tiling:
     batch = sorted(form.batch + form.rows[:outer], key=shared_along)
     form = replace(form, batch=tuple(batch), rows=form.rows[outer:])
 
-    def fits(tiling: Tiling) -> bool:
-        return tiling.shared_bytes <= gpu.shared_bytes_per_block
+    fitting = (t for t in _coarse(form, gpu) if t.fits(gpu) and t.fits_registers)
+    ranked = sorted(fitting, key=lambda tiling: (tiling.depth_steps > 1, tiling.cycles(gpu)))
+    yield from (_completed(tiling, gpu) for tiling in ranked)
+    for t in (_completed(tiling, gpu) for tiling in ranked):
+        finer = [replace(t, stages=n) for n in (2, 3, 4, 6) if n != t.stages]
+        finer += [replace(t, lazy=not t.lazy)] * form.softmax
+        yield from (each for each in finer if each.fits(gpu))
 
-    candidates = [
-        tiling for tiling in _tilings(form, gpu) if fits(tiling) and tiling.fits_registers
-    ]
-    best = min(candidates, key=lambda tiling: (tiling.depth_steps > 1, tiling.cycles(gpu)))
-    tiles = ceil_div(math.prod(best.shape), gpu.multiprocessors)
-    extras = [{"slots": min(2, ceil_div(best.value.width, PART))}, {"query_stages": min(2, tiles)}]
-    extras += [{"stages": n} for n in (3, 4) if n <= best.key_blocks * best.depth_steps * tiles]
+
+def _completed(t: Tiling, gpu: Gpu) -> Tiling:
+    """With the shared memory that is left put to use, and hints for the cache."""
+    tiles = ceil_div(math.prod(t.shape), gpu.multiprocessors)
+    extras = [{"slots": min(2, ceil_div(t.value.width, PART))}, {"query_stages": min(2, tiles)}]
+    extras += [{"stages": n} for n in (3, 4) if n <= t.key_blocks * t.depth_steps * tiles]
     for extra in extras:
-        if fits(roomier := replace(best, **extra)):
-            best = roomier
-    _, rows, columns = best.shape
-    once = rows == 1 and form.key.vars >= set(form.batch)
-    key, value = replace(best.key, once=once and columns == 1), replace(best.value, once=once)
-    return replace(best, key=key, value=value)
+        if (roomier := replace(t, **extra)).fits(gpu):
+            t = roomier
+    _, rows, columns = t.shape
+    once = rows == 1 and t.form.key.vars >= set(t.form.batch)
+    key, value = replace(t.key, once=once and columns == 1), replace(t.value, once=once)
+    lazy = t.form.softmax and t.value.width > PART and t.key_blocks >= 16 * t.split
+    return replace(t, key=key, value=value, lazy=lazy)
 
 
 def _score_matrices(form: Attention) -> list[Load]:
@@ -146,7 +169,7 @@ def _score_matrices(form: Attention) -> list[Load]:
     ]
 
 
-def _tilings(form: Attention, gpu: Gpu) -> Iterator[Tiling]:
+def _coarse(form: Attention, gpu: Gpu) -> Iterator[Tiling]:
     scores = matrix_input(gpu, (form.query, form.key), form.product_type)
     weights = matrix_input(gpu, (form.value,), form.accumulator)
     if scores and weights:
@@ -166,7 +189,7 @@ def _tilings(form: Attention, gpu: Gpu) -> Iterator[Tiling]:
     all_columns = round_up(volume(form.columns), second.granule_for(value))
     for step in dict.fromkeys([*resident, depth_step(first, depth)]):
         for rows in 3 * ROWS, 2 * ROWS, ROWS:
-            for keys in dict.fromkeys(min(all_keys, n) for n in (128, 64, 32)):
+            for keys in dict.fromkeys(min(all_keys, n) for n in (128, 64, 32, 176, 96)):
                 for columns in dict.fromkeys(min(all_columns, n) for n in (256, 128, 64, 32)):
                     tiles = (
                         query.tiled(rows, step),

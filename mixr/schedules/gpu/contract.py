@@ -1,65 +1,100 @@
-"""A contraction on a GPU: a producer feeds a ring of stages, and consumers multiply them."""
+"""A contraction on a GPU: a producer feeds a ring of stages, and consumers multiply them.
+
+Consumers either share each tile, or alternate. Then one's epilogue overlaps the other's products.
+"""
 
 import math
+from collections.abc import Iterator
+from functools import partial
 
 from mixr.algebra.forms import Contract
 from mixr.algebra.index import ZERO, Expr, delinearize, volume
 from mixr.schedules.builder import Cell, Value
 from mixr.schedules.evaluate import Point, Scheduled
-from mixr.schedules.gpu.contract_tiles import STAGING_SLOTS, choose
-from mixr.schedules.gpu.epilogue import PART, Epilogue
-from mixr.schedules.gpu.mma import Layout
+from mixr.schedules.gpu.contract_space import tilings
+from mixr.schedules.gpu.contract_tiles import Tiling
+from mixr.schedules.gpu.epilogue import Epilogue
+from mixr.schedules.gpu.mma import PART, Layout
 from mixr.schedules.gpu.movers import Feed
 from mixr.schedules.gpu.partials import joined
+from mixr.schedules.gpu.residuals import Residuals
 from mixr.schedules.gpu.team import Team
+from mixr.schedules.gpu.tiles import Corner
+from mixr.schedules.space import Candidate
 from mixr.targets import Gpu
 
-BAND = 16
-"""Tiles go down this many rows before the next column, so that a wave shares operands in L2."""
+MAX_PREFETCHED_STEPS = 16
 
 
-def contract(form: Contract, gpu: Gpu) -> Scheduled:
-    tiling = choose(form, gpu)
-    form, mma, lhs, rhs = tiling.form, tiling.mma, tiling.lhs, tiling.rhs
-    gathers = lhs.gathered and rhs.width <= PART and form.accumulator.bytes == 4
-    team = Team(gpu, tiling.consumers, math.prod(tiling.shape), tiling.split, gathers)
-    feed = Feed(team, tiling.streamed, tiling.stages)
-    resident = Feed(team, [rhs], tiling.steps) if tiling.resident else None
-    epilogue = Epilogue(team, form, mma, rhs.width, STAGING_SLOTS)
+def contract(form: Contract, gpu: Gpu) -> Iterator[Candidate]:
+    return (Candidate(tiling.knobs, partial(_contract, tiling)) for tiling in tilings(form, gpu))
+
+
+def _contract(tiling: Tiling) -> Scheduled:
+    t, form, mma, lhs, rhs = tiling, tiling.form, tiling.mma, tiling.lhs, tiling.rhs
+    gathers = lhs.gathered and t.slabs * rhs.width <= PART and form.accumulator.bytes == 4
+    team = Team(t.gpu, t.consumers, math.prod(t.shape), t.split, gathers, t.paired, t.alternate)
+    b, feed = team.b, Feed(team, t.streamed, t.stages)
+    resident = Feed(team, [rhs], t.steps) if t.resident else None
+    epilogue = Epilogue(team, form, mma, rhs.width, t.slots)
+    residuals = Residuals(team, form, mma, t.slabs, rhs.width, t.fetched) if t.fetched else None
     turns = [each.ring.turn for each in (feed, resident) if each]
+    first_step = team.rank * t.steps_a_tap if t.split > 1 else ZERO
 
-    def locate(tile: Expr) -> tuple[Point, tuple[Expr, Expr]]:
-        batches, rows, columns = tiling.shape
-        band = max(n for n in range(1, BAND + 1) if rows % n == 0)
-        batch, high, column, low = delinearize(tile, [batches, rows // band, columns, band])
-        corner = (high * band + low) * lhs.width, column * rhs.width
-        return Point().along(form.batch, batch), corner
+    def locate(tile: Expr) -> Corner:
+        batches, rows, columns = t.shape
+        batch, high, column, low = delinearize(tile, [batches, rows // t.band, columns, t.band])
+        # Paired blocks share one operand's tile, and take neighbouring ones of the other.
+        row, column = (
+            at * 2 + team.rank if other.multicast else at
+            for at, other in ((high * t.band + low, rhs), (column, lhs))
+        )
+        return Corner(Point().along(form.batch, batch), row * lhs.width, column * rhs.width)
 
-    def fill(feed: Feed, point: Point, corner: tuple[Expr, ...]) -> None:
-        taps = volume(lhs.taps)
-        steps = tiling.steps // taps
-        with team.b.loop(taps, turns) as tap, team.b.loop(steps, turns) as k:
-            feed.fill(point.along(lhs.taps, tap), corner, (team.rank * steps + k) * lhs.step)
+    def fill(feed: Feed, point: Point, *starts: Expr) -> None:
+        with b.loop(volume(lhs.taps), turns) as tap, b.loop(t.steps_a_tap, turns) as k:
+            feed.fill(point.along(lhs.taps, tap), starts, (first_step + k) * lhs.step)
 
-    def consume(layout: Layout, tile: Expr) -> None:
-        total = Cell(mma.sum_over(layout, feed, tiling.steps, resident))
+    def prefetch() -> None:
+        if (side := t.prefetched) is not None:
+            point, *starts = locate(team.first_tile)
+            with b.loop(min(t.steps, MAX_PREFETCHED_STEPS)) as k:
+                here = point.along(lhs.taps, k // t.steps_a_tap)
+                feed.prefetch(side, here, starts[side], (first_step + k % t.steps_a_tap) * lhs.step)
+
+    def consume(layouts: list[Layout], tile: Expr) -> None:
+        corner = locate(tile)
+        loaded = epilogue.load_early(layouts[0], corner) if t.loads_early else {}
+        if t.alternate:
+            team.take_turn()
+        started = team.pass_turn if t.alternate else lambda: None
+        totals = list(map(Cell, mma.sum_over(layouts, feed, t.steps, resident, started)))
+        if t.alternate:
+            feed.ring.skip(t.steps)
 
         def add(theirs: list[Value]) -> None:
-            total.value += theirs[0]
+            totals[0].value += theirs[0]
 
-        with joined(team, tiling.rows, [total], add):
-            epilogue.write(layout, total.value, *locate(tile))
+        with joined(team, t.rows, totals, add):
+            fetch = residuals and partial(residuals.taking, corner, locate, tile)
+            results = [(layout, total.value) for layout, total in zip(layouts, totals)]
+            epilogue.write(results, corner, loaded=loaded, fetch=fetch)
 
-    with team.producing():
+    with team.producing(prefetch):
         if resident:
-            fill(resident, Point(), (ZERO,))
+            fill(resident, Point(), ZERO)
         with team.each_tile() as tile:
             fill(feed, *locate(tile))
     with team.consuming():
-        layout = mma.layout(team, rhs)
+        layouts = mma.layout(team, rhs).slabs(t.slabs)
+        if residuals:
+            residuals.begin(layouts, locate)
         if resident:
             resident.ring.take_all()
+        if t.alternate:
+            team.give_first_turn()
+            feed.ring.skip(t.steps, team.consumer)
         with team.each_tile() as tile:
-            consume(layout, tile)
+            consume(layouts, tile)
         epilogue.drain()
     return team.scheduled

@@ -1,21 +1,23 @@
 """Write a consumer's part of a result: by the copy engine where it can, else straight from registers."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 
+from xdsl.ir import SSAValue
+
+from mixr.algebra import scalar
 from mixr.algebra.forms import Attention, Contract, Store
 from mixr.algebra.index import ZERO, Bound, Expr, volume
-from mixr.algebra.scalar import Scalar
+from mixr.algebra.scalar import Load, Scalar
 from mixr.dialects import simt
 from mixr.dialects.simt import SWIZZLE_BYTES
 from mixr.schedules.builder import Value
-from mixr.schedules.evaluate import Point
-from mixr.schedules.gpu.mma import WARP_ROWS, Layout, Mma, Wgmma
+from mixr.schedules.gpu.mma import PART, WARP_ROWS, Layout, Mma, Wgmma
 from mixr.schedules.gpu.team import ROWS, Team
-from mixr.schedules.gpu.tiles import TILE_ALIGNMENT, Box, Tile
+from mixr.schedules.gpu.tiles import TILE_ALIGNMENT, Box, Corner, Tile
 
-PART = 64
-"""Columns written at a time: one panel of 16-bit elements. It bounds the registers in use."""
+Values = Mapping[Scalar, Value]
 
 
 def boxes(form: Contract | Attention, mma: Mma, width: int) -> list[Box | None]:
@@ -35,11 +37,25 @@ def staging_bytes(consumers: int, slots: int) -> int:
     return consumers * slots * ROWS * SWIZZLE_BYTES
 
 
+def _plain_loads(form: Contract | Attention) -> list[Load]:
+    return [x for x in scalar.loads(s.value for s in form.stores) if x.vars <= set(form.axes)]
+
+
+def early_words(form: Contract, width: int) -> float:
+    """The registers that `load_early` takes."""
+    return sum(
+        max(load.type.bytes / 4, 0.5)
+        * (1 if load.vars.isdisjoint(form.rows) else 2)
+        * (1 if load.vars.isdisjoint(form.columns) else width // 4)
+        for load in _plain_loads(form)
+    )
+
+
 class Epilogue:
     """Each warp stages its own 16 rows, in `slots` panels in turn, so warps need no barrier."""
 
     def __init__(self, team: Team, form: Contract | Attention, mma: Mma, width: int, slots: int):
-        self.team, self.form, self.slots = team, form, slots
+        self.team, self.form, self.mma, self.slots = team, form, mma, slots
         self.copied = [(s, box) for s, box in zip(form.stores, boxes(form, mma, width)) if box]
         self.direct = [store for store in form.stores if store not in dict(self.copied)]
         self.maps = [box.tensor_map(team, WARP_ROWS) for _, box in self.copied]
@@ -52,49 +68,71 @@ class Epilogue:
         types = {s.value.type for s, box in zip(form.stores, boxes(form, mma, width)) if box}
         return len(types) * staging_bytes(consumers, 1)
 
+    def load_early(self, layout: Layout, corner: Corner) -> Values:
+        """The stores' loads, made now so that their latency passes with that of the operands."""
+        form, loads = self.form, _plain_loads(self.form)
+        point = corner.point.along(form.rows, corner.row + layout.row)
+        point = point.along(form.columns, corner.column + layout.column)
+        # A wait keeps them from sinking to their use, but it passes only whole registers.
+        whole = [x for x in loads if x.type.bytes in (2, 4) and not x.vars.isdisjoint(form.columns)]
+        values = [self.team.evaluator.value(load, point) for load in whole]
+        return dict(zip(whole, self.mma.wait(self.team, 0, *values))) if whole else {}
+
     def write(
         self,
-        layout: Layout,
-        total: Value,
-        point: Point,
-        corner: tuple[Expr, Expr],
-        given: Mapping[Scalar, Value] | None = None,
+        results: Sequence[tuple[Layout, Value]],
+        corner: Corner,
+        given: Values | None = None,
+        loaded: Values | None = None,
+        fetch: Callable[[int], AbstractContextManager[Values]] | None = None,
     ) -> None:
-        team, b, form, (row, column) = self.team, self.team.b, self.form, corner
-        point, used = point.along(form.rows, row + layout.row), 0
+        """`given` has values for each row, `loaded` for the whole tile, and `fetch` for each panel."""
+        team, form, used = self.team, self.form, 0
+        panels = [(*each, start) for each in results for start in range(0, each[0].width, PART)]
+        for number, (layout, total, start) in enumerate(panels):
+            whole = {form.total: total, **(loaded or {})}
+            rows = corner.point.along(form.rows, corner.row + layout.row)
+            column = corner.column + start
+            with fetch(number) if fetch else nullcontext({}) as fetched:
+                values = {node: layout.part(x, start, PART)[1] for node, x in whole.items()}
+                values |= {**(given or {}), **fetched}
+                panel = layout.narrowed(PART)
+                if self.direct:
+                    part = layout.narrowed(min(PART, layout.width - start))
+                    cut = {node: panel.part(x, 0, part.width)[1] for node, x in values.items()}
+                    here = rows.along(form.columns, column + part.column)
+                    team.evaluator.store(self.direct, here, cut, partial(self._combine, part))
+                here = rows.along(form.columns, column + panel.column)
+                for (store, box), tensor_map in zip(self.copied, self.maps):
+                    value = team.evaluator.value(store.value, here, values).over(panel.axes)
+                    where = box.coordinates(rows, corner.row + layout.warp * WARP_ROWS, column)
+                    self._copy_out(panel, value, used, tensor_map, where)
+                    used += 1
+                if fetch and not self.copied:
+                    self._fence()
 
-        def columns(start: int, width: int) -> tuple[Layout, Point, dict[Scalar, Value]]:
-            part, value = layout.part(total, start, width)
-            here = point.along(form.columns, column + start + part.column)
-            return part, here, {**(given or {}), form.total: value}
+    def _copy_out(
+        self, panel: Layout, value: Value, used: int, tensor_map: SSAValue, where: Sequence[Expr]
+    ) -> None:
+        team, b = self.team, self.team.b
+        slot = team.warp * self.slots + used % self.slots
+        tile = Tile(self.staging[value.dtype], slot * WARP_ROWS * PART, WARP_ROWS)
+        if used == 0 or used >= self.slots:
+            b.effect(simt.TmaWaitOp, pending=self.slots - 1 if used else 0)
+            b.effect(simt.SyncWarpOp)
+        for first in range(0, PART, 16):
+            address = panel.matrix_address(tile, ZERO, first)
+            b.effect(simt.StoreMatrixOp, panel.part(value, first, 16)[1], tile.memory, address)
+        self._fence()
+        # Predicated, not branched round: a divergent branch in a loop would cost the whole loop
+        # its uniform registers.
+        b.effect(simt.TmaStoreOp, team.elected(), tensor_map, tile.memory, tile.start, *where)
+        b.effect(simt.TmaCommitOp)
 
-        for start in range(0, layout.width, PART):
-            if self.direct:
-                part, here, values = columns(start, min(PART, layout.width - start))
-                team.evaluator.store(self.direct, here, values, partial(self._combine, part))
-            for (store, box), tensor_map in zip(self.copied, self.maps):
-                part, here, values = columns(start, PART)
-                value = team.evaluator.value(store.value, here, values).over(part.axes)
-                slot = team.warp * self.slots + used % self.slots
-                tile = Tile(self.staging[value.dtype], slot * WARP_ROWS * PART, WARP_ROWS)
-                if used == 0 or used >= self.slots:
-                    b.effect(simt.TmaWaitOp, pending=self.slots - 1 if used else 0)
-                    b.effect(simt.SyncWarpOp)
-                for first in range(0, PART, 16):
-                    address = matrix_address(team, tile, ZERO, first)
-                    b.effect(
-                        simt.StoreMatrixOp, part.part(value, first, 16)[1], tile.memory, address
-                    )
-                b.effect(simt.ProxyFenceOp)
-                b.effect(simt.SyncWarpOp)
-                where = box.coordinates(point, row + team.warp * WARP_ROWS, column + start)
-                # Predicated, not branched round: a divergent branch in a loop would cost the
-                # whole loop its uniform registers.
-                b.effect(
-                    simt.TmaStoreOp, team.elected(), tensor_map, tile.memory, tile.start, *where
-                )
-                b.effect(simt.TmaCommitOp)
-                used += 1
+    def _fence(self) -> None:
+        """Put the warp's accesses to shared memory before the copies that it starts next."""
+        self.team.b.effect(simt.ProxyFenceOp)
+        self.team.b.effect(simt.SyncWarpOp)
 
     def _combine(self, layout: Layout, store: Store, value: Value) -> tuple[Value, Bound]:
         assert isinstance(self.form, Contract) and store.combiner
@@ -107,8 +145,3 @@ class Epilogue:
         """A block must not end while the copy engine still reads its shared memory."""
         if self.copied:
             self.team.b.effect(simt.TmaWaitOp, pending=0)
-
-
-def matrix_address(team: Team, tile: Tile, line: Expr, column: int) -> Expr:
-    """What a lane gives to move the 16 x 16 elements from here on, in the wgmma layout."""
-    return tile.offset(team.b, line + team.lane % 16, team.lane // 16 * 8 + column)

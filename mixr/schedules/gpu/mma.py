@@ -1,9 +1,9 @@
 """Products of tiles: on the tensor cores, or by plain multiply-adds for the types they lack."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from mixr.algebra.index import ZERO, Bound, Expr, Var
+from mixr.algebra.index import ZERO, Bound, Expr, Var, volume
 from mixr.algebra.scalar import Scalar, cast
 from mixr.dialects import simt
 from mixr.dialects.simt import SWIZZLE_BYTES, WARP
@@ -16,19 +16,23 @@ from mixr.schedules.gpu.tiles import TILE_ALIGNMENT, Tile, panel_width
 from mixr.targets import Gpu
 
 WARP_ROWS = ROWS // WARPS
+PART = 64
+"""Columns written at a time: one panel of 16-bit elements. It bounds the registers in use."""
 
 
 @dataclass(frozen=True)
 class Layout:
     """Which elements of a 64-row result each thread of a consumer holds.
 
-    A warp has 16 rows. `lanes` neighbouring lanes share a row, and take `run` columns in turn.
+    A warp has the 16 rows of its tile that `warp` numbers. `lanes` neighbouring lanes share a row,
+    and take `run` columns in turn.
     """
 
     team: Team
     width: int
     lanes: int
     run: int
+    warp: Expr
 
     @property
     def group(self) -> Var:
@@ -48,22 +52,38 @@ class Layout:
 
     @property
     def row(self) -> Expr:
-        """Counted over all the consumers."""
-        team = self.team
-        return (
-            team.warp * WARP_ROWS
-            + self.row_axis.expr * (WARP // self.lanes)
-            + team.lane // self.lanes
-        )
+        within = self.row_axis.expr * (WARP // self.lanes) + self.team.lane // self.lanes
+        return self.warp * WARP_ROWS + within
 
     @property
     def column(self) -> Expr:
         group, within = self.column_axes
         return (group.expr * self.lanes + self.team.lane % self.lanes) * self.run + within.expr
 
+    def narrowed(self, width: int) -> "Layout":
+        return replace(self, width=width)
+
+    def slabs(self, count: int) -> list["Layout"]:
+        """For a consumer that makes several products of 64 rows, one below the other."""
+        first = ZERO if self.team.alternate else self.team.consumer * count
+        return [replace(self, warp=(first + i) * WARPS + self.warp % WARPS) for i in range(count)]
+
+    def matrix_address(self, tile: Tile, line: Expr, column: int) -> Expr:
+        """What a lane gives to move the 16 x 16 elements from here on, in the wgmma layout."""
+        lane = self.team.lane
+        return tile.offset(self.team.b, line + lane % 16, lane // 16 * 8 + column)
+
+    def read(self, tile: Tile, line: Expr) -> Value:
+        """The warp's array, from the 16 lines of a tile of 16-bit elements that start here."""
+        b, piece = self.team.b, self.narrowed(16).axes
+        addresses = [self.matrix_address(tile, line, c) for c in range(0, self.width, 16)]
+        pieces = [b.result(simt.LoadMatrixOp, tile.dtype, piece, tile.memory, x) for x in addresses]
+        elements = range(volume(self.axes))
+        return b.result(simt.PickOp, tile.dtype, self.axes, *pieces, elements=elements)
+
     def part(self, value: Value, start: int, width: int) -> tuple["Layout", Value]:
         """Some columns of an array. Those past its end repeat earlier ones."""
-        part = Layout(self.team, width, self.lanes, self.run)
+        part = self.narrowed(width)
         moved = part.group.expr + start // (self.lanes * self.run)
         return part, value.take({self.group: moved % self.group.extent})
 
@@ -143,26 +163,35 @@ class Mma:
         raise NotImplementedError
 
     def sum_over(
-        self, layout: Layout, feed: Feed, steps: int, resident: Feed | None = None
-    ) -> Value:
-        """The sum of the products of the next `steps` stages of a feed of two operands.
+        self,
+        layouts: Sequence[Layout],
+        feed: Feed,
+        steps: int,
+        resident: Feed | None = None,
+        started: Callable[[], None] = lambda: None,
+    ) -> Sequence[Value]:
+        """For each layout, the sum of the products of the next `steps` stages of two operands.
 
-        The second may instead be `resident`, with a stage for each step.
+        The second may instead be `resident`, with a stage for each step. `started` is called when
+        the last product has been started.
         """
-        team, b, ring = layout.team, layout.team.b, feed.ring
-        total = Cell(b.constant(self.accumulator, 0, layout.axes))
+        team, ring = feed.team, feed.ring
+        b, axes = team.b, layouts[0].axes
+        totals = [Cell(b.constant(self.accumulator, 0, axes)) for _ in layouts]
         previous = Cell(b.constant(i32, 0))
-        with b.loop(steps, [total, previous, ring.turn]) as step:
+        with b.loop(steps, [*totals, previous, ring.turn]) as step:
             stage = ring.take()
             lhs, rhs = feed.tiles(stage) + (resident.tiles(step) if resident else [])
-            total.value = self.start(layout, lhs, rhs, total.value)
+            for layout, total in zip(layouts, totals):
+                total.value = self.start(layout, lhs, rhs, total.value if steps > 1 else None)
             if steps > 1:
-                self.wait(team, 1)
+                self.wait(team, len(layouts))
                 ring.release(b.variable(previous.value, feed.stages), [b.index(step) > 0])
             previous.value = b.index(stage)
-        (result,) = self.wait(team, 0, total.value)
+        started()
+        results = self.wait(team, 0, *(total.value for total in totals))
         ring.release(b.variable(previous.value, feed.stages))
-        return result
+        return results
 
 
 class Wgmma(Mma):
@@ -175,7 +204,7 @@ class Wgmma(Mma):
         return replace(super().operand(value, across, depth), may_transpose=self.inputs.bytes == 2)
 
     def layout(self, team: Team, b_operand: Operand) -> Layout:
-        return Layout(team, b_operand.width, lanes=4, run=2)
+        return Layout(team, b_operand.width, lanes=4, run=2, warp=team.warp)
 
     def _descriptor(self, team: Team, staged: Staged, across: Expr, depth: int) -> Value:
         tile = staged.tile
@@ -194,7 +223,7 @@ class Wgmma(Mma):
         total = tied[-1] if total else None
         for depth in range(0, b.operand.step, step):
             if isinstance(a, Staged):
-                lhs = self._descriptor(team, a, team.consumer * ROWS, depth)
+                lhs = self._descriptor(team, a, layout.warp // WARPS * ROWS, depth)
             else:  # A result's layout is also that of a left operand.
                 lhs = a[0].part(tied[0], depth, step)[1]
             total = team.b.result(
@@ -238,7 +267,7 @@ class Fma(Mma):
         return 8 * self._run(b_operand)
 
     def layout(self, team: Team, b_operand: Operand) -> Layout:
-        return Layout(team, b_operand.width, lanes=8, run=self._run(b_operand))
+        return Layout(team, b_operand.width, lanes=8, run=self._run(b_operand), warp=team.warp)
 
     def scratch_bytes(self, consumers: int, depth: int) -> int:
         return Tile.size(self.inputs, consumers * ROWS, depth) * self.inputs.bytes + TILE_ALIGNMENT

@@ -1,6 +1,6 @@
 """Bring tiles of operands into shared memory: by the copy engine, or through registers."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -12,7 +12,8 @@ from mixr.dialects import simt
 from mixr.dialects.simt import WARP_GROUP
 from mixr.schedules.builder import Element, ceil_div
 from mixr.schedules.evaluate import Point
-from mixr.schedules.gpu.team import Ring, Team
+from mixr.schedules.gpu.ring import Ring
+from mixr.schedules.gpu.team import Team
 from mixr.schedules.gpu.tiles import TILE_ALIGNMENT, Box, Tile, panel_width
 from mixr.schedules.gpu.windows import Window
 
@@ -25,6 +26,7 @@ class Operand:
 
     `taps` are further axes of the sum. A tile has one position of them.
     `once` says that no two tiles of the result need the same tile of this.
+    With `multicast`, two paired blocks need the same tile, and each copies half of it to both.
     """
 
     value: Scalar
@@ -35,6 +37,7 @@ class Operand:
     taps: Axes = ()
     once: bool = False
     may_transpose: bool = True
+    multicast: bool = False
 
     def tiled(self, width: int, step: int) -> "Operand":
         return replace(self, width=width, step=step)
@@ -53,6 +56,10 @@ class Operand:
     def sides(self) -> tuple[int, int]:
         """A tile's number of lines, and their length."""
         return (self.step, self.width) if self.transposed else (self.width, self.step)
+
+    @property
+    def copied_lines(self) -> int:
+        return self.sides[0] // (1 + self.multicast)
 
     @property
     def size(self) -> int:
@@ -127,7 +134,7 @@ class Feed:
         self.memory = [
             team.b.scratch(o.value.type, stages * o.size, TILE_ALIGNMENT) for o in operands
         ]
-        self.maps = [o.box.tensor_map(team, o.sides[0]) if o.box else None for o in operands]
+        self.maps = [o.box.tensor_map(team, o.copied_lines) if o.box else None for o in operands]
 
     @cached_property
     def ring(self) -> Ring:
@@ -147,14 +154,29 @@ class Feed:
                     move = self._gather if staged.operand.gathered else self._through_registers
                     move(staged, point, start, depth)
                     continue
+                operand, team = staged.operand, self.team
                 taps = box.taps if isinstance(box, Window) else None
-                once = self._passes_through(staged.operand)
-                line, along = staged.position(start, depth)
-                for panel in range(0, staged.operand.sides[1], panel_width(staged.tile.dtype)):
-                    into = staged.tile.memory, staged.tile.unswizzled(0, ZERO + panel)
-                    where = box.coordinates(point, line, along + panel)
-                    operands = self.team.leader, tensor_map, *into, self.ring.barriers, stage
-                    self.team.b.effect(simt.TmaLoadOp, *operands, *where, taps=taps, once=once)
+                settings = {"once": self._passes_through(operand), "multicast": operand.multicast}
+                first = team.rank * operand.copied_lines * operand.multicast
+                for panel, where in self._panels(staged, point, start, depth):
+                    into = staged.tile.memory, staged.tile.unswizzled(first, ZERO + panel)
+                    operands = team.leader, tensor_map, *into, self.ring.barriers, stage
+                    team.b.effect(simt.TmaLoadOp, *operands, *where, taps=taps, **settings)
+
+    def prefetch(self, which: int, point: Point, across: Expr, depth: Expr) -> None:
+        """Start to bring one operand's tile into L2."""
+        for _, where in self._panels(self.tiles(ZERO)[which], point, across, depth):
+            self.team.b.effect(simt.TmaPrefetchOp, self.maps[which], *where)
+
+    def _panels(
+        self, staged: Staged, point: Point, across: Expr, depth: Expr
+    ) -> Iterator[tuple[int, tuple[Expr, ...]]]:
+        """Where each panel starts along a line, and the coordinates of this block's copy of it."""
+        operand, (line, along) = staged.operand, staged.position(across, depth)
+        assert operand.box
+        line += self.team.rank * operand.copied_lines * operand.multicast
+        for panel in range(0, operand.sides[1], panel_width(staged.tile.dtype)):
+            yield panel, operand.box.coordinates(point, line, along + panel)
 
     def _passes_through(self, operand: Operand) -> bool:
         """Whether it is read once, and would only push all else out of the cache."""

@@ -1,7 +1,8 @@
 """A sum split over the blocks of a cluster, for problems with too few tiles to fill the chip.
 
-Each block leaves its registers in its own shared memory, and the first reads them in order. So
-there is no workspace and no second kernel, and results are the same from run to run.
+Each block leaves its registers in its own shared memory. The rows of each warp belong to one block,
+which reads the others' in a fixed order. So there is no workspace and no second kernel, and results
+are the same from run to run.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -39,7 +40,7 @@ def partial_bytes(dtype: DType, rows: int, columns: int) -> int:
 def joined_cycles(gpu: Gpu, cycles: float, read: Sequence[Operand], split: int, size: int) -> float:
     """An estimate for a launch, given one for a block's own work. No split beats device memory."""
     memory = sum(volume(o.value.vars) * o.value.type.bytes for o in read) / gpu.bytes_per_cycle
-    join = 2000 + (split - 1) * (300 + size / 24) if split > 1 else 0
+    join = 2000 + (split - 1) * (300 + size / 24 / split) if split > 1 else 0
     return 0.9 * max(cycles, memory) + 0.1 * cycles + join
 
 
@@ -62,17 +63,19 @@ def joined(
     def offset(chunk: Expr | int) -> Expr:
         return ((chunk * warps + team.warp) * WARP + team.lane) * run.extent
 
-    counts, first = b.holds((Bound(team.warp, warps),)), b.index(team.rank).equals(0)
-    with b.when(counts & (b.index(team.rank) > 0)):
+    counts = b.holds((Bound(team.warp, warps),))
+    owns = b.index(team.rank).equals(b.index(team.warp % team.split))
+    with b.when(counts & (owns ^ 1)):
         elements = [i % count for i in range(chunk.extent * run.extent)]
         values = (cell.value for cell in cells)
         held = b.result(simt.PickOp, dtype, (chunk, run), *values, elements=elements)
         team.evaluator.memory.store(held, memory, offset(chunk.expr) + run.expr)
     team.cluster_barrier()
-    with b.when(counts & first):
+    with b.when(counts & owns):
         with b.loop(team.split - 1, cells) as other:
+            rank = (team.rank + other + 1) % team.split
             pieces = [
-                b.result(simt.LoadPeerOp, dtype, (run,), memory, offset(i), other + 1)
+                b.result(simt.LoadPeerOp, dtype, (run,), memory, offset(i), rank)
                 for i in range(chunk.extent)
             ]
             theirs, start = [], 0

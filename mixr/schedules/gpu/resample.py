@@ -1,52 +1,71 @@
 """Resize on a GPU: a thread for each small tile of the result, or for each strip of a few columns."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 
 from mixr.algebra.forms import Resample
 from mixr.algebra.index import Bound, delinearize, volume
-from mixr.schedules.builder import Builder, Element, ceil_div
+from mixr.schedules.builder import Element, ceil_div
 from mixr.schedules.evaluate import Evaluator, Point, Scheduled
+from mixr.schedules.gpu.runs import starting
 from mixr.schedules.resample import Walk, compute_strip, shared_starts
+from mixr.schedules.space import Candidate, varied
 from mixr.targets import Gpu
 
-THREADS = 128
 MAX_TILE = 32
 MAX_LOADS = 128
 """For one tile. They are all in flight at once."""
 
 
-def resample(form: Resample, gpu: Gpu) -> Scheduled:
-    b, walk = Builder(), Walk.of(form)
+def resample(form: Resample, gpu: Gpu) -> Iterator[Candidate]:
+    walk = Walk.of(form)
     # Where the source is the larger side, it is the loads that must be dense across a warp.
     most = 1 if walk.shrinks else min(8, 16 // form.stores[0].value.type.bytes)
     run = math.gcd(volume(walk.inner[-1:]), most)
     while run > 1 and run * walk.loads > 32:
         run //= 2
-    vector, chunks = Element("z", run), volume(walk.inner) // run
     wanted, height = 4096 * gpu.multiprocessors, _tile_height(walk, run)
 
     # A thread with little to do takes several planes, which share their taps and their latency.
-    held = math.gcd(volume(walk.outer), 4)
-    while held > 1 and (
-        held * run * max(4 * (height or 1), walk.loads) > 16
-        or volume(form.kept + form.outputs) < 16 * held * wanted
+    planes = math.gcd(volume(walk.outer), 4)
+    while planes > 1 and (
+        planes * run * max(4 * (height or 1), walk.loads) > 16
+        or volume(form.kept + form.outputs) < 16 * planes * wanted
     ):
-        held //= 2
-    strip = height or walk.strip_length(chunks, wanted * held, longest=32)
-    shape = [volume(walk.outer) // held, ceil_div(walk.length, strip), chunks]
+        planes //= 2
+    strip = walk.strip_length(volume(walk.inner) // run, wanted * planes, longest=32)
+    heights = () if walk.walked is None else (1, 2, 4, 8)
+    return varied(
+        partial(_resample, walk),
+        run=(run, max(1, run // 2), math.gcd(volume(walk.inner[-1:]), min(8, 2 * run))),
+        rows=(height or strip, *(min(n, walk.length) for n in heights)),
+        unrolled=(bool(height), *[not height] * bool(heights)),
+        planes=(planes, *(math.gcd(volume(walk.outer), n) for n in (1, 2, 4))),
+        threads=(128, 256),
+        early=(bool(height), not height),
+    )
+
+
+def _resample(
+    walk: Walk, run: int, rows: int, unrolled: int, planes: int, threads: int, early: int
+) -> Scheduled:
+    b, form = starting(early), walk.form
+    vector, chunks = Element("z", run), volume(walk.inner) // run
+    shape = [volume(walk.outer) // planes, ceil_div(walk.length, rows), chunks]
     count = math.prod(shape)
-    blocks = ceil_div(count, THREADS)
-    flat = b.block_id(blocks) * THREADS + b.thread(THREADS)
+    blocks = ceil_div(count, threads)
+    flat = b.block_id(blocks) * threads + b.thread(threads)
     with b.when(b.holds((Bound(flat, count),))):
         outer, part, chunk = delinearize(b.variable(b.index(flat), count), shape)
-        point = Point().along(walk.outer, outer * held + Element("y", held).expr)
+        point = Point().along(walk.outer, outer * planes + Element("y", planes).expr)
         point = point.along(walk.inner, chunk * run + vector.expr)
-        if height and walk.walked is not None:
-            row = part * height + Element("x", height).expr
+        if unrolled and walk.walked is not None:
+            row = part * rows + Element("x", rows).expr
             point, walk = point.along([form.outputs[walk.walked]], row), replace(walk, walked=None)
-        compute_strip(Evaluator(b), walk, point, part * strip, strip)
-    return Scheduled(b, blocks, THREADS)
+        compute_strip(Evaluator(b), walk, point, part * rows, rows)
+    return Scheduled(b, blocks, threads)
 
 
 def _tile_height(walk: Walk, run: int) -> int | None:

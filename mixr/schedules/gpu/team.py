@@ -1,7 +1,7 @@
-"""A block of warp groups with separate jobs, and the rings through which they pass tiles."""
+"""A block of warp groups with separate jobs, and how blocks share out a kernel's tiles."""
 
 import heapq
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 import numpy as np
@@ -16,10 +16,10 @@ from mixr.schedules.evaluate import Evaluator, Scheduled
 from mixr.targets import Gpu
 
 WARPS = WARP_GROUP // WARP
-BARRIER_BYTES = 512
-"""Shared memory to set aside for the mbarriers of all the rings."""
+BARRIER_BYTES = 1024
+"""Shared memory to set aside for all the mbarriers."""
 ROWS = 64
-"""Rows of the result that one consumer holds."""
+"""Rows of one product of a consumer."""
 
 
 class Team:
@@ -28,22 +28,39 @@ class Team:
     The blocks are persistent: there is at most one a multiprocessor, and each loops over work.
     A producer that `gathers` gets more registers than a consumer.
     With a `split`, a cluster of that many blocks shares each tile, and there is no loop.
+    `paired` blocks take each piece of work two together, and share loads.
+    Consumers that `alternate` each take every other tile whole.
     """
 
-    def __init__(self, gpu: Gpu, consumers: int, work: int, split: int = 1, gathers: bool = False):
+    def __init__(
+        self,
+        gpu: Gpu,
+        consumers: int,
+        work: int,
+        split: int = 1,
+        gathers: bool = False,
+        paired: bool = False,
+        alternate: bool = False,
+    ):
         self.gpu, self.consumers, self.work, self.gathers = gpu, consumers, work, gathers
-        self.split, self.blocks = split, min(work, gpu.multiprocessors) * split
+        self.split, self.paired, self.alternate = split, paired, alternate
+        self.cluster = 2 if paired else split
+        self.clusters = min(work, gpu.multiprocessors // (1 + paired))
         self.threads = WARP_GROUP * (consumers + 1)
         self.b = b = Builder()
         self.evaluator = Evaluator(b)
         self.host_ops: list[Operation] = []
-        self.rings: list[Ring] = []
+        self.carried: list[Cell] = []
+        """Counters that start at 0, and go on from one tile to the next."""
+        self.whole_producer = False
+        """Whether all the producer's threads run its code, and not just one."""
         self.thread = b.thread(self.threads)
         self.lane = self.thread % WARP
         self._warp = b.result(simt.UniformOp, i32, (), self.thread // WARP)
-        self._block = b.block_id(self.blocks)
-        self.rank = self._block % split
+        block = b.block_id(self.clusters * self.cluster)
+        self._number, self.rank = block // self.cluster, block % self.cluster
         self._dealt: tuple[SSAValue, SSAValue] | None = None
+        self._mbarriers: list[tuple[SSAValue, int, int, int]] = []
         self.warp = ZERO
         """In the consumers' code, the warp's number among theirs."""
 
@@ -55,7 +72,17 @@ class Team:
         return self.b.result(simt.ElectOp, i1, ())
 
     def cluster_barrier(self) -> None:
-        self.b.effect(simt.ClusterBarrierOp, blocks=self.split)
+        self.b.effect(simt.ClusterBarrierOp, blocks=self.cluster)
+
+    def mbarriers(self, count: int, *arrivals: int) -> SSAValue:
+        """`count` of them for each number of arrivals. They are ready before any job starts."""
+        memory = self.b.scratch(i64, count * len(arrivals), 8)
+        self._mbarriers += [(memory, i * count, count, n) for i, n in enumerate(arrivals)]
+        return memory
+
+    def counter(self) -> Cell:
+        self.carried.append(Cell(self.b.constant(i32, 0)))
+        return self.carried[-1]
 
     def table(self, data: Sequence[int]) -> SSAValue:
         """The kernel's parameter for some constant integers."""
@@ -68,9 +95,11 @@ class Team:
         # A consumer's loop keeps its uniform registers only if its bounds are known to be uniform.
         return entry if self.warp == ZERO else self.b.result(simt.UniformOp, i32, (), entry)
 
+    # ---- Tiles
+
     def deal(self, tiles: Sequence[tuple[int, float]]) -> None:
         """Share out (tile, cost) pairs in this order, each to the block that is free first."""
-        free, hands = [(0.0, n) for n in range(self.blocks)], [[] for _ in range(self.blocks)]
+        free, hands = [(0.0, n) for n in range(self.clusters)], [[] for _ in range(self.clusters)]
         for tile, cost in tiles:
             time, block = free[0]
             heapq.heapreplace(free, (time + cost, block))
@@ -78,48 +107,59 @@ class Team:
         starts = np.cumsum([0, *map(len, hands)]).tolist()
         self._dealt = self.table(starts), self.table([tile for hand in hands for tile in hand])
 
-    @contextmanager
-    def each_tile(self) -> Iterator[Expr]:
-        b, state = self.b, [ring.turn for ring in self.rings]
-        for turn in state:
-            turn.value = b.constant(i32, 0)
-        block = self._block
-        if self.blocks == self.work * self.split:
-            yield block // self.split
-            return
-        if self._dealt:
-            starts, tiles = self._dealt
-            first, end = (self.look_up(starts, block + i) for i in (0, 1))
-            with b.between(first, end, 1, state) as i:
-                yield b.variable(self.look_up(tiles, b.variable(i, self.work)), self.work)
-            return
-        with b.between(b.index(block), b.constant(i32, self.work), self.blocks, state) as tile:
-            yield b.variable(tile, self.work)
+    @property
+    def first_tile(self) -> Expr:
+        return self._number + self.consumer * self.clusters * self.alternate
+
+    @property
+    def stride(self) -> int:
+        """From one tile to the next of the same job."""
+        return self.clusters * (self.consumers if self.alternate and self.warp != ZERO else 1)
 
     @contextmanager
-    def producing(self) -> Iterator[None]:
-        """The producer's code. One thread runs it, unless some tile goes through registers."""
+    def each_tile(self) -> Iterator[Expr]:
         b = self.b
-        with b.when(b.index(self.thread).equals(0)):
-            for ring in self.rings:
-                ring.initialize()
-            b.effect(simt.ProxyFenceOp)
-        with b.when(b.index(self.thread).equals(WARP)):
+        if self.clusters == self.work:
+            yield self._number
+        elif self._dealt:
+            starts, tiles = self._dealt
+            first, end = (self.look_up(starts, self._number + i) for i in (0, 1))
+            with b.between(first, end, 1, self.carried) as i:
+                yield b.variable(self.look_up(tiles, b.variable(i, self.work)), self.work)
+        else:
+            first, end = b.index(self.first_tile), b.constant(i32, self.work)
+            with b.between(first, end, self.stride, self.carried) as tile:
+                yield b.variable(tile, self.work)
+
+    # ---- Jobs
+
+    @contextmanager
+    def producing(self, prefetch: Callable[[], None] = lambda: None) -> Iterator[None]:
+        """The producer's code. One thread runs `prefetch` while earlier launches may still run."""
+        b = self.b
+        for memory, first, count, arrivals in self._mbarriers:
+            with b.when(b.index(self.thread) < count):
+                b.effect(simt.MbarrierInitOp, memory, self.thread + first, arrivals=arrivals)
+        b.effect(simt.ProxyFenceOp)
+        with b.when(b.index(self.thread).equals(WARP_GROUP)):
             for argument in b.arguments.values():
                 if isinstance(argument.type, simt.TensorMap):
                     b.effect(simt.TmaPrefetchOp, argument)
+            prefetch()
+        if self.paired:
+            self.cluster_barrier()
         b.effect(simt.AwaitEarlierOp)
         b.effect(simt.BarrierOp, 0, threads=self.threads)
         with b.when(self._warp >= WARPS * self.consumers):
             self._set_registers(self.producer_registers)
-            if self._whole_producer:
+            if self.whole_producer:
                 yield
             else:
                 with b.when(self._warp.equals(WARPS * self.consumers)), b.when(self.elected()):
                     yield
-            if self.split > 1:
+            if self.cluster > 1:
                 b.effect(simt.SyncWarpOp)
-                for _ in range(2):  # Those at which the consumers join their sums.
+                for _ in range(1 if self.paired else 2):  # Those that the consumers come to.
                     self.cluster_barrier()
 
     @contextmanager
@@ -129,11 +169,11 @@ class Team:
             spare = self._registers_at_entry * (self.consumers + 1) - self.producer_registers
             self._set_registers(spare // self.consumers // 8 * 8)
             self.warp = self.b.variable(self._warp, WARPS * self.consumers)
+            for counter in self.carried:
+                counter.value = self.b.constant(i32, 0)
             yield
-
-    @property
-    def _whole_producer(self) -> bool:
-        return any(ring.through_registers for ring in self.rings)
+            if self.paired:  # A block must outlast the other's arrivals at its mbarriers.
+                self.cluster_barrier()
 
     @property
     def _registers_at_entry(self) -> int:
@@ -147,7 +187,7 @@ class Team:
     def producer_registers(self) -> int:
         if self.gathers:
             return 216
-        return 104 if self._whole_producer else 24 if self.consumers == 2 else 32
+        return 104 if self.whole_producer else 24 if self.consumers == 2 else 32
 
     @property
     def leader(self) -> Value:
@@ -155,71 +195,25 @@ class Team:
         b = self.b
         return (
             b.index(self.thread % WARP_GROUP).equals(0)
-            if self._whole_producer
+            if self.whole_producer
             else b.constant(i1, 1)
         )
+
+    # ---- Consumers in turn
+
+    def give_first_turn(self) -> None:
+        b = self.b
+        with b.when(b.index(self.consumer).equals(self.consumers - 1)):
+            b.effect(simt.BarrierOp, 1, threads=2 * WARP_GROUP, arrive=True)
+
+    def take_turn(self) -> None:
+        self.b.effect(simt.BarrierOp, self.consumer + 1, threads=2 * WARP_GROUP)
+
+    def pass_turn(self) -> None:
+        following = (self.consumer + 1) % self.consumers
+        self.b.effect(simt.BarrierOp, following + 1, threads=2 * WARP_GROUP, arrive=True)
 
     @property
     def scheduled(self) -> Scheduled:
         assert self.b.scratch_bytes <= self.gpu.shared_bytes_per_block
-        return Scheduled(self.b, self.blocks, self.threads, self.host_ops)
-
-
-class Ring:
-    """Stages that the producer fills and the consumers drain, in turn.
-
-    Each has a `full` and an `empty` mbarrier. A loop that fills or takes must carry `turn`.
-    """
-
-    def __init__(self, team: Team, stages: int, copied_bytes: int, through_registers: bool):
-        self.team, self.stages = team, stages
-        self.copied_bytes, self.through_registers = copied_bytes, through_registers
-        self.barriers = team.b.scratch(i64, 2 * stages, 8)
-        self.turn = Cell(team.b.constant(i32, 0))
-        team.rings.append(self)
-
-    def initialize(self) -> None:
-        b = self.team.b
-        fillers = bool(self.copied_bytes) + WARP_GROUP * self.through_registers
-        for first, arrivals in (0, fillers), (self.stages, WARPS * self.team.consumers):
-            with b.loop(self.stages) as stage:
-                b.effect(simt.MbarrierInitOp, self.barriers, stage + first, arrivals=arrivals)
-
-    def _advance(self) -> tuple[Expr, Expr]:
-        """This turn's stage and the parity of its lap. The count wraps after two laps."""
-        b, turn = self.team.b, self.turn.value
-        self.turn.value = turn.equals(2 * self.stages - 1).choose(b.constant(i32, 0), turn + 1)
-        lap = (turn >= self.stages).to(i32)
-        return b.variable(turn - lap * self.stages, self.stages), b.variable(lap, 2)
-
-    @contextmanager
-    def filling(self) -> Iterator[Expr]:
-        """Waits for a free stage. Copies into it count on the mbarrier of the same number."""
-        b = self.team.b
-        stage, parity = self._advance()
-        b.effect(simt.MbarrierWaitOp, self.barriers, stage + self.stages, 1 - parity)
-        if self.copied_bytes:
-            operands = self.barriers, stage, self.team.leader
-            b.effect(simt.MbarrierArriveOp, *operands, expect_bytes=self.copied_bytes)
-        yield stage
-        if self.through_registers:
-            b.effect(simt.ProxyFenceOp)
-            b.effect(simt.MbarrierArriveOp, self.barriers, stage, b.constant(i1, 1))
-
-    def take(self) -> Expr:
-        stage, parity = self._advance()
-        self.team.b.effect(simt.MbarrierWaitOp, self.barriers, stage, parity)
-        return stage
-
-    def take_all(self) -> None:
-        """Waits for every stage of a ring that is filled only once."""
-        with self.team.b.loop(self.stages) as stage:
-            self.team.b.effect(simt.MbarrierWaitOp, self.barriers, stage, 0)
-
-    def release(self, stage: Expr, conditions: Sequence[Value] = ()) -> None:
-        """One arrival for each consumer warp, once the warp has finished reading the stage."""
-        b = self.team.b
-        arrives = b.index(self.team.lane).equals(0)
-        for condition in conditions:
-            arrives &= condition
-        b.effect(simt.MbarrierArriveOp, self.barriers, stage + self.stages, arrives)
+        return Scheduled(self.b, self.clusters * self.cluster, self.threads, self.host_ops)

@@ -3,7 +3,8 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 from xdsl.ir import SSAValue
 
@@ -17,6 +18,14 @@ from mixr.schedules.evaluate import Point
 from mixr.schedules.gpu.team import Team
 
 TILE_ALIGNMENT = 8 * SWIZZLE_BYTES
+
+
+class Corner(NamedTuple):
+    """Where a tile of a result starts. `point` places its batch."""
+
+    point: Point
+    row: Expr
+    column: Expr
 
 
 def panel_width(dtype: DType) -> int:
@@ -63,7 +72,10 @@ class Box:
     plane: Expr
 
     @staticmethod
-    def of(buffer: Any, offset: Expr, lines: Sequence[Var], along: Sequence[Var]) -> "Box | None":
+    @lru_cache(maxsize=16)  # Each tiling of one kernel asks again.
+    def of(
+        buffer: Any, offset: Expr, lines: tuple[Var, ...], along: tuple[Var, ...]
+    ) -> "Box | None":
         """None unless the access is strided and aligned as the copy engine needs."""
         unit = 16 // dtype_of(buffer.type).bytes
         line, element = Var("line", volume(lines)), Var("element", volume(along))

@@ -5,12 +5,13 @@ steps through the pixels, wraps at the ends of rows and images, and fills the pa
 """
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 from xdsl.ir import SSAValue
 
+from mixr.algebra.forms import Axes
 from mixr.algebra.index import ZERO, Expr, Var, spread, total, volume
 from mixr.algebra.scalar import Load
 from mixr.dialects.syntax import dtype_of, length_of
@@ -57,9 +58,8 @@ class Window:
     """Innermost first. The last is plain, as the engine needs: it counts images."""
 
     @staticmethod
-    def of(
-        load: Load, pixels: Sequence[Var], taps: Sequence[Var], channels: Sequence[Var]
-    ) -> "Window | None":
+    @lru_cache(maxsize=8)  # Each tiling of one kernel asks again.
+    def of(load: Load, pixels: Axes, taps: Axes, channels: Axes) -> "Window | None":
         """None unless the load is such a window, within the engine's limits."""
         channel = Var("channel", volume(channels))
         offset = load.offset.substitute(spread(channel.expr, channels))

@@ -1,0 +1,161 @@
+"""Hopper's matrix instructions, as the PTX ISA describes them: ldmatrix, stmatrix and wgmma."""
+
+from functools import lru_cache
+from typing import Any, NoReturn
+
+import numpy as np
+
+from mixr.backends.simulator.arithmetic import Array
+from mixr.backends.simulator.copies import address_in, swizzled
+from mixr.backends.simulator.group import Buffer, Group
+from mixr.backends.simulator.shared_memory import Fault
+from mixr.backends.simulator.threads import MEANINGS, Meaning, means
+from mixr.dialects import simt
+from mixr.dialects.simt import SWIZZLE_BYTES, WARP, WARP_GROUP
+from mixr.dialects.syntax import dtype_of, length_of
+
+# ---- Matrices between registers and shared memory
+
+
+def _matrix_elements(group: Group, tile: Buffer, index: Array, writes: bool) -> Array:
+    """For each active lane, where its eight elements are."""
+    group.require_whole(WARP)
+    lanes = np.flatnonzero(group.active)
+    rows = group.lanes(index)[lanes, 0].astype(np.int64)
+    group.touch(tile, rows, 8, lanes, writes)
+    # Axes: warp, lane / 4, lane % 4, matrix, element of the pair.
+    rows = rows.reshape(-1, 4, 8).transpose(0, 2, 1)[:, :, None, :, None]
+    return (rows + np.arange(8).reshape(4, 1, 2)).reshape(-1, 8)
+
+
+@means("simt.store_matrix")
+def _store_matrix(op: simt.StoreMatrixOp) -> Meaning:
+    def run(group: Group, value: Array, tile: Buffer, index: Array) -> None:
+        tile.elements[_matrix_elements(group, tile, index, True)] = group.lanes(value)[group.active]
+
+    return run
+
+
+@means("simt.load_matrix")
+def _load_matrix(op: simt.LoadMatrixOp) -> Meaning:
+    def run(group: Group, tile: Buffer, index: Array) -> Array:
+        result = np.zeros((group.size, 8), tile.elements.dtype)
+        result[group.active] = tile.elements[_matrix_elements(group, tile, index, False)]
+        return result
+
+    return run
+
+
+# ---- Tensor cores
+
+
+class InFlight:
+    """The result of a wgmma. It has a `matrix` once a wait has completed it."""
+
+    matrix: Array | None = None
+
+    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
+        raise Fault("uses the result of a wgmma that no wgmma_wait has completed")
+
+    __array__ = __getitem__ = __getattr__ = _refuse
+
+
+def _as_matrix(registers: Array) -> Array:
+    """Register i of lane l of warp w is row 16w + l/4 + 8(i/2 % 2), column 8(i/4) + 2(l%4) + i%2."""
+    return registers.reshape(4, 8, 4, -1, 2, 2).transpose(0, 4, 1, 3, 2, 5).reshape(64, -1)
+
+
+def _as_registers(matrix: Array) -> Array:
+    return matrix.reshape(4, 2, 8, -1, 4, 2).transpose(0, 2, 4, 3, 1, 5).reshape(WARP_GROUP, -1)
+
+
+@means("simt.descriptor")
+def _descriptor(op: simt.DescriptorOp) -> Meaning:
+    fields = 1 << 62 | 8 * SWIZZLE_BYTES // 16 << 32 | op["panel_bytes"] // 16 << 16
+    offset = op["offset"]
+    return lambda group, tile, index: np.array(
+        [[fields | (address_in(tile, group.uniform(index)) + offset) // 16]]
+    )
+
+
+@lru_cache(maxsize=4096)
+def _operand_chunks(descriptor: int, width: int, transposed: bool) -> Array:
+    """The addresses of an operand's 16-byte chunks: width by 2, or if transposed 16 by width / 8."""
+    start, leading, stride = ((descriptor >> bit & 0x3FFF) * 16 for bit in (0, 16, 32))
+    lines, chunks = np.ogrid[:16, : width // 8] if transposed else np.ogrid[:width, :2]
+    down = lines // 8 * stride + lines % 8 * SWIZZLE_BYTES
+    return swizzled(start + down + chunks // 8 * leading + chunks % 8 * 16)
+
+
+@means("simt.wgmma")
+def _wgmma(op: simt.WgmmaOp) -> Meaning:
+    inputs, total = dtype_of(op.inputs).numpy, dtype_of(op.result.type).numpy
+    sides = (64, bool(op["transpose_a"])), (2 * length_of(op.result.type), bool(op["transpose_b"]))
+
+    def run(
+        group: Group, a: Array, b: Array, accumulator: Array | InFlight | None = None
+    ) -> InFlight:
+        group.require_whole(WARP_GROUP)
+        if not group.fenced:
+            raise Fault("has no wgmma_fence before it")
+        shared, warps, result = group.shared, group.warps(), InFlight()
+
+        def operand(value: Array, width: int, transposed: bool) -> Any:
+            if value.shape[1] > 1:
+                return lambda: _as_matrix(group.lanes(value)).astype(np.float32)
+            chunks = _operand_chunks(group.uniform(value), width, transposed)
+            granules = shared.granules(chunks, 16).ravel()
+            shared.start_read(warps, granules)
+
+            def read() -> Array:
+                shared.finish_read(warps, granules)
+                lines = shared.bytes.reshape(-1, 16)[chunks // 16].reshape(len(chunks), -1)
+                if inputs == np.float32:  # tf32 ignores the low 13 bits.
+                    lines = lines.view(np.int32) & -(1 << 13)
+                matrix = lines.view(inputs).astype(np.float32)
+                return matrix.T if transposed else matrix
+
+            return read
+
+        read_a, read_b = operand(a, *sides[0]), operand(b, *sides[1])
+
+        def finish() -> None:
+            result.matrix = (read_a() @ read_b().T).astype(total)
+            if isinstance(accumulator, InFlight):
+                assert accumulator.matrix is not None
+                result.matrix += accumulator.matrix
+            elif accumulator is not None:
+                result.matrix += _as_matrix(group.lanes(accumulator))
+
+        group.wgmmas.open.append(finish)
+        return result
+
+    return run
+
+
+@means("simt.wgmma_fence")
+def _wgmma_fence(op: simt.WgmmaFenceOp) -> Meaning:
+    def run(group: Group, *values: Any) -> Any:
+        group.fenced = True
+        return values[0] if len(values) == 1 else values
+
+    return run
+
+
+MEANINGS["simt.wgmma_commit"] = lambda op: lambda group: group.wgmmas.commit()
+
+
+@means("simt.wgmma_wait")
+def _wgmma_wait(op: simt.WgmmaWaitOp) -> Meaning:
+    pending = op["pending"]
+
+    def run(group: Group, *values: Any) -> Any:
+        group.wgmmas.wait(pending)
+        group.fenced = False
+        passed = [
+            _as_registers(v.matrix) if isinstance(v, InFlight) and v.matrix is not None else v
+            for v in values
+        ]
+        return passed[0] if len(passed) == 1 else passed
+
+    return run

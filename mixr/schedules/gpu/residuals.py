@@ -1,0 +1,90 @@
+"""Matrices that an epilogue reads, such as a residual, brought ahead by the copy engine.
+
+Each consumer warp fetches its own rows, a panel at a time, into a few slots of its own. When it
+has read a slot, it asks for the panel that comes so many later: of this tile, or of its next.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+from mixr.algebra import scalar
+from mixr.algebra.forms import Contract
+from mixr.algebra.index import ZERO, Bound, Expr
+from mixr.algebra.scalar import Load, Scalar
+from mixr.dialects import simt
+from mixr.dialects.simt import SWIZZLE_BYTES
+from mixr.schedules.builder import Value, ceil_div
+from mixr.schedules.gpu.mma import PART, WARP_ROWS, Layout, Mma, Wgmma
+from mixr.schedules.gpu.team import WARPS, Team
+from mixr.schedules.gpu.tiles import TILE_ALIGNMENT, Box, Corner, Tile
+
+MAX_MATRICES = 2
+PANEL_BYTES = WARP_ROWS * SWIZZLE_BYTES
+
+
+def matrices(form: Contract, mma: Mma) -> dict[Load, Box]:
+    """The stores' loads that the copy engine can bring in the layout of the result."""
+    found: dict[Load, Box] = {}
+    for load in scalar.loads(store.value for store in form.stores if isinstance(mma, Wgmma)):
+        plain = load.type.bytes == 2 and not load.guards and load.vars <= set(form.axes)
+        if plain and (box := Box.of(load.buffer, load.offset, form.rows, form.columns)):
+            found[load] = box
+    return dict(list(found.items())[:MAX_MATRICES])
+
+
+class Residuals:
+    """`slots` divides the number of panels that a warp has of one tile."""
+
+    def __init__(self, team: Team, form: Contract, mma: Mma, slabs: int, width: int, slots: int):
+        self.team, self.slots, self.across = team, slots, ceil_div(width, PART)
+        self.panels, self.boxes = slabs * self.across, matrices(form, mma)
+        count = WARPS * team.consumers * slots
+        self.maps = [box.tensor_map(team, WARP_ROWS) for box in self.boxes.values()]
+        self.memory = [
+            team.b.scratch(load.type, count * WARP_ROWS * PART, TILE_ALIGNMENT)
+            for load in self.boxes
+        ]
+        self.barriers, self.parity = team.mbarriers(count, 1), team.counter()
+        self.layouts: Sequence[Layout] = ()
+
+    def begin(self, layouts: Sequence[Layout], locate: Callable[[Expr], Corner]) -> None:
+        self.layouts = layouts
+        for panel in range(self.slots):
+            self._request_of(self.team.first_tile, locate, panel)
+
+    @contextmanager
+    def taking(
+        self, corner: Corner, locate: Callable[[Expr], Corner], tile: Expr, panel: int
+    ) -> Iterator[dict[Scalar, Value]]:
+        """One panel of each matrix. The body must end with a proxy fence and a warp's barrier."""
+        team, (slot, tiles) = self.team, self._slot(panel)
+        team.b.effect(simt.MbarrierWaitOp, self.barriers, slot, self.parity.value)
+        part = self.layouts[0].narrowed(PART)
+        yield {load: part.read(staged, ZERO) for load, staged in zip(self.boxes, tiles)}
+        if (later := panel + self.slots) < self.panels:
+            self._request(corner, later, team.elected())
+        elif team.clusters < team.work:
+            self._request_of(tile + team.stride, locate, later - self.panels)
+        if (panel + 1) % self.slots == 0:
+            self.parity.value ^= 1
+
+    def _slot(self, panel: int) -> tuple[Expr, list[Tile]]:
+        slot = self.team.warp * self.slots + panel % self.slots
+        return slot, [Tile(memory, slot * WARP_ROWS * PART, WARP_ROWS) for memory in self.memory]
+
+    def _request_of(self, tile: Expr, locate: Callable[[Expr], Corner], panel: int) -> None:
+        """Of a tile that may be past the last."""
+        team, b = self.team, self.team.b
+        corner = locate(b.variable(b.index(tile).at_most(team.work - 1), team.work))
+        self._request(corner, panel, team.elected() & b.holds((Bound(tile, team.work),)))
+
+    def _request(self, corner: Corner, panel: int, asks: Value) -> None:
+        b, (slot, tiles) = self.team.b, self._slot(panel)
+        row = corner.row + self.layouts[panel // self.across].warp * WARP_ROWS
+        column = corner.column + panel % self.across * PART
+        size = len(tiles) * PANEL_BYTES
+        b.effect(simt.MbarrierArriveOp, self.barriers, slot, asks, expect_bytes=size)
+        for box, tensor_map, tile in zip(self.boxes.values(), self.maps, tiles):
+            into = tile.memory, tile.start, self.barriers, slot
+            where = box.coordinates(corner.point, row, column)
+            b.effect(simt.TmaLoadOp, asks, tensor_map, *into, *where)

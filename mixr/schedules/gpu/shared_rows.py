@@ -1,0 +1,159 @@
+"""Reductions of long rows on a GPU. Several threads share each row, in one block or a cluster."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+
+from mixr.algebra import scalar
+from mixr.algebra.forms import MapReduce, main_load
+from mixr.algebra.index import ZERO, Bound, Expr, volume
+from mixr.dialects import simt
+from mixr.dialects.simt import WARP
+from mixr.schedules.builder import Builder, Element, Value, ceil_div, power_of_two
+from mixr.schedules.evaluate import Evaluator, Point, Scheduled
+from mixr.schedules.gpu.runs import full_run, run_along, starting
+from mixr.schedules.rows import Sweep, compute_rows, load_for_stores, longest_row, runs_along_rows
+from mixr.schedules.space import Candidate, varied
+from mixr.targets import Gpu
+
+MAX_THREADS = 1024
+MAX_CLUSTER = 8
+UNROLL = 4
+
+
+def shared_rows(form: MapReduce, gpu: Gpu) -> Iterator[Candidate]:
+    """Neighbouring threads go the way that memory runs."""
+    rows, length, full = volume(form.rows), longest_row(form), min(8, full_run(form))
+    idle = ceil_div(gpu.multiprocessors * 512, rows)  # Threads a row that would fill the chip.
+    if runs_along_rows(form):
+        widest = run_along(form, form.rows, full)
+        run = widest if idle == 1 else 1
+        row_lanes = min(WARP, power_of_two(rows // run))
+        lanes = min(MAX_THREADS // row_lanes, power_of_two(min(idle, length // 8)))
+        return varied(
+            partial(_down_rows, form),
+            lanes=(lanes, *(n for n in (1, 4, 16, 32) if n <= length)),
+            run=(run, widest, 1),
+            unroll=(UNROLL, 2, 8),
+            early=(1, 0),
+        )
+    run = math.gcd(full, *(volume(r.axes) for r in scalar.reductions(form.roots)))
+    start = _row_start(form) if run * 4 <= full else None
+    runs = ceil_div(length, run := run if start is None else full)
+    lanes = power_of_two(max(ceil_div(runs, UNROLL), min(idle, runs, MAX_THREADS // 2)))
+    blocks = 1 if lanes <= MAX_THREADS else MAX_CLUSTER
+    lanes = min(lanes // blocks, MAX_THREADS)
+    needed = [n for n in (WARP, 64, 128, 256, 512, MAX_THREADS) if n < 2 * runs]
+    return varied(
+        partial(_along_rows, form, run, start, idle > 1),
+        lanes=(lanes, *needed),
+        blocks=(blocks, *(n for n in (1, 2, 4, MAX_CLUSTER) if n == 1 or runs >= 256 * n)),
+        unroll=(UNROLL, 2, 8),
+        early=(1, 0),
+    )
+
+
+def _down_rows(form: MapReduce, lanes: int, run: int, unroll: int, early: int) -> Scheduled:
+    """Neighbouring threads take neighbouring rows, `run` each."""
+    b, rows = starting(early), volume(form.rows)
+    row_lanes = max(min(WARP, power_of_two(rows // run)), 128 // lanes)
+    row_lanes = min(row_lanes, MAX_THREADS // lanes)
+    threads, blocks = lanes * row_lanes, ceil_div(rows, row_lanes * run)
+    evaluator, thread = Evaluator(b), b.thread(threads)
+    row = (b.block_id(blocks) * row_lanes + thread % row_lanes) * run + Element("e0", run).expr
+    sweep = Sweep(1, unroll, lanes, thread // row_lanes)
+    across = _Lanes(evaluator, thread, threads, lanes, row_lanes)
+    compute_rows(evaluator, form, Point().along(form.rows, row), sweep, across.combine)
+    return Scheduled(b, blocks, threads)
+
+
+def _along_rows(
+    form: MapReduce,
+    run: int,
+    start: Expr | None,
+    waits_on_latency: bool,
+    lanes: int,
+    blocks: int,
+    unroll: int,
+    early: int,
+) -> Scheduled:
+    """A row has `lanes` neighbouring threads in each of `blocks` blocks."""
+    b, row_lanes = starting(early), max(1, 128 // lanes) if blocks == 1 else 1
+    threads, grid = lanes * row_lanes, ceil_div(volume(form.rows), row_lanes) * blocks
+    evaluator, thread, block = Evaluator(b), b.thread(threads), b.block_id(grid)
+    point = Point().along(form.rows, block // blocks * row_lanes + thread // lanes)
+    lane = block % blocks * lanes + thread % lanes
+    sweep = Sweep(run, unroll, lanes * blocks, lane, start and start.substitute(point.at))
+    if waits_on_latency:
+        load_for_stores(evaluator, form, point, sweep)
+    across = _Lanes(
+        evaluator, thread, threads, lanes, 1, blocks, len(scalar.reductions(form.roots))
+    )
+    compute_rows(evaluator, form, point, sweep, across.combine)
+    return Scheduled(b, grid, threads)
+
+
+def _row_start(form: MapReduce) -> Expr | None:
+    """Where a row begins in memory, if every reduction goes along one axis of adjacent elements."""
+    first, *_ = reductions = scalar.reductions(form.roots)
+    load = main_load(first.body)
+    simple = all(len(axes) <= 1 for axes in (form.columns, *(r.axes for r in reductions)))
+    if not load or not simple or not first.axes or load.offset.stride(first.axes[0]) != 1:
+        return None
+    start = load.offset - first.axes[0].expr
+    return start if start.vars <= set(form.rows) else None
+
+
+@dataclass
+class _Lanes:
+    """The threads of a row: `lanes` that are `stride` apart, in each of `blocks` blocks."""
+
+    evaluator: Evaluator
+    thread: Expr
+    threads: int
+    lanes: int
+    stride: int
+    blocks: int = 1
+    reductions_left: int = 0
+
+    @property
+    def b(self) -> Builder:
+        return self.evaluator.b
+
+    def combine(self, value: Value, combiner: str) -> Value:
+        value = self._in_block(value, combiner)
+        return self._in_cluster(value, combiner) if self.blocks > 1 else value
+
+    def _in_block(self, value: Value, combiner: str) -> Value:
+        """By shuffles, then through scratch."""
+        b, memory, thread, lanes, stride = (
+            self.b, self.evaluator.memory, self.thread, self.lanes, self.stride,
+        )  # fmt: skip
+        while lanes > 1 and stride < WARP:
+            other = b.result(simt.ShuffleXorOp, value.dtype, value.axes, value, lanes=stride)
+            value, lanes, stride = b.apply(combiner, value, other), lanes // 2, stride * 2
+        if lanes == 1:
+            return value
+        partials = b.scratch(value.dtype, self.threads * volume(value.axes))
+        slot = value.axes[0].expr * self.threads if value.axes else 0
+        memory.store(value, partials, thread + slot)
+        b.effect(simt.BarrierOp, 0, threads=self.threads)
+        warp, span = Element("w", lanes), stride * lanes
+        peers = thread // span * span + warp.expr * stride + thread % stride
+        return memory.load(partials, peers + slot).fold(combiner, [warp])
+
+    def _in_cluster(self, value: Value, combiner: str) -> Value:
+        b, run, rank = self.b, Element("z", 16 // value.dtype.bytes), Element("w", self.blocks)
+        own = b.scratch(value.dtype, run.extent)
+        self.evaluator.memory.store(value.over([run]), own, run.expr, (Bound(self.thread, 1),))
+        b.effect(simt.ClusterBarrierOp, blocks=self.blocks)
+        each = [
+            b.result(simt.LoadPeerOp, value.dtype, (run,), own, 0, i).take({run: ZERO})
+            for i in range(self.blocks)
+        ]
+        self.reductions_left -= 1
+        if not self.reductions_left:  # A block's shared memory lasts only as long as the block.
+            b.effect(simt.ClusterBarrierOp, blocks=self.blocks)
+        values = b.result(simt.PickOp, value.dtype, (rank,), *each, elements=range(self.blocks))
+        return values.fold(combiner, [rank])
