@@ -1,4 +1,6 @@
-"""The one exception that input can cause."""
+"""The one exception that input can cause, and notes that stop nothing."""
+
+import sys
 
 
 class Error(Exception):
@@ -8,3 +10,8 @@ class Error(Exception):
         super().__init__(f"{place}: error: {message}" if place else message)
         self.message = message
         self.place = place
+
+
+def note(message: str) -> None:
+    """Tell the user of something that is not an error."""
+    print(f"mixr: note: {message}", file=sys.stderr)

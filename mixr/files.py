@@ -1,4 +1,4 @@
-"""Files that are written whole or not at all."""
+"""Where mixr keeps its files, and how it writes them: whole or not at all."""
 
 import os
 import tempfile
@@ -8,6 +8,13 @@ from pathlib import Path
 from typing import IO
 
 from mixr.errors import Error
+
+
+def cache_folder() -> Path | None:
+    given = os.environ.get("MIXR_CACHE")
+    if given is not None:
+        return Path(given) if given else None
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "mixr")
 
 
 @contextmanager

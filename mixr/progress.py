@@ -1,17 +1,30 @@
 """A progress bar on standard error, for long work at a terminal."""
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import TypeVar
 
 Item = TypeVar("Item")
 FEWEST_STEPS = 4
 
 
-def with_progress(items: Iterable[Item], total: int, description: str) -> Iterable[Item]:
+@contextmanager
+def bar(description: str, total: int, done: int = 0) -> Iterator[Callable[[], None]]:
+    """Gives the function that counts one step."""
     if total < FEWEST_STEPS or not (sys.stderr and sys.stderr.isatty()):
-        return items
+        yield lambda: None
+        return
     from rich.console import Console
-    from rich.progress import track
+    from rich.progress import Progress
 
-    return track(items, description, total, console=Console(stderr=True), transient=True)
+    with Progress(console=Console(stderr=True), transient=True) as progress:
+        task = progress.add_task(description, total=total, completed=done)
+        yield lambda: progress.advance(task)
+
+
+def with_progress(items: Iterable[Item], total: int, description: str) -> Iterator[Item]:
+    with bar(description, total) as advance:
+        for item in items:
+            yield item
+            advance()

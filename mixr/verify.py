@@ -16,12 +16,20 @@ from mixr.transforms.calls import isolated
 
 
 def verify(program: Program, function: FuncOp, inputs: Sequence[Array]) -> list[Verdict]:
-    plan = program._plan
-    flat = [arrays.to_flat(given, tensor) for given, tensor in zip(inputs, plan.arguments)]
-    # Results start as NaN or -1, so that an element that no kernel writes cannot pass.
-    outputs = [np.full(t.bytes, 255, np.uint8).view(t.dtype.numpy) for t in plan.results]
-    program._device.run(flat, outputs)
+    flat = list(map(arrays.to_flat, inputs, program._plan.arguments))
+    program._device.run(flat, outputs := unwritten(program))
+    return judged(program, function, flat, outputs)
 
+
+def unwritten(program: Program) -> list[Array]:
+    """Memory for its results, as NaN or -1, so that an element that no kernel writes cannot pass."""
+    return [np.full(t.bytes, 255, np.uint8).view(t.dtype.numpy) for t in program._plan.results]
+
+
+def judged(
+    program: Program, function: FuncOp, flat: Sequence[Array], outputs: Sequence[Array]
+) -> list[Verdict]:
+    """From the flat buffers of a run."""
     _, meaning = isolated(functions.reference_form(function))
     types = functions.argument_types(meaning)
     held = [
@@ -30,7 +38,7 @@ def verify(program: Program, function: FuncOp, inputs: Sequence[Array]) -> list[
     ]
     references = evaluate(meaning, list(map(view, held, types)))
     verdicts = []
-    for output, tensor, expected in zip(outputs, plan.results, references):
+    for output, tensor, expected in zip(outputs, program._plan.results, references):
         # Along a stride of 0, only the first element has memory.
         kept = (..., *(slice(None) if stride else slice(1) for stride in tensor.strides))
         tolerance = Tolerance.of(meaning, tensor.dtype)

@@ -1,22 +1,12 @@
-"""Compile simt functions to machine code, in a pool of long-lived worker processes.
-
-They are plain subprocesses: `multiprocessing` would import the user's script again, and cannot
-start inside a daemon.
-"""
+"""Compile simt functions to machine code, in a pool of long-lived worker processes."""
 
 import atexit
 import base64
-import json
 import os
-import subprocess
-import sys
-import tempfile
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
-from pathlib import Path
 
 from xdsl.dialects.func import FuncOp
 
@@ -24,6 +14,7 @@ from mixr.backends import cpu, nvptx
 from mixr.errors import Error
 from mixr.progress import with_progress
 from mixr.targets import Cpu, Gpu, Target
+from mixr.workers import Worker, cores
 
 
 @dataclass(frozen=True)
@@ -41,11 +32,6 @@ class Kernel:
             _compile(self.name, self._llvm, "cpu", True) if self._target == "cpu" else self.binary
         )
         return listing.decode()
-
-
-def cores() -> int:
-    affinity = getattr(os, "sched_getaffinity", None)
-    return len(affinity(0)) if affinity else os.cpu_count() or 1
 
 
 def compile_kernels(functions: Sequence[FuncOp], target: Target) -> list[Kernel]:
@@ -69,51 +55,21 @@ def compile_kernels(functions: Sequence[FuncOp], target: Target) -> list[Kernel]
     return [kernels[function] for function in functions]
 
 
-class _Worker:
-    def __init__(self) -> None:
-        self.log = tempfile.TemporaryFile()  # noqa: SIM115 - it lives as long as the process.
-        paths = [str(Path(__file__).parents[2]), *sys.path]
-        self.process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "mixr.backends.worker"],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=self.log,
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, paths))},
-            start_new_session=True,  # Ctrl-C is for the parent, which then stops it.
-        )
-
-    def ask(self, request: dict[str, object]) -> dict[str, str]:
-        assert self.process.stdin and self.process.stdout
-        with suppress(BrokenPipeError):
-            self.process.stdin.write(json.dumps(request).encode() + b"\n")
-            self.process.stdin.flush()
-        if reply := self.process.stdout.readline():
-            return json.loads(reply)
-        self.log.seek(0)
-        return {
-            "error": f"the compile worker died (status {self.process.wait()}) {self.log.read().decode()}"
-        }
-
-    def stop(self) -> None:
-        self.process.kill()
-        with suppress(BrokenPipeError), self.process, self.log:
-            pass
-
-
-_idle: list[_Worker] = []
+WORKER = "mixr.backends.worker"
+_idle: list[Worker] = []
 
 
 def warm_up() -> None:
     """Start a worker now, so that it loads LLVM while the passes run."""
     if not _idle:
-        _idle.append(_Worker())
+        _idle.append(Worker(WORKER))
 
 
 def _compile(name: str, text: str, target: str, assembly: bool) -> bytes:
     try:
         worker = _idle.pop()
     except IndexError:
-        worker = _Worker()
+        worker = Worker(WORKER)
     reply: dict[str, str] = {}
     try:
         reply = worker.ask({"text": text, "target": target, "assembly": assembly})

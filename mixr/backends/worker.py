@@ -1,15 +1,13 @@
 """The process that runs LLVM: `python -m mixr.backends.worker`.
 
 LLVM exits or aborts on what it cannot compile, so it runs apart from the user's program.
-Each request and each reply is one line of JSON.
 """
 
 import base64
-import json
-import sys
-from typing import Any
 
 import llvmlite.binding as llvm
+
+from mixr.workers import serve
 
 PTX_VERSION = "+ptx80"
 
@@ -37,13 +35,7 @@ def _compile(text: str, target: str, assembly: bool) -> bytes:
 def main() -> None:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
-    for line in sys.stdin:
-        reply: dict[str, Any]
-        try:
-            reply = {"code": base64.b64encode(_compile(**json.loads(line))).decode()}
-        except RuntimeError as fault:
-            reply = {"error": str(fault)}
-        print(json.dumps(reply), flush=True)
+    serve(lambda **request: {"code": base64.b64encode(_compile(**request)).decode()}, RuntimeError)
 
 
 if __name__ == "__main__":

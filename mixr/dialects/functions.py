@@ -17,6 +17,8 @@ from mixr.errors import Error
 
 REFERENCE = "mixr.reference"
 ORIGINAL = "original_func"
+PERF_CONFIG = "perf_config"
+"""On a function or an op: it pins a schedule."""
 TARGET = "mixr.target"
 KERNEL_MARKS = ("kernel", "rock.kernel")
 ARCH_MARKS = ("arch", "rock.arch", "mhal.arch")

@@ -27,6 +27,8 @@ from mixr.dialects.syntax import CompactOp, dtype_of, length_of
 
 THREADS = "simt.threads"
 SCRATCH_BYTES = "simt.scratch_bytes"
+FACTS = {name: f"simt.{name}" for name in ("config", "operations", "bytes", "unit")}
+"""Attributes of a kernel that only reports use: its schedule, and the least work that it must do."""
 WARP = 32
 WARP_GROUP = 128
 SWIZZLE_BYTES = 128

@@ -1,4 +1,4 @@
-"""Compiled code on disk, keyed on the graph, the target and the compiler itself.
+"""Compiled code on disk, keyed on the graph, the target, its tuning and the compiler.
 
 Weights are arguments and change no code, so entries are small and hold none. The cache only saves
 time: a damaged entry is compiled again, and a folder that cannot be written is left alone.
@@ -12,7 +12,7 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
-from mixr import files, targets
+from mixr import files, records, targets
 from mixr.errors import Error
 from mixr.runtime import executable
 from mixr.runtime.arrays import Array
@@ -20,13 +20,6 @@ from mixr.runtime.executable import Executable
 
 MOST_BYTES = 1 << 30
 """Past this, the entries that were used longest ago are removed."""
-
-
-def _folder() -> Path | None:
-    given = os.environ.get("MIXR_CACHE")
-    if given is not None:
-        return Path(given) if given else None
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "mixr")
 
 
 @cache
@@ -39,8 +32,9 @@ def _compiler() -> bytes:
 
 def entry_for(graph_text: str, weight_count: int, target: targets.Target) -> Path | None:
     processor = targets.processor() if isinstance(target, targets.Cpu) else ()
-    key = hashlib.sha256(_compiler() + f"{target} {processor} {weight_count} {graph_text}".encode())
-    return (folder := _folder()) and folder / f"{key.hexdigest()}.code"
+    facts = target, processor, records.winning_configs(target.name), weight_count, graph_text
+    key = hashlib.sha256(_compiler() + repr(facts).encode())
+    return (folder := files.cache_folder()) and folder / f"{key.hexdigest()}.code"
 
 
 def fetch(entry: Path, weights: Sequence[Array]) -> Executable | None:

@@ -10,11 +10,12 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from typing import Any
 
-from mixr.backends.codegen import Kernel, cores
+from mixr.backends.codegen import Kernel
 from mixr.errors import Error
 from mixr.runtime.arrays import Array, aligned_bytes
-from mixr.runtime.device import Device
+from mixr.runtime.device import Device, Timing
 from mixr.runtime.plan import Buffer, Launch, Plan
+from mixr.workers import cores
 
 ENTRY = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
 _library_numbers = itertools.count()
@@ -81,7 +82,7 @@ class CpuDevice(Device):
         for launch in self._bind(inputs, outputs):
             launch()
 
-    def time(self, inputs: Sequence[Array], outputs: Sequence[Array], repeats: int) -> list[float]:
+    def time(self, inputs: Sequence[Array], outputs: Sequence[Array], repeats: int) -> Timing:
         def seconds(launch: Callable[[], None]) -> float:
             start = time.perf_counter()
             launch()
@@ -89,7 +90,8 @@ class CpuDevice(Device):
 
         launches = self._bind(inputs, outputs)
         rounds = [[seconds(launch) for launch in launches] for _ in range(repeats + 1)]
-        return [statistics.median(samples) for samples in zip(*rounds[1:])]
+        each = [statistics.median(samples) for samples in zip(*rounds[1:])]
+        return Timing(each, statistics.median(map(sum, rounds[1:])))
 
 
 def _share_out(entry: Any, buffers: Any, launch: Launch, threads: int) -> None:

@@ -1,13 +1,12 @@
 """Run a plan on an NVIDIA card."""
 
 import ctypes
-import statistics
 import threading
 import weakref
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from ctypes import byref, c_float, c_int, c_size_t, c_uint64, c_void_p
-from functools import cached_property
+from ctypes import byref, c_int, c_size_t, c_uint64, c_void_p
+from functools import cached_property, partial
 from itertools import accumulate
 from typing import Any
 
@@ -15,14 +14,14 @@ from mixr.backends.codegen import Kernel
 from mixr.errors import Error
 from mixr.runtime import cuda_driver as driver
 from mixr.runtime.arrays import Array
-from mixr.runtime.cuda_driver import Card, call, made
-from mixr.runtime.device import Device
+from mixr.runtime.cuda_driver import Card, call, made, quietly
+from mixr.runtime.cuda_timing import Addresses, seconds_from_memory, seconds_of
+from mixr.runtime.device import Device, Timing
 from mixr.runtime.device_tensors import address_of
-from mixr.runtime.plan import Buffer, Plan, Tensor
+from mixr.runtime.plan import Buffer, Launch, Plan, Tensor
 
 MAX_DYNAMIC_SHARED_BYTES = 8
 NON_BLOCKING = 1
-LAUNCHES_A_GRAPH = 10
 MAX_GRAPHS = 32
 ALIGNMENT = 256
 
@@ -41,11 +40,11 @@ class CudaDevice(Device):
         weakref.finalize(self, _release, card, self._owned, self._graphs).atexit = False
         with card.current():
             self.stream = made("cuStreamCreate", NON_BLOCKING)
-            self._owned.callback(_quietly, "cuStreamDestroy_v2", self.stream)
+            self._owned.callback(quietly, "cuStreamDestroy_v2", self.stream)
             for launch, kernel in zip(plan.launches, kernels):
                 if kernel.name not in self.functions:
                     module = driver.load_module(kernel.binary)
-                    self._owned.callback(_quietly, "cuModuleUnload", module)
+                    self._owned.callback(quietly, "cuModuleUnload", module)
                     function = self.functions[kernel.name] = made(
                         "cuModuleGetFunction", module, kernel.name.encode()
                     )
@@ -65,7 +64,7 @@ class CudaDevice(Device):
             (-(-size // ALIGNMENT) * ALIGNMENT for size in sizes), initial=0
         )
         base = driver.allocate(total)
-        self._owned.callback(_quietly, "cuMemFree_v2", c_uint64(base))
+        self._owned.callback(quietly, "cuMemFree_v2", c_uint64(base))
         return [base + start for start in starts]
 
     def _upload(self, addresses: Sequence[int], arrays: Sequence[Array]) -> None:
@@ -81,11 +80,10 @@ class CudaDevice(Device):
             "workspace": [workspace],
         }
 
-    def _start(self, number: int, memory: Memory, stream: c_void_p) -> None:
-        launch, values = self.plan.launches[number], []
-        for given in launch.arguments:
-            buffer = given if isinstance(given, Buffer) else given.buffer
-            address = memory[buffer.space][buffer.number] + buffer.offset
+    def _start(self, launch: Launch, stream: c_void_p, addresses: Addresses) -> None:
+        values = []
+        for given, buffer in zip(launch.arguments, launch.buffers):
+            address = addresses(buffer)
             if isinstance(given, Buffer):
                 values.append(c_uint64(address))
             else:
@@ -108,30 +106,24 @@ class CudaDevice(Device):
 
     def _start_all(self, memory: Memory, stream: c_void_p) -> None:
         """Several kernels replay as one graph from the second time that they get the same memory."""
-        numbers, graphs = range(len(self.plan.launches)), self._graphs
+        graphs, start = self._graphs, partial(self._start_each, memory)
         key = *memory["argument"], *memory["result"], *memory["workspace"]
         call("cuStreamIsCapturing", stream, byref(capturing := c_int()))
-        if len(numbers) > 1 and not capturing.value:
+        if len(self.plan.launches) > 1 and not capturing.value:
             if key in graphs:
-                graphs[key] = graphs.pop(key) or self._captured(numbers, memory)
+                graphs[key] = graphs.pop(key) or driver.captured(
+                    lambda: start(self.stream), self.stream
+                )
                 call("cuGraphLaunch", graphs[key], stream)
                 return
             graphs[key] = None
             if len(graphs) > MAX_GRAPHS and (oldest := graphs.pop(next(iter(graphs)))):
                 call("cuGraphExecDestroy", oldest)
-        for number in numbers:
-            self._start(number, memory, stream)
+        start(stream)
 
-    def _captured(self, numbers: Iterable[int], memory: Memory) -> c_void_p:
-        call("cuStreamBeginCapture_v2", self.stream, driver.CAPTURE_RELAXED)
-        try:
-            for number in numbers:
-                self._start(number, memory, self.stream)
-        finally:
-            call("cuStreamEndCapture", self.stream, byref(graph := c_void_p()))
-        replay = made("cuGraphInstantiateWithFlags", graph, c_uint64(0))
-        call("cuGraphDestroy", graph)
-        return replay
+    def _start_each(self, memory: Memory, stream: c_void_p) -> None:
+        for launch in self.plan.launches:
+            self._start(launch, stream, partial(_address, memory))
 
     @cached_property
     def _staging(self) -> Memory:
@@ -158,40 +150,27 @@ class CudaDevice(Device):
         with self._staged(inputs, outputs) as memory:
             self._start_all(memory, self.stream)
 
-    def time(self, inputs: Sequence[Array], outputs: Sequence[Array], repeats: int) -> list[float]:
+    def time(self, inputs: Sequence[Array], outputs: Sequence[Array], repeats: int) -> Timing:
+        stream, cache, each = self.stream, self.card.cache_bytes, []
         with self._staged(inputs, outputs) as memory:
-            return [
-                self._time(number, memory, repeats) for number in range(len(self.plan.launches))
-            ]
-
-    def _time(self, number: int, memory: Memory, repeats: int) -> float:
-        """From a graph of several launches, so that the host's share is left out."""
-        with ExitStack() as stack:
-            replay = self._captured([number] * LAUNCHES_A_GRAPH, memory)
-            stack.callback(_quietly, "cuGraphExecDestroy", replay)
-            start, end = events = [made("cuEventCreate", 0) for _ in range(2)]
-            for event in events:
-                stack.callback(_quietly, "cuEventDestroy_v2", event)
-            samples = []
-            for _ in range(repeats + 1):
-                call("cuEventRecord", start, self.stream)
-                call("cuGraphLaunch", replay, self.stream)
-                call("cuEventRecord", end, self.stream)
-                call("cuEventSynchronize", end)
-                samples.append(made("cuEventElapsedTime", start, end, type=c_float).value)
-        return statistics.median(samples[1:]) / 1000 / LAUNCHES_A_GRAPH
+            for launch in self.plan.launches:
+                start, buffers = partial(self._start, launch, stream), list(set(launch.buffers))
+                addresses = partial(_address, memory)
+                each.append(seconds_from_memory(start, buffers, addresses, cache, stream, repeats))
+            if len(each) <= 1:
+                return Timing(each, sum(each))
+            whole = seconds_of(lambda: self._start_each(memory, stream), stream, repeats)
+            return Timing(each, whole)
 
 
-def _quietly(name: str, *arguments: Any) -> None:
-    """After a kernel faults every call fails, and the first failure is the one to report."""
-    with suppress(Error):
-        call(name, *arguments)
+def _address(memory: Memory, buffer: Buffer) -> int:
+    return memory[buffer.space][buffer.number] + buffer.offset
 
 
 def _release(card: Card, owned: ExitStack, graphs: dict[Hashable, c_void_p | None]) -> None:
     with suppress(Error), card.current():
         for graph in filter(None, graphs.values()):
-            _quietly("cuGraphExecDestroy", graph)
+            quietly("cuGraphExecDestroy", graph)
         owned.close()
 
 

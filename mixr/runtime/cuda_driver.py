@@ -3,8 +3,8 @@
 import ctypes
 import math
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from ctypes import byref, c_char_p, c_int, c_size_t, c_uint64, c_void_p
 from dataclasses import dataclass
 from functools import cache
@@ -13,6 +13,7 @@ from typing import Any
 from mixr.errors import Error
 
 CAPABILITY_MAJOR, CAPABILITY_MINOR = 75, 76
+KILOHERTZ, MULTIPROCESSORS, MEMORY_KILOHERTZ, BUS_BITS, L2_BYTES = 13, 16, 36, 37, 38
 CAPTURE_RELAXED = 2
 PROGRAMMATIC_STREAM_SERIALIZATION = 6
 
@@ -36,6 +37,12 @@ def call(name: str, *arguments: Any) -> None:
         raise Error(f"the CUDA driver failed in {name}: {(text.value or b'').decode()} ({status})")
 
 
+def quietly(name: str, *arguments: Any) -> None:
+    """After a kernel faults every call fails, and the first failure is the one to report."""
+    with suppress(Error):
+        call(name, *arguments)
+
+
 def made(name: str, *arguments: Any, type: Any = c_void_p) -> Any:
     """What a call writes through its first parameter."""
     result = type()
@@ -48,6 +55,20 @@ class Card:
     ordinal: int
     name: str
     capability: tuple[int, int]
+
+    @property
+    def bytes_per_second(self) -> float:
+        """Its memory moves data on both edges of the clock."""
+        kilohertz, bits = (_attribute(x, self.ordinal) for x in (MEMORY_KILOHERTZ, BUS_BITS))
+        return 2e3 * kilohertz * bits / 8
+
+    @property
+    def multiprocessor_cycles_per_second(self) -> float:
+        return 1e3 * _attribute(KILOHERTZ, self.ordinal) * _attribute(MULTIPROCESSORS, self.ordinal)
+
+    @property
+    def cache_bytes(self) -> int:
+        return _attribute(L2_BYTES, self.ordinal)
 
     @contextmanager
     def current(self) -> Iterator[None]:
@@ -65,6 +86,10 @@ class Card:
             made("cuCtxPopCurrent_v2")
 
 
+def _attribute(which: int, ordinal: int) -> int:
+    return made("cuDeviceGetAttribute", which, ordinal, type=c_int).value
+
+
 @cache
 def _primary_context(ordinal: int) -> c_void_p:
     return made("cuDevicePrimaryCtxRetain", ordinal)
@@ -77,10 +102,7 @@ def present_card() -> Card | None:
     ordinal = made("cuCtxGetDevice", type=c_int).value if made("cuCtxGetCurrent") else 0
     name = ctypes.create_string_buffer(256)
     call("cuDeviceGetName", name, len(name), ordinal)
-    major, minor = (
-        made("cuDeviceGetAttribute", which, ordinal, type=c_int).value
-        for which in (CAPABILITY_MAJOR, CAPABILITY_MINOR)
-    )
+    major, minor = (_attribute(which, ordinal) for which in (CAPABILITY_MAJOR, CAPABILITY_MINOR))
     return Card(ordinal, name.value.decode(), (major, minor))
 
 
@@ -122,6 +144,18 @@ def launch(
     sizes = blocks, 1, 1, threads, 1, 1, shared_bytes
     config = _LaunchConfig(sizes, stream, ctypes.addressof(attribute), early)
     call("cuLaunchKernelEx", byref(config), function, arguments, None)
+
+
+def captured(start: Callable[[], None], stream: c_void_p) -> c_void_p:
+    """A graph, ready to replay, of all that `start` puts in the stream."""
+    call("cuStreamBeginCapture_v2", stream, CAPTURE_RELAXED)
+    try:
+        start()
+    finally:
+        call("cuStreamEndCapture", stream, byref(graph := c_void_p()))
+    replay = made("cuGraphInstantiateWithFlags", graph, c_uint64(0))
+    call("cuGraphDestroy", graph)
+    return replay
 
 
 def encode_tensor_map(address: int, size: int, *layout: tuple[int, ...]) -> Any:

@@ -1,10 +1,17 @@
 """What each kind of device does for a program."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from mixr.errors import Error
 from mixr.runtime.arrays import Array
+
+
+class Timing(NamedTuple):
+    """Median seconds: of each launch alone, and of them all in a row."""
+
+    each: list[float]
+    whole: float
 
 
 class Device:
@@ -19,6 +26,6 @@ class Device:
             f"launch takes device tensors, but this program runs on {self.name}: call it instead"
         )
 
-    def time(self, inputs: Sequence[Array], outputs: Sequence[Array], repeats: int) -> list[float]:
-        """The median seconds of each launch."""
+    def time(self, inputs: Sequence[Array], outputs: Sequence[Array], repeats: int) -> Timing:
+        """The outputs get the results, as they do from `run`."""
         raise Error(f"{self.name} cannot time kernels")

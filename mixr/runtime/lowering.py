@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from xdsl.dialects.builtin import StringAttr
 from xdsl.dialects.func import FuncOp
 
 from mixr import targets
@@ -24,11 +25,14 @@ def compile_function(
     simulate: bool,
     weights: Sequence[Array] = (),
     precision: str | None = None,
+    perf_config: str | None = None,
 ) -> Program:
     """Finish whatever lowering is left. The module that holds the function stays as it is."""
     function = functions.compiled_form(function)
     functions.argument_types(function)
     module, function = isolated(function)
+    if perf_config:
+        function.attributes[functions.PERF_CONFIG] = StringAttr(perf_config)
     if precision is not None:
         weights = lower_precision(function, weights, precision)
     simulate = simulate and isinstance(target, targets.Gpu)

@@ -78,6 +78,16 @@ class Launch:
     arguments: tuple[Buffer | TensorMap, ...]
     starts_early: bool = False
     """Whether the kernel itself waits for the launches before it."""
+    config: str = ""
+    """The `perf_config` that gives its schedule."""
+    operations: int = 0
+    bytes: int = 0
+    unit: str = ""
+    """The type in which it multiplies."""
+
+    @property
+    def buffers(self) -> list[Buffer]:
+        return [given if isinstance(given, Buffer) else given.buffer for given in self.arguments]
 
 
 @dataclass(frozen=True)
@@ -125,7 +135,9 @@ def read_plan(function: FuncOp, weights: Sequence[NDArray[Any]] = ()) -> tuple[P
             sizes = setting(nest, simt.THREADS), setting(nest, simt.SCRATCH_BYTES)
             arguments = tuple(known[v] for v in op.arguments)
             early = any(isinstance(inner, simt.AwaitEarlierOp) for inner in nest.body.ops)
-            launches.append(Launch(op["kernel"], op["blocks"], *sizes, arguments, early))
+            facts = {name: setting(nest, mark) for name, mark in simt.FACTS.items()}
+            facts = {name: fact for name, fact in facts.items() if fact is not None}
+            launches.append(Launch(op["kernel"], op["blocks"], *sizes, arguments, early, **facts))
         elif isinstance(op, host.TensorMapOp):
             buffer = known[op.buffer]
             assert isinstance(buffer, Buffer)

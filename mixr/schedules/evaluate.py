@@ -114,3 +114,7 @@ class Scheduled:
     blocks: int
     threads: int = 1
     host_ops: Sequence[Operation] = ()
+    unit: str = ""
+    """The type in which matrix instructions multiply, if it uses any."""
+    share: float = 1.0
+    """Of the form's arithmetic, what a mask leaves to do."""

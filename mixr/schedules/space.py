@@ -73,16 +73,14 @@ class Config:
         raise AssertionError("a candidate has every knob")
 
 
-def is_foreign(text: str) -> bool:
-    """Whether it is one of rocMLIR's lists of AMD tile sizes, which name no knob."""
-    return "=" not in text
+def configs(text: str, strict: bool = False) -> list[Config]:
+    """Those in a `perf_config`. Spaces or semicolons stand between several.
 
-
-def configs(text: str) -> list[Config]:
-    """Those in a `perf_config`. Spaces or semicolons stand between several."""
+    Unless `strict`, one that names no knob is passed over: rocMLIR's are lists of AMD tile sizes.
+    """
     found = []
     for entry in re.findall(r"[^\s;]+", text):
-        if is_foreign(entry):
+        if "=" not in entry and not strict:
             continue
         knob = r"[a-z_]+=[0-9]{1,9}"
         if not (match := re.fullmatch(rf"v([0-9]{{1,9}}):(\w+):(\w+):({knob}(?:,{knob})*)", entry)):

@@ -33,6 +33,8 @@ class Gpu(Target):
     bytes_per_cycle: int
     """Of device memory, for the whole chip."""
     matrix_inputs: tuple[DType, ...]
+    rates: tuple[tuple[str, int], ...]
+    """Operations a cycle of one multiprocessor, by the type multiplied. A multiply-add is two."""
 
 
 # CUDA C++ Programming Guide, compute capability 9.0. The SXM part has 132 multiprocessors.
@@ -46,6 +48,7 @@ SM90 = Gpu(
     cache_bytes=50 * KiB * KiB,
     bytes_per_cycle=1700,
     matrix_inputs=(f16, bf16, i8),
+    rates=(("i8", 8192), ("f16", 4096), ("bf16", 4096), ("tf32", 2048), ("f32", 256), ("f64", 128)),
 )
 
 GPUS = {gpu.name: gpu for gpu in (SM90,)}

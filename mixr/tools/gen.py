@@ -91,7 +91,7 @@ def _flags() -> Flags:
         choices=["legacy", "allclose"],
     )
     flags.switch("emit-tuning-key", "print the problem's key and stop")
-    flags.value("perf_config", "kept on the first dot or convolution; it changes nothing")
+    flags.value("perf_config", "pin a schedule, on the first dot or convolution")
     flags.value("num_cu", "compute units, for the tuning key", type=int)
     flags.switch("mlir-print-op-generic", "print ops in generic form", dest="generic")
     flags.ignored(
@@ -138,9 +138,9 @@ def main(arguments: list[str]) -> int:
     tested = _tested(module, given.fut)
 
     if given.perf_config:
-        ops = (op for f in tested for op in functions.compiled_form(f).body.ops)
-        if first := next((op for op in ops if isinstance(op, mx.ContractionOp)), None):
-            first.attributes["perf_config"] = StringAttr(given.perf_config)
+        compiled = [functions.compiled_form(function) for function in tested]
+        ops = (op for f in compiled for op in f.body.ops if isinstance(op, mx.ContractionOp))
+        next(ops, compiled[0]).attributes[functions.PERF_CONFIG] = StringAttr(given.perf_config)
     if given.clone_harness:
         names = [functions.name_of(function) for function in tested]
         for function in tested:

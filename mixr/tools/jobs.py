@@ -1,6 +1,6 @@
 """From a file and the flags of `mixr` to programs, each with its inputs."""
 
-import sys
+import re
 from argparse import Namespace
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -10,16 +10,18 @@ from typing import TYPE_CHECKING
 import numpy as np
 from xdsl.dialects.func import FuncOp
 
+from mixr import targets
 from mixr.backends import codegen
 from mixr.dialects import functions, signature
 from mixr.dtypes import DType
-from mixr.errors import Error
+from mixr.errors import Error, note
 from mixr.frontend import mlir
 from mixr.reference.inputs import random_arguments
 from mixr.runtime import arrays, compiler, executable
 from mixr.runtime.arrays import Array
 from mixr.runtime.lowering import compile_function
 from mixr.runtime.program import Program
+from mixr.schedules.space import configs
 from mixr.tools.array_files import Sourced, read_inputs
 from mixr.tools.running import needs_simulator
 
@@ -74,13 +76,14 @@ def jobs(given: Namespace, every_function: bool, runs: bool) -> Iterator[Job]:
         yield _saved(given, runs)
         return
     target = compiler.resolve_target(given.target or "auto")
+    pin = _pin(given.perf_config, target)
     codegen.warm_up()
     if compiler.is_model(given.file):
         from mixr.frontend.onnx import Model
 
         function, weights, chosen = imported(Model(given.file), given)
         simulate = runs and needs_simulator(target, given.simulate)
-        program = compile_function(function, target, simulate, weights, given.precision)
+        program = compile_function(function, target, simulate, weights, given.precision, pin)
         yield Job(program, program._executable.graph if given.precision else function, chosen)
         return
     module = mlir.read(given.file)
@@ -91,8 +94,16 @@ def jobs(given: Namespace, every_function: bool, runs: bool) -> Iterator[Job]:
         types = zip(signature.input_names(meaning), functions.argument_types(meaning))
         chosen = _chosen(given, {name: type.dtype for name, type in types})
         simulate = runs and needs_simulator(target, given.simulate)
-        program = compile_function(function, target, simulate, (), given.precision)
+        program = compile_function(function, target, simulate, (), given.precision, pin)
         yield Job(program, program._executable.graph if given.precision else meaning, chosen)
+
+
+def _pin(text: str | None, target: targets.Target) -> str | None:
+    if text and re.fullmatch(r"(attn:)?(v\d+:)?[\d,]+", text):
+        note("--perf-config lists rocMLIR's tile sizes, which mean nothing here")
+    elif text and target.name not in [targets.named(c.target).name for c in configs(text, True)]:
+        raise Error(f"--perf-config is not for {target.name}, which is the target")
+    return text
 
 
 def _saved(given: Namespace, runs: bool) -> Job:
@@ -100,9 +111,9 @@ def _saved(given: Namespace, runs: bool) -> Job:
     other_target = (
         given.target not in (None, "auto") and compiler.resolve_target(given.target) != found.target
     )
-    if other_target or given.precision or given.input_dim:
+    if other_target or given.precision or given.input_dim or given.perf_config:
         raise Error(
-            f"it was compiled for {found.target.name}, and its target, precision and shapes are fixed",
+            f"it was compiled for {found.target.name}, so its target, precision, shapes and tiles are fixed",
             given.file,
         )
     chosen = _chosen(given, {tensor.name: tensor.dtype for tensor in found.plan.arguments})
@@ -134,9 +145,7 @@ def imported(model: "Model", given: Namespace) -> tuple[FuncOp, list[Array], Sou
             for i, n in enumerate(declared)
         ]
         shapes[name] = tuple(lengths)
-        print(
-            f"mixr: note: taking --input-dim {name}={'x'.join(map(str, lengths))}", file=sys.stderr
-        )
+        note(f"taking --input-dim {name}={'x'.join(map(str, lengths))}")
 
     shapes, values = model.resolve(shapes), {}
     while True:

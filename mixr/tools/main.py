@@ -1,14 +1,17 @@
-"""mixr: run, verify, time or compile a file in one step."""
+"""mixr: run, verify, time, tune or compile a file in one step."""
 
 import json
 import math
+import os
 from argparse import Namespace
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from mixr import records
 from mixr.dialects import functions
 from mixr.errors import Error
 from mixr.runtime import arrays
@@ -18,8 +21,8 @@ from mixr.tools.jobs import Job, jobs
 from mixr.transforms.precision import PRECISIONS
 from mixr.verify import verify
 
-Report = tuple[dict[str, Any], list[str]]
-"""What `--json` prints, and the lines printed without it."""
+Report = tuple[dict[str, Any], Iterable[str]]
+"""What `--json` prints, and the lines printed without it. The lines are taken first."""
 
 
 def _run(job: Job, given: Namespace) -> Report:
@@ -55,16 +58,26 @@ def _verify(job: Job, given: Namespace) -> Report:
 
 def _perf(job: Job, given: Namespace) -> Report:
     """Time each kernel of a function."""
-    program, plan, inputs = job.program, job.program._plan, job.inputs(given)
-    flat, outputs = (
-        list(map(arrays.to_flat, inputs, plan.arguments)),
-        list(map(arrays.new_result, plan.results)),
-    )
-    times = [1e6 * seconds for seconds in program._device.time(flat, outputs, given.repeats)]
-    total, pairs = sum(times), list(zip(program.kernels, times))
-    lines = [f"{time:10.1f} us {time / total:5.0%}  {kernel.name}" for kernel, time in pairs]
-    entries = [{"name": kernel.name, "microseconds": time} for kernel, time in pairs]
-    return {"microseconds": total, "kernels": entries}, [*lines, f"{total:10.1f} us in all"]
+    from mixr.tools import perf
+
+    report = perf.measure(job.program, job.inputs(given), given.repeats)
+    return report, perf.table(report)
+
+
+def _tune(job: Job, given: Namespace) -> Report:
+    """Search each kernel's schedules, and keep the winners for later compiles."""
+    from mixr.tools import tune
+
+    entries: list[dict[str, Any]] = []
+    kept = tune.records_for(job, given)
+
+    def lines() -> Iterator[str]:
+        for entry in tune.tune(job, given, kept):
+            entries.append(entry)
+            yield from tune.lines(entry)
+        yield f"the winners are in {kept.path}"
+
+    return {"tuning": str(kept.path), "kernels": entries}, lines()
 
 
 def _compile(job: Job, given: Namespace) -> Report:
@@ -78,6 +91,7 @@ ACTIONS: dict[str, Callable[[Job, Namespace], Report]] = {
     "run": _run,
     "verify": _verify,
     "perf": _perf,
+    "tune": _tune,
     "compile": _compile,
 }
 
@@ -85,7 +99,10 @@ ACTIONS: dict[str, Callable[[Job, Namespace], Report]] = {
 def _flags(action: str) -> Flags:
     flags = Flags(f"mixr {action}", ACTIONS[action].__doc__ or "")
     flags.add_argument(
-        "file", help="an .mlir, .onnx or saved .mixr file, or - for MLIR on standard input"
+        "files",
+        nargs="+" if action == "tune" else 1,
+        metavar="file",
+        help="an .mlir, .onnx or saved .mixr file, or - for MLIR on standard input",
     )
     flags.value("target arch", "auto, cpu, cuda or sm_90a (default auto)", dest="target")
     flags.value("function fut", "the function, where the file has several", dest="function")
@@ -110,7 +127,21 @@ def _flags(action: str) -> Flags:
     for name in PRECISIONS:
         flags.switch(name, f"the same as --precision {name}")
     flags.value("seed", "of the random inputs (default 0)", type=int, default=0)
-    flags.switch("simulate", "use the simulator even where the GPU is present")
+    flags.value("perf-config perf_config", "pin a schedule", dest="perf_config", metavar="TEXT")
+    flags.value(
+        "tuning", "the tuning file (default: $MIXR_TUNING, else in the cache)", metavar="FILE"
+    )
+    if action == "tune":
+        flags.value(
+            "candidates", "the most to try for a kernel (default 48)", type=positive, default=48
+        )
+        flags.value(
+            "timeout", "seconds to compile or to run one (default 60)", type=positive, default=60
+        )
+        flags.value("jobs", "compilers at once (default: the cores, up to 8)", type=positive)
+        flags.switch("again", "search even for kernels that have a winner")
+    else:
+        flags.switch("simulate", "use the simulator even where the GPU is present")
     flags.switch("json", "print only JSON")
     if action == "run":
         flags.value("outputs", "save the results in this .npz, .npy or folder", metavar="PATH")
@@ -146,23 +177,27 @@ def main(arguments: list[str]) -> int:
         raise Error(f"give one precision, not {' and '.join(sorted(asked))}")
     given.precision = next(iter(asked), None)
 
-    reports, runs = [], action != "compile"
-    for job in jobs(given, every_function=action == "verify", runs=runs):
-        details, lines = ACTIONS[action](job, given)
-        program, count = job.program, len(job.program.kernels)
-        name, device = (
-            functions.name_of(job.function).removesuffix("_reference"),
-            program._device.name if runs else None,
-        )
-        reports.append({"function": name, "target": program.target, "device": device} | details)
-        if not given.json:
-            print(
-                f"@{name}: {count} kernel{'s' * (count != 1)} for {program.target}"
-                + f", on {device}" * runs
-            )
-            print(*(f"  {line}" for line in lines), sep="\n", flush=True)
-    passed = all(report.get("passed", True) for report in reports)
+    if given.tuning and action != "tune" and not os.path.isfile(given.tuning):
+        raise Error("there is no such tuning file", given.tuning)
+
+    with records.using(given.tuning):
+        files = [_report(action, Namespace(**vars(given), file=file)) for file in given.files]
     if given.json:
-        verdict = {"passed": passed} if action == "verify" else {}
-        print(json.dumps(_finite({"file": given.file, **verdict, "functions": reports}), indent=2))
-    return 0 if passed else 1
+        print(json.dumps(_finite({"files": files} if action == "tune" else files[0]), indent=2))
+    return 0 if all(file.get("passed", True) for file in files) else 1
+
+
+def _report(action: str, given: Namespace) -> dict[str, Any]:
+    reports, runs = [], action != "compile"
+    for job in jobs(given, action in ("verify", "tune"), action not in ("compile", "tune")):
+        program, count = job.program, len(job.program.kernels)
+        details, lines = ACTIONS[action](job, given)
+        name = functions.name_of(job.function).removesuffix("_reference")
+        device = program._device.name if runs else None
+        heading = f"@{name}: {count} kernel{'s' * (count != 1)} for {program.target}"
+        for line in chain([heading + f", on {device}" * runs], (f"  {line}" for line in lines)):
+            if not given.json:
+                print(line, flush=True)
+        reports.append({"function": name, "target": program.target, "device": device} | details)
+    verdict = {"passed": all(r["passed"] for r in reports)} if action == "verify" else {}
+    return {"file": given.file, **verdict, "functions": reports}

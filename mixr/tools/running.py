@@ -1,12 +1,12 @@
 """What the commands that run kernels share."""
 
-import sys
 from functools import cache
 
 from xdsl.dialects.func import FuncOp
 
 from mixr import targets
 from mixr.dialects.syntax import place_of
+from mixr.errors import note
 from mixr.runtime.compiler import resolve_target
 from mixr.runtime.lowering import compile_function
 from mixr.runtime.program import Program, card_for
@@ -27,7 +27,4 @@ def needs_simulator(target: targets.Target, asked: bool) -> bool:
 
 @cache
 def _notice(target: str) -> None:
-    print(
-        f"mixr: note: there is no {target} GPU here, so its kernels run in the simulator",
-        file=sys.stderr,
-    )
+    note(f"there is no {target} GPU here, so its kernels run in the simulator")

@@ -1,7 +1,6 @@
 """From `kernel` ops to simt functions and their launches, and the plan of the workspace."""
 
 import re
-from collections.abc import Hashable
 from dataclasses import dataclass
 
 from xdsl.context import Context
@@ -12,11 +11,17 @@ from xdsl.passes import ModulePass
 from xdsl.rewriter import InsertPoint, Rewriter
 from xdsl.traits import Pure
 
-from mixr import targets
+from mixr import records, targets
+from mixr.algebra import scalar, work
+from mixr.algebra.forms import Form
 from mixr.dialects import functions, host, kernel, kernel_forms, simt
 from mixr.dialects.syntax import attribute, dtype_of, length_of, place_of, setting
+from mixr.dtypes import f64
 from mixr.errors import Error
 from mixr.progress import with_progress
+from mixr.schedules.evaluate import Scheduled
+from mixr.schedules.space import Candidate, Config
+from mixr.transforms import choices
 
 ALIGNMENT = 256
 
@@ -48,71 +53,65 @@ class Schedule(ModulePass):
                 )
                 raise Error(message, place_of(function))
             function.attributes[functions.TARGET] = StringAttr(target.name)
-            equal: dict[Hashable, list[tuple[kernel.KernelOp, list[SSAValue]]]] = {}
-            for inner in ops:
-                if isinstance(inner, kernel.KernelOp):
-                    key, buffers = _structure(inner)
-                    equal.setdefault(key, []).append((inner, buffers))
-            for (first, buffers), *others in with_progress(
-                equal.values(), len(equal), "Scheduling"
-            ):
-                launching = _schedule(first, function, target)
-                for other, its_buffers in others:
-                    moved = dict(zip(buffers, its_buffers))
-                    Rewriter.replace_op(other, [each.clone(moved) for each in launching])
+            _schedule_all(function, target)
 
 
-def _structure(op: kernel.KernelOp) -> tuple[Hashable, list[SSAValue]]:
-    """A key that equal kernels share, and the buffers in which they may differ."""
-    numbers: dict[SSAValue, int] = {}
-    buffers: list[SSAValue] = []
-    key = []
-    for inner in op.walk():
-        for value in inner.parent.args if inner.parent and inner is not op else ():
-            numbers.setdefault(value, len(numbers))
-        for value in inner.operands:
-            if value not in numbers:
-                numbers[value] = len(numbers)
-                buffers.append(value)
-        # As text, since the attributes 0.0 and -0.0 compare equal.
-        settings = tuple((name, str(value)) for name, value in inner.properties.items())
-        key.append(
-            (inner.name, settings, tuple(numbers[v] for v in inner.operands), inner.result_types)
-        )
-        numbers |= {result: len(numbers) + i for i, result in enumerate(inner.results)}
-    return (*key, *(buffer.type for buffer in buffers)), buffers
+def _schedule_all(function: FuncOp, target: targets.Target) -> None:
+    """Equal kernels share one loop nest."""
+    pins, winners = choices.pins(function, target), records.winning_configs(target.name)
+    equal: dict[tuple[str, str], list[tuple[kernel.KernelOp, choices.Identity]]] = {}
+    for op in function.body.ops:
+        if isinstance(op, kernel.KernelOp):
+            identity = choices.Identity.of(op)
+            equal.setdefault((identity.key, str(pins.get(op))), []).append((op, identity))
+    for (op, identity), *others in with_progress(equal.values(), len(equal), "Scheduling"):
+        form = kernel_forms.read(op)
+        chosen = choices.choose(op, form, target, pins.get(op), identity.key, winners)
+        launching = _schedule(op, form, chosen, function, target)
+        for other, its in others:
+            moved = dict(zip(identity.buffers, its.buffers))
+            Rewriter.replace_op(other, [each.clone(moved) for each in launching])
 
 
-def _schedule(op: kernel.KernelOp, function: FuncOp, target: targets.Target) -> list[Operation]:
+def _schedule(
+    op: kernel.KernelOp, form: Form, chosen: Candidate, function: FuncOp, target: targets.Target
+) -> list[Operation]:
     """Returns the host ops that take the place of the kernel op."""
-    from mixr.schedules import cpu, gpu  # Most stages of a pipe never schedule.
+    scheduled, kind = chosen.build(), choices.kind_of(op)
+    is_chain = isinstance(op, kernel.AttentionOp) and not op["softmax"]
+    # The name is a symbol in PTX and in object files too.
+    stem = re.sub(r"^[\W\d_]+|\W", "_", functions.name_of(function), flags=re.ASCII).lstrip("_")
+    name = f"{stem[:80] or 'kernel'}_{'gemm_gemm' if is_chain else kind}"
+    name = functions.unused_name(functions.top_module(op), name)
+    nest = loop_nest(name, scheduled, target)
+    doubles = any(node.type is f64 for node in scalar.walk(form.roots))
+    facts = {
+        "config": str(Config(target.name, kind, chosen.knobs)),
+        "operations": int(work.operations(form) * scheduled.share),
+        "bytes": work.bytes_moved(form),
+        "unit": scheduled.unit or ("f64" if doubles else "f32"),
+    }
+    nest.attributes |= {simt.FACTS[name]: attribute(fact) for name, fact in facts.items()}
+    arguments = scheduled.builder.arguments
+    launch = host.LaunchOp.make(arguments, kernel=SymbolRefAttr(name), blocks=scheduled.blocks)
+    nest.location = launch.location = op.location
+    Rewriter.insert_op(nest, InsertPoint.before(function))
+    Rewriter.replace_op(op, launching := [*scheduled.host_ops, launch])
+    return launching
 
-    form = kernel_forms.read(op)
-    scheduled = next(
-        (gpu if isinstance(target, targets.Gpu) else cpu).candidates(form, target)
-    ).build()
+
+def loop_nest(name: str, scheduled: Scheduled, target: targets.Target) -> FuncOp:
     b = scheduled.builder
     b.emit(ReturnOp())
     for inner in list(b.entry.walk(reverse=True)):
         unused = inner.results and all(result.first_use is None for result in inner.results)
         if unused and (inner.has_trait(Pure) or isinstance(inner, simt.LoadOp)):
             Rewriter.erase_op(inner)
-
-    is_chain = isinstance(op, kernel.AttentionOp) and not op["softmax"]
-    kind = "gemm_gemm" if is_chain else op.name.removeprefix("kernel.")
-    # The name is a symbol in PTX and in object files too.
-    stem = re.sub(r"^[\W\d_]+|\W", "_", functions.name_of(function), flags=re.ASCII).lstrip("_")
-    name = f"{stem[:80] or 'kernel'}_{kind}"
-    name = functions.unused_name(functions.top_module(op), name)
     nest = FuncOp(name, (b.entry.arg_types, ()), Region(b.entry), "private")
     nest.attributes[functions.TARGET] = StringAttr(target.name)
     nest.attributes[simt.THREADS] = attribute(scheduled.threads)
     nest.attributes[simt.SCRATCH_BYTES] = attribute(b.scratch_bytes)
-    launch = host.LaunchOp.make(b.arguments, kernel=SymbolRefAttr(name), blocks=scheduled.blocks)
-    nest.location = launch.location = op.location
-    Rewriter.insert_op(nest, InsertPoint.before(function))
-    Rewriter.replace_op(op, launching := [*scheduled.host_ops, launch])
-    return launching
+    return nest
 
 
 @dataclass(frozen=True)

@@ -8,15 +8,16 @@ import pytest
 from programs import ROOT
 
 LAYERS = [
-    "errors progress",
+    "errors progress workers",
     "dtypes files",
-    "algebra targets",
+    "algebra targets records",
     "dialects",
     "reference schedules backends",
     "frontend",
     "transforms",
     "runtime",
     "verify onnx_backend",
+    "tuning",
     "tools",
 ]
 HEIGHT = {part: height for height, parts in enumerate(LAYERS) for part in parts.split()}

@@ -17,6 +17,7 @@ from mixr.errors import Error
 from mixr.frontend.onnx.convolutions import FOLDED, pair_batch_norms
 from mixr.frontend.onnx.model import OLDEST_OPSET, Model, all_nodes, element_type_of, opsets_of
 from mixr.frontend.onnx.nodes import IMPORTERS, Node, NotConstant
+from mixr.frontend.onnx.projections import merge_projections
 from mixr.frontend.onnx.tensors import Network, Tensor
 from mixr.reference.arrays import Array
 
@@ -63,6 +64,7 @@ def import_model(
     module = net.g.module("main_graph", [net.value_of(tensor) for tensor in results])
     function = module.body.block.first_op
     assert isinstance(function, FuncOp)
+    merge_projections(function, net)
     tensors = [*arguments.values(), *results]
     booleans = [i for i, tensor in enumerate(tensors) if tensor.dtype is i1]
     signature.describe(function, list(arguments), [each.name for each in graph.output], booleans)

@@ -198,6 +198,9 @@ class Network:
         ):
             literal = self.g.literal(data, dtype)
             return literal if data.ndim else self.g.reshape(literal)
+        return self.weight(data, dtype)
+
+    def weight(self, data: Array, dtype: DType) -> SSAValue:
         # A dense array stays as it lies in memory, so that a transposed weight is not copied.
         order = sorted(range(data.ndim), key=lambda axis: -data.strides[axis])
         stored = np.require(data.transpose(order), requirements=["C", "A"])

@@ -53,7 +53,8 @@ def _attention(tiling: Tiling, gpu: Gpu) -> Scheduled:
         with team.each_tile() as tile:
             kernel.consume(*kernel.locate(tile))
         kernel.epilogue.drain()
-    return team.scheduled
+    visited = kernel.visible.spans[:, -1].mean() if kernel.visible else tiling.key_blocks
+    return team.scheduled(tiling.first.unit, visited / tiling.key_blocks)
 
 
 @dataclass(frozen=True)

@@ -97,4 +97,4 @@ def _contract(tiling: Tiling) -> Scheduled:
         with team.each_tile() as tile:
             consume(layouts, tile)
         epilogue.drain()
-    return team.scheduled
+    return team.scheduled(mma.unit)

@@ -139,6 +139,10 @@ class Mma:
         return Operand(cast(value, self.inputs), across, depth)
 
     @property
+    def unit(self) -> str:
+        return ""
+
+    @property
     def depth_granule(self) -> int:
         return max(8, 32 // self.inputs.bytes)
 
@@ -196,6 +200,10 @@ class Mma:
 
 class Wgmma(Mma):
     """PTX ISA, wgmma.mma_async: 64 rows by up to 256 columns, 32 bytes of depth at a time."""
+
+    @property
+    def unit(self) -> str:
+        return "tf32" if self.inputs is f32 else self.inputs.name
 
     def granule_for(self, b_operand: Operand) -> int:
         return 8 if self.inputs.is_float else 16

@@ -213,7 +213,7 @@ class Team:
         following = (self.consumer + 1) % self.consumers
         self.b.effect(simt.BarrierOp, following + 1, threads=2 * WARP_GROUP, arrive=True)
 
-    @property
-    def scheduled(self) -> Scheduled:
+    def scheduled(self, unit: str, share: float = 1.0) -> Scheduled:
         assert self.b.scratch_bytes <= self.gpu.shared_bytes_per_block
-        return Scheduled(self.b, self.clusters * self.cluster, self.threads, self.host_ops)
+        blocks = self.clusters * self.cluster
+        return Scheduled(self.b, blocks, self.threads, self.host_ops, unit, share)

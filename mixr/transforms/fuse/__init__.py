@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from graphlib import TopologicalSorter
 
 from xdsl.context import Context
-from xdsl.dialects.builtin import ModuleOp
+from xdsl.dialects.builtin import ModuleOp, StringAttr
 from xdsl.dialects.func import FuncOp, ReturnOp
 from xdsl.ir import Operation, SSAValue
 from xdsl.passes import ModulePass
@@ -16,7 +16,8 @@ from mixr.algebra.forms import Attention, Contract, Form
 from mixr.algebra.index import ZERO, spread, volume
 from mixr.dialects import functions, host, kernel_forms
 from mixr.dialects import migraphx as mx
-from mixr.dialects.syntax import buffer_type, place_of
+from mixr.dialects.functions import PERF_CONFIG
+from mixr.dialects.syntax import buffer_type, place_of, setting
 from mixr.errors import Error
 from mixr.transforms.fuse import attention, contract
 from mixr.transforms.fuse.buffers import Buffer
@@ -28,6 +29,9 @@ from mixr.transforms.fuse.resample import resample
 
 NEIGHBOURS = 8
 """How far back a kernel looks for one to join."""
+
+Kernel = tuple[Form, tuple[Operation, ...]]
+"""A form, and the ops that it stands for. The first gives it its place."""
 
 
 @dataclass(frozen=True)
@@ -44,10 +48,11 @@ class Fuse(ModulePass):
 def anchored_forms(function: FuncOp) -> list[tuple[mx.TensorOp, Form]]:
     """The contractions and resizes that a graph's kernels would be built around, with their forms."""
     kernels = _planned(function)[0]
-    return [(op, form) for form, op in kernels if isinstance(op, mx.TensorOp) and is_anchor(op)]
+    firsts = [(op, form) for form, ops in kernels for op in ops[:1]]
+    return [(op, form) for op, form in firsts if isinstance(op, mx.TensorOp) and is_anchor(op)]
 
 
-def _planned(function: FuncOp) -> tuple[list[tuple[Form, Operation | None]], list[Buffer]]:
+def _planned(function: FuncOp) -> tuple[list[Kernel], list[Buffer]]:
     """A graph's kernels in order, and the buffers of its results."""
     *body, last = function.body.ops
     for op in body:
@@ -88,7 +93,7 @@ def _place_ops(graph: Graph) -> None:
                 graph.add(earlier)
 
 
-def _kernels(graph: Graph, results: list[Buffer]) -> list[tuple[Form, Operation | None]]:
+def _kernels(graph: Graph, results: list[Buffer]) -> list[Kernel]:
     """The kernels that fill the results and all that they read, each with the op it stands for."""
     wanted: dict[SSAValue, list[Buffer]] = defaultdict(list)
     queue: list[tuple[int, int, SSAValue]] = []
@@ -111,7 +116,7 @@ def _kernels(graph: Graph, results: list[Buffer]) -> list[tuple[Form, Operation 
 
     for buffer in results:
         want(buffer)
-    kernels: list[tuple[Form, Operation | None]] = []
+    kernels: list[Kernel] = []
     forms: dict[Anchor, Form] = {}
     while queue:
         value = heapq.heappop(queue)[2]
@@ -129,9 +134,9 @@ def _kernels(graph: Graph, results: list[Buffer]) -> list[tuple[Form, Operation 
             form = forms[place.anchor] = replace(form, stores=(*form.stores, *stores))
         else:
             form = map_reduce(graph, value, buffers)
-            kernels.append((form, value.owner if isinstance(value.owner, Operation) else None))
+            kernels.append((form, (value.owner,) if isinstance(value.owner, Operation) else ()))
         want_loads(form.roots)
-    return kernels + [(_classified(form), anchor.op) for anchor, form in forms.items()]
+    return kernels + [(_classified(form), (a.op, *a.absorbed)) for a, form in forms.items()]
 
 
 def _classified(form: Form) -> Form:
@@ -140,7 +145,7 @@ def _classified(form: Form) -> Form:
     return attention.classified(form) if isinstance(form, Attention) else form
 
 
-def _in_order(kernels: list[tuple[Form, Operation | None]]) -> list[tuple[Form, Operation | None]]:
+def _in_order(kernels: list[Kernel]) -> list[Kernel]:
     kernels = kernels[::-1]
     writer = {store.buffer: i for i, (form, _) in enumerate(kernels) for store in form.stores}
     needs = {
@@ -151,27 +156,25 @@ def _in_order(kernels: list[tuple[Form, Operation | None]]) -> list[tuple[Form, 
 
 
 def _side_by_side(
-    kernels: list[tuple[Form, Operation | None]],
-) -> list[tuple[Form, Operation | None]]:
+    kernels: list[Kernel],
+) -> list[Kernel]:
     """Join each map_reduce to an earlier one that has its axes and comes after all that it reads."""
-    joined: list[tuple[Form, Operation | None]] = []
+    joined: list[Kernel] = []
     writer: dict[Buffer, int] = {}
-    for form, op in kernels:
+    for form, ops in kernels:
         ready = max((writer.get(load.buffer, -1) for load in scalar.loads(form.roots)), default=-1)
         position = len(joined)
         for i in range(max(ready + 1, len(joined) - NEIGHBOURS), len(joined)):
             if both := together(joined[i][0], form):
-                position, joined[i] = i, (both, joined[i][1])
+                position, joined[i] = i, (both, joined[i][1] + ops)
                 break
         else:
-            joined.append((form, op))
+            joined.append((form, ops))
         writer |= {store.buffer: position for store in form.stores}
     return joined
 
 
-def _rewrite(
-    function: FuncOp, kernels: list[tuple[Form, Operation | None]], results: list[Buffer]
-) -> None:
+def _rewrite(function: FuncOp, kernels: list[Kernel], results: list[Buffer]) -> None:
     block = function.body.block
     old = list(block.ops)
     memory: dict[Buffer, SSAValue] = {}
@@ -189,9 +192,13 @@ def _rewrite(
             memory[buffer] = op.result
         return memory[buffer]
 
-    for form, source in kernels:
+    for form, sources in kernels:
         kernel = kernel_forms.write(form, memory_of)
-        kernel.location = (source or function).location
+        kernel.location = (*sources, function)[0].location
+        if pins := [
+            str(setting(op, PERF_CONFIG)) for op in sources if PERF_CONFIG in op.attributes
+        ]:
+            kernel.attributes[PERF_CONFIG] = StringAttr(" ".join(pins))
         block.add_op(kernel)
     outputs = [host.ResultOp.make([memory_of(buffer)], [buffer.type]) for buffer in results]
     block.add_ops([*outputs, ReturnOp(*outputs)])

@@ -85,6 +85,13 @@ def convert(x: Scalar, source: DType, to: DType) -> Scalar:
 
 
 def divide(a: Scalar, b: Scalar, dtype: DType) -> Scalar:
+    if (
+        precision(dtype)
+        and dtype.is_float
+        and isinstance(b, Constant)
+        and 1e-9 < abs(b.value) < 1e9
+    ):
+        return apply("arith.mulf", a, constant(a.type, 1 / b.value))
     if dtype.is_float:
         return apply("arith.divf", a, b, flag=precision(dtype))
     # A processor traps on a divisor of 0, and on the least integer over -1.

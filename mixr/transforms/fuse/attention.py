@@ -41,6 +41,7 @@ def attention(graph: Graph, op: mx.ContractionOp) -> Anchor | None:
     ]:
         between = _downstream(graph, first, upstream)
         if _may_match(op, first, between) and (anchor := _match(graph, op, between)):
+            anchor.absorbed = (graph.ops[graph.position[first]],)
             return anchor
     return None
 

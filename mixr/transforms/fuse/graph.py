@@ -8,7 +8,7 @@ whichever kernel needs it computes it again, unless that would repeat a reductio
 from dataclasses import dataclass, field
 
 from xdsl.dialects.func import FuncOp
-from xdsl.ir import SSAValue
+from xdsl.ir import Operation, SSAValue
 
 from mixr.algebra.forms import Form
 from mixr.algebra.index import Expr, Guards, Var, guards, packed_strides, volume
@@ -34,6 +34,8 @@ class Anchor:
     op: mx.TensorOp
     form: Form
     gives: dict[SSAValue, tuple[Scalar, Coordinates, Guards]]
+    absorbed: tuple[Operation, ...] = ()
+    """Earlier contractions that the kernel computes too."""
 
 
 @dataclass(frozen=True)

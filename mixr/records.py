@@ -1,0 +1,161 @@
+"""The tuning file: an SQLite database of the schedules that won, and of the trials behind them.
+
+A kernel is known by a digest of its arithmetic, sizes and strides, so a winner serves every
+program that has that kernel. Each trial is committed as it ends, which lets a search resume.
+"""
+
+import os
+import sqlite3
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from mixr import files
+from mixr.errors import Error, note
+
+FORMAT = 1
+APPLICATION = int.from_bytes(b"mixr")
+WAIT_SECONDS = 60
+"""For another process to finish its write."""
+
+TABLES = (
+    """CREATE TABLE winners (
+        target TEXT, kernel TEXT, config TEXT NOT NULL, seconds REAL, untuned_seconds REAL,
+        device TEXT, PRIMARY KEY (target, kernel))""",
+    """CREATE TABLE trials (
+        target TEXT, kernel TEXT, config TEXT, seconds REAL, fault TEXT,
+        device TEXT, PRIMARY KEY (target, kernel, config))""",
+)
+
+
+@dataclass(frozen=True)
+class Trial:
+    """A candidate's time, or what went wrong with it."""
+
+    config: str
+    seconds: float | None = None
+    fault: str | None = None
+
+
+@dataclass(frozen=True)
+class Winner:
+    config: str
+    seconds: float
+    untuned_seconds: float
+
+
+_named: ContextVar[str | None] = ContextVar("tuning file", default=None)
+
+
+@contextmanager
+def using(path: str | None) -> Iterator[None]:
+    """A flag's file wins over the environment's."""
+    token = _named.set(path)
+    try:
+        yield
+    finally:
+        _named.reset(token)
+
+
+def default_path() -> Path | None:
+    if (given := _named.get() or os.environ.get("MIXR_TUNING")) is not None:
+        return Path(given) if given else None
+    return (folder := files.cache_folder()) and folder / "tuning.sqlite"
+
+
+def winning_configs(target: str) -> dict[str, str]:
+    """By kernel. A file that cannot be read costs only speed, so it gets a note and not an error."""
+    if (path := default_path()) is None or not os.path.isfile(path):
+        return {}
+    try:
+        return Records(path).configs(target)
+    except Error as fault:
+        _note_once(f"{path} is not used: {fault.message}")
+        return {}
+
+
+_note_once = cache(note)
+
+
+class Records:
+    def __init__(self, path: Path):
+        self.path = path
+
+    def configs(self, target: str) -> dict[str, str]:
+        query = "SELECT kernel, config FROM winners WHERE target = ? ORDER BY kernel"
+        return {kernel: str(config) for kernel, config in self._read(query, target)}
+
+    def winner(self, target: str, kernel: str) -> Winner | None:
+        query = (
+            "SELECT config, seconds, untuned_seconds FROM winners WHERE target = ? AND kernel = ?"
+        )
+        return next((Winner(*row) for row in self._read(query, target, kernel)), None)
+
+    def trials(self, target: str, kernel: str, device: str) -> dict[str, Trial]:
+        query = "SELECT config, seconds, fault FROM trials WHERE target = ? AND kernel = ? AND device = ?"
+        return {row[0]: Trial(*row) for row in self._read(query, target, kernel, device)}
+
+    def add(self, target: str, kernel: str, device: str, found: Trial | Winner) -> None:
+        table = "trials" if isinstance(found, Trial) else "winners"
+        with self._writing() as database:
+            row = target, kernel, *vars(found).values(), device
+            database.execute(f"INSERT OR REPLACE INTO {table} VALUES (?, ?, ?, ?, ?, ?)", row)
+
+    def forget(self, target: str, kernel: str) -> None:
+        with self._writing() as database:
+            for table in "winners", "trials":
+                query = f"DELETE FROM {table} WHERE target = ? AND kernel = ?"
+                database.execute(query, (target, kernel))
+
+    def create(self) -> None:
+        """Unless it is there already."""
+        try:
+            self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        except OSError as fault:
+            raise Error(f"cannot write this file: {fault.strerror}", str(self.path)) from None
+        with self._writing():
+            pass
+
+    def _read(self, query: str, *values: str) -> list[Any]:
+        with self._transaction("DEFERRED") as database:
+            return [] if self._is_blank(database) else database.execute(query, values).fetchall()
+
+    @contextmanager
+    def _writing(self) -> Iterator[sqlite3.Connection]:
+        with self._transaction("IMMEDIATE") as database:
+            if self._is_blank(database):
+                marks = f"PRAGMA application_id = {APPLICATION}", f"PRAGMA user_version = {FORMAT}"
+                for statement in *TABLES, *marks:
+                    database.execute(statement)
+            yield database
+
+    @contextmanager
+    def _transaction(self, kind: str) -> Iterator[sqlite3.Connection]:
+        try:
+            with closing(
+                sqlite3.connect(self.path, WAIT_SECONDS, isolation_level=None)
+            ) as database:
+                database.execute(f"BEGIN {kind}")
+                yield database
+                database.execute("COMMIT")
+        except sqlite3.Error as fault:
+            raise Error(f"cannot use this as a tuning file: {fault}", str(self.path)) from None
+
+    def _is_blank(self, database: sqlite3.Connection) -> bool:
+        """Raises an error unless it is blank or in a format that this mixr reads."""
+        queries = (
+            "PRAGMA application_id",
+            "PRAGMA user_version",
+            "SELECT count(*) FROM sqlite_master",
+        )
+        application, version, tables = (database.execute(each).fetchone()[0] for each in queries)
+        if tables and application != APPLICATION:
+            raise Error("this database is not a tuning file", str(self.path))
+        if version > FORMAT:
+            message = f"it has format {version}, and this mixr reads up to {FORMAT}; upgrade mixr"
+            raise Error(message, str(self.path))
+        return not tables

@@ -1,0 +1,64 @@
+"""What `mixr tune` does with its files, and what it reports."""
+
+from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import closing
+from typing import Any
+
+from mixr import records, targets
+from mixr.errors import Error
+from mixr.runtime.program import card_for
+from mixr.tools.jobs import Job
+from mixr.tuning.bench import Bench
+from mixr.tuning.search import Outcome, Tuner
+from mixr.workers import cores
+
+MOST_JOBS = 8
+"""By default. On a GPU each has a context, which takes some of the card's memory."""
+
+
+def records_for(job: Job, given: Namespace) -> records.Records:
+    """The tuning file. Raises an error if the job cannot be tuned here."""
+    target = job.program._executable.target
+    if isinstance(target, targets.Gpu) and card_for(target) is None:
+        raise Error(f"tuning times kernels, and there is no {target.name} GPU here", given.file)
+    if (path := records.default_path()) is None:
+        raise Error("MIXR_TUNING or MIXR_CACHE is empty, so give --tuning FILE to keep the winners")
+    (kept := records.Records(path)).create()
+    return kept
+
+
+def tune(job: Job, given: Namespace, kept: records.Records) -> Iterator[dict[str, Any]]:
+    """An entry for each distinct kernel, as its search ends."""
+    with closing(Bench(given.jobs or min(cores(), MOST_JOBS), given.timeout)) as bench:
+        tuner = Tuner(kept, bench, given.candidates)
+        yield from map(
+            _entry, tuner.tune(job.program, job.function, job.inputs(given), given.again)
+        )
+
+
+def _entry(outcome: Outcome) -> dict[str, Any]:
+    piece, winner = outcome.piece, outcome.winner
+    return {
+        "kernel": piece.description,
+        "launches": outcome.launches,
+        "pinned": winner is None,
+        "perf_config": winner.config if winner else str(piece.pin),
+        "microseconds": winner and 1e6 * winner.seconds,
+        "untuned_microseconds": winner and 1e6 * winner.untuned_seconds,
+        "candidates": len(piece.space),
+        "tried": len(outcome.trials),
+        "tried_earlier": outcome.resumed,
+        "failed": {trial.config: trial.fault for trial in outcome.trials if trial.fault},
+    }
+
+
+def lines(entry: dict[str, Any]) -> list[str]:
+    head = entry["kernel"] + f" ({entry['launches']} launches)" * (entry["launches"] > 1)
+    if entry["pinned"]:
+        return [f"{head}: pinned to {entry['perf_config']}"]
+    times = f"{entry['untuned_microseconds']:.1f} us untuned, {entry['microseconds']:.1f} us tuned"
+    tried = f"{entry['tried']} of {entry['candidates']} tried"
+    tried += f", {entry['tried_earlier']} of them earlier" * bool(entry["tried_earlier"])
+    failures = [f"  dropped {config}: {fault}" for config, fault in entry["failed"].items()]
+    return [f"{head}: {times} ({tried})", f"  {entry['perf_config']}", *failures]

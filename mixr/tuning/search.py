@@ -1,0 +1,150 @@
+"""The search: the best candidates by estimate, then the neighbours of the fastest, then a final."""
+
+import statistics
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+from xdsl.dialects.func import FuncOp
+
+from mixr.dialects.syntax import dtype_of, place_of
+from mixr.errors import Error
+from mixr.progress import bar
+from mixr.records import Records, Trial, Winner
+from mixr.reference.compare import Tolerance
+from mixr.runtime import arrays
+from mixr.runtime.arrays import Array
+from mixr.runtime.program import Program
+from mixr.schedules.space import Config
+from mixr.tuning.bench import Bench, Case
+from mixr.tuning.pieces import Piece, Pieces
+from mixr.verify import judged
+
+FINALISTS, FINAL_ROUNDS = 3, 3
+LEAST_GAIN = 1.01
+"""A smaller one is noise, and the untuned schedule stays."""
+SLOW_SECONDS = 5e-3
+"""A kernel that takes longer is timed once in a trial."""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """A pinned kernel has no winner."""
+
+    piece: Piece
+    launches: int
+    winner: Winner | None
+    trials: Sequence[Trial] = ()
+    resumed: int = 0
+    """How many of the trials an earlier run made."""
+
+
+@dataclass(frozen=True)
+class Tuner:
+    records: Records
+    bench: Bench
+    budget: int
+    """The most candidates to try for one kernel."""
+
+    def tune(
+        self, program: Program, meaning: FuncOp, inputs: Sequence[Array], again: bool = False
+    ) -> Iterator[Outcome]:
+        """One outcome for each distinct kernel, as its search ends."""
+        pieces = Pieces(program._executable.graph, program._executable.target)
+        equal: dict[str, list[Piece]] = {}
+        for piece in pieces.each:
+            equal.setdefault(piece.identity.key + str(piece.pin), []).append(piece)
+        target, device = program.target, program._device.name
+        free = [piece for piece, *_ in equal.values() if not piece.pin]
+        for piece in free if again else ():
+            self.records.forget(target, piece.identity.key)
+        left = [piece for piece in free if not self.records.winner(target, piece.identity.key)]
+        cases = self._cases(pieces, left, program, meaning, inputs) if left else {}
+
+        for number, (piece, *others) in enumerate(equal.values(), 1):
+            key = piece.identity.key
+            trials = {} if piece.pin else self.records.trials(target, key, device)
+            resumed = len(trials)
+            if piece in cases:
+                steps = min(self.budget, len(piece.space))
+                with bar(f"Tuning kernel {number} of {len(equal)}", steps, resumed) as advance:
+                    self._search(cases[piece], device, trials, advance)
+                    self.records.add(target, key, device, self._final(cases[piece], trials))
+            winner = None if piece.pin else self.records.winner(target, key)
+            yield Outcome(piece, 1 + len(others), winner, list(trials.values()), resumed)
+
+    def _cases(
+        self,
+        pieces: Pieces,
+        wanted: list[Piece],
+        program: Program,
+        meaning: FuncOp,
+        inputs: Sequence[Array],
+    ) -> dict[Piece, Case]:
+        """The untuned kernels are checked against the reference, and candidates against them."""
+        flat, cases = list(map(arrays.to_flat, inputs, program._plan.arguments)), {}
+        for piece, read, written in pieces.run([*flat, *program._executable.weights]):
+            if piece in wanted:
+                bounds = [Tolerance.of(meaning, dtype_of(buffer.type)) for buffer in piece.written]
+                cases[piece] = self.bench.case(piece, read, written, bounds)
+        for name, verdict in zip(
+            program.output_names, judged(program, meaning, flat, pieces.results)
+        ):
+            if not verdict.passed:
+                message = f"{name} is wrong even untuned, so nothing was tuned: {verdict}"
+                raise Error(message, place_of(meaning))
+        return cases
+
+    def _search(
+        self, case: Case, device: str, trials: dict[str, Trial], advance: Callable[[], None]
+    ) -> None:
+        piece, space = case.piece, {str(config): config for config in case.piece.space}
+
+        def attempt(configs: Sequence[str]) -> None:
+            fresh = [config for config in configs if config not in trials]
+            for trial in self.bench.trials(
+                case, fresh[: self.budget - len(trials)], _repeats(trials)
+            ):
+                self.records.add(piece.target.name, piece.identity.key, device, trial)
+                trials[trial.config] = trial
+                advance()
+
+        attempt(list(space)[:1])
+        attempt(list(space)[: -(-self.budget // 2)])
+        while len(trials) < self.budget and (untried := [c for c in space if c not in trials]):
+            best = next((space[c] for c in _fastest(trials) if c in space), piece.space[0])
+            untried.sort(key=lambda config: _distance(space[config], best))
+            attempt(untried[: max(4, self.budget // 6)])
+
+    def _final(self, case: Case, trials: dict[str, Trial]) -> Winner:
+        """The fastest few meet the untuned schedule again, in turns, so that drift favours none."""
+        untuned, *others = map(str, case.piece.space)
+        finalists = [untuned, *[c for c in _fastest(trials) if c in others][:FINALISTS]]
+        rounds: dict[str, list[Trial]] = {config: [] for config in finalists}
+        for _ in range(FINAL_ROUNDS):
+            for trial in self.bench.trials(case, finalists, _repeats(trials)):
+                rounds[trial.config].append(trial)
+                if trial.fault and trial.config == untuned:
+                    message = f"the untuned kernel could not be timed: {trial.fault}"
+                    raise Error(message, place_of(case.piece.op))
+        times = {
+            config: statistics.median(trial.seconds or 0 for trial in each)
+            for config, each in rounds.items()
+            if not any(trial.fault for trial in each)
+        }
+        best = min(
+            times, key=lambda config: times[config] * (LEAST_GAIN if config != untuned else 1)
+        )
+        return Winner(best, times[best], times[untuned])
+
+
+def _fastest(trials: dict[str, Trial]) -> list[str]:
+    timed = {config: trial.seconds for config, trial in trials.items() if trial.seconds is not None}
+    return sorted(timed, key=timed.__getitem__)
+
+
+def _repeats(trials: dict[str, Trial]) -> int:
+    return 1 if trials and all((t.seconds or 0) > SLOW_SECONDS for t in trials.values()) else 5
+
+
+def _distance(a: Config, b: Config) -> int:
+    return sum(value != b.knobs[name] for name, value in a.knobs.items())

@@ -1,0 +1,137 @@
+"""Every schedule that a pin or the tuner can pick is right, not just the one that is picked untuned."""
+
+import itertools
+from dataclasses import replace
+
+import pytest
+from programs import Graph, check
+from xdsl.dialects.builtin import StringAttr
+
+from mixr import targets
+from mixr.dialects import functions
+from mixr.dialects.migraphx import shaped
+from mixr.dtypes import f32, i32
+from mixr.frontend import mlir
+from mixr.tuning.pieces import Pieces
+
+TOGETHER = {"rows", "consumers", "alternate", "multicast", "fetched"}, {"blocks", "lanes"}
+"""Knobs whose values are tried in each combination of two."""
+
+
+def residual_gemm(m=520, n=264, k=200, transposed=False):
+    g = Graph()
+    b = g.swap(g.argument((n, k))) if transposed else g.argument((k, n))
+    x = g.add(g.dot(g.argument((m, k)), b), g.broadcast(g.argument([n]), (m, n)))
+    return g.text(g.relu(g.add(x, g.argument((m, n)))))
+
+
+def two_residuals_and_two_results():
+    g = Graph()
+    x = g.dot(g.argument((3, 200, 64), "bf16"), g.argument((3, 64, 128), "bf16"))
+    x = g.mul(g.add(x, g.argument((3, 200, 128), "bf16")), g.argument((3, 200, 128), "bf16"))
+    return g.text(x, g.convert(x, f32))
+
+
+def int8_gemm():
+    g = Graph()
+    return g.text(
+        g.quant_dot(g.argument((400, 160), "i8"), g.swap(g.argument((144, 160), "i8")), dtype=i32)
+    )
+
+
+def reduced_gemm():
+    g = Graph()
+    return g.text(
+        g.reduce_sum(g.abs(g.dot(g.argument((528, 72)), g.argument((72, 136)))), axes=[0])
+    )
+
+
+def f32_gemm():
+    g = Graph()
+    return g.text(g.dot(g.argument((130, 300), f32), g.argument((300, 70), f32)))
+
+
+def convolution():
+    g = Graph()
+    x = g.argument((3, 40, 13, 15), strides=(13 * 15 * 40, 1, 15 * 40, 40))
+    w = g.argument((136, 40, 2, 2), strides=(160, 1, 80, 40))
+    y = g.convolution(x, w, padding=[1, 0, 0, 1], stride=[1, 1], dilation=[1, 1], group=1)
+    return g.text(g.transpose(y, 0, 2, 3, 1))
+
+
+def attention(rows=200, keys=400):
+    g = Graph()
+    q, k, v = (g.argument((2, n, 72)) for n in (rows, keys, keys))
+    scores = g.dot(q, g.swap(k))
+    scores = g.add(g.mul(scores, g.full(0.25, scores)), g.argument(shaped(scores).shape))
+    return g.text(g.dot(g.softmax(scores, axis=2), v))
+
+
+def softmax(shape=(3, 20001), axis=1):
+    g = Graph()
+    return g.text(g.mul(g.softmax(g.argument(shape), axis=axis), g.argument(shape)))
+
+
+def copy(order):
+    g = Graph()
+    return g.text(g.relu(g.transpose(g.argument((3, 50, 48)), *order)))
+
+
+def resize(mode, scale):
+    g = Graph()
+    return g.text(g.resize(g.argument((2, 2, 21, 24)), mode=mode, scales=[1.0, 1.0, scale, scale]))
+
+
+PROBLEMS = {
+    "residual": residual_gemm,
+    "residual-transposed": lambda: residual_gemm(400, 200, 72, transposed=True),
+    "deep": lambda: residual_gemm(100, 72, 1100),
+    "two-residuals": two_residuals_and_two_results,
+    "int8": int8_gemm,
+    "reduced": reduced_gemm,
+    "f32": f32_gemm,
+    "convolution": convolution,
+    "attention": attention,
+    "decode": lambda: attention(3, 700),
+    "softmax": softmax,
+    "softmax-down": lambda: softmax((100, 48), 0),
+    "copy": lambda: copy((1, 0, 2)),
+    "transpose": lambda: copy((0, 2, 1)),
+    "resize-up": lambda: resize("cubic", 2.0),
+    "resize-down": lambda: resize("linear", 0.6),
+}
+
+
+def covering(configs):
+    """A few configs, among which each knob has each of its values."""
+
+    def traits(config):
+        pairs = (pair for names in TOGETHER for pair in itertools.combinations(sorted(names), 2))
+        kept = {
+            name: value for name, value in config.knobs.items() if name not in ("stages", "band")
+        }
+        return {*kept.items(), *((a, b, kept.get(a), kept.get(b)) for a, b in pairs)}
+
+    each = [(config, traits(config)) for config in configs]
+    missing = set().union(*(its for _, its in each))
+    while missing:
+        config, its = max(each, key=lambda pair: len(pair[1] & missing))
+        missing -= its
+        yield config
+
+
+@pytest.mark.parametrize("problem", PROBLEMS)
+def test_each_value_of_each_knob(problem, device, monkeypatch, request):
+    # With few multiprocessors, blocks take several tiles even of a small problem.
+    chip = replace(targets.SM90, multiprocessors=16 if problem in ("deep", "decode") else 4)
+    monkeypatch.setitem(targets.GPUS, chip.name, chip)
+    module = mlir.parse(PROBLEMS[problem]())
+    (function,) = functions.entry_points(module)
+    space = Pieces(function, targets.named(device.target)).each[0].space
+    assert len(set(map(str, space))) == len(space) > 1
+
+    every = request.config.getoption("--full") or str(device) == "gpu"
+    for config in itertools.islice(covering(space), None if every else 4):
+        function.attributes["perf_config"] = StringAttr(str(config))
+        program = check(mlir.text_of(module), device)
+        assert program._plan.launches[0].config == str(config)
