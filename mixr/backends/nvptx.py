@@ -216,9 +216,6 @@ class _Printer(FunctionPrinter):
     def simt_uniform(self, op: simt.UniformOp) -> Parts:
         return self.asm("shfl.sync.idx.b32 $0, $1, 0, 31, -1;", self.typed(op.value), ["i32"])
 
-    def simt_any_lane(self, op: simt.AnyLaneOp) -> Parts:
-        return self.asm("vote.sync.any.pred $0, $1, -1;", self.typed(op.value), ["i1"])
-
     def simt_elect(self, op: Operation) -> Parts:
         return self.asm("elect.sync _|$0, -1;", outputs=["i1"])
 
@@ -314,16 +311,13 @@ class _Printer(FunctionPrinter):
     def simt_store(self, op: simt.StoreOp) -> None:
         dtype, run = dtype_of(op.value.type), run_length(op, op.value)
         count, _, suffix = self._width(run * dtype.bytes)
-        space = "shared" if self._is_shared(op.buffer) else "global" + ".cs" * bool(op["once"])
+        space = "shared" if self._is_shared(op.buffer) else "global"
         for r, (indices, mask) in enumerate(self._runs(op)):
             words = self.pack(dtype, self.parts[op.value][r * run : (r + 1) * run])
             text = (
                 f"{f'@${count + 1} ' * bool(mask)}st.{space}{suffix} [$0], {_registers(1, count)};"
             )
             self.asm(text, [self.address(op.buffer, *indices), *words, *([mask] if mask else [])])
-
-    def simt_prefetch(self, op: simt.PrefetchOp) -> None:
-        self.asm("prefetch.global.L2 [$0];", [self.address(op.buffer, self.one(op.index))])
 
     def _shared(self, buffer: SSAValue, index: SSAValue) -> str:
         return self.address(buffer, self.one(index))
@@ -398,9 +392,7 @@ class _Printer(FunctionPrinter):
         self._tma(op, text, barrier, *taps)
 
     def simt_tma_prefetch(self, op: simt.TmaPrefetchOp) -> None:
-        rank = len(op.coordinates)
-        box = f"cp.async.bulk.prefetch.tensor.{rank}d.L2.global [$0, {_registers(1, rank)}];"
-        self.asm(box if rank else "prefetch.tensormap [$0];", [*map(self.one, op.operands)])
+        self.asm("prefetch.tensormap [$0];", [self.one(op.tensor)])
 
     def simt_tma_store(self, op: simt.TmaStoreOp) -> None:
         self._tma(op, "global.shared::cta.bulk_group TENSOR, [$1]")

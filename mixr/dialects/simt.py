@@ -132,26 +132,14 @@ class LoadOp(AccessOp):
 
 @irdl_op_definition
 class StoreOp(AccessOp):
-    """`once` is a hint that the cache should drop these elements first."""
-
     name = "simt.store"
     value = operand_def()
     buffer = operand_def(MemRefType)
     index = operand_def()
     mask = opt_operand_def()
-    once = opt_prop_def(UnitAttr)
 
     def verify_(self) -> None:
         self.check(self.value.type, self.buffer.type, self.index.type)
-
-
-@irdl_op_definition
-class PrefetchOp(CompactOp):
-    """Starts to bring the cache line that has this element into L2."""
-
-    name = "simt.prefetch"
-    buffer = operand_def(MemRefType)
-    index = operand_def()
 
 
 @irdl_op_definition
@@ -171,15 +159,6 @@ class UniformOp(CompactOp):
     name = "simt.uniform"
     value = operand_def(i32)
     result = result_def(i32)
-
-
-@irdl_op_definition
-class AnyLaneOp(CompactOp):
-    """Whether the value is true in some lane of the warp."""
-
-    name = "simt.any_lane"
-    value = operand_def(i1)
-    result = result_def(i1)
 
 
 @irdl_op_definition
@@ -316,14 +295,10 @@ class TmaLoadOp(TmaOp):
 
 @irdl_op_definition
 class TmaPrefetchOp(CompactOp):
-    """Starts to fetch a tensor map, or with coordinates to bring one box into L2.
-
-    L2 is coherent, so this may come before `simt.await_earlier`.
-    """
+    """Starts to fetch a tensor map, so that the first copy need not wait for it."""
 
     name = "simt.tma_prefetch"
     tensor = operand_def(TensorMap)
-    coordinates = var_operand_def(i32)
 
 
 @irdl_op_definition
@@ -435,7 +410,6 @@ class WgmmaWaitOp(TiedOp):
 Simt = Dialect(
     "simt",
     [
-        AnyLaneOp,
         AwaitEarlierOp,
         BarrierOp,
         BlockIdOp,
@@ -451,7 +425,6 @@ Simt = Dialect(
         MbarrierWaitOp,
         ParallelOp,
         PickOp,
-        PrefetchOp,
         ProxyFenceOp,
         ScratchOp,
         SetRegistersOp,

@@ -33,8 +33,6 @@ class Memory:
 
     def __init__(self, b: Builder, vector_bytes: int | None = None):
         self.b, self.aligned, self.run_bytes = b, vector_bytes is None, vector_bytes or 16
-        self.streaming = False
-        """Whether what is stored should leave the cache first."""
 
     def load(self, buffer: SSAValue, offset: Expr, when: Guards = ()) -> Value:
         """Elements whose guards fail are zero."""
@@ -51,7 +49,7 @@ class Memory:
         if runs := self._runs(value.dtype, offset, when, value.axes, drop_dead=True):
             moved = _picked(value, runs.elements)
             operands = moved, buffer, runs.index, *runs.mask
-            self.b.effect(simt.StoreOp, *operands, offsets=runs.offsets, once=self.streaming)
+            self.b.effect(simt.StoreOp, *operands, offsets=runs.offsets)
 
     def _axes(self, offset: Expr, when: Guards) -> Axes:
         expressions = offset, *(guard.index for guard in when)

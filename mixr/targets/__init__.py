@@ -26,7 +26,8 @@ class Cpu(Target):
 @dataclass(frozen=True)
 class Gpu(Target):
     capability: tuple[int, int]
-    multiprocessors: int
+    groups: tuple[int, ...]
+    """The multiprocessors in each of its groups. A cluster of blocks stays within one."""
     shared_bytes_per_block: int
     registers_per_block: int
     cache_bytes: int
@@ -36,13 +37,18 @@ class Gpu(Target):
     rates: tuple[tuple[str, int], ...]
     """Operations a cycle of one multiprocessor, by the type multiplied. A multiply-add is two."""
 
+    @property
+    def multiprocessors(self) -> int:
+        return sum(self.groups)
+
 
 # CUDA C++ Programming Guide, compute capability 9.0. The SXM part has 132 multiprocessors.
+# Cards differ in which are fused off; these groups hold as few clusters as any card measured.
 SM90 = Gpu(
     name="sm_90a",
     native_floats=(f16, bf16),
     capability=(9, 0),
-    multiprocessors=132,
+    groups=(18,) * 7 + (6,),
     shared_bytes_per_block=227 * KiB,
     registers_per_block=64 * KiB,
     cache_bytes=50 * KiB * KiB,

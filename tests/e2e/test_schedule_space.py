@@ -14,7 +14,7 @@ from mixr.dtypes import f32, i32
 from mixr.frontend import mlir
 from mixr.tuning.pieces import Pieces
 
-TOGETHER = {"rows", "consumers", "alternate", "multicast", "fetched"}, {"blocks", "lanes"}
+TOGETHER = {"rows", "consumers", "alternate", "multicast", "across", "fetched"}, {"blocks", "lanes"}
 """Knobs whose values are tried in each combination of two."""
 
 
@@ -51,9 +51,9 @@ def f32_gemm():
     return g.text(g.dot(g.argument((130, 300), f32), g.argument((300, 70), f32)))
 
 
-def convolution():
+def convolution(images=3):
     g = Graph()
-    x = g.argument((3, 40, 13, 15), strides=(13 * 15 * 40, 1, 15 * 40, 40))
+    x = g.argument((images, 40, 13, 15), strides=(13 * 15 * 40, 1, 15 * 40, 40))
     w = g.argument((136, 40, 2, 2), strides=(160, 1, 80, 40))
     y = g.convolution(x, w, padding=[1, 0, 0, 1], stride=[1, 1], dilation=[1, 1], group=1)
     return g.text(g.transpose(y, 0, 2, 3, 1))
@@ -91,6 +91,7 @@ PROBLEMS = {
     "reduced": reduced_gemm,
     "f32": f32_gemm,
     "convolution": convolution,
+    "one-image": lambda: convolution(1),
     "attention": attention,
     "decode": lambda: attention(3, 700),
     "softmax": softmax,
@@ -123,7 +124,7 @@ def covering(configs):
 @pytest.mark.parametrize("problem", PROBLEMS)
 def test_each_value_of_each_knob(problem, device, monkeypatch, request):
     # With few multiprocessors, blocks take several tiles even of a small problem.
-    chip = replace(targets.SM90, multiprocessors=16 if problem in ("deep", "decode") else 4)
+    chip = replace(targets.SM90, groups=(16 if problem in ("deep", "decode") else 4,))
     monkeypatch.setitem(targets.GPUS, chip.name, chip)
     module = mlir.parse(PROBLEMS[problem]())
     (function,) = functions.entry_points(module)

@@ -119,6 +119,8 @@ class Tensor:
         positions = []
         sliding = zip(corner[1:], corner[rank:], self.shape[1:], self.steps, self.lower, self.upper)
         for start, tap, size, step, lower, upper in sliding:
+            if not lower <= start < size + upper:
+                raise Fault(f"starts its window at {start}, which is outside the tensor map's box")
             count = len(range(lower, size + upper, step))
             carry, pixel = np.divmod((start - lower) // step + carry, count)
             positions.append(lower + pixel * step + tap)
@@ -215,7 +217,7 @@ def _tma_store(op: simt.TmaStoreOp) -> Meaning:
     return run
 
 
-MEANINGS["simt.tma_prefetch"] = lambda op: lambda group, tensor, *coordinates: None
+MEANINGS["simt.tma_prefetch"] = lambda op: lambda group, tensor: None
 MEANINGS["simt.tma_commit"] = lambda op: (
     lambda group: [group.stores[w].commit() for w in group.warps()]
 )

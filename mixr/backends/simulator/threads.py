@@ -126,15 +126,6 @@ def _store(op: simt.StoreOp) -> Meaning:
     return run
 
 
-@means("simt.prefetch")
-def _prefetch(op: simt.PrefetchOp) -> Meaning:
-    def run(group: Group, buffer: Buffer, index: Array) -> None:
-        lanes = np.flatnonzero(group.active)
-        group.touch(buffer, group.lanes(index)[lanes, 0], 1, lanes, writes=False)
-
-    return run
-
-
 @means("simt.shuffle_xor")
 def _shuffle(op: simt.ShuffleXorOp) -> Meaning:
     distance = op["lanes"] % WARP
@@ -142,15 +133,6 @@ def _shuffle(op: simt.ShuffleXorOp) -> Meaning:
     def run(group: Group, value: Array) -> Array:
         group.require_whole(WARP)
         return group.lanes(value)[np.arange(group.size) ^ distance]
-
-    return run
-
-
-@means("simt.any_lane")
-def _any_lane(op: simt.AnyLaneOp) -> Meaning:
-    def run(group: Group, value: Array) -> Array:
-        group.require_whole(WARP)
-        return group.lanes(value).reshape(-1, WARP).any(1).repeat(WARP)[:, None]
 
     return run
 

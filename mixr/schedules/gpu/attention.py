@@ -198,10 +198,7 @@ class _Kernel:
                 total.value, fresh = t.second.wait(team, 0, total.value, fresh)
                 self.values.ring.release(stage)
                 weights.value = fresh.to(t.second.inputs)
-                if rescale and t.lazy:
-                    with b.when(softmax.any_changed(rescale), [total]):
-                        total.value *= rescale
-                elif rescale:
+                if rescale:
                     total.value *= rescale
         stage = start_values(weights.value)
         (total.value,) = t.second.wait(team, 0, total.value)

@@ -35,8 +35,6 @@ class Tiling:
     query_stages: int = 1
     slots: int = 1
     split: int = 1
-    lazy: bool = False
-    """Whether a warp rescales its sums only when the maximum of one of its rows has grown."""
 
     @property
     def knobs(self) -> dict[str, int]:
@@ -47,7 +45,6 @@ class Tiling:
             "depth": self.key.step,
             "split": self.split,
             "stages": self.stages,
-            "lazy": int(self.lazy),
         }
 
     @property
@@ -96,6 +93,7 @@ class Tiling:
         gathered = [load for load in _score_matrices(self.form) if load not in self.staged]
         held = self.value.width // 2 + keys // 2 + keys * self.second.inputs.bytes // 8 // words
         held += min(len(gathered), 2) * keys // 4
+        held += keys // 8 * any(x.vars.isdisjoint(self.form.rows) for x in _along_keys(self.form))
         if isinstance(self.second, Fma):
             held += self.value.width // 2
         computed = any(not o.box for o in (self.query, self.key, self.value))
@@ -143,7 +141,6 @@ def tilings(form: Attention, gpu: Gpu) -> Iterator[Tiling]:
     yield from (_completed(tiling, gpu) for tiling in ranked)
     for t in (_completed(tiling, gpu) for tiling in ranked):
         finer = [replace(t, stages=n) for n in (2, 3, 4, 6) if n != t.stages]
-        finer += [replace(t, lazy=not t.lazy)] * form.softmax
         yield from (each for each in finer if each.fits(gpu))
 
 
@@ -158,15 +155,16 @@ def _completed(t: Tiling, gpu: Gpu) -> Tiling:
     _, rows, columns = t.shape
     once = rows == 1 and t.form.key.vars >= set(t.form.batch)
     key, value = replace(t.key, once=once and columns == 1), replace(t.value, once=once)
-    lazy = t.form.softmax and t.value.width > PART and t.key_blocks >= 16 * t.split
-    return replace(t, key=key, value=value, lazy=lazy)
+    return replace(t, key=key, value=value)
+
+
+def _along_keys(form: Attention) -> list[Load]:
+    loads = [load for load in scalar.loads([form.score]) if load.vars <= set(form.axes)]
+    return [load for load in loads if not load.vars.isdisjoint(form.keys)]
 
 
 def _score_matrices(form: Attention) -> list[Load]:
-    loads = [load for load in scalar.loads([form.score]) if load.vars <= set(form.axes)]
-    return [
-        x for x in loads if not x.vars.isdisjoint(form.rows) and not x.vars.isdisjoint(form.keys)
-    ]
+    return [load for load in _along_keys(form) if not load.vars.isdisjoint(form.rows)]
 
 
 def _coarse(form: Attention, gpu: Gpu) -> Iterator[Tiling]:
@@ -185,11 +183,13 @@ def _coarse(form: Attention, gpu: Gpu) -> Iterator[Tiling]:
 
     depth = volume(form.depth)
     resident = [round_up(depth, first.depth_granule)] if depth <= MAX_RESIDENT_DEPTH else []
-    all_keys = round_up(volume(form.keys), max(first.granule_for(key), second.depth_granule, 16))
+    granule = max(first.granule_for(key), second.depth_granule, 16)
+    all_keys = round_up(volume(form.keys), granule)
     all_columns = round_up(volume(form.columns), second.granule_for(value))
+    even = round_up(ceil_div(all_keys, ceil_div(all_keys, 128)), granule)
     for step in dict.fromkeys([*resident, depth_step(first, depth)]):
         for rows in 3 * ROWS, 2 * ROWS, ROWS:
-            for keys in dict.fromkeys(min(all_keys, n) for n in (128, 64, 32, 176, 96)):
+            for keys in dict.fromkeys(min(all_keys, n) for n in (128, even, 96, 64, 32, 176)):
                 for columns in dict.fromkeys(min(all_columns, n) for n in (256, 128, 64, 32)):
                     tiles = (
                         query.tiled(rows, step),

@@ -9,7 +9,8 @@ from functools import partial
 
 from mixr.algebra.forms import Contract
 from mixr.algebra.index import ZERO, Expr, delinearize, volume
-from mixr.schedules.builder import Cell, Value
+from mixr.dtypes import i32
+from mixr.schedules.builder import Builder, Cell, Value
 from mixr.schedules.evaluate import Point, Scheduled
 from mixr.schedules.gpu.contract_space import tilings
 from mixr.schedules.gpu.contract_tiles import Tiling
@@ -22,8 +23,6 @@ from mixr.schedules.gpu.team import Team
 from mixr.schedules.gpu.tiles import Corner
 from mixr.schedules.space import Candidate
 from mixr.targets import Gpu
-
-MAX_PREFETCHED_STEPS = 16
 
 
 def contract(form: Contract, gpu: Gpu) -> Iterator[Candidate]:
@@ -43,24 +42,21 @@ def _contract(tiling: Tiling) -> Scheduled:
 
     def locate(tile: Expr) -> Corner:
         batches, rows, columns = t.shape
-        batch, high, column, low = delinearize(tile, [batches, rows // t.band, columns, t.band])
+        batch, within = delinearize(tile, [batches, rows * columns])
+        if t.across:
+            column, row = _in_bands(b, within, columns, rows, t.band)
+        else:
+            row, column = _in_bands(b, within, rows, columns, t.band)
         # Paired blocks share one operand's tile, and take neighbouring ones of the other.
         row, column = (
             at * 2 + team.rank if other.multicast else at
-            for at, other in ((high * t.band + low, rhs), (column, lhs))
+            for at, other in ((row, rhs), (column, lhs))
         )
         return Corner(Point().along(form.batch, batch), row * lhs.width, column * rhs.width)
 
     def fill(feed: Feed, point: Point, *starts: Expr) -> None:
         with b.loop(volume(lhs.taps), turns) as tap, b.loop(t.steps_a_tap, turns) as k:
             feed.fill(point.along(lhs.taps, tap), starts, (first_step + k) * lhs.step)
-
-    def prefetch() -> None:
-        if (side := t.prefetched) is not None:
-            point, *starts = locate(team.first_tile)
-            with b.loop(min(t.steps, MAX_PREFETCHED_STEPS)) as k:
-                here = point.along(lhs.taps, k // t.steps_a_tap)
-                feed.prefetch(side, here, starts[side], (first_step + k % t.steps_a_tap) * lhs.step)
 
     def consume(layouts: list[Layout], tile: Expr) -> None:
         corner = locate(tile)
@@ -80,7 +76,7 @@ def _contract(tiling: Tiling) -> Scheduled:
             results = [(layout, total.value) for layout, total in zip(layouts, totals)]
             epilogue.write(results, corner, loaded=loaded, fetch=fetch)
 
-    with team.producing(prefetch):
+    with team.producing():
         if resident:
             fill(resident, Point(), ZERO)
         with team.each_tile() as tile:
@@ -98,3 +94,15 @@ def _contract(tiling: Tiling) -> Scheduled:
             consume(layouts, tile)
         epilogue.drain()
     return team.scheduled(mma.unit)
+
+
+def _in_bands(b: Builder, flat: Expr, near: int, far: int, band: int) -> tuple[Expr, Expr]:
+    """Counts through `band` of the near positions for each far one. The last band may be narrower."""
+    whole, rest = divmod(near, band)
+    number, within = flat // (band * far), flat % (band * far)
+    if not rest:
+        return number * band + within % band, within // band
+    last = b.index(number).equals(whole)
+    step = last.choose(b.index(within // rest), b.index(within // band))
+    position = b.index(number * band + within) - step * last.choose(b.constant(i32, rest), band)
+    return b.variable(position, near), b.variable(step, far)

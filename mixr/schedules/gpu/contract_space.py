@@ -8,6 +8,7 @@ from mixr.algebra.forms import Contract, step
 from mixr.algebra.index import volume
 from mixr.algebra.scalar import Load
 from mixr.schedules.builder import ceil_div, round_up
+from mixr.schedules.gpu.contract_cost import Estimate
 from mixr.schedules.gpu.contract_tiles import Tiling
 from mixr.schedules.gpu.mma import Fma, Mma, Wgmma, depth_step, matrix_input
 from mixr.schedules.gpu.movers import MAX_GATHERED_DEPTH, Operand
@@ -28,7 +29,7 @@ def tilings(form: Contract, gpu: Gpu) -> Iterator[Tiling]:
     inputs = matrix_input(gpu, (form.lhs, form.rhs), form.accumulator, form.tf32)
     mma = Wgmma(inputs, form.accumulator) if inputs else Fma(form.accumulator)
     fitting = (t for t in map(_with_residuals, _coarse(_arranged(form), gpu, mma)) if t.fits)
-    ranked = sorted(fitting, key=lambda tiling: tiling.cycles)
+    ranked = sorted(fitting, key=Estimate(form))
     yield from map(_with_hints, ranked)
     yield from (fine for t in ranked for fine in _finer(_with_hints(t)) if fine.fits)
 
@@ -75,7 +76,12 @@ def _coarse(form: Contract, gpu: Gpu, mma: Mma) -> Iterator[Tiling]:
             for width in sorted(rounded, reverse=True):
                 tiles = lhs.tiled(rows, depth), rhs.tiled(width, depth)
                 whole = Tiling(form, gpu, mma, *tiles, consumers, alternate)
-                yield from (t for t in _clustered(whole, copied) if t.waves > alternate)
+                for t in (t for t in _clustered(whole, copied) if t.waves > alternate):
+                    yield from (replace(t, across=across) for across in _directions(t))
+
+
+def _directions(t: Tiling) -> list[bool]:
+    return [across for across in (False, True) if t.shape[1 + across] > 1] or [False]
 
 
 def _clustered(whole: Tiling, copied: bool) -> Iterator[Tiling]:
@@ -102,7 +108,11 @@ def _with_residuals(tiling: Tiling) -> Tiling:
     options = [replace(tiling, fetched=n) for n in _fetch_counts(tiling) if not tiling.loads_early]
     options += [replace(option, slots=1) for option in options]
     wanted = min(4, tiling.steps + 1)
-    best = max(options, key=lambda t: (min(t.stages, wanted), t.fetched), default=tiling)
+    best = max(
+        options,
+        key=lambda t: (min(t.stages, wanted), min(t.fetched, 2), t.slots, t.stages),
+        default=tiling,
+    )
     return best if best.fits else tiling
 
 
@@ -114,9 +124,8 @@ def _with_hints(tiling: Tiling) -> Tiling:
 
 def _finer(t: Tiling) -> Iterator[Tiling]:
     changed = [replace(t, most_stages=n) for n in (2, 3, 4, 6, 8)]
-    changed += [replace(t, most_band=n) for n in (1, 4, 8)]
+    changed += [replace(t, most_band=n) for n in (4, 8, 32)]
     changed += [replace(t, slots=n) for n in (1, 2, 4) if n <= t.panels]
     changed += [replace(t, fetched=n) for n in (0, *_fetch_counts(t))]
-    changed.append(replace(t, prefetches=False))
     distinct = {tuple(each.knobs.values()): each for each in changed}
     return (each for each in distinct.values() if each.knobs != t.knobs)

@@ -1,27 +1,23 @@
-"""One way to tile a contraction: what it needs of the chip, and how long it should take."""
+"""One way to tile a contraction, and what it needs of the chip."""
 
 import math
 from dataclasses import dataclass
 from functools import cached_property
 
-from mixr.algebra import scalar
 from mixr.algebra.forms import Contract
 from mixr.algebra.index import volume
 from mixr.schedules.builder import ceil_div
-from mixr.schedules.gpu.epilogue import Epilogue, boxes, early_words
+from mixr.schedules.gpu.epilogue import Epilogue, early_words
 from mixr.schedules.gpu.mma import PART, Mma, Wgmma
 from mixr.schedules.gpu.movers import Operand
-from mixr.schedules.gpu.partials import joined_cycles, partial_bytes
+from mixr.schedules.gpu.partials import partial_bytes
 from mixr.schedules.gpu.residuals import PANEL_BYTES, matrices
 from mixr.schedules.gpu.team import BARRIER_BYTES, ROWS, WARPS
-from mixr.schedules.gpu.tiles import Box
 from mixr.targets import Gpu
 
 MAX_STAGES = 12
 MAX_RESIDENT_STEPS = 16
 MAX_EARLY_WORDS = 48
-STEP_LATENCY = 400
-"""Cycles that a lone consumer takes for a step of any size, as measured on an H100."""
 
 
 @dataclass(frozen=True)
@@ -33,6 +29,8 @@ class Tiling:
     rhs: Operand
     consumers: int
     alternate: bool = False
+    across: bool = False
+    """Whether neighbouring blocks take neighbouring columns, and not rows."""
     split: int = 1
     slots: int = 2
     """Panels of the result that each warp stages for the copy engine."""
@@ -40,7 +38,6 @@ class Tiling:
     """Panels of each residual that each warp fetches ahead."""
     most_stages: int = MAX_STAGES
     most_band: int = 16
-    prefetches: bool = True
 
     @property
     def knobs(self) -> dict[str, int]:
@@ -52,12 +49,12 @@ class Tiling:
             "consumers": self.consumers,
             "alternate": int(self.alternate),
             "multicast": self.lhs.multicast + 2 * self.rhs.multicast,
+            "across": int(self.across),
             "split": self.split,
             "stages": self.stages,
             "slots": self.slots,
             "fetched": self.fetched,
             "band": self.band,
-            "prefetch": int(self.prefetched is not None),
         }
 
     @property
@@ -85,9 +82,13 @@ class Tiling:
 
     @property
     def band(self) -> int:
-        """Tiles go down this many rows before the next column, so that a wave shares operands."""
-        most = ceil_div(self.most_band, 1 + self.rhs.multicast) if self.shape[2] > 1 else 1
-        return max(n for n in range(1, most + 1) if self.shape[1] % n == 0)
+        """Blocks go this many tiles one way before a step the other, so that a wave shares operands."""
+        near, far = self.shape[1 + self.across], self.shape[2 - self.across]
+        most = ceil_div(self.most_band, 1 + (self.lhs if self.across else self.rhs).multicast)
+        even = ceil_div(near, ceil_div(near, most))
+        return (
+            next((n for n in range(most, most // 2, -1) if near % n == 0), even) if far > 1 else 1
+        )
 
     @property
     def waves(self) -> int:
@@ -143,38 +144,8 @@ class Tiling:
         return self.stages >= min(2 + (self.split > 1), self.steps)
 
     @property
-    def prefetched(self) -> int | None:
-        """The operand to bring into L2 while the launch before still runs: a layer's weights."""
-        sizes = [volume(o.value.vars) for o in (self.lhs, self.rhs)]
-        side = int(sizes[1] >= sizes[0])
-        copied = isinstance((self.lhs, self.rhs)[side].box, Box)
-        return side if self.prefetches and self.waves == 1 and copied else None
-
-    @property
     def loads_early(self) -> bool:
         """Whether a block with one small tile makes its epilogue's loads before its products."""
         alone = self.waves == 1 and self.slabs == 1 and self.rhs.width <= 2 * PART
         few = early_words(self.form, self.rhs.width) <= MAX_EARLY_WORDS
         return alone and few and isinstance(self.mma, Wgmma) and not self.fetched
-
-    @cached_property
-    def cycles(self) -> float:
-        """An estimate for one multiprocessor: each step is bound by arithmetic or by its loads."""
-        rows, columns = self.lhs.width, self.rhs.width
-        if isinstance(self.mma, Wgmma):
-            panels = self.lhs.step * self.mma.inputs.bytes / 128
-            arithmetic = rows // ROWS * max(2 * columns, ROWS + columns) * panels
-        else:
-            arithmetic = (rows + 32) * (columns + 32) * self.lhs.step / 128
-        loads = sum(o.cycles * (0.6 if o.multicast else 1) for o in self.streamed)
-        copied = any(boxes(self.form, self.mma, columns))
-        work = len(scalar.walk(store.value for store in self.form.stores))
-        stores = 600 + self.slabs * columns * (4 + work / 3 + (0 if copied else self.rows / 8))
-        products = self.steps * max(arithmetic, loads, STEP_LATENCY * ROWS / rows)
-        own = self.waves * (products + stores)
-        if self.alternate:
-            own = self.waves * max(products + 100, (products + stores) / 2) + stores
-        # At equal work, three consumers measure up to a tenth slower than two.
-        own = own * (1.1 if self.consumers == 3 else 1) + 500 * self.paired
-        read = [o for o in (self.lhs, self.rhs) if isinstance(o.box, Box)]
-        return joined_cycles(self.gpu, own, read, self.split, self.partial_bytes)

@@ -1,6 +1,6 @@
 """Bring tiles of operands into shared memory: by the copy engine, or through registers."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -158,25 +158,12 @@ class Feed:
                 taps = box.taps if isinstance(box, Window) else None
                 settings = {"once": self._passes_through(operand), "multicast": operand.multicast}
                 first = team.rank * operand.copied_lines * operand.multicast
-                for panel, where in self._panels(staged, point, start, depth):
+                line, along = staged.position(start, depth)
+                for panel in range(0, operand.sides[1], panel_width(staged.tile.dtype)):
+                    where = box.coordinates(point, line + first, along + panel)
                     into = staged.tile.memory, staged.tile.unswizzled(first, ZERO + panel)
                     operands = team.leader, tensor_map, *into, self.ring.barriers, stage
                     team.b.effect(simt.TmaLoadOp, *operands, *where, taps=taps, **settings)
-
-    def prefetch(self, which: int, point: Point, across: Expr, depth: Expr) -> None:
-        """Start to bring one operand's tile into L2."""
-        for _, where in self._panels(self.tiles(ZERO)[which], point, across, depth):
-            self.team.b.effect(simt.TmaPrefetchOp, self.maps[which], *where)
-
-    def _panels(
-        self, staged: Staged, point: Point, across: Expr, depth: Expr
-    ) -> Iterator[tuple[int, tuple[Expr, ...]]]:
-        """Where each panel starts along a line, and the coordinates of this block's copy of it."""
-        operand, (line, along) = staged.operand, staged.position(across, depth)
-        assert operand.box
-        line += self.team.rank * operand.copied_lines * operand.multicast
-        for panel in range(0, operand.sides[1], panel_width(staged.tile.dtype)):
-            yield panel, operand.box.coordinates(point, line, along + panel)
 
     def _passes_through(self, operand: Operand) -> bool:
         """Whether it is read once, and would only push all else out of the cache."""

@@ -4,8 +4,7 @@ import math
 
 from mixr.algebra.forms import Attention
 from mixr.algebra.scalar import APPROXIMATE, Apply, Constant, Scalar
-from mixr.dialects import simt
-from mixr.dtypes import f16, i1
+from mixr.dtypes import f16
 from mixr.schedules import softmax
 from mixr.schedules.builder import Cell, Value
 from mixr.schedules.gpu.mma import Layout
@@ -66,11 +65,6 @@ class OnlineSoftmax:
             weights = b.apply("math.exp2", scores.fma(factor, shift * -factor), flag=APPROXIMATE)
         self.sum.value = self.sum.value.fma(rescale, weights.fold("arith.addf", layout.column_axes))
         return weights, rescale
-
-    def any_changed(self, rescale: Value) -> Value:
-        """Whether some row of the warp has a factor other than 1."""
-        changed = (rescale.equals(1) ^ 1).fold("arith.ori", rescale.axes)
-        return rescale.b.result(simt.AnyLaneOp, i1, (), changed)
 
     def _factor(self, before: Value, shift: Value) -> Value:
         """What weights shrink by when their shift grows from a maximum of `before`."""

@@ -18,6 +18,7 @@ from mixr.schedules.space import Candidate, varied
 from mixr.targets import Gpu
 
 MAX_THREADS = 1024
+LARGE_BLOCK = 512
 MAX_CLUSTER = 8
 UNROLL = 4
 
@@ -25,12 +26,16 @@ UNROLL = 4
 def shared_rows(form: MapReduce, gpu: Gpu) -> Iterator[Candidate]:
     """Neighbouring threads go the way that memory runs."""
     rows, length, full = volume(form.rows), longest_row(form), min(8, full_run(form))
-    idle = ceil_div(gpu.multiprocessors * 512, rows)  # Threads a row that would fill the chip.
+    filling = gpu.multiprocessors * 512  # Threads that would fill the chip.
+    idle = ceil_div(filling, rows)
     if runs_along_rows(form):
         widest = run_along(form, form.rows, full)
         run = widest if idle == 1 else 1
         row_lanes = min(WARP, power_of_two(rows // run))
-        lanes = min(MAX_THREADS // row_lanes, power_of_two(min(idle, length // 8)))
+        lanes = min(
+            MAX_THREADS // row_lanes,
+            power_of_two(min(max(idle, filling * run // rows), length // 8)),
+        )
         return varied(
             partial(_down_rows, form),
             lanes=(lanes, *(n for n in (1, 4, 16, 32) if n <= length)),
@@ -41,15 +46,20 @@ def shared_rows(form: MapReduce, gpu: Gpu) -> Iterator[Candidate]:
     run = math.gcd(full, *(volume(r.axes) for r in scalar.reductions(form.roots)))
     start = _row_start(form) if run * 4 <= full else None
     runs = ceil_div(length, run := run if start is None else full)
-    lanes = power_of_two(max(ceil_div(runs, UNROLL), min(idle, runs, MAX_THREADS // 2)))
-    blocks = 1 if lanes <= MAX_THREADS else MAX_CLUSTER
-    lanes = min(lanes // blocks, MAX_THREADS)
+    lanes = power_of_two(max(ceil_div(runs, UNROLL), min(idle, runs, LARGE_BLOCK)))
+    blocks, unroll = 1, UNROLL
+    if (
+        lanes > LARGE_BLOCK
+    ):  # Larger blocks are too few on a multiprocessor to overlap their phases.
+        lanes, unroll = lanes // 2, 2 * UNROLL
+        blocks = 1 if lanes <= LARGE_BLOCK else min(MAX_CLUSTER, 2 * lanes // LARGE_BLOCK)
+        lanes = min(lanes // blocks, LARGE_BLOCK)
     needed = [n for n in (WARP, 64, 128, 256, 512, MAX_THREADS) if n < 2 * runs]
     return varied(
         partial(_along_rows, form, run, start, idle > 1),
         lanes=(lanes, *needed),
         blocks=(blocks, *(n for n in (1, 2, 4, MAX_CLUSTER) if n == 1 or runs >= 256 * n)),
-        unroll=(UNROLL, 2, 8),
+        unroll=(unroll, 2, 4, 8),
         early=(1, 0),
     )
 

@@ -1,7 +1,7 @@
 """A block of warp groups with separate jobs, and how blocks share out a kernel's tiles."""
 
 import heapq
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import numpy as np
@@ -134,8 +134,8 @@ class Team:
     # ---- Jobs
 
     @contextmanager
-    def producing(self, prefetch: Callable[[], None] = lambda: None) -> Iterator[None]:
-        """The producer's code. One thread runs `prefetch` while earlier launches may still run."""
+    def producing(self) -> Iterator[None]:
+        """The producer's code. One thread runs it, unless some tile goes through registers."""
         b = self.b
         for memory, first, count, arrivals in self._mbarriers:
             with b.when(b.index(self.thread) < count):
@@ -145,7 +145,6 @@ class Team:
             for argument in b.arguments.values():
                 if isinstance(argument.type, simt.TensorMap):
                     b.effect(simt.TmaPrefetchOp, argument)
-            prefetch()
         if self.paired:
             self.cluster_barrier()
         b.effect(simt.AwaitEarlierOp)

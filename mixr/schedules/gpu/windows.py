@@ -112,7 +112,8 @@ class Window:
         )
 
     def coordinates(self, point: Point, line: Expr, along: Expr) -> tuple[Expr, ...]:
-        at = point.along(self.pixels, line).at
+        # A copy may run past the last pixel, but to start there is an illegal instruction.
+        at = point.along(self.pixels, line % volume(self.pixels)).at
         corner = (s.pixel.expr * s.step + s.lower for s in self.slides)
         taps = (s.tap - s.lower for s in self.slides[:-1])
         return along, *(x.substitute(at) for x in (*corner, *taps))

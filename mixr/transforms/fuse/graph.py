@@ -79,7 +79,7 @@ class Graph:
         """Where other kernels find a value."""
         if value not in self.homes:
             type = shaped(value)
-            strides = _channels_last(type.shape) if value in self.images else None
+            strides = _channels_last(type.shape) if value in self.images else _as_read(value)
             self.homes[value] = Buffer(Shaped.of(type.shape, type.dtype, strides), value)
         return self.homes[value]
 
@@ -175,3 +175,12 @@ def _images(ops: list[mx.TensorOp]) -> set[SSAValue]:
 def _channels_last(shape: tuple[int, ...]) -> tuple[int, ...]:
     batch, *spatial, channel = packed_strides((shape[0], *shape[2:], shape[1]))
     return batch, channel, *spatial
+
+
+def _as_read(value: SSAValue) -> tuple[int, ...] | None:
+    """The strides that its one user's transpose makes packed, if that keeps whole lines."""
+    op = value.get_user_of_unique_use()
+    if not isinstance(op, mx.TransposeOp) or op.order[-1:] != (op.type.rank - 1,):
+        return None
+    strides = packed_strides(op.type.shape)
+    return tuple(strides[op.order.index(axis)] for axis in range(len(strides)))
