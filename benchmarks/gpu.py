@@ -1,33 +1,37 @@
 """Time mixr beside PyTorch on an NVIDIA GPU: python benchmarks/gpu.py [PATTERN...]
 
-Each contender is captured in a CUDA graph that runs it over enough input sets to overflow the L2
-cache. The graphs replay in turn, and the median counts. mixr's result is checked first.
+mixr's result is checked before it is timed. Nothing is tuned, and every compiler's cache is empty.
 """
 
 import argparse
 import fnmatch
 import json
 import math
+import multiprocessing
 import os
-import statistics
 import sys
+import tempfile
 import time
 import warnings
 from collections.abc import Callable
+from concurrent.futures import Future, ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import report
 import torch
-from problems import ODD_SIZES, PROBLEMS, Problem
+from networks import NETWORKS, export
+from problems import PROBLEMS, Peers, both
+from timing import captured, race, sets_for
 
 import mixr
 from mixr.dialects.migraphx import Shaped, shaped
 
-BYTES_TO_OVERFLOW_CACHE = 150e6
-MOST_SETS = 32
-ROUNDS, WARM_UP_ROUNDS = 20, 4
 MOST_ERROR = {torch.float16: 2e-3, torch.float32: 1e-3}
 """Of the norm. The peer rounds too, and computes a resize's positions in f32."""
+MOST_MODEL_ERROR = 5e-3
+"""Of the norm, from the same module run in f32."""
 
 
 def random_tensor(type: Shaped) -> torch.Tensor:
@@ -35,65 +39,115 @@ def random_tensor(type: Shaped) -> torch.Tensor:
     return flat.as_strided(type.shape, type.strides)
 
 
-def captured(run: Callable[[int], Any], sets: int) -> tuple[torch.cuda.CUDAGraph, list[Any]]:
-    """The results are kept, so that each set writes memory of its own."""
-    for _ in range(2):
-        run(0)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        kept = [run(i) for i in range(sets)]
-    return graph, kept
+class Contest:
+    """One problem, compiled and checked. `expected` is its result for the last set of inputs."""
 
-
-def race(graphs: dict[str, torch.cuda.CUDAGraph], sets: int) -> dict[str, float]:
-    """Median microseconds a call."""
-    samples: dict[str, list[float]] = {name: [] for name in graphs}
-    for _ in range(ROUNDS):
-        for name, graph in graphs.items():
-            start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-            start.record()
-            graph.replay()
-            end.record()
-            end.synchronize()
-            samples[name].append(1000 * start.elapsed_time(end) / sets)
-    return {name: statistics.median(times[WARM_UP_ROUNDS:]) for name, times in samples.items()}
-
-
-def measure(problem: Problem, quick: bool) -> dict[str, Any]:
-    start = time.perf_counter()
-    program = mixr.compile(problem.text, "cuda")
-    compile_seconds = time.perf_counter() - start
-
-    result = Shaped.of(shaped(problem.result).shape, shaped(problem.result).dtype)
-    moved = sum(type.size * type.dtype.bytes for type in (*problem.arguments, result))
-    sets = min(MOST_SETS, math.floor(BYTES_TO_OVERFLOW_CACHE / moved) + 1)
-    inputs = [[random_tensor(type) for type in problem.arguments] for _ in range(sets)]
-    outputs = [random_tensor(result).fill_(math.nan) for _ in range(sets)]
-
-    def ours(i: int) -> None:
-        program.launch(inputs[i], [outputs[i]], torch.cuda.current_stream())
-
-    contenders = {"mixr": captured(ours, sets)}
-    for name, peer in problem.peers().items():
-        if quick and "compile" in name:
-            continue
-        try:
-            contenders[name] = captured(lambda i, peer=peer: peer(*inputs[i]), sets)
-        except RuntimeError as fault:
-            if "No available kernel" not in str(fault):  # Not every back end takes every problem.
-                raise
-    for graph, _ in contenders.values():
+    def __init__(
+        self,
+        source: str | Path,
+        inputs: list[list[torch.Tensor]],
+        peers: Peers,
+        expected: torch.Tensor | None = None,
+    ):
+        self.inputs, self.contenders, self.compile_seconds = inputs, {}, {}
+        for name, peer in peers.items():
+            try:
+                self._enter(name, lambda peer=peer: lambda i: peer(*inputs[i]))
+            except RuntimeError as fault:
+                if "No available kernel" not in str(
+                    fault
+                ):  # Not every back end takes every problem.
+                    raise
+        graph, kept = next(iter(self.contenders.values()))
         graph.replay()
-    expected = next(kept for name, (_, kept) in contenders.items() if name != "mixr")[-1].float()
-    error = float((outputs[-1].float() - expected).norm() / expected.norm())
-    if not error < MOST_ERROR[outputs[-1].dtype]:
-        raise mixr.Error(f"the result is {error:.2g} of the norm away from the peer's")
+        bound = MOST_ERROR[kept[-1].dtype] if expected is None else MOST_MODEL_ERROR
+        expected = kept[-1].float() if expected is None else expected
+        self.outputs = [kept[-1].new_full(expected.shape, math.nan) for _ in inputs]
+        self._enter("mixr", partial(self._ours, source))
+        self.outputs[-1].fill_(math.nan)
+        self.contenders["mixr"][0].replay()
+        self.error = float((self.outputs[-1].float() - expected).norm() / expected.norm())
+        if not self.error < bound:
+            raise mixr.Error(f"the result is {self.error:.2g} of the norm away from the peer's")
 
-    times = race({name: graph for name, (graph, _) in contenders.items()}, sets)
-    own = times.pop("mixr")
-    best = min(times, key=times.__getitem__)
-    found = {"mixr_us": own, "peer": best, "peer_us": times[best], "ratio": times[best] / own}
-    return found | {"peers_us": times, "error": error, "compile_seconds": compile_seconds}
+    def _ours(self, source: str | Path) -> Callable[[int], None]:
+        self.program = program = mixr.compile(source, "cuda")
+        return lambda i: program.launch(
+            self.inputs[i], [self.outputs[i]], torch.cuda.current_stream()
+        )
+
+    def _enter(self, name: str, make: Callable[[], Callable[[int], Any]]) -> None:
+        """Its time to compile runs until its first result."""
+        start = time.perf_counter()
+        (run := make())(0)
+        torch.cuda.synchronize()
+        self.compile_seconds[name] = time.perf_counter() - start
+        self.contenders[name] = captured(run, len(self.inputs))
+
+    def result(self) -> dict[str, Any]:
+        times = race(
+            {name: graph for name, (graph, _) in self.contenders.items()}, len(self.inputs)
+        )
+        own, seconds = times.pop("mixr"), self.compile_seconds
+        best = min(times, key=times.__getitem__)
+        return {
+            "mixr_us": own,
+            "peer": best,
+            "peer_us": times[best],
+            "ratio": times[best] / own,
+            "peers_us": times,
+            "error": self.error,
+            "compile_seconds": seconds["mixr"],
+            "torch_compile_seconds": next((s for n, s in seconds.items() if "compile" in n), None),
+        }
+
+
+def contest(name: str, exports: dict[str, Future[Path]], quick: bool) -> Contest:
+    def taken(peers: Peers) -> Peers:
+        return {name: peer for name, peer in peers.items() if not (quick and "compile" in name)}
+
+    if name in PROBLEMS:
+        problem = PROBLEMS[name]()
+        types = (
+            *problem.arguments,
+            Shaped.of(shaped(problem.result).shape, shaped(problem.result).dtype),
+        )
+        sets = sets_for(sum(type.size * type.dtype.bytes for type in types))
+        inputs = [list(map(random_tensor, problem.arguments)) for _ in range(sets)]
+        return Contest(problem.text, inputs, taken(problem.peers()))
+    network = NETWORKS[name]()
+    module, given = network.module.cuda(), [x.cuda() for x in network.random_inputs()]
+    torch.backends.cudnn.allow_tf32 = False
+    expected = module.float()(*(x.float() if x.is_floating_point() else x for x in given))
+    module.half().to(memory_format=torch.channels_last)
+    torch.backends.cudnn.benchmark = True
+    # A peer gets its images with the channels last, which is what suits it, and mixr as exported.
+    suited = [x.contiguous(memory_format=torch.channels_last) if x.dim() == 4 else x for x in given]
+    peers = {name: lambda *_, f=peer: f(*suited) for name, peer in taken(both(module)).items()}
+    return Contest(
+        exports[name].result(), [given], peers, expected
+    )  # One pass of a model overflows L2.
+
+
+def measure(names: list[str], folder: Path, quick: bool) -> dict[str, Any]:
+    caches = "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH"
+    os.environ |= dict.fromkeys(caches, str(folder)) | {"MIXR_CACHE": "", "MIXR_TUNING": ""}
+    rows = {}
+    with ProcessPoolExecutor(len(NETWORKS), multiprocessing.get_context("spawn")) as pool:
+        exports = {name: pool.submit(export, name, folder) for name in names if name in NETWORKS}
+        # Each compiler's start is left out of its times.
+        mixr.compile(PROBLEMS["reshape-heads"]().text, "cuda")
+        if not quick:
+            torch.compile(lambda x: x.exp() + 1)(torch.ones(8, device="cuda"))
+        print(report.HEADING)
+        for name in names:
+            torch.compiler.reset()
+            try:
+                rows[name] = contest(name, exports, quick).result()
+                print(report.line(name, rows[name]), flush=True)
+            except mixr.Error as fault:
+                print(f"| {name} | FAILED: {fault} |", flush=True)
+    return rows
 
 
 def main() -> int:
@@ -101,35 +155,22 @@ def main() -> int:
     parser.add_argument("patterns", nargs="*", default=["*"], help="such as 'attn-*'")
     parser.add_argument("--quick", action="store_true", help="leave out torch.compile")
     parser.add_argument("--json", type=Path, help="also write the figures here")
-    given = parser.parse_args()
-    names = [name for name in PROBLEMS if any(fnmatch.fnmatch(name, p) for p in given.patterns)]
-    if not names or not torch.cuda.is_available():
-        parser.error(
-            "this needs an NVIDIA GPU" if names else f"the problems are {', '.join(PROBLEMS)}"
-        )
+    parser.add_argument("--plot", type=Path, help="draw the ratios in this .svg or .png")
+    given, known = parser.parse_args(), [*PROBLEMS, *NETWORKS]
+    if not (names := [n for n in known if any(fnmatch.fnmatch(n, p) for p in given.patterns)]):
+        parser.error(f"the problems are {', '.join(known)}")
+    if not torch.cuda.is_available():
+        parser.error("this needs an NVIDIA GPU")
     warnings.simplefilter("ignore")
-    os.environ["MIXR_CACHE"] = ""  # So that the times to compile are real ones.
-
     versions = f"PyTorch {torch.__version__}, cuDNN {torch.backends.cudnn.version()}"
-    print(f"{torch.cuda.get_device_name()}, {versions}\n")
-    print(
-        "| Problem | mixr, us | Best peer | Peer, us | Ratio | Compile, s |\n|---|--:|---|--:|--:|--:|"
-    )
-    rows = {}
-    for name in names:
-        torch.compiler.reset()
-        try:
-            rows[name] = row = measure(PROBLEMS[name](), given.quick)
-        except mixr.Error as fault:
-            print(f"| {name} | FAILED: {fault} |", flush=True)
-            continue
-        cells = f"{row['mixr_us']:.1f} | {row['peer']} | {row['peer_us']:.1f} | {row['ratio']:.2f}"
-        print(f"| {name} | {cells} | {row['compile_seconds']:.1f} |", flush=True)
-    for label, odd in ("main problems", False), ("odd sizes", True):
-        if ratios := [row["ratio"] for name, row in rows.items() if (name in ODD_SIZES) == odd]:
-            print(f"\nGeometric mean of the {label}: {statistics.geometric_mean(ratios):.2f}")
+    print(machine := f"{torch.cuda.get_device_name()}, {versions}", end="\n\n")
+    with tempfile.TemporaryDirectory() as folder, torch.no_grad():
+        rows = measure(names, Path(folder), given.quick)
+    print("", *report.summary(rows), sep="\n")
     if given.json:
-        given.json.write_text(json.dumps(rows, indent=2))
+        given.json.write_text(json.dumps({"machine": machine, "rows": rows}, indent=2))
+    if given.plot:
+        report.plot(rows, machine, given.plot)
     return int(len(rows) < len(names))
 
 

@@ -38,7 +38,7 @@ def _full(g: GraphBuilder, value: float, like: SSAValue) -> SSAValue:
     return g.broadcast(g.literal(value, shaped(like).dtype), shaped(like).shape)
 
 
-def _both(function: Callable[..., Any], name: str = "", mode: str | None = None) -> Peers:
+def both(function: Callable[..., Any], name: str = "", mode: str | None = None) -> Peers:
     import torch
 
     return {
@@ -103,7 +103,7 @@ def attention(
         found: Peers = {
             name: partial(fused, getattr(SDPBackend, backend)) for name, backend in backends.items()
         }
-        return found | (_both(formula) if relu else {})
+        return found | (both(formula) if relu else {})
 
     return Problem(g, g.op("relu", out) if relu else out, peers)
 
@@ -124,15 +124,15 @@ def linear_gelu(m: int, n: int, k: int) -> Problem:
     def peers() -> Peers:
         from torch.nn.functional import gelu, linear
 
-        return _both(lambda x, w, b: gelu(linear(x, w, b)), mode="max-autotune-no-cudagraphs")
+        return both(lambda x, w, b: gelu(linear(x, w, b)), mode="max-autotune-no-cudagraphs")
 
     return Problem(g, g.op("mul", g.op("mul", x, _full(g, 0.5, x)), gate), peers)
 
 
 def small_matmul(a: Sequence[int], b: Sequence[int]) -> Problem:
     def peers() -> Peers:
-        summed = _both(lambda a, b: (a[..., None] * b[..., None, :, :]).sum(-2), "sum")
-        return _both(lambda a, b: a @ b) | {"sum compile": summed["sum compile"]}
+        summed = both(lambda a, b: (a[..., None] * b[..., None, :, :]).sum(-2), "sum")
+        return both(lambda a, b: a @ b) | {"sum compile": summed["sum compile"]}
 
     g = GraphBuilder()
     return Problem(g, g.op("dot", g.argument(a, f32), g.argument(b, f32)), peers)
@@ -162,7 +162,7 @@ def convolution(
                 0, 2, 3, 1
             )
         }
-        return fused | _both(lambda *xs: torch.conv2d(*xs, *window).relu().permute(0, 2, 3, 1))
+        return fused | both(lambda *xs: torch.conv2d(*xs, *window).relu().permute(0, 2, 3, 1))
 
     return Problem(g, g.transpose(g.op("relu", y), 0, 2, 3, 1), peers)
 
@@ -181,7 +181,7 @@ def resize(shape: Sequence[int], dtype: DType, mode: str, scale: float) -> Probl
     def peers() -> Peers:
         from torch.nn.functional import interpolate
 
-        return _both(
+        return both(
             lambda x: interpolate(x, scale_factor=scale, mode=mode if nearest else f"bi{mode}")
         )
 
@@ -191,7 +191,7 @@ def resize(shape: Sequence[int], dtype: DType, mode: str, scale: float) -> Probl
 def reshape(shape: Sequence[int], order: Sequence[int], dims: Sequence[int]) -> Problem:
     g = GraphBuilder()
     y = g.reshape(g.transpose(g.argument(shape, f16), *order), *dims)
-    return Problem(g, y, lambda: _both(lambda x: x.permute(order).contiguous().view(dims)))
+    return Problem(g, y, lambda: both(lambda x: x.permute(order).contiguous().view(dims)))
 
 
 def softmax(rows: int, columns: int) -> Problem:
@@ -199,7 +199,7 @@ def softmax(rows: int, columns: int) -> Problem:
     return Problem(
         g,
         g.op("softmax", g.argument((rows, columns), f16), axis=1),
-        lambda: _both(lambda x: x.softmax(1)),
+        lambda: both(lambda x: x.softmax(1)),
     )
 
 
@@ -218,7 +218,7 @@ def add_layer_norm(rows: int, columns: int) -> Problem:
     def peers() -> Peers:
         from torch.nn.functional import layer_norm
 
-        return _both(lambda a, b, gain, bias: layer_norm(a + b, [columns], gain, bias))
+        return both(lambda a, b, gain, bias: layer_norm(a + b, [columns], gain, bias))
 
     return Problem(g, y, peers)
 
@@ -264,6 +264,10 @@ ODD_SIZES: dict[str, Callable[[], Problem]] = {
     "odd-gemm-50257": partial(gemm, 2048, 50257, 768, transposed=True),
     "odd-gemm-decode": partial(gemm, 8, 50257, 768, transposed=True),
     "odd-gemm-decode-deep": partial(gemm, 16, 4096, 11008, transposed=True),
+    "odd-gemm-1500": partial(gemm, 1500, 1280, 5120, transposed=True),
+    "odd-gemm-deep": partial(gemm, 512, 512, 16384),
+    "odd-conv-57": partial(convolution, 64, 64, 64, 57, 3, 1),
+    "odd-conv-32-channels": partial(convolution, 64, 32, 32, 56, 3, 1),
     "odd-conv-3x3": partial(convolution, 32, 96, 96, 35, 3, 1),
     "odd-conv-strided": partial(convolution, 32, 128, 256, 57, 3, 2),
     "odd-conv-stem": partial(convolution, 32, 3, 64, 299, 7, 2),

@@ -12,7 +12,7 @@ from mixr.schedules.builder import ceil_div, round_up
 from mixr.schedules.gpu.epilogue import Epilogue
 from mixr.schedules.gpu.mma import PART, Fma, Mma, Wgmma, depth_step, matrix_input
 from mixr.schedules.gpu.movers import Operand
-from mixr.schedules.gpu.partials import joined_cycles, partial_bytes, splits
+from mixr.schedules.gpu.partials import partial_bytes, splits
 from mixr.schedules.gpu.team import BARRIER_BYTES, ROWS
 from mixr.schedules.gpu.tiles import evenly_strided
 from mixr.targets import Gpu
@@ -116,10 +116,15 @@ class Tiling:
         turn = max(products, 0.56 * softmax) + 100
         block = max(self.consumers * turn, products + softmax + 150, loads)
         tile = ceil_div(self.key_blocks, self.split) * block + self.query.cycles + 1000
-        tile += 4 * self.value.width
+        tile += 4 * self.value.width + 600 * (
+            self.value.width < min(PART, volume(self.form.columns))
+        )
         staggered = 2 * (self.consumers - 1) * products  # Each starts after the one before.
         own = ceil_div(math.prod(self.shape), gpu.multiprocessors) * tile + staggered
-        return joined_cycles(gpu, own, (self.key, self.value), self.split, self.partial_bytes)
+        own *= 1.06 if keys > 128 else 1  # Measured: they leave few registers and few stages.
+        read = sum(volume(o.value.vars) * o.value.type.bytes for o in (self.key, self.value))
+        join = 2000 + (self.split - 1) * (300 + self.partial_bytes / 24 / self.split)
+        return 0.9 * max(own, read / gpu.bytes_per_cycle) + 0.1 * own + join * (self.split > 1)
 
 
 def tilings(form: Attention, gpu: Gpu) -> Iterator[Tiling]:

@@ -16,7 +16,7 @@ from mixr.schedules.gpu.contract_space import tilings
 from mixr.schedules.gpu.contract_tiles import Tiling
 from mixr.schedules.gpu.epilogue import Epilogue
 from mixr.schedules.gpu.mma import PART, Layout
-from mixr.schedules.gpu.movers import Feed
+from mixr.schedules.gpu.movers import Feed, Operand
 from mixr.schedules.gpu.partials import joined
 from mixr.schedules.gpu.residuals import Residuals
 from mixr.schedules.gpu.team import Team
@@ -40,6 +40,14 @@ def _contract(tiling: Tiling) -> Scheduled:
     turns = [each.ring.turn for each in (feed, resident) if each]
     first_step = team.rank * t.steps_a_tap if t.split > 1 else ZERO
 
+    def start(tile: Expr, operand: Operand) -> Expr:
+        last = volume(operand.across) - operand.width
+        if tile.bounds[1] * operand.width <= last or not t.steps_back(operand):
+            return tile * operand.width
+        unit = math.gcd(last, operand.width)
+        inside = b.index(tile * (operand.width // unit)).at_most(last // unit)
+        return b.variable(inside, last // unit + 1) * unit
+
     def locate(tile: Expr) -> Corner:
         batches, rows, columns = t.shape
         batch, within = delinearize(tile, [batches, rows * columns])
@@ -52,7 +60,7 @@ def _contract(tiling: Tiling) -> Scheduled:
             at * 2 + team.rank if other.multicast else at
             for at, other in ((row, rhs), (column, lhs))
         )
-        return Corner(Point().along(form.batch, batch), row * lhs.width, column * rhs.width)
+        return Corner(Point().along(form.batch, batch), start(row, lhs), start(column, rhs))
 
     def fill(feed: Feed, point: Point, *starts: Expr) -> None:
         with b.loop(volume(lhs.taps), turns) as tap, b.loop(t.steps_a_tap, turns) as k:

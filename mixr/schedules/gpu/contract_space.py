@@ -107,12 +107,11 @@ def _with_residuals(tiling: Tiling) -> Tiling:
     """As many panels ahead as leave the ring its stages. A tile that has few loads them at once."""
     options = [replace(tiling, fetched=n) for n in _fetch_counts(tiling) if not tiling.loads_early]
     options += [replace(option, slots=1) for option in options]
-    wanted = min(4, tiling.steps + 1)
-    best = max(
-        options,
-        key=lambda t: (min(t.stages, wanted), min(t.fetched, 2), t.slots, t.stages),
-        default=tiling,
-    )
+
+    def merit(t: Tiling) -> tuple[int, ...]:
+        return min(t.stages, 4, t.steps + 1), min(t.fetched, 2), t.slots, t.stages
+
+    best = max(options, key=merit, default=tiling)
     return best if best.fits else tiling
 
 

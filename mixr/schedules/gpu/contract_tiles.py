@@ -143,6 +143,16 @@ class Tiling:
     def fits(self) -> bool:
         return self.stages >= min(2 + (self.split > 1), self.steps)
 
+    def steps_back(self, operand: Operand) -> bool:
+        """Whether its last tile overlaps the one before, in place of overhanging.
+
+        The copy engine is slow over absent lines. Both tiles store the same bits.
+        """
+        extent, combines = volume(operand.across), any(s.combiner for s in self.form.stores)
+        by_lines = operand is self.lhs and not operand.transposed
+        aligned = by_lines or extent * min(2, operand.value.type.bytes) % 16 == 0
+        return bool(operand.box) and extent > operand.width and aligned and not combines
+
     @property
     def loads_early(self) -> bool:
         """Whether a block with one small tile makes its epilogue's loads before its products."""

@@ -1,20 +1,19 @@
 """A sum split over the blocks of a cluster, for problems with too few tiles to fill the chip.
 
 Each block leaves its registers in its own shared memory. The rows of each warp belong to one block,
-which reads the others' in a fixed order. So there is no workspace and no second kernel, and results
+which reads all the parts in one order. So there is no workspace and no second kernel, and results
 are the same from run to run.
 """
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
-from mixr.algebra.index import Bound, Expr, volume
+from mixr.algebra.index import ZERO, Bound, Expr, volume
 from mixr.dialects import simt
 from mixr.dialects.simt import WARP
 from mixr.dtypes import DType
 from mixr.schedules.builder import Cell, Element, Value, ceil_div
 from mixr.schedules.gpu.mma import WARP_ROWS
-from mixr.schedules.gpu.movers import Operand
 from mixr.schedules.gpu.team import Team
 from mixr.targets import Gpu
 
@@ -39,18 +38,11 @@ def partial_bytes(dtype: DType, rows: int, columns: int) -> int:
     return ceil_div(rows, WARP_ROWS) * (WARP_ROWS * columns + 12 * WARP) * dtype.bytes + 16
 
 
-def joined_cycles(gpu: Gpu, cycles: float, read: Sequence[Operand], split: int, size: int) -> float:
-    """An estimate for a launch, given one for a block's own work. No split beats device memory."""
-    memory = sum(volume(o.value.vars) * o.value.type.bytes for o in read) / gpu.bytes_per_cycle
-    join = 2000 + (split - 1) * (300 + size / 24 / split) if split > 1 else 0
-    return 0.9 * max(cycles, memory) + 0.1 * cycles + join
-
-
 @contextmanager
 def joined(
     team: Team, rows: int, cells: Sequence[Cell], merge: Callable[[list[Value]], None]
 ) -> Iterator[None]:
-    """The body runs once for a tile, after `merge` has taken each other block's values of `cells`.
+    """The body runs once for a tile, after `merge` has taken the later blocks' values of `cells`.
 
     Only the first `rows` rows count.
     """
@@ -67,23 +59,28 @@ def joined(
 
     counts = b.holds((Bound(team.warp, warps),))
     owns = b.index(team.rank).equals(b.index(team.warp % team.split))
-    with b.when(counts & (owns ^ 1)):
+    with b.when(counts):
         elements = [i % count for i in range(chunk.extent * run.extent)]
         values = (cell.value for cell in cells)
         held = b.result(simt.PickOp, dtype, (chunk, run), *values, elements=elements)
         team.evaluator.memory.store(held, memory, offset(chunk.expr) + run.expr)
     team.cluster_barrier()
+
+    def part_of(rank: Expr) -> list[Value]:
+        pieces = [
+            b.result(simt.LoadPeerOp, dtype, (run,), memory, offset(i), rank)
+            for i in range(chunk.extent)
+        ]
+        values, start = [], 0
+        for axes in (cell.value.axes for cell in cells):
+            elements = range(start, start := start + volume(axes))
+            values.append(b.result(simt.PickOp, dtype, axes, *pieces, elements=elements))
+        return values
+
     with b.when(counts & owns):
+        for cell, value in zip(cells, part_of(ZERO)):
+            cell.value = value
         with b.loop(team.split - 1, cells) as other:
-            rank = (team.rank + other + 1) % team.split
-            pieces = [
-                b.result(simt.LoadPeerOp, dtype, (run,), memory, offset(i), rank)
-                for i in range(chunk.extent)
-            ]
-            theirs, start = [], 0
-            for axes in (cell.value.axes for cell in cells):
-                elements = range(start, start := start + volume(axes))
-                theirs.append(b.result(simt.PickOp, dtype, axes, *pieces, elements=elements))
-            merge(theirs)
+            merge(part_of(other + 1))
         yield
     team.cluster_barrier()  # A block's shared memory lasts only as long as the block.
