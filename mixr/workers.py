@@ -62,8 +62,8 @@ class Worker:
 
     def stop(self) -> None:
         self.process.kill()
-        with suppress(BrokenPipeError), self.process, self.log:
-            pass
+        with suppress(BrokenPipeError), self.process:
+            self.log.close()
 
 
 def serve(answer: Callable[..., Message], *expected: type[Exception]) -> None:

@@ -133,3 +133,49 @@ def converted_bert(length=256, width=32, heads=2):
         net.Identity(unique),
         unique,
     )
+
+
+def _half(net, *shape):
+    return net.weight(*shape).astype(np.float16)
+
+
+def bert_layer(batch, tokens):
+    """One layer of BERT-base in f16, with the kernels that PyTorch's export of the model has."""
+    net, scale = Net(opset=20), np.float16(64**-0.25)
+    x = net.input("x", (batch, tokens, 768), np.float16)
+
+    def dense(x, inputs=768, outputs=768):
+        return net.Add(net.MatMul(x, _half(net, inputs, outputs)), _half(net, outputs))
+
+    def norm(x):
+        return net.LayerNormalization(x, _half(net, 768), _half(net, 768))
+
+    q, k, v = (
+        net.Transpose(net.Reshape(dense(x), [batch, tokens, 12, 64]), perm=order)
+        for order in ([0, 2, 1, 3], [0, 2, 3, 1], [0, 2, 1, 3])
+    )
+    scores = net.MatMul(net.Mul(q, scale), net.Mul(k, scale))
+    weights = net.Softmax(net.Add(scores, _half(net, batch, 1, tokens, tokens)))
+    context = net.MatMul(net.Where(net.IsNaN(weights), np.float16(0), weights), v)
+    context = net.Reshape(net.Transpose(context, perm=[0, 2, 1, 3]), [batch, tokens, 768])
+    x = norm(net.Add(dense(context), x))
+    return net.model(norm(net.Add(dense(net.Gelu(dense(x, outputs=3072)), inputs=3072), x)))
+
+
+def short_resnet50(batch):
+    """ResNet-50 in f16 with two blocks a stage, which is enough to have each of its kernels."""
+    net = Net()
+
+    def conv(x, inputs, outputs, taps=1, stride=1):
+        w, b = _half(net, outputs, inputs, taps, taps), _half(net, outputs)
+        return net.Conv(x, w, b, pads=[taps // 2] * 4, strides=[stride] * 2)
+
+    x = net.Relu(conv(net.input("x", (batch, 3, 224, 224), np.float16), 3, 64, 7, 2))
+    x, inputs = net.MaxPool(x, kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4), 64
+    for width, first in itertools.product((64, 128, 256, 512), (True, False)):
+        stride = 2 if first and width > 64 else 1
+        y = net.Relu(conv(net.Relu(conv(x, inputs, width)), width, width, 3, stride))
+        y, skip = conv(y, width, 4 * width), conv(x, inputs, 4 * width, 1, stride) if first else x
+        x, inputs = net.Relu(net.Add(y, skip)), 4 * width
+    x = net.Flatten(net.GlobalAveragePool(x))
+    return net.model(net.Gemm(x, _half(net, 1000, 2048), _half(net, 1000), transB=1))

@@ -1,6 +1,7 @@
 """The least that a kernel must do: what a roofline is drawn from."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 from mixr.algebra import scalar
@@ -28,14 +29,17 @@ def operations(form: Form) -> int:
     return sum(min(volume(node.vars), _points(form)) for node in computed) + sum(reduced)
 
 
-def bytes_moved(form: Form) -> int:
+def bytes_moved(form: Form, length_of: Callable[[Any], int]) -> int:
     """With each element that it uses read once, and each that it makes written once."""
     accesses = [(x.buffer, x.offset, x.type) for x in scalar.loads(form.roots)]
     accesses += [(s.buffer, s.offset, s.value.type) for s in form.stores]
     offsets: dict[tuple[Any, int], list[Expr]] = {}
     for buffer, offset, dtype in accesses:
         offsets.setdefault((buffer, dtype.bytes), []).append(offset)
-    return sum(size * _elements(each, _points(form)) for (_, size), each in offsets.items())
+    return sum(
+        size * min(_elements(each, _points(form)), length_of(buffer))
+        for (buffer, size), each in offsets.items()
+    )
 
 
 def _elements(offsets: list[Expr], points: int) -> int:

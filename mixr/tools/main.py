@@ -11,10 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from mixr import records
+from mixr import records, targets
 from mixr.dialects import functions
 from mixr.errors import Error
 from mixr.runtime import arrays
+from mixr.runtime.program import card_for
 from mixr.tools.array_files import write_outputs
 from mixr.tools.command import Flags, command, input_dim, positive
 from mixr.tools.jobs import Job, jobs
@@ -69,15 +70,17 @@ def _tune(job: Job, given: Namespace) -> Report:
     from mixr.tools import tune
 
     entries: list[dict[str, Any]] = []
-    kept = tune.records_for(job, given)
+    path, target = records.default_path(), job.program._executable.target
+    if isinstance(target, targets.Gpu) and card_for(target) is None:
+        raise Error(f"tuning times kernels, and there is no {target.name} GPU here", given.file)
 
     def lines() -> Iterator[str]:
-        for entry in tune.tune(job, given, kept):
+        for entry in tune.tune(job, given):
             entries.append(entry)
             yield from tune.lines(entry)
-        yield f"the winners are in {kept.path}"
+        yield f"the winners are in {path}"
 
-    return {"tuning": str(kept.path), "kernels": entries}, lines()
+    return {"tuning": str(path), "kernels": entries}, lines()
 
 
 def _compile(job: Job, given: Namespace) -> Report:
@@ -181,6 +184,10 @@ def main(arguments: list[str]) -> int:
         raise Error("there is no such tuning file", given.tuning)
 
     with records.using(given.tuning):
+        if action == "tune":  # A file that cannot be used is refused before any work.
+            from mixr.tools.tune import tuning_file
+
+            tuning_file()
         files = [_report(action, Namespace(**vars(given), file=file)) for file in given.files]
     if given.json:
         print(json.dumps(_finite({"files": files} if action == "tune" else files[0]), indent=2))

@@ -5,9 +5,8 @@ from collections.abc import Iterator
 from contextlib import closing
 from typing import Any
 
-from mixr import records, targets
+from mixr import records
 from mixr.errors import Error
-from mixr.runtime.program import card_for
 from mixr.tools.jobs import Job
 from mixr.tuning.bench import Bench
 from mixr.tuning.search import Outcome, Tuner
@@ -17,21 +16,17 @@ MOST_JOBS = 8
 """By default. On a GPU each has a context, which takes some of the card's memory."""
 
 
-def records_for(job: Job, given: Namespace) -> records.Records:
-    """The tuning file. Raises an error if the job cannot be tuned here."""
-    target = job.program._executable.target
-    if isinstance(target, targets.Gpu) and card_for(target) is None:
-        raise Error(f"tuning times kernels, and there is no {target.name} GPU here", given.file)
+def tuning_file() -> records.Records:
     if (path := records.default_path()) is None:
         raise Error("MIXR_TUNING or MIXR_CACHE is empty, so give --tuning FILE to keep the winners")
     (kept := records.Records(path)).create()
     return kept
 
 
-def tune(job: Job, given: Namespace, kept: records.Records) -> Iterator[dict[str, Any]]:
+def tune(job: Job, given: Namespace) -> Iterator[dict[str, Any]]:
     """An entry for each distinct kernel, as its search ends."""
     with closing(Bench(given.jobs or min(cores(), MOST_JOBS), given.timeout)) as bench:
-        tuner = Tuner(kept, bench, given.candidates)
+        tuner = Tuner(tuning_file(), bench, given.candidates)
         yield from map(
             _entry, tuner.tune(job.program, job.function, job.inputs(given), given.again)
         )

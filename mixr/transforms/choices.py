@@ -42,7 +42,7 @@ class Identity:
         digest.update(repr([str(buffer.type) for buffer in buffers]).encode())
         for table in op.operands:  # A resize's schedule builds its taps and weights into the code.
             if isinstance(table.owner, host.ConstantOp):
-                digest.update(table.owner.data)
+                digest.update(table.owner.data.tobytes())
         return Identity(digest.hexdigest()[:32], buffers)
 
 

@@ -88,7 +88,7 @@ def _schedule(
     facts = {
         "config": str(Config(target.name, kind, chosen.knobs)),
         "operations": int(work.operations(form) * scheduled.share),
-        "bytes": work.bytes_moved(form),
+        "bytes": work.bytes_moved(form, lambda buffer: length_of(buffer.type)),
         "unit": scheduled.unit or ("f64" if doubles else "f32"),
     }
     nest.attributes |= {simt.FACTS[name]: attribute(fact) for name, fact in facts.items()}

@@ -98,9 +98,11 @@ class Pieces:
 
     def run(self, arguments: Sequence[Array]) -> Iterator[tuple[Piece, list[Array], list[Array]]]:
         """Run them in order, untuned. Gives each with what it read and wrote, and sets `results`."""
-        given = dict(zip(self.function.args, arguments))
+        given: dict[SSAValue, Array] = dict(zip(self.function.args, arguments))
         ops = list(self.function.body.ops)
-        memory = {op.result: given[op.argument] for op in ops if isinstance(op, host.BufferOp)}
+        memory: dict[SSAValue, Array] = {
+            op.result: given[op.argument] for op in ops if isinstance(op, host.BufferOp)
+        }
         results = [op.buffer for op in ops if isinstance(op, host.ResultOp)]
         last_reader = {buffer: piece for piece in self.each for buffer in piece.read}
         programs: dict[str, Program] = {}

@@ -142,3 +142,48 @@ def test_quantised_operators(device):
     model = net.model(y, net.MatMul(rounded, net.DequantizeLinear(w, 0.1, np.int8(0))))
     inputs = normal_inputs(model)
     assert_near(device.compile(model).run(inputs).values(), peer(model, inputs))
+
+
+@pytest.mark.parametrize("precision, bound", [(None, 1e-5), ("fp16", 3e-3)])
+@pytest.mark.parametrize("spelling", ["plain", "gemm", "scaled", "no key bias", "shared heads"])
+def test_q_k_and_v_are_one_product(spelling, precision, bound, device):
+    net = Net(opset=23)
+    x = net.input("x", (2, 40, 48))
+
+    def heads(count, bias=True):
+        w, b = net.weight(48, 16 * count), net.weight(16 * count)
+        if spelling == "gemm":
+            y = net.Gemm(net.Reshape(x, [80, 48]), w.T.copy(), b, transB=1)
+        else:
+            y = net.Add(b, net.MatMul(x, w)) if bias else net.MatMul(x, w)
+        return net.Transpose(net.Reshape(y, [2, 40, count, 16]), perm=[0, 2, 1, 3])
+
+    shared = 2 if spelling == "shared heads" else 4
+    q, k, v = heads(4), heads(shared, spelling != "no key bias"), heads(shared)
+    if spelling == "shared heads":
+        out = net.Attention(q, k, v)
+    else:
+        k = swapped(net, k)
+        q, k = (net.Div(q, 3.0), net.Mul(0.5, k)) if spelling == "scaled" else (q, k)
+        out = net.MatMul(net.Softmax(net.MatMul(q, k)), v)
+    check_model(net.model(out), device, kernels=2, bound=bound, precision=precision)
+
+
+def test_projections_that_other_work_reads_stay_apart(device):
+    net = Net()
+    x = net.input("x", (40, 48))
+    gate, up = (net.MatMul(x, net.weight(48, 300)) for _ in "gu")
+    program = check_model(net.model(net.Mul(net.Sigmoid(gate), up)), device, kernels=2)
+    assert "migraphx.slice" not in program._executable.graph_text
+
+
+def test_a_half_precision_residual_is_stored_once_and_narrow(device):
+    net = Net()
+    x, half = (
+        net.input("x", (64, 96), np.float16),
+        lambda *shape: net.weight(*shape).astype(np.float16),
+    )
+    y = net.LayerNormalization(net.Add(net.MatMul(x, half(96, 96)), x), half(96), half(96))
+    inputs = {"x": np.random.default_rng(0).standard_normal((64, 96)).astype(np.float16)}
+    program = check_model(net.model(y), device, inputs, kernels=2, bound=2e-3)
+    assert program.workspace_bytes == 64 * 96 * 2

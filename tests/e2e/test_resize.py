@@ -104,3 +104,17 @@ def test_align_corners_reads_position_zero_for_a_length_of_one(device):
 def test_integer_pixels_round_and_saturate(device):
     pixels = resized(device, [0, 0, 255, 255], "ui8", mode="cubic", sizes=[8])
     assert pixels.tolist() == [0, 0, 0, 58, 197, 255, 255, 255]
+
+
+def test_resizes_of_equal_sizes_but_other_weights_do_not_share_code(device):
+    g = Graph()
+    results = (
+        g.resize(
+            g.argument((2, 16, 16)),
+            mode="linear",
+            scales=[1.0, 2.0, 2.0],
+            coordinate_transformation_mode=mode,
+        )
+        for mode in ("half_pixel", "asymmetric", "align_corners")
+    )
+    check(g.text(*results), device, kernels=3)

@@ -55,7 +55,7 @@ def _mbarrier_arrive(op: simt.MbarrierArriveOp) -> Meaning:
     def run(group: Group, barriers: Buffer, index: Array, predicate: Array, *rank: Array) -> None:
         for which, lanes in group.by_value(index, group.where(predicate)):
             for block, its in (
-                group.by_value(*rank, lanes) if rank else [(group.shared.rank, lanes)]
+                group.by_value(rank[0], lanes) if rank else [(group.shared.rank, lanes)]
             ):
                 arrive(group, group.peer(block), address_in(barriers, which), its)
 

@@ -85,7 +85,7 @@ def _step(
     value: SSAValue, kind: str, weights: Mapping[SSAValue, Array], by_column: bool
 ) -> _Step | None:
     """The one user of a value, if it applies a constant: one for each column, or one for all."""
-    while isinstance(op := value.get_user_of_unique_use(), mx.ReshapeOp | mx.TransposeOp):
+    while isinstance(op := value.get_user_of_unique_use(), mx.ViewOp):
         value, by_column = op.result, False
     if (
         not isinstance(op, mx.ElementwiseOp)

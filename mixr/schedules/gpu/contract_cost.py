@@ -11,6 +11,7 @@ from mixr.algebra.forms import Contract
 from mixr.algebra.index import volume
 from mixr.algebra.scalar import Apply
 from mixr.dialects.simt import SWIZZLE_BYTES
+from mixr.dialects.syntax import length_of
 from mixr.schedules.gpu.contract_tiles import Tiling
 from mixr.schedules.gpu.epilogue import boxes
 from mixr.schedules.gpu.mma import Wgmma
@@ -39,7 +40,7 @@ BANDWIDTH = 0.89
 
 class Estimate:
     def __init__(self, form: Contract):
-        self.bytes = work.bytes_moved(form)
+        self.bytes = work.bytes_moved(form, lambda buffer: length_of(buffer.type))
         nodes = scalar.walk(store.value for store in form.stores)
         self.functions = sum(isinstance(x, Apply) and x.op.startswith("math.") for x in nodes)
 

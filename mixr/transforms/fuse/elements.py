@@ -73,7 +73,9 @@ class Elements:
         if place := graph.places.get(value):
             # The narrower value is the one to store, unless it is a sum not yet rounded.
             widens = isinstance(op, mx.ConvertOp) and op.type.dtype.bits > op.inputs[0].dtype.bits
-            return place.anchor is self.anchor or (widens and op.input not in place.anchor.gives)
+            return place.anchor is self.anchor or (
+                widens and op.operands[0] not in place.anchor.gives
+            )
         return self.reduces or value not in graph.reduced
 
     def _compute(self, op: mx.TensorOp, at: Coordinates, when: Guards) -> Scalar:
