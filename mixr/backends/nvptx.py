@@ -227,8 +227,10 @@ class _Printer(FunctionPrinter):
             text.format("$0"), self.typed(op.number)
         )
 
-    def simt_cluster_barrier(self, op: Operation) -> None:
-        self.asm("barrier.cluster.arrive; barrier.cluster.wait;")
+    def simt_cluster_barrier(self, op: simt.ClusterBarrierOp) -> None:
+        arrive = "@$0 barrier.cluster.arrive; @!$0 barrier.cluster.arrive.relaxed;"
+        publishes = self.one(op.publishes) if op.publishes else "i1 true"
+        self.asm(f"{arrive} barrier.cluster.wait;", [publishes])
 
     def simt_sync_warp(self, op: Operation) -> None:
         self.asm("bar.warp.sync -1;")

@@ -181,10 +181,14 @@ class BarrierOp(CompactOp):
 
 @irdl_op_definition
 class ClusterBarrierOp(CompactOp):
-    """Waits for every thread of `blocks` consecutive blocks. It makes the kernel run in such clusters."""
+    """Waits for every thread of `blocks` consecutive blocks. It makes the kernel run in such clusters.
+
+    Where `publishes` is false, a warp does not make its own writes visible, which saves it a fence.
+    """
 
     name = "simt.cluster_barrier"
     blocks = prop_def(IntegerAttr)
+    publishes = opt_operand_def(i1)
 
 
 @irdl_op_definition

@@ -42,7 +42,7 @@ class Clocks:
         return np.zeros_like(self.known[0])
 
     def publish(self, warps: Array, into: Array) -> None:
-        np.maximum(into, self.known[warps].max(0), out=into)
+        np.maximum(into, self.known[warps].max(0, initial=0), out=into)
         self.known[warps, warps] += 1
         self.events += 1
 
@@ -53,10 +53,13 @@ class Clocks:
         self.known[warps, self.warps + warps] = self.now(warps)
         self.known[warps, warps] += 1
 
-    def arrive(self, barrier: tuple[int, int] | None, warps: Array, expected: int) -> Meeting:
+    def arrive(
+        self, barrier: tuple[int, int] | None, count: int, expected: int, publishing: Array
+    ) -> Meeting:
+        """Counts are of warps."""
         meeting = self.meetings.setdefault(barrier, Meeting(self.blank()))
-        self.publish(warps, meeting.clock)
-        meeting.arrived += len(warps)
+        self.publish(publishing, meeting.clock)
+        meeting.arrived += count
         if meeting.arrived == expected:
             self.meetings.pop(barrier).done = True
         return meeting

@@ -14,10 +14,14 @@ from mixr.dialects.simt import WARP
 
 @means("simt.cluster_barrier")
 def _cluster_barrier(op: simt.ClusterBarrierOp) -> Meaning:
-    def run(group: Group) -> Iterator[None]:
+    def run(group: Group, *publishes: Array) -> Iterator[None]:
         group.require_whole(WARP)
         clocks, warps = group.clocks, group.warps()
-        meeting = clocks.arrive(None, warps, clocks.warps)
+        publishing = group.warps(group.where(publishes[0])) if publishes else warps
+        meeting = clocks.arrive(None, len(warps), clocks.warps, publishing)
+        if meeting.done:
+            for shared in group.cluster:
+                shared.visited_at[:] = 0
         while not meeting.done:
             yield
         clocks.learn(warps, meeting.clock)

@@ -49,7 +49,7 @@ class SharedMemory:
         self.readers_in_flight = np.zeros(count, np.int16)
         self.mbarriers: dict[int, Mbarrier] = {}
         self.visited_at = np.zeros(clocks.warps, np.int32)
-        """When each warp last reached in by a cluster's address."""
+        """When each warp last reached in by a cluster's address, since the cluster's last barrier."""
 
     def visit(self, warps: Array) -> None:
         self.visited_at[warps] = self.clocks.now(warps)

@@ -144,7 +144,9 @@ def _barrier(op: simt.BarrierOp) -> Meaning:
     def run(group: Group, which: Array) -> Iterator[None]:
         group.require_whole(WARP)
         warps, number = group.warps(), group.uniform(which)
-        meeting = group.clocks.arrive((group.shared.rank, number), warps, threads // WARP)
+        meeting = group.clocks.arrive(
+            (group.shared.rank, number), len(warps), threads // WARP, warps
+        )
         if meeting.arrived * WARP > threads:
             raise Fault(f"brings {meeting.arrived * WARP} threads to a barrier for {threads}")
         if not only_arrives:

@@ -70,7 +70,9 @@ class _Trips:
 class _Kernel:
     def __init__(self, tiling: Tiling, gpu: Gpu):
         self.tiling, self.form = t, form = tiling, tiling.form
-        self.team = team = Team(gpu, t.consumers, math.prod(t.shape), t.split)
+        self.team = team = Team(
+            gpu, t.consumers, math.prod(t.shape), t.split, paired=t.key.multicast
+        )
         resident = t.depth_steps == 1
         self.queries = Feed(team, [t.query], t.query_stages) if resident else None
         self.keys = Feed(team, [t.key] if resident else [t.query, t.key], t.stages)
@@ -99,10 +101,12 @@ class _Kernel:
     def locate(self, tile: Expr) -> tuple[Point, Expr, Expr, _Trips]:
         t, team = self.tiling, self.team
         batch, row, column = delinearize(tile, t.shape)
+        row = row * 2 + team.rank if team.paired else row
         if self.spans:
             span = (team.look_up(self.spans, row * 4 + i) for i in range(4))
         else:
-            start, end = ((team.rank + i) * t.key_blocks // t.split for i in (0, 1))
+            part = team.rank % t.split
+            start, end = ((part + i) * t.key_blocks // t.split for i in (0, 1))
             span = (team.b.index(n, i32) for n in (end - 1, ZERO + 1, end - start, end - start))
         point = Point().along(self.form.batch, batch)
         return point, row * t.query.width, column * t.value.width, _Trips(*span)

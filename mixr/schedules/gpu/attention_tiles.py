@@ -10,6 +10,7 @@ from mixr.algebra.index import Var, volume
 from mixr.algebra.scalar import Load
 from mixr.schedules.builder import ceil_div, round_up
 from mixr.schedules.gpu.epilogue import Epilogue
+from mixr.schedules.gpu.masks import is_positional
 from mixr.schedules.gpu.mma import PART, Fma, Mma, Wgmma, depth_step, matrix_input
 from mixr.schedules.gpu.movers import Operand
 from mixr.schedules.gpu.partials import partial_bytes, splits
@@ -44,6 +45,7 @@ class Tiling:
             "columns": self.value.width,
             "depth": self.key.step,
             "split": self.split,
+            "multicast": int(self.key.multicast),
             "stages": self.stages,
         }
 
@@ -55,7 +57,7 @@ class Tiling:
     def shape(self) -> tuple[int, int, int]:
         """Tiles along the batch, the rows and the columns."""
         rows, columns = (ceil_div(volume(o.across), o.width) for o in (self.query, self.value))
-        return volume(self.form.batch), rows, columns
+        return volume(self.form.batch), rows // (1 + self.key.multicast), columns
 
     @property
     def key_blocks(self) -> int:
@@ -82,6 +84,18 @@ class Tiling:
         weights = self.second.scratch_bytes(self.consumers, self.key.width)
         tiles = queries * self.query.bytes + self.stages * streamed
         return tiles + self.slots * slot + weights + self.partial_bytes + BARRIER_BYTES
+
+    @property
+    def may_pair(self) -> bool:
+        """Whether two blocks can take neighbouring rows, and share each copy of keys and values."""
+        copied = all(operand.box for operand in (self.query, self.key, self.value))
+        halves = all(operand.sides[0] % 16 == 0 for operand in (self.key, self.value))
+        alike = self.shape[1] % 2 == 0 and self.split == 1 and not is_positional(self.form)
+        return copied and halves and alike and not self.key.multicast
+
+    def paired(self) -> "Tiling":
+        key, value = (replace(operand, multicast=True) for operand in (self.key, self.value))
+        return replace(self, key=key, value=value)
 
     def fits(self, gpu: Gpu) -> bool:
         return self.shared_bytes <= gpu.shared_bytes_per_block
@@ -146,6 +160,7 @@ def tilings(form: Attention, gpu: Gpu) -> Iterator[Tiling]:
     yield from (_completed(tiling, gpu) for tiling in ranked)
     for t in (_completed(tiling, gpu) for tiling in ranked):
         finer = [replace(t, stages=n) for n in (2, 3, 4, 6) if n != t.stages]
+        finer += [t.paired()] if t.may_pair else []
         yield from (each for each in finer if each.fits(gpu))
 
 

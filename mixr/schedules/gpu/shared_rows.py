@@ -10,6 +10,7 @@ from mixr.algebra.forms import MapReduce, main_load
 from mixr.algebra.index import ZERO, Bound, Expr, volume
 from mixr.dialects import simt
 from mixr.dialects.simt import WARP
+from mixr.dtypes import i1
 from mixr.schedules.builder import Builder, Element, Value, ceil_div, power_of_two
 from mixr.schedules.evaluate import Evaluator, Point, Scheduled
 from mixr.schedules.gpu.runs import full_run, run_along, starting
@@ -97,10 +98,10 @@ def _along_rows(
     sweep = Sweep(run, unroll, lanes * blocks, lane, start and start.substitute(point.at))
     if waits_on_latency:
         load_for_stores(evaluator, form, point, sweep)
-    across = _Lanes(
-        evaluator, thread, threads, lanes, 1, blocks, len(scalar.reductions(form.roots))
-    )
+    across = _Lanes(evaluator, thread, threads, lanes, 1, blocks)
     compute_rows(evaluator, form, point, sweep, across.combine)
+    if blocks > 1:  # A block's shared memory lasts only as long as the block.
+        b.effect(simt.ClusterBarrierOp, b.constant(i1, 0), blocks=blocks)
     return Scheduled(b, grid, threads)
 
 
@@ -125,7 +126,6 @@ class _Lanes:
     lanes: int
     stride: int
     blocks: int = 1
-    reductions_left: int = 0
 
     @property
     def b(self) -> Builder:
@@ -157,13 +157,10 @@ class _Lanes:
         b, run, rank = self.b, Element("z", 16 // value.dtype.bytes), Element("w", self.blocks)
         own = b.scratch(value.dtype, run.extent)
         self.evaluator.memory.store(value.over([run]), own, run.expr, (Bound(self.thread, 1),))
-        b.effect(simt.ClusterBarrierOp, blocks=self.blocks)
+        b.effect(simt.ClusterBarrierOp, b.index(self.thread) < WARP, blocks=self.blocks)
         each = [
             b.result(simt.LoadPeerOp, value.dtype, (run,), own, 0, i).take({run: ZERO})
             for i in range(self.blocks)
         ]
-        self.reductions_left -= 1
-        if not self.reductions_left:  # A block's shared memory lasts only as long as the block.
-            b.effect(simt.ClusterBarrierOp, blocks=self.blocks)
         values = b.result(simt.PickOp, value.dtype, (rank,), *each, elements=range(self.blocks))
         return values.fold(combiner, [rank])
