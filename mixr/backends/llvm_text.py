@@ -124,16 +124,25 @@ class FunctionPrinter:
         return [made[key] for key in each]
 
     def scf_if(self, op: scf.IfOp) -> None:
-        if op.results:
-            raise Error("scf.if may not have results in a kernel", place_of(op))
         then, otherwise, after = (self.name(prefix) for prefix in ("then", "else", "after"))
         self.lines.append(f"br {self.one(op.cond)}, label %{then}, label %{otherwise}")
+        sides: list[tuple[str, list[tuple[str, Parts]]]] = []
         for label, region in (then, op.true_region), (otherwise, op.false_region):
             self.start(label)
             for block in region.blocks:
                 self.block(block)
+                yielded = [self.carry(v) for v in block.last_op.operands] if block.last_op else []
+                sides.append((self.label, yielded))
             self.lines.append(f"br label %{after}")
         self.start(after)
+        if op.results:
+            (first, ours), (second, theirs) = sides
+            merged = [
+                [self.emit(f"phi {type} [{a}, %{first}], [{b}, %{second}]") for a, b in zip(x, y)]
+                for (type, x), (_, y) in zip(ours, theirs)
+            ]
+            for result, parts in zip(op.results, merged):
+                self.parts[result] = self.uncarry(result.type, parts)
 
     def carry(self, value: SSAValue) -> tuple[str, Parts]:
         """The type and the parts in which a loop carries a value."""

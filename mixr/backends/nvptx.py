@@ -216,6 +216,9 @@ class _Printer(FunctionPrinter):
     def simt_uniform(self, op: simt.UniformOp) -> Parts:
         return self.asm("shfl.sync.idx.b32 $0, $1, 0, 31, -1;", self.typed(op.value), ["i32"])
 
+    def simt_any_lane(self, op: simt.AnyLaneOp) -> Parts:
+        return self.asm("vote.sync.any.pred $0, $1, -1;", self.typed(op.value), ["i1"])
+
     def simt_elect(self, op: Operation) -> Parts:
         return self.asm("elect.sync _|$0, -1;", outputs=["i1"])
 

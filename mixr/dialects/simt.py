@@ -162,6 +162,15 @@ class UniformOp(CompactOp):
 
 
 @irdl_op_definition
+class AnyLaneOp(CompactOp):
+    """Whether the value is true in some lane of the warp."""
+
+    name = "simt.any_lane"
+    value = operand_def(i1)
+    result = result_def(i1)
+
+
+@irdl_op_definition
 class ElectOp(CompactOp):
     """True in one lane of the warp."""
 
@@ -414,6 +423,7 @@ class WgmmaWaitOp(TiedOp):
 Simt = Dialect(
     "simt",
     [
+        AnyLaneOp,
         AwaitEarlierOp,
         BarrierOp,
         BlockIdOp,

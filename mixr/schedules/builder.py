@@ -361,11 +361,16 @@ class Builder:
             yield self.variable(i, count)
 
     @contextmanager
-    def when(self, condition: Value) -> Iterator[None]:
+    def when(self, condition: Value, state: Sequence[Cell] = ()) -> Iterator[None]:
+        """Where the condition fails, the `state` stays as it is."""
+        before = [cell.value for cell in state]
         with self._inside(body := Block()):
             yield
-            self.emit(scf.YieldOp())
-        self.emit(scf.IfOp(condition.ssa, [], [body]))
+            self.emit(scf.YieldOp(*(c.value.over(v.axes).ssa for c, v in zip(state, before))))
+        skipped = [Block([scf.YieldOp(*(value.ssa for value in before))])] if state else None
+        branch = self.emit(scf.IfOp(condition.ssa, [v.ssa.type for v in before], [body], skipped))
+        for cell, value, result in zip(state, before, branch.results):
+            cell.value = Value(self, result, value.axes)
 
     @contextmanager
     def otherwise(self) -> Iterator[None]:

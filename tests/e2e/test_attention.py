@@ -312,3 +312,32 @@ def test_a_huge_finite_mask_is_a_number_and_an_infinite_one_gives_nan(dtype, dev
     host = shaped(q).dtype.numpy
     (out,) = program(np.zeros((3, 1), host), np.zeros((2, 1), host), np.array([[2], [6]], host))
     np.testing.assert_array_equal(out.astype(np.float32), [[2], [4], [np.nan]])
+
+
+@pytest.mark.parametrize("scores", ["flat", "peaked", "rising", "falling", "masked at first"])
+def test_a_lazy_shift_is_as_accurate_as_the_maximum(scores, device):
+    random, keys = np.random.default_rng(0), 2100
+    ramp = np.linspace(0, 300, keys)
+    bias = {
+        "rising": ramp,
+        "falling": -ramp,
+        "masked at first": np.where(ramp > 200, -np.inf, -500),
+    }
+    shapes = (64, 32), (keys, 32), (keys, 32)
+    q, k, v = (random.standard_normal(shape).astype(np.float16) for shape in shapes)
+    q, bias = q / np.float16(1 if scores == "peaked" else 8), np.float32(bias.get(scores, 0 * ramp))
+    weights = q.astype(np.float64) @ k.T + bias
+    weights = np.exp(weights - weights.max(1, keepdims=True))
+    exact = weights / weights.sum(1, keepdims=True) @ v
+
+    def error(lazy):
+        g, pin = Graph(), f"v1:sm_90a:attention:split=1,keys=64,lazy={lazy}"
+        q_, k_, v_ = map(g.argument, shapes)
+        x = g.add(
+            g.convert(g.dot(q_, g.swap(k_)), "f32"),
+            g.broadcast(g.argument([keys], "f32"), (64, keys)),
+        )
+        text = g.text(g.dot(g.convert(g.softmax(x, axis=1), "f16"), v_, perf_config=pin))
+        return np.linalg.norm(device.compile(text)(q, k, v, bias)[0] - exact)
+
+    assert error(lazy=1) <= 1.1 * error(lazy=0) < 1e-2 * np.linalg.norm(exact)

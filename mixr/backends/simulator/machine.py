@@ -44,7 +44,7 @@ def _prepare(block: Block) -> list[_Step]:
             continue
         if isinstance(op, scf.ForOp):
             run = _loop(op)
-        elif isinstance(op, scf.IfOp) and not op.results:
+        elif isinstance(op, scf.IfOp):
             run = _branch(op)
         elif op.name in MEANINGS:
             run = MEANINGS[op.name](op)
@@ -83,14 +83,19 @@ def _run(steps: Sequence[_Step], group: Group) -> Running:
 
 def _branch(op: scf.IfOp) -> Callable[..., Running]:
     sides = [[step for block in region.blocks for step in _prepare(block)] for region in op.regions]
+    ends = [region.block.last_op for region in op.regions if op.results]
 
     def run(group: Group, condition: Array) -> Running:
-        outer = group.active
+        outer, values, ran = group.active, group.values, []
         for steps, taken in zip(sides, (condition[:, 0], ~condition[:, 0])):
             group.active = outer & taken
-            if group.active.any():
+            ran.append(group.active.any())
+            if ran[-1]:
                 yield from _run(steps, group)
         group.active = outer
+        yielded = [end.operands for end, did in zip(ends, ran) if end and did]
+        for result, *given in zip(op.results, *yielded):
+            values[result] = np.where(condition, values[given[0]], values[given[-1]])
 
     return run
 

@@ -137,6 +137,15 @@ def _shuffle(op: simt.ShuffleXorOp) -> Meaning:
     return run
 
 
+@means("simt.any_lane")
+def _any_lane(op: simt.AnyLaneOp) -> Meaning:
+    def run(group: Group, value: Array) -> Array:
+        group.require_whole(WARP)
+        return group.lanes(value).reshape(-1, WARP).any(1).repeat(WARP)[:, None]
+
+    return run
+
+
 @means("simt.barrier")
 def _barrier(op: simt.BarrierOp) -> Meaning:
     threads, only_arrives = op["threads"], op["arrive"]

@@ -10,7 +10,7 @@ that it cuts. Tiles then differ in cost, so they are dealt out when the kernel i
 
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -70,9 +70,7 @@ class _Trips:
 class _Kernel:
     def __init__(self, tiling: Tiling, gpu: Gpu):
         self.tiling, self.form = t, form = tiling, tiling.form
-        self.team = team = Team(
-            gpu, t.consumers, math.prod(t.shape), t.split, paired=t.key.multicast
-        )
+        self.team = team = Team(gpu, t.consumers, math.prod(t.shape), t.split)
         resident = t.depth_steps == 1
         self.queries = Feed(team, [t.query], t.query_stages) if resident else None
         self.keys = Feed(team, [t.key] if resident else [t.query, t.key], t.stages)
@@ -101,12 +99,10 @@ class _Kernel:
     def locate(self, tile: Expr) -> tuple[Point, Expr, Expr, _Trips]:
         t, team = self.tiling, self.team
         batch, row, column = delinearize(tile, t.shape)
-        row = row * 2 + team.rank if team.paired else row
         if self.spans:
             span = (team.look_up(self.spans, row * 4 + i) for i in range(4))
         else:
-            part = team.rank % t.split
-            start, end = ((part + i) * t.key_blocks // t.split for i in (0, 1))
+            start, end = ((team.rank + i) * t.key_blocks // t.split for i in (0, 1))
             span = (team.b.index(n, i32) for n in (end - 1, ZERO + 1, end - start, end - start))
         point = Point().along(self.form.batch, batch)
         return point, row * t.query.width, column * t.value.width, _Trips(*span)
@@ -172,7 +168,7 @@ class _Kernel:
 
         def weigh(
             products: Value, stage: Expr, trip: Value | int, settled: dict[Scalar, Value]
-        ) -> tuple[Value, Value | None]:
+        ) -> tuple[Value, Value | None, Value | None]:
             key = self._first_key(trips, trip) + by_key.column
             here = rows.along(form.keys, key)
             for load in scalar.loads([self.score]):  # Started now, to arrive during the wait.
@@ -187,7 +183,8 @@ class _Kernel:
             )
             if overhang := guards([Bound(key, volume(form.keys))]):
                 scores = b.holds(overhang).choose(scores, -math.inf if form.softmax else 0)
-            return softmax.update(scores) if form.softmax else (scores, None)
+            lazy = t.lazy and not isinstance(trip, int)
+            return softmax.update(scores, lazy) if form.softmax else (scores, None, None)
 
         with self._turn():
             started = start_products()
@@ -197,13 +194,14 @@ class _Kernel:
                 with self._turn():
                     started = start_products()
                     stage = start_values(weights.value)
-                fresh, rescale = weigh(*started, trip, settled)
+                fresh, rescale, moved = weigh(*started, trip, settled)
                 # The new weights pass through the wait: the old ones' registers are in use till then.
                 total.value, fresh = t.second.wait(team, 0, total.value, fresh)
                 self.values.ring.release(stage)
                 weights.value = fresh.to(t.second.inputs)
                 if rescale:
-                    total.value *= rescale
+                    with b.when(moved, [total]) if moved else nullcontext():
+                        total.value *= rescale
         stage = start_values(weights.value)
         (total.value,) = t.second.wait(team, 0, total.value)
         self.values.ring.release(stage)

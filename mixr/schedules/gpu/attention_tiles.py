@@ -10,7 +10,6 @@ from mixr.algebra.index import Var, volume
 from mixr.algebra.scalar import Load
 from mixr.schedules.builder import ceil_div, round_up
 from mixr.schedules.gpu.epilogue import Epilogue
-from mixr.schedules.gpu.masks import is_positional
 from mixr.schedules.gpu.mma import PART, Fma, Mma, Wgmma, depth_step, matrix_input
 from mixr.schedules.gpu.movers import Operand
 from mixr.schedules.gpu.partials import partial_bytes, splits
@@ -36,6 +35,7 @@ class Tiling:
     query_stages: int = 1
     slots: int = 1
     split: int = 1
+    lazy: bool = False
 
     @property
     def knobs(self) -> dict[str, int]:
@@ -45,9 +45,17 @@ class Tiling:
             "columns": self.value.width,
             "depth": self.key.step,
             "split": self.split,
-            "multicast": int(self.key.multicast),
             "stages": self.stages,
+            "lazy": int(self.lazy),
         }
+
+    @property
+    def may_be_lazy(self) -> bool:
+        """Not if a row's maximum is stored, or the sum that goes with it."""
+        form = self.form
+        uses = [scalar.walk([store.value]) for store in form.stores]
+        plain = all(form.maximum not in x and (form.total in x or form.sum not in x) for x in uses)
+        return form.softmax and plain and form.value.type.bits == 16 and self.key_blocks > 1
 
     @property
     def consumers(self) -> int:
@@ -57,7 +65,7 @@ class Tiling:
     def shape(self) -> tuple[int, int, int]:
         """Tiles along the batch, the rows and the columns."""
         rows, columns = (ceil_div(volume(o.across), o.width) for o in (self.query, self.value))
-        return volume(self.form.batch), rows // (1 + self.key.multicast), columns
+        return volume(self.form.batch), rows, columns
 
     @property
     def key_blocks(self) -> int:
@@ -84,18 +92,6 @@ class Tiling:
         weights = self.second.scratch_bytes(self.consumers, self.key.width)
         tiles = queries * self.query.bytes + self.stages * streamed
         return tiles + self.slots * slot + weights + self.partial_bytes + BARRIER_BYTES
-
-    @property
-    def may_pair(self) -> bool:
-        """Whether two blocks can take neighbouring rows, and share each copy of keys and values."""
-        copied = all(operand.box for operand in (self.query, self.key, self.value))
-        halves = all(operand.sides[0] % 16 == 0 for operand in (self.key, self.value))
-        alike = self.shape[1] % 2 == 0 and self.split == 1 and not is_positional(self.form)
-        return copied and halves and alike and not self.key.multicast
-
-    def paired(self) -> "Tiling":
-        key, value = (replace(operand, multicast=True) for operand in (self.key, self.value))
-        return replace(self, key=key, value=value)
 
     def fits(self, gpu: Gpu) -> bool:
         return self.shared_bytes <= gpu.shared_bytes_per_block
@@ -160,7 +156,7 @@ def tilings(form: Attention, gpu: Gpu) -> Iterator[Tiling]:
     yield from (_completed(tiling, gpu) for tiling in ranked)
     for t in (_completed(tiling, gpu) for tiling in ranked):
         finer = [replace(t, stages=n) for n in (2, 3, 4, 6) if n != t.stages]
-        finer += [t.paired()] if t.may_pair else []
+        finer += [replace(t, lazy=not t.lazy)] * t.may_be_lazy
         yield from (each for each in finer if each.fits(gpu))
 
 
@@ -175,7 +171,8 @@ def _completed(t: Tiling, gpu: Gpu) -> Tiling:
     _, rows, columns = t.shape
     once = rows == 1 and t.form.key.vars >= set(t.form.batch)
     key, value = replace(t.key, once=once and columns == 1), replace(t.value, once=once)
-    return replace(t, key=key, value=value)
+    lazy = t.may_be_lazy and t.value.width > PART and t.key_blocks >= 16 * t.split
+    return replace(t, key=key, value=value, lazy=lazy)
 
 
 def _along_keys(form: Attention) -> list[Load]:

@@ -4,10 +4,14 @@ import math
 
 from mixr.algebra.forms import Attention
 from mixr.algebra.scalar import APPROXIMATE, Apply, Constant, Scalar
-from mixr.dtypes import f16
+from mixr.dialects import simt
+from mixr.dtypes import f16, i1
 from mixr.schedules import softmax
 from mixr.schedules.builder import Cell, Value
 from mixr.schedules.gpu.mma import Layout
+
+MAX_WEIGHT = 256
+"""Far from overflow in any 16-bit type."""
 
 
 def split_scale(form: Attention) -> tuple[Scalar, float | None]:
@@ -42,7 +46,12 @@ def split_scale(form: Attention) -> tuple[Scalar, float | None]:
 
 
 class OnlineSoftmax:
-    """Keeps each row's maximum so far, and this thread's share of the sum of its weights."""
+    """Keeps each row's maximum so far, and this thread's share of the sum of its weights.
+
+    Any shift gives the same softmax. The maximum is the best one: it makes the largest weight
+    exactly 1, which loses nothing when weights are rounded. That matters only where one weight
+    outweighs the rest, so a lazy update lets lesser ones pass the shift, and seldom rescales.
+    """
 
     def __init__(self, form: Attention, layout: Layout, scale: float | None):
         b, self.layout, self.scale = layout.team.b, layout, scale
@@ -51,11 +60,13 @@ class OnlineSoftmax:
         self.sum = Cell(b.constant(form.accumulator, 0, [layout.row_axis]))
         self.state = [self.maximum, self.sum]
 
-    def update(self, scores: Value) -> tuple[Value, Value]:
-        """The block's weights, and the factor by which all earlier ones shrink."""
+    def update(self, scores: Value, lazy: bool) -> tuple[Value, Value, Value | None]:
+        """The block's weights, the factor by which earlier ones shrink, and if `lazy`, whether they do."""
         layout, before = self.layout, self.maximum.value
         top = scores.fold("arith.maximumf", layout.column_axes)
         self.maximum.value = layout.across_lanes(top, "arith.maximumf").at_least(before)
+        if moves := self._outweighs(top, before) if lazy else None:
+            self.maximum.value = moves.choose(self.maximum.value, before)
         shift = softmax.shift_for(self.maximum.value)
         rescale = self._factor(before, shift)
         if self.scale is None:
@@ -64,7 +75,13 @@ class OnlineSoftmax:
             factor, b = self.scale * math.log2(math.e), layout.team.b
             weights = b.apply("math.exp2", scores.fma(factor, shift * -factor), flag=APPROXIMATE)
         self.sum.value = self.sum.value.fma(rescale, weights.fold("arith.addf", layout.column_axes))
-        return weights, rescale
+        return weights, rescale, moves
+
+    def _outweighs(self, top: Value, before: Value) -> Value:
+        """Whether some thread of the warp has a score that would outweigh its share of the sum."""
+        weight = self._factor(top, before)
+        heavy = weight > self.sum.value.at_least(1).at_most(MAX_WEIGHT)
+        return top.b.result(simt.AnyLaneOp, i1, (), heavy.fold("arith.ori", heavy.axes))
 
     def _factor(self, before: Value, shift: Value) -> Value:
         """What weights shrink by when their shift grows from a maximum of `before`."""
