@@ -1,19 +1,40 @@
 import os
+import zlib
 
 import pytest
 from programs import Device
 
 from mixr import targets
-from mixr.runtime.program import card_for
+from mixr.runtime.gpu import card_for
 
 CPU = Device("cpu")
-SIMULATOR = Device("sm_90a", simulate=True)
-GPU = Device("sm_90a")
-HAS_GPU = card_for(targets.SM90) is not None
+SIMULATORS = [Device(name, simulate=True) for name in targets.GPUS]
+CARDS = [Device(name) for name, chip in targets.GPUS.items() if card_for(chip)]
+IN_TURN = "sm_80", "gfx90a", "gfx942", "gfx1100", "sm_80", "gfx950", "gfx1100", "gfx1200"
 
 
 def pytest_addoption(parser):
-    parser.addoption("--full", action="store_true", help="run every seed of the property tests")
+    parser.addoption("--full", action="store_true", help="run every seed, and every simulated chip")
+    parser.addoption("--devices", help="such as gfx942,sm_80 to simulate those, or cpu, or gpu")
+
+
+def pytest_collection_modifyitems(config, items):
+    """Each test is simulated for sm_90a and for one other chip, unless the flags say otherwise."""
+    asked = config.getoption("--devices")
+
+    def wanted(item):
+        device = getattr(item, "callspec", None) and item.callspec.params.get("device")
+        if not device:
+            return not asked or ("gpu" in asked.split(",") and "gpu" in item.fixturenames)
+        if asked:
+            return (device.target if device.simulate else str(device)[:3]) in asked.split(",")
+        turn = zlib.crc32(item.nodeid.replace(str(device), "").encode())
+        chips = "sm_90a", IN_TURN[turn % len(IN_TURN)]
+        return not device.simulate or device.target in chips or config.getoption("--full")
+
+    if asked == "gpu" and not CARDS:
+        raise pytest.UsageError("there is no GPU here that mixr has a back end for")
+    items[:] = filter(wanted, items)
 
 
 def pytest_generate_tests(metafunc):
@@ -31,13 +52,11 @@ def private_cache(tmp_path_factory):
     os.environ["MIXR_CACHE"] = str(tmp_path_factory.mktemp("cache"))
 
 
-@pytest.fixture(params=[CPU, SIMULATOR, *[GPU] * HAS_GPU], ids=str)
+@pytest.fixture(params=[CPU, *SIMULATORS, *CARDS], ids=str)
 def device(request):
     return request.param
 
 
 @pytest.fixture
 def gpu():
-    if not HAS_GPU:
-        pytest.skip("needs an sm_90a GPU")
-    return GPU
+    return CARDS[-1] if CARDS else pytest.skip("needs a GPU")

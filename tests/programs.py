@@ -24,7 +24,11 @@ class Device:
     simulate: bool = False
 
     def __str__(self):
-        return "cpu" if self.target == "cpu" else "simulator" if self.simulate else "gpu"
+        return (
+            "cpu"
+            if self.target == "cpu"
+            else f"{'simulated' if self.simulate else 'gpu'}_{self.target}"
+        )
 
     def compile(self, source, **options):
         return mixr.compile(source, self.target, simulate=self.simulate, **options)

@@ -10,7 +10,7 @@ from functools import cached_property
 
 from xdsl.dialects.func import FuncOp
 
-from mixr.backends import cpu, nvptx
+from mixr.backends import amdgpu, cpu, nvptx
 from mixr.errors import Error
 from mixr.progress import with_progress
 from mixr.targets import Cpu, Gpu, Target
@@ -19,32 +19,36 @@ from mixr.workers import Worker, cores
 
 @dataclass(frozen=True)
 class Kernel:
-    """The code of one launch. `binary` is what the loader takes: PTX, or a host object file."""
+    """The code of one launch. `binary` is what the loader takes.
+
+    That is PTX, a linked AMD code object, or a host object file.
+    """
 
     name: str
     binary: bytes = field(repr=False)
-    _target: str = field(repr=False)
+    _target: Target = field(repr=False)
     _llvm: str = field(repr=False)
+    """What a listing is made from. It is empty for PTX, which is its own listing."""
 
     @cached_property
     def assembly(self) -> str:
-        listing = (
-            _compile(self.name, self._llvm, "cpu", True) if self._target == "cpu" else self.binary
-        )
+        listing = _compile(self.name, self._llvm, self._target, True) if self._llvm else self.binary
         return listing.decode()
+
+
+def _platform(target: Target) -> str:
+    return target.platform if isinstance(target, Gpu) else "cpu"
 
 
 def compile_kernels(functions: Sequence[FuncOp], target: Target) -> list[Kernel]:
     def compile_one(function: FuncOp) -> Kernel:
         if isinstance(target, Gpu):
-            text = nvptx.llvm_text(function, target)
+            text = {"cuda": nvptx, "hip": amdgpu}[target.platform].llvm_text(function, target)
         else:
             assert isinstance(target, Cpu)
             text = cpu.llvm_text(function, target)
-        name = function.sym_name.data
-        return Kernel(
-            name, _compile(name, text, target.name, isinstance(target, Gpu)), target.name, text
-        )
+        name, kept = function.sym_name.data, "" if _platform(target) == "cuda" else text
+        return Kernel(name, _compile(name, text, target, False), target, kept)
 
     distinct = list(dict.fromkeys(functions))
     if len(distinct) <= 1:
@@ -65,14 +69,21 @@ def warm_up() -> None:
         _idle.append(Worker(WORKER))
 
 
-def _compile(name: str, text: str, target: str, assembly: bool) -> bytes:
+def _compile(name: str, text: str, target: Target, assembly: bool) -> bytes:
     try:
         worker = _idle.pop()
     except IndexError:
         worker = Worker(WORKER)
     reply: dict[str, str] = {}
     try:
-        reply = worker.ask({"text": text, "target": target, "assembly": assembly})
+        reply = worker.ask(
+            {
+                "text": text,
+                "platform": _platform(target),
+                "target": target.name,
+                "assembly": assembly,
+            }
+        )
     finally:
         _idle.append(worker) if "code" in reply else worker.stop()
     if "code" not in reply:

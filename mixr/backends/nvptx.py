@@ -4,13 +4,15 @@ from collections.abc import Sequence
 
 from xdsl.dialects.builtin import MemRefType
 from xdsl.dialects.func import FuncOp
-from xdsl.ir import Attribute, Operation, SSAValue
+from xdsl.ir import Operation, SSAValue
 
-from mixr.backends.llvm_text import FunctionPrinter, Parts, run_length
+from mixr.backends.gpu_text import GpuPrinter
+from mixr.backends.llvm_text import Parts, run_length
 from mixr.dialects import arithmetic, simt
 from mixr.dialects.syntax import dtype_of, length_of, setting
-from mixr.dtypes import DType, f32
+from mixr.dtypes import f32
 from mixr.targets import Gpu
+from mixr.targets.instructions import Instruction
 
 CONSTRAINTS = {"i1": "b", "i16": "h", "i32": "r", "i64": "l", "float": "f", "ptr": "l"}
 PTX_TYPES = {"f16": "f16", "bf16": "bf16", "i8": "s8", "f32": "f32", "i32": "s32"}
@@ -52,17 +54,12 @@ def _registers(first: int, count: int) -> str:
     return "{" + ", ".join(f"${i}" for i in range(first, first + count)) + "}"
 
 
-class _Printer(FunctionPrinter):
+class _Printer(GpuPrinter):
     def __init__(self, kernel: FuncOp, target: Gpu):
         super().__init__(kernel, target)
-        self._packed: dict[tuple[str, ...], str] = {}
-        """The word that some elements were taken from, so that packing them again is free."""
         self.invariant = not _has(kernel, simt.AwaitEarlierOp) or _has(kernel, simt.MbarrierInitOp)
         """Whether loads may say that their memory never changes. LLVM and ptxas move such loads
         freely, even above the wait for earlier launches, but not out of a warp's branch to its job."""
-
-    def part_type(self, type: Attribute) -> str:
-        return "ptr" if isinstance(type, simt.TensorMap) else self.scalar_type(dtype_of(type))
 
     def asm(
         self,
@@ -93,85 +90,7 @@ class _Printer(FunctionPrinter):
             else [self.emit(f"extractvalue {result} {made}, {i}") for i in range(len(types))]
         )
 
-    # ---- Elements in 32-bit registers
-
-    def pack(self, dtype: DType, parts: Parts) -> Parts:
-        """Typed i32 words. Less than a word's worth goes in an i16."""
-        scalar, bits = self.scalar_type(dtype), min(32, 8 * dtype.bytes * len(parts))
-        if dtype.bytes == 8:
-            pairs = [self.emit(f"bitcast {scalar} {part} to <2 x i32>") for part in parts]
-            return [
-                f"i32 {self.emit(f'extractelement <2 x i32> {p}, i32 {i}')}"
-                for p in pairs
-                for i in (0, 1)
-            ]
-        if bits == 8:
-            return [f"i16 {self.emit(f'zext i8 {parts[0]} to i16')}"]
-        count, words = bits // (8 * dtype.bytes), []
-        for group in zip(*[iter(parts)] * count):
-            if (word := self._packed.get(group)) is None:
-                vector, type = "poison", f"<{count} x {scalar}>"
-                for i, part in enumerate(group):
-                    vector = self.emit(f"insertelement {type} {vector}, {scalar} {part}, i32 {i}")
-                word = self.emit(f"bitcast {type} {vector} to i{bits}")
-            words.append(f"i{bits} {word}")
-        return words
-
-    def unpack(self, dtype: DType, words: Parts, length: int) -> Parts:
-        scalar, bits = self.scalar_type(dtype), min(32, 8 * dtype.bytes * length)
-        if dtype.bytes == 8:
-            parts = []
-            for low, high in zip(words[::2], words[1::2]):
-                half = self.emit(f"insertelement <2 x i32> poison, i32 {low}, i32 0")
-                pair = self.emit(f"insertelement <2 x i32> {half}, i32 {high}, i32 1")
-                parts.append(self.emit(f"bitcast <2 x i32> {pair} to {scalar}"))
-            return parts
-        if bits == 8:
-            return [self.emit(f"trunc i16 {words[0]} to i8")]
-        count, parts = bits // (8 * dtype.bytes), []
-        for word in words:
-            type = f"<{count} x {scalar}>"
-            vector = self.emit(f"bitcast i{bits} {word} to {type}")
-            group = tuple(
-                self.emit(f"extractelement {type} {vector}, i32 {i}") for i in range(count)
-            )
-            self._packed[group] = word
-            parts += group
-        return parts
-
-    @staticmethod
-    def _is_paired(type: Attribute) -> bool:
-        return dtype_of(type).bits == 16 and length_of(type) % 2 == 0
-
-    def carry(self, value: SSAValue) -> tuple[str, Parts]:
-        if not self._is_paired(value.type):
-            return super().carry(value)
-        return "i32", [
-            word.split()[1] for word in self.pack(dtype_of(value.type), self.parts[value])
-        ]
-
-    def uncarry(self, type: Attribute, carried: Parts) -> Parts:
-        return (
-            self.unpack(dtype_of(type), carried, length_of(type))
-            if self._is_paired(type)
-            else carried
-        )
-
-    def registers(self, value: SSAValue) -> Parts:
-        type, parts = self.carry(value)
-        return [f"{type} {part}" for part in parts]
-
     # ---- Arithmetic
-
-    def vector_broadcast(self, op: Operation) -> Parts:
-        return self.parts[op.operands[0]] * length_of(op.results[0].type)
-
-    def simt_pick(self, op: simt.PickOp) -> Parts:
-        parts = [part for value in op.inputs for part in self.parts[value]]
-        return [parts[i] for i in op["elements"]]
-
-    def simt_integers(self, op: simt.IntegersOp) -> Parts:
-        return [str(value) for value in op["values"]]
 
     def _each(self, text: str, op: Operation) -> Parts:
         each = list(zip(*map(self.typed, op.operands)))
@@ -191,7 +110,11 @@ class _Printer(FunctionPrinter):
 
     def arith_truncf(self, op: Operation) -> Parts:
         result, source = op.results[0].type, self.typed(op.operands[0])
-        if not self._is_paired(result) or dtype_of(op.operands[0].type) is not f32:
+        if (
+            not self.fills_words(result)
+            or dtype_of(result).bits != 16
+            or dtype_of(op.operands[0].type) is not f32
+        ):
             return self.arithmetic(op)
         text = f"cvt.rn.{dtype_of(result)}x2.f32 $0, $1, $2;"  # It takes the high half first.
         pairs = zip(source[1::2], source[::2])
@@ -205,13 +128,8 @@ class _Printer(FunctionPrinter):
     def simt_block_id(self, op: Operation) -> Parts:
         return [self.emit("call i32 @llvm.nvvm.read.ptx.sreg.ctaid.x()")]
 
-    def simt_shuffle_xor(self, op: simt.ShuffleXorOp) -> Parts:
-        dtype, parts = dtype_of(op.value.type), []
-        text = f"shfl.sync.bfly.b32 $0, $1, {op['lanes']}, 31, -1;"
-        for part in self.parts[op.value]:
-            words = self.pack(dtype, [part] * max(1, 4 // dtype.bytes))
-            parts.append(self.unpack(dtype, [self.asm(text, [w], ["i32"])[0] for w in words], 4)[0])
-        return parts
+    def shuffled(self, word: str, lanes: int) -> str:
+        return self.asm(f"shfl.sync.bfly.b32 $0, $1, {lanes}, 31, -1;", [word], ["i32"])[0]
 
     def simt_uniform(self, op: simt.UniformOp) -> Parts:
         return self.asm("shfl.sync.idx.b32 $0, $1, 0, 31, -1;", self.typed(op.value), ["i32"])
@@ -246,35 +164,9 @@ class _Printer(FunctionPrinter):
 
     # ---- Memory
 
-    def simt_scratch(self, op: simt.ScratchOp) -> Parts:
-        return [self.emit(f"getelementptr i8, ptr addrspace(3) @scratch, i32 {op['offset']}")]
-
-    @staticmethod
-    def _is_shared(buffer: SSAValue) -> bool:
-        return isinstance(buffer.owner, simt.ScratchOp)
-
-    def pointer(self, buffer: SSAValue, *indices: str) -> str:
-        type, pointer = (
-            f"ptr addrspace({3 if self._is_shared(buffer) else 1})",
-            self.parts[buffer][0],
-        )
-        for index in indices:
-            pointer = self.emit(
-                f"getelementptr {self.part_type(buffer.type)}, {type} {pointer}, {index}"
-            )
-        return f"{type} {pointer}"
-
     def address(self, buffer: SSAValue, *indices: str) -> str:
-        type = "i32" if self._is_shared(buffer) else "i64"
+        type = "i32" if self.is_shared(buffer) else "i64"
         return f"{type} {self.emit(f'ptrtoint {self.pointer(buffer, *indices)} to {type}')}"
-
-    def _runs(self, op: simt.LoadOp | simt.StoreOp) -> list[tuple[tuple[str, str], str | None]]:
-        """Each run's indices and its typed mask."""
-        indices, masks = self.typed(op.index), self.typed(op.mask) if op.mask else [None]
-        return [
-            ((indices[r % len(indices)], f"i64 {offset}"), masks[r % len(masks)])
-            for r, offset in enumerate(op["offsets"])
-        ]
 
     @staticmethod
     def _width(size: int) -> tuple[int, str, str]:
@@ -289,9 +181,9 @@ class _Printer(FunctionPrinter):
     def simt_load(self, op: simt.LoadOp) -> Parts:
         dtype, run, parts = dtype_of(op.result.type), run_length(op, op.result), []
         size = run * dtype.bytes
-        space = "shared" if self._is_shared(op.buffer) else "global" + ".nc" * self.invariant
+        space = "shared" if self.is_shared(op.buffer) else "global" + ".nc" * self.invariant
         count, word, suffix = self._width(size)
-        for indices, mask in self._runs(op):
+        for indices, mask in self.runs(op):
             if mask:
                 zeros = "".join(f"mov.b{word[1:]} ${i}, 0; " for i in range(count))
                 text = (
@@ -316,13 +208,27 @@ class _Printer(FunctionPrinter):
     def simt_store(self, op: simt.StoreOp) -> None:
         dtype, run = dtype_of(op.value.type), run_length(op, op.value)
         count, _, suffix = self._width(run * dtype.bytes)
-        space = "shared" if self._is_shared(op.buffer) else "global"
-        for r, (indices, mask) in enumerate(self._runs(op)):
+        space = "shared" if self.is_shared(op.buffer) else "global"
+        for r, (indices, mask) in enumerate(self.runs(op)):
             words = self.pack(dtype, self.parts[op.value][r * run : (r + 1) * run])
             text = (
                 f"{f'@${count + 1} ' * bool(mask)}st.{space}{suffix} [$0], {_registers(1, count)};"
             )
             self.asm(text, [self.address(op.buffer, *indices), *words, *([mask] if mask else [])])
+
+    def simt_copy(self, op: simt.CopyOp) -> None:
+        places = self.typed(op.place)
+        for r, (indices, mask) in enumerate(self.runs(op)):
+            into = self.address(op.tile, places[r % len(places)], f"i32 {op['places'][r]}")
+            read = f"i32 {self.emit(f'select {mask}, i32 16, i32 0')}" if mask else "i32 16"
+            inputs = into, self.address(op.buffer, *indices), read
+            self.asm("cp.async.cg.shared.global [$0], [$1], 16, $2;", inputs)
+
+    def simt_copy_commit(self, op: Operation) -> None:
+        self.asm("cp.async.commit_group;")
+
+    def simt_copy_wait(self, op: simt.CopyWaitOp) -> None:
+        self.asm(f"cp.async.wait_group {op['pending']};")
 
     def _shared(self, buffer: SSAValue, index: SSAValue) -> str:
         return self.address(buffer, self.one(index))
@@ -342,9 +248,11 @@ class _Printer(FunctionPrinter):
         self.asm(text, [self._shared(op.tile, op.index), *self.registers(op.value)])
 
     def simt_load_matrix(self, op: simt.LoadMatrixOp) -> Parts:
-        text = f"ldmatrix.sync.aligned.m8n8.x4.shared.b16 {_registers(0, 4)}, [$4];"
-        return self.uncarry(
-            op.result.type, self.asm(text, [self._shared(op.tile, op.index)], ["i32"] * 4)
+        count, dtype = length_of(op.result.type), dtype_of(op.result.type)
+        shape = f"m8n8.x4{'.trans' * bool(op['transposed'])}"
+        text = f"ldmatrix.sync.aligned.{shape}.shared.b16 {_registers(0, 4)}, [$4];"
+        return self.unpack(
+            dtype, self.asm(text, [self._shared(op.tile, op.index)], ["i32"] * 4), count
         )
 
     # ---- Barriers in memory, and the copy engine
@@ -409,6 +317,12 @@ class _Printer(FunctionPrinter):
         self.asm(f"cp.async.bulk.wait_group.read {op['pending']};")
 
     # ---- Tensor cores
+
+    def multiplied(self, instruction: Instruction, a: Parts, b: Parts, c: Parts) -> Parts:
+        total = _registers(0, len(c))
+        operands = total, _registers(len(c), len(a)), _registers(len(c) + len(a), len(b)), total
+        tied = [f"{self.scalar_type(instruction.accumulator)} {x}" for x in c]
+        return self.asm(f"{instruction.name} {', '.join(operands)};", [*a, *b], tied=tied)
 
     def simt_descriptor(self, op: simt.DescriptorOp) -> Parts:
         """Bits 0-13 are the address, 16-29 the LBO and 32-45 the SBO, over 16. Bit 62 is the swizzle."""

@@ -7,16 +7,20 @@ import base64
 
 import llvmlite.binding as llvm
 
+from mixr.backends.code_object import link
 from mixr.workers import serve
 
 PTX_VERSION = "+ptx80"
 
 
-def _compile(text: str, target: str, assembly: bool) -> bytes:
-    if target == "cpu":
+def _compile(text: str, platform: str, target: str, assembly: bool) -> bytes:
+    if platform == "cpu":
         cpu, features = llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
         host = llvm.Target.from_triple(llvm.get_process_triple())
         machine = host.create_target_machine(cpu, features, opt=3, reloc="pic", codemodel="small")
+    elif platform == "hip":
+        amdgpu = llvm.Target.from_triple("amdgcn-amd-amdhsa")
+        machine = amdgpu.create_target_machine(target, opt=3, reloc="pic")
     else:
         nvptx = llvm.Target.from_triple("nvptx64-nvidia-cuda")
         machine = nvptx.create_target_machine(target, PTX_VERSION, opt=3)
@@ -29,7 +33,10 @@ def _compile(text: str, target: str, assembly: bool) -> bytes:
     options.loop_unrolling = False
     passes = llvm.create_pass_builder(machine, options)
     passes.getModulePassManager().run(module, passes)
-    return machine.emit_assembly(module).encode() if assembly else machine.emit_object(module)
+    if assembly or platform == "cuda":
+        return machine.emit_assembly(module).encode()
+    code = machine.emit_object(module)
+    return link(code) if platform == "hip" else code
 
 
 def main() -> None:

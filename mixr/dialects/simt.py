@@ -5,7 +5,16 @@ A kernel is a `func.func` with `simt.threads` and `simt.scratch_bytes`. Its body
 and SIMD lanes on a CPU. Indices count elements of their buffer.
 """
 
-from xdsl.dialects.builtin import ArrayAttr, IntegerAttr, MemRefType, UnitAttr, i1, i32, i64
+from xdsl.dialects.builtin import (
+    ArrayAttr,
+    IntegerAttr,
+    MemRefType,
+    StringAttr,
+    UnitAttr,
+    i1,
+    i32,
+    i64,
+)
 from xdsl.ir import Attribute, Dialect, Operation, ParametrizedAttribute, TypeAttribute
 from xdsl.irdl import (
     irdl_attr_definition,
@@ -30,6 +39,7 @@ SCRATCH_BYTES = "simt.scratch_bytes"
 FACTS = {name: f"simt.{name}" for name in ("config", "operations", "bytes", "unit")}
 """Attributes of a kernel that only reports use: its schedule, and the least work that it must do."""
 WARP = 32
+"""Lanes of a warp on the chips that have warp groups. Elsewhere the target says."""
 WARP_GROUP = 128
 SWIZZLE_BYTES = 128
 """Bytes in a row of a swizzled tile. Chunk c of row r, 16 bytes, is at 128*r + 16*(c ^ r % 8)."""
@@ -140,6 +150,35 @@ class StoreOp(AccessOp):
 
     def verify_(self) -> None:
         self.check(self.value.type, self.buffer.type, self.index.type)
+
+
+@irdl_op_definition
+class CopyOp(AccessOp):
+    """Starts to copy runs of 16 bytes into scratch. Run r lands at place[r] + places[r].
+
+    A run that is masked off lands as zeros. It is there once a `simt.copy_wait` has completed it.
+    """
+
+    name = "simt.copy"
+    tile = operand_def(MemRefType)
+    place = operand_def()
+    buffer = operand_def(MemRefType)
+    index = operand_def()
+    mask = opt_operand_def()
+    places = prop_def(Ints)
+
+
+@irdl_op_definition
+class CopyCommitOp(CompactOp):
+    name = "simt.copy_commit"
+
+
+@irdl_op_definition
+class CopyWaitOp(CompactOp):
+    """Waits until all but the last `pending` of this thread's committed groups of copies are done."""
+
+    name = "simt.copy_wait"
+    pending = prop_def(IntegerAttr)
 
 
 @irdl_op_definition
@@ -354,11 +393,31 @@ class StoreMatrixOp(CompactOp):
 
 @irdl_op_definition
 class LoadMatrixOp(CompactOp):
-    """The reverse of `simt.store_matrix`."""
+    """The reverse of `simt.store_matrix`, for rows of 16 bytes of any type.
+
+    If `transposed`, a lane gets a column's pair of 16-bit elements where it would get a row's.
+    """
 
     name = "simt.load_matrix"
     tile = operand_def(MemRefType)
     index = operand_def(i32)
+    transposed = opt_prop_def(UnitAttr)
+    result = result_def()
+
+
+@irdl_op_definition
+class MmaOp(CompactOp):
+    """A warp's matrix instruction, once for each pair of a fragment of `a` and one of `b`.
+
+    The accumulator holds a fragment for each pair, those for the first of `a` first. The target's
+    table gives the instruction's lane layouts.
+    """
+
+    name = "simt.mma"
+    a = operand_def()
+    b = operand_def()
+    accumulator = operand_def()
+    instruction = prop_def(StringAttr)
     result = result_def()
 
 
@@ -428,6 +487,9 @@ Simt = Dialect(
         BarrierOp,
         BlockIdOp,
         ClusterBarrierOp,
+        CopyCommitOp,
+        CopyOp,
+        CopyWaitOp,
         DescriptorOp,
         ElectOp,
         IntegersOp,
@@ -437,6 +499,7 @@ Simt = Dialect(
         MbarrierArriveOp,
         MbarrierInitOp,
         MbarrierWaitOp,
+        MmaOp,
         ParallelOp,
         PickOp,
         ProxyFenceOp,

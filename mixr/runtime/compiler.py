@@ -15,7 +15,7 @@ from mixr.dialects import functions, signature
 from mixr.dialects.syntax import place_of
 from mixr.errors import Error
 from mixr.frontend import mlir
-from mixr.runtime import cuda_driver, executable
+from mixr.runtime import executable, gpu
 from mixr.runtime.lowering import compile_function
 from mixr.runtime.program import Program
 from mixr.transforms.precision import precision_named
@@ -80,24 +80,23 @@ def check_shapes(function: FuncOp, shapes: Mapping[str, Sequence[int]]) -> None:
 
 
 def resolve_target(name: str, place: str | None = None) -> targets.Target:
-    """`auto` is the GPU that is present, else the CPU. `cuda` is the GPU, and fails without one."""
+    """`auto` is the GPU that is present, else the CPU. `cuda` and `hip` fail without their card."""
     if not isinstance(name, str):
         raise Error(f"a target is a name such as 'cpu' or 'sm_90a', not {name!r}")
-    if name not in ("auto", "cuda"):
+    if name not in ("auto", *gpu.PLATFORMS):
         return targets.named(name, place)
-    card = cuda_driver.present_card()
+    card = next(
+        filter(None, map(gpu.present_card, gpu.PLATFORMS if name == "auto" else [name])), None
+    )
+    others = f"use cpu, or name a chip to compile for or simulate: {', '.join(targets.GPUS)}"
     if card is None:
         if name == "auto":
             return targets.host()
-        raise Error(
-            f"the target 'cuda' needs an NVIDIA GPU, and none is here; use cpu or {', '.join(targets.GPUS)}"
-        )
-    for gpu in targets.GPUS.values():
-        if gpu.capability == card.capability:
-            return gpu
-    raise Error(
-        f"there is no back end for the {card.name}; name a target: cpu or {', '.join(targets.GPUS)}"
-    )
+        maker = {"cuda": "an NVIDIA GPU", "hip": "an AMD GPU with ROCm 6 or later"}[name]
+        raise Error(f"the target '{name}' needs {maker}, and none is here; {others}")
+    if not (able := [each for each in card.targets if each in targets.GPUS]):
+        raise Error(f"there is no back end for the {card.name} ({card.chip}); {others}")
+    return targets.GPUS[able[0]]
 
 
 def read_source(source: Source) -> ModuleOp:

@@ -69,9 +69,7 @@ def write(executable: Executable, stream: IO[bytes], with_weights: bool = True) 
         archive.writestr("graph.mlir", executable.graph_text)
         for kernel in {kernel.name: kernel for kernel in executable.kernels}.values():
             archive.writestr(f"kernels/{kernel.name}.bin", kernel.binary)
-            archive.writestr(
-                f"kernels/{kernel.name}.ll", kernel._llvm if manifest["processor"] else ""
-            )
+            archive.writestr(f"kernels/{kernel.name}.ll", kernel._llvm)
         for i in range(0 if with_weights else executable.weight_count, len(plan.constants)):
             archive.writestr(
                 f"constants/{i}", plan.constants[i].view(np.uint8).data, zipfile.ZIP_STORED
@@ -128,7 +126,7 @@ def _read(archive: zipfile.ZipFile, weights: Sequence[Array]) -> Executable:
         name: Kernel(
             name,
             archive.read(f"kernels/{name}.bin"),
-            target.name,
+            target,
             archive.read(f"kernels/{name}.ll").decode(),
         )
         for name in {launch.kernel for launch in plan.launches}

@@ -10,10 +10,11 @@ from xdsl.dialects.func import FuncOp
 from mixr import files, targets
 from mixr.backends.codegen import Kernel
 from mixr.errors import Error
-from mixr.runtime import arrays, cuda_driver
+from mixr.runtime import arrays
 from mixr.runtime.arrays import Array
 from mixr.runtime.device import Device
 from mixr.runtime.executable import Executable, write
+from mixr.runtime.gpu import card_for
 from mixr.runtime.plan import Plan
 
 
@@ -80,7 +81,7 @@ class Program:
         expect_count(outputs, self.output_names, "outputs")
         handle = getattr(stream, "cuda_stream", getattr(stream, "ptr", stream or 0))
         if not isinstance(handle, int):
-            raise Error(f"stream must be a CUDA stream or its handle, but is {stream!r}")
+            raise Error(f"stream must be a stream or its handle, but is {stream!r}")
         self._device.launch(inputs, outputs, handle)
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -104,17 +105,9 @@ class Program:
                 f"this program is for {self.target}, and no such GPU is here; "
                 "compile it with simulate=True to run it in the simulator"
             )
-        from mixr.runtime.cuda import CudaDevice
+        from mixr.runtime.gpu.device import GpuDevice
 
-        return CudaDevice(self._plan, self.kernels, card)
-
-
-def card_for(target: targets.Target) -> cuda_driver.Card | None:
-    """The card that is present, if it can run this target's code."""
-    if not isinstance(target, targets.Gpu):
-        return None
-    card = cuda_driver.present_card()
-    return card if card and card.capability == target.capability else None
+        return GpuDevice(self._plan, self.kernels, card)
 
 
 def expect_count(given: Sequence[Any], names: Sequence[str], role: str) -> None:

@@ -12,8 +12,8 @@ from mixr.dialects import host
 from mixr.dialects.syntax import buffer_type
 from mixr.dtypes import f32, i64
 from mixr.runtime.cpu import CpuDevice, thread_count
+from mixr.runtime.gpu import card_for
 from mixr.runtime.plan import Buffer, Launch, Plan
-from mixr.runtime.program import card_for
 from mixr.schedules.access import Memory
 from mixr.schedules.builder import Builder, Cell, Element
 from mixr.schedules.evaluate import Scheduled

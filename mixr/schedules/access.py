@@ -51,6 +51,31 @@ class Memory:
             operands = moved, buffer, runs.index, *runs.mask
             self.b.effect(simt.StoreOp, *operands, offsets=runs.offsets)
 
+    def copy(
+        self, buffer: SSAValue, offset: Expr, when: Guards, tile: SSAValue, place: Expr
+    ) -> bool:
+        """Start an asynchronous copy into scratch, if it can be made in runs of 16 bytes."""
+        dtype, axes = dtype_of(buffer.type), self.b.axes_of(place)
+        runs, places = (
+            self._runs(dtype, *each, axes, False) for each in ((offset, when), (place, ()))
+        )
+        assert runs and places
+        size = 16 // dtype.bytes
+        if {len(runs.elements), len(runs.offsets) * size, len(places.offsets) * size} != {
+            volume(axes)
+        }:
+            return False
+        # Each side has its own order of runs.
+        order = places.positions[runs.elements].reshape(-1, size)
+        if (order != order[:, :1] // size * size + np.arange(size)).any():
+            return False
+        chosen = order[:, 0] // size
+        index = _picked(places.index, chosen) if places.index.axes else places.index
+        operands = tile, index, buffer, runs.index, *runs.mask
+        starts = [places.offsets[i] for i in chosen]
+        self.b.effect(simt.CopyOp, *operands, offsets=runs.offsets, places=starts)
+        return True
+
     def _axes(self, offset: Expr, when: Guards) -> Axes:
         expressions = offset, *(guard.index for guard in when)
         return arranged(axis for expr in expressions for axis in self.b.axes_of(expr))

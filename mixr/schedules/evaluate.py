@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from xdsl.ir import Operation
+from xdsl.ir import Operation, SSAValue
 
 from mixr.algebra import scalar
 from mixr.algebra.forms import Store
@@ -70,6 +70,14 @@ class Evaluator:
         )
         missing = tuple(guard for guard in needed if guard not in zeroed)
         return self.b.holds(missing).choose(value, 0) if missing else value
+
+    def copy(self, root: Scalar, point: Point, needed: Guards, tile: SSAValue, place: Expr) -> bool:
+        """As `padded`, but by an asynchronous copy into scratch. False if that cannot be done."""
+        if not isinstance(root, Load) or root.type.limits[0] > 0:
+            return False
+        when = guards([*point.guards_for(root), *needed])
+        source = self.b.argument(root.buffer), root.offset.substitute(point.at), when
+        return self.memory.copy(*source, tile, place)
 
     def store(
         self,

@@ -66,7 +66,7 @@ def _settle_targets(module: ModuleOp, offered: list[str], resolve: bool) -> None
             continue
         if offered and own not in offered:
             arch = offered[0]
-        if resolve and arch in (None, "auto", "cuda"):
+        if resolve and arch in (None, "auto", "cuda", "hip"):
             from mixr.runtime.compiler import resolve_target
 
             arch = resolve_target(arch or "auto", place_of(function)).name

@@ -15,7 +15,7 @@ from mixr import records, targets
 from mixr.dialects import functions
 from mixr.errors import Error
 from mixr.runtime import arrays
-from mixr.runtime.program import card_for
+from mixr.runtime.gpu import card_for
 from mixr.tools.array_files import write_outputs
 from mixr.tools.command import Flags, command, input_dim, positive
 from mixr.tools.jobs import Job, jobs
@@ -107,7 +107,11 @@ def _flags(action: str) -> Flags:
         metavar="file",
         help="an .mlir, .onnx or saved .mixr file, or - for MLIR on standard input",
     )
-    flags.value("target arch", "auto, cpu, cuda or sm_90a (default auto)", dest="target")
+    flags.value(
+        "target arch",
+        f"auto (the default), cpu, cuda, hip, or {', '.join(targets.GPUS)}",
+        dest="target",
+    )
     flags.value("function fut", "the function, where the file has several", dest="function")
     flags.value(
         "inputs",

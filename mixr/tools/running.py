@@ -8,8 +8,9 @@ from mixr import targets
 from mixr.dialects.syntax import place_of
 from mixr.errors import note
 from mixr.runtime.compiler import resolve_target
+from mixr.runtime.gpu import card_for
 from mixr.runtime.lowering import compile_function
-from mixr.runtime.program import Program, card_for
+from mixr.runtime.program import Program
 
 
 def program_for(function: FuncOp, target_name: str, simulate: bool = False) -> Program:

@@ -6,7 +6,7 @@ from programs import ROOT, Graph
 
 import mixr
 from mixr import targets
-from mixr.runtime.program import card_for
+from mixr.runtime.gpu import card_for
 
 TEXT = """
 func.func @f(%x: !migraphx.shaped<2x3xf32, 1x2>, %y: !migraphx.shaped<2x3xf32, 0x1>)

@@ -6,7 +6,7 @@ from commands import pipe, printed, refusal, run, runner
 from programs import Graph, shell
 
 from mixr import targets
-from mixr.runtime.program import card_for
+from mixr.runtime.gpu import card_for
 
 PASSED = "[1 1 1]\n"
 

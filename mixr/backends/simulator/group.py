@@ -9,7 +9,7 @@ from xdsl.ir import SSAValue
 
 from mixr.backends.simulator.arithmetic import Array
 from mixr.backends.simulator.shared_memory import Fault, SharedMemory
-from mixr.dialects.simt import WARP
+from mixr.targets import Gpu
 
 Work = list[Callable[[], None]]
 
@@ -44,7 +44,7 @@ class Queue:
 
 
 class Group:
-    """A warp group, or many whole blocks of a kernel whose threads never meet."""
+    """A warp group with a job of its own, or a block, or many blocks whose threads never meet."""
 
     def __init__(
         self,
@@ -53,14 +53,16 @@ class Group:
         cluster: Sequence[SharedMemory],
         rank: int,
         values: dict[SSAValue, Any],
+        gpu: Gpu,
     ):
+        self.gpu, self.wave = gpu, gpu.lanes
         self.threads, self.blocks, self.values = threads, blocks, values
         self.cluster, self.shared, self.clocks = cluster, cluster[rank], cluster[rank].clocks
-        self.warp_of = threads // WARP + rank * self.clocks.warps_a_block
+        self.warp_of = threads // self.wave + rank * self.clocks.warps_a_block
         """Each lane's warp, as the clocks number it."""
         self.size = len(threads)
         self.active: Array = np.ones(self.size, np.bool_)
-        self.wgmmas = Queue()
+        self.wgmmas, self.copies = Queue(), Queue()
         self.fenced = False
         self.early = False
         """Whether the launch before this one may still be running."""
@@ -73,7 +75,7 @@ class Group:
     def warps(self, where: Array | None = None) -> Array:
         """The warps with an active lane."""
         lanes = self.active if where is None else where
-        return self.warp_of[::WARP][lanes.reshape(-1, WARP).any(1)]
+        return self.warp_of[:: self.wave][lanes.reshape(-1, self.wave).any(1)]
 
     def where(self, predicate: Array) -> Array:
         return self.active & predicate[:, 0]

@@ -10,14 +10,15 @@ from xdsl.dialects import scf
 from xdsl.dialects.func import FuncOp, ReturnOp
 from xdsl.ir import Block, Operation, SSAValue
 
-from mixr.backends.simulator import arithmetic, clusters, wgmma  # noqa: F401 (they add meanings)
+from mixr import targets
+from mixr.backends.simulator import arithmetic, clusters, matrices, wgmma  # noqa: F401 (they add meanings)
 from mixr.backends.simulator.arithmetic import Array
 from mixr.backends.simulator.clocks import Clocks
 from mixr.backends.simulator.copies import Tensor
 from mixr.backends.simulator.group import Buffer, Group
 from mixr.backends.simulator.shared_memory import Fault, SharedMemory
 from mixr.backends.simulator.threads import MEANINGS
-from mixr.dialects import simt
+from mixr.dialects import functions, simt
 from mixr.dialects.syntax import dtype_of, length_of, place_of, setting
 from mixr.errors import Error
 
@@ -145,6 +146,9 @@ def simulate(kernel: FuncOp, blocks: int, arguments: Sequence[Array | Tensor]) -
         a: x if isinstance(x, Tensor) else Buffer(x) for a, x in zip(kernel.args, arguments)
     }
     size, granule = setting(kernel, simt.SCRATCH_BYTES), _granule(kernel)
+    gpu = targets.named(setting(kernel, functions.TARGET), place_of(kernel))
+    assert isinstance(gpu, targets.Gpu)
+    has_jobs = any(isinstance(op, simt.MbarrierOp | simt.WgmmaOp) for op in kernel.walk())
     ids = np.arange(threads, dtype=np.int32)
     meet = size or any(
         isinstance(op, simt.BarrierOp | simt.ClusterBarrierOp) for op in kernel.walk()
@@ -159,13 +163,13 @@ def simulate(kernel: FuncOp, blocks: int, arguments: Sequence[Array | Tensor]) -
         numbers = np.arange(first + rank, min(first + rank + together, blocks), dtype=np.int32)
         if not meet:
             lanes = np.tile(ids, len(numbers)), numbers.repeat(threads)
-            return [Group(*lanes, memories, rank, dict(given))]
-        parts = np.split(ids, range(simt.WARP_GROUP, threads, simt.WARP_GROUP))
-        return [Group(part, numbers, memories, rank, dict(given)) for part in parts]
+            return [Group(*lanes, memories, rank, dict(given), gpu)]
+        parts = np.split(ids, range(simt.WARP_GROUP, threads * has_jobs, simt.WARP_GROUP))
+        return [Group(part, numbers, memories, rank, dict(given), gpu) for part in parts]
 
     with np.errstate(all="ignore"):
         for first in range(0, blocks, together * cluster):
-            clocks = Clocks(cluster, threads // simt.WARP)
+            clocks = Clocks(cluster, threads // gpu.lanes)
             memories = [SharedMemory(size, granule, clocks, rank) for rank in range(cluster)]
             groups = [each for rank in range(cluster) for each in groups_of(first, memories, rank)]
             _take_turns(kernel, steps, groups)
@@ -184,7 +188,9 @@ def _take_turns(kernel: FuncOp, steps: list[_Step], groups: list[Group]) -> None
             message = f"deadlock: every warp that is left waits, the first at {op.name}"
             raise Error(f"{message} (simulated, block {groups[0].blocks[0]})", place_of(op))
         running = [each for each, _ in waiting]
-    queues = [queue for group in groups for queue in (group.wgmmas, *group.stores.values())]
+    queues = [
+        queue for group in groups for queue in (group.wgmmas, group.copies, *group.stores.values())
+    ]
     if not all(shared.outlasts_visits for shared in memories):
         message = "a block may end while another uses its shared memory (simulated)"
         raise Error(message, place_of(kernel))

@@ -9,7 +9,6 @@ from mixr.backends.simulator.arithmetic import Array
 from mixr.backends.simulator.group import Buffer, Group
 from mixr.backends.simulator.shared_memory import Fault
 from mixr.dialects import simt
-from mixr.dialects.simt import WARP
 from mixr.dialects.syntax import dtype_of, length_of
 
 Meaning = Callable[..., Any]
@@ -31,10 +30,10 @@ def means(name: str) -> Callable[[Callable[[Any], Meaning]], Callable[[Any], Mea
 MEANINGS |= {
     "simt.thread_id": lambda op: lambda group: group.threads[:, None],
     "simt.block_id": lambda op: lambda group: group.blocks[:, None],
-    "simt.elect": lambda op: lambda group: group.threads[:, None] % WARP == 0,
-    "simt.sync_warp": lambda op: lambda group: group.require_whole(WARP),
+    "simt.elect": lambda op: lambda group: group.threads[:, None] % group.wave == 0,
+    "simt.sync_warp": lambda op: lambda group: group.require_whole(group.wave),
     "simt.set_registers": lambda op: lambda group: group.require_whole(simt.WARP_GROUP),
-    "simt.uniform": lambda op: lambda group, x: group.lanes(x)[::WARP].repeat(WARP, 0),
+    "simt.uniform": lambda op: lambda group, x: group.lanes(x)[:: group.wave].repeat(group.wave, 0),
 }
 
 
@@ -81,7 +80,7 @@ def _scratch(op: simt.ScratchOp) -> Meaning:
     return run
 
 
-def _access(op: simt.LoadOp | simt.StoreOp, length: int) -> Callable[..., tuple[Array, Array]]:
+def _access(op: simt.AccessOp, length: int) -> Callable[..., tuple[Array, Array]]:
     offsets = np.array(op["offsets"], np.int64)
     run, writes = length // len(offsets), isinstance(op, simt.StoreOp)
 
@@ -126,13 +125,42 @@ def _store(op: simt.StoreOp) -> Meaning:
     return run
 
 
+@means("simt.copy")
+def _copy(op: simt.CopyOp) -> Meaning:
+    places, size = np.array(op["places"]), 16 // dtype_of(op.buffer.type).bytes
+    locate = _access(op, size * len(places))
+
+    def run(
+        group: Group, tile: Buffer, place: Array, buffer: Buffer, index: Array, *mask: Array
+    ) -> None:
+        moved, elements = locate(group, buffer, index, mask[0] if mask else None)
+        data = np.zeros((*moved.shape, size), buffer.elements.dtype)
+        data[moved] = buffer.elements[elements]
+        starts, data = group.lanes(place + places)[group.active].ravel(), data[group.active]
+        lanes = np.flatnonzero(group.active).repeat(len(places))
+        group.touch(tile, starts, size, lanes, writes=True)
+        shared, warps = group.shared, group.warp_of[lanes][:, None]
+        granules = shared.granules((tile.address or 0) + starts * tile.elements.itemsize, 16)
+        shared.written_at[granules] = np.iinfo(np.int32).max  # No barrier orders it yet.
+
+        def finish() -> None:
+            tile.elements[starts[:, None] + np.arange(size)] = data.reshape(-1, size)
+            shared.written_at[granules] = group.clocks.now(warps)
+
+        group.copies.open.append(finish)
+
+    return run
+
+
+MEANINGS["simt.copy_commit"] = lambda op: lambda group: group.copies.commit()
+MEANINGS["simt.copy_wait"] = lambda op: lambda group: group.copies.wait(op["pending"])
+
+
 @means("simt.shuffle_xor")
 def _shuffle(op: simt.ShuffleXorOp) -> Meaning:
-    distance = op["lanes"] % WARP
-
     def run(group: Group, value: Array) -> Array:
-        group.require_whole(WARP)
-        return group.lanes(value)[np.arange(group.size) ^ distance]
+        group.require_whole(group.wave)
+        return group.lanes(value)[np.arange(group.size) ^ op["lanes"] % group.wave]
 
     return run
 
@@ -140,8 +168,8 @@ def _shuffle(op: simt.ShuffleXorOp) -> Meaning:
 @means("simt.any_lane")
 def _any_lane(op: simt.AnyLaneOp) -> Meaning:
     def run(group: Group, value: Array) -> Array:
-        group.require_whole(WARP)
-        return group.lanes(value).reshape(-1, WARP).any(1).repeat(WARP)[:, None]
+        group.require_whole(group.wave)
+        return group.lanes(value).reshape(-1, group.wave).any(1).repeat(group.wave)[:, None]
 
     return run
 
@@ -151,13 +179,13 @@ def _barrier(op: simt.BarrierOp) -> Meaning:
     threads, only_arrives = op["threads"], op["arrive"]
 
     def run(group: Group, which: Array) -> Iterator[None]:
-        group.require_whole(WARP)
+        group.require_whole(group.wave)
         warps, number = group.warps(), group.uniform(which)
         meeting = group.clocks.arrive(
-            (group.shared.rank, number), len(warps), threads // WARP, warps
+            (group.shared.rank, number), len(warps), threads // group.wave, warps
         )
-        if meeting.arrived * WARP > threads:
-            raise Fault(f"brings {meeting.arrived * WARP} threads to a barrier for {threads}")
+        if meeting.arrived * group.wave > threads:
+            raise Fault(f"brings {meeting.arrived * group.wave} threads to a barrier for {threads}")
         if not only_arrives:
             while not meeting.done:
                 yield

@@ -1,4 +1,4 @@
-"""Hopper's matrix instructions, as the PTX ISA describes them: ldmatrix, stmatrix and wgmma."""
+"""Hopper's wgmma, as the PTX ISA describes it."""
 
 from functools import lru_cache
 from typing import Any, NoReturn
@@ -7,46 +7,12 @@ import numpy as np
 
 from mixr.backends.simulator.arithmetic import Array
 from mixr.backends.simulator.copies import address_in, swizzled
-from mixr.backends.simulator.group import Buffer, Group
+from mixr.backends.simulator.group import Group
 from mixr.backends.simulator.shared_memory import Fault
 from mixr.backends.simulator.threads import MEANINGS, Meaning, means
 from mixr.dialects import simt
-from mixr.dialects.simt import SWIZZLE_BYTES, WARP, WARP_GROUP
+from mixr.dialects.simt import SWIZZLE_BYTES, WARP_GROUP
 from mixr.dialects.syntax import dtype_of, length_of
-
-# ---- Matrices between registers and shared memory
-
-
-def _matrix_elements(group: Group, tile: Buffer, index: Array, writes: bool) -> Array:
-    """For each active lane, where its eight elements are."""
-    group.require_whole(WARP)
-    lanes = np.flatnonzero(group.active)
-    rows = group.lanes(index)[lanes, 0].astype(np.int64)
-    group.touch(tile, rows, 8, lanes, writes)
-    # Axes: warp, lane / 4, lane % 4, matrix, element of the pair.
-    rows = rows.reshape(-1, 4, 8).transpose(0, 2, 1)[:, :, None, :, None]
-    return (rows + np.arange(8).reshape(4, 1, 2)).reshape(-1, 8)
-
-
-@means("simt.store_matrix")
-def _store_matrix(op: simt.StoreMatrixOp) -> Meaning:
-    def run(group: Group, value: Array, tile: Buffer, index: Array) -> None:
-        tile.elements[_matrix_elements(group, tile, index, True)] = group.lanes(value)[group.active]
-
-    return run
-
-
-@means("simt.load_matrix")
-def _load_matrix(op: simt.LoadMatrixOp) -> Meaning:
-    def run(group: Group, tile: Buffer, index: Array) -> Array:
-        result = np.zeros((group.size, 8), tile.elements.dtype)
-        result[group.active] = tile.elements[_matrix_elements(group, tile, index, False)]
-        return result
-
-    return run
-
-
-# ---- Tensor cores
 
 
 class InFlight:

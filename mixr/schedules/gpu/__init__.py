@@ -1,10 +1,12 @@
-"""GPU schedules, built from parts: a team of warp groups, rings of stages, movers and an Mma."""
+"""GPU schedules. Products have two main loops, `hopper` and `lockstep`, over the parts in here."""
 
 from collections.abc import Iterator
 
 from mixr.algebra.forms import Attention, Contract, Form, MapReduce, Resample
-from mixr.schedules.gpu.attention import attention
-from mixr.schedules.gpu.contract import contract
+from mixr.schedules.gpu.hopper.attention import attention as hopper_attention
+from mixr.schedules.gpu.hopper.contract import contract as hopper_contract
+from mixr.schedules.gpu.lockstep.attention import attention
+from mixr.schedules.gpu.lockstep.contract import contract
 from mixr.schedules.gpu.map_reduce import map_reduce
 from mixr.schedules.gpu.resample import resample
 from mixr.schedules.rows import has_little_reuse
@@ -17,9 +19,9 @@ def candidates(form: Form, gpu: Gpu) -> Iterator[Candidate]:
         case Contract() if has_little_reuse(form, tile=64):
             return map_reduce(form.as_map_reduce(), gpu)
         case Contract():
-            return contract(form, gpu)
+            return (hopper_contract if gpu.wgmma_inputs else contract)(form, gpu)
         case Attention():
-            return attention(form, gpu)
+            return (hopper_attention if gpu.wgmma_inputs else attention)(form, gpu)
         case Resample():
             return resample(form, gpu)
     assert isinstance(form, MapReduce)

@@ -6,10 +6,9 @@ from collections.abc import Iterator
 from mixr.algebra import scalar
 from mixr.algebra.forms import MapReduce
 from mixr.algebra.index import Bound, Var, delinearize, volume
-from mixr.dialects.simt import WARP
 from mixr.schedules.builder import Element, ceil_div, power_of_two
 from mixr.schedules.evaluate import Evaluator, Point, Scheduled
-from mixr.schedules.gpu.runs import full_run, run_along, starting
+from mixr.schedules.gpu.runs import early_starts, full_run, run_along, starting
 from mixr.schedules.gpu.shared_rows import shared_rows
 from mixr.schedules.rows import (
     SHORT_ROW,
@@ -29,7 +28,7 @@ def map_reduce(form: MapReduce, gpu: Gpu) -> Iterator[Candidate]:
     if reduces and longest_row(form) > SHORT_ROW:
         return shared_rows(form, gpu)
     if not reduces and (crossing := transposition(form)):
-        return _transposing(form, *crossing)
+        return _transposing(form, gpu, *crossing)
     return _whole_rows(form, gpu)
 
 
@@ -51,12 +50,14 @@ def _whole_rows(form: MapReduce, gpu: Gpu) -> Iterator[Candidate]:
         build,
         run=(run, max(1, run // 2), run_along(form, form.rows, min(2 * run, full_run(form)))),
         repeat=(max(1, min(4, 16 // (run * length))) if plenty else 1, 1, 2, 4),
-        threads=(min(THREADS, max(WARP, power_of_two(rows // run))), 128, 512),
-        early=(1, 0),
+        threads=(min(THREADS, max(gpu.lanes, power_of_two(rows // run))), 128, 512),
+        early=early_starts(gpu),
     )
 
 
-def _transposing(form: MapReduce, read: list[Var], written: list[Var]) -> Iterator[Candidate]:
+def _transposing(
+    form: MapReduce, gpu: Gpu, read: list[Var], written: list[Var]
+) -> Iterator[Candidate]:
     """Each thread transposes a small tile in registers. A warp spans whole sectors both ways."""
     most = min(8, full_run(form))
     down = Element("e0", run_along(form, read, most))
@@ -82,5 +83,5 @@ def _transposing(form: MapReduce, read: list[Var], written: list[Var]) -> Iterat
         lanes=(min(n, needed) for n in (max(8, 16 // down.extent), 4, 8, 16, 32)),
         run=(run_along(form, written, n) for n in (most, 2 * most)),
         threads=(THREADS, 128, 512),
-        early=(1, 0),
+        early=early_starts(gpu),
     )

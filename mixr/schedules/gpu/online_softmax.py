@@ -8,7 +8,7 @@ from mixr.dialects import simt
 from mixr.dtypes import f16, i1
 from mixr.schedules import softmax
 from mixr.schedules.builder import Cell, Value
-from mixr.schedules.gpu.mma import Layout
+from mixr.schedules.gpu.layout import Layout
 
 MAX_WEIGHT = 256
 """Far from overflow in any 16-bit type."""
@@ -54,7 +54,7 @@ class OnlineSoftmax:
     """
 
     def __init__(self, form: Attention, layout: Layout, scale: float | None):
-        b, self.layout, self.scale = layout.team.b, layout, scale
+        b, self.layout, self.scale = layout.block.b, layout, scale
         self.exp = softmax.exponential(narrow=form.value.type.bits < 32)
         self.maximum = Cell(b.constant(form.accumulator, -math.inf, [layout.row_axis]))
         self.sum = Cell(b.constant(form.accumulator, 0, [layout.row_axis]))
@@ -72,7 +72,7 @@ class OnlineSoftmax:
         if self.scale is None:
             weights = self.exp(scores - shift)
         else:
-            factor, b = self.scale * math.log2(math.e), layout.team.b
+            factor, b = self.scale * math.log2(math.e), layout.block.b
             weights = b.apply("math.exp2", scores.fma(factor, shift * -factor), flag=APPROXIMATE)
         self.sum.value = self.sum.value.fma(rescale, weights.fold("arith.addf", layout.column_axes))
         return weights, rescale, moves

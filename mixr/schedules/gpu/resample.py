@@ -9,7 +9,7 @@ from mixr.algebra.forms import Resample
 from mixr.algebra.index import Bound, delinearize, volume
 from mixr.schedules.builder import Element, ceil_div
 from mixr.schedules.evaluate import Evaluator, Point, Scheduled
-from mixr.schedules.gpu.runs import starting
+from mixr.schedules.gpu.runs import early_starts, starting
 from mixr.schedules.resample import Walk, compute_strip, shared_starts
 from mixr.schedules.space import Candidate, varied
 from mixr.targets import Gpu
@@ -44,7 +44,7 @@ def resample(form: Resample, gpu: Gpu) -> Iterator[Candidate]:
         unrolled=(bool(height), *[not height] * bool(heights)),
         planes=(planes, *(math.gcd(volume(walk.outer), n) for n in (1, 2, 4))),
         threads=(128, 256),
-        early=(bool(height), not height),
+        early=early_starts(gpu, bool(height)),
     )
 
 

@@ -8,6 +8,12 @@ from mixr.algebra.forms import MapReduce
 from mixr.algebra.index import Var, spread, volume
 from mixr.dialects import simt
 from mixr.schedules.builder import Builder
+from mixr.targets import Gpu
+
+
+def early_starts(gpu: Gpu, preferred: bool = True) -> tuple[bool, ...]:
+    """The values of the knob `early`."""
+    return (preferred, not preferred) if gpu.starts_early else (False,)
 
 
 def starting(early: int) -> Builder:

@@ -9,18 +9,16 @@ from mixr.algebra import scalar
 from mixr.algebra.forms import MapReduce, main_load
 from mixr.algebra.index import ZERO, Bound, Expr, volume
 from mixr.dialects import simt
-from mixr.dialects.simt import WARP
 from mixr.dtypes import i1
 from mixr.schedules.builder import Builder, Element, Value, ceil_div, power_of_two
 from mixr.schedules.evaluate import Evaluator, Point, Scheduled
-from mixr.schedules.gpu.runs import full_run, run_along, starting
+from mixr.schedules.gpu.runs import early_starts, full_run, run_along, starting
 from mixr.schedules.rows import Sweep, compute_rows, load_for_stores, longest_row, runs_along_rows
 from mixr.schedules.space import Candidate, varied
 from mixr.targets import Gpu
 
 MAX_THREADS = 1024
 LARGE_BLOCK = 512
-MAX_CLUSTER = 8
 UNROLL = 4
 
 
@@ -32,17 +30,17 @@ def shared_rows(form: MapReduce, gpu: Gpu) -> Iterator[Candidate]:
     if runs_along_rows(form):
         widest = run_along(form, form.rows, full)
         run = widest if idle == 1 else 1
-        row_lanes = min(WARP, power_of_two(rows // run))
+        row_lanes = min(gpu.lanes, power_of_two(rows // run))
         lanes = min(
             MAX_THREADS // row_lanes,
             power_of_two(min(max(idle, filling * run // rows), length // 8)),
         )
         return varied(
-            partial(_down_rows, form),
+            partial(_down_rows, form, gpu),
             lanes=(lanes, *(n for n in (1, 4, 16, 32) if n <= length)),
             run=(run, widest, 1),
             unroll=(UNROLL, 2, 8),
-            early=(1, 0),
+            early=early_starts(gpu),
         )
     run = math.gcd(full, *(volume(r.axes) for r in scalar.reductions(form.roots)))
     start = _row_start(form) if run * 4 <= full else None
@@ -53,34 +51,40 @@ def shared_rows(form: MapReduce, gpu: Gpu) -> Iterator[Candidate]:
         lanes > LARGE_BLOCK
     ):  # Larger blocks are too few on a multiprocessor to overlap their phases.
         lanes, unroll = lanes // 2, 2 * UNROLL
-        blocks = 1 if lanes <= LARGE_BLOCK else min(MAX_CLUSTER, 2 * lanes // LARGE_BLOCK)
+        blocks = 1 if lanes <= LARGE_BLOCK else min(gpu.max_cluster, 2 * lanes // LARGE_BLOCK)
         lanes = min(lanes // blocks, LARGE_BLOCK)
-    needed = [n for n in (WARP, 64, 128, 256, 512, MAX_THREADS) if n < 2 * runs]
+    needed = [n for n in (32, 64, 128, 256, 512, MAX_THREADS) if n < 2 * runs]
     return varied(
-        partial(_along_rows, form, run, start, idle > 1),
+        partial(_along_rows, form, gpu, run, start, idle > 1),
         lanes=(lanes, *needed),
-        blocks=(blocks, *(n for n in (1, 2, 4, MAX_CLUSTER) if n == 1 or runs >= 256 * n)),
+        blocks=(
+            blocks,
+            *(n for n in (1, 2, 4, 8) if n <= min(gpu.max_cluster, max(1, runs // 256))),
+        ),
         unroll=(unroll, 2, 4, 8),
-        early=(1, 0),
+        early=early_starts(gpu),
     )
 
 
-def _down_rows(form: MapReduce, lanes: int, run: int, unroll: int, early: int) -> Scheduled:
+def _down_rows(
+    form: MapReduce, gpu: Gpu, lanes: int, run: int, unroll: int, early: int
+) -> Scheduled:
     """Neighbouring threads take neighbouring rows, `run` each."""
     b, rows = starting(early), volume(form.rows)
-    row_lanes = max(min(WARP, power_of_two(rows // run)), 128 // lanes)
+    row_lanes = max(min(gpu.lanes, power_of_two(rows // run)), 128 // lanes)
     row_lanes = min(row_lanes, MAX_THREADS // lanes)
     threads, blocks = lanes * row_lanes, ceil_div(rows, row_lanes * run)
     evaluator, thread = Evaluator(b), b.thread(threads)
     row = (b.block_id(blocks) * row_lanes + thread % row_lanes) * run + Element("e0", run).expr
     sweep = Sweep(1, unroll, lanes, thread // row_lanes)
-    across = _Lanes(evaluator, thread, threads, lanes, row_lanes)
+    across = _Lanes(evaluator, gpu, thread, threads, lanes, row_lanes)
     compute_rows(evaluator, form, Point().along(form.rows, row), sweep, across.combine)
     return Scheduled(b, blocks, threads)
 
 
 def _along_rows(
     form: MapReduce,
+    gpu: Gpu,
     run: int,
     start: Expr | None,
     waits_on_latency: bool,
@@ -98,7 +102,7 @@ def _along_rows(
     sweep = Sweep(run, unroll, lanes * blocks, lane, start and start.substitute(point.at))
     if waits_on_latency:
         load_for_stores(evaluator, form, point, sweep)
-    across = _Lanes(evaluator, thread, threads, lanes, 1, blocks)
+    across = _Lanes(evaluator, gpu, thread, threads, lanes, 1, blocks)
     compute_rows(evaluator, form, point, sweep, across.combine)
     if blocks > 1:  # A block's shared memory lasts only as long as the block.
         b.effect(simt.ClusterBarrierOp, b.constant(i1, 0), blocks=blocks)
@@ -121,6 +125,7 @@ class _Lanes:
     """The threads of a row: `lanes` that are `stride` apart, in each of `blocks` blocks."""
 
     evaluator: Evaluator
+    gpu: Gpu
     thread: Expr
     threads: int
     lanes: int
@@ -140,7 +145,7 @@ class _Lanes:
         b, memory, thread, lanes, stride = (
             self.b, self.evaluator.memory, self.thread, self.lanes, self.stride,
         )  # fmt: skip
-        while lanes > 1 and stride < WARP:
+        while lanes > 1 and stride < self.gpu.lanes:
             other = b.result(simt.ShuffleXorOp, value.dtype, value.axes, value, lanes=stride)
             value, lanes, stride = b.apply(combiner, value, other), lanes // 2, stride * 2
         if lanes == 1:
@@ -157,7 +162,7 @@ class _Lanes:
         b, run, rank = self.b, Element("z", 16 // value.dtype.bytes), Element("w", self.blocks)
         own = b.scratch(value.dtype, run.extent)
         self.evaluator.memory.store(value.over([run]), own, run.expr, (Bound(self.thread, 1),))
-        b.effect(simt.ClusterBarrierOp, b.index(self.thread) < WARP, blocks=self.blocks)
+        b.effect(simt.ClusterBarrierOp, b.index(self.thread) < self.gpu.lanes, blocks=self.blocks)
         each = [
             b.result(simt.LoadPeerOp, value.dtype, (run,), own, 0, i).take({run: ZERO})
             for i in range(self.blocks)

@@ -15,7 +15,7 @@ from mixr.dialects.syntax import dtype_of
 from mixr.dtypes import DType
 from mixr.schedules.builder import Builder, round_up
 from mixr.schedules.evaluate import Point
-from mixr.schedules.gpu.team import Team
+from mixr.schedules.gpu.block import Block
 
 TILE_ALIGNMENT = 8 * SWIZZLE_BYTES
 
@@ -34,11 +34,16 @@ def panel_width(dtype: DType) -> int:
 
 @dataclass(frozen=True)
 class Tile:
-    """`lines` lines of elements, cut into swizzled panels that are 128 bytes wide."""
+    """`lines` lines of elements, cut into swizzled panels that are 128 bytes wide.
+
+    If it is `skewed`, every other eight lines swap their halves too. Lines 0-3 and 8-11, which a
+    wave reads together, then meet no bank twice either.
+    """
 
     memory: SSAValue
     start: Expr
     lines: int
+    skewed: bool = False
 
     @property
     def dtype(self) -> DType:
@@ -55,7 +60,8 @@ class Tile:
 
     def offset(self, b: Builder, line: Expr, along: Expr) -> Expr:
         width, run = panel_width(self.dtype), 16 // self.dtype.bytes
-        chunk = b.variable(b.index(along % width // run) ^ b.index(line % 8), 8)
+        key = b.index(line % 8) ^ b.index(line // 8 % 2 * 4) if self.skewed else b.index(line % 8)
+        chunk = b.variable(b.index(along % width // run) ^ key, 8)
         return self.unswizzled(line, along // width * width) + chunk * run + along % run
 
 
@@ -94,19 +100,19 @@ class Box:
     def pitch(self) -> int:
         return self.strides[0]
 
-    def tensor_map(self, team: Team, lines: int) -> SSAValue:
+    def tensor_map(self, block: Block, lines: int) -> SSAValue:
         """The kernel's parameter for copies of one panel of so many lines."""
         box = panel_width(dtype_of(self.buffer.type)), lines, 1
-        return tensor_map(team, self.buffer, shape=self.shape, strides=self.strides, box=box)
+        return tensor_map(block, self.buffer, shape=self.shape, strides=self.strides, box=box)
 
     def coordinates(self, point: Point, line: Expr, along: Expr) -> tuple[Expr, Expr, Expr]:
         return along, line, self.plane.substitute(point.at)
 
 
-def tensor_map(team: Team, buffer: SSAValue, **settings: Sequence[int]) -> SSAValue:
+def tensor_map(block: Block, buffer: SSAValue, **settings: Sequence[int]) -> SSAValue:
     op = host.TensorMapOp.make([buffer], [simt.TensorMap()], **settings)
-    team.host_ops.append(op)
-    return team.b.argument(op.result)
+    block.host_ops.append(op)
+    return block.b.argument(op.result)
 
 
 def evenly_strided(axes: Sequence[Var], offsets: Sequence[Expr], tile: int) -> int:

@@ -16,7 +16,7 @@ from mixr.algebra.index import ZERO, Expr, Var, spread, total, volume
 from mixr.algebra.scalar import Load
 from mixr.dialects.syntax import dtype_of, length_of
 from mixr.schedules.evaluate import Point
-from mixr.schedules.gpu.team import Team
+from mixr.schedules.gpu.block import Block
 from mixr.schedules.gpu.tiles import panel_width, tensor_map
 
 # CUDA Driver API, cuTensorMapEncodeIm2col.
@@ -98,10 +98,10 @@ class Window:
     def pitch(self) -> int:
         return self.slides[0].stride
 
-    def tensor_map(self, team: Team, lines: int) -> SSAValue:
+    def tensor_map(self, block: Block, lines: int) -> SSAValue:
         sliding = self.slides[:-1]
         return tensor_map(
-            team,
+            block,
             self.buffer,
             shape=[self.channels, *(s.size for s in self.slides)],
             strides=[s.stride for s in self.slides],

@@ -13,8 +13,8 @@ from mixr.dialects import simt
 from mixr.dialects.simt import WARP
 from mixr.dtypes import DType
 from mixr.schedules.builder import Cell, Element, Value, ceil_div
-from mixr.schedules.gpu.mma import WARP_ROWS
-from mixr.schedules.gpu.team import Team
+from mixr.schedules.gpu.hopper.team import Team
+from mixr.schedules.gpu.layout import WARP_ROWS
 from mixr.targets import Gpu
 
 MAX_SPLIT = 8

@@ -14,8 +14,10 @@ from mixr.algebra.scalar import Load, Scalar
 from mixr.dialects import simt
 from mixr.dialects.simt import SWIZZLE_BYTES
 from mixr.schedules.builder import Value, ceil_div
-from mixr.schedules.gpu.mma import PART, WARP_ROWS, Layout, Mma, Wgmma
-from mixr.schedules.gpu.team import WARPS, Team
+from mixr.schedules.gpu.hopper.team import WARPS, Team
+from mixr.schedules.gpu.hopper.wgmma import Wgmma
+from mixr.schedules.gpu.layout import PART, WARP_ROWS, Layout
+from mixr.schedules.gpu.mma import Mma
 from mixr.schedules.gpu.tiles import TILE_ALIGNMENT, Box, Corner, Tile
 
 MAX_MATRICES = 2

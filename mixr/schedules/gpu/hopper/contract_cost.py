@@ -12,11 +12,11 @@ from mixr.algebra.index import volume
 from mixr.algebra.scalar import Apply
 from mixr.dialects.simt import SWIZZLE_BYTES
 from mixr.dialects.syntax import length_of
-from mixr.schedules.gpu.contract_tiles import Tiling
-from mixr.schedules.gpu.epilogue import boxes
-from mixr.schedules.gpu.mma import Wgmma
-from mixr.schedules.gpu.movers import Operand
-from mixr.schedules.gpu.team import ROWS
+from mixr.schedules.gpu.hopper.contract_tiles import Tiling
+from mixr.schedules.gpu.hopper.epilogue import boxes
+from mixr.schedules.gpu.hopper.team import ROWS
+from mixr.schedules.gpu.hopper.wgmma import Wgmma
+from mixr.schedules.gpu.operands import Operand
 from mixr.schedules.gpu.windows import Window
 
 LINE = {128: 3.07, 64: 3.82, 32: 3.82, 16: 5.58}

@@ -6,15 +6,16 @@ from dataclasses import dataclass, replace
 
 from mixr.algebra import scalar
 from mixr.algebra.forms import Attention
-from mixr.algebra.index import Var, volume
-from mixr.algebra.scalar import Load
+from mixr.algebra.index import volume
 from mixr.schedules.builder import ceil_div, round_up
-from mixr.schedules.gpu.epilogue import Epilogue
-from mixr.schedules.gpu.mma import PART, Fma, Mma, Wgmma, depth_step, matrix_input
-from mixr.schedules.gpu.movers import Operand
-from mixr.schedules.gpu.partials import partial_bytes, splits
-from mixr.schedules.gpu.team import BARRIER_BYTES, ROWS
-from mixr.schedules.gpu.tiles import evenly_strided
+from mixr.schedules.gpu.hopper.epilogue import Epilogue
+from mixr.schedules.gpu.hopper.partials import partial_bytes, splits
+from mixr.schedules.gpu.hopper.team import BARRIER_BYTES, ROWS
+from mixr.schedules.gpu.hopper.wgmma import Wgmma, matrix_input
+from mixr.schedules.gpu.layout import PART
+from mixr.schedules.gpu.mma import Fma, Mma, depth_step
+from mixr.schedules.gpu.operands import Operand
+from mixr.schedules.gpu.trips import along_keys, arranged, score_matrices
 from mixr.targets import Gpu
 
 MAX_RESIDENT_DEPTH = 256
@@ -89,7 +90,7 @@ class Tiling:
         queries = self.query_stages if self.depth_steps == 1 else self.stages
         streamed = sum(operand.bytes for operand in (self.key, self.value, *self.biases))
         slot = Epilogue.bytes_a_slot(self.form, self.second, self.value.width, self.consumers)
-        weights = self.second.scratch_bytes(self.consumers, self.key.width)
+        weights = self.second.scratch_bytes(self.query.width, self.key.width)
         tiles = queries * self.query.bytes + self.stages * streamed
         return tiles + self.slots * slot + weights + self.partial_bytes + BARRIER_BYTES
 
@@ -100,10 +101,10 @@ class Tiling:
     def fits_registers(self) -> bool:
         """A thread holds its part of the result, of the scores, and of the weights before them."""
         words, keys = self.form.accumulator.bytes // 4, self.key.width
-        gathered = [load for load in _score_matrices(self.form) if load not in self.staged]
+        gathered = [load for load in score_matrices(self.form) if load not in self.staged]
         held = self.value.width // 2 + keys // 2 + keys * self.second.inputs.bytes // 8 // words
         held += min(len(gathered), 2) * keys // 4
-        held += keys // 8 * any(x.vars.isdisjoint(self.form.rows) for x in _along_keys(self.form))
+        held += keys // 8 * any(x.vars.isdisjoint(self.form.rows) for x in along_keys(self.form))
         if isinstance(self.second, Fma):
             held += self.value.width // 2
         computed = any(not o.box for o in (self.query, self.key, self.value))
@@ -139,18 +140,7 @@ class Tiling:
 
 def tilings(form: Attention, gpu: Gpu) -> Iterator[Tiling]:
     """By their estimates, and then each again with its finer settings changed."""
-    loaded = [form.query, *_score_matrices(form)]
-    offsets = [*(load.offset for load in loaded if isinstance(load, Load)), form.stores[0].offset]
-    outer = evenly_strided(form.rows, offsets, ROWS)
-    loads = scalar.loads([form.key, form.value, form.score])
-
-    def shared_along(axis: Var) -> int:
-        return sum(volume(load.vars) for load in loads if axis not in load.vars)
-
-    # Tiles that read the same bias, or the same keys, run together and share them in L2.
-    batch = sorted(form.batch + form.rows[:outer], key=shared_along)
-    form = replace(form, batch=tuple(batch), rows=form.rows[outer:])
-
+    form = arranged(form, ROWS)
     fitting = (t for t in _coarse(form, gpu) if t.fits(gpu) and t.fits_registers)
     ranked = sorted(fitting, key=lambda tiling: (tiling.depth_steps > 1, tiling.cycles(gpu)))
     yield from (_completed(tiling, gpu) for tiling in ranked)
@@ -175,15 +165,6 @@ def _completed(t: Tiling, gpu: Gpu) -> Tiling:
     return replace(t, key=key, value=value, lazy=lazy)
 
 
-def _along_keys(form: Attention) -> list[Load]:
-    loads = [load for load in scalar.loads([form.score]) if load.vars <= set(form.axes)]
-    return [load for load in loads if not load.vars.isdisjoint(form.keys)]
-
-
-def _score_matrices(form: Attention) -> list[Load]:
-    return [load for load in _along_keys(form) if not load.vars.isdisjoint(form.rows)]
-
-
 def _coarse(form: Attention, gpu: Gpu) -> Iterator[Tiling]:
     scores = matrix_input(gpu, (form.query, form.key), form.product_type)
     weights = matrix_input(gpu, (form.value,), form.accumulator)
@@ -194,7 +175,7 @@ def _coarse(form: Attention, gpu: Gpu) -> Iterator[Tiling]:
     query = first.operand(form.query, form.rows, form.depth)
     key = first.operand(form.key, form.keys, form.depth)
     value = second.operand(form.value, form.columns, form.keys)
-    matrices = (Operand(load, form.rows, form.keys) for load in _score_matrices(form))
+    matrices = (Operand(load, form.rows, form.keys) for load in score_matrices(form))
     biases = [m for m in matrices if m.value.type.bytes == 2 and m.box and not m.transposed]
     biases = biases[:2] if isinstance(first, Wgmma) else []
 

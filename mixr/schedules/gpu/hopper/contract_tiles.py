@@ -7,12 +7,14 @@ from functools import cached_property
 from mixr.algebra.forms import Contract
 from mixr.algebra.index import volume
 from mixr.schedules.builder import ceil_div
-from mixr.schedules.gpu.epilogue import Epilogue, early_words
-from mixr.schedules.gpu.mma import PART, Mma, Wgmma
-from mixr.schedules.gpu.movers import Operand
-from mixr.schedules.gpu.partials import partial_bytes
-from mixr.schedules.gpu.residuals import PANEL_BYTES, matrices
-from mixr.schedules.gpu.team import BARRIER_BYTES, ROWS, WARPS
+from mixr.schedules.gpu.hopper.epilogue import Epilogue, early_words
+from mixr.schedules.gpu.hopper.partials import partial_bytes
+from mixr.schedules.gpu.hopper.residuals import PANEL_BYTES, matrices
+from mixr.schedules.gpu.hopper.team import BARRIER_BYTES, ROWS, WARPS
+from mixr.schedules.gpu.hopper.wgmma import Wgmma
+from mixr.schedules.gpu.layout import PART
+from mixr.schedules.gpu.mma import Mma
+from mixr.schedules.gpu.operands import Operand
 from mixr.targets import Gpu
 
 MAX_STAGES = 12

@@ -8,13 +8,15 @@ from xdsl.ir import SSAValue
 
 from mixr.algebra import scalar
 from mixr.algebra.forms import Attention, Contract, Store
-from mixr.algebra.index import ZERO, Bound, Expr, volume
+from mixr.algebra.index import ZERO, Expr, volume
 from mixr.algebra.scalar import Load, Scalar
 from mixr.dialects import simt
 from mixr.dialects.simt import SWIZZLE_BYTES
 from mixr.schedules.builder import Value
-from mixr.schedules.gpu.mma import PART, WARP_ROWS, Layout, Mma, Wgmma
-from mixr.schedules.gpu.team import ROWS, Team
+from mixr.schedules.gpu.hopper.team import ROWS, Team
+from mixr.schedules.gpu.hopper.wgmma import Wgmma
+from mixr.schedules.gpu.layout import PART, WARP_ROWS, Layout
+from mixr.schedules.gpu.mma import Mma
 from mixr.schedules.gpu.tiles import TILE_ALIGNMENT, Box, Corner, Tile
 
 Values = Mapping[Scalar, Value]
@@ -101,7 +103,8 @@ class Epilogue:
                     part = layout.narrowed(min(PART, layout.width - start))
                     cut = {node: panel.part(x, 0, part.width)[1] for node, x in values.items()}
                     here = rows.along(form.columns, column + part.column)
-                    team.evaluator.store(self.direct, here, cut, partial(self._combine, part))
+                    combine = partial(part.combine, form) if isinstance(form, Contract) else None
+                    team.evaluator.store(self.direct, here, cut, combine)
                 here = rows.along(form.columns, column + panel.column)
                 for (store, box), tensor_map in zip(self.copied, self.maps):
                     value = team.evaluator.value(store.value, here, values).over(panel.axes)
@@ -133,13 +136,6 @@ class Epilogue:
         """Put the warp's accesses to shared memory before the copies that it starts next."""
         self.team.b.effect(simt.ProxyFenceOp)
         self.team.b.effect(simt.SyncWarpOp)
-
-    def _combine(self, layout: Layout, store: Store, value: Value) -> tuple[Value, Bound]:
-        assert isinstance(self.form, Contract) and store.combiner
-        folded = self.form.folded(store)
-        return layout.combine_runs(
-            value, store.combiner, volume(folded), folded[-1] in self.form.rows
-        )
 
     def drain(self) -> None:
         """A block must not end while the copy engine still reads its shared memory."""

@@ -10,10 +10,10 @@ import numpy as np
 from mixr.algebra.index import packed_strides
 from mixr.errors import Error
 from mixr.runtime.arrays import describe, same_strides
+from mixr.runtime.gpu.driver import Card
 from mixr.runtime.plan import Tensor
 
 ALIGNMENT = 16
-DLPACK_CUDA = (2, 13)  # Device memory and managed memory.
 DLPACK_NAMES = {
     0: "int{}",
     1: "uint{}",
@@ -53,9 +53,9 @@ class _Found:
     read_only: bool = False
 
 
-def _find(given: Any) -> _Found | None:
+def _find(given: Any, card: Card) -> _Found | None:
     if hasattr(given, "__dlpack__") and hasattr(given, "__dlpack_device__"):
-        if given.__dlpack_device__()[0] not in DLPACK_CUDA:
+        if given.__dlpack_device__()[0] not in card.driver.DLPACK_DEVICES:
             return None
         capsule = given.__dlpack__(stream=-1)  # -1 asks for no synchronisation.
         t = _DLTensor.from_address(_capsule_pointer(capsule, b"dltensor"))
@@ -72,11 +72,11 @@ def _find(given: Any) -> _Found | None:
     return _Found(address, dtype.name, tuple(interface["shape"]), strides, read_only=read_only)
 
 
-def address_of(given: Any, tensor: Tensor, device: int, written: bool) -> int:
+def address_of(given: Any, tensor: Tensor, card: Card, written: bool) -> int:
     """Refuses a tensor that is not what the kernels were compiled for."""
     role = f"{'result' if written else 'argument'} {tensor.name}"
     try:
-        found = _find(given)
+        found = _find(given, card)
     except (BufferError, RuntimeError, TypeError) as fault:
         raise Error(f"{role} cannot be shared: {fault}") from None
     if found is None:
@@ -98,8 +98,10 @@ def address_of(given: Any, tensor: Tensor, device: int, written: bool) -> int:
         raise Error(
             f"{role} must be aligned to {ALIGNMENT} bytes, but starts at {found.address:#x}"
         )
-    if found.device not in (None, device):
-        raise Error(f"{role} is on GPU {found.device}, but the program is loaded on GPU {device}")
+    if found.device not in (None, card.ordinal):
+        raise Error(
+            f"{role} is on GPU {found.device}, but the program is loaded on GPU {card.ordinal}"
+        )
     if written and found.read_only:
         raise Error(f"{role} is read-only")
     return found.address

@@ -8,7 +8,7 @@ from mixr.dialects import simt
 from mixr.dialects.simt import WARP_GROUP
 from mixr.dtypes import i1, i32
 from mixr.schedules.builder import Value
-from mixr.schedules.gpu.team import WARPS, Team
+from mixr.schedules.gpu.hopper.team import WARPS, Team
 
 
 class Ring:

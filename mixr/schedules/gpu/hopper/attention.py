@@ -1,36 +1,34 @@
 """Attention on a GPU: softmax(Q K^T) V for a block of rows, in one pass over the keys.
 
-Blocks of keys go last to first. The ragged one then comes before the loop, which needs no mask.
 Each trip starts the scores of one block together with the values of the block before, and
 consumers take turns to do so: one's softmax then overlaps another's products.
 
-Under a mask, a tile visits only the blocks that it can see, and applies the mask only in those
-that it cuts. Tiles then differ in cost, so they are dealt out when the kernel is compiled.
+Under a mask tiles differ in cost, so they are dealt out when the kernel is compiled.
 """
 
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, replace
 from functools import partial
 
 from mixr.algebra import scalar
 from mixr.algebra.forms import Attention
-from mixr.algebra.index import ZERO, Bound, Expr, delinearize, guards, volume
+from mixr.algebra.index import ZERO, Expr, delinearize
 from mixr.algebra.scalar import Scalar
 from mixr.dialects import simt
-from mixr.dtypes import i1, i32
+from mixr.dtypes import i32
 from mixr.schedules.builder import Cell, Value, ceil_div
 from mixr.schedules.evaluate import Point, Scheduled
-from mixr.schedules.gpu.attention_tiles import Tiling, tilings
-from mixr.schedules.gpu.epilogue import Epilogue
-from mixr.schedules.gpu.masks import visible_blocks
-from mixr.schedules.gpu.mma import WARP_ROWS, Layout, Wgmma
-from mixr.schedules.gpu.movers import Feed
-from mixr.schedules.gpu.online_softmax import OnlineSoftmax, split_scale
-from mixr.schedules.gpu.partials import joined
-from mixr.schedules.gpu.team import Team
+from mixr.schedules.gpu.hopper.attention_tiles import Tiling, tilings
+from mixr.schedules.gpu.hopper.epilogue import Epilogue
+from mixr.schedules.gpu.hopper.movers import Feed
+from mixr.schedules.gpu.hopper.partials import joined
+from mixr.schedules.gpu.hopper.team import Team
+from mixr.schedules.gpu.hopper.wgmma import Wgmma, sum_over
+from mixr.schedules.gpu.layout import WARP_ROWS, Layout
+from mixr.schedules.gpu.online_softmax import OnlineSoftmax
 from mixr.schedules.gpu.tiles import Corner
+from mixr.schedules.gpu.trips import KeyBlocks, Trips
 from mixr.schedules.space import Candidate
 from mixr.targets import Gpu
 
@@ -53,18 +51,7 @@ def _attention(tiling: Tiling, gpu: Gpu) -> Scheduled:
         with team.each_tile() as tile:
             kernel.consume(*kernel.locate(tile))
         kernel.epilogue.drain()
-    visited = kernel.visible.spans[:, -1].mean() if kernel.visible else tiling.key_blocks
-    return team.scheduled(tiling.first.unit, visited / tiling.key_blocks)
-
-
-@dataclass(frozen=True)
-class _Trips:
-    """A tile's way through the keys. Trips from `plain` up to `masked` need no mask."""
-
-    last_block: Value
-    plain: Value
-    masked: Value
-    count: Value
+    return team.scheduled(tiling.first.unit, kernel.blocks.share)
 
 
 class _Kernel:
@@ -80,12 +67,9 @@ class _Kernel:
         feeds = self.queries, self.keys, self.values, self.biases
         self.turns = [feed.ring.turn for feed in feeds if feed]
         self.ping_pong = t.consumers > 1 and resident and isinstance(t.first, Wgmma)
-        self.score, self.scale = split_scale(form)
-        unscaled, sides = replace(form, score=self.score), (t.query.width, t.key.width)
-        self.visible = visible_blocks(unscaled, *sides) if t.split == 1 else None
-        self.spans = self.visible and team.table(self.visible.spans.ravel())
-        if self.visible and team.clusters < team.work <= MAX_DEALT:
-            self._deal(self.visible.spans[:, -1].tolist())
+        self.blocks = KeyBlocks(team, form, t.query.width, t.key.width, t.split)
+        if (visible := self.blocks.visible) and team.clusters < team.work <= MAX_DEALT:
+            self._deal(visible.spans[:, -1].tolist())
 
     def _deal(self, trips: list[int]) -> None:
         """The longest tiles first, within each group of batches whose keys and values fit in L2."""
@@ -96,27 +80,13 @@ class _Kernel:
         costs = [(tile, trips[tile // columns % rows] + 1.0) for tile in range(self.team.work)]
         self.team.deal(sorted(costs, key=lambda pair: (pair[0] // group, -pair[1])))
 
-    def locate(self, tile: Expr) -> tuple[Point, Expr, Expr, _Trips]:
+    def locate(self, tile: Expr) -> tuple[Point, Expr, Expr, Trips]:
         t, team = self.tiling, self.team
         batch, row, column = delinearize(tile, t.shape)
-        if self.spans:
-            span = (team.look_up(self.spans, row * 4 + i) for i in range(4))
-        else:
-            start, end = ((team.rank + i) * t.key_blocks // t.split for i in (0, 1))
-            span = (team.b.index(n, i32) for n in (end - 1, ZERO + 1, end - start, end - start))
-        point = Point().along(self.form.batch, batch)
-        return point, row * t.query.width, column * t.value.width, _Trips(*span)
+        point, trips = Point().along(self.form.batch, batch), self.blocks.trips(row, team.rank)
+        return point, row * t.query.width, column * t.value.width, trips
 
-    def _first_key(self, trips: _Trips, trip: Value | int) -> Expr:
-        """Only the first trip's block can be the ragged one, and the range of the result shows it."""
-        t, first = self.tiling, isinstance(trip, int)
-        if first and not self.visible and t.split == 1:
-            return ZERO + (t.key_blocks - 1) * t.key.width
-        return (
-            self.team.b.variable(trips.last_block - trip, t.key_blocks - (not first)) * t.key.width
-        )
-
-    def produce(self, point: Point, row: Expr, column: Expr, trips: _Trips) -> None:
+    def produce(self, point: Point, row: Expr, column: Expr, trips: Trips) -> None:
         t, b = self.tiling, self.team.b
 
         def fill_scores(first_key: Expr) -> None:
@@ -129,10 +99,10 @@ class _Kernel:
 
         if self.queries:
             self.queries.fill(point, [row], ZERO)
-        fill_scores(self._first_key(trips, 0))
+        fill_scores(self.blocks.first_key(trips, 0))
         if t.key_blocks > 1:
             with b.between(b.constant(i32, 1), trips.count, 1, self.turns) as trip:
-                fill_scores(first_key := self._first_key(trips, trip))
+                fill_scores(first_key := self.blocks.first_key(trips, trip))
                 self.values.fill(point, [column], first_key + t.key.width)
         lowest = b.variable(trips.last_block + 1 - trips.count, t.key_blocks)
         self.values.fill(point, [column], lowest * t.key.width)
@@ -145,17 +115,20 @@ class _Kernel:
         if self.ping_pong:
             self.team.pass_turn()
 
-    def consume(self, point: Point, row: Expr, column: Expr, trips: _Trips) -> None:
+    def consume(self, point: Point, row: Expr, column: Expr, trips: Trips) -> None:
         t, team, b, form = self.tiling, self.team, self.team.b, self.form
-        by_key, by_column = t.first.layout(team, t.key), t.second.layout(team, t.value)
+        by_key, by_column = (
+            t.first.layout(team, t.key, team.warp),
+            t.second.layout(team, t.value, team.warp),
+        )
         rows = point.along(form.rows, row + by_key.row)
-        softmax = OnlineSoftmax(form, by_key, self.scale)
+        softmax = OnlineSoftmax(form, by_key, self.blocks.scale)
         total = Cell(b.constant(form.accumulator, 0, by_column.axes))
         query_stage = self.queries.ring.take() if self.queries else ZERO
 
         def start_products() -> tuple[Value, Expr]:
             if not self.queries:
-                return t.first.sum_over([by_key], self.keys, t.depth_steps)[0], ZERO
+                return sum_over(t.first, [by_key], self.keys, t.depth_steps)[0], ZERO
             stage = self.keys.ring.take()
             operands = self.queries.tiles(query_stage)[0], self.keys.tiles(stage)[0]
             return t.first.start(by_key, *operands, None), stage
@@ -169,9 +142,11 @@ class _Kernel:
         def weigh(
             products: Value, stage: Expr, trip: Value | int, settled: dict[Scalar, Value]
         ) -> tuple[Value, Value | None, Value | None]:
-            key = self._first_key(trips, trip) + by_key.column
+            key = self.blocks.first_key(trips, trip) + by_key.column
             here = rows.along(form.keys, key)
-            for load in scalar.loads([self.score]):  # Started now, to arrive during the wait.
+            for load in scalar.loads(
+                [self.blocks.score]
+            ):  # Started now, to arrive during the wait.
                 if load.vars <= {*form.batch, *form.keys}:
                     team.evaluator.value(load, here)
             if self.queries:
@@ -181,15 +156,14 @@ class _Kernel:
             scores = self._scores({form.product: products, **settled}, by_key, here).over(
                 by_key.axes
             )
-            if overhang := guards([Bound(key, volume(form.keys))]):
-                scores = b.holds(overhang).choose(scores, -math.inf if form.softmax else 0)
+            scores = self.blocks.without_overhang(scores, key)
             lazy = t.lazy and not isinstance(trip, int)
             return softmax.update(scores, lazy) if form.softmax else (scores, None, None)
 
         with self._turn():
             started = start_products()
         weights = Cell(weigh(*started, 0, {})[0].to(t.second.inputs))
-        for start, stop, settled in self._loops(trips):
+        for start, stop, settled in self.blocks.loops(trips):
             with b.between(start, stop, 1, [*self.turns, *softmax.state, total, weights]) as trip:
                 with self._turn():
                     started = start_products()
@@ -217,29 +191,13 @@ class _Kernel:
                 given[form.maximum], given[form.sum] = softmax.finish()
             self.epilogue.write([(by_column, total.value)], Corner(point, row, column), given)
 
-    def _loops(self, trips: _Trips) -> Iterator[tuple[Value, Value, dict[Scalar, Value]]]:
-        """The trips after the first, in runs, each with what is known of the mask's conditions."""
-        b, one = self.team.b, self.team.b.constant(i32, 1)
-        if not self.visible:
-            if self.tiling.key_blocks > 1:
-                yield one, trips.count, {}
-            return
-        _, plain, masked, count = self.visible.spans.T
-        settled = {node: b.constant(i1, truth) for node, truth in self.visible.settled.items()}
-        if (plain > 1).any():
-            yield one, trips.plain, {}
-        if (masked > plain).any():
-            yield trips.plain, trips.masked, settled
-        if (count > masked).any():
-            yield trips.masked, trips.count, {}
-
     def _scores(self, given: dict[Scalar, Value], layout: Layout, point: Point) -> Value:
         if not self.biases:
-            return self.team.evaluator.value(self.score, point, given)
+            return self.team.evaluator.value(self.blocks.score, point, given)
         stage = self.biases.ring.take()
         for staged in self.biases.tiles(stage):
             given[staged.operand.value] = layout.read(staged.tile, layout.warp * WARP_ROWS)
-        scores = self.team.evaluator.value(self.score, point, given)
+        scores = self.team.evaluator.value(self.blocks.score, point, given)
         # The copy engine may refill the stage only after these plain reads.
         self.team.b.effect(simt.ProxyFenceOp)
         self.team.b.effect(simt.SyncWarpOp)

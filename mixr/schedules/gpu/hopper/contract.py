@@ -9,17 +9,19 @@ from functools import partial
 
 from mixr.algebra.forms import Contract
 from mixr.algebra.index import ZERO, Expr, delinearize, volume
-from mixr.dtypes import i32
-from mixr.schedules.builder import Builder, Cell, Value
+from mixr.schedules.builder import Cell, Value
 from mixr.schedules.evaluate import Point, Scheduled
-from mixr.schedules.gpu.contract_space import tilings
-from mixr.schedules.gpu.contract_tiles import Tiling
-from mixr.schedules.gpu.epilogue import Epilogue
-from mixr.schedules.gpu.mma import PART, Layout
-from mixr.schedules.gpu.movers import Feed, Operand
-from mixr.schedules.gpu.partials import joined
-from mixr.schedules.gpu.residuals import Residuals
-from mixr.schedules.gpu.team import Team
+from mixr.schedules.gpu.hopper.contract_space import tilings
+from mixr.schedules.gpu.hopper.contract_tiles import Tiling
+from mixr.schedules.gpu.hopper.epilogue import Epilogue
+from mixr.schedules.gpu.hopper.movers import Feed
+from mixr.schedules.gpu.hopper.partials import joined
+from mixr.schedules.gpu.hopper.residuals import Residuals
+from mixr.schedules.gpu.hopper.team import Team
+from mixr.schedules.gpu.hopper.wgmma import slabs, sum_over
+from mixr.schedules.gpu.layout import PART, Layout
+from mixr.schedules.gpu.operands import Operand
+from mixr.schedules.gpu.order import in_bands
 from mixr.schedules.gpu.tiles import Corner
 from mixr.schedules.space import Candidate
 from mixr.targets import Gpu
@@ -52,9 +54,9 @@ def _contract(tiling: Tiling) -> Scheduled:
         batches, rows, columns = t.shape
         batch, within = delinearize(tile, [batches, rows * columns])
         if t.across:
-            column, row = _in_bands(b, within, columns, rows, t.band)
+            column, row = in_bands(b, within, columns, rows, t.band)
         else:
-            row, column = _in_bands(b, within, rows, columns, t.band)
+            row, column = in_bands(b, within, rows, columns, t.band)
         # Paired blocks share one operand's tile, and take neighbouring ones of the other.
         row, column = (
             at * 2 + team.rank if other.multicast else at
@@ -72,7 +74,7 @@ def _contract(tiling: Tiling) -> Scheduled:
         if t.alternate:
             team.take_turn()
         started = team.pass_turn if t.alternate else lambda: None
-        totals = list(map(Cell, mma.sum_over(layouts, feed, t.steps, resident, started)))
+        totals = list(map(Cell, sum_over(mma, layouts, feed, t.steps, resident, started)))
         if t.alternate:
             feed.ring.skip(t.steps)
 
@@ -90,7 +92,7 @@ def _contract(tiling: Tiling) -> Scheduled:
         with team.each_tile() as tile:
             fill(feed, *locate(tile))
     with team.consuming():
-        layouts = mma.layout(team, rhs).slabs(t.slabs)
+        layouts = slabs(team, mma.layout(team, rhs, team.warp), t.slabs)
         if residuals:
             residuals.begin(layouts, locate)
         if resident:
@@ -102,15 +104,3 @@ def _contract(tiling: Tiling) -> Scheduled:
             consume(layouts, tile)
         epilogue.drain()
     return team.scheduled(mma.unit)
-
-
-def _in_bands(b: Builder, flat: Expr, near: int, far: int, band: int) -> tuple[Expr, Expr]:
-    """Counts through `band` of the near positions for each far one. The last band may be narrower."""
-    whole, rest = divmod(near, band)
-    number, within = flat // (band * far), flat % (band * far)
-    if not rest:
-        return number * band + within % band, within // band
-    last = b.index(number).equals(whole)
-    step = last.choose(b.index(within // rest), b.index(within // band))
-    position = b.index(number * band + within) - step * last.choose(b.constant(i32, rest), band)
-    return b.variable(position, near), b.variable(step, far)

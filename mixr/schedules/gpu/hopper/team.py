@@ -5,14 +5,14 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import numpy as np
-from xdsl.ir import Operation, SSAValue
+from xdsl.ir import SSAValue
 
 from mixr.algebra.index import ZERO, Expr
-from mixr.dialects import host, simt
+from mixr.dialects import simt
 from mixr.dialects.simt import WARP, WARP_GROUP
 from mixr.dtypes import i1, i32, i64
-from mixr.schedules.builder import Builder, Cell, Value
-from mixr.schedules.evaluate import Evaluator, Scheduled
+from mixr.schedules.builder import Cell, Value
+from mixr.schedules.gpu.block import Block
 from mixr.targets import Gpu
 
 WARPS = WARP_GROUP // WARP
@@ -22,7 +22,7 @@ ROWS = 64
 """Rows of one product of a consumer."""
 
 
-class Team:
+class Team(Block):
     """Consumer warp groups that compute, and one producer that fills their tiles.
 
     The blocks are persistent: there is at most one a multiprocessor, and each loops over work.
@@ -42,23 +42,16 @@ class Team:
         paired: bool = False,
         alternate: bool = False,
     ):
-        self.gpu, self.consumers, self.work, self.gathers = gpu, consumers, work, gathers
+        self.consumers, self.work, self.gathers = consumers, work, gathers
         self.split, self.paired, self.alternate = split, paired, alternate
         self.cluster = 2 if paired else split
         self.clusters = min(work, gpu.multiprocessors // (1 + paired))
-        self.threads = WARP_GROUP * (consumers + 1)
-        self.b = b = Builder()
-        self.evaluator = Evaluator(b)
-        self.host_ops: list[Operation] = []
+        super().__init__(gpu, WARP_GROUP * (consumers + 1), self.clusters * self.cluster)
         self.carried: list[Cell] = []
         """Counters that start at 0, and go on from one tile to the next."""
         self.whole_producer = False
         """Whether all the producer's threads run its code, and not just one."""
-        self.thread = b.thread(self.threads)
-        self.lane = self.thread % WARP
-        self._warp = b.result(simt.UniformOp, i32, (), self.thread // WARP)
-        block = b.block_id(self.clusters * self.cluster)
-        self._number, self.rank = block // self.cluster, block % self.cluster
+        self._number, self.rank = self.number // self.cluster, self.number % self.cluster
         self._dealt: tuple[SSAValue, SSAValue] | None = None
         self._mbarriers: list[tuple[SSAValue, int, int, int]] = []
         self.warp = ZERO
@@ -84,14 +77,8 @@ class Team:
         self.carried.append(Cell(self.b.constant(i32, 0)))
         return self.carried[-1]
 
-    def table(self, data: Sequence[int]) -> SSAValue:
-        """The kernel's parameter for some constant integers."""
-        self.host_ops.append(op := host.ConstantOp.of(np.array(data, np.int32), i32))
-        return self.b.argument(op.result)
-
     def look_up(self, table: SSAValue, at: Expr) -> Value:
-        """An entry that the whole warp reads."""
-        entry = self.evaluator.memory.load(table, at)
+        entry = super().look_up(table, at)
         # A consumer's loop keeps its uniform registers only if its bounds are known to be uniform.
         return entry if self.warp == ZERO else self.b.result(simt.UniformOp, i32, (), entry)
 
@@ -149,12 +136,12 @@ class Team:
             self.cluster_barrier()
         b.effect(simt.AwaitEarlierOp)
         b.effect(simt.BarrierOp, 0, threads=self.threads)
-        with b.when(self._warp >= WARPS * self.consumers):
+        with b.when(self.warp_value >= WARPS * self.consumers):
             self._set_registers(self.producer_registers)
             if self.whole_producer:
                 yield
             else:
-                with b.when(self._warp.equals(WARPS * self.consumers)), b.when(self.elected()):
+                with b.when(self.warp_value.equals(WARPS * self.consumers)), b.when(self.elected()):
                     yield
             if self.cluster > 1:
                 b.effect(simt.SyncWarpOp)
@@ -167,7 +154,7 @@ class Team:
         with self.b.otherwise():
             spare = self._registers_at_entry * (self.consumers + 1) - self.producer_registers
             self._set_registers(spare // self.consumers // 8 * 8)
-            self.warp = self.b.variable(self._warp, WARPS * self.consumers)
+            self.warp = self.b.variable(self.warp_value, WARPS * self.consumers)
             for counter in self.carried:
                 counter.value = self.b.constant(i32, 0)
             yield
@@ -211,8 +198,3 @@ class Team:
     def pass_turn(self) -> None:
         following = (self.consumer + 1) % self.consumers
         self.b.effect(simt.BarrierOp, following + 1, threads=2 * WARP_GROUP, arrive=True)
-
-    def scheduled(self, unit: str, share: float = 1.0) -> Scheduled:
-        assert self.b.scratch_bytes <= self.gpu.shared_bytes_per_block
-        blocks = self.clusters * self.cluster
-        return Scheduled(self.b, blocks, self.threads, self.host_ops, unit, share)

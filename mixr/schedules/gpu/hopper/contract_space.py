@@ -4,17 +4,19 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-from mixr.algebra.forms import Contract, step
+from mixr.algebra.forms import Contract
 from mixr.algebra.index import volume
 from mixr.algebra.scalar import Load
 from mixr.schedules.builder import ceil_div, round_up
-from mixr.schedules.gpu.contract_cost import Estimate
-from mixr.schedules.gpu.contract_tiles import Tiling
-from mixr.schedules.gpu.mma import Fma, Mma, Wgmma, depth_step, matrix_input
-from mixr.schedules.gpu.movers import MAX_GATHERED_DEPTH, Operand
-from mixr.schedules.gpu.partials import splits
-from mixr.schedules.gpu.residuals import matrices
-from mixr.schedules.gpu.team import ROWS
+from mixr.schedules.gpu.hopper.contract_cost import Estimate
+from mixr.schedules.gpu.hopper.contract_tiles import Tiling
+from mixr.schedules.gpu.hopper.partials import splits
+from mixr.schedules.gpu.hopper.residuals import matrices
+from mixr.schedules.gpu.hopper.team import ROWS
+from mixr.schedules.gpu.hopper.wgmma import Wgmma, matrix_input
+from mixr.schedules.gpu.mma import Fma, Mma, depth_step
+from mixr.schedules.gpu.operands import MAX_GATHERED_DEPTH, Operand
+from mixr.schedules.gpu.order import with_inner_columns
 from mixr.schedules.gpu.tiles import evenly_strided
 from mixr.targets import Gpu
 
@@ -36,8 +38,7 @@ def tilings(form: Contract, gpu: Gpu) -> Iterator[Tiling]:
 
 def _arranged(form: Contract) -> Contract:
     """With the result's inner axis among the columns, and each side evenly strided if that is cheap."""
-    if step(form.stores[0].offset, form.rows[-1]) == 1:
-        form = form.transposed()
+    form = with_inner_columns(form)
     for _ in range(2):
         loaded = [form.lhs.offset] if isinstance(form.lhs, Load) and not form.lhs.guards else []
         outer = evenly_strided(form.rows, [*loaded, form.stores[0].offset], 2 * ROWS)

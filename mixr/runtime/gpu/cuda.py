@@ -1,0 +1,140 @@
+"""The calls of the CUDA driver that mixr makes. ctypes keeps the install free of NVIDIA packages."""
+
+import ctypes
+import math
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from ctypes import byref, c_char_p, c_int, c_uint64, c_void_p
+from functools import cache
+from typing import Any
+
+from mixr.errors import Error
+from mixr.runtime.gpu.driver import Card, Driver, pointers_to
+from mixr.runtime.plan import Buffer, Launch
+
+MAJOR, MINOR = 75, 76
+KILOHERTZ, MULTIPROCESSORS, MEMORY_KILOHERTZ, BUS_BITS, L2_BYTES = 13, 16, 36, 37, 38
+MAX_DYNAMIC_SHARED_BYTES = 8
+PROGRAMMATIC_STREAM_SERIALIZATION = 6
+SECOND_VERSIONS = (
+    "CtxPopCurrent CtxPushCurrent EventDestroy MemcpyDtoDAsync MemcpyDtoHAsync MemcpyHtoDAsync "
+    "StreamBeginCapture StreamDestroy"
+)
+
+
+def targets_for(capability: tuple[int, int]) -> tuple[str, ...]:
+    """The driver compiles sm_80's PTX for any later card, but sm_90a's only for its own."""
+    return ("sm_90a",) * (capability == (9, 0)) + ("sm_80",) * (capability >= (8, 0))
+
+
+class _LaunchConfig(ctypes.Structure):
+    _fields_ = (
+        ("sizes", c_int * 7),
+        ("stream", c_void_p),
+        ("attributes", c_void_p),
+        ("attribute_count", c_int),
+    )
+
+
+class Cuda(Driver):
+    TITLE, PREFIX = "the CUDA driver", "cu"
+    NAMES = {name: f"{name}_v2" for name in SECOND_VERSIONS.split()}
+    NAMES |= {"Malloc": "MemAlloc_v2", "Free": "MemFree_v2"}
+    DLPACK_DEVICES = 2, 13  # Device memory and managed memory.
+
+    def __init__(self, library: ctypes.CDLL):
+        super().__init__(library)
+        self._context_of = cache(lambda ordinal: self.made("DevicePrimaryCtxRetain", ordinal))
+
+    @staticmethod
+    @cache
+    def loaded() -> "Cuda | None":
+        try:
+            library = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+        except OSError:
+            return None
+        return Cuda(library) if library.cuInit(0) == 0 else None
+
+    def error_text(self, status: int) -> bytes | None:
+        self.library.cuGetErrorString(status, byref(text := c_char_p()))
+        return text.value
+
+    def present_card(self) -> Card | None:
+        if not self.made("DeviceGetCount", type=c_int).value:
+            return None
+        ordinal = self.made("CtxGetDevice", type=c_int).value if self.made("CtxGetCurrent") else 0
+        name = ctypes.create_string_buffer(256)
+        self.call("DeviceGetName", name, len(name), ordinal)
+        major, minor, kilohertz, units, memory_kilohertz, bits, cache_bytes = (
+            self.made("DeviceGetAttribute", which, ordinal, type=c_int).value
+            for which in (
+                MAJOR,
+                MINOR,
+                KILOHERTZ,
+                MULTIPROCESSORS,
+                MEMORY_KILOHERTZ,
+                BUS_BITS,
+                L2_BYTES,
+            )
+        )
+        names = name.value.decode(), f"sm_{major}{minor}", targets_for((major, minor))
+        # Memory moves data on both edges of its clock.
+        rates = 1e3 * kilohertz * units, 2e3 * memory_kilohertz * bits / 8
+        return Card(self, ordinal, *names, *rates, cache_bytes)
+
+    @contextmanager
+    def using(self, ordinal: int) -> Iterator[None]:
+        self.call("CtxPushCurrent", self._context_of(ordinal))
+        try:
+            yield
+        finally:
+            self.made("CtxPopCurrent")
+
+    def load_module(self, binary: bytes) -> c_void_p:
+        error_log, error_log_size = 5, 6
+        log = ctypes.create_string_buffer(4096)
+        options = (c_int * 2)(error_log, error_log_size)
+        values = (c_void_p * 2)(ctypes.addressof(log), len(log))
+        try:
+            return self.made("ModuleLoadDataEx", c_char_p(binary), 2, options, values)
+        except Error as fault:
+            raise Error(f"{fault} {' '.join(log.value.decode().split())[:400]}") from None
+
+    def prepare(self, function: c_void_p, launch: Launch) -> None:
+        self.call("FuncSetAttribute", function, MAX_DYNAMIC_SHARED_BYTES, launch.scratch_bytes)
+
+    def launch(
+        self, function: c_void_p, launch: Launch, addresses: Sequence[int], stream: c_void_p
+    ) -> None:
+        values = [
+            c_uint64(address)
+            if isinstance(given, Buffer)
+            else self._tensor_map(address, given.buffer.dtype.bytes, *given.layout)
+            for given, address in zip(launch.arguments, addresses)
+        ]
+        attribute = (c_uint64 * 9)(PROGRAMMATIC_STREAM_SERIALIZATION, 1)
+        sizes = launch.blocks, 1, 1, launch.threads, 1, 1, launch.scratch_bytes
+        config = _LaunchConfig(sizes, stream, ctypes.addressof(attribute), launch.starts_early)
+        self.call("LaunchKernelEx", byref(config), function, pointers_to(values), None)
+
+    def _tensor_map(self, address: int, size: int, *layout: tuple[int, ...]) -> Any:
+        """The 128 bytes of a map with the 128-byte swizzle, for elements of `size` bytes."""
+        shape, strides, box, steps, lower, upper = layout
+        unsigned_types = {1: 0, 2: 1, 4: 2, 8: 4}
+        no_interleave, swizzle_128, fill_zeros = 0, 3, 0
+        # L2 fetches this much at once, which pays only where lines start on such a boundary.
+        promotion = {256: 3, 128: 2, 64: 1}.get(math.gcd(256, strides[0] * size), 0)
+        rank, memory = len(shape), ctypes.create_string_buffer(128 + 64)
+        encoded = (c_uint64 * 16).from_buffer(memory, -ctypes.addressof(memory) % 64)
+        ints = c_int * rank
+        if steps:
+            kind, moved = "Im2col", (ints(*lower), ints(*upper), *box, ints(1, *steps, 1))
+        else:
+            kind, moved = "Tiled", (ints(*box), ints(*[1] * rank))
+        self.call(
+            f"TensorMapEncode{kind}", encoded, unsigned_types[size], rank, c_void_p(address),
+            (c_uint64 * rank)(*shape), (c_uint64 * rank)(*(stride * size for stride in strides)),
+            *moved, no_interleave, swizzle_128, promotion, fill_zeros,
+        )  # fmt: skip
+        return encoded

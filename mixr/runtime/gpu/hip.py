@@ -1,0 +1,101 @@
+"""The calls of HIP that mixr makes, as HIP 6's hip_runtime_api.h declares them."""
+
+import ctypes
+import os
+import re
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from ctypes import c_char_p, c_int, c_uint, c_uint64, c_void_p
+from functools import cache
+from pathlib import Path
+
+from mixr.errors import Error
+from mixr.runtime.gpu.driver import Card, Driver, pointers_to
+from mixr.runtime.plan import Launch
+
+PROPERTIES_BYTES = 1472
+KILOHERTZ, MULTIPROCESSORS, MEMORY_KILOHERTZ, BUS_BITS, L2_BYTES, ARCH = (
+    348,
+    388,
+    608,
+    612,
+    616,
+    1160,
+)
+"""Offsets in hipDeviceProp_tR0600, which starts with the card's name."""
+
+
+def _libraries() -> Iterator[str]:
+    """One that the process has already comes first: PyTorch's streams belong to its own copy."""
+    if given := os.environ.get("MIXR_HIP_LIBRARY"):
+        yield given
+        return
+    with suppress(OSError):
+        yield from re.findall(
+            r"(/.*/libamdhip64[^/]*)$", Path("/proc/self/maps").read_text(), re.M
+        )[:1]
+    if sys.platform == "win32":
+        yield from ("amdhip64_7.dll", "amdhip64_6.dll")
+    else:
+        yield from ("libamdhip64.so", "libamdhip64.so.7", "libamdhip64.so.6")
+        yield os.path.join(os.environ.get("ROCM_PATH", "/opt/rocm"), "lib", "libamdhip64.so")
+
+
+class Hip(Driver):
+    TITLE, PREFIX, DLPACK_DEVICES = "HIP", "hip", (10,)
+    NAMES = {"EventCreate": "EventCreateWithFlags", "StreamCreate": "StreamCreateWithFlags"}
+
+    @staticmethod
+    @cache
+    def loaded() -> "Hip | None":
+        for name in _libraries():
+            try:
+                return Hip(ctypes.CDLL(name))
+            except OSError as fault:
+                if name == os.environ.get("MIXR_HIP_LIBRARY"):
+                    raise Error(f"MIXR_HIP_LIBRARY cannot be loaded: {fault}") from None
+        return None
+
+    def error_text(self, status: int) -> bytes | None:
+        self.library.hipGetErrorString.restype = c_char_p
+        return self.library.hipGetErrorString(status)
+
+    def present_card(self) -> Card | None:
+        if self.library.hipGetDeviceCount(ctypes.byref(count := c_int())) or not count.value:
+            return None
+        ordinal = self.made("GetDevice", type=c_int).value
+        self.call(
+            "GetDevicePropertiesR0600",
+            facts := ctypes.create_string_buffer(PROPERTIES_BYTES),
+            ordinal,
+        )
+        kilohertz, units, memory_kilohertz, bits, cache_bytes = (
+            c_int.from_buffer(facts, offset).value
+            for offset in (KILOHERTZ, MULTIPROCESSORS, MEMORY_KILOHERTZ, BUS_BITS, L2_BYTES)
+        )
+        chip = facts.raw[ARCH:].partition(b"\0")[0].partition(b":")[0].decode()
+        rates = 1e3 * kilohertz * units, 2e3 * memory_kilohertz * bits / 8
+        return Card(self, ordinal, facts.value.decode() or chip, chip, (chip,), *rates, cache_bytes)
+
+    @contextmanager
+    def using(self, ordinal: int) -> Iterator[None]:
+        before = self.made("GetDevice", type=c_int).value
+        self.call("SetDevice", ordinal)
+        try:
+            yield
+        finally:
+            self.call("SetDevice", before)
+
+    def load_module(self, binary: bytes) -> c_void_p:
+        return self.made("ModuleLoadData", c_char_p(binary))
+
+    def launch(
+        self, function: c_void_p, launch: Launch, addresses: Sequence[int], stream: c_void_p
+    ) -> None:
+        if launch.blocks * launch.threads >= 2**32:
+            raise Error(f"{launch.kernel} needs 2^32 threads or more, which HIP cannot launch")
+        values = list(map(c_uint64, addresses))
+        # The code object declares its own shared memory, so none is added.
+        sizes = map(c_uint, (launch.blocks, 1, 1, launch.threads, 1, 1, 0))
+        self.call("ModuleLaunchKernel", function, *sizes, stream, pointers_to(values), None)

@@ -1,0 +1,132 @@
+"""Products on Hopper's tensor cores, and the loop of a consumer over the stages of a ring."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from mixr.algebra.index import ZERO, Expr, Var
+from mixr.algebra.scalar import Scalar
+from mixr.dialects import simt
+from mixr.dialects.simt import SWIZZLE_BYTES
+from mixr.dialects.syntax import type_of
+from mixr.dtypes import DType, f32, i32, i64
+from mixr.schedules.builder import Cell, Value
+from mixr.schedules.gpu.block import Block
+from mixr.schedules.gpu.hopper.movers import Feed
+from mixr.schedules.gpu.hopper.team import ROWS, WARPS, Team
+from mixr.schedules.gpu.layout import Layout
+from mixr.schedules.gpu.mma import Mma, widened
+from mixr.schedules.gpu.operands import Operand, Staged
+from mixr.targets import Gpu
+
+
+def matrix_input(
+    gpu: Gpu, operands: Sequence[Scalar], accumulator: DType, tf32: bool = False
+) -> DType | None:
+    """The type in which the tensor cores can multiply these operands with no loss, or as `tf32`.
+
+    f8 goes as f16: Hopper's own f8 instruction keeps only about 14 bits of each sum.
+    """
+    dtype, *others = widened({operand.type for operand in operands})
+    fits = not others and (tf32 or dtype in gpu.wgmma_inputs) and accumulator in (f32, i32)
+    return dtype if fits else None
+
+
+class Wgmma(Mma):
+    """PTX ISA, wgmma.mma_async: 64 rows by up to 256 columns, 32 bytes of depth at a time."""
+
+    @property
+    def unit(self) -> str:
+        return "tf32" if self.inputs is f32 else self.inputs.name
+
+    def granule_for(self, b_operand: Operand) -> int:
+        return 8 if self.inputs.is_float else 16
+
+    def operand(self, value: Scalar, across: tuple[Var, ...], depth: tuple[Var, ...]) -> Operand:
+        return replace(super().operand(value, across, depth), may_transpose=self.inputs.bytes == 2)
+
+    def layout(self, block: Block, b_operand: Operand, warp: Expr) -> Layout:
+        return Layout(block, b_operand.width, lanes=4, run=2, warp=warp)
+
+    def _descriptor(self, block: Block, staged: Staged, across: Expr, depth: int) -> Value:
+        tile = staged.tile
+        base = tile.unswizzled(*staged.position(across, ZERO))
+        moved = tile.unswizzled(*staged.position(across, ZERO + depth)) - base
+        panels = tile.lines * SWIZZLE_BYTES if staged.operand.transposed else 0
+        settings = {"offset": moved.constant * tile.dtype.bytes, "panel_bytes": panels}
+        return block.b.result(simt.DescriptorOp, i64, (), tile.memory, base, **settings)
+
+    def start(
+        self, layout: Layout, a: Staged | tuple[Layout, Value], b: Staged, total: Value | None
+    ) -> Value:
+        block, step = layout.block, self.depth_granule
+        held = [] if isinstance(a, Staged) else [a[1]]
+        tied = _tied(block, simt.WgmmaFenceOp, [*held, *([total] if total else [])])
+        total = tied[-1] if total else None
+        for depth in range(0, b.operand.step, step):
+            if isinstance(a, Staged):
+                lhs = self._descriptor(block, a, layout.warp // WARPS * ROWS, depth)
+            else:  # A result's layout is also that of a left operand.
+                lhs = a[0].part(tied[0], depth, step)[1]
+            total = block.b.result(
+                simt.WgmmaOp,
+                self.accumulator,
+                layout.axes,
+                lhs,
+                self._descriptor(block, b, ZERO, depth),
+                *([total] if total else []),
+                inputs=type_of(self.inputs),
+                transpose_a=isinstance(a, Staged) and a.operand.transposed,
+                transpose_b=b.operand.transposed,
+            )
+        block.b.effect(simt.WgmmaCommitOp)
+        assert total
+        return total
+
+    def wait(self, block: Block, pending: int, *values: Value) -> Sequence[Value]:
+        return _tied(block, simt.WgmmaWaitOp, values, pending=pending)
+
+
+def _tied(
+    block: Block, op_type: type[simt.TiedOp], values: Sequence[Value], **settings: int
+) -> list[Value]:
+    operands = [value.ssa for value in values]
+    op = block.b.emit(op_type.make(operands, [v.type for v in operands], **settings))
+    return [Value(block.b, result, value.axes) for result, value in zip(op.results, values)]
+
+
+def slabs(team: Team, layout: Layout, count: int) -> list[Layout]:
+    """For a consumer that makes several products of 64 rows, one below the other."""
+    first = ZERO if team.alternate else team.consumer * count
+    return [replace(layout, warp=(first + i) * WARPS + team.warp % WARPS) for i in range(count)]
+
+
+def sum_over(
+    mma: Mma,
+    layouts: Sequence[Layout],
+    feed: Feed,
+    steps: int,
+    resident: Feed | None = None,
+    started: Callable[[], None] = lambda: None,
+) -> Sequence[Value]:
+    """For each layout, the sum of the products of the next `steps` stages of two operands.
+
+    The second may instead be `resident`, with a stage for each step. `started` is called when
+    the last product has been started.
+    """
+    team, ring = feed.team, feed.ring
+    b, axes = team.b, layouts[0].axes
+    totals = [Cell(b.constant(mma.accumulator, 0, axes)) for _ in layouts]
+    previous = Cell(b.constant(i32, 0))
+    with b.loop(steps, [*totals, previous, ring.turn]) as step:
+        stage = ring.take()
+        lhs, rhs = feed.tiles(stage) + (resident.tiles(step) if resident else [])
+        for layout, total in zip(layouts, totals):
+            total.value = mma.start(layout, lhs, rhs, total.value if steps > 1 else None)
+        if steps > 1:
+            mma.wait(team, len(layouts))
+            ring.release(b.variable(previous.value, feed.stages), [b.index(step) > 0])
+        previous.value = b.index(stage)
+    started()
+    results = mma.wait(team, 0, *(total.value for total in totals))
+    ring.release(b.variable(previous.value, feed.stages))
+    return results

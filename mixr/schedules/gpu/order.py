@@ -1,0 +1,23 @@
+"""Which way round a contraction is computed, and the order of its tiles."""
+
+from mixr.algebra.forms import Contract, step
+from mixr.algebra.index import Expr
+from mixr.dtypes import i32
+from mixr.schedules.builder import Builder
+
+
+def with_inner_columns(form: Contract) -> Contract:
+    """A thread holds runs of columns, so those should be the result's inner axis."""
+    return form.transposed() if step(form.stores[0].offset, form.rows[-1]) == 1 else form
+
+
+def in_bands(b: Builder, flat: Expr, near: int, far: int, band: int) -> tuple[Expr, Expr]:
+    """Counts through `band` of the near positions for each far one. The last band may be narrower."""
+    whole, rest = divmod(near, band)
+    number, within = flat // (band * far), flat % (band * far)
+    if not rest:
+        return number * band + within % band, within // band
+    last = b.index(number).equals(whole)
+    step = last.choose(b.index(within // rest), b.index(within // band))
+    position = b.index(number * band + within) - step * last.choose(b.constant(i32, rest), band)
+    return b.variable(position, near), b.variable(step, far)

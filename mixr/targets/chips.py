@@ -1,0 +1,156 @@
+"""Each chip as data. A schedule asks what a target can do, never what it is called."""
+
+from dataclasses import dataclass, replace
+
+from mixr.dtypes import DType, bf16, f16, i8
+from mixr.targets import instructions
+from mixr.targets.instructions import Instruction
+
+KiB = 1024
+MiB = KiB * KiB
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    native_floats: tuple[DType, ...]
+    """The floats under 32 bits that it converts in hardware."""
+
+
+@dataclass(frozen=True)
+class Cpu(Target):
+    vector_bytes: int
+    vector_registers: int
+
+
+@dataclass(frozen=True)
+class Gpu(Target):
+    """Counts of multiprocessors and the like are those of its largest card. They only guide choices."""
+
+    platform: str
+    """`cuda` or `hip`."""
+    lanes: int
+    """Of a warp, or a wave."""
+    groups: tuple[int, ...]
+    """The multiprocessors in each of its groups. A cluster of blocks stays within one."""
+    shared_bytes_per_block: int
+    registers_per_block: int
+    cache_bytes: int
+    bytes_per_cycle: int
+    """Of device memory, for the whole chip."""
+    rates: tuple[tuple[str, int], ...]
+    """Operations a cycle of one multiprocessor, by the type multiplied. A multiply-add is two."""
+    instructions: tuple[Instruction, ...] = ()
+    registers_per_thread: int = 256
+    async_copies: bool = False
+    """Whether a thread can copy to shared memory without a register: cp.async."""
+    matrix_loads: bool = False
+    """Whether a warp can read a tile in an operand's layout, and transposed: ldmatrix."""
+    wgmma_inputs: tuple[DType, ...] = ()
+    """With these come the copy engine and mbarriers, and warps get separate jobs."""
+    max_cluster: int = 1
+    starts_early: bool = False
+    """Whether a launch can overlap the end of the one before."""
+
+    @property
+    def multiprocessors(self) -> int:
+        return sum(self.groups)
+
+    def instruction(self, name: str) -> Instruction | None:
+        return next((each for each in self.instructions if each.name == name), None)
+
+
+def _rates(half: int, **others: int) -> tuple[tuple[str, int], ...]:
+    return tuple(({"f16": half, "bf16": half} | others).items())
+
+
+# CUDA C++ Programming Guide, "Compute Capabilities". An A100 gives a block 163 KiB, but the later
+# cards that also run this code give 99 KiB.
+SM80 = Gpu(
+    name="sm_80",
+    native_floats=(f16, bf16),
+    platform="cuda",
+    lanes=32,
+    groups=(108,),
+    shared_bytes_per_block=99 * KiB,
+    registers_per_block=64 * KiB,
+    cache_bytes=40 * MiB,
+    bytes_per_cycle=1400,
+    rates=_rates(2048, i8=4096, tf32=1024, f32=128, f64=64),
+    instructions=instructions.AMPERE,
+    async_copies=True,
+    matrix_loads=True,
+)
+# Cards differ in which multiprocessors are fused off. These groups hold as few clusters as any seen.
+SM90 = replace(
+    SM80,
+    name="sm_90a",
+    groups=(18,) * 7 + (6,),
+    shared_bytes_per_block=227 * KiB,
+    cache_bytes=50 * MiB,
+    bytes_per_cycle=1700,
+    rates=_rates(4096, i8=8192, tf32=2048, f32=256, f64=128),
+    instructions=(),
+    wgmma_inputs=(f16, bf16, i8),
+    max_cluster=8,
+    starts_early=True,
+)
+
+# ROCm's "Accelerator and GPU hardware specifications": one die of an MI250X, an MI300X, an MI355X,
+# an RX 7900 XTX, an RX 9060 XT and an RX 9070 XT. On the last three, a multiprocessor is a pair of
+# compute units.
+GFX90A = Gpu(
+    name="gfx90a",
+    native_floats=(f16, bf16),
+    platform="hip",
+    lanes=64,
+    groups=(110,),
+    shared_bytes_per_block=64 * KiB,
+    registers_per_block=128 * KiB,
+    cache_bytes=8 * MiB,
+    bytes_per_cycle=960,
+    rates=_rates(1024, i8=1024, f32=256, f64=128),
+    instructions=instructions.CDNA2,
+)
+GFX942 = replace(
+    GFX90A,
+    name="gfx942",
+    groups=(304,),
+    cache_bytes=256 * MiB,
+    bytes_per_cycle=2500,
+    rates=_rates(2048, i8=4096, f8E4M3FNUZ=4096, f8E5M2FNUZ=4096, tf32=1024, f32=256, f64=128),
+    instructions=instructions.CDNA3,
+)
+GFX950 = replace(
+    GFX942,
+    name="gfx950",
+    groups=(256,),
+    shared_bytes_per_block=160 * KiB,
+    bytes_per_cycle=3300,
+    rates=_rates(4096, i8=8192, f32=256, f64=128),
+    instructions=instructions.CDNA4,
+)
+GFX1100 = replace(
+    GFX90A,
+    name="gfx1100",
+    lanes=32,
+    groups=(48,),
+    registers_per_block=192 * KiB,
+    cache_bytes=96 * MiB,
+    bytes_per_cycle=380,
+    rates=_rates(1024, i8=1024, f32=512, f64=16),
+    instructions=instructions.RDNA3,
+)
+GFX1200 = replace(
+    GFX1100,
+    name="gfx1200",
+    groups=(16,),
+    cache_bytes=32 * MiB,
+    bytes_per_cycle=100,
+    rates=_rates(2048, i8=4096, f32=512, f64=16),
+    instructions=instructions.RDNA4,
+)
+GFX1201 = replace(GFX1200, name="gfx1201", groups=(32,), cache_bytes=64 * MiB, bytes_per_cycle=215)
+
+GPUS = {gpu.name: gpu for gpu in (SM80, SM90, GFX90A, GFX942, GFX950, GFX1100, GFX1200, GFX1201)}
+ALIASES = {"sm_90": "sm_90a"} | dict.fromkeys(("sm_86", "sm_89", "sm_100", "sm_120"), "sm_80")
