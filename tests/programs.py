@@ -1,6 +1,7 @@
 """What the tests share: ways to state a program, and to check it against the reference."""
 
 import os
+import re
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -66,6 +67,11 @@ def check(text, device, kernels=None, inputs=None, seed=0):
         assert verdict.passed, f"{verdict}\n{text[:6000]}"
     assert kernels in (None, len(program.kernels)), [kernel.name for kernel in program.kernels]
     return program
+
+
+def multiplies_matrices(program):
+    """Whether its first kernel uses the tensor or matrix cores."""
+    return bool(re.search(r"wgmma|mma\.sync|v_mfma|v_wmma", program.kernels[0].assembly))
 
 
 def shell(command, text=None, cwd=ROOT):

@@ -17,16 +17,18 @@ CODE_OBJECT_VERSION = 500
 """Loaders before ROCm 6.3 refuse LLVM's default, which is version 6."""
 RESOURCE_FLAGS = {64: 0x00020000, 32: 0x31004000}
 """The last word of a raw buffer's description: for CDNA, which has 64 lanes, and for RDNA."""
+ONLY_ARITHMETIC_CROSSES = 0b110
 OUT_OF_RANGE = 1 << 31
 """A buffer instruction at this offset loads zeros and stores nothing, if its buffer is smaller."""
 
 
 def llvm_text(kernel: FuncOp, target: Gpu) -> str:
     printer, parameters = _Printer(kernel, target), []
+    # LLVM sinks a load of invariant memory to its use, which would undo a pipeline's fetching ahead.
+    fetches_ahead = bool(setting(kernel, simt.SCRATCH_BYTES))
     for i, argument in enumerate(kernel.args):
         printer.parts[argument] = [f"%argument{i}"]
-        written = any(isinstance(use.operation, simt.StoreOp) for use in argument.uses)
-        parameters.append(f"ptr addrspace(1) noalias {'' if written else 'readonly '}%argument{i}")
+        parameters.append(f"ptr addrspace(1) {'' if fetches_ahead else 'noalias '}%argument{i}")
     printer.block(kernel.body.block)
     threads, size = setting(kernel, simt.THREADS), setting(kernel, simt.SCRATCH_BYTES)
     return "\n".join([
@@ -81,6 +83,12 @@ class _Printer(GpuPrinter):
 
     def simt_uniform(self, op: simt.UniformOp) -> Parts:
         return [self.intrinsic("i32", "readfirstlane", self.one(op.value))]
+
+    def simt_any_lane(self, op: simt.AnyLaneOp) -> Parts:
+        mask = f"i{self.gpu.lanes}"
+        return [
+            self.emit(f"icmp ne {mask} {self.intrinsic(mask, 'ballot', self.one(op.value))}, 0")
+        ]
 
     def _meet(self, scope: str, barrier: str) -> None:
         self.lines.append(f'fence syncscope("{scope}") release')
@@ -167,6 +175,11 @@ class _Printer(GpuPrinter):
             scalar = "i16" if dtype is bf16 and (wmma or count == 4) else scalar
             type = f"<{count} x {scalar}>" if count > 1 else scalar
         return f"{type} {self.emit(f'bitcast {self.vector(words)} to {type}')}"
+
+    def simt_mma(self, op: simt.MmaOp) -> Parts:
+        # Left alone, the scheduler reads fragments so far ahead that it spills.
+        self.intrinsic("void", "sched.barrier", f"i32 {ONLY_ARITHMETIC_CROSSES}")
+        return super().simt_mma(op)
 
     def multiplied(self, instruction: Instruction, a: Parts, b: Parts, c: Parts) -> Parts:
         wmma, scalar = (

@@ -42,6 +42,7 @@ class Gpu(Target):
     """Operations a cycle of one multiprocessor, by the type multiplied. A multiply-add is two."""
     instructions: tuple[Instruction, ...] = ()
     registers_per_thread: int = 256
+    """Those that a schedule may count on."""
     async_copies: bool = False
     """Whether a thread can copy to shared memory without a register: cp.async."""
     matrix_loads: bool = False
@@ -134,6 +135,7 @@ GFX1100 = replace(
     GFX90A,
     name="gfx1100",
     lanes=32,
+    registers_per_thread=216,  # It has 256, but LLVM reads its wide fragments far ahead.
     groups=(48,),
     registers_per_block=192 * KiB,
     cache_bytes=96 * MiB,

@@ -76,11 +76,13 @@ def test_a_host_kernel_has_a_listing(program):
     assert kernel.name in kernel.assembly and kernel.name.encode() in kernel.binary
 
 
-@pytest.mark.skipif(card_for(targets.SM90) is not None, reason="a GPU is present")
+@pytest.mark.skipif(any(map(card_for, targets.GPUS.values())), reason="a GPU is present")
 def test_without_a_gpu_nothing_is_simulated_unasked():
     assert mixr.compile(TEXT).target == "cpu"
     with pytest.raises(mixr.Error, match="needs an NVIDIA GPU"):
         mixr.compile(TEXT, "cuda")
+    with pytest.raises(mixr.Error, match="needs an AMD GPU.*use cpu.*sm_80, sm_90a, gfx90a"):
+        mixr.compile(TEXT, "hip")
     with pytest.raises(mixr.Error, match="simulate=True"):
         mixr.compile(TEXT, "sm_90a")(X, Y)
 
@@ -98,6 +100,10 @@ def test_without_a_gpu_nothing_is_simulated_unasked():
         (lambda p: p.run([X, Y]), "dict"),
         (lambda p: p.launch([X, Y], [X, X]), "device tensors"),
         (lambda p: mixr.compile(TEXT, "tpu"), "no back end for the target 'tpu'"),
+        (
+            lambda p: mixr.compile(TEXT, "gfx803"),
+            "use one of auto, cpu, cuda, hip, sm_80, .*gfx942",
+        ),
         (lambda p: mixr.compile(TEXT, "cpu", function="h"), "no function @h"),
         (lambda p: mixr.compile("absent.mlir", "cpu"), "absent.mlir: error: cannot read"),
         (lambda p: mixr.compile(7, "cpu"), "a source is"),

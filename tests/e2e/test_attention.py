@@ -2,7 +2,7 @@ import math
 
 import numpy as np
 import pytest
-from programs import Graph, check
+from programs import Graph, check, multiplies_matrices
 
 from mixr.dialects.migraphx import shaped
 from mixr.dtypes import f16, f32, i8, i32
@@ -57,7 +57,7 @@ def test_any_lengths_and_head_sizes(rows, keys, depth, width, dtype, device):
     q, k, v = operands(g, rows, keys, depth, width, dtype)
     program = fused(g, device, attend(g, scores_of(g, q, k), v))
     if device.target != "cpu":
-        assert ("wgmma" in program.kernels[0].assembly) == (dtype != "f32")
+        assert multiplies_matrices(program) == (dtype != "f32" or device.target.startswith("gfx9"))
 
 
 @pytest.mark.parametrize("dtype", ["f16", "bf16", "f32"])
@@ -231,7 +231,7 @@ def test_few_tiles_split_their_keys_over_a_cluster(rows, mask, dtype, device):
     q, k, v = operands(g, rows, 3001, 64, dtype=dtype, batch=(1,))
     scores = scores_of(g, q, k)
     program = fused(g, device, attend(g, hidden_by(mask, g, scores) if mask else scores, v))
-    assert device.target == "cpu" or "barrier.cluster" in program.kernels[0].assembly
+    assert device.target != "sm_90a" or "barrier.cluster" in program.kernels[0].assembly
 
 
 def test_key_length_given_at_run_time(device):

@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from programs import Graph, check
+from programs import Graph, check, multiplies_matrices
 
 from mixr.dialects.migraphx import shaped
 from mixr.dtypes import DTYPES, f16, f32, i8, i32
@@ -15,7 +15,7 @@ def matrix(g, shape, dtype, swapped):
 
 
 def uses_tensor_cores(program):
-    return program.target == "cpu" or "wgmma" in program.kernels[0].assembly
+    return program.target == "cpu" or multiplies_matrices(program)
 
 
 @pytest.mark.parametrize("dtype", ["f16", "bf16", "f32"])
@@ -295,7 +295,7 @@ def test_the_copy_engine_slides_the_window(
     y = g.convolution(x, w, group=image[1] // filter[1], **window)
     y = g.transpose(y, 0, *range(2, len(image)), 1) if result == "nhwc" else y
     program = check(g.text(y), device, kernels=1)
-    assert device.target == "cpu" or "ld.global" not in program.kernels[0].assembly
+    assert device.target != "sm_90a" or "ld.global" not in program.kernels[0].assembly
 
 
 @pytest.mark.parametrize("channels, taps", [(64, 3), (3, 7)])
@@ -319,7 +319,7 @@ def test_few_tiles_split_their_depth_over_a_cluster(m, n, k, dtype, device):
     a, b = g.argument((m, k), dtype), g.swap(g.argument((n, k), dtype))
     c = g.quant_dot(a, b, dtype=i32) if dtype == "i8" else g.relu(g.dot(a, b))
     program = check(g.text(c), device, kernels=1)
-    assert device.target == "cpu" or "barrier.cluster" in program.kernels[0].assembly
+    assert device.target != "sm_90a" or "barrier.cluster" in program.kernels[0].assembly
 
 
 def test_each_of_a_chain_of_dots_waits_for_the_one_before(device):

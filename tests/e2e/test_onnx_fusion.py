@@ -101,7 +101,7 @@ def test_a_chain_of_convolutions_has_no_copies_and_no_batch_norms(precision, bou
     model = net.model(net.Gemm(net.Flatten(net.GlobalAveragePool(x)), net.weight(32, 10)))
     program = check_model(model, device, kernels=6, bound=bound, precision=precision)
     assert "migraphx.sqrt" not in program._executable.graph_text
-    if device.target != "cpu" and precision:
+    if device.target.startswith("sm_") and precision:
         assert f".{precision.replace('fp', 'f')}" in program.kernels[3].assembly
 
 

@@ -33,16 +33,16 @@ def stages(target):
     ]
 
 
-@pytest.mark.parametrize("target", ["cpu", "sm_90a"])
+@pytest.mark.parametrize("target", ["cpu", "sm_90a", "sm_80", "gfx90a", "gfx942", "gfx1100"])
 def test_the_whole_pipe_in_a_shell(target):
     last = "mixr-runner --shared-libs=ignored.so --entry-point-result=void"
     done = shell(" | ".join([*stages(target), last]), biased_attention())
     assert (done.returncode, done.stdout) == (0, PASSED), done.stderr
-    simulated = target != "cpu" and card_for(targets.SM90) is None
+    simulated = target != "cpu" and card_for(targets.named(target)) is None
     assert done.stderr.count("\n") == done.stderr.count("in the simulator") == simulated
 
 
-@pytest.mark.parametrize("target", ["cpu", "sm_90a"])
+@pytest.mark.parametrize("target", ["cpu", "sm_90a", "sm_80", "gfx90a:sramecc+:xnack-"])
 def test_each_stage_does_its_own_share(target):
     marks = ["mhal.launch", "kernel.attention", "host.verify", "host.launch"]
     shares = [[1, 0, 0, 0], [1, 0, 0, 0], [1, 1, 0, 0], [1, 1, 1, 0], [1, 0, 1, 1]]

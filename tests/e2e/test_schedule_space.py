@@ -14,7 +14,11 @@ from mixr.dtypes import f32, i32
 from mixr.frontend import mlir
 from mixr.tuning.pieces import Pieces
 
-TOGETHER = {"rows", "consumers", "alternate", "multicast", "across", "fetched"}, {"blocks", "lanes"}
+TOGETHER = (
+    {"rows", "consumers", "alternate", "multicast", "across", "fetched"},
+    {"blocks", "lanes"},
+    {"held", "warps", "depth"},
+)
 """Knobs whose values are tried in each combination of two."""
 
 
@@ -131,7 +135,7 @@ def test_each_value_of_each_knob(problem, device, monkeypatch, request):
     space = Pieces(function, targets.named(device.target)).each[0].space
     assert len(set(map(str, space))) == len(space) > 1
 
-    every = request.config.getoption("--full") or str(device) == "gpu"
+    every = request.config.getoption("--full") or str(device).startswith("gpu")
     for config in itertools.islice(covering(space), None if every else 4):
         function.attributes["perf_config"] = StringAttr(str(config))
         program = check(mlir.text_of(module), device)

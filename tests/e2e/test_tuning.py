@@ -194,7 +194,7 @@ def test_tuning_needs_the_chip_and_a_file(monkeypatch):
 
 def test_a_pin_holds_on_its_own_target_only(device):
     config = check(gemm(perf_config=PIN), device)._plan.launches[0].config
-    assert config.startswith(PIN if device.target == "sm_90a" else "v1:cpu:")
+    assert config.startswith(PIN if device.target == "sm_90a" else f"v1:{device.target}:")
 
 
 def test_pins_by_flag():

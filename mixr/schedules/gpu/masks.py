@@ -42,12 +42,15 @@ class Visible:
     """What the score's conditions are throughout a plain block."""
 
 
+def is_positional(form: Attention) -> bool:
+    return any(isinstance(node, Index | Within) for node in scalar.walk([form.score]))
+
+
 def visible_blocks(form: Attention, rows: int, keys: int) -> Visible | None:
     """For tiles of so many rows and blocks of so many keys. None if positions decide nothing."""
     shape = ceil_div(volume(form.rows), rows), ceil_div(volume(form.keys), keys)
     nodes = scalar.walk([form.score])
-    positional = any(isinstance(node, Index | Within) for node in nodes)
-    if not form.softmax or not positional or shape[1] == 1 or math.prod(shape) > MAX_PAIRS:
+    if not form.softmax or not is_positional(form) or shape[1] == 1 or math.prod(shape) > MAX_PAIRS:
         return None
     known: dict[Scalar, Interval] = {}
     with np.errstate(invalid="ignore", over="ignore"):

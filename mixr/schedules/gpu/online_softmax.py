@@ -3,7 +3,7 @@
 import math
 
 from mixr.algebra.forms import Attention
-from mixr.algebra.scalar import APPROXIMATE, Apply, Constant, Scalar
+from mixr.algebra.scalar import APPROXIMATE, Apply, Constant, Scalar, walk
 from mixr.dialects import simt
 from mixr.dtypes import f16, i1
 from mixr.schedules import softmax
@@ -43,6 +43,13 @@ def split_scale(form: Attention) -> tuple[Scalar, float | None]:
         split(form.score) if form.softmax and form.query.type is form.value.type is f16 else None
     )
     return found if found and 2**-20 < found[1] <= 16 else (form.score, None)
+
+
+def may_be_lazy(form: Attention) -> bool:
+    """Not if a row's maximum is stored, or the sum that goes with it."""
+    uses = [walk([store.value]) for store in form.stores]
+    plain = all(form.maximum not in x and (form.total in x or form.sum not in x) for x in uses)
+    return form.softmax and plain and form.value.type.bits == 16
 
 
 class OnlineSoftmax:

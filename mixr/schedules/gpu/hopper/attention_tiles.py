@@ -14,6 +14,7 @@ from mixr.schedules.gpu.hopper.team import BARRIER_BYTES, ROWS
 from mixr.schedules.gpu.hopper.wgmma import Wgmma, matrix_input
 from mixr.schedules.gpu.layout import PART
 from mixr.schedules.gpu.mma import Fma, Mma, depth_step
+from mixr.schedules.gpu.online_softmax import may_be_lazy
 from mixr.schedules.gpu.operands import Operand
 from mixr.schedules.gpu.trips import along_keys, arranged, score_matrices
 from mixr.targets import Gpu
@@ -52,11 +53,7 @@ class Tiling:
 
     @property
     def may_be_lazy(self) -> bool:
-        """Not if a row's maximum is stored, or the sum that goes with it."""
-        form = self.form
-        uses = [scalar.walk([store.value]) for store in form.stores]
-        plain = all(form.maximum not in x and (form.total in x or form.sum not in x) for x in uses)
-        return form.softmax and plain and form.value.type.bits == 16 and self.key_blocks > 1
+        return may_be_lazy(self.form) and self.key_blocks > 1
 
     @property
     def consumers(self) -> int:

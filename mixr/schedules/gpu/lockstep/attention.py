@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -15,18 +16,21 @@ from mixr.schedules.builder import Cell, Value, ceil_div, round_up
 from mixr.schedules.evaluate import Point, Scheduled
 from mixr.schedules.gpu.block import Block
 from mixr.schedules.gpu.layout import PART
-from mixr.schedules.gpu.lockstep.contract import MAX_THREADS, SPARE_REGISTERS
+from mixr.schedules.gpu.lockstep.contract import MAX_THREADS
 from mixr.schedules.gpu.lockstep.fragments import WarpMma, matrix_unit
 from mixr.schedules.gpu.lockstep.pipeline import Pipeline, Place, stage_bytes, staging_words
+from mixr.schedules.gpu.masks import is_positional
 from mixr.schedules.gpu.mma import Fma, Mma, depth_step
-from mixr.schedules.gpu.online_softmax import OnlineSoftmax
+from mixr.schedules.gpu.online_softmax import MAX_WEIGHT, OnlineSoftmax, may_be_lazy
 from mixr.schedules.gpu.operands import Operand
 from mixr.schedules.gpu.trips import KeyBlocks, arranged, score_matrices
 from mixr.schedules.space import Candidate
 from mixr.targets import Gpu
 
 MAX_RESIDENT_DEPTH = 256
-GAIN = 2.0**14
+SPARE_REGISTERS = 64
+"""For addresses, counters and the softmax's state."""
+GAIN = 2.0**15 / MAX_WEIGHT
 """Where f16 subnormals are flushed, weights are scaled up by this, so that small ones still count."""
 
 
@@ -42,11 +46,17 @@ class Tiling:
     warps: int
     held: bool
     """Whether the queries stay in registers, and not in shared memory."""
+    lazy: bool
 
     @property
     def knobs(self) -> dict[str, int]:
         sizes = {"rows": self.query.width, "keys": self.key.width, "columns": self.value.width}
-        return sizes | {"depth": self.key.step, "warps": self.warps, "held": int(self.held)}
+        return sizes | {
+            "depth": self.key.step,
+            "warps": self.warps,
+            "held": int(self.held),
+            "lazy": int(self.lazy),
+        }
 
     @property
     def threads(self) -> int:
@@ -87,6 +97,7 @@ class Tiling:
         shared += self.second.scratch_bytes(self.query.width, keys)
         sums = height * (keys + self.value.width) // gpu.lanes * self.form.accumulator.bytes // 4
         words = sums + len(score_matrices(self.form)) * height * keys // gpu.lanes // 2
+        words += 8 * bool(self.form.softmax and is_positional(self.form))
         words += staging_words(self.stages[not self.streams][0], self.threads, gpu)
         if isinstance(self.first, WarpMma):
             slices = self.query.step // self.first.depth_granule if self.held else 0
@@ -109,7 +120,7 @@ class Tiling:
         softmax = 2 * rows * (8 * keys + self.value.width) / rates["f32"]
         read = size * (self.warps * both + rows * depth * (not self.held)) / SWIZZLE_BYTES
         moved = stage_bytes([self.key, self.value], self.threads) / 100
-        waits = 300 * self.threads / MAX_THREADS * (1 + self.streams * depth / self.key.step)
+        waits = 900 * self.threads / MAX_THREADS * (1 + self.streams * depth / self.key.step)
         waves = ceil_div(math.prod(self.shape), self.gpu.multiprocessors)
         return waves * (
             self.key_blocks * (arithmetic + softmax + 0.5 * read + moved + waits) + 1500
@@ -118,7 +129,7 @@ class Tiling:
 
 def attention(form: Attention, gpu: Gpu) -> Iterator[Candidate]:
     fitting = (tiling for tiling in _tilings(arranged(form, 64), gpu) if tiling.fits)
-    ranked = sorted(fitting, key=lambda tiling: tiling.cycles)
+    ranked = sorted(fitting, key=lambda tiling: (tiling.streams, tiling.cycles))
     return (Candidate(tiling.knobs, partial(_attention, tiling)) for tiling in ranked)
 
 
@@ -139,12 +150,13 @@ def _tilings(form: Attention, gpu: Gpu) -> Iterator[Tiling]:
         dict.fromkeys([*resident, depth_step(first, depth)]),
         [n for n in (8, 4) if n * gpu.lanes <= MAX_THREADS],
         (32, 16),
-        dict.fromkeys(min(all_keys, round_up(n, granule)) for n in (128, 64, 32, 16)),
+        dict.fromkeys(min(all_keys, round_up(n, granule)) for n in (128, 64, 48, 32, 16)),
         dict.fromkeys(min(all_columns, n) for n in (256, 128, 64, 32)),
     ):
         tiles = query.tiled(warps * height, step), key.tiled(keys, step), value.tiled(columns, keys)
         for held in (True, False) if step >= depth and isinstance(first, WarpMma) else (False,):
-            yield Tiling(form, gpu, first, second, *tiles, warps, held)
+            for lazy in (True, False) if may_be_lazy(form) and keys < all_keys else (False,):
+                yield Tiling(form, gpu, first, second, *tiles, warps, held, lazy)
 
 
 def _attention(t: Tiling) -> Scheduled:
@@ -207,11 +219,13 @@ def _attention(t: Tiling) -> Scheduled:
         key = first_key + by_key.column
         given = {form.product: products, **settled}
         scores = evaluator.value(blocks.score, rows.along(form.keys, key), given).over(by_key.axes)
-        weights = blocks.without_overhang(scores, key)
+        weights, rescale, moved = blocks.without_overhang(scores, key), None, None
         if form.softmax:
-            weights, rescale, _ = softmax.update(weights, lazy=False)
-            total.value *= rescale
+            weights, rescale, moved = softmax.update(weights, t.lazy and not isinstance(trip, int))
         weights = (weights if gain == 1 else weights * gain).to(t.second.inputs)
+        if rescale and not isinstance(trip, int):
+            with b.when(moved, [total]) if moved else nullcontext():
+                total.value *= rescale
         total.value = t.second.start(
             by_column, (by_key, weights), values.tiles(stage)[-1], total.value
         )

@@ -91,7 +91,7 @@ class Tiling:
         )
         work = arithmetic + 0.3 * read / SWIZZLE_BYTES + moved / 100
         # Smaller blocks share a multiprocessor, and fill each other's waits.
-        waits = 400 / max(self.stages - 1, 1) * self.threads / MAX_THREADS
+        waits = 700 / max(self.stages - 1, 1) * self.threads / MAX_THREADS
         steps = ceil_div(volume(self.form.depth), self.lhs.step)
         waves = ceil_div(math.prod(self.shape), self.gpu.multiprocessors)
         return waves * (steps * (work + waits) + 500 + self.lhs.width * self.rhs.width / 16)

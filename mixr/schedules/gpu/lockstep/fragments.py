@@ -17,10 +17,10 @@ from mixr.algebra.index import ZERO, Bound, Expr, Var, guards, volume
 from mixr.algebra.scalar import Scalar
 from mixr.dialects import simt
 from mixr.dtypes import DType
-from mixr.schedules.builder import Element, Value, arranged, grid
+from mixr.schedules.builder import Element, Value, arranged, grid, round_up
 from mixr.schedules.evaluate import Point
 from mixr.schedules.gpu.block import Block
-from mixr.schedules.gpu.layout import Layout
+from mixr.schedules.gpu.layout import PART, Layout
 from mixr.schedules.gpu.mma import Mma, widened
 from mixr.schedules.gpu.operands import Operand, Staged
 from mixr.targets import Gpu
@@ -28,6 +28,7 @@ from mixr.targets.instructions import Instruction, Step
 
 LINES = 16
 """Rows of one instruction, and lines of one read by ldmatrix."""
+FRAGMENT_WORDS = 16
 
 
 def _packed(number: Any, steps: tuple[Step, ...], axis: str) -> Any:
@@ -116,13 +117,15 @@ class WarpMma(Mma):
             depth, flat = self._depth(block, min(chunk, share), share)
             offset = tile.offset(block.b, at, depth + first)
             return block.evaluator.memory.load(tile.memory, offset).take(flat)
-        lane, pieces = block.lane, []
+        # Each read is of four matrices, in the order of the instruction's registers.
+        lane, pieces, halves = block.lane % 8, [], (block.lane // 8 % 2, block.lane // 16)
+        lower, deeper = halves if left else halves[::-1]
         for line in range(0, layout.height if left else layout.width, LINES):
             start = (layout.warp * layout.height if left else layout.left) + line
             if transposed := staged.operand.transposed:
-                where = first + lane // 16 * 8 + lane % 8, start + lane // 8 % 2 * 8
+                where = first + deeper * 8 + lane, start + lower * 8
             else:
-                where = start + lane % 16, first + lane // 16 * 4 * chunk
+                where = start + lower * 8 + lane, first + deeper * 4 * chunk
             operands, piece = (tile.memory, tile.offset(block.b, *where)), Element("e", 4 * chunk)
             pieces.append(
                 block.b.result(
@@ -131,7 +134,8 @@ class WarpMma(Mma):
             )
         axes = arranged([lines, flat := Element("e5", share)])
         line, k = (grid(axes)[axis] for axis in (lines, flat))
-        elements = (line // 2 * 4 + k // chunk * 2 + line % 2) * chunk + k % chunk
+        matrix = k // chunk * 2 + line % 2 if left else line % 2 * 2 + k // chunk
+        elements = (line // 2 * 4 + matrix) * chunk + k % chunk
         return block.b.result(simt.PickOp, tile.dtype, axes, *pieces, elements=elements.tolist())
 
     def computed(self, layout: Layout, operand: Operand, point: Point, row: Expr) -> list[Value]:
@@ -219,10 +223,26 @@ class WarpMma(Mma):
     ) -> Value:
         """With the left operand given slice by slice."""
         total = total or layout.block.b.constant(self.accumulator, 0, layout.axes)
+        # A few columns at a time, which bounds the registers that fragments take.
+        width = round_up(
+            PART * FRAGMENT_WORDS // self.fragment_words(0, PART), self.granule_for(b.operand)
+        )
+        starts = range(0, layout.width, width)
+        parts = [layout.part(total, start, min(width, layout.width - start)) for start in starts]
+        layouts = [
+            replace(part, left=layout.left + start) for (part, _), start in zip(parts, starts)
+        ]
+        sums = [value for _, value in parts]
         for i, a in enumerate(slices):
             first = i * self.groups * a.axes[-1].extent
-            total = self.multiply(layout, a, self.read(layout, b, False, first, chunk), total)
-        return total
+            sums = [
+                self.multiply(part, a, self.read(part, b, False, first, chunk), value)
+                for part, value in zip(layouts, sums)
+            ]
+        elements = range(volume(layout.axes))
+        return layout.block.b.result(
+            simt.PickOp, total.dtype, layout.axes, *sums, elements=elements
+        )
 
 
 def matrix_unit(
