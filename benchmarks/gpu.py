@@ -44,34 +44,37 @@ class Contest:
 
     def __init__(
         self,
-        source: str | Path,
+        compile: Callable[[], mixr.Program],
         inputs: list[list[torch.Tensor]],
         peers: Peers,
         expected: torch.Tensor | None = None,
     ):
         self.inputs, self.contenders, self.compile_seconds = inputs, {}, {}
+        self.runs: list[Any] = []
+        """They own the code and the weights that the graphs use."""
         for name, peer in peers.items():
             try:
                 self._enter(name, lambda peer=peer: lambda i: peer(*inputs[i]))
             except RuntimeError as fault:
-                if "No available kernel" not in str(
-                    fault
-                ):  # Not every back end takes every problem.
+                # Not every back end takes every problem.
+                if "No available kernel" not in str(fault):
                     raise
+        if not self.contenders:
+            raise mixr.Error("no peer takes this problem")
         graph, kept = next(iter(self.contenders.values()))
         graph.replay()
         bound = MOST_ERROR[kept[-1].dtype] if expected is None else MOST_MODEL_ERROR
         expected = kept[-1].float() if expected is None else expected
         self.outputs = [kept[-1].new_full(expected.shape, math.nan) for _ in inputs]
-        self._enter("mixr", partial(self._ours, source))
+        self._enter("mixr", partial(self._ours, compile))
         self.outputs[-1].fill_(math.nan)
         self.contenders["mixr"][0].replay()
         self.error = float((self.outputs[-1].float() - expected).norm() / expected.norm())
         if not self.error < bound:
             raise mixr.Error(f"the result is {self.error:.2g} of the norm away from the peer's")
 
-    def _ours(self, source: str | Path) -> Callable[[int], None]:
-        self.program = program = mixr.compile(source, "cuda")
+    def _ours(self, compile: Callable[[], mixr.Program]) -> Callable[[int], None]:
+        program = compile()
         return lambda i: program.launch(
             self.inputs[i], [self.outputs[i]], torch.cuda.current_stream()
         )
@@ -80,6 +83,7 @@ class Contest:
         """Its time to compile runs until its first result."""
         start = time.perf_counter()
         (run := make())(0)
+        self.runs.append(run)
         torch.cuda.synchronize()
         self.compile_seconds[name] = time.perf_counter() - start
         self.contenders[name] = captured(run, len(self.inputs))
@@ -102,9 +106,13 @@ class Contest:
         }
 
 
-def contest(name: str, exports: dict[str, Future[Path]], quick: bool) -> Contest:
+def contest(name: str, exports: dict[str, Future[Path]], given: argparse.Namespace) -> Contest:
     def taken(peers: Peers) -> Peers:
-        return {name: peer for name, peer in peers.items() if not (quick and "compile" in name)}
+        kept = (name for name in peers if not given.peers or name in given.peers.split(","))
+        return {name: peers[name] for name in kept if not (given.quick and "compile" in name)}
+
+    def ours(source: str | Path) -> Callable[[], mixr.Program]:
+        return partial(mixr.compile, source, given.target)
 
     if name in PROBLEMS:
         problem = PROBLEMS[name]()
@@ -114,38 +122,39 @@ def contest(name: str, exports: dict[str, Future[Path]], quick: bool) -> Contest
         )
         sets = sets_for(sum(type.size * type.dtype.bytes for type in types))
         inputs = [list(map(random_tensor, problem.arguments)) for _ in range(sets)]
-        return Contest(problem.text, inputs, taken(problem.peers()))
+        return Contest(ours(problem.text), inputs, taken(problem.peers()))
     network = NETWORKS[name]()
-    module, given = network.module.cuda(), [x.cuda() for x in network.random_inputs()]
+    module, inputs = network.module.cuda(), [x.cuda() for x in network.random_inputs()]
     torch.backends.cudnn.allow_tf32 = False
-    expected = module.float()(*(x.float() if x.is_floating_point() else x for x in given))
+    expected = module.float()(*(x.float() if x.is_floating_point() else x for x in inputs))
     module.half().to(memory_format=torch.channels_last)
     torch.backends.cudnn.benchmark = True
     # A peer gets its images with the channels last, which is what suits it, and mixr as exported.
-    suited = [x.contiguous(memory_format=torch.channels_last) if x.dim() == 4 else x for x in given]
+    suited = [
+        x.contiguous(memory_format=torch.channels_last) if x.dim() == 4 else x for x in inputs
+    ]
     peers = {name: lambda *_, f=peer: f(*suited) for name, peer in taken(both(module)).items()}
-    return Contest(
-        exports[name].result(), [given], peers, expected
-    )  # One pass of a model overflows L2.
+    # One set of inputs is enough, since one pass of a model overflows L2.
+    return Contest(ours(exports[name].result()), [inputs], peers, expected)
 
 
-def measure(names: list[str], folder: Path, quick: bool) -> dict[str, Any]:
+def measure(names: list[str], folder: Path, given: argparse.Namespace) -> dict[str, Any]:
     caches = "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH"
     os.environ |= dict.fromkeys(caches, str(folder)) | {"MIXR_CACHE": "", "MIXR_TUNING": ""}
     rows = {}
     with ProcessPoolExecutor(len(NETWORKS), multiprocessing.get_context("spawn")) as pool:
         exports = {name: pool.submit(export, name, folder) for name in names if name in NETWORKS}
         # Each compiler's start is left out of its times.
-        mixr.compile(PROBLEMS["reshape-heads"]().text, "cuda")
-        if not quick:
+        mixr.compile(PROBLEMS["reshape-heads"]().text, given.target)
+        if not given.quick:
             torch.compile(lambda x: x.exp() + 1)(torch.ones(8, device="cuda"))
         print(report.HEADING)
         for name in names:
             torch.compiler.reset()
             try:
-                rows[name] = contest(name, exports, quick).result()
+                rows[name] = contest(name, exports, given).result()
                 print(report.line(name, rows[name]), flush=True)
-            except mixr.Error as fault:
+            except (mixr.Error, RuntimeError) as fault:
                 print(f"| {name} | FAILED: {fault} |", flush=True)
     return rows
 
@@ -154,6 +163,8 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("patterns", nargs="*", default=["*"], help="such as 'attn-*'")
     parser.add_argument("--quick", action="store_true", help="leave out torch.compile")
+    parser.add_argument("--peers", help="only these, such as flash,cuBLAS")
+    parser.add_argument("--target", default="cuda", help="sm_80 runs on a later card too")
     parser.add_argument("--json", type=Path, help="also write the figures here")
     parser.add_argument("--plot", type=Path, help="draw the ratios in this .svg or .png")
     given, known = parser.parse_args(), [*PROBLEMS, *NETWORKS]
@@ -165,7 +176,7 @@ def main() -> int:
     versions = f"PyTorch {torch.__version__}, cuDNN {torch.backends.cudnn.version()}"
     print(machine := f"{torch.cuda.get_device_name()}, {versions}", end="\n\n")
     with tempfile.TemporaryDirectory() as folder, torch.no_grad():
-        rows = measure(names, Path(folder), given.quick)
+        rows = measure(names, Path(folder), given)
     print("", *report.summary(rows), sep="\n")
     if given.json:
         given.json.write_text(json.dumps({"machine": machine, "rows": rows}, indent=2))

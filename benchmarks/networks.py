@@ -55,7 +55,6 @@ NETWORKS: dict[str, Callable[[], Network]] = {
     "model-resnet50-b64": partial(resnet50, 64),
     "model-bert-b64": partial(bert, 64, 128),
     "model-bert-b1": partial(bert, 1, 128),
-    "odd-model-bert-197": partial(bert, 24, 197),
 }
 
 

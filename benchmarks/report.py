@@ -32,7 +32,7 @@ FAMILIES = {
     "softmax": (1.5, "softmax-50257 softmax-1500"),
     "add-layernorm": (0.97, "layernorm"),
     "model-resnet50-b64": (1.1, ""),
-    "model-bert-b64": (1.4, "model-bert-197"),
+    "model-bert-b64": (1.4, ""),
     "model-bert-b1": (1.3, ""),
 }
 """Each main problem's goal for the best peer's time over mixr's, and its kin at odd sizes."""

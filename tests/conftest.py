@@ -34,6 +34,7 @@ def pytest_collection_modifyitems(config, items):
 
     if asked == "gpu" and not CARDS:
         raise pytest.UsageError("there is no GPU here that mixr has a back end for")
+    config.hook.pytest_deselected(items=[item for item in items if not wanted(item)])
     items[:] = filter(wanted, items)
 
 

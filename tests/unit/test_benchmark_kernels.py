@@ -1,4 +1,4 @@
-"""What NVIDIA's assembler makes of the benchmark kernels. This needs no GPU, and times nothing."""
+"""What the benchmark kernels take of each chip. This needs no GPU, and times nothing."""
 
 import re
 import runpy
@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 from nets import bert_layer, short_resnet50
-from programs import ROOT
+from programs import ROOT, multiplies_matrices
 
 import mixr
 
@@ -25,7 +25,7 @@ def ptxas():
 
 def assert_stays_in_registers(kernel, ptxas, folder):
     (folder / "kernel.ptx").write_text(kernel.assembly)
-    command = [ptxas, "-v", "-arch=sm_90a", "kernel.ptx", "-o", "kernel.cubin"]
+    command = [ptxas, "-v", f"-arch={kernel._target.name}", "kernel.ptx", "-o", "kernel.cubin"]
     done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
 
     assert done.returncode == 0, done.stderr
@@ -35,14 +35,37 @@ def assert_stays_in_registers(kernel, ptxas, folder):
     assert ".local" not in kernel.assembly
 
 
+def assert_fits_an_amd_chip(kernel):
+    def used(resource):
+        return int(re.search(rf"\.{resource}: +(\d+)", kernel.assembly)[1])
+
+    chip = kernel._target
+    assert used("private_segment_fixed_size") == used("vgpr_spill_count") == 0
+    assert used("group_segment_fixed_size") <= chip.shared_bytes_per_block
+    assert used("vgpr_count") <= (512 if chip.lanes == 64 else 256)
+    assert used("vgpr_count") * used("max_flat_workgroup_size") <= chip.registers_per_block
+    assert used("wavefront_size") == chip.lanes
+
+
+@pytest.mark.parametrize(
+    "target", ["sm_90a", "sm_80", "gfx90a", "gfx942", "gfx1100", "gfx950", "gfx1200"]
+)
 @pytest.mark.parametrize("name", PROBLEMS)
-def test_one_kernel_that_stays_in_registers(name, ptxas, tmp_path):
-    program = mixr.compile(PROBLEMS[name]().text, "sm_90a")
+def test_one_kernel_that_stays_in_registers(name, target, request, tmp_path):
+    usual = target == "sm_90a" or (
+        not name.startswith("odd") and target not in ("gfx950", "gfx1200")
+    )
+    if not usual and not request.config.getoption("--full"):
+        pytest.skip("runs with --full")
+    program = mixr.compile(PROBLEMS[name]().text, target)
     (kernel,) = program.kernels
-    assert_stays_in_registers(kernel, ptxas, tmp_path)
+    if target.startswith("sm"):
+        assert_stays_in_registers(kernel, request.getfixturevalue("ptxas"), tmp_path)
+    else:
+        assert_fits_an_amd_chip(kernel)
     assert program.workspace_bytes == 0
     multiplies = re.search("attn|gemm|conv", name) and name not in TOO_SMALL_FOR_TENSOR_CORES
-    assert ("wgmma" in kernel.assembly) == bool(multiplies)
+    assert multiplies_matrices(program) == bool(multiplies)
 
 
 @pytest.mark.parametrize(
