@@ -1,6 +1,7 @@
 # make demo        verify an attention, a resize and a reshape
 # make test        lint, type-check, and run lit and pytest, with a sample of the seeded tests
-# make test-full   the same with every seed
+# make test-full   the same with every seed, and every simulated chip
+# make test-gpu    run the end-to-end tests on the NVIDIA or AMD card that is here
 #
 # Each builds the virtual environment that it needs. PYTHON names the interpreter to build it with.
 
@@ -9,7 +10,7 @@ VENV := .venv
 export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-full lint lit clean
+.PHONY: demo test test-full test-gpu lint lit clean
 
 demo: $(VENV)/.installed
 	$(BIN)/mixr verify examples/attention.mlir
@@ -21,6 +22,9 @@ test: lint lit
 
 test-full: lint lit
 	$(BIN)/pytest -q -n auto --full
+
+test-gpu: $(VENV)/.installed-test
+	$(BIN)/pytest -q -n auto --maxprocesses 8 --devices gpu tests/e2e
 
 lint: $(VENV)/.installed-test
 	$(BIN)/ruff check .

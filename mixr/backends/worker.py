@@ -11,6 +11,8 @@ from mixr.backends.code_object import link
 from mixr.workers import serve
 
 PTX_VERSION = "+ptx80"
+AMD_FEATURES = "-real-true16"
+"""RDNA code then names no half registers, which LLVM 19's disassembler cannot read."""
 
 
 def _compile(text: str, platform: str, target: str, assembly: bool) -> bytes:
@@ -20,7 +22,7 @@ def _compile(text: str, platform: str, target: str, assembly: bool) -> bytes:
         machine = host.create_target_machine(cpu, features, opt=3, reloc="pic", codemodel="small")
     elif platform == "hip":
         amdgpu = llvm.Target.from_triple("amdgcn-amd-amdhsa")
-        machine = amdgpu.create_target_machine(target, opt=3, reloc="pic")
+        machine = amdgpu.create_target_machine(target, AMD_FEATURES, opt=3, reloc="pic")
     else:
         nvptx = llvm.Target.from_triple("nvptx64-nvidia-cuda")
         machine = nvptx.create_target_machine(target, PTX_VERSION, opt=3)

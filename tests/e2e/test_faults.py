@@ -109,3 +109,41 @@ def test_an_access_out_of_bounds():
 
     text = edited(lowered(RAGGED), r"(simt\.store .*offsets = \[)([^\]]*)(?=.*4355xf16)", far)
     assert "out of bounds" in fault(text)
+
+
+@pytest.mark.parametrize(
+    "target, op",
+    [
+        ("gfx942", "barrier"),
+        ("gfx1100", "barrier"),
+        ("sm_80", "barrier"),
+        ("sm_80", "copy_wait"),
+        ("sm_80", "copy_commit"),
+    ],
+)
+def test_a_missing_synchronisation_in_lockstep(target, op):
+    pinned = f"{ALIGNED} -perf_config v1:{target}:contract:rows=64,columns=64,warps=4"
+    assert "no barrier orders" in fault(
+        edited(lowered(pinned, target), rf"(?m)^ *simt\.{op}\b.*\n")
+    )
+
+
+def test_lanes_that_must_repeat_each_other_on_gfx1100():
+    text = edited(
+        lowered(ATTENTION, "gfx1100"), r"(simt\.shuffle_xor .*lanes = )16(.*xf16>)", r"\g<1>1\2"
+    )
+    assert "repeat the operands" in fault(text)
+
+
+def test_an_instruction_of_another_chip():
+    text = edited(lowered(SQUARE, "gfx90a"), "mfma.f32.16x16x16f16", "mfma.f32.16x16x32.f16")
+    assert "gfx90a has no instruction mfma.f32.16x16x32.f16" in refusal(
+        "mixr-runner --simulate", text
+    )
+
+
+def test_paired_blocks_must_both_free_a_stage():
+    pin = "v1:sm_90a:contract:rows=128,columns=128,multicast=2,stages=2"
+    text = lowered(f"--operation gemm -t f16 -m 256 -n 128 -k 512 -perf_config {pin}")
+    assert pipe("mixr-runner --simulate", text) == "[1 1 1]\n"
+    assert "race" in fault(edited(text, "arrivals = 16", "arrivals = 8"))

@@ -112,4 +112,6 @@ def test_node_cases_on_the_cpu(seed):
 
 @pytest.mark.seeds(16, SHARDS)
 def test_node_cases_on_the_gpu(seed, gpu):
+    if not mixr.onnx_backend.supports_device("CUDA"):
+        pytest.skip("ONNX names no device for this card")
     assert faults_in_shard(seed, "CUDA") == {}

@@ -1,0 +1,52 @@
+"""Tiles in shared memory are read and written without bank conflicts, as the simulator sees them."""
+
+import numpy as np
+import problems
+import pytest
+from programs import Device, check
+
+from mixr.backends.simulator.group import Group
+
+PROBLEMS = {
+    "gemm": (problems.gemm(128, 128, 128), "contract:rows=128,columns=128"),
+    "transposed": (problems.gemm(128, 128, 128, transposed=True), "contract:rows=128,columns=128"),
+    "convolution": (problems.convolution(1, 64, 64, 12, 3, 1), "contract:rows=128,columns=64"),
+    "attention": (problems.attention(1, 1, 128, 64), "attention:keys=64,columns=64"),
+}
+# Lanes that are served together. CDNA's reads of 16 bytes pair each four with four of the next row.
+NEIGHBOURS = np.arange(64).reshape(8, 8)
+CDNA_READS = np.array([[*range(i, i + 4), *range(i ^ 20, (i ^ 20) + 4)] for i in (0, 4, 8, 12)])
+CDNA_READS = np.vstack([CDNA_READS, CDNA_READS + 32])
+
+
+@pytest.mark.parametrize("chip", ["sm_80", "gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1200"])
+@pytest.mark.parametrize("name", PROBLEMS)
+def test_eight_lanes_cover_all_32_banks(name, chip, monkeypatch):
+    touch, worst = Group.touch, []
+
+    def counting(group, buffer, starts, run, lanes, writes):
+        if buffer.address is not None:
+            size = buffer.elements.itemsize
+            assert run * size == 16
+            chunks = ((buffer.address + starts * size) // 16).reshape(
+                -1, group.wave, len(starts) // group.size
+            )
+            phases = [
+                NEIGHBOURS[: group.wave // 8],
+                *[CDNA_READS] * (group.wave == 64 and not writes),
+            ]
+            for served in (
+                np.concatenate([chunks[:, each] for each in phases], 1)
+                .swapaxes(2, 3)
+                .reshape(-1, 8)
+            ):
+                worst.append(np.bincount(np.unique(served) % 8).max())
+        touch(group, buffer, starts, run, lanes, writes)
+
+    monkeypatch.setattr(Group, "touch", counting)
+    problem, pin = PROBLEMS[name]
+    text = problem.text.replace(
+        " {\n    %", f' attributes {{perf_config = "v1:{chip}:{pin}"}} {{\n    %', 1
+    )
+    check(text, Device(chip, simulate=True))
+    assert max(worst) == 1
