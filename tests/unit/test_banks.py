@@ -8,8 +8,8 @@ from programs import Device, check
 from mixr.backends.simulator.group import Group
 
 PROBLEMS = {
-    "gemm": (problems.gemm(128, 128, 128), "contract:rows=128,columns=128"),
-    "transposed": (problems.gemm(128, 128, 128, transposed=True), "contract:rows=128,columns=128"),
+    "gemm": (problems.gemm(128, 128, 128), "contract:rows=128,columns=64"),
+    "transposed": (problems.gemm(128, 128, 128, transposed=True), "contract:rows=128,columns=64"),
     "convolution": (problems.convolution(1, 64, 64, 12, 3, 1), "contract:rows=128,columns=64"),
     "attention": (problems.attention(1, 1, 128, 64), "attention:keys=64,columns=64"),
 }
