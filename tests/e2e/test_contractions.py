@@ -369,6 +369,14 @@ def test_a_quantised_convolution_from_end_to_end(device):
     check(g.text(y), device, kernels=1)
 
 
+def test_a_long_f32_sum_is_within_the_harness_default_threshold(device):
+    """One chain of 768 roundings misses 1e-6 in about one element of 60."""
+    g, random = Graph(), np.random.default_rng(0)
+    a, b = (random.random(shape, np.float32) for shape in ((64, 768), (768, 64)))
+    program = device.compile(g.text(g.dot(g.argument(a.shape, "f32"), g.argument(b.shape, "f32"))))
+    np.testing.assert_allclose(program(a, b)[0], a.astype(np.float64) @ b, rtol=1e-6)
+
+
 def test_a_long_f16_sum_accumulates_in_f32(device):
     g = Graph()
     program = device.compile(

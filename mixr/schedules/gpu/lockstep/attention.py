@@ -103,6 +103,7 @@ class Tiling:
             slices = self.query.step // self.first.depth_granule if self.held else 0
             words += slices * self.first.fragment_words(height, 0)
             words += self.first.fragment_words(height, 32 * (1 + self.streams))
+            words += height * PART // gpu.lanes * self.first.sums_apart
         else:
             words += sums
         return (
@@ -173,9 +174,8 @@ def _attention(t: Tiling) -> Scheduled:
         for mma, operand in ((t.first, t.key), (t.second, t.value))
     )
     batch, tile, column = delinearize(block.number, t.shape)
-    tile = (
-        t.shape[1] - 1 - tile
-    )  # Under a causal mask the last rows take longest, so they go first.
+    # Under a causal mask the last rows take longest, so they go first.
+    tile = t.shape[1] - 1 - tile
     point, row, column = (
         Point().along(form.batch, batch),
         tile * t.query.width,

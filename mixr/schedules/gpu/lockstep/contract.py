@@ -65,9 +65,9 @@ class Tiling:
     def registers(self) -> int:
         sums = math.prod(self.part) // self.gpu.lanes * self.mma.accumulator.bytes // 4
         # Fragments are read a slice ahead. Multiply-adds sum each stage apart.
-        more = (
-            2 * self.mma.fragment_words(*self.part) if isinstance(self.mma, WarpMma) else 2 * sums
-        )
+        more = 2 * sums
+        if isinstance(self.mma, WarpMma):
+            more = 2 * self.mma.fragment_words(*self.part) + sums * self.mma.sums_apart
         staged = staging_words((self.lhs, self.rhs), self.threads, self.gpu)
         return sums + more + staged + SPARE_REGISTERS
 

@@ -16,7 +16,7 @@ import numpy as np
 from mixr.algebra.index import ZERO, Bound, Expr, Var, guards, volume
 from mixr.algebra.scalar import Scalar
 from mixr.dialects import simt
-from mixr.dtypes import DType
+from mixr.dtypes import DType, f32
 from mixr.schedules.builder import Element, Value, arranged, grid, round_up
 from mixr.schedules.evaluate import Point
 from mixr.schedules.gpu.block import Block
@@ -56,6 +56,8 @@ class WarpMma(Mma):
         self.each = _count(instruction.a.element, "k")
         """A thread's share of the depth of one instruction."""
         self.chunk = (4 if gpu.matrix_loads else 16) // self.inputs.bytes
+        self.sums_apart = self.inputs is f32 and not instruction.tf32
+        """The f32 instruction rounds at each term. Summing each slice apart keeps that error small."""
 
     @property
     def unit(self) -> str:
@@ -183,7 +185,8 @@ class WarpMma(Mma):
         row = tall.expr * self._rows_a_thread + _packed(element.expr, i.d.element, self.down)
         column = wide.expr * self.held + _packed(element.expr, i.d.element, self.across)
         at = {group: column // self.run, layout.row_axis: row, within: column % self.run}
-        sums, where = total.take(at, order), grid(order)
+        before, where = total.take(at, order), grid(order)
+        sums = builder.constant(total.dtype, 0, order) if self.sums_apart else before
         for first in range(0, flat.extent, self.each):
             operands = []
             for value, fragment in (
@@ -200,6 +203,7 @@ class WarpMma(Mma):
             sums = builder.result(
                 simt.MmaOp, total.dtype, order, *operands, sums, instruction=i.name
             )
+        sums = before + sums if self.sums_apart else sums
         numbers = np.zeros(volume(order), np.int64)
         for axis in total.axes:
             numbers = numbers * axis.extent + at[axis].evaluate(where)
