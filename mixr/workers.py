@@ -18,11 +18,6 @@ from typing import Any
 Message = dict[str, Any]
 
 
-def cores() -> int:
-    affinity = getattr(os, "sched_getaffinity", None)
-    return len(affinity(0)) if affinity else os.cpu_count() or 1
-
-
 class Worker:
     """`python -m module`, where the module calls `serve`."""
 

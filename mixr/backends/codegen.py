@@ -5,7 +5,7 @@ import base64
 import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field
 from functools import cached_property
 
 from xdsl.dialects.func import FuncOp
@@ -13,8 +13,8 @@ from xdsl.dialects.func import FuncOp
 from mixr.backends import amdgpu, cpu, nvptx
 from mixr.errors import Error
 from mixr.progress import with_progress
-from mixr.targets import Cpu, Gpu, Target
-from mixr.workers import Worker, cores
+from mixr.targets import Cpu, Gpu, Target, cores
+from mixr.workers import Worker
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ def _compile(name: str, text: str, target: Target, assembly: bool) -> bytes:
             {
                 "text": text,
                 "platform": _platform(target),
-                "target": target.name,
+                "target": astuple(target.machine) if isinstance(target, Cpu) else target.name,
                 "assembly": assembly,
             }
         )

@@ -4,6 +4,7 @@ LLVM exits or aborts on what it cannot compile, so it runs apart from the user's
 """
 
 import base64
+from typing import Any
 
 import llvmlite.binding as llvm
 
@@ -15,11 +16,19 @@ AMD_FEATURES = "-real-true16"
 """RDNA code then names no half registers, which LLVM 19's disassembler cannot read."""
 
 
-def _compile(text: str, platform: str, target: str, assembly: bool) -> bytes:
+def _processor(architecture: str, model: str, features: list[str]) -> llvm.TargetMachine:
+    """For the host's system. A model may have features that this processor lacks, or hides."""
+    ours, _, system = llvm.get_process_triple().partition("-")
+    listed = [f"+{feature}" for feature in features]
+    if model == llvm.get_host_cpu_name() != "generic" and ours == "x86_64":
+        listed += [f"-{name}" for name in llvm.get_host_cpu_features() if name not in features]
+    found = llvm.Target.from_triple(f"{architecture}-{system}")
+    return found.create_target_machine(model, ",".join(listed), opt=3, reloc="pic", codemodel="small")
+
+
+def _compile(text: str, platform: str, target: Any, assembly: bool) -> bytes:
     if platform == "cpu":
-        cpu, features = llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
-        host = llvm.Target.from_triple(llvm.get_process_triple())
-        machine = host.create_target_machine(cpu, features, opt=3, reloc="pic", codemodel="small")
+        machine = _processor(*target)
     elif platform == "hip":
         amdgpu = llvm.Target.from_triple("amdgcn-amd-amdhsa")
         machine = amdgpu.create_target_machine(target, AMD_FEATURES, opt=3, reloc="pic")

@@ -16,7 +16,7 @@ from xdsl.dialects.builtin import (
     TensorType,
     UnitAttr,
 )
-from xdsl.ir import Dialect
+from xdsl.ir import Dialect, SSAValue
 from xdsl.irdl import (
     irdl_op_definition,
     operand_def,
@@ -38,10 +38,11 @@ Ints = ArrayAttr[IntegerAttr]
 
 @irdl_op_definition
 class BufferOp(CompactOp):
-    """The flat memory of an argument."""
+    """The flat memory of an argument. A `constant` one, a weight, is the same in every call."""
 
     name = "host.buffer"
     argument = operand_def(Shaped)
+    constant = opt_prop_def(UnitAttr)
     result = result_def(MemRefType)
 
     def verify_(self) -> None:
@@ -50,9 +51,13 @@ class BufferOp(CompactOp):
 
 @irdl_op_definition
 class AllocOp(CompactOp):
-    """A result's memory, or workspace. `plan-memory` gives workspace a byte `offset` in the arena."""
+    """A result's memory, or workspace. `plan-memory` gives workspace a byte `offset` in the arena.
+
+    `constant` memory, such as packed weights, is written once and has an arena of its own.
+    """
 
     name = "host.alloc"
+    constant = opt_prop_def(UnitAttr)
     offset = opt_prop_def(IntegerAttr)
     result = result_def(MemRefType)
 
@@ -95,6 +100,11 @@ class ResultOp(CompactOp):
         _expect_buffer(self.buffer.type, shaped(self.result))
 
 
+def is_constant(buffer: SSAValue) -> bool:
+    owner = buffer.owner
+    return isinstance(owner, ConstantOp) or (isinstance(owner, CompactOp) and bool(owner["constant"]))
+
+
 def _expect_buffer(given: Any, tensor: Shaped) -> None:
     if given != (needed := buffer_type(tensor.dtype, tensor.size)):
         raise VerifyException(f"needs a {needed} for {tensor.brief}, but has a {given}")
@@ -121,12 +131,13 @@ class TensorMapOp(CompactOp):
 
 @irdl_op_definition
 class LaunchOp(CompactOp):
-    """Runs a kernel. Arguments bind by position."""
+    """Runs a kernel. Arguments bind by position. With `once`, it runs as the program is loaded."""
 
     name = "host.launch"
     arguments = var_operand_def()
     kernel = prop_def(SymbolRefAttr)
     blocks = prop_def(IntegerAttr)
+    once = opt_prop_def(UnitAttr)
 
 
 @irdl_op_definition

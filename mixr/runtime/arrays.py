@@ -1,5 +1,7 @@
 """NumPy arrays to and from the flat buffers that kernels take."""
 
+import sys
+from collections import deque
 from typing import Any
 
 import numpy as np
@@ -9,6 +11,8 @@ from mixr.errors import Error
 from mixr.runtime.plan import Tensor
 
 Array = NDArray[Any]
+REUSED_BYTES = 1 << 15
+"""The allocator is quick for results smaller than this."""
 
 
 def describe(shape: tuple[int, ...], dtype: object) -> str:
@@ -16,6 +20,8 @@ def describe(shape: tuple[int, ...], dtype: object) -> str:
 
 
 def view(flat: Array, tensor: Tensor) -> Array:
+    if tensor.is_row_major:
+        return flat.reshape(tensor.shape)
     return np.ndarray(
         tensor.shape, flat.dtype, flat, 0, [s * flat.itemsize for s in tensor.strides]
     )
@@ -37,6 +43,8 @@ def to_flat(given: Any, tensor: Tensor) -> Array:
             describe(array.shape, array.dtype),
         )
         raise Error(f"argument {tensor.name} must be {wanted}, but is {found}")
+    if tensor.is_row_major and (flags := array.flags).c_contiguous and flags.aligned:
+        return array.ravel()
     order = sorted(range(array.ndim), key=lambda axis: -tensor.strides[axis])
     dense = array.transpose(order)
     strides = tuple(stride // array.itemsize for stride in array.strides)
@@ -63,6 +71,38 @@ def to_flat(given: Any, tensor: Tensor) -> Array:
 def new_result(tensor: Tensor) -> Array:
     has_gaps = tensor.size != tensor.count
     return (np.zeros if has_gaps else np.empty)(tensor.size, tensor.dtype.numpy)
+
+
+class Results:
+    """Memory for one result. A large block serves again once nothing else refers to it.
+
+    Fresh pages cost more than many kernels do. Two blocks are kept, since in `y = program(x)` the
+    last result lives until the call returns. Every view of a block refers to the block itself.
+    """
+
+    def __init__(self, tensor: Tensor):
+        self.tensor, self.blocks = tensor, deque[Array](maxlen=2)
+        self.reused = tensor.bytes >= REUSED_BYTES and tensor.size == tensor.count
+
+    def take(self) -> Array:
+        if not self.reused:
+            return new_result(self.tensor)
+        block = np.empty(0, np.uint8)
+        alone = sys.getrefcount(block)
+        for _ in range(len(self.blocks)):
+            try:
+                block = self.blocks.popleft()
+            except IndexError:  # Another thread has it.
+                break
+            if sys.getrefcount(block) == alone:
+                return self._lent(block)
+            self.blocks.append(block)
+        return self._lent(np.empty(self.tensor.bytes + 64, np.uint8))
+
+    def _lent(self, block: Array) -> Array:
+        flat = np.ndarray(self.tensor.size, self.tensor.dtype.numpy, block, -block.ctypes.data % 64)
+        self.blocks.append(block)
+        return flat
 
 
 def aligned_bytes(size: int) -> Array:

@@ -31,8 +31,8 @@ def _compiler() -> bytes:
 
 
 def entry_for(graph_text: str, weight_count: int, target: targets.Target) -> Path | None:
-    processor = targets.processor() if isinstance(target, targets.Cpu) else ()
-    facts = target, processor, records.winning_configs(target.name), weight_count, graph_text
+    winners = records.winning_configs(target.name)
+    facts = target, targets.processor(target), winners, weight_count, graph_text
     key = hashlib.sha256(_compiler() + repr(facts).encode())
     return (folder := files.cache_folder()) and folder / f"{key.hexdigest()}.code"
 

@@ -59,7 +59,7 @@ def load(path: Source, *, simulate: bool = False) -> Program:
 
 
 def loaded(found: executable.Executable, simulate: bool) -> Program:
-    if simulate and isinstance(found.target, targets.Gpu):
+    if simulate and found.target.name != "cpu":
         return compile_function(found.graph, found.target, True, found.weights)
     return Program(found)
 

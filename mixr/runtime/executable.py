@@ -4,6 +4,7 @@ The file is a zip archive of `program.json`, `graph.mlir`, and one entry for eac
 and each constant. It holds no pickle, but it does hold machine code: load only files you trust.
 """
 
+import dataclasses
 import json
 import zipfile
 from collections.abc import Sequence
@@ -33,7 +34,7 @@ class Executable:
     target: targets.Target
     plan: Plan
     kernels: list[Kernel]
-    """One for each launch."""
+    """One for each launch, and then one for each preparation."""
     graph_text: str
     """The function before lowering, or empty if it came lowered. Weights are its last arguments."""
     weight_count: int
@@ -56,10 +57,11 @@ def write(executable: Executable, stream: IO[bytes], with_weights: bool = True) 
         "format": FORMAT,
         "written_by": f"mixr {mixr.__version__}",
         "target": target.name,
-        "processor": targets.processor() if isinstance(target, targets.Cpu) else [],
+        "processor": targets.processor(target),
         "arguments": plan.arguments,
         "results": plan.results,
         "launches": plan.launches,
+        "preparations": plan.preparations,
         "workspace_bytes": plan.workspace_bytes,
         "weights": executable.weight_count,
         "constants": len(plan.constants),
@@ -77,7 +79,9 @@ def write(executable: Executable, stream: IO[bytes], with_weights: bool = True) 
 
 
 def _plain(record: Any) -> Any:
-    return record.name if isinstance(record, DType) else vars(record)
+    if isinstance(record, DType):
+        return record.name
+    return {field.name: getattr(record, field.name) for field in dataclasses.fields(record)}
 
 
 def read(path: Path, weights: Sequence[Array] = ()) -> Executable:
@@ -104,9 +108,7 @@ def _read(archive: zipfile.ZipFile, weights: Sequence[Array]) -> Executable:
             f"it has format {manifest['format']}, and this mixr reads up to {FORMAT}; upgrade mixr"
         )
     target = targets.named(manifest["target"])
-    if manifest["processor"] and (
-        missing := sorted(set(manifest["processor"]) - set(targets.processor()))
-    ):
+    if missing := sorted(set(manifest["processor"]) - set(targets.processor(target))):
         raise Error(
             f"it was compiled for a processor with {', '.join(missing[:8])}, which this one lacks"
         )
@@ -117,10 +119,8 @@ def _read(archive: zipfile.ZipFile, weights: Sequence[Array]) -> Executable:
         tuple(Tensor(**_fields(entry)) for entry in manifest["results"]),
         (*weights, *(np.frombuffer(archive.read(f"constants/{i}"), np.uint8) for i in stored)),
         manifest["workspace_bytes"],
-        tuple(
-            Launch(**entry | {"arguments": tuple(map(_bound, entry["arguments"]))})
-            for entry in manifest["launches"]
-        ),
+        tuple(map(_launch, manifest["launches"])),
+        tuple(map(_launch, manifest.get("preparations", []))),
     )
     kernels = {
         name: Kernel(
@@ -129,9 +129,9 @@ def _read(archive: zipfile.ZipFile, weights: Sequence[Array]) -> Executable:
             target,
             archive.read(f"kernels/{name}.ll").decode(),
         )
-        for name in {launch.kernel for launch in plan.launches}
+        for name in {launch.kernel for launch in plan.launches + plan.preparations}
     }
-    each = [kernels[launch.kernel] for launch in plan.launches]
+    each = [kernels[launch.kernel] for launch in plan.launches + plan.preparations]
     return Executable(target, plan, each, archive.read("graph.mlir").decode(), manifest["weights"])
 
 
@@ -142,6 +142,10 @@ def _fields(entry: dict[str, Any]) -> dict[str, Any]:
         )
 
     return {name: field(name, value) for name, value in entry.items()}
+
+
+def _launch(entry: dict[str, Any]) -> Launch:
+    return Launch(**entry | {"arguments": tuple(map(_bound, entry["arguments"]))})
 
 
 def _bound(entry: dict[str, Any]) -> Buffer | TensorMap:

@@ -35,7 +35,7 @@ def compile_function(
         function.attributes[functions.PERF_CONFIG] = StringAttr(perf_config)
     if precision is not None:
         weights = lower_precision(function, weights, precision)
-    simulate = simulate and isinstance(target, targets.Gpu)
+    simulate = simulate and target.name != "cpu"
     text = mlir.text_of(module) if functions.is_graph(function) else ""
     # The simulator runs the loop nests, which the cache does not keep.
     entry = cache.entry_for(text, len(weights), target) if text and not simulate else None

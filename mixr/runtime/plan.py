@@ -3,12 +3,14 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, Literal
 
 from numpy.typing import NDArray
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import SSAValue
 
+from mixr.algebra.index import packed_strides
 from mixr.dialects import functions, host, signature, simt
 from mixr.dialects.migraphx import Shaped
 from mixr.dialects.syntax import dtype_of, length_of, place_of, setting
@@ -30,6 +32,11 @@ class Tensor:
     def of(name: str, type: Shaped) -> "Tensor":
         return Tensor(name, type.dtype, type.shape, type.strides, type.size)
 
+    @cached_property
+    def is_row_major(self) -> bool:
+        steps = zip(self.shape, self.strides, packed_strides(self.shape))
+        return self.size == self.count and all(n == 1 or a == b for n, a, b in steps)
+
     @property
     def count(self) -> int:
         return math.prod(self.shape)
@@ -41,9 +48,9 @@ class Tensor:
 
 @dataclass(frozen=True)
 class Buffer:
-    """`count` elements, from byte `offset` of the argument, result, constant or workspace `number`."""
+    """`count` elements, from byte `offset` of the memory with that `number` in its `space`."""
 
-    space: Literal["argument", "result", "constant", "workspace"]
+    space: Literal["argument", "result", "constant", "workspace", "prepared"]
     number: int
     offset: int
     dtype: DType
@@ -97,10 +104,17 @@ class Plan:
     constants: tuple[NDArray[Any], ...]
     workspace_bytes: int
     launches: tuple[Launch, ...]
+    preparations: tuple[Launch, ...] = ()
+    """These run once, before any call, and fill the `prepared` space from the constants."""
+
+    @property
+    def prepared_bytes(self) -> int:
+        buffers = (buffer for launch in self.preparations for buffer in launch.buffers)
+        return max((buffer.end for buffer in buffers if buffer.space == "prepared"), default=0)
 
 
 def read_plan(function: FuncOp, weights: Sequence[NDArray[Any]] = ()) -> tuple[Plan, list[FuncOp]]:
-    """The plan of a scheduled function, and the simt function of each launch.
+    """The plan of a scheduled function, and the simt function of each launch and preparation.
 
     The weights, which are the function's last arguments, become the first constants.
     """
@@ -120,6 +134,7 @@ def read_plan(function: FuncOp, weights: Sequence[NDArray[Any]] = ()) -> tuple[P
     known: dict[SSAValue, Buffer | TensorMap] = {}
     constants = list(weights)
     launches: list[Launch] = []
+    preparations: list[Launch] = []
 
     for op in body:
         if isinstance(op, host.LaunchOp):
@@ -137,7 +152,8 @@ def read_plan(function: FuncOp, weights: Sequence[NDArray[Any]] = ()) -> tuple[P
             early = any(isinstance(inner, simt.AwaitEarlierOp) for inner in nest.body.ops)
             facts = {name: setting(nest, mark) for name, mark in simt.FACTS.items()}
             facts = {name: fact for name, fact in facts.items() if fact is not None}
-            launches.append(Launch(op["kernel"], op["blocks"], *sizes, arguments, early, **facts))
+            launch = Launch(op["kernel"], op["blocks"], *sizes, arguments, early, **facts)
+            (preparations if op["once"] else launches).append(launch)
         elif isinstance(op, host.TensorMapOp):
             buffer = known[op.buffer]
             assert isinstance(buffer, Buffer)
@@ -158,7 +174,8 @@ def read_plan(function: FuncOp, weights: Sequence[NDArray[Any]] = ()) -> tuple[P
             elif op.result in returned:
                 known[op.result] = Buffer("result", returned.index(op.result), 0, *contents)
             else:
-                known[op.result] = Buffer("workspace", 0, op["offset"] or 0, *contents)
+                space = "prepared" if op["constant"] else "workspace"
+                known[op.result] = Buffer(space, 0, op["offset"] or 0, *contents)
         elif not isinstance(op, host.ResultOp):
             raise Error(f"{op.name} cannot be part of a launch plan", place_of(op))
 
@@ -182,5 +199,6 @@ def read_plan(function: FuncOp, weights: Sequence[NDArray[Any]] = ()) -> tuple[P
             default=0,
         ),
         tuple(launches),
+        tuple(preparations),
     )
-    return plan, [nests[launch.kernel] for launch in launches]
+    return plan, [nests[launch.kernel] for launch in launches + preparations]

@@ -2,13 +2,14 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 from xdsl.dialects.func import FuncOp
 
 from mixr import files, targets
-from mixr.backends.codegen import Kernel
+from mixr.backends.codegen import Kernel, compile_kernels
 from mixr.errors import Error
 from mixr.runtime import arrays
 from mixr.runtime.arrays import Array
@@ -36,7 +37,7 @@ class Program:
     @property
     def kernels(self) -> list[Kernel]:
         """One for each launch, in order."""
-        return list(self._executable.kernels)
+        return self._executable.kernels[: len(self._plan.launches)]
 
     @property
     def target(self) -> str:
@@ -58,22 +59,23 @@ class Program:
     def __call__(self, *inputs: Any) -> list[Array]:
         """The results for host arrays of the logical shapes, with any strides."""
         plan = self._plan
-        expect_count(inputs, self.input_names, "inputs")
-        flat = [arrays.to_flat(given, tensor) for given, tensor in zip(inputs, plan.arguments)]
-        outputs = [arrays.new_result(tensor) for tensor in plan.results]
+        if len(inputs) != len(plan.arguments):
+            expect_count(inputs, self.input_names, "inputs")
+        flat = list(map(arrays.to_flat, inputs, plan.arguments))
+        outputs = [memory.take() for memory in self._results]
         self._device.run(flat, outputs)
-        return [arrays.view(output, tensor) for output, tensor in zip(outputs, plan.results)]
+        return list(map(arrays.view, outputs, plan.results))
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
         """The same, by name."""
         names = self.input_names
         if not isinstance(inputs, Mapping):
             raise Error(f"run takes a dict of arrays by name: {', '.join(names)}")
-        faults = [f"'{name}' is unknown" for name in inputs if name not in names]
-        faults += [f"'{name}' is missing" for name in names if name not in inputs]
-        if faults:
+        if inputs.keys() != set(names):
+            faults = [f"'{name}' is unknown" for name in inputs if name not in names]
+            faults += [f"'{name}' is missing" for name in names if name not in inputs]
             raise Error(f"the inputs are {', '.join(names) or 'none'}, but {' and '.join(faults)}")
-        return dict(zip(self.output_names, self(*(inputs[name] for name in names))))
+        return dict(zip(self.output_names, self(*[inputs[name] for name in names])))
 
     def launch(self, inputs: Sequence[Any], outputs: Sequence[Any], stream: Any = 0) -> None:
         """Start the kernels on device tensors, with no copy and no wait."""
@@ -90,16 +92,28 @@ class Program:
             write(self._executable, stream)
 
     @cached_property
+    def _results(self) -> list[arrays.Results]:
+        return list(map(arrays.Results, self._plan.results))
+
+    @cached_property
     def _device(self) -> Device:
         # Imported here, since a program needs just one of them.
+        if isinstance(target := self._executable.target, targets.Cpu):
+            from mixr.runtime.cpu.device import CpuDevice
+
+            if self._nests is not None:
+                stand_in = replace(target, machine=targets.host_machine())
+                return CpuDevice(self._plan, compile_kernels(self._nests, stand_in))
+            if missing := targets.lacking(target):
+                raise Error(
+                    f"this program is for {self.target}, and this processor lacks {missing[0]}; "
+                    "compile it with simulate=True to run its schedules with other instructions"
+                )
+            return CpuDevice(self._plan, self._executable.kernels)
         if self._nests is not None:
             from mixr.runtime.simulated import SimulatedDevice
 
             return SimulatedDevice(self._plan, self._nests)
-        if isinstance(self._executable.target, targets.Cpu):
-            from mixr.runtime.cpu import CpuDevice
-
-            return CpuDevice(self._plan, self.kernels)
         if (card := card_for(self._executable.target)) is None:
             raise Error(
                 f"this program is for {self.target}, and no such GPU is here; "

@@ -11,7 +11,7 @@ from mixr.backends.codegen import compile_kernels
 from mixr.dialects import host
 from mixr.dialects.syntax import buffer_type
 from mixr.dtypes import f32, i64
-from mixr.runtime.cpu import CpuDevice, thread_count
+from mixr.runtime.cpu.device import CpuDevice
 from mixr.runtime.gpu import card_for
 from mixr.runtime.plan import Buffer, Launch, Plan
 from mixr.schedules.access import Memory
@@ -62,7 +62,7 @@ def _copy_rate(cpu: targets.Cpu) -> float:
 
 
 def _multiply_add_rate(cpu: targets.Cpu) -> float:
-    b, run, tasks = Builder(i64), Element("z", cpu.vector_bytes // 4), thread_count()
+    b, run, tasks = Builder(i64), Element("z", cpu.vector_bytes // 4), targets.thread_count()
     data, memory = _new_argument(b, tasks * run.extent), Memory(b, cpu.vector_bytes)
     with b.parallel(tasks) as task:
         x = memory.load(data, offset := task * run.extent + run.expr)

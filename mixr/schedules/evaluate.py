@@ -126,3 +126,5 @@ class Scheduled:
     """The type in which matrix instructions multiply, if it uses any."""
     share: float = 1.0
     """Of the form's arithmetic, what a mask leaves to do."""
+    preparations: Sequence[Scheduled] = ()
+    """Kernels that run once, and fill `host_ops` from constants."""

@@ -18,12 +18,6 @@ class Target:
 
 
 @dataclass(frozen=True)
-class Cpu(Target):
-    vector_bytes: int
-    vector_registers: int
-
-
-@dataclass(frozen=True)
 class Gpu(Target):
     """Counts of multiprocessors and the like are those of its largest card. They only guide choices."""
 

@@ -20,12 +20,15 @@ def program_for(function: FuncOp, target_name: str, simulate: bool = False) -> P
 
 def needs_simulator(target: targets.Target, asked: bool) -> bool:
     """A named chip that is absent runs in the simulator, with a notice."""
-    absent = isinstance(target, targets.Gpu) and not asked and card_for(target) is None
-    if absent:
-        _notice(target.name)
-    return asked or absent
+    if asked:
+        return True
+    if isinstance(target, targets.Cpu) and (missing := targets.lacking(target)):
+        _notice(f"this processor lacks {missing[0]}, so its own instructions stand in for {target.name}")
+    elif isinstance(target, targets.Gpu) and card_for(target) is None:
+        _notice(f"there is no {target.name} GPU here, so its kernels run in the simulator")
+    else:
+        return False
+    return True
 
 
-@cache
-def _notice(target: str) -> None:
-    note(f"there is no {target} GPU here, so its kernels run in the simulator")
+_notice = cache(note)

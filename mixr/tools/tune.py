@@ -10,7 +10,7 @@ from mixr.errors import Error
 from mixr.tools.jobs import Job
 from mixr.tuning.bench import Bench
 from mixr.tuning.search import Outcome, Tuner
-from mixr.workers import cores
+from mixr.targets import cores
 
 MOST_JOBS = 8
 """By default. On a GPU each has a context, which takes some of the card's memory."""

@@ -40,6 +40,7 @@ class Identity:
             digest.update(repr((inner.name, settings, operands, *types)).encode())
             numbers |= {result: len(numbers) + i for i, result in enumerate(inner.results)}
         digest.update(repr([str(buffer.type) for buffer in buffers]).encode())
+        digest.update(bytes(map(host.is_constant, buffers)).rstrip(b"\0"))
         for table in op.operands:  # A resize's schedule builds its taps and weights into the code.
             if isinstance(table.owner, host.ConstantOp):
                 digest.update(table.owner.data.tobytes())

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from typing import cast
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp, StringAttr, SymbolRefAttr
@@ -96,8 +97,21 @@ def _schedule(
     launch = host.LaunchOp.make(arguments, kernel=SymbolRefAttr(name), blocks=scheduled.blocks)
     nest.location = launch.location = op.location
     Rewriter.insert_op(nest, InsertPoint.before(function))
-    Rewriter.replace_op(op, launching := [*scheduled.host_ops, launch])
+    before = [_preparation(f"{name}_pack", each, op, target) for each in scheduled.preparations]
+    Rewriter.replace_op(op, launching := [*scheduled.host_ops, *before, launch])
     return launching
+
+
+def _preparation(
+    name: str, scheduled: Scheduled, op: kernel.KernelOp, target: targets.Target
+) -> Operation:
+    name = functions.unused_name(functions.top_module(op), name)
+    nest, arguments = loop_nest(name, scheduled, target), scheduled.builder.arguments
+    settings = {"kernel": SymbolRefAttr(name), "blocks": scheduled.blocks, "once": True}
+    launch = host.LaunchOp.make(arguments, **settings)
+    nest.location = launch.location = op.location
+    Rewriter.insert_op(nest, InsertPoint.before(cast(FuncOp, op.parent_op())))
+    return launch
 
 
 def loop_nest(name: str, scheduled: Scheduled, target: targets.Target) -> FuncOp:
@@ -134,12 +148,17 @@ def _plan(function: FuncOp) -> None:
             lives.setdefault(buffer, []).append(time)
 
     placed: list[tuple[int, int, int]] = []  # First byte, end, and last use.
+    prepared = 0
     for buffer, times in lives.items():
         alloc = buffer.owner
         is_result = any(isinstance(use.operation, host.ResultOp) for use in buffer.uses)
         if not isinstance(alloc, host.AllocOp) or is_result:
             continue
         size = length_of(buffer.type) * dtype_of(buffer.type).bytes
+        if alloc["constant"]:
+            alloc.properties["offset"] = attribute(prepared)
+            prepared += size + -size % ALIGNMENT
+            continue
         placed = sorted(entry for entry in placed if entry[2] >= times[0])
         offset = 0
         for start, end, _ in placed:

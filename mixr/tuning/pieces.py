@@ -63,7 +63,8 @@ class Piece:
         moved: dict[SSAValue, SSAValue] = {}
         for buffer in self.identity.buffers:
             if buffer in self.read:
-                source = host.BufferOp.make([block.args[self.read.index(buffer)]], [buffer.type])
+                argument, constant = block.args[self.read.index(buffer)], host.is_constant(buffer)
+                source = host.BufferOp.make([argument], [buffer.type], constant=constant)
             elif isinstance(buffer.owner, host.ConstantOp):
                 source = buffer.owner.clone()
             else:

@@ -14,7 +14,7 @@ from xdsl.passes import ModulePass
 from mixr.algebra import scalar
 from mixr.algebra.forms import Attention, Contract, Form
 from mixr.algebra.index import ZERO, spread, volume
-from mixr.dialects import functions, host, kernel_forms
+from mixr.dialects import functions, host, kernel_forms, signature
 from mixr.dialects import migraphx as mx
 from mixr.dialects.functions import PERF_CONFIG
 from mixr.dialects.syntax import buffer_type, place_of, setting
@@ -176,7 +176,7 @@ def _side_by_side(
 
 def _rewrite(function: FuncOp, kernels: list[Kernel], results: list[Buffer]) -> None:
     block = function.body.block
-    old = list(block.ops)
+    old, weights = list(block.ops), set(block.args[len(signature.input_names(function)) :])
     memory: dict[Buffer, SSAValue] = {}
 
     def memory_of(buffer: Buffer) -> SSAValue:
@@ -185,7 +185,7 @@ def _rewrite(function: FuncOp, kernels: list[Kernel], results: list[Buffer]) -> 
             if buffer.data is not None:
                 op = host.ConstantOp.of(buffer.data, buffer.type.dtype)
             elif buffer.value is not None and buffer.value in block.args and buffer not in results:
-                op = host.BufferOp.make([buffer.value], [flat])
+                op = host.BufferOp.make([buffer.value], [flat], constant=buffer.value in weights)
             else:
                 op = host.AllocOp.make([], [flat])
             block.add_op(op)

@@ -1,0 +1,1 @@
+"""Run plans as compiled host code."""
