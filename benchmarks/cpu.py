@@ -11,6 +11,7 @@ import statistics
 import sys
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -72,26 +73,38 @@ def table(problems: Sequence[Problem], threads: int, turns: int) -> None:
         cells = f"{1e3 * mine:.2f} | {1e3 * peer:.2f} | {peer / mine:.2f}{short}"
         print(f"| {problem.name} | {cells} | {problem.target:g} | {error:.0e} |", flush=True)
     if ratios:
-        print(f"| Geometric mean, without cubic | | | {statistics.geometric_mean(ratios):.2f} | 1.15 | |\n")
+        print(
+            f"| Geometric mean, without cubic | | | {statistics.geometric_mean(ratios):.2f} | 1.15 | |\n"
+        )
+
+
+def _with_threads(count: int, call: Callable[[], Any]) -> None:
+    os.environ["MIXR_THREADS"] = str(count)
+    call()
 
 
 def scaling(turns: int) -> None:
     for problem in ROUND:
         if problem.name.startswith(("matmul", "3x3")):
             made = problem.make()
-            one, two = race([ours(made, 1), ours(made, 2)], turns)
+            call = ours(made, 2)
+            one, two = race([partial(_with_threads, n, call) for n in (1, 2)], turns)
             print(f"{problem.name}: two threads are {one / two:.2f} times as fast as one")
 
 
 def overhead(threads: int, turns: int) -> None:
     made = graph("y = Add(a, b)", {"a": normal(4, 4), "b": normal(4, 4)})
     mine, peer = race([ours(made, threads), theirs(made, threads)], turns)
-    print(f"A tiny program: {1e6 * mine:.1f} microseconds a call, and {1e6 * peer:.1f} in onnxruntime")
+    print(
+        f"A tiny program: {1e6 * mine:.1f} microseconds a call, and {1e6 * peer:.1f} in onnxruntime"
+    )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("words", nargs="*", help="run only the rows with one of these in their name")
+    parser.add_argument(
+        "words", nargs="*", help="run only the rows with one of these in their name"
+    )
     parser.add_argument("--threads", type=int, default=cores())
     parser.add_argument("--turns", type=int, default=20)
     given = parser.parse_args()

@@ -35,7 +35,9 @@ def graph(body: str, inputs: dict[str, Any], **weights: Any) -> Made:
     constants = [numpy_helper.from_array(np.asarray(x, np.float32), k) for k, x in weights.items()]
     result = helper.make_tensor_value_info("y", 1, None)
     made = helper.make_graph(nodes, "problem", given, [result], constants)
-    return helper.make_model(made, opset_imports=[helper.make_opsetid("", 18)], ir_version=10), inputs
+    return helper.make_model(
+        made, opset_imports=[helper.make_opsetid("", 18)], ir_version=10
+    ), inputs
 
 
 def matmul(m: int, k: int, n: int, weight: bool = True) -> Made:

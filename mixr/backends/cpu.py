@@ -14,6 +14,27 @@ from mixr.dialects.syntax import dtype_of, length_of, place_of
 from mixr.errors import Error
 from mixr.targets import Cpu
 
+PERMUTATIONS = {
+    "<8 x float>": ("avx2", "x86.avx2.permps"),
+    "<16 x float>": ("avx512f", "x86.avx512.permvar.sf.512"),
+}
+DOTS = {
+    (2, False, 128): [("sse2", "x86.sse2.pmadd.wd"), ("avx", "x86.sse2.pmadd.wd")],
+    (2, False, 256): [("avxvnni", "x86.avx512.vpdpwssd.256"), ("avx2", "x86.avx2.pmadd.wd")],
+    (2, False, 512): [
+        ("avx512vnni", "x86.avx512.vpdpwssd.512"),
+        ("avx512bw", "x86.avx512.pmaddw.d.512"),
+    ],
+    **{
+        (4, True, bits): [
+            (f, f"x86.avx512.vpdpbusd.{bits}") for f in ["avx512vnni"] + ["avxvnni"] * (bits < 512)
+        ]
+        for bits in (128, 256, 512)
+    },
+    **{(4, False, bits): [("dotprod", "aarch64.neon.sdot")] for bits in (64, 128)},
+}
+"""By factors a lane, whether the left are unsigned, and bits: each intrinsic with its feature."""
+
 
 def llvm_text(kernel: FuncOp, target: Cpu) -> str:
     printer, name = _Printer(kernel, target), kernel.sym_name.data
@@ -40,6 +61,8 @@ def _integers(type: str, values: Sequence[int]) -> str:
 
 
 class _Printer(FunctionPrinter):
+    target: Cpu
+
     def part_type(self, type: Attribute) -> str:
         scalar, length = self.scalar_type(dtype_of(type)), length_of(type)
         return scalar if length == 1 else f"<{length} x {scalar}>"
@@ -69,6 +92,50 @@ class _Printer(FunctionPrinter):
         if len(op.inputs) != 1:
             raise Error("on a CPU, simt.pick takes one operand", place_of(op))
         return self._part(self._elements(op.inputs[0], op["elements"]), op.result.type)
+
+    def simt_permute(self, op: simt.PermuteOp) -> Parts:
+        type, (value, positions) = self.part_type(op.result.type), map(self.one, op.operands)
+        feature, name = PERMUTATIONS.get(type, ("", ""))
+        if feature in self.target.machine.features:
+            return [self.emit(f"call {type} @llvm.{name}({value}, {positions})")]
+        whole, scalar = "poison", self.scalar_type(dtype_of(op.result.type))
+        for i in range(length_of(op.result.type)):
+            position = self.emit(f"extractelement {positions}, i32 {i}")
+            element = self.emit(f"extractelement {value}, i32 {position}")
+            whole = self.emit(f"insertelement {type} {whole}, {scalar} {element}, i32 {i}")
+        return [whole]
+
+    def simt_dot(self, op: simt.DotOp) -> Parts:
+        lanes, few = length_of(op.total.type), length_of(op.lhs.type)
+        sums, factors = self.part_type(op.total.type), self.part_type(op.rhs.type)
+        word = self.emit(f"bitcast {self.one(op.lhs)} to <1 x i32>")
+        words = self.emit(
+            f"shufflevector <1 x i32> {word}, <1 x i32> poison, {sums} zeroinitializer"
+        )
+        lhs = f"{factors} {self.emit(f'bitcast {sums} {words} to {factors}')}"
+        total, rhs = self.one(op.total), self.one(op.rhs)
+        for feature, name in DOTS.get((few, bool(op["unsigned"]), 32 * lanes), []):
+            if feature in self.target.machine.features:
+                if "pmadd" not in name:
+                    return [self.emit(f"call {sums} @llvm.{name}({total}, {lhs}, {rhs})")]
+                return [
+                    self.emit(
+                        f"add {total}, {self.emit(f'call {sums} @llvm.{name}({lhs}, {rhs})')}"
+                    )
+                ]
+        wide = f"<{lanes * few} x i32>"
+        left = self.emit(f"{'zext' if op['unsigned'] else 'sext'} {lhs} to {wide}")
+        products = self.emit(f"mul {wide} {left}, {self.emit(f'sext {rhs} to {wide}')}")
+        for i in range(few):
+            places = _integers("i32", range(i, lanes * few, few))
+            part = self.emit(f"shufflevector {wide} {products}, {wide} poison, {places}")
+            total = f"{sums} {self.emit(f'add {total}, {part}')}"
+        return [total.rpartition(" ")[2]]
+
+    def simt_prefetch(self, op: simt.PrefetchOp) -> None:
+        scalar, buffer = self.scalar_type(dtype_of(op.buffer.type)), self.parts[op.buffer][0]
+        address = self.emit(f"getelementptr {scalar}, ptr {buffer}, {self.one(op.index)}")
+        self.lines.append(f"call void @llvm.prefetch(ptr {address}, i32 0, i32 2, i32 1)")
 
     def simt_integers(self, op: simt.IntegersOp) -> Parts:
         return [

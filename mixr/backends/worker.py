@@ -23,7 +23,9 @@ def _processor(architecture: str, model: str, features: list[str]) -> llvm.Targe
     if model == llvm.get_host_cpu_name() != "generic" and ours == "x86_64":
         listed += [f"-{name}" for name in llvm.get_host_cpu_features() if name not in features]
     found = llvm.Target.from_triple(f"{architecture}-{system}")
-    return found.create_target_machine(model, ",".join(listed), opt=3, reloc="pic", codemodel="small")
+    return found.create_target_machine(
+        model, ",".join(listed), opt=3, reloc="pic", codemodel="small"
+    )
 
 
 def _compile(text: str, platform: str, target: Any, assembly: bool) -> bytes:

@@ -102,7 +102,9 @@ class ResultOp(CompactOp):
 
 def is_constant(buffer: SSAValue) -> bool:
     owner = buffer.owner
-    return isinstance(owner, ConstantOp) or (isinstance(owner, CompactOp) and bool(owner["constant"]))
+    return isinstance(owner, ConstantOp) or (
+        isinstance(owner, CompactOp) and bool(owner["constant"])
+    )
 
 
 def _expect_buffer(given: Any, tensor: Shaped) -> None:

@@ -109,6 +109,45 @@ class PickOp(PureOp):
             raise VerifyException(f"needs one of its {count} elements for each of the result's")
 
 
+@irdl_op_definition
+class PermuteOp(PureOp):
+    """On a CPU, element i is value[positions[i]]."""
+
+    name = "simt.permute"
+    value = operand_def()
+    positions = operand_def()
+
+
+@irdl_op_definition
+class DotOp(PureOp):
+    """On a CPU, adds to each i32 lane the products of the few in `lhs` and its own few in `rhs`.
+
+    They are two i16 or four i8, and signed unless `unsigned` says so of `lhs`.
+    """
+
+    name = "simt.dot"
+    total = operand_def()
+    lhs = operand_def()
+    rhs = operand_def()
+    unsigned = opt_prop_def(UnitAttr)
+
+    def verify_(self) -> None:
+        few, factor = length_of(self.lhs.type), dtype_of(self.lhs.type)
+        if few * factor.bits != 32 or length_of(self.rhs.type) != few * length_of(self.total.type):
+            raise VerifyException(
+                f"cannot add {self.lhs.type} by {self.rhs.type} to {self.total.type}"
+            )
+
+
+@irdl_op_definition
+class PrefetchOp(CompactOp):
+    """On a CPU, asks for the cache line of an element, which need not exist."""
+
+    name = "simt.prefetch"
+    buffer = operand_def(MemRefType)
+    index = operand_def()
+
+
 class AccessOp(CompactOp):
     """Moves runs of adjacent elements. Run r starts at index[r] + offsets[r].
 
@@ -491,6 +530,7 @@ Simt = Dialect(
         CopyOp,
         CopyWaitOp,
         DescriptorOp,
+        DotOp,
         ElectOp,
         IntegersOp,
         LoadMatrixOp,
@@ -501,7 +541,9 @@ Simt = Dialect(
         MbarrierWaitOp,
         MmaOp,
         ParallelOp,
+        PermuteOp,
         PickOp,
+        PrefetchOp,
         ProxyFenceOp,
         ScratchOp,
         SetRegistersOp,

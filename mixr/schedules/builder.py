@@ -11,7 +11,7 @@ import itertools
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -128,8 +128,9 @@ class Value:
         axes = arranged([*axes, *self.axes])
         return self if axes == self.axes else self.take({}, axes)
 
-    def fold(self, combiner: str, axes: Iterable[Var]) -> Value:
+    def fold(self, combiner: str | Callable[[Value, Value], Value], axes: Iterable[Var]) -> Value:
         """Combine along some axes, as a tree."""
+        combine = partial(self.b.apply, combiner) if isinstance(combiner, str) else combiner
         value = self.over(axes := arranged(axes))
         for axis in axes:
             odd: list[Value] = []
@@ -138,8 +139,8 @@ class Value:
                 if axis.extent % 2:
                     odd.append(value.take({axis: ZERO + (axis.extent - 1)}))
                 halves = (value.take({axis: half.expr + start}) for start in (0, half.extent))
-                value, axis = self.b.apply(combiner, *halves), half
-            value = reduce(lambda x, y: self.b.apply(combiner, x, y), odd, value)
+                value, axis = combine(*halves), half
+            value = reduce(combine, odd, value)
         return value
 
     def fold_runs(self, combiner: str, position: Expr, run: int) -> tuple[Value, dict[Var, Expr]]:

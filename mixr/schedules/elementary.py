@@ -78,6 +78,27 @@ def exp(x: Value, hardware: bool = False) -> Value:
     return result
 
 
+@cache
+def _exp_tail(degree: int) -> list[float]:
+    return _fit(lambda r: math.expm1(r) / r, -0.3466, 0.3466, degree)
+
+
+def exp_to_one(x: Value, flush: bool = False) -> Value:
+    """exp(x) for x <= 0, which cannot overflow. With `flush`, what would be subnormal may be 0."""
+    dtype, (high, low), fraction = x.dtype, LN2[x.dtype], FRACTION_BITS[x.dtype]
+    # The power of two is made this much too large, and the polynomial as much too small.
+    spare = 0 if flush else fraction + 9
+    least = -(_bias(x) + spare) / LOG2_E
+    x = (x < least).choose(least, x)
+    rounder = x.b.constant(dtype, 1.5 * 2.0**fraction + _bias(x) + spare)
+    rounded = x.fma(LOG2_E, rounder)
+    n = rounded - rounder
+    series = [c * 2.0**-spare for c in (1, *_exp_tail(5 if dtype is f32 else 11))]
+    return _horner(n.fma(-low, n.fma(-high, x)), series) * (_bits(rounded) << fraction).bits_as(
+        dtype
+    )
+
+
 def log(x: Value) -> Value:
     """log(2^n m) = n log(2) + 2 atanh((m - 1) / (m + 1)), with m between 0.71 and 1.42."""
     dtype, fraction, (high, low) = x.dtype, FRACTION_BITS[x.dtype], LN2[x.dtype]
@@ -136,7 +157,7 @@ def erf(x: Value, hardware: bool = False) -> Value:
     small_degree, end, degree = (6, 4.0, 9) if x.dtype is f32 else (12, 6.0, 27)
     small = size * _horner(x.fma(x, -0.5), _erf_over_x(small_degree))
     t = (size > end).choose(end, size)
-    large = 1 - exp(_horner(t - (1 + end) / 2, _log_erfc(1, end, degree)) - t * t)
+    large = 1 - exp_to_one(_horner(t - (1 + end) / 2, _log_erfc(1, end, degree)) - t * t)
     return _with_sign_of((size < 1).choose(small, large), x)
 
 

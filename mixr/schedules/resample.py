@@ -110,7 +110,7 @@ def compute_strip(evaluator: Evaluator, walk: Walk, point: Point, start: Expr, c
         value = evaluator.value(form.source, at)
         for span, run, starts, weights in filters:
             read = [_picked(value, span, run, starts + t) for t in range(len(weights or [1]))]
-            value = _mix(read, weights) if weights else read[0]
+            value = mix(read, weights or [])
         return value
 
     if (i := walk.walked) is None:
@@ -133,11 +133,11 @@ def compute_strip(evaluator: Evaluator, walk: Walk, point: Point, start: Expr, c
         total = window[0].value
         if taps > 1:
             weights = [weight(i, ZERO + tap, here) for tap in range(taps)]
-            total = _mix([cell.value for cell in window], weights)
+            total = mix([cell.value for cell in window], weights)
         evaluator.store(form.stores, here, {form.total: total})
 
 
-def _contents(table: Any) -> Any:
+def contents(table: Any) -> Any:
     known = isinstance(table.owner, host.ConstantOp)
     return table.owner.data.view(dtype_of(table.type).numpy) if known else None
 
@@ -148,7 +148,7 @@ def _repeats(table: Any, run: int) -> bool:
 
 def shared_starts(taps: Taps, run: int) -> Any:
     """Where the taps of a run of outputs start, if that is the same for every run. Else None."""
-    if (first := _contents(taps.first)) is None or run > len(first):
+    if (first := contents(taps.first)) is None or run > len(first):
         return None
     starts = first - first[np.arange(len(first)) // run * run]
     dense = starts.min() == 0 and starts.max() + taps.count <= run * taps.count
@@ -165,7 +165,7 @@ def _pattern(taps: Taps, position: Expr) -> tuple[Var, Any] | None:
 
 def _repeating_weights(b: Builder, taps: Taps, run: Var) -> list[Value] | None:
     """Each tap's weights as constants, if every run has the same."""
-    if taps.count == 1 or (table := _contents(taps.weights)) is None:
+    if taps.count == 1 or (table := contents(taps.weights)) is None:
         return None
     table, dtype = table.reshape(taps.count, -1), dtype_of(taps.weights.type)
     if not _repeats(table, run.extent):
@@ -183,8 +183,9 @@ def _picked(value: Value, span: Var, run: Var, positions: Any) -> Value:
     return value.pick(flat, axes)
 
 
-def _mix(values: Sequence[Value], weights: Sequence[Value]) -> Value:
-    total = values[0] * weights[0]
+def mix(values: Sequence[Value], weights: Sequence[Value]) -> Value:
+    """A single tap has no weight."""
+    total = values[0] * weights[0] if weights else values[0]
     for value, weight in zip(values[1:], weights[1:]):
         total = value.fma(weight, total)
     return total

@@ -109,7 +109,8 @@ def _pin(text: str | None, target: targets.Target) -> str | None:
 def _saved(given: Namespace, runs: bool) -> Job:
     found = executable.read(Path(given.file))
     other_target = (
-        given.target not in (None, "auto") and compiler.resolve_target(given.target).name != found.target.name
+        given.target not in (None, "auto")
+        and compiler.resolve_target(given.target).name != found.target.name
     )
     if other_target or given.precision or given.input_dim or given.perf_config:
         raise Error(

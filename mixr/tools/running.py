@@ -23,7 +23,9 @@ def needs_simulator(target: targets.Target, asked: bool) -> bool:
     if asked:
         return True
     if isinstance(target, targets.Cpu) and (missing := targets.lacking(target)):
-        _notice(f"this processor lacks {missing[0]}, so its own instructions stand in for {target.name}")
+        _notice(
+            f"this processor lacks {missing[0]}, so its own instructions stand in for {target.name}"
+        )
     elif isinstance(target, targets.Gpu) and card_for(target) is None:
         _notice(f"there is no {target.name} GPU here, so its kernels run in the simulator")
     else:

@@ -7,10 +7,10 @@ from typing import Any
 
 from mixr import records
 from mixr.errors import Error
+from mixr.targets import cores
 from mixr.tools.jobs import Job
 from mixr.tuning.bench import Bench
 from mixr.tuning.search import Outcome, Tuner
-from mixr.targets import cores
 
 MOST_JOBS = 8
 """By default. On a GPU each has a context, which takes some of the card's memory."""

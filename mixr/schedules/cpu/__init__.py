@@ -3,9 +3,12 @@
 from collections.abc import Iterator
 
 from mixr.algebra.forms import Attention, Contract, Form, MapReduce, Resample
+from mixr.algebra.index import volume
+from mixr.schedules.cpu import contract_space, winograd
 from mixr.schedules.cpu.attention import attention
-from mixr.schedules.cpu.contract import contract
-from mixr.schedules.cpu.map_reduce import map_reduce, resample
+from mixr.schedules.cpu.map_reduce import map_reduce
+from mixr.schedules.cpu.problem import Problem
+from mixr.schedules.cpu.resample import resample
 from mixr.schedules.rows import has_little_reuse
 from mixr.schedules.space import Candidate
 from mixr.targets import Cpu
@@ -13,13 +16,38 @@ from mixr.targets import Cpu
 
 def candidates(form: Form, cpu: Cpu) -> Iterator[Candidate]:
     match form:
-        case Contract() if has_little_reuse(form, tile=16):
-            return map_reduce(form.as_map_reduce(), cpu)
         case Contract():
-            return contract(form, cpu)
+            return _contract(form, cpu)
         case Attention():
             return attention(form, cpu)
         case Resample():
             return resample(form, cpu)
     assert isinstance(form, MapReduce)
     return map_reduce(form, cpu)
+
+
+def _contract(form: Contract, cpu: Cpu) -> Iterator[Candidate]:
+    """Vectors may run along either side of the result: `across` is 1 for its rows."""
+    problems = dict(enumerate([Problem(form, cpu), Problem(form.transposed(), cpu)]))
+    if depthwise := Problem.depthwise(form, cpu):
+        problems = {0: depthwise}
+    elif has_little_reuse(form, tile=16):
+        problems = {across: each for across, each in problems.items() if _is_a_stream(each)}
+    if not problems or not form.depth:
+        return map_reduce(form.as_map_reduce(), cpu)
+    found = [
+        estimate
+        for across, problem in problems.items()
+        for space in (contract_space, winograd)
+        for estimate in space.estimates(problem, across)
+    ]
+    distinct: dict[tuple[int, ...], Candidate] = {}
+    for _, candidate in sorted(found, key=lambda estimate: estimate[0]):
+        distinct.setdefault(tuple(candidate.knobs.values()), candidate)
+    return iter(distinct.values())
+
+
+def _is_a_stream(problem: Problem) -> bool:
+    """Whether a few rows multiply a wide matrix that can be read along its columns."""
+    wide = min(volume(problem.form.columns), 4 * volume(problem.form.depth)) >= 32
+    return wide and problem.has_few_rows and (problem.is_prepared or problem.reads_right_in_place)

@@ -1,103 +1,238 @@
-"""Attention on a CPU. A task makes one block of the result, a block of keys at a time."""
+"""Attention on a CPU. A task makes one block of the result, a block of keys at a time.
+
+The block's keys and values stay in the second cache. Scores are made, weighed and used for one
+register tile of rows at a time, so they never leave the first.
+"""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 
+import numpy as np
+from xdsl.ir import Operation
+
 from mixr.algebra.forms import Attention
-from mixr.algebra.index import ZERO, Bound, Expr, delinearize, guards, volume
-from mixr.algebra.scalar import Scalar
-from mixr.dtypes import i64
-from mixr.schedules import softmax
-from mixr.schedules.builder import Builder, Cell, Element, Value, ceil_div
-from mixr.schedules.cpu.blocks import PACK, Matrix, RegisterTile, block_size, multiply_blocks
-from mixr.schedules.evaluate import Evaluator, Point, Scheduled
+from mixr.algebra.index import ZERO, Expr, Var, delinearize, volume
+from mixr.algebra.scalar import Scalar, cast
+from mixr.dialects import host
+from mixr.dtypes import i8, i32, i64
+from mixr.schedules import elementary, softmax
+from mixr.schedules.builder import Cell, Element, Value, ceil_div, power_of_two, round_up
+from mixr.schedules.cpu.access import Core
+from mixr.schedules.cpu.boxes import Span, block_size, clamped, is_even, steps, sweep
+from mixr.schedules.cpu.contract_space import COPY, TRANSPOSE, makespan, part_sizes
+from mixr.schedules.cpu.factors import Factors
+from mixr.schedules.cpu.staging import Local, Panels, Patch, Totals
+from mixr.schedules.cpu.tiles import Tile
+from mixr.schedules.evaluate import Point, Scheduled
+from mixr.schedules.masks import visible_blocks
 from mixr.schedules.space import Candidate, varied
 from mixr.targets import Cpu
 
+MOST_COLUMNS = 512
+
 
 def attention(form: Attention, cpu: Cpu) -> Iterator[Candidate]:
-    rows, keys = volume(form.rows), volume(form.keys)
-    tile = RegisterTile.of(cpu, form.product_type, rows, keys)
+    # Boxes tell groups apart by their axes, so an empty one gets an axis of its own.
+    form = replace(form, **{g: (Var(g, 1),) for g in form.GROUPS if not getattr(form, g)})
+    rows, keys, columns = volume(form.rows), volume(form.keys), volume(form.columns)
+    depth, wide = volume(form.depth), Factors(form.accumulator, form.accumulator)
+    factors = Factors.of(cpu, form.product_type, form.query, form.key)
+    firsts, seconds = Tile.choices(cpu, factors, rows, keys), Tile.choices(cpu, wide, rows, columns)
+    first, second = min(
+        ((a, b) for a in firsts for b in seconds if a.rows % b.rows == 0 or a is firsts[0]),
+        key=lambda pair: (
+            pair[0].cycles(rows, keys) * depth
+            + pair[1].cycles(pair[0].rows, columns) * ceil_div(rows, pair[0].rows) * keys
+        ),
+    )
+    others = volume(form.batch) * ceil_div(columns, MOST_COLUMNS)
+
+    def cycles(height: int) -> float:
+        tasks = others * ceil_div(rows, height)
+        each = (
+            height * (depth + columns) * 2 / cpu.vector_bytes + TRANSPOSE * depth + COPY * columns
+        )
+        return makespan(tasks * each * keys, tasks, cpu.threads)
+
+    sizes = part_sizes(rows, [24, 48, 96, 192, 384], cpu.threads)
+    fitting = cpu.cache_bytes // (10 * (depth + min(columns, MOST_COLUMNS)))
     return varied(
-        partial(_attention, form, cpu, tile),
-        rows=(block_size(rows, n, PACK) for n in (128, 64, 32, 256)),
-        keys=(block_size(keys, n, tile.columns) for n in (128, 64, 256, 512)),
+        partial(_attention, form, cpu, first, second),
+        rows=sorted((block_size(rows, n, first.rows) for n in sizes), key=cycles),
+        keys=(block_size(keys, max(n, 1), first.width) for n in (min(fitting, 512), 128, 64, 256)),
     )
 
 
 def _attention(
-    form: Attention, cpu: Cpu, first_tile: RegisterTile, rows: int, keys: int
+    form: Attention, cpu: Cpu, first: Tile, second: Tile, rows: int, keys: int
 ) -> Scheduled:
-    b, wide, height, block = Builder(i64), form.accumulator, rows, keys
-    evaluator = Evaluator(b, cpu.vector_bytes)
-    rows, keys, columns = volume(form.rows), volume(form.keys), volume(form.columns)
-    second_tile = RegisterTile.of(cpu, wide, rows, columns)
-    width = block_size(columns, 512, second_tile.columns)
-    shape = [volume(form.batch), ceil_div(rows, height), ceil_div(columns, width)]
-    tasks, used_rows = math.prod(shape), min(height, rows)
+    kernel = _Kernel(form, Core(cpu), first, second, rows, keys)
+    shape = [volume(form.batch), ceil_div(volume(form.rows), rows), kernel.column_blocks]
+    with kernel.b.parallel(math.prod(shape)) as task:
+        kernel.task(*delinearize(task, shape))
+    return Scheduled(kernel.b, math.prod(shape), 1, kernel.host_ops)
 
-    products = Matrix.new(evaluator, form.product_type, height, block)
-    weights = Matrix.new(evaluator, wide, height, block)
-    values = Matrix.new(evaluator, wide, block, width, second_tile.columns)
-    total = Matrix.new(evaluator, wide, height, width)
-    maxima, sums = (Matrix.new(evaluator, wide, height, 1) for _ in range(2))
-    along_keys = Element("z", min(first_tile.columns, 2 * PACK))
-    along_columns = Element("z", min(second_tile.columns, 2 * PACK))
-    exp = softmax.exponential(narrow=form.value.type.bits < 32)
 
-    def weigh(row: Expr, point: Point, first_key: Expr) -> None:
-        """Turn one row of products into weights, and rescale what earlier keys gave."""
-        top = Cell(b.constant(wide, -math.inf, [along_keys]))
-        with b.loop(block // along_keys.extent, [top]) as chunk:
-            key = chunk * along_keys.extent + along_keys.expr
-            given: dict[Scalar, Value] = {form.product: products[row, key]}
-            score = evaluator.value(form.score, point.along(form.keys, first_key + key), given)
-            if overhang := guards([Bound(first_key + key, keys)]):
-                score = b.holds(overhang).choose(score, -math.inf if form.softmax else 0)
-            weights[row, key] = score
-            top.value = top.value.at_least(score)
-        if not form.softmax:
-            return
+class _Kernel:
+    def __init__(
+        self, form: Attention, core: Core, first: Tile, second: Tile, rows: int, keys: int
+    ):
+        self.form, self.core, self.b, self.first, self.second = form, core, core.b, first, second
+        self.height, self.block, wide = rows, keys, form.accumulator
+        self.width = block_size(volume(form.columns), MOST_COLUMNS, second.width)
+        self.column_blocks = ceil_div(volume(form.columns), self.width)
+        lanes = core.cpu.vector_bytes // wide.bytes
+        self.run = Element("z", min(4 * lanes, max(2, power_of_two(keys))))
+        self.products = Totals(core, form.product_type, first.rows, keys + self.run.extent)
+        self.weights = Totals(core, wide, first.rows, keys + self.run.extent)
+        self.totals = Totals(core, wide, rows, self.width)
+        self.maxima, self.sums = (Totals(core, wide, 0, rows) for _ in range(2))
+        self.rescales = Totals(core, wide, 0, first.rows)
+        self.host_ops: list[Operation] = []
 
-        before = maxima[row, ZERO]
-        maximum = maxima[row, ZERO] = top.value.fold("arith.maximumf", [along_keys]).at_least(
-            before
-        )
-        shift, added = softmax.shift_for(maximum), Cell(b.constant(wide, 0, [along_keys]))
-        with b.loop(block // along_keys.extent, [added]) as chunk:
-            key = chunk * along_keys.extent + along_keys.expr
-            weight = weights[row, key] = exp(weights[row, key] - shift)
-            added.value += weight
-        rescale = exp(before - shift)
-        sums[row, ZERO] = sums[row, ZERO].fma(rescale, added.value.fold("arith.addf", [along_keys]))
-        with b.loop(width // along_columns.extent) as chunk:
-            total[row, chunk * along_columns.extent + along_columns.expr] *= rescale
+    def task(self, batch: Expr, i: Expr, j: Expr) -> None:
+        b, core, form, first, second = self.b, self.core, self.form, self.first, self.second
+        point, wide = Point().along(form.batch, batch), form.accumulator
+        rows = Span(form.rows, self.height, i * self.height)
+        columns = Span(form.columns, self.width, j * self.width)
+        depth = Span(form.depth, round_up(volume(form.depth), first.factors.together))
+        queries = Patch.of(core, first.factors.left(form.query), point, [rows, depth])
+        with b.loop(rows.size) as row:
+            self.maxima.store(ZERO, row, b.constant(wide, -math.inf if form.softmax else 0))
+            self.sums.store(ZERO, row, b.constant(wide, 0))
+            with b.loop(self.width // second.width) as panel:
+                for column in second.columns(panel):
+                    self.totals.store(row, column, b.constant(wide, 0))
 
-    with b.parallel(tasks) as task:
-        batch, i, j = delinearize(task, shape)
-        point = Point().along(form.batch, batch)
-        for matrix, start in (total, 0), (weights, 0), (sums, 0), (maxima, -math.inf):
-            matrix.fill(start)
-
-        with b.loop(ceil_div(keys, block)) as k:
-            starts = (form.rows, i * height), (form.keys, k * block)
-            multiply_blocks(
-                products, first_tile, (form.query, form.key), point, *starts, form.depth
+        with self._key_blocks(i) as k:
+            keys = Span(form.keys, self.block, k * self.block)
+            scratch = b.scratch(first.factors.dtype, depth.size * keys.size)
+            packed_keys = Panels(core, scratch, ZERO, [depth], first.width, first.factors.together)
+            packed_keys.pack(cast(form.key, first.factors.dtype), point, keys)
+            values = Panels(
+                core, b.scratch(wide, keys.size * self.width), ZERO, [keys], second.width
             )
-            with b.loop(used_rows) as row:
-                weigh(row, point.along(form.rows, i * height + row), k * block)
-            values.pack(form.value, point, (form.keys, k * block), (form.columns, j * width))
-            second_tile.multiply(weights, values, total, used_rows)
+            values.pack(cast(form.value, wide), point, columns)
+            with steps(b, rows.count(b), rows.size, first.rows) as strip:
+                top = strip * first.rows
+                self._score(lambda r, at: queries[{rows.group: top + r, **at}], packed_keys, keys)
+                self._weigh(point, rows, top, keys)
+                self._accumulate(values, top, keys, columns)
+        self._store(point, rows, columns)
 
-        with b.loop(used_rows) as row:
-            maximum = maxima[row, ZERO]
-            given: dict[Scalar, Value] = {form.maximum: maximum}
-            given[form.sum] = softmax.final_sum(sums[row, ZERO], maximum)
-            with b.loop(width // along_columns.extent) as chunk:
-                column = chunk * along_columns.extent + along_columns.expr
-                here = point.along(form.rows, i * height + row).along(
-                    form.columns, j * width + column
-                )
-                evaluator.store(form.stores, here, given | {form.total: total[row, column]})
-    return Scheduled(b, tasks)
+    @contextmanager
+    def _key_blocks(self, i: Expr) -> Iterator[Expr]:
+        """Those that no mask hides from a block of rows."""
+        b, count = self.b, ceil_div(volume(self.form.keys), self.block)
+        if (visible := visible_blocks(self.form, self.height, self.block)) is None:
+            with b.loop(count) as k:
+                yield k
+            return
+        last, trips = visible.spans[:, 0], visible.spans[:, 3]
+        table = host.ConstantOp.of(np.stack([last + 1 - trips, last + 1], 1).astype(np.int64), i64)
+        self.host_ops.append(table)
+        start, stop = (self.core.memory.load(b.argument(table.result), i * 2 + n) for n in (0, 1))
+        with b.between(start, stop) as k:
+            yield b.variable(k, count)
+
+    def _score(self, query: Callable[[int, Local], Value], packed: Panels, keys: Span) -> None:
+        b, tile = self.b, self.first
+        with steps(b, keys.count(b), keys.size, tile.width) as panel:
+            sums = tile.multiply(b, packed.depth, panel, lambda r, at, _: query(r, at), packed.load)
+            if tile.factors.shifted:
+                shift, one = b.constant(i8, -128), replace(tile, rows=1)
+                (surplus,) = one.multiply(b, packed.depth, panel, lambda *_: shift, packed.load)
+                sums = [[value - extra for value, extra in zip(row, surplus)] for row in sums]
+            for r, row in enumerate(sums):
+                for key, value in zip(tile.columns(panel), row):
+                    self.products.store(ZERO + r, key, value)
+
+    def _weigh(self, point: Point, rows: Span, top: Expr, keys: Span) -> None:
+        """Turn a strip's products into weights, and find how to rescale what earlier keys gave."""
+        b, form, run, count = self.b, self.form, self.run, keys.count(self.b)
+        wide, hidden = form.accumulator, -math.inf if form.softmax else 0
+        lane = Element("z", min(run.extent, self.core.cpu.vector_bytes // wide.bytes))
+        parts = Element("y", run.extent // lane.extent)
+        run_at = parts.expr * lane.extent + lane.expr
+        shifts = Totals(self.core, wide, 0, self.first.rows)
+
+        with b.loop(self.first.rows) as r:
+            here = point.along(form.rows, clamped(b, rows.start + top + r, rows.extent))
+            greatest = Cell(b.constant(wide, hidden, [parts, lane]))
+            with steps(b, count, keys.size, run.extent, [greatest]) as chunk:
+                key, first_key = chunk * run.extent + run_at, chunk * run.extent
+                given: dict[Scalar, Value] = {form.product: self.products.load(r, key)}
+                score = self.core.value(form.score, here.along(form.keys, keys.start + key), given)
+                score = Cell(score.over([parts, lane]))
+                if keys.size % run.extent or keys.least % run.extent:
+                    left = (b.index(first_key * -1) + count).to(i32)
+                    with b.when(left < run.extent, [score]):
+                        score.value = (b.index(run_at, i32) < left).choose(score.value, hidden)
+                self.weights.store(r, key, score.value)
+                greatest.value = _greater(score.value, greatest.value)
+            if not form.softmax:
+                return
+            before = self.maxima.load(ZERO, top + r)
+            maximum = _greater(greatest.value.fold(_greater, [parts, lane]), before)
+            self.maxima.store(ZERO, top + r, maximum)
+            shifts.store(ZERO, r, shift := softmax.shift_for(maximum))
+            self.rescales.store(ZERO, r, before - shift)
+
+        exp = partial(elementary.exp_to_one, flush=True)
+        strip = Element("z", power_of_two(self.first.rows))
+        self.rescales.store(ZERO, strip.expr, exp(self.rescales.load(ZERO, strip.expr)))
+        with b.loop(self.first.rows) as r:
+            shift, added = shifts.load(ZERO, r), Cell(b.constant(wide, 0, [lane]))
+            with steps(b, count, keys.size, run.extent, [added]) as chunk:
+                key = chunk * run.extent + run_at
+                self.weights.store(r, key, weight := exp(self.weights.load(r, key) - shift))
+                added.value += weight.fold("arith.addf", [parts])
+            earlier, rescale = self.sums.load(ZERO, top + r), self.rescales.load(ZERO, r)
+            self.sums.store(
+                ZERO, top + r, earlier.fma(rescale, added.value.fold("arith.addf", [lane]))
+            )
+
+    def _accumulate(self, values: Panels, top: Expr, keys: Span, columns: Span) -> None:
+        b, tile, height = self.b, self.second, self.first.rows
+        with (
+            b.loop(ceil_div(height, tile.rows)) as part,
+            steps(b, columns.count(b), columns.size, tile.width) as panel,
+        ):
+            held = [clamped(b, part * tile.rows + r, height) for r in range(tile.rows)]
+            sums = tile.multiply(
+                b,
+                [keys],
+                panel,
+                lambda r, at, _: self.weights.load(held[r], at[keys.group]),
+                values.load,
+            )
+            made = []  # A row that is held twice must not be added twice.
+            for r, row in zip(held, sums):
+                for column, value in zip(tile.columns(panel), row):
+                    earlier = self.totals.load(top + r, column)
+                    rescale = self.rescales.load(ZERO, r) if self.form.softmax else 1
+                    made.append((top + r, column, earlier.fma(rescale, value)))
+            for each in made:
+                self.totals.store(*each)
+
+    def _store(self, point: Point, rows: Span, columns: Span) -> None:
+        b, form = self.b, self.form
+        width = min(2 * self.second.lanes, self.width & -self.width)
+        even = [form.columns] * is_even(form.columns, form.indices)
+        with sweep(b, [rows, columns], {form.columns: width}, point, even) as (at, here):
+            row = at[form.rows]
+            maximum, total = self.maxima.load(ZERO, row), self.sums.load(ZERO, row)
+            given: dict[Scalar, Value] = {form.total: self.totals.load(row, at[form.columns])}
+            if form.softmax:
+                given[form.sum] = softmax.final_sum(total, maximum)
+                is_number = total.equals(total) | maximum.equals(math.inf)
+                given[form.maximum] = is_number.choose(maximum, math.nan)
+            self.core.store(form.stores, here, given)
+
+
+def _greater(a: Value, b: Value) -> Value:
+    """One instruction. It passes over a NaN in `a`, which the weights then carry into the sum."""
+    return (a > b).choose(a, b)

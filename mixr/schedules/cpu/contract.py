@@ -1,68 +1,302 @@
-"""A contraction on a CPU. A task makes one block of the result."""
+"""A contraction on a CPU. A task makes one block of the result, a block of depth at a time.
 
-from collections.abc import Iterator
-from functools import partial
+The block of the right operand stays in the second cache, and a tile's rows of the left one in the
+first. So the tiles go along the columns, and each strip of them is stored as soon as it is whole.
+"""
 
-from mixr.algebra.forms import Contract, Store, step
-from mixr.algebra.index import Bound, delinearize, volume
-from mixr.dtypes import i64
-from mixr.schedules.builder import Builder, Element, Value, ceil_div
-from mixr.schedules.cpu.blocks import DEPTH, PACK, Matrix, RegisterTile, block_size, multiply_blocks
-from mixr.schedules.evaluate import Evaluator, Point, Scheduled
-from mixr.schedules.space import Candidate, varied
-from mixr.targets import Cpu
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 
+from xdsl.ir import SSAValue
 
-def contract(form: Contract, cpu: Cpu) -> Iterator[Candidate]:
-    # Vectors run along the columns, so those should be the result's inner axis.
-    if step(form.stores[0].offset, form.rows[-1]) == 1:
-        form = form.transposed()
-    rows, columns = volume(form.rows), volume(form.columns)
-    tile = RegisterTile.of(cpu, form.accumulator, rows, columns)
-    tall, wide = _folded_runs(form)
-    return varied(
-        partial(_contract, form, cpu, tile),
-        rows=(block_size(rows, n, max(PACK, tall)) for n in (192, 96, 48, 384)),
-        columns=(block_size(columns, n, max(tile.columns, wide)) for n in (256, 128, 64, 512)),
-        depth=(block_size(volume(form.depth), n, PACK) for n in (DEPTH, 128, 512)),
-    )
+from mixr.algebra.index import ZERO, Bound, Expr, delinearize, guards, volume
+from mixr.dialects import host
+from mixr.dialects.syntax import buffer_type, dtype_of, length_of
+from mixr.dtypes import i8
+from mixr.schedules.builder import Cell, Value, ceil_div, round_up
+from mixr.schedules.cpu.access import LINE_BYTES, Core
+from mixr.schedules.cpu.boxes import Blocks, Span, clamped, known_below, steps
+from mixr.schedules.cpu.problem import Problem
+from mixr.schedules.cpu.staging import Local, Panels, Patch, Totals, in_memory_order
+from mixr.schedules.cpu.tiles import Tile
+from mixr.schedules.cpu.windows import image_of
+from mixr.schedules.evaluate import Point, Scheduled
 
-
-def _folded_runs(form: Contract) -> list[int]:
-    """The most rows, and the most columns, that a store combines."""
-    return [
-        max(volume(set(form.folded(store)) & set(side)) for store in form.stores)
-        for side in (form.rows, form.columns)
-    ]
+STREAM_AHEAD_BYTES = 1024
+"""How far ahead weights are fetched when each is used only once."""
 
 
-def _contract(
-    form: Contract, cpu: Cpu, tile: RegisterTile, rows: int, columns: int, depth: int
-) -> Scheduled:
-    b, height, width, (tall, wide) = Builder(i64), rows, columns, _folded_runs(form)
-    evaluator = Evaluator(b, cpu.vector_bytes)
-    rows, columns = volume(form.rows), volume(form.columns)
-    shape = [volume(form.batch), ceil_div(rows, height), ceil_div(columns, width)]
-    tasks = shape[0] * shape[1] * shape[2]
+@dataclass(frozen=True)
+class Blocking:
+    problem: Problem
+    tile: Tile
+    rows: Blocks
+    columns: Blocks
+    depth: Blocks
 
-    total = Matrix.new(evaluator, form.accumulator, height, width)
-    with b.parallel(tasks) as task:
-        batch, i, j = delinearize(task, shape)
+    @property
+    def tasks(self) -> int:
+        return volume(self.problem.form.batch) * self.rows.count * self.columns.count
+
+    def task(self, number: Expr) -> tuple[Expr, Expr, Expr]:
+        """Its batch, and its blocks of rows and columns. Neighbours share the larger operand."""
+        form, counts = self.problem.form, [self.rows.count, self.columns.count]
+        order = 1 if volume(form.rows) >= volume(form.columns) else -1
+        batch, *blocks = delinearize(number, [volume(form.batch), *counts[::order]])
+        return batch, *blocks[::order]  # pyright: ignore[reportReturnType]
+
+
+def prefetcher(
+    panels: Panels, tile: Tile, following: Expr, strips: int, strip: Expr, panel: Expr, count: int
+) -> Callable[[Local, int], None]:
+    """Fetch the `following` block of `count` panels, a little in each trip of each strip's tiles."""
+    length, share = math.prod(span.size for span in panels.depth), ceil_div(tile.width, strips)
+    size = dtype_of(panels.memory.type).bytes
+    if strips == 1:
+        following = panels.start + STREAM_AHEAD_BYTES // size
+
+    def ahead(at: Local, steps: int) -> None:
+        first = following + ((strip * count + panel) * length + panels.position(at)) * share
+        for offset in range(0, steps * share, LINE_BYTES // size):
+            panels.core.memory.prefetch(panels.memory, first + offset)
+
+    return ahead
+
+
+def contract(blocking: Blocking) -> Scheduled:
+    kernel = _Kernel(blocking)
+    with kernel.b.parallel(blocking.tasks) as task:
+        kernel.task(task)
+    if kernel.weights is None:
+        return Scheduled(kernel.b, blocking.tasks)
+    preparations = [_packing(blocking, kernel.weights.result)]
+    return Scheduled(kernel.b, blocking.tasks, 1, [kernel.weights], preparations=preparations)
+
+
+def _rounded(blocking: Blocking, depth: Sequence[Span]) -> list[Span]:
+    """With room for whole steps of a dot instruction."""
+    size = round_up(depth[-1].size, blocking.tile.factors.together)
+    return [*depth[:-1], replace(depth[-1], size=size)]
+
+
+def _panels(
+    core: Core, blocking: Blocking, memory: SSAValue, block: Expr, depth: Sequence[Span]
+) -> Panels:
+    problem, tile, depth = blocking.problem, blocking.tile, _rounded(blocking, depth)
+    if not problem.is_prepared and tile.factors.together == 1:
+        depth = in_memory_order(depth, problem.right)
+    start = block * _block_elements(blocking)
+    return Panels(core, memory, start, depth, tile.width, tile.factors.together)
+
+
+def _block_elements(blocking: Blocking) -> int:
+    depth = _rounded(blocking, blocking.depth.box(ZERO))
+    return math.prod(span.size for span in depth) * blocking.columns.size
+
+
+def _packing(blocking: Blocking, weights: SSAValue) -> Scheduled:
+    form, core = blocking.problem.form, Core(blocking.problem.cpu)
+    shape = [volume(form.batch), blocking.columns.count, blocking.depth.count]
+    with core.b.parallel(math.prod(shape)) as block:
+        batch, j, k = delinearize(block, shape)
+        panels = _panels(core, blocking, core.b.argument(weights), block, blocking.depth.box(k))
         point = Point().along(form.batch, batch)
-        starts = (form.rows, i * height), (form.columns, j * width)
-        multiply_blocks(total, tile, (form.lhs, form.rhs), point, *starts, form.depth, depth)
+        panels.pack(blocking.problem.right, point, *blocking.columns.box(j))
+    return Scheduled(core.b, math.prod(shape))
 
-        down, run = Element("y", tall), Element("z", max(wide, min(tile.columns, 2 * PACK)))
-        with b.loop(min(height, rows) // tall) as line, b.loop(width // run.extent) as chunk:
-            row, column = line * tall + down.expr, chunk * run.extent + run.expr
 
-            def combine(store: Store, value: Value) -> tuple[Value, Bound]:
-                folded = form.folded(store)
-                position = down.expr if folded[-1] in form.rows else run.expr
-                value, undo = value.fold_runs(store.combiner or "", position, volume(folded))
-                return value.take(undo), Bound(position % volume(folded), 1)
+class _Kernel:
+    def __init__(self, blocking: Blocking):
+        problem = self.problem = blocking.problem
+        self.blocking, self.form, self.tile = blocking, problem.form, blocking.tile
+        self.core = Core(problem.cpu)
+        self.b, self.weights = self.core.b, None
+        if problem.is_prepared:
+            blocks = volume(self.form.batch) * blocking.columns.count * blocking.depth.count
+            type = buffer_type(problem.right.type, blocks * _block_elements(blocking))
+            self.weights = host.AllocOp.make([], [type], constant=True)
 
-            here = point.along(form.rows, i * height + row)
-            here = here.along(form.columns, j * width + column)
-            evaluator.store(form.stores, here, {form.total: total[row, column]}, combine)
-    return Scheduled(b, tasks)
+    def task(self, number: Expr) -> None:
+        b, blocking, tile, epilogue = self.b, self.blocking, self.tile, self.problem.epilogue
+        batch, i, j = blocking.task(number)
+        point = Point().along(self.form.batch, batch)
+        rows, (columns,) = blocking.rows.box(i), blocking.columns.box(j)
+        sizes, size = blocking.rows.sizes, blocking.rows.size
+        # Of the rows that overhang, only those at the end of the block can be skipped.
+        outermost = next((n for n, span in enumerate(rows) if span.size > 1), 0)
+        used = rows[outermost].count(b) * math.prod(sizes[outermost + 1 :])
+        keeps_block = blocking.depth.count > 1 or not epilogue.goes_by_row
+        totals = Totals(
+            self.core, self.form.accumulator, size if keeps_block else tile.rows, columns.size
+        )
+
+        def row_point(row: Expr) -> Point:
+            here = point
+            for span, local in zip(rows, delinearize(row, sizes)):
+                here = here.along(span.group, span.start + local)
+            return here
+
+        with b.loop(blocking.depth.count) as k:
+            depth = blocking.depth.box(k)
+            is_last = b.holds(guards([Bound(blocking.depth.count - 1 - k, 1)]))
+            left = self._left(point, rows, depth, columns)
+            right, ahead = self._right(number, k, point, depth, columns)
+            surplus = self._surplus(depth, columns, right)
+            with steps(b, used, size, tile.rows) as strip:
+                held = [clamped(b, strip * tile.rows + r, size) for r in range(tile.rows)]
+                first = strip * tile.rows if keeps_block else ZERO
+                readers = [left(delinearize(row, sizes)) for row in held]
+                with steps(b, columns.count(b), columns.size, tile.width) as panel:
+                    if epilogue.goes_by_row and not self.problem.has_few_rows:
+                        with b.when(is_last):
+                            for row in held:
+                                start = columns.start + panel * tile.width
+                                epilogue.prefetch(self.core, row_point(row), start, tile.width)
+                    sums = tile.multiply(
+                        b,
+                        depth,
+                        panel,
+                        lambda r, at, z: readers[r](at, z),
+                        right,
+                        ahead(strip, panel),
+                    )
+                    self._keep(sums, totals, first, panel, k, surplus)
+                if epilogue.goes_by_row:
+                    left_over = (b.index(strip * -tile.rows) + used).at_most(tile.rows)
+                    with b.when(is_last), steps(b, left_over, tile.rows) as r:
+                        here = row_point(known_below(b, strip * tile.rows + r, size))
+                        epilogue.row(self.core, here, columns, first + r, totals.load)
+        if not epilogue.goes_by_row:
+            epilogue.block(self.core, point, rows, columns, totals.load)
+
+    def _keep(
+        self,
+        sums: list[list[Value]],
+        totals: Totals,
+        first: Expr,
+        panel: Expr,
+        k: Expr,
+        surplus: Totals | None,
+    ) -> None:
+        """Each block of depth is summed apart and then added, which keeps long sums accurate."""
+        columns = self.tile.columns(panel)
+        cells = {
+            (first + r, column): Cell(value - surplus.load(ZERO, column) if surplus else value)
+            for r, row in enumerate(sums)
+            for column, value in zip(columns, row)
+        }
+        if k.terms:
+            with self.b.when(self.b.index(k) > 0, list(cells.values())):
+                for place, cell in cells.items():
+                    cell.value += totals.load(*place)
+        for place, cell in cells.items():
+            totals.store(*place, cell.value)
+
+    def _left(
+        self, point: Point, rows: list[Span], depth: list[Span], columns: Span
+    ) -> Callable[[Sequence[Expr]], Callable[[Local, Expr], Value]]:
+        """For a row of the block, what reads its factors by depth and column."""
+        b, core, problem = self.b, self.core, self.problem
+
+        def in_place(row: Sequence[Expr]) -> Callable[[Local, Expr], Value]:
+            here = point
+            for span, local in zip(rows, row):
+                here = here.along(span.group, clamped(b, span.start + local, span.extent))
+
+            def read(at: Local, _: Expr) -> Value:
+                deep = here
+                for span in depth:
+                    deep = deep.along(span.group, span.start + at[span.group])
+                return core.value(self.form.lhs, Point(deep.at))
+
+            return read
+
+        if problem.reads_left_in_place:
+            return in_place
+        spans = {span.group: span for span in rows + _rounded(self.blocking, depth) if span.group}
+        tap_counts = {w: spans[w.tap,].size for w in problem.windows}
+        for window in problem.windows:
+            spans[window.pixel,] = window.patch(spans.pop((window.row,)), spans.pop((window.tap,)))
+        image, box = image_of(self.form.lhs, problem.windows), list(spans.values())
+        if problem.windows:
+            box = in_memory_order(box, image)
+        if self.tile.factors.together > 1:
+            box.sort(key=lambda span: span.group == depth[-1].group)
+        box += [columns] * problem.is_depthwise
+        patch = Patch.of(core, self.tile.factors.left(image), point, box)
+
+        def staged(row: Sequence[Expr]) -> Callable[[Local, Expr], Value]:
+            def read(deep: Local, column: Expr) -> Value:
+                at = {**dict(zip(self.blocking.rows.groups, row)), **deep, columns.group: column}
+                for w, taps in tap_counts.items():
+                    at[w.pixel,] = w.position(at[w.row,], at[w.tap,], taps)
+                key = patch.memory, *(at[group] for group in patch.groups)
+                return b.once(key, lambda: patch[at])
+
+            return read
+
+        return staged
+
+    def _right(
+        self, task: Expr, k: Expr, point: Point, depth: list[Span], columns: Span
+    ) -> tuple[
+        Callable[[Local, Expr], Value], Callable[[Expr, Expr], Callable[[Local, int], None]]
+    ]:
+        """What reads its factors, and for a strip and a panel, what fetches later ones."""
+        b, core, blocking, problem = self.b, self.core, self.blocking, self.problem
+
+        def in_place(at: Local, column: Expr) -> Value:
+            here = point.along(columns.group, columns.start + column)
+            for span in depth:
+                here = here.along(span.group, span.start + at[span.group])
+            if self.tile.factors.together == 1:  # The loops stay inside the depth.
+                here = replace(here, limits=here.limits[: -len(depth)])
+            return core.padded(problem.right, here, here.inside)
+
+        def nothing(strip: Expr, panel: Expr) -> Callable[[Local, int], None]:
+            return lambda at, count: None
+
+        if problem.reads_right_in_place:
+            return in_place, nothing
+        if self.weights is None:
+            scratch = b.scratch(problem.right.type, _block_elements(blocking))
+            panels = _panels(core, blocking, scratch, ZERO, depth)
+            panels.pack(problem.right, point, columns)
+            return panels.load, nothing
+
+        def first_block(task: Expr) -> Expr:
+            batch, _, j = blocking.task(task)
+            return (batch * blocking.columns.count + j) * blocking.depth.count
+
+        memory, block = b.argument(self.weights.result), first_block(task) + k
+        panels = _panels(core, blocking, memory, block, depth)
+        if length_of(memory.type) * problem.right.type.bytes <= problem.cpu.cache_bytes // 4:
+            return panels.load, nothing
+        within = b.index(k) < blocking.depth.count - 1
+        following = within.choose(b.index(block + 1), b.index(first_block(task + 1)))
+        start = b.variable(following, length_of(memory.type)) * _block_elements(blocking)
+        strips, count = (
+            ceil_div(blocking.rows.size, self.tile.rows),
+            columns.size // self.tile.width,
+        )
+        return panels.load, lambda *place: prefetcher(
+            panels, self.tile, start, strips, *place, count
+        )
+
+    def _surplus(
+        self, depth: list[Span], columns: Span, right: Callable[[Local, Expr], Value]
+    ) -> Totals | None:
+        """What shifting the left factors adds to each column's sum."""
+        if not self.tile.factors.shifted:
+            return None
+        b, row = self.b, replace(self.tile, rows=1)
+        surplus, shift = (
+            Totals(self.core, self.form.accumulator, 1, columns.size),
+            b.constant(i8, -128),
+        )
+        with steps(b, columns.count(b), columns.size, row.width) as panel:
+            (sums,) = row.multiply(b, depth, panel, lambda *_: shift, right)
+            for column, value in zip(row.columns(panel), sums):
+                surplus.store(ZERO, column, value)
+        return surplus

@@ -15,9 +15,9 @@ from mixr.algebra.scalar import Load, Scalar
 from mixr.dtypes import i1, i32
 from mixr.schedules.builder import Value, ceil_div
 from mixr.schedules.gpu.block import Block
-from mixr.schedules.gpu.masks import visible_blocks
 from mixr.schedules.gpu.online_softmax import split_scale
 from mixr.schedules.gpu.tiles import evenly_strided
+from mixr.schedules.masks import visible_blocks
 
 
 def along_keys(form: Attention) -> list[Load]:

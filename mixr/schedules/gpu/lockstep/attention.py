@@ -19,11 +19,11 @@ from mixr.schedules.gpu.layout import PART
 from mixr.schedules.gpu.lockstep.contract import MAX_THREADS
 from mixr.schedules.gpu.lockstep.fragments import WarpMma, matrix_unit
 from mixr.schedules.gpu.lockstep.pipeline import Pipeline, Place, stage_bytes, staging_words
-from mixr.schedules.gpu.masks import is_positional
 from mixr.schedules.gpu.mma import Fma, Mma, depth_step
 from mixr.schedules.gpu.online_softmax import MAX_WEIGHT, OnlineSoftmax, may_be_lazy
 from mixr.schedules.gpu.operands import Operand
 from mixr.schedules.gpu.trips import KeyBlocks, arranged, score_matrices
+from mixr.schedules.masks import is_positional
 from mixr.schedules.space import Candidate
 from mixr.targets import Gpu
 

@@ -1,0 +1,196 @@
+"""One row of a map_reduce kernel, with vectors along it: each reduction in turn, then the stores.
+
+Memory is read once. What a later pass would compute again, such as a softmax's exponentials or a
+norm's sum of two inputs, waits in scratch memory.
+"""
+
+from collections.abc import Callable, Sequence
+
+from xdsl.ir import SSAValue
+
+from mixr.algebra import scalar
+from mixr.algebra.forms import MapReduce, Store, ordered
+from mixr.algebra.index import Expr, Var, spread, volume
+from mixr.algebra.scalar import Apply, Load, Reduce, Scalar
+from mixr.dtypes import i1, i32
+from mixr.schedules import elementary
+from mixr.schedules.builder import Cell, Element, Value, power_of_two
+from mixr.schedules.cpu.access import Core
+from mixr.schedules.evaluate import Point
+
+LONGEST_KEPT = 1 << 16
+EXTREMES = {"arith.maximumf": "ogt", "arith.minimumf": "olt"}
+
+
+def _nodes(
+    roots: Sequence[Scalar], stop: Callable[[Scalar], bool] = lambda _: False
+) -> list[Scalar]:
+    return scalar.walk(roots, stop=lambda node: bool(node.bound) or stop(node))
+
+
+def _is_weight(node: Scalar, bodies: dict[Reduce, Scalar]) -> bool:
+    """Whether it is exp(x - max(x)), which is at most 1."""
+    match node:
+        case Apply(op="math.exp", operands=[Apply(op="arith.subf", operands=[x, Reduce() as top])]):
+            return top.combiner == "arith.maximumf" and bodies.get(top) is x
+    return False
+
+
+class Row:
+    def __init__(self, core: Core, form: MapReduce, point: Point, lanes: int, vectors: int):
+        self.core, self.b, self.point, self.lanes, self.vectors = (
+            core,
+            core.b,
+            point,
+            lanes,
+            vectors,
+        )
+        self.given: dict[Scalar, Value] = {}
+        self.kept: dict[Scalar, SSAValue] = {}
+
+        # Every pass counts through one axis, so that equal work is the same node in each.
+        def along(axes: Sequence[Var]) -> dict[Var, Expr]:
+            return spread(Var("along", volume(axes)).expr, axes)
+
+        self.bodies = {
+            node: scalar.substitute(node.body, along(ordered(node.axes, node.body)))
+            for node in scalar.reductions(form.roots)
+        }
+        self.stores: list[Store] = [store.substitute(along(form.columns)) for store in form.stores]
+        self.length = volume(form.columns)
+
+    def compute(self) -> None:
+        later = [*self.bodies.values(), *(store.value for store in self.stores)]
+        for node, body in self.bodies.items():
+            later.pop(0)
+            self.given[node] = self._reduce(node, body, later)
+        self._store()
+
+    def _worth_keeping(self, body: Scalar, axis: Var, later: Sequence[Scalar]) -> list[Scalar]:
+        ours = {node for node in _nodes([body], self.kept.__contains__) if axis in node.vars}
+
+        def is_costly(node: Scalar) -> bool:
+            work = [x for x in _nodes([node], self.kept.__contains__) if axis in x.vars]
+            reads = sum(isinstance(x, Load) or x in self.kept for x in work)
+            slow = (
+                x.op.startswith("math") or x.op == "arith.divf"
+                for x in work
+                if isinstance(x, Apply)
+            )
+            return reads > 1 or any(slow) or any(x.bound for x in work)
+
+        shared = [node for node in _nodes(later, ours.__contains__) if node in ours]
+        fit = [
+            x
+            for x in shared
+            if x not in self.kept and x.type is not i1 and axis.extent <= LONGEST_KEPT
+        ]
+        return list(filter(is_costly, fit))
+
+    def _values(
+        self, roots: Sequence[Scalar], axis: Var, position: Expr
+    ) -> tuple[Point, dict[Scalar, Value]]:
+        """The point, and the nodes of `roots` that are not computed as they are written."""
+        core, point, given = self.core, self.point.along([axis], position), dict(self.given)
+        for node in _nodes(roots, self.kept.__contains__):
+            if node in self.kept:
+                given[node] = core.memory.load(self.kept[node], position)
+            elif _is_weight(node, self.bodies):
+                given[node] = elementary.exp_to_one(core.value(node.args[0], point, given))
+            elif (
+                isinstance(node, Apply)
+                and node.op == "arith.divf"
+                and self._inverts(node.args[1], axis)
+            ):
+                x, divisor = (core.value(arg, point, given) for arg in node.args)
+                given[node] = x * (1 / divisor)
+        return point, given
+
+    def _inverts(self, divisor: Scalar, axis: Var) -> bool:
+        """Whether a row may be multiplied by its inverse: that of a root or a softmax's sum is normal."""
+        if isinstance(divisor, Reduce):
+            return divisor.combiner == "arith.addf" and _is_weight(
+                self.bodies[divisor], self.bodies
+            )
+        return isinstance(divisor, Apply) and divisor.op == "math.sqrt" and axis not in divisor.vars
+
+    def _reduce(self, node: Reduce, body: Scalar, later: Sequence[Scalar]) -> Value:
+        b, axis = self.b, Var("along", volume(node.axes))
+        room = axis.extent + self.lanes
+        keeping = {x: b.scratch(x.type, room) for x in self._worth_keeping(body, axis, later)}
+
+        def term(position: Expr) -> Value:
+            point, given = self._values([body], axis, position)
+            for kept, memory in keeping.items():
+                self.core.memory.store(self.core.value(kept, point, given), memory, position)
+            return self.core.value(body, point, given)
+
+        def exact(a: Value, b: Value) -> Value:
+            return a.b.apply(node.combiner, a, b)
+
+        def quick(a: Value, b: Value) -> Value:
+            return a.b.apply("arith.cmpf", a, b, flag=EXTREMES[node.combiner]).choose(a, b)
+
+        neutral = scalar.identity(node.combiner, node.type)
+        if node.combiner not in EXTREMES or axis.extent < 4 * self.lanes:
+            (result,) = self._fold(axis, node, term, [(exact, neutral)], self.vectors)
+        else:
+            # One instruction compares, but it loses a NaN and the sign of a zero. A sum shows the NaN.
+            ways = [(quick, neutral), (Value.__add__, 0)]
+            found, total = self._fold(axis, node, term, ways, self.vectors)
+            cell = Cell(found)
+            with b.when(found.equals(0) | total.equals(total) ^ 1, [cell]):
+                (cell.value,) = self._fold(axis, node, term, [(exact, neutral)], 1)
+            result = cell.value
+        self.kept |= keeping
+        return result
+
+    def _fold(
+        self,
+        axis: Var,
+        node: Reduce,
+        term: Callable[[Expr], Value],
+        ways: Sequence[tuple[Callable[[Value, Value], Value], float]],
+        vectors: int,
+    ) -> list[Value]:
+        """The terms, combined in each way from its neutral value."""
+        b, lane = self.b, Element("z", min(self.lanes, power_of_two(axis.extent)))
+        whole, rest = divmod(axis.extent, lane.extent)
+        several = Element("y", max(1, min(vectors, whole)))
+        cells = [Cell(b.constant(node.type, neutral, [several, lane])) for _, neutral in ways]
+        if trips := whole // several.extent:
+            with b.loop(trips, cells) as trip:
+                value = term((trip * several.extent + several.expr) * lane.extent + lane.expr)
+                for cell, (combine, _) in zip(cells, ways):
+                    cell.value = combine(value, cell.value)
+        for cell, (combine, _) in zip(cells, ways):
+            cell.value = cell.value.fold(combine, [several])
+        done = trips * several.extent
+        if whole > done:
+            with b.loop(whole - done, cells) as trip:
+                value = term((trip + done) * lane.extent + lane.expr)
+                for cell, (combine, _) in zip(cells, ways):
+                    cell.value = combine(value, cell.value)
+        if rest:  # If it can, the last vector steps back to end with the row.
+            value = term(lane.expr + max(0, axis.extent - lane.extent))
+            number = b.index(lane.expr, i32)
+            is_new = number >= lane.extent - rest if whole else number < rest
+            for cell, (combine, neutral) in zip(cells, ways):
+                cell.value = combine(is_new.choose(value, neutral), cell.value)
+        return [cell.value.fold(combine, [lane]) for cell, (combine, _) in zip(cells, ways)]
+
+    def _store(self) -> None:
+        axis, roots = Var("along", self.length), [store.value for store in self.stores]
+
+        def store(position: Expr) -> None:
+            self.core.store(self.stores, *self._values(roots, axis, position))
+
+        lanes = min(self.lanes, 1 << self.length.bit_length() - 1)
+        done = 0
+        for width in lanes * self.vectors, lanes:
+            if trips := (self.length - done) // width:
+                with self.b.loop(trips) as trip:
+                    store(trip * width + done + Element("z", width).expr)
+            done += trips * width
+        if done < self.length:
+            store(Element("z", lanes).expr + (self.length - lanes))

@@ -1,0 +1,107 @@
+"""The micro-kernel: a tile of sums in registers. Left factors are broadcast, and right ones vectors."""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+
+from mixr.algebra.index import ZERO, Expr
+from mixr.schedules.builder import Builder, Cell, Element, Value, ceil_div, power_of_two
+from mixr.schedules.cpu.boxes import Group, Span, steps
+from mixr.schedules.cpu.factors import Factors
+from mixr.schedules.cpu.staging import Local
+from mixr.targets import Cpu
+
+UNROLL = 4
+MOST_ROWS = 8
+"""Each row's address takes an integer register."""
+
+
+@dataclass(frozen=True)
+class Tile:
+    factors: Factors
+    rows: int
+    vectors: int
+    lanes: int
+
+    @staticmethod
+    def choices(cpu: Cpu, factors: Factors, rows: int, columns: int) -> list["Tile"]:
+        """Those that fit in registers, the quickest for a matrix of this size first."""
+        lanes = min(cpu.vector_bytes // factors.accumulator.bytes, max(2, power_of_two(columns)))
+        spare = 1 + (not factors.accumulator.is_float)  # For a left factor, and for a product.
+        tiles = [Tile(factors, 1, 8, lanes)] * (rows == 1)
+        for vectors in range(1, 5):
+            most = min((cpu.vector_registers - vectors - spare) // vectors, MOST_ROWS, rows)
+            tiles += [Tile(factors, n, vectors, lanes) for n in range(max(1, most - 2), most + 1)]
+        return sorted(tiles, key=lambda tile: tile.cycles(rows, columns))
+
+    @property
+    def width(self) -> int:
+        return self.vectors * self.lanes
+
+    def cycles(self, rows: int, columns: int) -> float:
+        """For one step of depth. A core starts two loads and two multiply-adds a cycle.
+
+        A sum takes five cycles, and the right factors stream from the second cache.
+        """
+        bound = max(self.rows * self.vectors / 2, (self.rows + self.vectors) / 2, 5)
+        step = bound + 0.15 * self.vectors + 0.02 * self.rows
+        return (
+            ceil_div(rows, self.rows) * ceil_div(columns, self.width) * step / self.factors.together
+        )
+
+    def columns(self, panel: Expr) -> list[Expr]:
+        lane = Element("z", self.lanes).expr
+        return [panel * self.width + i * self.lanes + lane for i in range(self.vectors)]
+
+    def multiply(
+        self,
+        b: Builder,
+        depth: Sequence[Span],
+        panel: Expr,
+        lhs: Callable[[int, Local, Expr], Value],
+        rhs: Callable[[Local, Expr], Value],
+        ahead: Callable[[Local, int], None] = lambda at, count: None,
+    ) -> list[list[Value]]:
+        """By row and vector, the sums over the inside of a box.
+
+        `ahead` is called before each trip of the inner loop, with where it starts and its length.
+        """
+        factors, columns, (*outer, inner) = self.factors, self.columns(panel), depth
+        zero = b.constant(factors.accumulator, 0, [Element("z", self.lanes)])
+        sums = [[Cell(zero) for _ in columns] for _ in range(self.rows)]
+        state, at, together = (
+            [cell for row in sums for cell in row],
+            dict[Group, Expr](),
+            factors.together,
+        )
+
+        def trip(first: Expr, count: int) -> None:
+            ahead(at | {inner.group: first}, count)
+            for k in range(0, count, together):
+                here = at | {inner.group: first + k + factors.step.expr}
+                line = [rhs(here, column) for column in columns]
+                for row, cells in enumerate(sums):
+                    for cell, column, right in zip(cells, columns, line):
+                        cell.value = factors.add(cell.value, lhs(row, here, column), right)
+
+        with ExitStack() as loops:
+            for span in outer:
+                at[span.group] = loops.enter_context(steps(b, span.count(b), span.size, 1, state))
+            count, run = inner.count(b), UNROLL * together
+            if isinstance(count, int):
+                looped = count // run if count >= 2 * run else 0
+                if looped:
+                    with b.loop(looped, state) as i:
+                        trip(i * run, run)
+                if count > looped * run:
+                    trip(ZERO + looped * run, count - looped * run)
+            else:
+                looped = b.apply("arith.divui", count, run)
+                if inner.size >= run:
+                    with b.between(b.index(ZERO), looped, 1, state) as i:
+                        trip(b.variable(i, inner.size // run) * run, run)
+                if inner.size % run or inner.least % run:
+                    last = b.apply("arith.divui", count + (together - 1), together)
+                    with b.between(looped * UNROLL, last, 1, state) as i:
+                        trip(b.variable(i, ceil_div(inner.size, together)) * together, together)
+        return [[cell.value for cell in row] for row in sums]

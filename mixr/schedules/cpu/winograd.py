@@ -1,0 +1,312 @@
+"""A 3x3 convolution by constant weights with fewer multiplications: Winograd's F(m x m, 3 x 3).
+
+Each tile of m x m results is a product of polynomials, evaluated at 0, at infinity and at some
+pairs of points. That is (m + 2)^2 small matrix products over the channels, in place of 9 m^2. The
+transforms add rounding errors of about 1e-6.
+
+They would also spread an infinity or a NaN over its tile. So a task that meets one is done again
+as a plain sum.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+from xdsl.ir import SSAValue
+
+from mixr.algebra.index import ZERO, Expr, delinearize, volume
+from mixr.algebra.scalar import cast
+from mixr.dialects import host
+from mixr.dialects.syntax import buffer_type
+from mixr.dtypes import f32, f64
+from mixr.schedules.builder import Cell, Element, Value, ceil_div, round_up
+from mixr.schedules.cpu.access import Core
+from mixr.schedules.cpu.boxes import Blocks, Span, block_size, flat, steps
+from mixr.schedules.cpu.contract import Blocking, prefetcher
+from mixr.schedules.cpu.contract_space import COPY, Estimate, column_blocks, makespan
+from mixr.schedules.cpu.problem import Problem
+from mixr.schedules.cpu.staging import Panels, Patch, Totals
+from mixr.schedules.cpu.tiles import Tile
+from mixr.schedules.cpu.windows import image_of
+from mixr.schedules.evaluate import Point, Scheduled
+from mixr.schedules.space import Candidate
+
+POINTS = {2: (1.0,), 4: (0.625, 1.5)}
+"""By m, each with its negative. Those for 4 give a third of the error that 1 and 2 do."""
+LEAST_CHANNELS = 16
+MEMORY_CYCLES = 0.9
+"""For a weight from main memory."""
+
+
+def _even(squares: Sequence[float]) -> list[float]:
+    """The polynomial in x^2 with these roots, lowest power first."""
+    return np.polynomial.polynomial.polyfromroots(squares).tolist()
+
+
+def _mix(weights: Sequence[float], values: Sequence[Value]) -> Value:
+    total = values[-1] if weights[-1] == 1 else values[-1] * weights[-1]
+    for weight, value in zip(weights[:-1], values):
+        total = total + value if weight == 1 else value.fma(weight, total)
+    return total
+
+
+def _from_pixels(points: Sequence[float], d: Sequence[Value]) -> list[Value]:
+    whole = _even([p * p for p in points])
+    made = [_mix(whole, d[0::2])]
+    for p in points:
+        others = _even([q * q for q in points if q != p])
+        even, odd = _mix(others, d[2::2]), _mix(others, d[1:-1:2])
+        made += [odd.fma(p, even), odd.fma(-p, even)]
+    return [*made, _mix(whole, d[1::2])]
+
+
+def _from_taps(points: Sequence[float], g: Sequence[Value]) -> list[Value]:
+    made = [g[0] * (1 / math.prod(-p * p for p in points))]
+    for p in points:
+        scale = 1 / (2 * p * p * math.prod(p * p - q * q for q in points if q != p))
+        made += [_mix([scale, scale * x, scale * x * x], g) for x in (p, -p)]
+    return [*made, g[2]]
+
+
+def _to_results(points: Sequence[float], m: Sequence[Value]) -> list[Value]:
+    pairs = list(zip(m[1:-1:2], m[2::2]))
+    sides = [a + b for a, b in pairs], [a - b for a, b in pairs]
+    made = [_mix([p**i for p in points], sides[i % 2]) for i in range(len(m) - 2)]
+    return [made[0] + m[0], *made[1:-1], made[-1] + m[-1]]
+
+
+def estimates(problem: Problem, across: int) -> Iterator[Estimate]:
+    form, cpu, windows = problem.form, problem.cpu, problem.windows
+    if (
+        [(w.tap.extent, w.stride, w.dilation) for w in windows] != [(3, 1, 1)] * 2
+        or problem.rows[-2:] != [(w.row,) for w in windows]
+        or len(problem.depth) != 3
+        or form.accumulator is not f32
+        or not problem.is_prepared
+        or problem.is_depthwise
+        or problem.epilogue.folded(form.rows) > 1
+        or min(channels := volume(form.depth) // 9, volume(form.columns)) < LEAST_CHANNELS
+    ):
+        return
+    depth, lanes = Blocks.fit(problem.depth, 9 * channels), cpu.vector_bytes // 4
+    for m in POINTS:
+        area, width = (m + 2) ** 2, volume(form.columns)
+        for rows in dict.fromkeys(_boxes(problem, m, n) for n in (6, 8, 12, 16, 24, 32, 48, 64)):
+            count = rows.size // m**2
+            tile = Tile.choices(cpu, problem.factors, count, width)[0]
+            for columns in column_blocks(problem, tile, [32, 64, 128, 256]):
+                blocking = Blocking(problem, tile, rows, columns, depth)
+                visits = ceil_div(count, tile.rows) * (columns.size // tile.width)
+                product = tile.cycles(count, columns.size) * channels + visits * 35
+                weights = area * channels * width * f32.bytes
+                fetch = MEMORY_CYCLES if weights > 2 * cpu.cache_bytes else COPY
+                task = area * max(product, fetch * channels * columns.size)
+                task += count * (channels + columns.size) * (4.5 * area / lanes + 2 * COPY * m * m)
+                held = f32.bytes * (count * area + rows.size) * (channels + columns.size)
+                task *= 1 + 0.1 * max(0, held / cpu.cache_bytes - 0.6)
+                knobs = {"rows": rows.size, "columns": columns.size, "depth": depth.size}
+                knobs |= {"tall": tile.rows, "wide": tile.width, "across": across, "winograd": m}
+                cycles = makespan(task * blocking.tasks, blocking.tasks, cpu.threads)
+                yield cycles, Candidate(knobs, partial(_winograd, blocking, m))
+
+
+def _boxes(problem: Problem, m: int, tiles: int) -> Blocks:
+    """Of about so many whole tiles."""
+    sizes: list[int] = []
+    for group in reversed(problem.rows):
+        unit = m if len(sizes) < 2 else 1
+        length = ceil_div(volume(group), unit)
+        sizes.insert(0, unit * block_size(length, max(tiles, 1)))
+        tiles //= length
+    return Blocks(tuple(problem.rows), tuple(sizes))
+
+
+def _winograd(blocking: Blocking, m: int) -> Scheduled:
+    kernel = _Kernel(blocking, m)
+    with kernel.b.parallel(blocking.tasks) as task:
+        kernel.task(task)
+    preparations = [kernel.transforming()]
+    return Scheduled(kernel.b, blocking.tasks, 1, [kernel.weights], preparations=preparations)
+
+
+class _Kernel:
+    def __init__(self, blocking: Blocking, m: int):
+        problem = self.problem = blocking.problem
+        self.blocking, self.form, self.m, self.points = blocking, problem.form, m, POINTS[m]
+        self.core = Core(problem.cpu)
+        self.b, self.side, self.area = self.core.b, m + 2, (m + 2) ** 2
+        (group,) = (group for group in problem.depth if group not in problem.taps)
+        self.channels = Span(group, volume(group))
+        self.block_elements = self.channels.size * blocking.columns.size
+        self.blocks = volume(self.form.batch) * blocking.columns.count * self.area
+        type = buffer_type(f32, self.blocks * self.block_elements)
+        self.weights = host.AllocOp.make([], [type], constant=True)
+        self.grid = [*blocking.rows.sizes[:-2], *(n // m for n in blocking.rows.sizes[-2:])]
+        self.lane = Element("z", problem.cpu.vector_bytes // 4)
+
+    def _panels(self, core: Core, block: Expr) -> Panels:
+        memory, start = core.b.argument(self.weights.result), block * self.block_elements
+        return Panels(core, memory, start, [self.channels], self.blocking.tile.width)
+
+    def _weight(self, core: Core, point: Point, taps: Sequence[Expr]) -> Value:
+        for window, tap in zip(self.problem.windows, taps):
+            point = point.along([window.tap], tap)
+        return core.padded(cast(self.form.rhs, f32), point, point.inside)
+
+    def transforming(self) -> Scheduled:
+        """The weights' transform, which is made in f64."""
+        core, blocks = Core(self.problem.cpu), self.blocking.columns
+        b, lane = core.b, Element("z", min(4, self.blocking.tile.lanes))
+        shape = [volume(self.form.batch), blocks.count, self.channels.size]
+        with b.parallel(math.prod(shape)) as task, b.loop(blocks.size // lane.extent) as chunk:
+            (batch, j, channel), column = delinearize(task, shape), chunk * lane.extent + lane.expr
+            point = Point().along(self.form.batch, batch).along(self.channels.group, channel)
+            point = point.along(self.form.columns, j * blocks.size + column)
+
+            def write(y: Expr, x: Expr, value: Value) -> None:
+                block = (batch * blocks.count + j) * self.area + y * self.side + x
+                self._panels(core, block).store(channel, column, value.to(f32))
+
+            def read(y: Expr, x: Expr) -> Value:
+                return self._weight(core, point, (y, x)).to(f64).over([lane])
+
+            _transform(core, partial(_from_taps, self.points), 3, self.side, read, write)
+        return Scheduled(b, math.prod(shape))
+
+    def task(self, number: Expr) -> None:
+        b, core, blocking, problem = self.b, self.core, self.blocking, self.problem
+        batch, i, j = blocking.task(number)
+        point = Point().along(self.form.batch, batch)
+        rows, (columns,) = blocking.rows.box(i), blocking.columns.box(j)
+        pixels = [w.patch(span, Span((w.tap,), 3)) for w, span in zip(problem.windows, rows[-2:])]
+        channels = replace(self.channels, size=round_up(self.channels.size, self.lane.extent))
+        image = cast(image_of(self.form.lhs, problem.windows), f32)
+        patch = Patch.of(core, image, point, [*rows[:-2], *pixels, channels])
+
+        count = math.prod(self.grid)
+        outermost = next((n for n, size in enumerate(self.grid) if size > 1), 0)
+        used, unit = rows[outermost].count(b), rows[outermost].size // self.grid[outermost]
+        used = (
+            ceil_div(used, unit)
+            if isinstance(used, int)
+            else b.apply("arith.divui", used + (unit - 1), unit)
+        )
+        used *= math.prod(self.grid[outermost + 1 :])
+        inputs = Totals(core, f32, count * self.area, channels.size)
+        products = Totals(core, f32, (count + blocking.tile.rows) * self.area, columns.size)
+        totals = Totals(core, f32, blocking.rows.size, columns.size)
+
+        def places(tile: Expr, y: Expr, x: Expr) -> list[Expr]:
+            *outer, down, across = delinearize(tile, self.grid)
+            return [*outer, down * self.m + y, across * self.m + x]
+
+        with steps(b, used, count) as tile, b.loop(channels.size // self.lane.extent) as chunk:
+            channel = chunk * self.lane.extent + self.lane.expr
+            _transform(
+                core,
+                partial(_from_pixels, self.points),
+                self.side,
+                self.side,
+                lambda y, x: patch[dict(zip(patch.groups, [*places(tile, y, x), channel]))],
+                lambda y, x, value: inputs.store(
+                    tile * self.area + y * self.side + x, channel, value
+                ),
+            )
+        self._multiply(number, inputs, products, used, columns)
+
+        # Zero times anything that is not finite is NaN.
+        probe = Cell(b.constant(f32, 0, [self.lane]))
+        with (
+            steps(b, used, count, 1, [probe]) as tile,
+            steps(b, columns.count(b), columns.size, self.lane.extent, [probe]) as chunk,
+        ):
+            column = chunk * self.lane.extent + self.lane.expr
+            probe.value += _transform(
+                core,
+                partial(_to_results, self.points),
+                self.side,
+                self.m,
+                lambda y, x: products.load(tile * self.area + y * self.side + x, column),
+                lambda y, x, value: totals.store(flat(rows, places(tile, y, x)), column, value),
+            )
+        with b.when(probe.value.fold("arith.addf", [self.lane]).equals(0) ^ 1):
+            self._plain(point, patch, totals, columns)
+        problem.epilogue.block(core, point, rows, columns, totals.load)
+
+    def _multiply(
+        self, task: Expr, inputs: Totals, products: Totals, used: Value | int, columns: Span
+    ) -> None:
+        b, blocking, tile, count = self.b, self.blocking, self.blocking.tile, math.prod(self.grid)
+
+        def first_block(task: Expr) -> Expr:
+            batch, _, j = blocking.task(task)
+            return (batch * blocking.columns.count + j) * self.area
+
+        with b.loop(self.area) as place, steps(b, used, count, tile.rows) as strip:
+            block, last = first_block(task) + place, b.index(ZERO) + used - 1
+            panels, within = self._panels(self.core, block), b.index(place) < self.area - 1
+            following = within.choose(b.index(block + 1), b.index(first_block(task + 1)))
+            start = b.variable(following, 2 * self.blocks) * self.block_elements
+            first = b.index(strip * tile.rows)
+            held = [b.variable((first + r).at_most(last), count) for r in range(tile.rows)]
+            with steps(b, columns.count(b), columns.size, tile.width) as panel:
+                share = ceil_div(count, tile.rows), strip, panel, columns.size // tile.width
+                sums = tile.multiply(
+                    b,
+                    [self.channels],
+                    panel,
+                    lambda r, at, _: inputs.load(
+                        held[r] * self.area + place, at[self.channels.group]
+                    ),
+                    panels.load,
+                    prefetcher(panels, tile, start, *share),
+                )
+                for r, row in enumerate(sums):
+                    for column, value in zip(tile.columns(panel), row):
+                        products.store((strip * tile.rows + r) * self.area + place, column, value)
+
+    def _plain(self, point: Point, patch: Patch, totals: Totals, columns: Span) -> None:
+        b, lane, rows = self.b, self.lane, self.blocking.rows
+        with steps(b, columns.count(b), columns.size, lane.extent) as chunk:
+            column = chunk * lane.extent + lane.expr
+            point = point.along(columns.group, columns.start + column)
+            with b.loop(rows.size) as row:
+                totals.store(row, column, b.constant(f32, 0))
+            with b.loop(9 * self.channels.size) as k:
+                channel, y, x = delinearize(k, [self.channels.size, 3, 3])
+                weight = self._weight(self.core, point.along(self.channels.group, channel), (y, x))
+                with b.loop(rows.size) as row:
+                    *outer, down, across = delinearize(row, rows.sizes)
+                    pixel = patch[dict(zip(patch.groups, [*outer, down + y, across + x, channel]))]
+                    totals.store(row, column, pixel.fma(weight, totals.load(row, column)))
+
+
+def _transform(
+    core: Core,
+    along_one_axis: Callable[[Sequence[Value]], list[Value]],
+    before: int,
+    after: int,
+    read: Callable[[Expr, Expr], Value],
+    write: Callable[[Expr, Expr, Value], None],
+) -> Value:
+    """A square of vectors, down its columns and then along its rows.
+
+    Returns zeros, or NaN where a result is not finite.
+    """
+    b = core.b
+    with b.loop(before) as x:
+        made = along_one_axis([read(ZERO + y, x) for y in range(before)])
+        (lane,), dtype = made[0].axes, made[0].dtype
+        between: SSAValue = b.scratch(dtype, before * after * lane.extent)
+        for y, value in enumerate(made):
+            core.memory.store(value, between, (x + y * before) * lane.extent + lane.expr)
+    probe = Cell(b.constant(dtype, 0, [lane]))
+    with b.loop(after, [probe]) as y:
+        offsets = ((y * before + x) * lane.extent + lane.expr for x in range(before))
+        made = along_one_axis([core.memory.load(between, offset) for offset in offsets])
+        for x, value in enumerate(made):
+            write(y, ZERO + x, value)
+        probe.value = sum(made[1:], made[0]).fma(0, probe.value)
+    return probe.value
