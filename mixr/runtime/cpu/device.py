@@ -7,7 +7,7 @@ import time
 from collections.abc import Mapping, Sequence
 
 from mixr.backends.codegen import Kernel
-from mixr.runtime.arrays import Array, aligned_bytes
+from mixr.runtime.arrays import Array, address_of, aligned_bytes
 from mixr.runtime.cpu.linker import link
 from mixr.runtime.cpu.pool import pool_of
 from mixr.runtime.device import Device, Timing
@@ -21,15 +21,17 @@ PAGE = 4096
 class _Call:
     """Launches, bound to a workspace and scratch of their own, which later calls use again."""
 
-    def __init__(self, device: "CpuDevice", launches: Sequence[Launch], workspace_bytes: int):
+    def __init__(
+        self, device: "CpuDevice", launches: Sequence[Launch], prepared: Array, workspace_bytes: int
+    ):
         self.setting, self.threads = os.environ.get("MIXR_THREADS"), thread_count()
         most = max((launch.scratch_bytes for launch in launches), default=0)
         self.stride, self.count = most + -most % PAGE, len(launches)
         self.memory = aligned_bytes(self.stride * self.threads), aligned_bytes(workspace_bytes)
-        self.scratch = self.memory[0].ctypes.data
+        self.scratch, self.prepared = self.memory[0].ctypes.data, prepared
         fixed: Mapping[str, Sequence[Array]] = {
             "constant": device.plan.constants,
-            "prepared": [device.prepared],
+            "prepared": [prepared],
             "workspace": self.memory[1:],
         }
         buffers = [buffer for launch in launches for buffer in launch.buffers]
@@ -49,7 +51,7 @@ class _Call:
 
     def bind(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> "_Call":
         for i, is_result, number in self.open:
-            self.addresses[i] = (outputs if is_result else inputs)[number].ctypes.data
+            self.addresses[i] = address_of((outputs if is_result else inputs)[number])
         return self
 
     def run(self, only: int | None = None) -> None:
@@ -64,23 +66,25 @@ class CpuDevice(Device):
     def __init__(self, plan: Plan, kernels: Sequence[Kernel]):
         self.plan, self._idle = plan, list[_Call]()
         self.libraries = {k.name: link(k.binary, [k.name]) for k in dict.fromkeys(kernels)}
-        self.prepared = aligned_bytes(plan.prepared_bytes)
         # Where weights are given as inputs, each call packs them anew.
         self._packs_inputs = any(
             buffer.space == "argument" for each in plan.preparations for buffer in each.buffers
         )
-        if plan.preparations and not self._packs_inputs:
-            _Call(self, plan.preparations, 0).run()
+        self._prepared = None if self._packs_inputs else aligned_bytes(plan.prepared_bytes)
+        if self._prepared is not None and plan.preparations:
+            _Call(self, plan.preparations, self._prepared, 0).run()
 
     def _bound(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> _Call:
-        if self._packs_inputs:
-            _Call(self, self.plan.preparations, 0).bind(inputs, outputs).run()
+        plan, prepared = self.plan, self._prepared
         try:
             call = self._idle.pop()
         except IndexError:
             call = None
         if call is None or call.setting != os.environ.get("MIXR_THREADS"):
-            call = _Call(self, self.plan.launches, self.plan.workspace_bytes)
+            prepared = aligned_bytes(plan.prepared_bytes) if prepared is None else prepared
+            call = _Call(self, plan.launches, prepared, plan.workspace_bytes)
+        if self._packs_inputs:
+            _Call(self, plan.preparations, call.prepared, 0).bind(inputs, outputs).run()
         return call.bind(inputs, outputs)
 
     def run(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:

@@ -1,0 +1,55 @@
+"""Run any processor's schedules on the host, with every access checked against its buffer."""
+
+import ctypes
+from contextlib import contextmanager
+from unittest import mock
+
+import numpy as np
+
+from mixr.backends import cpu
+from mixr.dialects.syntax import dtype_of, length_of
+from mixr.runtime import arrays
+
+_strayed = ctypes.c_uint8()
+
+
+class _CheckingPrinter(cpu._Printer):
+    def _accesses(self, op, data):
+        accesses = super()._accesses(op, data)
+        size, count = dtype_of(data.type).bytes, length_of(op.buffer.type)
+        base = self.emit(f"ptrtoint ptr {self.parts[op.buffer][0]} to i64")
+        for elements, kind, address, mask in accesses:
+            n, pointer = len(elements), address.rpartition(" ")[2]
+            if kind != "gather":
+                steps = cpu._integers("i64", range(0, n * size, size))
+                pointer = self.emit(f"getelementptr i8, ptr {pointer}, {steps}")
+            back = self.emit(f"sub i64 0, {base}")
+            moved = self.emit(f"getelementptr i8, <{n} x ptr> {pointer}, i64 {back}")
+            offsets = self.emit(f"ptrtoint <{n} x ptr> {moved} to <{n} x i64>")
+            outside = self.emit(f"icmp uge <{n} x i64> {offsets}, splat (i64 {count * size})")
+            wrong = self.emit(f"call i1 @llvm.vector.reduce.or(<{n} x i1> {self.emit(f'and {mask}, {outside}')})")
+            flag = f"ptr inttoptr (i64 {ctypes.addressof(_strayed)} to ptr)"
+            self.lines.append(
+                f"call void @llvm.masked.store(<1 x i8> splat (i8 1), {flag}, "
+                f"<1 x i1> {self.emit(f'bitcast i1 {wrong} to <1 x i1>')})"
+            )
+        return accesses
+
+
+def _poisoned(size):
+    memory = arrays.aligned_bytes(size)
+    memory[:] = np.uint8(255)
+    return memory
+
+
+@contextmanager
+def checked_accesses():
+    """Scratch memory starts as NaN too, so that a result which depends on it shows."""
+    _strayed.value = 0
+    with (
+        mock.patch.object(cpu, "_Printer", _CheckingPrinter),
+        mock.patch("mixr.runtime.cpu.device.aligned_bytes", _poisoned),
+        mock.patch.dict("os.environ", MIXR_CACHE=""),
+    ):
+        yield
+    assert not _strayed.value, "a kernel went outside a buffer"
