@@ -14,6 +14,13 @@ from mixr.dialects.syntax import dtype_of, length_of, place_of
 from mixr.errors import Error
 from mixr.targets import Cpu
 
+TRANSPOSITION = tuple(8 * (i % 8) + i // 8 for i in range(64))
+TRANSPOSITION_STEPS = [
+    (4, (0, 1, 2, 3, 8, 9, 10, 11), 4),
+    (1, (0, 8, 1, 9, 4, 12, 5, 13), 2),
+    (2, (0, 1, 8, 9, 4, 5, 12, 13), 2),
+]
+"""Rows so far apart are mixed. One takes these of their 16 elements, and one those so far on."""
 PERMUTATIONS = {
     "<8 x float>": ("avx2", "x86.avx2.permps"),
     "<16 x float>": ("avx512f", "x86.avx512.permvar.sf.512"),
@@ -91,7 +98,29 @@ class _Printer(FunctionPrinter):
     def simt_pick(self, op: simt.PickOp) -> Parts:
         if len(op.inputs) != 1:
             raise Error("on a CPU, simt.pick takes one operand", place_of(op))
-        return self._part(self._elements(op.inputs[0], op["elements"]), op.result.type)
+        (source,), elements = op.inputs, op["elements"]
+        is_words = dtype_of(source.type).bits == 32 and length_of(source.type) == len(elements)
+        if is_words and elements == TRANSPOSITION and self.target.vector_bytes > 16:
+            return self._transposed(source)
+        return self._part(self._elements(source, elements), op.result.type)
+
+    def _transposed(self, square: SSAValue) -> Parts:
+        """In 24 shuffles that x86 has. LLVM would take 60."""
+        scalar = self.scalar_type(dtype_of(square.type))
+        rows = [self._elements(square, range(8 * i, 8 * i + 8)) for i in range(8)]
+
+        def shuffled(a: str, b: str, places: Sequence[int]) -> str:
+            made = self.emit(f"shufflevector {a}, {b}, {_integers('i32', places)}")
+            return f"<{len(places)} x {scalar}> {made}"
+
+        for apart, low, shift in TRANSPOSITION_STEPS:
+            for i in (i for i in range(8) if not i & apart):
+                pair = rows[i], rows[i + apart]
+                rows[i], rows[i + apart] = (shuffled(*pair, [n + s for n in low]) for s in (0, shift))
+        rows = [rows[i] for i in (0, 2, 1, 3, 4, 6, 5, 7)]
+        for length in 16, 32, 64:
+            rows = [shuffled(a, b, range(length)) for a, b in zip(rows[::2], rows[1::2])]
+        return self._part(rows[0], square.type)
 
     def simt_permute(self, op: simt.PermuteOp) -> Parts:
         type, (value, positions) = self.part_type(op.result.type), map(self.one, op.operands)

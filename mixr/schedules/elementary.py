@@ -139,25 +139,35 @@ def _log_erfc(low: float, high: float, degree: int) -> list[float]:
 
 
 @cache
-def _log2_erfc_over_x() -> list[float]:
+def _log2_erfc_over_x(low: float, degree: int) -> list[float]:
     """Least squares, weighted by how much an error at each point moves erf. Lowest power first."""
-    xs = np.linspace(0.002, 4, 2000)
+    xs = np.linspace(low, 4, 2000)
     erfc = np.array([math.erfc(x) for x in xs])
     return np.polynomial.polynomial.polyfit(
-        xs, np.log2(erfc) / xs, 5, w=erfc * xs / (1 - erfc)
+        xs, np.log2(erfc) / xs, degree, w=erfc * xs / (1 - erfc)
     ).tolist()
+
+
+@cache
+def _exp2_fraction() -> list[float]:
+    return _fit(lambda r: 2**r, -0.5, 0.5, 5)
 
 
 def erf(x: Value, hardware: bool = False) -> Value:
     size = _magnitude(x)
     if hardware:
         t = size.at_most(4)
-        large = 1 - x.b.apply("math.exp2", t * _horner(t, _log2_erfc_over_x()), flag=APPROXIMATE)
+        large = 1 - x.b.apply("math.exp2", t * _horner(t, _log2_erfc_over_x(0.002, 5)), flag=APPROXIMATE)
         return (size < 2**-8).choose(x * (2 / math.sqrt(math.pi)), _with_sign_of(large, x))
-    small_degree, end, degree = (6, 4.0, 9) if x.dtype is f32 else (12, 6.0, 27)
-    small = size * _horner(x.fma(x, -0.5), _erf_over_x(small_degree))
-    t = (size > end).choose(end, size)
-    large = 1 - exp_to_one(_horner(t - (1 + end) / 2, _log_erfc(1, end, degree)) - t * t)
+    small = size * _horner(x.fma(x, -0.5), _erf_over_x(6 if x.dtype is f32 else 12))
+    t = (size > (end := 4 if x.dtype is f32 else 6)).choose(end, size)
+    if x.dtype is f32:  # erfc is under 0.16 here, so it needs few digits.
+        slope, rounder = _horner(t, _log2_erfc_over_x(1, 5)), 1.5 * 2**23 + _bias(x)
+        rounded = t.fma(slope, rounder)
+        fraction = _horner(t.fma(slope, rounder - rounded), [-c for c in _exp2_fraction()])
+        large = fraction.fma((_bits(rounded) << 23).bits_as(f32), 1)
+    else:
+        large = 1 - exp_to_one(_horner(t - 3.5, _log_erfc(1, end, 27)) - t * t)
     return _with_sign_of((size < 1).choose(small, large), x)
 
 

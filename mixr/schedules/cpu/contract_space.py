@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 
 from mixr.algebra.index import volume
@@ -48,10 +49,17 @@ def estimates(problem: Problem, across: int) -> Iterator[Estimate]:
     rows, columns = volume(form.rows), volume(form.columns)
     tall = problem.epilogue.folded(form.rows)
     moves = _moves(problem)
-    for tile in Tile.choices(cpu, factors, rows, columns)[:3]:
+    tiles = Tile.choices(cpu, factors, rows, columns)[:3]
+    if problem.is_depthwise:  # Neighbours along one line of the image share their loads.
+        line = volume(problem.rows[-1])
+        tiles = [replace(tiles[0], rows=block_size(line, n), vectors=1) for n in (8, 6)]
+    for tile in tiles:
         sizes = part_sizes(rows, [12, 24, 48, 96, 192, 288, 512], cpu.threads)
         unit = tall if tall > 1 else tile.rows
-        for row_blocks in dict.fromkeys(Blocks.fit(problem.rows, n, unit) for n in sizes):
+        boxes = [Blocks.fit(problem.rows, n, unit) for n in sizes]
+        if problem.is_depthwise:
+            boxes = [replace(x, sizes=(*x.sizes[:-1], round_up(x.sizes[-1], unit))) for x in boxes]
+        for row_blocks in dict.fromkeys(boxes):
             widths = [32, 64, 128, 256, 512] + [1024, 2048] * problem.has_few_rows
             for blocks in column_blocks(problem, tile, widths):
                 depths = [n * factors.together for n in DEPTHS]

@@ -14,8 +14,8 @@ from mixr.algebra.index import Expr, Var, spread, volume
 from mixr.algebra.scalar import Apply, Load, Reduce, Scalar
 from mixr.dtypes import i1, i32
 from mixr.schedules import elementary
-from mixr.schedules.builder import Cell, Element, Value, power_of_two
-from mixr.schedules.cpu.access import Core
+from mixr.schedules.builder import Cell, Element, Value, power_of_two, split_static
+from mixr.schedules.cpu.access import LINE_BYTES, Core
 from mixr.schedules.evaluate import Point
 
 LONGEST_KEPT = 1 << 16
@@ -37,14 +37,12 @@ def _is_weight(node: Scalar, bodies: dict[Reduce, Scalar]) -> bool:
 
 
 class Row:
-    def __init__(self, core: Core, form: MapReduce, point: Point, lanes: int, vectors: int):
-        self.core, self.b, self.point, self.lanes, self.vectors = (
-            core,
-            core.b,
-            point,
-            lanes,
-            vectors,
-        )
+    def __init__(
+        self, core: Core, form: MapReduce, point: Point, following: Point, lanes: int, vectors: int
+    ):
+        """`following` is the next row, whose memory is fetched while this one is computed."""
+        self.core, self.b, self.point, self.following = core, core.b, point, following
+        self.lanes, self.vectors = lanes, vectors
         self.given: dict[Scalar, Value] = {}
         self.kept: dict[Scalar, SSAValue] = {}
 
@@ -114,6 +112,18 @@ class Row:
             )
         return isinstance(divisor, Apply) and divisor.op == "math.sqrt" and axis not in divisor.vars
 
+    def _prefetch(self, axis: Var, position: Expr) -> None:
+        """The passes before and after a slow one would only wait for memory."""
+        fixed, first = split_static(position)
+        loads = (x for x in _nodes(list(self.bodies.values())) if isinstance(x, Load))
+        used = [(x.buffer, x.offset, x.type, self.following) for x in loads]
+        used += [(s.buffer, s.offset, s.value.type, self.point) for s in self.stores]
+        for buffer, offset, dtype, row in used:
+            if first.terms and offset.stride(axis) == 1 and len(offset.vars) > 1:
+                for ahead in range(0, fixed.bounds[1] + 1, LINE_BYTES // dtype.bytes):
+                    at = offset.substitute({**row.at, axis: first + ahead})
+                    self.core.memory.prefetch(self.b.argument(buffer), at)
+
     def _reduce(self, node: Reduce, body: Scalar, later: Sequence[Scalar]) -> Value:
         b, axis = self.b, Var("along", volume(node.axes))
         room = axis.extent + self.lanes
@@ -121,6 +131,8 @@ class Row:
 
         def term(position: Expr) -> Value:
             point, given = self._values([body], axis, position)
+            if any(_is_weight(x, self.bodies) for x in _nodes([body])):
+                self._prefetch(axis, position)
             for kept, memory in keeping.items():
                 self.core.memory.store(self.core.value(kept, point, given), memory, position)
             return self.core.value(body, point, given)

@@ -37,8 +37,9 @@ def map_reduce(form: MapReduce, cpu: Cpu) -> Iterator[Candidate]:
 def _along_rows(form: MapReduce, cpu: Cpu, lanes: int) -> Scheduled:
     core, one = Core(cpu), cpu.vector_bytes // 4
     blocks = Blocks.fit(grouped(form.rows, form.indices), TASK_ELEMENTS // longest_row(form))
-    with core.b.parallel(blocks.count) as task, sweep(core.b, blocks.box(task), {}, Point()) as at:
-        Row(core, form, at[1], one, lanes // one).compute()
+    with core.b.parallel(blocks.count) as task, sweep(core.b, box := blocks.box(task), {}, Point()) as (at, row):
+        following = row.along(box[-1].group, box[-1].start + at[box[-1].group] + 1)
+        Row(core, form, row, following, one, lanes // one).compute()
     return Scheduled(core.b, blocks.count)
 
 

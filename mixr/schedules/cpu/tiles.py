@@ -44,7 +44,7 @@ class Tile:
         A sum takes five cycles, and the right factors stream from the second cache.
         """
         bound = max(self.rows * self.vectors / 2, (self.rows + self.vectors) / 2, 5)
-        step = bound + 0.15 * self.vectors + 0.02 * self.rows
+        step = bound + 0.25 * self.vectors + 0.02 * self.rows
         return (
             ceil_div(rows, self.rows) * ceil_div(columns, self.width) * step / self.factors.together
         )

@@ -102,10 +102,12 @@ def estimates(problem: Problem, across: int) -> Iterator[Estimate]:
                 product = tile.cycles(count, columns.size) * channels + visits * 35
                 weights = area * channels * width * f32.bytes
                 fetch = MEMORY_CYCLES if weights > 2 * cpu.cache_bytes else COPY
-                task = area * max(product, fetch * channels * columns.size)
+                less, more = sorted((product, fetch * channels * columns.size))
+                task = area * (more + 0.3 * less)
                 task += count * (channels + columns.size) * (4.5 * area / lanes + 2 * COPY * m * m)
                 held = f32.bytes * (count * area + rows.size) * (channels + columns.size)
                 task *= 1 + 0.1 * max(0, held / cpu.cache_bytes - 0.6)
+                task *= max(1, 4 * f32.bytes * channels * columns.size / cpu.cache_bytes) ** 0.5
                 knobs = {"rows": rows.size, "columns": columns.size, "depth": depth.size}
                 knobs |= {"tall": tile.rows, "wide": tile.width, "across": across, "winograd": m}
                 cycles = makespan(task * blocking.tasks, blocking.tasks, cpu.threads)
