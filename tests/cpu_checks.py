@@ -27,7 +27,9 @@ class _CheckingPrinter(cpu._Printer):
             moved = self.emit(f"getelementptr i8, <{n} x ptr> {pointer}, i64 {back}")
             offsets = self.emit(f"ptrtoint <{n} x ptr> {moved} to <{n} x i64>")
             outside = self.emit(f"icmp uge <{n} x i64> {offsets}, splat (i64 {count * size})")
-            wrong = self.emit(f"call i1 @llvm.vector.reduce.or(<{n} x i1> {self.emit(f'and {mask}, {outside}')})")
+            wrong = self.emit(
+                f"call i1 @llvm.vector.reduce.or(<{n} x i1> {self.emit(f'and {mask}, {outside}')})"
+            )
             flag = f"ptr inttoptr (i64 {ctypes.addressof(_strayed)} to ptr)"
             self.lines.append(
                 f"call void @llvm.masked.store(<1 x i8> splat (i8 1), {flag}, "

@@ -116,7 +116,9 @@ class _Printer(FunctionPrinter):
         for apart, low, shift in TRANSPOSITION_STEPS:
             for i in (i for i in range(8) if not i & apart):
                 pair = rows[i], rows[i + apart]
-                rows[i], rows[i + apart] = (shuffled(*pair, [n + s for n in low]) for s in (0, shift))
+                rows[i], rows[i + apart] = (
+                    shuffled(*pair, [n + s for n in low]) for s in (0, shift)
+                )
         rows = [rows[i] for i in (0, 2, 1, 3, 4, 6, 5, 7)]
         for length in 16, 32, 64:
             rows = [shuffled(a, b, range(length)) for a, b in zip(rows[::2], rows[1::2])]

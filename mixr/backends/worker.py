@@ -20,6 +20,8 @@ def _processor(architecture: str, model: str, features: list[str]) -> llvm.Targe
     """For the host's system. A model may have features that this processor lacks, or hides."""
     ours, _, system = llvm.get_process_triple().partition("-")
     listed = [f"+{feature}" for feature in features]
+    if {"avxvnni", "avx512vnni"} & set(features):  # Else it takes that instruction apart.
+        listed.append("+fast-dpwssd")
     if model == llvm.get_host_cpu_name() != "generic" and ours == "x86_64":
         listed += [f"-{name}" for name in llvm.get_host_cpu_features() if name not in features]
     found = llvm.Target.from_triple(f"{architecture}-{system}")

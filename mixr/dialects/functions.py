@@ -166,6 +166,10 @@ def _named_arch(op: Operation | None) -> str | None:
 
 
 def unused_name(module: ModuleOp, wanted: str) -> str:
-    taken = {op.sym_name.data for op in top_module(module).walk() if isinstance(op, FuncOp)}
+    taken, modules = set[str](), [top_module(module)]
+    while modules:
+        ops = list(modules.pop().ops)
+        taken |= {op.sym_name.data for op in ops if isinstance(op, FuncOp)}
+        modules += [op for op in ops if isinstance(op, ModuleOp)]
     names = (wanted if i == 0 else f"{wanted}_{i}" for i in range(len(taken) + 1))
     return next(name for name in names if name not in taken)

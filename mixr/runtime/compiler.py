@@ -16,7 +16,7 @@ from mixr.dialects.syntax import place_of
 from mixr.errors import Error
 from mixr.frontend import mlir
 from mixr.runtime import executable, gpu
-from mixr.runtime.lowering import compile_function
+from mixr.runtime.lowering import compile_function, ready
 from mixr.runtime.program import Program
 from mixr.transforms.precision import precision_named
 
@@ -61,7 +61,7 @@ def load(path: Source, *, simulate: bool = False) -> Program:
 def loaded(found: executable.Executable, simulate: bool) -> Program:
     if simulate and found.target.name != "cpu":
         return compile_function(found.graph, found.target, True, found.weights)
-    return Program(found)
+    return ready(found)
 
 
 def is_model(source: object) -> bool:

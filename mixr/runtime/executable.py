@@ -145,7 +145,8 @@ def _fields(entry: dict[str, Any]) -> dict[str, Any]:
 
 
 def _launch(entry: dict[str, Any]) -> Launch:
-    return Launch(**entry | {"arguments": tuple(map(_bound, entry["arguments"]))})
+    entry["arguments"] = tuple(map(_bound, entry["arguments"]))
+    return Launch(**entry)
 
 
 def _bound(entry: dict[str, Any]) -> Buffer | TensorMap:

@@ -40,11 +40,19 @@ def compile_function(
     # The simulator runs the loop nests, which the cache does not keep.
     entry = cache.entry_for(text, len(weights), target) if text and not simulate else None
     if entry and (found := cache.fetch(entry, weights)):
-        return Program(found)
+        return ready(found)
 
     pipelines.run(pipelines.scheduled(target.name), module)
     plan, nests = read_plan(function, weights)
     made = Executable(target, plan, compile_kernels(nests, target), text, len(weights))
     if entry:
         cache.keep(entry, made)
-    return Program(made, nests if simulate else None)
+    return Program(made, nests) if simulate else ready(made)
+
+
+def ready(executable: Executable) -> Program:
+    """For the host, weights are packed now, and not in the first call."""
+    program = Program(executable)
+    if executable.target.name == "cpu" and executable.plan.preparations:
+        program._device  # noqa: B018
+    return program

@@ -111,7 +111,11 @@ class Specializing(Program):
         return self.latest._executable
 
     def __call__(self, *inputs: Any) -> list[Array]:
-        return self.specialized(inputs)(*inputs)
+        try:  # Shapes that it has met before need no more than a look.
+            program = self.latest = self.programs[tuple([x.shape for x in inputs]), ()]
+        except (AttributeError, KeyError, TypeError):
+            program = self.specialized(inputs)
+        return program(*inputs)
 
     def launch(self, inputs: Sequence[Any], outputs: Sequence[Any], stream: Any = 0) -> None:
         self.specialized(inputs).launch(inputs, outputs, stream)

@@ -58,7 +58,7 @@ class Program:
 
     def __call__(self, *inputs: Any) -> list[Array]:
         """The results for host arrays of the logical shapes, with any strides."""
-        plan = self._plan
+        plan = self._compiled.plan
         if len(inputs) != len(plan.arguments):
             expect_count(inputs, self.input_names, "inputs")
         flat = list(map(arrays.to_flat, inputs, plan.arguments))
@@ -68,14 +68,14 @@ class Program:
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
         """The same, by name."""
-        names = self.input_names
-        if not isinstance(inputs, Mapping):
+        names, known, results = self._names
+        if type(inputs) is not dict and not isinstance(inputs, Mapping):
             raise Error(f"run takes a dict of arrays by name: {', '.join(names)}")
-        if inputs.keys() != set(names):
+        if inputs.keys() != known:
             faults = [f"'{name}' is unknown" for name in inputs if name not in names]
             faults += [f"'{name}' is missing" for name in names if name not in inputs]
             raise Error(f"the inputs are {', '.join(names) or 'none'}, but {' and '.join(faults)}")
-        return dict(zip(self.output_names, self(*[inputs[name] for name in names])))
+        return dict(zip(results, self(*map(inputs.__getitem__, names))))
 
     def launch(self, inputs: Sequence[Any], outputs: Sequence[Any], stream: Any = 0) -> None:
         """Start the kernels on device tensors, with no copy and no wait."""
@@ -90,6 +90,10 @@ class Program:
         """Write a file that `mixr.load` runs without compiling."""
         with files.replacing(path) as stream:
             write(self._executable, stream)
+
+    @cached_property
+    def _names(self) -> tuple[list[str], set[str], list[str]]:
+        return self.input_names, set(self.input_names), self.output_names
 
     @cached_property
     def _results(self) -> list[arrays.Results]:

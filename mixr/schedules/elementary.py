@@ -80,12 +80,17 @@ def exp(x: Value, hardware: bool = False) -> Value:
 
 @cache
 def _exp_tail(degree: int) -> list[float]:
-    return _fit(lambda r: math.expm1(r) / r, -0.3466, 0.3466, degree)
+    """(exp(r) - 1) / r for |r| <= log(2) / 2, weighted by how much an error moves exp."""
+    r = np.polynomial.chebyshev.chebpts1(64) * math.log(2) / 2
+    return np.polynomial.polynomial.polyfit(r, np.expm1(r) / r, degree, w=r / np.exp(r)).tolist()
 
 
 def exp_to_one(x: Value, flush: bool = False) -> Value:
-    """exp(x) for x <= 0, which cannot overflow. With `flush`, what would be subnormal may be 0."""
-    dtype, (high, low), fraction = x.dtype, LN2[x.dtype], FRACTION_BITS[x.dtype]
+    """exp(x) for x <= 0, which cannot overflow. With `flush`, what would be subnormal may be 0.
+
+    x is taken to be rounded already, as a difference is. That error dwarfs the one in log(2).
+    """
+    dtype, fraction = x.dtype, FRACTION_BITS[x.dtype]
     # The power of two is made this much too large, and the polynomial as much too small.
     spare = 0 if flush else fraction + 9
     least = -(_bias(x) + spare) / LOG2_E
@@ -93,10 +98,9 @@ def exp_to_one(x: Value, flush: bool = False) -> Value:
     rounder = x.b.constant(dtype, 1.5 * 2.0**fraction + _bias(x) + spare)
     rounded = x.fma(LOG2_E, rounder)
     n = rounded - rounder
-    series = [c * 2.0**-spare for c in (1, *_exp_tail(5 if dtype is f32 else 11))]
-    return _horner(n.fma(-low, n.fma(-high, x)), series) * (_bits(rounded) << fraction).bits_as(
-        dtype
-    )
+    series = [c * 2.0**-spare for c in (1, *_exp_tail(4 if dtype is f32 else 11))]
+    power = (_bits(rounded) << fraction).bits_as(dtype)
+    return _horner(n.fma(-math.log(2), x), series) * power
 
 
 def log(x: Value) -> Value:
@@ -157,7 +161,9 @@ def erf(x: Value, hardware: bool = False) -> Value:
     size = _magnitude(x)
     if hardware:
         t = size.at_most(4)
-        large = 1 - x.b.apply("math.exp2", t * _horner(t, _log2_erfc_over_x(0.002, 5)), flag=APPROXIMATE)
+        large = 1 - x.b.apply(
+            "math.exp2", t * _horner(t, _log2_erfc_over_x(0.002, 5)), flag=APPROXIMATE
+        )
         return (size < 2**-8).choose(x * (2 / math.sqrt(math.pi)), _with_sign_of(large, x))
     small = size * _horner(x.fma(x, -0.5), _erf_over_x(6 if x.dtype is f32 else 12))
     t = (size > (end := 4 if x.dtype is f32 else 6)).choose(end, size)

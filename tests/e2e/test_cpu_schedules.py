@@ -49,7 +49,9 @@ def depthwise(pick):
 
 def transposed_convolution(pick):
     g, inputs = Graph(), pick.randint(1, 40)
-    x = image_operand(g, pick, (pick.randint(1, 2), inputs, *pick.choices(range(4, 20), k=2)), "f32")
+    x = image_operand(
+        g, pick, (pick.randint(1, 2), inputs, *pick.choices(range(4, 20), k=2)), "f32"
+    )
     w = g.argument((inputs, pick.randint(1, 40), *pick.choices([2, 3, 4], k=2)), "f32")
     window = {name: pick.choices([1, 1, 2], k=2) for name in ("stride", "dilation")}
     y = g.backwards_data_convolution(x, w, padding=pick.choices([0, 1], k=4), group=1, **window)

@@ -17,15 +17,15 @@ from mixr.algebra.forms import Attention
 from mixr.algebra.index import ZERO, Expr, Var, delinearize, volume
 from mixr.algebra.scalar import Scalar, cast
 from mixr.dialects import host
-from mixr.dtypes import i8, i32, i64
+from mixr.dtypes import i32, i64
 from mixr.schedules import elementary, softmax
 from mixr.schedules.builder import Cell, Element, Value, ceil_div, power_of_two, round_up
 from mixr.schedules.cpu.access import Core
 from mixr.schedules.cpu.boxes import Span, block_size, clamped, is_even, steps, sweep
-from mixr.schedules.cpu.contract_space import COPY, TRANSPOSE, makespan, part_sizes
+from mixr.schedules.cpu.contract_space import COPY, DEPTHS, TRANSPOSE, makespan, part_sizes
 from mixr.schedules.cpu.factors import Factors
 from mixr.schedules.cpu.staging import Local, Panels, Patch, Totals
-from mixr.schedules.cpu.tiles import Tile
+from mixr.schedules.cpu.tiles import UNROLL, Tile
 from mixr.schedules.evaluate import Point, Scheduled
 from mixr.schedules.masks import visible_blocks
 from mixr.schedules.space import Candidate, varied
@@ -139,16 +139,27 @@ class _Kernel:
             yield b.variable(k, count)
 
     def _score(self, query: Callable[[int, Local], Value], packed: Panels, keys: Span) -> None:
-        b, tile = self.b, self.first
-        with steps(b, keys.count(b), keys.size, tile.width) as panel:
-            sums = tile.multiply(b, packed.depth, panel, lambda r, at, _: query(r, at), packed.load)
+        b, tile, (depth,) = self.b, self.first, packed.depth
+        size = block_size(
+            depth.size, DEPTHS[0] * tile.factors.together, UNROLL * tile.factors.together
+        )
+        with (
+            b.loop(ceil_div(depth.size, size)) as k,
+            steps(b, keys.count(b), keys.size, tile.width) as panel,
+        ):
+            part = replace(depth, size=min(size, depth.size), start=k * size)
+
+            def whole(at: Local) -> Local:
+                return {depth.group: part.start + at[depth.group]}
+
+            def key(at: Local, column: Expr) -> Value:
+                return packed.load(whole(at), column)
+
+            sums = tile.multiply(b, [part], panel, lambda r, at, _: query(r, whole(at)), key)
             if tile.factors.shifted:
-                shift, one = b.constant(i8, -128), replace(tile, rows=1)
-                (surplus,) = one.multiply(b, packed.depth, panel, lambda *_: shift, packed.load)
+                surplus = tile.surplus(b, [part], panel, key)
                 sums = [[value - extra for value, extra in zip(row, surplus)] for row in sums]
-            for r, row in enumerate(sums):
-                for key, value in zip(tile.columns(panel), row):
-                    self.products.store(ZERO + r, key, value)
+            self.products.add(ZERO, tile.columns(panel), sums, k)
 
     def _weigh(self, point: Point, rows: Span, top: Expr, keys: Span) -> None:
         """Turn a strip's products into weights, and find how to rescale what earlier keys gave."""

@@ -7,14 +7,14 @@ first. So the tiles go along the columns, and each strip of them is stored as so
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from xdsl.ir import SSAValue
 
 from mixr.algebra.index import ZERO, Bound, Expr, delinearize, guards, volume
 from mixr.dialects import host
 from mixr.dialects.syntax import buffer_type, dtype_of, length_of
-from mixr.dtypes import i8
-from mixr.schedules.builder import Cell, Value, ceil_div, round_up
+from mixr.schedules.builder import Value, ceil_div, round_up
 from mixr.schedules.cpu.access import LINE_BYTES, Core
 from mixr.schedules.cpu.boxes import Blocks, Span, clamped, known_below, steps
 from mixr.schedules.cpu.problem import Problem
@@ -22,9 +22,6 @@ from mixr.schedules.cpu.staging import Local, Panels, Patch, Totals, in_memory_o
 from mixr.schedules.cpu.tiles import Tile
 from mixr.schedules.cpu.windows import image_of
 from mixr.schedules.evaluate import Point, Scheduled
-
-STREAM_AHEAD_BYTES = 1024
-"""How far ahead weights are fetched when each is used only once."""
 
 
 @dataclass(frozen=True)
@@ -48,13 +45,11 @@ class Blocking:
 
 
 def prefetcher(
-    panels: Panels, tile: Tile, following: Expr, strips: int, strip: Expr, panel: Expr, count: int
+    panels: Panels, tile: Tile, following: Expr, strips: int, count: int, strip: Expr, panel: Expr
 ) -> Callable[[Local, int], None]:
     """Fetch the `following` block of `count` panels, a little in each trip of each strip's tiles."""
     length, share = math.prod(span.size for span in panels.depth), ceil_div(tile.width, strips)
     size = dtype_of(panels.memory.type).bytes
-    if strips == 1:
-        following = panels.start + STREAM_AHEAD_BYTES // size
 
     def ahead(at: Local, steps: int) -> None:
         first = following + ((strip * count + panel) * length + panels.position(at)) * share
@@ -86,8 +81,10 @@ def _panels(
     problem, tile, depth = blocking.problem, blocking.tile, _rounded(blocking, depth)
     if not problem.is_prepared and tile.factors.together == 1:
         depth = in_memory_order(depth, problem.right)
-    start = block * _block_elements(blocking)
-    return Panels(core, memory, start, depth, tile.width, tile.factors.together)
+    start, width = block * _block_elements(blocking), tile.width
+    if problem.has_few_rows:  # Memory gives several streams faster than it gives one.
+        width = math.gcd(width, max(tile.lanes, LINE_BYTES // 4))
+    return Panels(core, memory, start, depth, width, tile.factors.together)
 
 
 def _block_elements(blocking: Blocking) -> int:
@@ -161,7 +158,10 @@ class _Kernel:
                         right,
                         ahead(strip, panel),
                     )
-                    self._keep(sums, totals, first, panel, k, surplus)
+                    if surplus:
+                        extras = [surplus.load(ZERO, column) for column in tile.columns(panel)]
+                        sums = [[x - extra for x, extra in zip(row, extras)] for row in sums]
+                    totals.add(first, tile.columns(panel), sums, k)
                 if epilogue.goes_by_row:
                     left_over = (b.index(strip * -tile.rows) + used).at_most(tile.rows)
                     with b.when(is_last), steps(b, left_over, tile.rows) as r:
@@ -169,29 +169,6 @@ class _Kernel:
                         epilogue.row(self.core, here, columns, first + r, totals.load)
         if not epilogue.goes_by_row:
             epilogue.block(self.core, point, rows, columns, totals.load)
-
-    def _keep(
-        self,
-        sums: list[list[Value]],
-        totals: Totals,
-        first: Expr,
-        panel: Expr,
-        k: Expr,
-        surplus: Totals | None,
-    ) -> None:
-        """Each block of depth is summed apart and then added, which keeps long sums accurate."""
-        columns = self.tile.columns(panel)
-        cells = {
-            (first + r, column): Cell(value - surplus.load(ZERO, column) if surplus else value)
-            for r, row in enumerate(sums)
-            for column, value in zip(columns, row)
-        }
-        if k.terms:
-            with self.b.when(self.b.index(k) > 0, list(cells.values())):
-                for place, cell in cells.items():
-                    cell.value += totals.load(*place)
-        for place, cell in cells.items():
-            totals.store(*place, cell.value)
 
     def _left(
         self, point: Point, rows: list[Span], depth: list[Span], columns: Span
@@ -271,7 +248,8 @@ class _Kernel:
 
         memory, block = b.argument(self.weights.result), first_block(task) + k
         panels = _panels(core, blocking, memory, block, depth)
-        if length_of(memory.type) * problem.right.type.bytes <= problem.cpu.cache_bytes // 4:
+        stays = length_of(memory.type) * problem.right.type.bytes <= problem.cpu.cache_bytes // 4
+        if stays or problem.has_few_rows:
             return panels.load, nothing
         within = b.index(k) < blocking.depth.count - 1
         following = within.choose(b.index(block + 1), b.index(first_block(task + 1)))
@@ -280,23 +258,15 @@ class _Kernel:
             ceil_div(blocking.rows.size, self.tile.rows),
             columns.size // self.tile.width,
         )
-        return panels.load, lambda *place: prefetcher(
-            panels, self.tile, start, strips, *place, count
-        )
+        return panels.load, partial(prefetcher, panels, self.tile, start, strips, count)
 
     def _surplus(
         self, depth: list[Span], columns: Span, right: Callable[[Local, Expr], Value]
     ) -> Totals | None:
-        """What shifting the left factors adds to each column's sum."""
-        if not self.tile.factors.shifted:
+        b, tile = self.b, self.tile
+        if not tile.factors.shifted:
             return None
-        b, row = self.b, replace(self.tile, rows=1)
-        surplus, shift = (
-            Totals(self.core, self.form.accumulator, 1, columns.size),
-            b.constant(i8, -128),
-        )
-        with steps(b, columns.count(b), columns.size, row.width) as panel:
-            (sums,) = row.multiply(b, depth, panel, lambda *_: shift, right)
-            for column, value in zip(row.columns(panel), sums):
-                surplus.store(ZERO, column, value)
+        surplus = Totals(self.core, self.form.accumulator, 1, columns.size)
+        with steps(b, columns.count(b), columns.size, tile.width) as panel:
+            surplus.add(ZERO, tile.columns(panel), [tile.surplus(b, depth, panel, right)], ZERO)
         return surplus

@@ -17,7 +17,7 @@ from mixr.schedules.space import Candidate
 
 DEPTHS = 256, 128, 512
 """In steps of a tile. The first is the default: longer sums in one register lose accuracy."""
-TASK_CYCLES = 400
+TASK_CYCLES, RUN_CYCLES = 400, 40
 COPY, TRANSPOSE, GATHER, FETCH = 0.3, 0.8, 3.0, 0.15
 """Cycles for an element: copied in each way, and read in place from beyond the core's caches."""
 
@@ -60,13 +60,14 @@ def estimates(problem: Problem, across: int) -> Iterator[Estimate]:
         if problem.is_depthwise:
             boxes = [replace(x, sizes=(*x.sizes[:-1], round_up(x.sizes[-1], unit))) for x in boxes]
         for row_blocks in dict.fromkeys(boxes):
-            widths = [32, 64, 128, 256, 512] + [1024, 2048] * problem.has_few_rows
+            widths = [32, 64, 128, 256, 512] + [1024, 2048, 4096] * problem.has_few_rows
             for blocks in column_blocks(problem, tile, widths):
                 depths = [n * factors.together for n in DEPTHS]
                 if problem.reads_right_in_place:  # Each step of depth is a stream from memory.
-                    depths.insert(0, min(max(8, 8192 // blocks.size), depths[0]))
+                    depths = [min(max(n, 8192 // blocks.size), depths[0]) for n in (4, 8, 16)]
                 unit = UNROLL * factors.together * (1 + bool(problem.windows))
                 fits = (Blocks.fit(problem.depth, n, unit, problem.taps) for n in depths)
+                cycles = 0.0
                 for rank, depth in enumerate(dict.fromkeys(fits)):
                     blocking = Blocking(problem, tile, row_blocks, blocks, depth)
                     knobs = {"rows": row_blocks.size, "columns": blocks.size, "depth": depth.size}
@@ -77,7 +78,7 @@ def estimates(problem: Problem, across: int) -> Iterator[Estimate]:
                         "winograd": 0,
                     }
                     # Other depths are left to the tuner.
-                    cycles = _cycles(blocking, moves) * (1.1 if rank else 1)
+                    cycles = cycles * 1.1 if rank else _cycles(blocking, moves)
                     yield cycles, Candidate(knobs, partial(contract, blocking))
 
 
@@ -112,7 +113,8 @@ def _cycles(blocking: Blocking, moves: tuple[float, float, float]) -> float:
     total += height * depth * kept * left * (width if problem.is_depthwise else columns.count)
     total += width * depth * right * rows.count
     # A short run of a row starts the hardware's prefetcher anew.
-    total += height * (columns.count * 40 + width * stored)
+    runs = height + depth * rows.count * (right == COPY) * (16 if problem.has_few_rows else 1)
+    total += runs * columns.count * RUN_CYCLES + height * width * stored
 
     size = form.accumulator.bytes
     held = (1 + problem.is_prepared) * blocking.depth.size * columns.size * tile.factors.dtype.bytes

@@ -4,7 +4,10 @@ Memory is read once. What a later pass would compute again, such as a softmax's 
 norm's sum of two inputs, waits in scratch memory.
 """
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 
 from xdsl.ir import SSAValue
 
@@ -14,12 +17,44 @@ from mixr.algebra.index import Expr, Var, spread, volume
 from mixr.algebra.scalar import Apply, Load, Reduce, Scalar
 from mixr.dtypes import i1, i32
 from mixr.schedules import elementary
-from mixr.schedules.builder import Cell, Element, Value, power_of_two, split_static
+from mixr.schedules.builder import (
+    Builder,
+    Cell,
+    Element,
+    Value,
+    ceil_div,
+    power_of_two,
+    split_static,
+)
 from mixr.schedules.cpu.access import LINE_BYTES, Core
+from mixr.schedules.cpu.boxes import Span, known_below, steps
 from mixr.schedules.evaluate import Point
 
-LONGEST_KEPT = 1 << 16
+LONGEST_KEPT, LONGEST_SUM = 1 << 16, 256
 EXTREMES = {"arith.maximumf": "ogt", "arith.minimumf": "olt"}
+
+
+@contextmanager
+def reducing(
+    b: Builder, count: int, combiner: str, cells: Sequence[Cell], terms: int = 1
+) -> Iterator[Expr]:
+    """A loop that combines so many `terms` a trip into cells.
+
+    A long sum of floats is made of short ones, for accuracy.
+    """
+    if combiner != "arith.addf" or count * terms <= LONGEST_SUM:
+        with b.loop(count, cells) as i:
+            yield i
+        return
+    size = max(1, max(LONGEST_SUM // 2, math.isqrt(count * terms)) // terms)
+    with b.loop(ceil_div(count, size), cells) as part:
+        before, span = [cell.value for cell in cells], Span((Var("i", count),), size, part * size)
+        for cell in cells:
+            cell.value = b.constant(cell.value.dtype, 0, cell.value.axes)
+        with steps(b, span.count(b), size, 1, cells) as i:
+            yield known_below(b, span.start + i, count)
+        for cell, earlier in zip(cells, before):
+            cell.value += earlier
 
 
 def _nodes(
@@ -106,11 +141,8 @@ class Row:
 
     def _inverts(self, divisor: Scalar, axis: Var) -> bool:
         """Whether a row may be multiplied by its inverse: that of a root or a softmax's sum is normal."""
-        if isinstance(divisor, Reduce):
-            return divisor.combiner == "arith.addf" and _is_weight(
-                self.bodies[divisor], self.bodies
-            )
-        return isinstance(divisor, Apply) and divisor.op == "math.sqrt" and axis not in divisor.vars
+        is_root = isinstance(divisor, Apply) and divisor.op == "math.sqrt"
+        return self._is_sum(divisor) or (is_root and axis not in divisor.vars)
 
     def _prefetch(self, axis: Var, position: Expr) -> None:
         """The passes before and after a slow one would only wait for memory."""
@@ -120,9 +152,35 @@ class Row:
         used += [(s.buffer, s.offset, s.value.type, self.point) for s in self.stores]
         for buffer, offset, dtype, row in used:
             if first.terms and offset.stride(axis) == 1 and len(offset.vars) > 1:
-                for ahead in range(0, fixed.bounds[1] + 1, LINE_BYTES // dtype.bytes):
+                for ahead in range(fixed.bounds[0], fixed.bounds[1] + 1, LINE_BYTES // dtype.bytes):
                     at = offset.substitute({**row.at, axis: first + ahead})
                     self.core.memory.prefetch(self.b.argument(buffer), at)
+
+    def _only_shifts(self, node: Reduce, later: Sequence[Scalar]) -> bool:
+        """Whether it is a softmax's maximum, and only what the weights' sum divides depends on it."""
+        is_weight = partial(_is_weight, bodies=self.bodies)
+
+        def is_share(x: Scalar) -> bool:
+            return (
+                isinstance(x, Apply)
+                and x.op == "arith.divf"
+                and self._is_sum(x.args[1])
+                and is_weight(x.args[0])
+            )
+
+        sums = [x for x in self.bodies if self._is_sum(x) and node in _nodes([self.bodies[x]])]
+        others = [x for x in later if not is_weight(x)]
+        return (
+            node.combiner == "arith.maximumf"
+            and len(sums) == 1
+            and node not in _nodes(others, is_share)
+        )
+
+    def _is_sum(self, node: Scalar) -> bool:
+        """Whether it is the sum of a softmax's weights."""
+        if not isinstance(node, Reduce) or node.combiner != "arith.addf":
+            return False
+        return _is_weight(self.bodies[node], self.bodies)
 
     def _reduce(self, node: Reduce, body: Scalar, later: Sequence[Scalar]) -> Value:
         b, axis = self.b, Var("along", volume(node.axes))
@@ -144,7 +202,9 @@ class Row:
             return a.b.apply("arith.cmpf", a, b, flag=EXTREMES[node.combiner]).choose(a, b)
 
         neutral = scalar.identity(node.combiner, node.type)
-        if node.combiner not in EXTREMES or axis.extent < 4 * self.lanes:
+        if self._only_shifts(node, later):  # The weights carry a NaN, and ignore a zero's sign.
+            (result,) = self._fold(axis, node, term, [(quick, neutral)], self.vectors)
+        elif node.combiner not in EXTREMES or axis.extent < 4 * self.lanes:
             (result,) = self._fold(axis, node, term, [(exact, neutral)], self.vectors)
         else:
             # One instruction compares, but it loses a NaN and the sign of a zero. A sum shows the NaN.
@@ -169,14 +229,12 @@ class Row:
         b, lane = self.b, Element("z", min(self.lanes, power_of_two(axis.extent)))
         whole, rest = divmod(axis.extent, lane.extent)
         several = Element("y", max(1, min(vectors, whole)))
-        cells = [Cell(b.constant(node.type, neutral, [several, lane])) for _, neutral in ways]
+        cells = [Cell(b.constant(node.type, neutral, [lane])) for _, neutral in ways]
         if trips := whole // several.extent:
-            with b.loop(trips, cells) as trip:
+            with reducing(b, trips, node.combiner, cells) as trip:
                 value = term((trip * several.extent + several.expr) * lane.extent + lane.expr)
                 for cell, (combine, _) in zip(cells, ways):
-                    cell.value = combine(value, cell.value)
-        for cell, (combine, _) in zip(cells, ways):
-            cell.value = cell.value.fold(combine, [several])
+                    cell.value = combine(value.fold(combine, [several]), cell.value)
         done = trips * several.extent
         if whole > done:
             with b.loop(whole - done, cells) as trip:

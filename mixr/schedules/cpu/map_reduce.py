@@ -12,7 +12,7 @@ from mixr.schedules.builder import Cell, Value, power_of_two
 from mixr.schedules.cpu.access import Core
 from mixr.schedules.cpu.boxes import Blocks, Group, grouped, is_even, sweep
 from mixr.schedules.cpu.epilogue import vectors_for
-from mixr.schedules.cpu.long_rows import Row
+from mixr.schedules.cpu.long_rows import Row, reducing
 from mixr.schedules.cpu.staging import SQUARE
 from mixr.schedules.evaluate import Point, Scheduled
 from mixr.schedules.rows import longest_row, runs_along_rows, transposition
@@ -37,7 +37,10 @@ def map_reduce(form: MapReduce, cpu: Cpu) -> Iterator[Candidate]:
 def _along_rows(form: MapReduce, cpu: Cpu, lanes: int) -> Scheduled:
     core, one = Core(cpu), cpu.vector_bytes // 4
     blocks = Blocks.fit(grouped(form.rows, form.indices), TASK_ELEMENTS // longest_row(form))
-    with core.b.parallel(blocks.count) as task, sweep(core.b, box := blocks.box(task), {}, Point()) as (at, row):
+    with (
+        core.b.parallel(blocks.count) as task,
+        sweep(core.b, box := blocks.box(task), {}, Point()) as (at, row),
+    ):
         following = row.along(box[-1].group, box[-1].start + at[box[-1].group] + 1)
         Row(core, form, row, following, one, lanes // one).compute()
     return Scheduled(core.b, blocks.count)
@@ -75,17 +78,18 @@ def _lanes(core: Core, form: MapReduce, point: Point) -> None:
     b, given = core.b, dict[Scalar, Value]()
     held = [axis for position in point.at.values() for axis in b.axes_of(position)]
 
-    def nest(loops: ExitStack, axes: Sequence[Var], state: list[Cell]) -> Point:
+    def nest(loops: ExitStack, axes: Sequence[Var], combiner: str, state: list[Cell]) -> Point:
         here = point
-        for axis in axes:
-            here = here.along([axis], loops.enter_context(b.loop(axis.extent, state)))
+        for i, axis in enumerate(axes):
+            loop = reducing(b, axis.extent, combiner, state, volume(axes[i + 1 :]))
+            here = here.along([axis], loops.enter_context(loop))
         return here
 
     for node in scalar.reductions(form.roots):
         total = Cell(b.constant(node.type, scalar.identity(node.combiner, node.type), held))
         with ExitStack() as loops:
-            here = nest(loops, ordered(node.axes, node.body), [total])
+            here = nest(loops, ordered(node.axes, node.body), node.combiner, [total])
             total.value = b.apply(node.combiner, total.value, core.value(node.body, here, given))
         given[node] = total.value
     with ExitStack() as loops:
-        core.store(form.stores, nest(loops, form.columns, []), given)
+        core.store(form.stores, nest(loops, form.columns, "", []), given)

@@ -73,9 +73,8 @@ class Problem:
         form = self.form
         indices = indices_of(form.lhs) + ([] if self.is_prepared else indices_of(form.rhs))
         groups = grouped(form.depth, indices, [window.tap for window in self.windows])
-        if self.factors.together > 1:
-            groups.sort(key=lambda group: group not in self.taps)
-        return groups
+        # With the taps innermost, LLVM would keep the pixels that rows share, and run out of registers.
+        return sorted(groups, key=lambda group: group not in self.taps)
 
     @cached_property
     def has_few_rows(self) -> bool:
@@ -106,5 +105,5 @@ class Problem:
     def reads_left_in_place(self) -> bool:
         lhs = self.form.lhs
         plain = isinstance(lhs, Load) and not lhs.guards and lhs.type is self.factors.accumulator
-        along_depth = bool(self.windows) or distance(lhs, self.depth[-1]) == 1
+        along_depth = distance(lhs, self.depth[-1]) == 1
         return plain and along_depth and self.factors.together == 1 and not self.is_depthwise

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from xdsl.ir import SSAValue
 
 from mixr.algebra.forms import main_load, step
-from mixr.algebra.index import Bound, Expr, guards, linearize, packed_strides
+from mixr.algebra.index import Bound, Expr, guards, linearize
 from mixr.algebra.scalar import Scalar
 from mixr.dtypes import DType
-from mixr.schedules.builder import Element, Value, ceil_div, round_up
-from mixr.schedules.cpu.access import Core
+from mixr.schedules.builder import Cell, Element, Value, ceil_div, round_up
+from mixr.schedules.cpu.access import LINE_BYTES, Core
 from mixr.schedules.cpu.boxes import Group, Span, flat, indices_of, joined
 from mixr.schedules.evaluate import Point
 
@@ -26,7 +26,7 @@ Local = Mapping[Group, Expr]
 def distance(operand: Scalar, group: Group) -> float:
     """Between neighbours along a group, in the memory that matters most."""
     load = main_load(operand)
-    return (load and group and step(load.offset, group[-1])) or math.inf
+    return (step(load.offset, group[-1]) if load and group else 0) or math.inf
 
 
 def in_memory_order(box: Sequence[Span], operand: Scalar) -> list[Span]:
@@ -79,11 +79,16 @@ class Patch:
 
     @staticmethod
     def new(core: Core, dtype: DType, box: Sequence[Span]) -> "Patch":
-        sizes = [span.size for span in box]
-        lanes = core.cpu.vector_bytes // dtype.bytes
-        sizes[-1] = round_up(sizes[-1], lanes if sizes[-1] > lanes else 1)
-        memory = core.b.scratch(dtype, math.prod(sizes))
-        return Patch(core, memory, tuple(span.group for span in box), packed_strides(sizes))
+        lanes, strides = core.cpu.vector_bytes // dtype.bytes, [1]
+        for span in reversed(box):
+            stride = strides[0] * span.size
+            stride = round_up(stride, lanes) if strides[0] < stride > lanes else stride
+            # Lines that are a multiple of this apart would crowd a few sets of the cache.
+            strides.insert(
+                0, stride + LINE_BYTES // dtype.bytes * (stride * dtype.bytes % 2048 == 0)
+            )
+        memory = core.b.scratch(dtype, strides[0])
+        return Patch(core, memory, tuple(span.group for span in box), tuple(strides[1:]))
 
     @staticmethod
     def of(core: Core, operand: Scalar, point: Point, box: Sequence[Span]) -> "Patch":
@@ -153,3 +158,18 @@ class Totals:
 
     def store(self, row: Expr, column: Expr, value: Value) -> None:
         self.memory.store(value, self.scratch, row * self.stride + column)
+
+    def add(self, first: Expr, columns: Sequence[Expr], sums: list[list[Value]], k: Expr) -> None:
+        """A tile's sums over block `k` of the depth. Summing each apart keeps long sums accurate."""
+        b = self.memory.b
+        cells = {
+            (first + r, column): Cell(value)
+            for r, row in enumerate(sums)
+            for column, value in zip(columns, row)
+        }
+        if k.terms:
+            with b.when(b.index(k) > 0, list(cells.values())):
+                for place, cell in cells.items():
+                    cell.value += self.load(*place)
+        for place, cell in cells.items():
+            self.store(*place, cell.value)

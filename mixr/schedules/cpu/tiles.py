@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from mixr.algebra.index import ZERO, Expr
+from mixr.dtypes import i8
 from mixr.schedules.builder import Builder, Cell, Element, Value, ceil_div, power_of_two
 from mixr.schedules.cpu.boxes import Group, Span, steps
 from mixr.schedules.cpu.factors import Factors
@@ -44,7 +45,7 @@ class Tile:
         A sum takes five cycles, and the right factors stream from the second cache.
         """
         bound = max(self.rows * self.vectors / 2, (self.rows + self.vectors) / 2, 5)
-        step = bound + 0.25 * self.vectors + 0.02 * self.rows
+        step = bound + 0.15 + 0.3 * self.vectors + 0.06 * self.rows
         return (
             ceil_div(rows, self.rows) * ceil_div(columns, self.width) * step / self.factors.together
         )
@@ -87,21 +88,41 @@ class Tile:
         with ExitStack() as loops:
             for span in outer:
                 at[span.group] = loops.enter_context(steps(b, span.count(b), span.size, 1, state))
-            count, run = inner.count(b), UNROLL * together
-            if isinstance(count, int):
-                looped = count // run if count >= 2 * run else 0
-                if looped:
-                    with b.loop(looped, state) as i:
-                        trip(i * run, run)
-                if count > looped * run:
-                    trip(ZERO + looped * run, count - looped * run)
-            else:
-                looped = b.apply("arith.divui", count, run)
-                if inner.size >= run:
-                    with b.between(b.index(ZERO), looped, 1, state) as i:
-                        trip(b.variable(i, inner.size // run) * run, run)
-                if inner.size % run or inner.least % run:
-                    last = b.apply("arith.divui", count + (together - 1), together)
-                    with b.between(looped * UNROLL, last, 1, state) as i:
-                        trip(b.variable(i, ceil_div(inner.size, together)) * together, together)
+            _trips(b, inner, factors, state, trip)
         return [[cell.value for cell in row] for row in sums]
+
+    def surplus(
+        self, b: Builder, depth: Sequence[Span], panel: Expr, rhs: Callable[[Local, Expr], Value]
+    ) -> list[Value]:
+        """What shifting the left factors adds to each column's sum."""
+        shift = b.constant(i8, -128)
+        return replace(self, rows=1).multiply(b, depth, panel, lambda *_: shift, rhs)[0]
+
+
+def _trips(
+    b: Builder,
+    span: Span,
+    factors: Factors,
+    state: Sequence[Cell],
+    trip: Callable[[Expr, int], None],
+) -> None:
+    """Cover the inside of a span with unrolled trips, each given by its start and its length."""
+    # LLVM would regroup unrolled integer additions, and then run out of registers.
+    unroll = UNROLL if factors.accumulator.is_float or factors.dtype is i8 else 1
+    count, together, run = span.count(b), factors.together, unroll * factors.together
+    if isinstance(count, int):
+        looped = count // run if count >= 2 * run else 0
+        if looped:
+            with b.loop(looped, state) as i:
+                trip(i * run, run)
+        if count > looped * run:
+            trip(ZERO + looped * run, count - looped * run)
+        return
+    looped = b.apply("arith.divui", count, run)
+    if span.size >= run:
+        with b.between(b.index(ZERO), looped, 1, state) as i:
+            trip(b.variable(i, span.size // run) * run, run)
+    if span.size % run or span.least % run:
+        last = b.apply("arith.divui", count + (together - 1), together)
+        with b.between(looped * unroll, last, 1, state) as i:
+            trip(b.variable(i, ceil_div(span.size, together)) * together, together)

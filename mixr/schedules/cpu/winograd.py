@@ -254,7 +254,7 @@ class _Kernel:
             first = b.index(strip * tile.rows)
             held = [b.variable((first + r).at_most(last), count) for r in range(tile.rows)]
             with steps(b, columns.count(b), columns.size, tile.width) as panel:
-                share = ceil_div(count, tile.rows), strip, panel, columns.size // tile.width
+                share = ceil_div(count, tile.rows), columns.size // tile.width, strip, panel
                 sums = tile.multiply(
                     b,
                     [self.channels],
