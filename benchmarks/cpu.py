@@ -24,8 +24,8 @@ from mixr.targets import cores
 
 BOUND = 1e-5
 """On the RMS of the difference over that of onnxruntime's result."""
-PAUSE, TURN = 0.06, 0.05
-"""In seconds."""
+PAUSE, TURN = 0.1, 0.05
+"""In seconds. onnxruntime's threads spin for 0.06 after a call, and would take a core."""
 
 
 def race(calls: Sequence[Callable[[], Any]], turns: int) -> list[float]:

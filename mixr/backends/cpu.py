@@ -11,6 +11,7 @@ from xdsl.ir import Attribute, Operation, SSAValue
 from mixr.backends.llvm_text import FunctionPrinter, Parts, run_length
 from mixr.dialects import simt
 from mixr.dialects.syntax import dtype_of, length_of, place_of
+from mixr.dtypes import f32
 from mixr.errors import Error
 from mixr.targets import Cpu
 
@@ -94,6 +95,34 @@ class _Printer(FunctionPrinter):
     def vector_broadcast(self, op: Operation) -> Parts:
         type = op.results[0].type
         return self._part(self._elements(op.operands[0], [0] * length_of(type)), type)
+
+    def arith_fptosi(self, op: Operation) -> Parts:
+        """LLVM saturates a vector one element at a time on x86, so this clamps it first."""
+        source, result = op.operands[0], op.results[0].type
+        bits, is_signed = dtype_of(result).bits, op.name == "arith.fptosi"
+        if (
+            dtype_of(source.type) is not f32
+            or length_of(result) == 1
+            or not 8 <= bits < 32 + is_signed
+        ):
+            return self.arithmetic(op)
+        truths, words = (f"<{length_of(result)} x {name}>" for name in ("i1", "i32"))
+        low, high = (-(1 << bits - 1), 1 << bits - 1) if is_signed else (0, 1 << bits)
+
+        def unless(relation: str, limit: int, value: int, otherwise: str) -> str:
+            bound = f"splat (float {self.literal(f32, float(limit))})"
+            holds = self.emit(f"fcmp {relation} {self.one(source)}, {bound}")
+            return self.emit(
+                f"select {truths} {holds}, {words} splat (i32 {value}), {words} {otherwise}"
+            )
+
+        whole = self.emit(f"fptosi {self.one(source)} to {words}")
+        whole = unless("uno", 0, 0, unless("ole", low, low, unless("oge", high, high - 1, whole)))
+        return [
+            whole if bits == 32 else self.emit(f"trunc {words} {whole} to {self.part_type(result)}")
+        ]
+
+    arith_fptoui = arith_fptosi
 
     def simt_pick(self, op: simt.PickOp) -> Parts:
         if len(op.inputs) != 1:

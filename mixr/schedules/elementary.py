@@ -98,7 +98,8 @@ def exp_to_one(x: Value, flush: bool = False) -> Value:
     rounder = x.b.constant(dtype, 1.5 * 2.0**fraction + _bias(x) + spare)
     rounded = x.fma(LOG2_E, rounder)
     n = rounded - rounder
-    series = [c * 2.0**-spare for c in (1, *_exp_tail(4 if dtype is f32 else 11))]
+    taylor = [1 / math.factorial(i) for i in range(14)]
+    series = [c * 2.0**-spare for c in ([1, *_exp_tail(4)] if dtype is f32 else taylor)]
     power = (_bits(rounded) << fraction).bits_as(dtype)
     return _horner(n.fma(-math.log(2), x), series) * power
 

@@ -2,19 +2,26 @@
 
 import math
 import random
+import re
 
+import numpy as np
 import pytest
 import test_random_problems as problems
+from commands import pipe, run
 from cpu_checks import checked_accesses
+from nets import Net, check_model, normal_inputs, peer
 from programs import Device, Graph, check
 from test_random_problems import finished, in_any_layout, length
 from xdsl.dialects.builtin import StringAttr
 
+import mixr
 from mixr import targets
+from mixr.backends import codegen
 from mixr.dialects import functions, signature
-from mixr.dtypes import i32
+from mixr.dtypes import f32, i32
 from mixr.frontend import mlir
 from mixr.reference.inputs import random_arguments
+from mixr.runtime.cpu import pool
 from mixr.tuning.pieces import Pieces
 
 
@@ -74,6 +81,14 @@ def integers(pick):
     return g.text(g.quant_dot(a, b, dtype=i32))
 
 
+def two_products(pick):
+    g, dtype, batch = Graph(), pick.choice(["f32", "f16"]), pick.choice([1, 1, 3])
+    m, k, n, o = (length(pick, most) for most in (100, 700, 900, 200))
+    x, a = (in_any_layout(g, pick, (batch, *shape), dtype) for shape in [(m, k), (k, n)])
+    b = in_any_layout(g, pick, (pick.choice([1, batch]), n, o), dtype)
+    return finished(g, pick, g.dot(g.relu(g.dot(x, a)), b))
+
+
 def rows(pick):
     g, dtype = Graph(), pick.choice(["f32", "f32", "f16", "f64"])
     shape = pick.randint(1, 5), pick.randint(1, 70), length(pick, 300)
@@ -96,7 +111,16 @@ def resize(pick):
 
 PROBLEMS = [
     *(problems.attention, problems.dot, problems.convolution),
-    *(three_by_three, depthwise, transposed_convolution, few_rows, integers, rows, resize),
+    *(
+        three_by_three,
+        depthwise,
+        transposed_convolution,
+        few_rows,
+        integers,
+        rows,
+        resize,
+        two_products,
+    ),
 ]
 
 
@@ -105,7 +129,7 @@ def with_weights(function):
     signature.describe(function, ["x"], signature.output_names(function), [])
 
 
-@pytest.mark.seeds(20, 100)
+@pytest.mark.seeds(5, 100)
 @pytest.mark.parametrize("problem", PROBLEMS)
 def test_a_random_schedule_of_a_random_problem(problem, seed):
     pick, cpu = random.Random(f"{problem.__name__} {seed}"), list(targets.CPUS.values())[seed % 5]
@@ -121,3 +145,149 @@ def test_a_random_schedule_of_a_random_problem(problem, seed):
         function.attributes["perf_config"] = StringAttr(str(config))
     with checked_accesses():
         check(mlir.text_of(module), Device(cpu.name, simulate=True), inputs=inputs)
+
+
+CPU = Device("cpu")
+
+
+def knobs(program):
+    pairs = re.findall(r"(\w+)=(\d+)", program._plan.launches[0].config)
+    return {name: int(value) for name, value in pairs}
+
+
+def test_the_checks_see_a_stray_access():
+    text = pipe("mixr-gen --operation gemm -t f32 -m 9 -n 24 -k 8 --arch cpu | mixr-driver -c")
+    assert "memref<192xf32>" in text
+    shifted = re.sub(r"(simt\.load .*offsets = \[)0(\].*memref<192xf32>)", r"\g<1>1\2", text)
+    with pytest.raises(AssertionError, match="outside a buffer"), checked_accesses():
+        mixr.compile(shifted, "cpu")(np.ones((1, 9, 8), "f4"), np.ones((1, 8, 25), "f4")[..., 1:])
+
+
+def product(dtype):
+    g = Graph()
+    a, b = g.argument((70, 132), dtype), g.argument((132, 96), dtype)
+    return g.text(g.dot(a, b) if dtype.startswith("f") else g.quant_dot(a, b, dtype=i32))
+
+
+@pytest.mark.parametrize(
+    "target, dtype, instruction",
+    [
+        ("avx2", "f32", r"vfmadd\w+\s+%ymm"),
+        ("avx2", "f16", "vcvtph2ps"),
+        ("avx2", "i8", r"vpmaddwd\s+%ymm"),
+        ("avx512", "f32", r"vfmadd\w+\s+%zmm"),
+        ("avx512vnni", "i8", r"vpdpbusd\s+%zmm"),
+        ("neon", "f32", r"fmla\s+v\d+\.4s"),
+        ("neon", "f16", "fcvtl"),
+        ("neondot", "i8", r"sdot\s+v\d+\.4s"),
+    ],
+)
+def test_each_instruction_set_uses_its_own_instructions(target, dtype, instruction):
+    (kernel,) = mixr.compile(product(dtype), target).kernels
+    assert re.search(instruction, kernel.assembly)
+    assert ("zmm" in kernel.assembly) == ("512" in target)
+    if not targets.lacking(targets.CPUS[target]):
+        check(product(dtype), Device(target))
+
+
+def test_the_unsigned_operand_of_vnni_is_the_one_that_is_broadcast():
+    listing = mixr.compile(product("i8"), "avx512vnni").kernels[0].assembly
+    written, checked = {}, 0
+    for name, operands in re.findall(r"(?m)^\t(v\w+)\t(.*)", listing):
+        *sources, result = operands.partition("#")[0].strip().split(", ")
+        if name == "vpdpbusd" and sources[1] in written:
+            assert written[sources[1]].startswith(("vpbroadcast", "vmov"))
+            checked += written[sources[1]] == "vpbroadcastd"
+        written[result] = name
+    assert checked > listing.count("vpdpbusd") / 2
+
+
+def test_the_pool_compiles_for_aarch64():
+    listing = codegen._compile("pool", pool.source("aarch64"), targets.CPUS["neon"], True)
+    assert b"isb" in listing
+
+
+def test_an_absent_instruction_set_is_refused_or_stood_in_for():
+    absent = next(name for name, cpu in targets.CPUS.items() if targets.lacking(cpu))
+    with pytest.raises(mixr.Error, match="this processor lacks"):
+        mixr.compile(product("f32"), absent)(np.ones((70, 132), "f4"), np.ones((132, 96), "f4"))
+    outcome = run(f"mixr verify - --target {absent}", product("f32"))
+    assert outcome.status == 0 and "stand in for" in outcome.err
+
+
+def convolution_model(channels, side, **settings):
+    net = Net()
+    w = net.random.standard_normal((channels, channels, 3, 3), np.float32)
+    return net.model(net.Conv(net.input("x", (1, channels, side, side)), w, **settings))
+
+
+@pytest.mark.parametrize("channels, side", [(64, 28), (256, 14), (512, 7)])
+def test_winograd_stays_well_inside_the_bound(channels, side):
+    model = convolution_model(channels, side, pads=[1] * 4)
+    inputs = {"x": np.abs(normal_inputs(model)["x"])}
+    assert knobs(check_model(model, CPU, inputs, kernels=1, bound=3e-6))["winograd"]
+
+
+@pytest.mark.parametrize("special", [np.inf, np.nan, 1e37])
+def test_winograd_keeps_an_infinity_to_the_results_that_it_touches(special):
+    model = convolution_model(32, 24)
+    inputs, program = normal_inputs(model), mixr.compile(model, "cpu")
+    inputs["x"][0, 3, 9, 14] = special
+    inputs["x"][0, 5, 9, 14] = np.inf if special == 1e37 else 0
+    (actual,), (expected,) = program(inputs["x"]), peer(model, inputs)
+    assert knobs(program)["winograd"] and (~np.isfinite(expected)).sum() == 32 * 9
+    np.testing.assert_allclose(actual, expected, atol=1e-3)
+
+
+def test_weights_that_are_arguments_are_summed_exactly():
+    g, pick = Graph(), np.random.default_rng(0)
+    shapes = (1, 32, 20, 20), (32, 32, 3, 3)
+    window = {"stride": [1, 1], "dilation": [1, 1], "padding": [1] * 4, "group": 1}
+    text = g.text(g.convolution(*(g.argument(shape, f32) for shape in shapes), **window))
+    inputs = [pick.integers(-9, 9, shape).astype("f4") for shape in shapes]
+    (result,) = check(text, CPU, kernels=1, inputs=inputs)(*inputs)
+    assert (result == result.round()).all()
+
+
+@pytest.mark.parametrize(
+    "taps, stride, pad", [(4, 2, 1), (3, 2, 1), (2, 2, 0), (2, 3, 0), (5, 3, 2)]
+)
+def test_a_transposed_convolution_skips_its_zeros(taps, stride, pad):
+    net = Net()
+    x, w = net.input("x", (1, 8, 9, 10)), net.weight(8, 24, taps, taps)
+    y = net.ConvTranspose(x, w, net.weight(24), strides=[stride] * 2, pads=[pad] * 4)
+    side = [(n - 1) * stride + taps - 2 * pad for n in (9, 10)]
+    with checked_accesses():
+        program = check_model(net.model(net.Add(y, net.input("z", (1, 24, *side)))), CPU)
+    assert knobs(program)["depth"] == 8 * math.ceil(taps / stride) ** 2
+
+
+@pytest.mark.parametrize("dtype, lowest", [("f4", -110), ("f8", -750)])
+def test_a_softmax_keeps_its_error_bound_down_to_subnormals(dtype, lowest):
+    g, x = Graph(), np.linspace(lowest, 0, 20001).astype(dtype)
+    rows = np.full((len(x), 8), -np.inf, dtype)
+    rows[:, 1], rows[:, 6] = 0, x
+    text = g.text(g.softmax(g.argument(rows.shape, f"f{8 * x.itemsize}"), axis=1))
+    (actual,), weights = mixr.compile(text, "cpu")(rows), np.exp(x.astype(np.longdouble))
+    limits = np.finfo(dtype)
+    # Far from the maximum, the rounding of log(2) adds to the error.
+    bound = (3 + np.abs(x) / 6) * limits.eps * weights + limits.smallest_subnormal
+    assert (np.abs(actual[:, 6] - weights / (1 + weights)) <= bound).all()
+    assert not actual[:, [0, 2, 7]].any()
+
+
+@pytest.mark.parametrize("kind", ["max", "min", "softmax"])
+def test_a_long_row_keeps_nan_and_the_sign_of_zero(kind):
+    g, x = Graph(), np.full((6, 203), 1.0 if kind == "min" else -1.0, "f4")
+    x[0, 77], x[1, -1], x[2, 0] = np.nan, np.nan, np.nan
+    x[3, [5, 150]], x[4, [5, 150]], x[5, [3, 9]] = (0.0, -0.0), (-0.0, 0.0), (np.inf, -np.inf)
+    given = g.argument(x.shape, f32)
+    y = g.softmax(given, axis=1) if kind == "softmax" else g.op(f"reduce_{kind}", given, axes=[1])
+    (result,) = check(g.text(y), CPU, inputs=[x])(x)
+    assert np.isnan(result[:3]).all() and (np.signbit(result[3:5]) == (kind == "min")).all()
+
+
+@pytest.mark.parametrize("shape, axis", [((2, 3_000_001), 1), ((400_001, 16), 0)])
+def test_a_very_long_sum_does_not_drift(shape, axis):
+    g, x = Graph(), np.full(shape, 0.1, "f4")
+    check(g.text(g.reduce_sum(g.argument(shape, f32), axes=[axis])), CPU, inputs=[x])

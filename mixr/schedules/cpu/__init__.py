@@ -7,6 +7,7 @@ from mixr.algebra.index import volume
 from mixr.schedules.cpu import contract_space, winograd
 from mixr.schedules.cpu.attention import attention
 from mixr.schedules.cpu.map_reduce import map_reduce
+from mixr.schedules.cpu.phases import by_phases
 from mixr.schedules.cpu.problem import Problem
 from mixr.schedules.cpu.resample import resample
 from mixr.schedules.rows import has_little_reuse
@@ -17,7 +18,7 @@ from mixr.targets import Cpu
 def candidates(form: Form, cpu: Cpu) -> Iterator[Candidate]:
     match form:
         case Contract():
-            return _contract(form, cpu)
+            return _contract(by_phases(form), cpu)
         case Attention():
             return attention(form, cpu)
         case Resample():

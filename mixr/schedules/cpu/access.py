@@ -6,9 +6,9 @@ from math import gcd
 import numpy as np
 from xdsl.ir import SSAValue
 
-from mixr.algebra.index import Bound, Expr, Guards, guards
+from mixr.algebra.index import Bound, Expr, Guards, guards, volume
 from mixr.dialects import simt
-from mixr.dialects.syntax import dtype_of
+from mixr.dialects.syntax import dtype_of, length_of
 from mixr.dtypes import i64
 from mixr.schedules.access import Memory
 from mixr.schedules.builder import Builder, Cell, Element, Value, arranged, grid, split_static
@@ -28,7 +28,20 @@ class Vectors(Memory):
         loaded = Cell(self.b.constant(dtype_of(buffer.type), 0, axes))
 
         def access(left: Guards) -> None:
-            loaded.value = plain(buffer, offset, left) if left else self.load(buffer, offset)
+            fixed, moving = split_static(offset)
+            low, high = fixed.bounds
+            if not left:
+                loaded.value = self.load(buffer, offset)
+            elif self.b.axes_of(moving) or not volume(axes) <= high - low < 4 * volume(axes):
+                loaded.value = plain(buffer, offset, left)
+            else:  # It would be a gather. What a guard hides may be read, if it is in the buffer.
+                room = Bound(moving + low, max(0, length_of(buffer.type) - (high - low)))
+                with self.b.when(inside := self.b.holds((room,)), [loaded]):
+                    loaded.value = self.b.holds(left).choose(
+                        self.load(buffer, offset), loaded.value
+                    )
+                with self.b.when(inside ^ 1, [loaded]):
+                    loaded.value = plain(buffer, offset, left)
 
         self._by_cases(when, access, [loaded])
         return loaded.value.over(axes)

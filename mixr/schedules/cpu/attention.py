@@ -14,9 +14,10 @@ import numpy as np
 from xdsl.ir import Operation
 
 from mixr.algebra.forms import Attention
-from mixr.algebra.index import ZERO, Expr, Var, delinearize, volume
+from mixr.algebra.index import ZERO, Expr, Var, delinearize, linearize, packed_strides, volume
 from mixr.algebra.scalar import Scalar, cast
 from mixr.dialects import host
+from mixr.dialects.syntax import buffer_type
 from mixr.dtypes import i32, i64
 from mixr.schedules import elementary, softmax
 from mixr.schedules.builder import Cell, Element, Value, ceil_div, power_of_two, round_up
@@ -24,7 +25,16 @@ from mixr.schedules.cpu.access import Core
 from mixr.schedules.cpu.boxes import Span, block_size, clamped, is_even, steps, sweep
 from mixr.schedules.cpu.contract_space import COPY, DEPTHS, TRANSPOSE, makespan, part_sizes
 from mixr.schedules.cpu.factors import Factors
-from mixr.schedules.cpu.staging import Local, Panels, Patch, Totals
+from mixr.schedules.cpu.staging import (
+    Local,
+    Panels,
+    Patch,
+    Right,
+    Totals,
+    distance,
+    in_place,
+    is_constant,
+)
 from mixr.schedules.cpu.tiles import UNROLL, Tile
 from mixr.schedules.evaluate import Point, Scheduled
 from mixr.schedules.masks import visible_blocks
@@ -73,7 +83,9 @@ def _attention(
     shape = [volume(form.batch), ceil_div(volume(form.rows), rows), kernel.column_blocks]
     with kernel.b.parallel(math.prod(shape)) as task:
         kernel.task(*delinearize(task, shape))
-    return Scheduled(kernel.b, math.prod(shape), 1, kernel.host_ops)
+    return Scheduled(
+        kernel.b, math.prod(shape), 1, kernel.host_ops, preparations=kernel.preparations
+    )
 
 
 class _Kernel:
@@ -92,6 +104,7 @@ class _Kernel:
         self.maxima, self.sums = (Totals(core, wide, 0, rows) for _ in range(2))
         self.rescales = Totals(core, wide, 0, first.rows)
         self.host_ops: list[Operation] = []
+        self.preparations: list[Scheduled] = []
 
     def task(self, batch: Expr, i: Expr, j: Expr) -> None:
         b, core, form, first, second = self.b, self.core, self.form, self.first, self.second
@@ -109,19 +122,42 @@ class _Kernel:
 
         with self._key_blocks(i) as k:
             keys = Span(form.keys, self.block, k * self.block)
-            scratch = b.scratch(first.factors.dtype, depth.size * keys.size)
-            packed_keys = Panels(core, scratch, ZERO, [depth], first.width, first.factors.together)
-            packed_keys.pack(cast(form.key, first.factors.dtype), point, keys)
-            values = Panels(
-                core, b.scratch(wide, keys.size * self.width), ZERO, [keys], second.width
-            )
-            values.pack(cast(form.value, wide), point, columns)
+            key = self._right(form.key, first, batch, (depth, ZERO), (keys, k))
+            value = self._right(form.value, second, batch, (keys, k), (columns, j))
             with steps(b, rows.count(b), rows.size, first.rows) as strip:
                 top = strip * first.rows
-                self._score(lambda r, at: queries[{rows.group: top + r, **at}], packed_keys, keys)
+                self._score(lambda r, at: queries[{rows.group: top + r, **at}], key, depth, keys)
                 self._weigh(point, rows, top, keys)
-                self._accumulate(values, top, keys, columns)
+                self._accumulate(value, top, keys, columns)
         self._store(point, rows, columns)
+
+    def _right(self, operand: Scalar, tile: Tile, batch: Expr, *sides: tuple[Span, Expr]) -> Right:
+        """`sides` has the span of the depth and of the columns, each with its block's number."""
+        (depth, _), (columns, _) = sides
+        operand, point = cast(operand, tile.factors.dtype), Point().along(self.form.batch, batch)
+        size, layout = depth.size * columns.size, (tile.width, tile.factors.together)
+        if is_constant(operand):
+            shape = [1 if operand.vars.isdisjoint(self.form.batch) else volume(self.form.batch)]
+            shape += [ceil_div(span.extent, span.size) for span, _ in sides]
+            type = buffer_type(operand.type, math.prod(shape) * size)
+            self.host_ops.append(weights := host.AllocOp.make([], [type], constant=True))
+            core = Core(self.core.cpu)
+            with core.b.parallel(math.prod(shape)) as block:
+                its_batch, *numbers = delinearize(block, shape)
+                deep, wide = (replace(s, start=n * s.size) for (s, _), n in zip(sides, numbers))
+                panels = Panels(
+                    core, core.b.argument(weights.result), block * size, [deep], *layout
+                )
+                panels.pack(operand, Point().along(self.form.batch, its_batch), wide)
+            self.preparations.append(Scheduled(core.b, math.prod(shape)))
+            block = linearize([batch % shape[0], *(n for _, n in sides)], packed_strides(shape))
+            memory = self.b.argument(weights.result)
+            return Panels(self.core, memory, block * size, [depth], *layout).load
+        if self.height <= tile.rows and distance(operand, columns.group) == 1:
+            return in_place(self.core, operand, point, [depth], columns)
+        panels = Panels(self.core, self.b.scratch(operand.type, size), ZERO, [depth], *layout)
+        panels.pack(operand, point, columns)
+        return panels.load
 
     @contextmanager
     def _key_blocks(self, i: Expr) -> Iterator[Expr]:
@@ -138,8 +174,10 @@ class _Kernel:
         with b.between(start, stop) as k:
             yield b.variable(k, count)
 
-    def _score(self, query: Callable[[int, Local], Value], packed: Panels, keys: Span) -> None:
-        b, tile, (depth,) = self.b, self.first, packed.depth
+    def _score(
+        self, query: Callable[[int, Local], Value], packed: Right, depth: Span, keys: Span
+    ) -> None:
+        b, tile = self.b, self.first
         size = block_size(
             depth.size, DEPTHS[0] * tile.factors.together, UNROLL * tile.factors.together
         )
@@ -153,7 +191,7 @@ class _Kernel:
                 return {depth.group: part.start + at[depth.group]}
 
             def key(at: Local, column: Expr) -> Value:
-                return packed.load(whole(at), column)
+                return packed(whole(at), column)
 
             sums = tile.multiply(b, [part], panel, lambda r, at, _: query(r, whole(at)), key)
             if tile.factors.shifted:
@@ -206,7 +244,7 @@ class _Kernel:
                 ZERO, top + r, earlier.fma(rescale, added.value.fold("arith.addf", [lane]))
             )
 
-    def _accumulate(self, values: Panels, top: Expr, keys: Span, columns: Span) -> None:
+    def _accumulate(self, values: Right, top: Expr, keys: Span, columns: Span) -> None:
         b, tile, height = self.b, self.second, self.first.rows
         with (
             b.loop(ceil_div(height, tile.rows)) as part,
@@ -218,7 +256,7 @@ class _Kernel:
                 [keys],
                 panel,
                 lambda r, at, _: self.weights.load(held[r], at[keys.group]),
-                values.load,
+                values,
             )
             made = []  # A row that is held twice must not be added twice.
             for r, row in zip(held, sums):

@@ -18,7 +18,15 @@ from mixr.schedules.builder import Value, ceil_div, round_up
 from mixr.schedules.cpu.access import LINE_BYTES, Core
 from mixr.schedules.cpu.boxes import Blocks, Span, clamped, known_below, steps
 from mixr.schedules.cpu.problem import Problem
-from mixr.schedules.cpu.staging import Local, Panels, Patch, Totals, in_memory_order
+from mixr.schedules.cpu.staging import (
+    Local,
+    Panels,
+    Patch,
+    Right,
+    Totals,
+    in_memory_order,
+    in_place,
+)
 from mixr.schedules.cpu.tiles import Tile
 from mixr.schedules.cpu.windows import image_of
 from mixr.schedules.evaluate import Point, Scheduled
@@ -176,7 +184,7 @@ class _Kernel:
         """For a row of the block, what reads its factors by depth and column."""
         b, core, problem = self.b, self.core, self.problem
 
-        def in_place(row: Sequence[Expr]) -> Callable[[Local, Expr], Value]:
+        def unstaged(row: Sequence[Expr]) -> Callable[[Local, Expr], Value]:
             here = point
             for span, local in zip(rows, row):
                 here = here.along(span.group, clamped(b, span.start + local, span.extent))
@@ -190,7 +198,7 @@ class _Kernel:
             return read
 
         if problem.reads_left_in_place:
-            return in_place
+            return unstaged
         spans = {span.group: span for span in rows + _rounded(self.blocking, depth) if span.group}
         tap_counts = {w: spans[w.tap,].size for w in problem.windows}
         for window in problem.windows:
@@ -223,19 +231,11 @@ class _Kernel:
         """What reads its factors, and for a strip and a panel, what fetches later ones."""
         b, core, blocking, problem = self.b, self.core, self.blocking, self.problem
 
-        def in_place(at: Local, column: Expr) -> Value:
-            here = point.along(columns.group, columns.start + column)
-            for span in depth:
-                here = here.along(span.group, span.start + at[span.group])
-            if self.tile.factors.together == 1:  # The loops stay inside the depth.
-                here = replace(here, limits=here.limits[: -len(depth)])
-            return core.padded(problem.right, here, here.inside)
-
         def nothing(strip: Expr, panel: Expr) -> Callable[[Local, int], None]:
             return lambda at, count: None
 
         if problem.reads_right_in_place:
-            return in_place, nothing
+            return in_place(core, problem.right, point, depth, columns), nothing
         if self.weights is None:
             scratch = b.scratch(problem.right.type, _block_elements(blocking))
             panels = _panels(core, blocking, scratch, ZERO, depth)
@@ -260,9 +260,7 @@ class _Kernel:
         )
         return panels.load, partial(prefetcher, panels, self.tile, start, strips, count)
 
-    def _surplus(
-        self, depth: list[Span], columns: Span, right: Callable[[Local, Expr], Value]
-    ) -> Totals | None:
+    def _surplus(self, depth: list[Span], columns: Span, right: Right) -> Totals | None:
         b, tile = self.b, self.tile
         if not tile.factors.shifted:
             return None

@@ -114,7 +114,7 @@ def _cycles(blocking: Blocking, moves: tuple[float, float, float]) -> float:
     total += width * depth * right * rows.count
     # A short run of a row starts the hardware's prefetcher anew.
     runs = height + depth * rows.count * (right == COPY) * (16 if problem.has_few_rows else 1)
-    total += runs * columns.count * RUN_CYCLES + height * width * stored
+    total += runs * (columns.count - 1) * RUN_CYCLES + height * width * stored
 
     size = form.accumulator.bytes
     held = (1 + problem.is_prepared) * blocking.depth.size * columns.size * tile.factors.dtype.bytes

@@ -4,7 +4,6 @@ Memory is read once. What a later pass would compute again, such as a softmax's 
 norm's sum of two inputs, waits in scratch memory.
 """
 
-import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -30,7 +29,7 @@ from mixr.schedules.cpu.access import LINE_BYTES, Core
 from mixr.schedules.cpu.boxes import Span, known_below, steps
 from mixr.schedules.evaluate import Point
 
-LONGEST_KEPT, LONGEST_SUM = 1 << 16, 256
+LONGEST_KEPT, LONGEST_SUM = 1 << 16, 128
 EXTREMES = {"arith.maximumf": "ogt", "arith.minimumf": "olt"}
 
 
@@ -46,8 +45,8 @@ def reducing(
         with b.loop(count, cells) as i:
             yield i
         return
-    size = max(1, max(LONGEST_SUM // 2, math.isqrt(count * terms)) // terms)
-    with b.loop(ceil_div(count, size), cells) as part:
+    size = max(1, LONGEST_SUM // 2 // terms)
+    with reducing(b, ceil_div(count, size), combiner, cells) as part:
         before, span = [cell.value for cell in cells], Span((Var("i", count),), size, part * size)
         for cell in cells:
             cell.value = b.constant(cell.value.dtype, 0, cell.value.axes)

@@ -10,10 +10,10 @@ from mixr.algebra.index import Var, volume
 from mixr.algebra.scalar import Scalar
 from mixr.schedules.builder import Cell, Value, power_of_two
 from mixr.schedules.cpu.access import Core
-from mixr.schedules.cpu.boxes import Blocks, Group, grouped, is_even, sweep
+from mixr.schedules.cpu.boxes import Blocks, Group, grouped, indices_of, is_even, sweep
 from mixr.schedules.cpu.epilogue import vectors_for
 from mixr.schedules.cpu.long_rows import Row, reducing
-from mixr.schedules.cpu.staging import SQUARE
+from mixr.schedules.cpu.staging import SQUARE, distance
 from mixr.schedules.evaluate import Point, Scheduled
 from mixr.schedules.rows import longest_row, runs_along_rows, transposition
 from mixr.schedules.space import Candidate, varied
@@ -28,10 +28,21 @@ TRANSPOSED_RUN = 64
 
 def map_reduce(form: MapReduce, cpu: Cpu) -> Iterator[Candidate]:
     lanes, reduces = cpu.vector_bytes // 4, bool(scalar.reductions(form.roots))
-    if longest_row(form) >= SHORTEST_ROW and not (reduces and runs_along_rows(form)):
+    if longest_row(form) >= SHORTEST_ROW and not (reduces and _has_near_rows(form)):
         return varied(partial(_along_rows, form, cpu), lanes=(4 * lanes, 2 * lanes, lanes))
     vectors = 4 if reduces else vectors_for(form.roots)
+    edges = (guard.index.vars for load in scalar.loads(form.roots) for guard in load.guards)
+    if reduces and any(not axes.isdisjoint(form.rows[-1:]) for axes in edges):
+        vectors = 1  # Each vector that touches the padding is slow.
     return varied(partial(_across_rows, form, cpu), lanes=(lanes * n for n in (vectors, 1, 2, 4)))
+
+
+def _has_near_rows(form: MapReduce) -> bool:
+    """Whether a vector is better filled by neighbouring rows, as it is for a pool's small window."""
+    node = max(scalar.reductions(form.roots), key=lambda node: volume(node.axes))
+    run = grouped(ordered(node.axes, node.body), indices_of(node.body))[-1]
+    is_window = volume(run) < SHORTEST_ROW and distance(node.body, form.rows) <= 4
+    return is_window or runs_along_rows(form)
 
 
 def _along_rows(form: MapReduce, cpu: Cpu, lanes: int) -> Scheduled:
@@ -52,7 +63,7 @@ def _across_rows(form: MapReduce, cpu: Cpu, lanes: int) -> Scheduled:
     if crossing:
         read, written = map(tuple, crossing)
         others = grouped([axis for axis in form.rows if axis not in read + written], indices)
-        run = Blocks.fit([written], TRANSPOSED_RUN, SQUARE)
+        run = Blocks.fit([written], max(TRANSPOSED_RUN, most // volume(read)), SQUARE)
         rest = Blocks.fit([*others, read], most // run.size, SQUARE)
         blocks = Blocks(rest.groups + run.groups, rest.sizes + run.sizes)
         widths = {group: _width(group, SQUARE) for group in (read, written)}

@@ -7,11 +7,10 @@ from mixr.algebra import scalar
 from mixr.algebra.forms import Contract
 from mixr.algebra.index import volume
 from mixr.algebra.scalar import Load, Scalar, cast
-from mixr.dialects import host
 from mixr.schedules.cpu.boxes import Group, grouped, indices_of
 from mixr.schedules.cpu.epilogue import Epilogue
 from mixr.schedules.cpu.factors import Factors
-from mixr.schedules.cpu.staging import distance
+from mixr.schedules.cpu.staging import distance, is_constant
 from mixr.schedules.cpu.tiles import MOST_ROWS
 from mixr.schedules.cpu.windows import Window, windows_of
 from mixr.targets import Cpu
@@ -85,9 +84,8 @@ class Problem:
     def is_prepared(self) -> bool:
         """Whether the right operand is packed once, ahead of all calls."""
         rhs = self.form.rhs
-        constant = all(host.is_constant(load.buffer) for load in scalar.loads([rhs]))
         widened = any(x.type.bits < rhs.type.bits for x in scalar.loads([rhs]))
-        return constant and not (self.has_few_rows and widened and rhs.type.is_float)
+        return is_constant(rhs) and not (self.has_few_rows and widened and rhs.type.is_float)
 
     @cached_property
     def right(self) -> Scalar:

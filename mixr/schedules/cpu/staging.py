@@ -3,13 +3,14 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from xdsl.ir import SSAValue
 
 from mixr.algebra.forms import main_load, step
 from mixr.algebra.index import Bound, Expr, guards, linearize
-from mixr.algebra.scalar import Scalar
+from mixr.algebra.scalar import Scalar, loads
+from mixr.dialects import host
 from mixr.dtypes import DType
 from mixr.schedules.builder import Cell, Element, Value, ceil_div, round_up
 from mixr.schedules.cpu.access import LINE_BYTES, Core
@@ -21,12 +22,18 @@ SQUARE = 8
 
 Local = Mapping[Group, Expr]
 """Positions from the start of a box."""
+Right = Callable[[Local, Expr], Value]
+"""Reads a right operand's factors, by depth and column."""
 
 
 def distance(operand: Scalar, group: Group) -> float:
     """Between neighbours along a group, in the memory that matters most."""
     load = main_load(operand)
     return (step(load.offset, group[-1]) if load and group else 0) or math.inf
+
+
+def is_constant(operand: Scalar) -> bool:
+    return all(host.is_constant(load.buffer) for load in loads([operand]))
 
 
 def in_memory_order(box: Sequence[Span], operand: Scalar) -> list[Span]:
@@ -66,6 +73,22 @@ def copy(
             point = point.along(span.group, span.start + local[span.group])
             ends.append(Bound(span.start + local[span.group], span.extent))
         write(local, core.padded(operand, point, guards(ends)))
+
+
+def in_place(
+    core: Core, operand: Scalar, point: Point, depth: Sequence[Span], columns: Span
+) -> Right:
+    """Reads a right operand where it is, for when each factor is used just once."""
+
+    def read(at: Local, column: Expr) -> Value:
+        here = point.along(columns.group, columns.start + column)
+        for span in depth:
+            limits, here = here.limits, here.along(span.group, span.start + at[span.group])
+            if not core.b.axes_of(at[span.group]):  # Loops stay inside, but a dot's few may not.
+                here = replace(here, limits=limits)
+        return core.padded(operand, here, here.inside)
+
+    return read
 
 
 @dataclass(frozen=True)

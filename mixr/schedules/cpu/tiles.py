@@ -9,7 +9,7 @@ from mixr.dtypes import i8
 from mixr.schedules.builder import Builder, Cell, Element, Value, ceil_div, power_of_two
 from mixr.schedules.cpu.boxes import Group, Span, steps
 from mixr.schedules.cpu.factors import Factors
-from mixr.schedules.cpu.staging import Local
+from mixr.schedules.cpu.staging import Local, Right
 from mixr.targets import Cpu
 
 UNROLL = 4
@@ -60,7 +60,7 @@ class Tile:
         depth: Sequence[Span],
         panel: Expr,
         lhs: Callable[[int, Local, Expr], Value],
-        rhs: Callable[[Local, Expr], Value],
+        rhs: Right,
         ahead: Callable[[Local, int], None] = lambda at, count: None,
     ) -> list[list[Value]]:
         """By row and vector, the sums over the inside of a box.
@@ -91,9 +91,7 @@ class Tile:
             _trips(b, inner, factors, state, trip)
         return [[cell.value for cell in row] for row in sums]
 
-    def surplus(
-        self, b: Builder, depth: Sequence[Span], panel: Expr, rhs: Callable[[Local, Expr], Value]
-    ) -> list[Value]:
+    def surplus(self, b: Builder, depth: Sequence[Span], panel: Expr, rhs: Right) -> list[Value]:
         """What shifting the left factors adds to each column's sum."""
         shift = b.constant(i8, -128)
         return replace(self, rows=1).multiply(b, depth, panel, lambda *_: shift, rhs)[0]

@@ -34,8 +34,8 @@ func.func @attention(%bias: !migraphx.shaped<128x1024xf16, 0x1>, %q: !migraphx.s
 // CPU:         simt.parallel
 // CPU:         scf.for
 // CPU:           math.fma
-// CPU:           arith.maximumf
-// CPU:           math.exp
+// CPU:           arith.cmpf ogt
+// CPU:           arith.shli
 // CPU:           math.fma
 // CPU:         arith.divf
 // CPU:         simt.store

@@ -15,13 +15,15 @@ func.func @softmax(%x: !migraphx.shaped<300x256xf32, 256x1>) -> !migraphx.shaped
 // KERNEL:        kernel.store {{.*}} {at = "256*d0 + d1"}
 // KERNEL-NOT:  kernel.map_reduce
 
+// The exponentials are made once, and wait in scratch memory.
 // CPU-LABEL: func.func private @softmax_map_reduce
+// CPU:         %[[KEPT:.*]] = simt.scratch
 // CPU:         simt.parallel
-// CPU:         scf.for
-// CPU:           arith.maximumf
-// CPU:         scf.for
-// CPU:           math.exp
-// CPU:         scf.for
+// CPU:           arith.cmpf ogt
+// CPU:           arith.shli
+// CPU:           simt.store %{{.*}}, %[[KEPT]]
+// CPU:           simt.load %[[KEPT]]
+// CPU-NOT:       arith.shli
 // CPU:           simt.store
 
 // GPU-LABEL: func.func private @softmax_map_reduce
