@@ -291,3 +291,9 @@ def test_a_long_row_keeps_nan_and_the_sign_of_zero(kind):
 def test_a_very_long_sum_does_not_drift(shape, axis):
     g, x = Graph(), np.full(shape, 0.1, "f4")
     check(g.text(g.reduce_sum(g.argument(shape, f32), axes=[axis])), CPU, inputs=[x])
+
+
+def test_a_reduction_of_an_outer_product():
+    g = Graph()
+    y = g.dot(g.argument((64, 1), f32), g.argument((1, 48), f32))
+    check(g.text(y, g.reduce_max(y, axes=[0])), CPU)

@@ -1,9 +1,10 @@
 """CPU schedules: a parallel loop over tasks, each a nest of loops over SIMD vectors."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from mixr.algebra.forms import Attention, Contract, Form, MapReduce, Resample
-from mixr.algebra.index import volume
+from mixr.algebra.index import Var, volume
 from mixr.schedules.cpu import contract_space, winograd
 from mixr.schedules.cpu.attention import attention
 from mixr.schedules.cpu.map_reduce import map_reduce
@@ -29,12 +30,13 @@ def candidates(form: Form, cpu: Cpu) -> Iterator[Candidate]:
 
 def _contract(form: Contract, cpu: Cpu) -> Iterator[Candidate]:
     """Vectors may run along either side of the result: `across` is 1 for its rows."""
+    form = replace(form, depth=form.depth or (Var("depth", 1),))
     problems = dict(enumerate([Problem(form, cpu), Problem(form.transposed(), cpu)]))
     if depthwise := Problem.depthwise(form, cpu):
         problems = {0: depthwise}
     elif has_little_reuse(form, tile=16):
         problems = {across: each for across, each in problems.items() if _is_a_stream(each)}
-    if not problems or not form.depth:
+    if not problems:
         return map_reduce(form.as_map_reduce(), cpu)
     found = [
         estimate
