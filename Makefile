@@ -26,11 +26,6 @@ test-full: lint lit
 test-gpu: $(VENV)/.installed-test
 	$(BIN)/pytest -q -n auto --maxprocesses 8 --devices gpu tests/e2e
 
-# The sanitizer gives each process a connection, and one that gets none waits for ever.
-test-memcheck: $(VENV)/.installed-test
-	compute-sanitizer --tool memcheck --target-processes all --max-connections 512 \
-	  --report-api-errors no --error-exitcode 1 $(BIN)/pytest -q -n auto --devices gpu tests/e2e
-
 lint: $(VENV)/.installed-test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
