@@ -5,11 +5,12 @@ from typing import TYPE_CHECKING, Any
 from mixr.errors import Error
 
 if TYPE_CHECKING:
+    from mixr.checking.api import verify
     from mixr.runtime.compiler import compile, load
     from mixr.runtime.program import Program
 
 __version__ = "0.1.0"
-__all__ = ["Error", "Program", "compile", "load"]
+__all__ = ["Error", "Program", "compile", "load", "verify"]
 
 
 def __getattr__(name: str) -> Any:
@@ -18,6 +19,10 @@ def __getattr__(name: str) -> Any:
         from mixr.runtime import compiler
 
         return getattr(compiler, name)
+    if name == "verify":
+        from mixr.checking.api import verify
+
+        return verify
     if name == "Program":
         from mixr.runtime.program import Program
 

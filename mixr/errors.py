@@ -14,4 +14,9 @@ class Error(Exception):
 
 def note(message: str) -> None:
     """Tell the user of something that is not an error."""
-    print(f"mixr: note: {message}", file=sys.stderr)
+    print(f"mixr: note: {printable(message)}", file=sys.stderr)
+
+
+def printable(text: str) -> str:
+    """With line ends, terminal escapes and the like spelled out, since names come from files."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)

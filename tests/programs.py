@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import mixr
+from mixr.checking.trial import Trial
 from mixr.dialects import functions
 from mixr.dialects.migraphx import shaped
 from mixr.dtypes import DTYPES, f16
 from mixr.frontend import mlir
 from mixr.frontend.graph_builder import GraphBuilder
 from mixr.reference.inputs import random_arguments
-from mixr.verify import verify
 
 ROOT = Path(__file__).parents[1]
 
@@ -63,7 +63,7 @@ def check(text, device, kernels=None, inputs=None, seed=0):
     program = device.compile(text)
     (function,) = functions.entry_points(mlir.parse(text))
     inputs = random_arguments(function, seed) if inputs is None else inputs
-    for verdict in verify(program, function, inputs):
+    for verdict in Trial.of(program, function, inputs).check(program):
         assert verdict.passed, f"{verdict}\n{text[:6000]}"
     assert kernels in (None, len(program.kernels)), [kernel.name for kernel in program.kernels]
     return program

@@ -38,6 +38,12 @@ def input_names(function: FuncOp) -> list[str]:
     return named if named == hints else [f"arg{i}" for i in range(len(hints))]
 
 
+def argument_names(function: FuncOp) -> list[str]:
+    """A model's module that is compiled without its weights takes them as further inputs."""
+    names = input_names(function)
+    return names + [f"arg{i}" for i in range(len(names), len(function.args))]
+
+
 def output_names(function: FuncOp) -> list[str]:
     count = len(function.function_type.outputs)
     return list(setting(function, OUTPUTS, [f"output{i}" for i in range(count)]))

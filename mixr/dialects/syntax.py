@@ -117,10 +117,13 @@ def setting(op: Operation, name: str, default: Any = None) -> Any:
 
 
 def place_of(op: Operation | None) -> str | None:
-    """`file:line:col` of the op, or of the nearest op around it that has one."""
+    """`file:line:col` of the op, or of the nearest op around it that has one.
+
+    An op from a model has no line, and its place is the file and the node.
+    """
     while op is not None:
         if isinstance(at := op.location, FileLineColLoc):
-            return f"{at.filename.data}:{at.line.data}:{at.column.data}"
+            return at.filename.data + f":{at.line.data}:{at.column.data}" * bool(at.line.data)
         op = op.parent_op()
     return None
 

@@ -1,17 +1,12 @@
 """Judge a result against the reference."""
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-from xdsl.dialects.func import FuncOp
 
-from mixr.dialects import migraphx as mx
-from mixr.dialects.syntax import setting
-from mixr.dtypes import DType, f16, f32
 from mixr.reference.arrays import Array
-
-QUANTIZATION_STEP = 2**-6
 
 
 class Difference:
@@ -64,72 +59,80 @@ class Difference:
         return tuple(map(int, np.unravel_index(int(self.gaps.argmax()), self.gaps.shape)))
 
 
-@dataclass(frozen=True)
+def size_of(array: Array) -> tuple[float, float]:
+    """The root mean square and the peak. Elements that are not finite count as 0."""
+    sizes = np.abs(array.astype(np.float64))
+    sizes = np.where(np.isfinite(sizes), sizes, 0.0)
+    peak = float(sizes.max(initial=0.0))
+    return peak and peak * float(np.sqrt(np.mean(np.square(sizes / peak)))), peak
+
+
+@dataclass(frozen=True, kw_only=True)
 class Tolerance:
-    """Bounds on the errors, as shares of the reference's own size."""
+    """Each element may be off by `atol` plus `rtol` times its reference. Infinity means no limit.
+
+    `rms` bounds the RMS of the error over that of the reference.
+    """
 
     rms: float
-    worst: float
+    atol: float
+    rtol: float
+    basis: str = ""
 
-    @staticmethod
-    def of(function: FuncOp, dtype: DType) -> "Tolerance":
-        """For a result of `dtype`, from the coarsest type in which the function computes.
-
-        Rounding one value costs at most half an epsilon. f32 and f64 get more epsilons, since
-        their sums are no wider than their values. Integers made from integers must be exact.
-        """
-        ops = (op for op in function.body.ops if isinstance(op, mx.TensorOp))
-        computed = [op.type.dtype for op in ops if not isinstance(op, mx.ViewOp | mx.LiteralOp)]
-        if not dtype.is_float or not computed:
-            return Tolerance(0.0, 0.0)
-        # Types under 16 bits are only read or rounded to, and the reference rounds there too.
-        floats = [t for t in (*computed, dtype) if t.is_float and t.bits >= 16] or [f16]
-        floats += [f16 for op in function.body.ops if setting(op, "precision") == "tf32"]
-        coarsest = max(floats, key=lambda t: t.epsilon)
-        rms = coarsest.epsilon * (2 if coarsest.bits < f32.bits else 64)
-        # Errors pile up from one contraction to the next. If rounding to integers stands
-        # between them, a near tie that falls the other way is a whole step.
-        contractions = [op for op in function.body.ops if isinstance(op, mx.ContractionOp)]
-        rounds = any(op.name == "migraphx.nearbyint" for op in function.body.ops)
-        if rounds and len(contractions) > 1:
-            rms = max(rms, QUANTIZATION_STEP)
-        rms *= max(1.0, len(contractions) / 4) ** 0.5
-        last_place = dtype.epsilon if dtype.bits < 16 else 0.0
-        return Tolerance(rms + last_place / 8, 4 * rms + last_place)
+    def __str__(self) -> str:
+        limits = (f"{name} {getattr(self, name):.2g}" for name in ("rms", "atol", "rtol"))
+        return ", ".join(limit for limit in limits if not limit.endswith("inf"))
 
 
 @dataclass(frozen=True)
 class Verdict:
-    """`rms` is over the reference's RMS, and `worst` over its peak."""
-
-    rms: float
-    worst: float
-    tolerance: Tolerance
     difference: Difference
+    tolerance: Tolerance
+
+    @cached_property
+    def excess(self) -> Array:
+        """Each element's error as a share of what it may have. A stray NaN or infinity has no limit."""
+        gaps, bound = self.difference.gaps, self.tolerance
+        with np.errstate(all="ignore"):
+            allowed = bound.atol + bound.rtol * np.abs(self.difference.expected)
+            shares = np.where(np.isinf(bound.atol), 0.0, gaps / allowed)
+        return np.where(gaps == 0, 0.0, np.where(np.isinf(gaps), np.inf, shares))
+
+    @cached_property
+    def off(self) -> Array:
+        if math.isinf(self.tolerance.atol):  # With only the RMS bounded, those well above it.
+            size = self.tolerance.rms * size_of(self.difference.expected)[0]
+            return np.asarray(self.difference.gaps > 4 * size)
+        return np.asarray(self.excess > 1)
+
+    @cached_property
+    def rms(self) -> float:
+        """Of the error, over the reference's. Beside a reference of zeros, only elements count."""
+        if not 0 < self.difference.absolute < np.inf:
+            return self.difference.absolute
+        if size := size_of(self.difference.expected)[0]:
+            return size_of(self.difference.gaps)[0] / size
+        return math.inf if self.off.any() else 0.0
+
+    @cached_property
+    def passed(self) -> bool:
+        return self.rms <= self.tolerance.rms and not (self.excess > 1).any()
 
     @property
-    def passed(self) -> bool:
-        return self.rms <= self.tolerance.rms and self.worst <= self.tolerance.worst
+    def worst(self) -> tuple[int, ...]:
+        """The largest error, among the elements that are off if there are any."""
+        gaps = self.difference.gaps
+        gaps = np.where(self.off, gaps, 0) if self.off.any() else gaps
+        return tuple(map(int, np.unravel_index(int(gaps.argmax()), gaps.shape)))
 
     def __str__(self) -> str:
-        d, bound = self.difference, self.tolerance
-        text = (
-            f"RMS error {self.rms:.2g} (bound {bound.rms:.2g}), "
-            f"worst {self.worst:.2g} (bound {bound.worst:.2g})"
-        )
+        d = self.difference
+        text = f"RMS error {self.rms:.2g}, largest {d.absolute:.2g} (bounds: {self.tolerance})"
         if self.passed:
             return text
-        return (
-            f"{text}; at {list(d.worst)} it is {d.actual[d.worst]:g}, not {d.expected[d.worst]:g}"
-        )
+        worst = self.worst
+        return f"{text}; at {list(worst)} it is {d.actual[worst]:.7g}, not {d.expected[worst]:.7g}"
 
 
 def judge(actual: Array, expected: Array, tolerance: Tolerance) -> Verdict:
-    difference = Difference(actual, expected)
-    if not 0 < difference.absolute < np.inf:
-        return Verdict(difference.absolute, difference.absolute, tolerance, difference)
-    finite = np.where(np.isfinite(difference.expected), difference.expected, 0.0) / difference.peak
-    with np.errstate(divide="ignore"):
-        rms = difference.rms / np.sqrt(np.mean(np.square(finite)))
-        worst = difference.absolute / difference.peak / np.abs(finite).max()
-    return Verdict(float(rms), float(worst), tolerance, difference)
+    return Verdict(Difference(actual, expected), tolerance)

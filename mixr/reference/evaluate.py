@@ -5,7 +5,7 @@ intermediate, such as the scores of a long attention, is made one batch entry at
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from xdsl.dialects.func import CallOp, FuncOp, ReturnOp
@@ -25,16 +25,29 @@ LARGE = 1 << 24
 """Elements above which an intermediate is not kept whole."""
 
 
-def evaluate(function: FuncOp, arguments: Sequence[Array]) -> list[Array]:
+Watcher = Callable[[mx.TensorOp, list[Array], Array], Array]
+"""Sees an op's operands and its result, or a part of each, and gives the result to go on with."""
+
+
+def evaluate(
+    function: FuncOp, arguments: Sequence[Array], watch: Watcher = lambda _, __, result: result
+) -> list[Array]:
     """The results in their own types, for logical arguments in theirs."""
     wide = [widen(x, shaped(argument).dtype) for x, argument in zip(arguments, function.args)]
     with np.errstate(all="ignore"):
-        results = _Evaluation(function, wide, ()).results
+        results = _Evaluation(function, wide, (), watch).results
     return [narrow(x, type.dtype) for x, type in zip(results, functions.result_types(function))]
 
 
 class _Evaluation:
-    def __init__(self, function: FuncOp, arguments: Sequence[Array], callers: tuple[FuncOp, ...]):
+    def __init__(
+        self,
+        function: FuncOp,
+        arguments: Sequence[Array],
+        callers: tuple[FuncOp, ...],
+        watch: Watcher,
+    ):
+        self.watch = watch
         function = functions.reference_form(function)
         if function in callers:
             raise Error(f"@{functions.name_of(function)} calls itself", place_of(function))
@@ -45,7 +58,7 @@ class _Evaluation:
                 self.results = [self.whole(value) for value in op.operands]
             elif isinstance(op, CallOp | mhal.LaunchOp):
                 given = [self.whole(value) for value in op.operands]
-                inner = _Evaluation(functions.callee(op), given, (*callers, function))
+                inner = _Evaluation(functions.callee(op), given, (*callers, function), watch)
                 self.values |= zip(op.results[isinstance(op, mhal.LaunchOp) :], inner.results)
             elif isinstance(op, mx.TensorOp):
                 if op.type.count <= LARGE or not _independent_axes(op):
@@ -75,7 +88,7 @@ class _Evaluation:
                 known[value] = np.concatenate(parts, len(at))
             else:
                 operands = [self.part(operand, at, known) for operand in op.operands]
-                known[value] = np.asarray(apply(op, operands))
+                known[value] = np.asarray(self.watch(op, operands, np.asarray(apply(op, operands))))
         return known[value]
 
 

@@ -61,13 +61,18 @@ def pattern(name: str, dtype: DType, count: int, low: int, high: int, random: Gl
     return narrow(values, dtype)
 
 
-def random_arguments(function: FuncOp, seed: int = 0) -> list[Array]:
-    """Logical tensors with the function's strides: normal floats, and small integers."""
+def random_arguments(function: FuncOp, seed: int = 0, count: int | None = None) -> list[Array]:
+    """Logical tensors with the function's strides: normal floats, and small integers.
+
+    Without a `count`, there is one for each argument that is not a weight.
+    """
     generator = np.random.default_rng(seed)
     positive, exponents = _must_be_positive(function), _exponents(function)
     arguments = []
     of_model = signature.INPUTS in function.attributes
-    for argument in function.args[: len(signature.input_names(function))]:
+    for argument in function.args[
+        : len(signature.input_names(function)) if count is None else count
+    ]:
         type = mx.shaped(argument)
         dtype = type.dtype
         if dtype.is_float:

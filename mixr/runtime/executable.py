@@ -62,6 +62,7 @@ def write(executable: Executable, stream: IO[bytes], with_weights: bool = True) 
         "results": plan.results,
         "launches": plan.launches,
         "preparations": plan.preparations,
+        "allocations": plan.allocations,
         "workspace_bytes": plan.workspace_bytes,
         "weights": executable.weight_count,
         "constants": len(plan.constants),
@@ -121,6 +122,7 @@ def _read(archive: zipfile.ZipFile, weights: Sequence[Array]) -> Executable:
         manifest["workspace_bytes"],
         tuple(map(_launch, manifest["launches"])),
         tuple(map(_launch, manifest.get("preparations", []))),
+        tuple(Buffer(**_fields(entry)) for entry in manifest.get("allocations", [])),
     )
     kernels = {
         name: Kernel(

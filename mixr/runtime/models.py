@@ -48,7 +48,7 @@ class Specializing(Program):
             shapes,
             precision,
         )
-        self.chip, self.simulate = target, simulate
+        self.chip, self.simulate, self._nests = target, simulate, None
         self.deciding: set[str] = set()
         self.programs: dict[Any, Program] = {}
         self.latest: Program | None = None
@@ -58,7 +58,7 @@ class Specializing(Program):
         function, weights = import_model(self.model, shapes, values)
         return compile_function(function, self.chip, self.simulate, weights, self.precision)
 
-    def specialized(self, inputs: Sequence[Any]) -> Program:
+    def _for(self, inputs: Sequence[Any]) -> Program:
         expect_count(inputs, self.input_names, "inputs")
         given = dict(zip(self.input_names, inputs))
         shapes = {
@@ -114,11 +114,11 @@ class Specializing(Program):
         try:  # Shapes that it has met before need no more than a look.
             program = self.latest = self.programs[tuple([x.shape for x in inputs]), ()]
         except (AttributeError, KeyError, TypeError):
-            program = self.specialized(inputs)
+            program = self._for(inputs)
         return program(*inputs)
 
     def launch(self, inputs: Sequence[Any], outputs: Sequence[Any], stream: Any = 0) -> None:
-        self.specialized(inputs).launch(inputs, outputs, stream)
+        self._for(inputs).launch(inputs, outputs, stream)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         cause = (

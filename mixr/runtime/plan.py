@@ -106,6 +106,8 @@ class Plan:
     launches: tuple[Launch, ...]
     preparations: tuple[Launch, ...] = ()
     """These run once, before any call, and fill the `prepared` space from the constants."""
+    allocations: tuple[Buffer, ...] = ()
+    """Each result and intermediate, in the order in which fusion made them."""
 
     @property
     def prepared_bytes(self) -> int:
@@ -179,9 +181,7 @@ def read_plan(function: FuncOp, weights: Sequence[NDArray[Any]] = ()) -> tuple[P
         elif not isinstance(op, host.ResultOp):
             raise Error(f"{op.name} cannot be part of a launch plan", place_of(op))
 
-    # A model's module that is compiled without its weights takes them as further inputs.
-    names = signature.input_names(function)
-    names += [f"arg{i}" for i in range(len(names), inputs)]
+    names = signature.argument_names(function)[:inputs]
     types = functions.argument_types(function)[:inputs] + functions.result_types(function)
     tensors = list(map(Tensor.of, names + signature.output_names(function), types))
     for i in (
@@ -200,5 +200,10 @@ def read_plan(function: FuncOp, weights: Sequence[NDArray[Any]] = ()) -> tuple[P
         ),
         tuple(launches),
         tuple(preparations),
+        tuple(
+            b
+            for b in known.values()
+            if isinstance(b, Buffer) and b.space in ("result", "workspace")
+        ),
     )
     return plan, [nests[launch.kernel] for launch in launches + preparations]

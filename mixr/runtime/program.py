@@ -86,6 +86,10 @@ class Program:
             raise Error(f"stream must be a stream or its handle, but is {stream!r}")
         self._device.launch(inputs, outputs, handle)
 
+    def _for(self, inputs: Sequence[Any]) -> "Program":
+        """The program of fixed shapes that takes these inputs."""
+        return self
+
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a file that `mixr.load` runs without compiling."""
         with files.replacing(path) as stream:

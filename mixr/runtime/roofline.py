@@ -40,12 +40,13 @@ class Ceilings:
 
 @cache
 def ceilings(target: targets.Target) -> Ceilings:
-    """A card's come from its clocks and its bus. A CPU's are measured, with the threads in use."""
+    """A card's come from its clocks and its bus, or else from its chip's table. A CPU's are measured."""
     if isinstance(target, targets.Gpu):
-        card = card_for(target)
-        assert card
-        cycles = card.multiprocessor_cycles_per_second
-        return Ceilings(card.bytes_per_second, {unit: n * cycles for unit, n in target.rates})
+        hertz = 1e6 * target.megahertz
+        cycles, moved = hertz * target.multiprocessors, hertz * target.bytes_per_cycle
+        if card := card_for(target):
+            cycles, moved = card.multiprocessor_cycles_per_second, card.bytes_per_second
+        return Ceilings(moved, {unit: n * cycles for unit, n in target.rates})
     assert isinstance(target, targets.Cpu)
     rate = _multiply_add_rate(target)
     return Ceilings(_copy_rate(target), {"f32": rate, "f64": rate / 2})

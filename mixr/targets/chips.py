@@ -34,6 +34,9 @@ class Gpu(Target):
     """Of device memory, for the whole chip."""
     rates: tuple[tuple[str, int], ...]
     """Operations a cycle of one multiprocessor, by the type multiplied. A multiply-add is two."""
+    megahertz: int
+    drift: float
+    """Its matrix instructions cut their sums short: by at most so many f32 epsilons for each term."""
     instructions: tuple[Instruction, ...] = ()
     registers_per_thread: int = 256
     """Those that a schedule may count on."""
@@ -72,6 +75,8 @@ SM80 = Gpu(
     cache_bytes=40 * MiB,
     bytes_per_cycle=1400,
     rates=_rates(2048, i8=4096, tf32=1024, f32=128, f64=64),
+    megahertz=1410,
+    drift=1 / 16,
     instructions=instructions.AMPERE,
     async_copies=True,
     matrix_loads=True,
@@ -85,6 +90,7 @@ SM90 = replace(
     cache_bytes=50 * MiB,
     bytes_per_cycle=1700,
     rates=_rates(4096, i8=8192, tf32=2048, f32=256, f64=128),
+    megahertz=1980,
     instructions=(),
     wgmma_inputs=(f16, bf16, i8),
     max_cluster=8,
@@ -105,6 +111,8 @@ GFX90A = Gpu(
     cache_bytes=8 * MiB,
     bytes_per_cycle=960,
     rates=_rates(1024, i8=1024, f32=256, f64=128),
+    megahertz=1700,
+    drift=0.0,
     instructions=instructions.CDNA2,
 )
 GFX942 = replace(
@@ -114,6 +122,8 @@ GFX942 = replace(
     cache_bytes=256 * MiB,
     bytes_per_cycle=2500,
     rates=_rates(2048, i8=4096, f8E4M3FNUZ=4096, f8E5M2FNUZ=4096, tf32=1024, f32=256, f64=128),
+    megahertz=2100,
+    drift=1 / 8,
     instructions=instructions.CDNA3,
 )
 GFX950 = replace(
@@ -123,6 +133,7 @@ GFX950 = replace(
     shared_bytes_per_block=160 * KiB,
     bytes_per_cycle=3300,
     rates=_rates(4096, i8=8192, f32=256, f64=128),
+    megahertz=2400,
     instructions=instructions.CDNA4,
 )
 GFX1100 = replace(
@@ -135,6 +146,8 @@ GFX1100 = replace(
     cache_bytes=96 * MiB,
     bytes_per_cycle=380,
     rates=_rates(1024, i8=1024, f32=512, f64=16),
+    megahertz=2500,
+    drift=1 / 2,
     instructions=instructions.RDNA3,
 )
 GFX1200 = replace(
@@ -144,9 +157,12 @@ GFX1200 = replace(
     cache_bytes=32 * MiB,
     bytes_per_cycle=100,
     rates=_rates(2048, i8=4096, f32=512, f64=16),
+    megahertz=3130,
     instructions=instructions.RDNA4,
 )
-GFX1201 = replace(GFX1200, name="gfx1201", groups=(32,), cache_bytes=64 * MiB, bytes_per_cycle=215)
+GFX1201 = replace(
+    GFX1200, name="gfx1201", groups=(32,), cache_bytes=64 * MiB, bytes_per_cycle=215, megahertz=2970
+)
 
 GPUS = {gpu.name: gpu for gpu in (SM80, SM90, GFX90A, GFX942, GFX950, GFX1100, GFX1200, GFX1201)}
 ALIASES = {"sm_90": "sm_90a"} | dict.fromkeys(("sm_86", "sm_89", "sm_100", "sm_120"), "sm_80")

@@ -16,17 +16,18 @@ Sourced = dict[str, tuple[Array, str]]
 """Arrays by name, each with the file that it came from."""
 
 
-def read_inputs(paths: Sequence[str], dtypes: Mapping[str, DType]) -> Sourced:
-    """Arrays with names bind by them. The others, and np.savez's arr_N, bind by position."""
+def read_arrays(paths: Sequence[str], dtypes: Mapping[str, DType], role: str) -> Sourced:
+    """Inputs or outputs, as `role` says. Arrays with names bind by them. The others, and np.savez's arr_N, bind by position."""
     names, found = list(dtypes), Sourced()
     aliases = {f"{prefix}{i}": name for i, name in enumerate(names) for prefix in ("arr_", "arg")}
     for path in paths:
         for key, array in (
-            _folder(Path(path)) if Path(path).is_dir() else _numpy(path, len(found))
+            _folder(Path(path), role) if Path(path).is_dir() else _numpy(path, len(found))
         ).items():
             if (name := key if key in dtypes else aliases.get(key)) is None:
                 raise Error(
-                    f"there is no input '{key}'; the inputs are {', '.join(names) or 'none'}", path
+                    f"there is no {role} '{key}'; the {role}s are {', '.join(names) or 'none'}",
+                    path,
                 )
             # NumPy saves ml_dtypes's types as plain bytes.
             is_raw = array.dtype.kind == "V" and array.itemsize == dtypes[name].bytes
@@ -44,13 +45,13 @@ def _numpy(path: str, position: int) -> dict[str, Array]:
         raise Error("this is not a whole .npy or .npz file of plain arrays", path) from None
 
 
-def _folder(folder: Path) -> dict[str, Array]:
+def _folder(folder: Path, role: str) -> dict[str, Array]:
     from google.protobuf.message import DecodeError
     from onnx import TensorProto, numpy_helper
 
     arrays = {}
     for path in sorted(folder.iterdir()):
-        if number := re.fullmatch(r"input_(\d+)\.pb", path.name):
+        if number := re.fullmatch(rf"{role}_(\d+)\.pb", path.name):
             try:
                 tensor = TensorProto.FromString(path.read_bytes())
                 arrays[tensor.name or f"arr_{number[1]}"] = numpy_helper.to_array(
@@ -59,7 +60,7 @@ def _folder(folder: Path) -> dict[str, Array]:
             except (DecodeError, ValueError, TypeError, KeyError):
                 raise Error("this is not a whole ONNX tensor", str(path)) from None
     if not arrays:
-        raise Error("this folder has no input_N.pb", str(folder))
+        raise Error(f"this folder has no {role}_N.pb", str(folder))
     return arrays
 
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import mixr
-from mixr.errors import Error
+from mixr.errors import Error, printable
 from mixr.files import replacing
 
 
@@ -93,6 +93,16 @@ def input_dim(text: str) -> tuple[str, tuple[int, ...]]:
     return name, tuple(int(n) for n in lengths.split("x") if lengths)
 
 
+def bounds(text: str) -> list[tuple[str, float]]:
+    pairs = [item.rpartition("=") for item in text.split(",")]
+    try:
+        return [(chip or "default", float(value)) for chip, _, value in pairs]
+    except ValueError:
+        raise argparse.ArgumentTypeError(
+            f"'{text}' is not of the form 1e-3 or gfx1100=1e-3"
+        ) from None
+
+
 def positive(text: str) -> int:
     if int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text} is not positive")
@@ -132,7 +142,7 @@ def command(name: str) -> Callable[[Callable[[list[str]], int]], Callable[..., i
 
 
 def report(name: str, fault: Error) -> None:
-    print(fault if fault.place else f"{name}: error: {fault}", file=sys.stderr)
+    print(printable(str(fault) if fault.place else f"{name}: error: {fault}"), file=sys.stderr)
 
 
 def write_output(path: str, data: str | bytes) -> None:

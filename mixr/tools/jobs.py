@@ -12,17 +12,16 @@ from xdsl.dialects.func import FuncOp
 
 from mixr import targets
 from mixr.backends import codegen
+from mixr.checking.subject import Subject
 from mixr.dialects import functions, signature
 from mixr.dtypes import DType
 from mixr.errors import Error, note
 from mixr.frontend import mlir
-from mixr.reference.inputs import random_arguments
 from mixr.runtime import arrays, compiler, executable
 from mixr.runtime.arrays import Array
-from mixr.runtime.lowering import compile_function
 from mixr.runtime.program import Program
 from mixr.schedules.space import configs
-from mixr.tools.array_files import Sourced, read_inputs
+from mixr.tools.array_files import Sourced, read_arrays
 from mixr.tools.running import needs_simulator
 
 if TYPE_CHECKING:
@@ -34,26 +33,29 @@ DEFAULT_LENGTH = 32
 
 @dataclass(frozen=True)
 class Job:
-    """`function` is what the program means: its graph, with any weights as its last arguments."""
-
-    program: Program
-    function: FuncOp
+    subject: Subject
     chosen: Sourced
 
-    def inputs(self, given: Namespace) -> list[Array]:
-        found = []
-        for tensor, random in zip(
-            self.program._plan.arguments, random_arguments(self.function, given.seed)
-        ):
-            array, path = self.chosen.get(tensor.name, (random.view(tensor.dtype.numpy), None))
+    @property
+    def program(self) -> Program:
+        return self.subject.program
+
+    def is_given(self, name: str, given: Namespace) -> bool:
+        return name in self.chosen or _fill(given, name) is not None
+
+    def inputs(self, given: Namespace, tried: bool = False) -> tuple[list[Array], str]:
+        """See `Subject.inputs`."""
+        known = {}
+        for tensor in self.program._plan.arguments:
             if (fill := _fill(given, tensor.name)) is not None:
-                array = np.full(tensor.shape, fill).astype(tensor.dtype.numpy)
-            try:
-                arrays.to_flat(array, tensor)
-            except Error as fault:
-                raise Error(fault.message, path) from None
-            found.append(array)
-        return found
+                known[tensor.name] = np.full(tensor.shape, fill).astype(tensor.dtype.numpy)
+            elif tensor.name in self.chosen:
+                known[tensor.name], path = self.chosen[tensor.name]
+                try:
+                    arrays.to_flat(known[tensor.name], tensor)
+                except Error as fault:
+                    raise Error(fault.message, path) from None
+        return self.subject.inputs(known, given.seed, tried)
 
 
 def _fill(given: Namespace, name: str) -> int | None:
@@ -67,7 +69,7 @@ def _chosen(given: Namespace, dtypes: Mapping[str, DType]) -> Sourced:
                 f"there is no input '{name}' to fill; the inputs are {', '.join(dtypes) or 'none'}",
                 given.file,
             )
-    return read_inputs(given.inputs, dtypes)
+    return read_arrays(given.inputs, dtypes, "input")
 
 
 def jobs(given: Namespace, every_function: bool, runs: bool) -> Iterator[Job]:
@@ -81,21 +83,24 @@ def jobs(given: Namespace, every_function: bool, runs: bool) -> Iterator[Job]:
     if compiler.is_model(given.file):
         from mixr.frontend.onnx import Model
 
-        function, weights, chosen = imported(Model(given.file), given)
+        function, weights, chosen = imported(model := Model(given.file), given)
         simulate = runs and needs_simulator(target, given.simulate)
-        program = compile_function(function, target, simulate, weights, given.precision, pin)
-        yield Job(program, program._executable.graph if given.precision else function, chosen)
+        yield Job(
+            Subject.compiled(function, target, simulate, weights, model, given.precision, pin),
+            chosen,
+        )
         return
     module = mlir.read(given.file)
     entries = functions.entry_points(module) if every_function and not given.function else []
     for function in entries or [compiler.select(module, given.function)]:
         compiler.check_shapes(function, dict(given.input_dim))
         meaning = functions.reference_form(functions.compiled_form(function))
-        types = zip(signature.input_names(meaning), functions.argument_types(meaning))
+        types = zip(signature.argument_names(meaning), functions.argument_types(meaning))
         chosen = _chosen(given, {name: type.dtype for name, type in types})
         simulate = runs and needs_simulator(target, given.simulate)
-        program = compile_function(function, target, simulate, (), given.precision, pin)
-        yield Job(program, program._executable.graph if given.precision else meaning, chosen)
+        yield Job(
+            Subject.compiled(function, target, simulate, (), None, given.precision, pin), chosen
+        )
 
 
 def _pin(text: str | None, target: targets.Target) -> str | None:
@@ -118,11 +123,8 @@ def _saved(given: Namespace, runs: bool) -> Job:
             given.file,
         )
     chosen = _chosen(given, {tensor.name: tensor.dtype for tensor in found.plan.arguments})
-    return Job(
-        compiler.loaded(found, runs and needs_simulator(found.target, given.simulate)),
-        found.graph,
-        chosen,
-    )
+    program = compiler.loaded(found, runs and needs_simulator(found.target, given.simulate))
+    return Job(Subject.of(program), chosen)
 
 
 def imported(model: "Model", given: Namespace) -> tuple[FuncOp, list[Array], Sourced]:

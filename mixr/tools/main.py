@@ -1,34 +1,42 @@
-"""mixr: run, verify, time, tune or compile a file in one step."""
+"""mixr: run, verify, explain, time, tune or compile a file in one step."""
 
 import json
 import math
 import os
 from argparse import Namespace
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from mixr import records, targets
 from mixr.dialects import functions
-from mixr.errors import Error
+from mixr.errors import Error, printable
 from mixr.runtime import arrays
 from mixr.runtime.gpu import card_for
 from mixr.tools.array_files import write_outputs
-from mixr.tools.command import Flags, command, input_dim, positive
+from mixr.tools.command import Flags, bounds, command, input_dim, positive, write_output
 from mixr.tools.jobs import Job, jobs
 from mixr.transforms.precision import PRECISIONS
-from mixr.verify import verify
 
-Report = tuple[dict[str, Any], Iterable[str]]
-"""What `--json` prints, and the lines printed without it. The lines are taken first."""
+if TYPE_CHECKING:
+    from mixr.checking import report as checking
+
+
+@dataclass(frozen=True)
+class Report:
+    details: dict[str, Any]
+    """What `--json` prints. It is whole only once the lines have been taken."""
+    lines: Iterable[str]
+    checked: "checking.Report | None" = None
 
 
 def _run(job: Job, given: Namespace) -> Report:
     """Run a function, and print or save its results."""
-    outputs = dict(zip(job.program.output_names, job.program(*job.inputs(given))))
+    outputs = dict(zip(job.program.output_names, job.program(*job.inputs(given, tried=True)[0])))
     if given.outputs:
         write_outputs(given.outputs, outputs)
     entries, lines = [], []
@@ -40,29 +48,32 @@ def _run(job: Job, given: Namespace) -> Report:
         )
         listed = ", ".join(f"{value:g}" for value in first) + ", ..." * (array.size > len(first))
         lines.append(f"{name}: {arrays.describe(array.shape, array.dtype)}: [{listed}]")
-    return {"outputs": entries}, lines
+    return Report({"outputs": entries}, lines)
 
 
 def _verify(job: Job, given: Namespace) -> Report:
-    """Check each function against the float64 reference."""
-    verdicts = dict(
-        zip(job.program.output_names, verify(job.program, job.function, job.inputs(given)))
-    )
-    entries = [
-        {"name": name, "passed": v.passed, "rms": v.rms, "worst": v.worst}
-        | {"rms_bound": v.tolerance.rms, "worst_bound": v.tolerance.worst}
-        for name, v in verdicts.items()
-    ]
-    lines = [f"{'PASS' if v.passed else 'FAIL'} {name}: {v}" for name, v in verdicts.items()]
-    return {"passed": all(v.passed for v in verdicts.values()), "outputs": entries}, lines
+    """Check each function against the float64 reference, and find what is wrong."""
+    from mixr.tools import verify
+
+    report, details, lines = verify.verify(job, given)
+    return Report(details, lines, report)
+
+
+def _explain(job: Job, given: Namespace) -> Report:
+    """Show each kernel's ops, tiles and limits, and the IR after each pass."""
+    from mixr.tools import explain
+
+    details = explain.explain(job.subject)
+    on_gpu = isinstance(job.subject.target, targets.Gpu)
+    return Report(details, explain.lines(details, on_gpu, given.ir))
 
 
 def _perf(job: Job, given: Namespace) -> Report:
     """Time each kernel of a function."""
     from mixr.tools import perf
 
-    report = perf.measure(job.program, job.inputs(given), given.repeats)
-    return report, perf.table(report)
+    report = perf.measure(job.program, job.inputs(given)[0], given.repeats)
+    return Report(report, perf.table(report))
 
 
 def _tune(job: Job, given: Namespace) -> Report:
@@ -80,19 +91,20 @@ def _tune(job: Job, given: Namespace) -> Report:
             yield from tune.lines(entry)
         yield f"the winners are in {path}"
 
-    return {"tuning": str(path), "kernels": entries}, lines()
+    return Report({"tuning": str(path), "kernels": entries}, lines())
 
 
 def _compile(job: Job, given: Namespace) -> Report:
     """Save a program that later runs without compiling."""
     path = given.output or f"{Path(given.file).stem if given.file != '-' else 'program'}.mixr"
     job.program.save(path)
-    return {"saved": path}, [f"saved as {path}"]
+    return Report({"saved": path}, [f"saved as {path}"])
 
 
 ACTIONS: dict[str, Callable[[Job, Namespace], Report]] = {
     "run": _run,
     "verify": _verify,
+    "explain": _explain,
     "perf": _perf,
     "tune": _tune,
     "compile": _compile,
@@ -109,7 +121,7 @@ def _flags(action: str) -> Flags:
     )
     flags.value(
         "target arch",
-        f"auto (the default), cpu, cuda, hip, or {', '.join(targets.GPUS)}",
+        f"auto (the default), cpu, cuda, hip, or {', '.join([*targets.GPUS, *targets.CPUS])}",
         dest="target",
     )
     flags.value("function fut", "the function, where the file has several", dest="function")
@@ -150,6 +162,14 @@ def _flags(action: str) -> Flags:
     else:
         flags.switch("simulate", "use the simulator even where the GPU is present")
     flags.switch("json", "print only JSON")
+    if action in ("verify", "explain", "perf"):
+        flags.value(
+            "html", "also write a page with the graph, the stages and plots", metavar="PATH"
+        )
+    if action == "verify":
+        _verify_flags(flags)
+    if action == "explain":
+        flags.switch("ir", "print all of the IR after each pass, not just its start")
     if action == "run":
         flags.value("outputs", "save the results in this .npz, .npy or folder", metavar="PATH")
     if action == "compile":
@@ -159,6 +179,25 @@ def _flags(action: str) -> Flags:
             "repeats", "timings to take the median of (default 20)", type=positive, default=20
         )
     return flags
+
+
+def _verify_flags(flags: Flags) -> None:
+    for name, meaning in [
+        ("atol", "an element may be off by this, plus its part of --rtol"),
+        ("rtol", "an element may be off by this share of its reference, plus --atol"),
+        ("rms", "the error's RMS may be this share of the reference's"),
+    ]:
+        help = f"{meaning}; for one chip, as in 1e-3,gfx1100=4e-3 (default: derived)"
+        flags.value(name, help, type=bounds, action="append", default=[], metavar="BOUND")
+    lists: dict[str, Any] = {"action": "append", "default": []}
+    flags.value(
+        "expected", "your own results to check too, as --inputs takes them", metavar="PATH", **lists
+    )
+    flags.value("against", "a second opinion: onnxruntime, or a target", metavar="WHO", **lists)
+    flags.value(
+        "reduce", "cut a failure to this small module, with an .npz beside it", metavar="OUT.mlir"
+    )
+    flags.set_defaults(reduced=False)
 
 
 def _finite(value: Any) -> Any:
@@ -184,6 +223,10 @@ def main(arguments: list[str]) -> int:
         raise Error(f"give one precision, not {' and '.join(sorted(asked))}")
     given.precision = next(iter(asked), None)
 
+    if action == "verify":
+        from mixr.tools.verify import refuse_bad_flags
+
+        refuse_bad_flags(given)
     if given.tuning and action != "tune" and not os.path.isfile(given.tuning):
         raise Error("there is no such tuning file", given.tuning)
 
@@ -199,16 +242,34 @@ def main(arguments: list[str]) -> int:
 
 
 def _report(action: str, given: Namespace) -> dict[str, Any]:
-    reports, runs = [], action != "compile"
-    for job in jobs(given, action in ("verify", "tune"), action not in ("compile", "tune")):
-        program, count = job.program, len(job.program.kernels)
-        details, lines = ACTIONS[action](job, given)
-        name = functions.name_of(job.function).removesuffix("_reference")
+    reports, sections, runs = [], [], action not in ("compile", "explain")
+    html = getattr(given, "html", None)
+    for job in jobs(given, action in ("verify", "explain", "tune"), runs and action != "tune"):
+        program, count, shown = job.program, len(job.program.kernels), []
+        report = ACTIONS[action](job, given)
+        name = functions.name_of(job.subject.function).removesuffix("_reference")
         device = program._device.name if runs else None
-        heading = f"@{name}: {count} kernel{'s' * (count != 1)} for {program.target}"
-        for line in chain([heading + f", on {device}" * runs], (f"  {line}" for line in lines)):
+        heading = (
+            f"@{name}: {count} kernel{'s' * (count != 1)} for {program.target}"
+            + f", on {device}" * runs
+        )
+        for line in chain([heading], (f"  {line}" for line in report.lines)):
+            shown.append(printable(line))
             if not given.json:
-                print(line, flush=True)
-        reports.append({"function": name, "target": program.target, "device": device} | details)
+                print(shown[-1], flush=True)
+        reports.append(
+            {"function": name, "target": program.target, "device": device} | report.details
+        )
+        if html:
+            from mixr.tools import page
+
+            lines = [line[2:] for line in shown[1:]]
+            sections.append(
+                page.section(heading, job.subject, report.details, lines, report.checked)
+            )
+    if html:
+        from mixr.tools import page
+
+        write_output(html, page.document(f"mixr {action} {given.file}", sections))
     verdict = {"passed": all(r["passed"] for r in reports)} if action == "verify" else {}
     return {"file": given.file, **verdict, "functions": reports}

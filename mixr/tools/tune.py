@@ -28,7 +28,7 @@ def tune(job: Job, given: Namespace) -> Iterator[dict[str, Any]]:
     with closing(Bench(given.jobs or min(cores(), MOST_JOBS), given.timeout)) as bench:
         tuner = Tuner(tuning_file(), bench, given.candidates)
         yield from map(
-            _entry, tuner.tune(job.program, job.function, job.inputs(given), given.again)
+            _entry, tuner.tune(job.program, job.subject.function, job.inputs(given)[0], given.again)
         )
 
 

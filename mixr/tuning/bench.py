@@ -4,7 +4,7 @@ import hashlib
 import tempfile
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import numpy as np
@@ -24,7 +24,7 @@ class Case:
 
     piece: Piece
     folder: Path
-    bounds: list[tuple[float, float]]
+    bounds: list[Message]
 
     def path_for(self, config: str) -> Path:
         return self.folder / f"{hashlib.sha256(config.encode()).hexdigest()[:16]}.mixr"
@@ -59,7 +59,7 @@ class Bench:
         for role, arrays in ("input", inputs), ("output", outputs):
             for i, array in enumerate(arrays):
                 (folder / f"{role}{i}").write_bytes(array.view(np.uint8).data)
-        return Case(piece, folder, [(each.rms, each.worst) for each in tolerances])
+        return Case(piece, folder, list(map(asdict, tolerances)))
 
     def trials(self, case: Case, configs: Sequence[str], repeats: int) -> Iterator[Trial]:
         """Nothing compiles while a candidate is timed."""

@@ -10,6 +10,7 @@ from xdsl.dialects.func import FuncOp, ReturnOp
 from xdsl.ir import Block, Region, SSAValue
 
 from mixr import targets
+from mixr.checking.trial import unwritten
 from mixr.dialects import functions, host, kernel, kernel_forms
 from mixr.dialects.migraphx import Shaped
 from mixr.dialects.syntax import dtype_of, length_of
@@ -20,7 +21,6 @@ from mixr.runtime.program import Program
 from mixr.schedules.space import Config
 from mixr.transforms import choices, pipelines
 from mixr.transforms.calls import isolated
-from mixr.verify import unwritten
 
 
 @dataclass(frozen=True, eq=False)

@@ -5,19 +5,21 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from xdsl.dialects.func import FuncOp
+from xdsl.ir import SSAValue
 
-from mixr.dialects.syntax import dtype_of, place_of
+from mixr.checking import trial as checking
+from mixr.dialects.migraphx import TensorOp
+from mixr.dialects.syntax import dtype_of, place_of, setting
+from mixr.dtypes import f16, f32
 from mixr.errors import Error
 from mixr.progress import bar
 from mixr.records import Records, Trial, Winner
-from mixr.reference.compare import Tolerance
-from mixr.runtime import arrays
+from mixr.reference.compare import Tolerance, size_of
 from mixr.runtime.arrays import Array
 from mixr.runtime.program import Program
 from mixr.schedules.space import Config
 from mixr.tuning.bench import Bench, Case
 from mixr.tuning.pieces import Piece, Pieces
-from mixr.verify import judged
 
 FINALISTS, FINAL_ROUNDS = 3, 3
 LEAST_GAIN = 1.01
@@ -81,14 +83,15 @@ class Tuner:
         inputs: Sequence[Array],
     ) -> dict[Piece, Case]:
         """The untuned kernels are checked against the reference, and candidates against them."""
-        flat, cases = list(map(arrays.to_flat, inputs, program._plan.arguments)), {}
-        for piece, read, written in pieces.run([*flat, *program._executable.weights]):
+        whole, cases = checking.Trial.of(program, meaning, inputs), {}
+        for piece, read, written in pieces.run(whole.flat):
             if piece in wanted:
-                bounds = [Tolerance.of(meaning, dtype_of(buffer.type)) for buffer in piece.written]
+                bounds = [
+                    _between_schedules(meaning, *pair) for pair in zip(piece.written, written)
+                ]
                 cases[piece] = self.bench.case(piece, read, written, bounds)
-        for name, verdict in zip(
-            program.output_names, judged(program, meaning, flat, pieces.results)
-        ):
+        verdicts = whole.check(program, whole.logical(pieces.results))
+        for name, verdict in zip(program.output_names, verdicts):
             if not verdict.passed:
                 message = f"{name} is wrong even untuned, so nothing was tuned: {verdict}"
                 raise Error(message, place_of(meaning))
@@ -148,3 +151,16 @@ def _repeats(trials: dict[str, Trial]) -> int:
 
 def _distance(a: Config, b: Config) -> int:
     return sum(value != b.knobs[name] for name, value in a.knobs.items())
+
+
+def _between_schedules(meaning: FuncOp, buffer: SSAValue, untuned: Array) -> Tolerance:
+    """Two schedules of one kernel differ in the order of their sums, and in how scores round."""
+    dtype = dtype_of(buffer.type)
+    if not dtype.is_float:
+        return Tolerance(rms=0.0, atol=0.0, rtol=0.0)
+    types = [op.type.dtype for op in meaning.body.ops if isinstance(op, TensorOp)]
+    epsilons = [each.epsilon for each in (*types, dtype) if each.is_float and each.bits >= 16]
+    epsilons += [f16.epsilon for op in meaning.body.ops if setting(op, "precision")]
+    coarsest, last = max(epsilons, default=f16.epsilon), dtype.epsilon * (dtype.bits < 16)
+    rms = coarsest * (2 if coarsest > f32.epsilon else 64)
+    return Tolerance(rms=rms + last / 8, atol=4 * rms * size_of(untuned)[1], rtol=last)

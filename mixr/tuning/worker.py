@@ -5,15 +5,16 @@ A candidate may hang or fault the GPU, so it runs apart from the search. `folder
 """
 
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from mixr import targets
+from mixr.checking.trial import unwritten
 from mixr.errors import Error
 from mixr.reference.compare import Tolerance, judge
 from mixr.runtime import compiler
 from mixr.tuning.pieces import compile_piece
-from mixr.verify import unwritten
 from mixr.workers import Message, serve
 
 
@@ -23,7 +24,7 @@ def build(folder: str, target: str, config: str, path: str) -> Message:
     return {"device": program._device.name}  # Loading it fills the driver's cache of machine code.
 
 
-def measure(folder: str, path: str, repeats: int, bounds: list[list[float]]) -> Message:
+def measure(folder: str, path: str, repeats: int, bounds: list[dict[str, Any]]) -> Message:
     program = compiler.load(path)
     plan, outputs = program._plan, unwritten(program)
     inputs, expected = (
@@ -33,7 +34,7 @@ def measure(folder: str, path: str, repeats: int, bounds: list[list[float]]) -> 
     seconds = program._device.time(inputs, outputs, repeats).whole
     for actual, wanted, bound in zip(outputs, expected, bounds):
         same = np.array_equal(actual.view(np.uint8), wanted.view(np.uint8))
-        if not same and not (verdict := judge(actual, wanted, Tolerance(*bound))).passed:
+        if not same and not (verdict := judge(actual, wanted, Tolerance(**bound))).passed:
             return {"wrong": f"its result is wrong: {verdict}"}
     return {"seconds": seconds}
 

@@ -16,7 +16,7 @@ LAYERS = [
     "frontend",
     "transforms",
     "runtime",
-    "verify onnx_backend",
+    "checking onnx_backend",
     "tuning",
     "tools",
 ]

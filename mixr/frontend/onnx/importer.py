@@ -7,6 +7,7 @@ from typing import Any
 
 import onnx
 from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, helper
+from xdsl.dialects.builtin import FileLineColLoc, IntAttr, StringAttr
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import Operation, SSAValue
 
@@ -128,6 +129,7 @@ class _Importer:
         if scope.depth > MAX_NESTING:
             raise Error(f"functions and subgraphs are nested more than {MAX_NESTING} deep")
         for node in nodes:
+            before = self.net.g.block.last_op
             try:
                 results = self._node(node, scope)
             except NotConstant as need:
@@ -148,6 +150,18 @@ class _Importer:
                     self.model.name,
                 ) from None
             scope.values.update((name, x) for name, x in zip(node.output, results) if name and x)
+            if scope.depth == 1:
+                self._place(node, before)
+
+    def _place(self, node: NodeProto, before: Operation | None) -> None:
+        """Mark the ops after `before` as this node's."""
+        text = f"{self.model.name}: {node.op_type.replace(FOLDED, 'Conv')} {_label(node)}"
+        location, op = (
+            FileLineColLoc(StringAttr(text), IntAttr(0), IntAttr(0)),
+            self.net.g.block.last_op,
+        )
+        while op is not None and op is not before:
+            op.location, op = location, op.prev_op
 
     def _needs(self, tensor: Tensor, node: NodeProto) -> Exception:
         sources, stack = set[SSAValue](), [tensor.value]

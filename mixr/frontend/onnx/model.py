@@ -63,6 +63,7 @@ class Model:
             (source, {}) if isinstance(source, ModelProto) else _parsed(Path(source))
         )
         self.name = "<model>" if isinstance(source, ModelProto) else str(source)
+        self._source = source
         self.folder = None if isinstance(source, ModelProto) else Path(source).parent
         try:
             self._take(proto)
@@ -70,6 +71,13 @@ class Model:
             raise Error(fault.message, self.name) from None
         except UnicodeDecodeError:
             raise Error("this model is damaged: a name in it is not UTF-8", self.name) from None
+
+    @property
+    def serialized(self) -> str | bytes:
+        """Its path, or else its bytes: what another runtime can open."""
+        return (
+            self._source.SerializeToString() if isinstance(self._source, ModelProto) else self.name
+        )
 
     def _take(self, proto: ModelProto) -> None:
         given, self.opsets = proto.graph, opsets_of(proto)

@@ -108,6 +108,7 @@ def _merge(group: list[_Projection], net: Network) -> None:
 
     def add(kind: str, *operands: SSAValue, **settings: object) -> SSAValue:
         op = typed_op(kind, operands, first.type, **settings)
+        op.location = first.location
         Rewriter.insert_op(op, InsertPoint.before(first))
         return op.result
 

@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 from mixr.errors import Error
 from mixr.runtime.plan import Launch
 
+REGISTERS = 4
 CAPTURE_RELAXED = 2
 
 
@@ -24,6 +25,15 @@ class Card:
     multiprocessor_cycles_per_second: float
     bytes_per_second: float
     cache_bytes: int
+
+    def registers(self, ptx: bytes, name: str) -> int:
+        """Of each thread of a kernel, once NVIDIA's driver has assembled it."""
+        with self.current():
+            module = self.driver.load_module(ptx)
+            function = self.driver.made("ModuleGetFunction", module, name.encode())
+            count = self.driver.made("FuncGetAttribute", REGISTERS, function, type=c_int).value
+            self.driver.quietly("ModuleUnload", module)
+        return count
 
     @contextmanager
     def current(self) -> Iterator[None]:

@@ -8,7 +8,7 @@ from graphlib import TopologicalSorter
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp, StringAttr
 from xdsl.dialects.func import FuncOp, ReturnOp
-from xdsl.ir import Operation, SSAValue
+from xdsl.ir import Block, Operation, SSAValue
 from xdsl.passes import ModulePass
 
 from mixr.algebra import scalar
@@ -42,17 +42,17 @@ class Fuse(ModulePass):
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for function in functions.graphs(op):
-            _rewrite(function, *_planned(function))
+            rewrite(function, *planned(function))
 
 
 def anchored_forms(function: FuncOp) -> list[tuple[mx.TensorOp, Form]]:
     """The contractions and resizes that a graph's kernels would be built around, with their forms."""
-    kernels = _planned(function)[0]
+    kernels = planned(function)[0]
     firsts = [(op, form) for form, ops in kernels for op in ops[:1]]
     return [(op, form) for op, form in firsts if isinstance(op, mx.TensorOp) and is_anchor(op)]
 
 
-def _planned(function: FuncOp) -> tuple[list[Kernel], list[Buffer]]:
+def planned(function: FuncOp) -> tuple[list[Kernel], list[Buffer]]:
     """A graph's kernels in order, and the buffers of its results."""
     *body, last = function.body.ops
     for op in body:
@@ -174,9 +174,12 @@ def _side_by_side(
     return joined
 
 
-def _rewrite(function: FuncOp, kernels: list[Kernel], results: list[Buffer]) -> None:
-    block = function.body.block
-    old, weights = list(block.ops), set(block.args[len(signature.input_names(function)) :])
+def rewrite(
+    function: FuncOp, kernels: list[Kernel], results: list[Buffer], dry: bool = False
+) -> list[Buffer]:
+    """Returns what each `host.alloc` holds. A `dry` run leaves the function as it is."""
+    block, arguments = Block() if dry else function.body.block, function.args
+    old, weights = list(block.ops), set(arguments[len(signature.input_names(function)) :])
     memory: dict[Buffer, SSAValue] = {}
 
     def memory_of(buffer: Buffer) -> SSAValue:
@@ -184,7 +187,7 @@ def _rewrite(function: FuncOp, kernels: list[Kernel], results: list[Buffer]) -> 
             flat = buffer_type(buffer.type.dtype, buffer.type.size)
             if buffer.data is not None:
                 op = host.ConstantOp.of(buffer.data, buffer.type.dtype)
-            elif buffer.value is not None and buffer.value in block.args and buffer not in results:
+            elif buffer.value is not None and buffer.value in arguments and buffer not in results:
                 op = host.BufferOp.make([buffer.value], [flat], constant=buffer.value in weights)
             else:
                 op = host.AllocOp.make([], [flat])
@@ -204,3 +207,9 @@ def _rewrite(function: FuncOp, kernels: list[Kernel], results: list[Buffer]) -> 
     block.add_ops([*outputs, ReturnOp(*outputs)])
     for op in reversed(old):
         block.erase_op(op)
+    allocated = [
+        buffer for buffer, value in memory.items() if isinstance(value.owner, host.AllocOp)
+    ]
+    if dry:
+        block.drop_all_references()
+    return allocated

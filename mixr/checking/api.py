@@ -1,0 +1,108 @@
+"""`mixr.verify`."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from mixr.checking.bounds import Bound, Bounds
+from mixr.checking.report import Report, examine
+from mixr.checking.subject import Subject
+from mixr.errors import Error
+from mixr.runtime import arrays, compiler
+from mixr.runtime.arrays import Array
+from mixr.runtime.program import Program
+from mixr.transforms.precision import precision_named
+
+Arrays = Mapping[str, Any] | Sequence[Any] | None
+
+
+def verify(
+    source: Any,
+    inputs: Arrays = None,
+    *,
+    target: str = "auto",
+    function: str | None = None,
+    shapes: Mapping[str, Sequence[int]] | None = None,
+    precision: str | None = None,
+    simulate: bool = False,
+    seed: int = 0,
+    atol: Bound = None,
+    rtol: Bound = None,
+    rms: Bound = None,
+    expected: Arrays = None,
+    against: str | Sequence[str] = (),
+) -> Report:
+    """Check a source, or a compiled program, against the reference. See docs/verifying.md."""
+    bounds = Bounds(atol=atol, rtol=rtol, rms=rms)
+    if precision is not None:
+        precision_named(precision)
+    if not isinstance(seed, int) or seed < 0:
+        raise Error(f"seed must be an integer that is not negative, but is {seed!r}")
+    if isinstance(source, Program):
+        if (target, function, shapes, precision, simulate) != ("auto", None, None, None, False):
+            raise Error("a program is compiled already, so it takes no target, shapes or precision")
+        given = _named(inputs, source.input_names, "input")
+        if len(given) == len(source.input_names):
+            source = source._for([given[name] for name in source.input_names])
+        subject = Subject.of(getattr(source, "latest", None) or source)
+    elif compiler.is_model(source):
+        subject = _model(source, inputs, shapes or {}, target, simulate, precision)
+    else:
+        chosen = compiler.select(compiler.read_source(source), function)
+        compiler.check_shapes(chosen, shapes or {})
+        subject = Subject.compiled(
+            chosen, compiler.resolve_target(target), simulate, precision=precision
+        )
+
+    program = subject.program
+    given = _named(inputs, program.input_names, "input")
+    for tensor in (tensor for tensor in program._plan.arguments if tensor.name in given):
+        arrays.to_flat(given[tensor.name], tensor)
+    values, scaling = subject.inputs(given, seed, tried=True)
+    results = None if expected is None else _named(expected, program.output_names, "result")
+    others = [against] if isinstance(against, str) else against
+    return examine(subject, values, bounds, results, others, [scaling])
+
+
+def _named(given: Arrays, names: Sequence[str], role: str) -> dict[str, Array]:
+    if isinstance(given, list | tuple) and len(given) == len(names):
+        given = dict(zip(names, given))
+    if given is not None and not isinstance(given, Mapping):
+        raise Error(f"give the {role}s as a dict by name, or as a list of all {len(names)}")
+    for name in given or ():
+        if name not in names:
+            raise Error(
+                f"there is no {role} '{name}'; the {role}s are {', '.join(names) or 'none'}"
+            )
+    return {name: np.asarray(array) for name, array in (given or {}).items()}
+
+
+def _model(
+    source: Any,
+    inputs: Arrays,
+    shapes: Mapping[str, Sequence[int]],
+    target: str,
+    simulate: bool,
+    precision: str | None,
+) -> Subject:
+    from mixr.frontend.onnx import Model, NeedsValues, import_model
+
+    model, values = Model(source), dict[str, Array]()
+    given = _named(inputs, [each.name for each in model.inputs], "input")
+    known = model.resolve({name: x.shape for name, x in given.items()} | dict(shapes))
+    if missing := [each.name for each in model.inputs if each.name not in known]:
+        raise Error(f"the shape of '{missing[0]}' is open: give that input, or shapes=", model.name)
+    while True:
+        try:
+            function, weights = import_model(model, known, values)
+            break
+        except NeedsValues as need:
+            if absent := sorted(need.names - set(given)):
+                raise Error(
+                    f"the values of '{absent[0]}' decide a shape; give them", model.name
+                ) from None
+            values |= {name: given[name] for name in need.names}
+    return Subject.compiled(
+        function, compiler.resolve_target(target), simulate, weights, model, precision
+    )

@@ -1,0 +1,100 @@
+"""Say where a result is wrong, and how, in words that point at a cause."""
+
+import numpy as np
+
+from mixr.reference.compare import Verdict
+from mixr.runtime.arrays import Array
+
+DENSE = 0.5
+"""A box with this share of its elements off counts as wrong as a whole."""
+
+
+def axis_names(rank: int, is_image: bool) -> list[str]:
+    if is_image and rank >= 3:
+        return ["image", "channel", *(["plane"] * rank + ["row", "column"])[2 - rank :]]
+    return (
+        (["batch"] * rank + ["head"] * (rank > 3) + ["row", "column"])[-rank:]
+        if rank > 1
+        else ["element"]
+    )
+
+
+def where(verdict: Verdict, is_image: bool = False) -> str:
+    off = verdict.off
+    if not off.any():
+        return "no one element is far off, but small errors are everywhere"
+    if off.size > 1 and off.sum() == 1:
+        return "one element"
+    names, hit, parts = axis_names(off.ndim, is_image), [], dict[int, str]()
+    for axis, length in enumerate(off.shape):
+        hit.append(np.flatnonzero(off.any(tuple(i for i in range(off.ndim) if i != axis))))
+        if len(hit[-1]) < length:
+            parts[axis] = _positions(hit[-1], length, names[axis])
+    share = float(off[np.ix_(*hit)].mean()) if off.ndim else 1.0
+    if not any(parts.values()):
+        return "everywhere" if off.mean() >= DENSE else "scattered"
+    text = ", ".join(f"{part} (axis {axis})" for axis, part in parts.items() if part)
+    is_tile = all(parts.get(off.ndim - i) and _is_run(hit[-i]) for i in (1, 2))
+    return (
+        "one tile: " if is_tile and share >= DENSE else "scattered in " * (share < DENSE / 4)
+    ) + text
+
+
+def _is_run(positions: Array) -> bool:
+    return int(positions[-1] - positions[0]) + 1 == len(positions)
+
+
+def _positions(positions: Array, length: int, name: str) -> str:
+    """Empty if they follow no rule."""
+    first, last, count = int(positions[0]), int(positions[-1]), len(positions)
+    plural = f"{name}es" if name.endswith("h") else f"{name}s"
+    if count == 1:
+        return (
+            f"the last {name}, {last}"
+            if last == length - 1 and length > 2 and name in ("row", "column", "element")
+            else f"one {name}, {last}"
+        )
+    if _is_run(positions):
+        if last == length - 1:
+            return (
+                f"all but the first {name}"
+                if first == 1 and count > 2
+                else f"the last {count} {plural}, from {first}"
+            )
+        return f"the first {count} {plural}" if first == 0 else f"{plural} {first} to {last}"
+    marked = np.isin(np.arange(length), positions)
+    for period in range(2, min(length // 2, 256) + 1):
+        if (marked[period:] == marked[:-period]).all():
+            within = np.flatnonzero(marked[:period])
+            span = f"{within[0]}" if len(within) == 1 else f"{within[0]} to {within[-1]}"
+            return f"{plural} {span} of every {period}" if _is_run(within) else ""
+    return f"{plural} {', '.join(map(str, positions))}" if count <= 4 and length > 4 * count else ""
+
+
+def how(verdict: Verdict) -> str:
+    """What the wrong values have in common, if anything."""
+    difference, off = verdict.difference, verdict.off
+    actual, expected = difference.actual[off], difference.expected[off]
+    if not len(actual):
+        return ""
+    if np.isnan(actual).all():
+        return "they are NaN, as is an element that nothing wrote"
+    if not np.isfinite(actual).any():
+        return "they are infinite or NaN"
+    if not actual.any():
+        return "they are 0"
+    if len(actual) < 8 or not np.isfinite(difference.absolute):
+        return ""
+    gaps = actual - expected
+    slack = 0.05 * np.abs(gaps).max()
+    factor = float(actual @ expected / (expected @ expected)) if expected.any() else 0.0
+    if factor and np.abs(actual - factor * expected).max() < slack:
+        return f"they are {factor:.4g} times what they should be"
+    if np.ptp(gaps) < slack:
+        return f"they are off by {gaps.mean():.4g}"
+    signed = difference.actual - difference.expected
+    for axis in reversed(range(off.ndim)):
+        others = tuple(i for i in range(off.ndim) if i != axis)
+        if off.size >= 4 * off.shape[axis] and np.ptp(signed, others).max() < slack:
+            return f"the error depends only on axis {axis}, as when a bias is lost"
+    return ""

@@ -1,0 +1,83 @@
+"""A program, with the graph that says what it means and the way that it was compiled."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from xdsl.dialects.func import FuncOp
+
+from mixr import targets
+from mixr.dialects import functions
+from mixr.reference.arrays import view
+from mixr.reference.hazards import telling
+from mixr.reference.inputs import random_arguments
+from mixr.runtime.arrays import Array
+from mixr.runtime.lowering import compile_function
+from mixr.runtime.program import Program
+from mixr.transforms.calls import isolated
+from mixr.transforms.precision import lower_precision
+
+if TYPE_CHECKING:
+    from mixr.frontend.onnx import Model
+
+
+@dataclass(frozen=True)
+class Subject:
+    program: Program
+    source: FuncOp
+    """What was compiled, which may be partly lowered."""
+    function: FuncOp
+    """Its graph, at the precision that was asked for. Any weights are the last arguments."""
+    model: "Model | None" = None
+    precision: str | None = None
+    pin: str | None = None
+    unrounded: tuple[FuncOp, Sequence[Array]] | None = None
+    """With a precision, the graph and the weights before it was applied."""
+
+    @staticmethod
+    def compiled(
+        function: FuncOp,
+        target: targets.Target,
+        simulate: bool,
+        weights: Sequence[Array] = (),
+        model: "Model | None" = None,
+        precision: str | None = None,
+        pin: str | None = None,
+    ) -> "Subject":
+        source = functions.compiled_form(function)
+        meaning = functions.reference_form(source)
+        unrounded = (meaning, weights) if precision else None
+        if precision:
+            source = meaning = isolated(source)[1]
+            weights = lower_precision(source, weights, precision)
+        program = compile_function(source, target, simulate, weights, None, pin)
+        return Subject(program, source, meaning, model, precision, pin, unrounded)
+
+    @staticmethod
+    def of(program: Program) -> "Subject":
+        return Subject(program, program._executable.graph, program._executable.graph)
+
+    @property
+    def target(self) -> targets.Target:
+        return self.program._executable.target
+
+    @property
+    def simulates(self) -> bool:
+        return self.program._nests is not None
+
+    def inputs(self, given: Mapping[str, Array], seed: int, tried: bool) -> tuple[list[Array], str]:
+        """The others are random. If they are `tried` out, they may be scaled, and the text says why."""
+        function, tensors = isolated(self.function)[1], self.program._plan.arguments
+        types, random = (
+            functions.argument_types(function),
+            random_arguments(function, seed, len(tensors)),
+        )
+        inputs = [given.get(t.name, x.view(t.dtype.numpy)) for t, x in zip(tensors, random)]
+        free = [i for i, tensor in enumerate(tensors) if tensor.name not in given]
+        if not tried or not free:
+            return inputs, ""
+        weights = self.program._executable.weights
+        held = [view(x.view(t.dtype.numpy), t) for x, t in zip(weights, types[len(inputs) :])]
+        # A model's own overflow is something to report, and not to avoid.
+        scaled, reason = telling(function, inputs + held, free, shrinks=not weights)
+        return scaled[: len(inputs)], reason and f"the random inputs are {reason}"

@@ -1,0 +1,143 @@
+"""The page that `--html` writes. It has no script, and loads nothing."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from mixr import targets
+from mixr.checking.report import Report, op_text
+from mixr.checking.subject import Subject
+from mixr.runtime.roofline import ceilings
+from mixr.tools import explain
+from mixr.tools.page.graph import graph
+from mixr.tools.page.markup import Markup, colour, tag
+from mixr.tools.page.plots import heat_map, roofline
+from mixr.transforms.calls import isolated
+from mixr.transforms.fuse.account import Account
+
+POLICY = "default-src 'none'; style-src 'unsafe-inline'"
+STAGE_LINES = 3000
+
+
+def document(title: str, sections: Sequence[Markup]) -> str:
+    style = Markup(Path(__file__).with_name("style.css").read_text())
+    head = Markup(
+        f'<meta charset="utf-8"><meta http-equiv="Content-Security-Policy" content="{POLICY}">'
+    )
+    body = tag("body", tag("h1", title), sections)
+    return "<!doctype html>" + tag(
+        "html", tag("head", head, tag("title", title), tag("style", style)), body, lang="en"
+    )
+
+
+def section(
+    heading: str,
+    subject: Subject,
+    details: dict[str, Any],
+    lines: Sequence[str],
+    report: Report | None,
+) -> Markup:
+    """`details` is what the command's `--json` has for one function."""
+    account, explained = Account(isolated(subject.function)[1]), "stages" in details
+    kernels = details["kernels"] if explained else explain.kernels(subject, account)
+    kernels = [ours | timed for ours, timed in zip(kernels, details.get("kernels", kernels))]
+    wrong = [group.number for group in report._wrong.groups] if report and report._wrong else []
+
+    parts = [tag("h2", heading)]
+    if not explained:
+        parts.append(
+            tag(
+                "pre",
+                "\n".join(lines),
+                class_="failed" if report is not None and not report.passed else "report",
+            )
+        )
+    if report is not None:
+        parts += _errors(report)
+    table = _table(kernels, isinstance(subject.target, targets.Gpu), wrong)
+    picture = tag("div", graph(account, subject.program.input_names, wrong), class_="scrolls")
+    parts += (
+        tag("h3", "Kernels"),
+        tag("div", picture, tag("div", table, class_="scrolls wide"), class_="beside"),
+    )
+    if kernels and kernels[0]["bound"]:
+        units = list(
+            dict.fromkeys(launch.unit or "f32" for launch in subject.program._plan.launches)
+        )
+        measured = "microseconds" in kernels[0]
+        caption = (
+            "Each kernel at its measured rate."
+            if measured
+            else "Nothing was timed, so each kernel stands at the best rate that it could have."
+        )
+        plot = roofline(kernels, ceilings(subject.target), units)
+        parts += tag("h3", "Roofline"), tag("figure", plot, tag("figcaption", caption))
+    parts += (
+        tag("h3", "Stages"),
+        _stages(details["stages"] if explained else explain.stages(subject)),
+    )
+    return tag("section", parts)
+
+
+def _errors(report: Report) -> list[Markup]:
+    parts = []
+    if wrong := report._wrong:
+        for verdict in (
+            v for v in wrong.verdicts if not v.passed and len(report._subject.program.kernels) > 1
+        ):
+            parts += (
+                tag("h3", f"Errors of kernel {wrong.groups[-1].number + 1}, on reference inputs"),
+                heat_map(verdict),
+            )
+    for check in report._own, *filter(None, [report._expected]), *report._opinions:
+        for name, verdict in check.verdicts.items():
+            parts += (
+                tag("h3", f"Errors of {name}" + f", from {check.party}" * bool(check.party)),
+                heat_map(verdict),
+            )
+    return parts
+
+
+def _table(kernels: Sequence[dict[str, Any]], on_gpu: bool, wrong: Sequence[int]) -> Markup:
+    rows = [
+        tag("tr", [tag("th", name) for name in ("Kernel", "Ops", "Why fusion stops", "Schedule")])
+    ]
+    for k in kernels:
+        swatch = tag("i", style=f"background:{colour(k['number'] - 1)}")
+        mark = [tag("strong", " is wrong")] * (k["number"] - 1 in wrong)
+        ops = [
+            tag("span", op["op"].removeprefix("migraphx.") + " ", title=op_text(op))
+            for op in k["ops"]
+        ]
+        facts = [
+            ", ".join(f"{name} {n}" for name, n in k["tiles"].items()),
+            explain.resources(k, on_gpu),
+            explain.estimate(k),
+        ]
+        facts += [f"measured: {k['microseconds']:.4g} us"] if "microseconds" in k else []
+        cells = (
+            [swatch, k["number"], mark, tag("div", k["name"])],
+            ops,
+            [tag("div", x) for x in k["stops"]],
+            [tag("div", x) for x in facts],
+        )
+        rows.append(tag("tr", [tag("td", cell) for cell in cells]))
+    return tag("table", rows)
+
+
+def _stages(stages: Sequence[dict[str, str]]) -> Markup:
+    columns: list[tuple[list[str], str]] = []
+    for stage in stages:
+        if columns and columns[-1][1] == stage["ir"]:
+            columns[-1][0].append(stage["pass"])
+        else:
+            columns.append(([stage["pass"]], stage["ir"]))
+
+    def column(names: list[str], text: str) -> Markup:
+        lines = [line[:1000] for line in text.splitlines()]
+        more = [f"... and {len(lines) - STAGE_LINES} more lines, which mixr explain --ir prints"]
+        same = tag("small", f" (no change in {', '.join(names[1:])})" if names[1:] else "")
+        shown = lines[:STAGE_LINES] + more * (len(lines) > STAGE_LINES)
+        return tag("div", tag("h4", names[0], same), tag("pre", "\n".join(shown)), class_="stage")
+
+    return tag("div", [column(*each) for each in columns], class_="stages")

@@ -1,0 +1,105 @@
+"""What `mixr verify` adds to a report: its flags, the user's results, and a reduced module."""
+
+import shlex
+from argparse import Namespace
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from mixr.checking import reduce
+from mixr.checking.bounds import NAMES, Bounds
+from mixr.checking.opinions import PEER
+from mixr.checking.report import Report, examine
+from mixr.dialects import functions, signature
+from mixr.dialects.migraphx import TensorOp
+from mixr.errors import Error, printable
+from mixr.frontend import mlir
+from mixr.runtime.compiler import resolve_target
+from mixr.tools.array_files import read_arrays, write_outputs
+from mixr.tools.command import write_output
+from mixr.tools.jobs import Job
+
+
+def bounds_of(given: Namespace) -> Bounds:
+    return Bounds(
+        **{name: dict(pair for pairs in getattr(given, name) for pair in pairs) for name in NAMES}
+    )
+
+
+def refuse_bad_flags(given: Namespace) -> None:
+    """Before any work, and before a file that is only to be read could be replaced."""
+    bounds_of(given)
+    for name in set(given.against) - {PEER}:
+        resolve_target(name)
+    if given.reduce and Path(given.reduce).suffix.lower() != ".mlir":
+        raise Error("--reduce names an .mlir file to write", given.reduce)
+    written = [given.reduce, Path(given.reduce).with_suffix(".npz")] if given.reduce else []
+    read = {Path(path).resolve() for path in (*given.files, *given.inputs, *given.expected)}
+    for path in filter(None, [*written, given.html]):
+        if Path(path).resolve() in read:
+            raise Error("this file is an input, so it cannot be written too", str(path))
+
+
+def verify(job: Job, given: Namespace) -> tuple[Report, dict[str, Any], list[str]]:
+    subject, (inputs, scaling) = job.subject, job.inputs(given, tried=True)
+    expected, notes = None, [scaling]
+    if given.expected:
+        dtypes = {tensor.name: tensor.dtype for tensor in subject.program._plan.results}
+        expected = {
+            name: x for name, (x, _) in read_arrays(given.expected, dtypes, "output").items()
+        }
+    report = examine(subject, inputs, bounds_of(given), expected, given.against, notes)
+    random = [name for name in subject.program.input_names if not job.is_given(name, given)]
+    if random and report._expected and not report._expected.passed and not report._order:
+        report._notes.append(
+            f"{random[0]} is random here; give the inputs of your results with --inputs"
+        )
+    details, lines = report.as_dict(), list(report._lines())
+    if given.reduce and not given.reduced:  # The file holds the first failure.
+        details["reduced"] = reduced = _reduce(report, given)
+        lines += _reduction_lines(report, reduced)
+        given.reduced = bool(reduced)
+    return report, details, lines
+
+
+def _reduce(report: Report, given: Namespace) -> dict[str, Any] | None:
+    subject, path = report._subject, Path(given.reduce)
+    if report._own.passed and not report._is_spoilt:
+        return None
+    if report._is_spoilt:
+        case = reduce.reduced_overflow(subject, report._trial)
+    else:
+        case = reduce.reduced(subject, report._trial, report._wrong)
+    if not case:
+        return None
+    arrays, function = path.with_suffix(".npz"), functions.outer_functions(case.module)[0]
+    command = [
+        "mixr",
+        "verify",
+        str(path),
+        "--inputs",
+        str(arrays),
+        "--target",
+        subject.target.name,
+    ]
+    command += ["--simulate"] * subject.simulates + ["--perf-config", subject.pin] * bool(
+        subject.pin
+    )
+    command += ["--precision", subject.precision or ""] * report._is_spoilt
+    command += ["--tuning", given.tuning] * bool(given.tuning)
+    line = shlex.join(command) + case.trial.bounds.flags(subject.target.name)
+    write_outputs(str(arrays), dict(zip(signature.input_names(function), case.trial.arguments)))
+    write_output(str(path), f"// {printable(line)}\n{mlir.text_of(case.module)}")
+    count = sum(isinstance(op, TensorOp) for op in case.trial.function.body.ops)
+    return {"module": str(path), "inputs": str(arrays), "ops": count, "command": line}
+
+
+def _reduction_lines(report: Report, reduced: dict[str, Any] | None) -> Iterator[str]:
+    if reduced:
+        count = f"{reduced['ops']} op{'s' * (reduced['ops'] != 1)}"
+        yield f"reduced to {count} in {reduced['module']}, with its inputs in {reduced['inputs']}. To repeat it:"
+        yield f"  {reduced['command']}"
+    elif report._own.passed:
+        yield "nothing was reduced, since mixr's results match the reference"
+    else:
+        yield "nothing was reduced, since the failure does not come back when a part is compiled anew"

@@ -1,0 +1,70 @@
+"""Cut a part out of a graph, as a function of its own."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.dialects.func import FuncOp, ReturnOp
+from xdsl.ir import Block, Region, SSAValue
+from xdsl.rewriter import Rewriter
+
+from mixr.dialects import migraphx as mx
+from mixr.dialects.migraphx import Shaped, shaped
+
+
+def ops_between(
+    function: FuncOp, given: Collection[SSAValue], wanted: Sequence[SSAValue]
+) -> list[mx.TensorOp]:
+    """Those that compute the `wanted` values from the `given` ones and the arguments, in order."""
+    found, frontier = set[mx.TensorOp](), list(wanted)
+    while frontier:
+        op = (value := frontier.pop()).owner
+        if value not in given and isinstance(op, mx.TensorOp) and op not in found:
+            found.add(op)
+            frontier += op.operands
+    return [op for op in function.body.ops if op in found]  # pyright: ignore[reportReturnType]
+
+
+@dataclass(frozen=True)
+class Cut:
+    function: FuncOp
+    sources: list[SSAValue]
+    """The value of the whole graph that each argument stands for."""
+    moved: dict[SSAValue, SSAValue]
+
+
+def cut(
+    function: FuncOp,
+    given: Collection[SSAValue],
+    wanted: Sequence[SSAValue],
+    layouts: Mapping[SSAValue, Shaped] | None = None,
+    results: Sequence[Shaped] = (),
+    name: str = "reduced",
+) -> Cut:
+    """Its arguments and results are packed, unless `layouts` and `results` give their types."""
+    ops, block, moved = ops_between(function, given, wanted), Block(), dict[SSAValue, SSAValue]()
+    made = {op.result for op in ops}
+    used = [value for op in ops for value in op.operands] + list(wanted)
+    sources = [value for value in dict.fromkeys(used) if value not in made]
+    for value in sources:
+        own = shaped(value) if value in function.args else _packed(value)
+        moved[value] = block.insert_arg((layouts or {}).get(value, own), len(block.args))
+    block.add_ops([op.clone(moved) for op in ops])
+    returned = []
+    for value, type in zip(wanted, results or list(map(_packed, wanted))):
+        new = moved[value]
+        if new.type != type and (value not in made or new in returned):
+            block.add_op(view := mx.ReshapeOp.make([new], [type], dims=type.shape))
+            new = view.result
+        elif new.type != type:
+            new = moved[value] = Rewriter.replace_value_with_new_type(new, type)
+        returned.append(new)
+    block.add_op(ReturnOp(*returned))
+    part = FuncOp(name, (block.arg_types, [value.type for value in returned]), Region(block))
+    part.location = function.location
+    ModuleOp([part])
+    return Cut(part, sources, moved)
+
+
+def _packed(value: SSAValue) -> Shaped:
+    return Shaped.of(shaped(value).shape, shaped(value).dtype)

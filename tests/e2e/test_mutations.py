@@ -1,0 +1,63 @@
+"""`verify` catches planted faults, with its own inputs and bounds."""
+
+import random
+from functools import cache
+
+import numpy as np
+import pytest
+from mutations import FAULTS, PROGRAMS, f16_accumulation, missing_barrier
+
+import mixr
+from mixr.checking.trial import Trial
+from mixr.dialects import functions
+from mixr.frontend import mlir
+from mixr.reference.inputs import random_arguments
+
+EACH = 16
+"""Distinct faults of each kind: 112 in all."""
+CHIPS = "sm_80", "gfx942", "sm_90a", "gfx1100"
+
+
+def bits(text, target):
+    """Of the results on other inputs than `verify` takes. None if the simulator stops it."""
+    (function,) = functions.entry_points(mlir.parse(text))
+    program = mixr.compile(text, target, simulate=True)
+    inputs = random_arguments(functions.reference_form(function), 1000)
+    try:
+        return [np.array(x).tobytes() for x in Trial.of(program, function, inputs).run(program)]
+    except mixr.Error:
+        return None
+
+
+@cache
+def unbroken(text, target):
+    assert mixr.verify(text, target=target, simulate=True).passed, "a false alarm"
+    return bits(text, target)
+
+
+def is_caught(text, target):
+    try:
+        return not mixr.verify(text, target=target, simulate=True).passed
+    except mixr.Error as fault:
+        assert "simt." in str(fault), "only the simulator may refuse it"
+        return True
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_every_fault_that_changes_a_result_is_caught(fault, request):
+    pick, seen, missed = random.Random(fault.__name__), set(), []
+    wanted, changed = EACH * (4 if request.config.getoption("--full") else 1), 0
+    for _ in range(100 * wanted):
+        program, dtype = pick.choice(PROGRAMS), pick.choice(["f16", "f16", "f32", "bf16"])
+        on_gpu = fault is missing_barrier or pick.random() < 0.2
+        processors = ["cpu", "avx512", "neon"] if fault is f16_accumulation else ["cpu"]
+        target = pick.choice(CHIPS if on_gpu else processors)
+        if (text := fault(pick, program, dtype, target)) is None or (text, target) in seen:
+            continue
+        seen.add((text, target))
+        if bits(text, target) != unbroken(program(dtype), target):
+            changed += 1
+            missed += [(program.__name__, dtype, target)] * (not is_caught(text, target))
+        if changed == wanted:
+            break
+    assert changed >= EACH and not missed, f"{len(missed)} of {changed} were missed: {missed}"
