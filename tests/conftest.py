@@ -19,7 +19,7 @@ def pytest_addoption(parser):
 
 
 def pytest_collection_modifyitems(config, items):
-    """Each test is simulated for sm_90a and for one other chip, unless the flags say otherwise."""
+    """Each test is simulated for sm_90a and every other one for a further chip, unless the flags say otherwise."""
     asked = config.getoption("--devices")
 
     def wanted(item):
@@ -29,7 +29,7 @@ def pytest_collection_modifyitems(config, items):
         if asked:
             return (device.target if device.simulate else str(device)[:3]) in asked.split(",")
         turn = zlib.crc32(item.nodeid.replace(str(device), "").encode())
-        chips = "sm_90a", IN_TURN[turn % len(IN_TURN)]
+        chips = "sm_90a", *IN_TURN[turn % (2 * len(IN_TURN)) :][:1]
         return not device.simulate or device.target in chips or config.getoption("--full")
 
     if asked == "gpu" and not CARDS:

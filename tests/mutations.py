@@ -118,10 +118,8 @@ def f16_accumulation(pick, program, dtype, target):
 
 def wrong_cubic_coefficient(pick, program, dtype, target):
     if program is resize:
-        text = lowered(resize(dtype, other := pick.choice([-0.5, -0.6, -1.0])), "full", target)
-        return re.sub(
-            rf"cubic_coeff_a = {other:e}".replace("-", r"\-"), "cubic_coeff_a = -0.75", text
-        )
+        text = lowered(resize(dtype, pick.choice([-0.5, -0.6, -0.7, -1.0])), "full", target)
+        return re.sub(r"cubic_coeff_a = [^ ,]+", "cubic_coeff_a = -0.75", text)
 
 
 def missing_barrier(pick, program, dtype, target):

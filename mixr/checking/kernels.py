@@ -83,7 +83,7 @@ def parts(program: Program, trial: Trial) -> Iterator[Part]:
             [places[b] for b in writes],
         )
         alone._device.run(
-            [memory[buffer].view(np.uint8) for buffer in reads], outputs := unwritten(alone)
+            [memory[buffer].view(np.uint8).copy() for buffer in reads], outputs := unwritten(alone)
         )
         target = program._executable.target
         verdicts = own.judge(own.logical(outputs), numerics_of(target), target.name)

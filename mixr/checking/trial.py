@@ -87,7 +87,9 @@ class Trial:
         return [view(each.view(type.dtype.numpy), type) for each, type in zip(flat, types)]
 
     def run(self, program: Program) -> list[Array]:
-        inputs = [x.view(t.dtype.numpy) for x, t in zip(self.flat, program._plan.arguments)]
+        """A wrong kernel may write where it should read. So the reference goes first, and it gets copies."""
+        self.whole_references  # noqa: B018
+        inputs = [x.view(t.dtype.numpy).copy() for x, t in zip(self.flat, program._plan.arguments)]
         program._device.run(inputs, outputs := unwritten(program))
         return self.logical(outputs)
 
@@ -138,7 +140,10 @@ class Trial:
 def _widened(verdict: Verdict, noisy: Array, reference: Array, is_float: bool) -> Verdict:
     old, moved = verdict.tolerance, Difference(noisy, reference)
     gaps = np.where(np.isfinite(moved.gaps), moved.gaps, 0)
-    (rms, peak), (size, _) = size_of(gaps), size_of(reference)
+    (rms, _), (size, _) = size_of(gaps), size_of(reference)
+    # One that rounds the other way is allowed for already, and would hide faults in small elements.
+    with np.errstate(invalid="ignore"):
+        peak = float(gaps.max(initial=0, where=gaps > old.rtol * np.abs(moved.expected)))
     new = replace(
         old,
         rms=max(old.rms, MARGINS[0] * rms / size if size else 0),

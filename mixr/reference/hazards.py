@@ -20,6 +20,7 @@ SOFTMAX_LENGTH = 4
 MOST_WORK = 2 * 10**9
 """Beyond this, inputs are not tried out."""
 TRIES = 6
+SAMPLE = 1 << 18
 
 
 @dataclass
@@ -36,16 +37,18 @@ class Hazards:
     def __call__(self, op: mx.TensorOp, operands: list[Array], result: Array) -> Array:
         if op.type.dtype is f16 and not isinstance(op, MOVES):
             wide = operands[0] if isinstance(op, mx.ConvertOp) else result
-            size = np.abs(wide.astype(np.float64, copy=False))
-            if (peak := float(size.max(initial=0, where=np.isfinite(size)))) >= 65520:
+            peak = max(float(wide.max(initial=0)), -float(wide.min(initial=0)))
+            if not peak < np.inf:
+                peak = float(np.abs(wide).max(initial=0, where=np.isfinite(wide)))
+            if peak >= 65520:
                 self.overflows[op] = max(peak, self.overflows.get(op, 0))
         if isinstance(op, mx.ContractionOp) and op.inputs[0].dtype is f16:
-            for x in (np.square(x) for x in operands[:2]):
+            for x in (np.square(_sample(x, ())) for x in operands[:2]):
                 if (share := x.sum(where=x < 2.0**-28) / (x.sum() or 1)) > f16.epsilon**2:
                     self.subnormal[op] = float(share)
         if _is_softmax(op) and operands[0].size > result.size / 2 and operands[0].size:
             assert isinstance(op, mx.SoftmaxOp | mx.ReduceOp)
-            scores = operands[0]
+            scores = _sample(operands[0], op.along)
             shown = scores > scores.max(op.along, keepdims=True) - 1e3  # Not hidden by a mask.
             if (counts := shown.sum(op.along, keepdims=True)).max() >= SOFTMAX_LENGTH:
                 mean = scores.sum(op.along, keepdims=True, where=shown) / np.maximum(counts, 1)
@@ -55,6 +58,14 @@ class Hazards:
     @property
     def flat(self) -> dict[mx.TensorOp, float]:
         return {op: spread for op, spread in self.spreads.items() if spread < FLAT}
+
+
+def _sample(array: Array, whole: Sequence[int]) -> Array:
+    """Evenly spaced parts of a large array, with some axes kept whole."""
+    for axis in sorted(set(range(array.ndim)) - set(whole), key=lambda i: -array.shape[i]):
+        if (step := array.size // SAMPLE) > 1:
+            array = array[(*[slice(None)] * axis, slice(step // 2 % array.shape[axis], None, step))]
+    return array
 
 
 def _is_softmax(op: mx.TensorOp) -> bool:

@@ -104,8 +104,9 @@ class Rounding:
         error = epsilons * dtype.computed.epsilon
         if dtype.bits < 32 and (foreign or op.result in self.narrowed):
             return max(error, dtype.epsilon / 2 * (1 if dtype.bits == 16 or not foreign else 0))
-        # Functions of 16-bit values are approximated.
-        return max(error, dtype.epsilon / 8 * (dtype.bits == 16))
+        # For 16 bits, functions are approximated, and matrix instructions are not fully documented.
+        is_plain = kind in ARITHMETIC or isinstance(op, mx.ReduceOp | mx.ResizeOp)
+        return max(error, dtype.epsilon / 8 * (dtype.bits == 16 and not is_plain))
 
     def _summing(self, op: mx.TensorOp) -> float:
         """As a share of the result, or of its terms' root sum of squares."""
@@ -129,7 +130,7 @@ class Rounding:
         last = dtype.epsilon * min(1, 0.25 + peak / (rms * math.sqrt(expected.size)) if rms else 1)
         return Tolerance(
             rms=math.hypot(error, last),
-            atol=6 * error * rms + float(dtype.finfo.smallest_subnormal),
+            atol=error * max(6 * rms, peak) + float(dtype.finfo.smallest_subnormal),
             rtol=4 * error + dtype.epsilon,
             basis=self._basis(value),
         )

@@ -209,16 +209,17 @@ def broken_tanh(monkeypatch):
 
 def layers():
     net = Net()
-    x = net.input("x", (20, 300))
+    x = net.input("x", (12, 264))
     for activation in "Relu", "Sigmoid", "Tanh", "Relu":
-        x = getattr(net, activation)(net.Add(net.MatMul(x, net.weight(300, 300)), net.weight(300)))
+        x = getattr(net, activation)(net.Add(net.MatMul(x, net.weight(264, 264)), net.weight(264)))
     onnx.save(model := net.model(net.Softmax(x)), "layers.onnx")
     return [node.name for node in model.graph.node]
 
 
-def test_the_first_wrong_kernel_of_a_model_is_named_and_reduced(broken_tanh, device):
-    names, target = layers(), f"--target {device.target} --simulate={device.simulate}"
-    report = verified(f"layers.onnx {target} --reduce small.mlir", status=1)
+@pytest.mark.parametrize("target", ["auto", "gfx942"])
+def test_the_first_wrong_kernel_of_a_model_is_named_and_reduced(broken_tanh, target):
+    names = layers()
+    report = verified(f"layers.onnx --target {target} --reduce small.mlir", status=1)
     kernel = report["first_wrong_kernel"]
     assert kernel["number"] == 3 and kernel["place"] == f"layers.onnx: MatMul node '{names[6]}'"
     assert f"layers.onnx: Tanh node '{names[8]}'" in kernel["places"]
@@ -228,6 +229,13 @@ def test_the_first_wrong_kernel_of_a_model_is_named_and_reduced(broken_tanh, dev
     assert np.load("small.npz")["arg0"].size == 1
     assert text.startswith(f"// {report['reduced']['command']}\n")
     assert "FAIL" in run(report["reduced"]["command"]).out
+
+
+def test_a_kernel_that_writes_over_its_input_cannot_spoil_the_reference():
+    g, x = Graph(), np.arange(64, dtype="f4")
+    text = lowered(g.text(g.neg(g.argument([64], f32))), "full", "cpu")
+    swapped = re.sub(r"(host\.launch) (%\w+), (%\w+)", r"\1 \3, \2", text)
+    assert not mixr.verify(swapped, [x], target="cpu") and (x == np.arange(64)).all()
 
 
 def test_a_saved_program_names_its_wrong_kernel(broken_tanh):
