@@ -11,7 +11,7 @@ from mixr.checking import kernels, orders, patterns
 from mixr.checking.bounds import Bounds
 from mixr.checking.opinions import opinion
 from mixr.checking.subject import Subject
-from mixr.checking.trial import Trial, foreign, numerics_of
+from mixr.checking.trial import WIDENED, Trial, foreign, numerics_of
 from mixr.dialects import migraphx as mx
 from mixr.dialects.syntax import place_of
 from mixr.errors import Error, printable
@@ -106,7 +106,7 @@ class Report:
     @property
     def passed(self) -> bool:
         checks = self._own, *filter(None, [self._expected]), *self._opinions
-        return all(check.passed for check in checks) and not self._is_spoilt
+        return all(check.passed for check in checks) and not self._is_spoilt and not self._wrong
 
     def __bool__(self) -> bool:
         return self.passed
@@ -152,7 +152,7 @@ class Report:
             count = len(self._subject.program.kernels)
             began = "".join(f", with kernel {n}" for n in kernel["with"])
             which = f"{kernel['number']} of {count}, {kernel['name']}{began}"
-            yield f"the first wrong kernel is {which}: {op_text(kernel)}"
+            yield f"{'FAIL ' * self._own.passed}the first wrong kernel is {which}: {op_text(kernel)}"
             for entry, verdict in zip(kernel["outputs"], self._wrong.verdicts) if count > 1 else ():
                 if not verdict.passed:
                     yield f"  on reference inputs: {verdict}"
@@ -193,7 +193,9 @@ def examine(
     own = Check("", dict(zip(names, trial.check(program))), _has_images(trial))
     report = Report(subject, trial, own, _notes=list(filter(None, notes)))
     _note_hazards(report)
-    if not own.passed:
+    # A bound that had to be widened could hide a fault that each kernel's own bound shows.
+    is_wide = any(WIDENED in verdict.tolerance.basis for verdict in own.verdicts.values())
+    if not own.passed or (is_wide and len(program.kernels) > 1):
         _locate(report)
     if expected is not None:
         _check_expected(report, expected)
@@ -228,7 +230,7 @@ def _note_hazards(report: Report) -> None:
         bound = report._own.verdicts[name].tolerance
         if WIDE < bound.rms < np.inf and bound.basis != "given" and values.any():
             notes.append(
-                f"rounding alone can move {name} by {bound.rms:.2g} of its size, so this check shows little"
+                f"rounding alone can move {name} by {bound.rms:.2g} of its size, so its bound shows little"
             )
         elif (
             values.size > 1
@@ -266,7 +268,9 @@ def _locate(report: Report) -> None:
         )
         return
     report._wrong = next((part for part in kernels.parts(program, trial) if not part.passed), None)
-    if not report._wrong:
+    if not report._wrong and report._own.passed:
+        report._notes.append("each kernel is also right by itself, on reference inputs")
+    elif not report._wrong:
         cause = (
             "the overflow"
             if report._overflow and report._overflow["rounded"]

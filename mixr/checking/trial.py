@@ -26,6 +26,7 @@ from mixr.transforms.fuse.account import Account
 MARGINS = 1.5, 2.0
 """Over what noise does to the RMS, and to the worst element."""
 PROBES, PROBE_WORK = 8, 10**11
+WIDENED = "how far these inputs magnify rounding"
 
 
 def numerics_of(target: targets.Target) -> Numerics:
@@ -149,7 +150,6 @@ def _widened(verdict: Verdict, noisy: Array, reference: Array, is_float: bool) -
         rms=max(old.rms, MARGINS[0] * rms / size if size else 0),
         atol=max(old.atol, (MARGINS[1] if is_float else 1) * peak),
     )
-    reason = "how far these inputs magnify rounding"
-    if new != old and reason not in old.basis:
-        new = replace(new, basis=f"{old.basis}, {reason}" if is_float and old.rtol else reason)
+    if new != old and WIDENED not in old.basis:
+        new = replace(new, basis=f"{old.basis}, {WIDENED}" if old.rtol else WIDENED)
     return Verdict(verdict.difference, new)

@@ -130,8 +130,10 @@ class Verdict:
         text = f"RMS error {self.rms:.2g}, largest {d.absolute:.2g} (bounds: {self.tolerance})"
         if self.passed:
             return text
-        worst = self.worst
-        return f"{text}; at {list(worst)} it is {d.actual[worst]:.7g}, not {d.expected[worst]:.7g}"
+        pair = d.actual[self.worst], d.expected[self.worst]
+        shown = [[f"{value:.{digits}g}" for value in pair] for digits in (7, 9, 17)]
+        ours, theirs = next((each for each in shown if each[0] != each[1]), shown[-1])
+        return f"{text}; at {list(self.worst)} it is {ours}, not {theirs}"
 
 
 def judge(actual: Array, expected: Array, tolerance: Tolerance) -> Verdict:

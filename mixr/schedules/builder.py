@@ -318,7 +318,8 @@ class Builder:
         # A negative index is a large unsigned one.
         tests = []
         for guard in guards:
-            narrow = i32 if self.axes_of(guard.index) else None
+            fits = max(map(abs, guard.index.bounds)) < 2**31
+            narrow = i32 if fits and self.axes_of(guard.index) else None
             index = self.index(guard.index, i64 if guard.limit >= 2**31 else narrow)
             tests.append(self.apply("arith.cmpi", index, guard.limit, flag="ult"))
         return reduce(lambda x, y: x & y, tests) if tests else self.constant(i1, 1)

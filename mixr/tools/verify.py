@@ -64,7 +64,7 @@ def verify(job: Job, given: Namespace) -> tuple[Report, dict[str, Any], list[str
 
 def _reduce(report: Report, given: Namespace) -> dict[str, Any] | None:
     subject, path = report._subject, Path(given.reduce)
-    if report._own.passed and not report._is_spoilt:
+    if report._own.passed and not report._is_spoilt and not report._wrong:
         return None
     if report._is_spoilt:
         case = reduce.reduced_overflow(subject, report._trial)
@@ -99,7 +99,7 @@ def _reduction_lines(report: Report, reduced: dict[str, Any] | None) -> Iterator
         count = f"{reduced['ops']} op{'s' * (reduced['ops'] != 1)}"
         yield f"reduced to {count} in {reduced['module']}, with its inputs in {reduced['inputs']}. To repeat it:"
         yield f"  {reduced['command']}"
-    elif report._own.passed:
+    elif report._own.passed and not report._is_spoilt and not report._wrong:
         yield "nothing was reduced, since mixr's results match the reference"
     else:
         yield "nothing was reduced, since the failure does not come back when a part is compiled anew"

@@ -297,3 +297,10 @@ def test_a_reduction_of_an_outer_product():
     g = Graph()
     y = g.dot(g.argument((64, 1), f32), g.argument((1, 48), f32))
     check(g.text(y, g.reduce_max(y, axes=[0])), CPU)
+
+
+def test_a_softmaxs_weights_that_are_stored_too_keep_a_nan():
+    g, x = Graph(), np.ones((2, 100), "f4")
+    x[0, 50], given = np.nan, g.argument(x.shape, f32)
+    weights = g.exp(g.sub(given, g.reduce_max(given, axes=[1])))
+    check(g.text(weights, g.div(weights, g.reduce_sum(weights, axes=[1]))), CPU, inputs=[x])

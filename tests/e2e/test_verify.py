@@ -270,6 +270,18 @@ def test_errors_that_only_pile_up_blame_no_kernel():
     assert report["first_wrong_kernel"] is None and "pile up" in report["notes"][0]
 
 
+def test_a_bound_that_had_to_widen_hides_no_wrong_kernel():
+    g = Graph()
+    x = g.add(g.dot(g.argument((40, 300), f32), g.argument((300, 300), f32)), g.literal(0.25, f32))
+    y = g.dot(g.sin(g.mul(x, g.full(3e6, x))), g.argument((300, 300), f32))
+    first = g.dot(x, g.argument((300, 300), f32))
+    text = g.text(g.add(y, g.mul(first, g.full(1e-6, first))))
+    assert "right by itself" in verified("- --target cpu", text, 0)["notes"][-1]
+    broken = lowered(text, "highlevel", "cpu").replace("arith.constant 2.5", "arith.constant 3.5")
+    report = verified("- --target cpu", broken, 1)
+    assert report["outputs"][0]["passed"] and report["first_wrong_kernel"]["number"] == 1
+
+
 def reduced_product():
     g = Graph()
     y = g.dot(g.argument((64, 40), f32), g.argument((40, 48), f32))

@@ -67,7 +67,8 @@ def attention(form: Attention, cpu: Cpu) -> Iterator[Candidate]:
         )
         return makespan(tasks * each * keys, tasks, cpu.threads)
 
-    sizes = part_sizes(rows, [24, 48, 96, 192, 384], cpu.threads)
+    most = max(first.rows, cpu.cache_bytes // depth)  # A task holds all of its queries.
+    sizes = part_sizes(rows, [min(n, most) for n in (24, 48, 96, 192, 384)], cpu.threads)
     fitting = cpu.cache_bytes // (10 * (depth + min(columns, MOST_COLUMNS)))
     return varied(
         partial(_attention, form, cpu, first, second),

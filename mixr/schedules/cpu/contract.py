@@ -225,9 +225,7 @@ class _Kernel:
 
     def _right(
         self, task: Expr, k: Expr, point: Point, depth: list[Span], columns: Span
-    ) -> tuple[
-        Callable[[Local, Expr], Value], Callable[[Expr, Expr], Callable[[Local, int], None]]
-    ]:
+    ) -> tuple[Right, Callable[[Expr, Expr], Callable[[Local, int], None]]]:
         """What reads its factors, and for a strip and a panel, what fetches later ones."""
         b, core, blocking, problem = self.b, self.core, self.blocking, self.problem
 

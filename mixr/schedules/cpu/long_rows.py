@@ -6,7 +6,6 @@ norm's sum of two inputs, waits in scratch memory.
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
 
 from xdsl.ir import SSAValue
 
@@ -155,24 +154,27 @@ class Row:
                     at = offset.substitute({**row.at, axis: first + ahead})
                     self.core.memory.prefetch(self.b.argument(buffer), at)
 
-    def _only_shifts(self, node: Reduce, later: Sequence[Scalar]) -> bool:
+    def _only_shifts(self, node: Reduce) -> bool:
         """Whether it is a softmax's maximum, and only what the weights' sum divides depends on it."""
-        is_weight = partial(_is_weight, bodies=self.bodies)
+        sums = [
+            x for x in self.bodies if self._is_sum(x) and self.bodies[x].args[0].args[1] is node
+        ]
 
         def is_share(x: Scalar) -> bool:
-            return (
-                isinstance(x, Apply)
-                and x.op == "arith.divf"
-                and self._is_sum(x.args[1])
-                and is_weight(x.args[0])
-            )
+            match x:
+                case (
+                    Apply(
+                        op="arith.mulf",
+                        operands=[weight, Apply(op="arith.divf", operands=[_, total])],
+                    )
+                    | Apply(op="arith.divf", operands=[weight, total])
+                ):
+                    return total in sums and _is_weight(weight, self.bodies)
+            return False
 
-        sums = [x for x in self.bodies if self._is_sum(x) and node in _nodes([self.bodies[x]])]
-        others = [x for x in later if not is_weight(x)]
-        return (
-            node.combiner == "arith.maximumf"
-            and len(sums) == 1
-            and node not in _nodes(others, is_share)
+        others = [body for x, body in self.bodies.items() if x not in sums]
+        return bool(sums) and node not in _nodes(
+            [*others, *(s.value for s in self.stores)], is_share
         )
 
     def _is_sum(self, node: Scalar) -> bool:
@@ -201,7 +203,7 @@ class Row:
             return a.b.apply("arith.cmpf", a, b, flag=EXTREMES[node.combiner]).choose(a, b)
 
         neutral = scalar.identity(node.combiner, node.type)
-        if self._only_shifts(node, later):  # The weights carry a NaN, and ignore a zero's sign.
+        if self._only_shifts(node):  # The weights carry a NaN, and ignore a zero's sign.
             (result,) = self._fold(axis, node, term, [(quick, neutral)], self.vectors)
         elif node.combiner not in EXTREMES or axis.extent < 4 * self.lanes:
             (result,) = self._fold(axis, node, term, [(exact, neutral)], self.vectors)
