@@ -19,7 +19,7 @@ def pytest_addoption(parser):
 
 
 def pytest_collection_modifyitems(config, items):
-    """Each test is simulated for sm_90a and every other one for a further chip, unless the flags say otherwise."""
+    """Unless the flags say otherwise, each test is simulated for sm_90a, and half for another chip."""
     asked = config.getoption("--devices")
 
     def wanted(item):

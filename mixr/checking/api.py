@@ -6,15 +6,32 @@ from typing import Any
 import numpy as np
 
 from mixr.checking.bounds import Bound, Bounds
-from mixr.checking.report import Report, examine
+from mixr.checking.examine import examine
+from mixr.checking.findings import Findings
 from mixr.checking.subject import Subject
-from mixr.errors import Error
+from mixr.errors import Error, printable
 from mixr.runtime import arrays, compiler
 from mixr.runtime.arrays import Array
 from mixr.runtime.program import Program
 from mixr.transforms.precision import precision_named
 
 Arrays = Mapping[str, Any] | Sequence[Any] | None
+
+
+class Report:
+    """See docs/verifying.md."""
+
+    def __init__(self, findings: Findings):
+        self._findings, self.passed = findings, findings.passed
+
+    def __bool__(self) -> bool:
+        return self.passed
+
+    def __repr__(self) -> str:
+        return "\n".join(map(printable, self._findings.lines()))
+
+    def as_dict(self) -> dict[str, Any]:
+        return self._findings.as_dict()
 
 
 def verify(
@@ -62,7 +79,7 @@ def verify(
     values, scaling = subject.inputs(given, seed, tried=True)
     results = None if expected is None else _named(expected, program.output_names, "result")
     others = [against] if isinstance(against, str) else against
-    return examine(subject, values, bounds, results, others, [scaling])
+    return Report(examine(subject, values, bounds, results, others, [scaling]))
 
 
 def _named(given: Arrays, names: Sequence[str], role: str) -> dict[str, Array]:

@@ -5,14 +5,13 @@ from dataclasses import dataclass, field
 
 import numpy as np
 from xdsl.dialects.func import FuncOp
-from xdsl.ir import SSAValue
 
 from mixr.dialects import migraphx as mx
 from mixr.dialects.syntax import place_of
 from mixr.dtypes import f16
 from mixr.reference.arrays import Array
 from mixr.reference.evaluate import evaluate
-from mixr.reference.rounding import MOVES, kind_of, work_of
+from mixr.reference.rounding import MOVES, kind_of, sources_of, work_of
 
 FLAT = 0.2
 """A softmax whose scores spread less than this gives nearly the mean, whatever they are."""
@@ -111,17 +110,9 @@ def telling(
                 2.0 ** min(3, np.ceil(-np.log2(next(iter(flat.values()))) / 3)),
             )
             reason = f"scaled up, since {op.name} at {place_of(op)} is nearly flat on normal ones"
-        sources = _sources(ops, op)
+        sources = sources_of(ops, op.result)
         scaled = [i for i in floats if function.args[i] in sources]
         arguments = [
             (x * factor).astype(x.dtype) if i in scaled else x for i, x in enumerate(arguments)
         ]
     return given, ""
-
-
-def _sources(ops: Sequence[mx.TensorOp], last: mx.TensorOp) -> set[SSAValue]:
-    found: set[SSAValue] = {last.result}
-    for op in reversed(ops):
-        if op.result in found:
-            found.update(op.operands)
-    return found

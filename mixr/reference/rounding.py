@@ -57,6 +57,15 @@ def terms_of(op: mx.TensorOp) -> int:
     return 1
 
 
+def sources_of(ops: Sequence[mx.TensorOp], value: SSAValue) -> set[SSAValue]:
+    """It, and all that it is made from."""
+    found = {value}
+    for op in reversed(ops):
+        if op.result in found:
+            found.update(op.operands)
+    return found
+
+
 def work_of(function: FuncOp) -> int:
     """About what an evaluation costs, in multiply-adds of a matrix product."""
     ops = (op for op in function.body.ops if isinstance(op, mx.TensorOp))
@@ -136,11 +145,8 @@ class Rounding:
         )
 
     def _basis(self, value: SSAValue) -> str:
-        sources, ops = {value}, list[mx.TensorOp]()
-        for op in reversed(self.ops):
-            if op.result in sources:
-                sources.update(op.operands)
-                ops.append(op)
+        sources = sources_of(self.ops, value)
+        ops = [op for op in self.ops if op.result in sources]
         floats = {op.type.dtype for op in ops if op.type.dtype.is_float}
         parts = [" and ".join(sorted(dtype.name for dtype in floats))]
         if sums := [op for op in ops if self._summing(op)]:

@@ -17,7 +17,7 @@ Sourced = dict[str, tuple[Array, str]]
 
 
 def read_arrays(paths: Sequence[str], dtypes: Mapping[str, DType], role: str) -> Sourced:
-    """Inputs or outputs, as `role` says. Arrays with names bind by them. The others, and np.savez's arr_N, bind by position."""
+    """`role` is `input` or `output`. Named arrays bind by name; others, and arr_N, by position."""
     names, found = list(dtypes), Sourced()
     aliases = {f"{prefix}{i}": name for i, name in enumerate(names) for prefix in ("arr_", "arg")}
     for path in paths:

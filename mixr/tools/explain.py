@@ -14,7 +14,7 @@ from xdsl.dialects.builtin import StringAttr
 
 from mixr import targets
 from mixr.backends.codegen import Kernel
-from mixr.checking.report import op_entry, op_text
+from mixr.checking.findings import op_entry, op_text
 from mixr.checking.subject import Subject
 from mixr.dialects import functions
 from mixr.frontend import mlir

@@ -23,7 +23,7 @@ from mixr.tools.jobs import Job, jobs
 from mixr.transforms.precision import PRECISIONS
 
 if TYPE_CHECKING:
-    from mixr.checking import report as checking
+    from mixr.checking.findings import Findings
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Report:
     details: dict[str, Any]
     """What `--json` prints. It is whole only once the lines have been taken."""
     lines: Iterable[str]
-    checked: "checking.Report | None" = None
+    checked: "Findings | None" = None
 
 
 def _run(job: Job, given: Namespace) -> Report:

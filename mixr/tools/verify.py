@@ -8,8 +8,9 @@ from typing import Any
 
 from mixr.checking import reduce
 from mixr.checking.bounds import NAMES, Bounds
+from mixr.checking.examine import examine
+from mixr.checking.findings import Findings
 from mixr.checking.opinions import PEER
-from mixr.checking.report import Report, examine
 from mixr.dialects import functions, signature
 from mixr.dialects.migraphx import TensorOp
 from mixr.errors import Error, printable
@@ -40,7 +41,7 @@ def refuse_bad_flags(given: Namespace) -> None:
             raise Error("this file is an input, so it cannot be written too", str(path))
 
 
-def verify(job: Job, given: Namespace) -> tuple[Report, dict[str, Any], list[str]]:
+def verify(job: Job, given: Namespace) -> tuple[Findings, dict[str, Any], list[str]]:
     subject, (inputs, scaling) = job.subject, job.inputs(given, tried=True)
     expected, notes = None, [scaling]
     if given.expected:
@@ -50,11 +51,11 @@ def verify(job: Job, given: Namespace) -> tuple[Report, dict[str, Any], list[str
         }
     report = examine(subject, inputs, bounds_of(given), expected, given.against, notes)
     random = [name for name in subject.program.input_names if not job.is_given(name, given)]
-    if random and report._expected and not report._expected.passed and not report._order:
-        report._notes.append(
+    if random and report.expected and not report.expected.passed and not report.order:
+        report.notes.append(
             f"{random[0]} is random here; give the inputs of your results with --inputs"
         )
-    details, lines = report.as_dict(), list(report._lines())
+    details, lines = report.as_dict(), list(report.lines())
     if given.reduce and not given.reduced:  # The file holds the first failure.
         details["reduced"] = reduced = _reduce(report, given)
         lines += _reduction_lines(report, reduced)
@@ -62,14 +63,14 @@ def verify(job: Job, given: Namespace) -> tuple[Report, dict[str, Any], list[str
     return report, details, lines
 
 
-def _reduce(report: Report, given: Namespace) -> dict[str, Any] | None:
-    subject, path = report._subject, Path(given.reduce)
-    if report._own.passed and not report._is_spoilt and not report._wrong:
+def _reduce(report: Findings, given: Namespace) -> dict[str, Any] | None:
+    subject, path = report.subject, Path(given.reduce)
+    if report.own.passed and not report.is_spoilt and not report.wrong:
         return None
-    if report._is_spoilt:
-        case = reduce.reduced_overflow(subject, report._trial)
+    if report.is_spoilt:
+        case = reduce.reduced_overflow(subject, report.trial)
     else:
-        case = reduce.reduced(subject, report._trial, report._wrong)
+        case = reduce.reduced(subject, report.trial, report.wrong)
     if not case:
         return None
     arrays, function = path.with_suffix(".npz"), functions.outer_functions(case.module)[0]
@@ -85,7 +86,7 @@ def _reduce(report: Report, given: Namespace) -> dict[str, Any] | None:
     command += ["--simulate"] * subject.simulates + ["--perf-config", subject.pin] * bool(
         subject.pin
     )
-    command += ["--precision", subject.precision or ""] * report._is_spoilt
+    command += ["--precision", subject.precision or ""] * report.is_spoilt
     command += ["--tuning", given.tuning] * bool(given.tuning)
     line = shlex.join(command) + case.trial.bounds.flags(subject.target.name)
     write_outputs(str(arrays), dict(zip(signature.input_names(function), case.trial.arguments)))
@@ -94,12 +95,13 @@ def _reduce(report: Report, given: Namespace) -> dict[str, Any] | None:
     return {"module": str(path), "inputs": str(arrays), "ops": count, "command": line}
 
 
-def _reduction_lines(report: Report, reduced: dict[str, Any] | None) -> Iterator[str]:
+def _reduction_lines(report: Findings, reduced: dict[str, Any] | None) -> Iterator[str]:
     if reduced:
         count = f"{reduced['ops']} op{'s' * (reduced['ops'] != 1)}"
-        yield f"reduced to {count} in {reduced['module']}, with its inputs in {reduced['inputs']}. To repeat it:"
+        files = f"{reduced['module']}, with its inputs in {reduced['inputs']}"
+        yield f"reduced to {count} in {files}. To repeat it:"
         yield f"  {reduced['command']}"
-    elif report._own.passed and not report._is_spoilt and not report._wrong:
+    elif report.own.passed and not report.is_spoilt and not report.wrong:
         yield "nothing was reduced, since mixr's results match the reference"
     else:
         yield "nothing was reduced, since the failure does not come back when a part is compiled anew"

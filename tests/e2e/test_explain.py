@@ -104,7 +104,8 @@ MEASURE = """<!doctype html><iframe src="page.html" width=1300 height=900 onload
     return {x: box.x, y: box.y, width: box.width, height: box.height, fill: getComputedStyle(each).fill};
   });
   const found = {title: this.contentDocument.title, width: this.contentDocument.documentElement.scrollWidth};
-  for (const name of ['.graph rect', '.stage', '.roofline', '.roofline circle', '.heat', '.heat rect', 'img,script'])
+  const names = '.graph rect|.stage|.roofline|.roofline circle|.heat|.heat rect|img,script';
+  for (const name of names.split('|'))
     found[name] = boxes(name);
   document.body.textContent = JSON.stringify(found);
 "></iframe>"""

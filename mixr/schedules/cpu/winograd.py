@@ -9,12 +9,9 @@ as a plain sum.
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-
-import numpy as np
-from xdsl.ir import SSAValue
 
 from mixr.algebra.index import ZERO, Expr, delinearize, volume
 from mixr.algebra.scalar import cast
@@ -30,6 +27,7 @@ from mixr.schedules.cpu.problem import Problem
 from mixr.schedules.cpu.staging import Panels, Patch, Totals
 from mixr.schedules.cpu.tiles import Tile
 from mixr.schedules.cpu.windows import image_of
+from mixr.schedules.cpu.winograd_transforms import from_pixels, from_taps, to_results, transform
 from mixr.schedules.evaluate import Point, Scheduled
 from mixr.schedules.space import Candidate
 
@@ -38,43 +36,6 @@ POINTS = {2: (1.0,), 4: (0.625, 1.5)}
 LEAST_CHANNELS = 16
 MEMORY_CYCLES = 0.9
 """For a weight from main memory."""
-
-
-def _even(squares: Sequence[float]) -> list[float]:
-    """The polynomial in x^2 with these roots, lowest power first."""
-    return np.polynomial.polynomial.polyfromroots(squares).tolist()
-
-
-def _mix(weights: Sequence[float], values: Sequence[Value]) -> Value:
-    total = values[-1] if weights[-1] == 1 else values[-1] * weights[-1]
-    for weight, value in zip(weights[:-1], values):
-        total = total + value if weight == 1 else value.fma(weight, total)
-    return total
-
-
-def _from_pixels(points: Sequence[float], d: Sequence[Value]) -> list[Value]:
-    whole = _even([p * p for p in points])
-    made = [_mix(whole, d[0::2])]
-    for p in points:
-        others = _even([q * q for q in points if q != p])
-        even, odd = _mix(others, d[2::2]), _mix(others, d[1:-1:2])
-        made += [odd.fma(p, even), odd.fma(-p, even)]
-    return [*made, _mix(whole, d[1::2])]
-
-
-def _from_taps(points: Sequence[float], g: Sequence[Value]) -> list[Value]:
-    made = [g[0] * (1 / math.prod(-p * p for p in points))]
-    for p in points:
-        scale = 1 / (2 * p * p * math.prod(p * p - q * q for q in points if q != p))
-        made += [_mix([scale, scale * x, scale * x * x], g) for x in (p, -p)]
-    return [*made, g[2]]
-
-
-def _to_results(points: Sequence[float], m: Sequence[Value]) -> list[Value]:
-    pairs = list(zip(m[1:-1:2], m[2::2]))
-    sides = [a + b for a, b in pairs], [a - b for a, b in pairs]
-    made = [_mix([p**i for p in points], sides[i % 2]) for i in range(len(m) - 2)]
-    return [made[0] + m[0], *made[1:-1], made[-1] + m[-1]]
 
 
 def estimates(problem: Problem, across: int) -> Iterator[Estimate]:
@@ -174,7 +135,7 @@ class _Kernel:
             def read(y: Expr, x: Expr) -> Value:
                 return self._weight(core, point, (y, x)).to(f64).over([lane])
 
-            _transform(core, partial(_from_taps, self.points), 3, self.side, read, write)
+            transform(core, partial(from_taps, self.points), 3, self.side, read, write)
         return Scheduled(b, math.prod(shape))
 
     def task(self, number: Expr) -> None:
@@ -206,9 +167,9 @@ class _Kernel:
 
         with steps(b, used, count) as tile, b.loop(channels.size // self.lane.extent) as chunk:
             channel = chunk * self.lane.extent + self.lane.expr
-            _transform(
+            transform(
                 core,
-                partial(_from_pixels, self.points),
+                partial(from_pixels, self.points),
                 self.side,
                 self.side,
                 lambda y, x: patch[dict(zip(patch.groups, [*places(tile, y, x), channel]))],
@@ -225,9 +186,9 @@ class _Kernel:
             steps(b, columns.count(b), columns.size, self.lane.extent, [probe]) as chunk,
         ):
             column = chunk * self.lane.extent + self.lane.expr
-            probe.value += _transform(
+            probe.value += transform(
                 core,
-                partial(_to_results, self.points),
+                partial(to_results, self.points),
                 self.side,
                 self.m,
                 lambda y, x: products.load(tile * self.area + y * self.side + x, column),
@@ -283,32 +244,3 @@ class _Kernel:
                     *outer, down, across = delinearize(row, rows.sizes)
                     pixel = patch[dict(zip(patch.groups, [*outer, down + y, across + x, channel]))]
                     totals.store(row, column, pixel.fma(weight, totals.load(row, column)))
-
-
-def _transform(
-    core: Core,
-    along_one_axis: Callable[[Sequence[Value]], list[Value]],
-    before: int,
-    after: int,
-    read: Callable[[Expr, Expr], Value],
-    write: Callable[[Expr, Expr, Value], None],
-) -> Value:
-    """A square of vectors, down its columns and then along its rows.
-
-    Returns zeros, or NaN where a result is not finite.
-    """
-    b = core.b
-    with b.loop(before) as x:
-        made = along_one_axis([read(ZERO + y, x) for y in range(before)])
-        (lane,), dtype = made[0].axes, made[0].dtype
-        between: SSAValue = b.scratch(dtype, before * after * lane.extent)
-        for y, value in enumerate(made):
-            core.memory.store(value, between, (x + y * before) * lane.extent + lane.expr)
-    probe = Cell(b.constant(dtype, 0, [lane]))
-    with b.loop(after, [probe]) as y:
-        offsets = ((y * before + x) * lane.extent + lane.expr for x in range(before))
-        made = along_one_axis([core.memory.load(between, offset) for offset in offsets])
-        for x, value in enumerate(made):
-            write(y, ZERO + x, value)
-        probe.value = sum(made[1:], made[0]).fma(0, probe.value)
-    return probe.value

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from mixr import targets
-from mixr.checking.report import Report, op_text
+from mixr.checking.findings import Findings, op_text
 from mixr.checking.subject import Subject
 from mixr.runtime.roofline import ceilings
 from mixr.tools import explain
@@ -35,13 +35,13 @@ def section(
     subject: Subject,
     details: dict[str, Any],
     lines: Sequence[str],
-    report: Report | None,
+    report: Findings | None,
 ) -> Markup:
     """`details` is what the command's `--json` has for one function."""
     account, explained = Account(isolated(subject.function)[1]), "stages" in details
     kernels = details["kernels"] if explained else explain.kernels(subject, account)
     kernels = [ours | timed for ours, timed in zip(kernels, details.get("kernels", kernels))]
-    wrong = [group.number for group in report._wrong.groups] if report and report._wrong else []
+    wrong = [group.number for group in report.wrong.groups] if report and report.wrong else []
 
     parts = [tag("h2", heading)]
     if not explained:
@@ -79,17 +79,17 @@ def section(
     return tag("section", parts)
 
 
-def _errors(report: Report) -> list[Markup]:
+def _errors(report: Findings) -> list[Markup]:
     parts = []
-    if wrong := report._wrong:
+    if wrong := report.wrong:
         for verdict in (
-            v for v in wrong.verdicts if not v.passed and len(report._subject.program.kernels) > 1
+            v for v in wrong.verdicts if not v.passed and len(report.subject.program.kernels) > 1
         ):
             parts += (
                 tag("h3", f"Errors of kernel {wrong.groups[-1].number + 1}, on reference inputs"),
                 heat_map(verdict),
             )
-    for check in report._own, *filter(None, [report._expected]), *report._opinions:
+    for check in report.own, *filter(None, [report.expected]), *report.opinions:
         for name, verdict in check.verdicts.items():
             parts += (
                 tag("h3", f"Errors of {name}" + f", from {check.party}" * bool(check.party)),
