@@ -141,6 +141,10 @@ class Contract(Form):
         axes = self.batch + self.rows + self.columns if store.combiner else ()
         return tuple(axis for axis in axes if axis not in store.offset.vars and axis.extent > 1)
 
+    def longest_fold(self, side: Axes) -> int:
+        """The most rows, or the most columns, that a store combines. A tile must not cut such a run."""
+        return max(volume(set(self.folded(store)) & set(side)) for store in self.stores)
+
     def transposed(self) -> Contract:
         return replace(self, rows=self.columns, columns=self.rows, lhs=self.rhs, rhs=self.lhs)
 

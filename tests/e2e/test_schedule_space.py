@@ -4,7 +4,7 @@ import itertools
 from dataclasses import replace
 
 import pytest
-from programs import Graph, check
+from programs import Device, Graph, check
 from xdsl.dialects.builtin import StringAttr
 
 from mixr import targets
@@ -140,3 +140,29 @@ def test_each_value_of_each_knob(problem, device, monkeypatch, request):
         function.attributes["perf_config"] = StringAttr(str(config))
         program = check(mlir.text_of(module), device)
         assert program._plan.launches[0].config == str(config)
+
+
+@pytest.mark.parametrize("rows, columns", [(24 * 64, 256), (16 * 64, 576), (40, 48)])
+def test_no_tile_cuts_a_run_of_columns_that_a_reduction_combines(rows, columns, device):
+    """Tiles are also sized to fill the chip just once, which can give a width such as 56 or 72."""
+    g = Graph()
+    y = g.dot(g.argument((rows, 16)), g.swap(g.argument((columns, 16))))
+    module = mlir.parse(g.text(g.reduce_max(y, axes=[1])))
+    (function,) = functions.entry_points(module)
+    space = Pieces(function, targets.named(device.target)).each[0].space
+    along_columns = (
+        config for config in space if not (device.target == "cpu" and config.knobs["across"])
+    )
+    assert all(config.knobs["columns"] % 16 == 0 for config in along_columns)
+    check(mlir.text_of(module), device, kernels=2)
+
+
+@pytest.mark.parametrize("target", ["sm_80", "gfx1100"])
+def test_no_warp_holds_only_part_of_such_a_run(target):
+    g = Graph()
+    y = g.dot(g.argument((40, 16), f32), g.argument((16, 32), f32))
+    module = mlir.parse(g.text(g.reduce_sum(y, axes=[1])))
+    (function,) = functions.entry_points(module)
+    for config in Pieces(function, targets.named(target)).each[0].space:
+        function.attributes["perf_config"] = StringAttr(str(config))
+        check(mlir.text_of(module), Device(target, simulate=True), kernels=2)

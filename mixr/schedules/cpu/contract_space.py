@@ -39,7 +39,7 @@ def part_sizes(length: int, sizes: list[int], threads: int) -> list[int]:
 
 def column_blocks(problem: Problem, tile: Tile, sizes: list[int]) -> list[Blocks]:
     group, length = problem.form.columns, volume(problem.form.columns)
-    unit = math.lcm(tile.width, problem.epilogue.folded(group))
+    unit = math.lcm(tile.width, problem.form.longest_fold(group))
     sizes = [block_size(length, n, unit) for n in part_sizes(length, sizes, problem.cpu.threads)]
     return [Blocks((group,), (size,)) for size in dict.fromkeys(sizes)]
 
@@ -47,7 +47,7 @@ def column_blocks(problem: Problem, tile: Tile, sizes: list[int]) -> list[Blocks
 def estimates(problem: Problem, across: int) -> Iterator[Estimate]:
     form, cpu, factors = problem.form, problem.cpu, problem.factors
     rows, columns = volume(form.rows), volume(form.columns)
-    tall = problem.epilogue.folded(form.rows)
+    tall = problem.form.longest_fold(form.rows)
     moves = _moves(problem)
     tiles = Tile.choices(cpu, factors, rows, columns)[:3]
     if problem.is_depthwise:  # Neighbours along one line of the image share their loads.

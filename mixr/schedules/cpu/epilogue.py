@@ -36,10 +36,6 @@ class Epilogue:
         stores = self.form.stores
         return indices_of(*(s.value for s in stores)) + [i for s in stores for i in s.indices]
 
-    def folded(self, side: Group) -> int:
-        """The most rows, or the most columns, that a store combines."""
-        return max(volume(set(self.form.folded(s)) & set(side)) for s in self.form.stores)
-
     @cached_property
     def transposes(self) -> bool:
         """Whether the result's memory runs along the rows."""
@@ -48,7 +44,7 @@ class Epilogue:
 
     @cached_property
     def goes_by_row(self) -> bool:
-        return not self.transposes and self.folded(self.form.rows) == 1
+        return not self.transposes and self.form.longest_fold(self.form.rows) == 1
 
     def prefetch(self, core: Core, point: Point, first: Expr, count: int) -> None:
         """The lines that it will read and write for some columns of one row."""
@@ -68,7 +64,7 @@ class Epilogue:
     def block(
         self, core: Core, point: Point, rows: Sequence[Span], columns: Span, totals: Sums
     ) -> None:
-        tall = self.folded(self.form.rows)
+        tall = self.form.longest_fold(self.form.rows)
         rows = joined(rows, self.indices) if self.transposes and tall == 1 else rows
         down = min(SQUARE, 1 << rows[-1].size.bit_length() - 1) if self.transposes else 1
         box = [*rows[:-1], columns, rows[-1]] if self.transposes else [*rows, columns]
@@ -93,7 +89,7 @@ class Epilogue:
         width = min(width, max(SQUARE, 1 << columns.least.bit_length() - 1))
         if not is_even(form.columns, indices) and (inner := form.columns[-1].extent) % 4 == 0:
             width = min(width, inner & -inner, columns.size & -columns.size)
-        widths = widths | {form.columns: max(width, self.folded(form.columns))}
+        widths = widths | {form.columns: max(width, self.form.longest_fold(form.columns))}
         folds = any(store.combiner for store in form.stores)
         even = [group for group in widths if is_even(group, indices) and not folds]
 

@@ -63,7 +63,7 @@ class Problem:
     def rows(self) -> list[Group]:
         form, apart = self.form, [window.row for window in self.windows]
         groups = grouped(form.rows, indices_of(form.lhs), apart)
-        while volume(groups[-1]) % self.epilogue.folded(form.rows):
+        while volume(groups[-1]) % form.longest_fold(form.rows):
             groups[-2:] = [groups[-2] + groups[-1]]
         return groups
 

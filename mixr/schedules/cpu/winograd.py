@@ -47,7 +47,7 @@ def estimates(problem: Problem, across: int) -> Iterator[Estimate]:
         or form.accumulator is not f32
         or not problem.is_prepared
         or problem.is_depthwise
-        or problem.epilogue.folded(form.rows) > 1
+        or problem.form.longest_fold(form.rows) > 1
         or min(channels := volume(form.depth) // 9, volume(form.columns)) < LEAST_CHANNELS
     ):
         return

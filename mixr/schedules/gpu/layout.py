@@ -102,6 +102,7 @@ class Layout:
         """Combine a store's aligned runs of rows, or of columns. The bound picks one element of each."""
         assert store.combiner
         run, down = volume(folded := form.folded(store)), folded[-1] in form.rows
+        assert down or self.width % run == 0, "the tile cuts a run of columns"
         position = self.row if down else self.column
         value, undo = value.fold_runs(store.combiner, position, run)
         if down:

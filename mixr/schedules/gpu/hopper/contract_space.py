@@ -66,7 +66,8 @@ def _operands(form: Contract, mma: Mma) -> Iterator[tuple[Operand, Operand, int]
 def _coarse(form: Contract, gpu: Gpu, mma: Mma) -> Iterator[Tiling]:
     widest = 256 if isinstance(mma, Wgmma) else 512 // form.accumulator.bytes
     for lhs, rhs, depth in _operands(form, mma):
-        columns, granule = volume(form.columns), mma.granule_for(rhs)
+        columns = volume(form.columns)
+        granule = math.lcm(mma.granule_for(rhs), form.longest_fold(form.columns))
         copied = bool(isinstance(mma, Wgmma) and lhs.box and rhs.box)
         for rows, consumers, alternate, most in PLAIN_TEAMS + COPYING_TEAMS * copied:
             widths = [256, 192, 128, 64, 32]

@@ -73,10 +73,11 @@ class Tiling:
 
     @property
     def fits(self) -> bool:
-        gpu = self.gpu
+        gpu, form = self.gpu, self.form
         return (
             self.shared_bytes <= gpu.shared_bytes_per_block
             and self.registers <= gpu.registers_per_thread
+            and self.part[1] % form.longest_fold(form.columns) == 0
         )
 
     @property
