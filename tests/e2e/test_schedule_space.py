@@ -160,7 +160,7 @@ def test_no_tile_cuts_a_run_of_columns_that_a_reduction_combines(rows, columns, 
 @pytest.mark.parametrize("target", ["sm_80", "gfx1100"])
 def test_no_warp_holds_only_part_of_such_a_run(target):
     g = Graph()
-    y = g.dot(g.argument((40, 16), f32), g.argument((16, 32), f32))
+    y = g.dot(g.argument((100, 16), f32), g.swap(g.argument((48, 16), f32)))
     module = mlir.parse(g.text(g.reduce_sum(y, axes=[1])))
     (function,) = functions.entry_points(module)
     for config in Pieces(function, targets.named(target)).each[0].space:
