@@ -1,11 +1,9 @@
 """Read, check and print MLIR text. Every fault becomes one message with its place."""
 
 import bisect
-import codecs
 import io
 import re
 import struct
-import sys
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
@@ -30,6 +28,7 @@ from xdsl.utils.mlir_lexer import MLIRLexer
 from mixr.dialects import arithmetic, host, kernel, mhal, migraphx, simt
 from mixr.dialects.syntax import place_of
 from mixr.errors import Error
+from mixr.frontend.text import plain, read_text, surroundings
 
 Report = Callable[[Error], None]
 REWORDED = {
@@ -52,14 +51,10 @@ MLIRLexer._unescaped_characters_regex = re.compile(  # pyright: ignore[reportPri
 
 
 class _Context(Context):
-    """Attributes of rocMLIR's other dialects, such as a chip's features, are kept as text."""
+    """Attributes of other dialects, such as rocMLIR's for a chip's features, are kept as text."""
 
     def get_optional_attr(self, name: str) -> type[Attribute] | None:
-        return (
-            _foreign(name)
-            if name.startswith(("rock.", "mhal."))
-            else super().get_optional_attr(name)
-        )
+        return super().get_optional_attr(name) or (_foreign(name) if "." in name else None)
 
 
 @cache
@@ -121,7 +116,8 @@ class _Parser(Parser):
         found = self.ctx.get_optional_op(name, dialect_stack=self._parser_state.dialect_stack)
         if found is None:
             start = self.lexer.input.content.rfind(name, 0, self.pos)
-            raise Error(f"unknown op '{name}'", self.place(max(start, 0)))
+            around = "." not in name and surroundings(self.lexer.input.content, max(start, 0))
+            raise Error(around or f"unknown op '{name}'", self.place(max(start, 0)))
         return found
 
     def resolve_operand(self, operand: Any, type: Any) -> SSAValue:
@@ -147,7 +143,7 @@ def parse(
     text: str, name: str = "<text>", first_line: int = 1, report: Report | None = None
 ) -> ModuleOp:
     """A checked module. `name` and `first_line` say where the text is from."""
-    text = text.removeprefix("\ufeff").replace("\r\n", "\n")
+    text = plain(text)
     if not re.sub(r"//.*", "", text).strip():
         raise Error("there is no MLIR here: the input is empty", name)
     parser = None
@@ -156,27 +152,14 @@ def parse(
         module = parser.parse_module()
     except ParseError as fault:
         message = REWORDED.get(fault.msg, fault.msg)
+        message = surroundings(text, fault.span.start) or message[:1].lower() + message[1:400]
         place = parser.place(fault.span.start) if parser else f"{name}:{first_line}:1"
-        raise Error(message[:1].lower() + message[1:400], place) from None
+        raise Error(message, place) from None
     except RecursionError:
         raise Error("the module is nested too deeply", name) from None
     module.location = parser.location(0)
     check(module, report)
     return module
-
-
-def read_text(path: str | Path) -> tuple[str, str]:
-    """The text of a file and its name for messages. `-` is standard input."""
-    name = "<stdin>" if path == "-" else str(path)
-    try:
-        data = sys.stdin.buffer.read() if path == "-" else Path(path).read_bytes()
-    except OSError as fault:
-        raise Error(f"cannot read this file: {fault.strerror}", name) from None
-    utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        return data.decode("utf-16" if utf16 else "utf-8"), name
-    except UnicodeDecodeError as fault:
-        raise Error(f"this is not MLIR text: byte {fault.start} is not valid", name) from None
 
 
 def read(path: str | Path) -> ModuleOp:

@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import io
 import os
 import sys
 from collections.abc import Callable, Sequence
@@ -115,6 +116,8 @@ def command(name: str) -> Callable[[Callable[[list[str]], int]], Callable[..., i
     def wrap(body: Callable[[list[str]], int]) -> Callable[..., int]:
         @functools.wraps(body)
         def main(arguments: Sequence[str] | None = None) -> int:
+            if isinstance(sys.stdout, io.TextIOWrapper):  # The locale may lack a name's letters.
+                sys.stdout.reconfigure(errors="backslashreplace")
             try:
                 status = body(list(sys.argv[1:] if arguments is None else arguments))
                 sys.stdout.flush()
