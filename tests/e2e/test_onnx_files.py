@@ -1,6 +1,7 @@
 """Models as files: shapes, external data, the commands, the cache and saved programs."""
 
 import json
+import sys
 import zipfile
 
 import ml_dtypes
@@ -13,6 +14,7 @@ from programs import ROOT
 
 import mixr
 import mixr.onnx_backend
+from mixr import targets
 from mixr.backends import codegen
 from mixr.tools import main, opt
 
@@ -193,6 +195,15 @@ def test_a_program_of_format_1_still_opens():
     expected = np.ones((16, 64)) @ (np.arange(64 * 16).reshape(64, 16) % 7)
     assert (program(np.ones((16, 64), np.float32))[0] == expected).all()
     assert "wgmma" in mixr.load(ROOT / "tests/stored/format-1.mixr").kernels[0].assembly
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it holds ELF code")
+def test_a_program_of_format_1_with_packed_weights_still_opens():
+    """The same product in f32, for avx2."""
+    absent = bool(targets.lacking(targets.CPUS["avx2"]))
+    program = mixr.load(ROOT / "tests/stored/format-1-packed.mixr", simulate=absent)
+    expected = np.ones((16, 64)) @ (np.arange(64 * 16).reshape(64, 16) % 7)
+    assert program._plan.preparations and (program(np.ones((16, 64), "f4"))[0] == expected).all()
 
 
 @pytest.mark.parametrize(
