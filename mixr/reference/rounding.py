@@ -24,6 +24,7 @@ MOVES = (mx.ViewOp, mx.GatherOp, mx.ConcatOp, mx.PadOp, mx.UnpackOp, mx.LiteralO
 EXACT = {"abs", "neg", "relu", "max", "min", "clip", "where", "floor", "ceil", "nearbyint"}
 EXACT |= {"reduce_max", "reduce_min", "bitcast", "fmod", "quantizelinear"}
 ARITHMETIC = {"add", "sub", "mul", "div", "recip", "sqrt"}
+TF32_EPSILON = 2.0**-10
 WINOGRAD_EPSILONS = 24
 FOREIGN_EPSILONS = 16
 """For each f32 op of another runtime, whose exp, erf or tanh may be a short approximation."""
@@ -104,7 +105,7 @@ class Rounding:
             return 0.0
         if isinstance(op, mx.ConvertOp):
             # The reference rounds here too, but it may have another value to round.
-            epsilon = 2.0**-10 if op["precision"] else dtype.epsilon
+            epsilon = TF32_EPSILON if op["precision"] else dtype.epsilon
             narrows = op["precision"] or dtype.bits <= op.inputs[0].dtype.bits
             return epsilon / 2 * bool(narrows and dtype.bits >= 16 and (is_inexact or foreign))
         epsilons = FOREIGN_EPSILONS if foreign else 1 if kind in ARITHMETIC else 3
@@ -120,11 +121,16 @@ class Rounding:
     def _summing(self, op: mx.TensorOp) -> float:
         """As a share of the result, or of its terms' root sum of squares."""
         terms, numerics = terms_of(op), self.numerics
-        if terms <= 1 or not op.type.dtype.is_float or not op.inputs[0].dtype.is_float:
+        is_single = terms <= 1 and not op["precision"]
+        if is_single or not op.type.dtype.is_float or not op.inputs[0].dtype.is_float:
             return 0.0
         epsilons = math.sqrt(terms) / 2
         if isinstance(op, mx.ContractionOp) and (op.inputs[0].dtype.bits < 32 or op["precision"]):
             epsilons += numerics.drift * terms
+        if (
+            isinstance(op, mx.ContractionOp) and op["precision"]
+        ):  # A chip may cut f32 operands to tf32.
+            epsilons += TF32_EPSILON / f32.epsilon
         if numerics.winograd and isinstance(op, mx.AnyConvolutionOp):
             epsilons += WINOGRAD_EPSILONS * (op.inputs[1].shape[2:] == (3, 3))
         return epsilons * min(op.type.dtype.computed.epsilon, f32.epsilon)

@@ -314,7 +314,10 @@ def test_tiles_that_fill_one_wave(m, n, k, device):
 
 @pytest.mark.parametrize("dtype", ["f16", "f32", "f64", "i8"])
 @pytest.mark.parametrize("m, n, k", [(9, 72, 5000), (100, 50, 7001)])
-def test_few_tiles_split_their_depth_over_a_cluster(m, n, k, dtype, device):
+def test_few_tiles_split_their_depth_over_a_cluster(m, n, k, dtype, device, request):
+    splits = not device.simulate or device.target == "sm_90a"
+    if k > 5000 and not splits and not request.config.getoption("--full"):
+        pytest.skip("runs with --full")
     g = Graph()
     a, b = g.argument((m, k), dtype), g.swap(g.argument((n, k), dtype))
     c = g.quant_dot(a, b, dtype=i32) if dtype == "i8" else g.relu(g.dot(a, b))

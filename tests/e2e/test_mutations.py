@@ -43,10 +43,10 @@ def is_caught(text, target):
 
 
 @pytest.mark.parametrize("fault", FAULTS)
-def test_faults_that_change_a_result_are_caught(fault, request):
+def test_faults_that_change_a_result_are_caught(fault):
     pick, seen, missed = random.Random(fault.__name__), set(), []
-    wanted, changed = EACH * (4 if request.config.getoption("--full") else 1), 0
-    for _ in range(100 * wanted):
+    changed = 0
+    for _ in range(100 * EACH):
         program, dtype = pick.choice(PROGRAMS), pick.choice(["f16", "f16", "f32", "bf16"])
         on_gpu = fault is missing_barrier or pick.random() < 0.2
         processors = ["cpu", "avx512", "neon"] if fault is f16_accumulation else ["cpu"]
@@ -60,7 +60,6 @@ def test_faults_that_change_a_result_are_caught(fault, request):
         elif bits(text, target) != bits(program(dtype), target):
             changed += 1
             missed.append((program.__name__, dtype, target))
-        if changed == wanted:
+        if changed == EACH:
             break
-    print(f"{fault.__name__}: {changed - len(missed)} of {changed} were caught")
-    assert changed >= EACH and len(missed) <= 0.02 * changed, missed
+    assert changed == EACH and not missed

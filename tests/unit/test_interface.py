@@ -2,6 +2,7 @@
 
 import inspect
 import re
+from functools import cache
 
 import pytest
 from programs import ROOT, shell
@@ -44,6 +45,7 @@ def test_only_documented_names_are_public():
     assert all(f"program.{name}" in manual for name in MEMBERS.split())
 
 
+@cache
 def help_of(command):
     done = shell(f"{command} --help && {command} --version")
     assert done.returncode == 0 and done.stdout.endswith(f"\nmixr {mixr.__version__}\n")
