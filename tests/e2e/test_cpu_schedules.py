@@ -304,3 +304,11 @@ def test_a_softmaxs_weights_that_are_stored_too_keep_a_nan():
     x[0, 50], given = np.nan, g.argument(x.shape, f32)
     weights = g.exp(g.sub(given, g.reduce_max(given, axes=[1])))
     check(g.text(weights, g.div(weights, g.reduce_sum(weights, axes=[1]))), CPU, inputs=[x])
+
+
+def test_a_sum_over_many_taps_is_made_in_short_parts():
+    g, shapes = Graph(), [(1, 3, 20, 20, 40), (16, 3, 5, 5, 5)]
+    window = {"stride": [1] * 3, "dilation": [1] * 3, "padding": [2] * 6, "group": 1}
+    text = g.text(g.convolution(*(g.argument(shape, f32) for shape in shapes), **window))
+    inputs = [np.random.default_rng(0).random(shape, "f4") for shape in shapes]
+    assert mixr.verify(text, inputs, target="cpu", rtol=7e-7).passed

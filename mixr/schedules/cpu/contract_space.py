@@ -65,8 +65,7 @@ def estimates(problem: Problem, across: int) -> Iterator[Estimate]:
                 depths = [n * factors.together for n in DEPTHS]
                 if problem.reads_right_in_place:  # Each step of depth is a stream from memory.
                     depths = [min(max(n, 8192 // blocks.size), depths[0]) for n in (4, 8, 16)]
-                unit = UNROLL * factors.together * (1 + bool(problem.windows))
-                fits = (Blocks.fit(problem.depth, n, unit, problem.taps) for n in depths)
+                fits = (_depth_blocks(problem, n) for n in depths)
                 cycles = 0.0
                 for rank, depth in enumerate(dict.fromkeys(fits)):
                     blocking = Blocking(problem, tile, row_blocks, blocks, depth)
@@ -80,6 +79,15 @@ def estimates(problem: Problem, across: int) -> Iterator[Estimate]:
                     # Other depths are left to the tuner.
                     cycles = cycles * 1.1 if rank else _cycles(blocking, moves)
                     yield cycles, Candidate(knobs, partial(contract, blocking))
+
+
+def _depth_blocks(problem: Problem, most: int) -> Blocks:
+    """With whole trips of the unrolled loop, unless many taps would then make the sums too long."""
+    together = problem.factors.together
+    unit, fewer = UNROLL * together * (1 + bool(problem.windows)), most * 4 // 5
+    options = [(most, unit), (fewer, unit), (fewer, together)]
+    fits = [Blocks.fit(problem.depth, *option, problem.taps) for option in options]
+    return next((blocks for blocks in fits if blocks.size <= 1.2 * most), fits[-1])
 
 
 def _moves(problem: Problem) -> tuple[float, float, float]:
