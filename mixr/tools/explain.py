@@ -28,7 +28,7 @@ SHOWN_LINES = 24
 
 
 def explain(subject: Subject) -> dict[str, Any]:
-    account = Account(isolated(subject.function)[1])
+    account = Account(subject.function)
     return {"kernels": kernels(subject, account), "stages": stages(subject)}
 
 

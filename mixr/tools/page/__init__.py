@@ -12,7 +12,6 @@ from mixr.tools import explain
 from mixr.tools.page.graph import graph
 from mixr.tools.page.markup import Markup, colour, tag
 from mixr.tools.page.plots import heat_map, roofline
-from mixr.transforms.calls import isolated
 from mixr.transforms.fuse.account import Account
 
 POLICY = "default-src 'none'; style-src 'unsafe-inline'"
@@ -38,7 +37,7 @@ def section(
     report: Findings | None,
 ) -> Markup:
     """`details` is what the command's `--json` has for one function."""
-    account, explained = Account(isolated(subject.function)[1]), "stages" in details
+    account, explained = Account(subject.function), "stages" in details
     kernels = details["kernels"] if explained else explain.kernels(subject, account)
     kernels = [ours | timed for ours, timed in zip(kernels, details.get("kernels", kernels))]
     wrong = [group.number for group in report.wrong.groups] if report and report.wrong else []
