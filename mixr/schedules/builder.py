@@ -3,6 +3,9 @@
 A `Value` is a thread's array of registers, with named axes. Operands broadcast by name, so
 `scores - scores.fold(max, columns)` reads as math. Positions are index expressions over
 `Element` axes, which are known now, and over variables bound to values, which are not.
+
+A position's range decides its type, so only a kernel that needs i64 pays for it. Where a schedule
+names a type itself, a number that does not fit is an error, and never wraps.
 """
 
 from __future__ import annotations
@@ -23,6 +26,7 @@ from mixr.algebra.scalar import cast_op
 from mixr.dialects import arithmetic, simt
 from mixr.dialects.syntax import buffer_type, dtype_of, type_of, value_type
 from mixr.dtypes import DType, i1, i32, i64
+from mixr.errors import Error
 
 
 class Element(Var):
@@ -225,6 +229,7 @@ class Builder:
 
     def constant(self, dtype: DType, value: float, axes: Iterable[Var] = ()) -> Value:
         value = float(value) if dtype.is_float else int(value)
+        _require_room(dtype, value)
         ssa = self._hoisted((dtype, repr(value)), lambda: arithmetic.constant(dtype, value))
         return Value(self, ssa).over(axes)
 
@@ -258,6 +263,7 @@ class Builder:
 
     def variable(self, value: Value, extent: int) -> Expr:
         """A value that is known to be in [0, extent), for use in index expressions."""
+        _require_room(value.dtype, extent - 1)
 
         def bind() -> Expr:
             var = Var(f"v{next(self._numbers)}", extent)
@@ -270,7 +276,8 @@ class Builder:
         return self.variable(self.result(simt.ThreadIdOp, i32, ()), threads)
 
     def block_id(self, blocks: int) -> Expr:
-        return self.variable(self.result(simt.BlockIdOp, i32, ()), blocks)
+        """It may count further than a launch does: see `gpu.grid`."""
+        return self.variable(self.result(simt.BlockIdOp, self.type_for(blocks - 1), ()), blocks)
 
     def axes_of(self, expr: Expr) -> Axes:
         """The element axes along which an expression can vary."""
@@ -280,12 +287,19 @@ class Builder:
             for axis in (self._bound[var].axes if var in self._bound else [var])
         )
 
+    def type_for(self, *positions: Expr | int) -> DType:
+        """The type in which all of these can be computed."""
+        return i64 if any(_is_wide(ZERO + each) for each in positions) else self.index_type
+
     def index(self, expr: Expr, dtype: DType | None = None) -> Value:
         """The value of an index expression: in `dtype`, or else in a type that holds it."""
-        reach = abs(expr.constant) + sum(abs(k) * max(map(abs, a.bounds)) for a, k in expr.terms)
-        wide = i64 if reach >= 2**31 else dtype if dtype in (i32, i64) else self.index_type
-        value = self.once(("index", expr, wide), lambda: self._index(expr, wide))
-        return value.to(dtype or wide)
+        _require_room(dtype := dtype or self.type_for(expr), *expr.bounds)
+        return self.low_bits(expr, dtype)
+
+    def low_bits(self, expr: Expr, dtype: DType) -> Value:
+        """As `index`, but it may wrap."""
+        wide = i64 if _is_wide(expr) else dtype if dtype in (i32, i64) else self.index_type
+        return self.once(("index", expr, wide), lambda: self._index(expr, wide)).to(dtype)
 
     def _index(self, expr: Expr, dtype: DType) -> Value:
         fixed, moving = split_static(expr)
@@ -390,6 +404,19 @@ class Builder:
         with self._inside(body := Block(arg_types=[type_of(i64)])):
             yield self.variable(Value(self, body.args[0]), tasks)
         self.emit(simt.ParallelOp.make([], [], [Region(body)]))
+
+
+def _is_wide(expr: Expr) -> bool:
+    """Whether a sum of some of its terms can be beyond i32."""
+    return (
+        abs(expr.constant) + sum(abs(k) * max(map(abs, a.bounds)) for a, k in expr.terms) >= 2**31
+    )
+
+
+def _require_room(dtype: DType, *numbers: float) -> None:
+    for number in numbers if dtype in (i32, i64) else ():
+        if not dtype.limits[0] <= number <= dtype.limits[1]:
+            raise Error(f"this kernel is too large: it would count to {number} in {dtype}")
 
 
 def split_static(expr: Expr) -> tuple[Expr, Expr]:

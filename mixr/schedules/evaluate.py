@@ -105,8 +105,8 @@ class Evaluator:
                 return b.constant(node.type, node.value)
             case Apply():
                 return b.apply(node.op, *args, dtype=node.type, flag=node.flag)
-            case Index():
-                return b.index(node.index.substitute(point.at), node.type)
+            case Index():  # It is data, and where a tile overhangs it may be anything.
+                return b.low_bits(node.index.substitute(point.at), node.type)
             case Within():
                 return b.holds(guards(node.guards, point.at))
         assert isinstance(node, Load), f"the schedule did not supply {type(node).__name__}"

@@ -2,7 +2,6 @@
 
 from mixr.algebra.forms import Contract, step
 from mixr.algebra.index import Expr
-from mixr.dtypes import i32
 from mixr.schedules.builder import Builder
 
 
@@ -17,7 +16,7 @@ def in_bands(b: Builder, flat: Expr, near: int, far: int, band: int) -> tuple[Ex
     number, within = flat // (band * far), flat % (band * far)
     if not rest:
         return number * band + within % band, within // band
-    last = b.index(number).equals(whole)
-    step = last.choose(b.index(within // rest), b.index(within // band))
-    position = b.index(number * band + within) - step * last.choose(b.constant(i32, rest), band)
+    last, dtype = b.index(number).equals(whole), b.type_for(number * band + within)
+    step = last.choose(b.index(within // rest, dtype), b.index(within // band, dtype))
+    position = b.index(number * band + within) - step * last.choose(b.constant(dtype, rest), band)
     return b.variable(position, near), b.variable(step, far)

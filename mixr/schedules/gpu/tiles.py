@@ -18,6 +18,8 @@ from mixr.schedules.evaluate import Point
 from mixr.schedules.gpu.block import Block
 
 TILE_ALIGNMENT = 8 * SWIZZLE_BYTES
+MAX_EXTENT = 2**31 - 2**16
+"""Of an axis of the copy engine. Its coordinates are i32, also those of tiles that overhang."""
 
 
 class Corner(NamedTuple):
@@ -94,7 +96,9 @@ class Box:
         if math.gcd(stride, step) % unit or rest.bounds[0] < 0:
             return None
         shape = element.extent, line.extent, rest.bounds[1] // step + 1
-        return Box(buffer, shape, (stride, step), rest // step) if max(shape) < 2**31 else None
+        return (
+            Box(buffer, shape, (stride, step), rest // step) if max(shape) <= MAX_EXTENT else None
+        )
 
     @property
     def pitch(self) -> int:

@@ -17,7 +17,7 @@ from mixr.algebra.scalar import Load
 from mixr.dialects.syntax import dtype_of, length_of
 from mixr.schedules.evaluate import Point
 from mixr.schedules.gpu.block import Block
-from mixr.schedules.gpu.tiles import panel_width, tensor_map
+from mixr.schedules.gpu.tiles import MAX_EXTENT, panel_width, tensor_map
 
 # CUDA Driver API, cuTensorMapEncodeIm2col.
 MAX_STEP = 8
@@ -82,7 +82,7 @@ class Window:
         fits = last < length_of(load.buffer.type) and all(
             s.stride * load.type.bytes % 16 == 0
             and s.step <= MAX_STEP
-            and s.size < 2**31
+            and max(s.size, channel.extent) <= MAX_EXTENT
             and max(abs(s.lower), abs(s.upper), s.tap.bounds[1] - s.lower) <= most
             for s in slides
         )
