@@ -114,7 +114,8 @@ class Team(Block):
             with b.between(first, end, 1, self.carried) as i:
                 yield b.variable(self.look_up(tiles, b.variable(i, self.work)), self.work)
         else:
-            first, end = b.index(self.first_tile), b.constant(i32, self.work)
+            dtype = b.type_for(self.work + self.stride)
+            first, end = b.index(self.first_tile, dtype), b.constant(dtype, self.work)
             with b.between(first, end, self.stride, self.carried) as tile:
                 yield b.variable(tile, self.work)
 
