@@ -15,7 +15,7 @@ from xdsl.dialects.builtin import (
     i32,
     i64,
 )
-from xdsl.ir import Attribute, Dialect, Operation, ParametrizedAttribute, TypeAttribute
+from xdsl.ir import Attribute, Block, Dialect, Operation, ParametrizedAttribute, TypeAttribute
 from xdsl.irdl import (
     irdl_attr_definition,
     irdl_op_definition,
@@ -289,7 +289,7 @@ class LoadPeerOp(CompactOp):
     result = result_def()
 
 
-def cluster_size(kernel: Operation) -> int:
+def cluster_size(kernel: Operation | Block) -> int:
     return next((op["blocks"] for op in kernel.walk() if isinstance(op, ClusterBarrierOp)), 1)
 
 

@@ -29,6 +29,7 @@ class Gpu(Target):
     """The multiprocessors in each of its groups. A cluster of blocks stays within one."""
     shared_bytes_per_block: int
     registers_per_block: int
+    threads_per_launch: int
     cache_bytes: int
     bytes_per_cycle: int
     """Of device memory, for the whole chip."""
@@ -72,6 +73,7 @@ SM80 = Gpu(
     groups=(108,),
     shared_bytes_per_block=99 * KiB,
     registers_per_block=64 * KiB,
+    threads_per_launch=(2**31 - 1) * 32,  # So many blocks, of the smallest size.
     cache_bytes=40 * MiB,
     bytes_per_cycle=1400,
     rates=_rates(2048, i8=4096, tf32=1024, f32=128, f64=64),
@@ -108,6 +110,7 @@ GFX90A = Gpu(
     groups=(110,),
     shared_bytes_per_block=64 * KiB,
     registers_per_block=128 * KiB,
+    threads_per_launch=2**32 - 1,
     cache_bytes=8 * MiB,
     bytes_per_cycle=960,
     rates=_rates(1024, i8=1024, f32=256, f64=128),

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from mixr.algebra.forms import Attention, Contract, Form, MapReduce, Resample
+from mixr.schedules.gpu.grid import launchable
 from mixr.schedules.gpu.hopper.attention import attention as hopper_attention
 from mixr.schedules.gpu.hopper.contract import contract as hopper_contract
 from mixr.schedules.gpu.lockstep.attention import attention
@@ -15,6 +16,11 @@ from mixr.targets import Gpu
 
 
 def candidates(form: Form, gpu: Gpu) -> Iterator[Candidate]:
+    for each in _of_any_size(form, gpu):
+        yield Candidate(each.knobs, lambda build=each.build: launchable(build(), gpu))
+
+
+def _of_any_size(form: Form, gpu: Gpu) -> Iterator[Candidate]:
     match form:
         case Contract() if has_little_reuse(form, tile=64):
             return map_reduce(form.as_map_reduce(), gpu)
