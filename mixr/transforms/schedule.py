@@ -78,7 +78,10 @@ def _schedule(
     op: kernel.KernelOp, form: Form, chosen: Candidate, function: FuncOp, target: targets.Target
 ) -> list[Operation]:
     """Returns the host ops that take the place of the kernel op."""
-    scheduled, kind = chosen.build(), choices.kind_of(op)
+    try:
+        scheduled, kind = chosen.build(), choices.kind_of(op)
+    except Error as fault:
+        raise Error(fault.message, place_of(op)) from None
     is_chain = isinstance(op, kernel.AttentionOp) and not op["softmax"]
     # The name is a symbol in PTX and in object files too.
     stem = re.sub(r"^[\W\d_]+|\W", "_", functions.name_of(function), flags=re.ASCII).lstrip("_")
