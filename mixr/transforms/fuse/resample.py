@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 from fractions import Fraction
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -12,11 +13,16 @@ from mixr.algebra.index import Bound, guards
 from mixr.algebra.scalar import Scalar, Within, apply, cast, constant
 from mixr.dialects import migraphx as mx
 from mixr.dialects.migraphx.resize import Stretch
+from mixr.dialects.syntax import place_of
 from mixr.dtypes import DType, f64, i1, i32
+from mixr.errors import Error
 from mixr.transforms.fuse import arithmetic
 from mixr.transforms.fuse.buffers import Buffer
 from mixr.transforms.fuse.elements import Elements, axes_of, coordinates
 from mixr.transforms.fuse.graph import Anchor, Graph
+
+MAX_LENGTH = 2**30
+"""Each position of a resized axis has an entry in a table, and kernels count them in i32."""
 
 
 def resample(graph: Graph, op: mx.ResizeOp) -> Anchor:
@@ -27,6 +33,12 @@ def resample(graph: Graph, op: mx.ResizeOp) -> Anchor:
     mode = op.choice("coordinate_transformation_mode")
     lines = {axis: _Line.of(mode, stretch) for axis, stretch in sorted(op.stretches.items())}
     lines = {axis: line for axis, line in lines.items() if not line.is_identity}
+    for axis, line in lines.items():
+        if max(old := line.stretch.old, new := line.stretch.new) > MAX_LENGTH:
+            message = (
+                f"takes axis {axis} from {old} to {new}, but a resized axis is limited to 2^30"
+            )
+            raise Error(f"{op.name} {message}", place_of(op))
 
     at = list(coordinates(outputs))
     for axis, line in lines.items():
@@ -57,7 +69,8 @@ class _Line:
     """Output i reads position numerators[i] / denominator. Python's integers keep ties exact."""
 
     stretch: Stretch
-    numerators: Any
+    slope: int
+    start: int
     denominator: int
 
     @staticmethod
@@ -74,12 +87,16 @@ class _Line:
         elif mode == "half_pixel_symmetric":
             start += (axis.old - axis.new * slope) / 2
         denominator = 2 * slope.denominator * start.denominator
-        steps = np.arange(axis.new).astype(object)
-        return _Line(axis, steps * int(slope * denominator) + int(start * denominator), denominator)
+        return _Line(axis, int(slope * denominator), int(start * denominator), denominator)
+
+    @cached_property
+    def numerators(self) -> Any:
+        return np.arange(self.stretch.new).astype(object) * self.slope + self.start
 
     @property
     def is_identity(self) -> bool:
-        return self.numerators.tolist() == [i * self.denominator for i in range(self.stretch.old)]
+        in_step = self.slope == self.denominator or self.stretch.new == 1
+        return self.stretch.new == self.stretch.old and self.start == 0 and in_step
 
     @property
     def backwards(self) -> bool:
