@@ -15,10 +15,11 @@ MAX_COMPARISONS = 1 << 34
 
 
 def _from_front(indices: Tensor, length: int) -> Tensor:
+    """Clamped here, since in a flat position an index out of range would name another row."""
     indices = indices.to(i64)
     if indices.data is not None and ((indices.data < -length) | (indices.data >= length)).any():
         raise Error(f"it has an index that is out of range for the length {length}")
-    return (indices < 0).choose(indices + length, indices)
+    return (indices < 0).choose(indices + length, indices).op("max", 0).op("min", length - 1)
 
 
 @imports("Gather")
