@@ -332,11 +332,11 @@ def test_dense_tensors(program, roomy):
         for x in trial.arguments
     ]
     (result,) = compiled(*inputs)
-    first, *others = np.split(result, repeats)
-    assert_right(trial, compiled, first)
-    for other in others:
-        if other.tobytes() != first.tobytes():
-            assert_right(trial, compiled, other)
+    right = set()  # Repeats may round in a few different ways, as their alignment differs.
+    for repeat in np.split(result, repeats):
+        if (bits := repeat.tobytes()) not in right:
+            assert_right(trial, compiled, repeat)
+            right.add(bits)
 
 
 def counting(count, period=251):
