@@ -1,6 +1,8 @@
 """The one exception that input can cause, and notes that stop nothing."""
 
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 
 class Error(Exception):
@@ -10,6 +12,34 @@ class Error(Exception):
         super().__init__(f"{place}: error: {message}" if place else message)
         self.message = message
         self.place = place
+
+    def at(self, place: str | None) -> "Error":
+        """The same fault, with this place unless it has one."""
+        return type(self)(self.message, self.place or place)
+
+
+class OutOfMemory(Error):
+    """The same work may succeed when less else is running."""
+
+
+def exhausted(fault: MemoryError | RecursionError, place: str | None = None) -> Error:
+    if isinstance(fault, RecursionError):
+        return Error("this is nested or chained too deeply for Python's stack", place)
+    return OutOfMemory(f"out of memory{f': {fault}' if str(fault) else ''}", place)
+
+
+@contextmanager
+def within_resources(place: str | None = None) -> Iterator[None]:
+    """For what the limits and the checks of memory did not foresee."""
+    try:
+        yield
+    except (MemoryError, RecursionError) as fault:
+        raise exhausted(fault, place) from None
+
+
+def reason(fault: Exception) -> str:
+    """What the system said, without its number and its path."""
+    return getattr(fault, "strerror", None) or str(fault)
 
 
 def note(message: str) -> None:

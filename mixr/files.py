@@ -1,13 +1,17 @@
 """Where mixr keeps its files, and how it writes them: whole or not at all."""
 
+import errno
 import os
-import tempfile
+import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
-from mixr.errors import Error
+from mixr import limits
+from mixr.errors import Error, reason
+
+DRAFT = ".mixr-draft-"
 
 
 def cache_folder() -> Path | None:
@@ -17,18 +21,59 @@ def cache_folder() -> Path | None:
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "mixr")
 
 
+def read_bounded(stream: IO[bytes], name: str | None = None) -> bytearray:
+    """A pipe or a device may never end."""
+    data = bytearray()
+    while chunk := stream.read(1 << 20):
+        data += chunk
+        limits.TEXT.check(len(data), "this file", name)
+    return data
+
+
 @contextmanager
-def replacing(path: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
-    """A stream whose bytes replace the file when it ends well."""
+def replacing(path: str | os.PathLike[str], durable: bool = True) -> Iterator[IO[bytes]]:
+    """A stream whose bytes replace the file when it ends well. `durable` ones outlast a power cut."""
+    if "\0" in str(path):
+        raise Error("cannot write this file: its name has a null byte", str(path))
     try:
         if os.path.exists(path) and not os.path.isfile(path):  # Such as /dev/null.
             with open(path, "wb") as stream:
                 yield stream
             return
-        target = Path(path).resolve()
-        with tempfile.TemporaryDirectory(dir=target.parent, prefix=".mixr-") as folder:
-            with (draft := Path(folder, "draft")).open("wb") as stream:
+        target = Path(os.path.realpath(path))
+        if target.exists() and not os.access(target, os.W_OK):
+            raise OSError(errno.EACCES, os.strerror(errno.EACCES))
+        draft = target.parent / f"{DRAFT}{os.urandom(8).hex()}"
+        try:
+            with _drafting(draft) as stream:
                 yield stream
+                stream.flush()
+                if durable:
+                    os.fsync(stream.fileno())
+            with suppress(OSError):
+                shutil.copymode(target, draft)
             draft.replace(target)
+        finally:
+            draft.unlink(missing_ok=True)
     except OSError as fault:
-        raise Error(f"cannot write this file: {fault.strerror}", str(path)) from None
+        raise Error(f"cannot write this file: {reason(fault)}", str(path)) from None
+
+
+@contextmanager
+def _drafting(path: Path) -> Iterator[IO[bytes]]:
+    """Where the system allows, the file gets its name only at the end, so a kill leaves no part."""
+    try:
+        open_files = os.open("/proc/self/fd", os.O_RDONLY)
+    except OSError:
+        open_files = None
+    try:
+        nameless = None
+        with suppress(AttributeError, OSError):
+            nameless = open_files and os.open(path.parent, os.O_TMPFILE | os.O_WRONLY, 0o666)
+        with open(nameless or path, "wb") as stream:
+            yield stream
+            if nameless:
+                os.link(str(nameless), path, src_dir_fd=open_files)
+    finally:
+        if open_files is not None:
+            os.close(open_files)

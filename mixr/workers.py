@@ -6,14 +6,18 @@ start inside a daemon.
 
 import json
 import os
+import signal
 import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from queue import SimpleQueue
+from typing import IO, Any
+
+from mixr.errors import Error, reason
 
 Message = dict[str, Any]
 
@@ -21,20 +25,23 @@ Message = dict[str, Any]
 class Worker:
     """`python -m module`, where the module calls `serve`."""
 
-    def __init__(self, module: str) -> None:
-        self.log = tempfile.TemporaryFile()  # noqa: SIM115 - it lives as long as the process.
-        paths = [str(Path(__file__).parents[1]), *sys.path]
-        self.process = subprocess.Popen(
-            [sys.executable, "-P", "-m", module],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=self.log,
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, paths))},
-            start_new_session=True,  # Ctrl-C is for the parent, which then stops it.
-        )
+    def __init__(self, module: str, environment: Mapping[str, str] | None = None) -> None:
+        paths = os.pathsep.join(filter(None, [str(Path(__file__).parents[1]), *sys.path]))
+        try:
+            self.log = _log()
+            self.process = subprocess.Popen(
+                [sys.executable, "-P", "-m", module],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=self.log,
+                env={**os.environ, **(environment or {}), "PYTHONPATH": paths},
+                start_new_session=True,  # Ctrl-C is for the parent, which then stops it.
+            )
+        except OSError as fault:
+            raise Error(f"cannot start a worker process: {reason(fault)}") from None
 
     def ask(self, request: Message, seconds: float | None = None) -> Message:
-        """If it dies, or is killed for taking longer than `seconds`, the reply has an `error`."""
+        """If it `died`, or is killed for taking longer than `seconds`, the reply has an `error`."""
         assert self.process.stdin and self.process.stdout
         late = threading.Event()
         watch = threading.Timer(seconds or 0, lambda: (late.set(), self.process.kill()))
@@ -50,10 +57,15 @@ class Worker:
             watch.cancel()
         if late.is_set():
             return {"error": f"it did not end within {seconds:g} s"}
-        if reply.endswith(b"\n"):
-            return json.loads(reply)
+        return json.loads(reply) if reply.endswith(b"\n") else self._death()
+
+    def _death(self) -> Message:
         status, _ = self.process.wait(), self.log.seek(0)
-        return {"error": f"its process died (status {status}) {self.log.read().decode()}".strip()}
+        cause = signal.strsignal(-status) if status < 0 else f"status {status}"
+        lines = self.log.read().decode(errors="replace").strip().splitlines()
+        # LLVM gives its reason first, and Python last.
+        said = next((line for line in lines if "LLVM ERROR" in line), "".join(lines[-1:]))
+        return {"error": f"its process died ({cause}) {said[:300]}".strip(), "died": True}
 
     def stop(self) -> None:
         self.process.kill()
@@ -61,11 +73,30 @@ class Worker:
             self.log.close()
 
 
+def _log() -> IO[bytes]:
+    """In memory where it can be, so that compiling needs no disk."""
+    with suppress(AttributeError, OSError):
+        return open(os.memfd_create("mixr worker"), "w+b")
+    return tempfile.TemporaryFile()
+
+
 def serve(answer: Callable[..., Message], *expected: type[Exception]) -> None:
-    """Answer requests until the parent goes. An `expected` fault is the reply's `error`."""
-    for line in sys.stdin:
+    """Answer requests until the parent goes, even in the midst of one.
+
+    An `expected` fault is the reply's `error`.
+    """
+    requests, replies = SimpleQueue[bytes](), open(os.dup(1), "w")  # noqa: SIM115
+    os.dup2(2, 1)  # What a library prints must not be taken for a reply.
+
+    def listen() -> None:
+        for line in open(0, "rb", closefd=False):  # noqa: SIM115
+            requests.put(line)
+        os._exit(0)
+
+    threading.Thread(target=listen, daemon=True).start()
+    while True:
         try:
-            reply = answer(**json.loads(line))
+            reply = answer(**json.loads(requests.get()))
         except expected as fault:
             reply = {"error": str(fault)}
-        print(json.dumps(reply), flush=True)
+        print(json.dumps(reply), file=replies, flush=True)

@@ -69,21 +69,27 @@ def warm_up() -> None:
         _idle.append(Worker(WORKER))
 
 
+def _living_worker() -> Worker:
+    while True:
+        try:
+            worker = _idle.pop()
+        except IndexError:
+            return Worker(WORKER)
+        if worker.process.poll() is None:
+            return worker
+        worker.stop()
+
+
 def _compile(name: str, text: str, target: Target, assembly: bool) -> bytes:
+    request = {
+        "text": text,
+        "platform": _platform(target),
+        "target": astuple(target.machine) if isinstance(target, Cpu) else target.name,
+        "assembly": assembly,
+    }
+    worker, reply = _living_worker(), {}
     try:
-        worker = _idle.pop()
-    except IndexError:
-        worker = Worker(WORKER)
-    reply: dict[str, str] = {}
-    try:
-        reply = worker.ask(
-            {
-                "text": text,
-                "platform": _platform(target),
-                "target": astuple(target.machine) if isinstance(target, Cpu) else target.name,
-                "assembly": assembly,
-            }
-        )
+        reply = worker.ask(request)
     finally:
         _idle.append(worker) if "code" in reply else worker.stop()
     if "code" not in reply:
@@ -92,7 +98,7 @@ def _compile(name: str, text: str, target: Target, assembly: bool) -> bytes:
 
 
 @atexit.register
-def _stop_workers() -> None:
+def stop_workers() -> None:
     while _idle:
         _idle.pop().stop()
 

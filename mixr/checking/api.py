@@ -9,7 +9,8 @@ from mixr.checking.bounds import Bound, Bounds
 from mixr.checking.examine import examine
 from mixr.checking.findings import Findings
 from mixr.checking.subject import Subject
-from mixr.errors import Error, printable
+from mixr.dialects import functions
+from mixr.errors import Error, printable, within_resources
 from mixr.runtime import arrays, compiler
 from mixr.runtime.arrays import Array
 from mixr.runtime.program import Program
@@ -34,6 +35,7 @@ class Report:
         return self._findings.as_dict()
 
 
+@within_resources()
 def verify(
     source: Any,
     inputs: Arrays = None,
@@ -66,7 +68,7 @@ def verify(
     elif compiler.is_model(source):
         subject = _model(source, inputs, shapes or {}, target, simulate, precision)
     else:
-        chosen = compiler.select(compiler.read_source(source), function)
+        chosen = functions.select(compiler.read_source(source), function)
         compiler.check_shapes(chosen, shapes or {})
         subject = Subject.compiled(
             chosen, compiler.resolve_target(target), simulate, precision=precision
@@ -76,6 +78,7 @@ def verify(
     given = _named(inputs, program.input_names, "input")
     for tensor in (tensor for tensor in program._plan.arguments if tensor.name in given):
         arrays.to_flat(given[tensor.name], tensor)
+    subject.require_memory(checked=True)
     values, scaling = subject.inputs(given, seed, tried=True)
     results = None if expected is None else _named(expected, program.output_names, "result")
     others = [against] if isinstance(against, str) else against

@@ -8,7 +8,7 @@ from mixr.checking.trial import Trial, foreign
 from mixr.errors import Error
 from mixr.reference.compare import Verdict
 from mixr.runtime.compiler import resolve_target
-from mixr.runtime.gpu import card_for
+from mixr.runtime.gpu import is_absent
 from mixr.runtime.lowering import compile_function
 
 PEER = "onnxruntime"
@@ -21,11 +21,9 @@ def opinion(subject: Subject, trial: Trial, name: str) -> tuple[str, list[Verdic
             _from_peer(subject, trial), foreign(PEER, targets.host()), subject.target.name
         )
     target = resolve_target(name)
-    absent = targets.lacking(target) if isinstance(target, targets.Cpu) else not card_for(target)
-    program = compile_function(
-        trial.function, target, bool(absent), subject.program._executable.weights
-    )
-    return target.name + " (simulated)" * bool(absent), trial.check(program)
+    absent = is_absent(target)
+    program = compile_function(trial.function, target, absent, subject.program._executable.weights)
+    return target.name + " (simulated)" * absent, trial.check(program)
 
 
 def _from_peer(subject: Subject, trial: Trial) -> list[Any]:

@@ -6,9 +6,12 @@ from typing import TYPE_CHECKING
 
 from xdsl.dialects.func import FuncOp
 
-from mixr import targets
+from mixr import memory, targets
+from mixr.checking.trial import require_reference
 from mixr.dialects import functions
+from mixr.dialects.syntax import place_of
 from mixr.reference.arrays import view
+from mixr.reference.evaluate import footprint
 from mixr.reference.hazards import telling
 from mixr.reference.inputs import random_arguments
 from mixr.runtime.arrays import Array
@@ -19,6 +22,9 @@ from mixr.transforms.precision import lower_precision
 
 if TYPE_CHECKING:
     from mixr.frontend.onnx import Model
+
+DRAWN_BYTES = 8
+"""For each element of an input, while it is drawn."""
 
 
 @dataclass(frozen=True)
@@ -65,16 +71,25 @@ class Subject:
     def simulates(self) -> bool:
         return self.program._nests is not None
 
+    def require_memory(self, checked: bool) -> None:
+        """To make its inputs and run it, and to hold the reference too if it is `checked`."""
+        plan, name = self.program._plan, functions.name_of(self.function)
+        size = sum(tensor.bytes for tensor in plan.arguments + plan.results)
+        size += plan.workspace_bytes * (self.simulates or isinstance(self.target, targets.Cpu))
+        memory.require(size, f"running @{name}", place_of(self.function))
+        drawn = max((DRAWN_BYTES * tensor.size for tensor in plan.arguments), default=0)
+        memory.require(drawn, f"making the inputs of @{name}", place_of(self.function))
+        if checked:
+            require_reference(isolated(self.function)[1], size)
+
     def inputs(self, given: Mapping[str, Array], seed: int, tried: bool) -> tuple[list[Array], str]:
         """The others are random. If they are `tried` out, they may be scaled, and the text says why."""
         function, tensors = isolated(self.function)[1], self.program._plan.arguments
-        types, random = (
-            functions.argument_types(function),
-            random_arguments(function, seed, len(tensors)),
-        )
+        types = functions.argument_types(function)
+        random = random_arguments(function, seed, len(tensors))
         inputs = [given.get(t.name, x.view(t.dtype.numpy)) for t, x in zip(tensors, random)]
         free = [i for i, tensor in enumerate(tensors) if tensor.name not in given]
-        if not tried or not free:
+        if not tried or not free or not memory.fits(footprint(function)):
             return inputs, ""
         weights = self.program._executable.weights
         held = [view(x.view(t.dtype.numpy), t) for x, t in zip(weights, types[len(inputs) :])]

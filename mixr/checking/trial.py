@@ -8,13 +8,14 @@ import numpy as np
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import SSAValue
 
-from mixr import targets
+from mixr import memory, targets
 from mixr.checking.bounds import Bounds
 from mixr.dialects import functions
 from mixr.dialects.migraphx import ConvertOp, shaped
+from mixr.dialects.syntax import place_of
 from mixr.reference.arrays import distinct, view
 from mixr.reference.compare import Difference, Verdict, judge, size_of
-from mixr.reference.evaluate import evaluate
+from mixr.reference.evaluate import evaluate, footprint
 from mixr.reference.hazards import Hazards
 from mixr.reference.rounding import Numerics, Rounding, work_of
 from mixr.runtime import arrays
@@ -37,6 +38,11 @@ def numerics_of(target: targets.Target) -> Numerics:
 def foreign(name: str, target: targets.Target) -> Numerics:
     """Another compiler's, which may have run on this target."""
     return replace(numerics_of(target), name=name, winograd=True, foreign=True)
+
+
+def require_reference(function: FuncOp, besides: int = 0) -> None:
+    purpose = f"checking @{functions.name_of(function)} against the float64 reference"
+    memory.require(footprint(function) + besides, purpose, place_of(function))
 
 
 def unwritten(program: Program) -> list[Array]:
@@ -64,6 +70,7 @@ class Trial:
 
     @cached_property
     def whole_references(self) -> list[Array]:
+        require_reference(self.function)
         return evaluate(self.function, self.arguments, self.hazards)
 
     @property

@@ -4,6 +4,7 @@ A function that is lowered names its unlowered copy in `original_func`. That cop
 `mixr.reference`, and no pass touches it. A function `F_cpu_host` beside `F` is such a copy too.
 """
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from xdsl.dialects.builtin import ModuleOp
@@ -17,6 +18,7 @@ from mixr.errors import Error
 
 REFERENCE = "mixr.reference"
 ORIGINAL = "original_func"
+TWIN = "_cpu_host"
 PERF_CONFIG = "perf_config"
 """On a function or an op: it pins a schedule."""
 TARGET = "mixr.target"
@@ -50,11 +52,12 @@ def result_types(function: FuncOp) -> list[Shaped]:
 
 
 def _tensors(function: FuncOp, types: Sequence[Attribute]) -> list[Shaped]:
-    tensors = [type for type in types if isinstance(type, Shaped) and not type.is_dynamic]
+    tensors = []
     for type in types:
-        if type not in tensors:
+        if not isinstance(type, Shaped) or type.is_dynamic:
             message = f"@{name_of(function)} needs static !migraphx.shaped types, but has {type}"
             raise Error(message, place_of(function))
+        tensors.append(type)
     return tensors
 
 
@@ -112,7 +115,7 @@ def _original(function: FuncOp) -> str | None:
     """The name of the function that is this one's reference."""
     if (named := setting(function, ORIGINAL)) is not None:
         return named
-    twin, around = f"{name_of(function)}_cpu_host", function.parent
+    twin, around = name_of(function) + TWIN, function.parent
     for op in around.ops if around else ():
         if isinstance(op, FuncOp) and name_of(op) == twin:
             return twin if op.function_type == function.function_type else None
@@ -123,8 +126,9 @@ def compiled_form(function: FuncOp) -> FuncOp:
     """The function whose kernels run for this one: through wrappers, and from a reference."""
     seen = {function}
     while True:
-        stand_ins = functions(top_module(function))
-        clone = next((f for f in stand_ins if _original(f) == name_of(function)), None)
+        name, others = name_of(function), functions(top_module(function))
+        likely = (f for f in others if ORIGINAL in f.attributes or name.endswith(TWIN))
+        clone = next((f for f in likely if _original(f) == name), None)
         if clone is not None and clone is not function:
             return clone
         if not is_wrapper(function):
@@ -145,8 +149,26 @@ def entry_points(module: ModuleOp) -> list[FuncOp]:
     """The outer functions that a user wrote to be run: those that nothing calls."""
     calls = (op for op in module.walk() if isinstance(op, CallOp | mhal.LaunchOp))
     hidden = {setting(call, "callee") for call in calls}
-    hidden |= {_original(f) for f in outer_functions(module)}
-    return [f for f in outer_functions(module) if name_of(f) not in hidden and not is_harness(f)]
+    outer = outer_functions(module)
+    has_twins = any(name_of(f).endswith(TWIN) for f in outer)
+    hidden |= {_original(f) for f in outer if has_twins or ORIGINAL in f.attributes}
+    return [f for f in outer if name_of(f) not in hidden and not is_harness(f)]
+
+
+def select(module: ModuleOp, name: str | None = None) -> FuncOp:
+    """The function of this name, or else the only one that nothing calls."""
+    if name is not None:
+        return find(module, str(name).removeprefix("@"))
+    entries = entry_points(module)
+    if len(entries) != 1:
+        names = ", ".join(f"@{name_of(f)}" for f in entries[:8])
+        message = (
+            f"name one of this module's functions: {names}"
+            if entries
+            else "this module has no function"
+        )
+        raise Error(message, place_of(module))
+    return entries[0]
 
 
 def arch_of(function: FuncOp) -> str | None:
@@ -165,11 +187,18 @@ def _named_arch(op: Operation | None) -> str | None:
     return None
 
 
-def unused_name(module: ModuleOp, wanted: str) -> str:
-    taken, modules = set[str](), [top_module(module)]
-    while modules:
-        ops = list(modules.pop().ops)
-        taken |= {op.sym_name.data for op in ops if isinstance(op, FuncOp)}
-        modules += [op for op in ops if isinstance(op, ModuleOp)]
-    names = (wanted if i == 0 else f"{wanted}_{i}" for i in range(len(taken) + 1))
-    return next(name for name in names if name not in taken)
+class Names:
+    """Makes names that no function of a module has, nor any that was made before."""
+
+    def __init__(self, inside: Operation):
+        self.taken, self._tried, modules = set[str](), Counter[str](), [top_module(inside)]
+        while modules:
+            ops = list(modules.pop().ops)
+            self.taken |= {name_of(op) for op in ops if isinstance(op, FuncOp)}
+            modules += [op for op in ops if isinstance(op, ModuleOp)]
+
+    def like(self, wanted: str) -> str:
+        while (name := f"{wanted}_{n}" if (n := self._tried[wanted]) else wanted) in self.taken:
+            self._tried[wanted] += 1
+        self.taken.add(name)
+        return name

@@ -79,13 +79,13 @@ class ConstantOp(CompactOp):
 
     @property
     def data(self) -> NDArray[np.uint8]:
-        return np.frombuffer(self.value.data.data, np.uint8)
+        data = np.frombuffer(self.value.data.data, np.uint8)
+        return np.tile(data, self.value.type.element_count()) if len(self.value) == 1 else data
 
     def verify_(self) -> None:
-        if len(self.data) != length_of(self.result.type) * dtype_of(self.result.type).bytes:
-            raise VerifyException(
-                f"holds {len(self.data)} bytes, which is not a {self.result.type}"
-            )
+        size = self.value.type.element_count() * self.value.get_element_type().compile_time_size
+        if size != length_of(self.result.type) * dtype_of(self.result.type).bytes:
+            raise VerifyException(f"holds {size} bytes, which is not a {self.result.type}")
 
 
 @irdl_op_definition

@@ -1,7 +1,7 @@
 """What our ops share: plain Python values as attributes, and one compact way to write an op."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, Self
 
 from xdsl.dialects import builtin
@@ -46,7 +46,7 @@ def type_of(dtype: DType) -> Any:
     return _FLOATS[dtype.name] if dtype.is_float else IntegerType(dtype.bits, _SIGNS[dtype.name[0]])
 
 
-@cache
+@lru_cache(maxsize=4096)
 def dtype_of(type: Attribute) -> DType:
     """The element type of a scalar, vector or memref type."""
     if isinstance(type, VectorType | MemRefType):
@@ -56,7 +56,7 @@ def dtype_of(type: Attribute) -> DType:
     return dtype
 
 
-@cache
+@lru_cache(maxsize=4096)
 def buffer_type(dtype: DType, length: int) -> MemRefType:
     return MemRefType(type_of(dtype.stored), [length])
 
@@ -67,7 +67,7 @@ def value_type(dtype: DType, length: int) -> Attribute:
     return type_of(dtype) if length == 1 else VectorType(type_of(dtype), [length])
 
 
-@cache
+@lru_cache(maxsize=4096)
 def length_of(type: Attribute) -> int:
     return type.element_count() if isinstance(type, VectorType | MemRefType) else 1
 
@@ -88,7 +88,7 @@ def attribute(value: Any) -> Attribute:
             return ArrayAttr([attribute(item) for item in value])
 
 
-@cache
+@lru_cache(maxsize=4096)
 def _integer(value: int) -> Attribute:
     return IntegerAttr(value, builtin.i64)
 

@@ -3,9 +3,11 @@
 import codecs
 import re
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
-from mixr.errors import Error
+from mixr import files
+from mixr.errors import Error, reason
 
 MARKS = [
     (codecs.BOM_UTF32_LE, "utf-32"),
@@ -28,9 +30,12 @@ def read_text(path: str | Path) -> tuple[str, str]:
     """The text of a file and its name for messages. `-` is standard input."""
     name = "<stdin>" if path == "-" else str(path)
     try:
-        data = sys.stdin.buffer.read() if path == "-" else Path(path).read_bytes()
-    except OSError as fault:
-        raise Error(f"cannot read this file: {fault.strerror}", name) from None
+        if path == "-" and sys.stdin is None:
+            raise Error("standard input is closed", name)
+        with nullcontext(sys.stdin.buffer) if path == "-" else open(path, "rb") as stream:
+            data = files.read_bounded(stream, name)
+    except (OSError, ValueError) as fault:
+        raise Error(f"cannot read this file: {reason(fault)}", name) from None
     encoding = next((encoding for mark, encoding in MARKS if data.startswith(mark)), "utf-8")
     try:
         return data.decode(encoding), name

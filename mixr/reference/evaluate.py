@@ -23,6 +23,8 @@ from mixr.reference.resize import resize
 
 LARGE = 1 << 24
 """Elements above which an intermediate is not kept whole."""
+JUDGING_COPIES = 5
+"""Of each result, in float64."""
 
 
 Watcher = Callable[[mx.TensorOp, list[Array], Array], Array]
@@ -53,7 +55,7 @@ class _Evaluation:
             raise Error(f"@{functions.name_of(function)} calls itself", place_of(function))
         self.values: dict[SSAValue, Array] = dict(zip(function.args, arguments))
         self.results: list[Array] = []
-        for op in function.body.ops:
+        for op, spent in lifetimes(function):
             if isinstance(op, ReturnOp):
                 self.results = [self.whole(value) for value in op.operands]
             elif isinstance(op, CallOp | mhal.LaunchOp):
@@ -61,10 +63,12 @@ class _Evaluation:
                 inner = _Evaluation(functions.callee(op), given, (*callers, function), watch)
                 self.values |= zip(op.results[isinstance(op, mhal.LaunchOp) :], inner.results)
             elif isinstance(op, mx.TensorOp):
-                if op.type.count <= LARGE or not _independent_axes(op):
+                if not _is_deferred(op):
                     self.whole(op.result)
             elif not isinstance(op, mhal.AwaitOp):
                 raise Error(f"the reference cannot evaluate {op.name}", place_of(op))
+            for value in spent:
+                self.values.pop(value, None)
 
     def whole(self, value: SSAValue) -> Array:
         if value not in self.values:
@@ -90,6 +94,50 @@ class _Evaluation:
                 operands = [self.part(operand, at, known) for operand in op.operands]
                 known[value] = np.asarray(self.watch(op, operands, np.asarray(apply(op, operands))))
         return known[value]
+
+
+def _is_deferred(op: Operation) -> bool:
+    return isinstance(op, mx.TensorOp) and op.type.count > LARGE and bool(_independent_axes(op))
+
+
+def lifetimes(function: FuncOp) -> list[tuple[Operation, list[SSAValue]]]:
+    """Each op, with the values that nothing needs after it. A deferred op runs with its last user."""
+    ops, last = list(function.body.ops), dict[SSAValue, int]()
+    for position, op in reversed(list(enumerate(ops))):
+        ends = [last.setdefault(result, position) for result in op.results]
+        for value in op.operands:
+            last[value] = max(last.get(value, 0), ends[0] if _is_deferred(op) else position)
+    spent: list[list[SSAValue]] = [[] for _ in ops]
+    for value, position in last.items():
+        spent[position].append(value)
+    return list(zip(ops, spent))
+
+
+def footprint(function: FuncOp) -> int:
+    """About the least memory, in bytes, that it takes to evaluate a function and judge its results."""
+
+    def size(value: SSAValue, axes: int = 0) -> int:
+        if not isinstance(type := value.type, mx.Shaped):
+            return 0
+        return math.prod(type.shape[axes:]) * (8 if type.dtype.is_float else type.dtype.bytes)
+
+    live: dict[SSAValue, int] = {}
+    held = peak = sum(map(size, function.args))
+    for op, spent in lifetimes(function):
+        axes = _independent_axes(op)
+        whole = [v for v in op.operands if _is_deferred(v.owner) and not axes]  # pyright: ignore
+        if not _is_deferred(op) and not isinstance(op, mx.ViewOp | mx.LiteralOp):
+            whole += op.results
+        for value in set(whole) - live.keys():
+            live[value] = size(value)
+            held += live[value]
+        parts = [size(value, axes) for value in (*op.operands, *op.results)]
+        copies = JUDGING_COPIES * 8 * sum(getattr(v.type, "count", 0) for v in op.operands)
+        lazy = isinstance(op, mx.ViewOp | mx.LiteralOp) and not isinstance(op, mx.ReshapeOp)
+        extra = copies if isinstance(op, ReturnOp) else 0 if lazy else max(parts, default=0)
+        peak = max(peak, held + extra)
+        held -= sum(live.pop(value, 0) for value in spent)
+    return peak
 
 
 def _independent_axes(op: Operation) -> int:

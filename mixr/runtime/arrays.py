@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from mixr import memory
 from mixr.errors import Error
 from mixr.runtime.plan import Tensor
 
@@ -53,6 +54,7 @@ def to_flat(given: Any, tensor: Tensor) -> Array:
     if laid_out and dense.flags.c_contiguous and dense.flags.aligned:
         return dense.reshape(-1)
 
+    memory.require(min(tensor.count, tensor.size) * array.itemsize, f"a copy of {tensor.name}")
     flat = np.zeros(tensor.size, array.dtype)
     view(flat, tensor)[...] = array
     steps = [(stride, n) for stride, n in sorted(zip(tensor.strides, tensor.shape)) if n > 1]
@@ -112,5 +114,5 @@ def address_of(array: Array) -> int:
 
 
 def aligned_bytes(size: int) -> Array:
-    memory = np.empty(size + 64, np.uint8)
-    return memory[-memory.ctypes.data % 64 :][:size]
+    block = np.empty(size + 64, np.uint8)
+    return block[-block.ctypes.data % 64 :][:size]

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from mixr import files, records, targets
 from mixr.errors import Error
-from mixr.runtime import executable
+from mixr.runtime import saved
 from mixr.runtime.arrays import Array
 from mixr.runtime.executable import Executable
 
@@ -39,26 +39,31 @@ def entry_for(graph_text: str, weight_count: int, target: targets.Target) -> Pat
 
 def fetch(entry: Path, weights: Sequence[Array]) -> Executable | None:
     try:
-        found = executable.read(entry, weights)
+        found = saved.read(entry, weights, entry.stem)
     except Error:
         return None
     with suppress(OSError):
-        entry.touch()
+        os.utime(entry)
     return found
 
 
 def keep(entry: Path, made: Executable) -> None:
     with suppress(Error, OSError):
         entry.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with files.replacing(entry) as stream:
-            executable.write(made, stream, with_weights=False)
+        if entry.is_symlink() or not entry.is_file():  # Never write through a link or to a pipe.
+            entry.unlink(missing_ok=True)
+        with files.replacing(entry, durable=False) as stream:
+            saved.write(made, stream, entry.stem)
         if entry.name.startswith("0"):  # One write in sixteen pays for a look at the whole folder.
             _prune(entry.parent)
 
 
 def _prune(folder: Path) -> None:
-    total = 0
-    for entry in sorted(folder.glob("*.code"), key=os.path.getmtime, reverse=True):
-        total += entry.stat().st_size
-        if total > MOST_BYTES:
-            entry.unlink()
+    """Other processes may be doing the same."""
+    entries, total = [], 0
+    for entry in (*folder.glob("*.code"), *folder.glob(f"{files.DRAFT}*")):
+        with suppress(OSError):
+            entries.append(((facts := entry.stat()).st_mtime, facts.st_size, entry))
+    for _, size, entry in sorted(entries, reverse=True):
+        if (total := total + size) > MOST_BYTES:
+            entry.unlink(missing_ok=True)

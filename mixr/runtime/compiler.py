@@ -13,9 +13,10 @@ from mixr import targets
 from mixr.backends import codegen
 from mixr.dialects import functions, signature
 from mixr.dialects.syntax import place_of
-from mixr.errors import Error
+from mixr.errors import Error, within_resources
 from mixr.frontend import mlir
-from mixr.runtime import executable, gpu
+from mixr.runtime import gpu, saved
+from mixr.runtime.executable import Executable
 from mixr.runtime.lowering import compile_function, ready
 from mixr.runtime.program import Program
 from mixr.transforms.precision import precision_named
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
 Source = str | os.PathLike[str]
 
 
+@within_resources()
 def compile(
     source: "Source | ModelProto",
     target: str = "auto",
@@ -46,19 +48,28 @@ def compile(
         from mixr.runtime.models import compile_model
 
         return compile_model(Model(source), chip, simulate, shapes, precision)
-    chosen = select(read_source(cast(Source, source)), function)
+    chosen = functions.select(read_source(cast(Source, source)), function)
     check_shapes(chosen, shapes)
     return compile_function(chosen, chip, simulate, (), precision)
 
 
+@within_resources()
 def load(path: Source, *, simulate: bool = False) -> Program:
     """A program that `Program.save` wrote. For the simulator, its graph is lowered again."""
     if not isinstance(path, str | os.PathLike):
         raise Error(f"a saved program is given by its path, not as a {type(path).__name__}")
-    return loaded(executable.read(Path(path)), simulate)
+    return loaded(read_saved(path, simulate), simulate)
 
 
-def loaded(found: executable.Executable, simulate: bool) -> Program:
+def read_saved(path: Source, simulate: bool) -> Executable:
+    target = (found := saved.read(Path(path))).target
+    if not simulate and isinstance(target, targets.Cpu) and (missing := targets.lacking(target)):
+        message = f"it was compiled for {target.name}, and this processor lacks {missing[0]}"
+        raise Error(f"{message}; it can only be simulated here", str(path))
+    return found
+
+
+def loaded(found: Executable, simulate: bool) -> Program:
     if simulate and found.target.name != "cpu":
         return compile_function(found.graph, found.target, True, found.weights)
     return ready(found)
@@ -105,19 +116,3 @@ def read_source(source: Source) -> ModuleOp:
     if not isinstance(source, str | os.PathLike):
         raise Error(f"a source is a path, MLIR text or a ModelProto, not a {type(source).__name__}")
     return mlir.read(source if isinstance(source, str) else Path(source))
-
-
-def select(module: ModuleOp, name: str | None) -> FuncOp:
-    """The function of this name, or else the only one that nothing calls."""
-    if name is not None:
-        return functions.find(module, str(name).removeprefix("@"))
-    entries = functions.entry_points(module)
-    if len(entries) != 1:
-        names = ", ".join(f"@{functions.name_of(f)}" for f in entries[:8])
-        message = (
-            f"name one of this module's functions: {names}"
-            if entries
-            else "this module has no function"
-        )
-        raise Error(message, place_of(module))
-    return entries[0]

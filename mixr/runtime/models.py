@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from mixr import targets
-from mixr.errors import Error
+from mixr.errors import Error, within_resources
 from mixr.frontend.onnx import Model, NeedsValues, import_model
 from mixr.frontend.onnx.model import Shapes
 from mixr.runtime.arrays import Array, describe
@@ -54,6 +54,7 @@ class Specializing(Program):
         self.latest: Program | None = None
         self.lock = threading.Lock()
 
+    @within_resources()
     def compiled(self, shapes: Shapes, values: Mapping[str, Array]) -> Program:
         function, weights = import_model(self.model, shapes, values)
         return compile_function(function, self.chip, self.simulate, weights, self.precision)

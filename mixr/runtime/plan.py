@@ -128,6 +128,7 @@ def read_plan(function: FuncOp, weights: Sequence[NDArray[Any]] = ()) -> tuple[P
     ]
     if None in returned or len(set(returned)) < len(returned):
         raise Error("each result must be the host.result of a buffer of its own", place_of(last))
+    numbers = {buffer: i for i, buffer in enumerate(returned)}
     nests = {
         op.sym_name.data: op
         for op in functions.top_module(function).walk()
@@ -173,8 +174,8 @@ def read_plan(function: FuncOp, weights: Sequence[NDArray[Any]] = ()) -> tuple[P
             elif isinstance(op, host.ConstantOp):
                 known[op.result] = Buffer("constant", len(constants), 0, *contents)
                 constants.append(op.data.copy())
-            elif op.result in returned:
-                known[op.result] = Buffer("result", returned.index(op.result), 0, *contents)
+            elif op.result in numbers:
+                known[op.result] = Buffer("result", numbers[op.result], 0, *contents)
             else:
                 space = "prepared" if op["constant"] else "workspace"
                 known[op.result] = Buffer(space, 0, op["offset"] or 0, *contents)

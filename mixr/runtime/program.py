@@ -8,13 +8,13 @@ from typing import Any
 
 from xdsl.dialects.func import FuncOp
 
-from mixr import files, targets
+from mixr import files, memory, targets
 from mixr.backends.codegen import Kernel, compile_kernels
-from mixr.errors import Error
-from mixr.runtime import arrays
+from mixr.errors import Error, exhausted
+from mixr.runtime import arrays, saved
 from mixr.runtime.arrays import Array
 from mixr.runtime.device import Device
-from mixr.runtime.executable import Executable, write
+from mixr.runtime.executable import Executable
 from mixr.runtime.gpu import card_for
 from mixr.runtime.plan import Plan
 
@@ -61,9 +61,12 @@ class Program:
         plan = self._compiled.plan
         if len(inputs) != len(plan.arguments):
             expect_count(inputs, self.input_names, "inputs")
-        flat = list(map(arrays.to_flat, inputs, plan.arguments))
-        outputs = [memory.take() for memory in self._results]
-        self._device.run(flat, outputs)
+        try:
+            flat = list(map(arrays.to_flat, inputs, plan.arguments))
+            outputs = [each.take() for each in self._results]
+            self._device.run(flat, outputs)
+        except MemoryError as fault:
+            raise exhausted(fault) from None
         return list(map(arrays.view, outputs, plan.results))
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
@@ -93,14 +96,21 @@ class Program:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a file that `mixr.load` runs without compiling."""
         with files.replacing(path) as stream:
-            write(self._executable, stream)
+            saved.write(self._executable, stream)
 
     @cached_property
     def _names(self) -> tuple[list[str], set[str], list[str]]:
         return self.input_names, set(self.input_names), self.output_names
 
+    def _require_memory(self) -> None:
+        """Of the host. The gaps in a result are never touched, so they take none."""
+        plan, on_host = self._plan, isinstance(self._executable.target, targets.Cpu) or self._nests
+        size = sum(min(t.count, t.size) * t.dtype.bytes for t in plan.results)
+        memory.require(size + plan.workspace_bytes * bool(on_host), "a call of this program")
+
     @cached_property
     def _results(self) -> list[arrays.Results]:
+        self._require_memory()
         return list(map(arrays.Results, self._plan.results))
 
     @cached_property

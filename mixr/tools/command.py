@@ -2,14 +2,13 @@
 
 import argparse
 import functools
-import io
 import os
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import mixr
-from mixr.errors import Error, printable
+from mixr.errors import Error, exhausted, printable, reason
 from mixr.files import replacing
 
 
@@ -116,32 +115,30 @@ def command(name: str) -> Callable[[Callable[[list[str]], int]], Callable[..., i
     def wrap(body: Callable[[list[str]], int]) -> Callable[..., int]:
         @functools.wraps(body)
         def main(arguments: Sequence[str] | None = None) -> int:
-            if isinstance(sys.stdout, io.TextIOWrapper):  # The locale may lack a name's letters.
-                sys.stdout.reconfigure(errors="backslashreplace")
             try:
-                status = body(list(sys.argv[1:] if arguments is None else arguments))
-                sys.stdout.flush()
-                return status
+                return body(list(sys.argv[1:] if arguments is None else arguments))
             except BrokenPipeError:
-                os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-                return 141
-            except KeyboardInterrupt:
-                print(f"{name}: interrupted", file=sys.stderr)
-                return 130
-            except Error as fault:
-                report(name, fault)
-            except (MemoryError, OSError) as fault:
-                report(name, Error(str(fault) or "out of memory"))
+                raise
             except Exception as fault:
-                if os.environ.get("MIXR_TRACEBACK"):
-                    raise
-                hint = "this is a bug in mixr; MIXR_TRACEBACK=1 shows where"
-                report(name, Error(f"{type(fault).__name__}: {str(fault)[:200]} ({hint})"))
+                report(name, as_error(fault))
             return 1
 
         return main
 
     return wrap
+
+
+def as_error(fault: Exception) -> Error:
+    if isinstance(fault, Error):
+        return fault
+    if isinstance(fault, MemoryError | RecursionError):
+        return exhausted(fault)
+    if isinstance(fault, OSError):
+        return Error(reason(fault), fault.filename and str(fault.filename))
+    if os.environ.get("MIXR_TRACEBACK"):
+        raise fault
+    hint = "this is a bug in mixr; MIXR_TRACEBACK=1 shows where"
+    return Error(f"{type(fault).__name__}: {str(fault)[:200]} ({hint})")
 
 
 def report(name: str, fault: Error) -> None:

@@ -6,7 +6,7 @@ import subprocess
 import sysconfig
 import tempfile
 from collections.abc import Iterator
-from functools import cache
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,7 @@ from mixr.checking.findings import op_entry, op_text
 from mixr.checking.subject import Subject
 from mixr.dialects import functions
 from mixr.frontend import mlir
-from mixr.runtime.gpu import card_for
+from mixr.runtime.gpu import card_for, is_absent
 from mixr.runtime.roofline import ceilings
 from mixr.transforms import pipelines
 from mixr.transforms.calls import isolated
@@ -46,7 +46,8 @@ def stages(subject: Subject) -> list[dict[str, str]]:
 
 def kernels(subject: Subject, account: Account) -> list[dict[str, Any]]:
     program, entries = subject.program, []
-    roof = ceilings(subject.target) if not _is_absent_processor(subject.target) else None
+    is_unmeasured = isinstance(subject.target, targets.Cpu) and is_absent(subject.target)
+    roof = None if is_unmeasured else ceilings(subject.target)
     groups = account.groups if len(account.groups) == len(program.kernels) else []
     for number, (launch, kernel) in enumerate(zip(program._plan.launches, program.kernels)):
         group, floor = groups[number] if groups else None, roof and roof.floor(launch)
@@ -69,11 +70,7 @@ def kernels(subject: Subject, account: Account) -> list[dict[str, Any]]:
     return entries
 
 
-def _is_absent_processor(target: targets.Target) -> bool:
-    return isinstance(target, targets.Cpu) and bool(targets.lacking(target))
-
-
-@cache
+@lru_cache(maxsize=256)
 def _registers(kernel: Kernel) -> int | None:
     """Of a GPU's thread, or the vector registers that a CPU kernel names."""
     target = kernel._target

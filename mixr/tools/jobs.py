@@ -17,7 +17,7 @@ from mixr.dialects import functions, signature
 from mixr.dtypes import DType
 from mixr.errors import Error, note
 from mixr.frontend import mlir
-from mixr.runtime import arrays, compiler, executable
+from mixr.runtime import arrays, compiler
 from mixr.runtime.arrays import Array
 from mixr.runtime.program import Program
 from mixr.schedules.space import configs
@@ -92,7 +92,7 @@ def jobs(given: Namespace, every_function: bool, runs: bool) -> Iterator[Job]:
         return
     module = mlir.read(given.file)
     entries = functions.entry_points(module) if every_function and not given.function else []
-    for function in entries or [compiler.select(module, given.function)]:
+    for function in entries or [functions.select(module, given.function)]:
         compiler.check_shapes(function, dict(given.input_dim))
         meaning = functions.reference_form(functions.compiled_form(function))
         types = zip(signature.argument_names(meaning), functions.argument_types(meaning))
@@ -112,7 +112,7 @@ def _pin(text: str | None, target: targets.Target) -> str | None:
 
 
 def _saved(given: Namespace, runs: bool) -> Job:
-    found = executable.read(Path(given.file))
+    found = compiler.read_saved(given.file, not runs or given.simulate)
     other_target = (
         given.target not in (None, "auto")
         and compiler.resolve_target(given.target).name != found.target.name

@@ -36,6 +36,7 @@ class Report:
 
 def _run(job: Job, given: Namespace) -> Report:
     """Run a function, and print or save its results."""
+    job.subject.require_memory(checked=False)
     outputs = dict(zip(job.program.output_names, job.program(*job.inputs(given, tried=True)[0])))
     if given.outputs:
         write_outputs(given.outputs, outputs)
@@ -72,6 +73,7 @@ def _perf(job: Job, given: Namespace) -> Report:
     """Time each kernel of a function."""
     from mixr.tools import perf
 
+    job.subject.require_memory(checked=False)
     report = perf.measure(job.program, job.inputs(given)[0], given.repeats)
     return Report(report, perf.table(report))
 

@@ -7,9 +7,11 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp, ReturnOp
 from xdsl.ir import SSAValue
 
+from mixr import memory
 from mixr.backends import codegen
+from mixr.checking.trial import require_reference
 from mixr.dialects import functions, host
-from mixr.dialects.migraphx import shaped
+from mixr.dialects.migraphx import Shaped, shaped
 from mixr.dialects.syntax import place_of
 from mixr.dtypes import DTYPES
 from mixr.errors import Error
@@ -20,8 +22,11 @@ from mixr.reference.compare import Difference
 from mixr.reference.evaluate import evaluate
 from mixr.tools.command import Flags, command
 from mixr.tools.running import program_for
+from mixr.transforms.calls import isolated
 
 RATIO_BINS = (0, 1e-6, 1e-5, 1e-4, 1e-3, 1e-2, 0.1, 1)
+FILLING_BYTES = 16
+"""For each element of a buffer, while it is filled."""
 
 
 def _flags() -> Flags:
@@ -61,6 +66,7 @@ class _Harness:
 
     def run(self, function: FuncOp) -> bool:
         passed = True
+        self._require_memory(function)
         for op in function.body.ops:
             if isinstance(op, host.SeedOp):
                 self.random = inputs.GlibcRandom(op["seed"] or int(time.time()))
@@ -75,6 +81,17 @@ class _Harness:
             elif not isinstance(op, ReturnOp):
                 raise Error(f"{op.name} cannot be part of a harness", place_of(op))
         return passed
+
+    def _require_memory(self, function: FuncOp) -> None:
+        ops, place = list(function.body.ops), place_of(function)
+        types = [type for op in ops for type in op.result_types if isinstance(type, Shaped)]
+        size = sum(type.size * type.dtype.bytes for type in types)
+        filling = FILLING_BYTES * max((type.size for type in types), default=0)
+        memory.require(size + filling, "filling the harness's buffers", place)
+        for op in ops:
+            if isinstance(op, host.ReferenceOp):
+                meaning = functions.reference_form(functions.find(self.module, op["function"], op))
+                require_reference(isolated(meaning)[1], size)
 
     def _fill(self, op: host.FillOp) -> Array:
         type, drawn = shaped(op.result), (op["low"] or 0, op["high"] or 0, self.random)
@@ -99,7 +116,9 @@ class _Harness:
         outputs = [self.buffers[value].copy() for value in op.buffers[len(arguments) :]]
         if isinstance(op, host.RunOp):
             target = self.arch or functions.arch_of(function) or "auto"
-            program_for(function, target, self.simulate)._device.run(given, outputs)
+            program = program_for(function, target, self.simulate)
+            program._require_memory()
+            program._device.run(given, outputs)
             return outputs
         expected = evaluate(function, list(map(arrays.view, given, arguments)))
         return list(map(arrays.place, expected, outputs, results))

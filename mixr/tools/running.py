@@ -8,7 +8,7 @@ from mixr import targets
 from mixr.dialects.syntax import place_of
 from mixr.errors import note
 from mixr.runtime.compiler import resolve_target
-from mixr.runtime.gpu import card_for
+from mixr.runtime.gpu import is_absent
 from mixr.runtime.lowering import compile_function
 from mixr.runtime.program import Program
 
@@ -20,16 +20,15 @@ def program_for(function: FuncOp, target_name: str, simulate: bool = False) -> P
 
 def needs_simulator(target: targets.Target, asked: bool) -> bool:
     """A named chip that is absent runs in the simulator, with a notice."""
-    if asked:
-        return True
-    if isinstance(target, targets.Cpu) and (missing := targets.lacking(target)):
+    if asked or not is_absent(target):
+        return asked
+    if isinstance(target, targets.Cpu):
+        missing = targets.lacking(target)[0]
         _notice(
-            f"this processor lacks {missing[0]}, so its own instructions stand in for {target.name}"
+            f"this processor lacks {missing}, so its own instructions stand in for {target.name}"
         )
-    elif isinstance(target, targets.Gpu) and card_for(target) is None:
-        _notice(f"there is no {target.name} GPU here, so its kernels run in the simulator")
     else:
-        return False
+        _notice(f"there is no {target.name} GPU here, so its kernels run in the simulator")
     return True
 
 

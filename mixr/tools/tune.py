@@ -25,6 +25,7 @@ def tuning_file() -> records.Records:
 
 def tune(job: Job, given: Namespace) -> Iterator[dict[str, Any]]:
     """An entry for each distinct kernel, as its search ends."""
+    job.subject.require_memory(checked=True)
     with closing(Bench(given.jobs or min(cores(), MOST_JOBS), given.timeout)) as bench:
         tuner = Tuner(tuning_file(), bench, given.candidates)
         yield from map(

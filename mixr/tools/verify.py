@@ -42,6 +42,7 @@ def refuse_bad_flags(given: Namespace) -> None:
 
 
 def verify(job: Job, given: Namespace) -> tuple[Findings, dict[str, Any], list[str]]:
+    job.subject.require_memory(checked=True)
     subject, (inputs, scaling) = job.subject, job.inputs(given, tried=True)
     expected, notes = None, [scaling]
     if given.expected:

@@ -1,14 +1,16 @@
 """Passes over whole functions: keep a reference copy, and inline calls."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp, StringAttr, SymbolRefAttr, UnitAttr
-from xdsl.dialects.func import CallOp, FuncOp
-from xdsl.ir import SSAValue
+from xdsl.dialects.func import CallOp, FuncOp, ReturnOp
+from xdsl.ir import Operation, SSAValue
 from xdsl.passes import ModulePass
 from xdsl.rewriter import InsertPoint, Rewriter
 
+from mixr import limits
 from mixr.dialects import functions, host, mhal
 from mixr.dialects.functions import ORIGINAL, REFERENCE, name_of
 from mixr.dialects.syntax import place_of, setting
@@ -31,11 +33,12 @@ class KeepReference(ModulePass):
         for function in functions.functions(op):
             if (original := functions.reference_form(function)) is not function:
                 mark_as_reference(original)
+        names = functions.Names(op)
         for function in functions.graphs(op):
             if functions.reference_form(function) is not function:
                 continue
             copy = function.clone()
-            copy.sym_name = StringAttr(functions.unused_name(op, f"{name_of(function)}_reference"))
+            copy.sym_name = StringAttr(names.like(f"{name_of(function)}_reference"))
             mark_as_reference(copy)
             Rewriter.insert_op(copy, InsertPoint.after(function))
             function.attributes[ORIGINAL] = SymbolRefAttr(copy.sym_name)
@@ -50,39 +53,78 @@ class InlineCalls(ModulePass):
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for function in functions.graphs(op):
             arch = functions.arch_of(function)
-            _inline_into(function, op, (function,))
+            _inline_into(function, op)
             if arch and not functions.arch_of(function):  # It was a callee's.
                 function.attributes["arch"] = StringAttr(arch)
 
 
-def _inline_into(function: FuncOp, module: ModuleOp, callers: tuple[FuncOp, ...]) -> None:
-    for call in list(function.body.ops):
-        if not isinstance(call, CallOp | mhal.LaunchOp):
-            continue
-        callee = functions.reference_form(functions.find(module, setting(call, "callee"), call))
-        if callee in callers:
-            raise Error(f"@{name_of(callee)} calls itself", place_of(call))
-        copy = callee.clone()
-        _inline_into(copy, module, (*callers, callee))
-        values: dict[SSAValue, SSAValue] = dict(zip(copy.args, call.operands))
-        *body, last = copy.body.ops
-        Rewriter.insert_op([op.clone(values) for op in body], InsertPoint.before(call))
-        results: list[SSAValue | None] = [values[value] for value in last.operands]
-        if isinstance(call, mhal.LaunchOp):
-            for use in list(call.token.uses):
-                Rewriter.erase_op(use.operation)
-            results.insert(0, None)
-        Rewriter.replace_op(call, [], results)
+def _inline_into(function: FuncOp, module: ModuleOp) -> None:
+    if not (calls := list(filter(_is_call, function.body.ops))):
+        return
+    callees: dict[Operation, FuncOp] = {}
+    sizes: dict[FuncOp, int] = {}
+
+    def size(of: FuncOp, callers: tuple[FuncOp, ...]) -> int:
+        """Of what it would become. This refuses a call tree before any of it is built."""
+        if of not in sizes:
+            count = 0
+            for op in of.body.ops:
+                if _is_call(op):
+                    callee = functions.reference_form(
+                        functions.find(module, setting(op, "callee"), op)
+                    )
+                    _expect_fit(op, callee)
+                    if callee in callers:
+                        raise Error(f"@{name_of(callee)} calls itself", place_of(op))
+                    limits.NESTING.check(len(callers), "this chain of calls", place_of(op))
+                    callees[op] = callee
+                    count += size(callee, (*callers, callee))
+                count += not isinstance(op, ReturnOp)
+            sizes[of] = count
+        return sizes[of]
+
+    def expand(call: Operation, operands: Sequence[SSAValue], before: Operation) -> list[SSAValue]:
+        values: dict[SSAValue, SSAValue] = dict(zip(callees[call].args, operands))
+        *body, last = callees[call].body.ops
+        for op in body:
+            if _is_call(op):
+                given = [values[value] for value in op.operands]
+                values |= zip(_outputs(op), expand(op, given, before))
+            elif not isinstance(op, mhal.AwaitOp):
+                Rewriter.insert_op(op.clone(values), InsertPoint.before(before))
+        return [values[value] for value in last.operands]
+
+    whose = f"@{name_of(function)}, with its calls inlined,"
+    limits.GRAPH_OPS.check(size(function, (function,)), whose, place_of(function))
+    for call in calls:
+        for old, new in zip(_outputs(call), expand(call, call.operands, call)):
+            old.replace_all_uses_with(new)
+        for use in list(call.token.uses) if isinstance(call, mhal.LaunchOp) else ():
+            Rewriter.erase_op(use.operation)
+        Rewriter.erase_op(call)
+
+
+def _expect_fit(call: Operation, callee: FuncOp) -> None:
+    given = tuple(call.operand_types), tuple(value.type for value in _outputs(call))
+    if given != (callee.function_type.inputs.data, callee.function_type.outputs.data):
+        raise Error(f"this call does not fit the signature of @{name_of(callee)}", place_of(call))
+
+
+def _is_call(op: Operation) -> bool:
+    return isinstance(op, CallOp | mhal.LaunchOp)
+
+
+def _outputs(call: Operation) -> Sequence[SSAValue]:
+    return call.results[isinstance(call, mhal.LaunchOp) :]
 
 
 def isolated(function: FuncOp) -> tuple[ModuleOp, FuncOp]:
     """A new module with a copy of a function, its calls inlined, and of the kernels it launches."""
     source, copy = functions.top_module(function), function.clone()
-    _inline_into(copy, source, (function,))
+    _inline_into(copy, source)
     for mark in ORIGINAL, REFERENCE:
         copy.attributes.pop(mark, None)
     launched = {op["kernel"] for op in copy.body.ops if isinstance(op, host.LaunchOp)}
-    kernels = [
-        op.clone() for op in source.walk() if isinstance(op, FuncOp) and name_of(op) in launched
-    ]
+    nests = (op for op in source.walk() if isinstance(op, FuncOp)) if launched else ()
+    kernels = [op.clone() for op in nests if name_of(op) in launched]
     return ModuleOp([*kernels, copy]), copy

@@ -12,17 +12,15 @@ from mixr.dialects import migraphx as mx
 from mixr.dialects.migraphx import Shaped, shaped
 
 
-def ops_between(
-    function: FuncOp, given: Collection[SSAValue], wanted: Sequence[SSAValue]
-) -> list[mx.TensorOp]:
-    """Those that compute the `wanted` values from the `given` ones and the arguments, in order."""
+def ops_between(given: Collection[SSAValue], wanted: Sequence[SSAValue]) -> set[mx.TensorOp]:
+    """Those that compute the `wanted` values from the `given` ones and the arguments."""
     found, frontier = set[mx.TensorOp](), list(wanted)
     while frontier:
         op = (value := frontier.pop()).owner
         if value not in given and isinstance(op, mx.TensorOp) and op not in found:
             found.add(op)
             frontier += op.operands
-    return [op for op in function.body.ops if op in found]  # pyright: ignore[reportReturnType]
+    return found
 
 
 @dataclass(frozen=True)
@@ -42,12 +40,13 @@ def cut(
     name: str = "reduced",
 ) -> Cut:
     """Its arguments and results are packed, unless `layouts` and `results` give their types."""
-    ops, block, moved = ops_between(function, given, wanted), Block(), dict[SSAValue, SSAValue]()
+    needed, block, moved = ops_between(given, wanted), Block(), dict[SSAValue, SSAValue]()
+    ops = [op for op in function.body.ops if op in needed and isinstance(op, mx.TensorOp)]
     made = {op.result for op in ops}
     used = [value for op in ops for value in op.operands] + list(wanted)
     sources = [value for value in dict.fromkeys(used) if value not in made]
     for value in sources:
-        own = shaped(value) if value in function.args else _packed(value)
+        own = shaped(value) if isinstance(value.owner, Block) else _packed(value)
         moved[value] = block.insert_arg((layouts or {}).get(value, own), len(block.args))
     block.add_ops([op.clone(moved) for op in ops])
     returned = []

@@ -40,7 +40,7 @@ def set_arch(function: FuncOp, arch: str) -> None:
 def add_wrapper(module: ModuleOp, function: FuncOp, arch: str) -> None:
     """Leave the reference under the function's name, and move the kernel to a nested module."""
     name = name_of(function)
-    if functions.unused_name(module, f"{name}_wrapper") != f"{name}_wrapper":
+    if f"{name}_wrapper" in functions.Names(module).taken:
         set_arch(functions.compiled_form(function), arch)
         return
     reference = functions.reference_form(function)
@@ -133,7 +133,7 @@ def add_main(
 ) -> None:
     if any(functions.is_harness(function) for function in functions.outer_functions(module)):
         raise Error("this module has a harness already", place_of(module))
-    main = FuncOp(functions.unused_name(module, "main"), ((), ()))
+    main = FuncOp(functions.Names(module).like("main"), ((), ()))
     block = main.body.block
 
     def emit(op: Any) -> Any:

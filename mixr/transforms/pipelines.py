@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
-from mixr.frontend import mlir
+from mixr.frontend.parser import context
 from mixr.transforms.calls import InlineCalls, KeepReference
 from mixr.transforms.expand_math import ExpandMath
 from mixr.transforms.fuse import Fuse
@@ -52,5 +52,5 @@ def run(
     after_each: Callable[[ModulePass], None] = lambda _: None,
 ) -> None:
     for each in passes:
-        each.apply(mlir.context(), module)
+        each.apply(context(), module)
         after_each(each)

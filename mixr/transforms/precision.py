@@ -76,7 +76,9 @@ class _Rounding:
         while isinstance(value.owner, mx.ViewOp):
             value = value.owner.input
         data = (
-            value.owner.array if isinstance(value.owner, mx.LiteralOp) else self.weights.get(value)
+            value.owner.distinct
+            if isinstance(value.owner, mx.LiteralOp)
+            else self.weights.get(value)
         )
         return (
             data is None or max(data.max(initial=0), -data.min(initial=0)) <= self.dtype.limits[1]

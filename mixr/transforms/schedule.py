@@ -37,6 +37,7 @@ class Schedule(ModulePass):
     """Wins over a function's own `arch`."""
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
+        names = functions.Names(op)
         for function in functions.lowerable(op):
             ops = list(function.body.ops)
             if not any(isinstance(inner, host.ResultOp | kernel.KernelOp) for inner in ops):
@@ -54,10 +55,10 @@ class Schedule(ModulePass):
                 )
                 raise Error(message, place_of(function))
             function.attributes[functions.TARGET] = StringAttr(target.name)
-            _schedule_all(function, target)
+            _schedule_all(function, target, names)
 
 
-def _schedule_all(function: FuncOp, target: targets.Target) -> None:
+def _schedule_all(function: FuncOp, target: targets.Target, names: functions.Names) -> None:
     """Equal kernels share one loop nest."""
     pins, winners = choices.pins(function, target), records.winning_configs(target.name)
     equal: dict[tuple[str, str], list[tuple[kernel.KernelOp, choices.Identity]]] = {}
@@ -68,22 +69,26 @@ def _schedule_all(function: FuncOp, target: targets.Target) -> None:
     for (op, identity), *others in with_progress(equal.values(), len(equal), "Scheduling"):
         form = kernel_forms.read(op)
         chosen = choices.choose(op, form, target, pins.get(op), identity.key, winners)
-        launching = _schedule(op, form, chosen, function, target)
+        launching = _schedule(op, form, chosen, function, target, names)
         for other, its in others:
             moved = dict(zip(identity.buffers, its.buffers))
             Rewriter.replace_op(other, [each.clone(moved) for each in launching])
 
 
 def _schedule(
-    op: kernel.KernelOp, form: Form, chosen: Candidate, function: FuncOp, target: targets.Target
+    op: kernel.KernelOp,
+    form: Form,
+    chosen: Candidate,
+    function: FuncOp,
+    target: targets.Target,
+    names: functions.Names,
 ) -> list[Operation]:
     """Returns the host ops that take the place of the kernel op."""
     scheduled, kind = chosen.build(), choices.kind_of(op)
     is_chain = isinstance(op, kernel.AttentionOp) and not op["softmax"]
     # The name is a symbol in PTX and in object files too.
     stem = re.sub(r"^[\W\d_]+|\W", "_", functions.name_of(function), flags=re.ASCII).lstrip("_")
-    name = f"{stem[:80] or 'kernel'}_{'gemm_gemm' if is_chain else kind}"
-    name = functions.unused_name(functions.top_module(op), name)
+    name = names.like(f"{stem[:80] or 'kernel'}_{'gemm_gemm' if is_chain else kind}")
     nest = loop_nest(name, scheduled, target)
     doubles = any(node.type is f64 for node in scalar.walk(form.roots))
     facts = {
@@ -97,7 +102,10 @@ def _schedule(
     launch = host.LaunchOp.make(arguments, kernel=SymbolRefAttr(name), blocks=scheduled.blocks)
     nest.location = launch.location = op.location
     Rewriter.insert_op(nest, InsertPoint.before(function))
-    before = [_preparation(f"{name}_pack", each, op, target) for each in scheduled.preparations]
+    before = [
+        _preparation(names.like(f"{name}_pack"), each, op, target)
+        for each in scheduled.preparations
+    ]
     Rewriter.replace_op(op, launching := [*scheduled.host_ops, *before, launch])
     return launching
 
@@ -105,7 +113,6 @@ def _schedule(
 def _preparation(
     name: str, scheduled: Scheduled, op: kernel.KernelOp, target: targets.Target
 ) -> Operation:
-    name = functions.unused_name(functions.top_module(op), name)
     nest, arguments = loop_nest(name, scheduled, target), scheduled.builder.arguments
     settings = {"kernel": SymbolRefAttr(name), "blocks": scheduled.blocks, "once": True}
     launch = host.LaunchOp.make(arguments, **settings)

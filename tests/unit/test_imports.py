@@ -8,7 +8,8 @@ import pytest
 from programs import ROOT
 
 LAYERS = [
-    "errors progress workers",
+    "errors progress",
+    "limits memory workers",
     "dtypes files",
     "algebra targets records",
     "dialects",

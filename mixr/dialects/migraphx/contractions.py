@@ -180,6 +180,7 @@ class AnyConvolutionOp(ContractionOp):
                 len(self[name]) == count and min(self[name]) >= least,
                 f"needs {count} values of {least} or more for {name}, but has {list(self[name])}",
             )
+            require(max(self[name]) < 2**31, f"needs its {name} to be under 2^31")
         lows, highs = self["padding"][:rank], self["padding"][rank:]
         return list(map(Window, w.shape[2:], self["stride"], self["dilation"], lows, highs))
 

@@ -32,6 +32,11 @@ class LiteralOp(TensorOp):
             return np.broadcast_to(data[:1].reshape(()), self.type.shape)
         return data.reshape(self.type.shape)
 
+    @property
+    def distinct(self) -> NDArray[Any]:
+        """The same, but just one element of a splat, however large."""
+        return array if any((array := self.array).strides) else array.flat[:1]
+
     def infer(self) -> Shaped:
         given, wanted = dtype_of(self.value.get_element_type()), self.type.dtype
         require(

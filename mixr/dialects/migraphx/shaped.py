@@ -12,9 +12,11 @@ from xdsl.irdl import irdl_attr_definition
 from xdsl.parser import AttrParser
 from xdsl.printer import Printer
 
+from mixr import limits
 from mixr.algebra.index import packed_strides
 from mixr.dialects.syntax import dtype_of, type_of
 from mixr.dtypes import DTYPES, DType
+from mixr.errors import Error
 
 
 @irdl_attr_definition
@@ -93,7 +95,10 @@ class Shaped(ParametrizedAttribute, TypeAttribute):
             )
         if str(element) not in DTYPES or str(element) == "i1":
             parser.raise_error(f"{element} is not an element type of the migraphx dialect", start)
-        return ArrayAttr(map(IntAttr, shape)), element, ArrayAttr(map(IntAttr, strides))
+        try:
+            return _made(tuple(shape), DTYPES[str(element)], tuple(strides)).parameters
+        except Error as fault:
+            parser.raise_error(fault.message, start)
 
     @property
     def is_dynamic(self) -> bool:
@@ -110,6 +115,10 @@ class Shaped(ParametrizedAttribute, TypeAttribute):
 
 @lru_cache(maxsize=4096)
 def _made(shape: tuple[int, ...], dtype: DType, strides: tuple[int, ...]) -> Shaped:
+    limits.RANK.check(len(shape), "a tensor")
+    count = math.prod(max(int(n), 1) for n in shape)
+    span = max((int(stride) * max(int(n), 1) for stride, n in zip(strides, shape)), default=0)
+    limits.ELEMENTS.check(max(count, span), f"a tensor of shape {list(shape)}, with any gaps,")
     lengths, steps = (ArrayAttr(IntAttr(int(n)) for n in values) for values in (shape, strides))
     return Shaped(lengths, type_of(dtype), steps)
 

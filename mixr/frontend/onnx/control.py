@@ -12,7 +12,7 @@ MAX_TRIPS = 1024
 
 @imports("If")
 def _if(node: Node) -> list[Tensor]:
-    return node.run(node.need("then_branch" if known(node[0]).any() else "else_branch"), [])
+    return node.run(node.need("then_branch" if known(node[0]).any() else "else_branch"), [], 1)
 
 
 def _stacked(steps: Sequence[Tensor], axis: int) -> Tensor:
@@ -41,7 +41,7 @@ def _scan(node: Node) -> list[Tensor]:
             for back in node.get("scan_input_directions", [0] * count)
         ]
         slices = [x.take(0, range(i, i + 1)).reshape(*x.shape[1:]) for x, i in zip(scanned, at)]
-        results = node.run(node.need("body"), state + slices)
+        results = node.run(node.need("body"), state + slices, trips - trip)
         state = results[: len(state)]
         steps.append(results[len(state) :])
     zeros = [0] * len(steps[0])
@@ -58,9 +58,9 @@ def _loop(node: Node) -> list[Tensor]:
     state, steps = [node[i] for i in range(2, len(node.inputs))], []
     while len(steps) < trips and (node.optional(1) is None or known(going).any()):
         _check_trips(len(steps) + 1)
-        going, *results = node.run(
-            node.need("body"), [node.net.constant(len(steps), i64), going, *state]
-        )
+        given = [node.net.constant(len(steps), i64), going, *state]
+        left = trips - len(steps) if trips <= MAX_TRIPS else 1
+        going, *results = node.run(node.need("body"), given, left)
         state = results[: len(state)]
         steps.append(results[len(state) :])
     if len(node.outputs) > len(state):

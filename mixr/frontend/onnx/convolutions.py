@@ -14,7 +14,7 @@ from mixr.errors import Error
 from mixr.frontend.onnx.model import all_nodes
 from mixr.frontend.onnx.nodes import Node, imports, known
 from mixr.frontend.onnx.reductions import widened
-from mixr.frontend.onnx.tensors import Tensor
+from mixr.frontend.onnx.tensors import Tensor, counting, table_of
 from mixr.reference.arrays import Array
 
 
@@ -58,7 +58,7 @@ def convolution(
 ) -> Tensor:
     windows = _Windows.of(node, x.shape[2:], w.shape[2:])
     if w.data is not None:  # Laid out as the images are, with the channels innermost.
-        w = node.net.constant(np.moveaxis(np.moveaxis(w.data, 1, -1).copy(), -1, 1))
+        w = node.net.constant(np.moveaxis(np.moveaxis(known(w), 1, -1).copy(), -1, 1))
     settings = {
         "stride": windows.strides,
         "dilation": windows.dilations,
@@ -120,8 +120,9 @@ class _Pool:
                 and slack % w.strides[i]
                 and count * w.strides[i] < n + w.lows[i]
             )
-            starts = np.arange(max(count + bool(hangs), 0)) * w.strides[i]
-            self.positions.append(starts[:, None] + np.arange(taps[i]) * w.dilations[i])
+            table_of(max(count, 1), taps[i])
+            starts = counting(max(count + bool(hangs), 0)) * w.strides[i]
+            self.positions.append(starts[:, None] + counting(taps[i]) * w.dilations[i])
 
     def gathered(self, x: Tensor, fill: float) -> Tensor:
         lows = self.windows.lows
@@ -138,6 +139,7 @@ class _Pool:
     def counts(self, with_padding: bool) -> Array:
         """The taps of each window that count. What ceil_mode adds never does."""
         counts, w = np.ones(()), self.windows
+        table_of(*map(len, self.positions))
         for p, low, n, high in zip(self.positions, w.lows, self.lengths, w.highs):
             inside = p < low + n + high if with_padding else (p >= low) & (p < low + n)
             counts = counts[..., None] * inside.sum(1)
@@ -150,7 +152,7 @@ def _max_pool(node: Node) -> list[Tensor]:
     windows = pool.gathered(x, -math.inf if x.dtype.is_float else x.dtype.limits[0])
     results = [windows.reduce("max", pool.tap_axes, keep=False)]
     if node.wants(1):
-        order = node.net.constant(np.arange(x.count).reshape(x.shape), i64)
+        order = node.net.constant(counting(x.count).reshape(x.shape), i64)
         best = windows.equals(windows.reduce("max", pool.tap_axes)) | windows.is_nan()
         first = best.choose(pool.gathered(order, x.count), x.count).reduce(
             "min", pool.tap_axes, keep=False

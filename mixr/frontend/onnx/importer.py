@@ -11,6 +11,7 @@ from xdsl.dialects.builtin import FileLineColLoc, IntAttr, StringAttr
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import Operation, SSAValue
 
+from mixr import limits
 from mixr.dialects import signature
 from mixr.dialects.migraphx import shaped
 from mixr.dtypes import i1
@@ -22,7 +23,6 @@ from mixr.frontend.onnx.projections import merge_projections
 from mixr.frontend.onnx.tensors import Network, Tensor
 from mixr.reference.arrays import Array
 
-MAX_NESTING = 64
 MAX_KNOWN_ELEMENTS = 64
 """An input this small may decide a shape. The program is then compiled for each of its values."""
 
@@ -52,6 +52,7 @@ def import_model(
 
     Every input is an argument, even one that `values` makes a constant.
     """
+    _refuse_excess(model)
     _refuse_unsupported(model)
     net, inputs = Network(), model.inputs
     arguments = {each.name: net.argument(shapes[each.name], each.dtype) for each in inputs}
@@ -87,6 +88,24 @@ def _schema(node: NodeProto, opsets: Mapping[str, int]) -> Any:
         return None
 
 
+def _refuse_excess(model: Model) -> None:
+    """Functions that call functions can stand for any number of nodes."""
+    sizes: dict[Any, int] = {}
+
+    def size(nodes: Sequence[NodeProto], depth: int) -> int:
+        limits.NESTING.check(depth, "this model's chain of functions", model.name)
+        count = 0
+        for node in all_nodes(nodes):
+            key = node.domain, node.op_type, node.overload
+            if key in model.functions and key not in sizes:
+                sizes[key] = size(model.functions[key].node, depth + 1)
+            count += 1 + sizes.get(key, 0)
+            limits.GRAPH_OPS.check(count, "this model, with its functions inlined,", model.name)
+        return count
+
+    size(model.graph.node, 0)
+
+
 def _refuse_unsupported(model: Model) -> None:
     """Lists every operator that is missing, each with one of its nodes."""
     missing: dict[str, str] = {}
@@ -112,6 +131,8 @@ def _refuse_unsupported(model: Model) -> None:
 class _Importer:
     def __init__(self, model: Model, net: Network, input_names: dict[SSAValue, str]):
         self.model, self.net, self.input_names = model, net, input_names
+        self.count = 0
+        """Of the nodes so far. One in a loop or a function counts each time."""
 
     def graph(self, graph: GraphProto, inputs: Sequence[Tensor], outer: _Scope) -> list[Tensor]:
         own = {t.name: self.net.constant(self.model.array(t)) for t in graph.initializer}
@@ -126,8 +147,11 @@ class _Importer:
         return scope.values[name]
 
     def _nodes(self, nodes: Sequence[NodeProto], scope: _Scope) -> None:
-        if scope.depth > MAX_NESTING:
-            raise Error(f"functions and subgraphs are nested more than {MAX_NESTING} deep")
+        limits.NESTING.check(scope.depth, "the model")
+        self.count += len(nodes)
+        limits.GRAPH_OPS.check(
+            self.count, "the model", None if scope.depth > 1 else self.model.name
+        )
         for node in nodes:
             before = self.net.g.block.last_op
             try:
@@ -192,8 +216,10 @@ class _Importer:
         if not _domain(node) and node.op_type in IMPORTERS:
             values = {name: self._attribute(a) for name, a in attributes.items()}
 
-            def run(graph: GraphProto, arguments: Sequence[Tensor]) -> list[Tensor]:
-                return self.graph(graph, arguments, scope)
+            def run(graph: GraphProto, arguments: Sequence[Tensor], runs: int) -> list[Tensor]:
+                before, results = self.count, self.graph(graph, arguments, scope)
+                limits.GRAPH_OPS.check(before + runs * (self.count - before), "the unrolled model")
+                return results
 
             seen = Node(
                 self.net, node.op_type, scope.opsets.get("", 1), inputs, values, node.output, run

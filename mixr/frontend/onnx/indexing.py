@@ -8,7 +8,7 @@ from mixr.algebra.index import packed_strides
 from mixr.dtypes import f64, i64
 from mixr.errors import Error
 from mixr.frontend.onnx.nodes import Node, imports, known
-from mixr.frontend.onnx.tensors import Tensor
+from mixr.frontend.onnx.tensors import Tensor, counting
 
 MAX_COMPARISONS = 1 << 34
 """Scatters and TopK compare all pairs, so their size is bounded."""
@@ -16,7 +16,7 @@ MAX_COMPARISONS = 1 << 34
 
 def _from_front(indices: Tensor, length: int) -> Tensor:
     indices = indices.to(i64)
-    if indices.data is not None and ((indices.data < -length) | (indices.data >= length)).any():
+    if indices.data is not None and ((known(indices) < -length) | (indices.data >= length)).any():
         raise Error(f"it has an index that is out of range for the length {length}")
     return (indices < 0).choose(indices + length, indices)
 
@@ -139,7 +139,7 @@ def _one_hot(node: Node) -> Tensor:
     axis = indices.axis(node.get("axis", -1), extra=1)
     indices = (indices < 0).choose(indices + depth, indices) if node.opset >= 11 else indices
     spaced = indices.reshape(*indices.shape[:axis], 1, *indices.shape[axis:])
-    classes = node.net.constant(np.arange(depth).reshape(depth, *[1] * (indices.rank - axis)), i64)
+    classes = node.net.constant(counting(depth).reshape(depth, *[1] * (indices.rank - axis)), i64)
     off, on = (values.take(0, range(i, i + 1)).reshape() for i in (0, 1))
     return spaced.equals(classes).choose(on, off)
 
@@ -174,7 +174,7 @@ def _top_k(node: Node) -> list[Tensor]:
         other.equals(own) & earlier
     )
     ranks = before.to(i64).reduce("sum", [-1]).reshape(*outer, 1, length)
-    wanted = ranks.equals(node.net.constant(np.arange(count)[:, None], i64))
+    wanted = ranks.equals(node.net.constant(counting(count)[:, None], i64))
     indices = wanted.choose(wanted.positions(x.rank), 0).reduce("max", [-1], keep=False)
     values = x.reshape(x.count).op("gather", _flat_elements(x, indices, x.rank - 1), axis=0)
     return [values.move(-1, axis), indices.move(-1, axis)]

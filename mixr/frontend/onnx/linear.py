@@ -4,12 +4,10 @@ import math
 import re
 from collections import Counter
 
-import numpy as np
-
 from mixr.dtypes import DType
 from mixr.errors import Error
 from mixr.frontend.onnx.nodes import Node, imports
-from mixr.frontend.onnx.tensors import Tensor, common_shape
+from mixr.frontend.onnx.tensors import Tensor, common_shape, counting
 
 
 def matmul(a: Tensor, b: Tensor, dtype: DType | None = None) -> Tensor:
@@ -79,7 +77,7 @@ def _diagonal(x: Tensor, labels: str) -> Labelled:
         others, n = [i for i in range(x.rank) if i not in (first, last)], x.shape[first]
         square = x.transpose(*others, first, last).reshape(*(x.shape[i] for i in others), n * n)
         x, labels = (
-            square.take(len(others), np.arange(n) * (n + 1)),
+            square.take(len(others), counting(n) * (n + 1)),
             "".join(labels[i] for i in others) + label,
         )
     return x, labels

@@ -15,8 +15,9 @@ from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
 from onnx import GraphProto, ModelProto, TensorProto, numpy_helper
 
+from mixr import files, memory
 from mixr.dtypes import DTYPES, DType, i1
-from mixr.errors import Error
+from mixr.errors import Error, reason
 from mixr.frontend.onnx.wire import parse_without_weights
 
 OLDEST_OPSET = 7
@@ -68,7 +69,7 @@ class Model:
         try:
             self._take(proto)
         except Error as fault:
-            raise Error(fault.message, self.name) from None
+            raise fault.at(self.name) from None
         except UnicodeDecodeError:
             raise Error("this model is damaged: a name in it is not UTF-8", self.name) from None
 
@@ -90,6 +91,8 @@ class Model:
             )
         if given.sparse_initializer:
             raise Error("sparse initializers are not supported")
+        sizes = (_bytes_of(t) for t in given.initializer)
+        memory.require(sum(sizes), "loading its weights")
         self.weights = {t.name: self.array(t, self._places.get(t.name)) for t in given.initializer}
         self.graph = GraphProto(name=given.name, node=given.node, output=given.output)
         functions = ModelProto(functions=proto.functions).functions
@@ -184,8 +187,7 @@ class Model:
         if not path.is_file():
             raise Error(f"its external data '{location}' is missing from {folder}")
         offset, size = int(fields.get("offset", 0)), path.stat().st_size
-        dtype = dtype_for(tensor.data_type)
-        needed = -(-math.prod(tensor.dims) * (8 if dtype is i1 else dtype.bits) // 8)
+        needed = _bytes_of(tensor)
         length = int(fields.get("length", needed))
         if offset < 0 or length != needed or offset + length > size:
             raise Error(
@@ -197,15 +199,25 @@ class Model:
             raise Error(f"cannot read its external data '{location}': {fault.strerror}") from None
 
 
+def _bytes_of(tensor: TensorProto) -> int:
+    try:
+        dtype = dtype_for(tensor.data_type)
+    except Error as fault:
+        raise Error(f"tensor '{tensor.name}': {fault}") from None
+    return -(-math.prod(tensor.dims) * (8 if dtype is i1 else dtype.bits) // 8)
+
+
 def _parsed(path: Path) -> tuple[ModelProto, dict[str, range]]:
     try:
         with path.open("rb") as file:
             if not path.is_file() or not path.stat().st_size:
-                return ModelProto.FromString(file.read()), {}
+                return ModelProto.FromString(bytes(files.read_bounded(file))), {}
             with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
                 return parse_without_weights(data)
-    except OSError as fault:
-        raise Error(f"cannot read this file: {fault.strerror}", str(path)) from None
+    except (OSError, ValueError) as fault:
+        raise Error(f"cannot read this file: {reason(fault)}", str(path)) from None
+    except Error as fault:
+        raise fault.at(str(path)) from None
     except DecodeError:
         raise Error("this is not an ONNX model, or it is cut off", str(path)) from None
 

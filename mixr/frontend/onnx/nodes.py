@@ -6,8 +6,9 @@ from typing import Any
 
 from onnx import GraphProto
 
+from mixr import limits
 from mixr.errors import Error
-from mixr.frontend.onnx.tensors import Network, Tensor
+from mixr.frontend.onnx.tensors import Network, Tensor, table_of
 from mixr.reference.arrays import Array
 
 
@@ -21,6 +22,8 @@ class NotConstant(Exception):
 def known(tensor: Tensor) -> Array:
     if tensor.data is None:
         raise NotConstant(tensor)
+    if not all(tensor.data.strides):
+        table_of(tensor.count)
     return tensor.data
 
 
@@ -32,8 +35,8 @@ class Node:
     inputs: Sequence[Tensor | None]
     attributes: dict[str, Any]
     outputs: Sequence[str]
-    run: Callable[[GraphProto, Sequence[Tensor]], list[Tensor]]
-    """Imports a subgraph, which sees the values around the node."""
+    run: Callable[[GraphProto, Sequence[Tensor], int], list[Tensor]]
+    """Imports a subgraph, which sees the values around the node. The number is its runs to come."""
 
     def __getitem__(self, position: int) -> Tensor:
         if (tensor := self.optional(position)) is None:
@@ -57,8 +60,10 @@ class Node:
 
     def numbers(self, name: str, position: int) -> list[Any] | None:
         """A list that older opsets give as an attribute, and newer ones as an input."""
-        tensor = self.optional(position)
-        return self.get(name) if tensor is None else known(tensor).reshape(-1).tolist()
+        if (tensor := self.optional(position)) is None:
+            return self.get(name)
+        limits.LIST_ITEMS.check(tensor.count, f"its {name}")
+        return known(tensor).reshape(-1).tolist()
 
     def wants(self, output: int) -> bool:
         return output < len(self.outputs) and bool(self.outputs[output])

@@ -3,11 +3,9 @@
 import math
 from collections.abc import Callable, Sequence
 
-import numpy as np
-
 from mixr.dtypes import f32, f64, i64
 from mixr.frontend.onnx.nodes import Node, imports, known
-from mixr.frontend.onnx.tensors import Tensor
+from mixr.frontend.onnx.tensors import Tensor, counting, table_of
 
 Axes = Sequence[int]
 SCAN_BLOCK = 256
@@ -90,7 +88,7 @@ def _scan(x: Tensor, kind: str, exclusive: bool) -> Tensor:
         whole = _scan(blocks, kind, exclusive).op(combine, before.reshape(*before.shape, 1))
         return whole.reshape(*padded.shape).take(x.rank - 1, range(length))
     terms = x.reshape(*outer, 1, length)
-    counts = terms.positions(x.rank) <= x.net.constant(np.arange(length)[:, None] - exclusive, i64)
+    counts = terms.positions(x.rank) <= x.net.constant(counting(length)[:, None] - exclusive, i64)
     return counts.choose(terms, neutral).reduce(kind, [-1], keep=False)
 
 
@@ -186,10 +184,11 @@ def _lp_norm(node: Node) -> Tensor:
 @imports("LRN")
 def _local_response_norm(node: Node) -> Tensor:
     x, size = widened(node[0]), node.need("size")
+    table_of(x.shape[1], size)
     pads = [0] * (2 * x.rank)
     pads[1], pads[x.rank + 1] = (size - 1) // 2, size // 2
     windows = (
-        (x * x).op("pad", 0, pads=pads).take(1, np.arange(x.shape[1])[:, None] + np.arange(size))
+        (x * x).op("pad", 0, pads=pads).take(1, counting(x.shape[1])[:, None] + counting(size))
     )
     energy = windows.reduce("sum", [2], keep=False) * (node.get("alpha", 1e-4) / size) + node.get(
         "bias", 1.0

@@ -12,9 +12,7 @@ from mixr.dtypes import f32, i64
 from mixr.errors import Error
 from mixr.frontend.onnx.model import dtype_for
 from mixr.frontend.onnx.nodes import IMPORTERS, Node, imports, known
-from mixr.frontend.onnx.tensors import Tensor, common_shape
-
-MAX_RANGE = 1 << 28
+from mixr.frontend.onnx.tensors import Tensor, common_shape, counting, table_of
 
 IMPORTERS.update(
     Size=lambda node: node.net.constant(node[0].count, i64),
@@ -22,7 +20,9 @@ IMPORTERS.update(
         node[0].shape[node.get("start", 0) : node.get("end")], i64
     ),
     Transpose=lambda node: node[0].transpose(*node.get("perm", reversed(range(node[0].rank)))),
-    Expand=lambda node: node[0].broadcast(common_shape(node[0].shape, known(node[1]).tolist())),
+    Expand=lambda node: node[0].broadcast(
+        common_shape(node[0].shape, node.numbers("shape", 1) or [])
+    ),
 )
 
 
@@ -46,7 +46,7 @@ def _constant(node: Node) -> Tensor:
 @imports("ConstantOfShape")
 def _constant_of_shape(node: Node) -> Tensor:
     value = node.net.constant(node.get("value", np.float32(0)).reshape(()))
-    return value.broadcast(known(node[0]).tolist())
+    return value.broadcast(node.numbers("shape", 0) or [])
 
 
 @imports("Range")
@@ -58,9 +58,7 @@ def _range(node: Node) -> Tensor:
     count = math.ceil(
         (limit - start) / delta if dtype.is_float else Fraction(int(limit - start), int(delta))
     )
-    if count > MAX_RANGE:
-        raise Error(f"it has {count} elements, and the limit is {MAX_RANGE}")
-    return node.net.constant(start + np.arange(max(count, 0)) * delta, dtype)
+    return node.net.constant(start + counting(max(count, 0)) * delta, dtype)
 
 
 @imports("EyeLike")
@@ -125,7 +123,7 @@ def _split(node: Node) -> list[Tensor]:
 
 @imports("Tile")
 def _tile(node: Node) -> Tensor:
-    x, repeats = node[0], known(node[1]).tolist()
+    x, repeats = node[0], node.numbers("repeats", 1) or []
     spaced = x.reshape(*(m for n in x.shape for m in (1, n)))
     repeated = spaced.broadcast([m for pair in zip(repeats, x.shape, strict=True) for m in pair])
     return repeated.reshape(*(r * n for r, n in zip(repeats, x.shape)))
@@ -163,7 +161,8 @@ def _pad(node: Node) -> Tensor:
         length, pads = x.shape[axis], [0] * (2 * x.rank)
         pads[axis], pads[x.rank + axis] = sides = max(low, 0), max(high, 0)
         if mode != "constant":
-            kept = np.arange(length)[max(-low, 0) : max(length + min(high, 0), 0)]
+            table_of(length + sum(sides))
+            kept = counting(length)[max(-low, 0) : max(length + min(high, 0), 0)]
             x = x.take(axis, np.pad(kept, sides, mode)) if low or high else x
             continue
         x = x.op("pad", node.optional(2) or node.get("value", 0), pads=pads) if any(sides) else x

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 from xdsl.ir import Block, SSAValue
 
+from mixr import limits, memory
 from mixr.algebra.index import packed_strides
 from mixr.dialects import migraphx as mx
 from mixr.dialects.migraphx import Shaped, shaped
@@ -135,6 +136,8 @@ class Tensor:
                 if whole
                 else self.op("slice", axes=[axis], starts=[positions.start], ends=[positions.stop])
             )
+        if isinstance(positions, range):
+            positions = positions.start + counting(len(positions)) * positions.step
         return self.op("gather", self.net.constant(positions, i64), axis=axis)
 
     def reduce(self, kind: str, axes: Sequence[int], keep: bool = True) -> Tensor:
@@ -150,9 +153,20 @@ class Tensor:
         """Each element's coordinate along an axis, ready to broadcast."""
         shape = [-1 if i == axis else 1 for i in range(self.rank)]
         return self.net.constant(
-            np.arange(self.shape[axis]).reshape([self.shape[axis] if n < 0 else n for n in shape]),
+            counting(self.shape[axis]).reshape([self.shape[axis] if n < 0 else n for n in shape]),
             i64,
         )
+
+
+def table_of(*lengths: int) -> None:
+    """Before a table of positions with this shape is made."""
+    limits.TABLE.check(count := math.prod(lengths), "its table of positions")
+    memory.require(4 * 8 * count, "its table of positions")
+
+
+def counting(count: int) -> Array:
+    table_of(count)
+    return np.arange(count, dtype=np.int64)
 
 
 def common_shape(*shapes: Sequence[int]) -> tuple[int, ...]:
@@ -226,7 +240,7 @@ class Network:
             stand_ins = Block(arg_types=[Shaped.of(x.shape, in_ir(x.dtype)) for x in operands]).args
             op = typed_op(kind, stand_ins, declared, **settings)
             if not op.type.count:
-                return self.constant(np.zeros(op.type.shape), dtype)
+                return self.constant(np.zeros(op.type.shape, np.uint8), dtype)
             if len(constants) == len(operands) and (folded := _folded(op, constants)) is not None:
                 return Tensor(self, dtype, op.type.shape, folded)
         self.g.block.add_op(
@@ -243,10 +257,11 @@ def _folded(op: mx.TensorOp, operands: list[Array]) -> Array | None:
         if is_elementwise
         else op.type.count
     )
-    if not isinstance(op, mx.RepeatOp) and count > MOST_GROWTH + sum(
-        _distinct(x).size for x in operands
-    ):
-        return None
+    if not isinstance(op, mx.RepeatOp | mx.SliceOp | mx.TransposeOp):  # Those copy nothing.
+        count = max(count, *(x.size for x in operands))
+        if count > MOST_GROWTH + sum(_distinct(x).size for x in operands):
+            return None
+        memory.require(count * (1 if isinstance(op, MOVES) else 8), "folding its constants")
     if isinstance(op, MOVES):
         return np.asarray(apply(op, operands))
     with np.errstate(all="ignore"):

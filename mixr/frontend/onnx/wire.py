@@ -10,6 +10,8 @@ from typing import Any
 from google.protobuf.message import DecodeError
 from onnx import ModelProto
 
+from mixr import limits
+
 GRAPH, INITIALIZER, RAW_DATA = 7, 5, 9
 VARINT, DELIMITED, FIXED_SIZES = 0, 2, {1: 8, 5: 4}
 
@@ -53,7 +55,8 @@ def parse_without_weights(data: Any) -> tuple[ModelProto, dict[str, range]]:
     model, places = ModelProto(), {}
 
     def merge(message: Any, span: range, apart: int) -> Iterator[range]:
-        for field in _fields(data, span):
+        for count, field in enumerate(_fields(data, span), 1):
+            limits.TEXT_OPS.check(count, "this model")
             if field.number == apart:
                 yield field.contents
             else:

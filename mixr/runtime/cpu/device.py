@@ -6,6 +6,7 @@ import statistics
 import time
 from collections.abc import Mapping, Sequence
 
+from mixr import memory
 from mixr.backends.codegen import Kernel
 from mixr.runtime.arrays import Array, address_of, aligned_bytes
 from mixr.runtime.cpu.linker import link
@@ -70,6 +71,7 @@ class CpuDevice(Device):
         self._packs_inputs = any(
             buffer.space == "argument" for each in plan.preparations for buffer in each.buffers
         )
+        memory.require(plan.prepared_bytes, "packing the weights")
         self._prepared = None if self._packs_inputs else aligned_bytes(plan.prepared_bytes)
         if self._prepared is not None and plan.preparations:
             _Call(self, plan.preparations, self._prepared, 0).run()

@@ -9,10 +9,11 @@ from ctypes import byref, c_char_p, c_int, c_uint64, c_void_p
 from functools import cache
 from typing import Any
 
-from mixr.errors import Error
-from mixr.runtime.gpu.driver import Card, Driver, pointers_to
+from mixr.errors import Error, note
+from mixr.runtime.gpu.driver import NO_DEVICE, Card, Driver, pointers_to
 from mixr.runtime.plan import Buffer, Launch
 
+STUB_LIBRARY = 34
 MAJOR, MINOR = 75, 76
 KILOHERTZ, MULTIPROCESSORS, MEMORY_KILOHERTZ, BUS_BITS, L2_BYTES = 13, 16, 36, 37, 38
 MAX_DYNAMIC_SHARED_BYTES = 8
@@ -39,6 +40,7 @@ class _LaunchConfig(ctypes.Structure):
 
 class Cuda(Driver):
     TITLE, PREFIX = "the CUDA driver", "cu"
+    VISIBLE = "CUDA_VISIBLE_DEVICES"
     NAMES = {name: f"{name}_v2" for name in SECOND_VERSIONS.split()}
     NAMES |= {"Malloc": "MemAlloc_v2", "Free": "MemFree_v2"}
     DLPACK_DEVICES = 2, 13  # Device memory and managed memory.
@@ -54,16 +56,23 @@ class Cuda(Driver):
             library = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
         except OSError:
             return None
-        return Cuda(library) if library.cuInit(0) == 0 else None
+        driver, status = Cuda(library), library.cuInit(0)
+        if status not in (0, NO_DEVICE, STUB_LIBRARY):
+            text = (driver.error_text(status) or b"").decode()
+            note(f"the CUDA driver is here, but it cannot start: {text} ({status})")
+        return None if status else driver
 
     def error_text(self, status: int) -> bytes | None:
         self.library.cuGetErrorString(status, byref(text := c_char_p()))
         return text.value
 
-    def present_card(self) -> Card | None:
-        if not self.made("DeviceGetCount", type=c_int).value:
-            return None
-        ordinal = self.made("CtxGetDevice", type=c_int).value if self.made("CtxGetCurrent") else 0
+    def count(self) -> int:
+        return self.made("DeviceGetCount", type=c_int).value
+
+    def card(self, ordinal: int | None = None) -> Card:
+        if ordinal is None:
+            in_use = self.made("CtxGetCurrent")
+            ordinal = int(self.made("CtxGetDevice", type=c_int).value) if in_use else 0
         name = ctypes.create_string_buffer(256)
         self.call("DeviceGetName", name, len(name), ordinal)
         major, minor, kilohertz, units, memory_kilohertz, bits, cache_bytes = (
@@ -89,7 +98,7 @@ class Cuda(Driver):
         try:
             yield
         finally:
-            self.made("CtxPopCurrent")
+            self.quietly("CtxPopCurrent", byref(c_void_p()))
 
     def load_module(self, binary: bytes) -> c_void_p:
         error_log, error_log_size = 5, 6

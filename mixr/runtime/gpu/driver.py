@@ -7,11 +7,15 @@ from ctypes import byref, c_int, c_size_t, c_uint64, c_void_p
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from mixr.errors import Error
+from mixr.errors import Error, OutOfMemory
+from mixr.memory import amount
 from mixr.runtime.plan import Launch
 
 REGISTERS = 4
 CAPTURE_RELAXED = 2
+OUT_OF_MEMORY, NO_DEVICE = 2, 100
+KERNEL_FAULTS = 700, 702, 710, 714, 715, 716, 717, 718, 719
+"""These statuses are the same in CUDA and HIP."""
 
 
 @dataclass(frozen=True)
@@ -44,7 +48,7 @@ class Card:
             try:
                 yield
             finally:
-                self.driver.call("ThreadExchangeStreamCaptureMode", byref(mode))
+                self.driver.quietly("ThreadExchangeStreamCaptureMode", byref(mode))
 
 
 class Driver:
@@ -53,12 +57,19 @@ class Driver:
     TITLE: ClassVar[str]
     PREFIX: ClassVar[str]
     NAMES: ClassVar[Mapping[str, str]]
+    VISIBLE: ClassVar[str]
+    """The variable of the environment that lists the cards to see."""
     DLPACK_DEVICES: ClassVar[tuple[int, ...]]
 
     def __init__(self, library: ctypes.CDLL):
         self.library = library
 
-    def present_card(self) -> Card | None:
+    def count(self) -> int:
+        """Of the cards that this process can see."""
+        raise NotImplementedError
+
+    def card(self, ordinal: int | None = None) -> Card:
+        """Without an ordinal, the one that the thread is using, or else the first."""
         raise NotImplementedError
 
     def using(self, ordinal: int) -> AbstractContextManager[None]:
@@ -87,7 +98,11 @@ class Driver:
             raise Error(f"{self.TITLE} has no {symbol}; it needs an upgrade")
         if status := getattr(self.library, symbol)(*arguments):
             text = (self.error_text(status) or b"").decode()
-            raise Error(f"{self.TITLE} failed in {symbol}: {text} ({status})")
+            if status in KERNEL_FAULTS:
+                advice = "this process cannot use the card again, and the simulator may find the op"
+                raise Error(f"a kernel faulted on the GPU: {text} ({status}); {advice}")
+            kind = OutOfMemory if status == OUT_OF_MEMORY else Error
+            raise kind(f"{self.TITLE} failed in {symbol}: {text} ({status})")
 
     def quietly(self, name: str, *arguments: Any) -> None:
         """After a kernel faults every call fails, and the first failure is the one to report."""
@@ -101,7 +116,12 @@ class Driver:
         return result
 
     def allocate(self, size: int) -> int:
-        return self.made("Malloc", c_size_t(max(size, 1)), type=c_uint64).value
+        try:
+            return self.made("Malloc", c_size_t(max(size, 1)), type=c_uint64).value
+        except OutOfMemory:
+            raise OutOfMemory(
+                f"the GPU is out of memory: it has no room for {amount(size)}"
+            ) from None
 
     def copy(self, way: str, to: int, source: int, size: int, stream: c_void_p) -> None:
         """`way` is HtoD, DtoH or DtoD."""

@@ -44,6 +44,7 @@ def _libraries() -> Iterator[str]:
 
 class Hip(Driver):
     TITLE, PREFIX, DLPACK_DEVICES = "HIP", "hip", (10,)
+    VISIBLE = "HIP_VISIBLE_DEVICES"
     NAMES = {"EventCreate": "EventCreateWithFlags", "StreamCreate": "StreamCreateWithFlags"}
 
     @staticmethod
@@ -61,10 +62,11 @@ class Hip(Driver):
         self.library.hipGetErrorString.restype = c_char_p
         return self.library.hipGetErrorString(status)
 
-    def present_card(self) -> Card | None:
-        if self.library.hipGetDeviceCount(ctypes.byref(count := c_int())) or not count.value:
-            return None
-        ordinal = self.made("GetDevice", type=c_int).value
+    def count(self) -> int:
+        return 0 if self.library.hipGetDeviceCount(ctypes.byref(count := c_int())) else count.value
+
+    def card(self, ordinal: int | None = None) -> Card:
+        ordinal = int(self.made("GetDevice", type=c_int).value) if ordinal is None else ordinal
         self.call(
             "GetDevicePropertiesR0600",
             facts := ctypes.create_string_buffer(PROPERTIES_BYTES),
@@ -85,7 +87,7 @@ class Hip(Driver):
         try:
             yield
         finally:
-            self.call("SetDevice", before)
+            self.quietly("SetDevice", before)
 
     def load_module(self, binary: bytes) -> c_void_p:
         return self.made("ModuleLoadData", c_char_p(binary))

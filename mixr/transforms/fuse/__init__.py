@@ -180,6 +180,7 @@ def rewrite(
     """Returns what each `host.alloc` holds. A `dry` run leaves the function as it is."""
     block, arguments = Block() if dry else function.body.block, function.args
     old, weights = list(block.ops), set(arguments[len(signature.input_names(function)) :])
+    given, returned = set[SSAValue | None](arguments), set(results)
     memory: dict[Buffer, SSAValue] = {}
 
     def memory_of(buffer: Buffer) -> SSAValue:
@@ -187,7 +188,7 @@ def rewrite(
             flat = buffer_type(buffer.type.dtype, buffer.type.size)
             if buffer.data is not None:
                 op = host.ConstantOp.of(buffer.data, buffer.type.dtype)
-            elif buffer.value is not None and buffer.value in arguments and buffer not in results:
+            elif buffer.value is not None and buffer.value in given and buffer not in returned:
                 op = host.BufferOp.make([buffer.value], [flat], constant=buffer.value in weights)
             else:
                 op = host.AllocOp.make([], [flat])

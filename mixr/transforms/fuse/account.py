@@ -46,14 +46,15 @@ class Account:
         self._original = dict(zip(self.function.body.ops, graph.body.ops))
         pipelines.run(pipelines.canonical(), module)
         self._kernels, self.results = planned(self.function)
+        self._position = {op: i for i, op in enumerate(self.function.body.ops)}
         self.groups = [self._group(i, form) for i, (form, _) in enumerate(self._kernels)]
 
     def _group(self, number: int, form: Form) -> Group:
         loaded = dict.fromkeys(load.buffer for load in scalar.loads(form.roots))
         reads = [buffer for buffer in loaded if buffer.value is not None]
         writes = list(dict.fromkeys(store.buffer for store in form.stores))
-        ops = ops_between(self.function, {b.value for b in reads}, [b.value for b in writes])
-        return Group(number, form, reads, writes, ops)
+        ops = ops_between({b.value for b in reads}, [b.value for b in writes])
+        return Group(number, form, reads, writes, sorted(ops, key=self._position.__getitem__))
 
     @cached_property
     def allocated(self) -> list[Buffer]:

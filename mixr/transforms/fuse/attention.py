@@ -204,8 +204,8 @@ def _give_statistics(
         if isinstance(value.owner, mx.ReduceOp) and isinstance(node, Reduce) and node in inputs:
             found[value] = cast(inputs[node], node.type), at
     # The kernel must make each statistic whole, and need nothing that is made from one.
-    after = set(found)
-    for op in graph.ops[: graph.position[anchor.op.result]]:
+    after, end = set(found), graph.position[anchor.op.result]
+    for op in graph.ops[min(map(graph.position.__getitem__, found), default=end) : end]:
         if not after.isdisjoint(op.operands):
             after.add(op.result)
             if is_anchor(op):

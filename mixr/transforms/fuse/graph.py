@@ -93,8 +93,8 @@ class Graph:
         indices, length = op.indices.owner, op.inputs[0].shape[op.along]
         if not isinstance(indices, mx.LiteralOp) or not indices.type.count:
             return None
-        literal = self.literal(indices)
-        inside = literal.buffer is None and 0 <= indices.array.min() <= indices.array.max() < length
+        literal, values = self.literal(indices), indices.distinct
+        inside = literal.buffer is None and 0 <= values.min() <= values.max() < length
         return literal.counted(at) if inside else None
 
     def bound_axes(self, op: mx.TensorOp, extents: list[int]) -> tuple[Var, ...]:

@@ -3,15 +3,18 @@
 import math
 from dataclasses import dataclass
 from fractions import Fraction
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from mixr import limits
 from mixr.algebra.forms import Resample, Taps
 from mixr.algebra.index import Bound, guards
 from mixr.algebra.scalar import Scalar, Within, apply, cast, constant
 from mixr.dialects import migraphx as mx
 from mixr.dialects.migraphx.resize import Stretch
+from mixr.dialects.syntax import place_of
 from mixr.dtypes import DType, f64, i1, i32
 from mixr.transforms.fuse import arithmetic
 from mixr.transforms.fuse.buffers import Buffer
@@ -27,6 +30,9 @@ def resample(graph: Graph, op: mx.ResizeOp) -> Anchor:
     mode = op.choice("coordinate_transformation_mode")
     lines = {axis: _Line.of(mode, stretch) for axis, stretch in sorted(op.stretches.items())}
     lines = {axis: line for axis, line in lines.items() if not line.is_identity}
+    for axis, line in lines.items():
+        whose = f"the table of taps for axis {axis} of this resize"
+        limits.TABLE.check(line.stretch.new * 2 * _reach(op, line), whose, place_of(op))
 
     at = list(coordinates(outputs))
     for axis, line in lines.items():
@@ -54,10 +60,11 @@ def resample(graph: Graph, op: mx.ResizeOp) -> Anchor:
 
 @dataclass(frozen=True)
 class _Line:
-    """Output i reads position numerators[i] / denominator. Python's integers keep ties exact."""
+    """Output i reads position (slope * i + start) / denominator."""
 
     stretch: Stretch
-    numerators: Any
+    slope: int
+    start: int
     denominator: int
 
     @staticmethod
@@ -74,17 +81,24 @@ class _Line:
         elif mode == "half_pixel_symmetric":
             start += (axis.old - axis.new * slope) / 2
         denominator = 2 * slope.denominator * start.denominator
-        steps = np.arange(axis.new).astype(object)
-        return _Line(axis, steps * int(slope * denominator) + int(start * denominator), denominator)
+        return _Line(axis, int(slope * denominator), int(start * denominator), denominator)
+
+    @cached_property
+    def numerators(self) -> Any:
+        """Exact, so that ties are. Python's own integers are slow, and so only for huge ones."""
+        largest = abs(self.slope) * self.stretch.new + abs(self.start) + self.denominator
+        steps = np.arange(self.stretch.new).astype(np.int64 if largest < 2**53 else object)
+        return steps * self.slope + self.start
 
     @property
     def is_identity(self) -> bool:
-        return self.numerators.tolist() == [i * self.denominator for i in range(self.stretch.old)]
+        steady = self.slope == self.denominator or self.stretch.new == 1
+        return self.stretch.new == self.stretch.old and steady and not self.start
 
     @property
     def backwards(self) -> bool:
         """Taps must never move back, so a crop that flips its axis reads the source reversed."""
-        return self.numerators[-1] < self.numerators[0]
+        return self.slope < 0 and self.stretch.new > 1
 
     @property
     def inside(self) -> range:
@@ -110,11 +124,21 @@ def _taps(op: mx.ResizeOp, line: _Line, dtype: DType) -> Taps:
     return Taps(len(weights), table, Buffer.table(weights, dtype) if len(weights) > 1 else None)
 
 
+def _narrowing(op: mx.ResizeOp, line: _Line) -> Fraction:
+    return min(line.stretch.scale, Fraction(1)) if op["antialias"] else Fraction(1)
+
+
+def _reach(op: mx.ResizeOp, line: _Line) -> int:
+    """Taps on each side."""
+    if (mode := op.choice("mode")) == "nearest":
+        return 1
+    return math.ceil((1 if mode == "linear" else 2) / _narrowing(op, line))
+
+
 def _filter(op: mx.ResizeOp, line: _Line) -> tuple[Any, Any]:
     """Each output's first tap, and a row of weights for each tap. Antialiasing widens the filter."""
     linear, a = op.choice("mode") == "linear", op.coefficient
-    narrowing = min(line.stretch.scale, Fraction(1)) if op["antialias"] else Fraction(1)
-    reach = math.ceil((1 if linear else 2) / narrowing)
+    narrowing, reach = _narrowing(op, line), _reach(op, line)
     taps = np.arange(1 - reach, reach + 1)[:, None]
     below = line.numerators // line.denominator
     beyond = (line.numerators % line.denominator / line.denominator).astype(np.float64)

@@ -1,0 +1,192 @@
+"""The file that holds a program: a zip archive.
+
+Its entries are `program.json`, `graph.mlir`, one for each distinct kernel and each constant, and
+from format 2 a `checksum`, which ties them together. It holds no pickle, but it does hold machine
+code: load only files you trust.
+"""
+
+import dataclasses
+import hashlib
+import json
+import zipfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+from types import UnionType
+from typing import IO, Any, Literal, get_args, get_origin, get_type_hints
+
+import numpy as np
+
+import mixr
+from mixr import limits, memory, targets
+from mixr.backends.codegen import Kernel
+from mixr.dialects.migraphx import Shaped
+from mixr.dtypes import DTYPES, DType
+from mixr.errors import Error, exhausted, reason
+from mixr.runtime.arrays import Array
+from mixr.runtime.executable import Executable
+from mixr.runtime.plan import Buffer, Launch, Plan, Tensor, TensorMap
+
+FORMAT = 2
+CHECKSUM = "checksum"
+
+
+def write(executable: Executable, stream: IO[bytes], key: str = "") -> None:
+    """With the `key` of an entry in the cache, the weights are left out."""
+    plan, target = executable.plan, executable.target
+    manifest = {
+        "format": FORMAT,
+        "written_by": f"mixr {mixr.__version__}",
+        "target": target.name,
+        "processor": targets.processor(target),
+        "arguments": plan.arguments,
+        "results": plan.results,
+        "launches": plan.launches,
+        "preparations": plan.preparations,
+        "allocations": plan.allocations,
+        "workspace_bytes": plan.workspace_bytes,
+        "weights": executable.weight_count,
+        "constants": len(plan.constants),
+    }
+    with zipfile.ZipFile(stream, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
+        archive.writestr("program.json", json.dumps(manifest, default=_plain))
+        archive.writestr("graph.mlir", executable.graph_text)
+        for kernel in {kernel.name: kernel for kernel in executable.kernels}.values():
+            archive.writestr(f"kernels/{kernel.name}.bin", kernel.binary)
+            archive.writestr(f"kernels/{kernel.name}.ll", kernel._llvm)
+        for i in range(executable.weight_count if key else 0, len(plan.constants)):
+            data = plan.constants[i].view(np.uint8).data
+            archive.writestr(f"constants/{i}", data, zipfile.ZIP_STORED)
+        archive.writestr(CHECKSUM, checksum(archive, key))
+
+
+def checksum(archive: zipfile.ZipFile, key: str = "") -> bytes:
+    """Of each entry's name, size and CRC. Reading an entry checks it against those."""
+    entries = (x for x in archive.infolist() if x.filename != CHECKSUM and not x.is_dir())
+    listed = sorted(f"{x.filename} {x.file_size} {x.CRC}\n" for x in entries)
+    return hashlib.sha256("".join([key, *listed]).encode()).hexdigest().encode()
+
+
+def _plain(record: Any) -> Any:
+    if isinstance(record, DType):
+        return record.name
+    return {field.name: getattr(record, field.name) for field in dataclasses.fields(record)}
+
+
+def read(path: Path, weights: Sequence[Array] = (), key: str = "") -> Executable:
+    """An entry of the cache needs its `key`, and the `weights` that it was written without."""
+    with _opened(path) as (archive, manifest):
+        return _read(archive, manifest, weights, key)
+
+
+def target_of(path: Path) -> str:
+    with _opened(path) as (_, manifest):
+        return targets.named(manifest["target"]).name
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[tuple[zipfile.ZipFile, dict[str, Any]]]:
+    try:
+        if path.exists() and not path.is_file():
+            raise Error("a saved program must be a plain file")
+        with zipfile.ZipFile(path) as archive:
+            limits.TEXT.check(archive.getinfo("program.json").file_size, "its program.json")
+            manifest = json.loads(archive.read("program.json"))
+            if (found := manifest["format"]) > FORMAT:
+                raise Error(
+                    f"it has format {found}, and this mixr reads up to {FORMAT}; upgrade mixr"
+                )
+            yield archive, manifest
+    except Error as fault:
+        raise fault.at(str(path)) from None
+    except MemoryError as fault:
+        raise exhausted(fault, str(path)) from None
+    except Exception as fault:  # Damage fails in zipfile, zlib or json, each in its own way.
+        if isinstance(fault, OSError) and fault.filename:
+            raise Error(f"cannot read this file: {reason(fault)}", str(path)) from None
+        message = f"this is not a saved program, or it is damaged ({str(fault)[:80]})"
+        raise Error(message, str(path)) from None
+
+
+def _read(
+    archive: zipfile.ZipFile, manifest: dict[str, Any], weights: Sequence[Array], key: str
+) -> Executable:
+    target = targets.named(manifest["target"])
+    if missing := sorted(set(manifest["processor"]) - set(targets.processor(target))):
+        raise Error(
+            f"it was compiled for a processor with {', '.join(missing[:8])}, which this one lacks"
+        )
+    if key or manifest["format"] != 1 or CHECKSUM in archive.NameToInfo:
+        _expect(archive.read(CHECKSUM) == checksum(archive, key), "its checksum does not match")
+    memory.require(sum(entry.file_size for entry in archive.infolist()), "loading it")
+
+    def field(name: str, type: Any) -> Any:
+        return _typed(manifest[name], type)
+
+    manifest = {"preparations": [], "allocations": []} | manifest
+    stored = range(len(weights), field("constants", int))
+    plan = Plan(
+        field("arguments", tuple[Tensor, ...]),
+        field("results", tuple[Tensor, ...]),
+        (*weights, *(np.frombuffer(archive.read(f"constants/{i}"), np.uint8) for i in stored)),
+        field("workspace_bytes", int),
+        field("launches", tuple[Launch, ...]),
+        field("preparations", tuple[Launch, ...]),
+        field("allocations", tuple[Buffer, ...]),
+    )
+    _check(plan)
+    _expect(0 <= field("weights", int) <= len(plan.constants), "it has too few weights")
+
+    @cache
+    def kernel(name: str) -> Kernel:
+        binary, llvm = (archive.read(f"kernels/{name}.{kind}") for kind in ("bin", "ll"))
+        return Kernel(name, binary, target, llvm.decode())
+
+    each = [kernel(launch.kernel) for launch in plan.launches + plan.preparations]
+    return Executable(target, plan, each, archive.read("graph.mlir").decode(), manifest["weights"])
+
+
+_hints = cache(get_type_hints)
+
+
+def _typed(value: Any, type: Any) -> Any:
+    """A value from JSON, as the type that the plan declares."""
+    if type is DType:
+        return DTYPES[value]
+    if get_origin(type) is tuple:
+        return tuple(_typed(item, get_args(type)[0]) for item in _typed(value, list))
+    if isinstance(type, UnionType):
+        return _typed(value, TensorMap if "buffer" in value else Buffer)
+    if dataclasses.is_dataclass(type):
+        fields = _typed(value, dict).items()
+        return type(**{name: _typed(item, _hints(type)[name]) for name, item in fields})  # pyright: ignore
+    fits = value in get_args(type) if get_origin(type) is Literal else value.__class__ is type
+    _expect(fits, f"its plan has a stray {value.__class__.__name__}")
+    return value
+
+
+def _check(plan: Plan) -> None:
+    """Every launch must stay within the memory that the plan gives it."""
+    for t in plan.arguments + plan.results:
+        whole = len(t.shape) == len(t.strides) and min(t.shape + t.strides, default=0) >= 0
+        _expect(whole and t.size >= Shaped.of(t.shape, t.dtype, t.strides).size, "a shape is wrong")
+    sizes = {
+        "argument": [tensor.bytes for tensor in plan.arguments],
+        "result": [tensor.bytes for tensor in plan.results],
+        "constant": [data.nbytes for data in plan.constants],
+        "workspace": [plan.workspace_bytes],
+        "prepared": [plan.prepared_bytes],
+    }
+    _expect(plan.workspace_bytes >= 0, "its workspace is negative")
+    for launch in plan.launches + plan.preparations:
+        counts = launch.blocks, launch.threads - 1, launch.scratch_bytes
+        _expect(0 <= min(counts) <= max(counts) < 2**62, "a launch has a wrong size")
+        for b in launch.buffers:
+            there = min(b.number, b.offset, b.count) >= 0 and b.number < len(sizes[b.space])
+            _expect(there and b.end <= sizes[b.space][b.number], "a buffer is out of bounds")
+
+
+def _expect(condition: bool, otherwise: str) -> None:
+    if not condition:
+        raise ValueError(otherwise)

@@ -1,0 +1,110 @@
+"""Each command as a process: however it is stopped, it ends with one line and a status.
+
+Nothing slow is imported here, so that this holds while the rest is still loading.
+"""
+
+import gc
+import importlib
+import io
+import os
+import signal
+import socket
+import sys
+import threading
+import time
+from contextlib import suppress
+from functools import partial
+
+GRACE_SECONDS = 2
+"""For cleaning up after a signal. Every file is whole at every moment, so leaving loses nothing."""
+STOPS = {signal.SIGINT: "interrupted", signal.SIGTERM: "terminated"}
+CLOSED_PIPE = 141
+
+
+class _Ending:
+    """The first cause is the one to tell."""
+
+    def __init__(self, name: str):
+        self.name, self.status, self._told = name, 0, threading.Lock()
+
+    def tell(self, message: str, status: int) -> int:
+        if self._told.acquire(blocking=False):
+            self.status = status
+            with suppress(OSError):
+                os.write(2, f"{self.name}: {message}\n".encode(errors="backslashreplace"))
+        return self.status
+
+    def watch_signals(self) -> None:
+        """Python handles a signal only between native calls, and a kernel may run for hours."""
+
+        def stop(number: int, _: object) -> None:
+            if not self.status:
+                self.tell(STOPS[signal.Signals(number)], 128 + number)
+                raise KeyboardInterrupt
+
+        def watch() -> None:
+            while (number := hearing.recv(1)[0]) not in STOPS:
+                pass
+            time.sleep(GRACE_SECONDS)
+            os._exit(self.tell(STOPS[signal.Signals(number)], 128 + number))
+
+        hearing, self._ringing = socket.socketpair()
+        self._ringing.setblocking(False)
+        signal.set_wakeup_fd(self._ringing.fileno())
+        for number in STOPS:
+            if signal.getsignal(number) is not signal.SIG_IGN:
+                signal.signal(number, stop)
+        sys.unraisablehook = lambda fault: self.status or sys.__unraisablehook__(fault)
+        threading.Thread(target=watch, daemon=True).start()
+
+
+def _fit_address_space() -> None:
+    """Under `ulimit -v`. Each thread of NumPy's BLAS reserves about 100 MB, and it exits if one cannot."""
+    with suppress(ImportError):
+        import resource
+
+        if (most := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
+            os.environ.setdefault("OPENBLAS_NUM_THREADS", str(max(1, most >> 30)))
+
+
+def _drop_output() -> None:
+    """Else Python tries to flush it again as it exits."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+
+
+def _run(name: str, module: str) -> int:
+    ending = _Ending(name)
+    try:
+        ending.watch_signals()
+        if sys.stdout is None:
+            return ending.tell("error: standard output is closed", 1)
+        if isinstance(sys.stdout, io.TextIOWrapper):  # The locale may lack a name's letters.
+            sys.stdout.reconfigure(errors="backslashreplace")
+        _fit_address_space()
+        # A command mostly builds classes and IR that live until it ends, so collections only cost.
+        gc.set_threshold(50_000)
+        status = importlib.import_module(f"mixr.tools.{module}").main()
+        gc.freeze()
+        try:
+            sys.stdout.flush()
+        except OSError:
+            if not status:
+                raise
+            _drop_output()  # The command has met this fault already, and said so.
+        return ending.status or status
+    except BaseException as fault:
+        if isinstance(fault, BrokenPipeError):
+            ending.tell("error: the pipe was closed before all of the output was read", CLOSED_PIPE)
+        elif isinstance(fault, OSError | ImportError | MemoryError):
+            ending.tell(f"error: {' '.join(str(fault).split())[-300:] or 'out of memory'}", 1)
+        elif not ending.status:  # After a signal, an import may raise anything.
+            raise
+        if isinstance(fault, OSError):
+            _drop_output()
+        return ending.status
+
+
+main = partial(_run, "mixr", "main")
+opt, gen, driver, runner = (
+    partial(_run, f"mixr-{tool}", tool) for tool in ("opt", "gen", "driver", "runner")
+)
