@@ -7,7 +7,6 @@ thread's outputs to the next, as they do for a scale of 2, those outputs share t
 """
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,8 +14,7 @@ import numpy as np
 
 from mixr.algebra.forms import Resample, Taps, ordered
 from mixr.algebra.index import ZERO, Expr, Var, volume
-from mixr.algebra.scalar import Load
-from mixr.dialects import host, simt
+from mixr.dialects import simt
 from mixr.dialects.syntax import dtype_of
 from mixr.dtypes import i32
 from mixr.schedules.builder import (
@@ -30,6 +28,7 @@ from mixr.schedules.builder import (
     split_static,
 )
 from mixr.schedules.evaluate import Evaluator, Point
+from mixr.schedules.taps import Filter, contents, mix, repeats, shared_starts
 
 
 @dataclass(frozen=True)
@@ -75,42 +74,29 @@ class Walk:
 
 def compute_strip(evaluator: Evaluator, walk: Walk, point: Point, start: Expr, count: int) -> None:
     """`point` places every axis of the result but the walked one, which goes from `start` on."""
-    b, form = evaluator.b, walk.form
+    b, form, tables = evaluator.b, walk.form, Filter(evaluator, walk.form)
     point = Point({**dict.fromkeys(form.outputs, ZERO), **point.at}, point.limits)
-
-    def first_tap(i: int, at: Point) -> Value:
-        return evaluator.value(Load(i32, form.taps[i].first, form.outputs[i].expr, ()), at)
-
-    def weight(i: int, tap: Expr, at: Point) -> Value:
-        offset = tap * form.outputs[i].extent + form.outputs[i].expr
-        return evaluator.value(Load(form.source.type, form.taps[i].weights, offset, ()), at)
-
-    def clamped(i: int, position: Value, at: Point) -> Point:
-        source = form.sources[i]
-        inside = position.at_least(0).at_most(source.extent - 1)
-        return at.along([source], b.variable(inside, source.extent))
 
     reading, filters = point, []
     for i, taps in enumerate(form.taps):
         if i == walk.walked:
             continue
         output, run, starts = form.outputs[i], Element("none", 1), np.zeros(1, np.int64)
-        first, weights = first_tap(i, point), None
+        first, weights = tables.first_tap(i, point), []
         if evaluator.memory.aligned and (found := _pattern(taps, point.at[output])):
             run, starts = found
-            first = first_tap(i, Point({output: point.at[output] - run.expr}))
+            first = tables.first_tap(i, Point({output: point.at[output] - run.expr}))
             weights = _repeating_weights(b, taps, run)
-        if weights is None and taps.count > 1:
-            weights = [weight(i, ZERO + tap, point) for tap in range(taps.count)]
+        weights = weights or tables.weights(i, point)
         span = Element(f"t{i}", int(starts.max()) + taps.count)
-        reading = clamped(i, first + b.index(span.expr, i32), reading)
+        reading = tables.at_source(i, first + b.index(span.expr, first.dtype), reading)
         filters.append((span, run, starts, weights))
 
     def filtered(at: Point) -> Value:
         value = evaluator.value(form.source, at)
         for span, run, starts, weights in filters:
-            read = [_picked(value, span, run, starts + t) for t in range(len(weights or [1]))]
-            value = mix(read, weights or [])
+            read = [_picked(value, span, run, starts + t) for t in range(len(weights) or 1)]
+            value = mix(read, weights)
         return value
 
     if (i := walk.walked) is None:
@@ -120,39 +106,21 @@ def compute_strip(evaluator: Evaluator, walk: Walk, point: Point, start: Expr, c
     taps, output = form.taps[i].count, form.outputs[i]
     held = [axis for position in point.at.values() for axis in b.axes_of(position)]
     window = [Cell(b.constant(form.source.type, 0, held)) for _ in range(taps)]
-    unread = Cell(b.constant(i32, -taps))
+    unread = Cell(b.constant(dtype_of(form.taps[i].first.type), -taps))
     stop = b.index(start + count, i32).at_most(output.extent)
     with b.between(b.index(start, i32), stop, 1, [*window, unread]) as row:
         here = point.along([output], b.variable(row, output.extent))
-        first = first_tap(i, here)
+        first = tables.first_tap(i, here)
         with b.between(first.at_least(unread.value), first + taps, 1, window) as source_row:
-            rows = [*(cell.value for cell in window[1:]), filtered(clamped(i, source_row, reading))]
+            rows = [
+                *(cell.value for cell in window[1:]),
+                filtered(tables.at_source(i, source_row, reading)),
+            ]
             for cell, value in zip(window, rows):
                 cell.value = value
         unread.value = first + taps
-        total = window[0].value
-        if taps > 1:
-            weights = [weight(i, ZERO + tap, here) for tap in range(taps)]
-            total = mix([cell.value for cell in window], weights)
+        total = mix([cell.value for cell in window], tables.weights(i, here))
         evaluator.store(form.stores, here, {form.total: total})
-
-
-def contents(table: Any) -> Any:
-    known = isinstance(table.owner, host.ConstantOp)
-    return table.owner.data.view(dtype_of(table.type).numpy) if known else None
-
-
-def _repeats(table: Any, run: int) -> bool:
-    return bool((table == table[..., np.arange(table.shape[-1]) % run]).all())
-
-
-def shared_starts(taps: Taps, run: int) -> Any:
-    """Where the taps of a run of outputs start, if that is the same for every run. Else None."""
-    if (first := contents(taps.first)) is None or run > len(first):
-        return None
-    starts = first - first[np.arange(len(first)) // run * run]
-    dense = starts.min() == 0 and starts.max() + taps.count <= run * taps.count
-    return starts[:run] if dense and _repeats(starts, run) else None
 
 
 def _pattern(taps: Taps, position: Expr) -> tuple[Var, Any] | None:
@@ -163,13 +131,13 @@ def _pattern(taps: Taps, position: Expr) -> tuple[Var, Any] | None:
     return None if (starts := shared_starts(taps, run.extent)) is None else (run, starts)
 
 
-def _repeating_weights(b: Builder, taps: Taps, run: Var) -> list[Value] | None:
+def _repeating_weights(b: Builder, taps: Taps, run: Var) -> list[Value]:
     """Each tap's weights as constants, if every run has the same."""
     if taps.count == 1 or (table := contents(taps.weights)) is None:
-        return None
+        return []
     table, dtype = table.reshape(taps.count, -1), dtype_of(taps.weights.type)
-    if not _repeats(table, run.extent):
-        return None
+    if not repeats(table, run.extent):
+        return []
     rows = ([b.constant(dtype, weight) for weight in row] for row in table[:, : run.extent])
     return [b.result(simt.PickOp, dtype, (run,), *row, elements=range(len(row))) for row in rows]
 
@@ -181,11 +149,3 @@ def _picked(value: Value, span: Var, run: Var, positions: Any) -> Value:
     for axis in value.axes:
         flat = flat * axis.extent + (positions[where.get(run, 0)] if axis == span else where[axis])
     return value.pick(flat, axes)
-
-
-def mix(values: Sequence[Value], weights: Sequence[Value]) -> Value:
-    """A single tap has no weight."""
-    total = values[0] * weights[0] if weights else values[0]
-    for value, weight in zip(values[1:], weights[1:]):
-        total = value.fma(weight, total)
-    return total

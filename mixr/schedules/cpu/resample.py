@@ -13,8 +13,8 @@ import numpy as np
 
 from mixr.algebra.forms import Resample
 from mixr.algebra.index import ZERO, Expr, delinearize, volume
-from mixr.algebra.scalar import Load
 from mixr.dialects import simt
+from mixr.dialects.syntax import dtype_of
 from mixr.dtypes import i32
 from mixr.schedules.builder import Cell, Value, ceil_div, power_of_two
 from mixr.schedules.cpu.access import Core
@@ -22,8 +22,9 @@ from mixr.schedules.cpu.boxes import Blocks, Span, sweep
 from mixr.schedules.cpu.map_reduce import TASK_ELEMENTS
 from mixr.schedules.cpu.staging import Totals
 from mixr.schedules.evaluate import Point, Scheduled
-from mixr.schedules.resample import Walk, compute_strip, contents, mix
+from mixr.schedules.resample import Walk, compute_strip
 from mixr.schedules.space import Candidate, varied
+from mixr.schedules.taps import Filter, contents, mix
 from mixr.targets import Cpu
 
 MOST_TAPS = 64
@@ -73,7 +74,8 @@ def _goes_by_lines(walk: Walk, lanes: int) -> bool:
         first is not None and -MOST_TAPS <= first.min() <= first.max() <= form.sources[along].extent
     )
     few = max(t.count for t in form.taps) <= MOST_TAPS and walk.loads <= MOST_TAPS * taps.count
-    return near and few and walk.inner[0].extent * walk.length >= 256
+    short = all(dtype_of(t.first.type) is i32 for t in form.taps)
+    return near and few and short and walk.inner[0].extent * walk.length >= 256
 
 
 def _by_lines(walk: Walk, cpu: Cpu, lanes: int, strip: int) -> Scheduled:
@@ -88,6 +90,7 @@ def _by_lines(walk: Walk, cpu: Cpu, lanes: int, strip: int) -> Scheduled:
 class _Lines:
     def __init__(self, walk: Walk, core: Core):
         self.walk, self.form, self.core, self.b = walk, walk.form, core, core.b
+        self.tables = Filter(core, self.form)
         self.along, self.dtype = self.form.outputs.index(walk.inner[0]), self.form.source.type
         self.lanes, self.first = (
             core.cpu.vector_bytes // 4,
@@ -99,23 +102,6 @@ class _Lines:
         self.after = max(0, int(self.first.max()) + self.taps - source)
         self.margin = self.before + -self.before % self.lanes
         self.line = Totals(core, self.dtype, 0, self.margin + source + self.after + self.lanes)
-
-    def _first_tap(self, i: int, point: Point) -> Value:
-        return self.core.value(
-            Load(i32, self.form.taps[i].first, self.form.outputs[i].expr, ()), point
-        )
-
-    def _weights(self, i: int, point: Point) -> list[Value]:
-        taps, output = self.form.taps[i], self.form.outputs[i]
-        offsets = (
-            output.expr + tap * output.extent for tap in range(taps.count * (taps.count > 1))
-        )
-        return [self.core.value(Load(self.dtype, taps.weights, at, ()), point) for at in offsets]
-
-    def _at_source(self, i: int, position: Value, point: Point) -> Point:
-        source = self.form.sources[i]
-        inside = position.at_least(0).at_most(source.extent - 1)
-        return point.along([source], self.b.variable(inside, source.extent))
 
     def strip(self, point: Point, start: Expr, count: int, lanes: int) -> None:
         b, form, i = self.b, self.form, self.walk.walked
@@ -135,22 +121,26 @@ class _Lines:
         stop = b.index(start + count, i32).at_most(output.extent)
         with b.between(b.index(start, i32), stop, 1, [unread]) as row:
             here = point.along([output], b.variable(row, output.extent))
-            first = self._first_tap(i, here)
+            first = self.tables.first_tap(i, here)
             begin = (unread.value > first + taps).choose(first, first.at_least(unread.value))
             with b.between(begin, first + taps) as line:
-                self._filter(self._at_source(i, line, point), ring, slot(line))
+                self._filter(self.tables.at_source(i, line, point), ring, slot(line))
             unread.value = first + taps
             self._store(
-                here, ring, [slot(first + t) for t in range(taps)], self._weights(i, here), lanes
+                here,
+                ring,
+                [slot(first + t) for t in range(taps)],
+                self.tables.weights(i, here),
+                lanes,
             )
 
     def _source(self, point: Point, axes: list[int]) -> Value:
         """Filtered along those resampled axes."""
         if not axes:
             return self.core.value(self.form.source, point)
-        (i, *others), first = axes, self._first_tap(axes[0], point)
-        taps = (self._at_source(i, first + t, point) for t in range(self.form.taps[i].count))
-        return mix([self._source(tap, others) for tap in taps], self._weights(i, point))
+        (i, *others), first = axes, self.tables.first_tap(axes[0], point)
+        taps = (self.tables.at_source(i, first + t, point) for t in range(self.form.taps[i].count))
+        return mix([self._source(tap, others) for tap in taps], self.tables.weights(i, point))
 
     def _filter(self, point: Point, ring: Totals, slot: Expr) -> None:
         b, line, source = self.b, self.line, (self.form.sources[self.along],)
@@ -174,13 +164,13 @@ class _Lines:
             at,
             here,
         ):
-            first = self._first_tap(self.along, here) + self.margin
+            first = self.tables.first_tap(self.along, here) + self.margin
             runs = np.lib.stride_tricks.sliding_window_view(self.first, self.lanes)
             if (runs - runs[:, :1] >= 0).all() and (runs - runs[:, :1] < self.lanes).all():
                 # A vector's taps lie within one vector of the line, so a permutation finds them.
                 (lane,) = first.axes
                 start = Point({output[0]: here.at[output[0]] - lane.expr})
-                base = self._first_tap(self.along, start) + self.margin
+                base = self.tables.first_tap(self.along, start) + self.margin
                 near = (
                     line.load(ZERO, b.variable(base, reach) + t + lane.expr)
                     for t in range(self.taps)
@@ -190,7 +180,7 @@ class _Lines:
                 ]
             else:
                 taps = [line.load(ZERO, b.variable(first, reach) + t) for t in range(self.taps)]
-            ring.store(slot, at[output], mix(taps, self._weights(self.along, here)))
+            ring.store(slot, at[output], mix(taps, self.tables.weights(self.along, here)))
 
     def _store(
         self, point: Point, ring: Totals, slots: list[Expr], weights: list[Value], lanes: int

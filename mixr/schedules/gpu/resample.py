@@ -10,8 +10,9 @@ from mixr.algebra.index import Bound, delinearize, volume
 from mixr.schedules.builder import Element, ceil_div
 from mixr.schedules.evaluate import Evaluator, Point, Scheduled
 from mixr.schedules.gpu.runs import early_starts, starting
-from mixr.schedules.resample import Walk, compute_strip, shared_starts
+from mixr.schedules.resample import Walk, compute_strip
 from mixr.schedules.space import Candidate, varied
+from mixr.schedules.taps import shared_starts
 from mixr.targets import Gpu
 
 MAX_TILE = 32
