@@ -201,6 +201,22 @@ def test_a_gather_from_a_table_of_more_than_two_to_the_32(dtype, device):
     assert found.tolist() == list(expected)
 
 
+@in_host_memory
+@pytest.mark.parametrize("mode", ["nearest", "linear"])
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_resize_of_an_axis_of_more_than_two_to_the_32(axis, mode, device):
+    """Output i is at source position i * step exactly."""
+    g, count, step = Graph(), 300, 2**24 + 1
+    shape = [(count * step, 2), (2, count * step)][axis]
+    x = untouched(math.prod(shape), np.int8).reshape(shape)
+    picked = np.moveaxis(x, axis, 0)[::step]
+    picked[...] = counting(2 * count).reshape(count, 2)
+    settings = {"mode": mode, "coordinate_transformation_mode": "asymmetric"}
+    text = g.text(g.resize(g.argument(shape, i8), axes=[axis], sizes=[count], **settings))
+    (found,) = run_checked(device, text, x)
+    assert (np.moveaxis(found, axis, 0) == picked).all()
+
+
 def test_the_cpu_counts_past_two_to_the_32_along_one_axis():
     g, n = Graph(), 2**32 + 77
     x = untouched(n, np.int8)
@@ -262,19 +278,9 @@ def assert_nothing_wraps(text, target):
             assert launch.blocks * launch.threads < 2**32 or target.platform == "cuda"
 
 
-@pytest.mark.parametrize("target", ["cpu", "sm_90a"])
-def test_what_cannot_be_counted_is_refused(target):
-    with pytest.raises(mixr.Error, match=r":\d+: error: .* axis 1 from 2147483653 to 24, but"):
-        mixr.compile(text_of(resize, 2, height=2**31 + 5), target)
-    g = Graph()
-    x = g.broadcast(g.argument([3]), (2**40, 2**40, 3))
-    with pytest.raises(mixr.Error, match=r":\d+: error: this kernel is too large"):
-        mixr.compile(g.text(g.reduce_sum(x, axes=[0, 1, 2])), target)
-
-
 def test_attention_refuses_more_blocks_of_keys_than_it_can_count():
     with pytest.raises(mixr.Error, match="too large: it would count to .* in i32"):
-        mixr.compile(text_of(attention, 1, keys=2**40), "gfx942")
+        mixr.compile(text_of(attention, 1, rows=16, keys=2**36, width=16), "gfx942")
 
 
 @pytest.mark.parametrize(

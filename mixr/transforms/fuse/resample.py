@@ -15,7 +15,7 @@ from mixr.algebra.scalar import Scalar, Within, apply, cast, constant
 from mixr.dialects import migraphx as mx
 from mixr.dialects.migraphx.resize import Stretch
 from mixr.dialects.syntax import place_of
-from mixr.dtypes import DType, f64, i1, i32
+from mixr.dtypes import DType, f64, i1, i32, i64
 from mixr.transforms.fuse import arithmetic
 from mixr.transforms.fuse.buffers import Buffer
 from mixr.transforms.fuse.elements import Elements, axes_of, coordinates
@@ -120,7 +120,7 @@ def _taps(op: mx.ResizeOp, line: _Line, dtype: DType) -> Taps:
     if line.backwards:
         first, weights = old - len(weights) - first, weights[::-1]
     # Further out, every tap would clamp to the same edge.
-    table = Buffer.table(np.clip(first, 1 - len(weights), old - 1), i32)
+    table = Buffer.table(np.clip(first, 1 - len(weights), old - 1), i32 if old <= 2**30 else i64)
     return Taps(len(weights), table, Buffer.table(weights, dtype) if len(weights) > 1 else None)
 
 
