@@ -1,19 +1,15 @@
 """The rows of a map_reduce kernel, on any target: each reduction in turn, then the stores."""
 
-import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from mixr.algebra import scalar
-from mixr.algebra.forms import Contract, MapReduce, main_load, ordered, step
+from mixr.algebra.forms import MapReduce, ordered
 from mixr.algebra.index import ZERO, Bound, Expr, Var, guards, spread, volume
 from mixr.algebra.scalar import Reduce, Scalar
 from mixr.schedules.builder import Builder, Cell, Element, Value, ceil_div
 from mixr.schedules.evaluate import Evaluator, Point
-
-SHORT_ROW = 32
-"""A row of at most this length is unrolled in one thread or one SIMD lane."""
 
 
 @dataclass(frozen=True)
@@ -74,27 +70,6 @@ class Part:
         return replace(row, at=at, limits=(*row.limits, (axes, Bound(i, self.length))))
 
 
-def longest_row(form: MapReduce) -> int:
-    return max([volume(form.columns), *(volume(r.axes) for r in scalar.reductions(form.roots))])
-
-
-def runs_along_rows(form: MapReduce) -> bool:
-    """Whether neighbouring rows are nearer in memory than neighbours within a row."""
-    reduction = max(scalar.reductions(form.roots), key=lambda r: volume(r.axes))
-    load = main_load(reduction.body)
-    if load is None or not form.rows:
-        return False
-    within = min((step(load.offset, axis) or math.inf for axis in reduction.axes), default=0)
-    return 0 < step(load.offset, form.rows[-1]) < within
-
-
-def has_little_reuse(form: Contract, tile: int) -> bool:
-    """Whether a contraction is too tiny or too skinny to be worth tiles of about this size."""
-    rows, columns, depth = volume(form.rows), volume(form.columns), volume(form.depth)
-    thin, wide = sorted((rows, columns))
-    return thin == 1 or rows * columns <= tile or (thin <= 4 and depth <= SHORT_ROW) or wide < 8
-
-
 def load_for_stores(evaluator: Evaluator, form: MapReduce, point: Point, sweep: Sweep) -> None:
     """Start the stores' loads now, if they take one trip, so that they overlap the reductions."""
     for part in sweep.parts(volume(form.columns)):
@@ -139,27 +114,3 @@ def compute_rows(
     for part in sweep.parts(volume(form.columns)):
         with part.sweep.over(b, part.length) as i:
             evaluator.store(form.stores, part.point(point, form.columns, i), given)
-
-
-def contiguous(axes: Sequence[Var], offset: Expr) -> list[Var]:
-    """Those of `axes` that together walk through adjacent elements, outermost first."""
-    chain: list[Var] = []
-    while found := [a for a in axes if offset.stride(a) == volume(chain) and a not in chain]:
-        chain.insert(0, found[0])
-    return chain
-
-
-def transposition(form: MapReduce) -> tuple[list[Var], list[Var]] | None:
-    """The axes along which the main load runs, and those of the store, if they are not the same."""
-    load = main_load(form.stores[0].value)
-    if load is None or not form.rows or not step(load.offset, form.rows[-1]):
-        return None
-    written = contiguous(form.rows, form.stores[0].offset)
-    read = contiguous(form.rows, load.offset)
-    if not read or not written or read[-1] == written[-1]:
-        return None
-    while written[-1] in read:
-        read.pop(0)
-    while any(axis in read for axis in written):
-        written.pop(0)
-    return read, written

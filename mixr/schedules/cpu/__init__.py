@@ -11,8 +11,8 @@ from mixr.schedules.cpu.map_reduce import map_reduce
 from mixr.schedules.cpu.phases import by_phases
 from mixr.schedules.cpu.problem import Problem
 from mixr.schedules.cpu.resample import resample
-from mixr.schedules.rows import has_little_reuse
 from mixr.schedules.space import Candidate
+from mixr.schedules.traits import has_little_reuse
 from mixr.targets import Cpu
 
 

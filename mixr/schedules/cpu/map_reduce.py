@@ -15,8 +15,8 @@ from mixr.schedules.cpu.epilogue import vectors_for
 from mixr.schedules.cpu.long_rows import Row, reducing
 from mixr.schedules.cpu.staging import SQUARE, distance
 from mixr.schedules.evaluate import Point, Scheduled
-from mixr.schedules.rows import longest_row, runs_along_rows, transposition
 from mixr.schedules.space import Candidate, varied
+from mixr.schedules.traits import longest_row, runs_along_rows, transposition
 from mixr.targets import Cpu
 
 TASK_ELEMENTS = 1 << 14

@@ -10,8 +10,8 @@ from mixr.schedules.gpu.lockstep.attention import attention
 from mixr.schedules.gpu.lockstep.contract import contract
 from mixr.schedules.gpu.map_reduce import map_reduce
 from mixr.schedules.gpu.resample import resample
-from mixr.schedules.rows import has_little_reuse
 from mixr.schedules.space import Candidate
+from mixr.schedules.traits import has_little_reuse
 from mixr.targets import Gpu
 
 

@@ -10,14 +10,9 @@ from mixr.schedules.builder import Element, ceil_div, power_of_two
 from mixr.schedules.evaluate import Evaluator, Point, Scheduled
 from mixr.schedules.gpu.runs import early_starts, full_run, run_along, starting
 from mixr.schedules.gpu.shared_rows import shared_rows
-from mixr.schedules.rows import (
-    SHORT_ROW,
-    Sweep,
-    compute_rows,
-    longest_row,
-    transposition,
-)
+from mixr.schedules.rows import Sweep, compute_rows
 from mixr.schedules.space import Candidate, varied
+from mixr.schedules.traits import SHORT_ROW, longest_row, transposition
 from mixr.targets import Gpu
 
 THREADS = 256

@@ -13,8 +13,9 @@ from mixr.dtypes import i1
 from mixr.schedules.builder import Builder, Element, Value, ceil_div, power_of_two
 from mixr.schedules.evaluate import Evaluator, Point, Scheduled
 from mixr.schedules.gpu.runs import early_starts, full_run, run_along, starting
-from mixr.schedules.rows import Sweep, compute_rows, load_for_stores, longest_row, runs_along_rows
+from mixr.schedules.rows import Sweep, compute_rows, load_for_stores
 from mixr.schedules.space import Candidate, varied
+from mixr.schedules.traits import longest_row, runs_along_rows
 from mixr.targets import Gpu
 
 MAX_THREADS = 1024
