@@ -6,7 +6,7 @@ from xdsl.dialects.func import FuncOp
 from xdsl.ir import Operation, SSAValue
 
 from mixr.backends.gpu_text import GpuPrinter
-from mixr.backends.llvm_text import Parts, run_length
+from mixr.backends.llvm_text import Parts, for_each, run_length
 from mixr.dialects import simt
 from mixr.dialects.syntax import dtype_of, length_of, setting
 from mixr.dtypes import DType, bf16, i8
@@ -64,9 +64,7 @@ class _Printer(GpuPrinter):
         return [self.emit(f"extractelement {type} {value}, i32 {i}") for i in range(count)]
 
     def math_exp2(self, op: Operation) -> Parts:
-        inputs = self.typed(op.operands[0])
-        made = {x: self.intrinsic("float", "exp2", x) for x in dict.fromkeys(inputs)}
-        return [made[x] for x in inputs]
+        return for_each(self.typed(op.operands[0]), lambda x: self.intrinsic("float", "exp2", x))
 
     # ---- Threads
 

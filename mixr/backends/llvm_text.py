@@ -6,7 +6,8 @@ CPU has one part for the whole vector.
 
 import itertools
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -119,9 +120,8 @@ class FunctionPrinter:
                 return f"{kind[-1]}cmp {flag} {operands[0]}, {last}"
             return f"{'fneg' if kind == 'negf' else 'select'} {', '.join(operands)}"
 
-        each = list(zip(zip(*map(self.typed, op.operands)), self.parts[op.operands[-1]]))
-        made = {key: self.emit(text(*key)) for key in dict.fromkeys(each)}
-        return [made[key] for key in each]
+        each = zip(zip(*map(self.typed, op.operands)), self.parts[op.operands[-1]])
+        return for_each(each, lambda key: self.emit(text(*key)))
 
     def scf_if(self, op: scf.IfOp) -> None:
         then, otherwise, after = (self.name(prefix) for prefix in ("then", "else", "after"))
@@ -205,6 +205,11 @@ class FunctionPrinter:
         self.lines[phis_at:phis_at] = [f"{name} = {text}" for name, text in zip(names, texts)]
         self.start(after)
         return [[self.emit(text) for text in texts] for texts in merged]
+
+
+def for_each(inputs: Iterable[Any], make: Callable[[Any], str]) -> Parts:
+    """Equal inputs, such as those of a broadcast, share one instruction."""
+    return list(map(cache(make), inputs))
 
 
 def run_length(op: Any, data: SSAValue) -> int:

@@ -7,7 +7,7 @@ from xdsl.dialects.func import FuncOp
 from xdsl.ir import Operation, SSAValue
 
 from mixr.backends.gpu_text import GpuPrinter
-from mixr.backends.llvm_text import Parts, run_length
+from mixr.backends.llvm_text import Parts, for_each, run_length
 from mixr.dialects import arithmetic, simt
 from mixr.dialects.syntax import dtype_of, length_of, setting
 from mixr.dtypes import f32
@@ -93,12 +93,8 @@ class _Printer(GpuPrinter):
     # ---- Arithmetic
 
     def _each(self, text: str, op: Operation) -> Parts:
-        each = list(zip(*map(self.typed, op.operands)))
-        made = {
-            inputs: self.asm(text, inputs, ["float"], pure=True)[0]
-            for inputs in dict.fromkeys(each)
-        }
-        return [made[inputs] for inputs in each]
+        each = zip(*map(self.typed, op.operands))
+        return for_each(each, lambda inputs: self.asm(text, inputs, ["float"], pure=True)[0])
 
     def math_exp2(self, op: Operation) -> Parts:
         return self._each("ex2.approx.ftz.f32 $0, $1;", op)
@@ -144,9 +140,10 @@ class _Printer(GpuPrinter):
         number = self.parts[op.number][0]
         text = f"bar.{'arrive' if op['arrive'] else 'sync'} {{}}, {op['threads']};"
         # ptxas reserves all sixteen barriers unless it sees which one is meant.
-        self.asm(text.format(number)) if number.isdecimal() else self.asm(
-            text.format("$0"), self.typed(op.number)
-        )
+        if number.isdecimal():
+            self.asm(text.format(number))
+        else:
+            self.asm(text.format("$0"), self.typed(op.number))
 
     def simt_cluster_barrier(self, op: simt.ClusterBarrierOp) -> None:
         arrive = "@$0 barrier.cluster.arrive; @!$0 barrier.cluster.arrive.relaxed;"

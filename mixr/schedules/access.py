@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,16 @@ from mixr.algebra.index import Expr, Guards, volume
 from mixr.dialects import simt
 from mixr.dialects.syntax import dtype_of
 from mixr.dtypes import DType
-from mixr.schedules.builder import Axes, Builder, Element, Value, arranged, grid, split_static
+from mixr.schedules.builder import (
+    Axes,
+    Builder,
+    Element,
+    Value,
+    arranged,
+    grid,
+    numbered,
+    split_static,
+)
 
 
 @dataclass(frozen=True)
@@ -84,13 +94,7 @@ class Memory:
         self, dtype: DType, offset: Expr, when: Guards, axes: Axes, drop_dead: bool
     ) -> _Runs | None:
         where, zeros = grid(axes), np.zeros(volume(axes), np.int64)
-
-        def number(along: Axes) -> Any:
-            """Each element's number in an array over just some of the axes."""
-            flat = zeros
-            for axis in along:
-                flat = flat * axis.extent + where[axis]
-            return flat
+        number = partial(numbered, coordinates=where, count=volume(axes))
 
         # Elements of one class have the same mask whatever the thread: with n and the moving
         # part both multiples of g, `moving + fixed < n` depends only on fixed // g.

@@ -46,6 +46,14 @@ def grid(axes: Axes) -> dict[Var, Any]:
     return dict(zip(axes, np.indices(shape).reshape(len(axes), volume(axes))))
 
 
+def numbered(axes: Axes, coordinates: Mapping[Var, Any], count: int) -> Any:
+    """The reverse: which element of an array over `axes` is at each of `count` places."""
+    flat = np.zeros(count, np.int64)
+    for axis in axes:
+        flat = flat * axis.extent + coordinates[axis]
+    return flat
+
+
 def _operator(on_floats: str, on_integers: str, flag: str = "", swap: bool = False) -> Any:
     def method(self: Value, other: Value | float) -> Value:
         operands = (other, self) if swap else (self, other)
@@ -122,10 +130,9 @@ class Value:
         """A slice or a reshaping: some axes are given by expressions over other element axes."""
         coordinates = [positions.get(axis, axis.expr) for axis in self.axes]
         result = arranged([*axes, *(var for c in coordinates for var in c.vars)])
-        where, flat = grid(result), np.zeros(volume(result), np.int64)
-        for axis, coordinate in zip(self.axes, coordinates):
-            flat = flat * axis.extent + coordinate.evaluate(where)
-        return self.pick(flat, result)
+        where = grid(result)
+        at = {axis: c.evaluate(where) for axis, c in zip(self.axes, coordinates)}
+        return self.pick(numbered(self.axes, at, volume(result)), result)
 
     def over(self, axes: Iterable[Var]) -> Value:
         """Repeated along those of `axes` that it lacks."""
@@ -436,3 +443,7 @@ def round_up(a: int, multiple: int) -> int:
 
 def power_of_two(least: int) -> int:
     return 1 << max(least - 1, 0).bit_length()
+
+
+def power_of_two_within(most: int) -> int:
+    return 1 << most.bit_length() - 1

@@ -40,8 +40,8 @@ class Point:
 
 
 class Evaluator:
-    def __init__(self, b: Builder, vector_bytes: int | None = None):
-        self.b, self.memory = b, Memory(b, vector_bytes)
+    def __init__(self, b: Builder):
+        self.b, self.memory = b, Memory(b)
 
     def value(
         self, root: Scalar, point: Point, given: Mapping[Scalar, Value] | None = None

@@ -25,6 +25,7 @@ from mixr.schedules.builder import (
     arranged,
     ceil_div,
     grid,
+    numbered,
     split_static,
 )
 from mixr.schedules.evaluate import Evaluator, Point
@@ -145,7 +146,6 @@ def _repeating_weights(b: Builder, taps: Taps, run: Var) -> list[Value]:
 def _picked(value: Value, span: Var, run: Var, positions: Any) -> Value:
     """With `run` in place of `span`: its element j is at positions[j] of that."""
     axes = arranged([run, *(axis for axis in value.axes if axis != span)])
-    where, flat = grid(axes), np.zeros(volume(axes), np.int64)
-    for axis in value.axes:
-        flat = flat * axis.extent + (positions[where.get(run, 0)] if axis == span else where[axis])
-    return value.pick(flat, axes)
+    where = grid(axes)
+    where[span] = positions[where.get(run, 0)]
+    return value.pick(numbered(value.axes, where, volume(axes)), axes)

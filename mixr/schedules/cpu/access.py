@@ -11,7 +11,16 @@ from mixr.dialects import simt
 from mixr.dialects.syntax import dtype_of, length_of
 from mixr.dtypes import i64
 from mixr.schedules.access import Memory
-from mixr.schedules.builder import Builder, Cell, Element, Value, arranged, grid, split_static
+from mixr.schedules.builder import (
+    Builder,
+    Cell,
+    Element,
+    Value,
+    arranged,
+    grid,
+    power_of_two_within,
+    split_static,
+)
 from mixr.schedules.evaluate import Evaluator
 from mixr.targets import Cpu
 
@@ -88,7 +97,7 @@ class Vectors(Memory):
         distinct = np.unique(wanted)
         clusters = np.split(distinct, np.flatnonzero(np.diff(distinct) > 4) + 1)
         shortest = min(int(each[-1] - each[0]) + 1 for each in clusters)
-        run = min(self.run_bytes // dtype.bytes, 1 << shortest.bit_length() - 1)
+        run = min(self.run_bytes // dtype.bytes, power_of_two_within(shortest))
         if run == 1:
             return None
         starts = [

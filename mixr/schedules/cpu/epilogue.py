@@ -8,7 +8,7 @@ from mixr.algebra import scalar
 from mixr.algebra.forms import Contract, Store, step
 from mixr.algebra.index import Bound, Expr, volume
 from mixr.algebra.scalar import Apply, Load, Scalar
-from mixr.schedules.builder import Value, split_static
+from mixr.schedules.builder import Value, power_of_two_within, split_static
 from mixr.schedules.cpu.access import LINE_BYTES, Core
 from mixr.schedules.cpu.boxes import Group, Span, flat, indices_of, is_even, joined, sweep
 from mixr.schedules.cpu.staging import SQUARE
@@ -66,7 +66,7 @@ class Epilogue:
     ) -> None:
         tall = self.form.longest_fold(self.form.rows)
         rows = joined(rows, self.indices) if self.transposes and tall == 1 else rows
-        down = min(SQUARE, 1 << rows[-1].size.bit_length() - 1) if self.transposes else 1
+        down = min(SQUARE, power_of_two_within(rows[-1].size)) if self.transposes else 1
         box = [*rows[:-1], columns, rows[-1]] if self.transposes else [*rows, columns]
 
         def total(at: dict[Group, Expr]) -> Value:
@@ -86,7 +86,7 @@ class Epilogue:
         columns = next(span for span in box if span.group == form.columns)
         width = core.cpu.vector_bytes // 4 * vectors_for([store.value for store in form.stores])
         width = SQUARE if any(n > 1 for n in widths.values()) else width
-        width = min(width, max(SQUARE, 1 << columns.least.bit_length() - 1))
+        width = min(width, max(SQUARE, power_of_two_within(columns.least)))
         if not is_even(form.columns, indices) and (inner := form.columns[-1].extent) % 4 == 0:
             width = min(width, inner & -inner, columns.size & -columns.size)
         widths = widths | {form.columns: max(width, self.form.longest_fold(form.columns))}

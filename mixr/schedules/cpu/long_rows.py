@@ -22,6 +22,7 @@ from mixr.schedules.builder import (
     Value,
     ceil_div,
     power_of_two,
+    power_of_two_within,
     split_static,
 )
 from mixr.schedules.cpu.access import LINE_BYTES, Core
@@ -256,7 +257,7 @@ class Row:
         def store(position: Expr) -> None:
             self.core.store(self.stores, *self._values(roots, axis, position))
 
-        lanes = min(self.lanes, 1 << self.length.bit_length() - 1)
+        lanes = min(self.lanes, power_of_two_within(self.length))
         done = 0
         for width in lanes * self.vectors, lanes:
             if trips := (self.length - done) // width:

@@ -8,7 +8,7 @@ from mixr.algebra import scalar
 from mixr.algebra.forms import MapReduce, ordered
 from mixr.algebra.index import Var, volume
 from mixr.algebra.scalar import Scalar
-from mixr.schedules.builder import Cell, Value, power_of_two
+from mixr.schedules.builder import Cell, Value, power_of_two, power_of_two_within
 from mixr.schedules.cpu.access import Core
 from mixr.schedules.cpu.boxes import Blocks, Group, grouped, indices_of, is_even, sweep
 from mixr.schedules.cpu.epilogue import vectors_for
@@ -82,7 +82,7 @@ def _across_rows(form: MapReduce, cpu: Cpu, lanes: int) -> Scheduled:
 
 def _width(group: Group, most: int) -> int:
     length = volume(group)
-    return min(most, 1 << length.bit_length() - 1 if length > 3 else power_of_two(length))
+    return min(most, power_of_two_within(length) if length > 3 else power_of_two(length))
 
 
 def _lanes(core: Core, form: MapReduce, point: Point) -> None:

@@ -16,7 +16,7 @@ from mixr.algebra.index import ZERO, Expr, delinearize, volume
 from mixr.dialects import simt
 from mixr.dialects.syntax import dtype_of
 from mixr.dtypes import i32
-from mixr.schedules.builder import Cell, Value, ceil_div, power_of_two
+from mixr.schedules.builder import Cell, Value, ceil_div, power_of_two, power_of_two_within
 from mixr.schedules.cpu.access import Core
 from mixr.schedules.cpu.boxes import Blocks, Span, sweep
 from mixr.schedules.cpu.map_reduce import TASK_ELEMENTS
@@ -146,7 +146,7 @@ class _Lines:
         b, line, source = self.b, self.line, (self.form.sources[self.along],)
         others = [i for i in range(len(self.form.taps)) if i not in (self.along, self.walk.walked)]
         length = volume(source)
-        width = {source: min(2 * self.lanes, 1 << length.bit_length() - 1)}
+        width = {source: min(2 * self.lanes, power_of_two_within(length))}
         with sweep(b, [Span(source, length)], width, point, [source]) as (at, here):
             line.store(ZERO, at[source] + self.margin, self._source(here, others))
         ends = (
@@ -186,7 +186,7 @@ class _Lines:
         self, point: Point, ring: Totals, slots: list[Expr], weights: list[Value], lanes: int
     ) -> None:
         output, form = self.walk.inner, self.form
-        width = {output: min(lanes, 1 << self.length.bit_length() - 1)}
+        width = {output: min(lanes, power_of_two_within(self.length))}
         with sweep(self.b, [Span(output, self.length)], width, point, [output]) as (at, here):
             total = mix([ring.load(slot, at[output]) for slot in slots], weights)
             self.core.store(form.stores, here, {form.total: total})

@@ -12,7 +12,7 @@ from mixr.algebra.index import Bound, Expr, guards, linearize
 from mixr.algebra.scalar import Scalar, loads
 from mixr.dialects import host
 from mixr.dtypes import DType
-from mixr.schedules.builder import Cell, Element, Value, ceil_div, round_up
+from mixr.schedules.builder import Cell, Element, Value, ceil_div, power_of_two_within, round_up
 from mixr.schedules.cpu.access import LINE_BYTES, Core
 from mixr.schedules.cpu.boxes import Group, Span, flat, indices_of, joined
 from mixr.schedules.evaluate import Point
@@ -63,7 +63,7 @@ def copy(
     local, ends = dict[Group, Expr](), list[Bound]()
     with ExitStack() as loops:
         for number, span in enumerate(order):
-            width = min(wanted.get(span.group, 1), 1 << span.size.bit_length() - 1)
+            width = min(wanted.get(span.group, 1), power_of_two_within(span.size))
             if together and span.group == together[0]:
                 width = max(math.gcd(width, span.size), together[1])
             first = loops.enter_context(b.loop(ceil_div(span.size, width))) * width

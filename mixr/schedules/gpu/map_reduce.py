@@ -5,10 +5,10 @@ from collections.abc import Iterator
 
 from mixr.algebra import scalar
 from mixr.algebra.forms import MapReduce
-from mixr.algebra.index import Bound, Var, delinearize, volume
+from mixr.algebra.index import Var, volume
 from mixr.schedules.builder import Element, ceil_div, power_of_two
 from mixr.schedules.evaluate import Evaluator, Point, Scheduled
-from mixr.schedules.gpu.runs import early_starts, full_run, run_along, starting
+from mixr.schedules.gpu.runs import early_starts, full_run, one_each, run_along, starting
 from mixr.schedules.gpu.shared_rows import shared_rows
 from mixr.schedules.rows import Sweep, compute_rows
 from mixr.schedules.space import Candidate, varied
@@ -62,15 +62,11 @@ def _transposing(
         b, across = starting(early), Element("e1", run)
         shape = [volume(others), ceil_div(volume(read), lanes * down.extent)]
         shape += [volume(written) // run, lanes]
-        count = math.prod(shape)
-        blocks = ceil_div(count, threads)
-        flat = b.block_id(blocks) * threads + b.thread(threads)
-        with b.when(b.holds((Bound(flat, count),))):
-            rest, group, chunk, lane = delinearize(b.variable(b.index(flat), count), shape)
+        with one_each(b, shape, threads) as (rest, group, chunk, lane):
             point = Point().along(others, rest).along(written, chunk * run + across.expr)
             point = point.along(read, (group * lanes + lane) * down.extent + down.expr)
             compute_rows(Evaluator(b), form, point, Sweep())
-        return Scheduled(b, blocks, threads)
+        return Scheduled(b, ceil_div(math.prod(shape), threads), threads)
 
     needed = power_of_two(volume(read) // down.extent)
     return varied(

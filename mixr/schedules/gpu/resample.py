@@ -6,10 +6,10 @@ from dataclasses import replace
 from functools import partial
 
 from mixr.algebra.forms import Resample
-from mixr.algebra.index import Bound, delinearize, volume
+from mixr.algebra.index import volume
 from mixr.schedules.builder import Element, ceil_div
 from mixr.schedules.evaluate import Evaluator, Point, Scheduled
-from mixr.schedules.gpu.runs import early_starts, starting
+from mixr.schedules.gpu.runs import early_starts, one_each, starting
 from mixr.schedules.resample import Walk, compute_strip
 from mixr.schedules.space import Candidate, varied
 from mixr.schedules.taps import shared_starts
@@ -55,18 +55,14 @@ def _resample(
     b, form = starting(early), walk.form
     vector, chunks = Element("z", run), volume(walk.inner) // run
     shape = [volume(walk.outer) // planes, ceil_div(walk.length, rows), chunks]
-    count = math.prod(shape)
-    blocks = ceil_div(count, threads)
-    flat = b.block_id(blocks) * threads + b.thread(threads)
-    with b.when(b.holds((Bound(flat, count),))):
-        outer, part, chunk = delinearize(b.variable(b.index(flat), count), shape)
+    with one_each(b, shape, threads) as (outer, part, chunk):
         point = Point().along(walk.outer, outer * planes + Element("y", planes).expr)
         point = point.along(walk.inner, chunk * run + vector.expr)
         if unrolled and walk.walked is not None:
             row = part * rows + Element("x", rows).expr
             point, walk = point.along([form.outputs[walk.walked]], row), replace(walk, walked=None)
         compute_strip(Evaluator(b), walk, point, part * rows, rows)
-    return Scheduled(b, blocks, threads)
+    return Scheduled(b, ceil_div(math.prod(shape), threads), threads)
 
 
 def _tile_height(walk: Walk, run: int) -> int | None:

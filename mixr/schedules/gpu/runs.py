@@ -1,13 +1,14 @@
 """What the GPU's memory-bound kernels share: how they start, and how wide their accesses can be."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from mixr.algebra import scalar
 from mixr.algebra.forms import MapReduce
-from mixr.algebra.index import Var, spread, volume
+from mixr.algebra.index import Bound, Expr, Var, delinearize, spread, volume
 from mixr.dialects import simt
-from mixr.schedules.builder import Builder
+from mixr.schedules.builder import Builder, ceil_div
 from mixr.targets import Gpu
 
 
@@ -22,6 +23,15 @@ def starting(early: int) -> Builder:
     if early:
         b.effect(simt.AwaitEarlierOp)
     return b
+
+
+@contextmanager
+def one_each(b: Builder, shape: Sequence[int], threads: int) -> Iterator[tuple[Expr, ...]]:
+    """Gives each thread a position in the shape. Those left over in the last block do nothing."""
+    count = math.prod(shape)
+    flat = b.block_id(ceil_div(count, threads)) * threads + b.thread(threads)
+    with b.when(b.holds((Bound(flat, count),))):
+        yield delinearize(b.variable(b.index(flat), count), shape)
 
 
 def full_run(form: MapReduce) -> int:

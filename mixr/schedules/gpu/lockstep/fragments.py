@@ -17,7 +17,7 @@ from mixr.algebra.index import ZERO, Bound, Expr, Var, guards, volume
 from mixr.algebra.scalar import Scalar
 from mixr.dialects import simt
 from mixr.dtypes import DType, f32
-from mixr.schedules.builder import Element, Value, arranged, grid, round_up
+from mixr.schedules.builder import Element, Value, arranged, grid, numbered, round_up
 from mixr.schedules.evaluate import Point
 from mixr.schedules.gpu.block import Block
 from mixr.schedules.gpu.layout import PART, Layout
@@ -204,10 +204,8 @@ class WarpMma(Mma):
                 simt.MmaOp, total.dtype, order, *operands, sums, instruction=i.name
             )
         sums = before + sums if self.sums_apart else sums
-        numbers = np.zeros(volume(order), np.int64)
-        for axis in total.axes:
-            numbers = numbers * axis.extent + at[axis].evaluate(where)
-        return sums.pick(np.argsort(numbers), total.axes)
+        places = {axis: at[axis].evaluate(where) for axis in total.axes}
+        return sums.pick(np.argsort(numbered(total.axes, places, volume(order))), total.axes)
 
     def start(
         self, layout: Layout, a: Staged | tuple[Layout, Value], b: Staged, total: Value | None
