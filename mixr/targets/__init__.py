@@ -4,7 +4,8 @@ import platform
 
 from mixr.errors import Error
 from mixr.targets.chips import ALIASES, GPUS, SM80, SM90, Gpu, Target
-from mixr.targets.processors import CPUS, Cpu, cores, host, host_machine, lacking, thread_count
+from mixr.targets.processors import CPUS, Cpu, host, host_machine, lacking
+from mixr.targets.threads import cores, thread_count
 
 __all__ = [
     "CPUS",

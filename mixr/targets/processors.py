@@ -1,7 +1,5 @@
 """Processors as data: the host, and the instruction sets that can be named as targets."""
 
-import math
-import os
 import platform
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -9,8 +7,8 @@ from functools import cache
 from pathlib import Path
 
 from mixr.dtypes import f16
-from mixr.errors import Error
 from mixr.targets.chips import KiB, MiB, Target
+from mixr.targets.threads import cores, thread_count
 
 
 @dataclass(frozen=True)
@@ -93,43 +91,3 @@ def lacking(cpu: Cpu) -> list[str]:
     if needs.architecture != here.architecture:
         return [needs.architecture]
     return [feature for feature in needs.features if feature not in here.features]
-
-
-def thread_count() -> int:
-    given = os.environ.get("MIXR_THREADS")
-    if given and not (given.isdecimal() and 0 < int(given) <= MOST_THREADS):
-        raise Error(f"MIXR_THREADS must be an integer from 1 to {MOST_THREADS}, but is '{given}'")
-    return int(given) if given else cores()
-
-
-MOST_THREADS = 1024
-
-
-def cores() -> int:
-    """Those that this process may run on, or fewer if its cgroup has a quota."""
-    affinity = getattr(os, "sched_getaffinity", None)
-    allowed = len(affinity(0)) if affinity else os.cpu_count() or 1
-    return min(allowed, _own_quota() or allowed)
-
-
-@cache
-def _own_quota() -> int | None:
-    with suppress(OSError):
-        return quota(Path("/proc/self/cgroup").read_text(), Path("/sys/fs/cgroup"))
-
-
-def quota(membership: str, root: Path) -> int | None:
-    """The tightest limit, in whole cores, of a process's cgroups and those above them."""
-    limits = []
-    for line in membership.splitlines():
-        controllers, _, group = line.partition(":")[2].partition(":")
-        if controllers and "cpu" not in controllers.split(","):
-            continue
-        # Version 1 names its controllers, and has a file for each of the two numbers.
-        names = ["cpu.cfs_quota_us", "cpu.cfs_period_us"] if controllers else ["cpu.max"]
-        for folder in (own := Path(group.lstrip("/"))), *own.parents:
-            with suppress(OSError, ValueError):  # "max" is no limit.
-                texts = ((root / controllers / folder / name).read_text() for name in names)
-                share, period = map(int, " ".join(texts).split())
-                limits += [math.ceil(share / period)] * (share > 0)
-    return min(limits, default=None)

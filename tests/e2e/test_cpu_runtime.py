@@ -11,7 +11,7 @@ import pytest
 from nets import Net, assert_near, normal_inputs, peer
 
 import mixr
-from mixr.targets.processors import quota
+from mixr.targets.threads import quota
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
@@ -123,10 +123,12 @@ def test_a_fork_gets_a_pool_of_its_own(program, tmp_path):
     ],
 )
 def test_a_cgroup_quota_limits_the_cores(membership, files, cores, tmp_path):
-    for name, text in (files | {"cpu,cpuacct/cpu.cfs_period_us": "100000"}).items():
+    files = files | {"cpu,cpuacct/cpu.cfs_period_us": "100000"}
+    files = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
+    for name, text in (files | {"proc/self/cgroup": membership}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{text}\n")
-    assert quota(membership, tmp_path) == cores
+    assert quota(tmp_path) == cores
 
 
 def test_several_python_threads_run_one_program(program, x):

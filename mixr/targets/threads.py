@@ -1,0 +1,40 @@
+"""How many threads this process should use."""
+
+import math
+import os
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+from mixr.errors import Error
+from mixr.memory import cgroups
+
+MOST_THREADS = 1024
+
+
+def thread_count() -> int:
+    given = os.environ.get("MIXR_THREADS")
+    if given and not (given.isdecimal() and 0 < int(given) <= MOST_THREADS):
+        raise Error(f"MIXR_THREADS must be an integer from 1 to {MOST_THREADS}, but is '{given}'")
+    return int(given) if given else cores()
+
+
+def cores() -> int:
+    """Those that this process may run on, or fewer if its cgroup has a quota."""
+    affinity = getattr(os, "sched_getaffinity", None)
+    allowed = len(affinity(0)) if affinity else os.cpu_count() or 1
+    return min(allowed, quota() or allowed)
+
+
+@cache
+def quota(root: Path = Path("/")) -> int | None:
+    """The tightest limit, in whole cores, of the process's cgroups and those above them."""
+    limits = []
+    for folder, is_first_version in cgroups("cpu", root):
+        names = ["cpu.cfs_quota_us", "cpu.cfs_period_us"] if is_first_version else ["cpu.max"]
+        with suppress(OSError, ValueError):  # "max" is no limit.
+            share, period = map(
+                int, " ".join((folder / name).read_text() for name in names).split()
+            )
+            limits += [math.ceil(share / period)] * (share > 0)
+    return min(limits, default=None)
