@@ -16,7 +16,7 @@ from mixr.dialects.syntax import place_of
 from mixr.dtypes import DTYPES
 from mixr.errors import Error
 from mixr.frontend import mlir
-from mixr.reference import arrays, inputs
+from mixr.reference import arrays, fills
 from mixr.reference.arrays import Array
 from mixr.reference.compare import Difference
 from mixr.reference.evaluate import evaluate
@@ -62,14 +62,14 @@ class _Harness:
     def __init__(self, module: ModuleOp, arch: str | None, simulate: bool):
         self.module, self.arch, self.simulate = module, arch, simulate
         self.buffers: dict[SSAValue, Array] = {}
-        self.random = inputs.GlibcRandom(1)
+        self.random = fills.GlibcRandom(1)
 
     def run(self, function: FuncOp) -> bool:
         passed = True
         self._require_memory(function)
         for op in function.body.ops:
             if isinstance(op, host.SeedOp):
-                self.random = inputs.GlibcRandom(op["seed"] or int(time.time()))
+                self.random = fills.GlibcRandom(op["seed"] or int(time.time()))
             elif isinstance(op, host.FillOp):
                 self.buffers[op.result] = self._fill(op)
             elif isinstance(op, host.CallOp):
@@ -98,8 +98,8 @@ class _Harness:
         if op["pattern"] == "list":
             return arrays.narrow(np.resize(op["values"], type.size), type.dtype)
         if not op["nibbles"]:
-            return inputs.pattern(op["pattern"], type.dtype, type.size, *drawn)
-        nibbles = inputs.pattern(op["pattern"], DTYPES["i8"], 2 * type.size, *drawn).view(np.uint8)
+            return fills.pattern(op["pattern"], type.dtype, type.size, *drawn)
+        nibbles = fills.pattern(op["pattern"], DTYPES["i8"], 2 * type.size, *drawn).view(np.uint8)
         return (nibbles[::2] & 15 | nibbles[1::2] << 4).view(type.dtype.numpy)
 
     def _call(self, op: host.CallOp) -> list[Array]:

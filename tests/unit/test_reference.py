@@ -15,7 +15,7 @@ from mixr.dialects import functions
 from mixr.dtypes import f64
 from mixr.frontend import mlir
 from mixr.reference.evaluate import evaluate
-from mixr.reference.inputs import GlibcRandom
+from mixr.reference.fills import GlibcRandom
 
 
 def normal(*shape):

@@ -1,0 +1,57 @@
+"""rocMLIR's patterns for filling a test buffer, number for number."""
+
+from functools import cache
+
+import numpy as np
+
+from mixr.dtypes import DType
+from mixr.reference.arrays import Array, narrow
+
+LAG = 31
+RAND_MAX = 2**31 - 1
+
+
+class GlibcRandom:
+    """The stream of glibc's srand and rand: s[i] = s[i - 31] + s[i - 3]."""
+
+    def __init__(self, seed: int):
+        state = [seed % 2**32 or 1]
+        first = state[0] - 2**32 * (state[0] >= 2**31)
+        state += [first * 16807**i % RAND_MAX for i in range(1, LAG)]
+        state += state[:3]
+        self.state = np.array(state[-LAG:], np.uint32)
+        self.draw(310)
+
+    def draw(self, count: int) -> Array:
+        steps = _steps()
+        parts = [self.state]
+        for _ in range(0, count, len(steps)):
+            parts.append(steps @ parts[-1][-LAG:])
+        stream = np.concatenate(parts)[: LAG + count]
+        self.state = stream[-LAG:]
+        return (stream[LAG:] >> 1).astype(np.int64)
+
+
+@cache
+def _steps(count: int = 2048) -> Array:
+    """The recurrence is linear, so each of the next values is a fixed mix of the last 31."""
+    rows = np.zeros((LAG + count, LAG), np.uint32)
+    rows[:LAG] = np.eye(LAG, dtype=np.uint32)
+    for i in range(LAG, len(rows)):
+        rows[i] = rows[i - LAG] + rows[i - 3]
+    return rows[LAG:]
+
+
+def pattern(name: str, dtype: DType, count: int, low: int, high: int, random: GlibcRandom) -> Array:
+    """`count` values of one of rocMLIR's patterns: fixed, int or float."""
+    if name == "fixed":
+        special = {"f4E2M1FN": [1, -4, 0.5, 1.5], "f8E8M0FNU": [1, 2, 4, 8, 0.5, 0.25, 0.125]}
+        period = special.get(dtype.name, [0.5, -1, 0.75] if dtype.is_float else [1, -1, 2])
+        values = np.tile(np.array(period), count // len(period) + 1)[:count]
+    elif low == high:
+        values = np.full(count, low if name == "int" else np.float32(0.1 * low))
+    elif name == "int":
+        values = random.draw(count) % (high - low) + low
+    else:
+        values = ((high - low) * random.draw(count) / RAND_MAX).astype(np.float32) + np.float32(low)
+    return narrow(values, dtype)
