@@ -5,6 +5,8 @@ A kernel is a `func.func` with `simt.threads` and `simt.scratch_bytes`. Its body
 and SIMD lanes on a CPU. Indices count elements of their buffer.
 """
 
+from dataclasses import dataclass
+
 from xdsl.dialects.builtin import (
     ArrayAttr,
     IntegerAttr,
@@ -52,6 +54,22 @@ class TensorMap(ParametrizedAttribute, TypeAttribute):
     """The copy engine's description of a tensor and of the box that one copy moves."""
 
     name = "simt.tensor_map"
+
+
+@dataclass(frozen=True)
+class TensorLayout:
+    """What a tensor map holds beside its address. `host.tensor_map` says what each list means."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    box: tuple[int, ...]
+    steps: tuple[int, ...] = ()
+    lower: tuple[int, ...] = ()
+    upper: tuple[int, ...] = ()
+
+    @property
+    def layout(self) -> tuple[tuple[int, ...], ...]:
+        return self.shape, self.strides, self.box, self.steps, self.lower, self.upper
 
 
 class PureOp(CompactOp):

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Any, Literal
 
@@ -61,19 +61,9 @@ class Buffer:
         return self.offset + self.count * self.dtype.bytes
 
 
-@dataclass(frozen=True)
-class TensorMap:
+@dataclass(frozen=True, kw_only=True)
+class TensorMap(simt.TensorLayout):
     buffer: Buffer
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    box: tuple[int, ...]
-    steps: tuple[int, ...] = ()
-    lower: tuple[int, ...] = ()
-    upper: tuple[int, ...] = ()
-
-    @property
-    def layout(self) -> tuple[tuple[int, ...], ...]:
-        return self.shape, self.strides, self.box, self.steps, self.lower, self.upper
 
 
 @dataclass(frozen=True)
@@ -160,8 +150,8 @@ def read_plan(function: FuncOp, weights: Sequence[NDArray[Any]] = ()) -> tuple[P
         elif isinstance(op, host.TensorMapOp):
             buffer = known[op.buffer]
             assert isinstance(buffer, Buffer)
-            window = (op[name] or () for name in ("steps", "lower", "upper"))
-            known[op.result] = TensorMap(buffer, op["shape"], op["strides"], op["box"], *window)
+            layout = (op[field.name] or () for field in fields(simt.TensorLayout))
+            known[op.result] = TensorMap(*layout, buffer=buffer)
         elif isinstance(op, host.BufferOp | host.ConstantOp | host.AllocOp):
             contents = dtype_of(op.result.type), length_of(op.result.type)
             if isinstance(op, host.BufferOp) and op.argument in positions:

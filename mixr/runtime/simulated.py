@@ -36,7 +36,7 @@ class SimulatedDevice(Device):
             elements = data[buffer.offset : buffer.end].view(buffer.dtype.numpy)
             if isinstance(given, Buffer):
                 return elements
-            return simulator.Tensor(elements, *given.layout)
+            return simulator.Tensor(*given.layout, elements=elements)
 
         for launch, kernel in zip(self.plan.launches, self.kernels):
             try:

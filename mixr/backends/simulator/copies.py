@@ -87,17 +87,11 @@ MEANINGS["simt.proxy_fence"] = lambda op: lambda group: group.clocks.proxy_fence
 # ---- The copy engine
 
 
-@dataclass(frozen=True)
-class Tensor:
-    """A tensor map. Lists go innermost first, and `strides` leaves out the innermost."""
+@dataclass(frozen=True, kw_only=True)
+class Tensor(simt.TensorLayout):
+    """A tensor map, with the memory that it describes."""
 
     elements: Array
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    box: tuple[int, ...]
-    steps: tuple[int, ...] = ()
-    lower: tuple[int, ...] = ()
-    upper: tuple[int, ...] = ()
 
     def __post_init__(self) -> None:
         size, strides = self.elements.itemsize, (1, *self.strides)
