@@ -22,7 +22,7 @@ from mixr.reference.evaluate import apply, evaluate
 
 MOVES = (mx.ViewOp, mx.GatherOp, mx.ConcatOp, mx.PadOp, mx.UnpackOp, mx.LiteralOp)
 EXACT = {"abs", "neg", "relu", "max", "min", "clip", "where", "floor", "ceil", "nearbyint"}
-EXACT |= {"reduce_max", "reduce_min", "bitcast", "fmod", "quantizelinear"}
+EXACT |= {"reduce_max", "reduce_min", "bit_cast", "fmod", "quantizelinear"}
 ARITHMETIC = {"add", "sub", "mul", "div", "recip", "sqrt"}
 TF32_EPSILON = 2.0**-10
 WINOGRAD_EPSILONS = 24

@@ -12,10 +12,12 @@ from onnx.reference import ReferenceEvaluator
 from programs import Graph
 
 from mixr.dialects import functions
-from mixr.dtypes import f64
+from mixr.dtypes import f32, f64
 from mixr.frontend import mlir
+from mixr.frontend.graph_builder import OPS
 from mixr.reference.evaluate import evaluate
 from mixr.reference.fills import GlibcRandom
+from mixr.reference.rounding import ARITHMETIC, EXACT, Numerics, Rounding
 
 
 def normal(*shape):
@@ -106,3 +108,15 @@ def test_integer_division_truncates_toward_zero():
 def test_max_keeps_nan_and_prefers_positive_zero():
     greatest = meaning("max", np.array([np.nan, 1, -0.0, 0.0]), np.array([1, np.nan, 0.0, -0.0]))
     assert list(map(str, greatest)) == ["nan", "nan", "0.0", "0.0"]
+
+
+def test_the_tables_of_rounding_name_real_ops():
+    assert OPS.keys() >= EXACT | ARITHMETIC
+
+
+def test_a_cast_of_bits_must_be_exact():
+    g = Graph()
+    cast = g.bit_cast(g.argument([4], "i32"), dtype=f32)
+    (function,) = functions.entry_points(g.module("test", [cast]))
+    bound = Rounding(function, Numerics("any")).tolerance(cast, np.ones(4))
+    assert (bound.rms, bound.atol, bound.rtol) == (0, 0, 0)
