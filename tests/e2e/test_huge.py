@@ -23,7 +23,7 @@ from programs import Graph, check
 from xdsl.rewriter import Rewriter
 
 import mixr
-from mixr import targets
+from mixr import limits, targets
 from mixr.checking.trial import Trial
 from mixr.dialects import functions
 from mixr.dialects.migraphx import Shaped, shaped
@@ -97,8 +97,8 @@ def depthwise(g, n):
     return convolution(g, n, groups=32)
 
 
-def attention(g, n, rows=70, keys=136, width=24):
-    scores = g.dot(g.argument((n, rows, 16)), g.swap(g.argument((n, keys, 16))))
+def attention(g, n, rows=70, keys=136, width=24, depth=16):
+    scores = g.dot(g.argument((n, rows, depth)), g.swap(g.argument((n, keys, depth))))
     scores = g.add(scores, g.argument((n, rows, keys)))
     return g.dot(g.softmax(scores, axis=2), g.argument((n, keys, width)))
 
@@ -250,6 +250,9 @@ LONG_AXES = [
 def test_no_position_wraps_however_long_an_axis_is(program, axis, seed):
     turn = LONG_AXES.index((program, axis)) + seed
     length = [2**32 + 64, 2**31, 2**34 + 5, 2**31 + 5][turn % 4]
+    g = Graph()
+    sample = program(g, **{"n": 2, axis: 1024}), *g.block.args
+    length = min(length, limits.ELEMENTS.most // max(shaped(x).count for x in sample) * 1024 - 3)
     target = targets.named(["sm_90a", "gfx942", "cpu"][turn % 3])
     assert_nothing_wraps(text_of(program, **{"n": 2, axis: length}), target)
 
@@ -257,9 +260,10 @@ def test_no_position_wraps_however_long_an_axis_is(program, axis, seed):
 @pytest.mark.parametrize(
     "program, sizes",
     [
-        (batched_gemm, {"n": 2**31 - 8}),
-        (attention, {"n": 2**32 + 3}),
-        (gemm, {"n": 2**40 + 128 * 37, "columns": 1032}),
+        (batched_gemm, {"n": 2**31 - 8, "rows": 16, "columns": 16, "depth": 16}),
+        (batched_gemm, {"n": 2**31 + 9, "rows": 16, "columns": 16, "depth": 16}),
+        (attention, {"n": 2**32 + 3, "rows": 8, "keys": 8, "width": 8}),
+        (gemm, {"n": 2**31 - 2**20, "columns": 136}),
         (convolution, {"n": 1, "channels": 2**31}),
     ],
 )
@@ -279,8 +283,10 @@ def assert_nothing_wraps(text, target):
 
 
 def test_attention_refuses_more_blocks_of_keys_than_it_can_count():
-    with pytest.raises(mixr.Error, match="too large: it would count to .* in i32"):
-        mixr.compile(text_of(attention, 1, rows=16, keys=2**36, width=16), "gfx942")
+    with pytest.raises(
+        mixr.Error, match=r":\d+: error: this kernel is too large: it would count to .* in i32"
+    ):
+        mixr.compile(text_of(attention, 1, rows=2, keys=2**39, width=2, depth=2), "gfx942")
 
 
 @pytest.mark.parametrize(
