@@ -129,10 +129,11 @@ def with_weights(function):
     signature.describe(function, ["x"], signature.output_names(function), [])
 
 
-@pytest.mark.seeds(5, 100)
+@pytest.mark.seeds(len(targets.CPUS), 100)
 @pytest.mark.parametrize("problem", PROBLEMS)
 def test_a_random_schedule_of_a_random_problem(problem, seed):
-    pick, cpu = random.Random(f"{problem.__name__} {seed}"), list(targets.CPUS.values())[seed % 5]
+    pick = random.Random(f"{problem.__name__} {seed}")
+    cpu = list(targets.CPUS.values())[seed % len(targets.CPUS)]
     module = mlir.parse(problem(pick))
     (function,) = functions.entry_points(module)
     inputs = random_arguments(function, seed)
