@@ -22,6 +22,10 @@ class OutOfMemory(Error):
     """The same work may succeed when less else is running."""
 
 
+class GpuFault(Error):
+    """The process cannot use its card again."""
+
+
 def exhausted(fault: MemoryError | RecursionError, place: str | None = None) -> Error:
     if isinstance(fault, RecursionError):
         return Error("this is nested or chained too deeply for Python's stack", place)

@@ -6,13 +6,13 @@ program that has that kernel. Each trial is committed as it ends, which lets a s
 
 import os
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from mixr import files
 from mixr.errors import Error, note
@@ -21,6 +21,10 @@ FORMAT = 1
 APPLICATION = int.from_bytes(b"mixr")
 WAIT_SECONDS = 60
 """For another process to finish its write."""
+
+Rows = set[tuple[str, tuple[Any, ...]]]
+"""Each with the name of its table."""
+Found = TypeVar("Found")
 
 TABLES = (
     """CREATE TABLE winners (
@@ -68,14 +72,23 @@ def default_path() -> Path | None:
 
 
 def winning_configs(target: str) -> dict[str, str]:
-    """By kernel. A file that cannot be read costs only speed, so it gets a note and not an error."""
+    """By kernel."""
+    return _if_usable(lambda kept: kept.configs(target)) or {}
+
+
+def rows_for(target: str) -> Rows:
+    return _if_usable(lambda kept: kept.rows(target)) or set()
+
+
+def _if_usable(read: Callable[["Records"], Found]) -> Found | None:
+    """A file that cannot be read costs only speed, so it gets a note and not an error."""
     if (path := default_path()) is None or not os.path.isfile(path):
-        return {}
+        return None
     try:
-        return Records(path).configs(target)
+        return read(Records(path))
     except Error as fault:
         _note_once(f"{path} is not used: {fault.message}")
-        return {}
+        return None
 
 
 _note_once = cache(note)
@@ -101,9 +114,25 @@ class Records:
 
     def add(self, target: str, kernel: str, device: str, found: Trial | Winner) -> None:
         table = "trials" if isinstance(found, Trial) else "winners"
+        self.merge({(table, (target, kernel, *vars(found).values(), device))})
+
+    def rows(self, target: str, every: bool = False) -> Rows:
+        """What another machine needs: the winners, and the trials of searches that have not ended."""
+        unended = "AND kernel NOT IN (SELECT kernel FROM winners WHERE target = ?1)" * (not every)
+        return {
+            (table, row)
+            for table, condition in (("winners", ""), ("trials", unended))
+            for row in self._read(f"SELECT * FROM {table} WHERE target = ?1 {condition}", target)
+        }
+
+    def merge(self, rows: Rows) -> None:
+        """All or none of them."""
         with self._writing() as database:
-            row = target, kernel, *vars(found).values(), device
-            database.execute(f"INSERT OR REPLACE INTO {table} VALUES (?, ?, ?, ?, ?, ?)", row)
+            for table in "winners", "trials":
+                own = (row for name, row in rows if name == table)
+                database.executemany(
+                    f"INSERT OR REPLACE INTO {table} VALUES (?, ?, ?, ?, ?, ?)", own
+                )
 
     def forget(self, target: str, kernel: str) -> None:
         with self._writing() as database:

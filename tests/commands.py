@@ -23,7 +23,10 @@ def run(line, text=""):
     name, *arguments = shlex.split(line)
     tool = importlib.import_module(f"mixr.tools.{name.partition('-')[2] or 'main'}")
     stdin = io.TextIOWrapper(io.BytesIO(text.encode()))
-    out, err = io.TextIOWrapper(io.BytesIO(), write_through=True), io.StringIO()
+    out, err = (
+        io.TextIOWrapper(io.BytesIO(), errors="backslashreplace", write_through=True),
+        io.StringIO(),
+    )
     with mock.patch("sys.stdin", stdin), redirect_stdout(out), redirect_stderr(err):
         status = tool.main(arguments)
     return Outcome(status, out.buffer.getvalue().decode(), err.getvalue())

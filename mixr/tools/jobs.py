@@ -35,6 +35,8 @@ DEFAULT_LENGTH = 32
 class Job:
     subject: Subject
     chosen: Sourced
+    number: int = 0
+    """Among the functions of its file."""
 
     @property
     def program(self) -> Program:
@@ -92,14 +94,16 @@ def jobs(given: Namespace, every_function: bool, runs: bool) -> Iterator[Job]:
         return
     module = mlir.read(given.file)
     entries = functions.entry_points(module) if every_function and not given.function else []
-    for function in entries or [functions.select(module, given.function)]:
+    for number, function in enumerate(entries or [functions.select(module, given.function)]):
         compiler.check_shapes(function, dict(given.input_dim))
         meaning = functions.reference_form(functions.compiled_form(function))
         types = zip(signature.argument_names(meaning), functions.argument_types(meaning))
         chosen = _chosen(given, {name: type.dtype for name, type in types})
         simulate = runs and needs_simulator(target, given.simulate)
         yield Job(
-            Subject.compiled(function, target, simulate, (), None, given.precision, pin), chosen
+            Subject.compiled(function, target, simulate, (), None, given.precision, pin),
+            chosen,
+            number,
         )
 
 

@@ -26,16 +26,19 @@ def tuning_file() -> records.Records:
 def tune(job: Job, given: Namespace) -> Iterator[dict[str, Any]]:
     """An entry for each distinct kernel, as its search ends."""
     job.subject.require_memory(checked=True)
-    with closing(Bench(given.jobs or min(cores(), MOST_JOBS), given.timeout)) as bench:
-        tuner = Tuner(tuning_file(), bench, given.candidates)
-        yield from map(
-            _entry, tuner.tune(job.program, job.subject.function, job.inputs(given)[0], given.again)
-        )
+    with closing(
+        Bench(given.jobs or min(given.cores or cores(), MOST_JOBS), given.timeout)
+    ) as bench:
+        part, parts = given.share
+        tuner = Tuner(tuning_file(), bench, given.candidates, ((part + job.number) % parts, parts))
+        inputs = job.inputs(given)[0]
+        yield from map(_entry, tuner.tune(job.program, job.subject.function, inputs, given.again))
 
 
 def _entry(outcome: Outcome) -> dict[str, Any]:
     piece, winner = outcome.piece, outcome.winner
     return {
+        "number": outcome.number,
         "kernel": piece.description,
         "launches": outcome.launches,
         "pinned": winner is None,

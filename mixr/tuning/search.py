@@ -32,6 +32,7 @@ SLOW_SECONDS = 5e-3
 class Outcome:
     """A pinned kernel has no winner."""
 
+    number: int
     piece: Piece
     launches: int
     winner: Winner | None
@@ -46,6 +47,8 @@ class Tuner:
     bench: Bench
     budget: int
     """The most candidates to try for one kernel."""
+    share: tuple[int, int] = (0, 1)
+    """With (i, n), it takes every nth kernel from the ith. Other tuners take the rest."""
 
     def tune(
         self, program: Program, meaning: FuncOp, inputs: Sequence[Array], again: bool = False
@@ -56,13 +59,14 @@ class Tuner:
         for piece in pieces.each:
             equal.setdefault(piece.identity.key + str(piece.pin), []).append(piece)
         target, device = program.target, program._device.name
-        free = [piece for piece, *_ in equal.values() if not piece.pin]
+        own = list(enumerate(equal.values(), 1))[self.share[0] :: self.share[1]]
+        free = [piece for _, (piece, *_) in own if not piece.pin]
         for piece in free if again else ():
             self.records.forget(target, piece.identity.key)
         left = [piece for piece in free if not self.records.winner(target, piece.identity.key)]
         cases = self._cases(pieces, left, program, meaning, inputs) if left else {}
 
-        for number, (piece, *others) in enumerate(equal.values(), 1):
+        for number, (piece, *others) in own:
             key = piece.identity.key
             trials = {} if piece.pin else self.records.trials(target, key, device)
             resumed = len(trials)
@@ -72,7 +76,7 @@ class Tuner:
                     self._search(cases[piece], device, trials, advance)
                     self.records.add(target, key, device, self._final(cases[piece], trials))
             winner = None if piece.pin else self.records.winner(target, key)
-            yield Outcome(piece, 1 + len(others), winner, list(trials.values()), resumed)
+            yield Outcome(number, piece, 1 + len(others), winner, list(trials.values()), resumed)
 
     def _cases(
         self,

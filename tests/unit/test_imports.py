@@ -18,7 +18,7 @@ LAYERS = [
     "transforms",
     "runtime",
     "checking onnx_backend",
-    "tuning",
+    "tuning fleet",
     "tools",
 ]
 HEIGHT = {part: height for height, parts in enumerate(LAYERS) for part in parts.split()}

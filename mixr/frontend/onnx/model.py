@@ -1,7 +1,6 @@
 """Read an ONNX model: its graph, its inputs, and its weights as arrays."""
 
 import math
-import mmap
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -11,14 +10,14 @@ from typing import Any
 
 import numpy as np
 import onnx
-from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
 from onnx import GraphProto, ModelProto, TensorProto, numpy_helper
 
-from mixr import files, memory
+from mixr import memory
 from mixr.dtypes import DTYPES, DType, i1
-from mixr.errors import Error, reason
-from mixr.frontend.onnx.wire import parse_without_weights
+from mixr.errors import Error
+from mixr.frontend.onnx import external
+from mixr.frontend.onnx.wire import read_model
 
 OLDEST_OPSET = 7
 Shapes = Mapping[str, Sequence[int]]
@@ -61,11 +60,10 @@ class Model:
 
     def __init__(self, source: str | os.PathLike[str] | ModelProto):
         proto, self._places = (
-            (source, {}) if isinstance(source, ModelProto) else _parsed(Path(source))
+            (source, {}) if isinstance(source, ModelProto) else read_model(Path(source))
         )
         self.name = "<model>" if isinstance(source, ModelProto) else str(source)
         self._source = source
-        self.folder = None if isinstance(source, ModelProto) else Path(source).parent
         try:
             self._take(proto)
         except Error as fault:
@@ -176,16 +174,10 @@ class Model:
 
     def _external(self, tensor: TensorProto) -> NDArray[np.uint8]:
         fields = {entry.key: entry.value for entry in tensor.external_data}
-        location = fields.get("location", "")
-        if self.folder is None:
+        location = external.location_of(tensor)
+        if isinstance(self._source, ModelProto):
             raise Error(f"its data is in '{location}', so give the model by its path")
-        path, folder = (self.folder / location).resolve(), self.folder.resolve()
-        # A hub's cache links the model and its data into one other folder.
-        beside_real_file = path.parent == Path(self.name).resolve().parent and "/" not in location
-        if not path.is_relative_to(folder) and not beside_real_file:
-            raise Error(f"its external data '{location}' is outside the model's folder")
-        if not path.is_file():
-            raise Error(f"its external data '{location}' is missing from {folder}")
+        path = external.path_of(location, Path(self.name))
         offset, size = int(fields.get("offset", 0)), path.stat().st_size
         needed = _bytes_of(tensor)
         length = int(fields.get("length", needed))
@@ -205,21 +197,6 @@ def _bytes_of(tensor: TensorProto) -> int:
     except Error as fault:
         raise Error(f"tensor '{tensor.name}': {fault}") from None
     return -(-math.prod(tensor.dims) * (8 if dtype is i1 else dtype.bits) // 8)
-
-
-def _parsed(path: Path) -> tuple[ModelProto, dict[str, range]]:
-    try:
-        with path.open("rb") as file:
-            if not path.is_file() or not path.stat().st_size:
-                return ModelProto.FromString(bytes(files.read_bounded(file))), {}
-            with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-                return parse_without_weights(data)
-    except (OSError, ValueError) as fault:
-        raise Error(f"cannot read this file: {reason(fault)}", str(path)) from None
-    except Error as fault:
-        raise fault.at(str(path)) from None
-    except DecodeError:
-        raise Error("this is not an ONNX model, or it is cut off", str(path)) from None
 
 
 def opsets_of(proto: Any) -> dict[str, int]:

@@ -3,14 +3,17 @@
 Parsing the whole file would copy every weight three times.
 """
 
+import mmap
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from google.protobuf.message import DecodeError
 from onnx import ModelProto
 
-from mixr import limits
+from mixr import files, limits
+from mixr.errors import Error, reason
 
 GRAPH, INITIALIZER, RAW_DATA = 7, 5, 9
 VARINT, DELIMITED, FIXED_SIZES = 0, 2, {1: 8, 5: 4}
@@ -50,8 +53,23 @@ def _fields(data: Any, span: range) -> Iterator[_Field]:
         start = end
 
 
-def parse_without_weights(data: Any) -> tuple[ModelProto, dict[str, range]]:
-    """The model with no raw data in its initializers, and where in `data` that of each is."""
+def read_model(path: Path) -> tuple[ModelProto, dict[str, range]]:
+    """The model with no raw data in its initializers, and where in the file that of each is."""
+    try:
+        with path.open("rb") as file:
+            if not path.is_file() or not path.stat().st_size:
+                return ModelProto.FromString(bytes(files.read_bounded(file))), {}
+            with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+                return _parse_without_weights(data)
+    except (OSError, ValueError) as fault:
+        raise Error(f"cannot read this file: {reason(fault)}", str(path)) from None
+    except Error as fault:
+        raise fault.at(str(path)) from None
+    except DecodeError:
+        raise Error("this is not an ONNX model, or it is cut off", str(path)) from None
+
+
+def _parse_without_weights(data: Any) -> tuple[ModelProto, dict[str, range]]:
     model, places = ModelProto(), {}
 
     def merge(message: Any, span: range, apart: int) -> Iterator[range]:

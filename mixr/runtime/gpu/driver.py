@@ -7,7 +7,7 @@ from ctypes import byref, c_int, c_size_t, c_uint64, c_void_p
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from mixr.errors import Error, OutOfMemory
+from mixr.errors import Error, GpuFault, OutOfMemory
 from mixr.memory import amount
 from mixr.runtime.plan import Launch
 
@@ -100,7 +100,7 @@ class Driver:
             text = (self.error_text(status) or b"").decode()
             if status in KERNEL_FAULTS:
                 advice = "this process cannot use the card again, and the simulator may find the op"
-                raise Error(f"a kernel faulted on the GPU: {text} ({status}); {advice}")
+                raise GpuFault(f"a kernel faulted on the GPU: {text} ({status}); {advice}")
             kind = OutOfMemory if status == OUT_OF_MEMORY else Error
             raise kind(f"{self.TITLE} failed in {symbol}: {text} ({status})")
 

@@ -18,7 +18,9 @@ POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 STAGE_LINES = 3000
 
 
-def document(title: str, sections: Sequence[Markup]) -> str:
+def document(title: str, sections: Sequence[str]) -> str:
+    """Each section is what `section` gave, perhaps in another process."""
+    sections = list(map(Markup, sections))
     style = Markup(Path(__file__).with_name("style.css").read_text())
     head = Markup(
         f'<meta charset="utf-8"><meta http-equiv="Content-Security-Policy" content="{POLICY}">'

@@ -1,0 +1,139 @@
+"""What each action of `mixr` does with one file."""
+
+from argparse import Namespace
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from mixr import targets
+from mixr.dialects import functions
+from mixr.errors import Error, printable
+from mixr.runtime import arrays
+from mixr.runtime.gpu import card_for
+from mixr.tools.array_files import write_outputs
+from mixr.tools.jobs import Job, jobs
+
+if TYPE_CHECKING:
+    from mixr.checking.findings import Findings
+
+
+@dataclass(frozen=True)
+class Report:
+    details: dict[str, Any]
+    """What `--json` prints. It is whole only once the lines have been taken."""
+    lines: Iterable[str]
+    checked: "Findings | None" = None
+
+
+def _run(job: Job, given: Namespace) -> Report:
+    job.subject.require_memory(checked=False)
+    outputs = dict(zip(job.program.output_names, job.program(*job.inputs(given, tried=True)[0])))
+    if given.outputs:
+        write_outputs(given.outputs, outputs)
+    entries, lines = [], []
+    for name, array in outputs.items():
+        with np.errstate(all="ignore"):
+            first = array.flat[:8].astype(np.float64).tolist()
+        entries.append(
+            {"name": name, "dtype": array.dtype.name, "shape": array.shape, "first": first}
+        )
+        listed = ", ".join(f"{value:g}" for value in first) + ", ..." * (array.size > len(first))
+        lines.append(f"{name}: {arrays.describe(array.shape, array.dtype)}: [{listed}]")
+    return Report({"outputs": entries}, lines)
+
+
+def _verify(job: Job, given: Namespace) -> Report:
+    from mixr.tools import verify
+
+    report, details, lines = verify.verify(job, given)
+    return Report(details, lines, report)
+
+
+def _explain(job: Job, given: Namespace) -> Report:
+    from mixr.tools import explain
+
+    details = explain.explain(job.subject)
+    on_gpu = isinstance(job.subject.target, targets.Gpu)
+    return Report(details, explain.lines(details, on_gpu, given.ir))
+
+
+def _perf(job: Job, given: Namespace) -> Report:
+    from mixr.tools import perf
+
+    job.subject.require_memory(checked=False)
+    report = perf.measure(job.program, job.inputs(given)[0], given.repeats)
+    return Report(report, perf.table(report))
+
+
+def _tune(job: Job, given: Namespace) -> Report:
+    from mixr.tools import tune
+
+    entries: list[dict[str, Any]] = []
+    target = job.program._executable.target
+    if isinstance(target, targets.Gpu) and card_for(target) is None:
+        raise Error(f"tuning times kernels, and there is no {target.name} GPU here", given.file)
+
+    def lines() -> Iterator[str]:
+        for entry in tune.tune(job, given):
+            entries.append(entry)
+            yield from tune.lines(entry)
+
+    return Report({"kernels": entries}, lines())
+
+
+def _compile(job: Job, given: Namespace) -> Report:
+    path = given.output or f"{Path(given.file).stem if given.file != '-' else 'program'}.mixr"
+    job.program.save(path)
+    return Report({"saved": path}, [f"saved as {path}"])
+
+
+ACTIONS: dict[str, Callable[[Job, Namespace], Report]] = {
+    "run": _run,
+    "verify": _verify,
+    "explain": _explain,
+    "perf": _perf,
+    "tune": _tune,
+    "compile": _compile,
+}
+
+
+@dataclass
+class Outcome:
+    """Of one file: an entry for each function, and with `--html` a part of the page."""
+
+    functions: list[dict[str, Any]] = field(default_factory=list)
+    sections: list[str] = field(default_factory=list)
+
+    @property
+    def passed(self) -> bool:
+        return all(entry.get("passed", True) for entry in self.functions)
+
+    def work(self, given: Namespace, show: Callable[[str], None]) -> None:
+        action, runs = given.action, given.action not in ("compile", "explain")
+        for job in jobs(given, action in ("verify", "explain", "tune"), runs and action != "tune"):
+            program, count, lines = job.program, len(job.program.kernels), []
+            report = ACTIONS[action](job, given)
+            name = functions.name_of(job.subject.function).removesuffix("_reference")
+            device = program._device.name if runs else None
+            heading = f"@{name}: {count} kernel{'s' * (count != 1)} for {program.target}"
+            show(heading := heading + f", on {device}" * runs)
+            for line in report.lines:
+                lines.append(printable(line))
+                show(f"  {line}")
+            facts = {"function": name, "target": program.target, "device": device}
+            self.functions.append(facts | report.details)
+            if given.html:
+                from mixr.tools import page
+
+                section = page.section(heading, job.subject, report.details, lines, report.checked)
+                self.sections.append(section)
+
+    def add(self, entries: Sequence[dict[str, Any]], sections: Sequence[str]) -> None:
+        """Another job's. Each job that shares in a tuning has every function, and some kernels."""
+        for ours, theirs in zip(self.functions, entries):
+            ours["kernels"] = sorted(ours["kernels"] + theirs["kernels"], key=lambda k: k["number"])
+        self.functions += entries[len(self.functions) :]
+        self.sections += sections

@@ -1,0 +1,49 @@
+"""Odd values, damage to bytes, and what is done with a function that a reader accepts."""
+
+from mixr import targets
+from mixr.runtime.lowering import compile_function
+from mixr.transforms import pipelines
+from mixr.transforms.calls import isolated
+
+SMALL = [0, 1, 1, 1, 2, 2, 3, 4, 5, 7, 8, 16]
+WILD = [-1, -2, -5, 0, 255, 1000, 65537, 2**31 - 1, 2**31, 2**32 + 1, 2**40, 2**63 - 1, -(2**63)]
+FLOATS = [0.0, -0.0, 0.5, 1.0, 2.0, -1.0, 1e-30, 1e30, 3.3, float("inf"), float("nan")]
+TARGETS = "cpu", "cpu", "sm_90a", "sm_80", "gfx942", "gfx1100"
+COMPILED_SHARE = 0.15
+"""The others stop once they are fused, which is ten times as quick."""
+
+
+def integer(random, wild=0.08):
+    return random.choice(WILD if random.random() < wild else SMALL)
+
+
+def shape(random):
+    return [integer(random, 0.02) % 2**62 for _ in range(random.choice([0, 1, 2, 2, 3, 4, 4, 5]))]
+
+
+def damaged(data, random):
+    data = bytearray(data)
+    for _ in range(random.choice([1, 1, 1, 2, 5])):
+        at, length = random.randrange(len(data) + 1), random.choice([1, 1, 1, 2, 4, 8, 64])
+        match random.randrange(8):
+            case 0:
+                del data[at:]
+            case 1:
+                del data[at : at + length]
+            case 2:
+                data[at:at] = data[random.randrange(len(data) + 1) :][:length]
+            case 3:
+                data[at : at + length] = random.choice([b"\0", b"\xff", b"\x7f"]) * length
+            case 4:
+                data[at : at + length] = random.randbytes(length)
+            case _ if at < len(data):
+                data[at] ^= 1 << random.randrange(8)
+    return bytes(data)
+
+
+def lower(function, random, weights=()):
+    if random.random() < COMPILED_SHARE:
+        precision = random.choice([None, None, None, "fp16", "tf32"])
+        compile_function(function, targets.named(random.choice(TARGETS)), False, weights, precision)
+    else:
+        pipelines.run(pipelines.fused(), isolated(function)[0])
