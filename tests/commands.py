@@ -2,10 +2,17 @@
 
 import importlib
 import io
+import os
 import re
 import shlex
-from contextlib import redirect_stderr, redirect_stdout
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from dataclasses import dataclass
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -48,6 +55,34 @@ def refusal(line, text=""):
     assert outcome.err.count("\n") == 1 and "error: " in outcome.err, outcome.err
     assert "bug in mixr" not in outcome.err, outcome.err
     return outcome.err
+
+
+@contextmanager
+def started(line, **environment):
+    """A command as a process of its own, to which a test can send signals."""
+    name, *arguments = shlex.split(line)
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    with subprocess.Popen(
+        [shutil.which(name, path=path), *arguments],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        env=os.environ | environment,
+        # A test run in the background inherits an ignored SIGINT.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def wait_for(condition):
+    for _ in range(3000):
+        if found := condition():
+            return found
+        time.sleep(0.02)
+    raise AssertionError("it never happened")
 
 
 def runner(device):

@@ -69,5 +69,8 @@ def check(module: ModuleOp, report: Report | None = None) -> None:
 
 def text_of(module: ModuleOp, generic: bool = False) -> str:
     stream = io.StringIO()
-    Printer(stream, print_generic_format=generic).print_op(module)
+    try:
+        Printer(stream, print_generic_format=generic).print_op(module)
+    except UnicodeEncodeError as fault:
+        raise Error(f"'{fault.object[:80]}' cannot go in a module, since it is not UTF-8") from None
     return stream.getvalue() + "\n"

@@ -42,9 +42,10 @@ def compile_function(
     if entry and (found := cache.fetch(entry, weights)):
         return ready(found)
 
-    pipelines.run(pipelines.scheduled(target.name), module)
-    plan, nests = read_plan(function, weights)
-    made = Executable(target, plan, compile_kernels(nests, target), text, len(weights))
+    with pipelines.distrusting(module):
+        pipelines.run(pipelines.scheduled(target.name), module)
+        plan, nests = read_plan(function, weights)
+        made = Executable(target, plan, compile_kernels(nests, target), text, len(weights))
     if entry:
         cache.keep(entry, made)
     return Program(made, nests) if simulate else ready(made)

@@ -1,5 +1,6 @@
 """Arrays in `.npy` and `.npz` files, and in ONNX's `test_data_set` folders."""
 
+import os
 import re
 import zipfile
 from collections.abc import Mapping, Sequence
@@ -7,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from mixr import files
+from mixr import files, memory
 from mixr.dtypes import DType
 from mixr.errors import Error
 from mixr.runtime.arrays import Array
@@ -37,11 +38,19 @@ def read_arrays(paths: Sequence[str], dtypes: Mapping[str, DType], role: str) ->
 
 def _numpy(path: str, position: int) -> dict[str, Array]:
     try:
-        loaded = np.load(path, allow_pickle=False)
-        return {f"arr_{position}": loaded} if isinstance(loaded, np.ndarray) else dict(loaded)
-    except OSError as fault:
-        raise Error(f"cannot read this file: {fault.strerror or fault}", path) from None
-    except (ValueError, EOFError, zipfile.BadZipFile):
+        memory.require(os.path.getsize(path), "loading it", path)
+        if isinstance(loaded := np.load(path, allow_pickle=False), np.ndarray):
+            return {f"arr_{position}": loaded}
+        with loaded:
+            memory.require(
+                sum(each.file_size for each in loaded.zip.infolist()), "loading it", path
+            )
+            return {name: loaded[name].view() for name in loaded}
+    except Error:
+        raise
+    except Exception as fault:  # Damage fails in zipfile, zlib or a header's parser.
+        if isinstance(fault, OSError) and fault.filename:
+            raise Error(f"cannot read this file: {fault.strerror}", path) from None
         raise Error("this is not a whole .npy or .npz file of plain arrays", path) from None
 
 

@@ -65,11 +65,11 @@ class Flags(argparse.ArgumentParser):
                 spelled.append(token)
             elif name in ("h", "help", "version"):
                 spelled.append("--version" if name == "version" else "--help")
-            elif name in self.switches:
+            elif name in self.switches and value != "--":
                 spelled.append(f"--{name}={value if equals else 'true'}")
-            elif name not in self.valued:
+            elif name not in self.valued | self.switches:
                 self.error(f"unknown flag '{token.partition('=')[0]}'")
-            elif equals or (value := next(tokens, None)) is not None:
+            elif (value := value if equals else next(tokens, "--")) != "--":
                 spelled.append(f"--{name}={value}")
             else:
                 self.error(f"the flag '{token}' needs a value")

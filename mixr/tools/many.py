@@ -89,7 +89,9 @@ def work(given: Namespace, show: Callable[[str], None]) -> list[Entry]:
             run.jobs(_jobs(given, entries, sites))
         failed = (each for each in entries if not each.passed and not each.error)
         if given.action == "verify" and given.reduce and (first := next(failed, None)):
-            again = Entry(first.file, first.target)  # The first verdict stands, whatever this one is.
+            again = Entry(
+                first.file, first.target
+            )  # The first verdict stands, whatever this one is.
             run.jobs({replace(_job(given, first), writes=given.reduce): again})
             for entry, repeated in zip(first.outcome.functions, again.outcome.functions):
                 entry["reduced"] = repeated.get("reduced")

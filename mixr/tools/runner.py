@@ -23,6 +23,7 @@ from mixr.reference.evaluate import evaluate
 from mixr.tools.command import Flags, command
 from mixr.tools.running import program_for
 from mixr.transforms.calls import isolated
+from mixr.transforms.pipelines import distrusting
 
 RATIO_BINS = (0, 1e-6, 1e-5, 1e-4, 1e-3, 1e-2, 0.1, 1)
 FILLING_BYTES = 16
@@ -53,7 +54,8 @@ def main(arguments: list[str]) -> int:
         raise Error(f"@{given.entry} is not a harness; mixr-gen -ph adds one", place_of(harness))
     if harness is None:
         raise Error("this module has no @main to run; mixr-gen -ph adds one", place_of(module))
-    return 0 if _Harness(module, given.arch, given.simulate).run(harness) else 1
+    with distrusting(module):
+        return 0 if _Harness(module, given.arch, given.simulate).run(harness) else 1
 
 
 class _Harness:

@@ -4,11 +4,15 @@ Each pipeline is idempotent and first does what earlier ones left undone, since 
 lines come in many orders.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
+from mixr.dialects import functions, host, kernel
+from mixr.dialects.syntax import place_of
+from mixr.errors import Error
 from mixr.frontend.parser import context
 from mixr.transforms.calls import InlineCalls, KeepReference
 from mixr.transforms.expand_math import ExpandMath
@@ -51,6 +55,24 @@ def run(
     module: ModuleOp,
     after_each: Callable[[ModulePass], None] = lambda _: None,
 ) -> None:
-    for each in passes:
-        each.apply(context(), module)
-        after_each(each)
+    with distrusting(module):
+        for each in passes:
+            each.apply(context(), module)
+            after_each(each)
+
+
+@contextmanager
+def distrusting(module: ModuleOp) -> Iterator[None]:
+    """Verifiers check all of a graph, but not all that a lowering assumes of IR that was edited."""
+    inner = (op for function in functions.functions(module) for op in function.body.ops)
+    lowered = next((op for op in inner if isinstance(op, kernel.KernelOp | host.LaunchOp)), None)
+    place = place_of(lowered)
+    try:
+        yield
+    except (Error, OSError, MemoryError, RecursionError):
+        raise
+    except Exception as fault:
+        if lowered is None:
+            raise
+        cause = f"{type(fault).__name__}: {str(fault)[:200]}"
+        raise Error(f"this lowered IR is not as mixr makes it ({cause})", place) from fault

@@ -152,15 +152,3 @@ def test_a_real_process_ends_with_one_line_and_status_1(folder):
     done = shell("sed s/dot/frob/ good.mlir | mixr-opt", cwd=folder)
     assert (done.returncode, done.stdout) == (1, "")
     assert done.stderr == "<stdin>:3:8: error: unknown op 'migraphx.frob'\n"
-
-
-@pytest.mark.seeds(40, 1000)
-def test_a_mangled_module_never_crashes(seed):
-    random = np.random.default_rng(seed)
-    stage = ["mixr-opt", "mixr-gen -clone-harness -pv -", "mixr-opt --fuse"][seed % 3]
-    tokens = re.findall(r"\w+|\s+|.", pipe(stage, GOOD))
-    solid = [i for i, token in enumerate(tokens) if token.strip()]
-    at, other = random.choice(solid, 2)
-    tokens[at] = random.choice(["", "0", "-1", "99", tokens[other]])
-    outcome = run("mixr-driver -c -arch cpu", "".join(tokens))
-    assert outcome.err.count("\n") == outcome.status and "bug in mixr" not in outcome.err

@@ -233,8 +233,8 @@ def test_perf_and_a_saved_program(hip, tmp_path):
     [
         ("cards", 0, "hip", "needs an AMD GPU with ROCm 6 or later, and none is here; use cpu"),
         ("arch", "gfx803", "auto", "no back end for the Stand-in 0 (gfx803); use cpu"),
-        ("memory_left", 100, "hip", "HIP failed in hipMalloc: out of memory (2)"),
-        ("failure", 700, "hip", "hipStreamSynchronize: an illegal memory access"),
+        ("memory_left", 100, "hip", "the GPU is out of memory: it has no room for"),
+        ("failure", 700, "hip", "a kernel faulted on the GPU: an illegal memory access"),
     ],
 )
 def test_faults(name, value, target, complaint, hip):

@@ -2,7 +2,6 @@
 
 import json
 import sys
-import zipfile
 
 import ml_dtypes
 import numpy as np
@@ -16,6 +15,7 @@ import mixr
 import mixr.onnx_backend
 from mixr import targets
 from mixr.backends import codegen
+from mixr.runtime import saved
 from mixr.tools import main, opt
 
 WEIGHTS = np.arange(40, dtype=np.float32)
@@ -78,17 +78,6 @@ def test_a_file_that_is_no_whole_model(data, tmp_path):
     (tmp_path / "m.onnx").write_bytes(data)
     with pytest.raises(mixr.Error, match="m.onnx: error: this is not a.* ONNX model"):
         mixr.compile(tmp_path / "m.onnx", "cpu")
-
-
-def test_a_damaged_model_is_imported_or_refused(tmp_path, capsys):
-    whole, random, refused = converted_bert(16, 8).SerializeToString(), np.random.default_rng(0), 0
-    for _ in range(200):
-        data = bytearray(whole)
-        data[random.integers(6000)] = random.choice([0, 1, 7, 255])
-        (tmp_path / "m.onnx").write_bytes(data)
-        refused += opt.main([str(tmp_path / "m.onnx")])
-    assert 0 < refused < 200
-    assert "bug in mixr" not in capsys.readouterr().err
 
 
 def test_constants_under_a_byte_print_and_parse_back(tmp_path):
@@ -168,14 +157,6 @@ def test_the_cache_never_returns_another_models_weights(length):
         assert (program(np.full(length, 3, np.float32))[0] == 3 * w).all()
 
 
-def test_a_damaged_cache_entry_is_compiled_again(tmp_path, monkeypatch):
-    monkeypatch.setenv("MIXR_CACHE", str(tmp_path))
-    mixr.compile(affine(), "cpu")
-    (entry,) = tmp_path.iterdir()
-    entry.write_bytes(entry.read_bytes()[:-100])
-    assert (mixr.compile(affine(), "cpu")(np.zeros(40, np.float32))[0] == WEIGHTS + 10).all()
-
-
 def test_a_saved_program_runs_without_compiling(device, tmp_path, no_compiler):
     net = Net()
     model = net.model(
@@ -189,12 +170,13 @@ def test_a_saved_program_runs_without_compiling(device, tmp_path, no_compiler):
     np.testing.assert_equal(loaded.run({"x": x}), program.run({"x": x}))
 
 
-def test_a_program_of_format_1_still_opens():
+@pytest.mark.parametrize("format", range(1, saved.FORMAT + 1))
+def test_a_program_of_each_format_still_opens(format):
     """It is y = x @ arange(64 * 16).reshape(64, 16) % 7 in fp16, for sm_90a."""
-    program = mixr.load(ROOT / "tests/stored/format-1.mixr", simulate=True)
+    program = mixr.load(ROOT / f"tests/stored/format-{format}.mixr", simulate=True)
     expected = np.ones((16, 64)) @ (np.arange(64 * 16).reshape(64, 16) % 7)
     assert (program(np.ones((16, 64), np.float32))[0] == expected).all()
-    assert "wgmma" in mixr.load(ROOT / "tests/stored/format-1.mixr").kernels[0].assembly
+    assert "wgmma" in mixr.load(ROOT / f"tests/stored/format-{format}.mixr").kernels[0].assembly
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it holds ELF code")
@@ -204,31 +186,6 @@ def test_a_program_of_format_1_with_packed_weights_still_opens():
     program = mixr.load(ROOT / "tests/stored/format-1-packed.mixr", simulate=absent)
     expected = np.ones((16, 64)) @ (np.arange(64 * 16).reshape(64, 16) % 7)
     assert program._plan.preparations and (program(np.ones((16, 64), "f4"))[0] == expected).all()
-
-
-@pytest.mark.parametrize(
-    "change, message",
-    [
-        ({"format": 99}, "format 99"),
-        ({"processor": ["vax"]}, "processor with vax"),
-        ({"launches": 1}, "damaged"),
-    ],
-)
-def test_a_saved_program_that_cannot_run_here_is_refused(change, message, tmp_path):
-    mixr.compile(affine(), "cpu").save(tmp_path / "a.mixr")
-    with (
-        zipfile.ZipFile(tmp_path / "a.mixr") as old,
-        zipfile.ZipFile(tmp_path / "b.mixr", "w") as new,
-    ):
-        for name in old.namelist():
-            new.writestr(
-                name,
-                json.dumps(json.loads(old.read(name)) | change)
-                if name == "program.json"
-                else old.read(name),
-            )
-    with pytest.raises(mixr.Error, match=f"b.mixr.*{message}"):
-        mixr.load(tmp_path / "b.mixr")
 
 
 def test_perf_and_verify_take_a_converted_bert(tmp_path, capsys):

@@ -4,14 +4,11 @@ import json
 import shutil
 import signal
 import sqlite3
-import subprocess
-import sys
-import time
 from contextlib import closing
 from pathlib import Path
 
 import pytest
-from commands import pipe, refusal, run
+from commands import pipe, refusal, run, started, wait_for
 from nets import Net, check_model
 from programs import ROOT, Graph, check
 
@@ -95,21 +92,11 @@ def test_broken_candidates_are_dropped_and_the_search_goes_on(rig):
 
 
 def test_an_interrupted_search_resumes():
-    command = [Path(sys.executable).with_name("mixr"), *TUNE.split()[1:], "--candidates=20"]
-    if not command[0].exists():
-        command[0] = shutil.which("mixr")
-    # A test run in the background inherits an ignored SIGINT.
-    process = subprocess.Popen(
-        command,
-        stderr=subprocess.PIPE,
-        text=True,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
-    )
     kept = Path("cache/tuning.sqlite")
-    while process.poll() is None and not (kept.exists() and kept.stat().st_size and rows("trials")):
-        time.sleep(0.05)
-    process.send_signal(signal.SIGINT)
-    assert (process.communicate()[1], process.returncode) == ("mixr: interrupted\n", 130)
+    with started(f"{TUNE} --candidates=20") as process:
+        wait_for(lambda: kept.exists() and kept.stat().st_size and rows("trials"))
+        process.send_signal(signal.SIGINT)
+        assert (process.communicate()[1], process.returncode) == ("mixr: interrupted\n", 130)
     before = len(rows("trials"))
     assert 0 < before < 20 and not rows("winners")
 

@@ -1,7 +1,10 @@
 """Odd values, damage to bytes, and what is done with a function that a reader accepts."""
 
 from mixr import targets
-from mixr.runtime.lowering import compile_function
+from mixr.checking.bounds import Bounds
+from mixr.checking.examine import examine
+from mixr.checking.subject import Subject
+from mixr.dialects import functions
 from mixr.transforms import pipelines
 from mixr.transforms.calls import isolated
 
@@ -9,8 +12,10 @@ SMALL = [0, 1, 1, 1, 2, 2, 3, 4, 5, 7, 8, 16]
 WILD = [-1, -2, -5, 0, 255, 1000, 65537, 2**31 - 1, 2**31, 2**32 + 1, 2**40, 2**63 - 1, -(2**63)]
 FLOATS = [0.0, -0.0, 0.5, 1.0, 2.0, -1.0, 1e-30, 1e30, 3.3, float("inf"), float("nan")]
 TARGETS = "cpu", "cpu", "sm_90a", "sm_80", "gfx942", "gfx1100"
-COMPILED_SHARE = 0.15
+COMPILED_SHARE = 0.3
 """The others stop once they are fused, which is ten times as quick."""
+MOST_RUN_ELEMENTS = 20_000
+"""A smaller graph that compiles must also match the reference."""
 
 
 def integer(random, wild=0.08):
@@ -42,8 +47,13 @@ def damaged(data, random):
 
 
 def lower(function, random, weights=()):
-    if random.random() < COMPILED_SHARE:
-        precision = random.choice([None, None, None, "fp16", "tf32"])
-        compile_function(function, targets.named(random.choice(TARGETS)), False, weights, precision)
-    else:
-        pipelines.run(pipelines.fused(), isolated(function)[0])
+    if random.random() > COMPILED_SHARE:
+        return pipelines.run(pipelines.fused(), isolated(function)[0])
+    target, precision = random.choice(TARGETS), random.choice([None, None, None, "fp16", "tf32"])
+    values = [*function.args, *(value for op in function.body.ops for value in op.results)]
+    sizes = [max(getattr(value.type, name, 0) for name in ("count", "size")) for value in values]
+    runs = functions.is_graph(function) and sum(sizes) < MOST_RUN_ELEMENTS
+    subject = Subject.compiled(function, targets.named(target), runs, weights, None, precision)
+    if runs:
+        found = examine(subject, subject.inputs({}, 0, tried=True)[0], Bounds())
+        assert found.own.passed or found.overflow, "\n".join([target, *found.lines()])

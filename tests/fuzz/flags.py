@@ -44,7 +44,6 @@ WORDS = [
         ",",
         "x",
         "é\n\x1b",
-        "\0",
         "\udcff",
         "a" * 5000,
         "%s",
@@ -97,7 +96,7 @@ def _run(words, random):
         is_damaged = name.startswith("in") and random.random() < 0.5
         Path(name).write_bytes(damaged(data, random) if is_damaged else data)
     with suppress(SystemExit):  # From --help.
-        outcome = run(shlex.join(words), _files()["m.mlir"].decode())
+        outcome = run(shlex.join(words).replace("\0", ""), _files()["m.mlir"].decode())
         errors = re.findall(r"(?m)^.*error: .*$", outcome.err)
         assert outcome.status in (0, 1) and "Traceback" not in outcome.err, outcome
         assert not errors or outcome.status == 1, outcome

@@ -165,5 +165,6 @@ class UnpackOp(TensorOp):
         for type in x, self.type:
             is_byte = not type.dtype.is_float and type.dtype.bits == 8
             require(is_byte, f"needs 8-bit integers, but has {type.brief}")
-        shape = [2 * n if i == self.along else n for i, n in enumerate(x.shape)]
+        shape = list(x.shape)
+        shape[self.along] *= 2
         return Shaped.of(shape, self.type.dtype)

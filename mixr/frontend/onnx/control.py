@@ -29,6 +29,8 @@ def _scan(node: Node) -> list[Tensor]:
     if node.opset < 9:
         raise Error("the batched form of opset 8 is not supported")
     count = node.need("num_scan_inputs")
+    if not 0 < count <= len(node.inputs):
+        raise Error(f"it cannot scan {count} of its {len(node.inputs)} inputs")
     state, scanned = node.tensors[:-count], node.tensors[-count:]
     scanned = [
         x.move(axis, 0) for x, axis in zip(scanned, node.get("scan_input_axes", [0] * count))

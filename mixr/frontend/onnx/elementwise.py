@@ -11,27 +11,9 @@ from mixr.frontend.onnx.model import dtype_for
 from mixr.frontend.onnx.nodes import IMPORTERS, Node, imports, known
 from mixr.frontend.onnx.tensors import Tensor
 
-DIRECT = {
-    name: name.lower()
-    for name in [
-        "Abs",
-        "Neg",
-        "Ceil",
-        "Floor",
-        "Exp",
-        "Log",
-        "Sqrt",
-        "Tanh",
-        "Erf",
-        "Sigmoid",
-        "Relu",
-        "Sin",
-        "Cos",
-        "Atan",
-        "Log1p",
-        "Expm1",
-    ]
-} | {"Reciprocal": "recip", "Round": "nearbyint"}
+SAME_NAMES = "Abs Neg Ceil Floor Exp Log Sqrt Tanh Erf Sigmoid Relu Sin Cos Atan Log1p Expm1"
+DIRECT = {name: name.lower() for name in SAME_NAMES.split()}
+DIRECT |= {"Reciprocal": "recip", "Round": "nearbyint"}
 PAIRWISE: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "Add": operator.add, "Sum": operator.add, "Sub": operator.sub, "Mul": operator.mul,
     "Div": operator.truediv, "Max": lambda a, b: a.op("max", b), "Min": lambda a, b: a.op("min", b),
@@ -80,7 +62,6 @@ IMPORTERS.update(
     Mean=lambda node: reduce(operator.add, node.tensors) / len(node.inputs),
     Where=lambda node: node[0].choose(node[1], node[2]),
     Softplus=lambda node: node[0].op("relu") + node[0].op("abs").op("neg").op("exp").op("log1p"),
-    BitShift=lambda node: node[0].op(f"shift_{node.need('direction').lower()}", node[1]),
     BitCast=lambda node: node[0].op("bit_cast", dtype=dtype_for(node.need("to"))),
     Cast=lambda node: cast(node, node[0], dtype_for(node.need("to"))),
     CastLike=lambda node: cast(node, node[0], node[1].dtype),
@@ -104,6 +85,13 @@ def _power_of_two(x: Tensor, rounding: str, saturate: bool, to: DType) -> Tensor
     power = ((size.op("bit_cast", dtype=i64) + carry) & -(2**52)).op("bit_cast", dtype=f64)
     power = power.op("max", to.limits[0]).op("min", to.limits[1] if saturate else math.inf)
     return (size < math.inf).choose(power, math.nan).to(to)
+
+
+@imports("BitShift")
+def _bit_shift(node: Node) -> Tensor:
+    if (direction := node.need("direction")) not in ("LEFT", "RIGHT"):
+        raise Error(f"its direction must be LEFT or RIGHT, but is '{direction}'")
+    return node[0].op(f"shift_{direction.lower()}", node[1])
 
 
 @imports("Sign")

@@ -23,6 +23,8 @@ from mixr.frontend.onnx.projections import merge_projections
 from mixr.frontend.onnx.tensors import Network, Tensor
 from mixr.reference.arrays import Array
 
+INVALID = ValueError, LookupError, TypeError, AttributeError, ArithmeticError
+"""What an importer meets in a node that breaks its operator's rules."""
 MAX_KNOWN_ELEMENTS = 64
 """An input this small may decide a shape. The program is then compiled for each of its values."""
 
@@ -52,8 +54,17 @@ def import_model(
 
     Every input is an argument, even one that `values` makes a constant.
     """
-    _refuse_excess(model)
-    _refuse_unsupported(model)
+    try:
+        _refuse_excess(model)
+        _refuse_unsupported(model)
+        return _imported(model, shapes, values)
+    except Error as fault:
+        raise fault.at(model.name) from None
+
+
+def _imported(
+    model: Model, shapes: Mapping[str, Sequence[int]], values: Mapping[str, Array]
+) -> tuple[FuncOp, list[Array]]:
     net, inputs = Network(), model.inputs
     arguments = {each.name: net.argument(shapes[each.name], each.dtype) for each in inputs}
     graph = pair_batch_norms(model.graph, model.weights)
@@ -81,6 +92,10 @@ def _label(node: NodeProto) -> str:
     return f"node '{node.name or next(iter(node.output), '')}'"
 
 
+def _title(node: NodeProto) -> str:
+    return f"{node.op_type.replace(FOLDED, 'Conv')} {_label(node)}"
+
+
 def _schema(node: NodeProto, opsets: Mapping[str, int]) -> Any:
     try:
         return onnx.defs.get_schema(node.op_type, opsets.get(_domain(node), 1), _domain(node))
@@ -93,14 +108,14 @@ def _refuse_excess(model: Model) -> None:
     sizes: dict[Any, int] = {}
 
     def size(nodes: Sequence[NodeProto], depth: int) -> int:
-        limits.NESTING.check(depth, "this model's chain of functions", model.name)
+        limits.NESTING.check(depth, "this model's chain of functions")
         count = 0
         for node in all_nodes(nodes):
             key = node.domain, node.op_type, node.overload
             if key in model.functions and key not in sizes:
                 sizes[key] = size(model.functions[key].node, depth + 1)
             count += 1 + sizes.get(key, 0)
-            limits.GRAPH_OPS.check(count, "this model, with its functions inlined,", model.name)
+            limits.GRAPH_OPS.check(count, "this model, with its functions inlined,")
         return count
 
     size(model.graph.node, 0)
@@ -125,7 +140,7 @@ def _refuse_unsupported(model: Model) -> None:
             missing.setdefault(f"{node.op_type} before opset {OLDEST_OPSET}", _label(node))
     if missing:
         listed = ", ".join(f"{op} ({node})" for op, node in missing.items())
-        raise Error(f"these operators are not supported: {listed}", model.name)
+        raise Error(f"these operators are not supported: {listed}")
 
 
 class _Importer:
@@ -143,43 +158,31 @@ class _Importer:
 
     def _value(self, name: str, scope: _Scope) -> Tensor:
         if name not in scope.values:
-            raise Error(f"the value '{name}' is used before anything makes it", self.model.name)
+            raise Error(f"the value '{name}' is used before anything makes it")
         return scope.values[name]
 
     def _nodes(self, nodes: Sequence[NodeProto], scope: _Scope) -> None:
         limits.NESTING.check(scope.depth, "the model")
         self.count += len(nodes)
-        limits.GRAPH_OPS.check(
-            self.count, "the model", None if scope.depth > 1 else self.model.name
-        )
+        limits.GRAPH_OPS.check(self.count, "the model")
         for node in nodes:
             before = self.net.g.block.last_op
             try:
                 results = self._node(node, scope)
             except NotConstant as need:
                 raise self._needs(need.tensor, node) from None
-            except (
-                Error,
-                ValueError,
-                IndexError,
-                TypeError,
-                AttributeError,
-                ArithmeticError,
-            ) as fault:
+            except (Error, *INVALID) as fault:
                 if scope.depth > 1:  # The model's own node is the one to name.
                     raise
                 reason = fault.message if isinstance(fault, Error) else f"it is not valid ({fault})"
-                raise Error(
-                    f"{node.op_type.replace(FOLDED, 'Conv')} {_label(node)}: {reason}",
-                    self.model.name,
-                ) from None
+                raise Error(f"{_title(node)}: {reason}") from None
             scope.values.update((name, x) for name, x in zip(node.output, results) if name and x)
             if scope.depth == 1:
                 self._place(node, before)
 
     def _place(self, node: NodeProto, before: Operation | None) -> None:
         """Mark the ops after `before` as this node's."""
-        text = f"{self.model.name}: {node.op_type.replace(FOLDED, 'Conv')} {_label(node)}"
+        text = f"{self.model.name}: {_title(node)}"
         location, op = (
             FileLineColLoc(StringAttr(text), IntAttr(0), IntAttr(0)),
             self.net.g.block.last_op,
@@ -198,10 +201,7 @@ class _Importer:
         if inputs and not large:
             return NeedsValues(set(inputs))
         cause = f"the data in '{large[0]}'" if large else "a large constant"
-        return Error(
-            f"{node.op_type} {_label(node)}: its shape or branch depends on {cause}",
-            self.model.name,
-        )
+        return Error(f"{_title(node)}: its shape or branch depends on {cause}")
 
     def _node(self, node: NodeProto, scope: _Scope) -> Sequence[Tensor | None]:
         inputs = [self._input(name, scope) for name in node.input]
@@ -214,6 +214,7 @@ class _Importer:
             defaults = {a.name: a for a in function.attribute_proto}
             return self._inline(function, inputs, defaults | attributes, scope)
         if not _domain(node) and node.op_type in IMPORTERS:
+            _check_kinds(attributes, _schema(node, scope.opsets))
             values = {name: self._attribute(a) for name, a in attributes.items()}
 
             def run(graph: GraphProto, arguments: Sequence[Tensor], runs: int) -> list[Tensor]:
@@ -260,6 +261,14 @@ class _Importer:
             return self.model.array(attribute.t)
         value = helper.get_attribute_value(attribute)
         return value.decode() if isinstance(value, bytes) else value
+
+
+def _check_kinds(attributes: Mapping[str, AttributeProto], schema: Any) -> None:
+    declared = schema.attributes if schema and attributes else {}
+    for name, given in attributes.items():
+        if name in declared and given.type != (wanted := int(declared[name].type)):
+            kinds = [AttributeProto.AttributeType.Name(kind) for kind in (wanted, given.type)]
+            raise Error(f"the attribute '{name}' must be {kinds[0]}, but is {kinds[1]}")
 
 
 def _body(

@@ -62,6 +62,8 @@ class Node:
         """A list that older opsets give as an attribute, and newer ones as an input."""
         if (tensor := self.optional(position)) is None:
             return self.get(name)
+        if tensor.dtype.is_float and tensor.count and name not in ("scales", "roi"):
+            raise Error(f"its {name} must be integers, but are {tensor.dtype.numpy}")
         limits.LIST_ITEMS.check(tensor.count, f"its {name}")
         return known(tensor).reshape(-1).tolist()
 

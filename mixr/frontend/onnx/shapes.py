@@ -95,6 +95,8 @@ def _squeeze(node: Node) -> Tensor:
 def _unsqueeze(node: Node) -> Tensor:
     x, given = node[0], node.numbers("axes", 1) or []
     axes, lengths = {x.axis(axis, len(given)) for axis in given}, iter(x.shape)
+    if len(axes) < len(given):
+        raise Error(f"it names an axis twice in {given}")
     return x.reshape(*(1 if i in axes else next(lengths) for i in range(x.rank + len(axes))))
 
 

@@ -170,6 +170,7 @@ def counting(count: int) -> Array:
 
 
 def common_shape(*shapes: Sequence[int]) -> tuple[int, ...]:
+    limits.RANK.check(max(map(len, shapes)), "a tensor")
     try:
         return np.broadcast_shapes(*map(tuple, shapes))
     except ValueError:
