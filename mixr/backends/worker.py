@@ -7,6 +7,7 @@ import base64
 from typing import Any
 
 import llvmlite.binding as llvm
+from llvmlite.binding.newpassmanagers import NewPassManager
 
 from mixr.backends.code_object import link
 from mixr.workers import serve
@@ -30,6 +31,17 @@ def _processor(architecture: str, model: str, features: list[str]) -> llvm.Targe
     )
 
 
+def _optimize(module: llvm.ModuleRef, machine: llvm.TargetMachine) -> None:
+    # The schedule has chosen the vectors and the unrolling.
+    options = llvm.create_pipeline_tuning_options(speed_level=3)
+    options.loop_vectorization = options.slp_vectorization = False
+    options.loop_unrolling = False
+    builder = llvm.create_pass_builder(machine, options)
+    with builder.getModulePassManager() as passes:
+        passes.run(module, builder)
+        NewPassManager._dispose(passes)  # pyright: ignore - llvmlite's own close frees nothing.
+
+
 def _compile(text: str, platform: str, target: Any, assembly: bool) -> bytes:
     if platform == "cpu":
         machine = _processor(*target)
@@ -39,18 +51,14 @@ def _compile(text: str, platform: str, target: Any, assembly: bool) -> bytes:
     else:
         nvptx = llvm.Target.from_triple("nvptx64-nvidia-cuda")
         machine = nvptx.create_target_machine(target, PTX_VERSION, opt=3)
-    module = llvm.parse_assembly(text)
-    module.triple, module.data_layout = machine.triple, str(machine.target_data)
-    module.verify()
-    # The schedule has chosen the vectors and the unrolling.
-    options = llvm.create_pipeline_tuning_options(speed_level=3)
-    options.loop_vectorization = options.slp_vectorization = False
-    options.loop_unrolling = False
-    passes = llvm.create_pass_builder(machine, options)
-    passes.getModulePassManager().run(module, passes)
-    if assembly or platform == "cuda":
-        return machine.emit_assembly(module).encode()
-    code = machine.emit_object(module)
+    # A context keeps every constant and type that it has met, so each module gets its own.
+    with llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
+        module.triple, module.data_layout = machine.triple, str(machine.target_data)
+        module.verify()
+        _optimize(module, machine)
+        if assembly or platform == "cuda":
+            return machine.emit_assembly(module).encode()
+        code = machine.emit_object(module)
     return link(code) if platform == "hip" else code
 
 

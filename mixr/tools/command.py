@@ -147,7 +147,7 @@ def report(name: str, fault: Error) -> None:
 
 def write_output(path: str, data: str | bytes) -> None:
     """A file is replaced whole, or not at all. `-` is standard output."""
-    data = data.encode() if isinstance(data, str) else data
+    data = data.encode(errors="backslashreplace") if isinstance(data, str) else data
     if path == "-":
         sys.stdout.flush()
         sys.stdout.buffer.write(data)

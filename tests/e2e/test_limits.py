@@ -30,7 +30,8 @@ def folder(tmp_path, monkeypatch):
 
 
 def function(body="", attributes="", type=T, name="f"):
-    return f"func.func @{name}(%x: {type}) -> {type} attributes {{{attributes}}} {{\n{body}\nreturn %x : {type}\n}}\n"
+    head = f"func.func @{name}(%x: {type}) -> {type} attributes {{{attributes}}}"
+    return f"{head} {{\n{body}\nreturn %x : {type}\n}}\n"
 
 
 def calls(depth, width):
@@ -195,7 +196,8 @@ def test_a_huge_splat_takes_no_memory_and_prints_as_it_was():
     literal = "dense<1> : tensor<300000x300000xi32>"
     text = f"""func.func @f(%x: {T}) -> !migraphx.shaped<300000x300000xf32, 300000x1> {{
       %i = migraphx.literal ({literal}) : <300000x300000xi32, 0x0>
-      %y = migraphx.gather %x, %i {{axis = 0}} : <2xf32, 1>, <300000x300000xi32, 0x0> -> <300000x300000xf32, 300000x1>
+      %y = migraphx.gather %x, %i {{axis = 0}} : <2xf32, 1>, <300000x300000xi32, 0x0>
+        -> <300000x300000xf32, 300000x1>
       return %y : !migraphx.shaped<300000x300000xf32, 300000x1>
     }}"""
     assert literal in pipe("mixr-opt", text) and len(mixr.compile(text, "sm_90a").kernels) == 1

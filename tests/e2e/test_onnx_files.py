@@ -15,7 +15,7 @@ import mixr
 import mixr.onnx_backend
 from mixr import targets
 from mixr.backends import codegen
-from mixr.runtime import saved
+from mixr.runtime.saved import FORMAT
 from mixr.tools import main, opt
 
 WEIGHTS = np.arange(40, dtype=np.float32)
@@ -170,7 +170,7 @@ def test_a_saved_program_runs_without_compiling(device, tmp_path, no_compiler):
     np.testing.assert_equal(loaded.run({"x": x}), program.run({"x": x}))
 
 
-@pytest.mark.parametrize("format", range(1, saved.FORMAT + 1))
+@pytest.mark.parametrize("format", range(1, FORMAT + 1))
 def test_a_program_of_each_format_still_opens(format):
     """It is y = x @ arange(64 * 16).reshape(64, 16) % 7 in fp16, for sm_90a."""
     program = mixr.load(ROOT / f"tests/stored/format-{format}.mixr", simulate=True)

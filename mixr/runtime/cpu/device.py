@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from mixr import memory
 from mixr.backends.codegen import Kernel
 from mixr.runtime.arrays import Array, address_of, aligned_bytes
-from mixr.runtime.cpu.linker import link
+from mixr.runtime.cpu.linker import Linker
 from mixr.runtime.cpu.pool import pool_of
 from mixr.runtime.device import Device, Timing
 from mixr.runtime.plan import Launch, Plan
@@ -46,7 +46,7 @@ class _Call:
                 self.open.append((i, buffer.space == "result", buffer.number))
         words, first = [], ctypes.addressof(self.addresses)
         for launch in launches:
-            words += device.libraries[launch.kernel][launch.kernel], first, launch.blocks
+            words += device.entries[launch.kernel], first, launch.blocks
             first += 8 * len(launch.arguments)
         self.steps = (ctypes.c_uint64 * len(words))(*words)
 
@@ -66,7 +66,9 @@ class CpuDevice(Device):
 
     def __init__(self, plan: Plan, kernels: Sequence[Kernel]):
         self.plan, self._idle = plan, list[_Call]()
-        self.libraries = {k.name: link(k.binary, [k.name]) for k in dict.fromkeys(kernels)}
+        self._linker, self.entries = Linker(), dict[str, int]()
+        for kernel in dict.fromkeys(kernels):
+            self.entries |= self._linker.link(kernel.binary, [kernel.name])
         # Where weights are given as inputs, each call packs them anew.
         self._packs_inputs = any(
             buffer.space == "argument" for each in plan.preparations for buffer in each.buffers

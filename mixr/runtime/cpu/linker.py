@@ -1,30 +1,36 @@
 """Load host code into this process."""
 
-import itertools
 import threading
 from collections.abc import Sequence
-from functools import cache
 from typing import Any
 
 import llvmlite.binding as llvm
 
-_numbers = itertools.count()
+from mixr.errors import Error
+
 _starting = threading.Lock()
 
 
-@cache
-def _linker() -> Any:
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
-    return llvm.create_lljit_compiler()
+class Linker:
+    """It owns all that it has linked. LLVM frees the last of a library only with its linker."""
 
+    def __init__(self) -> None:
+        with _starting:
+            llvm.initialize_native_target()
+            llvm.initialize_native_asmprinter()
+            self._libraries: list[Any] = []
+            self._jit = llvm.create_lljit_compiler()
 
-def link(code: bytes | str, names: Sequence[str]) -> Any:
-    """From an object file, or LLVM IR. The result owns the code, and gives each name's address."""
-    builder = llvm.JITLibraryBuilder().add_current_process()
-    builder = builder.add_ir(code) if isinstance(code, str) else builder.add_object_img(code)
-    for name in names:
-        builder.export_symbol(name)
-    with _starting:
-        linker = _linker()
-    return builder.link(linker, f"mixr{next(_numbers)}")
+    def link(self, code: bytes | str, names: Sequence[str]) -> dict[str, int]:
+        """The address of each name, from an object file or LLVM IR."""
+        builder = llvm.JITLibraryBuilder().add_current_process()
+        builder = builder.add_ir(code) if isinstance(code, str) else builder.add_object_img(code)
+        for name in names:
+            builder.export_symbol(name)
+        try:
+            self._libraries.append(
+                library := builder.link(self._jit, f"mixr{len(self._libraries)}")
+            )
+        except RuntimeError as fault:
+            raise Error(f"cannot load {names[0]}: {' '.join(str(fault).split())[:300]}") from None
+        return {name: library[name] for name in names}

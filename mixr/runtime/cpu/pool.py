@@ -18,7 +18,7 @@ from string import Template
 from typing import Any
 
 from mixr.errors import Error
-from mixr.runtime.cpu.linker import link
+from mixr.runtime.cpu.linker import Linker
 from mixr.targets import host_machine
 
 SPINS = 1 << 13
@@ -46,10 +46,11 @@ def source(architecture: str) -> str:
 
 
 @cache
-def _code() -> Any:
-    library = link(source(host_machine().architecture), ["run", "serve"])
-    _python("Py_IncRef", None, ctypes.py_object)(library)  # Workers outlive the interpreter.
-    return library
+def _code() -> dict[str, int]:
+    _python("Py_IncRef", None, ctypes.py_object)(
+        linker := Linker()
+    )  # Workers outlive the interpreter.
+    return linker.link(source(host_machine().architecture), ["run", "serve"])
 
 
 def _held_lock() -> int:
