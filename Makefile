@@ -2,6 +2,7 @@
 # make test        lint, type-check, and run lit and pytest, with a sample of the seeded tests
 # make test-full   the same with every seed, and every simulated chip
 # make test-gpu    run the end-to-end tests on the NVIDIA or AMD card that is here
+# make fuzz        give the readers 100,000 made-up inputs
 #
 # Each builds the virtual environment that it needs. PYTHON names the interpreter to build it with.
 
@@ -10,7 +11,7 @@ VENV := .venv
 export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-full test-gpu lint lit clean
+.PHONY: demo test test-full test-gpu fuzz lint lit clean
 
 demo: $(VENV)/.installed
 	$(BIN)/mixr verify examples/attention.mlir
@@ -25,6 +26,9 @@ test-full: lint lit
 
 test-gpu: $(VENV)/.installed-test
 	$(BIN)/pytest -q -n auto --maxprocesses 8 --devices gpu tests/e2e
+
+fuzz: $(VENV)/.installed-test
+	cd tests && ../$(BIN)/python -m fuzz
 
 lint: $(VENV)/.installed-test
 	$(BIN)/ruff check .

@@ -20,10 +20,10 @@ MEMBERS = "input_names kernels launch output_names run save target workspace_byt
 COMMON = "target function inputs fill0 fill1 input-dim precision fp16 bf16 tf32 seed perf-config tuning json"
 FLAGS = {
     "run": "simulate outputs",
-    "verify": "simulate html atol rtol rms expected against reduce",
+    "verify": "simulate html atol rtol rms expected against reduce jobs timeout scheduler",
     "explain": "html ir",
     "perf": "simulate html repeats",
-    "tune": "candidates timeout jobs again",
+    "tune": "candidates timeout jobs again scheduler",
     "compile": "o",
 }
 TOOLS = "mixr-opt", "mixr-gen", "mixr-driver", "mixr-runner"
@@ -59,7 +59,10 @@ def test_a_command_keeps_its_flags(action):
 
 @pytest.mark.parametrize(
     "pages, commands",
-    [("commands verifying tuning", [f"mixr {action}" for action in FLAGS]), ("rocmlir", TOOLS)],
+    [
+        ("commands verifying tuning fleets", [f"mixr {action}" for action in FLAGS]),
+        ("rocmlir", TOOLS),
+    ],
 )
 def test_each_flag_in_the_manuals_tables_exists(pages, commands):
     text = "".join((ROOT / "docs" / f"{page}.md").read_text() for page in pages.split())
