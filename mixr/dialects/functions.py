@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import CallOp, FuncOp
-from xdsl.ir import Attribute, Operation
+from xdsl.ir import Attribute, Operation, SSAValue
 
 from mixr.dialects import host, mhal, simt
 from mixr.dialects.migraphx import Shaped, TensorOp
@@ -72,10 +72,9 @@ def is_graph(function: FuncOp) -> bool:
 def is_wrapper(function: FuncOp) -> bool:
     """Whether it only hands its arguments to one other function and returns what that gives."""
     *calls, last = (op for op in function.body.ops if not isinstance(op, mhal.AwaitOp))
-    if len(calls) != 1 or not isinstance(call := calls[0], CallOp | mhal.LaunchOp):
+    if len(calls) != 1 or not is_call(call := calls[0]):
         return False
-    results = call.res if isinstance(call, CallOp) else call.outputs
-    return tuple(call.operands) == function.args and tuple(last.operands) == tuple(results)
+    return (*call.operands,) == function.args and (*last.operands,) == (*outputs_of(call),)
 
 
 def lowerable(module: ModuleOp) -> list[FuncOp]:
@@ -99,6 +98,34 @@ def find(module: ModuleOp, name: str, user: Operation | None = None) -> FuncOp:
     known = sorted({f"@{name_of(f)}" for f in functions(module)})
     listed = ", ".join(known[:8]) + (", ..." if len(known) > 8 else "") if known else "none"
     raise Error(f"there is no function @{name}; the module has {listed}", place_of(user or module))
+
+
+def is_call(op: Operation) -> bool:
+    return isinstance(op, CallOp | mhal.LaunchOp)
+
+
+def outputs_of(call: Operation) -> Sequence[SSAValue]:
+    """Without a launch's token."""
+    return call.results[isinstance(call, mhal.LaunchOp) :]
+
+
+def expect_fit(call: Operation, callee: FuncOp) -> None:
+    given = tuple(call.operand_types), tuple(value.type for value in outputs_of(call))
+    if given != (callee.function_type.inputs.data, callee.function_type.outputs.data):
+        raise Error(f"this call does not fit the signature of @{name_of(callee)}", place_of(call))
+
+
+class Callees:
+    """The unlowered function that each call means. One look at the module serves every call."""
+
+    def __init__(self, module: ModuleOp):
+        self.module, self.named = module, {name_of(f): f for f in reversed([*functions(module)])}
+
+    def of(self, call: Operation) -> FuncOp:
+        name = setting(call, "callee")
+        found = self.named.get(name) or find(self.module, name, call)
+        is_copied = ORIGINAL in found.attributes or name + TWIN in self.named
+        return reference_form(found) if is_copied else found
 
 
 def top_module(op: Operation) -> ModuleOp:
@@ -147,7 +174,7 @@ def reference_form(function: FuncOp) -> FuncOp:
 
 def entry_points(module: ModuleOp) -> list[FuncOp]:
     """The outer functions that a user wrote to be run: those that nothing calls."""
-    calls = (op for op in module.walk() if isinstance(op, CallOp | mhal.LaunchOp))
+    calls = filter(is_call, module.walk())
     hidden = {setting(call, "callee") for call in calls}
     outer = outer_functions(module)
     has_twins = any(name_of(f).endswith(TWIN) for f in outer)
@@ -173,9 +200,12 @@ def select(module: ModuleOp, name: str | None = None) -> FuncOp:
 
 def arch_of(function: FuncOp) -> str | None:
     """The target named on the function or on a module around it, or else on a kernel it calls."""
-    calls = (op for op in function.body.ops if isinstance(op, CallOp | mhal.LaunchOp))
-    named = map(_named_arch, [function, *(compiled_form(callee(call)) for call in calls)])
-    return next(filter(None, named), None)
+    if own := _named_arch(function):
+        return own
+    calls = list(filter(is_call, function.body.ops))
+    if not calls or not any(map(_named_arch, functions(top_module(function)))):
+        return None
+    return next(filter(None, (_named_arch(compiled_form(callee(call))) for call in calls)), None)
 
 
 def _named_arch(op: Operation | None) -> str | None:

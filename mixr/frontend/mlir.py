@@ -3,14 +3,18 @@
 import io
 import re
 from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 
 from xdsl.dialects.builtin import ModuleOp
+from xdsl.dialects.func import CallOp, FuncOp
 from xdsl.ir import Operation, SSAValue
 from xdsl.printer import Printer
+from xdsl.traits import SymbolTable
 from xdsl.utils.exceptions import DiagnosticException
 
-from mixr.dialects.syntax import place_of
+from mixr.dialects import functions
+from mixr.dialects.syntax import place_of, setting
 from mixr.errors import Error, within_resources
 from mixr.frontend import parser
 from mixr.frontend.text import plain, read_text
@@ -40,6 +44,27 @@ def check(module: ModuleOp, report: Report | None = None) -> None:
     With `report`, each outer op's first fault goes there and is not raised.
     """
 
+    @cache
+    def declared(around: Operation) -> dict[str, FuncOp]:
+        return {
+            setting(op, "sym_name"): op for op in around.regions[0].ops if isinstance(op, FuncOp)
+        }
+
+    def verify_call(call: CallOp) -> None:
+        around = call.parent_op()
+        while around and not isinstance(around, ModuleOp):
+            around = around.parent_op()
+        assert around
+        name = call.callee.root_reference.data
+        callee = (
+            SymbolTable.lookup_symbol(call, call.callee)
+            if call.callee.nested_references
+            else declared(around).get(name)
+        )
+        if not isinstance(callee, FuncOp):
+            raise Error(f"there is no function {call.callee} to call")
+        functions.expect_fit(call, callee)
+
     def visit(op: Operation, visible: set[SSAValue]) -> None:
         for block in (block for region in op.regions for block in region.blocks):
             visible.update(inner := list[SSAValue](block.args))
@@ -52,10 +77,12 @@ def check(module: ModuleOp, report: Report | None = None) -> None:
             raise Error(f"{op.name} uses a value that is not defined here", place_of(op))
         try:
             op.verify(verify_nested_ops=False)
+            if isinstance(op, CallOp):
+                verify_call(op)
         except DiagnosticException as fault:
             raise Error(f"{op.name} {parser.first_line(fault)}", place_of(op)) from None
         except Error as fault:
-            raise Error(fault.message, fault.place or place_of(op)) from None
+            raise fault.at(place_of(op)) from None
 
     if report is None:
         visit(module, set())

@@ -51,6 +51,8 @@ MLIRLexer._unescaped_characters_regex = re.compile(  # pyright: ignore[reportPri
 MLIRLexer._whitespace_regex = re.compile(  # pyright: ignore[reportPrivateUsage]
     r"(?://[^\n]*+|\s++)*+", re.ASCII
 )
+# It searches the whole module for each call. `mlir.check` does this with one search.
+func.CallOpSymbolUserOpInterface.verify = lambda self, op: None
 
 
 class _Context(Context):

@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
-from xdsl.dialects.func import CallOp, FuncOp, ReturnOp
+from xdsl.dialects.func import FuncOp, ReturnOp
 from xdsl.ir import Operation, SSAValue
 
 from mixr.dialects import functions, mhal
@@ -58,10 +58,10 @@ class _Evaluation:
         for op, spent in lifetimes(function):
             if isinstance(op, ReturnOp):
                 self.results = [self.whole(value) for value in op.operands]
-            elif isinstance(op, CallOp | mhal.LaunchOp):
+            elif functions.is_call(op):
                 given = [self.whole(value) for value in op.operands]
                 inner = _Evaluation(functions.callee(op), given, (*callers, function), watch)
-                self.values |= zip(op.results[isinstance(op, mhal.LaunchOp) :], inner.results)
+                self.values |= zip(functions.outputs_of(op), inner.results)
             elif isinstance(op, mx.TensorOp):
                 if not _is_deferred(op):
                     self.whole(op.result)

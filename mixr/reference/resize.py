@@ -1,6 +1,7 @@
 """Resize, from the formulas of ONNX's specification, with exact fractions for the positions."""
 
 import math
+from collections.abc import Iterable
 from fractions import Fraction
 
 import numpy as np
@@ -43,6 +44,11 @@ def _keys(distance: Array, a: float) -> Array:
     return np.where(distance <= 1, near, np.where(distance < 2, far, 0.0))
 
 
+def _indices(whole: Iterable[int]) -> Array:
+    """A crop's region may lie further out than 64 bits reach."""
+    return np.array([max(-(2**62), min(n, 2**62)) for n in whole], np.int64)
+
+
 def _filtered(
     op: mx.ResizeOp, x: Array, axis: int, positions: list[Fraction], scale: Fraction
 ) -> Array:
@@ -50,7 +56,7 @@ def _filtered(
         op.choice("mode") == "linear",
         min(scale, Fraction(1)) if op["antialias"] else Fraction(1),
     )
-    below = np.array([math.floor(p) for p in positions], np.int64)
+    below = _indices(map(math.floor, positions))
     beyond = np.array([float(p % 1) for p in positions])
     reach, column = math.ceil((1 if linear else 2) / scale), (-1, *[1] * (x.ndim - axis - 1))
     result = total = 0.0
@@ -76,7 +82,7 @@ def resize(op: mx.ResizeOp, x: Array) -> Array:
             continue
         if nearest:
             picks = [_nearest(op.choice("nearest_mode"), p) for p in positions]
-            x = np.take(x, np.array(picks, np.int64), axis, mode="clip")
+            x = np.take(x, _indices(picks), axis, mode="clip")
         else:
             x = _filtered(op, x, axis, positions, stretch.scale)
         if coordinates == "tf_crop_and_resize":

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp, StringAttr, SymbolRefAttr, UnitAttr
-from xdsl.dialects.func import CallOp, FuncOp, ReturnOp
+from xdsl.dialects.func import FuncOp, ReturnOp
 from xdsl.ir import Operation, SSAValue
 from xdsl.passes import ModulePass
 from xdsl.rewriter import InsertPoint, Rewriter
@@ -13,7 +13,7 @@ from xdsl.rewriter import InsertPoint, Rewriter
 from mixr import limits
 from mixr.dialects import functions, host, mhal
 from mixr.dialects.functions import ORIGINAL, REFERENCE, name_of
-from mixr.dialects.syntax import place_of, setting
+from mixr.dialects.syntax import place_of
 from mixr.errors import Error
 
 
@@ -59,9 +59,10 @@ class InlineCalls(ModulePass):
 
 
 def _inline_into(function: FuncOp, module: ModuleOp) -> None:
-    if not (calls := list(filter(_is_call, function.body.ops))):
+    if not (calls := list(filter(functions.is_call, function.body.ops))):
         return
     callees: dict[Operation, FuncOp] = {}
+    known = functions.Callees(module)
     sizes: dict[FuncOp, int] = {}
 
     def size(of: FuncOp, callers: tuple[FuncOp, ...]) -> int:
@@ -69,11 +70,9 @@ def _inline_into(function: FuncOp, module: ModuleOp) -> None:
         if of not in sizes:
             count = 0
             for op in of.body.ops:
-                if _is_call(op):
-                    callee = functions.reference_form(
-                        functions.find(module, setting(op, "callee"), op)
-                    )
-                    _expect_fit(op, callee)
+                if functions.is_call(op):
+                    callee = known.of(op)
+                    functions.expect_fit(op, callee)
                     if callee in callers:
                         raise Error(f"@{name_of(callee)} calls itself", place_of(op))
                     limits.NESTING.check(len(callers), "this chain of calls", place_of(op))
@@ -87,9 +86,9 @@ def _inline_into(function: FuncOp, module: ModuleOp) -> None:
         values: dict[SSAValue, SSAValue] = dict(zip(callees[call].args, operands))
         *body, last = callees[call].body.ops
         for op in body:
-            if _is_call(op):
+            if functions.is_call(op):
                 given = [values[value] for value in op.operands]
-                values |= zip(_outputs(op), expand(op, given, before))
+                values |= zip(functions.outputs_of(op), expand(op, given, before))
             elif not isinstance(op, mhal.AwaitOp):
                 Rewriter.insert_op(op.clone(values), InsertPoint.before(before))
         return [values[value] for value in last.operands]
@@ -97,25 +96,11 @@ def _inline_into(function: FuncOp, module: ModuleOp) -> None:
     whose = f"@{name_of(function)}, with its calls inlined,"
     limits.GRAPH_OPS.check(size(function, (function,)), whose, place_of(function))
     for call in calls:
-        for old, new in zip(_outputs(call), expand(call, call.operands, call)):
+        for old, new in zip(functions.outputs_of(call), expand(call, call.operands, call)):
             old.replace_all_uses_with(new)
         for use in list(call.token.uses) if isinstance(call, mhal.LaunchOp) else ():
             Rewriter.erase_op(use.operation)
         Rewriter.erase_op(call)
-
-
-def _expect_fit(call: Operation, callee: FuncOp) -> None:
-    given = tuple(call.operand_types), tuple(value.type for value in _outputs(call))
-    if given != (callee.function_type.inputs.data, callee.function_type.outputs.data):
-        raise Error(f"this call does not fit the signature of @{name_of(callee)}", place_of(call))
-
-
-def _is_call(op: Operation) -> bool:
-    return isinstance(op, CallOp | mhal.LaunchOp)
-
-
-def _outputs(call: Operation) -> Sequence[SSAValue]:
-    return call.results[isinstance(call, mhal.LaunchOp) :]
 
 
 def isolated(function: FuncOp) -> tuple[ModuleOp, FuncOp]:

@@ -1,5 +1,6 @@
 """Canonical forms of the graph: standard strides, and chains of views made shorter."""
 
+import math
 from dataclasses import dataclass
 
 from xdsl.context import Context
@@ -17,6 +18,9 @@ from xdsl.rewriter import Rewriter
 
 from mixr.dialects import functions
 from mixr.dialects import migraphx as mx
+from mixr.frontend.graph_builder import typed_op
+
+MAX_PARTS = 64
 
 
 def _is_pinned(value: SSAValue) -> bool:
@@ -68,14 +72,30 @@ class DropIdentityViews(RewritePattern):
             rewriter.replace(op, [], [op.input])
 
 
+class SplitWideConcats(RewritePattern):
+    """concat(a, b, c, d) -> concat(concat(a, b), concat(c, d)), since each element tests each part."""
+
+    @op_type_rewrite_pattern
+    def match_and_rewrite(self, op: mx.ConcatOp, rewriter: PatternRewriter, /) -> None:
+        if len(parts := tuple(op.parts)) <= MAX_PARTS:
+            return
+        width = min(MAX_PARTS, math.isqrt(len(parts)) + 1)
+        groups = (parts[i : i + width] for i in range(0, len(parts), width))
+        inner = [typed_op("concat", group, op.type, axis=op["axis"]) for group in groups]
+        for each in inner:
+            each.location = op.location
+        rewriter.insert(inner)
+        _replace(rewriter, op, op.make([each.result for each in inner], [op.type], axis=op["axis"]))
+
+
 @dataclass(frozen=True)
 class SimplifyViews(ModulePass):
-    """Merge transposes and reshapes, and drop views and values that do nothing."""
+    """Merge transposes and reshapes, split wide concats, and drop views and values that do nothing."""
 
     name = "simplify-views"
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        patterns = [ComposeTransposes(), ComposeReshapes(), DropIdentityViews()]
+        patterns = [ComposeTransposes(), ComposeReshapes(), DropIdentityViews(), SplitWideConcats()]
         for function in functions.graphs(op):
             PatternRewriteWalker(GreedyRewritePatternApplier(patterns)).rewrite_region(
                 function.body

@@ -8,9 +8,10 @@ import numpy as np
 import onnx
 import pytest
 from commands import pipe, refusal
+from conftest import CPU
 from nets import Net
 from onnx import helper
-from programs import ROOT, Device, Graph, check, shell
+from programs import ROOT, Graph, check, shell
 
 import mixr
 from mixr import limits, memory
@@ -216,7 +217,50 @@ def test_a_long_chain_compiles_and_verifies():
     x = y = g.argument((4, 4), f32)
     for _ in range(400):
         y = g.swap(g.reshape(g.max(g.neg(y), x), 4, 4))
-    check(g.text(y), Device("cpu"))
+    check(g.text(y), CPU)
+
+
+def _tree(g, x):
+    values = [g.argument((6, 10), f32) for _ in range(600)]
+    while values[1:]:
+        values.append(g.add(values.pop(0), values.pop(0)))
+    return values
+
+
+def _shuffles(g, x):
+    for shape in [(4, 15), (12, 5), (6, 10)] * 20:
+        x = g.reshape(g.swap(x), *shape)
+    return [x]
+
+
+def _stencil(g, x):
+    x = g.reshape(x, 60)
+    for n in range(60, 10, -1):
+        x = g.max(*(g.slice(x, axes=[0], starts=[i], ends=[n - 1 + i]) for i in (0, 1)))
+    return [x]
+
+
+def _concat(g, x):
+    return [g.concat(*(g.argument((i % 3, 10), f32) for i in range(600)), axis=0)]
+
+
+def _epilogue(g, x):
+    product = g.dot(g.argument((64, 64)), g.argument((64, 64)))
+    return [g.add(product, g.full(i, product)) for i in range(100)]
+
+
+@pytest.mark.parametrize("results", [_tree, _shuffles, _stencil, _concat, _epilogue])
+def test_no_kernel_grows_with_the_graph(results):
+    g = Graph()
+    program = check(g.text(*results(g, g.argument((6, 10), f32))), CPU)
+    assert max(len(launch.arguments) for launch in program._plan.launches) < 250
+    assert len(program.kernels) > 2
+
+
+@pytest.mark.parametrize("results", [_tree, _concat, _epilogue])
+def test_the_largest_kernels_fit_a_launch(results, gpu):
+    g = Graph()
+    check(g.text(*results(g, g.argument((6, 10), f32))), gpu)
 
 
 def test_the_reference_frees_what_it_is_done_with_and_knows_what_it_needs():

@@ -47,9 +47,8 @@ def source(architecture: str) -> str:
 
 @cache
 def _code() -> dict[str, int]:
-    _python("Py_IncRef", None, ctypes.py_object)(
-        linker := Linker()
-    )  # Workers outlive the interpreter.
+    linker = Linker()
+    _python("Py_IncRef", None, ctypes.py_object)(linker)  # Workers outlive the interpreter.
     return linker.link(source(host_machine().architecture), ["run", "serve"])
 
 

@@ -16,7 +16,8 @@ from mixr.transforms.cuts import ops_between
 from mixr.transforms.fuse import planned, rewrite
 from mixr.transforms.fuse.buffers import Buffer, Partials
 from mixr.transforms.fuse.elements import is_anchor
-from mixr.transforms.fuse.graph import MAX_COPIES, MAX_DEPTH
+from mixr.transforms.fuse.graph import MAX_COPIES
+from mixr.transforms.fuse.sizes import MAX_DEPTH
 
 
 @dataclass(frozen=True, eq=False)

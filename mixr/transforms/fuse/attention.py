@@ -17,7 +17,8 @@ from mixr.dialects.migraphx import shaped
 from mixr.dtypes import DType
 from mixr.transforms.fuse import special
 from mixr.transforms.fuse.elements import Elements, axes_of, coordinates, finished, is_anchor
-from mixr.transforms.fuse.graph import MAX_DEPTH, Anchor, Graph
+from mixr.transforms.fuse.graph import Anchor, Graph
+from mixr.transforms.fuse.sizes import MAX_DEPTH
 
 MAX_CANDIDATES = 4
 MAX_CHAINED_COLUMNS = 256

@@ -17,12 +17,9 @@ from mixr.dialects import migraphx as mx
 from mixr.dialects.migraphx import Shaped, shaped
 from mixr.transforms.fuse import views
 from mixr.transforms.fuse.buffers import Buffer, Literal, Partials
+from mixr.transforms.fuse.sizes import MAX_FORKS, Size
 from mixr.transforms.fuse.views import Coordinates
 
-MAX_DEPTH = 100
-"""The longest chain of ops in one kernel. It bounds recursion, and the size of a kernel."""
-REDUCTION_DEPTH = 15
-"""A reduction counts as this many ops, since each doubles the work of expanding those before it."""
 MAX_COPIES = 8
 """A broadcast that repeats more is better left to a kernel of its own."""
 
@@ -36,6 +33,8 @@ class Anchor:
     gives: dict[SSAValue, tuple[Scalar, Coordinates, Guards]]
     absorbed: tuple[Operation, ...] = ()
     """Earlier contractions that the kernel computes too."""
+    forks: int = 0
+    """How many of the ops that joined it use a value that others use too."""
 
 
 @dataclass(frozen=True)
@@ -65,7 +64,7 @@ class Graph:
     reducers: dict[Var, mx.TensorOp] = field(default_factory=dict)
     _literals: dict[mx.LiteralOp, Literal] = field(default_factory=dict)
     _ready: dict[SSAValue, int] = field(default_factory=dict)
-    _depth: dict[SSAValue, int] = field(default_factory=dict)
+    _sizes: dict[SSAValue, Size] = field(default_factory=dict)
 
     @staticmethod
     def of(function: FuncOp) -> "Graph":
@@ -108,7 +107,7 @@ class Graph:
             self.places[value] = Place(anchor, at, when)
             self.reduced.discard(value)
             self._ready[value] = self.position[anchor.op.result]
-            self._depth[value] = 0
+            self._sizes.pop(value, None)
 
     def add(self, op: mx.TensorOp) -> None:
         """Place an op that anchors nothing. Its operands are placed already."""
@@ -117,22 +116,26 @@ class Graph:
         self.reduced.discard(value)
         self._ready[value] = max((self._ready.get(v, -1) for v in operands), default=-1)
         place = self._joined(op)
-        computed = (v for v in operands if self._is_computed_with(v, place))
-        own = REDUCTION_DEPTH if isinstance(op, mx.ReduceOp | mx.SoftmaxOp) else 1
-        self._depth[value] = own + max((self._depth.get(v, 0) for v in computed), default=0)
-        if self._depth[value] > MAX_DEPTH or isinstance(op, mx.ConcatOp):
+        parts = [self._size_at(v, place) for v in operands]
+        size = self._sizes[value] = Size.of(op, parts)
+        if size.exceeds() and isinstance(op, mx.ConcatOp):
+            self.stored |= {v for v, part in zip(operands, parts) if part.exceeds(len(parts))}
+        if size.exceeds() or isinstance(op, mx.ConcatOp):
             self.stored.add(value)
-            self._depth[value] = 0
+            del self._sizes[value]
         elif place:
             self.places[value] = place
+            place.anchor.forks += any(v in self.places and not v.has_one_use() for v in operands)
         elif self._is_costly(op) or not self.reduced.isdisjoint(operands):
             self.reduced.add(value)
 
-    def _is_computed_with(self, operand: SSAValue, place: Place | None) -> bool:
-        """Whether the kernel that computes an op at `place` computes this operand, or loads it."""
+    def _size_at(self, operand: SSAValue, place: Place | None) -> Size:
+        """In the kernel that computes an op at `place`, which either computes it or loads it."""
         if own := self.places.get(operand):
-            return place is not None and own.anchor is place.anchor
-        return place is None or operand not in self.reduced
+            is_computed = place is not None and own.anchor is place.anchor
+        else:
+            is_computed = place is None or operand not in self.reduced
+        return (is_computed and self._sizes.get(operand)) or Size.loaded(operand)
 
     def _is_costly(self, op: mx.TensorOp) -> bool:
         if isinstance(op, mx.GatherOp):
@@ -144,6 +147,8 @@ class Graph:
         latest = [v for v in op.operands if self._ready.get(v, -1) == self._ready[op.result]]
         places = {self.places.get(value) for value in latest}
         if len(places) != 1 or (place := places.pop()) is None or not op.type.count:
+            return None
+        if place.anchor.forks > MAX_FORKS:
             return None
         if isinstance(op, mx.ViewOp):
             copy = Var(f"c{len(place.copies)}", max(1, op.type.count // op.source.count))

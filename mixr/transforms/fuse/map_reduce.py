@@ -13,6 +13,7 @@ from mixr.dialects.migraphx import shaped
 from mixr.transforms.fuse.buffers import Buffer
 from mixr.transforms.fuse.elements import Elements, axes_of, coordinates
 from mixr.transforms.fuse.graph import Graph
+from mixr.transforms.fuse.sizes import MAX_BUFFERS
 
 MAX_STORES = 4
 MAX_COLUMNS = 1 << 16
@@ -59,6 +60,8 @@ def together(a: Form, b: Form) -> MapReduce | None:
     a_reads, b_reads = ({load.buffer for load in scalar.loads(form.roots)} for form in (a, b))
     sizes = [(volume(f.rows), volume(f.columns), bool(scalar.reductions(f.roots))) for f in (a, b)]
     if sizes[0] != sizes[1] or (a_reads.isdisjoint(b_reads) and not scalar.reductions(a.roots)):
+        return None
+    if len(a_reads | b_reads) > MAX_BUFFERS:
         return None
     moved: dict[Var, Expr] = {}
     for ours, theirs in (a.rows, b.rows), (a.columns, b.columns):

@@ -15,7 +15,8 @@ from mixr.dialects.migraphx import Shaped, shaped
 from mixr.transforms.fuse import arithmetic
 from mixr.transforms.fuse.buffers import Partials
 from mixr.transforms.fuse.contract import classified
-from mixr.transforms.fuse.graph import MAX_DEPTH, Graph
+from mixr.transforms.fuse.graph import Graph
+from mixr.transforms.fuse.sizes import MAX_DEPTH
 
 RUNS = (16, 8, 4)
 """A GPU warp holds 16 rows, so it can combine that many without a barrier."""
