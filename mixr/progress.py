@@ -18,7 +18,9 @@ def bar(description: str, total: int, done: int = 0) -> Iterator[Callable[[], No
     from rich.console import Console
     from rich.progress import Progress
 
-    with Progress(console=Console(stderr=True), transient=True) as progress:
+    # Rich prints above the bar what goes to stdout, which is wrong if that is a file or a pipe.
+    shared = bool(sys.stdout and sys.stdout.isatty())
+    with Progress(console=Console(stderr=True), transient=True, redirect_stdout=shared) as progress:
         task = progress.add_task(description, total=total, completed=done)
         yield lambda: progress.advance(task)
 

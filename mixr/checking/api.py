@@ -106,23 +106,20 @@ def _model(
     simulate: bool,
     precision: str | None,
 ) -> Subject:
-    from mixr.frontend.onnx import Model, NeedsValues, import_model
+    from mixr.frontend.onnx import Model, import_asking
 
-    model, values = Model(source), dict[str, Array]()
+    model = Model(source)
     given = _named(inputs, [each.name for each in model.inputs], "input")
     known = model.resolve({name: x.shape for name, x in given.items()} | dict(shapes))
     if missing := [each.name for each in model.inputs if each.name not in known]:
         raise Error(f"the shape of '{missing[0]}' is open: give that input, or shapes=", model.name)
-    while True:
-        try:
-            function, weights = import_model(model, known, values)
-            break
-        except NeedsValues as need:
-            if absent := sorted(need.names - set(given)):
-                raise Error(
-                    f"the values of '{absent[0]}' decide a shape; give them", model.name
-                ) from None
-            values |= {name: given[name] for name in need.names}
+
+    def value_of(name: str) -> Array:
+        if name not in given:
+            raise Error(f"the values of '{name}' decide a shape; give them", model.name)
+        return given[name]
+
+    function, weights = import_asking(model, known, value_of)
     return Subject.compiled(
         function, compiler.resolve_target(target), simulate, weights, model, precision
     )

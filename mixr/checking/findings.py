@@ -20,6 +20,10 @@ def op_text(entry: Mapping[str, Any]) -> str:
     return entry["op"] + (f" at {entry['place']}" if entry["place"] else "")
 
 
+def _symptoms(entry: Mapping[str, Any]) -> str:
+    return "; ".join(filter(None, [entry["pattern"], entry["values"]]))
+
+
 @dataclass(frozen=True)
 class Check:
     """Of one party's results against the reference."""
@@ -72,9 +76,7 @@ class Check:
             )
             if not verdict.passed:
                 share = f"{entry['off']} of {verdict.off.size} elements ({100 * entry['share_off']:.3g}%)"
-                yield f"  {share} are off: " + "; ".join(
-                    filter(None, [entry["pattern"], entry["values"]])
-                )
+                yield f"  {share} are off: {_symptoms(entry)}"
 
 
 @dataclass
@@ -136,9 +138,7 @@ class Findings:
             for entry, verdict in zip(kernel["outputs"], self.wrong.verdicts) if count > 1 else ():
                 if not verdict.passed:
                     yield f"  on reference inputs: {verdict}"
-                    yield f"  {100 * entry['share_off']:.3g}% are off: " + "; ".join(
-                        filter(None, [entry["pattern"], entry["values"]])
-                    )
+                    yield f"  {100 * entry['share_off']:.3g}% are off: {_symptoms(entry)}"
         if overflow := self.overflow:
             harm = "" if overflow["rounded"] else "; mixr keeps it in f32, but others may not"
             size = f"it reaches {overflow['largest']:.6g}, and fp16 ends at 65504{harm}"

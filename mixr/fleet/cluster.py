@@ -83,7 +83,9 @@ class Cluster(Fleet):
     def _surveys(self, names: list[str]) -> dict[str, object]:
         """A worker that cannot answer has its exception in the place of its machine."""
         try:
-            return self.client.run(survey, workers=names, on_error="return")
+            return self.client.run(
+                survey, workers=names, on_error="return", callback_timeout=FETCH_SECONDS
+            )
         except Exception as fault:
             return dict.fromkeys(names, fault)
 

@@ -14,7 +14,7 @@ from mixr.errors import Error, printable
 from mixr.runtime import arrays
 from mixr.runtime.gpu import card_for
 from mixr.tools.array_files import write_outputs
-from mixr.tools.jobs import Job, jobs
+from mixr.tools.tasks import Task, tasks
 
 if TYPE_CHECKING:
     from mixr.checking.findings import Findings
@@ -28,9 +28,9 @@ class Report:
     checked: "Findings | None" = None
 
 
-def _run(job: Job, given: Namespace) -> Report:
-    job.subject.require_memory(checked=False)
-    outputs = dict(zip(job.program.output_names, job.program(*job.inputs(given, tried=True)[0])))
+def _run(task: Task, given: Namespace) -> Report:
+    task.subject.require_memory(checked=False)
+    outputs = dict(zip(task.program.output_names, task.program(*task.inputs(given, tried=True)[0])))
     if given.outputs:
         write_outputs(given.outputs, outputs)
     entries, lines = [], []
@@ -45,52 +45,52 @@ def _run(job: Job, given: Namespace) -> Report:
     return Report({"outputs": entries}, lines)
 
 
-def _verify(job: Job, given: Namespace) -> Report:
+def _verify(task: Task, given: Namespace) -> Report:
     from mixr.tools import verify
 
-    report, details, lines = verify.verify(job, given)
+    report, details, lines = verify.verify(task, given)
     return Report(details, lines, report)
 
 
-def _explain(job: Job, given: Namespace) -> Report:
+def _explain(task: Task, given: Namespace) -> Report:
     from mixr.tools import explain
 
-    details = explain.explain(job.subject)
-    on_gpu = isinstance(job.subject.target, targets.Gpu)
+    details = explain.explain(task.subject)
+    on_gpu = isinstance(task.subject.target, targets.Gpu)
     return Report(details, explain.lines(details, on_gpu, given.ir))
 
 
-def _perf(job: Job, given: Namespace) -> Report:
+def _perf(task: Task, given: Namespace) -> Report:
     from mixr.tools import perf
 
-    job.subject.require_memory(checked=False)
-    report = perf.measure(job.program, job.inputs(given)[0], given.repeats)
+    task.subject.require_memory(checked=False)
+    report = perf.measure(task.program, task.inputs(given)[0], given.repeats)
     return Report(report, perf.table(report))
 
 
-def _tune(job: Job, given: Namespace) -> Report:
+def _tune(task: Task, given: Namespace) -> Report:
     from mixr.tools import tune
 
     entries: list[dict[str, Any]] = []
-    target = job.program._executable.target
+    target = task.program._executable.target
     if isinstance(target, targets.Gpu) and card_for(target) is None:
         raise Error(f"tuning times kernels, and there is no {target.name} GPU here", given.file)
 
     def lines() -> Iterator[str]:
-        for entry in tune.tune(job, given):
+        for entry in tune.tune(task, given):
             entries.append(entry)
             yield from tune.lines(entry)
 
     return Report({"kernels": entries}, lines())
 
 
-def _compile(job: Job, given: Namespace) -> Report:
+def _compile(task: Task, given: Namespace) -> Report:
     path = given.output or f"{Path(given.file).stem if given.file != '-' else 'program'}.mixr"
-    job.program.save(path)
+    task.program.save(path)
     return Report({"saved": path}, [f"saved as {path}"])
 
 
-ACTIONS: dict[str, Callable[[Job, Namespace], Report]] = {
+ACTIONS: dict[str, Callable[[Task, Namespace], Report]] = {
     "run": _run,
     "verify": _verify,
     "explain": _explain,
@@ -101,7 +101,7 @@ ACTIONS: dict[str, Callable[[Job, Namespace], Report]] = {
 
 
 @dataclass
-class Outcome:
+class FileReport:
     """Of one file: an entry for each function, and with `--html` a part of the page."""
 
     functions: list[dict[str, Any]] = field(default_factory=list)
@@ -113,10 +113,12 @@ class Outcome:
 
     def work(self, given: Namespace, show: Callable[[str], None]) -> None:
         action, runs = given.action, given.action not in ("compile", "explain")
-        for job in jobs(given, action in ("verify", "explain", "tune"), runs and action != "tune"):
-            program, count, lines = job.program, len(job.program.kernels), []
-            report = ACTIONS[action](job, given)
-            name = functions.name_of(job.subject.function).removesuffix("_reference")
+        for task in tasks(
+            given, action in ("verify", "explain", "tune"), runs and action != "tune"
+        ):
+            program, count, lines = task.program, len(task.program.kernels), []
+            report = ACTIONS[action](task, given)
+            name = functions.name_of(task.subject.function).removesuffix("_reference")
             device = program._device.name if runs else None
             heading = f"@{name}: {count} kernel{'s' * (count != 1)} for {program.target}"
             show(heading := heading + f", on {device}" * runs)
@@ -128,7 +130,7 @@ class Outcome:
             if given.html:
                 from mixr.tools import page
 
-                section = page.section(heading, job.subject, report.details, lines, report.checked)
+                section = page.section(heading, task.subject, report.details, lines, report.checked)
                 self.sections.append(section)
 
     def add(self, entries: Sequence[dict[str, Any]], sections: Sequence[str]) -> None:

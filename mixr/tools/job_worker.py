@@ -7,7 +7,7 @@ from contextlib import redirect_stderr
 
 from mixr import targets
 from mixr.errors import Error, GpuFault, OutOfMemory
-from mixr.tools.actions import Outcome
+from mixr.tools.actions import FileReport
 from mixr.tools.command import as_error
 from mixr.workers import Message, serve
 
@@ -17,16 +17,16 @@ def answer(options: Message, reads: Message, writes: str | None, tuning: str) ->
     given = Namespace(**options | reads | {"file": reads["file"][0], "reduce": writes})
     given.cores = targets.thread_count()
     lines: list[str] = []
-    outcome, reply = Outcome(), {}
+    report, reply = FileReport(), {}
     with redirect_stderr(notes := io.StringIO()):
         try:
-            outcome.work(given, lines.append)
+            report.work(given, lines.append)
         except Exception as fault:
             error = as_error(fault)
             cramped = isinstance(error, OutOfMemory)
             spent = cramped or isinstance(fault, GpuFault) or not isinstance(fault, Error)
             reply = {"refusal": [error.message, error.place], "cramped": cramped, "spent": spent}
-    return reply | vars(outcome) | {"lines": lines, "notes": notes.getvalue().splitlines()}
+    return reply | vars(report) | {"lines": lines, "notes": notes.getvalue().splitlines()}
 
 
 if __name__ == "__main__":

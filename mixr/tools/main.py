@@ -35,7 +35,7 @@ def main(arguments: list[str]) -> int:
 
 def _work(given: Namespace, show: Callable[[str], None]) -> tuple[dict[str, Any], list[str]]:
     """The report, and the parts of its page."""
-    from mixr.tools.actions import Outcome  # --help has no need of it.
+    from mixr.tools.actions import FileReport  # --help has no need of it.
 
     # What cannot be used is refused before any work.
     tuning = {}
@@ -54,13 +54,13 @@ def _work(given: Namespace, show: Callable[[str], None]) -> tuple[dict[str, Any]
         entries = many.work(given, show)
         passed, listed = all(each.passed for each in entries), [each.as_dict() for each in entries]
         report = {"passed": passed, **tuning, "files": listed}
-        sections = [section for each in entries for section in each.outcome.sections]
+        sections = [section for each in entries for section in each.found.sections]
     else:
-        (outcome := Outcome()).work(Namespace(**vars(given), file=given.files[0]), show)
-        verdict = {"passed": outcome.passed} if given.action in options.FOR_MANY else {}
-        report = {"file": given.files[0], **verdict, "functions": outcome.functions}
+        (found := FileReport()).work(Namespace(**vars(given), file=given.files[0]), show)
+        verdict = {"passed": found.passed} if given.action in options.FOR_MANY else {}
+        report = {"file": given.files[0], **verdict, "functions": found.functions}
         report = {**verdict, **tuning, "files": [report]} if tuning else report
-        sections = outcome.sections
+        sections = found.sections
     if tuning:
         show(f"the winners are in {tuning['tuning']}")
     return report, sections
@@ -73,11 +73,9 @@ def _is_many(given: Namespace) -> bool:
     (first, *others), tunes = given.files, given.action == "tune"
     if others or os.path.isdir(first) or given.targets[1:] or given.scheduler:
         return True
-    return (
-        first != "-" and given.target != "cpu" and len(all_cards()) > 1
-        if tunes
-        else bool(given.timeout)
-    )
+    if not tunes:
+        return given.timeout is not None
+    return first != "-" and given.target != "cpu" and len(all_cards()) > 1
 
 
 def _finite(value: Any) -> Any:

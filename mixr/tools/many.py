@@ -17,7 +17,7 @@ from mixr.fleet import dispatch
 from mixr.fleet.fleet import Fleet, Job, Site
 from mixr.progress import bar
 from mixr.runtime import compiler, gpu, saved
-from mixr.tools.actions import Outcome
+from mixr.tools.actions import FileReport
 from mixr.tools.command import report
 from mixr.tools.verify import refuse_overwriting
 from mixr.workers import Message
@@ -52,13 +52,13 @@ class Entry:
 
     file: str
     target: str
-    outcome: Outcome = field(default_factory=Outcome)
+    found: FileReport = field(default_factory=FileReport)
     error: Error | None = None
     workers: list[str] = field(default_factory=list)
 
     @property
     def passed(self) -> bool:
-        return self.error is None and self.outcome.passed
+        return self.error is None and self.found.passed
 
     def as_dict(self) -> dict[str, Any]:
         return {
@@ -67,7 +67,7 @@ class Entry:
             "passed": self.passed,
             "error": self.error and str(self.error),
             "workers": self.workers,
-            "functions": self.outcome.functions,
+            "functions": self.found.functions,
         }
 
 
@@ -93,7 +93,7 @@ def work(given: Namespace, show: Callable[[str], None]) -> list[Entry]:
                 first.file, first.target
             )  # The first verdict stands, whatever this one is.
             run.jobs({replace(_job(given, first), writes=given.reduce): again})
-            for entry, repeated in zip(first.outcome.functions, again.outcome.functions):
+            for entry, repeated in zip(first.found.functions, again.found.functions):
                 entry["reduced"] = repeated.get("reduced")
     for line in _summary(entries, run.label):
         show(line)
@@ -192,7 +192,7 @@ class _Run:
             self.show(f"{self.label(entry)}:")
             given = Namespace(**_options(self.given, entry), file=entry.file)
             try:
-                entry.outcome.work(given, lambda line: self.show(f"  {line}"))
+                entry.found.work(given, lambda line: self.show(f"  {line}"))
             except Error as fault:
                 self._refuse(entry, fault)
 
@@ -208,7 +208,7 @@ class _Run:
                 self.noted.add(line)
                 print(printable(line), file=sys.stderr)
         entry.workers += [worker] * (worker not in ("", *entry.workers))
-        entry.outcome.add(reply.get("functions", []), reply.get("sections", []))
+        entry.found.add(reply.get("functions", []), reply.get("sections", []))
         if lines := reply.get("lines"):
             self.show(self.label(entry) + f", on {worker}" * bool(worker) + ":")
             for line in lines:

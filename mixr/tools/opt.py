@@ -109,7 +109,7 @@ def _unmet(text: str, name: str, faults: list[Error]) -> list[Error]:
 
 def _imported(given: Namespace) -> tuple[str, str]:
     from mixr.frontend.onnx import Model  # Loading onnx takes longer than most runs.
-    from mixr.tools.jobs import imported
+    from mixr.tools.tasks import imported
 
     given.fill0 = given.fill1 = []
     module = functions.top_module(imported(Model(given.input), given)[0])

@@ -8,7 +8,7 @@ from typing import Any
 from mixr import records
 from mixr.errors import Error
 from mixr.targets import cores
-from mixr.tools.jobs import Job
+from mixr.tools.tasks import Task
 from mixr.tuning.bench import Bench
 from mixr.tuning.search import Outcome, Tuner
 
@@ -23,16 +23,16 @@ def tuning_file() -> records.Records:
     return kept
 
 
-def tune(job: Job, given: Namespace) -> Iterator[dict[str, Any]]:
+def tune(task: Task, given: Namespace) -> Iterator[dict[str, Any]]:
     """An entry for each distinct kernel, as its search ends."""
-    job.subject.require_memory(checked=True)
+    task.subject.require_memory(checked=True)
     with closing(
         Bench(given.jobs or min(given.cores or cores(), MOST_JOBS), given.timeout)
     ) as bench:
         part, parts = given.share
-        tuner = Tuner(tuning_file(), bench, given.candidates, ((part + job.number) % parts, parts))
-        inputs = job.inputs(given)[0]
-        yield from map(_entry, tuner.tune(job.program, job.subject.function, inputs, given.again))
+        tuner = Tuner(tuning_file(), bench, given.candidates, ((part + task.number) % parts, parts))
+        inputs = task.inputs(given)[0]
+        yield from map(_entry, tuner.tune(task.program, task.subject.function, inputs, given.again))
 
 
 def _entry(outcome: Outcome) -> dict[str, Any]:

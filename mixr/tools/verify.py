@@ -18,7 +18,7 @@ from mixr.frontend import mlir
 from mixr.runtime.compiler import resolve_target
 from mixr.tools.array_files import read_arrays, write_outputs
 from mixr.tools.command import write_output
-from mixr.tools.jobs import Job
+from mixr.tools.tasks import Task
 
 
 def bounds_of(given: Namespace) -> Bounds:
@@ -45,9 +45,9 @@ def refuse_overwriting(given: Namespace, files: Sequence[str]) -> None:
             raise Error("this file is an input, so it cannot be written too", str(path))
 
 
-def verify(job: Job, given: Namespace) -> tuple[Findings, dict[str, Any], list[str]]:
-    job.subject.require_memory(checked=True)
-    subject, (inputs, scaling) = job.subject, job.inputs(given, tried=True)
+def verify(task: Task, given: Namespace) -> tuple[Findings, dict[str, Any], list[str]]:
+    task.subject.require_memory(checked=True)
+    subject, (inputs, scaling) = task.subject, task.inputs(given, tried=True)
     expected, notes = None, [scaling]
     if given.expected:
         dtypes = {tensor.name: tensor.dtype for tensor in subject.program._plan.results}
@@ -55,7 +55,7 @@ def verify(job: Job, given: Namespace) -> tuple[Findings, dict[str, Any], list[s
             name: x for name, (x, _) in read_arrays(given.expected, dtypes, "output").items()
         }
     report = examine(subject, inputs, bounds_of(given), expected, given.against, notes)
-    random = [name for name in subject.program.input_names if not job.is_given(name, given)]
+    random = [name for name in subject.program.input_names if not task.is_given(name, given)]
     if random and report.expected and not report.expected.passed and not report.order:
         report.notes.append(
             f"{random[0]} is random here; give the inputs of your results with --inputs"

@@ -65,7 +65,7 @@ def _configs_on(op: Operation, target: targets.Target) -> list[Config]:
         found = configs(str(setting(op, PERF_CONFIG, "")))
         return [each for each in found if targets.named(each.target).name == target.name]
     except Error as fault:
-        raise Error(fault.message, place_of(op)) from None
+        raise fault.at(place_of(op)) from None
 
 
 def pins(function: FuncOp, target: targets.Target) -> dict[kernel.KernelOp, Config]:
@@ -94,7 +94,7 @@ def choose(
         try:
             return pin.pick(candidates(form, target))
         except Error as fault:
-            raise Error(fault.message, place_of(op)) from None
+            raise fault.at(place_of(op)) from None
     try:
         for tuned in configs(winners.get(key, "")):
             return tuned.pick(candidates(form, target))

@@ -96,7 +96,8 @@ def test_a_fault_in_a_file_has_its_place(command, old, new, place, message, fold
 def test_what_is_not_a_module(command, folder):
     (folder / "empty.mlir").write_text("// nothing\n")
     (folder / "binary.mlir").write_bytes(bytes(range(128, 256)))
-    for name in "absent.mlir", "empty.mlir", "binary.mlir", ".":
+    (folder / "hollow").mkdir()
+    for name in "absent.mlir", "empty.mlir", "binary.mlir", "hollow":
         assert refusal(f"{command} {name}").startswith(f"{name}: error: ")
     assert "unknown flag '--frob'" in refusal(f"{command} good.mlir --frob=1")
 

@@ -20,10 +20,9 @@ def blocks(page, *languages):
 def assert_prints(command, expected, folder):
     """Figures differ from one processor to the next, and `...` stands for anything."""
     done = shell(command, cwd=folder)
-    assert done.returncode == ("FAIL" in expected), f"{command}\n{done.stderr}"
-    pattern = re.sub(r"\d[\d.e+-]*(?<!\.)", "0", expected)
-    pattern = re.escape(pattern).replace(r"\.\.\.", "(?s:.*)")
-    assert re.match(pattern, re.sub(r"\d[\d.e+-]*(?<!\.)", "0", done.stdout)), done.stdout
+    assert done.returncode == ("FAIL" in expected) and "error" not in done.stderr, done.stderr
+    printed, wanted = (re.sub(r"-?\d[\d.]*(e[-+]\d+)?", "#", x) for x in (done.stdout, expected))
+    assert re.fullmatch(re.escape(wanted).replace(r"\.\.\.", ".*"), printed, re.S), done.stdout
 
 
 @pytest.mark.parametrize(

@@ -13,8 +13,8 @@ from mixr.dialects import functions
 from mixr.frontend import mlir
 from mixr.reference.inputs import random_arguments
 
-EACH = 16
-"""Distinct faults of each kind: 112 in all."""
+EACH = 6, 16
+"""Distinct faults of each kind. With --full they are 112 in all."""
 CHIPS = "sm_80", "gfx942", "sm_90a", "gfx1100"
 
 
@@ -43,10 +43,10 @@ def is_caught(text, target):
 
 
 @pytest.mark.parametrize("fault", FAULTS)
-def test_faults_that_change_a_result_are_caught(fault):
+def test_faults_that_change_a_result_are_caught(fault, request):
     pick, seen, missed = random.Random(fault.__name__), set(), []
-    changed = 0
-    for _ in range(100 * EACH):
+    changed, wanted = 0, EACH[request.config.getoption("--full")]
+    for _ in range(100 * wanted):
         program, dtype = pick.choice(PROGRAMS), pick.choice(["f16", "f16", "f32", "bf16"])
         on_gpu = fault is missing_barrier or pick.random() < 0.2
         processors = ["cpu", "avx512", "neon"] if fault is f16_accumulation else ["cpu"]
@@ -60,6 +60,6 @@ def test_faults_that_change_a_result_are_caught(fault):
         elif bits(text, target) != bits(program(dtype), target):
             changed += 1
             missed.append((program.__name__, dtype, target))
-        if changed == EACH:
+        if changed == wanted:
             break
-    assert changed == EACH and not missed
+    assert changed == wanted and not missed

@@ -10,7 +10,7 @@ import pytest
 from commands import pipe, refusal, run
 from mutations import attention, biased_product, lowered, two_layers
 from nets import Net, converted_bert
-from programs import ROOT, Graph, shell
+from programs import Graph
 
 import mixr
 from mixr.checking import kernels
@@ -383,18 +383,3 @@ def test_a_compiled_program_can_be_verified():
     assert mixr.verify(mixr.compile(product(8), "cpu")).passed
     with pytest.raises(mixr.Error, match="compiled already"):
         mixr.verify(program, target="cpu")
-
-
-def test_the_walk_through_in_the_manual():
-    Path("examples").symlink_to(ROOT / "examples")
-    page = (ROOT / "docs" / "verifying.md").read_text()
-    steps = re.findall(r"(?m)^\$ (.*)\n((?:(?!\$ |```).*\n)*)", page)
-    assert len(steps) >= 8
-    for command, shown in steps:
-        done = shell(command, cwd=".")
-        assert done.returncode == ("FAIL" in shown) and not done.stderr, done.stderr
-        # Figures differ a little from one processor to the next.
-        printed, wanted = (
-            re.sub(r"-?\d[\d.]*(e[-+]\d+)?", "#", text) for text in (done.stdout, shown)
-        )
-        assert re.fullmatch(re.escape(wanted).replace(r"\.\.\.", ".*"), printed, re.S), done.stdout

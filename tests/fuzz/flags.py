@@ -35,41 +35,13 @@ LINES = [
     "mixr compile m.mlir --target gfx942 -o out.mixr --perf-config v1:gfx942:map_reduce:run=1",
 ]
 WORDS = [
-    *[
-        "",
-        " ",
-        "-",
-        "--",
-        "=",
-        ",",
-        "x",
-        "é\n\x1b",
-        "\udcff",
-        "a" * 5000,
-        "%s",
-        "{",
-        "1,",
-        "1x",
-    ],
-    *["nan", "inf", "1e999", "-1e-3", "²", "9" * 5000, "0x10", "true", "a=b=c", "arg0=2x2", "arg0"],
-    *[
-        "m.mlir",
-        "in.npz",
-        "in.npy",
-        "absent.mlir",
-        "absent/x.npz",
-        "out.mlir",
-        "out.onnx",
-        "out.mixr",
-    ],
-    *["cpu", "cuda", "hip", "auto", "sm_80", "gfx942:xnack-", "amdgcn-amd-amdhsa:gfx90a", "test"],
-    *["v1:cpu:map_reduce:lanes=0", "v1:::", "v9:x", "fuse{", "fuse{a=1}", "schedule{target=1}"],
-    *["lower-precision{to=1,2}", "full", "nchw", "fp8_bf8", "1,2,3"],
-    *["1", "1", "2", "2", "3", "4", "8"],
-    *map(str, WILD),
-    *list(DTYPES)[::3],
-    *PASSES,
-]
+    *" -=,x{²1122348", "", "--", "é\n\x1b", "\udcff", "a" * 5000, "%s", "1,", "1x", "1,2,3", "a=b=c",
+    "nan", "inf", "1e999", "-1e-3", "9" * 5000, "0x10", "true", "arg0=2x2", "arg0", "test", "full", "nchw",
+    "m.mlir", "in.npz", "in.npy", "absent.mlir", "absent/x.npz", "out.mlir", "out.onnx", "out.mixr",
+    "cpu", "cuda", "hip", "auto", "sm_80", "gfx942:xnack-", "amdgcn-amd-amdhsa:gfx90a", "fp8_bf8",
+    "v1:cpu:map_reduce:lanes=0", "v1:::", "v9:x", "fuse{", "fuse{a=1}", "schedule{target=1}",
+    "lower-precision{to=1,2}", *map(str, WILD), *list(DTYPES)[::3], *PASSES,
+]  # fmt: skip
 LEFT_OUT = {"scheduler", "help", "version", "html"}
 
 
@@ -117,7 +89,9 @@ def mutation(random):
                 words[at:at] = random.choice(LINES).split()[random.randrange(1, 6) :][:2]
             case 2:
                 text = damaged("".join(words[at : at + 1]).encode(errors="replace"), random)
-                words[at : at + 1] = [text.decode(errors="surrogateescape").replace("/", "")]
+                words[at : at + 1] = [
+                    text.decode(errors="surrogateescape").replace("/", "").replace("..", "")
+                ]
             case _:
                 values = [i for i, word in enumerate(words) if i >= first and word[:1] != "-"]
                 at = random.choice(values or [at])

@@ -19,41 +19,12 @@ from mixr.frontend import mlir, parser
 
 TOKEN = r'"[^"\n]*"|[%@#!^][\w.]+|\d+|x|[A-Za-z_][\w.]*|->|\s+|.'
 ODD = [
-    *[
-        "{",
-        "}",
-        "(",
-        ")",
-        "[",
-        "]",
-        "<",
-        ">",
-        ",",
-        ":",
-        "=",
-        "-",
-        "?",
-        "*",
-        '"',
-        "->",
-        "%0",
-        "@f",
-        "#a",
-        "!t",
-        "^bb0",
-        "loc(",
-        "unit",
-        "true",
-        "dense<>",
-        "0x",
-        "0x7FC00000",
-    ],
-    *["dense<1> : tensor<99999999999x99999999xi8>", "i99999999999", "1e999", "9" * 5000, "\0", "é"],
-    *["[" * 300, "tuple<" * 300, "affine_map<(d0) -> (d0)>", "array<i64: 1>", "none", "index"],
-    *["vector<[4]xf32>", "memref<?xf32>", "tensor<*xf32>", "complex<f32>", "@a::@b", "{-# #-}"],
-    *DTYPES,
-    *map(str, WILD),
-]
+    *"{}()[]<>,:=-?*\"\0é", "->", "%0", "@f", "#a", "!t", "^bb0", "loc(", "unit", "true", "dense<>", "0x",
+    "0x7FC00000", "dense<1> : tensor<99999999999x99999999xi8>", "i99999999999", "1e999", "9" * 5000,
+    "[" * 300, "tuple<" * 300, "affine_map<(d0) -> (d0)>", "array<i64: 1>", "none", "index", "@a::@b",
+    "vector<[4]xf32>", "memref<?xf32>", "tensor<*xf32>", "complex<f32>", "{-# #-}",
+    *DTYPES, *map(str, WILD),
+]  # fmt: skip
 
 
 @cache

@@ -11,25 +11,13 @@ from nets import Net, converted_bert
 from onnx import AttributeProto, TensorProto, helper
 
 from fuzz.common import FLOATS, WILD, damaged, integer, lower, shape
-from mixr.frontend.onnx import Model, NeedsValues, import_model
+from mixr.frontend.onnx import Model, import_asking
 from mixr.frontend.onnx.nodes import IMPORTERS
 
 WORDS = [
-    "SAME_UPPER",
-    "VALID",
-    "nearest",
-    "linear",
-    "cubic",
-    "edge",
-    "reflect",
-    "add",
-    "max",
-    "ij,jk->ik",
-    "ii->",
-    "...a,a",
-    "tanh",
-    "CRD",
-]
+    "SAME_UPPER", "VALID", "nearest", "linear", "cubic", "edge", "reflect", "add", "max", "tanh", "CRD",
+    "ij,jk->ik", "ii->", "...a,a",
+]  # fmt: skip
 TYPES = [np.float32] * 6 + [np.int64] * 3 + [np.float16, np.float64, np.uint8, np.int8, np.bool_]
 
 
@@ -110,15 +98,9 @@ def _use(data, random):
         each.name: [n if isinstance(n, int) else 2 for n in each.shape or ()]
         for each in model.inputs
     }
-    shapes, values = model.resolve(shapes), {}
-    while True:
-        try:
-            function, weights = import_model(model, shapes, values)
-            return lower(function, random, weights)
-        except NeedsValues as need:
-            assert need.names - set(values)
-            wanted = (each for each in model.inputs if each.name in need.names)
-            values |= {each.name: np.ones(shapes[each.name], each.dtype.numpy) for each in wanted}
+    shapes, dtypes = model.resolve(shapes), {each.name: each.dtype.numpy for each in model.inputs}
+    function, weights = import_asking(model, shapes, lambda x: np.ones(shapes[x], dtypes[x]))
+    lower(function, random, weights)
 
 
 @cache

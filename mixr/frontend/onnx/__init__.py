@@ -10,7 +10,7 @@ from mixr.frontend.onnx import (  # noqa: F401 - importing them registers their 
     reductions,
     shapes,
 )
-from mixr.frontend.onnx.importer import NeedsValues, import_model
+from mixr.frontend.onnx.importer import NeedsValues, import_asking, import_model
 from mixr.frontend.onnx.model import Model
 
-__all__ = ["Model", "NeedsValues", "import_model"]
+__all__ = ["Model", "NeedsValues", "import_asking", "import_model"]

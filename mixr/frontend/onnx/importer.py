@@ -1,7 +1,7 @@
 """Walk a model's graph, inlining functions, and build one migraphx function."""
 
 from collections import ChainMap
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -60,6 +60,19 @@ def import_model(
         return _imported(model, shapes, values)
     except Error as fault:
         raise fault.at(model.name) from None
+
+
+def import_asking(
+    model: Model, shapes: Mapping[str, Sequence[int]], value_of: Callable[[str], Array]
+) -> tuple[FuncOp, list[Array]]:
+    """The same, with `value_of` each input that turns out to decide a shape."""
+    values: dict[str, Array] = {}
+    while True:
+        try:
+            return import_model(model, shapes, values)
+        except NeedsValues as need:
+            names = sorted(need.names)
+        values |= {name: value_of(name) for name in names}
 
 
 def _imported(

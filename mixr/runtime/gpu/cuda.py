@@ -14,8 +14,8 @@ from mixr.runtime.gpu.driver import NO_DEVICE, Card, Driver, pointers_to
 from mixr.runtime.plan import Buffer, Launch
 
 STUB_LIBRARY = 34
-MAJOR, MINOR = 75, 76
-KILOHERTZ, MULTIPROCESSORS, MEMORY_KILOHERTZ, BUS_BITS, L2_BYTES = 13, 16, 36, 37, 38
+ATTRIBUTES = 75, 76, 13, 16, 36, 37, 38
+"""The capability's two parts, the clock, the multiprocessors, and the memory's clock, bus and L2."""
 MAX_DYNAMIC_SHARED_BYTES = 8
 PROGRAMMATIC_STREAM_SERIALIZATION = 6
 SECOND_VERSIONS = (
@@ -77,15 +77,7 @@ class Cuda(Driver):
         self.call("DeviceGetName", name, len(name), ordinal)
         major, minor, kilohertz, units, memory_kilohertz, bits, cache_bytes = (
             self.made("DeviceGetAttribute", which, ordinal, type=c_int).value
-            for which in (
-                MAJOR,
-                MINOR,
-                KILOHERTZ,
-                MULTIPROCESSORS,
-                MEMORY_KILOHERTZ,
-                BUS_BITS,
-                L2_BYTES,
-            )
+            for which in ATTRIBUTES
         )
         names = name.value.decode(), f"sm_{major}{minor}", targets_for((major, minor))
         # Memory moves data on both edges of its clock.
@@ -116,6 +108,8 @@ class Cuda(Driver):
     def launch(
         self, function: c_void_p, launch: Launch, addresses: Sequence[int], stream: c_void_p
     ) -> None:
+        if launch.blocks >= 2**31:
+            raise Error(f"{launch.kernel} needs 2^31 blocks or more, which CUDA cannot launch")
         values = [
             c_uint64(address)
             if isinstance(given, Buffer)

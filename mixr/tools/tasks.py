@@ -32,7 +32,7 @@ DEFAULT_LENGTH = 32
 
 
 @dataclass(frozen=True)
-class Job:
+class Task:
     subject: Subject
     chosen: Sourced
     number: int = 0
@@ -56,7 +56,7 @@ class Job:
                 try:
                     arrays.to_flat(known[tensor.name], tensor)
                 except Error as fault:
-                    raise Error(fault.message, path) from None
+                    raise fault.at(path) from None
         return self.subject.inputs(known, given.seed, tried)
 
 
@@ -74,7 +74,7 @@ def _chosen(given: Namespace, dtypes: Mapping[str, DType]) -> Sourced:
     return read_arrays(given.inputs, dtypes, "input")
 
 
-def jobs(given: Namespace, every_function: bool, runs: bool) -> Iterator[Job]:
+def tasks(given: Namespace, every_function: bool, runs: bool) -> Iterator[Task]:
     """A program that `runs` goes to the simulator if its chip is absent."""
     if Path(given.file).suffix.lower() == ".mixr":
         yield _saved(given, runs)
@@ -87,7 +87,7 @@ def jobs(given: Namespace, every_function: bool, runs: bool) -> Iterator[Job]:
 
         function, weights, chosen = imported(model := Model(given.file), given)
         simulate = runs and needs_simulator(target, given.simulate)
-        yield Job(
+        yield Task(
             Subject.compiled(function, target, simulate, weights, model, given.precision, pin),
             chosen,
         )
@@ -100,7 +100,7 @@ def jobs(given: Namespace, every_function: bool, runs: bool) -> Iterator[Job]:
         types = zip(signature.argument_names(meaning), functions.argument_types(meaning))
         chosen = _chosen(given, {name: type.dtype for name, type in types})
         simulate = runs and needs_simulator(target, given.simulate)
-        yield Job(
+        yield Task(
             Subject.compiled(function, target, simulate, (), None, given.precision, pin),
             chosen,
             number,
@@ -115,7 +115,7 @@ def _pin(text: str | None, target: targets.Target) -> str | None:
     return text
 
 
-def _saved(given: Namespace, runs: bool) -> Job:
+def _saved(given: Namespace, runs: bool) -> Task:
     found = compiler.read_saved(given.file, not runs or given.simulate)
     other_target = (
         given.target not in (None, "auto")
@@ -128,24 +128,22 @@ def _saved(given: Namespace, runs: bool) -> Job:
         )
     chosen = _chosen(given, {tensor.name: tensor.dtype for tensor in found.plan.arguments})
     program = compiler.loaded(found, runs and needs_simulator(found.target, given.simulate))
-    return Job(Subject.of(program), chosen)
+    return Task(Subject.of(program), chosen)
 
 
 def imported(model: "Model", given: Namespace) -> tuple[FuncOp, list[Array], Sourced]:
     """The model's function and weights, for the shapes and the values that the flags give."""
-    from mixr.frontend.onnx import NeedsValues, import_model
+    from mixr.frontend.onnx import import_asking
 
     inputs = {each.name: each for each in model.inputs}
     chosen = _chosen(given, {name: each.dtype for name, each in inputs.items()})
     shapes = {name: array.shape for name, (array, _) in chosen.items()} | dict(given.input_dim)
-    while open_inputs := [
-        each for name, each in inputs.items() if name not in model.resolve(shapes)
-    ]:
-        name, declared = open_inputs[0].name, open_inputs[0].shape
-        if declared is None:
-            raise Error(
-                f"input '{name}' has no declared shape; give --input-dim {name}=...", model.name
-            )
+    for name in inputs if len(model.resolve(shapes)) < len(inputs) else ():
+        if name in model.resolve(shapes):
+            continue
+        if (declared := inputs[name].shape) is None:
+            message = f"input '{name}' has no declared shape; give --input-dim {name}=..."
+            raise Error(message, model.name)
         symbols = model.symbols(shapes)
         lengths = [
             n if isinstance(n, int) else symbols.get(n, DEFAULT_LENGTH if i else 1)
@@ -153,17 +151,14 @@ def imported(model: "Model", given: Namespace) -> tuple[FuncOp, list[Array], Sou
         ]
         shapes[name] = tuple(lengths)
         note(f"taking --input-dim {name}={'x'.join(map(str, lengths))}")
+    shapes = model.resolve(shapes)
 
-    shapes, values = model.resolve(shapes), {}
-    while True:
-        try:
-            return *import_model(model, shapes, values), chosen
-        except NeedsValues as need:
-            for name in sorted(need.names):
-                if (fill := _fill(given, name)) is None and name not in chosen:
-                    raise Error(
-                        f"the values of '{name}' decide a shape; give them with --inputs",
-                        model.name,
-                    ) from None
-                array = chosen[name][0] if fill is None else np.full(shapes[name], fill)
-                values[name] = array.astype(inputs[name].dtype.numpy)
+    def value_of(name: str) -> Array:
+        if (fill := _fill(given, name)) is None and name not in chosen:
+            raise Error(
+                f"the values of '{name}' decide a shape; give them with --inputs", model.name
+            )
+        array = chosen[name][0] if fill is None else np.full(shapes[name], fill)
+        return array.astype(inputs[name].dtype.numpy)
+
+    return *import_asking(model, shapes, value_of), chosen
