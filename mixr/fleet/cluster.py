@@ -53,7 +53,7 @@ class Cluster(Fleet):
                 "--scheduler needs Dask: install mixr with its extra, as '.[fleet]'"
             ) from None
         # Dask logs and warns of what is reported here in one line.
-        logging.getLogger("distributed").setLevel(logging.CRITICAL + 1)
+        logging.disable(logging.CRITICAL)
         warnings.filterwarnings("ignore", module="distributed")
         self.module, self.slots, self.address, self.run = module, slots, address, uuid.uuid4().hex
         self._known: dict[str, Site | None] = {}
@@ -70,7 +70,7 @@ class Cluster(Fleet):
             try:
                 threads = self.client.nthreads()
             except Exception as fault:
-                raise Error(f"the scheduler {self.address} was lost: {_brief(fault)}") from None
+                raise Error(f"the scheduler {self.address} was lost") from fault
             if new := sorted(threads.keys() - self._known.keys()):
                 found = self._surveys(new)
                 self._known |= {
@@ -106,12 +106,14 @@ class Cluster(Fleet):
         try:
             return self.client.submit(task, key=f"mixr-{uuid.uuid4().hex}", workers=[site.name])
         except Exception as fault:
-            raise Error(f"the scheduler {self.address} was lost: {_brief(fault)}") from None
+            raise Error(f"the scheduler {self.address} was lost") from fault
 
     def finish(self, job: Job, future: Any) -> Message:
         try:
             reply = future.result(FETCH_SECONDS)
         except Exception as fault:
+            if self.client.status != "running":
+                raise Error(f"the scheduler {self.address} was lost") from None
             return {"error": f"its worker failed: {_brief(fault)}", "died": True}
         finally:
             future.release()

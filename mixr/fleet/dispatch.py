@@ -70,7 +70,7 @@ class _Dispatch:
         except Error as fault:
             waiting = (job for queue in self.queues.values() for job in queue)
             for job in (*(each.job for each in self.running), *waiting):
-                yield job, "", {"error": f"it was not run, since {fault.message}"}
+                yield job, "", {"error": f"it was not run, since {fault.message}", "cause": fault}
 
     def _collect(self) -> Iterator[tuple[Job, str, Message]]:
         for each in list(self.running):

@@ -182,6 +182,7 @@ class _Run:
     show: Callable[[str], None]
     labelled: bool
     noted: set[str] = field(default_factory=set)
+    is_cut_short: bool = False
 
     def label(self, entry: Entry) -> str:
         return entry.file + f" for {entry.target}" * self.labelled
@@ -215,6 +216,11 @@ class _Run:
                 self.show(f"  {line}")
         if "refusal" in reply:
             self._refuse(entry, Error(*reply["refusal"]))
+        elif "cause" in reply:  # It is the same for every job that was left.
+            entry.error = Error(reply["error"], entry.file)
+            if not self.is_cut_short:
+                report("mixr", reply["cause"])
+            self.is_cut_short = True
         elif "error" in reply:
             self._refuse(entry, Error(reply["error"], reply.get("place")))
 
