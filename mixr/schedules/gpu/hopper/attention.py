@@ -15,16 +15,18 @@ from mixr.algebra import scalar
 from mixr.algebra.forms import Attention
 from mixr.algebra.index import ZERO, Expr, delinearize
 from mixr.algebra.scalar import Scalar
-from mixr.dialects import simt
 from mixr.dtypes import i32
 from mixr.schedules.builder import Cell, Value, ceil_div
 from mixr.schedules.evaluate import Point, Scheduled
-from mixr.schedules.gpu.hopper.attention_tiles import Tiling, tilings
+from mixr.schedules.gpu.hopper.attention_space import tilings
+from mixr.schedules.gpu.hopper.attention_tiles import Tiling
 from mixr.schedules.gpu.hopper.epilogue import Epilogue
 from mixr.schedules.gpu.hopper.movers import Feed
 from mixr.schedules.gpu.hopper.partials import joined
+from mixr.schedules.gpu.hopper.products import sum_over
 from mixr.schedules.gpu.hopper.team import Team
-from mixr.schedules.gpu.hopper.wgmma import Wgmma, sum_over
+from mixr.schedules.gpu.hopper.wgmma import Wgmma
+from mixr.schedules.gpu.hopper.work import Work
 from mixr.schedules.gpu.layout import WARP_ROWS, Layout
 from mixr.schedules.gpu.online_softmax import OnlineSoftmax
 from mixr.schedules.gpu.tiles import Corner
@@ -42,13 +44,13 @@ def attention(form: Attention, gpu: Gpu) -> Iterator[Candidate]:
 
 def _attention(tiling: Tiling, gpu: Gpu) -> Scheduled:
     kernel = _Kernel(tiling, gpu)
-    team = kernel.team
-    with team.producing(), team.each_tile() as tile:
+    team, work = kernel.team, kernel.work
+    with team.producing(), work.each_tile() as tile:
         kernel.produce(*kernel.locate(tile))
     with team.consuming():
         if kernel.ping_pong:
             team.give_first_turn()
-        with team.each_tile() as tile:
+        with work.each_tile() as tile:
             kernel.consume(*kernel.locate(tile))
         kernel.epilogue.drain()
     return team.scheduled(tiling.first.unit, kernel.blocks.share)
@@ -58,7 +60,7 @@ class _Kernel:
     def __init__(self, tiling: Tiling, gpu: Gpu):
         self.tiling, self.form = t, form = tiling, tiling.form
         self.team = team = Team(gpu, t.consumers, math.prod(t.shape), t.split)
-        resident = t.depth_steps == 1
+        self.work, resident = Work(team), t.depth_steps == 1
         self.queries = Feed(team, [t.query], t.query_stages) if resident else None
         self.keys = Feed(team, [t.key] if resident else [t.query, t.key], t.stages)
         self.values = Feed(team, [t.value], t.stages)
@@ -68,7 +70,7 @@ class _Kernel:
         self.turns = [feed.ring.turn for feed in feeds if feed]
         self.ping_pong = t.consumers > 1 and resident and isinstance(t.first, Wgmma)
         self.blocks = KeyBlocks(team, form, t.query.width, t.key.width, t.split)
-        if (visible := self.blocks.visible) and team.clusters < team.work <= MAX_DEALT:
+        if (visible := self.blocks.visible) and self.work.loops and team.tiles <= MAX_DEALT:
             self._deal(visible.spans[:, -1].tolist())
 
     def _deal(self, trips: list[int]) -> None:
@@ -77,8 +79,8 @@ class _Kernel:
         streamed = t.key_blocks * (t.depth_steps * t.key.bytes + columns * t.value.bytes)
         groups = ceil_div(batches * streamed, self.team.gpu.cache_bytes // 3)
         group = ceil_div(batches, groups) * rows * columns
-        costs = [(tile, trips[tile // columns % rows] + 1.0) for tile in range(self.team.work)]
-        self.team.deal(sorted(costs, key=lambda pair: (pair[0] // group, -pair[1])))
+        costs = [(tile, trips[tile // columns % rows] + 1.0) for tile in range(self.team.tiles)]
+        self.work.deal(sorted(costs, key=lambda pair: (pair[0] // group, -pair[1])))
 
     def locate(self, tile: Expr) -> tuple[Point, Expr, Expr, Trips]:
         t, team = self.tiling, self.team
@@ -144,9 +146,8 @@ class _Kernel:
         ) -> tuple[Value, Value | None, Value | None]:
             key = self.blocks.first_key(trips, trip) + by_key.column
             here = rows.along(form.keys, key)
-            for load in scalar.loads(
-                [self.blocks.score]
-            ):  # Started now, to arrive during the wait.
+            # Started now, to arrive during the wait.
+            for load in scalar.loads([self.blocks.score]):
                 if load.vars <= {*form.batch, *form.keys}:
                     team.evaluator.value(load, here)
             if self.queries:
@@ -198,8 +199,6 @@ class _Kernel:
         for staged in self.biases.tiles(stage):
             given[staged.operand.value] = layout.read(staged.tile, layout.warp * WARP_ROWS)
         scores = self.team.evaluator.value(self.blocks.score, point, given)
-        # The copy engine may refill the stage only after these plain reads.
-        self.team.b.effect(simt.ProxyFenceOp)
-        self.team.b.effect(simt.SyncWarpOp)
+        self.team.fence_warp()
         self.biases.ring.release(stage)
         return scores

@@ -16,9 +16,10 @@ from mixr.schedules.gpu.hopper.contract_tiles import Tiling
 from mixr.schedules.gpu.hopper.epilogue import Epilogue
 from mixr.schedules.gpu.hopper.movers import Feed
 from mixr.schedules.gpu.hopper.partials import joined
+from mixr.schedules.gpu.hopper.products import slabs, sum_over
 from mixr.schedules.gpu.hopper.residuals import Residuals
 from mixr.schedules.gpu.hopper.team import Team
-from mixr.schedules.gpu.hopper.wgmma import slabs, sum_over
+from mixr.schedules.gpu.hopper.work import Work
 from mixr.schedules.gpu.layout import PART, Layout
 from mixr.schedules.gpu.operands import Operand
 from mixr.schedules.gpu.order import in_bands
@@ -35,10 +36,10 @@ def _contract(tiling: Tiling) -> Scheduled:
     t, form, mma, lhs, rhs = tiling, tiling.form, tiling.mma, tiling.lhs, tiling.rhs
     gathers = lhs.gathered and t.slabs * rhs.width <= PART and form.accumulator.bytes == 4
     team = Team(t.gpu, t.consumers, math.prod(t.shape), t.split, gathers, t.paired, t.alternate)
-    b, feed = team.b, Feed(team, t.streamed, t.stages)
+    b, work, feed = team.b, Work(team), Feed(team, t.streamed, t.stages)
     resident = Feed(team, [rhs], t.steps) if t.resident else None
     epilogue = Epilogue(team, form, mma, rhs.width, t.slots)
-    residuals = Residuals(team, form, mma, t.slabs, rhs.width, t.fetched) if t.fetched else None
+    residuals = Residuals(work, form, mma, t.slabs, rhs.width, t.fetched) if t.fetched else None
     turns = [each.ring.turn for each in (feed, resident) if each]
     first_step = team.rank * t.steps_a_tap if t.split > 1 else ZERO
 
@@ -89,7 +90,7 @@ def _contract(tiling: Tiling) -> Scheduled:
     with team.producing():
         if resident:
             fill(resident, Point(), ZERO)
-        with team.each_tile() as tile:
+        with work.each_tile() as tile:
             fill(feed, *locate(tile))
     with team.consuming():
         layouts = slabs(team, mma.layout(team, rhs, team.warp), t.slabs)
@@ -100,7 +101,7 @@ def _contract(tiling: Tiling) -> Scheduled:
         if t.alternate:
             team.give_first_turn()
             feed.ring.skip(t.steps, team.consumer)
-        with team.each_tile() as tile:
+        with work.each_tile() as tile:
             consume(layouts, tile)
         epilogue.drain()
     return team.scheduled(mma.unit)

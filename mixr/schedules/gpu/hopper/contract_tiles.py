@@ -7,9 +7,9 @@ from functools import cached_property
 from mixr.algebra.forms import Contract
 from mixr.algebra.index import volume
 from mixr.schedules.builder import ceil_div
-from mixr.schedules.gpu.hopper.epilogue import Epilogue, early_words
+from mixr.schedules.gpu.hopper.epilogue import PANEL_BYTES, Epilogue, early_words
 from mixr.schedules.gpu.hopper.partials import partial_bytes
-from mixr.schedules.gpu.hopper.residuals import PANEL_BYTES, matrices
+from mixr.schedules.gpu.hopper.residuals import matrices
 from mixr.schedules.gpu.hopper.team import BARRIER_BYTES, ROWS, WARPS
 from mixr.schedules.gpu.hopper.wgmma import Wgmma
 from mixr.schedules.gpu.layout import PART

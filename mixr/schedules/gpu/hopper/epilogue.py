@@ -13,13 +13,15 @@ from mixr.algebra.scalar import Load, Scalar
 from mixr.dialects import simt
 from mixr.dialects.simt import SWIZZLE_BYTES
 from mixr.schedules.builder import Value
-from mixr.schedules.gpu.hopper.team import ROWS, Team
+from mixr.schedules.gpu.hopper.team import WARPS, Team
 from mixr.schedules.gpu.hopper.wgmma import Wgmma
 from mixr.schedules.gpu.layout import PART, WARP_ROWS, Layout
 from mixr.schedules.gpu.mma import Mma
 from mixr.schedules.gpu.tiles import TILE_ALIGNMENT, Box, Corner, Tile
 
 Values = Mapping[Scalar, Value]
+PANEL_BYTES = WARP_ROWS * SWIZZLE_BYTES
+"""Of one warp."""
 
 
 def boxes(form: Contract | Attention, mma: Mma, width: int) -> list[Box | None]:
@@ -33,10 +35,6 @@ def boxes(form: Contract | Attention, mma: Mma, width: int) -> list[Box | None]:
         return Box.of(store.buffer, store.offset, form.rows, form.columns)
 
     return [box(store) if isinstance(mma, Wgmma) else None for store in form.stores]
-
-
-def staging_bytes(consumers: int, slots: int) -> int:
-    return consumers * slots * ROWS * SWIZZLE_BYTES
 
 
 def _plain_loads(form: Contract | Attention) -> list[Load]:
@@ -61,14 +59,14 @@ class Epilogue:
         self.copied = [(s, box) for s, box in zip(form.stores, boxes(form, mma, width)) if box]
         self.direct = [store for store in form.stores if store not in dict(self.copied)]
         self.maps = [box.tensor_map(team, WARP_ROWS) for _, box in self.copied]
-        size = staging_bytes(team.consumers, slots) // 2
+        size = WARPS * team.consumers * slots * WARP_ROWS * PART
         types = {store.value.type: None for store, _ in self.copied}
         self.staging = {dtype: team.b.scratch(dtype, size, TILE_ALIGNMENT) for dtype in types}
 
     @staticmethod
     def bytes_a_slot(form: Contract | Attention, mma: Mma, width: int, consumers: int) -> int:
         types = {s.value.type for s, box in zip(form.stores, boxes(form, mma, width)) if box}
-        return len(types) * staging_bytes(consumers, 1)
+        return len(types) * WARPS * consumers * PANEL_BYTES
 
     def load_early(self, layout: Layout, corner: Corner) -> Values:
         """The stores' loads, made now so that their latency passes with that of the operands."""
@@ -112,7 +110,7 @@ class Epilogue:
                     self._copy_out(panel, value, used, tensor_map, where)
                     used += 1
                 if fetch and not self.copied:
-                    self._fence()
+                    team.fence_warp()
 
     def _copy_out(
         self, panel: Layout, value: Value, used: int, tensor_map: SSAValue, where: Sequence[Expr]
@@ -126,16 +124,11 @@ class Epilogue:
         for first in range(0, PART, 16):
             address = panel.matrix_address(tile, ZERO, first)
             b.effect(simt.StoreMatrixOp, panel.part(value, first, 16)[1], tile.memory, address)
-        self._fence()
+        team.fence_warp()
         # Predicated, not branched round: a divergent branch in a loop would cost the whole loop
         # its uniform registers.
         b.effect(simt.TmaStoreOp, team.elected(), tensor_map, tile.memory, tile.start, *where)
         b.effect(simt.TmaCommitOp)
-
-    def _fence(self) -> None:
-        """Put the warp's accesses to shared memory before the copies that it starts next."""
-        self.team.b.effect(simt.ProxyFenceOp)
-        self.team.b.effect(simt.SyncWarpOp)
 
     def drain(self) -> None:
         """A block must not end while the copy engine still reads its shared memory."""

@@ -17,8 +17,6 @@ from mixr.schedules.gpu.hopper.team import Team
 from mixr.schedules.gpu.layout import WARP_ROWS
 from mixr.targets import Gpu
 
-MAX_SPLIT = 8
-
 
 def splits(gpu: Gpu, tiles: int, steps: int) -> list[int]:
     """The sizes of cluster that leave each block a few steps, and that all run at once."""
@@ -30,7 +28,7 @@ def splits(gpu: Gpu, tiles: int, steps: int) -> list[int]:
         placed = sum(group // size for group in gpu.groups)
         return tiles <= min(placed, usable / size) and steps >= 2 * size
 
-    return [1, *filter(fit, range(2, MAX_SPLIT + 1))]
+    return [1, *filter(fit, range(2, gpu.max_cluster + 1))]
 
 
 def partial_bytes(dtype: DType, rows: int, columns: int) -> int:

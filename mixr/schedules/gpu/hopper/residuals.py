@@ -12,16 +12,16 @@ from mixr.algebra.forms import Contract
 from mixr.algebra.index import ZERO, Bound, Expr
 from mixr.algebra.scalar import Load, Scalar
 from mixr.dialects import simt
-from mixr.dialects.simt import SWIZZLE_BYTES
 from mixr.schedules.builder import Value, ceil_div
-from mixr.schedules.gpu.hopper.team import WARPS, Team
+from mixr.schedules.gpu.hopper.epilogue import PANEL_BYTES
+from mixr.schedules.gpu.hopper.team import WARPS
 from mixr.schedules.gpu.hopper.wgmma import Wgmma
+from mixr.schedules.gpu.hopper.work import Work
 from mixr.schedules.gpu.layout import PART, WARP_ROWS, Layout
 from mixr.schedules.gpu.mma import Mma
 from mixr.schedules.gpu.tiles import TILE_ALIGNMENT, Box, Corner, Tile
 
 MAX_MATRICES = 2
-PANEL_BYTES = WARP_ROWS * SWIZZLE_BYTES
 
 
 def matrices(form: Contract, mma: Mma) -> dict[Load, Box]:
@@ -37,8 +37,9 @@ def matrices(form: Contract, mma: Mma) -> dict[Load, Box]:
 class Residuals:
     """`slots` divides the number of panels that a warp has of one tile."""
 
-    def __init__(self, team: Team, form: Contract, mma: Mma, slabs: int, width: int, slots: int):
-        self.team, self.slots, self.across = team, slots, ceil_div(width, PART)
+    def __init__(self, work: Work, form: Contract, mma: Mma, slabs: int, width: int, slots: int):
+        self.work, self.team = work, (team := work.team)
+        self.slots, self.across = slots, ceil_div(width, PART)
         self.panels, self.boxes = slabs * self.across, matrices(form, mma)
         count = WARPS * team.consumers * slots
         self.maps = [box.tensor_map(team, WARP_ROWS) for box in self.boxes.values()]
@@ -52,21 +53,21 @@ class Residuals:
     def begin(self, layouts: Sequence[Layout], locate: Callable[[Expr], Corner]) -> None:
         self.layouts = layouts
         for panel in range(self.slots):
-            self._request_of(self.team.first_tile, locate, panel)
+            self._request_of(self.work.first, locate, panel)
 
     @contextmanager
     def taking(
         self, corner: Corner, locate: Callable[[Expr], Corner], tile: Expr, panel: int
     ) -> Iterator[dict[Scalar, Value]]:
-        """One panel of each matrix. The body must end with a proxy fence and a warp's barrier."""
+        """One panel of each matrix. The body must end with `Team.fence_warp`."""
         team, (slot, tiles) = self.team, self._slot(panel)
         team.b.effect(simt.MbarrierWaitOp, self.barriers, slot, self.parity.value)
         part = self.layouts[0].narrowed(PART)
         yield {load: part.read(staged, ZERO) for load, staged in zip(self.boxes, tiles)}
         if (later := panel + self.slots) < self.panels:
             self._request(corner, later, team.elected())
-        elif team.clusters < team.work:
-            self._request_of(tile + team.stride, locate, later - self.panels)
+        elif self.work.loops:
+            self._request_of(tile + self.work.stride, locate, later - self.panels)
         if (panel + 1) % self.slots == 0:
             self.parity.value ^= 1
 
@@ -77,8 +78,8 @@ class Residuals:
     def _request_of(self, tile: Expr, locate: Callable[[Expr], Corner], panel: int) -> None:
         """Of a tile that may be past the last."""
         team, b = self.team, self.team.b
-        corner = locate(b.variable(b.index(tile).at_most(team.work - 1), team.work))
-        self._request(corner, panel, team.elected() & b.holds((Bound(tile, team.work),)))
+        corner = locate(b.variable(b.index(tile).at_most(team.tiles - 1), team.tiles))
+        self._request(corner, panel, team.elected() & b.holds((Bound(tile, team.tiles),)))
 
     def _request(self, corner: Corner, panel: int, asks: Value) -> None:
         b, (slot, tiles) = self.team.b, self._slot(panel)

@@ -1,10 +1,8 @@
-"""A block of warp groups with separate jobs, and how blocks share out a kernel's tiles."""
+"""A block of warp groups with separate jobs."""
 
-import heapq
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 
-import numpy as np
 from xdsl.ir import SSAValue
 
 from mixr.algebra.index import ZERO, Expr
@@ -25,10 +23,10 @@ ROWS = 64
 class Team(Block):
     """Consumer warp groups that compute, and one producer that fills their tiles.
 
-    The blocks are persistent: there is at most one a multiprocessor, and each loops over work.
+    The blocks are persistent: there is at most one a multiprocessor, and each loops over tiles.
     A producer that `gathers` gets more registers than a consumer.
     With a `split`, a cluster of that many blocks shares each tile, and there is no loop.
-    `paired` blocks take each piece of work two together, and share loads.
+    `paired` blocks take two neighbouring tiles together, which count as one and share loads.
     Consumers that `alternate` each take every other tile whole.
     """
 
@@ -36,23 +34,22 @@ class Team(Block):
         self,
         gpu: Gpu,
         consumers: int,
-        work: int,
+        tiles: int,
         split: int = 1,
         gathers: bool = False,
         paired: bool = False,
         alternate: bool = False,
     ):
-        self.consumers, self.work, self.gathers = consumers, work, gathers
+        self.consumers, self.tiles, self.gathers = consumers, tiles, gathers
         self.split, self.paired, self.alternate = split, paired, alternate
         self.cluster = 2 if paired else split
-        self.clusters = min(work, gpu.multiprocessors // (1 + paired))
+        self.clusters = min(tiles, gpu.multiprocessors // (1 + paired))
         super().__init__(gpu, WARP_GROUP * (consumers + 1), self.clusters * self.cluster)
         self.carried: list[Cell] = []
         """Counters that start at 0, and go on from one tile to the next."""
         self.whole_producer = False
         """Whether all the producer's threads run its code, and not just one."""
-        self._number, self.rank = self.number // self.cluster, self.number % self.cluster
-        self._dealt: tuple[SSAValue, SSAValue] | None = None
+        self.cluster_number, self.rank = self.number // self.cluster, self.number % self.cluster
         self._mbarriers: list[tuple[SSAValue, int, int, int]] = []
         self.warp = ZERO
         """In the consumers' code, the warp's number among theirs."""
@@ -63,6 +60,11 @@ class Team(Block):
 
     def elected(self) -> Value:
         return self.b.result(simt.ElectOp, i1, ())
+
+    def fence_warp(self) -> None:
+        """Put the warp's accesses to shared memory before the copies that it starts or allows next."""
+        self.b.effect(simt.ProxyFenceOp)
+        self.b.effect(simt.SyncWarpOp)
 
     def cluster_barrier(self) -> None:
         self.b.effect(simt.ClusterBarrierOp, blocks=self.cluster)
@@ -81,43 +83,6 @@ class Team(Block):
         entry = super().look_up(table, at)
         # A consumer's loop keeps its uniform registers only if its bounds are known to be uniform.
         return entry if self.warp == ZERO else self.b.result(simt.UniformOp, i32, (), entry)
-
-    # ---- Tiles
-
-    def deal(self, tiles: Sequence[tuple[int, float]]) -> None:
-        """Share out (tile, cost) pairs in this order, each to the block that is free first."""
-        free, hands = [(0.0, n) for n in range(self.clusters)], [[] for _ in range(self.clusters)]
-        for tile, cost in tiles:
-            time, block = free[0]
-            heapq.heapreplace(free, (time + cost, block))
-            hands[block].append(tile)
-        starts = np.cumsum([0, *map(len, hands)]).tolist()
-        self._dealt = self.table(starts), self.table([tile for hand in hands for tile in hand])
-
-    @property
-    def first_tile(self) -> Expr:
-        return self._number + self.consumer * self.clusters * self.alternate
-
-    @property
-    def stride(self) -> int:
-        """From one tile to the next of the same job."""
-        return self.clusters * (self.consumers if self.alternate and self.warp != ZERO else 1)
-
-    @contextmanager
-    def each_tile(self) -> Iterator[Expr]:
-        b = self.b
-        if self.clusters == self.work:
-            yield self._number
-        elif self._dealt:
-            starts, tiles = self._dealt
-            first, end = (self.look_up(starts, self._number + i) for i in (0, 1))
-            with b.between(first, end, 1, self.carried) as i:
-                yield b.variable(self.look_up(tiles, b.variable(i, self.work)), self.work)
-        else:
-            dtype = b.type_for(self.work + self.stride)
-            first, end = b.index(self.first_tile, dtype), b.constant(dtype, self.work)
-            with b.between(first, end, self.stride, self.carried) as tile:
-                yield b.variable(tile, self.work)
 
     # ---- Jobs
 
