@@ -22,7 +22,7 @@ from mixr.schedules.gpu.hopper.attention_space import tilings
 from mixr.schedules.gpu.hopper.attention_tiles import Tiling
 from mixr.schedules.gpu.hopper.epilogue import Epilogue
 from mixr.schedules.gpu.hopper.movers import Feed
-from mixr.schedules.gpu.hopper.partials import joined
+from mixr.schedules.gpu.hopper.partials import Partials
 from mixr.schedules.gpu.hopper.products import sum_over
 from mixr.schedules.gpu.hopper.team import Team
 from mixr.schedules.gpu.hopper.wgmma import Wgmma
@@ -65,7 +65,8 @@ class _Kernel:
         self.keys = Feed(team, [t.key] if resident else [t.query, t.key], t.stages)
         self.values = Feed(team, [t.value], t.stages)
         self.biases = Feed(team, t.biases, t.stages) if t.biases else None
-        self.epilogue = Epilogue(team, form, t.second, t.value.width, t.slots)
+        self.partials = Partials(team, form.accumulator, t.rows, t.value.width, t.piece)
+        self.epilogue = Epilogue(team, form, t.second, t.piece, t.slots)
         feeds = self.queries, self.keys, self.values, self.biases
         self.turns = [feed.ring.turn for feed in feeds if feed]
         self.ping_pong = t.consumers > 1 and resident and isinstance(t.first, Wgmma)
@@ -181,16 +182,16 @@ class _Kernel:
         (total.value,) = t.second.wait(team, 0, total.value)
         self.values.ring.release(stage)
 
-        def merge(theirs: list[Value]) -> None:
-            other, *state = theirs
+        def merge(other: Value, *state: Value) -> None:
             factors = softmax.merge(*state) if form.softmax else (1, 1)
             total.value = total.value.fma(factors[0], other * factors[1])
 
-        with joined(team, t.rows, [total, *softmax.state], merge):
+        with self.partials.joined(by_column, total, softmax.state, merge):
             given: dict[Scalar, Value] = {}
             if form.softmax:
                 given[form.maximum], given[form.sum] = softmax.finish()
-            self.epilogue.write([(by_column, total.value)], Corner(point, row, column), given)
+            finished, left = self.partials.finished(by_column)
+            self.epilogue.write([(finished, total.value)], Corner(point, row, column + left), given)
 
     def _scores(self, given: dict[Scalar, Value], layout: Layout, point: Point) -> Value:
         if not self.biases:

@@ -37,7 +37,7 @@ def tilings(form: Attention, gpu: Gpu) -> Iterator[Tiling]:
 def _completed(t: Tiling, gpu: Gpu) -> Tiling:
     """With the shared memory that is left put to use, and hints for the cache."""
     tiles = ceil_div(math.prod(t.shape), gpu.multiprocessors)
-    extras = [{"slots": min(2, ceil_div(t.value.width, PART))}, {"query_stages": min(2, tiles)}]
+    extras = [{"slots": min(2, ceil_div(t.piece, PART))}, {"query_stages": min(2, tiles)}]
     extras += [{"stages": n} for n in (3, 4) if n <= t.key_blocks * t.depth_steps * tiles]
     for extra in extras:
         if (roomier := replace(t, **extra)).fits(gpu):

@@ -7,8 +7,8 @@ from mixr.algebra.forms import Attention
 from mixr.algebra.index import volume
 from mixr.schedules.builder import ceil_div
 from mixr.schedules.gpu.hopper.epilogue import Epilogue
-from mixr.schedules.gpu.hopper.partials import partial_bytes
-from mixr.schedules.gpu.hopper.team import BARRIER_BYTES, ROWS
+from mixr.schedules.gpu.hopper.partials import partial_bytes, piece_width
+from mixr.schedules.gpu.hopper.team import BARRIER_BYTES, ROWS, WARPS
 from mixr.schedules.gpu.mma import Fma, Mma
 from mixr.schedules.gpu.online_softmax import may_be_lazy
 from mixr.schedules.gpu.operands import Operand
@@ -72,17 +72,26 @@ class Tiling:
         return min(self.query.width, volume(self.form.rows))
 
     @property
+    def piece(self) -> int:
+        """The columns that one warp writes."""
+        if self.split == 1:
+            return self.value.width
+        warps = WARPS * self.consumers * self.split
+        return piece_width(self.rows, self.value.width, self.second.granule_for(self.value), warps)
+
+    @property
     def partial_bytes(self) -> int:
-        return (self.split > 1) * partial_bytes(self.form.accumulator, self.rows, self.value.width)
+        size = partial_bytes(self.form.accumulator, self.rows, self.value.width, self.piece)
+        return size if self.split > 1 else 0
 
     @property
     def shared_bytes(self) -> int:
         queries = self.query_stages if self.depth_steps == 1 else self.stages
         streamed = sum(operand.bytes for operand in (self.key, self.value, *self.biases))
-        slot = Epilogue.bytes_a_slot(self.form, self.second, self.value.width, self.consumers)
+        slot = Epilogue.bytes_a_slot(self.form, self.second, self.piece, self.consumers)
         weights = self.second.scratch_bytes(self.query.width, self.key.width)
         tiles = queries * self.query.bytes + self.stages * streamed
-        return tiles + self.slots * slot + weights + self.partial_bytes + BARRIER_BYTES
+        return max(tiles, self.partial_bytes) + self.slots * slot + weights + BARRIER_BYTES
 
     def fits(self, gpu: Gpu) -> bool:
         return self.shared_bytes <= gpu.shared_bytes_per_block

@@ -15,7 +15,7 @@ from mixr.schedules.gpu.hopper.contract_space import tilings
 from mixr.schedules.gpu.hopper.contract_tiles import Tiling
 from mixr.schedules.gpu.hopper.epilogue import Epilogue
 from mixr.schedules.gpu.hopper.movers import Feed
-from mixr.schedules.gpu.hopper.partials import joined
+from mixr.schedules.gpu.hopper.partials import Partials
 from mixr.schedules.gpu.hopper.products import slabs, sum_over
 from mixr.schedules.gpu.hopper.residuals import Residuals
 from mixr.schedules.gpu.hopper.team import Team
@@ -38,7 +38,8 @@ def _contract(tiling: Tiling) -> Scheduled:
     team = Team(t.gpu, t.consumers, math.prod(t.shape), t.split, gathers, t.paired, t.alternate)
     b, work, feed = team.b, Work(team), Feed(team, t.streamed, t.stages)
     resident = Feed(team, [rhs], t.steps) if t.resident else None
-    epilogue = Epilogue(team, form, mma, rhs.width, t.slots)
+    partials = Partials(team, form.accumulator, t.rows, rhs.width, t.piece)
+    epilogue = Epilogue(team, form, mma, t.piece, t.slots)
     residuals = Residuals(work, form, mma, t.slabs, rhs.width, t.fetched) if t.fetched else None
     turns = [each.ring.turn for each in (feed, resident) if each]
     first_step = team.rank * t.steps_a_tap if t.split > 1 else ZERO
@@ -70,8 +71,9 @@ def _contract(tiling: Tiling) -> Scheduled:
             feed.fill(point.along(lhs.taps, tap), starts, (first_step + k) * lhs.step)
 
     def consume(layouts: list[Layout], tile: Expr) -> None:
-        corner = locate(tile)
-        loaded = epilogue.load_early(layouts[0], corner) if t.loads_early else {}
+        corner, (finished, left) = locate(tile), partials.finished(layouts[0])
+        corner = corner._replace(column=corner.column + left)
+        loaded = epilogue.load_early(finished, corner) if t.loads_early else {}
         if t.alternate:
             team.take_turn()
         started = team.pass_turn if t.alternate else lambda: None
@@ -79,12 +81,14 @@ def _contract(tiling: Tiling) -> Scheduled:
         if t.alternate:
             feed.ring.skip(t.steps)
 
-        def add(theirs: list[Value]) -> None:
-            totals[0].value += theirs[0]
+        def add(theirs: Value) -> None:
+            totals[0].value += theirs
 
-        with joined(team, t.rows, totals, add):
+        with partials.joined(layouts[0], totals[0], [], add):
             fetch = residuals and partial(residuals.taking, corner, locate, tile)
-            results = [(layout, total.value) for layout, total in zip(layouts, totals)]
+            results = [
+                (layout, total.value) for layout, total in zip([finished, *layouts[1:]], totals)
+            ]
             epilogue.write(results, corner, loaded=loaded, fetch=fetch)
 
     with team.producing():

@@ -69,9 +69,9 @@ class Estimate:
         return _longest(products * (COLUMN * columns + SLAB), shared, loads, STEP, latency)
 
     def _stores(self, t: Tiling) -> float:
-        direct = not any(boxes(t.form, t.mma, t.rhs.width))
+        direct = not any(boxes(t.form, t.mma, t.piece))
         column = STORE + FUNCTION * self.functions + direct * DIRECT_STORE * min(t.rows / ROWS, 1)
-        return t.slabs * t.rhs.width * column * (1 if t.alternate else math.sqrt(t.consumers / 2))
+        return t.slabs * t.piece * column * (1 if t.alternate else math.sqrt(t.consumers / 2))
 
 
 def _load(t: Tiling, operand: Operand) -> float:

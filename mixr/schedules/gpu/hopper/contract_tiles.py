@@ -8,7 +8,7 @@ from mixr.algebra.forms import Contract
 from mixr.algebra.index import volume
 from mixr.schedules.builder import ceil_div
 from mixr.schedules.gpu.hopper.epilogue import PANEL_BYTES, Epilogue, early_words
-from mixr.schedules.gpu.hopper.partials import partial_bytes
+from mixr.schedules.gpu.hopper.partials import partial_bytes, piece_width
 from mixr.schedules.gpu.hopper.residuals import matrices
 from mixr.schedules.gpu.hopper.team import BARRIER_BYTES, ROWS, WARPS
 from mixr.schedules.gpu.hopper.wgmma import Wgmma
@@ -67,7 +67,7 @@ class Tiling:
     @property
     def panels(self) -> int:
         """Those of a tile that each consumer warp writes."""
-        return self.slabs * ceil_div(self.rhs.width, PART)
+        return self.slabs * ceil_div(self.piece, PART)
 
     @property
     def paired(self) -> bool:
@@ -110,17 +110,22 @@ class Tiling:
         """Those of a tile that can be in the result."""
         return min(self.lhs.width, volume(self.form.rows))
 
-    @property
-    def partial_bytes(self) -> int:
-        return (self.split > 1) * partial_bytes(self.form.accumulator, self.rows, self.rhs.width)
+    @cached_property
+    def piece(self) -> int:
+        """The columns that one warp writes."""
+        if self.split == 1:
+            return self.rhs.width
+        fold = self.form.longest_fold(self.form.columns)
+        granule = math.lcm(self.mma.granule_for(self.rhs), fold)
+        return piece_width(self.rows, self.rhs.width, granule, WARPS * self.consumers * self.split)
 
     @cached_property
     def room(self) -> int:
         """Shared memory for operands."""
-        slot = Epilogue.bytes_a_slot(self.form, self.mma, self.rhs.width, self.consumers)
+        slot = Epilogue.bytes_a_slot(self.form, self.mma, self.piece, self.consumers)
         ahead = self.fetched and self.fetched * len(matrices(self.form, self.mma))
         others = self.slots * slot + ahead * WARPS * self.consumers * PANEL_BYTES
-        return self.gpu.shared_bytes_per_block - others - self.partial_bytes - BARRIER_BYTES
+        return self.gpu.shared_bytes_per_block - others - BARRIER_BYTES
 
     @cached_property
     def resident(self) -> bool:
@@ -143,7 +148,9 @@ class Tiling:
 
     @property
     def fits(self) -> bool:
-        return self.stages >= min(2 + (self.split > 1), self.steps)
+        partials = partial_bytes(self.form.accumulator, self.rows, self.rhs.width, self.piece)
+        joins = self.split == 1 or partials <= self.room
+        return joins and self.stages >= min(2 + (self.split > 1), self.steps)
 
     def steps_back(self, operand: Operand) -> bool:
         """Whether its last tile overlaps the one before, in place of overhanging.
@@ -158,6 +165,6 @@ class Tiling:
     @property
     def loads_early(self) -> bool:
         """Whether a block with one small tile makes its epilogue's loads before its products."""
-        alone = self.waves == 1 and self.slabs == 1 and self.rhs.width <= 2 * PART
-        few = early_words(self.form, self.rhs.width) <= MAX_EARLY_WORDS
+        alone = self.waves == 1 and self.slabs == 1 and self.piece <= 2 * PART
+        few = early_words(self.form, self.piece) <= MAX_EARLY_WORDS
         return alone and few and isinstance(self.mma, Wgmma) and not self.fetched

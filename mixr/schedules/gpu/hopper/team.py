@@ -66,8 +66,13 @@ class Team(Block):
         self.b.effect(simt.ProxyFenceOp)
         self.b.effect(simt.SyncWarpOp)
 
-    def cluster_barrier(self) -> None:
-        self.b.effect(simt.ClusterBarrierOp, blocks=self.cluster)
+    def consumers_barrier(self) -> None:
+        """Its number comes after those of the turns."""
+        self.b.effect(simt.BarrierOp, self.consumers + 1, threads=WARP_GROUP * self.consumers)
+
+    def cluster_barrier(self, publishes: bool = True) -> None:
+        quiet = [] if publishes else [self.b.constant(i1, 0)]
+        self.b.effect(simt.ClusterBarrierOp, *quiet, blocks=self.cluster)
 
     def mbarriers(self, count: int, *arrivals: int) -> SSAValue:
         """`count` of them for each number of arrivals. They are ready before any job starts."""
@@ -112,7 +117,7 @@ class Team(Block):
             if self.cluster > 1:
                 b.effect(simt.SyncWarpOp)
                 for _ in range(1 if self.paired else 2):  # Those that the consumers come to.
-                    self.cluster_barrier()
+                    self.cluster_barrier(publishes=self.paired)
 
     @contextmanager
     def consuming(self) -> Iterator[None]:
