@@ -36,7 +36,7 @@ def _contract(tiling: Tiling) -> Scheduled:
     t, form, mma, lhs, rhs = tiling, tiling.form, tiling.mma, tiling.lhs, tiling.rhs
     gathers = lhs.gathered and t.slabs * rhs.width <= PART and form.accumulator.bytes == 4
     team = Team(t.gpu, t.consumers, math.prod(t.shape), t.split, gathers, t.paired, t.alternate)
-    b, work, feed = team.b, Work(team), Feed(team, t.streamed, t.stages)
+    b, work, feed = team.b, Work(team), Feed(team, t.streamed, t.stages, t.absent)
     resident = Feed(team, [rhs], t.steps) if t.resident else None
     partials = Partials(team, form.accumulator, t.rows, rhs.width, t.piece)
     epilogue = Epilogue(team, form, mma, t.piece, t.slots)
@@ -98,6 +98,8 @@ def _contract(tiling: Tiling) -> Scheduled:
             fill(feed, *locate(tile))
     with team.consuming():
         layouts = slabs(team, mma.layout(team, rhs, team.warp), t.slabs)
+        if t.absent:
+            feed.clear_absent()
         if residuals:
             residuals.begin(layouts, locate)
         if resident:

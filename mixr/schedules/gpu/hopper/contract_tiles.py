@@ -6,6 +6,7 @@ from functools import cached_property
 
 from mixr.algebra.forms import Contract
 from mixr.algebra.index import volume
+from mixr.dialects.simt import SWIZZLE_BYTES
 from mixr.schedules.builder import ceil_div
 from mixr.schedules.gpu.hopper.epilogue import PANEL_BYTES, Epilogue, early_words
 from mixr.schedules.gpu.hopper.partials import partial_bytes, piece_width
@@ -109,6 +110,16 @@ class Tiling:
     def rows(self) -> int:
         """Those of a tile that can be in the result."""
         return min(self.lhs.width, volume(self.form.rows))
+
+    @property
+    def absent(self) -> int:
+        """Lines of the left operand's tiles that are past its last row, and are left out of copies.
+
+        The copy engine would take longer to fill them with zeros than to fetch real ones.
+        """
+        lhs = self.lhs
+        one_panel = lhs.bytes == lhs.width * SWIZZLE_BYTES and not lhs.transposed
+        return lhs.width - self.rows if lhs.box and one_panel and not lhs.multicast else 0
 
     @cached_property
     def piece(self) -> int:

@@ -7,7 +7,7 @@ from mixr.algebra import scalar
 from mixr.algebra.index import ZERO, Bound, Expr, guards, volume
 from mixr.algebra.scalar import Load
 from mixr.dialects import simt
-from mixr.dialects.simt import WARP_GROUP
+from mixr.dialects.simt import SWIZZLE_BYTES, WARP_GROUP
 from mixr.schedules.builder import Element, ceil_div
 from mixr.schedules.evaluate import Point
 from mixr.schedules.gpu.hopper.ring import Ring
@@ -18,24 +18,41 @@ from mixr.schedules.gpu.windows import Window
 
 
 class Feed:
-    """A ring whose stages each hold a tile of some operands."""
+    """A ring whose stages each hold a tile of some operands.
 
-    def __init__(self, team: Team, operands: Sequence[Operand], stages: int):
-        self.team, self.operands, self.stages = team, operands, stages
+    The last `absent` lines of the first operand's tiles are never copied: `clear_absent` sets them.
+    """
+
+    def __init__(self, team: Team, operands: Sequence[Operand], stages: int, absent: int = 0):
+        self.team, self.operands, self.stages, self.absent = team, operands, stages, absent
         self.memory = [
             team.b.scratch(o.value.type, stages * o.size, TILE_ALIGNMENT) for o in operands
         ]
-        self.maps = [o.box.tensor_map(team, o.copied_lines) if o.box else None for o in operands]
+        self.maps = [
+            o.box.tensor_map(team, o.copied_lines - absent * (i == 0)) if o.box else None
+            for i, o in enumerate(operands)
+        ]
 
     @cached_property
     def ring(self) -> Ring:
         """Made on first use, so that its barriers can come after all the aligned tiles."""
         copied = sum(operand.bytes for operand in self.operands if operand.box)
+        copied -= self.absent * SWIZZLE_BYTES
         return Ring(self.team, self.stages, copied, any(not o.box for o in self.operands))
 
     def tiles(self, stage: Expr) -> list[Staged]:
         pairs = zip(self.operands, self.memory)
         return [Staged(o, Tile(memory, stage * o.size, o.sides[0])) for o, memory in pairs]
+
+    def clear_absent(self) -> None:
+        """In the consumers' code, before their first product."""
+        team = self.team
+        with team.b.loop(self.stages) as stage:
+            tile = self.tiles(stage)[0].tile
+            start = tile.unswizzled(tile.lines - self.absent, ZERO)
+            team.clear(tile.memory, start, self.absent * panel_width(tile.dtype))
+        team.b.effect(simt.ProxyFenceOp)
+        team.consumers_barrier()
 
     def fill(self, point: Point, across: Sequence[Expr], depth: Expr) -> None:
         """The next stage, with each operand's tile from these positions on. Overhang is zero."""

@@ -5,11 +5,12 @@ from contextlib import contextmanager
 
 from xdsl.ir import SSAValue
 
-from mixr.algebra.index import ZERO, Expr
+from mixr.algebra.index import ZERO, Bound, Expr, guards
 from mixr.dialects import simt
 from mixr.dialects.simt import WARP, WARP_GROUP
+from mixr.dialects.syntax import dtype_of
 from mixr.dtypes import i1, i32, i64
-from mixr.schedules.builder import Cell, Value
+from mixr.schedules.builder import Cell, Element, Value, ceil_div
 from mixr.schedules.gpu.block import Block
 from mixr.targets import Gpu
 
@@ -65,6 +66,15 @@ class Team(Block):
         """Put the warp's accesses to shared memory before the copies that it starts or allows next."""
         self.b.effect(simt.ProxyFenceOp)
         self.b.effect(simt.SyncWarpOp)
+
+    def clear(self, memory: SSAValue, start: Expr, count: int) -> None:
+        """The consumers zero so many elements of shared memory, which fill whole runs of 16 bytes."""
+        dtype, threads = dtype_of(memory.type), WARP_GROUP * self.consumers
+        run = Element("z", 16 // dtype.bytes)
+        trip = Element("y", ceil_div(count, threads * run.extent))
+        at = (trip.expr * threads + self.warp * WARP + self.lane) * run.extent + run.expr
+        zero = self.b.constant(dtype, 0)
+        self.evaluator.memory.store(zero, memory, start + at, guards([Bound(at, count)]))
 
     def consumers_barrier(self) -> None:
         """Its number comes after those of the turns."""
