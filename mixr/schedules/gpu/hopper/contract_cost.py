@@ -60,6 +60,8 @@ class Estimate:
         """It is bound by arithmetic, by shared memory, by its loads or by their latency."""
         slabs, columns = t.lhs.width // ROWS, t.rhs.width
         loads = sum(_load(t, operand) for operand in t.streamed)
+        if t.patch:
+            loads += t.patch.lines * WINDOW_LINE / volume(t.patch.taps)
         if not isinstance(t.mma, Wgmma):
             return max((t.lhs.width + 32) * (columns + 32) * t.lhs.step / 128, loads, 400 / slabs)
         products = slabs * t.lhs.step * t.mma.inputs.bytes / SWIZZLE_BYTES

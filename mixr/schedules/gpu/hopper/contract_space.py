@@ -11,6 +11,7 @@ from mixr.schedules.builder import ceil_div, round_up
 from mixr.schedules.gpu.hopper.contract_cost import Estimate
 from mixr.schedules.gpu.hopper.contract_tiles import Tiling
 from mixr.schedules.gpu.hopper.partials import splits
+from mixr.schedules.gpu.hopper.patches import patches_of
 from mixr.schedules.gpu.hopper.residuals import matrices
 from mixr.schedules.gpu.hopper.team import ROWS
 from mixr.schedules.gpu.hopper.wgmma import Wgmma, matrix_input
@@ -78,8 +79,20 @@ def _coarse(form: Contract, gpu: Gpu, mma: Mma) -> Iterator[Tiling]:
             for width in sorted(rounded, reverse=True):
                 tiles = lhs.tiled(rows, depth), rhs.tiled(width, depth)
                 whole = Tiling(form, gpu, mma, *tiles, consumers, alternate)
-                for t in (t for t in _clustered(whole, copied) if t.waves > alternate):
+                clustered = (
+                    t for each in _patched(whole, copied) for t in _clustered(each, copied)
+                )
+                for t in (t for t in clustered if t.waves > alternate):
                     yield from (replace(t, across=across) for across in _directions(t))
+
+
+def _patched(t: Tiling, copied: bool) -> Iterator[Tiling]:
+    """As it is, and with each patch. Then steps need not fill a line, so they share the channels evenly."""
+    yield t
+    if copied:
+        step = round_up(ceil_div(volume(t.lhs.depth), t.steps_a_tap), t.mma.depth_granule)
+        lhs, rhs = replace(t.lhs, step=step), replace(t.rhs, step=step)
+        yield from (replace(t, lhs=lhs, rhs=rhs, patch=patch) for patch in patches_of(lhs))
 
 
 def _directions(t: Tiling) -> list[bool]:
@@ -96,7 +109,7 @@ def _clustered(whole: Tiling, copied: bool) -> Iterator[Tiling]:
     if copied and not whole.resident and whole.consumers > 1:
         if rows > 1 and whole.rhs.sides[0] % 16 == 0:
             yield replace(whole, rhs=replace(whole.rhs, multicast=True))
-        if columns > 1 and whole.lhs.sides[0] % 16 == 0:
+        if columns > 1 and whole.lhs.sides[0] % 16 == 0 and not whole.patch:
             yield replace(whole, lhs=replace(whole.lhs, multicast=True))
 
 

@@ -10,12 +10,14 @@ from mixr.dialects.simt import SWIZZLE_BYTES
 from mixr.schedules.builder import ceil_div
 from mixr.schedules.gpu.hopper.epilogue import PANEL_BYTES, Epilogue, early_words
 from mixr.schedules.gpu.hopper.partials import partial_bytes, piece_width
+from mixr.schedules.gpu.hopper.patches import Patch
 from mixr.schedules.gpu.hopper.residuals import matrices
 from mixr.schedules.gpu.hopper.team import BARRIER_BYTES, ROWS, WARPS
 from mixr.schedules.gpu.hopper.wgmma import Wgmma
 from mixr.schedules.gpu.layout import PART
 from mixr.schedules.gpu.mma import Mma
 from mixr.schedules.gpu.operands import Operand
+from mixr.schedules.gpu.tiles import TILE_ALIGNMENT
 from mixr.targets import Gpu
 
 MAX_STAGES = 12
@@ -32,6 +34,8 @@ class Tiling:
     rhs: Operand
     consumers: int
     alternate: bool = False
+    patch: Patch | None = None
+    """What comes of the left operand at once, if that is not a tile for each step."""
     across: bool = False
     """Whether neighbouring blocks take neighbouring columns, and not rows."""
     split: int = 1
@@ -49,6 +53,7 @@ class Tiling:
             "columns": self.rhs.width,
             "depth": self.lhs.step,
             "by_tap": int(bool(self.lhs.taps)),
+            "patch": volume(self.patch.taps) if self.patch else 0,
             "consumers": self.consumers,
             "alternate": int(self.alternate),
             "multicast": self.lhs.multicast + 2 * self.rhs.multicast,
@@ -107,6 +112,11 @@ class Tiling:
         return volume(self.lhs.taps) * self.steps_a_tap
 
     @property
+    def patch_steps(self) -> int:
+        """The patches that one block takes for a tile."""
+        return self.steps // volume(self.patch.taps) if self.patch else 0
+
+    @property
     def rows(self) -> int:
         """Those of a tile that can be in the result."""
         return min(self.lhs.width, volume(self.form.rows))
@@ -119,7 +129,8 @@ class Tiling:
         """
         lhs = self.lhs
         one_panel = lhs.bytes == lhs.width * SWIZZLE_BYTES and not lhs.transposed
-        return lhs.width - self.rows if lhs.box and one_panel and not lhs.multicast else 0
+        alone = lhs.box and not lhs.multicast and not self.patch
+        return lhs.width - self.rows if alone and one_panel else 0
 
     @cached_property
     def piece(self) -> int:
@@ -136,23 +147,33 @@ class Tiling:
         slot = Epilogue.bytes_a_slot(self.form, self.mma, self.piece, self.consumers)
         ahead = self.fetched and self.fetched * len(matrices(self.form, self.mma))
         others = self.slots * slot + ahead * WARPS * self.consumers * PANEL_BYTES
+        others += TILE_ALIGNMENT * bool(self.patch)  # For its line of zeros.
         return self.gpu.shared_bytes_per_block - others - BARRIER_BYTES
 
     @cached_property
     def resident(self) -> bool:
         """Whether the right operand is the same for every tile, and stays in shared memory."""
         same = self.shape[2] == 1 and self.rhs.value.vars.isdisjoint(self.form.batch)
-        needed = self.steps * self.rhs.bytes + min(4, self.steps + 1) * self.lhs.bytes
+        ahead = 2 * self.patch.bytes if self.patch else min(4, self.steps + 1) * self.lhs.bytes
+        needed = self.steps * self.rhs.bytes + ahead
         fits = self.steps <= MAX_RESIDENT_STEPS and needed <= self.room
         return same and self.waves > 1 and fits and not self.paired
 
     @property
     def streamed(self) -> tuple[Operand, ...]:
-        return (self.lhs,) if self.resident else (self.lhs, self.rhs)
+        """The operands that come in a tile for each step."""
+        return (self.lhs,) * (not self.patch) + (self.rhs,) * (not self.resident)
+
+    @property
+    def patch_stages(self) -> int:
+        return self.stages if self.resident else min(2, self.patch_steps * self.waves)
 
     @cached_property
     def stages(self) -> int:
         room = self.room - self.resident * self.steps * self.rhs.bytes
+        if self.patch and self.resident:
+            return min(room // self.patch.bytes, self.most_stages, self.patch_steps * self.waves)
+        room -= self.patch_stages * self.patch.bytes if self.patch else 0
         # Gathers go through the L1 cache, which has what shared memory leaves.
         most = 2 if self.lhs.gathered else self.most_stages
         return min(room // sum(o.bytes for o in self.streamed), most, self.steps * self.waves)
@@ -161,6 +182,9 @@ class Tiling:
     def fits(self) -> bool:
         partials = partial_bytes(self.form.accumulator, self.rows, self.rhs.width, self.piece)
         joins = self.split == 1 or partials <= self.room
+        if self.patch:  # A thread also holds its part of the left operand, for two taps.
+            held = self.slabs * (self.rhs.width + self.lhs.step) // 2
+            joins &= held <= (112 if self.consumers == 3 else 192)
         return joins and self.stages >= min(2 + (self.split > 1), self.steps)
 
     def steps_back(self, operand: Operand) -> bool:
