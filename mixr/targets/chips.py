@@ -87,7 +87,7 @@ SM80 = Gpu(
 SM90 = replace(
     SM80,
     name="sm_90a",
-    groups=(18,) * 7 + (6,),
+    groups=(18,) * 2 + (16,) * 5 + (6,) + (2,) * 5,
     shared_bytes_per_block=227 * KiB,
     cache_bytes=50 * MiB,
     bytes_per_cycle=1700,

@@ -28,10 +28,7 @@ def splits(gpu: Gpu, tiles: int, steps: int) -> list[int]:
 
     def fit(size: int) -> bool:
         # A cluster stays within one group of multiprocessors, so large ones leave some idle.
-        # Cards differ in their groups, so a tenth of the chip is left as a margin.
-        usable = gpu.multiprocessors * (1 if size == 2 else 0.91)
-        placed = sum(group // size for group in gpu.groups)
-        return tiles <= min(placed, usable / size) and steps >= 2 * size
+        return tiles <= sum(group // size for group in gpu.groups) and steps >= 2 * size
 
     return [1, *filter(fit, range(2, gpu.max_cluster + 1))]
 
