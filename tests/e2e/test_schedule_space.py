@@ -3,6 +3,7 @@
 import itertools
 from dataclasses import replace
 
+import numpy as np
 import pytest
 from programs import Device, Graph, check
 from xdsl.dialects.builtin import StringAttr
@@ -140,6 +141,72 @@ def test_each_value_of_each_knob(problem, device, monkeypatch, request):
         function.attributes["perf_config"] = StringAttr(str(config))
         program = check(mlir.text_of(module), device)
         assert program._plan.launches[0].config == str(config)
+
+
+@pytest.fixture
+def hopper(device, monkeypatch):
+    """With few multiprocessors, as above."""
+    if device.target != "sm_90a":
+        pytest.skip("only sm_90a has these knobs")
+    monkeypatch.setitem(targets.GPUS, "sm_90a", replace(targets.SM90, groups=(4,)))
+    return device
+
+
+def pinned(text, knobs):
+    module = mlir.parse(text)
+    (function,) = functions.entry_points(module)
+    function.attributes["perf_config"] = StringAttr(f"v1:sm_90a:contract:{knobs}")
+    return mlir.text_of(module)
+
+
+def channels_last(g, shape):
+    stored = g.argument((shape[0], *shape[2:], shape[1]))
+    return g.transpose(stored, 0, len(shape) - 1, *range(1, len(shape) - 1))
+
+
+@pytest.mark.parametrize(
+    "image, filter, window, knobs",
+    [
+        ((3, 32, 15, 14), (32, 32, 3, 3), {}, "patch=9,rows=128,alternate=1"),
+        ((2, 96, 9, 21), (72, 96, 3, 3), {"padding": [0] * 4}, "patch=9,rows=192,multicast=2"),
+        ((1, 16, 19, 20), (24, 16, 5, 5), {"dilation": [2, 1]}, "patch=25,rows=256"),
+        ((2, 48, 90), (16, 24, 7), {"stride": [2], "group": 2}, "patch=7,rows=64"),
+        ((1, 8, 4, 5, 6), (16, 8, 2, 3, 3), {}, "patch=9"),
+        ((1, 256, 7, 7), (16, 256, 3, 3), {}, "patch=9,split=2"),
+    ],
+)
+def test_all_taps_read_one_patch_of_the_image(image, filter, window, knobs, hopper):
+    g, axes = Graph(), len(image) - 2
+    usual = dict(padding=[1] * 2 * axes, stride=[1] * axes, dilation=[1] * axes, group=1)
+    y = g.convolution(channels_last(g, image), channels_last(g, filter), **usual | window)
+    check(pinned(g.text(g.transpose(y, 0, *range(2, len(image)), 1)), knobs), hopper, kernels=1)
+
+
+def test_an_infinity_in_a_patch_reaches_only_the_windows_that_hold_it(hopper):
+    """In memory, the padding at the start of a row is where the row before ends."""
+    g, window = Graph(), dict(padding=[1] * 4, stride=[1, 1], dilation=[1, 1], group=1)
+    y = g.convolution(channels_last(g, (1, 8, 9, 9)), channels_last(g, (8, 8, 3, 3)), **window)
+    image, filter = np.ones((1, 9, 9, 8), np.float16), np.ones((8, 3, 3, 8), np.float16)
+    image[0, 4, 8] = np.inf
+    text = pinned(g.text(g.transpose(y, 0, 2, 3, 1)), "patch=9")
+
+    (result,) = hopper.compile(text)(image, filter)
+
+    assert np.argwhere(~np.isfinite(result[0, :, :, 0])).tolist() == [
+        [row, column] for row in (3, 4, 5) for column in (7, 8)
+    ]
+
+
+@pytest.mark.parametrize(
+    "m, n, knobs",
+    [
+        (5, 88, "columns=88,split=3"),
+        (40, 128, "columns=128,split=2"),
+        (128, 128, "rows=128,columns=128,split=3"),
+    ],
+)
+def test_the_warps_of_a_cluster_share_the_join_of_its_sum(m, n, knobs, hopper):
+    check(pinned(residual_gemm(m, n, 400, transposed=True), knobs), hopper, kernels=1)
 
 
 @pytest.mark.parametrize("rows, columns", [(24 * 64, 256), (16 * 64, 576), (40, 48)])

@@ -26,6 +26,8 @@ def estimate(t: Tiling, gpu: Gpu) -> float:
     staggered = 2 * (t.consumers - 1) * products  # Each starts after the one before.
     own = ceil_div(math.prod(t.shape), gpu.multiprocessors) * tile + staggered
     own *= 1.06 if keys > 128 else 1  # Measured: they leave few registers and few stages.
-    read = sum(volume(o.value.vars) * o.value.type.bytes for o in (t.key, t.value))
-    join = 2000 + (t.split - 1) * (300 + t.partial_bytes / 24 / t.split)
+    key_bytes, value_bytes = (volume(o.value.vars) * o.value.type.bytes for o in (t.key, t.value))
+    # Each further tile of columns reads the keys again, and L2 is slow to share between clusters.
+    read = key_bytes * (1 + 0.3 * (t.shape[2] - 1) * (t.split > 1)) + value_bytes
+    join = 1000 + 200 * t.split + t.partial_bytes / 24
     return 0.9 * max(own, read / gpu.bytes_per_cycle) + 0.1 * own + join * (t.split > 1)

@@ -17,7 +17,7 @@ from mixr.schedules.gpu.hopper.epilogue import Epilogue
 from mixr.schedules.gpu.hopper.movers import Feed
 from mixr.schedules.gpu.hopper.partials import Partials
 from mixr.schedules.gpu.hopper.patches import Patches
-from mixr.schedules.gpu.hopper.products import slabs, sum_over
+from mixr.schedules.gpu.hopper.products import slabs, sum_over, sum_over_patches
 from mixr.schedules.gpu.hopper.residuals import Residuals
 from mixr.schedules.gpu.hopper.team import Team
 from mixr.schedules.gpu.hopper.work import Work
@@ -146,8 +146,9 @@ class _Kernel:
             team.take_turn()
         started = team.pass_turn if t.alternate else lambda: None
         if self.patches:
-            steps = corner, t.steps_a_tap, feed, t.resident
-            totals = self.patches.sum_over(t.mma, layouts, *steps, started)
+            totals = sum_over_patches(
+                t.mma, layouts, self.patches, corner, t.steps_a_tap, feed, t.resident, started
+            )
         else:
             totals = sum_over(t.mma, layouts, feed, t.steps, self.resident, started)
         if t.alternate:

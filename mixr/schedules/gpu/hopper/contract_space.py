@@ -9,7 +9,7 @@ from mixr.algebra.index import volume
 from mixr.algebra.scalar import Load
 from mixr.schedules.builder import ceil_div, round_up
 from mixr.schedules.gpu.hopper.contract_cost import Estimate
-from mixr.schedules.gpu.hopper.contract_tiles import Tiling
+from mixr.schedules.gpu.hopper.contract_tiles import MAX_STAGES, Tiling
 from mixr.schedules.gpu.hopper.partials import splits
 from mixr.schedules.gpu.hopper.patches import patches_of
 from mixr.schedules.gpu.hopper.residuals import matrices
@@ -96,7 +96,9 @@ def _patched(t: Tiling, copied: bool) -> Iterator[Tiling]:
 
 
 def _directions(t: Tiling) -> list[bool]:
-    return [across for across in (False, True) if t.shape[1 + across] > 1] or [False]
+    """Square tiles tie in the estimate, so the first is that in which neighbours share the larger side."""
+    tall = t.lhs.width == t.rhs.width and volume(t.form.rows) > volume(t.form.columns)
+    return [across for across in (tall, not tall) if t.shape[1 + across] > 1] or [False]
 
 
 def _clustered(whole: Tiling, copied: bool) -> Iterator[Tiling]:
@@ -137,7 +139,7 @@ def _with_hints(tiling: Tiling) -> Tiling:
 
 
 def _finer(t: Tiling) -> Iterator[Tiling]:
-    changed = [replace(t, most_stages=n) for n in (2, 3, 4, 6, 8)]
+    changed = [replace(t, most_stages=n) for n in (2, 3, 4, 6, 8, MAX_STAGES)]
     changed += [replace(t, most_band=n) for n in (4, 8, 32)]
     changed += [replace(t, slots=n) for n in (1, 2, 4) if n <= t.panels]
     changed += [replace(t, fetched=n) for n in (0, *_fetch_counts(t))]

@@ -23,6 +23,9 @@ from mixr.targets import Gpu
 MAX_STAGES = 12
 MAX_RESIDENT_STEPS = 16
 MAX_EARLY_WORDS = 48
+LEFT_TO_CACHE, ENOUGH_STAGES = 32 * 1024, 5
+"""The L1 cache has what shared memory leaves. A single wave's copies were measured to be up to a
+tenth slower when blocks take the last 32 KiB, so those do that only for want of stages."""
 
 
 @dataclass(frozen=True)
@@ -43,7 +46,7 @@ class Tiling:
     """Panels of the result that each warp stages for the copy engine."""
     fetched: int = 0
     """Panels of each residual that each warp fetches ahead."""
-    most_stages: int = MAX_STAGES
+    most_stages: int | None = None
     most_band: int = 16
 
     @property
@@ -172,20 +175,25 @@ class Tiling:
     def stages(self) -> int:
         room = self.room - self.resident * self.steps * self.rhs.bytes
         if self.patch and self.resident:
-            return min(room // self.patch.bytes, self.most_stages, self.patch_steps * self.waves)
-        room -= self.patch_stages * self.patch.bytes if self.patch else 0
-        # Gathers go through the L1 cache, which has what shared memory leaves.
-        most = 2 if self.lhs.gathered else self.most_stages
-        return min(room // sum(o.bytes for o in self.streamed), most, self.steps * self.waves)
+            size, needed = self.patch.bytes, self.patch_steps * self.waves
+        else:
+            room -= self.patch_stages * self.patch.bytes if self.patch else 0
+            size, needed = sum(o.bytes for o in self.streamed), self.steps * self.waves
+        left = LEFT_TO_CACHE if self.waves == 1 and not self.patch else 0
+        usual = min(MAX_STAGES, max(ENOUGH_STAGES, (room - left) // size))
+        # Gathers need far more of the L1 cache than copies do.
+        return min(room // size, 2 if self.lhs.gathered else self.most_stages or usual, needed)
 
     @property
     def fits(self) -> bool:
         partials = partial_bytes(self.form.accumulator, self.rows, self.rhs.width, self.piece)
-        joins = self.split == 1 or partials <= self.room
-        if self.patch:  # A thread also holds its part of the left operand, for two taps.
-            held = self.slabs * (self.rhs.width + self.lhs.step) // 2
-            joins &= held <= (112 if self.consumers == 3 else 192)
-        return joins and self.stages >= min(2 + (self.split > 1), self.steps)
+        if self.split > 1 and partials > self.room:
+            return False
+        # From a patch, a thread also holds its part of the left operand, for two taps.
+        registers = self.slabs * (self.rhs.width + self.lhs.step) // 2
+        if self.patch and registers > (112 if self.consumers == 3 else 192):
+            return False
+        return self.stages >= min(2 + (self.split > 1), self.steps)
 
     def steps_back(self, operand: Operand) -> bool:
         """Whether its last tile overlaps the one before, in place of overhanging.

@@ -7,7 +7,6 @@ row's pixel, or at a line of zeros if that is padding, and the warp reads them i
 """
 
 import math
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 
@@ -28,18 +27,15 @@ from mixr.dialects import simt
 from mixr.dialects.simt import SWIZZLE_BYTES
 from mixr.dialects.syntax import length_of
 from mixr.dtypes import i32
-from mixr.schedules.builder import Cell, Value, ceil_div, round_up
+from mixr.schedules.builder import Value, ceil_div, round_up
 from mixr.schedules.evaluate import Point
-from mixr.schedules.gpu.hopper.movers import Feed
 from mixr.schedules.gpu.hopper.ring import Ring
 from mixr.schedules.gpu.hopper.team import Team
 from mixr.schedules.gpu.layout import WARP_ROWS, Layout
-from mixr.schedules.gpu.mma import Mma
 from mixr.schedules.gpu.operands import Operand
 from mixr.schedules.gpu.tiles import TILE_ALIGNMENT, Box, Corner, Tile, panel_width
 
 MAX_COPIED_LINES = 256
-MAX_UNROLLED_TAPS = 16
 
 
 @dataclass(frozen=True)
@@ -162,7 +158,7 @@ class Patches:
         self.team.clear(tile.memory, tile.unswizzled(self.zeros, ZERO), panel_width(tile.dtype))
         self.team.consumers_barrier()
 
-    def _read(self, layout: Layout, stage: Expr, corner: Corner, tap: Expr) -> tuple[Layout, Value]:
+    def read(self, layout: Layout, stage: Expr, corner: Corner, tap: Expr) -> tuple[Layout, Value]:
         """The warp's rows of the left operand, at one of the patch's taps."""
         b, patch, lane = self.team.b, self.patch, self.team.lane % WARP_ROWS
         point = corner.point.along(patch.taps, tap)
@@ -181,59 +177,3 @@ class Patches:
         pieces = [b.result(simt.LoadMatrixOp, tile.dtype, piece, tile.memory, x) for x in addresses]
         elements = range(volume(part.axes))
         return part, b.result(simt.PickOp, tile.dtype, part.axes, *pieces, elements=elements)
-
-    def sum_over(
-        self,
-        mma: Mma,
-        layouts: Sequence[Layout],
-        corner: Corner,
-        depth_steps: int,
-        filters: Feed,
-        resident: bool,
-        started: Callable[[], None],
-    ) -> Sequence[Value]:
-        """For each layout, the sum of a tile's products. `filters` has a stage for each step.
-
-        `started` is called when the rings' last stages for this tile have been taken.
-        """
-        team, b, taps = self.team, self.team.b, volume(self.patch.taps)
-        # Registers of an unfinished product cannot cross a loop's end, so each trip has many.
-        unrolled = max(n for n in range(1, MAX_UNROLLED_TAPS + 1) if taps % n == 0)
-        totals = [Cell(b.constant(mma.accumulator, 0, layout.axes)) for layout in layouts]
-        state = [*totals, self.ring.turn, filters.ring.turn]
-
-        def multiply(stage: Expr, corner: Corner, first_tap: Expr, first_step: Expr) -> None:
-            taken: list[Expr] = []
-            for i in range(unrolled):
-                windows = [self._read(layout, stage, corner, first_tap + i) for layout in layouts]
-                taken.append(first_step + i if resident else filters.ring.take())
-                (weights,) = filters.tiles(taken[-1])
-                for layout, window, sums in zip(layouts, windows, totals):
-                    # Setting registers to zero while a product runs would make it be awaited.
-                    is_first = first_step + i == ZERO
-                    sums.value = mma.start(
-                        layout, window, weights, None if is_first else sums.value
-                    )
-                if i:
-                    mma.wait(team, len(layouts))
-                    if not resident:
-                        filters.ring.release(taken[-2])
-            for sums, value in zip(totals, mma.wait(team, 0, *(each.value for each in totals))):
-                sums.value = value
-            if not resident:
-                filters.ring.release(taken[-1])
-
-        count = volume(self.outer_taps) * depth_steps
-        with b.loop(count, state) as number:
-            stage = self.ring.take()
-            if resident:
-                with b.when(b.index(number).equals(count - 1)):
-                    started()
-            here = corner._replace(point=corner.point.along(self.outer_taps, number // depth_steps))
-            with b.loop(taps // unrolled, state) as trip:
-                multiply(stage, here, trip * unrolled, number * taps + trip * unrolled)
-            team.fence_warp()
-            self.ring.release(stage)
-        if not resident:
-            started()
-        return [sums.value for sums in totals]

@@ -1,15 +1,19 @@
-"""The loop of a consumer over the stages of a ring."""
+"""The loops of a consumer over the stages of its rings."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from mixr.algebra.index import ZERO
+from mixr.algebra.index import ZERO, Expr, volume
 from mixr.dtypes import i32
 from mixr.schedules.builder import Cell, Value
 from mixr.schedules.gpu.hopper.movers import Feed
+from mixr.schedules.gpu.hopper.patches import Patches
 from mixr.schedules.gpu.hopper.team import WARPS, Team
 from mixr.schedules.gpu.layout import Layout
 from mixr.schedules.gpu.mma import Mma
+from mixr.schedules.gpu.tiles import Corner
+
+MAX_UNROLLED_TAPS = 16
 
 
 def slabs(team: Team, layout: Layout, count: int) -> list[Layout]:
@@ -48,3 +52,58 @@ def sum_over(
     results = mma.wait(team, 0, *(total.value for total in totals))
     ring.release(b.variable(previous.value, feed.stages))
     return results
+
+
+def sum_over_patches(
+    mma: Mma,
+    layouts: Sequence[Layout],
+    patches: Patches,
+    corner: Corner,
+    depth_steps: int,
+    filters: Feed,
+    resident: bool,
+    started: Callable[[], None],
+) -> Sequence[Value]:
+    """The same for a tile of a convolution, whose left operand is read from patches.
+
+    `filters` has a stage for each step. `started` is called once the tile's last stages are taken.
+    """
+    team, b, taps = patches.team, patches.team.b, volume(patches.patch.taps)
+    # Registers of an unfinished product cannot cross a loop's end, so each trip has many.
+    unrolled = max(n for n in range(1, MAX_UNROLLED_TAPS + 1) if taps % n == 0)
+    totals = [Cell(b.constant(mma.accumulator, 0, layout.axes)) for layout in layouts]
+    state = [*totals, patches.ring.turn, filters.ring.turn]
+
+    def multiply(stage: Expr, corner: Corner, first_tap: Expr, first_step: Expr) -> None:
+        taken: list[Expr] = []
+        for i in range(unrolled):
+            windows = [patches.read(layout, stage, corner, first_tap + i) for layout in layouts]
+            taken.append(first_step + i if resident else filters.ring.take())
+            (weights,) = filters.tiles(taken[-1])
+            for layout, window, sums in zip(layouts, windows, totals):
+                # Setting registers to zero while a product runs would make it be awaited.
+                so_far = None if first_step + i == ZERO else sums.value
+                sums.value = mma.start(layout, window, weights, so_far)
+            if i:
+                mma.wait(team, len(layouts))
+                if not resident:
+                    filters.ring.release(taken[-2])
+        for sums, value in zip(totals, mma.wait(team, 0, *(each.value for each in totals))):
+            sums.value = value
+        if not resident:
+            filters.ring.release(taken[-1])
+
+    count = volume(patches.outer_taps) * depth_steps
+    with b.loop(count, state) as number:
+        stage = patches.ring.take()
+        if resident:
+            with b.when(b.index(number).equals(count - 1)):
+                started()
+        here = corner._replace(point=corner.point.along(patches.outer_taps, number // depth_steps))
+        with b.loop(taps // unrolled, state) as trip:
+            multiply(stage, here, trip * unrolled, number * taps + trip * unrolled)
+        team.fence_warp()
+        patches.ring.release(stage)
+    if not resident:
+        started()
+    return [sums.value for sums in totals]
