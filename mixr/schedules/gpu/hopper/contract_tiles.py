@@ -6,20 +6,26 @@ from functools import cached_property
 
 from mixr.algebra.forms import Contract
 from mixr.algebra.index import volume
+from mixr.dialects.simt import SWIZZLE_BYTES
 from mixr.schedules.builder import ceil_div
-from mixr.schedules.gpu.hopper.epilogue import Epilogue, early_words
-from mixr.schedules.gpu.hopper.partials import partial_bytes
-from mixr.schedules.gpu.hopper.residuals import PANEL_BYTES, matrices
+from mixr.schedules.gpu.hopper.epilogue import PANEL_BYTES, Epilogue, early_words
+from mixr.schedules.gpu.hopper.partials import partial_bytes, piece_width
+from mixr.schedules.gpu.hopper.patches import Patch
+from mixr.schedules.gpu.hopper.residuals import matrices
 from mixr.schedules.gpu.hopper.team import BARRIER_BYTES, ROWS, WARPS
 from mixr.schedules.gpu.hopper.wgmma import Wgmma
 from mixr.schedules.gpu.layout import PART
 from mixr.schedules.gpu.mma import Mma
 from mixr.schedules.gpu.operands import Operand
+from mixr.schedules.gpu.tiles import TILE_ALIGNMENT
 from mixr.targets import Gpu
 
 MAX_STAGES = 12
 MAX_RESIDENT_STEPS = 16
 MAX_EARLY_WORDS = 48
+LEFT_TO_CACHE, ENOUGH_STAGES = 32 * 1024, 5
+"""The L1 cache has what shared memory leaves. A single wave's copies were measured to be up to a
+tenth slower when blocks take the last 32 KiB, so those do that only for want of stages."""
 
 
 @dataclass(frozen=True)
@@ -31,6 +37,8 @@ class Tiling:
     rhs: Operand
     consumers: int
     alternate: bool = False
+    patch: Patch | None = None
+    """What comes of the left operand at once, if that is not a tile for each step."""
     across: bool = False
     """Whether neighbouring blocks take neighbouring columns, and not rows."""
     split: int = 1
@@ -38,7 +46,7 @@ class Tiling:
     """Panels of the result that each warp stages for the copy engine."""
     fetched: int = 0
     """Panels of each residual that each warp fetches ahead."""
-    most_stages: int = MAX_STAGES
+    most_stages: int | None = None
     most_band: int = 16
 
     @property
@@ -48,6 +56,7 @@ class Tiling:
             "columns": self.rhs.width,
             "depth": self.lhs.step,
             "by_tap": int(bool(self.lhs.taps)),
+            "patch": volume(self.patch.taps) if self.patch else 0,
             "consumers": self.consumers,
             "alternate": int(self.alternate),
             "multicast": self.lhs.multicast + 2 * self.rhs.multicast,
@@ -67,7 +76,7 @@ class Tiling:
     @property
     def panels(self) -> int:
         """Those of a tile that each consumer warp writes."""
-        return self.slabs * ceil_div(self.rhs.width, PART)
+        return self.slabs * ceil_div(self.piece, PART)
 
     @property
     def paired(self) -> bool:
@@ -106,43 +115,84 @@ class Tiling:
         return volume(self.lhs.taps) * self.steps_a_tap
 
     @property
+    def patch_steps(self) -> int:
+        """The patches that one block takes for a tile."""
+        return self.steps // volume(self.patch.taps) if self.patch else 0
+
+    @property
     def rows(self) -> int:
         """Those of a tile that can be in the result."""
         return min(self.lhs.width, volume(self.form.rows))
 
     @property
-    def partial_bytes(self) -> int:
-        return (self.split > 1) * partial_bytes(self.form.accumulator, self.rows, self.rhs.width)
+    def absent(self) -> int:
+        """Lines of the left operand's tiles that are past its last row, and are left out of copies.
+
+        The copy engine would take longer to fill them with zeros than to fetch real ones.
+        """
+        lhs = self.lhs
+        one_panel = lhs.bytes == lhs.width * SWIZZLE_BYTES and not lhs.transposed
+        alone = lhs.box and not lhs.multicast and not self.patch
+        return lhs.width - self.rows if alone and one_panel else 0
+
+    @cached_property
+    def piece(self) -> int:
+        """The columns that one warp writes."""
+        if self.split == 1:
+            return self.rhs.width
+        fold = self.form.longest_fold(self.form.columns)
+        granule = math.lcm(self.mma.granule_for(self.rhs), fold)
+        return piece_width(self.rows, self.rhs.width, granule, WARPS * self.consumers * self.split)
 
     @cached_property
     def room(self) -> int:
         """Shared memory for operands."""
-        slot = Epilogue.bytes_a_slot(self.form, self.mma, self.rhs.width, self.consumers)
+        slot = Epilogue.bytes_a_slot(self.form, self.mma, self.piece, self.consumers)
         ahead = self.fetched and self.fetched * len(matrices(self.form, self.mma))
         others = self.slots * slot + ahead * WARPS * self.consumers * PANEL_BYTES
-        return self.gpu.shared_bytes_per_block - others - self.partial_bytes - BARRIER_BYTES
+        others += TILE_ALIGNMENT * bool(self.patch)  # For its line of zeros.
+        return self.gpu.shared_bytes_per_block - others - BARRIER_BYTES
 
     @cached_property
     def resident(self) -> bool:
         """Whether the right operand is the same for every tile, and stays in shared memory."""
         same = self.shape[2] == 1 and self.rhs.value.vars.isdisjoint(self.form.batch)
-        needed = self.steps * self.rhs.bytes + min(4, self.steps + 1) * self.lhs.bytes
+        ahead = 2 * self.patch.bytes if self.patch else min(4, self.steps + 1) * self.lhs.bytes
+        needed = self.steps * self.rhs.bytes + ahead
         fits = self.steps <= MAX_RESIDENT_STEPS and needed <= self.room
         return same and self.waves > 1 and fits and not self.paired
 
     @property
     def streamed(self) -> tuple[Operand, ...]:
-        return (self.lhs,) if self.resident else (self.lhs, self.rhs)
+        """The operands that come in a tile for each step."""
+        return (self.lhs,) * (not self.patch) + (self.rhs,) * (not self.resident)
+
+    @property
+    def patch_stages(self) -> int:
+        return self.stages if self.resident else min(2, self.patch_steps * self.waves)
 
     @cached_property
     def stages(self) -> int:
         room = self.room - self.resident * self.steps * self.rhs.bytes
-        # Gathers go through the L1 cache, which has what shared memory leaves.
-        most = 2 if self.lhs.gathered else self.most_stages
-        return min(room // sum(o.bytes for o in self.streamed), most, self.steps * self.waves)
+        if self.patch and self.resident:
+            size, needed = self.patch.bytes, self.patch_steps * self.waves
+        else:
+            room -= self.patch_stages * self.patch.bytes if self.patch else 0
+            size, needed = sum(o.bytes for o in self.streamed), self.steps * self.waves
+        left = LEFT_TO_CACHE if self.waves == 1 and not self.patch else 0
+        usual = min(MAX_STAGES, max(ENOUGH_STAGES, (room - left) // size))
+        # Gathers need far more of the L1 cache than copies do.
+        return min(room // size, 2 if self.lhs.gathered else self.most_stages or usual, needed)
 
     @property
     def fits(self) -> bool:
+        partials = partial_bytes(self.form.accumulator, self.rows, self.rhs.width, self.piece)
+        if self.split > 1 and partials > self.room:
+            return False
+        # From a patch, a thread also holds its part of the left operand, for two taps.
+        registers = self.slabs * (self.rhs.width + self.lhs.step) // 2
+        if self.patch and registers > (112 if self.consumers == 3 else 192):
+            return False
         return self.stages >= min(2 + (self.split > 1), self.steps)
 
     def steps_back(self, operand: Operand) -> bool:
@@ -158,6 +208,6 @@ class Tiling:
     @property
     def loads_early(self) -> bool:
         """Whether a block with one small tile makes its epilogue's loads before its products."""
-        alone = self.waves == 1 and self.slabs == 1 and self.rhs.width <= 2 * PART
-        few = early_words(self.form, self.rhs.width) <= MAX_EARLY_WORDS
+        alone = self.waves == 1 and self.slabs == 1 and self.piece <= 2 * PART
+        few = early_words(self.form, self.piece) <= MAX_EARLY_WORDS
         return alone and few and isinstance(self.mma, Wgmma) and not self.fetched
