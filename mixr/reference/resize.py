@@ -71,6 +71,8 @@ def _filtered(
 
 
 def resize(op: mx.ResizeOp, x: Array) -> Array:
+    if not op.type.count:
+        return np.zeros(op.type.shape, x.dtype)
     nearest, coordinates = (
         op.choice("mode") == "nearest",
         op.choice("coordinate_transformation_mode"),

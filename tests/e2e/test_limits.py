@@ -19,6 +19,7 @@ from mixr.dialects import functions
 from mixr.dtypes import f32, i32
 from mixr.frontend import mlir
 from mixr.reference.evaluate import evaluate, footprint
+from mixr.runtime.plan import TensorMap
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs ulimit and /proc")
 T = "!migraphx.shaped<2xf32, 1>"
@@ -252,9 +253,10 @@ def _epilogue(g, x):
 @pytest.mark.parametrize("results", [_tree, _shuffles, _stencil, _concat, _epilogue])
 def test_no_kernel_grows_with_the_graph(results):
     g = Graph()
-    program = check(g.text(*results(g, g.argument((6, 10), f32))), CPU)
-    assert max(len(launch.arguments) for launch in program._plan.launches) < 250
-    assert len(program.kernels) > 2
+    text = g.text(*results(g, g.argument((6, 10), f32)))
+    assert len(check(text, CPU).kernels) > 2
+    for launch in mixr.compile(text, "sm_90a")._plan.launches:
+        assert sum(128 if isinstance(x, TensorMap) else 8 for x in launch.arguments) < 4096
 
 
 @pytest.mark.parametrize("results", [_tree, _concat, _epilogue])

@@ -77,6 +77,14 @@ def test_large_arguments_keep_their_remainders(device):
         np.testing.assert_allclose(run(device, name, x), function(x.astype(np.float64)), 2e-7)
 
 
+def test_a_remainder_of_doubles_is_exact_for_any_quotient(device):
+    a, b = np.random.default_rng(0).integers(0, 2**64, (2, 300), np.uint64).view(np.float64)
+    ends = np.float64([5e-324, 1.5e-323, 2.3e-308, 3, -1e300, 1.7e308, 0, np.inf])
+    a, b = np.append(a, ends.repeat(8)), np.append(b, np.tile(ends, 8))
+    with np.errstate(invalid="ignore"):
+        np.testing.assert_array_equal(run(device, "Mod", a, b, fmod=1), np.fmod(a, b))
+
+
 def test_empty_sums(device):
     empty = np.zeros((2, 0), np.float32)
     assert run(device, "MatMul", empty, np.zeros((0, 3), np.float32)).tolist() == [[0, 0, 0]] * 2

@@ -118,3 +118,8 @@ def test_resizes_of_equal_sizes_but_other_weights_do_not_share_code(device):
         for mode in ("half_pixel", "asymmetric", "align_corners")
     )
     check(g.text(*results), device, kernels=3)
+
+
+def test_a_scale_that_leaves_nothing(device):
+    g = Graph()
+    check(g.text(g.resize(g.argument([2]), mode="cubic", antialias=1, scales=[1e-30])), device)

@@ -17,7 +17,7 @@ from mixr.dialects import migraphx as mx
 from mixr.dialects.migraphx import Shaped, shaped
 from mixr.transforms.fuse import views
 from mixr.transforms.fuse.buffers import Buffer, Literal, Partials
-from mixr.transforms.fuse.sizes import MAX_FORKS, Size
+from mixr.transforms.fuse.sizes import MAX_BUFFERS, MAX_FORKS, Size
 from mixr.transforms.fuse.views import Coordinates
 
 MAX_COPIES = 8
@@ -35,6 +35,8 @@ class Anchor:
     """Earlier contractions that the kernel computes too."""
     forks: int = 0
     """How many of the ops that joined it use a value that others use too."""
+    buffers: set[SSAValue] = field(default_factory=set)
+    """What those ops load."""
 
 
 @dataclass(frozen=True)
@@ -125,6 +127,7 @@ class Graph:
             del self._sizes[value]
         elif place:
             self.places[value] = place
+            place.anchor.buffers.update(size.buffers)
             place.anchor.forks += any(v in self.places and not v.has_one_use() for v in operands)
         elif self._is_costly(op) or not self.reduced.isdisjoint(operands):
             self.reduced.add(value)
@@ -148,7 +151,7 @@ class Graph:
         places = {self.places.get(value) for value in latest}
         if len(places) != 1 or (place := places.pop()) is None or not op.type.count:
             return None
-        if place.anchor.forks > MAX_FORKS:
+        if place.anchor.forks > MAX_FORKS or len(place.anchor.buffers) > MAX_BUFFERS:
             return None
         if isinstance(op, mx.ViewOp):
             copy = Var(f"c{len(place.copies)}", max(1, op.type.count // op.source.count))

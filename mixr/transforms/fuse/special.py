@@ -6,8 +6,10 @@ from collections.abc import Callable
 from mixr.algebra.scalar import Apply, Scalar, apply, cast, constant
 from mixr.dtypes import f64, i32
 
-REMAINDER_STEPS = 6
-"""Each step takes 52 bits off the quotient, so this is exact up to a quotient of 2^312."""
+STEP_BITS = 52
+"""What each step of a remainder takes off its quotient."""
+SINGLE_BITS, STAGE_BITS = 277, 700
+"""The widest quotient of two f32. That of two f64 would overflow, so it takes three stages."""
 
 
 def _test(predicate: str, a: Scalar, b: Scalar | float) -> Scalar:
@@ -51,9 +53,16 @@ def to_tf32(x: Scalar) -> Scalar:
 
 def _fmod(a: Scalar, b: Scalar) -> Scalar:
     rest, size = (apply("math.absf", cast(x, f64)) for x in (a, b))
-    for _ in range(REMAINDER_STEPS):
-        whole = apply("math.roundeven", apply("arith.divf", rest, size))
-        rest = apply("math.fma", apply("arith.negf", whole), size, rest)
+    divisors, bits = [size], STAGE_BITS if a.type is f64 else SINGLE_BITS
+    while a.type is f64 and len(divisors) < 3:  # Multiples of the divisor leave the same remainder.
+        larger = apply("arith.mulf", divisors[0], constant(f64, 2.0**STAGE_BITS))
+        divisors.insert(
+            0, apply("arith.select", _test("olt", larger, math.inf), larger, divisors[0])
+        )
+    for divisor in divisors:
+        for _ in range(math.ceil(bits / STEP_BITS)):
+            whole = apply("math.roundeven", apply("arith.divf", rest, divisor))
+            rest = apply("math.fma", apply("arith.negf", whole), divisor, rest)
     rest = cast(
         apply("arith.select", _test("olt", rest, 0), apply("arith.addf", rest, size), rest), a.type
     )

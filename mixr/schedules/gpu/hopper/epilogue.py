@@ -22,6 +22,8 @@ from mixr.schedules.gpu.tiles import TILE_ALIGNMENT, Box, Corner, Tile
 Values = Mapping[Scalar, Value]
 PANEL_BYTES = WARP_ROWS * SWIZZLE_BYTES
 """Of one warp."""
+MOST_MAPS = 8
+"""Each takes 128 of the 4,352 bytes that a kernel's parameters may have."""
 
 
 def boxes(form: Contract | Attention, mma: Mma, width: int) -> list[Box | None]:
@@ -34,7 +36,8 @@ def boxes(form: Contract | Attention, mma: Mma, width: int) -> list[Box | None]:
             return None
         return Box.of(store.buffer, store.offset, form.rows, form.columns)
 
-    return [box(store) if isinstance(mma, Wgmma) else None for store in form.stores]
+    copied = form.stores[: MOST_MAPS if isinstance(mma, Wgmma) else 0]
+    return [*map(box, copied), *[None] * (len(form.stores) - len(copied))]
 
 
 def _plain_loads(form: Contract | Attention) -> list[Load]:
