@@ -82,9 +82,9 @@ def main() -> None:
     given = flags.parse_args()
     if given.child:
         return _compile(given.target)
-    print(
-        f"| Module | Kernels | Seconds at {SIZES[0]} ops | At {SIZES[1]} | Ratio | MiB | At {SIZES[1]} |"
-    )
+    few, many = (f"{n:,}" for n in SIZES)
+    print(f"| Module | Kernels | Seconds, {few} ops | {many} | Ratio | MiB, {few} ops | {many} |")
+    print("|---|" + "--:|" * 6)
     for name in MODULES:
         command = [sys.executable, __file__, "--child", "--target", given.target]
         texts, environment = (text_of(name, n) for n in SIZES), os.environ | {"MIXR_CACHE": ""}

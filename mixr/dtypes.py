@@ -1,10 +1,15 @@
-"""Element types, by their MLIR names. Types under eight bits take a byte each, as in ml_dtypes."""
+"""Element types, by their MLIR names. Types under eight bits take a byte each, as in ml_dtypes.
+
+Here and in the dialects, NumPy is loaded only when values are asked for. It would add a third to
+the start of a command that just reads and prints.
+"""
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
-import numpy as np
+if TYPE_CHECKING:
+    from numpy import dtype
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -18,15 +23,19 @@ class DType:
         return self.name
 
     @cached_property
-    def numpy(self) -> np.dtype[Any]:
+    def numpy(self) -> "dtype[Any]":
+        import numpy as np
+
         if hasattr(np, self.numpy_name):
             return np.dtype(self.numpy_name)
-        import ml_dtypes  # Only where it is needed: it takes longer to load than all of mixr.
+        import ml_dtypes  # It takes longer to load than all of mixr.
 
         return np.dtype(getattr(ml_dtypes, self.numpy_name))
 
     @cached_property
     def finfo(self) -> Any:
+        import numpy as np
+
         if hasattr(np, self.numpy_name):
             return np.finfo(self.numpy)
         import ml_dtypes

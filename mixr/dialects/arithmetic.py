@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from functools import cache
 from typing import Any, Self
 
-import numpy as np
 from xdsl.dialects import arith, math, vector
 from xdsl.dialects.builtin import FloatAttr, IntegerAttr
 from xdsl.dialects.utils import FastMathFlag
@@ -177,6 +176,8 @@ def flag_of(op: Operation) -> str:
 
 def constant(dtype: DType, value: float | int) -> Operation:
     if dtype.is_float:
+        import numpy as np
+
         with np.errstate(over="ignore"):
             attr = FloatAttr(float(np.array(value).astype(dtype.numpy)), type_of(dtype))
     else:

@@ -1,9 +1,7 @@
 """The launch plan of a function, and the harness's fill, run, compare and print."""
 
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
-import numpy as np
-from numpy.typing import NDArray
 from xdsl.dialects.builtin import (
     ArrayAttr,
     BytesAttr,
@@ -32,6 +30,9 @@ from mixr.dialects.migraphx import Shaped, shaped
 from mixr.dialects.simt import TensorMap
 from mixr.dialects.syntax import CompactOp, buffer_type, dtype_of, length_of, type_of
 from mixr.dtypes import DType, integer
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
 
 Ints = ArrayAttr[IntegerAttr]
 
@@ -71,14 +72,17 @@ class ConstantOp(CompactOp):
     result = result_def(MemRefType)
 
     @classmethod
-    def of(cls, data: NDArray[Any], dtype: DType) -> Self:
+    def of(cls, data: "NDArray[Any]", dtype: DType) -> Self:
         listed = dtype.stored if dtype.bytes >= 4 else integer(8 * dtype.bytes)
         tensor = TensorType(type_of(listed), [data.size])
         value = DenseIntOrFPElementsAttr(tensor, BytesAttr(data.tobytes()))
         return cls.make([], [buffer_type(dtype, data.size)], value=value)
 
     @property
-    def data(self) -> NDArray[np.uint8]:
+    def data(self) -> "NDArray[Any]":
+        """As bytes."""
+        import numpy as np
+
         data = np.frombuffer(self.value.data.data, np.uint8)
         return np.tile(data, self.value.type.element_count()) if len(self.value) == 1 else data
 

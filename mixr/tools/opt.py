@@ -3,6 +3,7 @@
 import re
 from argparse import Namespace
 from collections.abc import Iterator
+from functools import partial
 
 from xdsl.passes import ModulePass, PassPipeline
 from xdsl.utils.exceptions import ArgSpecParseError
@@ -24,8 +25,17 @@ UPSTREAM_PASSES = (
 )
 
 
+class _Flags(Flags):
+    def format_help(self) -> str:
+        """A pass describes itself, and is loaded only now."""
+        for action in self._actions:
+            if (name := action.dest.replace("_", "-")) in pipelines.PASSES:
+                action.help = (pipelines.named(name).__doc__ or "").replace("%", "%%")
+        return super().format_help()
+
+
 def _flags() -> Flags:
-    flags = Flags(
+    flags = _Flags(
         "mixr-opt",
         "Read MLIR or an ONNX model, run passes over it in the order given, and print it.",
     )
@@ -49,8 +59,8 @@ def _flags() -> Flags:
         dest="passes",
         action="append",
     )
-    for name, each in pipelines.PASSES.items():
-        flags.switch(name, (each.__doc__ or "").replace("%", "%%"))
+    for name in pipelines.PASSES:
+        flags.switch(name, "a pass")
     flags.switch("split-input-file", f"treat the parts between '{SPLIT}' lines apart", dest="split")
     flags.switch(
         "verify-diagnostics", "print errors; each must be on a line that an expected-error marks"
@@ -70,7 +80,7 @@ def _as_pipeline(argument: str) -> str:
 
 
 def _passes(specs: list[str]) -> list[ModulePass]:
-    available = {name: (lambda each=each: each) for name, each in pipelines.PASSES.items()}
+    available = {name: partial(pipelines.named, name) for name in pipelines.PASSES}
     spec = ",".join(specs)
     for name in re.sub(r"\{[^}]*\}", "", spec).split(",") if spec else ():
         if name not in available:

@@ -83,8 +83,10 @@ def _run(name: str, module: str) -> int:
         _fit_address_space()
         # A command mostly builds classes and IR that live until it ends, so collections only cost.
         gc.set_threshold(50_000)
-        status = importlib.import_module(f"mixr.tools.{module}").main()
-        gc.freeze()
+        try:
+            status = importlib.import_module(f"mixr.tools.{module}").main()
+        finally:
+            gc.freeze()
         try:
             sys.stdout.flush()
         except OSError:

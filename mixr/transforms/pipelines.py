@@ -4,6 +4,7 @@ Each pipeline is idempotent and first does what earlier ones left undone, since 
 lines come in many orders.
 """
 
+import pkgutil
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
@@ -14,40 +15,38 @@ from mixr.dialects import functions, host, kernel
 from mixr.dialects.syntax import place_of
 from mixr.errors import Error
 from mixr.frontend.parser import context
-from mixr.transforms.calls import InlineCalls, KeepReference
-from mixr.transforms.expand_math import ExpandMath
-from mixr.transforms.fuse import Fuse
-from mixr.transforms.precision import LowerPrecision
-from mixr.transforms.schedule import PlanMemory, Schedule
-from mixr.transforms.simplify_views import InferShapes, SimplifyViews
 
-PASSES: dict[str, type[ModulePass]] = {
-    p.name: p
-    for p in (
-        KeepReference,
-        InlineCalls,
-        SimplifyViews,
-        InferShapes,
-        LowerPrecision,
-        Fuse,
-        Schedule,
-        ExpandMath,
-        PlanMemory,
-    )
+PASSES = {
+    "keep-reference": "calls:KeepReference",
+    "inline-calls": "calls:InlineCalls",
+    "simplify-views": "simplify_views:SimplifyViews",
+    "infer-shapes": "simplify_views:InferShapes",
+    "lower-precision": "precision:LowerPrecision",
+    "fuse": "fuse:Fuse",
+    "schedule": "schedule:Schedule",
+    "expand-math": "expand_math:ExpandMath",
+    "plan-memory": "schedule:PlanMemory",
 }
+"""Where each is. Loading them all would add a quarter to the start of a command that runs none."""
+
+
+def named(name: str) -> type[ModulePass]:
+    return pkgutil.resolve_name(f"mixr.transforms.{PASSES[name]}")
 
 
 def canonical() -> list[ModulePass]:
-    return [InlineCalls(), SimplifyViews(), InferShapes()]
+    return [named(name)() for name in ("inline-calls", "simplify-views", "infer-shapes")]
 
 
 def fused() -> list[ModulePass]:
-    return [*canonical(), Fuse()]
+    return [*canonical(), named("fuse")()]
 
 
 def scheduled(target: str | None = None) -> list[ModulePass]:
     """Without a target, each function's own `arch` counts."""
-    return [*fused(), Schedule(target), ExpandMath(), PlanMemory()]
+    from mixr.transforms.schedule import Schedule
+
+    return [*fused(), Schedule(target), named("expand-math")(), named("plan-memory")()]
 
 
 def run(

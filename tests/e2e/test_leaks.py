@@ -44,6 +44,7 @@ def counting(monkeypatch):
 
 def held():
     """Bytes that malloc has given out, Python's objects, mappings, open files, and the card's objects."""
+    sys._clear_type_cache()  # It keeps up to 4096 names of attributes alive.
     gc.collect()
     mallinfo = ctypes.CDLL(None).mallinfo2
     mallinfo.restype = Heap
@@ -87,5 +88,5 @@ def test_two_hundred_compiles(device):
     for factor in range(10, 210):
         use(factor)
     workers = compile_workers()
-    assert (held() - before <= [200 * 1000, 200 * 3, 20, 8, 0]).all()
+    assert (held() - before <= [200 * 1000, 150, 20, 8, 0]).all()
     assert all(workers[each] - earlier[each] < 8 << 20 for each in earlier)

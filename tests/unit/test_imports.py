@@ -7,6 +7,8 @@ import sys
 import pytest
 from programs import ROOT
 
+from mixr.transforms import pipelines
+
 LAYERS = [
     "errors progress",
     "limits memory workers",
@@ -66,3 +68,14 @@ def test_the_early_stages_of_a_pipe_load_nothing_slow():
     code = "import sys, mixr.tools.opt, mixr.tools.gen, mixr.tools.driver; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True).split()
     assert not {"llvmlite", "ml_dtypes", "onnx", "mixr.schedules.gpu"} & set(loaded)
+
+
+def test_reading_and_printing_loads_no_pass_and_no_numpy():
+    code = "import sys, mixr.tools.opt as opt; opt.main(['examples/attention.mlir']); print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True).split()
+    assert "migraphx.dot" in loaded and not {"numpy", "mixr.transforms.fuse"} & set(loaded)
+
+
+@pytest.mark.parametrize("name", pipelines.PASSES)
+def test_a_pass_is_listed_under_its_own_name(name):
+    assert pipelines.named(name).name == name

@@ -1,9 +1,8 @@
 """Literals, and the ops that compute each element from the same element of their operands."""
 
-from typing import Any, Self
+from itertools import zip_longest
+from typing import TYPE_CHECKING, Any, Self
 
-import numpy as np
-from numpy.typing import NDArray
 from xdsl.dialects.builtin import DenseIntOrFPElementsAttr
 from xdsl.irdl import irdl_op_definition, operand_def, opt_operand_def, prop_def
 from xdsl.parser import Parser
@@ -15,6 +14,9 @@ from mixr.dialects.migraphx.base import TensorOp, parse_type, require, same_dtyp
 from mixr.dialects.migraphx.shaped import Shaped
 from mixr.dialects.syntax import dtype_of, print_settings
 
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
 
 @irdl_op_definition
 class LiteralOp(TensorOp):
@@ -24,8 +26,10 @@ class LiteralOp(TensorOp):
     value = prop_def(DenseIntOrFPElementsAttr)
 
     @property
-    def array(self) -> NDArray[Any]:
+    def array(self) -> "NDArray[Any]":
         """The values. A splat has stride 0."""
+        import numpy as np
+
         data = np.frombuffer(self.value.data.data, np.uint8)
         data = (data & (1 << min(self.type.dtype.bits, 8)) - 1).view(self.type.dtype.numpy)
         if len(data) and self.value.is_splat():
@@ -33,7 +37,7 @@ class LiteralOp(TensorOp):
         return data.reshape(self.type.shape)
 
     @property
-    def distinct(self) -> NDArray[Any]:
+    def distinct(self) -> "NDArray[Any]":
         """The same, but just one element of a splat, however large."""
         return array if any((array := self.array).strides) else array.flat[:1]
 
@@ -83,11 +87,12 @@ class ElementwiseOp(TensorOp):
         return self.name.removeprefix("migraphx.")
 
     def common_shape(self) -> tuple[int, ...]:
-        try:
-            return np.broadcast_shapes(*(type.shape for type in self.inputs))
-        except ValueError:
+        axes = zip_longest(*(reversed(type.shape) for type in self.inputs), fillvalue=1)
+        lengths = [set(axis) - {1} or {1} for axis in axes]
+        if any(len(each) > 1 for each in lengths):
             shapes = " and ".join(type.brief for type in self.inputs)
-            raise VerifyException(f"cannot broadcast {shapes} to one shape") from None
+            raise VerifyException(f"cannot broadcast {shapes} to one shape")
+        return tuple(n for (n,) in reversed(lengths))
 
     def infer(self) -> Shaped:
         same_dtype(*self.inputs)

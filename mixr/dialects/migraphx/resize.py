@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
 
-import numpy as np
 from xdsl.dialects.builtin import ArrayAttr, FloatAttr, IntegerAttr, StringAttr, f64
 from xdsl.irdl import irdl_op_definition, operand_def, opt_prop_def
 
@@ -102,6 +101,8 @@ class ResizeOp(TensorOp):
 
     def _scaled(self, axis: int, old: int, scale: Fraction) -> int:
         """Tools disagree on 10 * 0.7: it is 7 in f32, and under 7 with an exact f32 scale."""
+        import numpy as np
+
         single = np.float32(min(scale, 1e18))
         declared = self.type.shape[axis] if axis < self.type.rank else None
         others = int(old * float(single)), int(np.float32(old) * single)
