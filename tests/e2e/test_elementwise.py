@@ -3,6 +3,7 @@ import numpy as np
 import pytest
 from programs import Graph, check
 
+from mixr import Error
 from mixr.dialects import functions
 from mixr.dtypes import DTYPES, f32, i8, i32
 from mixr.frontend import mlir
@@ -262,3 +263,17 @@ def test_a_very_long_chain(device):
     for _ in range(700):
         y = g.add(y, x)
     check(g.text(y), device)
+
+
+@pytest.mark.parametrize("other", [(), (1,), (3,), (0,), (2, 1), (4, 1, 1), (1, 2, 3), (3, 3)])
+@pytest.mark.parametrize("shape", [(2, 3), (1, 1), (2, 0), (5, 2, 1)])
+def test_shapes_broadcast_as_in_numpy(shape, other):
+    g = Graph()
+    x, y = g.argument(shape), g.argument(other)
+    try:
+        expected = np.broadcast_shapes(shape, other)
+    except ValueError:
+        with pytest.raises(Error, match="cannot broadcast"):
+            g.add(x, y)
+    else:
+        assert g.add(x, y).type.shape == expected

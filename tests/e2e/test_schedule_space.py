@@ -1,6 +1,7 @@
 """Every schedule that a pin or the tuner can pick is right, not just the one that is picked untuned."""
 
 import itertools
+import random
 from dataclasses import replace
 
 import numpy as np
@@ -180,6 +181,32 @@ def test_all_taps_read_one_patch_of_the_image(image, filter, window, knobs, hopp
     usual = dict(padding=[1] * 2 * axes, stride=[1] * axes, dilation=[1] * axes, group=1)
     y = g.convolution(channels_last(g, image), channels_last(g, filter), **usual | window)
     check(pinned(g.text(g.transpose(y, 0, *range(2, len(image)), 1)), knobs), hopper, kernels=1)
+
+
+def with_a_patch(rng):
+    """A random convolution that can have one, pinned to a random schedule that does."""
+    while True:
+        g, axes, group = Graph(), rng.choice([1, 2, 2, 2, 3]), rng.choice([1, 1, 2])
+        taps, channels = rng.choices([1, 2, 3, 3, 5], k=axes), 8 * rng.randint(1, 10)
+        sides = [rng.randint(9, (200, 24, 10)[axes - 1]) for _ in taps]
+        y = g.convolution(
+            channels_last(g, (rng.randint(1, 3), group * channels, *sides)),
+            channels_last(g, (group * rng.randint(4, 70), channels, *taps)),
+            padding=rng.choices(range(3), k=2 * axes),
+            stride=rng.choices([1, 1, 1, 2], k=axes),
+            dilation=rng.choices([1, 1, 2], k=axes),
+            group=group,
+        )
+        text = g.text(g.transpose(y, 0, *range(2, axes + 2), 1))
+        (function,) = functions.entry_points(mlir.parse(text))
+        space = Pieces(function, targets.named("sm_90a")).each[0].space
+        if patched := [config for config in space if config.knobs.get("patch")]:
+            return pinned(text, str(rng.choice(patched)).rpartition(":")[2])
+
+
+@pytest.mark.seeds(3, 40)
+def test_random_windows_read_from_patches(seed, hopper):
+    check(with_a_patch(random.Random(seed)), hopper, kernels=1)
 
 
 def test_an_infinity_in_a_patch_reaches_only_the_windows_that_hold_it(hopper):
