@@ -17,6 +17,8 @@ class Limit(NamedTuple):
 
 
 TEXT = Limit(1 << 28, "bytes")
+WIDE_TEXT = Limit(1 << 26, "bytes, not all of them ASCII")
+"""One wide character makes Python spend up to four bytes on each."""
 TEXT_OPS = Limit(1_000_000, "ops")
 """Of any dialect, so a lowered model fits."""
 LIST_ITEMS = Limit(5_000_000, "list items")

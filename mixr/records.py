@@ -103,13 +103,17 @@ class Records:
         return {kernel: str(config) for kernel, config in self._read(query, target)}
 
     def winner(self, target: str, kernel: str) -> Winner | None:
+        """Here and in `trials`, a row of the wrong types counts as absent, so a search replaces it."""
         query = (
             "SELECT config, seconds, untuned_seconds FROM winners WHERE target = ? AND kernel = ?"
         )
+        query += " AND typeof(config) = 'text' AND typeof(seconds) = 'real'"
+        query += " AND typeof(untuned_seconds) = 'real'"
         return next((Winner(*row) for row in self._read(query, target, kernel)), None)
 
     def trials(self, target: str, kernel: str, device: str) -> dict[str, Trial]:
         query = "SELECT config, seconds, fault FROM trials WHERE target = ? AND kernel = ? AND device = ?"
+        query += " AND typeof(config) = 'text' AND typeof(seconds) IN ('real', 'null')"
         return {row[0]: Trial(*row) for row in self._read(query, target, kernel, device)}
 
     def add(self, target: str, kernel: str, device: str, found: Trial | Winner) -> None:
@@ -148,6 +152,11 @@ class Records:
             raise Error(f"cannot write this file: {fault.strerror}", str(self.path)) from None
         with self._writing():
             pass
+
+    def check(self) -> None:
+        """Every page, since damage to one would otherwise show only after a search."""
+        if self._read("PRAGMA quick_check(1)") != [("ok",)]:
+            raise Error("cannot use this as a tuning file: it is damaged", str(self.path))
 
     def _read(self, query: str, *values: str) -> list[Any]:
         with self._transaction("DEFERRED") as database:

@@ -20,6 +20,8 @@ from typing import IO, Any
 from mixr.errors import Error, reason
 
 Message = dict[str, Any]
+YEAR = 365 * 86400
+"""A timer overflows on far longer waits."""
 
 
 class Worker:
@@ -44,7 +46,7 @@ class Worker:
         """If it `died`, or is killed for taking longer than `seconds`, the reply has an `error`."""
         assert self.process.stdin and self.process.stdout
         late = threading.Event()
-        watch = threading.Timer(seconds or 0, lambda: (late.set(), self.process.kill()))
+        watch = threading.Timer(min(seconds or 0, YEAR), lambda: (late.set(), self.process.kill()))
         watch.daemon = True
         try:
             if seconds:
@@ -87,9 +89,11 @@ def serve(answer: Callable[..., Message], *expected: type[Exception]) -> None:
     """
     requests, replies = SimpleQueue[bytes](), open(os.dup(1), "w")  # noqa: SIM115
     os.dup2(2, 1)  # What a library prints must not be taken for a reply.
+    asking = open(os.dup(0), "rb")  # noqa: SIM115
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # Nor a request for a file such as /dev/stdin.
 
     def listen() -> None:
-        for line in open(0, "rb", closefd=False):  # noqa: SIM115
+        for line in asking:
             requests.put(line)
         os._exit(0)
 

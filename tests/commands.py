@@ -17,6 +17,8 @@ from unittest import mock
 
 import numpy as np
 
+from mixr.tools.process import STOPS
+
 
 @dataclass(frozen=True)
 class Outcome:
@@ -68,8 +70,8 @@ def started(line, **environment):
         stderr=subprocess.PIPE,
         text=True,
         env=os.environ | environment,
-        # A test run in the background inherits an ignored SIGINT.
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+        # A test run in the background inherits signals that are ignored.
+        preexec_fn=lambda: [signal.signal(each, signal.SIG_DFL) for each in STOPS],
     ) as process:
         try:
             yield process

@@ -10,6 +10,7 @@ from mixr.checking.trial import Trial
 from mixr.dialects import migraphx as mx
 from mixr.dialects.syntax import place_of
 from mixr.reference.compare import Verdict
+from mixr.reference.rounding import EXACTLY
 
 
 def op_entry(op: mx.TensorOp | None) -> dict[str, Any]:
@@ -69,11 +70,8 @@ class Check:
             label = entry["name"] + f", from {self.party}" * bool(self.party)
             yield f"{'PASS' if verdict.passed else 'FAIL'} {label}: {verdict}"
             basis = verdict.tolerance.basis
-            yield (
-                "  the bounds are those given"
-                if basis == "given"
-                else f"  the bounds follow from {basis}"
-            )
+            plain = {"given": "the bounds are those given", EXACTLY: EXACTLY}
+            yield "  " + plain.get(basis, f"the bounds follow from {basis}")
             if not verdict.passed:
                 share = f"{entry['off']} of {verdict.off.size} elements ({100 * entry['share_off']:.3g}%)"
                 yield f"  {share} are off: {_symptoms(entry)}"

@@ -174,6 +174,7 @@ def reference_form(function: FuncOp) -> FuncOp:
 
 def entry_points(module: ModuleOp) -> list[FuncOp]:
     """The outer functions that a user wrote to be run: those that nothing calls."""
+    module = _unwrapped(module)
     calls = filter(is_call, module.walk())
     hidden = {setting(call, "callee") for call in calls}
     outer = outer_functions(module)
@@ -182,10 +183,22 @@ def entry_points(module: ModuleOp) -> list[FuncOp]:
     return [f for f in outer if name_of(f) not in hidden and not is_harness(f)]
 
 
+def _unwrapped(module: ModuleOp) -> ModuleOp:
+    """The outermost module that has a function. A dump of the IR after each pass has several."""
+    while not outer_functions(module):
+        inner = [op for op in module.ops if isinstance(op, ModuleOp) and any(functions(op))]
+        if len(inner) > 1:
+            raise Error(f"this file has {len(inner)} modules; keep one", place_of(inner[1]))
+        if not inner:
+            break
+        (module,) = inner
+    return module
+
+
 def select(module: ModuleOp, name: str | None = None) -> FuncOp:
     """The function of this name, or else the only one that nothing calls."""
     if name is not None:
-        return find(module, str(name).removeprefix("@"))
+        return find(_unwrapped(module), str(name).removeprefix("@"))
     entries = entry_points(module)
     if len(entries) != 1:
         names = ", ".join(f"@{name_of(f)}" for f in entries[:8])

@@ -5,11 +5,13 @@ job runs in a process of that worker's, so a faulted card or an abort costs the 
 """
 
 import logging
+import threading
 import time
 import uuid
 import warnings
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -30,12 +32,31 @@ _runs: dict[str, Processes] = {}
 
 
 def _run(
-    run: str, module: str, parcel: parcels.Parcel, environment: Mapping[str, str], afresh: bool
+    run: str,
+    key: str,
+    module: str,
+    parcel: parcels.Parcel,
+    environment: Mapping[str, str],
+    afresh: bool,
 ) -> Message:
+    from distributed import get_worker
+
     processes = _runs.setdefault(run, Processes(module))
-    if afresh:
-        processes.rest()
-    return parcels.opened(parcel, processes, environment)
+    task, ended = get_worker().state.tasks[key], threading.Event()
+
+    def watch() -> None:
+        """Dask cancels the tasks of a client that is gone, but lets their threads run on."""
+        while not ended.wait(LOOK_SECONDS):
+            if task.state == "cancelled":
+                return _end(run)
+
+    threading.Thread(target=watch, daemon=True).start()
+    try:
+        if afresh:
+            processes.rest()
+        return parcels.opened(parcel, processes, environment)
+    finally:
+        ended.set()
 
 
 def _end(run: str) -> None:
@@ -68,7 +89,7 @@ class Cluster(Fleet):
     def sites(self) -> list[Site]:
         if time.monotonic() - self._looked > LOOK_SECONDS:
             try:
-                threads = self.client.nthreads()
+                threads, tasks = self.client.nthreads(), self.client.processing()
             except Exception as fault:
                 raise Error(f"the scheduler {self.address} was lost") from fault
             if new := sorted(threads.keys() - self._known.keys()):
@@ -77,7 +98,11 @@ class Cluster(Fleet):
                     name: self._site_of(name, found.get(name), threads[name]) for name in new
                 }
             self._known = {name: self._known[name] for name in sorted(threads)}
-            self._sites, self._looked = list(filter(None, self._known.values())), time.monotonic()
+            self._sites, self._looked = [], time.monotonic()
+            for site in filter(None, self._known.values()):
+                others = sum(self.run not in str(key) for key in tasks.get(site.name, ()))
+                spare = threads[site.name] - site.slots
+                self._sites.append(replace(site, lent=max(0, others - spare)))
         return self._sites
 
     def _surveys(self, names: list[str]) -> dict[str, object]:
@@ -101,10 +126,11 @@ class Cluster(Fleet):
         return None
 
     def start(self, job: Job, site: Site, environment: Mapping[str, str], afresh: bool) -> Any:
+        key = f"mixr-{self.run}-{uuid.uuid4().hex}"
         # A partial is one thing to Dask, which would otherwise search the parcel for its futures.
-        task = partial(_run, self.run, self.module, parcels.packed(job), environment, afresh)
+        task = partial(_run, self.run, key, self.module, parcels.packed(job), environment, afresh)
         try:
-            return self.client.submit(task, key=f"mixr-{uuid.uuid4().hex}", workers=[site.name])
+            return self.client.submit(task, key=key, workers=[site.name])
         except Exception as fault:
             raise Error(f"the scheduler {self.address} was lost") from fault
 

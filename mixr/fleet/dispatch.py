@@ -47,6 +47,7 @@ class _Dispatch:
     def __init__(self, fleet: Fleet, jobs: Sequence[Job]):
         self.fleet, self.sites, self.running = fleet, fleet.sites(), list[_Running]()
         self.attempts, self.taken = Counter[Job](), Counter[str]()
+        self.has_queued = False
         self.queues: dict[tuple[str, bool], deque[Job]] = {}
         """By target, and by whether the job must have its site to itself."""
         for job in jobs:
@@ -87,7 +88,7 @@ class _Dispatch:
             failed = reply.get("died") or reply.get("cramped")
             if failed and self.attempts[job] < ATTEMPTS and (is_lost or not each.alone):
                 if "error" in reply:
-                    note(f"{job.reads['file'][0]} runs again, since {reply['error']}")
+                    note(f"{job.options['file']} runs again, since {reply['error']}")
                 self.queues.setdefault((job.target, not is_lost), deque()).appendleft(job)
             else:
                 yield job, each.site.name, reply
@@ -98,6 +99,9 @@ class _Dispatch:
                 job, (site, unit) = queue.popleft(), seat
                 self.attempts[job] += 1
                 self.taken[site.name] += 1
+                if site.lent >= site.slots and not self.has_queued:
+                    self.has_queued = True
+                    note("the workers are busy with others' work, so jobs wait their turn")
                 try:
                     future = self.fleet.start(job, site, self._environment(job, *seat), alone)
                 except Error as fault:
@@ -106,7 +110,10 @@ class _Dispatch:
                     self.running.append(_Running(job, site, unit, alone, future))
 
     def _seat(self, job: Job, alone: bool) -> tuple[Site, Unit] | None:
-        """The least busy unit that may take it."""
+        """The least busy unit that may take it.
+
+        Behind others' work it could wait for hours, so it queues there only if nothing else runs.
+        """
         on_site = Counter(each.site.name for each in self.running)
         on_unit = Counter(each.unit for each in self.running)
         on_host = Counter(each.unit.host for each in self.running)
@@ -116,6 +123,8 @@ class _Dispatch:
             processor, busy = site.machine.processor, on_site[site.name]
             if busy >= (1 if alone else site.slots) or site.name in reserved:
                 continue
+            if (load := (busy + site.lent) / site.slots) >= 1 and self.running:
+                continue
             for unit in site.units_for(job.target) if job.target in self.real else [processor]:
                 if job.times:  # Compiling for a card disturbs a timing on the processor.
                     others = on_host[unit.host] if unit is processor else on_unit[processor]
@@ -123,9 +132,7 @@ class _Dispatch:
                 else:
                     fits = unit is processor or on_unit[unit] < JOBS_PER_CARD
                 if fits:
-                    free.append(
-                        ((busy / site.slots, on_unit[unit], self.taken[site.name]), site, unit)
-                    )
+                    free.append(((load, on_unit[unit], self.taken[site.name]), site, unit))
         return min(free, key=lambda seat: seat[0])[1:] if free else None
 
     def _environment(self, job: Job, site: Site, unit: Unit) -> dict[str, str]:

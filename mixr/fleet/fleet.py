@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from mixr import records
@@ -32,6 +32,8 @@ class Site:
     name: str
     machine: Machine
     slots: int
+    lent: int = field(default=0, compare=False)
+    """Those of its slots that others' work has now."""
 
     def units_for(self, target: str) -> list[Unit]:
         units = *self.machine.cards, self.machine.processor

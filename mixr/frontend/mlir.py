@@ -13,6 +13,7 @@ from xdsl.printer import Printer
 from xdsl.traits import SymbolTable
 from xdsl.utils.exceptions import DiagnosticException
 
+from mixr import limits
 from mixr.dialects import functions
 from mixr.dialects.syntax import place_of, setting
 from mixr.errors import Error, within_resources
@@ -27,6 +28,7 @@ def parse(
 ) -> ModuleOp:
     """A checked module. `name` and `first_line` say where the text is from."""
     with within_resources(name):
+        (limits.TEXT if text.isascii() else limits.WIDE_TEXT).check(len(text), "this text", name)
         text = plain(text)
         if re.fullmatch(r"(?://.*+|\s++)*+", text):
             raise Error("there is no MLIR here: the input is empty", name)

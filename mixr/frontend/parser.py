@@ -32,6 +32,7 @@ from mixr.frontend.text import surroundings
 REWORDED = {
     "Could not parse entire input!": "expected an op",
     "End of file reached before closing string literal.": "this string is not closed on its line",
+    " in block definition": "expected an op or '}'; if this is a log line, remove it",
 }
 WIDEST_INTEGER = 128
 
@@ -56,15 +57,19 @@ func.CallOpSymbolUserOpInterface.verify = lambda self, op: None
 
 
 class _Context(Context):
-    """Attributes of other dialects, such as rocMLIR's for a chip's features, are kept as text."""
+    """Attributes and types of other dialects, such as rocMLIR's for a chip's features, are kept as text."""
 
     def get_optional_attr(self, name: str) -> type[Attribute] | None:
-        return super().get_optional_attr(name) or (_foreign(name) if "." in name else None)
+        return super().get_optional_attr(name) or (_foreign(name, False) if "." in name else None)
+
+    def get_optional_type(self, name: str) -> Any:
+        is_foreign = "." in name and not self.get_optional_dialect(name.partition(".")[0])
+        return _foreign(name, True) if is_foreign else super().get_optional_type(name)
 
 
 @cache
-def _foreign(name: str) -> type[Attribute]:
-    return builtin.UnregisteredAttr.with_name_and_type(name, False)
+def _foreign(name: str, is_type: bool) -> type[Attribute]:
+    return builtin.UnregisteredAttr.with_name_and_type(name, is_type)
 
 
 @cache
@@ -157,15 +162,23 @@ class _Parser(Parser):
         self._resume_from(end)
         return DenseIntOrFPElementsAttr(whole, data)
 
+    def _skip(self, opening: str, closing: str, what: str) -> None:
+        depth = 0
+        while token := self._consume_token().text:
+            depth += (token == opening) - (token == closing)
+            if not depth:
+                return
+        self.raise_error(f"this {what}{opening} is never closed")
+
     def parse_optional_location(self) -> Any:
         if not self.parse_optional_keyword("loc"):
             return None
-        depth = 0
-        while token := self._consume_token().text:
-            depth += (token == "(") - (token == ")")
-            if not depth:
-                return UnknownLoc()
-        self.raise_error("this loc( is never closed")
+        self._skip("(", ")", "loc")
+        return UnknownLoc()
+
+    def _parse_external_resources(self) -> None:
+        """Such as the pipeline that MLIR adds to the reproducer of a crash."""
+        self._skip("{", "}", "external_resources: ")
 
     def parse_operation(self) -> Operation:
         start = self.pos
@@ -205,6 +218,8 @@ class _Parser(Parser):
 
 
 def first_line(fault: Exception) -> str:
+    if "set_int_max_str_digits" in str(fault):
+        return "a number here has thousands of digits"
     return " ".join(str(fault).split("\n\n")[0].split())[:400] or "this cannot be read"
 
 
@@ -238,10 +253,9 @@ def _refuse_excess(text: str, name: str, places: _Places) -> None:
             if "//" not in before and not before.count('"') % 2:
                 yield found
 
-    limits.TEXT.check(len(text), "this text", name)
     limits.LIST_ITEMS.check(text.count(","), "this text", name)
     if text.count("=") > limits.GRAPH_OPS.most:
         for dialect, limit in ("migraphx", limits.GRAPH_OPS), ("[a-z]++", limits.TEXT_OPS):
             limit.check(count(rf'=\s*+"?{dialect}\.', limit), "this module", name)
-    for found in in_code(rf"(?:x[\d?]++){{{limits.RANK.most}}}"):
+    for found in in_code(rf"x[\d?]++(?:x[\d?]++){{{limits.RANK.most - 1}}}"):
         limits.RANK.check(limits.RANK.most + 1, "this type", places.text(found.start()))

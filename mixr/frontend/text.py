@@ -6,18 +6,20 @@ import sys
 from contextlib import nullcontext
 from pathlib import Path
 
-from mixr import files
+from mixr import files, limits
 from mixr.errors import Error, reason
 
-MARKS = [
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-]
+ENCODINGS = {
+    rb"\xff\xfe\0\0|\0\0\xfe\xff": "utf-32",
+    rb"\xff\xfe|\xfe\xff": "utf-16",
+    rb"([^\0]\0){2}": "utf-16-le",
+    rb"(\0[^\0]){2}": "utf-16-be",
+}
+"""By a file's first bytes."""
 STRING_OR_COMMENT = r'"(?:[^"\\\n]++|\\.)*+"|//[^\n]*+'
 ODD_SPACE = "[\xa0\u1680\u2000-\u200b\u202f\u205f\u2060\u3000\ufeff]"
-NOT_UTF8 = "[\udc80-\udcff]"
+NOT_UTF8_CODE = "(?m)^(?:[^/\n\udc80-\udcff]++|/(?!/))*+[\udc80-\udcff]"
+"""A line that has a bad byte before any comment."""
 FENCE = r"(?m)^[ \t]*(?:```|~~~).*$"
 START = (
     r'(?m)^[ \t]*(?:"?(?:builtin\.module|func\.func)\b'
@@ -36,21 +38,28 @@ def read_text(path: str | Path) -> tuple[str, str]:
             data = files.read_bounded(stream, name)
     except (OSError, ValueError) as fault:
         raise Error(f"cannot read this file: {reason(fault)}", name) from None
-    encoding = next((encoding for mark, encoding in MARKS if data.startswith(mark)), "utf-8")
+    if data.startswith(codecs.BOM_UTF8):
+        del data[: len(codecs.BOM_UTF8)]
+    if not data.isascii():
+        limits.WIDE_TEXT.check(len(data), "this file", name)
+    encoding = next((each for mark, each in ENCODINGS.items() if re.match(mark, data)), "utf-8")
     try:
         return data.decode(encoding), name
     except UnicodeDecodeError as fault:
         # A comment may be in any encoding.
-        text = data.decode("utf-8", "surrogateescape")
-        if encoding == "utf-8" and not re.search(NOT_UTF8, re.sub("//.*", "", text)):
-            return re.sub(NOT_UTF8, "?", text), name
+        if encoding == "utf-8" and not re.search(
+            NOT_UTF8_CODE, data.decode(errors="surrogateescape")
+        ):
+            return data.decode(errors="replace"), name
         raise Error(f"this is not MLIR text: byte {fault.start} is not valid", name) from None
 
 
 def plain(text: str) -> str:
     """With plain line ends and spaces. Of Markdown, only the fenced module is left."""
-    text = re.sub(r"\r+\n?", "\n", text.removeprefix("\ufeff"))
-    if not text.isascii():
+    text = text.removeprefix("\ufeff")
+    for ending in "\r\n", "\r\n", "\r":  # A CRLF that was converted again is CR CR LF.
+        text = text.replace(ending, "\n")
+    if not text.isascii() and re.search(ODD_SPACE, text):
         text = re.sub(f"({STRING_OR_COMMENT})|{ODD_SPACE}", lambda found: found[1] or " ", text)
     fences = list(re.finditer(FENCE, text)) if "```" in text or "~~~" in text else []
     blocks = [(first.end(), last.start()) for first, last in zip(fences[::2], fences[1::2])]

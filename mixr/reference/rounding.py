@@ -20,6 +20,7 @@ from mixr.reference.arrays import Array, rounded
 from mixr.reference.compare import Tolerance, size_of
 from mixr.reference.evaluate import apply, evaluate
 
+EXACTLY = "it must be exact"
 MOVES = (mx.ViewOp, mx.GatherOp, mx.ConcatOp, mx.PadOp, mx.UnpackOp, mx.LiteralOp)
 EXACT = {"abs", "neg", "relu", "max", "min", "clip", "where", "floor", "ceil", "nearbyint"}
 EXACT |= {"reduce_max", "reduce_min", "bit_cast", "fmod", "quantizelinear"}
@@ -139,7 +140,7 @@ class Rounding:
         """For a result, before `disturbed` has a say."""
         dtype, error = mx.shaped(value).dtype, self.errors.get(value, 0.0)
         if not dtype.is_float or not error:
-            return Tolerance(rms=0.0, atol=0.0, rtol=0.0, basis="it must be exact")
+            return Tolerance(rms=0.0, atol=0.0, rtol=0.0, basis=EXACTLY)
         rms, peak = size_of(expected)
         # Either side may round the result the other way. A few large elements can all do so.
         last = dtype.epsilon * min(1, 0.25 + peak / (rms * math.sqrt(expected.size)) if rms else 1)

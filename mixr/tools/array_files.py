@@ -5,12 +5,14 @@ import re
 import zipfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from types import SimpleNamespace
+from typing import IO, cast
 
 import numpy as np
 
 from mixr import files, memory
 from mixr.dtypes import DType
-from mixr.errors import Error
+from mixr.errors import Error, note
 from mixr.runtime.arrays import Array
 
 Sourced = dict[str, tuple[Array, str]]
@@ -83,7 +85,11 @@ def write_outputs(path: str, outputs: Mapping[str, Array]) -> None:
     if suffix in (".npy", ".npz"):
         with files.replacing(path) as stream:
             if suffix == ".npy":
-                np.save(stream, next(iter(outputs.values())))
+                # Given a real file, NumPy writes through C's stdio, and misses a last flush that fails.
+                np.save(
+                    cast(IO[bytes], SimpleNamespace(write=stream.write)),
+                    next(iter(outputs.values())),
+                )
                 return
             with zipfile.ZipFile(
                 stream, "w"
@@ -101,3 +107,5 @@ def write_outputs(path: str, outputs: Mapping[str, Array]) -> None:
     for i, (name, array) in enumerate(outputs.items()):
         with files.replacing(Path(path, f"output_{i}.pb")) as stream:
             stream.write(numpy_helper.from_array(array.copy(), name).SerializeToString())
+    if (extra := Path(path, f"output_{len(outputs)}.pb")).exists():
+        note(f"{extra} was there before, and is not one of these results")

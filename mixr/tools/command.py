@@ -3,6 +3,7 @@
 import argparse
 import functools
 import os
+import re
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
@@ -26,6 +27,11 @@ class Flags(argparse.ArgumentParser):
 
     def error(self, message: str) -> NoReturn:
         raise Error(f"{message} (see {self.prog} --help)")
+
+    def format_help(self) -> str:
+        """A flag of one letter shows one dash, and its help stays in line."""
+        text = re.sub(r"(?m)^  --(\w .*?)  ", r"  -\1   ", super().format_help())
+        return re.sub(r"--(\w)(?![\w-])", r"-\1", text)
 
     def value(self, names: str, help: str, **options: Any) -> None:
         self.valued.update(names.split())
@@ -58,11 +64,14 @@ class Flags(argparse.ArgumentParser):
         )
 
     def parse(self, arguments: Sequence[str]) -> argparse.Namespace:
-        spelled, tokens = [], iter(arguments)
+        """Files may stand among the flags. All that follows `--` is a file."""
+        spelled, files, tokens = [], [], iter(arguments)
         for token in tokens:
             name, equals, value = token.lstrip("-").partition("=")
-            if not token.startswith("-") or token == "-":
-                spelled.append(token)
+            if token == "--":
+                files += (f"./{name}" if re.match("-.", name) else name for name in tokens)
+            elif not token.startswith("-") or token == "-":
+                files.append(token)
             elif name in ("h", "help", "version"):
                 spelled.append("--version" if name == "version" else "--help")
             elif name in self.switches and value != "--":
@@ -73,7 +82,7 @@ class Flags(argparse.ArgumentParser):
                 spelled.append(f"--{name}={value}")
             else:
                 self.error(f"the flag '{token}' needs a value")
-        return self.parse_args(spelled)
+        return self.parse_args([*spelled, *files])
 
 
 def _truth(text: str) -> bool:
@@ -104,6 +113,8 @@ def bounds(text: str) -> list[tuple[str, float]]:
 
 
 def positive(text: str) -> int:
+    if not re.fullmatch(r"[+-]?\d+", text):
+        raise argparse.ArgumentTypeError(f"'{text}' is not a whole number")
     if int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text} is not positive")
     return int(text)

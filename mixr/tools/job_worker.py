@@ -14,7 +14,8 @@ from mixr.workers import Message, serve
 
 def answer(options: Message, reads: Message, writes: str | None, tuning: str) -> Message:
     os.environ["MIXR_TUNING"] = tuning
-    given = Namespace(**options | reads | {"file": reads["file"][0], "reduce": writes})
+    (file,) = reads["file"] or [options["file"]]
+    given = Namespace(**options | reads | {"file": file, "reduce": writes})
     given.cores = targets.thread_count()
     lines: list[str] = []
     report, reply = FileReport(), {}

@@ -9,7 +9,7 @@ from typing import Any
 
 from mixr import records
 from mixr.errors import printable
-from mixr.tools import options
+from mixr.tools import options, paths
 from mixr.tools.command import command, write_output
 
 
@@ -46,7 +46,9 @@ def _work(given: Namespace, show: Callable[[str], None]) -> tuple[dict[str, Any]
     elif given.action == "tune":
         from mixr.tools.tune import tuning_file
 
-        tuning = {"tuning": str(tuning_file().path)}
+        (kept := tuning_file()).check()
+        tuning = {"tuning": str(kept.path)}
+    paths.refuse_overwriting(given, given.files)
 
     if given.action in options.FOR_MANY and _is_many(given):
         from mixr.tools import many
@@ -61,7 +63,7 @@ def _work(given: Namespace, show: Callable[[str], None]) -> tuple[dict[str, Any]
         report = {"file": given.files[0], **verdict, "functions": found.functions}
         report = {**verdict, **tuning, "files": [report]} if tuning else report
         sections = found.sections
-    if tuning:
+    if tuning and any(each["functions"] for each in report["files"]):
         show(f"the winners are in {tuning['tuning']}")
     return report, sections
 
@@ -75,7 +77,7 @@ def _is_many(given: Namespace) -> bool:
         return True
     if not tunes:
         return given.timeout is not None
-    return first != "-" and given.target != "cpu" and len(all_cards()) > 1
+    return given.target != "cpu" and len(all_cards()) > 1
 
 
 def _finite(value: Any) -> Any:

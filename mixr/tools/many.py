@@ -1,6 +1,5 @@
 """`mixr verify` and `mixr tune` over many files: their jobs, and one report from all the replies."""
 
-import os
 import sys
 import time
 from argparse import Namespace
@@ -15,35 +14,15 @@ from mixr import targets
 from mixr.errors import Error, note, printable
 from mixr.fleet import dispatch
 from mixr.fleet.fleet import Fleet, Job, Site
+from mixr.frontend.text import read_text
 from mixr.progress import bar
 from mixr.runtime import compiler, gpu, saved
+from mixr.tools import paths
 from mixr.tools.actions import FileReport
 from mixr.tools.command import report
-from mixr.tools.verify import refuse_overwriting
 from mixr.workers import Message
 
-SUFFIXES = ".mlir", ".onnx", ".mixr"
 WORKER = "mixr.tools.job_worker"
-
-
-def _files_in(paths: Sequence[str]) -> list[str]:
-    """Each file once. A folder stands for the modules, models and programs below it, but hidden ones."""
-
-    def refuse(fault: OSError) -> None:
-        raise Error(f"cannot read this folder: {fault.strerror}", fault.filename)
-
-    found: dict[str, str] = {}
-    for path in paths:
-        below = [] if os.path.isdir(path) else [path]
-        for folder, inner, names in os.walk(path, onerror=refuse) if not below else ():
-            inner[:] = sorted(name for name in inner if name[0] != ".")
-            wanted = (x for x in sorted(names) if x[0] != "." and x.lower().endswith(SUFFIXES))
-            below += [os.path.join(folder, name) for name in wanted]
-        if not below:
-            raise Error(f"this folder has no {', '.join(SUFFIXES)} file", path)
-        for file in below:
-            found.setdefault(os.path.abspath(file), file)
-    return list(found.values())
 
 
 @dataclass
@@ -52,6 +31,8 @@ class Entry:
 
     file: str
     target: str
+    text: tuple[str, str] | None = None
+    """What came through a pipe, and its name for messages."""
     found: FileReport = field(default_factory=FileReport)
     error: Error | None = None
     workers: list[str] = field(default_factory=list)
@@ -72,15 +53,17 @@ class Entry:
 
 
 def work(given: Namespace, show: Callable[[str], None]) -> list[Entry]:
-    files = _files_in(given.files)
-    if given.action == "verify":
-        refuse_overwriting(given, files)
-    if "-" in files:
-        raise Error("standard input cannot be one of many files, or go to a scheduler")
+    files = paths.files_in(given.files)
+    paths.refuse_overwriting(given, files)
+    texts = {file: _piped(file) for file in files}
     with closing(_fleet(given)) as fleet:
         sites = _first_sites(fleet)
         names = dict.fromkeys(_resolved(name, sites, given) for name in given.targets)
-        entries = [Entry(file, target) for file in files for target in _targets_of(file, [*names])]
+        entries = [
+            Entry(file, target, texts[file])
+            for file in files
+            for target in _targets_of(file, [*names])
+        ]
         run = _Run(given, fleet, show, labelled=len(names) > 1)
         is_serial = all(dispatch.seats(sites[0], name, True) == 1 for name in names)
         if given.action == "tune" and is_serial and not given.scheduler:
@@ -89,15 +72,20 @@ def work(given: Namespace, show: Callable[[str], None]) -> list[Entry]:
             run.jobs(_jobs(given, entries, sites))
         failed = (each for each in entries if not each.passed and not each.error)
         if given.action == "verify" and given.reduce and (first := next(failed, None)):
-            again = Entry(
-                first.file, first.target
-            )  # The first verdict stands, whatever this one is.
+            # The first verdict stands, whatever this one is.
+            again = Entry(first.file, first.target, first.text)
             run.jobs({replace(_job(given, first), writes=given.reduce): again})
             for entry, repeated in zip(first.found.functions, again.found.functions):
                 entry["reduced"] = repeated.get("reduced")
     for line in _summary(entries, run.label):
         show(line)
     return entries
+
+
+def _piped(file: str) -> tuple[str, str] | None:
+    if paths.is_stream(file) and file.lower().endswith((".onnx", ".mixr")):
+        raise Error("only a plain file can be a model or a saved program here", file)
+    return read_text(file) if paths.is_stream(file) else None
 
 
 def _fleet(given: Namespace) -> Fleet:
@@ -140,7 +128,7 @@ def _resolved(name: str, sites: Sequence[Site], given: Namespace) -> str:
 
 
 def _targets_of(file: str, named: list[str]) -> list[str]:
-    if file.lower().endswith(".mixr"):
+    if paths.is_saved_program(file):
         try:
             return [saved.target_of(Path(file))]
         except Error:  # Its job will say why.
@@ -149,15 +137,16 @@ def _targets_of(file: str, named: list[str]) -> list[str]:
 
 
 def _options(given: Namespace, entry: Entry, share: tuple[int, int] = (0, 1)) -> Message:
-    return vars(given) | {"files": [], "target": entry.target, "share": share, "reduce": None}
+    own = {"file": entry.file, "text": entry.text, "target": entry.target}
+    return vars(given) | own | {"files": [], "share": share, "reduce": None}
 
 
 def _job(given: Namespace, entry: Entry, share: tuple[int, int] = (0, 1)) -> Job:
     tunes = given.action == "tune"
     reads = {
-        "file": [entry.file],
+        "file": [] if entry.text else [entry.file],
         "inputs": given.inputs,
-        "expected": [] if tunes else given.expected,
+        "expected": given.expected,
     }
     options = _options(given, entry, share)
     return Job(entry.target, options, reads, times=tunes, seconds=None if tunes else given.timeout)
@@ -191,7 +180,7 @@ class _Run:
         """One at a time in this process, where each kernel shows as it ends."""
         for entry in entries:
             self.show(f"{self.label(entry)}:")
-            given = Namespace(**_options(self.given, entry), file=entry.file)
+            given = Namespace(**_options(self.given, entry))
             try:
                 entry.found.work(given, lambda line: self.show(f"  {line}"))
             except Error as fault:
@@ -234,4 +223,4 @@ def _summary(entries: Sequence[Entry], label: Callable[[Entry], str]) -> Iterato
     failed = [entry for entry in entries if not entry.passed]
     yield f"{len(entries) - len(failed)} of {len(entries)} passed"
     for entry in failed:
-        yield f"  {'not run' if entry.error else 'FAILED'}: {label(entry)}"
+        yield f"  {'no verdict' if entry.error else 'FAILED'}: {label(entry)}"

@@ -1,5 +1,6 @@
 """mixr-opt: run passes over MLIR."""
 
+import os
 import re
 from argparse import Namespace
 from collections.abc import Iterator
@@ -121,6 +122,8 @@ def _imported(given: Namespace) -> tuple[str, str]:
     from mixr.frontend.onnx import Model  # Loading onnx takes longer than most runs.
     from mixr.tools.tasks import imported
 
+    if os.path.exists(given.output) and os.path.samefile(given.input, given.output):
+        raise Error("this file is an input, so it cannot be written too", given.output)
     given.fill0 = given.fill1 = []
     module = functions.top_module(imported(Model(given.input), given)[0])
     return mlir.text_of(module), given.input

@@ -39,6 +39,8 @@ def parse(arguments: list[str]) -> Namespace:
     given.precision = next(iter(asked), None)
     if given.tuning and action != "tune" and not os.path.isfile(given.tuning):
         raise Error("there is no such tuning file", given.tuning)
+    if "-" in (given.output, given.outputs):
+        raise Error("a saved program or an array goes in a file, and not to standard output")
     given.targets = (given.target or "auto").split(",")
     return given
 
@@ -46,7 +48,8 @@ def parse(arguments: list[str]) -> Namespace:
 def flags(action: str) -> Flags:
     flags = Flags(f"mixr {action}", ACTIONS[action])
     many = action in FOR_MANY
-    flags.set_defaults(action=action, html=None, scheduler=None, share=(0, 1), cores=None)
+    flags.set_defaults(action=action, share=(0, 1), cores=None, text=None, expected=[])
+    flags.set_defaults(**dict.fromkeys(["html", "scheduler", "outputs", "output", "reduce"]))
     flags.add_argument(
         "files",
         nargs="+" if many else 1,

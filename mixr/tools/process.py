@@ -18,6 +18,8 @@ from functools import partial
 GRACE_SECONDS = 2
 """For cleaning up after a signal. Every file is whole at every moment, so leaving loses nothing."""
 STOPS = {signal.SIGINT: "interrupted", signal.SIGTERM: "terminated"}
+if sys.platform != "win32":
+    STOPS[signal.SIGHUP] = "hung up"
 CLOSED_PIPE = 141
 
 
@@ -75,6 +77,9 @@ def _drop_output() -> None:
 def _run(name: str, module: str) -> int:
     ending = _Ending(name)
     try:
+        if sys.stderr is None:  # Else `print` would send notes to standard output.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+            sys.stderr = open(2, "w")  # noqa: SIM115
         ending.watch_signals()
         if sys.stdout is None:
             return ending.tell("error: standard output is closed", 1)

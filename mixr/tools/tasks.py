@@ -4,7 +4,6 @@ import re
 from argparse import Namespace
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -22,6 +21,7 @@ from mixr.runtime.arrays import Array
 from mixr.runtime.program import Program
 from mixr.schedules.space import configs
 from mixr.tools.array_files import Sourced, read_arrays
+from mixr.tools.paths import is_saved_program
 from mixr.tools.running import needs_simulator
 
 if TYPE_CHECKING:
@@ -76,7 +76,7 @@ def _chosen(given: Namespace, dtypes: Mapping[str, DType]) -> Sourced:
 
 def tasks(given: Namespace, every_function: bool, runs: bool) -> Iterator[Task]:
     """A program that `runs` goes to the simulator if its chip is absent."""
-    if Path(given.file).suffix.lower() == ".mixr":
+    if is_saved_program(given.file):
         yield _saved(given, runs)
         return
     target = compiler.resolve_target(given.target or "auto")
@@ -92,7 +92,7 @@ def tasks(given: Namespace, every_function: bool, runs: bool) -> Iterator[Task]:
             chosen,
         )
         return
-    module = mlir.read(given.file)
+    module = mlir.parse(*given.text) if given.text else mlir.read(given.file)
     entries = functions.entry_points(module) if every_function and not given.function else []
     for number, function in enumerate(entries or [functions.select(module, given.function)]):
         compiler.check_shapes(function, dict(given.input_dim))

@@ -2,7 +2,7 @@
 
 import shlex
 from argparse import Namespace
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -28,21 +28,11 @@ def bounds_of(given: Namespace) -> Bounds:
 
 
 def refuse_bad_flags(given: Namespace) -> None:
-    """Before any work, and before a file that is only to be read could be replaced."""
     bounds_of(given)
     for name in set(given.against) - {PEER}:
         resolve_target(name)
     if given.reduce and Path(given.reduce).suffix.lower() != ".mlir":
         raise Error("--reduce names an .mlir file to write", given.reduce)
-    refuse_overwriting(given, given.files)
-
-
-def refuse_overwriting(given: Namespace, files: Sequence[str]) -> None:
-    written = [given.reduce, Path(given.reduce).with_suffix(".npz")] if given.reduce else []
-    read = {Path(path).resolve() for path in (*files, *given.inputs, *given.expected)}
-    for path in filter(None, [*written, given.html]):
-        if Path(path).resolve() in read:
-            raise Error("this file is an input, so it cannot be written too", str(path))
 
 
 def verify(task: Task, given: Namespace) -> tuple[Findings, dict[str, Any], list[str]]:

@@ -96,8 +96,8 @@ def choose(
         except Error as fault:
             raise fault.at(place_of(op)) from None
     try:
-        for tuned in configs(winners.get(key, "")):
+        for tuned in configs(winners.get(key, ""), strict=True):
             return tuned.pick(candidates(form, target))
     except Error:
-        note(f"a tuned schedule no longer exists ({winners[key]}); run mixr tune --again")
+        note(f"a tuned schedule no longer exists ({winners[key]}); run mixr tune again")
     return next(candidates(form, target))

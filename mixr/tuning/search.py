@@ -17,7 +17,7 @@ from mixr.records import Records, Trial, Winner
 from mixr.reference.compare import Tolerance, size_of
 from mixr.runtime.arrays import Array
 from mixr.runtime.program import Program
-from mixr.schedules.space import Config
+from mixr.schedules.space import Config, configs
 from mixr.tuning.bench import Bench, Case
 from mixr.tuning.pieces import Piece, Pieces
 
@@ -61,8 +61,9 @@ class Tuner:
         target, device = program.target, program._device.name
         own = list(enumerate(equal.values(), 1))[self.share[0] :: self.share[1]]
         free = [piece for _, (piece, *_) in own if not piece.pin]
-        for piece in free if again else ():
-            self.records.forget(target, piece.identity.key)
+        for piece in free:
+            if again or _is_stale(self.records.winner(target, piece.identity.key), piece):
+                self.records.forget(target, piece.identity.key)
         left = [piece for piece in free if not self.records.winner(target, piece.identity.key)]
         cases = self._cases(pieces, left, program, meaning, inputs) if left else {}
 
@@ -106,8 +107,8 @@ class Tuner:
     ) -> None:
         piece, space = case.piece, {str(config): config for config in case.piece.space}
 
-        def attempt(configs: Sequence[str]) -> None:
-            fresh = [config for config in configs if config not in trials]
+        def attempt(wanted: Sequence[str]) -> None:
+            fresh = [config for config in wanted if config not in trials]
             for trial in self.bench.trials(
                 case, fresh[: self.budget - len(trials)], _repeats(trials)
             ):
@@ -142,6 +143,16 @@ class Tuner:
             times, key=lambda config: times[config] * (LEAST_GAIN if config != untuned else 1)
         )
         return Winner(best, times[best], times[untuned])
+
+
+def _is_stale(winner: Winner | None, piece: Piece) -> bool:
+    """Whether it names no schedule that the kernel has."""
+    try:
+        named = configs(winner.config, strict=True) if winner else []
+    except Error:
+        return True
+    found = (x.knobs.items() <= config.knobs.items() for x in named for config in piece.space)
+    return winner is not None and not any(found)
 
 
 def _fastest(trials: dict[str, Trial]) -> list[str]:

@@ -8,7 +8,7 @@ import subprocess
 import sys
 from concurrent.futures import Future
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -17,13 +17,14 @@ import pytest
 from amd_emulation import built
 from commands import pipe, refusal, run, started, wait_for
 from nets import Net
-from programs import Graph
+from programs import Graph, shell
 
 import mixr
 from mixr.dtypes import f32
 from mixr.fleet import dispatch
 from mixr.fleet.fleet import Job, Site
 from mixr.fleet.machine import Machine, Unit
+from mixr.tools.paths import files_in
 
 pytestmark = pytest.mark.skipif(
     sys.platform != "linux", reason="needs process groups and HIP's stand-in"
@@ -33,6 +34,15 @@ pytestmark = pytest.mark.skipif(
 def softmax(length):
     g = Graph()
     return g.text(g.softmax(g.argument((3, length), f32), axis=1))
+
+
+def slow():
+    """Many minutes in the simulator."""
+    g = Graph()
+    x = g.argument((1024, 1024), f32)
+    for _ in range(100):
+        x = g.tanh(g.dot(x, x))
+    return g.text(x)
 
 
 def wrong():
@@ -93,16 +103,31 @@ def test_each_file_is_checked_for_each_target_and_one_that_hangs_is_stopped():
     outcome = run("mixr verify a.mlir --target cpu,gfx942 --simulate")
     assert outcome.status == 0 and outcome.out.endswith("\n2 of 2 passed\n")
     assert "a.mlir for gfx942:\n  @test: 1 kernel for gfx942, on the simulator\n" in outcome.out
-    os.mkfifo("endless.mlir")
-    outcome = run("mixr verify endless.mlir --target cpu --timeout 1")
-    assert (outcome.status, outcome.err) == (1, "endless.mlir: error: it did not end within 1 s\n")
+    os.mkfifo("endless.npy")
+    outcome = run("mixr verify a.mlir --inputs endless.npy --target cpu --timeout 1")
+    assert (outcome.status, outcome.err) == (1, "a.mlir: error: it did not end within 1 s\n")
+
+
+@pytest.mark.parametrize("file", ["- <a.mlir", "/dev/stdin <a.mlir", "<(cat a.mlir)"])
+def test_a_module_from_a_pipe_reaches_its_job(file):
+    Path("a.mlir").write_text(softmax(5))
+    done = shell(f"mixr verify {file} --target cpu --timeout {10**20}", cwd=".")
+    assert (done.returncode, done.stderr) == (0, "") and done.stdout.endswith("1 of 1 passed\n")
+
+
+def test_a_folder_is_followed_through_links_but_not_into_pipes():
+    Path("other").mkdir()
+    Path("other/a.mlir").touch()
+    Path("all/linked").symlink_to("../other")
+    Path("all/deep/loop").symlink_to("..")
+    os.mkfifo("all/pipe.mlir")
+    assert files_in(["all"]) == ["all/linked/a.mlir"]
 
 
 @pytest.mark.parametrize(
     "line, complaint",
     [
         ("verify all", "all: error: this folder has no .mlir, .onnx, .mixr file"),
-        ("verify - a.mlir", "standard input cannot be one of many"),
         ("verify . --reduce a.mlir", "a.mlir: error: this file is an input"),
         ("tune . --target gfx1200", "there is no gfx1200 here"),
         ("verify . --scheduler nonsense://x", "cannot reach the scheduler nonsense://x"),
@@ -137,9 +162,7 @@ class Pretend:
         return future.result()
 
     def run(self, *targets, times=False):
-        jobs = [
-            Job(target, {}, {"file": [str(i)]}, times=times) for i, target in enumerate(targets)
-        ]
+        jobs = [Job(target, {"file": str(i)}, {}, times=times) for i, target in enumerate(targets)]
         ended = list(dispatch.dispatch(self, jobs))
         assert sorted(jobs.index(job) for job, _, _ in ended) == list(range(len(jobs)))
         return [reply for _, _, reply in ended]
@@ -171,6 +194,15 @@ def test_a_job_whose_process_dies_runs_again_alone_and_then_is_reported():
     fleet = Pretend(site("a", "x"), fate=lambda job, _: {"error": "!", "died": True})
     assert [reply["error"] for reply in fleet.run("cpu", "cpu")] == ["!", "!"]
     assert [len(each) for each in fleet.rounds if each] == [2, 1, 1]
+
+
+def test_no_job_waits_behind_the_work_of_others_while_it_need_not(capsys):
+    taken = replace(site("a", "x", slots=1), lent=1)
+    (fleet := Pretend(taken, site("b", "y", slots=1))).run("cpu", "cpu", "cpu")
+    assert {name for each in fleet.rounds for _, name, _ in each} == {"b"}
+    assert not capsys.readouterr().err
+    assert Pretend(taken).run("cpu", "cpu") == [{}, {}]
+    assert capsys.readouterr().err.count("jobs wait their turn") == 1
 
 
 def test_a_chip_that_is_lost_is_not_simulated(monkeypatch):
@@ -250,6 +282,14 @@ def test_on_a_cluster_with_one_worker_killed_midway(dask):
     assert {worker for entry in files for worker in entry["workers"]} == set(dask.workers)
     again = json.loads(pipe(tune))["files"][1]["functions"][0]["kernels"][0]
     assert (again["tried"], again["microseconds"]) == (0, kernels[1]["microseconds"])
+
+    # A client that is killed leaves no job behind.
+    Path("slow.mlir").write_text(slow())
+    with started(f"mixr verify slow.mlir --target gfx1100 {flags}") as process:
+        wait_for(lambda: list(Path("elsewhere").glob("mixr-job-*")))
+        (entry,) = json.loads(pipe(f"mixr verify - --target cpu {flags}", softmax(5)))["files"]
+        assert entry["passed"] and process.poll() is None
+    wait_for(lambda: not list(Path("elsewhere").glob("mixr-job-*")))
 
     Path("many").mkdir()
     for i in range(24):

@@ -88,6 +88,7 @@ def test_a_module_past_a_limit(case):
     [
         ("mixr-opt /dev/zero", "/dev/zero: error: this file has more than 268,435,456 bytes"),
         ("truncate -s 50G m.mlir; mixr-opt m.mlir", "m.mlir: error: this file has more than"),
+        ("(echo // 🙂; head -c 250M /dev/zero) | mixr-opt", "bytes, not all of them ASCII"),
         ("ln -s /dev/zero m.onnx; mixr run m.onnx", "m.onnx: error: this file has more than"),
         (
             "yes '%1 = migraphx.abs %0 : <2xf32, 1> -> <2xf32, 1>' | head -n 2000000 | mixr-opt",

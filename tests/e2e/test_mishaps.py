@@ -102,17 +102,43 @@ def test_a_replaced_file_keeps_its_mode_and_its_link():
     [
         ("mixr compile m.mlir --target cpu -o", "out.mixr"),
         ("mixr run m.mlir --target cpu --outputs", "out.npz"),
+        ("mixr run m.mlir --target cpu --outputs", "out.npy"),
+        ("mixr run small.mlir --target cpu --outputs", "out.npy"),
         ("mixr-driver -c --arch cpu m.mlir -o", "out.mlir"),
     ],
 )
 def test_a_full_disk(line, name, tmp_path):
     """A limit on the size of files fails a write midway, as a full disk does. The cache meets it too."""
     Path(name).write_text("old")
+    Path("small.mlir").write_text(scaled(2, 512))  # Its result fits in a stream's buffer.
     done = shell(f"ulimit -f 1; {line} {name}", cwd=tmp_path)
     assert done.returncode == 1
     assert done.stderr == f"{name}: error: cannot write this file: File too large\n"
     left = {path.name for path in tmp_path.rglob("*") if path.is_file()}
-    assert Path(name).read_text() == "old" and left == {"m.mlir", name}
+    assert Path(name).read_text() == "old" and left == {"m.mlir", "small.mlir", name}
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "mixr compile m.mlir -o m.mlir",
+        "mixr explain m.mlir --html ./m.mlir",
+        "mixr perf m.mlir --html link",
+        "mixr run m.mlir --inputs x.npz --outputs x.npz",
+        "mixr verify m.mlir --tuning t.db --html t.db",
+        "mixr-opt m.onnx -o m.onnx",
+    ],
+)
+def test_no_input_is_written_over(line):
+    Path("link").symlink_to("m.mlir")
+    for name in "x.npz", "t.db", "m.onnx":
+        Path(name).write_text("old")
+    assert "this file is an input, so it cannot be written too" in refusal(line)
+
+
+def test_notes_stay_out_of_the_json_when_standard_error_is_closed():
+    done = shell("mixr run m.mlir --target cpu --perf-config 1,2 --json 2>&-", cwd=".")
+    assert json.loads(done.stdout)["file"] == "m.mlir"
 
 
 def test_a_full_disk_under_the_tuning_file(tmp_path):
@@ -281,6 +307,7 @@ def endless():
         ("loading", signal.SIGINT, "interrupted"),
         ("in a kernel", signal.SIGINT, "interrupted"),
         ("compiling", signal.SIGTERM, "terminated"),
+        ("compiling", signal.SIGHUP, "hung up"),
         ("compiling", signal.SIGKILL, None),
     ],
 )

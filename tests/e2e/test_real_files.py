@@ -48,9 +48,8 @@ GENERIC = """\
 """
 for letter, type in {"X": "2x3xf32, 3x1", "T": "3x2xf32, 1x3", "R": "2x2xf32, 2x1"}.items():
     GENERIC = re.sub(rf"\b{letter}\b", f"!migraphx.shaped<{type}>", GENERIC)
-UNKNOWN = (
-    ' attributes {note = "a\xa0b", tf.entry = {a = 1 : i32}, x = #vendor.thing<1, "}">, flag} {\n'
-)
+UNKNOWN = ' attributes {note = "a\xa0b", tf.entry = {a = 1 : i32}, x = #vendor.thing<1, "}">,'
+UNKNOWN += " y = !vendor.type<3>, flag} {\n"
 
 FILES = {
     "bom": codecs.BOM_UTF8 + CLEAN.encode(),
@@ -59,6 +58,8 @@ FILES = {
     "lone cr": CLEAN.replace("\n", " // a\r").encode(),
     "powershell": CLEAN.replace("\n", "\r\n").encode("utf-16"),
     "utf-16 big": codecs.BOM_UTF16_BE + CLEAN.encode("utf-16-be"),
+    "utf-16 unmarked": CLEAN.encode("utf-16-le"),
+    "utf-16 big unmarked": CLEAN.encode("utf-16-be"),
     "utf-32": CLEAN.encode("utf-32"),
     "tabs": CLEAN.replace(" ", "\t").encode(),
     "no-break spaces": CLEAN.replace(" ", "\xa0").replace("\xa0:", "\u202f:").encode(),
@@ -66,6 +67,10 @@ FILES = {
     "legacy comments": CLEAN.replace("\n", " // умножение\n").encode("cp1251"),
     "no final newline": (CLEAN + "// end").encode(),
     "module": f"module @m attributes {{a.b = 1}} {{\n{CLEAN}}}".encode(),
+    "nested modules": f"module {{ module {{\n{CLEAN}}} }}".encode(),
+    "reproducer": (
+        CLEAN + '{-# external_resources: { a: { pipeline: "b(c{d})", e: true } } #-}'
+    ).encode(),
     "locations and aliases": LOCATED.encode(),
     "generic": GENERIC.replace("SETTINGS", "<{permutation = [1, 0]}>").encode(),
     "older generic": GENERIC.replace("SETTINGS", "{permutation = [1, 0]}").encode(),
@@ -111,6 +116,11 @@ def test_a_fault_in_a_fenced_module_keeps_its_line():
         (re.sub("(?m)^", "12:00:01 | ", CLEAN), "a log's prefix"),
         (f"```mlir\n{CLEAN}", "Markdown fence"),
         (f"```\n{CLEAN}```\n" * 2, "several Markdown fences"),
+        (
+            CLEAN.replace("  return", "[W] slow\n  return"),
+            "5:1: error: expected an op or '}'; if this is a log",
+        ),
+        (f"// IR Dump After X\nmodule {{\n{CLEAN}}}\n" * 2, "this file has 2 modules; keep one"),
     ],
 )
 def test_what_was_pasted_around_a_module_is_named(text, words):
@@ -124,6 +134,14 @@ def test_any_path(name):
     assert pipe(f"mixr run {shlex.quote(name)} --target cpu") == clean_output()
     pipe(f"mixr compile {shlex.quote(name)} --target cpu -o 'é p.MIXR'")
     assert pipe("mixr run 'é p.MIXR'") == clean_output()
+
+
+def test_a_saved_program_of_any_name_opens_and_files_may_follow_flags():
+    pipe("mixr compile - --target cpu -o=-p.bin", CLEAN)
+    assert pipe("mixr run -- -p.bin") == clean_output()
+    Path("a.mlir").write_text(CLEAN)
+    assert pipe("mixr verify a.mlir --target cpu ./-p.bin").endswith("2 of 2 passed\n")
+    assert "not to standard output" in refusal("mixr compile a.mlir -o -")
 
 
 @pytest.mark.parametrize(

@@ -77,7 +77,7 @@ def test_later_compiles_use_the_winner(rig):
     assert "PASS" in pipe("mixr verify gemm.mlir --target cpu")
     assert config_of(gemm(perf_config=space[1])) == space[1]
     assert tuned(f"{TUNE} --candidates 9")[0]["tried"] == 6
-    assert tuned(f"{TUNE} --candidates 2 --again")[0]["perf_config"] == space[0]
+    assert tuned(f"{TUNE} --candidates 1 --again")[0]["perf_config"] == space[0]
 
 
 def test_broken_candidates_are_dropped_and_the_search_goes_on(rig):
@@ -163,12 +163,24 @@ def test_a_tuning_file_of_format_1(monkeypatch):
     assert "rows=128,columns=32," in config_of("gemm.mlir", "sm_90a")
 
 
-def test_a_winner_that_no_longer_exists_gets_a_note(monkeypatch):
+@pytest.mark.parametrize("config", ["v1:sm_90a:contract:rows=1", "junk"])
+def test_a_winner_that_no_longer_exists_gets_a_note(config):
     shutil.copy(ROOT / "tests/stored/format-1.sqlite", "t.db")
     with closing(sqlite3.connect("t.db")) as database, database:
-        database.execute("UPDATE winners SET config = 'v1:sm_90a:contract:rows=1'")
+        database.execute("UPDATE winners SET config = ?", [config])
     outcome = run("mixr compile gemm.mlir --target sm_90a --tuning t.db")
     assert outcome.status == 0 and "no longer exists" in outcome.err
+
+
+@pytest.mark.parametrize("damage", ["config = 'junk'", "seconds = NULL", "seconds = 'fast'"])
+def test_a_damaged_winner_is_searched_for_again(damage):
+    line = "mixr tune gemm.mlir --target cpu --tuning t.db --candidates 1 --json"
+    pipe(line)
+    with closing(sqlite3.connect("t.db")) as database, database:
+        for table in "winners", "trials":
+            database.execute(f"UPDATE {table} SET {damage}")
+    (kernel,) = json.loads(pipe(line))["files"][0]["functions"][0]["kernels"]
+    assert kernel["perf_config"].startswith("v1:cpu:") and kernel["microseconds"] > 0
 
 
 def test_tuning_needs_the_chip_and_a_file(monkeypatch):

@@ -49,7 +49,7 @@ def test_only_documented_names_are_public():
 def help_of(command):
     done = shell(f"{command} --help && {command} --version")
     assert done.returncode == 0 and done.stdout.endswith(f"\nmixr {mixr.__version__}\n")
-    return set(re.findall(r"--([\w-]+)", done.stdout))
+    return set(re.findall(r"(?<![\w-])--?([\w-]+)", done.stdout))
 
 
 @pytest.mark.parametrize("action", FLAGS)
