@@ -9,7 +9,8 @@ import pytest
 import test_random_problems as problems
 from commands import pipe, run
 from cpu_checks import checked_accesses
-from nets import Net, check_model, normal_inputs, peer
+from nets import Net, assert_near, check_model, normal_inputs, peer
+from onnx import numpy_helper
 from programs import Device, Graph, check
 from test_random_problems import finished, in_any_layout, length
 from xdsl.dialects.builtin import StringAttr
@@ -159,7 +160,8 @@ def knobs(program):
 def test_the_checks_see_a_stray_access():
     text = pipe("mixr-gen --operation gemm -t f32 -m 9 -n 24 -k 8 --arch cpu | mixr-driver -c")
     assert "memref<192xf32>" in text
-    shifted = re.sub(r"(simt\.load .*offsets = \[)0(\].*memref<192xf32>)", r"\g<1>1\2", text)
+    first = r"(simt\.load .*offsets = \[)0(\b.*memref<192xf32>)"
+    shifted = re.sub(first, r"\g<1>-1\2", text)
     with pytest.raises(AssertionError, match="outside a buffer"), checked_accesses():
         mixr.compile(shifted, "cpu")(np.ones((1, 9, 8), "f4"), np.ones((1, 8, 25), "f4")[..., 1:])
 
@@ -224,9 +226,18 @@ def convolution_model(channels, side, **settings):
 
 @pytest.mark.parametrize("channels, side", [(64, 28), (256, 14), (512, 7)])
 def test_winograd_stays_well_inside_the_bound(channels, side):
-    model = convolution_model(channels, side, pads=[1] * 4)
-    inputs = {"x": np.abs(normal_inputs(model)["x"])}
-    assert knobs(check_model(model, CPU, inputs, kernels=1, bound=3e-6))["winograd"]
+    """It is pinned to its largest tile, which errs most. Which one wins depends on the host."""
+    model, g = convolution_model(channels, side, pads=[1] * 4), Graph()
+    x, w = np.abs(normal_inputs(model)["x"]), numpy_helper.to_array(model.graph.initializer[0])
+    window = {"stride": [1, 1], "dilation": [1, 1], "padding": [1] * 4, "group": 1}
+    y = g.convolution(g.argument(x.shape, f32), g.argument(w.shape, f32), **window)
+    module = mlir.parse(g.text(y))
+    (function,) = functions.entry_points(module)
+    with_weights(function)
+    function.attributes["perf_config"] = StringAttr("v1:cpu:contract:winograd=4")
+    program = CPU.compile(mlir.text_of(module))
+    assert knobs(program)["winograd"] == 4
+    assert_near(program(x, w), peer(model, {"x": x}), 3e-6)
 
 
 @pytest.mark.parametrize("special", [np.inf, np.nan, 1e37])

@@ -92,7 +92,7 @@ def test_a_read_before_the_earlier_launch_has_ended():
     assert "the launch before" in fault(edited(lowered(ALIGNED), late, r"\2\1\3"))
 
 
-@pytest.mark.parametrize("kept, complaint", [(0, "may end while"), (1, "nothing has written")])
+@pytest.mark.parametrize("kept, complaint", [(0, "may end while"), (1, "races with a write")])
 def test_a_cluster_needs_a_barrier_on_each_side_of_its_reads(kept, complaint):
     lines = lowered(DEEP).splitlines(keepends=True)
     barriers = [i for i, line in enumerate(lines) if "simt.cluster_barrier" in line]
