@@ -30,6 +30,8 @@ def pytest_collection_modifyitems(config, items):
             return (device.target if device.simulate else str(device)[:3]) in asked.split(",")
         turn = zlib.crc32(item.nodeid.replace(str(device), "").encode())
         chips = "sm_90a", *IN_TURN[turn % (2 * len(IN_TURN)) :][:1]
+        if item.get_closest_marker("sampled") and turn % 3:
+            chips = ()
         return not device.simulate or device.target in chips or config.getoption("--full")
 
     if asked == "gpu" and not CARDS:
@@ -46,6 +48,7 @@ def pytest_generate_tests(metafunc):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "seeds(quick, full): how many seeds a property test takes")
+    config.addinivalue_line("markers", "sampled: only --full simulates more than a third of it")
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -52,6 +52,7 @@ def positions(g, scores):
         (40, 50, 1, 1),
     ],
 )
+@pytest.mark.sampled
 def test_any_lengths_and_head_sizes(rows, keys, depth, width, dtype, device):
     g = Graph()
     q, k, v = operands(g, rows, keys, depth, width, dtype)
@@ -63,6 +64,7 @@ def test_any_lengths_and_head_sizes(rows, keys, depth, width, dtype, device):
 @pytest.mark.parametrize("dtype", ["f16", "bf16", "f32"])
 @pytest.mark.parametrize("keys", [136, 197])
 @pytest.mark.parametrize("bias", ["full", "heads", "keys", "rows", "transposed"])
+@pytest.mark.sampled
 def test_bias(bias, keys, dtype, device):
     g, shape = Graph(), (2, 2, 70, keys)
     given = {"heads": (1, 2, 70, keys), "keys": (2, 1, 1, keys), "rows": (70, 1)}.get(bias, shape)
@@ -76,6 +78,7 @@ def test_bias(bias, keys, dtype, device):
 
 
 @pytest.mark.parametrize("depth, biased", [(64, False), (64, True), (128, False)])
+@pytest.mark.sampled
 def test_more_tiles_than_multiprocessors(depth, biased, device):
     g = Graph()
     q, k, v = operands(g, rows=384, keys=264, depth=depth, batch=(67 if depth == 64 else 45,))
@@ -153,6 +156,7 @@ def test_grouped_heads_read_their_own_keys(rows, device):
 @pytest.mark.parametrize("dtype", ["f16", "f32"])
 @pytest.mark.parametrize("rows, keys", [(300, 300), (130, 520), (520, 130)])
 @pytest.mark.parametrize("mask", ["causal", "prefix", "window", "reversed"])
+@pytest.mark.sampled
 def test_masks_from_positions(mask, rows, keys, dtype, device):
     g = Graph()
     q, k, v = operands(g, rows, keys, 32, dtype=dtype, batch=(1,))
@@ -192,6 +196,7 @@ def hidden_by(mask, g, scores):
 
 
 @pytest.mark.parametrize("mask", ["added", "finite", "band", "floats", "window", "biased"])
+@pytest.mark.sampled
 def test_masks_over_many_blocks(mask, device):
     g = Graph()
     q, k, v = operands(g, 712, 712, 32, batch=(6,))
@@ -226,6 +231,7 @@ def test_hidden_blocks_are_not_read(mask, device):
 
 @pytest.mark.parametrize("dtype", ["f16", "f32"])
 @pytest.mark.parametrize("rows, mask", [(1, None), (20, "causal"), (70, "biased"), (3, "band")])
+@pytest.mark.sampled
 def test_few_tiles_split_their_keys_over_a_cluster(rows, mask, dtype, device):
     g = Graph()
     q, k, v = operands(g, rows, 3001, 64, dtype=dtype, batch=(1,))

@@ -33,6 +33,7 @@ def uses_tensor_cores(program):
         (30, 30, 1),
     ],
 )
+@pytest.mark.sampled
 def test_dot(m, n, k, dtype, device):
     g = Graph()
     check(
@@ -123,6 +124,7 @@ def test_a_gated_pair_of_halves(device):
 @pytest.mark.parametrize("dtype", ["f16", "f32", "i32"])
 @pytest.mark.parametrize("rows, columns", [(144, 160), (40, 44), (150, 141)])
 @pytest.mark.parametrize("axes", [[0], [1], [2], [1, 2]])
+@pytest.mark.sampled
 def test_trailing_reductions_add_one_small_kernel(axes, rows, columns, dtype, device):
     g = Graph()
     c = g.dot(g.argument((2, rows, 24), dtype), g.argument((2, 24, columns), dtype))
@@ -255,6 +257,7 @@ WINDOWS = {
 @pytest.mark.parametrize("layout", ["nchw", "nhwc"])
 @pytest.mark.parametrize("dtype", ["f16", "f32", "i8"])
 @pytest.mark.parametrize("window", WINDOWS)
+@pytest.mark.sampled
 def test_convolution(window, dtype, layout, device):
     g, (image, filter, settings) = Graph(), WINDOWS[window]
     x, w = (
@@ -314,6 +317,7 @@ def test_tiles_that_fill_one_wave(m, n, k, device):
 
 @pytest.mark.parametrize("dtype", ["f16", "f32", "f64", "i8"])
 @pytest.mark.parametrize("m, n, k", [(9, 72, 5000), (100, 50, 7001)])
+@pytest.mark.sampled
 def test_few_tiles_split_their_depth_over_a_cluster(m, n, k, dtype, device, request):
     splits = not device.simulate or device.target == "sm_90a"
     if k > 5000 and not splits and not request.config.getoption("--full"):

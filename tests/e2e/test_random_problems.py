@@ -132,5 +132,6 @@ def convolution(pick, scale=1):
 
 @pytest.mark.seeds(12, 150)
 @pytest.mark.parametrize("problem", [attention, dot, convolution])
+@pytest.mark.sampled
 def test_random_problem(problem, seed, device):
     check(problem(random.Random(seed)), device, seed=seed)

@@ -20,6 +20,7 @@ def resized(device, values, dtype="f32", **settings):
 
 @pytest.mark.parametrize("coordinates", CHOICES["coordinate_transformation_mode"])
 @pytest.mark.parametrize("mode", MODES, ids=lambda mode: "-".join(map(str, mode.values())))
+@pytest.mark.sampled
 def test_every_mode_up_and_down(mode, coordinates, device):
     g, settings = Graph(), {"coordinate_transformation_mode": coordinates, **mode}
     x = g.argument((2, 11, 12), f32)
