@@ -68,6 +68,15 @@ class GpuPrinter(FunctionPrinter):
             parts += group
         return parts
 
+    def padded_words(self, value: SSAValue) -> Parts:
+        """Typed i32 words, for any number of elements."""
+        dtype, parts = dtype_of(value.type), self.parts[value]
+        return self.pack(dtype, parts + parts[:1] * (-len(parts) % max(1, 4 // dtype.bytes)))
+
+    def unpadded(self, type: Attribute, words: Parts) -> Parts:
+        dtype = dtype_of(type)
+        return self.unpack(dtype, words, 4 * len(words) // dtype.bytes)[: length_of(type)]
+
     @staticmethod
     def fills_words(type: Attribute) -> bool:
         dtype = dtype_of(type)
@@ -108,10 +117,8 @@ class GpuPrinter(FunctionPrinter):
         raise NotImplementedError
 
     def simt_shuffle_xor(self, op: simt.ShuffleXorOp) -> Parts:
-        dtype, parts = dtype_of(op.value.type), self.parts[op.value]
-        padded = parts + parts[:1] * (-len(parts) % max(1, 4 // dtype.bytes))
-        words = [self.shuffled(word, op["lanes"]) for word in self.pack(dtype, padded)]
-        return self.unpack(dtype, words, len(padded))[: len(parts)]
+        words = [self.shuffled(word, op["lanes"]) for word in self.padded_words(op.value)]
+        return self.unpadded(op.value.type, words)
 
     def multiplied(self, instruction: Instruction, a: Parts, b: Parts, c: Parts) -> Parts:
         """One instruction. `a` and `b` are typed words, and `c` is elements."""

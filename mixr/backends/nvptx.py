@@ -353,10 +353,15 @@ class _Printer(GpuPrinter):
 
     def _tie(self, op: simt.TiedOp, text: str) -> None:
         """A memory clobber does not order register values, but passing them through does."""
-        groups = [self.registers(value) for value in op.inputs]
+        plain = [self.part_type(value.type) in CONSTRAINTS for value in op.inputs]
+        groups = [
+            self.registers(value) if is_plain else self.padded_words(value)
+            for value, is_plain in zip(op.inputs, plain)
+        ]
         passed = iter(self.asm(text, tied=[register for group in groups for register in group]))
-        for output, group in zip(op.outputs, groups):
-            self.parts[output] = self.uncarry(output.type, [next(passed) for _ in group])
+        for output, group, is_plain in zip(op.outputs, groups, plain):
+            restore = self.uncarry if is_plain else self.unpadded
+            self.parts[output] = restore(output.type, [next(passed) for _ in group])
 
     def simt_wgmma_fence(self, op: simt.WgmmaFenceOp) -> None:
         self._tie(op, "wgmma.fence.sync.aligned;")

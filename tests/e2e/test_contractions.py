@@ -346,6 +346,17 @@ def test_backwards_data_convolution(window, dtype, device):
     check(g.text(g.backwards_data_convolution(x, w, **settings)), device, kernels=1)
 
 
+@pytest.mark.parametrize("dtype", ["f16", "bf16"])
+def test_a_bias_of_which_a_thread_holds_an_odd_count(dtype, device):
+    g = Graph()
+    x = g.transpose(g.argument((2, 18, 11, 20, 8), dtype), 0, 4, 1, 2, 3)
+    w = g.transpose(g.argument((32, 2, 3, 3, 8), dtype), 0, 4, 1, 2, 3)
+    window = {"stride": [2, 1, 1], "dilation": [1, 2, 1], "padding": [0, 0, 1, 1, 1, 3]}
+    pin = "v1:sm_90a:contract:rows=64,columns=24"
+    y = g.convolution(x, w, group=1, perf_config=pin, **window)
+    check(g.text(g.add(y, g.argument((2, 1, 9, 8, 1), dtype))), device, kernels=1)
+
+
 def test_padding_is_zero_after_the_input_is_transformed(device):
     g, (image, filter, settings) = Graph(), WINDOWS["3x3"]
     check(

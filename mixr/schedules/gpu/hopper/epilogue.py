@@ -76,7 +76,7 @@ class Epilogue:
         form, loads = self.form, _plain_loads(self.form)
         point = corner.point.along(form.rows, corner.row + layout.row)
         point = point.along(form.columns, corner.column + layout.column)
-        # A wait keeps them from sinking to their use, but it passes only whole registers.
+        # A wait keeps them from sinking to their use. It suits those that pack well into registers.
         whole = [x for x in loads if x.type.bytes in (2, 4) and not x.vars.isdisjoint(form.columns)]
         values = [self.team.evaluator.value(load, point) for load in whole]
         return dict(zip(whole, self.mma.wait(self.team, 0, *values))) if whole else {}
