@@ -236,7 +236,7 @@ def test_winograd_stays_well_inside_the_bound(channels, side):
     with_weights(function)
     function.attributes["perf_config"] = StringAttr("v1:cpu:contract:winograd=4")
     program = CPU.compile(mlir.text_of(module))
-    assert knobs(program)["winograd"] == 4
+    assert knobs(program)["winograd"] == 4 and len(program.kernels) == 1
     assert_near(program(x, w), peer(model, {"x": x}), 3e-6)
 
 
