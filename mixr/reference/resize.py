@@ -11,6 +11,8 @@ from mixr.dialects.migraphx.resize import Stretch
 from mixr.reference.arrays import Array, rounded
 
 HALF = Fraction(1, 2)
+ROUNDED_ZERO = 2.0**-48
+"""A weight below this is a zero of the filter that rounding has missed."""
 
 
 def _position(mode: str, i: int, axis: Stretch) -> Fraction:
@@ -49,47 +51,66 @@ def _indices(whole: Iterable[int]) -> Array:
     return np.array([max(-(2**62), min(n, 2**62)) for n in whole], np.int64)
 
 
-def _filtered(
-    op: mx.ResizeOp, x: Array, axis: int, positions: list[Fraction], scale: Fraction
-) -> Array:
-    linear, scale = (
-        op.choice("mode") == "linear",
-        min(scale, Fraction(1)) if op["antialias"] else Fraction(1),
-    )
-    below = _indices(map(math.floor, positions))
-    beyond = np.array([float(p % 1) for p in positions])
-    reach, column = math.ceil((1 if linear else 2) / scale), (-1, *[1] * (x.ndim - axis - 1))
-    result = total = 0.0
-    for tap in range(1 - reach, reach + 1):
-        distance = np.abs(beyond - tap) * float(scale)
-        weight = np.maximum(1 - distance, 0) if linear else _keys(distance, op.coefficient)
-        if op["exclude_outside"]:
-            weight = weight * ((below + tap >= 0) & (below + tap < x.shape[axis]))
-        result = result + weight.reshape(column) * np.take(x, below + tap, axis, mode="clip")
-        total = total + weight.reshape(column)
-    return np.asarray(result / total if op["exclude_outside"] or scale < 1 else result)
+def _list_taps(op: mx.ResizeOp, stretch: Stretch, positions: list[Fraction]) -> tuple[Array, Array]:
+    """Return the source index and the weight of each tap: a row a tap, a column a position."""
+    linear = op.choice("mode") == "linear"
+    scale = min(stretch.scale, Fraction(1)) if op["antialias"] else Fraction(1)
+    reach = math.ceil((1 if linear else 2) / scale)
+    offsets = np.arange(1 - reach, reach + 1)[:, None]
+    indices = _indices(map(math.floor, positions)) + offsets
+    distance = np.abs(np.array([float(p % 1) for p in positions]) - offsets) * float(scale)
+    weights = np.maximum(1 - distance, 0) if linear else _keys(distance, op.coefficient)
+    weights[np.abs(weights) < ROUNDED_ZERO] = 0
+    if op["exclude_outside"]:
+        weights[(indices < 0) | (indices >= stretch.old)] = 0
+    return indices, weights / weights.sum(0) if op["exclude_outside"] or scale < 1 else weights
+
+
+def _filter(x: Array, axis: int, indices: Array, weights: Array) -> Array:
+    """Mix the taps along one axis. A tap of weight zero does not exist."""
+    result = np.zeros(())
+    for index, weight in zip(indices, weights):
+        term = np.take(x, index, axis, mode="clip")
+        term[(*[slice(None)] * axis, weight == 0)] = 0
+        result = result + weight.reshape(-1, *[1] * (x.ndim - axis - 1)) * term
+    return result
+
+
+def _resample(op: mx.ResizeOp, x: Array, power: int) -> tuple[Array, Array]:
+    """Apply each weight's `power`. Also return which results lie outside a crop's source."""
+    coordinates, outside = op.choice("coordinate_transformation_mode"), np.zeros((), np.bool_)
+    for axis, stretch in op.stretches.items():
+        positions = [_position(coordinates, i, stretch) for i in range(stretch.new)]
+        if positions == list(range(stretch.old)):
+            continue
+        if op.choice("mode") == "nearest":
+            picks = [_nearest(op.choice("nearest_mode"), p) for p in positions]
+            x = np.take(x, _indices(picks), axis, mode="clip")
+        else:
+            indices, weights = _list_taps(op, stretch, positions)
+            x = _filter(x, axis, indices, weights**power)
+        if coordinates == "tf_crop_and_resize":
+            beyond = np.array([not 0 <= p <= stretch.old - 1 for p in positions], np.bool_)
+            outside = outside | beyond.reshape(-1, *[1] * (x.ndim - axis - 1))
+    return x, outside
 
 
 def resize(op: mx.ResizeOp, x: Array) -> Array:
     if not op.type.count:
         return np.zeros(op.type.shape, x.dtype)
-    nearest, coordinates = (
-        op.choice("mode") == "nearest",
-        op.choice("coordinate_transformation_mode"),
-    )
-    x, outside = x if nearest else x.astype(np.float64, copy=False), np.zeros((), np.bool_)
-    for axis, stretch in op.stretches.items():
-        positions = [_position(coordinates, i, stretch) for i in range(stretch.new)]
-        if positions == list(range(stretch.old)):
-            continue
-        if nearest:
-            picks = [_nearest(op.choice("nearest_mode"), p) for p in positions]
-            x = np.take(x, _indices(picks), axis, mode="clip")
-        else:
-            x = _filtered(op, x, axis, positions, stretch.scale)
-        if coordinates == "tf_crop_and_resize":
-            beyond = np.array([not 0 <= p <= stretch.old - 1 for p in positions], np.bool_)
-            outside = outside | beyond.reshape(-1, *[1] * (x.ndim - axis - 1))
+    nearest = op.choice("mode") == "nearest"
+    x, outside = _resample(op, x if nearest else x.astype(np.float64, copy=False), power=1)
     x = x if op.type.dtype.is_float or nearest else rounded(np.rint(x), op.type.dtype)
     fill = rounded(np.array(float(op["extrapolation_value"] or 0)), op.type.dtype)
     return np.where(outside, fill, x) if outside.any() else x
+
+
+def resize_variance(op: mx.ResizeOp, variance: Array) -> Array:
+    """Return the variance of each result, if each tap has an independent error of `variance`.
+
+    The weights are squared, nothing is rounded, and an extrapolated result has no variance.
+    """
+    if not op.type.count:
+        return np.zeros(op.type.shape)
+    variance, outside = _resample(op, variance.astype(np.float64, copy=False), power=2)
+    return np.where(outside, 0.0, variance)
