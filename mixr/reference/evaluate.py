@@ -1,6 +1,6 @@
 """Evaluate a function of the migraphx dialect.
 
-Floats are float64 throughout, and round only at explicit converts and in the results. A large
+Floats are float64 throughout, and round only at explicit converts and where a use can tell. A large
 intermediate, such as the scores of a long attention, is made one batch entry at a time.
 """
 
@@ -14,6 +14,7 @@ from xdsl.ir import Operation, SSAValue
 from mixr.dialects import functions, mhal
 from mixr.dialects import migraphx as mx
 from mixr.dialects.migraphx import shaped
+from mixr.dialects.migraphx.rounding import find_rounded_values
 from mixr.dialects.syntax import place_of
 from mixr.errors import Error
 from mixr.reference.arrays import Array, narrow, rounded, widen
@@ -55,6 +56,12 @@ class _Evaluation:
             raise Error(f"@{functions.name_of(function)} calls itself", place_of(function))
         self.values: dict[SSAValue, Array] = dict(zip(function.args, arguments))
         self.results: list[Array] = []
+        ops = list(function.body.ops)
+        graph = [op for op in ops if isinstance(op, mx.TensorOp)]
+        leaving = [v for op in ops if not isinstance(op, mx.TensorOp) for v in op.operands]
+        self.rounded = find_rounded_values(
+            graph, [v for v in leaving if isinstance(v.type, mx.Shaped)]
+        )
         for op, spent in lifetimes(function):
             if isinstance(op, ReturnOp):
                 self.results = [self.whole(value) for value in op.operands]
@@ -93,6 +100,8 @@ class _Evaluation:
             else:
                 operands = [self.part(operand, at, known) for operand in op.operands]
                 known[value] = np.asarray(self.watch(op, operands, np.asarray(apply(op, operands))))
+                if value in self.rounded and not isinstance(op, mx.ViewOp | mx.LiteralOp):
+                    known[value] = rounded(known[value], op.type.dtype)
         return known[value]
 
 
