@@ -1,11 +1,15 @@
 """The functions of a module: which is a kernel, which a reference, and what a call means.
 
 A function that is lowered names its unlowered copy in `original_func`. That copy is marked
-`mixr.reference`, and no pass touches it. A function `F_cpu_host` beside `F` is such a copy too.
+`mixr.reference`. A function `F_cpu_host` beside `F` is such a copy too.
+
+References are sealed (see `references.py`). The lists here leave sealed functions out, and a
+look-up that finds one returns a new copy of it.
 """
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import islice
 
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import CallOp, FuncOp
@@ -13,12 +17,15 @@ from xdsl.ir import Attribute, Operation, SSAValue
 
 from mixr.dialects import host, mhal, simt
 from mixr.dialects.migraphx import Shaped, TensorOp
+from mixr.dialects.sealed import SealedOp, Symbol, peek, read, symbol_of
 from mixr.dialects.syntax import place_of, setting
 from mixr.errors import Error
 
 REFERENCE = "mixr.reference"
 ORIGINAL = "original_func"
 TWIN = "_cpu_host"
+COPY = "_reference"
+"""Ends the name of the copy that `keep-reference` makes."""
 PERF_CONFIG = "perf_config"
 """On a function or an op: it pins a schedule."""
 TARGET = "mixr.target"
@@ -26,21 +33,35 @@ KERNEL_MARKS = ("kernel", "rock.kernel")
 ARCH_MARKS = ("arch", "rock.arch", "mhal.arch")
 
 
-def functions(module: ModuleOp) -> Iterator[FuncOp]:
-    """Every function with a body, outer ones first, but for scheduled kernels."""
-    yield from outer_functions(module)
+def symbols(module: ModuleOp) -> Iterator[Symbol]:
+    """Yield every function with a body, sealed or not, outer ones first, but for scheduled kernels."""
+    yield from _outer_symbols(module)
     for op in list(module.ops):
         if isinstance(op, ModuleOp):
-            yield from functions(op)
+            yield from symbols(op)
+
+
+def _outer_symbols(module: ModuleOp) -> list[Symbol]:
+    found = (op for op in module.ops if isinstance(op, Symbol))
+    return [op for op in found if peek(op).body.blocks and simt.THREADS not in op.attributes]
+
+
+def symbols_by_name(module: ModuleOp) -> dict[str, Symbol]:
+    """Where a harness repeats a name, the outer function has it."""
+    return {name_of(symbol): symbol for symbol in reversed([*symbols(module)])}
+
+
+def functions(module: ModuleOp) -> Iterator[FuncOp]:
+    """Yield those of `symbols` that are not sealed."""
+    return (symbol for symbol in symbols(module) if isinstance(symbol, FuncOp))
 
 
 def outer_functions(module: ModuleOp) -> list[FuncOp]:
-    found = (op for op in module.ops if isinstance(op, FuncOp))
-    return [op for op in found if op.body.blocks and simt.THREADS not in op.attributes]
+    return [symbol for symbol in _outer_symbols(module) if isinstance(symbol, FuncOp)]
 
 
-def name_of(function: FuncOp) -> str:
-    return function.sym_name.data
+def name_of(function: Symbol) -> str:
+    return peek(function).sym_name.data
 
 
 def argument_types(function: FuncOp) -> list[Shaped]:
@@ -63,18 +84,29 @@ def _tensors(function: FuncOp, types: Sequence[Attribute]) -> list[Shaped]:
 
 def is_graph(function: FuncOp) -> bool:
     """Whether it is a tensor function still to be fused, and not a wrapper or a harness."""
-    ops = list(function.body.ops)
-    if any(op.dialect_name() == "host" for op in ops) or is_wrapper(function):
+    if _is_lowered(function) or is_wrapper(function):
         return False
+    ops = function.body.ops
     return any(isinstance(op, TensorOp) for op in ops) or bool(function.function_type.outputs.data)
 
 
+def _is_lowered(function: FuncOp) -> bool:
+    return any(op.dialect_name() == "host" for op in function.body.ops)
+
+
 def is_wrapper(function: FuncOp) -> bool:
-    """Whether it only hands its arguments to one other function and returns what that gives."""
-    *calls, last = (op for op in function.body.ops if not isinstance(op, mhal.AwaitOp))
-    if len(calls) != 1 or not is_call(call := calls[0]):
+    """Whether it only hands its arguments to one other function and returns what that gives.
+
+    A function with a reference of its own is no wrapper, or it would be judged by its callee's.
+    """
+    ops = (op for block in function.body.blocks for op in block.ops)
+    found = list(islice((op for op in ops if not isinstance(op, mhal.AwaitOp)), 3))
+    if len(found) != 2 or not is_call(found[0]):
         return False
-    return (*call.operands,) == function.args and (*last.operands,) == (*outputs_of(call),)
+    call, last = found
+    if (*call.operands,) != function.args or (*last.operands,) != (*outputs_of(call),):
+        return False
+    return reference_name(symbol_of(function)) is None
 
 
 def lowerable(module: ModuleOp) -> list[FuncOp]:
@@ -92,10 +124,10 @@ def is_harness(function: FuncOp) -> bool:
 
 def find(module: ModuleOp, name: str, user: Operation | None = None) -> FuncOp:
     """The function of this name. Where a harness repeats the name, the outer one."""
-    for function in functions(module):
-        if name_of(function) == name:
-            return function
-    known = sorted({f"@{name_of(f)}" for f in functions(module)})
+    for symbol in symbols(module):
+        if name_of(symbol) == name:
+            return read(symbol)
+    known = sorted({f"@{name_of(symbol)}" for symbol in symbols(module)})
     listed = ", ".join(known[:8]) + (", ..." if len(known) > 8 else "") if known else "none"
     raise Error(f"there is no function @{name}; the module has {listed}", place_of(user or module))
 
@@ -116,16 +148,30 @@ def expect_fit(call: Operation, callee: FuncOp) -> None:
 
 
 class Callees:
-    """The unlowered function that each call means. One look at the module serves every call."""
+    """The unlowered function that each call means. One look at the module serves every call.
 
-    def __init__(self, module: ModuleOp):
-        self.module, self.named = module, {name_of(f): f for f in reversed([*functions(module)])}
+    A reference calls references. A `caller` that has a reference is the side under test, so it
+    calls the functions as passes have left them, unless they are lowered already.
+    """
+
+    def __init__(self, module: ModuleOp, caller: FuncOp):
+        self.module, self.named = module, symbols_by_name(module)
+        self.is_under_test = reference_name(symbol_of(caller)) is not None
+        self._found: dict[str, FuncOp] = {}
 
     def of(self, call: Operation) -> FuncOp:
         name = setting(call, "callee")
-        found = self.named.get(name) or find(self.module, name, call)
-        is_copied = ORIGINAL in found.attributes or name + TWIN in self.named
-        return reference_form(found) if is_copied else found
+        if name not in self._found:
+            self._found[name] = self._resolve(self.named.get(name) or find(self.module, name, call))
+        return self._found[name]
+
+    def _resolve(self, symbol: Symbol) -> FuncOp:
+        function = read(symbol)
+        if self.is_under_test:
+            tested = _tested_by(symbol) if isinstance(symbol, SealedOp) else None
+            if not _is_lowered(tested or function):
+                return tested or function
+        return reference_form(function) if may_have_reference(symbol, self.named) else function
 
 
 def top_module(op: Operation) -> ModuleOp:
@@ -138,55 +184,74 @@ def callee(call: Operation) -> FuncOp:
     return find(top_module(call), setting(call, "callee"), call)
 
 
-def _original(function: FuncOp) -> str | None:
-    """The name of the function that is this one's reference."""
+def reference_name(symbol: Symbol) -> str | None:
+    """Return the name of the function that is this one's reference."""
+    function = peek(symbol)
     if (named := setting(function, ORIGINAL)) is not None:
         return named
-    twin, around = name_of(function) + TWIN, function.parent
-    for op in around.ops if around else ():
-        if isinstance(op, FuncOp) and name_of(op) == twin:
-            return twin if op.function_type == function.function_type else None
+    twin, copy = name_of(function) + TWIN, name_of(function) + COPY
+    for op in symbol.parent.ops if symbol.parent else ():
+        if not isinstance(op, Symbol):
+            continue
+        if name_of(op) == twin and peek(op).function_type == function.function_type:
+            return twin
+        # A pass that builds the function anew may lose its attributes, but not its reference.
+        if name_of(op) == copy and REFERENCE in peek(op).attributes:
+            return copy
+    return None
+
+
+def may_have_reference(symbol: Symbol, named: Mapping[str, Symbol]) -> bool:
+    """A quick test that spares most functions of a large module the search of `reference_name`."""
+    name = name_of(symbol)
+    return ORIGINAL in peek(symbol).attributes or name + TWIN in named or name + COPY in named
+
+
+def _tested_by(reference: Symbol) -> FuncOp | None:
+    """Return the function whose reference this is."""
+    name = name_of(reference)
+    for function in functions(top_module(reference)):
+        likely = ORIGINAL in function.attributes or name.startswith(name_of(function) + "_")
+        if likely and reference_name(function) == name:
+            return function if function is not reference else None
     return None
 
 
 def compiled_form(function: FuncOp) -> FuncOp:
     """The function whose kernels run for this one: through wrappers, and from a reference."""
-    seen = {function}
-    while True:
-        name, others = name_of(function), functions(top_module(function))
-        likely = (f for f in others if ORIGINAL in f.attributes or name.endswith(TWIN))
-        clone = next((f for f in likely if _original(f) == name), None)
-        if clone is not None and clone is not function:
-            return clone
+    seen = set[Symbol]()
+    while (symbol := symbol_of(function)) not in seen:
+        seen.add(symbol)
+        if tested := _tested_by(symbol):
+            return tested
         if not is_wrapper(function):
             return function
         function = callee(next(iter(function.body.ops)))
-        if function in seen:
-            raise Error(f"@{name_of(function)} calls itself", place_of(function))
-        seen.add(function)
+    raise Error(f"@{name_of(function)} calls itself", place_of(function))
 
 
 def reference_form(function: FuncOp) -> FuncOp:
     """The unlowered function that says what this one means."""
-    original = _original(function)
-    return function if original is None else find(top_module(function), original, function)
+    name = reference_name(symbol_of(function))
+    return function if name is None else find(top_module(function), name, function)
 
 
 def entry_points(module: ModuleOp) -> list[FuncOp]:
     """The outer functions that a user wrote to be run: those that nothing calls."""
     module = _unwrapped(module)
-    calls = filter(is_call, module.walk())
+    outer, named = _outer_symbols(module), symbols_by_name(module)
+    sealed = (peek(symbol) for symbol in symbols(module) if isinstance(symbol, SealedOp))
+    calls = (op for root in (module, *sealed) for op in root.walk() if is_call(op))
     hidden = {setting(call, "callee") for call in calls}
-    outer = outer_functions(module)
-    has_twins = any(name_of(f).endswith(TWIN) for f in outer)
-    hidden |= {_original(f) for f in outer if has_twins or ORIGINAL in f.attributes}
-    return [f for f in outer if name_of(f) not in hidden and not is_harness(f)]
+    hidden |= {reference_name(symbol) for symbol in outer if may_have_reference(symbol, named)}
+    entries = (symbol for symbol in outer if name_of(symbol) not in hidden)
+    return [read(symbol) for symbol in entries if not is_harness(peek(symbol))]
 
 
 def _unwrapped(module: ModuleOp) -> ModuleOp:
     """The outermost module that has a function. A dump of the IR after each pass has several."""
-    while not outer_functions(module):
-        inner = [op for op in module.ops if isinstance(op, ModuleOp) and any(functions(op))]
+    while not _outer_symbols(module):
+        inner = [op for op in module.ops if isinstance(op, ModuleOp) and any(symbols(op))]
         if len(inner) > 1:
             raise Error(f"this file has {len(inner)} modules; keep one", place_of(inner[1]))
         if not inner:
@@ -216,7 +281,7 @@ def arch_of(function: FuncOp) -> str | None:
     if own := _named_arch(function):
         return own
     calls = list(filter(is_call, function.body.ops))
-    if not calls or not any(map(_named_arch, functions(top_module(function)))):
+    if not calls or not any(map(_named_arch, symbols(top_module(function)))):
         return None
     return next(filter(None, (_named_arch(compiled_form(callee(call))) for call in calls)), None)
 
@@ -224,7 +289,8 @@ def arch_of(function: FuncOp) -> str | None:
 def _named_arch(op: Operation | None) -> str | None:
     while op is not None:
         for mark in TARGET, *ARCH_MARKS:
-            if isinstance(arch := setting(op, mark), str) and arch:
+            arch = setting(peek(op) if isinstance(op, SealedOp) else op, mark)
+            if isinstance(arch, str) and arch:
                 return arch
         op = op.parent_op()
     return None
@@ -237,7 +303,7 @@ class Names:
         self.taken, self._tried, modules = set[str](), Counter[str](), [top_module(inside)]
         while modules:
             ops = list(modules.pop().ops)
-            self.taken |= {name_of(op) for op in ops if isinstance(op, FuncOp)}
+            self.taken |= {name_of(op) for op in ops if isinstance(op, Symbol)}
             modules += [op for op in ops if isinstance(op, ModuleOp)]
 
     def like(self, wanted: str) -> str:

@@ -7,7 +7,7 @@ from functools import cache
 from pathlib import Path
 
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.dialects.func import CallOp, FuncOp
+from xdsl.dialects.func import CallOp
 from xdsl.ir import Operation, SSAValue
 from xdsl.printer import Printer
 from xdsl.traits import SymbolTable
@@ -15,6 +15,8 @@ from xdsl.utils.exceptions import DiagnosticException
 
 from mixr import limits
 from mixr.dialects import functions
+from mixr.dialects.references import seal_references
+from mixr.dialects.sealed import Symbol, peek
 from mixr.dialects.syntax import place_of, setting
 from mixr.errors import Error, within_resources
 from mixr.frontend import parser
@@ -26,13 +28,14 @@ Report = Callable[[Error], None]
 def parse(
     text: str, name: str = "<text>", first_line: int = 1, report: Report | None = None
 ) -> ModuleOp:
-    """A checked module. `name` and `first_line` say where the text is from."""
+    """A checked module, its references sealed. `name` and `first_line` say where the text is from."""
     with within_resources(name):
         (limits.TEXT if text.isascii() else limits.WIDE_TEXT).check(len(text), "this text", name)
         text = plain(text)
         if re.fullmatch(r"(?://.*+|\s++)*+", text):
             raise Error("there is no MLIR here: the input is empty", name)
-        check(module := parser.parse_module(text, name, first_line), report)
+        if check(module := parser.parse_module(text, name, first_line), report):
+            seal_references(module)
     return module
 
 
@@ -40,16 +43,17 @@ def read(path: str | Path) -> ModuleOp:
     return parse(*read_text(path))
 
 
-def check(module: ModuleOp, report: Report | None = None) -> None:
+def check(module: ModuleOp, report: Report | None = None) -> bool:
     """Verify each op, inner ones first, and that each value is defined before its use.
 
-    With `report`, each outer op's first fault goes there and is not raised.
+    With `report`, each outer op's first fault goes there and is not raised. The result says whether
+    there was none.
     """
 
     @cache
-    def declared(around: Operation) -> dict[str, FuncOp]:
+    def declared(around: Operation) -> dict[str, Symbol]:
         return {
-            setting(op, "sym_name"): op for op in around.regions[0].ops if isinstance(op, FuncOp)
+            setting(op, "sym_name"): op for op in around.regions[0].ops if isinstance(op, Symbol)
         }
 
     def verify_call(call: CallOp) -> None:
@@ -63,9 +67,9 @@ def check(module: ModuleOp, report: Report | None = None) -> None:
             if call.callee.nested_references
             else declared(around).get(name)
         )
-        if not isinstance(callee, FuncOp):
+        if not isinstance(callee, Symbol):
             raise Error(f"there is no function {call.callee} to call")
-        functions.expect_fit(call, callee)
+        functions.expect_fit(call, peek(callee))
 
     def visit(op: Operation, visible: set[SSAValue]) -> None:
         for block in (block for region in op.regions for block in region.blocks):
@@ -88,12 +92,15 @@ def check(module: ModuleOp, report: Report | None = None) -> None:
 
     if report is None:
         visit(module, set())
-        return
+        return True
+    is_valid = True
     for op in module.ops:
         try:
             visit(op, set())
         except Error as fault:
             report(fault)
+            is_valid = False
+    return is_valid
 
 
 def text_of(module: ModuleOp, generic: bool = False) -> str:

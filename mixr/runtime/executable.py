@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from functools import cached_property
 
+from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp
 
 from mixr import targets
@@ -21,15 +22,23 @@ class Executable:
     kernels: list[Kernel]
     """One for each launch, and then one for each preparation."""
     graph_text: str
-    """The function before lowering, or empty if it came lowered. Weights are its last arguments."""
+    """The function before lowering, or empty if it came lowered. Weights are its last arguments.
+
+    If passes had made it differ from its reference, that is beside it.
+    """
     weight_count: int
     """The first constants of the plan are the weights."""
 
-    @cached_property
+    @property
     def graph(self) -> FuncOp:
+        """Each reader gets a copy of its own, so none can change what the program is checked by."""
+        return functions.select(self._module.clone())
+
+    @cached_property
+    def _module(self) -> ModuleOp:
         if not self.graph_text:
             raise Error("this program was compiled from lowered IR, so it has no graph")
-        return functions.select(mlir.parse(self.graph_text, "graph.mlir"))
+        return mlir.parse(self.graph_text, "graph.mlir")
 
     @property
     def weights(self) -> list[Array]:

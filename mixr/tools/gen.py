@@ -108,7 +108,7 @@ def _tested(module: ModuleOp, name: str | None) -> list[FuncOp]:
             raise Error("this module has no function to run", place_of(module))
         return entries
     # The newest rocMLIR has no wrappers, so each name stands for the other.
-    names = {functions.name_of(function) for function in functions.functions(module)}
+    names = functions.symbols_by_name(module)
     name = name.removeprefix("@")
     bare = name.removesuffix("_wrapper")
     return [functions.find(module, bare if name not in names and bare in names else name)]
@@ -141,16 +141,17 @@ def main(arguments: list[str]) -> int:
         compiled = [functions.compiled_form(function) for function in tested]
         ops = (op for f in compiled for op in f.body.ops if isinstance(op, mx.ContractionOp))
         next(ops, compiled[0]).attributes[functions.PERF_CONFIG] = StringAttr(given.perf_config)
+    names = [functions.name_of(function) for function in tested]
     if given.clone_harness:
-        names = [functions.name_of(function) for function in tested]
-        for function in tested:
-            harness.add_wrapper(
-                module, function, given.arch or functions.arch_of(function) or "auto"
-            )
-        tested = [functions.find(module, f"{name}_wrapper") for name in names]
+        for name in names:
+            function = functions.find(module, name)
+            arch = given.arch or functions.arch_of(function) or "auto"
+            harness.add_wrapper(module, function, arch)
+        names = [f"{name}_wrapper" for name in names]
     runs = given.verifier != "none" or given.verify or given.harness or given.only_reference
     if runs:
         pipelines.run([KeepReference()], module)
+    tested = [functions.find(module, name) for name in names]  # Those steps move and seal them.
     for function in tested if given.arch else ():
         harness.set_arch(functions.compiled_form(function), given.arch)
     if given.emit_tuning_key:

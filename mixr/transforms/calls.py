@@ -13,6 +13,7 @@ from xdsl.rewriter import InsertPoint, Rewriter
 from mixr import limits
 from mixr.dialects import functions, host, mhal
 from mixr.dialects.functions import ORIGINAL, REFERENCE, name_of
+from mixr.dialects.references import unsealed
 from mixr.dialects.syntax import place_of
 from mixr.errors import Error
 
@@ -25,23 +26,27 @@ def mark_as_reference(function: FuncOp) -> None:
 
 @dataclass(frozen=True)
 class KeepReference(ModulePass):
-    """Keep an unlowered copy beside each function, for the harness to check against."""
+    """Keep an unlowered copy beside each function, sealed, for the harness to check against."""
 
     name = "keep-reference"
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        for function in functions.functions(op):
-            if (original := functions.reference_form(function)) is not function:
-                mark_as_reference(original)
-        names = functions.Names(op)
-        for function in functions.graphs(op):
-            if functions.reference_form(function) is not function:
-                continue
-            copy = function.clone()
-            copy.sym_name = StringAttr(names.like(f"{name_of(function)}_reference"))
-            mark_as_reference(copy)
-            Rewriter.insert_op(copy, InsertPoint.after(function))
-            function.attributes[ORIGINAL] = SymbolRefAttr(copy.sym_name)
+        with unsealed(op):
+            for function in functions.functions(op):
+                if (original := functions.reference_form(function)) is not function:
+                    mark_as_reference(original)
+            names = functions.Names(op)
+            for function in functions.graphs(op):
+                if functions.reference_form(function) is function:
+                    add_reference(function, function.clone(), names)
+
+
+def add_reference(function: FuncOp, reference: FuncOp, names: functions.Names) -> None:
+    """Put a detached function after this one, as its reference. The caller seals it."""
+    reference.sym_name = StringAttr(names.like(name_of(function) + functions.COPY))
+    mark_as_reference(reference)
+    Rewriter.insert_op(reference, InsertPoint.after(function))
+    function.attributes[ORIGINAL] = SymbolRefAttr(reference.sym_name)
 
 
 @dataclass(frozen=True)
@@ -53,16 +58,17 @@ class InlineCalls(ModulePass):
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for function in functions.graphs(op):
             arch = functions.arch_of(function)
-            _inline_into(function, op)
+            _inline_into(function, function)
             if arch and not functions.arch_of(function):  # It was a callee's.
                 function.attributes["arch"] = StringAttr(arch)
 
 
-def _inline_into(function: FuncOp, module: ModuleOp) -> None:
+def _inline_into(function: FuncOp, original: FuncOp) -> None:
+    """`original` is the function itself or the one that it is a copy of, whose module has the callees."""
     if not (calls := list(filter(functions.is_call, function.body.ops))):
         return
     callees: dict[Operation, FuncOp] = {}
-    known = functions.Callees(module)
+    known = functions.Callees(functions.top_module(original), original)
     sizes: dict[FuncOp, int] = {}
 
     def size(of: FuncOp, callers: tuple[FuncOp, ...]) -> int:
@@ -106,7 +112,7 @@ def _inline_into(function: FuncOp, module: ModuleOp) -> None:
 def isolated(function: FuncOp) -> tuple[ModuleOp, FuncOp]:
     """A new module with a copy of a function, its calls inlined, and of the kernels it launches."""
     source, copy = functions.top_module(function), function.clone()
-    _inline_into(copy, source)
+    _inline_into(copy, function)
     for mark in ORIGINAL, REFERENCE:
         copy.attributes.pop(mark, None)
     launched = {op["kernel"] for op in copy.body.ops if isinstance(op, host.LaunchOp)}

@@ -13,6 +13,7 @@ from mixr import targets
 from mixr.dialects import functions, host, mhal
 from mixr.dialects import migraphx as mx
 from mixr.dialects.functions import ORIGINAL, name_of
+from mixr.dialects.references import unsealed
 from mixr.dialects.syntax import place_of, setting
 from mixr.dtypes import DType
 from mixr.errors import Error
@@ -43,6 +44,12 @@ def add_wrapper(module: ModuleOp, function: FuncOp, arch: str) -> None:
     if f"{name}_wrapper" in functions.Names(module).taken:
         set_arch(functions.compiled_form(function), arch)
         return
+    with unsealed(module):
+        _wrap(module, functions.find(module, name), arch)
+
+
+def _wrap(module: ModuleOp, function: FuncOp, arch: str) -> None:
+    name = name_of(function)
     reference = functions.reference_form(function)
     reference = function.clone() if reference is function else reference
     if reference.parent:
