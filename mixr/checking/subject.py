@@ -54,14 +54,18 @@ class Subject:
         meaning = functions.reference_form(source)
         unrounded = (meaning, weights) if precision else None
         if precision:
-            source = meaning = isolated(source)[1]
+            has_reference, source = meaning is not source, isolated(source)[1]
+            meaning = isolated(meaning)[1] if has_reference else source
+            if has_reference:
+                lower_precision(meaning, weights, precision)
             weights = lower_precision(source, weights, precision)
         program = compile_function(source, target, simulate, weights, None, pin)
         return Subject(program, source, meaning, model, precision, pin, unrounded)
 
     @staticmethod
     def of(program: Program) -> "Subject":
-        return Subject(program, program._executable.graph, program._executable.graph)
+        graph = program._executable.graph
+        return Subject(program, graph, functions.reference_form(graph))
 
     @property
     def target(self) -> targets.Target:
