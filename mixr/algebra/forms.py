@@ -4,12 +4,25 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, ClassVar, Self
 
 from mixr.algebra.index import ZERO, Expr, Guards, Var, guards, volume
-from mixr.algebra.scalar import Input, Load, Reduce, Scalar, apply, cast, loads, substitute, walk
-from mixr.dtypes import DType
+from mixr.algebra.scalar import (
+    Input,
+    Load,
+    Product,
+    Reduce,
+    Scalar,
+    Within,
+    apply,
+    cast,
+    constant,
+    loads,
+    substitute,
+    walk,
+)
+from mixr.dtypes import DType, i1
 
 Axes = tuple[Var, ...]
 
@@ -113,7 +126,21 @@ class MapReduce(Form):
 
 
 @dataclass(frozen=True)
-class Contract(Form):
+class ProductForm(Form):
+    """A form with a sum of products over `depth`, whose terms exist only where `guards` hold.
+
+    Elsewhere one factor has the same guards and is zero, as a convolution's padding is. So they
+    matter only where the other factor is not finite.
+    """
+
+    guards: Guards = field(default=(), kw_only=True)
+
+    def substitute(self, values: Mapping[Var, Expr]) -> Self:
+        return replace(super().substitute(values), guards=guards(self.guards, values))
+
+
+@dataclass(frozen=True)
+class Contract(ProductForm):
     """The sum over `depth` of lhs * rhs, which the stores see as `total`.
 
     lhs does not depend on `columns`, nor rhs on `rows`. With `tf32`, a target may drop all but 10
@@ -136,6 +163,10 @@ class Contract(Form):
     def total(self) -> Input:
         return Input(self.accumulator, "total")
 
+    @property
+    def terms(self) -> Product:
+        return Product(self.accumulator, self.depth, self.lhs, self.rhs, self.guards)
+
     def folded(self, store: Store) -> Axes:
         """The axes over which a store combines its value."""
         axes = self.batch + self.rows + self.columns if store.combiner else ()
@@ -150,15 +181,22 @@ class Contract(Form):
 
     def as_map_reduce(self) -> MapReduce:
         kind = "f" if self.accumulator.is_float else "i"
-        factors = (cast(operand, self.accumulator) for operand in (self.lhs, self.rhs))
-        term = apply(f"arith.mul{kind}", *factors)
+        weights = find_weights(self.terms) if self.guards else ()
+
+        def widen(operand: Scalar) -> Scalar:
+            wide, exists = cast(operand, self.accumulator), Within(i1, self.guards)
+            if operand in weights:
+                return apply("arith.select", exists, wide, constant(wide.type, 0))
+            return wide
+
+        term = apply(f"arith.mul{kind}", widen(self.lhs), widen(self.rhs))
         summed = Reduce(self.accumulator, f"arith.add{kind}", self.depth, term)
         stores = tuple(store.substitute({}, {self.total: summed}) for store in self.stores)
         return MapReduce(stores, self.batch + self.rows + self.columns, ())
 
 
 @dataclass(frozen=True)
-class Attention(Form):
+class Attention(ProductForm):
     """Two contractions, with the matrix between them never in memory.
 
     `score` sees the sum over `depth` of query * key as `product`. With `softmax`, a key's
@@ -187,6 +225,10 @@ class Attention(Form):
         return Input(self.product_type, "product")
 
     @property
+    def terms(self) -> Product:
+        return Product(self.product_type, self.depth, self.query, self.key, self.guards)
+
+    @property
     def total(self) -> Input:
         return Input(self.accumulator, "total")
 
@@ -204,8 +246,11 @@ class Taps:
     """How one axis is resampled: output i mixes `count` source positions from first[i] on.
 
     Positions past either end clamp to it. `weights` holds count rows of one weight an output,
-    and is None for a single tap.
+    and is None for a single tap. A tap whose weight is smaller than `ZERO` does not exist.
     """
+
+    ZERO: ClassVar[float] = 2.0**-48
+    """The most by which rounding can miss a zero of the filter."""
 
     count: int
     first: Any
@@ -231,6 +276,12 @@ class Resample(Form):
     @property
     def total(self) -> Input:
         return Input(self.source.type, "total")
+
+
+def find_weights(product: Product) -> Sequence[Scalar]:
+    """Return the factor that a product's guards do not zero, or both if their axes cannot tell."""
+    pixels = {axis for guard in product.guards for axis in guard.index.vars} - set(product.axes)
+    return [factor for factor in product.args if not pixels <= factor.vars] or product.args
 
 
 def step(offset: Expr, axis: Var) -> int:

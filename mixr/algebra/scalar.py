@@ -174,11 +174,15 @@ class Reduce(Scalar):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Product(Scalar):
-    """The sum of lhs * rhs over `axes`, with both factors first widened to `type`."""
+    """The sum of lhs * rhs over `axes`, with both factors first widened to `type`.
+
+    A term exists only where `guards` hold. Elsewhere a factor has the same guards, and is zero.
+    """
 
     axes: tuple[Var, ...]
     lhs: Scalar
     rhs: Scalar
+    guards: Guards
 
     @property
     def args(self) -> tuple[Scalar, ...]:
@@ -189,7 +193,7 @@ class Product(Scalar):
         return self.axes
 
     def rebuilt(self, args: tuple[Scalar, ...], values: Mapping[Var, Expr]) -> Scalar:
-        return Product(self.type, self.axes, *args)
+        return Product(self.type, self.axes, args[0], args[1], guards(self.guards, values))
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -87,6 +87,7 @@ def write(form: Form, buffer_value: Callable[[Any], SSAValue]) -> kernel.KernelO
     tables: list[SSAValue] = []
     if isinstance(form, Contract | Attention):
         settings["accumulator"] = type_of(form.accumulator)
+        settings["guards"] = where(None, form.guards)["guards"]
     if isinstance(form, Contract):
         settings["tf32"] = form.tf32
     if isinstance(form, Attention):
@@ -138,6 +139,11 @@ def read(op: kernel.KernelOp) -> Form:
     for name in "accumulator", "product_type":
         if name in op.properties:
             fields[name] = dtype_of(op.properties[name])
+    if form in (Contract, Attention):
+        try:
+            fields["guards"] = _guards(op, names)
+        except ValueError as fault:
+            raise Error(f"{op.name} has a guard that is not valid: {fault}", place_of(op)) from None
     if form is Contract:
         fields["tf32"] = bool(op["tf32"])
     if form is Attention:

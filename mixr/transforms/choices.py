@@ -18,9 +18,13 @@ from mixr.schedules.space import Candidate, Config, configs
 
 @dataclass(frozen=True)
 class Identity:
-    """`key` is the same for equal kernels, which may differ in their `buffers`."""
+    """`code` is the same for equal kernels, which may differ in their `buffers`.
+
+    `key` names their tuning. It leaves out the guards of a product's terms, which change no schedule.
+    """
 
     key: str
+    code: str
     buffers: list[SSAValue]
 
     @staticmethod
@@ -35,7 +39,10 @@ class Identity:
                 if value not in numbers:
                     numbers[value] = len(numbers)
                     buffers.append(value)
-            settings = sorted(f"{name}={value}" for name, value in inner.properties.items())
+            properties = (
+                x for x in inner.properties.items() if inner is not op or x[0] != "guards"
+            )
+            settings = sorted(f"{name}={value}" for name, value in properties)
             operands, types = [numbers[v] for v in inner.operands], map(str, inner.result_types)
             digest.update(repr((inner.name, settings, operands, *types)).encode())
             numbers |= {result: len(numbers) + i for i, result in enumerate(inner.results)}
@@ -44,7 +51,8 @@ class Identity:
         for table in op.operands:  # A resize's schedule builds its taps and weights into the code.
             if isinstance(table.owner, host.ConstantOp):
                 digest.update(table.owner.data.tobytes())
-        return Identity(digest.hexdigest()[:32], buffers)
+        key = digest.hexdigest()[:32]
+        return Identity(key, f"{key} {op['guards']}", buffers)
 
 
 def kind_of(op: kernel.KernelOp) -> str:

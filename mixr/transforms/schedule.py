@@ -65,7 +65,7 @@ def _schedule_all(function: FuncOp, target: targets.Target, names: functions.Nam
     for op in function.body.ops:
         if isinstance(op, kernel.KernelOp):
             identity = choices.Identity.of(op)
-            equal.setdefault((identity.key, str(pins.get(op))), []).append((op, identity))
+            equal.setdefault((identity.code, str(pins.get(op))), []).append((op, identity))
     for (op, identity), *others in with_progress(equal.values(), len(equal), "Scheduling"):
         form = kernel_forms.read(op)
         chosen = choices.choose(op, form, target, pins.get(op), identity.key, winners)

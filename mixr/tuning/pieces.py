@@ -108,7 +108,7 @@ class Pieces:
         last_reader = {buffer: piece for piece in self.each for buffer in piece.read}
         programs: dict[str, Program] = {}
         for piece in self.each:
-            if (key := piece.identity.key) not in programs:
+            if (key := piece.identity.code) not in programs:
                 programs[key] = compile_piece(piece.text, piece.target, str(piece.space[0]))
             inputs = [memory[buffer].view(dtype_of(buffer.type).numpy) for buffer in piece.read]
             programs[key]._device.run(inputs, outputs := unwritten(programs[key]))

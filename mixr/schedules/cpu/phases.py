@@ -78,4 +78,5 @@ def _split(form: Contract, remainder: Remainder, row: Var, tap: Var) -> Contract
         depth=swapped(form.depth, tap, step),
         lhs=factor_of(form.lhs),
         rhs=factor_of(form.rhs),
+        guards=form.guards and guards([*guards(form.guards, moved), Bound(moved[tap], tap.extent)]),
     )

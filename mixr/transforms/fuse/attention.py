@@ -109,6 +109,7 @@ def _match(graph: Graph, op: mx.DotOp, between: set[SSAValue]) -> Anchor | None:
     form = Attention(
         (), axes, (), (), second.axes, product.axes,
         query, key, second.rhs, score, product.type, accumulator, softmax is not None,
+        guards=product.guards,
     )  # fmt: skip
     if axes[-2].extent > 1 and not classified(form).rows:
         return None

@@ -14,7 +14,8 @@ def contract(graph: Graph, op: mx.ContractionOp) -> Anchor:
     axes = axes_of(op.type.shape)
     product = Elements(graph).product(op, coordinates(axes))
     form = Contract((), axes, (), (), product.axes, product.lhs, product.rhs, product.type)
-    form = replace(form, tf32=op["precision"] == "tf32" and product.lhs.type is product.type is f32)
+    tf32 = op["precision"] == "tf32" and product.lhs.type is product.type is f32
+    form = replace(form, tf32=tf32, guards=product.guards)
     total = finished(Input(product.type, "total"), op.type.dtype)
     return Anchor(op, form, {op.result: (total, coordinates(axes), ())})
 

@@ -181,16 +181,17 @@ class Elements:
     def product(self, op: mx.ContractionOp, at: Coordinates) -> Product:
         """An element of a contraction, before it is converted to the result's type."""
         if isinstance(op, mx.AnyConvolutionOp):
-            axes, lhs, rhs = self._convolution(op, at)
+            axes, lhs, rhs, exists = self._convolution(op, at)
         else:
-            a, b = op.inputs[:2]
+            (a, b), exists = op.inputs[:2], ()
             axes = self.graph.bound_axes(op, [a.shape[-1]])
             batch = at[:-2] if b.shape[:-2] == a.shape[:-2] else (ZERO,) * (b.rank - 2)
             places = (*at[:-1], axes[0].expr), (*batch, axes[0].expr, at[-1])
             lhs, rhs = (self._factor(op, side, places[side], ()) for side in (0, 1))
         widest = max((op.type.dtype, op.inputs[0].dtype), key=lambda dtype: dtype.bits)
         accumulator = widest.computed if widest.is_float or widest.bits > 32 else i32
-        return Product(accumulator, axes, lhs, rhs)
+        # Zero times any integer is zero, so there an absent term needs no guard.
+        return Product(accumulator, axes, lhs, rhs, exists if accumulator.is_float else ())
 
     def _factor(self, op: mx.ContractionOp, side: int, at: Coordinates, when: Guards) -> Scalar:
         """An operand's element, in the narrowest type that holds it. Padding is zero."""
@@ -211,7 +212,8 @@ class Elements:
 
     def _convolution(
         self, op: mx.AnyConvolutionOp, at: Coordinates
-    ) -> tuple[tuple[Var, ...], Scalar, Scalar]:
+    ) -> tuple[tuple[Var, ...], Scalar, Scalar, Guards]:
+        """Return the axes of the sum, its two factors, and where a tap meets a pixel."""
         (x, w), windows, (image, channel, *position) = op.inputs, op.windows, at
         inputs, outputs = x.shape[1] // op.groups, op.type.shape[1] // op.groups
         axes = self.graph.bound_axes(op, [inputs, *w.shape[2:]])
@@ -231,6 +233,7 @@ class Elements:
             axes,
             self._factor(op, 0, (image, source, *pixel), when),
             self._factor(op, 1, weight, ()),
+            when,
         )
 
 

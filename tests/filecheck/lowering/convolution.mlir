@@ -10,7 +10,7 @@ func.func @convolution(%x: !migraphx.shaped<1x16x15x15xf16, 3600x225x15x1>,
   return %0 : !migraphx.shaped<1x64x8x15xf16, 7680x120x15x1>
 }
 
-// KERNEL:      kernel.contract {accumulator = f32, batch = [], columns = [64], depth = [16, 3, 3], rows = [8, 15]} lhs {
+// KERNEL:      kernel.contract {accumulator = f32, batch = [], columns = [64], depth = [16, 3, 3], guards = ["0 <= 2*d0 + d4 - 1 < 15", "0 <= d1 + d5 < 15"], rows = [8, 15]} lhs {
 // KERNEL-NEXT:   {at = "225*d3 + 30*d0 + 15*d4 + d1 + d5 - 15", guards = ["0 <= 2*d0 + d4 - 1 < 15", "0 <= d1 + d5 < 15"]}
 // KERNEL:      } rhs {
 // KERNEL-NEXT:   {at = "144*d2 + 9*d3 + 3*d4 + d5"}
