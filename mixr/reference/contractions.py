@@ -41,14 +41,20 @@ def _touched(
 
 
 def convolution(op: mx.AnyConvolutionOp, x: Array, w: Array) -> Array:
-    """For each image, matrix products over as many taps at a time as fit in memory."""
+    """For each image, matrix products over as many taps at a time as fit in memory.
+
+    Padding is multiplied as zeros, unless a weight is not finite. Then taps go one at a time, and
+    each adds only to the results for which it meets a pixel.
+    """
     if isinstance(op, mx.BackwardsDataConvolutionOp):
         return _backwards(op, x, w)
     groups, lengths = op.groups, op.type.shape[2:]
-    x = np.pad(x, [(0, 0), (0, 0), *((a.low, a.high) for a in op.windows)])
+    padding, finite = [(a.low, a.high) for a in op.windows], np.isfinite(w).all()
+    is_pixel = np.pad(np.ones(x.shape[2:], np.bool_), padding)
+    x = np.pad(x, [(0, 0), (0, 0), *padding])
     result = np.zeros(op.type.shape, np.float64 if op.type.dtype.is_float else np.int64)
     taps, pixels = list(np.ndindex(w.shape[2:])), math.prod(lengths)
-    at_once = max(1, PATCH_ELEMENTS // max(1, x.shape[1] * pixels))
+    at_once = max(1, PATCH_ELEMENTS // max(1, x.shape[1] * pixels)) if finite else 1
     for some in (taps[i : i + at_once] for i in range(0, len(taps), at_once)):
         depth, places = w.shape[1] * len(some), [_touched(op, tap, lengths) for tap in some]
         weights = np.stack([w[(..., *tap)] for tap in some], 2).reshape(
@@ -56,7 +62,8 @@ def convolution(op: mx.AnyConvolutionOp, x: Array, w: Array) -> Array:
         )
         for image, total in zip(x, result):
             patches = np.stack([image[place] for place in places], 1).reshape(groups, depth, pixels)
-            total += _matmul(weights, patches).reshape(total.shape)
+            sums = _matmul(weights, patches).reshape(total.shape)
+            total += sums if finite else np.where(is_pixel[places[0]], sums, 0)
     return result
 
 

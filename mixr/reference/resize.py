@@ -42,7 +42,7 @@ def _nearest(mode: str, x: Fraction) -> int:
 def _keys(distance: Array, a: float) -> Array:
     """Keys's cubic kernel."""
     near = (a + 2) * distance**3 - (a + 3) * distance**2 + 1
-    far = a * distance**3 - 5 * a * distance**2 + 8 * a * distance - 4 * a
+    far = a * (distance - 1) * (distance - 2) ** 2
     return np.where(distance <= 1, near, np.where(distance < 2, far, 0.0))
 
 
@@ -60,10 +60,11 @@ def _list_taps(op: mx.ResizeOp, stretch: Stretch, positions: list[Fraction]) -> 
     indices = _indices(map(math.floor, positions)) + offsets
     distance = np.abs(np.array([float(p % 1) for p in positions]) - offsets) * float(scale)
     weights = np.maximum(1 - distance, 0) if linear else _keys(distance, op.coefficient)
-    weights[np.abs(weights) < ROUNDED_ZERO] = 0
     if op["exclude_outside"]:
         weights[(indices < 0) | (indices >= stretch.old)] = 0
-    return indices, weights / weights.sum(0) if op["exclude_outside"] or scale < 1 else weights
+    if op["exclude_outside"] or scale < 1:
+        weights = weights / weights.sum(0)
+    return indices, np.where(np.abs(weights) < ROUNDED_ZERO, 0.0, weights)
 
 
 def _filter(x: Array, axis: int, indices: Array, weights: Array) -> Array:

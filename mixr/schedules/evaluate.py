@@ -30,6 +30,11 @@ class Point:
         limit = axes, Bound(flat, volume(axes))
         return Point({**self.at, **spread(flat, axes)}, (*self.limits, limit))
 
+    def substitute(self, values: Mapping[Var, Expr]) -> Point:
+        at = {axis: position.substitute(values) for axis, position in self.at.items()}
+        limits = ((axes, Bound(x.index.substitute(values), x.limit)) for axes, x in self.limits)
+        return Point(at, tuple(limits))
+
     @property
     def inside(self) -> Guards:
         return guards(limit for _, limit in self.limits)

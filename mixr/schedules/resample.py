@@ -91,13 +91,13 @@ def compute_strip(evaluator: Evaluator, walk: Walk, point: Point, start: Expr, c
         weights = weights or tables.weights(i, point)
         span = Element(f"t{i}", int(starts.max()) + taps.count)
         reading = tables.at_source(i, first + b.index(span.expr, first.dtype), reading)
-        filters.append((span, run, starts, weights))
+        filters.append((taps, span, run, starts, weights))
 
     def filtered(at: Point) -> Value:
         value = evaluator.value(form.source, at)
-        for span, run, starts, weights in filters:
+        for taps, span, run, starts, weights in filters:
             read = [_picked(value, span, run, starts + t) for t in range(len(weights) or 1)]
-            value = mix(read, weights)
+            value = mix(taps, read, weights)
         return value
 
     if (i := walk.walked) is None:
@@ -120,7 +120,7 @@ def compute_strip(evaluator: Evaluator, walk: Walk, point: Point, start: Expr, c
             for cell, value in zip(window, rows):
                 cell.value = value
         unread.value = first + taps
-        total = mix([cell.value for cell in window], tables.weights(i, here))
+        total = mix(form.taps[i], [cell.value for cell in window], tables.weights(i, here))
         evaluator.store(form.stores, here, {form.total: total})
 
 

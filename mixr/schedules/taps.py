@@ -37,12 +37,25 @@ class Filter:
         return point.along([source], self.evaluator.b.variable(inside, source.extent))
 
 
-def mix(values: Sequence[Value], weights: Sequence[Value]) -> Value:
-    """A single tap has no weight."""
+def mix(taps: Taps, values: Sequence[Value], weights: Sequence[Value]) -> Value:
+    """Sum the weighted taps that exist. A single tap has no weight."""
+    values = list(values)
+    for tap in _list_absent(taps):
+        absent = values[tap].b.apply("math.absf", weights[tap]) < Taps.ZERO
+        values[tap] = absent.choose(0, values[tap])
     total = values[0] * weights[0] if weights else values[0]
     for value, weight in zip(values[1:], weights[1:]):
         total = value.fma(weight, total)
     return total
+
+
+def _list_absent(taps: Taps) -> list[int]:
+    """Return the taps that some output may lack. Most filters have none, and pay nothing."""
+    if taps.count == 1:
+        return []
+    if (table := contents(taps.weights)) is None:
+        return list(range(taps.count))
+    return np.flatnonzero((np.abs(table.reshape(taps.count, -1)) < Taps.ZERO).any(1)).tolist()
 
 
 def contents(table: Any) -> Any:

@@ -25,6 +25,7 @@ from mixr.schedules.cpu.access import Core
 from mixr.schedules.cpu.boxes import Span, block_size, clamped, is_even, steps, sweep
 from mixr.schedules.cpu.contract_space import COPY, DEPTHS, TRANSPOSE, makespan, part_sizes
 from mixr.schedules.cpu.factors import Factors
+from mixr.schedules.cpu.repair import Rows, repair_rows
 from mixr.schedules.cpu.staging import (
     Local,
     Panels,
@@ -128,6 +129,7 @@ class _Kernel:
             with steps(b, rows.count(b), rows.size, first.rows) as strip:
                 top = strip * first.rows
                 self._score(lambda r, at: queries[{rows.group: top + r, **at}], key, depth, keys)
+                self._repair(point, rows, top, keys)
                 self._weigh(point, rows, top, keys)
                 self._accumulate(value, top, keys, columns)
         self._store(point, rows, columns)
@@ -199,6 +201,13 @@ class _Kernel:
                 surplus = tile.surplus(b, [part], panel, key)
                 sums = [[value - extra for value, extra in zip(row, surplus)] for row in sums]
             self.products.add(ZERO, tile.columns(panel), sums, k)
+
+    def _repair(self, point: Point, rows: Span, top: Expr, keys: Span) -> None:
+        def place(r: Expr) -> Point:
+            return point.along(rows.group, rows.start + top + r)
+
+        strip = Rows(rows.group, ZERO, self.first.rows, self.first.rows, place)
+        repair_rows(self.core, self.form.terms, self.products, keys, self.first.lanes, strip)
 
     def _weigh(self, point: Point, rows: Span, top: Expr, keys: Span) -> None:
         """Turn a strip's products into weights, and find how to rescale what earlier keys gave."""

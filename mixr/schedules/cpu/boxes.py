@@ -140,6 +140,13 @@ def flat(box: Sequence[Span], local: Sequence[Expr]) -> Expr:
     return linearize(local, packed_strides([span.size for span in box]))
 
 
+def point_in(point: Point, box: Sequence[Span], number: Expr) -> Point:
+    """Move a point to the position that has this number in a box."""
+    for span, local in zip(box, delinearize(number, [span.size for span in box])):
+        point = point.along(span.group, span.start + local)
+    return point
+
+
 def known_below(b: Builder, position: Expr, limit: int) -> Expr:
     """The same scalar, with the range that the loops around it guarantee."""
     return position if Bound(position, limit).always else b.variable(b.index(position), limit)

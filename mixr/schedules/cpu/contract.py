@@ -16,8 +16,9 @@ from mixr.dialects import host
 from mixr.dialects.syntax import buffer_type, dtype_of, length_of
 from mixr.schedules.builder import Value, ceil_div, round_up
 from mixr.schedules.cpu.access import LINE_BYTES, Core
-from mixr.schedules.cpu.boxes import Blocks, Span, clamped, known_below, steps
+from mixr.schedules.cpu.boxes import Blocks, Span, clamped, known_below, point_in, steps
 from mixr.schedules.cpu.problem import Problem
+from mixr.schedules.cpu.repair import Rows, repair_rows
 from mixr.schedules.cpu.staging import (
     Local,
     Panels,
@@ -136,11 +137,8 @@ class _Kernel:
             self.core, self.form.accumulator, size if keeps_block else tile.rows, columns.size
         )
 
-        def row_point(row: Expr) -> Point:
-            here = point
-            for span, local in zip(rows, delinearize(row, sizes)):
-                here = here.along(span.group, span.start + local)
-            return here
+        row_point = partial(point_in, point, rows)
+        repair = partial(repair_rows, self.core, self.form.terms, totals, columns, tile.lanes)
 
         with b.loop(blocking.depth.count) as k:
             depth = blocking.depth.box(k)
@@ -172,10 +170,16 @@ class _Kernel:
                     totals.add(first, tile.columns(panel), sums, k)
                 if epilogue.goes_by_row:
                     left_over = (b.index(strip * -tile.rows) + used).at_most(tile.rows)
-                    with b.when(is_last), steps(b, left_over, tile.rows) as r:
-                        here = row_point(known_below(b, strip * tile.rows + r, size))
-                        epilogue.row(self.core, here, columns, first + r, totals.load)
+
+                    def place(r: Expr) -> Point:
+                        return row_point(known_below(b, strip * tile.rows + r, size))
+
+                    with b.when(is_last):
+                        repair(Rows(self.form.rows, first, left_over, tile.rows, place))
+                        with steps(b, left_over, tile.rows) as r:
+                            epilogue.row(self.core, place(r), columns, first + r, totals.load)
         if not epilogue.goes_by_row:
+            repair(Rows(self.form.rows, ZERO, used, size, row_point))
             epilogue.block(self.core, point, rows, columns, totals.load)
 
     def _left(

@@ -140,7 +140,8 @@ class _Lines:
             return self.core.value(self.form.source, point)
         (i, *others), first = axes, self.tables.first_tap(axes[0], point)
         taps = (self.tables.at_source(i, first + t, point) for t in range(self.form.taps[i].count))
-        return mix([self._source(tap, others) for tap in taps], self.tables.weights(i, point))
+        values = [self._source(tap, others) for tap in taps]
+        return mix(self.form.taps[i], values, self.tables.weights(i, point))
 
     def _filter(self, point: Point, ring: Totals, slot: Expr) -> None:
         b, line, source = self.b, self.line, (self.form.sources[self.along],)
@@ -180,13 +181,15 @@ class _Lines:
                 ]
             else:
                 taps = [line.load(ZERO, b.variable(first, reach) + t) for t in range(self.taps)]
-            ring.store(slot, at[output], mix(taps, self.tables.weights(self.along, here)))
+            weights = self.tables.weights(self.along, here)
+            ring.store(slot, at[output], mix(self.form.taps[self.along], taps, weights))
 
     def _store(
         self, point: Point, ring: Totals, slots: list[Expr], weights: list[Value], lanes: int
     ) -> None:
-        output, form = self.walk.inner, self.form
+        output, form, walked = self.walk.inner, self.form, self.walk.walked
         width = {output: min(lanes, power_of_two_within(self.length))}
         with sweep(self.b, [Span(output, self.length)], width, point, [output]) as (at, here):
-            total = mix([ring.load(slot, at[output]) for slot in slots], weights)
+            lines = [ring.load(slot, at[output]) for slot in slots]
+            total = lines[0] if walked is None else mix(form.taps[walked], lines, weights)
             self.core.store(form.stores, here, {form.total: total})

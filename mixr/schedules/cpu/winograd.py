@@ -20,10 +20,11 @@ from mixr.dialects.syntax import buffer_type
 from mixr.dtypes import f32, f64
 from mixr.schedules.builder import Cell, Element, Value, ceil_div, round_up
 from mixr.schedules.cpu.access import Core
-from mixr.schedules.cpu.boxes import Blocks, Span, block_size, flat, steps
+from mixr.schedules.cpu.boxes import Blocks, Span, block_size, flat, point_in, steps
 from mixr.schedules.cpu.contract import Blocking, prefetcher
 from mixr.schedules.cpu.contract_space import COPY, Estimate, column_blocks, makespan
 from mixr.schedules.cpu.problem import Problem
+from mixr.schedules.cpu.repair import Rows, repair_rows
 from mixr.schedules.cpu.staging import Panels, Patch, Totals
 from mixr.schedules.cpu.tiles import Tile
 from mixr.schedules.cpu.windows import image_of
@@ -196,6 +197,9 @@ class _Kernel:
             )
         with b.when(probe.value.fold("arith.addf", [self.lane]).equals(0) ^ 1):
             self._plain(point, patch, totals, columns)
+            size = blocking.rows.size
+            block = Rows(self.form.rows, ZERO, size, size, partial(point_in, point, rows))
+            repair_rows(core, self.form.terms, totals, columns, self.lane.extent, block)
         problem.epilogue.block(core, point, rows, columns, totals.load)
 
     def _multiply(

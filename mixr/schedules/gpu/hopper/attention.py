@@ -31,6 +31,7 @@ from mixr.schedules.gpu.layout import WARP_ROWS, Layout
 from mixr.schedules.gpu.online_softmax import OnlineSoftmax
 from mixr.schedules.gpu.tiles import Corner
 from mixr.schedules.gpu.trips import KeyBlocks, Trips
+from mixr.schedules.repair import repair_registers
 from mixr.schedules.space import Candidate
 from mixr.targets import Gpu
 
@@ -155,6 +156,7 @@ class _Kernel:
                 (products,) = t.first.wait(team, 0 if isinstance(trip, int) else 1, products)
                 self.keys.ring.release(stage)
                 self.queries.ring.release(query_stage, [(trips.count - 1).equals(trip)])
+            products = repair_registers(team.evaluator, form.terms, products, here)
             scores = self._scores({form.product: products, **settled}, by_key, here).over(
                 by_key.axes
             )

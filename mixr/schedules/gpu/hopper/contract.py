@@ -20,13 +20,18 @@ from mixr.schedules.gpu.hopper.patches import Patches
 from mixr.schedules.gpu.hopper.products import slabs, sum_over, sum_over_patches
 from mixr.schedules.gpu.hopper.residuals import Residuals
 from mixr.schedules.gpu.hopper.team import Team
+from mixr.schedules.gpu.hopper.wgmma import Wgmma
 from mixr.schedules.gpu.hopper.work import Work
 from mixr.schedules.gpu.layout import PART, Layout
 from mixr.schedules.gpu.operands import Operand
 from mixr.schedules.gpu.order import in_bands
 from mixr.schedules.gpu.tiles import Corner
+from mixr.schedules.repair import repair_registers
 from mixr.schedules.space import Candidate
 from mixr.targets import Gpu
+
+REPAIR_REGISTERS = 56
+"""What a consumer needs beside its sums while it repairs them."""
 
 
 def contract(form: Contract, gpu: Gpu) -> Iterator[Candidate]:
@@ -156,15 +161,29 @@ class _Kernel:
         return totals
 
     def _compute(self, layouts: Sequence[Layout], tile: Expr) -> None:
+        t = self.tiling
         corner, (finished, left) = self._locate(tile), self.partials.finished(layouts[0])
         corner = corner._replace(column=corner.column + left)
-        loaded = self.epilogue.load_early(finished, corner) if self.tiling.loads_early else {}
+        loaded = self.epilogue.load_early(finished, corner) if t.loads_early else {}
         totals = list(map(Cell, self._products(layouts, corner)))
+        if t.form.guards and isinstance(t.mma, Wgmma) and not t.loads_early:
+            # ptxas starts these loads during the last product, unless a repair's branch is between.
+            spare = self.team.consumer_registers - t.slabs * t.rhs.width // 2 - REPAIR_REGISTERS
+            loaded = self.epilogue.load_biases(finished, corner, spare)
 
         def add(theirs: Value) -> None:
             totals[0].value += theirs
 
         with self.partials.joined(layouts[0], totals[0], [], add):
             fetch = self.residuals and partial(self.residuals.taking, corner, self._locate, tile)
-            results = list(zip([finished, *layouts[1:]], (total.value for total in totals)))
+            results = [
+                (layout, self._repair(layout, total.value, corner))
+                for layout, total in zip([finished, *layouts[1:]], totals)
+            ]
             self.epilogue.write(results, corner, loaded=loaded, fetch=fetch)
+
+    def _repair(self, layout: Layout, total: Value, corner: Corner) -> Value:
+        form = self.tiling.form
+        point = corner.point.along(form.rows, corner.row + layout.row)
+        point = point.along(form.columns, corner.column + layout.column)
+        return repair_registers(self.team.evaluator, form.terms, total, point)

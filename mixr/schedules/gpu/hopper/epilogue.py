@@ -46,11 +46,15 @@ def _plain_loads(form: Contract | Attention) -> list[Load]:
 
 def early_words(form: Contract, width: int) -> float:
     """The registers that `load_early` takes."""
+    return _words(form, _plain_loads(form), width)
+
+
+def _words(form: Contract | Attention, loads: Sequence[Load], width: int) -> float:
     return sum(
         max(load.type.bytes / 4, 0.5)
         * (1 if load.vars.isdisjoint(form.rows) else 2)
         * (1 if load.vars.isdisjoint(form.columns) else width // 4)
-        for load in _plain_loads(form)
+        for load in loads
     )
 
 
@@ -73,7 +77,16 @@ class Epilogue:
 
     def load_early(self, layout: Layout, corner: Corner) -> Values:
         """The stores' loads, made now so that their latency passes with that of the operands."""
-        form, loads = self.form, _plain_loads(self.form)
+        return self._load(_plain_loads(self.form), layout, corner)
+
+    def load_biases(self, layout: Layout, corner: Corner, registers: int) -> Values:
+        """Make the stores' loads that all rows share, if they fit in so many registers."""
+        biases = [x for x in _plain_loads(self.form) if x.vars.isdisjoint(self.form.rows)]
+        fit = _words(self.form, biases, layout.width) <= registers
+        return self._load(biases, layout, corner) if fit else {}
+
+    def _load(self, loads: Sequence[Load], layout: Layout, corner: Corner) -> Values:
+        form = self.form
         point = corner.point.along(form.rows, corner.row + layout.row)
         point = point.along(form.columns, corner.column + layout.column)
         # A wait keeps them from sinking to their use. It suits those that pack well into registers.

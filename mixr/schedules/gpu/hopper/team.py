@@ -133,8 +133,7 @@ class Team(Block):
     def consuming(self) -> Iterator[None]:
         """The consumers' code. It follows `producing` at once."""
         with self.b.otherwise():
-            spare = self._registers_at_entry * (self.consumers + 1) - self.producer_registers
-            self._set_registers(spare // self.consumers // 8 * 8)
+            self._set_registers(self.consumer_registers)
             self.warp = self.b.variable(self.warp_value, WARPS * self.consumers)
             for counter in self.carried:
                 counter.value = self.b.constant(i32, 0)
@@ -155,6 +154,13 @@ class Team(Block):
         if self.gathers:
             return 216
         return 104 if self.whole_producer else 24 if self.consumers == 2 else 32
+
+    @property
+    def consumer_registers(self) -> int:
+        if self.consumers == 1:
+            return self.gpu.registers_per_thread
+        spare = self._registers_at_entry * (self.consumers + 1) - self.producer_registers
+        return spare // self.consumers // 8 * 8
 
     @property
     def leader(self) -> Value:

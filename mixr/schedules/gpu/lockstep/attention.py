@@ -24,6 +24,7 @@ from mixr.schedules.gpu.online_softmax import MAX_WEIGHT, OnlineSoftmax, may_be_
 from mixr.schedules.gpu.operands import Operand
 from mixr.schedules.gpu.trips import KeyBlocks, arranged, score_matrices
 from mixr.schedules.masks import is_positional
+from mixr.schedules.repair import repair_registers
 from mixr.schedules.space import Candidate
 from mixr.targets import Gpu
 
@@ -217,8 +218,9 @@ def _attention(t: Tiling) -> Scheduled:
                 held(keys) if held else t.first.start(by_key, queries.tiles(ZERO)[0], keys, None)
             )
         key = first_key + by_key.column
-        given = {form.product: products, **settled}
-        scores = evaluator.value(blocks.score, rows.along(form.keys, key), given).over(by_key.axes)
+        here = rows.along(form.keys, key)
+        given = {form.product: repair_registers(evaluator, form.terms, products, here), **settled}
+        scores = evaluator.value(blocks.score, here, given).over(by_key.axes)
         weights, rescale, moved = blocks.without_overhang(scores, key), None, None
         if form.softmax:
             weights, rescale, moved = softmax.update(weights, t.lazy and not isinstance(trip, int))

@@ -18,6 +18,7 @@ from mixr.schedules.gpu.lockstep.pipeline import Pipeline, copies_itself, stage_
 from mixr.schedules.gpu.mma import Fma, Mma, depth_step
 from mixr.schedules.gpu.operands import Operand
 from mixr.schedules.gpu.order import in_bands, with_inner_columns
+from mixr.schedules.repair import repair_registers
 from mixr.schedules.space import Candidate
 from mixr.targets import Gpu
 
@@ -140,6 +141,8 @@ def _contract(t: Tiling) -> Scheduled:
 
     total = Pipeline(block, (t.lhs, t.rhs), t.stages).sum_over(t.mma, layout, point, starts)
     point = point.along(form.rows, starts[0] + layout.row)
+    whole = point.along(form.columns, starts[1] + layout.column)
+    total = repair_registers(block.evaluator, form.terms, total, whole)
     for start in range(0, width, PART):
         part, value = layout.part(total, start, min(PART, width - start))
         here = point.along(form.columns, starts[1] + start + part.column)
