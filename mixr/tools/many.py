@@ -1,5 +1,6 @@
 """`mixr verify` and `mixr tune` over many files: their jobs, and one report from all the replies."""
 
+import re
 import sys
 import time
 from argparse import Namespace
@@ -11,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from mixr import targets
+from mixr.dialects import functions
 from mixr.errors import Error, note, printable
 from mixr.fleet import dispatch
 from mixr.fleet.fleet import Fleet, Job, Site
@@ -62,7 +64,7 @@ def work(given: Namespace, show: Callable[[str], None]) -> list[Entry]:
         entries = [
             Entry(file, target, texts[file])
             for file in files
-            for target in _targets_of(file, [*names])
+            for target in _scheduled_for(file, texts[file], given) or _targets_of(file, [*names])
         ]
         run = _Run(given, fleet, show, labelled=len(names) > 1)
         is_serial = all(dispatch.seats(sites[0], name, True) == 1 for name in names)
@@ -125,6 +127,17 @@ def _resolved(name: str, sites: Sequence[Site], given: Namespace) -> str:
         where = "no worker has" if given.scheduler else "there is no"
         raise Error(f"tuning times kernels, and {where} {found}{' here' * (not given.scheduler)}")
     return found
+
+
+def _scheduled_for(file: str, text: tuple[str, str] | None, given: Namespace) -> list[str]:
+    """Unless a target is named, that of IR which is already scheduled."""
+    if given.targets != ["auto"] or compiler.is_model(file) or paths.is_saved_program(file):
+        return []
+    try:
+        found = re.search(rf'{functions.TARGET} = "([\w-]+)"', (text or read_text(file))[0])
+        return [targets.named(found[1]).name] if found else []
+    except Error:  # Its job will say why.
+        return []
 
 
 def _targets_of(file: str, named: list[str]) -> list[str]:
