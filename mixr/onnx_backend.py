@@ -42,8 +42,8 @@ def supports_device(device: str) -> bool:
 
 
 def prepare(model: ModelProto, device: str = "CPU", **options: Any) -> BackendRep:
-    """`shapes` and `precision` are those of `mixr.compile`."""
-    known = {name: options[name] for name in ("shapes", "precision") if name in options}
+    """`shapes`, `precision` and `keep` are those of `mixr.compile`."""
+    known = {name: options[name] for name in ("shapes", "precision", "keep") if name in options}
     return _Prepared(mixr.compile(model, _target(device), **known))
 
 

@@ -1,6 +1,6 @@
 """`mixr.verify`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,12 +9,12 @@ from mixr.checking.bounds import Bound, Bounds
 from mixr.checking.examine import examine
 from mixr.checking.findings import Findings
 from mixr.checking.subject import Subject
-from mixr.dialects import functions
+from mixr.dialects import functions, products
 from mixr.errors import Error, printable, within_resources
 from mixr.runtime import arrays, compiler
 from mixr.runtime.arrays import Array
 from mixr.runtime.program import Program
-from mixr.transforms.precision import precision_named
+from mixr.transforms.precision import check_request
 
 Arrays = Mapping[str, Any] | Sequence[Any] | None
 
@@ -51,11 +51,11 @@ def verify(
     rms: Bound = None,
     expected: Arrays = None,
     against: str | Sequence[str] = (),
+    keep: Iterable[str] = (),
 ) -> Report:
     """Check a source, or a compiled program, against the reference. See docs/verifying.md."""
     bounds = Bounds(atol=atol, rtol=rtol, rms=rms)
-    if precision is not None:
-        precision_named(precision)
+    keep = check_request(precision, keep)
     if not isinstance(seed, int) or seed < 0:
         raise Error(f"seed must be an integer that is not negative, but is {seed!r}")
     if isinstance(source, Program):
@@ -66,12 +66,13 @@ def verify(
             source = source._for([given[name] for name in source.input_names])
         subject = Subject.of(getattr(source, "latest", None) or source)
     elif compiler.is_model(source):
-        subject = _model(source, inputs, shapes or {}, target, simulate, precision)
+        subject = _model(source, inputs, shapes or {}, target, simulate, precision, keep)
     else:
-        chosen = functions.select(compiler.read_source(source), function)
+        products.keep_in_module(module := compiler.read_source(source), keep)
+        chosen = functions.select(module, function)
         compiler.check_shapes(chosen, shapes or {})
         subject = Subject.compiled(
-            chosen, compiler.resolve_target(target), simulate, precision=precision
+            chosen, compiler.target_for(chosen, target), simulate, precision=precision
         )
 
     program = subject.program
@@ -105,21 +106,24 @@ def _model(
     target: str,
     simulate: bool,
     precision: str | None,
+    keep: Sequence[str],
 ) -> Subject:
-    from mixr.frontend.onnx import Model, import_asking
+    from mixr.frontend.onnx import Model
+    from mixr.frontend.onnx.lengths import has_defaults, import_choosing
 
     model = Model(source)
     given = _named(inputs, [each.name for each in model.inputs], "input")
     known = model.resolve({name: x.shape for name, x in given.items()} | dict(shapes))
-    if missing := [each.name for each in model.inputs if each.name not in known]:
+    missing = [each.name for each in model.inputs if each.name not in known]
+    if missing and not has_defaults(model, known):
         raise Error(f"the shape of '{missing[0]}' is open: give that input, or shapes=", model.name)
 
-    def value_of(name: str) -> Array:
+    def value_of(name: str, _: Sequence[int]) -> Array:
         if name not in given:
             raise Error(f"the values of '{name}' decide a shape; give them", model.name)
         return given[name]
 
-    function, weights = import_asking(model, known, value_of)
+    function, weights = import_choosing(model, known, value_of, keep)
     return Subject.compiled(
         function, compiler.resolve_target(target), simulate, weights, model, precision
     )

@@ -8,8 +8,9 @@ from xdsl.dialects.func import FuncOp
 
 from mixr import memory, targets
 from mixr.checking.trial import require_reference
-from mixr.dialects import functions
+from mixr.dialects import functions, products
 from mixr.dialects.syntax import place_of
+from mixr.errors import Error
 from mixr.reference.arrays import view
 from mixr.reference.evaluate import footprint
 from mixr.reference.hazards import telling
@@ -18,7 +19,7 @@ from mixr.runtime.arrays import Array
 from mixr.runtime.lowering import compile_function
 from mixr.runtime.program import Program
 from mixr.transforms.calls import isolated
-from mixr.transforms.precision import lower_precision
+from mixr.transforms.precision import lower_precision, mark_unfit
 
 if TYPE_CHECKING:
     from mixr.frontend.onnx import Model
@@ -38,7 +39,7 @@ class Subject:
     precision: str | None = None
     pin: str | None = None
     unrounded: tuple[FuncOp, Sequence[Array]] | None = None
-    """With a precision, the graph and the weights before it was applied."""
+    """With a precision, the graph and the weights before it was applied. Kept products are marked."""
 
     @staticmethod
     def compiled(
@@ -52,10 +53,13 @@ class Subject:
     ) -> "Subject":
         source = functions.compiled_form(function)
         meaning = functions.reference_form(source)
-        unrounded = (meaning, weights) if precision else None
+        unrounded = None
         if precision:
             has_reference, source = meaning is not source, isolated(source)[1]
             meaning = isolated(meaning)[1] if has_reference else source
+            mark_unfit(source, weights, precision)
+            products.copy_marks(source, meaning)
+            unrounded = isolated(meaning)[1], weights
             if has_reference:
                 lower_precision(meaning, weights, precision)
             weights = lower_precision(source, weights, precision)
@@ -84,7 +88,16 @@ class Subject:
         drawn = max((DRAWN_BYTES * tensor.size for tensor in plan.arguments), default=0)
         memory.require(drawn, f"making the inputs of @{name}", place_of(self.function))
         if checked:
+            self._require_graph()
             require_reference(isolated(self.function)[1], size)
+
+    def _require_graph(self) -> None:
+        if any(op.dialect_name() == "host" for op in self.function.body.ops):
+            message = (
+                f"@{functions.name_of(self.function)} is lowered, and has no reference to be checked "
+                "against; run the pass keep-reference before the others, as mixr-driver does"
+            )
+            raise Error(message, place_of(self.function))
 
     def inputs(self, given: Mapping[str, Array], seed: int, tried: bool) -> tuple[list[Array], str]:
         """The others are random. If they are `tried` out, they may be scaled, and the text says why."""

@@ -1,7 +1,7 @@
 """`mixr.compile`: from a source and a target's name to a program."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
@@ -11,15 +11,15 @@ from xdsl.dialects.func import FuncOp
 
 from mixr import targets
 from mixr.backends import codegen
-from mixr.dialects import functions, signature
-from mixr.dialects.syntax import place_of
+from mixr.dialects import functions, products, signature
+from mixr.dialects.syntax import place_of, setting
 from mixr.errors import Error, within_resources
 from mixr.frontend import mlir
 from mixr.runtime import gpu, saved
 from mixr.runtime.executable import Executable
 from mixr.runtime.lowering import compile_function, ready
 from mixr.runtime.program import Program
-from mixr.transforms.precision import precision_named
+from mixr.transforms.precision import check_request
 
 if TYPE_CHECKING:
     from onnx import ModelProto
@@ -35,11 +35,12 @@ def compile(
     shapes: Mapping[str, Sequence[int]] | None = None,
     precision: str | None = None,
     simulate: bool = False,
+    *,
+    keep: Iterable[str] = (),
 ) -> Program:
     """Compile an ONNX model, or one function of an MLIR file or text. See docs/python.md."""
     chip = resolve_target(target)
-    if precision is not None:
-        precision_named(precision)
+    keep = check_request(precision, keep)
     if not isinstance(shapes := shapes or {}, Mapping):
         raise Error("shapes must be a dict of shapes by input name")
     codegen.warm_up()
@@ -47,10 +48,11 @@ def compile(
         from mixr.frontend.onnx import Model
         from mixr.runtime.models import compile_model
 
-        return compile_model(Model(source), chip, simulate, shapes, precision)
-    chosen = functions.select(read_source(cast(Source, source)), function)
+        return compile_model(Model(source), chip, simulate, shapes, precision, keep)
+    products.keep_in_module(module := read_source(cast(Source, source)), keep)
+    chosen = functions.select(module, function)
     check_shapes(chosen, shapes)
-    return compile_function(chosen, chip, simulate, (), precision)
+    return compile_function(chosen, target_for(chosen, target), simulate, (), precision)
 
 
 @within_resources()
@@ -88,6 +90,14 @@ def check_shapes(function: FuncOp, shapes: Mapping[str, Sequence[int]]) -> None:
         if name not in declared or not np.array_equal(declared[name].shape, shape):
             listed = ", ".join(f"{name} is {type.brief}" for name, type in declared.items())
             raise Error(f"cannot give '{name}' the shape {shape}: {listed}", place_of(function))
+
+
+def target_for(function: FuncOp, name: str) -> targets.Target:
+    """For a function that is already scheduled, `auto` is the target that it was scheduled for."""
+    scheduled = setting(functions.compiled_form(function), functions.TARGET)
+    if name == "auto" and scheduled is not None:
+        return targets.named(str(scheduled), place_of(function))
+    return resolve_target(name)
 
 
 def resolve_target(name: str, place: str | None = None) -> targets.Target:

@@ -7,7 +7,7 @@ from xdsl.dialects.func import FuncOp
 
 from mixr import targets
 from mixr.backends.codegen import compile_kernels
-from mixr.dialects import functions
+from mixr.dialects import functions, products
 from mixr.frontend import mlir
 from mixr.runtime import cache
 from mixr.runtime.arrays import Array
@@ -16,7 +16,7 @@ from mixr.runtime.plan import read_plan
 from mixr.runtime.program import Program
 from mixr.transforms import pipelines
 from mixr.transforms.calls import add_reference, isolated
-from mixr.transforms.precision import lower_precision
+from mixr.transforms.precision import lower_precision, mark_unfit
 
 
 def compile_function(
@@ -36,6 +36,8 @@ def compile_function(
         function.attributes[functions.PERF_CONFIG] = StringAttr(perf_config)
     if precision is not None:
         if reference:
+            mark_unfit(function, weights, precision)
+            products.copy_marks(function, reference)
             lower_precision(reference, weights, precision)
         weights = lower_precision(function, weights, precision)
     simulate = simulate and target.name != "cpu"

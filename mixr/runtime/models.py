@@ -11,6 +11,7 @@ from mixr import targets
 from mixr.errors import Error, within_resources
 from mixr.frontend.onnx import Model, NeedsValues, import_model
 from mixr.frontend.onnx.model import Shapes
+from mixr.frontend.onnx.names import kept_nodes
 from mixr.runtime.arrays import Array, describe
 from mixr.runtime.executable import Executable
 from mixr.runtime.lowering import compile_function
@@ -18,10 +19,16 @@ from mixr.runtime.program import Program, expect_count
 
 
 def compile_model(
-    model: Model, target: targets.Target, simulate: bool, shapes: Shapes, precision: str | None
+    model: Model,
+    target: targets.Target,
+    simulate: bool,
+    shapes: Shapes,
+    precision: str | None,
+    keep: Sequence[str],
 ) -> Program:
     """Compiled now if its shapes are known, and otherwise on first use."""
-    program = Specializing(model, target, simulate, shapes, precision)
+    kept_nodes(model, keep)  # An unknown name is refused now, and not on first use.
+    program = Specializing(model, target, simulate, shapes, precision, keep)
     fixed = model.resolve(shapes)
     if len(fixed) == len(model.inputs):
         try:
@@ -41,6 +48,7 @@ class Specializing(Program):
         simulate: bool,
         shapes: Shapes,
         precision: str | None,
+        keep: Sequence[str],
     ):
         self.model, self.inputs, self.shapes, self.precision = (
             model,
@@ -49,6 +57,7 @@ class Specializing(Program):
             precision,
         )
         self.chip, self.simulate, self._nests = target, simulate, None
+        self.keep = keep
         self.deciding: set[str] = set()
         self.programs: dict[Any, Program] = {}
         self.latest: Program | None = None
@@ -56,7 +65,7 @@ class Specializing(Program):
 
     @within_resources()
     def compiled(self, shapes: Shapes, values: Mapping[str, Array]) -> Program:
-        function, weights = import_model(self.model, shapes, values)
+        function, weights = import_model(self.model, shapes, values, self.keep)
         return compile_function(function, self.chip, self.simulate, weights, self.precision)
 
     def _for(self, inputs: Sequence[Any]) -> Program:

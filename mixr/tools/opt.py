@@ -124,7 +124,7 @@ def _imported(given: Namespace) -> tuple[str, str]:
 
     if os.path.exists(given.output) and os.path.samefile(given.input, given.output):
         raise Error("this file is an input, so it cannot be written too", given.output)
-    given.fill0 = given.fill1 = []
+    given.fill0 = given.fill1 = given.keep = []
     module = functions.top_module(imported(Model(given.input), given)[0])
     return mlir.text_of(module), given.input
 

@@ -7,7 +7,7 @@ from typing import Any
 from mixr import targets
 from mixr.errors import Error
 from mixr.tools.command import Flags, bounds, input_dim, positive
-from mixr.transforms.precision import PRECISIONS
+from mixr.transforms.precision import PRECISIONS, check_request
 
 ACTIONS = {
     "run": "Run a function, and print or save its results.",
@@ -37,6 +37,7 @@ def parse(arguments: list[str]) -> Namespace:
     if len(asked) > 1:
         raise Error(f"give one precision, not {' and '.join(sorted(asked))}")
     given.precision = next(iter(asked), None)
+    check_request(given.precision, given.keep)
     if given.tuning and action != "tune" and not os.path.isfile(given.tuning):
         raise Error("there is no such tuning file", given.tuning)
     if "-" in (given.output, given.outputs):
@@ -84,6 +85,9 @@ def flags(action: str) -> Flags:
     flags.value("precision", "of f32 dots and convolutions", choices=list(PRECISIONS))
     for name in PRECISIONS:
         flags.switch(name, f"the same as --precision {name}")
+    flags.value(
+        "keep", "a node that --precision leaves in f32", action="append", default=[], metavar="NODE"
+    )
     flags.value("seed", "of the random inputs (default 0)", type=int, default=0)
     flags.value("perf-config perf_config", "pin a schedule", dest="perf_config", metavar="TEXT")
     flags.value(

@@ -2,7 +2,7 @@
 
 import re
 from argparse import Namespace
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -12,7 +12,7 @@ from xdsl.dialects.func import FuncOp
 from mixr import targets
 from mixr.backends import codegen
 from mixr.checking.subject import Subject
-from mixr.dialects import functions, signature
+from mixr.dialects import functions, products, signature
 from mixr.dtypes import DType
 from mixr.errors import Error, note
 from mixr.frontend import mlir
@@ -26,9 +26,6 @@ from mixr.tools.running import needs_simulator
 
 if TYPE_CHECKING:
     from mixr.frontend.onnx import Model
-
-DEFAULT_LENGTH = 32
-"""Of a symbolic axis that nothing fixes. A first axis is taken for a batch of 1."""
 
 
 @dataclass(frozen=True)
@@ -80,11 +77,11 @@ def tasks(given: Namespace, every_function: bool, runs: bool) -> Iterator[Task]:
         yield _saved(given, runs)
         return
     target = compiler.resolve_target(given.target or "auto")
-    pin = _pin(given.perf_config, target)
     codegen.warm_up()
     if compiler.is_model(given.file):
         from mixr.frontend.onnx import Model
 
+        pin = _pin(given.perf_config, target)
         function, weights, chosen = imported(model := Model(given.file), given)
         simulate = runs and needs_simulator(target, given.simulate)
         yield Task(
@@ -93,8 +90,11 @@ def tasks(given: Namespace, every_function: bool, runs: bool) -> Iterator[Task]:
         )
         return
     module = mlir.parse(*given.text) if given.text else mlir.read(given.file)
+    products.keep_in_module(module, given.keep)
     entries = functions.entry_points(module) if every_function and not given.function else []
     for number, function in enumerate(entries or [functions.select(module, given.function)]):
+        target = compiler.target_for(function, given.target or "auto")
+        pin = _pin(given.perf_config, target)
         compiler.check_shapes(function, dict(given.input_dim))
         meaning = functions.reference_form(functions.compiled_form(function))
         types = zip(signature.argument_names(meaning), functions.argument_types(meaning))
@@ -133,32 +133,26 @@ def _saved(given: Namespace, runs: bool) -> Task:
 
 def imported(model: "Model", given: Namespace) -> tuple[FuncOp, list[Array], Sourced]:
     """The model's function and weights, for the shapes and the values that the flags give."""
-    from mixr.frontend.onnx import import_asking
+    from mixr.frontend.onnx.lengths import import_choosing
 
     inputs = {each.name: each for each in model.inputs}
     chosen = _chosen(given, {name: each.dtype for name, each in inputs.items()})
     shapes = {name: array.shape for name, (array, _) in chosen.items()} | dict(given.input_dim)
-    for name in inputs if len(model.resolve(shapes)) < len(inputs) else ():
-        if name in model.resolve(shapes):
-            continue
-        if (declared := inputs[name].shape) is None:
+    fixed = model.resolve(shapes)
+    for name, each in inputs.items():
+        if name not in fixed and each.shape is None:
             message = f"input '{name}' has no declared shape; give --input-dim {name}=..."
             raise Error(message, model.name)
-        symbols = model.symbols(shapes)
-        lengths = [
-            n if isinstance(n, int) else symbols.get(n, DEFAULT_LENGTH if i else 1)
-            for i, n in enumerate(declared)
-        ]
-        shapes[name] = tuple(lengths)
-        note(f"taking --input-dim {name}={'x'.join(map(str, lengths))}")
-    shapes = model.resolve(shapes)
 
-    def value_of(name: str) -> Array:
+    def value_of(name: str, shape: Sequence[int]) -> Array:
         if (fill := _fill(given, name)) is None and name not in chosen:
             raise Error(
                 f"the values of '{name}' decide a shape; give them with --inputs", model.name
             )
-        array = chosen[name][0] if fill is None else np.full(shapes[name], fill)
+        array = chosen[name][0] if fill is None else np.full(shape, fill)
         return array.astype(inputs[name].dtype.numpy)
 
-    return *import_asking(model, shapes, value_of), chosen
+    def announce(name: str, shape: Sequence[int]) -> None:
+        note(f"taking --input-dim {name}={'x'.join(map(str, shape))}")
+
+    return *import_choosing(model, shapes, value_of, given.keep, announce), chosen

@@ -1,7 +1,7 @@
 """Walk a model's graph, inlining functions, and build one migraphx function."""
 
 from collections import ChainMap
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,12 +12,13 @@ from xdsl.dialects.func import FuncOp
 from xdsl.ir import Operation, SSAValue
 
 from mixr import limits
-from mixr.dialects import signature
-from mixr.dialects.migraphx import shaped
+from mixr.dialects import products, signature
+from mixr.dialects.migraphx import ContractionOp, shaped
 from mixr.dtypes import i1
 from mixr.errors import Error
 from mixr.frontend.onnx.convolutions import FOLDED, pair_batch_norms
 from mixr.frontend.onnx.model import OLDEST_OPSET, Model, all_nodes, element_type_of, opsets_of
+from mixr.frontend.onnx.names import kept_nodes, name_of
 from mixr.frontend.onnx.nodes import IMPORTERS, Node, NotConstant
 from mixr.frontend.onnx.projections import merge_projections
 from mixr.frontend.onnx.tensors import Network, Tensor
@@ -48,35 +49,42 @@ class _Scope:
 
 
 def import_model(
-    model: Model, shapes: Mapping[str, Sequence[int]], values: Mapping[str, Array]
+    model: Model,
+    shapes: Mapping[str, Sequence[int]],
+    values: Mapping[str, Array],
+    keep: Collection[str] = (),
 ) -> tuple[FuncOp, list[Array]]:
     """The function, in a module of its own, and the flat weights that are its last arguments.
 
-    Every input is an argument, even one that `values` makes a constant.
+    Every input is an argument, even one that `values` makes a constant. The products of the nodes
+    in `keep` are marked to stay in f32.
     """
     try:
         _refuse_excess(model)
         _refuse_unsupported(model)
-        return _imported(model, shapes, values)
+        return _imported(model, shapes, values, kept_nodes(model, keep))
     except Error as fault:
         raise fault.at(model.name) from None
 
 
 def import_asking(
-    model: Model, shapes: Mapping[str, Sequence[int]], value_of: Callable[[str], Array]
+    model: Model,
+    shapes: Mapping[str, Sequence[int]],
+    value_of: Callable[[str], Array],
+    keep: Collection[str] = (),
 ) -> tuple[FuncOp, list[Array]]:
     """The same, with `value_of` each input that turns out to decide a shape."""
     values: dict[str, Array] = {}
     while True:
         try:
-            return import_model(model, shapes, values)
+            return import_model(model, shapes, values, keep)
         except NeedsValues as need:
             names = sorted(need.names)
         values |= {name: value_of(name) for name in names}
 
 
 def _imported(
-    model: Model, shapes: Mapping[str, Sequence[int]], values: Mapping[str, Array]
+    model: Model, shapes: Mapping[str, Sequence[int]], values: Mapping[str, Array], keep: set[str]
 ) -> tuple[FuncOp, list[Array]]:
     net, inputs = Network(), model.inputs
     arguments = {each.name: net.argument(shapes[each.name], each.dtype) for each in inputs}
@@ -90,6 +98,7 @@ def _imported(
     module = net.g.module("main_graph", [net.value_of(tensor) for tensor in results])
     function = module.body.block.first_op
     assert isinstance(function, FuncOp)
+    products.keep_named(function, keep)
     merge_projections(function, net)
     tensors = [*arguments.values(), *results]
     booleans = [i for i, tensor in enumerate(tensors) if tensor.dtype is i1]
@@ -102,7 +111,7 @@ def _domain(node: NodeProto) -> str:
 
 
 def _label(node: NodeProto) -> str:
-    return f"node '{node.name or next(iter(node.output), '')}'"
+    return f"node '{name_of(node)}'"
 
 
 def _title(node: NodeProto) -> str:
@@ -190,17 +199,18 @@ class _Importer:
                 reason = fault.message if isinstance(fault, Error) else f"it is not valid ({fault})"
                 raise Error(f"{_title(node)}: {reason}") from None
             scope.values.update((name, x) for name, x in zip(node.output, results) if name and x)
-            if scope.depth == 1:
-                self._place(node, before)
+            self._place(node, before)
 
     def _place(self, node: NodeProto, before: Operation | None) -> None:
-        """Mark the ops after `before` as this node's."""
+        """Mark the ops after `before` as this node's. The outermost node has the last word."""
         text = f"{self.model.name}: {_title(node)}"
         location, op = (
             FileLineColLoc(StringAttr(text), IntAttr(0), IntAttr(0)),
             self.net.g.block.last_op,
         )
         while op is not None and op is not before:
+            if isinstance(op, ContractionOp):
+                products.add_nodes(op, [name_of(node)])
             op.location, op = location, op.prev_op
 
     def _needs(self, tensor: Tensor, node: NodeProto) -> Exception:

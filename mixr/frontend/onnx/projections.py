@@ -15,6 +15,7 @@ from xdsl.ir import Operation, SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
 
 from mixr.dialects import migraphx as mx
+from mixr.dialects import products
 from mixr.dialects.migraphx import shaped
 from mixr.frontend.graph_builder import typed_op
 from mixr.frontend.onnx.tensors import Network
@@ -70,7 +71,7 @@ def _users(value: SSAValue) -> Iterator[Operation]:
 
 def _projection(dot: mx.DotOp, weights: Mapping[SSAValue, Array]) -> _Projection | None:
     uniform = dot.type.dtype.is_float and dot.type.dtype is dot.inputs[0].dtype
-    if dot.rhs not in weights or dot.inputs[1].rank != 2 or not uniform:
+    if dot.rhs not in weights or dot.inputs[1].rank != 2 or not uniform or dot[products.KEPT]:
         return None
     value, steps = dot.result, {}
     for kind in NEUTRAL:
@@ -112,7 +113,9 @@ def _merge(group: list[_Projection], net: Network) -> None:
         Rewriter.insert_op(op, InsertPoint.before(first))
         return op.result
 
-    whole = add("dot", first.lhs, net.weight(np.concatenate([p.weights for p in group], 1), dtype))
+    weights = net.weight(np.concatenate([p.weights for p in group], 1), dtype)
+    nodes = [name for p in group for name in products.names_of(p.dot)]
+    whole = add("dot", first.lhs, weights, **{products.NODES: nodes})
     for kind, neutral in NEUTRAL.items():
         if any(kind in p.steps for p in group):
             parts = (p.steps[kind].constant if kind in p.steps else neutral for p in group)

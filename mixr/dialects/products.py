@@ -1,0 +1,84 @@
+"""What a dot or a convolution says of itself: the nodes it came from, and why it stays in f32.
+
+Both are attributes, so they survive printing, saving and cutting a function down.
+"""
+
+import difflib
+import re
+from collections.abc import Collection, Iterable, Iterator
+
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Operation
+
+from mixr.dialects import functions
+from mixr.dialects.migraphx import ContractionOp
+from mixr.dialects.syntax import attribute, place_of, setting
+from mixr.errors import Error
+
+NODES = "mixr.nodes"
+"""The names of a model's nodes. A product has several if it was merged, or is in a subgraph."""
+KEPT = "mixr.keep"
+"""Why a lower precision leaves the product in f32."""
+ASKED = "it was named to be kept"
+
+
+def products(around: Operation) -> Iterator[ContractionOp]:
+    return (op for op in around.walk() if isinstance(op, ContractionOp))
+
+
+def add_nodes(op: Operation, names: Iterable[str]) -> None:
+    op.attributes[NODES] = attribute(list(dict.fromkeys([*setting(op, NODES, ()), *names])))
+
+
+def names_of(op: ContractionOp) -> list[str]:
+    """Those of its nodes. A product written in MLIR has its result's name and its `line:column`."""
+    if nodes := setting(op, NODES):
+        return list(map(str, nodes if isinstance(nodes, tuple) else [nodes]))
+    position = re.findall(r":(\d+:\d+)$", place_of(op) or "")
+    return [op.result.name_hint, *position] if op.result.name_hint else position
+
+
+def mark_kept(op: Operation, reason: str) -> None:
+    op.attributes.setdefault(KEPT, attribute(reason))
+
+
+def keep_named(around: Operation, names: Collection[str]) -> None:
+    """Mark each product that has one of these names."""
+    for op in products(around) if names else ():
+        if any(name in names for name in names_of(op)):
+            mark_kept(op, ASKED)
+
+
+def copy_marks(source: Operation, reference: Operation) -> None:
+    """Keep in a reference what its source keeps. Products pair up in order, else by their names."""
+    ours, theirs = list(products(source)), list(products(reference))
+    if [op.type.shape for op in ours] != [op.type.shape for op in theirs]:
+        keep_named(reference, {name for op in ours if op[KEPT] for name in names_of(op)})
+        return
+    for op, twin in zip(ours, theirs):
+        if op[KEPT]:
+            mark_kept(twin, op[KEPT])
+
+
+def keep_in_module(module: ModuleOp, names: Collection[str]) -> None:
+    """The same for names that a user gave, each of which must be that of a product."""
+    if not names:
+        return
+    graphs = functions.lowerable(module)
+    known = {name for graph in graphs for op in products(graph) for name in names_of(op)}
+    # xDSL takes the number off a value's name, so %sum_1 is known as sum.
+    bare = {name: re.sub(r"^%|(_\d+)+$", "", name) for name in names if name not in known}
+    names = [bare[name] if bare.get(name) in known else name for name in names]
+    require_known(names, known, "dot or convolution", place_of(module))
+    for graph in graphs:
+        keep_named(graph, names)
+
+
+def require_known(
+    names: Iterable[str], known: Collection[str], kind: str, place: str | None
+) -> None:
+    for name in names:
+        if name not in known:
+            nearest = ", ".join(map(repr, difflib.get_close_matches(name, known, cutoff=0)))
+            hint = f"; the nearest names are {nearest}" if nearest else ""
+            raise Error(f"there is no {kind} '{name}' to keep{hint}", place)
