@@ -237,7 +237,8 @@ def test_the_pass_keeps_a_node_of_a_printed_model():
 
 def test_a_kept_reference_keeps_the_same_products():
     onnx.save(attention(Net()), "m.onnx")
-    text = pipe("mixr-opt m.onnx -p keep-reference")
+    text = pipe("mixr-opt m.onnx")
+    text = pipe("mixr-opt -p keep-reference", text.replace("mixr.nodes", "unknown"))
     line = next(n for n, x in enumerate(text.splitlines(), 1) if '["mix"]' in x)
     program = mixr.compile(text, "cpu", precision="bf16", keep=[f"{line}:5"])
     assert "mixr.keep" in program._executable.graph_text and mixr.verify(program).passed
