@@ -23,7 +23,7 @@ class Report:
     """See docs/verifying.md."""
 
     def __init__(self, findings: Findings):
-        self._findings, self.passed = findings, findings.passed
+        self._findings, self.passed, self.verdict = findings, findings.passed, findings.verdict
 
     def __bool__(self) -> bool:
         return self.passed
@@ -83,7 +83,8 @@ def verify(
     values, scaling = subject.inputs(given, seed, tried=True)
     results = None if expected is None else _named(expected, program.output_names, "result")
     others = [against] if isinstance(against, str) else against
-    return Report(examine(subject, values, bounds, results, others, [scaling]))
+    draws = subject.draws(given, seed)
+    return Report(examine(subject, values, bounds, results, others, [scaling], draws))
 
 
 def _named(given: Arrays, names: Sequence[str], role: str) -> dict[str, Array]:

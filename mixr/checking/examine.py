@@ -1,24 +1,31 @@
 """A whole verification: the checks, and the search for what explains a failure."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from mixr import targets
 from mixr.checking import kernels, orders
 from mixr.checking.bounds import Bounds
 from mixr.checking.findings import Check, Findings, has_images, op_entry, op_text
+from mixr.checking.further import draw_further_trials
 from mixr.checking.opinions import opinion
 from mixr.checking.subject import Subject
-from mixr.checking.trial import WIDENED, Trial, foreign, numerics_of
+from mixr.checking.trial import Trial, foreign, numerics_of
 from mixr.dialects import migraphx as mx
+from mixr.dialects.migraphx.rounding import find_rounded_values, is_selection
 from mixr.errors import Error
 from mixr.reference.compare import Verdict
-from mixr.reference.rounding import EXACT, Rounding, kind_of
+from mixr.reference.coverage import Coverage
+from mixr.reference.draws import Draws
+from mixr.reference.expectations import WIDENED
+from mixr.reference.rounding import Rounding
+from mixr.reference.structure import list_ops
 from mixr.runtime.arrays import Array, describe
 
-WIDE = 0.2
+COARSE = 0.02
+"""A result whose RMS error may be this share of it can hide a fault in one of its kernels."""
 
 
 def examine(
@@ -28,72 +35,104 @@ def examine(
     expected: Mapping[str, Array] | None = None,
     against: Sequence[str] = (),
     notes: Sequence[str] = (),
+    draws: Draws | None = None,
 ) -> Findings:
+    """Check a program on some inputs, and if it passes, on further `draws`."""
     program, names = subject.program, subject.program.output_names
     trial = Trial.of(program, subject.function, inputs, bounds)
-    own = Check("", dict(zip(names, trial.check(program))), has_images(trial))
+    trial.coverage = Coverage(trial.function, len(inputs))
+    own = _check_program(subject, trial)
     found = Findings(subject, trial, own, notes=list(filter(None, notes)))
     _note_hazards(found)
-    # A bound that had to be widened could hide a fault that each kernel's own bound shows.
-    is_wide = any(WIDENED in verdict.tolerance.basis for verdict in own.verdicts.values())
-    if not own.passed or (is_wide and len(program.kernels) > 1):
+    blanks = _find_blanks(trial, names)
+    if draws and own.is_within_bounds and not found.is_spoilt:
+        _check_further(found, draws, blanks)
+    if not found.own.is_within_bounds or (len(program.kernels) > 1 and _may_hide_a_fault(own)):
         _locate(found)
+    if found.own.is_within_bounds and not found.is_spoilt:
+        _note_coverage(found, trial.coverage, blanks)
     if expected is not None:
-        _check_expected(found, expected)
+        _check_expected(found, trial, expected)
     for name in against:
         party, verdicts = opinion(subject, trial, name)
         found.opinions.append(Check(party, dict(zip(names, verdicts)), own.is_image))
     return found
 
 
-def _note_hazards(found: Findings) -> None:
-    subject, trial, notes = found.subject, found.trial, found.notes
-    if overflows := trial.hazards.overflows:
-        rounding = Rounding(
-            trial.function,
-            numerics_of(subject.target),
-            [*trial.stored_by(subject.program), *trial.returned],
+def _check_program(subject: Subject, trial: Trial) -> Check:
+    verdicts = zip(subject.program.output_names, trial.check(subject.program))
+    return Check("", dict(verdicts), has_images(trial))
+
+
+def _check_further(found: Findings, draws: Draws, blanks: dict[str, str]) -> None:
+    """Stop at the first draw that fails, which then stands in the findings for the first."""
+    names = found.subject.program.output_names
+    for name, trial in draw_further_trials(found.subject, found.trial, draws):
+        found.draws += 1
+        if not (check := _check_program(found.subject, trial)).is_within_bounds:
+            found.trial, found.own = trial, check
+            found.notes.append(
+                f"it passes on the first inputs, and fails on draw {found.draws}: {name}"
+            )
+            return
+        for filled in blanks.keys() - _find_blanks(trial, names).keys():
+            del blanks[filled]
+
+
+def _may_hide_a_fault(check: Check) -> bool:
+    bounds = (verdict.tolerance for verdict in check.verdicts.values())
+    derived = [bound for bound in bounds if bound.basis != "given"]
+    return not check.passed or any(WIDENED in x.basis or x.rms > COARSE for x in derived)
+
+
+def _find_blanks(trial: Trial, names: Sequence[str]) -> dict[str, str]:
+    """Find the results that have no ordinary element in the reference, and what they have."""
+    blanks = {}
+    for name, reference in zip(names, trial.references):
+        with np.errstate(invalid="ignore"):
+            values = reference.astype(np.float64)
+        if values.size > 1 and not (np.isfinite(values) & (values != 0)).any():
+            kinds = {"0": values == 0, "NaN": np.isnan(values), "infinite": np.isinf(values)}
+            blanks[name] = " or ".join(kind for kind, places in kinds.items() if places.any())
+    return blanks
+
+
+def _note_coverage(found: Findings, coverage: Coverage, blanks: Mapping[str, str]) -> None:
+    found.unreached = coverage.list_gaps()
+    for op in coverage.flat[:1]:
+        where = op_text(op_entry(op))
+        found.notes.append(
+            f"on these inputs the softmax of {where} is nearly flat, so wrong scores may pass"
         )
-        rounded = [
-            op for op in overflows if op.result in rounding.narrowed or isinstance(op, mx.ConvertOp)
-        ]
+    for name, what in blanks.items():
+        if what == "NaN":
+            found.own = replace(found.own, blank=found.own.blank | {name})
+        else:
+            fact = f"every element of {name} is {what} in the reference"
+            found.notes.append(f"{fact}, so this check shows little")
+
+
+def _note_hazards(found: Findings) -> None:
+    subject, trial = found.subject, found.trial
+    numerics = numerics_of(subject.program)
+    if overflows := trial.hazards.overflows:
+        narrowed = Rounding(trial.function, numerics, trial.stored_by(subject.program)).narrowed
+        narrowed |= find_rounded_values(list_ops(trial.function), trial.returned)
+        rounded = [op for op in overflows if op.result in narrowed or isinstance(op, mx.ConvertOp)]
         op = next(iter(rounded or overflows))
         found.overflow = op_entry(op) | {"largest": overflows[op], "rounded": bool(rounded)}
         found.overflow["made_by"] = _origin(op)
         found.is_spoilt = bool(subject.precision and trial.overflowing_converts)
-    for op in list(trial.hazards.flat)[:1]:
-        notes.append(
-            f"on these inputs the softmax of {op_text(op_entry(op))} is nearly flat, so wrong scores may pass"
-        )
-    for name, reference in zip(subject.program.output_names, trial.references):
-        with np.errstate(invalid="ignore"):
-            values = reference.astype(np.float64)
-        bound = found.own.verdicts[name].tolerance
-        if WIDE < bound.rms < np.inf and bound.basis != "given" and values.any():
-            notes.append(
-                f"rounding alone can move {name} by {bound.rms:.2g} of its size, so its bound shows little"
-            )
-        elif (
-            values.size > 1
-            and not found.is_spoilt
-            and not (np.isfinite(values) & (values != 0)).any()
-        ):
-            what = "0" if not values.any() else "0, NaN or infinite"
-            notes.append(
-                f"every element of {name} is {what} in the reference, so this check shows little"
-            )
-    target = subject.target
-    if isinstance(target, targets.Gpu) and any(each.flushes for each in target.instructions):
-        for op in list(trial.hazards.subnormal)[:1] if not found.own.passed else ():
-            notes.append(
-                f"{op_text(op_entry(op))} has f16 subnormals, which {target.name} multiplies as 0"
-            )
+    if numerics.flushes and not found.own.is_within_bounds:
+        for op in list(trial.hazards.subnormal)[:1]:
+            where = op_text(op_entry(op))
+            found.notes.append(f"{where} has f16 subnormals, which {numerics.name} multiplies as 0")
 
 
 def _origin(op: mx.TensorOp) -> dict[str, Any] | None:
     """For a convert, the last op before it that changes the size of a value."""
     source = op
-    while source is op or isinstance(source, mx.ViewOp) or kind_of(source) in EXACT:
+    while source is op or is_selection(source):
         if not isinstance(op, mx.ConvertOp) or not isinstance(
             source := source.operands[0].owner, mx.TensorOp
         ):
@@ -109,7 +148,7 @@ def _locate(found: Findings) -> None:
         )
         return
     found.wrong = next((part for part in kernels.parts(program, trial) if not part.passed), None)
-    if not found.wrong and found.own.passed:
+    if not found.wrong and found.own.is_within_bounds:
         found.notes.append("each kernel is also right by itself, on reference inputs")
     elif not found.wrong:
         cause = (
@@ -120,8 +159,8 @@ def _locate(found: Findings) -> None:
         found.notes.append(f"no kernel is wrong on reference inputs, which points to {cause}")
 
 
-def _check_expected(found: Findings, given: Mapping[str, Array]) -> None:
-    subject, trial = found.subject, found.trial
+def _check_expected(found: Findings, trial: Trial, given: Mapping[str, Array]) -> None:
+    subject = found.subject
     tensors, results = subject.program._plan.results, list(trial.whole_references)
     for i, tensor in enumerate(tensors):
         if (array := given.get(tensor.name)) is not None:
@@ -141,7 +180,7 @@ def _check_expected(found: Findings, given: Mapping[str, Array]) -> None:
         return {t.name: verdict for t, verdict in zip(tensors, verdicts) if t.name in given}
 
     found.expected = Check("your results", judged(trial), found.own.is_image)
-    if found.expected.passed:
+    if found.expected.is_within_bounds:
         return
     names, compared = (
         subject.program.input_names,

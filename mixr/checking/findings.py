@@ -5,12 +5,18 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from mixr.checking import kernels, patterns
+from mixr.checking.outcomes import FAIL, INCONCLUSIVE, PASS, find_worst
 from mixr.checking.subject import Subject
 from mixr.checking.trial import Trial
 from mixr.dialects import migraphx as mx
 from mixr.dialects.syntax import place_of
 from mixr.reference.compare import Verdict
+from mixr.reference.coverage import Gap
+from mixr.reference.derived import DerivedVerdict
 from mixr.reference.rounding import EXACTLY
+
+MOST_GAPS = 3
+"""How many of the parts that no input reached are printed."""
 
 
 def op_entry(op: mx.TensorOp | None) -> dict[str, Any]:
@@ -32,10 +38,27 @@ class Check:
     party: str
     verdicts: dict[str, Verdict]
     is_image: bool = False
+    blank: frozenset[str] = frozenset()
+    """The results of which the reference is all NaN."""
+
+    @property
+    def is_within_bounds(self) -> bool:
+        return self.outcome != FAIL
 
     @property
     def passed(self) -> bool:
-        return all(verdict.passed for verdict in self.verdicts.values())
+        return self.outcome == PASS
+
+    @property
+    def outcome(self) -> str:
+        return find_worst(map(self._find_outcome, self.verdicts))
+
+    def _find_outcome(self, name: str) -> str:
+        if not self.verdicts[name].passed:
+            return FAIL
+        return (
+            PASS if self.verdicts[name].is_conclusive and name not in self.blank else INCONCLUSIVE
+        )
 
     def entries(self) -> list[dict[str, Any]]:
         entries = []
@@ -43,7 +66,9 @@ class Check:
             d, bound = verdict.difference, verdict.tolerance
             entry = {
                 "name": name,
-                "passed": verdict.passed,
+                "passed": self._find_outcome(name) == PASS,
+                "verdict": self._find_outcome(name),
+                "unchecked": int(verdict.loose.sum()) if isinstance(verdict, DerivedVerdict) else 0,
                 "rms": verdict.rms,
                 "largest": d.absolute,
             }
@@ -68,11 +93,18 @@ class Check:
     def lines(self) -> Iterator[str]:
         for entry, verdict in zip(self.entries(), self.verdicts.values()):
             label = entry["name"] + f", from {self.party}" * bool(self.party)
-            yield f"{'PASS' if verdict.passed else 'FAIL'} {label}: {verdict}"
+            yield f"{entry['verdict']} {label}: {verdict}"
             basis = verdict.tolerance.basis
             plain = {"given": "the bounds are those given", EXACTLY: EXACTLY}
             yield "  " + plain.get(basis, f"the bounds follow from {basis}")
-            if not verdict.passed:
+            if entry["name"] in self.blank:
+                yield "  every element is NaN in the reference, so nothing could be checked"
+            elif verdict.passed and entry["unchecked"]:
+                count = f"{entry['unchecked']} of {verdict.off.size} elements"
+                yield f"  rounding alone can move {count} so far that their bounds show nothing"
+            elif not verdict.passed and not entry["off"]:
+                yield f"  {_symptoms(entry)}"
+            elif not verdict.passed:
                 share = f"{entry['off']} of {verdict.off.size} elements ({100 * entry['share_off']:.3g}%)"
                 yield f"  {share} are off: {_symptoms(entry)}"
 
@@ -90,11 +122,20 @@ class Findings:
     notes: list[str] = field(default_factory=list)
     is_spoilt: bool = False
     """Whether a lower precision overflows, in the reference too."""
+    draws: int = 1
+    """How many sets of inputs the program ran on."""
+    unreached: list[Gap] = field(default_factory=list)
+
+    @property
+    def verdict(self) -> str:
+        if self.is_spoilt or self.wrong:
+            return FAIL
+        checks = self.own, *filter(None, [self.expected]), *self.opinions
+        return find_worst(check.outcome for check in checks)
 
     @property
     def passed(self) -> bool:
-        checks = self.own, *filter(None, [self.expected]), *self.opinions
-        return all(check.passed for check in checks) and not self.is_spoilt and not self.wrong
+        return self.verdict == PASS
 
     def as_dict(self) -> dict[str, Any]:
         def other(check: Check) -> dict[str, Any]:
@@ -102,6 +143,9 @@ class Findings:
 
         return {
             "passed": self.passed,
+            "verdict": self.verdict,
+            "draws": self.draws,
+            "unreached": [gap.as_dict() for gap in self.unreached],
             "outputs": self.own.entries(),
             "first_wrong_kernel": self._kernel(),
             "first_overflow": self.overflow,
@@ -126,13 +170,22 @@ class Findings:
             "outputs": Check("", verdicts, has_images(part.trial)).entries(),
         }
 
+    def _coverage_lines(self) -> Iterator[str]:
+        if self.draws > 1 and self.own.is_within_bounds:
+            yield f"it is within its bounds on {self.draws} draws of the inputs"
+        for gap in self.unreached[:MOST_GAPS]:
+            yield f"not reached: {op_text(op_entry(gap.op))} {gap.what}"
+        if more := len(self.unreached[MOST_GAPS:]):
+            yield f"not reached: {more} more, which --json lists"
+
     def lines(self) -> Iterator[str]:
-        yield from () if self.is_spoilt and self.own.passed else self.own.lines()
+        yield from () if self.is_spoilt and self.own.is_within_bounds else self.own.lines()
+        yield from self._coverage_lines()
         if (kernel := self._kernel()) and self.wrong:
             count = len(self.subject.program.kernels)
             began = "".join(f", with kernel {n}" for n in kernel["with"])
             which = f"{kernel['number']} of {count}, {kernel['name']}{began}"
-            yield f"{'FAIL ' * self.own.passed}the first wrong kernel is {which}: {op_text(kernel)}"
+            yield f"{'FAIL ' * self.own.is_within_bounds}the first wrong kernel is {which}: {op_text(kernel)}"
             for entry, verdict in zip(kernel["outputs"], self.wrong.verdicts) if count > 1 else ():
                 if not verdict.passed:
                     yield f"  on reference inputs: {verdict}"

@@ -86,7 +86,7 @@ def parts(program: Program, trial: Trial) -> Iterator[Part]:
             [memory[buffer].view(np.uint8).copy() for buffer in reads], outputs := unwritten(alone)
         )
         target = program._executable.target
-        verdicts = own.judge(own.logical(outputs), numerics_of(target), target.name)
+        verdicts = own.judge(own.logical(outputs), numerics_of(alone), target.name)
         yield Part(groups, reads, writes, part, own, verdicts)
 
         for buffer, value in zip(writes, own.whole_references):

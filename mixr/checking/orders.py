@@ -7,7 +7,7 @@ from functools import partial
 
 from mixr.checking.trial import Trial
 from mixr.reference.compare import Difference, Verdict
-from mixr.reference.rounding import work_of
+from mixr.reference.structure import estimate_work, list_ops
 from mixr.runtime.arrays import Array
 
 MOST_WORK, FEWEST_TRIES, MOST_TRIES = 10**11, 8, 1000
@@ -45,7 +45,9 @@ def matching_order(
 ) -> Order | None:
     """Of the results, only those that are `compared` count."""
     classes, same = _classes(trial, len(names)), tuple(range(len(names)))
-    tries = max(FEWEST_TRIES, min(MOST_TRIES, MOST_WORK // max(1, work_of(trial.function))))
+    tries = max(
+        FEWEST_TRIES, min(MOST_TRIES, MOST_WORK // max(1, estimate_work(list_ops(trial.function))))
+    )
     errors: dict[Order, float] = {}
 
     placed = partial(_placed, classes)

@@ -12,10 +12,9 @@ from mixr.dialects import functions, products
 from mixr.dialects.syntax import place_of
 from mixr.errors import Error
 from mixr.reference.arrays import view
+from mixr.reference.draws import Draws
 from mixr.reference.evaluate import footprint
-from mixr.reference.hazards import telling
-from mixr.reference.inputs import random_arguments
-from mixr.runtime.arrays import Array
+from mixr.runtime.arrays import Array, to_flat
 from mixr.runtime.lowering import compile_function
 from mixr.runtime.program import Program
 from mixr.transforms.calls import isolated
@@ -99,17 +98,22 @@ class Subject:
             )
             raise Error(message, place_of(self.function))
 
+    def draws(self, given: Mapping[str, Array], seed: int) -> Draws:
+        """Return the source of the inputs that are not given."""
+        function, tensors = isolated(self.function)[1], self.program._plan.arguments
+        types, weights = functions.argument_types(function), self.program._executable.weights
+        flat = {i: to_flat(given[t.name], t) for i, t in enumerate(tensors) if t.name in given}
+        flat |= enumerate(weights, len(tensors))
+        known = {i: view(x.view(types[i].dtype.numpy), types[i]) for i, x in flat.items()}
+        return Draws(function, seed, len(tensors), known)
+
     def inputs(self, given: Mapping[str, Array], seed: int, tried: bool) -> tuple[list[Array], str]:
         """The others are random. If they are `tried` out, they may be scaled, and the text says why."""
-        function, tensors = isolated(self.function)[1], self.program._plan.arguments
-        types = functions.argument_types(function)
-        random = random_arguments(function, seed, len(tensors))
-        inputs = [given.get(t.name, x.view(t.dtype.numpy)) for t, x in zip(tensors, random)]
-        free = [i for i, tensor in enumerate(tensors) if tensor.name not in given]
-        if not tried or not free or not memory.fits(footprint(function)):
-            return inputs, ""
-        weights = self.program._executable.weights
-        held = [view(x.view(t.dtype.numpy), t) for x, t in zip(weights, types[len(inputs) :])]
-        # A model's own overflow is something to report, and not to avoid.
-        scaled, reason = telling(function, inputs + held, free, shrinks=not weights)
-        return scaled[: len(inputs)], reason and f"the random inputs are {reason}"
+        tensors = self.program._plan.arguments
+        if len(given) == len(tensors):
+            return [given[tensor.name] for tensor in tensors], ""
+        draws = self.draws(given, seed)
+        is_tried = tried and memory.fits(footprint(draws.function))
+        draw = draws.draw_first() if is_tried else draws.draw_untried()
+        inputs = [given.get(t.name, x.view(t.dtype.numpy)) for t, x in zip(tensors, draw.arguments)]
+        return inputs, draw.reason and f"the random inputs are {draw.reason}"

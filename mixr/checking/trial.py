@@ -1,5 +1,7 @@
 """One set of inputs to a graph: the reference's results, and the verdict on anyone else's."""
 
+import copy
+import re
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -11,38 +13,47 @@ from xdsl.ir import SSAValue
 from mixr import memory, targets
 from mixr.checking.bounds import Bounds
 from mixr.dialects import functions
-from mixr.dialects.migraphx import ConvertOp, shaped
+from mixr.dialects import migraphx as mx
+from mixr.dialects.migraphx import ConvertOp
 from mixr.dialects.syntax import place_of
-from mixr.reference.arrays import distinct, view
-from mixr.reference.compare import Difference, Verdict, judge, size_of
+from mixr.reference.arrays import distinct, narrow, view
+from mixr.reference.compare import Verdict, judge
+from mixr.reference.coverage import Coverage
 from mixr.reference.evaluate import evaluate, footprint
+from mixr.reference.expectations import Expectations
 from mixr.reference.hazards import Hazards
-from mixr.reference.rounding import Numerics, Rounding, work_of
+from mixr.reference.rounding import Numerics, Rounding
 from mixr.runtime import arrays
 from mixr.runtime.arrays import Array
 from mixr.runtime.program import Program
 from mixr.transforms.calls import isolated
 from mixr.transforms.fuse.account import Account
 
-MARGINS = 1.5, 2.0
-"""Over what noise does to the RMS, and to the worst element."""
-PROBES, PROBE_WORK = 8, 10**11
-WIDENED = "how far these inputs magnify rounding"
+WITH_ERRORS = 2
+"""The reference holds an error beside each value."""
 
 
-def numerics_of(target: targets.Target) -> Numerics:
-    drift = target.drift if isinstance(target, targets.Gpu) else 0.0
-    return Numerics(target.name, drift, winograd=isinstance(target, targets.Cpu))
+def numerics_of(program: Program) -> Numerics:
+    configs = (launch.config or "" for launch in program._plan.launches)
+    winograd = any(re.search(r"winograd=[1-9]", config) for config in configs)
+    return replace(_numerics_on(program._executable.target), winograd=winograd)
 
 
 def foreign(name: str, target: targets.Target) -> Numerics:
     """Another compiler's, which may have run on this target."""
-    return replace(numerics_of(target), name=name, winograd=True, foreign=True)
+    return replace(_numerics_on(target), name=name, winograd=True, foreign=True)
+
+
+def _numerics_on(target: targets.Target) -> Numerics:
+    if not isinstance(target, targets.Gpu):
+        return Numerics(target.name)
+    flushes = any(instruction.flushes for instruction in target.instructions)
+    return Numerics(target.name, target.drift, flushes=flushes)
 
 
 def require_reference(function: FuncOp, besides: int = 0) -> None:
     purpose = f"checking @{functions.name_of(function)} against the float64 reference"
-    memory.require(footprint(function) + besides, purpose, place_of(function))
+    memory.require(WITH_ERRORS * footprint(function) + besides, purpose, place_of(function))
 
 
 def unwritten(program: Program) -> list[Array]:
@@ -55,23 +66,45 @@ class Trial:
 
     def __init__(self, function: FuncOp, flat: Sequence[Array], bounds: Bounds | None = None):
         self.function = isolated(functions.reference_form(function))[1]
+        self.bounds, self.returned = (
+            bounds or Bounds(),
+            list(list(self.function.body.ops)[-1].operands),
+        )
+        self.coverage: Coverage | None = None
+        """If it is set before the reference runs, it learns what these inputs reach."""
+        self._take(flat)
+
+    def _take(self, flat: Sequence[Array]) -> None:
         types = functions.argument_types(self.function)
         self.flat = [given.view(type.dtype.numpy) for given, type in zip(flat, types)]
         self.arguments = list(map(view, self.flat, types))
-        self.bounds, self.hazards = bounds or Bounds(), Hazards()
-        self.returned = list(list(self.function.body.ops)[-1].operands)
+        self.hazards = Hazards()
+        self._references: list[Array] | None = None
+        self._expected: dict[Numerics, tuple[Collection[SSAValue], Expectations]] = {}
 
     @staticmethod
     def of(
         program: Program, function: FuncOp, inputs: Sequence[Array], bounds: Bounds | None = None
     ) -> "Trial":
-        flat = map(arrays.to_flat, inputs, program._plan.arguments)
-        return Trial(function, [*flat, *program._executable.weights], bounds)
+        return Trial(function, _flatten(program, inputs), bounds)
 
-    @cached_property
+    def with_inputs(self, program: Program, inputs: Sequence[Array]) -> "Trial":
+        """Make a trial of the same graph, which adds to the same coverage."""
+        other = copy.copy(self)
+        other._take(_flatten(program, inputs))
+        return other
+
+    def _watch(self, op: mx.TensorOp, operands: list[Array], result: Array) -> Array:
+        if self.coverage:
+            self.coverage(op, operands, result)
+        return self.hazards(op, operands, result)
+
+    @property
     def whole_references(self) -> list[Array]:
-        require_reference(self.function)
-        return evaluate(self.function, self.arguments, self.hazards)
+        if self._references is None:
+            require_reference(self.function)
+            self._references = evaluate(self.function, self.arguments, self._watch)
+        return self._references
 
     @property
     def references(self) -> list[Array]:
@@ -104,13 +137,30 @@ class Trial:
     def stored_by(self, program: Program) -> Collection[SSAValue]:
         return self.account.stored if len(program.kernels) > 1 else ()
 
+    def expect(self, numerics: Numerics, stored: Collection[SSAValue] = ()) -> Expectations:
+        """Run the reference with each element's error, for whatever has these numerics."""
+        if numerics not in self._expected or self._expected[numerics][0] != stored:
+            require_reference(self.function)
+            rounding = Rounding(self.function, numerics, stored)
+            found = Expectations(self.function, self.arguments, rounding, self._watch)
+            self._expected[numerics] = stored, found
+            types = functions.result_types(self.function)
+            self._references = [narrow(x, type.dtype) for x, type in zip(found.values, types)]
+        return self._expected[numerics][1]
+
+    def prepare(self, program: Program) -> None:
+        """Run the reference as the check of a program needs it."""
+        if self.bounds.tolerance(program._executable.target.name):
+            self.whole_references  # noqa: B018
+        else:
+            self.expect(numerics_of(program), self.stored_by(program))
+
     def check(self, program: Program, results: Sequence[Array] | None = None) -> list[Verdict]:
-        """Of a program's results. It is run, unless they are given."""
-        results, target = (
-            self.run(program) if results is None else results,
-            program._executable.target,
-        )
-        return self.judge(results, numerics_of(target), target.name, self.stored_by(program))
+        """Judge a program's results. It is run, unless they are given."""
+        self.prepare(program)
+        results = self.run(program) if results is None else results
+        target = program._executable.target.name
+        return self.judge(results, numerics_of(program), target, self.stored_by(program))
 
     def judge(
         self,
@@ -119,44 +169,11 @@ class Trial:
         target: str,
         stored: Collection[SSAValue] = (),
     ) -> list[Verdict]:
-        results, references = self.kept(results), self.references
+        results = self.kept(results)
         if given := self.bounds.tolerance(target):
-            return [judge(*pair, given) for pair in zip(results, references)]
-        rounding = Rounding(self.function, numerics, stored)
-        tolerances = map(rounding.tolerance, self.returned, references)
-        verdicts = list(map(judge, results, references, tolerances))
-
-        # Noise can only widen a bound, so it is tried only while one fails.
-        for seed in range(min(PROBES, 1 + PROBE_WORK // max(1, work_of(self.function)))):
-            doubtful = [
-                i
-                for i, verdict in enumerate(verdicts)
-                if not verdict.passed
-                and np.isfinite(verdict.difference.absolute)
-                and rounding.errors.get(self.returned[i])
-            ]
-            if not doubtful:
-                break
-            noisy = self.kept(rounding.disturbed(self.arguments, seed))
-            for i in doubtful:
-                verdicts[i] = _widened(
-                    verdicts[i], noisy[i], references[i], shaped(self.returned[i]).dtype.is_float
-                )
-        return verdicts
+            return [judge(*pair, given) for pair in zip(results, self.references)]
+        return list(self.expect(numerics, stored).judge(results))
 
 
-def _widened(verdict: Verdict, noisy: Array, reference: Array, is_float: bool) -> Verdict:
-    old, moved = verdict.tolerance, Difference(noisy, reference)
-    gaps = np.where(np.isfinite(moved.gaps), moved.gaps, 0)
-    (rms, _), (size, _) = size_of(gaps), size_of(reference)
-    # One that rounds the other way is allowed for already, and would hide faults in small elements.
-    with np.errstate(invalid="ignore"):
-        peak = float(gaps.max(initial=0, where=gaps > old.rtol * np.abs(moved.expected)))
-    new = replace(
-        old,
-        rms=max(old.rms, MARGINS[0] * rms / size if size else 0),
-        atol=max(old.atol, (MARGINS[1] if is_float else 1) * peak),
-    )
-    if new != old and WIDENED not in old.basis:
-        new = replace(new, basis=f"{old.basis}, {WIDENED}" if old.rtol else WIDENED)
-    return Verdict(verdict.difference, new)
+def _flatten(program: Program, inputs: Sequence[Array]) -> list[Array]:
+    return [*map(arrays.to_flat, inputs, program._plan.arguments), *program._executable.weights]

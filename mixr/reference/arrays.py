@@ -1,6 +1,6 @@
 """Tensors in flat buffers, and the wide arrays that the reference computes with."""
 
-from typing import Any
+from typing import Any, Protocol, Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,13 +11,20 @@ from mixr.dtypes import DType
 Array = NDArray[Any]
 
 
+class Sliceable(Protocol):
+    def __getitem__(self, key: Any, /) -> Self: ...
+
+
+T = TypeVar("T", bound=Sliceable)
+
+
 def view(flat: Array, type: Shaped) -> Array:
     """The logical tensor in a flat buffer."""
     strides = [stride * flat.itemsize for stride in type.strides]
     return np.ndarray(type.shape, flat.dtype, flat, 0, strides)
 
 
-def distinct(tensor: Array, type: Shaped) -> Array:
+def distinct(tensor: T, type: Shaped) -> T:
     """The part of a tensor that has memory of its own: the first of each repeated axis."""
     return tensor[(..., *(slice(None) if stride else slice(1) for stride in type.strides))]
 
@@ -60,3 +67,20 @@ def to_tf32(wide: Array) -> Array:
     single = np.asarray(wide).astype(np.float32)
     bits = (single.view(np.uint32) + np.uint32(1 << 12)) >> 13 << 13
     return np.where(np.isnan(single), single, bits.view(np.float32))
+
+
+def drop_non_finite(wide: Array) -> Array:
+    """Replace each NaN and infinity by 0."""
+    finite = np.isfinite(wide)
+    return wide if finite.all() else np.where(finite, wide, 0)
+
+
+def find_binade(wide: Array) -> Array:
+    """Return the largest power of two that each magnitude reaches."""
+    exponent = np.uint64(0x7FF << 52)
+    return np.asarray(np.asarray(wide, np.float64).view(np.uint64) & exponent).view(np.float64)
+
+
+def find_spacing(wide: Array, dtype: DType) -> Array:
+    """Return the distance between the numbers of a float type around each value."""
+    return np.maximum(find_binade(wide), float(dtype.finfo.tiny)) * dtype.epsilon

@@ -89,6 +89,11 @@ class Verdict:
     difference: Difference
     tolerance: Tolerance
 
+    @property
+    def is_conclusive(self) -> bool:
+        """Whether the bounds are narrow enough that being within them shows anything."""
+        return True
+
     @cached_property
     def excess(self) -> Array:
         """Each element's error as a share of what it may have. A stray NaN or infinity has no limit."""
@@ -116,6 +121,7 @@ class Verdict:
 
     @cached_property
     def passed(self) -> bool:
+        """Whether the result is within its bounds."""
         return self.rms <= self.tolerance.rms and not (self.excess > 1).any()
 
     @property

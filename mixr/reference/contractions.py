@@ -52,7 +52,7 @@ def convolution(op: mx.AnyConvolutionOp, x: Array, w: Array) -> Array:
     padding, finite = [(a.low, a.high) for a in op.windows], np.isfinite(w).all()
     is_pixel = np.pad(np.ones(x.shape[2:], np.bool_), padding)
     x = np.pad(x, [(0, 0), (0, 0), *padding])
-    result = np.zeros(op.type.shape, np.float64 if op.type.dtype.is_float else np.int64)
+    result = np.zeros(op.type.shape, np.float64 if x.dtype.kind == "f" else np.int64)
     taps, pixels = list(np.ndindex(w.shape[2:])), math.prod(lengths)
     at_once = max(1, PATCH_ELEMENTS // max(1, x.shape[1] * pixels)) if finite else 1
     for some in (taps[i : i + at_once] for i in range(0, len(taps), at_once)):
@@ -70,9 +70,7 @@ def convolution(op: mx.AnyConvolutionOp, x: Array, w: Array) -> Array:
 def _backwards(op: mx.BackwardsDataConvolutionOp, x: Array, w: Array) -> Array:
     groups, (batch, channels, *lengths), dense = op.groups, op.type.shape, x.shape[2:]
     padded = [a.low + n + a.high for a, n in zip(op.windows, lengths)]
-    result = np.zeros(
-        (batch, channels, *padded), np.float64 if op.type.dtype.is_float else np.int64
-    )
+    result = np.zeros((batch, channels, *padded), np.float64 if x.dtype.kind == "f" else np.int64)
     source = x.reshape(batch, groups, x.shape[1] // groups, math.prod(dense))
     for tap in np.ndindex(w.shape[2:]):
         weights = w[(..., *tap)].reshape(groups, w.shape[0] // groups, w.shape[1]).swapaxes(1, 2)

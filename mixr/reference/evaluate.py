@@ -6,6 +6,7 @@ intermediate, such as the scores of a long attention, is made one batch entry at
 
 import math
 from collections.abc import Callable, Sequence
+from typing import Generic
 
 import numpy as np
 from xdsl.dialects.func import FuncOp, ReturnOp
@@ -16,73 +17,89 @@ from mixr.dialects import migraphx as mx
 from mixr.dialects.migraphx import shaped
 from mixr.dialects.migraphx.rounding import find_rounded_values
 from mixr.dialects.syntax import place_of
+from mixr.dtypes import f32
 from mixr.errors import Error
-from mixr.reference.arrays import Array, narrow, rounded, widen
+from mixr.reference.arrays import Array, T, narrow, rounded, widen
 from mixr.reference.contractions import convolution, dot
 from mixr.reference.elementwise import divide, elementwise
 from mixr.reference.resize import resize
+from mixr.reference.structure import MOVES, find_ops_before, find_sources
 
 LARGE = 1 << 24
 """Elements above which an intermediate is not kept whole."""
 JUDGING_COPIES = 5
 """Of each result, in float64."""
-
+F32_OVERFLOW = 2.0**128 - 2.0**103
+"""The least magnitude that rounds to infinity in f32."""
 
 Watcher = Callable[[mx.TensorOp, list[Array], Array], Array]
 """Sees an op's operands and its result, or a part of each, and gives the result to go on with."""
 
 
+def keep_result(op: mx.TensorOp, operands: list[Array], result: Array) -> Array:
+    return result
+
+
 def evaluate(
-    function: FuncOp, arguments: Sequence[Array], watch: Watcher = lambda _, __, result: result
+    function: FuncOp, arguments: Sequence[Array], watch: Watcher = keep_result
 ) -> list[Array]:
     """The results in their own types, for logical arguments in theirs."""
-    wide = [widen(x, shaped(argument).dtype) for x, argument in zip(arguments, function.args)]
-    with np.errstate(all="ignore"):
-        results = _Evaluation(function, wide, (), watch).results
+    results = Values(function, watch).run(widen_arguments(function, arguments))
     return [narrow(x, type.dtype) for x, type in zip(results, functions.result_types(function))]
 
 
-class _Evaluation:
-    def __init__(
-        self,
-        function: FuncOp,
-        arguments: Sequence[Array],
-        callers: tuple[FuncOp, ...],
-        watch: Watcher,
-    ):
-        self.watch = watch
-        function = functions.reference_form(function)
-        if function in callers:
-            raise Error(f"@{functions.name_of(function)} calls itself", place_of(function))
-        self.values: dict[SSAValue, Array] = dict(zip(function.args, arguments))
-        self.results: list[Array] = []
-        ops = list(function.body.ops)
+def widen_arguments(function: FuncOp, arguments: Sequence[Array]) -> list[Array]:
+    return [widen(x, shaped(argument).dtype) for x, argument in zip(arguments, function.args)]
+
+
+class Evaluation(Generic[T]):
+    """Runs a function's ops in order, on values of whatever kind a subclass computes with."""
+
+    def __init__(self, function: FuncOp):
+        self.function = functions.reference_form(function)
+        ops = list(self.function.body.ops)
         graph = [op for op in ops if isinstance(op, mx.TensorOp)]
         leaving = [v for op in ops if not isinstance(op, mx.TensorOp) for v in op.operands]
         self.rounded = find_rounded_values(
             graph, [v for v in leaving if isinstance(v.type, mx.Shaped)]
         )
-        for op, spent in lifetimes(function):
-            if isinstance(op, ReturnOp):
-                self.results = [self.whole(value) for value in op.operands]
-            elif functions.is_call(op):
-                given = [self.whole(value) for value in op.operands]
-                inner = _Evaluation(functions.callee(op), given, (*callers, function), watch)
-                self.values |= zip(functions.outputs_of(op), inner.results)
-            elif isinstance(op, mx.TensorOp):
-                if not _is_deferred(op):
-                    self.whole(op.result)
-            elif not isinstance(op, mhal.AwaitOp):
-                raise Error(f"the reference cannot evaluate {op.name}", place_of(op))
-            for value in spent:
-                self.values.pop(value, None)
+        self.values: dict[SSAValue, T] = {}
 
-    def whole(self, value: SSAValue) -> Array:
+    def compute(self, op: mx.TensorOp, operands: list[T]) -> T:
+        raise NotImplementedError
+
+    def join(self, parts: list[T], axis: int) -> T:
+        raise NotImplementedError
+
+    def call(self, op: Operation, operands: list[T]) -> list[T]:
+        raise Error(f"the reference cannot evaluate {op.name}", place_of(op))
+
+    def run(self, arguments: Sequence[T], also: Sequence[SSAValue] = ()) -> list[T]:
+        """Return the function's results, followed by the values in `also`."""
+        self.values, results, kept = dict(zip(self.function.args, arguments)), [], {}
+        with np.errstate(all="ignore"):
+            for op, spent in lifetimes(self.function):
+                if isinstance(op, ReturnOp):
+                    results = [self.whole(value) for value in op.operands]
+                elif functions.is_call(op):
+                    given = [self.whole(value) for value in op.operands]
+                    self.values |= zip(functions.outputs_of(op), self.call(op, given))
+                elif isinstance(op, mx.TensorOp):
+                    if not is_deferred(op):
+                        self.whole(op.result)
+                elif not isinstance(op, mhal.AwaitOp):
+                    raise Error(f"the reference cannot evaluate {op.name}", place_of(op))
+                kept |= {value: self.whole(value) for value in spent if value in also}
+                for value in spent:
+                    self.values.pop(value, None)
+        return results + [kept[value] for value in also]
+
+    def whole(self, value: SSAValue) -> T:
         if value not in self.values:
             self.values[value] = self.part(value, (), {})
         return self.values[value]
 
-    def part(self, value: SSAValue, at: tuple[int, ...], known: dict[SSAValue, Array]) -> Array:
+    def part(self, value: SSAValue, at: tuple[int, ...], known: dict[SSAValue, T]) -> T:
         """The value with each leading axis cut to the one position that `at` gives."""
         op, shape = value.owner, shaped(value).shape
         if (
@@ -96,16 +113,63 @@ class _Evaluation:
             size = max(math.prod(type.shape[len(at) :]) for type in (op.type, *op.inputs))
             if size > LARGE and len(at) < _independent_axes(op) and shape[len(at)]:
                 parts = [self.part(value, (*at, i), {}) for i in range(shape[len(at)])]
-                known[value] = np.concatenate(parts, len(at))
+                known[value] = self.join(parts, len(at))
             else:
-                operands = [self.part(operand, at, known) for operand in op.operands]
-                known[value] = np.asarray(self.watch(op, operands, np.asarray(apply(op, operands))))
-                if value in self.rounded and not isinstance(op, mx.ViewOp | mx.LiteralOp):
-                    known[value] = rounded(known[value], op.type.dtype)
+                known[value] = self.compute(op, [self.part(v, at, known) for v in op.operands])
         return known[value]
 
+    def must_round(self, op: mx.TensorOp) -> bool:
+        """Whether a use can tell that the op's result is rounded, and it may not be yet."""
+        return op.result in self.rounded and not isinstance(op, MOVES)
 
-def _is_deferred(op: Operation) -> bool:
+
+class Values(Evaluation[Array]):
+    """Computes plain values: floats in float64, and integers in their own types."""
+
+    def __init__(
+        self, function: FuncOp, watch: Watcher = keep_result, callers: tuple[FuncOp, ...] = ()
+    ):
+        super().__init__(function)
+        if self.function in callers:
+            name = functions.name_of(self.function)
+            raise Error(f"@{name} calls itself", place_of(self.function))
+        self.watch, self.callers = watch, callers
+
+    def compute(self, op: mx.TensorOp, operands: list[Array]) -> Array:
+        result = np.asarray(self.watch(op, operands, np.asarray(apply(op, operands))))
+        return rounded(result, op.type.dtype) if self.must_round(op) else overflow(op, result)
+
+    def join(self, parts: list[Array], axis: int) -> Array:
+        return np.concatenate(parts, axis)
+
+    def call(self, op: Operation, operands: list[Array]) -> list[Array]:
+        callers = (*self.callers, self.function)
+        return Values(functions.callee(op), self.watch, callers).run(operands)
+
+    def sample(self, arguments: Sequence[Array], value: SSAValue) -> Array:
+        """Compute one value from just the ops that it needs, and of a large one just a part."""
+        sources, op = find_sources(value), value.owner
+        given = zip(self.function.args, arguments)
+        self.values = {v: widen(x, shaped(v).dtype) for v, x in given if v in sources}
+        with np.errstate(all="ignore"):
+            for earlier in find_ops_before(value):
+                if not is_deferred(earlier):
+                    self.whole(earlier.result)
+            axes = _independent_axes(op) if isinstance(op, Operation) and is_deferred(op) else 0
+            return self.part(value, (0,) * axes, {})
+
+
+def overflow(op: mx.TensorOp, result: Array) -> Array:
+    """Make infinite what is too large for f32, if that is the type in which the op computes."""
+    if op.type.dtype.computed is not f32 or isinstance(op, MOVES):
+        return result
+    if result.min(initial=0) > -F32_OVERFLOW and result.max(initial=0) < F32_OVERFLOW:
+        return result
+    return np.where(np.abs(result) >= F32_OVERFLOW, np.copysign(np.inf, result), result)
+
+
+def is_deferred(op: Operation) -> bool:
+    """Whether the op's result is so large that it is made in parts, as its users ask for them."""
     return isinstance(op, mx.TensorOp) and op.type.count > LARGE and bool(_independent_axes(op))
 
 
@@ -115,7 +179,7 @@ def lifetimes(function: FuncOp) -> list[tuple[Operation, list[SSAValue]]]:
     for position, op in reversed(list(enumerate(ops))):
         ends = [last.setdefault(result, position) for result in op.results]
         for value in op.operands:
-            last[value] = max(last.get(value, 0), ends[0] if _is_deferred(op) else position)
+            last[value] = max(last.get(value, 0), ends[0] if is_deferred(op) else position)
     spent: list[list[SSAValue]] = [[] for _ in ops]
     for value, position in last.items():
         spent[position].append(value)
@@ -134,8 +198,8 @@ def footprint(function: FuncOp) -> int:
     held = peak = sum(map(size, function.args))
     for op, spent in lifetimes(function):
         axes = _independent_axes(op)
-        whole = [v for v in op.operands if _is_deferred(v.owner) and not axes]  # pyright: ignore
-        if not _is_deferred(op) and not isinstance(op, mx.ViewOp | mx.LiteralOp):
+        whole = [v for v in op.operands if is_deferred(v.owner) and not axes]  # pyright: ignore
+        if not is_deferred(op) and not isinstance(op, mx.ViewOp | mx.LiteralOp):
             whole += op.results
         for value in set(whole) - live.keys():
             live[value] = size(value)

@@ -1,86 +1,233 @@
 """Random arguments on which a check can fail."""
 
+import math
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+
 import numpy as np
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import SSAValue
 
 from mixr.dialects import migraphx as mx
 from mixr.dialects import signature
-from mixr.reference.arrays import Array, narrow, view
+from mixr.dtypes import DType
+from mixr.reference.arrays import Array, distinct, narrow, view
+from mixr.reference.roles import Kind, Role, find_roles
+from mixr.reference.structure import kind_of, list_ops
+
+LONG_AXIS, MOST_EDGE_GAIN = 32, 32
+SPECIAL_SHARE = 0.1
+GOLDEN = (math.sqrt(5) - 1) / 2
+"""The fractions of its multiples spread evenly, however many are taken."""
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How one set of arguments differs from the usual one."""
+
+    name: str = "normal values"
+    turn: int = 0
+    """Masks, lengths and indices take other values in each turn."""
+    scale: float = 1.0
+    spread: float | None = None
+    """What the scores of a softmax should spread by, along a row."""
+    edges: bool = False
+    """Whether the first and last elements of long axes are so large that a sum cannot lose them."""
+    coarse: bool = False
+    """Whether floats are multiples of a half, so that many tie."""
+    special: bool = False
+    """Whether some floats are NaN or infinite."""
+    wide: bool = False
+    """Whether integers take all their range, and indices leave theirs."""
+
+
+class Inputs:
+    """Draws a function's first `count` arguments, but for those that are `known`, by number."""
+
+    def __init__(self, function: FuncOp, seed: int, count: int, known: Mapping[int, Array]):
+        self.function, self.seed, self.count, self.known = function, seed, count, known
+        self.free = [i for i in range(count) if i not in known]
+        self.positive, self.exponents = _must_be_positive(function), _find_exponents(function)
+        self.of_model = signature.INPUTS in function.attributes
+        self.roles = [Role()] * count
+        if self.free:
+            self.roles = find_roles(function, self.draw(Recipe()), count)
+
+    @property
+    def scalable(self) -> list[int]:
+        """The free arguments that are floats of no special role, with room to be scaled."""
+        types = ((i, mx.shaped(self.function.args[i]).dtype) for i in self.free)
+        floats = (i for i, dtype in types if dtype.is_float and dtype.bits >= 16)
+        return [i for i in floats if self.roles[i].kind is Kind.PLAIN]
+
+    def draw(
+        self, recipe: Recipe, gains: Mapping[int, float] = {}, even: Collection[int] = ()
+    ) -> list[Array]:
+        """Return all the arguments as logical tensors, with the function's strides.
+
+        Floats are multiplied by their `gains`, and the `even` ones have no larger edges.
+        """
+        random = np.random.default_rng([self.seed, recipe.turn] if recipe.turn else self.seed)
+        arguments, scalable = [], self.scalable
+        for number, argument in enumerate(self.function.args):
+            type = mx.shaped(argument)
+            if number in self.known:
+                arguments.append(self.known[number])
+            elif number >= self.count:  # It is a weight that nobody gave.
+                arguments.append(np.broadcast_to(np.zeros((), type.dtype.numpy), type.shape))
+            elif type.dtype.is_float and self.roles[number].kind is Kind.PLAIN:
+                flat = self._draw_floats(random, argument, recipe)
+                if number in scalable:
+                    flat *= recipe.scale * gains.get(number, 1.0)
+                    if recipe.edges and number not in even:
+                        _raise_edges(distinct(view(flat, type), type))
+                arguments.append(view(flat.astype(type.dtype.numpy), type))
+            else:
+                flat = self._draw_integers(random, number, recipe)
+                arguments.append(view(narrow(flat, type.dtype), type))
+        return arguments
+
+    def _draw_floats(
+        self, random: np.random.Generator, argument: SSAValue, recipe: Recipe
+    ) -> Array:
+        type = mx.shaped(argument)
+        values = random.standard_normal(
+            type.size, np.float64 if type.dtype.bits > 32 else np.float32
+        )
+        if recipe.coarse:
+            values = np.rint(3 * values) / 2
+        if argument in self.positive or type.dtype.limits[0] > 0:
+            values = np.abs(values) + 0.5
+        if recipe.special and type.dtype.bits >= 16:
+            places = random.random(type.size) < SPECIAL_SHARE
+            values[places] = random.choice([np.nan, np.inf, -np.inf], int(places.sum()))
+        return values / 4 if argument in self.exponents else values
+
+    def _draw_integers(self, random: np.random.Generator, number: int, recipe: Recipe) -> Array:
+        argument, role = self.function.args[number], self.roles[number]
+        type = mx.shaped(argument)
+        match role.kind:
+            case Kind.MASK:
+                return self._draw_mask(number, recipe.turn)
+            case Kind.LENGTH:
+                values = _draw_lengths(random, role, type.size, recipe.turn)
+            case Kind.INDEX:
+                values = _draw_indices(random, role, type.size, recipe)
+            case Kind.THRESHOLD:
+                low = max(0, role.low - 2) if self.of_model and role.low >= 0 else role.low - 2
+                values = low + (random.permutation(type.size) + recipe.turn) % (role.high + 3 - low)
+            case Kind.POSITION:
+                values = random.integers(0, role.high * (64 if recipe.wide else 1), type.size)
+            case _:
+                low, high = self._find_plain_range(type.dtype, recipe)
+                low = min(1, high - 1) if argument in self.positive else low
+                return random.integers(low, high, type.size)
+        low, high = type.dtype.limits
+        return np.clip(values, max(low, -(2**62)), min(high, 2**62))
+
+    def _find_plain_range(self, dtype: DType, recipe: Recipe) -> tuple[int, int]:
+        if recipe.wide and (dtype.bits <= 8 or not self.of_model):
+            return max(dtype.limits[0], -(2**15)), min(dtype.limits[1] + 1, 2**15)
+        if self.of_model:
+            return 0, 2
+        return 0 if dtype.is_unsigned else -8, 8
+
+    def _draw_mask(self, number: int, turn: int) -> Array:
+        """The second turn inverts the first, so that each element takes each branch."""
+        type, role = mx.shaped(self.function.args[number]), self.roles[number]
+        random = np.random.default_rng([self.seed, number, turn if turn > 1 else 0])
+        flat = random.integers(0, 2, type.size)
+        if turn in (2, 4):
+            flat[:] = role.high if turn == 2 else role.low
+        elif type.rank and type.shape[-1] > 1:
+            # A row of scores that is hidden whole would show nothing.
+            view(flat, type)[..., 0], view(flat, type)[..., -1] = role.high, role.low
+        return 1 - flat if turn == 1 else flat
 
 
 def random_arguments(function: FuncOp, seed: int = 0, count: int | None = None) -> list[Array]:
-    """Logical tensors with the function's strides: normal floats, and small integers.
+    """Draw normal floats, and integers that suit their roles.
 
     Without a `count`, there is one for each argument that is not a weight.
     """
-    generator = np.random.default_rng(seed)
-    positive, exponents = _must_be_positive(function), _exponents(function)
-    arguments = []
-    of_model = signature.INPUTS in function.attributes
-    for argument in function.args[
-        : len(signature.input_names(function)) if count is None else count
-    ]:
-        type = mx.shaped(argument)
-        dtype = type.dtype
-        if dtype.is_float:
-            values = generator.standard_normal(
-                type.size, np.float64 if dtype.bits > 32 else np.float32
-            )
-            if argument in positive or dtype.limits[0] > 0:
-                values = np.abs(values) + 0.5
-            flat = (values / 4 if argument in exponents else values).astype(dtype.numpy)
-        else:
-            low, high = _range(argument) or (
-                (0, 2) if of_model else (-8 * (not dtype.is_unsigned), 8)
-            )
-            flat = narrow(
-                generator.integers(
-                    min(1, high - 1) if argument in positive else low, high, type.size
-                ),
-                dtype,
-            )
-        arguments.append(view(flat, type))
-    return arguments
+    count = len(signature.input_names(function)) if count is None else count
+    return Inputs(function, seed, count, {}).draw(Recipe())[:count]
 
 
-def _range(value: SSAValue) -> tuple[int, int] | None:
-    """What a mask or an index can be, from how it is used."""
-    for use in value.uses:
-        op = use.operation
-        if isinstance(op, mx.WhereOp) and use.index == 0:
-            return 0, 2
-        if isinstance(op, mx.GatherOp) and use.index == 1:
-            return 0, max(1, min(op.inputs[0].shape[op.along], mx.shaped(value).dtype.limits[1]))
-        if isinstance(op, mx.ViewOp) and (found := _range(op.result)):
-            return found
-    return None
+def _raise_edges(tensor: Array) -> None:
+    gain = np.ones(())
+    for axis, length in enumerate(tensor.shape):
+        if length >= LONG_AXIS:
+            along = np.ones(length)
+            along[[0, -1]] = min(math.sqrt(length), MOST_EDGE_GAIN)
+            gain = np.maximum(gain, along.reshape(-1, *[1] * (tensor.ndim - axis - 1)))
+    tensor *= gain
 
 
-def _exponents(function: FuncOp) -> set[SSAValue]:
-    """The values that feed a 16-bit exp with no shift before it. Large ones would overflow."""
+def _draw_lengths(random: np.random.Generator, role: Role, count: int, turn: int) -> Array:
+    """At first a length ends late, then past the end and at each end, and then anywhere."""
+    low, high = role.low, role.high
+    if turn == 0:
+        lengths = random.integers((low + 3 * high) // 4, high + 1, count)
+        lengths[1:2] = high
+        return lengths
+    if turn <= 4:
+        return np.full(count, [high + 1, low + 1, high, low][turn - 1])
+    shares = (GOLDEN * ((turn - 4) * count + np.arange(count))) % 1
+    return low + (shares * (high + 1 - low)).astype(np.int64)
+
+
+def _draw_indices(random: np.random.Generator, role: Role, count: int, recipe: Recipe) -> Array:
+    """Both ends are among them, and no index repeats until all that there are have been taken."""
+    span = role.high + 1 - role.low
+    if recipe.wide:  # Negative ones count from the end, and those that are still outside clamp.
+        values, ends = random.integers(-span, span, count), [-1, span, -span - 1, -span]
+    else:
+        values = random.choice(span, min(span, count), replace=False)
+        values = random.permutation(
+            np.concatenate([values, random.integers(0, span, count)])[:count]
+        )
+        ends = [span - 1, 0] if recipe.turn % 2 == 0 else [0, span - 1]
+        ends = ends if count < span else []
+    places = random.choice(count, min(count, len(ends)), replace=False)
+    values[places] = ends[: len(places)]
+    return role.low + values
+
+
+def _find_exponents(function: FuncOp) -> set[SSAValue]:
+    """Find the values that feed a 16-bit exp with no shift before it. Large ones would overflow."""
     found: set[SSAValue] = set()
-    for op in reversed(list(function.body.ops)):
-        if op.name == "migraphx.exp" and mx.shaped(op.results[0]).dtype.bits <= 16:
-            source = op.operands[0].owner
-            if not isinstance(source, mx.TensorOp) or source.name != "migraphx.sub":
+    for op in reversed(list_ops(function)):
+        if kind_of(op) == "exp" and op.type.dtype.bits <= 16:
+            if kind_of(op.operands[0].owner) != "sub":
                 found.update(op.operands)
-        elif not found.isdisjoint(op.results):
+        elif op.result in found:
             found.update(op.operands)
     return found
 
 
 def _must_be_positive(function: FuncOp) -> set[SSAValue]:
-    """The values that feed a root, a logarithm or a divisor through ops that keep signs."""
-    operand = {"sqrt": 0, "rsqrt": 0, "log": 0, "recip": 0, "pow": 0, "div": 1, "quantizelinear": 1}
+    """Find the values that feed a root, a logarithm or a divisor through ops that keep signs."""
+    operand = {"sqrt": 0, "rsqrt": 0, "log": 0, "log1p": 0, "recip": 0, "pow": 0}
+    operand |= {"div": 1, "quantizelinear": 1}
     keeps_sign = ("add", "mul", "div", "convert", "dot", "reduce_sum", "reduce_mean", "reduce_max")
     positive: set[SSAValue] = set()
-    for op in reversed(list(function.body.ops)):
-        kind = op.name.removeprefix("migraphx.")
-        if kind in operand:
+    for op in reversed(list_ops(function)):
+        kind = kind_of(op)
+        if kind in operand and not (kind == "pow" and _is_whole(op.operands[1])):
             positive.add(op.operands[operand[kind]])
         is_square = kind == "mul" and op.operands[0] is op.operands[1]
         passes_on = (isinstance(op, mx.ViewOp) or kind in keeps_sign) and not is_square
-        if passes_on and op.results[0] in positive:
+        if passes_on and op.result in positive:
             positive.update(op.operands)
     return positive
+
+
+def _is_whole(exponent: SSAValue) -> bool:
+    """Whether it is a literal of positive whole numbers, to which any base can be raised."""
+    while isinstance(exponent.owner, mx.ViewOp):
+        exponent = exponent.owner.input
+    if not isinstance(exponent.owner, mx.LiteralOp):
+        return False
+    values = exponent.owner.distinct.astype(np.float64)
+    return bool(((values > 0) & (values == np.rint(values))).all())

@@ -1,193 +1,259 @@
-"""How far a right kernel may be from the reference: a model of where it rounds, and by how much.
+"""Where a right kernel rounds, and by how much: the error that each op adds of its own.
 
-Each op has a size of error that is about three times the usual one. Along a path through the
-graph, the sizes add as squares. That ignores what the data does: cancellation, a sharp softmax or a
-near tie magnify an error. `disturbed` shows it, by running the reference with noise of those sizes.
+An error here is a standard deviation, for each element. `propagation` says what later ops make of
+it, and `estimates` puts the two together.
 """
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 from xdsl.dialects.func import FuncOp
-from xdsl.ir import Operation, SSAValue
+from xdsl.ir import SSAValue
 
 from mixr.dialects import migraphx as mx
-from mixr.dtypes import f32
-from mixr.reference.arrays import Array, rounded
-from mixr.reference.compare import Tolerance, size_of
-from mixr.reference.evaluate import apply, evaluate
+from mixr.dialects.migraphx.rounding import find_rounded_values, is_narrow, is_selection
+from mixr.dtypes import DType, f16, f32, f64
+from mixr.reference.arrays import Array, drop_non_finite, find_spacing
+from mixr.reference.propagation import combine, sum_in_quadrature
+from mixr.reference.structure import (
+    COMPARISONS,
+    MOVES,
+    count_terms,
+    find_ops_before,
+    is_softmax,
+    kind_of,
+    list_ops,
+    list_users_through_views,
+)
 
 EXACTLY = "it must be exact"
-MOVES = (mx.ViewOp, mx.GatherOp, mx.ConcatOp, mx.PadOp, mx.UnpackOp, mx.LiteralOp)
 EXACT = {"abs", "neg", "relu", "max", "min", "clip", "where", "floor", "ceil", "nearbyint"}
-EXACT |= {"reduce_max", "reduce_min", "bit_cast", "fmod", "quantizelinear"}
-ARITHMETIC = {"add", "sub", "mul", "div", "recip", "sqrt"}
+EXACT |= {"reduce_max", "reduce_min", "bit_cast", "fmod", "quantizelinear", "convert", "isnan"}
+EXACT |= COMPARISONS
+"""The ops whose result the reference finds to the last bit, if their operands are exact."""
+ARITHMETIC = {"add", "sub", "mul", "div", "recip", "sqrt", "dequantizelinear"}
+"""The ops that IEEE 754 rounds correctly."""
+BOUNDED = {"tanh", "erf", "sigmoid", "sin", "cos"}
+"""The functions that other runtimes approximate to an absolute error, not a relative one."""
+
+# These are in epsilons of the type that is computed in.
+ONE_ROUNDING = 0.25
+FUNCTION = 0.6
+FOREIGN_FUNCTION = 3.0
+F64_POWER = 200.0
+RESIZE = 1.0
+WINOGRAD = 8.0
+DRIFT_SHARE = 0.3
+"""A sum that is cut loses about this share of the most that it could."""
+APPROXIMATIONS = {"erf": 2.0**-15, "tanh": 2.0**-16}
+OTHER_APPROXIMATION = 2.0**-19
+"""The relative errors of the quicker functions that serve results of 16 bits or fewer."""
 TF32_EPSILON = 2.0**-10
-WINOGRAD_EPSILONS = 24
-FOREIGN_EPSILONS = 16
-"""For each f32 op of another runtime, whose exp, erf or tanh may be a short approximation."""
+WINOGRAD_TILE = 4
 
 
 @dataclass(frozen=True)
 class Numerics:
-    """Of whatever made a result. A `foreign` one may round after every op."""
+    """How whatever made a result computes. A `foreign` one may round after every op, or never."""
 
     name: str
     drift: float = 0.0
     """Epsilons of f32 that each term of a narrow product adds, where sums are cut and not rounded."""
     winograd: bool = False
+    flushes: bool = False
+    """Whether matrix instructions take f16 subnormals for 0."""
     foreign: bool = False
-
-
-def kind_of(op: Operation) -> str:
-    return op.name.removeprefix("migraphx.")
-
-
-def terms_of(op: mx.TensorOp) -> int:
-    """How many terms each element of the result adds up."""
-    if isinstance(op, mx.BackwardsDataConvolutionOp):
-        return op.inputs[1].count // max(1, op.type.shape[1])
-    if isinstance(op, mx.AnyConvolutionOp):
-        return math.prod(op.inputs[1].shape[1:])
-    if isinstance(op, mx.ContractionOp):
-        return op.inputs[0].shape[-1]
-    if isinstance(op, mx.ReduceOp | mx.SoftmaxOp) and kind_of(op) not in EXACT:
-        return math.prod(op.inputs[0].shape[axis] for axis in op.along)
-    return 1
-
-
-def sources_of(ops: Sequence[mx.TensorOp], value: SSAValue) -> set[SSAValue]:
-    """It, and all that it is made from."""
-    found = {value}
-    for op in reversed(ops):
-        if op.result in found:
-            found.update(op.operands)
-    return found
-
-
-def work_of(function: FuncOp) -> int:
-    """About what an evaluation costs, in multiply-adds of a matrix product."""
-    ops = (op for op in function.body.ops if isinstance(op, mx.TensorOp))
-    return sum(
-        op.type.count * (terms_of(op) * (1 if isinstance(op, mx.ContractionOp) else 0) + 100)
-        + 100 * sum(x.count for x in op.inputs[:1]) * isinstance(op, mx.ReduceOp)
-        for op in ops
-        if not isinstance(op, mx.ViewOp)
-    )
 
 
 class Rounding:
     """`stored` has the values that pass from one kernel to another, in their own types."""
 
     def __init__(self, function: FuncOp, numerics: Numerics, stored: Collection[SSAValue] = ()):
-        self.function, self.numerics = function, numerics
-        self.ops = [op for op in function.body.ops if isinstance(op, mx.TensorOp)]
-        self.narrowed = set(stored)
-        for op in reversed(self.ops):
-            keeps = isinstance(op, MOVES) or kind_of(op) in EXACT
-            if isinstance(op, mx.ContractionOp) or (keeps and op.result in self.narrowed):
-                self.narrowed.update(op.operands)
+        self.numerics, ops = numerics, list_ops(function)
+        factors = [x for op in ops if isinstance(op, mx.ContractionOp) for x in op.operands]
+        self.narrowed = find_rounded_values(ops, [*stored, *factors])
+        """The narrow floats that mixr rounds, though no use could tell if it did not."""
+        self.rescaled = _find_rescaled_converts(ops)
 
-    @cached_property
-    def errors(self) -> dict[SSAValue, float]:
-        """Of each value, as a share of its size."""
-        errors: dict[SSAValue, float] = {}
-        for op in self.ops:
-            before = max((errors.get(x, 0.0) for x in op.operands), default=0.0)
-            errors[op.result] = math.hypot(before, self._own(op, bool(before)), self._summing(op))
-        return errors
+    def is_exact(self, op: mx.TensorOp) -> bool:
+        if isinstance(op, mx.ResizeOp):
+            return is_selection(op)
+        return not op.type.dtype.is_float or isinstance(op, MOVES) or kind_of(op) in EXACT
 
-    def _own(self, op: mx.TensorOp, is_inexact: bool) -> float:
-        dtype, kind, foreign = op.type.dtype, kind_of(op), self.numerics.foreign
-        if not dtype.is_float or isinstance(op, MOVES) or kind in EXACT:
-            return 0.0
-        if isinstance(op, mx.ConvertOp):
-            # The reference rounds here too, but it may have another value to round.
-            epsilon = TF32_EPSILON if op["precision"] else dtype.epsilon
-            narrows = op["precision"] or dtype.bits <= op.inputs[0].dtype.bits
-            return epsilon / 2 * bool(narrows and dtype.bits >= 16 and (is_inexact or foreign))
-        epsilons = FOREIGN_EPSILONS if foreign else 1 if kind in ARITHMETIC else 3
-        if isinstance(op, mx.ResizeOp):  # Others find positions in f32.
-            epsilons = max(op.inputs[0].shape, default=1) + epsilons if foreign else 4
-        error = epsilons * dtype.computed.epsilon
-        if dtype.bits < 32 and (foreign or op.result in self.narrowed):
-            return max(error, dtype.epsilon / 2 * (1 if dtype.bits == 16 or not foreign else 0))
-        # For 16 bits, functions are approximated, and matrix instructions are not fully documented.
-        is_plain = kind in ARITHMETIC or isinstance(op, mx.ReduceOp | mx.ResizeOp)
-        return max(error, dtype.epsilon / 8 * (dtype.bits == 16 and not is_plain))
+    def may_narrow(self, op: mx.TensorOp) -> bool:
+        """Whether the op's result may be rounded to its type, where the reference keeps it wide."""
+        if not is_narrow(op.type.dtype) or self.is_exact(op):
+            return False
+        if self.numerics.foreign and op.type.dtype.bits == 16:
+            return True
+        return op.result in self.narrowed
 
-    def _summing(self, op: mx.TensorOp) -> float:
-        """As a share of the result, or of its terms' root sum of squares."""
-        terms, numerics = terms_of(op), self.numerics
-        is_single = terms <= 1 and not op["precision"]
-        if is_single or not op.type.dtype.is_float or not op.inputs[0].dtype.is_float:
-            return 0.0
-        epsilons = math.sqrt(terms) / 2
-        if isinstance(op, mx.ContractionOp) and (op.inputs[0].dtype.bits < 32 or op["precision"]):
-            epsilons += numerics.drift * terms
-        if (
-            isinstance(op, mx.ContractionOp) and op["precision"]
-        ):  # A chip may cut f32 operands to tf32.
-            epsilons += TF32_EPSILON / f32.epsilon
-        if numerics.winograd and isinstance(op, mx.AnyConvolutionOp):
-            epsilons += WINOGRAD_EPSILONS * (op.inputs[1].shape[2:] == (3, 3))
-        return epsilons * min(op.type.dtype.computed.epsilon, f32.epsilon)
+    def find_rescaling_error(self, op: mx.TensorOp, result: Array) -> Array:
+        """Return how far a convert's result is from what another scale would have rounded to."""
+        size, dtype = np.abs(drop_non_finite(result)), op.type.dtype
+        if op["precision"]:
+            return math.sqrt(2) * ONE_ROUNDING * TF32_EPSILON * size
+        return math.sqrt(2) * find_rounding_error(size, dtype)
 
-    def tolerance(self, value: SSAValue, expected: Array) -> Tolerance:
-        """For a result, before `disturbed` has a say."""
-        dtype, error = mx.shaped(value).dtype, self.errors.get(value, 0.0)
-        if not dtype.is_float or not error:
-            return Tolerance(rms=0.0, atol=0.0, rtol=0.0, basis=EXACTLY)
-        rms, peak = size_of(expected)
-        # Either side may round the result the other way. A few large elements can all do so.
-        last = dtype.epsilon * min(1, 0.25 + peak / (rms * math.sqrt(expected.size)) if rms else 1)
-        return Tolerance(
-            rms=math.hypot(error, last),
-            atol=error * max(6 * rms, peak) + float(dtype.finfo.smallest_subnormal),
-            rtol=4 * error + dtype.epsilon,
-            basis=self._basis(value),
+    def find_own_error(self, op: mx.TensorOp, operands: list[Array], result: Array) -> Array | None:
+        """Return the error of the op's arithmetic, before any rounding to a narrow type."""
+        if self.is_exact(op):
+            return None
+        computed = op.type.dtype.computed if op.type.dtype.is_float else f32
+        size, tiny = np.abs(drop_non_finite(result)), float(computed.finfo.tiny)
+        if isinstance(op, mx.ContractionOp | mx.ReduceSumOp | mx.ReduceMeanOp):
+            return self._find_summing_error(op, operands, size)
+        if isinstance(op, mx.ResizeOp):
+            return self._find_resize_error(op, operands[0], size) * computed.epsilon
+        if isinstance(op, mx.SoftmaxOp):
+            return self._find_softmax_error(op, operands[0], size) + tiny
+        if isinstance(op, mx.ReduceProdOp):
+            share = ONE_ROUNDING * computed.epsilon * math.sqrt(count_terms(op))
+            return share * size + tiny
+        if kind_of(op) in ARITHMETIC:
+            return self._find_arithmetic_error(op, result, size)
+        if self.numerics.foreign and kind_of(op) in BOUNDED:
+            size = np.maximum(size, 1)
+        floor = (
+            tiny if self.numerics.foreign or is_narrow(op.type.dtype) else tiny * computed.epsilon
         )
+        return np.where(result == 0, 0, floor) + self._find_function_share(op) * size
 
-    def _basis(self, value: SSAValue) -> str:
-        sources = sources_of(self.ops, value)
-        ops = [op for op in self.ops if op.result in sources]
-        floats = {op.type.dtype for op in ops if op.type.dtype.is_float}
-        parts = [" and ".join(sorted(dtype.name for dtype in floats))]
-        if sums := [op for op in ops if self._summing(op)]:
-            parts.append(f"sums of up to {max(map(terms_of, sums))} terms")
+    def _find_arithmetic_error(self, op: mx.TensorOp, result: Array, size: Array) -> Array:
+        dtype = op.type.dtype
+        error = find_rounding_error(size, dtype.computed)
+        divides = kind_of(op) in ("div", "recip", "sqrt")
+        if divides and (is_narrow(dtype) or self.numerics.foreign):
+            return np.where(size == 0, 0, 4 * error)  # It may go by a reciprocal.
+        # What f32 holds exactly, such as half of an input, was not rounded.
+        return np.where(result.astype(np.float32) == result, 0, error)
+
+    def _find_function_share(self, op: mx.TensorOp) -> float:
+        dtype, kind = op.type.dtype, kind_of(op)
+        if is_narrow(dtype):
+            return APPROXIMATIONS.get(kind, OTHER_APPROXIMATION)
+        if dtype is f64 and kind == "pow":
+            return F64_POWER * dtype.epsilon
+        # In f64 the reference has as much error as the kernel.
+        epsilons = FOREIGN_FUNCTION if self.numerics.foreign else FUNCTION
+        return epsilons * dtype.epsilon * (2 if dtype is f64 else 1)
+
+    def _find_summing_error(self, op: mx.TensorOp, operands: list[Array], size: Array) -> Array:
+        """Each addition rounds a partial sum, which wanders by the terms on its way to the total."""
+        terms, dtype = count_terms(op), op.type.dtype.computed
+        if not terms or not op.inputs[0].dtype.is_float:
+            return find_rounding_error(size, dtype)
+        wander = sum_in_quadrature(op, [drop_non_finite(x) for x in operands])
+        partial = combine(size * math.sqrt(1 / 3), wander * math.sqrt(1 / 2))
+        share = ONE_ROUNDING * math.sqrt(terms + 2) * dtype.epsilon * (1.5 if dtype is f64 else 1)
+        error = share * partial + np.where(partial == 0, 0, math.sqrt(terms) * _least(dtype))
+        if isinstance(op, mx.ContractionOp):
+            if cut := self.find_drift(op):
+                error = combine(error, cut * combine(size, wander))
+            if self.numerics.flushes and op.inputs[0].dtype is f16:
+                # Data that is mostly subnormal loses more than rounding would, and must fail.
+                most = ONE_ROUNDING * f16.epsilon * wander
+                error = combine(error, np.minimum(_find_flushed_terms(op, operands), most))
+            if op["precision"] and self.numerics.foreign:  # A chip may cut f32 operands to tf32.
+                error = combine(error, TF32_EPSILON / 2 * combine(size, wander))
+        is_three_by_three = isinstance(op, mx.AnyConvolutionOp) and op.inputs[1].shape[2:] == (3, 3)
+        if self.numerics.winograd and is_three_by_three:
+            error = combine(error, WINOGRAD * dtype.epsilon * _spread_over_tiles(wander))
+        return error
+
+    def find_drift(self, op: mx.ContractionOp) -> float:
+        """Return the share of a sum that matrix instructions lose by cutting it at each step."""
+        if op.inputs[0].dtype.bits >= 32 and not op["precision"]:
+            return 0.0
+        return DRIFT_SHARE * self.numerics.drift * count_terms(op) * f32.epsilon
+
+    def _find_softmax_error(self, op: mx.SoftmaxOp, scores: Array, weights: Array) -> Array:
+        """A score less the maximum is rounded, and exp makes that error a relative one."""
+        dtype = op.type.dtype
+        depth = scores.max(op.along, keepdims=True, initial=-np.inf) - scores
+        steady = math.hypot(
+            self._find_function_share(op),
+            ONE_ROUNDING * dtype.computed.epsilon * math.sqrt(count_terms(op) / 2 + 2),
+        )
+        return weights * (steady + 0.4 * dtype.computed.epsilon * drop_non_finite(depth))
+
+    def _find_resize_error(self, op: mx.ResizeOp, source: Array, size: Array) -> Array:
+        """Return it in epsilons. Weights are rounded, and others also find positions in f32."""
+        source = np.abs(drop_non_finite(source.astype(np.float64)))
+        error = RESIZE * combine(size, sum_in_quadrature(op, [source]))
+        if self.numerics.foreign:
+            longest = max(op.inputs[0].shape, default=1)
+            error = error + ONE_ROUNDING * (longest + 8) * source.max(initial=0)
+        return error
+
+    def describe(self, value: SSAValue) -> str:
+        """Say what a result's bounds follow from."""
+        ops = find_ops_before(value)
+        floats = {op.type.dtype.name for op in ops if op.type.dtype.is_float}
+        parts = [" and ".join(sorted(floats))] if floats else []
+        terms = max((count_terms(op) for op in ops if not self.is_exact(op)), default=1)
+        if terms > 1:
+            parts.append(f"sums of up to {terms} terms")
         return ", ".join([*parts, f"the numerics of {self.numerics.name}"])
 
-    def disturbed(self, arguments: Sequence[Array], seed: int) -> list[Array]:
-        """The results, with noise of each op's size added to it."""
-        random = np.random.default_rng(seed)
 
-        def disturb(op: mx.TensorOp, operands: list[Array], result: Array) -> Array:
-            inexact = any(self.errors.get(x, 0.0) for x in op.operands)
-            own, summing, dtype = self._own(op, inexact), self._summing(op), op.type.dtype
-            if not own and not summing:
-                return result
-            size = own * np.maximum(
-                np.abs(result), float(dtype.finfo.tiny) * (own > f32.epsilon * 64)
-            )
-            if isinstance(op, mx.ConvertOp):
-                return np.where(result == operands[0], result, result + _noise(random, size))
-            if summing:
-                spread = np.abs(result)
-                if isinstance(op, mx.ContractionOp | mx.ReduceSumOp | mx.ReduceMeanOp):
-                    squares = apply(op, [np.square(x.astype(np.float64)) for x in operands])
-                    spread += np.sqrt(
-                        squares / (terms_of(op) if kind_of(op) == "reduce_mean" else 1)
-                    )
-                size = size + summing * spread
-            else:  # What its type holds exactly, such as half of an input, has no error.
-                size = np.where(rounded(result, dtype) == result, 0, size)
-            return result + _noise(random, size)
+def _find_rescaled_converts(ops: list[mx.TensorOp]) -> set[mx.TensorOp]:
+    """Find the converts that an attention kernel may make before it scales, and not after.
 
-        return evaluate(self.function, arguments, disturb)
+    It rounds its weights before it divides by their sum, and its operands without a constant scale.
+    """
+    scaled, found = set[SSAValue](), set[mx.TensorOp]()
+    for op in ops:
+        carries = isinstance(op, mx.ViewOp | mx.ElementwiseOp | mx.ReduceSumOp)
+        is_scaling = kind_of(op) in ("mul", "div") and any(map(_is_splat, op.operands))
+        if is_softmax(op) or (carries and not scaled.isdisjoint(op.operands)):
+            scaled.add(op.result)
+        if isinstance(op, mx.ConvertOp) and op.input in scaled:
+            found.add(op)
+        if is_scaling:
+            found.update(x for x in list_users_through_views(op.result) if kind_of(x) == "convert")
+    factors = {x for op in ops if isinstance(op, mx.DotOp) for x in op.operands}
+    for op in reversed(ops):
+        if op.result in factors and (is_selection(op) or isinstance(op, mx.ConvertOp)):
+            factors.update(op.operands)
+    narrowing = (op for op in found if op["precision"] or is_narrow(op.type.dtype))
+    return {op for op in narrowing if op.result in factors and op.type.dtype.bits >= 16}
 
 
-def _noise(random: np.random.Generator, size: Array) -> Array:
-    return np.where(np.isfinite(size), size, 0) * random.standard_normal(np.shape(size), np.float32)
+def _is_splat(value: SSAValue) -> bool:
+    while isinstance(value.owner, mx.ViewOp):
+        value = value.owner.input
+    return isinstance(value.owner, mx.LiteralOp) and value.owner.distinct.size == 1
+
+
+def find_rounding_error(size: Array, dtype: DType) -> Array:
+    """Return the error of one rounding to a type, for values of these magnitudes."""
+    return ONE_ROUNDING * dtype.epsilon * size + np.where(size == 0, 0, _least(dtype))
+
+
+def round_on_grid(values: Array, dtype: DType, stretch: float) -> Array:
+    """Round as a type would if its numbers were `stretch` times as large, and had no end."""
+    spacing = find_spacing(values / stretch, dtype) * stretch
+    return np.where(np.isfinite(values), np.rint(values / spacing) * spacing, values)
+
+
+def _least(dtype: DType) -> float:
+    """Return the error of rounding to a subnormal."""
+    return max(ONE_ROUNDING * float(dtype.finfo.smallest_subnormal), 5e-324)
+
+
+def _find_flushed_terms(op: mx.ContractionOp, operands: list[Array]) -> Array:
+    a, b = (drop_non_finite(x) for x in operands)
+    small_a, small_b = (np.where(np.abs(x) < f16.finfo.tiny, x, 0) for x in (a, b))
+    return combine(sum_in_quadrature(op, [small_a, b]), sum_in_quadrature(op, [a, small_b]))
+
+
+def _spread_over_tiles(sizes: Array) -> Array:
+    """Give each pixel the largest size in any Winograd tile that could hold it."""
+    for axis in -2, -1:
+        positions, source = np.arange(sizes.shape[axis]), sizes
+        for shift in range(1 - WINOGRAD_TILE, WINOGRAD_TILE):
+            sizes = np.maximum(sizes, np.take(source, positions + shift, axis, mode="clip"))
+    return sizes

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from mixr import targets
+from mixr.checking.outcomes import PASS, find_worst
 from mixr.dialects import functions
 from mixr.errors import Error, printable
 from mixr.runtime import arrays
@@ -108,8 +109,12 @@ class FileReport:
     sections: list[str] = field(default_factory=list)
 
     @property
+    def verdict(self) -> str:
+        return find_worst(entry.get("verdict", PASS) for entry in self.functions)
+
+    @property
     def passed(self) -> bool:
-        return all(entry.get("passed", True) for entry in self.functions)
+        return self.verdict == PASS
 
     def work(self, given: Namespace, show: Callable[[str], None]) -> None:
         action, runs = given.action, given.action not in ("compile", "explain")

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from mixr import records
+from mixr.checking.outcomes import EXIT_STATUSES, PASS, find_worst
 from mixr.errors import printable
 from mixr.tools import options, paths
 from mixr.tools.command import command, write_output
@@ -30,7 +31,7 @@ def main(arguments: list[str]) -> int:
         write_output(given.html, page.document(title, sections))
     if given.json:
         print(json.dumps(_finite(report), indent=2))
-    return int(not report.get("passed", True))
+    return EXIT_STATUSES[report.get("verdict", PASS)]
 
 
 def _work(given: Namespace, show: Callable[[str], None]) -> tuple[dict[str, Any], list[str]]:
@@ -54,12 +55,13 @@ def _work(given: Namespace, show: Callable[[str], None]) -> tuple[dict[str, Any]
         from mixr.tools import many
 
         entries = many.work(given, show)
-        passed, listed = all(each.passed for each in entries), [each.as_dict() for each in entries]
-        report = {"passed": passed, **tuning, "files": listed}
+        worst, listed = find_worst(x.verdict for x in entries), [x.as_dict() for x in entries]
+        report = {"passed": worst == PASS, "verdict": worst, **tuning, "files": listed}
         sections = [section for each in entries for section in each.found.sections]
     else:
         (found := FileReport()).work(Namespace(**vars(given), file=given.files[0]), show)
-        verdict = {"passed": found.passed} if given.action in options.FOR_MANY else {}
+        is_judged = given.action in options.FOR_MANY
+        verdict = {"passed": found.passed, "verdict": found.verdict} if is_judged else {}
         report = {"file": given.files[0], **verdict, "functions": found.functions}
         report = {**verdict, **tuning, "files": [report]} if tuning else report
         sections = found.sections

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from mixr import targets
+from mixr.checking.outcomes import FAIL, PASS
 from mixr.dialects import functions
 from mixr.errors import Error, note, printable
 from mixr.fleet import dispatch
@@ -40,14 +41,19 @@ class Entry:
     workers: list[str] = field(default_factory=list)
 
     @property
+    def verdict(self) -> str:
+        return FAIL if self.error else self.found.verdict
+
+    @property
     def passed(self) -> bool:
-        return self.error is None and self.found.passed
+        return self.verdict == PASS
 
     def as_dict(self) -> dict[str, Any]:
         return {
             "file": self.file,
             "target": self.target,
             "passed": self.passed,
+            "verdict": self.verdict,
             "error": self.error and str(self.error),
             "workers": self.workers,
             "functions": self.found.functions,
@@ -72,7 +78,7 @@ def work(given: Namespace, show: Callable[[str], None]) -> list[Entry]:
             run.here(entries)
         else:
             run.jobs(_jobs(given, entries, sites))
-        failed = (each for each in entries if not each.passed and not each.error)
+        failed = (each for each in entries if each.verdict == FAIL and not each.error)
         if given.action == "verify" and given.reduce and (first := next(failed, None)):
             # The first verdict stands, whatever this one is.
             again = Entry(first.file, first.target, first.text)
@@ -236,4 +242,5 @@ def _summary(entries: Sequence[Entry], label: Callable[[Entry], str]) -> Iterato
     failed = [entry for entry in entries if not entry.passed]
     yield f"{len(entries) - len(failed)} of {len(entries)} passed"
     for entry in failed:
-        yield f"  {'no verdict' if entry.error else 'FAILED'}: {label(entry)}"
+        word = "FAILED" if entry.verdict == FAIL else entry.verdict
+        yield f"  {'no verdict' if entry.error else word}: {label(entry)}"

@@ -44,6 +44,10 @@ class Task:
 
     def inputs(self, given: Namespace, tried: bool = False) -> tuple[list[Array], str]:
         """See `Subject.inputs`."""
+        return self.subject.inputs(self.known_inputs(given), given.seed, tried)
+
+    def known_inputs(self, given: Namespace) -> dict[str, Array]:
+        """Return the inputs that the flags give."""
         known = {}
         for tensor in self.program._plan.arguments:
             if (fill := _fill(given, tensor.name)) is not None:
@@ -54,7 +58,7 @@ class Task:
                     arrays.to_flat(known[tensor.name], tensor)
                 except Error as fault:
                     raise fault.at(path) from None
-        return self.subject.inputs(known, given.seed, tried)
+        return known
 
 
 def _fill(given: Namespace, name: str) -> int | None:

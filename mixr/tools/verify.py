@@ -44,9 +44,10 @@ def verify(task: Task, given: Namespace) -> tuple[Findings, dict[str, Any], list
         expected = {
             name: x for name, (x, _) in read_arrays(given.expected, dtypes, "output").items()
         }
-    report = examine(subject, inputs, bounds_of(given), expected, given.against, notes)
+    draws = subject.draws(task.known_inputs(given), given.seed)
+    report = examine(subject, inputs, bounds_of(given), expected, given.against, notes, draws)
     random = [name for name in subject.program.input_names if not task.is_given(name, given)]
-    if random and report.expected and not report.expected.passed and not report.order:
+    if random and report.expected and not report.expected.is_within_bounds and not report.order:
         report.notes.append(
             f"{random[0]} is random here; give the inputs of your results with --inputs"
         )
@@ -60,7 +61,7 @@ def verify(task: Task, given: Namespace) -> tuple[Findings, dict[str, Any], list
 
 def _reduce(report: Findings, given: Namespace) -> dict[str, Any] | None:
     subject, path = report.subject, Path(given.reduce)
-    if report.own.passed and not report.is_spoilt and not report.wrong:
+    if report.own.is_within_bounds and not report.is_spoilt and not report.wrong:
         return None
     if report.is_spoilt:
         case = reduce.reduced_overflow(subject, report.trial)
@@ -96,7 +97,7 @@ def _reduction_lines(report: Findings, reduced: dict[str, Any] | None) -> Iterat
         files = f"{reduced['module']}, with its inputs in {reduced['inputs']}"
         yield f"reduced to {count} in {files}. To repeat it:"
         yield f"  {reduced['command']}"
-    elif report.own.passed and not report.is_spoilt and not report.wrong:
+    elif report.own.is_within_bounds and not report.is_spoilt and not report.wrong:
         yield "nothing was reduced, since mixr's results match the reference"
     else:
         yield "nothing was reduced, since the failure does not come back when a part is compiled anew"

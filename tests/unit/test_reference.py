@@ -15,6 +15,7 @@ from mixr.dialects import functions
 from mixr.dtypes import f32, f64
 from mixr.frontend import mlir
 from mixr.frontend.graph_builder import OPS
+from mixr.reference.estimates import Estimator
 from mixr.reference.evaluate import evaluate
 from mixr.reference.fills import GlibcRandom
 from mixr.reference.rounding import ARITHMETIC, EXACT, Numerics, Rounding
@@ -118,5 +119,5 @@ def test_a_cast_of_bits_must_be_exact():
     g = Graph()
     cast = g.bit_cast(g.argument([4], "i32"), dtype=f32)
     (function,) = functions.entry_points(g.module("test", [cast]))
-    bound = Rounding(function, Numerics("any")).tolerance(cast, np.ones(4))
-    assert (bound.rms, bound.atol, bound.rtol) == (0, 0, 0)
+    estimator = Estimator(function, Rounding(function, Numerics("any")))
+    assert estimator.estimate([np.arange(4, dtype="i4")], ())[0].error is None

@@ -1,0 +1,203 @@
+"""Judge a result by bounds that follow from each element's own rounding error."""
+
+import math
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import numpy as np
+
+from mixr.dtypes import DType
+from mixr.reference.arrays import Array, drop_non_finite, find_spacing, narrow
+from mixr.reference.compare import Difference, Tolerance, Verdict, size_of
+from mixr.reference.hazards import sample
+from mixr.reference.propagation import REACH, Estimate
+from mixr.reference.rankings import Ranking
+from mixr.reference.rounding import EXACTLY
+
+FALSE_ALARMS = 1e-4
+"""The chance that a normal error exceeds its bound, somewhere in a result of any size."""
+NOISE_MARGIN = 1.4
+"""How many times its expected size the RMS error may be, in a result with many rows and columns."""
+FEWEST_LINES = 8
+"""With fewer rows or columns, one rounding can decide the RMS error."""
+LOOSE = 0.5
+"""A bound above this share of its element shows little, and so do bounds of which this share are so."""
+MASKED = -1e4
+"""A certain element that is at most this, or is 0, only fills a place."""
+
+
+@dataclass(frozen=True)
+class DerivedVerdict(Verdict):
+    """Its tolerance only sums up the bounds: `atol` is the largest of the elements' own."""
+
+    allowed: Array = field(kw_only=True)
+    """How far each element may be off. Where that is infinite, it may be anything."""
+    loose: Array = field(kw_only=True)
+    """The elements whose bounds are too wide to show anything."""
+    loose_share: float = field(default=0.0, kw_only=True)
+    noise: float = field(default=0.0, kw_only=True)
+    """The RMS of the errors, each over the size that rounding would give it."""
+    noise_limit: float = field(default=math.inf, kw_only=True)
+    is_ranking: bool = field(default=False, kw_only=True)
+
+    @property
+    def is_conclusive(self) -> bool:
+        return self.loose_share <= LOOSE
+
+    @cached_property
+    def excess(self) -> Array:
+        gaps = self.difference.gaps
+        with np.errstate(all="ignore"):
+            return np.where((gaps == 0) | np.isinf(self.allowed), 0.0, gaps / self.allowed)
+
+    @cached_property
+    def off(self) -> Array:
+        return np.asarray(self.excess > 1)
+
+    @cached_property
+    def passed(self) -> bool:
+        return self.noise <= self.noise_limit and not self.off.any()
+
+    @property
+    def overshoot(self) -> float:
+        """How many times its bound the worst error, or the noise, is."""
+        return max(float(self.excess.max(initial=0)), (self.noise / self.noise_limit) ** 2)
+
+    @property
+    def worst(self) -> tuple[int, ...]:
+        if self.off.any():
+            return super().worst
+        return tuple(map(int, np.unravel_index(int(self.excess.argmax()), self.excess.shape)))
+
+    def __str__(self) -> str:
+        text = super().__str__()
+        if self.passed:
+            return text
+        if not self.off.any():
+            return f"{text}; the errors are {self.noise:.2g} times what rounding gives"
+        if self.is_ranking:
+            return f"{text}, and their values do not tie"
+        if allowed := float(self.allowed[self.worst]):
+            return f"{text} within {allowed:.2g}"
+        return text
+
+
+@dataclass(frozen=True)
+class Expectation:
+    """What the reference expects of one result."""
+
+    estimate: Estimate
+    dtype: DType
+    basis: str
+    ranking: Ranking | None = None
+    noise_limit: float = 0.0
+    """What probes have shown that the noise can reach."""
+    sensitivity: Array | None = None
+    """How far other inputs move each element. A sum that cancels is still the size of its terms."""
+
+    @cached_property
+    def reference(self) -> Array:
+        return narrow(self.estimate.value, self.dtype)
+
+    @cached_property
+    def spacing(self) -> Array:
+        """Either side may round the result the other way."""
+        if not self.dtype.is_float:
+            return np.zeros(())
+        return find_spacing(drop_non_finite(self.estimate.value), self.dtype)
+
+    def judge(self, result: Array) -> DerivedVerdict:
+        difference, errors = Difference(result, self.reference), self.estimate.error
+        if errors is None:
+            nothing = np.broadcast_to(0.0, difference.gaps.shape)
+            exactly = Tolerance(rms=0.0, atol=0.0, rtol=0.0, basis=EXACTLY)
+            return DerivedVerdict(difference, exactly, allowed=nothing, loose=nothing > 0)
+        if self.ranking:
+            return self._judge_ranking(self.ranking, result, difference)
+        reach = max(REACH, math.sqrt(2 * math.log(max(1, errors.size) / FALSE_ALARMS))) * errors
+        with np.errstate(all="ignore"):
+            allowed = self._allow_overflow(reach + self.spacing, difference)
+            loose, loose_share = self._find_loose(reach)
+        noise, limit = self.measure_noise(difference.gaps), self._find_noise_limit()
+        verdict = DerivedVerdict(
+            difference,
+            Tolerance(rms=0.0, atol=0.0, rtol=0.0),
+            allowed=allowed,
+            loose=loose,
+            loose_share=loose_share,
+            noise=noise,
+            noise_limit=limit,
+        )
+        tolerance = Tolerance(
+            rms=self._find_rms_bound(verdict),
+            atol=float(drop_non_finite(reach).max(initial=0)),
+            rtol=self.dtype.epsilon if self.dtype.is_float else 0.0,
+            basis=self.basis,
+        )
+        return replace(verdict, tolerance=tolerance)
+
+    def _judge_ranking(
+        self, ranking: Ranking, result: Array, difference: Difference
+    ) -> DerivedVerdict:
+        ties, loose = ranking.find_ties(result, self.reference), ranking.find_loose(self.reference)
+        basis = f"{self.basis}; an index must tie with the best"
+        return DerivedVerdict(
+            difference,
+            Tolerance(rms=math.inf, atol=0.0, rtol=0.0, basis=basis),
+            allowed=np.where(ties, np.inf, 0.0),
+            loose=loose,
+            loose_share=float(loose.mean()),
+            is_ranking=True,
+        )
+
+    def _allow_overflow(self, allowed: Array, difference: Difference) -> Array:
+        """Let an element be infinite, or not, if the end of its type is within its bound."""
+        if not self.dtype.is_float or difference.absolute < np.inf:
+            return allowed
+        wide = self.estimate.value
+        ends = (narrow(wide + side * allowed, self.dtype).astype(np.float64) for side in (-1, 1))
+        is_between = (next(ends) <= difference.actual) & (difference.actual <= next(ends))
+        return np.where(np.isinf(difference.gaps) & is_between, np.inf, allowed)
+
+    def _find_loose(self, reach: Array) -> tuple[Array, float]:
+        """Return the elements whose bounds show little, and their share of those that matter."""
+        values = self.estimate.real
+        if not self.dtype.is_float:
+            loose = reach > LOOSE * np.ptp(values) if values.size else reach > 0
+            return loose, float(loose.sum() / max(1, loose.size))
+        size = np.abs(drop_non_finite(values))
+        if self.sensitivity is not None:
+            size = np.maximum(size, self.sensitivity)
+        fills = (reach <= self.spacing) & ((values == 0) | (values <= MASKED))
+        # An element that happens to be near 0 is as well checked as those around it.
+        usual = np.median(sample(size[~fills], ())) if not fills.all() else 0.0
+        loose = reach > np.maximum(LOOSE * np.maximum(size, usual), REACH * self.spacing)
+        rest = max(int(loose.size - fills.sum()), loose.size // FEWEST_LINES**2, 1)
+        return loose, min(1.0, float(loose.sum() / rest))
+
+    @cached_property
+    def _expected_gaps(self) -> Array:
+        return np.hypot(self.estimate.errors, 0.3 * self.spacing)
+
+    def measure_noise(self, gaps: Array) -> float:
+        """Return the RMS of some errors, each over the size that rounding would give it."""
+        if not self.dtype.is_float or not gaps.size:
+            return 0.0
+        with np.errstate(all="ignore"):
+            return size_of(gaps / self._expected_gaps)[0]
+
+    def _find_noise_limit(self) -> float:
+        lengths = [n for n in self.estimate.value.shape if n > 1]
+        columns, rows = math.prod(lengths[-1:]), math.prod(lengths[:-1])
+        if not self.dtype.is_float or min(rows, columns) < FEWEST_LINES:
+            return math.inf
+        return max(self.noise_limit, NOISE_MARGIN + 4 / math.sqrt(rows * columns))
+
+    def _find_rms_bound(self, verdict: DerivedVerdict) -> float:
+        """Return the RMS error at which errors of the same pattern would fail."""
+        size = size_of(verdict.difference.expected)[0] or 1
+        if math.isinf(verdict.noise_limit):
+            return size_of(verdict.allowed)[0] / size
+        if verdict.noise and 0 < verdict.rms < math.inf:
+            return verdict.rms * verdict.noise_limit / verdict.noise
+        return verdict.noise_limit * size_of(self._expected_gaps)[0] / size

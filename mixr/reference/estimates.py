@@ -1,0 +1,226 @@
+"""Evaluate a graph together with each element's rounding error.
+
+`Estimator` derives the errors in one pass, taking those of different elements to be independent.
+That misses errors that add up in step, as those of equal values do. `probe` shows them, by running
+the reference once with the roundings really made, and `widen` takes in what several probes show.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+from xdsl.dialects.func import FuncOp
+from xdsl.ir import SSAValue
+
+from mixr.dialects import migraphx as mx
+from mixr.dialects.migraphx.rounding import is_narrow, is_selection
+from mixr.dtypes import f32, f64
+from mixr.reference.arrays import Array, drop_non_finite, rounded
+from mixr.reference.evaluate import (
+    Evaluation,
+    Values,
+    Watcher,
+    apply,
+    keep_result,
+    overflow,
+    widen_arguments,
+)
+from mixr.reference.propagation import (
+    Estimate,
+    combine,
+    find_narrowing_error,
+    find_step_error,
+    propagate,
+)
+from mixr.reference.rounding import Rounding, find_rounding_error, round_on_grid
+from mixr.reference.structure import (
+    COMPARISONS,
+    find_families,
+    find_ops_before,
+    kind_of,
+    list_ops,
+)
+
+BEYOND_F32 = 1e45
+"""An error above this comes from one that was infinite."""
+MEDIAN_OF_NORMAL = 0.6745
+"""The median magnitude of a standard normal number."""
+EARNED = 1.25
+"""Probes widen a line of elements if they show its errors to be this many times as large."""
+EARNED_ALONE = 2.0
+"""They widen a single element if they show its error to be this many times as large."""
+FEWEST_POOLED = 16
+
+
+class Estimator(Evaluation[Estimate]):
+    """Computes each value with its errors. The function has no calls."""
+
+    def __init__(self, function: FuncOp, rounding: Rounding, watch: Watcher = keep_result):
+        super().__init__(function)
+        self.rounding, self.watch = rounding, watch
+        self.families = find_families(list_ops(function))
+
+    def estimate(self, arguments: Sequence[Array], also: Sequence[SSAValue]) -> list[Estimate]:
+        """Return the function's results, followed by the values in `also`."""
+        return self.run([Estimate(x) for x in widen_arguments(self.function, arguments)], also)
+
+    def compute(self, op: mx.TensorOp, operands: list[Estimate]) -> Estimate:
+        values = [x.value for x in operands]
+        wide = np.asarray(self.watch(op, values, np.asarray(apply(op, values))))
+        error = self._find_error(op, operands, wide)
+        if self.must_round(op):
+            result = rounded(wide, op.type.dtype)
+            if error is not None and not self.rounding.is_exact(op):
+                error = find_narrowing_error(wide, error, op.type.dtype)
+        else:
+            result = overflow(op, wide)
+            if error is not None and self.rounding.may_narrow(op):
+                error = combine(error, self._find_narrowing_error(op, wide, error))
+        if op in self.rounding.rescaled:
+            error = combine(operands[0].error, self.rounding.find_rescaling_error(op, result))
+        elif self.rounding.numerics.foreign:
+            error = self._allow_staying_wide(op, values, wide, result, error)
+        return Estimate(result, None if error is None else _settle(op, result, error))
+
+    def join(self, parts: list[Estimate], axis: int) -> Estimate:
+        value = np.concatenate([part.value for part in parts], axis)
+        if all(part.error is None for part in parts):
+            return Estimate(value)
+        return Estimate(value, np.concatenate([part.errors for part in parts], axis))
+
+    def _find_error(self, op: mx.TensorOp, operands: list[Estimate], wide: Array) -> Array | None:
+        values = [x.value for x in operands]
+        own, inherited = self.rounding.find_own_error(op, values, wide), None
+        if any(x.error is not None for x in operands):
+            inherited = propagate(op, operands, wide, self._are_related(op))
+        if own is None and inherited is None:
+            return None
+        if kind_of(op) == "quantizelinear":  # Its quotient is rounded to f32 first.
+            own = find_rounding_error(np.abs(values[0] / values[1]), f32) * (inherited != 0)
+        return find_step_error(op, values, wide, combine(inherited, own))
+
+    def _find_narrowing_error(self, op: mx.TensorOp, wide: Array, error: Array) -> Array:
+        dtype = op.type.dtype
+        narrowing = find_rounding_error(np.abs(drop_non_finite(wide)), dtype)
+        if error.all():
+            return narrowing
+        return np.where((error == 0) & (round_on_grid(wide, dtype, 1) == wide), 0, narrowing)
+
+    def _allow_staying_wide(
+        self,
+        op: mx.TensorOp,
+        operands: list[Array],
+        wide: Array,
+        result: Array,
+        error: Array | None,
+    ) -> Array | None:
+        """Another runtime may leave out a rounding to 16 bits or to tf32 that the reference makes."""
+        if isinstance(op, mx.ConvertOp) and op.inputs[0].dtype.is_float:
+            wide = operands[0]
+        elif not self.must_round(op) or is_selection(op):
+            return error
+        if not op["precision"] and (not is_narrow(op.type.dtype) or op.type.dtype.bits < 16):
+            return error
+        return combine(error, np.abs(drop_non_finite(result - wide)))
+
+    def _are_related(self, op: mx.TensorOp) -> bool:
+        """Whether the operands may hold the same elements, or a gather's are what ranked them."""
+        families = [self.families.get(value, value) for value in op.operands]
+        if isinstance(op, mx.GatherOp):
+            compared = (x for x in find_ops_before(op.indices) if kind_of(x) in COMPARISONS)
+            return any(self.families.get(x.operands[0]) is families[0] for x in compared)
+        return len(families) == 2 and families[0] is families[1]
+
+
+def _settle(op: mx.TensorOp, result: Array, error: Array) -> Array:
+    """Make a NaN or an infinity certain, unless its error is unknown."""
+    if not isinstance(op, mx.ViewOp) and error.size and result.size:
+        limit = np.inf if op.type.dtype is f64 else BEYOND_F32
+        if not error.max() < limit:
+            error = np.where(error < limit, error, np.where(np.isnan(error), np.nan, np.inf))
+        if result.dtype.kind == "f" and not (finite := np.isfinite(result)).all():
+            error = np.where(finite | np.isinf(error), error, 0.0)
+        if np.isnan(error.max()):
+            error = np.where(np.isnan(error), np.inf, error)
+    return np.broadcast_to(error, result.shape)
+
+
+def probe(
+    function: FuncOp,
+    rounding: Rounding,
+    arguments: Sequence[Array],
+    also: Sequence[SSAValue],
+    seed: int,
+) -> list[Array]:
+    """Evaluate a graph as one right kernel might: with noise in f32, and narrow values rounded.
+
+    Each op's numbers are stretched by a random factor, so equal values still round alike.
+    """
+    random = np.random.default_rng(seed)
+
+    def disturb(op: mx.TensorOp, operands: list[Array], result: Array) -> Array:
+        own = rounding.find_own_error(op, operands, result)
+        if op in rounding.rescaled:
+            own = rounding.find_rescaling_error(op, result)
+        if own is None or not op.type.dtype.is_float:
+            return result
+        stretch = random.uniform(1, 2) if seed else 1.0
+        noise = own * random.standard_normal(result.shape, np.float32)
+        if isinstance(op, mx.ContractionOp | mx.ReduceSumOp | mx.ReduceMeanOp):
+            real = _sum_in_f32(op, operands, stretch) - result
+            noise = np.where(np.abs(real) > 3 * own, real, noise)
+        if isinstance(op, mx.ContractionOp):
+            noise = noise - rounding.find_drift(op) / 2 * result
+        moved = result + drop_non_finite(noise)
+        if rounding.may_narrow(op) and not values.must_round(op):
+            is_held = round_on_grid(moved, op.type.dtype, 1) == moved
+            return np.where(is_held, moved, round_on_grid(moved, op.type.dtype, stretch))
+        return moved
+
+    values = Values(function, disturb)
+    return values.run(widen_arguments(function, arguments), also)
+
+
+def _sum_in_f32(op: mx.TensorOp, operands: list[Array], stretch: float) -> Array:
+    """Really add the terms in order. Partial sums may be far larger than their terms and total."""
+    if op.type.dtype is f64 or not op.inputs[0].dtype.is_float or not op.inputs[0].count:
+        return apply(op, operands)
+    first, *others = (np.asarray(x, np.float32) for x in (operands[0] * stretch, *operands[1:]))
+    if not isinstance(op, mx.ReduceOp):
+        return apply(op, [first, *others]).astype(np.float64) / stretch
+    for axis in reversed(op.along):
+        first = np.take(np.cumsum(first, axis), [-1], axis)
+    count = operands[0].size // first.size if isinstance(op, mx.ReduceMeanOp) else 1
+    return first.astype(np.float64) / (stretch * count)
+
+
+def widen(estimate: Estimate, probes: Sequence[Array]) -> Estimate:
+    """Raise the errors that the probes show to be too small, and no others.
+
+    A few probes say little of one element. So a row or a column, or the whole, also widens by a
+    factor that most of its elements earn.
+    """
+    if estimate.error is None or not estimate.value.size:
+        return estimate
+    with np.errstate(all="ignore"):
+        changes = np.stack([np.abs(drop_non_finite(x - estimate.real)) for x in probes])
+        alone = np.sqrt(np.square(changes).mean(0))
+        error = estimate.error * _find_pooled_factors(changes, estimate.error)
+        return Estimate(estimate.value, np.where(alone > EARNED_ALONE * error, alone, error))
+
+
+def _find_pooled_factors(changes: Array, errors: Array) -> Array:
+    """Compare the probes' changes with the errors: over the whole, each row and each column."""
+    ratios = np.where((errors > 0) & (errors < np.inf), changes / errors, np.nan)
+    table = ratios.reshape(len(changes), -1, errors.shape[-1] if errors.ndim else 1)
+    rows, columns = table.shape[1:]
+    whole = _find_earned_factors(table.reshape(1, -1))
+    by_row = _find_earned_factors(table.transpose(1, 0, 2).reshape(rows, -1))
+    by_column = _find_earned_factors(table.reshape(-1, columns).T)
+    return np.maximum(whole, np.maximum.outer(by_row, by_column)).reshape(errors.shape)
+
+
+def _find_earned_factors(ratios: Array) -> Array:
+    """Return the factor that the median of each row of ratios earns. A NaN does not count."""
+    counts = (~np.isnan(ratios)).sum(1)
+    typical = np.sort(ratios, 1)[np.arange(len(ratios)), counts // 2] / MEDIAN_OF_NORMAL
+    return np.where((counts >= FEWEST_POOLED) & (typical > EARNED), typical, 1)

@@ -1,0 +1,182 @@
+"""What an argument stands for, such as an index, a length or a mask, and so which values matter.
+
+The ops that use an argument tell its role. Its range comes from evaluating what they compare it
+with, and their own operand with the argument at 0 and at 1. So arithmetic on the way is allowed for.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+from itertools import islice
+
+import numpy as np
+from xdsl.dialects.func import FuncOp
+from xdsl.ir import SSAValue
+
+from mixr.dialects import migraphx as mx
+from mixr.dialects import signature
+from mixr.dialects.syntax import setting
+from mixr.reference.arrays import Array, drop_non_finite
+from mixr.reference.evaluate import Values
+from mixr.reference.structure import (
+    COMPARISONS,
+    estimate_work,
+    find_ops_before,
+    find_sources,
+    is_softmax,
+    kind_of,
+    list_ops,
+    list_users,
+)
+
+MOST_USERS, MOST_PROBED = 64, 8
+MOST_WORK = 2 * 10**9
+HIDING = 1000
+"""A change of this much in a score hides its key."""
+POSITIONS = 64
+CARRYING = {"convert", "add", "sub", "mul", "neg", "max", "min", "clip", "where", "concat", "pad"}
+"""The ops, besides views, through which an argument keeps its role."""
+
+
+class Kind(IntEnum):
+    """Where the uses of an argument differ, the last of these that one has counts."""
+
+    PLAIN = 0
+    POSITION = 1
+    THRESHOLD = 2
+    MASK = 3
+    LENGTH = 4
+    INDEX = 5
+
+
+@dataclass(frozen=True)
+class Role:
+    """Values from `low` to `high` matter. Of a mask, `high` is the value that hides nothing."""
+
+    kind: Kind = Kind.PLAIN
+    low: int = 0
+    high: int = 1
+
+
+def find_roles(function: FuncOp, arguments: Sequence[Array], count: int) -> list[Role]:
+    """Find the role of each of the first `count` arguments. The values of any others are known."""
+    ops, booleans = list_ops(function), setting(function, signature.BOOLEANS, ())
+    scores = find_sources(*(op.operands[0] for op in ops if is_softmax(op)))
+    finder, roles = _Finder(function, arguments, count, scores), []
+    for number, argument in enumerate(function.args[:count]):
+        type = mx.shaped(argument)
+        if number in booleans:
+            roles.append(Role(Kind.MASK))
+        elif type.count and (not type.dtype.is_float or argument in scores):
+            roles.append(finder.find(number))
+        else:
+            roles.append(Role())
+    return roles
+
+
+class _Finder:
+    def __init__(
+        self, function: FuncOp, arguments: Sequence[Array], count: int, scores: set[SSAValue]
+    ):
+        self.function, self.scores, self.values = function, scores, Values(function)
+        self.arguments = [
+            x if i >= count or mx.shaped(argument).dtype.is_float else np.zeros_like(x)
+            for i, (argument, x) in enumerate(zip(function.args, arguments))
+        ]
+
+    def find(self, number: int) -> Role:
+        argument = self.function.args[number]
+        dtype, uses = mx.shaped(argument).dtype, _walk_uses(argument)
+        found = (self._find_for_use(number, op, side) for op, side in uses)
+        roles = list(islice(filter(None, found), MOST_PROBED))
+        if dtype.is_float:
+            return next((role for role in roles if role.kind is Kind.MASK), Role())
+        kind = max((role.kind for role in roles), default=Kind.PLAIN)
+        roles = [role for role in roles if role.kind is kind] or [Role()]
+        if kind is Kind.MASK:
+            return min(roles, key=lambda role: role.high)
+        # An index must fit every table, while a length must reach the end of the longest axis.
+        pick_low, pick_high = (max, min) if kind is Kind.INDEX else (min, max)
+        ends = pick_low(role.low for role in roles), pick_high(role.high for role in roles)
+        low, high = (min(max(end, dtype.limits[0]), dtype.limits[1]) for end in ends)
+        return Role(kind, low, max(low, high))
+
+    def _find_for_use(self, number: int, op: mx.TensorOp, side: int) -> Role | None:
+        kind, own, is_float = kind_of(op), op.operands[side], op.inputs[side].dtype.is_float
+        if kind == "add" and is_float and op.result in self.scores:
+            ends = self._sample_ends(number, own)
+            change = drop_non_finite(np.nan_to_num(ends[1] - ends[0])) if ends else np.zeros(())
+            if np.abs(change).max(initial=0) >= HIDING:
+                return Role(Kind.MASK, 0, 1) if change.max() > 0 else Role(Kind.MASK, 1, 0)
+        if mx.shaped(self.function.args[number]).dtype.is_float:
+            return None
+        if kind == "where" and side == 0:
+            return Role(Kind.MASK)
+        if kind in ("sin", "cos"):
+            return Role(Kind.POSITION, 0, POSITIONS)
+        if isinstance(op, mx.GatherOp) and side == 1:
+            limits = np.array([0, op.inputs[0].shape[op.along] - 1])
+        elif kind in COMPARISONS or (kind == "min" and not is_float):
+            limits = self._sample(self.arguments, op.operands[1 - side])
+        else:
+            return None
+        if limits is None or not limits.size or not (ends := self._sample_ends(number, own)):
+            return None
+        return _solve(kind, drop_non_finite(limits), *map(drop_non_finite, ends))
+
+    def _sample_ends(self, number: int, value: SSAValue) -> tuple[Array, Array] | None:
+        """Compute a value with one argument all 0, and all 1."""
+        given, ends = list(self.arguments), []
+        for fill in 0, 1:
+            given[number] = np.full_like(given[number], fill)
+            if (end := self._sample(given, value)) is None:
+                return None
+            ends.append(end)
+        return ends[0], ends[1]
+
+    def _sample(self, arguments: Sequence[Array], value: SSAValue) -> Array | None:
+        ops = find_ops_before(value)
+        if any(isinstance(op, mx.ContractionOp) for op in ops) or estimate_work(ops) > MOST_WORK:
+            return None
+        return self.values.sample(arguments, value).astype(np.float64)
+
+
+def _walk_uses(argument: SSAValue) -> Iterator[tuple[mx.TensorOp, int]]:
+    """Yield the uses of an argument and of what carries it on, the nearest first."""
+    queue = [argument]
+    for value in islice(queue, MOST_USERS):
+        for op, side in list_users(value):
+            yield op, side
+            is_condition = kind_of(op) == "where" and side == 0
+            is_outer = isinstance(op, mx.DotOp) and op.inputs[0].shape[-1] == 1
+            carries = isinstance(op, mx.ViewOp) or kind_of(op) in CARRYING or is_outer
+            if carries and not is_condition and op.result not in queue:
+                queue.append(op.result)
+
+
+def _solve(kind: str, limits: Array, at_zero: Array, at_one: Array) -> Role | None:
+    """Find the values of an argument at which an operand, linear in it, meets some limits."""
+    steps = at_one - at_zero
+    if not steps.any():
+        return None
+    slope = float(steps.flat[np.abs(steps).argmax()])
+    first, last = float(at_zero.min()), float(at_zero.max())
+    least, most = float(limits.min()), float(limits.max())
+    if kind == "min":
+        least, most = 0.0, least
+    low, high = sorted(((least - first) / slope, (most - last) / slope))
+    if kind in ("gather", "min"):
+        return Role(Kind.INDEX, max(0, math.ceil(low)), math.floor(high))
+    if most - least + last - first < 2:
+        is_flag = kind == "equal" and low in (0, 1)
+        return (
+            Role(Kind.MASK) if is_flag else Role(Kind.THRESHOLD, math.floor(low), math.ceil(high))
+        )
+    if kind == "equal":
+        return Role(Kind.INDEX, math.ceil(low), math.floor(high))
+    if last - first >= most - least:  # The positions are on the argument's side.
+        low, high = sorted(((least - last) / slope, (most - first) / slope))
+    return Role(
+        Kind.LENGTH, max(0, math.floor(low)) if high > 0 else math.floor(low), math.ceil(high)
+    )

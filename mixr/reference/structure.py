@@ -1,0 +1,119 @@
+"""Questions about a graph's structure, which need no values."""
+
+import math
+from collections.abc import Iterator
+
+from xdsl.dialects.func import FuncOp
+from xdsl.ir import SSAValue
+
+from mixr.dialects import migraphx as mx
+from mixr.dialects.migraphx.rounding import is_selection
+
+MOVES = (mx.ViewOp, mx.GatherOp, mx.ConcatOp, mx.PadOp, mx.UnpackOp, mx.LiteralOp)
+COMPARISONS = {"equal", "greater", "greater_or_equal", "less", "less_or_equal"}
+WORK_PER_ELEMENT = 100
+"""An element of any op costs the reference about as much as this many multiply-adds."""
+
+
+def kind_of(op: object) -> str:
+    """Return the name of a migraphx op without its dialect, and nothing for any other owner."""
+    return op.name.removeprefix("migraphx.") if isinstance(op, mx.TensorOp) else ""
+
+
+def list_ops(function: FuncOp) -> list[mx.TensorOp]:
+    return [op for op in function.body.ops if isinstance(op, mx.TensorOp)]
+
+
+def list_users(value: SSAValue) -> Iterator[tuple[mx.TensorOp, int]]:
+    """Yield each op that uses a value, with the number of the operand."""
+    for use in value.uses:
+        if isinstance(use.operation, mx.TensorOp):
+            yield use.operation, use.index
+
+
+def count_terms(op: mx.TensorOp) -> int:
+    """Count the terms that each element of the result adds up or multiplies."""
+    if isinstance(op, mx.BackwardsDataConvolutionOp):
+        return op.inputs[1].count // max(1, op.type.shape[1])
+    if isinstance(op, mx.AnyConvolutionOp):
+        return math.prod(op.inputs[1].shape[1:])
+    if isinstance(op, mx.ContractionOp):
+        return op.inputs[0].shape[-1]
+    if isinstance(op, mx.ReduceOp | mx.SoftmaxOp) and not is_selection(op):
+        return math.prod(op.inputs[0].shape[axis] for axis in op.along)
+    return 1
+
+
+def find_sources(*values: SSAValue) -> set[SSAValue]:
+    """Find the values and all that they are made from."""
+    found, frontier = set(values), list(values)
+    while frontier:
+        if isinstance(op := frontier.pop().owner, mx.TensorOp):
+            frontier += set(op.operands) - found
+            found.update(op.operands)
+    return found
+
+
+def find_ops_before(value: SSAValue) -> list[mx.TensorOp]:
+    """Find the ops that a value needs, its own among them, in the function's order."""
+    if not isinstance(value.owner, mx.TensorOp) or value.owner.parent is None:
+        return []
+    sources, ops = find_sources(value), value.owner.parent.ops
+    return [op for op in ops if isinstance(op, mx.TensorOp) and op.result in sources]
+
+
+def find_families(ops: list[mx.TensorOp]) -> dict[SSAValue, SSAValue]:
+    """Group the values that may hold the very same element, as x and max(x) do.
+
+    Each value that a selection or a convert touches is mapped to one member of its group.
+    """
+    parents: dict[SSAValue, SSAValue] = {}
+
+    def find_root(value: SSAValue) -> SSAValue:
+        while parents.setdefault(value, value) is not value:
+            parents[value] = parents[parents[value]]
+            value = parents[value]
+        return value
+
+    for op in ops:
+        if is_selection(op) or isinstance(op, mx.ConvertOp):
+            for operand in op.operands:
+                if mx.shaped(operand).dtype.is_float == op.type.dtype.is_float:
+                    parents[find_root(op.result)] = find_root(operand)
+    return {value: find_root(value) for value in list(parents)}
+
+
+def is_softmax(op: mx.TensorOp) -> bool:
+    """Whether it is a softmax, or the maximum with which one that is spelled out begins."""
+    if not isinstance(op, mx.ReduceMaxOp):
+        return isinstance(op, mx.SoftmaxOp)
+    shifts = (x for x in list_users_through_views(op.result, mx.ConvertOp) if kind_of(x) == "sub")
+    users = (user for x in shifts for user in list_users_through_views(x.result, mx.ConvertOp))
+    return any(kind_of(user) == "exp" for user in users)
+
+
+def list_users_through_views(
+    value: SSAValue, also: type[mx.TensorOp] = mx.ViewOp
+) -> list[mx.TensorOp]:
+    """List the users of a value, looking through views and `also` ops of another kind."""
+    found, frontier = [], [value]
+    while frontier:
+        for user, _ in list_users(frontier.pop()):
+            if isinstance(user, mx.ViewOp | also):
+                frontier.append(user.result)
+            else:
+                found.append(user)
+    return found
+
+
+def estimate_work(ops: list[mx.TensorOp]) -> int:
+    """Estimate what the reference spends on some ops, in multiply-adds of a matrix product."""
+    work = 0
+    for op in ops:
+        if isinstance(op, mx.ContractionOp):
+            work += op.type.count * count_terms(op)
+        if isinstance(op, mx.ReduceOp):
+            work += WORK_PER_ELEMENT * op.inputs[0].count
+        if not isinstance(op, mx.ViewOp):
+            work += WORK_PER_ELEMENT * op.type.count
+    return work
