@@ -1,11 +1,14 @@
 import os
 import zlib
+from dataclasses import replace
 
 import pytest
 from programs import Device
 
 from mixr import targets
+from mixr.runtime import lowering
 from mixr.runtime.gpu import card_for
+from mixr.schedules.gpu.hopper.work import Work
 
 CPU = Device("cpu")
 SIMULATORS = [Device(name, simulate=True) for name in targets.GPUS]
@@ -54,6 +57,37 @@ def pytest_configure(config):
 @pytest.fixture(autouse=True, scope="session")
 def private_cache(tmp_path_factory):
     os.environ["MIXR_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True)
+def compile_a_sample(request, monkeypatch):
+    """A simulated program needs no LLVM. One test in four runs it anyway, and all do with --full."""
+    turn = zlib.adler32(request.node.nodeid.encode())
+    if turn % 4 == 0 or request.config.getoption("--full"):
+        monkeypatch.setattr(lowering, "defer_kernels", lowering.compile_kernels)
+
+
+@pytest.fixture
+def multiprocessors(device, monkeypatch):
+    """Return how many the device has. A simulated chip gets four, which a small problem overflows."""
+    if device.simulate:
+        chip = replace(targets.GPUS[device.target], groups=(4,))
+        monkeypatch.setitem(targets.GPUS, chip.name, chip)
+    return 4 if device.target == "cpu" else targets.GPUS[device.target].multiprocessors
+
+
+@pytest.fixture
+def tile_loops(monkeypatch):
+    """Return a set that says how Hopper's blocks get their tiles: "one", "in turn" or "dealt"."""
+    found, each_tile = set(), Work.each_tile
+
+    def watched(work):
+        found.add("one" if not work.loops else "dealt" if work._dealt else "in turn")
+        return each_tile(work)
+
+    monkeypatch.setenv("MIXR_CACHE", "")
+    monkeypatch.setattr(Work, "each_tile", watched)
+    return found
 
 
 @pytest.fixture(params=[CPU, *SIMULATORS, *CARDS], ids=str)

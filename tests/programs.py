@@ -15,6 +15,7 @@ from mixr.dtypes import DTYPES, f16
 from mixr.frontend import mlir
 from mixr.frontend.graph_builder import GraphBuilder
 from mixr.reference.inputs import random_arguments
+from mixr.schedules.space import configs
 
 ROOT = Path(__file__).parents[1]
 
@@ -72,6 +73,11 @@ def check(text, device, kernels=None, inputs=None, seed=0):
 def multiplies_matrices(program):
     """Whether its first kernel uses the tensor or matrix cores."""
     return bool(re.search(r"wgmma|mma\.sync|v_mfma|v_wmma", program.kernels[0].assembly))
+
+
+def knobs(program):
+    """Return the knobs of its first kernel's schedule."""
+    return configs(program._plan.launches[0].config)[0].knobs
 
 
 def shell(command, text=None, cwd=ROOT):

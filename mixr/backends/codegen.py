@@ -19,34 +19,52 @@ from mixr.workers import Worker
 
 @dataclass(frozen=True)
 class Kernel:
-    """The code of one launch. `binary` is what the loader takes.
-
-    That is PTX, a linked AMD code object, or a host object file.
-    """
+    """The code of one launch."""
 
     name: str
-    binary: bytes = field(repr=False)
+    _binary: bytes | None = field(repr=False)
+    """None if LLVM is to run only when the code is asked for."""
     _target: Target = field(repr=False)
     _llvm: str = field(repr=False)
-    """What a listing is made from. It is empty for PTX, which is its own listing."""
+    """What the code and its listing are made from. It is dropped once there is PTX."""
+
+    @cached_property
+    def binary(self) -> bytes:
+        """The loader takes this: PTX, a linked AMD code object, or a host object file."""
+        if self._binary is None:
+            return _compile(self.name, self._llvm, self._target, False)
+        return self._binary
 
     @cached_property
     def assembly(self) -> str:
-        listing = _compile(self.name, self._llvm, self._target, True) if self._llvm else self.binary
-        return listing.decode()
+        if _platform(self._target) == "cuda":  # PTX is its own listing.
+            return self.binary.decode()
+        return _compile(self.name, self._llvm, self._target, True).decode()
 
 
 def _platform(target: Target) -> str:
     return target.platform if isinstance(target, Gpu) else "cpu"
 
 
+def _emit_llvm(function: FuncOp, target: Target) -> str:
+    if isinstance(target, Gpu):
+        return {"cuda": nvptx, "hip": amdgpu}[target.platform].llvm_text(function, target)
+    assert isinstance(target, Cpu)
+    return cpu.llvm_text(function, target)
+
+
+def defer_kernels(functions: Sequence[FuncOp], target: Target) -> list[Kernel]:
+    """Emit each kernel's LLVM text, and leave LLVM until its code is asked for."""
+    kernels = {
+        function: Kernel(function.sym_name.data, None, target, _emit_llvm(function, target))
+        for function in dict.fromkeys(functions)
+    }
+    return [kernels[function] for function in functions]
+
+
 def compile_kernels(functions: Sequence[FuncOp], target: Target) -> list[Kernel]:
     def compile_one(function: FuncOp) -> Kernel:
-        if isinstance(target, Gpu):
-            text = {"cuda": nvptx, "hip": amdgpu}[target.platform].llvm_text(function, target)
-        else:
-            assert isinstance(target, Cpu)
-            text = cpu.llvm_text(function, target)
+        text = _emit_llvm(function, target)
         name, kept = function.sym_name.data, "" if _platform(target) == "cuda" else text
         return Kernel(name, _compile(name, text, target, False), target, kept)
 

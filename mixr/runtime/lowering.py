@@ -6,7 +6,7 @@ from xdsl.dialects.builtin import ModuleOp, StringAttr
 from xdsl.dialects.func import FuncOp
 
 from mixr import targets
-from mixr.backends.codegen import compile_kernels
+from mixr.backends.codegen import compile_kernels, defer_kernels
 from mixr.dialects import functions, products
 from mixr.frontend import mlir
 from mixr.runtime import cache
@@ -50,7 +50,8 @@ def compile_function(
     with pipelines.distrusting(module):
         pipelines.run(pipelines.scheduled(target.name), module)
         plan, nests = read_plan(function, weights)
-        made = Executable(target, plan, compile_kernels(nests, target), text, len(weights))
+        kernels = (defer_kernels if simulate else compile_kernels)(nests, target)
+        made = Executable(target, plan, kernels, text, len(weights))
     if entry:
         cache.keep(entry, made)
     return Program(made, nests) if simulate else ready(made)

@@ -6,6 +6,7 @@ from programs import ROOT, Graph
 
 import mixr
 from mixr import targets
+from mixr.backends import codegen
 from mixr.runtime.gpu import card_for
 
 TEXT = """
@@ -112,3 +113,16 @@ def test_without_a_gpu_nothing_is_simulated_unasked():
 def test_misuse_is_a_mixr_error(program, misuse, message):
     with pytest.raises(mixr.Error, match=message):
         misuse(program)
+
+
+@pytest.mark.parametrize("target", ["sm_90a", "gfx942"])
+def test_a_simulated_program_runs_llvm_only_for_its_code(target, monkeypatch, tmp_path):
+    (compiled,) = mixr.compile(ROOT / "examples/reshape.mlir", target).kernels
+    with monkeypatch.context() as patch:
+        patch.setattr("mixr.runtime.lowering.defer_kernels", codegen.defer_kernels)
+        patch.setattr(codegen, "_compile", None)
+        program = mixr.compile(ROOT / "examples/reshape.mlir", target, simulate=True)
+        assert mixr.verify(program)
+    program.save(tmp_path / "saved.mixr")
+    for (kernel,) in program.kernels, mixr.load(tmp_path / "saved.mixr").kernels:
+        assert (kernel.binary, kernel.assembly) == (compiled.binary, compiled.assembly)

@@ -2,7 +2,7 @@ import math
 
 import numpy as np
 import pytest
-from programs import Graph, check, multiplies_matrices
+from programs import Graph, check, knobs, multiplies_matrices
 
 from mixr.dialects.migraphx import shaped
 from mixr.dtypes import f16, f32, i8, i32
@@ -79,13 +79,14 @@ def test_bias(bias, keys, dtype, device):
 
 @pytest.mark.parametrize("depth, biased", [(64, False), (64, True), (128, False)])
 @pytest.mark.sampled
-def test_more_tiles_than_multiprocessors(depth, biased, device):
+def test_more_tiles_than_multiprocessors(depth, biased, device, multiprocessors, tile_loops):
     g = Graph()
-    q, k, v = operands(g, rows=384, keys=264, depth=depth, batch=(67 if depth == 64 else 45,))
+    q, k, v = operands(g, rows=384, keys=264, depth=depth, batch=(multiprocessors // 2 + 1,))
     scores = scores_of(g, q, k)
     if biased:
         scores = g.add(scores, g.broadcast(g.argument((384, 264)), shaped(scores).shape))
     fused(g, device, attend(g, scores, v))
+    assert device.target != "sm_90a" or tile_loops == {"in turn"}
 
 
 @pytest.mark.parametrize("scale", [-0.3, 0.0, 1.0, 40.0])
@@ -204,10 +205,11 @@ def test_masks_over_many_blocks(mask, device):
 
 
 @pytest.mark.parametrize("depth", [64, 128])
-def test_uneven_tiles_are_each_computed_once(depth, device):
+def test_uneven_tiles_are_each_computed_once(depth, device, multiprocessors, tile_loops):
     g = Graph()
-    q, k, v = operands(g, 390, 390, depth, batch=(47,))
+    q, k, v = operands(g, 390, 390, depth, batch=(multiprocessors // 3 + 3,))
     fused(g, device, attend(g, hidden_by("causal", g, scores_of(g, q, k)), v))
+    assert device.target != "sm_90a" or tile_loops == {"dealt"}
 
 
 def test_grouped_heads_under_a_causal_mask(device):
@@ -218,14 +220,13 @@ def test_grouped_heads_under_a_causal_mask(device):
 
 
 @pytest.mark.parametrize("mask", ["causal", "added", "floats"])
-def test_hidden_blocks_are_not_read(mask, device):
-    if device.target == "cpu":
-        pytest.skip("only GPU schedules skip blocks")
+def test_hidden_blocks_are_not_read(mask, device, multiprocessors):
     g = Graph()
-    q, k, v = operands(g, 64, 600, 32, batch=(70,))
+    q, k, v = operands(g, 64, 600, 32, batch=(multiprocessors // 2 + 4,))
     program = device.compile(g.text(attend(g, hidden_by(mask, g, scores_of(g, q, k)), v)))
     inputs = [np.ones(shaped(x).shape, np.float16) for x in (q, k, v)]
-    inputs[2][:, 256:] = np.nan
+    assert (first_hidden := max(256, knobs(program)["keys"])) < 600
+    inputs[2][:, first_hidden:] = np.nan
     assert (program(*inputs)[0] == 1).all()
 
 
@@ -336,14 +337,21 @@ def test_a_lazy_shift_is_as_accurate_as_the_maximum(scores, device):
     weights = np.exp(weights - weights.max(1, keepdims=True))
     exact = weights / weights.sum(1, keepdims=True) @ v
 
-    def error(lazy):
-        g, pin = Graph(), f"v1:sm_90a:attention:split=1,keys=64,lazy={lazy}"
+    def run(pinned):
+        g, pin = Graph(), pinned and f"v1:{device.target}:attention:{pinned}"
         q_, k_, v_ = map(g.argument, shapes)
         x = g.add(
             g.convert(g.dot(q_, g.swap(k_)), "f32"),
             g.broadcast(g.argument([keys], "f32"), (64, keys)),
         )
         text = g.text(g.dot(g.convert(g.softmax(x, axis=1), "f16"), v_, perf_config=pin))
-        return np.linalg.norm(device.compile(text)(q, k, v, bias)[0] - exact)
+        program = device.compile(text)
+        return knobs(program), np.linalg.norm(program(q, k, v, bias)[0] - exact)
 
-    assert error(lazy=1) <= 1.1 * error(lazy=0) < 1e-2 * np.linalg.norm(exact)
+    eager = {"cpu": None, "sm_90a": "split=1,keys=64,lazy=0"}.get(device.target, "keys=64,lazy=0")
+    chosen, error = run(eager)
+    assert 1.1 * error < 1e-2 * np.linalg.norm(exact)
+    if device.target != "cpu":  # The CPU always shifts by the maximum.
+        lazy = chosen | {"lazy": 1}
+        used, lazy_error = run(",".join(f"{name}={value}" for name, value in lazy.items()))
+        assert used == lazy != chosen and lazy_error <= 1.1 * error

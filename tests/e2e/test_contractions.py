@@ -59,9 +59,10 @@ def test_dot_of_other_types(dtype, device):
     )
 
 
-def test_more_tiles_than_multiprocessors(device):
-    g = Graph()
-    check(g.text(g.dot(g.argument((2200, 136)), g.argument((136, 2056)))), device, kernels=1)
+def test_more_tiles_than_multiprocessors(device, multiprocessors, tile_loops):
+    g, (m, n) = Graph(), (408, 520) if device.simulate else (2200, 2056)
+    check(g.text(g.dot(g.argument((m, 136)), g.argument((136, n)))), device, kernels=1)
+    assert device.target != "sm_90a" or tile_loops == {"in turn"}
 
 
 @pytest.mark.parametrize("batch", [(), (1, 1)])
@@ -302,16 +303,19 @@ def test_the_copy_engine_slides_the_window(
 
 
 @pytest.mark.parametrize("channels, taps", [(64, 3), (3, 7)])
-def test_many_tiles_share_one_filter(channels, taps, device):
+def test_many_tiles_share_one_filter(channels, taps, device, multiprocessors, tile_loops):
     g, window = Graph(), dict(padding=[taps // 2] * 4, stride=[1, 1], dilation=[1, 1], group=1)
-    x = channels_last(g, (3, channels, 95, 97), f16)
+    x = channels_last(g, (multiprocessors // 6 + 2, channels, 43, 41), f16)
     y = g.convolution(x, channels_last(g, (32, channels, taps, taps), f16), **window)
     check(g.text(g.transpose(y, 0, 2, 3, 1)), device, kernels=1)
+    assert device.target != "sm_90a" or tile_loops == {"in turn"}
 
 
 @pytest.mark.parametrize("m, n, k", [(9, 11008, 72), (12544, 256, 520)])
-def test_tiles_that_fill_one_wave(m, n, k, device):
-    g = Graph()
+def test_tiles_that_fill_one_wave(m, n, k, device, multiprocessors):
+    """The longer side is given for 132 multiprocessors."""
+    g, longer = Graph(), max(m, n) * multiprocessors // 132 // 8 * 8
+    m, n = (longer, n) if m > n else (m, longer)
     check(g.text(g.dot(g.argument((m, k)), g.swap(g.argument((n, k))))), device, kernels=1)
 
 

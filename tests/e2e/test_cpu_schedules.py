@@ -11,7 +11,7 @@ from commands import pipe, run
 from cpu_checks import checked_accesses
 from nets import Net, assert_near, check_model, normal_inputs, peer
 from onnx import numpy_helper
-from programs import Device, Graph, check
+from programs import Device, Graph, check, knobs
 from test_random_problems import finished, in_any_layout, length
 from xdsl.dialects.builtin import StringAttr
 
@@ -150,11 +150,6 @@ def test_a_random_schedule_of_a_random_problem(problem, seed):
 
 
 CPU = Device("cpu")
-
-
-def knobs(program):
-    pairs = re.findall(r"(\w+)=(\d+)", program._plan.launches[0].config)
-    return {name: int(value) for name, value in pairs}
 
 
 def test_the_checks_see_a_stray_access():
