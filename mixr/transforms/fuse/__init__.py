@@ -17,13 +17,15 @@ from mixr.algebra.index import ZERO, spread, volume
 from mixr.dialects import functions, host, kernel_forms, signature
 from mixr.dialects import migraphx as mx
 from mixr.dialects.functions import PERF_CONFIG
+from mixr.dialects.migraphx.rounding import is_narrow
 from mixr.dialects.syntax import buffer_type, place_of, setting
 from mixr.errors import Error
 from mixr.transforms.fuse import attention, contract
 from mixr.transforms.fuse.buffers import Buffer
 from mixr.transforms.fuse.elements import Elements, is_anchor
 from mixr.transforms.fuse.graph import Anchor, Graph
-from mixr.transforms.fuse.map_reduce import map_reduce, together
+from mixr.transforms.fuse.map_reduce import find_repeated_sums, map_reduce, together
+from mixr.transforms.fuse.numerics import Numerics
 from mixr.transforms.fuse.partials import partials
 from mixr.transforms.fuse.resample import resample
 
@@ -53,23 +55,60 @@ def anchored_forms(function: FuncOp) -> list[tuple[mx.TensorOp, Form]]:
 
 
 def planned(function: FuncOp) -> tuple[list[Kernel], list[Buffer]]:
-    """A graph's kernels in order, and the buffers of its results."""
+    """A graph's kernels in order, and the buffers of its results.
+
+    Only a finished plan shows which values pass between kernels, and which sums are taken twice.
+    If that gives some value two numbers, the graph is planned again with what was learned.
+    """
     *body, last = function.body.ops
     for op in body:
         if not isinstance(op, mx.TensorOp):
             raise Error(f"{op.name} cannot be part of a kernel", place_of(op))
     functions.argument_types(function)
-    graph = Graph.of(function)
-    _place_ops(graph)
-
     results = [Buffer(type, v) for type, v in zip(functions.result_types(function), last.operands)]
     for buffer in results:
-        assert buffer.value is not None
         if buffer.type.overlaps:
             raise Error(f"elements of the result {buffer.type} share their memory", place_of(last))
+
+    ops = [op for op in body if isinstance(op, mx.TensorOp)]
+    stored, computed_once = set(last.operands), set[SSAValue]()
+    numerics = Numerics(ops, stored)
+    while True:
+        graph = Graph.of(function, numerics)
+        kernels = _plan_kernels(graph, results, computed_once)
+        forms = [form for form, _ in kernels]
+        repeated = find_repeated_sums(graph, forms) - computed_once
+        computed_once |= repeated
+        if not repeated:
+            stored |= _find_narrow_stores(forms)
+            numerics = Numerics(ops, stored)
+            if not _misses_rounding(graph, numerics):
+                return kernels, results
+
+
+def _plan_kernels(
+    graph: Graph, results: list[Buffer], computed_once: set[SSAValue]
+) -> list[Kernel]:
+    _place_ops(graph)
+    graph.stored |= computed_once
+    graph.compared = graph.numerics.find_compared_values(graph.places.keys() | graph.stored)
+    for buffer in results:
+        assert buffer.value is not None
         if all(stride or n == 1 for n, stride in zip(buffer.type.shape, buffer.type.strides)):
             graph.homes.setdefault(buffer.value, buffer)
-    return _side_by_side(_in_order(_kernels(graph, results))), results
+    return _side_by_side(_in_order(_kernels(graph, results)))
+
+
+def _find_narrow_stores(forms: list[Form]) -> set[SSAValue]:
+    buffers = (store.buffer for form in forms for store in form.stores)
+    return {buffer.value for buffer in buffers if is_narrow(buffer.type.dtype)}
+
+
+def _misses_rounding(graph: Graph, needs: Numerics) -> bool:
+    """Whether a kernel of the plan uses a value wide, where `needs` has it rounded."""
+    missed = needs.rounded - graph.numerics.rounded
+    uses = [*graph.wide_uses, *((op.operands[0], op) for op in graph.partials)]
+    return any(value in missed and not needs.rounds_later(op) for value, op in uses)
 
 
 def _place_ops(graph: Graph) -> None:

@@ -4,11 +4,23 @@ An element is held in its type's `computed` form: f32 for narrower floats, and a
 integer of at least eight bits.
 """
 
+import math
 from collections.abc import Sequence
 
-from mixr.algebra.scalar import APPROXIMATE, Apply, Constant, Scalar, apply, cast, constant
+from mixr.algebra.scalar import (
+    APPROXIMATE,
+    Apply,
+    At,
+    Constant,
+    Reduce,
+    Scalar,
+    apply,
+    cast,
+    constant,
+    walk,
+)
 from mixr.dialects import migraphx as mx
-from mixr.dtypes import DType, f64, i32
+from mixr.dtypes import DType, f64, i1, i32
 from mixr.transforms.fuse import special
 
 COMPARISONS = {
@@ -18,6 +30,13 @@ COMPARISONS = {
     "less": "lt",
     "less_or_equal": "le",
 }
+
+SELECTIONS = {"arith.select", "arith.maximumf", "arith.minimumf", "arith.negf", "math.absf"}
+PRODUCTS = {
+    "arith.mulf",
+    *(f"math.{kind}" for kind in ("exp", "log", "tanh", "erf", "powf", "sin", "cos", "atan")),
+}
+"""The ops that may end in a multiplication, once they are expanded."""
 
 
 def loaded(stored: Scalar, dtype: DType) -> Scalar:
@@ -29,6 +48,38 @@ def to_store(value: Scalar, dtype: DType) -> Scalar:
         return cast(value, dtype)
     mask = constant(value.type, (1 << dtype.bits) - 1)
     return apply("arith.andi", value, mask) if dtype.bits < 8 else value
+
+
+def is_widened(x: Scalar, dtype: DType) -> bool:
+    return isinstance(x, Apply) and x.op == "arith.extf" and x.args[0].type is dtype
+
+
+def round_to(x: Scalar, dtype: DType) -> Scalar:
+    """Round a wide element to a narrow float, unless it only selects among such floats."""
+
+    def selects(node: Scalar) -> bool:
+        if node.type is not x.type:  # A condition or a position.
+            return False
+        if isinstance(node, Reduce):
+            return node.combiner in SELECTIONS
+        return isinstance(node, At) or (isinstance(node, Apply) and node.op in SELECTIONS)
+
+    def is_exact(node: Scalar) -> bool:
+        if node.type is not x.type or selects(node) or isinstance(node, Constant):
+            return True
+        is_truth = isinstance(node, Apply) and node.op == "arith.uitofp" and node.args[0].type is i1
+        return is_truth or is_widened(node, dtype)
+
+    if all(map(is_exact, walk([x], stop=lambda node: not selects(node)))):
+        return x
+    return cast(cast(x, dtype), x.type)
+
+
+def may_be_product(x: Scalar) -> bool:
+    """Whether a back end might fuse the last step of `x` into an addition."""
+    passing = "arith.negf", "arith.select", "arith.extf", "arith.truncf"
+    nodes = walk([x], stop=lambda node: not isinstance(node, Apply) or node.op not in passing)
+    return any(isinstance(node, Apply) and node.op in PRODUCTS for node in nodes)
 
 
 def wrapped(value: Scalar, dtype: DType) -> Scalar:
@@ -85,14 +136,9 @@ def convert(x: Scalar, source: DType, to: DType) -> Scalar:
 
 
 def divide(a: Scalar, b: Scalar, dtype: DType) -> Scalar:
-    if (
-        precision(dtype)
-        and dtype.is_float
-        and isinstance(b, Constant)
-        and 1e-9 < abs(b.value) < 1e9
-    ):
-        return apply("arith.mulf", a, constant(a.type, 1 / b.value))
     if dtype.is_float:
+        if precision(dtype) and isinstance(b, Constant) and 1e-9 < abs(b.value) < 1e9:
+            return apply("arith.mulf", a, constant(a.type, 1 / b.value))
         return apply("arith.divf", a, b, flag=precision(dtype))
     # A processor traps on a divisor of 0, and on the least integer over -1.
     zero, one = constant(a.type, 0), constant(a.type, 1)
@@ -136,6 +182,25 @@ def elementwise(op: mx.ElementwiseOp, args: Sequence[Scalar]) -> Scalar:
     if dtype.is_float:
         return _float(op.kind, args, precision(dtype))
     return wrapped(_integer(op.kind, args, dtype), dtype)
+
+
+def exact_elementwise(op: mx.ElementwiseOp, args: Sequence[Scalar]) -> Scalar:
+    """Compute an op without the shortcuts that change the last bit of its result."""
+    dtype, last = op.type.dtype, args[-1]
+    if not dtype.is_float:
+        return elementwise(op, args)
+    match op.kind:
+        case "add":  # A back end may fuse a product into an addition, but not into a subtraction.
+            return apply("arith.subf", args[0], apply("arith.negf", last))
+        case "div" if not (isinstance(last, Constant) and abs(math.frexp(last.value)[0]) == 0.5):
+            return apply("arith.divf", *args)
+        case "recip":
+            return apply("arith.divf", constant(last.type, 1), last)
+        case "pow" if dtype is f64:
+            return special.exact_power(args[0], last, _float("pow", args, ""))
+        case "pow" | "exp" | "tanh" | "erf" | "sigmoid":
+            return _float(op.kind, args, "")
+    return elementwise(op, args)
 
 
 def _clamp(x: Scalar, low: Scalar, high: Scalar, dtype: DType) -> Scalar:

@@ -41,7 +41,7 @@ def attention(graph: Graph, op: mx.ContractionOp) -> Anchor | None:
         :MAX_CANDIDATES
     ]:
         between = _downstream(graph, first, upstream)
-        if _may_match(op, first, between) and (anchor := _match(graph, op, between)):
+        if _may_match(op, first, between) and (anchor := _match(graph, op, first, between)):
             anchor.absorbed = (graph.ops[graph.position[first]],)
             return anchor
     return None
@@ -79,13 +79,13 @@ def _may_match(op: mx.DotOp, first: SSAValue, between: set[SSAValue]) -> bool:
     return private and not repeats and op.type.shape[-1] <= MAX_CHAINED_COLUMNS
 
 
-def _match(graph: Graph, op: mx.DotOp, between: set[SSAValue]) -> Anchor | None:
+def _match(graph: Graph, op: mx.DotOp, first: SSAValue, between: set[SSAValue]) -> Anchor | None:
     axes = axes_of(op.type.shape)
-    elements = Elements(graph, inline=between)
+    elements = Elements(graph, inline=between, always_contracts=True)
     second = elements.product(op, coordinates(axes))
     (key_axis,), accumulator = second.axes, second.type
     weight, zeroed = _unguarded(second.lhs, key_axis, accumulator)
-    softmax = _as_softmax(weight, key_axis)
+    softmax = _as_softmax(weight, key_axis, second.lhs.type)
     score = softmax.score if softmax else second.lhs
     products = [node for node in scalar.walk([score]) if isinstance(node, Product)]
     inner = scalar.walk([second.rhs, *(arg for node in products for arg in node.args)])
@@ -100,7 +100,9 @@ def _match(graph: Graph, op: mx.DotOp, between: set[SSAValue]) -> Anchor | None:
     if key_axis in query.vars:
         return None
 
-    (query, by_query), (key, by_key) = _unscaled(query), _unscaled(key)
+    by_query = by_key = 1.0
+    if _may_move_scales(graph, first):
+        (query, by_query), (key, by_key) = _unscaled(query), _unscaled(key)
     given: Scalar = Input(product.type, "product")
     if by_query * by_key != 1:
         given = apply("arith.mulf", given, scalar.constant(product.type, by_query * by_key))
@@ -116,12 +118,15 @@ def _match(graph: Graph, op: mx.DotOp, between: set[SSAValue]) -> Anchor | None:
 
     total: Scalar = form.total
     if softmax:
-        inverse = apply("arith.divf", scalar.constant(accumulator, 1), form.sum)
-        total = apply("arith.mulf", total, inverse)
+        if op.result in graph.numerics.decisive or op.result in graph.numerics.near_edges:
+            total = apply("arith.divf", total, form.sum)
+        else:
+            inverse = apply("arith.divf", scalar.constant(accumulator, 1), form.sum)
+            total = apply("arith.mulf", total, inverse)
         if zeroed:
             total = apply("arith.select", zeroed, scalar.constant(accumulator, 0), total)
     anchor = Anchor(op, form, {op.result: (finished(total, op.type.dtype), coordinates(axes), ())})
-    if softmax:
+    if softmax and not _shares_scores(graph, op, first, between):
         _give_statistics(
             graph, anchor, elements, {softmax.maximum: form.maximum, softmax.sum: form.sum}
         )
@@ -158,6 +163,31 @@ def _unguarded(rounded: Scalar, keys: Var, accumulator: DType) -> tuple[Scalar, 
     return weight, None
 
 
+def _may_move_scales(graph: Graph, first: SSAValue) -> bool:
+    """Whether nothing could tell if the first dot took its operands before they are scaled."""
+    values = [first]
+    for operand in graph.ops[graph.position[first]].operands:
+        while isinstance(operand.owner, mx.ViewOp):
+            operand = operand.owner.input
+        values.append(operand)
+    numerics = graph.numerics
+    return first not in numerics.decisive and numerics.required.isdisjoint(values)
+
+
+def _shares_scores(graph: Graph, op: mx.DotOp, first: SSAValue, between: set[SSAValue]) -> bool:
+    """Whether other kernels need the scores or the weights.
+
+    They then make their own, which may differ in the last bit, and need statistics of those.
+    """
+    scores = {first}
+    for value in sorted(between, key=graph.position.__getitem__):
+        step = graph.ops[graph.position[value]]
+        if not isinstance(step, mx.ReduceOp) and not scores.isdisjoint(step.operands):
+            scores.add(value)
+    inside = {op, *(value.owner for value in between)}
+    return any(use.operation not in inside for value in scores for use in value.uses)
+
+
 def _unscaled(factor: Scalar) -> tuple[Scalar, float]:
     """A loaded operand without a constant scale, which costs nothing on the product."""
     match _operands(_unrounded(factor, factor.type), "arith.mulf"):
@@ -171,7 +201,7 @@ def _operands(node: Scalar, op: str) -> tuple[Scalar, ...]:
     return node.args if isinstance(node, Apply) and node.op == op else ()
 
 
-def _as_softmax(weight: Scalar, keys: Var) -> _Softmax | None:
+def _as_softmax(weight: Scalar, keys: Var, operand_type: DType) -> _Softmax | None:
     """Match exp(score - max(score)) / sum(exp(score - max(score))), both over `keys`."""
     fractions = [_operands(weight, "arith.divf")]
     factors = _operands(weight, "arith.mulf")
@@ -179,7 +209,8 @@ def _as_softmax(weight: Scalar, keys: Var) -> _Softmax | None:
         match _operands(inverse, "arith.divf"):
             case (Constant(value=1.0), denominator):
                 fractions.append((numerator, denominator))
-    for numerator, total in filter(None, fractions):
+    for numerator, denominator in filter(None, fractions):
+        total = _unrounded(denominator, operand_type)  # The kernel keeps its own sum wide.
         match [_operands(shifted, "arith.subf") for shifted in _operands(numerator, "math.exp")]:
             case [(score, Reduce(combiner="arith.maximumf") as top)]:
                 if not isinstance(total, Reduce) or total.combiner != "arith.addf":
@@ -202,7 +233,8 @@ def _give_statistics(
     """Let the kernel supply a spelled-out softmax's maximum and sum, as a log-sum-exp needs."""
     own = anchor.form.batch  # pyright: ignore[reportAttributeAccessIssue]
     found: dict[SSAValue, tuple[Scalar, tuple[Expr, ...]]] = {}
-    for (value, at, _), node in elements.known.items():
+    for (value, at, _), element in elements.known.items():
+        node = _unrounded(element, shaped(value).dtype)
         if isinstance(value.owner, mx.ReduceOp) and isinstance(node, Reduce) and node in inputs:
             found[value] = cast(inputs[node], node.type), at
     # The kernel must make each statistic whole, and need nothing that is made from one.

@@ -10,9 +10,11 @@ from mixr.algebra import scalar
 from mixr.algebra.index import ZERO, Bound, Guards, Var, guards
 from mixr.algebra.scalar import At, Load, Product, Reduce, Scalar, Within, apply, cast, constant
 from mixr.dialects import migraphx as mx
+from mixr.dialects.migraphx.rounding import is_narrow
 from mixr.dtypes import DType, bf16, i1, i32, i64
 from mixr.transforms.fuse import arithmetic, views
 from mixr.transforms.fuse.graph import Anchor, Graph
+from mixr.transforms.fuse.numerics import is_shared
 from mixr.transforms.fuse.views import Coordinates
 
 
@@ -33,7 +35,8 @@ class Elements:
     """Expands values for one kernel.
 
     It computes the values placed in `anchor`, those in `inline`, and free ones; it loads the
-    rest. Free values that take a reduction are computed only if it `reduces`.
+    rest. Free values that take a reduction are computed only if it `reduces`. If it
+    `always_contracts`, any product may be fused into an addition.
     """
 
     def __init__(
@@ -42,25 +45,42 @@ class Elements:
         anchor: Anchor | None = None,
         inline: Collection[SSAValue] = (),
         reduces: bool = False,
+        always_contracts: bool = False,
     ):
         self.graph, self.anchor, self.inline, self.reduces = graph, anchor, inline, reduces
         self.known: dict[tuple[SSAValue, Coordinates, Guards], Scalar] = {}
+        self.always_contracts = always_contracts
+        self.computed: dict[SSAValue, Scalar] = {}
+        self._wide: set[SSAValue] = set()
 
     def of(self, value: SSAValue, at: Coordinates, when: Guards = ()) -> Scalar:
         """The element `at`. Where `when` fails, `at` may be out of range and nothing is read."""
         place = self.graph.places.get(value)
         if place and place.anchor is self.anchor:
             if value in place.anchor.gives:
-                return place.anchor.gives[value][0]
+                return self._round(value, place.anchor.gives[value][0])
             at, when = place.at, place.when
         key = value, at, when
         if key not in self.known:
             op = value.owner
             if isinstance(op, mx.TensorOp) and self._computes(op):
-                self.known[key] = self._compute(op, at, when)
+                element = self._round(value, self._compute(op, at, when))
+                self.known[key] = self.computed[value] = element
+                self.graph.wide_uses.update((v, op) for v in op.operands if v in self._wide)
             else:
                 self.known[key] = self.graph.home(value).load(at, when)
         return self.known[key]
+
+    def _round(self, value: SSAValue, element: Scalar) -> Scalar:
+        """Round an element that was just computed, if its uses could tell."""
+        dtype = mx.shaped(value).dtype
+        if not is_narrow(dtype) or isinstance(value.owner, mx.LiteralOp):
+            return element
+        if value in self.graph.numerics.rounded:
+            return arithmetic.round_to(element, dtype)
+        if not arithmetic.is_widened(element, dtype):
+            self._wide.add(value)
+        return element
 
     def _computes(self, op: mx.TensorOp) -> bool:
         value, graph = op.result, self.graph
@@ -90,6 +110,8 @@ class Elements:
             case mx.ElementwiseOp():
                 operands = zip(op.operands, op.inputs)
                 args = [self.of(v, views.unrepeated(at, type.shape), when) for v, type in operands]
+                if self._must_be_exact(op, args):
+                    return arithmetic.exact_elementwise(op, args)
                 return arithmetic.elementwise(op, args)
             case mx.UnpackOp():
                 halved = (*at[: op.along], at[op.along] // 2, *at[op.along + 1 :])
@@ -108,13 +130,27 @@ class Elements:
             return constant(dtype.computed, 0)
         return finished(self.product(op, at), dtype)
 
+    def _must_be_exact(self, op: mx.ElementwiseOp, args: list[Scalar]) -> bool:
+        """Whether a use could tell that an op took a shortcut."""
+        value, numerics = op.result, self.graph.numerics
+        if op.kind != "add":
+            divides = op.kind in ("div", "recip")
+            return value in numerics.decisive or (divides and value in numerics.near_edges)
+        products = [v for v, x in zip(op.operands, args) if arithmetic.may_be_product(x)]
+        if not products or self.always_contracts:
+            return False
+        is_compared = value in numerics.decisive or value in self.graph.compared
+        return is_compared or any(map(is_shared, products))
+
     def _gathered(self, op: mx.GatherOp, at: Coordinates, when: Guards) -> Scalar:
         (x, indices), axis = op.inputs, op.along
         before, own, after = at[:axis], at[axis : axis + indices.rank], at[axis + indices.rank :]
         if (counted := self.graph.counted_position(op, own)) is not None:
             return self.of(op.input, (*before, counted, *after), when)
         (moving,) = self.graph.bound_axes(op, [x.shape[axis]])
-        body = Elements(self.graph).of(op.input, (*before, moving.expr, *after), when)
+        inner = Elements(self.graph)
+        body = inner.of(op.input, (*before, moving.expr, *after), when)
+        self._wide |= inner._wide & {op.input}
         index = cast(self.of(op.indices, own, when), i64, indices.dtype.is_unsigned)
         zero, length, last = (constant(i64, n) for n in (0, moving.extent, moving.extent - 1))
         if not indices.dtype.is_unsigned:

@@ -17,6 +17,7 @@ from mixr.dialects import migraphx as mx
 from mixr.dialects.migraphx import Shaped, shaped
 from mixr.transforms.fuse import views
 from mixr.transforms.fuse.buffers import Buffer, Literal, Partials
+from mixr.transforms.fuse.numerics import Numerics
 from mixr.transforms.fuse.sizes import MAX_BUFFERS, MAX_FORKS, Size
 from mixr.transforms.fuse.views import Coordinates
 
@@ -54,6 +55,7 @@ class Place:
 class Graph:
     ops: list[mx.TensorOp]
     position: dict[SSAValue, int]
+    numerics: Numerics
     places: dict[SSAValue, Place] = field(default_factory=dict)
     stored: set[SSAValue] = field(default_factory=set)
     """Free values that are read from memory and never computed again."""
@@ -64,14 +66,20 @@ class Graph:
     homes: dict[SSAValue, Buffer] = field(default_factory=dict)
     partials: dict[mx.TensorOp, Partials] = field(default_factory=dict)
     reducers: dict[Var, mx.TensorOp] = field(default_factory=dict)
+    compared: set[SSAValue] = field(default_factory=set)
+    """Values that must come out the same each time. They are known once all ops are placed."""
+    wide_uses: set[tuple[SSAValue, mx.TensorOp]] = field(default_factory=set)
+    """Each narrow float that some kernel gives to an op without rounding it, and that op."""
+    expansions: dict[SSAValue, dict[SSAValue, Scalar]] = field(default_factory=dict)
+    """For each value that has a map_reduce kernel, an element of each value that it computes."""
     _literals: dict[mx.LiteralOp, Literal] = field(default_factory=dict)
     _ready: dict[SSAValue, int] = field(default_factory=dict)
     _sizes: dict[SSAValue, Size] = field(default_factory=dict)
 
     @staticmethod
-    def of(function: FuncOp) -> "Graph":
-        ops = [op for op in function.body.ops if isinstance(op, mx.TensorOp)]
-        graph = Graph(ops, {op.result: i for i, op in enumerate(ops)})
+    def of(function: FuncOp, numerics: Numerics) -> "Graph":
+        ops = list(numerics.ops)
+        graph = Graph(ops, {op.result: i for i, op in enumerate(ops)}, numerics)
         graph.homes = {argument: Buffer(shaped(argument), argument) for argument in function.args}
         graph.images = _images(ops)
         return graph

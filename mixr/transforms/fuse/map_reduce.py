@@ -1,5 +1,6 @@
 """A free value as a map_reduce kernel of its own."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -26,10 +27,13 @@ def map_reduce(graph: Graph, value: SSAValue, buffers: Sequence[Buffer]) -> MapR
     at = coordinates(axes)
     inline = [value]
     # A rounded copy is made with the value itself: `together` then joins the two kernels.
-    if isinstance(value.owner, mx.ConvertOp) and value.owner.input in graph.reduced:
-        inline.append(value.owner.input)
+    if isinstance(value.owner, mx.ConvertOp):
+        source = value.owner.input
+        if source in graph.reduced and source not in graph.compared:
+            inline.append(source)
     while True:
-        element = Elements(graph, inline=inline, reduces=True).of(value, at)
+        elements = Elements(graph, inline=inline, reduces=True)
+        element = elements.of(value, at)
         stores = tuple(buffer.store(element, at, ()) for buffer in buffers)
         form = MapReduce(stores, axes, ()).without_divisions()
         reductions = scalar.reductions(form.roots)
@@ -46,11 +50,41 @@ def map_reduce(graph: Graph, value: SSAValue, buffers: Sequence[Buffer]) -> MapR
             or (volume(columns) > MAX_COLUMNS and isinstance(op, mx.ReduceOp))
         } - {value}
         if not misfits:
+            graph.expansions[value] = elements.computed
             offset = form.stores[0].offset
             kept = [axis for axis in form.rows if axis in rows]
             return replace(form, rows=ordered(kept, offset), columns=ordered(columns, offset))
         inline = [value]
         graph.stored.add(max(misfits, key=graph.position.__getitem__))
+
+
+def find_repeated_sums(graph: Graph, forms: Sequence[Form]) -> set[SSAValue]:
+    """Find the compared values that several kernels make from a sum, each in its own order.
+
+    Of a chain of them, only the last is given. Storing it leaves the others to one kernel.
+    """
+    kernels: dict[SSAValue, set[int]] = defaultdict(set)
+    elements: dict[SSAValue, scalar.Scalar] = {}
+    for number, form in enumerate(forms):
+        for store in form.stores:
+            expansion = graph.expansions.get(store.buffer.value, {})
+            elements |= expansion
+            for value in expansion:
+                kernels[value].add(number)
+
+    repeated: set[SSAValue] = set()
+    for value, numbers in kernels.items():
+        if len(numbers) < 2 or value not in graph.compared or value not in graph.reduced:
+            continue
+        users = (result for use in value.uses for result in use.operation.results)
+        if any(user in graph.compared and kernels.get(user) == numbers for user in users):
+            continue
+        combiners = {node.combiner for node in scalar.reductions([elements[value]])}
+        if combiners & {"arith.addf", "arith.mulf"}:
+            while isinstance(value.owner, mx.ViewOp):
+                value = value.owner.input
+            repeated.add(value)
+    return repeated
 
 
 def together(a: Form, b: Form) -> MapReduce | None:

@@ -1,7 +1,8 @@
-"""Float functions that are made from others with care: log1p, expm1, fmod and tf32 rounding."""
+"""Float functions that are made from others with care: log1p, expm1, fmod, pow and tf32 rounding."""
 
 import math
 from collections.abc import Callable
+from functools import partial, reduce
 
 from mixr.algebra.scalar import Apply, Scalar, apply, cast, constant
 from mixr.dtypes import f64, i32
@@ -10,6 +11,8 @@ STEP_BITS = 52
 """What each step of a remainder takes off its quotient."""
 SINGLE_BITS, STAGE_BITS = 277, 700
 """The widest quotient of two f32. That of two f64 would overflow, so it takes three stages."""
+EXPONENT_BITS = 6
+"""An exact power of anything but a power of two has an exponent below 34."""
 
 
 def _test(predicate: str, a: Scalar, b: Scalar | float) -> Scalar:
@@ -49,6 +52,33 @@ def to_tf32(x: Scalar) -> Scalar:
     raised = apply("arith.addi", Apply(i32, "arith.bitcast", (x,), ""), constant(i32, 1 << 12))
     kept = apply("arith.andi", raised, constant(i32, -(1 << 13)))
     return apply("arith.select", _test("oeq", x, x), Apply(x.type, "arith.bitcast", (kept,), ""), x)
+
+
+def exact_power(base: Scalar, exponent: Scalar, otherwise: Scalar) -> Scalar:
+    """Take small whole powers by squaring, and square roots as such, so that 2 ** 3 is 8 in f64."""
+    if not isinstance(otherwise, Apply) or otherwise.op != "math.powf":
+        return otherwise
+    one, size = constant(base.type, 1), apply("math.absf", exponent)
+    bits, power, square = cast(size, i32), one, base
+    for bit in range(EXPONENT_BITS):
+        taken = apply("arith.andi", bits, constant(i32, 1 << bit))
+        is_taken = apply("arith.cmpi", taken, constant(i32, 0), flag="ne")
+        power = apply("arith.select", is_taken, apply("arith.mulf", power, square), power)
+        square = apply("arith.mulf", square, square)
+    is_root = _test("oeq", size, 0.5)
+    power = apply("arith.select", is_root, apply("math.sqrt", base), power)
+    is_whole = _test("oeq", apply("math.floor", size), size)
+    applies = reduce(
+        partial(apply, "arith.andi"),
+        [
+            apply("arith.ori", is_whole, is_root),
+            _test("olt", size, 2**EXPONENT_BITS),
+            _test("ogt", apply("math.absf", power), float(f64.finfo.tiny)),
+            _test("olt", apply("math.absf", power), math.inf),
+        ],
+    )
+    power = apply("arith.select", _test("olt", exponent, 0), apply("arith.divf", one, power), power)
+    return apply("arith.select", applies, power, otherwise)
 
 
 def _fmod(a: Scalar, b: Scalar) -> Scalar:
