@@ -1,6 +1,7 @@
 """ONNX models as migraphx functions."""
 
 from mixr.frontend.onnx import (  # noqa: F401 - importing them registers their operators.
+    activations,
     control,
     convolutions,
     elementwise,

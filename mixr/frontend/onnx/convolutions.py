@@ -1,20 +1,16 @@
 """Convolutions and pooling."""
 
 import math
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from onnx import GraphProto
 
 from mixr.algebra.index import packed_strides
 from mixr.dtypes import DType, i64
 from mixr.errors import Error
-from mixr.frontend.onnx.model import all_nodes
 from mixr.frontend.onnx.nodes import Node, imports, known
-from mixr.frontend.onnx.reductions import widened
-from mixr.frontend.onnx.tensors import Tensor, counting, table_of
+from mixr.frontend.onnx.tensors import Tensor, counting, table_of, widened
 from mixr.reference.arrays import Array
 
 
@@ -188,60 +184,3 @@ def _lp_pool(node: Node) -> Tensor:
 
 imports("GlobalAveragePool")(lambda node: node[0].reduce("mean", range(2, node[0].rank)))
 imports("GlobalMaxPool")(lambda node: node[0].reduce("max", range(2, node[0].rank)))
-
-
-FOLDED = "ConvThenBatchNormalization"
-"""Takes a convolution's three inputs, then a batch norm's four constants."""
-
-
-def pair_batch_norms(graph: GraphProto, constants: Mapping[str, object]) -> GraphProto:
-    """The graph with one node for each convolution that feeds only a batch norm of constants."""
-    uses = Counter(name for node in all_nodes(graph.node) for name in node.input)
-    uses.update(value.name for value in graph.output)
-    fixed, convolutions = set(constants) | {""}, {}
-    result = GraphProto(name=graph.name, output=graph.output)
-    varying = []
-    for node in graph.node:  # Constants go first, so that a pair finds all four made.
-        if fixed.issuperset(node.input) and not any(a.HasField("g") for a in node.attribute):
-            fixed.update(node.output)
-            result.node.append(node)
-        else:
-            varying.append(node)
-    for node in varying:
-        standard = node.domain in ("", "ai.onnx")
-        trains = any(a.name == "training_mode" and a.i for a in node.attribute)
-        plain = (
-            standard
-            and node.op_type == "BatchNormalization"
-            and len(node.input) == 5
-            and not trains
-        )
-        if (
-            plain
-            and fixed.issuperset(node.input[1:])
-            and (conv := convolutions.pop(node.input[0], None))
-        ):
-            paired = result.node[conv - 1]
-            paired.op_type, paired.output[0] = FOLDED, node.output[0]
-            paired.input.extend([""] * (3 - len(paired.input)) + list(node.input[1:]))
-            paired.attribute.extend(a for a in node.attribute if a.name == "epsilon")
-            continue
-        result.node.append(node)
-        if (
-            standard
-            and node.op_type == "Conv"
-            and uses[node.output[0]] == 1
-            and fixed.issuperset(node.input[1:])
-        ):
-            convolutions[node.output[0]] = len(result.node)
-    return result
-
-
-@imports(FOLDED)
-def _folded(node: Node) -> Tensor:
-    x, w, given = node[0], node[1], node.optional(2)
-    scale, bias, mean, variance = (known(node[i]).astype(np.float64) for i in range(3, 7))
-    factor = scale / np.sqrt(variance + node.get("epsilon", 1e-5))
-    shift = ((known(given).astype(np.float64) if given else 0) - mean) * factor + bias
-    scaled = known(w).astype(np.float64) * factor.reshape(-1, *[1] * (w.rank - 1))
-    return convolution(node, x, w.like(scaled), x.like(shift))

@@ -9,13 +9,13 @@ from mixr.dtypes import DType, f32, f64, i1, i64
 from mixr.errors import Error
 from mixr.frontend.onnx.model import dtype_for
 from mixr.frontend.onnx.nodes import IMPORTERS, Node, imports, known
-from mixr.frontend.onnx.tensors import Tensor
+from mixr.frontend.onnx.tensors import Tensor, widened
 
 SAME_NAMES = "Abs Neg Ceil Floor Exp Log Sqrt Tanh Erf Sigmoid Relu Sin Cos Atan Log1p Expm1"
 DIRECT = {name: name.lower() for name in SAME_NAMES.split()}
 DIRECT |= {"Reciprocal": "recip", "Round": "nearbyint"}
 PAIRWISE: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
-    "Add": operator.add, "Sum": operator.add, "Sub": operator.sub, "Mul": operator.mul,
+    "Add": operator.add, "Sub": operator.sub, "Mul": operator.mul,
     "Div": operator.truediv, "Max": lambda a, b: a.op("max", b), "Min": lambda a, b: a.op("min", b),
     "And": operator.and_, "Or": operator.or_, "Xor": operator.xor,
     "BitwiseAnd": operator.and_, "BitwiseOr": operator.or_, "BitwiseXor": operator.xor,
@@ -24,19 +24,41 @@ PAIRWISE: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 }  # fmt: skip
 
 
+HUGE = 1e9
+"""Above this, x^2 + 1 is x^2 in f64."""
+
+
 def _signed_like(size: Tensor, x: Tensor) -> Tensor:
-    return (x < 0).choose(size.op("neg"), size)
+    """An odd function of `x` from its size. A zero keeps its sign."""
+    return (x < 0).choose(size.op("neg"), (x > 0).choose(size, x))
+
+
+def _half_exp(x: Tensor) -> Tensor:
+    """exp(x) / 2, which is finite for a little longer than exp(x)."""
+    root = (x / 2).op("exp")
+    return root * (root / 2)
 
 
 def _sinh(x: Tensor) -> Tensor:
-    grown = x.op("abs").op("expm1")
-    return _signed_like((grown + 1 / (1 + 1 / grown)) / 2, x)
+    size = x.op("abs")
+    grown = size.op("expm1")
+    return _signed_like((size > 700).choose(_half_exp(size), (grown + grown / (grown + 1)) / 2), x)
+
+
+def _cosh(x: Tensor) -> Tensor:
+    half = _half_exp(x.op("abs"))
+    return half + 0.25 / half
 
 
 def _asinh(x: Tensor) -> Tensor:
     size = x.op("abs")
     near = (size + size * size / (1 + (1 + size * size).op("sqrt"))).op("log1p")
-    return _signed_like((size > 1e9).choose(size.op("log") + math.log(2), near), x)
+    return _signed_like((size > HUGE).choose(size.op("log") + math.log(2), near), x)
+
+
+def _acosh(x: Tensor) -> Tensor:
+    near = (x - 1 + (x - 1).op("sqrt") * (x + 1).op("sqrt")).op("log1p")
+    return (x > HUGE).choose(x.op("log") + math.log(2), near)
 
 
 # Each is computed in f64, so that the steps lose nothing that the result can show.
@@ -45,9 +67,9 @@ COMPOSED: dict[str, Callable[[Tensor], Tensor]] = {
     "Asin": lambda x: (x / ((1 - x) * (1 + x)).op("sqrt")).op("atan"),
     "Acos": lambda x: ((1 - x) / (1 + x)).op("sqrt").op("atan") * 2,
     "Sinh": _sinh,
-    "Cosh": lambda x: (x.op("exp") + x.op("neg").op("exp")) / 2,
+    "Cosh": _cosh,
     "Asinh": _asinh,
-    "Acosh": lambda x: (x - 1 + (x - 1).op("sqrt") * (x + 1).op("sqrt")).op("log1p"),
+    "Acosh": _acosh,
     "Atanh": lambda x: (x.op("log1p") - x.op("neg").op("log1p")) / 2,
 }
 
@@ -59,9 +81,7 @@ IMPORTERS.update(
     Not=lambda node: ~node[0],
     BitwiseNot=lambda node: ~node[0],
     IsNaN=lambda node: node[0].is_nan(),
-    Mean=lambda node: reduce(operator.add, node.tensors) / len(node.inputs),
     Where=lambda node: node[0].choose(node[1], node[2]),
-    Softplus=lambda node: node[0].op("relu") + node[0].op("abs").op("neg").op("exp").op("log1p"),
     BitCast=lambda node: node[0].op("bit_cast", dtype=dtype_for(node.need("to"))),
     Cast=lambda node: cast(node, node[0], dtype_for(node.need("to"))),
     CastLike=lambda node: cast(node, node[0], node[1].dtype),
@@ -87,6 +107,15 @@ def _power_of_two(x: Tensor, rounding: str, saturate: bool, to: DType) -> Tensor
     return (size < math.inf).choose(power, math.nan).to(to)
 
 
+@imports("Sum", "Mean")
+def _sum(node: Node) -> Tensor:
+    """A partial sum of 16-bit floats may overflow where the result does not."""
+    if node.op_type == "Sum" and len(node.inputs) <= 2:
+        return reduce(operator.add, node.tensors)
+    total = reduce(operator.add, map(widened, node.tensors))
+    return (total / len(node.inputs) if node.op_type == "Mean" else total).to(node[0].dtype)
+
+
 @imports("BitShift")
 def _bit_shift(node: Node) -> Tensor:
     if (direction := node.need("direction")) not in ("LEFT", "RIGHT"):
@@ -97,7 +126,7 @@ def _bit_shift(node: Node) -> Tensor:
 @imports("Sign")
 def _sign(node: Node) -> Tensor:
     x = node[0]
-    return (x > 0).choose(1, x if x.dtype.is_unsigned else (x < 0).choose(-1, x))
+    return (x > 0).choose(1, x if x.dtype.is_unsigned else (x < 0).choose(-1, x.op("abs")))
 
 
 @imports("IsInf")
@@ -136,8 +165,10 @@ def _mod(node: Node) -> Tensor:
 @imports("Clip")
 def _clip(node: Node) -> Tensor:
     x = node[0]
-    for position, name, kind in (1, "min", "max"), (2, "max", "min"):
-        if (limit := node.optional(position) or node.get(name)) is not None:
+    # While the bounds were attributes, they defaulted to the ends of f32 for every type.
+    low, high = f32.limits if node.opset < 11 and x.dtype.is_float else (None, None)
+    for position, name, kind, default in (1, "min", "max", low), (2, "max", "min", high):
+        if (limit := node.optional(position) or node.get(name, default)) is not None:
             x = x.op(kind, limit)
     return x
 
@@ -149,13 +180,3 @@ def _dropout(node: Node) -> list[Tensor]:
         raise Error("random dropout in training mode is not supported")
     mask = node.net.constant(1, i1 if node.opset >= 10 else node[0].dtype)
     return [node[0], mask.broadcast(node[0].shape)]
-
-
-@imports("LeakyRelu")
-def _leaky_relu(node: Node) -> Tensor:
-    return (node[0] < 0).choose(node[0] * node.get("alpha", 0.01), node[0])
-
-
-@imports("PRelu")
-def _parametric_relu(node: Node) -> Tensor:
-    return (node[0] < 0).choose(node[0] * node[1], node[0])

@@ -2,7 +2,7 @@
 
 from collections import ChainMap
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import onnx
@@ -16,10 +16,12 @@ from mixr.dialects import products, signature
 from mixr.dialects.migraphx import ContractionOp, shaped
 from mixr.dtypes import i1
 from mixr.errors import Error
-from mixr.frontend.onnx.convolutions import FOLDED, pair_batch_norms
-from mixr.frontend.onnx.model import OLDEST_OPSET, Model, all_nodes, element_type_of, opsets_of
+from mixr.frontend.onnx.batch_norms import FOLDED, pair_batch_norms
+from mixr.frontend.onnx.bodies import prepare_call
+from mixr.frontend.onnx.decisive import find_decisive_names
+from mixr.frontend.onnx.model import OLDEST_OPSET, Model, all_nodes, opsets_of
 from mixr.frontend.onnx.names import kept_nodes, name_of
-from mixr.frontend.onnx.nodes import IMPORTERS, Node, NotConstant
+from mixr.frontend.onnx.nodes import IMPORTERS, Importer, Node, NotConstant
 from mixr.frontend.onnx.projections import merge_projections
 from mixr.frontend.onnx.tensors import Network, Tensor
 from mixr.reference.arrays import Array
@@ -46,6 +48,8 @@ class _Scope:
     depth: int = 0
     absent: frozenset[str] = frozenset()
     """The function's optional inputs that its caller left out."""
+    importers: Mapping[str, Importer] = field(default_factory=dict)
+    """Those that take the place of the usual ones in this function, but not in its subgraphs."""
 
 
 def import_model(
@@ -88,11 +92,13 @@ def _imported(
 ) -> tuple[FuncOp, list[Array]]:
     net, inputs = Network(), model.inputs
     arguments = {each.name: net.argument(shapes[each.name], each.dtype) for each in inputs}
-    graph = pair_batch_norms(model.graph, model.weights)
+    decisive = find_decisive_names(model.graph)
+    graph = pair_batch_norms(model.graph, model.weights, decisive)
     constants = {
         name: net.constant(array) for name, array in (model.weights | dict(values)).items()
     }
-    importer = _Importer(model, net, {t.value: name for name, t in arguments.items() if t.value})
+    input_names = {t.value: name for name, t in arguments.items() if t.value}
+    importer = _Importer(model, net, input_names, decisive)
     results = importer.graph(graph, [], _Scope(ChainMap(arguments | constants), model.opsets, {}))
 
     module = net.g.module("main_graph", [net.value_of(tensor) for tensor in results])
@@ -166,15 +172,22 @@ def _refuse_unsupported(model: Model) -> None:
 
 
 class _Importer:
-    def __init__(self, model: Model, net: Network, input_names: dict[SSAValue, str]):
+    def __init__(
+        self, model: Model, net: Network, input_names: dict[SSAValue, str], decisive: set[str]
+    ):
         self.model, self.net, self.input_names = model, net, input_names
+        self.decisive = decisive
+        self.is_decisive = False
+        """That of the model's own node, which holds for its functions and subgraphs too."""
         self.count = 0
         """Of the nodes so far. One in a loop or a function counts each time."""
 
     def graph(self, graph: GraphProto, inputs: Sequence[Tensor], outer: _Scope) -> list[Tensor]:
         own = {t.name: self.net.constant(self.model.array(t)) for t in graph.initializer}
         own |= zip((value.name for value in graph.input), inputs)
-        scope = replace(outer, values=outer.values.new_child(own), depth=outer.depth + 1)
+        scope = replace(
+            outer, values=outer.values.new_child(own), depth=outer.depth + 1, importers={}
+        )
         self._nodes(graph.node, scope)
         return [self._value(value.name, scope) for value in graph.output]
 
@@ -189,6 +202,8 @@ class _Importer:
         limits.GRAPH_OPS.check(self.count, "the model")
         for node in nodes:
             before = self.net.g.block.last_op
+            if scope.depth == 1:
+                self.is_decisive = not self.decisive.isdisjoint(node.output)
             try:
                 results = self._node(node, scope)
             except NotConstant as need:
@@ -235,7 +250,7 @@ class _Importer:
         attributes = {name: a for name, a in given.items() if a is not None}
         if function := self.model.functions.get((node.domain, node.op_type, node.overload)):
             defaults = {a.name: a for a in function.attribute_proto}
-            return self._inline(function, inputs, defaults | attributes, scope)
+            return self._inline(function, inputs, defaults | attributes, scope, {})
         if not _domain(node) and node.op_type in IMPORTERS:
             _check_kinds(attributes, _schema(node, scope.opsets))
             values = {name: self._attribute(a) for name, a in attributes.items()}
@@ -246,16 +261,20 @@ class _Importer:
                 return results
 
             seen = Node(
-                self.net, node.op_type, scope.opsets.get("", 1), inputs, values, node.output, run
+                self.net,
+                node.op_type,
+                scope.opsets.get("", 1),
+                inputs,
+                values,
+                node.output,
+                run,
+                self.is_decisive,
             )
-            results = IMPORTERS[node.op_type](seen)
+            results = scope.importers.get(node.op_type, IMPORTERS[node.op_type])(seen)
             return [results] if isinstance(results, Tensor) else results
-        schema = _schema(node, scope.opsets)
-        body = _body(schema, node, attributes, inputs, scope.opsets.get(_domain(node), 1))
-        defaults = {
-            name: a.default_value for name, a in schema.attributes.items() if a.default_value.type
-        }
-        return self._inline(body, inputs, defaults | attributes, scope)
+        call = prepare_call(_schema(node, scope.opsets), node, attributes, inputs, self.is_decisive)
+        results = self._inline(call.function, call.inputs, call.attributes, scope, call.importers)
+        return [x.to(to) if x and to else x for x, to in zip(results, call.result_types)]
 
     def _input(self, name: str, scope: _Scope) -> Tensor | None:
         return None if not name or name in scope.absent else self._value(name, scope)
@@ -266,6 +285,7 @@ class _Importer:
         inputs: Sequence[Tensor | None],
         attributes: Mapping[str, AttributeProto],
         outer: _Scope,
+        importers: Mapping[str, Importer],
     ) -> list[Tensor | None]:
         values = {name: x for name, x in zip(function.input, inputs) if x}
         absent = frozenset(function.input) - set(values)
@@ -275,6 +295,7 @@ class _Importer:
             attributes,
             outer.depth + 1,
             absent,
+            importers,
         )
         self._nodes(function.node, scope)
         return [scope.values.get(name) for name in function.output]
@@ -292,41 +313,3 @@ def _check_kinds(attributes: Mapping[str, AttributeProto], schema: Any) -> None:
         if name in declared and given.type != (wanted := int(declared[name].type)):
             kinds = [AttributeProto.AttributeType.Name(kind) for kind in (wanted, given.type)]
             raise Error(f"the attribute '{name}' must be {kinds[0]}, but is {kinds[1]}")
-
-
-def _body(
-    schema: Any,
-    node: NodeProto,
-    attributes: Mapping[str, AttributeProto],
-    inputs: Sequence[Tensor | None],
-    opset: int,
-) -> FunctionProto:
-    """ONNX's own definition of a composite operator: the newest, as those are the most exact."""
-    if schema is None or not (schema.has_function or schema.has_context_dependent_function):
-        raise Error(f"it needs the operator {node.op_type}, which is not supported")
-    fixed, varying = (
-        schema.function_opset_versions,
-        schema.context_dependent_function_opset_versions,
-    )
-    version = max([*fixed, *varying])
-    if version in fixed:
-        return FunctionProto.FromString(schema.get_function_with_opset_version(version))
-    names = [name if x else "" for name, x in zip(node.input, inputs)]
-    call = NodeProto(op_type=node.op_type, domain=node.domain, input=names, output=node.output)
-    for name, attribute in attributes.items():
-        call.attribute.add().CopyFrom(attribute)
-        call.attribute[-1].name = name
-    types = [
-        helper.make_tensor_type_proto(element_type_of(x.dtype), x.shape) if x else onnx.TypeProto()
-        for x in inputs
-    ]
-    serialized = call.SerializeToString(), [type.SerializeToString() for type in types]
-    try:
-        body = FunctionProto.FromString(
-            schema.get_context_dependent_function_with_opset_version(version, *serialized)
-        )
-    except Exception as fault:  # The onnx package raises its own kinds from C++.
-        raise Error(f"ONNX gives no definition for these inputs: {fault}") from None
-    if not body.node:
-        raise Error("ONNX gives no definition for these inputs and attributes")
-    return body

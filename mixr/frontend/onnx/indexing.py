@@ -168,9 +168,15 @@ def _top_k(node: Node) -> list[Tensor]:
     x, count = node[0].move(axis, -1), int(np.reshape(node.numbers("k", 1) or 0, -1)[0])
     *outer, length = x.shape
     _bounded(x.count * length)
-    key = x.is_nan().choose(math.inf, x) if x.dtype.is_float else x
+    if not 0 <= count <= length:
+        raise Error(f"it cannot take {count} of the {length} elements along its axis")
+    key, order = x, x.positions(x.rank - 1)
+    if x.dtype.is_float:
+        # NaN ranks above infinity: it takes infinity's key, and the tie is broken that way.
+        key = x.is_nan().choose(math.inf, x)
+        order = x.is_nan().choose(order + (-length if node.get("largest", 1) else length), order)
     own, other = key.reshape(*outer, length, 1), key.reshape(*outer, 1, length)
-    earlier = other.positions(x.rank) < own.positions(x.rank - 1)
+    earlier = order.reshape(*order.shape[:-1], 1, length) < order.reshape(*order.shape, 1)
     before = (other > own if node.get("largest", 1) else other < own) | (
         other.equals(own) & earlier
     )

@@ -7,7 +7,7 @@ from collections import Counter
 from mixr.dtypes import DType
 from mixr.errors import Error
 from mixr.frontend.onnx.nodes import Node, imports
-from mixr.frontend.onnx.tensors import Tensor, common_shape, counting
+from mixr.frontend.onnx.tensors import Tensor, common_shape, counting, widened
 
 
 def matmul(a: Tensor, b: Tensor, dtype: DType | None = None) -> Tensor:
@@ -30,16 +30,17 @@ def _gemm(node: Node) -> Tensor:
         node[i].move(-1, -2) if node.get(flag) else node[i]
         for i, flag in enumerate(["transA", "transB"])
     )
-    alpha, beta, c, y = (
-        node.get("alpha", 1.0),
-        node.get("beta", 1.0),
-        node.optional(2),
-        matmul(a, b),
-    )
-    if not y.dtype.is_float and (alpha % 1 or beta % 1):
+    alpha, beta, c = node.get("alpha", 1.0), node.get("beta", 1.0), node.optional(2)
+    if not a.dtype.is_float and (alpha % 1 or beta % 1):
         raise Error("integers with a fractional alpha or beta are not supported")
+    # A 16-bit float would round alpha and beta, and could overflow before they scale it down.
+    is_scaled = alpha != 1 or beta not in (0, 1)
+    y = matmul(a, b, a.dtype.computed if is_scaled and a.dtype.is_float else None)
     y = y if alpha == 1 else y * alpha
-    return y if c is None or beta == 0 else y + (c if beta == 1 else c * beta)
+    if c is not None and beta != 0:
+        c = widened(c) if is_scaled else c
+        y = y + (c if beta == 1 else c * beta)
+    return y.to(a.dtype)
 
 
 Labelled = tuple[Tensor, str]

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 from onnx import GraphProto
 
 from mixr import limits
@@ -37,6 +38,8 @@ class Node:
     outputs: Sequence[str]
     run: Callable[[GraphProto, Sequence[Tensor], int], list[Tensor]]
     """Imports a subgraph, which sees the values around the node. The number is its runs to come."""
+    is_decisive: bool
+    """Whether the last bit of a result can decide a comparison, a floor or the like."""
 
     def __getitem__(self, position: int) -> Tensor:
         if (tensor := self.optional(position)) is None:
@@ -51,6 +54,8 @@ class Node:
         return [self[i] for i in range(len(self.inputs))]
 
     def get(self, name: str, default: Any = None) -> Any:
+        """A float attribute is an f32, and so is its default."""
+        default = float(np.float32(default)) if isinstance(default, float) else default
         return self.attributes.get(name, default)
 
     def need(self, name: str) -> Any:
@@ -69,6 +74,11 @@ class Node:
 
     def wants(self, output: int) -> bool:
         return output < len(self.outputs) and bool(self.outputs[output])
+
+
+def rounds_each_step(inputs: Sequence[Tensor | None], is_decisive: bool) -> bool:
+    """Whether an operator's 16-bit steps would each be rounded, where a kernel keeps them in f32."""
+    return is_decisive or all(x.data is not None for x in inputs if x)
 
 
 Importer = Callable[[Node], Tensor | Sequence[Tensor | None]]

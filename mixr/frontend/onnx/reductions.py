@@ -4,15 +4,12 @@ import math
 from collections.abc import Callable, Sequence
 
 from mixr.dtypes import f32, f64, i64
+from mixr.errors import Error
 from mixr.frontend.onnx.nodes import Node, imports, known
-from mixr.frontend.onnx.tensors import Tensor, counting, table_of
+from mixr.frontend.onnx.tensors import Tensor, counting, table_of, widened
 
 Axes = Sequence[int]
 SCAN_BLOCK = 256
-
-
-def widened(x: Tensor) -> Tensor:
-    return x.to(f32) if x.dtype.is_float and x.dtype.bits < 32 else x
 
 
 def _real(x: Tensor) -> Tensor:
@@ -112,7 +109,8 @@ def _softmax(node: Node) -> Tensor:
         result = x.positions(axis).equals(_first_extreme(x, "max", axis))
     else:
         shifted = widened(x) - widened(x).reduce("max", [axis])
-        result = shifted - _log_sum(shifted, [axis])
+        # Beside +inf, whose own result and the sum are NaN, a finite element has no chance.
+        result = shifted.equals(-math.inf).choose(shifted, shifted - _log_sum(shifted, [axis]))
     return result.to(x.dtype).reshape(*node[0].shape)
 
 
@@ -141,7 +139,11 @@ def _layer_norm(node: Node) -> list[Tensor]:
 @imports("InstanceNormalization", "GroupNormalization")
 def _group_norm(node: Node) -> Tensor:
     x = node[0]
+    if not x.count:
+        return x
     groups = node.get("num_groups", x.shape[1])
+    if groups < 1 or x.shape[1] % groups:
+        raise Error(f"its {x.shape[1]} channels do not divide into {groups} groups")
     y = _standardized(
         x.reshape(x.shape[0], groups, math.prod(x.shape[1:]) // groups),
         [2],
@@ -151,27 +153,23 @@ def _group_norm(node: Node) -> Tensor:
     return (y * _per_channel(node[1], y) + _per_channel(node[2], y)).reshape(*x.shape).to(x.dtype)
 
 
-@imports("BatchNormalization")
-def _batch_norm(node: Node) -> list[Tensor]:
-    x, epsilon, extra = widened(node[0]), node.get("epsilon", 1e-5), []
-    scale, bias, mean, variance = (_per_channel(t, x) for t in node.tensors[1:5])
-    if node.get("training_mode"):
-        axes, momentum, running = (
-            [0, *range(2, x.rank)],
-            node.get("momentum", 0.9),
-            (mean, variance),
-        )
-        mean = x.reduce("mean", axes)
-        variance = ((x - mean) * (x - mean)).reduce("mean", axes)
-        pairs = zip(running, (mean, variance), node.tensors[3:5])
-        extra = [
-            (old * momentum + new * (1 - momentum)).reshape(*t.shape).to(t.dtype)
-            for old, new, t in pairs
-        ]
-    return [
-        ((x - mean) * (scale / (variance + epsilon).op("sqrt")) + bias).to(node[0].dtype),
-        *extra,
-    ]
+@imports("RMSNormalization")
+def _rms_norm(node: Node) -> Tensor:
+    x, scale = widened(node[0]), node[1]
+    power = (x * x).reduce("mean", range(x.axis(node.get("axis", -1)), x.rank))
+    y = x * (power + node.get("epsilon", 1e-5)).op("rsqrt")
+    wide = f64 if f64 in (x.dtype, scale.dtype) else f32
+    return (y.to(wide) * scale.to(wide)).to(scale.dtype)
+
+
+@imports("MeanVarianceNormalization")
+def _mean_variance_norm(node: Node) -> Tensor:
+    """ONNX's older function takes E[x^2] - E[x]^2, which cancels when the mean is large."""
+    x = widened(node[0])
+    axes = node.get("axes", [0, 2, 3]) or range(x.rank)
+    centred = x - x.reduce("mean", axes)
+    deviation = (centred * centred).reduce("mean", axes).op("sqrt")
+    return (centred / (deviation + node.get("epsilon", 1e-9))).to(node[0].dtype)
 
 
 @imports("LpNormalization")

@@ -18,7 +18,7 @@ from mixr import limits, memory
 from mixr.algebra.index import packed_strides
 from mixr.dialects import migraphx as mx
 from mixr.dialects.migraphx import Shaped, shaped
-from mixr.dtypes import DTYPES, DType, i1, i64
+from mixr.dtypes import DTYPES, DType, f32, i1, i64
 from mixr.errors import Error
 from mixr.frontend.graph_builder import GraphBuilder, typed_op
 from mixr.frontend.onnx.model import dtype_of_array
@@ -158,6 +158,11 @@ class Tensor:
         )
 
 
+def widened(x: Tensor) -> Tensor:
+    """Floats of under 32 bits as f32, and any other tensor as it is."""
+    return x.to(f32) if x.dtype.is_float and x.dtype.bits < 32 else x
+
+
 def table_of(*lengths: int) -> None:
     """Before a table of positions with this shape is made."""
     limits.TABLE.check(count := math.prod(lengths), "its table of positions")
@@ -266,5 +271,13 @@ def _folded(op: mx.TensorOp, operands: list[Array]) -> Array | None:
     if isinstance(op, MOVES):
         return np.asarray(apply(op, operands))
     with np.errstate(all="ignore"):
-        wide = apply(op, [widen(x, type.dtype) for x, type in zip(operands, op.inputs)])
+        operands = [widen(x, type.dtype) for x, type in zip(operands, op.inputs)]
+        if (
+            isinstance(op, mx.ConvertOp)
+            and op.type.dtype.is_float
+            and not op.inputs[0].dtype.is_float
+        ):
+            # A kernel takes an integer to the type of its arithmetic first, and not by way of f64.
+            operands = [operands[0].astype(op.type.dtype.computed.numpy)]
+        wide = apply(op, operands)
     return np.broadcast_to(narrow(wide, op.type.dtype), op.type.shape)

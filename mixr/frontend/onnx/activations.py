@@ -1,0 +1,77 @@
+"""Activations. One that has float attributes takes 16-bit floats to f32, and rounds once at the end.
+
+ONNX's function bodies cast the attributes to the input's type, so that `HardSigmoid` misses its
+zero in f16, and a bias of 1.5 is 1 for integers.
+"""
+
+import math
+from collections.abc import Callable
+
+from mixr.dtypes import f64, i64
+from mixr.frontend.onnx.nodes import Node, imports, rounds_each_step
+from mixr.frontend.onnx.tensors import Tensor, widened
+
+SELU_ALPHA, SELU_GAMMA = 1.6732631921768188, 1.0507010221481323
+
+
+def _softplus(x: Tensor) -> Tensor:
+    return x.op("relu") + x.op("abs").op("neg").op("exp").op("log1p")
+
+
+def _elu(x: Tensor, alpha: float) -> Tensor:
+    return (x < 0).choose(x.op("expm1") * alpha, x)
+
+
+def _celu(x: Tensor, alpha: float) -> Tensor:
+    return _elu(x / alpha, 1) * alpha
+
+
+def _hard_sigmoid(x: Tensor, alpha: float, beta: float) -> Tensor:
+    return (x * alpha + beta).op("min", 1).op("max", 0)
+
+
+FORMULAS: dict[str, Callable[[Tensor, Node], Tensor]] = {
+    "Celu": lambda x, node: _celu(x, node.get("alpha", 1.0)),
+    "Elu": lambda x, node: _elu(x, node.get("alpha", 1.0)),
+    "HardSigmoid": lambda x, node: _hard_sigmoid(x, node.get("alpha", 0.2), node.get("beta", 0.5)),
+    "HardSwish": lambda x, _: x * _hard_sigmoid(x, 1 / 6, 0.5),
+    "LeakyRelu": lambda x, node: (x < 0).choose(x * node.get("alpha", 0.01), x),
+    "Mish": lambda x, _: x * _softplus(x).op("tanh"),
+    "Selu": lambda x, node: _elu(x, node.get("alpha", SELU_ALPHA)) * node.get("gamma", SELU_GAMMA),
+    "Softsign": lambda x, _: x / (1 + x.op("abs")),
+    "ThresholdedRelu": lambda x, node: (x > node.get("alpha", 1.0)).choose(x, 0),
+}
+
+imports(*FORMULAS)(lambda node: FORMULAS[node.op_type](widened(node[0]), node).to(node[0].dtype))
+imports("PRelu")(lambda node: (node[0] < 0).choose(node[0] * node[1], node[0]))
+
+
+def _fast_operand(node: Node) -> Tensor:
+    """A 16-bit type selects a chip's fast instructions, so it is kept if the steps stay in f32."""
+    return widened(node[0]) if rounds_each_step(node.inputs, node.is_decisive) else node[0]
+
+
+imports("Softplus")(lambda node: _softplus(_fast_operand(node)).to(node[0].dtype))
+
+
+@imports("Swish")
+def _swish(node: Node) -> Tensor:
+    alpha = node.get("alpha", 1.0)
+    x = _fast_operand(node) if alpha == 1 else widened(node[0])
+    return (x * (x if alpha == 1 else x * alpha).op("sigmoid")).to(node[0].dtype)
+
+
+@imports("Shrink")
+def _shrink(node: Node) -> Tensor:
+    x, threshold, bias = node[0], node.get("lambd", 0.5), node.get("bias", 0.0)
+    real = widened(x) if x.dtype.is_float else x.to(f64)
+
+    def add(amount: float) -> Tensor:
+        if x.dtype.is_float:
+            return real + amount
+        # The sum truncates toward zero. It is made in integers, since f64 cannot hold every i64.
+        below = x.to(i64) + math.floor(amount)
+        return below + (real < -amount).to(i64) if amount % 1 else below
+
+    shrunk = (real < -threshold).choose(add(bias), (real > threshold).choose(add(-bias), 0))
+    return shrunk.to(x.dtype)
