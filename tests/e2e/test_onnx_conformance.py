@@ -12,6 +12,7 @@ from onnx.backend.test.runner import Runner
 
 import mixr
 import mixr.onnx_backend
+from mixr.frontend.onnx.model import all_nodes
 
 SHARDS = 40
 EXCEPTED = (
@@ -20,46 +21,22 @@ EXCEPTED = (
     # It counts the taps that ceil_mode adds as padding. See docs/onnx.md.
     r"averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True$",
 )
-# Operators that mixr refuses. Any other refusal is a failure.
-REFUSED = [
-    "DequantizePacked",
-    "TensorScatter",
-    "Adagrad",
-    "Adam",
-    "ArrayFeatureExtractor",
-    "Bernoulli",
-    "Binarizer",
-    "Col2Im",
-    "Compress",
-    "DFT",
-    "DeformConv",
-    "Det",
-    "GRU",
-    "GridSample",
-    "ImageDecoder",
-    "LSTM",
-    "LabelEncoder",
-    "MaxUnpool",
-    "MelWeightMatrix",
-    "Momentum",
-    "NonMaxSuppression",
-    "NonZero",
-    "Optional",
-    "RNN",
-    "RandomUniformLike",
-    "RegexFullMatch",
-    "RoiAlign",
-    "STFT",
-    "Sequence",
-    "String",
-    "TfIdf",
-    "TreeEnsemble",
+# A case may be refused only for one of these operators, and only if it has that operator.
+UNSUPPORTED = {
+    "Adagrad", "Adam", "ArrayFeatureExtractor", "Bernoulli", "Binarizer", "Col2Im", "Compress",
+    "DFT", "DeformConv", "DequantizePacked", "Det", "GRU", "GridSample", "ImageDecoder", "LSTM",
+    "MaxUnpool", "MelWeightMatrix", "Momentum", "NonMaxSuppression", "NonZero", "Optional",
+    "OptionalGetElement", "OptionalHasElement", "RNN", "RandomUniformLike", "RoiAlign", "STFT",
+    "SequenceConstruct", "SplitToSequence", "TensorScatter", "TfIdfVectorizer", "TreeEnsemble",
     "Unique",
-    "STRING",
-    "tensors",
-    "training",
-    "Scan",
-]
+}  # fmt: skip
+# These cases use a form that mixr lacks, of an operator that it has.
+UNSUPPORTED_FORMS = {
+    r"test_training_dropout(_default)?(_mask)?": "random dropout in training mode is not supported",
+    r"test_scan_sum": "the batched form of opset 8 is not supported",
+}
+LEAST_PASSES = 45
+"""In each shard, of about 55 cases."""
 
 
 @cache
@@ -80,7 +57,25 @@ def as_array(value):
     )
 
 
-def fault_in(case, device):
+def is_expected(refusal, case):
+    """Whether the case really has what mixr says that it lacks."""
+    message, graph = refusal.message, case.model.graph
+    for name, reason in UNSUPPORTED_FORMS.items():
+        if re.fullmatch(name, case.name):
+            return message.endswith(reason)
+    if found := re.fullmatch(r"input '(.*)': (.*) (?:is not|are) supported", message):
+        (type,) = (value.type for value in graph.input if value.name == found[1])
+        if found[2] == "only tensors":
+            return not type.HasField("tensor_type")
+        return type.tensor_type.elem_type == onnx.TensorProto.STRING
+    if message.startswith("these operators are not supported: "):
+        named = re.findall(r"(\w+) \(node '", message)
+    else:
+        named = re.findall(r"^(\w+) node '.*': it needs the operator \w+, which is not", message)
+    return bool(named) and set(named) <= UNSUPPORTED & {n.op_type for n in all_nodes(graph.node)}
+
+
+def outcome_of(case, device):
     try:
         prepared = mixr.onnx_backend.prepare(case.model, device)
         for inputs, expected in case.data_sets:
@@ -93,25 +88,41 @@ def fault_in(case, device):
             rtol = case.rtol + 2**-10 * halves
             Runner.assert_similar_outputs(list(map(as_array, expected)), outputs, rtol, case.atol)
     except mixr.Error as refusal:
-        return None if any(word in str(refusal) for word in REFUSED) else f"refused: {refusal}"
+        return "unsupported" if is_expected(refusal, case) else f"refused: {refusal}"
     except AssertionError as wrong:
         return f"wrong: {' '.join(str(wrong).split())[:300]}"
-    return None
+    return "passed"
 
 
-def faults_in_shard(number, device):
-    return {
-        case.name: fault for case in cases()[number::SHARDS] if (fault := fault_in(case, device))
-    }
+def check_shard(number, device):
+    outcomes = {case.name: outcome_of(case, device) for case in cases()[number::SHARDS]}
+    assert {name: o for name, o in outcomes.items() if o not in ("passed", "unsupported")} == {}
+    assert list(outcomes.values()).count("passed") >= LEAST_PASSES
 
 
 @pytest.mark.seeds(16, SHARDS)
 def test_node_cases_on_the_cpu(seed):
-    assert faults_in_shard(seed, "CPU") == {}
+    check_shard(seed, "CPU")
 
 
 @pytest.mark.seeds(16, SHARDS)
 def test_node_cases_on_the_gpu(seed, gpu):
     if not mixr.onnx_backend.supports_device("CUDA"):
         pytest.skip("ONNX names no device for this card")
-    assert faults_in_shard(seed, "CUDA") == {}
+    check_shard(seed, "CUDA")
+
+
+@pytest.mark.parametrize(
+    "name, message",
+    [
+        ("test_scan9_sum", "these operators are not supported: Scan (node 'y')"),
+        ("test_scan9_sum", "Scan node 'y': the batched form of opset 8 is not supported"),
+        ("test_add", "these operators are not supported: LSTM (node 'sum')"),
+        ("test_add", "input 'x': only tensors are supported"),
+        ("test_add", "input 'x': the element type STRING is not supported"),
+        ("test_det_2d", "Det node 'y': its tensors are too large for training"),
+    ],
+)
+def test_a_refusal_of_something_supported_is_a_failure(name, message):
+    (case,) = (case for case in cases() if case.name == name)
+    assert not is_expected(mixr.Error(message), case)
