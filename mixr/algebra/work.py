@@ -1,13 +1,14 @@
 """The least that a kernel must do: what a roofline is drawn from."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from fractions import Fraction
 from typing import Any
 
 from mixr.algebra import scalar
 from mixr.algebra.forms import Attention, Contract, Form, Resample
-from mixr.algebra.index import Expr, volume
-from mixr.algebra.scalar import Apply, Reduce
+from mixr.algebra.index import Bound, Expr, Guards, Var, volume
+from mixr.algebra.scalar import Apply, At, Reduce
 
 
 def operations(form: Form) -> int:
@@ -31,28 +32,50 @@ def operations(form: Form) -> int:
 
 def bytes_moved(form: Form, length_of: Callable[[Any], int]) -> int:
     """With each element that it uses read once, and each that it makes written once."""
-    accesses = [(x.buffer, x.offset, x.type) for x in scalar.loads(form.roots)]
-    accesses += [(s.buffer, s.offset, s.value.type) for s in form.stores]
-    offsets: dict[tuple[Any, int], list[Expr]] = {}
-    for buffer, offset, dtype in accesses:
-        offsets.setdefault((buffer, dtype.bytes), []).append(offset)
+    gathers = {node.axis: node for node in scalar.walk(form.roots) if isinstance(node, At)}
+    accesses = [(x, x.type) for x in scalar.loads(form.roots)]
+    accesses += [(store, store.value.type) for store in form.stores]
+    points, reached = _points(form), dict[tuple[Any, int], list[tuple[Expr, int]]]()
+    for x, dtype in accesses:
+        count = min(points, _count_reached(x.offset.vars, x.guards, gathers))
+        reached.setdefault((x.buffer, dtype.bytes), []).append((x.offset, count))
     return sum(
-        size * min(_elements(each, _points(form)), length_of(buffer))
-        for (buffer, size), each in offsets.items()
+        size * min(_count_distinct(each), length_of(buffer))
+        for (buffer, size), each in reached.items()
     )
 
 
-def _elements(offsets: list[Expr], points: int) -> int:
+def _count_reached(axes: frozenset[Var], guards: Guards, gathers: Mapping[Var, At]) -> int:
+    """Count the positions at which an access is made, of the axes that its offset depends on.
+
+    A gather reaches one row for each of its indices, or else its whole table. A guard leaves only
+    a share, as it does for each part of a concat.
+    """
+    shares = (_passing_share(guard) for guard in guards if guard.index.vars <= axes)
+    count = math.ceil(volume(axes) * math.prod(shares))
+    if not (gathered := axes & gathers.keys()):
+        return count
+    indexed = (axes - gathered).union(*(gathers[axis].position.vars for axis in gathered))
+    others = {axis: node for axis, node in gathers.items() if axis not in gathered}
+    return min(count, _count_reached(indexed, guards, others))
+
+
+def _passing_share(guard: Bound) -> Fraction:
+    """Return the share of its index's range that a guard lets through."""
+    low, high = guard.index.bounds
+    return Fraction(max(0, min(high + 1, guard.limit) - max(low, 0)), high + 1 - low)
+
+
+def _count_distinct(reached: list[tuple[Expr, int]]) -> int:
     """Accesses with the same steps from the same start, as a softmax has, count once."""
-    patterns = {
-        (x.constant, *(k for _, k in x.terms)): min(volume(x.vars), points) for x in offsets
-    }
-    low, high = min(x.bounds[0] for x in offsets), max(x.bounds[1] for x in offsets)
+    by_count = sorted(reached, key=lambda pair: pair[1])
+    patterns = {(x.constant, *sorted(k for _, k in x.terms)): count for x, count in by_count}
+    low, high = min(x.bounds[0] for x, _ in reached), max(x.bounds[1] for x, _ in reached)
     return min(sum(patterns.values()), high - max(low, 0) + 1)
 
 
 def _points(form: Form) -> int:
-    """The most elements that one access can reach. A gather reaches one for each, not its table."""
+    """The most elements that one access can reach."""
     if isinstance(form, Resample):
         return volume(form.kept + form.outputs) * math.prod(taps.count for taps in form.taps)
     axes = set(form.axes)
