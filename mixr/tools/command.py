@@ -5,11 +5,12 @@ import functools
 import os
 import re
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NoReturn
 
 import mixr
-from mixr.errors import Error, exhausted, printable, reason
+from mixr.errors import Error, exhausted, note, printable, reason
 from mixr.files import replacing
 
 
@@ -23,6 +24,8 @@ class Flags(argparse.ArgumentParser):
         super().__init__(prog, description=description, allow_abbrev=False, **options)
         self.switches: set[str] = set()
         self.valued: set[str] = set()
+        self.written: list[str] = []
+        """The names of the flags that `parse` last met."""
         self.add_argument("--version", action="version", version=f"mixr {mixr.__version__}")
 
     def error(self, message: str) -> NoReturn:
@@ -82,7 +85,28 @@ class Flags(argparse.ArgumentParser):
                 spelled.append(f"--{name}={value}")
             else:
                 self.error(f"the flag '{token}' needs a value")
+        self.written = [word[2:].partition("=")[0] for word in spelled]
         return self.parse_args([*spelled, *files])
+
+    @contextmanager
+    def noting_unread(self, given: argparse.Namespace) -> Iterator[argparse.Namespace]:
+        """Lend the parsed flags, and then name those that were set but that nothing looked at."""
+        read: set[str] = set()
+
+        class Watched(argparse.Namespace):
+            def __getattr__(self, name: str) -> Any:
+                read.add(name)
+                return getattr(given, name)
+
+        yield Watched()
+        dests = {name: self._option_string_actions[f"--{name}"].dest for name in self.written}
+        unread = [
+            f"-{name}"
+            for name, dest in dests.items()
+            if dest not in read and getattr(given, dest) != self.get_default(dest)
+        ]
+        if unread:
+            note(f"{', '.join(unread)} {'have' if unread[1:] else 'has'} no effect here")
 
 
 def _truth(text: str) -> bool:

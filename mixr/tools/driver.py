@@ -7,7 +7,7 @@ from xdsl.passes import ModulePass
 
 from mixr.dialects import functions
 from mixr.dialects.syntax import place_of
-from mixr.errors import Error
+from mixr.errors import Error, note
 from mixr.frontend import mlir
 from mixr.tools.command import Flags, command, write_output
 from mixr.transforms import pipelines
@@ -83,11 +83,14 @@ def main(arguments: list[str]) -> int:
     )
     level = SCHEDULED if given.everything else max(levels)
     module = mlir.read(given.input)
+    shown = set(filter(None, given.mlir_print_ir_after.split(",")))
+    for name in sorted(shown - pipelines.PASSES.keys()):
+        note(f"-mlir-print-ir-after={name} has no effect, since mixr has no such pass")
 
     def after_each(done: ModulePass) -> None:
         if given.verify_passes:
             mlir.check(module)
-        if given.mlir_print_ir_after_all or done.name in given.mlir_print_ir_after.split(","):
+        if given.mlir_print_ir_after_all or done.name in shown:
             print(f"// After {done.name}\n{mlir.text_of(module)}", file=sys.stderr)
 
     if level:

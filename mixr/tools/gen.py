@@ -1,6 +1,7 @@
 """mixr-gen: put a test harness around a function, or around a generated problem."""
 
 import argparse
+from dataclasses import replace
 
 from xdsl.dialects.builtin import ModuleOp, StringAttr
 from xdsl.dialects.func import FuncOp
@@ -78,7 +79,10 @@ def _flags() -> Flags:
         metavar="LIST",
     )
     flags.value(
-        "rand_side", "the one buffer that is drawn; the others hold ones", choices=[*SIDES, "both"]
+        "rand_side",
+        "the one buffer that is drawn; the others hold ones",
+        choices=[*SIDES, "both"],
+        default="both",
     )
     flags.value("RMS_threshold", "bound on the RMS error over the peak", type=float, dest="rms")
     flags.value("absDiff_threshold atol", "bound on the largest error", type=float, dest="absolute")
@@ -114,26 +118,50 @@ def _tested(module: ModuleOp, name: str | None) -> list[FuncOp]:
     return [functions.find(module, bare if name not in names and bare in names else name)]
 
 
-def _add_main(module: ModuleOp, tested: list[FuncOp], given: argparse.Namespace) -> None:
-    ranges = (given.rand_min, given.rand_max), (given.rand_min_int, given.rand_max_int)
-    order = problems.BUFFER_ORDER.get(given.operation, SIDES)
-    side = order.index(given.rand_side) if given.rand_side in order else None
+def _read_fill(given: argparse.Namespace) -> harness.Fill:
+    """Read only the flags that count, so that the others are reported."""
+    if given.rand == "fixed":
+        return harness.Fill(given.rand)
     floats = given.rand_type == "float"
-    fill = harness.Fill(given.rand, floats, *ranges, given.rand_type_int_for_inputs, side)
-    bounds = given.rms, given.absolute, given.relative
-    check = harness.Check(*bounds, given.print_verify_results, given.comparator == "allclose")
-    checked = given.verifier != "none" or given.verify
-    reference = given.print_reference or given.only_reference
+    fill = harness.Fill(given.rand, floats, given.rand_type_int_for_inputs if floats else ())
+    if given.rand == "none":
+        return fill
+    if floats:
+        fill = replace(fill, float_range=(given.rand_min, given.rand_max))
+    if not floats or fill.integer_arguments:
+        fill = replace(fill, integer_range=(given.rand_min_int, given.rand_max_int))
+    if given.rand_side in SIDES:
+        order = problems.BUFFER_ORDER.get(given.operation, SIDES)
+        fill = replace(fill, only=order.index(given.rand_side))
+    return fill
+
+
+def _is_checked(given: argparse.Namespace) -> bool:
+    return (given.verifier != "none") | given.verify
+
+
+def _add_main(module: ModuleOp, tested: list[FuncOp], given: argparse.Namespace) -> None:
+    check = None
+    if _is_checked(given):
+        bounds = given.rms, given.absolute, given.relative
+        check = harness.Check(*bounds, given.print_verify_results, given.comparator == "allclose")
+    reference = given.print_reference | given.only_reference
     printing = harness.Printing(given.print_inputs, given.print_results, reference)
-    harness.add_main(module, tested, fill, check if checked else None, printing)
+    harness.add_main(module, tested, _read_fill(given), check, printing)
 
 
 @command("mixr-gen")
 def main(arguments: list[str]) -> int:
-    given = _flags().parse(arguments)
+    given = (flags := _flags()).parse(arguments)
     for low, high in (given.rand_min, given.rand_max), (given.rand_min_int, given.rand_max_int):
         if low > high:
             raise Error(f"the range to draw from is empty: {low} is above {high}")
+    with flags.noting_unread(given) as watched:
+        write_output(watched.output, _generate_text(watched))
+    return 0
+
+
+def _generate_text(given: argparse.Namespace) -> str:
     module = mlir.read(given.input) if given.input else problems.generate(given)
     tested = _tested(module, given.fut)
 
@@ -148,17 +176,15 @@ def main(arguments: list[str]) -> int:
             arch = given.arch or functions.arch_of(function) or "auto"
             harness.add_wrapper(module, function, arch)
         names = [f"{name}_wrapper" for name in names]
-    runs = given.verifier != "none" or given.verify or given.harness or given.only_reference
+    runs = not given.emit_tuning_key and _is_checked(given) | given.harness | given.only_reference
     if runs:
         pipelines.run([KeepReference()], module)
     tested = [functions.find(module, name) for name in names]  # Those steps move and seal them.
     for function in tested if given.arch else ():
         harness.set_arch(functions.compiled_form(function), given.arch)
     if given.emit_tuning_key:
-        write_output(given.output, "".join(f"{tuning_key(f, given.num_cu)}\n" for f in tested))
-        return 0
+        return "".join(f"{tuning_key(f, given.num_cu)}\n" for f in tested)
 
     if runs:
         _add_main(module, tested, given)
-    write_output(given.output, mlir.text_of(module, given.generic))
-    return 0
+    return mlir.text_of(module, given.generic)

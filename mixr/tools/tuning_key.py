@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import lru_cache
 
 from xdsl.dialects.func import FuncOp
@@ -14,12 +15,17 @@ from mixr.dialects import functions
 from mixr.dialects import migraphx as mx
 from mixr.dialects.migraphx import shaped
 from mixr.dialects.syntax import place_of, setting
+from mixr.dtypes import DType
 from mixr.errors import Error
 from mixr.transforms import pipelines
 from mixr.transforms.calls import isolated
 from mixr.transforms.fuse import anchored_forms, views
 
 CONVOLUTIONS = {"f16": "convfp16", "bf16": "convbfp16", "i8": "convint8"}
+EIGHT_BIT_FLOATS = {"f8E4M3FN": "fp8", "f8E4M3FNUZ": "fp8", "f8E5M2": "bf8", "f8E5M2FNUZ": "bf8"}
+FORWARD, BACKWARD_DATA, BACKWARD_WEIGHT = 1, 2, 4
+STATED_PROBLEM = "mixr.problem"
+"""On a generated convolution's function: the problem that its flags stated."""
 
 
 def tuning_key(function: FuncOp, units: int | None) -> str:
@@ -30,19 +36,31 @@ def tuning_key(function: FuncOp, units: int | None) -> str:
     arch = functions.arch_of(kernel) or ""
     known = targets.GPUS.get(arch)
     units = units or setting(kernel, "num_cu") or setting(kernel, "rock.num_cu")
+    if not (problem := setting(kernel, STATED_PROBLEM) or _find_problem(graph)):
+        message = f"@{functions.name_of(function)} has no dot or convolution to tune"
+        raise Error(message, place_of(function))
+    return f"{arch}\t{units or (known.multiprocessors if known else 1)}\t{problem}"
+
+
+def _find_problem(graph: FuncOp) -> str | None:
     for op, form in anchored_forms(graph):
         if isinstance(form, Attention) and isinstance(op, mx.AnyDotOp):
-            problem = _two_products(op, form)
-        elif isinstance(op, mx.AnyDotOp):
-            problem = _gemm(op)
-        elif isinstance(op, mx.AnyConvolutionOp):
-            problem = _convolution(op)
-        else:
-            continue
-        return f"{arch}\t{units or (known.multiprocessors if known else 1)}\t{problem}"
-    raise Error(
-        f"@{functions.name_of(function)} has no dot or convolution to tune", place_of(function)
-    )
+            return _two_products(op, form)
+        if isinstance(op, mx.AnyDotOp):
+            return _gemm(op)
+        if isinstance(op, mx.AnyConvolutionOp):
+            return _convolution(op)
+    return None
+
+
+def _name_type(dtype: DType) -> str:
+    return EIGHT_BIT_FLOATS.get(dtype.stored.name, dtype.stored.name)
+
+
+def _name_types(first: DType, second: DType) -> str:
+    """Two floats of 8 bits are both named, as in fp8_bf8. Otherwise the first stands for both."""
+    both = {first.name, second.name} <= EIGHT_BIT_FLOATS.keys()
+    return _name_type(first) + f"_{_name_type(second)}" * both
 
 
 @lru_cache(maxsize=1 << 10)  # Values that are used twice would take exponential time.
@@ -91,7 +109,8 @@ def _gemm(op: mx.AnyDotOp) -> str:
     elif not any(_steps(op.lhs)[:-2]):
         g, n = 1, g * n
     return (
-        f"-t {op.inputs[0].dtype.stored} -out_datatype {op.type.dtype.stored}"
+        f"-t {_name_types(op.inputs[0].dtype, op.inputs[1].dtype)}"
+        f" -out_datatype {_name_type(op.type.dtype)}"
         f" -transA {_swapped(op.lhs)} -transB {_swapped(op.rhs)}{_scales(op)}"
         f" -g {g} -m {m} -n {n} -k {op.inputs[0].shape[-1]}"
     )
@@ -149,11 +168,35 @@ def _convolution(op: mx.AnyConvolutionOp) -> str:
 
     backwards = isinstance(op, mx.BackwardsDataConvolutionOp)
     x, y = (op.result, op.lhs) if backwards else (op.lhs, op.result)
-    image, first, last = shaped(x).shape, op.windows[0], op.windows[-1]
-    return (
-        f"{CONVOLUTIONS.get(shaped(op.rhs).dtype.stored.name, 'conv')} -F {2 if backwards else 1}"
-        f" -f {layout(op.rhs, 'GN', 'C')} -I {layout(x, 'N', 'GC')} -O {layout(y, 'N', 'GC')}"
-        f" -n {image[0]} -c {image[1]} -H {image[2]} -W {image[-1]} -k {shaped(y).shape[1]}"
-        f" -y {first.taps} -x {last.taps} -p {first.low} -q {last.low} -u {first.stride} -v {last.stride}"
-        f" -l {first.dilation} -j {last.dilation} -g {op.groups}"
-    )
+    layouts = layout(op.rhs, "GN", "C"), layout(x, "N", "GC"), layout(y, "N", "GC")
+    windows = [(w.taps, w.low, w.stride, w.dilation) for w in op.windows]
+    types = shaped(op.lhs).dtype, shaped(op.rhs).dtype
+    sizes = shaped(x).shape, shaped(y).shape[1], windows, op.groups
+    return str(ConvolutionKey(BACKWARD_DATA if backwards else FORWARD, types, layouts, *sizes))
+
+
+@dataclass(frozen=True)
+class ConvolutionKey:
+    """A convolution or one of its gradients, by the sizes of the forward convolution."""
+
+    direction: int
+    types: tuple[DType, DType]
+    """The input's and then the filter's."""
+    layouts: Sequence[str]
+    """The filter's, the input's and the output's."""
+    input_shape: Sequence[int]
+    output_channels: int
+    windows: Sequence[tuple[int, int, int, int]]
+    """Each spatial axis has its taps, its low padding, its stride and its dilation."""
+    groups: int
+
+    def __str__(self) -> str:
+        types, (n, c, *image) = _name_types(*self.types), self.input_shape
+        name = f"conv{types}" if "_" in types else CONVOLUTIONS.get(types, "conv")
+        (y, p, u, l), (x, q, v, j) = self.windows[0], self.windows[-1]  # noqa: E741
+        layouts = " ".join(f"-{flag} {text}" for flag, text in zip("fIO", self.layouts))
+        return (
+            f"{name} -F {self.direction} {layouts}"
+            f" -n {n} -c {c} -H {image[0]} -W {image[-1]} -k {self.output_channels}"
+            f" -y {y} -x {x} -p {p} -q {q} -u {u} -v {v} -l {l} -j {j} -g {self.groups}"
+        )

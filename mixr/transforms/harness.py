@@ -88,10 +88,10 @@ class Fill:
     """
 
     seed: str
-    floats: bool
-    float_range: tuple[int, int]
-    integer_range: tuple[int, int]
-    integer_arguments: Sequence[int]
+    floats: bool = False
+    integer_arguments: Sequence[int] = ()
+    float_range: tuple[int, int] = (1, 1)
+    integer_range: tuple[int, int] = (1, 1)
     only: int | None = None
 
     def settings(self, buffer: int) -> dict[str, Any]:

@@ -4,9 +4,10 @@ import itertools
 
 import numpy as np
 import pytest
-from commands import pipe, printed, refusal, runner
+from commands import pipe, printed, refusal, run, runner
 
 import mixr
+from mixr.tools import gen
 
 SMALL_INTEGERS = "-rand 1 -rand_min_int -2 -rand_max_int 3"
 """Every type holds these and their sums, so results are exact."""
@@ -31,6 +32,12 @@ def test_gemm_layouts(flags):
     a, b, c = buffers(f"--operation gemm -g 2 -m 5 -n 7 -k 3 {flags}")
     expected = matrix(a, flags, "A", 2, 5, 3) @ matrix(b, flags, "B", 2, 3, 7)
     np.testing.assert_array_equal(matrix(c, flags, "C", 2, 5, 7), expected)
+
+
+@pytest.mark.parametrize("flags", ["-transO=True", "-transO -transC"])
+def test_a_gemms_result_is_also_called_o(flags):
+    plain, swapped = (pipe(f"mixr-gen --operation gemm -p {x}") for x in ("", "-transC"))
+    assert pipe(f"mixr-gen --operation gemm -p {flags}") == swapped != plain
 
 
 @pytest.mark.parametrize(
@@ -262,3 +269,55 @@ def test_rand_side_draws_one_buffer():
 )
 def test_an_impossible_problem_is_refused(flags, message):
     assert message in refusal(f"mixr-gen {flags}")
+
+
+@pytest.mark.parametrize(
+    "line, unused",
+    [
+        ("--operation gemm -p -transQ -causal -in_h 5", "-transQ, -causal, -in_h have"),
+        ("--operation attention -p -transA", "-transA has"),
+        ("--operation attention -p -t f16_bf16", "the second type of -t f16_bf16 has"),
+        ("--operation conv_bwd_data -p -in_dtype f16", "-in_dtype has"),
+        ("-p -transO=True -padding_d 1", "-transO, -padding_d have"),
+        ("-p -pr -rand 1", "-pr, -rand have"),
+        ("-p -ph -RMS_threshold 1 -rand_type float", "-RMS_threshold, -rand_type have"),
+        ("-p -ph -rand 1 -rand_min -3", "-rand_min has"),
+        ("-p -pv --emit-tuning-key", "-pv has"),
+        ("-p -num_cu 8 -device 1", "-num_cu, -device have"),
+        ("- -t f16 -m 4", "-t, -m have"),
+        ("--operation gemm -p -m 1 -n 1 -k 1 -transQ=false -store-method set -ph -pv -prc", None),
+    ],
+)
+def test_a_flag_with_no_effect_is_named(line, unused):
+    outcome = run(f"mixr-gen {line}", pipe("mixr-gen -p"))
+    assert outcome.status == 0 and outcome.out
+    assert outcome.err == (f"mixr: note: {unused} no effect here\n" if unused else "")
+
+
+@pytest.mark.parametrize("operation", gen.problems.OPERATIONS)
+def test_each_flag_changes_the_module_or_is_named_or_is_refused(operation):
+    flags, line = gen._flags(), f"mixr-gen --operation {operation} -p -rand 1 -pv"
+    usual, actions = pipe(line), {x.dest: x for x in flags._actions if x.option_strings}
+    for dest, action in actions.items():
+        if dest in (
+            "help",
+            "version",
+            "output",
+            "operation",
+            "populate",
+            "verify",
+            "verifier",
+            "harness",
+        ):
+            continue  # These print no module, or are in the line already.
+        name = action.option_strings[0][2:]
+        others = [x for x in action.choices or () if x not in (action.default, "legacy")]
+        value = "f16" if "type" in dest else "2"
+        value = "true" if name in flags.switches else others[0] if others else value
+        outcome = run(f"{line} -{name}={value}")
+        assert outcome.out != usual or f"-{name} has no effect" in outcome.err, name
+
+
+def test_the_driver_names_a_pass_that_it_cannot_print_after():
+    outcome = run("mixr-driver -mlir-print-ir-after=fuse,rock-affix-params", pipe("mixr-gen -p"))
+    assert outcome.err.count("\n") == 1 and "rock-affix-params has no effect" in outcome.err

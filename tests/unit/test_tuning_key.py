@@ -67,3 +67,44 @@ def test_a_function_with_nothing_to_tune():
     g = Graph()
     text = g.text(g.relu(g.argument([4])))
     assert "no dot or convolution" in refusal("mixr-gen --emit-tuning-key -", text)
+
+
+@pytest.mark.parametrize(
+    "operation, direction", [("conv", 1), ("conv_bwd_data", 2), ("conv_bwd_weight", 4)]
+)
+@pytest.mark.parametrize(
+    "stages", ["", "| mixr-gen - --clone-harness | mixr-driver -kernel-pipeline highlevel"]
+)
+def test_each_direction_has_the_forward_sizes_and_the_layouts(operation, direction, stages):
+    flags = (
+        "-t bf16 -batchsize 5 -g 2 -in_channels 8 -out_channels 6 -in_h 17 -in_w 19 -fil_h 3 -fil_w 2"
+        " -padding_h 1 -conv_stride_w 2 -dilation_h 3"
+        " -fil_layout kyxc -in_layout nhwc -out_layout nhwk"
+    )
+    assert key(pipe(f"mixr-gen --operation {operation} {flags} {stages}")) == (
+        f"convbfp16 -F {direction} -f GN01C -I N01GC -O N01GC -n 5 -c 8 -H 17 -W 19 -k 6"
+        " -y 3 -x 2 -p 1 -q 0 -u 1 -v 2 -l 3 -j 1 -g 2"
+    )
+
+
+@pytest.mark.parametrize("arch", ["gfx942", "gfx950"])
+@pytest.mark.parametrize(
+    "flags, start",
+    [
+        ("-t fp8_fp8", "convfp8_fp8 -F 1 "),
+        ("-t bf8", "convbf8_bf8 -F 1 "),
+        ("-fil_dtype bf8 -in_dtype fp8", "convfp8_bf8 -F 1 "),
+        ("-t fp8_fp8 --operation conv_bwd_weight", "convfp8_fp8 -F 4 "),
+        ("-t i8", "convint8 -F 1 "),
+        ("-t fp8_fp8 --operation gemm", "-t fp8_fp8 -out_datatype f32 "),
+        ("-t bf8_fp8 --operation gemm", "-t bf8_fp8 -out_datatype f32 "),
+    ],
+)
+def test_types_of_eight_bits(flags, start, arch):
+    assert key(pipe(f"mixr-gen -p --arch {arch} {flags}")).startswith(start)
+
+
+@pytest.mark.parametrize("flags", ["-t f16 -in_layout nhwc", "-t fp8_bf8", "-op conv_bwd_data"])
+def test_a_convolution_read_from_its_ops_has_the_key_that_its_flags_state(flags):
+    text = pipe(f"mixr-gen -p -padding_w 2 -conv_stride_h 2 -dilation_w 3 {flags}")
+    assert "mixr.problem" in text and key(text.replace("mixr.problem", "unread")) == key(text)

@@ -46,4 +46,5 @@ def generate(given: Namespace) -> ModuleOp:
         raise Error("give an input file, or a problem to generate such as --operation gemm -p")
     stated, operation = Problem(given), given.operation or "conv"
     results = OPERATIONS[operation](stated)
+    stated.note_unused_type()
     return stated.graph.module(f"rock_{operation}", results, kernel=True, **stated.attributes)

@@ -3,10 +3,18 @@
 from xdsl.ir import SSAValue
 
 from mixr.dialects.migraphx import shaped
+from mixr.dtypes import DType
 from mixr.errors import Error
 from mixr.tools.command import Flags, positive
 from mixr.tools.problems.gemm import then_gemm
 from mixr.tools.problems.problem import Problem
+from mixr.tools.tuning_key import (
+    BACKWARD_DATA,
+    BACKWARD_WEIGHT,
+    FORWARD,
+    STATED_PROBLEM,
+    ConvolutionKey,
+)
 
 
 def add_flags(flags: Flags) -> None:
@@ -26,6 +34,7 @@ def add_flags(flags: Flags) -> None:
 
 def forward(problem: Problem) -> list[SSAValue]:
     conv = _Convolution(problem)
+    conv.state_key(FORWARD, problem.second)
     return [conv.result("out", conv.forward())]
 
 
@@ -38,6 +47,7 @@ def conv_gemm(problem: Problem) -> list[SSAValue]:
 
 def backward_data(problem: Problem) -> list[SSAValue]:
     conv = _Convolution(problem)
+    conv.state_key(BACKWARD_DATA, problem.first)
     w, dy = conv.argument("fil"), conv.argument("out")
     dx = problem.contract(
         "backwards_data_convolution", dy, w, shape=conv.logical("in"), **conv.settings
@@ -48,6 +58,7 @@ def backward_data(problem: Problem) -> list[SSAValue]:
 def backward_weight(problem: Problem) -> list[SSAValue]:
     """A convolution of the input by the output, summed over the batch, with strides for dilations."""
     g, conv, groups = problem.graph, _Convolution(problem), problem.given.groups
+    conv.state_key(BACKWARD_WEIGHT, problem.second)
     x, dy = conv.argument("in"), conv.argument("out")
     batch, channels, *image = shaped(x).shape
     spatial = range(2, 2 + len(image))
@@ -111,6 +122,19 @@ class _Convolution:
             names = "".join(self.axes[tensor])
             raise Error(f"-{tensor}_layout '{text}' must name each of the axes {names} once")
         return layout
+
+    def state_key(self, direction: int, input_type: DType) -> None:
+        """Record the tuning key. The graph hides a result's layout, and a weight gradient's sizes."""
+        layouts = [
+            self._layout("fil").upper().replace("K", "N"),
+            self._layout("in").upper(),
+            self._layout("out").upper().replace("K", "C"),
+        ]
+        along = (self.settings[name] for name in ("padding", "stride", "dilation"))
+        outputs, _, *taps = self.logical("fil")
+        sizes = self.logical("in"), outputs, list(zip(taps, *along)), self.settings["group"]
+        key = ConvolutionKey(direction, (input_type, self.problem.first), layouts, *sizes)
+        self.problem.attributes[STATED_PROBLEM] = str(key)
 
     def logical(self, tensor: str) -> list[int]:
         """The shape that the op takes, with the groups merged into the channels."""

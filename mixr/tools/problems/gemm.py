@@ -7,7 +7,8 @@ from mixr.tools.problems.problem import Problem
 
 
 def gemm(problem: Problem) -> list[SSAValue]:
-    return [problem.swapped("C", problem.finished(_product(problem)))]
+    """Older revisions of rocMLIR call the result C, and newer ones O."""
+    return [problem.swapped("CO", problem.finished(_product(problem)))]
 
 
 def gemm_gemm(problem: Problem) -> list[SSAValue]:

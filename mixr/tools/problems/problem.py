@@ -1,13 +1,14 @@
 """What the generated problems share: their sizes, their element types, and matrices as arguments."""
 
 from argparse import Namespace
+from functools import cached_property
 from typing import Any
 
 from xdsl.ir import SSAValue
 
 from mixr.dialects.migraphx import shaped
 from mixr.dtypes import DTYPES, DType, f32, i32
-from mixr.errors import Error
+from mixr.errors import Error, note
 from mixr.frontend.graph_builder import GraphBuilder
 from mixr.tools.command import Flags, positive
 
@@ -30,7 +31,9 @@ def add_flags(flags: Flags) -> None:
     flags.value(
         "g groupsize", "batch, or convolution groups", dest="groups", type=positive, default=1
     )
-    flags.value("store-method", "results are always set, never added to", choices=["set"])
+    flags.value(
+        "store-method", "results are always set, never added to", choices=["set"], default="set"
+    )
     for name in SIZES:
         flags.value(name, "a size of the problem", type=positive, metavar="N")
     for name in "ABCQKVO":
@@ -45,10 +48,19 @@ class Problem:
         self.attributes: dict[str, Any] = {}
         first, _, second = (given.type or "f32").partition("_")
         self.first = self._named(given.first_type or first)
-        self.second = self._named(given.second_type or second or first)
+        self._listed = self._named(first), self._named(second or first)
         narrow = self.first.bits <= 8
         self.summed = self.first if not narrow else f32 if self.first.is_float else i32
         self.result = self._named(given.result_type) if given.result_type else None
+
+    @cached_property
+    def second(self) -> DType:
+        """Return the type of B, or of a convolution's input. Some problems have neither."""
+        return self._named(self.given.second_type) if self.given.second_type else self._listed[1]
+
+    def note_unused_type(self) -> None:
+        if len(set(self._listed)) > 1 and "second" not in vars(self):
+            note(f"the second type of -t {self.given.type} has no effect here")
 
     def _named(self, name: str) -> DType:
         aliases = GFX94_ALIASES if "gfx94" in (self.given.arch or "") else ALIASES
@@ -58,13 +70,16 @@ class Problem:
         return dtype
 
     def size(self, name: str) -> int:
-        value = getattr(self.given, name) or (SIZES[name] if self.given.populate else None)
+        filled = SIZES[name] if self.given.populate else None
+        value = getattr(self.given, name) or filled
         if value is None:
             raise Error(f"this problem needs -{name}" + ", or -p to fill it in" * bool(SIZES[name]))
         return value
 
-    def swapped(self, name: str, x: SSAValue) -> SSAValue:
-        return self.graph.transpose(x, 0, 2, 1) if getattr(self.given, f"trans{name}") else x
+    def swapped(self, names: str, x: SSAValue) -> SSAValue:
+        """Swap the last two axes if the -trans flag of any of the matrix's names asks for it."""
+        asked = [getattr(self.given, f"trans{name}") for name in names]
+        return self.graph.transpose(x, 0, 2, 1) if any(asked) else x
 
     def matrix(self, name: str, dtype: DType, batch: int, rows: int, columns: int) -> SSAValue:
         sides = (columns, rows) if getattr(self.given, f"trans{name}") else (rows, columns)
