@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 
 
 class Error(Exception):
@@ -49,6 +50,9 @@ def reason(fault: Exception) -> str:
 def note(message: str) -> None:
     """Tell the user of something that is not an error."""
     print(f"mixr: note: {printable(message)}", file=sys.stderr)
+
+
+note_once = cache(note)
 
 
 def printable(text: str) -> str:

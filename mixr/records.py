@@ -10,12 +10,11 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
 
-from mixr import files
-from mixr.errors import Error, note
+from mixr import files, forks
+from mixr.errors import Error, note_once
 
 FORMAT = 1
 APPLICATION = int.from_bytes(b"mixr")
@@ -87,11 +86,8 @@ def _if_usable(read: Callable[["Records"], Found]) -> Found | None:
     try:
         return read(Records(path))
     except Error as fault:
-        _note_once(f"{path} is not used: {fault.message}")
+        note_once(f"{path} is not used: {fault.message}")
         return None
-
-
-_note_once = cache(note)
 
 
 class Records:
@@ -159,7 +155,8 @@ class Records:
             raise Error("cannot use this as a tuning file: it is damaged", str(self.path))
 
     def _read(self, query: str, *values: str) -> list[Any]:
-        with self._transaction("DEFERRED") as database:
+        # A child cannot use an SQLite that was forked with a connection open.
+        with forks.postponed, self._transaction("DEFERRED") as database:
             return [] if self._is_blank(database) else database.execute(query, values).fetchall()
 
     @contextmanager

@@ -17,6 +17,7 @@ from pathlib import Path
 from queue import SimpleQueue
 from typing import IO, Any
 
+from mixr import forks
 from mixr.errors import Error, reason
 
 Message = dict[str, Any]
@@ -31,14 +32,16 @@ class Worker:
         paths = os.pathsep.join(filter(None, [str(Path(__file__).parents[1]), *sys.path]))
         try:
             self.log = _log()
-            self.process = subprocess.Popen(
-                [sys.executable, "-P", "-m", module],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=self.log,
-                env={**os.environ, **(environment or {}), "PYTHONPATH": paths},
-                start_new_session=True,  # Ctrl-C is for the parent, which then stops it.
-            )
+            # Popen waits for a pipe to close, and a child that was forked meanwhile would hold it.
+            with forks.postponed:
+                self.process = subprocess.Popen(
+                    [sys.executable, "-P", "-m", module],
+                    stdin=subprocess.PIPE,
+                    stdout=subprocess.PIPE,
+                    stderr=self.log,
+                    env={**os.environ, **(environment or {}), "PYTHONPATH": paths},
+                    start_new_session=True,  # Ctrl-C is for the parent, which then stops it.
+                )
         except OSError as fault:
             raise Error(f"cannot start a worker process: {reason(fault)}") from None
 

@@ -3,8 +3,6 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
 from mixr.checking.bounds import Bound, Bounds
 from mixr.checking.examine import examine
 from mixr.checking.findings import Findings
@@ -97,7 +95,7 @@ def _named(given: Arrays, names: Sequence[str], role: str) -> dict[str, Array]:
             raise Error(
                 f"there is no {role} '{name}'; the {role}s are {', '.join(names) or 'none'}"
             )
-    return {name: np.asarray(array) for name, array in (given or {}).items()}
+    return {name: arrays.as_host_array(x, f"{role} '{name}'") for name, x in (given or {}).items()}
 
 
 def _model(

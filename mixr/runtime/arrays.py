@@ -6,6 +6,7 @@ from collections import deque
 from typing import Any
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 from numpy.typing import NDArray
 
 from mixr import memory
@@ -33,12 +34,19 @@ def same_strides(strides: tuple[int, ...], tensor: Tensor) -> bool:
     return all(a == b or n <= 1 for a, b, n in zip(strides, tensor.strides, tensor.shape))
 
 
+def as_host_array(given: Any, role: str) -> Array:
+    """Convert what a user gave, with no copy if it can. `role` names it, as in "input 'x'"."""
+    try:
+        return np.asarray(given)
+    except MemoryError:
+        raise
+    except Exception as fault:  # Another library's `__array__` may raise anything.
+        raise Error(f"{role} is not a host array: {fault}") from None
+
+
 def to_flat(given: Any, tensor: Tensor) -> Array:
     """An argument's buffer: the array's own memory if that is laid out as declared, else a copy."""
-    try:
-        array = np.asarray(given)
-    except (TypeError, ValueError, RuntimeError) as fault:
-        raise Error(f"argument {tensor.name} is not a host array: {fault}") from None
+    array = given if type(given) is np.ndarray else as_host_array(given, f"argument {tensor.name}")
     if (array.shape, array.dtype) != (tensor.shape, tensor.dtype.numpy):
         wanted, found = (
             describe(tensor.shape, tensor.dtype.numpy),
@@ -54,16 +62,34 @@ def to_flat(given: Any, tensor: Tensor) -> Array:
     if laid_out and dense.flags.c_contiguous and dense.flags.aligned:
         return dense.reshape(-1)
 
-    memory.require(min(tensor.count, tensor.size) * array.itemsize, f"a copy of {tensor.name}")
+    return _copy_to_flat(array, tensor, strides)
+
+
+def _copy_to_flat(array: Array, tensor: Tensor, strides: tuple[int, ...]) -> Array:
+    """Copy in time that goes by the memory, and not by the elements that share it."""
+    purpose = f"a copy of {tensor.name}"
+    memory.require(min(tensor.count, tensor.size) * array.itemsize, purpose)
     flat = np.zeros(tensor.size, array.dtype)
-    view(flat, tensor)[...] = array
-    steps = [(stride, n) for stride, n in sorted(zip(tensor.strides, tensor.shape)) if n > 1]
+    # Along an axis where both repeat one element, the first stands for all.
+    once = (
+        *(slice(None) if a or b else slice(1) for a, b in zip(array.strides, tensor.strides)),
+        ...,
+    )
+    array, placed = array[once], view(flat, tensor)[once]
+    steps = [(stride, n) for stride, n in sorted(zip(tensor.strides, array.shape)) if n > 1]
     apart = all(
         stride > sum(s * (n - 1) for s, n in steps[:i]) for i, (stride, _) in enumerate(steps)
     )
-    if not apart and not same_strides(strides, tensor):
+    if apart or not array.size:
+        placed[...] = array
+    elif same_strides(strides, tensor) and array.flags.aligned:  # Such as sliding windows.
+        span = 1 + sum(stride * (n - 1) for stride, n in steps)
+        flat[:span] = as_strided(array, [span], [array.itemsize])
+    else:
+        memory.require(array.size, f"comparing the elements of {tensor.name} that share memory")
+        placed[...] = array
         bits = f"uint{8 * array.itemsize}"
-        if (view(flat.view(bits), tensor) != array.view(bits)).any():
+        if (placed.view(bits) != array.view(bits)).any():
             raise Error(
                 f"argument {tensor.name} has strides {tensor.strides}, by which some elements share "
                 "their memory, but this array gives them different values"

@@ -2,6 +2,7 @@
 
 Weights are arguments and change no code, so entries are small and hold none. The cache only saves
 time: a damaged entry is compiled again, and a folder that cannot be written is left alone.
+Entries are machine code, so one that another user could have written is never run.
 """
 
 import hashlib
@@ -13,7 +14,7 @@ from functools import cache
 from pathlib import Path
 
 from mixr import files, records, targets
-from mixr.errors import Error
+from mixr.errors import Error, note_once
 from mixr.runtime import saved
 from mixr.runtime.arrays import Array
 from mixr.runtime.executable import Executable
@@ -30,11 +31,21 @@ def _compiler() -> bytes:
     return digest.digest()
 
 
+def _private_folder() -> Path | None:
+    """Return the cache's folder, unless the cache is off or another user could fill it."""
+    folder = files.cache_folder()
+    with suppress(OSError):  # It is not there yet, or reading it will fail too.
+        if folder and (exposure := files.find_exposure(folder.stat())):
+            note_once(f"compiled code is not cached in {folder}, since {exposure}")
+            return None
+    return folder
+
+
 def entry_for(graph_text: str, weight_count: int, target: targets.Target) -> Path | None:
     winners = records.winning_configs(target.name)
     facts = target, targets.processor(target), winners, weight_count, graph_text
     key = hashlib.sha256(_compiler() + repr(facts).encode())
-    return (folder := files.cache_folder()) and folder / f"{key.hexdigest()}.code"
+    return (folder := _private_folder()) and folder / f"{key.hexdigest()}.code"
 
 
 def fetch(entry: Path, weights: Sequence[Array]) -> Executable | None:
@@ -52,7 +63,7 @@ def keep(entry: Path, made: Executable) -> None:
         entry.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         if entry.is_symlink() or not entry.is_file():  # Never write through a link or to a pipe.
             entry.unlink(missing_ok=True)
-        with files.replacing(entry, durable=False) as stream:
+        with files.replacing(entry, durable=False, private=True) as stream:
             saved.write(made, stream, entry.stem)
         if entry.name.startswith("0"):  # One write in sixteen pays for a look at the whole folder.
             _prune(entry.parent)

@@ -1,18 +1,16 @@
 """Programs for ONNX models, which may have to wait for their inputs before they can compile."""
 
+import operator
 import os
-import threading
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
-from mixr import targets
+from mixr import forks, memory, targets
 from mixr.errors import Error, within_resources
 from mixr.frontend.onnx import Model, NeedsValues, import_model
 from mixr.frontend.onnx.model import Shapes
 from mixr.frontend.onnx.names import kept_nodes
-from mixr.runtime.arrays import Array, describe
+from mixr.runtime.arrays import Array, as_host_array, describe
 from mixr.runtime.executable import Executable
 from mixr.runtime.lowering import compile_function
 from mixr.runtime.program import Program, expect_count
@@ -61,7 +59,7 @@ class Specializing(Program):
         self.deciding: set[str] = set()
         self.programs: dict[Any, Program] = {}
         self.latest: Program | None = None
-        self.lock = threading.Lock()
+        self.lock = forks.Lock()
 
     @within_resources()
     def compiled(self, shapes: Shapes, values: Mapping[str, Array]) -> Program:
@@ -71,10 +69,7 @@ class Specializing(Program):
     def _for(self, inputs: Sequence[Any]) -> Program:
         expect_count(inputs, self.input_names, "inputs")
         given = dict(zip(self.input_names, inputs))
-        shapes = {
-            name: tuple(np.shape(x) if not hasattr(x, "shape") else x.shape)
-            for name, x in given.items()
-        }
+        shapes = {name: _shape_of(x, name) for name, x in given.items()}
         for name, fixed in self.shapes.items():
             if shapes[name] != tuple(fixed):
                 raise Error(
@@ -139,13 +134,22 @@ class Specializing(Program):
         raise Error(f"only a program with fixed shapes can be saved: {cause}")
 
 
+def _shape_of(given: Any, name: str) -> tuple[int, ...]:
+    """A device tensor tells its shape, and cannot be converted."""
+    try:
+        return tuple(map(operator.index, given.shape))
+    except (AttributeError, TypeError):
+        return as_host_array(given, f"input '{name}'").shape
+
+
 def _on_host(given: Any, wanted: Any) -> Array:
     try:
-        array = np.array(given)
-    except (TypeError, ValueError, RuntimeError):
+        array = as_host_array(given, f"input '{wanted.name}'")
+    except Error:
         raise Error(f"input '{wanted.name}' decides a shape, so it must be a host array") from None
     if array.dtype != wanted.dtype.numpy:
         raise Error(
             f"input '{wanted.name}' must be {wanted}, but is {describe(array.shape, array.dtype)}"
         )
-    return array
+    memory.require(2 * array.nbytes, f"keeping the values of '{wanted.name}'")
+    return array.copy()

@@ -62,8 +62,9 @@ class Program:
         if len(inputs) != len(plan.arguments):
             expect_count(inputs, self.input_names, "inputs")
         try:
+            results = self._results  # Memory is refused before any work on the inputs.
             flat = list(map(arrays.to_flat, inputs, plan.arguments))
-            outputs = [each.take() for each in self._results]
+            outputs = [each.take() for each in results]
             self._device.run(flat, outputs)
         except MemoryError as fault:
             raise exhausted(fault) from None

@@ -8,6 +8,7 @@ code: load only files you trust.
 import dataclasses
 import hashlib
 import json
+import os
 import zipfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -19,7 +20,7 @@ from typing import IO, Any, Literal, get_args, get_origin, get_type_hints
 import numpy as np
 
 import mixr
-from mixr import limits, memory, targets
+from mixr import files, limits, memory, targets
 from mixr.backends.codegen import Kernel
 from mixr.dialects.migraphx import Shaped
 from mixr.dtypes import DTYPES, DType
@@ -77,6 +78,9 @@ def _plain(record: Any) -> Any:
 def read(path: Path, weights: Sequence[Array] = (), key: str = "") -> Executable:
     """An entry of the cache needs its `key`, and the `weights` that it was written without."""
     with _opened(path) as (archive, manifest):
+        # The open file is asked, since its name could lead to another by now.
+        if key and archive.fp and (exposure := files.find_exposure(os.fstat(archive.fp.fileno()))):
+            raise Error(f"this entry is not run, since {exposure}")
         return _read(archive, manifest, weights, key)
 
 

@@ -204,6 +204,52 @@ def test_a_cache_that_cannot_be_written(monkeypatch):
     assert_right()
 
 
+def give_away(path):
+    if os.geteuid():
+        pytest.skip("only root can give a file to another user")
+    os.chown(path, 12345, -1)
+
+
+EXPOSURES = {
+    "a folder for all": lambda entry: entry.parent.chmod(0o777),
+    "a folder like /tmp": lambda entry: entry.parent.chmod(0o1777),
+    "a group's folder": lambda entry: entry.parent.chmod(0o770),
+    "another user's folder": lambda entry: give_away(entry.parent),
+    "an entry for all": lambda entry: entry.chmod(0o666),
+    "another user's entry": give_away,
+}
+
+
+@pytest.mark.parametrize("exposure", EXPOSURES)
+def test_an_entry_that_another_user_could_have_written_is_not_run(exposure, capsys):
+    assert_right(2)
+    (entry,) = Path("cache").glob("*.code")
+    cache.keep(entry, mixr.compile(scaled(3), "cpu")._executable)
+    np.testing.assert_equal(mixr.compile(scaled(2), "cpu")(X), [3 * X])  # While private, it is run.
+    EXPOSURES[exposure](entry)
+    assert_right(2)
+    assert_right(2)
+    assert capsys.readouterr().err.count("is not cached in") == ("folder" in exposure)
+
+
+def test_a_cache_is_private_whatever_the_umask(monkeypatch):
+    before = os.umask(0)
+    try:
+        records.Records(records.default_path()).create()
+        assert_right()
+    finally:
+        os.umask(before)
+    monkeypatch.setattr("mixr.runtime.lowering.compile_kernels", None)
+    assert_right()
+
+
+def test_tuning_is_still_read_from_a_shared_folder():
+    """A record only picks among mixr's own schedules."""
+    (kept := records.Records(Path("cache/tuning.sqlite"))).create()
+    Path("cache").chmod(0o775)
+    assert records.default_path().samefile(kept.path)
+
+
 def test_a_full_cache_drops_what_was_used_longest_ago(monkeypatch):
     for factor in 2, 3, 4, 2:
         assert_right(factor)

@@ -10,7 +10,7 @@ from programs import ROOT
 from mixr.transforms import pipelines
 
 LAYERS = [
-    "errors progress",
+    "errors progress forks",
     "limits memory workers",
     "dtypes files",
     "algebra targets records",

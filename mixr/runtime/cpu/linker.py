@@ -1,21 +1,23 @@
 """Load host code into this process."""
 
-import threading
 from collections.abc import Sequence
 from typing import Any
 
 import llvmlite.binding as llvm
 
+from mixr import forks
 from mixr.errors import Error
 
-_starting = threading.Lock()
+_in_llvm = llvm.ffi.lib._lock
+"""llvmlite holds it for each call. A child could not use an LLVM that was forked within one."""
+forks.wait_for(_in_llvm)
 
 
 class Linker:
     """It owns all that it has linked. LLVM frees the last of a library only with its linker."""
 
     def __init__(self) -> None:
-        with _starting:
+        with _in_llvm:
             llvm.initialize_native_target()
             llvm.initialize_native_asmprinter()
             self._libraries: list[Any] = []

@@ -1,6 +1,5 @@
 """Run a plan on a card."""
 
-import threading
 import weakref
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -9,6 +8,7 @@ from functools import cached_property, partial
 from itertools import accumulate
 from typing import Any
 
+from mixr import forks
 from mixr.backends.codegen import Kernel
 from mixr.errors import Error
 from mixr.runtime.arrays import Array
@@ -31,7 +31,7 @@ class GpuDevice(Device):
         self.plan, self.card, self.driver, self.name = plan, card, card.driver, card.name
         self.functions: dict[str, c_void_p] = {}
         self.workspaces: dict[int, int] = {}
-        self._owned, self._lock = ExitStack(), threading.Lock()
+        self._owned, self._lock = ExitStack(), forks.Lock()
         self._graphs: dict[Hashable, c_void_p | None] = {}
         """By the addresses that each runs on, oldest first. None marks addresses seen just once."""
         weakref.finalize(self, _release, card, self._owned, self._graphs).atexit = False
