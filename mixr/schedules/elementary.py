@@ -191,21 +191,43 @@ def power(x: Value, y: Value, approximate: bool) -> Value:
     return y.equals(0).choose(1, undefined.choose(math.nan, result))
 
 
-# The first 208 bits of 2 / pi.
-TWO_OVER_PI = 0xA2F9836E4E441529FC2757D1F534DDC0DB6295993C439041FE51
+@cache
+def _two_over_pi(count: int) -> list[int]:
+    """The first pieces of 2 / pi, of 26 bits each, from pi / 2 = sum(k! / (2k + 1)!!)."""
+    bits = 26 * count
+    half_pi, term = 0, 1 << bits + 64
+    for k in range(1, bits + 65):
+        half_pi, term = half_pi + term, term * k // (2 * k + 1)
+    digits = (1 << 2 * bits + 64) // half_pi
+    return [digits >> 26 * i & (1 << 26) - 1 for i in reversed(range(count))]
+
+
+def _skip_whole_turns(x: Value) -> tuple[Value, list[Value]]:
+    """Scale a huge f64 down below 2^106, and find the eight pieces of 2 / pi that matter for it.
+
+    From 2^(26n + 54) on, its products with the first n pieces are whole turns.
+    """
+    skips = 32, 16, 8, 4, 2
+    pieces = [x.b.constant(f64, piece) for piece in _two_over_pi(8 + sum(skips))]
+    for skip in skips:
+        stays = _magnitude(x) < 2.0 ** (26 * skip + 54)
+        x = stays.choose(x, x * 2.0 ** (-26 * skip))
+        pieces = [stays.choose(near, far) for near, far in zip(pieces, pieces[skip:])]
+    return x, pieces
 
 
 def sine(x: Value, quarter_turns: int) -> Value:
     """sin(x + quarter_turns * pi / 2), made in f64.
 
     x and 2 / pi are cut into pieces whose products are exact, and whole turns are dropped from
-    each product. That keeps the angle right for every f32, and for an f64 up to 2^128.
+    each product. That keeps the angle right however large x is.
     """
     b, wide = x.b, x.to(f64)
+    wide, pieces = _skip_whole_turns(wide) if x.dtype is f64 else (wide, _two_over_pi(8))
     high = (_bits(wide) & -(1 << 27)).bits_as(f64)
     turns = quadrant = b.constant(f64, 0)
-    for i in range(8):
-        piece = (TWO_OVER_PI >> 182 - 26 * i & (1 << 26) - 1) / 2 ** (26 * i + 26)
+    for i, digits in enumerate(pieces):
+        piece = digits * 2.0 ** (-26 * i - 26)
         for part in [high, wide - high] if x.dtype is f64 else [wide]:
             product = part * piece
             turns += b.apply("math.roundeven", product * 0.25).fma(-4, product)

@@ -274,3 +274,9 @@ def test_hyperbolic_functions_reach_the_ends_of_f64(device):
     assert_rounds(run(device, "Sinh", x), np.sinh(x), 8)
     assert_rounds(run(device, "Cosh", x), np.cosh(x), 8)
     assert_rounds(run(device, "Acosh", f64([1, 2e9, 1.7e308])), np.arccosh([1, 2e9, 1.7e308]), 8)
+
+
+def test_the_sine_of_an_f64_of_any_size(device):
+    x = np.ldexp(np.random.default_rng(0).uniform(-1, 1, 1024), np.arange(1, 1025))
+    for op_type, function in ("Sin", math.sin), ("Cos", math.cos):
+        np.testing.assert_allclose(run(device, op_type, x), list(map(function, x)), 0, 4e-15)
