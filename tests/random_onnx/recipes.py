@@ -305,7 +305,12 @@ def pool(g):
     if g.chance(0.3):
         return one_of(g, "GlobalAveragePool GlobalMaxPool")(x)
     kind = one_of(g, "MaxPool MaxPool AveragePool AveragePool LpPool")
-    return kind(x, count_include_pad=g.between(0, 1), **window(g, x))
+    counts_padding, settings = g.between(0, 1), window(g, x)
+    y = kind(x, count_include_pad=counts_padding, **settings)
+    padded = np.add(x.shape[2:], np.reshape(settings["pads"], (2, -1)).sum(0))
+    if y.shape[2:] != tuple((padded - settings["kernel_shape"]) // settings["strides"] + 1):
+        raise Unsuitable  # The reference's MaxPool misreads some uneven pads.
+    return y
 
 
 @recipe(1)

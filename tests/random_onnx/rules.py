@@ -101,6 +101,8 @@ def _function(op, operands, types):
         error += unit * (reach if op.type == "HardSwish" else 1 + op.attributes.get("beta", 0))
     elif op.type in ("Swish", "Celu") or (op.type == "Pow" and dtype == F64):
         error += unit * size * np.abs(np.log(size + 1e-320))
+    if op.type == "HardSwish":  # Both judges take its 1/6 as an f32.
+        error += 2.0**-26 * np.minimum(reach, 3) ** 2
     if op.type in WAVY:
         error += 4 * x.radius**2
         unknown |= x.radius * (size + 1 if op.type == "Tan" else 1) > 0.05
@@ -121,6 +123,8 @@ def _step(op, operands, types):
         unknown |= overlap & (first.is_open | last.is_open)
     elif op.type in ("Mod", "Shrink"):
         unknown |= first.is_open | last.is_open
+    if op.type == "Shrink" and not first.is_float:  # Both judges take an integer to a float.
+        unknown |= np.abs(first.low.astype(F64)) >= 2**52
     for sample in samples:
         unknown |= (sample != samples[0]) & (sample == sample)
     if types[0] not in FLOATS and types[0].kind != "b" and op.type in ("Cast", "QuantizeLinear"):
