@@ -21,7 +21,7 @@ from mixr.reference.coverage import Coverage
 from mixr.reference.draws import Draws
 from mixr.reference.expectations import WIDENED
 from mixr.reference.rounding import Rounding
-from mixr.reference.structure import list_ops
+from mixr.reference.structure import has_nan_literal, list_ops
 from mixr.runtime.arrays import Array, describe
 
 COARSE = 0.02
@@ -82,7 +82,7 @@ def _check_further(found: Findings, draws: Draws, blanks: dict[str, str]) -> Non
 def _may_hide_a_fault(check: Check) -> bool:
     bounds = (verdict.tolerance for verdict in check.verdicts.values())
     derived = [bound for bound in bounds if bound.basis != "given"]
-    return not check.passed or any(WIDENED in x.basis or x.rms > COARSE for x in derived)
+    return not check.passed or any(WIDENED in x.basis or COARSE < x.rms < np.inf for x in derived)
 
 
 def _find_blanks(trial: Trial, names: Sequence[str]) -> dict[str, str]:
@@ -105,7 +105,7 @@ def _note_coverage(found: Findings, coverage: Coverage, blanks: Mapping[str, str
             f"on these inputs the softmax of {where} is nearly flat, so wrong scores may pass"
         )
     for name, what in blanks.items():
-        if what == "NaN":
+        if what == "NaN" and not has_nan_literal(list_ops(found.trial.function)):
             found.own = replace(found.own, blank=found.own.blank | {name})
         else:
             fact = f"every element of {name} is {what} in the reference"

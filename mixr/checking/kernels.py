@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from xdsl.ir import SSAValue
 
-from mixr.checking.trial import Trial, numerics_of, unwritten
+from mixr.checking.trial import Trial, numerics_of
 from mixr.dtypes import DTYPES
 from mixr.reference.arrays import place
 from mixr.reference.compare import Verdict
@@ -82,9 +82,9 @@ def parts(program: Program, trial: Trial) -> Iterator[Part]:
             [places[b] for b in reads],
             [places[b] for b in writes],
         )
-        alone._device.run(
-            [memory[buffer].view(np.uint8).copy() for buffer in reads], outputs := unwritten(alone)
-        )
+        own.prepare(alone, ())
+        outputs = own.make_blank_results(alone)
+        alone._device.run([memory[buffer].view(np.uint8).copy() for buffer in reads], outputs)
         target = program._executable.target
         verdicts = own.judge(own.logical(outputs), numerics_of(alone), target.name)
         yield Part(groups, reads, writes, part, own, verdicts)

@@ -1,12 +1,18 @@
 """Say where a result is wrong, and how, in words that point at a cause."""
 
+from collections.abc import Iterator
+from itertools import combinations
+
 import numpy as np
 
-from mixr.reference.compare import Verdict
+from mixr.reference.compare import Difference, Verdict
 from mixr.runtime.arrays import Array
 
 DENSE = 0.5
 """A box with this share of its elements off counts as wrong as a whole."""
+LEFT_OVER = 0.05
+"""An explanation may leave this share of the largest error."""
+MOST_SHIFT = 2
 
 
 def axis_names(rank: int, is_image: bool) -> list[str]:
@@ -85,8 +91,10 @@ def how(verdict: Verdict) -> str:
         return "they are 0"
     if len(actual) < 8 or not np.isfinite(difference.absolute):
         return ""
+    if rearranged := _find_rearrangement(difference):
+        return rearranged
     gaps = actual - expected
-    slack = 0.05 * np.abs(gaps).max()
+    slack = LEFT_OVER * np.abs(gaps).max()
     factor = float(actual @ expected / (expected @ expected)) if expected.any() else 0.0
     if factor and np.abs(actual - factor * expected).max() < slack:
         return f"they are {factor:.4g} times what they should be"
@@ -98,3 +106,38 @@ def how(verdict: Verdict) -> str:
         if off.size >= 4 * off.shape[axis] and np.ptp(signed, others).max() < slack:
             return f"the error depends only on axis {axis}, as when a bias is lost"
     return ""
+
+
+def _find_rearrangement(difference: Difference) -> str:
+    """Say how the right values were moved, if they are all there but in other places."""
+    slack = LEFT_OVER * difference.absolute
+    for text, actual, expected in _list_rearrangements(difference.actual, difference.expected):
+        # A few elements rule most of them out, and a result may be large.
+        if all(_agree(actual[part], expected[part], slack) for part in (_corner(actual), ...)):
+            return text
+    return ""
+
+
+def _corner(array: Array) -> tuple[slice, ...]:
+    return (slice(4),) * array.ndim
+
+
+def _agree(actual: Array, expected: Array, slack: float) -> bool:
+    return bool(np.isclose(actual, expected, rtol=0, atol=slack, equal_nan=True).all())
+
+
+def _list_rearrangements(actual: Array, expected: Array) -> Iterator[tuple[str, Array, Array]]:
+    """Yield each way of moving values, with the parts of both sides that it would make equal."""
+    axes = [axis for axis, length in enumerate(actual.shape) if length > 1]
+    for first, second in reversed(list(combinations(axes, 2))):
+        swapped, text = expected.swapaxes(first, second), f"axes {first} and {second} swapped"
+        yield f"they are transposed, with {text}", actual.reshape(swapped.shape), swapped
+        if swapped.shape != actual.shape:
+            misread = expected.reshape(swapped.shape).swapaxes(first, second)
+            yield f"they are transposed, with {text}", actual, misread
+    for axis in reversed(axes):
+        ours, theirs = np.moveaxis(actual, axis, 0), np.moveaxis(expected, axis, 0)
+        yield f"they are reversed along axis {axis}", ours, theirs[::-1]
+        for step in range(1, min(MOST_SHIFT, len(ours) // 3) + 1):
+            yield f"they are shifted by {step} along axis {axis}", ours[step:], theirs[:-step]
+            yield f"they are shifted by -{step} along axis {axis}", ours[:-step], theirs[step:]

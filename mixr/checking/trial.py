@@ -41,12 +41,13 @@ def numerics_of(program: Program) -> Numerics:
 
 def foreign(name: str, target: targets.Target) -> Numerics:
     """Another compiler's, which may have run on this target."""
-    return replace(_numerics_on(target), name=name, winograd=True, foreign=True)
+    numerics = _numerics_on(target)
+    return replace(numerics, name=name, winograd=True, foreign=True, rounds_weights=True)
 
 
 def _numerics_on(target: targets.Target) -> Numerics:
     if not isinstance(target, targets.Gpu):
-        return Numerics(target.name)
+        return Numerics(target.name, rounds_weights=False)
     flushes = any(instruction.flushes for instruction in target.instructions)
     return Numerics(target.name, target.drift, flushes=flushes)
 
@@ -129,10 +130,18 @@ class Trial:
 
     def run(self, program: Program) -> list[Array]:
         """A wrong kernel may write where it should read. So the reference goes first, and it gets copies."""
-        self.whole_references  # noqa: B018
+        outputs = self.make_blank_results(program)
         inputs = [x.view(t.dtype.numpy).copy() for x, t in zip(self.flat, program._plan.arguments)]
-        program._device.run(inputs, outputs := unwritten(program))
+        program._device.run(inputs, outputs)
         return self.logical(outputs)
+
+    def make_blank_results(self, program: Program) -> list[Array]:
+        """Return memory in which no element is right yet: 0 where the reference has NaN or -1."""
+        outputs = unwritten(program)
+        for blank, right in zip(self.kept(self.logical(outputs)), self.references):
+            with np.errstate(invalid="ignore"):
+                blank[(blank == right) | (right != right)] = 0
+        return outputs
 
     def stored_by(self, program: Program) -> Collection[SSAValue]:
         return self.account.stored if len(program.kernels) > 1 else ()
@@ -148,12 +157,12 @@ class Trial:
             self._references = [narrow(x, type.dtype) for x, type in zip(found.values, types)]
         return self._expected[numerics][1]
 
-    def prepare(self, program: Program) -> None:
+    def prepare(self, program: Program, stored: Collection[SSAValue] | None = None) -> None:
         """Run the reference as the check of a program needs it."""
         if self.bounds.tolerance(program._executable.target.name):
             self.whole_references  # noqa: B018
         else:
-            self.expect(numerics_of(program), self.stored_by(program))
+            self.expect(numerics_of(program), self.stored_by(program) if stored is None else stored)
 
     def check(self, program: Program, results: Sequence[Array] | None = None) -> list[Verdict]:
         """Judge a program's results. It is run, unless they are given."""

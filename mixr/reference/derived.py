@@ -70,16 +70,24 @@ class DerivedVerdict(Verdict):
         return tuple(map(int, np.unravel_index(int(self.excess.argmax()), self.excess.shape)))
 
     def __str__(self) -> str:
+        if self.is_ranking:
+            return self._describe_ranking()
         text = super().__str__()
         if self.passed:
             return text
         if not self.off.any():
             return f"{text}; the errors are {self.noise:.2g} times what rounding gives"
-        if self.is_ranking:
-            return f"{text}, and their values do not tie"
         if allowed := float(self.allowed[self.worst]):
             return f"{text} within {allowed:.2g}"
         return text
+
+    def _describe_ranking(self) -> str:
+        difference = self.difference
+        text = f"{np.count_nonzero(difference.gaps)} of {difference.gaps.size} indices differ"
+        if self.passed:
+            return text + ", where values tie" * bool(difference.absolute)
+        ours, theirs = (int(side[self.worst]) for side in (difference.actual, difference.expected))
+        return f"{text}; at {list(self.worst)} it is {ours}, not {theirs}, whose value is better"
 
 
 @dataclass(frozen=True)
@@ -190,6 +198,10 @@ class Expectation:
         lengths = [n for n in self.estimate.value.shape if n > 1]
         columns, rows = math.prod(lengths[-1:]), math.prod(lengths[:-1])
         if not self.dtype.is_float or min(rows, columns) < FEWEST_LINES:
+            return math.inf
+        with np.errstate(over="ignore"):
+            values = sample(self.estimate.value, (), FEWEST_LINES**4).astype(np.float32)
+        if len(np.unique(values)) < FEWEST_LINES**2:  # Equal elements have equal errors.
             return math.inf
         return max(self.noise_limit, NOISE_MARGIN + 4 / math.sqrt(rows * columns))
 

@@ -5,6 +5,7 @@ That misses errors that add up in step, as those of equal values do. `probe` sho
 the reference once with the roundings really made, and `widen` takes in what several probes show.
 """
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -24,6 +25,7 @@ from mixr.reference.evaluate import (
     overflow,
     widen_arguments,
 )
+from mixr.reference.hazards import sample
 from mixr.reference.propagation import (
     Estimate,
     combine,
@@ -34,6 +36,7 @@ from mixr.reference.propagation import (
 from mixr.reference.rounding import Rounding, find_rounding_error, round_on_grid
 from mixr.reference.structure import (
     COMPARISONS,
+    count_terms,
     find_families,
     find_ops_before,
     kind_of,
@@ -49,6 +52,7 @@ EARNED = 1.25
 EARNED_ALONE = 2.0
 """They widen a single element if they show its error to be this many times as large."""
 FEWEST_POOLED = 16
+FEW_VALUES = 64
 
 
 class Estimator(Evaluation[Estimate]):
@@ -166,6 +170,9 @@ def probe(
         stretch = random.uniform(1, 2) if seed else 1.0
         noise = own * random.standard_normal(result.shape, np.float32)
         if isinstance(op, mx.ContractionOp | mx.ReduceSumOp | mx.ReduceMeanOp):
+            if (repeats := _count_repeats(op, operands)) > 1:
+                is_exact = _sum_in_f32(op, operands, 1.0) == result
+                noise = noise * np.where(is_exact, 1, math.sqrt(repeats))
             real = _sum_in_f32(op, operands, stretch) - result
             noise = np.where(np.abs(real) > 3 * own, real, noise)
         if isinstance(op, mx.ContractionOp):
@@ -178,6 +185,14 @@ def probe(
 
     values = Values(function, disturb)
     return values.run(widen_arguments(function, arguments), also)
+
+
+def _count_repeats(op: mx.TensorOp, operands: list[Array]) -> float:
+    """Estimate how often a term recurs in its sum. Each time, it is rounded the same way."""
+    counts = [len(np.unique(sample(x, ()))) for x in operands]
+    if not 0 < min(counts) <= max(counts) <= FEW_VALUES:
+        return 1.0
+    return count_terms(op) / math.prod(counts)
 
 
 def _sum_in_f32(op: mx.TensorOp, operands: list[Array], stretch: float) -> Array:

@@ -38,9 +38,9 @@ class Hazards:
         return result
 
 
-def sample(array: Array, whole: Sequence[int]) -> Array:
+def sample(array: Array, whole: Sequence[int], size: int = SAMPLE) -> Array:
     """Take evenly spaced parts of a large array, with some axes kept whole."""
     for axis in sorted(set(range(array.ndim)) - set(whole), key=lambda i: -array.shape[i]):
-        if (step := array.size // SAMPLE) > 1:
+        if (step := array.size // size) > 1:
             array = array[(*[slice(None)] * axis, slice(step // 2 % array.shape[axis], None, step))]
     return array

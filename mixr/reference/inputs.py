@@ -69,6 +69,7 @@ class Inputs:
         """
         random = np.random.default_rng([self.seed, recipe.turn] if recipe.turn else self.seed)
         arguments, scalable = [], self.scalable
+        has_signed = any(self.function.args[i] not in self.positive for i in scalable)
         for number, argument in enumerate(self.function.args):
             type = mx.shaped(argument)
             if number in self.known:
@@ -78,7 +79,9 @@ class Inputs:
             elif type.dtype.is_float and self.roles[number].kind is Kind.PLAIN:
                 flat = self._draw_floats(random, argument, recipe)
                 if number in scalable:
-                    flat *= recipe.scale * gains.get(number, 1.0)
+                    # A divisor that grew with its dividend would leave the quotient as it was.
+                    stays = recipe.scale > 1 and argument in self.positive and has_signed
+                    flat *= (1 if stays else recipe.scale) * gains.get(number, 1.0)
                     if recipe.edges and number not in even:
                         _raise_edges(distinct(view(flat, type), type))
                 arguments.append(view(flat.astype(type.dtype.numpy), type))
@@ -207,7 +210,7 @@ def _find_exponents(function: FuncOp) -> set[SSAValue]:
 
 
 def _must_be_positive(function: FuncOp) -> set[SSAValue]:
-    """Find the values that feed a root, a logarithm or a divisor through ops that keep signs."""
+    """Find what feeds a root, a logarithm, a divisor or a type without sign, and keeps its sign."""
     operand = {"sqrt": 0, "rsqrt": 0, "log": 0, "log1p": 0, "recip": 0, "pow": 0}
     operand |= {"div": 1, "quantizelinear": 1}
     keeps_sign = ("add", "mul", "div", "convert", "dot", "reduce_sum", "reduce_mean", "reduce_max")
@@ -216,6 +219,8 @@ def _must_be_positive(function: FuncOp) -> set[SSAValue]:
         kind = kind_of(op)
         if kind in operand and not (kind == "pow" and _is_whole(op.operands[1])):
             positive.add(op.operands[operand[kind]])
+        if kind == "convert" and op.type.dtype.is_float and op.type.dtype.limits[0] > 0:
+            positive.add(op.operands[0])
         is_square = kind == "mul" and op.operands[0] is op.operands[1]
         passes_on = (isinstance(op, mx.ViewOp) or kind in keeps_sign) and not is_square
         if passes_on and op.result in positive:

@@ -65,6 +65,8 @@ class Numerics:
     flushes: bool = False
     """Whether matrix instructions take f16 subnormals for 0."""
     foreign: bool = False
+    rounds_weights: bool = True
+    """Whether a kernel with two products narrows what the first gives to the second."""
 
 
 class Rounding:
@@ -73,6 +75,9 @@ class Rounding:
     def __init__(self, function: FuncOp, numerics: Numerics, stored: Collection[SSAValue] = ()):
         self.numerics, ops = numerics, list_ops(function)
         factors = [x for op in ops if isinstance(op, mx.ContractionOp) for x in op.operands]
+        if not numerics.rounds_weights:
+            wide = _find_made_from_products(ops, stored)
+            factors = [x for x in factors if x not in wide]
         self.narrowed = find_rounded_values(ops, [*stored, *factors])
         """The narrow floats that mixr rounds, though no use could tell if it did not."""
         self.rescaled = _find_rescaled_converts(ops)
@@ -197,6 +202,16 @@ class Rounding:
         if terms > 1:
             parts.append(f"sums of up to {terms} terms")
         return ", ".join([*parts, f"the numerics of {self.numerics.name}"])
+
+
+def _find_made_from_products(ops: list[mx.TensorOp], stored: Collection[SSAValue]) -> set[SSAValue]:
+    """Find the values that come from a product with no store between, and so in the same kernel."""
+    found, kept = set[SSAValue](), set(stored)
+    for op in ops:
+        is_made = isinstance(op, mx.ContractionOp) or not found.isdisjoint(op.operands)
+        if is_made and op.result not in kept:
+            found.add(op.result)
+    return found
 
 
 def _find_rescaled_converts(ops: list[mx.TensorOp]) -> set[mx.TensorOp]:

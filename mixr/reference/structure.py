@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 
+import numpy as np
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import SSAValue
 
@@ -104,6 +105,11 @@ def list_users_through_views(
             else:
                 found.append(user)
     return found
+
+
+def has_nan_literal(ops: list[mx.TensorOp]) -> bool:
+    literals = (op for op in ops if isinstance(op, mx.LiteralOp) and op.type.dtype.is_float)
+    return any(np.isnan(op.distinct.astype(np.float64)).any() for op in literals)
 
 
 def estimate_work(ops: list[mx.TensorOp]) -> int:

@@ -1,11 +1,16 @@
 """`verify` catches planted faults, with its own inputs and bounds."""
 
 import random
+import re
+import sys
 from functools import cache
 
 import numpy as np
 import pytest
-from mutations import FAULTS, PROGRAMS, f16_accumulation, missing_barrier
+from mutants import graphs
+from mutants.witnesses import Witnesses
+from mutations import FAULTS, PROGRAMS, f16_accumulation, lowered, missing_barrier
+from programs import ROOT, shell
 
 import mixr
 from mixr.checking.trial import Trial
@@ -63,3 +68,18 @@ def test_faults_that_change_a_result_are_caught(fault, request):
         if changed == wanted:
             break
     assert changed == wanted and not missed
+
+
+def test_no_mutant_of_a_sample_survives():
+    outcome = shell(f"{sys.executable} -m mutants --sample 1 --jobs 1", cwd=ROOT / "tests")
+    assert outcome.returncode == 0, outcome.stdout + outcome.stderr
+    assert int(re.search(r"(\d+) caught", outcome.stdout)[1]) > 70
+
+
+def test_the_witnesses_tell_a_wrong_mutant_from_a_harmless_one():
+    case = graphs.product_with_relu("f16")
+    text = lowered(case.text, "highlevel", "cpu")
+    witnesses = Witnesses(case, text, "cpu")
+    assert witnesses.measure_change(mixr.compile(text, "cpu")) == 0
+    shorter = text.replace("depth = [300]", "depth = [299]")
+    assert witnesses.measure_change(mixr.compile(shorter, "cpu")) > 100

@@ -29,7 +29,8 @@ def folder(tmp_path, monkeypatch):
 def verified(flags, text="", status=None):
     outcome = run(f"mixr verify {flags} --json", text)
     report = json.loads(outcome.out)
-    assert outcome.status == (not report["passed"]) and status in (None, outcome.status), report
+    assert outcome.status == {"PASS": 0, "FAIL": 1, "INCONCLUSIVE": 3}[report["verdict"]], report
+    assert report["passed"] == (outcome.status == 0) and status in (None, outcome.status), report
     return report["functions"][0]
 
 
@@ -276,10 +277,11 @@ def test_a_bound_that_had_to_widen_hides_no_wrong_kernel():
     y = g.dot(g.sin(g.mul(x, g.full(3e6, x))), g.argument((300, 300), f32))
     first = g.dot(x, g.argument((300, 300), f32))
     text = g.text(g.add(y, g.mul(first, g.full(1e-6, first))))
-    assert "right by itself" in verified("- --target cpu", text, 0)["notes"][-1]
+    assert "right by itself" in verified("- --target cpu", text, 3)["notes"][-1]
     broken = lowered(text, "highlevel", "cpu").replace("arith.constant 2.5", "arith.constant 3.5")
     report = verified("- --target cpu", broken, 1)
-    assert report["outputs"][0]["passed"] and report["first_wrong_kernel"]["number"] == 1
+    assert report["outputs"][0]["verdict"] == "INCONCLUSIVE"
+    assert report["first_wrong_kernel"]["number"] == 1
 
 
 def reduced_product():

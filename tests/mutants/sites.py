@@ -48,7 +48,13 @@ PREDICATES = {
     "slt": ["sle", "sgt"],
 }
 EXTENTS = r"\b(?:batch|rows|columns|depth|keys|reduced|kept|outputs|sources|taps) = \[([\d, ]+)\]"
-TABLE_TYPES = {"f32": np.float32, "f16": np.float16, "i32": np.int32, "i64": np.int64, "i8": np.int8}
+TABLE_TYPES = {
+    "f32": np.float32,
+    "f16": np.float16,
+    "i32": np.int32,
+    "i64": np.int64,
+    "i8": np.int8,
+}
 TABLE_PLACES = 8
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from mixr import targets
 from mixr.checking.findings import Findings, op_text
+from mixr.checking.outcomes import FAIL, INCONCLUSIVE, PASS
 from mixr.checking.subject import Subject
 from mixr.runtime.roofline import ceilings
 from mixr.tools import explain
@@ -16,6 +17,8 @@ from mixr.transforms.fuse.account import Account
 
 POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 STAGE_LINES = 3000
+
+REPORT_STYLES = {PASS: "report", INCONCLUSIVE: "inconclusive", FAIL: "failed"}
 
 
 def document(title: str, sections: Sequence[str]) -> str:
@@ -46,13 +49,8 @@ def section(
 
     parts = [tag("h2", heading)]
     if not explained:
-        parts.append(
-            tag(
-                "pre",
-                "\n".join(lines),
-                class_="failed" if report is not None and not report.passed else "report",
-            )
-        )
+        style = REPORT_STYLES[PASS if report is None else report.verdict]
+        parts.append(tag("pre", "\n".join(lines), class_=style))
     if report is not None:
         parts += _errors(report)
     table = _table(kernels, isinstance(subject.target, targets.Gpu), wrong)

@@ -1,0 +1,168 @@
+"""Each element has a bound of its own, and bounds that show nothing do not give a PASS."""
+
+import json
+
+import ml_dtypes
+import numpy as np
+import pytest
+from commands import run
+from mutants import graphs
+from mutations import lowered
+from programs import Graph
+
+import mixr
+
+TYPES = "f32", "f16", "bf16"
+
+
+def break_kernel(case, old, new):
+    text = lowered(case.text, "highlevel", "cpu")
+    assert old in text[: text.index("mixr.reference")]
+    return text.replace(old, new, 1)
+
+
+def draw_normal(*shapes, dtype=np.float32):
+    random = np.random.default_rng(0)
+    return [random.standard_normal(shape).astype(dtype) for shape in shapes]
+
+
+@pytest.mark.parametrize("dtype", TYPES)
+@pytest.mark.parametrize(
+    "graph, stride",
+    [
+        (graphs.product_beside_a_mask, 32),
+        (graphs.exponential_of_a_product, 48),
+        (graphs.quotient_of_a_difference, 40),
+    ],
+)
+def test_a_huge_element_hides_no_wrong_stride(graph, stride, dtype):
+    assert mixr.verify(graph(dtype).text, target="cpu").verdict == "PASS"
+    broken = break_kernel(graph(dtype), f'"{stride}*d0', f'"{stride - 1}*d0')
+    assert mixr.verify(broken, target="cpu").verdict == "FAIL"
+
+
+def test_one_small_element_is_checked_beside_huge_ones():
+    text, (a, b) = graphs.exponential_of_a_product("f32").text, draw_normal((20, 48), (48, 20))
+    right = np.exp(1.5 * (a.astype("f8") @ b))
+    assert right.max() > 1e15 * right.min()
+    assert mixr.verify(text, [a, b], target="cpu", expected=[right])
+    right.flat[right.argmin()] *= 1.001
+    (entry,) = mixr.verify(text, [a, b], target="cpu", expected=[right]).as_dict()["expected"][
+        "outputs"
+    ]
+    assert entry["verdict"] == "FAIL" and entry["off"] == 1
+
+
+@pytest.mark.parametrize("scale, verdict", [(1.0, "PASS"), (1.06, "FAIL")])
+def test_bf16_scores_that_are_six_percent_too_large(scale, verdict):
+    g, bf16 = Graph(), ml_dtypes.bfloat16
+    text = graphs.attend(g, *graphs.score(g, "bf16", 256, 1024, 64, heads=1))
+    inputs = draw_normal((1, 256, 64), (1, 1024, 64), (1, 1024, 64), dtype=bf16)
+    q, k, v = (x[0].astype("f4") for x in inputs)
+    scores = (q @ k.T).astype(bf16).astype("f4") * (scale / 8)
+    weights = np.exp(scores - scores.max(1, keepdims=True))
+    weights = (weights / weights.sum(1, keepdims=True)).astype(bf16).astype("f4")
+    assert (
+        mixr.verify(text, inputs, target="cpu", expected=[(weights @ v)[None]]).verdict == verdict
+    )
+
+
+def test_an_index_is_right_only_if_its_value_ties():
+    text = graphs.index_of_a_maximum("f16").text
+    a, b = draw_normal((10, 24), (24, 500), dtype=np.float16)
+    best = (a.astype("f8") @ b).argmax(1)[:, None]
+    twin = 499 if best[0] != 499 else 498
+    b[:, twin] = b[:, best[0, 0]]
+
+    def verify(indices):
+        return mixr.verify(text, [a, b], target="cpu", expected=[indices])
+
+    best = (a.astype("f8") @ b).argmax(1)[:, None]
+    assert verify(best) and verify(np.where(best == best[0], twin, best))
+    assert "whose value is better" in repr(report := verify(best + 1)) and report.verdict == "FAIL"
+    best[7] = (best[7] + 1) % 500
+    assert verify(best).as_dict()["expected"]["outputs"][0]["off"] == 1
+
+
+def test_the_order_of_a_top_k_counts():
+    text, (x,) = graphs.top_three("f32").text, draw_normal((6, 40))
+    order = np.argsort(-x, 1)[:, :3]
+    values = np.tanh(np.take_along_axis(x, order, 1))
+    for indices, verdict in (
+        (order, "PASS"),
+        (order[:, ::-1], "FAIL"),
+        (order[:, [0, 0, 2]], "FAIL"),
+    ):
+        assert mixr.verify(text, [x], target="cpu", expected=[values, indices]).verdict == verdict
+
+
+def chaotic():
+    g = Graph()
+    x = g.dot(g.argument((16, 300), "f32"), g.argument((300, 16), "f32"))
+    return g.text(g.sin(g.mul(x, g.full(1e7, x))))
+
+
+def test_bounds_that_show_nothing_are_inconclusive(tmp_path):
+    report = mixr.verify(chaotic(), target="cpu")
+    assert report.verdict == "INCONCLUSIVE" and not report.passed and not report
+    assert report.as_dict()["outputs"][0]["unchecked"] > 128
+    outcome = run(f"mixr verify - --target cpu --html {tmp_path}/page.html", chaotic())
+    assert outcome.status == 3 and "INCONCLUSIVE output0" in outcome.out
+    assert "PASS" not in outcome.out
+    assert 'class="inconclusive"' in (tmp_path / "page.html").read_text()
+
+
+def test_the_worst_verdict_of_many_files_is_the_exit_status(tmp_path):
+    right = graphs.totals("f32")
+    texts = right.text, chaotic(), break_kernel(right, "arith.minimumf", "arith.maximumf")
+    for count, (text, status) in enumerate(zip(texts, (0, 3, 1))):
+        (tmp_path / f"{count}.mlir").write_text(text)
+        files = " ".join(map(str, sorted(tmp_path.iterdir())))
+        outcome = run(f"mixr verify {files} --target cpu --json")
+        assert outcome.status == status and json.loads(outcome.out)["passed"] == (not status)
+
+
+def test_a_reference_that_is_all_nan_is_inconclusive():
+    g = Graph()
+    text = g.text(g.sqrt(g.argument([8], "f32")))
+    assert mixr.verify(text, [-np.ones(8, "f4")], target="cpu").verdict == "INCONCLUSIVE"
+
+
+@pytest.mark.parametrize("dtype, value", [("f32", np.nan), ("si32", -1)])
+def test_an_unwritten_element_fails_whatever_the_reference_holds(dtype, value):
+    g = Graph()
+    case = graphs.Case(g.text(g.abs(x := g.argument([9], dtype)), g.add(x, g.full(0, x))))
+    x = np.array([1] * 8 + [value], "f4" if dtype == "f32" else "i4")
+    assert mixr.verify(case.text, [x], target="cpu")
+    report = mixr.verify(break_kernel(case, "[9]", "[8]"), [x], target="cpu")
+    assert report.as_dict()["outputs"][1]["verdict"] == "FAIL"
+
+
+@pytest.mark.parametrize("fill", [1.0, 0.1, 1 / 3])
+@pytest.mark.parametrize("dtype", TYPES)
+def test_equal_terms_whose_errors_add_up_raise_no_alarm(fill, dtype, device):
+    g = Graph()
+    a, b = g.argument((16, 3000), dtype), g.argument((3000, 16), dtype)
+    text = g.text(g.dot(a, b), g.reduce_sum(a, axes=[1]), g.softmax(a, axis=1))
+    inputs = [np.full(shape, fill, graphs.NUMPY_TYPES[dtype]) for shape in ((16, 3000), (3000, 16))]
+    report = mixr.verify(text, inputs, target=device.target, simulate=device.simulate)
+    assert report, report
+
+
+@pytest.mark.parametrize("shape", [(24, 24), (16, 40)])
+@pytest.mark.parametrize(
+    "change, words",
+    [
+        (lambda y: y.T.reshape(y.shape), "transposed, with axes 0 and 1 swapped"),
+        (lambda y: y.reshape(y.shape[::-1]).T, "transposed, with axes 0 and 1 swapped"),
+        (lambda y: 2 * y, "2 times what they should be"),
+        (lambda y: np.roll(y, 1, 1), "shifted by 1 along axis 1"),
+        (lambda y: np.roll(y, -2, 0), "shifted by -2 along axis 0"),
+        (lambda y: y[::-1], "reversed along axis 0"),
+    ],
+)
+def test_a_result_that_is_wrong_everywhere_is_described(change, words, shape):
+    g, shapes = Graph(), [(shape[0], 32), (32, shape[1])]
+    text, (a, b) = g.text(g.dot(*map(g.argument, shapes))), draw_normal(*shapes, dtype=np.float16)
+    report = mixr.verify(text, [a, b], target="cpu", expected=[change(a.astype("f4") @ b)])
+    assert report.verdict == "FAIL" and words in repr(report)
