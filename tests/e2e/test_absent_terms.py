@@ -18,7 +18,7 @@ from xdsl.dialects.builtin import StringAttr
 from mixr import targets
 from mixr.dialects import functions, signature
 from mixr.dialects.migraphx import shaped
-from mixr.dtypes import f32
+from mixr.dtypes import f32, i32
 from mixr.frontend import mlir
 from mixr.reference import contractions, resize
 from mixr.tuning.pieces import Pieces
@@ -303,6 +303,29 @@ def test_the_tails_of_an_attentions_keys_and_heads(seed, device):
     weights = np.exp(q @ k.T / 8) if softmax else 1 / (q @ k.T)
     weights /= weights.sum(1, keepdims=True) if softmax else 1
     assert_same(device.compile(text)(*given)[0][1], multiply(weights, v), 5e-3)
+
+
+@pytest.mark.parametrize("rows, keys, causal", [(1, 700, False), (5, 131, False), (150, 150, True)])
+@pytest.mark.sampled
+def test_a_nan_in_a_hidden_key_reaches_no_row_that_it_is_hidden_from(rows, keys, causal, device):
+    """The mask is causal, or else a length that is given at run time."""
+    rng, g = random.Random(0), Graph()
+    arguments = [g.argument((n, 16)) for n in (rows, keys, keys)]
+    q, k, v = given = [np.sign(draw(rng, x)) for x in arguments]
+    k[[100, -1], 3], v[0, 1] = NAN, INF
+    last = np.arange(rows)[:, None] if causal else np.int32([[70]])
+    if not causal:
+        given.append(last)
+    bound = g.literal(last, i32) if causal else g.argument((1, 1), i32)
+    positions = (g.broadcast(x, (rows, keys)) for x in (g.literal(np.arange(keys), i32), bound))
+    scores = g.dot(arguments[0], g.swap(arguments[1]))
+    scores = g.mul(scores, g.full(0.125, scores))
+    scores = g.where(g.convert(g.greater(*positions), "i8"), g.full(-INF, scores), scores)
+    (result,) = device.compile(g.text(g.dot(g.softmax(scores, axis=1), arguments[2])))(*given)
+
+    weights = np.where(np.arange(keys) > last, 0, np.exp(q.astype(np.float64) @ k.T / 8))
+    assert_same(result, multiply(weights / weights.sum(1, keepdims=True), v), 5e-3)
+    assert (result[:100, 1] == INF).all()
 
 
 @pytest.mark.parametrize("length", [5, 77, 1001])
