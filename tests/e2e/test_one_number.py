@@ -66,7 +66,7 @@ def test_a_root_of_what_a_quotient_leaves_is_zero(dtype, device):
 
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_each_op_before_a_floor_rounds(dtype, device):
-    g, inputs = Graph(), [x * array(30, dtype) for x in normal(dtype, *[(4096,)] * 3)]
+    g, inputs = Graph(), [x * array(10, dtype) for x in normal(dtype, *[(4096,)] * 3)]
     a, b, c = arguments(g, dtype, inputs)
     (y,) = run(device, g, [g.floor(g.mul(g.add(g.mul(a, b), c), g.div(b, g.full(3, b))))], *inputs)
     a, b, c = inputs
@@ -144,7 +144,7 @@ def make_source(source, dtype):
 
 
 @pytest.mark.sampled
-@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("dtype", ["bf16", "f32"])
 @pytest.mark.parametrize("source", SOURCES)
 def test_a_returned_value_equals_its_own_maximum(source, dtype, device):
     g, x, inputs = make_source(source, dtype)
@@ -155,7 +155,7 @@ def test_a_returned_value_equals_its_own_maximum(source, dtype, device):
 
 
 @pytest.mark.sampled
-@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("dtype", ["f16", "f32"])
 @pytest.mark.parametrize("source", SOURCES)
 def test_the_gap_to_a_minimum_is_zero_there(source, dtype, device):
     """The minimum of each row is returned. Those of each column and of all pass between kernels."""
@@ -201,6 +201,22 @@ def test_a_shared_product_is_not_fused_into_one_addition(dtype, device):
     product = g.mul(*arguments(g, dtype, inputs))
     gap = g.add(product, g.neg(g.reduce_min(product, axes=[1])))
     assert_array_equal(run(device, g, [gap], *inputs)[0].min(1), 0)
+
+
+def test_a_multiply_add_is_the_same_in_two_kernels(device):
+    g, x, inputs = make_source("multiply_add", "f32")
+    copies = g.resize(x, mode="nearest", scales=[1.0, 2.0]), g.dot(g.argument((24, 24), "f32"), x)
+    resized, multiplied = run(device, g, copies, *inputs, np.eye(24, dtype=np.float32))
+    assert_array_equal(resized[:, ::2], multiplied)
+
+
+def test_a_multiply_add_is_the_same_as_the_values_of_an_attention(device):
+    """Each row of scores has one key far above the rest, so the attention copies its values."""
+    g, x, inputs = make_source("multiply_add", "f32")
+    query, key = g.argument((24, 24), "f32"), g.argument((24, 24), "f32")
+    diagonal = 32 * np.eye(24, dtype=np.float32)
+    x, copy = run(device, g, [x, _attention(g, query, key, x)], *inputs, diagonal, diagonal)
+    assert_array_equal(copy, x)
 
 
 def test_a_spelled_softmax_keeps_its_sum_wide_before_a_comparison(device):

@@ -89,9 +89,11 @@ def planned(function: FuncOp) -> tuple[list[Kernel], list[Buffer]]:
 def _plan_kernels(
     graph: Graph, results: list[Buffer], computed_once: set[SSAValue]
 ) -> list[Kernel]:
+    # An anchor's operands are expanded as it is placed, when little is known to be computed once.
+    graph.find_repeatable_values({op.result for op in graph.ops if is_anchor(op)})
     _place_ops(graph)
     graph.stored |= computed_once
-    graph.compared = graph.numerics.find_compared_values(graph.places.keys() | graph.stored)
+    graph.find_repeatable_values(graph.places.keys() | graph.stored)
     for buffer in results:
         assert buffer.value is not None
         if all(stride or n == 1 for n, stride in zip(buffer.type.shape, buffer.type.strides)):

@@ -36,7 +36,7 @@ class Elements:
 
     It computes the values placed in `anchor`, those in `inline`, and free ones; it loads the
     rest. Free values that take a reduction are computed only if it `reduces`. If it
-    `always_contracts`, any product may be fused into an addition.
+    `always_contracts`, any product in an attention's score may be fused into an addition.
     """
 
     def __init__(
@@ -139,8 +139,9 @@ class Elements:
         products = [v for v, x in zip(op.operands, args) if arithmetic.may_be_product(x)]
         if not products or self.always_contracts:
             return False
+        # A back end contracts where it sees fit, which may be in only one of two kernels.
         is_compared = value in numerics.decisive or value in self.graph.compared
-        return is_compared or any(map(is_shared, products))
+        return is_compared or value in self.graph.recomputed or any(map(is_shared, products))
 
     def _gathered(self, op: mx.GatherOp, at: Coordinates, when: Guards) -> Scalar:
         (x, indices), axis = op.inputs, op.along
@@ -232,7 +233,11 @@ class Elements:
     def _factor(self, op: mx.ContractionOp, side: int, at: Coordinates, when: Guards) -> Scalar:
         """An operand's element, in the narrowest type that holds it. Padding is zero."""
         dtype = op.inputs[side].dtype
-        x = self.of(op.operands[side], at, when)
+        source = self
+        if self.always_contracts and op.operands[side] not in self.inline:  # It is Q, K or V.
+            source = Elements(self.graph, inline=self.inline)
+        x = source.of(op.operands[side], at, when)
+        self._wide |= source._wide
         if len(op.operands) > 2:
             x = apply("arith.mulf", x, self.of(op.operands[side + 2], at, when))
             # A power of two times an f4 is exact in bf16.

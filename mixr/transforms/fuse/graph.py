@@ -67,7 +67,9 @@ class Graph:
     partials: dict[mx.TensorOp, Partials] = field(default_factory=dict)
     reducers: dict[Var, mx.TensorOp] = field(default_factory=dict)
     compared: set[SSAValue] = field(default_factory=set)
-    """Values that must come out the same each time. They are known once all ops are placed."""
+    """Values that must come out the same each time."""
+    recomputed: set[SSAValue] = field(default_factory=set)
+    """Free values that several kernels may compute."""
     wide_uses: set[tuple[SSAValue, mx.TensorOp]] = field(default_factory=set)
     """Each narrow float that some kernel gives to an op without rounding it, and that op."""
     expansions: dict[SSAValue, dict[SSAValue, Scalar]] = field(default_factory=dict)
@@ -83,6 +85,11 @@ class Graph:
         graph.homes = {argument: Buffer(shaped(argument), argument) for argument in function.args}
         graph.images = _images(ops)
         return graph
+
+    def find_repeatable_values(self, computed_once: set[SSAValue]) -> None:
+        """Work out `compared` and `recomputed`, given the values that only one kernel computes."""
+        self.compared = self.numerics.find_compared_values(computed_once)
+        self.recomputed = self.numerics.find_recomputed_values(computed_once | self.reduced)
 
     def home(self, value: SSAValue) -> Buffer:
         """Where other kernels find a value."""

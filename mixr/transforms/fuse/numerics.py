@@ -71,6 +71,12 @@ class Numerics:
         seeds = [*self.decisive, *shared]
         return _trace_back(self.ops, seeds, lambda op: op.result not in computed_once)
 
+    def find_recomputed_values(self, computed_once: Collection[SSAValue]) -> set[SSAValue]:
+        """Find the values that each of several uses may compute for itself."""
+        values = {op.result for op in self.ops}.difference(computed_once)
+        shared = [value for value in values if value.has_more_than_one_use()]
+        return _trace_back(self.ops, shared, lambda op: op.result in values) & values
+
 
 def is_shared(value: SSAValue) -> bool:
     """Whether a value, or one that it selects its elements from, has several uses."""
