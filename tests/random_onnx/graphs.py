@@ -13,6 +13,8 @@ INTEGERS = tuple(map(np.dtype, ("i8", "i8", "i4", "i4", "i2", "i1", "u1", "u4", 
 BOOL = np.dtype(bool)
 OPSETS = 7, 9, 10, 11, 12, 13, 14, 17, 18, 19, 20, 21, 22, 23, 23, 23, 24
 LENGTHS = 1, 2, 2, 3, 3, 4, 4, 5, 7, 8, 16, 33
+LONG_LENGTHS = 64, 64, 128, 129, 300, 1030
+"""These reach whole vectors and tiles, and rows that several warps share."""
 MOST_ELEMENTS = 2500
 
 
@@ -51,7 +53,9 @@ class Graph:
 
     def shape(self, rank=None):
         shape = [self.pick(*LENGTHS) for _ in range(rank or self.pick(1, 2, 2, 2, 3, 3, 4))]
-        return shape if np.prod(shape) <= 600 else self.shape(rank)
+        if is_long := self.chance(0.25):
+            shape[self.pick(0, -1, -1)] = self.pick(*LONG_LENGTHS)
+        return shape if np.prod(shape) <= (MOST_ELEMENTS if is_long else 600) else self.shape(rank)
 
     def _floats(self, shape, dtype):
         random, info = self.random, ml_dtypes.finfo(dtype)

@@ -90,7 +90,8 @@ def judge(graph, outputs):
             types = [graph.values[name].dtype for name in node.output]
             try:
                 intervals = apply_rule(op, operands, types)
-            except (IndexError, RuntimeError):  # An unknown index may be out of range.
+            except (IndexError, RuntimeError, ValueError):
+                # The reference fails on an index out of range, and on a pool's window of only NaN.
                 intervals = [Bounds.exactly(graph.values[n].array, True) for n in node.output]
             results, is_coarse = _ask_onnxruntime(op, operands, types)
             for position, (name, bounds) in enumerate(zip(node.output, intervals)):

@@ -256,7 +256,7 @@ def weights(g, shape, dtype):
 @recipe(5)
 def product(g):
     x = shaped(g, g.pick(2, 2, 3))
-    depth, width = x.shape[-1], g.pick(1, 3, 8, 17)
+    depth, width = x.shape[-1], g.pick(1, 3, 8, 17, 64)
     if x.ndim == 2 and g.chance(0.5):
         swapped = g.between(0, 1)
         w = weights(g, (width, depth) if swapped else (depth, width), x.dtype)
@@ -362,7 +362,7 @@ def norm(g):
 @recipe(3)
 def attention(g):
     q = shaped(g, 4)
-    (batch, heads, rows, depth), keys = q.shape, g.pick(1, 3, 8, 19)
+    (batch, heads, rows, depth), keys = q.shape, g.pick(1, 3, 8, 19, 130)
     k, v = (weights(g, (batch, heads, keys, depth), q.dtype) for _ in "kv")
     visible = g.random.random((rows, keys)) < 0.7
     mask = g.source(np.where(visible, 0, g.pick(-np.inf, -1e4)), q.dtype)

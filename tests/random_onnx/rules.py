@@ -96,7 +96,8 @@ def _function(op, operands, types):
     # These add 1 or 1/2 to a term that can cancel it, or have an exponent that is itself rounded.
     unit = FUNCTION_EPSILONS * epsilon(computed(dtype))
     if op.type == "Gelu":
-        error += reach * max(unit, epsilon(dtype) / 4)
+        # The reference computes its erf in f32, even for an f64.
+        error += reach * max(unit, epsilon(dtype) / 4, 2.0**-23)
     elif op.type in ("HardSwish", "HardSigmoid"):
         error += unit * (reach if op.type == "HardSwish" else 1 + op.attributes.get("beta", 0))
     elif op.type in ("Swish", "Celu") or (op.type == "Pow" and dtype == F64):
@@ -237,6 +238,10 @@ def _sum_of_products(op, operands, types):
         unbiased = op.evaluate([operands[0].middle, operands[1].middle, 0 * operands[2].radius])[0]
         error += epsilon(dtype) * (np.abs(unbiased) + float(ml_dtypes.finfo(dtype).smallest_normal))
         unknown |= np.isfinite(unbiased) & np.isinf(unbiased.astype(dtype))
+    if op.type == "Resize" and op.attributes["mode"] == b"linear":
+        # A weight is the fraction of a coordinate, which the reference has rounded in f64.
+        pixels = np.nan_to_num(np.abs(operands[0].middle), posinf=0)
+        error += epsilon(F64) * max(pixels.shape) * pixels.max((2, 3), keepdims=True)
     if op.type == "ReduceProd":  # A partial product may leave the range.
         unknown |= total(lambda size, _: np.maximum(size, 1)) > info.max / 64
         unknown |= total(lambda size, _: np.where(size > 0, np.minimum(size, 1), 1)) < info.tiny
