@@ -1,6 +1,7 @@
 """Generated problems, against the harness's reference and against maths written out here."""
 
 import itertools
+import re
 
 import numpy as np
 import pytest
@@ -72,6 +73,13 @@ def test_a_wider_result_is_not_rounded_to_the_operands_type(dtype):
         fill="-rand 1 -rand_min_int 30 -rand_max_int 60",
     )
     np.testing.assert_array_equal(c.reshape(2, 2), a.reshape(2, 64) @ b.reshape(64, 2))
+
+
+@pytest.mark.parametrize("operation", gen.problems.OPERATIONS)
+def test_only_the_last_product_gives_the_wider_result(operation):
+    text = pipe(f"mixr-gen --operation {operation} -p -t f16 -out_datatype f32")
+    *others, last = re.findall(r"migraphx\.\w*(?:dot|convolution) .* -> <[\dx]+(\w+),", text)
+    assert last == "f32" and set(others) <= {"f16"} and "migraphx.convert" not in text
 
 
 def test_gemm_gemm(device):

@@ -16,6 +16,7 @@ def gemm(trans_a, trans_b, g, m, n, k):
     "problem",
     [
         "-t f16 -out_datatype f16 -transA false -transB true -g 2 -m 64 -n 32 -k 16",
+        "-t f16 -out_datatype f32 -transA false -transB false -g 1 -m 3 -n 5 -k 7",
         "-t i8 -out_datatype i32 -transA true -transB false -g 1 -m 3 -n 5 -k 7",
         "-t f32 -transQ true -transK false -transV true -transO true -g 3"
         " -seq_len_q 8 -seq_len_k 9 -head_dim_qk 4 -head_dim_v 5",

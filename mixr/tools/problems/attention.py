@@ -55,7 +55,7 @@ def attention(problem: Problem) -> list[SSAValue]:
     q = problem.matrix("Q", problem.first, batch * heads, rows, depth)
     k = for_each_head(problem.matrix("K", problem.first, batch * shared, depth, keys))
     v = for_each_head(problem.matrix("V", real, batch * shared, keys, width))
-    scores = problem.contract("dot", q, k)
+    scores = problem.contract("dot", q, k, last=False)
     if problem.first is i8:
         zero_point, step = g.argument((1, 1, 1), i8), g.argument((1, 1, 1), real)
         scores = g.op("dequantizelinear", scores, step, zero_point)
@@ -68,7 +68,7 @@ def attention(problem: Problem) -> list[SSAValue]:
     top = g.op("reduce_max", scores, axes=[2])
     weights = g.op("exp", g.op("sub", scores, top))
     total = g.op("reduce_sum", weights, axes=[2])
-    out = g.op("dot", g.op("div", weights, total), v)
+    out = g.op("dot", g.op("div", weights, total), v, dtype=problem.widened(real))
     lse = g.op("add", g.op("log", total), top)
     if split > 1 and (given.causal or given.current_seq_len):
         # A part whose keys are all masked has NaNs, and must add nothing when the parts are merged.

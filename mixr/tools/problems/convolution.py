@@ -35,12 +35,12 @@ def add_flags(flags: Flags) -> None:
 def forward(problem: Problem) -> list[SSAValue]:
     conv = _Convolution(problem)
     conv.state_key(FORWARD, problem.second)
-    return [conv.result("out", conv.forward())]
+    return [conv.result("out", conv.forward(last=True))]
 
 
 def conv_gemm(problem: Problem) -> list[SSAValue]:
     """Each output pixel is a row of the second product."""
-    g, y = problem.graph, _Convolution(problem).forward()
+    g, y = problem.graph, _Convolution(problem).forward(last=False)
     pixels = g.transpose(y, 0, *range(2, shaped(y).rank), 1)
     return then_gemm(problem, g.reshape(pixels, 1, -1, shaped(y).shape[1]))
 
@@ -148,9 +148,9 @@ class _Convolution:
         stored = g.argument([axes[axis] for axis in layout], dtype)
         return g.reshape(g.transpose(stored, *map(layout.index, axes)), *self.logical(tensor))
 
-    def forward(self) -> SSAValue:
+    def forward(self, last: bool) -> SSAValue:
         w, x = self.argument("fil"), self.argument("in")
-        return self.problem.contract("convolution", x, w, **self.settings)
+        return self.problem.contract("convolution", x, w, last, **self.settings)
 
     def result(self, tensor: str, value: SSAValue) -> SSAValue:
         g, axes = self.problem.graph, self.axes[tensor]

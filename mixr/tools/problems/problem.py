@@ -88,14 +88,25 @@ class Problem:
     def converted(self, x: SSAValue, dtype: DType | None) -> SSAValue:
         return x if dtype in (None, shaped(x).dtype) else self.graph.op("convert", x, dtype=dtype)
 
-    def contract(self, kind: str, a: SSAValue, b: SSAValue, **settings: Any) -> SSAValue:
-        """A dot or a convolution. Operands of 8 bits or fewer give 32."""
+    def widened(self, dtype: DType) -> DType:
+        """Return the type of the last product: a wider result is never rounded to this one first."""
+        result = self.result or dtype
+        return result if dtype.is_float and result.is_float and result.bits > dtype.bits else dtype
+
+    def contract(
+        self, kind: str, a: SSAValue, b: SSAValue, last: bool = True, **settings: Any
+    ) -> SSAValue:
+        """A dot or a convolution, which gives the result if it is the `last`.
+
+        Operands of 8 bits or fewer give 32.
+        """
         types = shaped(a).dtype, shaped(b).dtype
         if kind in ("dot", "convolution") and all(dtype.bits == 8 for dtype in types):
             kind = f"quant_{kind}"
         elif types[0] is not types[1]:
             a, b = (self.converted(x, self.summed) for x in (a, b))
-        return self.graph.op(kind, a, b, dtype=self.summed, **settings)
+        dtype = self.widened(self.summed) if last else self.summed
+        return self.graph.op(kind, a, b, dtype=dtype, **settings)
 
     def finished(self, x: SSAValue) -> SSAValue:
         """In the type that was asked of the result."""
