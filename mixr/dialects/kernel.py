@@ -18,7 +18,9 @@ from xdsl.irdl import (
     var_operand_def,
 )
 from xdsl.traits import IsTerminator, Pure
+from xdsl.utils.exceptions import VerifyException
 
+from mixr.algebra.scalar import COMBINERS
 from mixr.dialects.syntax import CompactOp
 
 Extents = ArrayAttr[IntegerAttr]
@@ -26,7 +28,12 @@ Texts = ArrayAttr[StringAttr]
 
 
 class KernelOp(CompactOp):
-    """Each axis group is a property that lists its extents."""
+    """Each axis group is a property that lists its extents. `kernel_forms.read` verifies the rest."""
+
+
+def _verify_combiner(op: CompactOp) -> None:
+    if op["combiner"] not in (None, *COMBINERS):
+        raise VerifyException(f"cannot combine by '{op['combiner']}'; use {', '.join(COMBINERS)}")
 
 
 @irdl_op_definition
@@ -106,6 +113,9 @@ class StoreOp(CompactOp):
     combiner = opt_prop_def(StringAttr)
     guards = opt_prop_def(Texts)
 
+    def verify_(self) -> None:
+        _verify_combiner(self)
+
 
 @irdl_op_definition
 class IndexOp(CompactOp):
@@ -133,6 +143,9 @@ class ReduceOp(CompactOp):
     over = prop_def(Texts)
     result = result_def()
     traits = traits_def(Pure())
+
+    def verify_(self) -> None:
+        _verify_combiner(self)
 
 
 @irdl_op_definition

@@ -131,7 +131,9 @@ def read(op: kernel.KernelOp) -> Form:
                 elif not isinstance(inner, kernel.YieldOp):
                     nodes[inner.results[0]] = _node(inner, nodes, names)
                 elif label in form.OPERANDS:
-                    (fields[label],) = (nodes[value] for value in inner.values)
+                    if len(inner.values) != 1:
+                        raise ValueError(f"the region '{label}' must yield one value")
+                    fields[label] = nodes[inner.values[0]]
             except (ValueError, KeyError) as fault:
                 reason = fault if isinstance(fault, ValueError) else "it uses an unknown value"
                 raise Error(f"{inner.name} is not valid here: {reason}", place_of(inner)) from None
@@ -162,6 +164,12 @@ def _guards(op: kernel.CompactOp, names: dict[str, Var]) -> index.Guards:
     return index.guards(index.parse_bound(text, names) for text in op["guards"] or ())
 
 
+def _find_axis(name: str, names: dict[str, Var]) -> Var:
+    if name not in names:
+        raise ValueError(f"'{name}' is not one of the axes {', '.join(names)}")
+    return names[name]
+
+
 def _node(op: Operation, nodes: dict[SSAValue, Scalar], names: dict[str, Var]) -> Scalar:
     if len(op.results) != 1:
         raise ValueError("it is not a scalar op")
@@ -170,13 +178,13 @@ def _node(op: Operation, nodes: dict[SSAValue, Scalar], names: dict[str, Var]) -
         case kernel.LoadOp():
             return Load(dtype, op.buffer, index.parse(op["at"], names), _guards(op, names))
         case kernel.AtOp():
-            return At(dtype, names[op["axis"]], nodes[op.position], nodes[op.value])
+            return At(dtype, _find_axis(op["axis"], names), nodes[op.position], nodes[op.value])
         case kernel.IndexOp():
             return Index(dtype, index.parse(op["at"], names))
         case kernel.WithinOp():
             return Within(dtype, _guards(op, names))
         case kernel.ReduceOp() if op["combiner"] in scalar.COMBINERS:
-            axes = tuple(names[name] for name in op["over"])
+            axes = tuple(_find_axis(name, names) for name in op["over"])
             return Reduce(dtype, op["combiner"], axes, nodes[op.value])
     if op.name == "arith.constant":
         return scalar.constant(dtype, arithmetic.constant_value(op))

@@ -103,11 +103,19 @@ class ScratchOp(PureOp):
     name = "simt.scratch"
     offset = prop_def(IntegerAttr)
 
+    def verify_(self) -> None:
+        if self["offset"] < 0 or not isinstance(self.result.type, MemRefType):
+            raise VerifyException("must give a memref, at an offset that is not negative")
+
 
 @irdl_op_definition
 class IntegersOp(PureOp):
     name = "simt.integers"
     values = prop_def(Ints)
+
+    def verify_(self) -> None:
+        if len(self["values"]) != length_of(self.result.type):
+            raise VerifyException(f"has {len(self['values'])} values for {self.result.type}")
 
 
 @irdl_op_definition
@@ -246,6 +254,10 @@ class ShuffleXorOp(CompactOp):
     value = operand_def()
     lanes = prop_def(IntegerAttr)
     result = result_def()
+
+    def verify_(self) -> None:
+        if self.value.type != self.result.type:
+            raise VerifyException("must give the type that it takes")
 
 
 @irdl_op_definition

@@ -14,7 +14,7 @@ from xdsl.traits import SymbolTable
 from xdsl.utils.exceptions import DiagnosticException
 
 from mixr import limits
-from mixr.dialects import functions
+from mixr.dialects import functions, kernel, kernel_forms
 from mixr.dialects.references import seal_references
 from mixr.dialects.sealed import Symbol, peek
 from mixr.dialects.syntax import place_of, setting
@@ -85,6 +85,8 @@ def check(module: ModuleOp, report: Report | None = None) -> bool:
             op.verify(verify_nested_ops=False)
             if isinstance(op, CallOp):
                 verify_call(op)
+            elif isinstance(op, kernel.KernelOp):
+                kernel_forms.read(op)  # Only a whole kernel says which axes its indices may name.
         except DiagnosticException as fault:
             raise Error(f"{op.name} {parser.first_line(fault)}", place_of(op)) from None
         except Error as fault:

@@ -220,3 +220,167 @@ func.func @f(%a: !migraphx.shaped<2x3xf32, 3x1>) {
 // CHECK: error: a shaped type needs one stride an axis
 // expected-error @+1
 func.func private @f(!migraphx.shaped<2x3xf32, 1>)
+
+// -----
+
+// CHECK: error: kernel.map_reduce has an axis with no positions
+func.func @f(%x: memref<8xf32>) {
+  // expected-error @+1
+  kernel.map_reduce {columns = [], rows = [-3]} body {
+    kernel.yield ()
+  }
+  return
+}
+
+// -----
+
+// CHECK: error: kernel.load is not valid here: 'hello world' is not an index expression
+func.func @f(%x: memref<8xf32>) {
+  kernel.map_reduce {columns = [], rows = [8]} body {
+    // expected-error @+1
+    %0 = kernel.load %x {at = "hello world"} : memref<8xf32> -> f32
+    kernel.yield ()
+  }
+  return
+}
+
+// -----
+
+// CHECK: error: kernel.load is not valid here: 'd1' is not an index over d0
+func.func @f(%x: memref<8xf32>) {
+  kernel.map_reduce {columns = [], rows = [8]} body {
+    // expected-error @+1
+    %0 = kernel.load %x {at = "d0 + d1"} : memref<8xf32> -> f32
+    kernel.yield ()
+  }
+  return
+}
+
+// -----
+
+// CHECK: error: kernel.load is not valid here: 'd0 > 3' is not of the form '0 <= index < limit'
+func.func @f(%x: memref<8xf32>) {
+  kernel.map_reduce {columns = [], rows = [8]} body {
+    // expected-error @+1
+    %0 = kernel.load %x {at = "d0", guards = ["d0 > 3"]} : memref<8xf32> -> f32
+    kernel.yield ()
+  }
+  return
+}
+
+// -----
+
+// CHECK: error: kernel.reduce cannot combine by 'nope'; use arith.addf
+func.func @f(%x: memref<8xf32>) {
+  kernel.map_reduce {columns = [], reduced = [8], rows = []} body {
+    %0 = kernel.load %x {at = "r0"} : memref<8xf32> -> f32
+    // expected-error @+1
+    %1 = kernel.reduce %0 {combiner = "nope", over = ["r0"]} : f32 -> f32
+    kernel.yield ()
+  }
+  return
+}
+
+// -----
+
+// CHECK: error: kernel.reduce is not valid here: 'r1' is not one of the axes r0
+func.func @f(%x: memref<8xf32>) {
+  kernel.map_reduce {columns = [], reduced = [8], rows = []} body {
+    %0 = kernel.load %x {at = "r0"} : memref<8xf32> -> f32
+    // expected-error @+1
+    %1 = kernel.reduce %0 {combiner = "arith.addf", over = ["r1"]} : f32 -> f32
+    kernel.yield ()
+  }
+  return
+}
+
+// -----
+
+// CHECK: error: kernel.store cannot combine by 'arith.subf'
+func.func @f(%x: memref<8xf32>) {
+  kernel.map_reduce {columns = [], rows = [8]} body {
+    %0 = kernel.load %x {at = "d0"} : memref<8xf32> -> f32
+    // expected-error @+1
+    kernel.store %0, %x {at = "0", combiner = "arith.subf"} : f32, memref<8xf32>
+    kernel.yield ()
+  }
+  return
+}
+
+// -----
+
+// CHECK: error: kernel.yield is not valid here: the region 'lhs' must yield one value
+func.func @f() {
+  kernel.contract {accumulator = f32, batch = [], columns = [2], depth = [2], rows = [2]} lhs {
+    // expected-error @+1
+    kernel.yield ()
+  } rhs {
+    kernel.yield ()
+  } epilogue {
+    kernel.yield ()
+  }
+  return
+}
+
+// -----
+
+// CHECK: error: simt.load cannot move vector<4xf16> to or from memref<8xf32>
+func.func @f(%x: memref<8xf32>, %i: i32) {
+  // expected-error @+1
+  %0 = simt.load %x, %i {offsets = [0]} : memref<8xf32>, i32 -> vector<4xf16>
+  return
+}
+
+// -----
+
+// CHECK: error: simt.store cannot move vector<4xf32> in 3 runs
+func.func @f(%v: vector<4xf32>, %x: memref<8xf32>, %i: i32) {
+  // expected-error @+1
+  simt.store %v, %x, %i {offsets = [0, 2, 4]} : vector<4xf32>, memref<8xf32>, i32
+  return
+}
+
+// -----
+
+// CHECK: error: simt.pick needs one of its 4 elements for each of the result's
+func.func @f(%v: vector<4xf32>) {
+  // expected-error @+1
+  %0 = simt.pick %v {elements = [0, 4]} : vector<4xf32> -> vector<2xf32>
+  return
+}
+
+// -----
+
+// CHECK: error: simt.integers has 3 values for vector<2xi32>
+func.func @f() {
+  // expected-error @+1
+  %0 = simt.integers {values = [0, 1, 2]} -> vector<2xi32>
+  return
+}
+
+// -----
+
+// CHECK: error: simt.scratch must give a memref, at an offset that is not negative
+func.func @f() {
+  // expected-error @+1
+  %0 = simt.scratch {offset = -16} -> memref<8xf32>
+  return
+}
+
+// -----
+
+// CHECK: error: simt.shuffle_xor must give the type that it takes
+func.func @f(%v: f32) {
+  // expected-error @+1
+  %0 = simt.shuffle_xor %v {lanes = 1} : f32 -> i32
+  return
+}
+
+// -----
+
+// CHECK: error: simt.wgmma_wait must give the types that it takes
+func.func @f(%v: vector<4xf32>) {
+  // expected-error @+1
+  %0 = simt.wgmma_wait %v {pending = 0} : vector<4xf32> -> vector<8xf32>
+  return
+}
