@@ -17,11 +17,26 @@ def blocks(page, *languages):
     return [(language, text) for language, text in found if language in languages]
 
 
+def mask_measurements(text):
+    """Put # for each timing and measured value. They differ from one processor to the next."""
+    number, unit = r"-?\d+(\.\d+)?(e[-+]\d+)?", r" ([mu]?s|GB/s|TFLOP/s)\b"
+    text = re.sub(rf"\b(error|largest|reaches|rms|atol|rtol) {number}", r"\1 #", text)
+    return re.sub(rf"{number}(?={unit})|-?\b\d+(\.\d+)?e[-+]\d+|-?\b\d+\.\d++(?!%)", "#", text)
+
+
+def test_counts_sizes_and_places_are_not_masked():
+    kept = "4 kernels for sm_90a at a.mlir:72:5, 16.7% of 6x10xf32 in 320 terms"
+    measured = "RMS error 0, largest 9.5e-06, it reaches 344224 in 12 us, off by 0.25."
+    assert mask_measurements(kept) == kept
+    assert mask_measurements(measured) == "RMS error #, largest #, it reaches # in # us, off by #."
+
+
 def assert_prints(command, expected, folder):
-    """Figures differ from one processor to the next, and `...` stands for anything."""
+    """All but the measurements must be as the manual says, where `...` stands for anything."""
     done = shell(command, cwd=folder)
-    assert done.returncode == ("FAIL" in expected) and "error" not in done.stderr, done.stderr
-    printed, wanted = (re.sub(r"-?\d[\d.]*(e[-+]\d+)?", "#", x) for x in (done.stdout, expected))
+    status = 1 if "FAIL" in expected else 3 if "INCONCLUSIVE" in expected else 0
+    assert done.returncode == status and "error" not in done.stderr, done.stderr
+    printed, wanted = map(mask_measurements, (done.stdout, expected))
     assert re.fullmatch(re.escape(wanted).replace(r"\.\.\.", ".*"), printed, re.S), done.stdout
 
 

@@ -58,7 +58,10 @@ def _write(entries, sealed=False):
 def mutation(random):
     """What still loads must give the same bits."""
     data, expected = program("cpu")
-    if random.random() < 0.6:
+    if (chance := random.random()) < 0.15:  # The order of the entries does not count.
+        entries = _entries(data)
+        _write({name: entries[name] for name in random.sample(sorted(entries), len(entries))})
+    elif chance < 0.65:
         Path("m.mixr").write_bytes(damaged(data, random))
     else:
         entries = _entries(data)
