@@ -10,7 +10,7 @@ from mixr.dtypes import DType
 from mixr.reference.arrays import Array, drop_non_finite, find_spacing, narrow
 from mixr.reference.compare import Difference, Tolerance, Verdict, size_of
 from mixr.reference.hazards import sample
-from mixr.reference.propagation import REACH, Estimate
+from mixr.reference.propagation import REACH, Estimate, combine
 from mixr.reference.rankings import Ranking
 from mixr.reference.rounding import EXACTLY
 
@@ -185,7 +185,7 @@ class Expectation:
 
     @cached_property
     def _expected_gaps(self) -> Array:
-        return np.hypot(self.estimate.errors, 0.3 * self.spacing)
+        return combine(self.estimate.errors, 0.3 * self.spacing)
 
     def measure_noise(self, gaps: Array) -> float:
         """Return the RMS of some errors, each over the size that rounding would give it."""

@@ -16,6 +16,7 @@ from mixr.dialects import migraphx as mx
 from mixr.dialects.migraphx.rounding import is_narrow, is_selection
 from mixr.dtypes import f32, f64
 from mixr.reference.arrays import Array, drop_non_finite, rounded
+from mixr.reference.blocks import Cut, find_blocked_axis, map_blocks
 from mixr.reference.evaluate import (
     Evaluation,
     Values,
@@ -70,7 +71,19 @@ class Estimator(Evaluation[Estimate]):
     def compute(self, op: mx.TensorOp, operands: list[Estimate]) -> Estimate:
         values = [x.value for x in operands]
         wide = np.asarray(self.watch(op, values, np.asarray(apply(op, values))))
-        error = self._find_error(op, operands, wide)
+        shape = max((x.shape for x in (wide, *values[:1])), key=math.prod)
+        if (axis := find_blocked_axis(op, shape)) is None:
+            return self._finish(op, operands, wide)
+
+        def finish_block(cut: Cut) -> Estimate:
+            parts = [x[cut(x.value.shape)] for x in operands]
+            return self._finish(op, parts, wide[cut(wide.shape)])
+
+        return self.join(map_blocks(finish_block, shape, axis), axis)
+
+    def _finish(self, op: mx.TensorOp, operands: list[Estimate], wide: Array) -> Estimate:
+        """Round an op's wide result where it must be, and give it its errors."""
+        values, error = [x.value for x in operands], self._find_error(op, operands, wide)
         if self.must_round(op):
             result = rounded(wide, op.type.dtype)
             if error is not None and not self.rounding.is_exact(op):

@@ -65,7 +65,15 @@ class Estimate:
 def combine(*errors: Array | None) -> Array:
     """Add independent errors."""
     given = [error for error in errors if error is not None]
-    return reduce(np.hypot, given) if given else np.zeros(())
+    if len(given) < 2:
+        return given[0] if given else np.zeros(())
+    try:
+        with np.errstate(over="raise", under="raise"):
+            return np.sqrt(reduce(np.add, map(np.square, given)))
+    except (
+        FloatingPointError
+    ):  # It is several times slower, but its squares cannot leave the range.
+        return reduce(np.hypot, given)
 
 
 def scale_error(x: Estimate, factor: Array) -> Array | None:
