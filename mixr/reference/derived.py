@@ -136,9 +136,10 @@ class Expectation:
             noise=noise,
             noise_limit=limit,
         )
+        is_unknown = bool(reach.size) and bool(np.isinf(reach).all())
         tolerance = Tolerance(
-            rms=self._find_rms_bound(verdict),
-            atol=float(drop_non_finite(reach).max(initial=0)),
+            rms=math.inf if is_unknown else self._find_rms_bound(verdict),
+            atol=math.inf if is_unknown else float(drop_non_finite(reach).max(initial=0)),
             rtol=self.dtype.epsilon if self.dtype.is_float else 0.0,
             basis=self.basis,
         )

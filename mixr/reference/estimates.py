@@ -52,6 +52,7 @@ EARNED = 1.25
 """Probes widen a line of elements if they show its errors to be this many times as large."""
 EARNED_ALONE = 2.0
 """They widen a single element if they show its error to be this many times as large."""
+MEASURED_MARGIN = 1.25
 FEWEST_POOLED = 16
 FEW_VALUES = 64
 
@@ -234,6 +235,21 @@ def widen(estimate: Estimate, probes: Sequence[Array]) -> Estimate:
         alone = np.sqrt(np.square(changes).mean(0))
         error = estimate.error * _find_pooled_factors(changes, estimate.error)
         return Estimate(estimate.value, np.where(alone > EARNED_ALONE * error, alone, error))
+
+
+def tighten(estimate: Estimate, probes: Sequence[Array]) -> Estimate:
+    """Lower the errors to what the probes show of each element, its row and its column.
+
+    Derived errors allow for every step that might be taken, so they compound through a deep graph
+    of quantisers, far beyond what really happens.
+    """
+    with np.errstate(all="ignore"):
+        changes = np.stack([np.where(x == estimate.real, 0, x - estimate.real) for x in probes])
+        squares = np.square(np.where(np.isnan(changes), np.inf, changes)).mean(0)
+        table = squares.reshape(-1, squares.shape[-1] if squares.ndim else 1)
+        pooled = np.maximum.outer(table.mean(1), table.mean(0)).reshape(squares.shape)
+        measured = MEASURED_MARGIN * np.sqrt(np.maximum(squares, pooled))
+    return Estimate(estimate.value, np.minimum(estimate.errors, measured))
 
 
 def _find_pooled_factors(changes: Array, errors: Array) -> Array:

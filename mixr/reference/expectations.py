@@ -11,7 +11,7 @@ from mixr.dialects.migraphx import shaped
 from mixr.reference.arrays import Array, distinct, drop_non_finite, narrow
 from mixr.reference.compare import Difference
 from mixr.reference.derived import DerivedVerdict, Expectation
-from mixr.reference.estimates import Estimator, probe, widen
+from mixr.reference.estimates import Estimator, probe, tighten, widen
 from mixr.reference.evaluate import Values, Watcher, widen_arguments
 from mixr.reference.rankings import Ranking, find_ranked_candidates
 from mixr.reference.rounding import Rounding
@@ -73,21 +73,41 @@ class Expectations:
             expectation = self._widen(number, count)
             verdict = expectation.judge(result)
         if verdict.passed and not verdict.is_conclusive and not expectation.ranking:
-            verdict = replace(expectation, sensitivity=self._nudge(number)).judge(result)
+            expectation = replace(expectation, sensitivity=self._nudge(number))
+            verdict = expectation.judge(result)
+        if verdict.passed and not verdict.is_conclusive:
+            # Measured errors may miss a rare step, so being outside them is no failure.
+            tight = self._tighten(expectation, number, min(most, USUAL_PROBES)).judge(result)
+            verdict = tight if tight.passed and tight.is_conclusive else verdict
         return verdict
 
-    def _widen(self, number: int, count: int) -> Expectation:
+    def _probe(self, number: int, count: int) -> list[Array]:
+        """Return at least `count` probes of the value that decides a result's bounds."""
         for seed in range(len(self._probes), count):
             self._probes.append(
                 probe(self.function, self.rounding, self.arguments, self._ranked, seed)
             )
-        old, probes = self._each[number], [each[self._sources[number]] for each in self._probes]
+        probes = [each[self._sources[number]] for each in self._probes]
+        return (
+            probes
+            if self._each[number].ranking
+            else [distinct(x, self.types[number]) for x in probes]
+        )
+
+    def _tighten(self, old: Expectation, number: int, count: int) -> Expectation:
+        probes, new = self._probe(number, count), replace(old, basis=f"{old.basis}, {WIDENED}")
+        if old.ranking:
+            values = tighten(old.ranking.values, probes)
+            return replace(new, ranking=replace(old.ranking, values=values))
+        return replace(new, estimate=tighten(old.estimate, probes))
+
+    def _widen(self, number: int, count: int) -> Expectation:
+        old, probes = self._each[number], self._probe(number, count)
         if old.ranking:
             values = widen(old.ranking.values, probes)
             new = replace(old, ranking=replace(old.ranking, values=values))
             is_wider = bool((values.errors > old.ranking.values.errors).any())
         else:
-            probes = [distinct(each, self.types[number]) for each in probes]
             new = replace(old, estimate=widen(old.estimate, probes))
             moved = (Difference(narrow(x, old.dtype), old.reference) for x in probes)
             noises = np.array([new.measure_noise(each.gaps) for each in moved])
