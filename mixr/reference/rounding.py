@@ -80,7 +80,7 @@ class Rounding:
             factors = [x for x in factors if x not in wide]
         self.narrowed = find_rounded_values(ops, [*stored, *factors])
         """The narrow floats that mixr rounds, though no use could tell if it did not."""
-        self.rescaled = _find_rescaled_converts(ops)
+        self.rescaled = _find_rescaled_converts(ops, stored)
 
     def is_exact(self, op: mx.TensorOp) -> bool:
         if isinstance(op, mx.ResizeOp):
@@ -214,18 +214,24 @@ def _find_made_from_products(ops: list[mx.TensorOp], stored: Collection[SSAValue
     return found
 
 
-def _find_rescaled_converts(ops: list[mx.TensorOp]) -> set[mx.TensorOp]:
+def _find_rescaled_converts(
+    ops: list[mx.TensorOp], stored: Collection[SSAValue]
+) -> set[mx.TensorOp]:
     """Find the converts that an attention kernel may make before it scales, and not after.
 
     It rounds its weights before it divides by their sum, and its operands without a constant scale.
+    Between two products in one kernel, it may not round at all.
     """
-    scaled, found = set[SSAValue](), set[mx.TensorOp]()
+    scaled, held, found = set[SSAValue](), set[SSAValue](), set[mx.TensorOp]()
     for op in ops:
         carries = isinstance(op, mx.ViewOp | mx.ElementwiseOp | mx.ReduceSumOp)
         is_scaling = kind_of(op) in ("mul", "div") and any(map(_is_splat, op.operands))
         if is_softmax(op) or (carries and not scaled.isdisjoint(op.operands)):
             scaled.add(op.result)
-        if isinstance(op, mx.ConvertOp) and op.input in scaled:
+        follows_product = isinstance(op, mx.DotOp) or (carries and not held.isdisjoint(op.operands))
+        if follows_product and op.result not in stored:
+            held.add(op.result)
+        if isinstance(op, mx.ConvertOp) and (op.input in scaled or op.result in held):
             found.add(op)
         if is_scaling:
             found.update(x for x in list_users_through_views(op.result) if kind_of(x) == "convert")
