@@ -11,6 +11,7 @@ from mixr.checking.bounds import Bounds
 from mixr.checking.findings import Check, Findings, has_images, op_entry, op_text
 from mixr.checking.further import draw_further_trials
 from mixr.checking.opinions import opinion
+from mixr.checking.sources import check_sources
 from mixr.checking.subject import Subject
 from mixr.checking.trial import Trial, foreign, numerics_of
 from mixr.dialects import migraphx as mx
@@ -56,6 +57,7 @@ def examine(
     for name in against:
         party, verdicts = opinion(subject, trial, name)
         found.opinions.append(Check(party, dict(zip(names, verdicts)), own.is_image))
+    check_sources(found, trial, against)
     return found
 
 

@@ -5,7 +5,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from mixr.checking import kernels, patterns
+from mixr.checking.importer_findings import ImporterFindings
 from mixr.checking.outcomes import FAIL, INCONCLUSIVE, PASS, find_worst
+from mixr.checking.precision_loss import PrecisionLoss
 from mixr.checking.subject import Subject
 from mixr.checking.trial import Trial
 from mixr.dialects import migraphx as mx
@@ -125,10 +127,13 @@ class Findings:
     draws: int = 1
     """How many sets of inputs the program ran on."""
     unreached: list[Gap] = field(default_factory=list)
+    importer: ImporterFindings | None = None
+    loss: PrecisionLoss | None = None
 
     @property
     def verdict(self) -> str:
-        if self.is_spoilt or self.wrong:
+        sources = filter(None, [self.importer, self.loss])
+        if self.is_spoilt or self.wrong or not all(each.passed for each in sources):
             return FAIL
         checks = self.own, *filter(None, [self.expected]), *self.opinions
         return find_worst(check.outcome for check in checks)
@@ -151,6 +156,8 @@ class Findings:
             "first_overflow": self.overflow,
             "expected": self.expected and other(self.expected) | {"matching_order": self.order},
             "against": list(map(other, self.opinions)),
+            "importer": self.importer and self.importer.as_dict(),
+            "precision_loss": self.loss and self.loss.as_dict(),
             "notes": self.notes,
         }
 
@@ -204,6 +211,8 @@ class Findings:
             yield f"  the function takes them by position: {', '.join(order['declared'])}"
         for check in self.opinions:
             yield from check.lines()
+        for each in filter(None, [self.importer, self.loss]):
+            yield from each.lines()
         yield from (f"note: {note}" for note in self.notes)
 
 

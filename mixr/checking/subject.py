@@ -39,6 +39,7 @@ class Subject:
     pin: str | None = None
     unrounded: tuple[FuncOp, Sequence[Array]] | None = None
     """With a precision, the graph and the weights before it was applied. Kept products are marked."""
+    is_precompiled: bool = False
 
     @staticmethod
     def compiled(
@@ -68,7 +69,7 @@ class Subject:
     @staticmethod
     def of(program: Program) -> "Subject":
         graph = program._executable.graph
-        return Subject(program, graph, functions.reference_form(graph))
+        return Subject(program, graph, functions.reference_form(graph), is_precompiled=True)
 
     @property
     def target(self) -> targets.Target:

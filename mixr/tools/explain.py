@@ -15,6 +15,7 @@ from xdsl.dialects.builtin import StringAttr
 from mixr import targets
 from mixr.backends.codegen import Kernel
 from mixr.checking.findings import op_entry, op_text
+from mixr.checking.precision_loss import kept_lines, list_kept
 from mixr.checking.subject import Subject
 from mixr.dialects import functions
 from mixr.frontend import mlir
@@ -29,7 +30,8 @@ SHOWN_LINES = 24
 
 def explain(subject: Subject) -> dict[str, Any]:
     account = Account(subject.function)
-    return {"kernels": kernels(subject, account), "stages": stages(subject)}
+    kept = list_kept(subject.function)
+    return {"kernels": kernels(subject, account), "kept": kept, "stages": stages(subject)}
 
 
 def stages(subject: Subject) -> list[dict[str, str]]:
@@ -116,6 +118,7 @@ def lines(report: dict[str, Any], on_gpu: bool, whole: bool) -> Iterator[str]:
         yield f"  tiles: {kernel['perf_config']}"
         yield f"  uses: {resources(kernel, on_gpu)}"
         yield f"  roofline: {estimate(kernel)}"
+    yield from kept_lines(report["kept"], most=None)
     for before, stage in zip([None, *report["stages"]], report["stages"]):
         title = f"IR after {stage['pass']}" if before else "IR as it was read"
         if before and before["ir"] == stage["ir"]:

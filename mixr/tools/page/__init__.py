@@ -7,6 +7,7 @@ from typing import Any
 from mixr import targets
 from mixr.checking.findings import Findings, op_text
 from mixr.checking.outcomes import FAIL, INCONCLUSIVE, PASS
+from mixr.checking.precision_loss import PrecisionLoss, describe_product
 from mixr.checking.subject import Subject
 from mixr.runtime.roofline import ceilings
 from mixr.tools import explain
@@ -53,6 +54,7 @@ def section(
         parts.append(tag("pre", "\n".join(lines), class_=style))
     if report is not None:
         parts += _errors(report)
+        parts += _costs(report.loss) if report.loss else []
     table = _table(kernels, isinstance(subject.target, targets.Gpu), wrong)
     picture = tag("div", graph(account, subject.program.input_names, wrong), class_="scrolls")
     parts += (
@@ -95,6 +97,17 @@ def _errors(report: Findings) -> list[Markup]:
                 heat_map(verdict),
             )
     return parts
+
+
+def _costs(loss: PrecisionLoss) -> list[Markup]:
+    """Tabulate the products that cost a lower precision the most, and those that stay in f32."""
+    rows = [(describe_product(x), f"{100 * x['share']:.1f}%") for x in loss.costliest or ()]
+    rows += [(describe_product(x), f"It stays in f32, since {x['reason']}") for x in loss.kept]
+    if not rows:
+        return []
+    head = tag("tr", tag("th", "Product"), tag("th", "Share of the loss"))
+    table = tag("table", head, [tag("tr", [tag("td", cell) for cell in row]) for row in rows])
+    return [tag("h3", f"Loss of {loss.precision} against f32"), tag("div", table, class_="scrolls")]
 
 
 def _table(kernels: Sequence[dict[str, Any]], on_gpu: bool, wrong: Sequence[int]) -> Markup:

@@ -1,0 +1,27 @@
+"""The checks that look behind the compiled graph: at a model's importer, and at a lower precision."""
+
+from collections.abc import Sequence
+
+from mixr.checking.findings import Findings
+from mixr.checking.importer_findings import ImporterFindings
+from mixr.checking.opinions import PEER, make_unrounded_trial
+from mixr.checking.precision_loss import measure_loss
+from mixr.checking.trial import Trial
+from mixr.dialects import signature
+
+
+def check_sources(found: Findings, trial: Trial, against: Sequence[str]) -> None:
+    """Add to the findings those of the two checks that apply."""
+    subject = found.subject
+    has_bounds = bool(trial.bounds.on(subject.target.name))
+    full = make_unrounded_trial(subject, trial) if subject.precision or has_bounds else trial
+    if subject.model:
+        from mixr.checking.importer_check import check_importer  # It loads onnx, which is slow.
+
+        found.importer = check_importer(subject.model, full)
+    elif subject.is_precompiled and signature.INPUTS in subject.function.attributes:
+        found.importer = ImporterFindings("a compiled program no longer has its model")
+    # An overflow has a report of its own, and leaves nothing to measure.
+    if subject.precision and not trial.overflowing_converts:
+        is_judged = PEER in against and not has_bounds
+        found.loss = measure_loss(full, trial, subject.precision, is_judged)
