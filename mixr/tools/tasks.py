@@ -77,6 +77,8 @@ def _chosen(given: Namespace, dtypes: Mapping[str, DType]) -> Sourced:
 
 def tasks(given: Namespace, every_function: bool, runs: bool) -> Iterator[Task]:
     """A program that `runs` goes to the simulator if its chip is absent."""
+    if given.function and (is_saved_program(given.file) or compiler.is_model(given.file)):
+        note(f"--function has no effect on {given.file}, which holds one function")
     if is_saved_program(given.file):
         yield _saved(given, runs)
         return

@@ -4,8 +4,9 @@ import io
 import time
 
 import numpy as np
+import onnx
 import pytest
-from commands import refusal
+from commands import refusal, run
 from nets import Net
 from numpy.lib.stride_tricks import sliding_window_view
 from programs import Graph
@@ -112,3 +113,11 @@ def test_elements_that_share_memory_must_be_equal(promptly):
     np.testing.assert_equal(program(windows.copy()), [-windows[-2:, -2:]])
     with pytest.raises(mixr.Error, match="gives them different values"):
         program(windows[::-1])
+
+
+def test_a_function_that_cannot_be_chosen_is_noted(tmp_path):
+    onnx.save(negating_model([2, 2]), tmp_path / "m.onnx")
+    mixr.compile(tmp_path / "m.onnx", "cpu").save(tmp_path / "m.mixr")
+    for name in "m.onnx", "m.mixr":
+        outcome = run(f"mixr run {tmp_path / name} --target cpu --function other")
+        assert outcome.status == 0 and "--function has no effect on" in outcome.err
