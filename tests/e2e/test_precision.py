@@ -49,6 +49,44 @@ def test_a_rotary_table_keeps_its_positions(precision):
     np.testing.assert_allclose(program(counted)[0], np.cos(rates * counted), atol=1e-3)
 
 
+TOKENS, RATES = 2048, np.float32(1e4 ** -(np.arange(16) / 16))
+POSITIONS = {
+    "a cast": lambda net, p: net.Cast(p, to=FLOAT),
+    "a range after a past": lambda net, p: net.Cast(
+        net.Add(net.Range(0, TOKENS, 1), net.Slice(p, [0], [1])), to=FLOAT
+    ),
+    "a range of floats": lambda net, p: net.Add(
+        net.Range(0.0, float(TOKENS), 1.0), net.Cast(net.Slice(p, [0], [1]), to=FLOAT)
+    ),
+    "a table": lambda net, p: net.Gather(np.arange(4096, dtype=np.float32), p),
+    "a mask's choice": lambda net, p: net.Where(net.Greater(p, 5), net.Cast(p, to=FLOAT), 1.0),
+}
+USES = {
+    "an einsum": lambda net, p: net.Cos(net.Einsum(p, RATES, equation="i,j->ij")),
+    "a scaling": lambda net, p: net.MatMul(
+        net.Mul(net.Reshape(p, [-1, 1]), RATES), net.weight(16, 16)
+    ),
+    "differences": lambda net, p: net.MatMul(
+        net.Reshape(p, [-1, 16]), np.float32(np.eye(16) - np.eye(16, k=1))
+    ),
+    "a mask": lambda net, p: net.Where(
+        net.Less(net.MatMul(net.Reshape(p, [-1, 1]), np.ones((1, 16), np.float32)), 1025.0),
+        1.0,
+        0.0,
+    ),
+}
+
+
+@pytest.mark.parametrize("use", USES)
+@pytest.mark.parametrize("source", POSITIONS)
+def test_positions_are_not_rounded_however_they_are_made_and_used(source, use):
+    net = Net()
+    positions = POSITIONS[source](net, net.input("p", [TOKENS], np.int64))
+    model, given = net.model(USES[use](net, positions)), {"p": np.arange(TOKENS)}
+    (result,) = mixr.compile(model, "cpu", precision="bf16").run(given).values()
+    np.testing.assert_allclose(result, peer(model, given)[0], atol=1e-3)
+
+
 def ids(net, dtype=np.int64):
     return net.input("ids", (64, 16), dtype)
 
