@@ -280,3 +280,26 @@ def test_the_sine_of_an_f64_of_any_size(device):
     x = np.ldexp(np.random.default_rng(0).uniform(-1, 1, 1024), np.arange(1, 1025))
     for op_type, function in ("Sin", math.sin), ("Cos", math.cos):
         np.testing.assert_allclose(run(device, op_type, x), list(map(function, x)), 0, 4e-15)
+
+
+@pytest.mark.sampled
+@pytest.mark.parametrize("op_type", ["Gemm", "Conv", "ConvTranspose"])
+def test_a_product_is_not_rounded_before_its_bias(op_type, device):
+    """The first product is too large for f16, and the second is a tie."""
+    x, w, bias = f16([[60000, 60000], [60000, 16]]), f16([[1], [1]]), f16([-60000])
+    if op_type != "Gemm":
+        x, w = x[..., None], (w.T if op_type == "Conv" else w)[..., None]
+    net = Net()
+    model = net.model(net.Floor(getattr(net, op_type)(net.input("x", x.shape, f16), w, bias)))
+    assert device.compile(model)(x)[0].ravel().tolist() == [60000, 16]
+    assert run(device, op_type, x, w, bias, folded=True).ravel().tolist() == [60000, 16]
+
+
+@pytest.mark.sampled
+@pytest.mark.parametrize("folded", [False, True])
+def test_the_partial_results_of_an_einsum_do_not_overflow_f16(folded, device):
+    big, small = np.full((2, 2), 40000, f16), np.full((2, 2), 2**-20, f16)
+    y = run(device, "Einsum", big, small, equation="ij,kl->kl", folded=folded)
+    assert_rounds(y, 160000 * 2**-20)
+    y = run(device, "Einsum", big, big, small, equation="ij,jk,kl->il", folded=folded)
+    assert_rounds(y, 4 * 40000**2 * 2**-20)

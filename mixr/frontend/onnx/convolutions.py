@@ -9,7 +9,7 @@ import numpy as np
 from mixr.algebra.index import packed_strides
 from mixr.dtypes import DType, i64
 from mixr.errors import Error
-from mixr.frontend.onnx.nodes import Node, imports, known
+from mixr.frontend.onnx.nodes import Node, find_biased_type, imports, known
 from mixr.frontend.onnx.tensors import Tensor, counting, table_of, widened
 from mixr.reference.arrays import Array
 
@@ -46,7 +46,10 @@ def _shared_out(totals: Sequence[int], mode: str) -> list[int]:
 
 
 def _with_bias(y: Tensor, bias: Tensor | None) -> Tensor:
-    return y + bias.reshape(bias.count, *[1] * (y.rank - 2)) if bias else y
+    if bias is None:
+        return y
+    bias = bias if bias.dtype is y.dtype else widened(bias)
+    return y + bias.reshape(bias.count, *[1] * (y.rank - 2))
 
 
 def convolution(
@@ -65,7 +68,10 @@ def convolution(
     )
 
 
-imports("Conv")(lambda node: convolution(node, node[0], node[1], node.optional(2)))
+@imports("Conv")
+def _convolution(node: Node) -> Tensor:
+    x, w, bias = node[0], node[1], node.optional(2)
+    return convolution(node, x, w, bias, find_biased_type(node)).to(x.dtype)
 
 
 @imports("ConvTranspose")
@@ -91,12 +97,13 @@ def _transposed_convolution(node: Node) -> Tensor:
         "backwards_data_convolution",
         w,
         shape=(),
+        dtype=find_biased_type(node),
         padding=pads[:rank] + [max(h, 0) for h in highs],
         **settings,
     )
     if min(highs) < 0:
         y = y.op("pad", 0, pads=[0] * (x.rank + 2) + [max(-high, 0) for high in highs])
-    return _with_bias(y, node.optional(2))
+    return _with_bias(y, node.optional(2)).to(x.dtype)
 
 
 class _Pool:

@@ -6,7 +6,7 @@ from collections import Counter
 
 from mixr.dtypes import DType
 from mixr.errors import Error
-from mixr.frontend.onnx.nodes import Node, imports
+from mixr.frontend.onnx.nodes import Node, find_biased_type, imports
 from mixr.frontend.onnx.tensors import Tensor, common_shape, counting, widened
 
 
@@ -35,10 +35,10 @@ def _gemm(node: Node) -> Tensor:
         raise Error("integers with a fractional alpha or beta are not supported")
     # A 16-bit float would round alpha and beta, and could overflow before they scale it down.
     is_scaled = alpha != 1 or beta not in (0, 1)
-    y = matmul(a, b, a.dtype.computed if is_scaled and a.dtype.is_float else None)
+    y = matmul(a, b, a.dtype.computed if is_scaled and a.dtype.is_float else find_biased_type(node))
     y = y if alpha == 1 else y * alpha
     if c is not None and beta != 0:
-        c = widened(c) if is_scaled else c
+        c = c if y.dtype is a.dtype else widened(c)
         y = y + (c if beta == 1 else c * beta)
     return y.to(a.dtype)
 
@@ -62,11 +62,15 @@ def _einsum(node: Node) -> Tensor:
     output = right.replace("...", dots) if arrow else dots + "".join(once)
 
     operands = [_diagonal(x, term) for x, term in zip(node.tensors, terms)]
+    summed_early = (set(terms[0]) ^ set(terms[-1])) - set(output)
+    if len(operands) > 2 or summed_early:
+        # A 16-bit partial result could overflow, and would be rounded.
+        operands = [(widened(x), labels) for x, labels in operands]
     result = operands[0]
     for i, operand in enumerate(operands[1:], 2):
         result = _contracted(result, operand, output + "".join(terms[i:]))
     x, labels = _summed(result, output)
-    return x.transpose(*map(labels.index, output))
+    return x.transpose(*map(labels.index, output)).to(node[0].dtype)
 
 
 def _diagonal(x: Tensor, labels: str) -> Labelled:

@@ -8,6 +8,7 @@ import numpy as np
 from onnx import GraphProto
 
 from mixr import limits
+from mixr.dtypes import DType
 from mixr.errors import Error
 from mixr.frontend.onnx.tensors import Network, Tensor, table_of
 from mixr.reference.arrays import Array
@@ -79,6 +80,16 @@ class Node:
 def rounds_each_step(inputs: Sequence[Tensor | None], is_decisive: bool) -> bool:
     """Whether an operator's 16-bit steps would each be rounded, where a kernel keeps them in f32."""
     return is_decisive or all(x.data is not None for x in inputs if x)
+
+
+def find_biased_type(node: Node) -> DType | None:
+    """Find the type for a product that has its third input added, if not that of its operands.
+
+    It is f32 where a 16-bit product would otherwise be rounded before that sum.
+    """
+    dtype = node[0].dtype
+    rounds_twice = node.optional(2) and rounds_each_step(node.inputs, node.is_decisive)
+    return dtype.computed if rounds_twice and dtype.is_float else None
 
 
 Importer = Callable[[Node], Tensor | Sequence[Tensor | None]]
