@@ -11,6 +11,7 @@ from mixr.checking.bounds import Bounds
 from mixr.checking.findings import Check, Findings, has_images, op_entry, op_text
 from mixr.checking.further import draw_further_trials
 from mixr.checking.opinions import opinion
+from mixr.checking.outcomes import INCONCLUSIVE
 from mixr.checking.sources import check_sources
 from mixr.checking.subject import Subject
 from mixr.checking.trial import Trial, foreign, numerics_of
@@ -147,6 +148,13 @@ def _locate(found: Findings) -> None:
     if not kernels.can_be_split(program, trial.account):
         found.notes.append(
             "its launches are not those of its graph, so they were not tried one by one"
+        )
+        return
+    chain = kernels.parts(program, trial, chained=True)
+    if found.own.outcome == INCONCLUSIVE and kernels.make_up_program(chain, program, trial):
+        found.own = replace(found.own, is_vouched_for=True)
+        found.notes.append(
+            "each kernel is right on what the earlier ones give it, and together they give these results"
         )
         return
     found.wrong = next((part for part in kernels.parts(program, trial) if not part.passed), None)

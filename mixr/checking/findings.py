@@ -42,6 +42,8 @@ class Check:
     is_image: bool = False
     blank: frozenset[str] = frozenset()
     """The results of which the reference is all NaN."""
+    is_vouched_for: bool = False
+    """Whether its kernels, checked in a chain, show what bounds that are too wide do not."""
 
     @property
     def is_within_bounds(self) -> bool:
@@ -58,9 +60,8 @@ class Check:
     def _find_outcome(self, name: str) -> str:
         if not self.verdicts[name].passed:
             return FAIL
-        return (
-            PASS if self.verdicts[name].is_conclusive and name not in self.blank else INCONCLUSIVE
-        )
+        is_shown = self.is_vouched_for or self.verdicts[name].is_conclusive
+        return PASS if is_shown and name not in self.blank else INCONCLUSIVE
 
     def entries(self) -> list[dict[str, Any]]:
         entries = []

@@ -1,9 +1,10 @@
 """Find a program's first wrong kernel, by running each alone on what the reference would give it.
 
-An error that an earlier kernel made, or rounding that piles up, cannot reach it that way.
+An error that an earlier kernel made, or rounding that piles up, cannot reach it that way. Run on
+what the kernels before it really give, each can also vouch for a program that is too deep to bound.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -12,7 +13,7 @@ from xdsl.ir import SSAValue
 from mixr.checking.trial import Trial, numerics_of
 from mixr.dtypes import DTYPES
 from mixr.reference.arrays import place
-from mixr.reference.compare import Verdict
+from mixr.reference.compare import Difference, Verdict
 from mixr.runtime.arrays import Array
 from mixr.runtime.plan import Buffer, Launch, Plan, Tensor, TensorMap
 from mixr.runtime.program import Program
@@ -31,6 +32,8 @@ class Part:
     cut: Cut
     trial: Trial
     verdicts: list[Verdict]
+    outputs: list[Array]
+    """What it wrote, as flat buffers."""
 
     @property
     def passed(self) -> bool:
@@ -44,7 +47,21 @@ def can_be_split(program: Program, account: Account) -> bool:
     return len(account.groups) == len(program._plan.launches) and held == planned
 
 
-def parts(program: Program, trial: Trial) -> Iterator[Part]:
+def make_up_program(parts: Iterable[Part], program: Program, trial: Trial) -> bool:
+    """Whether kernels in a chain are each surely right, and give the program's results to the bit."""
+    results, written = trial.account.results, dict[buffers.Buffer, Array]()
+    for part in parts:
+        if not all(verdict.passed and verdict.is_conclusive for verdict in part.verdicts):
+            return False
+        written |= {b: x for b, x in zip(part.writes, part.outputs) if b in results}
+    if not written.keys() >= set(results):
+        return False
+    chained = trial.logical([written[buffer] for buffer in results])
+    return all(Difference(*pair).equal.all() for pair in zip(chained, trial.run(program)))
+
+
+def parts(program: Program, trial: Trial, chained: bool = False) -> Iterator[Part]:
+    """Judge each kernel in turn. If `chained`, it reads what the earlier ones wrote."""
     account, plan = trial.account, program._plan
     function, inputs = account.function, len(plan.arguments)
     places = dict(zip(account.allocated, plan.allocations))
@@ -87,9 +104,9 @@ def parts(program: Program, trial: Trial) -> Iterator[Part]:
         alone._device.run([memory[buffer].view(np.uint8).copy() for buffer in reads], outputs)
         target = program._executable.target
         verdicts = own.judge(own.logical(outputs), numerics_of(alone), target.name)
-        yield Part(groups, reads, writes, part, own, verdicts)
+        yield Part(groups, reads, writes, part, own, verdicts, outputs)
 
-        for buffer, value in zip(writes, own.whole_references):
+        for buffer, value in zip(writes, own.logical(outputs) if chained else own.whole_references):
             blank = np.zeros(buffer.type.size, buffer.type.dtype.numpy)
             memory[buffer] = place(value, blank, buffer.type)
         if not begun:

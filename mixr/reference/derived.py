@@ -126,7 +126,9 @@ class Expectation:
         with np.errstate(all="ignore"):
             allowed = self._allow_overflow(reach + self.spacing, difference)
             loose, loose_share = self._find_loose(reach)
-        noise, limit = self.measure_noise(difference.gaps), self._find_noise_limit()
+        # An error that spans its element's whole range is no longer a standard deviation.
+        noise = self.measure_noise(np.where(loose, 0, difference.gaps))
+        limit = self._find_noise_limit()
         verdict = DerivedVerdict(
             difference,
             Tolerance(rms=0.0, atol=0.0, rtol=0.0),

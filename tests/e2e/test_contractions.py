@@ -4,6 +4,7 @@ from programs import Graph, check, multiplies_matrices
 
 from mixr.dialects.migraphx import shaped
 from mixr.dtypes import DTYPES, f16, f32, i8, i32
+from mixr.schedules.gpu.hopper import contract as hopper_contract
 
 
 def matrix(g, shape, dtype, swapped):
@@ -60,7 +61,7 @@ def test_dot_of_other_types(dtype, device):
 
 
 def test_more_tiles_than_multiprocessors(device, multiprocessors, tile_loops):
-    g, (m, n) = Graph(), (408, 520) if device.simulate else (2200, 2056)
+    g, (m, n) = Graph(), (408, 520) if device.simulate else (4400, 4104)
     check(g.text(g.dot(g.argument((m, 136)), g.argument((136, n)))), device, kernels=1)
     assert device.target != "sm_90a" or tile_loops == {"in turn"}
 
@@ -292,14 +293,18 @@ def test_convolution(window, dtype, layout, device):
 )
 @pytest.mark.parametrize("result", ["nchw", "nhwc"])
 def test_the_copy_engine_slides_the_window(
-    result, image, filter, padding, stride, dilation, device
+    result, image, filter, padding, stride, dilation, device, monkeypatch
 ):
     g, window = Graph(), dict(padding=padding, stride=stride, dilation=dilation)
     x, w = (channels_last(g, shape, f16) for shape in (image, filter))
     y = g.convolution(x, w, group=image[1] // filter[1], **window)
     y = g.transpose(y, 0, *range(2, len(image)), 1) if result == "nhwc" else y
-    program = check(g.text(y), device, kernels=1)
-    assert device.target != "sm_90a" or "ld.global" not in program.kernels[0].assembly
+    check(text := g.text(y), device, kernels=1)
+    if device.target == "sm_90a":
+        # Only the repair of sums that are not finite may load for itself.
+        monkeypatch.setenv("MIXR_CACHE", "")
+        monkeypatch.setattr(hopper_contract, "repair_registers", lambda *given: given[2])
+        assert "ld.global" not in device.compile(text).kernels[0].assembly
 
 
 @pytest.mark.parametrize("channels, taps", [(64, 3), (3, 7)])

@@ -8,9 +8,12 @@ import pytest
 from commands import run
 from mutants import graphs
 from mutations import lowered
+from nets import Net, peer
 from programs import Graph
 
 import mixr
+from mixr.checking.trial import Trial
+from mixr.reference import expectations
 
 TYPES = "f32", "f16", "bf16"
 
@@ -166,3 +169,39 @@ def test_a_result_that_is_wrong_everywhere_is_described(change, words, shape):
     text, (a, b) = g.text(g.dot(*map(g.argument, shapes))), draw_normal(*shapes, dtype=np.float16)
     report = mixr.verify(text, [a, b], target="cpu", expected=[change(a.astype("f4") @ b)])
     assert report.verdict == "FAIL" and words in repr(report)
+
+
+def quantised_layers(count, gain):
+    """Each layer finds its own scale, so one rounding that goes the other way moves all after it."""
+    net = Net()
+    x = net.input("x", (256, 64))
+    for _ in range(count):
+        quantised, scale, zero = net.DynamicQuantizeLinear(x, outputs=3)
+        weights = net.random.integers(-60, 60, (64, 64), np.int8)
+        product = net.Cast(net.MatMulInteger(quantised, weights, zero), to=1)
+        x = net.Tanh(net.Mul(product, net.Mul(scale, gain / 277)))
+    return net.model(x)
+
+
+def test_the_kernels_of_a_deep_quantised_model_vouch_for_it(monkeypatch):
+    monkeypatch.setattr(expectations, "tighten", lambda estimate, probes: estimate)
+    report = mixr.verify(quantised_layers(8, 3), target="cpu")
+    assert report.passed and "together they give these results" in repr(report)
+    assert report.as_dict()["outputs"][0]["unchecked"] > 512
+
+
+def test_right_kernels_that_are_wired_wrongly_do_not_vouch(monkeypatch):
+    monkeypatch.setattr(expectations, "tighten", lambda estimate, probes: estimate)
+    run_program = Trial.run
+    monkeypatch.setattr(Trial, "run", lambda *given: [-x for x in run_program(*given)])
+    assert not mixr.verify(quantised_layers(8, 3), target="cpu").passed
+
+
+def test_measured_errors_judge_anothers_results_of_a_deep_quantised_model():
+    model, (x,) = quantised_layers(8, 1), draw_normal((256, 64))
+    (theirs,) = peer(model, {"x": x})
+    report = mixr.verify(model, [x], target="cpu", expected=[theirs])
+    assert (
+        report.passed and "magnify" in report.as_dict()["expected"]["outputs"][0]["bounds"]["basis"]
+    )
+    assert not mixr.verify(model, [x], target="cpu", expected=[-theirs]).passed
