@@ -28,9 +28,9 @@ from mixr.checking.onnx_nodes import (
     Operands,
     Value,
     can_widen,
+    convert_to_f32,
     list_names_read,
     title_of,
-    widen_to_f32,
 )
 from mixr.checking.onnx_parts import Part, Unchecked, agree_closely, agree_roughly, find_difference
 from mixr.checking.opinions import PEER
@@ -173,6 +173,9 @@ class _Comparison:
             reason = "the evaluator would run out of memory on it"
             return self._do_without_evaluator(number, operands, reason, may_insist=False)
         if onnx_caveats.is_too_slow(node, operands):
+            if self._judge_on(number, onnx_caveats.crop_pool(node, operands)):
+                self.excused.add(number)
+                return Part(self.nodes, [node], operands).results
             reason = "the evaluator would take too long on it"
             return self._do_without_evaluator(number, operands, reason, may_insist=True)
         try:
@@ -195,9 +198,11 @@ class _Comparison:
         self.settled.add(number)
         if all(map(agree_closely, references, theirs)):
             return
-        if can_widen(node) and self._judge_on(number, widen_to_f32(operands)):
+        if can_widen(node) and self._judge_on(number, convert_to_f32(operands)):
             is_rough = part.has_constants and all(map(agree_roughly, references, theirs))
-            if is_rough or number in self.excused:
+            # The evaluator computes norms and some functions in f32, even for f64.
+            is_f64 = references[0].dtype == np.float64 and _say_the_same(references, theirs)
+            if is_rough or is_f64 or number in self.excused:
                 return
         if not (difference := part.find_difference(theirs)):
             return

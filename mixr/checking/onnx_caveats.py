@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 from onnx import NodeProto, TensorProto, helper
@@ -52,6 +53,14 @@ def is_too_slow(node: NodeProto, operands: Operands) -> bool:
     return operands[node.input[-1]].data.size * taps * LOOP_SECONDS > NODE_SECONDS
 
 
+def crop_pool(node: NodeProto, operands: Operands) -> Operands | None:
+    """Return two channels of a pool's operand, which show its windows, if that is quick enough."""
+    if node.op_type not in POOLS:
+        return None
+    cropped = {name: replace(x, data=x.data[:1, :2]) for name, x in operands.items()}
+    return None if is_too_slow(node, cropped) else cropped
+
+
 def find_excuse(
     nodes: Sequence[NodeProto], opset: int, operands: Operands, is_confirmed: bool
 ) -> str | None:
@@ -70,7 +79,9 @@ def find_excuse(
 
 def _is_doubtful(node: NodeProto, opset: int, is_inner: bool) -> bool:
     """Some faults of the evaluator are worked around, but only for a node of the main graph."""
-    if is_inner and (node.op_type == "MaxPool" or opset < REDEFINED.get(node.op_type, 0)):
+    if is_inner and (
+        node.op_type in ("MaxPool", "GroupNormalization") or opset < REDEFINED.get(node.op_type, 0)
+    ):
         return True
     return node.op_type in DOUBTFUL or (node.op_type in POOLS and not has_plain_pads(node))
 

@@ -133,6 +133,9 @@ class Nodes:
     def _run(self, node: NodeProto, inputs: dict[str, Any]) -> list[Value]:
         if node.op_type == "MaxPool" and has_plain_pads(node):
             node, inputs = _pad_beforehand(node, inputs)
+        if node.op_type == "GroupNormalization" and self.opset >= 21:
+            # Its definition takes the mean of squares less the square of the mean, which cancels.
+            node = _set_attribute(node, "stash_type", TensorProto.DOUBLE)
         model = self.make_model([node], inputs)
         if is_plain(node) and self.opset < REDEFINED.get(node.op_type, 0):
             model = version_converter.convert_version(model, REDEFINED[node.op_type])
@@ -142,7 +145,10 @@ class Nodes:
             newest = onnx.defs.onnx_opset_version()
             evaluator = _Evaluator(version_converter.convert_version(model, newest))
         with np.errstate(all="ignore"):
-            return list(map(Value.of, evaluator.run(None, inputs)))
+            results = list(map(Value.of, evaluator.run(None, inputs)))
+        if is_plain(node) and node.op_type.startswith("Reduce"):  # NumPy widens sums of integers.
+            return [Value.of(results[0].data.astype(inputs[node.input[0]].dtype))]
+        return results
 
 
 class _Evaluator(ReferenceEvaluator):
@@ -177,9 +183,15 @@ def _pad_beforehand(pool: NodeProto, inputs: dict[str, Any]) -> tuple[NodeProto,
     ((name, x),) = inputs.items()
     sides = np.reshape(get_attribute(pool, "pads", [0] * 2 * (x.ndim - 2)), (2, -1)).T.tolist()
     lowest = np.iinfo(x.dtype).min if x.dtype.kind in "iu" else -np.inf
-    bare = helper.make_node(pool.op_type, pool.input, pool.output[:1])
-    bare.attribute.extend(a for a in pool.attribute if a.name != "pads")
+    bare = _set_attribute(pool, "pads", None)
     return bare, {name: np.pad(x, [(0, 0), (0, 0), *sides], constant_values=lowest)}
+
+
+def _set_attribute(node: NodeProto, name: str, value: Any) -> NodeProto:
+    """Return a copy of a standard node with this value, or without the attribute if that is None."""
+    changed = helper.make_node(node.op_type, node.input, node.output, **{name: value})
+    changed.attribute.extend(a for a in node.attribute if a.name != name)
+    return changed
 
 
 def get_attribute(node: NodeProto, name: str, default: Any) -> Any:
@@ -191,14 +203,14 @@ def can_widen(node: NodeProto) -> bool:
     return is_plain(node) and node.op_type not in TYPED
 
 
-def widen_to_f32(operands: Operands) -> Operands | None:
-    """Return the same numbers with f32 in place of 16-bit floats, or None if there are no such."""
-    halves = {
+def convert_to_f32(operands: Operands) -> Operands | None:
+    """Return the operands with f32 in place of the other floats, or None if there are no such."""
+    changed = {
         name: Value.of(x.narrow.astype(np.float32), x.is_constant)
         for name, x in operands.items()
-        if x.dtype is not None and x.dtype in (f16.numpy, bf16.numpy)
+        if x.dtype is not None and x.dtype in (f16.numpy, bf16.numpy, f64.numpy)
     }
-    return {**operands, **halves} if halves else None
+    return {**operands, **changed} if changed else None
 
 
 def is_plain(node: NodeProto) -> bool:

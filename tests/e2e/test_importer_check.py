@@ -268,6 +268,24 @@ def test_an_operator_is_judged_by_what_it_meant_in_its_opset(op_type, opset, no_
     assert_agrees(check(net.model(OLD[op_type](net, net.input("x", (2, 3, 4, 5))))))
 
 
+@pytest.mark.parametrize("opset", [18, 21])
+def test_a_group_norm_of_a_large_mean_is_judged_exactly(opset, plant, no_peer):
+    net, count = Net(opset), 2 if opset < 21 else 4
+    x = net.Add(net.input("x", (2, 4, 5, 5)), 1000.0)
+    model = net.model(net.GroupNormalization(x, net.weight(count), net.weight(count), num_groups=2))
+    assert_agrees(check(model))
+    plant("Add", lambda node: replace(node, inputs=[node[0] * 1.1, node[1]]))
+    assert check(model).node.startswith("Add")
+
+
+def test_the_evaluators_own_types_raise_no_alarm(no_peer):
+    """It computes a norm of f64 in f32, and a sum of int32 in int64."""
+    net = Net()
+    x, counts = net.input("x", (16, 8), np.float64), net.input("counts", (4, 4), np.int32)
+    norm = net.LayerNormalization(net.Add(x, np.array(100.0)), np.ones(8))
+    assert_agrees(check(net.model(norm, net.Less(counts, net.ReduceSumSquare(counts)))))
+
+
 def pool_with_taps_past_its_padding():
     net = Net(19)
     sizes = {"kernel_shape": [5], "strides": [3], "dilations": [2], "pads": [0, 0]}
@@ -302,6 +320,14 @@ def test_a_result_that_onnx_does_not_define_is_not_checked():
     model = net.model(net.Neg(net.Cast(net.input("x", [3]), to=TensorProto.INT8)))
     found = check(model, x=[1, 1000, np.nan])
     assert found.passed and "out of range" in found.unchecked["Cast node 'Cast_t0'"]
+
+
+def test_a_large_pool_is_judged_on_a_few_channels(plant, no_peer):
+    net, sizes = Net(), {"kernel_shape": [3, 3], "strides": [2, 2], "pads": [1, 1, 1, 1]}
+    model = net.model(net.MaxPool(net.input("x", (1, 256, 32, 32)), **sizes))
+    assert_agrees(check(model))
+    plant("MaxPool", setting(pads=[0, 0, 2, 2]))
+    assert check(model).node.startswith("MaxPool")
 
 
 def test_a_node_that_is_slow_to_evaluate_goes_to_onnxruntime(plant, monkeypatch):
