@@ -247,7 +247,10 @@ def test_nan_ranks_above_infinity(dtype, device):
 
 
 def test_log_softmax_beside_infinity(device):
-    np.testing.assert_array_equal(run(device, "LogSoftmax", f64([1, INF, 2])), [-INF, NAN, -INF])
+    x = f32([[1, INF, 2], [INF, 1, INF], [-INF, NAN, 1], [-INF, 5, -INF], [-INF] * 3])
+    expected = [[-INF, NAN, -INF], [NAN] * 3, [NAN] * 3, [-INF, 0, -INF], [NAN] * 3]
+    for folded in False, True:
+        np.testing.assert_array_equal(run(device, "LogSoftmax", x, folded=folded), expected)
 
 
 def test_top_k_of_too_few_is_refused():

@@ -18,7 +18,7 @@ def _real(x: Tensor) -> Tensor:
 
 def _log_sum(shifted: Tensor, axes: Axes) -> Tensor:
     """log(sum(exp(x))) where the greatest x is 0. Its 1 is kept apart, so that a tiny rest counts."""
-    is_top = shifted.equals(0)
+    is_top = ~(shifted < 0)  # An infinite maximum is shifted to NaN.
     rest = is_top.choose(0, shifted.op("exp")).reduce("sum", axes)
     return (rest + (is_top.to(shifted.dtype).reduce("sum", axes) - 1)).op("log1p")
 
@@ -98,6 +98,14 @@ def _cumulative(node: Node) -> Tensor:
     return scanned.take(last, order).move(-1, axis).to(node[0].dtype)
 
 
+def _log_softmax(x: Tensor, axis: int) -> Tensor:
+    """As in ONNX's reference, a finite element gives -inf beside one +inf, and NaN beside several."""
+    top = x.reduce("max", [axis])
+    shifted = x - top
+    total = _log_sum(shifted, [axis])
+    return shifted - (top.equals(math.inf) & (total > 0)).choose(math.nan, total)
+
+
 @imports("Softmax", "LogSoftmax", "Hardmax")
 def _softmax(node: Node) -> Tensor:
     x, axis = node[0], node[0].axis(node.get("axis", -1 if node.opset >= 13 else 1))
@@ -108,9 +116,7 @@ def _softmax(node: Node) -> Tensor:
     elif node.op_type == "Hardmax":
         result = x.positions(axis).equals(_first_extreme(x, "max", axis))
     else:
-        shifted = widened(x) - widened(x).reduce("max", [axis])
-        # Beside +inf, whose own result and the sum are NaN, a finite element has no chance.
-        result = shifted.equals(-math.inf).choose(shifted, shifted - _log_sum(shifted, [axis]))
+        result = _log_softmax(widened(x), axis)
     return result.to(x.dtype).reshape(*node[0].shape)
 
 
