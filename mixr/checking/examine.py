@@ -18,6 +18,7 @@ from mixr.checking.trial import Trial, foreign, numerics_of
 from mixr.dialects import migraphx as mx
 from mixr.dialects.migraphx.rounding import find_rounded_values, is_selection
 from mixr.errors import Error
+from mixr.reference import structure
 from mixr.reference.compare import Verdict
 from mixr.reference.coverage import Coverage
 from mixr.reference.draws import Draws
@@ -103,10 +104,8 @@ def _find_blanks(trial: Trial, names: Sequence[str]) -> dict[str, str]:
 def _note_coverage(found: Findings, coverage: Coverage, blanks: Mapping[str, str]) -> None:
     found.unreached = coverage.list_gaps()
     for op in coverage.flat[:1]:
-        where = op_text(op_entry(op))
-        found.notes.append(
-            f"on these inputs the softmax of {where} is nearly flat, so wrong scores may pass"
-        )
+        fact = f"on these inputs {structure.describe(op)} is nearly flat"
+        found.notes.append(f"{fact}, so wrong scores may pass")
     for name, what in blanks.items():
         if what == "NaN" and not has_nan_literal(list_ops(found.trial.function)):
             found.own = replace(found.own, blank=found.own.blank | {name})

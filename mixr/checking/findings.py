@@ -16,6 +16,7 @@ from mixr.reference.compare import Verdict
 from mixr.reference.coverage import Gap
 from mixr.reference.derived import DerivedVerdict
 from mixr.reference.rounding import EXACTLY
+from mixr.reference.structure import describe
 
 MOST_GAPS = 3
 """How many of the parts that no input reached are printed."""
@@ -182,7 +183,7 @@ class Findings:
         if self.draws > 1 and self.own.is_within_bounds:
             yield f"it is within its bounds on {self.draws} draws of the inputs"
         for gap in self.unreached[:MOST_GAPS]:
-            yield f"not reached: {op_text(op_entry(gap.op))} {gap.what}"
+            yield f"not reached: {describe(gap.op)} {gap.what}"
         if more := len(self.unreached[MOST_GAPS:]):
             yield f"not reached: {more} more, which --json lists"
 

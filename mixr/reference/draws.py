@@ -15,7 +15,6 @@ from xdsl.dialects.func import FuncOp
 
 from mixr.dialects import migraphx as mx
 from mixr.dialects.migraphx.rounding import find_decisive_values
-from mixr.dialects.syntax import place_of
 from mixr.dtypes import f16
 from mixr.reference.arrays import Array
 from mixr.reference.coverage import Coverage, measure_spread
@@ -23,6 +22,7 @@ from mixr.reference.evaluate import Values, evaluate, is_deferred
 from mixr.reference.hazards import Hazards
 from mixr.reference.inputs import Inputs, Recipe
 from mixr.reference.structure import (
+    describe,
     estimate_work,
     find_ops_before,
     find_sources,
@@ -116,7 +116,7 @@ class Draws:
             for i in self.inputs.scalable:
                 gains[i] = gains.get(i, 1.0) / (2 if self.function.args[i] in sources else 1)
             arguments = self.inputs.draw(recipe, gains, self.scoring)
-            reason = f"scaled down, since {op.name} at {place_of(op)} overflows fp16 on normal ones"
+            reason = f"scaled down, since {describe(op)} overflows fp16 on normal ones"
         return Draw(recipe, self.inputs.draw(replace(recipe, scale=min(1, recipe.scale))))
 
     def _find_gains(self, recipe: Recipe, may_shrink: bool) -> tuple[dict[int, float], str]:
@@ -134,8 +134,7 @@ class Draws:
             gains |= dict.fromkeys(own, gain if may_shrink or gain > 1 else 1.0)
             if gains[own[0]] != 1 and not reason:
                 way, state = ("up", "flat") if gain > 1 else ("down", "one-hot")
-                where = f"{op.name} at {place_of(op)}"
-                reason = f"scaled {way}, since {where} is nearly {state} on normal ones"
+                reason = f"scaled {way}, since {describe(op)} is nearly {state} on normal ones"
         return {i: gain for i, gain in gains.items() if gain != 1}, reason
 
     def _solve_gain(

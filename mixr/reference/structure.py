@@ -9,6 +9,7 @@ from xdsl.ir import SSAValue
 
 from mixr.dialects import migraphx as mx
 from mixr.dialects.migraphx.rounding import is_selection
+from mixr.dialects.syntax import place_of
 
 MOVES = (mx.ViewOp, mx.GatherOp, mx.ConcatOp, mx.PadOp, mx.UnpackOp, mx.LiteralOp)
 COMPARISONS = {"equal", "greater", "greater_or_equal", "less", "less_or_equal"}
@@ -91,6 +92,12 @@ def is_softmax(op: mx.TensorOp) -> bool:
     shifts = (x for x in list_users_through_views(op.result, mx.ConvertOp) if kind_of(x) == "sub")
     users = (user for x in shifts for user in list_users_through_views(x.result, mx.ConvertOp))
     return any(kind_of(user) == "exp" for user in users)
+
+
+def describe(op: mx.TensorOp) -> str:
+    """Name an op and its place, for a message. A softmax that is spelled out is called one."""
+    name, place = "the softmax" if is_softmax(op) else op.name, place_of(op)
+    return f"{name} at {place}" if place else name
 
 
 def list_users_through_views(

@@ -198,7 +198,7 @@ def test_right_kernels_that_are_wired_wrongly_do_not_vouch(monkeypatch):
 
 
 def test_measured_errors_judge_anothers_results_of_a_deep_quantised_model():
-    model, (x,) = quantised_layers(8, 1), draw_normal((256, 64))
+    model, (x,) = quantised_layers(16, 1.2), draw_normal((256, 64))
     (theirs,) = peer(model, {"x": x})
     report = mixr.verify(model, [x], target="cpu", expected=[theirs])
     assert (

@@ -194,7 +194,7 @@ def test_names_stay_text_in_a_browser():
 def test_a_functions_name_does_not_reach_generated_code(target):
     text = two_layers("f16").replace("@test", '@"a\\"(){}\\0A.evil ../\\1B[2J"')
     outcome = run(f"mixr verify - --target {target} --simulate", text)
-    assert outcome.status == 0 and "\x1b" not in outcome.out and outcome.out.count("\n") == 3
+    assert outcome.status == 0 and "\x1b" not in outcome.out and outcome.out.count("\n") == 4
     assert all(
         re.fullmatch(r"\w+", k["name"], re.ASCII) for k in explained(text, target)["kernels"]
     )
