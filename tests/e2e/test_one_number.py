@@ -1,5 +1,7 @@
 """A value has one number: no use can tell that a kernel kept it wide, or took a shortcut to it."""
 
+import re
+
 import numpy as np
 import pytest
 from nets import Net
@@ -237,3 +239,13 @@ def test_a_norm_keeps_its_squares_wide_before_a_comparison(device):
 def test_an_attention_before_a_comparison_is_still_one_kernel(device):
     g, y, _ = make_source("attention", "f16")
     check(g.text(y, g.greater(y, g.full(0, y))), device, kernels=1)
+
+
+def test_a_shared_dot_of_one_term_is_not_fused_into_an_addition(device):
+    """LLVM makes a bare multiplication of it, which the simulator does not see."""
+    g, inputs = Graph(), normal("f32", (6, 8, 1), (6, 1, 8))
+    product = g.dot(*arguments(g, "f32", inputs))
+    program = device.compile(g.text(product, g.add(product, g.full(0.1, product))))
+    stored, total = program(*inputs)
+    assert_array_equal(total, stored + np.float32(0.1))
+    assert not re.search(r"fma.*0f3DCCCCCD", program.kernels[0].assembly)

@@ -7,11 +7,14 @@ integer of at least eight bits.
 import math
 from collections.abc import Sequence
 
+from mixr.algebra.index import volume
 from mixr.algebra.scalar import (
     APPROXIMATE,
     Apply,
     At,
     Constant,
+    Input,
+    Product,
     Reduce,
     Scalar,
     apply,
@@ -78,8 +81,21 @@ def round_to(x: Scalar, dtype: DType) -> Scalar:
 def may_be_product(x: Scalar) -> bool:
     """Whether a back end might fuse the last step of `x` into an addition."""
     passing = "arith.negf", "arith.select", "arith.extf", "arith.truncf"
-    nodes = walk([x], stop=lambda node: not isinstance(node, Apply) or node.op not in passing)
-    return any(isinstance(node, Apply) and node.op in PRODUCTS for node in nodes)
+
+    def passes_on(node: Scalar) -> bool:
+        if isinstance(node, Reduce):
+            return volume(node.axes) == 1
+        return isinstance(node, At) or (isinstance(node, Apply) and node.op in passing)
+
+    def multiplies(node: Scalar) -> bool:
+        if isinstance(node, Reduce):
+            return node.combiner in PRODUCTS
+        # A contraction, and so a kernel's accumulator, may have only one term.
+        return isinstance(node, Input | Product) or (
+            isinstance(node, Apply) and node.op in PRODUCTS
+        )
+
+    return any(map(multiplies, walk([x], stop=lambda node: not passes_on(node))))
 
 
 def wrapped(value: Scalar, dtype: DType) -> Scalar:
