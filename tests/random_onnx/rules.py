@@ -12,7 +12,7 @@ import ml_dtypes
 import numpy as np
 
 from random_onnx.bounds import Bounds, computed, epsilon
-from random_onnx.peers import F64, FLOATS
+from random_onnx.peers import F32, F64, FLOATS
 
 RULES = {}
 SIGNED_ZEROS = {
@@ -267,7 +267,9 @@ def _middle(op, operands, position):
 def _smooth(op, operands, types):
     """Its error is measured, by shaking each operand within its bounds and a few units of f32."""
     (dtype,), random = types, np.random.default_rng(0)
-    wide, middles = computed(dtype), [x.middle for x in operands]
+    # Both judges run GroupNormalization's function, which takes the statistics of an f64 in f32.
+    wide = F32 if op.type == "GroupNormalization" else computed(dtype)
+    middles = [x.middle for x in operands]
     sizes = [np.nan_to_num(np.abs(x.astype(F64)), posinf=0) for x in middles]
     shakes = [x.is_float and x.radius + 2 * epsilon(wide) * s for x, s in zip(operands, sizes)]
     unknown = _is_unbounded(operands)
