@@ -306,3 +306,9 @@ def test_the_partial_results_of_an_einsum_do_not_overflow_f16(folded, device):
     assert_rounds(y, 160000 * 2**-20)
     y = run(device, "Einsum", big, big, small, equation="ij,jk,kl->il", folded=folded)
     assert_rounds(y, 4 * 40000**2 * 2**-20)
+
+
+@pytest.mark.sampled
+def test_celu_leaves_a_positive_number_as_it_is(device):
+    x = f32([3e38, 1e-44, *np.linspace(0, 9, 50)])
+    assert run(device, "Celu", x, alpha=0.3).tolist() == x.tolist()

@@ -23,7 +23,7 @@ def _elu(x: Tensor, alpha: float) -> Tensor:
 
 
 def _celu(x: Tensor, alpha: float) -> Tensor:
-    return _elu(x / alpha, 1) * alpha
+    return (x < 0).choose((x / alpha).op("expm1") * alpha, x)
 
 
 def _hard_sigmoid(x: Tensor, alpha: float, beta: float) -> Tensor:
