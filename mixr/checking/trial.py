@@ -33,8 +33,9 @@ WITH_ERRORS = 2
 """The reference holds an error beside each value."""
 
 
-def numerics_of(program: Program) -> Numerics:
-    configs = (launch.config or "" for launch in program._plan.launches)
+def numerics_of(program: Program, also: str = "") -> Numerics:
+    """Return how a program computes, if one of its kernels may `also` have another perf_config."""
+    configs = (also, *(launch.config or "" for launch in program._plan.launches))
     winograd = any(re.search(r"winograd=[1-9]", config) for config in configs)
     return replace(_numerics_on(program._executable.target), winograd=winograd)
 

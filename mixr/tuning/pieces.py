@@ -1,6 +1,6 @@
 """A program cut into its kernels, each a function of flat buffers that runs alone."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -96,9 +96,15 @@ class Pieces:
         pins, ops = choices.pins(self.function, target), self.function.body.ops
         self.each = [Piece(x, target, pins.get(x)) for x in ops if isinstance(x, kernel.KernelOp)]
         self.results: list[Array] = []
+        self._programs: dict[tuple[str, str], Program] = {}
 
-    def run(self, arguments: Sequence[Array]) -> Iterator[tuple[Piece, list[Array], list[Array]]]:
-        """Run them in order, untuned. Gives each with what it read and wrote, and sets `results`."""
+    def run(
+        self, arguments: Sequence[Array], tuned: Mapping[str, str] = {}
+    ) -> Iterator[tuple[Piece, list[Array], list[Array]]]:
+        """Run them in order. Gives each with what it read and wrote, and sets `results`.
+
+        They are untuned, but for those whose keys have a perf_config in `tuned`.
+        """
         given: dict[SSAValue, Array] = dict(zip(self.function.args, arguments))
         ops = list(self.function.body.ops)
         memory: dict[SSAValue, Array] = {
@@ -106,10 +112,11 @@ class Pieces:
         }
         results = [op.buffer for op in ops if isinstance(op, host.ResultOp)]
         last_reader = {buffer: piece for piece in self.each for buffer in piece.read}
-        programs: dict[str, Program] = {}
+        programs = self._programs
         for piece in self.each:
-            if (key := piece.identity.code) not in programs:
-                programs[key] = compile_piece(piece.text, piece.target, str(piece.space[0]))
+            config = (not piece.pin and tuned.get(piece.identity.key)) or str(piece.space[0])
+            if (key := (piece.identity.code, config)) not in programs:
+                programs[key] = compile_piece(piece.text, piece.target, config)
             inputs = [memory[buffer].view(dtype_of(buffer.type).numpy) for buffer in piece.read]
             programs[key]._device.run(inputs, outputs := unwritten(programs[key]))
             memory |= zip(piece.written, outputs)

@@ -65,7 +65,8 @@ class Tuner:
             if again or _is_stale(self.records.winner(target, piece.identity.key), piece):
                 self.records.forget(target, piece.identity.key)
         left = [piece for piece in free if not self.records.winner(target, piece.identity.key)]
-        cases = self._cases(pieces, left, program, meaning, inputs) if left else {}
+        whole = checking.Trial.of(program, meaning, inputs)
+        cases = self._cases(pieces, left, program, whole) if left else {}
 
         for number, (piece, *others) in own:
             key = piece.identity.key
@@ -75,7 +76,13 @@ class Tuner:
                 steps = min(self.budget, len(piece.space))
                 with bar(f"Tuning kernel {number} of {len(equal)}", steps, resumed) as advance:
                     self._search(cases[piece], device, trials, advance)
-                    self.records.add(target, key, device, self._final(cases[piece], trials))
+                    for winner in self._final(cases[piece], trials):
+                        fault = _find_fault(pieces, piece, winner.config, program, whole)
+                        found = Trial(winner.config, fault=fault) if fault else winner
+                        self.records.add(target, key, device, found)
+                        if not isinstance(found, Trial):
+                            break
+                        trials[winner.config] = found
             winner = None if piece.pin else self.records.winner(target, key)
             yield Outcome(number, piece, 1 + len(others), winner, list(trials.values()), resumed)
 
@@ -84,11 +91,10 @@ class Tuner:
         pieces: Pieces,
         wanted: list[Piece],
         program: Program,
-        meaning: FuncOp,
-        inputs: Sequence[Array],
+        whole: checking.Trial,
     ) -> dict[Piece, Case]:
         """The untuned kernels are checked against the reference, and candidates against them."""
-        whole, cases = checking.Trial.of(program, meaning, inputs), {}
+        meaning, cases = whole.function, {}
         for piece, read, written in pieces.run(whole.flat):
             if piece in wanted:
                 bounds = [
@@ -123,8 +129,8 @@ class Tuner:
             untried.sort(key=lambda config: _distance(space[config], best))
             attempt(untried[: max(4, self.budget // 6)])
 
-    def _final(self, case: Case, trials: dict[str, Trial]) -> Winner:
-        """The fastest few meet the untuned schedule again, in turns, so that drift favours none."""
+    def _final(self, case: Case, trials: dict[str, Trial]) -> list[Winner]:
+        """Rank the fastest few and the untuned schedule. They take turns, so drift favours none."""
         untuned, *others = map(str, case.piece.space)
         finalists = [untuned, *[c for c in _fastest(trials) if c in others][:FINALISTS]]
         rounds: dict[str, list[Trial]] = {config: [] for config in finalists}
@@ -139,10 +145,21 @@ class Tuner:
             for config, each in rounds.items()
             if not any(trial.fault for trial in each)
         }
-        best = min(
-            times, key=lambda config: times[config] * (LEAST_GAIN if config != untuned else 1)
-        )
-        return Winner(best, times[best], times[untuned])
+        ranked = sorted(times, key=lambda x: times[x] * (LEAST_GAIN if x != untuned else 1))
+        return [Winner(config, times[config], times[untuned]) for config in ranked]
+
+
+def _find_fault(
+    pieces: Pieces, piece: Piece, config: str, program: Program, whole: checking.Trial
+) -> str:
+    """Judge the whole program by each element's own bound, with one kernel's schedule changed."""
+    if config == str(piece.space[0]):
+        return ""
+    for _ in pieces.run(whole.flat, {piece.identity.key: config}):
+        pass
+    numerics, stored = checking.numerics_of(program, config), whole.stored_by(program)
+    verdicts = whole.judge(whole.logical(pieces.results), numerics, program.target, stored)
+    return next((f"the program's result is wrong: {x}" for x in verdicts if not x.passed), "")
 
 
 def _is_stale(winner: Winner | None, piece: Piece) -> bool:

@@ -17,7 +17,7 @@ from mixr import records, targets
 from mixr.dialects import functions
 from mixr.dtypes import f32
 from mixr.frontend import mlir
-from mixr.tuning import bench
+from mixr.tuning import bench, pieces
 from mixr.tuning.pieces import Pieces
 
 PIN = "v1:sm_90a:contract:rows=128,columns=64"
@@ -89,6 +89,21 @@ def test_broken_candidates_are_dropped_and_the_search_goes_on(rig):
     causes = "no code for this", "did not compile", "died", "within 10 s", "result is wrong"
     assert [cause in fault for cause, fault in zip(causes, faults)] == [True] * 5, faults
     assert (kernel["perf_config"], kernel["failed"]) == (space[6], {})
+
+
+def test_a_winner_must_keep_each_element_within_its_bound(rig, monkeypatch):
+    space, compile_piece = rig({2: "wins"}), pieces.compile_piece
+
+    def compile_wrongly(text, target, config):
+        text = text.replace("addf", "subf") if config == space[2] else text
+        return compile_piece(text, target, config)
+
+    # The workers compile it rightly, as if their coarser check had missed the fault.
+    monkeypatch.setattr(pieces, "compile_piece", compile_wrongly)
+    (kernel,) = tuned(f"{TUNE} --candidates 6")
+
+    assert kernel["perf_config"] == space[0]
+    assert "the program's result is wrong" in kernel["failed"][space[2]]
 
 
 def test_an_interrupted_search_resumes():
