@@ -81,6 +81,8 @@ def _check_further(found: Findings, draws: Draws, blanks: dict[str, str]) -> Non
             return
         for filled in blanks.keys() - _find_blanks(trial, names).keys():
             del blanks[filled]
+        if check.outcome == found.own.outcome == INCONCLUSIVE:
+            return  # It is the graph that magnifies rounding, and not one draw.
 
 
 def _may_hide_a_fault(check: Check) -> bool:

@@ -74,6 +74,8 @@ class Trial:
         )
         self.coverage: Coverage | None = None
         """If it is set before the reference runs, it learns what these inputs reach."""
+        self.is_further = False
+        """Whether it follows a first trial, and so can only add a failure."""
         self._take(flat)
 
     def _take(self, flat: Sequence[Array]) -> None:
@@ -93,6 +95,7 @@ class Trial:
     def with_inputs(self, program: Program, inputs: Sequence[Array]) -> "Trial":
         """Make a trial of the same graph, which adds to the same coverage."""
         other = copy.copy(self)
+        other.is_further = True
         other._take(_flatten(program, inputs))
         return other
 
@@ -182,7 +185,7 @@ class Trial:
         results = self.kept(results)
         if given := self.bounds.tolerance(target):
             return [judge(*pair, given) for pair in zip(results, self.references)]
-        return list(self.expect(numerics, stored).judge(results))
+        return list(self.expect(numerics, stored).judge(results, self.is_further))
 
 
 def _flatten(program: Program, inputs: Sequence[Array]) -> list[Array]:

@@ -57,10 +57,11 @@ class Expectations:
             self._sources.append(source)
         self._probes: list[list[Array]] = []
 
-    def judge(self, results: Sequence[Array]) -> list[DerivedVerdict]:
-        return [self._judge(number, result) for number, result in enumerate(results)]
+    def judge(self, results: Sequence[Array], seeks_faults: bool = False) -> list[DerivedVerdict]:
+        """If it only `seeks_faults`, no work goes into making a verdict conclusive."""
+        return [self._judge(number, x, seeks_faults) for number, x in enumerate(results)]
 
-    def _judge(self, number: int, result: Array) -> DerivedVerdict:
+    def _judge(self, number: int, result: Array, seeks_faults: bool) -> DerivedVerdict:
         expectation = self._each[number]
         verdict = expectation.judge(result)
         affordable = PROBE_WORK // max(1, estimate_work(list_ops(self.function)))
@@ -72,10 +73,12 @@ class Expectations:
             count = min(most, 2 * count or USUAL_PROBES)
             expectation = self._widen(number, count)
             verdict = expectation.judge(result)
-        if verdict.passed and not verdict.is_conclusive and not expectation.ranking:
+        if seeks_faults or not verdict.passed or verdict.is_conclusive:
+            return verdict
+        if not expectation.ranking:
             expectation = replace(expectation, sensitivity=self._nudge(number))
             verdict = expectation.judge(result)
-        if verdict.passed and not verdict.is_conclusive:
+        if not verdict.is_conclusive:
             # Measured errors may miss a rare step, so being outside them is no failure.
             tight = self._tighten(expectation, number, min(most, USUAL_PROBES)).judge(result)
             verdict = tight if tight.passed and tight.is_conclusive else verdict

@@ -71,7 +71,8 @@ def test_the_commands_that_are_only_read_exist():
         elif program == "make":
             assert f"\n{words[0]}:" in (ROOT / "Makefile").read_text()
         elif program == "python":
-            script = (ROOT / words[0]).read_text()
+            path = f"tests/{words[1]}/__main__.py" if words[0] == "-m" else words[0]
+            script = (ROOT / path).read_text()
             assert all(f'"{word}"' in script for word in words if word.startswith("--")), words
 
 
