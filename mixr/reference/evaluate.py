@@ -76,7 +76,8 @@ class Evaluation(Generic[T]):
 
     def run(self, arguments: Sequence[T], also: Sequence[SSAValue] = ()) -> list[T]:
         """Return the function's results, followed by the values in `also`."""
-        self.values, results, kept = dict(zip(self.function.args, arguments)), [], {}
+        self.values = dict[SSAValue, T](zip(self.function.args, arguments))
+        results, kept = [], {}
         with np.errstate(all="ignore"):
             for op, spent in lifetimes(self.function):
                 if isinstance(op, ReturnOp):

@@ -52,7 +52,7 @@ def scheduled(target: str | None = None) -> list[ModulePass]:
 def run(
     passes: Sequence[ModulePass],
     module: ModuleOp,
-    after_each: Callable[[ModulePass], None] = lambda _: None,
+    after_each: Callable[[ModulePass], object] = lambda _: None,
 ) -> None:
     with distrusting(module):
         for each in passes:
