@@ -10,7 +10,7 @@ from mixr.checking import kernels, orders
 from mixr.checking.bounds import Bounds
 from mixr.checking.findings import Check, Findings, has_images, op_entry, op_text
 from mixr.checking.further import draw_further_trials
-from mixr.checking.opinions import opinion
+from mixr.checking.opinions import make_unrounded_trial, opinion
 from mixr.checking.outcomes import INCONCLUSIVE
 from mixr.checking.sources import check_sources
 from mixr.checking.subject import Subject
@@ -59,7 +59,7 @@ def examine(
     for name in against:
         party, verdicts = opinion(subject, trial, name)
         found.opinions.append(Check(party, dict(zip(names, verdicts)), own.is_image))
-    check_sources(found, trial, against)
+    check_sources(found, trial, against, draws)
     return found
 
 
@@ -191,6 +191,11 @@ def _check_expected(found: Findings, trial: Trial, given: Mapping[str, Array]) -
         return {t.name: verdict for t, verdict in zip(tensors, verdicts) if t.name in given}
 
     found.expected = Check("your results", judged(trial), found.own.is_image)
+    if not found.expected.is_within_bounds and subject.unrounded:
+        # Results in full precision are right too.
+        full = replace(found.expected, verdicts=judged(make_unrounded_trial(subject, trial)))
+        is_better = full.is_within_bounds and not trial.bounds.on(subject.target.name)
+        found.expected = full if is_better else found.expected
     if found.expected.is_within_bounds:
         return
     names, compared = (

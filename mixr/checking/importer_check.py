@@ -49,6 +49,7 @@ MOST_SECONDS = 20.0
 """Of that estimate."""
 NODE_SECONDS, QUICK_SECONDS = 3e-3, 0.2
 """What it takes to import a node alone. A model that is this quick is always checked node by node."""
+REPEAT_SECONDS = 0.5
 TIME_LIMIT = 120.0
 """Seconds after which the check is stopped, whatever the estimate was."""
 SAME_RMS = 1e-3
@@ -67,6 +68,11 @@ def check_importer(model: Model, trial: Trial) -> ImporterFindings:
     except MemoryError:
         found.skipped = None if found.difference else "it ran out of memory"
     return found
+
+
+def is_quick(trial: Trial) -> bool:
+    """Whether a model that has been checked is small enough to check on other inputs too."""
+    return _estimate_seconds(trial) < REPEAT_SECONDS
 
 
 def _estimate_seconds(trial: Trial) -> float:

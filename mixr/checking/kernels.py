@@ -11,9 +11,11 @@ import numpy as np
 from xdsl.ir import SSAValue
 
 from mixr.checking.trial import Trial, numerics_of
+from mixr.dialects.migraphx.rounding import find_rounded_values
 from mixr.dtypes import DTYPES
 from mixr.reference.arrays import place
 from mixr.reference.compare import Difference, Verdict
+from mixr.reference.structure import list_ops
 from mixr.runtime.arrays import Array
 from mixr.runtime.plan import Buffer, Launch, Plan, Tensor, TensorMap
 from mixr.runtime.program import Program
@@ -76,6 +78,9 @@ def parts(program: Program, trial: Trial, chained: bool = False) -> Iterator[Par
         b: g for g in account.groups for b in g.writes if isinstance(b, buffers.Partials)
     }
 
+    stored = [b.value for group in account.groups for b in group.writes if b.value]
+    rounded = find_rounded_values(list_ops(function), stored)
+
     for group in account.groups:
         groups = [*dict.fromkeys(begun[b] for b in group.reads if b in begun), group]
         made = {buffer for each in groups for buffer in each.writes}
@@ -99,11 +104,15 @@ def parts(program: Program, trial: Trial, chained: bool = False) -> Iterator[Par
             [places[b] for b in reads],
             [places[b] for b in writes],
         )
-        own.prepare(alone, ())
+        # A comparison in a later kernel can make this one round, which the part alone does not show.
+        marked = {new for old, new in part.moved.items() if old in rounded}
+        copies = zip(list_ops(part.function), list_ops(own.function))
+        rounds = {copy.result for op, copy in copies if op.result in marked}
+        own.prepare(alone, rounds)
         outputs = own.make_blank_results(alone)
         alone._device.run([memory[buffer].view(np.uint8).copy() for buffer in reads], outputs)
         target = program._executable.target
-        verdicts = own.judge(own.logical(outputs), numerics_of(alone), target.name)
+        verdicts = own.judge(own.logical(outputs), numerics_of(alone), target.name, rounds)
         yield Part(groups, reads, writes, part, own, verdicts, outputs)
 
         for buffer, value in zip(writes, own.logical(outputs) if chained else own.whole_references):

@@ -60,6 +60,8 @@ def run_in_peer(model: str | bytes, outputs: Sequence[str], inputs: Mapping[str,
     options.log_severity_level = 4
     # Its rewrites change results: one quantises the activations of a dequantised weight's product.
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    # Without VNNI, its quicker products of 8-bit integers saturate.
+    options.add_session_config_entry("session.x64quantprecision", "1")
     try:
         session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
         return list(session.run(outputs, inputs))

@@ -22,6 +22,8 @@ FEWEST_LINES = 8
 """With fewer rows or columns, one rounding can decide the RMS error."""
 LOOSE = 0.5
 """A bound above this share of its element shows little, and so do bounds of which this share are so."""
+FLUSHED = 64
+"""An error of this many of the least normal numbers only allows for flushing to 0."""
 MASKED = -1e4
 """A certain element that is at most this, or is 0, only fills a place."""
 
@@ -179,10 +181,13 @@ class Expectation:
         size = np.abs(drop_non_finite(values))
         if self.sensitivity is not None:
             size = np.maximum(size, self.sensitivity)
-        fills = (reach <= self.spacing) & ((values == 0) | (values <= MASKED))
+        flushed = FLUSHED * float(self.dtype.computed.finfo.tiny)
+        fills = (reach <= np.maximum(self.spacing, flushed)) & (
+            (np.abs(values) <= flushed) | (values <= MASKED)
+        )
         # An element that happens to be near 0 is as well checked as those around it.
         usual = np.median(sample(size[~fills], ())) if not fills.all() else 0.0
-        loose = reach > np.maximum(LOOSE * np.maximum(size, usual), REACH * self.spacing)
+        loose = ~fills & (reach > np.maximum(LOOSE * np.maximum(size, usual), REACH * self.spacing))
         rest = max(int(loose.size - fills.sum()), loose.size // FEWEST_LINES**2, 1)
         return loose, min(1.0, float(loose.sum() / rest))
 

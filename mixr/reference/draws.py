@@ -69,6 +69,10 @@ class Draws:
         # A model's own overflow is something to report, and not to avoid.
         return self.draw(Recipe(spread=USUAL_SPREAD), may_shrink=not self.has_weights)
 
+    def draw_ties(self) -> Draw:
+        """Draw values that often tie, and small integers of both signs, with every index in range."""
+        return self.draw(Recipe("values that tie", 6, coarse=True))
+
     def plan_further(self, coverage: Coverage) -> Iterator[Recipe]:
         """Yield the recipes for further draws, while there is something that they may reach."""
         if not self.inputs.free or all(isinstance(op, mx.ViewOp | mx.LiteralOp) for op in self.ops):

@@ -16,7 +16,7 @@ from mixr.reference.roles import Kind, Role, find_roles
 from mixr.reference.structure import kind_of, list_ops
 
 LONG_AXIS, MOST_EDGE_GAIN = 32, 32
-SPECIAL_SHARE = 0.1
+SPECIAL_SHARE, MARKED_SHARE = 0.1, 0.25
 GOLDEN = (math.sqrt(5) - 1) / 2
 """The fractions of its multiples spread evenly, however many are taken."""
 
@@ -124,14 +124,21 @@ class Inputs:
             case _:
                 low, high = self._find_plain_range(type.dtype, recipe)
                 low = min(1, high - 1) if argument in self.positive else low
-                return random.integers(low, high, type.size)
+                values = random.integers(low, high, type.size)
+                if recipe.wide:  # Even a lone integer is large, as a length may need to be.
+                    values[:1] = high - 1 if recipe.turn % 4 == 2 else values[:1]
+                return values
+        if role.marks and recipe.turn % 2:
+            places = random.random(type.size) < MARKED_SHARE
+            places[-1:] |= type.size > 1 or recipe.turn > 4
+            values = np.where(places, random.choice(role.marks, type.size), values)
         low, high = type.dtype.limits
         return np.clip(values, max(low, -(2**62)), min(high, 2**62))
 
     def _find_plain_range(self, dtype: DType, recipe: Recipe) -> tuple[int, int]:
-        if recipe.wide and (dtype.bits <= 8 or not self.of_model):
+        if recipe.wide:
             return max(dtype.limits[0], -(2**15)), min(dtype.limits[1] + 1, 2**15)
-        if self.of_model:
+        if self.of_model and not recipe.turn:  # It goes to other runtimes, which refuse odd values.
             return 0, 2
         return 0 if dtype.is_unsigned else -8, 8
 
@@ -175,7 +182,7 @@ def _draw_lengths(random: np.random.Generator, role: Role, count: int, turn: int
         lengths[1:2] = high
         return lengths
     if turn <= 4:
-        return np.full(count, [high + 1, low + 1, high, low][turn - 1])
+        return np.full(count, [high + 2 + (high - low) // 8, low + 1, high, low][turn - 1])
     shares = (GOLDEN * ((turn - 4) * count + np.arange(count))) % 1
     return low + (shares * (high + 1 - low)).astype(np.int64)
 

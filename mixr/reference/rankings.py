@@ -57,7 +57,10 @@ class Ranking:
         return None
 
     def _gives(self, indices: Array) -> bool:
-        if not self._is_inside(indices).all():
+        if (
+            not self._is_inside(indices).all()
+            or self._is_repeated(indices.reshape(self.shape)).any()
+        ):
             return False
         picked, count = self._pick(self.values.value, indices), self.shape[self.axis]
         rising = np.sort(self.values.value, self.axis)

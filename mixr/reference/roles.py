@@ -34,8 +34,11 @@ MOST_USERS, MOST_PROBED = 64, 8
 MOST_WORK = 2 * 10**9
 HIDING = 1000
 """A change of this much in a score hides its key."""
-POSITIONS = 64
-CARRYING = {"convert", "add", "sub", "mul", "neg", "max", "min", "clip", "where", "concat", "pad"}
+POSITIONS, FEWEST_POSITIONS = 64, 4
+STEPS = 1, 120
+"""An argument is raised by these, until a use changes. A quotient may not, for a step of 1."""
+CARRYING = {"convert", "add", "sub", "mul", "div", "neg", "max", "min", "clip", "where"}
+CARRYING |= {"floor", "ceil", "concat", "pad"}
 """The ops, besides views, through which an argument keeps its role."""
 
 
@@ -57,6 +60,8 @@ class Role:
     kind: Kind = Kind.PLAIN
     low: int = 0
     high: int = 1
+    marks: tuple[int, ...] = ()
+    """Further values that it is compared with, such as a padding token's."""
 
 
 def find_roles(function: FuncOp, arguments: Sequence[Array], count: int) -> list[Role]:
@@ -80,6 +85,8 @@ class _Finder:
         self, function: FuncOp, arguments: Sequence[Array], count: int, scores: set[SSAValue]
     ):
         self.function, self.scores, self.values = function, scores, Values(function)
+        gathers = (op for op in list_ops(function) if isinstance(op, mx.GatherOp))
+        self.indices = find_sources(*(op.indices for op in gathers))
         self.arguments = [
             x if i >= count or mx.shaped(argument).dtype.is_float else np.zeros_like(x)
             for i, (argument, x) in enumerate(zip(function.args, arguments))
@@ -93,6 +100,8 @@ class _Finder:
         if dtype.is_float:
             return next((role for role in roles if role.kind is Kind.MASK), Role())
         kind = max((role.kind for role in roles), default=Kind.PLAIN)
+        tests = (role for role in roles if role.kind in (Kind.THRESHOLD, Kind.MASK))
+        marks = {end for role in tests for end in (role.low, role.high) if kind > Kind.MASK}
         roles = [role for role in roles if role.kind is kind] or [Role()]
         if kind is Kind.MASK:
             return min(roles, key=lambda role: role.high)
@@ -100,7 +109,7 @@ class _Finder:
         pick_low, pick_high = (max, min) if kind is Kind.INDEX else (min, max)
         ends = pick_low(role.low for role in roles), pick_high(role.high for role in roles)
         low, high = (min(max(end, dtype.limits[0]), dtype.limits[1]) for end in ends)
-        return Role(kind, low, max(low, high))
+        return Role(kind, low, max(low, high), tuple(sorted(marks)))
 
     def _find_for_use(self, number: int, op: mx.TensorOp, side: int) -> Role | None:
         kind, own, is_float = kind_of(op), op.operands[side], op.inputs[side].dtype.is_float
@@ -117,19 +126,31 @@ class _Finder:
             return Role(Kind.POSITION, 0, POSITIONS)
         if isinstance(op, mx.GatherOp) and side == 1:
             limits = np.array([0, op.inputs[0].shape[op.along] - 1])
-        elif kind in COMPARISONS or (kind == "min" and not is_float):
+        elif kind in COMPARISONS or (kind == "min" and not is_float and op.result in self.indices):
             limits = self._sample(self.arguments, op.operands[1 - side])
+        elif kind == "sub" and mx.shaped(self.function.args[number]).count < op.type.count:
+            # Whatever follows, its distance from each position compares it with them.
+            limits = self._sample(self.arguments, op.operands[1 - side])
+            limits = limits if limits is not None and _counts_positions(limits) else None
         else:
             return None
-        if limits is None or not limits.size or not (ends := self._sample_ends(number, own)):
+        if limits is None or not limits.size:
             return None
-        return _solve(kind, drop_non_finite(limits), *map(drop_non_finite, ends))
+        for step in STEPS:
+            if not (ends := self._sample_ends(number, own, step)):
+                break
+            at_zero, raised = map(drop_non_finite, ends)
+            if role := _solve(kind, drop_non_finite(limits), at_zero, (raised - at_zero) / step):
+                return role
+        return None
 
-    def _sample_ends(self, number: int, value: SSAValue) -> tuple[Array, Array] | None:
-        """Compute a value with one argument all 0, and all 1."""
+    def _sample_ends(
+        self, number: int, value: SSAValue, step: int = 1
+    ) -> tuple[Array, Array] | None:
+        """Compute a value with one argument all 0, and all `step`."""
         given, ends = list(self.arguments), []
-        for fill in 0, 1:
-            given[number] = np.full_like(given[number], fill)
+        for fill in 0, step:
+            given[number] = np.full(given[number].shape, fill).astype(given[number].dtype)
             if (end := self._sample(given, value)) is None:
                 return None
             ends.append(end)
@@ -155,9 +176,13 @@ def _walk_uses(argument: SSAValue) -> Iterator[tuple[mx.TensorOp, int]]:
                 queue.append(op.result)
 
 
-def _solve(kind: str, limits: Array, at_zero: Array, at_one: Array) -> Role | None:
+def _counts_positions(values: Array) -> bool:
+    steps = np.diff(np.unique(values))
+    return len(steps) >= FEWEST_POSITIONS - 1 and bool((steps == steps[0]).all() and steps[0] >= 1)
+
+
+def _solve(kind: str, limits: Array, at_zero: Array, steps: Array) -> Role | None:
     """Find the values of an argument at which an operand, linear in it, meets some limits."""
-    steps = at_one - at_zero
     if not steps.any():
         return None
     slope = float(steps.flat[np.abs(steps).argmax()])

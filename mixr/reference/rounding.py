@@ -14,6 +14,7 @@ from xdsl.ir import SSAValue
 
 from mixr.dialects import migraphx as mx
 from mixr.dialects.migraphx.rounding import find_rounded_values, is_narrow, is_selection
+from mixr.dialects.syntax import place_of
 from mixr.dtypes import DType, f16, f32, f64
 from mixr.reference.arrays import Array, drop_non_finite, find_spacing
 from mixr.reference.propagation import combine, sum_in_quadrature
@@ -37,6 +38,8 @@ ARITHMETIC = {"add", "sub", "mul", "div", "recip", "sqrt", "dequantizelinear"}
 """The ops that IEEE 754 rounds correctly."""
 BOUNDED = {"tanh", "erf", "sigmoid", "sin", "cos"}
 """The functions that other runtimes approximate to an absolute error, not a relative one."""
+SPELLED = {"expm1", "log1p", "sigmoid"}
+"""The functions that others may spell out with a sum that holds a 1, and so round as 1 does."""
 
 # These are in epsilons of the type that is computed in.
 ONE_ROUNDING = 0.25
@@ -81,6 +84,7 @@ class Rounding:
         self.narrowed = find_rounded_values(ops, [*stored, *factors])
         """The narrow floats that mixr rounds, though no use could tell if it did not."""
         self.rescaled = _find_rescaled_converts(ops, stored)
+        self.widened = _find_widened_ops(ops) if numerics.foreign else {}
 
     def is_exact(self, op: mx.TensorOp) -> bool:
         if isinstance(op, mx.ResizeOp):
@@ -106,6 +110,22 @@ class Rounding:
         """Return the error of the op's arithmetic, before any rounding to a narrow type."""
         if self.is_exact(op):
             return None
+        error, dtype = self._find_computing_error(op, operands, result), self.widened.get(op)
+        if self.numerics.foreign and kind_of(op) in SPELLED:
+            size = 2 * np.maximum(np.abs(drop_non_finite(result)), 1)
+            return combine(error, find_rounding_error(size, dtype or op.type.dtype))
+        if dtype:
+            share = (
+                1
+                if kind_of(op) in ARITHMETIC or dtype.bits < 32
+                else FOREIGN_FUNCTION / ONE_ROUNDING
+            )
+            return combine(
+                error, find_rounding_error(share * np.abs(drop_non_finite(result)), dtype)
+            )
+        return error
+
+    def _find_computing_error(self, op: mx.TensorOp, operands: list[Array], result: Array) -> Array:
         computed = op.type.dtype.computed if op.type.dtype.is_float else f32
         size, tiny = np.abs(drop_non_finite(result)), float(computed.finfo.tiny)
         if isinstance(op, mx.ContractionOp | mx.ReduceSumOp | mx.ReduceMeanOp):
@@ -202,6 +222,17 @@ class Rounding:
         if terms > 1:
             parts.append(f"sums of up to {terms} terms")
         return ", ".join([*parts, f"the numerics of {self.numerics.name}"])
+
+
+def _find_widened_ops(ops: list[mx.TensorOp]) -> dict[mx.TensorOp, DType]:
+    """Find the ops that the importer widened inside one node, with the type that the node has."""
+    types: dict[str, DType] = {}
+    for op in ops:
+        source = op.inputs[0].dtype if isinstance(op, mx.ConvertOp) else op.type.dtype
+        if source.is_float and 16 <= source.bits < op.type.dtype.bits and (place := place_of(op)):
+            types.setdefault(place, source)
+    found = ((op, types.get(place_of(op) or "")) for op in ops if op.type.dtype.is_float)
+    return {op: dtype for op, dtype in found if dtype and dtype.bits < op.type.dtype.bits}
 
 
 def _find_made_from_products(ops: list[mx.TensorOp], stored: Collection[SSAValue]) -> set[SSAValue]:

@@ -1,7 +1,7 @@
 """Find the values that carry positions, indices or other integers, and those that become angles.
 
 Rounding keeps a value's leading digits. That suits an activation, but in bf16 the positions 1,022
-to 1,028 are all 1,024. Integers start at an input, a comparison, a cast, or a constant that counts.
+to 1,028 are all 1,024. Integers start at an input, a comparison, a cast, a floor, or a constant that counts.
 They pass through views, casts and arithmetic. They end where something else takes over:
 
 - a function such as exp, tanh, cos or softmax, or a quantisation to 8 bits;
@@ -136,7 +136,9 @@ class IntegerFlow:
             if is_cast:
                 return data
         if not carried.origin:
-            return data
+            # A value that is rounded to nearest is taken for a quantised one, and not for a position.
+            is_whole = kind in ("floor", "ceil")
+            return Content(Kind.INTEGERS, "integers that the graph computes") if is_whole else data
         if dtype.is_float and kind not in ARITHMETIC and not isinstance(op, MOVES):
             return data
         if kind in ("mul", "div"):

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from mutants import graphs
 from mutations import lowered
+from nets import Net
 from programs import Graph
 
 import mixr
@@ -65,3 +66,48 @@ def test_scales_of_a_type_without_sign_are_drawn_positive():
     g = Graph()
     scales = g.convert(g.convert(g.argument([64], "f32"), "f8E8M0FNU"), "f32")
     assert mixr.verify(g.text(g.reduce_sum(scales, axes=[0])), target="cpu")
+
+
+POSITIONS, ZERO = np.arange(100)[None], np.int64(0)
+LENGTH_MASKS = {
+    "clipped": lambda net, n: net.Clip(net.Sub(n, POSITIONS), ZERO, np.int64(1)),
+    "a window": lambda net, n: net.Less(net.Abs(net.Sub(POSITIONS, n)), np.int64(8)),
+    "subsampled": lambda net, n: net.Less(POSITIONS, net.Div(n, np.int64(4))),
+    "floored": lambda net, n: net.Less(
+        POSITIONS.astype("f4"), net.Floor(net.Div(net.Cast(n, to=1), 2.0))
+    ),
+}
+
+
+@pytest.mark.parametrize("mask", LENGTH_MASKS)
+def test_a_length_reaches_the_tail_however_it_is_spelled(mask):
+    net = Net()
+    kept = net.Cast(LENGTH_MASKS[mask](net, net.input("n", [1], np.int64)), to=1)
+    total = net.ReduceSum(net.Mul(net.input("x", (2, 100)), kept), np.array([1]))
+    case = graphs.Case(graphs.import_net(net, total))
+    assert mixr.verify(case.text, target="cpu")
+    assert verify_edited(case, "reduced = [100]", "reduced = [99]").verdict == "FAIL"
+
+
+@pytest.mark.parametrize(
+    "dtype, shape, old, new",
+    [
+        (np.int32, (4, 8), "arith.muli", "arith.andi"),
+        (np.int16, (4, 8), "arith.sitofp", "arith.uitofp"),
+        (np.uint8, (1,), "arith.uitofp", "arith.sitofp"),
+    ],
+)
+def test_the_integers_of_a_model_are_not_only_flags(dtype, shape, old, new):
+    net = Net()
+    a, b = (net.input(name, shape, dtype) for name in "ab")
+    case = graphs.Case(graphs.import_net(net, net.Mul(a, b), net.Cast(a, to=1)))
+    assert verify_edited(case, old, new).verdict == "FAIL"
+
+
+def test_an_index_takes_the_constant_that_it_is_compared_with():
+    net = Net()
+    ids = net.input("ids", (6, 1), np.int64)
+    scores = net.Gather(net.input("table", [5000]), ids)
+    case = graphs.Case(graphs.import_net(net, net.Where(net.Equal(ids, -100), 0.0, scores)))
+    assert not mixr.verify(case.text, target="cpu").as_dict()["unreached"]
+    assert verify_edited(case, "constant -100", "constant -101").verdict == "FAIL"

@@ -12,8 +12,11 @@ from nets import Net, peer
 from programs import Graph
 
 import mixr
+from mixr.checking import kernels
+from mixr.checking.subject import Subject
 from mixr.checking.trial import Trial
 from mixr.reference import expectations
+from mixr.reference.inputs import random_arguments
 
 TYPES = "f32", "f16", "bf16"
 
@@ -205,3 +208,46 @@ def test_measured_errors_judge_anothers_results_of_a_deep_quantised_model():
         report.passed and "magnify" in report.as_dict()["expected"]["outputs"][0]["bounds"]["basis"]
     )
     assert not mixr.verify(model, [x], target="cpu", expected=[-theirs]).passed
+
+
+def test_weights_that_are_mostly_hidden_are_conclusive():
+    net = Net()
+    logits = net.MatMul(net.input("x", (4, 32)), net.weight(32, 200))
+    least = net.ReduceMin(net.TopK(logits, np.array([5]), outputs=2)[0], np.array([1]))
+    model = net.model(net.Softmax(net.Where(net.Less(logits, least), -np.inf, logits)))
+    assert mixr.verify(model, target="cpu").verdict == "PASS"
+
+
+def test_a_kernel_that_rounds_for_a_later_comparison_is_right_alone():
+    g = Graph()
+    x = g.dot(g.argument((64, 32)), g.argument((32, 48)))
+    y = g.sub(g.mul(x, g.full(0.3, x)), g.argument((64, 48)))
+    text = g.text(g.equal(y, graphs.repeat(g, g.reduce_max(y, axes=[0]), y)))
+    subject = Subject.of(program := mixr.compile(text, "cpu"))
+    trial = Trial.of(program, subject.function, random_arguments(subject.function))
+    assert [part.passed for part in kernels.parts(program, trial)] == [True] * len(program.kernels)
+    assert len(program.kernels) > 1
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+@pytest.mark.parametrize("op", ["Elu", "Selu", "Sinh", "Asinh", "Softplus", "Sigmoid"])
+def test_functions_that_onnxruntime_spells_out_pass(op, dtype):
+    net = Net(22)
+    model = net.model(getattr(net, op)(net.input("x", (16, 256), dtype)))
+    report = mixr.verify(model, target="cpu", against="onnxruntime")
+    assert report, report
+
+
+def test_a_norm_that_rounds_after_each_step_passes_and_a_wrong_one_does_not():
+    net, (x,) = Net(), draw_normal((16, 1024), dtype=np.float16)
+    model = net.model(net.LayerNormalization(net.input("x", x.shape, x.dtype), np.ones(1024, "f2")))
+    right = (x - x.mean(1, keepdims=True)) / np.sqrt(x.var(1, keepdims=True) + np.float16(1e-5))
+    assert mixr.verify(model, [x], target="cpu", expected=[right])
+    assert not mixr.verify(model, [x], target="cpu", expected=[right * 1.01])
+
+
+def test_results_in_full_precision_pass_under_a_lower_one():
+    net, (x, w) = Net(), draw_normal((64, 64), (64, 64))
+    model = net.model(net.MatMul(net.input("x", x.shape), w))
+    assert mixr.verify(model, [x], target="cpu", precision="fp16", expected=[x @ w])
+    assert not mixr.verify(model, [x], target="cpu", precision="fp16", expected=[x @ w * 1.01])

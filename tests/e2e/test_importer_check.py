@@ -373,3 +373,16 @@ def test_an_evaluator_that_never_ends_is_stopped(monkeypatch):
 def test_a_compiled_model_says_that_its_importer_was_not_checked():
     program = mixr.compile(small_network(np.float32), "cpu")
     assert_says_why_not(mixr.verify(program), "no longer has its model")
+
+
+@pytest.mark.parametrize(
+    "op, taken_for, dtype",
+    [("GreaterOrEqual", "Greater", np.float32), ("Mul", "Min", np.int32)],
+)
+def test_a_fault_that_only_ties_or_larger_integers_show(op, taken_for, dtype, monkeypatch):
+    net = Net()
+    model = net.model(getattr(net, op)(*(net.input(name, (4, 8), dtype) for name in "ab")))
+    assert mixr.verify(model, target="cpu")
+    wrong = IMPORTERS[taken_for]
+    monkeypatch.setitem(IMPORTERS, op, lambda node: wrong(replace(node, op_type=taken_for)))
+    assert mixr.verify(model, target="cpu").as_dict()["importer"]["passed"] is False

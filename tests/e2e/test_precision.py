@@ -58,6 +58,7 @@ POSITIONS = {
     "a range of floats": lambda net, p: net.Add(
         net.Range(0.0, float(TOKENS), 1.0), net.Cast(net.Slice(p, [0], [1]), to=FLOAT)
     ),
+    "a floor": lambda net, p: net.Floor(net.Exp(net.Log(net.Add(net.Cast(p, to=FLOAT), 0.5)))),
     "a table": lambda net, p: net.Gather(np.arange(4096, dtype=np.float32), p),
     "a mask's choice": lambda net, p: net.Where(net.Greater(p, 5), net.Cast(p, to=FLOAT), 1.0),
 }
