@@ -22,7 +22,7 @@ from mixr.reference import structure
 from mixr.reference.compare import Verdict
 from mixr.reference.coverage import Coverage
 from mixr.reference.draws import Draws
-from mixr.reference.expectations import WIDENED
+from mixr.reference.expectations import WIDENED, ease_near_misses
 from mixr.reference.rounding import Rounding
 from mixr.reference.structure import has_nan_literal, list_ops
 from mixr.runtime.arrays import Array, describe
@@ -64,8 +64,11 @@ def examine(
 
 
 def _check_program(subject: Subject, trial: Trial) -> Check:
-    verdicts = zip(subject.program.output_names, trial.check(subject.program))
-    return Check("", dict(verdicts), has_images(trial))
+    program, verdicts = subject.program, trial.check(subject.program)
+    # One rare rounding between kernels can move many elements in step, a little past their bounds.
+    if (eased := ease_near_misses(verdicts)) and kernels.can_vouch(program, trial):
+        verdicts = eased
+    return Check("", dict(zip(program.output_names, verdicts)), has_images(trial))
 
 
 def _check_further(found: Findings, draws: Draws, blanks: dict[str, str]) -> None:
@@ -151,8 +154,7 @@ def _locate(found: Findings) -> None:
             "its launches are not those of its graph, so they were not tried one by one"
         )
         return
-    chain = kernels.parts(program, trial, chained=True)
-    if found.own.outcome == INCONCLUSIVE and kernels.make_up_program(chain, program, trial):
+    if found.own.outcome == INCONCLUSIVE and kernels.can_vouch(program, trial):
         found.own = replace(found.own, is_vouched_for=True)
         found.notes.append(
             "each kernel is right on what the earlier ones give it, and together they give these results"

@@ -4,7 +4,7 @@ An error that an earlier kernel made, or rounding that piles up, cannot reach it
 what the kernels before it really give, each can also vouch for a program that is too deep to bound.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -15,6 +15,7 @@ from mixr.dialects.migraphx.rounding import find_rounded_values
 from mixr.dtypes import DTYPES
 from mixr.reference.arrays import place
 from mixr.reference.compare import Difference, Verdict
+from mixr.reference.evaluate import evaluate
 from mixr.reference.structure import list_ops
 from mixr.runtime.arrays import Array
 from mixr.runtime.plan import Buffer, Launch, Plan, Tensor, TensorMap
@@ -22,6 +23,9 @@ from mixr.runtime.program import Program
 from mixr.transforms.cuts import Cut, cut
 from mixr.transforms.fuse import buffers
 from mixr.transforms.fuse.account import Account, Group
+
+SAME = 1e-7
+"""Two evaluations in float64 of one graph differ by less than this RMS, over their peak."""
 
 
 @dataclass(frozen=True)
@@ -49,10 +53,16 @@ def can_be_split(program: Program, account: Account) -> bool:
     return len(account.groups) == len(program._plan.launches) and held == planned
 
 
-def make_up_program(parts: Iterable[Part], program: Program, trial: Trial) -> bool:
-    """Whether kernels in a chain are each surely right, and give the program's results to the bit."""
+def can_vouch(program: Program, trial: Trial) -> bool:
+    """Whether its kernels, in a chain, are each surely right and give its results to the bit."""
+    if len(program.kernels) < 2 or not can_be_split(program, trial.account):
+        return False
+    # The parts are cut from the graph after its first passes, which could have changed its meaning.
+    simplified = evaluate(trial.account.function, trial.arguments)
+    if not all(Difference(*pair).rms <= SAME for pair in zip(simplified, trial.whole_references)):
+        return False
     results, written = trial.account.results, dict[buffers.Buffer, Array]()
-    for part in parts:
+    for part in parts(program, trial, chained=True):
         if not all(verdict.passed and verdict.is_conclusive for verdict in part.verdicts):
             return False
         written |= {b: x for b, x in zip(part.writes, part.outputs) if b in results}

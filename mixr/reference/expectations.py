@@ -9,7 +9,7 @@ from xdsl.dialects.func import FuncOp
 from mixr.dialects import functions
 from mixr.dialects.migraphx import shaped
 from mixr.reference.arrays import Array, distinct, drop_non_finite, narrow
-from mixr.reference.compare import Difference
+from mixr.reference.compare import Difference, Verdict
 from mixr.reference.derived import DerivedVerdict, Expectation
 from mixr.reference.estimates import Estimator, probe, tighten, widen
 from mixr.reference.evaluate import Values, Watcher, widen_arguments
@@ -22,6 +22,7 @@ FEWEST_PROBES, USUAL_PROBES, MOST_PROBES = 2, 4, 32
 PROBE_WORK = 2 * 10**11
 HOPELESS = 3.0
 """After the usual probes, more cannot explain an error of this many times its bound."""
+NEAR_MISS = 3.0
 NOISE_MARGIN, NOISE_DEVIATIONS = 1.3, 5.0
 """The noise may be this many times the probes' mean, and this many of their deviations more."""
 NUDGE = 0.25
@@ -130,6 +131,25 @@ class Expectations:
         with np.errstate(all="ignore"):
             change = np.abs(drop_non_finite(moved - self._each[number].estimate.real))
         return NUDGE * np.minimum(change, np.median(change))
+
+
+def ease_near_misses(verdicts: Sequence[Verdict]) -> list[Verdict] | None:
+    """Return the verdicts with bounds that pass, if some fail and none by much."""
+    eased = list(verdicts)
+    for number, verdict in enumerate(verdicts):
+        if verdict.passed:
+            continue
+        if not isinstance(verdict, DerivedVerdict) or verdict.overshoot > NEAR_MISS:
+            return None
+        bound = verdict.tolerance
+        basis = bound.basis if WIDENED in bound.basis else f"{bound.basis}, {WIDENED}"
+        bound = replace(bound, rms=bound.rms * NEAR_MISS, atol=bound.atol * NEAR_MISS, basis=basis)
+        wider = {
+            "allowed": verdict.allowed * NEAR_MISS,
+            "noise_limit": verdict.noise_limit * NEAR_MISS,
+        }
+        eased[number] = replace(verdict, tolerance=bound, **wider)
+    return None if all(verdict.passed for verdict in verdicts) else eased
 
 
 def _may_widen(expectation: Expectation, verdict: DerivedVerdict) -> bool:

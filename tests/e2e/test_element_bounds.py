@@ -1,13 +1,14 @@
 """Each element has a bound of its own, and bounds that show nothing do not give a PASS."""
 
 import json
+from dataclasses import replace
 
 import ml_dtypes
 import numpy as np
 import pytest
 from commands import run
 from mutants import graphs
-from mutations import lowered
+from mutations import lowered, two_layers
 from nets import Net, peer
 from programs import Graph
 
@@ -15,7 +16,9 @@ import mixr
 from mixr.checking import kernels
 from mixr.checking.subject import Subject
 from mixr.checking.trial import Trial
+from mixr.dialects import functions
 from mixr.reference import expectations
+from mixr.reference.expectations import Expectations
 from mixr.reference.inputs import random_arguments
 
 TYPES = "f32", "f16", "bf16"
@@ -251,3 +254,19 @@ def test_results_in_full_precision_pass_under_a_lower_one():
     model = net.model(net.MatMul(net.input("x", x.shape), w))
     assert mixr.verify(model, [x], target="cpu", precision="fp16", expected=[x @ w])
     assert not mixr.verify(model, [x], target="cpu", precision="fp16", expected=[x @ w * 1.01])
+
+
+def test_a_near_miss_passes_only_if_the_kernels_vouch_for_it(monkeypatch):
+    judge = Expectations.judge
+
+    def judge_whole_too_strictly(self, results, *others):
+        verdicts = judge(self, results, *others)
+        if functions.name_of(self.function) == "reduced":
+            return verdicts
+        return [replace(x, allowed=x.difference.gaps / 2) for x in verdicts]
+
+    monkeypatch.setattr(Expectations, "judge", judge_whole_too_strictly)
+    case = graphs.Case(two_layers("f32"))
+    assert mixr.verify(case.text, target="cpu").verdict == "PASS"
+    broken = break_kernel(case, "depth = [288]", "depth = [287]")
+    assert mixr.verify(broken, target="cpu").verdict == "FAIL"
