@@ -16,7 +16,7 @@ from mixr.dialects import migraphx as mx
 from mixr.dialects.migraphx.rounding import find_rounded_values, is_narrow, is_selection
 from mixr.dialects.syntax import place_of
 from mixr.dtypes import DType, f16, f32, f64
-from mixr.reference.arrays import Array, drop_non_finite, find_spacing
+from mixr.reference.arrays import Array, drop_non_finite, find_spacing, to_tf32
 from mixr.reference.propagation import combine, sum_in_quadrature
 from mixr.reference.structure import (
     COMPARISONS,
@@ -181,7 +181,9 @@ class Rounding:
                 # Data that is mostly subnormal loses more than rounding would, and must fail.
                 most = ONE_ROUNDING * f16.epsilon * wander
                 error = combine(error, np.minimum(_find_flushed_terms(op, operands), most))
-            if op["precision"] and self.numerics.foreign:  # A chip may cut f32 operands to tf32.
+            # A chip may cut f32 operands to tf32, unless they have been rounded to it already.
+            is_cut = op["precision"] and any((to_tf32(x) != x).any() for x in operands)
+            if is_cut or (op["precision"] and self.numerics.foreign):
                 error = combine(error, TF32_EPSILON / 2 * combine(size, wander))
         is_three_by_three = isinstance(op, mx.AnyConvolutionOp) and op.inputs[1].shape[2:] == (3, 3)
         if self.numerics.winograd and is_three_by_three:

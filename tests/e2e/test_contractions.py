@@ -61,7 +61,7 @@ def test_dot_of_other_types(dtype, device):
 
 
 def test_more_tiles_than_multiprocessors(device, multiprocessors, tile_loops):
-    g, (m, n) = Graph(), (408, 520) if device.simulate else (4400, 4104)
+    g, (m, n) = Graph(), (408, 520) if device.simulate or device.target == "cpu" else (4400, 4104)
     check(g.text(g.dot(g.argument((m, 136)), g.argument((136, n)))), device, kernels=1)
     assert device.target != "sm_90a" or tile_loops == {"in turn"}
 

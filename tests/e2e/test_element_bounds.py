@@ -191,7 +191,7 @@ def quantised_layers(count, gain):
 
 def test_the_kernels_of_a_deep_quantised_model_vouch_for_it(monkeypatch):
     monkeypatch.setattr(expectations, "tighten", lambda estimate, probes: estimate)
-    report = mixr.verify(quantised_layers(8, 3), target="cpu")
+    report = mixr.verify(quantised_layers(8, 3), draw_normal((256, 64)), target="cpu")
     assert report.passed and "together they give these results" in repr(report)
     assert report.as_dict()["outputs"][0]["unchecked"] > 512
 
@@ -200,7 +200,7 @@ def test_right_kernels_that_are_wired_wrongly_do_not_vouch(monkeypatch):
     monkeypatch.setattr(expectations, "tighten", lambda estimate, probes: estimate)
     run_program = Trial.run
     monkeypatch.setattr(Trial, "run", lambda *given: [-x for x in run_program(*given)])
-    assert not mixr.verify(quantised_layers(8, 3), target="cpu").passed
+    assert not mixr.verify(quantised_layers(8, 3), draw_normal((256, 64)), target="cpu").passed
 
 
 def test_measured_errors_judge_anothers_results_of_a_deep_quantised_model():

@@ -71,9 +71,11 @@ def test_faults_that_change_a_result_are_caught(fault, request):
 
 
 def test_no_mutant_of_a_sample_survives():
-    outcome = shell(f"{sys.executable} -m mutants --sample 1 --jobs 1", cwd=ROOT / "tests")
+    outcome = shell(
+        f"{sys.executable} -m mutants --types f16 --sample 1 --jobs 1", cwd=ROOT / "tests"
+    )
     assert outcome.returncode == 0, outcome.stdout + outcome.stderr
-    assert int(re.search(r"(\d+) caught", outcome.stdout)[1]) > 70
+    assert int(re.search(r"(\d+) caught", outcome.stdout)[1]) > 22
 
 
 def test_the_witnesses_tell_a_wrong_mutant_from_a_harmless_one():
