@@ -78,7 +78,10 @@ def test_ten_thousand_calls(device):
 
 
 @on_hardware
-def test_two_hundred_compiles(device):
+def test_two_hundred_compiles(device, monkeypatch):
+    # pathlib interns each cache entry's name, and early releases of Python 3.12 never free those.
+    monkeypatch.setattr(sys, "intern", lambda text: text)
+
     def use(factor):
         y, _ = device.compile(two_kernels(factor))(np.ones((8, 8), np.float32))
         assert (y == factor / 8).all()
