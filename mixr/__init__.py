@@ -2,12 +2,12 @@
 
 from typing import TYPE_CHECKING, Any
 
-from mixr.errors import Error
+from mixr.support.errors import Error
 
 if TYPE_CHECKING:
-    from mixr.checking.api import verify
-    from mixr.runtime.compiler import compile, load
+    from mixr.compiler.api import compile, load
     from mixr.runtime.program import Program
+    from mixr.verification.api import verify
 
 __version__ = "0.1.0"
 __all__ = ["Error", "Program", "compile", "load", "verify"]
@@ -16,11 +16,11 @@ __all__ = ["Error", "Program", "compile", "load", "verify"]
 def __getattr__(name: str) -> Any:
     # Imported on first use, so that the commands and compile workers load only what they need.
     if name in ("compile", "load"):
-        from mixr.runtime import compiler
+        from mixr.compiler import api as compiler
 
         return getattr(compiler, name)
     if name == "verify":
-        from mixr.checking.api import verify
+        from mixr.verification.api import verify
 
         return verify
     if name == "Program":

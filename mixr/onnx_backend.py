@@ -9,7 +9,7 @@ from onnx.backend.base import BackendRep, namedtupledict
 from onnx.defs import onnx_opset_version
 
 import mixr
-from mixr.runtime.compiler import resolve_target
+from mixr.compiler.api import resolve_target
 
 __all__ = ["prepare", "run_model", "run_node", "supports_device"]
 

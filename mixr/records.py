@@ -13,8 +13,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from mixr import files, forks
-from mixr.errors import Error, note_once
+from mixr.support import files, forks
+from mixr.support.errors import Error, note_once
 
 FORMAT = 1
 APPLICATION = int.from_bytes(b"mixr")

@@ -6,9 +6,9 @@ import pytest
 from programs import Device
 
 from mixr import targets
-from mixr.runtime import lowering
+from mixr.compiler import lowering
 from mixr.runtime.gpu import card_for
-from mixr.schedules.gpu.hopper.work import Work
+from mixr.schedules.gpu.tma.tile_scheduler import Work
 
 CPU = Device("cpu")
 SIMULATORS = [Device(name, simulate=True) for name in targets.GPUS]

@@ -6,7 +6,7 @@ from unittest import mock
 
 import numpy as np
 
-from mixr.backends import cpu
+from mixr.backends.llvm import cpu
 from mixr.dialects.syntax import dtype_of, length_of
 from mixr.runtime import arrays
 

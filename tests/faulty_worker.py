@@ -6,8 +6,8 @@ import time
 from pathlib import Path
 
 from mixr import Error
+from mixr.support.workers import serve
 from mixr.tuning import worker
-from mixr.workers import serve
 
 FAULTS = json.loads(os.environ["FAULTS"])
 

@@ -8,14 +8,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import mixr
-from mixr.checking.trial import Trial
 from mixr.dialects import functions
 from mixr.dialects.migraphx import shaped
 from mixr.dtypes import DTYPES, f16
 from mixr.frontend import mlir
 from mixr.frontend.graph_builder import GraphBuilder
 from mixr.reference.inputs import random_arguments
-from mixr.schedules.space import configs
+from mixr.schedules.common.space import configs
+from mixr.verification.trial import Trial
 
 ROOT = Path(__file__).parents[1]
 

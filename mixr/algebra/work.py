@@ -6,8 +6,8 @@ from fractions import Fraction
 from typing import Any
 
 from mixr.algebra import scalar
-from mixr.algebra.forms import Attention, Contract, Form, Resample
 from mixr.algebra.index import Bound, Expr, Guards, Var, volume
+from mixr.algebra.kernel_spec import Attention, Contract, Form, Resample
 from mixr.algebra.scalar import Apply, At, Reduce
 
 

@@ -10,11 +10,11 @@ from functools import cached_property
 
 from xdsl.dialects.func import FuncOp
 
-from mixr.backends import amdgpu, cpu, nvptx
-from mixr.errors import Error
-from mixr.progress import with_progress
+from mixr.backends.llvm import amdgpu, cpu, nvptx
+from mixr.support.errors import Error
+from mixr.support.progress import with_progress
+from mixr.support.workers import Worker
 from mixr.targets import Cpu, Gpu, Target, cores
-from mixr.workers import Worker
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,7 @@ def compile_kernels(functions: Sequence[FuncOp], target: Target) -> list[Kernel]
     return [kernels[function] for function in functions]
 
 
-WORKER = "mixr.backends.worker"
+WORKER = "mixr.backends.llvm.worker"
 _idle: list[Worker] = []
 
 

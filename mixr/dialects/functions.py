@@ -19,7 +19,7 @@ from mixr.dialects import host, mhal, simt
 from mixr.dialects.migraphx import Shaped, TensorOp
 from mixr.dialects.sealed import SealedOp, Symbol, peek, read, symbol_of
 from mixr.dialects.syntax import place_of, setting
-from mixr.errors import Error
+from mixr.support.errors import Error
 
 REFERENCE = "mixr.reference"
 ORIGINAL = "original_func"

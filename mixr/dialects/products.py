@@ -13,7 +13,7 @@ from xdsl.ir import Operation
 from mixr.dialects import functions
 from mixr.dialects.migraphx import ContractionOp
 from mixr.dialects.syntax import attribute, place_of, setting
-from mixr.errors import Error
+from mixr.support.errors import Error
 
 NODES = "mixr.nodes"
 """The names of a model's nodes. A product has several if it was merged, or is in a subgraph."""

@@ -24,7 +24,7 @@ from xdsl.parser import Parser
 from xdsl.printer import Printer
 
 from mixr.dtypes import DTYPES, DType
-from mixr.errors import Error
+from mixr.support.errors import Error
 
 _FLOATS: dict[str, Attribute] = {
     "f64": builtin.Float64Type(),

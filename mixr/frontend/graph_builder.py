@@ -13,7 +13,7 @@ from xdsl.utils.exceptions import VerifyException
 from mixr.dialects.migraphx import MIGraphX, Shaped, TensorOp, shaped
 from mixr.dialects.syntax import attribute, type_of
 from mixr.dtypes import DType
-from mixr.errors import Error
+from mixr.support.errors import Error
 
 OPS: dict[str, Any] = {op.name.removeprefix("migraphx."): op for op in MIGraphX.operations}
 

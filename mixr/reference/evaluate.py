@@ -18,12 +18,12 @@ from mixr.dialects.migraphx import shaped
 from mixr.dialects.migraphx.rounding import find_rounded_values
 from mixr.dialects.syntax import place_of
 from mixr.dtypes import f32
-from mixr.errors import Error
 from mixr.reference.arrays import Array, T, narrow, rounded, widen
 from mixr.reference.contractions import convolution, dot
 from mixr.reference.elementwise import divide, elementwise
 from mixr.reference.resize import resize
 from mixr.reference.structure import MOVES, find_ops_before, find_sources
+from mixr.support.errors import Error
 
 LARGE = 1 << 24
 """Elements above which an intermediate is not kept whole."""

@@ -9,9 +9,9 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 from numpy.typing import NDArray
 
-from mixr import memory
-from mixr.errors import Error
 from mixr.runtime.plan import Tensor
+from mixr.support import memory
+from mixr.support.errors import Error
 
 Array = NDArray[Any]
 REUSED_BYTES = 1 << 15

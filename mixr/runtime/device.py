@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from mixr.errors import Error
 from mixr.runtime.arrays import Array
+from mixr.support.errors import Error
 
 
 class Timing(NamedTuple):

@@ -9,10 +9,10 @@ from xdsl.dialects.func import FuncOp
 from mixr import targets
 from mixr.backends.codegen import Kernel
 from mixr.dialects import functions
-from mixr.errors import Error
 from mixr.frontend import mlir
 from mixr.runtime.arrays import Array
 from mixr.runtime.plan import Plan
+from mixr.support.errors import Error
 
 
 @dataclass(frozen=True)

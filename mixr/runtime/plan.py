@@ -15,7 +15,7 @@ from mixr.dialects import functions, host, signature, simt
 from mixr.dialects.migraphx import Shaped
 from mixr.dialects.syntax import dtype_of, length_of, place_of, setting
 from mixr.dtypes import DType, i1
-from mixr.errors import Error
+from mixr.support.errors import Error
 
 
 @dataclass(frozen=True)

@@ -8,15 +8,16 @@ from typing import Any
 
 from xdsl.dialects.func import FuncOp
 
-from mixr import files, memory, targets
+from mixr import targets
 from mixr.backends.codegen import Kernel, compile_kernels
-from mixr.errors import Error, exhausted
 from mixr.runtime import arrays, saved
 from mixr.runtime.arrays import Array
 from mixr.runtime.device import Device
 from mixr.runtime.executable import Executable
 from mixr.runtime.gpu import card_for
 from mixr.runtime.plan import Plan
+from mixr.support import files, memory
+from mixr.support.errors import Error, exhausted
 
 
 class Program:

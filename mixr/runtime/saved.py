@@ -20,14 +20,15 @@ from typing import IO, Any, Literal, get_args, get_origin, get_type_hints
 import numpy as np
 
 import mixr
-from mixr import files, limits, memory, targets
+from mixr import targets
 from mixr.backends.codegen import Kernel
 from mixr.dialects.migraphx import Shaped
 from mixr.dtypes import DTYPES, DType
-from mixr.errors import Error, exhausted, reason
 from mixr.runtime.arrays import Array
 from mixr.runtime.executable import Executable
 from mixr.runtime.plan import Buffer, Launch, Plan, Tensor, TensorMap
+from mixr.support import files, limits, memory
+from mixr.support.errors import Error, exhausted, reason
 
 FORMAT = 2
 CHECKSUM = "checksum"

@@ -7,10 +7,10 @@ from xdsl.dialects.func import FuncOp
 
 from mixr.backends import simulator
 from mixr.dialects.syntax import place_of
-from mixr.errors import Error
 from mixr.runtime.arrays import Array
 from mixr.runtime.device import Device
 from mixr.runtime.plan import Buffer, Plan, TensorMap
+from mixr.support.errors import Error
 
 
 class SimulatedDevice(Device):

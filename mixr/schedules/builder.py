@@ -26,7 +26,7 @@ from mixr.algebra.scalar import cast_op
 from mixr.dialects import arithmetic, simt
 from mixr.dialects.syntax import buffer_type, dtype_of, type_of, value_type
 from mixr.dtypes import DType, i1, i32, i64
-from mixr.errors import Error
+from mixr.support.errors import Error
 
 
 class Element(Var):

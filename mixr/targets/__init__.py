@@ -2,7 +2,7 @@
 
 import platform
 
-from mixr.errors import Error
+from mixr.support.errors import Error
 from mixr.targets.chips import ALIASES, GPUS, SM80, SM90, Gpu, Target
 from mixr.targets.processors import CPUS, Cpu, host, host_machine, lacking
 from mixr.targets.threads import cores, thread_count

@@ -6,8 +6,8 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
-from mixr.errors import Error
-from mixr.memory import cgroups
+from mixr.support.errors import Error
+from mixr.support.memory import cgroups
 
 MOST_THREADS = 1024
 

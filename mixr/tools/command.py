@@ -10,8 +10,8 @@ from contextlib import contextmanager
 from typing import Any, NoReturn
 
 import mixr
-from mixr.errors import Error, exhausted, note, printable, reason
-from mixr.files import replacing
+from mixr.support.errors import Error, exhausted, note, printable, reason
+from mixr.support.files import replacing
 
 
 class Flags(argparse.ArgumentParser):

@@ -111,7 +111,7 @@ def _run(name: str, module: str) -> int:
         return ending.status
 
 
-main = partial(_run, "mixr", "main")
+main = partial(_run, "mixr", "cli.main")
 opt, gen, driver, runner = (
-    partial(_run, f"mixr-{tool}", tool) for tool in ("opt", "gen", "driver", "runner")
+    partial(_run, f"mixr-{tool}", f"rocmlir.{tool}") for tool in ("opt", "gen", "driver", "runner")
 )

@@ -5,12 +5,12 @@ from functools import cache
 from xdsl.dialects.func import FuncOp
 
 from mixr import targets
+from mixr.compiler.api import resolve_target
+from mixr.compiler.lowering import compile_function
 from mixr.dialects.syntax import place_of
-from mixr.errors import note
-from mixr.runtime.compiler import resolve_target
 from mixr.runtime.gpu import is_absent
-from mixr.runtime.lowering import compile_function
 from mixr.runtime.program import Program
+from mixr.support.errors import note
 
 
 def program_for(function: FuncOp, target_name: str, simulate: bool = False) -> Program:

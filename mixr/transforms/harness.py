@@ -16,8 +16,8 @@ from mixr.dialects.functions import ORIGINAL, name_of
 from mixr.dialects.references import unsealed
 from mixr.dialects.syntax import place_of, setting
 from mixr.dtypes import DType
-from mixr.errors import Error
-from mixr.transforms.calls import mark_as_reference
+from mixr.support.errors import Error
+from mixr.transforms.graph.calls import mark_as_reference
 
 CLONES = "__xmodule_"
 GIVEN_VALUES = "mixr.values"

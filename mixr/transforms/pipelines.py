@@ -13,19 +13,19 @@ from xdsl.passes import ModulePass
 
 from mixr.dialects import functions, host, kernel
 from mixr.dialects.syntax import place_of
-from mixr.errors import Error
-from mixr.frontend.parser import context
+from mixr.frontend.mlir.parser import context
+from mixr.support.errors import Error
 
 PASSES = {
-    "keep-reference": "calls:KeepReference",
-    "inline-calls": "calls:InlineCalls",
-    "simplify-views": "simplify_views:SimplifyViews",
-    "infer-shapes": "simplify_views:InferShapes",
-    "lower-precision": "precision:LowerPrecision",
+    "keep-reference": "graph.calls:KeepReference",
+    "inline-calls": "graph.calls:InlineCalls",
+    "simplify-views": "graph.simplify_views:SimplifyViews",
+    "infer-shapes": "graph.simplify_views:InferShapes",
+    "lower-precision": "graph.precision:LowerPrecision",
     "fuse": "fuse:Fuse",
-    "schedule": "schedule:Schedule",
-    "expand-math": "expand_math:ExpandMath",
-    "plan-memory": "schedule:PlanMemory",
+    "schedule": "lower.schedule:Schedule",
+    "expand-math": "lower.expand_math:ExpandMath",
+    "plan-memory": "lower.schedule:PlanMemory",
 }
 """Where each is. Loading them all would add a quarter to the start of a command that runs none."""
 
@@ -44,7 +44,7 @@ def fused() -> list[ModulePass]:
 
 def scheduled(target: str | None = None) -> list[ModulePass]:
     """Without a target, each function's own `arch` counts."""
-    from mixr.transforms.schedule import Schedule
+    from mixr.transforms.lower.schedule import Schedule
 
     return [*fused(), Schedule(target), named("expand-math")(), named("plan-memory")()]
 

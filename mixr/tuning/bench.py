@@ -12,8 +12,8 @@ import numpy as np
 from mixr.records import Trial
 from mixr.reference.compare import Tolerance
 from mixr.runtime.arrays import Array
+from mixr.support.workers import Message, Worker
 from mixr.tuning.pieces import Piece
-from mixr.workers import Message, Worker
 
 WORKER = "mixr.tuning.worker"
 

@@ -10,17 +10,19 @@ from xdsl.dialects.func import FuncOp, ReturnOp
 from xdsl.ir import Block, Region, SSAValue
 
 from mixr import targets
-from mixr.checking.trial import unwritten
-from mixr.dialects import functions, host, kernel, kernel_forms
+from mixr.compiler.lowering import compile_function
+from mixr.dialects import functions, host, kernel
+from mixr.dialects.kernel import spec as kernel_spec
 from mixr.dialects.migraphx import Shaped
 from mixr.dialects.syntax import dtype_of, length_of
 from mixr.frontend import mlir
 from mixr.runtime.arrays import Array
-from mixr.runtime.lowering import compile_function
 from mixr.runtime.program import Program
-from mixr.schedules.space import Config
-from mixr.transforms import choices, pipelines
-from mixr.transforms.calls import isolated
+from mixr.schedules.common.space import Config
+from mixr.transforms import pipelines
+from mixr.transforms.graph.calls import isolated
+from mixr.transforms.lower import choices
+from mixr.verification.trial import unwritten
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,13 +49,13 @@ class Piece:
     @cached_property
     def space(self) -> list[Config]:
         """The first is the one that it gets untuned."""
-        each = choices.candidates(kernel_forms.read(self.op), self.target)
+        each = choices.candidates(kernel_spec.read(self.op), self.target)
         kind = choices.kind_of(self.op)
         return [self.pin] if self.pin else [Config(self.target.name, kind, c.knobs) for c in each]
 
     @property
     def description(self) -> str:
-        form = kernel_forms.read(self.op)
+        form = kernel_spec.read(self.op)
         groups = ((name, "x".join(map(str, self.op[name]))) for name in form.GROUPS)
         return ", ".join([choices.kind_of(self.op), *(f"{name} {n}" for name, n in groups if n)])
 

@@ -7,19 +7,19 @@ from dataclasses import dataclass
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import SSAValue
 
-from mixr.checking import trial as checking
 from mixr.dialects.migraphx import TensorOp
 from mixr.dialects.syntax import dtype_of, place_of, setting
 from mixr.dtypes import f16, f32
-from mixr.errors import Error
-from mixr.progress import bar
 from mixr.records import Records, Trial, Winner
 from mixr.reference.compare import Tolerance, size_of
 from mixr.runtime.arrays import Array
 from mixr.runtime.program import Program
-from mixr.schedules.space import Config, configs
+from mixr.schedules.common.space import Config, configs
+from mixr.support.errors import Error
+from mixr.support.progress import bar
 from mixr.tuning.bench import Bench, Case
 from mixr.tuning.pieces import Piece, Pieces
+from mixr.verification import trial as checking
 
 FINALISTS, FINAL_ROUNDS = 3, 3
 LEAST_GAIN = 1.01

@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 
 from mixr import targets
-from mixr.checking.trial import unwritten
-from mixr.errors import Error
+from mixr.compiler import api as compiler
 from mixr.reference.compare import Tolerance, judge
-from mixr.runtime import compiler
+from mixr.support.errors import Error
+from mixr.support.workers import Message, serve
 from mixr.tuning.pieces import compile_piece
-from mixr.workers import Message, serve
+from mixr.verification.trial import unwritten
 
 
 def build(folder: str, target: str, config: str, path: str) -> Message:

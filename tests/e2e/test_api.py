@@ -119,7 +119,7 @@ def test_misuse_is_a_mixr_error(program, misuse, message):
 def test_a_simulated_program_runs_llvm_only_for_its_code(target, monkeypatch, tmp_path):
     (compiled,) = mixr.compile(ROOT / "examples/reshape.mlir", target).kernels
     with monkeypatch.context() as patch:
-        patch.setattr("mixr.runtime.lowering.defer_kernels", codegen.defer_kernels)
+        patch.setattr("mixr.compiler.lowering.defer_kernels", codegen.defer_kernels)
         patch.setattr(codegen, "_compile", None)
         program = mixr.compile(ROOT / "examples/reshape.mlir", target, simulate=True)
         assert mixr.verify(program)

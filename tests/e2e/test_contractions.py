@@ -4,7 +4,7 @@ from programs import Graph, check, multiplies_matrices
 
 from mixr.dialects.migraphx import shaped
 from mixr.dtypes import DTYPES, f16, f32, i8, i32
-from mixr.schedules.gpu.hopper import contract as hopper_contract
+from mixr.schedules.gpu.hopper import gemm as hopper_contract
 
 
 def matrix(g, shape, dtype, swapped):

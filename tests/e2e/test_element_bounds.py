@@ -13,13 +13,13 @@ from nets import Net, peer
 from programs import Graph
 
 import mixr
-from mixr.checking import kernels
-from mixr.checking.subject import Subject
-from mixr.checking.trial import Trial
 from mixr.dialects import functions
 from mixr.reference import expectations
 from mixr.reference.expectations import Expectations
 from mixr.reference.inputs import random_arguments
+from mixr.verification import kernels
+from mixr.verification.subject import Subject
+from mixr.verification.trial import Trial
 
 TYPES = "f32", "f16", "bf16"
 

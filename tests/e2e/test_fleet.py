@@ -20,11 +20,11 @@ from nets import Net
 from programs import Graph, shell
 
 import mixr
+from mixr.distributed import dispatch
+from mixr.distributed.fleet import Job, Site
+from mixr.distributed.machine import Machine, Unit
 from mixr.dtypes import f32
-from mixr.fleet import dispatch
-from mixr.fleet.fleet import Job, Site
-from mixr.fleet.machine import Machine, Unit
-from mixr.tools.paths import files_in
+from mixr.tools.cli.paths import files_in
 
 pytestmark = pytest.mark.skipif(
     sys.platform != "linux", reason="needs process groups and HIP's stand-in"

@@ -49,10 +49,10 @@ print(status, results)
 """
 PLACES = {
     "compiling a new shape": """
-        linger_in(mixr.runtime.models, "compile_function")
+        linger_in(mixr.compiler.specialization, "compile_function")
     """,
     "waiting for LLVM": """
-        linger_in(mixr.workers.Worker, "ask")
+        linger_in(mixr.support.workers.Worker, "ask")
     """,
     "loading the code": """
         from mixr.runtime.cpu.linker import Linker

@@ -8,7 +8,7 @@ import pytest
 from commands import pipe, printed, refusal, run, runner
 
 import mixr
-from mixr.tools import gen
+from mixr.tools.rocmlir import gen
 
 SMALL_INTEGERS = "-rand 1 -rand_min_int -2 -rand_max_int 3"
 """Every type holds these and their sums, so results are exact."""

@@ -165,7 +165,7 @@ def test_the_emitted_llvm_ir(form, chip, hip):
 
 def test_buffers_too_large_for_a_buffer_instruction(hip, monkeypatch):
     monkeypatch.setenv("MIXR_CACHE", "")
-    monkeypatch.setattr("mixr.backends.amdgpu.OUT_OF_RANGE", 1)
+    monkeypatch.setattr("mixr.backends.llvm.amdgpu.OUT_OF_RANGE", 1)
     assert "buffer_load" not in check(dot("f16"), HIP).kernels[0].assembly
 
 

@@ -23,8 +23,7 @@ from programs import Graph, check
 from xdsl.rewriter import Rewriter
 
 import mixr
-from mixr import limits, targets
-from mixr.checking.trial import Trial
+from mixr import targets
 from mixr.dialects import functions
 from mixr.dialects.migraphx import Shaped, shaped
 from mixr.dtypes import DTYPES, f16, f32, i8, i32, i64
@@ -32,7 +31,9 @@ from mixr.frontend import mlir
 from mixr.reference.inputs import random_arguments
 from mixr.runtime import arrays
 from mixr.runtime.plan import read_plan
+from mixr.support import limits
 from mixr.transforms import pipelines
+from mixr.verification.trial import Trial
 
 NO_RESERVE = 0x4000 if sys.platform == "linux" else 0
 DENSE_BYTES = 2**32

@@ -17,11 +17,11 @@ from onnx import TensorProto, helper
 from random_onnx.recipes import make_graph
 
 import mixr
-from mixr.checking import importer_check, onnx_caveats, onnx_nodes
-from mixr.checking.trial import Trial
 from mixr.frontend.onnx import Model, import_asking
 from mixr.frontend.onnx.batch_norms import FOLDED
 from mixr.frontend.onnx.nodes import IMPORTERS
+from mixr.verification import importer_check, onnx_caveats, onnx_nodes
+from mixr.verification.trial import Trial
 
 FLOATS = [np.float32, np.float16]
 

@@ -14,12 +14,12 @@ from onnx import helper
 from programs import ROOT, Graph, check, shell
 
 import mixr
-from mixr import limits, memory
 from mixr.dialects import functions
 from mixr.dtypes import f32, i32
 from mixr.frontend import mlir
 from mixr.reference.evaluate import evaluate, footprint
 from mixr.runtime.plan import TensorMap
+from mixr.support import limits, memory
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs ulimit and /proc")
 T = "!migraphx.shaped<2xf32, 1>"

@@ -7,7 +7,7 @@ import sys
 import pytest
 from programs import ROOT, shell
 
-from mixr.tools import options
+from mixr.tools.cli import options
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 

@@ -20,8 +20,8 @@ from programs import Graph, shell
 import mixr
 from mixr import records, targets
 from mixr.backends import codegen
+from mixr.compiler import cache
 from mixr.dtypes import f32
-from mixr.runtime import cache
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs ulimit, /proc and /dev/full")
 X = np.arange(-6, 6, dtype=np.float32)
@@ -65,8 +65,8 @@ def test_a_kill_during_a_write(before):
     if before:
         Path("out").write_bytes(before)
     code = """if 1:
-        import os, mixr.files
-        with mixr.files.replacing("out") as stream:
+        import os, mixr.support.files
+        with mixr.support.files.replacing("out") as stream:
             stream.write(bytes(1 << 20)), stream.flush(), os.kill(os.getpid(), 9)
     """
     with python(code) as process:
@@ -239,7 +239,7 @@ def test_a_cache_is_private_whatever_the_umask(monkeypatch):
         assert_right()
     finally:
         os.umask(before)
-    monkeypatch.setattr("mixr.runtime.lowering.compile_kernels", None)
+    monkeypatch.setattr("mixr.compiler.lowering.compile_kernels", None)
     assert_right()
 
 
@@ -257,7 +257,7 @@ def test_a_full_cache_drops_what_was_used_longest_ago(monkeypatch):
     entries = sorted(Path("cache").glob("*.code"), key=os.path.getmtime)
     monkeypatch.setattr(cache, "MOST_BYTES", sum(x.stat().st_size for x in entries[1:]))
     cache._prune(Path("cache"))
-    monkeypatch.setattr("mixr.runtime.lowering.compile_kernels", None)
+    monkeypatch.setattr("mixr.compiler.lowering.compile_kernels", None)
     assert set(Path("cache").iterdir()) == set(entries[1:])
     assert_right(2)
 
@@ -266,7 +266,7 @@ def test_eight_processes_on_one_cache_and_one_tuning_file():
     for factor in range(3):
         Path(f"{factor}.mlir").write_text(scaled(factor))
     code = """if 1:
-        import os, pathlib, sys, time, numpy as np, mixr.runtime.compiler
+        import os, pathlib, sys, time, numpy as np, mixr.compiler.api
         from mixr.records import Records, Trial
         open(f"ready{sys.argv[1]}", "w")
         while len(list(pathlib.Path().glob("ready*"))) < 8:

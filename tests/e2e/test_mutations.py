@@ -13,10 +13,10 @@ from mutations import FAULTS, PROGRAMS, f16_accumulation, lowered, missing_barri
 from programs import ROOT, shell
 
 import mixr
-from mixr.checking.trial import Trial
 from mixr.dialects import functions
 from mixr.frontend import mlir
 from mixr.reference.inputs import random_arguments
+from mixr.verification.trial import Trial
 
 EACH = 6, 16
 """Distinct faults of each kind. With --full they are 112 in all."""

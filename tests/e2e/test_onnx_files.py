@@ -16,7 +16,8 @@ import mixr.onnx_backend
 from mixr import targets
 from mixr.backends import codegen
 from mixr.runtime.saved import FORMAT
-from mixr.tools import main, opt
+from mixr.tools.cli import main
+from mixr.tools.rocmlir import opt
 
 WEIGHTS = np.arange(40, dtype=np.float32)
 

@@ -10,7 +10,7 @@ from onnx import TensorProto, helper
 import mixr
 from mixr.dialects import products
 from mixr.frontend.onnx import Model, import_model
-from mixr.transforms.precision import lower_precision
+from mixr.transforms.graph.precision import lower_precision
 
 FLOAT = TensorProto.FLOAT
 

@@ -14,9 +14,9 @@ from xdsl.transforms.dead_code_elimination import DeadCodeElimination
 import mixr
 from mixr.dialects import functions
 from mixr.frontend import mlir
-from mixr.frontend.parser import context
+from mixr.frontend.mlir.parser import context
 from mixr.transforms import pipelines
-from mixr.transforms.calls import KeepReference
+from mixr.transforms.graph.calls import KeepReference
 
 T = "!migraphx.shaped<8x8xf32, 8x1>"
 INPUTS = list(np.random.default_rng(0).uniform(2, 9, (2, 8, 8)).astype(np.float32))

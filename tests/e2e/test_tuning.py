@@ -199,7 +199,7 @@ def test_a_damaged_winner_is_searched_for_again(damage):
 
 
 def test_tuning_needs_the_chip_and_a_file(monkeypatch):
-    monkeypatch.setattr("mixr.tools.actions.card_for", lambda target: None)
+    monkeypatch.setattr("mixr.tools.cli.actions.card_for", lambda target: None)
     assert "no sm_90a GPU here" in refusal("mixr tune gemm.mlir --target sm_90a")
     assert "no such tuning file" in refusal("mixr run gemm.mlir --tuning absent.db")
     monkeypatch.setenv("MIXR_CACHE", "")

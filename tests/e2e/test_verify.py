@@ -13,11 +13,11 @@ from nets import Net, converted_bert
 from programs import Graph
 
 import mixr
-from mixr.checking import kernels
-from mixr.checking.subject import Subject
-from mixr.checking.trial import Trial
 from mixr.dtypes import f32
 from mixr.transforms.fuse import arithmetic
+from mixr.verification import kernels
+from mixr.verification.subject import Subject
+from mixr.verification.trial import Trial
 
 
 @pytest.fixture(autouse=True)

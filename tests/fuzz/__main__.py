@@ -9,8 +9,8 @@ import traceback
 from collections import Counter
 
 from fuzz import KINDS, is_accepted
+from mixr.support.workers import Worker, serve
 from mixr.targets import cores
-from mixr.workers import Worker, serve
 
 SECONDS = 60
 ADDRESS_SPACE = 4 << 30

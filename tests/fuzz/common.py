@@ -1,12 +1,12 @@
 """Odd values, damage to bytes, and what is done with a function that a reader accepts."""
 
 from mixr import targets
-from mixr.checking.bounds import Bounds
-from mixr.checking.examine import examine
-from mixr.checking.subject import Subject
 from mixr.dialects import functions
 from mixr.transforms import pipelines
-from mixr.transforms.calls import isolated
+from mixr.transforms.graph.calls import isolated
+from mixr.verification.bounds import Bounds
+from mixr.verification.examine import examine
+from mixr.verification.subject import Subject
 
 SMALL = [0, 1, 1, 1, 2, 2, 3, 4, 5, 7, 8, 16]
 WILD = [-1, -2, -5, 0, 255, 1000, 65537, 2**31 - 1, 2**31, 2**32 + 1, 2**40, 2**63 - 1, -(2**63)]

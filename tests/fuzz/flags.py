@@ -17,7 +17,8 @@ from programs import Graph
 import mixr
 from fuzz.common import WILD, damaged
 from mixr.dtypes import DTYPES, f32
-from mixr.tools import driver, gen, opt, options, runner
+from mixr.tools.cli import options
+from mixr.tools.rocmlir import driver, gen, opt, runner
 from mixr.transforms.pipelines import PASSES
 
 LINES = [

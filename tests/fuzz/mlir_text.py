@@ -15,7 +15,8 @@ from mixr.dialects import functions
 from mixr.dialects.migraphx import MIGraphX, Shaped
 from mixr.dialects.migraphx.resize import CHOICES
 from mixr.dtypes import DTYPES
-from mixr.frontend import mlir, parser
+from mixr.frontend import mlir
+from mixr.frontend.mlir import parser
 
 TOKEN = r'"[^"\n]*"|[%@#!^][\w.]+|\d+|x|[A-Za-z_][\w.]*|->|\s+|.'
 ODD = [

@@ -3,9 +3,9 @@
 import numpy as np
 
 import mixr
-from mixr.checking.trial import Trial, unwritten
 from mixr.dialects import functions
 from mixr.frontend import mlir
+from mixr.verification.trial import Trial, unwritten
 
 SCALES = 0.25, 0.5, 1, 1, 2, 4
 ROUNDS, NEIGHBOURS = 3, 8

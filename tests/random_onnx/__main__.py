@@ -13,8 +13,8 @@ import onnx
 
 import mixr
 from mixr.runtime.gpu import is_absent
+from mixr.support.workers import Worker, serve
 from mixr.targets import GPUS, cores
-from mixr.workers import Worker, serve
 from random_onnx import LEAST_ELEMENTS, LEAST_GRAPHS, Verdict, check_seed, measure_coverage
 from random_onnx.judge import OUTCOMES
 from random_onnx.recipes import make_graph

@@ -10,7 +10,7 @@ import pytest
 from programs import ROOT
 
 import mixr
-from mixr.backends.code_object import link
+from mixr.backends.llvm.code_object import link
 
 MACHINES = {"gfx90a": 0x53F, "gfx942": 0x54C, "gfx1100": 0x41}
 WITH_A_TABLE = """

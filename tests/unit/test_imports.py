@@ -10,17 +10,17 @@ from programs import ROOT
 from mixr.transforms import pipelines
 
 LAYERS = [
-    "errors progress forks",
-    "limits memory workers",
-    "dtypes files",
+    "support",
+    "dtypes",
     "algebra targets records",
     "dialects",
     "reference schedules backends",
     "frontend",
     "transforms",
     "runtime",
-    "checking onnx_backend",
-    "tuning fleet",
+    "compiler",
+    "verification onnx_backend",
+    "tuning distributed",
     "tools",
 ]
 HEIGHT = {part: height for height, parts in enumerate(LAYERS) for part in parts.split()}
@@ -57,7 +57,7 @@ def test_a_part_imports_only_lower_ones(part):
 
 
 def test_the_reference_cannot_share_a_mistake_of_the_lowering():
-    assert parts_used_by("reference") <= {"dialects", "dtypes", "errors"}
+    assert parts_used_by("reference") <= {"dialects", "dtypes", "support"}
 
 
 def test_the_algebra_needs_no_xdsl():
@@ -65,13 +65,13 @@ def test_the_algebra_needs_no_xdsl():
 
 
 def test_the_early_stages_of_a_pipe_load_nothing_slow():
-    code = "import sys, mixr.tools.opt, mixr.tools.gen, mixr.tools.driver; print(*sys.modules)"
+    code = "import sys, mixr.tools.rocmlir.opt, mixr.tools.rocmlir.gen, mixr.tools.rocmlir.driver; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True).split()
     assert not {"llvmlite", "ml_dtypes", "onnx", "mixr.schedules.gpu"} & set(loaded)
 
 
 def test_reading_and_printing_loads_no_pass_and_no_numpy():
-    code = "import sys, mixr.tools.opt as opt; opt.main(['examples/attention.mlir']); print(*sys.modules)"
+    code = "import sys, mixr.tools.rocmlir.opt as opt; opt.main(['examples/attention.mlir']); print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True).split()
     assert "migraphx.dot" in loaded and not {"numpy", "mixr.transforms.fuse"} & set(loaded)
 

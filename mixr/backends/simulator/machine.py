@@ -20,7 +20,7 @@ from mixr.backends.simulator.shared_memory import Fault, SharedMemory
 from mixr.backends.simulator.threads import MEANINGS
 from mixr.dialects import functions, simt
 from mixr.dialects.syntax import dtype_of, length_of, place_of, setting
-from mixr.errors import Error
+from mixr.support.errors import Error
 
 LANES_AT_ONCE = 1 << 13
 """Where threads never meet, this many run as one group."""

@@ -12,11 +12,11 @@ from xdsl.irdl import irdl_attr_definition
 from xdsl.parser import AttrParser
 from xdsl.printer import Printer
 
-from mixr import limits
 from mixr.algebra.index import packed_strides
 from mixr.dialects.syntax import dtype_of, type_of
 from mixr.dtypes import DTYPES, DType
-from mixr.errors import Error
+from mixr.support import limits
+from mixr.support.errors import Error
 
 
 @irdl_attr_definition

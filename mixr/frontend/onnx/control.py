@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 
 from mixr.dtypes import i1, i64
-from mixr.errors import Error
 from mixr.frontend.onnx.nodes import Node, imports, known
 from mixr.frontend.onnx.tensors import Tensor
+from mixr.support.errors import Error
 
 MAX_TRIPS = 1024
 

@@ -8,10 +8,10 @@ import numpy as np
 
 from mixr.algebra.index import packed_strides
 from mixr.dtypes import DType, i64
-from mixr.errors import Error
 from mixr.frontend.onnx.nodes import Node, find_biased_type, imports, known
 from mixr.frontend.onnx.tensors import Tensor, counting, table_of, widened
 from mixr.reference.arrays import Array
+from mixr.support.errors import Error
 
 
 @dataclass(frozen=True)

@@ -6,10 +6,10 @@ from collections.abc import Callable
 from functools import reduce
 
 from mixr.dtypes import DType, f32, f64, i1, i64
-from mixr.errors import Error
 from mixr.frontend.onnx.model import dtype_for
 from mixr.frontend.onnx.nodes import IMPORTERS, Node, imports, known
 from mixr.frontend.onnx.tensors import Tensor, widened
+from mixr.support.errors import Error
 
 SAME_NAMES = "Abs Neg Ceil Floor Exp Log Sqrt Tanh Erf Sigmoid Relu Sin Cos Atan Log1p Expm1"
 DIRECT = {name: name.lower() for name in SAME_NAMES.split()}

@@ -6,8 +6,8 @@ from typing import Any
 
 from onnx import TensorProto
 
-from mixr.errors import Error
 from mixr.frontend.onnx.wire import read_model
+from mixr.support.errors import Error
 
 
 def location_of(tensor: TensorProto) -> str:

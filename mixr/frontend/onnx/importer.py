@@ -11,11 +11,9 @@ from xdsl.dialects.builtin import FileLineColLoc, IntAttr, StringAttr
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import Operation, SSAValue
 
-from mixr import limits
 from mixr.dialects import products, signature
 from mixr.dialects.migraphx import ContractionOp, shaped
 from mixr.dtypes import i1
-from mixr.errors import Error
 from mixr.frontend.onnx.batch_norms import FOLDED, pair_batch_norms
 from mixr.frontend.onnx.bodies import prepare_call
 from mixr.frontend.onnx.decisive import find_decisive_names
@@ -25,6 +23,8 @@ from mixr.frontend.onnx.nodes import IMPORTERS, Importer, Node, NotConstant
 from mixr.frontend.onnx.projections import merge_projections
 from mixr.frontend.onnx.tensors import Network, Tensor
 from mixr.reference.arrays import Array
+from mixr.support import limits
+from mixr.support.errors import Error
 
 INVALID = ValueError, LookupError, TypeError, AttributeError, ArithmeticError
 """What an importer meets in a node that breaks its operator's rules."""

@@ -6,9 +6,9 @@ import numpy as np
 
 from mixr.algebra.index import packed_strides
 from mixr.dtypes import f64, i64
-from mixr.errors import Error
 from mixr.frontend.onnx.nodes import Node, imports, known
 from mixr.frontend.onnx.tensors import Tensor, counting
+from mixr.support.errors import Error
 
 MAX_COMPARISONS = 1 << 34
 """Scatters and TopK compare all pairs, so their size is bounded."""

@@ -14,10 +14,10 @@ from functools import cached_property
 
 from xdsl.dialects.func import FuncOp
 
-from mixr.errors import Error, OutOfMemory
 from mixr.frontend.onnx.importer import import_asking
 from mixr.frontend.onnx.model import Model, Shapes, all_nodes
 from mixr.reference.arrays import Array
+from mixr.support.errors import Error, OutOfMemory
 
 DEFAULT_LENGTH = 32
 MOST_TRIES = 40

@@ -5,9 +5,9 @@ import re
 from collections import Counter
 
 from mixr.dtypes import DType
-from mixr.errors import Error
 from mixr.frontend.onnx.nodes import Node, find_biased_type, imports
 from mixr.frontend.onnx.tensors import Tensor, common_shape, counting, widened
+from mixr.support.errors import Error
 
 
 def matmul(a: Tensor, b: Tensor, dtype: DType | None = None) -> Tensor:

@@ -13,11 +13,11 @@ import onnx
 from numpy.typing import NDArray
 from onnx import GraphProto, ModelProto, TensorProto, numpy_helper
 
-from mixr import memory
 from mixr.dtypes import DTYPES, DType, i1
-from mixr.errors import Error
 from mixr.frontend.onnx import external
 from mixr.frontend.onnx.wire import read_model
+from mixr.support import memory
+from mixr.support.errors import Error
 
 OLDEST_OPSET = 7
 Shapes = Mapping[str, Sequence[int]]

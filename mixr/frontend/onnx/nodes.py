@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 from onnx import GraphProto
 
-from mixr import limits
 from mixr.dtypes import DType
-from mixr.errors import Error
 from mixr.frontend.onnx.tensors import Network, Tensor, table_of
 from mixr.reference.arrays import Array
+from mixr.support import limits
+from mixr.support.errors import Error
 
 
 class NotConstant(Exception):

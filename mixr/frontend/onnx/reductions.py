@@ -4,9 +4,9 @@ import math
 from collections.abc import Callable, Sequence
 
 from mixr.dtypes import f32, f64, i64
-from mixr.errors import Error
 from mixr.frontend.onnx.nodes import Node, imports, known
 from mixr.frontend.onnx.tensors import Tensor, counting, table_of, widened
+from mixr.support.errors import Error
 
 Axes = Sequence[int]
 SCAN_BLOCK = 256

@@ -9,10 +9,10 @@ from xdsl.dialects.builtin import FloatAttr
 from xdsl.dialects.builtin import f32 as single
 
 from mixr.dtypes import f32, i64
-from mixr.errors import Error
 from mixr.frontend.onnx.model import dtype_for
 from mixr.frontend.onnx.nodes import IMPORTERS, Node, imports, known
 from mixr.frontend.onnx.tensors import Tensor, common_shape, counting, table_of
+from mixr.support.errors import Error
 
 IMPORTERS.update(
     Size=lambda node: node.net.constant(node[0].count, i64),

@@ -14,16 +14,16 @@ from typing import Any
 import numpy as np
 from xdsl.ir import Block, SSAValue
 
-from mixr import limits, memory
 from mixr.algebra.index import packed_strides
 from mixr.dialects import migraphx as mx
 from mixr.dialects.migraphx import Shaped, shaped
 from mixr.dtypes import DTYPES, DType, f32, i1, i64
-from mixr.errors import Error
 from mixr.frontend.graph_builder import GraphBuilder, typed_op
 from mixr.frontend.onnx.model import dtype_of_array
 from mixr.reference.arrays import Array, narrow, widen
 from mixr.reference.evaluate import apply
+from mixr.support import limits, memory
+from mixr.support.errors import Error
 
 BYTE = DTYPES["ui8"]
 LITERAL_FLOATS = 16

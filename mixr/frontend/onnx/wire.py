@@ -12,8 +12,8 @@ from typing import Any
 from google.protobuf.message import DecodeError
 from onnx import ModelProto
 
-from mixr import files, limits
-from mixr.errors import Error, reason
+from mixr.support import files, limits
+from mixr.support.errors import Error, reason
 
 GRAPH, INITIALIZER, RAW_DATA = 7, 5, 9
 VARINT, DELIMITED, FIXED_SIZES = 0, 2, {1: 8, 5: 4}

@@ -6,13 +6,13 @@ import statistics
 import time
 from collections.abc import Mapping, Sequence
 
-from mixr import memory
 from mixr.backends.codegen import Kernel
 from mixr.runtime.arrays import Array, address_of, aligned_bytes
 from mixr.runtime.cpu.linker import Linker
 from mixr.runtime.cpu.pool import pool_of
 from mixr.runtime.device import Device, Timing
 from mixr.runtime.plan import Launch, Plan
+from mixr.support import memory
 from mixr.targets import thread_count
 
 STEP_WORDS = 3

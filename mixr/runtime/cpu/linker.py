@@ -5,8 +5,8 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
-from mixr import forks
-from mixr.errors import Error
+from mixr.support import forks
+from mixr.support.errors import Error
 
 _in_llvm = llvm.ffi.lib._lock
 """llvmlite holds it for each call. A child could not use an LLVM that was forked within one."""

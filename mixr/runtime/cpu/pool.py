@@ -17,8 +17,8 @@ from pathlib import Path
 from string import Template
 from typing import Any
 
-from mixr.errors import Error
 from mixr.runtime.cpu.linker import Linker
+from mixr.support.errors import Error
 from mixr.targets import host_machine
 
 SPINS = 1 << 13

@@ -9,9 +9,9 @@ from ctypes import byref, c_char_p, c_int, c_uint64, c_void_p
 from functools import cache
 from typing import Any
 
-from mixr.errors import Error, note
 from mixr.runtime.gpu.driver import NO_DEVICE, Card, Driver, pointers_to
 from mixr.runtime.plan import Buffer, Launch
+from mixr.support.errors import Error, note
 
 STUB_LIBRARY = 34
 ATTRIBUTES = 75, 76, 13, 16, 36, 37, 38

@@ -8,15 +8,15 @@ from functools import cached_property, partial
 from itertools import accumulate
 from typing import Any
 
-from mixr import forks
 from mixr.backends.codegen import Kernel
-from mixr.errors import Error
 from mixr.runtime.arrays import Array
 from mixr.runtime.device import Device, Timing
 from mixr.runtime.gpu.driver import Card
 from mixr.runtime.gpu.tensors import address_of
 from mixr.runtime.gpu.timing import Addresses, seconds_from_memory, seconds_of
 from mixr.runtime.plan import Buffer, Launch, Plan, Tensor
+from mixr.support import forks
+from mixr.support.errors import Error
 
 NON_BLOCKING = 1
 MAX_GRAPHS = 32

@@ -7,9 +7,9 @@ from ctypes import byref, c_int, c_size_t, c_uint64, c_void_p
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from mixr.errors import Error, GpuFault, OutOfMemory
-from mixr.memory import amount
 from mixr.runtime.plan import Launch
+from mixr.support.errors import Error, GpuFault, OutOfMemory
+from mixr.support.memory import amount
 
 REGISTERS = 4
 CAPTURE_RELAXED = 2

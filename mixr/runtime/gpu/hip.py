@@ -10,9 +10,9 @@ from ctypes import c_char_p, c_int, c_uint, c_uint64, c_void_p
 from functools import cache
 from pathlib import Path
 
-from mixr.errors import Error
 from mixr.runtime.gpu.driver import Card, Driver, pointers_to
 from mixr.runtime.plan import Launch
+from mixr.support.errors import Error
 
 PROPERTIES_BYTES = 1472
 KILOHERTZ, MULTIPROCESSORS, MEMORY_KILOHERTZ, BUS_BITS, L2_BYTES, ARCH = (

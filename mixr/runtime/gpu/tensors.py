@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from mixr.algebra.index import packed_strides
-from mixr.errors import Error
 from mixr.runtime.arrays import describe, same_strides
 from mixr.runtime.gpu.driver import Card
 from mixr.runtime.plan import Tensor
+from mixr.support.errors import Error
 
 ALIGNMENT = 16
 DLPACK_NAMES = {

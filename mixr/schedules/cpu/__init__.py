@@ -3,16 +3,16 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from mixr.algebra.forms import Attention, Contract, Form, MapReduce, Resample
 from mixr.algebra.index import Var, volume
-from mixr.schedules.cpu import contract_space, winograd
+from mixr.algebra.kernel_spec import Attention, Contract, Form, MapReduce, Resample
+from mixr.schedules.common.space import Candidate
+from mixr.schedules.common.traits import has_little_reuse
+from mixr.schedules.cpu import gemm_space, winograd
 from mixr.schedules.cpu.attention import attention
 from mixr.schedules.cpu.map_reduce import map_reduce
 from mixr.schedules.cpu.phases import by_phases
 from mixr.schedules.cpu.problem import Problem
 from mixr.schedules.cpu.resample import resample
-from mixr.schedules.space import Candidate
-from mixr.schedules.traits import has_little_reuse
 from mixr.targets import Cpu
 
 
@@ -41,7 +41,7 @@ def _contract(form: Contract, cpu: Cpu) -> Iterator[Candidate]:
     found = [
         estimate
         for across, problem in problems.items()
-        for space in (contract_space, winograd)
+        for space in (gemm_space, winograd)
         for estimate in space.estimates(problem, across)
     ]
     distinct: dict[tuple[int, ...], Candidate] = {}

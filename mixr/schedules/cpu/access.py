@@ -10,7 +10,6 @@ from mixr.algebra.index import Bound, Expr, Guards, guards, volume
 from mixr.dialects import simt
 from mixr.dialects.syntax import dtype_of, length_of
 from mixr.dtypes import i64
-from mixr.schedules.access import Memory
 from mixr.schedules.builder import (
     Builder,
     Cell,
@@ -21,7 +20,8 @@ from mixr.schedules.builder import (
     power_of_two_within,
     split_static,
 )
-from mixr.schedules.evaluate import Evaluator
+from mixr.schedules.common.access import Memory
+from mixr.schedules.common.evaluate import Evaluator
 from mixr.targets import Cpu
 
 LINE_BYTES = 64

@@ -13,18 +13,21 @@ from functools import partial
 import numpy as np
 from xdsl.ir import Operation
 
-from mixr.algebra.forms import Attention
 from mixr.algebra.index import ZERO, Expr, Var, delinearize, linearize, packed_strides, volume
+from mixr.algebra.kernel_spec import Attention
 from mixr.algebra.scalar import Scalar, cast
 from mixr.dialects import host
 from mixr.dialects.syntax import buffer_type
 from mixr.dtypes import i32, i64
-from mixr.schedules import elementary, softmax
 from mixr.schedules.builder import Cell, Element, Value, ceil_div, power_of_two, round_up
+from mixr.schedules.common import elementary, softmax
+from mixr.schedules.common.evaluate import Point, Scheduled
+from mixr.schedules.common.masks import visible_blocks
+from mixr.schedules.common.space import Candidate, varied
 from mixr.schedules.cpu.access import Core
 from mixr.schedules.cpu.boxes import Span, block_size, clamped, is_even, steps, sweep
-from mixr.schedules.cpu.contract_space import COPY, DEPTHS, TRANSPOSE, makespan, part_sizes
 from mixr.schedules.cpu.factors import Factors
+from mixr.schedules.cpu.gemm_space import COPY, DEPTHS, TRANSPOSE, makespan, part_sizes
 from mixr.schedules.cpu.repair import Rows, repair_rows
 from mixr.schedules.cpu.staging import (
     Local,
@@ -37,9 +40,6 @@ from mixr.schedules.cpu.staging import (
     is_constant,
 )
 from mixr.schedules.cpu.tiles import UNROLL, Tile
-from mixr.schedules.evaluate import Point, Scheduled
-from mixr.schedules.masks import visible_blocks
-from mixr.schedules.space import Candidate, varied
 from mixr.targets import Cpu
 
 MOST_COLUMNS = 512

@@ -23,7 +23,7 @@ from mixr.algebra.index import (
 )
 from mixr.algebra.scalar import Scalar
 from mixr.schedules.builder import Builder, Cell, Element, Value, ceil_div, round_up
-from mixr.schedules.evaluate import Point
+from mixr.schedules.common.evaluate import Point
 
 Group = tuple[Var, ...]
 

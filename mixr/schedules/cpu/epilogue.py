@@ -5,14 +5,14 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from mixr.algebra import scalar
-from mixr.algebra.forms import Contract, Store, step
 from mixr.algebra.index import Bound, Expr, volume
+from mixr.algebra.kernel_spec import Contract, Store, step
 from mixr.algebra.scalar import Apply, Load, Scalar
 from mixr.schedules.builder import Value, power_of_two_within, split_static
+from mixr.schedules.common.evaluate import Point
 from mixr.schedules.cpu.access import LINE_BYTES, Core
 from mixr.schedules.cpu.boxes import Group, Span, flat, indices_of, is_even, joined, sweep
 from mixr.schedules.cpu.staging import SQUARE
-from mixr.schedules.evaluate import Point
 
 Sums = Callable[[Expr, Expr], Value]
 """By row and column, from the start of a block."""

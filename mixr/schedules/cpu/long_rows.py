@@ -10,11 +10,10 @@ from contextlib import contextmanager
 from xdsl.ir import SSAValue
 
 from mixr.algebra import scalar
-from mixr.algebra.forms import MapReduce, Store, ordered
 from mixr.algebra.index import Expr, Var, spread, volume
+from mixr.algebra.kernel_spec import MapReduce, Store, ordered
 from mixr.algebra.scalar import Apply, Load, Reduce, Scalar
 from mixr.dtypes import i1, i32
-from mixr.schedules import elementary
 from mixr.schedules.builder import (
     Builder,
     Cell,
@@ -25,9 +24,10 @@ from mixr.schedules.builder import (
     power_of_two_within,
     split_static,
 )
+from mixr.schedules.common import elementary
+from mixr.schedules.common.evaluate import Point
 from mixr.schedules.cpu.access import LINE_BYTES, Core
 from mixr.schedules.cpu.boxes import Span, known_below, steps
-from mixr.schedules.evaluate import Point
 
 LONGEST_KEPT, LONGEST_SUM = 1 << 16, 128
 EXTREMES = {"arith.maximumf": "ogt", "arith.minimumf": "olt"}

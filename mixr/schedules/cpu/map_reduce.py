@@ -5,18 +5,18 @@ from contextlib import ExitStack
 from functools import partial
 
 from mixr.algebra import scalar
-from mixr.algebra.forms import MapReduce, ordered
 from mixr.algebra.index import Var, volume
+from mixr.algebra.kernel_spec import MapReduce, ordered
 from mixr.algebra.scalar import Scalar
 from mixr.schedules.builder import Cell, Value, power_of_two, power_of_two_within
+from mixr.schedules.common.evaluate import Point, Scheduled
+from mixr.schedules.common.space import Candidate, varied
+from mixr.schedules.common.traits import longest_row, runs_along_rows, transposition
 from mixr.schedules.cpu.access import Core
 from mixr.schedules.cpu.boxes import Blocks, Group, grouped, indices_of, is_even, sweep
 from mixr.schedules.cpu.epilogue import vectors_for
 from mixr.schedules.cpu.long_rows import Row, reducing
 from mixr.schedules.cpu.staging import SQUARE, distance
-from mixr.schedules.evaluate import Point, Scheduled
-from mixr.schedules.space import Candidate, varied
-from mixr.schedules.traits import longest_row, runs_along_rows, transposition
 from mixr.targets import Cpu
 
 TASK_ELEMENTS = 1 << 14

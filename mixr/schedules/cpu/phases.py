@@ -8,8 +8,8 @@ import math
 from dataclasses import replace
 
 from mixr.algebra import scalar
-from mixr.algebra.forms import Contract
 from mixr.algebra.index import Bound, Guards, Remainder, Var, guards
+from mixr.algebra.kernel_spec import Contract
 from mixr.algebra.scalar import Apply, Constant, Load, Scalar, Within
 from mixr.dtypes import i1
 from mixr.schedules.builder import ceil_div

@@ -4,8 +4,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from mixr.algebra import scalar
-from mixr.algebra.forms import Contract
 from mixr.algebra.index import volume
+from mixr.algebra.kernel_spec import Contract
 from mixr.algebra.scalar import Load, Scalar, cast
 from mixr.schedules.cpu.boxes import Group, grouped, indices_of
 from mixr.schedules.cpu.epilogue import Epilogue

@@ -3,15 +3,15 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from mixr.algebra.forms import Axes
 from mixr.algebra.index import Expr
+from mixr.algebra.kernel_spec import Axes
 from mixr.algebra.scalar import Product
 from mixr.schedules.builder import Cell, Element, Value
+from mixr.schedules.common.evaluate import Point
+from mixr.schedules.common.repair import is_any_not_finite, repair_sum, weights_vary
 from mixr.schedules.cpu.access import Core
 from mixr.schedules.cpu.boxes import Span, steps
 from mixr.schedules.cpu.staging import Totals
-from mixr.schedules.evaluate import Point
-from mixr.schedules.repair import is_any_not_finite, repair_sum, weights_vary
 
 
 @dataclass(frozen=True)

@@ -11,20 +11,20 @@ from functools import partial
 
 import numpy as np
 
-from mixr.algebra.forms import Resample
 from mixr.algebra.index import ZERO, Expr, delinearize, volume
+from mixr.algebra.kernel_spec import Resample
 from mixr.dialects import simt
 from mixr.dialects.syntax import dtype_of
 from mixr.dtypes import i32
 from mixr.schedules.builder import Cell, Value, ceil_div, power_of_two, power_of_two_within
+from mixr.schedules.common.evaluate import Point, Scheduled
+from mixr.schedules.common.resample import Walk, compute_strip
+from mixr.schedules.common.space import Candidate, varied
+from mixr.schedules.common.taps import Filter, contents, mix
 from mixr.schedules.cpu.access import Core
 from mixr.schedules.cpu.boxes import Blocks, Span, sweep
 from mixr.schedules.cpu.map_reduce import TASK_ELEMENTS
 from mixr.schedules.cpu.staging import Totals
-from mixr.schedules.evaluate import Point, Scheduled
-from mixr.schedules.resample import Walk, compute_strip
-from mixr.schedules.space import Candidate, varied
-from mixr.schedules.taps import Filter, contents, mix
 from mixr.targets import Cpu
 
 MOST_TAPS = 64

@@ -7,15 +7,15 @@ from dataclasses import dataclass, replace
 
 from xdsl.ir import SSAValue
 
-from mixr.algebra.forms import main_load, step
 from mixr.algebra.index import Bound, Expr, guards, linearize
+from mixr.algebra.kernel_spec import main_load, step
 from mixr.algebra.scalar import Scalar, loads
 from mixr.dialects import host
 from mixr.dtypes import DType
 from mixr.schedules.builder import Cell, Element, Value, ceil_div, power_of_two_within, round_up
+from mixr.schedules.common.evaluate import Point
 from mixr.schedules.cpu.access import LINE_BYTES, Core
 from mixr.schedules.cpu.boxes import Group, Span, flat, indices_of, joined
-from mixr.schedules.evaluate import Point
 
 SQUARE = 8
 """The side of a tile that is transposed in registers."""

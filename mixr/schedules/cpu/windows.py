@@ -10,8 +10,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from mixr.algebra import scalar
-from mixr.algebra.forms import Contract
 from mixr.algebra.index import Expr, Var
+from mixr.algebra.kernel_spec import Contract
 from mixr.algebra.scalar import Scalar
 from mixr.schedules.cpu.boxes import Span, indices_of
 

@@ -19,18 +19,18 @@ from mixr.dialects import host
 from mixr.dialects.syntax import buffer_type
 from mixr.dtypes import f32, f64
 from mixr.schedules.builder import Cell, Element, Value, ceil_div, round_up
+from mixr.schedules.common.evaluate import Point, Scheduled
+from mixr.schedules.common.space import Candidate
 from mixr.schedules.cpu.access import Core
 from mixr.schedules.cpu.boxes import Blocks, Span, block_size, flat, point_in, steps
-from mixr.schedules.cpu.contract import Blocking, prefetcher
-from mixr.schedules.cpu.contract_space import COPY, Estimate, column_blocks, makespan
+from mixr.schedules.cpu.gemm import Blocking, prefetcher
+from mixr.schedules.cpu.gemm_space import COPY, Estimate, column_blocks, makespan
 from mixr.schedules.cpu.problem import Problem
 from mixr.schedules.cpu.repair import Rows, repair_rows
 from mixr.schedules.cpu.staging import Panels, Patch, Totals
 from mixr.schedules.cpu.tiles import Tile
 from mixr.schedules.cpu.windows import image_of
 from mixr.schedules.cpu.winograd_transforms import from_pixels, from_taps, to_results, transform
-from mixr.schedules.evaluate import Point, Scheduled
-from mixr.schedules.space import Candidate
 
 POINTS = {2: (1.0,), 4: (0.625, 1.5)}
 """By m, each with its negative. Those for 4 give a third of the error that 1 and 2 do."""

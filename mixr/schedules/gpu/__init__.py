@@ -2,16 +2,16 @@
 
 from collections.abc import Iterator
 
-from mixr.algebra.forms import Attention, Contract, Form, MapReduce, Resample
-from mixr.schedules.gpu.grid import launchable
+from mixr.algebra.kernel_spec import Attention, Contract, Form, MapReduce, Resample
+from mixr.schedules.common.space import Candidate
+from mixr.schedules.common.traits import has_little_reuse
+from mixr.schedules.gpu.common.grid import launchable
 from mixr.schedules.gpu.hopper.attention import attention as hopper_attention
-from mixr.schedules.gpu.hopper.contract import contract as hopper_contract
-from mixr.schedules.gpu.lockstep.attention import attention
-from mixr.schedules.gpu.lockstep.contract import contract
+from mixr.schedules.gpu.hopper.gemm import contract as hopper_contract
 from mixr.schedules.gpu.map_reduce import map_reduce
+from mixr.schedules.gpu.multistage.attention import attention
+from mixr.schedules.gpu.multistage.gemm import contract
 from mixr.schedules.gpu.resample import resample
-from mixr.schedules.space import Candidate
-from mixr.schedules.traits import has_little_reuse
 from mixr.targets import Gpu
 
 

@@ -4,15 +4,21 @@ import math
 from collections.abc import Iterator
 
 from mixr.algebra import scalar
-from mixr.algebra.forms import MapReduce
 from mixr.algebra.index import Var, volume
+from mixr.algebra.kernel_spec import MapReduce
 from mixr.schedules.builder import Element, ceil_div, power_of_two
-from mixr.schedules.evaluate import Evaluator, Point, Scheduled
-from mixr.schedules.gpu.runs import early_starts, full_run, one_each, run_along, starting
+from mixr.schedules.common.evaluate import Evaluator, Point, Scheduled
+from mixr.schedules.common.rows import Sweep, compute_rows
+from mixr.schedules.common.space import Candidate, varied
+from mixr.schedules.common.traits import SHORT_ROW, longest_row, transposition
+from mixr.schedules.gpu.common.streaming import (
+    early_starts,
+    full_run,
+    one_each,
+    run_along,
+    starting,
+)
 from mixr.schedules.gpu.shared_rows import shared_rows
-from mixr.schedules.rows import Sweep, compute_rows
-from mixr.schedules.space import Candidate, varied
-from mixr.schedules.traits import SHORT_ROW, longest_row, transposition
 from mixr.targets import Gpu
 
 THREADS = 256

@@ -5,14 +5,14 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
-from mixr.algebra.forms import Resample
 from mixr.algebra.index import volume
+from mixr.algebra.kernel_spec import Resample
 from mixr.schedules.builder import Element, ceil_div
-from mixr.schedules.evaluate import Evaluator, Point, Scheduled
-from mixr.schedules.gpu.runs import early_starts, one_each, starting
-from mixr.schedules.resample import Walk, compute_strip
-from mixr.schedules.space import Candidate, varied
-from mixr.schedules.taps import shared_starts
+from mixr.schedules.common.evaluate import Evaluator, Point, Scheduled
+from mixr.schedules.common.resample import Walk, compute_strip
+from mixr.schedules.common.space import Candidate, varied
+from mixr.schedules.common.taps import shared_starts
+from mixr.schedules.gpu.common.streaming import early_starts, one_each, starting
 from mixr.targets import Gpu
 
 MAX_TILE = 32

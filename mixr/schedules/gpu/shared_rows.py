@@ -6,16 +6,16 @@ from dataclasses import dataclass
 from functools import partial
 
 from mixr.algebra import scalar
-from mixr.algebra.forms import MapReduce, main_load
 from mixr.algebra.index import ZERO, Bound, Expr, volume
+from mixr.algebra.kernel_spec import MapReduce, main_load
 from mixr.dialects import simt
 from mixr.dtypes import i1
 from mixr.schedules.builder import Builder, Element, Value, ceil_div, power_of_two
-from mixr.schedules.evaluate import Evaluator, Point, Scheduled
-from mixr.schedules.gpu.runs import early_starts, full_run, run_along, starting
-from mixr.schedules.rows import Sweep, compute_rows, load_for_stores
-from mixr.schedules.space import Candidate, varied
-from mixr.schedules.traits import longest_row, runs_along_rows
+from mixr.schedules.common.evaluate import Evaluator, Point, Scheduled
+from mixr.schedules.common.rows import Sweep, compute_rows, load_for_stores
+from mixr.schedules.common.space import Candidate, varied
+from mixr.schedules.common.traits import longest_row, runs_along_rows
+from mixr.schedules.gpu.common.streaming import early_starts, full_run, run_along, starting
 from mixr.targets import Gpu
 
 MAX_THREADS = 1024

@@ -12,14 +12,15 @@ from xdsl.ir import Block, Operation, SSAValue
 from xdsl.passes import ModulePass
 
 from mixr.algebra import scalar
-from mixr.algebra.forms import Attention, Contract, Form
 from mixr.algebra.index import ZERO, spread, volume
-from mixr.dialects import functions, host, kernel_forms, signature
+from mixr.algebra.kernel_spec import Attention, Contract, Form
+from mixr.dialects import functions, host, signature
 from mixr.dialects import migraphx as mx
 from mixr.dialects.functions import PERF_CONFIG
+from mixr.dialects.kernel import spec as kernel_spec
 from mixr.dialects.migraphx.rounding import is_narrow
 from mixr.dialects.syntax import buffer_type, place_of, setting
-from mixr.errors import Error
+from mixr.support.errors import Error
 from mixr.transforms.fuse import attention, contract
 from mixr.transforms.fuse.buffers import Buffer
 from mixr.transforms.fuse.elements import Elements, is_anchor
@@ -238,7 +239,7 @@ def rewrite(
         return memory[buffer]
 
     for form, sources in kernels:
-        kernel = kernel_forms.write(form, memory_of)
+        kernel = kernel_spec.write(form, memory_of)
         kernel.location = (*sources, function)[0].location
         if pins := [
             str(setting(op, PERF_CONFIG)) for op in sources if PERF_CONFIG in op.attributes

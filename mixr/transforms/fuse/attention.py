@@ -9,8 +9,8 @@ from dataclasses import dataclass, replace
 from xdsl.ir import SSAValue
 
 from mixr.algebra import scalar
-from mixr.algebra.forms import Attention, ordered
 from mixr.algebra.index import Bound, Expr, Var, guards, spread, volume
+from mixr.algebra.kernel_spec import Attention, ordered
 from mixr.algebra.scalar import Apply, Constant, Input, Product, Reduce, Scalar, apply, cast
 from mixr.dialects import migraphx as mx
 from mixr.dialects.migraphx import shaped

@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 from xdsl.ir import SSAValue
 
-from mixr.algebra.forms import Store
 from mixr.algebra.index import Bound, Expr, Guards, guards, linearize
+from mixr.algebra.kernel_spec import Store
 from mixr.algebra.scalar import Index, Load, Scalar, cast, constant
 from mixr.dialects import migraphx as mx
 from mixr.dialects.migraphx import Shaped

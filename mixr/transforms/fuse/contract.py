@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from mixr.algebra.forms import Axes, Contract, ordered
+from mixr.algebra.kernel_spec import Axes, Contract, ordered
 from mixr.algebra.scalar import Input
 from mixr.dialects import migraphx as mx
 from mixr.dtypes import f32

@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import Operation, SSAValue
 
-from mixr.algebra.forms import Form
 from mixr.algebra.index import Expr, Guards, Var, guards, packed_strides, volume
+from mixr.algebra.kernel_spec import Form
 from mixr.algebra.scalar import Scalar
 from mixr.dialects import migraphx as mx
 from mixr.dialects.migraphx import Shaped, shaped

@@ -7,8 +7,8 @@ from dataclasses import replace
 from xdsl.ir import SSAValue
 
 from mixr.algebra import scalar
-from mixr.algebra.forms import Form, MapReduce, ordered
 from mixr.algebra.index import Expr, Var, linearize, packed_strides, spread, volume
+from mixr.algebra.kernel_spec import Form, MapReduce, ordered
 from mixr.dialects import migraphx as mx
 from mixr.dialects.migraphx import shaped
 from mixr.transforms.fuse.buffers import Buffer

@@ -8,8 +8,8 @@ from dataclasses import replace
 
 from xdsl.ir import SSAValue
 
-from mixr.algebra.forms import Contract
 from mixr.algebra.index import volume
+from mixr.algebra.kernel_spec import Contract
 from mixr.dialects import migraphx as mx
 from mixr.dialects.migraphx import Shaped, shaped
 from mixr.transforms.fuse import arithmetic

@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from mixr import limits
-from mixr.algebra.forms import Resample, Taps
 from mixr.algebra.index import Bound, guards
+from mixr.algebra.kernel_spec import Resample, Taps
 from mixr.algebra.scalar import Scalar, Within, apply, cast, constant
 from mixr.dialects import migraphx as mx
 from mixr.dialects.migraphx.resize import Stretch
 from mixr.dialects.syntax import place_of
 from mixr.dtypes import DType, f64, i1, i32, i64
+from mixr.support import limits
 from mixr.transforms.fuse import arithmetic
 from mixr.transforms.fuse.buffers import Buffer
 from mixr.transforms.fuse.elements import Elements, axes_of, coordinates

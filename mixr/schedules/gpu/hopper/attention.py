@@ -12,27 +12,27 @@ from contextlib import contextmanager, nullcontext
 from functools import partial
 
 from mixr.algebra import scalar
-from mixr.algebra.forms import Attention
 from mixr.algebra.index import ZERO, Expr, delinearize
+from mixr.algebra.kernel_spec import Attention
 from mixr.algebra.scalar import Scalar
 from mixr.dtypes import i32
 from mixr.schedules.builder import Cell, Value, ceil_div
-from mixr.schedules.evaluate import Point, Scheduled
+from mixr.schedules.common.evaluate import Point, Scheduled
+from mixr.schedules.common.repair import repair_registers
+from mixr.schedules.common.space import Candidate
+from mixr.schedules.gpu.common.kv_blocks import KeyBlocks, Trips
+from mixr.schedules.gpu.common.layout import WARP_ROWS, Layout
+from mixr.schedules.gpu.common.online_softmax import OnlineSoftmax
+from mixr.schedules.gpu.common.tiles import Corner
 from mixr.schedules.gpu.hopper.attention_space import tilings
 from mixr.schedules.gpu.hopper.attention_tiles import Tiling
 from mixr.schedules.gpu.hopper.epilogue import Epilogue
-from mixr.schedules.gpu.hopper.movers import Feed
-from mixr.schedules.gpu.hopper.partials import Partials
-from mixr.schedules.gpu.hopper.products import sum_over
-from mixr.schedules.gpu.hopper.team import Team
+from mixr.schedules.gpu.hopper.main_loops import sum_over
+from mixr.schedules.gpu.hopper.split_k import Partials
 from mixr.schedules.gpu.hopper.wgmma import Wgmma
-from mixr.schedules.gpu.hopper.work import Work
-from mixr.schedules.gpu.layout import WARP_ROWS, Layout
-from mixr.schedules.gpu.online_softmax import OnlineSoftmax
-from mixr.schedules.gpu.tiles import Corner
-from mixr.schedules.gpu.trips import KeyBlocks, Trips
-from mixr.schedules.repair import repair_registers
-from mixr.schedules.space import Candidate
+from mixr.schedules.gpu.tma.loaders import Feed
+from mixr.schedules.gpu.tma.tile_scheduler import Work
+from mixr.schedules.gpu.tma.warp_specialization import Team
 from mixr.targets import Gpu
 
 MAX_DEALT = 1 << 16

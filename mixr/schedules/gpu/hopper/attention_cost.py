@@ -4,9 +4,9 @@ import math
 
 from mixr.algebra.index import volume
 from mixr.schedules.builder import ceil_div
+from mixr.schedules.gpu.common.layout import PART
 from mixr.schedules.gpu.hopper.attention_tiles import Tiling
 from mixr.schedules.gpu.hopper.wgmma import Wgmma
-from mixr.schedules.gpu.layout import PART
 from mixr.targets import Gpu
 
 

@@ -4,18 +4,18 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-from mixr.algebra.forms import Attention
 from mixr.algebra.index import volume
+from mixr.algebra.kernel_spec import Attention
 from mixr.schedules.builder import ceil_div, round_up
+from mixr.schedules.gpu.common.kv_blocks import arranged, score_matrices
+from mixr.schedules.gpu.common.layout import PART
+from mixr.schedules.gpu.common.mma import Fma, depth_step
+from mixr.schedules.gpu.common.operands import Operand
 from mixr.schedules.gpu.hopper.attention_cost import estimate
 from mixr.schedules.gpu.hopper.attention_tiles import Tiling
-from mixr.schedules.gpu.hopper.partials import splits
-from mixr.schedules.gpu.hopper.team import ROWS
+from mixr.schedules.gpu.hopper.split_k import splits
 from mixr.schedules.gpu.hopper.wgmma import Wgmma, matrix_input
-from mixr.schedules.gpu.layout import PART
-from mixr.schedules.gpu.mma import Fma, depth_step
-from mixr.schedules.gpu.operands import Operand
-from mixr.schedules.gpu.trips import arranged, score_matrices
+from mixr.schedules.gpu.tma.warp_specialization import ROWS
 from mixr.targets import Gpu
 
 MAX_RESIDENT_DEPTH = 256

@@ -3,16 +3,16 @@
 from dataclasses import dataclass
 
 from mixr.algebra import scalar
-from mixr.algebra.forms import Attention
 from mixr.algebra.index import volume
+from mixr.algebra.kernel_spec import Attention
 from mixr.schedules.builder import ceil_div
+from mixr.schedules.gpu.common.kv_blocks import along_keys, score_matrices
+from mixr.schedules.gpu.common.mma import Fma, Mma
+from mixr.schedules.gpu.common.online_softmax import may_be_lazy
+from mixr.schedules.gpu.common.operands import Operand
 from mixr.schedules.gpu.hopper.epilogue import Epilogue
-from mixr.schedules.gpu.hopper.partials import partial_bytes, piece_width
-from mixr.schedules.gpu.hopper.team import BARRIER_BYTES, ROWS, WARPS
-from mixr.schedules.gpu.mma import Fma, Mma
-from mixr.schedules.gpu.online_softmax import may_be_lazy
-from mixr.schedules.gpu.operands import Operand
-from mixr.schedules.gpu.trips import along_keys, score_matrices
+from mixr.schedules.gpu.hopper.split_k import partial_bytes, piece_width
+from mixr.schedules.gpu.tma.warp_specialization import BARRIER_BYTES, ROWS, WARPS
 from mixr.targets import Gpu
 
 

@@ -7,17 +7,17 @@ from functools import partial
 from xdsl.ir import SSAValue
 
 from mixr.algebra import scalar
-from mixr.algebra.forms import Attention, Contract, Store
 from mixr.algebra.index import ZERO, Expr, volume
+from mixr.algebra.kernel_spec import Attention, Contract, Store
 from mixr.algebra.scalar import Load, Scalar
 from mixr.dialects import simt
 from mixr.dialects.simt import SWIZZLE_BYTES
 from mixr.schedules.builder import Value
-from mixr.schedules.gpu.hopper.team import WARPS, Team
+from mixr.schedules.gpu.common.layout import PART, WARP_ROWS, Layout
+from mixr.schedules.gpu.common.mma import Mma
+from mixr.schedules.gpu.common.tiles import TILE_ALIGNMENT, Box, Corner, Tile
 from mixr.schedules.gpu.hopper.wgmma import Wgmma
-from mixr.schedules.gpu.layout import PART, WARP_ROWS, Layout
-from mixr.schedules.gpu.mma import Mma
-from mixr.schedules.gpu.tiles import TILE_ALIGNMENT, Box, Corner, Tile
+from mixr.schedules.gpu.tma.warp_specialization import WARPS, Team
 
 Values = Mapping[Scalar, Value]
 PANEL_BYTES = WARP_ROWS * SWIZZLE_BYTES

@@ -10,7 +10,6 @@ import math
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 
-from mixr.algebra.forms import Axes
 from mixr.algebra.index import (
     ZERO,
     Expr,
@@ -22,18 +21,19 @@ from mixr.algebra.index import (
     total,
     volume,
 )
+from mixr.algebra.kernel_spec import Axes
 from mixr.algebra.scalar import Load
 from mixr.dialects import simt
 from mixr.dialects.simt import SWIZZLE_BYTES
 from mixr.dialects.syntax import length_of
 from mixr.dtypes import i32
 from mixr.schedules.builder import Value, ceil_div, round_up
-from mixr.schedules.evaluate import Point
-from mixr.schedules.gpu.hopper.ring import Ring
-from mixr.schedules.gpu.hopper.team import Team
-from mixr.schedules.gpu.layout import WARP_ROWS, Layout
-from mixr.schedules.gpu.operands import Operand
-from mixr.schedules.gpu.tiles import TILE_ALIGNMENT, Box, Corner, Tile, panel_width
+from mixr.schedules.common.evaluate import Point
+from mixr.schedules.gpu.common.layout import WARP_ROWS, Layout
+from mixr.schedules.gpu.common.operands import Operand
+from mixr.schedules.gpu.common.tiles import TILE_ALIGNMENT, Box, Corner, Tile, panel_width
+from mixr.schedules.gpu.tma.pipeline import Ring
+from mixr.schedules.gpu.tma.warp_specialization import Team
 
 MAX_COPIED_LINES = 256
 

@@ -8,18 +8,18 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from mixr.algebra import scalar
-from mixr.algebra.forms import Contract
 from mixr.algebra.index import ZERO, Bound, Expr
+from mixr.algebra.kernel_spec import Contract
 from mixr.algebra.scalar import Load, Scalar
 from mixr.dialects import simt
 from mixr.schedules.builder import Value, ceil_div
+from mixr.schedules.gpu.common.layout import PART, WARP_ROWS, Layout
+from mixr.schedules.gpu.common.mma import Mma
+from mixr.schedules.gpu.common.tiles import TILE_ALIGNMENT, Box, Corner, Tile
 from mixr.schedules.gpu.hopper.epilogue import PANEL_BYTES
-from mixr.schedules.gpu.hopper.team import WARPS
 from mixr.schedules.gpu.hopper.wgmma import Wgmma
-from mixr.schedules.gpu.hopper.work import Work
-from mixr.schedules.gpu.layout import PART, WARP_ROWS, Layout
-from mixr.schedules.gpu.mma import Mma
-from mixr.schedules.gpu.tiles import TILE_ALIGNMENT, Box, Corner, Tile
+from mixr.schedules.gpu.tma.tile_scheduler import Work
+from mixr.schedules.gpu.tma.warp_specialization import WARPS
 
 MAX_MATRICES = 2
 

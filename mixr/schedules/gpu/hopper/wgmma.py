@@ -10,11 +10,11 @@ from mixr.dialects.simt import SWIZZLE_BYTES
 from mixr.dialects.syntax import type_of
 from mixr.dtypes import DType, f32, i32, i64
 from mixr.schedules.builder import Value
-from mixr.schedules.gpu.block import Block
-from mixr.schedules.gpu.hopper.team import ROWS, WARPS
-from mixr.schedules.gpu.layout import Layout
-from mixr.schedules.gpu.mma import Mma, widened
-from mixr.schedules.gpu.operands import Operand, Staged
+from mixr.schedules.gpu.common.block import Block
+from mixr.schedules.gpu.common.layout import Layout
+from mixr.schedules.gpu.common.mma import Mma, widened
+from mixr.schedules.gpu.common.operands import Operand, Staged
+from mixr.schedules.gpu.tma.warp_specialization import ROWS, WARPS
 from mixr.targets import Gpu
 
 

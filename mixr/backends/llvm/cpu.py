@@ -1,0 +1,275 @@
+"""A simt function as LLVM IR for the host, with vectors as SIMD.
+
+The entry point is `void name(void **buffers, void *scratch, int64 first_task, int64 end_task)`.
+"""
+
+from collections.abc import Sequence
+
+from xdsl.dialects.func import FuncOp
+from xdsl.ir import Attribute, Operation, SSAValue
+
+from mixr.backends.llvm.printer import FunctionPrinter, Parts, run_length
+from mixr.dialects import simt
+from mixr.dialects.syntax import dtype_of, length_of, place_of
+from mixr.dtypes import f32
+from mixr.support.errors import Error
+from mixr.targets import Cpu
+
+TRANSPOSITION = tuple(8 * (i % 8) + i // 8 for i in range(64))
+TRANSPOSITION_STEPS = [
+    (4, (0, 1, 2, 3, 8, 9, 10, 11), 4),
+    (1, (0, 8, 1, 9, 4, 12, 5, 13), 2),
+    (2, (0, 1, 8, 9, 4, 5, 12, 13), 2),
+]
+"""Rows so far apart are mixed. One takes these of their 16 elements, and one those so far on."""
+PERMUTATIONS = {
+    "<8 x float>": ("avx2", "x86.avx2.permps"),
+    "<16 x float>": ("avx512f", "x86.avx512.permvar.sf.512"),
+}
+DOTS = {
+    (2, False, 128): [("sse2", "x86.sse2.pmadd.wd"), ("avx", "x86.sse2.pmadd.wd")],
+    (2, False, 256): [("avxvnni", "x86.avx512.vpdpwssd.256"), ("avx2", "x86.avx2.pmadd.wd")],
+    (2, False, 512): [
+        ("avx512vnni", "x86.avx512.vpdpwssd.512"),
+        ("avx512bw", "x86.avx512.pmaddw.d.512"),
+    ],
+    **{
+        (4, True, bits): [
+            (f, f"x86.avx512.vpdpbusd.{bits}") for f in ["avx512vnni"] + ["avxvnni"] * (bits < 512)
+        ]
+        for bits in (128, 256, 512)
+    },
+    **{(4, False, bits): [("dotprod", "aarch64.neon.sdot")] for bits in (64, 128)},
+}
+"""By factors a lane, whether the left are unsigned, and bits: each intrinsic with its feature."""
+
+
+def llvm_text(kernel: FuncOp, target: Cpu) -> str:
+    printer, name = _Printer(kernel, target), kernel.sym_name.data
+    buffers = [f"%buffer{i}" for i in range(len(kernel.args))]
+    printer.parts |= {argument: [buffer] for argument, buffer in zip(kernel.args, buffers)}
+    printer.block(kernel.body.block)
+    parameters = ", ".join(
+        [*(f"ptr noalias {p}" for p in (*buffers, "%scratch")), "i64 %first, i64 %end"]
+    )
+    unpack = (
+        f"{p}.at = getelementptr ptr, ptr %buffers, i64 {i}\n{p} = load ptr, ptr {p}.at"
+        for i, p in enumerate(buffers)
+    )
+    return "\n".join([
+        f"define internal void @body({parameters}) #0 {{", *printer.lines, "ret void", "}",
+        f'define void @"{name}"(ptr %buffers, ptr %scratch, i64 %first, i64 %end) #0 {{',
+        *unpack, f"call void @body({parameters})", "ret void", "}",
+        f'attributes #0 = {{ nounwind "prefer-vector-width"="{8 * target.vector_bytes}" }}',
+    ])  # fmt: skip
+
+
+def _integers(type: str, values: Sequence[int]) -> str:
+    return f"<{len(values)} x {type}> <{', '.join(f'{type} {v}' for v in values)}>"
+
+
+class _Printer(FunctionPrinter):
+    target: Cpu
+
+    def part_type(self, type: Attribute) -> str:
+        scalar, length = self.scalar_type(dtype_of(type)), length_of(type)
+        return scalar if length == 1 else f"<{length} x {scalar}>"
+
+    def _elements(self, value: SSAValue, elements: Sequence[int]) -> str:
+        """Some of a value's elements as a typed vector, even if there is just one."""
+        scalar, length = self.scalar_type(dtype_of(value.type)), length_of(value.type)
+        source, type = self.parts[value][0], f"<{length} x {scalar}>"
+        if length == 1:
+            source = self.emit(f"insertelement {type} poison, {scalar} {source}, i32 0")
+        shuffled = self.emit(
+            f"shufflevector {type} {source}, {type} poison, {_integers('i32', elements)}"
+        )
+        return f"<{len(elements)} x {scalar}> {shuffled}"
+
+    def _part(self, vector: str, type: Attribute) -> Parts:
+        """The reverse: a typed vector as the part of a value."""
+        if length_of(type) == 1:
+            return [self.emit(f"extractelement {vector}, i32 0")]
+        return [vector.rpartition(" ")[2]]
+
+    def vector_broadcast(self, op: Operation) -> Parts:
+        type = op.results[0].type
+        return self._part(self._elements(op.operands[0], [0] * length_of(type)), type)
+
+    def arith_fptosi(self, op: Operation) -> Parts:
+        """LLVM saturates a vector one element at a time on x86, so this clamps it first."""
+        source, result = op.operands[0], op.results[0].type
+        bits, is_signed = dtype_of(result).bits, op.name == "arith.fptosi"
+        if (
+            dtype_of(source.type) is not f32
+            or length_of(result) == 1
+            or not 8 <= bits < 32 + is_signed
+        ):
+            return self.arithmetic(op)
+        truths, words = (f"<{length_of(result)} x {name}>" for name in ("i1", "i32"))
+        low, high = (-(1 << bits - 1), 1 << bits - 1) if is_signed else (0, 1 << bits)
+
+        def unless(relation: str, limit: int, value: int, otherwise: str) -> str:
+            bound = f"splat (float {self.literal(f32, float(limit))})"
+            holds = self.emit(f"fcmp {relation} {self.one(source)}, {bound}")
+            return self.emit(
+                f"select {truths} {holds}, {words} splat (i32 {value}), {words} {otherwise}"
+            )
+
+        whole = self.emit(f"fptosi {self.one(source)} to {words}")
+        whole = unless("uno", 0, 0, unless("ole", low, low, unless("oge", high, high - 1, whole)))
+        return [
+            whole if bits == 32 else self.emit(f"trunc {words} {whole} to {self.part_type(result)}")
+        ]
+
+    arith_fptoui = arith_fptosi
+
+    def simt_pick(self, op: simt.PickOp) -> Parts:
+        if len(op.inputs) != 1:
+            raise Error("on a CPU, simt.pick takes one operand", place_of(op))
+        (source,), elements = op.inputs, op["elements"]
+        is_words = dtype_of(source.type).bits == 32 and length_of(source.type) == len(elements)
+        if is_words and elements == TRANSPOSITION and self.target.vector_bytes > 16:
+            return self._transposed(source)
+        return self._part(self._elements(source, elements), op.result.type)
+
+    def _transposed(self, square: SSAValue) -> Parts:
+        """In 24 shuffles that x86 has. LLVM would take 60."""
+        scalar = self.scalar_type(dtype_of(square.type))
+        rows = [self._elements(square, range(8 * i, 8 * i + 8)) for i in range(8)]
+
+        def shuffled(a: str, b: str, places: Sequence[int]) -> str:
+            made = self.emit(f"shufflevector {a}, {b}, {_integers('i32', places)}")
+            return f"<{len(places)} x {scalar}> {made}"
+
+        for apart, low, shift in TRANSPOSITION_STEPS:
+            for i in (i for i in range(8) if not i & apart):
+                pair = rows[i], rows[i + apart]
+                rows[i], rows[i + apart] = (
+                    shuffled(*pair, [n + s for n in low]) for s in (0, shift)
+                )
+        rows = [rows[i] for i in (0, 2, 1, 3, 4, 6, 5, 7)]
+        for length in 16, 32, 64:
+            rows = [shuffled(a, b, range(length)) for a, b in zip(rows[::2], rows[1::2])]
+        return self._part(rows[0], square.type)
+
+    def simt_permute(self, op: simt.PermuteOp) -> Parts:
+        type, (value, positions) = self.part_type(op.result.type), map(self.one, op.operands)
+        feature, name = PERMUTATIONS.get(type, ("", ""))
+        if feature in self.target.machine.features:
+            return [self.emit(f"call {type} @llvm.{name}({value}, {positions})")]
+        whole, scalar = "poison", self.scalar_type(dtype_of(op.result.type))
+        for i in range(length_of(op.result.type)):
+            position = self.emit(f"extractelement {positions}, i32 {i}")
+            element = self.emit(f"extractelement {value}, i32 {position}")
+            whole = self.emit(f"insertelement {type} {whole}, {scalar} {element}, i32 {i}")
+        return [whole]
+
+    def simt_dot(self, op: simt.DotOp) -> Parts:
+        lanes, few = length_of(op.total.type), length_of(op.lhs.type)
+        sums, factors = self.part_type(op.total.type), self.part_type(op.rhs.type)
+        word = self.emit(f"bitcast {self.one(op.lhs)} to <1 x i32>")
+        words = self.emit(
+            f"shufflevector <1 x i32> {word}, <1 x i32> poison, {sums} zeroinitializer"
+        )
+        lhs = f"{factors} {self.emit(f'bitcast {sums} {words} to {factors}')}"
+        total, rhs = self.one(op.total), self.one(op.rhs)
+        for feature, name in DOTS.get((few, bool(op["unsigned"]), 32 * lanes), []):
+            if feature in self.target.machine.features:
+                if "pmadd" not in name:
+                    return [self.emit(f"call {sums} @llvm.{name}({total}, {lhs}, {rhs})")]
+                return [
+                    self.emit(
+                        f"add {total}, {self.emit(f'call {sums} @llvm.{name}({lhs}, {rhs})')}"
+                    )
+                ]
+        wide = f"<{lanes * few} x i32>"
+        left = self.emit(f"{'zext' if op['unsigned'] else 'sext'} {lhs} to {wide}")
+        products = self.emit(f"mul {wide} {left}, {self.emit(f'sext {rhs} to {wide}')}")
+        for i in range(few):
+            places = _integers("i32", range(i, lanes * few, few))
+            part = self.emit(f"shufflevector {wide} {products}, {wide} poison, {places}")
+            total = f"{sums} {self.emit(f'add {total}, {part}')}"
+        return [total.rpartition(" ")[2]]
+
+    def simt_prefetch(self, op: simt.PrefetchOp) -> None:
+        scalar, buffer = self.scalar_type(dtype_of(op.buffer.type)), self.parts[op.buffer][0]
+        address = self.emit(f"getelementptr {scalar}, ptr {buffer}, {self.one(op.index)}")
+        self.lines.append(f"call void @llvm.prefetch(ptr {address}, i32 0, i32 2, i32 1)")
+
+    def simt_integers(self, op: simt.IntegersOp) -> Parts:
+        return [
+            _integers(self.scalar_type(dtype_of(op.result.type)), op["values"]).partition("> ")[2]
+        ]
+
+    def simt_scratch(self, op: simt.ScratchOp) -> Parts:
+        return [self.emit(f"getelementptr i8, ptr %scratch, i64 {op['offset']}")]
+
+    def simt_parallel(self, op: simt.ParallelOp) -> None:
+        def body(task: str, _: list[Parts]) -> list[Parts]:
+            self.parts[op.tasks.block.args[0]] = [task]
+            self.block(op.tasks.block)
+            return []
+
+        self.loop("i64", "%first", "%end", "1", [], body)
+
+    def _accesses(
+        self, op: simt.LoadOp | simt.StoreOp, data: SSAValue
+    ) -> list[tuple[range, str, str, str]]:
+        """(elements, kind, typed address, typed mask) of each masked intrinsic that the op needs."""
+        dtype, offsets, run = dtype_of(data.type), op["offsets"], run_length(op, data)
+        scalar, buffer, length = (
+            self.scalar_type(dtype),
+            self.parts[op.buffer][0],
+            length_of(data.type),
+        )
+
+        def mask(elements: range) -> str:
+            if op.mask is None:
+                return f"<{len(elements)} x i1> splat (i1 true)"
+            return self._elements(
+                op.mask, [e * length_of(op.mask.type) // length for e in elements]
+            )
+
+        def index(runs: range) -> str:
+            return self._elements(op.index, [r % length_of(op.index.type) for r in runs])
+
+        if run == 1 and length > 1:
+            everything, pointers = range(length), f"<{length} x ptr>"
+            bases = self.emit(f"getelementptr {scalar}, ptr {buffer}, {index(everything)}")
+            moved = self.emit(
+                f"getelementptr {scalar}, {pointers} {bases}, {_integers('i64', offsets)}"
+            )
+            return [
+                (everything, "gather", f"{pointers} align {dtype.bytes} {moved}", mask(everything))
+            ]
+        accesses = []
+        for r, offset in enumerate(offsets):
+            start = self.emit(f"extractelement {index(range(r, r + 1))}, i32 0")
+            base = self.emit(
+                f"getelementptr {scalar}, ptr {buffer}, {dtype_of(op.index.type)} {start}"
+            )
+            moved = self.emit(f"getelementptr {scalar}, ptr {base}, i64 {offset}")
+            elements = range(r * run, (r + 1) * run)
+            accesses.append((elements, "run", f"ptr align {dtype.bytes} {moved}", mask(elements)))
+        return accesses
+
+    def simt_load(self, op: simt.LoadOp) -> Parts:
+        scalar = self.scalar_type(dtype_of(op.result.type))
+        type, whole = f"<{length_of(op.result.type)} x {scalar}>", "poison"
+        for elements, kind, address, mask in self._accesses(op, op.result):
+            piece, name = f"<{len(elements)} x {scalar}>", "gather" if kind == "gather" else "load"
+            loaded = self.emit(
+                f"call {piece} @llvm.masked.{name}({address}, {mask}, {piece} zeroinitializer)"
+            )
+            operands = f"{type} {whole}, {piece} {loaded}, i64 {elements.start}"
+            whole = self.emit(f"call {type} @llvm.vector.insert({operands})")
+        return self._part(f"{type} {whole}", op.result.type)
+
+    def simt_store(self, op: simt.StoreOp) -> None:
+        for elements, kind, address, mask in self._accesses(op, op.value):
+            piece, name = (
+                self._elements(op.value, elements),
+                "scatter" if kind == "gather" else "store",
+            )
+            self.lines.append(f"call void @llvm.masked.{name}({piece}, {address}, {mask})")

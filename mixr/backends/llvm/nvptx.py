@@ -1,0 +1,373 @@
+"""A simt function as LLVM IR for NVIDIA GPUs. Instructions that LLVM lacks are inline PTX."""
+
+from collections.abc import Sequence
+
+from xdsl.dialects.builtin import MemRefType
+from xdsl.dialects.func import FuncOp
+from xdsl.ir import Operation, SSAValue
+
+from mixr.backends.llvm.gpu_printer import GpuPrinter
+from mixr.backends.llvm.printer import Parts, for_each, run_length
+from mixr.dialects import arithmetic, simt
+from mixr.dialects.syntax import dtype_of, length_of, setting
+from mixr.dtypes import f32
+from mixr.targets import Gpu
+from mixr.targets.instructions import Instruction
+
+CONSTRAINTS = {"i1": "b", "i16": "h", "i32": "r", "i64": "l", "float": "f", "ptr": "l"}
+PTX_TYPES = {"f16": "f16", "bf16": "bf16", "i8": "s8", "f32": "f32", "i32": "s32"}
+EVICT_FIRST = 0x12F0000000000000
+"""The cache policy that `createpolicy.fractional.L2::evict_first` makes."""
+
+
+def llvm_text(kernel: FuncOp, target: Gpu) -> str:
+    printer, parameters = _Printer(kernel, target), []
+    for i, argument in enumerate(kernel.args):
+        printer.parts[argument] = [f"%argument{i}"]
+        if isinstance(argument.type, MemRefType):
+            written = any(isinstance(use.operation, simt.StoreOp) for use in argument.uses)
+            marks = f"noalias {'' if written else 'readonly '}" if printer.invariant else ""
+            parameters.append(f"ptr addrspace(1) {marks}%argument{i}")
+        else:  # Without grid_constant, LLVM would copy a tensor map to local memory.
+            parameters.append(f'ptr byval([128 x i8]) align 64 "nvvm.grid_constant" %argument{i}')
+    if _has(kernel, simt.AwaitEarlierOp):  # The next launch waits for this one in its turn.
+        printer.asm("griddepcontrol.launch_dependents;")
+    printer.block(kernel.body.block)
+    limits = f'"nvvm.reqntid"="{setting(kernel, simt.THREADS)}"'
+    if _has(kernel, simt.MbarrierInitOp):
+        limits += ' "nvvm.minctasm"="1"'  # Such a block is alone, and may use all the registers.
+    if (blocks := simt.cluster_size(kernel)) > 1:
+        limits += f' "nvvm.cluster_dim"="{blocks},1,1"'
+    return "\n".join([
+        "@scratch = external addrspace(3) global [0 x i8], align 1024",
+        f'define ptx_kernel void @"{kernel.sym_name.data}"({", ".join(parameters)}) #0 {{',
+        *printer.lines, "ret void", "}",
+        f"attributes #0 = {{ convergent nounwind {limits} }}",
+    ])  # fmt: skip
+
+
+def _has(kernel: FuncOp, kind: type[Operation]) -> bool:
+    return any(isinstance(op, kind) for op in kernel.walk())
+
+
+def _registers(first: int, count: int) -> str:
+    return "{" + ", ".join(f"${i}" for i in range(first, first + count)) + "}"
+
+
+class _Printer(GpuPrinter):
+    def __init__(self, kernel: FuncOp, target: Gpu):
+        super().__init__(kernel, target)
+        self.invariant = not _has(kernel, simt.AwaitEarlierOp) or _has(kernel, simt.MbarrierInitOp)
+        """Whether loads may say that their memory never changes. LLVM and ptxas move such loads
+        freely, even above the wait for earlier launches, but not out of a warp's branch to its job."""
+
+    def asm(
+        self,
+        text: str,
+        inputs: Sequence[str] = (),
+        outputs: Sequence[str] = (),
+        tied: Sequence[str] = (),
+        pure: bool = False,
+    ) -> Parts:
+        """Inline PTX. Its operands are numbered: `outputs` (types), then `tied`, then `inputs`."""
+        types = [*outputs, *(value.split()[0] for value in tied)]
+        constraints = [f"={CONSTRAINTS[type]}" for type in types]
+        constraints += [CONSTRAINTS[value.split()[0]] for value in inputs]
+        constraints += [str(len(outputs) + i) for i in range(len(tied))] + ["~{memory}"] * (
+            not pure
+        )
+        result = "void" if not types else types[0] if len(types) == 1 else f"{{{', '.join(types)}}}"
+        effects, marks = ("", "memory(none)") if pure else ("sideeffect ", "convergent")
+        call = f'call {result} asm {effects}"{text}", "{",".join(constraints)}"'
+        call += f"({', '.join([*inputs, *tied])}) nounwind {marks}"
+        if not types:
+            self.lines.append(call)
+            return []
+        made = self.emit(call)
+        return (
+            [made]
+            if len(types) == 1
+            else [self.emit(f"extractvalue {result} {made}, {i}") for i in range(len(types))]
+        )
+
+    # ---- Arithmetic
+
+    def _each(self, text: str, op: Operation) -> Parts:
+        each = zip(*map(self.typed, op.operands))
+        return for_each(each, lambda inputs: self.asm(text, inputs, ["float"], pure=True)[0])
+
+    def math_exp2(self, op: Operation) -> Parts:
+        return self._each("ex2.approx.ftz.f32 $0, $1;", op)
+
+    def arith_divf(self, op: Operation) -> Parts:
+        if arithmetic.flag_of(op) and dtype_of(op.results[0].type) is f32:
+            return self._each("div.full.f32 $0, $1, $2;", op)
+        return self.arithmetic(op)
+
+    def arith_truncf(self, op: Operation) -> Parts:
+        result, source = op.results[0].type, self.typed(op.operands[0])
+        if (
+            not self.fills_words(result)
+            or dtype_of(result).bits != 16
+            or dtype_of(op.operands[0].type) is not f32
+        ):
+            return self.arithmetic(op)
+        text = f"cvt.rn.{dtype_of(result)}x2.f32 $0, $1, $2;"  # It takes the high half first.
+        pairs = zip(source[1::2], source[::2])
+        return self.uncarry(result, [self.asm(text, pair, ["i32"], pure=True)[0] for pair in pairs])
+
+    # ---- Threads
+
+    def simt_thread_id(self, op: Operation) -> Parts:
+        return [self.emit("call i32 @llvm.nvvm.read.ptx.sreg.tid.x()")]
+
+    def simt_block_id(self, op: Operation) -> Parts:
+        return [self.emit("call i32 @llvm.nvvm.read.ptx.sreg.ctaid.x()")]
+
+    def shuffled(self, word: str, lanes: int) -> str:
+        return self.asm(f"shfl.sync.bfly.b32 $0, $1, {lanes}, 31, -1;", [word], ["i32"])[0]
+
+    def simt_uniform(self, op: simt.UniformOp) -> Parts:
+        return self.asm("shfl.sync.idx.b32 $0, $1, 0, 31, -1;", self.typed(op.value), ["i32"])
+
+    def simt_any_lane(self, op: simt.AnyLaneOp) -> Parts:
+        return self.asm("vote.sync.any.pred $0, $1, -1;", self.typed(op.value), ["i1"])
+
+    def simt_elect(self, op: Operation) -> Parts:
+        return self.asm("elect.sync _|$0, -1;", outputs=["i1"])
+
+    def simt_barrier(self, op: simt.BarrierOp) -> None:
+        number = self.parts[op.number][0]
+        text = f"bar.{'arrive' if op['arrive'] else 'sync'} {{}}, {op['threads']};"
+        # ptxas reserves all sixteen barriers unless it sees which one is meant.
+        if number.isdecimal():
+            self.asm(text.format(number))
+        else:
+            self.asm(text.format("$0"), self.typed(op.number))
+
+    def simt_cluster_barrier(self, op: simt.ClusterBarrierOp) -> None:
+        arrive = "@$0 barrier.cluster.arrive; @!$0 barrier.cluster.arrive.relaxed;"
+        publishes = self.one(op.publishes) if op.publishes else "i1 true"
+        self.asm(f"{arrive} barrier.cluster.wait;", [publishes])
+
+    def simt_sync_warp(self, op: Operation) -> None:
+        self.asm("bar.warp.sync -1;")
+
+    def simt_set_registers(self, op: simt.SetRegistersOp) -> None:
+        self.asm(f"setmaxnreg.{'inc' if op['grow'] else 'dec'}.sync.aligned.u32 {op['count']};")
+
+    def simt_await_earlier(self, op: Operation) -> None:
+        self.asm("griddepcontrol.wait;")
+
+    # ---- Memory
+
+    def address(self, buffer: SSAValue, *indices: str) -> str:
+        type = "i32" if self.is_shared(buffer) else "i64"
+        return f"{type} {self.emit(f'ptrtoint {self.pointer(buffer, *indices)} to {type}')}"
+
+    @staticmethod
+    def _width(size: int) -> tuple[int, str, str]:
+        """For a run of so many bytes: its registers, their type, and the instruction's suffix."""
+        count = max(1, size // 4)
+        return (
+            count,
+            "i32" if size >= 4 else "i16",
+            f"{f'.v{count}' * (count > 1)}.b{min(32, 8 * size)}",
+        )
+
+    def simt_load(self, op: simt.LoadOp) -> Parts:
+        dtype, run, parts = dtype_of(op.result.type), run_length(op, op.result), []
+        size = run * dtype.bytes
+        space = "shared" if self.is_shared(op.buffer) else "global" + ".nc" * self.invariant
+        count, word, suffix = self._width(size)
+        for indices, mask in self.runs(op):
+            if mask:
+                zeros = "".join(f"mov.b{word[1:]} ${i}, 0; " for i in range(count))
+                text = (
+                    f"{zeros}@${count} ld.{space}{suffix} {_registers(0, count)}, [${count + 1}];"
+                )
+                inputs = mask, self.address(op.buffer, *indices)
+                words = self.asm(text, inputs, [word] * count, pure=space == "global.nc")
+            elif size == 1:
+                parts.append(self.emit(f"load i8, {self.pointer(op.buffer, *indices)}"))
+                continue
+            else:
+                type = f"<{count} x {word}>"
+                loaded = self.emit(
+                    f"load {type}, {self.pointer(op.buffer, *indices)}, align {size}"
+                )
+                words = [
+                    self.emit(f"extractelement {type} {loaded}, i32 {i}") for i in range(count)
+                ]
+            parts += self.unpack(dtype, words, run)
+        return parts
+
+    def simt_store(self, op: simt.StoreOp) -> None:
+        dtype, run = dtype_of(op.value.type), run_length(op, op.value)
+        count, _, suffix = self._width(run * dtype.bytes)
+        space = "shared" if self.is_shared(op.buffer) else "global"
+        for r, (indices, mask) in enumerate(self.runs(op)):
+            words = self.pack(dtype, self.parts[op.value][r * run : (r + 1) * run])
+            text = (
+                f"{f'@${count + 1} ' * bool(mask)}st.{space}{suffix} [$0], {_registers(1, count)};"
+            )
+            self.asm(text, [self.address(op.buffer, *indices), *words, *([mask] if mask else [])])
+
+    def simt_copy(self, op: simt.CopyOp) -> None:
+        places = self.typed(op.place)
+        for r, (indices, mask) in enumerate(self.runs(op)):
+            into = self.address(op.tile, places[r % len(places)], f"i32 {op['places'][r]}")
+            read = f"i32 {self.emit(f'select {mask}, i32 16, i32 0')}" if mask else "i32 16"
+            inputs = into, self.address(op.buffer, *indices), read
+            self.asm("cp.async.cg.shared.global [$0], [$1], 16, $2;", inputs)
+
+    def simt_copy_commit(self, op: Operation) -> None:
+        self.asm("cp.async.commit_group;")
+
+    def simt_copy_wait(self, op: simt.CopyWaitOp) -> None:
+        self.asm(f"cp.async.wait_group {op['pending']};")
+
+    def _shared(self, buffer: SSAValue, index: SSAValue) -> str:
+        return self.address(buffer, self.one(index))
+
+    def _in_peer(self, buffer: SSAValue, index: SSAValue, rank: SSAValue) -> str:
+        inputs = self._shared(buffer, index), self.one(rank)
+        (at,) = self.asm("mapa.shared::cluster.u32 $0, $1, $2;", inputs, ["i32"], pure=True)
+        return f"i32 {at}"
+
+    def simt_load_peer(self, op: simt.LoadPeerOp) -> Parts:
+        text = f"ld.shared::cluster.v4.b32 {_registers(0, 4)}, [$4];"
+        words = self.asm(text, [self._in_peer(op.buffer, op.index, op.rank)], ["i32"] * 4)
+        return self.unpack(dtype_of(op.result.type), words, length_of(op.result.type))
+
+    def simt_store_matrix(self, op: simt.StoreMatrixOp) -> None:
+        text = f"stmatrix.sync.aligned.m8n8.x4.shared.b16 [$0], {_registers(1, 4)};"
+        self.asm(text, [self._shared(op.tile, op.index), *self.registers(op.value)])
+
+    def simt_load_matrix(self, op: simt.LoadMatrixOp) -> Parts:
+        count, dtype = length_of(op.result.type), dtype_of(op.result.type)
+        shape = f"m8n8.x4{'.trans' * bool(op['transposed'])}"
+        text = f"ldmatrix.sync.aligned.{shape}.shared.b16 {_registers(0, 4)}, [$4];"
+        return self.unpack(
+            dtype, self.asm(text, [self._shared(op.tile, op.index)], ["i32"] * 4), count
+        )
+
+    # ---- Barriers in memory, and the copy engine
+
+    def simt_mbarrier_init(self, op: simt.MbarrierInitOp) -> None:
+        text = f"mbarrier.init.shared::cta.b64 [$0], {op['arrivals']};"
+        self.asm(text, [self._shared(op.barriers, op.index)])
+
+    def simt_mbarrier_arrive(self, op: simt.MbarrierArriveOp) -> None:
+        expect, count = (
+            (".expect_tx", f", {op['expect_bytes']}") if op["expect_bytes"] else ("", "")
+        )
+        where = op.barriers, op.index
+        space, at = (
+            ("cluster", self._in_peer(*where, op.rank))
+            if op.rank
+            else ("cta", self._shared(*where))
+        )
+        text = f"@$0 mbarrier.arrive{expect}.shared::{space}.b64 _, [$1]{count};"
+        self.asm(text, [self.one(op.predicate), at])
+
+    def simt_mbarrier_wait(self, op: simt.MbarrierWaitOp) -> None:
+        # The braces make the label local, so that the text may stand many times.
+        attempt = "mbarrier.try_wait.parity.shared::cta.b64 done, [$0], $1;"
+        text = f"{{ .reg .pred done; RETRY: {attempt} @!done bra RETRY; }}"
+        self.asm(text, [self._shared(op.barriers, op.index), self.one(op.parity)])
+
+    def simt_proxy_fence(self, op: Operation) -> None:
+        self.asm("fence.proxy.async.shared::cta;")
+
+    def _tma(self, op: simt.TmaLoadOp | simt.TmaStoreOp, text: str, *more: str) -> None:
+        """In `text`, $1 is the tile, TENSOR the tensor map with its coordinates, and `more` come last."""
+        rank = len(op.coordinates) - (op["taps"] or 0)
+        text = text.replace("TENSOR", f"[$2, {_registers(3, rank)}]")
+        inputs = [self.one(op.predicate), self._shared(op.tile, op.index), self.one(op.tensor)]
+        self.asm(
+            f"@$0 cp.async.bulk.tensor.{rank}d.{text};",
+            [*inputs, *map(self.one, op.coordinates[:rank]), *more],
+        )
+
+    def simt_tma_load(self, op: simt.TmaLoadOp) -> None:
+        rank = len(op.coordinates) - (op["taps"] or 0)
+        taps = [f"i16 {self.emit(f'trunc {self.one(x)} to i16')}" for x in op.coordinates[rank:]]
+        mode, window = (".im2col", f", {_registers(4 + rank, len(taps))}") if taps else ("", "")
+        kind = f"shared::cluster.global{mode}.mbarrier::complete_tx::bytes"
+        barrier = self._shared(op.barriers, op.barrier)
+        hint, policy = (".L2::cache_hint", f", {EVICT_FIRST:#x}") if op["once"] else ("", "")
+        cast, blocks = (".multicast::cluster", ", 3") if op["multicast"] else ("", "")
+        text = f"{kind}{cast}{hint} [$1], TENSOR, [${3 + rank}]{window}{blocks}{policy}"
+        self._tma(op, text, barrier, *taps)
+
+    def simt_tma_prefetch(self, op: simt.TmaPrefetchOp) -> None:
+        self.asm("prefetch.tensormap [$0];", [self.one(op.tensor)])
+
+    def simt_tma_store(self, op: simt.TmaStoreOp) -> None:
+        self._tma(op, "global.shared::cta.bulk_group TENSOR, [$1]")
+
+    def simt_tma_commit(self, op: Operation) -> None:
+        self.asm("cp.async.bulk.commit_group;")
+
+    def simt_tma_wait(self, op: simt.TmaWaitOp) -> None:
+        self.asm(f"cp.async.bulk.wait_group.read {op['pending']};")
+
+    # ---- Tensor cores
+
+    def multiplied(self, instruction: Instruction, a: Parts, b: Parts, c: Parts) -> Parts:
+        total = _registers(0, len(c))
+        operands = total, _registers(len(c), len(a)), _registers(len(c) + len(a), len(b)), total
+        tied = [f"{self.scalar_type(instruction.accumulator)} {x}" for x in c]
+        return self.asm(f"{instruction.name} {', '.join(operands)};", [*a, *b], tied=tied)
+
+    def simt_descriptor(self, op: simt.DescriptorOp) -> Parts:
+        """Bits 0-13 are the address, 16-29 the LBO and 32-45 the SBO, over 16. Bit 62 is the swizzle."""
+        within = self.emit(f"and {self._shared(op.tile, op.index)}, {0x3FFFF}")
+        chunk = self.emit(f"lshr i32 {within}, 4")
+        low = self.emit(f"add i32 {chunk}, {op['offset'] // 16 + (op['panel_bytes'] // 16 << 16)}")
+        wide = self.emit(f"zext i32 {low} to i64")
+        return [self.emit(f"or i64 {wide}, {8 * simt.SWIZZLE_BYTES // 16 << 32 | 1 << 62}")]
+
+    def simt_wgmma(self, op: simt.WgmmaOp) -> Parts:
+        inputs, total, held = (
+            dtype_of(op.inputs),
+            dtype_of(op.result.type),
+            length_of(op.result.type),
+        )
+        in_registers, a = length_of(op.a.type) > 1, self.registers(op.a)
+        shape = f"m64n{2 * held}k{32 // inputs.bytes}"
+        types = ".".join(
+            [PTX_TYPES[total.name], *["tf32" if inputs is f32 else PTX_TYPES[inputs.name]] * 2]
+        )
+        operands = [_registers(0, held), _registers(held, 4) if in_registers else f"${held}"]
+        operands += [f"${held + len(a)}", f"${held + len(a) + 1}"]
+        if inputs.is_float:
+            flags = (["transpose_a"] * (not in_registers) + ["transpose_b"]) * (inputs.bytes == 2)
+            operands += ["1", "1", *(str(int(bool(op[flag]))) for flag in flags)]
+        text = f"wgmma.mma_async.sync.aligned.{shape}.{types} {', '.join(operands)};"
+        given = [*a, self.one(op.b), f"i1 {'true' if op.accumulator else 'false'}"]
+        if op.accumulator:
+            return self.asm(text, given, tied=self.typed(op.accumulator))
+        return self.asm(text, given, [self.scalar_type(total)] * held)
+
+    def _tie(self, op: simt.TiedOp, text: str) -> None:
+        """A memory clobber does not order register values, but passing them through does."""
+        plain = [self.part_type(value.type) in CONSTRAINTS for value in op.inputs]
+        groups = [
+            self.registers(value) if is_plain else self.padded_words(value)
+            for value, is_plain in zip(op.inputs, plain)
+        ]
+        passed = iter(self.asm(text, tied=[register for group in groups for register in group]))
+        for output, group, is_plain in zip(op.outputs, groups, plain):
+            restore = self.uncarry if is_plain else self.unpadded
+            self.parts[output] = restore(output.type, [next(passed) for _ in group])
+
+    def simt_wgmma_fence(self, op: simt.WgmmaFenceOp) -> None:
+        self._tie(op, "wgmma.fence.sync.aligned;")
+
+    def simt_wgmma_commit(self, op: Operation) -> None:
+        self.asm("wgmma.commit_group.sync.aligned;")
+
+    def simt_wgmma_wait(self, op: simt.WgmmaWaitOp) -> None:
+        self._tie(op, f"wgmma.wait_group.sync.aligned {op['pending']};")

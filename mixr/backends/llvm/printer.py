@@ -1,0 +1,216 @@
+"""Print a simt function as LLVM IR: the arithmetic and control flow that all targets share.
+
+A simt value is a list of LLVM values, its parts. A GPU has one part for each element, and a
+CPU has one part for the whole vector.
+"""
+
+import itertools
+import struct
+from collections.abc import Callable, Iterable, Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+from xdsl.dialects import scf
+from xdsl.dialects.func import FuncOp, ReturnOp
+from xdsl.ir import Attribute, Block, Operation, SSAValue
+
+from mixr.dialects import arithmetic
+from mixr.dialects.syntax import dtype_of, length_of, place_of
+from mixr.dtypes import DType, f32, f64
+from mixr.support.errors import Error
+from mixr.targets import Target
+
+# Sums may fuse with products. Differences may not: in x*c - max(x*c), both must round alike.
+BINARY = {
+    "addf": "fadd contract", "subf": "fsub", "mulf": "fmul contract", "divf": "fdiv",
+    "addi": "add", "subi": "sub", "muli": "mul", "divsi": "sdiv", "divui": "udiv", "remui": "urem",
+    "andi": "and", "ori": "or", "xori": "xor", "shli": "shl", "shrsi": "ashr", "shrui": "lshr",
+}  # fmt: skip
+CASTS = {
+    "extf": "fpext", "truncf": "fptrunc", "extsi": "sext", "extui": "zext", "trunci": "trunc",
+    "sitofp": "sitofp", "uitofp": "uitofp", "bitcast": "bitcast",
+}  # fmt: skip
+INTRINSICS = {
+    "maximumf": "maximum", "minimumf": "minimum", "maxsi": "smax", "maxui": "umax",
+    "minsi": "smin", "minui": "umin", "fptosi": "fptosi.sat", "fptoui": "fptoui.sat",
+    "absf": "fabs", "ceil": "ceil", "floor": "floor", "roundeven": "roundeven", "sqrt": "sqrt",
+    "fma": "fmuladd",
+}  # fmt: skip
+FLOATS = {"f64": "double", "f32": "float", "f16": "half", "bf16": "bfloat"}
+
+Parts = list[str]
+
+
+class FunctionPrinter:
+    """A subclass prints the op `dialect.name` in its method `dialect_name`."""
+
+    def __init__(self, kernel: FuncOp, target: Target):
+        self.kernel, self.target = kernel, target
+        self.lines: list[str] = ["entry:"]
+        self.label = "entry"
+        self.parts: dict[SSAValue, Parts] = {}
+        self._numbers = itertools.count()
+
+    def scalar_type(self, dtype: DType) -> str:
+        """Floats that the target lacks are carried as their bits."""
+        if dtype in (f32, f64, *self.target.native_floats):
+            return FLOATS[dtype.name]
+        return f"i{8 * dtype.bytes if dtype.is_float else dtype.bits}"
+
+    def part_type(self, type: Attribute) -> str:
+        raise NotImplementedError
+
+    def typed(self, value: SSAValue) -> Parts:
+        type = self.part_type(value.type)
+        return [f"{type} {part}" for part in self.parts[value]]
+
+    def one(self, value: SSAValue) -> str:
+        """A scalar, with its type."""
+        return self.typed(value)[0]
+
+    def name(self, prefix: str = "%v") -> str:
+        return f"{prefix}{next(self._numbers)}"
+
+    def emit(self, text: str) -> str:
+        self.lines.append(f"{(name := self.name())} = {text}")
+        return name
+
+    def start(self, label: str) -> None:
+        self.label = label
+        self.lines.append(f"{label}:")
+
+    def literal(self, dtype: DType, value: float | int) -> str:
+        if not dtype.is_float:
+            return str(bool(value)).lower() if dtype.bits == 1 else str(value)
+        if dtype in (f32, f64):  # Written as the bits of the double that equals it.
+            return f"0x{struct.unpack('Q', struct.pack('d', value))[0]:016X}"
+        bits = int(np.array(value).astype(dtype.numpy).view(f"uint{8 * dtype.bytes}"))
+        prefix = {"half": "0xH", "bfloat": "0xR"}.get(self.scalar_type(dtype))
+        return f"{prefix}{bits:04X}" if prefix else str(bits)
+
+    def block(self, block: Block) -> None:
+        for op in block.ops:
+            if isinstance(op, scf.YieldOp | ReturnOp):
+                continue
+            printer: Callable[[Any], Parts | None] = getattr(
+                self, op.name.replace(".", "_"), self.arithmetic
+            )
+            if (parts := printer(op)) is not None:
+                self.parts[op.results[0]] = parts
+
+    def arith_constant(self, op: Operation) -> Parts:
+        return [self.literal(dtype_of(op.results[0].type), arithmetic.constant_value(op))]
+
+    def arithmetic(self, op: Operation) -> Parts:
+        kind = op.name.partition(".")[2]
+        known = kind in (*BINARY, *CASTS, *INTRINSICS, "cmpi", "cmpf", "select", "negf")
+        if op.name not in arithmetic.OPS or not known:
+            raise Error(f"the {self.target.name} back end cannot emit {op.name}", place_of(op))
+        result, flag = self.part_type(op.results[0].type), arithmetic.flag_of(op)
+
+        def text(operands: Sequence[str], last: str) -> str:
+            if kind in BINARY:
+                return f"{BINARY[kind]} {operands[0]}, {last}"
+            if kind in CASTS:
+                return f"{CASTS[kind]} {operands[0]} to {result}"
+            if kind in INTRINSICS:
+                return f"call {result} @llvm.{INTRINSICS[kind]}({', '.join(operands)})"
+            if kind.startswith("cmp"):
+                return f"{kind[-1]}cmp {flag} {operands[0]}, {last}"
+            return f"{'fneg' if kind == 'negf' else 'select'} {', '.join(operands)}"
+
+        each = zip(zip(*map(self.typed, op.operands)), self.parts[op.operands[-1]])
+        return for_each(each, lambda key: self.emit(text(*key)))
+
+    def scf_if(self, op: scf.IfOp) -> None:
+        then, otherwise, after = (self.name(prefix) for prefix in ("then", "else", "after"))
+        self.lines.append(f"br {self.one(op.cond)}, label %{then}, label %{otherwise}")
+        sides: list[tuple[str, list[tuple[str, Parts]]]] = []
+        for label, region in (then, op.true_region), (otherwise, op.false_region):
+            self.start(label)
+            for block in region.blocks:
+                self.block(block)
+                yielded = [self.carry(v) for v in block.last_op.operands] if block.last_op else []
+                sides.append((self.label, yielded))
+            self.lines.append(f"br label %{after}")
+        self.start(after)
+        if op.results:
+            (first, ours), (second, theirs) = sides
+            merged = [
+                [self.emit(f"phi {type} [{a}, %{first}], [{b}, %{second}]") for a, b in zip(x, y)]
+                for (type, x), (_, y) in zip(ours, theirs)
+            ]
+            for result, parts in zip(op.results, merged):
+                self.parts[result] = self.uncarry(result.type, parts)
+
+    def carry(self, value: SSAValue) -> tuple[str, Parts]:
+        """The type and the parts in which a loop carries a value."""
+        return self.part_type(value.type), self.parts[value]
+
+    def uncarry(self, type: Attribute, carried: Parts) -> Parts:
+        return carried
+
+    def scf_for(self, op: scf.ForOp) -> None:
+        counter, *arguments = op.body.block.args
+        last = op.body.block.last_op
+        assert last is not None
+
+        def body(i: str, carried: list[Parts]) -> list[Parts]:
+            self.parts[counter] = [i]
+            for argument, parts in zip(arguments, carried):
+                self.parts[argument] = self.uncarry(argument.type, parts)
+            self.block(op.body.block)
+            return [self.carry(value)[1] for value in last.operands]
+
+        start, stop, step = (self.parts[value][0] for value in (op.lb, op.ub, op.step))
+        initial = [self.carry(value) for value in op.iter_args]
+        for result, parts in zip(
+            op.results, self.loop(self.part_type(counter.type), start, stop, step, initial, body)
+        ):
+            self.parts[result] = self.uncarry(result.type, parts)
+
+    def loop(
+        self,
+        type: str,
+        start: str,
+        stop: str,
+        step: str,
+        initial: list[tuple[str, Parts]],
+        body: Callable[[str, list[Parts]], list[Parts]],
+    ) -> list[Parts]:
+        """Tested once before it and then at its end. Returns the carried values."""
+        before, head, after, i = self.label, self.name("loop"), self.name("after"), self.name()
+        self.lines.append(
+            f"br i1 {self.emit(f'icmp slt {type} {start}, {stop}')}, label %{head}, label %{after}"
+        )
+        self.start(head)
+        phis_at = len(self.lines)
+        carried = [[self.name() for _ in parts] for _, parts in initial]
+        final = body(i, carried)
+        following = self.emit(f"add nsw {type} {i}, {step}")
+        again = self.emit(f"icmp slt {type} {following}, {stop}")
+        self.lines.append(f"br i1 {again}, label %{head}, label %{after}")
+
+        def phi(type: str, first: str, later: str, end: str = self.label) -> str:
+            return f"phi {type} [{first}, %{before}], [{later}, %{end}]"
+
+        merged = [
+            [phi(t, *pair) for pair in zip(first, last)] for (t, first), last in zip(initial, final)
+        ]
+        names, texts = (
+            itertools.chain([i], *carried),
+            itertools.chain([phi(type, start, following)], *merged),
+        )
+        self.lines[phis_at:phis_at] = [f"{name} = {text}" for name, text in zip(names, texts)]
+        self.start(after)
+        return [[self.emit(text) for text in texts] for texts in merged]
+
+
+def for_each(inputs: Iterable[Any], make: Callable[[Any], str]) -> Parts:
+    """Equal inputs, such as those of a broadcast, share one instruction."""
+    return list(map(cache(make), inputs))
+
+
+def run_length(op: Any, data: SSAValue) -> int:
+    return length_of(data.type) // len(op["offsets"])

@@ -1,0 +1,72 @@
+"""The process that runs LLVM: `python -m mixr.backends.llvm.worker`.
+
+LLVM exits or aborts on what it cannot compile, so it runs apart from the user's program.
+"""
+
+import base64
+from typing import Any
+
+import llvmlite.binding as llvm
+from llvmlite.binding.newpassmanagers import NewPassManager
+
+from mixr.backends.llvm.code_object import link
+from mixr.support.workers import serve
+
+PTX_VERSION = "+ptx80"
+AMD_FEATURES = "-real-true16"
+"""RDNA code then names no half registers, which LLVM 19's disassembler cannot read."""
+
+
+def _processor(architecture: str, model: str, features: list[str]) -> llvm.TargetMachine:
+    """For the host's system. A model may have features that this processor lacks, or hides."""
+    ours, _, system = llvm.get_process_triple().partition("-")
+    listed = [f"+{feature}" for feature in features]
+    if {"avxvnni", "avx512vnni"} & set(features):  # Else it takes that instruction apart.
+        listed.append("+fast-dpwssd")
+    if model == llvm.get_host_cpu_name() != "generic" and ours == "x86_64":
+        listed += [f"-{name}" for name in llvm.get_host_cpu_features() if name not in features]
+    found = llvm.Target.from_triple(f"{architecture}-{system}")
+    return found.create_target_machine(
+        model, ",".join(listed), opt=3, reloc="pic", codemodel="small"
+    )
+
+
+def _optimize(module: llvm.ModuleRef, machine: llvm.TargetMachine) -> None:
+    # The schedule has chosen the vectors and the unrolling.
+    options = llvm.create_pipeline_tuning_options(speed_level=3)
+    options.loop_vectorization = options.slp_vectorization = False
+    options.loop_unrolling = False
+    builder = llvm.create_pass_builder(machine, options)
+    with builder.getModulePassManager() as passes:
+        passes.run(module, builder)
+        NewPassManager._dispose(passes)  # pyright: ignore - llvmlite's own close frees nothing.
+
+
+def _compile(text: str, platform: str, target: Any, assembly: bool) -> bytes:
+    if platform == "cpu":
+        machine = _processor(*target)
+    elif platform == "hip":
+        amdgpu = llvm.Target.from_triple("amdgcn-amd-amdhsa")
+        machine = amdgpu.create_target_machine(target, AMD_FEATURES, opt=3, reloc="pic")
+    else:
+        nvptx = llvm.Target.from_triple("nvptx64-nvidia-cuda")
+        machine = nvptx.create_target_machine(target, PTX_VERSION, opt=3)
+    # A context keeps every constant and type that it has met, so each module gets its own.
+    with llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
+        module.triple, module.data_layout = machine.triple, str(machine.target_data)
+        module.verify()
+        _optimize(module, machine)
+        if assembly or platform == "cuda":
+            return machine.emit_assembly(module).encode()
+        code = machine.emit_object(module)
+    return link(code) if platform == "hip" else code
+
+
+def main() -> None:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    serve(lambda **request: {"code": base64.b64encode(_compile(**request)).decode()}, RuntimeError)
+
+
+if __name__ == "__main__":
+    main()

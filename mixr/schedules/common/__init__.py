@@ -1,0 +1,1 @@
+"""The parts of schedules that GPUs and CPUs share."""

@@ -1,0 +1,1 @@
+"""The parts of GPU schedules that the Hopper and multistage main loops share."""

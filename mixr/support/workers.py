@@ -1,0 +1,109 @@
+"""Long-lived worker processes, for work that can abort or hang. Each message is one line of JSON.
+
+They are plain subprocesses: `multiprocessing` would import the user's script again, and cannot
+start inside a daemon.
+"""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from queue import SimpleQueue
+from typing import IO, Any
+
+from mixr.support import forks
+from mixr.support.errors import Error, reason
+
+Message = dict[str, Any]
+YEAR = 365 * 86400
+"""A timer overflows on far longer waits."""
+
+
+class Worker:
+    """`python -m module`, where the module calls `serve`."""
+
+    def __init__(self, module: str, environment: Mapping[str, str] | None = None) -> None:
+        paths = os.pathsep.join(filter(None, [str(Path(__file__).parents[2]), *sys.path]))
+        try:
+            self.log = _log()
+            # Popen waits for a pipe to close, and a child that was forked meanwhile would hold it.
+            with forks.postponed:
+                self.process = subprocess.Popen(
+                    [sys.executable, "-P", "-m", module],
+                    stdin=subprocess.PIPE,
+                    stdout=subprocess.PIPE,
+                    stderr=self.log,
+                    env={**os.environ, **(environment or {}), "PYTHONPATH": paths},
+                    start_new_session=True,  # Ctrl-C is for the parent, which then stops it.
+                )
+        except OSError as fault:
+            raise Error(f"cannot start a worker process: {reason(fault)}") from None
+
+    def ask(self, request: Message, seconds: float | None = None) -> Message:
+        """If it `died`, or is killed for taking longer than `seconds`, the reply has an `error`."""
+        assert self.process.stdin and self.process.stdout
+        late = threading.Event()
+        watch = threading.Timer(min(seconds or 0, YEAR), lambda: (late.set(), self.process.kill()))
+        watch.daemon = True
+        try:
+            if seconds:
+                watch.start()
+            with suppress(BrokenPipeError):
+                self.process.stdin.write(json.dumps(request).encode() + b"\n")
+                self.process.stdin.flush()
+            reply = self.process.stdout.readline()
+        finally:
+            watch.cancel()
+        if late.is_set():
+            return {"error": f"it did not end within {seconds:g} s"}
+        return json.loads(reply) if reply.endswith(b"\n") else self._death()
+
+    def _death(self) -> Message:
+        status, _ = self.process.wait(), self.log.seek(0)
+        cause = signal.strsignal(-status) if status < 0 else f"status {status}"
+        lines = self.log.read().decode(errors="replace").strip().splitlines()
+        # LLVM gives its reason first, and Python last.
+        said = next((line for line in lines if "LLVM ERROR" in line), "".join(lines[-1:]))
+        return {"error": f"its process died ({cause}) {said[:300]}".strip(), "died": True}
+
+    def stop(self) -> None:
+        self.process.kill()
+        with suppress(BrokenPipeError), self.process:
+            self.log.close()
+
+
+def _log() -> IO[bytes]:
+    """In memory where it can be, so that compiling needs no disk."""
+    with suppress(AttributeError, OSError):
+        return open(os.memfd_create("mixr worker"), "w+b")
+    return tempfile.TemporaryFile()
+
+
+def serve(answer: Callable[..., Message], *expected: type[Exception]) -> None:
+    """Answer requests until the parent goes, even in the midst of one.
+
+    An `expected` fault is the reply's `error`.
+    """
+    requests, replies = SimpleQueue[bytes](), open(os.dup(1), "w")  # noqa: SIM115
+    os.dup2(2, 1)  # What a library prints must not be taken for a reply.
+    asking = open(os.dup(0), "rb")  # noqa: SIM115
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # Nor a request for a file such as /dev/stdin.
+
+    def listen() -> None:
+        for line in asking:
+            requests.put(line)
+        os._exit(0)
+
+    threading.Thread(target=listen, daemon=True).start()
+    while True:
+        try:
+            reply = answer(**json.loads(requests.get()))
+        except expected as fault:
+            reply = {"error": str(fault)}
+        print(json.dumps(reply), file=replies, flush=True)

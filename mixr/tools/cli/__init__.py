@@ -1,0 +1,1 @@
+"""The `mixr` command."""

@@ -1,0 +1,111 @@
+"""Arrays in `.npy` and `.npz` files, and in ONNX's `test_data_set` folders."""
+
+import os
+import re
+import zipfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from types import SimpleNamespace
+from typing import IO, cast
+
+import numpy as np
+
+from mixr.dtypes import DType
+from mixr.runtime.arrays import Array
+from mixr.support import files, memory
+from mixr.support.errors import Error, note
+
+Sourced = dict[str, tuple[Array, str]]
+"""Arrays by name, each with the file that it came from."""
+
+
+def read_arrays(paths: Sequence[str], dtypes: Mapping[str, DType], role: str) -> Sourced:
+    """`role` is `input` or `output`. Named arrays bind by name; others, and arr_N, by position."""
+    names, found = list(dtypes), Sourced()
+    aliases = {f"{prefix}{i}": name for i, name in enumerate(names) for prefix in ("arr_", "arg")}
+    for path in paths:
+        for key, array in (
+            _folder(Path(path), role) if Path(path).is_dir() else _numpy(path, len(found))
+        ).items():
+            if (name := key if key in dtypes else aliases.get(key)) is None:
+                raise Error(
+                    f"there is no {role} '{key}'; the {role}s are {', '.join(names) or 'none'}",
+                    path,
+                )
+            # NumPy saves ml_dtypes's types as plain bytes.
+            is_raw = array.dtype.kind == "V" and array.itemsize == dtypes[name].bytes
+            found[name] = array.view(dtypes[name].numpy) if is_raw else array, path
+    return found
+
+
+def _numpy(path: str, position: int) -> dict[str, Array]:
+    try:
+        memory.require(os.path.getsize(path), "loading it", path)
+        if isinstance(loaded := np.load(path, allow_pickle=False), np.ndarray):
+            return {f"arr_{position}": loaded}
+        with loaded:
+            memory.require(
+                sum(each.file_size for each in loaded.zip.infolist()), "loading it", path
+            )
+            return {name: loaded[name].view() for name in loaded}
+    except Error:
+        raise
+    except Exception as fault:  # Damage fails in zipfile, zlib or a header's parser.
+        if isinstance(fault, OSError) and fault.filename:
+            raise Error(f"cannot read this file: {fault.strerror}", path) from None
+        raise Error("this is not a whole .npy or .npz file of plain arrays", path) from None
+
+
+def _folder(folder: Path, role: str) -> dict[str, Array]:
+    from google.protobuf.message import DecodeError
+    from onnx import TensorProto, numpy_helper
+
+    arrays = {}
+    for path in sorted(folder.iterdir()):
+        if number := re.fullmatch(rf"{role}_(\d+)\.pb", path.name):
+            try:
+                tensor = TensorProto.FromString(path.read_bytes())
+                arrays[tensor.name or f"arr_{number[1]}"] = numpy_helper.to_array(
+                    tensor, str(folder)
+                )
+            except (DecodeError, ValueError, TypeError, KeyError):
+                raise Error("this is not a whole ONNX tensor", str(path)) from None
+    if not arrays:
+        raise Error(f"this folder has no {role}_N.pb", str(folder))
+    return arrays
+
+
+def write_outputs(path: str, outputs: Mapping[str, Array]) -> None:
+    """To an `.npy`, an `.npz`, or else a folder of output_N.pb."""
+    suffix = Path(path).suffix.lower()
+    if suffix == ".npy" and len(outputs) != 1:
+        raise Error(
+            f"an .npy file holds one array, but there are {len(outputs)} results; use .npz", path
+        )
+    if suffix in (".npy", ".npz"):
+        with files.replacing(path) as stream:
+            if suffix == ".npy":
+                # Given a real file, NumPy writes through C's stdio, and misses a last flush that fails.
+                np.save(
+                    cast(IO[bytes], SimpleNamespace(write=stream.write)),
+                    next(iter(outputs.values())),
+                )
+                return
+            with zipfile.ZipFile(
+                stream, "w"
+            ) as archive:  # np.savez refuses some names, such as 'file'.
+                for name, array in outputs.items():
+                    with archive.open(f"{name}.npy", "w", force_zip64=True) as entry:
+                        np.save(entry, array)
+        return
+    from onnx import numpy_helper
+
+    try:
+        Path(path).mkdir(exist_ok=True)
+    except OSError as fault:
+        raise Error(f"cannot make this folder: {fault.strerror}", path) from None
+    for i, (name, array) in enumerate(outputs.items()):
+        with files.replacing(Path(path, f"output_{i}.pb")) as stream:
+            stream.write(numpy_helper.from_array(array.copy(), name).SerializeToString())
+    if (extra := Path(path, f"output_{len(outputs)}.pb")).exists():
+        note(f"{extra} was there before, and is not one of these results")

@@ -1,0 +1,134 @@
+"""What `mixr explain` reports: each kernel's ops, limits and estimate, and the IR after each pass."""
+
+import re
+import shutil
+import subprocess
+import sysconfig
+import tempfile
+from collections.abc import Iterator
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from xdsl.dialects.builtin import StringAttr
+
+from mixr import targets
+from mixr.backends.codegen import Kernel
+from mixr.compiler.roofline import ceilings
+from mixr.dialects import functions
+from mixr.frontend import mlir
+from mixr.runtime.gpu import card_for, is_absent
+from mixr.transforms import pipelines
+from mixr.transforms.fuse.report import Account
+from mixr.transforms.graph.calls import isolated
+from mixr.verification.findings import op_entry, op_text
+from mixr.verification.precision_loss import kept_lines, list_kept
+from mixr.verification.subject import Subject
+
+SHOWN_LINES = 24
+
+
+def explain(subject: Subject) -> dict[str, Any]:
+    account = Account(subject.function)
+    kept = list_kept(subject.function)
+    return {"kernels": kernels(subject, account), "kept": kept, "stages": stages(subject)}
+
+
+def stages(subject: Subject) -> list[dict[str, str]]:
+    module, function = isolated(subject.source)
+    if subject.pin:
+        function.attributes[functions.PERF_CONFIG] = StringAttr(subject.pin)
+    found = [{"pass": "input", "ir": mlir.text_of(module)}]
+    passes = pipelines.scheduled(subject.target.name)
+    pipelines.run(
+        passes, module, lambda each: found.append({"pass": each.name, "ir": mlir.text_of(module)})
+    )
+    return found
+
+
+def kernels(subject: Subject, account: Account) -> list[dict[str, Any]]:
+    program, entries = subject.program, []
+    is_unmeasured = isinstance(subject.target, targets.Cpu) and is_absent(subject.target)
+    roof = None if is_unmeasured else ceilings(subject.target)
+    groups = account.groups if len(account.groups) == len(program.kernels) else []
+    for number, (launch, kernel) in enumerate(zip(program._plan.launches, program.kernels)):
+        group, floor = groups[number] if groups else None, roof and roof.floor(launch)
+        entries.append({
+            "number": number + 1,
+            "name": launch.kernel,
+            "ops": [op_entry(op) | {"type": op.type.brief} for op in (group.ops if group else ())],
+            "stops": list(dict.fromkeys(account.stops(group))) if group else [],
+            "perf_config": launch.config,
+            "tiles": {name: int(n) for name, n in re.findall(r"(\w+)=(\d+)", launch.config)},
+            "blocks": launch.blocks,
+            "threads": launch.threads,
+            "registers": _registers(kernel),
+            "shared_bytes": launch.scratch_bytes,
+            "operations": launch.operations,
+            "bytes": launch.bytes,
+            "roofline_microseconds": floor and 1e6 * floor[0],
+            "bound": floor and floor[1],
+        })  # fmt: skip
+    return entries
+
+
+@lru_cache(maxsize=256)
+def _registers(kernel: Kernel) -> int | None:
+    """Of a GPU's thread, or the vector registers that a CPU kernel names."""
+    target = kernel._target
+    if not isinstance(target, targets.Gpu):
+        return len(set(re.findall(r"%[xyz]mm(\d+)|\bv(\d+)\.", kernel.assembly)))
+    if target.platform == "hip":
+        return next(map(int, re.findall(r"\.vgpr_count: +(\d+)", kernel.assembly)), None)
+    if card := card_for(target):
+        return card.registers(kernel.binary, kernel.name)
+    # PTX has virtual registers, so only NVIDIA's assembler can say.
+    in_wheel = Path(sysconfig.get_path("purelib")).glob("nvidia/*/bin/ptxas")
+    if not (ptxas := next(in_wheel, None) or shutil.which("ptxas")):
+        return None
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "kernel.ptx").write_bytes(kernel.binary)
+        command = [ptxas, "-v", f"-arch={target.name}", "kernel.ptx"]
+        done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+    return next(map(int, re.findall(r"Used (\d+) registers", done.stderr)), None)
+
+
+def resources(kernel: dict[str, Any], on_gpu: bool) -> str:
+    size = f"{kernel['shared_bytes'] / 1024:.4g} KiB of"
+    count = f"{kernel['blocks']} {'block' if on_gpu else 'task'}{'s' * (kernel['blocks'] != 1)}"
+    if not on_gpu:
+        return f"{count}, {kernel['registers']} vector registers, {size} scratch memory"
+    known = kernel["registers"] is not None
+    registers = f"{kernel['registers']} registers" if known else "registers unknown without ptxas"
+    return f"{count} of {kernel['threads']} threads, {registers}, {size} shared memory"
+
+
+def estimate(kernel: dict[str, Any]) -> str:
+    work = f"{kernel['operations']:,} operations and {kernel['bytes']:,} bytes"
+    if kernel["bound"] is None:
+        return f"{work}; a processor's rates are measured, and this one is not here"
+    return f"at least {kernel['roofline_microseconds']:.3g} us, bound by {kernel['bound']}: {work}"
+
+
+def lines(report: dict[str, Any], on_gpu: bool, whole: bool) -> Iterator[str]:
+    for kernel in report["kernels"]:
+        yield f"kernel {kernel['number']}, {kernel['name']}"
+        yield from (f"    {op_text(op)} -> {op['type']}" for op in kernel["ops"])
+        yield from (f"  fusion stops, since {stop}" for stop in kernel["stops"])
+        yield f"  tiles: {kernel['perf_config']}"
+        yield f"  uses: {resources(kernel, on_gpu)}"
+        yield f"  roofline: {estimate(kernel)}"
+    yield from kept_lines(report["kept"], most=None)
+    for before, stage in zip([None, *report["stages"]], report["stages"]):
+        title = f"IR after {stage['pass']}" if before else "IR as it was read"
+        if before and before["ir"] == stage["ir"]:
+            yield f"{title}: no change"
+            continue
+        text = stage["ir"].splitlines()
+        yield f"{title}:"
+        yield from (
+            f"  {line}" if whole else f"  {line[:200]}"
+            for line in text[: None if whole else SHOWN_LINES]
+        )
+        if not whole and len(text) > SHOWN_LINES:
+            yield f"  ... and {len(text) - SHOWN_LINES} more lines, which --ir prints"

@@ -1,0 +1,34 @@
+"""The process that verifies or tunes one file of many: `python -m mixr.tools.cli.job_worker`."""
+
+import io
+import os
+from argparse import Namespace
+from contextlib import redirect_stderr
+
+from mixr import targets
+from mixr.support.errors import Error, GpuFault, OutOfMemory
+from mixr.support.workers import Message, serve
+from mixr.tools.cli.actions import FileReport
+from mixr.tools.command import as_error
+
+
+def answer(options: Message, reads: Message, writes: str | None, tuning: str) -> Message:
+    os.environ["MIXR_TUNING"] = tuning
+    (file,) = reads["file"] or [options["file"]]
+    given = Namespace(**options | reads | {"file": file, "reduce": writes})
+    given.cores = targets.thread_count()
+    lines: list[str] = []
+    report, reply = FileReport(), {}
+    with redirect_stderr(notes := io.StringIO()):
+        try:
+            report.work(given, lines.append)
+        except Exception as fault:
+            error = as_error(fault)
+            cramped = isinstance(error, OutOfMemory)
+            spent = cramped or isinstance(fault, GpuFault) or not isinstance(fault, Error)
+            reply = {"refusal": [error.message, error.place], "cramped": cramped, "spent": spent}
+    return reply | vars(report) | {"lines": lines, "notes": notes.getvalue().splitlines()}
+
+
+if __name__ == "__main__":
+    serve(answer)

@@ -1,0 +1,91 @@
+"""mixr: run, verify, explain, time, tune or compile a file in one step."""
+
+import json
+import math
+import os
+from argparse import Namespace
+from collections.abc import Callable
+from typing import Any
+
+from mixr import records
+from mixr.support.errors import printable
+from mixr.tools.cli import options, paths
+from mixr.tools.command import command, write_output
+from mixr.verification.outcomes import EXIT_STATUSES, PASS, find_worst
+
+
+@command("mixr")
+def main(arguments: list[str]) -> int:
+    given = options.parse(arguments)
+
+    def show(line: str) -> None:
+        if not given.json:
+            print(printable(line), flush=True)
+
+    with records.using(given.tuning):
+        report, sections = _work(given, show)
+    if given.html:
+        from mixr.tools import report as page
+
+        title = f"mixr {given.action} {' '.join(given.files)[:200]}"
+        write_output(given.html, page.document(title, sections))
+    if given.json:
+        print(json.dumps(_finite(report), indent=2))
+    return EXIT_STATUSES[report.get("verdict", PASS)]
+
+
+def _work(given: Namespace, show: Callable[[str], None]) -> tuple[dict[str, Any], list[str]]:
+    """The report, and the parts of its page."""
+    from mixr.tools.cli.actions import FileReport  # --help has no need of it.
+
+    # What cannot be used is refused before any work.
+    tuning = {}
+    if given.action == "verify":
+        from mixr.tools.cli.verify import refuse_bad_flags
+
+        refuse_bad_flags(given)
+    elif given.action == "tune":
+        from mixr.tools.cli.tune import tuning_file
+
+        (kept := tuning_file()).check()
+        tuning = {"tuning": str(kept.path)}
+    paths.refuse_overwriting(given, given.files)
+
+    if given.action in options.FOR_MANY and _is_many(given):
+        from mixr.tools.cli import many
+
+        entries = many.work(given, show)
+        worst, listed = find_worst(x.verdict for x in entries), [x.as_dict() for x in entries]
+        report = {"passed": worst == PASS, "verdict": worst, **tuning, "files": listed}
+        sections = [section for each in entries for section in each.found.sections]
+    else:
+        (found := FileReport()).work(Namespace(**vars(given), file=given.files[0]), show)
+        is_judged = given.action in options.FOR_MANY
+        verdict = {"passed": found.passed, "verdict": found.verdict} if is_judged else {}
+        report = {"file": given.files[0], **verdict, "functions": found.functions}
+        report = {**verdict, **tuning, "files": [report]} if tuning else report
+        sections = found.sections
+    if tuning and any(each["functions"] for each in report["files"]):
+        show(f"the winners are in {tuning['tuning']}")
+    return report, sections
+
+
+def _is_many(given: Namespace) -> bool:
+    """Whether the work is split into jobs. One file's tuning is, if there are several cards."""
+    from mixr.runtime.gpu import all_cards
+
+    (first, *others), tunes = given.files, given.action == "tune"
+    if others or os.path.isdir(first) or given.targets[1:] or given.scheduler:
+        return True
+    if not tunes:
+        return given.timeout is not None
+    return given.target != "cpu" and len(all_cards()) > 1
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no NaN or infinity, so they are strings."""
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_finite(item) for item in value]
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value

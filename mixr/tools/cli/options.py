@@ -1,0 +1,147 @@
+"""The flags of `mixr`."""
+
+import os
+from argparse import Namespace, RawDescriptionHelpFormatter
+from typing import Any
+
+from mixr import targets
+from mixr.support.errors import Error
+from mixr.tools.command import Flags, bounds, input_dim, positive
+from mixr.transforms.graph.precision import PRECISIONS, check_request
+
+ACTIONS = {
+    "run": "Run a function, and print or save its results.",
+    "verify": "Check each function against the float64 reference, and find what is wrong.",
+    "explain": "Show each kernel's ops, tiles and limits, and the IR after each pass.",
+    "perf": "Time each kernel of a function.",
+    "tune": "Search each kernel's schedules, and keep the winners for later compiles.",
+    "compile": "Save a program that later runs without compiling.",
+}
+FOR_MANY = "verify", "tune"
+
+
+def parse(arguments: list[str]) -> Namespace:
+    listed = "".join(f"\n  {name:9}{text}" for name, text in ACTIONS.items())
+    top = Flags(
+        "mixr",
+        "Compile an MLIR file or an ONNX model, and use it.",
+        epilog=f"actions:{listed}",
+        formatter_class=RawDescriptionHelpFormatter,
+    )
+    top.add_argument("action", choices=list(ACTIONS), help="each has its own --help")
+    action = top.parse(arguments[:1]).action
+    given = flags(action).parse(arguments[1:])
+    if given.seed < 0:
+        raise Error(f"--seed must not be negative, but is {given.seed}")
+    asked = {name for name in PRECISIONS if getattr(given, name) or name == given.precision}
+    if len(asked) > 1:
+        raise Error(f"give one precision, not {' and '.join(sorted(asked))}")
+    given.precision = next(iter(asked), None)
+    check_request(given.precision, given.keep)
+    if given.tuning and action != "tune" and not os.path.isfile(given.tuning):
+        raise Error("there is no such tuning file", given.tuning)
+    if "-" in (given.output, given.outputs):
+        raise Error("a saved program or an array goes in a file, and not to standard output")
+    given.targets = (given.target or "auto").split(",")
+    return given
+
+
+def flags(action: str) -> Flags:
+    flags = Flags(f"mixr {action}", ACTIONS[action])
+    many = action in FOR_MANY
+    flags.set_defaults(action=action, share=(0, 1), cores=None, text=None, expected=[])
+    flags.set_defaults(**dict.fromkeys(["html", "scheduler", "outputs", "output", "reduce"]))
+    flags.add_argument(
+        "files",
+        nargs="+" if many else 1,
+        metavar="file",
+        help="an .mlir, .onnx or saved .mixr file, or - for MLIR on standard input"
+        + "; or folders of files" * many,
+    )
+    flags.value(
+        "target arch",
+        f"auto (the default), cpu, cuda, hip, or {', '.join([*targets.GPUS, *targets.CPUS])}"
+        + "; or several between commas" * many,
+        dest="target",
+    )
+    flags.value("function fut", "the function, where the file has several", dest="function")
+    flags.value(
+        "inputs",
+        "an .npz, .npy files in order, or a test_data_set folder; the rest are random",
+        action="append",
+        default=[],
+    )
+    for value in 0, 1:
+        flags.value(
+            f"fill{value}",
+            f"set this input to all {value}",
+            action="append",
+            default=[],
+            metavar="NAME",
+        )
+    flags.value(
+        "input-dim", "fix a shape, as in x=1x3x224x224", type=input_dim, action="append", default=[]
+    )
+    flags.value("precision", "of f32 dots and convolutions", choices=list(PRECISIONS))
+    for name in PRECISIONS:
+        flags.switch(name, f"the same as --precision {name}")
+    flags.value(
+        "keep", "a node that --precision leaves in f32", action="append", default=[], metavar="NODE"
+    )
+    flags.value("seed", "of the random inputs (default 0)", type=int, default=0)
+    flags.value("perf-config perf_config", "pin a schedule", dest="perf_config", metavar="TEXT")
+    flags.value(
+        "tuning", "the tuning file (default: $MIXR_TUNING, else in the cache)", metavar="FILE"
+    )
+    if action == "tune":
+        flags.value(
+            "candidates", "the most to try for a kernel (default 48)", type=positive, default=48
+        )
+        flags.value(
+            "timeout", "seconds to compile or to run one (default 60)", type=positive, default=60
+        )
+        flags.value("jobs", "compilers at once (default: the cores, up to 8)", type=positive)
+        flags.switch("again", "search even for kernels that have a winner")
+    else:
+        flags.switch("simulate", "use the simulator even where the GPU is present")
+    if many:
+        flags.value("scheduler", "run the jobs on this Dask cluster", metavar="ADDRESS")
+    flags.switch("json", "print only JSON")
+    if action in ("verify", "explain", "perf"):
+        flags.value(
+            "html", "also write a page with the graph, the stages and plots", metavar="PATH"
+        )
+    if action == "verify":
+        _verify_flags(flags)
+    if action == "explain":
+        flags.switch("ir", "print all of the IR after each pass, not just its start")
+    if action == "run":
+        flags.value("outputs", "save the results in this .npz, .npy or folder", metavar="PATH")
+    if action == "compile":
+        flags.value("o output", "the file to write (default: the name with .mixr)", dest="output")
+    if action == "perf":
+        flags.value(
+            "repeats", "timings to take the median of (default 20)", type=positive, default=20
+        )
+    return flags
+
+
+def _verify_flags(flags: Flags) -> None:
+    for name, meaning in [
+        ("atol", "an element may be off by this, plus its part of --rtol"),
+        ("rtol", "an element may be off by this share of its reference, plus --atol"),
+        ("rms", "the error's RMS may be this share of the reference's"),
+    ]:
+        help = f"{meaning}; for one chip, as in 1e-3,gfx1100=4e-3 (default: derived)"
+        flags.value(name, help, type=bounds, action="append", default=[], metavar="BOUND")
+    lists: dict[str, Any] = {"action": "append", "default": []}
+    flags.value(
+        "expected", "your own results to check too, as --inputs takes them", metavar="PATH", **lists
+    )
+    flags.value("against", "a second opinion: onnxruntime, or a target", metavar="WHO", **lists)
+    flags.value(
+        "reduce", "cut a failure to this small module, with an .npz beside it", metavar="OUT.mlir"
+    )
+    flags.value("jobs", "files at once on a machine (default: its cores)", type=positive)
+    flags.value("timeout", "seconds for each file (default: no limit)", type=positive)
+    flags.set_defaults(reduced=False)

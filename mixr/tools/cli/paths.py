@@ -1,0 +1,68 @@
+"""The files that a command line of `mixr` names: which are read, and which may be written."""
+
+import os
+import re
+from argparse import Namespace
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from mixr import records
+from mixr.support.errors import Error
+
+SUFFIXES = ".mlir", ".onnx", ".mixr"
+
+
+def files_in(paths: Sequence[str]) -> list[str]:
+    """Each file once. A folder stands for the modules, models and programs below it, but hidden ones."""
+    found: dict[str, str] = {}
+    for path in paths:
+        if not (below := list(_below(path)) if os.path.isdir(path) else [path]):
+            raise Error(f"this folder has no {', '.join(SUFFIXES)} file", path)
+        for file in below:
+            found.setdefault(os.path.abspath(file), file)
+    return list(found.values())
+
+
+def _below(top: str) -> Iterator[str]:
+    def refuse(fault: OSError) -> None:
+        raise Error(f"cannot read this folder: {fault.strerror}", fault.filename)
+
+    seen = set[str]()
+    for folder, inner, names in os.walk(top, onerror=refuse, followlinks=True):
+        if (real := os.path.realpath(folder)) in seen:
+            inner.clear()
+            continue
+        seen.add(real)
+        inner[:] = sorted(name for name in inner if name[0] != ".")
+        wanted = (x for x in sorted(names) if x[0] != "." and x.lower().endswith(SUFFIXES))
+        yield from (path for x in wanted if not is_stream(path := os.path.join(folder, x)))
+
+
+def is_stream(path: str) -> bool:
+    """Whether it can be read only once, or only by this process."""
+    own = re.fullmatch(r"-|/dev/stdin|/(dev|proc/self)/fd/\d+", path)
+    return bool(own) or (os.path.exists(path) and not os.path.isfile(path))
+
+
+def is_saved_program(path: str) -> bool:
+    """By its name, or else by the mark with which a zip archive starts."""
+    if path.lower().endswith(".mixr"):
+        return True
+    try:
+        if is_stream(path):
+            return False
+        with open(path, "rb") as stream:
+            return stream.read(4) == b"PK\3\4"
+    except (OSError, ValueError):  # Whoever reads it next will say why.
+        return False
+
+
+def refuse_overwriting(given: Namespace, files: Sequence[str]) -> None:
+    written = [given.html, given.outputs, given.output]
+    if given.reduce:
+        written += given.reduce, str(Path(given.reduce).with_suffix(".npz"))
+    paths = *files, *given.inputs, *given.expected, records.default_path()
+    read = {os.path.realpath(path) for path in paths if path and os.path.isfile(path)}
+    for path in written:
+        if path and os.path.isfile(path) and os.path.realpath(path) in read:
+            raise Error("this file is an input, so it cannot be written too", path)

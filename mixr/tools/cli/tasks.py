@@ -1,0 +1,165 @@
+"""From a file and the flags of `mixr` to programs, each with its inputs."""
+
+import re
+from argparse import Namespace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+from xdsl.dialects.func import FuncOp
+
+from mixr import targets
+from mixr.backends import codegen
+from mixr.compiler import api as compiler
+from mixr.dialects import functions, products, signature
+from mixr.dtypes import DType
+from mixr.frontend import mlir
+from mixr.runtime import arrays
+from mixr.runtime.arrays import Array
+from mixr.runtime.program import Program
+from mixr.schedules.common.space import configs
+from mixr.support.errors import Error, note
+from mixr.tools.cli.array_files import Sourced, read_arrays
+from mixr.tools.cli.paths import is_saved_program
+from mixr.tools.running import needs_simulator
+from mixr.verification.subject import Subject
+
+if TYPE_CHECKING:
+    from mixr.frontend.onnx import Model
+
+
+@dataclass(frozen=True)
+class Task:
+    subject: Subject
+    chosen: Sourced
+    number: int = 0
+    """Among the functions of its file."""
+
+    @property
+    def program(self) -> Program:
+        return self.subject.program
+
+    def is_given(self, name: str, given: Namespace) -> bool:
+        return name in self.chosen or _fill(given, name) is not None
+
+    def inputs(self, given: Namespace, tried: bool = False) -> tuple[list[Array], str]:
+        """See `Subject.inputs`."""
+        return self.subject.inputs(self.known_inputs(given), given.seed, tried)
+
+    def known_inputs(self, given: Namespace) -> dict[str, Array]:
+        """Return the inputs that the flags give."""
+        known = {}
+        for tensor in self.program._plan.arguments:
+            if (fill := _fill(given, tensor.name)) is not None:
+                known[tensor.name] = np.full(tensor.shape, fill).astype(tensor.dtype.numpy)
+            elif tensor.name in self.chosen:
+                known[tensor.name], path = self.chosen[tensor.name]
+                try:
+                    arrays.to_flat(known[tensor.name], tensor)
+                except Error as fault:
+                    raise fault.at(path) from None
+        return known
+
+
+def _fill(given: Namespace, name: str) -> int | None:
+    return 1 if name in given.fill1 else 0 if name in given.fill0 else None
+
+
+def _chosen(given: Namespace, dtypes: Mapping[str, DType]) -> Sourced:
+    for name in given.fill0 + given.fill1:
+        if name not in dtypes:
+            raise Error(
+                f"there is no input '{name}' to fill; the inputs are {', '.join(dtypes) or 'none'}",
+                given.file,
+            )
+    return read_arrays(given.inputs, dtypes, "input")
+
+
+def tasks(given: Namespace, every_function: bool, runs: bool) -> Iterator[Task]:
+    """A program that `runs` goes to the simulator if its chip is absent."""
+    if given.function and (is_saved_program(given.file) or compiler.is_model(given.file)):
+        note(f"--function has no effect on {given.file}, which holds one function")
+    if is_saved_program(given.file):
+        yield _saved(given, runs)
+        return
+    target = compiler.resolve_target(given.target or "auto")
+    codegen.warm_up()
+    if compiler.is_model(given.file):
+        from mixr.frontend.onnx import Model
+
+        pin = _pin(given.perf_config, target)
+        function, weights, chosen = imported(model := Model(given.file), given)
+        simulate = runs and needs_simulator(target, given.simulate)
+        yield Task(
+            Subject.compiled(function, target, simulate, weights, model, given.precision, pin),
+            chosen,
+        )
+        return
+    module = mlir.parse(*given.text) if given.text else mlir.read(given.file)
+    products.keep_in_module(module, given.keep)
+    entries = functions.entry_points(module) if every_function and not given.function else []
+    for number, function in enumerate(entries or [functions.select(module, given.function)]):
+        target = compiler.target_for(function, given.target or "auto")
+        pin = _pin(given.perf_config, target)
+        compiler.check_shapes(function, dict(given.input_dim))
+        meaning = functions.reference_form(functions.compiled_form(function))
+        types = zip(signature.argument_names(meaning), functions.argument_types(meaning))
+        chosen = _chosen(given, {name: type.dtype for name, type in types})
+        simulate = runs and needs_simulator(target, given.simulate)
+        yield Task(
+            Subject.compiled(function, target, simulate, (), None, given.precision, pin),
+            chosen,
+            number,
+        )
+
+
+def _pin(text: str | None, target: targets.Target) -> str | None:
+    if text and re.fullmatch(r"(attn:)?(v\d+:)?[\d,]+", text):
+        note("--perf-config lists rocMLIR's tile sizes, which mean nothing here")
+    elif text and target.name not in [targets.named(c.target).name for c in configs(text, True)]:
+        raise Error(f"--perf-config is not for {target.name}, which is the target")
+    return text
+
+
+def _saved(given: Namespace, runs: bool) -> Task:
+    found = compiler.read_saved(given.file, not runs or given.simulate)
+    other_target = (
+        given.target not in (None, "auto")
+        and compiler.resolve_target(given.target).name != found.target.name
+    )
+    if other_target or given.precision or given.input_dim or given.perf_config:
+        raise Error(
+            f"it was compiled for {found.target.name}, so its target, precision, shapes and tiles are fixed",
+            given.file,
+        )
+    chosen = _chosen(given, {tensor.name: tensor.dtype for tensor in found.plan.arguments})
+    program = compiler.loaded(found, runs and needs_simulator(found.target, given.simulate))
+    return Task(Subject.of(program), chosen)
+
+
+def imported(model: "Model", given: Namespace) -> tuple[FuncOp, list[Array], Sourced]:
+    """The model's function and weights, for the shapes and the values that the flags give."""
+    from mixr.frontend.onnx.lengths import import_choosing
+
+    inputs = {each.name: each for each in model.inputs}
+    chosen = _chosen(given, {name: each.dtype for name, each in inputs.items()})
+    shapes = {name: array.shape for name, (array, _) in chosen.items()} | dict(given.input_dim)
+    fixed = model.resolve(shapes)
+    for name, each in inputs.items():
+        if name not in fixed and each.shape is None:
+            message = f"input '{name}' has no declared shape; give --input-dim {name}=..."
+            raise Error(message, model.name)
+
+    def value_of(name: str, shape: Sequence[int]) -> Array:
+        if (fill := _fill(given, name)) is None and name not in chosen:
+            raise Error(
+                f"the values of '{name}' decide a shape; give them with --inputs", model.name
+            )
+        array = chosen[name][0] if fill is None else np.full(shape, fill)
+        return array.astype(inputs[name].dtype.numpy)
+
+    def announce(name: str, shape: Sequence[int]) -> None:
+        note(f"taking --input-dim {name}={'x'.join(map(str, shape))}")
+
+    return *import_choosing(model, shapes, value_of, given.keep, announce), chosen

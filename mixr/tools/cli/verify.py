@@ -1,0 +1,103 @@
+"""What `mixr verify` adds to a report: its flags, the user's results, and a reduced module."""
+
+import shlex
+from argparse import Namespace
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from mixr.compiler.api import resolve_target
+from mixr.dialects import functions, signature
+from mixr.dialects.migraphx import TensorOp
+from mixr.frontend import mlir
+from mixr.support.errors import Error, printable
+from mixr.tools.cli.array_files import read_arrays, write_outputs
+from mixr.tools.cli.tasks import Task
+from mixr.tools.command import write_output
+from mixr.verification import reduce
+from mixr.verification.bounds import NAMES, Bounds
+from mixr.verification.examine import examine
+from mixr.verification.findings import Findings
+from mixr.verification.opinions import PEER
+
+
+def bounds_of(given: Namespace) -> Bounds:
+    return Bounds(
+        **{name: dict(pair for pairs in getattr(given, name) for pair in pairs) for name in NAMES}
+    )
+
+
+def refuse_bad_flags(given: Namespace) -> None:
+    bounds_of(given)
+    for name in set(given.against) - {PEER}:
+        resolve_target(name)
+    if given.reduce and Path(given.reduce).suffix.lower() != ".mlir":
+        raise Error("--reduce names an .mlir file to write", given.reduce)
+
+
+def verify(task: Task, given: Namespace) -> tuple[Findings, dict[str, Any], list[str]]:
+    task.subject.require_memory(checked=True)
+    subject, (inputs, scaling) = task.subject, task.inputs(given, tried=True)
+    expected, notes = None, [scaling]
+    if given.expected:
+        dtypes = {tensor.name: tensor.dtype for tensor in subject.program._plan.results}
+        expected = {
+            name: x for name, (x, _) in read_arrays(given.expected, dtypes, "output").items()
+        }
+    draws = subject.draws(task.known_inputs(given), given.seed)
+    report = examine(subject, inputs, bounds_of(given), expected, given.against, notes, draws)
+    random = [name for name in subject.program.input_names if not task.is_given(name, given)]
+    if random and report.expected and not report.expected.is_within_bounds and not report.order:
+        report.notes.append(
+            f"{random[0]} is random here; give the inputs of your results with --inputs"
+        )
+    details, lines = report.as_dict(), list(report.lines())
+    if given.reduce and not given.reduced:  # The file holds the first failure.
+        details["reduced"] = reduced = _reduce(report, given)
+        lines += _reduction_lines(report, reduced)
+        given.reduced = bool(reduced)
+    return report, details, lines
+
+
+def _reduce(report: Findings, given: Namespace) -> dict[str, Any] | None:
+    subject, path = report.subject, Path(given.reduce)
+    if report.own.is_within_bounds and not report.is_spoilt and not report.wrong:
+        return None
+    if report.is_spoilt:
+        case = reduce.reduced_overflow(subject, report.trial)
+    else:
+        case = reduce.reduced(subject, report.trial, report.wrong)
+    if not case:
+        return None
+    arrays, function = path.with_suffix(".npz"), functions.outer_functions(case.module)[0]
+    command = [
+        "mixr",
+        "verify",
+        str(path),
+        "--inputs",
+        str(arrays),
+        "--target",
+        subject.target.name,
+    ]
+    command += ["--simulate"] * subject.simulates + ["--perf-config", subject.pin] * bool(
+        subject.pin
+    )
+    command += ["--precision", subject.precision or ""] * report.is_spoilt
+    command += ["--tuning", given.tuning] * bool(given.tuning)
+    line = shlex.join(command) + case.trial.bounds.flags(subject.target.name)
+    write_outputs(str(arrays), dict(zip(signature.input_names(function), case.trial.arguments)))
+    write_output(str(path), f"// {printable(line)}\n{mlir.text_of(case.module)}")
+    count = sum(isinstance(op, TensorOp) for op in case.trial.function.body.ops)
+    return {"module": str(path), "inputs": str(arrays), "ops": count, "command": line}
+
+
+def _reduction_lines(report: Findings, reduced: dict[str, Any] | None) -> Iterator[str]:
+    if reduced:
+        count = f"{reduced['ops']} op{'s' * (reduced['ops'] != 1)}"
+        files = f"{reduced['module']}, with its inputs in {reduced['inputs']}"
+        yield f"reduced to {count} in {files}. To repeat it:"
+        yield f"  {reduced['command']}"
+    elif report.own.is_within_bounds and not report.is_spoilt and not report.wrong:
+        yield "nothing was reduced, since mixr's results match the reference"
+    else:
+        yield "nothing was reduced, since the failure does not come back when a part is compiled anew"

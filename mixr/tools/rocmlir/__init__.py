@@ -1,0 +1,1 @@
+"""The commands that stand in for rocMLIR's: mixr-opt, mixr-gen, mixr-driver and mixr-runner."""

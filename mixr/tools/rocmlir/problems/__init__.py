@@ -1,0 +1,50 @@
+"""rocMLIR's problem generator: a gemm, a convolution or an attention from sizes given as flags."""
+
+from argparse import Namespace
+from collections.abc import Callable
+
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import SSAValue
+
+from mixr.support.errors import Error
+from mixr.tools.command import Flags
+from mixr.tools.rocmlir.problems import attention, convolution, gemm, problem
+from mixr.tools.rocmlir.problems.problem import Problem
+
+OPERATIONS: dict[str, Callable[[Problem], list[SSAValue]]] = {
+    "gemm": gemm.gemm,
+    "conv": convolution.forward,
+    "conv_bwd_data": convolution.backward_data,
+    "conv_bwd_weight": convolution.backward_weight,
+    "attention": attention.attention,
+    "gemm_gemm": gemm.gemm_gemm,
+    "conv_gemm": convolution.conv_gemm,
+}
+BUFFER_ORDER = {  # The written buffer is last.
+    "conv_bwd_data": ("filter", "output", "input"),
+    "conv_bwd_weight": ("input", "output", "filter"),
+}
+
+
+def add_flags(flags: Flags) -> None:
+    flags.value(
+        "operation op",
+        "the problem to generate (default conv)",
+        type=lambda name: name.replace("conv2d", "conv"),
+        choices=list(OPERATIONS),
+        dest="operation",
+    )
+    for part in problem, convolution, attention:
+        part.add_flags(flags)
+    flags.ignored(
+        values="v4r1 mfma wmma dot atomic_add atomic_fmax_f32 softmax_dtype schedule_version"
+    )
+
+
+def generate(given: Namespace) -> ModuleOp:
+    if given.operation is None and not given.populate and given.batchsize is None:
+        raise Error("give an input file, or a problem to generate such as --operation gemm -p")
+    stated, operation = Problem(given), given.operation or "conv"
+    results = OPERATIONS[operation](stated)
+    stated.note_unused_type()
+    return stated.graph.module(f"rock_{operation}", results, kernel=True, **stated.attributes)

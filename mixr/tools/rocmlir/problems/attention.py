@@ -1,0 +1,111 @@
+"""softmax(Q K * scale + bias) V, with masks, shared heads and split keys."""
+
+import math
+
+import numpy as np
+from xdsl.ir import SSAValue
+
+from mixr.dialects.migraphx import shaped
+from mixr.dtypes import f16, i8, i32
+from mixr.frontend.graph_builder import GraphBuilder
+from mixr.support.errors import Error
+from mixr.tools.command import Flags, integers, positive
+from mixr.tools.rocmlir.problems.problem import Problem
+from mixr.transforms.harness import GIVEN_VALUES
+
+
+def add_flags(flags: Flags) -> None:
+    for name in "num_heads_q", "num_heads_kv", "split_kv":
+        flags.value(name, "attention (default 1)", type=positive, default=1, metavar="N")
+    flags.switch("with-attn-scale", "multiply the scores by a further argument")
+    flags.switch("with-attn-bias", "add a further argument to the scores")
+    flags.switch("causal", "a query sees no later key")
+    flags.switch("return_lse", "also return each row's log-sum-exp")
+    flags.value(
+        "current_seq_len",
+        "the last key that counts, for each batch entry",
+        type=integers,
+        metavar="LIST",
+    )
+
+
+def attention(problem: Problem) -> list[SSAValue]:
+    g, given = problem.graph, problem.given
+    batch, heads, shared, split = (
+        given.groups,
+        given.num_heads_q,
+        given.num_heads_kv,
+        given.split_kv,
+    )
+    names = "seq_len_q", "seq_len_k", "head_dim_qk", "head_dim_v"
+    rows, keys, depth, width = map(problem.size, names)
+    real = f16 if problem.first is i8 else problem.first
+    if not real.is_float or real.bits < 16:
+        raise Error(f"attention takes -t f32, f16, bf16 or i8, not {real}")
+    if heads % shared:
+        raise Error(f"-num_heads_q {heads} is not a multiple of -num_heads_kv {shared}")
+    if keys % split:
+        raise Error(f"-seq_len_k {keys} is not a multiple of -split_kv {split}")
+
+    def for_each_head(x: SSAValue) -> SSAValue:
+        sides = shaped(x).shape[1:]
+        x = g.broadcast(g.reshape(x, -1, 1, *sides), (batch * shared, heads // shared, *sides))
+        return g.reshape(x, batch * heads, *sides)
+
+    q = problem.matrix("Q", problem.first, batch * heads, rows, depth)
+    k = for_each_head(problem.matrix("K", problem.first, batch * shared, depth, keys))
+    v = for_each_head(problem.matrix("V", real, batch * shared, keys, width))
+    scores = problem.contract("dot", q, k, last=False)
+    if problem.first is i8:
+        zero_point, step = g.argument((1, 1, 1), i8), g.argument((1, 1, 1), real)
+        scores = g.op("dequantizelinear", scores, step, zero_point)
+    scores = _adjusted(problem, scores)
+    if split > 1:
+        parts = g.transpose(g.reshape(scores, -1, rows, split, keys // split), 0, 2, 1, 3)
+        scores = g.reshape(parts, -1, rows, keys // split)
+        v = g.reshape(v, -1, keys // split, width)
+
+    top = g.op("reduce_max", scores, axes=[2])
+    weights = g.op("exp", g.op("sub", scores, top))
+    total = g.op("reduce_sum", weights, axes=[2])
+    out = g.op("dot", g.op("div", weights, total), v, dtype=problem.widened(real))
+    lse = g.op("add", g.op("log", total), top)
+    if split > 1 and (given.causal or given.current_seq_len):
+        # A part whose keys are all masked has NaNs, and must add nothing when the parts are merged.
+        out = _where(g, g.op("equal", out, out), out, _full(g, 0, out))
+        lse = _where(g, g.op("equal", top, _full(g, -math.inf, top)), top, lse)
+    out = problem.swapped("O", problem.finished(out))
+    return [g.reshape(lse, -1, rows), out] if given.return_lse else [out]
+
+
+def _adjusted(problem: Problem, scores: SSAValue) -> SSAValue:
+    g, given, type = problem.graph, problem.given, shaped(scores)
+    for kind, wanted in ("mul", given.with_attn_scale), ("add", given.with_attn_bias):
+        if wanted:
+            scores = g.op(kind, scores, g.argument(type.shape, type.dtype))
+    if given.causal:
+        scores = _masked_after(g, scores, g.literal(np.arange(type.shape[1])[:, None], i32))
+    if lengths := given.current_seq_len:
+        batch = given.groups
+        if len(lengths) != batch or min(lengths) < 0:
+            raise Error(f"-current_seq_len needs {batch} key positions, one for each of -g")
+        problem.attributes[GIVEN_VALUES] = [len(g.block.args), *lengths]
+        last = g.reshape(g.argument([batch], i32), batch, 1)
+        last = g.broadcast(last, (batch, given.num_heads_q))
+        scores = _masked_after(g, scores, g.reshape(last, -1, 1, 1))
+    return scores
+
+
+def _masked_after(g: GraphBuilder, scores: SSAValue, last: SSAValue) -> SSAValue:
+    shape = shaped(scores).shape
+    keys = g.broadcast(g.literal(np.arange(shape[2]), i32), shape)
+    later = g.op("greater", keys, g.broadcast(last, shape))
+    return _where(g, later, _full(g, -math.inf, scores), scores)
+
+
+def _where(g: GraphBuilder, condition: SSAValue, chosen: SSAValue, otherwise: SSAValue) -> SSAValue:
+    return g.op("where", g.op("convert", condition, dtype=i8), chosen, otherwise)
+
+
+def _full(g: GraphBuilder, value: float, like: SSAValue) -> SSAValue:
+    return g.broadcast(g.literal(value, shaped(like).dtype), shaped(like).shape)

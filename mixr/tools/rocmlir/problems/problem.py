@@ -1,0 +1,113 @@
+"""What the generated problems share: their sizes, their element types, and matrices as arguments."""
+
+from argparse import Namespace
+from functools import cached_property
+from typing import Any
+
+from xdsl.ir import SSAValue
+
+from mixr.dialects.migraphx import shaped
+from mixr.dtypes import DTYPES, DType, f32, i32
+from mixr.frontend.graph_builder import GraphBuilder
+from mixr.support.errors import Error, note
+from mixr.tools.command import Flags, positive
+
+SIZES = {  # With what -p gives each.
+    "m": 1024, "n": 512, "k": 769, "gemmO": 64,
+    "batchsize": 128, "in_channels": 8, "out_channels": 128,
+    "in_h": 32, "in_w": 32, "in_d": None, "fil_h": 3, "fil_w": 3, "fil_d": None,
+    "seq_len_q": 1024, "seq_len_k": 1024, "head_dim_qk": 32, "head_dim_v": 32,
+}  # fmt: skip
+ALIASES = {"fp8": "f8E4M3FN", "bf8": "f8E5M2", "fp16": "f16", "fp32": "f32", "int8": "i8"}
+GFX94_ALIASES = ALIASES | {"fp8": "f8E4M3FNUZ", "bf8": "f8E5M2FNUZ"}
+
+
+def add_flags(flags: Flags) -> None:
+    flags.switch("p", "fill in the sizes that are not given", dest="populate")
+    flags.value("t dtype", "element type, or two as in fp8_bf8 (default f32)", dest="type")
+    flags.value("a_dtype fil_dtype ta tf", "that of A or the filter alone", dest="first_type")
+    flags.value("b_dtype in_dtype tb ti", "that of B or the input alone", dest="second_type")
+    flags.value("out_datatype out_dtype c_dtype to tc", "that of the result", dest="result_type")
+    flags.value(
+        "g groupsize", "batch, or convolution groups", dest="groups", type=positive, default=1
+    )
+    flags.value(
+        "store-method", "results are always set, never added to", choices=["set"], default="set"
+    )
+    for name in SIZES:
+        flags.value(name, "a size of the problem", type=positive, metavar="N")
+    for name in "ABCQKVO":
+        flags.switch(f"trans{name}", f"{name} has its last two axes swapped in memory")
+
+
+class Problem:
+    """The flags of one problem, and its graph so far."""
+
+    def __init__(self, given: Namespace):
+        self.given, self.graph = given, GraphBuilder()
+        self.attributes: dict[str, Any] = {}
+        first, _, second = (given.type or "f32").partition("_")
+        self.first = self._named(given.first_type or first)
+        self._listed = self._named(first), self._named(second or first)
+        narrow = self.first.bits <= 8
+        self.summed = self.first if not narrow else f32 if self.first.is_float else i32
+        self.result = self._named(given.result_type) if given.result_type else None
+
+    @cached_property
+    def second(self) -> DType:
+        """Return the type of B, or of a convolution's input. Some problems have neither."""
+        return self._named(self.given.second_type) if self.given.second_type else self._listed[1]
+
+    def note_unused_type(self) -> None:
+        if len(set(self._listed)) > 1 and "second" not in vars(self):
+            note(f"the second type of -t {self.given.type} has no effect here")
+
+    def _named(self, name: str) -> DType:
+        aliases = GFX94_ALIASES if "gfx94" in (self.given.arch or "") else ALIASES
+        dtype = DTYPES.get(aliases.get(name, name))
+        if dtype is None or dtype.bits == 1:
+            raise Error(f"unknown element type '{name}'; use one such as f32, f16, bf16, i8 or fp8")
+        return dtype
+
+    def size(self, name: str) -> int:
+        filled = SIZES[name] if self.given.populate else None
+        value = getattr(self.given, name) or filled
+        if value is None:
+            raise Error(f"this problem needs -{name}" + ", or -p to fill it in" * bool(SIZES[name]))
+        return value
+
+    def swapped(self, names: str, x: SSAValue) -> SSAValue:
+        """Swap the last two axes if the -trans flag of any of the matrix's names asks for it."""
+        asked = [getattr(self.given, f"trans{name}") for name in names]
+        return self.graph.transpose(x, 0, 2, 1) if any(asked) else x
+
+    def matrix(self, name: str, dtype: DType, batch: int, rows: int, columns: int) -> SSAValue:
+        sides = (columns, rows) if getattr(self.given, f"trans{name}") else (rows, columns)
+        return self.swapped(name, self.graph.argument((batch, *sides), dtype))
+
+    def converted(self, x: SSAValue, dtype: DType | None) -> SSAValue:
+        return x if dtype in (None, shaped(x).dtype) else self.graph.op("convert", x, dtype=dtype)
+
+    def widened(self, dtype: DType) -> DType:
+        """Return the type of the last product: a wider result is never rounded to this one first."""
+        result = self.result or dtype
+        return result if dtype.is_float and result.is_float and result.bits > dtype.bits else dtype
+
+    def contract(
+        self, kind: str, a: SSAValue, b: SSAValue, last: bool = True, **settings: Any
+    ) -> SSAValue:
+        """A dot or a convolution, which gives the result if it is the `last`.
+
+        Operands of 8 bits or fewer give 32.
+        """
+        types = shaped(a).dtype, shaped(b).dtype
+        if kind in ("dot", "convolution") and all(dtype.bits == 8 for dtype in types):
+            kind = f"quant_{kind}"
+        elif types[0] is not types[1]:
+            a, b = (self.converted(x, self.summed) for x in (a, b))
+        dtype = self.widened(self.summed) if last else self.summed
+        return self.graph.op(kind, a, b, dtype=dtype, **settings)
+
+    def finished(self, x: SSAValue) -> SSAValue:
+        """In the type that was asked of the result."""
+        return self.converted(x, self.result)

@@ -1,0 +1,174 @@
+"""mixr-runner: run a module's `@main`, finishing whatever lowering is left."""
+
+import time
+
+import numpy as np
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.dialects.func import FuncOp, ReturnOp
+from xdsl.ir import SSAValue
+
+from mixr.backends import codegen
+from mixr.dialects import functions, host
+from mixr.dialects.migraphx import Shaped, shaped
+from mixr.dialects.syntax import place_of
+from mixr.dtypes import DTYPES
+from mixr.frontend import mlir
+from mixr.reference import arrays, fills
+from mixr.reference.arrays import Array
+from mixr.reference.compare import Difference
+from mixr.reference.evaluate import evaluate
+from mixr.support import memory
+from mixr.support.errors import Error
+from mixr.tools.command import Flags, command
+from mixr.tools.running import program_for
+from mixr.transforms.graph.calls import isolated
+from mixr.transforms.pipelines import distrusting
+from mixr.verification.trial import require_reference
+
+RATIO_BINS = (0, 1e-6, 1e-5, 1e-4, 1e-3, 1e-2, 0.1, 1)
+FILLING_BYTES = 16
+"""For each element of a buffer, while it is filled."""
+
+
+def _flags() -> Flags:
+    flags = Flags(
+        "mixr-runner", "Run the harness that mixr-gen -ph added. A failed check exits with 1."
+    )
+    flags.add_argument("input", nargs="?", default="-", help="a file, or - for standard input")
+    flags.value(
+        "e entry-point", "the harness function (default: the one that mixr-gen added)", dest="entry"
+    )
+    flags.value("arch target", "the target of functions that are not yet scheduled", dest="arch")
+    flags.switch("simulate", "use the simulator even where the GPU is present")
+    flags.ignored(switches="O0 O1 O2 O3", values="shared-libs entry-point-result")
+    return flags
+
+
+@command("mixr-runner")
+def main(arguments: list[str]) -> int:
+    given = _flags().parse(arguments)
+    codegen.warm_up()
+    module = mlir.read(given.input)
+    harness = next(filter(functions.is_harness, functions.outer_functions(module)), None)
+    if given.entry and not functions.is_harness(harness := functions.find(module, given.entry)):
+        raise Error(f"@{given.entry} is not a harness; mixr-gen -ph adds one", place_of(harness))
+    if harness is None:
+        raise Error("this module has no @main to run; mixr-gen -ph adds one", place_of(module))
+    with distrusting(module):
+        return 0 if _Harness(module, given.arch, given.simulate).run(harness) else 1
+
+
+class _Harness:
+    """Each value is a whole flat buffer."""
+
+    def __init__(self, module: ModuleOp, arch: str | None, simulate: bool):
+        self.module, self.arch, self.simulate = module, arch, simulate
+        self.buffers: dict[SSAValue, Array] = {}
+        self.random = fills.GlibcRandom(1)
+
+    def run(self, function: FuncOp) -> bool:
+        passed = True
+        self._require_memory(function)
+        for op in function.body.ops:
+            if isinstance(op, host.SeedOp):
+                self.random = fills.GlibcRandom(op["seed"] or int(time.time()))
+            elif isinstance(op, host.FillOp):
+                self.buffers[op.result] = self._fill(op)
+            elif isinstance(op, host.CallOp):
+                self.buffers |= zip(op.outputs, self._call(op))
+            elif isinstance(op, host.VerifyOp):
+                passed &= _verify(op, self.buffers[op.actual], self.buffers[op.expected])
+            elif isinstance(op, host.PrintOp):
+                _print(self.buffers[op.buffer], shaped(op.buffer).dtype.is_float)
+            elif not isinstance(op, ReturnOp):
+                raise Error(f"{op.name} cannot be part of a harness", place_of(op))
+        return passed
+
+    def _require_memory(self, function: FuncOp) -> None:
+        ops, place = list(function.body.ops), place_of(function)
+        types = [type for op in ops for type in op.result_types if isinstance(type, Shaped)]
+        size = sum(type.size * type.dtype.bytes for type in types)
+        filling = FILLING_BYTES * max((type.size for type in types), default=0)
+        memory.require(size + filling, "filling the harness's buffers", place)
+        for op in ops:
+            if isinstance(op, host.ReferenceOp):
+                meaning = functions.reference_form(functions.find(self.module, op["function"], op))
+                require_reference(isolated(meaning)[1], size)
+
+    def _fill(self, op: host.FillOp) -> Array:
+        type, drawn = shaped(op.result), (op["low"] or 0, op["high"] or 0, self.random)
+        if op["pattern"] == "list":
+            return arrays.narrow(np.resize(op["values"], type.size), type.dtype)
+        if not op["nibbles"]:
+            return fills.pattern(op["pattern"], type.dtype, type.size, *drawn)
+        nibbles = fills.pattern(op["pattern"], DTYPES["i8"], 2 * type.size, *drawn).view(np.uint8)
+        return (nibbles[::2] & 15 | nibbles[1::2] << 4).view(type.dtype.numpy)
+
+    def _call(self, op: host.CallOp) -> list[Array]:
+        function = functions.find(self.module, op["function"], op)
+        if isinstance(op, host.RunOp):
+            function = functions.compiled_form(function)
+        arguments, results = functions.argument_types(function), functions.result_types(function)
+        if list(op.operand_types) != arguments + results or list(op.result_types) != results:
+            raise Error(
+                f"the buffers of {op.name} do not fit the signature of @{op['function']}",
+                place_of(op),
+            )
+        given = [self.buffers[value] for value in op.buffers[: len(arguments)]]
+        outputs = [self.buffers[value].copy() for value in op.buffers[len(arguments) :]]
+        if isinstance(op, host.RunOp):
+            target = self.arch or functions.arch_of(function) or "auto"
+            program = program_for(function, target, self.simulate)
+            program._require_memory()
+            program._device.run(given, outputs)
+            return outputs
+        expected = evaluate(function, list(map(arrays.view, given, arguments)))
+        return list(map(arrays.place, expected, outputs, results))
+
+
+def _verify(op: host.VerifyOp, actual: Array, expected: Array) -> bool:
+    d = Difference(actual, expected)
+    if op["allclose"]:
+        size = np.abs(np.where(np.isfinite(d.expected), d.expected, 0))
+        checks = [bool((d.gaps <= op["absolute"] + op["relative"] * size).all())] * 3
+    elif shaped(op.actual).dtype.is_float:
+        checks = [d.rms <= op["rms"], d.absolute <= op["absolute"], d.relative <= op["relative"]]
+    else:
+        checks = [d.absolute == 0] * 3
+    if op["report"] == "always" or (op["report"] != "off" and not all(checks)):
+        _print_statistics(d)
+    print(f"[{' '.join(str(int(check)) for check in checks)}]")
+    return all(checks)
+
+
+def _print_statistics(d: Difference) -> None:
+    count = d.gaps.size
+    print(f"Number of elements: {count}")
+    print(f"RMS = {d.rms:g}, maxAbsDiff = {d.absolute:g}, maxRelDiff = {d.relative:g}")
+    if d.absolute:
+        print(
+            f"The worst is element {d.worst[0]}: {d.actual[d.worst]:g}, not {d.expected[d.worst]:g}"
+        )
+    print("Histogram of relDiff:")
+    labels = ["relDiff = 0", *(f"relDiff < {edge:g}" for edge in RATIO_BINS[1:]), "relDiff >= 1"]
+    bins = np.where(d.equal, 0, np.searchsorted(RATIO_BINS, d.ratios, side="right"))
+    for label, n in zip(labels, np.bincount(bins, minlength=len(labels))):
+        print(f"{label:<16}: {n}/{count} ({100 * n / max(count, 1):f}%)")
+
+
+def _print(buffer: Array, is_float: bool) -> None:
+    """As MLIR's printMemref does: floats as f32, and integers sign-extended."""
+    if is_float:
+        with np.errstate(all="ignore"):
+            texts = [f"{value:g}" for value in buffer.astype(np.float32).tolist()]
+    else:
+        signed = (
+            buffer.view(f"i{buffer.itemsize}")
+            if buffer.dtype.kind == "u"
+            else buffer.astype(np.int64)
+        )
+        texts = list(map(str, signed.tolist()))
+    header = (
+        f"base@ = {buffer.ctypes.data:#x} rank = 1 offset = 0 sizes = [{len(buffer)}] strides = [1]"
+    )
+    print(f"Unranked Memref {header} data = \n[{',  '.join(texts)}]")

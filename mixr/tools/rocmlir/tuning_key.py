@@ -1,0 +1,202 @@
+"""A problem's key, in the format of rocMLIR's tuning databases."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+
+from xdsl.dialects.func import FuncOp
+from xdsl.ir import BlockArgument, SSAValue
+
+from mixr import targets
+from mixr.algebra.index import ZERO, Expr, Var, linearize, volume
+from mixr.algebra.kernel_spec import Attention, step
+from mixr.dialects import functions
+from mixr.dialects import migraphx as mx
+from mixr.dialects.migraphx import shaped
+from mixr.dialects.syntax import place_of, setting
+from mixr.dtypes import DType
+from mixr.support.errors import Error
+from mixr.transforms import pipelines
+from mixr.transforms.fuse import anchored_forms, views
+from mixr.transforms.graph.calls import isolated
+
+CONVOLUTIONS = {"f16": "convfp16", "bf16": "convbfp16", "i8": "convint8"}
+EIGHT_BIT_FLOATS = {"f8E4M3FN": "fp8", "f8E4M3FNUZ": "fp8", "f8E5M2": "bf8", "f8E5M2FNUZ": "bf8"}
+FORWARD, BACKWARD_DATA, BACKWARD_WEIGHT = 1, 2, 4
+STATED_PROBLEM = "mixr.problem"
+"""On a generated convolution's function: the problem that its flags stated."""
+
+
+def tuning_key(function: FuncOp, units: int | None) -> str:
+    """The target, its compute units and the first contraction's problem, between tabs."""
+    kernel = functions.compiled_form(function)
+    module, graph = isolated(functions.reference_form(kernel))
+    pipelines.run(pipelines.canonical(), module)
+    arch = functions.arch_of(kernel) or ""
+    known = targets.GPUS.get(arch)
+    units = units or setting(kernel, "num_cu") or setting(kernel, "rock.num_cu")
+    if not (problem := setting(kernel, STATED_PROBLEM) or _find_problem(graph)):
+        message = f"@{functions.name_of(function)} has no dot or convolution to tune"
+        raise Error(message, place_of(function))
+    return f"{arch}\t{units or (known.multiprocessors if known else 1)}\t{problem}"
+
+
+def _find_problem(graph: FuncOp) -> str | None:
+    for op, form in anchored_forms(graph):
+        if isinstance(form, Attention) and isinstance(op, mx.AnyDotOp):
+            return _two_products(op, form)
+        if isinstance(op, mx.AnyDotOp):
+            return _gemm(op)
+        if isinstance(op, mx.AnyConvolutionOp):
+            return _convolution(op)
+    return None
+
+
+def _name_type(dtype: DType) -> str:
+    return EIGHT_BIT_FLOATS.get(dtype.stored.name, dtype.stored.name)
+
+
+def _name_types(first: DType, second: DType) -> str:
+    """Two floats of 8 bits are both named, as in fp8_bf8. Otherwise the first stands for both."""
+    both = {first.name, second.name} <= EIGHT_BIT_FLOATS.keys()
+    return _name_type(first) + f"_{_name_type(second)}" * both
+
+
+@lru_cache(maxsize=1 << 10)  # Values that are used twice would take exponential time.
+def _offset(value: SSAValue, at: views.Coordinates) -> Expr:
+    """Where an element is in the largest argument that reaches it by views and elementwise ops."""
+    op = value.owner
+    if isinstance(value, BlockArgument):
+        return linearize(at, shaped(value).strides)
+    if isinstance(op, mx.ViewOp):
+        return _offset(op.input, views.to_operand(op, at))
+    if isinstance(op, mx.UnpackOp):
+        return _offset(op.input, at)
+    if isinstance(op, mx.ElementwiseOp):
+        each = (_offset(v, views.unrepeated(at, shaped(v).shape)) for v in op.operands)
+        return max(each, key=lambda offset: volume(offset.vars))
+    return ZERO
+
+
+def _steps(matrix: SSAValue) -> list[int]:
+    """The stride of each axis in memory. It is 0 for one that repeats or has length 1."""
+    axes = [Var(f"a{i}", n) for i, n in enumerate(shaped(matrix).shape)]
+    offset = _offset(matrix, tuple(axis.expr for axis in axes))
+    return [step(offset, axis) for axis in axes]
+
+
+def _swapped(matrix: SSAValue, ties_by_length: bool = True) -> str:
+    """Whether the last two axes change places when sorted by stride, largest first."""
+    type = shaped(matrix)
+    if 1 in type.shape[-2:]:  # An index map has no stride for such an axis, but the type has.
+        down, across = zip(type.strides[-2:], type.shape[-2:] if ties_by_length else (1, 1))
+        return _flag(down[0] > 0 and down < across)
+    down, across = _steps(matrix)[-2:]
+    return _flag(0 < down < across)
+
+
+def _flag(value: bool) -> str:
+    return str(value).lower()
+
+
+def _gemm(op: mx.AnyDotOp) -> str:
+    *batch, m, n = op.type.shape
+    g = math.prod(batch)
+    # A batch that one operand only repeats is more rows, or more columns, of a single product.
+    if not any(_steps(op.rhs)[:-2]):
+        g, m = 1, g * m
+    elif not any(_steps(op.lhs)[:-2]):
+        g, n = 1, g * n
+    return (
+        f"-t {_name_types(op.inputs[0].dtype, op.inputs[1].dtype)}"
+        f" -out_datatype {_name_type(op.type.dtype)}"
+        f" -transA {_swapped(op.lhs)} -transB {_swapped(op.rhs)}{_scales(op)}"
+        f" -g {g} -m {m} -n {n} -k {op.inputs[0].shape[-1]}"
+    )
+
+
+def _scales(op: mx.AnyDotOp) -> str:
+    if len(op.operands) < 4:
+        return ""
+    a, b = op.operands[2:]
+    types = f"-scale_a_dtype {shaped(a).dtype} -scale_b_dtype {shaped(b).dtype}"
+    return f" -scaledGemm {types} -transScaleA {_swapped(a)} -transScaleB {_swapped(b)}"
+
+
+def _first_product(second: mx.AnyDotOp) -> mx.ContractionOp:
+    frontier = [second.lhs.owner]
+    for op in frontier:
+        if isinstance(op, mx.ContractionOp):
+            return op
+        if isinstance(op, mx.TensorOp):
+            frontier += [v.owner for v in op.operands if v.owner not in frontier]
+    raise AssertionError("an attention has two contractions")
+
+
+def _result_swapped(form: Attention) -> str:
+    def least(axes: Sequence[Var]) -> int:
+        return min(filter(None, (step(form.stores[-1].offset, a) for a in axes)), default=0)
+
+    return _flag(0 < least(form.rows) < least(form.columns))
+
+
+def _two_products(second: mx.AnyDotOp, form: Attention) -> str:
+    first = _first_product(second)
+    *batch, rows, columns = second.type.shape
+    keys, depth = second.inputs[0].shape[-1], volume(form.depth)
+    # rocMLIR's attention keys leave axes of equal stride in their order.
+    a, b, c = (_swapped(x, ties_by_length=False) for x in (first.lhs, first.rhs, second.rhs))
+    o = _result_swapped(form)
+    if isinstance(first, mx.AnyConvolutionOp):
+        return f"{_convolution(first)} -transC {c} -transO {o} -gemmO {columns}"
+    if form.softmax:
+        names = "QKVO"
+        sizes = f"-seq_len_q {rows} -seq_len_k {keys} -head_dim_qk {depth} -head_dim_v {columns}"
+    else:
+        names, sizes = "ABCO", f"-m {rows} -n {keys} -k {depth} -gemmO {columns}"
+    flags = " ".join(f"-trans{name} {value}" for name, value in zip(names, (a, b, c, o)))
+    return f"-t {first.inputs[0].dtype.stored} {flags} -g {math.prod(batch)} {sizes}"
+
+
+def _convolution(op: mx.AnyConvolutionOp) -> str:
+    def layout(value: SSAValue, outer: str, inner: str) -> str:
+        type = shaped(value)
+        names = [outer, inner, *map(str, range(type.rank - 2))]
+        strides = type.strides if value is op.result else [n or 1 for n in _steps(value)]
+        return "".join(names[i] for i in sorted(range(type.rank), key=lambda i: -strides[i]))
+
+    backwards = isinstance(op, mx.BackwardsDataConvolutionOp)
+    x, y = (op.result, op.lhs) if backwards else (op.lhs, op.result)
+    layouts = layout(op.rhs, "GN", "C"), layout(x, "N", "GC"), layout(y, "N", "GC")
+    windows = [(w.taps, w.low, w.stride, w.dilation) for w in op.windows]
+    types = shaped(op.lhs).dtype, shaped(op.rhs).dtype
+    sizes = shaped(x).shape, shaped(y).shape[1], windows, op.groups
+    return str(ConvolutionKey(BACKWARD_DATA if backwards else FORWARD, types, layouts, *sizes))
+
+
+@dataclass(frozen=True)
+class ConvolutionKey:
+    """A convolution or one of its gradients, by the sizes of the forward convolution."""
+
+    direction: int
+    types: tuple[DType, DType]
+    """The input's and then the filter's."""
+    layouts: Sequence[str]
+    """The filter's, the input's and the output's."""
+    input_shape: Sequence[int]
+    output_channels: int
+    windows: Sequence[tuple[int, int, int, int]]
+    """Each spatial axis has its taps, its low padding, its stride and its dilation."""
+    groups: int
+
+    def __str__(self) -> str:
+        types, (n, c, *image) = _name_types(*self.types), self.input_shape
+        name = f"conv{types}" if "_" in types else CONVOLUTIONS.get(types, "conv")
+        (y, p, u, l), (x, q, v, j) = self.windows[0], self.windows[-1]  # noqa: E741
+        layouts = " ".join(f"-{flag} {text}" for flag, text in zip("fIO", self.layouts))
+        return (
+            f"{name} -F {self.direction} {layouts}"
+            f" -n {n} -c {c} -H {image[0]} -W {image[-1]} -k {self.output_channels}"
+            f" -y {y} -x {x} -p {p} -q {q} -u {u} -v {v} -l {l} -j {j} -g {self.groups}"
+        )

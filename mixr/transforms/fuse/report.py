@@ -1,0 +1,121 @@
+"""What fusion makes of a graph: each kernel's ops and buffers, and why it ends where it does."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+from xdsl.dialects.func import FuncOp
+from xdsl.ir import Operation, SSAValue
+
+from mixr.algebra import scalar
+from mixr.algebra.kernel_spec import Form, MapReduce
+from mixr.dialects import migraphx as mx
+from mixr.transforms import pipelines
+from mixr.transforms.fuse import planned, rewrite
+from mixr.transforms.fuse.buffers import Buffer, Partials
+from mixr.transforms.fuse.elements import is_anchor
+from mixr.transforms.fuse.graph import MAX_COPIES
+from mixr.transforms.fuse.sizes import MAX_DEPTH
+from mixr.transforms.graph.calls import isolated
+from mixr.transforms.graph.cuts import ops_between
+
+
+@dataclass(frozen=True, eq=False)
+class Group:
+    """One kernel."""
+
+    number: int
+    form: Form
+    reads: list[Buffer]
+    writes: list[Buffer]
+    ops: list[mx.TensorOp]
+
+    @property
+    def main(self) -> mx.TensorOp | None:
+        """The op that best stands for it."""
+        heavy = [op for op in self.ops if is_anchor(op)]
+        heavy += [op for op in self.ops if isinstance(op, mx.ReduceOp | mx.SoftmaxOp | mx.GatherOp)]
+        light = [op for op in self.ops[::-1] if not isinstance(op, mx.ViewOp | mx.LiteralOp)]
+        return next(iter([*heavy, *light, *self.ops[::-1]]), None)
+
+
+class Account:
+    """`function` is a copy of the graph, as `fuse` finds it."""
+
+    def __init__(self, graph: FuncOp):
+        module, self.function = isolated(graph)
+        self._original = dict(zip(self.function.body.ops, graph.body.ops))
+        pipelines.run(pipelines.canonical(), module)
+        self._kernels, self.results = planned(self.function)
+        self._position = {op: i for i, op in enumerate(self.function.body.ops)}
+        self.groups = [self._group(i, form) for i, (form, _) in enumerate(self._kernels)]
+
+    def _group(self, number: int, form: Form) -> Group:
+        loaded = dict.fromkeys(load.buffer for load in scalar.loads(form.roots))
+        reads = [buffer for buffer in loaded if buffer.value is not None]
+        writes = list(dict.fromkeys(store.buffer for store in form.stores))
+        ops = ops_between({b.value for b in reads}, [b.value for b in writes])
+        return Group(number, form, reads, writes, sorted(ops, key=self._position.__getitem__))
+
+    @cached_property
+    def allocated(self) -> list[Buffer]:
+        """What each `host.alloc` of the fused function holds, in their order."""
+        return rewrite(self.function, self._kernels, self.results, dry=True)
+
+    @cached_property
+    def stored(self) -> set[SSAValue]:
+        """The values that pass between kernels, in the graph that was given, which has no calls."""
+        read = {buffer.value for group in self.groups for buffer in group.reads}
+        found: set[SSAValue] = set()
+        for value in filter(None, read):
+            while isinstance(value.owner, mx.ViewOp):
+                value = value.owner.input
+            if value.owner in self._original and isinstance(value.owner, Operation):
+                found.update(self._original[value.owner].results)
+        return found
+
+    def stops(self, group: Group) -> Iterator[str]:
+        """Why each value that it stores goes to memory."""
+        for buffer in group.writes:
+            if buffer in self.results:
+                yield f"it is result {self.results.index(buffer)} of the function"
+            for reader in self.groups[group.number + 1 :]:
+                if buffer in reader.reads:
+                    yield f"kernel {reader.number + 1} reads it: {_reason(group, buffer, reader)}"
+
+
+def _users(value: SSAValue, among: list[mx.TensorOp]) -> Iterator[mx.TensorOp]:
+    """Everything that follows from a value."""
+    reached = {value}
+    for op in among:
+        if not reached.isdisjoint(op.operands):
+            reached.add(op.result)
+            yield op
+
+
+def _reason(writer: Group, buffer: Buffer, reader: Group) -> str:
+    assert buffer.value is not None
+    users = list(_users(buffer.value, reader.ops))
+    wide = mx.ReduceOp | mx.SoftmaxOp | mx.GatherOp | mx.ConcatOp | mx.PadOp
+    needy = next((op for op in users if is_anchor(op) or isinstance(op, wide)), None)
+    name = needy.name.removeprefix("migraphx.") if needy else ""
+    if isinstance(buffer, Partials):
+        return "a reduction spans many tiles, so this kernel begins it and that one ends it"
+    if isinstance(buffer.value.owner, mx.ConcatOp):
+        return "a concat is always stored"
+    if needy and is_anchor(needy):
+        return f"its {name} uses each element in many tiles, which would each compute it again"
+    if not isinstance(reader.form, MapReduce):
+        if isinstance(writer.form, MapReduce) and any(isinstance(op, wide) for op in writer.ops):
+            return "it takes a reduction or a gather, which a product or a resize does not take in"
+        return "the ops that use it also need that kernel's result, so they joined it"
+    if not isinstance(writer.form, MapReduce):
+        if needy:
+            return f"its {name} needs elements that different tiles hold"
+        if any(op.type.count > MAX_COPIES * buffer.type.count for op in users):
+            return f"a broadcast makes more than {MAX_COPIES} copies of each element"
+        if len(writer.ops) < MAX_DEPTH:
+            return "it is combined with a value that lies otherwise, or is not ready until later"
+    elif any(isinstance(op, wide) for op in writer.ops) and len(writer.ops) < MAX_DEPTH // 2:
+        return "it takes a reduction or a gather over other rows, which would be repeated"
+    return "the chain of ops is too long for one kernel"

@@ -1,0 +1,1 @@
+"""Passes from `kernel` ops down: scheduling, expansion of math, and memory planning."""

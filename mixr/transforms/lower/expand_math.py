@@ -1,0 +1,82 @@
+"""Rewrite the math that a target lacks into the arithmetic that it has."""
+
+from dataclasses import dataclass
+
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.dialects.func import FuncOp
+from xdsl.ir import Operation
+from xdsl.passes import ModulePass
+from xdsl.pattern_rewriter import PatternRewriter, PatternRewriteWalker, RewritePattern
+
+from mixr import targets
+from mixr.dialects import arithmetic, functions, simt
+from mixr.dialects.syntax import dtype_of, length_of, place_of
+from mixr.dtypes import f32, f64
+from mixr.schedules.builder import Builder, Element, Value, arranged
+from mixr.schedules.common import elementary, minifloats
+
+EXPANDED = {
+    f"math.{kind}" for kind in ["exp", "log", "tanh", "erf", "powf", "rsqrt", "sin", "cos", "atan"]
+}
+
+
+@dataclass
+class ExpandOp(RewritePattern):
+    target: targets.Target
+
+    def match_and_rewrite(self, op: Operation, rewriter: PatternRewriter, /) -> None:
+        if op.name not in EXPANDED and op.name not in ("arith.extf", "arith.truncf"):
+            return
+        b, axes = Builder(), arranged([Element("e", length_of(op.results[0].type))])
+        result = self._expand(op, *(Value(b, operand, axes) for operand in op.operands))
+        if result is None:
+            return
+        expansion = list(b.entry.ops)
+        for inner in expansion:
+            inner.detach()
+            inner.location = op.location
+        rewriter.replace(op, expansion, [result.over(axes).ssa])
+
+    def _expand(self, op: Operation, x: Value, *others: Value) -> Value | None:
+        approximate, result = bool(arithmetic.flag_of(op)), dtype_of(op.results[0].type)
+        hardware = approximate and isinstance(self.target, targets.Gpu) and result is f32
+        direct = (f32, f64, *self.target.native_floats)
+        match op.name:
+            case "arith.extf":
+                return None if x.dtype in direct else minifloats.widen(x).to(result)
+            case "arith.truncf" if x.dtype is f64 and result is not f32:
+                return minifloats.round_to_odd(x).to(result)
+            case "arith.truncf":
+                return None if result in direct else minifloats.narrow(x, result)
+            case _ if result not in (f32, f64):
+                return None
+            case "math.exp":
+                return elementary.exp(x, hardware)
+            case "math.log":
+                return elementary.log(x)
+            case "math.tanh":
+                return elementary.tanh(x, hardware)
+            case "math.erf":
+                return elementary.erf(x, hardware)
+            case "math.sin" | "math.cos":
+                return elementary.sine(x, int(op.name == "math.cos"))
+            case "math.atan":
+                return elementary.atan(x)
+            case "math.powf":
+                return elementary.power(x, others[0], approximate)
+        return 1 / x.b.apply("math.sqrt", x)
+
+
+@dataclass(frozen=True)
+class ExpandMath(ModulePass):
+    """Spell out exp, log, tanh, erf, pow, and conversions of floats that the target lacks."""
+
+    name = "expand-math"
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        for kernel in [
+            f for f in op.walk() if isinstance(f, FuncOp) and simt.THREADS in f.attributes
+        ]:
+            target = targets.named(functions.arch_of(kernel) or "", place_of(kernel))
+            PatternRewriteWalker(ExpandOp(target)).rewrite_region(kernel.body)

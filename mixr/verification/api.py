@@ -1,0 +1,129 @@
+"""`mixr.verify`."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from mixr.compiler import api as compiler
+from mixr.dialects import functions, products
+from mixr.runtime import arrays
+from mixr.runtime.arrays import Array
+from mixr.runtime.program import Program
+from mixr.support.errors import Error, printable, within_resources
+from mixr.transforms.graph.precision import check_request
+from mixr.verification.bounds import Bound, Bounds
+from mixr.verification.examine import examine
+from mixr.verification.findings import Findings
+from mixr.verification.subject import Subject
+
+Arrays = Mapping[str, Any] | Sequence[Any] | None
+
+
+class Report:
+    """See docs/verifying.md."""
+
+    def __init__(self, findings: Findings):
+        self._findings, self.passed, self.verdict = findings, findings.passed, findings.verdict
+
+    def __bool__(self) -> bool:
+        return self.passed
+
+    def __repr__(self) -> str:
+        return "\n".join(map(printable, self._findings.lines()))
+
+    def as_dict(self) -> dict[str, Any]:
+        return self._findings.as_dict()
+
+
+@within_resources()
+def verify(
+    source: Any,
+    inputs: Arrays = None,
+    *,
+    target: str = "auto",
+    function: str | None = None,
+    shapes: Mapping[str, Sequence[int]] | None = None,
+    precision: str | None = None,
+    simulate: bool = False,
+    seed: int = 0,
+    atol: Bound = None,
+    rtol: Bound = None,
+    rms: Bound = None,
+    expected: Arrays = None,
+    against: str | Sequence[str] = (),
+    keep: Iterable[str] = (),
+) -> Report:
+    """Check a source, or a compiled program, against the reference. See docs/verifying.md."""
+    bounds = Bounds(atol=atol, rtol=rtol, rms=rms)
+    keep = check_request(precision, keep)
+    if not isinstance(seed, int) or seed < 0:
+        raise Error(f"seed must be an integer that is not negative, but is {seed!r}")
+    if isinstance(source, Program):
+        if (target, function, shapes, precision, simulate) != ("auto", None, None, None, False):
+            raise Error("a program is compiled already, so it takes no target, shapes or precision")
+        given = _named(inputs, source.input_names, "input")
+        if len(given) == len(source.input_names):
+            source = source._for([given[name] for name in source.input_names])
+        subject = Subject.of(getattr(source, "latest", None) or source)
+    elif compiler.is_model(source):
+        subject = _model(source, inputs, shapes or {}, target, simulate, precision, keep)
+    else:
+        products.keep_in_module(module := compiler.read_source(source), keep)
+        chosen = functions.select(module, function)
+        compiler.check_shapes(chosen, shapes or {})
+        subject = Subject.compiled(
+            chosen, compiler.target_for(chosen, target), simulate, precision=precision
+        )
+
+    program = subject.program
+    given = _named(inputs, program.input_names, "input")
+    for tensor in (tensor for tensor in program._plan.arguments if tensor.name in given):
+        arrays.to_flat(given[tensor.name], tensor)
+    subject.require_memory(checked=True)
+    values, scaling = subject.inputs(given, seed, tried=True)
+    results = None if expected is None else _named(expected, program.output_names, "result")
+    others = [against] if isinstance(against, str) else against
+    draws = subject.draws(given, seed)
+    return Report(examine(subject, values, bounds, results, others, [scaling], draws))
+
+
+def _named(given: Arrays, names: Sequence[str], role: str) -> dict[str, Array]:
+    if isinstance(given, list | tuple) and len(given) == len(names):
+        given = dict(zip(names, given))
+    if given is not None and not isinstance(given, Mapping):
+        raise Error(f"give the {role}s as a dict by name, or as a list of all {len(names)}")
+    for name in given or ():
+        if name not in names:
+            raise Error(
+                f"there is no {role} '{name}'; the {role}s are {', '.join(names) or 'none'}"
+            )
+    return {name: arrays.as_host_array(x, f"{role} '{name}'") for name, x in (given or {}).items()}
+
+
+def _model(
+    source: Any,
+    inputs: Arrays,
+    shapes: Mapping[str, Sequence[int]],
+    target: str,
+    simulate: bool,
+    precision: str | None,
+    keep: Sequence[str],
+) -> Subject:
+    from mixr.frontend.onnx import Model
+    from mixr.frontend.onnx.lengths import has_defaults, import_choosing
+
+    model = Model(source)
+    given = _named(inputs, [each.name for each in model.inputs], "input")
+    known = model.resolve({name: x.shape for name, x in given.items()} | dict(shapes))
+    missing = [each.name for each in model.inputs if each.name not in known]
+    if missing and not has_defaults(model, known):
+        raise Error(f"the shape of '{missing[0]}' is open: give that input, or shapes=", model.name)
+
+    def value_of(name: str, _: Sequence[int]) -> Array:
+        if name not in given:
+            raise Error(f"the values of '{name}' decide a shape; give them", model.name)
+        return given[name]
+
+    function, weights = import_choosing(model, known, value_of, keep)
+    return Subject.compiled(
+        function, compiler.resolve_target(target), simulate, weights, model, precision
+    )
