@@ -8,7 +8,7 @@ import operator
 from xdsl.dialects import scf
 
 from mixr.dialects import arithmetic, simt
-from mixr.dialects.syntax import dtype_of, setting
+from mixr.dialects.syntax import dtype_of, get_attr
 
 EXACT = {"addi": operator.add, "subi": operator.sub, "muli": operator.mul}
 CLAMPS = {"minsi": min, "maxsi": max}
@@ -71,7 +71,7 @@ def furthest_elements(kernel, blocks):
         elif isinstance(op, simt.ParallelOp):
             note(op.tasks.block.args[0], (0, blocks - 1), op)
         elif isinstance(op, simt.ThreadIdOp | simt.BlockIdOp):
-            count = blocks if isinstance(op, simt.BlockIdOp) else setting(kernel, simt.THREADS)
+            count = blocks if isinstance(op, simt.BlockIdOp) else get_attr(kernel, simt.THREADS)
             note(op.result, (0, count - 1), op)
         elif isinstance(op, simt.AccessOp):
             if op.buffer in kernel.args and known.get(op.index):

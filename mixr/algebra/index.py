@@ -126,7 +126,7 @@ class Expr:
         return dict(self.terms).get(var, 0)
 
     def __add__(self, other: Expr | int) -> Expr:
-        return total([self, other])
+        return sum_exprs([self, other])
 
     __radd__ = __add__
 
@@ -161,7 +161,7 @@ class Expr:
                 parts.append(
                     (inner // atom.by if isinstance(atom, Quotient) else inner % atom.by) * k
                 )
-        return total(parts)
+        return sum_exprs(parts)
 
     def evaluate(self, values: Mapping[Var, Any]) -> Any:
         """The value, given an integer or an integer array for each variable."""
@@ -175,11 +175,11 @@ class Expr:
                 result = result + atom.of.evaluate(values) % atom.by * k
         return result
 
-    def divisions(self) -> Iterable[Quotient | Remainder]:
+    def find_divisions(self) -> Iterable[Quotient | Remainder]:
         """Every quotient and remainder, innermost first."""
         for atom, _ in self.terms:
             if not isinstance(atom, Var):
-                yield from atom.of.divisions()
+                yield from atom.of.find_divisions()
                 yield atom
 
 
@@ -187,7 +187,7 @@ ZERO = Expr()
 
 
 @dataclass(frozen=True)
-class Bound:
+class RangeCheck:
     """The condition 0 <= index < limit."""
 
     index: Expr
@@ -207,16 +207,18 @@ class Bound:
         return high < 0 or low >= self.limit
 
 
-Guards = tuple[Bound, ...]
+Predicate = tuple[RangeCheck, ...]
 
 
-def guards(bounds: Iterable[Bound], values: Mapping[Var, Expr] | None = None) -> Guards:
+def simplify_predicate(
+    bounds: Iterable[RangeCheck], values: Mapping[Var, Expr] | None = None
+) -> Predicate:
     """The conditions that can fail after the substitution, each once."""
-    moved = (Bound(bound.index.substitute(values or {}), bound.limit) for bound in bounds)
+    moved = (RangeCheck(bound.index.substitute(values or {}), bound.limit) for bound in bounds)
     return tuple(sorted({bound for bound in moved if not bound.always}, key=str))
 
 
-def total(parts: Iterable[Expr | int]) -> Expr:
+def sum_exprs(parts: Iterable[Expr | int]) -> Expr:
     terms: dict[Atom, int] = {}
     constant = 0
     for part in parts:
@@ -235,7 +237,7 @@ def _recombine(expr: Expr) -> Expr:
     terms = dict(expr.terms)
 
     def swapped(old: list[Expr], new: Expr) -> Expr:
-        return total([expr, new, *(part * -1 for part in old)])
+        return sum_exprs([expr, new, *(part * -1 for part in old)])
 
     for atom, k in expr.terms:
         if not isinstance(atom, Remainder):
@@ -307,7 +309,7 @@ def packed_strides(shape: Sequence[int]) -> tuple[int, ...]:
 
 
 def linearize(coordinates: Sequence[Expr], strides: Sequence[int]) -> Expr:
-    return total(c * stride for c, stride in zip(coordinates, strides))
+    return sum_exprs(c * stride for c, stride in zip(coordinates, strides))
 
 
 def delinearize(flat: Expr, shape: Sequence[int]) -> tuple[Expr, ...]:
@@ -339,11 +341,11 @@ def reshape(
     return tuple(result)
 
 
-def volume(axes: Iterable[Var]) -> int:
+def num_points(axes: Iterable[Var]) -> int:
     return math.prod(axis.extent for axis in axes)
 
 
-def spread(flat: Expr, axes: Sequence[Var]) -> dict[Var, Expr]:
+def delinearize_onto(flat: Expr, axes: Sequence[Var]) -> dict[Var, Expr]:
     """Each axis's coordinate when `flat` counts through all of them, the last fastest."""
     return dict(zip(axes, delinearize(flat, [axis.extent for axis in axes])))
 
@@ -375,8 +377,8 @@ def parse(text: str, names: Mapping[str, Var]) -> Expr:
         raise ValueError(f"'{text}' is not an index expression") from None
 
 
-def parse_bound(text: str, names: Mapping[str, Var]) -> Bound:
+def parse_bound(text: str, names: Mapping[str, Var]) -> RangeCheck:
     index, _, limit = text.removeprefix("0 <= ").rpartition(" < ")
     if not text.startswith("0 <= ") or not limit.isdecimal():
         raise ValueError(f"'{text}' is not of the form '0 <= index < limit'")
-    return Bound(parse(index, names), int(limit))
+    return RangeCheck(parse(index, names), int(limit))

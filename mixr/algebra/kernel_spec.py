@@ -7,18 +7,18 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, ClassVar, Self
 
-from mixr.algebra.index import ZERO, Expr, Guards, Var, guards, volume
+from mixr.algebra.index import ZERO, Expr, Predicate, Var, num_points, simplify_predicate
 from mixr.algebra.scalar import (
+    Contraction,
     Input,
+    InRange,
     Load,
-    Product,
     Reduce,
     Scalar,
-    Within,
     apply,
     cast,
     constant,
-    loads,
+    find_loads,
     substitute,
     walk,
 )
@@ -38,23 +38,23 @@ class Store:
     value: Scalar
     buffer: Any
     offset: Expr
-    guards: Guards = ()
+    predicate: Predicate = ()
     combiner: str | None = None
 
     def substitute(
         self, values: Mapping[Var, Expr], nodes: Mapping[Scalar, Scalar] | None = None
     ) -> Store:
         value = substitute(self.value, values, nodes)
-        offset, when = self.offset.substitute(values), guards(self.guards, values)
+        offset, when = self.offset.substitute(values), simplify_predicate(self.predicate, values)
         return Store(value, self.buffer, offset, when, self.combiner)
 
     @property
     def indices(self) -> tuple[Expr, ...]:
-        return (self.offset, *(guard.index for guard in self.guards))
+        return (self.offset, *(guard.index for guard in self.predicate))
 
 
 @dataclass(frozen=True)
-class Form:
+class KernelSpec:
     """Axes in named groups, scalar expressions over them, and the stores that end the kernel."""
 
     GROUPS: ClassVar[tuple[str, ...]]
@@ -91,12 +91,12 @@ class Form:
         }
         return replace(self.substitute({axis: high.expr * inner + low.expr}), **groups)
 
-    def without_divisions(self) -> Self:
+    def split_divided_axes(self) -> Self:
         """The form with axes split where that removes a division: d // 4 becomes an axis."""
-        form = self
-        while split := _useful_split(form.indices, form.axes):
-            form = form.split(*split)
-        return form
+        spec = self
+        while split := _find_useful_split(spec.indices, spec.axes):
+            spec = spec.split(*split)
+        return spec
 
     def settings(self) -> dict[str, Any]:
         """The fields that are neither axes nor expressions."""
@@ -104,9 +104,9 @@ class Form:
         return {f.name: getattr(self, f.name) for f in fields(self) if f.name not in known}
 
 
-def _useful_split(indices: Iterable[Expr], axes: Axes) -> tuple[Var, int] | None:
+def _find_useful_split(indices: Iterable[Expr], axes: Axes) -> tuple[Var, int] | None:
     for index in indices:
-        for division in index.divisions():
+        for division in index.find_divisions():
             for axis, k in division.of.terms:
                 if isinstance(axis, Var) and axis in axes and k > 0 and division.by % k == 0:
                     inner = division.by // k
@@ -116,7 +116,7 @@ def _useful_split(indices: Iterable[Expr], axes: Axes) -> tuple[Var, int] | None
 
 
 @dataclass(frozen=True)
-class MapReduce(Form):
+class MapReduce(KernelSpec):
     """Stores at each point of `rows` and `columns`. A `Reduce` inside depends on rows alone."""
 
     GROUPS = ("rows", "columns")
@@ -126,77 +126,81 @@ class MapReduce(Form):
 
 
 @dataclass(frozen=True)
-class ProductForm(Form):
-    """A form with a sum of products over `depth`, whose terms exist only where `guards` hold.
+class ContractionSpec(KernelSpec):
+    """A form with a sum of products over `depth`, whose terms exist only where `predicate` hold.
 
     Elsewhere one factor has the same guards and is zero, as a convolution's padding is. So they
     matter only where the other factor is not finite.
     """
 
-    guards: Guards = field(default=(), kw_only=True)
+    predicate: Predicate = field(default=(), kw_only=True)
 
     def substitute(self, values: Mapping[Var, Expr]) -> Self:
-        return replace(super().substitute(values), guards=guards(self.guards, values))
+        return replace(
+            super().substitute(values), predicate=simplify_predicate(self.predicate, values)
+        )
 
 
 @dataclass(frozen=True)
-class Contract(ProductForm):
+class Contract(ContractionSpec):
     """The sum over `depth` of lhs * rhs, which the stores see as `total`.
 
     lhs does not depend on `columns`, nor rhs on `rows`. With `tf32`, a target may drop all but 10
     bits of each factor's fraction.
     """
 
-    GROUPS = ("batch", "rows", "columns", "depth")
+    GROUPS = ("batch", "m", "n", "k")
     OPERANDS = ("lhs", "rhs")
 
     batch: Axes
-    rows: Axes
-    columns: Axes
-    depth: Axes
+    m: Axes
+    n: Axes
+    k: Axes
     lhs: Scalar
     rhs: Scalar
     accumulator: DType
     tf32: bool = False
 
     @property
-    def total(self) -> Input:
-        return Input(self.accumulator, "total")
+    def acc(self) -> Input:
+        return Input(self.accumulator, "acc")
 
     @property
-    def terms(self) -> Product:
-        return Product(self.accumulator, self.depth, self.lhs, self.rhs, self.guards)
+    def terms(self) -> Contraction:
+        return Contraction(self.accumulator, self.k, self.lhs, self.rhs, self.predicate)
 
-    def folded(self, store: Store) -> Axes:
+    def find_combined_axes(self, store: Store) -> Axes:
         """The axes over which a store combines its value."""
-        axes = self.batch + self.rows + self.columns if store.combiner else ()
+        axes = self.batch + self.m + self.n if store.combiner else ()
         return tuple(axis for axis in axes if axis not in store.offset.vars and axis.extent > 1)
 
-    def longest_fold(self, side: Axes) -> int:
+    def count_combined(self, side: Axes) -> int:
         """The most rows, or the most columns, that a store combines. A tile must not cut such a run."""
-        return max(volume(set(self.folded(store)) & set(side)) for store in self.stores)
+        return max(
+            num_points(set(self.find_combined_axes(store)) & set(side)) for store in self.stores
+        )
 
-    def transposed(self) -> Contract:
-        return replace(self, rows=self.columns, columns=self.rows, lhs=self.rhs, rhs=self.lhs)
+    def transpose(self) -> Contract:
+        return replace(self, m=self.n, n=self.m, lhs=self.rhs, rhs=self.lhs)
 
-    def as_map_reduce(self) -> MapReduce:
+    def to_map_reduce(self) -> MapReduce:
         kind = "f" if self.accumulator.is_float else "i"
-        weights = find_weights(self.terms) if self.guards else ()
+        weights = find_weights(self.terms) if self.predicate else ()
 
         def widen(operand: Scalar) -> Scalar:
-            wide, exists = cast(operand, self.accumulator), Within(i1, self.guards)
+            wide, exists = cast(operand, self.accumulator), InRange(i1, self.predicate)
             if operand in weights:
                 return apply("arith.select", exists, wide, constant(wide.type, 0))
             return wide
 
         term = apply(f"arith.mul{kind}", widen(self.lhs), widen(self.rhs))
-        summed = Reduce(self.accumulator, f"arith.add{kind}", self.depth, term)
-        stores = tuple(store.substitute({}, {self.total: summed}) for store in self.stores)
-        return MapReduce(stores, self.batch + self.rows + self.columns, ())
+        summed = Reduce(self.accumulator, f"arith.add{kind}", self.k, term)
+        stores = tuple(store.substitute({}, {self.acc: summed}) for store in self.stores)
+        return MapReduce(stores, self.batch + self.m + self.n, ())
 
 
 @dataclass(frozen=True)
-class Attention(ProductForm):
+class Attention(ContractionSpec):
     """Two contractions, with the matrix between them never in memory.
 
     `score` sees the sum over `depth` of query * key as `product`. With `softmax`, a key's
@@ -204,41 +208,51 @@ class Attention(ProductForm):
     is the score. `total` is the sum over `keys` of weight * value, not yet divided by `sum`.
     """
 
-    GROUPS = ("batch", "rows", "columns", "keys", "depth")
+    GROUPS = ("batch", "seq_q", "head_dim_v", "seq_kv", "head_dim")
     OPERANDS = ("query", "key", "value", "score")
 
     batch: Axes
-    rows: Axes
-    columns: Axes
-    keys: Axes
-    depth: Axes
+    seq_q: Axes
+    head_dim_v: Axes
+    seq_kv: Axes
+    head_dim: Axes
     query: Scalar
     key: Scalar
     value: Scalar
     score: Scalar
-    product_type: DType
+    qk_type: DType
     accumulator: DType
     softmax: bool
 
     @property
-    def product(self) -> Input:
-        return Input(self.product_type, "product")
+    def m(self) -> Axes:
+        """The result has these rows, as a GEMM's epilogue sees it."""
+        return self.seq_q
 
     @property
-    def terms(self) -> Product:
-        return Product(self.product_type, self.depth, self.query, self.key, self.guards)
+    def n(self) -> Axes:
+        """The result has these columns, as a GEMM's epilogue sees it."""
+        return self.head_dim_v
 
     @property
-    def total(self) -> Input:
-        return Input(self.accumulator, "total")
+    def qk(self) -> Input:
+        return Input(self.qk_type, "qk")
 
     @property
-    def maximum(self) -> Input:
-        return Input(self.accumulator, "maximum")
+    def terms(self) -> Contraction:
+        return Contraction(self.qk_type, self.head_dim, self.query, self.key, self.predicate)
 
     @property
-    def sum(self) -> Input:
-        return Input(self.accumulator, "sum")
+    def acc(self) -> Input:
+        return Input(self.accumulator, "acc")
+
+    @property
+    def row_max(self) -> Input:
+        return Input(self.accumulator, "row_max")
+
+    @property
+    def row_sum(self) -> Input:
+        return Input(self.accumulator, "row_sum")
 
 
 @dataclass(frozen=True)
@@ -258,7 +272,7 @@ class Taps:
 
 
 @dataclass(frozen=True)
-class Resample(Form):
+class Resample(KernelSpec):
     """A separable filter. `source` depends on `kept` and `sources`; the stores see `total`.
 
     Axis `outputs[i]` is made from axis `sources[i]` by `taps[i]`.
@@ -274,41 +288,41 @@ class Resample(Form):
     taps: tuple[Taps, ...]
 
     @property
-    def total(self) -> Input:
-        return Input(self.source.type, "total")
+    def acc(self) -> Input:
+        return Input(self.source.type, "acc")
 
 
-def find_weights(product: Product) -> Sequence[Scalar]:
+def find_weights(product: Contraction) -> Sequence[Scalar]:
     """Return the factor that a product's guards do not zero, or both if their axes cannot tell."""
-    pixels = {axis for guard in product.guards for axis in guard.index.vars} - set(product.axes)
+    pixels = {axis for guard in product.predicate for axis in guard.index.vars} - set(product.axes)
     return [factor for factor in product.args if not pixels <= factor.vars] or product.args
 
 
-def step(offset: Expr, axis: Var) -> int:
+def measure_step(offset: Expr, axis: Var) -> int:
     """How far an offset moves when an axis goes from 0 to 1, with the others at 0."""
     origin = dict.fromkeys(offset.vars, 0)
     return abs(offset.evaluate(origin | {axis: 1}) - offset.evaluate(origin))
 
 
-def main_load(value: Scalar) -> Load | None:
+def find_main_load(value: Scalar) -> Load | None:
     """The load that reaches the most memory: the one whose layout matters."""
-    return max(loads([value]), key=lambda load: volume(load.offset.vars), default=None)
+    return max(find_loads([value]), key=lambda load: num_points(load.offset.vars), default=None)
 
 
-def ordered(axes: Iterable[Var], by: Scalar | Expr) -> Axes:
+def order_by_stride(axes: Iterable[Var], by: Scalar | Expr) -> Axes:
     """The axes from outermost to innermost in the memory of an operand, or of an offset."""
-    load = main_load(by) if isinstance(by, Scalar) else None
+    load = find_main_load(by) if isinstance(by, Scalar) else None
     offset = by if isinstance(by, Expr) else load.offset if load else ZERO
     real = (axis for axis in axes if axis.extent > 1)
-    return tuple(sorted(real, key=lambda axis: -(step(offset, axis) or math.inf)))
+    return tuple(sorted(real, key=lambda axis: -(measure_step(offset, axis) or math.inf)))
 
 
 def is_inner(operand: Scalar, axes: Sequence[Var]) -> bool:
     """Whether an operand's memory runs along the last of some axes."""
-    load = main_load(operand)
+    load = find_main_load(operand)
     return (
         load is not None
         and bool(axes)
-        and step(load.offset, axes[-1]) <= 1
+        and measure_step(load.offset, axes[-1]) <= 1
         and axes[-1] in load.offset.vars
     )

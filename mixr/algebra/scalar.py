@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import Any
 from weakref import WeakValueDictionary
 
-from mixr.algebra.index import Expr, Guards, Var, guards
+from mixr.algebra.index import Expr, Predicate, Var, simplify_predicate
 from mixr.dtypes import DType, i1
 
 
@@ -34,7 +34,7 @@ class Scalar(metaclass=_Interned):
 
     def __post_init__(self) -> None:
         free = frozenset[Var]().union(*(e.vars for e in self.indices), *(a.vars for a in self.args))
-        object.__setattr__(self, "_vars", free - set(self.bound))
+        object.__setattr__(self, "_vars", free - set(self.bound_axes))
 
     @property
     def vars(self) -> frozenset[Var]:
@@ -50,11 +50,11 @@ class Scalar(metaclass=_Interned):
         return ()
 
     @property
-    def bound(self) -> tuple[Var, ...]:
+    def bound_axes(self) -> tuple[Var, ...]:
         """The axes that this node sums or reduces away."""
         return ()
 
-    def rebuilt(self, args: tuple[Scalar, ...], values: Mapping[Var, Expr]) -> Scalar:
+    def rebuild(self, args: tuple[Scalar, ...], values: Mapping[Var, Expr]) -> Scalar:
         return self
 
 
@@ -80,22 +80,22 @@ class Index(Scalar):
     def indices(self) -> tuple[Expr, ...]:
         return (self.index,)
 
-    def rebuilt(self, args: tuple[Scalar, ...], values: Mapping[Var, Expr]) -> Scalar:
+    def rebuild(self, args: tuple[Scalar, ...], values: Mapping[Var, Expr]) -> Scalar:
         return Index(self.type, self.index.substitute(values))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Within(Scalar):
+class InRange(Scalar):
     """Whether all the guards hold."""
 
-    guards: Guards
+    predicate: Predicate
 
     @property
     def indices(self) -> tuple[Expr, ...]:
-        return tuple(guard.index for guard in self.guards)
+        return tuple(guard.index for guard in self.predicate)
 
-    def rebuilt(self, args: tuple[Scalar, ...], values: Mapping[Var, Expr]) -> Scalar:
-        return Within(i1, guards(self.guards, values))
+    def rebuild(self, args: tuple[Scalar, ...], values: Mapping[Var, Expr]) -> Scalar:
+        return InRange(i1, simplify_predicate(self.predicate, values))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -104,15 +104,18 @@ class Load(Scalar):
 
     buffer: Any
     offset: Expr
-    guards: Guards
+    predicate: Predicate
 
     @property
     def indices(self) -> tuple[Expr, ...]:
-        return (self.offset, *(guard.index for guard in self.guards))
+        return (self.offset, *(guard.index for guard in self.predicate))
 
-    def rebuilt(self, args: tuple[Scalar, ...], values: Mapping[Var, Expr]) -> Scalar:
+    def rebuild(self, args: tuple[Scalar, ...], values: Mapping[Var, Expr]) -> Scalar:
         return Load(
-            self.type, self.buffer, self.offset.substitute(values), guards(self.guards, values)
+            self.type,
+            self.buffer,
+            self.offset.substitute(values),
+            simplify_predicate(self.predicate, values),
         )
 
 
@@ -128,7 +131,7 @@ class Apply(Scalar):
     def args(self) -> tuple[Scalar, ...]:
         return self.operands
 
-    def rebuilt(self, args: tuple[Scalar, ...], values: Mapping[Var, Expr]) -> Scalar:
+    def rebuild(self, args: tuple[Scalar, ...], values: Mapping[Var, Expr]) -> Scalar:
         return Apply(self.type, self.op, args, self.flag)
 
 
@@ -165,35 +168,37 @@ class Reduce(Scalar):
         return (self.body,)
 
     @property
-    def bound(self) -> tuple[Var, ...]:
+    def bound_axes(self) -> tuple[Var, ...]:
         return self.axes
 
-    def rebuilt(self, args: tuple[Scalar, ...], values: Mapping[Var, Expr]) -> Scalar:
+    def rebuild(self, args: tuple[Scalar, ...], values: Mapping[Var, Expr]) -> Scalar:
         return Reduce(self.type, self.combiner, self.axes, args[0])
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Product(Scalar):
+class Contraction(Scalar):
     """The sum of lhs * rhs over `axes`, with both factors first widened to `type`.
 
-    A term exists only where `guards` hold. Elsewhere a factor has the same guards, and is zero.
+    A term exists only where `predicate` hold. Elsewhere a factor has the same guards, and is zero.
     """
 
     axes: tuple[Var, ...]
     lhs: Scalar
     rhs: Scalar
-    guards: Guards
+    predicate: Predicate
 
     @property
     def args(self) -> tuple[Scalar, ...]:
         return self.lhs, self.rhs
 
     @property
-    def bound(self) -> tuple[Var, ...]:
+    def bound_axes(self) -> tuple[Var, ...]:
         return self.axes
 
-    def rebuilt(self, args: tuple[Scalar, ...], values: Mapping[Var, Expr]) -> Scalar:
-        return Product(self.type, self.axes, args[0], args[1], guards(self.guards, values))
+    def rebuild(self, args: tuple[Scalar, ...], values: Mapping[Var, Expr]) -> Scalar:
+        return Contraction(
+            self.type, self.axes, args[0], args[1], simplify_predicate(self.predicate, values)
+        )
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -209,10 +214,10 @@ class At(Scalar):
         return self.position, self.body
 
     @property
-    def bound(self) -> tuple[Var, ...]:
+    def bound_axes(self) -> tuple[Var, ...]:
         return (self.axis,)
 
-    def rebuilt(self, args: tuple[Scalar, ...], values: Mapping[Var, Expr]) -> Scalar:
+    def rebuild(self, args: tuple[Scalar, ...], values: Mapping[Var, Expr]) -> Scalar:
         return At(self.type, self.axis, *args)
 
 
@@ -283,22 +288,22 @@ def substitute(
         return node in done or (not nodes and node.vars.isdisjoint(values))
 
     def captures(node: Scalar) -> bool:
-        return any(axis in values for axis in node.bound)
+        return any(axis in values for axis in node.bound_axes)
 
     for node in walk([root], lambda node: settled(node) or captures(node)):
         if settled(node):
             done.setdefault(node, node)
         elif captures(node):
-            free = {axis: value for axis, value in values.items() if axis not in node.bound}
+            free = {axis: value for axis, value in values.items() if axis not in node.bound_axes}
             done[node] = substitute(node, free, nodes)
         else:
-            done[node] = node.rebuilt(tuple(done[arg] for arg in node.args), values)
+            done[node] = node.rebuild(tuple(done[arg] for arg in node.args), values)
     return done[root]
 
 
-def loads(roots: Iterable[Scalar]) -> list[Load]:
+def find_loads(roots: Iterable[Scalar]) -> list[Load]:
     return [node for node in walk(roots) if isinstance(node, Load)]
 
 
-def reductions(roots: Iterable[Scalar]) -> list[Reduce]:
+def find_reductions(roots: Iterable[Scalar]) -> list[Reduce]:
     return [node for node in walk(roots) if isinstance(node, Reduce)]

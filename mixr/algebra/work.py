@@ -6,38 +6,40 @@ from fractions import Fraction
 from typing import Any
 
 from mixr.algebra import scalar
-from mixr.algebra.index import Bound, Expr, Guards, Var, volume
-from mixr.algebra.kernel_spec import Attention, Contract, Form, Resample
+from mixr.algebra.index import Expr, Predicate, RangeCheck, Var, num_points
+from mixr.algebra.kernel_spec import Attention, Contract, KernelSpec, Resample
 from mixr.algebra.scalar import Apply, At, Reduce
 
 
-def operations(form: Form) -> int:
+def operations(spec: KernelSpec) -> int:
     """Two for each multiply-add of a product or a filter. Elsewhere, one for each op."""
-    match form:
+    match spec:
         case Contract():
-            return 2 * volume(form.axes)
+            return 2 * num_points(spec.axes)
         case Attention():
-            scores = volume(form.batch + form.rows + form.keys)
-            return 2 * scores * (volume(form.depth) + volume(form.columns))
+            scores = num_points(spec.batch + spec.seq_q + spec.seq_kv)
+            return 2 * scores * (num_points(spec.head_dim) + num_points(spec.head_dim_v))
         case Resample():
-            taps = sum(taps.count for taps in form.taps if taps.count > 1)
-            return 2 * taps * volume(form.kept + form.outputs)
-    nodes = scalar.walk(form.roots)
+            taps = sum(taps.count for taps in spec.taps if taps.count > 1)
+            return 2 * taps * num_points(spec.kept + spec.outputs)
+    nodes = scalar.walk(spec.roots)
     computed = (
         node for node in nodes if isinstance(node, Apply) and node.type is node.args[0].type
     )
-    reduced = (volume(node.vars) * volume(node.axes) for node in nodes if isinstance(node, Reduce))
-    return sum(min(volume(node.vars), _points(form)) for node in computed) + sum(reduced)
+    reduced = (
+        num_points(node.vars) * num_points(node.axes) for node in nodes if isinstance(node, Reduce)
+    )
+    return sum(min(num_points(node.vars), _points(spec)) for node in computed) + sum(reduced)
 
 
-def bytes_moved(form: Form, length_of: Callable[[Any], int]) -> int:
+def bytes_moved(spec: KernelSpec, length_of: Callable[[Any], int]) -> int:
     """With each element that it uses read once, and each that it makes written once."""
-    gathers = {node.axis: node for node in scalar.walk(form.roots) if isinstance(node, At)}
-    accesses = [(x, x.type) for x in scalar.loads(form.roots)]
-    accesses += [(store, store.value.type) for store in form.stores]
-    points, reached = _points(form), dict[tuple[Any, int], list[tuple[Expr, int]]]()
+    gathers = {node.axis: node for node in scalar.walk(spec.roots) if isinstance(node, At)}
+    accesses = [(x, x.type) for x in scalar.find_loads(spec.roots)]
+    accesses += [(store, store.value.type) for store in spec.stores]
+    points, reached = _points(spec), dict[tuple[Any, int], list[tuple[Expr, int]]]()
     for x, dtype in accesses:
-        count = min(points, _count_reached(x.offset.vars, x.guards, gathers))
+        count = min(points, _count_reached(x.offset.vars, x.predicate, gathers))
         reached.setdefault((x.buffer, dtype.bytes), []).append((x.offset, count))
     return sum(
         size * min(_count_distinct(each), length_of(buffer))
@@ -45,22 +47,22 @@ def bytes_moved(form: Form, length_of: Callable[[Any], int]) -> int:
     )
 
 
-def _count_reached(axes: frozenset[Var], guards: Guards, gathers: Mapping[Var, At]) -> int:
+def _count_reached(axes: frozenset[Var], predicate: Predicate, gathers: Mapping[Var, At]) -> int:
     """Count the positions at which an access is made, of the axes that its offset depends on.
 
     A gather reaches one row for each of its indices, or else its whole table. A guard leaves only
     a share, as it does for each part of a concat.
     """
-    shares = (_passing_share(guard) for guard in guards if guard.index.vars <= axes)
-    count = math.ceil(volume(axes) * math.prod(shares))
+    shares = (_passing_share(guard) for guard in predicate if guard.index.vars <= axes)
+    count = math.ceil(num_points(axes) * math.prod(shares))
     if not (gathered := axes & gathers.keys()):
         return count
     indexed = (axes - gathered).union(*(gathers[axis].position.vars for axis in gathered))
     others = {axis: node for axis, node in gathers.items() if axis not in gathered}
-    return min(count, _count_reached(indexed, guards, others))
+    return min(count, _count_reached(indexed, predicate, others))
 
 
-def _passing_share(guard: Bound) -> Fraction:
+def _passing_share(guard: RangeCheck) -> Fraction:
     """Return the share of its index's range that a guard lets through."""
     low, high = guard.index.bounds
     return Fraction(max(0, min(high + 1, guard.limit) - max(low, 0)), high + 1 - low)
@@ -74,10 +76,12 @@ def _count_distinct(reached: list[tuple[Expr, int]]) -> int:
     return min(sum(patterns.values()), high - max(low, 0) + 1)
 
 
-def _points(form: Form) -> int:
+def _points(spec: KernelSpec) -> int:
     """The most elements that one access can reach."""
-    if isinstance(form, Resample):
-        return volume(form.kept + form.outputs) * math.prod(taps.count for taps in form.taps)
-    axes = set(form.axes)
-    reductions = scalar.reductions(form.roots)
-    return max([volume(axes), *(volume(r.vars & axes) * volume(r.axes) for r in reductions)])
+    if isinstance(spec, Resample):
+        return num_points(spec.kept + spec.outputs) * math.prod(taps.count for taps in spec.taps)
+    axes = set(spec.axes)
+    reductions = scalar.find_reductions(spec.roots)
+    return max(
+        [num_points(axes), *(num_points(r.vars & axes) * num_points(r.axes) for r in reductions)]
+    )

@@ -13,7 +13,7 @@ from mixr import targets
 from mixr.backends import codegen
 from mixr.compiler.lowering import compile_function, ready
 from mixr.dialects import functions, products, signature
-from mixr.dialects.syntax import place_of, setting
+from mixr.dialects.syntax import get_attr, location_of
 from mixr.frontend import mlir
 from mixr.runtime import gpu, saved
 from mixr.runtime.executable import Executable
@@ -89,14 +89,14 @@ def check_shapes(function: FuncOp, shapes: Mapping[str, Sequence[int]]) -> None:
     for name, shape in shapes.items():
         if name not in declared or not np.array_equal(declared[name].shape, shape):
             listed = ", ".join(f"{name} is {type.brief}" for name, type in declared.items())
-            raise Error(f"cannot give '{name}' the shape {shape}: {listed}", place_of(function))
+            raise Error(f"cannot give '{name}' the shape {shape}: {listed}", location_of(function))
 
 
 def target_for(function: FuncOp, name: str) -> targets.Target:
     """For a function that is already scheduled, `auto` is the target that it was scheduled for."""
-    scheduled = setting(functions.compiled_form(function), functions.TARGET)
+    scheduled = get_attr(functions.compiled_form(function), functions.TARGET)
     if name == "auto" and scheduled is not None:
-        return targets.named(str(scheduled), place_of(function))
+        return targets.named(str(scheduled), location_of(function))
     return resolve_target(name)
 
 

@@ -14,7 +14,7 @@ from mixr.dtypes import f32, i64
 from mixr.runtime.cpu.device import CpuDevice
 from mixr.runtime.gpu import card_for
 from mixr.runtime.plan import Buffer, Launch, Plan
-from mixr.schedules.builder import Builder, Cell, Element
+from mixr.schedules.builder import Builder, IterArg, RegisterAxis
 from mixr.schedules.common.access import Memory
 from mixr.schedules.common.evaluate import Scheduled
 from mixr.transforms.lower.schedule import loop_nest
@@ -53,7 +53,7 @@ def ceilings(target: targets.Target) -> Ceilings:
 
 
 def _copy_rate(cpu: targets.Cpu) -> float:
-    b, run, tasks = Builder(i64), Element("z", cpu.vector_bytes // 4), 256
+    b, run, tasks = Builder(i64), RegisterAxis("z", cpu.vector_bytes // 4), 256
     source, destination = (_new_argument(b, COPIED_ELEMENTS) for _ in range(2))
     memory, share = Memory(b, cpu.vector_bytes), COPIED_ELEMENTS // tasks
     with b.parallel(tasks) as task, b.loop(share // run.extent) as i:
@@ -63,11 +63,11 @@ def _copy_rate(cpu: targets.Cpu) -> float:
 
 
 def _multiply_add_rate(cpu: targets.Cpu) -> float:
-    b, run, tasks = Builder(i64), Element("z", cpu.vector_bytes // 4), targets.thread_count()
+    b, run, tasks = Builder(i64), RegisterAxis("z", cpu.vector_bytes // 4), targets.thread_count()
     data, memory = _new_argument(b, tasks * run.extent), Memory(b, cpu.vector_bytes)
     with b.parallel(tasks) as task:
         x = memory.load(data, offset := task * run.extent + run.expr)
-        sums = [Cell(x + i) for i in range(cpu.vector_registers * 3 // 4)]
+        sums = [IterArg(x + i) for i in range(cpu.vector_registers * 3 // 4)]
         with b.loop(MULTIPLY_ADDS, sums):
             for cell in sums:
                 cell.value = x.fma(x, cell.value)

@@ -27,11 +27,11 @@ from xdsl.utils.exceptions import VerifyException
 
 from mixr.algebra.scalar import APPROXIMATE
 from mixr.dialects.syntax import (
-    attribute,
+    attr_value,
     dtype_of,
     length_of,
     parse_list,
-    python,
+    to_attr,
     type_of,
     value_type,
 )
@@ -61,7 +61,7 @@ class _Compare(IRDLOperation):
         type = parser.parse_type()
         operands = parser.resolve_operands(names, [type, type], start)
         result = value_type(i1, length_of(type))
-        properties = {"predicate": attribute(PREDICATES[cls.name].index(predicate))}
+        properties = {"predicate": to_attr(PREDICATES[cls.name].index(predicate))}
         return cls.create(operands=operands, result_types=[result], properties=properties)
 
     def print(self, printer: Printer) -> None:
@@ -156,7 +156,7 @@ OPS: dict[str, Any] = {
 @cache
 def _properties(name: str, flag: str) -> dict[str, Attribute]:
     if name in PREDICATES:
-        return {"predicate": attribute(PREDICATES[name].index(flag))}
+        return {"predicate": to_attr(PREDICATES[name].index(flag))}
     return {"fastmath": arith.FastMathFlagsAttr([FastMathFlag(flag)])} if flag else {}
 
 
@@ -168,7 +168,7 @@ def create(name: str, operands: Sequence[SSAValue], result: Attribute, flag: str
 
 def flag_of(op: Operation) -> str:
     if op.name in PREDICATES:
-        return PREDICATES[op.name][python(op.properties["predicate"])]
+        return PREDICATES[op.name][attr_value(op.properties["predicate"])]
     flags = op.properties.get("fastmath")
     approximate = isinstance(flags, arith.FastMathFlagsAttr) and APPROXIMATE in flags.data
     return APPROXIMATE if approximate else ""
@@ -186,5 +186,5 @@ def constant(dtype: DType, value: float | int) -> Operation:
 
 
 def constant_value(op: Operation) -> float | int:
-    value = python(op.properties["value"])
+    value = attr_value(op.properties["value"])
     return abs(value) if dtype_of(op.results[0].type) is i1 else value

@@ -18,7 +18,7 @@ from xdsl.ir import Attribute, Operation, SSAValue
 from mixr.dialects import host, mhal, simt
 from mixr.dialects.migraphx import Shaped, TensorOp
 from mixr.dialects.sealed import SealedOp, Symbol, peek, read, symbol_of
-from mixr.dialects.syntax import place_of, setting
+from mixr.dialects.syntax import get_attr, location_of
 from mixr.support.errors import Error
 
 REFERENCE = "mixr.reference"
@@ -77,7 +77,7 @@ def _tensors(function: FuncOp, types: Sequence[Attribute]) -> list[Shaped]:
     for type in types:
         if not isinstance(type, Shaped) or type.is_dynamic:
             message = f"@{name_of(function)} needs static !migraphx.shaped types, but has {type}"
-            raise Error(message, place_of(function))
+            raise Error(message, location_of(function))
         tensors.append(type)
     return tensors
 
@@ -129,7 +129,9 @@ def find(module: ModuleOp, name: str, user: Operation | None = None) -> FuncOp:
             return read(symbol)
     known = sorted({f"@{name_of(symbol)}" for symbol in symbols(module)})
     listed = ", ".join(known[:8]) + (", ..." if len(known) > 8 else "") if known else "none"
-    raise Error(f"there is no function @{name}; the module has {listed}", place_of(user or module))
+    raise Error(
+        f"there is no function @{name}; the module has {listed}", location_of(user or module)
+    )
 
 
 def is_call(op: Operation) -> bool:
@@ -144,7 +146,9 @@ def outputs_of(call: Operation) -> Sequence[SSAValue]:
 def expect_fit(call: Operation, callee: FuncOp) -> None:
     given = tuple(call.operand_types), tuple(value.type for value in outputs_of(call))
     if given != (callee.function_type.inputs.data, callee.function_type.outputs.data):
-        raise Error(f"this call does not fit the signature of @{name_of(callee)}", place_of(call))
+        raise Error(
+            f"this call does not fit the signature of @{name_of(callee)}", location_of(call)
+        )
 
 
 class Callees:
@@ -160,7 +164,7 @@ class Callees:
         self._found: dict[str, FuncOp] = {}
 
     def of(self, call: Operation) -> FuncOp:
-        name = setting(call, "callee")
+        name = get_attr(call, "callee")
         if name not in self._found:
             self._found[name] = self._resolve(self.named.get(name) or find(self.module, name, call))
         return self._found[name]
@@ -181,13 +185,13 @@ def top_module(op: Operation) -> ModuleOp:
 
 
 def callee(call: Operation) -> FuncOp:
-    return find(top_module(call), setting(call, "callee"), call)
+    return find(top_module(call), get_attr(call, "callee"), call)
 
 
 def reference_name(symbol: Symbol) -> str | None:
     """Return the name of the function that is this one's reference."""
     function = peek(symbol)
-    if (named := setting(function, ORIGINAL)) is not None:
+    if (named := get_attr(function, ORIGINAL)) is not None:
         return named
     twin, copy = name_of(function) + TWIN, name_of(function) + COPY
     for op in symbol.parent.ops if symbol.parent else ():
@@ -227,7 +231,7 @@ def compiled_form(function: FuncOp) -> FuncOp:
         if not is_wrapper(function):
             return function
         function = callee(next(iter(function.body.ops)))
-    raise Error(f"@{name_of(function)} calls itself", place_of(function))
+    raise Error(f"@{name_of(function)} calls itself", location_of(function))
 
 
 def reference_form(function: FuncOp) -> FuncOp:
@@ -242,7 +246,7 @@ def entry_points(module: ModuleOp) -> list[FuncOp]:
     outer, named = _outer_symbols(module), symbols_by_name(module)
     sealed = (peek(symbol) for symbol in symbols(module) if isinstance(symbol, SealedOp))
     calls = (op for root in (module, *sealed) for op in root.walk() if is_call(op))
-    hidden = {setting(call, "callee") for call in calls}
+    hidden = {get_attr(call, "callee") for call in calls}
     hidden |= {reference_name(symbol) for symbol in outer if may_have_reference(symbol, named)}
     entries = (symbol for symbol in outer if name_of(symbol) not in hidden)
     return [read(symbol) for symbol in entries if not is_harness(peek(symbol))]
@@ -253,7 +257,7 @@ def _unwrapped(module: ModuleOp) -> ModuleOp:
     while not _outer_symbols(module):
         inner = [op for op in module.ops if isinstance(op, ModuleOp) and any(symbols(op))]
         if len(inner) > 1:
-            raise Error(f"this file has {len(inner)} modules; keep one", place_of(inner[1]))
+            raise Error(f"this file has {len(inner)} modules; keep one", location_of(inner[1]))
         if not inner:
             break
         (module,) = inner
@@ -272,7 +276,7 @@ def select(module: ModuleOp, name: str | None = None) -> FuncOp:
             if entries
             else "this module has no function"
         )
-        raise Error(message, place_of(module))
+        raise Error(message, location_of(module))
     return entries[0]
 
 
@@ -289,7 +293,7 @@ def arch_of(function: FuncOp) -> str | None:
 def _named_arch(op: Operation | None) -> str | None:
     while op is not None:
         for mark in TARGET, *ARCH_MARKS:
-            arch = setting(peek(op) if isinstance(op, SealedOp) else op, mark)
+            arch = get_attr(peek(op) if isinstance(op, SealedOp) else op, mark)
             if isinstance(arch, str) and arch:
                 return arch
         op = op.parent_op()

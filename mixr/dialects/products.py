@@ -12,7 +12,7 @@ from xdsl.ir import Operation
 
 from mixr.dialects import functions
 from mixr.dialects.migraphx import ContractionOp
-from mixr.dialects.syntax import attribute, place_of, setting
+from mixr.dialects.syntax import get_attr, location_of, to_attr
 from mixr.support.errors import Error
 
 NODES = "mixr.nodes"
@@ -27,19 +27,19 @@ def products(around: Operation) -> Iterator[ContractionOp]:
 
 
 def add_nodes(op: Operation, names: Iterable[str]) -> None:
-    op.attributes[NODES] = attribute(list(dict.fromkeys([*setting(op, NODES, ()), *names])))
+    op.attributes[NODES] = to_attr(list(dict.fromkeys([*get_attr(op, NODES, ()), *names])))
 
 
 def names_of(op: ContractionOp) -> list[str]:
     """Those of its nodes. A product written in MLIR has its result's name and its `line:column`."""
-    if nodes := setting(op, NODES):
+    if nodes := get_attr(op, NODES):
         return list(map(str, nodes if isinstance(nodes, tuple) else [nodes]))
-    position = re.findall(r":(\d+:\d+)$", place_of(op) or "")
+    position = re.findall(r":(\d+:\d+)$", location_of(op) or "")
     return [op.result.name_hint, *position] if op.result.name_hint else position
 
 
 def mark_kept(op: Operation, reason: str) -> None:
-    op.attributes.setdefault(KEPT, attribute(reason))
+    op.attributes.setdefault(KEPT, to_attr(reason))
 
 
 def keep_named(around: Operation, names: Collection[str]) -> None:
@@ -69,7 +69,7 @@ def keep_in_module(module: ModuleOp, names: Collection[str]) -> None:
     # xDSL takes the number off a value's name, so %sum_1 is known as sum.
     bare = {name: re.sub(r"^%|(_\d+)+$", "", name) for name in names if name not in known}
     names = [bare[name] if bare.get(name) in known else name for name in names]
-    require_known(names, known, "dot or convolution", place_of(module))
+    require_known(names, known, "dot or convolution", location_of(module))
     for graph in graphs:
         keep_named(graph, names)
 

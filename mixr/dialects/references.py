@@ -18,7 +18,7 @@ from xdsl.dialects.func import FuncOp
 
 from mixr.dialects import functions, sealed
 from mixr.dialects.sealed import SealedOp, Symbol
-from mixr.dialects.syntax import setting
+from mixr.dialects.syntax import get_attr
 
 
 def seal_references(module: ModuleOp) -> None:
@@ -36,7 +36,7 @@ def seal_references(module: ModuleOp) -> None:
 
     def callees(caller: Symbol) -> list[Symbol]:
         names = (
-            setting(op, "callee") for op in sealed.peek(caller).walk() if functions.is_call(op)
+            get_attr(op, "callee") for op in sealed.peek(caller).walk() if functions.is_call(op)
         )
         return [named[name] for name in names if name in named]
 

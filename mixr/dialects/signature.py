@@ -12,7 +12,7 @@ from xdsl.ir import SSAValue
 from xdsl.rewriter import Rewriter
 
 from mixr.dialects.migraphx import TensorOp
-from mixr.dialects.syntax import attribute, setting
+from mixr.dialects.syntax import get_attr, to_attr
 
 INPUTS = "mixr.inputs"
 OUTPUTS = "mixr.outputs"
@@ -26,12 +26,12 @@ def describe(
     function: FuncOp, inputs: Sequence[str], outputs: Sequence[str], booleans: Sequence[int]
 ) -> None:
     marks = {INPUTS: inputs, OUTPUTS: outputs, BOOLEANS: booleans}
-    function.attributes |= {mark: attribute(value) for mark, value in marks.items()}
+    function.attributes |= {mark: to_attr(value) for mark, value in marks.items()}
 
 
 def input_names(function: FuncOp) -> list[str]:
     """A model's names, else the arguments' own if all have one, else arg0, arg1, ..."""
-    if (names := setting(function, INPUTS)) is not None:
+    if (names := get_attr(function, INPUTS)) is not None:
         return list(names)
     hints = [argument.name_hint for argument in function.args]
     named = [hint for hint in dict.fromkeys(hints) if hint and hint != "arg"]
@@ -46,7 +46,7 @@ def argument_names(function: FuncOp) -> list[str]:
 
 def output_names(function: FuncOp) -> list[str]:
     count = len(function.function_type.outputs)
-    return list(setting(function, OUTPUTS, [f"output{i}" for i in range(count)]))
+    return list(get_attr(function, OUTPUTS, [f"output{i}" for i in range(count)]))
 
 
 def drop_unused_weights(function: FuncOp, weights: Mapping[SSAValue, Data]) -> list[Data]:

@@ -72,7 +72,7 @@ def length_of(type: Attribute) -> int:
     return type.element_count() if isinstance(type, VectorType | MemRefType) else 1
 
 
-def attribute(value: Any) -> Attribute:
+def to_attr(value: Any) -> Attribute:
     match value:
         case Attribute():
             return value
@@ -85,7 +85,7 @@ def attribute(value: Any) -> Attribute:
         case str():
             return StringAttr(value)
         case _:
-            return ArrayAttr([attribute(item) for item in value])
+            return ArrayAttr([to_attr(item) for item in value])
 
 
 @lru_cache(maxsize=4096)
@@ -93,8 +93,8 @@ def _integer(value: int) -> Attribute:
     return IntegerAttr(value, builtin.i64)
 
 
-def python(value: Attribute | None) -> Any:
-    """The reverse of `attribute`. An absent attribute is None."""
+def attr_value(value: Attribute | None) -> Any:
+    """The reverse of `to_attr`. An absent attribute is None."""
     match value:
         case UnitAttr():
             return True
@@ -105,18 +105,18 @@ def python(value: Attribute | None) -> Any:
         case SymbolRefAttr():
             return value.string_value()
         case ArrayAttr():
-            return tuple(python(item) for item in value.data)
+            return tuple(attr_value(item) for item in value.data)
         case _:
             return value
 
 
-def setting(op: Operation, name: str, default: Any = None) -> Any:
+def get_attr(op: Operation, name: str, default: Any = None) -> Any:
     """A property or attribute of an op, as a Python value."""
     found = op.properties.get(name, op.attributes.get(name))
-    return default if found is None else python(found)
+    return default if found is None else attr_value(found)
 
 
-def place_of(op: Operation | None) -> str | None:
+def location_of(op: Operation | None) -> str | None:
     """`file:line:col` of the op, or of the nearest op around it that has one.
 
     An op from a model has no line, and its place is the file and the node.
@@ -169,7 +169,7 @@ class CompactOp(IRDLOperation):
         **settings: Any,
     ) -> Self:
         """Settings that are None or False are left out."""
-        given = {k: attribute(v) for k, v in settings.items() if v is not None and v is not False}
+        given = {k: to_attr(v) for k, v in settings.items() if v is not None and v is not False}
         known = _property_names(cls)
         return cls.create(
             operands=list(operands),
@@ -180,7 +180,7 @@ class CompactOp(IRDLOperation):
         )
 
     def __getitem__(self, name: str) -> Any:
-        return setting(self, name)
+        return get_attr(self, name)
 
     @classmethod
     def parse(cls, parser: Parser) -> Self:

@@ -105,7 +105,7 @@ class _Dispatch:
                 try:
                     future = self.fleet.start(job, site, self._environment(job, *seat), alone)
                 except Error as fault:
-                    yield job, site.name, {"error": fault.message, "place": fault.place}
+                    yield job, site.name, {"error": fault.message, "place": fault.location}
                 else:
                     self.running.append(_Running(job, site, unit, alone, future))
 

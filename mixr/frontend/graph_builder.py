@@ -11,7 +11,7 @@ from xdsl.rewriter import Rewriter
 from xdsl.utils.exceptions import VerifyException
 
 from mixr.dialects.migraphx import MIGraphX, Shaped, TensorOp, shaped
-from mixr.dialects.syntax import attribute, type_of
+from mixr.dialects.syntax import to_attr, type_of
 from mixr.dtypes import DType
 from mixr.support.errors import Error
 
@@ -92,5 +92,5 @@ class GraphBuilder:
         function = FuncOp(
             name, (self.block.arg_types, [v.type for v in outputs]), Region(self.block)
         )
-        function.attributes |= {key: attribute(value) for key, value in attributes.items()}
+        function.attributes |= {key: to_attr(value) for key, value in attributes.items()}
         return ModuleOp([function])

@@ -9,7 +9,7 @@ from xdsl.dialects.func import FuncOp
 from xdsl.ir import SSAValue
 
 from mixr.dialects import migraphx as mx
-from mixr.dialects.syntax import place_of
+from mixr.dialects.syntax import location_of
 from mixr.reference.arrays import Array, drop_non_finite
 from mixr.reference.hazards import sample
 from mixr.reference.structure import COMPARISONS, find_sources, is_softmax, kind_of, list_ops
@@ -39,7 +39,7 @@ class Gap:
     keys: int = 0
 
     def as_dict(self) -> dict[str, Any]:
-        return {"op": self.op.name, "place": place_of(self.op), "what": self.what}
+        return {"op": self.op.name, "place": location_of(self.op), "what": self.what}
 
 
 class Coverage:

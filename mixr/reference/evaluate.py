@@ -16,7 +16,7 @@ from mixr.dialects import functions, mhal
 from mixr.dialects import migraphx as mx
 from mixr.dialects.migraphx import shaped
 from mixr.dialects.migraphx.rounding import find_rounded_values
-from mixr.dialects.syntax import place_of
+from mixr.dialects.syntax import location_of
 from mixr.dtypes import f32
 from mixr.reference.arrays import Array, T, narrow, rounded, widen
 from mixr.reference.contractions import convolution, dot
@@ -72,7 +72,7 @@ class Evaluation(Generic[T]):
         raise NotImplementedError
 
     def call(self, op: Operation, operands: list[T]) -> list[T]:
-        raise Error(f"the reference cannot evaluate {op.name}", place_of(op))
+        raise Error(f"the reference cannot evaluate {op.name}", location_of(op))
 
     def run(self, arguments: Sequence[T], also: Sequence[SSAValue] = ()) -> list[T]:
         """Return the function's results, followed by the values in `also`."""
@@ -89,7 +89,7 @@ class Evaluation(Generic[T]):
                     if not is_deferred(op):
                         self.whole(op.result)
                 elif not isinstance(op, mhal.AwaitOp):
-                    raise Error(f"the reference cannot evaluate {op.name}", place_of(op))
+                    raise Error(f"the reference cannot evaluate {op.name}", location_of(op))
                 kept |= {value: self.whole(value) for value in spent if value in also}
                 for value in spent:
                     self.values.pop(value, None)
@@ -133,7 +133,7 @@ class Values(Evaluation[Array]):
         super().__init__(function)
         if self.function in callers:
             name = functions.name_of(self.function)
-            raise Error(f"@{name} calls itself", place_of(self.function))
+            raise Error(f"@{name} calls itself", location_of(self.function))
         self.watch, self.callers = watch, callers
 
     def compute(self, op: mx.TensorOp, operands: list[Array]) -> Array:
@@ -289,5 +289,5 @@ def apply(op: mx.TensorOp, operands: list[Array]) -> Array:
                 count = np.prod([op.inputs[0].shape[axis] for axis in op.along])
                 result = divide(result, np.array(count, result.dtype))
         case _:
-            raise Error(f"the reference cannot evaluate {op.name}", place_of(op))
+            raise Error(f"the reference cannot evaluate {op.name}", location_of(op))
     return result if dtype.is_float else rounded(result, dtype)

@@ -16,7 +16,7 @@ from xdsl.ir import SSAValue
 
 from mixr.dialects import migraphx as mx
 from mixr.dialects import signature
-from mixr.dialects.syntax import setting
+from mixr.dialects.syntax import get_attr
 from mixr.reference.arrays import Array, drop_non_finite
 from mixr.reference.evaluate import Values
 from mixr.reference.structure import (
@@ -66,7 +66,7 @@ class Role:
 
 def find_roles(function: FuncOp, arguments: Sequence[Array], count: int) -> list[Role]:
     """Find the role of each of the first `count` arguments. The values of any others are known."""
-    ops, booleans = list_ops(function), setting(function, signature.BOOLEANS, ())
+    ops, booleans = list_ops(function), get_attr(function, signature.BOOLEANS, ())
     scores = find_sources(*(op.operands[0] for op in ops if is_softmax(op)))
     finder, roles = _Finder(function, arguments, count, scores), []
     for number, argument in enumerate(function.args[:count]):

@@ -14,7 +14,7 @@ from xdsl.ir import SSAValue
 
 from mixr.dialects import migraphx as mx
 from mixr.dialects.migraphx.rounding import find_rounded_values, is_narrow, is_selection
-from mixr.dialects.syntax import place_of
+from mixr.dialects.syntax import location_of
 from mixr.dtypes import DType, f16, f32, f64
 from mixr.reference.arrays import Array, drop_non_finite, find_spacing, to_tf32
 from mixr.reference.propagation import combine, sum_in_quadrature
@@ -231,9 +231,13 @@ def _find_widened_ops(ops: list[mx.TensorOp]) -> dict[mx.TensorOp, DType]:
     types: dict[str, DType] = {}
     for op in ops:
         source = op.inputs[0].dtype if isinstance(op, mx.ConvertOp) else op.type.dtype
-        if source.is_float and 16 <= source.bits < op.type.dtype.bits and (place := place_of(op)):
+        if (
+            source.is_float
+            and 16 <= source.bits < op.type.dtype.bits
+            and (place := location_of(op))
+        ):
             types.setdefault(place, source)
-    found = ((op, types.get(place_of(op) or "")) for op in ops if op.type.dtype.is_float)
+    found = ((op, types.get(location_of(op) or "")) for op in ops if op.type.dtype.is_float)
     return {op: dtype for op, dtype in found if dtype and dtype.bits < op.type.dtype.bits}
 
 

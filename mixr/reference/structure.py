@@ -9,7 +9,7 @@ from xdsl.ir import SSAValue
 
 from mixr.dialects import migraphx as mx
 from mixr.dialects.migraphx.rounding import is_selection
-from mixr.dialects.syntax import place_of
+from mixr.dialects.syntax import location_of
 
 MOVES = (mx.ViewOp, mx.GatherOp, mx.ConcatOp, mx.PadOp, mx.UnpackOp, mx.LiteralOp)
 COMPARISONS = {"equal", "greater", "greater_or_equal", "less", "less_or_equal"}
@@ -96,7 +96,7 @@ def is_softmax(op: mx.TensorOp) -> bool:
 
 def describe(op: mx.TensorOp) -> str:
     """Name an op and its place, for a message. A softmax that is spelled out is called one."""
-    name, place = "the softmax" if is_softmax(op) else op.name, place_of(op)
+    name, place = "the softmax" if is_softmax(op) else op.name, location_of(op)
     return f"{name} at {place}" if place else name
 
 

@@ -13,7 +13,7 @@ from xdsl.ir import SSAValue
 from mixr.algebra.index import packed_strides
 from mixr.dialects import functions, host, signature, simt
 from mixr.dialects.migraphx import Shaped
-from mixr.dialects.syntax import dtype_of, length_of, place_of, setting
+from mixr.dialects.syntax import dtype_of, get_attr, length_of, location_of
 from mixr.dtypes import DType, i1
 from mixr.support.errors import Error
 
@@ -117,7 +117,7 @@ def read_plan(function: FuncOp, weights: Sequence[NDArray[Any]] = ()) -> tuple[P
         v.owner.buffer if isinstance(v.owner, host.ResultOp) else None for v in last.operands
     ]
     if None in returned or len(set(returned)) < len(returned):
-        raise Error("each result must be the host.result of a buffer of its own", place_of(last))
+        raise Error("each result must be the host.result of a buffer of its own", location_of(last))
     numbers = {buffer: i for i, buffer in enumerate(returned)}
     nests = {
         op.sym_name.data: op
@@ -138,12 +138,13 @@ def read_plan(function: FuncOp, weights: Sequence[NDArray[Any]] = ()) -> tuple[P
                 or op.operand_types != nest.function_type.inputs.data
             ):
                 raise Error(
-                    f"there is no kernel @{op['kernel']} that takes these arguments", place_of(op)
+                    f"there is no kernel @{op['kernel']} that takes these arguments",
+                    location_of(op),
                 )
-            sizes = setting(nest, simt.THREADS), setting(nest, simt.SCRATCH_BYTES)
+            sizes = get_attr(nest, simt.THREADS), get_attr(nest, simt.SCRATCH_BYTES)
             arguments = tuple(known[v] for v in op.arguments)
             early = any(isinstance(inner, simt.AwaitEarlierOp) for inner in nest.body.ops)
-            facts = {name: setting(nest, mark) for name, mark in simt.FACTS.items()}
+            facts = {name: get_attr(nest, mark) for name, mark in simt.FACTS.items()}
             facts = {name: fact for name, fact in facts.items() if fact is not None}
             launch = Launch(op["kernel"], op["blocks"], *sizes, arguments, early, **facts)
             (preparations if op["once"] else launches).append(launch)
@@ -170,13 +171,13 @@ def read_plan(function: FuncOp, weights: Sequence[NDArray[Any]] = ()) -> tuple[P
                 space = "prepared" if op["constant"] else "workspace"
                 known[op.result] = Buffer(space, 0, op["offset"] or 0, *contents)
         elif not isinstance(op, host.ResultOp):
-            raise Error(f"{op.name} cannot be part of a launch plan", place_of(op))
+            raise Error(f"{op.name} cannot be part of a launch plan", location_of(op))
 
     names = signature.argument_names(function)[:inputs]
     types = functions.argument_types(function)[:inputs] + functions.result_types(function)
     tensors = list(map(Tensor.of, names + signature.output_names(function), types))
     for i in (
-        setting(function, signature.BOOLEANS, ())
+        get_attr(function, signature.BOOLEANS, ())
         if len(names) == len(signature.input_names(function))
         else ()
     ):

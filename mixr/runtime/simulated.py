@@ -6,7 +6,7 @@ import numpy as np
 from xdsl.dialects.func import FuncOp
 
 from mixr.backends import simulator
-from mixr.dialects.syntax import place_of
+from mixr.dialects.syntax import location_of
 from mixr.runtime.arrays import Array
 from mixr.runtime.device import Device
 from mixr.runtime.plan import Buffer, Plan, TensorMap
@@ -42,5 +42,5 @@ class SimulatedDevice(Device):
             try:
                 arguments = [bind(argument) for argument in launch.arguments]
             except simulator.Fault as fault:
-                raise Error(f"the launch of {launch.kernel} {fault}", place_of(kernel)) from None
+                raise Error(f"the launch of {launch.kernel} {fault}", location_of(kernel)) from None
             simulator.simulate(kernel, launch.blocks, arguments)

@@ -1,8 +1,8 @@
 """Build simt IR from Python expressions.
 
 A `Value` is a thread's array of registers, with named axes. Operands broadcast by name, so
-`scores - scores.fold(max, columns)` reads as math. Positions are index expressions over
-`Element` axes, which are known now, and over variables bound to values, which are not.
+`scores - scores.reduce(max, columns)` reads as math. Positions are index expressions over
+`RegisterAxis` axes, which are known now, and over variables bound to values, which are not.
 
 A position's range decides its type, so only a kernel that needs i64 pays for it. Where a schedule
 names a type itself, a number that does not fit is an error, and never wraps.
@@ -21,7 +21,7 @@ import numpy as np
 from xdsl.dialects import scf
 from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
 
-from mixr.algebra.index import ZERO, Atom, Expr, Guards, Quotient, Var, volume
+from mixr.algebra.index import ZERO, Atom, Expr, Predicate, Quotient, Var, num_points
 from mixr.algebra.scalar import cast_op
 from mixr.dialects import arithmetic, simt
 from mixr.dialects.syntax import buffer_type, dtype_of, type_of, value_type
@@ -29,24 +29,24 @@ from mixr.dtypes import DType, i1, i32, i64
 from mixr.support.errors import Error
 
 
-class Element(Var):
+class RegisterAxis(Var):
     """An axis of a register array. Arrays are row-major over their axes, sorted by name."""
 
 
 Axes = tuple[Var, ...]
 
 
-def arranged(axes: Iterable[Var]) -> Axes:
+def sort_axes(axes: Iterable[Var]) -> Axes:
     return tuple(sorted({a for a in axes if a.extent > 1}, key=lambda a: (a.name, a.extent)))
 
 
-def grid(axes: Axes) -> dict[Var, Any]:
+def enumerate_coordinates(axes: Axes) -> dict[Var, Any]:
     """Each axis's coordinate at every element of an array."""
     shape = [axis.extent for axis in axes]
-    return dict(zip(axes, np.indices(shape).reshape(len(axes), volume(axes))))
+    return dict(zip(axes, np.indices(shape).reshape(len(axes), num_points(axes))))
 
 
-def numbered(axes: Axes, coordinates: Mapping[Var, Any], count: int) -> Any:
+def flatten_coordinates(axes: Axes, coordinates: Mapping[Var, Any], count: int) -> Any:
     """The reverse: which element of an array over `axes` is at each of `count` places."""
     flat = np.zeros(count, np.int64)
     for axis in axes:
@@ -54,7 +54,9 @@ def numbered(axes: Axes, coordinates: Mapping[Var, Any], count: int) -> Any:
     return flat
 
 
-def _operator(on_floats: str, on_integers: str, flag: str = "", swap: bool = False) -> Any:
+def _operator(
+    on_floats: str, on_integers: str, flag: str = "", swap: bool = False
+) -> Callable[[Value, Value | float], Value]:
     def method(self: Value, other: Value | float) -> Value:
         operands = (other, self) if swap else (self, other)
         prefix = "" if not flag else "o" if self.dtype.is_float else "s" * (flag != "eq")
@@ -85,8 +87,8 @@ class Value:
     __gt__ = _operator("cmpf", "cmpi", "gt")
     __ge__ = _operator("cmpf", "cmpi", "ge")
     equals = _operator("cmpf", "cmpi", "eq")
-    at_least = _operator("maximumf", "maxsi")
-    at_most = _operator("minimumf", "minsi")
+    max = _operator("maximumf", "maxsi")
+    min = _operator("minimumf", "minsi")
 
     @property
     def dtype(self) -> DType:
@@ -97,10 +99,10 @@ class Value:
             return self
         return self.b.apply(cast_op(self.dtype, dtype), self, dtype=dtype)
 
-    def bits_as(self, dtype: DType) -> Value:
+    def bitcast(self, dtype: DType) -> Value:
         return self.b.apply("arith.bitcast", self, dtype=dtype)
 
-    def choose(self, chosen: Value | float, otherwise: Value | float) -> Value:
+    def select(self, chosen: Value | float, otherwise: Value | float) -> Value:
         return self.b.apply("arith.select", self, chosen, otherwise)
 
     def fma(self, factor: Value | float, addend: Value | float) -> Value:
@@ -108,10 +110,10 @@ class Value:
             return self.b.apply("math.fma", self, factor, addend)
         return self * factor + addend
 
-    def pick(self, elements: Any, axes: Axes) -> Value:
+    def shuffle(self, elements: Any, axes: Axes) -> Value:
         """The array over `axes` made of the given elements of this one."""
         elements = tuple(map(int, elements))
-        if elements == tuple(range(volume(self.axes))):
+        if elements == tuple(range(num_points(self.axes))):
             return Value(self.b, self.ssa, axes)
         result = value_type(self.dtype, len(elements))
         if not self.axes:
@@ -129,24 +131,24 @@ class Value:
     def take(self, positions: Mapping[Var, Expr], axes: Iterable[Var] = ()) -> Value:
         """A slice or a reshaping: some axes are given by expressions over other element axes."""
         coordinates = [positions.get(axis, axis.expr) for axis in self.axes]
-        result = arranged([*axes, *(var for c in coordinates for var in c.vars)])
-        where = grid(result)
+        result = sort_axes([*axes, *(var for c in coordinates for var in c.vars)])
+        where = enumerate_coordinates(result)
         at = {axis: c.evaluate(where) for axis, c in zip(self.axes, coordinates)}
-        return self.pick(numbered(self.axes, at, volume(result)), result)
+        return self.shuffle(flatten_coordinates(self.axes, at, num_points(result)), result)
 
-    def over(self, axes: Iterable[Var]) -> Value:
+    def broadcast(self, axes: Iterable[Var]) -> Value:
         """Repeated along those of `axes` that it lacks."""
-        axes = arranged([*axes, *self.axes])
+        axes = sort_axes([*axes, *self.axes])
         return self if axes == self.axes else self.take({}, axes)
 
-    def fold(self, combiner: str | Callable[[Value, Value], Value], axes: Iterable[Var]) -> Value:
+    def reduce(self, combiner: str | Callable[[Value, Value], Value], axes: Iterable[Var]) -> Value:
         """Combine along some axes, as a tree."""
         combine = partial(self.b.apply, combiner) if isinstance(combiner, str) else combiner
-        value = self.over(axes := arranged(axes))
+        value = self.broadcast(axes := sort_axes(axes))
         for axis in axes:
             odd: list[Value] = []
             while axis.extent > 1:
-                half = Element(axis.name, axis.extent // 2)
+                half = RegisterAxis(axis.name, axis.extent // 2)
                 if axis.extent % 2:
                     odd.append(value.take({axis: ZERO + (axis.extent - 1)}))
                 halves = (value.take({axis: half.expr + start}) for start in (0, half.extent))
@@ -154,20 +156,24 @@ class Value:
             value = reduce(combine, odd, value)
         return value
 
-    def fold_runs(self, combiner: str, position: Expr, run: int) -> tuple[Value, dict[Var, Expr]]:
+    def reduce_segments(
+        self, combiner: str, position: Expr, run: int
+    ) -> tuple[Value, dict[Var, Expr]]:
         """Combine the elements whose positions are in one aligned run. `take` can undo the shape."""
-        value, undo = self.over(self.b.axes_of(position)), {}
+        value, undo = self.broadcast(self.b.axes_of(position)), {}
         for axis in value.axes:
             if 0 < (stride := position.stride(axis) or 0) < run:
-                low = Element("run", min(axis.extent, run // stride))
-                high = Element(f"{axis.name}s", axis.extent // low.extent)
-                value = value.take({axis: high.expr * low.extent + low.expr}).fold(combiner, [low])
+                low = RegisterAxis("run", min(axis.extent, run // stride))
+                high = RegisterAxis(f"{axis.name}s", axis.extent // low.extent)
+                value = value.take({axis: high.expr * low.extent + low.expr}).reduce(
+                    combiner, [low]
+                )
                 undo[high] = axis.expr // low.extent
         return value, undo
 
 
 @dataclass
-class Cell:
+class IterArg:
     """A value that a loop carries. It keeps the type and the axes that it starts with."""
 
     value: Value
@@ -201,7 +207,7 @@ class Builder:
         *operands: Any,
         **settings: Any,
     ) -> Value:
-        types = [value_type(dtype, volume(axes))]
+        types = [value_type(dtype, num_points(axes))]
         op = self.emit(op_type.make(map(self.operand, operands), types, **settings))
         return Value(self, op.results[0], axes)
 
@@ -210,7 +216,7 @@ class Builder:
             given = self.index(ZERO + given, i32)
         return given.ssa if isinstance(given, Value) else given
 
-    def once(self, key: Hashable, make: Callable[[], Any]) -> Any:
+    def memoize(self, key: Hashable, make: Callable[[], Any]) -> Any:
         """What `make` gave before for this key, if that is still in scope."""
         for scope in reversed(self._scopes):
             if key in scope:
@@ -219,7 +225,7 @@ class Builder:
         return made
 
     def pure(self, key: Hashable, make: Callable[[], Operation], axes: Axes = ()) -> Value:
-        return Value(self, self.once(key, lambda: self.emit(make()).results[0]), axes)
+        return Value(self, self.memoize(key, lambda: self.emit(make()).results[0]), axes)
 
     def _hoisted(self, key: Hashable, make: Callable[[], Operation]) -> SSAValue:
         """An op with no operands, placed at the top of the kernel."""
@@ -238,14 +244,14 @@ class Builder:
         value = float(value) if dtype.is_float else int(value)
         _require_room(dtype, value)
         ssa = self._hoisted((dtype, repr(value)), lambda: arithmetic.constant(dtype, value))
-        return Value(self, ssa).over(axes)
+        return Value(self, ssa).broadcast(axes)
 
     def argument(self, host_value: SSAValue) -> SSAValue:
         if host_value not in self.arguments:
             self.arguments[host_value] = self.entry.insert_arg(host_value.type, len(self.arguments))
         return self.arguments[host_value]
 
-    def scratch(self, dtype: DType, count: int, alignment: int = 64) -> SSAValue:
+    def allocate_scratch(self, dtype: DType, count: int, alignment: int = 64) -> SSAValue:
         """New memory of the block's own."""
         offset = -(-self.scratch_bytes // alignment) * alignment
         self.scratch_bytes = offset + count * dtype.bytes
@@ -259,16 +265,16 @@ class Builder:
     ) -> Value:
         """An `arith` or `math` op. Plain numbers take the type of the last value among them."""
         given = [v for v in operands if isinstance(v, Value)]
-        like, axes = given[-1].dtype, arranged(axis for v in given for axis in v.axes)
+        like, axes = given[-1].dtype, sort_axes(axis for v in given for axis in v.axes)
         values = (v if isinstance(v, Value) else self.constant(like, v) for v in operands)
-        args = tuple(value.over(axes).ssa for value in values)
-        result = value_type(i1 if name.startswith("arith.cmp") else dtype or like, volume(axes))
+        args = tuple(value.broadcast(axes).ssa for value in values)
+        result = value_type(i1 if name.startswith("arith.cmp") else dtype or like, num_points(axes))
         key = name, args, result, flag
         return self.pure(key, lambda: arithmetic.create(name, args, result, flag), axes)
 
     # ---- Positions
 
-    def variable(self, value: Value, extent: int) -> Expr:
+    def bind_variable(self, value: Value, extent: int) -> Expr:
         """A value that is known to be in [0, extent), for use in index expressions."""
         _require_room(value.dtype, extent - 1)
 
@@ -277,18 +283,20 @@ class Builder:
             self._bound[var] = value
             return var.expr
 
-        return self.once(("variable", value.ssa, value.axes, extent), bind)
+        return self.memoize(("variable", value.ssa, value.axes, extent), bind)
 
-    def thread(self, threads: int) -> Expr:
-        return self.variable(self.result(simt.ThreadIdOp, i32, ()), threads)
+    def thread_id(self, threads: int) -> Expr:
+        return self.bind_variable(self.result(simt.ThreadIdOp, i32, ()), threads)
 
     def block_id(self, blocks: int) -> Expr:
         """It may count further than a launch does: see `gpu.grid`."""
-        return self.variable(self.result(simt.BlockIdOp, self.type_for(blocks - 1), ()), blocks)
+        return self.bind_variable(
+            self.result(simt.BlockIdOp, self.type_for(blocks - 1), ()), blocks
+        )
 
     def axes_of(self, expr: Expr) -> Axes:
         """The element axes along which an expression can vary."""
-        return arranged(
+        return sort_axes(
             axis
             for var in expr.vars
             for axis in (self._bound[var].axes if var in self._bound else [var])
@@ -301,20 +309,20 @@ class Builder:
     def index(self, expr: Expr, dtype: DType | None = None) -> Value:
         """The value of an index expression: in `dtype`, or else in a type that holds it."""
         _require_room(dtype := dtype or self.type_for(expr), *expr.bounds)
-        return self.low_bits(expr, dtype)
+        return self.truncate_index(expr, dtype)
 
-    def low_bits(self, expr: Expr, dtype: DType) -> Value:
+    def truncate_index(self, expr: Expr, dtype: DType) -> Value:
         """As `index`, but it may wrap."""
         wide = i64 if _is_wide(expr) else dtype if dtype in (i32, i64) else self.index_type
-        return self.once(("index", expr, wide), lambda: self._index(expr, wide)).to(dtype)
+        return self.memoize(("index", expr, wide), lambda: self._index(expr, wide)).to(dtype)
 
     def _index(self, expr: Expr, dtype: DType) -> Value:
         fixed, moving = split_static(expr)
         parts = [self._atom(atom).to(dtype) for atom, _ in moving.terms]
         parts = [part if k == 1 else part * k for part, (_, k) in zip(parts, moving.terms)]
         parts.sort(key=lambda part: len(part.axes))
-        if axes := arranged(fixed.vars):
-            values = tuple(fixed.evaluate(grid(axes)).tolist())
+        if axes := sort_axes(fixed.vars):
+            values = tuple(fixed.evaluate(enumerate_coordinates(axes)).tolist())
             types = [value_type(dtype, len(values))]
             ssa = self._hoisted(
                 (dtype, values), lambda: simt.IntegersOp.make([], types, values=values)
@@ -335,10 +343,10 @@ class Builder:
         quotient = self.apply("arith.divui", dividend, atom.by)
         return quotient - shift if shift else quotient
 
-    def holds(self, guards: Guards) -> Value:
+    def test_predicate(self, predicate: Predicate) -> Value:
         # A negative index is a large unsigned one.
         tests = []
-        for guard in guards:
+        for guard in predicate:
             fits = max(map(abs, guard.index.bounds)) < 2**31
             narrow = i32 if fits and self.axes_of(guard.index) else None
             index = self.index(guard.index, i64 if guard.limit >= 2**31 else narrow)
@@ -356,8 +364,8 @@ class Builder:
         self.block = outer
 
     @contextmanager
-    def between(
-        self, start: Value, stop: Value, step: int = 1, state: Sequence[Cell] = ()
+    def for_range(
+        self, start: Value, stop: Value, step: int = 1, state: Sequence[IterArg] = ()
     ) -> Iterator[Value]:
         """A loop with bounds that are known only when it runs."""
         initial = [cell.value for cell in state]
@@ -367,7 +375,7 @@ class Builder:
             for cell, argument in zip(state, body.args[1:]):
                 cell.value = Value(self, argument, cell.value.axes)
             yield Value(self, body.args[0])
-            final = [cell.value.over(first.axes).ssa for cell, first in zip(state, initial)]
+            final = [cell.value.broadcast(first.axes).ssa for cell, first in zip(state, initial)]
             self.emit(scf.YieldOp(*final))
         stride = self.constant(start.dtype, step)
         loop = self.emit(scf.ForOp(start.ssa, stop.ssa, stride.ssa, [v.ssa for v in initial], body))
@@ -375,29 +383,29 @@ class Builder:
             cell.value = Value(self, result, first.axes)
 
     @contextmanager
-    def loop(self, count: int, state: Sequence[Cell] = ()) -> Iterator[Expr]:
+    def loop(self, count: int, state: Sequence[IterArg] = ()) -> Iterator[Expr]:
         """A loop over [0, count). A single trip needs none."""
         if count == 1:
             yield ZERO
             return
         stop = self.index(ZERO + count)
-        with self.between(self.constant(stop.dtype, 0), stop, 1, state) as i:
-            yield self.variable(i, count)
+        with self.for_range(self.constant(stop.dtype, 0), stop, 1, state) as i:
+            yield self.bind_variable(i, count)
 
     @contextmanager
-    def when(self, condition: Value, state: Sequence[Cell] = ()) -> Iterator[None]:
+    def if_then(self, condition: Value, state: Sequence[IterArg] = ()) -> Iterator[None]:
         """Where the condition fails, the `state` stays as it is."""
         before = [cell.value for cell in state]
         with self._inside(body := Block()):
             yield
-            self.emit(scf.YieldOp(*(c.value.over(v.axes).ssa for c, v in zip(state, before))))
+            self.emit(scf.YieldOp(*(c.value.broadcast(v.axes).ssa for c, v in zip(state, before))))
         skipped = [Block([scf.YieldOp(*(value.ssa for value in before))])] if state else None
         branch = self.emit(scf.IfOp(condition.ssa, [v.ssa.type for v in before], [body], skipped))
         for cell, value, result in zip(state, before, branch.results):
             cell.value = Value(self, result, value.axes)
 
     @contextmanager
-    def otherwise(self) -> Iterator[None]:
+    def or_else(self) -> Iterator[None]:
         """The other branch of the `when` just ended."""
         branch = self.block.last_op
         assert isinstance(branch, scf.IfOp)
@@ -409,7 +417,7 @@ class Builder:
     @contextmanager
     def parallel(self, tasks: int) -> Iterator[Expr]:
         with self._inside(body := Block(arg_types=[type_of(i64)])):
-            yield self.variable(Value(self, body.args[0]), tasks)
+            yield self.bind_variable(Value(self, body.args[0]), tasks)
         self.emit(simt.ParallelOp.make([], [], [Region(body)]))
 
 
@@ -428,7 +436,7 @@ def _require_room(dtype: DType, *numbers: float) -> None:
 
 def split_static(expr: Expr) -> tuple[Expr, Expr]:
     """(fixed, moving): the terms over element axes alone, with the constant, and the others."""
-    fixed = [t for t in expr.terms if all(isinstance(var, Element) for var in t[0].vars)]
+    fixed = [t for t in expr.terms if all(isinstance(var, RegisterAxis) for var in t[0].vars)]
     moving = [term for term in expr.terms if term not in fixed]
     return Expr(tuple(fixed), expr.constant), Expr(tuple(moving))
 
@@ -441,9 +449,9 @@ def round_up(a: int, multiple: int) -> int:
     return ceil_div(a, multiple) * multiple
 
 
-def power_of_two(least: int) -> int:
+def next_power_of_two(least: int) -> int:
     return 1 << max(least - 1, 0).bit_length()
 
 
-def power_of_two_within(most: int) -> int:
+def previous_power_of_two(most: int) -> int:
     return 1 << most.bit_length() - 1

@@ -7,16 +7,16 @@ from functools import cache
 
 
 class Error(Exception):
-    """A fault in a file, a flag, an array or the machine. `place` is `file:line:col`, if known."""
+    """A fault in a file, a flag, an array or the machine. `location` is `file:line:col`, if known."""
 
-    def __init__(self, message: str, place: str | None = None):
-        super().__init__(f"{place}: error: {message}" if place else message)
+    def __init__(self, message: str, location: str | None = None):
+        super().__init__(f"{location}: error: {message}" if location else message)
         self.message = message
-        self.place = place
+        self.location = location
 
-    def at(self, place: str | None) -> "Error":
+    def at(self, location: str | None) -> "Error":
         """The same fault, with this place unless it has one."""
-        return type(self)(self.message, self.place or place)
+        return type(self)(self.message, self.location or location)
 
 
 class OutOfMemory(Error):
@@ -27,19 +27,19 @@ class GpuFault(Error):
     """The process cannot use its card again."""
 
 
-def exhausted(fault: MemoryError | RecursionError, place: str | None = None) -> Error:
+def exhausted(fault: MemoryError | RecursionError, location: str | None = None) -> Error:
     if isinstance(fault, RecursionError):
-        return Error("this is nested or chained too deeply for Python's stack", place)
-    return OutOfMemory(f"out of memory{f': {fault}' if str(fault) else ''}", place)
+        return Error("this is nested or chained too deeply for Python's stack", location)
+    return OutOfMemory(f"out of memory{f': {fault}' if str(fault) else ''}", location)
 
 
 @contextmanager
-def within_resources(place: str | None = None) -> Iterator[None]:
+def within_resources(location: str | None = None) -> Iterator[None]:
     """For what the limits and the checks of memory did not foresee."""
     try:
         yield
     except (MemoryError, RecursionError) as fault:
-        raise exhausted(fault, place) from None
+        raise exhausted(fault, location) from None
 
 
 def reason(fault: Exception) -> str:

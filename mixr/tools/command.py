@@ -177,7 +177,7 @@ def as_error(fault: Exception) -> Error:
 
 
 def report(name: str, fault: Error) -> None:
-    print(printable(str(fault) if fault.place else f"{name}: error: {fault}"), file=sys.stderr)
+    print(printable(str(fault) if fault.location else f"{name}: error: {fault}"), file=sys.stderr)
 
 
 def write_output(path: str, data: str | bytes) -> None:

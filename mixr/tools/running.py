@@ -7,14 +7,14 @@ from xdsl.dialects.func import FuncOp
 from mixr import targets
 from mixr.compiler.api import resolve_target
 from mixr.compiler.lowering import compile_function
-from mixr.dialects.syntax import place_of
+from mixr.dialects.syntax import location_of
 from mixr.runtime.gpu import is_absent
 from mixr.runtime.program import Program
 from mixr.support.errors import note
 
 
 def program_for(function: FuncOp, target_name: str, simulate: bool = False) -> Program:
-    target = resolve_target(target_name, place_of(function))
+    target = resolve_target(target_name, location_of(function))
     return compile_function(function, target, needs_simulator(target, simulate))
 
 

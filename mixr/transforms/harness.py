@@ -14,7 +14,7 @@ from mixr.dialects import functions, host, mhal
 from mixr.dialects import migraphx as mx
 from mixr.dialects.functions import ORIGINAL, name_of
 from mixr.dialects.references import unsealed
-from mixr.dialects.syntax import place_of, setting
+from mixr.dialects.syntax import get_attr, location_of
 from mixr.dtypes import DType
 from mixr.support.errors import Error
 from mixr.transforms.graph.calls import mark_as_reference
@@ -25,14 +25,15 @@ GIVEN_VALUES = "mixr.values"
 
 
 def set_arch(function: FuncOp, arch: str) -> None:
-    done = setting(function, functions.TARGET)
+    done = get_attr(function, functions.TARGET)
     if (
         done
         and arch not in ("auto", "cuda")
-        and targets.named(arch, place_of(function)).name != done
+        and targets.named(arch, location_of(function)).name != done
     ):
         raise Error(
-            f"@{name_of(function)} is already scheduled for {done}, not {arch}", place_of(function)
+            f"@{name_of(function)} is already scheduled for {done}, not {arch}",
+            location_of(function),
         )
     marks = [mark for mark in functions.ARCH_MARKS if mark in function.attributes]
     function.attributes |= dict.fromkeys(marks or ["arch"], StringAttr(arch))
@@ -73,7 +74,7 @@ def _wrap(module: ModuleOp, function: FuncOp, arch: str) -> None:
     if not any(mark in function.attributes for mark in functions.KERNEL_MARKS):
         function.attributes["kernel"] = UnitAttr()
     set_arch(function, arch)
-    clones = next((op for op in module.ops if setting(op, "sym_name") == CLONES), None)
+    clones = next((op for op in module.ops if get_attr(op, "sym_name") == CLONES), None)
     if clones is None:
         marks = {"mhal.arch": StringAttr(arch), "mhal.module": UnitAttr()}
         module.body.block.add_op(clones := ModuleOp([], marks, StringAttr(CLONES)))
@@ -139,7 +140,7 @@ def add_main(
     module: ModuleOp, tested: Sequence[FuncOp], fill: Fill, check: Check | None, printing: Printing
 ) -> None:
     if any(functions.is_harness(function) for function in functions.outer_functions(module)):
-        raise Error("this module has a harness already", place_of(module))
+        raise Error("this module has a harness already", location_of(module))
     main = FuncOp(functions.Names(module).like("main"), ((), ()))
     block = main.body.block
 
@@ -153,7 +154,7 @@ def add_main(
     for function in tested:
         meaning = functions.reference_form(functions.compiled_form(function))
         results, inputs = functions.result_types(function), []
-        listed = setting(meaning, GIVEN_VALUES, (None,))
+        listed = get_attr(meaning, GIVEN_VALUES, (None,))
         for i, type in enumerate(functions.argument_types(function)):
             settings = (
                 {"pattern": "list", "values": listed[1:]} if i == listed[0] else fill.settings(i)

@@ -12,7 +12,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
 from mixr.dialects import functions, host, kernel
-from mixr.dialects.syntax import place_of
+from mixr.dialects.syntax import location_of
 from mixr.frontend.mlir.parser import context
 from mixr.support.errors import Error
 
@@ -65,7 +65,7 @@ def distrusting(module: ModuleOp) -> Iterator[None]:
     """Verifiers check all of a graph, but not all that a lowering assumes of IR that was edited."""
     inner = (op for function in functions.functions(module) for op in function.body.ops)
     lowered = next((op for op in inner if isinstance(op, kernel.KernelOp | host.LaunchOp)), None)
-    place = place_of(lowered)
+    place = location_of(lowered)
     try:
         yield
     except (Error, OSError, MemoryError, RecursionError):

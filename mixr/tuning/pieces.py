@@ -55,8 +55,8 @@ class Piece:
 
     @property
     def description(self) -> str:
-        form = kernel_spec.read(self.op)
-        groups = ((name, "x".join(map(str, self.op[name]))) for name in form.GROUPS)
+        spec = kernel_spec.read(self.op)
+        groups = ((name, "x".join(map(str, self.op[name]))) for name in spec.GROUPS)
         return ", ".join([choices.kind_of(self.op), *(f"{name} {n}" for name, n in groups if n)])
 
     @cached_property

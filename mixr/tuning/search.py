@@ -8,7 +8,7 @@ from xdsl.dialects.func import FuncOp
 from xdsl.ir import SSAValue
 
 from mixr.dialects.migraphx import TensorOp
-from mixr.dialects.syntax import dtype_of, place_of, setting
+from mixr.dialects.syntax import dtype_of, get_attr, location_of
 from mixr.dtypes import f16, f32
 from mixr.records import Records, Trial, Winner
 from mixr.reference.compare import Tolerance, size_of
@@ -105,7 +105,7 @@ class Tuner:
         for name, verdict in zip(program.output_names, verdicts):
             if not verdict.passed:
                 message = f"{name} is wrong even untuned, so nothing was tuned: {verdict}"
-                raise Error(message, place_of(meaning))
+                raise Error(message, location_of(meaning))
         return cases
 
     def _search(
@@ -139,7 +139,7 @@ class Tuner:
                 rounds[trial.config].append(trial)
                 if trial.fault and trial.config == untuned:
                     message = f"the untuned kernel could not be timed: {trial.fault}"
-                    raise Error(message, place_of(case.piece.op))
+                    raise Error(message, location_of(case.piece.op))
         times = {
             config: statistics.median(trial.seconds or 0 for trial in each)
             for config, each in rounds.items()
@@ -192,7 +192,7 @@ def _between_schedules(meaning: FuncOp, buffer: SSAValue, untuned: Array) -> Tol
         return Tolerance(rms=0.0, atol=0.0, rtol=0.0)
     types = [op.type.dtype for op in meaning.body.ops if isinstance(op, TensorOp)]
     epsilons = [each.epsilon for each in (*types, dtype) if each.is_float and each.bits >= 16]
-    epsilons += [f16.epsilon for op in meaning.body.ops if setting(op, "precision")]
+    epsilons += [f16.epsilon for op in meaning.body.ops if get_attr(op, "precision")]
     coarsest, last = max(epsilons, default=f16.epsilon), dtype.epsilon * (dtype.bits < 16)
     rms = coarsest * (2 if coarsest > f32.epsilon else 64)
     return Tolerance(rms=rms + last / 8, atol=4 * rms * size_of(untuned)[1], rtol=last)

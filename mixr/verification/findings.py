@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from mixr.dialects import migraphx as mx
-from mixr.dialects.syntax import place_of
+from mixr.dialects.syntax import location_of
 from mixr.reference.compare import Verdict
 from mixr.reference.coverage import Gap
 from mixr.reference.derived import DerivedVerdict
@@ -23,7 +23,7 @@ MOST_GAPS = 3
 
 
 def op_entry(op: mx.TensorOp | None) -> dict[str, Any]:
-    return {"op": op.name if op else "a copy", "place": place_of(op)}
+    return {"op": op.name if op else "a copy", "place": location_of(op)}
 
 
 def op_text(entry: Mapping[str, Any]) -> str:
@@ -175,7 +175,7 @@ class Findings:
             "with": [group.number + 1 for group in part.groups[:-1]],
             "perf_config": launches[number].config,
             **op_entry(part.groups[0].main),
-            "places": list(dict.fromkeys(filter(None, map(place_of, ops)))),
+            "places": list(dict.fromkeys(filter(None, map(location_of, ops)))),
             "outputs": Check("", verdicts, has_images(part.trial)).entries(),
         }
 

@@ -20,7 +20,7 @@ from xdsl.ir import SSAValue
 from mixr.dialects import functions, products, signature
 from mixr.dialects import migraphx as mx
 from mixr.dialects.migraphx import shaped
-from mixr.dialects.syntax import place_of
+from mixr.dialects.syntax import location_of
 from mixr.dtypes import DType, f32
 from mixr.reference.arrays import Array, rounded, to_tf32, widen
 from mixr.reference.compare import Difference, size_of
@@ -100,7 +100,7 @@ class PrecisionLoss:
 
 
 def _entry(op: mx.ContractionOp) -> dict[str, Any]:
-    return {"nodes": products.names_of(op), "op": op.name, "place": place_of(op)}
+    return {"nodes": products.names_of(op), "op": op.name, "place": location_of(op)}
 
 
 def _pick_names(entry: dict[str, Any]) -> list[str]:

@@ -20,7 +20,7 @@ from mixr.compiler.lowering import compile_function
 from mixr.dialects import functions
 from mixr.dialects import migraphx as mx
 from mixr.dialects.migraphx import Shaped, shaped
-from mixr.dialects.syntax import attribute
+from mixr.dialects.syntax import to_attr
 from mixr.reference.arrays import place
 from mixr.reference.evaluate import evaluate
 from mixr.runtime.arrays import Array
@@ -179,7 +179,7 @@ def _halved(trial: Trial, length: int) -> Iterator[Trial]:
         for old in _ops(trial):
             block.add_op(op := old.clone(moved))
             for settings in op.properties, op.attributes:
-                settings |= {n: attribute(shortened(old[n])) for n in LENGTHS if n in settings}
+                settings |= {n: to_attr(shortened(old[n])) for n in LENGTHS if n in settings}
             if not isinstance(op, mx.LiteralOp):
                 Rewriter.replace_value_with_new_type(
                     op.result, Shaped.of(shortened(old.type.shape), old.type.dtype)

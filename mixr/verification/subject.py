@@ -9,7 +9,7 @@ from xdsl.dialects.func import FuncOp
 from mixr import targets
 from mixr.compiler.lowering import compile_function
 from mixr.dialects import functions, products
-from mixr.dialects.syntax import place_of
+from mixr.dialects.syntax import location_of
 from mixr.reference.arrays import view
 from mixr.reference.draws import Draws
 from mixr.reference.evaluate import footprint
@@ -85,9 +85,9 @@ class Subject:
         plan, name = self.program._plan, functions.name_of(self.function)
         size = sum(tensor.bytes for tensor in plan.arguments + plan.results)
         size += plan.workspace_bytes * (self.simulates or isinstance(self.target, targets.Cpu))
-        memory.require(size, f"running @{name}", place_of(self.function))
+        memory.require(size, f"running @{name}", location_of(self.function))
         drawn = max((DRAWN_BYTES * tensor.size for tensor in plan.arguments), default=0)
-        memory.require(drawn, f"making the inputs of @{name}", place_of(self.function))
+        memory.require(drawn, f"making the inputs of @{name}", location_of(self.function))
         if checked:
             self._require_graph()
             require_reference(isolated(self.function)[1], size)
@@ -98,7 +98,7 @@ class Subject:
                 f"@{functions.name_of(self.function)} is lowered, and has no reference to be checked "
                 "against; run the pass keep-reference before the others, as mixr-driver does"
             )
-            raise Error(message, place_of(self.function))
+            raise Error(message, location_of(self.function))
 
     def draws(self, given: Mapping[str, Array], seed: int) -> Draws:
         """Return the source of the inputs that are not given."""

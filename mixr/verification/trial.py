@@ -14,7 +14,7 @@ from mixr import targets
 from mixr.dialects import functions
 from mixr.dialects import migraphx as mx
 from mixr.dialects.migraphx import ConvertOp
-from mixr.dialects.syntax import place_of
+from mixr.dialects.syntax import location_of
 from mixr.reference.arrays import distinct, narrow, view
 from mixr.reference.compare import Verdict, judge
 from mixr.reference.coverage import Coverage
@@ -56,7 +56,7 @@ def _numerics_on(target: targets.Target) -> Numerics:
 
 def require_reference(function: FuncOp, besides: int = 0) -> None:
     purpose = f"checking @{functions.name_of(function)} against the float64 reference"
-    memory.require(WITH_ERRORS * footprint(function) + besides, purpose, place_of(function))
+    memory.require(WITH_ERRORS * footprint(function) + besides, purpose, location_of(function))
 
 
 def unwritten(program: Program) -> list[Array]:

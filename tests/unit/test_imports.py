@@ -65,13 +65,14 @@ def test_the_algebra_needs_no_xdsl():
 
 
 def test_the_early_stages_of_a_pipe_load_nothing_slow():
-    code = "import sys, mixr.tools.rocmlir.opt, mixr.tools.rocmlir.gen, mixr.tools.rocmlir.driver; print(*sys.modules)"
+    code = "import sys; from mixr.tools.rocmlir import opt, gen, driver; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True).split()
     assert not {"llvmlite", "ml_dtypes", "onnx", "mixr.schedules.gpu"} & set(loaded)
 
 
 def test_reading_and_printing_loads_no_pass_and_no_numpy():
-    code = "import sys, mixr.tools.rocmlir.opt as opt; opt.main(['examples/attention.mlir']); print(*sys.modules)"
+    code = "import sys; from mixr.tools.rocmlir import opt; opt.main(['examples/attention.mlir'])"
+    code += "; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True).split()
     assert "migraphx.dot" in loaded and not {"numpy", "mixr.transforms.fuse"} & set(loaded)
 

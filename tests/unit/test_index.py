@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from mixr.algebra import index
-from mixr.algebra.index import ZERO, Bound, Var
+from mixr.algebra.index import ZERO, RangeCheck, Var
 
 
 def grid(axes):
@@ -54,7 +54,7 @@ def test_an_expression_keeps_its_values_and_tells_the_truth_about_them(seed):
         for i, axis in enumerate(axes):
             if (stride := expr.stride(axis)) is not None:
                 assert (np.diff(values, axis=i) == stride).all(), expr
-        bound, inside = Bound(expr, 5), (values >= 0) & (values < 5)
+        bound, inside = RangeCheck(expr, 5), (values >= 0) & (values < 5)
         assert inside.all() >= bound.always and (not inside.any()) >= bound.never, expr
 
 
@@ -63,7 +63,7 @@ def test_text_parses_back_to_the_same_values(seed):
     for _, axes, _, expr in cases(seed):
         names, points = {axis.name: axis for axis in axes}, grid(axes)
         assert np.all(index.parse(str(expr), names).evaluate(points) == expr.evaluate(points)), expr
-        bound = index.parse_bound(str(Bound(expr, 7)), names)
+        bound = index.parse_bound(str(RangeCheck(expr, 7)), names)
         assert bound.limit == 7 and np.all(bound.index.evaluate(points) == expr.evaluate(points))
 
 

@@ -8,7 +8,7 @@ from xdsl.ir import Operation, SSAValue
 from mixr.backends.llvm.gpu_printer import GpuPrinter
 from mixr.backends.llvm.printer import Parts, for_each, run_length
 from mixr.dialects import simt
-from mixr.dialects.syntax import dtype_of, length_of, setting
+from mixr.dialects.syntax import dtype_of, get_attr, length_of
 from mixr.dtypes import DType, bf16, i8
 from mixr.targets import Gpu
 from mixr.targets.instructions import Instruction
@@ -25,12 +25,12 @@ OUT_OF_RANGE = 1 << 31
 def llvm_text(kernel: FuncOp, target: Gpu) -> str:
     printer, parameters = _Printer(kernel, target), []
     # LLVM sinks a load of invariant memory to its use, which would undo a pipeline's fetching ahead.
-    fetches_ahead = bool(setting(kernel, simt.SCRATCH_BYTES))
+    fetches_ahead = bool(get_attr(kernel, simt.SCRATCH_BYTES))
     for i, argument in enumerate(kernel.args):
         printer.parts[argument] = [f"%argument{i}"]
         parameters.append(f"ptr addrspace(1) {'' if fetches_ahead else 'noalias '}%argument{i}")
     printer.block(kernel.body.block)
-    threads, size = setting(kernel, simt.THREADS), setting(kernel, simt.SCRATCH_BYTES)
+    threads, size = get_attr(kernel, simt.THREADS), get_attr(kernel, simt.SCRATCH_BYTES)
     return "\n".join([
         *[f"@scratch = internal addrspace(3) global [{size} x i8] poison, align 128"] * bool(size),
         f'define amdgpu_kernel void @"{kernel.sym_name.data}"({", ".join(parameters)}) #0 {{',
@@ -94,7 +94,7 @@ class _Printer(GpuPrinter):
         self.lines.append(f'fence syncscope("{scope}") acquire')
 
     def simt_barrier(self, op: simt.BarrierOp) -> None:
-        if op["arrive"] or op["threads"] != setting(self.kernel, simt.THREADS):
+        if op["arrive"] or op["threads"] != get_attr(self.kernel, simt.THREADS):
             self.arithmetic(op)  # It refuses: these chips have only the whole block's barrier.
         self._meet("workgroup", "s.barrier")
 

@@ -10,7 +10,7 @@ from xdsl.ir import Attribute, Operation, SSAValue
 
 from mixr.backends.llvm.printer import FunctionPrinter, Parts, run_length
 from mixr.dialects import simt
-from mixr.dialects.syntax import dtype_of, length_of, place_of
+from mixr.dialects.syntax import dtype_of, length_of, location_of
 from mixr.dtypes import f32
 from mixr.support.errors import Error
 from mixr.targets import Cpu
@@ -126,7 +126,7 @@ class _Printer(FunctionPrinter):
 
     def simt_pick(self, op: simt.PickOp) -> Parts:
         if len(op.inputs) != 1:
-            raise Error("on a CPU, simt.pick takes one operand", place_of(op))
+            raise Error("on a CPU, simt.pick takes one operand", location_of(op))
         (source,), elements = op.inputs, op["elements"]
         is_words = dtype_of(source.type).bits == 32 and length_of(source.type) == len(elements)
         if is_words and elements == TRANSPOSITION and self.target.vector_bytes > 16:

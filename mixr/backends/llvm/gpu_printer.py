@@ -5,7 +5,7 @@ from xdsl.ir import Attribute, Operation, SSAValue
 
 from mixr.backends.llvm.printer import FunctionPrinter, Parts
 from mixr.dialects import simt
-from mixr.dialects.syntax import dtype_of, length_of, place_of
+from mixr.dialects.syntax import dtype_of, length_of, location_of
 from mixr.dtypes import DType
 from mixr.support.errors import Error
 from mixr.targets import Gpu
@@ -126,7 +126,7 @@ class GpuPrinter(FunctionPrinter):
 
     def simt_mma(self, op: simt.MmaOp) -> Parts:
         if (instruction := self.gpu.instruction(op["instruction"])) is None:
-            raise Error(f"{self.gpu.name} has no instruction {op['instruction']}", place_of(op))
+            raise Error(f"{self.gpu.name} has no instruction {op['instruction']}", location_of(op))
 
         def pieces(value: SSAValue, size: int) -> list[Parts]:
             return [self.parts[value][i : i + size] for i in range(0, len(self.parts[value]), size)]

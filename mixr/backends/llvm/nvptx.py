@@ -9,7 +9,7 @@ from xdsl.ir import Operation, SSAValue
 from mixr.backends.llvm.gpu_printer import GpuPrinter
 from mixr.backends.llvm.printer import Parts, for_each, run_length
 from mixr.dialects import arithmetic, simt
-from mixr.dialects.syntax import dtype_of, length_of, setting
+from mixr.dialects.syntax import dtype_of, get_attr, length_of
 from mixr.dtypes import f32
 from mixr.targets import Gpu
 from mixr.targets.instructions import Instruction
@@ -33,7 +33,7 @@ def llvm_text(kernel: FuncOp, target: Gpu) -> str:
     if _has(kernel, simt.AwaitEarlierOp):  # The next launch waits for this one in its turn.
         printer.asm("griddepcontrol.launch_dependents;")
     printer.block(kernel.body.block)
-    limits = f'"nvvm.reqntid"="{setting(kernel, simt.THREADS)}"'
+    limits = f'"nvvm.reqntid"="{get_attr(kernel, simt.THREADS)}"'
     if _has(kernel, simt.MbarrierInitOp):
         limits += ' "nvvm.minctasm"="1"'  # Such a block is alone, and may use all the registers.
     if (blocks := simt.cluster_size(kernel)) > 1:

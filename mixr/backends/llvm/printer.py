@@ -16,7 +16,7 @@ from xdsl.dialects.func import FuncOp, ReturnOp
 from xdsl.ir import Attribute, Block, Operation, SSAValue
 
 from mixr.dialects import arithmetic
-from mixr.dialects.syntax import dtype_of, length_of, place_of
+from mixr.dialects.syntax import dtype_of, length_of, location_of
 from mixr.dtypes import DType, f32, f64
 from mixr.support.errors import Error
 from mixr.targets import Target
@@ -106,7 +106,7 @@ class FunctionPrinter:
         kind = op.name.partition(".")[2]
         known = kind in (*BINARY, *CASTS, *INTRINSICS, "cmpi", "cmpf", "select", "negf")
         if op.name not in arithmetic.OPS or not known:
-            raise Error(f"the {self.target.name} back end cannot emit {op.name}", place_of(op))
+            raise Error(f"the {self.target.name} back end cannot emit {op.name}", location_of(op))
         result, flag = self.part_type(op.results[0].type), arithmetic.flag_of(op)
 
         def text(operands: Sequence[str], last: str) -> str:

@@ -19,7 +19,7 @@ from mixr.backends.simulator.group import Buffer, Group
 from mixr.backends.simulator.shared_memory import Fault, SharedMemory
 from mixr.backends.simulator.threads import MEANINGS
 from mixr.dialects import functions, simt
-from mixr.dialects.syntax import dtype_of, length_of, place_of, setting
+from mixr.dialects.syntax import dtype_of, get_attr, length_of, location_of
 from mixr.support.errors import Error
 
 LANES_AT_ONCE = 1 << 13
@@ -52,7 +52,7 @@ def _prepare(block: Block) -> list[_Step]:
         elif function := arithmetic.meaning(op):
             run = _without_group(function)
         else:
-            raise Error(f"the simulator cannot run {op.name}", place_of(op))
+            raise Error(f"the simulator cannot run {op.name}", location_of(op))
         steps.append(
             _Step(op, run, tuple(op.operands), op.results, inspect.isgeneratorfunction(run))
         )
@@ -78,7 +78,7 @@ def _run(steps: Sequence[_Step], group: Group) -> Running:
         except Fault as fault:
             block = group.blocks[group.active.argmax() % len(group.blocks)]
             raise Error(
-                f"{step.op.name} {fault} (simulated, block {block})", place_of(step.op)
+                f"{step.op.name} {fault} (simulated, block {block})", location_of(step.op)
             ) from None
 
 
@@ -141,12 +141,12 @@ def _granule(kernel: FuncOp) -> int:
 
 def simulate(kernel: FuncOp, blocks: int, arguments: Sequence[Array | Tensor]) -> None:
     """Run a launch. Buffers are flat arrays of their element type."""
-    steps, threads = _prepare(kernel.body.block), setting(kernel, simt.THREADS)
+    steps, threads = _prepare(kernel.body.block), get_attr(kernel, simt.THREADS)
     given: dict[SSAValue, Any] = {
         a: x if isinstance(x, Tensor) else Buffer(x) for a, x in zip(kernel.args, arguments)
     }
-    size, granule = setting(kernel, simt.SCRATCH_BYTES), _granule(kernel)
-    gpu = targets.named(setting(kernel, functions.TARGET), place_of(kernel))
+    size, granule = get_attr(kernel, simt.SCRATCH_BYTES), _granule(kernel)
+    gpu = targets.named(get_attr(kernel, functions.TARGET), location_of(kernel))
     assert isinstance(gpu, targets.Gpu)
     has_jobs = any(isinstance(op, simt.MbarrierOp | simt.WgmmaOp) for op in kernel.walk())
     ids = np.arange(threads, dtype=np.int32)
@@ -157,7 +157,7 @@ def simulate(kernel: FuncOp, blocks: int, arguments: Sequence[Array | Tensor]) -
 
     cluster = simt.cluster_size(kernel)
     if blocks % cluster:
-        raise Error(f"{blocks} blocks do not make clusters of {cluster}", place_of(kernel))
+        raise Error(f"{blocks} blocks do not make clusters of {cluster}", location_of(kernel))
 
     def groups_of(first: int, memories: list[SharedMemory], rank: int) -> list[Group]:
         numbers = np.arange(first + rank, min(first + rank + together, blocks), dtype=np.int32)
@@ -186,16 +186,17 @@ def _take_turns(kernel: FuncOp, steps: list[_Step], groups: list[Group]) -> None
         if len(waiting) == len(running) and clocks.events == before:
             op = waiting[0][1]
             message = f"deadlock: every warp that is left waits, the first at {op.name}"
-            raise Error(f"{message} (simulated, block {groups[0].blocks[0]})", place_of(op))
+            raise Error(f"{message} (simulated, block {groups[0].blocks[0]})", location_of(op))
         running = [each for each, _ in waiting]
     queues = [
         queue for group in groups for queue in (group.wgmmas, group.copies, *group.stores.values())
     ]
     if not all(shared.outlasts_visits for shared in memories):
         message = "a block may end while another uses its shared memory (simulated)"
-        raise Error(message, place_of(kernel))
+        raise Error(message, location_of(kernel))
     copying = any(b.copies for shared in memories for b in shared.mbarriers.values())
     if copying or any(queue.busy for queue in queues):
         raise Error(
-            "the kernel ends with a copy or a wgmma still in flight (simulated)", place_of(kernel)
+            "the kernel ends with a copy or a wgmma still in flight (simulated)",
+            location_of(kernel),
         )

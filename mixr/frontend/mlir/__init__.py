@@ -17,7 +17,7 @@ from mixr.dialects import functions, kernel
 from mixr.dialects.kernel import spec as kernel_spec
 from mixr.dialects.references import seal_references
 from mixr.dialects.sealed import Symbol, peek
-from mixr.dialects.syntax import place_of, setting
+from mixr.dialects.syntax import get_attr, location_of
 from mixr.frontend.mlir import parser
 from mixr.frontend.mlir.text import plain, read_text
 from mixr.support import limits
@@ -54,7 +54,7 @@ def check(module: ModuleOp, report: Report | None = None) -> bool:
     @cache
     def declared(around: Operation) -> dict[str, Symbol]:
         return {
-            setting(op, "sym_name"): op for op in around.regions[0].ops if isinstance(op, Symbol)
+            get_attr(op, "sym_name"): op for op in around.regions[0].ops if isinstance(op, Symbol)
         }
 
     def verify_call(call: CallOp) -> None:
@@ -81,7 +81,7 @@ def check(module: ModuleOp, report: Report | None = None) -> bool:
                 inner += child.results
             visible.difference_update(inner)
         if not visible.issuperset(op.operands):
-            raise Error(f"{op.name} uses a value that is not defined here", place_of(op))
+            raise Error(f"{op.name} uses a value that is not defined here", location_of(op))
         try:
             op.verify(verify_nested_ops=False)
             if isinstance(op, CallOp):
@@ -89,9 +89,9 @@ def check(module: ModuleOp, report: Report | None = None) -> bool:
             elif isinstance(op, kernel.KernelOp):
                 kernel_spec.read(op)  # Only a whole kernel says which axes its indices may name.
         except DiagnosticException as fault:
-            raise Error(f"{op.name} {parser.first_line(fault)}", place_of(op)) from None
+            raise Error(f"{op.name} {parser.first_line(fault)}", location_of(op)) from None
         except Error as fault:
-            raise fault.at(place_of(op)) from None
+            raise fault.at(location_of(op)) from None
 
     if report is None:
         visit(module, set())

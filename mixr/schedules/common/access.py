@@ -8,18 +8,18 @@ from typing import Any
 import numpy as np
 from xdsl.ir import SSAValue
 
-from mixr.algebra.index import Expr, Guards, volume
+from mixr.algebra.index import Expr, Predicate, num_points
 from mixr.dialects import simt
 from mixr.dialects.syntax import dtype_of
 from mixr.dtypes import DType
 from mixr.schedules.builder import (
     Axes,
     Builder,
-    Element,
+    RegisterAxis,
     Value,
-    arranged,
-    grid,
-    numbered,
+    enumerate_coordinates,
+    flatten_coordinates,
+    sort_axes,
     split_static,
 )
 
@@ -44,25 +44,25 @@ class Memory:
     def __init__(self, b: Builder, vector_bytes: int | None = None):
         self.b, self.aligned, self.run_bytes = b, vector_bytes is None, vector_bytes or 16
 
-    def load(self, buffer: SSAValue, offset: Expr, when: Guards = ()) -> Value:
+    def load(self, buffer: SSAValue, offset: Expr, when: Predicate = ()) -> Value:
         """Elements whose guards fail are zero."""
         dtype, axes = dtype_of(buffer.type), self._axes(offset, when)
         runs = self._runs(dtype, offset, when, axes, drop_dead=False)
         assert runs is not None
-        moved = arranged([Element("moved", len(runs.elements))])
+        moved = sort_axes([RegisterAxis("moved", len(runs.elements))])
         operands = buffer, runs.index, *runs.mask
         loaded = self.b.result(simt.LoadOp, dtype, moved, *operands, offsets=runs.offsets)
-        return loaded.pick(runs.positions, axes)
+        return loaded.shuffle(runs.positions, axes)
 
-    def store(self, value: Value, buffer: SSAValue, offset: Expr, when: Guards = ()) -> None:
-        value = value.over(self._axes(offset, when))
+    def store(self, value: Value, buffer: SSAValue, offset: Expr, when: Predicate = ()) -> None:
+        value = value.broadcast(self._axes(offset, when))
         if runs := self._runs(value.dtype, offset, when, value.axes, drop_dead=True):
             moved = _picked(value, runs.elements)
             operands = moved, buffer, runs.index, *runs.mask
             self.b.effect(simt.StoreOp, *operands, offsets=runs.offsets)
 
     def copy(
-        self, buffer: SSAValue, offset: Expr, when: Guards, tile: SSAValue, place: Expr
+        self, buffer: SSAValue, offset: Expr, when: Predicate, tile: SSAValue, place: Expr
     ) -> bool:
         """Start an asynchronous copy into scratch, if it can be made in runs of 16 bytes."""
         dtype, axes = dtype_of(buffer.type), self.b.axes_of(place)
@@ -72,7 +72,7 @@ class Memory:
         assert runs and places
         size = 16 // dtype.bytes
         if {len(runs.elements), len(runs.offsets) * size, len(places.offsets) * size} != {
-            volume(axes)
+            num_points(axes)
         }:
             return False
         # Each side has its own order of runs.
@@ -86,15 +86,15 @@ class Memory:
         self.b.effect(simt.CopyOp, *operands, offsets=runs.offsets, places=starts)
         return True
 
-    def _axes(self, offset: Expr, when: Guards) -> Axes:
+    def _axes(self, offset: Expr, when: Predicate) -> Axes:
         expressions = offset, *(guard.index for guard in when)
-        return arranged(axis for expr in expressions for axis in self.b.axes_of(expr))
+        return sort_axes(axis for expr in expressions for axis in self.b.axes_of(expr))
 
     def _runs(
-        self, dtype: DType, offset: Expr, when: Guards, axes: Axes, drop_dead: bool
+        self, dtype: DType, offset: Expr, when: Predicate, axes: Axes, drop_dead: bool
     ) -> _Runs | None:
-        where, zeros = grid(axes), np.zeros(volume(axes), np.int64)
-        number = partial(numbered, coordinates=where, count=volume(axes))
+        where, zeros = enumerate_coordinates(axes), np.zeros(num_points(axes), np.int64)
+        number = partial(flatten_coordinates, coordinates=where, count=num_points(axes))
 
         # Elements of one class have the same mask whatever the thread: with n and the moving
         # part both multiples of g, `moving + fixed < n` depends only on fixed // g.
@@ -137,11 +137,11 @@ class Memory:
         if index.axes:
             index = _picked(index, group[leaders])
         if when:
-            valid = self.b.holds(when)
+            valid = self.b.test_predicate(when)
             masked = number(valid.axes)[leaders if self.aligned else elements]
             mask = [_picked(valid, masked if len(set(masked)) > 1 else masked[:1])]
         return _Runs(elements, positions.reshape(-1), index, start[leaders].tolist(), mask)
 
 
 def _picked(value: Value, elements: Any) -> Value:
-    return value.pick(elements, arranged([Element("moved", len(elements))]))
+    return value.shuffle(elements, sort_axes([RegisterAxis("moved", len(elements))]))

@@ -48,7 +48,7 @@ def _bias(x: Value) -> int:
 
 
 def _bits(x: Value) -> Value:
-    return x.bits_as(integer(x.dtype.bits))
+    return x.bitcast(integer(x.dtype.bits))
 
 
 def _magnitude(x: Value) -> Value:
@@ -56,7 +56,7 @@ def _magnitude(x: Value) -> Value:
 
 
 def _with_sign_of(magnitude: Value, x: Value) -> Value:
-    return (_bits(magnitude) | _bits(x) & -(1 << x.dtype.bits - 1)).bits_as(x.dtype)
+    return (_bits(magnitude) | _bits(x) & -(1 << x.dtype.bits - 1)).bitcast(x.dtype)
 
 
 def exp(x: Value, hardware: bool = False) -> Value:
@@ -65,7 +65,7 @@ def exp(x: Value, hardware: bool = False) -> Value:
         return x.b.apply("math.exp2", x * LOG2_E, flag=APPROXIMATE)
     dtype, bias, (high, low) = x.dtype, _bias(x), LN2[x.dtype]
     least, most = -(bias + FRACTION_BITS[dtype] + 2) / LOG2_E, (bias + 2) / LOG2_E
-    x = (x < least).choose(least, (x > most).choose(most, x))
+    x = (x < least).select(least, (x > most).select(most, x))
     # Adding this rounds to an integer, and leaves that integer in the low bits.
     rounder = x.b.constant(dtype, 1.5 * 2.0 ** FRACTION_BITS[dtype])
     rounded = x.fma(LOG2_E, rounder)
@@ -74,7 +74,7 @@ def exp(x: Value, hardware: bool = False) -> Value:
     result = _horner(r, [1 / math.factorial(i) for i in range(8 if dtype is f32 else 14)])
     # In two factors, so that results may overflow or be subnormal.
     for part in exponent >> 1, exponent - (exponent >> 1):
-        result *= ((part + bias) << FRACTION_BITS[dtype]).bits_as(dtype)
+        result *= ((part + bias) << FRACTION_BITS[dtype]).bitcast(dtype)
     return result
 
 
@@ -94,13 +94,13 @@ def exp_to_one(x: Value, flush: bool = False) -> Value:
     # The power of two is made this much too large, and the polynomial as much too small.
     spare = 0 if flush else fraction + 9
     least = -(_bias(x) + spare) / LOG2_E
-    x = (x < least).choose(least, x)
+    x = (x < least).select(least, x)
     rounder = x.b.constant(dtype, 1.5 * 2.0**fraction + _bias(x) + spare)
     rounded = x.fma(LOG2_E, rounder)
     n = rounded - rounder
     taylor = [1 / math.factorial(i) for i in range(14)]
     series = [c * 2.0**-spare for c in ([1, *_exp_tail(4)] if dtype is f32 else taylor)]
-    power = (_bits(rounded) << fraction).bits_as(dtype)
+    power = (_bits(rounded) << fraction).bitcast(dtype)
     return _horner(n.fma(-math.log(2), x), series) * power
 
 
@@ -108,15 +108,15 @@ def log(x: Value) -> Value:
     """log(2^n m) = n log(2) + 2 atanh((m - 1) / (m + 1)), with m between 0.71 and 1.42."""
     dtype, fraction, (high, low) = x.dtype, FRACTION_BITS[x.dtype], LN2[x.dtype]
     tiny = x < 2.0 ** (1 - _bias(x))
-    bits = _bits(tiny.choose(x * 2.0**fraction, x))
+    bits = _bits(tiny.select(x * 2.0**fraction, x))
     exponent = (bits - _bits(x.b.constant(dtype, math.sqrt(0.5)))) >> fraction
-    f = (bits - (exponent << fraction)).bits_as(dtype) - 1
-    n = tiny.choose(exponent - fraction, exponent).to(dtype)
+    f = (bits - (exponent << fraction)).bitcast(dtype) - 1
+    n = tiny.select(exponent - fraction, exponent).to(dtype)
     s = f / (f + 2)
     tail = s * s * _horner(s * s, [2 / (2 * i + 3) for i in range(4 if dtype is f32 else 10)])
     result = n.fma(high, f + n.fma(low, s * (tail - f)))
-    result = (x > 0).choose(result, x.equals(0).choose(x.b.constant(dtype, -math.inf), math.nan))
-    return x.equals(math.inf).choose(x, result)
+    result = (x > 0).select(result, x.equals(0).select(x.b.constant(dtype, -math.inf), math.nan))
+    return x.equals(math.inf).select(x, result)
 
 
 @cache
@@ -130,7 +130,7 @@ def tanh(x: Value, hardware: bool = False) -> Value:
         x.fma(x, -0.18), _tanh_over_x(3 if hardware else 5 if x.dtype is f32 else 11)
     )
     large = 1 - x.b.apply("arith.divf", 2, exp(size + size, hardware) + 1, flag=flag)
-    return _with_sign_of((size < 0.6).choose(small, large), x)
+    return _with_sign_of((size < 0.6).select(small, large), x)
 
 
 @cache
@@ -161,21 +161,21 @@ def _exp2_fraction() -> list[float]:
 def erf(x: Value, hardware: bool = False) -> Value:
     size = _magnitude(x)
     if hardware:
-        t = size.at_most(4)
+        t = size.min(4)
         large = 1 - x.b.apply(
             "math.exp2", t * _horner(t, _log2_erfc_over_x(0.002, 5)), flag=APPROXIMATE
         )
-        return (size < 2**-8).choose(x * (2 / math.sqrt(math.pi)), _with_sign_of(large, x))
+        return (size < 2**-8).select(x * (2 / math.sqrt(math.pi)), _with_sign_of(large, x))
     small = size * _horner(x.fma(x, -0.5), _erf_over_x(6 if x.dtype is f32 else 12))
-    t = (size > (end := 4 if x.dtype is f32 else 6)).choose(end, size)
+    t = (size > (end := 4 if x.dtype is f32 else 6)).select(end, size)
     if x.dtype is f32:  # erfc is under 0.16 here, so it needs few digits.
         slope, rounder = _horner(t, _log2_erfc_over_x(1, 5)), 1.5 * 2**23 + _bias(x)
         rounded = t.fma(slope, rounder)
         fraction = _horner(t.fma(slope, rounder - rounded), [-c for c in _exp2_fraction()])
-        large = fraction.fma((_bits(rounded) << 23).bits_as(f32), 1)
+        large = fraction.fma((_bits(rounded) << 23).bitcast(f32), 1)
     else:
         large = 1 - exp_to_one(_horner(t - 3.5, _log_erfc(1, end, 27)) - t * t)
-    return _with_sign_of((size < 1).choose(small, large), x)
+    return _with_sign_of((size < 1).select(small, large), x)
 
 
 def power(x: Value, y: Value, approximate: bool) -> Value:
@@ -185,10 +185,10 @@ def power(x: Value, y: Value, approximate: bool) -> Value:
     result = exp(y.to(wide) * log(size.to(wide))).to(x.dtype)
     whole = b.apply("math.floor", y).equals(y)
     odd = whole & b.apply("arith.cmpf", b.apply("math.floor", y * 0.5) * 2, y, flag="one")
-    result = size.equals(1).choose((size.equals(x) | y.equals(y)).choose(size, y), result)
-    result = odd.choose(_with_sign_of(result, x), result)
+    result = size.equals(1).select((size.equals(x) | y.equals(y)).select(size, y), result)
+    result = odd.select(_with_sign_of(result, x), result)
     undefined = (x < 0) & (size < math.inf) & (whole ^ 1)
-    return y.equals(0).choose(1, undefined.choose(math.nan, result))
+    return y.equals(0).select(1, undefined.select(math.nan, result))
 
 
 @cache
@@ -211,8 +211,8 @@ def _skip_whole_turns(x: Value) -> tuple[Value, list[Value]]:
     pieces = [x.b.constant(f64, piece) for piece in _two_over_pi(8 + sum(skips))]
     for skip in skips:
         stays = _magnitude(x) < 2.0 ** (26 * skip + 54)
-        x = stays.choose(x, x * 2.0 ** (-26 * skip))
-        pieces = [stays.choose(near, far) for near, far in zip(pieces, pieces[skip:])]
+        x = stays.select(x, x * 2.0 ** (-26 * skip))
+        pieces = [stays.select(near, far) for near, far in zip(pieces, pieces[skip:])]
     return x, pieces
 
 
@@ -224,7 +224,7 @@ def sine(x: Value, quarter_turns: int) -> Value:
     """
     b, wide = x.b, x.to(f64)
     wide, pieces = _skip_whole_turns(wide) if x.dtype is f64 else (wide, _two_over_pi(8))
-    high = (_bits(wide) & -(1 << 27)).bits_as(f64)
+    high = (_bits(wide) & -(1 << 27)).bitcast(f64)
     turns = quadrant = b.constant(f64, 0)
     for i, digits in enumerate(pieces):
         piece = digits * 2.0 ** (-26 * i - 26)
@@ -235,16 +235,16 @@ def sine(x: Value, quarter_turns: int) -> Value:
             turns, quadrant = turns - whole, quadrant + whole
     which, r = quadrant.to(integer(32)) + quarter_turns, turns * (math.pi / 2)
     even, odd = ([(-1) ** i / math.factorial(2 * i + k) for i in range(9)] for k in (0, 1))
-    size = (which & 1).equals(0).choose(r * _horner(r * r, odd), _horner(r * r, even))
-    result = (which & 2).equals(0).choose(size, size * -1).to(x.dtype)
-    return result if quarter_turns else x.equals(0).choose(x, result)
+    size = (which & 1).equals(0).select(r * _horner(r * r, odd), _horner(r * r, even))
+    result = (which & 2).equals(0).select(size, size * -1).to(x.dtype)
+    return result if quarter_turns else x.equals(0).select(x, result)
 
 
 def atan(x: Value) -> Value:
     """Above 1 it is pi / 2 - atan(1 / x). Halving the angle twice makes the series short."""
     size = _magnitude(x).to(f64)
-    t = (size > 1).choose(1 / size, size)
+    t = (size > 1).select(1 / size, size)
     for _ in range(2):
         t = t / (x.b.apply("math.sqrt", t.fma(t, 1)) + 1)
     angle = t * _horner(t * t, [4 * (-1) ** i / (2 * i + 1) for i in range(12)])
-    return _with_sign_of((size > 1).choose(math.pi / 2 - angle, angle).to(x.dtype), x)
+    return _with_sign_of((size > 1).select(math.pi / 2 - angle, angle).to(x.dtype), x)

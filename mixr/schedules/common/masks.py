@@ -15,9 +15,9 @@ from typing import Any
 import numpy as np
 
 from mixr.algebra import scalar
-from mixr.algebra.index import Expr, Var, spread, volume
+from mixr.algebra.index import Expr, Var, delinearize_onto, num_points
 from mixr.algebra.kernel_spec import Attention, Axes
-from mixr.algebra.scalar import Apply, Constant, Index, Scalar, Within
+from mixr.algebra.scalar import Apply, Constant, Index, InRange, Scalar
 from mixr.dtypes import f32, i1
 from mixr.schedules.builder import ceil_div
 
@@ -42,23 +42,23 @@ class Visible:
     """What the score's conditions are throughout a plain block."""
 
 
-def is_positional(form: Attention) -> bool:
-    return any(isinstance(node, Index | Within) for node in scalar.walk([form.score]))
+def is_positional(spec: Attention) -> bool:
+    return any(isinstance(node, Index | InRange) for node in scalar.walk([spec.score]))
 
 
-def visible_blocks(form: Attention, rows: int, keys: int) -> Visible | None:
+def visible_blocks(spec: Attention, rows: int, keys: int) -> Visible | None:
     """For tiles of so many rows and blocks of so many keys. None if positions decide nothing."""
-    shape = ceil_div(volume(form.rows), rows), ceil_div(volume(form.keys), keys)
-    nodes = scalar.walk([form.score])
-    if not form.softmax or not is_positional(form) or shape[1] == 1 or math.prod(shape) > MAX_PAIRS:
+    shape = ceil_div(num_points(spec.seq_q), rows), ceil_div(num_points(spec.seq_kv), keys)
+    nodes = scalar.walk([spec.score])
+    if not spec.softmax or not is_positional(spec) or shape[1] == 1 or math.prod(shape) > MAX_PAIRS:
         return None
     known: dict[Scalar, Interval] = {}
     with np.errstate(invalid="ignore", over="ignore"):
         for node in nodes:
-            indices = [_index(form, index, rows, keys) for index in node.indices]
+            indices = [_index(spec, index, rows, keys) for index in node.indices]
             known[node] = _interval(node, indices, [known[arg] for arg in node.args])
 
-    shown = np.broadcast_to(known[form.score][1] > -math.inf, shape)
+    shown = np.broadcast_to(known[spec.score][1] > -math.inf, shape)
     plain, settled = shown.copy(), {}
     for node in nodes:
         if isinstance(node, Apply) and node.op == "arith.select":
@@ -82,16 +82,16 @@ def _span(shown: Any, plain: Any) -> tuple[int, int, int, int]:
     return last, start, end, last - first + 1
 
 
-def _index(form: Attention, index: Expr, rows: int, keys: int) -> Interval:
+def _index(spec: Attention, index: Expr, rows: int, keys: int) -> Interval:
     def by_tile(axes: Axes, width: int) -> tuple[Expr, Any]:
         """The terms over just these axes, and their values in each tile."""
         part = Expr(tuple(term for term in index.terms if term[0].vars <= set(axes)))
-        flat = Var("flat", volume(axes))
+        flat = Var("flat", num_points(axes))
         at = np.arange(ceil_div(flat.extent, width) * width).clip(max=flat.extent - 1)
-        values = 0.0 * at + part.substitute(spread(flat.expr, axes)).evaluate({flat: at})
+        values = 0.0 * at + part.substitute(delinearize_onto(flat.expr, axes)).evaluate({flat: at})
         return part, values.reshape(-1, width)
 
-    (of_rows, down), (of_keys, across) = by_tile(form.rows, rows), by_tile(form.keys, keys)
+    (of_rows, down), (of_keys, across) = by_tile(spec.seq_q, rows), by_tile(spec.seq_kv, keys)
     low, high = (index - of_rows - of_keys).bounds
     return low + down.min(1)[:, None] + across.min(1), high + down.max(1)[:, None] + across.max(1)
 
@@ -102,9 +102,9 @@ def _interval(node: Scalar, indices: list[Interval], args: list[Interval]) -> In
             low = high = float(abs(node.value) if node.type is i1 else node.value)
         case Index():
             low, high = indices[0]
-        case Within():
+        case InRange():
             low = high = True
-            for (least, most), guard in zip(indices, node.guards):
+            for (least, most), guard in zip(indices, node.predicate):
                 low = low & (least >= 0) & (most < guard.limit)
                 high = high & (most >= 0) & (least < guard.limit)
         case Apply():

@@ -8,12 +8,20 @@ to test the sums of one pixel. Only if that fails is each NaN summed again, over
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
-from mixr.algebra.index import ZERO, Var, guards, linearize, packed_strides, spread, volume
+from mixr.algebra.index import (
+    ZERO,
+    Var,
+    delinearize_onto,
+    linearize,
+    num_points,
+    packed_strides,
+    simplify_predicate,
+)
 from mixr.algebra.kernel_spec import find_weights
-from mixr.algebra.scalar import Product, cast
+from mixr.algebra.scalar import Contraction, cast
 from mixr.dialects import simt
 from mixr.dtypes import i1
-from mixr.schedules.builder import Cell, Value
+from mixr.schedules.builder import IterArg, Value
 from mixr.schedules.common.evaluate import Evaluator, Point
 
 Vote = Callable[[Value], Value]
@@ -34,60 +42,62 @@ def is_nan(value: Value) -> Value:
 
 def is_any_not_finite(values: Value) -> Value:
     """It may also say so of finite values whose sum overflows."""
-    return is_nan(values.fold("arith.addf", values.axes) * 0)
+    return is_nan(values.reduce("arith.addf", values.axes) * 0)
 
 
-def weights_vary(product: Product, axes: Iterable[Var]) -> bool:
+def weights_vary(product: Contraction, axes: Iterable[Var]) -> bool:
     """Tell whether the factor that is not zeroed may depend on some of these axes."""
     return not {axis for factor in find_weights(product) for axis in factor.vars}.isdisjoint(axes)
 
 
 def repair_sum(
-    evaluator: Evaluator, product: Product, total: Value, point: Point, vote: Vote = lambda x: x
+    evaluator: Evaluator, product: Contraction, total: Value, point: Point, vote: Vote = lambda x: x
 ) -> Value:
     """Return one sum as it is, or if it is NaN, the sum of the terms that exist."""
     b, zero = evaluator.b, evaluator.b.constant(product.type, 0)
-    guarded = {axis for guard in product.guards for axis in guard.index.vars}
+    guarded = {axis for guard in product.predicate for axis in guard.index.vars}
     taps = [axis for axis in product.axes if axis in guarded]
     channels = [axis for axis in product.axes if axis not in guarded]
-    run = max(n for n in range(1, RUN + 1) if volume(channels) % n == 0)
-    spoiled = is_nan(total) & b.holds(point.inside)
-    result = Cell(total)
+    run = max(n for n in range(1, RUN + 1) if num_points(channels) % n == 0)
+    spoiled = is_nan(total) & b.test_predicate(point.inside)
+    result = IterArg(total)
 
     @contextmanager
     def until_nan(wanted: Value) -> Iterator[None]:
-        with b.when(vote(wanted & result.value.equals(result.value)), [result]):
+        with b.if_then(vote(wanted & result.value.equals(result.value)), [result]):
             yield
 
-    with b.when(vote(spoiled), [result]):
-        result.value = spoiled.choose(zero, total)
-        with b.loop(volume(taps), [result]) as tap:
+    with b.if_then(vote(spoiled), [result]):
+        result.value = spoiled.select(zero, total)
+        with b.loop(num_points(taps), [result]) as tap:
             point = point.along(taps, tap)
-            exists = spoiled & b.holds(guards(product.guards, point.at))
+            exists = spoiled & b.test_predicate(simplify_predicate(product.predicate, point.at))
             with (
                 until_nan(exists),
-                b.loop(volume(channels) // run, [result]) as part,
+                b.loop(num_points(channels) // run, [result]) as part,
                 until_nan(exists),
             ):
-                added = Cell(zero)
+                added = IterArg(zero)
                 with b.loop(run, [added]) as channel:
                     here = point.along(channels, part * run + channel)
                     lhs, rhs = (evaluator.value(cast(x, product.type), here) for x in product.args)
                     added.value = lhs.fma(rhs, added.value)
-                result.value = exists.choose(result.value + added.value, result.value)
+                result.value = exists.select(result.value + added.value, result.value)
     return result.value
 
 
-def repair_registers(evaluator: Evaluator, product: Product, totals: Value, point: Point) -> Value:
+def repair_registers(
+    evaluator: Evaluator, product: Contraction, totals: Value, point: Point
+) -> Value:
     """Return a GPU thread's sums, which `point` places, repaired. The whole warp must come here."""
-    if not product.guards:
+    if not product.predicate:
         return totals
-    b, axes, count = evaluator.b, totals.axes, volume(totals.axes)
+    b, axes, count = evaluator.b, totals.axes, num_points(totals.axes)
     weighted = [at for axis, at in point.at.items() if weights_vary(product, [axis])]
     one_pixel = {axis: ZERO for axis in axes if all(axis not in at.vars for at in weighted)}
-    held = Cell(totals)
+    held = IterArg(totals)
     with (
-        b.when(vote_in_warp(is_any_not_finite(totals.take(one_pixel))), [held]),
+        b.if_then(vote_in_warp(is_any_not_finite(totals.take(one_pixel))), [held]),
         b.loop(count, [held]) as element,
     ):
         # Registers cannot be indexed, so comparisons pick one out and put it back.
@@ -97,9 +107,9 @@ def repair_registers(evaluator: Evaluator, product: Product, totals: Value, poin
             ),
             b.index(element),
         )
-        total = numbers.equals(chosen).choose(held.value, 0).fold("arith.addf", axes)
-        here = point.substitute(spread(element, axes))
+        total = numbers.equals(chosen).select(held.value, 0).reduce("arith.addf", axes)
+        here = point.substitute(delinearize_onto(element, axes))
         repaired = repair_sum(evaluator, product, total, here, vote_in_warp)
-        chosen = is_nan(total).choose(chosen, -1)
-        held.value = numbers.equals(chosen).choose(repaired, held.value)
+        chosen = is_nan(total).select(chosen, -1)
+        held.value = numbers.equals(chosen).select(repaired, held.value)
     return held.value

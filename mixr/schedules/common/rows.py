@@ -5,10 +5,18 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from mixr.algebra import scalar
-from mixr.algebra.index import ZERO, Bound, Expr, Var, guards, spread, volume
-from mixr.algebra.kernel_spec import MapReduce, ordered
+from mixr.algebra.index import (
+    ZERO,
+    Expr,
+    RangeCheck,
+    Var,
+    delinearize_onto,
+    num_points,
+    simplify_predicate,
+)
+from mixr.algebra.kernel_spec import MapReduce, order_by_stride
 from mixr.algebra.scalar import Reduce, Scalar
-from mixr.schedules.builder import Builder, Cell, Element, Value, ceil_div
+from mixr.schedules.builder import Builder, IterArg, RegisterAxis, Value, ceil_div
 from mixr.schedules.common.evaluate import Evaluator, Point
 
 
@@ -40,7 +48,7 @@ class Sweep:
         ]
 
     @contextmanager
-    def over(self, b: Builder, length: int, state: Sequence[Cell] = ()) -> Iterator[Expr]:
+    def over(self, b: Builder, length: int, state: Sequence[IterArg] = ()) -> Iterator[Expr]:
         """Gives the positions of one trip."""
         run, unroll = self.axes(length)
         span = self.lanes * run.extent
@@ -50,7 +58,9 @@ class Sweep:
 
     def axes(self, length: int) -> tuple[Var, Var]:
         run = min(self.run, length)
-        return Element("z", run), Element("y", min(self.unroll, ceil_div(length, self.lanes * run)))
+        return RegisterAxis("z", run), RegisterAxis(
+            "y", min(self.unroll, ceil_div(length, self.lanes * run))
+        )
 
 
 @dataclass(frozen=True)
@@ -63,27 +73,27 @@ class Part:
 
     @property
     def is_one_trip(self) -> bool:
-        return self.length <= self.sweep.lanes * volume(self.sweep.axes(self.length))
+        return self.length <= self.sweep.lanes * num_points(self.sweep.axes(self.length))
 
     def point(self, row: Point, axes: Sequence[Var], i: Expr) -> Point:
-        at = {**row.at, **spread(self.position(i), axes)}
-        return replace(row, at=at, limits=(*row.limits, (axes, Bound(i, self.length))))
+        at = {**row.at, **delinearize_onto(self.position(i), axes)}
+        return replace(row, at=at, limits=(*row.limits, (axes, RangeCheck(i, self.length))))
 
 
-def load_for_stores(evaluator: Evaluator, form: MapReduce, point: Point, sweep: Sweep) -> None:
+def load_for_stores(evaluator: Evaluator, spec: MapReduce, point: Point, sweep: Sweep) -> None:
     """Start the stores' loads now, if they take one trip, so that they overlap the reductions."""
-    for part in sweep.parts(volume(form.columns)):
+    for part in sweep.parts(num_points(spec.columns)):
         if part.is_one_trip:
             with part.sweep.over(evaluator.b, part.length) as i:
-                values = [store.value for store in form.stores]
-                for load in scalar.walk(values, stop=lambda node: bool(node.bound)):
+                values = [store.value for store in spec.stores]
+                for load in scalar.walk(values, stop=lambda node: bool(node.bound_axes)):
                     if isinstance(load, scalar.Load):
-                        evaluator.value(load, part.point(point, form.columns, i))
+                        evaluator.value(load, part.point(point, spec.columns, i))
 
 
 def compute_rows(
     evaluator: Evaluator,
-    form: MapReduce,
+    spec: MapReduce,
     point: Point,
     sweep: Sweep,
     across_lanes: Callable[[Value, str], Value] = lambda value, _: value,
@@ -97,20 +107,20 @@ def compute_rows(
         neutral = scalar.identity(node.combiner, node.type)
         run, unroll = part.sweep.axes(part.length)
         one_trip = part.is_one_trip
-        partial = Cell(b.constant(node.type, neutral, [] if one_trip else [*row_axes, run]))
+        partial = IterArg(b.constant(node.type, neutral, [] if one_trip else [*row_axes, run]))
         with part.sweep.over(b, part.length, [partial]) as i:
-            along = part.point(point, ordered(node.axes, node.body), i)
+            along = part.point(point, order_by_stride(node.axes, node.body), i)
             term = evaluator.value(node.body, along, given)
-            if overhang := guards([Bound(i, part.length)]):
-                term = b.holds(overhang).choose(term, neutral)
-            term = term.fold(node.combiner, [unroll])
+            if overhang := simplify_predicate([RangeCheck(i, part.length)]):
+                term = b.test_predicate(overhang).select(term, neutral)
+            term = term.reduce(node.combiner, [unroll])
             partial.value = term if one_trip else b.apply(node.combiner, partial.value, term)
-        return partial.value.fold(node.combiner, [run])
+        return partial.value.reduce(node.combiner, [run])
 
-    for node in scalar.reductions(form.roots):
-        value, *ends = (reduced(node, part) for part in sweep.parts(volume(node.axes)))
+    for node in scalar.find_reductions(spec.roots):
+        value, *ends = (reduced(node, part) for part in sweep.parts(num_points(node.axes)))
         value = b.apply(node.combiner, value, *ends) if ends else value
         given[node] = across_lanes(value, node.combiner)
-    for part in sweep.parts(volume(form.columns)):
+    for part in sweep.parts(num_points(spec.columns)):
         with part.sweep.over(b, part.length) as i:
-            evaluator.store(form.stores, part.point(point, form.columns, i), given)
+            evaluator.store(spec.stores, part.point(point, spec.columns, i), given)

@@ -10,12 +10,12 @@ from mixr.schedules.builder import Value
 def shift_for(maximum: Value) -> Value:
     # A row that is fully masked so far has max -inf, and -inf - (-inf) is NaN.
     # Shifting by 0 instead keeps its weights at 0.
-    return maximum.equals(-math.inf).choose(0, maximum)
+    return maximum.equals(-math.inf).select(0, maximum)
 
 
 def final_sum(total: Value, maximum: Value) -> Value:
     """A row that stayed fully masked is NaN, as it is in a plain softmax."""
-    return maximum.equals(-math.inf).choose(math.nan, total)
+    return maximum.equals(-math.inf).select(math.nan, total)
 
 
 def exponential(narrow: bool) -> Callable[[Value], Value]:

@@ -16,25 +16,25 @@ from mixr.schedules.common.evaluate import Evaluator, Point
 class Filter:
     """`i` numbers a resampled axis."""
 
-    def __init__(self, evaluator: Evaluator, form: Resample):
-        self.evaluator, self.form = evaluator, form
+    def __init__(self, evaluator: Evaluator, spec: Resample):
+        self.evaluator, self.spec = evaluator, spec
 
     def first_tap(self, i: int, point: Point) -> Value:
-        table, output = self.form.taps[i].first, self.form.outputs[i]
+        table, output = self.spec.taps[i].first, self.spec.outputs[i]
         return self.evaluator.value(Load(dtype_of(table.type), table, output.expr, ()), point)
 
     def weights(self, i: int, point: Point) -> list[Value]:
         """A single tap has none."""
-        taps, output, dtype = self.form.taps[i], self.form.outputs[i], self.form.source.type
+        taps, output, dtype = self.spec.taps[i], self.spec.outputs[i], self.spec.source.type
         offsets = [output.expr + tap * output.extent for tap in range(taps.count)]
         loads = (Load(dtype, taps.weights, at, ()) for at in offsets * (taps.count > 1))
         return [self.evaluator.value(load, point) for load in loads]
 
     def at_source(self, i: int, position: Value, point: Point) -> Point:
         """A position past either end clamps to it."""
-        source = self.form.sources[i]
-        inside = position.at_least(0).at_most(source.extent - 1)
-        return point.along([source], self.evaluator.b.variable(inside, source.extent))
+        source = self.spec.sources[i]
+        inside = position.max(0).min(source.extent - 1)
+        return point.along([source], self.evaluator.b.bind_variable(inside, source.extent))
 
 
 def mix(taps: Taps, values: Sequence[Value], weights: Sequence[Value]) -> Value:
@@ -42,7 +42,7 @@ def mix(taps: Taps, values: Sequence[Value], weights: Sequence[Value]) -> Value:
     values = list(values)
     for tap in _list_absent(taps):
         absent = values[tap].b.apply("math.absf", weights[tap]) < Taps.ZERO
-        values[tap] = absent.choose(0, values[tap])
+        values[tap] = absent.select(0, values[tap])
     total = values[0] * weights[0] if weights else values[0]
     for value, weight in zip(values[1:], weights[1:]):
         total = value.fma(weight, total)

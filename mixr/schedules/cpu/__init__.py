@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from mixr.algebra.index import Var, volume
-from mixr.algebra.kernel_spec import Attention, Contract, Form, MapReduce, Resample
+from mixr.algebra.index import Var, num_points
+from mixr.algebra.kernel_spec import Attention, Contract, KernelSpec, MapReduce, Resample
 from mixr.schedules.common.space import Candidate
 from mixr.schedules.common.traits import has_little_reuse
 from mixr.schedules.cpu import gemm_space, winograd
@@ -16,28 +16,28 @@ from mixr.schedules.cpu.resample import resample
 from mixr.targets import Cpu
 
 
-def candidates(form: Form, cpu: Cpu) -> Iterator[Candidate]:
-    match form:
+def candidates(spec: KernelSpec, cpu: Cpu) -> Iterator[Candidate]:
+    match spec:
         case Contract():
-            return _contract(by_phases(form), cpu)
+            return _contract(by_phases(spec), cpu)
         case Attention():
-            return attention(form, cpu)
+            return attention(spec, cpu)
         case Resample():
-            return resample(form, cpu)
-    assert isinstance(form, MapReduce)
-    return map_reduce(form, cpu)
+            return resample(spec, cpu)
+    assert isinstance(spec, MapReduce)
+    return map_reduce(spec, cpu)
 
 
-def _contract(form: Contract, cpu: Cpu) -> Iterator[Candidate]:
+def _contract(spec: Contract, cpu: Cpu) -> Iterator[Candidate]:
     """Vectors may run along either side of the result: `across` is 1 for its rows."""
-    form = replace(form, depth=form.depth or (Var("depth", 1),))
-    problems = dict(enumerate([Problem(form, cpu), Problem(form.transposed(), cpu)]))
-    if depthwise := Problem.depthwise(form, cpu):
+    spec = replace(spec, k=spec.k or (Var("depth", 1),))
+    problems = dict(enumerate([Problem(spec, cpu), Problem(spec.transpose(), cpu)]))
+    if depthwise := Problem.depthwise(spec, cpu):
         problems = {0: depthwise}
-    elif has_little_reuse(form, tile=16):
+    elif has_little_reuse(spec, tile=16):
         problems = {across: each for across, each in problems.items() if _is_a_stream(each)}
     if not problems:
-        return map_reduce(form.as_map_reduce(), cpu)
+        return map_reduce(spec.to_map_reduce(), cpu)
     found = [
         estimate
         for across, problem in problems.items()
@@ -52,5 +52,5 @@ def _contract(form: Contract, cpu: Cpu) -> Iterator[Candidate]:
 
 def _is_a_stream(problem: Problem) -> bool:
     """Whether a few rows multiply a wide matrix that can be read along its columns."""
-    wide = min(volume(problem.form.columns), 4 * volume(problem.form.depth)) >= 32
+    wide = min(num_points(problem.spec.n), 4 * num_points(problem.spec.k)) >= 32
     return wide and problem.has_few_rows and (problem.is_prepared or problem.reads_right_in_place)

@@ -6,18 +6,18 @@ from math import gcd
 import numpy as np
 from xdsl.ir import SSAValue
 
-from mixr.algebra.index import Bound, Expr, Guards, guards, volume
+from mixr.algebra.index import Expr, Predicate, RangeCheck, num_points, simplify_predicate
 from mixr.dialects import simt
 from mixr.dialects.syntax import dtype_of, length_of
 from mixr.dtypes import i64
 from mixr.schedules.builder import (
     Builder,
-    Cell,
-    Element,
+    IterArg,
+    RegisterAxis,
     Value,
-    arranged,
-    grid,
-    power_of_two_within,
+    enumerate_coordinates,
+    previous_power_of_two,
+    sort_axes,
     split_static,
 )
 from mixr.schedules.common.access import Memory
@@ -30,32 +30,34 @@ LINE_BYTES = 64
 class Vectors(Memory):
     """A guarded access tests its two ends. Only where just some elements are inside is it masked."""
 
-    def load(self, buffer: SSAValue, offset: Expr, when: Guards = ()) -> Value:
+    def load(self, buffer: SSAValue, offset: Expr, when: Predicate = ()) -> Value:
         if not when:
             return self._covered(buffer, offset) or super().load(buffer, offset)
         axes, plain = self._axes(offset, when), super().load
-        loaded = Cell(self.b.constant(dtype_of(buffer.type), 0, axes))
+        loaded = IterArg(self.b.constant(dtype_of(buffer.type), 0, axes))
 
-        def access(left: Guards) -> None:
+        def access(left: Predicate) -> None:
             fixed, moving = split_static(offset)
             low, high = fixed.bounds
             if not left:
                 loaded.value = self.load(buffer, offset)
-            elif self.b.axes_of(moving) or not volume(axes) <= high - low < 4 * volume(axes):
+            elif self.b.axes_of(moving) or not num_points(axes) <= high - low < 4 * num_points(
+                axes
+            ):
                 loaded.value = plain(buffer, offset, left)
             else:  # It would be a gather. What a guard hides may be read, if it is in the buffer.
-                room = Bound(moving + low, max(0, length_of(buffer.type) - (high - low)))
-                with self.b.when(inside := self.b.holds((room,)), [loaded]):
-                    loaded.value = self.b.holds(left).choose(
+                room = RangeCheck(moving + low, max(0, length_of(buffer.type) - (high - low)))
+                with self.b.if_then(inside := self.b.test_predicate((room,)), [loaded]):
+                    loaded.value = self.b.test_predicate(left).select(
                         self.load(buffer, offset), loaded.value
                     )
-                with self.b.when(inside ^ 1, [loaded]):
+                with self.b.if_then(inside ^ 1, [loaded]):
                     loaded.value = plain(buffer, offset, left)
 
         self._by_cases(when, access, [loaded])
-        return loaded.value.over(axes)
+        return loaded.value.broadcast(axes)
 
-    def store(self, value: Value, buffer: SSAValue, offset: Expr, when: Guards = ()) -> None:
+    def store(self, value: Value, buffer: SSAValue, offset: Expr, when: Predicate = ()) -> None:
         plain = super().store
         self._by_cases(when, lambda left: plain(value, buffer, offset, left), [])
 
@@ -64,7 +66,7 @@ class Vectors(Memory):
         self.b.effect(simt.PrefetchOp, buffer, self.b.index(offset))
 
     def _by_cases(
-        self, when: Guards, access: Callable[[Guards], None], state: Sequence[Cell]
+        self, when: Predicate, access: Callable[[Predicate], None], state: Sequence[IterArg]
     ) -> None:
         b, every, some, mixed, always_masked = self.b, [], [], [], []
         for guard in when:
@@ -73,31 +75,31 @@ class Vectors(Memory):
             if b.axes_of(moving) or not moving.terms or high - low >= guard.limit:
                 always_masked.append(guard)
                 continue
-            every.append(Bound(moving + low, guard.limit - (high - low)))
+            every.append(RangeCheck(moving + low, guard.limit - (high - low)))
             if low // unit == high // unit:
                 some.append(every[-1])
             else:
-                some.append(Bound(moving + high, guard.limit + (high - low)))
+                some.append(RangeCheck(moving + high, guard.limit + (high - low)))
                 mixed.append(guard)
         if not every:
             return access(when)
-        with b.when(inside := b.holds(guards(every)), state):
+        with b.if_then(inside := b.test_predicate(simplify_predicate(every)), state):
             access(tuple(always_masked))
         if mixed:
-            with b.when(b.holds(guards(some)) & (inside ^ 1), state):
+            with b.if_then(b.test_predicate(simplify_predicate(some)) & (inside ^ 1), state):
                 access((*always_masked, *mixed))
 
     def _covered(self, buffer: SSAValue, offset: Expr) -> Value | None:
         """Elements with small gaps between them, or in runs of odd length, from whole vectors."""
         fixed, moving = split_static(offset)
-        axes, dtype = arranged(fixed.vars), dtype_of(buffer.type)
+        axes, dtype = sort_axes(fixed.vars), dtype_of(buffer.type)
         if self.b.axes_of(moving) or not axes:
             return None
-        wanted = fixed.evaluate(grid(axes))
+        wanted = fixed.evaluate(enumerate_coordinates(axes))
         distinct = np.unique(wanted)
         clusters = np.split(distinct, np.flatnonzero(np.diff(distinct) > 4) + 1)
         shortest = min(int(each[-1] - each[0]) + 1 for each in clusters)
-        run = min(self.run_bytes // dtype.bytes, power_of_two_within(shortest))
+        run = min(self.run_bytes // dtype.bytes, previous_power_of_two(shortest))
         if run == 1:
             return None
         starts = [
@@ -105,10 +107,10 @@ class Vectors(Memory):
             for each in clusters
             for start in range(each[0], each[-1] + 1, run)
         ]
-        moved, index = (Element("moved", run * len(starts)),), self.b.index(moving)
+        moved, index = (RegisterAxis("moved", run * len(starts)),), self.b.index(moving)
         loaded = self.b.result(simt.LoadOp, dtype, moved, buffer, index, offsets=starts)
         which = np.searchsorted(np.array(starts) + run, wanted, side="right")
-        return loaded.pick(which * run + wanted - np.array(starts)[which], axes)
+        return loaded.shuffle(which * run + wanted - np.array(starts)[which], axes)
 
 
 class Core(Evaluator):

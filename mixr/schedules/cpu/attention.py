@@ -13,13 +13,20 @@ from functools import partial
 import numpy as np
 from xdsl.ir import Operation
 
-from mixr.algebra.index import ZERO, Expr, Var, delinearize, linearize, packed_strides, volume
+from mixr.algebra.index import ZERO, Expr, Var, delinearize, linearize, num_points, packed_strides
 from mixr.algebra.kernel_spec import Attention
 from mixr.algebra.scalar import Scalar, cast
 from mixr.dialects import host
 from mixr.dialects.syntax import buffer_type
 from mixr.dtypes import i32, i64
-from mixr.schedules.builder import Cell, Element, Value, ceil_div, power_of_two, round_up
+from mixr.schedules.builder import (
+    IterArg,
+    RegisterAxis,
+    Value,
+    ceil_div,
+    next_power_of_two,
+    round_up,
+)
 from mixr.schedules.common import elementary, softmax
 from mixr.schedules.common.evaluate import Point, Scheduled
 from mixr.schedules.common.masks import visible_blocks
@@ -45,12 +52,16 @@ from mixr.targets import Cpu
 MOST_COLUMNS = 512
 
 
-def attention(form: Attention, cpu: Cpu) -> Iterator[Candidate]:
+def attention(spec: Attention, cpu: Cpu) -> Iterator[Candidate]:
     # Boxes tell groups apart by their axes, so an empty one gets an axis of its own.
-    form = replace(form, **{g: (Var(g, 1),) for g in form.GROUPS if not getattr(form, g)})
-    rows, keys, columns = volume(form.rows), volume(form.keys), volume(form.columns)
-    depth, wide = volume(form.depth), Factors(form.accumulator, form.accumulator)
-    factors = Factors.of(cpu, form.product_type, form.query, form.key)
+    spec = replace(spec, **{g: (Var(g, 1),) for g in spec.GROUPS if not getattr(spec, g)})
+    rows, keys, columns = (
+        num_points(spec.seq_q),
+        num_points(spec.seq_kv),
+        num_points(spec.head_dim_v),
+    )
+    depth, wide = num_points(spec.head_dim), Factors(spec.accumulator, spec.accumulator)
+    factors = Factors.of(cpu, spec.qk_type, spec.query, spec.key)
     firsts, seconds = Tile.choices(cpu, factors, rows, keys), Tile.choices(cpu, wide, rows, columns)
     first, second = min(
         ((a, b) for a in firsts for b in seconds if a.rows % b.rows == 0 or a is firsts[0]),
@@ -59,7 +70,7 @@ def attention(form: Attention, cpu: Cpu) -> Iterator[Candidate]:
             + pair[1].cycles(pair[0].rows, columns) * ceil_div(rows, pair[0].rows) * keys
         ),
     )
-    others = volume(form.batch) * ceil_div(columns, MOST_COLUMNS)
+    others = num_points(spec.batch) * ceil_div(columns, MOST_COLUMNS)
 
     def cycles(height: int) -> float:
         tasks = others * ceil_div(rows, height)
@@ -72,17 +83,17 @@ def attention(form: Attention, cpu: Cpu) -> Iterator[Candidate]:
     sizes = part_sizes(rows, [min(n, most) for n in (24, 48, 96, 192, 384)], cpu.threads)
     fitting = cpu.cache_bytes // (10 * (depth + min(columns, MOST_COLUMNS)))
     return varied(
-        partial(_attention, form, cpu, first, second),
+        partial(_attention, spec, cpu, first, second),
         rows=sorted((block_size(rows, n, first.rows) for n in sizes), key=cycles),
         keys=(block_size(keys, max(n, 1), first.width) for n in (min(fitting, 512), 128, 64, 256)),
     )
 
 
 def _attention(
-    form: Attention, cpu: Cpu, first: Tile, second: Tile, rows: int, keys: int
+    spec: Attention, cpu: Cpu, first: Tile, second: Tile, rows: int, keys: int
 ) -> Scheduled:
-    kernel = _Kernel(form, Core(cpu), first, second, rows, keys)
-    shape = [volume(form.batch), ceil_div(volume(form.rows), rows), kernel.column_blocks]
+    kernel = _Kernel(spec, Core(cpu), first, second, rows, keys)
+    shape = [num_points(spec.batch), ceil_div(num_points(spec.seq_q), rows), kernel.column_blocks]
     with kernel.b.parallel(math.prod(shape)) as task:
         kernel.task(*delinearize(task, shape))
     return Scheduled(
@@ -92,15 +103,15 @@ def _attention(
 
 class _Kernel:
     def __init__(
-        self, form: Attention, core: Core, first: Tile, second: Tile, rows: int, keys: int
+        self, spec: Attention, core: Core, first: Tile, second: Tile, rows: int, keys: int
     ):
-        self.form, self.core, self.b, self.first, self.second = form, core, core.b, first, second
-        self.height, self.block, wide = rows, keys, form.accumulator
-        self.width = block_size(volume(form.columns), MOST_COLUMNS, second.width)
-        self.column_blocks = ceil_div(volume(form.columns), self.width)
+        self.spec, self.core, self.b, self.first, self.second = spec, core, core.b, first, second
+        self.height, self.block, wide = rows, keys, spec.accumulator
+        self.width = block_size(num_points(spec.head_dim_v), MOST_COLUMNS, second.width)
+        self.column_blocks = ceil_div(num_points(spec.head_dim_v), self.width)
         lanes = core.cpu.vector_bytes // wide.bytes
-        self.run = Element("z", min(4 * lanes, max(2, power_of_two(keys))))
-        self.products = Totals(core, form.product_type, first.rows, keys + self.run.extent)
+        self.run = RegisterAxis("z", min(4 * lanes, max(2, next_power_of_two(keys))))
+        self.products = Totals(core, spec.qk_type, first.rows, keys + self.run.extent)
         self.weights = Totals(core, wide, first.rows, keys + self.run.extent)
         self.totals = Totals(core, wide, rows, self.width)
         self.maxima, self.sums = (Totals(core, wide, 0, rows) for _ in range(2))
@@ -109,23 +120,23 @@ class _Kernel:
         self.preparations: list[Scheduled] = []
 
     def task(self, batch: Expr, i: Expr, j: Expr) -> None:
-        b, core, form, first, second = self.b, self.core, self.form, self.first, self.second
-        point, wide = Point().along(form.batch, batch), form.accumulator
-        rows = Span(form.rows, self.height, i * self.height)
-        columns = Span(form.columns, self.width, j * self.width)
-        depth = Span(form.depth, round_up(volume(form.depth), first.factors.together))
-        queries = Patch.of(core, first.factors.left(form.query), point, [rows, depth])
+        b, core, spec, first, second = self.b, self.core, self.spec, self.first, self.second
+        point, wide = Point().along(spec.batch, batch), spec.accumulator
+        rows = Span(spec.seq_q, self.height, i * self.height)
+        columns = Span(spec.head_dim_v, self.width, j * self.width)
+        depth = Span(spec.head_dim, round_up(num_points(spec.head_dim), first.factors.together))
+        queries = Patch.of(core, first.factors.left(spec.query), point, [rows, depth])
         with b.loop(rows.size) as row:
-            self.maxima.store(ZERO, row, b.constant(wide, -math.inf if form.softmax else 0))
+            self.maxima.store(ZERO, row, b.constant(wide, -math.inf if spec.softmax else 0))
             self.sums.store(ZERO, row, b.constant(wide, 0))
             with b.loop(self.width // second.width) as panel:
                 for column in second.columns(panel):
                     self.totals.store(row, column, b.constant(wide, 0))
 
         with self._key_blocks(i) as k:
-            keys = Span(form.keys, self.block, k * self.block)
-            key = self._right(form.key, first, batch, (depth, ZERO), (keys, k))
-            value = self._right(form.value, second, batch, (keys, k), (columns, j))
+            keys = Span(spec.seq_kv, self.block, k * self.block)
+            key = self._right(spec.key, first, batch, (depth, ZERO), (keys, k))
+            value = self._right(spec.value, second, batch, (keys, k), (columns, j))
             with steps(b, rows.count(b), rows.size, first.rows) as strip:
                 top = strip * first.rows
                 self._score(lambda r, at: queries[{rows.group: top + r, **at}], key, depth, keys)
@@ -137,10 +148,10 @@ class _Kernel:
     def _right(self, operand: Scalar, tile: Tile, batch: Expr, *sides: tuple[Span, Expr]) -> Right:
         """`sides` has the span of the depth and of the columns, each with its block's number."""
         (depth, _), (columns, _) = sides
-        operand, point = cast(operand, tile.factors.dtype), Point().along(self.form.batch, batch)
+        operand, point = cast(operand, tile.factors.dtype), Point().along(self.spec.batch, batch)
         size, layout = depth.size * columns.size, (tile.width, tile.factors.together)
         if is_constant(operand):
-            shape = [1 if operand.vars.isdisjoint(self.form.batch) else volume(self.form.batch)]
+            shape = [1 if operand.vars.isdisjoint(self.spec.batch) else num_points(self.spec.batch)]
             shape += [ceil_div(span.extent, span.size) for span, _ in sides]
             type = buffer_type(operand.type, math.prod(shape) * size)
             self.host_ops.append(weights := host.AllocOp.make([], [type], constant=True))
@@ -151,22 +162,24 @@ class _Kernel:
                 panels = Panels(
                     core, core.b.argument(weights.result), block * size, [deep], *layout
                 )
-                panels.pack(operand, Point().along(self.form.batch, its_batch), wide)
+                panels.pack(operand, Point().along(self.spec.batch, its_batch), wide)
             self.preparations.append(Scheduled(core.b, math.prod(shape)))
             block = linearize([batch % shape[0], *(n for _, n in sides)], packed_strides(shape))
             memory = self.b.argument(weights.result)
             return Panels(self.core, memory, block * size, [depth], *layout).load
         if self.height <= tile.rows and distance(operand, columns.group) == 1:
             return in_place(self.core, operand, point, [depth], columns)
-        panels = Panels(self.core, self.b.scratch(operand.type, size), ZERO, [depth], *layout)
+        panels = Panels(
+            self.core, self.b.allocate_scratch(operand.type, size), ZERO, [depth], *layout
+        )
         panels.pack(operand, point, columns)
         return panels.load
 
     @contextmanager
     def _key_blocks(self, i: Expr) -> Iterator[Expr]:
         """Those that no mask hides from a block of rows."""
-        b, count = self.b, ceil_div(volume(self.form.keys), self.block)
-        if (visible := visible_blocks(self.form, self.height, self.block)) is None:
+        b, count = self.b, ceil_div(num_points(self.spec.seq_kv), self.block)
+        if (visible := visible_blocks(self.spec, self.height, self.block)) is None:
             with b.loop(count) as k:
                 yield k
             return
@@ -174,8 +187,8 @@ class _Kernel:
         table = host.ConstantOp.of(np.stack([last + 1 - trips, last + 1], 1).astype(np.int64), i64)
         self.host_ops.append(table)
         start, stop = (self.core.memory.load(b.argument(table.result), i * 2 + n) for n in (0, 1))
-        with b.between(start, stop) as k:
-            yield b.variable(k, count)
+        with b.for_range(start, stop) as k:
+            yield b.bind_variable(k, count)
 
     def _score(
         self, query: Callable[[int, Local], Value], packed: Right, depth: Span, keys: Span
@@ -207,51 +220,53 @@ class _Kernel:
             return point.along(rows.group, rows.start + top + r)
 
         strip = Rows(rows.group, ZERO, self.first.rows, self.first.rows, place)
-        repair_rows(self.core, self.form.terms, self.products, keys, self.first.lanes, strip)
+        repair_rows(self.core, self.spec.terms, self.products, keys, self.first.lanes, strip)
 
     def _weigh(self, point: Point, rows: Span, top: Expr, keys: Span) -> None:
         """Turn a strip's products into weights, and find how to rescale what earlier keys gave."""
-        b, form, run, count = self.b, self.form, self.run, keys.count(self.b)
-        wide, hidden = form.accumulator, -math.inf if form.softmax else 0
-        lane = Element("z", min(run.extent, self.core.cpu.vector_bytes // wide.bytes))
-        parts = Element("y", run.extent // lane.extent)
+        b, spec, run, count = self.b, self.spec, self.run, keys.count(self.b)
+        wide, hidden = spec.accumulator, -math.inf if spec.softmax else 0
+        lane = RegisterAxis("z", min(run.extent, self.core.cpu.vector_bytes // wide.bytes))
+        parts = RegisterAxis("y", run.extent // lane.extent)
         run_at = parts.expr * lane.extent + lane.expr
         shifts = Totals(self.core, wide, 0, self.first.rows)
 
         with b.loop(self.first.rows) as r:
-            here = point.along(form.rows, clamped(b, rows.start + top + r, rows.extent))
-            greatest = Cell(b.constant(wide, hidden, [parts, lane]))
+            here = point.along(spec.seq_q, clamped(b, rows.start + top + r, rows.extent))
+            greatest = IterArg(b.constant(wide, hidden, [parts, lane]))
             with steps(b, count, keys.size, run.extent, [greatest]) as chunk:
                 key, first_key = chunk * run.extent + run_at, chunk * run.extent
-                given: dict[Scalar, Value] = {form.product: self.products.load(r, key)}
-                score = self.core.value(form.score, here.along(form.keys, keys.start + key), given)
-                score = Cell(score.over([parts, lane]))
+                given: dict[Scalar, Value] = {spec.qk: self.products.load(r, key)}
+                score = self.core.value(
+                    spec.score, here.along(spec.seq_kv, keys.start + key), given
+                )
+                score = IterArg(score.broadcast([parts, lane]))
                 if keys.size % run.extent or keys.least % run.extent:
                     left = (b.index(first_key * -1) + count).to(i32)
-                    with b.when(left < run.extent, [score]):
-                        score.value = (b.index(run_at, i32) < left).choose(score.value, hidden)
+                    with b.if_then(left < run.extent, [score]):
+                        score.value = (b.index(run_at, i32) < left).select(score.value, hidden)
                 self.weights.store(r, key, score.value)
                 greatest.value = _greater(score.value, greatest.value)
-            if not form.softmax:
+            if not spec.softmax:
                 return
             before = self.maxima.load(ZERO, top + r)
-            maximum = _greater(greatest.value.fold(_greater, [parts, lane]), before)
+            maximum = _greater(greatest.value.reduce(_greater, [parts, lane]), before)
             self.maxima.store(ZERO, top + r, maximum)
             shifts.store(ZERO, r, shift := softmax.shift_for(maximum))
             self.rescales.store(ZERO, r, before - shift)
 
         exp = partial(elementary.exp_to_one, flush=True)
-        strip = Element("z", power_of_two(self.first.rows))
+        strip = RegisterAxis("z", next_power_of_two(self.first.rows))
         self.rescales.store(ZERO, strip.expr, exp(self.rescales.load(ZERO, strip.expr)))
         with b.loop(self.first.rows) as r:
-            shift, added = shifts.load(ZERO, r), Cell(b.constant(wide, 0, [lane]))
+            shift, added = shifts.load(ZERO, r), IterArg(b.constant(wide, 0, [lane]))
             with steps(b, count, keys.size, run.extent, [added]) as chunk:
                 key = chunk * run.extent + run_at
                 self.weights.store(r, key, weight := exp(self.weights.load(r, key) - shift))
-                added.value += weight.fold("arith.addf", [parts])
+                added.value += weight.reduce("arith.addf", [parts])
             earlier, rescale = self.sums.load(ZERO, top + r), self.rescales.load(ZERO, r)
             self.sums.store(
-                ZERO, top + r, earlier.fma(rescale, added.value.fold("arith.addf", [lane]))
+                ZERO, top + r, earlier.fma(rescale, added.value.reduce("arith.addf", [lane]))
             )
 
     def _accumulate(self, values: Right, top: Expr, keys: Span, columns: Span) -> None:
@@ -272,26 +287,26 @@ class _Kernel:
             for r, row in zip(held, sums):
                 for column, value in zip(tile.columns(panel), row):
                     earlier = self.totals.load(top + r, column)
-                    rescale = self.rescales.load(ZERO, r) if self.form.softmax else 1
+                    rescale = self.rescales.load(ZERO, r) if self.spec.softmax else 1
                     made.append((top + r, column, earlier.fma(rescale, value)))
             for each in made:
                 self.totals.store(*each)
 
     def _store(self, point: Point, rows: Span, columns: Span) -> None:
-        b, form = self.b, self.form
+        b, spec = self.b, self.spec
         width = min(2 * self.second.lanes, self.width & -self.width)
-        even = [form.columns] * is_even(form.columns, form.indices)
-        with sweep(b, [rows, columns], {form.columns: width}, point, even) as (at, here):
-            row = at[form.rows]
+        even = [spec.head_dim_v] * is_even(spec.head_dim_v, spec.indices)
+        with sweep(b, [rows, columns], {spec.head_dim_v: width}, point, even) as (at, here):
+            row = at[spec.seq_q]
             maximum, total = self.maxima.load(ZERO, row), self.sums.load(ZERO, row)
-            given: dict[Scalar, Value] = {form.total: self.totals.load(row, at[form.columns])}
-            if form.softmax:
-                given[form.sum] = softmax.final_sum(total, maximum)
+            given: dict[Scalar, Value] = {spec.acc: self.totals.load(row, at[spec.head_dim_v])}
+            if spec.softmax:
+                given[spec.row_sum] = softmax.final_sum(total, maximum)
                 is_number = total.equals(total) | maximum.equals(math.inf)
-                given[form.maximum] = is_number.choose(maximum, math.nan)
-            self.core.store(form.stores, here, given)
+                given[spec.row_max] = is_number.select(maximum, math.nan)
+            self.core.store(spec.stores, here, given)
 
 
 def _greater(a: Value, b: Value) -> Value:
     """One instruction. It passes over a NaN in `a`, which the weights then carry into the sum."""
-    return (a > b).choose(a, b)
+    return (a > b).select(a, b)

@@ -12,17 +12,17 @@ from dataclasses import dataclass, replace
 from mixr.algebra import scalar
 from mixr.algebra.index import (
     ZERO,
-    Bound,
     Expr,
+    RangeCheck,
     Var,
     delinearize,
+    delinearize_onto,
     linearize,
+    num_points,
     packed_strides,
-    spread,
-    volume,
 )
 from mixr.algebra.scalar import Scalar
-from mixr.schedules.builder import Builder, Cell, Element, Value, ceil_div, round_up
+from mixr.schedules.builder import Builder, IterArg, RegisterAxis, Value, ceil_div, round_up
 from mixr.schedules.common.evaluate import Point
 
 Group = tuple[Var, ...]
@@ -34,8 +34,8 @@ def indices_of(*roots: Scalar) -> list[Expr]:
 
 def is_even(group: Group, indices: Iterable[Expr]) -> bool:
     """Whether each index moves by the same step all through a group."""
-    flat = Var("flat", volume(group))
-    at = spread(flat.expr, group)
+    flat = Var("flat", num_points(group))
+    at = delinearize_onto(flat.expr, group)
     return all(index.substitute(at).stride(flat) is not None for index in indices)
 
 
@@ -67,7 +67,7 @@ class Span:
 
     @property
     def extent(self) -> int:
-        return volume(self.group)
+        return num_points(self.group)
 
     @property
     def overhangs(self) -> bool:
@@ -81,7 +81,7 @@ class Span:
     def count(self, b: Builder) -> Value | int:
         """Its positions that are inside."""
         if self.overhangs and self.start.terms:
-            return b.index(self.extent - self.start).at_most(self.size)
+            return b.index(self.extent - self.start).min(self.size)
         return self.least
 
 
@@ -102,14 +102,14 @@ class Blocks:
         """
         sizes: dict[Group, int] = {}
         for group in sorted(reversed(groups), key=lambda group: group not in first):
-            extent, unit = volume(group), multiple if group == groups[-1] else 1
+            extent, unit = num_points(group), multiple if group == groups[-1] else 1
             sizes[group] = min(extent, block_size(extent, max(most, 1), unit))
             most = most // extent
         return Blocks(tuple(groups), tuple(sizes[group] for group in groups))
 
     @property
     def shape(self) -> list[int]:
-        return [ceil_div(volume(group), size) for group, size in zip(self.groups, self.sizes)]
+        return [ceil_div(num_points(group), size) for group, size in zip(self.groups, self.sizes)]
 
     @property
     def count(self) -> int:
@@ -149,18 +149,22 @@ def point_in(point: Point, box: Sequence[Span], number: Expr) -> Point:
 
 def known_below(b: Builder, position: Expr, limit: int) -> Expr:
     """The same scalar, with the range that the loops around it guarantee."""
-    return position if Bound(position, limit).always else b.variable(b.index(position), limit)
+    return (
+        position
+        if RangeCheck(position, limit).always
+        else b.bind_variable(b.index(position), limit)
+    )
 
 
 def clamped(b: Builder, position: Expr, limit: int) -> Expr:
-    if not position.terms or Bound(position, limit).always:
+    if not position.terms or RangeCheck(position, limit).always:
         return position if position.terms else ZERO + min(position.constant, limit - 1)
-    return b.variable(b.index(position).at_most(limit - 1), limit)
+    return b.bind_variable(b.index(position).min(limit - 1), limit)
 
 
 @contextmanager
 def steps(
-    b: Builder, count: Value | int, most: int, step: int = 1, state: Sequence[Cell] = ()
+    b: Builder, count: Value | int, most: int, step: int = 1, state: Sequence[IterArg] = ()
 ) -> Iterator[Expr]:
     """A loop over as many steps as cover `count`, which is from 1 to `most`."""
     if isinstance(count, int) or most <= step:
@@ -168,8 +172,8 @@ def steps(
             yield i
         return
     trips = count if step == 1 else b.apply("arith.divui", count + (step - 1), step)
-    with b.between(b.index(ZERO), trips, 1, state) as i:
-        yield b.variable(i, ceil_div(most, step))
+    with b.for_range(b.index(ZERO), trips, 1, state) as i:
+        yield b.bind_variable(i, ceil_div(most, step))
 
 
 @contextmanager
@@ -191,21 +195,21 @@ def sweep(
     with ExitStack() as loops:
         for number, span in enumerate(box):
             width, count = widths.get(span.group, 1), span.count(b)
-            lane = Element(f"z{number}", width).expr
+            lane = RegisterAxis(f"z{number}", width).expr
             first = loops.enter_context(steps(b, count, span.size, width)) * width
             ragged = span.size % width or span.least % width
             if ragged and span.group in overlapping and reach_back and span.extent >= width:
-                start = b.index(span.start) + b.index(first).at_most(count - width)
-                start = b.variable(start.at_least(0), span.extent - width + 1)
+                start = b.index(span.start) + b.index(first).min(count - width)
+                start = b.bind_variable(start.max(0), span.extent - width + 1)
                 first = start - span.start
             elif ragged and span.group in overlapping and span.least >= width:
-                first = b.variable(b.index(first).at_most(count - width), span.size - width + 1)
+                first = b.bind_variable(b.index(first).min(count - width), span.size - width + 1)
                 start = known_below(b, span.start + first, span.extent - width + 1)
             else:
                 start = span.start + first
                 start = known_below(b, start, span.extent) if width == 1 else start
                 if span.size < span.extent:
-                    limit = span.group, Bound(first + lane, span.size)
+                    limit = span.group, RangeCheck(first + lane, span.size)
                     point = replace(point, limits=(*point.limits, limit))
             local[span.group], point = first + lane, point.along(span.group, start + lane)
         yield local, point

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from mixr.algebra import scalar
-from mixr.algebra.index import Bound, Expr, volume
-from mixr.algebra.kernel_spec import Contract, Store, step
+from mixr.algebra.index import Expr, RangeCheck, num_points
+from mixr.algebra.kernel_spec import Contract, Store, measure_step
 from mixr.algebra.scalar import Apply, Load, Scalar
-from mixr.schedules.builder import Value, power_of_two_within, split_static
+from mixr.schedules.builder import Value, previous_power_of_two, split_static
 from mixr.schedules.common.evaluate import Point
 from mixr.schedules.cpu.access import LINE_BYTES, Core
 from mixr.schedules.cpu.boxes import Group, Span, flat, indices_of, is_even, joined, sweep
@@ -29,33 +29,33 @@ LONG = {f"math.{name}" for name in ("exp", "log", "tanh", "erf")}
 
 @dataclass(frozen=True)
 class Epilogue:
-    form: Contract
+    spec: Contract
 
     @cached_property
     def indices(self) -> list[Expr]:
-        stores = self.form.stores
+        stores = self.spec.stores
         return indices_of(*(s.value for s in stores)) + [i for s in stores for i in s.indices]
 
     @cached_property
     def transposes(self) -> bool:
         """Whether the result's memory runs along the rows."""
-        form = self.form
-        return bool(form.rows) and step(form.stores[0].offset, form.rows[-1]) == 1
+        spec = self.spec
+        return bool(spec.m) and measure_step(spec.stores[0].offset, spec.m[-1]) == 1
 
     @cached_property
     def goes_by_row(self) -> bool:
-        return not self.transposes and self.form.longest_fold(self.form.rows) == 1
+        return not self.transposes and self.spec.count_combined(self.spec.m) == 1
 
     def prefetch(self, core: Core, point: Point, first: Expr, count: int) -> None:
         """The lines that it will read and write for some columns of one row."""
-        form, values = self.form, [store.value for store in self.form.stores]
-        nodes = scalar.walk(values, stop=lambda node: bool(node.bound))
+        spec, values = self.spec, [store.value for store in self.spec.stores]
+        nodes = scalar.walk(values, stop=lambda node: bool(node.bound_axes))
         used = [(x.buffer, x.offset, x.type) for x in nodes if isinstance(x, Load)]
-        used += [(s.buffer, s.offset, s.value.type) for s in form.stores if not s.guards]
+        used += [(s.buffer, s.offset, s.value.type) for s in spec.stores if not s.predicate]
         for buffer, offset, dtype in used:
-            if form.rows and form.rows[-1] in offset.vars and step(offset, form.columns[-1]) == 1:
+            if spec.m and spec.m[-1] in offset.vars and measure_step(offset, spec.n[-1]) == 1:
                 for column in range(0, count, LINE_BYTES // dtype.bytes):
-                    at = point.along(form.columns, first + column).at
+                    at = point.along(spec.n, first + column).at
                     core.memory.prefetch(core.b.argument(buffer), offset.substitute(at))
 
     def row(self, core: Core, point: Point, columns: Span, row: Expr, totals: Sums) -> None:
@@ -64,9 +64,9 @@ class Epilogue:
     def block(
         self, core: Core, point: Point, rows: Sequence[Span], columns: Span, totals: Sums
     ) -> None:
-        tall = self.form.longest_fold(self.form.rows)
+        tall = self.spec.count_combined(self.spec.m)
         rows = joined(rows, self.indices) if self.transposes and tall == 1 else rows
-        down = min(SQUARE, power_of_two_within(rows[-1].size)) if self.transposes else 1
+        down = min(SQUARE, previous_power_of_two(rows[-1].size)) if self.transposes else 1
         box = [*rows[:-1], columns, rows[-1]] if self.transposes else [*rows, columns]
 
         def total(at: dict[Group, Expr]) -> Value:
@@ -82,24 +82,26 @@ class Epilogue:
         widths: dict[Group, int],
         total: Callable[[dict[Group, Expr]], Value],
     ) -> None:
-        form, indices = self.form, self.indices
-        columns = next(span for span in box if span.group == form.columns)
-        width = core.cpu.vector_bytes // 4 * vectors_for([store.value for store in form.stores])
+        spec, indices = self.spec, self.indices
+        columns = next(span for span in box if span.group == spec.n)
+        width = core.cpu.vector_bytes // 4 * vectors_for([store.value for store in spec.stores])
         width = SQUARE if any(n > 1 for n in widths.values()) else width
-        width = min(width, max(SQUARE, power_of_two_within(columns.least)))
-        if not is_even(form.columns, indices) and (inner := form.columns[-1].extent) % 4 == 0:
+        width = min(width, max(SQUARE, previous_power_of_two(columns.least)))
+        if not is_even(spec.n, indices) and (inner := spec.n[-1].extent) % 4 == 0:
             width = min(width, inner & -inner, columns.size & -columns.size)
-        widths = widths | {form.columns: max(width, self.form.longest_fold(form.columns))}
-        folds = any(store.combiner for store in form.stores)
+        widths = widths | {spec.n: max(width, self.spec.count_combined(spec.n))}
+        folds = any(store.combiner for store in spec.stores)
         even = [group for group in widths if is_even(group, indices) and not folds]
 
         with sweep(core.b, box, widths, point, even) as (at, here):
 
-            def combine(store: Store, value: Value) -> tuple[Value, Bound]:
-                folded = form.folded(store)
+            def combine(store: Store, value: Value) -> tuple[Value, RangeCheck]:
+                folded = spec.find_combined_axes(store)
                 position = next(at[span.group] for span in box if folded[-1] in span.group)
                 position = split_static(position)[0]
-                value, undo = value.fold_runs(store.combiner or "", position, volume(folded))
-                return value.take(undo), Bound(position % volume(folded), 1)
+                value, undo = value.reduce_segments(
+                    store.combiner or "", position, num_points(folded)
+                )
+                return value.take(undo), RangeCheck(position % num_points(folded), 1)
 
-            core.store(form.stores, here, {form.total: total(at)}, combine)
+            core.store(spec.stores, here, {spec.acc: total(at)}, combine)

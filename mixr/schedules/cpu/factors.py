@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from mixr.algebra.scalar import Apply, Constant, Scalar, apply, cast, constant
 from mixr.dialects import simt
 from mixr.dtypes import DType, i1, i8, i16, i32
-from mixr.schedules.builder import Element, Value, arranged
+from mixr.schedules.builder import RegisterAxis, Value, sort_axes
 from mixr.targets import Cpu
 
 
@@ -38,8 +38,8 @@ class Factors:
         return Factors(accumulator, accumulator)
 
     @property
-    def step(self) -> Element:
-        return Element("zz", self.together)
+    def step(self) -> RegisterAxis:
+        return RegisterAxis("zz", self.together)
 
     def left(self, operand: Scalar) -> Scalar:
         held = cast(operand, self.dtype)
@@ -48,7 +48,11 @@ class Factors:
     def add(self, total: Value, lhs: Value, rhs: Value) -> Value:
         if self.together == 1:
             return lhs.to(self.accumulator).fma(rhs.to(self.accumulator), total)
-        operands = total, lhs.over([self.step]), rhs.over(arranged([*total.axes, self.step]))
+        operands = (
+            total,
+            lhs.broadcast([self.step]),
+            rhs.broadcast(sort_axes([*total.axes, self.step])),
+        )
         return total.b.result(simt.DotOp, i32, total.axes, *operands, unsigned=self.unsigned)
 
 

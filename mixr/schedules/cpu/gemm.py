@@ -11,7 +11,7 @@ from functools import partial
 
 from xdsl.ir import SSAValue
 
-from mixr.algebra.index import ZERO, Bound, Expr, delinearize, guards, volume
+from mixr.algebra.index import ZERO, Expr, RangeCheck, delinearize, num_points, simplify_predicate
 from mixr.dialects import host
 from mixr.dialects.syntax import buffer_type, dtype_of, length_of
 from mixr.schedules.builder import Value, ceil_div, round_up
@@ -43,13 +43,13 @@ class Blocking:
 
     @property
     def tasks(self) -> int:
-        return volume(self.problem.form.batch) * self.rows.count * self.columns.count
+        return num_points(self.problem.spec.batch) * self.rows.count * self.columns.count
 
     def task(self, number: Expr) -> tuple[Expr, Expr, Expr]:
         """Its batch, and its blocks of rows and columns. Neighbours share the larger operand."""
-        form, counts = self.problem.form, [self.rows.count, self.columns.count]
-        order = 1 if volume(form.rows) >= volume(form.columns) else -1
-        batch, *blocks = delinearize(number, [volume(form.batch), *counts[::order]])
+        spec, counts = self.problem.spec, [self.rows.count, self.columns.count]
+        order = 1 if num_points(spec.m) >= num_points(spec.n) else -1
+        batch, *blocks = delinearize(number, [num_points(spec.batch), *counts[::order]])
         return batch, *blocks[::order]  # pyright: ignore[reportReturnType]
 
 
@@ -102,12 +102,12 @@ def _block_elements(blocking: Blocking) -> int:
 
 
 def _packing(blocking: Blocking, weights: SSAValue) -> Scheduled:
-    form, core = blocking.problem.form, Core(blocking.problem.cpu)
-    shape = [volume(form.batch), blocking.columns.count, blocking.depth.count]
+    spec, core = blocking.problem.spec, Core(blocking.problem.cpu)
+    shape = [num_points(spec.batch), blocking.columns.count, blocking.depth.count]
     with core.b.parallel(math.prod(shape)) as block:
         batch, j, k = delinearize(block, shape)
         panels = _panels(core, blocking, core.b.argument(weights), block, blocking.depth.box(k))
-        point = Point().along(form.batch, batch)
+        point = Point().along(spec.batch, batch)
         panels.pack(blocking.problem.right, point, *blocking.columns.box(j))
     return Scheduled(core.b, math.prod(shape))
 
@@ -115,18 +115,18 @@ def _packing(blocking: Blocking, weights: SSAValue) -> Scheduled:
 class _Kernel:
     def __init__(self, blocking: Blocking):
         problem = self.problem = blocking.problem
-        self.blocking, self.form, self.tile = blocking, problem.form, blocking.tile
+        self.blocking, self.spec, self.tile = blocking, problem.spec, blocking.tile
         self.core = Core(problem.cpu)
         self.b, self.weights = self.core.b, None
         if problem.is_prepared:
-            blocks = volume(self.form.batch) * blocking.columns.count * blocking.depth.count
+            blocks = num_points(self.spec.batch) * blocking.columns.count * blocking.depth.count
             type = buffer_type(problem.right.type, blocks * _block_elements(blocking))
             self.weights = host.AllocOp.make([], [type], constant=True)
 
     def task(self, number: Expr) -> None:
         b, blocking, tile, epilogue = self.b, self.blocking, self.tile, self.problem.epilogue
         batch, i, j = blocking.task(number)
-        point = Point().along(self.form.batch, batch)
+        point = Point().along(self.spec.batch, batch)
         rows, (columns,) = blocking.rows.box(i), blocking.columns.box(j)
         sizes, size = blocking.rows.sizes, blocking.rows.size
         # Of the rows that overhang, only those at the end of the block can be skipped.
@@ -134,15 +134,17 @@ class _Kernel:
         used = rows[outermost].count(b) * math.prod(sizes[outermost + 1 :])
         keeps_block = blocking.depth.count > 1 or not epilogue.goes_by_row
         totals = Totals(
-            self.core, self.form.accumulator, size if keeps_block else tile.rows, columns.size
+            self.core, self.spec.accumulator, size if keeps_block else tile.rows, columns.size
         )
 
         row_point = partial(point_in, point, rows)
-        repair = partial(repair_rows, self.core, self.form.terms, totals, columns, tile.lanes)
+        repair = partial(repair_rows, self.core, self.spec.terms, totals, columns, tile.lanes)
 
         with b.loop(blocking.depth.count) as k:
             depth = blocking.depth.box(k)
-            is_last = b.holds(guards([Bound(blocking.depth.count - 1 - k, 1)]))
+            is_last = b.test_predicate(
+                simplify_predicate([RangeCheck(blocking.depth.count - 1 - k, 1)])
+            )
             left = self._left(point, rows, depth, columns)
             right, ahead = self._right(number, k, point, depth, columns)
             surplus = self._surplus(depth, columns, right)
@@ -152,7 +154,7 @@ class _Kernel:
                 readers = [left(delinearize(row, sizes)) for row in held]
                 with steps(b, columns.count(b), columns.size, tile.width) as panel:
                     if epilogue.goes_by_row and not self.problem.has_few_rows:
-                        with b.when(is_last):
+                        with b.if_then(is_last):
                             for row in held:
                                 start = columns.start + panel * tile.width
                                 epilogue.prefetch(self.core, row_point(row), start, tile.width)
@@ -169,17 +171,17 @@ class _Kernel:
                         sums = [[x - extra for x, extra in zip(row, extras)] for row in sums]
                     totals.add(first, tile.columns(panel), sums, k)
                 if epilogue.goes_by_row:
-                    left_over = (b.index(strip * -tile.rows) + used).at_most(tile.rows)
+                    left_over = (b.index(strip * -tile.rows) + used).min(tile.rows)
 
                     def place(r: Expr) -> Point:
                         return row_point(known_below(b, strip * tile.rows + r, size))
 
-                    with b.when(is_last):
-                        repair(Rows(self.form.rows, first, left_over, tile.rows, place))
+                    with b.if_then(is_last):
+                        repair(Rows(self.spec.m, first, left_over, tile.rows, place))
                         with steps(b, left_over, tile.rows) as r:
                             epilogue.row(self.core, place(r), columns, first + r, totals.load)
         if not epilogue.goes_by_row:
-            repair(Rows(self.form.rows, ZERO, used, size, row_point))
+            repair(Rows(self.spec.m, ZERO, used, size, row_point))
             epilogue.block(self.core, point, rows, columns, totals.load)
 
     def _left(
@@ -197,7 +199,7 @@ class _Kernel:
                 deep = here
                 for span in depth:
                     deep = deep.along(span.group, span.start + at[span.group])
-                return core.value(self.form.lhs, Point(deep.at))
+                return core.value(self.spec.lhs, Point(deep.at))
 
             return read
 
@@ -207,7 +209,7 @@ class _Kernel:
         tap_counts = {w: spans[w.tap,].size for w in problem.windows}
         for window in problem.windows:
             spans[window.pixel,] = window.patch(spans.pop((window.row,)), spans.pop((window.tap,)))
-        image, box = image_of(self.form.lhs, problem.windows), list(spans.values())
+        image, box = image_of(self.spec.lhs, problem.windows), list(spans.values())
         if problem.windows:
             box = in_memory_order(box, image)
         if self.tile.factors.together > 1:
@@ -221,7 +223,7 @@ class _Kernel:
                 for w, taps in tap_counts.items():
                     at[w.pixel,] = w.position(at[w.row,], at[w.tap,], taps)
                 key = patch.memory, *(at[group] for group in patch.groups)
-                return b.once(key, lambda: patch[at])
+                return b.memoize(key, lambda: patch[at])
 
             return read
 
@@ -239,7 +241,7 @@ class _Kernel:
         if problem.reads_right_in_place:
             return in_place(core, problem.right, point, depth, columns), nothing
         if self.weights is None:
-            scratch = b.scratch(problem.right.type, _block_elements(blocking))
+            scratch = b.allocate_scratch(problem.right.type, _block_elements(blocking))
             panels = _panels(core, blocking, scratch, ZERO, depth)
             panels.pack(problem.right, point, columns)
             return panels.load, nothing
@@ -254,8 +256,8 @@ class _Kernel:
         if stays or problem.has_few_rows:
             return panels.load, nothing
         within = b.index(k) < blocking.depth.count - 1
-        following = within.choose(b.index(block + 1), b.index(first_block(task + 1)))
-        start = b.variable(following, length_of(memory.type)) * _block_elements(blocking)
+        following = within.select(b.index(block + 1), b.index(first_block(task + 1)))
+        start = b.bind_variable(following, length_of(memory.type)) * _block_elements(blocking)
         strips, count = (
             ceil_div(blocking.rows.size, self.tile.rows),
             columns.size // self.tile.width,
@@ -266,7 +268,7 @@ class _Kernel:
         b, tile = self.b, self.tile
         if not tile.factors.shifted:
             return None
-        surplus = Totals(self.core, self.form.accumulator, 1, columns.size)
+        surplus = Totals(self.core, self.spec.accumulator, 1, columns.size)
         with steps(b, columns.count(b), columns.size, tile.width) as panel:
             surplus.add(ZERO, tile.columns(panel), [tile.surplus(b, depth, panel, right)], ZERO)
         return surplus

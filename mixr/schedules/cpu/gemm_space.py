@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
-from mixr.algebra.index import volume
+from mixr.algebra.index import num_points
 from mixr.schedules.builder import ceil_div, round_up
 from mixr.schedules.common.space import Candidate
 from mixr.schedules.cpu.boxes import Blocks, block_size
@@ -38,20 +38,20 @@ def part_sizes(length: int, sizes: list[int], threads: int) -> list[int]:
 
 
 def column_blocks(problem: Problem, tile: Tile, sizes: list[int]) -> list[Blocks]:
-    group, length = problem.form.columns, volume(problem.form.columns)
-    unit = math.lcm(tile.width, problem.form.longest_fold(group))
+    group, length = problem.spec.n, num_points(problem.spec.n)
+    unit = math.lcm(tile.width, problem.spec.count_combined(group))
     sizes = [block_size(length, n, unit) for n in part_sizes(length, sizes, problem.cpu.threads)]
     return [Blocks((group,), (size,)) for size in dict.fromkeys(sizes)]
 
 
 def estimates(problem: Problem, across: int) -> Iterator[Estimate]:
-    form, cpu, factors = problem.form, problem.cpu, problem.factors
-    rows, columns = volume(form.rows), volume(form.columns)
-    tall = problem.form.longest_fold(form.rows)
+    spec, cpu, factors = problem.spec, problem.cpu, problem.factors
+    rows, columns = num_points(spec.m), num_points(spec.n)
+    tall = problem.spec.count_combined(spec.m)
     moves = _moves(problem)
     tiles = Tile.choices(cpu, factors, rows, columns)[:3]
     if problem.is_depthwise:  # Neighbours along one line of the image share their loads.
-        line = volume(problem.rows[-1])
+        line = num_points(problem.rows[-1])
         tiles = [replace(tiles[0], rows=block_size(line, n), vectors=1) for n in (8, 6)]
     for tile in tiles:
         sizes = part_sizes(rows, [12, 24, 48, 96, 192, 288, 512], cpu.threads)
@@ -92,10 +92,10 @@ def _depth_blocks(problem: Problem, most: int) -> Blocks:
 
 def _moves(problem: Problem) -> tuple[float, float, float]:
     """Cycles for an element of the left operand, of the right one, and of the result."""
-    form = problem.form
-    left = COPY if problem.windows or distance(form.lhs, problem.depth[-1]) == 1 else TRANSPOSE
-    right = COPY if distance(form.rhs, form.columns) == 1 else TRANSPOSE
-    right = GATHER if windows_of(form.transposed()) else right
+    spec = problem.spec
+    left = COPY if problem.windows or distance(spec.lhs, problem.depth[-1]) == 1 else TRANSPOSE
+    right = COPY if distance(spec.rhs, spec.n) == 1 else TRANSPOSE
+    right = GATHER if windows_of(spec.transpose()) else right
     return (
         FETCH if problem.reads_left_in_place else left,
         FETCH / 2 if problem.is_prepared else right,
@@ -105,9 +105,9 @@ def _moves(problem: Problem) -> tuple[float, float, float]:
 
 def _cycles(blocking: Blocking, moves: tuple[float, float, float]) -> float:
     problem, tile, rows, columns = blocking.problem, blocking.tile, blocking.rows, blocking.columns
-    form, cpu = problem.form, problem.cpu
-    height, width, depth = volume(form.rows), volume(form.columns), volume(form.depth)
-    short = -volume(rows.groups[-1]) % rows.sizes[-1] if rows.size == rows.sizes[-1] else 0
+    spec, cpu = problem.spec, problem.cpu
+    height, width, depth = num_points(spec.m), num_points(spec.n), num_points(spec.k)
+    short = -num_points(rows.groups[-1]) % rows.sizes[-1] if rows.size == rows.sizes[-1] else 0
     strips = rows.count * ceil_div(rows.size, tile.rows) - short // tile.rows
     visit = 20 + tile.rows * tile.vectors
     tiles = strips * ceil_div(width, tile.width)
@@ -124,7 +124,7 @@ def _cycles(blocking: Blocking, moves: tuple[float, float, float]) -> float:
     runs = height + depth * rows.count * (right == COPY) * (16 if problem.has_few_rows else 1)
     total += runs * (columns.count - 1) * RUN_CYCLES + height * width * stored
 
-    size = form.accumulator.bytes
+    size = spec.accumulator.bytes
     held = (1 + problem.is_prepared) * blocking.depth.size * columns.size * tile.factors.dtype.bytes
     held += (
         rows.size
@@ -142,4 +142,4 @@ def _cycles(blocking: Blocking, moves: tuple[float, float, float]) -> float:
         )
     if not problem.has_few_rows:
         total *= 1 + 0.1 * max(0, held / cpu.cache_bytes - 0.75)
-    return makespan(total * volume(form.batch), blocking.tasks, cpu.threads)
+    return makespan(total * num_points(spec.batch), blocking.tasks, cpu.threads)

@@ -10,18 +10,18 @@ from contextlib import contextmanager
 from xdsl.ir import SSAValue
 
 from mixr.algebra import scalar
-from mixr.algebra.index import Expr, Var, spread, volume
-from mixr.algebra.kernel_spec import MapReduce, Store, ordered
+from mixr.algebra.index import Expr, Var, delinearize_onto, num_points
+from mixr.algebra.kernel_spec import MapReduce, Store, order_by_stride
 from mixr.algebra.scalar import Apply, Load, Reduce, Scalar
 from mixr.dtypes import i1, i32
 from mixr.schedules.builder import (
     Builder,
-    Cell,
-    Element,
+    IterArg,
+    RegisterAxis,
     Value,
     ceil_div,
-    power_of_two,
-    power_of_two_within,
+    next_power_of_two,
+    previous_power_of_two,
     split_static,
 )
 from mixr.schedules.common import elementary
@@ -35,7 +35,7 @@ EXTREMES = {"arith.maximumf": "ogt", "arith.minimumf": "olt"}
 
 @contextmanager
 def reducing(
-    b: Builder, count: int, combiner: str, cells: Sequence[Cell], terms: int = 1
+    b: Builder, count: int, combiner: str, cells: Sequence[IterArg], terms: int = 1
 ) -> Iterator[Expr]:
     """A loop that combines so many `terms` a trip into cells.
 
@@ -59,7 +59,7 @@ def reducing(
 def _nodes(
     roots: Sequence[Scalar], stop: Callable[[Scalar], bool] = lambda _: False
 ) -> list[Scalar]:
-    return scalar.walk(roots, stop=lambda node: bool(node.bound) or stop(node))
+    return scalar.walk(roots, stop=lambda node: bool(node.bound_axes) or stop(node))
 
 
 def _is_weight(node: Scalar, bodies: dict[Reduce, Scalar]) -> bool:
@@ -72,7 +72,7 @@ def _is_weight(node: Scalar, bodies: dict[Reduce, Scalar]) -> bool:
 
 class Row:
     def __init__(
-        self, core: Core, form: MapReduce, point: Point, following: Point, lanes: int, vectors: int
+        self, core: Core, spec: MapReduce, point: Point, following: Point, lanes: int, vectors: int
     ):
         """`following` is the next row, whose memory is fetched while this one is computed."""
         self.core, self.b, self.point, self.following = core, core.b, point, following
@@ -82,14 +82,14 @@ class Row:
 
         # Every pass counts through one axis, so that equal work is the same node in each.
         def along(axes: Sequence[Var]) -> dict[Var, Expr]:
-            return spread(Var("along", volume(axes)).expr, axes)
+            return delinearize_onto(Var("along", num_points(axes)).expr, axes)
 
         self.bodies = {
-            node: scalar.substitute(node.body, along(ordered(node.axes, node.body)))
-            for node in scalar.reductions(form.roots)
+            node: scalar.substitute(node.body, along(order_by_stride(node.axes, node.body)))
+            for node in scalar.find_reductions(spec.roots)
         }
-        self.stores: list[Store] = [store.substitute(along(form.columns)) for store in form.stores]
-        self.length = volume(form.columns)
+        self.stores: list[Store] = [store.substitute(along(spec.columns)) for store in spec.stores]
+        self.length = num_points(spec.columns)
 
     def compute(self) -> None:
         later = [*self.bodies.values(), *(store.value for store in self.stores)]
@@ -109,7 +109,7 @@ class Row:
                 for x in work
                 if isinstance(x, Apply)
             )
-            return reads > 1 or any(slow) or any(x.bound for x in work)
+            return reads > 1 or any(slow) or any(x.bound_axes for x in work)
 
         shared = [node for node in _nodes(later, ours.__contains__) if node in ours]
         fit = [
@@ -185,9 +185,11 @@ class Row:
         return _is_weight(self.bodies[node], self.bodies)
 
     def _reduce(self, node: Reduce, body: Scalar, later: Sequence[Scalar]) -> Value:
-        b, axis = self.b, Var("along", volume(node.axes))
+        b, axis = self.b, Var("along", num_points(node.axes))
         room = axis.extent + self.lanes
-        keeping = {x: b.scratch(x.type, room) for x in self._worth_keeping(body, axis, later)}
+        keeping = {
+            x: b.allocate_scratch(x.type, room) for x in self._worth_keeping(body, axis, later)
+        }
 
         def term(position: Expr) -> Value:
             point, given = self._values([body], axis, position)
@@ -201,7 +203,7 @@ class Row:
             return a.b.apply(node.combiner, a, b)
 
         def quick(a: Value, b: Value) -> Value:
-            return a.b.apply("arith.cmpf", a, b, flag=EXTREMES[node.combiner]).choose(a, b)
+            return a.b.apply("arith.cmpf", a, b, flag=EXTREMES[node.combiner]).select(a, b)
 
         neutral = scalar.identity(node.combiner, node.type)
         if self._only_shifts(node):  # The weights carry a NaN, and ignore a zero's sign.
@@ -212,8 +214,8 @@ class Row:
             # One instruction compares, but it loses a NaN and the sign of a zero. A sum shows the NaN.
             ways = [(quick, neutral), (Value.__add__, 0)]
             found, total = self._fold(axis, node, term, ways, self.vectors)
-            cell = Cell(found)
-            with b.when(found.equals(0) | total.equals(total) ^ 1, [cell]):
+            cell = IterArg(found)
+            with b.if_then(found.equals(0) | total.equals(total) ^ 1, [cell]):
                 (cell.value,) = self._fold(axis, node, term, [(exact, neutral)], 1)
             result = cell.value
         self.kept |= keeping
@@ -228,15 +230,15 @@ class Row:
         vectors: int,
     ) -> list[Value]:
         """The terms, combined in each way from its neutral value."""
-        b, lane = self.b, Element("z", min(self.lanes, power_of_two(axis.extent)))
+        b, lane = self.b, RegisterAxis("z", min(self.lanes, next_power_of_two(axis.extent)))
         whole, rest = divmod(axis.extent, lane.extent)
-        several = Element("y", max(1, min(vectors, whole)))
-        cells = [Cell(b.constant(node.type, neutral, [lane])) for _, neutral in ways]
+        several = RegisterAxis("y", max(1, min(vectors, whole)))
+        cells = [IterArg(b.constant(node.type, neutral, [lane])) for _, neutral in ways]
         if trips := whole // several.extent:
             with reducing(b, trips, node.combiner, cells) as trip:
                 value = term((trip * several.extent + several.expr) * lane.extent + lane.expr)
                 for cell, (combine, _) in zip(cells, ways):
-                    cell.value = combine(value.fold(combine, [several]), cell.value)
+                    cell.value = combine(value.reduce(combine, [several]), cell.value)
         done = trips * several.extent
         if whole > done:
             with b.loop(whole - done, cells) as trip:
@@ -248,8 +250,8 @@ class Row:
             number = b.index(lane.expr, i32)
             is_new = number >= lane.extent - rest if whole else number < rest
             for cell, (combine, neutral) in zip(cells, ways):
-                cell.value = combine(is_new.choose(value, neutral), cell.value)
-        return [cell.value.fold(combine, [lane]) for cell, (combine, _) in zip(cells, ways)]
+                cell.value = combine(is_new.select(value, neutral), cell.value)
+        return [cell.value.reduce(combine, [lane]) for cell, (combine, _) in zip(cells, ways)]
 
     def _store(self) -> None:
         axis, roots = Var("along", self.length), [store.value for store in self.stores]
@@ -257,12 +259,12 @@ class Row:
         def store(position: Expr) -> None:
             self.core.store(self.stores, *self._values(roots, axis, position))
 
-        lanes = min(self.lanes, power_of_two_within(self.length))
+        lanes = min(self.lanes, previous_power_of_two(self.length))
         done = 0
         for width in lanes * self.vectors, lanes:
             if trips := (self.length - done) // width:
                 with self.b.loop(trips) as trip:
-                    store(trip * width + done + Element("z", width).expr)
+                    store(trip * width + done + RegisterAxis("z", width).expr)
             done += trips * width
         if done < self.length:
-            store(Element("z", lanes).expr + (self.length - lanes))
+            store(RegisterAxis("z", lanes).expr + (self.length - lanes))

@@ -8,36 +8,36 @@ import math
 from dataclasses import replace
 
 from mixr.algebra import scalar
-from mixr.algebra.index import Bound, Guards, Remainder, Var, guards
+from mixr.algebra.index import Predicate, RangeCheck, Remainder, Var, simplify_predicate
 from mixr.algebra.kernel_spec import Contract
-from mixr.algebra.scalar import Apply, Constant, Load, Scalar, Within
+from mixr.algebra.scalar import Apply, Constant, InRange, Load, Scalar
 from mixr.dtypes import i1
 from mixr.schedules.builder import ceil_div
 
 
-def by_phases(form: Contract) -> Contract:
-    for guard in _zero_unless(form.lhs):
+def by_phases(spec: Contract) -> Contract:
+    for guard in _zero_unless(spec.lhs):
         if guard.limit == 1 and isinstance(remainder := guard.index.atom, Remainder):
             terms, stride = dict(remainder.of.terms), remainder.by
-            rows = [axis for axis in form.rows if axis in terms]
-            taps = [axis for axis in form.depth if axis in terms]
+            rows = [axis for axis in spec.m if axis in terms]
+            taps = [axis for axis in spec.k if axis in terms]
             if len(terms) != 2 or len(rows) != 1 or len(taps) != 1:
                 continue
-            if math.gcd(terms[taps[0]], stride) == 1 and not any(s.combiner for s in form.stores):
-                return by_phases(_split(form, remainder, *rows, *taps))
-    return form
+            if math.gcd(terms[taps[0]], stride) == 1 and not any(s.combiner for s in spec.stores):
+                return by_phases(_split(spec, remainder, *rows, *taps))
+    return spec
 
 
-def _zero_unless(operand: Scalar) -> Guards:
+def _zero_unless(operand: Scalar) -> Predicate:
     match operand:
         case Load() if operand.type.limits[0] <= 0:
-            return operand.guards
-        case Apply(op="arith.select", operands=[Within() as inside, _, Constant(value=0)]):
-            return inside.guards
+            return operand.predicate
+        case Apply(op="arith.select", operands=[InRange() as inside, _, Constant(value=0)]):
+            return inside.predicate
     return ()
 
 
-def _split(form: Contract, remainder: Remainder, row: Var, tap: Var) -> Contract:
+def _split(spec: Contract, remainder: Remainder, row: Var, tap: Var) -> Contract:
     stride, factor = remainder.by, dict(remainder.of.terms)[tap]
     phase = Var(f"{row}p", min(stride, row.extent))
     line, step = (Var(f"{axis}s", ceil_div(axis.extent, stride)) for axis in (row, tap))
@@ -45,38 +45,46 @@ def _split(form: Contract, remainder: Remainder, row: Var, tap: Var) -> Contract
     others = (remainder.of - tap.expr * factor).substitute(moved)
     moved[tap] = step.expr * stride + others * -pow(factor, -1, stride) % stride
 
-    def real(node: Scalar, axis: Var) -> Guards:
+    def real(node: Scalar, axis: Var) -> Predicate:
         """The new axes may reach past the end of the old one."""
-        return guards([Bound(moved[axis], axis.extent)] * (axis in node.vars))
+        return simplify_predicate([RangeCheck(moved[axis], axis.extent)] * (axis in node.vars))
 
     def rewritten(root: Scalar) -> Scalar:
         loads: dict[Scalar, Scalar] = {}
-        for load in scalar.loads([root]):
-            when = guards([*guards(load.guards, moved), *real(load, row), *real(load, tap)])
+        for load in scalar.find_loads([root]):
+            when = simplify_predicate(
+                [*simplify_predicate(load.predicate, moved), *real(load, row), *real(load, tap)]
+            )
             loads[load] = Load(load.type, load.buffer, load.offset.substitute(moved), when)
         return scalar.substitute(root, moved, loads)
 
     def factor_of(operand: Scalar) -> Scalar:
-        new, inside = rewritten(operand), guards([Bound(moved[tap], tap.extent)])
+        new, inside = rewritten(operand), simplify_predicate([RangeCheck(moved[tap], tap.extent)])
         if set(inside) <= set(_zero_unless(new)):
             return new
-        when = guards([*inside, *_zero_unless(new)])
-        return scalar.apply("arith.select", Within(i1, when), new, scalar.constant(new.type, 0))
+        when = simplify_predicate([*inside, *_zero_unless(new)])
+        return scalar.apply("arith.select", InRange(i1, when), new, scalar.constant(new.type, 0))
 
     def swapped(axes: tuple[Var, ...], old: Var, new: Var) -> tuple[Var, ...]:
         return tuple(new if axis == old else axis for axis in axes if axis != old or new.extent > 1)
 
-    past: list[Bound] = [Bound(moved[row], row.extent)]
+    past: list[RangeCheck] = [RangeCheck(moved[row], row.extent)]
     stores = [
-        replace(store.substitute(moved), value=rewritten(store.value)) for store in form.stores
+        replace(store.substitute(moved), value=rewritten(store.value)) for store in spec.stores
     ]
     return replace(
-        form,
-        stores=tuple(replace(store, guards=guards([*store.guards, *past])) for store in stores),
-        batch=(*form.batch, phase),
-        rows=swapped(form.rows, row, line),
-        depth=swapped(form.depth, tap, step),
-        lhs=factor_of(form.lhs),
-        rhs=factor_of(form.rhs),
-        guards=form.guards and guards([*guards(form.guards, moved), Bound(moved[tap], tap.extent)]),
+        spec,
+        stores=tuple(
+            replace(store, predicate=simplify_predicate([*store.predicate, *past]))
+            for store in stores
+        ),
+        batch=(*spec.batch, phase),
+        m=swapped(spec.m, row, line),
+        k=swapped(spec.k, tap, step),
+        lhs=factor_of(spec.lhs),
+        rhs=factor_of(spec.rhs),
+        predicate=spec.predicate
+        and simplify_predicate(
+            [*simplify_predicate(spec.predicate, moved), RangeCheck(moved[tap], tap.extent)]
+        ),
     )

@@ -7,12 +7,19 @@ from dataclasses import dataclass, replace
 
 from xdsl.ir import SSAValue
 
-from mixr.algebra.index import Bound, Expr, guards, linearize
-from mixr.algebra.kernel_spec import main_load, step
-from mixr.algebra.scalar import Scalar, loads
+from mixr.algebra.index import Expr, RangeCheck, linearize, simplify_predicate
+from mixr.algebra.kernel_spec import find_main_load, measure_step
+from mixr.algebra.scalar import Scalar, find_loads
 from mixr.dialects import host
 from mixr.dtypes import DType
-from mixr.schedules.builder import Cell, Element, Value, ceil_div, power_of_two_within, round_up
+from mixr.schedules.builder import (
+    IterArg,
+    RegisterAxis,
+    Value,
+    ceil_div,
+    previous_power_of_two,
+    round_up,
+)
 from mixr.schedules.common.evaluate import Point
 from mixr.schedules.cpu.access import LINE_BYTES, Core
 from mixr.schedules.cpu.boxes import Group, Span, flat, indices_of, joined
@@ -28,12 +35,12 @@ Right = Callable[[Local, Expr], Value]
 
 def distance(operand: Scalar, group: Group) -> float:
     """Between neighbours along a group, in the memory that matters most."""
-    load = main_load(operand)
-    return (step(load.offset, group[-1]) if load and group else 0) or math.inf
+    load = find_main_load(operand)
+    return (measure_step(load.offset, group[-1]) if load and group else 0) or math.inf
 
 
 def is_constant(operand: Scalar) -> bool:
-    return all(host.is_constant(load.buffer) for load in loads([operand]))
+    return all(host.is_constant(load.buffer) for load in find_loads([operand]))
 
 
 def in_memory_order(box: Sequence[Span], operand: Scalar) -> list[Span]:
@@ -60,19 +67,21 @@ def copy(
     wanted = {box[-1].group: widest}
     if transposes:
         wanted = {read.group: SQUARE, box[-1].group: min(SQUARE, widest)}
-    local, ends = dict[Group, Expr](), list[Bound]()
+    local, ends = dict[Group, Expr](), list[RangeCheck]()
     with ExitStack() as loops:
         for number, span in enumerate(order):
-            width = min(wanted.get(span.group, 1), power_of_two_within(span.size))
+            width = min(wanted.get(span.group, 1), previous_power_of_two(span.size))
             if together and span.group == together[0]:
                 width = max(math.gcd(width, span.size), together[1])
             first = loops.enter_context(b.loop(ceil_div(span.size, width))) * width
             if span.size % width:
-                first = b.variable(b.index(first).at_most(span.size - width), span.size - width + 1)
-            local[span.group] = first + Element(f"z{number}", width).expr
+                first = b.bind_variable(
+                    b.index(first).min(span.size - width), span.size - width + 1
+                )
+            local[span.group] = first + RegisterAxis(f"z{number}", width).expr
             point = point.along(span.group, span.start + local[span.group])
-            ends.append(Bound(span.start + local[span.group], span.extent))
-        write(local, core.padded(operand, point, guards(ends)))
+            ends.append(RangeCheck(span.start + local[span.group], span.extent))
+        write(local, core.padded(operand, point, simplify_predicate(ends)))
 
 
 def in_place(
@@ -110,7 +119,7 @@ class Patch:
             strides.insert(
                 0, stride + LINE_BYTES // dtype.bytes * (stride * dtype.bytes % 2048 == 0)
             )
-        memory = core.b.scratch(dtype, strides[0])
+        memory = core.b.allocate_scratch(dtype, strides[0])
         return Patch(core, memory, tuple(span.group for span in box), tuple(strides[1:]))
 
     @staticmethod
@@ -174,7 +183,7 @@ class Totals:
     def __init__(self, core: Core, dtype: DType, rows: int, columns: int):
         # An odd number of lines a row keeps a column from crowding one set of the cache.
         self.memory, self.stride = core.memory, round_up(columns, 32) + 16
-        self.scratch = core.b.scratch(dtype, (rows + 2 * SQUARE) * self.stride)
+        self.scratch = core.b.allocate_scratch(dtype, (rows + 2 * SQUARE) * self.stride)
 
     def load(self, row: Expr, column: Expr) -> Value:
         return self.memory.load(self.scratch, row * self.stride + column)
@@ -186,12 +195,12 @@ class Totals:
         """A tile's sums over block `k` of the depth. Summing each apart keeps long sums accurate."""
         b = self.memory.b
         cells = {
-            (first + r, column): Cell(value)
+            (first + r, column): IterArg(value)
             for r, row in enumerate(sums)
             for column, value in zip(columns, row)
         }
         if k.terms:
-            with b.when(b.index(k) > 0, list(cells.values())):
+            with b.if_then(b.index(k) > 0, list(cells.values())):
                 for place, cell in cells.items():
                     cell.value += self.load(*place)
         for place, cell in cells.items():

@@ -6,7 +6,14 @@ from dataclasses import dataclass, replace
 
 from mixr.algebra.index import ZERO, Expr
 from mixr.dtypes import i8
-from mixr.schedules.builder import Builder, Cell, Element, Value, ceil_div, power_of_two
+from mixr.schedules.builder import (
+    Builder,
+    IterArg,
+    RegisterAxis,
+    Value,
+    ceil_div,
+    next_power_of_two,
+)
 from mixr.schedules.cpu.boxes import Group, Span, steps
 from mixr.schedules.cpu.factors import Factors
 from mixr.schedules.cpu.staging import Local, Right
@@ -27,7 +34,9 @@ class Tile:
     @staticmethod
     def choices(cpu: Cpu, factors: Factors, rows: int, columns: int) -> list["Tile"]:
         """Those that fit in registers, the quickest for a matrix of this size first."""
-        lanes = min(cpu.vector_bytes // factors.accumulator.bytes, max(2, power_of_two(columns)))
+        lanes = min(
+            cpu.vector_bytes // factors.accumulator.bytes, max(2, next_power_of_two(columns))
+        )
         spare = 1 + (not factors.accumulator.is_float)  # For a left factor, and for a product.
         tiles = [Tile(factors, 1, 8, lanes)] * (rows == 1)
         for vectors in range(1, 5):
@@ -51,7 +60,7 @@ class Tile:
         )
 
     def columns(self, panel: Expr) -> list[Expr]:
-        lane = Element("z", self.lanes).expr
+        lane = RegisterAxis("z", self.lanes).expr
         return [panel * self.width + i * self.lanes + lane for i in range(self.vectors)]
 
     def multiply(
@@ -68,8 +77,8 @@ class Tile:
         `ahead` is called before each trip of the inner loop, with where it starts and its length.
         """
         factors, columns, (*outer, inner) = self.factors, self.columns(panel), depth
-        zero = b.constant(factors.accumulator, 0, [Element("z", self.lanes)])
-        sums = [[Cell(zero) for _ in columns] for _ in range(self.rows)]
+        zero = b.constant(factors.accumulator, 0, [RegisterAxis("z", self.lanes)])
+        sums = [[IterArg(zero) for _ in columns] for _ in range(self.rows)]
         state, at, together = (
             [cell for row in sums for cell in row],
             dict[Group, Expr](),
@@ -101,7 +110,7 @@ def _trips(
     b: Builder,
     span: Span,
     factors: Factors,
-    state: Sequence[Cell],
+    state: Sequence[IterArg],
     trip: Callable[[Expr, int], None],
 ) -> None:
     """Cover the inside of a span with unrolled trips, each given by its start and its length."""
@@ -118,9 +127,9 @@ def _trips(
         return
     looped = b.apply("arith.divui", count, run)
     if span.size >= run:
-        with b.between(b.index(ZERO), looped, 1, state) as i:
-            trip(b.variable(i, span.size // run) * run, run)
+        with b.for_range(b.index(ZERO), looped, 1, state) as i:
+            trip(b.bind_variable(i, span.size // run) * run, run)
     if span.size % run or span.least % run:
         last = b.apply("arith.divui", count + (together - 1), together)
-        with b.between(looped * unroll, last, 1, state) as i:
-            trip(b.variable(i, ceil_div(span.size, together)) * together, together)
+        with b.for_range(looped * unroll, last, 1, state) as i:
+            trip(b.bind_variable(i, ceil_div(span.size, together)) * together, together)

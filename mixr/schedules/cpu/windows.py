@@ -41,12 +41,12 @@ class Window:
         return Span((self.pixel,), self.length(rows.size, taps.size), start)
 
 
-def windows_of(form: Contract) -> list[Window]:
-    sums = indices_of(form.lhs)
-    sums += [division.of for index in sums for division in index.divisions()]
+def windows_of(spec: Contract) -> list[Window]:
+    sums = indices_of(spec.lhs)
+    sums += [division.of for index in sums for division in index.find_divisions()]
     terms, found = [dict(each.terms) for each in sums], list[Window]()
-    for row in form.rows:
-        for tap in form.depth:
+    for row in spec.m:
+        for tap in spec.k:
             pairs = [(t.get(row, 0), t.get(tap, 0)) for t in terms if row in t or tap in t]
             if not pairs or not all(pairs[0]):
                 continue
@@ -62,7 +62,7 @@ def windows_of(form: Contract) -> list[Window]:
     for window in sorted(found, key=kept):
         if kept(window) < 1 and all(w.row != window.row and w.tap != window.tap for w in chosen):
             chosen.append(window)
-    return sorted(chosen, key=lambda window: form.rows.index(window.row))
+    return sorted(chosen, key=lambda window: spec.m.index(window.row))
 
 
 def image_of(operand: Scalar, windows: Sequence[Window]) -> Scalar:

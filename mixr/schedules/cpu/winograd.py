@@ -13,12 +13,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
-from mixr.algebra.index import ZERO, Expr, delinearize, volume
+from mixr.algebra.index import ZERO, Expr, delinearize, num_points
 from mixr.algebra.scalar import cast
 from mixr.dialects import host
 from mixr.dialects.syntax import buffer_type
 from mixr.dtypes import f32, f64
-from mixr.schedules.builder import Cell, Element, Value, ceil_div, round_up
+from mixr.schedules.builder import IterArg, RegisterAxis, Value, ceil_div, round_up
 from mixr.schedules.common.evaluate import Point, Scheduled
 from mixr.schedules.common.space import Candidate
 from mixr.schedules.cpu.access import Core
@@ -40,21 +40,21 @@ MEMORY_CYCLES = 0.9
 
 
 def estimates(problem: Problem, across: int) -> Iterator[Estimate]:
-    form, cpu, windows = problem.form, problem.cpu, problem.windows
+    spec, cpu, windows = problem.spec, problem.cpu, problem.windows
     if (
         [(w.tap.extent, w.stride, w.dilation) for w in windows] != [(3, 1, 1)] * 2
         or problem.rows[-2:] != [(w.row,) for w in windows]
         or len(problem.depth) != 3
-        or form.accumulator is not f32
+        or spec.accumulator is not f32
         or not problem.is_prepared
         or problem.is_depthwise
-        or problem.form.longest_fold(form.rows) > 1
-        or min(channels := volume(form.depth) // 9, volume(form.columns)) < LEAST_CHANNELS
+        or problem.spec.count_combined(spec.m) > 1
+        or min(channels := num_points(spec.k) // 9, num_points(spec.n)) < LEAST_CHANNELS
     ):
         return
     depth, lanes = Blocks.fit(problem.depth, 9 * channels), cpu.vector_bytes // 4
     for m in POINTS:
-        area, width = (m + 2) ** 2, volume(form.columns)
+        area, width = (m + 2) ** 2, num_points(spec.n)
         for rows in dict.fromkeys(_boxes(problem, m, n) for n in (6, 8, 12, 16, 24, 32, 48, 64)):
             count = rows.size // m**2
             tile = Tile.choices(cpu, problem.factors, count, width)[0]
@@ -81,7 +81,7 @@ def _boxes(problem: Problem, m: int, tiles: int) -> Blocks:
     sizes: list[int] = []
     for group in reversed(problem.rows):
         unit = m if len(sizes) < 2 else 1
-        length = ceil_div(volume(group), unit)
+        length = ceil_div(num_points(group), unit)
         sizes.insert(0, unit * block_size(length, max(tiles, 1)))
         tiles //= length
     return Blocks(tuple(problem.rows), tuple(sizes))
@@ -98,17 +98,17 @@ def _winograd(blocking: Blocking, m: int) -> Scheduled:
 class _Kernel:
     def __init__(self, blocking: Blocking, m: int):
         problem = self.problem = blocking.problem
-        self.blocking, self.form, self.m, self.points = blocking, problem.form, m, POINTS[m]
+        self.blocking, self.spec, self.m, self.points = blocking, problem.spec, m, POINTS[m]
         self.core = Core(problem.cpu)
         self.b, self.side, self.area = self.core.b, m + 2, (m + 2) ** 2
         (group,) = (group for group in problem.depth if group not in problem.taps)
-        self.channels = Span(group, volume(group))
+        self.channels = Span(group, num_points(group))
         self.block_elements = self.channels.size * blocking.columns.size
-        self.blocks = volume(self.form.batch) * blocking.columns.count * self.area
+        self.blocks = num_points(self.spec.batch) * blocking.columns.count * self.area
         type = buffer_type(f32, self.blocks * self.block_elements)
         self.weights = host.AllocOp.make([], [type], constant=True)
         self.grid = [*blocking.rows.sizes[:-2], *(n // m for n in blocking.rows.sizes[-2:])]
-        self.lane = Element("z", problem.cpu.vector_bytes // 4)
+        self.lane = RegisterAxis("z", problem.cpu.vector_bytes // 4)
 
     def _panels(self, core: Core, block: Expr) -> Panels:
         memory, start = core.b.argument(self.weights.result), block * self.block_elements
@@ -117,24 +117,24 @@ class _Kernel:
     def _weight(self, core: Core, point: Point, taps: Sequence[Expr]) -> Value:
         for window, tap in zip(self.problem.windows, taps):
             point = point.along([window.tap], tap)
-        return core.padded(cast(self.form.rhs, f32), point, point.inside)
+        return core.padded(cast(self.spec.rhs, f32), point, point.inside)
 
     def transforming(self) -> Scheduled:
         """The weights' transform, which is made in f64."""
         core, blocks = Core(self.problem.cpu), self.blocking.columns
-        b, lane = core.b, Element("z", min(4, self.blocking.tile.lanes))
-        shape = [volume(self.form.batch), blocks.count, self.channels.size]
+        b, lane = core.b, RegisterAxis("z", min(4, self.blocking.tile.lanes))
+        shape = [num_points(self.spec.batch), blocks.count, self.channels.size]
         with b.parallel(math.prod(shape)) as task, b.loop(blocks.size // lane.extent) as chunk:
             (batch, j, channel), column = delinearize(task, shape), chunk * lane.extent + lane.expr
-            point = Point().along(self.form.batch, batch).along(self.channels.group, channel)
-            point = point.along(self.form.columns, j * blocks.size + column)
+            point = Point().along(self.spec.batch, batch).along(self.channels.group, channel)
+            point = point.along(self.spec.n, j * blocks.size + column)
 
             def write(y: Expr, x: Expr, value: Value) -> None:
                 block = (batch * blocks.count + j) * self.area + y * self.side + x
                 self._panels(core, block).store(channel, column, value.to(f32))
 
             def read(y: Expr, x: Expr) -> Value:
-                return self._weight(core, point, (y, x)).to(f64).over([lane])
+                return self._weight(core, point, (y, x)).to(f64).broadcast([lane])
 
             transform(core, partial(from_taps, self.points), 3, self.side, read, write)
         return Scheduled(b, math.prod(shape))
@@ -142,11 +142,11 @@ class _Kernel:
     def task(self, number: Expr) -> None:
         b, core, blocking, problem = self.b, self.core, self.blocking, self.problem
         batch, i, j = blocking.task(number)
-        point = Point().along(self.form.batch, batch)
+        point = Point().along(self.spec.batch, batch)
         rows, (columns,) = blocking.rows.box(i), blocking.columns.box(j)
         pixels = [w.patch(span, Span((w.tap,), 3)) for w, span in zip(problem.windows, rows[-2:])]
         channels = replace(self.channels, size=round_up(self.channels.size, self.lane.extent))
-        image = cast(image_of(self.form.lhs, problem.windows), f32)
+        image = cast(image_of(self.spec.lhs, problem.windows), f32)
         patch = Patch.of(core, image, point, [*rows[:-2], *pixels, channels])
 
         count = math.prod(self.grid)
@@ -181,7 +181,7 @@ class _Kernel:
         self._multiply(number, inputs, products, used, columns)
 
         # Zero times anything that is not finite is NaN.
-        probe = Cell(b.constant(f32, 0, [self.lane]))
+        probe = IterArg(b.constant(f32, 0, [self.lane]))
         with (
             steps(b, used, count, 1, [probe]) as tile,
             steps(b, columns.count(b), columns.size, self.lane.extent, [probe]) as chunk,
@@ -195,11 +195,11 @@ class _Kernel:
                 lambda y, x: products.load(tile * self.area + y * self.side + x, column),
                 lambda y, x, value: totals.store(flat(rows, places(tile, y, x)), column, value),
             )
-        with b.when(probe.value.fold("arith.addf", [self.lane]).equals(0) ^ 1):
+        with b.if_then(probe.value.reduce("arith.addf", [self.lane]).equals(0) ^ 1):
             self._plain(point, patch, totals, columns)
             size = blocking.rows.size
-            block = Rows(self.form.rows, ZERO, size, size, partial(point_in, point, rows))
-            repair_rows(core, self.form.terms, totals, columns, self.lane.extent, block)
+            block = Rows(self.spec.m, ZERO, size, size, partial(point_in, point, rows))
+            repair_rows(core, self.spec.terms, totals, columns, self.lane.extent, block)
         problem.epilogue.block(core, point, rows, columns, totals.load)
 
     def _multiply(
@@ -214,10 +214,10 @@ class _Kernel:
         with b.loop(self.area) as place, steps(b, used, count, tile.rows) as strip:
             block, last = first_block(task) + place, b.index(ZERO) + used - 1
             panels, within = self._panels(self.core, block), b.index(place) < self.area - 1
-            following = within.choose(b.index(block + 1), b.index(first_block(task + 1)))
-            start = b.variable(following, 2 * self.blocks) * self.block_elements
+            following = within.select(b.index(block + 1), b.index(first_block(task + 1)))
+            start = b.bind_variable(following, 2 * self.blocks) * self.block_elements
             first = b.index(strip * tile.rows)
-            held = [b.variable((first + r).at_most(last), count) for r in range(tile.rows)]
+            held = [b.bind_variable((first + r).min(last), count) for r in range(tile.rows)]
             with steps(b, columns.count(b), columns.size, tile.width) as panel:
                 share = ceil_div(count, tile.rows), columns.size // tile.width, strip, panel
                 sums = tile.multiply(

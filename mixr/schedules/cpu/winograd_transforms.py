@@ -7,7 +7,7 @@ import numpy as np
 from xdsl.ir import SSAValue
 
 from mixr.algebra.index import ZERO, Expr
-from mixr.schedules.builder import Cell, Value
+from mixr.schedules.builder import IterArg, Value
 from mixr.schedules.cpu.access import Core
 
 
@@ -64,10 +64,10 @@ def transform(
     with b.loop(before) as x:
         made = along_one_axis([read(ZERO + y, x) for y in range(before)])
         (lane,), dtype = made[0].axes, made[0].dtype
-        between: SSAValue = b.scratch(dtype, before * after * lane.extent)
+        between: SSAValue = b.allocate_scratch(dtype, before * after * lane.extent)
         for y, value in enumerate(made):
             core.memory.store(value, between, (x + y * before) * lane.extent + lane.expr)
-    probe = Cell(b.constant(dtype, 0, [lane]))
+    probe = IterArg(b.constant(dtype, 0, [lane]))
     with b.loop(after, [probe]) as y:
         offsets = ((y * before + x) * lane.extent + lane.expr for x in range(before))
         made = along_one_axis([core.memory.load(between, offset) for offset in offsets])

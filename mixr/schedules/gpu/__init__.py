@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from mixr.algebra.kernel_spec import Attention, Contract, Form, MapReduce, Resample
+from mixr.algebra.kernel_spec import Attention, Contract, KernelSpec, MapReduce, Resample
 from mixr.schedules.common.space import Candidate
 from mixr.schedules.common.traits import has_little_reuse
 from mixr.schedules.gpu.common.grid import launchable
@@ -15,20 +15,20 @@ from mixr.schedules.gpu.resample import resample
 from mixr.targets import Gpu
 
 
-def candidates(form: Form, gpu: Gpu) -> Iterator[Candidate]:
-    for each in _of_any_size(form, gpu):
+def candidates(spec: KernelSpec, gpu: Gpu) -> Iterator[Candidate]:
+    for each in _of_any_size(spec, gpu):
         yield Candidate(each.knobs, lambda build=each.build: launchable(build(), gpu))
 
 
-def _of_any_size(form: Form, gpu: Gpu) -> Iterator[Candidate]:
-    match form:
-        case Contract() if has_little_reuse(form, tile=64):
-            return map_reduce(form.as_map_reduce(), gpu)
+def _of_any_size(spec: KernelSpec, gpu: Gpu) -> Iterator[Candidate]:
+    match spec:
+        case Contract() if has_little_reuse(spec, tile=64):
+            return map_reduce(spec.to_map_reduce(), gpu)
         case Contract():
-            return (hopper_contract if gpu.wgmma_inputs else contract)(form, gpu)
+            return (hopper_contract if gpu.wgmma_inputs else contract)(spec, gpu)
         case Attention():
-            return (hopper_attention if gpu.wgmma_inputs else attention)(form, gpu)
+            return (hopper_attention if gpu.wgmma_inputs else attention)(spec, gpu)
         case Resample():
-            return resample(form, gpu)
-    assert isinstance(form, MapReduce)
-    return map_reduce(form, gpu)
+            return resample(spec, gpu)
+    assert isinstance(spec, MapReduce)
+    return map_reduce(spec, gpu)

@@ -26,7 +26,7 @@ def answer(options: Message, reads: Message, writes: str | None, tuning: str) ->
             error = as_error(fault)
             cramped = isinstance(error, OutOfMemory)
             spent = cramped or isinstance(fault, GpuFault) or not isinstance(fault, Error)
-            reply = {"refusal": [error.message, error.place], "cramped": cramped, "spent": spent}
+            reply = {"refusal": [error.message, error.location], "cramped": cramped, "spent": spent}
     return reply | vars(report) | {"lines": lines, "notes": notes.getvalue().splitlines()}
 
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from xdsl.ir import SSAValue
 
 from mixr.dialects import migraphx as mx
-from mixr.dialects.syntax import place_of
+from mixr.dialects.syntax import location_of
 from mixr.tools.report.markup import Markup, colour, svg, tag
 from mixr.transforms.fuse.report import Account
 
@@ -91,7 +91,7 @@ def graph(account: Account, inputs: Sequence[str], wrong: Sequence[int]) -> Mark
     edges = [edge(x, op.result) for op in ops for x in op.operands if x in shown]
     boxes = [box(value, name, [], "an input") for value, name in names.items()]
     boxes += [
-        box(op.result, op.name.removeprefix("migraphx."), owners[op], place_of(op) or "")
+        box(op.result, op.name.removeprefix("migraphx."), owners[op], location_of(op) or "")
         for op in ops
     ]
     right, bottom = (max((at(value)[i] for value in corners), default=0) for i in (0, 1))

@@ -6,7 +6,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
 from mixr.dialects import functions
-from mixr.dialects.syntax import place_of
+from mixr.dialects.syntax import location_of
 from mixr.frontend import mlir
 from mixr.support.errors import Error, note
 from mixr.tools.command import Flags, command, write_output
@@ -69,7 +69,7 @@ def _settle_targets(module: ModuleOp, offered: list[str], resolve: bool) -> None
         if resolve and arch in (None, "auto", "cuda", "hip"):
             from mixr.compiler.api import resolve_target
 
-            arch = resolve_target(arch or "auto", place_of(function)).name
+            arch = resolve_target(arch or "auto", location_of(function)).name
         if arch and arch != own:
             set_arch(function, arch)
 

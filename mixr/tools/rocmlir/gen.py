@@ -8,7 +8,7 @@ from xdsl.dialects.func import FuncOp
 
 from mixr.dialects import functions
 from mixr.dialects import migraphx as mx
-from mixr.dialects.syntax import place_of
+from mixr.dialects.syntax import location_of
 from mixr.frontend import mlir
 from mixr.support.errors import Error
 from mixr.tools.command import Flags, command, integers, write_output
@@ -109,7 +109,7 @@ def _flags() -> Flags:
 def _tested(module: ModuleOp, name: str | None) -> list[FuncOp]:
     if name is None:
         if not (entries := functions.entry_points(module)):
-            raise Error("this module has no function to run", place_of(module))
+            raise Error("this module has no function to run", location_of(module))
         return entries
     # The newest rocMLIR has no wrappers, so each name stands for the other.
     names = functions.symbols_by_name(module)

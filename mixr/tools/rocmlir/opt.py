@@ -110,7 +110,7 @@ def _unmet(text: str, name: str, faults: list[Error]) -> list[Error]:
             expected.add(f"{name}:{number + (int(mark[1]) if offset is None else offset)}")
     if not expected:
         return []
-    found = {(fault.place or "").rpartition(":")[0]: fault for fault in faults}
+    found = {(fault.location or "").rpartition(":")[0]: fault for fault in faults}
     missing = [
         Error("an error was expected here, and there is none", at)
         for at in sorted(expected - set(found))

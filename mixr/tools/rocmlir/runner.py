@@ -10,7 +10,7 @@ from xdsl.ir import SSAValue
 from mixr.backends import codegen
 from mixr.dialects import functions, host
 from mixr.dialects.migraphx import Shaped, shaped
-from mixr.dialects.syntax import place_of
+from mixr.dialects.syntax import location_of
 from mixr.dtypes import DTYPES
 from mixr.frontend import mlir
 from mixr.reference import arrays, fills
@@ -51,9 +51,9 @@ def main(arguments: list[str]) -> int:
     module = mlir.read(given.input)
     harness = next(filter(functions.is_harness, functions.outer_functions(module)), None)
     if given.entry and not functions.is_harness(harness := functions.find(module, given.entry)):
-        raise Error(f"@{given.entry} is not a harness; mixr-gen -ph adds one", place_of(harness))
+        raise Error(f"@{given.entry} is not a harness; mixr-gen -ph adds one", location_of(harness))
     if harness is None:
-        raise Error("this module has no @main to run; mixr-gen -ph adds one", place_of(module))
+        raise Error("this module has no @main to run; mixr-gen -ph adds one", location_of(module))
     with distrusting(module):
         return 0 if _Harness(module, given.arch, given.simulate).run(harness) else 1
 
@@ -81,11 +81,11 @@ class _Harness:
             elif isinstance(op, host.PrintOp):
                 _print(self.buffers[op.buffer], shaped(op.buffer).dtype.is_float)
             elif not isinstance(op, ReturnOp):
-                raise Error(f"{op.name} cannot be part of a harness", place_of(op))
+                raise Error(f"{op.name} cannot be part of a harness", location_of(op))
         return passed
 
     def _require_memory(self, function: FuncOp) -> None:
-        ops, place = list(function.body.ops), place_of(function)
+        ops, place = list(function.body.ops), location_of(function)
         types = [type for op in ops for type in op.result_types if isinstance(type, Shaped)]
         size = sum(type.size * type.dtype.bytes for type in types)
         filling = FILLING_BYTES * max((type.size for type in types), default=0)
@@ -112,7 +112,7 @@ class _Harness:
         if list(op.operand_types) != arguments + results or list(op.result_types) != results:
             raise Error(
                 f"the buffers of {op.name} do not fit the signature of @{op['function']}",
-                place_of(op),
+                location_of(op),
             )
         given = [self.buffers[value] for value in op.buffers[: len(arguments)]]
         outputs = [self.buffers[value].copy() for value in op.buffers[len(arguments) :]]

@@ -9,12 +9,12 @@ from xdsl.dialects.func import FuncOp
 from xdsl.ir import BlockArgument, SSAValue
 
 from mixr import targets
-from mixr.algebra.index import ZERO, Expr, Var, linearize, volume
-from mixr.algebra.kernel_spec import Attention, step
+from mixr.algebra.index import ZERO, Expr, Var, linearize, num_points
+from mixr.algebra.kernel_spec import Attention, measure_step
 from mixr.dialects import functions
 from mixr.dialects import migraphx as mx
 from mixr.dialects.migraphx import shaped
-from mixr.dialects.syntax import place_of, setting
+from mixr.dialects.syntax import get_attr, location_of
 from mixr.dtypes import DType
 from mixr.support.errors import Error
 from mixr.transforms import pipelines
@@ -35,10 +35,10 @@ def tuning_key(function: FuncOp, units: int | None) -> str:
     pipelines.run(pipelines.canonical(), module)
     arch = functions.arch_of(kernel) or ""
     known = targets.GPUS.get(arch)
-    units = units or setting(kernel, "num_cu") or setting(kernel, "rock.num_cu")
-    if not (problem := setting(kernel, STATED_PROBLEM) or _find_problem(graph)):
+    units = units or get_attr(kernel, "num_cu") or get_attr(kernel, "rock.num_cu")
+    if not (problem := get_attr(kernel, STATED_PROBLEM) or _find_problem(graph)):
         message = f"@{functions.name_of(function)} has no dot or convolution to tune"
-        raise Error(message, place_of(function))
+        raise Error(message, location_of(function))
     return f"{arch}\t{units or (known.multiprocessors if known else 1)}\t{problem}"
 
 
@@ -75,7 +75,7 @@ def _offset(value: SSAValue, at: views.Coordinates) -> Expr:
         return _offset(op.input, at)
     if isinstance(op, mx.ElementwiseOp):
         each = (_offset(v, views.unrepeated(at, shaped(v).shape)) for v in op.operands)
-        return max(each, key=lambda offset: volume(offset.vars))
+        return max(each, key=lambda offset: num_points(offset.vars))
     return ZERO
 
 
@@ -83,7 +83,7 @@ def _steps(matrix: SSAValue) -> list[int]:
     """The stride of each axis in memory. It is 0 for one that repeats or has length 1."""
     axes = [Var(f"a{i}", n) for i, n in enumerate(shaped(matrix).shape)]
     offset = _offset(matrix, tuple(axis.expr for axis in axes))
-    return [step(offset, axis) for axis in axes]
+    return [measure_step(offset, axis) for axis in axes]
 
 
 def _swapped(matrix: SSAValue, ties_by_length: bool = True) -> str:
@@ -136,15 +136,15 @@ def _first_product(second: mx.AnyDotOp) -> mx.ContractionOp:
 
 def _result_swapped(form: Attention) -> str:
     def least(axes: Sequence[Var]) -> int:
-        return min(filter(None, (step(form.stores[-1].offset, a) for a in axes)), default=0)
+        return min(filter(None, (measure_step(form.stores[-1].offset, a) for a in axes)), default=0)
 
-    return _flag(0 < least(form.rows) < least(form.columns))
+    return _flag(0 < least(form.seq_q) < least(form.head_dim_v))
 
 
 def _two_products(second: mx.AnyDotOp, form: Attention) -> str:
     first = _first_product(second)
     *batch, rows, columns = second.type.shape
-    keys, depth = second.inputs[0].shape[-1], volume(form.depth)
+    keys, depth = second.inputs[0].shape[-1], num_points(form.head_dim)
     # rocMLIR's attention keys leave axes of equal stride in their order.
     a, b, c = (_swapped(x, ties_by_length=False) for x in (first.lhs, first.rhs, second.rhs))
     o = _result_swapped(form)

@@ -12,14 +12,14 @@ from xdsl.ir import Block, Operation, SSAValue
 from xdsl.passes import ModulePass
 
 from mixr.algebra import scalar
-from mixr.algebra.index import ZERO, spread, volume
-from mixr.algebra.kernel_spec import Attention, Contract, Form
+from mixr.algebra.index import ZERO, delinearize_onto, num_points
+from mixr.algebra.kernel_spec import Attention, Contract, KernelSpec
 from mixr.dialects import functions, host, signature
 from mixr.dialects import migraphx as mx
 from mixr.dialects.functions import PERF_CONFIG
 from mixr.dialects.kernel import spec as kernel_spec
 from mixr.dialects.migraphx.rounding import is_narrow
-from mixr.dialects.syntax import buffer_type, place_of, setting
+from mixr.dialects.syntax import buffer_type, get_attr, location_of
 from mixr.support.errors import Error
 from mixr.transforms.fuse import attention, contract
 from mixr.transforms.fuse.buffers import Buffer
@@ -33,7 +33,7 @@ from mixr.transforms.fuse.resample import resample
 NEIGHBOURS = 8
 """How far back a kernel looks for one to join."""
 
-Kernel = tuple[Form, tuple[Operation, ...]]
+Kernel = tuple[KernelSpec, tuple[Operation, ...]]
 """A form, and the ops that it stands for. The first gives it its place."""
 
 
@@ -48,11 +48,11 @@ class Fuse(ModulePass):
             rewrite(function, *planned(function))
 
 
-def anchored_forms(function: FuncOp) -> list[tuple[mx.TensorOp, Form]]:
+def anchored_forms(function: FuncOp) -> list[tuple[mx.TensorOp, KernelSpec]]:
     """The contractions and resizes that a graph's kernels would be built around, with their forms."""
     kernels = planned(function)[0]
-    firsts = [(op, form) for form, ops in kernels for op in ops[:1]]
-    return [(op, form) for op, form in firsts if isinstance(op, mx.TensorOp) and is_anchor(op)]
+    firsts = [(op, spec) for spec, ops in kernels for op in ops[:1]]
+    return [(op, spec) for op, spec in firsts if isinstance(op, mx.TensorOp) and is_anchor(op)]
 
 
 def planned(function: FuncOp) -> tuple[list[Kernel], list[Buffer]]:
@@ -64,12 +64,14 @@ def planned(function: FuncOp) -> tuple[list[Kernel], list[Buffer]]:
     *body, last = function.body.ops
     for op in body:
         if not isinstance(op, mx.TensorOp):
-            raise Error(f"{op.name} cannot be part of a kernel", place_of(op))
+            raise Error(f"{op.name} cannot be part of a kernel", location_of(op))
     functions.argument_types(function)
     results = [Buffer(type, v) for type, v in zip(functions.result_types(function), last.operands)]
     for buffer in results:
         if buffer.type.overlaps:
-            raise Error(f"elements of the result {buffer.type} share their memory", place_of(last))
+            raise Error(
+                f"elements of the result {buffer.type} share their memory", location_of(last)
+            )
 
     ops = [op for op in body if isinstance(op, mx.TensorOp)]
     stored, computed_once = set(last.operands), set[SSAValue]()
@@ -77,7 +79,7 @@ def planned(function: FuncOp) -> tuple[list[Kernel], list[Buffer]]:
     while True:
         graph = Graph.of(function, numerics)
         kernels = _plan_kernels(graph, results, computed_once)
-        forms = [form for form, _ in kernels]
+        forms = [spec for spec, _ in kernels]
         repeated = find_repeated_sums(graph, forms) - computed_once
         computed_once |= repeated
         if not repeated:
@@ -102,8 +104,8 @@ def _plan_kernels(
     return _side_by_side(_in_order(_kernels(graph, results)))
 
 
-def _find_narrow_stores(forms: list[Form]) -> set[SSAValue]:
-    buffers = (store.buffer for form in forms for store in form.stores)
+def _find_narrow_stores(forms: list[KernelSpec]) -> set[SSAValue]:
+    buffers = (store.buffer for spec in forms for store in spec.stores)
     return {buffer.value for buffer in buffers if is_narrow(buffer.type.dtype)}
 
 
@@ -152,47 +154,47 @@ def _kernels(graph: Graph, results: list[Buffer]) -> list[Kernel]:
                 graph.stored.add(value)
 
     def want_loads(roots: list[scalar.Scalar]) -> None:
-        for load in scalar.loads(roots):
+        for load in scalar.find_loads(roots):
             if load.buffer.value in graph.position:
                 want(load.buffer)
 
     for buffer in results:
         want(buffer)
     kernels: list[Kernel] = []
-    forms: dict[Anchor, Form] = {}
+    forms: dict[Anchor, KernelSpec] = {}
     while queue:
         value = heapq.heappop(queue)[2]
         buffers = wanted.pop(value)
         if place := graph.places.get(value):
-            form = forms.get(place.anchor, place.anchor.form)
+            spec = forms.get(place.anchor, place.anchor.spec)
             element = Elements(graph, place.anchor).of(value, place.at, place.when)
             stores = [
                 buffer.store(element, place.at, place.when).substitute(
-                    spread(ZERO + i, place.copies)
+                    delinearize_onto(ZERO + i, place.copies)
                 )
                 for buffer in buffers
-                for i in range(volume(place.copies))
+                for i in range(num_points(place.copies))
             ]
-            form = forms[place.anchor] = replace(form, stores=(*form.stores, *stores))
+            spec = forms[place.anchor] = replace(spec, stores=(*spec.stores, *stores))
         else:
-            form = map_reduce(graph, value, buffers)
-            kernels.append((form, (value.owner,) if isinstance(value.owner, Operation) else ()))
-        want_loads(form.roots)
-    return kernels + [(_classified(form), (a.op, *a.absorbed)) for a, form in forms.items()]
+            spec = map_reduce(graph, value, buffers)
+            kernels.append((spec, (value.owner,) if isinstance(value.owner, Operation) else ()))
+        want_loads(spec.roots)
+    return kernels + [(_classified(spec), (a.op, *a.absorbed)) for a, spec in forms.items()]
 
 
-def _classified(form: Form) -> Form:
-    if isinstance(form, Contract):
-        return contract.classified(form)
-    return attention.classified(form) if isinstance(form, Attention) else form
+def _classified(spec: KernelSpec) -> KernelSpec:
+    if isinstance(spec, Contract):
+        return contract.classified(spec)
+    return attention.classified(spec) if isinstance(spec, Attention) else spec
 
 
 def _in_order(kernels: list[Kernel]) -> list[Kernel]:
     kernels = kernels[::-1]
-    writer = {store.buffer: i for i, (form, _) in enumerate(kernels) for store in form.stores}
+    writer = {store.buffer: i for i, (spec, _) in enumerate(kernels) for store in spec.stores}
     needs = {
-        i: [writer[load.buffer] for load in scalar.loads(form.roots) if load.buffer in writer]
-        for i, (form, _) in enumerate(kernels)
+        i: [writer[load.buffer] for load in scalar.find_loads(spec.roots) if load.buffer in writer]
+        for i, (spec, _) in enumerate(kernels)
     }
     return [kernels[i] for i in TopologicalSorter(needs).static_order()]
 
@@ -203,16 +205,18 @@ def _side_by_side(
     """Join each map_reduce to an earlier one that has its axes and comes after all that it reads."""
     joined: list[Kernel] = []
     writer: dict[Buffer, int] = {}
-    for form, ops in kernels:
-        ready = max((writer.get(load.buffer, -1) for load in scalar.loads(form.roots)), default=-1)
+    for spec, ops in kernels:
+        ready = max(
+            (writer.get(load.buffer, -1) for load in scalar.find_loads(spec.roots)), default=-1
+        )
         position = len(joined)
         for i in range(max(ready + 1, len(joined) - NEIGHBOURS), len(joined)):
-            if both := together(joined[i][0], form):
+            if both := together(joined[i][0], spec):
                 position, joined[i] = i, (both, joined[i][1] + ops)
                 break
         else:
-            joined.append((form, ops))
-        writer |= {store.buffer: position for store in form.stores}
+            joined.append((spec, ops))
+        writer |= {store.buffer: position for store in spec.stores}
     return joined
 
 
@@ -238,11 +242,11 @@ def rewrite(
             memory[buffer] = op.result
         return memory[buffer]
 
-    for form, sources in kernels:
-        kernel = kernel_spec.write(form, memory_of)
+    for spec, sources in kernels:
+        kernel = kernel_spec.write(spec, memory_of)
         kernel.location = (*sources, function)[0].location
         if pins := [
-            str(setting(op, PERF_CONFIG)) for op in sources if PERF_CONFIG in op.attributes
+            str(get_attr(op, PERF_CONFIG)) for op in sources if PERF_CONFIG in op.attributes
         ]:
             kernel.attributes[PERF_CONFIG] = StringAttr(" ".join(pins))
         block.add_op(kernel)

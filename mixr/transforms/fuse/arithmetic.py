@@ -7,14 +7,14 @@ integer of at least eight bits.
 import math
 from collections.abc import Sequence
 
-from mixr.algebra.index import volume
+from mixr.algebra.index import num_points
 from mixr.algebra.scalar import (
     APPROXIMATE,
     Apply,
     At,
     Constant,
+    Contraction,
     Input,
-    Product,
     Reduce,
     Scalar,
     apply,
@@ -84,14 +84,14 @@ def may_be_product(x: Scalar) -> bool:
 
     def passes_on(node: Scalar) -> bool:
         if isinstance(node, Reduce):
-            return volume(node.axes) == 1
+            return num_points(node.axes) == 1
         return isinstance(node, At) or (isinstance(node, Apply) and node.op in passing)
 
     def multiplies(node: Scalar) -> bool:
         if isinstance(node, Reduce):
             return node.combiner in PRODUCTS
         # A contraction, and so a kernel's accumulator, may have only one term.
-        return isinstance(node, Input | Product) or (
+        return isinstance(node, Input | Contraction) or (
             isinstance(node, Apply) and node.op in PRODUCTS
         )
 

@@ -9,9 +9,16 @@ from dataclasses import dataclass, replace
 from xdsl.ir import SSAValue
 
 from mixr.algebra import scalar
-from mixr.algebra.index import Bound, Expr, Var, guards, spread, volume
-from mixr.algebra.kernel_spec import Attention, ordered
-from mixr.algebra.scalar import Apply, Constant, Input, Product, Reduce, Scalar, apply, cast
+from mixr.algebra.index import (
+    Expr,
+    RangeCheck,
+    Var,
+    delinearize_onto,
+    num_points,
+    simplify_predicate,
+)
+from mixr.algebra.kernel_spec import Attention, order_by_stride
+from mixr.algebra.scalar import Apply, Constant, Contraction, Input, Reduce, Scalar, apply, cast
 from mixr.dialects import migraphx as mx
 from mixr.dialects.migraphx import shaped
 from mixr.dtypes import DType
@@ -87,12 +94,12 @@ def _match(graph: Graph, op: mx.DotOp, first: SSAValue, between: set[SSAValue]) 
     weight, zeroed = _unguarded(second.lhs, key_axis, accumulator)
     softmax = _as_softmax(weight, key_axis, second.lhs.type)
     score = softmax.score if softmax else second.lhs
-    products = [node for node in scalar.walk([score]) if isinstance(node, Product)]
+    products = [node for node in scalar.walk([score]) if isinstance(node, Contraction)]
     inner = scalar.walk([second.rhs, *(arg for node in products for arg in node.args)])
     if (
         len(products) != 1
-        or scalar.reductions([score])
-        or any(isinstance(node, Product | Reduce) for node in inner)
+        or scalar.find_reductions([score])
+        or any(isinstance(node, Contraction | Reduce) for node in inner)
     ):
         return None
     (product,) = products
@@ -103,32 +110,32 @@ def _match(graph: Graph, op: mx.DotOp, first: SSAValue, between: set[SSAValue]) 
     by_query = by_key = 1.0
     if _may_move_scales(graph, first):
         (query, by_query), (key, by_key) = _unscaled(query), _unscaled(key)
-    given: Scalar = Input(product.type, "product")
+    given: Scalar = Input(product.type, "qk")
     if by_query * by_key != 1:
         given = apply("arith.mulf", given, scalar.constant(product.type, by_query * by_key))
     score = scalar.substitute(score, {}, {product: given})
     score = cast(score if softmax else _unrounded(score, second.lhs.type), accumulator)
-    form = Attention(
+    spec = Attention(
         (), axes, (), (), second.axes, product.axes,
         query, key, second.rhs, score, product.type, accumulator, softmax is not None,
-        guards=product.guards,
+        predicate=product.predicate,
     )  # fmt: skip
-    if axes[-2].extent > 1 and not classified(form).rows:
+    if axes[-2].extent > 1 and not classified(spec).seq_q:
         return None
 
-    total: Scalar = form.total
+    total: Scalar = spec.acc
     if softmax:
         if op.result in graph.numerics.decisive or op.result in graph.numerics.near_edges:
-            total = apply("arith.divf", total, form.sum)
+            total = apply("arith.divf", total, spec.row_sum)
         else:
-            inverse = apply("arith.divf", scalar.constant(accumulator, 1), form.sum)
+            inverse = apply("arith.divf", scalar.constant(accumulator, 1), spec.row_sum)
             total = apply("arith.mulf", total, inverse)
         if zeroed:
             total = apply("arith.select", zeroed, scalar.constant(accumulator, 0), total)
-    anchor = Anchor(op, form, {op.result: (finished(total, op.type.dtype), coordinates(axes), ())})
+    anchor = Anchor(op, spec, {op.result: (finished(total, op.type.dtype), coordinates(axes), ())})
     if softmax and not _shares_scores(graph, op, first, between):
         _give_statistics(
-            graph, anchor, elements, {softmax.maximum: form.maximum, softmax.sum: form.sum}
+            graph, anchor, elements, {softmax.maximum: spec.row_max, softmax.sum: spec.row_sum}
         )
     return anchor
 
@@ -152,12 +159,12 @@ def _unguarded(rounded: Scalar, keys: Var, accumulator: DType) -> tuple[Scalar, 
     weight = _unrounded(rounded, rounded.type)
     match _operands(weight, "arith.select"):
         case (condition, Constant(value=0.0), kept):
-            kept, total = _unrounded(kept, rounded.type), Input(accumulator, "sum")
+            kept, total = _unrounded(kept, rounded.type), Input(accumulator, "row_sum")
             tested = {_unrounded(side, rounded.type) for side in _operands(condition, "arith.cmpf")}
             if tested == {kept} and isinstance(condition, Apply) and condition.flag == "une":
                 return kept, apply("arith.cmpf", total, total, flag="une")
             if keys not in condition.vars and not any(
-                node.bound for node in scalar.walk([condition])
+                node.bound_axes for node in scalar.walk([condition])
             ):
                 return kept, condition
     return weight, None
@@ -222,16 +229,16 @@ def _as_softmax(weight: Scalar, keys: Var, operand_type: DType) -> _Softmax | No
 
 def _over(reduction: Reduce, keys: Var) -> Scalar | None:
     """The reduction's body with `keys` counting through its axes."""
-    if volume(reduction.axes) != keys.extent or keys in reduction.vars:
+    if num_points(reduction.axes) != keys.extent or keys in reduction.vars:
         return None
-    return scalar.substitute(reduction.body, spread(keys.expr, reduction.axes))
+    return scalar.substitute(reduction.body, delinearize_onto(keys.expr, reduction.axes))
 
 
 def _give_statistics(
     graph: Graph, anchor: Anchor, elements: Elements, inputs: dict[Reduce, Input]
 ) -> None:
     """Let the kernel supply a spelled-out softmax's maximum and sum, as a log-sum-exp needs."""
-    own = anchor.form.batch  # pyright: ignore[reportAttributeAccessIssue]
+    own = anchor.spec.batch  # pyright: ignore[reportAttributeAccessIssue]
     found: dict[SSAValue, tuple[Scalar, tuple[Expr, ...]]] = {}
     for (value, at, _), element in elements.known.items():
         node = _unrounded(element, shaped(value).dtype)
@@ -244,27 +251,27 @@ def _give_statistics(
             after.add(op.result)
             if is_anchor(op):
                 return
-    read = (load.buffer.value for load in scalar.loads(anchor.form.roots))
+    read = (load.buffer.value for load in scalar.find_loads(anchor.spec.roots))
     if not after.isdisjoint(read) or any(isinstance(v.owner, mx.SliceOp) for v in elements.inline):
         return
     for value, (node, at) in found.items():
         used = {axis for c in at for axis in c.vars}
-        if used <= set(own) and volume(used) == shaped(value).count:
-            once = guards(Bound(axis.expr, 1) for axis in own if axis not in used)
+        if used <= set(own) and num_points(used) == shaped(value).count:
+            once = simplify_predicate(RangeCheck(axis.expr, 1) for axis in own if axis not in used)
             anchor.gives[value] = node, at, once
 
 
-def classified(form: Attention) -> Attention:
+def classified(spec: Attention) -> Attention:
     """Sort the result's axes by what depends on them: heads that share keys become rows."""
-    form = form.without_divisions()
-    scores = form.query.vars | form.key.vars | form.score.vars
-    rows = [axis for axis in form.batch if axis not in form.key.vars | form.value.vars]
-    columns = [axis for axis in form.batch if axis not in scores and axis not in rows]
+    spec = spec.split_divided_axes()
+    scores = spec.query.vars | spec.key.vars | spec.score.vars
+    rows = [axis for axis in spec.batch if axis not in spec.key.vars | spec.value.vars]
+    columns = [axis for axis in spec.batch if axis not in scores and axis not in rows]
     return replace(
-        form,
-        batch=tuple(axis for axis in form.batch if axis not in rows + columns),
-        rows=ordered(rows, form.query),
-        columns=ordered(columns, form.value),
-        keys=ordered(form.keys, form.key),
-        depth=ordered(form.depth, form.key),
+        spec,
+        batch=tuple(axis for axis in spec.batch if axis not in rows + columns),
+        seq_q=order_by_stride(rows, spec.query),
+        head_dim_v=order_by_stride(columns, spec.value),
+        seq_kv=order_by_stride(spec.seq_kv, spec.key),
+        head_dim=order_by_stride(spec.head_dim, spec.key),
     )

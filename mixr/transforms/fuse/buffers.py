@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from xdsl.ir import SSAValue
 
-from mixr.algebra.index import Bound, Expr, Guards, guards, linearize
+from mixr.algebra.index import Expr, Predicate, RangeCheck, linearize, simplify_predicate
 from mixr.algebra.kernel_spec import Store
 from mixr.algebra.scalar import Index, Load, Scalar, cast, constant
 from mixr.dialects import migraphx as mx
@@ -29,16 +29,18 @@ class Buffer:
     def table(data: NDArray[Any], dtype: DType) -> "Buffer":
         return Buffer(Shaped.of(data.shape, dtype), data=data.astype(dtype.numpy, order="C"))
 
-    def load(self, at: Coordinates, when: Guards) -> Scalar:
+    def load(self, at: Coordinates, when: Predicate) -> Scalar:
         dtype = self.type.dtype
         stored = Load(dtype.stored, self, linearize(at, self.type.strides), when)
         return arithmetic.loaded(stored, dtype)
 
-    def store(self, element: Scalar, at: Coordinates, when: Guards) -> Store:
+    def store(self, element: Scalar, at: Coordinates, when: Predicate) -> Store:
         """Along a stride of 0, only the first element is written."""
-        first = (Bound(c, 1) for c, stride in zip(at, self.type.strides) if stride == 0)
+        first = (RangeCheck(c, 1) for c, stride in zip(at, self.type.strides) if stride == 0)
         value = arithmetic.to_store(element, self.type.dtype)
-        return Store(value, self, linearize(at, self.type.strides), guards([*when, *first]))
+        return Store(
+            value, self, linearize(at, self.type.strides), simplify_predicate([*when, *first])
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,7 +51,7 @@ class Partials(Buffer):
     run: int = 1
     combiner: str = ""
 
-    def store(self, element: Scalar, at: Coordinates, when: Guards) -> Store:
+    def store(self, element: Scalar, at: Coordinates, when: Predicate) -> Store:
         at = tuple(c // self.run if i == self.axis else c for i, c in enumerate(at))
         return Store(element, self, linearize(at, self.type.strides), when, self.combiner)
 
@@ -77,7 +79,7 @@ class Literal:
             counted += position * self.steps[-1]
         return bool((counted == values).all())
 
-    def element(self, at: Coordinates, when: Guards) -> Scalar:
+    def element(self, at: Coordinates, when: Predicate) -> Scalar:
         if self.buffer:
             return self.buffer.load(at, when)
         if not any(self.steps):

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from mixr.algebra.kernel_spec import Axes, Contract, ordered
+from mixr.algebra.kernel_spec import Axes, Contract, order_by_stride
 from mixr.algebra.scalar import Input
 from mixr.dialects import migraphx as mx
 from mixr.dtypes import f32
@@ -13,29 +13,31 @@ from mixr.transforms.fuse.graph import Anchor, Graph
 def contract(graph: Graph, op: mx.ContractionOp) -> Anchor:
     axes = axes_of(op.type.shape)
     product = Elements(graph).product(op, coordinates(axes))
-    form = Contract((), axes, (), (), product.axes, product.lhs, product.rhs, product.type)
+    spec = Contract((), axes, (), (), product.axes, product.lhs, product.rhs, product.type)
     tf32 = op["precision"] == "tf32" and product.lhs.type is product.type is f32
-    form = replace(form, tf32=tf32, guards=product.guards)
-    total = finished(Input(product.type, "total"), op.type.dtype)
-    return Anchor(op, form, {op.result: (total, coordinates(axes), ())})
+    spec = replace(spec, tf32=tf32, predicate=product.predicate)
+    total = finished(Input(product.type, "acc"), op.type.dtype)
+    return Anchor(op, spec, {op.result: (total, coordinates(axes), ())})
 
 
-def classified(form: Contract) -> Contract:
+def classified(spec: Contract) -> Contract:
     """Sort the result's axes by what depends on them: a broadcast batch axis becomes rows."""
-    form = form.without_divisions()
-    rows = [axis for axis in form.batch if axis not in form.rhs.vars]
-    columns = [axis for axis in form.batch if axis not in form.lhs.vars and axis not in rows]
-    batch = [axis for axis in form.batch if axis not in rows + columns]
+    spec = spec.split_divided_axes()
+    rows = [axis for axis in spec.batch if axis not in spec.rhs.vars]
+    columns = [axis for axis in spec.batch if axis not in spec.lhs.vars and axis not in rows]
+    batch = [axis for axis in spec.batch if axis not in rows + columns]
 
     def last_if_folded(axes: Axes) -> Axes:
         return tuple(
-            sorted(axes, key=lambda axis: sum(axis in form.folded(s) for s in form.stores))
+            sorted(
+                axes, key=lambda axis: sum(axis in spec.find_combined_axes(s) for s in spec.stores)
+            )
         )
 
     return replace(
-        form,
+        spec,
         batch=tuple(batch),
-        rows=last_if_folded(ordered(rows, form.lhs)),
-        columns=last_if_folded(ordered(columns, form.rhs)),
-        depth=ordered(form.depth, form.lhs),
+        m=last_if_folded(order_by_stride(rows, spec.lhs)),
+        n=last_if_folded(order_by_stride(columns, spec.rhs)),
+        k=order_by_stride(spec.k, spec.lhs),
     )

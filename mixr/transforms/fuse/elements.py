@@ -7,8 +7,18 @@ from itertools import accumulate
 from xdsl.ir import SSAValue
 
 from mixr.algebra import scalar
-from mixr.algebra.index import ZERO, Bound, Guards, Var, guards
-from mixr.algebra.scalar import At, Load, Product, Reduce, Scalar, Within, apply, cast, constant
+from mixr.algebra.index import ZERO, Predicate, RangeCheck, Var, simplify_predicate
+from mixr.algebra.scalar import (
+    At,
+    Contraction,
+    InRange,
+    Load,
+    Reduce,
+    Scalar,
+    apply,
+    cast,
+    constant,
+)
 from mixr.dialects import migraphx as mx
 from mixr.dialects.migraphx.rounding import is_narrow
 from mixr.dtypes import DType, bf16, i1, i32, i64
@@ -48,12 +58,12 @@ class Elements:
         always_contracts: bool = False,
     ):
         self.graph, self.anchor, self.inline, self.reduces = graph, anchor, inline, reduces
-        self.known: dict[tuple[SSAValue, Coordinates, Guards], Scalar] = {}
+        self.known: dict[tuple[SSAValue, Coordinates, Predicate], Scalar] = {}
         self.always_contracts = always_contracts
         self.computed: dict[SSAValue, Scalar] = {}
         self._wide: set[SSAValue] = set()
 
-    def of(self, value: SSAValue, at: Coordinates, when: Guards = ()) -> Scalar:
+    def of(self, value: SSAValue, at: Coordinates, when: Predicate = ()) -> Scalar:
         """The element `at`. Where `when` fails, `at` may be out of range and nothing is read."""
         place = self.graph.places.get(value)
         if place and place.anchor is self.anchor:
@@ -98,7 +108,7 @@ class Elements:
             )
         return self.reduces or value not in graph.reduced
 
-    def _compute(self, op: mx.TensorOp, at: Coordinates, when: Guards) -> Scalar:
+    def _compute(self, op: mx.TensorOp, at: Coordinates, when: Predicate) -> Scalar:
         dtype = op.type.dtype
         if not op.type.count:
             return constant(dtype.computed, 0)
@@ -143,7 +153,7 @@ class Elements:
         is_compared = value in numerics.decisive or value in self.graph.compared
         return is_compared or value in self.graph.recomputed or any(map(is_shared, products))
 
-    def _gathered(self, op: mx.GatherOp, at: Coordinates, when: Guards) -> Scalar:
+    def _gathered(self, op: mx.GatherOp, at: Coordinates, when: Predicate) -> Scalar:
         (x, indices), axis = op.inputs, op.along
         before, own, after = at[:axis], at[axis : axis + indices.rank], at[axis + indices.rank :]
         if (counted := self.graph.counted_position(op, own)) is not None:
@@ -161,7 +171,7 @@ class Elements:
         position = cast(apply("arith.minui", index, last), i32 if moving.extent < 2**31 else i64)
         return At(body.type, moving, position, body) if moving in body.vars else body
 
-    def _assembled(self, op: mx.ConcatOp | mx.PadOp, at: Coordinates, when: Guards) -> Scalar:
+    def _assembled(self, op: mx.ConcatOp | mx.PadOp, at: Coordinates, when: Predicate) -> Scalar:
         """Each operand covers a box of the result, from its corner on."""
         result: Scalar | None = None
         if isinstance(op, mx.PadOp):
@@ -174,15 +184,17 @@ class Elements:
         for part, corner in boxes:
             moved, type = tuple(c - start for c, start in zip(at, corner)), mx.shaped(part)
             sides = zip(moved, type.shape, op.type.shape)
-            inside = guards(Bound(c, n) for c, n, whole in sides if n != whole)
+            inside = simplify_predicate(RangeCheck(c, n) for c, n, whole in sides if n != whole)
             if type.count and not any(bound.never for bound in inside):
-                x = self.of(part, moved, guards([*when, *inside]))
+                x = self.of(part, moved, simplify_predicate([*when, *inside]))
                 result = (
-                    arithmetic.select(Within(i1, inside), x, result) if result and inside else x
+                    arithmetic.select(InRange(i1, inside), x, result) if result and inside else x
                 )
         return result or constant(op.type.dtype.computed, 0)
 
-    def _reduction(self, op: mx.ReduceOp | mx.SoftmaxOp, at: Coordinates, when: Guards) -> Scalar:
+    def _reduction(
+        self, op: mx.ReduceOp | mx.SoftmaxOp, at: Coordinates, when: Predicate
+    ) -> Scalar:
         dtype, along = op.type.dtype, op.along
         extents = [op.inputs[0].shape[axis] for axis in along]
         count, combiner = math.prod(extents), arithmetic.combiner(op)
@@ -215,7 +227,7 @@ class Elements:
         total = Reduce(i64, "arith.addi", axes, cast(x, i64, dtype.is_unsigned))
         return cast(arithmetic.divide(total, constant(i64, count), dtype), x.type)
 
-    def product(self, op: mx.ContractionOp, at: Coordinates) -> Product:
+    def product(self, op: mx.ContractionOp, at: Coordinates) -> Contraction:
         """An element of a contraction, before it is converted to the result's type."""
         if isinstance(op, mx.AnyConvolutionOp):
             axes, lhs, rhs, exists = self._convolution(op, at)
@@ -228,9 +240,9 @@ class Elements:
         widest = max((op.type.dtype, op.inputs[0].dtype), key=lambda dtype: dtype.bits)
         accumulator = widest.computed if widest.is_float or widest.bits > 32 else i32
         # Zero times any integer is zero, so there an absent term needs no guard.
-        return Product(accumulator, axes, lhs, rhs, exists if accumulator.is_float else ())
+        return Contraction(accumulator, axes, lhs, rhs, exists if accumulator.is_float else ())
 
-    def _factor(self, op: mx.ContractionOp, side: int, at: Coordinates, when: Guards) -> Scalar:
+    def _factor(self, op: mx.ContractionOp, side: int, at: Coordinates, when: Predicate) -> Scalar:
         """An operand's element, in the narrowest type that holds it. Padding is zero."""
         dtype = op.inputs[side].dtype
         source = self
@@ -248,12 +260,12 @@ class Elements:
         elif dtype.is_unsigned:
             x = cast(x, i64 if op.type.dtype.bits > 32 else i32, unsigned=True)
         if when and not isinstance(x, Load):
-            x = arithmetic.select(Within(i1, when), x, constant(x.type, 0))
+            x = arithmetic.select(InRange(i1, when), x, constant(x.type, 0))
         return x
 
     def _convolution(
         self, op: mx.AnyConvolutionOp, at: Coordinates
-    ) -> tuple[tuple[Var, ...], Scalar, Scalar, Guards]:
+    ) -> tuple[tuple[Var, ...], Scalar, Scalar, Predicate]:
         """Return the axes of the sum, its two factors, and where a tap meets a pixel."""
         (x, w), windows, (image, channel, *position) = op.inputs, op.windows, at
         inputs, outputs = x.shape[1] // op.groups, op.type.shape[1] // op.groups
@@ -264,12 +276,14 @@ class Elements:
         if isinstance(op, mx.BackwardsDataConvolutionOp):
             steps = [p + a.low - tap * a.dilation for p, tap, a in spatial]
             pixel = [step // a.stride for step, a in zip(steps, windows)]
-            inside = [Bound(step % a.stride, 1) for step, a in zip(steps, windows)]
+            inside = [RangeCheck(step % a.stride, 1) for step, a in zip(steps, windows)]
             weight = (source, channel % outputs, *taps)
         else:
             pixel = [p * a.stride + tap * a.dilation - a.low for p, tap, a in spatial]
             inside, weight = [], (channel, depth, *taps)
-        when = guards([*inside, *(Bound(p, n) for p, n in zip(pixel, x.shape[2:]))])
+        when = simplify_predicate(
+            [*inside, *(RangeCheck(p, n) for p, n in zip(pixel, x.shape[2:]))]
+        )
         return (
             axes,
             self._factor(op, 0, (image, source, *pixel), when),

@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import Operation, SSAValue
 
-from mixr.algebra.index import Expr, Guards, Var, guards, packed_strides, volume
-from mixr.algebra.kernel_spec import Form
+from mixr.algebra.index import Expr, Predicate, Var, num_points, packed_strides, simplify_predicate
+from mixr.algebra.kernel_spec import KernelSpec
 from mixr.algebra.scalar import Scalar
 from mixr.dialects import migraphx as mx
 from mixr.dialects.migraphx import Shaped, shaped
@@ -30,8 +30,8 @@ class Anchor:
     """A kernel without its stores. `gives` has the values that the form itself supplies."""
 
     op: mx.TensorOp
-    form: Form
-    gives: dict[SSAValue, tuple[Scalar, Coordinates, Guards]]
+    spec: KernelSpec
+    gives: dict[SSAValue, tuple[Scalar, Coordinates, Predicate]]
     absorbed: tuple[Operation, ...] = ()
     """Earlier contractions that the kernel computes too."""
     forks: int = 0
@@ -46,7 +46,7 @@ class Place:
 
     anchor: Anchor
     at: Coordinates
-    when: Guards
+    when: Predicate
     copies: tuple[Var, ...] = ()
     """Further axes, which count the repeats of a broadcast. The kernel stores each repeat."""
 
@@ -172,8 +172,12 @@ class Graph:
             copy = Var(f"c{len(place.copies)}", max(1, op.type.count // op.source.count))
             copies = place.copies + (copy,) * (copy.extent > 1)
             at, when = views.to_result(op, place.at, copy.expr)
-            few = volume(copies) <= MAX_COPIES
-            return Place(place.anchor, at, guards([*place.when, *when]), copies) if few else None
+            few = num_points(copies) <= MAX_COPIES
+            return (
+                Place(place.anchor, at, simplify_predicate([*place.when, *when]), copies)
+                if few
+                else None
+            )
         if isinstance(op, mx.ElementwiseOp) and all(
             shaped(v).shape == op.type.shape for v in latest
         ):

@@ -7,8 +7,8 @@ from dataclasses import replace
 from xdsl.ir import SSAValue
 
 from mixr.algebra import scalar
-from mixr.algebra.index import Expr, Var, linearize, packed_strides, spread, volume
-from mixr.algebra.kernel_spec import Form, MapReduce, ordered
+from mixr.algebra.index import Expr, Var, delinearize_onto, linearize, num_points, packed_strides
+from mixr.algebra.kernel_spec import KernelSpec, MapReduce, order_by_stride
 from mixr.dialects import migraphx as mx
 from mixr.dialects.migraphx import shaped
 from mixr.transforms.fuse.buffers import Buffer
@@ -35,38 +35,40 @@ def map_reduce(graph: Graph, value: SSAValue, buffers: Sequence[Buffer]) -> MapR
         elements = Elements(graph, inline=inline, reduces=True)
         element = elements.of(value, at)
         stores = tuple(buffer.store(element, at, ()) for buffer in buffers)
-        form = MapReduce(stores, axes, ()).without_divisions()
-        reductions = scalar.reductions(form.roots)
+        spec = MapReduce(stores, axes, ()).split_divided_axes()
+        reductions = scalar.find_reductions(spec.roots)
         ops = {node: graph.reducers[node.axes[0]] for node in reductions if node.axes}
         last = max(ops, key=lambda node: graph.position[ops[node].result], default=None)
-        rows = set(form.rows) if last is None else last.vars
-        columns = [axis for axis in form.rows if axis not in rows]
+        rows = set(spec.rows) if last is None else last.vars
+        columns = [axis for axis in spec.rows if axis not in rows]
         misfits = {
             op.result
             for node, op in ops.items()
             if node.vars != rows
-            or not rows <= set(form.rows)
-            or volume(rows) > op.inputs[0].count // volume(node.axes)
-            or (volume(columns) > MAX_COLUMNS and isinstance(op, mx.ReduceOp))
+            or not rows <= set(spec.rows)
+            or num_points(rows) > op.inputs[0].count // num_points(node.axes)
+            or (num_points(columns) > MAX_COLUMNS and isinstance(op, mx.ReduceOp))
         } - {value}
         if not misfits:
             graph.expansions[value] = elements.computed
-            offset = form.stores[0].offset
-            kept = [axis for axis in form.rows if axis in rows]
-            return replace(form, rows=ordered(kept, offset), columns=ordered(columns, offset))
+            offset = spec.stores[0].offset
+            kept = [axis for axis in spec.rows if axis in rows]
+            return replace(
+                spec, rows=order_by_stride(kept, offset), columns=order_by_stride(columns, offset)
+            )
         inline = [value]
         graph.stored.add(max(misfits, key=graph.position.__getitem__))
 
 
-def find_repeated_sums(graph: Graph, forms: Sequence[Form]) -> set[SSAValue]:
+def find_repeated_sums(graph: Graph, forms: Sequence[KernelSpec]) -> set[SSAValue]:
     """Find the compared values that several kernels make from a sum, each in its own order.
 
     Of a chain of them, only the last is given. Storing it leaves the others to one kernel.
     """
     kernels: dict[SSAValue, set[int]] = defaultdict(set)
     elements: dict[SSAValue, scalar.Scalar] = {}
-    for number, form in enumerate(forms):
-        for store in form.stores:
+    for number, spec in enumerate(forms):
+        for store in spec.stores:
             expansion = graph.expansions.get(store.buffer.value, {})
             elements |= expansion
             for value in expansion:
@@ -79,7 +81,7 @@ def find_repeated_sums(graph: Graph, forms: Sequence[Form]) -> set[SSAValue]:
         users = (result for use in value.uses for result in use.operation.results)
         if any(user in graph.compared and kernels.get(user) == numbers for user in users):
             continue
-        combiners = {node.combiner for node in scalar.reductions([elements[value]])}
+        combiners = {node.combiner for node in scalar.find_reductions([elements[value]])}
         if combiners & {"arith.addf", "arith.mulf"}:
             while isinstance(value.owner, mx.ViewOp):
                 value = value.owner.input
@@ -87,18 +89,23 @@ def find_repeated_sums(graph: Graph, forms: Sequence[Form]) -> set[SSAValue]:
     return repeated
 
 
-def together(a: Form, b: Form) -> MapReduce | None:
+def together(a: KernelSpec, b: KernelSpec) -> MapReduce | None:
     """One kernel for two with equal numbers of rows and columns, that reduce or share a read."""
     if not isinstance(a, MapReduce) or not isinstance(b, MapReduce) or len(a.stores) >= MAX_STORES:
         return None
-    a_reads, b_reads = ({load.buffer for load in scalar.loads(form.roots)} for form in (a, b))
-    sizes = [(volume(f.rows), volume(f.columns), bool(scalar.reductions(f.roots))) for f in (a, b)]
-    if sizes[0] != sizes[1] or (a_reads.isdisjoint(b_reads) and not scalar.reductions(a.roots)):
+    a_reads, b_reads = ({load.buffer for load in scalar.find_loads(spec.roots)} for spec in (a, b))
+    sizes = [
+        (num_points(f.rows), num_points(f.columns), bool(scalar.find_reductions(f.roots)))
+        for f in (a, b)
+    ]
+    if sizes[0] != sizes[1] or (
+        a_reads.isdisjoint(b_reads) and not scalar.find_reductions(a.roots)
+    ):
         return None
     if len(a_reads | b_reads) > MAX_BUFFERS:
         return None
     moved: dict[Var, Expr] = {}
     for ours, theirs in (a.rows, b.rows), (a.columns, b.columns):
         extents = [axis.extent for axis in ours]
-        moved |= spread(linearize(coordinates(ours), packed_strides(extents)), theirs)
+        moved |= delinearize_onto(linearize(coordinates(ours), packed_strides(extents)), theirs)
     return replace(a, stores=a.stores + b.substitute(moved).stores)

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from xdsl.ir import SSAValue
 
-from mixr.algebra.index import volume
+from mixr.algebra.index import num_points
 from mixr.algebra.kernel_spec import Contract
 from mixr.dialects import migraphx as mx
 from mixr.dialects.migraphx import Shaped, shaped
@@ -27,7 +27,7 @@ def partials(graph: Graph, op: mx.ReduceOp) -> Partials | None:
     exact = x.dtype.is_float or not isinstance(op, mx.ReduceMeanOp)
     if not place or place.when or place.copies or not exact or not _is_trailing(op.result):
         return None
-    if not isinstance(form := place.anchor.form, Contract):
+    if not isinstance(spec := place.anchor.spec, Contract):
         return None
     combiner = arithmetic.combiner(op)
     for run in RUNS:
@@ -35,11 +35,11 @@ def partials(graph: Graph, op: mx.ReduceOp) -> Partials | None:
             shape = [n // run if i == axis else n for i, n in enumerate(x.shape)]
             type = Shaped.of(shape, x.dtype.computed)
             buffer = Partials(type, op.input, None, axis, run, combiner)
-            trial = classified(replace(form, stores=(buffer.store(form.total, place.at, ()),)))
-            folded = trial.folded(trial.stores[0])
-            at_end = any(side[-len(folded) :] == folded for side in (trial.rows, trial.columns))
-            tiled = min(volume(trial.rows), volume(trial.columns)) >= RUNS[0]
-            if volume(folded) == run and at_end and tiled:
+            trial = classified(replace(spec, stores=(buffer.store(spec.acc, place.at, ()),)))
+            folded = trial.find_combined_axes(trial.stores[0])
+            at_end = any(side[-len(folded) :] == folded for side in (trial.m, trial.n))
+            tiled = min(num_points(trial.m), num_points(trial.n)) >= RUNS[0]
+            if num_points(folded) == run and at_end and tiled:
                 return buffer
     return None
 

@@ -8,7 +8,7 @@ from xdsl.dialects.func import FuncOp
 from xdsl.ir import Operation, SSAValue
 
 from mixr.algebra import scalar
-from mixr.algebra.kernel_spec import Form, MapReduce
+from mixr.algebra.kernel_spec import KernelSpec, MapReduce
 from mixr.dialects import migraphx as mx
 from mixr.transforms import pipelines
 from mixr.transforms.fuse import planned, rewrite
@@ -25,7 +25,7 @@ class Group:
     """One kernel."""
 
     number: int
-    form: Form
+    spec: KernelSpec
     reads: list[Buffer]
     writes: list[Buffer]
     ops: list[mx.TensorOp]
@@ -48,14 +48,14 @@ class Account:
         pipelines.run(pipelines.canonical(), module)
         self._kernels, self.results = planned(self.function)
         self._position = {op: i for i, op in enumerate(self.function.body.ops)}
-        self.groups = [self._group(i, form) for i, (form, _) in enumerate(self._kernels)]
+        self.groups = [self._group(i, spec) for i, (spec, _) in enumerate(self._kernels)]
 
-    def _group(self, number: int, form: Form) -> Group:
-        loaded = dict.fromkeys(load.buffer for load in scalar.loads(form.roots))
+    def _group(self, number: int, spec: KernelSpec) -> Group:
+        loaded = dict.fromkeys(load.buffer for load in scalar.find_loads(spec.roots))
         reads = [buffer for buffer in loaded if buffer.value is not None]
-        writes = list(dict.fromkeys(store.buffer for store in form.stores))
+        writes = list(dict.fromkeys(store.buffer for store in spec.stores))
         ops = ops_between({b.value for b in reads}, [b.value for b in writes])
-        return Group(number, form, reads, writes, sorted(ops, key=self._position.__getitem__))
+        return Group(number, spec, reads, writes, sorted(ops, key=self._position.__getitem__))
 
     @cached_property
     def allocated(self) -> list[Buffer]:
@@ -105,11 +105,11 @@ def _reason(writer: Group, buffer: Buffer, reader: Group) -> str:
         return "a concat is always stored"
     if needy and is_anchor(needy):
         return f"its {name} uses each element in many tiles, which would each compute it again"
-    if not isinstance(reader.form, MapReduce):
-        if isinstance(writer.form, MapReduce) and any(isinstance(op, wide) for op in writer.ops):
+    if not isinstance(reader.spec, MapReduce):
+        if isinstance(writer.spec, MapReduce) and any(isinstance(op, wide) for op in writer.ops):
             return "it takes a reduction or a gather, which a product or a resize does not take in"
         return "the ops that use it also need that kernel's result, so they joined it"
-    if not isinstance(writer.form, MapReduce):
+    if not isinstance(writer.spec, MapReduce):
         if needy:
             return f"its {name} needs elements that different tiles hold"
         if any(op.type.count > MAX_COPIES * buffer.type.count for op in users):

@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from mixr.algebra.index import Bound, guards
+from mixr.algebra.index import RangeCheck, simplify_predicate
 from mixr.algebra.kernel_spec import Resample, Taps
-from mixr.algebra.scalar import Scalar, Within, apply, cast, constant
+from mixr.algebra.scalar import InRange, Scalar, apply, cast, constant
 from mixr.dialects import migraphx as mx
 from mixr.dialects.migraphx.resize import Stretch
-from mixr.dialects.syntax import place_of
+from mixr.dialects.syntax import location_of
 from mixr.dtypes import DType, f64, i1, i32, i64
 from mixr.support import limits
 from mixr.transforms.fuse import arithmetic
@@ -32,14 +32,14 @@ def resample(graph: Graph, op: mx.ResizeOp) -> Anchor:
     lines = {axis: line for axis, line in lines.items() if not line.is_identity}
     for axis, line in lines.items():
         whose = f"the table of taps for axis {axis} of this resize"
-        limits.TABLE.check(line.stretch.new * 2 * _reach(op, line), whose, place_of(op))
+        limits.TABLE.check(line.stretch.new * 2 * _reach(op, line), whose, location_of(op))
 
     at = list(coordinates(outputs))
     for axis, line in lines.items():
         at[axis] = (
             line.stretch.old - 1 - sources[axis].expr if line.backwards else sources[axis].expr
         )
-    form = Resample(
+    spec = Resample(
         (),
         kept=tuple(output for axis, output in enumerate(outputs) if axis not in lines),
         outputs=tuple(outputs[axis] for axis in lines),
@@ -47,15 +47,17 @@ def resample(graph: Graph, op: mx.ResizeOp) -> Anchor:
         source=cast(Elements(graph).of(op.input, tuple(at)), working, dtype.is_unsigned),
         taps=tuple(_taps(op, line, working) for line in lines.values()),
     )
-    result: Scalar = form.total
+    result: Scalar = spec.acc
     if working is not dtype.computed:
         result = arithmetic.convert(apply("math.roundeven", result), working, dtype)
     if mode == "tf_crop_and_resize":
         spans = ((outputs[axis], line.inside) for axis, line in lines.items())
-        inside = guards(Bound(output.expr - span.start, len(span)) for output, span in spans)
+        inside = simplify_predicate(
+            RangeCheck(output.expr - span.start, len(span)) for output, span in spans
+        )
         fill = arithmetic.convert(constant(f64, op["extrapolation_value"] or 0), f64, dtype)
-        result = arithmetic.select(Within(i1, inside), result, fill) if inside else result
-    return Anchor(op, form, {op.result: (result, coordinates(outputs), ())})
+        result = arithmetic.select(InRange(i1, inside), result, fill) if inside else result
+    return Anchor(op, spec, {op.result: (result, coordinates(outputs), ())})
 
 
 @dataclass(frozen=True)

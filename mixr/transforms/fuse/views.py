@@ -1,6 +1,6 @@
 """Views as maps between coordinates."""
 
-from mixr.algebra.index import ZERO, Bound, Expr, Guards, delinearize, reshape
+from mixr.algebra.index import ZERO, Expr, Predicate, RangeCheck, delinearize, reshape
 from mixr.dialects import migraphx as mx
 
 Coordinates = tuple[Expr, ...]
@@ -18,14 +18,14 @@ def to_operand(op: mx.ViewOp, at: Coordinates) -> Coordinates:
     return reshape(at, op.type.shape, op.source.shape)
 
 
-def to_result(op: mx.ViewOp, at: Coordinates, copy: Expr) -> tuple[Coordinates, Guards]:
+def to_result(op: mx.ViewOp, at: Coordinates, copy: Expr) -> tuple[Coordinates, Predicate]:
     """Where the operand's element `at` lands, and when. `copy` counts a broadcast's repeats."""
     match op:
         case mx.TransposeOp():
             return tuple(at[axis] for axis in op.order), ()
         case mx.SliceOp():
             moved = tuple(c - span.start for c, span in zip(at, op.spans))
-            return moved, tuple(Bound(c, n) for c, n in zip(moved, op.type.shape))
+            return moved, tuple(RangeCheck(c, n) for c, n in zip(moved, op.type.shape))
         case mx.RepeatOp():
             repeats = [n // kept for n, kept in zip(op.type.shape, op.compact)]
             parts = zip(reshape(at, op.source.shape, op.compact), delinearize(copy, repeats))

@@ -13,7 +13,7 @@ from xdsl.rewriter import InsertPoint, Rewriter
 from mixr.dialects import functions, host, mhal
 from mixr.dialects.functions import ORIGINAL, REFERENCE, name_of
 from mixr.dialects.references import unsealed
-from mixr.dialects.syntax import place_of
+from mixr.dialects.syntax import location_of
 from mixr.support import limits
 from mixr.support.errors import Error
 
@@ -80,8 +80,8 @@ def _inline_into(function: FuncOp, original: FuncOp) -> None:
                     callee = known.of(op)
                     functions.expect_fit(op, callee)
                     if callee in callers:
-                        raise Error(f"@{name_of(callee)} calls itself", place_of(op))
-                    limits.NESTING.check(len(callers), "this chain of calls", place_of(op))
+                        raise Error(f"@{name_of(callee)} calls itself", location_of(op))
+                    limits.NESTING.check(len(callers), "this chain of calls", location_of(op))
                     callees[op] = callee
                     count += size(callee, (*callers, callee))
                 count += not isinstance(op, ReturnOp)
@@ -100,7 +100,7 @@ def _inline_into(function: FuncOp, original: FuncOp) -> None:
         return [values[value] for value in last.operands]
 
     whose = f"@{name_of(function)}, with its calls inlined,"
-    limits.GRAPH_OPS.check(size(function, (function,)), whose, place_of(function))
+    limits.GRAPH_OPS.check(size(function, (function,)), whose, location_of(function))
     for call in calls:
         for old, new in zip(functions.outputs_of(call), expand(call, call.operands, call)):
             old.replace_all_uses_with(new)

@@ -17,7 +17,7 @@ from xdsl.rewriter import InsertPoint, Rewriter
 from mixr.dialects import functions, products, signature
 from mixr.dialects import migraphx as mx
 from mixr.dialects.migraphx import Shaped, shaped
-from mixr.dialects.syntax import place_of
+from mixr.dialects.syntax import location_of
 from mixr.dtypes import DType, bf16, f16, f32
 from mixr.reference.arrays import Array, to_tf32
 from mixr.support.errors import Error
@@ -97,7 +97,7 @@ def mark_unfit(function: FuncOp, weights: Sequence[Array], precision: str) -> No
     """Mark, each with its reason, the products that rounding would harm or would not speed up."""
     if any(op.dialect_name() == "host" for op in function.body.ops):
         message = f"@{functions.name_of(function)} is lowered already, so its precision is fixed"
-        raise Error(message, place_of(function))
+        raise Error(message, location_of(function))
     held, largest = _by_argument(function, weights), precision_named(precision).limits[1]
     flow, periodic = IntegerFlow(function, held), angles(function)
 

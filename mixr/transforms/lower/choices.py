@@ -8,10 +8,10 @@ from xdsl.dialects.func import FuncOp
 from xdsl.ir import Operation, SSAValue
 
 from mixr import targets
-from mixr.algebra.kernel_spec import Form
+from mixr.algebra.kernel_spec import KernelSpec
 from mixr.dialects import host, kernel
 from mixr.dialects.functions import PERF_CONFIG
-from mixr.dialects.syntax import place_of, setting
+from mixr.dialects.syntax import get_attr, location_of
 from mixr.schedules.common.space import Candidate, Config, configs
 from mixr.support.errors import Error, note
 
@@ -59,21 +59,21 @@ def kind_of(op: kernel.KernelOp) -> str:
     return op.name.removeprefix("kernel.")
 
 
-def candidates(form: Form, target: targets.Target) -> Iterator[Candidate]:
+def candidates(spec: KernelSpec, target: targets.Target) -> Iterator[Candidate]:
     from mixr.schedules import cpu, gpu  # Most stages of a pipe never schedule.
 
     if isinstance(target, targets.Gpu):
-        return gpu.candidates(form, target)
+        return gpu.candidates(spec, target)
     assert isinstance(target, targets.Cpu)
-    return cpu.candidates(form, target)
+    return cpu.candidates(spec, target)
 
 
 def _configs_on(op: Operation, target: targets.Target) -> list[Config]:
     try:
-        found = configs(str(setting(op, PERF_CONFIG, "")))
+        found = configs(str(get_attr(op, PERF_CONFIG, "")))
         return [each for each in found if targets.named(each.target).name == target.name]
     except Error as fault:
-        raise fault.at(place_of(op)) from None
+        raise fault.at(location_of(op)) from None
 
 
 def pins(function: FuncOp, target: targets.Target) -> dict[kernel.KernelOp, Config]:
@@ -85,14 +85,14 @@ def pins(function: FuncOp, target: targets.Target) -> dict[kernel.KernelOp, Conf
             if not (matching := [op for op in among if kind_of(op) == config.kind]):
                 kinds = " and ".join(sorted(set(map(kind_of, among)))) or "no kernel"
                 message = f"perf_config is for {config.kind}, but this compiles to {kinds}"
-                raise Error(message, place_of(holder))
+                raise Error(message, location_of(holder))
             found |= dict.fromkeys(matching, config)
     return found
 
 
 def choose(
     op: kernel.KernelOp,
-    form: Form,
+    spec: KernelSpec,
     target: targets.Target,
     pin: Config | None,
     key: str,
@@ -100,12 +100,12 @@ def choose(
 ) -> Candidate:
     if pin:
         try:
-            return pin.pick(candidates(form, target))
+            return pin.pick(candidates(spec, target))
         except Error as fault:
-            raise fault.at(place_of(op)) from None
+            raise fault.at(location_of(op)) from None
     try:
         for tuned in configs(winners.get(key, ""), strict=True):
-            return tuned.pick(candidates(form, target))
+            return tuned.pick(candidates(spec, target))
     except Error:
         note(f"a tuned schedule no longer exists ({winners[key]}); run mixr tune again")
-    return next(candidates(form, target))
+    return next(candidates(spec, target))

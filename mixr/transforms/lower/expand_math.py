@@ -11,9 +11,9 @@ from xdsl.pattern_rewriter import PatternRewriter, PatternRewriteWalker, Rewrite
 
 from mixr import targets
 from mixr.dialects import arithmetic, functions, simt
-from mixr.dialects.syntax import dtype_of, length_of, place_of
+from mixr.dialects.syntax import dtype_of, length_of, location_of
 from mixr.dtypes import f32, f64
-from mixr.schedules.builder import Builder, Element, Value, arranged
+from mixr.schedules.builder import Builder, RegisterAxis, Value, sort_axes
 from mixr.schedules.common import elementary, minifloats
 
 EXPANDED = {
@@ -28,7 +28,7 @@ class ExpandOp(RewritePattern):
     def match_and_rewrite(self, op: Operation, rewriter: PatternRewriter, /) -> None:
         if op.name not in EXPANDED and op.name not in ("arith.extf", "arith.truncf"):
             return
-        b, axes = Builder(), arranged([Element("e", length_of(op.results[0].type))])
+        b, axes = Builder(), sort_axes([RegisterAxis("e", length_of(op.results[0].type))])
         result = self._expand(op, *(Value(b, operand, axes) for operand in op.operands))
         if result is None:
             return
@@ -36,7 +36,7 @@ class ExpandOp(RewritePattern):
         for inner in expansion:
             inner.detach()
             inner.location = op.location
-        rewriter.replace(op, expansion, [result.over(axes).ssa])
+        rewriter.replace(op, expansion, [result.broadcast(axes).ssa])
 
     def _expand(self, op: Operation, x: Value, *others: Value) -> Value | None:
         approximate, result = bool(arithmetic.flag_of(op)), dtype_of(op.results[0].type)
@@ -78,5 +78,5 @@ class ExpandMath(ModulePass):
         for kernel in [
             f for f in op.walk() if isinstance(f, FuncOp) and simt.THREADS in f.attributes
         ]:
-            target = targets.named(functions.arch_of(kernel) or "", place_of(kernel))
+            target = targets.named(functions.arch_of(kernel) or "", location_of(kernel))
             PatternRewriteWalker(ExpandOp(target)).rewrite_region(kernel.body)

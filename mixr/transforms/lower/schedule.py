@@ -14,10 +14,10 @@ from xdsl.traits import Pure
 
 from mixr import records, targets
 from mixr.algebra import scalar, work
-from mixr.algebra.kernel_spec import Form
+from mixr.algebra.kernel_spec import KernelSpec
 from mixr.dialects import functions, host, kernel, simt
 from mixr.dialects.kernel import spec as kernel_spec
-from mixr.dialects.syntax import attribute, dtype_of, length_of, place_of, setting
+from mixr.dialects.syntax import dtype_of, get_attr, length_of, location_of, to_attr
 from mixr.dtypes import f64
 from mixr.schedules.common.evaluate import Scheduled
 from mixr.schedules.common.space import Candidate, Config
@@ -48,13 +48,13 @@ class Schedule(ModulePass):
                 message = (
                     f"@{functions.name_of(function)} has no arch: name a target to schedule it for"
                 )
-                raise Error(message, place_of(function))
-            target = targets.named(name, place_of(function))
-            if (before := setting(function, functions.TARGET, target.name)) != target.name:
+                raise Error(message, location_of(function))
+            target = targets.named(name, location_of(function))
+            if (before := get_attr(function, functions.TARGET, target.name)) != target.name:
                 message = (
                     f"@{functions.name_of(function)} is already scheduled for {before}, not {name}"
                 )
-                raise Error(message, place_of(function))
+                raise Error(message, location_of(function))
             function.attributes[functions.TARGET] = StringAttr(target.name)
             _schedule_all(function, target, names)
 
@@ -68,9 +68,9 @@ def _schedule_all(function: FuncOp, target: targets.Target, names: functions.Nam
             identity = choices.Identity.of(op)
             equal.setdefault((identity.code, str(pins.get(op))), []).append((op, identity))
     for (op, identity), *others in with_progress(equal.values(), len(equal), "Scheduling"):
-        form = kernel_spec.read(op)
-        chosen = choices.choose(op, form, target, pins.get(op), identity.key, winners)
-        launching = _schedule(op, form, chosen, function, target, names)
+        spec = kernel_spec.read(op)
+        chosen = choices.choose(op, spec, target, pins.get(op), identity.key, winners)
+        launching = _schedule(op, spec, chosen, function, target, names)
         for other, its in others:
             moved = dict(zip(identity.buffers, its.buffers))
             Rewriter.replace_op(other, [each.clone(moved) for each in launching])
@@ -78,7 +78,7 @@ def _schedule_all(function: FuncOp, target: targets.Target, names: functions.Nam
 
 def _schedule(
     op: kernel.KernelOp,
-    form: Form,
+    spec: KernelSpec,
     chosen: Candidate,
     function: FuncOp,
     target: targets.Target,
@@ -88,20 +88,20 @@ def _schedule(
     try:
         scheduled, kind = chosen.build(), choices.kind_of(op)
     except Error as fault:
-        raise Error(fault.message, place_of(op)) from None
+        raise Error(fault.message, location_of(op)) from None
     is_chain = isinstance(op, kernel.AttentionOp) and not op["softmax"]
     # The name is a symbol in PTX and in object files too.
     stem = re.sub(r"^[\W\d_]+|\W", "_", functions.name_of(function), flags=re.ASCII).lstrip("_")
     name = names.like(f"{stem[:80] or 'kernel'}_{'gemm_gemm' if is_chain else kind}")
     nest = loop_nest(name, scheduled, target)
-    doubles = any(node.type is f64 for node in scalar.walk(form.roots))
+    doubles = any(node.type is f64 for node in scalar.walk(spec.roots))
     facts = {
         "config": str(Config(target.name, kind, chosen.knobs)),
-        "operations": int(work.operations(form) * scheduled.share),
-        "bytes": work.bytes_moved(form, lambda buffer: length_of(buffer.type)),
+        "operations": int(work.operations(spec) * scheduled.share),
+        "bytes": work.bytes_moved(spec, lambda buffer: length_of(buffer.type)),
         "unit": scheduled.unit or ("f64" if doubles else "f32"),
     }
-    nest.attributes |= {simt.FACTS[name]: attribute(fact) for name, fact in facts.items()}
+    nest.attributes |= {simt.FACTS[name]: to_attr(fact) for name, fact in facts.items()}
     arguments = scheduled.builder.arguments
     launch = host.LaunchOp.make(arguments, kernel=SymbolRefAttr(name), blocks=scheduled.blocks)
     nest.location = launch.location = op.location
@@ -134,8 +134,8 @@ def loop_nest(name: str, scheduled: Scheduled, target: targets.Target) -> FuncOp
             Rewriter.erase_op(inner)
     nest = FuncOp(name, (b.entry.arg_types, ()), Region(b.entry), "private")
     nest.attributes[functions.TARGET] = StringAttr(target.name)
-    nest.attributes[simt.THREADS] = attribute(scheduled.threads)
-    nest.attributes[simt.SCRATCH_BYTES] = attribute(b.scratch_bytes)
+    nest.attributes[simt.THREADS] = to_attr(scheduled.threads)
+    nest.attributes[simt.SCRATCH_BYTES] = to_attr(b.scratch_bytes)
     return nest
 
 
@@ -167,7 +167,7 @@ def _plan(function: FuncOp) -> None:
             continue
         size = length_of(buffer.type) * dtype_of(buffer.type).bytes
         if alloc["constant"]:
-            alloc.properties["offset"] = attribute(prepared)
+            alloc.properties["offset"] = to_attr(prepared)
             prepared += size + -size % ALIGNMENT
             continue
         placed = sorted(entry for entry in placed if entry[2] >= times[0])
@@ -176,4 +176,4 @@ def _plan(function: FuncOp) -> None:
             if offset + size > start:
                 offset = max(offset, -(-end // ALIGNMENT) * ALIGNMENT)
         placed.append((offset, offset + size, times[-1]))
-        alloc.properties["offset"] = attribute(offset)
+        alloc.properties["offset"] = to_attr(offset)

@@ -19,7 +19,7 @@ class Block:
         self.b = b = Builder()
         self.evaluator = Evaluator(b)
         self.host_ops: list[Operation] = []
-        self.thread = b.thread(threads)
+        self.thread = b.thread_id(threads)
         self.lane = self.thread % gpu.lanes
         self.warp_value = b.result(simt.UniformOp, i32, (), self.thread // gpu.lanes)
         self.number = b.block_id(blocks)

@@ -18,7 +18,7 @@ def launchable(scheduled: Scheduled, gpu: Gpu) -> Scheduled:
     ops = list(b.entry.ops)
     (old,) = (op for op in ops if isinstance(op, simt.BlockIdOp))
     first = b.result(simt.BlockIdOp, i32, ()).to(i64)
-    with b.between(first, b.constant(i64, scheduled.blocks), blocks) as number:
+    with b.for_range(first, b.constant(i64, scheduled.blocks), blocks) as number:
         old.result.replace_all_uses_with(number.to(Value(b, old.result).dtype).ssa)
         for op in ops[ops.index(old) + 1 :]:
             b.emit(b.entry.detach_op(op))

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from mixr.algebra import scalar
-from mixr.algebra.index import ZERO, Bound, Expr, Var, guards, volume
+from mixr.algebra.index import ZERO, Expr, RangeCheck, Var, num_points, simplify_predicate
 from mixr.algebra.kernel_spec import Attention
 from mixr.algebra.scalar import Load, Scalar
 from mixr.dtypes import i1, i32
@@ -20,28 +20,28 @@ from mixr.schedules.gpu.common.online_softmax import split_scale
 from mixr.schedules.gpu.common.tiles import evenly_strided
 
 
-def along_keys(form: Attention) -> list[Load]:
-    loads = [load for load in scalar.loads([form.score]) if load.vars <= set(form.axes)]
-    return [load for load in loads if not load.vars.isdisjoint(form.keys)]
+def along_keys(spec: Attention) -> list[Load]:
+    loads = [load for load in scalar.find_loads([spec.score]) if load.vars <= set(spec.axes)]
+    return [load for load in loads if not load.vars.isdisjoint(spec.seq_kv)]
 
 
-def score_matrices(form: Attention) -> list[Load]:
-    return [load for load in along_keys(form) if not load.vars.isdisjoint(form.rows)]
+def score_matrices(spec: Attention) -> list[Load]:
+    return [load for load in along_keys(spec) if not load.vars.isdisjoint(spec.seq_q)]
 
 
-def arranged(form: Attention, tile: int) -> Attention:
+def arranged(spec: Attention, tile: int) -> Attention:
     """With its rows evenly strided if that is cheap, and its batch in an order that suits L2."""
-    loaded = [form.query, *score_matrices(form)]
-    offsets = [*(load.offset for load in loaded if isinstance(load, Load)), form.stores[0].offset]
-    outer = evenly_strided(form.rows, offsets, tile)
-    loads = scalar.loads([form.key, form.value, form.score])
+    loaded = [spec.query, *score_matrices(spec)]
+    offsets = [*(load.offset for load in loaded if isinstance(load, Load)), spec.stores[0].offset]
+    outer = evenly_strided(spec.seq_q, offsets, tile)
+    loads = scalar.find_loads([spec.key, spec.value, spec.score])
 
     def shared_along(axis: Var) -> int:
-        return sum(volume(load.vars) for load in loads if axis not in load.vars)
+        return sum(num_points(load.vars) for load in loads if axis not in load.vars)
 
     # Tiles that read the same bias, or the same keys, run together and share them in L2.
-    batch = sorted(form.batch + form.rows[:outer], key=shared_along)
-    return replace(form, batch=tuple(batch), rows=form.rows[outer:])
+    batch = sorted(spec.batch + spec.seq_q[:outer], key=shared_along)
+    return replace(spec, batch=tuple(batch), seq_q=spec.seq_q[outer:])
 
 
 @dataclass(frozen=True)
@@ -57,11 +57,11 @@ class Trips:
 class KeyBlocks:
     """For tiles of `rows` rows and blocks of `width` keys, which `split` blocks of threads share."""
 
-    def __init__(self, block: Block, form: Attention, rows: int, width: int, split: int = 1):
-        self.block, self.form, self.width, self.split = block, form, width, split
-        self.count = ceil_div(volume(form.keys), width)
-        self.score, self.scale = split_scale(form)
-        unscaled = replace(form, score=self.score)
+    def __init__(self, block: Block, spec: Attention, rows: int, width: int, split: int = 1):
+        self.block, self.spec, self.width, self.split = block, spec, width, split
+        self.count = ceil_div(num_points(spec.seq_kv), width)
+        self.score, self.scale = split_scale(spec)
+        unscaled = replace(spec, score=self.score)
         self.visible = visible_blocks(unscaled, rows, width) if split == 1 else None
         self.spans = self.visible and block.table(self.visible.spans.ravel())
 
@@ -83,7 +83,10 @@ class KeyBlocks:
         first = isinstance(trip, int)
         if first and not self.visible and self.split == 1:
             return ZERO + (self.count - 1) * self.width
-        return self.block.b.variable(trips.last_block - trip, self.count - (not first)) * self.width
+        return (
+            self.block.b.bind_variable(trips.last_block - trip, self.count - (not first))
+            * self.width
+        )
 
     def loops(self, trips: Trips) -> Iterator[tuple[Value, Value, dict[Scalar, Value]]]:
         """The trips after the first, in runs, each with what is known of the mask's conditions."""
@@ -103,8 +106,8 @@ class KeyBlocks:
 
     def without_overhang(self, scores: Value, key: Expr) -> Value:
         """Keys past the last get no weight."""
-        if overhang := guards([Bound(key, volume(self.form.keys))]):
-            return self.block.b.holds(overhang).choose(
-                scores, -math.inf if self.form.softmax else 0
+        if overhang := simplify_predicate([RangeCheck(key, num_points(self.spec.seq_kv))]):
+            return self.block.b.test_predicate(overhang).select(
+                scores, -math.inf if self.spec.softmax else 0
             )
         return scores

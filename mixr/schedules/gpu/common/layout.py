@@ -3,10 +3,10 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
-from mixr.algebra.index import ZERO, Bound, Expr, Var, volume
+from mixr.algebra.index import ZERO, Expr, RangeCheck, Var, num_points
 from mixr.algebra.kernel_spec import Contract, Store
 from mixr.dialects import simt
-from mixr.schedules.builder import Element, Value, arranged
+from mixr.schedules.builder import RegisterAxis, Value, sort_axes
 from mixr.schedules.gpu.common.block import Block
 from mixr.schedules.gpu.common.tiles import Tile
 
@@ -42,19 +42,19 @@ class Layout:
 
     @property
     def group(self) -> Var:
-        return Element("e0", self.width // (self.lanes * self.run))
+        return RegisterAxis("e0", self.width // (self.lanes * self.run))
 
     @property
     def row_axis(self) -> Var:
-        return Element("e1", self.height // self.row_lanes)
+        return RegisterAxis("e1", self.height // self.row_lanes)
 
     @property
     def column_axes(self) -> tuple[Var, Var]:
-        return self.group, Element("e2", self.run)
+        return self.group, RegisterAxis("e2", self.run)
 
     @property
     def axes(self) -> tuple[Var, ...]:
-        return arranged([self.row_axis, *self.column_axes])
+        return sort_axes([self.row_axis, *self.column_axes])
 
     @property
     def row(self) -> Expr:
@@ -79,7 +79,7 @@ class Layout:
         b, piece = self.block.b, self.narrowed(16).axes
         addresses = [self.matrix_address(tile, line, c) for c in range(0, self.width, 16)]
         pieces = [b.result(simt.LoadMatrixOp, tile.dtype, piece, tile.memory, x) for x in addresses]
-        elements = range(volume(self.axes))
+        elements = range(num_points(self.axes))
         return b.result(simt.PickOp, tile.dtype, self.axes, *pieces, elements=elements)
 
     def part(self, value: Value, start: int, width: int) -> tuple["Layout", Value]:
@@ -98,19 +98,19 @@ class Layout:
             value = b.apply(combiner, value, other)
         return value
 
-    def combine(self, form: Contract, store: Store, value: Value) -> tuple[Value, Bound]:
+    def combine(self, spec: Contract, store: Store, value: Value) -> tuple[Value, RangeCheck]:
         """Combine a store's aligned runs of rows, or of columns. The bound picks one element of each."""
         assert store.combiner
-        run, down = volume(folded := form.folded(store)), folded[-1] in form.rows
+        run, down = num_points(folded := spec.find_combined_axes(store)), folded[-1] in spec.m
         assert down or self.width % run == 0, "the tile cuts a run of columns"
         position = self.row if down else self.column
-        value, undo = value.fold_runs(store.combiner, position, run)
+        value, undo = value.reduce_segments(store.combiner, position, run)
         if down:
             distances = _doublings(self.lanes if self.apart == 1 else 1, min(self.row_lanes, run))
         else:
             distances = _doublings(self.apart, min(self.lanes, run // self.run))
         combined = self.across_lanes(value, store.combiner, distances)
-        return combined.take(undo), Bound(position % run, 1)
+        return combined.take(undo), RangeCheck(position % run, 1)
 
 
 def _doublings(apart: int, count: int) -> list[int]:

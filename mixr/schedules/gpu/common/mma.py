@@ -6,7 +6,7 @@ from mixr.algebra.index import ZERO, Expr, Var
 from mixr.algebra.scalar import Scalar, cast
 from mixr.dialects import simt
 from mixr.dtypes import DType, bf16, f16
-from mixr.schedules.builder import Cell, Element, Value, ceil_div
+from mixr.schedules.builder import IterArg, RegisterAxis, Value, ceil_div
 from mixr.schedules.gpu.common.block import Block
 from mixr.schedules.gpu.common.layout import Layout
 from mixr.schedules.gpu.common.operands import Operand, Staged
@@ -83,8 +83,8 @@ class Fma(Mma):
         block, builder, memory = layout.block, layout.block.b, layout.block.evaluator.memory
         if not isinstance(a, Staged):
             a = self._staged(*a, b)
-        run = Element("e3", 16 // self.inputs.bytes)
-        sums = Cell(builder.constant(self.accumulator, 0, layout.axes))
+        run = RegisterAxis("e3", 16 // self.inputs.bytes)
+        sums = IterArg(builder.constant(self.accumulator, 0, layout.axes))
         with builder.loop(b.operand.step // run.extent, [sums]) as chunk:
             depth = chunk * run.extent + run.expr
             lhs, rhs = (
@@ -105,7 +105,7 @@ class Fma(Mma):
         if block not in self._scratch:
             size = Tile.size(self.inputs, rows, layout.width)
             self._scratch[block] = Tile(
-                block.b.scratch(self.inputs, size, TILE_ALIGNMENT), ZERO, rows
+                block.b.allocate_scratch(self.inputs, size, TILE_ALIGNMENT), ZERO, rows
             )
         tile = self._scratch[block]
         block.evaluator.memory.store(

@@ -4,8 +4,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from mixr.algebra import scalar
-from mixr.algebra.index import Expr, volume
-from mixr.algebra.kernel_spec import Axes, is_inner, main_load, step
+from mixr.algebra.index import Expr, num_points
+from mixr.algebra.kernel_spec import Axes, find_main_load, is_inner, measure_step
 from mixr.algebra.scalar import Load, Scalar
 from mixr.schedules.gpu.common.tiles import Box, Tile
 from mixr.schedules.gpu.tma.im2col import Window
@@ -68,7 +68,7 @@ class Operand:
         if not isinstance(load, Load):
             return None
         axes = (self.depth, self.across) if self.transposed else (self.across, self.depth)
-        box = None if load.guards else Box.of(load.buffer, load.offset, *axes)
+        box = None if load.predicate else Box.of(load.buffer, load.offset, *axes)
         if box or self.transposed:
             return box
         return Window.of(load, self.across, self.taps, self.depth)
@@ -85,11 +85,11 @@ class Operand:
 
     def _in_runs(self, along: Axes) -> bool:
         run = 16 // self.value.type.bytes
-        return volume(along) % run == 0 and all(
+        return num_points(along) % run == 0 and all(
             load.offset.stride(axis) in (0, 1)
             and all(k % run == 0 for atom, k in load.offset.terms if atom != axis)
             and load.type.bytes <= self.value.type.bytes
-            for load in scalar.loads([self.value])
+            for load in scalar.find_loads([self.value])
             for axis in along
         )
 
@@ -100,11 +100,11 @@ class Operand:
         A tile must span the depth, which makes each element's offset a constant, and
         neighbouring lines must be near in memory.
         """
-        load = main_load(self.value)
+        load = find_main_load(self.value)
         if not load or not self.across or self.box or self.transposed or self.moves_in_runs:
             return False
-        near = step(load.offset, self.across[-1]) * load.type.bytes <= 16
-        return near and volume(self.depth) <= self.step <= MAX_GATHERED_DEPTH
+        near = measure_step(load.offset, self.across[-1]) * load.type.bytes <= 16
+        return near and num_points(self.depth) <= self.step <= MAX_GATHERED_DEPTH
 
     @property
     def cycles(self) -> float:

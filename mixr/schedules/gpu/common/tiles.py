@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from xdsl.ir import SSAValue
 
-from mixr.algebra.index import Expr, Var, spread, volume
+from mixr.algebra.index import Expr, Var, delinearize_onto, num_points
 from mixr.dialects import host, simt
 from mixr.dialects.simt import SWIZZLE_BYTES
 from mixr.dialects.syntax import dtype_of
@@ -63,7 +63,7 @@ class Tile:
     def offset(self, b: Builder, line: Expr, along: Expr) -> Expr:
         width, run = panel_width(self.dtype), 16 // self.dtype.bytes
         key = b.index(line % 8) ^ b.index(line // 8 % 2 * 4) if self.skewed else b.index(line % 8)
-        chunk = b.variable(b.index(along % width // run) ^ key, 8)
+        chunk = b.bind_variable(b.index(along % width // run) ^ key, 8)
         return self.unswizzled(line, along // width * width) + chunk * run + along % run
 
 
@@ -86,8 +86,10 @@ class Box:
     ) -> "Box | None":
         """None unless the access is strided and aligned as the copy engine needs."""
         unit = 16 // dtype_of(buffer.type).bytes
-        line, element = Var("line", volume(lines)), Var("element", volume(along))
-        flat = offset.substitute(spread(line.expr, lines) | spread(element.expr, along))
+        line, element = Var("line", num_points(lines)), Var("element", num_points(along))
+        flat = offset.substitute(
+            delinearize_onto(line.expr, lines) | delinearize_onto(element.expr, along)
+        )
         stride = flat.stride(line) if line.extent > 1 else unit
         if flat.stride(element) != 1 or stride is None or stride <= 0:
             return None
@@ -125,8 +127,8 @@ def evenly_strided(axes: Sequence[Var], offsets: Sequence[Expr], tile: int) -> i
     The copy engine needs that. It is 0 where tiles would then overhang by much.
     """
     for outer in range(len(axes)):
-        flat = Var("flat", volume(axes[outer:]))
-        placed = spread(flat.expr, axes[outer:])
+        flat = Var("flat", num_points(axes[outer:]))
+        placed = delinearize_onto(flat.expr, axes[outer:])
         if outer and round_up(flat.extent, tile) > 1.35 * flat.extent:
             break
         if all(offset.substitute(placed).stride(flat) is not None for offset in offsets):

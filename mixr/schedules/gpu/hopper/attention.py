@@ -16,7 +16,7 @@ from mixr.algebra.index import ZERO, Expr, delinearize
 from mixr.algebra.kernel_spec import Attention
 from mixr.algebra.scalar import Scalar
 from mixr.dtypes import i32
-from mixr.schedules.builder import Cell, Value, ceil_div
+from mixr.schedules.builder import IterArg, Value, ceil_div
 from mixr.schedules.common.evaluate import Point, Scheduled
 from mixr.schedules.common.repair import repair_registers
 from mixr.schedules.common.space import Candidate
@@ -39,8 +39,8 @@ MAX_DEALT = 1 << 16
 """With more tiles than this, taking them in turn is even enough."""
 
 
-def attention(form: Attention, gpu: Gpu) -> Iterator[Candidate]:
-    return (Candidate(t.knobs, partial(_attention, t, gpu)) for t in tilings(form, gpu))
+def attention(spec: Attention, gpu: Gpu) -> Iterator[Candidate]:
+    return (Candidate(t.knobs, partial(_attention, t, gpu)) for t in tilings(spec, gpu))
 
 
 def _attention(tiling: Tiling, gpu: Gpu) -> Scheduled:
@@ -59,19 +59,19 @@ def _attention(tiling: Tiling, gpu: Gpu) -> Scheduled:
 
 class _Kernel:
     def __init__(self, tiling: Tiling, gpu: Gpu):
-        self.tiling, self.form = t, form = tiling, tiling.form
+        self.tiling, self.spec = t, spec = tiling, tiling.spec
         self.team = team = Team(gpu, t.consumers, math.prod(t.shape), t.split)
         self.work, resident = Work(team), t.depth_steps == 1
         self.queries = Feed(team, [t.query], t.query_stages) if resident else None
         self.keys = Feed(team, [t.key] if resident else [t.query, t.key], t.stages)
         self.values = Feed(team, [t.value], t.stages)
         self.biases = Feed(team, t.biases, t.stages) if t.biases else None
-        self.partials = Partials(team, form.accumulator, t.rows, t.value.width, t.piece)
-        self.epilogue = Epilogue(team, form, t.second, t.piece, t.slots)
+        self.partials = Partials(team, spec.accumulator, t.rows, t.value.width, t.piece)
+        self.epilogue = Epilogue(team, spec, t.second, t.piece, t.slots)
         feeds = self.queries, self.keys, self.values, self.biases
         self.turns = [feed.ring.turn for feed in feeds if feed]
         self.ping_pong = t.consumers > 1 and resident and isinstance(t.first, Wgmma)
-        self.blocks = KeyBlocks(team, form, t.query.width, t.key.width, t.split)
+        self.blocks = KeyBlocks(team, spec, t.query.width, t.key.width, t.split)
         if (visible := self.blocks.visible) and self.work.loops and team.tiles <= MAX_DEALT:
             self._deal(visible.spans[:, -1].tolist())
 
@@ -87,7 +87,7 @@ class _Kernel:
     def locate(self, tile: Expr) -> tuple[Point, Expr, Expr, Trips]:
         t, team = self.tiling, self.team
         batch, row, column = delinearize(tile, t.shape)
-        point, trips = Point().along(self.form.batch, batch), self.blocks.trips(row, team.rank)
+        point, trips = Point().along(self.spec.batch, batch), self.blocks.trips(row, team.rank)
         return point, row * t.query.width, column * t.value.width, trips
 
     def produce(self, point: Point, row: Expr, column: Expr, trips: Trips) -> None:
@@ -105,10 +105,10 @@ class _Kernel:
             self.queries.fill(point, [row], ZERO)
         fill_scores(self.blocks.first_key(trips, 0))
         if t.key_blocks > 1:
-            with b.between(b.constant(i32, 1), trips.count, 1, self.turns) as trip:
+            with b.for_range(b.constant(i32, 1), trips.count, 1, self.turns) as trip:
                 fill_scores(first_key := self.blocks.first_key(trips, trip))
                 self.values.fill(point, [column], first_key + t.key.width)
-        lowest = b.variable(trips.last_block + 1 - trips.count, t.key_blocks)
+        lowest = b.bind_variable(trips.last_block + 1 - trips.count, t.key_blocks)
         self.values.fill(point, [column], lowest * t.key.width)
 
     @contextmanager
@@ -120,14 +120,14 @@ class _Kernel:
             self.team.pass_turn()
 
     def consume(self, point: Point, row: Expr, column: Expr, trips: Trips) -> None:
-        t, team, b, form = self.tiling, self.team, self.team.b, self.form
+        t, team, b, spec = self.tiling, self.team, self.team.b, self.spec
         by_key, by_column = (
             t.first.layout(team, t.key, team.warp),
             t.second.layout(team, t.value, team.warp),
         )
-        rows = point.along(form.rows, row + by_key.row)
-        softmax = OnlineSoftmax(form, by_key, self.blocks.scale)
-        total = Cell(b.constant(form.accumulator, 0, by_column.axes))
+        rows = point.along(spec.seq_q, row + by_key.row)
+        softmax = OnlineSoftmax(spec, by_key, self.blocks.scale)
+        total = IterArg(b.constant(spec.accumulator, 0, by_column.axes))
         query_stage = self.queries.ring.take() if self.queries else ZERO
 
         def start_products() -> tuple[Value, Expr]:
@@ -147,28 +147,28 @@ class _Kernel:
             products: Value, stage: Expr, trip: Value | int, settled: dict[Scalar, Value]
         ) -> tuple[Value, Value | None, Value | None]:
             key = self.blocks.first_key(trips, trip) + by_key.column
-            here = rows.along(form.keys, key)
+            here = rows.along(spec.seq_kv, key)
             # Started now, to arrive during the wait.
-            for load in scalar.loads([self.blocks.score]):
-                if load.vars <= {*form.batch, *form.keys}:
+            for load in scalar.find_loads([self.blocks.score]):
+                if load.vars <= {*spec.batch, *spec.seq_kv}:
                     team.evaluator.value(load, here)
             if self.queries:
                 (products,) = t.first.wait(team, 0 if isinstance(trip, int) else 1, products)
                 self.keys.ring.release(stage)
                 self.queries.ring.release(query_stage, [(trips.count - 1).equals(trip)])
-            products = repair_registers(team.evaluator, form.terms, products, here)
-            scores = self._scores({form.product: products, **settled}, by_key, here).over(
+            products = repair_registers(team.evaluator, spec.terms, products, here)
+            scores = self._scores({spec.qk: products, **settled}, by_key, here).broadcast(
                 by_key.axes
             )
             scores = self.blocks.without_overhang(scores, key)
             lazy = t.lazy and not isinstance(trip, int)
-            return softmax.update(scores, lazy) if form.softmax else (scores, None, None)
+            return softmax.update(scores, lazy) if spec.softmax else (scores, None, None)
 
         with self._turn():
             started = start_products()
-        weights = Cell(weigh(*started, 0, {})[0].to(t.second.inputs))
+        weights = IterArg(weigh(*started, 0, {})[0].to(t.second.inputs))
         for start, stop, settled in self.blocks.loops(trips):
-            with b.between(start, stop, 1, [*self.turns, *softmax.state, total, weights]) as trip:
+            with b.for_range(start, stop, 1, [*self.turns, *softmax.state, total, weights]) as trip:
                 with self._turn():
                     started = start_products()
                     stage = start_values(weights.value)
@@ -178,20 +178,20 @@ class _Kernel:
                 self.values.ring.release(stage)
                 weights.value = fresh.to(t.second.inputs)
                 if rescale:
-                    with b.when(moved, [total]) if moved else nullcontext():
+                    with b.if_then(moved, [total]) if moved else nullcontext():
                         total.value *= rescale
         stage = start_values(weights.value)
         (total.value,) = t.second.wait(team, 0, total.value)
         self.values.ring.release(stage)
 
         def merge(other: Value, *state: Value) -> None:
-            factors = softmax.merge(*state) if form.softmax else (1, 1)
+            factors = softmax.merge(*state) if spec.softmax else (1, 1)
             total.value = total.value.fma(factors[0], other * factors[1])
 
         with self.partials.joined(by_column, total, softmax.state, merge):
             given: dict[Scalar, Value] = {}
-            if form.softmax:
-                given[form.maximum], given[form.sum] = softmax.finish()
+            if spec.softmax:
+                given[spec.row_max], given[spec.row_sum] = softmax.finish()
             finished, left = self.partials.finished(by_column)
             self.epilogue.write([(finished, total.value)], Corner(point, row, column + left), given)
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-from mixr.algebra.index import volume
+from mixr.algebra.index import num_points
 from mixr.algebra.kernel_spec import Attention
 from mixr.schedules.builder import ceil_div, round_up
 from mixr.schedules.gpu.common.kv_blocks import arranged, score_matrices
@@ -22,10 +22,10 @@ MAX_RESIDENT_DEPTH = 256
 """Deeper queries do not stay in shared memory: they come again with each block of keys."""
 
 
-def tilings(form: Attention, gpu: Gpu) -> Iterator[Tiling]:
+def tilings(spec: Attention, gpu: Gpu) -> Iterator[Tiling]:
     """By their estimates, and then each again with its finer settings changed."""
-    form = arranged(form, ROWS)
-    fitting = (t for t in _coarse(form, gpu) if t.fits(gpu) and t.fits_registers)
+    spec = arranged(spec, ROWS)
+    fitting = (t for t in _coarse(spec, gpu) if t.fits(gpu) and t.fits_registers)
     ranked = sorted(fitting, key=lambda tiling: (tiling.depth_steps > 1, estimate(tiling, gpu)))
     yield from (_completed(tiling, gpu) for tiling in ranked)
     for t in (_completed(tiling, gpu) for tiling in ranked):
@@ -43,31 +43,31 @@ def _completed(t: Tiling, gpu: Gpu) -> Tiling:
         if (roomier := replace(t, **extra)).fits(gpu):
             t = roomier
     _, rows, columns = t.shape
-    once = rows == 1 and t.form.key.vars >= set(t.form.batch)
+    once = rows == 1 and t.spec.key.vars >= set(t.spec.batch)
     key, value = replace(t.key, once=once and columns == 1), replace(t.value, once=once)
     lazy = t.may_be_lazy and t.value.width > PART and t.key_blocks >= 16 * t.split
     return replace(t, key=key, value=value, lazy=lazy)
 
 
-def _coarse(form: Attention, gpu: Gpu) -> Iterator[Tiling]:
-    scores = matrix_input(gpu, (form.query, form.key), form.product_type)
-    weights = matrix_input(gpu, (form.value,), form.accumulator)
+def _coarse(spec: Attention, gpu: Gpu) -> Iterator[Tiling]:
+    scores = matrix_input(gpu, (spec.query, spec.key), spec.qk_type)
+    weights = matrix_input(gpu, (spec.value,), spec.accumulator)
     if scores and weights:
-        first, second = Wgmma(scores, form.product_type), Wgmma(weights, form.accumulator)
+        first, second = Wgmma(scores, spec.qk_type), Wgmma(weights, spec.accumulator)
     else:
-        first, second = Fma(form.product_type), Fma(form.accumulator)
-    query = first.operand(form.query, form.rows, form.depth)
-    key = first.operand(form.key, form.keys, form.depth)
-    value = second.operand(form.value, form.columns, form.keys)
-    matrices = (Operand(load, form.rows, form.keys) for load in score_matrices(form))
+        first, second = Fma(spec.qk_type), Fma(spec.accumulator)
+    query = first.operand(spec.query, spec.seq_q, spec.head_dim)
+    key = first.operand(spec.key, spec.seq_kv, spec.head_dim)
+    value = second.operand(spec.value, spec.head_dim_v, spec.seq_kv)
+    matrices = (Operand(load, spec.seq_q, spec.seq_kv) for load in score_matrices(spec))
     biases = [m for m in matrices if m.value.type.bytes == 2 and m.box and not m.transposed]
     biases = biases[:2] if isinstance(first, Wgmma) else []
 
-    depth = volume(form.depth)
+    depth = num_points(spec.head_dim)
     resident = [round_up(depth, first.depth_granule)] if depth <= MAX_RESIDENT_DEPTH else []
     granule = max(first.granule_for(key), second.depth_granule, 16)
-    all_keys = round_up(volume(form.keys), granule)
-    all_columns = round_up(volume(form.columns), second.granule_for(value))
+    all_keys = round_up(num_points(spec.seq_kv), granule)
+    all_columns = round_up(num_points(spec.head_dim_v), second.granule_for(value))
     even = round_up(ceil_div(all_keys, ceil_div(all_keys, 128)), granule)
     for step in dict.fromkeys([*resident, depth_step(first, depth)]):
         for rows in 3 * ROWS, 2 * ROWS, ROWS:
@@ -79,6 +79,6 @@ def _coarse(form: Attention, gpu: Gpu) -> Iterator[Tiling]:
                         value.tiled(columns, keys),
                     )
                     staged = tuple(x.tiled(rows, keys) for x in biases)
-                    whole = Tiling(form, first, second, *tiles, staged)
+                    whole = Tiling(spec, first, second, *tiles, staged)
                     for split in splits(gpu, math.prod(whole.shape), whole.key_blocks):
                         yield replace(whole, split=split)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from mixr.algebra import scalar
-from mixr.algebra.index import volume
+from mixr.algebra.index import num_points
 from mixr.algebra.kernel_spec import Attention
 from mixr.schedules.builder import ceil_div
 from mixr.schedules.gpu.common.kv_blocks import along_keys, score_matrices
@@ -18,7 +18,7 @@ from mixr.targets import Gpu
 
 @dataclass(frozen=True)
 class Tiling:
-    form: Attention
+    spec: Attention
     first: Mma
     second: Mma
     query: Operand
@@ -46,7 +46,7 @@ class Tiling:
 
     @property
     def may_be_lazy(self) -> bool:
-        return may_be_lazy(self.form) and self.key_blocks > 1
+        return may_be_lazy(self.spec) and self.key_blocks > 1
 
     @property
     def consumers(self) -> int:
@@ -55,21 +55,21 @@ class Tiling:
     @property
     def shape(self) -> tuple[int, int, int]:
         """Tiles along the batch, the rows and the columns."""
-        rows, columns = (ceil_div(volume(o.across), o.width) for o in (self.query, self.value))
-        return volume(self.form.batch), rows, columns
+        rows, columns = (ceil_div(num_points(o.across), o.width) for o in (self.query, self.value))
+        return num_points(self.spec.batch), rows, columns
 
     @property
     def key_blocks(self) -> int:
-        return ceil_div(volume(self.form.keys), self.key.width)
+        return ceil_div(num_points(self.spec.seq_kv), self.key.width)
 
     @property
     def depth_steps(self) -> int:
-        return ceil_div(volume(self.form.depth), self.key.step)
+        return ceil_div(num_points(self.spec.head_dim), self.key.step)
 
     @property
     def rows(self) -> int:
         """Those of a tile that can be in the result."""
-        return min(self.query.width, volume(self.form.rows))
+        return min(self.query.width, num_points(self.spec.seq_q))
 
     @property
     def piece(self) -> int:
@@ -81,14 +81,14 @@ class Tiling:
 
     @property
     def partial_bytes(self) -> int:
-        size = partial_bytes(self.form.accumulator, self.rows, self.value.width, self.piece)
+        size = partial_bytes(self.spec.accumulator, self.rows, self.value.width, self.piece)
         return size if self.split > 1 else 0
 
     @property
     def shared_bytes(self) -> int:
         queries = self.query_stages if self.depth_steps == 1 else self.stages
         streamed = sum(operand.bytes for operand in (self.key, self.value, *self.biases))
-        slot = Epilogue.bytes_a_slot(self.form, self.second, self.piece, self.consumers)
+        slot = Epilogue.bytes_a_slot(self.spec, self.second, self.piece, self.consumers)
         weights = self.second.scratch_bytes(self.query.width, self.key.width)
         tiles = queries * self.query.bytes + self.stages * streamed
         return max(tiles, self.partial_bytes) + self.slots * slot + weights + BARRIER_BYTES
@@ -99,11 +99,11 @@ class Tiling:
     @property
     def fits_registers(self) -> bool:
         """A thread holds its part of the result, of the scores, and of the weights before them."""
-        words, keys = self.form.accumulator.bytes // 4, self.key.width
-        gathered = [load for load in score_matrices(self.form) if load not in self.staged]
+        words, keys = self.spec.accumulator.bytes // 4, self.key.width
+        gathered = [load for load in score_matrices(self.spec) if load not in self.staged]
         held = self.value.width // 2 + keys // 2 + keys * self.second.inputs.bytes // 8 // words
         held += min(len(gathered), 2) * keys // 4
-        held += keys // 8 * any(x.vars.isdisjoint(self.form.rows) for x in along_keys(self.form))
+        held += keys // 8 * any(x.vars.isdisjoint(self.spec.seq_q) for x in along_keys(self.spec))
         if isinstance(self.second, Fma):
             held += self.value.width // 2
         computed = any(not o.box for o in (self.query, self.key, self.value))

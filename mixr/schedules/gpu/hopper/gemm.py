@@ -7,9 +7,9 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
-from mixr.algebra.index import ZERO, Expr, delinearize, volume
+from mixr.algebra.index import ZERO, Expr, delinearize, num_points
 from mixr.algebra.kernel_spec import Contract
-from mixr.schedules.builder import Cell, Value
+from mixr.schedules.builder import IterArg, Value
 from mixr.schedules.common.evaluate import Point, Scheduled
 from mixr.schedules.common.repair import repair_registers
 from mixr.schedules.common.space import Candidate
@@ -34,8 +34,8 @@ REPAIR_REGISTERS = 56
 """What a consumer needs beside its sums while it repairs them."""
 
 
-def contract(form: Contract, gpu: Gpu) -> Iterator[Candidate]:
-    return (Candidate(tiling.knobs, partial(_contract, tiling)) for tiling in tilings(form, gpu))
+def contract(spec: Contract, gpu: Gpu) -> Iterator[Candidate]:
+    return (Candidate(tiling.knobs, partial(_contract, tiling)) for tiling in tilings(spec, gpu))
 
 
 def _contract(tiling: Tiling) -> Scheduled:
@@ -50,28 +50,28 @@ def _contract(tiling: Tiling) -> Scheduled:
 class _Kernel:
     def __init__(self, tiling: Tiling):
         self.tiling = t = tiling
-        form, mma, lhs, rhs = t.form, t.mma, t.lhs, t.rhs
-        gathers = lhs.gathered and t.slabs * rhs.width <= PART and form.accumulator.bytes == 4
+        spec, mma, lhs, rhs = t.spec, t.mma, t.lhs, t.rhs
+        gathers = lhs.gathered and t.slabs * rhs.width <= PART and spec.accumulator.bytes == 4
         tiles = math.prod(t.shape)
         self.team = team = Team(t.gpu, t.consumers, tiles, t.split, gathers, t.paired, t.alternate)
         self.work = Work(team)
         self.feed = Feed(team, t.streamed, t.stages, t.absent) if t.streamed else None
         self.resident = Feed(team, [rhs], t.steps) if t.resident else None
         self.patches = Patches(team, lhs, t.patch, t.patch_stages) if t.patch else None
-        self.partials = Partials(team, form.accumulator, t.rows, rhs.width, t.piece)
-        self.epilogue = Epilogue(team, form, mma, t.piece, t.slots)
+        self.partials = Partials(team, spec.accumulator, t.rows, rhs.width, t.piece)
+        self.epilogue = Epilogue(team, spec, mma, t.piece, t.slots)
         self.residuals = (
-            Residuals(self.work, form, mma, t.slabs, rhs.width, t.fetched) if t.fetched else None
+            Residuals(self.work, spec, mma, t.slabs, rhs.width, t.fetched) if t.fetched else None
         )
         self.turns = [each.ring.turn for each in (self.feed, self.resident, self.patches) if each]
 
     def _start(self, tile: Expr, operand: Operand) -> Expr:
-        b, last = self.team.b, volume(operand.across) - operand.width
+        b, last = self.team.b, num_points(operand.across) - operand.width
         if tile.bounds[1] * operand.width <= last or not self.tiling.steps_back(operand):
             return tile * operand.width
         unit = math.gcd(last, operand.width)
-        inside = b.index(tile * (operand.width // unit)).at_most(last // unit)
-        return b.variable(inside, last // unit + 1) * unit
+        inside = b.index(tile * (operand.width // unit)).min(last // unit)
+        return b.bind_variable(inside, last // unit + 1) * unit
 
     def _locate(self, tile: Expr) -> Corner:
         t, b = self.tiling, self.team.b
@@ -86,7 +86,7 @@ class _Kernel:
             at * 2 + self.team.rank if other.multicast else at
             for at, other in ((row, t.rhs), (column, t.lhs))
         )
-        point = Point().along(t.form.batch, batch)
+        point = Point().along(t.spec.batch, batch)
         return Corner(point, self._start(row, t.lhs), self._start(column, t.rhs))
 
     def produce(self) -> None:
@@ -111,12 +111,12 @@ class _Kernel:
         inner = t.patch.taps if t.patch else ()
         outer = t.lhs.taps[: len(t.lhs.taps) - len(inner)]
         first = self.team.rank * t.steps_a_tap if t.split > 1 else ZERO
-        with b.loop(volume(outer), self.turns) as tap, b.loop(t.steps_a_tap, self.turns) as k:
+        with b.loop(num_points(outer), self.turns) as tap, b.loop(t.steps_a_tap, self.turns) as k:
             point, depth = point.along(outer, tap), (first + k) * t.lhs.step
             if fill_patch:
                 fill_patch(point, depth=depth)
             if feed:
-                with b.loop(volume(inner), self.turns) as tap:
+                with b.loop(num_points(inner), self.turns) as tap:
                     feed.fill(point.along(inner, tap), starts, depth)
 
     def consume(self) -> None:
@@ -165,8 +165,8 @@ class _Kernel:
         corner, (finished, left) = self._locate(tile), self.partials.finished(layouts[0])
         corner = corner._replace(column=corner.column + left)
         loaded = self.epilogue.load_early(finished, corner) if t.loads_early else {}
-        totals = list(map(Cell, self._products(layouts, corner)))
-        if t.form.guards and isinstance(t.mma, Wgmma) and not t.loads_early:
+        totals = list(map(IterArg, self._products(layouts, corner)))
+        if t.spec.predicate and isinstance(t.mma, Wgmma) and not t.loads_early:
             # ptxas starts these loads during the last product, unless a repair's branch is between.
             spare = self.team.consumer_registers - t.slabs * t.rhs.width // 2 - REPAIR_REGISTERS
             loaded = self.epilogue.load_biases(finished, corner, spare)
@@ -183,7 +183,7 @@ class _Kernel:
             self.epilogue.write(results, corner, loaded=loaded, fetch=fetch)
 
     def _repair(self, layout: Layout, total: Value, corner: Corner) -> Value:
-        form = self.tiling.form
-        point = corner.point.along(form.rows, corner.row + layout.row)
-        point = point.along(form.columns, corner.column + layout.column)
-        return repair_registers(self.team.evaluator, form.terms, total, point)
+        spec = self.tiling.spec
+        point = corner.point.along(spec.m, corner.row + layout.row)
+        point = point.along(spec.n, corner.column + layout.column)
+        return repair_registers(self.team.evaluator, spec.terms, total, point)

@@ -7,7 +7,7 @@ over a hundred products and convolutions on an H100, so they are only roughly wh
 import math
 
 from mixr.algebra import scalar, work
-from mixr.algebra.index import volume
+from mixr.algebra.index import num_points
 from mixr.algebra.kernel_spec import Contract
 from mixr.algebra.scalar import Apply
 from mixr.dialects.simt import SWIZZLE_BYTES
@@ -50,9 +50,9 @@ PATCH_LINE, PATCH_LATENCY, PATCH_START, SHORT_LINE = 4.42, 1770.0, 483.0, 2.0
 
 
 class Estimate:
-    def __init__(self, form: Contract):
-        self.bytes = work.bytes_moved(form, lambda buffer: length_of(buffer.type))
-        nodes = scalar.walk(store.value for store in form.stores)
+    def __init__(self, spec: Contract):
+        self.bytes = work.bytes_moved(spec, lambda buffer: length_of(buffer.type))
+        nodes = scalar.walk(store.value for store in spec.stores)
         self.functions = sum(isinstance(x, Apply) and x.op.startswith("math.") for x in nodes)
 
     def __call__(self, t: Tiling) -> float:
@@ -68,7 +68,7 @@ class Estimate:
         return _longest(own, memory, sharpness=4) + RAMP * step + _once(t)
 
     def _stores(self, t: Tiling) -> float:
-        direct = not any(boxes(t.form, t.mma, t.piece))
+        direct = not any(boxes(t.spec, t.mma, t.piece))
         column = STORE + FUNCTION * self.functions + direct * DIRECT_STORE * min(t.rows / ROWS, 1)
         return t.slabs * t.piece * column * (1 if t.alternate else math.sqrt(t.consumers / 2))
 
@@ -98,7 +98,7 @@ def _step(t: Tiling) -> float:
 
 def _step_in_patch(t: Tiling, patch: Patch) -> float:
     """The same, or else it is bound by one warp group's waits for its own reads and products."""
-    taps, columns, slabs = volume(patch.taps), t.rhs.width, t.lhs.width // ROWS
+    taps, columns, slabs = num_points(patch.taps), t.rhs.width, t.lhs.width // ROWS
     product = _longest(PATCH_COLUMN * columns, PATCH_READ + PATCH_SHARED * columns)
     product *= t.lhs.step * t.mma.inputs.bytes / SWIZZLE_BYTES
     own = t.slabs * (OWN_SHARE * product + TAP) + PATCH_END / taps
@@ -113,10 +113,10 @@ def _load(t: Tiling, operand: Operand) -> float:
         return operand.cycles
     alignment = math.gcd(box.pitch * operand.value.type.bytes, SWIZZLE_BYTES)
     line = max(LINE[alignment], WINDOW_LINE) if isinstance(box, Window) else LINE[alignment]
-    if t.patch and volume(operand.depth) * operand.value.type.bytes < SWIZZLE_BYTES:
+    if t.patch and num_points(operand.depth) * operand.value.type.bytes < SWIZZLE_BYTES:
         line *= SHORT_LINE
     left_out = t.absent if operand is t.lhs else 0
-    absent = max(0, operand.width - volume(operand.across)) - left_out
+    absent = max(0, operand.width - num_points(operand.across)) - left_out
     cycles = (operand.bytes / SWIZZLE_BYTES - left_out) * line + absent * ABSENT_LINE
     shared = t.across == (operand is t.lhs)
     if operand.multicast:

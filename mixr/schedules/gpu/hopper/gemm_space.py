@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-from mixr.algebra.index import volume
+from mixr.algebra.index import num_points
 from mixr.algebra.kernel_spec import Contract
 from mixr.algebra.scalar import Load
 from mixr.schedules.builder import ceil_div, round_up
@@ -27,58 +27,56 @@ COPYING_TEAMS = (192, 3, False, 192), (256, 2, False, 192), (128, 2, True, 192),
 """These leave the producer few registers, so the copy engine must bring both operands."""
 
 
-def tilings(form: Contract, gpu: Gpu) -> Iterator[Tiling]:
+def tilings(spec: Contract, gpu: Gpu) -> Iterator[Tiling]:
     """By their estimates, and then each again with its finer settings changed."""
-    inputs = matrix_input(gpu, (form.lhs, form.rhs), form.accumulator, form.tf32)
-    mma = Wgmma(inputs, form.accumulator) if inputs else Fma(form.accumulator)
-    fitting = (t for t in map(_with_residuals, _coarse(_arranged(form), gpu, mma)) if t.fits)
-    ranked = sorted(fitting, key=Estimate(form))
+    inputs = matrix_input(gpu, (spec.lhs, spec.rhs), spec.accumulator, spec.tf32)
+    mma = Wgmma(inputs, spec.accumulator) if inputs else Fma(spec.accumulator)
+    fitting = (t for t in map(_with_residuals, _coarse(_arranged(spec), gpu, mma)) if t.fits)
+    ranked = sorted(fitting, key=Estimate(spec))
     yield from map(_with_hints, ranked)
     yield from (fine for t in ranked for fine in _finer(_with_hints(t)) if fine.fits)
 
 
-def _arranged(form: Contract) -> Contract:
+def _arranged(spec: Contract) -> Contract:
     """With the result's inner axis among the columns, and each side evenly strided if that is cheap."""
-    form = with_inner_columns(form)
+    spec = with_inner_columns(spec)
     for _ in range(2):
-        loaded = [form.lhs.offset] if isinstance(form.lhs, Load) and not form.lhs.guards else []
-        outer = evenly_strided(form.rows, [*loaded, form.stores[0].offset], 2 * ROWS)
-        outer = outer or evenly_strided(form.rows, loaded, ROWS)
-        form = replace(
-            form, batch=form.batch + form.rows[:outer], rows=form.rows[outer:]
-        ).transposed()
-    return form
+        loaded = [spec.lhs.offset] if isinstance(spec.lhs, Load) and not spec.lhs.predicate else []
+        outer = evenly_strided(spec.m, [*loaded, spec.stores[0].offset], 2 * ROWS)
+        outer = outer or evenly_strided(spec.m, loaded, ROWS)
+        spec = replace(spec, batch=spec.batch + spec.m[:outer], m=spec.m[outer:]).transpose()
+    return spec
 
 
-def _operands(form: Contract, mma: Mma) -> Iterator[tuple[Operand, Operand, int]]:
+def _operands(spec: Contract, mma: Mma) -> Iterator[tuple[Operand, Operand, int]]:
     """The ways to step through the depth: both sides, and the length of a step."""
-    lhs = mma.operand(form.lhs, form.rows, form.depth)
-    rhs = mma.operand(form.rhs, form.columns, form.depth)
-    depth = volume(form.depth)
+    lhs = mma.operand(spec.lhs, spec.m, spec.k)
+    rhs = mma.operand(spec.rhs, spec.n, spec.k)
+    depth = num_points(spec.k)
     yield lhs, rhs, depth_step(mma, depth)
-    by_tap = [replace(o, taps=form.depth[:-1], depth=form.depth[-1:]) for o in (lhs, rhs)]
+    by_tap = [replace(o, taps=spec.k[:-1], depth=spec.k[-1:]) for o in (lhs, rhs)]
     if any(new.box and not old.box for old, new in zip((lhs, rhs), by_tap)):
-        yield by_tap[0], by_tap[1], depth_step(mma, volume(form.depth[-1:]))
+        yield by_tap[0], by_tap[1], depth_step(mma, num_points(spec.k[-1:]))
     whole = round_up(depth, mma.depth_granule)
     if isinstance(mma, Wgmma) and whole <= MAX_GATHERED_DEPTH and lhs.tiled(ROWS, whole).gathered:
         yield lhs, rhs, whole
 
 
-def _coarse(form: Contract, gpu: Gpu, mma: Mma) -> Iterator[Tiling]:
-    widest = 256 if isinstance(mma, Wgmma) else 512 // form.accumulator.bytes
-    for lhs, rhs, depth in _operands(form, mma):
-        columns = volume(form.columns)
-        granule = math.lcm(mma.granule_for(rhs), form.longest_fold(form.columns))
+def _coarse(spec: Contract, gpu: Gpu, mma: Mma) -> Iterator[Tiling]:
+    widest = 256 if isinstance(mma, Wgmma) else 512 // spec.accumulator.bytes
+    for lhs, rhs, depth in _operands(spec, mma):
+        columns = num_points(spec.n)
+        granule = math.lcm(mma.granule_for(rhs), spec.count_combined(spec.n))
         copied = bool(isinstance(mma, Wgmma) and lhs.box and rhs.box)
         for rows, consumers, alternate, most in PLAIN_TEAMS + COPYING_TEAMS * copied:
             widths = [256, 192, 128, 64, 32]
-            others = volume(form.batch) * ceil_div(volume(form.rows), rows)
+            others = num_points(spec.batch) * ceil_div(num_points(spec.m), rows)
             if isinstance(mma, Wgmma) and others <= gpu.multiprocessors:  # Just one full wave.
                 widths.append(max(16, ceil_div(columns, gpu.multiprocessors // others)))
             rounded = {round_up(min(columns, n), granule) for n in widths if n <= min(most, widest)}
             for width in sorted(rounded, reverse=True):
                 tiles = lhs.tiled(rows, depth), rhs.tiled(width, depth)
-                whole = Tiling(form, gpu, mma, *tiles, consumers, alternate)
+                whole = Tiling(spec, gpu, mma, *tiles, consumers, alternate)
                 clustered = (
                     t for each in _patched(whole, copied) for t in _clustered(each, copied)
                 )
@@ -90,14 +88,14 @@ def _patched(t: Tiling, copied: bool) -> Iterator[Tiling]:
     """As it is, and with each patch. Then steps need not fill a line, so they share the channels evenly."""
     yield t
     if copied:
-        step = round_up(ceil_div(volume(t.lhs.depth), t.steps_a_tap), t.mma.depth_granule)
+        step = round_up(ceil_div(num_points(t.lhs.depth), t.steps_a_tap), t.mma.depth_granule)
         lhs, rhs = replace(t.lhs, step=step), replace(t.rhs, step=step)
         yield from (replace(t, lhs=lhs, rhs=rhs, patch=patch) for patch in patches_of(lhs))
 
 
 def _directions(t: Tiling) -> list[bool]:
     """Square tiles tie in the estimate, so the first is that in which neighbours share the larger side."""
-    tall = t.lhs.width == t.rhs.width and volume(t.form.rows) > volume(t.form.columns)
+    tall = t.lhs.width == t.rhs.width and num_points(t.spec.m) > num_points(t.spec.n)
     return [across for across in (tall, not tall) if t.shape[1 + across] > 1] or [False]
 
 
@@ -116,7 +114,7 @@ def _clustered(whole: Tiling, copied: bool) -> Iterator[Tiling]:
 
 
 def _fetch_counts(tiling: Tiling) -> list[int]:
-    able = tiling.split == 1 and matrices(tiling.form, tiling.mma)
+    able = tiling.split == 1 and matrices(tiling.spec, tiling.mma)
     return [n for n in (4, 3, 2, 1) if able and tiling.panels % n == 0]
 
 

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from functools import cached_property
 
-from mixr.algebra.index import volume
+from mixr.algebra.index import num_points
 from mixr.algebra.kernel_spec import Contract
 from mixr.dialects.simt import SWIZZLE_BYTES
 from mixr.schedules.builder import ceil_div
@@ -30,7 +30,7 @@ tenth slower when blocks take the last 32 KiB, so those do that only for want of
 
 @dataclass(frozen=True)
 class Tiling:
-    form: Contract
+    spec: Contract
     gpu: Gpu
     mma: Mma
     lhs: Operand
@@ -56,7 +56,7 @@ class Tiling:
             "columns": self.rhs.width,
             "depth": self.lhs.step,
             "by_tap": int(bool(self.lhs.taps)),
-            "patch": volume(self.patch.taps) if self.patch else 0,
+            "patch": num_points(self.patch.taps) if self.patch else 0,
             "consumers": self.consumers,
             "alternate": int(self.alternate),
             "multicast": self.lhs.multicast + 2 * self.rhs.multicast,
@@ -86,10 +86,10 @@ class Tiling:
     def shape(self) -> tuple[int, int, int]:
         """Tiles, or pairs of them, along the batch, the rows and the columns."""
         rows, columns = (
-            ceil_div(volume(own.across), own.width * (1 + other.multicast))
+            ceil_div(num_points(own.across), own.width * (1 + other.multicast))
             for own, other in ((self.lhs, self.rhs), (self.rhs, self.lhs))
         )
-        return volume(self.form.batch), rows, columns
+        return num_points(self.spec.batch), rows, columns
 
     @property
     def band(self) -> int:
@@ -107,22 +107,22 @@ class Tiling:
 
     @property
     def steps_a_tap(self) -> int:
-        return ceil_div(volume(self.lhs.depth), self.lhs.step * self.split)
+        return ceil_div(num_points(self.lhs.depth), self.lhs.step * self.split)
 
     @property
     def steps(self) -> int:
         """Those that one block takes for a tile."""
-        return volume(self.lhs.taps) * self.steps_a_tap
+        return num_points(self.lhs.taps) * self.steps_a_tap
 
     @property
     def patch_steps(self) -> int:
         """The patches that one block takes for a tile."""
-        return self.steps // volume(self.patch.taps) if self.patch else 0
+        return self.steps // num_points(self.patch.taps) if self.patch else 0
 
     @property
     def rows(self) -> int:
         """Those of a tile that can be in the result."""
-        return min(self.lhs.width, volume(self.form.rows))
+        return min(self.lhs.width, num_points(self.spec.m))
 
     @property
     def absent(self) -> int:
@@ -140,15 +140,15 @@ class Tiling:
         """The columns that one warp writes."""
         if self.split == 1:
             return self.rhs.width
-        fold = self.form.longest_fold(self.form.columns)
+        fold = self.spec.count_combined(self.spec.n)
         granule = math.lcm(self.mma.granule_for(self.rhs), fold)
         return piece_width(self.rows, self.rhs.width, granule, WARPS * self.consumers * self.split)
 
     @cached_property
     def room(self) -> int:
         """Shared memory for operands."""
-        slot = Epilogue.bytes_a_slot(self.form, self.mma, self.piece, self.consumers)
-        ahead = self.fetched and self.fetched * len(matrices(self.form, self.mma))
+        slot = Epilogue.bytes_a_slot(self.spec, self.mma, self.piece, self.consumers)
+        ahead = self.fetched and self.fetched * len(matrices(self.spec, self.mma))
         others = self.slots * slot + ahead * WARPS * self.consumers * PANEL_BYTES
         others += TILE_ALIGNMENT * bool(self.patch)  # For its line of zeros.
         return self.gpu.shared_bytes_per_block - others - BARRIER_BYTES
@@ -156,7 +156,7 @@ class Tiling:
     @cached_property
     def resident(self) -> bool:
         """Whether the right operand is the same for every tile, and stays in shared memory."""
-        same = self.shape[2] == 1 and self.rhs.value.vars.isdisjoint(self.form.batch)
+        same = self.shape[2] == 1 and self.rhs.value.vars.isdisjoint(self.spec.batch)
         ahead = 2 * self.patch.bytes if self.patch else min(4, self.steps + 1) * self.lhs.bytes
         needed = self.steps * self.rhs.bytes + ahead
         fits = self.steps <= MAX_RESIDENT_STEPS and needed <= self.room
@@ -186,7 +186,7 @@ class Tiling:
 
     @property
     def fits(self) -> bool:
-        partials = partial_bytes(self.form.accumulator, self.rows, self.rhs.width, self.piece)
+        partials = partial_bytes(self.spec.accumulator, self.rows, self.rhs.width, self.piece)
         if self.split > 1 and partials > self.room:
             return False
         # From a patch, a thread also holds its part of the left operand, for two taps.
@@ -200,7 +200,7 @@ class Tiling:
 
         The copy engine is slow over absent lines. Both tiles store the same bits.
         """
-        extent, combines = volume(operand.across), any(s.combiner for s in self.form.stores)
+        extent, combines = num_points(operand.across), any(s.combiner for s in self.spec.stores)
         by_lines = operand is self.lhs and not operand.transposed
         aligned = by_lines or extent * min(2, operand.value.type.bytes) % 16 == 0
         return bool(operand.box) and extent > operand.width and aligned and not combines
@@ -209,5 +209,5 @@ class Tiling:
     def loads_early(self) -> bool:
         """Whether a block with one small tile makes its epilogue's loads before its products."""
         alone = self.waves == 1 and self.slabs == 1 and self.piece <= 2 * PART
-        few = early_words(self.form, self.piece) <= MAX_EARLY_WORDS
+        few = early_words(self.spec, self.piece) <= MAX_EARLY_WORDS
         return alone and few and isinstance(self.mma, Wgmma) and not self.fetched

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from mixr.algebra.index import ZERO, Expr, volume
+from mixr.algebra.index import ZERO, Expr, num_points
 from mixr.dtypes import i32
-from mixr.schedules.builder import Cell, Value
+from mixr.schedules.builder import IterArg, Value
 from mixr.schedules.gpu.common.layout import Layout
 from mixr.schedules.gpu.common.mma import Mma
 from mixr.schedules.gpu.common.tiles import Corner
@@ -37,8 +37,8 @@ def sum_over(
     """
     team, ring = feed.team, feed.ring
     b, axes = team.b, layouts[0].axes
-    totals = [Cell(b.constant(mma.accumulator, 0, axes)) for _ in layouts]
-    previous = Cell(b.constant(i32, 0))
+    totals = [IterArg(b.constant(mma.accumulator, 0, axes)) for _ in layouts]
+    previous = IterArg(b.constant(i32, 0))
     with b.loop(steps, [*totals, previous, ring.turn]) as step:
         stage = ring.take()
         lhs, rhs = feed.tiles(stage) + (resident.tiles(step) if resident else [])
@@ -46,11 +46,11 @@ def sum_over(
             total.value = mma.start(layout, lhs, rhs, total.value if steps > 1 else None)
         if steps > 1:
             mma.wait(team, len(layouts))
-            ring.release(b.variable(previous.value, feed.stages), [b.index(step) > 0])
+            ring.release(b.bind_variable(previous.value, feed.stages), [b.index(step) > 0])
         previous.value = b.index(stage)
     started()
     results = mma.wait(team, 0, *(total.value for total in totals))
-    ring.release(b.variable(previous.value, feed.stages))
+    ring.release(b.bind_variable(previous.value, feed.stages))
     return results
 
 
@@ -68,10 +68,10 @@ def sum_over_patches(
 
     `filters` has a stage for each step. `started` is called once the tile's last stages are taken.
     """
-    team, b, taps = patches.team, patches.team.b, volume(patches.patch.taps)
+    team, b, taps = patches.team, patches.team.b, num_points(patches.patch.taps)
     # Registers of an unfinished product cannot cross a loop's end, so each trip has many.
     unrolled = max(n for n in range(1, MAX_UNROLLED_TAPS + 1) if taps % n == 0)
-    totals = [Cell(b.constant(mma.accumulator, 0, layout.axes)) for layout in layouts]
+    totals = [IterArg(b.constant(mma.accumulator, 0, layout.axes)) for layout in layouts]
     state = [*totals, patches.ring.turn, filters.ring.turn]
 
     def multiply(stage: Expr, corner: Corner, first_tap: Expr, first_step: Expr) -> None:
@@ -93,11 +93,11 @@ def sum_over_patches(
         if not resident:
             filters.ring.release(taken[-1])
 
-    count = volume(patches.outer_taps) * depth_steps
+    count = num_points(patches.outer_taps) * depth_steps
     with b.loop(count, state) as number:
         stage = patches.ring.take()
         if resident:
-            with b.when(b.index(number).equals(count - 1)):
+            with b.if_then(b.index(number).equals(count - 1)):
                 started()
         here = corner._replace(point=corner.point.along(patches.outer_taps, number // depth_steps))
         with b.loop(taps // unrolled, state) as trip:

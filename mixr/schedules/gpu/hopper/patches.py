@@ -13,13 +13,13 @@ from functools import cached_property, lru_cache
 from mixr.algebra.index import (
     ZERO,
     Expr,
-    Guards,
+    Predicate,
     Var,
-    guards,
+    delinearize_onto,
+    num_points,
     packed_strides,
-    spread,
-    total,
-    volume,
+    simplify_predicate,
+    sum_exprs,
 )
 from mixr.algebra.kernel_spec import Axes
 from mixr.algebra.scalar import Load
@@ -44,23 +44,27 @@ class Image:
 
     box: Box
     pixel: Expr
-    guards: Guards
+    predicate: Predicate
     rows: Axes
 
     @staticmethod
     @lru_cache(maxsize=8)  # Each tiling of one kernel asks again.
     def of(load: Load, rows: Axes, taps: Axes, channels: Axes) -> "Image | None":
-        channel, moving = Var("channel", volume(channels)), {*rows, *taps}
-        rest = load.offset.substitute(spread(channel.expr, channels)) - channel.expr
+        channel, moving = Var("channel", num_points(channels)), {*rows, *taps}
+        rest = load.offset.substitute(delinearize_onto(channel.expr, channels)) - channel.expr
         pitch = math.gcd(*(k for atom, k in rest.terms if atom in moving))
-        plain = channel not in rest.vars and not any(rest.divisions()) and pitch >= channel.extent
-        if not plain or not all(guard.index.vars <= moving for guard in load.guards):
+        plain = (
+            channel not in rest.vars and not any(rest.find_divisions()) and pitch >= channel.extent
+        )
+        if not plain or not all(guard.index.vars <= moving for guard in load.predicate):
             return None
-        plane = total([rest.constant % pitch, *(Expr((t,)) for t in rest.terms if t[1] % pitch)])
+        plane = sum_exprs(
+            [rest.constant % pitch, *(Expr((t,)) for t in rest.terms if t[1] % pitch)]
+        )
         pixels = (length_of(load.buffer.type) - plane.bounds[1] - channel.extent) // pitch + 1
         line = Var("pixel", pixels)
         box = Box.of(load.buffer, line.expr * pitch + plane + channel.expr, (line,), (channel,))
-        image = box and Image(box, (rest - plane) // pitch, load.guards, rows)
+        image = box and Image(box, (rest - plane) // pitch, load.predicate, rows)
         return image if image and pixels > 1 and min(image.jumps) >= 0 else None
 
     @cached_property
@@ -94,7 +98,7 @@ class Patch:
     @cached_property
     def moved(self) -> Expr:
         """The pixels that the taps move by, from the least."""
-        moved = total(tap.expr * (self.image.pixel.stride(tap) or 0) for tap in self.taps)
+        moved = sum_exprs(tap.expr * (self.image.pixel.stride(tap) or 0) for tap in self.taps)
         return moved - moved.bounds[0]
 
     @cached_property
@@ -125,7 +129,7 @@ def patches_of(operand: Operand) -> list[Patch]:
     image = Image.of(load, operand.across, taps, operand.depth)
     starts = [i for i, tap in enumerate(taps) if tap.extent > 1]
     each = [Patch(image, taps[i:], operand.width) for i in starts[::-1]] if image else []
-    return [patch for patch in each if 2 * patch.lines <= volume(patch.taps) * patch.width]
+    return [patch for patch in each if 2 * patch.lines <= num_points(patch.taps) * patch.width]
 
 
 class Patches:
@@ -134,7 +138,9 @@ class Patches:
     def __init__(self, team: Team, operand: Operand, patch: Patch, stages: int):
         self.team, self.operand, self.patch, self.stages = team, operand, patch, stages
         dtype, self.zeros = operand.value.type, stages * patch.lines
-        memory = team.b.scratch(dtype, (self.zeros + 1) * panel_width(dtype), TILE_ALIGNMENT)
+        memory = team.b.allocate_scratch(
+            dtype, (self.zeros + 1) * panel_width(dtype), TILE_ALIGNMENT
+        )
         self.tile = Tile(memory, ZERO, self.zeros + 1)
         self.map = patch.image.box.tensor_map(team, patch.copies[1])
         self.outer_taps = operand.taps[: -len(patch.taps)]
@@ -167,13 +173,13 @@ class Patches:
         along_rows = patch.first(point, row) - patch.first(point, corner.row)
         line = b.index(stage * patch.lines + along_rows, i32)
         line += b.index(patch.moved.substitute(at), i32)
-        if inside := guards(patch.image.guards, at):
-            line = b.holds(inside).choose(line, self.zeros)
+        if inside := simplify_predicate(patch.image.predicate, at):
+            line = b.test_predicate(inside).select(line, self.zeros)
         tile, part = self.tile, layout.narrowed(self.operand.step)
-        first = tile.offset(b, b.variable(line, tile.lines), self.team.lane // WARP_ROWS * 8)
+        first = tile.offset(b, b.bind_variable(line, tile.lines), self.team.lane // WARP_ROWS * 8)
         # Within a swizzled line, a column's place differs from the first's by its own bits.
         addresses = [b.index(first, i32) ^ column for column in range(0, part.width, 16)]
         piece = part.narrowed(16).axes
         pieces = [b.result(simt.LoadMatrixOp, tile.dtype, piece, tile.memory, x) for x in addresses]
-        elements = range(volume(part.axes))
+        elements = range(num_points(part.axes))
         return part, b.result(simt.PickOp, tile.dtype, part.axes, *pieces, elements=elements)

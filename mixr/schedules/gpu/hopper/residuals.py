@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from mixr.algebra import scalar
-from mixr.algebra.index import ZERO, Bound, Expr
+from mixr.algebra.index import ZERO, Expr, RangeCheck
 from mixr.algebra.kernel_spec import Contract
 from mixr.algebra.scalar import Load, Scalar
 from mixr.dialects import simt
@@ -24,12 +24,12 @@ from mixr.schedules.gpu.tma.warp_specialization import WARPS
 MAX_MATRICES = 2
 
 
-def matrices(form: Contract, mma: Mma) -> dict[Load, Box]:
+def matrices(spec: Contract, mma: Mma) -> dict[Load, Box]:
     """The stores' loads that the copy engine can bring in the layout of the result."""
     found: dict[Load, Box] = {}
-    for load in scalar.loads(store.value for store in form.stores if isinstance(mma, Wgmma)):
-        plain = load.type.bytes == 2 and not load.guards and load.vars <= set(form.axes)
-        if plain and (box := Box.of(load.buffer, load.offset, form.rows, form.columns)):
+    for load in scalar.find_loads(store.value for store in spec.stores if isinstance(mma, Wgmma)):
+        plain = load.type.bytes == 2 and not load.predicate and load.vars <= set(spec.axes)
+        if plain and (box := Box.of(load.buffer, load.offset, spec.m, spec.n)):
             found[load] = box
     return dict(list(found.items())[:MAX_MATRICES])
 
@@ -37,14 +37,14 @@ def matrices(form: Contract, mma: Mma) -> dict[Load, Box]:
 class Residuals:
     """`slots` divides the number of panels that a warp has of one tile."""
 
-    def __init__(self, work: Work, form: Contract, mma: Mma, slabs: int, width: int, slots: int):
+    def __init__(self, work: Work, spec: Contract, mma: Mma, slabs: int, width: int, slots: int):
         self.work, self.team = work, (team := work.team)
         self.slots, self.across = slots, ceil_div(width, PART)
-        self.panels, self.boxes = slabs * self.across, matrices(form, mma)
+        self.panels, self.boxes = slabs * self.across, matrices(spec, mma)
         count = WARPS * team.consumers * slots
         self.maps = [box.tensor_map(team, WARP_ROWS) for box in self.boxes.values()]
         self.memory = [
-            team.b.scratch(load.type, count * WARP_ROWS * PART, TILE_ALIGNMENT)
+            team.b.allocate_scratch(load.type, count * WARP_ROWS * PART, TILE_ALIGNMENT)
             for load in self.boxes
         ]
         self.barriers, self.parity = team.mbarriers(count, 1), team.counter()
@@ -78,8 +78,10 @@ class Residuals:
     def _request_of(self, tile: Expr, locate: Callable[[Expr], Corner], panel: int) -> None:
         """Of a tile that may be past the last."""
         team, b = self.team, self.team.b
-        corner = locate(b.variable(b.index(tile).at_most(team.tiles - 1), team.tiles))
-        self._request(corner, panel, team.elected() & b.holds((Bound(tile, team.tiles),)))
+        corner = locate(b.bind_variable(b.index(tile).min(team.tiles - 1), team.tiles))
+        self._request(
+            corner, panel, team.elected() & b.test_predicate((RangeCheck(tile, team.tiles),))
+        )
 
     def _request(self, corner: Corner, panel: int, asks: Value) -> None:
         b, (slot, tiles) = self.team.b, self._slot(panel)

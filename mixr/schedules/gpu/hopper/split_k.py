@@ -9,12 +9,12 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
-from mixr.algebra.index import ZERO, Bound, Expr, volume
+from mixr.algebra.index import ZERO, Expr, RangeCheck, num_points
 from mixr.dialects import simt
 from mixr.dialects.simt import WARP
 from mixr.dialects.syntax import buffer_type
 from mixr.dtypes import DType, i8
-from mixr.schedules.builder import Cell, Element, Value, arranged, ceil_div
+from mixr.schedules.builder import IterArg, RegisterAxis, Value, ceil_div, sort_axes
 from mixr.schedules.gpu.common.layout import WARP_ROWS, Layout
 from mixr.schedules.gpu.tma.warp_specialization import Team
 from mixr.targets import Gpu
@@ -51,11 +51,11 @@ class Partials:
     def __init__(self, team: Team, dtype: DType, rows: int, width: int, piece: int):
         self.team, self.dtype, self.piece = team, dtype, piece
         self.strips, self.pieces = ceil_div(rows, WARP_ROWS), width // piece
-        self.run = Element("z", 16 // dtype.bytes)
+        self.run = RegisterAxis("z", 16 // dtype.bytes)
         if team.split > 1:
             b, size = team.b, partial_bytes(dtype, rows, width, piece)
             if size > b.scratch_bytes:
-                b.scratch(i8, size - b.scratch_bytes)
+                b.allocate_scratch(i8, size - b.scratch_bytes)
             types = [buffer_type(dtype, size // dtype.bytes)]
             self.memory = b.emit(simt.ScratchOp.make([], types, offset=0)).results[0]
 
@@ -73,7 +73,7 @@ class Partials:
 
     @contextmanager
     def joined(
-        self, layout: Layout, total: Cell, state: Sequence[Cell], merge: Callable[..., None]
+        self, layout: Layout, total: IterArg, state: Sequence[IterArg], merge: Callable[..., None]
     ) -> Iterator[None]:
         """In the body, `total` is this warp's piece of the whole sum, and `state` is for its rows.
 
@@ -84,7 +84,7 @@ class Partials:
             yield
             return
         team.consumers_barrier()  # Other warps may still be reading the operands.
-        with b.when(b.holds((Bound(team.warp, self.strips),))):
+        with b.if_then(b.test_predicate((RangeCheck(team.warp, self.strips),))):
             starts = range(0, layout.width, self.piece)
             pieces = [layout.part(total.value, start, self.piece)[1] for start in starts]
             self._publish([*pieces, *(cell.value for cell in state)])
@@ -95,7 +95,7 @@ class Partials:
         firsts += [
             ZERO + sum(map(self._chunks, pieces + shapes[1:i])) for i in range(1, len(shapes))
         ]
-        with b.when(b.holds((Bound(self._number, self.strips * self.pieces),))):
+        with b.if_then(b.test_predicate((RangeCheck(self._number, self.strips * self.pieces),))):
             for cell, first, like in zip([total, *state], firsts, shapes):
                 cell.value = self._read(0, first, like)
             for rank in range(1, team.split):
@@ -105,7 +105,7 @@ class Partials:
 
     def _chunks(self, value: Value) -> int:
         """A lane moves 16 bytes at a time."""
-        return ceil_div(volume(value.axes), self.run.extent)
+        return ceil_div(num_points(value.axes), self.run.extent)
 
     def _offset(self, strip: Expr, chunk: Expr) -> Expr:
         return ((chunk * self.strips + strip) * WARP + self.team.lane) * self.run.extent
@@ -113,9 +113,9 @@ class Partials:
     def _publish(self, values: Sequence[Value]) -> None:
         team, first = self.team, 0
         for value in values:
-            chunk, count = Element("y", self._chunks(value)), volume(value.axes)
+            chunk, count = RegisterAxis("y", self._chunks(value)), num_points(value.axes)
             elements = [i % count for i in range(chunk.extent * self.run.extent)]
-            padded = value.pick(elements, arranged([chunk, self.run]))
+            padded = value.shuffle(elements, sort_axes([chunk, self.run]))
             offset = self._offset(team.warp, chunk.expr + first) + self.run.expr
             team.evaluator.memory.store(padded, self.memory, offset)
             first += chunk.extent
@@ -127,5 +127,5 @@ class Partials:
             b.result(simt.LoadPeerOp, self.dtype, (self.run,), self.memory, offset, rank)
             for offset in offsets
         ]
-        elements = range(volume(like.axes))
+        elements = range(num_points(like.axes))
         return b.result(simt.PickOp, self.dtype, like.axes, *chunks, elements=elements)

@@ -7,12 +7,12 @@ from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 
-from mixr.algebra.index import ZERO, Expr, delinearize, volume
+from mixr.algebra.index import ZERO, Expr, delinearize, num_points
 from mixr.algebra.kernel_spec import Attention
 from mixr.algebra.scalar import Scalar
 from mixr.dialects.simt import SWIZZLE_BYTES
 from mixr.dtypes import f16
-from mixr.schedules.builder import Cell, Value, ceil_div, round_up
+from mixr.schedules.builder import IterArg, Value, ceil_div, round_up
 from mixr.schedules.common.evaluate import Point, Scheduled
 from mixr.schedules.common.masks import is_positional
 from mixr.schedules.common.repair import repair_registers
@@ -37,7 +37,7 @@ GAIN = 2.0**15 / MAX_WEIGHT
 
 @dataclass(frozen=True)
 class Tiling:
-    form: Attention
+    spec: Attention
     gpu: Gpu
     first: Mma
     second: Mma
@@ -69,17 +69,17 @@ class Tiling:
 
     @property
     def shape(self) -> tuple[int, int, int]:
-        rows, columns = (ceil_div(volume(o.across), o.width) for o in (self.query, self.value))
-        return volume(self.form.batch), rows, columns
+        rows, columns = (ceil_div(num_points(o.across), o.width) for o in (self.query, self.value))
+        return num_points(self.spec.batch), rows, columns
 
     @property
     def key_blocks(self) -> int:
-        return ceil_div(volume(self.form.keys), self.key.width)
+        return ceil_div(num_points(self.spec.seq_kv), self.key.width)
 
     @property
     def streams(self) -> bool:
         """Whether the queries are too deep to stay, and come again with each block of keys."""
-        return self.key.step < volume(self.form.depth)
+        return self.key.step < num_points(self.spec.head_dim)
 
     @property
     def stages(self) -> tuple[tuple[list[Operand], int], tuple[list[Operand], int]]:
@@ -96,9 +96,9 @@ class Tiling:
         gpu, height, keys = self.gpu, self.height, self.key.width
         shared = sum(count * stage_bytes(operands, self.threads) for operands, count in self.stages)
         shared += self.second.scratch_bytes(self.query.width, keys)
-        sums = height * (keys + self.value.width) // gpu.lanes * self.form.accumulator.bytes // 4
-        words = sums + len(score_matrices(self.form)) * height * keys // gpu.lanes // 2
-        words += 8 * bool(self.form.softmax and is_positional(self.form))
+        sums = height * (keys + self.value.width) // gpu.lanes * self.spec.accumulator.bytes // 4
+        words = sums + len(score_matrices(self.spec)) * height * keys // gpu.lanes // 2
+        words += 8 * bool(self.spec.softmax and is_positional(self.spec))
         words += staging_words(self.stages[not self.streams][0], self.threads, gpu)
         if isinstance(self.first, WarpMma):
             slices = self.query.step // self.first.depth_granule if self.held else 0
@@ -116,7 +116,10 @@ class Tiling:
     def cycles(self) -> float:
         """An estimate for one multiprocessor, from the chip's rates."""
         rows, keys, rates = self.query.width, self.key.width, dict(self.gpu.rates)
-        depth, size = round_up(volume(self.form.depth), self.key.step), self.first.inputs.bytes
+        depth, size = (
+            round_up(num_points(self.spec.head_dim), self.key.step),
+            self.first.inputs.bytes,
+        )
         both = keys * (depth + self.value.width)
         arithmetic = 2 * rows * both / rates.get(self.first.unit, rates["f32"])
         softmax = 2 * rows * (8 * keys + self.value.width) / rates["f32"]
@@ -129,25 +132,28 @@ class Tiling:
         )
 
 
-def attention(form: Attention, gpu: Gpu) -> Iterator[Candidate]:
-    fitting = (tiling for tiling in _tilings(arranged(form, 64), gpu) if tiling.fits)
+def attention(spec: Attention, gpu: Gpu) -> Iterator[Candidate]:
+    fitting = (tiling for tiling in _tilings(arranged(spec, 64), gpu) if tiling.fits)
     ranked = sorted(fitting, key=lambda tiling: (tiling.streams, tiling.cycles))
     return (Candidate(tiling.knobs, partial(_attention, tiling)) for tiling in ranked)
 
 
-def _tilings(form: Attention, gpu: Gpu) -> Iterator[Tiling]:
-    first = matrix_unit(gpu, (form.query, form.key), form.product_type)
-    second = matrix_unit(gpu, (form.value,), form.accumulator, least_bits=16)
+def _tilings(spec: Attention, gpu: Gpu) -> Iterator[Tiling]:
+    first = matrix_unit(gpu, (spec.query, spec.key), spec.qk_type)
+    second = matrix_unit(gpu, (spec.value,), spec.accumulator, least_bits=16)
     if not first or not second:
-        first, second = Fma(form.product_type), Fma(form.accumulator)
-    query = first.operand(form.query, form.rows, form.depth)
-    key = first.operand(form.key, form.keys, form.depth)
-    value = second.operand(form.value, form.columns, form.keys)
+        first, second = Fma(spec.qk_type), Fma(spec.accumulator)
+    query = first.operand(spec.query, spec.seq_q, spec.head_dim)
+    key = first.operand(spec.key, spec.seq_kv, spec.head_dim)
+    value = second.operand(spec.value, spec.head_dim_v, spec.seq_kv)
 
-    depth, granule = volume(form.depth), max(first.granule_for(key), second.depth_granule, 16)
+    depth, granule = (
+        num_points(spec.head_dim),
+        max(first.granule_for(key), second.depth_granule, 16),
+    )
     resident = [round_up(depth, first.depth_granule)] if depth <= MAX_RESIDENT_DEPTH else []
-    all_keys = round_up(volume(form.keys), granule)
-    all_columns = round_up(volume(form.columns), second.granule_for(value))
+    all_keys = round_up(num_points(spec.seq_kv), granule)
+    all_columns = round_up(num_points(spec.head_dim_v), second.granule_for(value))
     for step, warps, height, keys, columns in itertools.product(
         dict.fromkeys([*resident, depth_step(first, depth)]),
         [n for n in (8, 4) if n * gpu.lanes <= MAX_THREADS],
@@ -157,19 +163,19 @@ def _tilings(form: Attention, gpu: Gpu) -> Iterator[Tiling]:
     ):
         tiles = query.tiled(warps * height, step), key.tiled(keys, step), value.tiled(columns, keys)
         for held in (True, False) if step >= depth and isinstance(first, WarpMma) else (False,):
-            for lazy in (True, False) if may_be_lazy(form) and keys < all_keys else (False,):
-                yield Tiling(form, gpu, first, second, *tiles, warps, held, lazy)
+            for lazy in (True, False) if may_be_lazy(spec) and keys < all_keys else (False,):
+                yield Tiling(spec, gpu, first, second, *tiles, warps, held, lazy)
 
 
 def _attention(t: Tiling) -> Scheduled:
-    form, block = t.form, Block(t.gpu, t.threads, math.prod(t.shape))
+    spec, block = t.spec, Block(t.gpu, t.threads, math.prod(t.shape))
     b, evaluator, blocks = (
         block.b,
         block.evaluator,
-        KeyBlocks(block, form, t.query.width, t.key.width),
+        KeyBlocks(block, spec, t.query.width, t.key.width),
     )
     queries, values = (Pipeline(block, *each) for each in t.stages)
-    warp = b.variable(block.warp_value, t.warps)
+    warp = b.bind_variable(block.warp_value, t.warps)
     by_key, by_column = (
         replace(mma.layout(block, operand, warp), height=t.height)
         for mma, operand in ((t.first, t.key), (t.second, t.value))
@@ -178,15 +184,15 @@ def _attention(t: Tiling) -> Scheduled:
     # Under a causal mask the last rows take longest, so they go first.
     tile = t.shape[1] - 1 - tile
     point, row, column = (
-        Point().along(form.batch, batch),
+        Point().along(spec.batch, batch),
         tile * t.query.width,
         column * t.value.width,
     )
-    rows, trips = point.along(form.rows, row + by_key.row), blocks.trips(tile)
-    softmax = OnlineSoftmax(form, by_key, blocks.scale)
-    total = Cell(b.constant(form.accumulator, 0, by_column.axes))
+    rows, trips = point.along(spec.seq_q, row + by_key.row), blocks.trips(tile)
+    softmax = OnlineSoftmax(spec, by_key, blocks.scale)
+    total = IterArg(b.constant(spec.accumulator, 0, by_column.axes))
     flushes = isinstance(t.second, WarpMma) and t.second.instruction.flushes
-    gain = GAIN if flushes and form.softmax and t.second.inputs is f16 else 1
+    gain = GAIN if flushes and spec.softmax and t.second.inputs is f16 else 1
 
     def places(first_key: Expr) -> list[Place]:
         return [(first_key, ZERO), (column, first_key)][t.streams :]
@@ -204,29 +210,29 @@ def _attention(t: Tiling) -> Scheduled:
 
     def visit(trip: Value | int, settled: dict[Scalar, Value]) -> None:
         first_key, finish = blocks.first_key(trips, trip), lambda: None
-        stage = ZERO if isinstance(trip, int) else b.variable(trip, blocks.count)
+        stage = ZERO if isinstance(trip, int) else b.bind_variable(trip, blocks.count)
         values.wait(0)
         if t.streams:
             values.begin(ZERO, point, places(first_key))()
             products = queries.sum_over(t.first, by_key, point, (row, first_key))
         else:
             if blocks.count > 1:  # After the last trip, a block that nothing reads.
-                following = b.variable((trips.last_block - trip - 1).at_least(0), blocks.count - 1)
+                following = b.bind_variable((trips.last_block - trip - 1).max(0), blocks.count - 1)
                 finish = values.begin(stage + 1, point, places(following * t.key.width))
             keys = values.tiles(stage)[0]
             products = (
                 held(keys) if held else t.first.start(by_key, queries.tiles(ZERO)[0], keys, None)
             )
         key = first_key + by_key.column
-        here = rows.along(form.keys, key)
-        given = {form.product: repair_registers(evaluator, form.terms, products, here), **settled}
-        scores = evaluator.value(blocks.score, here, given).over(by_key.axes)
+        here = rows.along(spec.seq_kv, key)
+        given = {spec.qk: repair_registers(evaluator, spec.terms, products, here), **settled}
+        scores = evaluator.value(blocks.score, here, given).broadcast(by_key.axes)
         weights, rescale, moved = blocks.without_overhang(scores, key), None, None
-        if form.softmax:
+        if spec.softmax:
             weights, rescale, moved = softmax.update(weights, t.lazy and not isinstance(trip, int))
         weights = (weights if gain == 1 else weights * gain).to(t.second.inputs)
         if rescale and not isinstance(trip, int):
-            with b.when(moved, [total]) if moved else nullcontext():
+            with b.if_then(moved, [total]) if moved else nullcontext():
                 total.value *= rescale
         total.value = t.second.start(
             by_column, (by_key, weights), values.tiles(stage)[-1], total.value
@@ -235,15 +241,17 @@ def _attention(t: Tiling) -> Scheduled:
 
     visit(0, {})
     for start, stop, settled in blocks.loops(trips):
-        with b.between(start, stop, 1, [*softmax.state, total]) as trip:
+        with b.for_range(start, stop, 1, [*softmax.state, total]) as trip:
             visit(trip, settled)
     values.drain()
 
     given: dict[Scalar, Value] = {}
-    if form.softmax:
-        given[form.maximum], given[form.sum] = softmax.finish()
+    if spec.softmax:
+        given[spec.row_max], given[spec.row_sum] = softmax.finish()
     for start in range(0, t.value.width, PART):
         part, value = by_column.part(total.value, start, min(PART, t.value.width - start))
-        given[form.total] = value if gain == 1 else value * (1 / gain)
-        evaluator.store(form.stores, rows.along(form.columns, column + start + part.column), given)
+        given[spec.acc] = value if gain == 1 else value * (1 / gain)
+        evaluator.store(
+            spec.stores, rows.along(spec.head_dim_v, column + start + part.column), given
+        )
     return block.scheduled(t.first.unit, blocks.share)

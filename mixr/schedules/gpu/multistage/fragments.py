@@ -13,11 +13,18 @@ from typing import Any
 
 import numpy as np
 
-from mixr.algebra.index import ZERO, Bound, Expr, Var, guards, volume
+from mixr.algebra.index import ZERO, Expr, RangeCheck, Var, num_points, simplify_predicate
 from mixr.algebra.scalar import Scalar
 from mixr.dialects import simt
 from mixr.dtypes import DType, f32
-from mixr.schedules.builder import Element, Value, arranged, grid, numbered, round_up
+from mixr.schedules.builder import (
+    RegisterAxis,
+    Value,
+    enumerate_coordinates,
+    flatten_coordinates,
+    round_up,
+    sort_axes,
+)
 from mixr.schedules.common.evaluate import Point
 from mixr.schedules.gpu.common.block import Block
 from mixr.schedules.gpu.common.layout import PART, Layout
@@ -88,9 +95,9 @@ class WarpMma(Mma):
     def _depth(self, block: Block, chunk: int, share: int) -> tuple[Expr, dict[Var, Expr]]:
         """Where a thread's `share` elements are in the depth, and how to make them one axis."""
         which, within, flat = (
-            Element("e3", share // chunk),
-            Element("e4", chunk),
-            Element("e5", share),
+            RegisterAxis("e3", share // chunk),
+            RegisterAxis("e4", chunk),
+            RegisterAxis("e5", share),
         )
         group = _packed(block.lane, self.instruction.a.lane, "k")
         depth = (which.expr * self.groups + group) * chunk + within.expr
@@ -100,7 +107,7 @@ class WarpMma(Mma):
         """The axis of a thread's lines of an operand, and where those are in its tile."""
         if left:
             return layout.row_axis, layout.row
-        d, tiles = self.instruction.d, Element("e0", layout.width // (self.lanes * self.held))
+        d, tiles = self.instruction.d, RegisterAxis("e0", layout.width // (self.lanes * self.held))
         in_element, in_lane = d.steps(self.across)
         ours = {by: 1 << i for i, by in enumerate(in_element)}
         ours |= {by: self.run << i for i, by in enumerate(in_lane)}
@@ -128,14 +135,17 @@ class WarpMma(Mma):
                 where = first + deeper * 8 + lane, start + lower * 8
             else:
                 where = start + lower * 8 + lane, first + deeper * 4 * chunk
-            operands, piece = (tile.memory, tile.offset(block.b, *where)), Element("e", 4 * chunk)
+            operands, piece = (
+                (tile.memory, tile.offset(block.b, *where)),
+                RegisterAxis("e", 4 * chunk),
+            )
             pieces.append(
                 block.b.result(
                     simt.LoadMatrixOp, tile.dtype, (piece,), *operands, transposed=transposed
                 )
             )
-        axes = arranged([lines, flat := Element("e5", share)])
-        line, k = (grid(axes)[axis] for axis in (lines, flat))
+        axes = sort_axes([lines, flat := RegisterAxis("e5", share)])
+        line, k = (enumerate_coordinates(axes)[axis] for axis in (lines, flat))
         matrix = k // chunk * 2 + line % 2 if left else line % 2 * 2 + k // chunk
         elements = (line // 2 * 4 + matrix) * chunk + k % chunk
         return block.b.result(simt.PickOp, tile.dtype, axes, *pieces, elements=elements.tolist())
@@ -145,16 +155,16 @@ class WarpMma(Mma):
         depth, flat = self._depth(layout.block, self.chunk, max(self.chunk, self.each))
         point, slices = point.along(operand.across, row + layout.row), []
         for first in range(0, operand.step, self.depth_granule):
-            inside = guards([Bound(depth + first, volume(operand.depth))])
+            inside = simplify_predicate([RangeCheck(depth + first, num_points(operand.depth))])
             here = point.along(operand.depth, depth + first)
             value = layout.block.evaluator.padded(operand.value, here, inside)
-            slices.append(value.over([layout.row_axis, *flat]).take(flat))
+            slices.append(value.broadcast([layout.row_axis, *flat]).take(flat))
         return slices
 
     def _as_operand(self, layout: Layout, value: Value) -> list[Value]:
         """Each slice of a result, as a left operand whose chunks are its runs."""
         (group, within), b = layout.column_axes, layout.block.b
-        flat = Element("e5", max(self.run, self.each))
+        flat = RegisterAxis("e5", max(self.run, self.each))
         if self.groups == self.lanes:
             starts = range(0, group.extent, flat.extent // self.run)
             at = flat.expr // self.run, flat.expr % self.run
@@ -162,8 +172,8 @@ class WarpMma(Mma):
         # Both lanes of a row need all of its depth.
         assert (self.groups, self.lanes) == (1, 2)
         other = b.result(simt.ShuffleXorOp, value.dtype, value.axes, value, lanes=layout.apart)
-        whose = Element("e6", 2)
-        both = b.index(layout.column_lane).equals(b.index(whose.expr)).choose(value, other)
+        whose = RegisterAxis("e6", 2)
+        both = b.index(layout.column_lane).equals(b.index(whose.expr)).select(value, other)
         at = {whose: flat.expr // self.run, within: flat.expr % self.run}
         return [both.take(at | {group: ZERO + i}) for i in range(group.extent)]
 
@@ -176,16 +186,18 @@ class WarpMma(Mma):
     def multiply(self, layout: Layout, a: Value, b: Value, total: Value) -> Value:
         """Adds the product of one slice."""
         i, builder, flat = self.instruction, layout.block.b, a.axes[-1]
-        tall = Element("m0", layout.height // LINES)
-        wide = Element("m1" if not self.swapped else "m", layout.width // (self.lanes * self.held))
-        tiles, (group, within) = Element("e0", wide.extent), layout.column_axes
+        tall = RegisterAxis("m0", layout.height // LINES)
+        wide = RegisterAxis(
+            "m1" if not self.swapped else "m", layout.width // (self.lanes * self.held)
+        )
+        tiles, (group, within) = RegisterAxis("e0", wide.extent), layout.column_axes
 
-        element = Element("m2", i.d.elements)
-        order = arranged([tall, wide, element])
+        element = RegisterAxis("m2", i.d.elements)
+        order = sort_axes([tall, wide, element])
         row = tall.expr * self._rows_a_thread + _packed(element.expr, i.d.element, self.down)
         column = wide.expr * self.held + _packed(element.expr, i.d.element, self.across)
         at = {group: column // self.run, layout.row_axis: row, within: column % self.run}
-        before, where = total.take(at, order), grid(order)
+        before, where = total.take(at, order), enumerate_coordinates(order)
         sums = builder.constant(total.dtype, 0, order) if self.sums_apart else before
         for first in range(0, flat.extent, self.each):
             operands = []
@@ -193,7 +205,7 @@ class WarpMma(Mma):
                 (a, i.b if self.swapped else i.a),
                 (b, i.a if self.swapped else i.b),
             ):
-                own = Element("m2", fragment.elements)
+                own = RegisterAxis("m2", fragment.elements)
                 row = tall.expr * self._rows_a_thread + _packed(
                     own.expr, fragment.element, self.down
                 )
@@ -205,7 +217,9 @@ class WarpMma(Mma):
             )
         sums = before + sums if self.sums_apart else sums
         places = {axis: at[axis].evaluate(where) for axis in total.axes}
-        return sums.pick(np.argsort(numbered(total.axes, places, volume(order))), total.axes)
+        return sums.shuffle(
+            np.argsort(flatten_coordinates(total.axes, places, num_points(order))), total.axes
+        )
 
     def start(
         self, layout: Layout, a: Staged | tuple[Layout, Value], b: Staged, total: Value | None
@@ -241,7 +255,7 @@ class WarpMma(Mma):
                 self.multiply(part, a, self.read(part, b, False, first, chunk), value)
                 for part, value in zip(layouts, sums)
             ]
-        elements = range(volume(layout.axes))
+        elements = range(num_points(layout.axes))
         return layout.block.b.result(
             simt.PickOp, total.dtype, layout.axes, *sums, elements=elements
         )

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 
-from mixr.algebra.index import delinearize, volume
+from mixr.algebra.index import delinearize, num_points
 from mixr.algebra.kernel_spec import Contract
 from mixr.dialects.simt import SWIZZLE_BYTES
-from mixr.schedules.builder import ceil_div, power_of_two
+from mixr.schedules.builder import ceil_div, next_power_of_two
 from mixr.schedules.common.evaluate import Point, Scheduled
 from mixr.schedules.common.repair import repair_registers
 from mixr.schedules.common.space import Candidate
@@ -35,7 +35,7 @@ MAX_THREADS = 256
 
 @dataclass(frozen=True)
 class Tiling:
-    form: Contract
+    spec: Contract
     gpu: Gpu
     mma: Mma
     lhs: Operand
@@ -60,8 +60,8 @@ class Tiling:
 
     @property
     def shape(self) -> tuple[int, int, int]:
-        rows, columns = (ceil_div(volume(o.across), o.width) for o in (self.lhs, self.rhs))
-        return volume(self.form.batch), rows, columns
+        rows, columns = (ceil_div(num_points(o.across), o.width) for o in (self.lhs, self.rhs))
+        return num_points(self.spec.batch), rows, columns
 
     @property
     def shared_bytes(self) -> int:
@@ -79,11 +79,11 @@ class Tiling:
 
     @property
     def fits(self) -> bool:
-        gpu, form = self.gpu, self.form
+        gpu, spec = self.gpu, self.spec
         return (
             self.shared_bytes <= gpu.shared_bytes_per_block
             and self.registers <= gpu.registers_per_thread
-            and self.part[1] % form.longest_fold(form.columns) == 0
+            and self.part[1] % spec.count_combined(spec.n) == 0
         )
 
     @property
@@ -99,28 +99,28 @@ class Tiling:
         work = arithmetic + 0.3 * read / SWIZZLE_BYTES + moved / 100
         # Smaller blocks share a multiprocessor, and fill each other's waits.
         waits = 700 / max(self.stages - 1, 1) * self.threads / MAX_THREADS
-        steps = ceil_div(volume(self.form.depth), self.lhs.step)
+        steps = ceil_div(num_points(self.spec.k), self.lhs.step)
         waves = ceil_div(math.prod(self.shape), self.gpu.multiprocessors)
         return waves * (steps * (work + waits) + 500 + self.lhs.width * self.rhs.width / 16)
 
 
-def contract(form: Contract, gpu: Gpu) -> Iterator[Candidate]:
-    fitting = (tiling for tiling in _tilings(with_inner_columns(form), gpu) if tiling.fits)
+def contract(spec: Contract, gpu: Gpu) -> Iterator[Candidate]:
+    fitting = (tiling for tiling in _tilings(with_inner_columns(spec), gpu) if tiling.fits)
     ranked = sorted(fitting, key=lambda tiling: tiling.cycles)
     return (Candidate(tiling.knobs, partial(_contract, tiling)) for tiling in ranked)
 
 
-def _tilings(form: Contract, gpu: Gpu) -> Iterator[Tiling]:
-    mma = matrix_unit(gpu, (form.lhs, form.rhs), form.accumulator, form.tf32) or Fma(
-        form.accumulator
+def _tilings(spec: Contract, gpu: Gpu) -> Iterator[Tiling]:
+    mma = matrix_unit(gpu, (spec.lhs, spec.rhs), spec.accumulator, spec.tf32) or Fma(
+        spec.accumulator
     )
-    lhs = mma.operand(form.lhs, form.rows, form.depth)
-    rhs = mma.operand(form.rhs, form.columns, form.depth)
-    step = depth_step(mma, volume(form.depth))
-    steps, granule = ceil_div(volume(form.depth), step), mma.granule_for(rhs)
+    lhs = mma.operand(spec.lhs, spec.m, spec.k)
+    rhs = mma.operand(spec.rhs, spec.n, spec.k)
+    step = depth_step(mma, num_points(spec.k))
+    steps, granule = ceil_div(num_points(spec.k), step), mma.granule_for(rhs)
     deepest = 4 if copies_itself(lhs, gpu) and copies_itself(rhs, gpu) else 2
     heights, widths = (
-        [n for n in (256, 128, 64, 32, 16) if n <= max(32, power_of_two(volume(o.across)))]
+        [n for n in (256, 128, 64, 32, 16) if n <= max(32, next_power_of_two(num_points(o.across)))]
         for o in (lhs, rhs)
     )
     for rows, columns, warps in itertools.product(heights, widths, (8, 4, 2, 1)):
@@ -131,25 +131,25 @@ def _tilings(form: Contract, gpu: Gpu) -> Iterator[Tiling]:
             grid = min(grids, key=lambda grid: rows // grid[0] + columns // grid[1])
             tiles = lhs.tiled(rows, step), rhs.tiled(columns, step)
             for stages in range(min(steps, 2), min(steps, deepest) + 1):
-                yield Tiling(form, gpu, mma, *tiles, grid, stages)
+                yield Tiling(spec, gpu, mma, *tiles, grid, stages)
 
 
 def _contract(t: Tiling) -> Scheduled:
-    form, (batches, rows, columns), (height, width) = t.form, t.shape, t.part
+    spec, (batches, rows, columns), (height, width) = t.spec, t.shape, t.part
     block = Block(t.gpu, t.threads, math.prod(t.shape))
-    warp = block.b.variable(block.warp_value, math.prod(t.grid))
+    warp = block.b.bind_variable(block.warp_value, math.prod(t.grid))
     layout = t.mma.layout(block, t.rhs.tiled(width, t.rhs.step), warp // t.grid[1])
     layout = replace(layout, height=height, left=warp % t.grid[1] * width)
     batch, within = delinearize(block.number, [batches, rows * columns])
     row, column = in_bands(block.b, within, rows, columns, min(rows, BAND))
-    point, starts = Point().along(form.batch, batch), (row * t.lhs.width, column * t.rhs.width)
+    point, starts = Point().along(spec.batch, batch), (row * t.lhs.width, column * t.rhs.width)
 
     total = Pipeline(block, (t.lhs, t.rhs), t.stages).sum_over(t.mma, layout, point, starts)
-    point = point.along(form.rows, starts[0] + layout.row)
-    whole = point.along(form.columns, starts[1] + layout.column)
-    total = repair_registers(block.evaluator, form.terms, total, whole)
+    point = point.along(spec.m, starts[0] + layout.row)
+    whole = point.along(spec.n, starts[1] + layout.column)
+    total = repair_registers(block.evaluator, spec.terms, total, whole)
     for start in range(0, width, PART):
         part, value = layout.part(total, start, min(PART, width - start))
-        here = point.along(form.columns, starts[1] + start + part.column)
-        block.evaluator.store(form.stores, here, {form.total: value}, partial(part.combine, form))
+        here = point.along(spec.n, starts[1] + start + part.column)
+        block.evaluator.store(spec.stores, here, {spec.acc: value}, partial(part.combine, spec))
     return block.scheduled(t.mma.unit)

@@ -8,11 +8,11 @@ is refilled only after the barrier that follows its last read.
 from collections.abc import Callable, Sequence
 
 from mixr.algebra import scalar
-from mixr.algebra.index import ZERO, Bound, Expr, guards, volume
+from mixr.algebra.index import ZERO, Expr, RangeCheck, num_points, simplify_predicate
 from mixr.algebra.scalar import Load
 from mixr.dialects import simt
 from mixr.dialects.simt import SWIZZLE_BYTES
-from mixr.schedules.builder import Cell, Element, Value, ceil_div, round_up
+from mixr.schedules.builder import IterArg, RegisterAxis, Value, ceil_div, round_up
 from mixr.schedules.common.evaluate import Point
 from mixr.schedules.gpu.common.block import Block
 from mixr.schedules.gpu.common.layout import Layout
@@ -51,7 +51,7 @@ def staging_words(operands: Sequence[Operand], threads: int, gpu: Gpu) -> int:
     words = 0
     for o in (o for o in operands if not copies_itself(o, gpu)):
         elements = stage_bytes([o], threads) // o.value.type.bytes // threads
-        sizes = [load.type.bytes for load in scalar.loads([o.value])]
+        sizes = [load.type.bytes for load in scalar.find_loads([o.value])]
         words += elements * (sum(sizes) // 2 if o.loads_in_runs else 3 * len(sizes)) // 2
     return words
 
@@ -61,7 +61,7 @@ class Pipeline:
         self.block, self.operands, self.stages = block, operands, stages
         self.sizes = [stage_bytes([o], block.threads) // o.value.type.bytes for o in operands]
         self.memory = [
-            block.b.scratch(o.value.type, stages * size, SWIZZLE_BYTES)
+            block.b.allocate_scratch(o.value.type, stages * size, SWIZZLE_BYTES)
             for o, size in zip(operands, self.sizes)
         ]
 
@@ -101,13 +101,13 @@ class Pipeline:
 
     def _move(self, staged: Staged, point: Point, across: Expr, depth: Expr) -> Finish:
         block, operand, tile = self.block, staged.operand, staged.tile
-        run, apart = Element("z", 16 // tile.dtype.bytes), block.threads // CHUNKS
-        panel = Element("w", ceil_div(operand.sides[1], width := panel_width(tile.dtype)))
+        run, apart = RegisterAxis("z", 16 // tile.dtype.bytes), block.threads // CHUNKS
+        panel = RegisterAxis("w", ceil_div(operand.sides[1], width := panel_width(tile.dtype)))
         # To transpose a tile, a thread takes neighbouring lines, and reads across them.
         count, turns = tile.lines // apart, operand.runs_across and not operand.transposed
-        near = Element("y", min(run.extent, count & -count) if turns else 1)
+        near = RegisterAxis("y", min(run.extent, count & -count) if turns else 1)
         line = (
-            Element("x", count // near.extent).expr * apart + block.thread // CHUNKS
+            RegisterAxis("x", count // near.extent).expr * apart + block.thread // CHUNKS
         ) * near.extent
         line, along = (
             line + near.expr,
@@ -116,14 +116,14 @@ class Pipeline:
         i, k = staged.position(line, along)
         here = point.along(operand.across, across + i).along(operand.depth, depth + k)
         inside, place = (
-            guards([Bound(depth + k, volume(operand.depth))]),
+            simplify_predicate([RangeCheck(depth + k, num_points(operand.depth))]),
             tile.offset(block.b, line, along),
         )
         if copies_itself(operand, block.gpu) and block.evaluator.copy(
             operand.value, here, inside, tile.memory, place
         ):
             return lambda: None
-        for load in scalar.walk([operand.value], stop=lambda node: bool(node.bound)):
+        for load in scalar.walk([operand.value], stop=lambda node: bool(node.bound_axes)):
             if isinstance(load, Load):
                 block.evaluator.value(load, here)
 
@@ -136,12 +136,12 @@ class Pipeline:
     def sum_over(self, mma: Mma, layout: Layout, point: Point, starts: Sequence[Expr]) -> Value:
         """The product of its two operands over their whole depth. The stages must all be free."""
         b, (lhs, _), ahead = self.block.b, self.operands, self.stages - 1
-        steps = ceil_div(volume(lhs.depth), lhs.step)
+        steps = ceil_div(num_points(lhs.depth), lhs.step)
 
         def begin(stage: Expr) -> Finish:
             # Past the end it fetches the last tile again, which is cheaper than a branch.
             late = stage.bounds[1] >= steps
-            step = b.variable(b.index(stage).at_most(steps - 1), steps) if late else stage
+            step = b.bind_variable(b.index(stage).min(steps - 1), steps) if late else stage
             return self.begin(stage, point, [(start, step * lhs.step) for start in starts])
 
         for finish in [begin(ZERO + stage) for stage in range(max(ahead, 1))]:
@@ -149,7 +149,7 @@ class Pipeline:
         if steps == 1:
             self.wait(0)
             return mma.start(layout, *self.both(ZERO), None)
-        total = Cell(b.constant(mma.accumulator, 0, layout.axes))
+        total = IterArg(b.constant(mma.accumulator, 0, layout.axes))
         if isinstance(mma, WarpMma):
             self._by_slices(mma, layout, steps, total, begin)
         else:
@@ -162,7 +162,12 @@ class Pipeline:
         return total.value
 
     def _by_slices(
-        self, mma: WarpMma, layout: Layout, steps: int, total: Cell, begin: Callable[[Expr], Finish]
+        self,
+        mma: WarpMma,
+        layout: Layout,
+        steps: int,
+        total: IterArg,
+        begin: Callable[[Expr], Finish],
     ) -> None:
         """Fragments are read a slice ahead of their product, across the barrier too."""
         ahead, depth = self.stages - 1, self.operands[0].step
@@ -173,7 +178,7 @@ class Pipeline:
             ]
 
         self.wait(ahead - 1)
-        a, b = held = list(map(Cell, read(ZERO, 0)))
+        a, b = held = list(map(IterArg, read(ZERO, 0)))
         with self.block.b.loop(steps, [total, *held]) as step:
             finish = begin(step + ahead)
             for following in range(mma.depth_granule, depth + 1, mma.depth_granule):

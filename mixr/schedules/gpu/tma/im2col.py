@@ -11,7 +11,7 @@ from typing import Any
 
 from xdsl.ir import SSAValue
 
-from mixr.algebra.index import ZERO, Expr, Var, spread, total, volume
+from mixr.algebra.index import ZERO, Expr, Var, delinearize_onto, num_points, sum_exprs
 from mixr.algebra.kernel_spec import Axes
 from mixr.algebra.scalar import Load
 from mixr.dialects.syntax import dtype_of, length_of
@@ -61,10 +61,10 @@ class Window:
     @lru_cache(maxsize=8)  # Each tiling of one kernel asks again.
     def of(load: Load, pixels: Axes, taps: Axes, channels: Axes) -> "Window | None":
         """None unless the load is such a window, within the engine's limits."""
-        channel = Var("channel", volume(channels))
-        offset = load.offset.substitute(spread(channel.expr, channels))
+        channel = Var("channel", num_points(channels))
+        offset = load.offset.substitute(delinearize_onto(channel.expr, channels))
         batch = sorted(offset.vars - {channel, *pixels, *taps}, key=str)
-        guarded = {var for guard in load.guards for var in guard.index.vars}
+        guarded = {var for guard in load.predicate for var in guard.index.vars}
         free = [tap for tap in reversed(taps) if tap not in guarded]
         slides: list[_Slide] = []
         for pixel in reversed([*batch, *pixels]):
@@ -72,7 +72,7 @@ class Window:
                 return None
             slides.append(slide)
         positions = [s.pixel.expr * s.step + s.tap for s in slides]
-        if not slides or any(guard.index not in positions for guard in load.guards):
+        if not slides or any(guard.index not in positions for guard in load.predicate):
             return None
         if len(slides) == 1 or not slides[-1].plain:
             slides.append(_Slide(Var("image", 1), 1, ZERO, 1, slides[-1].stride))
@@ -86,7 +86,7 @@ class Window:
             and max(abs(s.lower), abs(s.upper), s.tap.bounds[1] - s.lower) <= most
             for s in slides
         )
-        exact = offset == channel.expr + total(x * s.stride for x, s in zip(positions, slides))
+        exact = offset == channel.expr + sum_exprs(x * s.stride for x, s in zip(positions, slides))
         window = Window(load.buffer, channel.extent, tuple(pixels), tuple(slides))
         return window if fits and exact else None
 
@@ -113,7 +113,7 @@ class Window:
 
     def coordinates(self, point: Point, line: Expr, along: Expr) -> tuple[Expr, ...]:
         # A copy may run past the last pixel, but to start there is an illegal instruction.
-        at = point.along(self.pixels, line % volume(self.pixels)).at
+        at = point.along(self.pixels, line % num_points(self.pixels)).at
         corner = (s.pixel.expr * s.step + s.lower for s in self.slides)
         taps = (s.tap - s.lower for s in self.slides[:-1])
         return along, *(x.substitute(at) for x in (*corner, *taps))
@@ -122,7 +122,7 @@ class Window:
 def _slide(load: Load, pixel: Var, free: list[Var]) -> _Slide | None:
     """A guard gives a padded axis away. Any other takes the first of the `free` taps that suits it."""
     moved = load.offset.stride(pixel) or 0
-    bounds = [guard for guard in load.guards if pixel in guard.index.vars]
+    bounds = [guard for guard in load.predicate if pixel in guard.index.vars]
     if moved <= 0 or len(bounds) > 1:
         return None
     if bounds:

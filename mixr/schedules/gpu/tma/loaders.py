@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from functools import cached_property
 
 from mixr.algebra import scalar
-from mixr.algebra.index import ZERO, Bound, Expr, guards, volume
+from mixr.algebra.index import ZERO, Expr, RangeCheck, num_points, simplify_predicate
 from mixr.algebra.scalar import Load
 from mixr.dialects import simt
 from mixr.dialects.simt import SWIZZLE_BYTES, WARP_GROUP
-from mixr.schedules.builder import Element, ceil_div
+from mixr.schedules.builder import RegisterAxis, ceil_div
 from mixr.schedules.common.evaluate import Point
 from mixr.schedules.gpu.common.operands import Operand, Staged
 from mixr.schedules.gpu.common.tiles import TILE_ALIGNMENT, Box, Tile, panel_width
@@ -26,7 +26,7 @@ class Feed:
     def __init__(self, team: Team, operands: Sequence[Operand], stages: int, absent: int = 0):
         self.team, self.operands, self.stages, self.absent = team, operands, stages, absent
         self.memory = [
-            team.b.scratch(o.value.type, stages * o.size, TILE_ALIGNMENT) for o in operands
+            team.b.allocate_scratch(o.value.type, stages * o.size, TILE_ALIGNMENT) for o in operands
         ]
         self.maps = [
             o.box.tensor_map(team, o.copied_lines - absent * (i == 0)) if o.box else None
@@ -75,23 +75,23 @@ class Feed:
 
     def _passes_through(self, operand: Operand) -> bool:
         """Whether it is read once, and would only push all else out of the cache."""
-        size = volume(operand.value.vars) * operand.value.type.bytes
+        size = num_points(operand.value.vars) * operand.value.type.bytes
         return operand.once and isinstance(operand.box, Box) and size > self.team.gpu.cache_bytes
 
     def _gather(self, staged: Staged, point: Point, across: Expr, depth: Expr) -> None:
         """Each thread computes a line, with as many loads in flight as its registers hold."""
         team, b, operand, tile = self.team, self.team.b, staged.operand, staged.tile
-        run, loads = 16 // tile.dtype.bytes, scalar.loads([operand.value])
+        run, loads = 16 // tile.dtype.bytes, scalar.find_loads([operand.value])
         words = sum(ceil_div(load.type.bytes, 4) for load in loads)
         at_once = max(1, (team.producer_registers - 40) // words // run) * run
         with b.loop(ceil_div(operand.width, WARP_GROUP)) as part:
             line = part * WARP_GROUP + team.thread % WARP_GROUP
-            with b.when(b.holds(guards([Bound(line, operand.width)]))):
+            with b.if_then(b.test_predicate(simplify_predicate([RangeCheck(line, operand.width)]))):
                 for first in range(0, operand.step, at_once):
-                    chunk = Element("y", min(at_once, operand.step - first) // run)
-                    along = chunk.expr * run + Element("z", run).expr + first
+                    chunk = RegisterAxis("y", min(at_once, operand.step - first) // run)
+                    along = chunk.expr * run + RegisterAxis("z", run).expr + first
                     here = point.along(operand.across, across + line).along(operand.depth, along)
-                    in_depth = guards([Bound(along, volume(operand.depth))])
+                    in_depth = simplify_predicate([RangeCheck(along, num_points(operand.depth))])
                     value = team.evaluator.padded(operand.value, here, in_depth)
                     team.evaluator.memory.store(value, tile.memory, tile.offset(b, line, along))
 
@@ -99,18 +99,18 @@ class Feed:
         """Each thread computes 16-byte chunks of the tile, a few at a time."""
         team, b, operand, tile = self.team, self.team.b, staged.operand, staged.tile
         lines, length = operand.sides
-        run, thread = Element("z", 16 // tile.dtype.bytes), team.thread % WARP_GROUP
+        run, thread = RegisterAxis("z", 16 // tile.dtype.bytes), team.thread % WARP_GROUP
         if operand.runs_across and not operand.transposed:  # Neighbours take neighbouring lines.
             first_line, chunk = thread % 16, thread // 16
         else:
             first_line, chunk = thread // 8, thread % 8
         passes = ceil_div(lines, 16)
         # Loads in flight hide latency, but each takes registers, and a lone element takes a whole one.
-        cost = len(scalar.loads([operand.value])) * (
+        cost = len(scalar.find_loads([operand.value])) * (
             1 if operand.moves_in_runs else run.extent // 2
         )
         most = 16 if isinstance(operand.value, Load) else 8
-        at_once = Element(
+        at_once = RegisterAxis(
             "y", max(n for n in range(1, 9) if n == 1 or (passes % n == 0 and n * cost <= most))
         )
         width = panel_width(tile.dtype)
@@ -119,7 +119,7 @@ class Feed:
             along = panel * width + chunk * run.extent + run.expr
             i, k = staged.position(line, along)
             here = point.along(operand.across, across + i).along(operand.depth, depth + k)
-            in_depth = guards([Bound(depth + k, volume(operand.depth))])
+            in_depth = simplify_predicate([RangeCheck(depth + k, num_points(operand.depth))])
             value = team.evaluator.padded(operand.value, here, in_depth)
-            in_tile = guards([Bound(line, lines)])
+            in_tile = simplify_predicate([RangeCheck(line, lines)])
             team.evaluator.memory.store(value, tile.memory, tile.offset(b, line, along), in_tile)

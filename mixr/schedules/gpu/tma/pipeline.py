@@ -30,14 +30,14 @@ class Ring:
         """Pass over so many stages. The count wraps after two laps."""
         laps, b = 2 * self.stages, self.team.b
         moved = self.turn.value + (count % laps if times is None else b.index(times * count % laps))
-        self.turn.value = (moved >= laps).choose(moved - laps, moved)
+        self.turn.value = (moved >= laps).select(moved - laps, moved)
 
     def _advance(self) -> tuple[Expr, Expr]:
         """This turn's stage and the parity of its lap."""
         b, turn = self.team.b, self.turn.value
-        self.turn.value = turn.equals(2 * self.stages - 1).choose(b.constant(i32, 0), turn + 1)
+        self.turn.value = turn.equals(2 * self.stages - 1).select(b.constant(i32, 0), turn + 1)
         lap = (turn >= self.stages).to(i32)
-        return b.variable(turn - lap * self.stages, self.stages), b.variable(lap, 2)
+        return b.bind_variable(turn - lap * self.stages, self.stages), b.bind_variable(lap, 2)
 
     @contextmanager
     def filling(self) -> Iterator[Expr]:

@@ -52,10 +52,10 @@ class Work:
         elif self._dealt:
             starts, tiles = self._dealt
             first, end = (team.look_up(starts, team.cluster_number + i) for i in (0, 1))
-            with b.between(first, end, 1, team.carried) as i:
-                yield b.variable(team.look_up(tiles, b.variable(i, count)), count)
+            with b.for_range(first, end, 1, team.carried) as i:
+                yield b.bind_variable(team.look_up(tiles, b.bind_variable(i, count)), count)
         else:
             dtype = b.type_for(count + self.stride)
             first, end = b.index(self.first, dtype), b.constant(dtype, count)
-            with b.between(first, end, self.stride, team.carried) as tile:
-                yield b.variable(tile, count)
+            with b.for_range(first, end, self.stride, team.carried) as tile:
+                yield b.bind_variable(tile, count)

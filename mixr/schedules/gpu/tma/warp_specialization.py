@@ -5,12 +5,12 @@ from contextlib import contextmanager
 
 from xdsl.ir import SSAValue
 
-from mixr.algebra.index import ZERO, Bound, Expr, guards
+from mixr.algebra.index import ZERO, Expr, RangeCheck, simplify_predicate
 from mixr.dialects import simt
 from mixr.dialects.simt import WARP, WARP_GROUP
 from mixr.dialects.syntax import dtype_of
 from mixr.dtypes import i1, i32, i64
-from mixr.schedules.builder import Cell, Element, Value, ceil_div
+from mixr.schedules.builder import IterArg, RegisterAxis, Value, ceil_div
 from mixr.schedules.gpu.common.block import Block
 from mixr.targets import Gpu
 
@@ -46,7 +46,7 @@ class Team(Block):
         self.cluster = 2 if paired else split
         self.clusters = min(tiles, gpu.multiprocessors // (1 + paired))
         super().__init__(gpu, WARP_GROUP * (consumers + 1), self.clusters * self.cluster)
-        self.carried: list[Cell] = []
+        self.carried: list[IterArg] = []
         """Counters that start at 0, and go on from one tile to the next."""
         self.whole_producer = False
         """Whether all the producer's threads run its code, and not just one."""
@@ -70,11 +70,13 @@ class Team(Block):
     def clear(self, memory: SSAValue, start: Expr, count: int) -> None:
         """The consumers zero so many elements of shared memory, which fill whole runs of 16 bytes."""
         dtype, threads = dtype_of(memory.type), WARP_GROUP * self.consumers
-        run = Element("z", 16 // dtype.bytes)
-        trip = Element("y", ceil_div(count, threads * run.extent))
+        run = RegisterAxis("z", 16 // dtype.bytes)
+        trip = RegisterAxis("y", ceil_div(count, threads * run.extent))
         at = (trip.expr * threads + self.warp * WARP + self.lane) * run.extent + run.expr
         zero = self.b.constant(dtype, 0)
-        self.evaluator.memory.store(zero, memory, start + at, guards([Bound(at, count)]))
+        self.evaluator.memory.store(
+            zero, memory, start + at, simplify_predicate([RangeCheck(at, count)])
+        )
 
     def consumers_barrier(self) -> None:
         """Its number comes after those of the turns."""
@@ -86,12 +88,12 @@ class Team(Block):
 
     def mbarriers(self, count: int, *arrivals: int) -> SSAValue:
         """`count` of them for each number of arrivals. They are ready before any job starts."""
-        memory = self.b.scratch(i64, count * len(arrivals), 8)
+        memory = self.b.allocate_scratch(i64, count * len(arrivals), 8)
         self._mbarriers += [(memory, i * count, count, n) for i, n in enumerate(arrivals)]
         return memory
 
-    def counter(self) -> Cell:
-        self.carried.append(Cell(self.b.constant(i32, 0)))
+    def counter(self) -> IterArg:
+        self.carried.append(IterArg(self.b.constant(i32, 0)))
         return self.carried[-1]
 
     def look_up(self, table: SSAValue, at: Expr) -> Value:
@@ -106,10 +108,10 @@ class Team(Block):
         """The producer's code. One thread runs it, unless some tile goes through registers."""
         b = self.b
         for memory, first, count, arrivals in self._mbarriers:
-            with b.when(b.index(self.thread) < count):
+            with b.if_then(b.index(self.thread) < count):
                 b.effect(simt.MbarrierInitOp, memory, self.thread + first, arrivals=arrivals)
         b.effect(simt.ProxyFenceOp)
-        with b.when(b.index(self.thread).equals(WARP_GROUP)):
+        with b.if_then(b.index(self.thread).equals(WARP_GROUP)):
             for argument in b.arguments.values():
                 if isinstance(argument.type, simt.TensorMap):
                     b.effect(simt.TmaPrefetchOp, argument)
@@ -117,12 +119,15 @@ class Team(Block):
             self.cluster_barrier()
         b.effect(simt.AwaitEarlierOp)
         b.effect(simt.BarrierOp, 0, threads=self.threads)
-        with b.when(self.warp_value >= WARPS * self.consumers):
+        with b.if_then(self.warp_value >= WARPS * self.consumers):
             self._set_registers(self.producer_registers)
             if self.whole_producer:
                 yield
             else:
-                with b.when(self.warp_value.equals(WARPS * self.consumers)), b.when(self.elected()):
+                with (
+                    b.if_then(self.warp_value.equals(WARPS * self.consumers)),
+                    b.if_then(self.elected()),
+                ):
                     yield
             if self.cluster > 1:
                 b.effect(simt.SyncWarpOp)
@@ -132,9 +137,9 @@ class Team(Block):
     @contextmanager
     def consuming(self) -> Iterator[None]:
         """The consumers' code. It follows `producing` at once."""
-        with self.b.otherwise():
+        with self.b.or_else():
             self._set_registers(self.consumer_registers)
-            self.warp = self.b.variable(self.warp_value, WARPS * self.consumers)
+            self.warp = self.b.bind_variable(self.warp_value, WARPS * self.consumers)
             for counter in self.carried:
                 counter.value = self.b.constant(i32, 0)
             yield
@@ -176,7 +181,7 @@ class Team(Block):
 
     def give_first_turn(self) -> None:
         b = self.b
-        with b.when(b.index(self.consumer).equals(self.consumers - 1)):
+        with b.if_then(b.index(self.consumer).equals(self.consumers - 1)):
             b.effect(simt.BarrierOp, 1, threads=2 * WARP_GROUP, arrive=True)
 
     def take_turn(self) -> None:
