@@ -13,7 +13,7 @@ from mixr.transforms.graph.precision import check_request
 from mixr.verification.bounds import Bound, Bounds
 from mixr.verification.examine import examine
 from mixr.verification.findings import Findings
-from mixr.verification.subject import Subject
+from mixr.verification.under_test import ProgramUnderTest
 
 Arrays = Mapping[str, Any] | Sequence[Any] | None
 
@@ -63,14 +63,14 @@ def verify(
         given = _named(inputs, source.input_names, "input")
         if len(given) == len(source.input_names):
             source = source._for([given[name] for name in source.input_names])
-        subject = Subject.of(getattr(source, "latest", None) or source)
+        subject = ProgramUnderTest.from_program(getattr(source, "latest", None) or source)
     elif compiler.is_model(source):
         subject = _model(source, inputs, shapes or {}, target, simulate, precision, keep)
     else:
         products.keep_in_module(module := compiler.read_source(source), keep)
         chosen = functions.select(module, function)
         compiler.check_shapes(chosen, shapes or {})
-        subject = Subject.compiled(
+        subject = ProgramUnderTest.compile(
             chosen, compiler.target_for(chosen, target), simulate, precision=precision
         )
 
@@ -79,10 +79,10 @@ def verify(
     for tensor in (tensor for tensor in program._plan.arguments if tensor.name in given):
         arrays.to_flat(given[tensor.name], tensor)
     subject.require_memory(checked=True)
-    values, scaling = subject.inputs(given, seed, tried=True)
+    values, scaling = subject.complete_inputs(given, seed, tried=True)
     results = None if expected is None else _named(expected, program.output_names, "result")
     others = [against] if isinstance(against, str) else against
-    draws = subject.draws(given, seed)
+    draws = subject.make_draws(given, seed)
     return Report(examine(subject, values, bounds, results, others, [scaling], draws))
 
 
@@ -107,7 +107,7 @@ def _model(
     simulate: bool,
     precision: str | None,
     keep: Sequence[str],
-) -> Subject:
+) -> ProgramUnderTest:
     from mixr.frontend.onnx import Model
     from mixr.frontend.onnx.lengths import has_defaults, import_choosing
 
@@ -124,6 +124,6 @@ def _model(
         return given[name]
 
     function, weights = import_choosing(model, known, value_of, keep)
-    return Subject.compiled(
+    return ProgramUnderTest.compile(
         function, compiler.resolve_target(target), simulate, weights, model, precision
     )

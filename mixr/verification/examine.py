@@ -24,15 +24,15 @@ from mixr.verification.further import draw_further_trials
 from mixr.verification.opinions import make_unrounded_trial, opinion
 from mixr.verification.outcomes import INCONCLUSIVE
 from mixr.verification.sources import check_sources
-from mixr.verification.subject import Subject
 from mixr.verification.trial import Trial, foreign, numerics_of
+from mixr.verification.under_test import ProgramUnderTest
 
 COARSE = 0.02
 """A result whose RMS error may be this share of it can hide a fault in one of its kernels."""
 
 
 def examine(
-    subject: Subject,
+    subject: ProgramUnderTest,
     inputs: Sequence[Array],
     bounds: Bounds,
     expected: Mapping[str, Array] | None = None,
@@ -63,7 +63,7 @@ def examine(
     return found
 
 
-def _check_program(subject: Subject, trial: Trial) -> Check:
+def _check_program(subject: ProgramUnderTest, trial: Trial) -> Check:
     program, verdicts = subject.program, trial.check(subject.program)
     # One rare rounding between kernels can move many elements in step, a little past their bounds.
     if (eased := ease_near_misses(verdicts)) and kernels.can_vouch(program, trial):

@@ -15,8 +15,8 @@ from mixr.verification import kernels, patterns
 from mixr.verification.importer_findings import ImporterFindings
 from mixr.verification.outcomes import FAIL, INCONCLUSIVE, PASS, find_worst
 from mixr.verification.precision_loss import PrecisionLoss
-from mixr.verification.subject import Subject
 from mixr.verification.trial import Trial
+from mixr.verification.under_test import ProgramUnderTest
 
 MOST_GAPS = 3
 """How many of the parts that no input reached are printed."""
@@ -115,7 +115,7 @@ class Check:
 
 @dataclass
 class Findings:
-    subject: Subject
+    subject: ProgramUnderTest
     trial: Trial
     own: Check
     expected: Check | None = None

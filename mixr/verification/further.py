@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from mixr import targets
 from mixr.reference.draws import Draws
 from mixr.reference.structure import estimate_work, list_ops
-from mixr.verification.subject import Subject
 from mixr.verification.trial import Trial, numerics_of
+from mixr.verification.under_test import ProgramUnderTest
 
 WORK, SIMULATED_WORK = 10**10, 10**8
 """What the reference may spend on further draws that only might show something."""
@@ -16,7 +16,7 @@ MOST_DRAWS, MOST_SIMULATED_DRAWS = 48, 12
 
 
 def draw_further_trials(
-    subject: Subject, first: Trial, draws: Draws
+    subject: ProgramUnderTest, first: Trial, draws: Draws
 ) -> Iterator[tuple[str, Trial]]:
     """Yield each further trial, with what sets its inputs apart. The reference has run on it."""
     program, coverage = subject.program, first.coverage

@@ -11,23 +11,24 @@ from mixr.transforms.graph.calls import mark_as_reference
 from mixr.verification.kernels import Part
 
 
-def lowered_part(source: FuncOp, account: Account, wrong: Part) -> FuncOp:
-    """A function of just the part's launches, with the part's graph beside it as its reference."""
+def extract_lowered_part(source: FuncOp, account: Account, wrong: Part) -> FuncOp:
+    """Return a function of just the part's launches, with the part's graph as its reference."""
     ops = list(source.body.ops)
     allocations = (op.result for op in ops if isinstance(op, host.AllocOp) and not op["constant"])
-    old = dict(zip(account.allocated, allocations))
+    allocation_of = dict(zip(account.allocated, allocations))
     reference = wrong.trial.function.clone()
     block, moved = Block(arg_types=reference.function_type.inputs.data), dict[SSAValue, SSAValue]()
     arguments = dict(zip(wrong.cut.sources, block.args))
 
-    def copied(value: SSAValue) -> SSAValue:
+    def copy_definition(value: SSAValue) -> SSAValue:
+        """Return the new function's copy of a value, and make it if it is not there yet."""
         if value not in moved:
             op = value.owner
             if isinstance(op, host.BufferOp):  # Its graph does not read this argument.
                 op = host.AllocOp.make([], [value.type])
             assert not isinstance(op, Block)
             for operand in op.operands:
-                copied(operand)
+                copy_definition(operand)
             block.add_op(new := op.clone(moved))
             moved[value] = new.results[0]
         return moved[value]
@@ -35,22 +36,20 @@ def lowered_part(source: FuncOp, account: Account, wrong: Part) -> FuncOp:
     for buffer in wrong.reads:
         assert buffer.value is not None
         type = buffer_type(buffer.type.dtype, buffer.type.size)
-        homes = (
-            [old[buffer]]
-            if buffer in old
-            else [
-                op.result
-                for op in ops
-                if isinstance(op, host.BufferOp)
-                and source.args.index(op.argument) == account.function.args.index(buffer.value)  # pyright: ignore[reportArgumentType]
+        if buffer in allocation_of:
+            memrefs = [allocation_of[buffer]]
+        else:
+            argument = dict[SSAValue, SSAValue](zip(account.function.args, source.args))[
+                buffer.value
             ]
-        )
-        for home in homes:
-            constant = host.is_constant(home)
+            views = (op for op in ops if isinstance(op, host.BufferOp))
+            memrefs = [op.result for op in views if op.argument is argument]
+        for memref in memrefs:
+            constant = host.is_constant(memref)
             block.add_op(
                 new := host.BufferOp.make([arguments[buffer.value]], [type], constant=constant)
             )
-            moved[home] = new.result
+            moved[memref] = new.result
 
     launches = [
         op for op in ops if isinstance(op, kernel.KernelOp | host.LaunchOp) and not op["once"]
@@ -65,9 +64,12 @@ def lowered_part(source: FuncOp, account: Account, wrong: Part) -> FuncOp:
     for op in packing + chosen:
         for value in (value for inner in op.walk() for value in inner.operands):
             if value.owner in ops:
-                copied(value)
+                copy_definition(value)
         block.add_op(op.clone(moved))
-    results = [host.ResultOp.make([copied(old[buffer])], [buffer.type]) for buffer in wrong.writes]
+    results = [
+        host.ResultOp.make([copy_definition(allocation_of[buffer])], [buffer.type])
+        for buffer in wrong.writes
+    ]
     block.add_ops([*results, ReturnOp(*results)])
     for op in block.ops:
         if isinstance(op, host.AllocOp):

@@ -9,13 +9,13 @@ from mixr.compiler.lowering import compile_function
 from mixr.reference.compare import Verdict
 from mixr.runtime.gpu import is_absent
 from mixr.support.errors import Error
-from mixr.verification.subject import Subject
 from mixr.verification.trial import Trial, foreign
+from mixr.verification.under_test import ProgramUnderTest
 
 PEER = "onnxruntime"
 
 
-def opinion(subject: Subject, trial: Trial, name: str) -> tuple[str, list[Verdict]]:
+def opinion(subject: ProgramUnderTest, trial: Trial, name: str) -> tuple[str, list[Verdict]]:
     """Who gave it and where, and its verdicts. It too is judged against the reference."""
     if name == PEER:
         # It computes in f32, so the bounds of a lower precision would be far too wide for it.
@@ -30,7 +30,7 @@ def opinion(subject: Subject, trial: Trial, name: str) -> tuple[str, list[Verdic
     return target.name + " (simulated)" * absent, trial.check(program)
 
 
-def make_unrounded_trial(subject: Subject, trial: Trial) -> Trial:
+def make_unrounded_trial(subject: ProgramUnderTest, trial: Trial) -> Trial:
     """Give the same inputs to the graph as it was before any lower precision, with derived bounds."""
     if not subject.unrounded:
         return Trial(trial.function, trial.flat)
@@ -38,7 +38,7 @@ def make_unrounded_trial(subject: Subject, trial: Trial) -> Trial:
     return Trial(function, [*trial.flat[: len(subject.program.input_names)], *weights])
 
 
-def _from_peer(subject: Subject, trial: Trial) -> list[Any]:
+def _from_peer(subject: ProgramUnderTest, trial: Trial) -> list[Any]:
     if subject.model is None:
         raise Error("onnxruntime runs only .onnx files; name a target for a second opinion")
     tensors = subject.program._plan.arguments

@@ -30,9 +30,9 @@ from mixr.transforms.graph.calls import isolated
 from mixr.transforms.graph.cuts import cut
 from mixr.transforms.graph.precision import lower_precision
 from mixr.verification.kernels import Part
-from mixr.verification.lowered import lowered_part
-from mixr.verification.subject import Subject
+from mixr.verification.lowered import extract_lowered_part
 from mixr.verification.trial import Trial
+from mixr.verification.under_test import ProgramUnderTest
 
 MOST_TRIES = 120
 LENGTHS = "dims", "out_lens", "sizes", "ends"
@@ -47,7 +47,7 @@ class Case:
     trial: Trial
 
 
-def reduced(subject: Subject, whole: Trial, wrong: Part | None) -> Case | None:
+def reduced(subject: ProgramUnderTest, whole: Trial, wrong: Part | None) -> Case | None:
     """For results that differ from the reference."""
 
     def differs(trial: Trial, function: FuncOp | None = None) -> bool:
@@ -67,13 +67,13 @@ def reduced(subject: Subject, whole: Trial, wrong: Part | None) -> Case | None:
     if wrong:  # Only a weight that is known to be one is packed, so this goes for a graph too.
         module, source = isolated(subject.source)
         pipelines.run(pipelines.fused(), module)
-        if differs(wrong.trial, function := lowered_part(source, whole.account, wrong)):
+        if differs(wrong.trial, function := extract_lowered_part(source, whole.account, wrong)):
             return Case(functions.top_module(function), wrong.trial)
     anonymous = _part(whole, (), whole.returned)
     return _Reducer(differs).smallest(anonymous) if differs(anonymous) else None
 
 
-def reduced_overflow(subject: Subject, whole: Trial) -> Case | None:
+def reduced_overflow(subject: ProgramUnderTest, whole: Trial) -> Case | None:
     """For a lower precision that overflows. The module is at its own precision."""
     assert subject.unrounded and subject.precision
     (function, weights), precision = subject.unrounded, subject.precision

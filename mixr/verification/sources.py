@@ -1,4 +1,4 @@
-"""The checks that look behind the compiled graph: at a model's importer, and at a lower precision."""
+"""Two checks look behind the compiled graph: one at a model's importer, one at a lower precision."""
 
 from collections.abc import Sequence
 
@@ -15,15 +15,13 @@ from mixr.verification.trial import Trial
 def check_sources(
     found: Findings, trial: Trial, against: Sequence[str], draws: Draws | None
 ) -> None:
-    """Add to the findings those of the two checks that apply."""
+    """Check the importer and the loss of precision, where they apply, and add to the findings."""
     subject = found.subject
     has_bounds = bool(trial.bounds.on(subject.target.name))
     full = make_unrounded_trial(subject, trial) if subject.precision or has_bounds else trial
     if subject.model:
-        from mixr.verification.importer_check import (
-            check_importer,
-            is_quick,
-        )  # It loads onnx, which is slow.
+        # This import loads onnx, which is slow.
+        from mixr.verification.importer_check import check_importer, is_quick
 
         found.importer = check_importer(subject.model, full)
         is_clean = found.importer.passed and not found.importer.skipped

@@ -18,8 +18,8 @@ from mixr.reference import expectations
 from mixr.reference.expectations import Expectations
 from mixr.reference.inputs import random_arguments
 from mixr.verification import kernels
-from mixr.verification.subject import Subject
 from mixr.verification.trial import Trial
+from mixr.verification.under_test import ProgramUnderTest
 
 TYPES = "f32", "f16", "bf16"
 
@@ -226,7 +226,7 @@ def test_a_kernel_that_rounds_for_a_later_comparison_is_right_alone():
     x = g.dot(g.argument((64, 32)), g.argument((32, 48)))
     y = g.sub(g.mul(x, g.full(0.3, x)), g.argument((64, 48)))
     text = g.text(g.equal(y, graphs.repeat(g, g.reduce_max(y, axes=[0]), y)))
-    subject = Subject.of(program := mixr.compile(text, "cpu"))
+    subject = ProgramUnderTest.from_program(program := mixr.compile(text, "cpu"))
     trial = Trial.of(program, subject.function, random_arguments(subject.function))
     assert [part.passed for part in kernels.parts(program, trial)] == [True] * len(program.kernels)
     assert len(program.kernels) > 1

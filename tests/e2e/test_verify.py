@@ -16,8 +16,8 @@ import mixr
 from mixr.dtypes import f32
 from mixr.transforms.fuse import arithmetic
 from mixr.verification import kernels
-from mixr.verification.subject import Subject
 from mixr.verification.trial import Trial
+from mixr.verification.under_test import ProgramUnderTest
 
 
 @pytest.fixture(autouse=True)
@@ -294,8 +294,8 @@ def reduced_product():
 def test_no_kernel_of_a_right_program_is_blamed(source, device):
     given = source()
     shapes = None if isinstance(given, str) else {"unique_ids:0": (1,)}
-    subject = Subject.of(program := device.compile(given, shapes=shapes))
-    trial = Trial.of(program, subject.function, subject.inputs({}, 0, False)[0])
+    subject = ProgramUnderTest.from_program(program := device.compile(given, shapes=shapes))
+    trial = Trial.of(program, subject.function, subject.complete_inputs({}, 0, False)[0])
     assert kernels.can_be_split(program, trial.account)
     parts = list(kernels.parts(program, trial))
     assert all(part.passed for part in parts)

@@ -6,7 +6,7 @@ from mixr.transforms import pipelines
 from mixr.transforms.graph.calls import isolated
 from mixr.verification.bounds import Bounds
 from mixr.verification.examine import examine
-from mixr.verification.subject import Subject
+from mixr.verification.under_test import ProgramUnderTest
 
 SMALL = [0, 1, 1, 1, 2, 2, 3, 4, 5, 7, 8, 16]
 WILD = [-1, -2, -5, 0, 255, 1000, 65537, 2**31 - 1, 2**31, 2**32 + 1, 2**40, 2**63 - 1, -(2**63)]
@@ -53,7 +53,9 @@ def lower(function, random, weights=()):
     values = [*function.args, *(value for op in function.body.ops for value in op.results)]
     sizes = [max(getattr(value.type, name, 0) for name in ("count", "size")) for value in values]
     runs = functions.is_graph(function) and sum(sizes) < MOST_RUN_ELEMENTS
-    subject = Subject.compiled(function, targets.named(target), runs, weights, None, precision)
+    subject = ProgramUnderTest.compile(
+        function, targets.named(target), runs, weights, None, precision
+    )
     if runs:
-        found = examine(subject, subject.inputs({}, 0, tried=True)[0], Bounds())
+        found = examine(subject, subject.complete_inputs({}, 0, tried=True)[0], Bounds())
         assert found.own.passed or found.overflow, "\n".join([target, *found.lines()])

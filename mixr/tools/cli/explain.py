@@ -23,18 +23,18 @@ from mixr.transforms.fuse.report import Account
 from mixr.transforms.graph.calls import isolated
 from mixr.verification.findings import op_entry, op_text
 from mixr.verification.precision_loss import kept_lines, list_kept
-from mixr.verification.subject import Subject
+from mixr.verification.under_test import ProgramUnderTest
 
 SHOWN_LINES = 24
 
 
-def explain(subject: Subject) -> dict[str, Any]:
+def explain(subject: ProgramUnderTest) -> dict[str, Any]:
     account = Account(subject.function)
     kept = list_kept(subject.function)
     return {"kernels": kernels(subject, account), "kept": kept, "stages": stages(subject)}
 
 
-def stages(subject: Subject) -> list[dict[str, str]]:
+def stages(subject: ProgramUnderTest) -> list[dict[str, str]]:
     module, function = isolated(subject.source)
     if subject.pin:
         function.attributes[functions.PERF_CONFIG] = StringAttr(subject.pin)
@@ -46,7 +46,7 @@ def stages(subject: Subject) -> list[dict[str, str]]:
     return found
 
 
-def kernels(subject: Subject, account: Account) -> list[dict[str, Any]]:
+def kernels(subject: ProgramUnderTest, account: Account) -> list[dict[str, Any]]:
     program, entries = subject.program, []
     is_unmeasured = isinstance(subject.target, targets.Cpu) and is_absent(subject.target)
     roof = None if is_unmeasured else ceilings(subject.target)

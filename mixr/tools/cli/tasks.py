@@ -23,7 +23,7 @@ from mixr.support.errors import Error, note
 from mixr.tools.cli.array_files import Sourced, read_arrays
 from mixr.tools.cli.paths import is_saved_program
 from mixr.tools.running import needs_simulator
-from mixr.verification.subject import Subject
+from mixr.verification.under_test import ProgramUnderTest
 
 if TYPE_CHECKING:
     from mixr.frontend.onnx import Model
@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Task:
-    subject: Subject
+    subject: ProgramUnderTest
     chosen: Sourced
     number: int = 0
     """Among the functions of its file."""
@@ -44,8 +44,8 @@ class Task:
         return name in self.chosen or _fill(given, name) is not None
 
     def inputs(self, given: Namespace, tried: bool = False) -> tuple[list[Array], str]:
-        """See `Subject.inputs`."""
-        return self.subject.inputs(self.known_inputs(given), given.seed, tried)
+        """See `ProgramUnderTest.complete_inputs`."""
+        return self.subject.complete_inputs(self.known_inputs(given), given.seed, tried)
 
     def known_inputs(self, given: Namespace) -> dict[str, Array]:
         """Return the inputs that the flags give."""
@@ -92,7 +92,9 @@ def tasks(given: Namespace, every_function: bool, runs: bool) -> Iterator[Task]:
         function, weights, chosen = imported(model := Model(given.file), given)
         simulate = runs and needs_simulator(target, given.simulate)
         yield Task(
-            Subject.compiled(function, target, simulate, weights, model, given.precision, pin),
+            ProgramUnderTest.compile(
+                function, target, simulate, weights, model, given.precision, pin
+            ),
             chosen,
         )
         return
@@ -108,7 +110,7 @@ def tasks(given: Namespace, every_function: bool, runs: bool) -> Iterator[Task]:
         chosen = _chosen(given, {name: type.dtype for name, type in types})
         simulate = runs and needs_simulator(target, given.simulate)
         yield Task(
-            Subject.compiled(function, target, simulate, (), None, given.precision, pin),
+            ProgramUnderTest.compile(function, target, simulate, (), None, given.precision, pin),
             chosen,
             number,
         )
@@ -135,7 +137,7 @@ def _saved(given: Namespace, runs: bool) -> Task:
         )
     chosen = _chosen(given, {tensor.name: tensor.dtype for tensor in found.plan.arguments})
     program = compiler.loaded(found, runs and needs_simulator(found.target, given.simulate))
-    return Task(Subject.of(program), chosen)
+    return Task(ProgramUnderTest.from_program(program), chosen)
 
 
 def imported(model: "Model", given: Namespace) -> tuple[FuncOp, list[Array], Sourced]:

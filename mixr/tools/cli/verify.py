@@ -44,7 +44,7 @@ def verify(task: Task, given: Namespace) -> tuple[Findings, dict[str, Any], list
         expected = {
             name: x for name, (x, _) in read_arrays(given.expected, dtypes, "output").items()
         }
-    draws = subject.draws(task.known_inputs(given), given.seed)
+    draws = subject.make_draws(task.known_inputs(given), given.seed)
     report = examine(subject, inputs, bounds_of(given), expected, given.against, notes, draws)
     random = [name for name in subject.program.input_names if not task.is_given(name, given)]
     if random and report.expected and not report.expected.is_within_bounds and not report.order:

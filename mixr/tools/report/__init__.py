@@ -14,7 +14,7 @@ from mixr.transforms.fuse.report import Account
 from mixr.verification.findings import Findings, op_text
 from mixr.verification.outcomes import FAIL, INCONCLUSIVE, PASS
 from mixr.verification.precision_loss import PrecisionLoss, describe_product
-from mixr.verification.subject import Subject
+from mixr.verification.under_test import ProgramUnderTest
 
 POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 STAGE_LINES = 3000
@@ -37,7 +37,7 @@ def document(title: str, sections: Sequence[str]) -> str:
 
 def section(
     heading: str,
-    subject: Subject,
+    subject: ProgramUnderTest,
     details: dict[str, Any],
     lines: Sequence[str],
     report: Findings | None,

@@ -1,4 +1,4 @@
-"""A program, with the graph that says what it means and the way that it was compiled."""
+"""A program under test: the compiled code, its reference graph, and how it was compiled."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -25,25 +25,27 @@ if TYPE_CHECKING:
     from mixr.frontend.onnx import Model
 
 DRAWN_BYTES = 8
-"""For each element of an input, while it is drawn."""
+"""Each element of an input takes this many bytes while it is drawn."""
 
 
 @dataclass(frozen=True)
-class Subject:
+class ProgramUnderTest:
+    """A compiled program, with all that a check needs to judge it or to compile parts of it again."""
+
     program: Program
     source: FuncOp
-    """What was compiled, which may be partly lowered."""
+    """This function was compiled. It may be partly lowered."""
     function: FuncOp
-    """Its graph, at the precision that was asked for. Any weights are the last arguments."""
+    """This graph is the reference, at the precision that was asked for. Weights are its last arguments."""
     model: "Model | None" = None
     precision: str | None = None
     pin: str | None = None
     unrounded: tuple[FuncOp, Sequence[Array]] | None = None
-    """With a precision, the graph and the weights before it was applied. Kept products are marked."""
+    """These are the graph and the weights before a precision was applied. Kept products are marked."""
     is_precompiled: bool = False
 
     @staticmethod
-    def compiled(
+    def compile(
         function: FuncOp,
         target: targets.Target,
         simulate: bool,
@@ -51,26 +53,31 @@ class Subject:
         model: "Model | None" = None,
         precision: str | None = None,
         pin: str | None = None,
-    ) -> "Subject":
+    ) -> "ProgramUnderTest":
+        """Compile a function, and lower its reference to the same precision."""
         source = functions.compiled_form(function)
-        meaning = functions.reference_form(source)
+        reference = functions.reference_form(source)
         unrounded = None
         if precision:
-            has_reference, source = meaning is not source, isolated(source)[1]
-            meaning = isolated(meaning)[1] if has_reference else source
+            has_reference = reference is not source
+            source = isolated(source)[1]
+            reference = isolated(reference)[1] if has_reference else source
             mark_unfit(source, weights, precision)
-            products.copy_marks(source, meaning)
-            unrounded = isolated(meaning)[1], weights
+            products.copy_marks(source, reference)
+            unrounded = isolated(reference)[1], weights
             if has_reference:
-                lower_precision(meaning, weights, precision)
+                lower_precision(reference, weights, precision)
             weights = lower_precision(source, weights, precision)
         program = compile_function(source, target, simulate, weights, None, pin)
-        return Subject(program, source, meaning, model, precision, pin, unrounded)
+        return ProgramUnderTest(program, source, reference, model, precision, pin, unrounded)
 
     @staticmethod
-    def of(program: Program) -> "Subject":
+    def from_program(program: Program) -> "ProgramUnderTest":
+        """Wrap a program that is already compiled, with the graph that it carries."""
         graph = program._executable.graph
-        return Subject(program, graph, functions.reference_form(graph), is_precompiled=True)
+        return ProgramUnderTest(
+            program, graph, functions.reference_form(graph), is_precompiled=True
+        )
 
     @property
     def target(self) -> targets.Target:
@@ -81,10 +88,11 @@ class Subject:
         return self.program._nests is not None
 
     def require_memory(self, checked: bool) -> None:
-        """To make its inputs and run it, and to hold the reference too if it is `checked`."""
+        """Refuse a run whose inputs and buffers, and whose reference if it is `checked`, cannot fit."""
         plan, name = self.program._plan, functions.name_of(self.function)
         size = sum(tensor.bytes for tensor in plan.arguments + plan.results)
-        size += plan.workspace_bytes * (self.simulates or isinstance(self.target, targets.Cpu))
+        if self.simulates or isinstance(self.target, targets.Cpu):
+            size += plan.workspace_bytes
         memory.require(size, f"running @{name}", location_of(self.function))
         drawn = max((DRAWN_BYTES * tensor.size for tensor in plan.arguments), default=0)
         memory.require(drawn, f"making the inputs of @{name}", location_of(self.function))
@@ -100,7 +108,7 @@ class Subject:
             )
             raise Error(message, location_of(self.function))
 
-    def draws(self, given: Mapping[str, Array], seed: int) -> Draws:
+    def make_draws(self, given: Mapping[str, Array], seed: int) -> Draws:
         """Return the source of the inputs that are not given."""
         function, tensors = isolated(self.function)[1], self.program._plan.arguments
         types, weights = functions.argument_types(function), self.program._executable.weights
@@ -109,13 +117,19 @@ class Subject:
         known = {i: view(x.view(types[i].dtype.numpy), types[i]) for i, x in flat.items()}
         return Draws(function, seed, len(tensors), known)
 
-    def inputs(self, given: Mapping[str, Array], seed: int, tried: bool) -> tuple[list[Array], str]:
-        """The others are random. If they are `tried` out, they may be scaled, and the text says why."""
+    def complete_inputs(
+        self, given: Mapping[str, Array], seed: int, tried: bool
+    ) -> tuple[list[Array], str]:
+        """Return every input, with random values for those that are not given, and a note.
+
+        If the values are `tried` on the reference first, they may be rescaled, and the note says why.
+        """
         tensors = self.program._plan.arguments
         if len(given) == len(tensors):
             return [given[tensor.name] for tensor in tensors], ""
-        draws = self.draws(given, seed)
+        draws = self.make_draws(given, seed)
         is_tried = tried and memory.fits(footprint(draws.function))
         draw = draws.draw_first() if is_tried else draws.draw_untried()
         inputs = [given.get(t.name, x.view(t.dtype.numpy)) for t, x in zip(tensors, draw.arguments)]
-        return inputs, draw.reason and f"the random inputs are {draw.reason}"
+        note = f"the random inputs are {draw.reason}" if draw.reason else ""
+        return inputs, note
