@@ -156,7 +156,7 @@ class Records:
 
     def _read(self, query: str, *values: str) -> list[Any]:
         # A child cannot use an SQLite that was forked with a connection open.
-        with forks.postponed, self._transaction("DEFERRED") as database:
+        with forks.fork_guard, self._transaction("DEFERRED") as database:
             return [] if self._is_blank(database) else database.execute(query, values).fetchall()
 
     @contextmanager

@@ -7,12 +7,12 @@ from programs import Device
 
 from mixr import targets
 from mixr.compiler import lowering
-from mixr.runtime.gpu import card_for
+from mixr.runtime.gpu import find_card
 from mixr.schedules.gpu.tma.tile_scheduler import Work
 
 CPU = Device("cpu")
 SIMULATORS = [Device(name, simulate=True) for name in targets.GPUS]
-CARDS = [Device(name) for name, chip in targets.GPUS.items() if card_for(chip)]
+CARDS = [Device(name) for name, chip in targets.GPUS.items() if find_card(chip)]
 IN_TURN = "sm_80", "gfx90a", "gfx942", "gfx1100", "sm_80", "gfx950", "gfx1100", "gfx1200"
 
 

@@ -39,7 +39,7 @@ class _CheckingPrinter(cpu._Printer):
 
 
 def _poisoned(size):
-    memory = arrays.aligned_bytes(size)
+    memory = arrays.allocate_aligned(size)
     memory[:] = np.uint8(255)
     return memory
 
@@ -50,7 +50,7 @@ def checked_accesses():
     _strayed.value = 0
     with (
         mock.patch.object(cpu, "_Printer", _CheckingPrinter),
-        mock.patch("mixr.runtime.cpu.device.aligned_bytes", _poisoned),
+        mock.patch("mixr.runtime.cpu.device.allocate_aligned", _poisoned),
         mock.patch.dict("os.environ", MIXR_CACHE=""),
     ):
         yield

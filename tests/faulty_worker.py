@@ -24,8 +24,8 @@ def answer(job, **request):
     if (job, fault) == ("measure", "hangs"):
         time.sleep(1000)
     if (job, fault) == ("build", "is wrong"):
-        piece = Path(request["folder"], "piece.mlir").read_text().replace("addf", "subf")
-        worker.compile_piece(
+        piece = Path(request["folder"], "kernel.mlir").read_text().replace("addf", "subf")
+        worker.compile_candidate(
             piece, worker.targets.named(request["target"]), request["config"]
         ).save(request["path"])
         return {}

@@ -15,7 +15,7 @@ from mixr.frontend import mlir
 from mixr.frontend.graph_builder import GraphBuilder
 from mixr.reference.inputs import random_arguments
 from mixr.schedules.common.space import configs
-from mixr.verification.trial import Trial
+from mixr.verification.reference_run import ReferenceRun
 
 ROOT = Path(__file__).parents[1]
 
@@ -64,7 +64,7 @@ def check(text, device, kernels=None, inputs=None, seed=0):
     program = device.compile(text)
     (function,) = functions.entry_points(mlir.parse(text))
     inputs = random_arguments(function, seed) if inputs is None else inputs
-    for verdict in Trial.of(program, function, inputs).check(program):
+    for verdict in ReferenceRun.for_program(program, function, inputs).check(program):
         assert verdict.passed, f"{verdict}\n{text[:6000]}"
     assert kernels in (None, len(program.kernels)), [kernel.name for kernel in program.kernels]
     return program

@@ -107,7 +107,7 @@ def _compile(name: str, text: str, target: Target, assembly: bool) -> bytes:
     }
     worker, reply = _living_worker(), {}
     try:
-        reply = worker.ask(request)
+        reply = worker.request(request)
     finally:
         _idle.append(worker) if "code" in reply else worker.stop()
     if "code" not in reply:

@@ -18,7 +18,7 @@ from mixr.frontend import mlir
 from mixr.runtime import gpu, saved
 from mixr.runtime.executable import Executable
 from mixr.runtime.program import Program
-from mixr.support.errors import Error, within_resources
+from mixr.support.errors import Error, report_resource_errors
 from mixr.transforms.graph.precision import check_request
 
 if TYPE_CHECKING:
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 Source = str | os.PathLike[str]
 
 
-@within_resources()
+@report_resource_errors()
 def compile(
     source: "Source | ModelProto",
     target: str = "auto",
@@ -55,7 +55,7 @@ def compile(
     return compile_function(chosen, target_for(chosen, target), simulate, (), precision)
 
 
-@within_resources()
+@report_resource_errors()
 def load(path: Source, *, simulate: bool = False) -> Program:
     """A program that `Program.save` wrote. For the simulator, its graph is lowered again."""
     if not isinstance(path, str | os.PathLike):
@@ -107,7 +107,7 @@ def resolve_target(name: str, place: str | None = None) -> targets.Target:
     if name not in ("auto", *gpu.PLATFORMS):
         return targets.named(name, place)
     card = next(
-        filter(None, map(gpu.present_card, gpu.PLATFORMS if name == "auto" else [name])), None
+        filter(None, map(gpu.find_current_card, gpu.PLATFORMS if name == "auto" else [name])), None
     )
     others = f"use cpu, or name a chip to compile for or simulate: {', '.join(targets.GPUS)}"
     if card is None:

@@ -64,7 +64,7 @@ def keep(entry: Path, made: Executable) -> None:
         entry.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         if entry.is_symlink() or not entry.is_file():  # Never write through a link or to a pipe.
             entry.unlink(missing_ok=True)
-        with files.replacing(entry, durable=False, private=True) as stream:
+        with files.write_atomically(entry, durable=False, private=True) as stream:
             saved.write(made, stream, entry.stem)
         if entry.name.startswith("0"):  # One write in sixteen pays for a look at the whole folder.
             _prune(entry.parent)
@@ -73,7 +73,7 @@ def keep(entry: Path, made: Executable) -> None:
 def _prune(folder: Path) -> None:
     """Other processes may be doing the same."""
     entries, total = [], 0
-    for entry in (*folder.glob("*.code"), *folder.glob(f"{files.DRAFT}*")):
+    for entry in (*folder.glob("*.code"), *folder.glob(f"{files.TEMPORARY_PREFIX}*")):
         with suppress(OSError):
             entries.append(((facts := entry.stat()).st_mtime, facts.st_size, entry))
     for _, size, entry in sorted(entries, reverse=True):

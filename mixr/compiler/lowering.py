@@ -13,7 +13,7 @@ from mixr.frontend import mlir
 from mixr.runtime.arrays import Array
 from mixr.runtime.executable import Executable
 from mixr.runtime.plan import read_plan
-from mixr.runtime.program import Program
+from mixr.runtime.program import Program, device_of
 from mixr.transforms import pipelines
 from mixr.transforms.graph.calls import add_reference, isolated
 from mixr.transforms.graph.precision import lower_precision, mark_unfit
@@ -78,6 +78,6 @@ def _graph_text(function: FuncOp, reference: FuncOp | None) -> str:
 def ready(executable: Executable) -> Program:
     """For the host, weights are packed now, and not in the first call."""
     program = Program(executable)
-    if executable.target.name == "cpu" and executable.plan.preparations:
-        program._device  # noqa: B018
+    if executable.target.name == "cpu" and executable.plan.init_launches:
+        device_of(program)
     return program

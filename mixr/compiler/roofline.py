@@ -12,8 +12,8 @@ from mixr.dialects import host
 from mixr.dialects.syntax import buffer_type
 from mixr.dtypes import f32, i64
 from mixr.runtime.cpu.device import CpuDevice
-from mixr.runtime.gpu import card_for
-from mixr.runtime.plan import Buffer, Launch, Plan
+from mixr.runtime.gpu import find_card
+from mixr.runtime.plan import BufferSlice, Launch, Plan
 from mixr.schedules.builder import Builder, IterArg, RegisterAxis
 from mixr.schedules.common.access import Memory
 from mixr.schedules.common.evaluate import Scheduled
@@ -44,7 +44,7 @@ def ceilings(target: targets.Target) -> Ceilings:
     if isinstance(target, targets.Gpu):
         hertz = 1e6 * target.megahertz
         cycles, moved = hertz * target.multiprocessors, hertz * target.bytes_per_cycle
-        if card := card_for(target):
+        if card := find_card(target):
             cycles, moved = card.multiprocessor_cycles_per_second, card.bytes_per_second
         return Ceilings(moved, {unit: n * cycles for unit, n in target.rates})
     assert isinstance(target, targets.Cpu)
@@ -82,7 +82,7 @@ def _new_argument(b: Builder, count: int) -> SSAValue:
 
 def _seconds(scheduled: Scheduled, cpu: targets.Cpu, count: int) -> float:
     data = [np.ones(count, np.float32) for _ in scheduled.builder.arguments]
-    buffers = tuple(Buffer("result", i, 0, f32, count) for i in range(len(data)))
+    buffers = tuple(BufferSlice("result", i, 0, f32, count) for i in range(len(data)))
     plan = Plan((), (), (), 0, (Launch("probe", scheduled.blocks, 1, 0, buffers),))
     device = CpuDevice(plan, compile_kernels([loop_nest("probe", scheduled, cpu)], cpu))
-    return min(device.time([], data, 1).whole for _ in range(4))
+    return min(device.time([], data, 1).total for _ in range(4))

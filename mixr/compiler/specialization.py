@@ -9,12 +9,12 @@ from mixr import targets
 from mixr.compiler.lowering import compile_function
 from mixr.frontend.onnx import Model, NeedsValues, import_model
 from mixr.frontend.onnx.model import Shapes
-from mixr.frontend.onnx.names import kept_nodes
+from mixr.frontend.onnx.node_names import find_kept_nodes
 from mixr.runtime.arrays import Array, as_host_array, describe
 from mixr.runtime.executable import Executable
-from mixr.runtime.program import Program, expect_count
+from mixr.runtime.program import Program, executable_of, expect_count
 from mixr.support import forks, memory
-from mixr.support.errors import Error, within_resources
+from mixr.support.errors import Error, report_resource_errors
 
 
 def compile_model(
@@ -26,7 +26,7 @@ def compile_model(
     keep: Sequence[str],
 ) -> Program:
     """Compiled now if its shapes are known, and otherwise on first use."""
-    kept_nodes(model, keep)  # An unknown name is refused now, and not on first use.
+    find_kept_nodes(model, keep)  # An unknown name is refused now, and not on first use.
     program = Specializing(model, target, simulate, shapes, precision, keep)
     fixed = model.resolve(shapes)
     if len(fixed) == len(model.inputs):
@@ -55,19 +55,19 @@ class Specializing(Program):
             shapes,
             precision,
         )
-        self.chip, self.simulate, self._nests = target, simulate, None
+        self.chip, self.simulate, self._simulated_kernels = target, simulate, None
         self.keep = keep
         self.deciding: set[str] = set()
         self.programs: dict[Any, Program] = {}
         self.latest: Program | None = None
-        self.lock = forks.Lock()
+        self.lock = forks.ForkSafeLock()
 
-    @within_resources()
+    @report_resource_errors()
     def compiled(self, shapes: Shapes, values: Mapping[str, Array]) -> Program:
         function, weights = import_model(self.model, shapes, values, self.keep)
         return compile_function(function, self.chip, self.simulate, weights, self.precision)
 
-    def _for(self, inputs: Sequence[Any]) -> Program:
+    def _specialize(self, inputs: Sequence[Any]) -> Program:
         expect_count(inputs, self.input_names, "inputs")
         given = dict(zip(self.input_names, inputs))
         shapes = {name: _shape_of(x, name) for name, x in given.items()}
@@ -114,17 +114,17 @@ class Specializing(Program):
             raise Error(
                 "this model compiles when it first sees its inputs: run it, or give shapes="
             )
-        return self.latest._executable
+        return executable_of(self.latest)
 
     def __call__(self, *inputs: Any) -> list[Array]:
         try:  # Shapes that it has met before need no more than a look.
             program = self.latest = self.programs[tuple([x.shape for x in inputs]), ()]
         except (AttributeError, KeyError, TypeError):
-            program = self._for(inputs)
+            program = self._specialize(inputs)
         return program(*inputs)
 
     def launch(self, inputs: Sequence[Any], outputs: Sequence[Any], stream: Any = 0) -> None:
-        self._for(inputs).launch(inputs, outputs, stream)
+        self._specialize(inputs).launch(inputs, outputs, stream)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         cause = (

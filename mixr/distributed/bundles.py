@@ -9,9 +9,9 @@ from typing import Any
 
 from mixr import records
 from mixr.distributed.fleet import Job
-from mixr.distributed.machine import Processes
+from mixr.distributed.machine import ProcessPool
 from mixr.support import files, memory
-from mixr.support.errors import Error, printable, reason
+from mixr.support.errors import Error, describe_os_error, escape_unprintable
 from mixr.support.workers import Message
 
 
@@ -36,7 +36,7 @@ def _contents(path: Path) -> dict[str, bytes]:
         if path.is_dir():
             found = {f"{path.name}/{x.name}": x for x in path.iterdir() if x.is_file()}
         elif path.suffix.lower() == ".onnx":
-            from mixr.frontend.onnx.external import files_of
+            from mixr.frontend.onnx.external_data import files_of
 
             found |= files_of(path)
         sizes = [each.stat().st_size for each in found.values()]
@@ -45,10 +45,10 @@ def _contents(path: Path) -> dict[str, bytes]:
         memory.require(2 * sum(sizes), "sending it", str(path))
         return {name: each.read_bytes() for name, each in found.items()}
     except OSError as fault:
-        raise Error(f"cannot read this file: {reason(fault)}", str(path)) from None
+        raise Error(f"cannot read this file: {describe_os_error(fault)}", str(path)) from None
 
 
-def opened(parcel: Parcel, processes: Processes, environment: Mapping[str, str]) -> Message:
+def opened(parcel: Parcel, processes: ProcessPool, environment: Mapping[str, str]) -> Message:
     """Runs the job. Its reply gains the files and rows that it wrote, and what stood for each folder."""
     job = parcel.job
     with tempfile.TemporaryDirectory(prefix="mixr-job-") as temporary:
@@ -67,7 +67,7 @@ def opened(parcel: Parcel, processes: Processes, environment: Mapping[str, str])
             "writes": job.writes and moved[job.writes],
             "tuning": str(tuning.path),
         }
-        reply = processes.ask(request, environment, job.seconds)
+        reply = processes.ask(request, environment, job.timeout)
         written = folders[job.writes].iterdir() if job.writes else ()
         return reply | {
             "written": {each.name: each.read_bytes() for each in written},
@@ -98,7 +98,7 @@ def delivered(job: Job, reply: Message) -> Message:
     if rows and (path := records.default_path()):
         records.Records(path).merge(rows)
     for name, data in written.items():
-        with files.replacing(Path(job.writes or "").with_name(name)) as stream:
+        with files.write_atomically(Path(job.writes or "").with_name(name)) as stream:
             is_text = name.lower().endswith(".mlir")
-            stream.write(renamed(data.decode(), printable).encode() if is_text else data)
+            stream.write(renamed(data.decode(), escape_unprintable).encode() if is_text else data)
     return renamed(reply)

@@ -17,9 +17,9 @@ from typing import Any
 
 import mixr
 from mixr.distributed import bundles
-from mixr.distributed.fleet import Fleet, Job, Site
-from mixr.distributed.machine import Machine, Processes, survey
-from mixr.support.errors import Error, note, reason
+from mixr.distributed.fleet import Fleet, Job, WorkerNode
+from mixr.distributed.machine import MachineInfo, ProcessPool, probe_machine
+from mixr.support.errors import Error, describe_os_error, note
 from mixr.support.workers import Message
 
 CONNECT_SECONDS = 10
@@ -27,7 +27,7 @@ FETCH_SECONDS = 120
 LOOK_SECONDS = 0.5
 """Between two looks at the list of workers."""
 
-_runs: dict[str, Processes] = {}
+_runs: dict[str, ProcessPool] = {}
 """On a worker: the processes of each command that is using it."""
 
 
@@ -41,7 +41,7 @@ def _run(
 ) -> Message:
     from distributed import get_worker
 
-    processes = _runs.setdefault(run, Processes(module))
+    processes = _runs.setdefault(run, ProcessPool(module))
     task, ended = get_worker().state.tasks[key], threading.Event()
 
     def watch() -> None:
@@ -77,8 +77,8 @@ class Cluster(Fleet):
         logging.disable(logging.CRITICAL)
         warnings.filterwarnings("ignore", module="distributed")
         self.module, self.slots, self.address, self.run = module, slots, address, uuid.uuid4().hex
-        self._known: dict[str, Site | None] = {}
-        self._sites, self._looked = list[Site](), -LOOK_SECONDS
+        self._known: dict[str, WorkerNode | None] = {}
+        self._sites, self._looked = list[WorkerNode](), -LOOK_SECONDS
         try:
             self.client: Any = distributed.Client(
                 address, timeout=CONNECT_SECONDS, set_as_default=False
@@ -86,7 +86,7 @@ class Cluster(Fleet):
         except Exception as fault:
             raise Error(f"cannot reach the scheduler {address}: {_brief(fault)}") from None
 
-    def sites(self) -> list[Site]:
+    def list_nodes(self) -> list[WorkerNode]:
         if time.monotonic() - self._looked > LOOK_SECONDS:
             try:
                 threads, tasks = self.client.nthreads(), self.client.processing()
@@ -109,23 +109,25 @@ class Cluster(Fleet):
         """A worker that cannot answer has its exception in the place of its machine."""
         try:
             return self.client.run(
-                survey, workers=names, on_error="return", callback_timeout=FETCH_SECONDS
+                probe_machine, workers=names, on_error="return", callback_timeout=FETCH_SECONDS
             )
         except Exception as fault:
             return dict.fromkeys(names, fault)
 
-    def _site_of(self, name: str, machine: object, threads: int) -> Site | None:
-        if not isinstance(machine, Machine):
+    def _site_of(self, name: str, machine: object, threads: int) -> WorkerNode | None:
+        if not isinstance(machine, MachineInfo):
             note(f"the worker {name} is not used, since it cannot run mixr: {_brief(machine)}")
         elif machine.version != mixr.__version__:
             note(
                 f"the worker {name} is not used: it has mixr {machine.version}, not {mixr.__version__}"
             )
         else:
-            return Site(name, machine, min(threads, self.slots or threads))
+            return WorkerNode(name, machine, min(threads, self.slots or threads))
         return None
 
-    def start(self, job: Job, site: Site, environment: Mapping[str, str], afresh: bool) -> Any:
+    def start(
+        self, job: Job, site: WorkerNode, environment: Mapping[str, str], afresh: bool
+    ) -> Any:
         key = f"mixr-{self.run}-{uuid.uuid4().hex}"
         # A partial is one thing to Dask, which would otherwise search the parcel for its futures.
         task = partial(_run, self.run, key, self.module, bundles.packed(job), environment, afresh)
@@ -153,5 +155,5 @@ class Cluster(Fleet):
 
 
 def _brief(fault: object) -> str:
-    text = reason(fault) if isinstance(fault, Exception) else str(fault)
+    text = describe_os_error(fault) if isinstance(fault, Exception) else str(fault)
     return " ".join(text.split())[:200] or type(fault).__name__

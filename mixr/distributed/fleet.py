@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from mixr import records
-from mixr.distributed.machine import Machine, Processes, Unit, survey
+from mixr.distributed.machine import ComputeDevice, MachineInfo, ProcessPool, probe_machine
 from mixr.support.workers import Message
 
 
@@ -20,22 +20,22 @@ class Job:
     """Files and folders, by their role."""
     writes: str | None = None
     """A file. Any that the job writes beside it count too."""
-    times: bool = False
+    is_timed: bool = False
     """Whether it times kernels, and so needs its card or its processor to itself."""
-    seconds: float | None = None
+    timeout: float | None = None
 
 
 @dataclass(frozen=True)
-class Site:
+class WorkerNode:
     """A Dask worker, or this machine. It takes `slots` jobs at once."""
 
     name: str
-    machine: Machine
+    machine: MachineInfo
     slots: int
-    lent: int = field(default=0, compare=False)
+    busy_slots: int = field(default=0, compare=False)
     """Those of its slots that others' work has now."""
 
-    def units_for(self, target: str) -> list[Unit]:
+    def devices_for(self, target: str) -> list[ComputeDevice]:
         units = *self.machine.cards, self.machine.processor
         return [unit for unit in units if target in unit.targets]
 
@@ -44,15 +44,17 @@ class Fleet:
     """Its jobs share this machine's files, and so its tuning file."""
 
     def __init__(self, module: str, slots: int | None):
-        machine, self._processes = survey(), Processes(module)
-        self._site = Site("", machine, slots or max(machine.cores, len(machine.cards)))
+        machine, self._processes = probe_machine(), ProcessPool(module)
+        self._site = WorkerNode("", machine, slots or max(machine.cores, len(machine.cards)))
         self._threads = ThreadPoolExecutor(self._site.slots)
 
-    def sites(self) -> list[Site]:
+    def list_nodes(self) -> list[WorkerNode]:
         """Those that are there now."""
         return [self._site]
 
-    def start(self, job: Job, site: Site, environment: Mapping[str, str], afresh: bool) -> Any:
+    def start(
+        self, job: Job, site: WorkerNode, environment: Mapping[str, str], afresh: bool
+    ) -> Any:
         """A future. A job that starts `afresh` first gets the memory of the site's idle processes."""
         if afresh:
             self._processes.rest()
@@ -63,7 +65,7 @@ class Fleet:
             "writes": job.writes,
             "tuning": tuning,
         }
-        return self._threads.submit(self._processes.ask, request, environment, job.seconds)
+        return self._threads.submit(self._processes.ask, request, environment, job.timeout)
 
     def finish(self, job: Job, future: Any) -> Message:
         """The reply, once the future is done. It says `died` if the job is worth trying again."""

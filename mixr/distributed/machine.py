@@ -16,7 +16,7 @@ IDLE_SECONDS = 60
 
 
 @dataclass(frozen=True)
-class Unit:
+class ComputeDevice:
     """A card, or the processor. Workers on one host that see the same card have equal units."""
 
     host: str
@@ -27,26 +27,28 @@ class Unit:
 
 
 @dataclass(frozen=True)
-class Machine:
+class MachineInfo:
     version: str
     cores: int
-    processor: Unit
-    cards: tuple[Unit, ...]
+    processor: ComputeDevice
+    cards: tuple[ComputeDevice, ...]
 
 
-def survey() -> Machine:
+def probe_machine() -> MachineInfo:
     host, cards = socket.gethostname(), []
-    for card in gpu.all_cards():
+    for card in gpu.list_cards():
         variable = card.driver.VISIBLE
         listed = os.environ.get(variable, "").split(",")
         name = listed[card.ordinal].strip() if any(listed) else str(card.ordinal)
         if able := tuple(each for each in card.targets if each in targets.GPUS):
-            cards.append(Unit(host, able, (variable, name)))
-    named = (name for name, cpu in targets.CPUS.items() if not gpu.is_absent(cpu))
-    return Machine(mixr.__version__, targets.cores(), Unit(host, ("cpu", *named)), tuple(cards))
+            cards.append(ComputeDevice(host, able, (variable, name)))
+    named = (name for name, cpu in targets.CPUS.items() if not gpu.needs_simulation(cpu))
+    return MachineInfo(
+        mixr.__version__, targets.cores(), ComputeDevice(host, ("cpu", *named)), tuple(cards)
+    )
 
 
-class Processes:
+class ProcessPool:
     """Each is kept for the next job that wants its environment, unless a reply says it is `spent`."""
 
     def __init__(self, module: str):
@@ -66,10 +68,10 @@ class Processes:
             if worker:
                 self._idle.pop(worker)[1].cancel()
             self._busy.add(worker := worker or Worker(self.module, wanted))
-        reply = worker.ask(request, seconds)
+        reply = worker.request(request, seconds)
         with self._lock:
             self._busy.remove(worker)
-            if "error" in reply or reply.get("spent") or self._closed:
+            if "error" in reply or reply.get("must_restart") or self._closed:
                 worker.stop()
             else:
                 self._idle[worker] = wanted, (timer := threading.Timer(IDLE_SECONDS, self.rest))

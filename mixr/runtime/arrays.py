@@ -9,7 +9,7 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 from numpy.typing import NDArray
 
-from mixr.runtime.plan import Tensor
+from mixr.runtime.plan import TensorSpec
 from mixr.support import memory
 from mixr.support.errors import Error
 
@@ -22,7 +22,7 @@ def describe(shape: tuple[int, ...], dtype: object) -> str:
     return f"{dtype} with shape {tuple(shape)}"
 
 
-def view(flat: Array, tensor: Tensor) -> Array:
+def view(flat: Array, tensor: TensorSpec) -> Array:
     if tensor.is_row_major:
         return flat.reshape(tensor.shape)
     return np.ndarray(
@@ -30,7 +30,7 @@ def view(flat: Array, tensor: Tensor) -> Array:
     )
 
 
-def same_strides(strides: tuple[int, ...], tensor: Tensor) -> bool:
+def same_strides(strides: tuple[int, ...], tensor: TensorSpec) -> bool:
     return all(a == b or n <= 1 for a, b, n in zip(strides, tensor.strides, tensor.shape))
 
 
@@ -44,7 +44,7 @@ def as_host_array(given: Any, role: str) -> Array:
         raise Error(f"{role} is not a host array: {fault}") from None
 
 
-def to_flat(given: Any, tensor: Tensor) -> Array:
+def to_flat(given: Any, tensor: TensorSpec) -> Array:
     """An argument's buffer: the array's own memory if that is laid out as declared, else a copy."""
     array = given if type(given) is np.ndarray else as_host_array(given, f"argument {tensor.name}")
     if (array.shape, array.dtype) != (tensor.shape, tensor.dtype.numpy):
@@ -65,7 +65,7 @@ def to_flat(given: Any, tensor: Tensor) -> Array:
     return _copy_to_flat(array, tensor, strides)
 
 
-def _copy_to_flat(array: Array, tensor: Tensor, strides: tuple[int, ...]) -> Array:
+def _copy_to_flat(array: Array, tensor: TensorSpec, strides: tuple[int, ...]) -> Array:
     """Copy in time that goes by the memory, and not by the elements that share it."""
     purpose = f"a copy of {tensor.name}"
     memory.require(min(tensor.count, tensor.size) * array.itemsize, purpose)
@@ -97,7 +97,7 @@ def _copy_to_flat(array: Array, tensor: Tensor, strides: tuple[int, ...]) -> Arr
     return flat
 
 
-def new_result(tensor: Tensor) -> Array:
+def allocate_result(tensor: TensorSpec) -> Array:
     has_gaps = tensor.size != tensor.count
     return (np.zeros if has_gaps else np.empty)(tensor.size, tensor.dtype.numpy)
 
@@ -109,13 +109,13 @@ class Results:
     last result lives until the call returns. Every view of a block refers to the block itself.
     """
 
-    def __init__(self, tensor: Tensor):
+    def __init__(self, tensor: TensorSpec):
         self.tensor, self.blocks = tensor, deque[Array](maxlen=2)
         self.reused = tensor.bytes >= REUSED_BYTES and tensor.size == tensor.count
 
     def take(self) -> Array:
         if not self.reused:
-            return new_result(self.tensor)
+            return allocate_result(self.tensor)
         block = np.empty(0, np.uint8)
         alone = sys.getrefcount(block)
         for _ in range(len(self.blocks)):
@@ -139,6 +139,6 @@ def address_of(array: Array) -> int:
     return ctypes.c_size_t.from_address(id(array) + object.__basicsize__).value
 
 
-def aligned_bytes(size: int) -> Array:
+def allocate_aligned(size: int) -> Array:
     block = np.empty(size + 64, np.uint8)
     return block[-block.ctypes.data % 64 :][:size]

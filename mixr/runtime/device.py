@@ -10,8 +10,8 @@ from mixr.support.errors import Error
 class Timing(NamedTuple):
     """Median seconds: of each launch alone, and of them all in a row."""
 
-    each: list[float]
-    whole: float
+    per_launch: list[float]
+    total: float
 
 
 class Device:

@@ -19,7 +19,7 @@ from mixr.support.errors import Error
 
 
 @dataclass(frozen=True)
-class Tensor:
+class TensorSpec:
     """An argument or a result. `size` counts the elements of its flat buffer."""
 
     name: str
@@ -29,8 +29,8 @@ class Tensor:
     size: int
 
     @staticmethod
-    def of(name: str, type: Shaped) -> "Tensor":
-        return Tensor(name, type.dtype, type.shape, type.strides, type.size)
+    def of(name: str, type: Shaped) -> "TensorSpec":
+        return TensorSpec(name, type.dtype, type.shape, type.strides, type.size)
 
     @cached_property
     def is_row_major(self) -> bool:
@@ -47,7 +47,7 @@ class Tensor:
 
 
 @dataclass(frozen=True)
-class Buffer:
+class BufferSlice:
     """`count` elements, from byte `offset` of the memory with that `number` in its `space`."""
 
     space: Literal["argument", "result", "constant", "workspace", "prepared"]
@@ -62,8 +62,8 @@ class Buffer:
 
 
 @dataclass(frozen=True, kw_only=True)
-class TensorMap(simt.TensorLayout):
-    buffer: Buffer
+class TensorMapArgument(simt.TensorLayout):
+    buffer: BufferSlice
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,7 @@ class Launch:
     blocks: int
     threads: int
     scratch_bytes: int
-    arguments: tuple[Buffer | TensorMap, ...]
+    arguments: tuple[BufferSlice | TensorMapArgument, ...]
     starts_early: bool = False
     """Whether the kernel itself waits for the launches before it."""
     config: str = ""
@@ -83,25 +83,27 @@ class Launch:
     """The type in which it multiplies."""
 
     @property
-    def buffers(self) -> list[Buffer]:
-        return [given if isinstance(given, Buffer) else given.buffer for given in self.arguments]
+    def buffers(self) -> list[BufferSlice]:
+        return [
+            given if isinstance(given, BufferSlice) else given.buffer for given in self.arguments
+        ]
 
 
 @dataclass(frozen=True)
 class Plan:
-    arguments: tuple[Tensor, ...]
-    results: tuple[Tensor, ...]
+    arguments: tuple[TensorSpec, ...]
+    results: tuple[TensorSpec, ...]
     constants: tuple[NDArray[Any], ...]
     workspace_bytes: int
     launches: tuple[Launch, ...]
-    preparations: tuple[Launch, ...] = ()
+    init_launches: tuple[Launch, ...] = ()
     """These run once, before any call, and fill the `prepared` space from the constants."""
-    allocations: tuple[Buffer, ...] = ()
+    allocations: tuple[BufferSlice, ...] = ()
     """Each result and intermediate, in the order in which fusion made them."""
 
     @property
     def prepared_bytes(self) -> int:
-        buffers = (buffer for launch in self.preparations for buffer in launch.buffers)
+        buffers = (buffer for launch in self.init_launches for buffer in launch.buffers)
         return max((buffer.end for buffer in buffers if buffer.space == "prepared"), default=0)
 
 
@@ -124,7 +126,7 @@ def read_plan(function: FuncOp, weights: Sequence[NDArray[Any]] = ()) -> tuple[P
         for op in functions.top_module(function).walk()
         if isinstance(op, FuncOp)
     }
-    known: dict[SSAValue, Buffer | TensorMap] = {}
+    known: dict[SSAValue, BufferSlice | TensorMapArgument] = {}
     constants = list(weights)
     launches: list[Launch] = []
     preparations: list[Launch] = []
@@ -150,32 +152,32 @@ def read_plan(function: FuncOp, weights: Sequence[NDArray[Any]] = ()) -> tuple[P
             (preparations if op["once"] else launches).append(launch)
         elif isinstance(op, host.TensorMapOp):
             buffer = known[op.buffer]
-            assert isinstance(buffer, Buffer)
+            assert isinstance(buffer, BufferSlice)
             layout = (op[field.name] or () for field in fields(simt.TensorLayout))
-            known[op.result] = TensorMap(*layout, buffer=buffer)
+            known[op.result] = TensorMapArgument(*layout, buffer=buffer)
         elif isinstance(op, host.BufferOp | host.ConstantOp | host.AllocOp):
             contents = dtype_of(op.result.type), length_of(op.result.type)
             if isinstance(op, host.BufferOp) and op.argument in positions:
                 i = positions[op.argument]
                 known[op.result] = (
-                    Buffer("argument", i, 0, *contents)
+                    BufferSlice("argument", i, 0, *contents)
                     if i < inputs
-                    else Buffer("constant", i - inputs, 0, *contents)
+                    else BufferSlice("constant", i - inputs, 0, *contents)
                 )
             elif isinstance(op, host.ConstantOp):
-                known[op.result] = Buffer("constant", len(constants), 0, *contents)
+                known[op.result] = BufferSlice("constant", len(constants), 0, *contents)
                 constants.append(op.data.copy())
             elif op.result in numbers:
-                known[op.result] = Buffer("result", numbers[op.result], 0, *contents)
+                known[op.result] = BufferSlice("result", numbers[op.result], 0, *contents)
             else:
                 space = "prepared" if op["constant"] else "workspace"
-                known[op.result] = Buffer(space, 0, op["offset"] or 0, *contents)
+                known[op.result] = BufferSlice(space, 0, op["offset"] or 0, *contents)
         elif not isinstance(op, host.ResultOp):
             raise Error(f"{op.name} cannot be part of a launch plan", location_of(op))
 
     names = signature.argument_names(function)[:inputs]
     types = functions.argument_types(function)[:inputs] + functions.result_types(function)
-    tensors = list(map(Tensor.of, names + signature.output_names(function), types))
+    tensors = list(map(TensorSpec.of, names + signature.output_names(function), types))
     for i in (
         get_attr(function, signature.BOOLEANS, ())
         if len(names) == len(signature.input_names(function))
@@ -187,7 +189,11 @@ def read_plan(function: FuncOp, weights: Sequence[NDArray[Any]] = ()) -> tuple[P
         tuple(tensors[inputs:]),
         tuple(constants),
         max(
-            (b.end for b in known.values() if isinstance(b, Buffer) and b.space == "workspace"),
+            (
+                b.end
+                for b in known.values()
+                if isinstance(b, BufferSlice) and b.space == "workspace"
+            ),
             default=0,
         ),
         tuple(launches),
@@ -195,7 +201,7 @@ def read_plan(function: FuncOp, weights: Sequence[NDArray[Any]] = ()) -> tuple[P
         tuple(
             b
             for b in known.values()
-            if isinstance(b, Buffer) and b.space in ("result", "workspace")
+            if isinstance(b, BufferSlice) and b.space in ("result", "workspace")
         ),
     )
     return plan, [nests[launch.kernel] for launch in launches + preparations]

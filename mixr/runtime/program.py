@@ -14,10 +14,10 @@ from mixr.runtime import arrays, saved
 from mixr.runtime.arrays import Array
 from mixr.runtime.device import Device
 from mixr.runtime.executable import Executable
-from mixr.runtime.gpu import card_for
+from mixr.runtime.gpu import find_card
 from mixr.runtime.plan import Plan
 from mixr.support import files, memory
-from mixr.support.errors import Error, exhausted
+from mixr.support.errors import Error, convert_resource_error
 
 
 class Program:
@@ -25,7 +25,7 @@ class Program:
 
     def __init__(self, executable: Executable, simulated: Sequence[FuncOp] | None = None):
         """With the loop nest of each launch, it runs in the simulator."""
-        self._compiled, self._nests = executable, simulated
+        self._compiled, self._simulated_kernels = executable, simulated
 
     @property
     def _executable(self) -> Executable:
@@ -68,7 +68,7 @@ class Program:
             outputs = [each.take() for each in results]
             self._device.run(flat, outputs)
         except MemoryError as fault:
-            raise exhausted(fault) from None
+            raise convert_resource_error(fault) from None
         return list(map(arrays.view, outputs, plan.results))
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
@@ -91,13 +91,13 @@ class Program:
             raise Error(f"stream must be a stream or its handle, but is {stream!r}")
         self._device.launch(inputs, outputs, handle)
 
-    def _for(self, inputs: Sequence[Any]) -> "Program":
+    def _specialize(self, inputs: Sequence[Any]) -> "Program":
         """The program of fixed shapes that takes these inputs."""
         return self
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a file that `mixr.load` runs without compiling."""
-        with files.replacing(path) as stream:
+        with files.write_atomically(path) as stream:
             saved.write(self._executable, stream)
 
     @cached_property
@@ -106,7 +106,10 @@ class Program:
 
     def _require_memory(self) -> None:
         """Of the host. The gaps in a result are never touched, so they take none."""
-        plan, on_host = self._plan, isinstance(self._executable.target, targets.Cpu) or self._nests
+        plan, on_host = (
+            self._plan,
+            isinstance(self._executable.target, targets.Cpu) or self._simulated_kernels,
+        )
         size = sum(min(t.count, t.size) * t.dtype.bytes for t in plan.results)
         memory.require(size + plan.workspace_bytes * bool(on_host), "a call of this program")
 
@@ -121,20 +124,20 @@ class Program:
         if isinstance(target := self._executable.target, targets.Cpu):
             from mixr.runtime.cpu.device import CpuDevice
 
-            if self._nests is not None:
+            if self._simulated_kernels is not None:
                 stand_in = replace(target, machine=targets.host_machine())
-                return CpuDevice(self._plan, compile_kernels(self._nests, stand_in))
+                return CpuDevice(self._plan, compile_kernels(self._simulated_kernels, stand_in))
             if missing := targets.lacking(target):
                 raise Error(
                     f"this program is for {self.target}, and this processor lacks {missing[0]}; "
                     "compile it with simulate=True to run its schedules with other instructions"
                 )
             return CpuDevice(self._plan, self._executable.kernels)
-        if self._nests is not None:
+        if self._simulated_kernels is not None:
             from mixr.runtime.simulated import SimulatedDevice
 
-            return SimulatedDevice(self._plan, self._nests)
-        if (card := card_for(self._executable.target)) is None:
+            return SimulatedDevice(self._plan, self._simulated_kernels)
+        if (card := find_card(self._executable.target)) is None:
             raise Error(
                 f"this program is for {self.target}, and no such GPU is here; "
                 "compile it with simulate=True to run it in the simulator"
@@ -142,6 +145,40 @@ class Program:
         from mixr.runtime.gpu.device import GpuDevice
 
         return GpuDevice(self._plan, self.kernels, card)
+
+
+# The rest of the package reaches a program's internals through these functions. They are not
+# methods, so that `Program` has no public members beyond those that the manual documents.
+
+
+def executable_of(program: Program) -> Executable:
+    """Return the program's target, launch plan, kernels and graph."""
+    return program._executable
+
+
+def plan_of(program: Program) -> Plan:
+    """Return the program's launch plan."""
+    return program._plan
+
+
+def device_of(program: Program) -> Device:
+    """Return the device that runs the program. The first call loads the kernels onto it."""
+    return program._device
+
+
+def simulated_kernels_of(program: Program) -> Sequence[FuncOp] | None:
+    """Return the `simt` function of each launch if the program is simulated, and None otherwise."""
+    return program._simulated_kernels
+
+
+def specialize(program: Program, inputs: Sequence[Any]) -> Program:
+    """Return the program with static shapes that takes these inputs, compiling it if need be."""
+    return program._specialize(inputs)
+
+
+def require_call_memory(program: Program) -> None:
+    """Raise OutOfMemory if the host has no room for the results and workspace of one call."""
+    program._require_memory()
 
 
 def expect_count(given: Sequence[Any], names: Sequence[str], role: str) -> None:

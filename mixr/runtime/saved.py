@@ -26,9 +26,9 @@ from mixr.dialects.migraphx import Shaped
 from mixr.dtypes import DTYPES, DType
 from mixr.runtime.arrays import Array
 from mixr.runtime.executable import Executable
-from mixr.runtime.plan import Buffer, Launch, Plan, Tensor, TensorMap
+from mixr.runtime.plan import BufferSlice, Launch, Plan, TensorMapArgument, TensorSpec
 from mixr.support import files, limits, memory
-from mixr.support.errors import Error, exhausted, reason
+from mixr.support.errors import Error, convert_resource_error, describe_os_error
 
 FORMAT = 2
 CHECKSUM = "checksum"
@@ -45,7 +45,7 @@ def write(executable: Executable, stream: IO[bytes], key: str = "") -> None:
         "arguments": plan.arguments,
         "results": plan.results,
         "launches": plan.launches,
-        "preparations": plan.preparations,
+        "preparations": plan.init_launches,
         "allocations": plan.allocations,
         "workspace_bytes": plan.workspace_bytes,
         "weights": executable.weight_count,
@@ -60,10 +60,10 @@ def write(executable: Executable, stream: IO[bytes], key: str = "") -> None:
         for i in range(executable.weight_count if key else 0, len(plan.constants)):
             data = plan.constants[i].view(np.uint8).data
             archive.writestr(f"constants/{i}", data, zipfile.ZIP_STORED)
-        archive.writestr(CHECKSUM, checksum(archive, key))
+        archive.writestr(CHECKSUM, compute_checksum(archive, key))
 
 
-def checksum(archive: zipfile.ZipFile, key: str = "") -> bytes:
+def compute_checksum(archive: zipfile.ZipFile, key: str = "") -> bytes:
     """Of each entry's name, size and CRC. Reading an entry checks it against those."""
     entries = (x for x in archive.infolist() if x.filename != CHECKSUM and not x.is_dir())
     listed = sorted(f"{x.filename} {x.file_size} {x.CRC}\n" for x in entries)
@@ -85,7 +85,7 @@ def read(path: Path, weights: Sequence[Array] = (), key: str = "") -> Executable
         return _read(archive, manifest, weights, key)
 
 
-def target_of(path: Path) -> str:
+def read_target(path: Path) -> str:
     with _opened(path) as (_, manifest):
         return targets.named(manifest["target"]).name
 
@@ -106,10 +106,10 @@ def _opened(path: Path) -> Iterator[tuple[zipfile.ZipFile, dict[str, Any]]]:
     except Error as fault:
         raise fault.at(str(path)) from None
     except MemoryError as fault:
-        raise exhausted(fault, str(path)) from None
+        raise convert_resource_error(fault, str(path)) from None
     except Exception as fault:  # Damage fails in zipfile, zlib or json, each in its own way.
         if isinstance(fault, OSError) and fault.filename:
-            raise Error(f"cannot read this file: {reason(fault)}", str(path)) from None
+            raise Error(f"cannot read this file: {describe_os_error(fault)}", str(path)) from None
         message = f"this is not a saved program, or it is damaged ({str(fault)[:80]})"
         raise Error(message, str(path)) from None
 
@@ -123,7 +123,9 @@ def _read(
             f"it was compiled for a processor with {', '.join(missing[:8])}, which this one lacks"
         )
     if key or manifest["format"] != 1 or CHECKSUM in archive.NameToInfo:
-        _expect(archive.read(CHECKSUM) == checksum(archive, key), "its checksum does not match")
+        _expect(
+            archive.read(CHECKSUM) == compute_checksum(archive, key), "its checksum does not match"
+        )
     memory.require(sum(entry.file_size for entry in archive.infolist()), "loading it")
 
     def field(name: str, type: Any) -> Any:
@@ -132,13 +134,13 @@ def _read(
     manifest = {"preparations": [], "allocations": []} | manifest
     stored = range(len(weights), field("constants", int))
     plan = Plan(
-        field("arguments", tuple[Tensor, ...]),
-        field("results", tuple[Tensor, ...]),
+        field("arguments", tuple[TensorSpec, ...]),
+        field("results", tuple[TensorSpec, ...]),
         (*weights, *(np.frombuffer(archive.read(f"constants/{i}"), np.uint8) for i in stored)),
         field("workspace_bytes", int),
         field("launches", tuple[Launch, ...]),
         field("preparations", tuple[Launch, ...]),
-        field("allocations", tuple[Buffer, ...]),
+        field("allocations", tuple[BufferSlice, ...]),
     )
     _check(plan)
     _expect(0 <= field("weights", int) <= len(plan.constants), "it has too few weights")
@@ -148,7 +150,7 @@ def _read(
         binary, llvm = (archive.read(f"kernels/{name}.{kind}") for kind in ("bin", "ll"))
         return Kernel(name, binary, target, llvm.decode())
 
-    each = [kernel(launch.kernel) for launch in plan.launches + plan.preparations]
+    each = [kernel(launch.kernel) for launch in plan.launches + plan.init_launches]
     return Executable(target, plan, each, archive.read("graph.mlir").decode(), manifest["weights"])
 
 
@@ -162,7 +164,7 @@ def _typed(value: Any, type: Any) -> Any:
     if get_origin(type) is tuple:
         return tuple(_typed(item, get_args(type)[0]) for item in _typed(value, list))
     if isinstance(type, UnionType):
-        return _typed(value, TensorMap if "buffer" in value else Buffer)
+        return _typed(value, TensorMapArgument if "buffer" in value else BufferSlice)
     if dataclasses.is_dataclass(type):
         fields = _typed(value, dict).items()
         return type(**{name: _typed(item, _hints(type)[name]) for name, item in fields})  # pyright: ignore
@@ -184,7 +186,7 @@ def _check(plan: Plan) -> None:
         "prepared": [plan.prepared_bytes],
     }
     _expect(plan.workspace_bytes >= 0, "its workspace is negative")
-    for launch in plan.launches + plan.preparations:
+    for launch in plan.launches + plan.init_launches:
         counts = launch.blocks, launch.threads - 1, launch.scratch_bytes
         _expect(0 <= min(counts) <= max(counts) < 2**62, "a launch has a wrong size")
         for b in launch.buffers:

@@ -9,7 +9,7 @@ from mixr.backends import simulator
 from mixr.dialects.syntax import location_of
 from mixr.runtime.arrays import Array
 from mixr.runtime.device import Device
-from mixr.runtime.plan import Buffer, Plan, TensorMap
+from mixr.runtime.plan import BufferSlice, Plan, TensorMapArgument
 from mixr.support.errors import Error
 
 
@@ -30,11 +30,11 @@ class SimulatedDevice(Device):
             "workspace": workspace,
         }
 
-        def bind(given: Buffer | TensorMap) -> Array | simulator.Tensor:
-            buffer = given.buffer if isinstance(given, TensorMap) else given
+        def bind(given: BufferSlice | TensorMapArgument) -> Array | simulator.Tensor:
+            buffer = given.buffer if isinstance(given, TensorMapArgument) else given
             data = memory[buffer.space][buffer.number].view(np.uint8)
             elements = data[buffer.offset : buffer.end].view(buffer.dtype.numpy)
-            if isinstance(given, Buffer):
+            if isinstance(given, BufferSlice):
                 return elements
             return simulator.Tensor(*given.layout, elements=elements)
 

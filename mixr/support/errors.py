@@ -27,34 +27,36 @@ class GpuFault(Error):
     """The process cannot use its card again."""
 
 
-def exhausted(fault: MemoryError | RecursionError, location: str | None = None) -> Error:
+def convert_resource_error(
+    fault: MemoryError | RecursionError, location: str | None = None
+) -> Error:
     if isinstance(fault, RecursionError):
         return Error("this is nested or chained too deeply for Python's stack", location)
     return OutOfMemory(f"out of memory{f': {fault}' if str(fault) else ''}", location)
 
 
 @contextmanager
-def within_resources(location: str | None = None) -> Iterator[None]:
+def report_resource_errors(location: str | None = None) -> Iterator[None]:
     """For what the limits and the checks of memory did not foresee."""
     try:
         yield
     except (MemoryError, RecursionError) as fault:
-        raise exhausted(fault, location) from None
+        raise convert_resource_error(fault, location) from None
 
 
-def reason(fault: Exception) -> str:
+def describe_os_error(fault: Exception) -> str:
     """What the system said, without its number and its path."""
     return getattr(fault, "strerror", None) or str(fault)
 
 
 def note(message: str) -> None:
     """Tell the user of something that is not an error."""
-    print(f"mixr: note: {printable(message)}", file=sys.stderr)
+    print(f"mixr: note: {escape_unprintable(message)}", file=sys.stderr)
 
 
 note_once = cache(note)
 
 
-def printable(text: str) -> str:
+def escape_unprintable(text: str) -> str:
     """With line ends, terminal escapes and the like spelled out, since names come from files."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import IO
 
 from mixr.support import limits
-from mixr.support.errors import Error, reason
+from mixr.support.errors import Error, describe_os_error
 
-DRAFT = ".mixr-draft-"
+TEMPORARY_PREFIX = ".mixr-draft-"
 
 
 def cache_folder() -> Path | None:
@@ -43,7 +43,7 @@ def read_bounded(stream: IO[bytes], name: str | None = None) -> bytearray:
 
 
 @contextmanager
-def replacing(
+def write_atomically(
     path: str | os.PathLike[str], durable: bool = True, *, private: bool = False
 ) -> Iterator[IO[bytes]]:
     """A stream whose bytes replace the file when it ends well. `durable` ones outlast a power cut.
@@ -62,7 +62,7 @@ def replacing(
         target = Path(os.path.realpath(path))
         if target.exists() and not os.access(target, os.W_OK):
             raise OSError(errno.EACCES, os.strerror(errno.EACCES))
-        draft = target.parent / f"{DRAFT}{os.urandom(8).hex()}"
+        draft = target.parent / f"{TEMPORARY_PREFIX}{os.urandom(8).hex()}"
         try:
             with _drafting(draft, 0o644 if private else 0o666) as stream:
                 yield stream
@@ -76,7 +76,7 @@ def replacing(
         finally:
             draft.unlink(missing_ok=True)
     except OSError as fault:
-        raise Error(f"cannot write this file: {reason(fault)}", str(path)) from None
+        raise Error(f"cannot write this file: {describe_os_error(fault)}", str(path)) from None
 
 
 @contextmanager

@@ -14,15 +14,15 @@ from functools import cached_property
 from typing import Any
 from weakref import WeakSet
 
-postponed = threading.RLock()
+fork_guard = threading.RLock()
 """No other thread forks while one is in `with forks.postponed:`."""
 
-_awaited: list[AbstractContextManager[Any]] = [postponed]
-_renewed: "WeakSet[Lock]" = WeakSet()
+_awaited: list[AbstractContextManager[Any]] = [fork_guard]
+_renewed: "WeakSet[ForkSafeLock]" = WeakSet()
 _forking = threading.local()
 
 
-class Lock:
+class ForkSafeLock:
     """A lock that is free in a forked child. What it guards must be whole at every step."""
 
     def __init__(self) -> None:
@@ -39,7 +39,7 @@ class Lock:
         self._lock.release()
 
 
-def wait_for(lock: AbstractContextManager[Any]) -> None:
+def hold_during_fork(lock: AbstractContextManager[Any]) -> None:
     """Make every fork take this lock first. Its holders must not go on to take `postponed`."""
     _awaited.append(lock)
 

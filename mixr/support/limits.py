@@ -6,13 +6,13 @@ from mixr.support.errors import Error
 
 
 class Limit(NamedTuple):
-    most: int
-    what: str
+    maximum: int
+    unit: str
 
     def check(self, found: int, whose: str, place: str | None = None) -> None:
-        if found > self.most:
+        if found > self.maximum:
             raise Error(
-                f"{whose} has more than {self.most:,} {self.what}, which is the limit", place
+                f"{whose} has more than {self.maximum:,} {self.unit}, which is the limit", place
             )
 
 

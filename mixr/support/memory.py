@@ -16,19 +16,19 @@ UNCHECKED_BYTES = 1 << 26
 
 
 def fits(size: int) -> bool:
-    return size <= UNCHECKED_BYTES or (free := available()) is None or size <= free
+    return size <= UNCHECKED_BYTES or (free := find_available_bytes()) is None or size <= free
 
 
 def require(size: int, purpose: str, place: str | None = None) -> None:
     """`purpose` goes before "needs"."""
     if not fits(size):
-        free = amount(max(available() or 0, 0))
+        free = format_bytes(max(find_available_bytes() or 0, 0))
         raise OutOfMemory(
-            f"{purpose} needs {amount(size)} of memory, and {free} is available", place
+            f"{purpose} needs {format_bytes(size)} of memory, and {free} is available", place
         )
 
 
-def amount(size: float) -> str:
+def format_bytes(size: float) -> str:
     for unit in "bytes", "KiB", "MiB", "GiB":
         if size < 1000:
             return f"{size:.3g} {unit}"
@@ -36,7 +36,7 @@ def amount(size: float) -> str:
     return f"{size:,.1f} TiB"
 
 
-def available(root: Path = Path("/")) -> int | None:
+def find_available_bytes(root: Path = Path("/")) -> int | None:
     """The least that the machine, the process's cgroups and its own limits leave."""
     found = []
     with suppress(AttributeError, ValueError):
@@ -48,7 +48,7 @@ def available(root: Path = Path("/")) -> int | None:
         own, limits = _figures(root / "proc/self/status"), (root / "proc/self/limits").read_text()
         for name, used in ("address space", "VmSize"), ("data size", "VmData"):
             found += [int(n) - 1024 * own[used] for n in re.findall(rf"{name} +(\d+)", limits)]
-    for folder, is_first_version in cgroups("memory", root):
+    for folder, is_first_version in list_cgroups("memory", root):
         name, used = (
             ("memory.limit_in_bytes", "total_rss") if is_first_version else ("memory.max", "anon")
         )
@@ -61,7 +61,7 @@ def _figures(path: Path) -> dict[str, int]:
     return {name: int(n) for name, n in re.findall(r"(?m)^(\w+):?\s+(\d+)", path.read_text())}
 
 
-def cgroups(controller: str, root: Path = Path("/")) -> Iterator[tuple[Path, bool]]:
+def list_cgroups(controller: str, root: Path = Path("/")) -> Iterator[tuple[Path, bool]]:
     """The folders of the process's groups and of those above them, and whether each is of version 1."""
     try:
         membership = (root / "proc/self/cgroup").read_text()

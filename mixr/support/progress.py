@@ -10,7 +10,7 @@ FEWEST_STEPS = 4
 
 
 @contextmanager
-def bar(description: str, total: int, done: int = 0) -> Iterator[Callable[[], None]]:
+def progress_bar(description: str, total: int, done: int = 0) -> Iterator[Callable[[], None]]:
     """Gives the function that counts one step."""
     if total < FEWEST_STEPS or not (sys.stderr and sys.stderr.isatty()):
         yield lambda: None
@@ -26,7 +26,7 @@ def bar(description: str, total: int, done: int = 0) -> Iterator[Callable[[], No
 
 
 def with_progress(items: Iterable[Item], total: int, description: str) -> Iterator[Item]:
-    with bar(description, total) as advance:
+    with progress_bar(description, total) as advance:
         for item in items:
             yield item
             advance()

@@ -18,7 +18,7 @@ from queue import SimpleQueue
 from typing import IO, Any
 
 from mixr.support import forks
-from mixr.support.errors import Error, reason
+from mixr.support.errors import Error, describe_os_error
 
 Message = dict[str, Any]
 YEAR = 365 * 86400
@@ -33,7 +33,7 @@ class Worker:
         try:
             self.log = _log()
             # Popen waits for a pipe to close, and a child that was forked meanwhile would hold it.
-            with forks.postponed:
+            with forks.fork_guard:
                 self.process = subprocess.Popen(
                     [sys.executable, "-P", "-m", module],
                     stdin=subprocess.PIPE,
@@ -43,9 +43,9 @@ class Worker:
                     start_new_session=True,  # Ctrl-C is for the parent, which then stops it.
                 )
         except OSError as fault:
-            raise Error(f"cannot start a worker process: {reason(fault)}") from None
+            raise Error(f"cannot start a worker process: {describe_os_error(fault)}") from None
 
-    def ask(self, request: Message, seconds: float | None = None) -> Message:
+    def request(self, request: Message, seconds: float | None = None) -> Message:
         """If it `died`, or is killed for taking longer than `seconds`, the reply has an `error`."""
         assert self.process.stdin and self.process.stdout
         late = threading.Event()

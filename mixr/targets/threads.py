@@ -7,7 +7,7 @@ from functools import cache
 from pathlib import Path
 
 from mixr.support.errors import Error
-from mixr.support.memory import cgroups
+from mixr.support.memory import list_cgroups
 
 MOST_THREADS = 1024
 
@@ -30,7 +30,7 @@ def cores() -> int:
 def quota(root: Path = Path("/")) -> int | None:
     """The tightest limit, in whole cores, of the process's cgroups and those above them."""
     limits = []
-    for folder, is_first_version in cgroups("cpu", root):
+    for folder, is_first_version in list_cgroups("cpu", root):
         names = ["cpu.cfs_quota_us", "cpu.cfs_period_us"] if is_first_version else ["cpu.max"]
         with suppress(OSError, ValueError):  # "max" is no limit.
             share, period = map(

@@ -10,8 +10,14 @@ from contextlib import contextmanager
 from typing import Any, NoReturn
 
 import mixr
-from mixr.support.errors import Error, exhausted, note, printable, reason
-from mixr.support.files import replacing
+from mixr.support.errors import (
+    Error,
+    convert_resource_error,
+    describe_os_error,
+    escape_unprintable,
+    note,
+)
+from mixr.support.files import write_atomically
 
 
 class Flags(argparse.ArgumentParser):
@@ -167,9 +173,9 @@ def as_error(fault: Exception) -> Error:
     if isinstance(fault, Error):
         return fault
     if isinstance(fault, MemoryError | RecursionError):
-        return exhausted(fault)
+        return convert_resource_error(fault)
     if isinstance(fault, OSError):
-        return Error(reason(fault), fault.filename and str(fault.filename))
+        return Error(describe_os_error(fault), fault.filename and str(fault.filename))
     if os.environ.get("MIXR_TRACEBACK"):
         raise fault
     hint = "this is a bug in mixr; MIXR_TRACEBACK=1 shows where"
@@ -177,7 +183,10 @@ def as_error(fault: Exception) -> Error:
 
 
 def report(name: str, fault: Error) -> None:
-    print(printable(str(fault) if fault.location else f"{name}: error: {fault}"), file=sys.stderr)
+    print(
+        escape_unprintable(str(fault) if fault.location else f"{name}: error: {fault}"),
+        file=sys.stderr,
+    )
 
 
 def write_output(path: str, data: str | bytes) -> None:
@@ -187,5 +196,5 @@ def write_output(path: str, data: str | bytes) -> None:
         sys.stdout.flush()
         sys.stdout.buffer.write(data)
         return
-    with replacing(path) as stream:
+    with write_atomically(path) as stream:
         stream.write(data)

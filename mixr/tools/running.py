@@ -8,7 +8,7 @@ from mixr import targets
 from mixr.compiler.api import resolve_target
 from mixr.compiler.lowering import compile_function
 from mixr.dialects.syntax import location_of
-from mixr.runtime.gpu import is_absent
+from mixr.runtime.gpu import needs_simulation
 from mixr.runtime.program import Program
 from mixr.support.errors import note
 
@@ -20,7 +20,7 @@ def program_for(function: FuncOp, target_name: str, simulate: bool = False) -> P
 
 def needs_simulator(target: targets.Target, asked: bool) -> bool:
     """A named chip that is absent runs in the simulator, with a notice."""
-    if asked or not is_absent(target):
+    if asked or not needs_simulation(target):
         return asked
     if isinstance(target, targets.Cpu):
         missing = targets.lacking(target)[0]

@@ -13,13 +13,13 @@ from mixr.dtypes import f16, f32
 from mixr.records import Records, Trial, Winner
 from mixr.reference.compare import Tolerance, size_of
 from mixr.runtime.arrays import Array
-from mixr.runtime.program import Program
+from mixr.runtime.program import Program, device_of, executable_of
 from mixr.schedules.common.space import Config, configs
 from mixr.support.errors import Error
-from mixr.support.progress import bar
-from mixr.tuning.bench import Bench, Case
-from mixr.tuning.pieces import Piece, Pieces
-from mixr.verification import trial as checking
+from mixr.support.progress import progress_bar
+from mixr.tuning.benchmark_pool import BenchmarkCase, BenchmarkPool
+from mixr.tuning.tunable_kernels import KernelSequence, TunableKernel
+from mixr.verification import reference_run as checking
 
 FINALISTS, FINAL_ROUNDS = 3, 3
 LEAST_GAIN = 1.01
@@ -29,11 +29,11 @@ SLOW_SECONDS = 5e-3
 
 
 @dataclass(frozen=True)
-class Outcome:
+class TuningResult:
     """A pinned kernel has no winner."""
 
     number: int
-    piece: Piece
+    kernel: TunableKernel
     launches: int
     winner: Winner | None
     trials: Sequence[Trial] = ()
@@ -44,7 +44,7 @@ class Outcome:
 @dataclass(frozen=True)
 class Tuner:
     records: Records
-    bench: Bench
+    bench: BenchmarkPool
     budget: int
     """The most candidates to try for one kernel."""
     share: tuple[int, int] = (0, 1)
@@ -52,20 +52,20 @@ class Tuner:
 
     def tune(
         self, program: Program, meaning: FuncOp, inputs: Sequence[Array], again: bool = False
-    ) -> Iterator[Outcome]:
+    ) -> Iterator[TuningResult]:
         """One outcome for each distinct kernel, as its search ends."""
-        pieces = Pieces(program._executable.graph, program._executable.target)
-        equal: dict[str, list[Piece]] = {}
-        for piece in pieces.each:
+        pieces = KernelSequence(executable_of(program).graph, executable_of(program).target)
+        equal: dict[str, list[TunableKernel]] = {}
+        for piece in pieces.kernels:
             equal.setdefault(piece.identity.key + str(piece.pin), []).append(piece)
-        target, device = program.target, program._device.name
+        target, device = program.target, device_of(program).name
         own = list(enumerate(equal.values(), 1))[self.share[0] :: self.share[1]]
         free = [piece for _, (piece, *_) in own if not piece.pin]
         for piece in free:
             if again or _is_stale(self.records.winner(target, piece.identity.key), piece):
                 self.records.forget(target, piece.identity.key)
         left = [piece for piece in free if not self.records.winner(target, piece.identity.key)]
-        whole = checking.Trial.of(program, meaning, inputs)
+        whole = checking.ReferenceRun.for_program(program, meaning, inputs)
         cases = self._cases(pieces, left, program, whole) if left else {}
 
         for number, (piece, *others) in own:
@@ -73,8 +73,10 @@ class Tuner:
             trials = {} if piece.pin else self.records.trials(target, key, device)
             resumed = len(trials)
             if piece in cases:
-                steps = min(self.budget, len(piece.space))
-                with bar(f"Tuning kernel {number} of {len(equal)}", steps, resumed) as advance:
+                steps = min(self.budget, len(piece.candidates))
+                with progress_bar(
+                    f"Tuning kernel {number} of {len(equal)}", steps, resumed
+                ) as advance:
                     self._search(cases[piece], device, trials, advance)
                     for winner in self._final(cases[piece], trials):
                         fault = _find_fault(pieces, piece, winner.config, program, whole)
@@ -84,24 +86,26 @@ class Tuner:
                             break
                         trials[winner.config] = found
             winner = None if piece.pin else self.records.winner(target, key)
-            yield Outcome(number, piece, 1 + len(others), winner, list(trials.values()), resumed)
+            yield TuningResult(
+                number, piece, 1 + len(others), winner, list(trials.values()), resumed
+            )
 
     def _cases(
         self,
-        pieces: Pieces,
-        wanted: list[Piece],
+        pieces: KernelSequence,
+        wanted: list[TunableKernel],
         program: Program,
-        whole: checking.Trial,
-    ) -> dict[Piece, Case]:
+        whole: checking.ReferenceRun,
+    ) -> dict[TunableKernel, BenchmarkCase]:
         """The untuned kernels are checked against the reference, and candidates against them."""
         meaning, cases = whole.function, {}
-        for piece, read, written in pieces.run(whole.flat):
+        for piece, read, written in pieces.run(whole.flat_arguments):
             if piece in wanted:
                 bounds = [
                     _between_schedules(meaning, *pair) for pair in zip(piece.written, written)
                 ]
-                cases[piece] = self.bench.case(piece, read, written, bounds)
-        verdicts = whole.check(program, whole.logical(pieces.results))
+                cases[piece] = self.bench.add_case(piece, read, written, bounds)
+        verdicts = whole.check(program, whole.view_results(pieces.results))
         for name, verdict in zip(program.output_names, verdicts):
             if not verdict.passed:
                 message = f"{name} is wrong even untuned, so nothing was tuned: {verdict}"
@@ -109,13 +113,17 @@ class Tuner:
         return cases
 
     def _search(
-        self, case: Case, device: str, trials: dict[str, Trial], advance: Callable[[], None]
+        self,
+        case: BenchmarkCase,
+        device: str,
+        trials: dict[str, Trial],
+        advance: Callable[[], None],
     ) -> None:
-        piece, space = case.piece, {str(config): config for config in case.piece.space}
+        piece, space = case.piece, {str(config): config for config in case.piece.candidates}
 
         def attempt(wanted: Sequence[str]) -> None:
             fresh = [config for config in wanted if config not in trials]
-            for trial in self.bench.trials(
+            for trial in self.bench.run_trials(
                 case, fresh[: self.budget - len(trials)], _repeats(trials)
             ):
                 self.records.add(piece.target.name, piece.identity.key, device, trial)
@@ -125,17 +133,17 @@ class Tuner:
         attempt(list(space)[:1])
         attempt(list(space)[: -(-self.budget // 2)])
         while len(trials) < self.budget and (untried := [c for c in space if c not in trials]):
-            best = next((space[c] for c in _fastest(trials) if c in space), piece.space[0])
+            best = next((space[c] for c in _fastest(trials) if c in space), piece.candidates[0])
             untried.sort(key=lambda config: _distance(space[config], best))
             attempt(untried[: max(4, self.budget // 6)])
 
-    def _final(self, case: Case, trials: dict[str, Trial]) -> list[Winner]:
+    def _final(self, case: BenchmarkCase, trials: dict[str, Trial]) -> list[Winner]:
         """Rank the fastest few and the untuned schedule. They take turns, so drift favours none."""
-        untuned, *others = map(str, case.piece.space)
+        untuned, *others = map(str, case.piece.candidates)
         finalists = [untuned, *[c for c in _fastest(trials) if c in others][:FINALISTS]]
         rounds: dict[str, list[Trial]] = {config: [] for config in finalists}
         for _ in range(FINAL_ROUNDS):
-            for trial in self.bench.trials(case, finalists, _repeats(trials)):
+            for trial in self.bench.run_trials(case, finalists, _repeats(trials)):
                 rounds[trial.config].append(trial)
                 if trial.fault and trial.config == untuned:
                     message = f"the untuned kernel could not be timed: {trial.fault}"
@@ -150,25 +158,29 @@ class Tuner:
 
 
 def _find_fault(
-    pieces: Pieces, piece: Piece, config: str, program: Program, whole: checking.Trial
+    pieces: KernelSequence,
+    piece: TunableKernel,
+    config: str,
+    program: Program,
+    whole: checking.ReferenceRun,
 ) -> str:
     """Judge the whole program by each element's own bound, with one kernel's schedule changed."""
-    if config == str(piece.space[0]):
+    if config == str(piece.candidates[0]):
         return ""
-    for _ in pieces.run(whole.flat, {piece.identity.key: config}):
+    for _ in pieces.run(whole.flat_arguments, {piece.identity.key: config}):
         pass
-    numerics, stored = checking.numerics_of(program, config), whole.stored_by(program)
-    verdicts = whole.judge(whole.logical(pieces.results), numerics, program.target, stored)
+    numerics, stored = checking.numerics_of(program, config), whole.find_stored_values(program)
+    verdicts = whole.judge(whole.view_results(pieces.results), numerics, program.target, stored)
     return next((f"the program's result is wrong: {x}" for x in verdicts if not x.passed), "")
 
 
-def _is_stale(winner: Winner | None, piece: Piece) -> bool:
+def _is_stale(winner: Winner | None, piece: TunableKernel) -> bool:
     """Whether it names no schedule that the kernel has."""
     try:
         named = configs(winner.config, strict=True) if winner else []
     except Error:
         return True
-    found = (x.knobs.items() <= config.knobs.items() for x in named for config in piece.space)
+    found = (x.knobs.items() <= config.knobs.items() for x in named for config in piece.candidates)
     return winner is not None and not any(found)
 
 

@@ -7,13 +7,13 @@ from mixr.compiler import api as compiler
 from mixr.dialects import functions, products
 from mixr.runtime import arrays
 from mixr.runtime.arrays import Array
-from mixr.runtime.program import Program
-from mixr.support.errors import Error, printable, within_resources
+from mixr.runtime.program import Program, plan_of, specialize
+from mixr.support.errors import Error, escape_unprintable, report_resource_errors
 from mixr.transforms.graph.precision import check_request
-from mixr.verification.bounds import Bound, Bounds
-from mixr.verification.examine import examine
+from mixr.verification.checks import run_checks
 from mixr.verification.findings import Findings
 from mixr.verification.under_test import ProgramUnderTest
+from mixr.verification.user_tolerances import ToleranceSetting, UserTolerances
 
 Arrays = Mapping[str, Any] | Sequence[Any] | None
 
@@ -28,13 +28,13 @@ class Report:
         return self.passed
 
     def __repr__(self) -> str:
-        return "\n".join(map(printable, self._findings.lines()))
+        return "\n".join(map(escape_unprintable, self._findings.format_lines()))
 
     def as_dict(self) -> dict[str, Any]:
         return self._findings.as_dict()
 
 
-@within_resources()
+@report_resource_errors()
 def verify(
     source: Any,
     inputs: Arrays = None,
@@ -45,15 +45,15 @@ def verify(
     precision: str | None = None,
     simulate: bool = False,
     seed: int = 0,
-    atol: Bound = None,
-    rtol: Bound = None,
-    rms: Bound = None,
+    atol: ToleranceSetting = None,
+    rtol: ToleranceSetting = None,
+    rms: ToleranceSetting = None,
     expected: Arrays = None,
     against: str | Sequence[str] = (),
     keep: Iterable[str] = (),
 ) -> Report:
     """Check a source, or a compiled program, against the reference. See docs/verifying.md."""
-    bounds = Bounds(atol=atol, rtol=rtol, rms=rms)
+    bounds = UserTolerances(atol=atol, rtol=rtol, rms=rms)
     keep = check_request(precision, keep)
     if not isinstance(seed, int) or seed < 0:
         raise Error(f"seed must be an integer that is not negative, but is {seed!r}")
@@ -62,7 +62,7 @@ def verify(
             raise Error("a program is compiled already, so it takes no target, shapes or precision")
         given = _named(inputs, source.input_names, "input")
         if len(given) == len(source.input_names):
-            source = source._for([given[name] for name in source.input_names])
+            source = specialize(source, [given[name] for name in source.input_names])
         subject = ProgramUnderTest.from_program(getattr(source, "latest", None) or source)
     elif compiler.is_model(source):
         subject = _model(source, inputs, shapes or {}, target, simulate, precision, keep)
@@ -76,14 +76,14 @@ def verify(
 
     program = subject.program
     given = _named(inputs, program.input_names, "input")
-    for tensor in (tensor for tensor in program._plan.arguments if tensor.name in given):
+    for tensor in (tensor for tensor in plan_of(program).arguments if tensor.name in given):
         arrays.to_flat(given[tensor.name], tensor)
     subject.require_memory(checked=True)
     values, scaling = subject.complete_inputs(given, seed, tried=True)
     results = None if expected is None else _named(expected, program.output_names, "result")
     others = [against] if isinstance(against, str) else against
     draws = subject.make_draws(given, seed)
-    return Report(examine(subject, values, bounds, results, others, [scaling], draws))
+    return Report(run_checks(subject, values, bounds, results, others, [scaling], draws))
 
 
 def _named(given: Arrays, names: Sequence[str], role: str) -> dict[str, Array]:
@@ -109,7 +109,7 @@ def _model(
     keep: Sequence[str],
 ) -> ProgramUnderTest:
     from mixr.frontend.onnx import Model
-    from mixr.frontend.onnx.lengths import has_defaults, import_choosing
+    from mixr.frontend.onnx.default_shapes import has_defaults, import_with_default_shapes
 
     model = Model(source)
     given = _named(inputs, [each.name for each in model.inputs], "input")
@@ -123,7 +123,7 @@ def _model(
             raise Error(f"the values of '{name}' decide a shape; give them", model.name)
         return given[name]
 
-    function, weights = import_choosing(model, known, value_of, keep)
+    function, weights = import_with_default_shapes(model, known, value_of, keep)
     return ProgramUnderTest.compile(
         function, compiler.resolve_target(target), simulate, weights, model, precision
     )

@@ -11,22 +11,23 @@ from mixr.reference.coverage import Gap
 from mixr.reference.derived import DerivedVerdict
 from mixr.reference.rounding import EXACTLY
 from mixr.reference.structure import describe
-from mixr.verification import kernels, patterns
+from mixr.runtime.program import plan_of
+from mixr.verification import error_patterns, kernel_isolation
 from mixr.verification.importer_findings import ImporterFindings
 from mixr.verification.outcomes import FAIL, INCONCLUSIVE, PASS, find_worst
 from mixr.verification.precision_loss import PrecisionLoss
-from mixr.verification.trial import Trial
+from mixr.verification.reference_run import ReferenceRun
 from mixr.verification.under_test import ProgramUnderTest
 
 MOST_GAPS = 3
 """How many of the parts that no input reached are printed."""
 
 
-def op_entry(op: mx.TensorOp | None) -> dict[str, Any]:
+def make_op_entry(op: mx.TensorOp | None) -> dict[str, Any]:
     return {"op": op.name if op else "a copy", "place": location_of(op)}
 
 
-def op_text(entry: Mapping[str, Any]) -> str:
+def format_op_entry(entry: Mapping[str, Any]) -> str:
     return entry["op"] + (f" at {entry['place']}" if entry["place"] else "")
 
 
@@ -35,10 +36,10 @@ def _symptoms(entry: Mapping[str, Any]) -> str:
 
 
 @dataclass(frozen=True)
-class Check:
+class ResultCheck:
     """Of one party's results against the reference."""
 
-    party: str
+    producer: str
     verdicts: dict[str, Verdict]
     is_image: bool = False
     blank: frozenset[str] = frozenset()
@@ -88,15 +89,15 @@ class Check:
                 }
                 entry |= {"off": int(verdict.off.sum()), "share_off": float(verdict.off.mean())}
                 entry |= {
-                    "pattern": patterns.where(verdict, self.is_image),
-                    "values": patterns.how(verdict),
+                    "pattern": error_patterns.where(verdict, self.is_image),
+                    "values": error_patterns.how(verdict),
                 }
             entries.append(entry)
         return entries
 
-    def lines(self) -> Iterator[str]:
+    def format_lines(self) -> Iterator[str]:
         for entry, verdict in zip(self.entries(), self.verdicts.values()):
-            label = entry["name"] + f", from {self.party}" * bool(self.party)
+            label = entry["name"] + f", from {self.producer}" * bool(self.producer)
             yield f"{entry['verdict']} {label}: {verdict}"
             basis = verdict.tolerance.basis
             plain = {"given": "the bounds are those given", EXACTLY: EXACTLY}
@@ -116,15 +117,15 @@ class Check:
 @dataclass
 class Findings:
     subject: ProgramUnderTest
-    trial: Trial
-    own: Check
-    expected: Check | None = None
+    run: ReferenceRun
+    program_check: ResultCheck
+    expected: ResultCheck | None = None
     order: dict[str, Any] | None = None
-    opinions: list[Check] = field(default_factory=list)
-    wrong: kernels.Part | None = None
+    cross_checks: list[ResultCheck] = field(default_factory=list)
+    wrong_kernel: kernel_isolation.KernelCheck | None = None
     overflow: dict[str, Any] | None = None
     notes: list[str] = field(default_factory=list)
-    is_spoilt: bool = False
+    precision_overflows: bool = False
     """Whether a lower precision overflows, in the reference too."""
     draws: int = 1
     """How many sets of inputs the program ran on."""
@@ -135,9 +136,13 @@ class Findings:
     @property
     def verdict(self) -> str:
         sources = filter(None, [self.importer, self.loss])
-        if self.is_spoilt or self.wrong or not all(each.passed for each in sources):
+        if (
+            self.precision_overflows
+            or self.wrong_kernel
+            or not all(each.passed for each in sources)
+        ):
             return FAIL
-        checks = self.own, *filter(None, [self.expected]), *self.opinions
+        checks = self.program_check, *filter(None, [self.expected]), *self.cross_checks
         return find_worst(check.outcome for check in checks)
 
     @property
@@ -145,28 +150,28 @@ class Findings:
         return self.verdict == PASS
 
     def as_dict(self) -> dict[str, Any]:
-        def other(check: Check) -> dict[str, Any]:
-            return {"name": check.party, "passed": check.passed, "outputs": check.entries()}
+        def other(check: ResultCheck) -> dict[str, Any]:
+            return {"name": check.producer, "passed": check.passed, "outputs": check.entries()}
 
         return {
             "passed": self.passed,
             "verdict": self.verdict,
             "draws": self.draws,
             "unreached": [gap.as_dict() for gap in self.unreached],
-            "outputs": self.own.entries(),
+            "outputs": self.program_check.entries(),
             "first_wrong_kernel": self._kernel(),
             "first_overflow": self.overflow,
             "expected": self.expected and other(self.expected) | {"matching_order": self.order},
-            "against": list(map(other, self.opinions)),
+            "against": list(map(other, self.cross_checks)),
             "importer": self.importer and self.importer.as_dict(),
             "precision_loss": self.loss and self.loss.as_dict(),
             "notes": self.notes,
         }
 
     def _kernel(self) -> dict[str, Any] | None:
-        if not (part := self.wrong):
+        if not (part := self.wrong_kernel):
             return None
-        number, launches = part.groups[-1].number, self.subject.program._plan.launches
+        number, launches = part.groups[-1].number, plan_of(self.subject.program).launches
         verdicts = {f"its result {i}": verdict for i, verdict in enumerate(part.verdicts)}
         ops = [op for group in part.groups for op in group.ops]
         return {
@@ -174,49 +179,57 @@ class Findings:
             "name": launches[number].kernel,
             "with": [group.number + 1 for group in part.groups[:-1]],
             "perf_config": launches[number].config,
-            **op_entry(part.groups[0].main),
+            **make_op_entry(part.groups[0].main),
             "places": list(dict.fromkeys(filter(None, map(location_of, ops)))),
-            "outputs": Check("", verdicts, has_images(part.trial)).entries(),
+            "outputs": ResultCheck("", verdicts, has_images(part.run)).entries(),
         }
 
     def _coverage_lines(self) -> Iterator[str]:
-        if self.draws > 1 and self.own.is_within_bounds:
+        if self.draws > 1 and self.program_check.is_within_bounds:
             yield f"it is within its bounds on {self.draws} draws of the inputs"
         for gap in self.unreached[:MOST_GAPS]:
             yield f"not reached: {describe(gap.op)} {gap.what}"
         if more := len(self.unreached[MOST_GAPS:]):
             yield f"not reached: {more} more, which --json lists"
 
-    def lines(self) -> Iterator[str]:
-        yield from () if self.is_spoilt and self.own.is_within_bounds else self.own.lines()
+    def format_lines(self) -> Iterator[str]:
+        yield from (
+            ()
+            if self.precision_overflows and self.program_check.is_within_bounds
+            else self.program_check.format_lines()
+        )
         yield from self._coverage_lines()
-        if (kernel := self._kernel()) and self.wrong:
+        if (kernel := self._kernel()) and self.wrong_kernel:
             count = len(self.subject.program.kernels)
             began = "".join(f", with kernel {n}" for n in kernel["with"])
             which = f"{kernel['number']} of {count}, {kernel['name']}{began}"
-            yield f"{'FAIL ' * self.own.is_within_bounds}the first wrong kernel is {which}: {op_text(kernel)}"
-            for entry, verdict in zip(kernel["outputs"], self.wrong.verdicts) if count > 1 else ():
+            label = "FAIL " if self.program_check.is_within_bounds else ""
+            yield f"{label}the first wrong kernel is {which}: {format_op_entry(kernel)}"
+            for entry, verdict in (
+                zip(kernel["outputs"], self.wrong_kernel.verdicts) if count > 1 else ()
+            ):
                 if not verdict.passed:
                     yield f"  on reference inputs: {verdict}"
                     yield f"  {100 * entry['share_off']:.3g}% are off: {_symptoms(entry)}"
         if overflow := self.overflow:
             harm = "" if overflow["rounded"] else "; mixr keeps it in f32, but others may not"
             size = f"it reaches {overflow['largest']:.6g}, and fp16 ends at 65504{harm}"
-            yield f"{'FAIL ' * self.is_spoilt}the first fp16 overflow is in {op_text(overflow)}: {size}"
+            label = "FAIL " if self.precision_overflows else ""
+            yield f"{label}the first fp16 overflow is in {format_op_entry(overflow)}: {size}"
             if origin := overflow["made_by"]:
-                yield f"  that value is made by {op_text(origin)}"
+                yield f"  that value is made by {format_op_entry(origin)}"
         if self.expected:
-            yield from self.expected.lines()
+            yield from self.expected.format_lines()
         if order := self.order:
             how = "in alphabetical order" if order["alphabetical"] else "in another order"
             yield f"your results would match with the arguments {how}: {', '.join(order['given'])}"
             yield f"  the function takes them by position: {', '.join(order['declared'])}"
-        for check in self.opinions:
-            yield from check.lines()
+        for check in self.cross_checks:
+            yield from check.format_lines()
         for each in filter(None, [self.importer, self.loss]):
-            yield from each.lines()
+            yield from each.format_lines()
         yield from (f"note: {note}" for note in self.notes)
 
 
-def has_images(trial: Trial) -> bool:
+def has_images(trial: ReferenceRun) -> bool:
     return any(isinstance(op, mx.AnyConvolutionOp | mx.ResizeOp) for op in trial.function.body.ops)

@@ -28,30 +28,30 @@ from mixr.reference.compare import Difference
 from mixr.support import memory
 from mixr.transforms.graph.integer_flow import depth_of
 from mixr.verification import onnx_caveats
+from mixr.verification.cross_check import ONNXRUNTIME
 from mixr.verification.importer_findings import ImporterFindings
-from mixr.verification.onnx_nodes import (
-    Nodes,
+from mixr.verification.onnx_evaluator import (
+    NodeEvaluator,
+    OnnxValue,
     Operands,
-    Value,
     can_widen,
     convert_to_f32,
     list_names_read,
     title_of,
 )
-from mixr.verification.onnx_parts import (
-    Part,
+from mixr.verification.onnx_subgraph import (
+    ImportedSubgraph,
     Unchecked,
     agree_closely,
     agree_roughly,
     find_difference,
 )
-from mixr.verification.opinions import PEER
+from mixr.verification.reference_run import ReferenceRun
 from mixr.verification.time_limit import OutOfTime, run_within
-from mixr.verification.trial import Trial
 
 MULTIPLY_SECONDS, ELEMENT_SECONDS = 1e-10, 2e-8
 """About what the evaluator takes for each multiply-add of a product, and for each element of an op."""
-MOST_SECONDS = 20.0
+MAX_SECONDS = 20.0
 """Of that estimate."""
 NODE_SECONDS, QUICK_SECONDS = 3e-3, 0.2
 """What it takes to import a node alone. A model that is this quick is always checked node by node."""
@@ -62,7 +62,7 @@ SAME_RMS = 1e-3
 """Two runtimes that differ by less than this share of the largest element say the same."""
 
 
-def check_importer(model: Model, trial: Trial) -> ImporterFindings:
+def check_importer(model: Model, trial: ReferenceRun) -> ImporterFindings:
     """Compare a model with its imported graph. `trial` has that graph, and no bounds of the user's."""
     found = ImporterFindings()
     try:
@@ -76,18 +76,18 @@ def check_importer(model: Model, trial: Trial) -> ImporterFindings:
     return found
 
 
-def is_quick(trial: Trial) -> bool:
+def is_quick(trial: ReferenceRun) -> bool:
     """Whether a model that has been checked is small enough to check on other inputs too."""
     return _estimate_seconds(trial) < REPEAT_SECONDS
 
 
-def _estimate_seconds(trial: Trial) -> float:
+def _estimate_seconds(trial: ReferenceRun) -> float:
     """Return how long one run of the evaluator takes. Give up if that is too long, or too large."""
     ops = [op for op in trial.function.body.ops if isinstance(op, mx.TensorOp)]
-    weights = sum(x.size for x in trial.flat)
+    weights = sum(x.size for x in trial.flat_arguments)
     elements = weights + sum(op.type.count for op in ops if not isinstance(op, mx.ViewOp))
     terms = sum(op.type.count * depth_of(op) for op in ops if isinstance(op, mx.ContractionOp))
-    if (seconds := terms * MULTIPLY_SECONDS + elements * ELEMENT_SECONDS) > MOST_SECONDS:
+    if (seconds := terms * MULTIPLY_SECONDS + elements * ELEMENT_SECONDS) > MAX_SECONDS:
         raise Unchecked(f"it would take about {seconds:.0f} s; try smaller shapes")
     if not memory.fits(8 * weights + 4 * 8 * max((op.type.count for op in ops), default=0)):
         raise Unchecked("it would run out of memory; try smaller shapes")
@@ -99,16 +99,16 @@ class _WrongNode(Exception):
 
 
 class _Comparison:
-    def __init__(self, model: Model, trial: Trial, found: ImporterFindings):
+    def __init__(self, model: Model, trial: ReferenceRun, found: ImporterFindings):
         self.trial, self.found = trial, found
         try:
-            self.nodes = Nodes(model)
+            self.nodes = NodeEvaluator(model)
         except Exception as fault:  # The onnx package raises kinds of its own.
             raise Unchecked(f"the onnx package cannot read the model: {_brief(fault)}") from None
-        self.inputs = {name: Value.of(x, True) for name, x in self.nodes.weights.items()}
+        self.inputs = {name: OnnxValue.of(x, True) for name, x in self.nodes.weights.items()}
         dtypes = {each.name: each.dtype.numpy for each in model.inputs}
         for name, array in zip(signature.input_names(trial.function), trial.arguments):
-            self.inputs[name] = Value.of(array.view(dtypes.get(name, array.dtype)))
+            self.inputs[name] = OnnxValue.of(array.view(dtypes.get(name, array.dtype)))
         self.outputs = signature.output_names(trial.function)
         self.settled: set[int] = set()
         """The nodes, by number, that have been judged alone."""
@@ -126,7 +126,7 @@ class _Comparison:
             raise Unchecked(f"of {working[0]}, {self.found.unchecked[working[0]]}")
 
     def _compare(self, is_quick: bool) -> None:
-        nodes, references = self.nodes.nodes, self.trial.whole_references
+        nodes, references = self.nodes.nodes, self.trial.full_references
         wide = self._evaluate(nodes, self.outputs, node_by_node=False)
         is_settled = all(map(_is_telling, references)) and all(map(agree_closely, references, wide))
         if is_settled and not is_quick:
@@ -138,7 +138,7 @@ class _Comparison:
         # ONNX rounds each node's result, and mixr may keep it wide. Either is right.
         if not (difference := find_difference(self.trial, self.outputs, wide, stepped)):
             return
-        if self.trial.hazards.overflows:
+        if self.trial.monitor.overflows:
             reason = "a value overflows fp16, so the results depend on where it is rounded"
             self.found.unchecked["the way that its nodes are joined"] = reason
             return
@@ -155,7 +155,7 @@ class _Comparison:
         if not names:
             return False
         candidates = [self._evaluate(first, names, each) for each in (False, True)]
-        part = Part(self.nodes, first, self.inputs, names)
+        part = ImportedSubgraph(self.nodes, first, self.inputs, names)
         return part.find_difference(*candidates) is not None
 
     def _evaluate(
@@ -169,7 +169,7 @@ class _Comparison:
             results = self._find_results(number, operands, node_by_node)
             is_constant = node.op_type == "Shape" or all(x.is_constant for x in operands.values())
             for name, x in zip(filter(None, node.output), results):
-                values[name] = Value(x.narrow if node_by_node else x.data, x.dtype, is_constant)
+                values[name] = OnnxValue(x.narrow if node_by_node else x.data, x.dtype, is_constant)
             for name in operands.keys() - names:
                 if last_use[name] == number:
                     del values[name]
@@ -177,17 +177,17 @@ class _Comparison:
             raise Unchecked(f"it gives no value for '{missing[0]}'")
         return [values[name].data for name in names]
 
-    def _find_results(self, number: int, operands: Operands, is_alone: bool) -> list[Value]:
+    def _find_results(self, number: int, operands: Operands, is_alone: bool) -> list[OnnxValue]:
         node = self.nodes.nodes[number]
         if number in self.excused or (is_alone and number in self.settled):
-            return Part(self.nodes, [node], operands).results
+            return ImportedSubgraph(self.nodes, [node], operands).results
         if onnx_caveats.is_too_large(node, operands):
             reason = "the evaluator would run out of memory on it"
             return self._do_without_evaluator(number, operands, reason, may_insist=False)
         if onnx_caveats.is_too_slow(node, operands):
             if self._judge_on(number, onnx_caveats.crop_pool(node, operands)):
                 self.excused.add(number)
-                return Part(self.nodes, [node], operands).results
+                return ImportedSubgraph(self.nodes, [node], operands).results
             reason = "the evaluator would take too long on it"
             return self._do_without_evaluator(number, operands, reason, may_insist=True)
         try:
@@ -198,15 +198,17 @@ class _Comparison:
         if not is_alone or node.op_type == "Constant":
             return results
         try:
-            part = Part(self.nodes, [node], operands)
+            part = ImportedSubgraph(self.nodes, [node], operands)
         except Unchecked:  # It is still checked as a part of the whole.
             return results
         self._judge(number, operands, part, [x.data for x in results])
         return part.results
 
-    def _judge(self, number: int, operands: Operands, part: Part, theirs: Sequence[Any]) -> None:
+    def _judge(
+        self, number: int, operands: Operands, part: ImportedSubgraph, theirs: Sequence[Any]
+    ) -> None:
         """Accept a node or excuse it, or else end the check with its name."""
-        node, references = self.nodes.nodes[number], part.trial.whole_references
+        node, references = self.nodes.nodes[number], part.trial.full_references
         self.settled.add(number)
         if all(map(agree_closely, references, theirs)):
             return
@@ -236,7 +238,7 @@ class _Comparison:
         if operands is None:
             return False
         try:
-            part = Part(self.nodes, [self.nodes.nodes[number]], operands)
+            part = ImportedSubgraph(self.nodes, [self.nodes.nodes[number]], operands)
         except Unchecked:
             return False
         if theirs := self._try_evaluator(self.nodes.nodes[number], operands):
@@ -245,11 +247,11 @@ class _Comparison:
 
     def _do_without_evaluator(
         self, number: int, operands: Operands, reason: str, may_insist: bool
-    ) -> list[Value]:
+    ) -> list[OnnxValue]:
         """Ask onnxruntime. If that differs, a node that is only slow is worth evaluating after all."""
         node = self.nodes.nodes[number]
         try:
-            part = Part(self.nodes, [node], operands)
+            part = ImportedSubgraph(self.nodes, [node], operands)
         except Unchecked:
             raise Unchecked(f"of {title_of(node)}, {reason}") from None
         self.excused.add(number)
@@ -260,7 +262,9 @@ class _Comparison:
         elif may_insist and (results := self._try_evaluator(node, operands)):
             self._judge(number, operands, part, results)
         else:
-            self.found.unchecked[title_of(node)] = f"{reason}, and {PEER} differs: {difference}"
+            self.found.unchecked[title_of(node)] = (
+                f"{reason}, and {ONNXRUNTIME} differs: {difference}"
+            )
         return part.results
 
     def _try_evaluator(self, node: NodeProto, operands: Operands) -> list[Any]:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from mixr.verification.opinions import PEER
+from mixr.verification.cross_check import ONNXRUNTIME
 
 EVALUATOR = "ONNX's reference evaluator"
 SHOWN_NODES = 3
@@ -42,7 +42,7 @@ class ImporterFindings:
             "by_onnxruntime": self.by_peer,
         }
 
-    def lines(self) -> Iterator[str]:
+    def format_lines(self) -> Iterator[str]:
         if self.skipped:
             yield f"note: the importer was not checked against {EVALUATOR}, since {self.skipped}"
         elif not self.passed:
@@ -61,4 +61,4 @@ class ImporterFindings:
             yield f"{more} more nodes are not checked, which --json lists"
         if self.by_peer:
             others = f" and {len(self.by_peer) - 1} more" * (len(self.by_peer) > 1)
-            yield f"for {self.by_peer[0]}{others}, {PEER} stood in for the evaluator"
+            yield f"for {self.by_peer[0]}{others}, {ONNXRUNTIME} stood in for the evaluator"

@@ -8,15 +8,15 @@ from mixr.dialects import functions, host, kernel
 from mixr.dialects.syntax import buffer_type
 from mixr.transforms.fuse.report import Account
 from mixr.transforms.graph.calls import mark_as_reference
-from mixr.verification.kernels import Part
+from mixr.verification.kernel_isolation import KernelCheck
 
 
-def extract_lowered_part(source: FuncOp, account: Account, wrong: Part) -> FuncOp:
+def extract_lowered_part(source: FuncOp, account: Account, wrong: KernelCheck) -> FuncOp:
     """Return a function of just the part's launches, with the part's graph as its reference."""
     ops = list(source.body.ops)
     allocations = (op.result for op in ops if isinstance(op, host.AllocOp) and not op["constant"])
     allocation_of = dict(zip(account.allocated, allocations))
-    reference = wrong.trial.function.clone()
+    reference = wrong.run.function.clone()
     block, moved = Block(arg_types=reference.function_type.inputs.data), dict[SSAValue, SSAValue]()
     arguments = dict(zip(wrong.cut.sources, block.args))
 

@@ -10,15 +10,15 @@ from onnx import NodeProto, TensorProto, helper
 from mixr.frontend.onnx.model import dtype_for
 from mixr.reference.arrays import Array
 from mixr.support import memory
-from mixr.verification.onnx_nodes import (
+from mixr.verification.cross_check import ONNXRUNTIME
+from mixr.verification.onnx_evaluator import (
     REDEFINED,
+    OnnxValue,
     Operands,
-    Value,
     get_attribute,
     has_plain_pads,
     is_plain,
 )
-from mixr.verification.opinions import PEER
 
 ORDERING = {"ArgMax", "ArgMin", "TopK", "Hardmax", "MaxPool", "GlobalMaxPool"}
 ORDERING |= {"ReduceMax", "ReduceMin"}
@@ -73,7 +73,9 @@ def find_excuse(
     if not is_confirmed and make_ordinary(operands):
         return "it differs only on infinite, NaN or huge operands, of which ONNX says little"
     if not is_confirmed and any(_is_doubtful(x, opset, x is not nodes[0]) for x in nodes):
-        return f"it differs, but the evaluator has faults there, and {PEER} does not confirm it"
+        return (
+            f"it differs, but the evaluator has faults there, and {ONNXRUNTIME} does not confirm it"
+        )
     return None
 
 
@@ -89,7 +91,7 @@ def _is_doubtful(node: NodeProto, opset: int, is_inner: bool) -> bool:
 def make_ordinary(operands: Operands) -> Operands | None:
     """Return the operands with 1 in place of each extreme number, or None if they have none."""
     changed = {
-        name: Value.of(np.where(extremes, np.ones((), x.dtype), x.narrow), x.is_constant)
+        name: OnnxValue.of(np.where(extremes, np.ones((), x.dtype), x.narrow), x.is_constant)
         for name, x in operands.items()
         if x.dtype is not None and (extremes := _find_extremes(x.narrow)).any()
     }

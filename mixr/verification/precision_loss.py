@@ -27,7 +27,7 @@ from mixr.reference.compare import Difference, size_of
 from mixr.reference.evaluate import apply, footprint
 from mixr.support import memory
 from mixr.transforms.graph.precision import kept_products, precision_named, products_to_round
-from mixr.verification.trial import Trial
+from mixr.verification.reference_run import ReferenceRun
 
 LARGE_LOSS = {"fp16": 0.02, "tf32": 0.02, "bf16": 0.1}
 """Of an output's RMS. A deep network usually loses under a fifth of this."""
@@ -63,7 +63,7 @@ class PrecisionLoss:
             "kept": self.kept,
         }
 
-    def lines(self) -> Iterator[str]:
+    def format_lines(self) -> Iterator[str]:
         for entry in self.outputs:
             loss = f"RMS error {entry['rms']:.2g}, largest {entry['largest']:.2g}"
             if entry["changed"] is not None:
@@ -77,7 +77,7 @@ class PrecisionLoss:
             yield f"  {100 * entry['share']:.0f}% of the loss is from {describe_product(entry)}"
         if flags := self.suggestion:
             yield f"  to leave {'that' if len(self._advised) == 1 else 'those'} in f32, add {flags}"
-        yield from kept_lines(self.kept)
+        yield from format_kept_lines(self.kept)
 
     @property
     def _advised(self) -> list[dict[str, Any]]:
@@ -119,14 +119,18 @@ def list_kept(function: FuncOp) -> list[dict[str, Any]]:
     return [_entry(op) | {"reason": str(op[products.KEPT])} for op in kept_products(function)]
 
 
-def kept_lines(kept: Sequence[dict[str, Any]], most: int | None = SHOWN_PRODUCTS) -> Iterator[str]:
+def format_kept_lines(
+    kept: Sequence[dict[str, Any]], most: int | None = SHOWN_PRODUCTS
+) -> Iterator[str]:
     for entry in kept[:most]:
         yield f"{describe_product(entry)} stays in f32, since {entry['reason']}"
     if most and len(kept) > most:
         yield f"{len(kept) - most} more products stay in f32, which mixr explain lists"
 
 
-def measure_loss(full: Trial, lowered: Trial, precision: str, is_judged: bool) -> PrecisionLoss:
+def measure_loss(
+    full: ReferenceRun, lowered: ReferenceRun, precision: str, is_judged: bool
+) -> PrecisionLoss:
     """Compare the references of one set of inputs, before and after the precision was lowered."""
     names, types = signature.output_names(full.function), functions.result_types(full.function)
     outputs = []
@@ -155,7 +159,7 @@ class _Pair:
     """None if the two are equal."""
 
 
-def _find_costliest(full: Trial, dtype: DType) -> list[dict[str, Any]] | None:
+def _find_costliest(full: ReferenceRun, dtype: DType) -> list[dict[str, Any]] | None:
     function, candidates = full.function, products_to_round(full.function)
     if not candidates:
         return []

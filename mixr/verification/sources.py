@@ -5,20 +5,21 @@ from collections.abc import Sequence
 from mixr.dialects import signature
 from mixr.reference.draws import Draws
 from mixr.runtime.arrays import to_flat
+from mixr.runtime.program import plan_of
+from mixr.verification.cross_check import ONNXRUNTIME, make_full_precision_run
 from mixr.verification.findings import Findings
 from mixr.verification.importer_findings import ImporterFindings
-from mixr.verification.opinions import PEER, make_unrounded_trial
 from mixr.verification.precision_loss import measure_loss
-from mixr.verification.trial import Trial
+from mixr.verification.reference_run import ReferenceRun
 
 
 def check_sources(
-    found: Findings, trial: Trial, against: Sequence[str], draws: Draws | None
+    found: Findings, run: ReferenceRun, against: Sequence[str], draws: Draws | None
 ) -> None:
     """Check the importer and the loss of precision, where they apply, and add to the findings."""
     subject = found.subject
-    has_bounds = bool(trial.bounds.on(subject.target.name))
-    full = make_unrounded_trial(subject, trial) if subject.precision or has_bounds else trial
+    has_bounds = bool(run.tolerances.values_for(subject.target.name))
+    full = make_full_precision_run(subject, run) if subject.precision or has_bounds else run
     if subject.model:
         # This import loads onnx, which is slow.
         from mixr.verification.importer_check import check_importer, is_quick
@@ -26,14 +27,14 @@ def check_sources(
         found.importer = check_importer(subject.model, full)
         is_clean = found.importer.passed and not found.importer.skipped
         if is_clean and draws and draws.inputs.free and is_quick(full):
-            drawn = zip(draws.draw_ties().arguments, subject.program._plan.arguments)
+            drawn = zip(draws.draw_ties().arguments, plan_of(subject.program).arguments)
             flat = [to_flat(x.view(tensor.dtype.numpy), tensor) for x, tensor in drawn]
-            tied = Trial(full.function, [*flat, *full.flat[len(flat) :]])
+            tied = ReferenceRun(full.function, [*flat, *full.flat_arguments[len(flat) :]])
             if not (second := check_importer(subject.model, tied)).passed:
                 found.importer = second
     elif subject.is_precompiled and signature.INPUTS in subject.function.attributes:
         found.importer = ImporterFindings("a compiled program no longer has its model")
     # An overflow has a report of its own, and leaves nothing to measure.
-    if subject.precision and not trial.overflowing_converts:
-        is_judged = PEER in against and not has_bounds
-        found.loss = measure_loss(full, trial, subject.precision, is_judged)
+    if subject.precision and not run.overflowing_converts:
+        is_judged = ONNXRUNTIME in against and not has_bounds
+        found.loss = measure_loss(full, run, subject.precision, is_judged)

@@ -14,12 +14,12 @@ from mixr.reference.arrays import view
 from mixr.reference.draws import Draws
 from mixr.reference.evaluate import footprint
 from mixr.runtime.arrays import Array, to_flat
-from mixr.runtime.program import Program
+from mixr.runtime.program import Program, executable_of, plan_of, simulated_kernels_of
 from mixr.support import memory
 from mixr.support.errors import Error
 from mixr.transforms.graph.calls import isolated
 from mixr.transforms.graph.precision import lower_precision, mark_unfit
-from mixr.verification.trial import require_reference
+from mixr.verification.reference_run import require_reference_memory
 
 if TYPE_CHECKING:
     from mixr.frontend.onnx import Model
@@ -74,22 +74,22 @@ class ProgramUnderTest:
     @staticmethod
     def from_program(program: Program) -> "ProgramUnderTest":
         """Wrap a program that is already compiled, with the graph that it carries."""
-        graph = program._executable.graph
+        graph = executable_of(program).graph
         return ProgramUnderTest(
             program, graph, functions.reference_form(graph), is_precompiled=True
         )
 
     @property
     def target(self) -> targets.Target:
-        return self.program._executable.target
+        return executable_of(self.program).target
 
     @property
     def simulates(self) -> bool:
-        return self.program._nests is not None
+        return simulated_kernels_of(self.program) is not None
 
     def require_memory(self, checked: bool) -> None:
         """Refuse a run whose inputs and buffers, and whose reference if it is `checked`, cannot fit."""
-        plan, name = self.program._plan, functions.name_of(self.function)
+        plan, name = plan_of(self.program), functions.name_of(self.function)
         size = sum(tensor.bytes for tensor in plan.arguments + plan.results)
         if self.simulates or isinstance(self.target, targets.Cpu):
             size += plan.workspace_bytes
@@ -98,7 +98,7 @@ class ProgramUnderTest:
         memory.require(drawn, f"making the inputs of @{name}", location_of(self.function))
         if checked:
             self._require_graph()
-            require_reference(isolated(self.function)[1], size)
+            require_reference_memory(isolated(self.function)[1], size)
 
     def _require_graph(self) -> None:
         if any(op.dialect_name() == "host" for op in self.function.body.ops):
@@ -110,8 +110,8 @@ class ProgramUnderTest:
 
     def make_draws(self, given: Mapping[str, Array], seed: int) -> Draws:
         """Return the source of the inputs that are not given."""
-        function, tensors = isolated(self.function)[1], self.program._plan.arguments
-        types, weights = functions.argument_types(function), self.program._executable.weights
+        function, tensors = isolated(self.function)[1], plan_of(self.program).arguments
+        types, weights = functions.argument_types(function), executable_of(self.program).weights
         flat = {i: to_flat(given[t.name], t) for i, t in enumerate(tensors) if t.name in given}
         flat |= enumerate(weights, len(tensors))
         known = {i: view(x.view(types[i].dtype.numpy), types[i]) for i, x in flat.items()}
@@ -124,7 +124,7 @@ class ProgramUnderTest:
 
         If the values are `tried` on the reference first, they may be rescaled, and the note says why.
         """
-        tensors = self.program._plan.arguments
+        tensors = plan_of(self.program).arguments
         if len(given) == len(tensors):
             return [given[tensor.name] for tensor in tensors], ""
         draws = self.make_draws(given, seed)

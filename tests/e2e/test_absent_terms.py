@@ -21,7 +21,7 @@ from mixr.dialects.migraphx import shaped
 from mixr.dtypes import f32, i32
 from mixr.frontend import mlir
 from mixr.reference import contractions, resize
-from mixr.tuning.pieces import Pieces
+from mixr.tuning.tunable_kernels import KernelSequence
 
 INF, NAN = np.inf, np.nan
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -86,7 +86,7 @@ def with_schedule(text, device, choose, constant=False):
     module, function = function_of(text)
     if constant:
         signature.describe(function, ["x"], signature.output_names(function), [])
-    space = Pieces(function, targets.named(device.target)).each[0].space
+    space = KernelSequence(function, targets.named(device.target)).kernels[0].candidates
     function.attributes["perf_config"] = StringAttr(str(choose(space)))
     return mlir.text_of(module)
 
@@ -247,7 +247,7 @@ def test_a_convolution_that_is_fused_with_a_dot(summed, device):
 def test_a_convolution_keeps_the_tuning_key_that_it_was_released_with():
     g = Graph()
     y = g.convolution(g.argument((1, 8, 6, 7)), g.argument((20, 8, 3, 3)), **window(2))
-    (piece,) = Pieces(function_of(g.text(y))[1], targets.named("sm_90a")).each
+    (piece,) = KernelSequence(function_of(g.text(y))[1], targets.named("sm_90a")).kernels
     assert piece.op["guards"] and piece.identity.key == "5b2d78a634f5b9687147e7507793354d"
 
 

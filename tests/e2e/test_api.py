@@ -7,7 +7,7 @@ from programs import ROOT, Graph
 import mixr
 from mixr import targets
 from mixr.backends import codegen
-from mixr.runtime.gpu import card_for
+from mixr.runtime.gpu import find_card
 
 TEXT = """
 func.func @f(%x: !migraphx.shaped<2x3xf32, 1x2>, %y: !migraphx.shaped<2x3xf32, 0x1>)
@@ -77,7 +77,7 @@ def test_a_host_kernel_has_a_listing(program):
     assert kernel.name in kernel.assembly and kernel.name.encode() in kernel.binary
 
 
-@pytest.mark.skipif(any(map(card_for, targets.GPUS.values())), reason="a GPU is present")
+@pytest.mark.skipif(any(map(find_card, targets.GPUS.values())), reason="a GPU is present")
 def test_without_a_gpu_nothing_is_simulated_unasked():
     assert mixr.compile(TEXT).target == "cpu"
     with pytest.raises(mixr.Error, match="needs an NVIDIA GPU"):

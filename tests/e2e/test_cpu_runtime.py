@@ -161,7 +161,7 @@ def test_weights_are_packed_by_the_compile_and_by_a_load(model, x, tmp_path):
     program = mixr.compile(model, "cpu")
     program.save(tmp_path / "p.mixr")
     loaded = mixr.load(tmp_path / "p.mixr")
-    assert len(program._plan.preparations) == 3
+    assert len(program._plan.init_launches) == 3
     assert "_device" in vars(program) and "_device" in vars(loaded)
     assert np.array_equal(loaded(x)[0], program(x)[0])
 

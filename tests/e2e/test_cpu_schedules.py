@@ -23,7 +23,7 @@ from mixr.dtypes import f32, i32
 from mixr.frontend import mlir
 from mixr.reference.inputs import random_arguments
 from mixr.runtime.cpu import pool
-from mixr.tuning.pieces import Pieces
+from mixr.tuning.tunable_kernels import KernelSequence
 
 
 def image_operand(g, pick, shape, dtype):
@@ -140,9 +140,9 @@ def test_a_random_schedule_of_a_random_problem(problem, seed):
     inputs = random_arguments(function, seed)
     if problem is three_by_three or pick.random() < 0.5:
         with_weights(function)
-    pieces = Pieces(function, cpu).each
+    pieces = KernelSequence(function, cpu).kernels
     if len(pieces) == 1 and pick.random() < 0.5:
-        space = pieces[0].space
+        space = pieces[0].candidates
         config = space[math.floor(len(space) * pick.random() ** 2)]
         function.attributes["perf_config"] = StringAttr(str(config))
     with checked_accesses():
@@ -201,7 +201,7 @@ def test_the_unsigned_operand_of_vnni_is_the_one_that_is_broadcast():
 
 
 def test_the_pool_compiles_for_aarch64():
-    listing = codegen._compile("pool", pool.source("aarch64"), targets.CPUS["neon"], True)
+    listing = codegen._compile("pool", pool.render_source("aarch64"), targets.CPUS["neon"], True)
     assert b"isb" in listing
 
 

@@ -11,7 +11,7 @@ from nets import Net
 
 import mixr
 from mixr.frontend.onnx import Model
-from mixr.frontend.onnx.lengths import import_choosing
+from mixr.frontend.onnx.default_shapes import import_with_default_shapes
 
 PRODUCT = """func.func @f(%x: !migraphx.shaped<8x8xf32, 8x1>) -> !migraphx.shaped<8x8xf32, 8x1> {
   %0 = migraphx.dot %x, %x : <8x8xf32, 8x1>, <8x8xf32, 8x1> -> <8x8xf32, 8x1>
@@ -57,7 +57,7 @@ def test_a_decoders_lengths_fit_each_other(names, plain):
         shapes = {
             model.inputs[i].name: (1, 1, n) if i == 2 else (1, n, 8) for i, n in given.items()
         }
-        function, _ = import_choosing(model, shapes, None)
+        function, _ = import_with_default_shapes(model, shapes, None)
         x, cache, mask = (argument.type.shape for argument in function.args)
         lengths = x[1], cache[1], mask[2]
         assert lengths[0] + lengths[1] == lengths[2] and min(lengths) > 0, given
@@ -65,7 +65,7 @@ def test_a_decoders_lengths_fit_each_other(names, plain):
 
 
 def test_a_mask_that_shares_its_name_with_the_new_tokens():
-    function, _ = import_choosing(Model(decoder("n", "past", "n", True)), {}, None)
+    function, _ = import_with_default_shapes(Model(decoder("n", "past", "n", True)), {}, None)
     assert function.args[2].type.shape == (1, 1, 64)
 
 

@@ -17,8 +17,8 @@ from mixr.dialects import functions
 from mixr.reference import expectations
 from mixr.reference.expectations import Expectations
 from mixr.reference.inputs import random_arguments
-from mixr.verification import kernels
-from mixr.verification.trial import Trial
+from mixr.verification import kernel_isolation
+from mixr.verification.reference_run import ReferenceRun
 from mixr.verification.under_test import ProgramUnderTest
 
 TYPES = "f32", "f16", "bf16"
@@ -198,8 +198,10 @@ def test_the_kernels_of_a_deep_quantised_model_vouch_for_it(monkeypatch):
 
 def test_right_kernels_that_are_wired_wrongly_do_not_vouch(monkeypatch):
     monkeypatch.setattr(expectations, "tighten", lambda estimate, probes: estimate)
-    run_program = Trial.run
-    monkeypatch.setattr(Trial, "run", lambda *given: [-x for x in run_program(*given)])
+    run_program = ReferenceRun.run_program
+    monkeypatch.setattr(
+        ReferenceRun, "run_program", lambda *given: [-x for x in run_program(*given)]
+    )
     assert not mixr.verify(quantised_layers(8, 3), draw_normal((256, 64)), target="cpu").passed
 
 
@@ -227,8 +229,10 @@ def test_a_kernel_that_rounds_for_a_later_comparison_is_right_alone():
     y = g.sub(g.mul(x, g.full(0.3, x)), g.argument((64, 48)))
     text = g.text(g.equal(y, graphs.repeat(g, g.reduce_max(y, axes=[0]), y)))
     subject = ProgramUnderTest.from_program(program := mixr.compile(text, "cpu"))
-    trial = Trial.of(program, subject.function, random_arguments(subject.function))
-    assert [part.passed for part in kernels.parts(program, trial)] == [True] * len(program.kernels)
+    trial = ReferenceRun.for_program(program, subject.function, random_arguments(subject.function))
+    assert [part.passed for part in kernel_isolation.check_kernels(program, trial)] == [True] * len(
+        program.kernels
+    )
     assert len(program.kernels) > 1
 
 

@@ -21,8 +21,8 @@ from programs import Graph, shell
 
 import mixr
 from mixr.distributed import dispatch
-from mixr.distributed.fleet import Job, Site
-from mixr.distributed.machine import Machine, Unit
+from mixr.distributed.fleet import Job, WorkerNode
+from mixr.distributed.machine import ComputeDevice, MachineInfo
 from mixr.dtypes import f32
 from mixr.tools.cli.paths import files_in
 
@@ -162,15 +162,17 @@ class Pretend:
         return future.result()
 
     def run(self, *targets, times=False):
-        jobs = [Job(target, {"file": str(i)}, {}, times=times) for i, target in enumerate(targets)]
+        jobs = [
+            Job(target, {"file": str(i)}, {}, is_timed=times) for i, target in enumerate(targets)
+        ]
         ended = list(dispatch.dispatch(self, jobs))
         assert sorted(jobs.index(job) for job, _, _ in ended) == list(range(len(jobs)))
         return [reply for _, _, reply in ended]
 
 
 def site(name, host, *chips, slots=4):
-    cards = tuple(Unit(host, (chip,), ("CARD", str(i))) for i, chip in enumerate(chips))
-    return Site(name, Machine("", 4, Unit(host, ("cpu",)), cards), slots)
+    cards = tuple(ComputeDevice(host, (chip,), ("CARD", str(i))) for i, chip in enumerate(chips))
+    return WorkerNode(name, MachineInfo("", 4, ComputeDevice(host, ("cpu",)), cards), slots)
 
 
 def test_each_job_goes_to_its_chip_and_the_cards_take_turns():

@@ -52,7 +52,7 @@ PLACES = {
         linger_in(mixr.compiler.specialization, "compile_function")
     """,
     "waiting for LLVM": """
-        linger_in(mixr.support.workers.Worker, "ask")
+        linger_in(mixr.support.workers.Worker, "request")
     """,
     "loading the code": """
         from mixr.runtime.cpu.linker import Linker

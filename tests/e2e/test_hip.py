@@ -70,14 +70,14 @@ def hip(monkeypatch):
         made(device, plan, kernels, card)
 
     monkeypatch.setattr(GpuDevice, "__init__", noting)
-    monkeypatch.setattr(Cuda, "loaded", lambda: None)
+    monkeypatch.setattr(Cuda, "load", lambda: None)
     monkeypatch.setenv("MIXR_HIP_LIBRARY", str(built("hip_stand_in")))
     for name, value in {"cards": 2, "device": 0, "failure": 0, "memory_left": 1 << 30}.items():
         stand_in[name] = value
     stand_in["arch"] = "gfx90a:sramecc+:xnack-"
-    Hip.loaded.cache_clear()
+    Hip.load.cache_clear()
     yield stand_in
-    Hip.loaded.cache_clear()
+    Hip.load.cache_clear()
 
 
 def dot(dtype, result=None, m=70, n=40, k=150, **settings):
@@ -199,7 +199,7 @@ class OnDevice:
     """A tensor in the stand-in's memory, with the array interface that CuPy has on ROCm."""
 
     def __init__(self, array):
-        self.address = Hip.loaded().allocate(array.nbytes)
+        self.address = Hip.load().allocate(array.nbytes)
         self.array = np.frombuffer(
             (ctypes.c_char * array.nbytes).from_address(self.address), array.dtype
         )

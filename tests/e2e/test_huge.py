@@ -33,7 +33,7 @@ from mixr.runtime import arrays
 from mixr.runtime.plan import read_plan
 from mixr.support import limits
 from mixr.transforms import pipelines
-from mixr.verification.trial import Trial
+from mixr.verification.reference_run import ReferenceRun
 
 NO_RESERVE = 0x4000 if sys.platform == "linux" else 0
 DENSE_BYTES = 2**32
@@ -123,7 +123,7 @@ def text_of(program, n, **sizes):
 
 def trial_of(text):
     (function,) = functions.entry_points(mlir.parse(text))
-    return Trial(function, [x.ravel() for x in random_arguments(function)])
+    return ReferenceRun(function, [x.ravel() for x in random_arguments(function)])
 
 
 def assert_right(trial, program, result):
@@ -253,7 +253,7 @@ def test_no_position_wraps_however_long_an_axis_is(program, axis, seed):
     length = [2**32 + 64, 2**31, 2**34 + 5, 2**31 + 5][turn % 4]
     g = Graph()
     sample = program(g, **{"n": 2, axis: 1024}), *g.block.args
-    length = min(length, limits.ELEMENTS.most // max(shaped(x).count for x in sample) * 1024 - 3)
+    length = min(length, limits.ELEMENTS.maximum // max(shaped(x).count for x in sample) * 1024 - 3)
     target = targets.named(["sm_90a", "gfx942", "cpu"][turn % 3])
     assert_nothing_wraps(text_of(program, **{"n": 2, axis: length}), target)
 

@@ -17,11 +17,11 @@ from onnx import TensorProto, helper
 from random_onnx.recipes import make_graph
 
 import mixr
-from mixr.frontend.onnx import Model, import_asking
-from mixr.frontend.onnx.batch_norms import FOLDED
+from mixr.frontend.onnx import Model, import_with_value_callback
+from mixr.frontend.onnx.batch_norms import CONV_BATCH_NORM
 from mixr.frontend.onnx.nodes import IMPORTERS
-from mixr.verification import importer_check, onnx_caveats, onnx_nodes
-from mixr.verification.trial import Trial
+from mixr.verification import importer_check, onnx_caveats, onnx_evaluator
+from mixr.verification.reference_run import ReferenceRun
 
 FLOATS = [np.float32, np.float16]
 
@@ -73,13 +73,13 @@ def check(proto, **given):
         drawn = random.standard_normal(shape) if each.dtype.is_float else random.random(shape) < 0.8
         inputs[each.name] = np.asarray(given.get(each.name, drawn), each.dtype.numpy)
     shapes = {name: x.shape for name, x in inputs.items()}
-    function, weights = import_asking(model, shapes, inputs.__getitem__)
-    trial = Trial(function, [*(x.ravel() for x in inputs.values()), *weights])
+    function, weights = import_with_value_callback(model, shapes, inputs.__getitem__)
+    trial = ReferenceRun(function, [*(x.ravel() for x in inputs.values()), *weights])
     return importer_check.check_importer(model, trial)
 
 
 def assert_agrees(found):
-    assert found.passed and not found.skipped and not found.unchecked, list(found.lines())
+    assert found.passed and not found.skipped and not found.unchecked, list(found.format_lines())
 
 
 def find_node(model, op_type, number=0):
@@ -181,7 +181,7 @@ def test_a_wrong_fold_of_two_right_nodes_is_named(plant):
     x = net.Conv(net.Relu(net.input("x", (1, 4, 8, 8))), net.weight(8, 4, 3, 3))
     x = net.BatchNormalization(x, *(2 + net.weight(8) for _ in "sbmv"))
     model = net.model(net.Tanh(net.Neg(x)))
-    plant(FOLDED, setting(epsilon=0.01))
+    plant(CONV_BATCH_NORM, setting(epsilon=0.01))
     found = check(model)
     assert found.node.startswith("BatchNormalization") and not found.is_wrong_alone
 
@@ -300,7 +300,7 @@ def test_onnxruntime_overrules_a_wrong_evaluator():
 
 def test_a_node_that_nothing_can_judge_is_listed_and_the_rest_is_checked(plant, no_peer):
     found = check(pool_with_taps_past_its_padding())
-    assert found.passed and "AveragePool_t0' is not checked" in "\n".join(found.lines())
+    assert found.passed and "AveragePool_t0' is not checked" in "\n".join(found.format_lines())
     plant("Tanh", lambda node: replace(node, inputs=[node[0] * 2]))
     assert check(pool_with_taps_past_its_padding()).node.startswith("Tanh")
 
@@ -344,7 +344,7 @@ def test_random_graphs_raise_no_alarm(start, no_peer):
     for seed in range(start, start + 20):
         graph = make_graph(seed)
         found = check(graph.model(), **graph.sources("input"))
-        assert found.passed and not found.skipped, (seed, *found.lines())
+        assert found.passed and not found.skipped, (seed, *found.format_lines())
 
 
 def assert_says_why_not(report, reason):
@@ -354,7 +354,7 @@ def assert_says_why_not(report, reason):
 
 
 def test_a_model_that_would_take_too_long_is_not_checked(monkeypatch):
-    monkeypatch.setattr(importer_check, "MOST_SECONDS", 0)
+    monkeypatch.setattr(importer_check, "MAX_SECONDS", 0)
     assert_says_why_not(mixr.verify(small_network(np.float32), target="cpu"), "would take about")
 
 
@@ -364,7 +364,7 @@ def test_an_evaluator_that_never_ends_is_stopped(monkeypatch):
             time.sleep(0.01)
 
     monkeypatch.setattr(importer_check, "TIME_LIMIT", 0.1)
-    monkeypatch.setattr(onnx_nodes.Nodes, "evaluate", spin)
+    monkeypatch.setattr(onnx_evaluator.NodeEvaluator, "evaluate", spin)
     threads = threading.active_count()
     assert "stopped after 0.1 s" in check(small_network(np.float32)).skipped
     assert threading.active_count() == threads

@@ -18,7 +18,7 @@ from mixr.dialects import functions
 from mixr.dtypes import f32, i32
 from mixr.frontend import mlir
 from mixr.reference.evaluate import evaluate, footprint
-from mixr.runtime.plan import TensorMap
+from mixr.runtime.plan import TensorMapArgument
 from mixr.support import limits, memory
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs ulimit and /proc")
@@ -175,13 +175,13 @@ def test_a_model_past_a_limit(case):
 def test_a_shape_that_cannot_fit_is_refused_before_it_is_allocated(
     line, text, purpose, monkeypatch
 ):
-    monkeypatch.setattr(memory, "available", lambda: 8 << 30)
+    monkeypatch.setattr(memory, "find_available_bytes", lambda: 8 << 30)
     message = refusal(line, text())
     assert message.startswith("<stdin>:") and purpose in message and "8 GiB is available" in message
 
 
 def test_the_api_refuses_what_cannot_fit(monkeypatch):
-    monkeypatch.setattr(memory, "available", lambda: 8 << 30)
+    monkeypatch.setattr(memory, "find_available_bytes", lambda: 8 << 30)
     column = np.ones((HUGE[0], 1), np.float32)
     with pytest.raises(mixr.Error, match="a call of this program needs 335 GiB"):
         mixr.compile(outer_product(False), "cpu")(column, column.T)
@@ -207,7 +207,7 @@ def test_a_huge_splat_takes_no_memory_and_prints_as_it_was():
 
 
 def test_a_tensor_of_the_highest_rank(device):
-    g, rank = Graph(), limits.RANK.most
+    g, rank = Graph(), limits.RANK.maximum
     x = g.argument([2, 3, *[1] * (rank - 4), 4, 5], f32)
     y = g.softmax(g.dot(g.swap(x), g.abs(x)), axis=1)
     y = g.gather(g.transpose(y, *reversed(range(rank))), g.literal([3, 0], i32), axis=0)
@@ -257,7 +257,7 @@ def test_no_kernel_grows_with_the_graph(results):
     text = g.text(*results(g, g.argument((6, 10), f32)))
     assert len(check(text, CPU).kernels) > 2
     for launch in mixr.compile(text, "sm_90a")._plan.launches:
-        assert sum(128 if isinstance(x, TensorMap) else 8 for x in launch.arguments) < 4096
+        assert sum(128 if isinstance(x, TensorMapArgument) else 8 for x in launch.arguments) < 4096
 
 
 @pytest.mark.parametrize("results", [_tree, _concat, _epilogue])
@@ -303,10 +303,10 @@ def test_the_memory_that_is_available(files, mebibytes, tmp_path):
     for name, text in (machine | files).items():
         Path(name).parent.mkdir(parents=True, exist_ok=True)
         Path(name).write_text(text)
-    assert memory.available(tmp_path) == mebibytes << 20
+    assert memory.find_available_bytes(tmp_path) == mebibytes << 20
 
 
 def test_the_manual_states_each_limit():
     page = (ROOT / "docs/limits.md").read_text()
-    for most in (each.most for each in vars(limits).values() if isinstance(each, limits.Limit)):
+    for most in (each.maximum for each in vars(limits).values() if isinstance(each, limits.Limit)):
         assert f"{most:,}" in page or f"2^{most.bit_length() - 1}" in page, most

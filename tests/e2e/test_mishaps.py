@@ -66,7 +66,7 @@ def test_a_kill_during_a_write(before):
         Path("out").write_bytes(before)
     code = """if 1:
         import os, mixr.support.files
-        with mixr.support.files.replacing("out") as stream:
+        with mixr.support.files.write_atomically("out") as stream:
             stream.write(bytes(1 << 20)), stream.flush(), os.kill(os.getpid(), 9)
     """
     with python(code) as process:
@@ -331,9 +331,9 @@ def test_a_compile_worker_that_died_while_idle_is_replaced():
 
 
 def test_a_compile_worker_that_dies_at_its_work(monkeypatch):
-    ask = codegen.Worker.ask
+    ask = codegen.Worker.request
     with monkeypatch.context() as patch:
-        patch.setattr(codegen.Worker, "ask", lambda w, *rest: w.process.kill() or ask(w, *rest))
+        patch.setattr(codegen.Worker, "request", lambda w, *rest: w.process.kill() or ask(w, *rest))
         message = refusal("mixr run m.mlir --target cpu")
     assert message.endswith("LLVM could not compile test_map_reduce: its process died (Killed)\n")
     assert_right()

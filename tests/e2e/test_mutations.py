@@ -16,7 +16,7 @@ import mixr
 from mixr.dialects import functions
 from mixr.frontend import mlir
 from mixr.reference.inputs import random_arguments
-from mixr.verification.trial import Trial
+from mixr.verification.reference_run import ReferenceRun
 
 EACH = 6, 16
 """Distinct faults of each kind. With --full they are 112 in all."""
@@ -29,7 +29,10 @@ def bits(text, target):
     program = mixr.compile(text, target, simulate=True)
     inputs = random_arguments(functions.reference_form(function), 1000)
     try:
-        return [np.array(x).tobytes() for x in Trial.of(program, function, inputs).run(program)]
+        return [
+            np.array(x).tobytes()
+            for x in ReferenceRun.for_program(program, function, inputs).run_program(program)
+        ]
     except mixr.Error:
         return None
 

@@ -12,7 +12,7 @@ from onnx.backend.test.runner import Runner
 
 import mixr
 import mixr.onnx_backend
-from mixr.frontend.onnx.model import all_nodes
+from mixr.frontend.onnx.model import walk_nodes
 
 SHARDS = 40
 EXCEPTED = (
@@ -72,7 +72,7 @@ def is_expected(refusal, case):
         named = re.findall(r"(\w+) \(node '", message)
     else:
         named = re.findall(r"^(\w+) node '.*': it needs the operator \w+, which is not", message)
-    return bool(named) and set(named) <= UNSUPPORTED & {n.op_type for n in all_nodes(graph.node)}
+    return bool(named) and set(named) <= UNSUPPORTED & {n.op_type for n in walk_nodes(graph.node)}
 
 
 def outcome_of(case, device):

@@ -186,7 +186,7 @@ def test_a_program_of_format_1_with_packed_weights_still_opens():
     absent = bool(targets.lacking(targets.CPUS["avx2"]))
     program = mixr.load(ROOT / "tests/stored/format-1-packed.mixr", simulate=absent)
     expected = np.ones((16, 64)) @ (np.arange(64 * 16).reshape(64, 16) % 7)
-    assert program._plan.preparations and (program(np.ones((16, 64), "f4"))[0] == expected).all()
+    assert program._plan.init_launches and (program(np.ones((16, 64), "f4"))[0] == expected).all()
 
 
 def test_perf_and_verify_take_a_converted_bert(tmp_path, capsys):

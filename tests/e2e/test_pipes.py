@@ -6,7 +6,7 @@ from commands import pipe, printed, refusal, run, runner
 from programs import Graph, shell
 
 from mixr import targets
-from mixr.runtime.gpu import card_for
+from mixr.runtime.gpu import find_card
 
 PASSED = "[1 1 1]\n"
 
@@ -38,7 +38,7 @@ def test_the_whole_pipe_in_a_shell(target):
     last = "mixr-runner --shared-libs=ignored.so --entry-point-result=void"
     done = shell(" | ".join([*stages(target), last]), biased_attention())
     assert (done.returncode, done.stdout) == (0, PASSED), done.stderr
-    simulated = target != "cpu" and card_for(targets.named(target)) is None
+    simulated = target != "cpu" and find_card(targets.named(target)) is None
     assert done.stderr.count("\n") == done.stderr.count("in the simulator") == simulated
 
 

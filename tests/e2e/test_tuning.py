@@ -17,8 +17,8 @@ from mixr import records, targets
 from mixr.dialects import functions
 from mixr.dtypes import f32
 from mixr.frontend import mlir
-from mixr.tuning import bench, pieces
-from mixr.tuning.pieces import Pieces
+from mixr.tuning import benchmark_pool, tunable_kernels
+from mixr.tuning.tunable_kernels import KernelSequence
 
 PIN = "v1:sm_90a:contract:rows=128,columns=64"
 TUNE = "mixr tune gemm.mlir --target cpu --jobs 2 --json"
@@ -44,9 +44,9 @@ def rig(monkeypatch):
 
     def rigged(fates):
         (function,) = functions.entry_points(mlir.parse(gemm()))
-        space = list(map(str, Pieces(function, targets.host()).each[0].space))
+        space = list(map(str, KernelSequence(function, targets.host()).kernels[0].candidates))
         monkeypatch.setenv("FAULTS", json.dumps({space[i]: fate for i, fate in fates.items()}))
-        monkeypatch.setattr(bench, "WORKER", "faulty_worker")
+        monkeypatch.setattr(benchmark_pool, "WORKER", "faulty_worker")
         return space
 
     return rigged
@@ -92,14 +92,14 @@ def test_broken_candidates_are_dropped_and_the_search_goes_on(rig):
 
 
 def test_a_winner_must_keep_each_element_within_its_bound(rig, monkeypatch):
-    space, compile_piece = rig({2: "wins"}), pieces.compile_piece
+    space, compile_candidate = rig({2: "wins"}), tunable_kernels.compile_candidate
 
     def compile_wrongly(text, target, config):
         text = text.replace("addf", "subf") if config == space[2] else text
-        return compile_piece(text, target, config)
+        return compile_candidate(text, target, config)
 
     # The workers compile it rightly, as if their coarser check had missed the fault.
-    monkeypatch.setattr(pieces, "compile_piece", compile_wrongly)
+    monkeypatch.setattr(tunable_kernels, "compile_candidate", compile_wrongly)
     (kernel,) = tuned(f"{TUNE} --candidates 6")
 
     assert kernel["perf_config"] == space[0]
@@ -144,8 +144,14 @@ def test_a_model_and_a_second_file(device):
 
 
 def test_a_wrong_untuned_kernel_stops_the_search(monkeypatch):
-    text = Pieces(functions.entry_points(mlir.parse(gemm()))[0], targets.host()).each[0].text
-    monkeypatch.setattr("mixr.tuning.pieces.Piece.text", text.replace("addf", "subf"))
+    text = (
+        KernelSequence(functions.entry_points(mlir.parse(gemm()))[0], targets.host())
+        .kernels[0]
+        .text
+    )
+    monkeypatch.setattr(
+        "mixr.tuning.tunable_kernels.TunableKernel.text", text.replace("addf", "subf")
+    )
     assert "wrong even untuned" in refusal(TUNE)
     assert not rows("winners")
 
@@ -199,7 +205,7 @@ def test_a_damaged_winner_is_searched_for_again(damage):
 
 
 def test_tuning_needs_the_chip_and_a_file(monkeypatch):
-    monkeypatch.setattr("mixr.tools.cli.actions.card_for", lambda target: None)
+    monkeypatch.setattr("mixr.tools.cli.actions.find_card", lambda target: None)
     assert "no sm_90a GPU here" in refusal("mixr tune gemm.mlir --target sm_90a")
     assert "no such tuning file" in refusal("mixr run gemm.mlir --tuning absent.db")
     monkeypatch.setenv("MIXR_CACHE", "")

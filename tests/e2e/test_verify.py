@@ -15,8 +15,8 @@ from programs import Graph
 import mixr
 from mixr.dtypes import f32
 from mixr.transforms.fuse import arithmetic
-from mixr.verification import kernels
-from mixr.verification.trial import Trial
+from mixr.verification import kernel_isolation
+from mixr.verification.reference_run import ReferenceRun
 from mixr.verification.under_test import ProgramUnderTest
 
 
@@ -295,9 +295,11 @@ def test_no_kernel_of_a_right_program_is_blamed(source, device):
     given = source()
     shapes = None if isinstance(given, str) else {"unique_ids:0": (1,)}
     subject = ProgramUnderTest.from_program(program := device.compile(given, shapes=shapes))
-    trial = Trial.of(program, subject.function, subject.complete_inputs({}, 0, False)[0])
-    assert kernels.can_be_split(program, trial.account)
-    parts = list(kernels.parts(program, trial))
+    trial = ReferenceRun.for_program(
+        program, subject.function, subject.complete_inputs({}, 0, False)[0]
+    )
+    assert kernel_isolation.can_isolate_kernels(program, trial.fusion_report)
+    parts = list(kernel_isolation.check_kernels(program, trial))
     assert all(part.passed for part in parts)
     assert {group.number for part in parts for group in part.groups} == set(
         range(len(program.kernels))

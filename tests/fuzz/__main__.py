@@ -30,7 +30,7 @@ def work(inputs, tally):
     worker = None
     for kind, seed in inputs:
         worker = worker or Worker("fuzz", {"FUZZ_WORKER": "1", "OPENBLAS_NUM_THREADS": "1"})
-        reply = worker.ask({"kind": kind, "seed": seed}, SECONDS)
+        reply = worker.request({"kind": kind, "seed": seed}, SECONDS)
         tally.append((kind, reply.get("outcome", "failed")))
         if "error" in reply:
             print(f"--only {kind} --seed {seed}: {reply['error']}", flush=True)

@@ -4,9 +4,9 @@ from mixr import targets
 from mixr.dialects import functions
 from mixr.transforms import pipelines
 from mixr.transforms.graph.calls import isolated
-from mixr.verification.bounds import Bounds
-from mixr.verification.examine import examine
+from mixr.verification.checks import run_checks
 from mixr.verification.under_test import ProgramUnderTest
+from mixr.verification.user_tolerances import UserTolerances
 
 SMALL = [0, 1, 1, 1, 2, 2, 3, 4, 5, 7, 8, 16]
 WILD = [-1, -2, -5, 0, 255, 1000, 65537, 2**31 - 1, 2**31, 2**32 + 1, 2**40, 2**63 - 1, -(2**63)]
@@ -57,5 +57,7 @@ def lower(function, random, weights=()):
         function, targets.named(target), runs, weights, None, precision
     )
     if runs:
-        found = examine(subject, subject.complete_inputs({}, 0, tried=True)[0], Bounds())
-        assert found.own.passed or found.overflow, "\n".join([target, *found.lines()])
+        found = run_checks(subject, subject.complete_inputs({}, 0, tried=True)[0], UserTolerances())
+        assert found.program_check.passed or found.overflow, "\n".join(
+            [target, *found.format_lines()]
+        )

@@ -11,7 +11,7 @@ from nets import Net, converted_bert
 from onnx import AttributeProto, TensorProto, helper
 
 from fuzz.common import FLOATS, WILD, damaged, integer, lower, shape
-from mixr.frontend.onnx import Model, import_asking
+from mixr.frontend.onnx import Model, import_with_value_callback
 from mixr.frontend.onnx.nodes import IMPORTERS
 
 WORDS = [
@@ -99,7 +99,9 @@ def _use(data, random):
         for each in model.inputs
     }
     shapes, dtypes = model.resolve(shapes), {each.name: each.dtype.numpy for each in model.inputs}
-    function, weights = import_asking(model, shapes, lambda x: np.ones(shapes[x], dtypes[x]))
+    function, weights = import_with_value_callback(
+        model, shapes, lambda x: np.ones(shapes[x], dtypes[x])
+    )
     lower(function, random, weights)
 
 

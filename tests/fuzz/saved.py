@@ -52,7 +52,7 @@ def _write(entries, sealed=False):
             if not sealed or name != saved.CHECKSUM:
                 archive.writestr(name, data)
         if sealed:
-            archive.writestr(saved.CHECKSUM, saved.checksum(archive))
+            archive.writestr(saved.CHECKSUM, saved.compute_checksum(archive))
 
 
 def mutation(random):

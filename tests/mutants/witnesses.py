@@ -5,7 +5,7 @@ import numpy as np
 import mixr
 from mixr.dialects import functions
 from mixr.frontend import mlir
-from mixr.verification.trial import Trial, unwritten
+from mixr.verification.reference_run import ReferenceRun, allocate_poisoned_results
 
 SCALES = 0.25, 0.5, 1, 1, 2, 4
 ROUNDS, NEIGHBOURS = 3, 8
@@ -52,7 +52,7 @@ class Witnesses:
         types = functions.result_types(self.function)
         errors = [find_half_step(x, type.dtype) for x, type in zip(results, types)]
         for near in inputs, *([self._nudge(x) for x in inputs] for _ in range(NEIGHBOURS)):
-            references = Trial.of(self.program, self.function, near).references
+            references = ReferenceRun.for_program(self.program, self.function, near).references
             pairs = zip(run(self.program, near), references)
             gaps = (find_gaps(x, y.astype(np.float64).ravel()) for x, y in pairs)
             errors = list(map(np.maximum, errors, gaps))
@@ -71,7 +71,9 @@ class Witnesses:
 
 def run(program, inputs):
     """Return flat results. An element that no kernel writes is NaN or -1."""
-    program._device.run([x.flatten() for x in inputs], outputs := unwritten(program))
+    program._device.run(
+        [x.flatten() for x in inputs], outputs := allocate_poisoned_results(program)
+    )
     with np.errstate(all="ignore"):
         return [x.astype(np.float64) for x in outputs]
 

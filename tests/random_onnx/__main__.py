@@ -12,7 +12,7 @@ from functools import partial
 import onnx
 
 import mixr
-from mixr.runtime.gpu import is_absent
+from mixr.runtime.gpu import needs_simulation
 from mixr.support.workers import Worker, serve
 from mixr.targets import GPUS, cores
 from random_onnx import LEAST_ELEMENTS, LEAST_GRAPHS, Verdict, check_seed, measure_coverage
@@ -43,7 +43,7 @@ def work(seeds, given):
     for seed in seeds:
         worker = worker or Worker("random_onnx", ENVIRONMENT)
         request = {"seed": seed, "target": given.target, "simulate": given.simulate}
-        reply = worker.ask(request, given.timeout)
+        reply = worker.request(request, given.timeout)
         if "error" in reply:
             reply, worker = {"faults": [reply["error"]]}, worker.stop()
         verdicts[seed] = verdict = Verdict(**reply)
@@ -86,7 +86,7 @@ def main():
     given, began = flags.parse_args(), time.monotonic()
     if given.count < 1 or given.jobs < 1:
         flags.error("--count and --jobs must be at least 1")
-    if given.target in GPUS and not given.simulate and is_absent(GPUS[given.target]):
+    if given.target in GPUS and not given.simulate and needs_simulation(GPUS[given.target]):
         flags.error(f"no card here runs {given.target}; use --simulate")
     seeds = iter(range(given.start, given.start + given.count))
     with ThreadPoolExecutor(given.jobs) as threads:

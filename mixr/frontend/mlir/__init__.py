@@ -21,7 +21,7 @@ from mixr.dialects.syntax import get_attr, location_of
 from mixr.frontend.mlir import parser
 from mixr.frontend.mlir.text import plain, read_text
 from mixr.support import limits
-from mixr.support.errors import Error, within_resources
+from mixr.support.errors import Error, report_resource_errors
 
 Report = Callable[[Error], None]
 
@@ -30,7 +30,7 @@ def parse(
     text: str, name: str = "<text>", first_line: int = 1, report: Report | None = None
 ) -> ModuleOp:
     """A checked module, its references sealed. `name` and `first_line` say where the text is from."""
-    with within_resources(name):
+    with report_resource_errors(name):
         (limits.TEXT if text.isascii() else limits.WIDE_TEXT).check(len(text), "this text", name)
         text = plain(text)
         if re.fullmatch(r"(?://.*+|\s++)*+", text):

@@ -107,7 +107,7 @@ def _nesting(method: Callable[..., Any]) -> Any:
     def counted(self: "_Parser", *arguments: Any) -> Any:
         self.depth += 1
         try:
-            if self.depth > limits.NESTING.most:
+            if self.depth > limits.NESTING.maximum:
                 limits.NESTING.check(self.depth, "this module", self.place(self.pos))
             return method(self, *arguments)
         finally:
@@ -245,7 +245,7 @@ def _refuse_excess(text: str, name: str, places: _Places) -> None:
     """From a quick look, since parsing as far as a limit would take minutes."""
 
     def count(pattern: str, limit: limits.Limit) -> int:
-        return sum(1 for _ in islice(in_code(pattern), limit.most + 1))
+        return sum(1 for _ in islice(in_code(pattern), limit.maximum + 1))
 
     def in_code(pattern: str) -> Iterator[re.Match[str]]:
         for found in re.finditer(pattern, text):
@@ -254,8 +254,8 @@ def _refuse_excess(text: str, name: str, places: _Places) -> None:
                 yield found
 
     limits.LIST_ITEMS.check(text.count(","), "this text", name)
-    if text.count("=") > limits.GRAPH_OPS.most:
+    if text.count("=") > limits.GRAPH_OPS.maximum:
         for dialect, limit in ("migraphx", limits.GRAPH_OPS), ("[a-z]++", limits.TEXT_OPS):
             limit.check(count(rf'=\s*+"?{dialect}\.', limit), "this module", name)
-    for found in in_code(rf"x[\d?]++(?:x[\d?]++){{{limits.RANK.most - 1}}}"):
-        limits.RANK.check(limits.RANK.most + 1, "this type", places.text(found.start()))
+    for found in in_code(rf"x[\d?]++(?:x[\d?]++){{{limits.RANK.maximum - 1}}}"):
+        limits.RANK.check(limits.RANK.maximum + 1, "this type", places.text(found.start()))

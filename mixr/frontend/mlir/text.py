@@ -7,7 +7,7 @@ from contextlib import nullcontext
 from pathlib import Path
 
 from mixr.support import files, limits
-from mixr.support.errors import Error, reason
+from mixr.support.errors import Error, describe_os_error
 
 ENCODINGS = {
     rb"\xff\xfe\0\0|\0\0\xfe\xff": "utf-32",
@@ -37,7 +37,7 @@ def read_text(path: str | Path) -> tuple[str, str]:
         with nullcontext(sys.stdin.buffer) if path == "-" else open(path, "rb") as stream:
             data = files.read_bounded(stream, name)
     except (OSError, ValueError) as fault:
-        raise Error(f"cannot read this file: {reason(fault)}", name) from None
+        raise Error(f"cannot read this file: {describe_os_error(fault)}", name) from None
     if data.startswith(codecs.BOM_UTF8):
         del data[: len(codecs.BOM_UTF8)]
     if not data.isascii():

@@ -2,16 +2,16 @@
 
 from mixr.frontend.onnx import (  # noqa: F401 - importing them registers their operators.
     activations,
-    control,
+    control_flow,
     convolutions,
     elementwise,
     indexing,
-    linear,
+    matmuls,
     quantization,
     reductions,
     shapes,
 )
-from mixr.frontend.onnx.importer import NeedsValues, import_asking, import_model
+from mixr.frontend.onnx.importer import NeedsValues, import_model, import_with_value_callback
 from mixr.frontend.onnx.model import Model
 
-__all__ = ["Model", "NeedsValues", "import_asking", "import_model"]
+__all__ = ["Model", "NeedsValues", "import_with_value_callback", "import_model"]

@@ -19,11 +19,11 @@ def _softplus(x: Tensor) -> Tensor:
 
 
 def _elu(x: Tensor, alpha: float) -> Tensor:
-    return (x < 0).choose(x.op("expm1") * alpha, x)
+    return (x < 0).select(x.op("expm1") * alpha, x)
 
 
 def _celu(x: Tensor, alpha: float) -> Tensor:
-    return (x < 0).choose((x / alpha).op("expm1") * alpha, x)
+    return (x < 0).select((x / alpha).op("expm1") * alpha, x)
 
 
 def _hard_sigmoid(x: Tensor, alpha: float, beta: float) -> Tensor:
@@ -35,20 +35,20 @@ FORMULAS: dict[str, Callable[[Tensor, Node], Tensor]] = {
     "Elu": lambda x, node: _elu(x, node.get("alpha", 1.0)),
     "HardSigmoid": lambda x, node: _hard_sigmoid(x, node.get("alpha", 0.2), node.get("beta", 0.5)),
     "HardSwish": lambda x, _: x * _hard_sigmoid(x, 1 / 6, 0.5),
-    "LeakyRelu": lambda x, node: (x < 0).choose(x * node.get("alpha", 0.01), x),
+    "LeakyRelu": lambda x, node: (x < 0).select(x * node.get("alpha", 0.01), x),
     "Mish": lambda x, _: x * _softplus(x).op("tanh"),
     "Selu": lambda x, node: _elu(x, node.get("alpha", SELU_ALPHA)) * node.get("gamma", SELU_GAMMA),
     "Softsign": lambda x, _: x / (1 + x.op("abs")),
-    "ThresholdedRelu": lambda x, node: (x > node.get("alpha", 1.0)).choose(x, 0),
+    "ThresholdedRelu": lambda x, node: (x > node.get("alpha", 1.0)).select(x, 0),
 }
 
 imports(*FORMULAS)(lambda node: FORMULAS[node.op_type](widened(node[0]), node).to(node[0].dtype))
-imports("PRelu")(lambda node: (node[0] < 0).choose(node[0] * node[1], node[0]))
+imports("PRelu")(lambda node: (node[0] < 0).select(node[0] * node[1], node[0]))
 
 
 def _fast_operand(node: Node) -> Tensor:
     """A 16-bit type selects a chip's fast instructions, so it is kept if the steps stay in f32."""
-    return widened(node[0]) if rounds_each_step(node.inputs, node.is_decisive) else node[0]
+    return widened(node[0]) if rounds_each_step(node.inputs, node.feeds_discontinuity) else node[0]
 
 
 imports("Softplus")(lambda node: _softplus(_fast_operand(node)).to(node[0].dtype))
@@ -73,5 +73,5 @@ def _shrink(node: Node) -> Tensor:
         below = x.to(i64) + math.floor(amount)
         return below + (real < -amount).to(i64) if amount % 1 else below
 
-    shrunk = (real < -threshold).choose(add(bias), (real > threshold).choose(add(-bias), 0))
+    shrunk = (real < -threshold).select(add(bias), (real > threshold).select(add(-bias), 0))
     return shrunk.to(x.dtype)

@@ -14,12 +14,12 @@ from onnx import GraphProto, NodeProto
 
 from mixr.dtypes import DType, f16
 from mixr.frontend.onnx.convolutions import convolution
-from mixr.frontend.onnx.model import all_nodes
+from mixr.frontend.onnx.model import walk_nodes
 from mixr.frontend.onnx.nodes import Node, imports, known
 from mixr.frontend.onnx.tensors import Tensor, widened
 from mixr.reference.arrays import Array, rounded
 
-FOLDED = "ConvThenBatchNormalization"
+CONV_BATCH_NORM = "ConvThenBatchNormalization"
 """Takes a convolution's three inputs, then a batch norm's four constants."""
 
 
@@ -38,7 +38,7 @@ def pair_batch_norms(
     graph: GraphProto, constants: Mapping[str, object], decisive: Set[str]
 ) -> GraphProto:
     """The graph with one node for each convolution that feeds only a batch norm of constants."""
-    uses = Counter(name for node in all_nodes(graph.node) for name in node.input)
+    uses = Counter(name for node in walk_nodes(graph.node) for name in node.input)
     uses.update(value.name for value in graph.output)
     fixed = set(constants) | {""}
     result = GraphProto(name=graph.name, output=graph.output)
@@ -55,7 +55,7 @@ def pair_batch_norms(
         is_constant = is_norm and _is_plain(node) and fixed.issuperset(node.input[1:])
         may_fold = is_constant and decisive.isdisjoint(node.output)
         if may_fold and (paired := convolutions.pop(node.input[0], None)):
-            paired.op_type, paired.output[0] = FOLDED, node.output[0]
+            paired.op_type, paired.output[0] = CONV_BATCH_NORM, node.output[0]
             paired.input.extend([""] * (3 - len(paired.input)) + list(node.input[1:]))
             paired.attribute.extend(a for a in node.attribute if a.name == "epsilon")
             continue
@@ -80,7 +80,7 @@ def _normalize(node: Node, given: Tensor, parameters: list[Tensor]) -> list[Tens
     spatial = node.opset >= 9 or node.get("spatial", 1)
     shape = (*x.shape[1:2], *[1] * (x.rank - 2)) if spatial else x.shape[1:]
     scale, bias, mean, variance = (t.to(x.dtype).reshape(*shape) for t in parameters)
-    if node.get("training_mode") or (node.opset < 14 and node.wants(1)):
+    if node.get("training_mode") or (node.opset < 14 and node.has_output(1)):
         axes = [0, *range(2, x.rank)] if spatial else [0]
         momentum, stored = node.get("momentum", 0.9), (mean, variance)
         mean = x.reduce("mean", axes)
@@ -90,11 +90,15 @@ def _normalize(node: Node, given: Tensor, parameters: list[Tensor]) -> list[Tens
             for old, new, t in zip(stored, (mean, variance), parameters[2:])
         ]
     deviation = (variance + node.get("epsilon", 1e-5)).op("sqrt")
-    y = (x - mean) * scale / deviation if node.is_decisive else (x - mean) * (scale / deviation)
+    y = (
+        (x - mean) * scale / deviation
+        if node.feeds_discontinuity
+        else (x - mean) * (scale / deviation)
+    )
     return [(y + bias).to(given.dtype), *running]
 
 
-@imports(FOLDED)
+@imports(CONV_BATCH_NORM)
 def _fold(node: Node) -> Tensor:
     x, w, given = node[0], node[1], node.optional(2)
     parameters = [node[i] for i in range(3, 7)]

@@ -57,7 +57,7 @@ def convolution(
 ) -> Tensor:
     windows = _Windows.of(node, x.shape[2:], w.shape[2:])
     if w.data is not None:  # Laid out as the images are, with the channels innermost.
-        w = node.net.constant(np.moveaxis(np.moveaxis(known(w), 1, -1).copy(), -1, 1))
+        w = node.builder.constant(np.moveaxis(np.moveaxis(known(w), 1, -1).copy(), -1, 1))
     settings = {
         "stride": windows.strides,
         "dilation": windows.dilations,
@@ -110,7 +110,7 @@ class _Pool:
     """A pool's windows. In `gathered`, each spatial axis is followed by one for its taps."""
 
     def __init__(self, node: Node):
-        self.lengths, taps = node[0].shape[2:], node.need("kernel_shape")
+        self.lengths, taps = node[0].shape[2:], node.require("kernel_shape")
         self.windows = w = _Windows.of(node, self.lengths, taps)
         self.tap_axes = range(3, 3 + 2 * len(taps), 2)
         self.positions: list[Array] = []
@@ -154,16 +154,16 @@ def _max_pool(node: Node) -> list[Tensor]:
     x, pool = node[0], _Pool(node)
     windows = pool.gathered(x, -math.inf if x.dtype.is_float else x.dtype.limits[0])
     results = [windows.reduce("max", pool.tap_axes, keep=False)]
-    if node.wants(1):
-        order = node.net.constant(counting(x.count).reshape(x.shape), i64)
+    if node.has_output(1):
+        order = node.builder.constant(counting(x.count).reshape(x.shape), i64)
         best = windows.equals(windows.reduce("max", pool.tap_axes)) | windows.is_nan()
-        first = best.choose(pool.gathered(order, x.count), x.count).reduce(
+        first = best.select(pool.gathered(order, x.count), x.count).reduce(
             "min", pool.tap_axes, keep=False
         )
         if node.get("storage_order"):
             strides = [*packed_strides(x.shape)[:2], *packed_strides(x.shape[:1:-1])[::-1]]
             by_columns = np.tensordot(strides, np.indices(x.shape), 1).reshape(-1)
-            first = node.net.constant(by_columns, i64).op("gather", first, axis=0)
+            first = node.builder.constant(by_columns, i64).op("gather", first, axis=0)
         results.append(first)
     return results
 

@@ -30,7 +30,7 @@ HUGE = 1e9
 
 def _signed_like(size: Tensor, x: Tensor) -> Tensor:
     """An odd function of `x` from its size. A zero keeps its sign."""
-    return (x < 0).choose(size.op("neg"), (x > 0).choose(size, x))
+    return (x < 0).select(size.op("neg"), (x > 0).select(size, x))
 
 
 def _half_exp(x: Tensor) -> Tensor:
@@ -42,7 +42,7 @@ def _half_exp(x: Tensor) -> Tensor:
 def _sinh(x: Tensor) -> Tensor:
     size = x.op("abs")
     grown = size.op("expm1")
-    return _signed_like((size > 700).choose(_half_exp(size), (grown + grown / (grown + 1)) / 2), x)
+    return _signed_like((size > 700).select(_half_exp(size), (grown + grown / (grown + 1)) / 2), x)
 
 
 def _cosh(x: Tensor) -> Tensor:
@@ -53,12 +53,12 @@ def _cosh(x: Tensor) -> Tensor:
 def _asinh(x: Tensor) -> Tensor:
     size = x.op("abs")
     near = (size + size * size / (1 + (1 + size * size).op("sqrt"))).op("log1p")
-    return _signed_like((size > HUGE).choose(size.op("log") + math.log(2), near), x)
+    return _signed_like((size > HUGE).select(size.op("log") + math.log(2), near), x)
 
 
 def _acosh(x: Tensor) -> Tensor:
     near = (x - 1 + (x - 1).op("sqrt") * (x + 1).op("sqrt")).op("log1p")
-    return (x > HUGE).choose(x.op("log") + math.log(2), near)
+    return (x > HUGE).select(x.op("log") + math.log(2), near)
 
 
 # Each is computed in f64, so that the steps lose nothing that the result can show.
@@ -81,9 +81,9 @@ IMPORTERS.update(
     Not=lambda node: ~node[0],
     BitwiseNot=lambda node: ~node[0],
     IsNaN=lambda node: node[0].is_nan(),
-    Where=lambda node: node[0].choose(node[1], node[2]),
-    BitCast=lambda node: node[0].op("bit_cast", dtype=dtype_for(node.need("to"))),
-    Cast=lambda node: cast(node, node[0], dtype_for(node.need("to"))),
+    Where=lambda node: node[0].select(node[1], node[2]),
+    BitCast=lambda node: node[0].op("bit_cast", dtype=dtype_for(node.require("to"))),
+    Cast=lambda node: cast(node, node[0], dtype_for(node.require("to"))),
     CastLike=lambda node: cast(node, node[0], node[1].dtype),
 )
 
@@ -95,7 +95,7 @@ def cast(node: Node, x: Tensor, to: DType) -> Tensor:
         x = x.to(f64 if x.dtype.bits > 32 else f32).op("max", to.limits[0]).op("min", to.limits[1])
     if x.dtype.is_float and not to.is_float and 1 < to.bits < 8:
         # ONNX leaves what is out of range undefined, and its own tests expect 0.
-        x = ((x > to.limits[0] - 1) & (x < to.limits[1] + 1)).choose(x, 0)
+        x = ((x > to.limits[0] - 1) & (x < to.limits[1] + 1)).select(x, 0)
     return x.to(to)
 
 
@@ -104,7 +104,7 @@ def _power_of_two(x: Tensor, rounding: str, saturate: bool, to: DType) -> Tensor
     carry = {"up": 2**52 - 1, "nearest": 2**51, "down": 0}[rounding]
     power = ((size.op("bit_cast", dtype=i64) + carry) & -(2**52)).op("bit_cast", dtype=f64)
     power = power.op("max", to.limits[0]).op("min", to.limits[1] if saturate else math.inf)
-    return (size < math.inf).choose(power, math.nan).to(to)
+    return (size < math.inf).select(power, math.nan).to(to)
 
 
 @imports("Sum", "Mean")
@@ -118,7 +118,7 @@ def _sum(node: Node) -> Tensor:
 
 @imports("BitShift")
 def _bit_shift(node: Node) -> Tensor:
-    if (direction := node.need("direction")) not in ("LEFT", "RIGHT"):
+    if (direction := node.require("direction")) not in ("LEFT", "RIGHT"):
         raise Error(f"its direction must be LEFT or RIGHT, but is '{direction}'")
     return node[0].op(f"shift_{direction.lower()}", node[1])
 
@@ -126,7 +126,7 @@ def _bit_shift(node: Node) -> Tensor:
 @imports("Sign")
 def _sign(node: Node) -> Tensor:
     x = node[0]
-    return (x > 0).choose(1, x if x.dtype.is_unsigned else (x < 0).choose(-1, x.op("abs")))
+    return (x > 0).select(1, x if x.dtype.is_unsigned else (x < 0).select(-1, x.op("abs")))
 
 
 @imports("IsInf")
@@ -147,7 +147,7 @@ def _pow(node: Node) -> Tensor:
     power = x.to(wide).op("pow", y.to(wide))
     if wide is f64 and not x.dtype.is_float:  # A whole power must not truncate to the one below.
         whole = power.op("nearbyint")
-        power = ((power - whole).op("abs") < whole.op("abs") * 1e-13).choose(whole, power)
+        power = ((power - whole).op("abs") < whole.op("abs") * 1e-13).select(whole, power)
     return power.to(x.dtype)
 
 
@@ -158,8 +158,8 @@ def _mod(node: Node) -> Tensor:
     if node.get("fmod", 0) or a.dtype.is_unsigned:
         return rest
     if a.dtype.is_float:
-        rest = rest.equals(0).choose((b < 0).choose(-0.0, b.like(0.0)), rest)
-    return (((rest < 0) ^ (b < 0)) & ~rest.equals(0)).choose(rest + b, rest)
+        rest = rest.equals(0).select((b < 0).select(-0.0, b.like(0.0)), rest)
+    return (((rest < 0) ^ (b < 0)) & ~rest.equals(0)).select(rest + b, rest)
 
 
 @imports("Clip")
@@ -178,5 +178,5 @@ def _dropout(node: Node) -> list[Tensor]:
     training, ratio = node.optional(2), node.optional(1)
     if training and known(training).any() and (ratio is None or known(ratio).any()):
         raise Error("random dropout in training mode is not supported")
-    mask = node.net.constant(1, i1 if node.opset >= 10 else node[0].dtype)
+    mask = node.builder.constant(1, i1 if node.opset >= 10 else node[0].dtype)
     return [node[0], mask.broadcast(node[0].shape)]

@@ -14,11 +14,11 @@ from xdsl.ir import Operation, SSAValue
 from mixr.dialects import products, signature
 from mixr.dialects.migraphx import ContractionOp, shaped
 from mixr.dtypes import i1
-from mixr.frontend.onnx.batch_norms import FOLDED, pair_batch_norms
-from mixr.frontend.onnx.bodies import prepare_call
-from mixr.frontend.onnx.decisive import find_decisive_names
-from mixr.frontend.onnx.model import OLDEST_OPSET, Model, all_nodes, opsets_of
-from mixr.frontend.onnx.names import kept_nodes, name_of
+from mixr.frontend.onnx.batch_norms import CONV_BATCH_NORM, pair_batch_norms
+from mixr.frontend.onnx.discontinuities import find_decisive_names
+from mixr.frontend.onnx.function_bodies import prepare_call
+from mixr.frontend.onnx.model import OLDEST_OPSET, Model, opsets_of, walk_nodes
+from mixr.frontend.onnx.node_names import find_kept_nodes, name_of
 from mixr.frontend.onnx.nodes import IMPORTERS, Importer, Node, NotConstant
 from mixr.frontend.onnx.projections import merge_projections
 from mixr.frontend.onnx.tensors import Network, Tensor
@@ -66,12 +66,12 @@ def import_model(
     try:
         _refuse_excess(model)
         _refuse_unsupported(model)
-        return _imported(model, shapes, values, kept_nodes(model, keep))
+        return _imported(model, shapes, values, find_kept_nodes(model, keep))
     except Error as fault:
         raise fault.at(model.name) from None
 
 
-def import_asking(
+def import_with_value_callback(
     model: Model,
     shapes: Mapping[str, Sequence[int]],
     value_of: Callable[[str], Array],
@@ -121,7 +121,7 @@ def _label(node: NodeProto) -> str:
 
 
 def _title(node: NodeProto) -> str:
-    return f"{node.op_type.replace(FOLDED, 'Conv')} {_label(node)}"
+    return f"{node.op_type.replace(CONV_BATCH_NORM, 'Conv')} {_label(node)}"
 
 
 def _schema(node: NodeProto, opsets: Mapping[str, int]) -> Any:
@@ -138,7 +138,7 @@ def _refuse_excess(model: Model) -> None:
     def size(nodes: Sequence[NodeProto], depth: int) -> int:
         limits.NESTING.check(depth, "this model's chain of functions")
         count = 0
-        for node in all_nodes(nodes):
+        for node in walk_nodes(nodes):
             key = node.domain, node.op_type, node.overload
             if key in model.functions and key not in sizes:
                 sizes[key] = size(model.functions[key].node, depth + 1)
@@ -154,7 +154,7 @@ def _refuse_unsupported(model: Model) -> None:
     missing: dict[str, str] = {}
     bodies = [(model.graph.node, model.opsets)]
     bodies += [(f.node, model.opsets | opsets_of(f)) for f in model.functions.values()]
-    for node, opsets in ((node, opsets) for nodes, opsets in bodies for node in all_nodes(nodes)):
+    for node, opsets in ((node, opsets) for nodes, opsets in bodies for node in walk_nodes(nodes)):
         domain = _domain(node)
         if (node.domain, node.op_type, node.overload) in model.functions:
             continue

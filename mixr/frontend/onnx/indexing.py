@@ -19,13 +19,13 @@ def _from_front(indices: Tensor, length: int) -> Tensor:
     indices = indices.to(i64)
     if indices.data is not None and ((known(indices) < -length) | (indices.data >= length)).any():
         raise Error(f"it has an index that is out of range for the length {length}")
-    return (indices < 0).choose(indices + length, indices).op("max", 0).op("min", length - 1)
+    return (indices < 0).select(indices + length, indices).op("max", 0).op("min", length - 1)
 
 
 @imports("Gather")
 def _gather(node: Node) -> Tensor:
     x, indices = node[0], node[1]
-    axis = x.axis(node.get("axis", 0))
+    axis = x.normalize_axis(node.get("axis", 0))
     if indices.data is None:
         return x.op("gather", indices, axis=axis)
     positions = known(_from_front(indices, x.shape[axis]))
@@ -42,17 +42,17 @@ def _flat_elements(x: Tensor, indices: Tensor, axis: int) -> Tensor:
         raise Error(f"its indices have shape {indices.shape}, but its data has shape {x.shape}")
     flat = _from_front(indices, x.shape[axis]) * packed_strides(x.shape)[axis]
     for other, stride in enumerate(packed_strides(x.shape)):
-        flat = flat if other == axis else flat + indices.positions(other) * stride
+        flat = flat if other == axis else flat + indices.iota(other) * stride
     return flat
 
 
 def _flat_rows(x: Tensor, indices: Tensor, batch: int) -> tuple[Tensor, Tensor]:
     """`x` with its indexed axes merged, and the row that each tuple of indices names."""
     depth = batch + indices.shape[-1]
-    strides, flat = packed_strides(x.shape[:depth]), x.net.constant(0, i64)
+    strides, flat = packed_strides(x.shape[:depth]), x.builder.constant(0, i64)
     for axis, stride in enumerate(strides):
         if axis < batch:
-            flat += indices.positions(axis) * stride
+            flat += indices.iota(axis) * stride
         else:
             flat += (
                 _from_front(
@@ -69,7 +69,7 @@ def _flat_rows(x: Tensor, indices: Tensor, batch: int) -> tuple[Tensor, Tensor]:
 def _gather_elements(node: Node) -> Tensor:
     x = node[0]
     return x.reshape(x.count).op(
-        "gather", _flat_elements(x, node[1], x.axis(node.get("axis", 0))), axis=0
+        "gather", _flat_elements(x, node[1], x.normalize_axis(node.get("axis", 0))), axis=0
     )
 
 
@@ -92,16 +92,14 @@ def _scatter(x: Tensor, rows: Tensor, updates: Tensor, reduction: str) -> Tensor
     if not count:
         return x
     _bounded(x.count * count)
-    hits = rows.reshape(1, count, *[1] * len(rest)).equals(
-        x.reshape(x.shape[0], 1, *rest).positions(0)
-    )
+    hits = rows.reshape(1, count, *[1] * len(rest)).equals(x.reshape(x.shape[0], 1, *rest).iota(0))
     updates = updates.reshape(count, *rest)
     if reduction == "none":
-        last = hits.choose(hits.positions(1), -1).reduce("max", [1], keep=False)
-        return (last < 0).choose(x, updates.op("gather", last.reshape(x.shape[0]), axis=0))
+        last = hits.select(hits.iota(1), -1).reduce("max", [1], keep=False)
+        return (last < 0).select(x, updates.op("gather", last.reshape(x.shape[0]), axis=0))
     if reduction == "mean":
         wide = f64 if x.dtype.is_float else i64
-        total = x.to(wide) + hits.choose(updates.to(wide), 0).reduce("sum", [1], keep=False)
+        total = x.to(wide) + hits.select(updates.to(wide), 0).reduce("sum", [1], keep=False)
         terms = hits.to(wide).reduce("sum", [1], keep=False) + 1
         mean = total / terms
         return (mean if wide is f64 else mean - (mean * terms > total).to(i64)).to(x.dtype)
@@ -116,7 +114,7 @@ def _scatter(x: Tensor, rows: Tensor, updates: Tensor, reduction: str) -> Tensor
     if reduction not in kinds:
         raise Error(f"the reduction '{reduction}' is not supported")
     kind, neutral = kinds[reduction]
-    return x.op(reduction, hits.choose(updates, neutral).reduce(kind, [1], keep=False))
+    return x.op(reduction, hits.select(updates, neutral).reduce(kind, [1], keep=False))
 
 
 @imports("ScatterND")
@@ -128,7 +126,7 @@ def _scatter_nd(node: Node) -> Tensor:
 @imports("ScatterElements", "Scatter")
 def _scatter_elements(node: Node) -> Tensor:
     x = node[0]
-    rows = _flat_elements(x, node[1], x.axis(node.get("axis", 0)))
+    rows = _flat_elements(x, node[1], x.normalize_axis(node.get("axis", 0)))
     return _scatter(x.reshape(x.count), rows, node[2], node.get("reduction", "none")).reshape(
         *x.shape
     )
@@ -137,51 +135,53 @@ def _scatter_elements(node: Node) -> Tensor:
 @imports("OneHot")
 def _one_hot(node: Node) -> Tensor:
     indices, depth, values = node[0].to(i64), int(known(node[1]).reshape(-1)[0]), node[2]
-    axis = indices.axis(node.get("axis", -1), extra=1)
-    indices = (indices < 0).choose(indices + depth, indices) if node.opset >= 11 else indices
+    axis = indices.normalize_axis(node.get("axis", -1), extra=1)
+    indices = (indices < 0).select(indices + depth, indices) if node.opset >= 11 else indices
     spaced = indices.reshape(*indices.shape[:axis], 1, *indices.shape[axis:])
-    classes = node.net.constant(counting(depth).reshape(depth, *[1] * (indices.rank - axis)), i64)
+    classes = node.builder.constant(
+        counting(depth).reshape(depth, *[1] * (indices.rank - axis)), i64
+    )
     off, on = (values.take(0, range(i, i + 1)).reshape() for i in (0, 1))
-    return spaced.equals(classes).choose(on, off)
+    return spaced.equals(classes).select(on, off)
 
 
 @imports("Trilu")
 def _trilu(node: Node) -> Tensor:
     x, k = node[0], node.optional(1) or 0
-    diagonal = x.positions(x.rank - 1) - x.positions(x.rank - 2)
-    return (diagonal >= k if node.get("upper", 1) else diagonal <= k).choose(x, 0)
+    diagonal = x.iota(x.rank - 1) - x.iota(x.rank - 2)
+    return (diagonal >= k if node.get("upper", 1) else diagonal <= k).select(x, 0)
 
 
 @imports("ReverseSequence")
 def _reverse_sequence(node: Node) -> Tensor:
     x, time = node[0], node.get("time_axis", 0)
     lengths = node[1].reshape(*(-1 if i == 1 - time else 1 for i in range(x.rank)))
-    steps = x.positions(time)
-    source = (steps < lengths).choose(lengths - 1 - steps, steps).broadcast(x.shape)
+    steps = x.iota(time)
+    source = (steps < lengths).select(lengths - 1 - steps, steps).broadcast(x.shape)
     return x.reshape(x.count).op("gather", _flat_elements(x, source, time), axis=0)
 
 
 @imports("TopK")
 def _top_k(node: Node) -> list[Tensor]:
     """An element's rank is the number that come before it: better ones, and equal earlier ones."""
-    axis = node[0].axis(node.get("axis", -1))
-    x, count = node[0].move(axis, -1), int(np.reshape(node.numbers("k", 1) or 0, -1)[0])
+    axis = node[0].normalize_axis(node.get("axis", -1))
+    x, count = node[0].move_axis(axis, -1), int(np.reshape(node.get_list("k", 1) or 0, -1)[0])
     *outer, length = x.shape
     _bounded(x.count * length)
     if not 0 <= count <= length:
         raise Error(f"it cannot take {count} of the {length} elements along its axis")
-    key, order = x, x.positions(x.rank - 1)
+    key, order = x, x.iota(x.rank - 1)
     if x.dtype.is_float:
         # NaN ranks above infinity: it takes infinity's key, and the tie is broken that way.
-        key = x.is_nan().choose(math.inf, x)
-        order = x.is_nan().choose(order + (-length if node.get("largest", 1) else length), order)
+        key = x.is_nan().select(math.inf, x)
+        order = x.is_nan().select(order + (-length if node.get("largest", 1) else length), order)
     own, other = key.reshape(*outer, length, 1), key.reshape(*outer, 1, length)
     earlier = order.reshape(*order.shape[:-1], 1, length) < order.reshape(*order.shape, 1)
     before = (other > own if node.get("largest", 1) else other < own) | (
         other.equals(own) & earlier
     )
     ranks = before.to(i64).reduce("sum", [-1]).reshape(*outer, 1, length)
-    wanted = ranks.equals(node.net.constant(counting(count)[:, None], i64))
-    indices = wanted.choose(wanted.positions(x.rank), 0).reduce("max", [-1], keep=False)
+    wanted = ranks.equals(node.builder.constant(counting(count)[:, None], i64))
+    indices = wanted.select(wanted.iota(x.rank), 0).reduce("max", [-1], keep=False)
     values = x.reshape(x.count).op("gather", _flat_elements(x, indices, x.rank - 1), axis=0)
-    return [values.move(-1, axis), indices.move(-1, axis)]
+    return [values.move_axis(-1, axis), indices.move_axis(-1, axis)]

@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 from onnx import GraphProto, ModelProto, TensorProto, numpy_helper
 
 from mixr.dtypes import DTYPES, DType, i1
-from mixr.frontend.onnx import external
-from mixr.frontend.onnx.wire import read_model
+from mixr.frontend.onnx import external_data
+from mixr.frontend.onnx.protobuf_reader import read_model
 from mixr.support import memory
 from mixr.support.errors import Error
 
@@ -41,7 +41,7 @@ def element_type_of(dtype: DType) -> int:
 
 
 @dataclass(frozen=True)
-class Input:
+class ModelInput:
     """A length is a number, the name of a symbol, or None. So may the whole shape be None."""
 
     name: str
@@ -98,7 +98,7 @@ class Model:
         self.declared_inputs = list(GraphProto(input=given.input).input)
 
     @cached_property
-    def inputs(self) -> list[Input]:
+    def inputs(self) -> list[ModelInput]:
         found = []
         for value in (v for v in self.declared_inputs if v.name not in self.weights):
             tensor = value.type.tensor_type
@@ -113,7 +113,7 @@ class Model:
                 for d in tensor.shape.dim
             )
             found.append(
-                Input(value.name, dtype, tuple(lengths) if tensor.HasField("shape") else None)
+                ModelInput(value.name, dtype, tuple(lengths) if tensor.HasField("shape") else None)
             )
         return found
 
@@ -174,10 +174,10 @@ class Model:
 
     def _external(self, tensor: TensorProto) -> NDArray[np.uint8]:
         fields = {entry.key: entry.value for entry in tensor.external_data}
-        location = external.location_of(tensor)
+        location = external_data.location_of(tensor)
         if isinstance(self._source, ModelProto):
             raise Error(f"its data is in '{location}', so give the model by its path")
-        path = external.path_of(location, Path(self.name))
+        path = external_data.path_of(location, Path(self.name))
         offset, size = int(fields.get("offset", 0)), path.stat().st_size
         needed = _bytes_of(tensor)
         length = int(fields.get("length", needed))
@@ -206,9 +206,9 @@ def opsets_of(proto: Any) -> dict[str, int]:
     }
 
 
-def all_nodes(nodes: Any) -> Iterator[Any]:
+def walk_nodes(nodes: Any) -> Iterator[Any]:
     """With those of their subgraphs."""
     for node in nodes:
         yield node
         for attribute in node.attribute:
-            yield from all_nodes(attribute.g.node)
+            yield from walk_nodes(attribute.g.node)

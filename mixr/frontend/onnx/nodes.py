@@ -31,15 +31,15 @@ def known(tensor: Tensor) -> Array:
 
 @dataclass
 class Node:
-    net: Network
+    builder: Network
     op_type: str
     opset: int
     inputs: Sequence[Tensor | None]
     attributes: dict[str, Any]
     outputs: Sequence[str]
-    run: Callable[[GraphProto, Sequence[Tensor], int], list[Tensor]]
+    import_subgraph: Callable[[GraphProto, Sequence[Tensor], int], list[Tensor]]
     """Imports a subgraph, which sees the values around the node. The number is its runs to come."""
-    is_decisive: bool
+    feeds_discontinuity: bool
     """Whether the last bit of a result can decide a comparison, a floor or the like."""
 
     def __getitem__(self, position: int) -> Tensor:
@@ -59,12 +59,12 @@ class Node:
         default = float(np.float32(default)) if isinstance(default, float) else default
         return self.attributes.get(name, default)
 
-    def need(self, name: str) -> Any:
+    def require(self, name: str) -> Any:
         if name not in self.attributes:
             raise Error(f"the attribute '{name}' is missing")
         return self.attributes[name]
 
-    def numbers(self, name: str, position: int) -> list[Any] | None:
+    def get_list(self, name: str, position: int) -> list[Any] | None:
         """A list that older opsets give as an attribute, and newer ones as an input."""
         if (tensor := self.optional(position)) is None:
             return self.get(name)
@@ -73,7 +73,7 @@ class Node:
         limits.LIST_ITEMS.check(tensor.count, f"its {name}")
         return known(tensor).reshape(-1).tolist()
 
-    def wants(self, output: int) -> bool:
+    def has_output(self, output: int) -> bool:
         return output < len(self.outputs) and bool(self.outputs[output])
 
 
@@ -88,7 +88,7 @@ def find_biased_type(node: Node) -> DType | None:
     It is f32 where a 16-bit product would otherwise be rounded before that sum.
     """
     dtype = node[0].dtype
-    rounds_twice = node.optional(2) and rounds_each_step(node.inputs, node.is_decisive)
+    rounds_twice = node.optional(2) and rounds_each_step(node.inputs, node.feeds_discontinuity)
     return dtype.computed if rounds_twice and dtype.is_float else None
 
 

@@ -3,7 +3,7 @@
 from mixr.dtypes import DTYPES, DType, f32, f64, i16, i32
 from mixr.frontend.onnx.convolutions import convolution
 from mixr.frontend.onnx.elementwise import cast
-from mixr.frontend.onnx.linear import matmul
+from mixr.frontend.onnx.matmuls import matmul
 from mixr.frontend.onnx.model import dtype_for
 from mixr.frontend.onnx.nodes import Node, imports
 from mixr.frontend.onnx.tensors import Tensor, counting
@@ -12,11 +12,11 @@ from mixr.frontend.onnx.tensors import Tensor, counting
 def _along(values: Tensor, x: Tensor, axis: int, block: int = 0) -> Tensor:
     """One value, one for each position of an axis, or one for each block of it, ready to broadcast."""
     if block:
-        return values.take(x.axis(axis), counting(x.shape[axis]) // block)
+        return values.take(x.normalize_axis(axis), counting(x.shape[axis]) // block)
     return (
         values.reshape()
         if values.count == 1
-        else values.reshape(values.count, *[1] * (x.rank - 1 - x.axis(axis)))
+        else values.reshape(values.count, *[1] * (x.rank - 1 - x.normalize_axis(axis)))
     )
 
 

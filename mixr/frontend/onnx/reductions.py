@@ -19,13 +19,13 @@ def _real(x: Tensor) -> Tensor:
 def _log_sum(shifted: Tensor, axes: Axes) -> Tensor:
     """log(sum(exp(x))) where the greatest x is 0. Its 1 is kept apart, so that a tiny rest counts."""
     is_top = ~(shifted < 0)  # An infinite maximum is shifted to NaN.
-    rest = is_top.choose(0, shifted.op("exp")).reduce("sum", axes)
+    rest = is_top.select(0, shifted.op("exp")).reduce("sum", axes)
     return (rest + (is_top.to(shifted.dtype).reduce("sum", axes) - 1)).op("log1p")
 
 
 def _log_sum_exp(x: Tensor, axes: Axes) -> Tensor:
     top = _real(x).reduce("max", axes)
-    return (top.op("abs") < math.inf).choose(top + _log_sum(_real(x) - top, axes), top)
+    return (top.op("abs") < math.inf).select(top + _log_sum(_real(x) - top, axes), top)
 
 
 REDUCTIONS: dict[str, Callable[[Tensor, Axes], Tensor]] = {
@@ -44,9 +44,9 @@ REDUCTIONS: dict[str, Callable[[Tensor, Axes], Tensor]] = {
 
 @imports(*REDUCTIONS)
 def _reduce(node: Node) -> Tensor:
-    x, given = node[0], node.numbers("axes", 1)
+    x, given = node[0], node.get_list("axes", 1)
     axes = [
-        x.axis(axis)
+        x.normalize_axis(axis)
         for axis in given or ([] if node.get("noop_with_empty_axes") else range(x.rank))
     ]
     result = REDUCTIONS[node.op_type](x, axes).to(x.dtype)
@@ -60,14 +60,14 @@ def _reduce(node: Node) -> Tensor:
 
 def _first_extreme(x: Tensor, kind: str, axis: int, last: bool = False) -> Tensor:
     found = x.equals(x.reduce(kind, [axis])) | x.is_nan()
-    return found.choose(x.positions(axis), -1 if last else x.shape[axis]).reduce(
+    return found.select(x.iota(axis), -1 if last else x.shape[axis]).reduce(
         "max" if last else "min", [axis]
     )
 
 
 @imports("ArgMax", "ArgMin")
 def _arg_extreme(node: Node) -> Tensor:
-    x, axis = node[0], node[0].axis(node.get("axis", 0))
+    x, axis = node[0], node[0].normalize_axis(node.get("axis", 0))
     index = _first_extreme(x, node.op_type[3:].lower(), axis, bool(node.get("select_last_index")))
     return (
         index if node.get("keepdims", 1) else index.reshape(*x.shape[:axis], *x.shape[axis + 1 :])
@@ -85,17 +85,17 @@ def _scan(x: Tensor, kind: str, exclusive: bool) -> Tensor:
         whole = _scan(blocks, kind, exclusive).op(combine, before.reshape(*before.shape, 1))
         return whole.reshape(*padded.shape).take(x.rank - 1, range(length))
     terms = x.reshape(*outer, 1, length)
-    counts = terms.positions(x.rank) <= x.net.constant(counting(length)[:, None] - exclusive, i64)
-    return counts.choose(terms, neutral).reduce(kind, [-1], keep=False)
+    counts = terms.iota(x.rank) <= x.builder.constant(counting(length)[:, None] - exclusive, i64)
+    return counts.select(terms, neutral).reduce(kind, [-1], keep=False)
 
 
 @imports("CumSum", "CumProd")
 def _cumulative(node: Node) -> Tensor:
-    axis = node[0].axis(int(known(node[1]).reshape(-1)[0]))
-    x, step = widened(node[0]).move(axis, -1), -1 if node.get("reverse") else 1
+    axis = node[0].normalize_axis(int(known(node[1]).reshape(-1)[0]))
+    x, step = widened(node[0]).move_axis(axis, -1), -1 if node.get("reverse") else 1
     last, order = x.rank - 1, range(x.shape[-1])[::step]
     scanned = _scan(x.take(last, order), node.op_type[3:].lower(), bool(node.get("exclusive")))
-    return scanned.take(last, order).move(-1, axis).to(node[0].dtype)
+    return scanned.take(last, order).move_axis(-1, axis).to(node[0].dtype)
 
 
 def _log_softmax(x: Tensor, axis: int) -> Tensor:
@@ -103,18 +103,18 @@ def _log_softmax(x: Tensor, axis: int) -> Tensor:
     top = x.reduce("max", [axis])
     shifted = x - top
     total = _log_sum(shifted, [axis])
-    return shifted - (top.equals(math.inf) & (total > 0)).choose(math.nan, total)
+    return shifted - (top.equals(math.inf) & (total > 0)).select(math.nan, total)
 
 
 @imports("Softmax", "LogSoftmax", "Hardmax")
 def _softmax(node: Node) -> Tensor:
-    x, axis = node[0], node[0].axis(node.get("axis", -1 if node.opset >= 13 else 1))
+    x, axis = node[0], node[0].normalize_axis(node.get("axis", -1 if node.opset >= 13 else 1))
     if node.opset < 13:  # It then spans all the later axes too.
         x = x.reshape(*x.shape[:axis], math.prod(x.shape[axis:]))
     if node.op_type == "Softmax":
         result = x.op("softmax", axis=axis)
     elif node.op_type == "Hardmax":
-        result = x.positions(axis).equals(_first_extreme(x, "max", axis))
+        result = x.iota(axis).equals(_first_extreme(x, "max", axis))
     else:
         result = _log_softmax(widened(x), axis)
     return result.to(x.dtype).reshape(*node[0].shape)
@@ -136,7 +136,7 @@ def _per_channel(values: Tensor, x: Tensor) -> Tensor:
 def _layer_norm(node: Node) -> list[Tensor]:
     x, bias = node[0], node.optional(2)
     y, mean, inverse = _standardized(
-        x, range(x.axis(node.get("axis", -1)), x.rank), node.get("epsilon", 1e-5)
+        x, range(x.normalize_axis(node.get("axis", -1)), x.rank), node.get("epsilon", 1e-5)
     )
     y = y * node[1].to(y.dtype)
     return [(y + bias.to(y.dtype) if bias else y).to(x.dtype), mean.to(f32), inverse.to(f32)]
@@ -162,7 +162,7 @@ def _group_norm(node: Node) -> Tensor:
 @imports("RMSNormalization")
 def _rms_norm(node: Node) -> Tensor:
     x, scale = widened(node[0]), node[1]
-    power = (x * x).reduce("mean", range(x.axis(node.get("axis", -1)), x.rank))
+    power = (x * x).reduce("mean", range(x.normalize_axis(node.get("axis", -1)), x.rank))
     y = x * (power + node.get("epsilon", 1e-5)).op("rsqrt")
     wide = f64 if f64 in (x.dtype, scale.dtype) else f32
     return (y.to(wide) * scale.to(wide)).to(scale.dtype)
@@ -182,12 +182,12 @@ def _mean_variance_norm(node: Node) -> Tensor:
 def _lp_norm(node: Node) -> Tensor:
     x = widened(node[0])
     norm = REDUCTIONS[f"ReduceL{node.get('p', 2)}"](x, [node.get("axis", -1)])
-    return norm.equals(0).choose(0, x / norm).to(node[0].dtype)
+    return norm.equals(0).select(0, x / norm).to(node[0].dtype)
 
 
 @imports("LRN")
 def _local_response_norm(node: Node) -> Tensor:
-    x, size = widened(node[0]), node.need("size")
+    x, size = widened(node[0]), node.require("size")
     table_of(x.shape[1], size)
     pads = [0] * (2 * x.rank)
     pads[1], pads[x.rank + 1] = (size - 1) // 2, size // 2

@@ -15,13 +15,13 @@ from mixr.frontend.onnx.tensors import Tensor, common_shape, counting, table_of
 from mixr.support.errors import Error
 
 IMPORTERS.update(
-    Size=lambda node: node.net.constant(node[0].count, i64),
-    Shape=lambda node: node.net.constant(
+    Size=lambda node: node.builder.constant(node[0].count, i64),
+    Shape=lambda node: node.builder.constant(
         node[0].shape[node.get("start", 0) : node.get("end")], i64
     ),
     Transpose=lambda node: node[0].transpose(*node.get("perm", reversed(range(node[0].rank)))),
     Expand=lambda node: node[0].broadcast(
-        common_shape(node[0].shape, node.numbers("shape", 1) or [])
+        common_shape(node[0].shape, node.get_list("shape", 1) or [])
     ),
 )
 
@@ -30,14 +30,16 @@ IMPORTERS.update(
 def _concat(node: Node) -> Tensor:
     # Some exporters pass an empty tensor of another rank.
     parts = [x for x in node.tensors if x.count] or node.tensors
-    return parts[0] if len(parts) == 1 else node.net.op("concat", *parts, axis=node.get("axis", 1))
+    return (
+        parts[0] if len(parts) == 1 else node.builder.op("concat", *parts, axis=node.get("axis", 1))
+    )
 
 
 @imports("Constant")
 def _constant(node: Node) -> Tensor:
     for name, value in node.attributes.items():
         if name in ("value", "value_float", "value_floats", "value_int", "value_ints"):
-            return node.net.constant(
+            return node.builder.constant(
                 value, None if name == "value" else f32 if "float" in name else i64
             )
     raise Error("only dense numbers are supported")
@@ -45,8 +47,8 @@ def _constant(node: Node) -> Tensor:
 
 @imports("ConstantOfShape")
 def _constant_of_shape(node: Node) -> Tensor:
-    value = node.net.constant(node.get("value", np.float32(0)).reshape(()))
-    return value.broadcast(node.numbers("shape", 0) or [])
+    value = node.builder.constant(node.get("value", np.float32(0)).reshape(()))
+    return value.broadcast(node.get_list("shape", 0) or [])
 
 
 @imports("Range")
@@ -58,19 +60,19 @@ def _range(node: Node) -> Tensor:
     count = math.ceil(
         (limit - start) / delta if dtype.is_float else Fraction(int(limit - start), int(delta))
     )
-    return node.net.constant(start + counting(max(count, 0)) * delta, dtype)
+    return node.builder.constant(start + counting(max(count, 0)) * delta, dtype)
 
 
 @imports("EyeLike")
 def _eye_like(node: Node) -> Tensor:
     x = node[0]
     dtype = dtype_for(node.get("dtype")) if node.get("dtype") else x.dtype
-    return (x.positions(1) - x.positions(0)).equals(node.get("k", 0)).to(dtype)
+    return (x.iota(1) - x.iota(0)).equals(node.get("k", 0)).to(dtype)
 
 
 @imports("Reshape")
 def _reshape(node: Node) -> Tensor:
-    x, dims = node[0], node.numbers("shape", 1) or []
+    x, dims = node[0], node.get_list("shape", 1) or []
     return x.reshape(
         *(x.shape[i] if n == 0 and not node.get("allowzero") else n for i, n in enumerate(dims))
     )
@@ -84,17 +86,19 @@ def _flatten(node: Node) -> Tensor:
 
 @imports("Squeeze")
 def _squeeze(node: Node) -> Tensor:
-    x, given = node[0], node.numbers("axes", 1)
+    x, given = node[0], node.get_list("axes", 1)
     axes = (
-        [i for i, n in enumerate(x.shape) if n == 1] if given is None else list(map(x.axis, given))
+        [i for i, n in enumerate(x.shape) if n == 1]
+        if given is None
+        else list(map(x.normalize_axis, given))
     )
     return x.reshape(*(n for i, n in enumerate(x.shape) if i not in axes))
 
 
 @imports("Unsqueeze")
 def _unsqueeze(node: Node) -> Tensor:
-    x, given = node[0], node.numbers("axes", 1) or []
-    axes, lengths = {x.axis(axis, len(given)) for axis in given}, iter(x.shape)
+    x, given = node[0], node.get_list("axes", 1) or []
+    axes, lengths = {x.normalize_axis(axis, len(given)) for axis in given}, iter(x.shape)
     if len(axes) < len(given):
         raise Error(f"it names an axis twice in {given}")
     return x.reshape(*(1 if i in axes else next(lengths) for i in range(x.rank + len(axes))))
@@ -102,12 +106,12 @@ def _unsqueeze(node: Node) -> Tensor:
 
 @imports("Slice")
 def _slice(node: Node) -> Tensor:
-    x, starts, ends = node[0], node.numbers("starts", 1) or [], node.numbers("ends", 2) or []
-    axes = node.numbers("axes", 3) or range(len(starts))
+    x, starts, ends = node[0], node.get_list("starts", 1) or [], node.get_list("ends", 2) or []
+    axes = node.get_list("axes", 3) or range(len(starts))
     for axis, start, end, step in zip(
-        axes, starts, ends, node.numbers("steps", 4) or itertools.repeat(1)
+        axes, starts, ends, node.get_list("steps", 4) or itertools.repeat(1)
     ):
-        length = x.shape[axis := x.axis(axis)]
+        length = x.shape[axis := x.normalize_axis(axis)]
         x = x.take(axis, range(length)[max(start, -length) : end : step])
     return x
 
@@ -115,9 +119,9 @@ def _slice(node: Node) -> Tensor:
 @imports("Split")
 def _split(node: Node) -> list[Tensor]:
     x, parts = node[0], len(node.outputs)
-    length = x.shape[axis := x.axis(node.get("axis", 0))]
-    sizes = node.numbers("split", 1) or [-(-length // parts)] * parts
-    if node.numbers("split", 1) and sum(sizes) != length:
+    length = x.shape[axis := x.normalize_axis(node.get("axis", 0))]
+    sizes = node.get_list("split", 1) or [-(-length // parts)] * parts
+    if node.get_list("split", 1) and sum(sizes) != length:
         raise Error(f"the parts {sizes} do not add up to the length {length}")
     ends = list(itertools.accumulate(sizes, initial=0))
     return [x.take(axis, range(length)[start:end]) for start, end in itertools.pairwise(ends)]
@@ -125,7 +129,7 @@ def _split(node: Node) -> list[Tensor]:
 
 @imports("Tile")
 def _tile(node: Node) -> Tensor:
-    x, repeats = node[0], node.numbers("repeats", 1) or []
+    x, repeats = node[0], node.get_list("repeats", 1) or []
     spaced = x.reshape(*(m for n in x.shape for m in (1, n)))
     repeated = spaced.broadcast([m for pair in zip(repeats, x.shape, strict=True) for m in pair])
     return repeated.reshape(*(r * n for r, n in zip(repeats, x.shape)))
@@ -133,7 +137,7 @@ def _tile(node: Node) -> Tensor:
 
 @imports("DepthToSpace")
 def _depth_to_space(node: Node) -> Tensor:
-    (n, c, h, w), b = node[0].shape, node.need("blocksize")
+    (n, c, h, w), b = node[0].shape, node.require("blocksize")
     if node.get("mode", "DCR") == "DCR":
         blocks = node[0].reshape(n, b, b, c // b**2, h, w).transpose(0, 3, 4, 1, 5, 2)
     else:
@@ -143,7 +147,7 @@ def _depth_to_space(node: Node) -> Tensor:
 
 @imports("SpaceToDepth")
 def _space_to_depth(node: Node) -> Tensor:
-    (n, c, h, w), b = node[0].shape, node.need("blocksize")
+    (n, c, h, w), b = node[0].shape, node.require("blocksize")
     order = (0, 3, 5, 1, 2, 4) if node.get("mode", "DCR") == "DCR" else (0, 1, 3, 5, 2, 4)
     return (
         node[0]
@@ -155,8 +159,8 @@ def _space_to_depth(node: Node) -> Tensor:
 
 @imports("Pad")
 def _pad(node: Node) -> Tensor:
-    x, given, mode = node[0], node.numbers("pads", 1) or [], node.get("mode", "constant")
-    axes = [x.axis(axis) for axis in node.numbers("axes", 3) or range(x.rank)]
+    x, given, mode = node[0], node.get_list("pads", 1) or [], node.get("mode", "constant")
+    axes = [x.normalize_axis(axis) for axis in node.get_list("axes", 3) or range(x.rank)]
     if len(given) != 2 * len(axes) or mode not in ("constant", "edge", "reflect", "wrap"):
         raise Error(f"cannot pad {len(axes)} axes by {given} in the mode '{mode}'")
     for axis, low, high in zip(axes, given, given[len(axes) :]):
@@ -177,16 +181,16 @@ def _resize(node: Node) -> Tensor:
     x, settings = node[0], dict(node.attributes)
     if node.op_type == "Upsample" or node.opset < 11:
         return _first_resize(
-            x, node.get("mode", "nearest"), node.numbers("scales", max(1, len(node.inputs) - 1))
+            x, node.get("mode", "nearest"), node.get_list("scales", max(1, len(node.inputs) - 1))
         )
     if (given := node.optional(2)) and given.count and given.dtype is not f32:
         raise Error(f"its scales must be float32, but are {given.dtype.numpy}")
     settings |= {
-        "scales": _exactly(node.numbers("scales", 2)),
-        "sizes": node.numbers("sizes", 3) or None,
+        "scales": _exactly(node.get_list("scales", 2)),
+        "sizes": node.get_list("sizes", 3) or None,
     }
     if node.get("coordinate_transformation_mode") == "tf_crop_and_resize":
-        settings["roi"] = _exactly(node.numbers("roi", 1))
+        settings["roi"] = _exactly(node.get_list("roi", 1))
     return x.op("resize", shape=(), **settings)
 
 

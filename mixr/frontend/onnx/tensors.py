@@ -51,7 +51,7 @@ def _comparison(kind: str) -> Any:
 
 @dataclass(eq=False)
 class Tensor:
-    net: Network
+    builder: Network
     dtype: DType
     shape: tuple[int, ...]
     data: Array | None = None
@@ -80,17 +80,17 @@ class Tensor:
     def count(self) -> int:
         return math.prod(self.shape)
 
-    def axis(self, axis: int, extra: int = 0) -> int:
+    def normalize_axis(self, axis: int, extra: int = 0) -> int:
         """Counted from the front, in a tensor with `extra` more axes."""
         if not -(rank := self.rank + extra) <= axis < rank:
             raise Error(f"axis {axis} is out of range for the shape {self.shape}")
         return axis % rank
 
     def like(self, other: Tensor | Any) -> Tensor:
-        return other if isinstance(other, Tensor) else self.net.constant(other, self.dtype)
+        return other if isinstance(other, Tensor) else self.builder.constant(other, self.dtype)
 
     def op(self, kind: str, *others: Tensor | float, **settings: Any) -> Tensor:
-        return self.net.op(kind, self, *map(self.like, others), **settings)
+        return self.builder.op(kind, self, *map(self.like, others), **settings)
 
     def as_flag(self) -> Tensor:
         """Values of 0 or 1, as booleans."""
@@ -102,14 +102,16 @@ class Tensor:
         return ~self.equals(0) if dtype is i1 else self.op("convert", dtype=dtype)
 
     def is_nan(self) -> Tensor:
-        return self.op("isnan").as_flag() if self.dtype.is_float else self.net.constant(False, i1)
+        return (
+            self.op("isnan").as_flag() if self.dtype.is_float else self.builder.constant(False, i1)
+        )
 
-    def choose(self, chosen: Tensor | float, otherwise: Tensor | float) -> Tensor:
+    def select(self, chosen: Tensor | float, otherwise: Tensor | float) -> Tensor:
         given = chosen if isinstance(chosen, Tensor) else otherwise
         assert isinstance(given, Tensor)
         operands = self, given.like(chosen), given.like(otherwise)
         shape = common_shape(*(x.shape for x in operands))
-        return self.net.op("where", *(x.broadcast(shape) for x in operands), dtype=given.dtype)
+        return self.builder.op("where", *(x.broadcast(shape) for x in operands), dtype=given.dtype)
 
     def reshape(self, *shape: int) -> Tensor:
         return self if shape == self.shape else self.op("reshape", dims=shape)
@@ -117,9 +119,9 @@ class Tensor:
     def transpose(self, *order: int) -> Tensor:
         return self if order == tuple(range(self.rank)) else self.op("transpose", permutation=order)
 
-    def move(self, source: int, destination: int) -> Tensor:
-        order = [axis for axis in range(self.rank) if axis != self.axis(source)]
-        order.insert(self.axis(destination), self.axis(source))
+    def move_axis(self, source: int, destination: int) -> Tensor:
+        order = [axis for axis in range(self.rank) if axis != self.normalize_axis(source)]
+        order.insert(self.normalize_axis(destination), self.normalize_axis(source))
         return self.transpose(*order)
 
     def broadcast(self, shape: Sequence[int]) -> Tensor:
@@ -138,10 +140,10 @@ class Tensor:
             )
         if isinstance(positions, range):
             positions = positions.start + counting(len(positions)) * positions.step
-        return self.op("gather", self.net.constant(positions, i64), axis=axis)
+        return self.op("gather", self.builder.constant(positions, i64), axis=axis)
 
     def reduce(self, kind: str, axes: Sequence[int], keep: bool = True) -> Tensor:
-        axes = sorted({self.axis(axis) for axis in axes})
+        axes = sorted({self.normalize_axis(axis) for axis in axes})
         result = self.op(f"reduce_{kind}", axes=axes) if axes else self
         return (
             result
@@ -149,10 +151,10 @@ class Tensor:
             else result.reshape(*(n for i, n in enumerate(self.shape) if i not in axes))
         )
 
-    def positions(self, axis: int) -> Tensor:
+    def iota(self, axis: int) -> Tensor:
         """Each element's coordinate along an axis, ready to broadcast."""
         shape = [-1 if i == axis else 1 for i in range(self.rank)]
-        return self.net.constant(
+        return self.builder.constant(
             counting(self.shape[axis]).reshape([self.shape[axis] if n < 0 else n for n in shape]),
             i64,
         )

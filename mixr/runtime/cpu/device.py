@@ -7,7 +7,7 @@ import time
 from collections.abc import Mapping, Sequence
 
 from mixr.backends.codegen import Kernel
-from mixr.runtime.arrays import Array, address_of, aligned_bytes
+from mixr.runtime.arrays import Array, address_of, allocate_aligned
 from mixr.runtime.cpu.linker import Linker
 from mixr.runtime.cpu.pool import pool_of
 from mixr.runtime.device import Device, Timing
@@ -28,7 +28,10 @@ class _Call:
         self.setting, self.threads = os.environ.get("MIXR_THREADS"), thread_count()
         most = max((launch.scratch_bytes for launch in launches), default=0)
         self.stride, self.count = most + -most % PAGE, len(launches)
-        self.memory = aligned_bytes(self.stride * self.threads), aligned_bytes(workspace_bytes)
+        self.memory = (
+            allocate_aligned(self.stride * self.threads),
+            allocate_aligned(workspace_bytes),
+        )
         self.scratch, self.prepared = self.memory[0].ctypes.data, prepared
         fixed: Mapping[str, Sequence[Array]] = {
             "constant": device.plan.constants,
@@ -71,12 +74,12 @@ class CpuDevice(Device):
             self.entries |= self._linker.link(kernel.binary, [kernel.name])
         # Where weights are given as inputs, each call packs them anew.
         self._packs_inputs = any(
-            buffer.space == "argument" for each in plan.preparations for buffer in each.buffers
+            buffer.space == "argument" for each in plan.init_launches for buffer in each.buffers
         )
         memory.require(plan.prepared_bytes, "packing the weights")
-        self._prepared = None if self._packs_inputs else aligned_bytes(plan.prepared_bytes)
-        if self._prepared is not None and plan.preparations:
-            _Call(self, plan.preparations, self._prepared, 0).run()
+        self._prepared = None if self._packs_inputs else allocate_aligned(plan.prepared_bytes)
+        if self._prepared is not None and plan.init_launches:
+            _Call(self, plan.init_launches, self._prepared, 0).run()
 
     def _bound(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> _Call:
         plan, prepared = self.plan, self._prepared
@@ -85,10 +88,10 @@ class CpuDevice(Device):
         except IndexError:
             call = None
         if call is None or call.setting != os.environ.get("MIXR_THREADS"):
-            prepared = aligned_bytes(plan.prepared_bytes) if prepared is None else prepared
+            prepared = allocate_aligned(plan.prepared_bytes) if prepared is None else prepared
             call = _Call(self, plan.launches, prepared, plan.workspace_bytes)
         if self._packs_inputs:
-            _Call(self, plan.preparations, call.prepared, 0).bind(inputs, outputs).run()
+            _Call(self, plan.init_launches, call.prepared, 0).bind(inputs, outputs).run()
         return call.bind(inputs, outputs)
 
     def run(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:

@@ -10,7 +10,7 @@ from mixr.support.errors import Error
 
 _in_llvm = llvm.ffi.lib._lock
 """llvmlite holds it for each call. A child could not use an LLVM that was forked within one."""
-forks.wait_for(_in_llvm)
+forks.hold_during_fork(_in_llvm)
 
 
 class Linker:

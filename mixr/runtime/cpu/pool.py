@@ -40,7 +40,7 @@ def _address(name: str) -> int:
     return ctypes.cast(_python(name, None), c_void_p).value or 0
 
 
-def source(architecture: str) -> str:
+def render_source(architecture: str) -> str:
     text = Template(Path(__file__).with_suffix(".ll").read_text())
     return text.substitute(PAUSE=PAUSES.get(architecture, ""), SPINS=SPINS)
 
@@ -49,7 +49,7 @@ def source(architecture: str) -> str:
 def _code() -> dict[str, int]:
     linker = Linker()
     _python("Py_IncRef", None, ctypes.py_object)(linker)  # Workers outlive the interpreter.
-    return linker.link(source(host_machine().architecture), ["run", "serve"])
+    return linker.link(render_source(host_machine().architecture), ["run", "serve"])
 
 
 def _held_lock() -> int:

@@ -8,25 +8,27 @@ from mixr.runtime.gpu.hip import Hip
 PLATFORMS = {"cuda": Cuda, "hip": Hip}
 
 
-def present_card(platform: str) -> Card | None:
+def find_current_card(platform: str) -> Card | None:
     """The card that the thread is using, or else the first."""
-    driver = PLATFORMS[platform].loaded()
-    return driver.card() if driver and driver.count() else None
+    driver = PLATFORMS[platform].load()
+    return driver.get_card() if driver and driver.count_cards() else None
 
 
-def card_for(target: targets.Target) -> Card | None:
+def find_card(target: targets.Target) -> Card | None:
     """The card that is present, if it can run this target's code."""
-    card = present_card(target.platform) if isinstance(target, targets.Gpu) else None
+    card = find_current_card(target.platform) if isinstance(target, targets.Gpu) else None
     return card if card and target.name in card.targets else None
 
 
-def all_cards() -> list[Card]:
-    drivers = filter(None, (platform.loaded() for platform in PLATFORMS.values()))
-    return [driver.card(ordinal) for driver in drivers for ordinal in range(driver.count())]
+def list_cards() -> list[Card]:
+    drivers = filter(None, (platform.load() for platform in PLATFORMS.values()))
+    return [
+        driver.get_card(ordinal) for driver in drivers for ordinal in range(driver.count_cards())
+    ]
 
 
-def is_absent(target: targets.Target) -> bool:
+def needs_simulation(target: targets.Target) -> bool:
     """Whether its code can only be simulated here."""
     return (
-        bool(targets.lacking(target)) if isinstance(target, targets.Cpu) else not card_for(target)
+        bool(targets.lacking(target)) if isinstance(target, targets.Cpu) else not find_card(target)
     )

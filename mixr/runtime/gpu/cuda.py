@@ -10,7 +10,7 @@ from functools import cache
 from typing import Any
 
 from mixr.runtime.gpu.driver import NO_DEVICE, Card, Driver, pointers_to
-from mixr.runtime.plan import Buffer, Launch
+from mixr.runtime.plan import BufferSlice, Launch
 from mixr.support.errors import Error, note
 
 STUB_LIBRARY = 34
@@ -47,11 +47,13 @@ class Cuda(Driver):
 
     def __init__(self, library: ctypes.CDLL):
         super().__init__(library)
-        self._context_of = cache(lambda ordinal: self.made("DevicePrimaryCtxRetain", ordinal))
+        self._context_of = cache(
+            lambda ordinal: self.call_for_result("DevicePrimaryCtxRetain", ordinal)
+        )
 
     @staticmethod
     @cache
-    def loaded() -> "Cuda | None":
+    def load() -> "Cuda | None":
         try:
             library = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
         except OSError:
@@ -66,17 +68,17 @@ class Cuda(Driver):
         self.library.cuGetErrorString(status, byref(text := c_char_p()))
         return text.value
 
-    def count(self) -> int:
-        return self.made("DeviceGetCount", type=c_int).value
+    def count_cards(self) -> int:
+        return self.call_for_result("DeviceGetCount", type=c_int).value
 
-    def card(self, ordinal: int | None = None) -> Card:
+    def get_card(self, ordinal: int | None = None) -> Card:
         if ordinal is None:
-            in_use = self.made("CtxGetCurrent")
-            ordinal = int(self.made("CtxGetDevice", type=c_int).value) if in_use else 0
+            in_use = self.call_for_result("CtxGetCurrent")
+            ordinal = int(self.call_for_result("CtxGetDevice", type=c_int).value) if in_use else 0
         name = ctypes.create_string_buffer(256)
         self.call("DeviceGetName", name, len(name), ordinal)
         major, minor, kilohertz, units, memory_kilohertz, bits, cache_bytes = (
-            self.made("DeviceGetAttribute", which, ordinal, type=c_int).value
+            self.call_for_result("DeviceGetAttribute", which, ordinal, type=c_int).value
             for which in ATTRIBUTES
         )
         names = name.value.decode(), f"sm_{major}{minor}", targets_for((major, minor))
@@ -85,12 +87,12 @@ class Cuda(Driver):
         return Card(self, ordinal, *names, *rates, cache_bytes)
 
     @contextmanager
-    def using(self, ordinal: int) -> Iterator[None]:
+    def use_card(self, ordinal: int) -> Iterator[None]:
         self.call("CtxPushCurrent", self._context_of(ordinal))
         try:
             yield
         finally:
-            self.quietly("CtxPopCurrent", byref(c_void_p()))
+            self.call_ignoring_errors("CtxPopCurrent", byref(c_void_p()))
 
     def load_module(self, binary: bytes) -> c_void_p:
         error_log, error_log_size = 5, 6
@@ -98,7 +100,7 @@ class Cuda(Driver):
         options = (c_int * 2)(error_log, error_log_size)
         values = (c_void_p * 2)(ctypes.addressof(log), len(log))
         try:
-            return self.made("ModuleLoadDataEx", c_char_p(binary), 2, options, values)
+            return self.call_for_result("ModuleLoadDataEx", c_char_p(binary), 2, options, values)
         except Error as fault:
             raise Error(f"{fault} {' '.join(log.value.decode().split())[:400]}") from None
 
@@ -112,7 +114,7 @@ class Cuda(Driver):
             raise Error(f"{launch.kernel} needs 2^31 blocks or more, which CUDA cannot launch")
         values = [
             c_uint64(address)
-            if isinstance(given, Buffer)
+            if isinstance(given, BufferSlice)
             else self._tensor_map(address, given.buffer.dtype.bytes, *given.layout)
             for given, address in zip(launch.arguments, addresses)
         ]

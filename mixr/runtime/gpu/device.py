@@ -14,7 +14,7 @@ from mixr.runtime.device import Device, Timing
 from mixr.runtime.gpu.driver import Card
 from mixr.runtime.gpu.tensors import address_of
 from mixr.runtime.gpu.timing import Addresses, seconds_from_memory, seconds_of
-from mixr.runtime.plan import Buffer, Launch, Plan, Tensor
+from mixr.runtime.plan import BufferSlice, Launch, Plan, TensorSpec
 from mixr.support import forks
 from mixr.support.errors import Error
 
@@ -31,18 +31,18 @@ class GpuDevice(Device):
         self.plan, self.card, self.driver, self.name = plan, card, card.driver, card.name
         self.functions: dict[str, c_void_p] = {}
         self.workspaces: dict[int, int] = {}
-        self._owned, self._lock = ExitStack(), forks.Lock()
+        self._owned, self._lock = ExitStack(), forks.ForkSafeLock()
         self._graphs: dict[Hashable, c_void_p | None] = {}
         """By the addresses that each runs on, oldest first. None marks addresses seen just once."""
         weakref.finalize(self, _release, card, self._owned, self._graphs).atexit = False
-        with card.current():
-            self.stream = self.driver.made("StreamCreate", NON_BLOCKING)
-            self._owned.callback(self.driver.quietly, "StreamDestroy", self.stream)
+        with card.make_current():
+            self.stream = self.driver.call_for_result("StreamCreate", NON_BLOCKING)
+            self._owned.callback(self.driver.call_ignoring_errors, "StreamDestroy", self.stream)
             for launch, kernel in zip(plan.launches, kernels):
                 if kernel.name not in self.functions:
                     module = self.driver.load_module(kernel.binary)
-                    self._owned.callback(self.driver.quietly, "ModuleUnload", module)
-                    function = self.functions[kernel.name] = self.driver.made(
+                    self._owned.callback(self.driver.call_ignoring_errors, "ModuleUnload", module)
+                    function = self.functions[kernel.name] = self.driver.call_for_result(
                         "ModuleGetFunction", module, kernel.name.encode()
                     )
                     self.driver.prepare(function, launch)
@@ -56,7 +56,7 @@ class GpuDevice(Device):
             (-(-size // ALIGNMENT) * ALIGNMENT for size in sizes), initial=0
         )
         base = self.driver.allocate(total)
-        self._owned.callback(self.driver.quietly, "Free", c_uint64(base))
+        self._owned.callback(self.driver.call_ignoring_errors, "Free", c_uint64(base))
         return [base + start for start in starts]
 
     def _upload(self, addresses: Sequence[int], arrays: Sequence[Array]) -> None:
@@ -81,7 +81,7 @@ class GpuDevice(Device):
         read = [address_of(x, tensor, card, False) for x, tensor in zip(inputs, plan.arguments)]
         written = [address_of(x, tensor, card, True) for x, tensor in zip(outputs, plan.results)]
         _refuse_overlap([*zip(read, plan.arguments)], [*zip(written, plan.results)])
-        with self._lock, self.card.current():
+        with self._lock, self.card.make_current():
             if plan.workspace_bytes and stream not in self.workspaces:
                 (self.workspaces[stream],) = self._allocate([plan.workspace_bytes])
             self._start_all(
@@ -95,7 +95,7 @@ class GpuDevice(Device):
         self.driver.call("StreamIsCapturing", stream, byref(capturing := c_int()))
         if len(self.plan.launches) > 1 and not capturing.value:
             if key in graphs:
-                graphs[key] = graphs.pop(key) or self.driver.captured(
+                graphs[key] = graphs.pop(key) or self.driver.capture_graph(
                     lambda: start(self.stream), self.stream
                 )
                 self.driver.call("GraphLaunch", graphs[key], stream)
@@ -121,7 +121,7 @@ class GpuDevice(Device):
     @contextmanager
     def _staged(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> Iterator[Memory]:
         """Host buffers on the card, with the outputs copied back at the end."""
-        with self._lock, self.card.current():
+        with self._lock, self.card.make_current():
             memory = self._staging
             self._upload([*memory["argument"], *memory["result"]], [*inputs, *outputs])
             yield memory
@@ -150,18 +150,20 @@ class GpuDevice(Device):
             return Timing(each, whole)
 
 
-def _address(memory: Memory, buffer: Buffer) -> int:
+def _address(memory: Memory, buffer: BufferSlice) -> int:
     return memory[buffer.space][buffer.number] + buffer.offset
 
 
 def _release(card: Card, owned: ExitStack, graphs: dict[Hashable, c_void_p | None]) -> None:
-    with suppress(Error), card.current():
+    with suppress(Error), card.make_current():
         for graph in filter(None, graphs.values()):
-            card.driver.quietly("GraphExecDestroy", graph)
+            card.driver.call_ignoring_errors("GraphExecDestroy", graph)
         owned.close()
 
 
-def _refuse_overlap(inputs: list[tuple[int, Tensor]], outputs: list[tuple[int, Tensor]]) -> None:
+def _refuse_overlap(
+    inputs: list[tuple[int, TensorSpec]], outputs: list[tuple[int, TensorSpec]]
+) -> None:
     """Results with gaps may be interleaved, so for them only an equal start counts."""
     for i, (start, result) in enumerate(outputs):
         for other_start, other in inputs + outputs[:i]:

@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 
 from mixr.runtime.plan import Launch
 from mixr.support.errors import Error, GpuFault, OutOfMemory
-from mixr.support.memory import amount
+from mixr.support.memory import format_bytes
 
 REGISTERS = 4
 CAPTURE_RELAXED = 2
@@ -30,25 +30,27 @@ class Card:
     bytes_per_second: float
     cache_bytes: int
 
-    def registers(self, ptx: bytes, name: str) -> int:
+    def count_registers(self, ptx: bytes, name: str) -> int:
         """Of each thread of a kernel, once NVIDIA's driver has assembled it."""
-        with self.current():
+        with self.make_current():
             module = self.driver.load_module(ptx)
-            function = self.driver.made("ModuleGetFunction", module, name.encode())
-            count = self.driver.made("FuncGetAttribute", REGISTERS, function, type=c_int).value
-            self.driver.quietly("ModuleUnload", module)
+            function = self.driver.call_for_result("ModuleGetFunction", module, name.encode())
+            count = self.driver.call_for_result(
+                "FuncGetAttribute", REGISTERS, function, type=c_int
+            ).value
+            self.driver.call_ignoring_errors("ModuleUnload", module)
         return count
 
     @contextmanager
-    def current(self) -> Iterator[None]:
+    def make_current(self) -> Iterator[None]:
         """Allocating and loading are allowed inside, even while the thread captures a graph."""
-        with self.driver.using(self.ordinal):
+        with self.driver.use_card(self.ordinal):
             mode = c_int(CAPTURE_RELAXED)
             self.driver.call("ThreadExchangeStreamCaptureMode", byref(mode))
             try:
                 yield
             finally:
-                self.driver.quietly("ThreadExchangeStreamCaptureMode", byref(mode))
+                self.driver.call_ignoring_errors("ThreadExchangeStreamCaptureMode", byref(mode))
 
 
 class Driver:
@@ -64,15 +66,15 @@ class Driver:
     def __init__(self, library: ctypes.CDLL):
         self.library = library
 
-    def count(self) -> int:
+    def count_cards(self) -> int:
         """Of the cards that this process can see."""
         raise NotImplementedError
 
-    def card(self, ordinal: int | None = None) -> Card:
+    def get_card(self, ordinal: int | None = None) -> Card:
         """Without an ordinal, the one that the thread is using, or else the first."""
         raise NotImplementedError
 
-    def using(self, ordinal: int) -> AbstractContextManager[None]:
+    def use_card(self, ordinal: int) -> AbstractContextManager[None]:
         """Makes a card the thread's own for a while, as PyTorch would see it."""
         raise NotImplementedError
 
@@ -104,12 +106,12 @@ class Driver:
             kind = OutOfMemory if status == OUT_OF_MEMORY else Error
             raise kind(f"{self.TITLE} failed in {symbol}: {text} ({status})")
 
-    def quietly(self, name: str, *arguments: Any) -> None:
+    def call_ignoring_errors(self, name: str, *arguments: Any) -> None:
         """After a kernel faults every call fails, and the first failure is the one to report."""
         with suppress(Error):
             self.call(name, *arguments)
 
-    def made(self, name: str, *arguments: Any, type: Any = c_void_p) -> Any:
+    def call_for_result(self, name: str, *arguments: Any, type: Any = c_void_p) -> Any:
         """What a call writes through its first parameter."""
         result = type()
         self.call(name, byref(result), *arguments)
@@ -117,10 +119,10 @@ class Driver:
 
     def allocate(self, size: int) -> int:
         try:
-            return self.made("Malloc", c_size_t(max(size, 1)), type=c_uint64).value
+            return self.call_for_result("Malloc", c_size_t(max(size, 1)), type=c_uint64).value
         except OutOfMemory:
             raise OutOfMemory(
-                f"the GPU is out of memory: it has no room for {amount(size)}"
+                f"the GPU is out of memory: it has no room for {format_bytes(size)}"
             ) from None
 
     def copy(self, way: str, to: int, source: int, size: int, stream: c_void_p) -> None:
@@ -128,14 +130,14 @@ class Driver:
         if size:
             self.call(f"Memcpy{way}Async", c_uint64(to), c_uint64(source), c_size_t(size), stream)
 
-    def captured(self, start: Callable[[], None], stream: c_void_p) -> c_void_p:
+    def capture_graph(self, start: Callable[[], None], stream: c_void_p) -> c_void_p:
         """A graph, ready to replay, of all that `start` puts in the stream."""
         self.call("StreamBeginCapture", stream, CAPTURE_RELAXED)
         try:
             start()
         finally:
             self.call("StreamEndCapture", stream, byref(graph := c_void_p()))
-        replay = self.made("GraphInstantiateWithFlags", graph, c_uint64(0))
+        replay = self.call_for_result("GraphInstantiateWithFlags", graph, c_uint64(0))
         self.call("GraphDestroy", graph)
         return replay
 

@@ -49,7 +49,7 @@ class Hip(Driver):
 
     @staticmethod
     @cache
-    def loaded() -> "Hip | None":
+    def load() -> "Hip | None":
         for name in _libraries():
             try:
                 return Hip(ctypes.CDLL(name))
@@ -62,11 +62,13 @@ class Hip(Driver):
         self.library.hipGetErrorString.restype = c_char_p
         return self.library.hipGetErrorString(status)
 
-    def count(self) -> int:
+    def count_cards(self) -> int:
         return 0 if self.library.hipGetDeviceCount(ctypes.byref(count := c_int())) else count.value
 
-    def card(self, ordinal: int | None = None) -> Card:
-        ordinal = int(self.made("GetDevice", type=c_int).value) if ordinal is None else ordinal
+    def get_card(self, ordinal: int | None = None) -> Card:
+        ordinal = (
+            int(self.call_for_result("GetDevice", type=c_int).value) if ordinal is None else ordinal
+        )
         self.call(
             "GetDevicePropertiesR0600",
             facts := ctypes.create_string_buffer(PROPERTIES_BYTES),
@@ -81,16 +83,16 @@ class Hip(Driver):
         return Card(self, ordinal, facts.value.decode() or chip, chip, (chip,), *rates, cache_bytes)
 
     @contextmanager
-    def using(self, ordinal: int) -> Iterator[None]:
-        before = self.made("GetDevice", type=c_int).value
+    def use_card(self, ordinal: int) -> Iterator[None]:
+        before = self.call_for_result("GetDevice", type=c_int).value
         self.call("SetDevice", ordinal)
         try:
             yield
         finally:
-            self.quietly("SetDevice", before)
+            self.call_ignoring_errors("SetDevice", before)
 
     def load_module(self, binary: bytes) -> c_void_p:
-        return self.made("ModuleLoadData", c_char_p(binary))
+        return self.call_for_result("ModuleLoadData", c_char_p(binary))
 
     def launch(
         self, function: c_void_p, launch: Launch, addresses: Sequence[int], stream: c_void_p

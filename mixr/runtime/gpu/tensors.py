@@ -10,7 +10,7 @@ import numpy as np
 from mixr.algebra.index import packed_strides
 from mixr.runtime.arrays import describe, same_strides
 from mixr.runtime.gpu.driver import Card
-from mixr.runtime.plan import Tensor
+from mixr.runtime.plan import TensorSpec
 from mixr.support.errors import Error
 
 ALIGNMENT = 16
@@ -72,7 +72,7 @@ def _find(given: Any, card: Card) -> _Found | None:
     return _Found(address, dtype.name, tuple(interface["shape"]), strides, read_only=read_only)
 
 
-def address_of(given: Any, tensor: Tensor, card: Card, written: bool) -> int:
+def address_of(given: Any, tensor: TensorSpec, card: Card, written: bool) -> int:
     """Refuses a tensor that is not what the kernels were compiled for."""
     role = f"{'result' if written else 'argument'} {tensor.name}"
     try:

@@ -7,36 +7,38 @@ from ctypes import c_float, c_uint64, c_void_p
 from itertools import accumulate
 
 from mixr.runtime.gpu.driver import Card, Driver
-from mixr.runtime.plan import Buffer
+from mixr.runtime.plan import BufferSlice
 
 MOST_SETS = 32
 FEWEST_LAUNCHES = 10
 
-Addresses = Callable[[Buffer], int]
+Addresses = Callable[[BufferSlice], int]
 
 
 def seconds_of(driver: Driver, start: Callable[[], None], stream: c_void_p, repeats: int) -> float:
     """The median time of all that `start` puts in the stream."""
     with ExitStack() as stack:
-        replay = driver.captured(start, stream)
-        stack.callback(driver.quietly, "GraphExecDestroy", replay)
-        before, after = events = [driver.made("EventCreate", 0) for _ in range(2)]
+        replay = driver.capture_graph(start, stream)
+        stack.callback(driver.call_ignoring_errors, "GraphExecDestroy", replay)
+        before, after = events = [driver.call_for_result("EventCreate", 0) for _ in range(2)]
         for event in events:
-            stack.callback(driver.quietly, "EventDestroy", event)
+            stack.callback(driver.call_ignoring_errors, "EventDestroy", event)
         samples = []
         for _ in range(repeats + 1):
             driver.call("EventRecord", before, stream)
             driver.call("GraphLaunch", replay, stream)
             driver.call("EventRecord", after, stream)
             driver.call("EventSynchronize", after)
-            samples.append(driver.made("EventElapsedTime", before, after, type=c_float).value)
+            samples.append(
+                driver.call_for_result("EventElapsedTime", before, after, type=c_float).value
+            )
     return statistics.median(samples[1:]) / 1000
 
 
 def seconds_from_memory(
     card: Card,
     start: Callable[[Addresses], None],
-    buffers: Sequence[Buffer],
+    buffers: Sequence[BufferSlice],
     addresses: Addresses,
     stream: c_void_p,
     repeats: int,
@@ -47,7 +49,7 @@ def seconds_from_memory(
     driver, copies = card.driver, min(MOST_SETS - 1, 3 * card.cache_bytes // max(total, 1))
     with ExitStack() as stack:
         base, sets = driver.allocate(copies * total), [addresses]
-        stack.callback(driver.quietly, "Free", c_uint64(base))
+        stack.callback(driver.call_ignoring_errors, "Free", c_uint64(base))
         for i in range(copies):
             copy = {buffer: base + i * total + at for buffer, at in zip(buffers, starts)}
             sets.append(copy.__getitem__)

@@ -11,8 +11,9 @@ import numpy as np
 from mixr import targets
 from mixr.dialects import functions
 from mixr.runtime import arrays
-from mixr.runtime.gpu import card_for
-from mixr.support.errors import Error, printable
+from mixr.runtime.gpu import find_card
+from mixr.runtime.program import device_of, executable_of
+from mixr.support.errors import Error, escape_unprintable
 from mixr.tools.cli.array_files import write_outputs
 from mixr.tools.cli.tasks import Task, tasks
 from mixr.verification.outcomes import PASS, find_worst
@@ -73,8 +74,8 @@ def _tune(task: Task, given: Namespace) -> Report:
     from mixr.tools.cli import tune
 
     entries: list[dict[str, Any]] = []
-    target = task.program._executable.target
-    if isinstance(target, targets.Gpu) and card_for(target) is None:
+    target = executable_of(task.program).target
+    if isinstance(target, targets.Gpu) and find_card(target) is None:
         raise Error(f"tuning times kernels, and there is no {target.name} GPU here", given.file)
 
     def lines() -> Iterator[str]:
@@ -124,11 +125,11 @@ class FileReport:
             program, count, lines = task.program, len(task.program.kernels), []
             report = ACTIONS[action](task, given)
             name = functions.name_of(task.subject.function).removesuffix("_reference")
-            device = program._device.name if runs else None
+            device = device_of(program).name if runs else None
             heading = f"@{name}: {count} kernel{'s' * (count != 1)} for {program.target}"
             show(heading := heading + f", on {device}" * runs)
             for line in report.lines:
-                lines.append(printable(line))
+                lines.append(escape_unprintable(line))
                 show(f"  {line}")
             facts = {"function": name, "target": program.target, "device": device}
             self.functions.append(facts | report.details)

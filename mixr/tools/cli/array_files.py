@@ -83,7 +83,7 @@ def write_outputs(path: str, outputs: Mapping[str, Array]) -> None:
             f"an .npy file holds one array, but there are {len(outputs)} results; use .npz", path
         )
     if suffix in (".npy", ".npz"):
-        with files.replacing(path) as stream:
+        with files.write_atomically(path) as stream:
             if suffix == ".npy":
                 # Given a real file, NumPy writes through C's stdio, and misses a last flush that fails.
                 np.save(
@@ -105,7 +105,7 @@ def write_outputs(path: str, outputs: Mapping[str, Array]) -> None:
     except OSError as fault:
         raise Error(f"cannot make this folder: {fault.strerror}", path) from None
     for i, (name, array) in enumerate(outputs.items()):
-        with files.replacing(Path(path, f"output_{i}.pb")) as stream:
+        with files.write_atomically(Path(path, f"output_{i}.pb")) as stream:
             stream.write(numpy_helper.from_array(array.copy(), name).SerializeToString())
     if (extra := Path(path, f"output_{len(outputs)}.pb")).exists():
         note(f"{extra} was there before, and is not one of these results")

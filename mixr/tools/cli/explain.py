@@ -17,12 +17,13 @@ from mixr.backends.codegen import Kernel
 from mixr.compiler.roofline import ceilings
 from mixr.dialects import functions
 from mixr.frontend import mlir
-from mixr.runtime.gpu import card_for, is_absent
+from mixr.runtime.gpu import find_card, needs_simulation
+from mixr.runtime.program import plan_of
 from mixr.transforms import pipelines
 from mixr.transforms.fuse.report import Account
 from mixr.transforms.graph.calls import isolated
-from mixr.verification.findings import op_entry, op_text
-from mixr.verification.precision_loss import kept_lines, list_kept
+from mixr.verification.findings import format_op_entry, make_op_entry
+from mixr.verification.precision_loss import format_kept_lines, list_kept
 from mixr.verification.under_test import ProgramUnderTest
 
 SHOWN_LINES = 24
@@ -48,15 +49,15 @@ def stages(subject: ProgramUnderTest) -> list[dict[str, str]]:
 
 def kernels(subject: ProgramUnderTest, account: Account) -> list[dict[str, Any]]:
     program, entries = subject.program, []
-    is_unmeasured = isinstance(subject.target, targets.Cpu) and is_absent(subject.target)
+    is_unmeasured = isinstance(subject.target, targets.Cpu) and needs_simulation(subject.target)
     roof = None if is_unmeasured else ceilings(subject.target)
     groups = account.groups if len(account.groups) == len(program.kernels) else []
-    for number, (launch, kernel) in enumerate(zip(program._plan.launches, program.kernels)):
+    for number, (launch, kernel) in enumerate(zip(plan_of(program).launches, program.kernels)):
         group, floor = groups[number] if groups else None, roof and roof.floor(launch)
         entries.append({
             "number": number + 1,
             "name": launch.kernel,
-            "ops": [op_entry(op) | {"type": op.type.brief} for op in (group.ops if group else ())],
+            "ops": [make_op_entry(op) | {"type": op.type.brief} for op in (group.ops if group else ())],
             "stops": list(dict.fromkeys(account.stops(group))) if group else [],
             "perf_config": launch.config,
             "tiles": {name: int(n) for name, n in re.findall(r"(\w+)=(\d+)", launch.config)},
@@ -80,8 +81,8 @@ def _registers(kernel: Kernel) -> int | None:
         return len(set(re.findall(r"%[xyz]mm(\d+)|\bv(\d+)\.", kernel.assembly)))
     if target.platform == "hip":
         return next(map(int, re.findall(r"\.vgpr_count: +(\d+)", kernel.assembly)), None)
-    if card := card_for(target):
-        return card.registers(kernel.binary, kernel.name)
+    if card := find_card(target):
+        return card.count_registers(kernel.binary, kernel.name)
     # PTX has virtual registers, so only NVIDIA's assembler can say.
     in_wheel = Path(sysconfig.get_path("purelib")).glob("nvidia/*/bin/ptxas")
     if not (ptxas := next(in_wheel, None) or shutil.which("ptxas")):
@@ -113,12 +114,12 @@ def estimate(kernel: dict[str, Any]) -> str:
 def lines(report: dict[str, Any], on_gpu: bool, whole: bool) -> Iterator[str]:
     for kernel in report["kernels"]:
         yield f"kernel {kernel['number']}, {kernel['name']}"
-        yield from (f"    {op_text(op)} -> {op['type']}" for op in kernel["ops"])
+        yield from (f"    {format_op_entry(op)} -> {op['type']}" for op in kernel["ops"])
         yield from (f"  fusion stops, since {stop}" for stop in kernel["stops"])
         yield f"  tiles: {kernel['perf_config']}"
         yield f"  uses: {resources(kernel, on_gpu)}"
         yield f"  roofline: {estimate(kernel)}"
-    yield from kept_lines(report["kept"], most=None)
+    yield from format_kept_lines(report["kept"], most=None)
     for before, stage in zip([None, *report["stages"]], report["stages"]):
         title = f"IR after {stage['pass']}" if before else "IR as it was read"
         if before and before["ir"] == stage["ir"]:

@@ -24,9 +24,15 @@ def answer(options: Message, reads: Message, writes: str | None, tuning: str) ->
             report.work(given, lines.append)
         except Exception as fault:
             error = as_error(fault)
-            cramped = isinstance(error, OutOfMemory)
-            spent = cramped or isinstance(fault, GpuFault) or not isinstance(fault, Error)
-            reply = {"refusal": [error.message, error.location], "cramped": cramped, "spent": spent}
+            out_of_memory = isinstance(error, OutOfMemory)
+            must_restart = (
+                out_of_memory or isinstance(fault, GpuFault) or not isinstance(fault, Error)
+            )
+            reply = {
+                "refusal": [error.message, error.location],
+                "out_of_memory": out_of_memory,
+                "must_restart": must_restart,
+            }
     return reply | vars(report) | {"lines": lines, "notes": notes.getvalue().splitlines()}
 
 

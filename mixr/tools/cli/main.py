@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from mixr import records
-from mixr.support.errors import printable
+from mixr.support.errors import escape_unprintable
 from mixr.tools.cli import options, paths
 from mixr.tools.command import command, write_output
 from mixr.verification.outcomes import EXIT_STATUSES, PASS, find_worst
@@ -20,7 +20,7 @@ def main(arguments: list[str]) -> int:
 
     def show(line: str) -> None:
         if not given.json:
-            print(printable(line), flush=True)
+            print(escape_unprintable(line), flush=True)
 
     with records.using(given.tuning):
         report, sections = _work(given, show)
@@ -72,14 +72,14 @@ def _work(given: Namespace, show: Callable[[str], None]) -> tuple[dict[str, Any]
 
 def _is_many(given: Namespace) -> bool:
     """Whether the work is split into jobs. One file's tuning is, if there are several cards."""
-    from mixr.runtime.gpu import all_cards
+    from mixr.runtime.gpu import list_cards
 
     (first, *others), tunes = given.files, given.action == "tune"
     if others or os.path.isdir(first) or given.targets[1:] or given.scheduler:
         return True
     if not tunes:
         return given.timeout is not None
-    return given.target != "cpu" and len(all_cards()) > 1
+    return given.target != "cpu" and len(list_cards()) > 1
 
 
 def _finite(value: Any) -> Any:

@@ -15,11 +15,11 @@ from mixr import targets
 from mixr.compiler import api as compiler
 from mixr.dialects import functions
 from mixr.distributed import dispatch
-from mixr.distributed.fleet import Fleet, Job, Site
+from mixr.distributed.fleet import Fleet, Job, WorkerNode
 from mixr.frontend.mlir.text import read_text
 from mixr.runtime import gpu, saved
-from mixr.support.errors import Error, note, printable
-from mixr.support.progress import bar
+from mixr.support.errors import Error, escape_unprintable, note
+from mixr.support.progress import progress_bar
 from mixr.support.workers import Message
 from mixr.tools.cli import paths
 from mixr.tools.cli.actions import FileReport
@@ -74,7 +74,7 @@ def work(given: Namespace, show: Callable[[str], None]) -> list[Entry]:
             for target in _scheduled_for(file, texts[file], given) or _targets_of(file, [*names])
         ]
         run = _Run(given, fleet, show, labelled=len(names) > 1)
-        is_serial = all(dispatch.seats(sites[0], name, True) == 1 for name in names)
+        is_serial = all(dispatch.count_job_slots(sites[0], name, True) == 1 for name in names)
         if given.action == "tune" and is_serial and not given.scheduler:
             run.here(entries)
         else:
@@ -106,18 +106,18 @@ def _fleet(given: Namespace) -> Fleet:
     return Cluster(WORKER, slots, given.scheduler)
 
 
-def _first_sites(fleet: Fleet) -> list[Site]:
-    if not fleet.sites():
+def _first_sites(fleet: Fleet) -> list[WorkerNode]:
+    if not fleet.list_nodes():
         note("waiting for the scheduler to have a worker that runs mixr")
-    end = time.monotonic() + dispatch.PATIENCE_SECONDS
-    while not (sites := fleet.sites()):
+    end = time.monotonic() + dispatch.WORKER_WAIT_SECONDS
+    while not (sites := fleet.list_nodes()):
         if time.monotonic() > end:
-            raise Error(f"no worker came within {dispatch.PATIENCE_SECONDS} s")
+            raise Error(f"no worker came within {dispatch.WORKER_WAIT_SECONDS} s")
         time.sleep(dispatch.POLL_SECONDS)
     return sites
 
 
-def _resolved(name: str, sites: Sequence[Site], given: Namespace) -> str:
+def _resolved(name: str, sites: Sequence[WorkerNode], given: Namespace) -> str:
     """On a cluster, `auto`, `cuda` and `hip` mean the chip that the most cards have."""
     if not given.scheduler or name not in ("auto", *gpu.PLATFORMS):
         found = compiler.resolve_target(name).name
@@ -130,7 +130,7 @@ def _resolved(name: str, sites: Sequence[Site], given: Namespace) -> str:
         found = counts.most_common(1)[0][0] if counts else "cpu"
         if len(counts) > 1:
             note(f"'{name}' is {found} here; --target {','.join(counts)} takes every chip")
-    if not any(site.units_for(found) for site in sites) and given.action == "tune":
+    if not any(site.devices_for(found) for site in sites) and given.action == "tune":
         where = "no worker has" if given.scheduler else "there is no"
         raise Error(f"tuning times kernels, and {where} {found}{' here' * (not given.scheduler)}")
     return found
@@ -150,7 +150,7 @@ def _scheduled_for(file: str, text: tuple[str, str] | None, given: Namespace) ->
 def _targets_of(file: str, named: list[str]) -> list[str]:
     if paths.is_saved_program(file):
         try:
-            return [saved.target_of(Path(file))]
+            return [saved.read_target(Path(file))]
         except Error:  # Its job will say why.
             return named[:1]
     return named
@@ -169,13 +169,17 @@ def _job(given: Namespace, entry: Entry, share: tuple[int, int] = (0, 1)) -> Job
         "expected": given.expected,
     }
     options = _options(given, entry, share)
-    return Job(entry.target, options, reads, times=tunes, seconds=None if tunes else given.timeout)
+    return Job(
+        entry.target, options, reads, is_timed=tunes, timeout=None if tunes else given.timeout
+    )
 
 
-def _jobs(given: Namespace, entries: Sequence[Entry], sites: Sequence[Site]) -> dict[Job, Entry]:
+def _jobs(
+    given: Namespace, entries: Sequence[Entry], sites: Sequence[WorkerNode]
+) -> dict[Job, Entry]:
     """With more cards than files to tune, each file's kernels are shared out."""
     counts, jobs = Counter(entry.target for entry in entries), {}
-    units = {name: {u for site in sites for u in site.units_for(name)} for name in counts}
+    units = {name: {u for site in sites for u in site.devices_for(name)} for name in counts}
     for entry in entries:
         shares = (
             -(-len(units[entry.target]) // counts[entry.target]) * (given.action == "tune") or 1
@@ -207,7 +211,7 @@ class _Run:
                 self._refuse(entry, fault)
 
     def jobs(self, jobs: dict[Job, Entry]) -> None:
-        with bar("Files", len(jobs)) as advance:
+        with progress_bar("Files", len(jobs)) as advance:
             for job, worker, reply in dispatch.dispatch(self.fleet, list(jobs)):
                 self._take(jobs[job], worker, reply)
                 advance()
@@ -216,7 +220,7 @@ class _Run:
         for line in reply.get("notes", ()):
             if line not in self.noted:
                 self.noted.add(line)
-                print(printable(line), file=sys.stderr)
+                print(escape_unprintable(line), file=sys.stderr)
         entry.workers += [worker] * (worker not in ("", *entry.workers))
         entry.found.add(reply.get("functions", []), reply.get("sections", []))
         if lines := reply.get("lines"):
@@ -231,7 +235,7 @@ class _Run:
                 report("mixr", reply["cause"])
             self.is_cut_short = True
         elif "error" in reply:
-            self._refuse(entry, Error(reply["error"], reply.get("place")))
+            self._refuse(entry, Error(reply["error"], reply.get("location")))
 
     def _refuse(self, entry: Entry, fault: Error) -> None:
         if entry.error is None:

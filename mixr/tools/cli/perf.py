@@ -6,22 +6,22 @@ from typing import Any
 from mixr.compiler.roofline import ceilings
 from mixr.runtime import arrays
 from mixr.runtime.arrays import Array
-from mixr.runtime.program import Program
+from mixr.runtime.program import Program, device_of, executable_of, plan_of
 
 HEADING = f"{'time, us':>10} {'share':>6} {'TFLOP/s':>8} {'GB/s':>7} {'roofline':>9} {'bound by':<10}  kernel"
 
 
 def measure(program: Program, inputs: Sequence[Array], repeats: int) -> dict[str, Any]:
-    plan = program._plan
+    plan = plan_of(program)
     flat = list(map(arrays.to_flat, inputs, plan.arguments))
-    timing = program._device.time(flat, list(map(arrays.new_result, plan.results)), repeats)
-    roof, kernels = ceilings(program._executable.target), []
-    for launch, seconds in zip(plan.launches, timing.each):
+    timing = device_of(program).time(flat, list(map(arrays.allocate_result, plan.results)), repeats)
+    roof, kernels = ceilings(executable_of(program).target), []
+    for launch, seconds in zip(plan.launches, timing.per_launch):
         floor, bound = roof.floor(launch)
         kernels.append({
             "name": launch.kernel,
             "microseconds": 1e6 * seconds,
-            "share": seconds / sum(timing.each),
+            "share": seconds / sum(timing.per_launch),
             "operations": launch.operations,
             "bytes": launch.bytes,
             "tflops": launch.operations / seconds / 1e12,
@@ -33,8 +33,8 @@ def measure(program: Program, inputs: Sequence[Array], repeats: int) -> dict[str
         })  # fmt: skip
     peaks = {launch.unit: roof.rate_for(launch) / 1e12 for launch in plan.launches if launch.unit}
     return {
-        "microseconds": 1e6 * sum(timing.each),
-        "in_a_row_microseconds": 1e6 * timing.whole,
+        "microseconds": 1e6 * sum(timing.per_launch),
+        "in_a_row_microseconds": 1e6 * timing.total,
         "peak_gbps": roof.bytes_per_second / 1e9,
         "peak_tflops": peaks,
         "kernels": kernels,

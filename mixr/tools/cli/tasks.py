@@ -17,7 +17,7 @@ from mixr.dtypes import DType
 from mixr.frontend import mlir
 from mixr.runtime import arrays
 from mixr.runtime.arrays import Array
-from mixr.runtime.program import Program
+from mixr.runtime.program import Program, plan_of
 from mixr.schedules.common.space import configs
 from mixr.support.errors import Error, note
 from mixr.tools.cli.array_files import Sourced, read_arrays
@@ -50,7 +50,7 @@ class Task:
     def known_inputs(self, given: Namespace) -> dict[str, Array]:
         """Return the inputs that the flags give."""
         known = {}
-        for tensor in self.program._plan.arguments:
+        for tensor in plan_of(self.program).arguments:
             if (fill := _fill(given, tensor.name)) is not None:
                 known[tensor.name] = np.full(tensor.shape, fill).astype(tensor.dtype.numpy)
             elif tensor.name in self.chosen:
@@ -142,7 +142,7 @@ def _saved(given: Namespace, runs: bool) -> Task:
 
 def imported(model: "Model", given: Namespace) -> tuple[FuncOp, list[Array], Sourced]:
     """The model's function and weights, for the shapes and the values that the flags give."""
-    from mixr.frontend.onnx.lengths import import_choosing
+    from mixr.frontend.onnx.default_shapes import import_with_default_shapes
 
     inputs = {each.name: each for each in model.inputs}
     chosen = _chosen(given, {name: each.dtype for name, each in inputs.items()})
@@ -164,4 +164,4 @@ def imported(model: "Model", given: Namespace) -> tuple[FuncOp, list[Array], Sou
     def announce(name: str, shape: Sequence[int]) -> None:
         note(f"taking --input-dim {name}={'x'.join(map(str, shape))}")
 
-    return *import_choosing(model, shapes, value_of, given.keep, announce), chosen
+    return *import_with_default_shapes(model, shapes, value_of, given.keep, announce), chosen

@@ -9,8 +9,8 @@ from mixr import records
 from mixr.support.errors import Error
 from mixr.targets import cores
 from mixr.tools.cli.tasks import Task
-from mixr.tuning.bench import Bench
-from mixr.tuning.search import Outcome, Tuner
+from mixr.tuning.benchmark_pool import BenchmarkPool
+from mixr.tuning.search import Tuner, TuningResult
 
 MOST_JOBS = 8
 """By default. On a GPU each has a context, which takes some of the card's memory."""
@@ -27,7 +27,7 @@ def tune(task: Task, given: Namespace) -> Iterator[dict[str, Any]]:
     """An entry for each distinct kernel, as its search ends."""
     task.subject.require_memory(checked=True)
     with closing(
-        Bench(given.jobs or min(given.cores or cores(), MOST_JOBS), given.timeout)
+        BenchmarkPool(given.jobs or min(given.cores or cores(), MOST_JOBS), given.timeout)
     ) as bench:
         part, parts = given.share
         tuner = Tuner(tuning_file(), bench, given.candidates, ((part + task.number) % parts, parts))
@@ -35,8 +35,8 @@ def tune(task: Task, given: Namespace) -> Iterator[dict[str, Any]]:
         yield from map(_entry, tuner.tune(task.program, task.subject.function, inputs, given.again))
 
 
-def _entry(outcome: Outcome) -> dict[str, Any]:
-    piece, winner = outcome.piece, outcome.winner
+def _entry(outcome: TuningResult) -> dict[str, Any]:
+    piece, winner = outcome.kernel, outcome.winner
     return {
         "number": outcome.number,
         "kernel": piece.description,
@@ -45,7 +45,7 @@ def _entry(outcome: Outcome) -> dict[str, Any]:
         "perf_config": winner.config if winner else str(piece.pin),
         "microseconds": winner and 1e6 * winner.seconds,
         "untuned_microseconds": winner and 1e6 * winner.untuned_seconds,
-        "candidates": len(piece.space),
+        "candidates": len(piece.candidates),
         "tried": len(outcome.trials),
         "tried_earlier": outcome.resumed,
         "failed": {trial.config: trial.fault for trial in outcome.trials if trial.fault},

@@ -10,26 +10,27 @@ from mixr.compiler.api import resolve_target
 from mixr.dialects import functions, signature
 from mixr.dialects.migraphx import TensorOp
 from mixr.frontend import mlir
-from mixr.support.errors import Error, printable
+from mixr.runtime.program import plan_of
+from mixr.support.errors import Error, escape_unprintable
 from mixr.tools.cli.array_files import read_arrays, write_outputs
 from mixr.tools.cli.tasks import Task
 from mixr.tools.command import write_output
-from mixr.verification import reduce
-from mixr.verification.bounds import NAMES, Bounds
-from mixr.verification.examine import examine
+from mixr.verification import reducer
+from mixr.verification.checks import run_checks
+from mixr.verification.cross_check import ONNXRUNTIME
 from mixr.verification.findings import Findings
-from mixr.verification.opinions import PEER
+from mixr.verification.user_tolerances import NAMES, UserTolerances
 
 
-def bounds_of(given: Namespace) -> Bounds:
-    return Bounds(
+def bounds_of(given: Namespace) -> UserTolerances:
+    return UserTolerances(
         **{name: dict(pair for pairs in getattr(given, name) for pair in pairs) for name in NAMES}
     )
 
 
 def refuse_bad_flags(given: Namespace) -> None:
     bounds_of(given)
-    for name in set(given.against) - {PEER}:
+    for name in set(given.against) - {ONNXRUNTIME}:
         resolve_target(name)
     if given.reduce and Path(given.reduce).suffix.lower() != ".mlir":
         raise Error("--reduce names an .mlir file to write", given.reduce)
@@ -40,18 +41,18 @@ def verify(task: Task, given: Namespace) -> tuple[Findings, dict[str, Any], list
     subject, (inputs, scaling) = task.subject, task.inputs(given, tried=True)
     expected, notes = None, [scaling]
     if given.expected:
-        dtypes = {tensor.name: tensor.dtype for tensor in subject.program._plan.results}
+        dtypes = {tensor.name: tensor.dtype for tensor in plan_of(subject.program).results}
         expected = {
             name: x for name, (x, _) in read_arrays(given.expected, dtypes, "output").items()
         }
     draws = subject.make_draws(task.known_inputs(given), given.seed)
-    report = examine(subject, inputs, bounds_of(given), expected, given.against, notes, draws)
+    report = run_checks(subject, inputs, bounds_of(given), expected, given.against, notes, draws)
     random = [name for name in subject.program.input_names if not task.is_given(name, given)]
     if random and report.expected and not report.expected.is_within_bounds and not report.order:
         report.notes.append(
             f"{random[0]} is random here; give the inputs of your results with --inputs"
         )
-    details, lines = report.as_dict(), list(report.lines())
+    details, lines = report.as_dict(), list(report.format_lines())
     if given.reduce and not given.reduced:  # The file holds the first failure.
         details["reduced"] = reduced = _reduce(report, given)
         lines += _reduction_lines(report, reduced)
@@ -61,12 +62,16 @@ def verify(task: Task, given: Namespace) -> tuple[Findings, dict[str, Any], list
 
 def _reduce(report: Findings, given: Namespace) -> dict[str, Any] | None:
     subject, path = report.subject, Path(given.reduce)
-    if report.own.is_within_bounds and not report.is_spoilt and not report.wrong:
+    if (
+        report.program_check.is_within_bounds
+        and not report.precision_overflows
+        and not report.wrong_kernel
+    ):
         return None
-    if report.is_spoilt:
-        case = reduce.reduced_overflow(subject, report.trial)
+    if report.precision_overflows:
+        case = reducer.reduce_overflow(subject, report.run)
     else:
-        case = reduce.reduced(subject, report.trial, report.wrong)
+        case = reducer.reduce_failure(subject, report.run, report.wrong_kernel)
     if not case:
         return None
     arrays, function = path.with_suffix(".npz"), functions.outer_functions(case.module)[0]
@@ -82,12 +87,12 @@ def _reduce(report: Findings, given: Namespace) -> dict[str, Any] | None:
     command += ["--simulate"] * subject.simulates + ["--perf-config", subject.pin] * bool(
         subject.pin
     )
-    command += ["--precision", subject.precision or ""] * report.is_spoilt
+    command += ["--precision", subject.precision or ""] * report.precision_overflows
     command += ["--tuning", given.tuning] * bool(given.tuning)
-    line = shlex.join(command) + case.trial.bounds.flags(subject.target.name)
-    write_outputs(str(arrays), dict(zip(signature.input_names(function), case.trial.arguments)))
-    write_output(str(path), f"// {printable(line)}\n{mlir.text_of(case.module)}")
-    count = sum(isinstance(op, TensorOp) for op in case.trial.function.body.ops)
+    line = shlex.join(command) + case.run.tolerances.format_flags(subject.target.name)
+    write_outputs(str(arrays), dict(zip(signature.input_names(function), case.run.arguments)))
+    write_output(str(path), f"// {escape_unprintable(line)}\n{mlir.text_of(case.module)}")
+    count = sum(isinstance(op, TensorOp) for op in case.run.function.body.ops)
     return {"module": str(path), "inputs": str(arrays), "ops": count, "command": line}
 
 
@@ -97,7 +102,11 @@ def _reduction_lines(report: Findings, reduced: dict[str, Any] | None) -> Iterat
         files = f"{reduced['module']}, with its inputs in {reduced['inputs']}"
         yield f"reduced to {count} in {files}. To repeat it:"
         yield f"  {reduced['command']}"
-    elif report.own.is_within_bounds and not report.is_spoilt and not report.wrong:
+    elif (
+        report.program_check.is_within_bounds
+        and not report.precision_overflows
+        and not report.wrong_kernel
+    ):
         yield "nothing was reduced, since mixr's results match the reference"
     else:
         yield "nothing was reduced, since the failure does not come back when a part is compiled anew"

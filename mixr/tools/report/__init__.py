@@ -6,12 +6,13 @@ from typing import Any
 
 from mixr import targets
 from mixr.compiler.roofline import ceilings
+from mixr.runtime.program import plan_of
 from mixr.tools.cli import explain
 from mixr.tools.report.graph import graph
 from mixr.tools.report.markup import Markup, colour, tag
 from mixr.tools.report.plots import heat_map, roofline
 from mixr.transforms.fuse.report import Account
-from mixr.verification.findings import Findings, op_text
+from mixr.verification.findings import Findings, format_op_entry
 from mixr.verification.outcomes import FAIL, INCONCLUSIVE, PASS
 from mixr.verification.precision_loss import PrecisionLoss, describe_product
 from mixr.verification.under_test import ProgramUnderTest
@@ -46,7 +47,11 @@ def section(
     account, explained = Account(subject.function), "stages" in details
     kernels = details["kernels"] if explained else explain.kernels(subject, account)
     kernels = [ours | timed for ours, timed in zip(kernels, details.get("kernels", kernels))]
-    wrong = [group.number for group in report.wrong.groups] if report and report.wrong else []
+    wrong = (
+        [group.number for group in report.wrong_kernel.groups]
+        if report and report.wrong_kernel
+        else []
+    )
 
     parts = [tag("h2", heading)]
     if not explained:
@@ -63,7 +68,7 @@ def section(
     )
     if kernels and kernels[0]["bound"]:
         units = list(
-            dict.fromkeys(launch.unit or "f32" for launch in subject.program._plan.launches)
+            dict.fromkeys(launch.unit or "f32" for launch in plan_of(subject.program).launches)
         )
         measured = "microseconds" in kernels[0]
         caption = (
@@ -82,7 +87,7 @@ def section(
 
 def _errors(report: Findings) -> list[Markup]:
     parts = []
-    if wrong := report.wrong:
+    if wrong := report.wrong_kernel:
         for verdict in (
             v for v in wrong.verdicts if not v.passed and len(report.subject.program.kernels) > 1
         ):
@@ -90,10 +95,10 @@ def _errors(report: Findings) -> list[Markup]:
                 tag("h3", f"Errors of kernel {wrong.groups[-1].number + 1}, on reference inputs"),
                 heat_map(verdict),
             )
-    for check in report.own, *filter(None, [report.expected]), *report.opinions:
+    for check in report.program_check, *filter(None, [report.expected]), *report.cross_checks:
         for name, verdict in check.verdicts.items():
             parts += (
-                tag("h3", f"Errors of {name}" + f", from {check.party}" * bool(check.party)),
+                tag("h3", f"Errors of {name}" + f", from {check.producer}" * bool(check.producer)),
                 heat_map(verdict),
             )
     return parts
@@ -118,7 +123,7 @@ def _table(kernels: Sequence[dict[str, Any]], on_gpu: bool, wrong: Sequence[int]
         swatch = tag("i", style=f"background:{colour(k['number'] - 1)}")
         mark = [tag("strong", " is wrong")] * (k["number"] - 1 in wrong)
         ops = [
-            tag("span", op["op"].removeprefix("migraphx.") + " ", title=op_text(op))
+            tag("span", op["op"].removeprefix("migraphx.") + " ", title=format_op_entry(op))
             for op in k["ops"]
         ]
         facts = [

@@ -3,7 +3,7 @@
 import html
 from collections.abc import Iterable
 
-from mixr.support.errors import printable
+from mixr.support.errors import escape_unprintable
 
 
 class Markup(str):
@@ -15,7 +15,7 @@ def _escaped(content: object) -> str:
         return content
     if isinstance(content, Iterable) and not isinstance(content, str):
         return "".join(map(_escaped, content))
-    return html.escape("\n".join(map(printable, str(content).split("\n"))))
+    return html.escape("\n".join(map(escape_unprintable, str(content).split("\n"))))
 
 
 def tag(name: str, *content: object, **attributes: object) -> Markup:

@@ -17,13 +17,14 @@ from mixr.reference import arrays, fills
 from mixr.reference.arrays import Array
 from mixr.reference.compare import Difference
 from mixr.reference.evaluate import evaluate
+from mixr.runtime.program import device_of, require_call_memory
 from mixr.support import memory
 from mixr.support.errors import Error
 from mixr.tools.command import Flags, command
 from mixr.tools.running import program_for
 from mixr.transforms.graph.calls import isolated
 from mixr.transforms.pipelines import distrusting
-from mixr.verification.trial import require_reference
+from mixr.verification.reference_run import require_reference_memory
 
 RATIO_BINS = (0, 1e-6, 1e-5, 1e-4, 1e-3, 1e-2, 0.1, 1)
 FILLING_BYTES = 16
@@ -93,7 +94,7 @@ class _Harness:
         for op in ops:
             if isinstance(op, host.ReferenceOp):
                 meaning = functions.reference_form(functions.find(self.module, op["function"], op))
-                require_reference(isolated(meaning)[1], size)
+                require_reference_memory(isolated(meaning)[1], size)
 
     def _fill(self, op: host.FillOp) -> Array:
         type, drawn = shaped(op.result), (op["low"] or 0, op["high"] or 0, self.random)
@@ -119,8 +120,8 @@ class _Harness:
         if isinstance(op, host.RunOp):
             target = self.arch or functions.arch_of(function) or "auto"
             program = program_for(function, target, self.simulate)
-            program._require_memory()
-            program._device.run(given, outputs)
+            require_call_memory(program)
+            device_of(program).run(given, outputs)
             return outputs
         expected = evaluate(function, list(map(arrays.view, given, arguments)))
         return list(map(arrays.place, expected, outputs, results))

@@ -29,9 +29,9 @@ from mixr.transforms import pipelines
 from mixr.transforms.graph.calls import isolated
 from mixr.transforms.graph.cuts import cut
 from mixr.transforms.graph.precision import lower_precision
-from mixr.verification.kernels import Part
+from mixr.verification.kernel_isolation import KernelCheck
 from mixr.verification.lowered import extract_lowered_part
-from mixr.verification.trial import Trial
+from mixr.verification.reference_run import ReferenceRun
 from mixr.verification.under_test import ProgramUnderTest
 
 MOST_TRIES = 120
@@ -40,17 +40,19 @@ LENGTHS = "dims", "out_lens", "sizes", "ends"
 
 
 @dataclass(frozen=True)
-class Case:
+class Reproducer:
     """The first function of `module` is the one to run."""
 
     module: ModuleOp
-    trial: Trial
+    run: ReferenceRun
 
 
-def reduced(subject: ProgramUnderTest, whole: Trial, wrong: Part | None) -> Case | None:
+def reduce_failure(
+    subject: ProgramUnderTest, whole: ReferenceRun, wrong: KernelCheck | None
+) -> Reproducer | None:
     """For results that differ from the reference."""
 
-    def differs(trial: Trial, function: FuncOp | None = None) -> bool:
+    def differs(trial: ReferenceRun, function: FuncOp | None = None) -> bool:
         try:
             program = compile_function(
                 function or trial.function,
@@ -62,48 +64,50 @@ def reduced(subject: ProgramUnderTest, whole: Trial, wrong: Part | None) -> Case
             return False
         return not all(verdict.passed for verdict in trial.check(program))
 
-    if wrong and differs(wrong.trial):
-        return _Reducer(differs).smallest(wrong.trial)
+    if wrong and differs(wrong.run):
+        return _Reducer(differs).smallest(wrong.run)
     if wrong:  # Only a weight that is known to be one is packed, so this goes for a graph too.
         module, source = isolated(subject.source)
         pipelines.run(pipelines.fused(), module)
-        if differs(wrong.trial, function := extract_lowered_part(source, whole.account, wrong)):
-            return Case(functions.top_module(function), wrong.trial)
+        if differs(wrong.run, function := extract_lowered_part(source, whole.fusion_report, wrong)):
+            return Reproducer(functions.top_module(function), wrong.run)
     anonymous = _part(whole, (), whole.returned)
     return _Reducer(differs).smallest(anonymous) if differs(anonymous) else None
 
 
-def reduced_overflow(subject: ProgramUnderTest, whole: Trial) -> Case | None:
+def reduce_overflow(subject: ProgramUnderTest, whole: ReferenceRun) -> Reproducer | None:
     """For a lower precision that overflows. The module is at its own precision."""
     assert subject.unrounded and subject.precision
     (function, weights), precision = subject.unrounded, subject.precision
 
-    def overflows(trial: Trial) -> bool:
+    def overflows(trial: ReferenceRun) -> bool:
         lower_precision(rounded := isolated(trial.function)[1], [], precision)
-        return bool(Trial(rounded, trial.flat).overflowing_converts)
+        return bool(ReferenceRun(rounded, trial.flat_arguments).overflowing_converts)
 
-    start = Trial(
-        function, [*whole.flat[: len(subject.program.input_names)], *weights], whole.bounds
+    start = ReferenceRun(
+        function,
+        [*whole.flat_arguments[: len(subject.program.input_names)], *weights],
+        whole.tolerances,
     )
     start = _part(start, (), start.returned)
     return _Reducer(overflows).smallest(start) if overflows(start) else None
 
 
 class _Reducer:
-    def __init__(self, fails: Callable[[Trial], bool]):
+    def __init__(self, fails: Callable[[ReferenceRun], bool]):
         self._fails, self._tries = fails, 0
 
-    def fails(self, trial: Trial) -> bool:
+    def fails(self, trial: ReferenceRun) -> bool:
         self._tries += 1
         return self._tries <= MOST_TRIES and self._fails(trial)
 
-    def smallest(self, trial: Trial) -> Case:
+    def smallest(self, trial: ReferenceRun) -> Reproducer:
         trial = self._shorter(self._later_arguments(self._earlier_result(trial)))
-        return Case(functions.top_module(trial.function), trial)
+        return Reproducer(functions.top_module(trial.function), trial)
 
-    def _earlier_result(self, trial: Trial) -> Trial:
+    def _earlier_result(self, trial: ReferenceRun) -> ReferenceRun:
         values = [op.result for op in _ops(trial) if not isinstance(op, mx.ViewOp | mx.LiteralOp)]
-        failing: dict[int, Trial] = {}
+        failing: dict[int, ReferenceRun] = {}
 
         def fails_at(i: int) -> bool:
             if self.fails(part := _part(trial, (), [values[i]])):
@@ -116,7 +120,7 @@ class _Reducer:
         bisect.bisect_left(range(len(values)), True, key=fails_at)
         return failing[min(failing)] if failing else trial
 
-    def _later_arguments(self, trial: Trial) -> Trial:
+    def _later_arguments(self, trial: ReferenceRun) -> ReferenceRun:
         """Ops become arguments: the first half of them, then smaller runs, then each alone."""
         run = max(1, len(_ops(trial)) // 2)
         while run:
@@ -131,7 +135,7 @@ class _Reducer:
             run //= 2
         return trial
 
-    def _shorter(self, trial: Trial) -> Trial:
+    def _shorter(self, trial: ReferenceRun) -> ReferenceRun:
         settled: set[int] = set()
         while lengths := {n for x in trial.arguments for n in x.shape if n > 1} - settled:
             halves = (part for part in _halved(trial, max(lengths)) if self.fails(part))
@@ -142,7 +146,7 @@ class _Reducer:
         return trial
 
 
-def _ops(trial: Trial) -> list[mx.TensorOp]:
+def _ops(trial: ReferenceRun) -> list[mx.TensorOp]:
     return [op for op in trial.function.body.ops if isinstance(op, mx.TensorOp)]
 
 
@@ -150,7 +154,9 @@ def _flat(array: Array, type: Shaped) -> Array:
     return place(array, np.zeros(type.size, type.dtype.numpy), type)
 
 
-def _part(trial: Trial, given: Collection[SSAValue], wanted: Sequence[SSAValue]) -> Trial:
+def _part(
+    trial: ReferenceRun, given: Collection[SSAValue], wanted: Sequence[SSAValue]
+) -> ReferenceRun:
     """With the reference's values for its arguments."""
     values: dict[SSAValue, Array] = dict(zip(trial.function.args, trial.arguments))
     part = cut(trial.function, given, wanted)
@@ -158,12 +164,12 @@ def _part(trial: Trial, given: Collection[SSAValue], wanted: Sequence[SSAValue])
         before = cut(trial.function, (), inner)
         values |= zip(inner, evaluate(before.function, [values[v] for v in before.sources]))
     types = functions.argument_types(part.function)
-    return Trial(
-        part.function, [_flat(values[v], t) for v, t in zip(part.sources, types)], trial.bounds
+    return ReferenceRun(
+        part.function, [_flat(values[v], t) for v, t in zip(part.sources, types)], trial.tolerances
     )
 
 
-def _halved(trial: Trial, length: int) -> Iterator[Trial]:
+def _halved(trial: ReferenceRun, length: int) -> Iterator[ReferenceRun]:
     """With the first half of each axis of this length, and then the last, if the ops allow it."""
     half, block = (length + 1) // 2, Block()
 
@@ -197,5 +203,7 @@ def _halved(trial: Trial, length: int) -> Iterator[Trial]:
             x[(*(kept if n == length else slice(None) for n in x.shape), ...)]
             for x in trial.arguments
         ]
-        given = dict(zip(block.args, halves))
-        yield Trial(part.function, [_flat(given[v], shaped(v)) for v in part.sources], trial.bounds)  # pyright: ignore[reportArgumentType]
+        given: dict[SSAValue, Array] = dict(zip(block.args, halves))
+        yield ReferenceRun(
+            part.function, [_flat(given[v], shaped(v)) for v in part.sources], trial.tolerances
+        )

@@ -8,7 +8,7 @@ from functools import partial
 from mixr.reference.compare import Difference, Verdict
 from mixr.reference.structure import estimate_work, list_ops
 from mixr.runtime.arrays import Array
-from mixr.verification.trial import Trial
+from mixr.verification.reference_run import ReferenceRun
 
 MOST_WORK, FEWEST_TRIES, MOST_TRIES = 10**11, 8, 1000
 NEAR = 0.05
@@ -18,9 +18,9 @@ Order = tuple[int, ...]
 """For each parameter, the argument that it gets."""
 
 
-def _classes(trial: Trial, count: int) -> list[list[int]]:
+def _classes(trial: ReferenceRun, count: int) -> list[list[int]]:
     """Buffers of one type and size can take each other's place, whatever their shapes."""
-    kinds = [(x.dtype, x.size) for x in trial.flat[:count]]
+    kinds = [(x.dtype, x.size) for x in trial.flat_arguments[:count]]
     return [[i for i in range(count) if kinds[i] == kind] for kind in dict.fromkeys(kinds)]
 
 
@@ -29,7 +29,7 @@ def _placed(classes: Sequence[Sequence[int]], arranged: Sequence[Sequence[int]])
     return tuple(argument for _, argument in sorted(pairs))
 
 
-def alphabetical(trial: Trial, names: Sequence[str]) -> list[Order]:
+def alphabetical(trial: ReferenceRun, names: Sequence[str]) -> list[Order]:
     """What comes of it if the caller sorts the names as text, or if the callee does."""
     classes = _classes(trial, len(names))
     order = _placed(classes, [sorted(members, key=names.__getitem__) for members in classes])
@@ -37,11 +37,11 @@ def alphabetical(trial: Trial, names: Sequence[str]) -> list[Order]:
 
 
 def matching_order(
-    trial: Trial,
+    trial: ReferenceRun,
     names: Sequence[str],
     results: Sequence[Array],
     compared: Sequence[int],
-    judge: Callable[[Trial], list[Verdict]],
+    judge: Callable[[ReferenceRun], list[Verdict]],
 ) -> Order | None:
     """Of the results, only those that are `compared` count."""
     classes, same = _classes(trial, len(names)), tuple(range(len(names)))
@@ -69,9 +69,9 @@ def matching_order(
 
     for order in candidates():
         if order != same and order not in errors and len(errors) < tries:
-            flat = [*(trial.flat[i] for i in order), *trial.flat[len(names) :]]
-            other = Trial(trial.function, flat, trial.bounds)
-            pairs = list(zip(other.kept(results), other.references))
+            flat = [*(trial.flat_arguments[i] for i in order), *trial.flat_arguments[len(names) :]]
+            other = ReferenceRun(trial.function, flat, trial.tolerances)
+            pairs = list(zip(other.drop_broadcast_axes(results), other.references))
             errors[order] = max(Difference(*pairs[i]).rms for i in compared)
             if errors[order] < NEAR and all(verdict.passed for verdict in judge(other)):
                 return order

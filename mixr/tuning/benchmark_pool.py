@@ -13,16 +13,16 @@ from mixr.records import Trial
 from mixr.reference.compare import Tolerance
 from mixr.runtime.arrays import Array
 from mixr.support.workers import Message, Worker
-from mixr.tuning.pieces import Piece
+from mixr.tuning.tunable_kernels import TunableKernel
 
 WORKER = "mixr.tuning.worker"
 
 
 @dataclass(frozen=True)
-class Case:
+class BenchmarkCase:
     """A kernel with real data, in a folder that workers read."""
 
-    piece: Piece
+    piece: TunableKernel
     folder: Path
     bounds: list[Message]
 
@@ -30,7 +30,7 @@ class Case:
         return self.folder / f"{hashlib.sha256(config.encode()).hexdigest()[:16]}.mixr"
 
 
-class Bench:
+class BenchmarkPool:
     def __init__(self, jobs: int, timeout: float):
         self.jobs, self.timeout = jobs, timeout
         self._folder = tempfile.TemporaryDirectory(prefix="mixr-tune-")
@@ -47,21 +47,23 @@ class Bench:
             worker.stop()
         self._folder.cleanup()
 
-    def case(
+    def add_case(
         self,
-        piece: Piece,
+        piece: TunableKernel,
         inputs: Sequence[Array],
         outputs: Sequence[Array],
         tolerances: Sequence[Tolerance],
-    ) -> Case:
+    ) -> BenchmarkCase:
         folder = Path(tempfile.mkdtemp(dir=self._folder.name))
-        (folder / "piece.mlir").write_text(piece.text)
+        (folder / "kernel.mlir").write_text(piece.text)
         for role, arrays in ("input", inputs), ("output", outputs):
             for i, array in enumerate(arrays):
                 (folder / f"{role}{i}").write_bytes(array.view(np.uint8).data)
-        return Case(piece, folder, list(map(asdict, tolerances)))
+        return BenchmarkCase(piece, folder, list(map(asdict, tolerances)))
 
-    def trials(self, case: Case, configs: Sequence[str], repeats: int) -> Iterator[Trial]:
+    def run_trials(
+        self, case: BenchmarkCase, configs: Sequence[str], repeats: int
+    ) -> Iterator[Trial]:
         """Nothing compiles while a candidate is timed."""
 
         def build(config: str) -> Message:
@@ -80,13 +82,13 @@ class Bench:
                 fault = ran.get("error") or ran.get("wrong")
                 yield Trial(config, ran.get("seconds"), fault and _short(fault))
 
-    def _ask(self, job: str, case: Case, path: Path, **request: object) -> Message:
+    def _ask(self, job: str, case: BenchmarkCase, path: Path, **request: object) -> Message:
         try:
             worker = self._idle[job].pop()
         except IndexError:
             self._started.append(worker := Worker(WORKER))
         places = {"folder": str(case.folder), "path": str(path)}
-        reply = worker.ask({"job": job, **places, **request}, self.timeout)
+        reply = worker.request({"job": job, **places, **request}, self.timeout)
         # After a fault, a GPU's context is of no more use.
         worker.stop() if "error" in reply else self._idle[job].append(worker)
         return reply

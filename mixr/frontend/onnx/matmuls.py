@@ -27,7 +27,7 @@ imports("MatMul")(lambda node: matmul(node[0], node[1]))
 @imports("Gemm")
 def _gemm(node: Node) -> Tensor:
     a, b = (
-        node[i].move(-1, -2) if node.get(flag) else node[i]
+        node[i].move_axis(-1, -2) if node.get(flag) else node[i]
         for i, flag in enumerate(["transA", "transB"])
     )
     alpha, beta, c = node.get("alpha", 1.0), node.get("beta", 1.0), node.optional(2)
@@ -49,7 +49,7 @@ Labelled = tuple[Tensor, str]
 @imports("Einsum")
 def _einsum(node: Node) -> Tensor:
     """Operands are multiplied in turn. Each label is summed as soon as nothing later needs it."""
-    left, arrow, right = node.need("equation").replace(" ", "").partition("->")
+    left, arrow, right = node.require("equation").replace(" ", "").partition("->")
     terms = left.split(",")
     spare = [
         x.rank - len(term.replace("...", "")) for x, term in zip(node.tensors, terms, strict=True)

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from onnx import NodeProto
 
 from mixr.dialects.products import require_known
-from mixr.frontend.onnx.model import Model, all_nodes
+from mixr.frontend.onnx.model import Model, walk_nodes
 
 
 def name_of(node: NodeProto) -> str:
@@ -14,12 +14,12 @@ def name_of(node: NodeProto) -> str:
     return name if isinstance(name, str) else repr(name)  # One that is not UTF-8 comes as bytes.
 
 
-def kept_nodes(model: Model, names: Collection[str]) -> set[str]:
+def find_kept_nodes(model: Model, names: Collection[str]) -> set[str]:
     """The given names, and those of the nodes that are folded into one product with them."""
     if not names:
         return set()
     bodies = model.graph.node, *(function.node for function in model.functions.values())
-    nodes = [node for body in bodies for node in all_nodes(body)]
+    nodes = [node for body in bodies for node in walk_nodes(body)]
     require_known(names, set(map(name_of, nodes)), "node", model.name)
     convolutions = {x: node for node in nodes if node.op_type == "Conv" for x in node.output}
     kept = set(names)

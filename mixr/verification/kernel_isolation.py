@@ -17,26 +17,26 @@ from mixr.reference.compare import Difference, Verdict
 from mixr.reference.evaluate import evaluate
 from mixr.reference.structure import list_ops
 from mixr.runtime.arrays import Array
-from mixr.runtime.plan import Buffer, Launch, Plan, Tensor, TensorMap
-from mixr.runtime.program import Program
+from mixr.runtime.plan import BufferSlice, Launch, Plan, TensorMapArgument, TensorSpec
+from mixr.runtime.program import Program, device_of, executable_of, plan_of, simulated_kernels_of
 from mixr.transforms.fuse import buffers
 from mixr.transforms.fuse.report import Account, Group
 from mixr.transforms.graph.cuts import Cut, cut
-from mixr.verification.trial import Trial, numerics_of
+from mixr.verification.reference_run import ReferenceRun, numerics_of
 
 SAME = 1e-7
 """Two evaluations in float64 of one graph differ by less than this RMS, over their peak."""
 
 
 @dataclass(frozen=True)
-class Part:
+class KernelCheck:
     """One kernel, after any that began a reduction for it, with its inputs and what it means."""
 
     groups: list[Group]
     reads: list[buffers.Buffer]
     writes: list[buffers.Buffer]
     cut: Cut
-    trial: Trial
+    run: ReferenceRun
     verdicts: list[Verdict]
     outputs: list[Array]
     """What it wrote, as flat buffers."""
@@ -46,43 +46,47 @@ class Part:
         return all(verdict.passed for verdict in self.verdicts)
 
 
-def can_be_split(program: Program, account: Account) -> bool:
+def can_isolate_kernels(program: Program, account: Account) -> bool:
     """False if its launches are not those of its graph, as after an edit or with another version."""
     held = [(b.type.dtype.stored, b.type.size) for b in account.allocated]
-    planned = [(b.dtype, b.count) for b in program._plan.allocations]
-    return len(account.groups) == len(program._plan.launches) and held == planned
+    planned = [(b.dtype, b.count) for b in plan_of(program).allocations]
+    return len(account.groups) == len(plan_of(program).launches) and held == planned
 
 
-def can_vouch(program: Program, trial: Trial) -> bool:
+def passes_chained_check(program: Program, trial: ReferenceRun) -> bool:
     """Whether its kernels, in a chain, are each surely right and give its results to the bit."""
-    if len(program.kernels) < 2 or not can_be_split(program, trial.account):
+    if len(program.kernels) < 2 or not can_isolate_kernels(program, trial.fusion_report):
         return False
     # The parts are cut from the graph after its first passes, which could have changed its meaning.
-    simplified = evaluate(trial.account.function, trial.arguments)
-    if not all(Difference(*pair).rms <= SAME for pair in zip(simplified, trial.whole_references)):
+    simplified = evaluate(trial.fusion_report.function, trial.arguments)
+    if not all(Difference(*pair).rms <= SAME for pair in zip(simplified, trial.full_references)):
         return False
-    results, written = trial.account.results, dict[buffers.Buffer, Array]()
-    for part in parts(program, trial, chained=True):
+    results, written = trial.fusion_report.results, dict[buffers.Buffer, Array]()
+    for part in check_kernels(program, trial, chained=True):
         if not all(verdict.passed and verdict.is_conclusive for verdict in part.verdicts):
             return False
         written |= {b: x for b, x in zip(part.writes, part.outputs) if b in results}
     if not written.keys() >= set(results):
         return False
-    chained = trial.logical([written[buffer] for buffer in results])
-    return all(Difference(*pair).equal.all() for pair in zip(chained, trial.run(program)))
+    chained = trial.view_results([written[buffer] for buffer in results])
+    return all(Difference(*pair).equal.all() for pair in zip(chained, trial.run_program(program)))
 
 
-def parts(program: Program, trial: Trial, chained: bool = False) -> Iterator[Part]:
+def check_kernels(
+    program: Program, trial: ReferenceRun, chained: bool = False
+) -> Iterator[KernelCheck]:
     """Judge each kernel in turn. If `chained`, it reads what the earlier ones wrote."""
-    account, plan = trial.account, program._plan
+    account, plan = trial.fusion_report, plan_of(program)
     function, inputs = account.function, len(plan.arguments)
     places = dict(zip(account.allocated, plan.allocations))
     memory: dict[buffers.Buffer, Array] = {}
     for buffer in {buffer for group in account.groups for buffer in group.reads} - set(places):
         i = function.args.index(buffer.value)  # pyright: ignore[reportArgumentType]
         home = ("argument", i) if i < inputs else ("constant", i - inputs)
-        places[buffer] = Buffer(home[0], home[1], 0, buffer.type.dtype.stored, buffer.type.size)  # pyright: ignore[reportArgumentType]
-        memory[buffer] = trial.flat[i]
+        places[buffer] = BufferSlice(
+            home[0], home[1], 0, buffer.type.dtype.stored, buffer.type.size
+        )  # pyright: ignore[reportArgumentType]
+        memory[buffer] = trial.flat_arguments[i]
     last_reader = {buffer: group.number for group in account.groups for buffer in group.reads}
     begun: dict[buffers.Buffer, Group] = {
         b: g for g in account.groups for b in g.writes if isinstance(b, buffers.Partials)
@@ -106,7 +110,7 @@ def parts(program: Program, trial: Trial, chained: bool = False) -> Iterator[Par
         part = cut(function, by_value, wanted, layouts, [buffer.type for buffer in writes])
         # An argument that only scales by nothing, or is sliced away, is never loaded.
         flat = [memory[by_value[v]] if v in by_value else _unread(trial, v) for v in part.sources]
-        own = Trial(part.function, flat, trial.bounds)
+        own = ReferenceRun(part.function, flat, trial.tolerances)
 
         alone = _alone(
             program,
@@ -120,32 +124,37 @@ def parts(program: Program, trial: Trial, chained: bool = False) -> Iterator[Par
         rounds = {copy.result for op, copy in copies if op.result in marked}
         own.prepare(alone, rounds)
         outputs = own.make_blank_results(alone)
-        alone._device.run([memory[buffer].view(np.uint8).copy() for buffer in reads], outputs)
-        target = program._executable.target
-        verdicts = own.judge(own.logical(outputs), numerics_of(alone), target.name, rounds)
-        yield Part(groups, reads, writes, part, own, verdicts, outputs)
+        device_of(alone).run([memory[buffer].view(np.uint8).copy() for buffer in reads], outputs)
+        target = executable_of(program).target
+        verdicts = own.judge(own.view_results(outputs), numerics_of(alone), target.name, rounds)
+        yield KernelCheck(groups, reads, writes, part, own, verdicts, outputs)
 
-        for buffer, value in zip(writes, own.logical(outputs) if chained else own.whole_references):
+        for buffer, value in zip(
+            writes, own.view_results(outputs) if chained else own.full_references
+        ):
             blank = np.zeros(buffer.type.size, buffer.type.dtype.numpy)
             memory[buffer] = place(value, blank, buffer.type)
         if not begun:
             memory = {b: x for b, x in memory.items() if last_reader.get(b, -1) > group.number}
 
 
-def _unread(trial: Trial, value: SSAValue) -> Array:
-    return trial.flat[list(trial.account.function.args).index(value)]  # pyright: ignore[reportArgumentType]
+def _unread(trial: ReferenceRun, value: SSAValue) -> Array:
+    return trial.flat_arguments[list(trial.fusion_report.function.args).index(value)]  # pyright: ignore[reportArgumentType]
 
 
 def _alone(
-    program: Program, numbers: Sequence[int], reads: Sequence[Buffer], writes: Sequence[Buffer]
+    program: Program,
+    numbers: Sequence[int],
+    reads: Sequence[BufferSlice],
+    writes: Sequence[BufferSlice],
 ) -> Program:
     """Some of its launches as a program from bytes to bytes."""
-    plan, executable, constants = program._plan, program._executable, list[Array]()
+    plan, executable, constants = plan_of(program), executable_of(program), list[Array]()
     moved = {old: replace(old, space="argument", number=i, offset=0) for i, old in enumerate(reads)}
     moved |= {old: replace(old, space="result", number=i, offset=0) for i, old in enumerate(writes)}
 
-    def bound(given: Buffer | TensorMap) -> Buffer | TensorMap:
-        if isinstance(given, TensorMap):
+    def bound(given: BufferSlice | TensorMapArgument) -> BufferSlice | TensorMapArgument:
+        if isinstance(given, TensorMapArgument):
             return replace(given, buffer=bound(given.buffer))
         if given not in moved and given.space == "constant":
             moved[given] = replace(given, number=len(constants))
@@ -156,11 +165,11 @@ def _alone(
             constants.append(np.full(given.end, 255, np.uint8))
         return moved.get(given, given)
 
-    def tensors(buffers: Sequence[Buffer]) -> tuple[Tensor, ...]:
+    def tensors(buffers: Sequence[BufferSlice]) -> tuple[TensorSpec, ...]:
         sizes = [buffer.end - buffer.offset for buffer in buffers]
-        return tuple(Tensor("", DTYPES["ui8"], (n,), (1,), n) for n in sizes)
+        return tuple(TensorSpec("", DTYPES["ui8"], (n,), (1,), n) for n in sizes)
 
-    every: list[Launch] = [*plan.launches, *plan.preparations]
+    every: list[Launch] = [*plan.launches, *plan.init_launches]
     packed = {b for n in numbers for b in every[n].buffers if b.space == "prepared"}
     chosen = [
         *numbers,
@@ -180,6 +189,6 @@ def _alone(
         launches[: len(numbers)],
         launches[len(numbers) :],
     )
-    kernels, nests = [executable.kernels[n] for n in chosen], program._nests
+    kernels, nests = [executable.kernels[n] for n in chosen], simulated_kernels_of(program)
     made = replace(executable, plan=own, kernels=kernels, graph_text="", weight_count=0)
     return Program(made, None if nests is None else [nests[n] for n in chosen])

@@ -14,8 +14,8 @@ from functools import cached_property
 
 from xdsl.dialects.func import FuncOp
 
-from mixr.frontend.onnx.importer import import_asking
-from mixr.frontend.onnx.model import Model, Shapes, all_nodes
+from mixr.frontend.onnx.importer import import_with_value_callback
+from mixr.frontend.onnx.model import Model, Shapes, walk_nodes
 from mixr.reference.arrays import Array
 from mixr.support.errors import Error, OutOfMemory
 
@@ -33,7 +33,7 @@ class _Sum:
     constant: int = 0
 
 
-def import_choosing(
+def import_with_default_shapes(
     model: Model,
     shapes: Shapes,
     value_of: Callable[[str, Sequence[int]], Array],
@@ -46,7 +46,9 @@ def import_choosing(
     """
 
     def attempt(whole: Shapes) -> tuple[FuncOp, list[Array]]:
-        return import_asking(model, whole, lambda name: value_of(name, whole[name]), keep)
+        return import_with_value_callback(
+            model, whole, lambda name: value_of(name, whole[name]), keep
+        )
 
     def announce_all(whole: Shapes) -> None:
         known = dict(shapes)
@@ -112,7 +114,7 @@ class _Axes:
     def past(self) -> list[str]:
         """The axes along which the graph appends to an input, or else those named for a past."""
         found = []
-        for node in all_nodes(self.model.graph.node):
+        for node in walk_nodes(self.model.graph.node):
             grown = CACHE_AXES.get(node.op_type, {})
             if node.op_type == "Concat" and len(node.input) > 1:
                 grown = {0: next((a.i for a in node.attribute if a.name == "axis"), 0)}

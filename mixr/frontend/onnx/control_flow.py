@@ -12,11 +12,17 @@ MAX_TRIPS = 1024
 
 @imports("If")
 def _if(node: Node) -> list[Tensor]:
-    return node.run(node.need("then_branch" if known(node[0]).any() else "else_branch"), [], 1)
+    return node.import_subgraph(
+        node.require("then_branch" if known(node[0]).any() else "else_branch"), [], 1
+    )
 
 
 def _stacked(steps: Sequence[Tensor], axis: int) -> Tensor:
-    return steps[0].net.op("concat", *(x.reshape(1, *x.shape) for x in steps), axis=0).move(0, axis)
+    return (
+        steps[0]
+        .builder.op("concat", *(x.reshape(1, *x.shape) for x in steps), axis=0)
+        .move_axis(0, axis)
+    )
 
 
 def _check_trips(count: int) -> None:
@@ -28,12 +34,12 @@ def _check_trips(count: int) -> None:
 def _scan(node: Node) -> list[Tensor]:
     if node.opset < 9:
         raise Error("the batched form of opset 8 is not supported")
-    count = node.need("num_scan_inputs")
+    count = node.require("num_scan_inputs")
     if not 0 < count <= len(node.inputs):
         raise Error(f"it cannot scan {count} of its {len(node.inputs)} inputs")
     state, scanned = node.tensors[:-count], node.tensors[-count:]
     scanned = [
-        x.move(axis, 0) for x, axis in zip(scanned, node.get("scan_input_axes", [0] * count))
+        x.move_axis(axis, 0) for x, axis in zip(scanned, node.get("scan_input_axes", [0] * count))
     ]
     _check_trips(trips := scanned[0].shape[0])
     steps = []
@@ -43,7 +49,7 @@ def _scan(node: Node) -> list[Tensor]:
             for back in node.get("scan_input_directions", [0] * count)
         ]
         slices = [x.take(0, range(i, i + 1)).reshape(*x.shape[1:]) for x, i in zip(scanned, at)]
-        results = node.run(node.need("body"), state + slices, trips - trip)
+        results = node.import_subgraph(node.require("body"), state + slices, trips - trip)
         state = results[: len(state)]
         steps.append(results[len(state) :])
     zeros = [0] * len(steps[0])
@@ -55,14 +61,14 @@ def _scan(node: Node) -> list[Tensor]:
 
 @imports("Loop")
 def _loop(node: Node) -> list[Tensor]:
-    limit, going = node.optional(0), node.optional(1) or node.net.constant(True, i1)
+    limit, going = node.optional(0), node.optional(1) or node.builder.constant(True, i1)
     trips = int(known(limit).reshape(-1)[0]) if limit else MAX_TRIPS + 1
     state, steps = [node[i] for i in range(2, len(node.inputs))], []
     while len(steps) < trips and (node.optional(1) is None or known(going).any()):
         _check_trips(len(steps) + 1)
-        given = [node.net.constant(len(steps), i64), going, *state]
+        given = [node.builder.constant(len(steps), i64), going, *state]
         left = trips - len(steps) if trips <= MAX_TRIPS else 1
-        going, *results = node.run(node.need("body"), given, left)
+        going, *results = node.import_subgraph(node.require("body"), given, left)
         state = results[: len(state)]
         steps.append(results[len(state) :])
     if len(node.outputs) > len(state):

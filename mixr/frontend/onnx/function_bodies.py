@@ -14,7 +14,7 @@ import onnx
 from onnx import AttributeProto, FunctionProto, NodeProto, helper
 
 from mixr.dtypes import DType, f32
-from mixr.frontend.onnx.linear import matmul
+from mixr.frontend.onnx.matmuls import matmul
 from mixr.frontend.onnx.model import element_type_of
 from mixr.frontend.onnx.nodes import IMPORTERS, Importer, Node, known, rounds_each_step
 from mixr.frontend.onnx.tensors import Tensor, widened

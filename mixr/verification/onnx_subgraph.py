@@ -11,17 +11,17 @@ from mixr import targets
 from mixr.dialects import signature
 from mixr.dialects.migraphx import LiteralOp
 from mixr.dtypes import f32
-from mixr.frontend.onnx import Model, import_asking
+from mixr.frontend.onnx import Model, import_with_value_callback
 from mixr.frontend.onnx.model import dtype_of_array
 from mixr.reference.arrays import Array, drop_non_finite
 from mixr.reference.compare import Difference, size_of
 from mixr.reference.derived import MASKED
 from mixr.reference.structure import find_sources
 from mixr.support.errors import Error
+from mixr.verification.cross_check import run_in_peer
 from mixr.verification.importer_findings import EVALUATOR
-from mixr.verification.onnx_nodes import FLOATS, Nodes, Operands, Value, title_of
-from mixr.verification.opinions import run_in_peer
-from mixr.verification.trial import Trial, foreign
+from mixr.verification.onnx_evaluator import FLOATS, NodeEvaluator, OnnxValue, Operands, title_of
+from mixr.verification.reference_run import ReferenceRun, foreign_numerics
 
 CLOSE_RMS, CLOSE_LARGEST = 4, 64
 """In epsilons of f32. The importer folds constants in it, and the evaluator uses it for some functions."""
@@ -33,12 +33,12 @@ class Unchecked(Exception):
     """The check cannot go on, for this reason."""
 
 
-class Part:
+class ImportedSubgraph:
     """Some nodes, imported as a model of their own. Its outputs are `names`, or else all of theirs."""
 
     def __init__(
         self,
-        nodes: Nodes,
+        nodes: NodeEvaluator,
         chosen: Sequence[NodeProto],
         operands: Operands,
         names: Sequence[str] = (),
@@ -52,11 +52,13 @@ class Part:
         )
         try:
             model = Model(self.proto)
-            function, weights = import_asking(model, model.resolve({}), self.inputs.__getitem__)
+            function, weights = import_with_value_callback(
+                model, model.resolve({}), self.inputs.__getitem__
+            )
         except Error as fault:
             reason = f"{title_of(chosen[-1])} does not import alone: {fault.message}"
             raise Unchecked(reason) from None
-        self.trial = Trial(function, [*(x.ravel() for x in self.inputs.values()), *weights])
+        self.trial = ReferenceRun(function, [*(x.ravel() for x in self.inputs.values()), *weights])
         self.names = signature.output_names(function)
 
     def find_difference(self, *candidates: Sequence[Any]) -> str | None:
@@ -66,16 +68,16 @@ class Part:
     def has_constants(self) -> bool:
         """Whether its graph has a tensor of floats that the importer may have computed."""
         literals = [op.distinct for op in self.trial.function.body.ops if isinstance(op, LiteralOp)]
-        constants = *literals, *self.trial.flat[len(self.inputs) :]
+        constants = *literals, *self.trial.flat_arguments[len(self.inputs) :]
         return any(x.size > 1 and x.dtype in FLOATS for x in constants)
 
     @property
-    def results(self) -> list[Value]:
+    def results(self) -> list[OnnxValue]:
         """What mixr's reference makes of it."""
         booleans = self.trial.function.attributes[signature.BOOLEANS]
         numbers = {each.value.data - len(self.inputs) for each in booleans}  # pyright: ignore
-        arrays = enumerate(self.trial.whole_references)
-        return [Value.of(x.astype(np.bool_) if i in numbers else x) for i, x in arrays]
+        arrays = enumerate(self.trial.full_references)
+        return [OnnxValue.of(x.astype(np.bool_) if i in numbers else x) for i, x in arrays]
 
     @cached_property
     def peer_results(self) -> list[Any] | None:
@@ -116,10 +118,12 @@ def _find_relative_gaps(reference: Array, other: Any) -> Array:
         return np.where(difference.equal, 0, difference.gaps / np.maximum(size, usual))
 
 
-def find_difference(trial: Trial, names: Sequence[str], *candidates: Sequence[Any]) -> str | None:
+def find_difference(
+    trial: ReferenceRun, names: Sequence[str], *candidates: Sequence[Any]
+) -> str | None:
     """Say how the first wrong result differs, taking the nearest candidate for each element."""
     nearest: list[Array] = []
-    for name, reference, *arrays in zip(names, trial.whole_references, *candidates):
+    for name, reference, *arrays in zip(names, trial.full_references, *candidates):
         if not (fitting := [x for x in arrays if getattr(x, "shape", None) == reference.shape]):
             return f"{name} has the shape {reference.shape}, not {getattr(arrays[0], 'shape', ())}"
         best, *others = (_convert(x, reference) for x in fitting)
@@ -129,19 +133,21 @@ def find_difference(trial: Trial, names: Sequence[str], *candidates: Sequence[An
         nearest.append(best)
     inputs = set(trial.function.args[: len(signature.input_names(trial.function))])
     for i, (value, reference) in enumerate(
-        zip(trial.returned[: len(nearest)], trial.whole_references)
+        zip(trial.returned[: len(nearest)], trial.full_references)
     ):
         is_folded = inputs.isdisjoint(find_sources(value))
         if agree_closely(reference, nearest[i]) or (
             is_folded and agree_roughly(reference, nearest[i])
         ):
             nearest[i] = reference
-    if all(x is reference for x, reference in zip(nearest, trial.whole_references)):
+    if all(x is reference for x, reference in zip(nearest, trial.full_references)):
         return None
     # A runtime may give fewer results than a node has. Those are then not compared.
-    nearest += trial.whole_references[len(nearest) :]
+    nearest += trial.full_references[len(nearest) :]
     host = targets.host()
-    for name, verdict in zip(names, trial.judge(nearest, foreign(EVALUATOR, host), host.name)):
+    for name, verdict in zip(
+        names, trial.judge(nearest, foreign_numerics(EVALUATOR, host), host.name)
+    ):
         if not verdict.passed:
             at, pair = verdict.worst, verdict.difference
             return f"{name} at {list(at)} is {pair.expected[at]:.7g}, not {pair.actual[at]:.7g}"

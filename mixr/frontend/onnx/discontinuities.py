@@ -5,7 +5,7 @@ The operator that makes such a value is imported with no shortcut, and rounds on
 
 from onnx import GraphProto, NodeProto, TensorProto
 
-from mixr.frontend.onnx.model import all_nodes
+from mixr.frontend.onnx.model import walk_nodes
 
 DISCONTINUOUS = {
     "ArgMax", "ArgMin", "BitCast", "CastLike", "Ceil", "DynamicQuantizeLinear", "Equal", "Floor",
@@ -31,5 +31,5 @@ def find_decisive_names(graph: GraphProto) -> set[str]:
     for node in reversed(graph.node):
         passes_on = node.op_type not in PRODUCTS and not names.isdisjoint(node.output)
         if passes_on or _is_discontinuous(node):
-            names.update(name for inner in all_nodes([node]) for name in inner.input if name)
+            names.update(name for inner in walk_nodes([node]) for name in inner.input if name)
     return names

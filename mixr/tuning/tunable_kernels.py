@@ -17,16 +17,16 @@ from mixr.dialects.migraphx import Shaped
 from mixr.dialects.syntax import dtype_of, length_of
 from mixr.frontend import mlir
 from mixr.runtime.arrays import Array
-from mixr.runtime.program import Program
+from mixr.runtime.program import Program, device_of
 from mixr.schedules.common.space import Config
 from mixr.transforms import pipelines
 from mixr.transforms.graph.calls import isolated
 from mixr.transforms.lower import choices
-from mixr.verification.trial import unwritten
+from mixr.verification.reference_run import allocate_poisoned_results
 
 
 @dataclass(frozen=True, eq=False)
-class Piece:
+class TunableKernel:
     op: kernel.KernelOp
     target: targets.Target
     pin: Config | None
@@ -47,7 +47,7 @@ class Piece:
         return [buffer for buffer in others if not isinstance(buffer.owner, host.ConstantOp)]
 
     @cached_property
-    def space(self) -> list[Config]:
+    def candidates(self) -> list[Config]:
         """The first is the one that it gets untuned."""
         each = choices.candidates(kernel_spec.read(self.op), self.target)
         kind = choices.kind_of(self.op)
@@ -83,7 +83,7 @@ def _flat(buffer: SSAValue) -> Shaped:
     return Shaped.of([length_of(buffer.type)], dtype_of(buffer.type))
 
 
-def compile_piece(
+def compile_candidate(
     text: str, target: targets.Target, config: str, simulate: bool = False
 ) -> Program:
     (function,) = functions.outer_functions(mlir.parse(text))
@@ -91,18 +91,20 @@ def compile_piece(
     return compile_function(function, target, simulate)
 
 
-class Pieces:
+class KernelSequence:
     def __init__(self, graph: FuncOp, target: targets.Target):
         module, self.function = isolated(graph)
         pipelines.run(pipelines.fused(), module)
         pins, ops = choices.pins(self.function, target), self.function.body.ops
-        self.each = [Piece(x, target, pins.get(x)) for x in ops if isinstance(x, kernel.KernelOp)]
+        self.kernels = [
+            TunableKernel(x, target, pins.get(x)) for x in ops if isinstance(x, kernel.KernelOp)
+        ]
         self.results: list[Array] = []
         self._programs: dict[tuple[str, str], Program] = {}
 
     def run(
         self, arguments: Sequence[Array], tuned: Mapping[str, str] = {}
-    ) -> Iterator[tuple[Piece, list[Array], list[Array]]]:
+    ) -> Iterator[tuple[TunableKernel, list[Array], list[Array]]]:
         """Run them in order. Gives each with what it read and wrote, and sets `results`.
 
         They are untuned, but for those whose keys have a perf_config in `tuned`.
@@ -113,14 +115,16 @@ class Pieces:
             op.result: given[op.argument] for op in ops if isinstance(op, host.BufferOp)
         }
         results = [op.buffer for op in ops if isinstance(op, host.ResultOp)]
-        last_reader = {buffer: piece for piece in self.each for buffer in piece.read}
+        last_reader = {buffer: piece for piece in self.kernels for buffer in piece.read}
         programs = self._programs
-        for piece in self.each:
-            config = (not piece.pin and tuned.get(piece.identity.key)) or str(piece.space[0])
+        for piece in self.kernels:
+            config = (not piece.pin and tuned.get(piece.identity.key)) or str(piece.candidates[0])
             if (key := (piece.identity.code, config)) not in programs:
-                programs[key] = compile_piece(piece.text, piece.target, config)
+                programs[key] = compile_candidate(piece.text, piece.target, config)
             inputs = [memory[buffer].view(dtype_of(buffer.type).numpy) for buffer in piece.read]
-            programs[key]._device.run(inputs, outputs := unwritten(programs[key]))
+            device_of(programs[key]).run(
+                inputs, outputs := allocate_poisoned_results(programs[key])
+            )
             memory |= zip(piece.written, outputs)
             yield piece, inputs, outputs
             for buffer in piece.read:

@@ -10,16 +10,16 @@ from mixr import targets
 from mixr.reference.compare import Tolerance
 from mixr.support.errors import Error
 
-Bound = float | Mapping[str, float] | None
+ToleranceSetting = float | Mapping[str, float] | None
 """One for every target, or one for each name, with `default` for the others."""
 NAMES = "atol", "rtol", "rms"
 
 
 @dataclass(frozen=True, kw_only=True)
-class Bounds:
-    atol: Bound = None
-    rtol: Bound = None
-    rms: Bound = None
+class UserTolerances:
+    atol: ToleranceSetting = None
+    rtol: ToleranceSetting = None
+    rms: ToleranceSetting = None
 
     def __post_init__(self) -> None:
         for name in NAMES:
@@ -38,17 +38,19 @@ class Bounds:
             found[key if key == "default" else targets.named(str(key)).name] = float(value)
         return found
 
-    def on(self, target: str) -> dict[str, float]:
+    def values_for(self, target: str) -> dict[str, float]:
         tables = {name: self._by_target(name) for name in NAMES}
         chosen = {name: table.get(target, table.get("default")) for name, table in tables.items()}
         return {name: value for name, value in chosen.items() if value is not None}
 
-    def tolerance(self, target: str) -> Tolerance | None:
+    def tolerance_for(self, target: str) -> Tolerance | None:
         """What is given is all that is checked. Of `atol` and `rtol`, an absent one is 0."""
-        if not (given := self.on(target)):
+        if not (given := self.values_for(target)):
             return None
         pair = dict.fromkeys(("atol", "rtol"), 0.0 if given.keys() - {"rms"} else math.inf)
         return Tolerance(**{"rms": math.inf, **pair, **given}, basis="given")
 
-    def flags(self, target: str) -> str:
-        return "".join(f" --{name} {shlex.quote(repr(x))}" for name, x in self.on(target).items())
+    def format_flags(self, target: str) -> str:
+        return "".join(
+            f" --{name} {shlex.quote(repr(x))}" for name, x in self.values_for(target).items()
+        )

@@ -24,11 +24,11 @@ from mixr.reference.hazards import Hazards
 from mixr.reference.rounding import Numerics, Rounding
 from mixr.runtime import arrays
 from mixr.runtime.arrays import Array
-from mixr.runtime.program import Program
+from mixr.runtime.program import Program, device_of, executable_of, plan_of
 from mixr.support import memory
 from mixr.transforms.fuse.report import Account
 from mixr.transforms.graph.calls import isolated
-from mixr.verification.bounds import Bounds
+from mixr.verification.user_tolerances import UserTolerances
 
 WITH_ERRORS = 2
 """The reference holds an error beside each value."""
@@ -36,12 +36,12 @@ WITH_ERRORS = 2
 
 def numerics_of(program: Program, also: str = "") -> Numerics:
     """Return how a program computes, if one of its kernels may `also` have another perf_config."""
-    configs = (also, *(launch.config or "" for launch in program._plan.launches))
+    configs = (also, *(launch.config or "" for launch in plan_of(program).launches))
     winograd = any(re.search(r"winograd=[1-9]", config) for config in configs)
-    return replace(_numerics_on(program._executable.target), winograd=winograd)
+    return replace(_numerics_on(executable_of(program).target), winograd=winograd)
 
 
-def foreign(name: str, target: targets.Target) -> Numerics:
+def foreign_numerics(name: str, target: targets.Target) -> Numerics:
     """Another compiler's, which may have run on this target."""
     numerics = _numerics_on(target)
     return replace(numerics, name=name, winograd=True, foreign=True, rounds_weights=True)
@@ -54,23 +54,25 @@ def _numerics_on(target: targets.Target) -> Numerics:
     return Numerics(target.name, target.drift, flushes=flushes)
 
 
-def require_reference(function: FuncOp, besides: int = 0) -> None:
+def require_reference_memory(function: FuncOp, besides: int = 0) -> None:
     purpose = f"checking @{functions.name_of(function)} against the float64 reference"
     memory.require(WITH_ERRORS * footprint(function) + besides, purpose, location_of(function))
 
 
-def unwritten(program: Program) -> list[Array]:
+def allocate_poisoned_results(program: Program) -> list[Array]:
     """Memory for its results, as NaN or -1, so that an element that no kernel writes cannot pass."""
-    return [np.full(t.bytes, 255, np.uint8).view(t.dtype.numpy) for t in program._plan.results]
+    return [np.full(t.bytes, 255, np.uint8).view(t.dtype.numpy) for t in plan_of(program).results]
 
 
-class Trial:
+class ReferenceRun:
     """`flat` has the buffer of each argument of the function, weights too."""
 
-    def __init__(self, function: FuncOp, flat: Sequence[Array], bounds: Bounds | None = None):
+    def __init__(
+        self, function: FuncOp, flat: Sequence[Array], bounds: UserTolerances | None = None
+    ):
         self.function = isolated(functions.reference_form(function))[1]
-        self.bounds, self.returned = (
-            bounds or Bounds(),
+        self.tolerances, self.returned = (
+            bounds or UserTolerances(),
             list(list(self.function.body.ops)[-1].operands),
         )
         self.coverage: Coverage | None = None
@@ -81,19 +83,22 @@ class Trial:
 
     def _take(self, flat: Sequence[Array]) -> None:
         types = functions.argument_types(self.function)
-        self.flat = [given.view(type.dtype.numpy) for given, type in zip(flat, types)]
-        self.arguments = list(map(view, self.flat, types))
-        self.hazards = Hazards()
+        self.flat_arguments = [given.view(type.dtype.numpy) for given, type in zip(flat, types)]
+        self.arguments = list(map(view, self.flat_arguments, types))
+        self.monitor = Hazards()
         self._references: list[Array] | None = None
         self._expected: dict[Numerics, tuple[Collection[SSAValue], Expectations]] = {}
 
     @staticmethod
-    def of(
-        program: Program, function: FuncOp, inputs: Sequence[Array], bounds: Bounds | None = None
-    ) -> "Trial":
-        return Trial(function, _flatten(program, inputs), bounds)
+    def for_program(
+        program: Program,
+        function: FuncOp,
+        inputs: Sequence[Array],
+        bounds: UserTolerances | None = None,
+    ) -> "ReferenceRun":
+        return ReferenceRun(function, _flatten(program, inputs), bounds)
 
-    def with_inputs(self, program: Program, inputs: Sequence[Array]) -> "Trial":
+    def with_inputs(self, program: Program, inputs: Sequence[Array]) -> "ReferenceRun":
         """Make a trial of the same graph, which adds to the same coverage."""
         other = copy.copy(self)
         other.is_further = True
@@ -103,58 +108,65 @@ class Trial:
     def _watch(self, op: mx.TensorOp, operands: list[Array], result: Array) -> Array:
         if self.coverage:
             self.coverage(op, operands, result)
-        return self.hazards(op, operands, result)
+        return self.monitor(op, operands, result)
 
     @property
-    def whole_references(self) -> list[Array]:
+    def full_references(self) -> list[Array]:
         if self._references is None:
-            require_reference(self.function)
+            require_reference_memory(self.function)
             self._references = evaluate(self.function, self.arguments, self._watch)
         return self._references
 
     @property
     def references(self) -> list[Array]:
-        return self.kept(self.whole_references)
+        return self.drop_broadcast_axes(self.full_references)
 
     @property
     def overflowing_converts(self) -> list[ConvertOp]:
-        ops = self.hazards.overflows if self.whole_references else ()
+        ops = self.monitor.overflows if self.full_references else ()
         return [op for op in ops if isinstance(op, ConvertOp)]
 
     @cached_property
-    def account(self) -> Account:
+    def fusion_report(self) -> Account:
         return Account(self.function)
 
-    def kept(self, results: Sequence[Array]) -> list[Array]:
+    def drop_broadcast_axes(self, results: Sequence[Array]) -> list[Array]:
         """Along a stride of 0, only the first element has memory."""
         return list(map(distinct, results, functions.result_types(self.function)))
 
-    def logical(self, flat: Sequence[Array]) -> list[Array]:
+    def view_results(self, flat: Sequence[Array]) -> list[Array]:
         types = functions.result_types(self.function)
         return [view(each.view(type.dtype.numpy), type) for each, type in zip(flat, types)]
 
-    def run(self, program: Program) -> list[Array]:
+    def run_program(self, program: Program) -> list[Array]:
         """A wrong kernel may write where it should read. So the reference goes first, and it gets copies."""
         outputs = self.make_blank_results(program)
-        inputs = [x.view(t.dtype.numpy).copy() for x, t in zip(self.flat, program._plan.arguments)]
-        program._device.run(inputs, outputs)
-        return self.logical(outputs)
+        inputs = [
+            x.view(t.dtype.numpy).copy()
+            for x, t in zip(self.flat_arguments, plan_of(program).arguments)
+        ]
+        device_of(program).run(inputs, outputs)
+        return self.view_results(outputs)
 
     def make_blank_results(self, program: Program) -> list[Array]:
         """Return memory in which no element is right yet: 0 where the reference has NaN or -1."""
-        outputs = unwritten(program)
-        for blank, right in zip(self.kept(self.logical(outputs)), self.references):
+        outputs = allocate_poisoned_results(program)
+        for blank, right in zip(
+            self.drop_broadcast_axes(self.view_results(outputs)), self.references
+        ):
             with np.errstate(invalid="ignore"):
                 blank[(blank == right) | (right != right)] = 0
         return outputs
 
-    def stored_by(self, program: Program) -> Collection[SSAValue]:
-        return self.account.stored if len(program.kernels) > 1 else ()
+    def find_stored_values(self, program: Program) -> Collection[SSAValue]:
+        return self.fusion_report.stored if len(program.kernels) > 1 else ()
 
-    def expect(self, numerics: Numerics, stored: Collection[SSAValue] = ()) -> Expectations:
+    def compute_expectations(
+        self, numerics: Numerics, stored: Collection[SSAValue] = ()
+    ) -> Expectations:
         """Run the reference with each element's error, for whatever has these numerics."""
         if numerics not in self._expected or self._expected[numerics][0] != stored:
-            require_reference(self.function)
+            require_reference_memory(self.function)
             rounding = Rounding(self.function, numerics, stored)
             found = Expectations(self.function, self.arguments, rounding, self._watch)
             self._expected[numerics] = stored, found
@@ -164,17 +176,19 @@ class Trial:
 
     def prepare(self, program: Program, stored: Collection[SSAValue] | None = None) -> None:
         """Run the reference as the check of a program needs it."""
-        if self.bounds.tolerance(program._executable.target.name):
-            self.whole_references  # noqa: B018
+        if self.tolerances.tolerance_for(executable_of(program).target.name):
+            self.full_references  # noqa: B018
         else:
-            self.expect(numerics_of(program), self.stored_by(program) if stored is None else stored)
+            self.compute_expectations(
+                numerics_of(program), self.find_stored_values(program) if stored is None else stored
+            )
 
     def check(self, program: Program, results: Sequence[Array] | None = None) -> list[Verdict]:
         """Judge a program's results. It is run, unless they are given."""
         self.prepare(program)
-        results = self.run(program) if results is None else results
-        target = program._executable.target.name
-        return self.judge(results, numerics_of(program), target, self.stored_by(program))
+        results = self.run_program(program) if results is None else results
+        target = executable_of(program).target.name
+        return self.judge(results, numerics_of(program), target, self.find_stored_values(program))
 
     def judge(
         self,
@@ -183,11 +197,14 @@ class Trial:
         target: str,
         stored: Collection[SSAValue] = (),
     ) -> list[Verdict]:
-        results = self.kept(results)
-        if given := self.bounds.tolerance(target):
+        results = self.drop_broadcast_axes(results)
+        if given := self.tolerances.tolerance_for(target):
             return [judge(*pair, given) for pair in zip(results, self.references)]
-        return list(self.expect(numerics, stored).judge(results, self.is_further))
+        return list(self.compute_expectations(numerics, stored).judge(results, self.is_further))
 
 
 def _flatten(program: Program, inputs: Sequence[Array]) -> list[Array]:
-    return [*map(arrays.to_flat, inputs, program._plan.arguments), *program._executable.weights]
+    return [
+        *map(arrays.to_flat, inputs, plan_of(program).arguments),
+        *executable_of(program).weights,
+    ]

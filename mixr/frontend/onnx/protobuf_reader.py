@@ -13,7 +13,7 @@ from google.protobuf.message import DecodeError
 from onnx import ModelProto
 
 from mixr.support import files, limits
-from mixr.support.errors import Error, reason
+from mixr.support.errors import Error, describe_os_error
 
 GRAPH, INITIALIZER, RAW_DATA = 7, 5, 9
 VARINT, DELIMITED, FIXED_SIZES = 0, 2, {1: 8, 5: 4}
@@ -62,7 +62,7 @@ def read_model(path: Path) -> tuple[ModelProto, dict[str, range]]:
             with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
                 return _parse_without_weights(data)
     except (OSError, ValueError) as fault:
-        raise Error(f"cannot read this file: {reason(fault)}", str(path)) from None
+        raise Error(f"cannot read this file: {describe_os_error(fault)}", str(path)) from None
     except Error as fault:
         raise fault.at(str(path)) from None
     except DecodeError:

@@ -6,7 +6,7 @@ from typing import Any
 
 from onnx import TensorProto
 
-from mixr.frontend.onnx.wire import read_model
+from mixr.frontend.onnx.protobuf_reader import read_model
 from mixr.support.errors import Error
 
 

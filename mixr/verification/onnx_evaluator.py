@@ -18,8 +18,8 @@ from onnx.reference import ReferenceEvaluator
 from onnx.reference.op_run import OpFunction
 
 from mixr.dtypes import bf16, f16, f32, f64
-from mixr.frontend.onnx.model import Model, all_nodes
-from mixr.frontend.onnx.names import name_of
+from mixr.frontend.onnx.model import Model, walk_nodes
+from mixr.frontend.onnx.node_names import name_of
 
 FLOATS = [dtype.numpy for dtype in (f16, bf16, f32, f64)]
 TYPED = {"BitCast", "CastLike", "EyeLike", "OneHot", "Range", "QLinearConv", "QLinearMatMul"}
@@ -30,17 +30,17 @@ REDEFINED = {"Softmax": 13, "LogSoftmax": 13, "Hardmax": 13, "BatchNormalization
 
 
 @dataclass(frozen=True)
-class Value:
+class OnnxValue:
     data: Any
     """An array, which may be wider than its type, or else a sequence."""
     dtype: np.dtype[Any] | None = None
     is_constant: bool = False
 
     @staticmethod
-    def of(data: Any, is_constant: bool = False) -> "Value":
+    def of(data: Any, is_constant: bool = False) -> "OnnxValue":
         if data is None or isinstance(data, list):
-            return Value(data, None, is_constant)
-        return Value(array := np.asarray(data), array.dtype, is_constant)
+            return OnnxValue(data, None, is_constant)
+        return OnnxValue(array := np.asarray(data), array.dtype, is_constant)
 
     @property
     def narrow(self) -> Any:
@@ -48,10 +48,10 @@ class Value:
         return self.data if self.dtype is None else self.data.astype(self.dtype, order="C")
 
 
-Operands = Mapping[str, Value]
+Operands = Mapping[str, OnnxValue]
 
 
-class Nodes:
+class NodeEvaluator:
     """A model as the onnx package reads it, and not as the importer does."""
 
     def __init__(self, model: Model):
@@ -68,7 +68,7 @@ class Nodes:
             for t in proto.graph.initializer
         }
         proto.graph.ClearField("initializer")
-        for node in all_nodes(proto.graph.node):
+        for node in walk_nodes(proto.graph.node):
             node.domain = "" if node.domain == "ai.onnx" else node.domain
         self.proto, self.opsets, self.opset = proto, model.opsets, model.opsets.get("", 1)
         nodes = list(proto.graph.node)
@@ -82,10 +82,10 @@ class Nodes:
     def list_inner(self, node: NodeProto) -> list[NodeProto]:
         """List a node, then those of its subgraphs and of the functions that it calls."""
         functions = {(f.domain, f.name): f for f in self.proto.functions}
-        found = list(all_nodes([node]))
+        found = list(walk_nodes([node]))
         for each in found:
             if function := functions.pop((each.domain, each.op_type), None):
-                found.extend(all_nodes(function.node))
+                found.extend(walk_nodes(function.node))
         return found
 
     def make_model(
@@ -107,7 +107,7 @@ class Nodes:
             ir_version=max(self.proto.ir_version, onnx.IR_VERSION_2019_1_22),
         )
 
-    def evaluate(self, node: NodeProto, operands: Operands) -> list[Value]:
+    def evaluate(self, node: NodeProto, operands: Operands) -> list[OnnxValue]:
         """Return the node's results, still wide. The evaluator may raise anything."""
         floats = (x.dtype for x in operands.values() if x.dtype is not None and x.dtype in FLOATS)
         own = next(floats, None)
@@ -125,12 +125,12 @@ class Nodes:
             else:
                 is_cast = node.op_type == "Cast"
                 return [
-                    Value(x.data, own) if x.dtype == np.float64 and not is_cast else x
+                    OnnxValue(x.data, own) if x.dtype == np.float64 and not is_cast else x
                     for x in results
                 ]
         return self._run(node, {name: x.narrow for name, x in operands.items()})
 
-    def _run(self, node: NodeProto, inputs: dict[str, Any]) -> list[Value]:
+    def _run(self, node: NodeProto, inputs: dict[str, Any]) -> list[OnnxValue]:
         if node.op_type == "MaxPool" and has_plain_pads(node):
             node, inputs = _pad_beforehand(node, inputs)
         if node.op_type == "GroupNormalization" and self.opset >= 21:
@@ -145,9 +145,9 @@ class Nodes:
             newest = onnx.defs.onnx_opset_version()
             evaluator = _Evaluator(version_converter.convert_version(model, newest))
         with np.errstate(all="ignore"):
-            results = list(map(Value.of, evaluator.run(None, inputs)))
+            results = list(map(OnnxValue.of, evaluator.run(None, inputs)))
         if is_plain(node) and node.op_type.startswith("Reduce"):  # NumPy widens sums of integers.
-            return [Value.of(results[0].data.astype(inputs[node.input[0]].dtype))]
+            return [OnnxValue.of(results[0].data.astype(inputs[node.input[0]].dtype))]
         return results
 
 
@@ -206,7 +206,7 @@ def can_widen(node: NodeProto) -> bool:
 def convert_to_f32(operands: Operands) -> Operands | None:
     """Return the operands with f32 in place of the other floats, or None if there are no such."""
     changed = {
-        name: Value.of(x.narrow.astype(np.float32), x.is_constant)
+        name: OnnxValue.of(x.narrow.astype(np.float32), x.is_constant)
         for name, x in operands.items()
         if x.dtype is not None and x.dtype in (f16.numpy, bf16.numpy, f64.numpy)
     }
@@ -220,7 +220,7 @@ def is_plain(node: NodeProto) -> bool:
 
 def list_names_read(node: NodeProto) -> list[str]:
     """List its inputs, and the names that its subgraphs use, some of which are their own."""
-    inner = list(all_nodes([node]))
+    inner = list(walk_nodes([node]))
     names = [name for each in inner for name in each.input]
     names += [x.name for each in inner for a in each.attribute for x in a.g.output]
     return [name for name in dict.fromkeys(names) if name]

@@ -7,41 +7,50 @@ from mixr import targets
 from mixr.compiler.api import resolve_target
 from mixr.compiler.lowering import compile_function
 from mixr.reference.compare import Verdict
-from mixr.runtime.gpu import is_absent
+from mixr.runtime.gpu import needs_simulation
+from mixr.runtime.program import executable_of, plan_of
 from mixr.support.errors import Error
-from mixr.verification.trial import Trial, foreign
+from mixr.verification.reference_run import ReferenceRun, foreign_numerics
 from mixr.verification.under_test import ProgramUnderTest
 
-PEER = "onnxruntime"
+ONNXRUNTIME = "onnxruntime"
 
 
-def opinion(subject: ProgramUnderTest, trial: Trial, name: str) -> tuple[str, list[Verdict]]:
+def cross_check(
+    subject: ProgramUnderTest, trial: ReferenceRun, name: str
+) -> tuple[str, list[Verdict]]:
     """Who gave it and where, and its verdicts. It too is judged against the reference."""
-    if name == PEER:
+    if name == ONNXRUNTIME:
         # It computes in f32, so the bounds of a lower precision would be far too wide for it.
-        if subject.unrounded and not trial.bounds.on(subject.target.name):
-            trial = make_unrounded_trial(subject, trial)
-        return PEER, trial.judge(
-            _from_peer(subject, trial), foreign(PEER, targets.host()), subject.target.name
+        if subject.unrounded and not trial.tolerances.values_for(subject.target.name):
+            trial = make_full_precision_run(subject, trial)
+        return ONNXRUNTIME, trial.judge(
+            _from_peer(subject, trial),
+            foreign_numerics(ONNXRUNTIME, targets.host()),
+            subject.target.name,
         )
     target = resolve_target(name)
-    absent = is_absent(target)
-    program = compile_function(trial.function, target, absent, subject.program._executable.weights)
+    absent = needs_simulation(target)
+    program = compile_function(
+        trial.function, target, absent, executable_of(subject.program).weights
+    )
     return target.name + " (simulated)" * absent, trial.check(program)
 
 
-def make_unrounded_trial(subject: ProgramUnderTest, trial: Trial) -> Trial:
+def make_full_precision_run(subject: ProgramUnderTest, trial: ReferenceRun) -> ReferenceRun:
     """Give the same inputs to the graph as it was before any lower precision, with derived bounds."""
     if not subject.unrounded:
-        return Trial(trial.function, trial.flat)
+        return ReferenceRun(trial.function, trial.flat_arguments)
     function, weights = subject.unrounded
-    return Trial(function, [*trial.flat[: len(subject.program.input_names)], *weights])
+    return ReferenceRun(
+        function, [*trial.flat_arguments[: len(subject.program.input_names)], *weights]
+    )
 
 
-def _from_peer(subject: ProgramUnderTest, trial: Trial) -> list[Any]:
+def _from_peer(subject: ProgramUnderTest, trial: ReferenceRun) -> list[Any]:
     if subject.model is None:
         raise Error("onnxruntime runs only .onnx files; name a target for a second opinion")
-    tensors = subject.program._plan.arguments
+    tensors = plan_of(subject.program).arguments
     inputs = {t.name: x.view(t.dtype.numpy).copy() for t, x in zip(tensors, trial.arguments)}
     try:
         results = run_in_peer(subject.model.serialized, subject.program.output_names, inputs)
