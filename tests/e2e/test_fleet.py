@@ -149,7 +149,7 @@ class Pretend:
     def __init__(self, *sites, fate=lambda job, site: {}):
         self.listed, self.fate, self.rounds = list(sites), fate, []
 
-    def sites(self):
+    def list_nodes(self):
         self.rounds.append([])
         return list(self.listed)
 
@@ -199,7 +199,7 @@ def test_a_job_whose_process_dies_runs_again_alone_and_then_is_reported():
 
 
 def test_no_job_waits_behind_the_work_of_others_while_it_need_not(capsys):
-    taken = replace(site("a", "x", slots=1), lent=1)
+    taken = replace(site("a", "x", slots=1), busy_slots=1)
     (fleet := Pretend(taken, site("b", "y", slots=1))).run("cpu", "cpu", "cpu")
     assert {name for each in fleet.rounds for _, name, _ in each} == {"b"}
     assert not capsys.readouterr().err
