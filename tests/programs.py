@@ -59,10 +59,13 @@ class Graph(GraphBuilder):
         return mlir.text_of(self.module("test", results))
 
 
-def check(text, device, kernels=None, inputs=None, seed=0):
-    """Compile a module and compare each result with the reference. Returns the program."""
+def check(text, device, kernels=None, inputs=None, seed=0, graph=None):
+    """Compile a module, compare each result with the reference, and return the program.
+
+    For lowered IR, `graph` is the text that the reference evaluates.
+    """
     program = device.compile(text)
-    (function,) = functions.entry_points(mlir.parse(text))
+    (function,) = functions.entry_points(mlir.parse(graph or text))
     inputs = random_arguments(function, seed) if inputs is None else inputs
     for verdict in ReferenceRun.for_program(program, function, inputs).check(program):
         assert verdict.passed, f"{verdict}\n{text[:6000]}"
