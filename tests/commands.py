@@ -30,7 +30,8 @@ class Outcome:
 def run(line, text=""):
     """One command line, with `text` on its standard input."""
     name, *arguments = shlex.split(line)
-    tool = importlib.import_module(f"mixr.tools.{name.partition('-')[2] or 'main'}")
+    module = "cli.main" if name == "mixr" else f"rocmlir.{name.removeprefix('mixr-')}"
+    tool = importlib.import_module(f"mixr.tools.{module}")
     stdin = io.TextIOWrapper(io.BytesIO(text.encode()))
     out, err = (
         io.TextIOWrapper(io.BytesIO(), errors="backslashreplace", write_through=True),
