@@ -80,6 +80,8 @@ def pins(function: FuncOp, target: targets.Target) -> dict[kernel.KernelOp, Conf
     """A function's `perf_config` holds for each kernel of the kind it names, and wins over theirs."""
     ops = [op for op in function.body.ops if isinstance(op, kernel.KernelOp)]
     found: dict[kernel.KernelOp, Config] = {}
+    if not ops and any(isinstance(op, host.LaunchOp) for op in function.body.ops):
+        return found  # It is scheduled already, so its pins have been applied.
     for holder, among in *((op, [op]) for op in ops), (function, ops):
         for config in _configs_on(holder, target):
             if not (matching := [op for op in among if kind_of(op) == config.kind]):
