@@ -36,9 +36,9 @@ def _contents(path: Path) -> dict[str, bytes]:
         if path.is_dir():
             found = {f"{path.name}/{x.name}": x for x in path.iterdir() if x.is_file()}
         elif path.suffix.lower() == ".onnx":
-            from mixr.frontend.onnx.external_data import files_of
+            from mixr.frontend.onnx.external_data import find_data_files
 
-            found |= files_of(path)
+            found |= find_data_files(path)
         sizes = [each.stat().st_size for each in found.values()]
         if not all(each.is_file() for each in found.values()):
             raise Error("only a plain file can be sent to a worker", str(path))

@@ -247,3 +247,19 @@ def test_the_backend_interface():
         2,
     ]
     assert (backend.run_model(affine(), np.zeros(40, np.float32))[0] == WEIGHTS + 10).all()
+
+
+@pytest.mark.parametrize(
+    "domains", [("zzzz", "other"), ("other", "zzzz")], ids=["model", "function"]
+)
+def test_a_domain_that_is_not_utf8_is_refused(domains, tmp_path):
+    model = onnx.parser.parse_model(f"""
+        <ir_version: 8, opset_import: ["": 17, "{domains[0]}": 1]>
+        main (float[2] x) => (float[2] y) {{ y = local.f(x) }}
+        <domain: "local", opset_import: ["": 17, "{domains[1]}": 1]>
+        f (a) => (b) {{ b = Relu(a) }}
+    """)
+    path = tmp_path / "m.onnx"
+    path.write_bytes(model.SerializeToString().replace(b"zzzz", b"\xff\xfezz"))
+    with pytest.raises(mixr.Error, match="a name in it is not UTF-8"):
+        mixr.compile(path, "cpu")

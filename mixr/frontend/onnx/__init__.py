@@ -1,4 +1,4 @@
-"""ONNX models as migraphx functions."""
+"""The ONNX importer turns a model into a `migraphx` function and its weights."""
 
 from mixr.frontend.onnx import (  # noqa: F401 - importing them registers their operators.
     activations,

@@ -1,6 +1,7 @@
-"""Activations. One that has float attributes takes 16-bit floats to f32, and rounds once at the end.
+"""These importers decompose ONNX's activation functions.
 
-ONNX's function bodies cast the attributes to the input's type, so that `HardSigmoid` misses its
+An activation with float attributes takes 16-bit floats to f32, and rounds once at the end. ONNX's
+function bodies instead cast the attributes to the input's type, so that `HardSigmoid` misses its
 zero in f16, and a bias of 1.5 is 1 for integers.
 """
 
@@ -9,7 +10,7 @@ from collections.abc import Callable
 
 from mixr.dtypes import f64, i64
 from mixr.frontend.onnx.nodes import Node, imports, rounds_each_step
-from mixr.frontend.onnx.tensors import Tensor, widened
+from mixr.frontend.onnx.tensors import Tensor, widen_to_f32
 
 SELU_ALPHA, SELU_GAMMA = 1.6732631921768188, 1.0507010221481323
 
@@ -42,36 +43,47 @@ FORMULAS: dict[str, Callable[[Tensor, Node], Tensor]] = {
     "ThresholdedRelu": lambda x, node: (x > node.get("alpha", 1.0)).select(x, 0),
 }
 
-imports(*FORMULAS)(lambda node: FORMULAS[node.op_type](widened(node[0]), node).to(node[0].dtype))
+
+@imports(*FORMULAS)
+def _activation(node: Node) -> Tensor:
+    return FORMULAS[node.op_type](widen_to_f32(node[0]), node).to(node[0].dtype)
+
+
 imports("PRelu")(lambda node: (node[0] < 0).select(node[0] * node[1], node[0]))
 
 
-def _fast_operand(node: Node) -> Tensor:
-    """A 16-bit type selects a chip's fast instructions, so it is kept if the steps stay in f32."""
-    return widened(node[0]) if rounds_each_step(node.inputs, node.feeds_discontinuity) else node[0]
+def _widen_unless_fused(node: Node) -> Tensor:
+    """Return the input, widened to f32 only if the steps after it would each be rounded.
+
+    A 16-bit type selects a chip's fast instructions, so it is worth keeping.
+    """
+    if rounds_each_step(node.inputs, node.feeds_discontinuity):
+        return widen_to_f32(node[0])
+    return node[0]
 
 
-imports("Softplus")(lambda node: _softplus(_fast_operand(node)).to(node[0].dtype))
+imports("Softplus")(lambda node: _softplus(_widen_unless_fused(node)).to(node[0].dtype))
 
 
 @imports("Swish")
 def _swish(node: Node) -> Tensor:
     alpha = node.get("alpha", 1.0)
-    x = _fast_operand(node) if alpha == 1 else widened(node[0])
-    return (x * (x if alpha == 1 else x * alpha).op("sigmoid")).to(node[0].dtype)
+    x = _widen_unless_fused(node) if alpha == 1 else widen_to_f32(node[0])
+    scaled = x if alpha == 1 else x * alpha
+    return (x * scaled.op("sigmoid")).to(node[0].dtype)
 
 
 @imports("Shrink")
 def _shrink(node: Node) -> Tensor:
     x, threshold, bias = node[0], node.get("lambd", 0.5), node.get("bias", 0.0)
-    real = widened(x) if x.dtype.is_float else x.to(f64)
+    wide = widen_to_f32(x) if x.dtype.is_float else x.to(f64)
 
     def add(amount: float) -> Tensor:
         if x.dtype.is_float:
-            return real + amount
+            return wide + amount
         # The sum truncates toward zero. It is made in integers, since f64 cannot hold every i64.
         below = x.to(i64) + math.floor(amount)
-        return below + (real < -amount).to(i64) if amount % 1 else below
+        return (below + (wide < -amount).to(i64)) if amount % 1 else below
 
-    shrunk = (real < -threshold).select(add(bias), (real > threshold).select(add(-bias), 0))
+    shrunk = (wide < -threshold).select(add(bias), (wide > threshold).select(add(-bias), 0))
     return shrunk.to(x.dtype)

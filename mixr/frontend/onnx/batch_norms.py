@@ -1,9 +1,9 @@
-"""Batch norms, and their folding into the convolutions before them.
+"""Import batch normalization, and fold it into the convolution before it.
 
     (conv(x, w) - mean) * factor + bias  ->  conv(x, w * factor) + (bias - mean * factor)
 
 A fold rounds each weight again, so it is made only where that loses nothing that the model would
-have kept. A batch norm that is not folded still joins its convolution's kernel.
+have kept. A batch norm that is not folded is still fused into its convolution's kernel.
 """
 
 from collections import Counter
@@ -15,45 +15,52 @@ from onnx import GraphProto, NodeProto
 from mixr.dtypes import DType, f16
 from mixr.frontend.onnx.convolutions import convolution
 from mixr.frontend.onnx.model import walk_nodes
-from mixr.frontend.onnx.nodes import Node, imports, known
-from mixr.frontend.onnx.tensors import Tensor, widened
+from mixr.frontend.onnx.nodes import Node, imports, require_constant
+from mixr.frontend.onnx.tensors import Tensor, widen_to_f32
 from mixr.reference.arrays import Array, rounded
 
 CONV_BATCH_NORM = "ConvThenBatchNormalization"
-"""Takes a convolution's three inputs, then a batch norm's four constants."""
+"""This private operator takes a convolution's three inputs, then a batch norm's four constants."""
 
 
 def _is_standard(node: NodeProto, op_type: str) -> bool:
     return node.domain in ("", "ai.onnx") and node.op_type == op_type
 
 
-def _is_plain(norm: NodeProto) -> bool:
-    """Whether a batch norm applies stored statistics, one for each channel."""
-    settings = {a.name: a.i for a in norm.attribute}
-    trains = settings.get("training_mode") or any(norm.output[1:])
-    return len(norm.input) == 5 and not trains and settings.get("spatial") != 0
+def _uses_stored_statistics(norm: NodeProto) -> bool:
+    """Return whether a batch norm is in inference mode, with one statistic for each channel."""
+    attributes = {a.name: a.i for a in norm.attribute}
+    trains = attributes.get("training_mode") or any(norm.output[1:])
+    return len(norm.input) == 5 and not trains and attributes.get("spatial") != 0
 
 
 def pair_batch_norms(
-    graph: GraphProto, constants: Mapping[str, object], decisive: Set[str]
+    graph: GraphProto, constants: Mapping[str, object], discontinuity_inputs: Set[str]
 ) -> GraphProto:
-    """The graph with one node for each convolution that feeds only a batch norm of constants."""
+    """Return the graph with each foldable Conv and BatchNormalization replaced by one node.
+
+    A pair is foldable if its parameters are constant and nothing else uses the convolution.
+    """
     uses = Counter(name for node in walk_nodes(graph.node) for name in node.input)
     uses.update(value.name for value in graph.output)
-    fixed = set(constants) | {""}
+    constant_names = set(constants) | {""}
     result = GraphProto(name=graph.name, output=graph.output)
-    early, late = [], []
+    constant_nodes, other_nodes = [], []
     for node in graph.node:  # Constants go first, so that a pair finds all four made.
-        if fixed.issuperset(node.input) and not any(a.HasField("g") for a in node.attribute):
-            fixed.update(node.output)
-            early.append(node)
+        if constant_names.issuperset(node.input) and not any(
+            a.HasField("g") for a in node.attribute
+        ):
+            constant_names.update(node.output)
+            constant_nodes.append(node)
         else:
-            late.append(node)
+            other_nodes.append(node)
     convolutions: dict[str, NodeProto] = {}
-    for node in early + late:
+    for node in constant_nodes + other_nodes:
         is_norm = _is_standard(node, "BatchNormalization")
-        is_constant = is_norm and _is_plain(node) and fixed.issuperset(node.input[1:])
-        may_fold = is_constant and decisive.isdisjoint(node.output)
+        is_constant = (
+            is_norm and _uses_stored_statistics(node) and constant_names.issuperset(node.input[1:])
+        )
+        may_fold = is_constant and discontinuity_inputs.isdisjoint(node.output)
         if may_fold and (paired := convolutions.pop(node.input[0], None)):
             paired.op_type, paired.output[0] = CONV_BATCH_NORM, node.output[0]
             paired.input.extend([""] * (3 - len(paired.input)) + list(node.input[1:]))
@@ -63,8 +70,8 @@ def pair_batch_norms(
         if (
             _is_standard(node, "Conv")
             and uses[node.output[0]] == 1
-            and node.output[0] not in fixed
-            and fixed.issuperset(node.input[1:])
+            and node.output[0] not in constant_names
+            and constant_names.issuperset(node.input[1:])
         ):
             convolutions[node.output[0]] = result.node[-1]
     return result
@@ -75,8 +82,9 @@ def _batch_norm(node: Node) -> list[Tensor]:
     return _normalize(node, node[0], node.tensors[1:5])
 
 
-def _normalize(node: Node, given: Tensor, parameters: list[Tensor]) -> list[Tensor]:
-    x, running = widened(given), []
+def _normalize(node: Node, source: Tensor, parameters: list[Tensor]) -> list[Tensor]:
+    """Return the normalized tensor and, in training mode, the updated running statistics."""
+    x, running = widen_to_f32(source), []
     spatial = node.opset >= 9 or node.get("spatial", 1)
     shape = (*x.shape[1:2], *[1] * (x.rank - 2)) if spatial else x.shape[1:]
     scale, bias, mean, variance = (t.to(x.dtype).reshape(*shape) for t in parameters)
@@ -90,32 +98,35 @@ def _normalize(node: Node, given: Tensor, parameters: list[Tensor]) -> list[Tens
             for old, new, t in zip(stored, (mean, variance), parameters[2:])
         ]
     deviation = (variance + node.get("epsilon", 1e-5)).op("sqrt")
-    y = (
-        (x - mean) * scale / deviation
-        if node.feeds_discontinuity
-        else (x - mean) * (scale / deviation)
-    )
-    return [(y + bias).to(given.dtype), *running]
+    centred = x - mean
+    y = centred * scale / deviation if node.feeds_discontinuity else centred * (scale / deviation)
+    return [(y + bias).to(source.dtype), *running]
 
 
 @imports(CONV_BATCH_NORM)
-def _fold(node: Node) -> Tensor:
-    x, w, given = node[0], node[1], node.optional(2)
+def _fold_batch_norm(node: Node) -> Tensor:
+    x, w, conv_bias = node[0], node[1], node.optional(2)
     parameters = [node[i] for i in range(3, 7)]
-    if all(t.data is not None and t.count for t in (w, *parameters, given or w)):
-        scale, bias, mean, variance = (known(t).astype(np.float64) for t in parameters)
+    if all(t.data is not None and t.count for t in (w, *parameters, conv_bias or w)):
+        scale, bias, mean, variance = (require_constant(t).astype(np.float64) for t in parameters)
         with np.errstate(all="ignore"):
             factor = scale / np.sqrt(variance + node.get("epsilon", 1e-5))
-            shift = ((known(given).astype(np.float64) if given else 0) - mean) * factor + bias
-            weights = known(w).astype(np.float64).reshape(w.shape[0], -1)
+            shift = (
+                (require_constant(conv_bias).astype(np.float64) if conv_bias else 0) - mean
+            ) * factor + bias
+            weights = require_constant(w).astype(np.float64).reshape(w.shape[0], -1)
             scaled = weights * factor.reshape(-1, 1)
-        if _holds(w.dtype, scaled) and _holds(x.dtype, shift) and _keeps_range(weights, scaled):
+        if (
+            _is_representable(w.dtype, scaled)
+            and _is_representable(x.dtype, shift)
+            and _stays_in_f16_range(weights, scaled)
+        ):
             return convolution(node, x, w.like(scaled.reshape(w.shape)), x.like(shift))
-    return _normalize(node, convolution(node, x, w, given), parameters)[0]
+    return _normalize(node, convolution(node, x, w, conv_bias), parameters)[0]
 
 
-def _holds(dtype: DType, values: Array) -> bool:
-    """Whether a type holds the values as well as the arithmetic on them would: in f32 or wider."""
+def _is_representable(dtype: DType, values: Array) -> bool:
+    """Return whether a type holds the values as exactly as its arithmetic, in f32 or wider, does."""
     if not dtype.is_float or not np.isfinite(values).all():
         return False
     return bool(
@@ -123,9 +134,10 @@ def _holds(dtype: DType, values: Array) -> bool:
     )
 
 
-def _keeps_range(weights: Array, scaled: Array) -> bool:
-    """Whether no filter leaves the normal range of f16, to which a lower precision may round it."""
+def _stays_in_f16_range(weights: Array, scaled: Array) -> bool:
+    """Return whether scaling leaves each filter in f16's normal range, to which it may be rounded."""
     before, after = (np.abs(filters).max(axis=1) for filters in (weights, scaled))
     least, greatest = float(f16.finfo.smallest_normal), f16.limits[1]
-    sinks = (after > 0) & (after < np.minimum(before / 2, least))
-    return not (sinks | (after > np.maximum(before, greatest))).any()
+    underflows = (after > 0) & (after < np.minimum(before / 2, least))
+    overflows = after > np.maximum(before, greatest)
+    return not (underflows | overflows).any()

@@ -1,33 +1,32 @@
-"""Control flow that is decided while importing: branches are chosen, and loops unrolled."""
+"""Control flow is resolved at import time: an If takes one branch, and loops are unrolled."""
 
 from collections.abc import Sequence
 
 from mixr.dtypes import i1, i64
-from mixr.frontend.onnx.nodes import Node, imports, known
+from mixr.frontend.onnx.nodes import Node, imports, require_constant
 from mixr.frontend.onnx.tensors import Tensor
 from mixr.support.errors import Error
 
-MAX_TRIPS = 1024
+MAX_TRIP_COUNT = 1024
 
 
 @imports("If")
 def _if(node: Node) -> list[Tensor]:
-    return node.import_subgraph(
-        node.require("then_branch" if known(node[0]).any() else "else_branch"), [], 1
-    )
+    branch = "then_branch" if require_constant(node[0]).any() else "else_branch"
+    return node.import_subgraph(node.require(branch), [], 1)
 
 
-def _stacked(steps: Sequence[Tensor], axis: int) -> Tensor:
-    return (
-        steps[0]
-        .builder.op("concat", *(x.reshape(1, *x.shape) for x in steps), axis=0)
-        .move_axis(0, axis)
-    )
+def _stack(tensors: Sequence[Tensor], axis: int) -> Tensor:
+    """Join tensors of one shape along a new axis, as `np.stack` does."""
+    slices = [x.reshape(1, *x.shape) for x in tensors]
+    return tensors[0].builder.op("concat", *slices, axis=0).move_axis(0, axis)
 
 
-def _check_trips(count: int) -> None:
-    if not 0 < count <= MAX_TRIPS:
-        raise Error(f"only loops of 1 to {MAX_TRIPS} trips are supported, since they are unrolled")
+def _check_trip_count(count: int) -> None:
+    if not 0 < count <= MAX_TRIP_COUNT:
+        raise Error(
+            f"only loops of 1 to {MAX_TRIP_COUNT} trips are supported, since they are unrolled"
+        )
 
 
 @imports("Scan")
@@ -38,39 +37,48 @@ def _scan(node: Node) -> list[Tensor]:
     if not 0 < count <= len(node.inputs):
         raise Error(f"it cannot scan {count} of its {len(node.inputs)} inputs")
     state, scanned = node.tensors[:-count], node.tensors[-count:]
-    scanned = [
-        x.move_axis(axis, 0) for x, axis in zip(scanned, node.get("scan_input_axes", [0] * count))
-    ]
-    _check_trips(trips := scanned[0].shape[0])
-    steps = []
-    for trip in range(trips):
-        at = [
-            trips - 1 - trip if back else trip
-            for back in node.get("scan_input_directions", [0] * count)
-        ]
-        slices = [x.take(0, range(i, i + 1)).reshape(*x.shape[1:]) for x, i in zip(scanned, at)]
-        results = node.import_subgraph(node.require("body"), state + slices, trips - trip)
+    input_axes = node.get("scan_input_axes", [0] * count)
+    scanned = [x.move_axis(axis, 0) for x, axis in zip(scanned, input_axes)]
+    trip_count = scanned[0].shape[0]
+    _check_trip_count(trip_count)
+
+    scan_outputs = []
+    for trip in range(trip_count):
+        slices = []
+        for x, is_reversed in zip(scanned, node.get("scan_input_directions", [0] * count)):
+            i = trip_count - 1 - trip if is_reversed else trip
+            slices.append(x.take(0, range(i, i + 1)).reshape(*x.shape[1:]))
+        results = node.import_subgraph(node.require("body"), state + slices, trip_count - trip)
         state = results[: len(state)]
-        steps.append(results[len(state) :])
-    zeros = [0] * len(steps[0])
-    outputs = zip(
-        zip(*steps), node.get("scan_output_axes", zeros), node.get("scan_output_directions", zeros)
-    )
-    return state + [_stacked(parts[:: -1 if back else 1], axis) for parts, axis, back in outputs]
+        scan_outputs.append(results[len(state) :])
+
+    zeros = [0] * len(scan_outputs[0])
+    axes = node.get("scan_output_axes", zeros)
+    directions = node.get("scan_output_directions", zeros)
+    return state + [
+        _stack(slices[::-1] if is_reversed else slices, axis)
+        for slices, axis, is_reversed in zip(zip(*scan_outputs), axes, directions)
+    ]
 
 
 @imports("Loop")
 def _loop(node: Node) -> list[Tensor]:
-    limit, going = node.optional(0), node.optional(1) or node.builder.constant(True, i1)
-    trips = int(known(limit).reshape(-1)[0]) if limit else MAX_TRIPS + 1
-    state, steps = [node[i] for i in range(2, len(node.inputs))], []
-    while len(steps) < trips and (node.optional(1) is None or known(going).any()):
-        _check_trips(len(steps) + 1)
-        given = [node.builder.constant(len(steps), i64), going, *state]
-        left = trips - len(steps) if trips <= MAX_TRIPS else 1
-        going, *results = node.import_subgraph(node.require("body"), given, left)
+    limit = node.optional(0)
+    trip_count = int(require_constant(limit).reshape(-1)[0]) if limit else MAX_TRIP_COUNT + 1
+    has_condition = node.optional(1) is not None
+    condition = node.optional(1) or node.builder.constant(True, i1)
+    state = [node[i] for i in range(2, len(node.inputs))]
+
+    scan_outputs = []
+    for trip in range(trip_count):
+        if has_condition and not require_constant(condition).any():
+            break
+        _check_trip_count(trip + 1)
+        arguments = [node.builder.constant(trip, i64), condition, *state]
+        remaining = trip_count - trip if trip_count <= MAX_TRIP_COUNT else 1
+        condition, *results = node.import_subgraph(node.require("body"), arguments, remaining)
         state = results[: len(state)]
-        steps.append(results[len(state) :])
+        scan_outputs.append(results[len(state) :])
     if len(node.outputs) > len(state):
-        _check_trips(len(steps))
-    return state + [_stacked(parts, 0) for parts in zip(*steps)]
+        _check_trip_count(len(scan_outputs))
+    return state + [_stack(slices, 0) for slices in zip(*scan_outputs)]

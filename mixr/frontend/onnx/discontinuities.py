@@ -1,6 +1,7 @@
-"""Find the values of a graph whose last bit can decide a comparison, a floor or the like.
+"""Find the values of a graph that feed a discontinuous op, such as a comparison or a floor.
 
-The operator that makes such a value is imported with no shortcut, and rounds only its result.
+The last bit of such a value can change a result by a whole step. So the operator that makes it is
+imported with no algebraic shortcut, and rounds only its result.
 """
 
 from onnx import GraphProto, NodeProto, TensorProto
@@ -13,12 +14,12 @@ DISCONTINUOUS = {
     "QuantizeLinear", "Round", "Shrink", "Sign", "ThresholdedRelu", "TopK",
 }  # fmt: skip
 FLOATS = TensorProto.FLOAT16, TensorProto.BFLOAT16, TensorProto.FLOAT, TensorProto.DOUBLE
-PRODUCTS = {"Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul", "Shape", "Size"}
-"""These pass on no last bit: they sum in an order of their own, or read no elements."""
+ENDS_PROPAGATION = {"Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul", "Shape", "Size"}
+"""These operators preserve no last bit: they sum in an order of their own, or read no elements."""
 
 
 def _is_discontinuous(node: NodeProto) -> bool:
-    """A function or a subgraph is taken to be."""
+    """Return whether a node may be discontinuous. One with a function or a subgraph may be."""
     if node.domain not in ("", "ai.onnx") or any(a.HasField("g") for a in node.attribute):
         return True
     if node.op_type == "Cast":
@@ -26,10 +27,11 @@ def _is_discontinuous(node: NodeProto) -> bool:
     return node.op_type in DISCONTINUOUS or (node.op_type == "MaxPool" and len(node.output) > 1)
 
 
-def find_decisive_names(graph: GraphProto) -> set[str]:
+def find_discontinuity_inputs(graph: GraphProto) -> set[str]:
+    """Return the names of the values that reach a discontinuous node, directly or not."""
     names = set[str]()
     for node in reversed(graph.node):
-        passes_on = node.op_type not in PRODUCTS and not names.isdisjoint(node.output)
-        if passes_on or _is_discontinuous(node):
+        propagates = node.op_type not in ENDS_PROPAGATION and not names.isdisjoint(node.output)
+        if propagates or _is_discontinuous(node):
             names.update(name for inner in walk_nodes([node]) for name in inner.input if name)
     return names

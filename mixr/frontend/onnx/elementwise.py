@@ -1,4 +1,4 @@
-"""Elementwise operators."""
+"""These importers handle the elementwise operators and casts."""
 
 import math
 import operator
@@ -7,8 +7,8 @@ from functools import reduce
 
 from mixr.dtypes import DType, f32, f64, i1, i64
 from mixr.frontend.onnx.model import dtype_for
-from mixr.frontend.onnx.nodes import IMPORTERS, Node, imports, known
-from mixr.frontend.onnx.tensors import Tensor, widened
+from mixr.frontend.onnx.nodes import IMPORTERS, Node, imports, require_constant
+from mixr.frontend.onnx.tensors import Tensor, widen_to_f32
 from mixr.support.errors import Error
 
 SAME_NAMES = "Abs Neg Ceil Floor Exp Log Sqrt Tanh Erf Sigmoid Relu Sin Cos Atan Log1p Expm1"
@@ -24,25 +24,27 @@ PAIRWISE: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 }  # fmt: skip
 
 
-HUGE = 1e9
+LARGE_ARGUMENT = 1e9
 """Above this, x^2 + 1 is x^2 in f64."""
 
 
-def _signed_like(size: Tensor, x: Tensor) -> Tensor:
-    """An odd function of `x` from its size. A zero keeps its sign."""
-    return (x < 0).select(size.op("neg"), (x > 0).select(size, x))
+def _copy_sign(magnitude: Tensor, x: Tensor) -> Tensor:
+    """Give `magnitude` the sign of `x`, as an odd function needs. A zero keeps its own sign."""
+    return (x < 0).select(magnitude.op("neg"), (x > 0).select(magnitude, x))
 
 
 def _half_exp(x: Tensor) -> Tensor:
-    """exp(x) / 2, which is finite for a little longer than exp(x)."""
+    """Return exp(x) / 2, which is finite for slightly larger x than exp(x) is."""
     root = (x / 2).op("exp")
     return root * (root / 2)
 
 
 def _sinh(x: Tensor) -> Tensor:
-    size = x.op("abs")
-    grown = size.op("expm1")
-    return _signed_like((size > 700).select(_half_exp(size), (grown + grown / (grown + 1)) / 2), x)
+    magnitude = x.op("abs")
+    grown = magnitude.op("expm1")
+    return _copy_sign(
+        (magnitude > 700).select(_half_exp(magnitude), (grown + grown / (grown + 1)) / 2), x
+    )
 
 
 def _cosh(x: Tensor) -> Tensor:
@@ -51,14 +53,18 @@ def _cosh(x: Tensor) -> Tensor:
 
 
 def _asinh(x: Tensor) -> Tensor:
-    size = x.op("abs")
-    near = (size + size * size / (1 + (1 + size * size).op("sqrt"))).op("log1p")
-    return _signed_like((size > HUGE).select(size.op("log") + math.log(2), near), x)
+    magnitude = x.op("abs")
+    near = (magnitude + magnitude * magnitude / (1 + (1 + magnitude * magnitude).op("sqrt"))).op(
+        "log1p"
+    )
+    return _copy_sign(
+        (magnitude > LARGE_ARGUMENT).select(magnitude.op("log") + math.log(2), near), x
+    )
 
 
 def _acosh(x: Tensor) -> Tensor:
     near = (x - 1 + (x - 1).op("sqrt") * (x + 1).op("sqrt")).op("log1p")
-    return (x > HUGE).select(x.op("log") + math.log(2), near)
+    return (x > LARGE_ARGUMENT).select(x.op("log") + math.log(2), near)
 
 
 # Each is computed in f64, so that the steps lose nothing that the result can show.
@@ -89,8 +95,11 @@ IMPORTERS.update(
 
 
 def cast(node: Node, x: Tensor, to: DType) -> Tensor:
+    """Convert `x` by the rules of ONNX's Cast, with the node's `saturate` and `round_mode`."""
     if to.name == "f8E8M0FNU" and x.dtype is not to:
-        return _power_of_two(x, node.get("round_mode", "up"), bool(node.get("saturate", 1)), to)
+        return _round_to_power_of_two(
+            x, node.get("round_mode", "up"), bool(node.get("saturate", 1)), to
+        )
     if to.is_float and to.bits == 8 and node.get("saturate", 1) and x.dtype is not to:
         x = x.to(f64 if x.dtype.bits > 32 else f32).op("max", to.limits[0]).op("min", to.limits[1])
     if x.dtype.is_float and not to.is_float and 1 < to.bits < 8:
@@ -99,20 +108,21 @@ def cast(node: Node, x: Tensor, to: DType) -> Tensor:
     return x.to(to)
 
 
-def _power_of_two(x: Tensor, rounding: str, saturate: bool, to: DType) -> Tensor:
-    size = x.to(f64).op("abs")
+def _round_to_power_of_two(x: Tensor, rounding: str, saturate: bool, to: DType) -> Tensor:
+    """Round a magnitude to the E8M0 scale type, by a carry into its exponent bits."""
+    magnitude = x.to(f64).op("abs")
     carry = {"up": 2**52 - 1, "nearest": 2**51, "down": 0}[rounding]
-    power = ((size.op("bit_cast", dtype=i64) + carry) & -(2**52)).op("bit_cast", dtype=f64)
+    power = ((magnitude.op("bit_cast", dtype=i64) + carry) & -(2**52)).op("bit_cast", dtype=f64)
     power = power.op("max", to.limits[0]).op("min", to.limits[1] if saturate else math.inf)
-    return (size < math.inf).select(power, math.nan).to(to)
+    return (magnitude < math.inf).select(power, math.nan).to(to)
 
 
 @imports("Sum", "Mean")
 def _sum(node: Node) -> Tensor:
-    """A partial sum of 16-bit floats may overflow where the result does not."""
+    """Add in f32, since a partial sum of 16-bit floats may overflow where the result does not."""
     if node.op_type == "Sum" and len(node.inputs) <= 2:
         return reduce(operator.add, node.tensors)
-    total = reduce(operator.add, map(widened, node.tensors))
+    total = reduce(operator.add, map(widen_to_f32, node.tensors))
     return (total / len(node.inputs) if node.op_type == "Mean" else total).to(node[0].dtype)
 
 
@@ -126,7 +136,10 @@ def _bit_shift(node: Node) -> Tensor:
 @imports("Sign")
 def _sign(node: Node) -> Tensor:
     x = node[0]
-    return (x > 0).select(1, x if x.dtype.is_unsigned else (x < 0).select(-1, x.op("abs")))
+    is_positive = x > 0
+    if x.dtype.is_unsigned:
+        return is_positive.select(1, x)
+    return is_positive.select(1, (x < 0).select(-1, x.op("abs")))
 
 
 @imports("IsInf")
@@ -139,9 +152,7 @@ def _is_inf(node: Node) -> Tensor:
 @imports("Pow")
 def _pow(node: Node) -> Tensor:
     x, y = node[0], node[1]
-    if x.dtype is y.dtype or (
-        y.data is not None and (y.to(x.dtype).to(y.dtype).equals(y).data).all()
-    ):  # pyright: ignore
+    if x.dtype is y.dtype or _converts_exactly(y, x.dtype):
         return x.op("pow", y.to(x.dtype))
     wide = f64 if x.dtype.is_float or y.dtype.is_float else i64
     power = x.to(wide).op("pow", y.to(wide))
@@ -151,15 +162,23 @@ def _pow(node: Node) -> Tensor:
     return power.to(x.dtype)
 
 
+def _converts_exactly(x: Tensor, dtype: DType) -> bool:
+    """Return whether `x` is a constant whose every element `dtype` holds."""
+    if x.data is None:
+        return False
+    survives = x.to(dtype).to(x.dtype).equals(x)
+    return bool(survives.data.all())
+
+
 @imports("Mod")
 def _mod(node: Node) -> Tensor:
     a, b = node[0], node[1]
-    rest = a.op("fmod", b)
+    remainder = a.op("fmod", b)
     if node.get("fmod", 0) or a.dtype.is_unsigned:
-        return rest
+        return remainder
     if a.dtype.is_float:
-        rest = rest.equals(0).select((b < 0).select(-0.0, b.like(0.0)), rest)
-    return (((rest < 0) ^ (b < 0)) & ~rest.equals(0)).select(rest + b, rest)
+        remainder = remainder.equals(0).select((b < 0).select(-0.0, b.like(0.0)), remainder)
+    return (((remainder < 0) ^ (b < 0)) & ~remainder.equals(0)).select(remainder + b, remainder)
 
 
 @imports("Clip")
@@ -176,7 +195,11 @@ def _clip(node: Node) -> Tensor:
 @imports("Dropout")
 def _dropout(node: Node) -> list[Tensor]:
     training, ratio = node.optional(2), node.optional(1)
-    if training and known(training).any() and (ratio is None or known(ratio).any()):
+    if (
+        training
+        and require_constant(training).any()
+        and (ratio is None or require_constant(ratio).any())
+    ):
         raise Error("random dropout in training mode is not supported")
     mask = node.builder.constant(1, i1 if node.opset >= 10 else node[0].dtype)
     return [node[0], mask.broadcast(node[0].shape)]

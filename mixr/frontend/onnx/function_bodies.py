@@ -1,4 +1,4 @@
-"""The operators that are read by inlining the function that ONNX defines them with.
+"""An operator without an importer is imported by inlining the function body that ONNX gives it.
 
 An operator rounds once, but its function rounds each step and each constant to the input's type.
 So a function of 16-bit floats is inlined in f32, and its results are rounded.
@@ -16,26 +16,26 @@ from onnx import AttributeProto, FunctionProto, NodeProto, helper
 from mixr.dtypes import DType, f32
 from mixr.frontend.onnx.matmuls import matmul
 from mixr.frontend.onnx.model import element_type_of
-from mixr.frontend.onnx.nodes import IMPORTERS, Importer, Node, known, rounds_each_step
-from mixr.frontend.onnx.tensors import Tensor, widened
+from mixr.frontend.onnx.nodes import IMPORTERS, Importer, Node, require_constant, rounds_each_step
+from mixr.frontend.onnx.tensors import Tensor, widen_to_f32
 from mixr.support.errors import Error
 
 ATTENTIONS = {"Attention", "FlexAttention"}
-NARROW = {"CausalConvWithState", "CenterCropPad", "GroupedMatMul", "LinearAttention"}
+KEEP_TYPES = {"CausalConvWithState", "CenterCropPad", "GroupedMatMul", "LinearAttention"}
 """These keep their types for the tensor cores or for narrow copies, and widen what needs it."""
-FAST = {"Gelu", "RotaryEmbedding", "SwiGLU"}
+KEEP_TYPES_IF_FUSED = {"Gelu", "RotaryEmbedding", "SwiGLU"}
 """These keep their types, which select a chip's fast instructions, if their steps stay in f32."""
 
 
 @dataclass(frozen=True)
-class Call:
-    """One use of such an operator, ready to inline."""
+class FunctionCall:
+    """A call is one use of such an operator, ready to inline."""
 
     function: FunctionProto
     inputs: Sequence[Tensor | None]
     attributes: Mapping[str, AttributeProto]
     result_types: Sequence[DType | None]
-    """What each result is rounded to, if it is."""
+    """Each result is rounded to its type here, unless that is None."""
     importers: Mapping[str, Importer] = field(default_factory=dict)
     """These take the place of the usual ones inside the function."""
 
@@ -45,8 +45,9 @@ def prepare_call(
     node: NodeProto,
     attributes: Mapping[str, AttributeProto],
     inputs: Sequence[Tensor | None],
-    is_decisive: bool,
-) -> Call:
+    feeds_discontinuity: bool,
+) -> FunctionCall:
+    """Choose the function body for a node, and the types in which it computes."""
     if schema is None or not (schema.has_function or schema.has_context_dependent_function):
         raise Error(f"it needs the operator {node.op_type}, which is not supported")
     narrow = {
@@ -57,15 +58,15 @@ def prepare_call(
     importers = {}
     if node.op_type in ATTENTIONS:
         if (query := next(iter(inputs), None)) and schema.inputs[0].type_str in narrow:
-            importers = _attention_importers(_scale_of(query, attributes))
+            importers = _make_attention_importers(_scale_of(query, attributes))
             attributes = {**attributes, "scale": helper.make_attribute("scale", 1.0)}
-    elif node.op_type not in NARROW and (
-        node.op_type not in FAST or rounds_each_step(inputs, is_decisive)
+    elif node.op_type not in KEEP_TYPES and (
+        node.op_type not in KEEP_TYPES_IF_FUSED or rounds_each_step(inputs, feeds_discontinuity)
     ):
-        inputs = [x and widened(x) for x in inputs]
+        inputs = [widen_to_f32(x) if x else None for x in inputs]
     defaults = {n: a.default_value for n, a in schema.attributes.items() if a.default_value.type}
-    return Call(
-        _function_of(schema, node, attributes, inputs),
+    return FunctionCall(
+        _get_function_body(schema, node, attributes, inputs),
         inputs,
         defaults | dict(attributes),
         [narrow.get(formal.type_str) for formal in schema.outputs],
@@ -74,13 +75,14 @@ def prepare_call(
 
 
 def _scale_of(query: Tensor, attributes: Mapping[str, AttributeProto]) -> float:
+    """Return the factor of an attention's scores, which defaults to 1 / sqrt(head_dim)."""
     if "scale" in attributes:
         return attributes["scale"].f
     heads = attributes["q_num_heads"].i if query.rank == 3 and "q_num_heads" in attributes else 1
     return 1 / math.sqrt(max(query.shape[-1] // heads, 1))
 
 
-def _attention_importers(scale: float) -> dict[str, Importer]:
+def _make_attention_importers(scale: float) -> dict[str, Importer]:
     """Keep a 16-bit attention in f32 from its first product to its second.
 
     ONNX's function multiplies Q and K by a rounded root of the scale. It is given a scale of 1, and
@@ -98,30 +100,34 @@ def _attention_importers(scale: float) -> dict[str, Importer]:
         assert isinstance(result, Tensor)
         if x.dtype is not f32 or not result.dtype.is_float or result.dtype.bits != 16:
             return result
-        is_exact = result.data is not None and (known(result) == known(x)).all()
+        is_exact = (
+            result.data is not None and (require_constant(result) == require_constant(x)).all()
+        )
         return result if is_exact else x
 
-    def promoting(combine: Callable[[Tensor, Tensor], Tensor]) -> Importer:
+    def make_promoting_importer(combine: Callable[[Tensor, Tensor], Tensor]) -> Importer:
         def run(node: Node) -> Tensor:
             a, b = node.tensors
             if combine is operator.mul and b.data is not None and not b.rank and b.data == 1:
                 return a
-            return combine(a, b) if a.dtype is b.dtype else combine(widened(a), widened(b))
+            return (
+                combine(a, b) if a.dtype is b.dtype else combine(widen_to_f32(a), widen_to_f32(b))
+            )
 
         return run
 
     arithmetic = {"Add": operator.add, "Mul": operator.mul, "Div": operator.truediv}
-    importers = {name: promoting(combine) for name, combine in arithmetic.items()}
+    importers = {name: make_promoting_importer(combine) for name, combine in arithmetic.items()}
     return importers | {"MatMul": multiply_matrices, "Cast": cast}
 
 
-def _function_of(
+def _get_function_body(
     schema: Any,
     node: NodeProto,
     attributes: Mapping[str, AttributeProto],
     inputs: Sequence[Tensor | None],
 ) -> FunctionProto:
-    """The newest of the operator's functions, as those are the most exact."""
+    """Return the newest of the operator's function bodies, which is the most exact."""
     fixed, varying = (
         schema.function_opset_versions,
         schema.context_dependent_function_opset_versions,
@@ -143,8 +149,8 @@ def _function_of(
         body = FunctionProto.FromString(
             schema.get_context_dependent_function_with_opset_version(version, *serialized)
         )
-    except Exception as fault:  # The onnx package raises its own kinds from C++.
-        raise Error(f"ONNX gives no definition for these inputs: {fault}") from None
+    except Exception as error:  # The onnx package raises its own kinds from C++.
+        raise Error(f"ONNX gives no definition for these inputs: {error}") from None
     if not body.node:
         raise Error("ONNX gives no definition for these inputs and attributes")
     return body

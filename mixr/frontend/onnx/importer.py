@@ -1,4 +1,4 @@
-"""Walk a model's graph, inlining functions, and build one migraphx function."""
+"""Walk a model's graph, inline its functions, and build one `migraphx` function."""
 
 from collections import ChainMap
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -15,20 +15,20 @@ from mixr.dialects import products, signature
 from mixr.dialects.migraphx import ContractionOp, shaped
 from mixr.dtypes import i1
 from mixr.frontend.onnx.batch_norms import CONV_BATCH_NORM, pair_batch_norms
-from mixr.frontend.onnx.discontinuities import find_decisive_names
+from mixr.frontend.onnx.discontinuities import find_discontinuity_inputs
 from mixr.frontend.onnx.function_bodies import prepare_call
 from mixr.frontend.onnx.model import OLDEST_OPSET, Model, opsets_of, walk_nodes
 from mixr.frontend.onnx.node_names import find_kept_nodes, name_of
 from mixr.frontend.onnx.nodes import IMPORTERS, Importer, Node, NotConstant
 from mixr.frontend.onnx.projections import merge_projections
-from mixr.frontend.onnx.tensors import Network, Tensor
+from mixr.frontend.onnx.tensors import Tensor, TensorBuilder
 from mixr.reference.arrays import Array
 from mixr.support import limits
 from mixr.support.errors import Error
 
-INVALID = ValueError, LookupError, TypeError, AttributeError, ArithmeticError
-"""What an importer meets in a node that breaks its operator's rules."""
-MAX_KNOWN_ELEMENTS = 64
+INVALID_NODE_ERRORS = ValueError, LookupError, TypeError, AttributeError, ArithmeticError
+"""An importer raises one of these on a node that breaks its operator's rules."""
+MAX_SHAPE_INPUT_ELEMENTS = 64
 """An input this small may decide a shape. The program is then compiled for each of its values."""
 
 
@@ -41,15 +41,17 @@ class NeedsValues(Exception):
 
 @dataclass(frozen=True)
 class _Scope:
+    """A scope holds what the nodes of one graph, or of one inlined function, can refer to."""
+
     values: ChainMap[str, Tensor]
     opsets: Mapping[str, int]
     attributes: Mapping[str, AttributeProto]
-    """Those of the function being inlined."""
+    """These are the attributes of the call that is being inlined."""
     depth: int = 0
     absent: frozenset[str] = frozenset()
-    """The function's optional inputs that its caller left out."""
+    """These are the function's optional inputs that its caller left out."""
     importers: Mapping[str, Importer] = field(default_factory=dict)
-    """Those that take the place of the usual ones in this function, but not in its subgraphs."""
+    """These replace the usual importers in this function, but not in its subgraphs."""
 
 
 def import_model(
@@ -58,17 +60,17 @@ def import_model(
     values: Mapping[str, Array],
     keep: Collection[str] = (),
 ) -> tuple[FuncOp, list[Array]]:
-    """The function, in a module of its own, and the flat weights that are its last arguments.
+    """Return a model's function, in a module of its own, and the flat weights that it takes last.
 
-    Every input is an argument, even one that `values` makes a constant. The products of the nodes
-    in `keep` are marked to stay in f32.
+    Every input is an argument, even one that `values` makes a constant. The contractions of the
+    nodes in `keep` are marked to stay in f32.
     """
     try:
-        _refuse_excess(model)
+        _check_inlined_size(model)
         _refuse_unsupported(model)
-        return _imported(model, shapes, values, find_kept_nodes(model, keep))
-    except Error as fault:
-        raise fault.at(model.name) from None
+        return _build_function(model, shapes, values, find_kept_nodes(model, keep))
+    except Error as error:
+        raise error.at(model.name) from None
 
 
 def import_with_value_callback(
@@ -77,7 +79,7 @@ def import_with_value_callback(
     value_of: Callable[[str], Array],
     keep: Collection[str] = (),
 ) -> tuple[FuncOp, list[Array]]:
-    """The same, with `value_of` each input that turns out to decide a shape."""
+    """Import a model, and call `value_of` for each input that turns out to decide a shape."""
     values: dict[str, Array] = {}
     while True:
         try:
@@ -87,52 +89,54 @@ def import_with_value_callback(
         values |= {name: value_of(name) for name in names}
 
 
-def _imported(
+def _build_function(
     model: Model, shapes: Mapping[str, Sequence[int]], values: Mapping[str, Array], keep: set[str]
 ) -> tuple[FuncOp, list[Array]]:
-    net, inputs = Network(), model.inputs
-    arguments = {each.name: net.argument(shapes[each.name], each.dtype) for each in inputs}
-    decisive = find_decisive_names(model.graph)
-    graph = pair_batch_norms(model.graph, model.weights, decisive)
+    builder, inputs = TensorBuilder(), model.inputs
+    arguments = {each.name: builder.argument(shapes[each.name], each.dtype) for each in inputs}
+    discontinuity_inputs = find_discontinuity_inputs(model.graph)
+    graph = pair_batch_norms(model.graph, model.weights, discontinuity_inputs)
     constants = {
-        name: net.constant(array) for name, array in (model.weights | dict(values)).items()
+        name: builder.constant(array) for name, array in (model.weights | dict(values)).items()
     }
     input_names = {t.value: name for name, t in arguments.items() if t.value}
-    importer = _Importer(model, net, input_names, decisive)
-    results = importer.graph(graph, [], _Scope(ChainMap(arguments | constants), model.opsets, {}))
+    importer = _GraphImporter(model, builder, input_names, discontinuity_inputs)
+    results = importer.import_graph(
+        graph, [], _Scope(ChainMap(arguments | constants), model.opsets, {})
+    )
 
-    module = net.g.module("main_graph", [net.value_of(tensor) for tensor in results])
+    module = builder.graph.module("main_graph", [builder.value_of(tensor) for tensor in results])
     function = module.body.block.first_op
     assert isinstance(function, FuncOp)
     products.keep_named(function, keep)
-    merge_projections(function, net)
+    merge_projections(function, builder)
     tensors = [*arguments.values(), *results]
     booleans = [i for i, tensor in enumerate(tensors) if tensor.dtype is i1]
     signature.describe(function, list(arguments), [each.name for each in graph.output], booleans)
-    return function, signature.drop_unused_weights(function, net.weights)
+    return function, signature.drop_unused_weights(function, builder.weights)
 
 
-def _domain(node: NodeProto) -> str:
+def _domain_of(node: NodeProto) -> str:
     return "" if node.domain == "ai.onnx" else node.domain
 
 
-def _label(node: NodeProto) -> str:
+def _label_of(node: NodeProto) -> str:
     return f"node '{name_of(node)}'"
 
 
-def _title(node: NodeProto) -> str:
-    return f"{node.op_type.replace(CONV_BATCH_NORM, 'Conv')} {_label(node)}"
+def _title_of(node: NodeProto) -> str:
+    return f"{node.op_type.replace(CONV_BATCH_NORM, 'Conv')} {_label_of(node)}"
 
 
-def _schema(node: NodeProto, opsets: Mapping[str, int]) -> Any:
+def _find_schema(node: NodeProto, opsets: Mapping[str, int]) -> Any:
     try:
-        return onnx.defs.get_schema(node.op_type, opsets.get(_domain(node), 1), _domain(node))
+        return onnx.defs.get_schema(node.op_type, opsets.get(_domain_of(node), 1), _domain_of(node))
     except (onnx.defs.SchemaError, TypeError):  # A name that is not UTF-8 comes as bytes.
         return None
 
 
-def _refuse_excess(model: Model) -> None:
-    """Functions that call functions can stand for any number of nodes."""
+def _check_inlined_size(model: Model) -> None:
+    """Refuse a model that is too large once inlined. Nested functions multiply its nodes."""
     sizes: dict[Any, int] = {}
 
     def size(nodes: Sequence[NodeProto], depth: int) -> int:
@@ -150,99 +154,110 @@ def _refuse_excess(model: Model) -> None:
 
 
 def _refuse_unsupported(model: Model) -> None:
-    """Lists every operator that is missing, each with one of its nodes."""
+    """Raise one error that lists every unsupported operator, each with one of its nodes."""
     missing: dict[str, str] = {}
     bodies = [(model.graph.node, model.opsets)]
-    bodies += [(f.node, model.opsets | opsets_of(f)) for f in model.functions.values()]
+    bodies += [
+        (f.node, model.opsets | model.function_opsets[key]) for key, f in model.functions.items()
+    ]
     for node, opsets in ((node, opsets) for nodes, opsets in bodies for node in walk_nodes(nodes)):
-        domain = _domain(node)
+        domain = _domain_of(node)
         if (node.domain, node.op_type, node.overload) in model.functions:
             continue
         if domain or node.op_type not in IMPORTERS:
-            schema = _schema(node, opsets)
+            schema = _find_schema(node, opsets)
             if not schema or not (schema.has_function or schema.has_context_dependent_function):
-                missing.setdefault(f"{domain}.{node.op_type}".lstrip("."), _label(node))
+                missing.setdefault(f"{domain}.{node.op_type}".lstrip("."), _label_of(node))
         elif opsets.get("", 0) < OLDEST_OPSET and any(
             a.name == "broadcast" for a in node.attribute
         ):
-            missing.setdefault(f"{node.op_type} before opset {OLDEST_OPSET}", _label(node))
+            missing.setdefault(f"{node.op_type} before opset {OLDEST_OPSET}", _label_of(node))
     if missing:
         listed = ", ".join(f"{op} ({node})" for op, node in missing.items())
         raise Error(f"these operators are not supported: {listed}")
 
 
-class _Importer:
-    def __init__(
-        self, model: Model, net: Network, input_names: dict[SSAValue, str], decisive: set[str]
-    ):
-        self.model, self.net, self.input_names = model, net, input_names
-        self.decisive = decisive
-        self.is_decisive = False
-        """That of the model's own node, which holds for its functions and subgraphs too."""
-        self.count = 0
-        """Of the nodes so far. One in a loop or a function counts each time."""
+class _GraphImporter:
+    """The graph importer hands each node to its operator's importer, or inlines its function."""
 
-    def graph(self, graph: GraphProto, inputs: Sequence[Tensor], outer: _Scope) -> list[Tensor]:
-        own = {t.name: self.net.constant(self.model.array(t)) for t in graph.initializer}
+    def __init__(
+        self,
+        model: Model,
+        builder: TensorBuilder,
+        input_names: dict[SSAValue, str],
+        discontinuity_inputs: set[str],
+    ):
+        self.model, self.builder, self.input_names = model, builder, input_names
+        self.discontinuity_inputs = discontinuity_inputs
+        self.feeds_discontinuity = False
+        """This is set for each top-level node, and holds in its functions and subgraphs too."""
+        self.count = 0
+        """This counts the nodes so far. One in a loop or a function counts each time."""
+
+    def import_graph(
+        self, graph: GraphProto, inputs: Sequence[Tensor], outer: _Scope
+    ) -> list[Tensor]:
+        own = {t.name: self.builder.constant(self.model.read_tensor(t)) for t in graph.initializer}
         own |= zip((value.name for value in graph.input), inputs)
         scope = replace(
             outer, values=outer.values.new_child(own), depth=outer.depth + 1, importers={}
         )
-        self._nodes(graph.node, scope)
-        return [self._value(value.name, scope) for value in graph.output]
+        self._import_nodes(graph.node, scope)
+        return [self._look_up(value.name, scope) for value in graph.output]
 
-    def _value(self, name: str, scope: _Scope) -> Tensor:
+    def _look_up(self, name: str, scope: _Scope) -> Tensor:
         if name not in scope.values:
             raise Error(f"the value '{name}' is used before anything makes it")
         return scope.values[name]
 
-    def _nodes(self, nodes: Sequence[NodeProto], scope: _Scope) -> None:
+    def _import_nodes(self, nodes: Sequence[NodeProto], scope: _Scope) -> None:
         limits.NESTING.check(scope.depth, "the model")
         self.count += len(nodes)
         limits.GRAPH_OPS.check(self.count, "the model")
         for node in nodes:
-            before = self.net.g.block.last_op
+            before = self.builder.graph.block.last_op
             if scope.depth == 1:
-                self.is_decisive = not self.decisive.isdisjoint(node.output)
+                self.feeds_discontinuity = not self.discontinuity_inputs.isdisjoint(node.output)
             try:
-                results = self._node(node, scope)
+                results = self._import_node(node, scope)
             except NotConstant as need:
-                raise self._needs(need.tensor, node) from None
-            except (Error, *INVALID) as fault:
+                raise self._explain_not_constant(need.tensor, node) from None
+            except (Error, *INVALID_NODE_ERRORS) as error:
                 if scope.depth > 1:  # The model's own node is the one to name.
                     raise
-                reason = fault.message if isinstance(fault, Error) else f"it is not valid ({fault})"
-                raise Error(f"{_title(node)}: {reason}") from None
+                reason = error.message if isinstance(error, Error) else f"it is not valid ({error})"
+                raise Error(f"{_title_of(node)}: {reason}") from None
             scope.values.update((name, x) for name, x in zip(node.output, results) if name and x)
-            self._place(node, before)
+            self._set_locations(node, before)
 
-    def _place(self, node: NodeProto, before: Operation | None) -> None:
-        """Mark the ops after `before` as this node's. The outermost node has the last word."""
-        text = f"{self.model.name}: {_title(node)}"
-        location, op = (
-            FileLineColLoc(StringAttr(text), IntAttr(0), IntAttr(0)),
-            self.net.g.block.last_op,
-        )
+    def _set_locations(self, node: NodeProto, before: Operation | None) -> None:
+        """Give the ops after `before` this node's location. An outer node overrides inner ones."""
+        text = f"{self.model.name}: {_title_of(node)}"
+        location = FileLineColLoc(StringAttr(text), IntAttr(0), IntAttr(0))
+        op = self.builder.graph.block.last_op
         while op is not None and op is not before:
             if isinstance(op, ContractionOp):
                 products.add_nodes(op, [name_of(node)])
-            op.location, op = location, op.prev_op
+            op.location = location
+            op = op.prev_op
 
-    def _needs(self, tensor: Tensor, node: NodeProto) -> Exception:
+    def _explain_not_constant(self, tensor: Tensor, node: NodeProto) -> Exception:
+        """Return NeedsValues if small inputs would make the tensor constant, and else an Error."""
         sources, stack = set[SSAValue](), [tensor.value]
         while stack:
             if (value := stack.pop()) is not None and value not in sources:
                 sources.add(value)
-                stack += value.owner.operands if isinstance(value.owner, Operation) else []
+                if isinstance(value.owner, Operation):
+                    stack += value.owner.operands
         inputs = {self.input_names[v]: v for v in sources if v in self.input_names}
-        large = [name for name, v in inputs.items() if shaped(v).count > MAX_KNOWN_ELEMENTS]
+        large = [name for name, v in inputs.items() if shaped(v).count > MAX_SHAPE_INPUT_ELEMENTS]
         if inputs and not large:
             return NeedsValues(set(inputs))
         cause = f"the data in '{large[0]}'" if large else "a large constant"
-        return Error(f"{_title(node)}: its shape or branch depends on {cause}")
+        return Error(f"{_title_of(node)}: its shape or branch depends on {cause}")
 
-    def _node(self, node: NodeProto, scope: _Scope) -> Sequence[Tensor | None]:
-        inputs = [self._input(name, scope) for name in node.input]
+    def _import_node(self, node: NodeProto, scope: _Scope) -> Sequence[Tensor | None]:
+        inputs = [self._look_up_input(name, scope) for name in node.input]
         given = {
             a.name: scope.attributes.get(a.ref_attr_name) if a.ref_attr_name else a
             for a in node.attribute
@@ -251,33 +266,38 @@ class _Importer:
         if function := self.model.functions.get((node.domain, node.op_type, node.overload)):
             defaults = {a.name: a for a in function.attribute_proto}
             return self._inline(function, inputs, defaults | attributes, scope, {})
-        if not _domain(node) and node.op_type in IMPORTERS:
-            _check_kinds(attributes, _schema(node, scope.opsets))
-            values = {name: self._attribute(a) for name, a in attributes.items()}
+        if not _domain_of(node) and node.op_type in IMPORTERS:
+            _check_attribute_types(attributes, _find_schema(node, scope.opsets))
+            values = {name: self._read_attribute(a) for name, a in attributes.items()}
 
-            def run(graph: GraphProto, arguments: Sequence[Tensor], runs: int) -> list[Tensor]:
-                before, results = self.count, self.graph(graph, arguments, scope)
+            def import_subgraph(
+                graph: GraphProto, arguments: Sequence[Tensor], runs: int
+            ) -> list[Tensor]:
+                before = self.count
+                results = self.import_graph(graph, arguments, scope)
                 limits.GRAPH_OPS.check(before + runs * (self.count - before), "the unrolled model")
                 return results
 
-            seen = Node(
-                self.net,
+            operator_node = Node(
+                self.builder,
                 node.op_type,
                 scope.opsets.get("", 1),
                 inputs,
                 values,
                 node.output,
-                run,
-                self.is_decisive,
+                import_subgraph,
+                self.feeds_discontinuity,
             )
-            results = scope.importers.get(node.op_type, IMPORTERS[node.op_type])(seen)
+            results = scope.importers.get(node.op_type, IMPORTERS[node.op_type])(operator_node)
             return [results] if isinstance(results, Tensor) else results
-        call = prepare_call(_schema(node, scope.opsets), node, attributes, inputs, self.is_decisive)
+        call = prepare_call(
+            _find_schema(node, scope.opsets), node, attributes, inputs, self.feeds_discontinuity
+        )
         results = self._inline(call.function, call.inputs, call.attributes, scope, call.importers)
         return [x.to(to) if x and to else x for x, to in zip(results, call.result_types)]
 
-    def _input(self, name: str, scope: _Scope) -> Tensor | None:
-        return None if not name or name in scope.absent else self._value(name, scope)
+    def _look_up_input(self, name: str, scope: _Scope) -> Tensor | None:
+        return None if not name or name in scope.absent else self._look_up(name, scope)
 
     def _inline(
         self,
@@ -297,17 +317,17 @@ class _Importer:
             absent,
             importers,
         )
-        self._nodes(function.node, scope)
+        self._import_nodes(function.node, scope)
         return [scope.values.get(name) for name in function.output]
 
-    def _attribute(self, attribute: AttributeProto) -> Any:
+    def _read_attribute(self, attribute: AttributeProto) -> Any:
         if attribute.type == AttributeProto.TENSOR:
-            return self.model.array(attribute.t)
+            return self.model.read_tensor(attribute.t)
         value = helper.get_attribute_value(attribute)
         return value.decode() if isinstance(value, bytes) else value
 
 
-def _check_kinds(attributes: Mapping[str, AttributeProto], schema: Any) -> None:
+def _check_attribute_types(attributes: Mapping[str, AttributeProto], schema: Any) -> None:
     declared = schema.attributes if schema and attributes else {}
     for name, given in attributes.items():
         if name in declared and given.type != (wanted := int(declared[name].type)):

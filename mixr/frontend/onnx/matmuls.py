@@ -1,24 +1,26 @@
-"""Matrix products."""
+"""These importers handle MatMul, Gemm and Einsum."""
 
 import math
 import re
 from collections import Counter
 
 from mixr.dtypes import DType
-from mixr.frontend.onnx.nodes import Node, find_biased_type, imports
-from mixr.frontend.onnx.tensors import Tensor, common_shape, counting, widened
+from mixr.frontend.onnx.nodes import Node, find_accumulator_type, imports
+from mixr.frontend.onnx.tensors import Tensor, arange, broadcast_shapes, widen_to_f32
 from mixr.support.errors import Error
 
 
 def matmul(a: Tensor, b: Tensor, dtype: DType | None = None) -> Tensor:
-    """By NumPy's rules for vectors and for batch axes."""
+    """Multiply matrices by NumPy's rules for vectors and for batch axes."""
     left = a.reshape(1, *a.shape) if a.rank == 1 else a
     right = b.reshape(*b.shape, 1) if b.rank == 1 else b
-    batch = common_shape(left.shape[:-2], right.shape[:-2])
+    batch = broadcast_shapes(left.shape[:-2], right.shape[:-2])
     if right.rank > 2:
         right = right.broadcast((*batch, *right.shape[-2:]))
     product = left.broadcast((*batch, *left.shape[-2:])).op("dot", right, dtype=dtype)
-    return product.reshape(*batch, *a.shape[-2:-1], *b.shape[-1:] * (b.rank > 1))
+    m = a.shape[-2:-1] if a.rank > 1 else ()
+    n = b.shape[-1:] if b.rank > 1 else ()
+    return product.reshape(*batch, *m, *n)
 
 
 imports("MatMul")(lambda node: matmul(node[0], node[1]))
@@ -26,24 +28,26 @@ imports("MatMul")(lambda node: matmul(node[0], node[1]))
 
 @imports("Gemm")
 def _gemm(node: Node) -> Tensor:
-    a, b = (
-        node[i].move_axis(-1, -2) if node.get(flag) else node[i]
-        for i, flag in enumerate(["transA", "transB"])
-    )
+    a = node[0].move_axis(-1, -2) if node.get("transA") else node[0]
+    b = node[1].move_axis(-1, -2) if node.get("transB") else node[1]
     alpha, beta, c = node.get("alpha", 1.0), node.get("beta", 1.0), node.optional(2)
     if not a.dtype.is_float and (alpha % 1 or beta % 1):
         raise Error("integers with a fractional alpha or beta are not supported")
     # A 16-bit float would round alpha and beta, and could overflow before they scale it down.
     is_scaled = alpha != 1 or beta not in (0, 1)
-    y = matmul(a, b, a.dtype.computed if is_scaled and a.dtype.is_float else find_biased_type(node))
-    y = y if alpha == 1 else y * alpha
+    dtype = a.dtype.computed if is_scaled and a.dtype.is_float else find_accumulator_type(node)
+    y = matmul(a, b, dtype)
+    if alpha != 1:
+        y *= alpha
     if c is not None and beta != 0:
-        c = c if y.dtype is a.dtype else widened(c)
-        y = y + (c if beta == 1 else c * beta)
+        if y.dtype is not a.dtype:
+            c = widen_to_f32(c)
+        y += c if beta == 1 else c * beta
     return y.to(a.dtype)
 
 
 Labelled = tuple[Tensor, str]
+"""An einsum operand is a tensor with one label for each axis."""
 
 
 @imports("Einsum")
@@ -51,66 +55,71 @@ def _einsum(node: Node) -> Tensor:
     """Operands are multiplied in turn. Each label is summed as soon as nothing later needs it."""
     left, arrow, right = node.require("equation").replace(" ", "").partition("->")
     terms = left.split(",")
-    spare = [
+    ellipsis_ranks = [
         x.rank - len(term.replace("...", "")) for x, term in zip(node.tensors, terms, strict=True)
     ]
-    dots = "0123456789"[: max(spare)]
-    terms = [term.replace("...", dots[len(dots) - n :]) for term, n in zip(terms, spare)]
-    once = sorted(
+    ellipsis_labels = "0123456789"[: max(ellipsis_ranks)]
+    terms = [
+        term.replace("...", ellipsis_labels[len(ellipsis_labels) - n :])
+        for term, n in zip(terms, ellipsis_ranks)
+    ]
+    unique_labels = sorted(
         label for label, n in Counter(re.sub(r"\d", "", "".join(terms))).items() if n == 1
     )
-    output = right.replace("...", dots) if arrow else dots + "".join(once)
+    output = (
+        right.replace("...", ellipsis_labels) if arrow else ellipsis_labels + "".join(unique_labels)
+    )
 
-    operands = [_diagonal(x, term) for x, term in zip(node.tensors, terms)]
+    operands = [_take_diagonals(x, term) for x, term in zip(node.tensors, terms)]
     summed_early = (set(terms[0]) ^ set(terms[-1])) - set(output)
     if len(operands) > 2 or summed_early:
         # A 16-bit partial result could overflow, and would be rounded.
-        operands = [(widened(x), labels) for x, labels in operands]
+        operands = [(widen_to_f32(x), labels) for x, labels in operands]
     result = operands[0]
     for i, operand in enumerate(operands[1:], 2):
-        result = _contracted(result, operand, output + "".join(terms[i:]))
-    x, labels = _summed(result, output)
+        result = _contract(result, operand, output + "".join(terms[i:]))
+    x, labels = _sum_out(result, output)
     return x.transpose(*map(labels.index, output)).to(node[0].dtype)
 
 
-def _diagonal(x: Tensor, labels: str) -> Labelled:
-    """With each label once."""
+def _take_diagonals(x: Tensor, labels: str) -> Labelled:
+    """Take the diagonal of each pair of axes with one label, until no label repeats."""
     if len(labels) != x.rank:
         raise Error(f"the labels '{labels}' do not fit the shape {x.shape}")
-    for label in (label for label, n in Counter(labels).items() for _ in range(n - 1)):
-        first, last = labels.index(label), labels.rindex(label)
-        others, n = [i for i in range(x.rank) if i not in (first, last)], x.shape[first]
-        square = x.transpose(*others, first, last).reshape(*(x.shape[i] for i in others), n * n)
-        x, labels = (
-            square.take(len(others), counting(n) * (n + 1)),
-            "".join(labels[i] for i in others) + label,
-        )
+    for label, count in Counter(labels).items():
+        for _ in range(count - 1):
+            first, last = labels.index(label), labels.rindex(label)
+            others, n = [i for i in range(x.rank) if i not in (first, last)], x.shape[first]
+            square = x.transpose(*others, first, last).reshape(*(x.shape[i] for i in others), n * n)
+            x = square.take(len(others), arange(n) * (n + 1))
+            labels = "".join(labels[i] for i in others) + label
     return x, labels
 
 
-def _summed(operand: Labelled, kept: str) -> Labelled:
+def _sum_out(operand: Labelled, kept: str) -> Labelled:
+    """Sum over the axes whose labels are not in `kept`."""
     x, labels = operand
-    gone = [i for i, label in enumerate(labels) if label not in kept]
-    return x.reduce("sum", gone, keep=False), "".join(label for label in labels if label in kept)
+    axes = [i for i, label in enumerate(labels) if label not in kept]
+    return x.reduce("sum", axes, keep=False), "".join(label for label in labels if label in kept)
 
 
-def _contracted(first: Labelled, second: Labelled, kept: str) -> Labelled:
-    (a, in_a), (b, in_b) = _summed(first, kept + second[1]), _summed(second, kept + first[1])
-    lengths = dict(zip(in_a, a.shape))
-    lengths |= {label: n for label, n in zip(in_b, b.shape) if n != 1 or label not in lengths}
-    batch, depth = (
-        [s for s in in_a if s in in_b and (s in kept) == stays] for stays in (True, False)
-    )
-    rows, columns = [s for s in in_a if s not in in_b], [s for s in in_b if s not in in_a]
+def _contract(first: Labelled, second: Labelled, kept: str) -> Labelled:
+    """Multiply two operands as one batched GEMM, and sum over the labels that are not in `kept`."""
+    a, a_labels = _sum_out(first, kept + second[1])
+    b, b_labels = _sum_out(second, kept + first[1])
+    lengths = dict(zip(a_labels, a.shape))
+    lengths |= {label: n for label, n in zip(b_labels, b.shape) if n != 1 or label not in lengths}
+    shared = [label for label in a_labels if label in b_labels]
+    batch = [label for label in shared if label in kept]
+    k = [label for label in shared if label not in kept]
+    m = [label for label in a_labels if label not in shared]
+    n = [label for label in b_labels if label not in shared]
 
-    def matrices(x: Tensor, labels: str, *groups: list[str]) -> Tensor:
-        ordered = x.broadcast([lengths[s] for s in labels]).transpose(
-            *(labels.index(s) for g in groups for s in g)
-        )
-        return ordered.reshape(*(math.prod(lengths[s] for s in group) for group in groups))
+    def merge_axes(x: Tensor, labels: str, *groups: list[str]) -> Tensor:
+        x = x.broadcast([lengths[label] for label in labels])
+        x = x.transpose(*(labels.index(label) for group in groups for label in group))
+        return x.reshape(*(math.prod(lengths[label] for label in group) for group in groups))
 
-    product = matmul(
-        matrices(a, in_a, batch, rows, depth), matrices(b, in_b, batch, depth, columns)
-    )
-    labels = "".join(batch + rows + columns)
+    product = matmul(merge_axes(a, a_labels, batch, m, k), merge_axes(b, b_labels, batch, k, n))
+    labels = "".join(batch + m + n)
     return product.reshape(*(lengths[label] for label in labels)), labels

@@ -25,10 +25,13 @@ _BY_NUMPY = {dtype.numpy: dtype for name, dtype in DTYPES.items() if not name.st
 
 
 def dtype_for(element_type: int) -> DType:
-    known = element_type in TensorProto.DataType.values() and element_type != TensorProto.UNDEFINED
-    if known and (dtype := _BY_NUMPY.get(onnx.helper.tensor_dtype_to_np_dtype(element_type))):
+    """Return mixr's type for one of ONNX's `TensorProto.DataType` numbers."""
+    is_defined = (
+        element_type in TensorProto.DataType.values() and element_type != TensorProto.UNDEFINED
+    )
+    if is_defined and (dtype := _BY_NUMPY.get(onnx.helper.tensor_dtype_to_np_dtype(element_type))):
         return dtype
-    name = TensorProto.DataType.Name(element_type) if known else element_type
+    name = TensorProto.DataType.Name(element_type) if is_defined else element_type
     raise Error(f"the element type {name} is not supported")
 
 
@@ -37,48 +40,62 @@ def dtype_of_array(array: NDArray[Any]) -> DType:
 
 
 def element_type_of(dtype: DType) -> int:
+    """Return ONNX's `TensorProto.DataType` number for one of mixr's types."""
     return onnx.helper.np_dtype_to_tensor_dtype(dtype.numpy)
 
 
 @dataclass(frozen=True)
 class ModelInput:
-    """A length is a number, the name of a symbol, or None. So may the whole shape be None."""
+    """An input has a shape of numbers, symbol names and Nones, or None if its rank is unknown."""
 
     name: str
     dtype: DType
     shape: tuple[int | str | None, ...] | None
 
+    def accepts(self, shape: Any) -> bool:
+        """Return whether `shape` is a valid shape, with the declared rank and fixed lengths."""
+        if not isinstance(shape, Sequence):
+            return False
+        if not all(isinstance(n, int | np.integer) and n >= 0 for n in shape):
+            return False
+        if self.shape is None:
+            return True
+        fixed = [(d, n) for d, n in zip(self.shape, shape) if isinstance(d, int)]
+        return len(self.shape) == len(shape) and all(d == n for d, n in fixed)
+
     def __str__(self) -> str:
-        lengths = ", ".join("?" if n is None else str(n) for n in self.shape or ())
-        return f"{self.dtype.numpy} with " + (
-            "any shape" if self.shape is None else f"shape ({lengths})"
-        )
+        if self.shape is None:
+            return f"{self.dtype.numpy} with any shape"
+        lengths = ", ".join("?" if n is None else str(n) for n in self.shape)
+        return f"{self.dtype.numpy} with shape ({lengths})"
 
 
 class Model:
-    """A model with its initializers taken out as arrays, so that no weight is held twice."""
+    """A model holds its initializers as arrays, outside the graph, so no weight is held twice."""
 
     def __init__(self, source: str | os.PathLike[str] | ModelProto):
-        proto, self._places = (
-            (source, {}) if isinstance(source, ModelProto) else read_model(Path(source))
-        )
-        self.name = "<model>" if isinstance(source, ModelProto) else str(source)
+        if isinstance(source, ModelProto):
+            self.name = "<model>"
+            proto, self._raw_data_ranges = source, {}
+        else:
+            self.name = str(source)
+            proto, self._raw_data_ranges = read_model(Path(source))
         self._source = source
         try:
-            self._take(proto)
-        except Error as fault:
-            raise fault.at(self.name) from None
+            self._load_graph(proto)
+        except Error as error:
+            raise error.at(self.name) from None
         except UnicodeDecodeError:
             raise Error("this model is damaged: a name in it is not UTF-8", self.name) from None
 
     @property
     def serialized(self) -> str | bytes:
-        """Its path, or else its bytes: what another runtime can open."""
-        return (
-            self._source.SerializeToString() if isinstance(self._source, ModelProto) else self.name
-        )
+        """This is what another runtime can open: the model's path, or else its bytes."""
+        if isinstance(self._source, ModelProto):
+            return self._source.SerializeToString()
+        return self.name
 
-    def _take(self, proto: ModelProto) -> None:
+    def _load_graph(self, proto: ModelProto) -> None:
         given, self.opsets = proto.graph, opsets_of(proto)
         if not given.output or not proto.opset_import:
             raise Error("this is not a whole ONNX model: it has no outputs or no opset")
@@ -91,76 +108,71 @@ class Model:
             raise Error("sparse initializers are not supported")
         sizes = (_bytes_of(t) for t in given.initializer)
         memory.require(sum(sizes), "loading its weights")
-        self.weights = {t.name: self.array(t, self._places.get(t.name)) for t in given.initializer}
+        self.weights = {
+            t.name: self.read_tensor(t, self._raw_data_ranges.get(t.name))
+            for t in given.initializer
+        }
         self.graph = GraphProto(name=given.name, node=given.node, output=given.output)
         functions = ModelProto(functions=proto.functions).functions
         self.functions = {(f.domain, f.name, f.overload): f for f in functions}
+        self.function_opsets = {key: opsets_of(f) for key, f in self.functions.items()}
         self.declared_inputs = list(GraphProto(input=given.input).input)
 
     @cached_property
     def inputs(self) -> list[ModelInput]:
-        found = []
-        for value in (v for v in self.declared_inputs if v.name not in self.weights):
+        """A caller must give these inputs. Those that have an initializer are weights instead."""
+        inputs = []
+        for value in self.declared_inputs:
+            if value.name in self.weights:
+                continue
             tensor = value.type.tensor_type
             try:
                 if not value.type.HasField("tensor_type"):
                     raise Error("only tensors are supported")
                 dtype = dtype_for(tensor.elem_type)
-            except Error as fault:
-                raise Error(f"input '{value.name}': {fault}", self.name) from None
-            lengths = (
-                d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else d.dim_param or None
-                for d in tensor.shape.dim
+            except Error as error:
+                raise Error(f"input '{value.name}': {error}", self.name) from None
+            shape = (
+                tuple(map(_read_dimension, tensor.shape.dim)) if tensor.HasField("shape") else None
             )
-            found.append(
-                ModelInput(value.name, dtype, tuple(lengths) if tensor.HasField("shape") else None)
-            )
-        return found
+            inputs.append(ModelInput(value.name, dtype, shape))
+        return inputs
 
-    def symbols(self, shapes: Shapes) -> dict[str | None, int]:
-        """The length of each named axis that the given shapes fix. They must fit the inputs."""
-        inputs, found = {each.name: each for each in self.inputs}, {}
+    def bind_symbols(self, shapes: Shapes) -> dict[str | None, int]:
+        """Check the given shapes against the inputs, and return the length of each symbol in them."""
+        inputs, lengths = {each.name: each for each in self.inputs}, {}
         for name, shape in shapes.items():
             if name not in inputs:
-                raise Error(
-                    f"there is no input '{name}'; the inputs are {', '.join(inputs) or 'none'}",
-                    self.name,
-                )
-            declared = inputs[name].shape
-            whole = isinstance(shape, Sequence) and all(
-                isinstance(n, int | np.integer) and n >= 0 for n in shape
-            )
-            fits = whole and (declared is None or len(declared) == len(shape))
-            if not fits or any(
-                isinstance(d, int) and d != n for d, n in zip(declared or (), shape)
-            ):
-                raise Error(
-                    f"input '{name}' must be {inputs[name]}, but is given the shape {shape}",
-                    self.name,
-                )
-            found |= {d: int(n) for d, n in zip(declared or (), shape) if isinstance(d, str)}
-        return found
+                names = ", ".join(inputs) or "none"
+                raise Error(f"there is no input '{name}'; the inputs are {names}", self.name)
+            if not inputs[name].accepts(shape):
+                message = f"input '{name}' must be {inputs[name]}, but is given the shape {shape}"
+                raise Error(message, self.name)
+            for declared, n in zip(inputs[name].shape or (), shape):
+                if isinstance(declared, str):
+                    lengths[declared] = int(n)
+        return lengths
 
     def resolve(self, shapes: Shapes) -> dict[str, tuple[int, ...]]:
-        """The given shapes, and those of the other inputs that then have every length."""
-        symbols, found = (
-            self.symbols(shapes),
-            {name: tuple(map(int, s)) for name, s in shapes.items()},
-        )
+        """Return the given shapes, and those of the other inputs whose every length they fix."""
+        symbols = self.bind_symbols(shapes)
+        resolved = {name: tuple(map(int, shape)) for name, shape in shapes.items()}
         for each in self.inputs:
             lengths = [n if isinstance(n, int) else symbols.get(n, -1) for n in each.shape or ()]
             if each.shape is not None and -1 not in lengths:
-                found.setdefault(each.name, tuple(lengths))
-        return found
+                resolved.setdefault(each.name, tuple(lengths))
+        return resolved
 
-    def array(self, tensor: TensorProto, place: range | None = None) -> NDArray[Any]:
-        """`place` is where in the model's file its raw data is, if that was left there."""
+    def read_tensor(self, tensor: TensorProto, raw_data_range: range | None = None) -> NDArray[Any]:
+        """Return a tensor's elements. `raw_data_range` locates them if they were left in the file."""
         try:
             dtype = dtype_for(tensor.data_type)
             if tensor.data_location == TensorProto.EXTERNAL:
-                data = self._external(tensor)
-            elif place:
-                data = np.fromfile(self.name, np.uint8, len(place), offset=place.start)
+                data = self._read_external(tensor)
+            elif raw_data_range:
+                data = np.fromfile(
+                    self.name, np.uint8, len(raw_data_range), offset=raw_data_range.start
+                )
             else:
                 return numpy_helper.to_array(tensor)
             if dtype.bits >= 8 or dtype is i1:
@@ -169,15 +181,15 @@ class Model:
                 dims=tensor.dims, data_type=tensor.data_type, raw_data=data.tobytes()
             )
             return numpy_helper.to_array(packed)
-        except (ValueError, Error) as fault:
-            raise Error(f"tensor '{tensor.name}': {fault}") from None
+        except (ValueError, Error) as error:
+            raise Error(f"tensor '{tensor.name}': {error}") from None
 
-    def _external(self, tensor: TensorProto) -> NDArray[np.uint8]:
+    def _read_external(self, tensor: TensorProto) -> NDArray[np.uint8]:
         fields = {entry.key: entry.value for entry in tensor.external_data}
-        location = external_data.location_of(tensor)
+        location = external_data.get_data_location(tensor)
         if isinstance(self._source, ModelProto):
             raise Error(f"its data is in '{location}', so give the model by its path")
-        path = external_data.path_of(location, Path(self.name))
+        path = external_data.resolve_data_path(location, Path(self.name))
         offset, size = int(fields.get("offset", 0)), path.stat().st_size
         needed = _bytes_of(tensor)
         length = int(fields.get("length", needed))
@@ -187,27 +199,37 @@ class Model:
             )
         try:
             return np.fromfile(path, np.uint8, length, offset=offset)
-        except OSError as fault:
-            raise Error(f"cannot read its external data '{location}': {fault.strerror}") from None
+        except OSError as error:
+            raise Error(f"cannot read its external data '{location}': {error.strerror}") from None
 
 
 def _bytes_of(tensor: TensorProto) -> int:
     try:
         dtype = dtype_for(tensor.data_type)
-    except Error as fault:
-        raise Error(f"tensor '{tensor.name}': {fault}") from None
+    except Error as error:
+        raise Error(f"tensor '{tensor.name}': {error}") from None
     return -(-math.prod(tensor.dims) * (8 if dtype is i1 else dtype.bits) // 8)
 
 
+def _read_dimension(dimension: Any) -> int | str | None:
+    if dimension.HasField("dim_value") and dimension.dim_value >= 0:
+        return dimension.dim_value
+    return dimension.dim_param or None
+
+
 def opsets_of(proto: Any) -> dict[str, int]:
-    return {
-        entry.domain.replace("ai.onnx", "", entry.domain == "ai.onnx"): entry.version
-        for entry in proto.opset_import
-    }
+    """Return the opset version of each domain. The standard domain has the empty name."""
+    opsets = {}
+    for entry in proto.opset_import:
+        domain = entry.domain
+        if isinstance(domain, bytes):  # Protobuf returns a name that is not UTF-8 as bytes.
+            domain = domain.decode()
+        opsets["" if domain == "ai.onnx" else domain] = entry.version
+    return opsets
 
 
 def walk_nodes(nodes: Any) -> Iterator[Any]:
-    """With those of their subgraphs."""
+    """Yield each node, followed by the nodes of its subgraphs."""
     for node in nodes:
         yield node
         for attribute in node.attribute:

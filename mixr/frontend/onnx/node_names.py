@@ -1,4 +1,4 @@
-"""The names by which a user picks a model's nodes."""
+"""A user picks a model's nodes by name, as with `--keep`. This module resolves those names."""
 
 from collections.abc import Collection
 
@@ -9,13 +9,13 @@ from mixr.frontend.onnx.model import Model, walk_nodes
 
 
 def name_of(node: NodeProto) -> str:
-    """A node without a name goes by its first output."""
+    """Return a node's name, or else the name of its first output."""
     name = node.name or next(iter(node.output), "")
     return name if isinstance(name, str) else repr(name)  # One that is not UTF-8 comes as bytes.
 
 
 def find_kept_nodes(model: Model, names: Collection[str]) -> set[str]:
-    """The given names, and those of the nodes that are folded into one product with them."""
+    """Return the given names, and those of the nodes that fold into one convolution with them."""
     if not names:
         return set()
     bodies = model.graph.node, *(function.node for function in model.functions.values())

@@ -1,4 +1,4 @@
-"""A node as its operator's importer sees it, and the table of those importers."""
+"""Each ONNX operator has an importer, which is registered here and is given a `Node`."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ import numpy as np
 from onnx import GraphProto
 
 from mixr.dtypes import DType
-from mixr.frontend.onnx.tensors import Network, Tensor, table_of
+from mixr.frontend.onnx.tensors import Tensor, TensorBuilder, check_table_size
 from mixr.reference.arrays import Array
 from mixr.support import limits
 from mixr.support.errors import Error
@@ -21,26 +21,32 @@ class NotConstant(Exception):
         self.tensor = tensor
 
 
-def known(tensor: Tensor) -> Array:
+def require_constant(tensor: Tensor) -> Array:
+    """Return the elements of a constant tensor, and raise NotConstant for any other."""
     if tensor.data is None:
         raise NotConstant(tensor)
     if not all(tensor.data.strides):
-        table_of(tensor.count)
+        check_table_size(tensor.count)
     return tensor.data
 
 
 @dataclass
 class Node:
-    builder: Network
+    """A node has its inputs as tensors and its attributes as values. `node[i]` is input i."""
+
+    builder: TensorBuilder
     op_type: str
     opset: int
     inputs: Sequence[Tensor | None]
     attributes: dict[str, Any]
     outputs: Sequence[str]
     import_subgraph: Callable[[GraphProto, Sequence[Tensor], int], list[Tensor]]
-    """Imports a subgraph, which sees the values around the node. The number is its runs to come."""
+    """This imports a subgraph, which sees the values around the node.
+
+    The integer is how often it is still to be imported, so that too long a loop is refused early.
+    """
     feeds_discontinuity: bool
-    """Whether the last bit of a result can decide a comparison, a floor or the like."""
+    """This is true if the last bit of a result can decide a comparison, a floor or the like."""
 
     def __getitem__(self, position: int) -> Tensor:
         if (tensor := self.optional(position)) is None:
@@ -48,44 +54,52 @@ class Node:
         return tensor
 
     def optional(self, position: int) -> Tensor | None:
+        """Return an optional input, or None if the node leaves it out."""
         return self.inputs[position] if position < len(self.inputs) else None
 
     @property
     def tensors(self) -> list[Tensor]:
+        """The list holds every input. A missing one is an error."""
         return [self[i] for i in range(len(self.inputs))]
 
     def get(self, name: str, default: Any = None) -> Any:
-        """A float attribute is an f32, and so is its default."""
+        """Return an attribute, or its default. A float default is rounded to f32, as attributes are."""
         default = float(np.float32(default)) if isinstance(default, float) else default
         return self.attributes.get(name, default)
 
     def require(self, name: str) -> Any:
+        """Return an attribute that has no default."""
         if name not in self.attributes:
             raise Error(f"the attribute '{name}' is missing")
         return self.attributes[name]
 
     def get_list(self, name: str, position: int) -> list[Any] | None:
-        """A list that older opsets give as an attribute, and newer ones as an input."""
+        """Return a list that older opsets give as an attribute, and newer ones as a constant input."""
         if (tensor := self.optional(position)) is None:
             return self.get(name)
         if tensor.dtype.is_float and tensor.count and name not in ("scales", "roi"):
             raise Error(f"its {name} must be integers, but are {tensor.dtype.numpy}")
         limits.LIST_ITEMS.check(tensor.count, f"its {name}")
-        return known(tensor).reshape(-1).tolist()
+        return require_constant(tensor).reshape(-1).tolist()
 
     def has_output(self, output: int) -> bool:
+        """Return whether the model asks for this optional output."""
         return output < len(self.outputs) and bool(self.outputs[output])
 
 
-def rounds_each_step(inputs: Sequence[Tensor | None], is_decisive: bool) -> bool:
-    """Whether an operator's 16-bit steps would each be rounded, where a kernel keeps them in f32."""
-    return is_decisive or all(x.data is not None for x in inputs if x)
+def rounds_each_step(inputs: Sequence[Tensor | None], feeds_discontinuity: bool) -> bool:
+    """Return whether each step of an operator's decomposition would be rounded to its 16-bit type.
+
+    A kernel usually keeps such steps in f32. It does not if they feed a discontinuous op, and
+    constant folding never does.
+    """
+    return feeds_discontinuity or all(x.data is not None for x in inputs if x)
 
 
-def find_biased_type(node: Node) -> DType | None:
-    """Find the type for a product that has its third input added, if not that of its operands.
+def find_accumulator_type(node: Node) -> DType | None:
+    """Return the result type for a Conv or a Gemm that adds a bias, or None for its operands' type.
 
-    It is f32 where a 16-bit product would otherwise be rounded before that sum.
+    It is f32 where a 16-bit product would otherwise be rounded before the bias is added.
     """
     dtype = node[0].dtype
     rounds_twice = node.optional(2) and rounds_each_step(node.inputs, node.feeds_discontinuity)
@@ -97,6 +111,8 @@ IMPORTERS: dict[str, Importer] = {}
 
 
 def imports(*op_types: str) -> Callable[[Importer], Importer]:
+    """Register the decorated function as the importer of these operators."""
+
     def register(importer: Importer) -> Importer:
         IMPORTERS.update(dict.fromkeys(op_types, importer))
         return importer

@@ -1,9 +1,9 @@
-"""Merge the projections of one input, such as attention's Q, K and V, into one wider product.
+"""Fuse the projections of one input, such as attention's Q, K and V, into one wider GEMM.
 
     x W1 + b1, x W2 + b2  ->  slices of x [W1 W2] + [b1 b2]
 
-Each column is computed as it was. A projection is merged only if other products read it, since
-they read a slice as cheaply as a tensor of its own.
+Each column is computed as it was. A projection is merged only if other GEMMs read it, since they
+read a slice as cheaply as a tensor of its own.
 """
 
 from collections.abc import Iterator, Mapping
@@ -18,112 +18,119 @@ from mixr.dialects import migraphx as mx
 from mixr.dialects import products
 from mixr.dialects.migraphx import shaped
 from mixr.frontend.graph_builder import typed_op
-from mixr.frontend.onnx.tensors import Network
+from mixr.frontend.onnx.tensors import TensorBuilder
 from mixr.reference.arrays import Array, view
 
-NEUTRAL = {"add": -0.0, "mul": 1.0, "div": 1.0}
-"""The steps that may follow a product, in order, each with the operand that changes nothing."""
+IDENTITIES = {"add": -0.0, "mul": 1.0, "div": 1.0}
+"""These ops may follow a projection, in this order. Each has its identity element."""
 
 
 @dataclass(frozen=True)
-class _Step:
+class _ConstantOp:
+    """This is an elementwise op of which one operand is a constant."""
+
     op: mx.TensorOp
     constant: Array
 
 
 @dataclass(frozen=True)
 class _Projection:
+    """A projection is a dot with a weight matrix, and the ops of `IDENTITIES` after it."""
+
     dot: mx.DotOp
     weights: Array
-    steps: dict[str, _Step]
+    epilogue: dict[str, _ConstantOp]
 
 
-def merge_projections(function: FuncOp, net: Network) -> None:
+def merge_projections(function: FuncOp, builder: TensorBuilder) -> None:
+    """Merge each group of projections that read one input in one shape."""
     groups: dict[tuple[SSAValue, tuple[int, ...]], list[_Projection]] = {}
     for op in function.body.ops:
-        if isinstance(op, mx.DotOp) and (projection := _projection(op, net.weights)):
+        if isinstance(op, mx.DotOp) and (projection := _match_projection(op, builder.weights)):
             source = op.lhs
             while isinstance(source.owner, mx.ReshapeOp):
                 source = source.owner.input
             groups.setdefault((source, op.inputs[0].shape), []).append(projection)
     for group in groups.values():
         if len(group) > 1:
-            _merge(group, net)
+            _merge(group, builder)
 
 
-def _constant(value: SSAValue, weights: Mapping[SSAValue, Array]) -> Array | None:
+def _find_constant(value: SSAValue, weights: Mapping[SSAValue, Array]) -> Array | None:
+    """Return the elements of a weight or a literal, also through reshapes."""
     if value in weights:
         return view(weights[value], shaped(value))
     if isinstance(op := value.owner, mx.ReshapeOp):
-        inner = _constant(op.input, weights)
+        inner = _find_constant(op.input, weights)
         return None if inner is None else inner.reshape(op.type.shape)
     return op.array if isinstance(op, mx.LiteralOp) else None
 
 
-def _users(value: SSAValue) -> Iterator[Operation]:
-    """Those that are not views, by way of those that are."""
+def _find_users_through_views(value: SSAValue) -> Iterator[Operation]:
+    """Yield the ops that use a value, and look through those that are views."""
     for use in value.uses:
         if isinstance(op := use.operation, mx.ViewOp):
-            yield from _users(op.result)
+            yield from _find_users_through_views(op.result)
         else:
             yield op
 
 
-def _projection(dot: mx.DotOp, weights: Mapping[SSAValue, Array]) -> _Projection | None:
+def _match_projection(dot: mx.DotOp, weights: Mapping[SSAValue, Array]) -> _Projection | None:
     uniform = dot.type.dtype.is_float and dot.type.dtype is dot.inputs[0].dtype
     if dot.rhs not in weights or dot.inputs[1].rank != 2 or not uniform or dot[products.KEPT]:
         return None
-    value, steps = dot.result, {}
-    for kind in NEUTRAL:
-        if step := _step(value, kind, weights, by_column=value is dot.result):
-            steps[kind], value = step, step.op.result
-    if not all(isinstance(op, mx.DotOp | mx.ConcatOp) for op in _users(value)):
+    value, epilogue = dot.result, {}
+    for kind in IDENTITIES:
+        if constant_op := _match_constant_op(value, kind, weights, by_column=value is dot.result):
+            epilogue[kind], value = constant_op, constant_op.op.result
+    if not all(isinstance(op, mx.DotOp | mx.ConcatOp) for op in _find_users_through_views(value)):
         return None
-    return _Projection(dot, view(weights[dot.rhs], dot.inputs[1]), steps)
+    return _Projection(dot, view(weights[dot.rhs], dot.inputs[1]), epilogue)
 
 
-def _step(
+def _match_constant_op(
     value: SSAValue, kind: str, weights: Mapping[SSAValue, Array], by_column: bool
-) -> _Step | None:
-    """The one user of a value, if it applies a constant: one for each column, or one for all."""
+) -> _ConstantOp | None:
+    """Match the one user of a value, if it applies a scalar, or `by_column` a row of constants."""
     while isinstance(op := value.get_user_of_unique_use(), mx.ViewOp):
         value, by_column = op.result, False
-    if (
-        not isinstance(op, mx.ElementwiseOp)
-        or op.kind != kind
-        or op.type.shape != shaped(value).shape
-    ):
+    if not isinstance(op, mx.ElementwiseOp) or op.kind != kind:
         return None
-    first = op.operands[0] is value
-    constant = _constant(op.operands[first], weights) if first or kind != "div" else None
-    if constant is None or not (
-        constant.size == 1 or by_column and constant.size == constant.shape[-1]
-    ):
+    is_lhs = op.operands[0] is value
+    if op.type.shape != shaped(value).shape or (kind == "div" and not is_lhs):
         return None
-    return _Step(op, constant.reshape(-1))
+    constant = _find_constant(op.operands[1] if is_lhs else op.operands[0], weights)
+    if constant is None:
+        return None
+    if constant.size == 1 or (by_column and constant.size == constant.shape[-1]):
+        return _ConstantOp(op, constant.reshape(-1))
+    return None
 
 
-def _merge(group: list[_Projection], net: Network) -> None:
+def _merge(group: list[_Projection], builder: TensorBuilder) -> None:
+    """Replace a group of projections by slices of one dot with their weights side by side."""
     first = group[0].dot
     widths, dtype = [p.weights.shape[1] for p in group], first.type.dtype
 
-    def add(kind: str, *operands: SSAValue, **settings: object) -> SSAValue:
-        op = typed_op(kind, operands, first.type, **settings)
+    def add(kind: str, *operands: SSAValue, **attributes: object) -> SSAValue:
+        op = typed_op(kind, operands, first.type, **attributes)
         op.location = first.location
         Rewriter.insert_op(op, InsertPoint.before(first))
         return op.result
 
-    weights = net.weight(np.concatenate([p.weights for p in group], 1), dtype)
+    weights = builder.weight(np.concatenate([p.weights for p in group], 1), dtype)
     nodes = [name for p in group for name in products.names_of(p.dot)]
-    whole = add("dot", first.lhs, weights, **{products.NODES: nodes})
-    for kind, neutral in NEUTRAL.items():
-        if any(kind in p.steps for p in group):
-            parts = (p.steps[kind].constant if kind in p.steps else neutral for p in group)
+    merged = add("dot", first.lhs, weights, **{products.NODES: nodes})
+    for kind, identity in IDENTITIES.items():
+        if any(kind in p.epilogue for p in group):
+            parts = (p.epilogue[kind].constant if kind in p.epilogue else identity for p in group)
             columns = [np.full(n, part, dtype.numpy) for n, part in zip(widths, parts)]
-            whole = add(kind, whole, net.weight(np.concatenate(columns), dtype))
+            merged = add(kind, merged, builder.weight(np.concatenate(columns), dtype))
     for p, end in zip(group, np.cumsum(widths).tolist()):
         span = {"starts": [end - p.weights.shape[1]], "ends": [end]}
-        p.dot.result.replace_all_uses_with(add("slice", whole, axes=[first.type.rank - 1], **span))
-        for step in p.steps.values():
-            (kept,) = (x for x in step.op.operands if _constant(x, net.weights) is None)
-            step.op.result.replace_all_uses_with(kept)
+        p.dot.result.replace_all_uses_with(add("slice", merged, axes=[first.type.rank - 1], **span))
+        for constant_op in p.epilogue.values():
+            (kept,) = (
+                x for x in constant_op.op.operands if _find_constant(x, builder.weights) is None
+            )
+            constant_op.op.result.replace_all_uses_with(kept)

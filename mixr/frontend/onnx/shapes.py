@@ -1,4 +1,4 @@
-"""Operators that make constants, or change shapes."""
+"""These importers handle the operators that make constants, change shapes, pad or resize."""
 
 import itertools
 import math
@@ -10,8 +10,8 @@ from xdsl.dialects.builtin import f32 as single
 
 from mixr.dtypes import f32, i64
 from mixr.frontend.onnx.model import dtype_for
-from mixr.frontend.onnx.nodes import IMPORTERS, Node, imports, known
-from mixr.frontend.onnx.tensors import Tensor, common_shape, counting, table_of
+from mixr.frontend.onnx.nodes import IMPORTERS, Node, imports, require_constant
+from mixr.frontend.onnx.tensors import Tensor, arange, broadcast_shapes, check_table_size
 from mixr.support.errors import Error
 
 IMPORTERS.update(
@@ -21,7 +21,7 @@ IMPORTERS.update(
     ),
     Transpose=lambda node: node[0].transpose(*node.get("perm", reversed(range(node[0].rank)))),
     Expand=lambda node: node[0].broadcast(
-        common_shape(node[0].shape, node.get_list("shape", 1) or [])
+        broadcast_shapes(node[0].shape, node.get_list("shape", 1) or [])
     ),
 )
 
@@ -38,10 +38,12 @@ def _concat(node: Node) -> Tensor:
 @imports("Constant")
 def _constant(node: Node) -> Tensor:
     for name, value in node.attributes.items():
-        if name in ("value", "value_float", "value_floats", "value_int", "value_ints"):
-            return node.builder.constant(
-                value, None if name == "value" else f32 if "float" in name else i64
-            )
+        if name == "value":
+            return node.builder.constant(value)
+        if name in ("value_float", "value_floats"):
+            return node.builder.constant(value, f32)
+        if name in ("value_int", "value_ints"):
+            return node.builder.constant(value, i64)
     raise Error("only dense numbers are supported")
 
 
@@ -54,13 +56,13 @@ def _constant_of_shape(node: Node) -> Tensor:
 @imports("Range")
 def _range(node: Node) -> Tensor:
     dtype = node[0].dtype
-    start, limit, delta = (
-        known(x).astype(np.float64 if dtype.is_float else np.int64).item() for x in node.tensors
-    )
-    count = math.ceil(
-        (limit - start) / delta if dtype.is_float else Fraction(int(limit - start), int(delta))
-    )
-    return node.builder.constant(start + counting(max(count, 0)) * delta, dtype)
+    wide = np.float64 if dtype.is_float else np.int64
+    start, limit, delta = (require_constant(x).astype(wide).item() for x in node.tensors)
+    if dtype.is_float:
+        count = math.ceil((limit - start) / delta)
+    else:
+        count = math.ceil(Fraction(int(limit - start), int(delta)))
+    return node.builder.constant(start + arange(max(count, 0)) * delta, dtype)
 
 
 @imports("EyeLike")
@@ -87,11 +89,10 @@ def _flatten(node: Node) -> Tensor:
 @imports("Squeeze")
 def _squeeze(node: Node) -> Tensor:
     x, given = node[0], node.get_list("axes", 1)
-    axes = (
-        [i for i, n in enumerate(x.shape) if n == 1]
-        if given is None
-        else list(map(x.normalize_axis, given))
-    )
+    if given is None:
+        axes = [i for i, n in enumerate(x.shape) if n == 1]
+    else:
+        axes = list(map(x.normalize_axis, given))
     return x.reshape(*(n for i, n in enumerate(x.shape) if i not in axes))
 
 
@@ -106,12 +107,14 @@ def _unsqueeze(node: Node) -> Tensor:
 
 @imports("Slice")
 def _slice(node: Node) -> Tensor:
-    x, starts, ends = node[0], node.get_list("starts", 1) or [], node.get_list("ends", 2) or []
+    x = node[0]
+    starts = node.get_list("starts", 1) or []
+    ends = node.get_list("ends", 2) or []
     axes = node.get_list("axes", 3) or range(len(starts))
-    for axis, start, end, step in zip(
-        axes, starts, ends, node.get_list("steps", 4) or itertools.repeat(1)
-    ):
-        length = x.shape[axis := x.normalize_axis(axis)]
+    steps = node.get_list("steps", 4) or itertools.repeat(1)
+    for axis, start, end, step in zip(axes, starts, ends, steps):
+        axis = x.normalize_axis(axis)
+        length = x.shape[axis]
         x = x.take(axis, range(length)[max(start, -length) : end : step])
     return x
 
@@ -119,7 +122,8 @@ def _slice(node: Node) -> Tensor:
 @imports("Split")
 def _split(node: Node) -> list[Tensor]:
     x, parts = node[0], len(node.outputs)
-    length = x.shape[axis := x.normalize_axis(node.get("axis", 0))]
+    axis = x.normalize_axis(node.get("axis", 0))
+    length = x.shape[axis]
     sizes = node.get_list("split", 1) or [-(-length // parts)] * parts
     if node.get_list("split", 1) and sum(sizes) != length:
         raise Error(f"the parts {sizes} do not add up to the length {length}")
@@ -167,46 +171,51 @@ def _pad(node: Node) -> Tensor:
         length, pads = x.shape[axis], [0] * (2 * x.rank)
         pads[axis], pads[x.rank + axis] = sides = max(low, 0), max(high, 0)
         if mode != "constant":
-            table_of(length + sum(sides))
-            kept = counting(length)[max(-low, 0) : max(length + min(high, 0), 0)]
-            x = x.take(axis, np.pad(kept, sides, mode)) if low or high else x
+            check_table_size(length + sum(sides))
+            kept = arange(length)[max(-low, 0) : max(length + min(high, 0), 0)]
+            if low or high:
+                x = x.take(axis, np.pad(kept, sides, mode))
             continue
-        x = x.op("pad", node.optional(2) or node.get("value", 0), pads=pads) if any(sides) else x
+        if any(sides):
+            x = x.op("pad", node.optional(2) or node.get("value", 0), pads=pads)
         x = x.take(axis, range(max(-low, 0), x.shape[axis] + min(high, 0)))
     return x
 
 
 @imports("Resize", "Upsample")
 def _resize(node: Node) -> Tensor:
-    x, settings = node[0], dict(node.attributes)
+    x, attributes = node[0], dict(node.attributes)
     if node.op_type == "Upsample" or node.opset < 11:
-        return _first_resize(
+        return _resize_before_opset_11(
             x, node.get("mode", "nearest"), node.get_list("scales", max(1, len(node.inputs) - 1))
         )
     if (given := node.optional(2)) and given.count and given.dtype is not f32:
         raise Error(f"its scales must be float32, but are {given.dtype.numpy}")
-    settings |= {
-        "scales": _exactly(node.get_list("scales", 2)),
+    attributes |= {
+        "scales": _to_f32_attributes(node.get_list("scales", 2)),
         "sizes": node.get_list("sizes", 3) or None,
     }
     if node.get("coordinate_transformation_mode") == "tf_crop_and_resize":
-        settings["roi"] = _exactly(node.get_list("roi", 1))
-    return x.op("resize", shape=(), **settings)
+        attributes["roi"] = _to_f32_attributes(node.get_list("roi", 1))
+    return x.op("resize", shape=(), **attributes)
 
 
-def _first_resize(x: Tensor, mode: str, scales: list[float] | None) -> Tensor:
-    """Before opset 11. As in onnxruntime, nearest rounds up along an axis that shrinks."""
-    settings = {
+def _resize_before_opset_11(x: Tensor, mode: str, scales: list[float] | None) -> Tensor:
+    """Import the old form. As in onnxruntime, nearest rounds up along an axis that shrinks."""
+    attributes = {
         "mode": mode.replace("bilinear", "linear"),
         "coordinate_transformation_mode": "asymmetric",
     }
     if mode == "nearest" and scales and min(scales) < 1:
-        shrunk = _exactly([min(scale, 1) for scale in scales])
-        x = x.op("resize", shape=(), scales=shrunk, nearest_mode="ceil", **settings)
-        if max(scales := [max(scale, 1) for scale in scales]) == 1:
+        shrunk = _to_f32_attributes([min(scale, 1) for scale in scales])
+        x = x.op("resize", shape=(), scales=shrunk, nearest_mode="ceil", **attributes)
+        scales = [max(scale, 1) for scale in scales]
+        if max(scales) == 1:
             return x
-    return x.op("resize", shape=(), scales=_exactly(scales), nearest_mode="floor", **settings)
+    return x.op(
+        "resize", shape=(), scales=_to_f32_attributes(scales), nearest_mode="floor", **attributes
+    )
 
 
-def _exactly(numbers: list[float] | None) -> list[FloatAttr] | None:
+def _to_f32_attributes(numbers: list[float] | None) -> list[FloatAttr] | None:
     return [FloatAttr(float(np.float32(n)), single) for n in numbers] if numbers else None

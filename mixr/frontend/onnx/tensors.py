@@ -1,6 +1,7 @@
-"""Tensors during import: each is a constant, folded as it goes, or a value of the function.
+"""A NumPy-like builder of `migraphx` ops, with broadcasting and constant folding.
 
-Constants fold with the reference's meaning of each migraphx op, so they agree with the kernels.
+A `Tensor` is either a constant or an SSA value of the function being built. An op on constants is
+folded at once, with the reference's meaning of that op, so folded values agree with the kernels.
 Booleans are bytes of 0 or 1 in the IR.
 """
 
@@ -26,51 +27,62 @@ from mixr.support import limits, memory
 from mixr.support.errors import Error
 
 BYTE = DTYPES["ui8"]
-LITERAL_FLOATS = 16
-LITERAL_INTEGERS = 1 << 14
-"""Larger constants stay out of the IR. Fusion reads integer ones, to find indices that count."""
-MOST_GROWTH = 1 << 22
+MAX_LITERAL_FLOATS = 16
+MAX_LITERAL_INTEGERS = 1 << 14
+"""Larger constants become weights, outside the IR.
+
+The limit is higher for integers, since fusion reads them to recognise evenly spaced indices.
+"""
+MAX_FOLD_GROWTH = 1 << 22
 """An op whose result has this many more elements than its operands is not folded."""
-MOVES = (mx.ViewOp, mx.GatherOp, mx.ConcatOp, mx.PadOp)
+DATA_MOVEMENT_OPS = (mx.ViewOp, mx.GatherOp, mx.ConcatOp, mx.PadOp)
 
 
-def in_ir(dtype: DType) -> DType:
+def storage_type(dtype: DType) -> DType:
+    """Return the type that holds `dtype` in the IR, where a boolean is a byte."""
     return BYTE if dtype is i1 else dtype
 
 
-def _binary(kind: str, swap: bool = False) -> Any:
+def _make_binary(kind: str, swap: bool = False) -> Any:
+    """Make the operator method for a binary op. With `swap`, make the reflected one."""
+
     def method(self: Tensor, other: Tensor | float) -> Tensor:
-        return self.op(kind, other) if not swap else self.like(other).op(kind, self)
+        if swap:
+            return self.like(other).op(kind, self)
+        return self.op(kind, other)
 
     return method
 
 
-def _comparison(kind: str) -> Any:
-    return lambda self, other: self.op(kind, other).as_flag()
+def _make_comparison(kind: str) -> Any:
+    return lambda self, other: self.op(kind, other).as_bool()
 
 
 @dataclass(eq=False)
 class Tensor:
-    builder: Network
+    """A tensor is a constant (`data`) or an SSA value (`value`). Its methods build ops."""
+
+    builder: TensorBuilder
     dtype: DType
     shape: tuple[int, ...]
     data: Array | None = None
-    """A constant's elements. An axis that repeats has stride 0."""
+    """This holds a constant's elements. A broadcast axis has stride 0."""
     value: SSAValue | None = None
 
-    __add__ = __radd__ = _binary("add")
-    __mul__ = __rmul__ = _binary("mul")
-    __sub__, __rsub__ = _binary("sub"), _binary("sub", swap=True)
-    __truediv__, __rtruediv__ = _binary("div"), _binary("div", swap=True)
-    __and__, __or__, __xor__ = (_binary(f"bitwise_{kind}") for kind in ("and", "or", "xor"))
-    __lt__, __le__ = _comparison("less"), _comparison("less_or_equal")
-    __gt__, __ge__ = _comparison("greater"), _comparison("greater_or_equal")
-    equals = _comparison("equal")
+    __add__ = __radd__ = _make_binary("add")
+    __mul__ = __rmul__ = _make_binary("mul")
+    __sub__, __rsub__ = _make_binary("sub"), _make_binary("sub", swap=True)
+    __truediv__, __rtruediv__ = _make_binary("div"), _make_binary("div", swap=True)
+    __and__, __or__, __xor__ = (_make_binary(f"bitwise_{kind}") for kind in ("and", "or", "xor"))
+    __lt__, __le__ = _make_comparison("less"), _make_comparison("less_or_equal")
+    __gt__, __ge__ = _make_comparison("greater"), _make_comparison("greater_or_equal")
+    equals = _make_comparison("equal")
 
     def __invert__(self) -> Tensor:
-        return self ^ (
-            1 if self.dtype is i1 else -1 if not self.dtype.is_unsigned else self.dtype.limits[1]
-        )
+        if self.dtype is i1:
+            return self ^ 1
+        all_ones = self.dtype.limits[1] if self.dtype.is_unsigned else -1
+        return self ^ all_ones
 
     @property
     def rank(self) -> int:
@@ -81,37 +93,41 @@ class Tensor:
         return math.prod(self.shape)
 
     def normalize_axis(self, axis: int, extra: int = 0) -> int:
-        """Counted from the front, in a tensor with `extra` more axes."""
+        """Return a possibly negative axis counted from the front, given `extra` more axes."""
         if not -(rank := self.rank + extra) <= axis < rank:
             raise Error(f"axis {axis} is out of range for the shape {self.shape}")
         return axis % rank
 
     def like(self, other: Tensor | Any) -> Tensor:
+        """Return `other` as a tensor. A number or an array takes this tensor's type."""
         return other if isinstance(other, Tensor) else self.builder.constant(other, self.dtype)
 
-    def op(self, kind: str, *others: Tensor | float, **settings: Any) -> Tensor:
-        return self.builder.op(kind, self, *map(self.like, others), **settings)
+    def op(self, kind: str, *others: Tensor | float, **attributes: Any) -> Tensor:
+        """Build `migraphx.<kind>` with this tensor as its first operand."""
+        return self.builder.op(kind, self, *map(self.like, others), **attributes)
 
-    def as_flag(self) -> Tensor:
-        """Values of 0 or 1, as booleans."""
+    def as_bool(self) -> Tensor:
+        """Reinterpret values that are all 0 or 1 as booleans."""
         return self.op("convert", dtype=i1)
 
     def to(self, dtype: DType) -> Tensor:
+        """Convert the elements to `dtype`. Any number but 0 converts to true."""
         if dtype is self.dtype:
             return self
         return ~self.equals(0) if dtype is i1 else self.op("convert", dtype=dtype)
 
     def is_nan(self) -> Tensor:
         return (
-            self.op("isnan").as_flag() if self.dtype.is_float else self.builder.constant(False, i1)
+            self.op("isnan").as_bool() if self.dtype.is_float else self.builder.constant(False, i1)
         )
 
-    def select(self, chosen: Tensor | float, otherwise: Tensor | float) -> Tensor:
-        given = chosen if isinstance(chosen, Tensor) else otherwise
-        assert isinstance(given, Tensor)
-        operands = self, given.like(chosen), given.like(otherwise)
-        shape = common_shape(*(x.shape for x in operands))
-        return self.builder.op("where", *(x.broadcast(shape) for x in operands), dtype=given.dtype)
+    def select(self, if_true: Tensor | float, if_false: Tensor | float) -> Tensor:
+        """Use this tensor as the condition of a `where`. At least one branch must be a tensor."""
+        typed = if_true if isinstance(if_true, Tensor) else if_false
+        assert isinstance(typed, Tensor)
+        operands = self, typed.like(if_true), typed.like(if_false)
+        shape = broadcast_shapes(*(x.shape for x in operands))
+        return self.builder.op("where", *(x.broadcast(shape) for x in operands), dtype=typed.dtype)
 
     def reshape(self, *shape: int) -> Tensor:
         return self if shape == self.shape else self.op("reshape", dims=shape)
@@ -131,52 +147,49 @@ class Tensor:
         return ranked.op("multibroadcast", shape=shape, out_lens=shape)
 
     def take(self, axis: int, positions: range | Array) -> Tensor:
+        """Index one axis, as `np.take` does: by a slice if possible, and otherwise by a gather."""
         if isinstance(positions, range) and positions.step == 1 and len(positions):
-            whole = len(positions) == self.shape[axis]
-            return (
-                self
-                if whole
-                else self.op("slice", axes=[axis], starts=[positions.start], ends=[positions.stop])
-            )
+            if len(positions) == self.shape[axis]:
+                return self
+            return self.op("slice", axes=[axis], starts=[positions.start], ends=[positions.stop])
         if isinstance(positions, range):
-            positions = positions.start + counting(len(positions)) * positions.step
+            positions = positions.start + arange(len(positions)) * positions.step
         return self.op("gather", self.builder.constant(positions, i64), axis=axis)
 
     def reduce(self, kind: str, axes: Sequence[int], keep: bool = True) -> Tensor:
+        """Reduce over `axes`. With `keep` they stay, at length 1, as with NumPy's `keepdims`."""
         axes = sorted({self.normalize_axis(axis) for axis in axes})
         result = self.op(f"reduce_{kind}", axes=axes) if axes else self
-        return (
-            result
-            if keep
-            else result.reshape(*(n for i, n in enumerate(self.shape) if i not in axes))
-        )
+        if keep:
+            return result
+        return result.reshape(*(n for i, n in enumerate(self.shape) if i not in axes))
 
     def iota(self, axis: int) -> Tensor:
-        """Each element's coordinate along an axis, ready to broadcast."""
-        shape = [-1 if i == axis else 1 for i in range(self.rank)]
-        return self.builder.constant(
-            counting(self.shape[axis]).reshape([self.shape[axis] if n < 0 else n for n in shape]),
-            i64,
-        )
+        """Return each element's coordinate along `axis`, with length 1 on the other axes."""
+        length = self.shape[axis]
+        shape = [length if i == axis else 1 for i in range(self.rank)]
+        return self.builder.constant(arange(length).reshape(shape), i64)
 
 
-def widened(x: Tensor) -> Tensor:
-    """Floats of under 32 bits as f32, and any other tensor as it is."""
+def widen_to_f32(x: Tensor) -> Tensor:
+    """Convert floats of under 32 bits to f32, and leave any other tensor as it is."""
     return x.to(f32) if x.dtype.is_float and x.dtype.bits < 32 else x
 
 
-def table_of(*lengths: int) -> None:
-    """Before a table of positions with this shape is made."""
+def check_table_size(*lengths: int) -> None:
+    """Refuse a constant table of indices of this shape if it exceeds the limit or the memory."""
     limits.TABLE.check(count := math.prod(lengths), "its table of positions")
     memory.require(4 * 8 * count, "its table of positions")
 
 
-def counting(count: int) -> Array:
-    table_of(count)
+def arange(count: int) -> Array:
+    """Return 0, 1, .., count - 1 as an i64 array, once its size has been checked."""
+    check_table_size(count)
     return np.arange(count, dtype=np.int64)
 
 
-def common_shape(*shapes: Sequence[int]) -> tuple[int, ...]:
+def broadcast_shapes(*shapes: Sequence[int]) -> tuple[int, ...]:
+    """Return the shape that these shapes broadcast to, by NumPy's rules."""
     limits.RANK.check(max(map(len, shapes)), "a tensor")
     try:
         return np.broadcast_shapes(*map(tuple, shapes))
@@ -184,50 +197,59 @@ def common_shape(*shapes: Sequence[int]) -> tuple[int, ...]:
         raise Error(f"cannot broadcast the shapes {' and '.join(map(str, shapes))}") from None
 
 
-def _distinct(data: Array) -> Array:
+def _drop_broadcast_axes(data: Array) -> Array:
+    """Cut each axis of stride 0 to length 1."""
     return data[(..., *(slice(None) if stride else slice(1) for stride in data.strides))]
 
 
-class Network:
-    """The function being built. Large constants become its last arguments, held in `weights`."""
+class TensorBuilder:
+    """The builder holds the function being built. Large constants become its last arguments."""
 
     def __init__(self) -> None:
-        self.g = GraphBuilder()
+        self.graph = GraphBuilder()
         self.weights: dict[SSAValue, Array] = {}
 
     def argument(self, shape: Sequence[int], dtype: DType) -> Tensor:
-        return Tensor(self, dtype, tuple(shape), value=self.g.argument(shape, in_ir(dtype)))
+        return Tensor(
+            self, dtype, tuple(shape), value=self.graph.argument(shape, storage_type(dtype))
+        )
 
     def constant(self, values: Any, dtype: DType | None = None) -> Tensor:
         array = np.asarray(values)
         dtype = dtype or dtype_of_array(array)
         with np.errstate(all="ignore"):
-            return Tensor(self, dtype, array.shape, array.astype(in_ir(dtype).numpy, copy=False))
+            return Tensor(
+                self, dtype, array.shape, array.astype(storage_type(dtype).numpy, copy=False)
+            )
 
     def value_of(self, tensor: Tensor) -> SSAValue:
+        """Return a tensor's SSA value. A constant is put into the function on first use."""
         if tensor.value is None:
             assert tensor.data is not None
-            tensor.value = self._placed(_distinct(tensor.data), in_ir(tensor.dtype))
+            tensor.value = self._materialize(
+                _drop_broadcast_axes(tensor.data), storage_type(tensor.dtype)
+            )
             if shaped(tensor.value).shape != tensor.shape:
-                tensor.value = self.g.op(
+                tensor.value = self.graph.op(
                     "multibroadcast", tensor.value, shape=tensor.shape, out_lens=tensor.shape
                 )
         return tensor.value
 
-    def _placed(self, data: Array, dtype: DType) -> SSAValue:
-        if data.size <= (
-            LITERAL_INTEGERS if not dtype.is_float and dtype.bits >= 32 else LITERAL_FLOATS
-        ):
-            literal = self.g.literal(data, dtype)
-            return literal if data.ndim else self.g.reshape(literal)
-        return self.weight(data, dtype)
+    def _materialize(self, data: Array, dtype: DType) -> SSAValue:
+        """Put a constant into the function: as a literal if it is small, and otherwise as a weight."""
+        may_be_indices = not dtype.is_float and dtype.bits >= 32
+        if data.size > (MAX_LITERAL_INTEGERS if may_be_indices else MAX_LITERAL_FLOATS):
+            return self.weight(data, dtype)
+        literal = self.graph.literal(data, dtype)
+        return literal if data.ndim else self.graph.reshape(literal)
 
     def weight(self, data: Array, dtype: DType) -> SSAValue:
+        """Add an argument for a constant, and record its flat buffer in `weights`."""
         # A dense array stays as it lies in memory, so that a transposed weight is not copied.
         order = sorted(range(data.ndim), key=lambda axis: -data.strides[axis])
         stored = np.require(data.transpose(order), requirements=["C", "A"])
         strides = packed_strides(stored.shape)
-        argument = self.g.argument(
+        argument = self.graph.argument(
             data.shape, dtype, [strides[order.index(i)] for i in range(data.ndim)]
         )
         self.weights[argument] = stored.reshape(-1)
@@ -239,46 +261,51 @@ class Network:
         *operands: Tensor,
         shape: Sequence[int] | None = None,
         dtype: DType | None = None,
-        **settings: Any,
+        **attributes: Any,
     ) -> Tensor:
+        """Build `migraphx.<kind>`, or fold it if its operands are constant or its result is empty.
+
+        `shape` and `dtype` declare what the op cannot infer. They default to the first operand's.
+        """
         dtype = dtype or operands[0].dtype
-        declared = Shaped.of(operands[0].shape if shape is None else shape, in_ir(dtype))
+        declared = Shaped.of(operands[0].shape if shape is None else shape, storage_type(dtype))
         constants = [x.data for x in operands if x.data is not None]
         if len(constants) == len(operands) or not all(x.count for x in operands):
-            stand_ins = Block(arg_types=[Shaped.of(x.shape, in_ir(x.dtype)) for x in operands]).args
-            op = typed_op(kind, stand_ins, declared, **settings)
+            placeholders = Block(
+                arg_types=[Shaped.of(x.shape, storage_type(x.dtype)) for x in operands]
+            ).args
+            op = typed_op(kind, placeholders, declared, **attributes)
             if not op.type.count:
                 return self.constant(np.zeros(op.type.shape, np.uint8), dtype)
-            if len(constants) == len(operands) and (folded := _folded(op, constants)) is not None:
+            if (
+                len(constants) == len(operands)
+                and (folded := _fold_constants(op, constants)) is not None
+            ):
                 return Tensor(self, dtype, op.type.shape, folded)
-        self.g.block.add_op(
-            op := typed_op(kind, [self.value_of(x) for x in operands], declared, **settings)
-        )
+        op = typed_op(kind, [self.value_of(x) for x in operands], declared, **attributes)
+        self.graph.block.add_op(op)
         return Tensor(self, dtype, op.type.shape, value=op.result)
 
 
-def _folded(op: mx.TensorOp, operands: list[Array]) -> Array | None:
-    is_elementwise = isinstance(op, mx.ElementwiseOp)
-    operands = [_distinct(x) for x in operands] if is_elementwise else operands
-    count = (
-        math.prod(np.broadcast_shapes(*(x.shape for x in operands)))
-        if is_elementwise
-        else op.type.count
-    )
+def _fold_constants(op: mx.TensorOp, operands: list[Array]) -> Array | None:
+    """Evaluate an op on constants. Return None if the result would be far larger than they are."""
+    if isinstance(op, mx.ElementwiseOp):
+        operands = [_drop_broadcast_axes(x) for x in operands]
+        count = math.prod(np.broadcast_shapes(*(x.shape for x in operands)))
+    else:
+        count = op.type.count
+    only_moves_data = isinstance(op, DATA_MOVEMENT_OPS)
     if not isinstance(op, mx.RepeatOp | mx.SliceOp | mx.TransposeOp):  # Those copy nothing.
         count = max(count, *(x.size for x in operands))
-        if count > MOST_GROWTH + sum(_distinct(x).size for x in operands):
+        if count > MAX_FOLD_GROWTH + sum(_drop_broadcast_axes(x).size for x in operands):
             return None
-        memory.require(count * (1 if isinstance(op, MOVES) else 8), "folding its constants")
-    if isinstance(op, MOVES):
+        memory.require(count if only_moves_data else 8 * count, "folding its constants")
+    if only_moves_data:
         return np.asarray(apply(op, operands))
     with np.errstate(all="ignore"):
         operands = [widen(x, type.dtype) for x, type in zip(operands, op.inputs)]
-        if (
-            isinstance(op, mx.ConvertOp)
-            and op.type.dtype.is_float
-            and not op.inputs[0].dtype.is_float
-        ):
+        converts_to_float = isinstance(op, mx.ConvertOp) and op.type.dtype.is_float
+        if converts_to_float and not op.inputs[0].dtype.is_float:
             # A kernel takes an integer to the type of its arithmetic first, and not by way of f64.
             operands = [operands[0].astype(op.type.dtype.computed.numpy)]
         wide = apply(op, operands)
