@@ -55,6 +55,11 @@ class DType:
         return self.kind == "unsigned"
 
     @property
+    def is_narrow_float(self) -> bool:
+        """Whether it is a float that is computed in a wider type."""
+        return self.is_float and self.bits < 32
+
+    @property
     def limits(self) -> tuple[Any, Any]:
         """The least and the greatest finite value."""
         if self.is_float:
@@ -75,10 +80,10 @@ class DType:
     @property
     def computed(self) -> "DType":
         """The type in which a kernel does this type's arithmetic."""
-        return f32 if self.is_float and self.bits < 32 else self.stored
+        return f32 if self.is_narrow_float else self.stored
 
 
-def _all() -> dict[str, DType]:
+def _list_dtypes() -> dict[str, DType]:
     floats = {
         "f64": (64, "float64"),
         "f32": (32, "float32"),
@@ -100,7 +105,7 @@ def _all() -> dict[str, DType]:
     return {dtype.name: dtype for dtype in types}
 
 
-DTYPES = _all()
+DTYPES = _list_dtypes()
 f64, f32, f16, bf16 = (DTYPES[name] for name in ("f64", "f32", "f16", "bf16"))
 i1, i8, i16, i32, i64 = (DTYPES[f"i{bits}"] for bits in (1, 8, 16, 32, 64))
 

@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from mixr.reference.arrays import Array
+from mixr.dialects.migraphx.values import Array
 
 
 class Difference:

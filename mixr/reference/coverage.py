@@ -9,10 +9,11 @@ from xdsl.dialects.func import FuncOp
 from xdsl.ir import SSAValue
 
 from mixr.dialects import migraphx as mx
+from mixr.dialects.interfaces import Branching
+from mixr.dialects.migraphx.values import Array, drop_non_finite
 from mixr.dialects.syntax import location_of
-from mixr.reference.arrays import Array, drop_non_finite
 from mixr.reference.hazards import sample
-from mixr.reference.structure import COMPARISONS, find_sources, is_softmax, kind_of, list_ops
+from mixr.reference.structure import find_sources, is_softmax, list_ops
 
 VISIBLE = 1.5
 """A key counts if its weight is this many epsilons of the root sum of squares of its row's weights."""
@@ -21,13 +22,6 @@ FLAT = 0.1
 SOFTMAX_LENGTH = 4
 HIDDEN = 1e3
 """A score this far below its row's largest is taken to be masked."""
-BRANCHES = {
-    "where": ("takes its first value", "takes its second value"),
-    "relu": ("passes its operand on", "gives 0"),
-    "max": ("takes its first operand", "takes its second operand"),
-    "min": ("takes its first operand", "takes its second operand"),
-    "clip": ("passes its operand on", "takes its lower limit", "takes its upper limit"),
-} | dict.fromkeys(COMPARISONS, ("holds", "fails"))
 
 
 @dataclass(frozen=True)
@@ -62,17 +56,18 @@ class Coverage:
         """For each softmax whose weights are summed over, whether each key has counted."""
         self.spreads: dict[mx.TensorOp, float] = {}
         """The widest spread that the scores of each softmax have had."""
-        self.untaken = {
-            op: list(BRANCHES[kind_of(op)])
+        self.untaken: dict[mx.TensorOp, list[str]] = {
+            op: list(op.branches)
             for op in ops
-            if kind_of(op) in BRANCHES and (kind_of(op) != "where" or op.operands[0] in varying)
+            if isinstance(op, Branching)
+            and (not isinstance(op, mx.WhereOp) or op.condition in varying)
         }
 
     def __call__(self, op: mx.TensorOp, operands: list[Array], result: Array) -> Array:
         if op in self.softmaxes and operands[0].size:
             self._watch_softmax(op, operands[0], result)
-        if self.untaken.get(op):
-            taken = zip(BRANCHES[kind_of(op)], _find_branches(kind_of(op), operands, result))
+        if self.untaken.get(op) and isinstance(op, Branching):
+            taken = zip(op.branches, op.find_taken_branches(operands, result))
             names = {name for name, places in taken if places.any()}
             self.untaken[op] = [name for name in self.untaken[op] if name not in names]
         return result
@@ -119,16 +114,3 @@ def measure_spread(scores: Array, axes: tuple[int, ...]) -> float | None:
         mean = scores.sum(axes, keepdims=True, where=shown) / np.maximum(counts, 1)
         spread = float(np.sqrt(np.square(scores - mean).mean(where=shown)))
     return spread if math.isfinite(spread) else None
-
-
-def _find_branches(kind: str, operands: list[Array], result: Array) -> list[Array]:
-    """Return where each of an op's BRANCHES is taken."""
-    if kind == "where" or kind in COMPARISONS:
-        holds = (operands[0] if kind == "where" else result) != 0
-        return [holds, ~holds]
-    x = operands[0]
-    if kind == "clip":
-        # A limit at the end of its type's range is no limit.
-        low, high = (np.abs(limit.astype(np.float64)) >= 6e4 for limit in operands[1:])
-        return [result == x, (result > x) | low, (result < x) | high]
-    return [result == x, result != x]

@@ -6,11 +6,11 @@ from functools import cached_property
 
 import numpy as np
 
+from mixr.dialects.migraphx.error_bounds import REACH, Estimate, combine
+from mixr.dialects.migraphx.values import Array, drop_non_finite, find_spacing, narrow
 from mixr.dtypes import DType
-from mixr.reference.arrays import Array, drop_non_finite, find_spacing, narrow
 from mixr.reference.compare import Difference, Tolerance, Verdict, size_of
 from mixr.reference.hazards import sample
-from mixr.reference.propagation import REACH, Estimate, combine
 from mixr.reference.rankings import Ranking
 from mixr.reference.rounding import EXACTLY
 

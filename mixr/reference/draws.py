@@ -15,8 +15,8 @@ from xdsl.dialects.func import FuncOp
 
 from mixr.dialects import migraphx as mx
 from mixr.dialects.migraphx.rounding import find_decisive_values
+from mixr.dialects.migraphx.values import Array
 from mixr.dtypes import f16
-from mixr.reference.arrays import Array
 from mixr.reference.coverage import Coverage, measure_spread
 from mixr.reference.evaluate import Values, evaluate, is_deferred
 from mixr.reference.hazards import Hazards
@@ -27,7 +27,6 @@ from mixr.reference.structure import (
     find_ops_before,
     find_sources,
     is_softmax,
-    kind_of,
     list_ops,
 )
 
@@ -177,7 +176,7 @@ class Draws:
             op for op in self.ops if isinstance(op, mx.LiteralOp) and op.type.dtype.is_float
         )
         has_infinity = any(np.isposinf(op.distinct.astype(np.float64)).any() for op in literals)
-        return has_infinity or any(kind_of(op) == "isnan" for op in self.ops)
+        return has_infinity or any(isinstance(op, mx.IsNanOp) for op in self.ops)
 
 
 def _measure(coverage: Coverage) -> tuple[int, int]:

@@ -13,9 +13,15 @@ from xdsl.dialects.func import FuncOp
 from xdsl.ir import SSAValue
 
 from mixr.dialects import migraphx as mx
-from mixr.dialects.migraphx.rounding import is_narrow, is_selection
-from mixr.dtypes import f32, f64
-from mixr.reference.arrays import Array, drop_non_finite, rounded
+from mixr.dialects.migraphx.error_bounds import (
+    Estimate,
+    combine,
+    find_narrowing_error,
+    find_rounding_error,
+)
+from mixr.dialects.migraphx.rounding import is_selection
+from mixr.dialects.migraphx.values import Array, drop_non_finite, round_to_type
+from mixr.dtypes import f64
 from mixr.reference.blocks import Cut, find_blocked_axis, map_blocks
 from mixr.reference.evaluate import (
     Evaluation,
@@ -27,22 +33,8 @@ from mixr.reference.evaluate import (
     widen_arguments,
 )
 from mixr.reference.hazards import sample
-from mixr.reference.propagation import (
-    Estimate,
-    combine,
-    find_narrowing_error,
-    find_step_error,
-    propagate,
-)
-from mixr.reference.rounding import Rounding, find_rounding_error, round_on_grid
-from mixr.reference.structure import (
-    COMPARISONS,
-    count_terms,
-    find_families,
-    find_ops_before,
-    kind_of,
-    list_ops,
-)
+from mixr.reference.rounding import Rounding, round_on_grid
+from mixr.reference.structure import find_families, find_ops_before, list_ops
 
 BEYOND_F32 = 1e45
 """An error above this comes from one that was infinite."""
@@ -86,7 +78,7 @@ class Estimator(Evaluation[Estimate]):
         """Round an op's wide result where it must be, and give it its errors."""
         values, error = [x.value for x in operands], self._find_error(op, operands, wide)
         if self.must_round(op):
-            result = rounded(wide, op.type.dtype)
+            result = round_to_type(wide, op.type.dtype)
             if error is not None and not self.rounding.is_exact(op):
                 error = find_narrowing_error(wide, error, op.type.dtype)
         else:
@@ -109,12 +101,10 @@ class Estimator(Evaluation[Estimate]):
         values = [x.value for x in operands]
         own, inherited = self.rounding.find_own_error(op, values, wide), None
         if any(x.error is not None for x in operands):
-            inherited = propagate(op, operands, wide, self._are_related(op))
+            inherited = op.propagate_error(operands, wide, self._are_related(op))
         if own is None and inherited is None:
             return None
-        if kind_of(op) == "quantizelinear":  # Its quotient is rounded to f32 first.
-            own = find_rounding_error(np.abs(values[0] / values[1]), f32) * (inherited != 0)
-        return find_step_error(op, values, wide, combine(inherited, own))
+        return op.add_step_error(values, wide, combine(inherited, own))
 
     def _find_narrowing_error(self, op: mx.TensorOp, wide: Array, error: Array) -> Array:
         dtype = op.type.dtype
@@ -136,7 +126,7 @@ class Estimator(Evaluation[Estimate]):
             wide = operands[0]
         elif not self.must_round(op) or is_selection(op):
             return error
-        if not op["precision"] and (not is_narrow(op.type.dtype) or op.type.dtype.bits < 16):
+        if not op.is_tf32 and (not op.type.dtype.is_narrow_float or op.type.dtype.bits < 16):
             return error
         return combine(error, np.abs(drop_non_finite(result - wide)))
 
@@ -144,7 +134,7 @@ class Estimator(Evaluation[Estimate]):
         """Whether the operands may hold the same elements, or a gather's are what ranked them."""
         families = [self.families.get(value, value) for value in op.operands]
         if isinstance(op, mx.GatherOp):
-            compared = (x for x in find_ops_before(op.indices) if kind_of(x) in COMPARISONS)
+            compared = (x for x in find_ops_before(op.indices) if isinstance(x, mx.ComparisonOp))
             return any(self.families.get(x.operands[0]) is families[0] for x in compared)
         return len(families) == 2 and families[0] is families[1]
 
@@ -206,7 +196,7 @@ def _count_repeats(op: mx.TensorOp, operands: list[Array]) -> float:
     counts = [len(np.unique(sample(x, ()))) for x in operands]
     if not 0 < min(counts) <= max(counts) <= FEW_VALUES:
         return 1.0
-    return count_terms(op) / math.prod(counts)
+    return op.num_terms / math.prod(counts)
 
 
 def _sum_in_f32(op: mx.TensorOp, operands: list[Array], stretch: float) -> Array:

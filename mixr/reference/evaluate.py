@@ -16,12 +16,10 @@ from mixr.dialects import functions, mhal
 from mixr.dialects import migraphx as mx
 from mixr.dialects.migraphx import shaped
 from mixr.dialects.migraphx.rounding import find_rounded_values
+from mixr.dialects.migraphx.values import Array, narrow, round_to_type, widen
 from mixr.dialects.syntax import location_of
 from mixr.dtypes import f32
-from mixr.reference.arrays import Array, T, narrow, rounded, widen
-from mixr.reference.contractions import convolution, dot
-from mixr.reference.elementwise import divide, elementwise
-from mixr.reference.resize import resize
+from mixr.reference.arrays import T
 from mixr.reference.structure import MOVES, find_ops_before, find_sources
 from mixr.support.errors import Error
 
@@ -138,7 +136,7 @@ class Values(Evaluation[Array]):
 
     def compute(self, op: mx.TensorOp, operands: list[Array]) -> Array:
         result = np.asarray(self.watch(op, operands, np.asarray(apply(op, operands))))
-        return rounded(result, op.type.dtype) if self.must_round(op) else overflow(op, result)
+        return round_to_type(result, op.type.dtype) if self.must_round(op) else overflow(op, result)
 
     def join(self, parts: list[Array], axis: int) -> Array:
         return np.concatenate(parts, axis)
@@ -224,70 +222,8 @@ def _independent_axes(op: Operation) -> int:
 
 
 def apply(op: mx.TensorOp, operands: list[Array]) -> Array:
-    """One op on wide operands. An op that only moves elements takes them in any type."""
-    dtype = op.type.dtype
-    match op:
-        case mx.LiteralOp():
-            stored = op.array
-            splat = stored.size and not any(stored.strides)
-            wide = widen(np.asarray(stored.flat[0]) if splat else stored, dtype)
-            return np.broadcast_to(wide, op.type.shape)
-        case mx.ElementwiseOp():
-            return elementwise(op, operands)
-        case mx.TransposeOp():
-            return operands[0].transpose(op.order)
-        case mx.ReshapeOp():
-            return operands[0].reshape(op.type.shape)
-        case mx.SliceOp():
-            return operands[0][(*(slice(span.start, span.stop) for span in op.spans), ...)]
-        case mx.RepeatOp():
-            return np.broadcast_to(operands[0].reshape(op.compact), op.type.shape)
-        case mx.GatherOp():
-            data, length = operands[0], op.inputs[0].shape[op.along]
-            indices = (
-                np.minimum(operands[1], length).astype(np.int64)
-                if operands[1].dtype == np.uint64
-                else operands[1].astype(np.int64)
-            )
-            return np.take(
-                data, np.where(indices < 0, indices + length, indices), op.along, mode="clip"
-            )
-        case mx.ConcatOp():
-            return np.concatenate(operands, op.along)
-        case mx.PadOp():
-            result = np.full(op.type.shape, operands[1].reshape(()))
-            result[
-                (..., *(slice(low, low + n) for (low, _), n in zip(op.sides, operands[0].shape)))
-            ] = operands[0]
-            return result
-        case mx.UnpackOp():
-            byte = operands[0].astype(np.int64)
-            nibbles = np.stack([byte & 15, byte >> 4 & 15], op.along + 1).reshape(op.type.shape)
-            result = nibbles if op.is_unsigned else (nibbles ^ 8) - 8
-        case mx.AnyDotOp():
-            result = dot(*operands)
-        case mx.AnyConvolutionOp():
-            result = convolution(op, *operands)
-        case mx.ResizeOp():
-            result = resize(op, operands[0])
-        case mx.SoftmaxOp():
-            weights = np.exp(
-                operands[0] - operands[0].max(op.along, keepdims=True, initial=-np.inf)
-            )
-            result = weights / weights.sum(op.along, keepdims=True)
-        case mx.ReduceMaxOp():
-            lowest = -np.inf if dtype.is_float else dtype.limits[0]
-            result = operands[0].max(op.along, keepdims=True, initial=lowest)
-        case mx.ReduceMinOp():
-            highest = np.inf if dtype.is_float else dtype.limits[1]
-            result = operands[0].min(op.along, keepdims=True, initial=highest)
-        case mx.ReduceProdOp():
-            result = np.asarray(operands[0].prod(op.along, keepdims=True))
-        case mx.ReduceOp():
-            result = np.asarray(operands[0].sum(op.along, keepdims=True))
-            if isinstance(op, mx.ReduceMeanOp):
-                count = np.prod([op.inputs[0].shape[axis] for axis in op.along])
-                result = divide(result, np.array(count, result.dtype))
-        case _:
-            raise Error(f"the reference cannot evaluate {op.name}", location_of(op))
-    return result if dtype.is_float else rounded(result, dtype)
+    """Apply one op to wide operands. An op that only moves elements takes them in any type."""
+    result, dtype = np.asarray(op.evaluate(*operands)), op.type.dtype
+    if isinstance(op, mx.MoveOp | mx.LiteralOp):
+        return result
+    return result.astype(np.float64, copy=False) if dtype.is_float else round_to_type(result, dtype)

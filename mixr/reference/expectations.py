@@ -8,7 +8,8 @@ from xdsl.dialects.func import FuncOp
 
 from mixr.dialects import functions
 from mixr.dialects.migraphx import shaped
-from mixr.reference.arrays import Array, distinct, drop_non_finite, narrow
+from mixr.dialects.migraphx.values import Array, drop_non_finite, narrow
+from mixr.reference.arrays import distinct
 from mixr.reference.compare import Difference, Verdict
 from mixr.reference.derived import DerivedVerdict, Expectation
 from mixr.reference.estimates import Estimator, probe, tighten, widen

@@ -4,8 +4,8 @@ from functools import cache
 
 import numpy as np
 
+from mixr.dialects.migraphx.values import Array, narrow
 from mixr.dtypes import DType
-from mixr.reference.arrays import Array, narrow
 
 LAG = 31
 RAND_MAX = 2**31 - 1

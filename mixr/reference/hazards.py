@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from mixr.dialects import migraphx as mx
+from mixr.dialects.migraphx.values import Array
 from mixr.dtypes import f16
-from mixr.reference.arrays import Array
 from mixr.reference.structure import MOVES
 
 SAMPLE = 1 << 18

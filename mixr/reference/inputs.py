@@ -10,10 +10,12 @@ from xdsl.ir import SSAValue
 
 from mixr.dialects import migraphx as mx
 from mixr.dialects import signature
+from mixr.dialects.migraphx.traits import KeepsSign
+from mixr.dialects.migraphx.values import Array, narrow
 from mixr.dtypes import DType
-from mixr.reference.arrays import Array, distinct, narrow, view
+from mixr.reference.arrays import distinct, view
 from mixr.reference.roles import Kind, Role, find_roles
-from mixr.reference.structure import kind_of, list_ops
+from mixr.reference.structure import list_ops
 
 LONG_AXIS, MOST_EDGE_GAIN = 32, 32
 SPECIAL_SHARE, MARKED_SHARE = 0.1, 0.25
@@ -47,7 +49,7 @@ class Inputs:
     def __init__(self, function: FuncOp, seed: int, count: int, known: Mapping[int, Array]):
         self.function, self.seed, self.count, self.known = function, seed, count, known
         self.free = [i for i in range(count) if i not in known]
-        self.positive, self.exponents = _must_be_positive(function), _find_exponents(function)
+        self.positive, self.exponents = _find_positive_values(function), _find_exponents(function)
         self.of_model = signature.INPUTS in function.attributes
         self.roles = [Role()] * count
         if self.free:
@@ -208,29 +210,24 @@ def _find_exponents(function: FuncOp) -> set[SSAValue]:
     """Find the values that feed a 16-bit exp with no shift before it. Large ones would overflow."""
     found: set[SSAValue] = set()
     for op in reversed(list_ops(function)):
-        if kind_of(op) == "exp" and op.type.dtype.bits <= 16:
-            if kind_of(op.operands[0].owner) != "sub":
+        if isinstance(op, mx.ExpOp) and op.type.dtype.bits <= 16:
+            if not isinstance(op.input.owner, mx.SubOp):
                 found.update(op.operands)
         elif op.result in found:
             found.update(op.operands)
     return found
 
 
-def _must_be_positive(function: FuncOp) -> set[SSAValue]:
+def _find_positive_values(function: FuncOp) -> set[SSAValue]:
     """Find what feeds a root, a logarithm, a divisor or a type without sign, and keeps its sign."""
-    operand = {"sqrt": 0, "rsqrt": 0, "log": 0, "log1p": 0, "recip": 0, "pow": 0}
-    operand |= {"div": 1, "quantizelinear": 1}
-    keeps_sign = ("add", "mul", "div", "convert", "dot", "reduce_sum", "reduce_mean", "reduce_max")
     positive: set[SSAValue] = set()
     for op in reversed(list_ops(function)):
-        kind = kind_of(op)
-        if kind in operand and not (kind == "pow" and _is_whole(op.operands[1])):
-            positive.add(op.operands[operand[kind]])
-        if kind == "convert" and op.type.dtype.is_float and op.type.dtype.limits[0] > 0:
-            positive.add(op.operands[0])
-        is_square = kind == "mul" and op.operands[0] is op.operands[1]
-        passes_on = (isinstance(op, mx.ViewOp) or kind in keeps_sign) and not is_square
-        if passes_on and op.result in positive:
+        if op.domain_edge and not (isinstance(op, mx.PowOp) and _is_whole(op.rhs)):
+            positive.add(op.domain_edge)
+        if isinstance(op, mx.ConvertOp) and op.dtype.is_float and op.dtype.limits[0] > 0:
+            positive.add(op.input)
+        is_square = isinstance(op, mx.MulOp) and op.lhs is op.rhs
+        if op.result in positive and op.has_trait(KeepsSign) and not is_square:
             positive.update(op.operands)
     return positive
 

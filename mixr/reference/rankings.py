@@ -11,10 +11,10 @@ import numpy as np
 from xdsl.ir import SSAValue
 
 from mixr.dialects import migraphx as mx
+from mixr.dialects.migraphx.error_bounds import REACH, Estimate
 from mixr.dialects.migraphx.rounding import is_selection
-from mixr.reference.arrays import Array
-from mixr.reference.propagation import REACH, Estimate
-from mixr.reference.structure import COMPARISONS, find_ops_before, kind_of
+from mixr.dialects.migraphx.values import Array
+from mixr.reference.structure import find_ops_before
 
 MOST_CANDIDATES = 6
 
@@ -27,11 +27,11 @@ def find_ranked_candidates(result: SSAValue) -> list[SSAValue]:
     for op in reversed(find_ops_before(result)):
         if op.result not in reached:
             continue
-        is_float, compares = op.type.dtype.is_float, kind_of(op) in COMPARISONS
+        is_float, compares = op.type.dtype.is_float, isinstance(op, mx.ComparisonOp)
         if not is_float or compares or is_selection(op) or isinstance(op, mx.ConvertOp):
             reached.update(op.operands)
         repeats = isinstance(op, mx.RepeatOp | mx.LiteralOp | mx.ReduceOp)
-        is_flag = compares or kind_of(op) == "isnan"
+        is_flag = compares or isinstance(op, mx.IsNanOp)
         if is_float and not is_flag and not repeats and op.type.count > 1:
             found.append(op.result)
     return found[:MOST_CANDIDATES]

@@ -16,16 +16,15 @@ from xdsl.ir import SSAValue
 
 from mixr.dialects import migraphx as mx
 from mixr.dialects import signature
+from mixr.dialects.migraphx.traits import CarriesRole
+from mixr.dialects.migraphx.values import Array, drop_non_finite
 from mixr.dialects.syntax import get_attr
-from mixr.reference.arrays import Array, drop_non_finite
 from mixr.reference.evaluate import Values
 from mixr.reference.structure import (
-    COMPARISONS,
     estimate_work,
     find_ops_before,
     find_sources,
     is_softmax,
-    kind_of,
     list_ops,
     list_users,
 )
@@ -37,9 +36,6 @@ HIDING = 1000
 POSITIONS, FEWEST_POSITIONS = 64, 4
 STEPS = 1, 120
 """An argument is raised by these, until a use changes. A quotient may not, for a step of 1."""
-CARRYING = {"convert", "add", "sub", "mul", "div", "neg", "max", "min", "clip", "where"}
-CARRYING |= {"floor", "ceil", "concat", "pad"}
-"""The ops, besides views, through which an argument keeps its role."""
 
 
 class Kind(IntEnum):
@@ -112,23 +108,26 @@ class _Finder:
         return Role(kind, low, max(low, high), tuple(sorted(marks)))
 
     def _find_for_use(self, number: int, op: mx.TensorOp, side: int) -> Role | None:
-        kind, own, is_float = kind_of(op), op.operands[side], op.inputs[side].dtype.is_float
-        if kind == "add" and is_float and op.result in self.scores:
+        own, is_float = op.operands[side], op.inputs[side].dtype.is_float
+        if isinstance(op, mx.AddOp) and is_float and op.result in self.scores:
             ends = self._sample_ends(number, own)
             change = drop_non_finite(np.nan_to_num(ends[1] - ends[0])) if ends else np.zeros(())
             if np.abs(change).max(initial=0) >= HIDING:
                 return Role(Kind.MASK, 0, 1) if change.max() > 0 else Role(Kind.MASK, 1, 0)
         if mx.shaped(self.function.args[number]).dtype.is_float:
             return None
-        if kind == "where" and side == 0:
+        if isinstance(op, mx.WhereOp) and side == 0:
             return Role(Kind.MASK)
-        if kind in ("sin", "cos"):
+        if isinstance(op, mx.PeriodicOp):
             return Role(Kind.POSITION, 0, POSITIONS)
+        limits_index = isinstance(op, mx.MinOp) and not is_float and op.result in self.indices
         if isinstance(op, mx.GatherOp) and side == 1:
             limits = np.array([0, op.inputs[0].shape[op.along] - 1])
-        elif kind in COMPARISONS or (kind == "min" and not is_float and op.result in self.indices):
+        elif isinstance(op, mx.ComparisonOp) or limits_index:
             limits = self._sample(self.arguments, op.operands[1 - side])
-        elif kind == "sub" and mx.shaped(self.function.args[number]).count < op.type.count:
+        elif (
+            isinstance(op, mx.SubOp) and mx.shaped(self.function.args[number]).count < op.type.count
+        ):
             # Whatever follows, its distance from each position compares it with them.
             limits = self._sample(self.arguments, op.operands[1 - side])
             limits = limits if limits is not None and _counts_positions(limits) else None
@@ -140,7 +139,7 @@ class _Finder:
             if not (ends := self._sample_ends(number, own, step)):
                 break
             at_zero, raised = map(drop_non_finite, ends)
-            if role := _solve(kind, drop_non_finite(limits), at_zero, (raised - at_zero) / step):
+            if role := _solve(op, drop_non_finite(limits), at_zero, (raised - at_zero) / step):
                 return role
         return None
 
@@ -169,9 +168,9 @@ def _walk_uses(argument: SSAValue) -> Iterator[tuple[mx.TensorOp, int]]:
     for value in islice(queue, MOST_USERS):
         for op, side in list_users(value):
             yield op, side
-            is_condition = kind_of(op) == "where" and side == 0
+            is_condition = isinstance(op, mx.WhereOp) and side == 0
             is_outer = isinstance(op, mx.DotOp) and op.inputs[0].shape[-1] == 1
-            carries = isinstance(op, mx.ViewOp) or kind_of(op) in CARRYING or is_outer
+            carries = op.has_trait(CarriesRole) or is_outer
             if carries and not is_condition and op.result not in queue:
                 queue.append(op.result)
 
@@ -181,24 +180,24 @@ def _counts_positions(values: Array) -> bool:
     return len(steps) >= FEWEST_POSITIONS - 1 and bool((steps == steps[0]).all() and steps[0] >= 1)
 
 
-def _solve(kind: str, limits: Array, at_zero: Array, steps: Array) -> Role | None:
+def _solve(op: mx.TensorOp, limits: Array, at_zero: Array, steps: Array) -> Role | None:
     """Find the values of an argument at which an operand, linear in it, meets some limits."""
     if not steps.any():
         return None
     slope = float(steps.flat[np.abs(steps).argmax()])
     first, last = float(at_zero.min()), float(at_zero.max())
     least, most = float(limits.min()), float(limits.max())
-    if kind == "min":
+    if isinstance(op, mx.MinOp):
         least, most = 0.0, least
     low, high = sorted(((least - first) / slope, (most - last) / slope))
-    if kind in ("gather", "min"):
+    if isinstance(op, mx.GatherOp | mx.MinOp):
         return Role(Kind.INDEX, max(0, math.ceil(low)), math.floor(high))
     if most - least + last - first < 2:
-        is_flag = kind == "equal" and low in (0, 1)
+        is_flag = isinstance(op, mx.EqualOp) and low in (0, 1)
         return (
             Role(Kind.MASK) if is_flag else Role(Kind.THRESHOLD, math.floor(low), math.ceil(high))
         )
-    if kind == "equal":
+    if isinstance(op, mx.EqualOp):
         return Role(Kind.INDEX, math.ceil(low), math.floor(high))
     if last - first >= most - least:  # The positions are on the argument's side.
         low, high = sorted(((least - last) / slope, (most - first) / slope))

@@ -1,7 +1,7 @@
 """Where a right kernel rounds, and by how much: the error that each op adds of its own.
 
-An error here is a standard deviation, for each element. `propagation` says what later ops make of
-it, and `estimates` puts the two together.
+An error here is a standard deviation, for each element. Each op's traits say how it rounds, and
+this file adds what depends on the target. `estimates` carries the errors through a graph.
 """
 
 import math
@@ -13,46 +13,34 @@ from xdsl.dialects.func import FuncOp
 from xdsl.ir import SSAValue
 
 from mixr.dialects import migraphx as mx
-from mixr.dialects.migraphx.rounding import find_rounded_values, is_narrow, is_selection
+from mixr.dialects.migraphx.error_bounds import (
+    ONE_ROUNDING,
+    SummingOp,
+    combine,
+    find_rounding_error,
+    find_subnormal_error,
+)
+from mixr.dialects.migraphx.rounding import find_rounded_values, is_selection
+from mixr.dialects.migraphx.traits import Approximated, CorrectlyRounded, Exact
+from mixr.dialects.migraphx.values import Array, drop_non_finite, find_spacing, to_tf32
 from mixr.dialects.syntax import location_of
 from mixr.dtypes import DType, f16, f32, f64
-from mixr.reference.arrays import Array, drop_non_finite, find_spacing, to_tf32
-from mixr.reference.propagation import combine, sum_in_quadrature
 from mixr.reference.structure import (
-    COMPARISONS,
-    MOVES,
-    count_terms,
     find_ops_before,
     is_softmax,
-    kind_of,
     list_ops,
     list_users_through_views,
 )
 
 EXACTLY = "it must be exact"
-EXACT = {"abs", "neg", "relu", "max", "min", "clip", "where", "floor", "ceil", "nearbyint"}
-EXACT |= {"reduce_max", "reduce_min", "bit_cast", "fmod", "quantizelinear", "convert", "isnan"}
-EXACT |= COMPARISONS
-"""The ops whose result the reference finds to the last bit, if their operands are exact."""
-ARITHMETIC = {"add", "sub", "mul", "div", "recip", "sqrt", "dequantizelinear"}
-"""The ops that IEEE 754 rounds correctly."""
-BOUNDED = {"tanh", "erf", "sigmoid", "sin", "cos"}
-"""The functions that other runtimes approximate to an absolute error, not a relative one."""
-SPELLED = {"expm1", "log1p", "sigmoid"}
-"""The functions that others may spell out with a sum that holds a 1, and so round as 1 does."""
 
 # These are in epsilons of the type that is computed in.
-ONE_ROUNDING = 0.25
 FUNCTION = 0.6
 FOREIGN_FUNCTION = 3.0
-F64_POWER = 200.0
 RESIZE = 1.0
 WINOGRAD = 8.0
 DRIFT_SHARE = 0.3
 """A sum that is cut loses about this share of the most that it could."""
-APPROXIMATIONS = {"erf": 2.0**-15, "tanh": 2.0**-16}
-OTHER_APPROXIMATION = 2.0**-19
-"""The relative errors of the quicker functions that serve results of 16 bits or fewer."""
 TF32_EPSILON = 2.0**-10
 WINOGRAD_TILE = 4
 
@@ -73,7 +61,7 @@ class Numerics:
 
 
 class Rounding:
-    """`stored` has the values that pass from one kernel to another, in their own types."""
+    """The rounding of one function. `stored` has the values that pass between its kernels."""
 
     def __init__(self, function: FuncOp, numerics: Numerics, stored: Collection[SSAValue] = ()):
         self.numerics, ops = numerics, list_ops(function)
@@ -89,11 +77,11 @@ class Rounding:
     def is_exact(self, op: mx.TensorOp) -> bool:
         if isinstance(op, mx.ResizeOp):
             return is_selection(op)
-        return not op.type.dtype.is_float or isinstance(op, MOVES) or kind_of(op) in EXACT
+        return not op.type.dtype.is_float or op.has_trait(Exact)
 
     def may_narrow(self, op: mx.TensorOp) -> bool:
         """Whether the op's result may be rounded to its type, where the reference keeps it wide."""
-        if not is_narrow(op.type.dtype) or self.is_exact(op):
+        if not op.type.dtype.is_narrow_float or self.is_exact(op):
             return False
         if self.numerics.foreign and op.type.dtype.bits == 16:
             return True
@@ -102,7 +90,7 @@ class Rounding:
     def find_rescaling_error(self, op: mx.TensorOp, result: Array) -> Array:
         """Return how far a convert's result is from what another scale would have rounded to."""
         size, dtype = np.abs(drop_non_finite(result)), op.type.dtype
-        if op["precision"]:
+        if op.is_tf32:
             return math.sqrt(2) * ONE_ROUNDING * TF32_EPSILON * size
         return math.sqrt(2) * find_rounding_error(size, dtype)
 
@@ -111,13 +99,13 @@ class Rounding:
         if self.is_exact(op):
             return None
         error, dtype = self._find_computing_error(op, operands, result), self.widened.get(op)
-        if self.numerics.foreign and kind_of(op) in SPELLED:
+        if self.numerics.foreign and _find_approximation(op).may_be_spelled_out:
             size = 2 * np.maximum(np.abs(drop_non_finite(result)), 1)
             return combine(error, find_rounding_error(size, dtype or op.type.dtype))
         if dtype:
             share = (
                 1
-                if kind_of(op) in ARITHMETIC or dtype.bits < 32
+                if op.has_trait(CorrectlyRounded) or dtype.bits < 32
                 else FOREIGN_FUNCTION / ONE_ROUNDING
             )
             return combine(
@@ -135,45 +123,49 @@ class Rounding:
         if isinstance(op, mx.SoftmaxOp):
             return self._find_softmax_error(op, operands[0], size) + tiny
         if isinstance(op, mx.ReduceProdOp):
-            share = ONE_ROUNDING * computed.epsilon * math.sqrt(count_terms(op))
+            share = ONE_ROUNDING * computed.epsilon * math.sqrt(op.num_terms)
             return share * size + tiny
-        if kind_of(op) in ARITHMETIC:
+        if op.has_trait(CorrectlyRounded):
             return self._find_arithmetic_error(op, result, size)
-        if self.numerics.foreign and kind_of(op) in BOUNDED:
+        if self.numerics.foreign and _find_approximation(op).is_bounded:
             size = np.maximum(size, 1)
         floor = (
-            tiny if self.numerics.foreign or is_narrow(op.type.dtype) else tiny * computed.epsilon
+            tiny
+            if self.numerics.foreign or op.type.dtype.is_narrow_float
+            else tiny * computed.epsilon
         )
         return np.where(result == 0, 0, floor) + self._find_function_share(op) * size
 
     def _find_arithmetic_error(self, op: mx.TensorOp, result: Array, size: Array) -> Array:
         dtype = op.type.dtype
         error = find_rounding_error(size, dtype.computed)
-        divides = kind_of(op) in ("div", "recip", "sqrt")
-        if divides and (is_narrow(dtype) or self.numerics.foreign):
+        divides = op.has_trait(CorrectlyRounded(may_use_reciprocal=True))
+        if divides and (dtype.is_narrow_float or self.numerics.foreign):
             return np.where(size == 0, 0, 4 * error)  # It may go by a reciprocal.
         # What f32 holds exactly, such as half of an input, was not rounded.
         return np.where(result.astype(np.float32) == result, 0, error)
 
     def _find_function_share(self, op: mx.TensorOp) -> float:
-        dtype, kind = op.type.dtype, kind_of(op)
-        if is_narrow(dtype):
-            return APPROXIMATIONS.get(kind, OTHER_APPROXIMATION)
-        if dtype is f64 and kind == "pow":
-            return F64_POWER * dtype.epsilon
+        dtype, approximation = op.type.dtype, _find_approximation(op)
+        if dtype.is_narrow_float:
+            return approximation.narrow_error
+        if dtype is f64 and approximation.f64_epsilons:
+            return approximation.f64_epsilons * dtype.epsilon
         # In f64 the reference has as much error as the kernel.
         epsilons = FOREIGN_FUNCTION if self.numerics.foreign else FUNCTION
         return epsilons * dtype.epsilon * (2 if dtype is f64 else 1)
 
-    def _find_summing_error(self, op: mx.TensorOp, operands: list[Array], size: Array) -> Array:
+    def _find_summing_error(self, op: SummingOp, operands: list[Array], size: Array) -> Array:
         """Each addition rounds a partial sum, which wanders by the terms on its way to the total."""
-        terms, dtype = count_terms(op), op.type.dtype.computed
+        terms, dtype = op.num_terms, op.type.dtype.computed
         if not terms or not op.inputs[0].dtype.is_float:
             return find_rounding_error(size, dtype)
-        wander = sum_in_quadrature(op, [drop_non_finite(x) for x in operands])
+        wander = op.sum_in_quadrature(*map(drop_non_finite, operands))
         partial = combine(size * math.sqrt(1 / 3), wander * math.sqrt(1 / 2))
         share = ONE_ROUNDING * math.sqrt(terms + 2) * dtype.epsilon * (1.5 if dtype is f64 else 1)
-        error = share * partial + np.where(partial == 0, 0, math.sqrt(terms) * _least(dtype))
+        error = share * partial + np.where(
+            partial == 0, 0, math.sqrt(terms) * find_subnormal_error(dtype)
+        )
         if isinstance(op, mx.ContractionOp):
             if cut := self.find_drift(op):
                 error = combine(error, cut * combine(size, wander))
@@ -182,8 +174,8 @@ class Rounding:
                 most = ONE_ROUNDING * f16.epsilon * wander
                 error = combine(error, np.minimum(_find_flushed_terms(op, operands), most))
             # A chip may cut f32 operands to tf32, unless they have been rounded to it already.
-            is_cut = op["precision"] and any((to_tf32(x) != x).any() for x in operands)
-            if is_cut or (op["precision"] and self.numerics.foreign):
+            is_cut = op.is_tf32 and any((to_tf32(x) != x).any() for x in operands)
+            if is_cut or (op.is_tf32 and self.numerics.foreign):
                 error = combine(error, TF32_EPSILON / 2 * combine(size, wander))
         is_three_by_three = isinstance(op, mx.AnyConvolutionOp) and op.inputs[1].shape[2:] == (3, 3)
         if self.numerics.winograd and is_three_by_three:
@@ -192,9 +184,9 @@ class Rounding:
 
     def find_drift(self, op: mx.ContractionOp) -> float:
         """Return the share of a sum that matrix instructions lose by cutting it at each step."""
-        if op.inputs[0].dtype.bits >= 32 and not op["precision"]:
+        if op.inputs[0].dtype.bits >= 32 and not op.is_tf32:
             return 0.0
-        return DRIFT_SHARE * self.numerics.drift * count_terms(op) * f32.epsilon
+        return DRIFT_SHARE * self.numerics.drift * op.num_terms * f32.epsilon
 
     def _find_softmax_error(self, op: mx.SoftmaxOp, scores: Array, weights: Array) -> Array:
         """A score less the maximum is rounded, and exp makes that error a relative one."""
@@ -202,14 +194,14 @@ class Rounding:
         depth = scores.max(op.along, keepdims=True, initial=-np.inf) - scores
         steady = math.hypot(
             self._find_function_share(op),
-            ONE_ROUNDING * dtype.computed.epsilon * math.sqrt(count_terms(op) / 2 + 2),
+            ONE_ROUNDING * dtype.computed.epsilon * math.sqrt(op.num_terms / 2 + 2),
         )
         return weights * (steady + 0.4 * dtype.computed.epsilon * drop_non_finite(depth))
 
     def _find_resize_error(self, op: mx.ResizeOp, source: Array, size: Array) -> Array:
         """Return it in epsilons. Weights are rounded, and others also find positions in f32."""
         source = np.abs(drop_non_finite(source.astype(np.float64)))
-        error = RESIZE * combine(size, sum_in_quadrature(op, [source]))
+        error = RESIZE * combine(size, op.sum_in_quadrature(source))
         if self.numerics.foreign:
             longest = max(op.inputs[0].shape, default=1)
             error = error + ONE_ROUNDING * (longest + 8) * source.max(initial=0)
@@ -220,10 +212,14 @@ class Rounding:
         ops = find_ops_before(value)
         floats = {op.type.dtype.name for op in ops if op.type.dtype.is_float}
         parts = [" and ".join(sorted(floats))] if floats else []
-        terms = max((count_terms(op) for op in ops if not self.is_exact(op)), default=1)
+        terms = max((op.num_terms for op in ops if not self.is_exact(op)), default=1)
         if terms > 1:
             parts.append(f"sums of up to {terms} terms")
         return ", ".join([*parts, f"the numerics of {self.numerics.name}"])
+
+
+def _find_approximation(op: mx.TensorOp) -> Approximated:
+    return op.get_trait(Approximated) or Approximated()
 
 
 def _find_widened_ops(ops: list[mx.TensorOp]) -> dict[mx.TensorOp, DType]:
@@ -262,7 +258,7 @@ def _find_rescaled_converts(
     scaled, held, found = set[SSAValue](), set[SSAValue](), set[mx.TensorOp]()
     for op in ops:
         carries = isinstance(op, mx.ViewOp | mx.ElementwiseOp | mx.ReduceSumOp)
-        is_scaling = kind_of(op) in ("mul", "div") and any(map(_is_splat, op.operands))
+        is_scaling = isinstance(op, mx.MulOp | mx.DivOp) and any(map(_is_splat, op.operands))
         if is_softmax(op) or (carries and not scaled.isdisjoint(op.operands)):
             scaled.add(op.result)
         follows_product = isinstance(op, mx.DotOp) or (carries and not held.isdisjoint(op.operands))
@@ -271,12 +267,14 @@ def _find_rescaled_converts(
         if isinstance(op, mx.ConvertOp) and (op.input in scaled or op.result in held):
             found.add(op)
         if is_scaling:
-            found.update(x for x in list_users_through_views(op.result) if kind_of(x) == "convert")
+            found.update(
+                x for x in list_users_through_views(op.result) if isinstance(x, mx.ConvertOp)
+            )
     factors = {x for op in ops if isinstance(op, mx.DotOp) for x in op.operands}
     for op in reversed(ops):
         if op.result in factors and (is_selection(op) or isinstance(op, mx.ConvertOp)):
             factors.update(op.operands)
-    narrowing = (op for op in found if op["precision"] or is_narrow(op.type.dtype))
+    narrowing = (op for op in found if op.is_tf32 or op.type.dtype.is_narrow_float)
     return {op for op in narrowing if op.result in factors and op.type.dtype.bits >= 16}
 
 
@@ -286,26 +284,16 @@ def _is_splat(value: SSAValue) -> bool:
     return isinstance(value.owner, mx.LiteralOp) and value.owner.distinct.size == 1
 
 
-def find_rounding_error(size: Array, dtype: DType) -> Array:
-    """Return the error of one rounding to a type, for values of these magnitudes."""
-    return ONE_ROUNDING * dtype.epsilon * size + np.where(size == 0, 0, _least(dtype))
-
-
 def round_on_grid(values: Array, dtype: DType, stretch: float) -> Array:
     """Round as a type would if its numbers were `stretch` times as large, and had no end."""
     spacing = find_spacing(values / stretch, dtype) * stretch
     return np.where(np.isfinite(values), np.rint(values / spacing) * spacing, values)
 
 
-def _least(dtype: DType) -> float:
-    """Return the error of rounding to a subnormal."""
-    return max(ONE_ROUNDING * float(dtype.finfo.smallest_subnormal), 5e-324)
-
-
 def _find_flushed_terms(op: mx.ContractionOp, operands: list[Array]) -> Array:
     a, b = (drop_non_finite(x) for x in operands)
     small_a, small_b = (np.where(np.abs(x) < f16.finfo.tiny, x, 0) for x in (a, b))
-    return combine(sum_in_quadrature(op, [small_a, b]), sum_in_quadrature(op, [a, small_b]))
+    return combine(op.sum_in_quadrature(small_a, b), op.sum_in_quadrature(a, small_b))
 
 
 def _spread_over_tiles(sizes: Array) -> Array:

@@ -1,6 +1,5 @@
 """Questions about a graph's structure, which need no values."""
 
-import math
 from collections.abc import Iterator
 
 import numpy as np
@@ -11,15 +10,10 @@ from mixr.dialects import migraphx as mx
 from mixr.dialects.migraphx.rounding import is_selection
 from mixr.dialects.syntax import location_of
 
-MOVES = (mx.ViewOp, mx.GatherOp, mx.ConcatOp, mx.PadOp, mx.UnpackOp, mx.LiteralOp)
-COMPARISONS = {"equal", "greater", "greater_or_equal", "less", "less_or_equal"}
+MOVES = mx.MoveOp, mx.UnpackOp, mx.LiteralOp
+"""The ops that compute nothing, and so never round."""
 WORK_PER_ELEMENT = 100
 """An element of any op costs the reference about as much as this many multiply-adds."""
-
-
-def kind_of(op: object) -> str:
-    """Return the name of a migraphx op without its dialect, and nothing for any other owner."""
-    return op.name.removeprefix("migraphx.") if isinstance(op, mx.TensorOp) else ""
 
 
 def list_ops(function: FuncOp) -> list[mx.TensorOp]:
@@ -31,19 +25,6 @@ def list_users(value: SSAValue) -> Iterator[tuple[mx.TensorOp, int]]:
     for use in value.uses:
         if isinstance(use.operation, mx.TensorOp):
             yield use.operation, use.index
-
-
-def count_terms(op: mx.TensorOp) -> int:
-    """Count the terms that each element of the result adds up or multiplies."""
-    if isinstance(op, mx.BackwardsDataConvolutionOp):
-        return op.inputs[1].count // max(1, op.type.shape[1])
-    if isinstance(op, mx.AnyConvolutionOp):
-        return math.prod(op.inputs[1].shape[1:])
-    if isinstance(op, mx.ContractionOp):
-        return op.inputs[0].shape[-1]
-    if isinstance(op, mx.ReduceOp | mx.SoftmaxOp) and not is_selection(op):
-        return math.prod(op.inputs[0].shape[axis] for axis in op.along)
-    return 1
 
 
 def find_sources(*values: SSAValue) -> set[SSAValue]:
@@ -89,9 +70,11 @@ def is_softmax(op: mx.TensorOp) -> bool:
     """Whether it is a softmax, or the maximum with which one that is spelled out begins."""
     if not isinstance(op, mx.ReduceMaxOp):
         return isinstance(op, mx.SoftmaxOp)
-    shifts = (x for x in list_users_through_views(op.result, mx.ConvertOp) if kind_of(x) == "sub")
+    shifts = (
+        x for x in list_users_through_views(op.result, mx.ConvertOp) if isinstance(x, mx.SubOp)
+    )
     users = (user for x in shifts for user in list_users_through_views(x.result, mx.ConvertOp))
-    return any(kind_of(user) == "exp" for user in users)
+    return any(isinstance(user, mx.ExpOp) for user in users)
 
 
 def describe(op: mx.TensorOp) -> str:
@@ -124,7 +107,7 @@ def estimate_work(ops: list[mx.TensorOp]) -> int:
     work = 0
     for op in ops:
         if isinstance(op, mx.ContractionOp):
-            work += op.type.count * count_terms(op)
+            work += op.type.count * op.num_terms
         if isinstance(op, mx.ReduceOp):
             work += WORK_PER_ELEMENT * op.inputs[0].count
         if not isinstance(op, mx.ViewOp):

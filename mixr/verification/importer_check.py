@@ -22,11 +22,10 @@ from onnx import NodeProto
 
 from mixr.dialects import migraphx as mx
 from mixr.dialects import signature
+from mixr.dialects.migraphx.values import Array, drop_non_finite
 from mixr.frontend.onnx import Model
-from mixr.reference.arrays import Array, drop_non_finite
 from mixr.reference.compare import Difference
 from mixr.support import memory
-from mixr.transforms.graph.integer_flow import depth_of
 from mixr.verification import onnx_caveats
 from mixr.verification.cross_check import ONNXRUNTIME
 from mixr.verification.importer_findings import ImporterFindings
@@ -86,7 +85,7 @@ def _estimate_seconds(trial: ReferenceRun) -> float:
     ops = [op for op in trial.function.body.ops if isinstance(op, mx.TensorOp)]
     weights = sum(x.size for x in trial.flat_arguments)
     elements = weights + sum(op.type.count for op in ops if not isinstance(op, mx.ViewOp))
-    terms = sum(op.type.count * depth_of(op) for op in ops if isinstance(op, mx.ContractionOp))
+    terms = sum(op.type.count * op.num_terms for op in ops if isinstance(op, mx.ContractionOp))
     if (seconds := terms * MULTIPLY_SECONDS + elements * ELEMENT_SECONDS) > MAX_SECONDS:
         raise Unchecked(f"it would take about {seconds:.0f} s; try smaller shapes")
     if not memory.fits(8 * weights + 4 * 8 * max((op.type.count for op in ops), default=0)):

@@ -7,8 +7,8 @@ from dataclasses import replace
 import numpy as np
 from onnx import NodeProto, TensorProto, helper
 
+from mixr.dialects.migraphx.values import Array
 from mixr.frontend.onnx.model import dtype_for
-from mixr.reference.arrays import Array
 from mixr.support import memory
 from mixr.verification.cross_check import ONNXRUNTIME
 from mixr.verification.onnx_evaluator import (

@@ -10,10 +10,10 @@ from onnx import NodeProto, numpy_helper
 from mixr import targets
 from mixr.dialects import signature
 from mixr.dialects.migraphx import LiteralOp
+from mixr.dialects.migraphx.values import Array, drop_non_finite
 from mixr.dtypes import f32
 from mixr.frontend.onnx import Model, import_with_value_callback
 from mixr.frontend.onnx.model import dtype_of_array
-from mixr.reference.arrays import Array, drop_non_finite
 from mixr.reference.compare import Difference, size_of
 from mixr.reference.derived import MASKED
 from mixr.reference.structure import find_sources

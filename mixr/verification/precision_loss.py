@@ -20,9 +20,9 @@ from xdsl.ir import SSAValue
 from mixr.dialects import functions, products, signature
 from mixr.dialects import migraphx as mx
 from mixr.dialects.migraphx import shaped
+from mixr.dialects.migraphx.values import Array, round_to_type, to_tf32, widen
 from mixr.dialects.syntax import location_of
 from mixr.dtypes import DType, f32
-from mixr.reference.arrays import Array, rounded, to_tf32, widen
 from mixr.reference.compare import Difference, size_of
 from mixr.reference.evaluate import apply, footprint
 from mixr.support import memory
@@ -214,7 +214,9 @@ def _step(op: mx.TensorOp, operands: list[_Pair], own: Array | None, dtype: DTyp
         )
         parts.append(shares * _squared_gap(alone, exact))
     if own is not None:
-        narrow = [widen(to_tf32(x), f32) if dtype is f32 else rounded(x, dtype) for x in given]
+        narrow = [
+            widen(to_tf32(x), f32) if dtype is f32 else round_to_type(x, dtype) for x in given
+        ]
         before, disturbed = disturbed, np.asarray(apply(op, narrow))
         parts.append(own * _squared_gap(disturbed, before))
     whole = np.sum(parts, 0, np.float64)

@@ -14,8 +14,9 @@ from mixr import targets
 from mixr.dialects import functions
 from mixr.dialects import migraphx as mx
 from mixr.dialects.migraphx import ConvertOp
+from mixr.dialects.migraphx.values import narrow
 from mixr.dialects.syntax import location_of
-from mixr.reference.arrays import distinct, narrow, view
+from mixr.reference.arrays import distinct, view
 from mixr.reference.compare import Verdict, judge
 from mixr.reference.coverage import Coverage
 from mixr.reference.evaluate import evaluate, footprint

@@ -20,7 +20,6 @@ from mixr.dialects import functions, signature
 from mixr.dialects.migraphx import shaped
 from mixr.dtypes import f32, i32
 from mixr.frontend import mlir
-from mixr.reference import contractions, resize
 from mixr.tuning.tunable_kernels import KernelSequence
 
 INF, NAN = np.inf, np.nan
@@ -147,7 +146,7 @@ def test_the_reference_of_a_random_convolution(seed):
     rng, g = random.Random(seed), Graph()
     op = random_convolution(rng, g).owner
     x, w = (draw(rng, value, rng.randrange(4)).astype(np.float64) for value in g.block.args)
-    assert_same(contractions.convolution(op, x, w), convolve(op, x, w))
+    assert_same(op.evaluate(x, w), convolve(op, x, w))
 
 
 @pytest.mark.seeds(7, 150)
@@ -380,16 +379,16 @@ def test_a_nan_reaches_only_the_results_that_its_pixel_moves(settings, device):
     rng, g = random.Random(0), Graph()
     y = g.resize(argument := g.argument((4, 10, 30), f32), **settings)
     x = draw(rng, argument)
-    expected = resize.resize(y.owner, x)
+    expected = y.owner.evaluate(x)
     for pixel in (0, 0, 0), (1, 4, 13), (2, 5, 20), (3, 9, 29):
         impulse = np.zeros(x.shape)
         impulse[pixel], x[pixel] = 1, NAN
-        expected[np.abs(resize.resize(y.owner, impulse)) > 1e-12] = NAN
-    assert_same(resize.resize(y.owner, x), expected, 1e-12)
+        expected[np.abs(y.owner.evaluate(impulse)) > 1e-12] = NAN
+    assert_same(y.owner.evaluate(x), expected, 1e-12)
     assert_same(device.compile(g.text(y))(x)[0], expected, 1e-5)
 
 
 def test_the_variance_of_a_resize_has_the_squared_weights():
     g, crop = Graph(), {"coordinate_transformation_mode": "tf_crop_and_resize", "roi": [0.0, 1.5]}
     y = g.resize(g.argument([2], "ui8"), mode="linear", sizes=[4], extrapolation_value=9.0, **crop)
-    assert resize.resize_variance(y.owner, np.array([1.0, 2.0])).tolist() == [1, 0.75, 2, 0]
+    assert y.owner.sum_squares(np.array([1.0, 2.0])).tolist() == [1, 0.75, 2, 0]

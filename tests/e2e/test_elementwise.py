@@ -5,9 +5,9 @@ from programs import Graph, check
 
 from mixr import Error
 from mixr.dialects import functions
+from mixr.dialects.migraphx.values import narrow
 from mixr.dtypes import DTYPES, f32, i8, i32
 from mixr.frontend import mlir
-from mixr.reference.arrays import narrow
 from mixr.reference.evaluate import evaluate
 
 UNARY = ["abs", "ceil", "floor", "neg", "relu", "recip", "exp", "log", "sqrt", "rsqrt", "tanh"]

@@ -13,8 +13,8 @@ from nets import Net, converted_bert
 from programs import Graph
 
 import mixr
+from mixr.dialects.migraphx import TanhOp
 from mixr.dtypes import f32
-from mixr.transforms.fuse import arithmetic
 from mixr.verification import kernel_isolation
 from mixr.verification.reference_run import ReferenceRun
 from mixr.verification.under_test import ProgramUnderTest
@@ -200,12 +200,7 @@ def test_the_pattern_of_a_failure(region, change, words):
 @pytest.fixture
 def broken_tanh(monkeypatch):
     """A fault of the compiler itself."""
-    right = arithmetic.elementwise
-
-    def elementwise(op, args):
-        return args[0] if op.kind == "tanh" else right(op, args)
-
-    monkeypatch.setattr(arithmetic, "elementwise", elementwise)
+    monkeypatch.setattr(TanhOp, "lower_float", lambda op, x, fastmath: x)
 
 
 def layers():

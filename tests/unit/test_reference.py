@@ -14,11 +14,10 @@ from programs import Graph
 from mixr.dialects import functions
 from mixr.dtypes import f32, f64
 from mixr.frontend import mlir
-from mixr.frontend.graph_builder import OPS
 from mixr.reference.estimates import Estimator
 from mixr.reference.evaluate import evaluate
 from mixr.reference.fills import GlibcRandom
-from mixr.reference.rounding import ARITHMETIC, EXACT, Numerics, Rounding
+from mixr.reference.rounding import Numerics, Rounding
 
 
 def normal(*shape):
@@ -109,10 +108,6 @@ def test_integer_division_truncates_toward_zero():
 def test_max_keeps_nan_and_prefers_positive_zero():
     greatest = meaning("max", np.array([np.nan, 1, -0.0, 0.0]), np.array([1, np.nan, 0.0, -0.0]))
     assert list(map(str, greatest)) == ["nan", "nan", "0.0", "0.0"]
-
-
-def test_the_tables_of_rounding_name_real_ops():
-    assert OPS.keys() >= EXACT | ARITHMETIC
 
 
 def test_a_cast_of_bits_must_be_exact():

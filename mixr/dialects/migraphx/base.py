@@ -1,29 +1,46 @@
 """What all migraphx ops share: rocMLIR's syntax, and a verifier that calls the shape rule."""
 
-from typing import Self
+from collections.abc import Sequence
+from itertools import zip_longest
+from typing import Any, Self
 
 from xdsl.dialects.builtin import ArrayAttr, IntegerAttr
-from xdsl.ir import Attribute
+from xdsl.ir import Attribute, SSAValue
 from xdsl.irdl import result_def, traits_def
 from xdsl.parser import Parser
 from xdsl.printer import Printer
+from xdsl.rewriter import Rewriter
 from xdsl.traits import Pure
 from xdsl.utils.exceptions import VerifyException
 
+from mixr.dialects.interfaces import Evaluable
 from mixr.dialects.migraphx.shaped import Shaped, shaped
-from mixr.dialects.syntax import CompactOp, parse_list, print_settings
+from mixr.dialects.migraphx.traits import Discontinuous, DomainEdge
+from mixr.dialects.syntax import CompactOp, attr_value, get_attr, parse_list, print_settings
+from mixr.support.errors import Error
 
 Ints = ArrayAttr[IntegerAttr]
 
 
-class TensorOp(CompactOp):
-    """`%r = migraphx.op %a, %b {attributes} : A, B -> R`. Unknown attributes are kept.
+class TensorOp(CompactOp, Evaluable):
+    """An op of the graph, written `%r = migraphx.op %a, %b {attributes} : A, B -> R`.
 
-    Older files put the operands and their types in parentheses.
+    Unknown attributes are kept. Older files put the operands and their types in parentheses.
     """
 
     result = result_def(Shaped)
     traits = traits_def(Pure())
+
+    @classmethod
+    def build_inferred(cls, operands: Sequence[SSAValue], hint: Shaped, **settings: Any) -> Self:
+        """Build an op with the type that its rule infers. `hint` has what the rule leaves open."""
+        op = cls.make(operands, [hint], **settings)
+        try:
+            if (inferred := op.infer()) != hint:
+                Rewriter.replace_value_with_new_type(op.result, inferred)
+        except VerifyException as error:
+            raise Error(f"{op.name} {error}") from None
+        return op
 
     @staticmethod
     def arrow() -> str:
@@ -37,8 +54,38 @@ class TensorOp(CompactOp):
     def inputs(self) -> list[Shaped]:
         return [shaped(operand) for operand in self.operands]
 
+    @property
+    def kind(self) -> str:
+        """The op's name without its dialect's."""
+        return self.name.partition(".")[2]
+
+    @property
+    def is_tf32(self) -> bool:
+        """Whether it is a convert that rounds to tf32, or a contraction that multiplies in it."""
+        return get_attr(self, "precision") == "tf32"
+
+    @property
+    def num_terms(self) -> int:
+        """How many terms each element of the result adds up or multiplies, at most."""
+        return 1
+
+    @property
+    def discontinuous_operands(self) -> list[SSAValue]:
+        """The float operands whose last bit can change the result by a whole step."""
+        return self.float_operands if self.has_trait(Discontinuous) else []
+
+    @property
+    def float_operands(self) -> list[SSAValue]:
+        return [value for value in self.operands if shaped(value).dtype.is_float]
+
+    @property
+    def domain_edge(self) -> SSAValue | None:
+        """The operand that can leave the op's domain, as a root's or a divisor can."""
+        edge = self.get_trait(DomainEdge)
+        return None if edge is None else self.operands[edge.operand]
+
     def infer(self) -> Shaped:
-        """The shape rule. Raises VerifyException for operands or attributes that don't fit."""
+        """Return the result's type, or raise VerifyException if operands or attributes don't fit."""
         raise NotImplementedError
 
     def verify_(self) -> None:
@@ -74,7 +121,7 @@ class TensorOp(CompactOp):
 
 
 def parse_type(parser: Parser) -> Attribute:
-    """A type in full, or the short form `<2x3xf32, 3x1>`."""
+    """Parse a type in full, or in the short form `<2x3xf32, 3x1>`."""
     return parser.parse_optional_type() or Shaped.new(Shaped.parse_parameters(parser))
 
 
@@ -83,21 +130,41 @@ def require(condition: object, message: str) -> None:
         raise VerifyException(message)
 
 
-def same_dtype(*types: Shaped) -> None:
+def require_same_dtype(*types: Shaped) -> None:
     require(
         len({type.dtype for type in types}) == 1,
         f"needs one element type, but has {' and '.join(type.brief for type in types)}",
     )
 
 
-def same_shape(*types: Shaped) -> None:
+def require_same_shape(*types: Shaped) -> None:
     require(
         len({type.shape for type in types}) == 1,
         f"needs equal shapes, but has {' and '.join(type.brief for type in types)}",
     )
 
 
-def axis_of(axis: int, type: Shaped) -> int:
-    """An axis counted from the front. A negative one counts from the back."""
+def broadcast_shapes(types: Sequence[Shaped]) -> tuple[int, ...]:
+    """Return the shape to which axes of length 1, and missing leading axes, repeat."""
+    axes = zip_longest(*(reversed(type.shape) for type in types), fillvalue=1)
+    lengths = [set(axis) - {1} or {1} for axis in axes]
+    if any(len(each) > 1 for each in lengths):
+        shapes = " and ".join(type.brief for type in types)
+        raise VerifyException(f"cannot broadcast {shapes} to one shape")
+    return tuple(n for (n,) in reversed(lengths))
+
+
+def normalize_axis(axis: int | IntegerAttr, type: Shaped) -> int:
+    """Count an axis from the front. A negative one counts from the back."""
+    axis = axis if isinstance(axis, int) else int(attr_value(axis))
     require(-type.rank <= axis < type.rank, f"names axis {axis}, which {type.brief} does not have")
     return axis % type.rank
+
+
+def read_ints(attribute: Ints) -> tuple[int, ...]:
+    return attr_value(attribute)
+
+
+def has_fixed_strides(value: SSAValue) -> bool:
+    """Whether a signature fixes a value's strides, because it is returned or passed to a call."""
+    return any(not isinstance(use.operation, TensorOp) for use in value.uses)

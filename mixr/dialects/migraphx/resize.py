@@ -1,17 +1,29 @@
-"""`migraphx.resize`, with the attributes and the meaning of ONNX's Resize."""
+"""`migraphx.resize`, with the attributes and the meaning of ONNX's Resize.
+
+The meaning follows the formulas of ONNX's specification, with an exact fraction for each position.
+The lowering works each axis out anew, as a line through the source and tables of taps and weights.
+"""
 
 import math
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
+from functools import cached_property
 from typing import Any
 
-from xdsl.dialects.builtin import ArrayAttr, FloatAttr, IntegerAttr, StringAttr, f64
-from xdsl.irdl import irdl_op_definition, operand_def, opt_prop_def
+from xdsl.dialects.builtin import ArrayAttr, Float64Type, FloatAttr, IntegerAttr, StringAttr
+from xdsl.irdl import irdl_op_definition, operand_def, opt_prop_def, traits_def
 
-from mixr.dialects.migraphx.base import Ints, TensorOp, axis_of, require
+from mixr.dialects.migraphx.base import Ints, normalize_axis, read_ints, require
+from mixr.dialects.migraphx.error_bounds import UNLIKELY_JUMP, SummingOp, combine
 from mixr.dialects.migraphx.shaped import Shaped
+from mixr.dialects.migraphx.traits import KeepsIntegers
+from mixr.dialects.migraphx.values import Array, round_to_type
+from mixr.dialects.syntax import attr_value, get_attr, location_of
+from mixr.support import limits
+from mixr.support.lazy_numpy import np
 
-# The first of each is the default.
+# The first value of each attribute is its default.
 CHOICES = {
     "mode": ("nearest", "linear", "cubic"),
     "coordinate_transformation_mode": (
@@ -27,11 +39,14 @@ CHOICES = {
     "keep_aspect_ratio_policy": ("stretch", "not_larger", "not_smaller"),
 }
 Numbers = ArrayAttr[FloatAttr | IntegerAttr]
+HALF = Fraction(1, 2)
+ROUNDED_ZERO = 2.0**-48
+"""A weight below this is a zero of the filter that rounding has missed."""
 
 
 @dataclass(frozen=True)
 class Stretch:
-    """What happens to one axis. `region` is the share of it that tf_crop_and_resize reads."""
+    """The change of one axis. `region` is the share of it that tf_crop_and_resize reads."""
 
     old: int
     new: int
@@ -39,13 +54,16 @@ class Stretch:
     region: tuple[Fraction, Fraction]
 
 
-def _exact(numbers: Any) -> list[Fraction]:
-    """An f64 counts as the decimal that was written."""
-    return [Fraction(repr(n.value.data) if n.type == f64 else n.value.data) for n in numbers]
+def _read_fractions(numbers: Any) -> list[Fraction]:
+    """Return each number exactly. An f64 counts as the decimal that was written."""
+    return [
+        Fraction(repr(n.value.data) if isinstance(n.type, Float64Type) else n.value.data)
+        for n in numbers
+    ]
 
 
 @irdl_op_definition
-class ResizeOp(TensorOp):
+class ResizeOp(SummingOp):
     """Resample each axis on its own. Taps clamp to the edge; integers round and saturate."""
 
     name = "migraphx.resize"
@@ -62,47 +80,70 @@ class ResizeOp(TensorOp):
     extrapolation_value = opt_prop_def(FloatAttr | IntegerAttr)
     antialias = opt_prop_def(IntegerAttr)
     exclude_outside = opt_prop_def(IntegerAttr)
+    traits = traits_def(KeepsIntegers())
 
     def choice(self, name: str) -> str:
-        return CHOICES[name][0] if self[name] is None else self[name]
+        """Return the value of one of the attributes in CHOICES."""
+        return get_attr(self, name, CHOICES[name][0])
+
+    @property
+    def is_nearest(self) -> bool:
+        return self.choice("mode") == "nearest"
+
+    @property
+    def crops(self) -> bool:
+        return self.choice("coordinate_transformation_mode") == "tf_crop_and_resize"
+
+    @property
+    def antialiases(self) -> bool:
+        return bool(attr_value(self.antialias))
+
+    @property
+    def excludes_outside(self) -> bool:
+        return bool(attr_value(self.exclude_outside))
+
+    @property
+    def fill(self) -> float:
+        """What a crop gives outside its source."""
+        return float(attr_value(self.extrapolation_value) or 0)
 
     @property
     def coefficient(self) -> float:
-        return -0.75 if self.cubic_coeff_a is None else float(self["cubic_coeff_a"])
+        return -0.75 if self.cubic_coeff_a is None else float(attr_value(self.cubic_coeff_a))
 
     @property
     def stretches(self) -> dict[int, Stretch]:
-        """By axis, for those that `axes` names."""
+        """The change of each axis that `axes` names."""
         (x,) = self.inputs
-        axes = [axis_of(axis, x) for axis in (range(x.rank) if self.axes is None else self["axes"])]
+        named = range(x.rank) if self.axes is None else read_ints(self.axes)
+        axes = [normalize_axis(axis, x) for axis in named]
         require(len(set(axes)) == len(axes), f"names an axis twice in {axes}")
         require((self.scales is None) != (self.sizes is None), "needs either scales or sizes")
         name, old = "sizes" if self.scales is None else "scales", [x.shape[axis] for axis in axes]
+        amounts = get_attr(self, name)
         require(
-            len(self[name]) == len(axes) and all(0 < n < math.inf for n in self[name]),
-            f"needs {len(axes)} positive {name} for {x.brief}, but has {list(self[name])}",
+            len(amounts) == len(axes) and all(0 < n < math.inf for n in amounts),
+            f"needs {len(axes)} positive {name} for {x.brief}, but has {list(amounts)}",
         )
         if self.scales is not None:
-            scales = _exact(self.scales)
-            new = [self._scaled(*each) for each in zip(axes, old, scales)]
+            scales = _read_fractions(self.scales)
+            new = [self._scale_length(*each) for each in zip(axes, old, scales)]
         else:
             require(all(old), f"cannot fill its result from the empty {x.brief}")
-            new, scales = self["sizes"], list(map(Fraction, self["sizes"], old))
+            new, scales = amounts, list(map(Fraction, amounts, old))
             if (policy := self.choice("keep_aspect_ratio_policy")) != "stretch" and axes:
                 scales = [min(scales) if policy == "not_larger" else max(scales)] * len(axes)
                 new = [math.floor(n * scales[0] + Fraction(1, 2)) for n in old]
 
         ends = [Fraction(0)] * len(axes) + [Fraction(1)] * len(axes)
-        if self.roi and self.choice("coordinate_transformation_mode") == "tf_crop_and_resize":
-            finite = all(map(math.isfinite, self["roi"]))
+        if self.roi and self.crops:
+            finite = all(map(math.isfinite, attr_value(self.roi)))
             require(finite and len(self.roi) == len(ends), f"needs {len(ends)} numbers for its roi")
-            ends = _exact(self.roi)
+            ends = _read_fractions(self.roi)
         return dict(zip(axes, map(Stretch, old, new, scales, zip(ends, ends[len(axes) :]))))
 
-    def _scaled(self, axis: int, old: int, scale: Fraction) -> int:
+    def _scale_length(self, axis: int, old: int, scale: Fraction) -> int:
         """Tools disagree on 10 * 0.7: it is 7 in f32, and under 7 with an exact f32 scale."""
-        import numpy as np
-
         single = np.float32(min(scale, 1e18))
         declared = self.type.shape[axis] if axis < self.type.rank else None
         others = int(old * float(single)), int(np.float32(old) * single)
@@ -115,3 +156,226 @@ class ResizeOp(TensorOp):
         (x,), stretches = self.inputs, self.stretches
         shape = [stretches[i].new if i in stretches else n for i, n in enumerate(x.shape)]
         return Shaped.of(shape, x.dtype)
+
+    def evaluate(self, x: Array) -> Array:
+        dtype = self.type.dtype
+        if not self.type.count:
+            return np.zeros(self.type.shape, x.dtype)
+        x, outside = _resample(self, x if self.is_nearest else x.astype(np.float64, copy=False), 1)
+        if not dtype.is_float and not self.is_nearest:
+            x = round_to_type(np.rint(x), dtype)
+        return (
+            np.where(outside, round_to_type(np.array(self.fill), dtype), x) if outside.any() else x
+        )
+
+    def sum_squares(self, *squares: Array) -> Array:
+        """The weights are squared too, nothing is rounded, and a crop's fill has no terms."""
+        if not self.type.count:
+            return np.zeros(self.type.shape)
+        sums, outside = _resample(self, squares[0].astype(np.float64, copy=False), 2)
+        return np.where(outside, 0.0, sums)
+
+    def add_step_error(self, operands: Sequence[Array], result: Array, error: Array) -> Array:
+        if self.type.dtype.is_float or self.is_nearest:
+            return error
+        return combine(error, np.full(result.shape, UNLIKELY_JUMP))
+
+    def lower_axes(self) -> dict[int, "SamplingLine"]:
+        """Return the line of each axis that the op changes, in the order of the axes."""
+        lines = {axis: SamplingLine.of(self, each) for axis, each in sorted(self.stretches.items())}
+        lines = {axis: line for axis, line in lines.items() if not line.is_identity}
+        for axis, line in lines.items():
+            whose = f"the table of taps for axis {axis} of this resize"
+            limits.TABLE.check(line.stretch.new * 2 * line.reach, whose, location_of(self))
+        return lines
+
+
+# The meaning.
+
+
+def _find_position(mode: str, i: int, axis: Stretch) -> Fraction:
+    if mode == "asymmetric":
+        return i / axis.scale
+    if mode == "tf_half_pixel_for_nn":
+        return (i + HALF) / axis.scale
+    if mode == "tf_crop_and_resize":
+        (start, end), share = axis.region, Fraction(i, axis.new - 1) if axis.new > 1 else HALF
+        return (start + share * (end - start)) * (axis.old - 1)
+    if axis.new == 1 and mode in ("align_corners", "pytorch_half_pixel"):
+        return Fraction(0)
+    if mode == "align_corners":
+        return Fraction(i * (axis.old - 1), axis.new - 1)
+    centring = (axis.old - axis.new / axis.scale) / 2 if mode == "half_pixel_symmetric" else 0
+    return (i + HALF) / axis.scale - HALF + centring
+
+
+def _round_position(mode: str, x: Fraction) -> int:
+    if mode == "round_prefer_floor":
+        return math.ceil(x - HALF)
+    if mode == "round_prefer_ceil":
+        return math.floor(x + HALF)
+    return math.floor(x) if mode == "floor" else math.ceil(x)
+
+
+def _weigh_cubic(distance: Array, a: float) -> Array:
+    """Return Keys's cubic kernel at these distances."""
+    near = (a + 2) * distance**3 - (a + 3) * distance**2 + 1
+    far = a * (distance - 1) * (distance - 2) ** 2
+    return np.where(distance <= 1, near, np.where(distance < 2, far, 0.0))
+
+
+def _make_indices(whole: Iterable[int]) -> Array:
+    """Limit indices to 64 bits. A crop's region may lie further out."""
+    return np.array([max(-(2**62), min(n, 2**62)) for n in whole], np.int64)
+
+
+def _list_taps(op: ResizeOp, stretch: Stretch, positions: list[Fraction]) -> tuple[Array, Array]:
+    """Return the source index and the weight of each tap: a row a tap, a column a position."""
+    linear = op.choice("mode") == "linear"
+    scale = min(stretch.scale, Fraction(1)) if op.antialiases else Fraction(1)
+    reach = math.ceil((1 if linear else 2) / scale)
+    offsets = np.arange(1 - reach, reach + 1)[:, None]
+    indices = _make_indices(map(math.floor, positions)) + offsets
+    distance = np.abs(np.array([float(p % 1) for p in positions]) - offsets) * float(scale)
+    weights = np.maximum(1 - distance, 0) if linear else _weigh_cubic(distance, op.coefficient)
+    if op.excludes_outside:
+        weights[(indices < 0) | (indices >= stretch.old)] = 0
+    if op.excludes_outside or scale < 1:
+        weights = weights / weights.sum(0)
+    return indices, np.where(np.abs(weights) < ROUNDED_ZERO, 0.0, weights)
+
+
+def _filter(x: Array, axis: int, indices: Array, weights: Array) -> Array:
+    """Mix the taps along one axis. A tap of weight zero does not exist."""
+    result = np.zeros(())
+    for index, weight in zip(indices, weights):
+        term = np.take(x, index, axis, mode="clip")
+        term[(*[slice(None)] * axis, weight == 0)] = 0
+        result = result + weight.reshape(-1, *[1] * (x.ndim - axis - 1)) * term
+    return result
+
+
+def _resample(op: ResizeOp, x: Array, power: int) -> tuple[Array, Array]:
+    """Apply each weight's `power`. Also return which results lie outside a crop's source."""
+    coordinates, outside = op.choice("coordinate_transformation_mode"), np.zeros((), np.bool_)
+    for axis, stretch in op.stretches.items():
+        positions = [_find_position(coordinates, i, stretch) for i in range(stretch.new)]
+        if positions == list(range(stretch.old)):
+            continue
+        if op.is_nearest:
+            picks = [_round_position(op.choice("nearest_mode"), p) for p in positions]
+            x = np.take(x, _make_indices(picks), axis, mode="clip")
+        else:
+            indices, weights = _list_taps(op, stretch, positions)
+            x = _filter(x, axis, indices, weights**power)
+        if op.crops:
+            beyond = np.array([not 0 <= p <= stretch.old - 1 for p in positions], np.bool_)
+            outside = outside | beyond.reshape(-1, *[1] * (x.ndim - axis - 1))
+    return x, outside
+
+
+# The lowering.
+
+
+@dataclass(frozen=True)
+class SamplingLine:
+    """The positions of one axis: output i reads (slope * i + start) / denominator."""
+
+    op: ResizeOp
+    stretch: Stretch
+    slope: int
+    start: int
+    denominator: int
+
+    @staticmethod
+    def of(op: ResizeOp, axis: Stretch) -> "SamplingLine":
+        mode = op.choice("coordinate_transformation_mode")
+        slope, start = 1 / axis.scale, (1 / axis.scale - 1) / 2
+        if mode in ("align_corners", "tf_crop_and_resize"):
+            low, high = (end * (axis.old - 1) for end in axis.region)
+            middle = axis.new == 1 and mode == "tf_crop_and_resize"
+            slope, start = (high - low) / max(axis.new - 1, 1), (low + high) / 2 if middle else low
+        elif mode == "asymmetric" or (mode == "pytorch_half_pixel" and axis.new == 1):
+            start = Fraction(0)
+        elif mode == "tf_half_pixel_for_nn":
+            start = slope / 2
+        elif mode == "half_pixel_symmetric":
+            start += (axis.old - axis.new * slope) / 2
+        denominator = 2 * slope.denominator * start.denominator
+        return SamplingLine(
+            op, axis, int(slope * denominator), int(start * denominator), denominator
+        )
+
+    @cached_property
+    def numerators(self) -> Array:
+        """The numerators are exact, so that ties are. Only huge ones take Python's slow integers."""
+        largest = abs(self.slope) * self.stretch.new + abs(self.start) + self.denominator
+        steps = np.arange(self.stretch.new).astype(np.int64 if largest < 2**53 else object)
+        return steps * self.slope + self.start
+
+    @property
+    def is_identity(self) -> bool:
+        steady = self.slope == self.denominator or self.stretch.new == 1
+        return self.stretch.new == self.stretch.old and steady and not self.start
+
+    @property
+    def backwards(self) -> bool:
+        """Taps must never move back, so a crop that flips its axis reads the source reversed."""
+        return self.slope < 0 and self.stretch.new > 1
+
+    @property
+    def inside(self) -> range:
+        """The outputs whose positions are within the source."""
+        last = (self.stretch.old - 1) * self.denominator
+        found = np.flatnonzero((self.numerators >= 0) & (self.numerators <= last))
+        return range(int(found[0]), int(found[-1]) + 1) if len(found) else range(0)
+
+    @property
+    def narrowing(self) -> Fraction:
+        """The factor on each tap's distance. Antialiasing makes it less than 1, to widen the filter."""
+        return min(self.stretch.scale, Fraction(1)) if self.op.antialiases else Fraction(1)
+
+    @property
+    def reach(self) -> int:
+        """The number of taps on each side."""
+        if self.op.is_nearest:
+            return 1
+        return math.ceil((1 if self.op.choice("mode") == "linear" else 2) / self.narrowing)
+
+    def tabulate_taps(self) -> tuple[Array, Array]:
+        """Return each output's first tap, and a row of weights for each tap.
+
+        A line that goes `backwards` counts its taps in the reversed source.
+        """
+        old = self.stretch.old
+        first, weights = self._tabulate_nearest() if self.op.is_nearest else self._tabulate_filter()
+        if self.backwards:
+            first, weights = old - len(weights) - first, weights[::-1]
+        # Further out, every tap would clamp to the same edge.
+        return np.clip(first, 1 - len(weights), old - 1), weights
+
+    def _tabulate_nearest(self) -> tuple[Array, Array]:
+        half = self.denominator // 2
+        biases = {"floor": 0, "ceil": self.denominator - 1, "round_prefer_ceil": half}
+        bias = biases.get(self.op.choice("nearest_mode"), half - 1)
+        first = (self.numerators + bias) // self.denominator
+        return first, np.ones((1, len(first)))
+
+    def _tabulate_filter(self) -> tuple[Array, Array]:
+        op, a = self.op, self.op.coefficient
+        taps = np.arange(1 - self.reach, self.reach + 1)[:, None]
+        below = self.numerators // self.denominator
+        beyond = (self.numerators % self.denominator / self.denominator).astype(np.float64)
+        d = np.abs(taps - beyond) * float(self.narrowing)
+        if op.choice("mode") == "linear":
+            weights = np.maximum(1 - d, 0)
+        else:
+            outer = a * (d - 1) * np.square(np.maximum(2 - d, 0))
+            weights = np.where(d <= 1, ((a + 2) * d - (a + 3)) * d * d + 1, outer)
+        if op.excludes_outside:
+            is_inside = (below + taps >= 0) & (below + taps < self.stretch.old)
+            weights = weights * is_inside.astype(np.float64)
+        if op.excludes_outside or self.narrowing < 1:
+            with np.errstate(invalid="ignore"):
+                weights = weights / weights.sum(0)
+        return below + 1 - self.reach, weights

@@ -14,42 +14,26 @@ from collections.abc import Collection, Sequence
 
 from xdsl.ir import SSAValue
 
+from mixr.dialects.migraphx.arithmetic import AddOp, DivOp, MulOp, PowOp, RecipOp
 from mixr.dialects.migraphx.base import TensorOp
 from mixr.dialects.migraphx.contractions import ContractionOp
-from mixr.dialects.migraphx.elementwise import ConvertOp, ElementwiseOp
-from mixr.dialects.migraphx.indexing import ConcatOp, GatherOp, PadOp
-from mixr.dialects.migraphx.reductions import (
-    ReduceMaxOp,
-    ReduceMeanOp,
-    ReduceMinOp,
-    ReduceSumOp,
-    SoftmaxOp,
-)
+from mixr.dialects.migraphx.conversions import ConvertOp
+from mixr.dialects.migraphx.elementary import ExpOp, RsqrtOp, SqrtOp
+from mixr.dialects.migraphx.elementwise import ElementwiseOp
+from mixr.dialects.migraphx.reductions import ReduceMeanOp, ReduceSumOp, SoftmaxOp
 from mixr.dialects.migraphx.resize import ResizeOp
+from mixr.dialects.migraphx.selections import ClipOp, MaxOp
 from mixr.dialects.migraphx.shaped import shaped
+from mixr.dialects.migraphx.traits import Selection
 from mixr.dialects.migraphx.views import ViewOp
-from mixr.dtypes import DType
 
-_SELECTING = {"abs", "neg", "relu", "max", "min", "clip", "where"}
-_DISCONTINUOUS = {
-    *("equal", "greater", "greater_or_equal", "less", "less_or_equal", "isnan"),
-    *("floor", "ceil", "nearbyint", "fmod", "bit_cast", "quantizelinear"),
-}
-_SCALING = {"convert", "add", "mul", "div", "recip", "sqrt", "rsqrt", "pow", "max", "clip"}
+_SCALING = ConvertOp, AddOp, MulOp, DivOp, RecipOp, SqrtOp, RsqrtOp, PowOp, MaxOp, ClipOp
 """The ops that make a norm's factor from its sum."""
-
-
-def is_narrow(dtype: DType) -> bool:
-    """Whether it is a float that is computed in a wider type."""
-    return dtype.is_float and dtype.computed is not dtype
 
 
 def is_selection(op: TensorOp) -> bool:
     """Whether each element of the result is one of its operands', but for the sign."""
-    if isinstance(op, ResizeOp):
-        return op.choice("mode") == "nearest"
-    moves = isinstance(op, ViewOp | GatherOp | ConcatOp | PadOp | ReduceMaxOp | ReduceMinOp)
-    return moves or _kind(op) in _SELECTING
+    return op.is_nearest if isinstance(op, ResizeOp) else op.has_trait(Selection)
 
 
 def find_rounded_values(ops: Sequence[TensorOp], stored: Collection[SSAValue]) -> set[SSAValue]:
@@ -63,9 +47,9 @@ def find_rounded_values(ops: Sequence[TensorOp], stored: Collection[SSAValue]) -
     for op in reversed(ops):
         converts = isinstance(op, ConvertOp)
         passes_on = op.result in held and (converts or is_selection(op))
-        if passes_on or (converts and is_narrow(op.type.dtype)):
+        if passes_on or (converts and op.type.dtype.is_narrow_float):
             held.update(op.operands)
-    return {value for value in held if is_narrow(shaped(value).dtype)}
+    return {value for value in held if shaped(value).dtype.is_narrow_float}
 
 
 def find_decisive_values(ops: Sequence[TensorOp]) -> set[SSAValue]:
@@ -73,15 +57,11 @@ def find_decisive_values(ops: Sequence[TensorOp]) -> set[SSAValue]:
     normalizations = _find_normalizations(ops)
     decisive: set[SSAValue] = set()
     for op in reversed(ops):
-        decisive.update(_get_discontinuous_operands(op))
+        decisive.update(op.discontinuous_operands)
         mixes = isinstance(op, ContractionOp | ResizeOp | SoftmaxOp) and not is_selection(op)
         if op.result in decisive and not mixes and op not in normalizations:
             decisive.update(op.operands)
     return decisive
-
-
-def _kind(op: object) -> str:
-    return op.kind if isinstance(op, ElementwiseOp) else ""
 
 
 def _find_live_ops(ops: Sequence[TensorOp], stored: Collection[SSAValue]) -> list[TensorOp]:
@@ -90,17 +70,6 @@ def _find_live_ops(ops: Sequence[TensorOp], stored: Collection[SSAValue]) -> lis
         if op.result in needed:
             needed.update(op.operands)
     return [op for op in ops if op.result in needed]
-
-
-def _get_discontinuous_operands(op: TensorOp) -> list[SSAValue]:
-    operands = [value for value in op.operands if shaped(value).dtype.is_float]
-    if isinstance(op, ConvertOp):
-        # A float of 8 bits or fewer has steps as coarse as a quantized integer's.
-        is_coarse = not op.type.dtype.is_float or op.type.dtype.bits <= 8
-        return operands if is_coarse else []
-    if _kind(op) == "pow":  # A negative base has a power only where the exponent is whole.
-        return operands[1:]
-    return operands if _kind(op) in _DISCONTINUOUS else []
 
 
 def _find_normalizations(ops: Sequence[TensorOp]) -> set[TensorOp]:
@@ -119,15 +88,15 @@ def _find_normalizations(ops: Sequence[TensorOp]) -> set[TensorOp]:
             sources[op.result] = operands[0]
         elif isinstance(op, ReduceSumOp | ReduceMeanOp):
             term = operands[0].owner
-            if _kind(term) == "exp":
+            if isinstance(term, ExpOp):
                 found.add(op)
                 summed[op.result] = operands[0]
             elif isinstance(term, ElementwiseOp):
                 first, last = (sources.get(v, v) for v in (term.operands[0], term.operands[-1]))
-                if term.kind == "pow" or (term.kind == "mul" and first is last):
+                if isinstance(term, PowOp) or (isinstance(term, MulOp) and first is last):
                     summed[op.result] = first
-        elif _kind(op) in ("mul", "div") and any(value in operands for value in normalized):
+        elif isinstance(op, MulOp | DivOp) and any(value in operands for value in normalized):
             found.add(op)
-        elif _kind(op) in _SCALING and normalized:
+        elif isinstance(op, _SCALING) and normalized:
             summed[op.result] = normalized[0]
     return found

@@ -1,4 +1,4 @@
-"""`!migraphx.shaped<2x3xf32, 3x1>`: lengths, element type, and strides in elements."""
+"""The type `!migraphx.shaped<2x3xf32, 3x1>`: lengths, element type, and strides in elements."""
 
 from __future__ import annotations
 
@@ -29,8 +29,8 @@ class Shaped(ParametrizedAttribute, TypeAttribute):
 
     @staticmethod
     def of(shape: Sequence[int], dtype: DType, strides: Sequence[int] | None = None) -> Shaped:
-        """Without strides, the standard shape: packed and row-major."""
-        return _made(
+        """Return the type. Without strides it is the standard shape: packed and row-major."""
+        return _build_shaped(
             tuple(shape), dtype, packed_strides(shape) if strides is None else tuple(strides)
         )
 
@@ -56,7 +56,7 @@ class Shaped(ParametrizedAttribute, TypeAttribute):
 
     @property
     def size(self) -> int:
-        """Elements in the flat buffer. As in rocMLIR, the gap after the last row counts."""
+        """The length of the flat buffer. As in rocMLIR, the gap after the last row counts."""
         if not self.count:
             return 0
         axes = list(zip(self.strides, self.shape))
@@ -96,9 +96,9 @@ class Shaped(ParametrizedAttribute, TypeAttribute):
         if str(element) not in DTYPES or str(element) == "i1":
             parser.raise_error(f"{element} is not an element type of the migraphx dialect", start)
         try:
-            return _made(tuple(shape), DTYPES[str(element)], tuple(strides)).parameters
-        except Error as fault:
-            parser.raise_error(fault.message, start)
+            return _build_shaped(tuple(shape), DTYPES[str(element)], tuple(strides)).parameters
+        except Error as error:
+            parser.raise_error(error.message, start)
 
     @property
     def is_dynamic(self) -> bool:
@@ -110,11 +110,12 @@ class Shaped(ParametrizedAttribute, TypeAttribute):
 
         lengths = "".join(f"{text(n)}x" for n in self.shape)
         strides = "x".join(map(text, self.strides))
-        printer.print_string(f"<{lengths}{self.element}{strides and ', ' + strides}>")
+        layout = f", {strides}" if strides else ""
+        printer.print_string(f"<{lengths}{self.element}{layout}>")
 
 
 @lru_cache(maxsize=4096)
-def _made(shape: tuple[int, ...], dtype: DType, strides: tuple[int, ...]) -> Shaped:
+def _build_shaped(shape: tuple[int, ...], dtype: DType, strides: tuple[int, ...]) -> Shaped:
     limits.RANK.check(len(shape), "a tensor")
     count = math.prod(max(int(n), 1) for n in shape)
     span = max((int(stride) * max(int(n), 1) for stride, n in zip(strides, shape)), default=0)

@@ -1,21 +1,69 @@
-"""Ops that rearrange elements and compute nothing."""
+"""Views: ops that rearrange elements and compute nothing. Fusion folds them into index maps."""
 
 import math
+from collections.abc import Sequence
 
 from xdsl.dialects.builtin import IntegerAttr
-from xdsl.irdl import irdl_op_definition, operand_def, opt_prop_def, prop_def
+from xdsl.interfaces import HasCanonicalizationPatternsInterface
+from xdsl.irdl import irdl_op_definition, operand_def, opt_prop_def, prop_def, traits_def
+from xdsl.pattern_rewriter import PatternRewriter, RewritePattern, op_type_rewrite_pattern
 
-from mixr.algebra.index import packed_strides
-from mixr.dialects.migraphx.base import Ints, TensorOp, axis_of, require
+from mixr.algebra.index import (
+    ZERO,
+    Expr,
+    Predicate,
+    RangeCheck,
+    delinearize,
+    packed_strides,
+    reshape,
+)
+from mixr.dialects.interfaces import Coordinates, IndexMapping
+from mixr.dialects.migraphx.base import (
+    Ints,
+    TensorOp,
+    has_fixed_strides,
+    normalize_axis,
+    read_ints,
+    require,
+)
+from mixr.dialects.migraphx.error_bounds import Estimate
 from mixr.dialects.migraphx.shaped import Shaped, shaped
+from mixr.dialects.migraphx.traits import CarriesRole, KeepsSign, Linear, Selection
+from mixr.dialects.migraphx.values import Array
+from mixr.support.lazy_numpy import np
 
 
-class ViewOp(TensorOp):
+class MoveOp(TensorOp):
+    """An op that only moves elements, so its `evaluate` takes arrays of any type."""
+
+    traits = traits_def(Selection(), Linear())
+
+    def propagate_error(self, operands: Sequence[Estimate], result: Array, related: bool) -> Array:
+        return self.evaluate(*(x.errors for x in operands))
+
+
+class ViewOp(MoveOp, IndexMapping, HasCanonicalizationPatternsInterface):
+    """A move whose index map has an inverse, so that it can also join the kernel before it."""
+
     input = operand_def(Shaped)
+    traits = traits_def(KeepsSign(), CarriesRole())
+
+    @classmethod
+    def get_canonicalization_patterns(cls) -> tuple[RewritePattern, ...]:
+        return ComposeTransposes(), ComposeReshapes(), ComposeSlices(), DropIdentityViews()
 
     @property
     def source(self) -> Shaped:
         return shaped(self.input)
+
+    @property
+    def is_identity(self) -> bool:
+        """Whether it leaves each element where it is."""
+        return self.source.shape == self.type.shape
+
+    def to_result(self, at: Coordinates, copy: Expr) -> tuple[Coordinates, Predicate]:
+        """Return where the operand's element `at` lands, and when. `copy` counts its repeats."""
+        raise NotImplementedError
 
 
 @irdl_op_definition
@@ -27,7 +75,11 @@ class TransposeOp(ViewOp):
 
     @property
     def order(self) -> tuple[int, ...]:
-        return self["permutation"]
+        return read_ints(self.permutation)
+
+    @property
+    def is_identity(self) -> bool:
+        return list(self.order) == sorted(self.order)
 
     def infer(self) -> Shaped:
         x, order = self.source, self.order
@@ -37,16 +89,25 @@ class TransposeOp(ViewOp):
         )
         return Shaped.of([x.shape[i] for i in order], x.dtype, [x.strides[i] for i in order])
 
+    def evaluate(self, x: Array) -> Array:
+        return x.transpose(self.order)
+
+    def to_operand(self, at: Coordinates) -> Coordinates:
+        return tuple(at[self.order.index(axis)] for axis in range(len(at)))
+
+    def to_result(self, at: Coordinates, copy: Expr) -> tuple[Coordinates, Predicate]:
+        return tuple(at[axis] for axis in self.order), ()
+
 
 @irdl_op_definition
 class ReshapeOp(ViewOp):
-    """The same elements in logical row-major order. The result is the standard shape."""
+    """The result has the same elements in logical row-major order, and the standard strides."""
 
     name = "migraphx.reshape"
     dims = prop_def(Ints)
 
     def infer(self) -> Shaped:
-        x, dims = self.source, list(self["dims"])
+        x, dims = self.source, list(read_ints(self.dims))
         require(min(dims, default=0) >= -1, f"dims {dims} has a negative length")
         require(dims.count(-1) <= 1, f"dims {dims} may leave only one length open with -1")
         shape = dims
@@ -59,6 +120,15 @@ class ReshapeOp(ViewOp):
         )
         return Shaped.of(shape, x.dtype)
 
+    def evaluate(self, x: Array) -> Array:
+        return x.reshape(self.type.shape)
+
+    def to_operand(self, at: Coordinates) -> Coordinates:
+        return reshape(at, self.type.shape, self.source.shape)
+
+    def to_result(self, at: Coordinates, copy: Expr) -> tuple[Coordinates, Predicate]:
+        return reshape(at, self.source.shape, self.type.shape), ()
+
 
 @irdl_op_definition
 class SliceOp(ViewOp):
@@ -70,10 +140,10 @@ class SliceOp(ViewOp):
     @property
     def spans(self) -> list[range]:
         """The positions kept, for each axis of the input."""
-        x, axes, starts, ends = self.source, self["axes"], self["starts"], self["ends"]
+        x, (axes, starts, ends) = self.source, map(read_ints, (self.axes, self.starts, self.ends))
         require(len(axes) == len(starts) == len(ends), "needs equally long axes, starts and ends")
         require(min(axes, default=0) >= 0, f"needs axes of 0 or more, but has {list(axes)}")
-        axes = [axis_of(axis, x) for axis in axes]
+        axes = [normalize_axis(axis, x) for axis in axes]
         require(len(set(axes)) == len(axes), f"names an axis twice in {axes}")
         spans = [range(n) for n in x.shape]
         for axis, start, end in zip(axes, starts, ends):
@@ -86,6 +156,16 @@ class SliceOp(ViewOp):
 
     def infer(self) -> Shaped:
         return Shaped.of([len(span) for span in self.spans], self.source.dtype, self.source.strides)
+
+    def evaluate(self, x: Array) -> Array:
+        return x[(*(slice(span.start, span.stop) for span in self.spans), ...)]
+
+    def to_operand(self, at: Coordinates) -> Coordinates:
+        return tuple(c + span.start for c, span in zip(at, self.spans))
+
+    def to_result(self, at: Coordinates, copy: Expr) -> tuple[Coordinates, Predicate]:
+        moved = tuple(c - span.start for c, span in zip(at, self.spans))
+        return moved, tuple(RangeCheck(c, n) for c, n in zip(moved, self.type.shape))
 
 
 class RepeatOp(ViewOp):
@@ -116,6 +196,17 @@ class RepeatOp(ViewOp):
             self.type.shape, x.dtype, [0 if n == 1 else next(strides) for n in compact]
         )
 
+    def evaluate(self, x: Array) -> Array:
+        return np.broadcast_to(x.reshape(self.compact), self.type.shape)
+
+    def to_operand(self, at: Coordinates) -> Coordinates:
+        return reshape(unbroadcast(at, self.compact), self.compact, self.source.shape)
+
+    def to_result(self, at: Coordinates, copy: Expr) -> tuple[Coordinates, Predicate]:
+        repeats = [n // kept for n, kept in zip(self.type.shape, self.compact)]
+        parts = zip(reshape(at, self.source.shape, self.compact), delinearize(copy, repeats))
+        return tuple(kept + repeat for kept, repeat in parts), ()
+
 
 @irdl_op_definition
 class BroadcastOp(RepeatOp):
@@ -126,7 +217,7 @@ class BroadcastOp(RepeatOp):
 
     @property
     def compact(self) -> tuple[int, ...]:
-        placed = (1,) * axis_of(self["axis"], self.type) + self.source.shape
+        placed = (1,) * normalize_axis(self.axis, self.type) + self.source.shape
         return placed + (1,) * (self.type.rank - len(placed))
 
 
@@ -144,27 +235,60 @@ class MultiBroadcastOp(RepeatOp):
         return marked if x.rank < result.rank and self.fits(marked) else aligned
 
 
-@irdl_op_definition
-class UnpackOp(TensorOp):
-    """Each byte becomes two elements along `axis`: its low nibble, then its high one."""
+def unbroadcast(at: Coordinates, shape: tuple[int, ...]) -> Coordinates:
+    """Return the element of `shape` that repeats to `at`. Missing leading axes repeat too."""
+    return tuple(ZERO if n == 1 else c for c, n in zip(at[len(at) - len(shape) :], shape))
 
-    name = "migraphx.unpack"
-    input = operand_def(Shaped)
-    axis = prop_def(IntegerAttr)
 
-    @property
-    def along(self) -> int:
-        return axis_of(self["axis"], self.inputs[0])
+def _replace(rewriter: PatternRewriter, old: ViewOp, new: ViewOp) -> None:
+    new.location = old.location
+    rewriter.replace(old, new)
 
-    @property
-    def is_unsigned(self) -> bool:
-        return self.inputs[0].dtype.is_unsigned or bool(self["isUnsigned"])
 
-    def infer(self) -> Shaped:
-        (x,) = self.inputs
-        for type in x, self.type:
-            is_byte = not type.dtype.is_float and type.dtype.bits == 8
-            require(is_byte, f"needs 8-bit integers, but has {type.brief}")
-        shape = list(x.shape)
-        shape[self.along] *= 2
-        return Shaped.of(shape, self.type.dtype)
+class ComposeTransposes(RewritePattern):
+    """transpose(transpose(x, p), q) -> transpose(x, [p[i] for i in q])"""
+
+    @op_type_rewrite_pattern
+    def match_and_rewrite(self, outer: TransposeOp, rewriter: PatternRewriter, /) -> None:
+        inner = outer.input.owner
+        if not isinstance(inner, TransposeOp):
+            return
+        order = [inner.order[i] for i in outer.order]
+        _replace(rewriter, outer, TransposeOp.make([inner.input], [outer.type], permutation=order))
+
+
+class ComposeReshapes(RewritePattern):
+    """reshape(reshape(x, a), b) -> reshape(x, b)"""
+
+    @op_type_rewrite_pattern
+    def match_and_rewrite(self, outer: ReshapeOp, rewriter: PatternRewriter, /) -> None:
+        inner = outer.input.owner
+        if not isinstance(inner, ReshapeOp):
+            return
+        _replace(
+            rewriter, outer, ReshapeOp.make([inner.input], [outer.type], dims=outer.type.shape)
+        )
+
+
+class ComposeSlices(RewritePattern):
+    """x[a:b][c:d] -> x[a + c : a + d]"""
+
+    @op_type_rewrite_pattern
+    def match_and_rewrite(self, outer: SliceOp, rewriter: PatternRewriter, /) -> None:
+        inner = outer.input.owner
+        if not isinstance(inner, SliceOp):
+            return
+        spans = [first[then.start : then.stop] for first, then in zip(inner.spans, outer.spans)]
+        axes = [axis for axis, n in enumerate(inner.source.shape) if len(spans[axis]) != n]
+        starts, ends = [spans[axis].start for axis in axes], [spans[axis].stop for axis in axes]
+        both = SliceOp.make([inner.input], [outer.type], axes=axes, starts=starts, ends=ends)
+        _replace(rewriter, outer, both)
+
+
+class DropIdentityViews(RewritePattern):
+    """view(x) -> x, if it leaves each element where it is."""
+
+    @op_type_rewrite_pattern
+    def match_and_rewrite(self, op: ViewOp, rewriter: PatternRewriter, /) -> None:
+        if op.is_identity and (op.source == op.type or not has_fixed_strides(op.result)):
+            rewriter.replace(op, [], [op.input])

@@ -18,7 +18,6 @@ from mixr.dialects import functions, host, signature
 from mixr.dialects import migraphx as mx
 from mixr.dialects.functions import PERF_CONFIG
 from mixr.dialects.kernel import spec as kernel_spec
-from mixr.dialects.migraphx.rounding import is_narrow
 from mixr.dialects.syntax import buffer_type, get_attr, location_of
 from mixr.support.errors import Error
 from mixr.transforms.fuse import attention, contract
@@ -106,7 +105,7 @@ def _plan_kernels(
 
 def _find_narrow_stores(forms: list[KernelSpec]) -> set[SSAValue]:
     buffers = (store.buffer for spec in forms for store in spec.stores)
-    return {buffer.value for buffer in buffers if is_narrow(buffer.type.dtype)}
+    return {buffer.value for buffer in buffers if buffer.type.dtype.is_narrow_float}
 
 
 def _misses_rounding(graph: Graph, needs: Numerics) -> bool:

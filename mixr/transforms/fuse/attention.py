@@ -21,9 +21,9 @@ from mixr.algebra.kernel_spec import Attention, order_by_stride
 from mixr.algebra.scalar import Apply, Constant, Contraction, Input, Reduce, Scalar, apply, cast
 from mixr.dialects import migraphx as mx
 from mixr.dialects.migraphx import shaped
+from mixr.dialects.migraphx.scalars import round_to_tf32
 from mixr.dtypes import DType
-from mixr.transforms.fuse import special
-from mixr.transforms.fuse.elements import Elements, axes_of, coordinates, finished, is_anchor
+from mixr.transforms.fuse.elements import Elements, axes_of, coordinates, is_anchor
 from mixr.transforms.fuse.graph import Anchor, Graph
 from mixr.transforms.fuse.sizes import MAX_DEPTH
 
@@ -76,7 +76,7 @@ def _downstream(graph: Graph, source: SSAValue, among: set[SSAValue]) -> set[SSA
 def _may_match(op: mx.DotOp, first: SSAValue, between: set[SSAValue]) -> bool:
     """A quick look at the ops between two dots, before they are expanded."""
     ops = [value.owner for value in between]
-    if any(isinstance(each, mx.GatherOp | mx.ConcatOp | mx.PadOp) for each in ops):
+    if any(isinstance(each, mx.GatherOp | mx.ConcatOp | mx.PadOp | mx.ReindexOp) for each in ops):
         return False
     reductions = sorted(each.name for each in ops if isinstance(each, mx.ReduceOp | mx.SoftmaxOp))
     if reductions:
@@ -89,7 +89,7 @@ def _may_match(op: mx.DotOp, first: SSAValue, between: set[SSAValue]) -> bool:
 def _match(graph: Graph, op: mx.DotOp, first: SSAValue, between: set[SSAValue]) -> Anchor | None:
     axes = axes_of(op.type.shape)
     elements = Elements(graph, inline=between, always_contracts=True)
-    second = elements.product(op, coordinates(axes))
+    second = op.lower_sum(elements, coordinates(axes))
     (key_axis,), accumulator = second.axes, second.type
     weight, zeroed = _unguarded(second.lhs, key_axis, accumulator)
     softmax = _as_softmax(weight, key_axis, second.lhs.type)
@@ -132,7 +132,7 @@ def _match(graph: Graph, op: mx.DotOp, first: SSAValue, between: set[SSAValue]) 
             total = apply("arith.mulf", total, inverse)
         if zeroed:
             total = apply("arith.select", zeroed, scalar.constant(accumulator, 0), total)
-    anchor = Anchor(op, spec, {op.result: (finished(total, op.type.dtype), coordinates(axes), ())})
+    anchor = Anchor(op, spec, {op.result: (op.finish_sum(total), coordinates(axes), ())})
     if softmax and not _shares_scores(graph, op, first, between):
         _give_statistics(
             graph, anchor, elements, {softmax.maximum: spec.row_max, softmax.sum: spec.row_sum}
@@ -142,7 +142,7 @@ def _match(graph: Graph, op: mx.DotOp, first: SSAValue, between: set[SSAValue]) 
 
 def _unrounded(weight: Scalar, operand_type: DType) -> Scalar:
     """A weight before it is rounded to the second dot's operand type, which the kernel does."""
-    if _operands(weight, "arith.select") and weight is special.to_tf32(weight.args[2]):
+    if _operands(weight, "arith.select") and weight is round_to_tf32(weight.args[2]):
         return weight.args[2]
     while isinstance(weight, Apply) and (
         weight.op == "arith.extf" or (weight.op == "arith.truncf" and weight.type is operand_type)

@@ -11,10 +11,10 @@ from mixr.algebra.index import Expr, Predicate, RangeCheck, linearize, simplify_
 from mixr.algebra.kernel_spec import Store
 from mixr.algebra.scalar import Index, Load, Scalar, cast, constant
 from mixr.dialects import migraphx as mx
+from mixr.dialects.interfaces import Coordinates
 from mixr.dialects.migraphx import Shaped
+from mixr.dialects.migraphx.scalars import from_stored, to_stored
 from mixr.dtypes import DType, i32
-from mixr.transforms.fuse import arithmetic
-from mixr.transforms.fuse.views import Coordinates
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,12 +32,12 @@ class Buffer:
     def load(self, at: Coordinates, when: Predicate) -> Scalar:
         dtype = self.type.dtype
         stored = Load(dtype.stored, self, linearize(at, self.type.strides), when)
-        return arithmetic.loaded(stored, dtype)
+        return from_stored(stored, dtype)
 
     def store(self, element: Scalar, at: Coordinates, when: Predicate) -> Store:
         """Along a stride of 0, only the first element is written."""
         first = (RangeCheck(c, 1) for c, stride in zip(at, self.type.strides) if stride == 0)
-        value = arithmetic.to_store(element, self.type.dtype)
+        value = to_stored(element, self.type.dtype)
         return Store(
             value, self, linearize(at, self.type.strides), simplify_predicate([*when, *first])
         )

@@ -6,17 +6,17 @@ from mixr.algebra.kernel_spec import Axes, Contract, order_by_stride
 from mixr.algebra.scalar import Input
 from mixr.dialects import migraphx as mx
 from mixr.dtypes import f32
-from mixr.transforms.fuse.elements import Elements, axes_of, coordinates, finished
+from mixr.transforms.fuse.elements import Elements, axes_of, coordinates
 from mixr.transforms.fuse.graph import Anchor, Graph
 
 
 def contract(graph: Graph, op: mx.ContractionOp) -> Anchor:
     axes = axes_of(op.type.shape)
-    product = Elements(graph).product(op, coordinates(axes))
+    product = op.lower_sum(Elements(graph), coordinates(axes))
     spec = Contract((), axes, (), (), product.axes, product.lhs, product.rhs, product.type)
-    tf32 = op["precision"] == "tf32" and product.lhs.type is product.type is f32
+    tf32 = op.is_tf32 and product.lhs.type is product.type is f32
     spec = replace(spec, tf32=tf32, predicate=product.predicate)
-    total = finished(Input(product.type, "acc"), op.type.dtype)
+    total = op.finish_sum(Input(product.type, "acc"))
     return Anchor(op, spec, {op.result: (total, coordinates(axes), ())})
 
 

@@ -14,12 +14,11 @@ from mixr.algebra.index import Expr, Predicate, Var, num_points, packed_strides,
 from mixr.algebra.kernel_spec import KernelSpec
 from mixr.algebra.scalar import Scalar
 from mixr.dialects import migraphx as mx
+from mixr.dialects.interfaces import Coordinates
 from mixr.dialects.migraphx import Shaped, shaped
-from mixr.transforms.fuse import views
 from mixr.transforms.fuse.buffers import Buffer, Literal, Partials
 from mixr.transforms.fuse.numerics import Numerics
 from mixr.transforms.fuse.sizes import MAX_BUFFERS, MAX_FORKS, Size
-from mixr.transforms.fuse.views import Coordinates
 
 MAX_COPIES = 8
 """A broadcast that repeats more is better left to a kernel of its own."""
@@ -171,7 +170,7 @@ class Graph:
         if isinstance(op, mx.ViewOp):
             copy = Var(f"c{len(place.copies)}", max(1, op.type.count // op.source.count))
             copies = place.copies + (copy,) * (copy.extent > 1)
-            at, when = views.to_result(op, place.at, copy.expr)
+            at, when = op.to_result(place.at, copy.expr)
             few = num_points(copies) <= MAX_COPIES
             return (
                 Place(place.anchor, at, simplify_predicate([*place.when, *when]), copies)

@@ -10,16 +10,8 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from xdsl.ir import Operation, SSAValue
 
 from mixr.dialects import migraphx as mx
-from mixr.dialects.migraphx.rounding import (
-    find_decisive_values,
-    find_rounded_values,
-    is_narrow,
-    is_selection,
-)
-
-_DOMAIN_EDGES = {"sqrt": 0, "rsqrt": 0, "log": 0, "log1p": 0, "recip": 0, "pow": 0, "div": 1}
-"""For each op that gives NaN or infinity past some point, the operand that can pass it."""
-_OFTEN_EXACT = {"add", "sub", "mul", "div", "sqrt", "convert"}
+from mixr.dialects.migraphx.rounding import find_decisive_values, find_rounded_values, is_selection
+from mixr.dialects.migraphx.traits import OftenExact
 
 
 class Numerics:
@@ -30,7 +22,7 @@ class Numerics:
         self.required = find_rounded_values(ops, stored)
         """The values that every use must see rounded, even inside an attention."""
         factors = [v for op in ops if isinstance(op, mx.ContractionOp) for v in op.operands]
-        narrow_factors = [v for v in factors if is_narrow(mx.shaped(v).dtype)]
+        narrow_factors = [v for v in factors if mx.shaped(v).dtype.is_narrow_float]
         self.narrowed = self.required | _trace_back(ops, narrow_factors, is_selection)
         """Those, and the operands that a contraction rounds."""
         self.rounded = {
@@ -41,9 +33,9 @@ class Numerics:
         """Those of them that are rounded as soon as they are computed."""
         self.decisive = find_decisive_values(ops)
         """The values that are computed op by op, with no shortcut."""
-        edges = [op.operands[_DOMAIN_EDGES[_kind(op)]] for op in ops if _kind(op) in _DOMAIN_EDGES]
+        edges = [v for op in ops if (v := op.domain_edge) and v not in op.discontinuous_operands]
         self.near_edges = _trace_back(
-            ops, edges, lambda op: is_selection(op) or _kind(op) in _OFTEN_EXACT
+            ops, edges, lambda op: is_selection(op) or op.has_trait(OftenExact)
         )
         """The values that must be exact where they can be: `sqrt(1 - a / 41)` is 0 at 41, not NaN."""
 
@@ -87,13 +79,9 @@ def is_shared(value: SSAValue) -> bool:
             continue
         if value.has_more_than_one_use():
             return True
-        if isinstance(op, mx.ViewOp) or _kind(op) in ("neg", "where"):
+        if isinstance(op, mx.ViewOp | mx.ReindexOp | mx.NegOp | mx.WhereOp):
             values += op.operands[-2:]
     return False
-
-
-def _kind(op: mx.TensorOp) -> str:
-    return op.kind if isinstance(op, mx.ElementwiseOp) else ""
 
 
 def _trace_back(

@@ -12,7 +12,6 @@ from mixr.algebra.index import num_points
 from mixr.algebra.kernel_spec import Contract
 from mixr.dialects import migraphx as mx
 from mixr.dialects.migraphx import Shaped, shaped
-from mixr.transforms.fuse import arithmetic
 from mixr.transforms.fuse.buffers import Partials
 from mixr.transforms.fuse.contract import classified
 from mixr.transforms.fuse.graph import Graph
@@ -29,7 +28,7 @@ def partials(graph: Graph, op: mx.ReduceOp) -> Partials | None:
         return None
     if not isinstance(spec := place.anchor.spec, Contract):
         return None
-    combiner = arithmetic.combiner(op)
+    combiner = op.combiner
     for run in RUNS:
         for axis in (axis for axis in reversed(op.along) if x.shape[axis] % run == 0):
             shape = [n // run if i == axis else n for i, n in enumerate(x.shape)]

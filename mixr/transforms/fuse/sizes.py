@@ -57,5 +57,5 @@ class Size:
 
 def _regroups(op: mx.TensorOp) -> bool:
     if not isinstance(op, mx.ReshapeOp):
-        return False
+        return isinstance(op, mx.ReindexOp)
     return [n for n in op.source.shape if n != 1] != [n for n in op.type.shape if n != 1]

@@ -21,8 +21,10 @@ from xdsl.ir import Operation, SSAValue
 from mixr.dialects import migraphx as mx
 from mixr.dialects import signature
 from mixr.dialects.migraphx import shaped
+from mixr.dialects.migraphx.traits import KeepsIntegers, Linear
+from mixr.dialects.migraphx.values import Array
 from mixr.dtypes import f32
-from mixr.reference.arrays import Array, view
+from mixr.reference.arrays import view
 
 LEAST_DEPTH = 8
 """Of the shallowest matrix instruction. A product with fewer terms is little more than a scaling."""
@@ -30,13 +32,6 @@ LEAST_COUNT = 16
 """Evenly spaced values that a constant needs to be taken for positions."""
 EXACT_IN_BF16, EXACT_IN_F32 = 2**8, 2**24
 SAMPLE = 1 << 14
-
-LINEAR = {"add", "sub", "mul", "div", "neg", "convert", "reduce_sum", "reduce_mean", "where"}
-ARITHMETIC = LINEAR | {"abs", "min", "max", "clip", "relu", "pow", "sqrt", "fmod"}
-ARITHMETIC |= {"floor", "ceil", "nearbyint", "reduce_min", "reduce_max", "reduce_prod", "resize"}
-COMPARISONS = {"equal", "greater", "greater_or_equal", "less", "less_or_equal", "isnan"}
-PERIODIC = {"sin", "cos"}
-MOVES = mx.ViewOp, mx.GatherOp, mx.ConcatOp, mx.PadOp
 
 
 class Kind(IntEnum):
@@ -58,19 +53,6 @@ class Content:
     """Where its integers are from, if it has any."""
     is_byte: bool = False
     """Whether they are from an input of 8 bits or fewer, which may be a quantised weight."""
-
-
-def kind_of(op: Operation) -> str:
-    return op.name.removeprefix("migraphx.")
-
-
-def depth_of(op: mx.ContractionOp) -> int:
-    """How many terms each element of a product's result adds up, at most."""
-    if isinstance(op, mx.BackwardsDataConvolutionOp):
-        return op.inputs[1].count // max(1, op.type.shape[1])
-    if isinstance(op, mx.AnyConvolutionOp):
-        return op.inputs[1].count // max(1, op.inputs[1].shape[0])
-    return op.inputs[0].shape[-1]
 
 
 def constant_behind(value: SSAValue, weights: Mapping[SSAValue, Array]) -> Array | None:
@@ -121,30 +103,30 @@ class IntegerFlow:
             return Content(Kind.CONSTANT)
         if isinstance(op, mx.ContractionOp):
             return self._of_product(op)
-        kind, dtype = kind_of(op), op.type.dtype
+        dtype = op.type.dtype
         is_activation = any(each.kind is Kind.ACTIVATION for each in everything)
         data = Content(Kind.ACTIVATION if is_activation else Kind.DATA)
         sources = {x: self._of(x) for x in _passed_on(op)}
         carried = max(sources.values(), key=lambda each: each.kind)
 
-        if kind in COMPARISONS:
+        if isinstance(op, mx.ComparisonOp | mx.IsNanOp):
             return Content(Kind.INTEGERS, carried.origin or "a comparison")
         if not dtype.is_float and carried.kind is not Kind.INTEGERS:
-            is_cast = kind == "convert" and op.inputs[0].dtype.is_float
+            is_cast = isinstance(op, mx.ConvertOp) and op.inputs[0].dtype.is_float
             if (is_cast or carried.kind is Kind.CONSTANT) and dtype.bits > 8:
                 return Content(Kind.INTEGERS, "integers that the graph computes")
             if is_cast:
                 return data
         if not carried.origin:
             # A value that is rounded to nearest is taken for a quantised one, and not for a position.
-            is_whole = kind in ("floor", "ceil")
+            is_whole = isinstance(op, mx.FloorOp | mx.CeilOp)
             return Content(Kind.INTEGERS, "integers that the graph computes") if is_whole else data
-        if dtype.is_float and kind not in ARITHMETIC and not isinstance(op, MOVES):
+        if dtype.is_float and not op.has_trait(KeepsIntegers):
             return data
-        if kind in ("mul", "div"):
+        if isinstance(op, mx.MulOp | mx.DivOp):
             return carried if self._only_scales(op) else data
         kinds = {each.kind for each in sources.values()}
-        if carried.kind is Kind.MIXED and Kind.ACTIVATION in kinds and kind == "add":
+        if carried.kind is Kind.MIXED and Kind.ACTIVATION in kinds and isinstance(op, mx.AddOp):
             return data  # A residual connection.
         if kinds <= {Kind.INTEGERS, Kind.CONSTANT}:
             return carried
@@ -164,7 +146,7 @@ class IntegerFlow:
             if self._of(first).kind is Kind.INTEGERS:
                 data = constant_behind(second, self.weights)
                 selects = data is not None and np.isin(_sample(data), (0, 1)).all()
-                if depth_of(op) < LEAST_DEPTH or selects or self._of(second).kind is Kind.INTEGERS:
+                if op.num_terms < LEAST_DEPTH or selects or self._of(second).kind is Kind.INTEGERS:
                     return self._of(first)
         return Content(Kind.ACTIVATION)
 
@@ -218,8 +200,8 @@ def angles(function: FuncOp) -> set[SSAValue]:
     found: set[SSAValue] = set()
 
     def makes_angle(user: Operation) -> bool:
-        is_linear = kind_of(user) in LINEAR or isinstance(user, (*MOVES, mx.ContractionOp))
-        return kind_of(user) in PERIODIC or (is_linear and user.results[0] in found)
+        is_linear = user.has_trait(Linear) or isinstance(user, mx.ContractionOp)
+        return isinstance(user, mx.PeriodicOp) or (is_linear and user.results[0] in found)
 
     for op in reversed(list(function.body.ops)):
         users = [use.operation for result in op.results for use in result.uses]

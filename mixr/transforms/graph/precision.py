@@ -17,17 +17,11 @@ from xdsl.rewriter import InsertPoint, Rewriter
 from mixr.dialects import functions, products, signature
 from mixr.dialects import migraphx as mx
 from mixr.dialects.migraphx import Shaped, shaped
+from mixr.dialects.migraphx.values import Array, to_tf32
 from mixr.dialects.syntax import location_of
 from mixr.dtypes import DType, bf16, f16, f32
-from mixr.reference.arrays import Array, to_tf32
 from mixr.support.errors import Error
-from mixr.transforms.graph.integer_flow import (
-    LEAST_DEPTH,
-    IntegerFlow,
-    angles,
-    constant_behind,
-    depth_of,
-)
+from mixr.transforms.graph.integer_flow import LEAST_DEPTH, IntegerFlow, angles, constant_behind
 
 PRECISIONS = {"fp16": f16, "bf16": bf16, "tf32": f32}
 LEAST_WORK = 512
@@ -110,16 +104,16 @@ def mark_unfit(function: FuncOp, weights: Sequence[Array], precision: str) -> No
             products.mark_kept(op, f"it is fed by {origin}")
         elif op.result in periodic:
             products.mark_kept(op, "its result is the angle of a sine or a cosine")
-        elif depth_of(op) < LEAST_DEPTH:
+        elif op.num_terms < LEAST_DEPTH:
             products.mark_kept(op, f"its sums have under {LEAST_DEPTH} terms, too few to gain")
-        elif op.type.count * depth_of(op) < LEAST_WORK:
+        elif op.type.count * op.num_terms < LEAST_WORK:
             products.mark_kept(op, f"it has under {LEAST_WORK} multiplications, too few to gain")
         elif any(map(overflows, op.operands)):
             products.mark_kept(op, f"its weights would overflow {precision}")
 
 
 def _is_plain_f32(op: mx.ContractionOp) -> bool:
-    return {x.dtype for x in op.inputs} == {f32} and not op["precision"]
+    return {x.dtype for x in op.inputs} == {f32} and not op.is_tf32
 
 
 def _by_argument(function: FuncOp, weights: Sequence[Array]) -> dict[SSAValue, Array]:
