@@ -1,4 +1,4 @@
-"""`mixr.compile`: from a source and a target's name to a program."""
+"""`mixr.compile` and `mixr.load` make a program from a source or from a saved file."""
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
@@ -9,9 +9,9 @@ import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp
 
-from mixr import targets
+from mixr import plugins, targets
 from mixr.backends import codegen
-from mixr.compiler.lowering import compile_function, ready
+from mixr.compiler.lowering import apply_user_passes, compile_function, make_program
 from mixr.dialects import functions, products, signature
 from mixr.dialects.syntax import get_attr, location_of
 from mixr.frontend import mlir
@@ -20,6 +20,7 @@ from mixr.runtime.executable import Executable
 from mixr.runtime.program import Program
 from mixr.support.errors import Error, report_resource_errors
 from mixr.transforms.graph.precision import check_request
+from mixr.transforms.pipeline_parser import Passes, resolve_passes
 
 if TYPE_CHECKING:
     from onnx import ModelProto
@@ -28,6 +29,7 @@ Source = str | os.PathLike[str]
 
 
 @report_resource_errors()
+@plugins.report_errors()
 def compile(
     source: "Source | ModelProto",
     target: str = "auto",
@@ -37,10 +39,12 @@ def compile(
     simulate: bool = False,
     *,
     keep: Iterable[str] = (),
+    passes: Passes = (),
 ) -> Program:
     """Compile an ONNX model, or one function of an MLIR file or text. See docs/python.md."""
     chip = resolve_target(target)
     keep = check_request(precision, keep)
+    user_passes = resolve_passes(passes)
     if not isinstance(shapes := shapes or {}, Mapping):
         raise Error("shapes must be a dict of shapes by input name")
     codegen.warm_up()
@@ -48,19 +52,22 @@ def compile(
         from mixr.compiler.specialization import compile_model
         from mixr.frontend.onnx import Model
 
-        return compile_model(Model(source), chip, simulate, shapes, precision, keep)
+        return compile_model(Model(source), chip, simulate, shapes, precision, keep, user_passes)
     products.keep_in_module(module := read_source(cast(Source, source)), keep)
     chosen = functions.select(module, function)
     check_shapes(chosen, shapes)
-    return compile_function(chosen, target_for(chosen, target), simulate, (), precision)
+    chip = target_for(chosen, target)
+    chosen = apply_user_passes(chosen, user_passes, chip)
+    return compile_function(chosen, chip, simulate, (), precision)
 
 
 @report_resource_errors()
+@plugins.report_errors()
 def load(path: Source, *, simulate: bool = False) -> Program:
-    """A program that `Program.save` wrote. For the simulator, its graph is lowered again."""
+    """Open a program that `Program.save` wrote. For the simulator, its graph is lowered again."""
     if not isinstance(path, str | os.PathLike):
         raise Error(f"a saved program is given by its path, not as a {type(path).__name__}")
-    return loaded(read_saved(path, simulate), simulate)
+    return open_executable(read_saved(path, simulate), simulate)
 
 
 def read_saved(path: Source, simulate: bool) -> Executable:
@@ -71,10 +78,10 @@ def read_saved(path: Source, simulate: bool) -> Executable:
     return found
 
 
-def loaded(found: Executable, simulate: bool) -> Program:
+def open_executable(found: Executable, simulate: bool) -> Program:
     if simulate and found.target.name != "cpu":
         return compile_function(found.graph, found.target, True, found.weights)
-    return ready(found)
+    return make_program(found)
 
 
 def is_model(source: object) -> bool:
@@ -84,7 +91,7 @@ def is_model(source: object) -> bool:
 
 
 def check_shapes(function: FuncOp, shapes: Mapping[str, Sequence[int]]) -> None:
-    """An MLIR function's shapes are static, so any that are given must be those."""
+    """Refuse shapes other than those that an MLIR function declares, since they are static."""
     declared = dict(zip(signature.input_names(function), functions.argument_types(function)))
     for name, shape in shapes.items():
         if name not in declared or not np.array_equal(declared[name].shape, shape):
@@ -93,19 +100,19 @@ def check_shapes(function: FuncOp, shapes: Mapping[str, Sequence[int]]) -> None:
 
 
 def target_for(function: FuncOp, name: str) -> targets.Target:
-    """For a function that is already scheduled, `auto` is the target that it was scheduled for."""
+    """Resolve a target's name. For a scheduled function, `auto` is the target that it has."""
     scheduled = get_attr(functions.compiled_form(function), functions.TARGET)
     if name == "auto" and scheduled is not None:
         return targets.named(str(scheduled), location_of(function))
     return resolve_target(name)
 
 
-def resolve_target(name: str, place: str | None = None) -> targets.Target:
-    """`auto` is the GPU that is present, else the CPU. `cuda` and `hip` fail without their card."""
+def resolve_target(name: str, location: str | None = None) -> targets.Target:
+    """Return the named target. `auto` is the GPU that is present, and else the CPU."""
     if not isinstance(name, str):
         raise Error(f"a target is a name such as 'cpu' or 'sm_90a', not {name!r}")
     if name not in ("auto", *gpu.PLATFORMS):
-        return targets.named(name, place)
+        return targets.named(name, location)
     card = next(
         filter(None, map(gpu.find_current_card, gpu.PLATFORMS if name == "auto" else [name])), None
     )

@@ -1,4 +1,4 @@
-"""Compiled code on disk, keyed on the graph, the target, its tuning and the compiler.
+"""The cache keeps compiled code on disk, by graph, target, tuning, compiler and plug-ins.
 
 Weights are arguments and change no code, so entries are small and hold none. The cache only saves
 time: a damaged entry is compiled again, and a folder that cannot be written is left alone.
@@ -13,26 +13,26 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
-from mixr import records, targets
+from mixr import plugins, records, targets
 from mixr.runtime import saved
 from mixr.runtime.arrays import Array
 from mixr.runtime.executable import Executable
 from mixr.support import files
 from mixr.support.errors import Error, note_once
 
-MOST_BYTES = 1 << 30
-"""Past this, the entries that were used longest ago are removed."""
+MAX_BYTES = 1 << 30
+"""The entries that were used longest ago are removed to stay under this size."""
 
 
 @cache
-def _compiler() -> bytes:
+def _digest_compiler() -> bytes:
     digest = hashlib.sha256(importlib.metadata.version("llvmlite").encode())
     for source in sorted(Path(__file__).parents[1].rglob("*.py")):
         digest.update(source.read_bytes())
     return digest.digest()
 
 
-def _private_folder() -> Path | None:
+def _find_private_folder() -> Path | None:
     """Return the cache's folder, unless the cache is off or another user could fill it."""
     folder = files.cache_folder()
     with suppress(OSError):  # It is not there yet, or reading it will fail too.
@@ -42,11 +42,14 @@ def _private_folder() -> Path | None:
     return folder
 
 
-def entry_for(graph_text: str, weight_count: int, target: targets.Target) -> Path | None:
+def find_entry(graph_text: str, weight_count: int, target: targets.Target) -> Path | None:
+    """Return the path that this program's entry has or would have, or None without a cache."""
     winners = records.winning_configs(target.name)
-    facts = target, targets.processor(target), winners, weight_count, graph_text
-    key = hashlib.sha256(_compiler() + repr(facts).encode())
-    return (folder := _private_folder()) and folder / f"{key.hexdigest()}.code"
+    extensions = [(plugin.version, plugin.digest) for plugin in plugins.active_plugins()]
+    facts = target, targets.processor(target), winners, extensions, weight_count, graph_text
+    key = hashlib.sha256(_digest_compiler() + repr(facts).encode())
+    folder = _find_private_folder()
+    return folder / f"{key.hexdigest()}.code" if folder else None
 
 
 def fetch(entry: Path, weights: Sequence[Array]) -> Executable | None:
@@ -59,7 +62,7 @@ def fetch(entry: Path, weights: Sequence[Array]) -> Executable | None:
     return found
 
 
-def keep(entry: Path, made: Executable) -> None:
+def store(entry: Path, made: Executable) -> None:
     with suppress(Error, OSError):
         entry.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         if entry.is_symlink() or not entry.is_file():  # Never write through a link or to a pipe.
@@ -71,11 +74,11 @@ def keep(entry: Path, made: Executable) -> None:
 
 
 def _prune(folder: Path) -> None:
-    """Other processes may be doing the same."""
+    """Remove the oldest entries. Other processes may be doing the same."""
     entries, total = [], 0
     for entry in (*folder.glob("*.code"), *folder.glob(f"{files.TEMPORARY_PREFIX}*")):
         with suppress(OSError):
             entries.append(((facts := entry.stat()).st_mtime, facts.st_size, entry))
     for _, size, entry in sorted(entries, reverse=True):
-        if (total := total + size) > MOST_BYTES:
+        if (total := total + size) > MAX_BYTES:
             entry.unlink(missing_ok=True)

@@ -1,22 +1,49 @@
-"""From one function to a program, by way of the cache."""
+"""Lower one function to a program, or find that program in the cache."""
 
 from collections.abc import Sequence
 
 from xdsl.dialects.builtin import ModuleOp, StringAttr
 from xdsl.dialects.func import FuncOp
+from xdsl.passes import ModulePass
 
-from mixr import targets
+from mixr import plugins, targets
 from mixr.backends.codegen import compile_kernels, defer_kernels
 from mixr.compiler import cache
 from mixr.dialects import functions, products
+from mixr.dialects.references import seal_references
+from mixr.dialects.syntax import location_of
 from mixr.frontend import mlir
 from mixr.runtime.arrays import Array
 from mixr.runtime.executable import Executable
 from mixr.runtime.plan import read_plan
 from mixr.runtime.program import Program, device_of
+from mixr.support.errors import Error
 from mixr.transforms import pipelines
 from mixr.transforms.graph.calls import add_reference, isolated
 from mixr.transforms.graph.precision import lower_precision, mark_unfit
+from mixr.transforms.harness import set_arch
+
+
+def apply_user_passes(
+    function: FuncOp, passes: Sequence[ModulePass], target: targets.Target
+) -> FuncOp:
+    """Return a copy of a function as the passes leave it, beside its sealed reference."""
+    if not passes:
+        return function
+    source = functions.compiled_form(function)
+    module, copy = isolated(source)
+    if functions.is_graph(reference := isolated(functions.reference_form(source))[1]):
+        add_reference(copy, reference.clone(), functions.Names(module))
+        seal_references(module)
+    set_arch(copy, target.name)
+    pipelines.run(passes, module)
+    name = functions.name_of(source)
+    result = functions.select(module, name if name in functions.symbols_by_name(module) else None)
+    if result.function_type != source.function_type:
+        raise Error(f"the passes changed the signature of @{name}", location_of(source))
+    if functions.is_graph(reference) and functions.reference_form(result) is result:
+        raise Error(f"the passes parted @{name} from its reference", location_of(source))
+    return functions.compiled_form(result)
 
 
 def compile_function(
@@ -31,7 +58,9 @@ def compile_function(
     source = functions.compiled_form(function)
     functions.argument_types(source)
     module, function = isolated(source)
-    reference = _differing_reference(source, function) if functions.is_graph(function) else None
+    reference = (
+        _find_differing_reference(source, function) if functions.is_graph(function) else None
+    )
     if perf_config:
         function.attributes[functions.PERF_CONFIG] = StringAttr(perf_config)
     if precision is not None:
@@ -41,11 +70,13 @@ def compile_function(
             lower_precision(reference, weights, precision)
         weights = lower_precision(function, weights, precision)
     simulate = simulate and target.name != "cpu"
-    text = _graph_text(function, reference) if functions.is_graph(function) else ""
+    text = _print_graph(function, reference) if functions.is_graph(function) else ""
     # The simulator runs the loop nests, which the cache does not keep.
-    entry = cache.entry_for(text, len(weights), target) if text and not simulate else None
+    entry = None
+    if text and not simulate:
+        entry = cache.find_entry(text + _expand_plugin_ops(module), len(weights), target)
     if entry and (found := cache.fetch(entry, weights)):
-        return ready(found)
+        return make_program(found)
 
     with pipelines.distrusting(module):
         pipelines.run(pipelines.scheduled(target.name), module)
@@ -53,21 +84,32 @@ def compile_function(
         kernels = (defer_kernels if simulate else compile_kernels)(nests, target)
         made = Executable(target, plan, kernels, text, len(weights))
     if entry:
-        cache.keep(entry, made)
-    return Program(made, nests) if simulate else ready(made)
+        cache.store(entry, made)
+    return Program(made, nests) if simulate else make_program(made)
 
 
-def _differing_reference(source: FuncOp, inlined: FuncOp) -> FuncOp | None:
+def _expand_plugin_ops(module: ModuleOp) -> str:
+    """Return the graph with its plug-ins' ops lowered, or nothing if it has none.
+
+    This joins the cache key, since a lowering may depend on more than its plug-in's source.
+    """
+    if not plugins.active_plugins() or not any(plugins.is_foreign(type(x)) for x in module.walk()):
+        return ""
+    pipelines.run(pipelines.canonical(), lowered := module.clone())
+    return mlir.text_of(lowered)
+
+
+def _find_differing_reference(source: FuncOp, inlined: FuncOp) -> FuncOp | None:
     """Return a copy of the source's reference, if passes have made the source differ from it."""
     name = functions.reference_name(source)
     if name not in functions.symbols_by_name(functions.top_module(source)):
         return None
     reference = isolated(functions.reference_form(source))[1]
     reference.sym_name, reference.attributes = inlined.sym_name, dict(inlined.attributes)
-    return reference if str(reference) != str(inlined) else None
+    return reference if mlir.text_of(reference) != mlir.text_of(inlined) else None
 
 
-def _graph_text(function: FuncOp, reference: FuncOp | None) -> str:
+def _print_graph(function: FuncOp, reference: FuncOp | None) -> str:
     """Print a function that is alone in its module, and any reference beside it."""
     if reference:
         ModuleOp([function := function.clone()])
@@ -75,8 +117,8 @@ def _graph_text(function: FuncOp, reference: FuncOp | None) -> str:
     return mlir.text_of(functions.top_module(function))
 
 
-def ready(executable: Executable) -> Program:
-    """For the host, weights are packed now, and not in the first call."""
+def make_program(executable: Executable) -> Program:
+    """Wrap an executable. On the host this packs its weights, so that the first call need not."""
     program = Program(executable)
     if executable.target.name == "cpu" and executable.plan.init_launches:
         device_of(program)

@@ -5,8 +5,10 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from mixr import targets
-from mixr.compiler.lowering import compile_function
+from xdsl.passes import ModulePass
+
+from mixr import plugins, targets
+from mixr.compiler.lowering import apply_user_passes, compile_function
 from mixr.frontend.onnx import Model, NeedsValues, import_model
 from mixr.frontend.onnx.model import Shapes
 from mixr.frontend.onnx.node_names import find_kept_nodes
@@ -24,10 +26,11 @@ def compile_model(
     shapes: Shapes,
     precision: str | None,
     keep: Sequence[str],
+    passes: Sequence[ModulePass],
 ) -> Program:
     """Compiled now if its shapes are known, and otherwise on first use."""
     find_kept_nodes(model, keep)  # An unknown name is refused now, and not on first use.
-    program = Specializing(model, target, simulate, shapes, precision, keep)
+    program = Specializing(model, target, simulate, shapes, precision, keep, passes)
     fixed = model.resolve(shapes)
     if len(fixed) == len(model.inputs):
         try:
@@ -48,6 +51,7 @@ class Specializing(Program):
         shapes: Shapes,
         precision: str | None,
         keep: Sequence[str],
+        passes: Sequence[ModulePass],
     ):
         self.model, self.inputs, self.shapes, self.precision = (
             model,
@@ -56,15 +60,17 @@ class Specializing(Program):
             precision,
         )
         self.chip, self.simulate, self._simulated_kernels = target, simulate, None
-        self.keep = keep
+        self.keep, self.passes = keep, passes
         self.deciding: set[str] = set()
         self.programs: dict[Any, Program] = {}
         self.latest: Program | None = None
         self.lock = forks.ForkSafeLock()
 
     @report_resource_errors()
+    @plugins.report_errors()
     def compiled(self, shapes: Shapes, values: Mapping[str, Array]) -> Program:
         function, weights = import_model(self.model, shapes, values, self.keep)
+        function = apply_user_passes(function, self.passes, self.chip)
         return compile_function(function, self.chip, self.simulate, weights, self.precision)
 
     def _specialize(self, inputs: Sequence[Any]) -> Program:

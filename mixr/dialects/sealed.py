@@ -1,14 +1,14 @@
 """An op that holds a function where no walk, pattern or pass can reach it.
 
 The op has no region, so a walk sees one opaque symbol. Whoever reads the function gets a new copy
-of it. In text there is no seal: the op prints as the `func.func` that it holds.
+of it. In text there is no seal: mixr's printer writes the `func.func` that the op holds.
 """
 
 from dataclasses import dataclass
 
 from xdsl.dialects.builtin import StringAttr
 from xdsl.dialects.func import FuncOp
-from xdsl.ir import Block, Data, Operation, Region
+from xdsl.ir import Block, Data, Region
 from xdsl.irdl import IRDLOperation, irdl_attr_definition, irdl_op_definition, prop_def, traits_def
 from xdsl.parser import AttrParser
 from xdsl.printer import Printer
@@ -23,7 +23,9 @@ class _Contents:
     function: FuncOp
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Contents) and str(self.function) == str(other.function)
+        if not isinstance(other, _Contents):
+            return False
+        return self.function.is_structurally_equivalent(other.function)
 
     def __hash__(self) -> int:
         return hash(self.function.sym_name)
@@ -60,6 +62,11 @@ class SealedOp(IRDLOperation):
         Region(Block([copy])).parent = self
         return copy
 
+    def print(self, printer: Printer) -> None:
+        """Print the function after this op's name. Only xDSL's own printer gets here."""
+        printer.print_string(" ")
+        printer.print_op(self.contents.data.function)
+
 
 Symbol = FuncOp | SealedOp
 """What stands for a function among the ops of a module."""
@@ -90,11 +97,3 @@ def seal(function: FuncOp) -> None:
 
 def unseal(sealed: SealedOp) -> None:
     Rewriter.replace_op(sealed, peek(sealed).clone())
-
-
-def _print_op(printer: Printer, op: Operation) -> None:
-    _print_plain_op(printer, peek(op) if isinstance(op, SealedOp) else op)
-
-
-# An op's own `print` runs only after its name is out, and never for the generic form.
-_print_plain_op, Printer.print_op = Printer.print_op, _print_op  # pyright: ignore[reportAttributeAccessIssue]

@@ -110,6 +110,12 @@ def attr_value(value: Attribute | None) -> Any:
             return value
 
 
+def is_splat(dense: builtin.DenseIntOrFPElementsAttr) -> bool:
+    """Return whether all elements have the same bits. xDSL's method takes -0.0 for 0.0."""
+    data = dense.data.data
+    return data == data[: dense.get_element_type().compile_time_size] * len(dense)
+
+
 def get_attr(op: Operation, name: str, default: Any = None) -> Any:
     """A property or attribute of an op, as a Python value."""
     found = op.properties.get(name, op.attributes.get(name))

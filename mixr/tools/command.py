@@ -1,4 +1,4 @@
-"""What the commands share: flags as LLVM tools take them, one-line errors, and whole output files."""
+"""The commands share flags as LLVM tools take them, one-line errors, and whole output files."""
 
 import argparse
 import functools
@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from typing import Any, NoReturn
 
 import mixr
+from mixr import plugins
 from mixr.support.errors import (
     Error,
     convert_resource_error,
@@ -31,14 +32,14 @@ class Flags(argparse.ArgumentParser):
         self.switches: set[str] = set()
         self.valued: set[str] = set()
         self.written: list[str] = []
-        """The names of the flags that `parse` last met."""
+        """These are the names of the flags that `parse` last met."""
         self.add_argument("--version", action="version", version=f"mixr {mixr.__version__}")
 
     def error(self, message: str) -> NoReturn:
         raise Error(f"{message} (see {self.prog} --help)")
 
     def format_help(self) -> str:
-        """A flag of one letter shows one dash, and its help stays in line."""
+        """Show a flag of one letter with one dash, and keep its help in line."""
         text = re.sub(r"(?m)^  --(\w .*?)  ", r"  -\1   ", super().format_help())
         return re.sub(r"--(\w)(?![\w-])", r"-\1", text)
 
@@ -50,15 +51,31 @@ class Flags(argparse.ArgumentParser):
         self.switches.update(names.split())
         spellings = (f"--{name}" for name in names.split())
         self.add_argument(
-            *spellings, help=help, nargs="?", type=_truth, default=False, metavar="=BOOL", **options
+            *spellings,
+            help=help,
+            nargs="?",
+            type=_parse_bool,
+            default=False,
+            metavar="=BOOL",
+            **options,
         )
 
     def ignored(self, switches: str = "", values: str = "") -> None:
-        """Flags of rocMLIR's that have no meaning here."""
+        """Accept flags of rocMLIR's that have no meaning here."""
         if switches:
             self.switch(switches, "accepted and ignored", dest="ignored")
         if values:
             self.value(values, "accepted and ignored", dest="ignored", metavar="_")
+
+    def plugins(self) -> None:
+        """Add --load. `parse` loads the files, since they may add flags."""
+        self.value(
+            "load",
+            "register the passes and dialects that this Python file defines (repeatable)",
+            action="append",
+            default=[],
+            metavar="FILE.py",
+        )
 
     def files(self, default_input: str | None = "-") -> None:
         self.add_argument(
@@ -73,31 +90,42 @@ class Flags(argparse.ArgumentParser):
         )
 
     def parse(self, arguments: Sequence[str]) -> argparse.Namespace:
-        """Files may stand among the flags. All that follows `--` is a file."""
-        spelled, files, tokens = [], [], iter(arguments)
+        """Parse a command line. Files may stand among the flags, and all that follows `--` is one."""
+        settings, files, tokens = list[tuple[str, str | None]](), [], iter(arguments)
         for token in tokens:
-            name, equals, value = token.lstrip("-").partition("=")
+            flag, equals, value = token.partition("=")
             if token == "--":
                 files += (f"./{name}" if re.match("-.", name) else name for name in tokens)
             elif not token.startswith("-") or token == "-":
                 files.append(token)
-            elif name in ("h", "help", "version"):
-                spelled.append("--version" if name == "version" else "--help")
-            elif name in self.switches and value != "--":
-                spelled.append(f"--{name}={value if equals else 'true'}")
-            elif name not in self.valued | self.switches:
-                self.error(f"unknown flag '{token.partition('=')[0]}'")
-            elif (value := value if equals else next(tokens, "--")) != "--":
-                spelled.append(f"--{name}={value}")
             else:
-                self.error(f"the flag '{token}' needs a value")
+                if not equals:
+                    value = next(tokens, "--") if flag.lstrip("-") in self.valued else None
+                if value == "--":
+                    self.error(f"the flag '{token}' needs a value")
+                settings.append((flag, value))
+        for flag, path in settings:
+            if flag.lstrip("-") == "load" and "load" in self.valued:
+                from mixr.transforms.pipelines import load_plugin
+
+                load_plugin(path or "")
+        spelled = [self.spell(flag, value) for flag, value in settings]
         self.written = [word[2:].partition("=")[0] for word in spelled]
         return self.parse_args([*spelled, *files])
 
+    def spell(self, flag: str, value: str | None) -> str:
+        """Return a flag and its value as argparse takes them."""
+        name = flag.lstrip("-")
+        if name in ("h", "help", "version"):
+            return "--version" if name == "version" else "--help"
+        if name not in self.valued | self.switches:
+            self.error(f"unknown flag '{flag}'")
+        return f"--{name}={'true' if value is None else value}"
+
     @contextmanager
-    def noting_unread(self, given: argparse.Namespace) -> Iterator[argparse.Namespace]:
+    def note_unread(self, given: argparse.Namespace) -> Iterator[argparse.Namespace]:
         """Lend the parsed flags, and then name those that were set but that nothing looked at."""
-        read: set[str] = set()
+        read = {"load"}
 
         class Watched(argparse.Namespace):
             def __getattr__(self, name: str) -> Any:
@@ -115,24 +143,24 @@ class Flags(argparse.ArgumentParser):
             note(f"{', '.join(unread)} {'have' if unread[1:] else 'has'} no effect here")
 
 
-def _truth(text: str) -> bool:
+def _parse_bool(text: str) -> bool:
     if text.lower() not in ("true", "false", "1", "0"):
         raise argparse.ArgumentTypeError(f"'{text}' is not true or false")
     return text.lower() in ("true", "1")
 
 
-def integers(text: str) -> list[int]:
+def parse_integers(text: str) -> list[int]:
     return [int(item) for item in text.split(",")]
 
 
-def input_dim(text: str) -> tuple[str, tuple[int, ...]]:
+def parse_input_dim(text: str) -> tuple[str, tuple[int, ...]]:
     name, _, lengths = text.rpartition("=")
     if not name or not all(n.isdecimal() for n in lengths.split("x") if lengths):
         raise argparse.ArgumentTypeError(f"'{text}' is not of the form NAME=1x3x224x224")
     return name, tuple(int(n) for n in lengths.split("x") if lengths)
 
 
-def bounds(text: str) -> list[tuple[str, float]]:
+def parse_bounds(text: str) -> list[tuple[str, float]]:
     pairs = [item.rpartition("=") for item in text.split(",")]
     try:
         return [(chip or "default", float(value)) for chip, _, value in pairs]
@@ -142,7 +170,7 @@ def bounds(text: str) -> list[tuple[str, float]]:
         ) from None
 
 
-def positive(text: str) -> int:
+def parse_positive(text: str) -> int:
     if not re.fullmatch(r"[+-]?\d+", text):
         raise argparse.ArgumentTypeError(f"'{text}' is not a whole number")
     if int(text) < 1:
@@ -151,17 +179,18 @@ def positive(text: str) -> int:
 
 
 def command(name: str) -> Callable[[Callable[[list[str]], int]], Callable[..., int]]:
-    """Makes a function of the arguments a command that ends with a status, never a traceback."""
+    """Turn a function of the arguments into a command that ends with a status, never a traceback."""
 
     def wrap(body: Callable[[list[str]], int]) -> Callable[..., int]:
         @functools.wraps(body)
         def main(arguments: Sequence[str] | None = None) -> int:
             try:
-                return body(list(sys.argv[1:] if arguments is None else arguments))
+                with plugins.unload_on_exit(), plugins.report_errors():
+                    return body(list(sys.argv[1:] if arguments is None else arguments))
             except BrokenPipeError:
                 raise
-            except Exception as fault:
-                report(name, as_error(fault))
+            except Exception as error:
+                report(name, as_error(error))
             return 1
 
         return main
@@ -169,28 +198,29 @@ def command(name: str) -> Callable[[Callable[[list[str]], int]], Callable[..., i
     return wrap
 
 
-def as_error(fault: Exception) -> Error:
-    if isinstance(fault, Error):
-        return fault
-    if isinstance(fault, MemoryError | RecursionError):
-        return convert_resource_error(fault)
-    if isinstance(fault, OSError):
-        return Error(describe_os_error(fault), fault.filename and str(fault.filename))
+def as_error(error: Exception) -> Error:
+    """Return the message for any exception. One that mixr did not foresee is called its bug."""
+    if isinstance(error, Error):
+        return error
+    if isinstance(error, MemoryError | RecursionError):
+        return convert_resource_error(error)
+    if isinstance(error, OSError):
+        return Error(describe_os_error(error), error.filename and str(error.filename))
     if os.environ.get("MIXR_TRACEBACK"):
-        raise fault
+        raise error
     hint = "this is a bug in mixr; MIXR_TRACEBACK=1 shows where"
-    return Error(f"{type(fault).__name__}: {str(fault)[:200]} ({hint})")
+    return Error(f"{type(error).__name__}: {str(error)[:200]} ({hint})")
 
 
-def report(name: str, fault: Error) -> None:
+def report(name: str, error: Error) -> None:
     print(
-        escape_unprintable(str(fault) if fault.location else f"{name}: error: {fault}"),
+        escape_unprintable(str(error) if error.location else f"{name}: error: {error}"),
         file=sys.stderr,
     )
 
 
 def write_output(path: str, data: str | bytes) -> None:
-    """A file is replaced whole, or not at all. `-` is standard output."""
+    """Replace a file whole, or not at all. `-` is standard output."""
     data = data.encode(errors="backslashreplace") if isinstance(data, str) else data
     if path == "-":
         sys.stdout.flush()

@@ -1,9 +1,10 @@
-"""The passes by name, and the pipelines that the driver runs.
+"""This module finds passes by name, and holds the pipelines that the driver runs.
 
 Each pipeline is idempotent and first does what earlier ones left undone, since real command
 lines come in many orders.
 """
 
+import os
 import pkgutil
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -11,12 +12,16 @@ from contextlib import contextmanager
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
+from mixr import plugins
 from mixr.dialects import functions, host, kernel
 from mixr.dialects.syntax import location_of
-from mixr.frontend.mlir.parser import context
+from mixr.frontend.mlir.context import DIALECTS, context
 from mixr.support.errors import Error
+from mixr.transforms import foreign_passes
 
 PASSES = {
+    "canonicalize": "cleanup:Canonicalize",
+    "cse": "cleanup:EliminateCommonSubexpressions",
     "keep-reference": "graph.calls:KeepReference",
     "inline-calls": "graph.calls:InlineCalls",
     "simplify-views": "graph.simplify_views:SimplifyViews",
@@ -27,11 +32,27 @@ PASSES = {
     "expand-math": "lower.expand_math:ExpandMath",
     "plan-memory": "lower.schedule:PlanMemory",
 }
-"""Where each is. Loading them all would add a quarter to the start of a command that runs none."""
+"""Each pass is imported on first use, which makes a command that runs none start a fifth sooner."""
+
+PassCallback = Callable[[ModulePass], object]
+
+
+def load_plugin(path: str | os.PathLike[str]) -> None:
+    """Register every pass and dialect that a Python file defines. See docs/passes.md."""
+    plugins.load_file(path, PASSES, [dialect.name for dialect in DIALECTS])
 
 
 def named(name: str) -> type[ModulePass]:
-    return pkgutil.resolve_name(f"mixr.transforms.{PASSES[name]}")
+    """Return the pass of this name, which is mixr's own or a plug-in's."""
+    if name in PASSES:
+        return pkgutil.resolve_name(f"mixr.transforms.{PASSES[name]}")
+    if found := plugins.find_pass(name):
+        return found
+    raise Error(f"unknown pass '{name}'; the passes are {', '.join(list_pass_names())}")
+
+
+def list_pass_names() -> list[str]:
+    return list(dict.fromkeys([*PASSES, *plugins.list_pass_names()]))
 
 
 def canonical() -> list[ModulePass]:
@@ -43,7 +64,7 @@ def fused() -> list[ModulePass]:
 
 
 def scheduled(target: str | None = None) -> list[ModulePass]:
-    """Without a target, each function's own `arch` counts."""
+    """Return every pass down to `simt`. Without a target, each function's own `arch` counts."""
     from mixr.transforms.lower.schedule import Schedule
 
     return [*fused(), Schedule(target), named("expand-math")(), named("plan-memory")()]
@@ -52,11 +73,18 @@ def scheduled(target: str | None = None) -> list[ModulePass]:
 def run(
     passes: Sequence[ModulePass],
     module: ModuleOp,
-    after_each: Callable[[ModulePass], object] = lambda _: None,
+    after_each: PassCallback = lambda _: None,
+    before_each: PassCallback = lambda _: None,
 ) -> None:
-    with distrusting(module):
+    """Apply passes in order. The module is verified after each one that is not mixr's own."""
+    shared = context()
+    with distrusting(module), plugins.report_errors():
         for each in passes:
-            each.apply(context(), module)
+            before_each(each)
+            if type(each).__module__.startswith("mixr."):
+                each.apply(shared, module)
+            else:
+                foreign_passes.apply_checked(each, shared, module)
             after_each(each)
 
 

@@ -3,13 +3,18 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from xdsl.passes import ModulePass
+
+from mixr import plugins
 from mixr.compiler import api as compiler
+from mixr.compiler.lowering import apply_user_passes
 from mixr.dialects import functions, products
 from mixr.runtime import arrays
 from mixr.runtime.arrays import Array
 from mixr.runtime.program import Program, plan_of, specialize
 from mixr.support.errors import Error, escape_unprintable, report_resource_errors
 from mixr.transforms.graph.precision import check_request
+from mixr.transforms.pipeline_parser import Passes, resolve_passes
 from mixr.verification.checks import run_checks
 from mixr.verification.findings import Findings
 from mixr.verification.under_test import ProgramUnderTest
@@ -35,6 +40,7 @@ class Report:
 
 
 @report_resource_errors()
+@plugins.report_errors()
 def verify(
     source: Any,
     inputs: Arrays = None,
@@ -51,28 +57,34 @@ def verify(
     expected: Arrays = None,
     against: str | Sequence[str] = (),
     keep: Iterable[str] = (),
+    passes: Passes = (),
 ) -> Report:
     """Check a source, or a compiled program, against the reference. See docs/verifying.md."""
     bounds = UserTolerances(atol=atol, rtol=rtol, rms=rms)
     keep = check_request(precision, keep)
+    user_passes = resolve_passes(passes)
     if not isinstance(seed, int) or seed < 0:
         raise Error(f"seed must be an integer that is not negative, but is {seed!r}")
     if isinstance(source, Program):
         if (target, function, shapes, precision, simulate) != ("auto", None, None, None, False):
             raise Error("a program is compiled already, so it takes no target, shapes or precision")
+        if user_passes:
+            raise Error("a program is compiled already, so no pass can run on it")
         given = _named(inputs, source.input_names, "input")
         if len(given) == len(source.input_names):
             source = specialize(source, [given[name] for name in source.input_names])
         subject = ProgramUnderTest.from_program(getattr(source, "latest", None) or source)
     elif compiler.is_model(source):
-        subject = _model(source, inputs, shapes or {}, target, simulate, precision, keep)
+        subject = _model(
+            source, inputs, shapes or {}, target, simulate, precision, keep, user_passes
+        )
     else:
         products.keep_in_module(module := compiler.read_source(source), keep)
         chosen = functions.select(module, function)
         compiler.check_shapes(chosen, shapes or {})
-        subject = ProgramUnderTest.compile(
-            chosen, compiler.target_for(chosen, target), simulate, precision=precision
-        )
+        chip = compiler.target_for(chosen, target)
+        chosen = apply_user_passes(chosen, user_passes, chip)
+        subject = ProgramUnderTest.compile(chosen, chip, simulate, precision=precision)
 
     program = subject.program
     given = _named(inputs, program.input_names, "input")
@@ -107,6 +119,7 @@ def _model(
     simulate: bool,
     precision: str | None,
     keep: Sequence[str],
+    passes: Sequence[ModulePass],
 ) -> ProgramUnderTest:
     from mixr.frontend.onnx import Model
     from mixr.frontend.onnx.default_shapes import has_defaults, import_with_default_shapes
@@ -124,6 +137,5 @@ def _model(
         return given[name]
 
     function, weights = import_with_default_shapes(model, known, value_of, keep)
-    return ProgramUnderTest.compile(
-        function, compiler.resolve_target(target), simulate, weights, model, precision
-    )
+    function = apply_user_passes(function, passes, chip := compiler.resolve_target(target))
+    return ProgramUnderTest.compile(function, chip, simulate, weights, model, precision)

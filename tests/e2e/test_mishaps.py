@@ -224,7 +224,7 @@ EXPOSURES = {
 def test_an_entry_that_another_user_could_have_written_is_not_run(exposure, capsys):
     assert_right(2)
     (entry,) = Path("cache").glob("*.code")
-    cache.keep(entry, mixr.compile(scaled(3), "cpu")._executable)
+    cache.store(entry, mixr.compile(scaled(3), "cpu")._executable)
     np.testing.assert_equal(mixr.compile(scaled(2), "cpu")(X), [3 * X])  # While private, it is run.
     EXPOSURES[exposure](entry)
     assert_right(2)
@@ -255,7 +255,7 @@ def test_a_full_cache_drops_what_was_used_longest_ago(monkeypatch):
         assert_right(factor)
         time.sleep(0.01)
     entries = sorted(Path("cache").glob("*.code"), key=os.path.getmtime)
-    monkeypatch.setattr(cache, "MOST_BYTES", sum(x.stat().st_size for x in entries[1:]))
+    monkeypatch.setattr(cache, "MAX_BYTES", sum(x.stat().st_size for x in entries[1:]))
     cache._prune(Path("cache"))
     monkeypatch.setattr("mixr.compiler.lowering.compile_kernels", None)
     assert set(Path("cache").iterdir()) == set(entries[1:])

@@ -14,7 +14,7 @@ from xdsl.transforms.dead_code_elimination import DeadCodeElimination
 import mixr
 from mixr.dialects import functions
 from mixr.frontend import mlir
-from mixr.frontend.mlir.parser import context
+from mixr.frontend.mlir.context import context
 from mixr.transforms import pipelines
 from mixr.transforms.graph.calls import KeepReference
 
@@ -93,7 +93,7 @@ def test_a_seal_does_not_show_in_text(name):
     module = MODULES[name]()
     text = mlir.text_of(module)
     assert "sealed" not in text + mlir.text_of(module, generic=True)
-    assert f"{module!s}\n" == text == mlir.text_of(mlir.parse(text))
+    assert text == mlir.text_of(mlir.parse(text)) == mlir.text_of(mlir.parse(str(module)))
     assert mlir.parse(text).is_structurally_equivalent(mlir.parse(text))
 
 

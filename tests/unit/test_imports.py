@@ -12,7 +12,7 @@ from mixr.transforms import pipelines
 LAYERS = [
     "support",
     "dtypes",
-    "algebra targets records",
+    "algebra targets records plugins",
     "dialects",
     "reference schedules backends",
     "frontend",

@@ -12,14 +12,16 @@ import mixr.onnx_backend
 
 SIGNATURES = {
     "compile": "source, target='auto', function=None, shapes=None, precision=None, simulate=False, "
-    "*, keep=()",
+    "*, keep=(), passes=()",
     "load": "path, *, simulate=False",
+    "load_plugin": "path",
     "verify": "source, inputs=None, *, target='auto', function=None, shapes=None, precision=None, "
-    "simulate=False, seed=0, atol=None, rtol=None, rms=None, expected=None, against=(), keep=()",
+    "simulate=False, seed=0, atol=None, rtol=None, rms=None, expected=None, against=(), keep=(), "
+    "passes=()",
 }
 MEMBERS = "input_names kernels launch output_names run save target workspace_bytes"
 COMMON = "target function inputs fill0 fill1 input-dim precision fp16 bf16 tf32 seed perf-config tuning json"
-COMMON += " keep"
+COMMON += " keep load passes"
 FLAGS = {
     "run": "simulate outputs",
     "verify": "simulate html atol rtol rms expected against reduce jobs timeout scheduler",

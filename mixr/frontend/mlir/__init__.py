@@ -1,41 +1,57 @@
-"""Read, check and print MLIR text. Every fault becomes one message with its place."""
+"""Read, check and print MLIR text. Every error becomes one message with its location."""
 
-import io
 import re
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import CallOp
 from xdsl.ir import Operation, SSAValue
-from xdsl.printer import Printer
+from xdsl.irdl import traits_def
 from xdsl.traits import SymbolTable
 from xdsl.utils.exceptions import DiagnosticException
 
+from mixr import plugins
 from mixr.dialects import functions, kernel
 from mixr.dialects.kernel import spec as kernel_spec
 from mixr.dialects.references import seal_references
 from mixr.dialects.sealed import Symbol, peek
 from mixr.dialects.syntax import get_attr, location_of
 from mixr.frontend.mlir import parser
-from mixr.frontend.mlir.text import plain, read_text
+from mixr.frontend.mlir.locations import WrittenLocations
+from mixr.frontend.mlir.printer import text_of as text_of
+from mixr.frontend.mlir.text import normalize, read_text
 from mixr.support import limits
 from mixr.support.errors import Error, report_resource_errors
 
-Report = Callable[[Error], None]
+ErrorHandler = Callable[[Error], None]
+CALL_WITHOUT_TRAITS = replace(CallOp.get_irdl_definition(), traits=traits_def())
+"""The trait of a call searches the whole module for each callee, and knows no sealed function."""
 
 
 def parse(
-    text: str, name: str = "<text>", first_line: int = 1, report: Report | None = None
+    text: str,
+    name: str = "<text>",
+    first_line: int = 1,
+    report: ErrorHandler | None = None,
+    *,
+    keep_all_locations: bool = False,
 ) -> ModuleOp:
-    """A checked module, its references sealed. `name` and `first_line` say where the text is from."""
+    """Return a verified module with its references sealed.
+
+    `name` and `first_line` say where the text is from. Errors in the text point at the text. After
+    that, an op takes the place in its `loc(...)` if that file is here, or with `keep_all_locations`.
+    """
     with report_resource_errors(name):
         (limits.TEXT if text.isascii() else limits.WIDE_TEXT).check(len(text), "this text", name)
-        text = plain(text)
+        text = normalize(text)
         if re.fullmatch(r"(?://.*+|\s++)*+", text):
             raise Error("there is no MLIR here: the input is empty", name)
-        if check(module := parser.parse_module(text, name, first_line), report):
+        module = parser.parse_module(text, name, first_line, written := WrittenLocations())
+        if check(module, report):
+            written.apply(keep_all_locations)
             seal_references(module)
     return module
 
@@ -44,20 +60,23 @@ def read(path: str | Path) -> ModuleOp:
     return parse(*read_text(path))
 
 
-def check(module: ModuleOp, report: Report | None = None) -> bool:
+def check(module: ModuleOp, report: ErrorHandler | None = None) -> bool:
     """Verify each op, inner ones first, and that each value is defined before its use.
 
-    With `report`, each outer op's first fault goes there and is not raised. The result says whether
+    With `report`, each outer op's first error goes there and is not raised. The result says whether
     there was none.
     """
 
     @cache
-    def declared(around: Operation) -> dict[str, Symbol]:
+    def list_functions(around: Operation) -> dict[str, Symbol]:
         return {
             get_attr(op, "sym_name"): op for op in around.regions[0].ops if isinstance(op, Symbol)
         }
 
     def verify_call(call: CallOp) -> None:
+        CALL_WITHOUT_TRAITS.verify(call)
+        if call.next_op is None:
+            raise Error("func.call ends its block, but is not a terminator")
         around = call.parent_op()
         while around and not isinstance(around, ModuleOp):
             around = around.parent_op()
@@ -66,7 +85,7 @@ def check(module: ModuleOp, report: Report | None = None) -> bool:
         callee = (
             SymbolTable.lookup_symbol(call, call.callee)
             if call.callee.nested_references
-            else declared(around).get(name)
+            else list_functions(around).get(name)
         )
         if not isinstance(callee, Symbol):
             raise Error(f"there is no function {call.callee} to call")
@@ -83,15 +102,20 @@ def check(module: ModuleOp, report: Report | None = None) -> bool:
         if not visible.issuperset(op.operands):
             raise Error(f"{op.name} uses a value that is not defined here", location_of(op))
         try:
-            op.verify(verify_nested_ops=False)
             if isinstance(op, CallOp):
                 verify_call(op)
-            elif isinstance(op, kernel.KernelOp):
+            else:
+                op.verify(verify_nested_ops=False)
+            if isinstance(op, kernel.KernelOp):
                 kernel_spec.read(op)  # Only a whole kernel says which axes its indices may name.
-        except DiagnosticException as fault:
-            raise Error(f"{op.name} {parser.first_line(fault)}", location_of(op)) from None
-        except Error as fault:
-            raise fault.at(location_of(op)) from None
+        except DiagnosticException as error:
+            raise Error(f"{op.name} {parser.summarize_error(error)}", location_of(op)) from None
+        except Error as error:
+            raise error.at(location_of(op)) from None
+        except Exception as error:
+            if bug := plugins.explain_error(error):
+                raise bug from error
+            raise
 
     if report is None:
         visit(module, set())
@@ -100,16 +124,7 @@ def check(module: ModuleOp, report: Report | None = None) -> bool:
     for op in module.ops:
         try:
             visit(op, set())
-        except Error as fault:
-            report(fault)
+        except Error as error:
+            report(error)
             is_valid = False
     return is_valid
-
-
-def text_of(module: ModuleOp, generic: bool = False) -> str:
-    stream = io.StringIO()
-    try:
-        Printer(stream, print_generic_format=generic).print_op(module)
-    except UnicodeEncodeError as fault:
-        raise Error(f"'{fault.object[:80]}' cannot go in a module, since it is not UTF-8") from None
-    return stream.getvalue() + "\n"

@@ -1,31 +1,26 @@
-"""xDSL's parser, with our dialects, our limits, and its slow or wrong corners mended."""
+"""The parser is xDSL's, subclassed to keep mixr's limits and to mend its slow or wrong corners."""
 
 import math
 import re
 import struct
 from collections.abc import Callable, Iterator
-from functools import cache
 from itertools import islice
 from typing import Any
 
-from xdsl.context import Context
-from xdsl.dialects import builtin, func, scf
-from xdsl.dialects.builtin import (
-    DenseIntOrFPElementsAttr,
-    FileLineColLoc,
-    IntAttr,
-    ModuleOp,
-    StringAttr,
-    TensorType,
-    UnknownLoc,
-)
-from xdsl.ir import Attribute, Dialect, Operation, SSAValue
-from xdsl.parser import Parser
-from xdsl.utils.exceptions import ParseError
-from xdsl.utils.mlir_lexer import MLIRLexer
+from xdsl.dialects import builtin
+from xdsl.dialects.builtin import DenseIntOrFPElementsAttr, ModuleOp, TensorType, UnknownLoc
+from xdsl.ir import Operation, SSAValue
+from xdsl.parser import Parser, ParserState
+from xdsl.utils.exceptions import DiagnosticException, ParseError
+from xdsl.utils.lexer import Input
+from xdsl.utils.mlir_lexer import MLIRLexer, MLIRToken
 
-from mixr.dialects import arithmetic, host, kernel, mhal, migraphx, simt
-from mixr.frontend.mlir.text import surroundings
+from mixr import plugins
+from mixr.dialects.sealed import SealedOp
+from mixr.dialects.syntax import is_splat
+from mixr.frontend.mlir.context import context
+from mixr.frontend.mlir.locations import LineCounter, Mention, WrittenLocations, read_mentions
+from mixr.frontend.mlir.text import diagnose_surroundings
 from mixr.support import limits
 from mixr.support.errors import Error
 
@@ -37,78 +32,25 @@ REWORDED = {
 WIDEST_INTEGER = 128
 
 
-def _is_splat(dense: DenseIntOrFPElementsAttr) -> bool:
-    data = dense.data.data
-    return data == data[: dense.get_element_type().compile_time_size] * len(dense)
+DenseIntOrFPElementsAttr.is_splat = is_splat  # pyright: ignore[reportAttributeAccessIssue]
 
 
-# xDSL compares values, so that it would print [0.0, -0.0] as a splat of 0.0.
-DenseIntOrFPElementsAttr.is_splat = _is_splat  # pyright: ignore[reportAttributeAccessIssue]
-# xDSL's own pattern takes exponential time to find that a string is never closed.
-MLIRLexer._unescaped_characters_regex = re.compile(  # pyright: ignore[reportPrivateUsage]
-    r'"(?:[^"\\\n\v\f]++|\\(?:["nt\\]|[0-9A-Fa-f]{2}))*+"'
-)
-# Its own keeps a place to go back to for each comment.
-MLIRLexer._whitespace_regex = re.compile(  # pyright: ignore[reportPrivateUsage]
-    r"(?://[^\n]*+|\s++)*+", re.ASCII
-)
-# It searches the whole module for each call. `mlir.check` does this with one search.
-func.CallOpSymbolUserOpInterface.verify = lambda self, op: None
+class _Lexer(MLIRLexer):
+    """This lexer's patterns never backtrack.
+
+    xDSL's take exponential time on a string that is never closed, and memory for each comment.
+    """
+
+    _unescaped_characters_regex = re.compile(r'"(?:[^"\\\n\v\f]++|\\(?:["nt\\]|[0-9A-Fa-f]{2}))*+"')
+    _whitespace_regex = re.compile(r"(?://[^\n]*+|\s++)*+", re.ASCII)
 
 
-class _Context(Context):
-    """Attributes and types of other dialects, such as rocMLIR's for a chip's features, are kept as text."""
-
-    def get_optional_attr(self, name: str) -> type[Attribute] | None:
-        return super().get_optional_attr(name) or (_foreign(name, False) if "." in name else None)
-
-    def get_optional_type(self, name: str) -> Any:
-        is_foreign = "." in name and not self.get_optional_dialect(name.partition(".")[0])
-        return _foreign(name, True) if is_foreign else super().get_optional_type(name)
-
-
-@cache
-def _foreign(name: str, is_type: bool) -> type[Attribute]:
-    return builtin.UnregisteredAttr.with_name_and_type(name, is_type)
-
-
-@cache
-def context() -> Context:
-    loops = Dialect("scf", [scf.ForOp, scf.IfOp, scf.YieldOp])
-    ours = (migraphx.MIGraphX, kernel.Kernel, simt.Simt, host.Host, mhal.Mhal)
-    result = _Context()
-    for dialect in (builtin.Builtin, func.Func, loops, *ours):
-        result.load_dialect(dialect)
-    for dialect in arithmetic.Arith, arithmetic.Math, arithmetic.Vector:
-        result.load_dialect(dialect)
-    return result
-
-
-class _Places:
-    """Lines and columns, counted on from the last position that was asked for."""
-
-    def __init__(self, source: str, name: str, line: int):
-        self.source, self.file = source, StringAttr(name)
-        self.start = self.last = 0, line, 0
-
-    def location(self, position: int) -> FileLineColLoc:
-        known, line, line_start = self.last if self.last[0] <= position else self.start
-        line += self.source.count("\n", known, position)
-        line_start = self.source.rfind("\n", known, position) + 1 or line_start
-        self.last = position, line, line_start
-        return FileLineColLoc(self.file, IntAttr(line), IntAttr(position - line_start + 1))
-
-    def text(self, position: int) -> str:
-        at = self.location(position)
-        return f"{at.filename.data}:{at.line.data}:{at.column.data}"
-
-
-def _nesting(method: Callable[..., Any]) -> Any:
+def _limit_nesting(method: Callable[..., Any]) -> Any:
     def counted(self: "_Parser", *arguments: Any) -> Any:
         self.depth += 1
         try:
             if self.depth > limits.NESTING.maximum:
-                limits.NESTING.check(self.depth, "this module", self.place(self.pos))
+                limits.NESTING.check(self.depth, "this module", self.lines.describe(self.pos))
             return method(self, *arguments)
         finally:
             self.depth -= 1
@@ -117,37 +59,44 @@ def _nesting(method: Callable[..., Any]) -> Any:
 
 
 class _Parser(Parser):
-    """Each op gets its place, `loc(...)` is skipped, and hex floats are read as bits."""
+    """This parser gives each op its place, keeps to mixr's limits, and reads hex floats as bits."""
 
-    def __init__(self, text: str, places: _Places):
-        self.places, self.place, self.depth = places, places.text, 0
+    def __init__(self, lines: LineCounter, written: WrittenLocations):
+        super().__init__(context(), "")
+        self._parser_state = ParserState(_Lexer(Input(lines.source, lines.file.data)))
+        self.lines, self.written, self.depth = lines, written, 0
         self.inner_aliases: dict[str, int] = {}
-        super().__init__(context(), text, places.file.data)
+        self.last_location: list[Mention] = []
+        self.last_location_end = -1
 
-    parse_optional_attribute = _nesting(Parser.parse_optional_attribute)
-    parse_optional_region = _nesting(Parser.parse_optional_region)
-    _parse_tensor_literal = _nesting(Parser._parse_tensor_literal)  # pyright: ignore
+    parse_optional_attribute = _limit_nesting(Parser.parse_optional_attribute)
+    parse_optional_region = _limit_nesting(Parser.parse_optional_region)
+    _parse_tensor_literal = _limit_nesting(Parser._parse_tensor_literal)  # pyright: ignore
 
-    @_nesting
+    @_limit_nesting
     def _parse_optional_builtin_type(self) -> Any:
         start, type = self.pos, super()._parse_optional_builtin_type()
         if isinstance(type, builtin.IntegerType) and type.bitwidth > WIDEST_INTEGER:
-            raise Error(f"{type} is wider than any integer that mixr reads", self.place(start))
+            raise Error(
+                f"{type} is wider than any integer that mixr reads", self.lines.describe(start)
+            )
         return type
 
     def _parse_alias_def(self) -> None:
-        """Aliases of aliases can stand for more than could ever be printed."""
+        """Limit what an alias expands to, since aliases of aliases can stand for too much to print."""
         start, name = self.pos, self._current_token.text
         super()._parse_alias_def()
+        if self.last_location_end == self.pos:
+            self.written.of_aliases[name] = self.last_location
         if not isinstance(self.attribute_aliases[name], UnknownLoc):
-            used = re.findall(r"[#!][\w.$-]+", self.places.source[start : self.pos])
+            used = re.findall(r"[#!][\w.$-]+", self.lines.source[start : self.pos])
             self.inner_aliases[name] = sum(1 + self.inner_aliases.get(x, -1) for x in used)
-            limits.ALIASES.check(self.inner_aliases[name], name, self.place(start))
+            limits.ALIASES.check(self.inner_aliases[name], name, self.lines.describe(start))
 
     def parse_dense_int_or_fp_elements_attr(self, type: Any) -> DenseIntOrFPElementsAttr:
-        """A splat holds its one element, and not a copy for each place."""
+        """Parse a constant. A splat holds its one element, and not a copy for each position."""
         start = self.pos
-        splat = re.compile(r'<\s*(?:"0x\w{2,16}"|[^\[">]+)\s*>').match(self.places.source, start)
+        splat = re.compile(r'<\s*(?:"0x\w{2,16}"|[^\[">]+)\s*>').match(self.lines.source, start)
         if type is not None or not splat:
             return super().parse_dense_int_or_fp_elements_attr(type)
         self._resume_from(splat.end())
@@ -162,50 +111,67 @@ class _Parser(Parser):
         self._resume_from(end)
         return DenseIntOrFPElementsAttr(whole, data)
 
-    def _skip(self, opening: str, closing: str, what: str) -> None:
-        depth = 0
-        while token := self._consume_token().text:
-            depth += (token == opening) - (token == closing)
+    def _take_balanced(self, opening: str, closing: str, what: str) -> list[MLIRToken]:
+        """Consume an opening bracket and every token up to its closing one."""
+        tokens, depth = [], 0
+        while (token := self._consume_token()).text:
+            tokens.append(token)
+            if token.text == opening:
+                depth += 1
+            elif token.text == closing:
+                depth -= 1
             if not depth:
-                return
+                return tokens
         self.raise_error(f"this {what}{opening} is never closed")
 
     def parse_optional_location(self) -> Any:
+        """Note what a location mentions. xDSL would refuse an alias that is defined later."""
         if not self.parse_optional_keyword("loc"):
             return None
-        self._skip("(", ")", "loc")
+        self.last_location = read_mentions(self._take_balanced("(", ")", "loc"))
+        self.last_location_end = self.pos
         return UnknownLoc()
 
     def _parse_external_resources(self) -> None:
-        """Such as the pipeline that MLIR adds to the reproducer of a crash."""
-        self._skip("{", "}", "external_resources: ")
+        """Skip them. One example is the pipeline that MLIR adds to the reproducer of a crash."""
+        self._take_balanced("{", "}", "external_resources: ")
 
     def parse_operation(self) -> Operation:
+        self.parse_optional_keyword(SealedOp.name)  # xDSL's own printer shows the seal.
         start = self.pos
-        location = self.places.location(start)
+        location = self.lines.locate(start)
         try:
             op = super().parse_operation()
         except (OverflowError, struct.error):
-            raise Error("a constant does not fit its type", self.place(start)) from None
+            raise Error("a constant does not fit its type", self.lines.describe(start)) from None
         except (ParseError, Error, MemoryError, RecursionError):
             raise
-        except Exception as fault:  # xDSL meets much bad input with an assertion.
-            raise Error(first_line(fault), self.place(start)) from None
+        except Exception as error:  # xDSL meets much bad input with an assertion.
+            raise _explain(error, self.lines.describe(start)) from None
         op.location = location
+        if self.last_location_end == self.pos:
+            self.written.of_ops[op] = self.last_location
         return op
 
     def _get_op_by_name(self, name: str) -> type[Operation]:
         found = self.ctx.get_optional_op(name, dialect_stack=self._parser_state.dialect_stack)
         if found is None:
-            start = self.lexer.input.content.rfind(name, 0, self.pos)
-            around = "." not in name and surroundings(self.lexer.input.content, max(start, 0))
-            raise Error(around or f"unknown op '{name}'", self.place(max(start, 0)))
+            start = max(self.lines.source.rfind(name, 0, self.pos), 0)
+            raise Error(self._describe_unknown_op(name, start), self.lines.describe(start))
         return found
+
+    def _describe_unknown_op(self, name: str, position: int) -> str:
+        dialect, dot, _ = name.partition(".")
+        if not dot:
+            return diagnose_surroundings(self.lines.source, position) or f"unknown op '{name}'"
+        if self.ctx.get_optional_dialect(dialect):
+            return f"unknown op '{name}'"
+        return f"unknown op '{name}'; if a plug-in defines the dialect '{dialect}', load it"
 
     def resolve_operand(self, operand: Any, type: Any) -> SSAValue:
         name = operand.span.text[1:]
         if name not in self.ssa_values:
-            raise Error(f"%{name} is used but not defined", self.place(operand.span.start))
+            raise Error(f"%{name} is used but not defined", self.lines.describe(operand.span.start))
         return super().resolve_operand(operand, type)
 
     class _TensorLiteralElement(Parser._TensorLiteralElement):  # pyright: ignore
@@ -217,37 +183,49 @@ class _Parser(Parser):
             return super().to_type(parser, type)
 
 
-def first_line(fault: Exception) -> str:
-    if "set_int_max_str_digits" in str(fault):
+def summarize_error(error: Exception) -> str:
+    """Return the first paragraph of an exception's text, on one line."""
+    if "set_int_max_str_digits" in str(error):
         return "a number here has thousands of digits"
-    return " ".join(str(fault).split("\n\n")[0].split())[:400] or "this cannot be read"
+    return " ".join(str(error).split("\n\n")[0].split())[:400] or "this cannot be read"
 
 
-def parse_module(text: str, name: str, line: int) -> ModuleOp:
-    """Not yet verified. The text starts at that line of the file."""
-    places, parser = _Places(text, name, line), None
-    _refuse_excess(text, name, places)
+def _explain(error: Exception, location: str) -> Error:
+    """Blame a plug-in for a bug in its code, and the text for anything else."""
+    if not isinstance(error, DiagnosticException) and (bug := plugins.explain_error(error)):
+        return Error(f"{bug.message}, while reading {location}", bug.location)
+    return Error(summarize_error(error), location)
+
+
+def parse_module(
+    text: str, name: str, first_line: int, written: WrittenLocations | None = None
+) -> ModuleOp:
+    """Parse a module without verifying it. Each op's location is its place in the text."""
+    lines, parser = LineCounter(text, name, first_line), None
+    _refuse_excess(text, name, lines)
     try:
-        module = (parser := _Parser(text, places)).parse_module()
-    except ParseError as fault:
-        message = REWORDED.get(fault.msg, fault.msg)
-        message = surroundings(text, fault.span.start) or message[:1].lower() + message[1:400]
-        raise Error(message, places.text(fault.span.start)) from None
+        parser = _Parser(lines, written or WrittenLocations())
+        module = parser.parse_module()
+    except ParseError as error:
+        message = REWORDED.get(error.msg, error.msg)
+        message = message[:1].lower() + message[1:400]
+        start = error.span.start
+        raise Error(diagnose_surroundings(text, start) or message, lines.describe(start)) from None
     except (Error, MemoryError, RecursionError):
         raise
-    except Exception as fault:
-        raise Error(first_line(fault), places.text(parser.pos if parser else 0)) from None
-    module.location = places.location(0)
+    except Exception as error:
+        raise _explain(error, lines.describe(parser.pos if parser else 0)) from None
+    module.location = lines.locate(0)
     return module
 
 
-def _refuse_excess(text: str, name: str, places: _Places) -> None:
-    """From a quick look, since parsing as far as a limit would take minutes."""
+def _refuse_excess(text: str, name: str, lines: LineCounter) -> None:
+    """Check the limits by a quick scan, since parsing as far as one would take minutes."""
 
     def count(pattern: str, limit: limits.Limit) -> int:
-        return sum(1 for _ in islice(in_code(pattern), limit.maximum + 1))
+        return sum(1 for _ in islice(find_in_code(pattern), limit.maximum + 1))
 
-    def in_code(pattern: str) -> Iterator[re.Match[str]]:
+    def find_in_code(pattern: str) -> Iterator[re.Match[str]]:
         for found in re.finditer(pattern, text):
             before = text[max(0, found.start() - 200) : found.start()].rpartition("\n")[2]
             if "//" not in before and not before.count('"') % 2:
@@ -257,5 +235,5 @@ def _refuse_excess(text: str, name: str, places: _Places) -> None:
     if text.count("=") > limits.GRAPH_OPS.maximum:
         for dialect, limit in ("migraphx", limits.GRAPH_OPS), ("[a-z]++", limits.TEXT_OPS):
             limit.check(count(rf'=\s*+"?{dialect}\.', limit), "this module", name)
-    for found in in_code(rf"x[\d?]++(?:x[\d?]++){{{limits.RANK.maximum - 1}}}"):
-        limits.RANK.check(limits.RANK.maximum + 1, "this type", places.text(found.start()))
+    for found in find_in_code(rf"x[\d?]++(?:x[\d?]++){{{limits.RANK.maximum - 1}}}"):
+        limits.RANK.check(limits.RANK.maximum + 1, "this type", lines.describe(found.start()))

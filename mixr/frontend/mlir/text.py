@@ -1,4 +1,4 @@
-"""Text as editors, shells and chat windows leave it. Every line and column stays where it was."""
+"""Clean up text as editors, shells and chat windows leave it, keeping every line and column."""
 
 import codecs
 import re
@@ -15,29 +15,29 @@ ENCODINGS = {
     rb"([^\0]\0){2}": "utf-16-le",
     rb"(\0[^\0]){2}": "utf-16-be",
 }
-"""By a file's first bytes."""
+"""A file's first bytes tell its encoding."""
 STRING_OR_COMMENT = r'"(?:[^"\\\n]++|\\.)*+"|//[^\n]*+'
 ODD_SPACE = "[\xa0\u1680\u2000-\u200b\u202f\u205f\u2060\u3000\ufeff]"
 NOT_UTF8_CODE = "(?m)^(?:[^/\n\udc80-\udcff]++|/(?!/))*+[\udc80-\udcff]"
-"""A line that has a bad byte before any comment."""
+"""This matches a line that has a bad byte before any comment."""
 FENCE = r"(?m)^[ \t]*(?:```|~~~).*$"
 START = (
     r'(?m)^[ \t]*(?:"?(?:builtin\.module|func\.func)\b'
     r"|module[ \t]*(?:[{@]|attributes)|[#!][\w.$]+[ \t]*=)"
 )
-"""A line with which a module can begin."""
+"""This matches a line with which a module can begin."""
 
 
 def read_text(path: str | Path) -> tuple[str, str]:
-    """The text of a file and its name for messages. `-` is standard input."""
+    """Return the text of a file and its name for messages. `-` is standard input."""
     name = "<stdin>" if path == "-" else str(path)
     try:
         if path == "-" and sys.stdin is None:
             raise Error("standard input is closed", name)
         with nullcontext(sys.stdin.buffer) if path == "-" else open(path, "rb") as stream:
             data = files.read_bounded(stream, name)
-    except (OSError, ValueError) as fault:
-        raise Error(f"cannot read this file: {describe_os_error(fault)}", name) from None
+    except (OSError, ValueError) as error:
+        raise Error(f"cannot read this file: {describe_os_error(error)}", name) from None
     if data.startswith(codecs.BOM_UTF8):
         del data[: len(codecs.BOM_UTF8)]
     if not data.isascii():
@@ -45,17 +45,17 @@ def read_text(path: str | Path) -> tuple[str, str]:
     encoding = next((each for mark, each in ENCODINGS.items() if re.match(mark, data)), "utf-8")
     try:
         return data.decode(encoding), name
-    except UnicodeDecodeError as fault:
+    except UnicodeDecodeError as error:
         # A comment may be in any encoding.
         if encoding == "utf-8" and not re.search(
             NOT_UTF8_CODE, data.decode(errors="surrogateescape")
         ):
             return data.decode(errors="replace"), name
-        raise Error(f"this is not MLIR text: byte {fault.start} is not valid", name) from None
+        raise Error(f"this is not MLIR text: byte {error.start} is not valid", name) from None
 
 
-def plain(text: str) -> str:
-    """With plain line ends and spaces. Of Markdown, only the fenced module is left."""
+def normalize(text: str) -> str:
+    """Make line ends and spaces plain. In a Markdown file, keep only the single fenced module."""
     text = text.removeprefix("\ufeff")
     for ending in "\r\n", "\r\n", "\r":  # A CRLF that was converted again is CR CR LF.
         text = text.replace(ending, "\n")
@@ -69,15 +69,12 @@ def plain(text: str) -> str:
     return text
 
 
-def surroundings(text: str, position: int) -> str:
-    """What to say if the place of a fault is in something that was pasted around a module."""
+def diagnose_surroundings(text: str, position: int) -> str:
+    """Return a message if an error lies in text that was pasted around a module, and else nothing."""
     if fences := re.findall(FENCE, text):
-        many = len(fences) > 3
-        return (
-            "it has several Markdown fences; keep one module"
-            if many
-            else "remove its Markdown fence"
-        )
+        if len(fences) > 3:
+            return "it has several Markdown fences; keep one module"
+        return "remove its Markdown fence"
     start = re.search(START, text)
     if start and position < start.start():
         return "there is other text before the module, such as log lines; remove it"

@@ -5,11 +5,12 @@ import os
 from argparse import Namespace
 from contextlib import redirect_stderr
 
-from mixr import targets
+from mixr import plugins, targets
 from mixr.support.errors import Error, GpuFault, OutOfMemory
 from mixr.support.workers import Message, serve
 from mixr.tools.cli.actions import FileReport
 from mixr.tools.command import as_error
+from mixr.transforms.pipelines import load_plugin
 
 
 def answer(options: Message, reads: Message, writes: str | None, tuning: str) -> Message:
@@ -21,7 +22,10 @@ def answer(options: Message, reads: Message, writes: str | None, tuning: str) ->
     report, reply = FileReport(), {}
     with redirect_stderr(notes := io.StringIO()):
         try:
-            report.work(given, lines.append)
+            with plugins.unload_on_exit(), plugins.report_errors():
+                for path in given.load:
+                    load_plugin(path)
+                report.work(given, lines.append)
         except Exception as fault:
             error = as_error(fault)
             out_of_memory = isinstance(error, OutOfMemory)

@@ -167,6 +167,7 @@ def _job(given: Namespace, entry: Entry, share: tuple[int, int] = (0, 1)) -> Job
         "file": [] if entry.text else [entry.file],
         "inputs": given.inputs,
         "expected": given.expected,
+        "load": given.load,
     }
     options = _options(given, entry, share)
     return Job(

@@ -6,7 +6,7 @@ from typing import Any
 
 from mixr import targets
 from mixr.support.errors import Error
-from mixr.tools.command import Flags, bounds, input_dim, positive
+from mixr.tools.command import Flags, parse_bounds, parse_input_dim, parse_positive
 from mixr.transforms.graph.precision import PRECISIONS, check_request
 
 ACTIONS = {
@@ -64,6 +64,14 @@ def flags(action: str) -> Flags:
         + "; or several between commas" * many,
         dest="target",
     )
+    flags.plugins()
+    flags.value(
+        "p passes pass-pipeline",
+        "run these passes first, as in 'my-pass,cse'; the reference stays as it was",
+        dest="passes",
+        action="append",
+        default=[],
+    )
     flags.value("function fut", "the function, where the file has several", dest="function")
     flags.value(
         "inputs",
@@ -80,7 +88,11 @@ def flags(action: str) -> Flags:
             metavar="NAME",
         )
     flags.value(
-        "input-dim", "fix a shape, as in x=1x3x224x224", type=input_dim, action="append", default=[]
+        "input-dim",
+        "fix a shape, as in x=1x3x224x224",
+        type=parse_input_dim,
+        action="append",
+        default=[],
     )
     flags.value("precision", "of f32 dots and convolutions", choices=list(PRECISIONS))
     for name in PRECISIONS:
@@ -95,12 +107,18 @@ def flags(action: str) -> Flags:
     )
     if action == "tune":
         flags.value(
-            "candidates", "the most to try for a kernel (default 48)", type=positive, default=48
+            "candidates",
+            "the most to try for a kernel (default 48)",
+            type=parse_positive,
+            default=48,
         )
         flags.value(
-            "timeout", "seconds to compile or to run one (default 60)", type=positive, default=60
+            "timeout",
+            "seconds to compile or to run one (default 60)",
+            type=parse_positive,
+            default=60,
         )
-        flags.value("jobs", "compilers at once (default: the cores, up to 8)", type=positive)
+        flags.value("jobs", "compilers at once (default: the cores, up to 8)", type=parse_positive)
         flags.switch("again", "search even for kernels that have a winner")
     else:
         flags.switch("simulate", "use the simulator even where the GPU is present")
@@ -121,7 +139,7 @@ def flags(action: str) -> Flags:
         flags.value("o output", "the file to write (default: the name with .mixr)", dest="output")
     if action == "perf":
         flags.value(
-            "repeats", "timings to take the median of (default 20)", type=positive, default=20
+            "repeats", "timings to take the median of (default 20)", type=parse_positive, default=20
         )
     return flags
 
@@ -133,7 +151,7 @@ def _verify_flags(flags: Flags) -> None:
         ("rms", "the error's RMS may be this share of the reference's"),
     ]:
         help = f"{meaning}; for one chip, as in 1e-3,gfx1100=4e-3 (default: derived)"
-        flags.value(name, help, type=bounds, action="append", default=[], metavar="BOUND")
+        flags.value(name, help, type=parse_bounds, action="append", default=[], metavar="BOUND")
     lists: dict[str, Any] = {"action": "append", "default": []}
     flags.value(
         "expected", "your own results to check too, as --inputs takes them", metavar="PATH", **lists
@@ -142,6 +160,6 @@ def _verify_flags(flags: Flags) -> None:
     flags.value(
         "reduce", "cut a failure to this small module, with an .npz beside it", metavar="OUT.mlir"
     )
-    flags.value("jobs", "files at once on a machine (default: its cores)", type=positive)
-    flags.value("timeout", "seconds for each file (default: no limit)", type=positive)
+    flags.value("jobs", "files at once on a machine (default: its cores)", type=parse_positive)
+    flags.value("timeout", "seconds for each file (default: no limit)", type=parse_positive)
     flags.set_defaults(reduced=False)

@@ -61,7 +61,7 @@ def refuse_overwriting(given: Namespace, files: Sequence[str]) -> None:
     written = [given.html, given.outputs, given.output]
     if given.reduce:
         written += given.reduce, str(Path(given.reduce).with_suffix(".npz"))
-    paths = *files, *given.inputs, *given.expected, records.default_path()
+    paths = *files, *given.inputs, *given.expected, *given.load, records.default_path()
     read = {os.path.realpath(path) for path in paths if path and os.path.isfile(path)}
     for path in written:
         if path and os.path.isfile(path) and os.path.realpath(path) in read:

@@ -12,6 +12,7 @@ from xdsl.dialects.func import FuncOp
 from mixr import targets
 from mixr.backends import codegen
 from mixr.compiler import api as compiler
+from mixr.compiler.lowering import apply_user_passes
 from mixr.dialects import functions, products, signature
 from mixr.dtypes import DType
 from mixr.frontend import mlir
@@ -23,6 +24,7 @@ from mixr.support.errors import Error, note
 from mixr.tools.cli.array_files import Sourced, read_arrays
 from mixr.tools.cli.paths import is_saved_program
 from mixr.tools.running import needs_simulator
+from mixr.transforms.pipeline_parser import resolve_passes
 from mixr.verification.under_test import ProgramUnderTest
 
 if TYPE_CHECKING:
@@ -84,12 +86,14 @@ def tasks(given: Namespace, every_function: bool, runs: bool) -> Iterator[Task]:
         yield _saved(given, runs)
         return
     target = compiler.resolve_target(given.target or "auto")
+    passes = resolve_passes(given.passes)
     codegen.warm_up()
     if compiler.is_model(given.file):
         from mixr.frontend.onnx import Model
 
         pin = _pin(given.perf_config, target)
         function, weights, chosen = imported(model := Model(given.file), given)
+        function = apply_user_passes(function, passes, target)
         simulate = runs and needs_simulator(target, given.simulate)
         yield Task(
             ProgramUnderTest.compile(
@@ -108,6 +112,7 @@ def tasks(given: Namespace, every_function: bool, runs: bool) -> Iterator[Task]:
         meaning = functions.reference_form(functions.compiled_form(function))
         types = zip(signature.argument_names(meaning), functions.argument_types(meaning))
         chosen = _chosen(given, {name: type.dtype for name, type in types})
+        function = apply_user_passes(function, passes, target)
         simulate = runs and needs_simulator(target, given.simulate)
         yield Task(
             ProgramUnderTest.compile(function, target, simulate, (), None, given.precision, pin),
@@ -130,13 +135,16 @@ def _saved(given: Namespace, runs: bool) -> Task:
         given.target not in (None, "auto")
         and compiler.resolve_target(given.target).name != found.target.name
     )
-    if other_target or given.precision or given.input_dim or given.perf_config:
+    if other_target or given.precision or given.input_dim or given.perf_config or given.passes:
         raise Error(
-            f"it was compiled for {found.target.name}, so its target, precision, shapes and tiles are fixed",
+            f"it was compiled for {found.target.name}, "
+            "so its passes, target, precision, shapes and tiles are fixed",
             given.file,
         )
     chosen = _chosen(given, {tensor.name: tensor.dtype for tensor in found.plan.arguments})
-    program = compiler.loaded(found, runs and needs_simulator(found.target, given.simulate))
+    program = compiler.open_executable(
+        found, runs and needs_simulator(found.target, given.simulate)
+    )
     return Task(ProgramUnderTest.from_program(program), chosen)
 
 

@@ -9,9 +9,9 @@ from xdsl.dialects.func import FuncOp
 from mixr.dialects import functions
 from mixr.dialects import migraphx as mx
 from mixr.dialects.syntax import location_of
-from mixr.frontend import mlir
 from mixr.support.errors import Error
-from mixr.tools.command import Flags, command, integers, write_output
+from mixr.tools import printing
+from mixr.tools.command import Flags, command, parse_integers, write_output
 from mixr.tools.rocmlir import problems
 from mixr.tools.rocmlir.tuning_key import tuning_key
 from mixr.transforms import harness, pipelines
@@ -29,6 +29,7 @@ def _seed(text: str) -> str:
 def _flags() -> Flags:
     flags = Flags("mixr-gen", "Add a test harness to a module. With no input, generate a problem.")
     flags.files(default_input=None)
+    flags.plugins()
     flags.value(
         "fut func-under-test", "the function to run (default: each that nothing calls)", dest="fut"
     )
@@ -73,7 +74,7 @@ def _flags() -> Flags:
     flags.value(
         "rand_type_int_for_inputs",
         "arguments that draw integers",
-        type=integers,
+        type=parse_integers,
         action="extend",
         default=[],
         metavar="LIST",
@@ -97,7 +98,7 @@ def _flags() -> Flags:
     flags.switch("emit-tuning-key", "print the problem's key and stop")
     flags.value("perf_config", "pin a schedule, on the first dot or convolution")
     flags.value("num_cu", "compute units, for the tuning key", type=int)
-    flags.switch("mlir-print-op-generic", "print ops in generic form", dest="generic")
+    printing.add_format_flags(flags)
     flags.ignored(
         switches="mlir-print-local-scope apply-bufferization-pipeline verifier-keep-perf-config",
         values="num_chiplets kernel-repeats device dev",
@@ -146,8 +147,8 @@ def _add_main(module: ModuleOp, tested: list[FuncOp], given: argparse.Namespace)
         bounds = given.rms, given.absolute, given.relative
         check = harness.Check(*bounds, given.print_verify_results, given.comparator == "allclose")
     reference = given.print_reference | given.only_reference
-    printing = harness.Printing(given.print_inputs, given.print_results, reference)
-    harness.add_main(module, tested, _read_fill(given), check, printing)
+    printed = harness.Printing(given.print_inputs, given.print_results, reference)
+    harness.add_main(module, tested, _read_fill(given), check, printed)
 
 
 @command("mixr-gen")
@@ -156,13 +157,13 @@ def main(arguments: list[str]) -> int:
     for low, high in (given.rand_min, given.rand_max), (given.rand_min_int, given.rand_max_int):
         if low > high:
             raise Error(f"the range to draw from is empty: {low} is above {high}")
-    with flags.noting_unread(given) as watched:
+    with flags.note_unread(given) as watched:
         write_output(watched.output, _generate_text(watched))
     return 0
 
 
 def _generate_text(given: argparse.Namespace) -> str:
-    module = mlir.read(given.input) if given.input else problems.generate(given)
+    module = printing.read_module(given.input, given) if given.input else problems.generate(given)
     tested = _tested(module, given.fut)
 
     if given.perf_config:
@@ -187,4 +188,4 @@ def _generate_text(given: argparse.Namespace) -> str:
 
     if runs:
         _add_main(module, tested, given)
-    return mlir.text_of(module, given.generic)
+    return printing.print_module(module, given)

@@ -1,19 +1,18 @@
 """mixr-opt: run passes over MLIR."""
 
+import inspect
 import os
 import re
 from argparse import Namespace
 from collections.abc import Iterator
-from functools import partial
-
-from xdsl.passes import ModulePass, PassPipeline
-from xdsl.utils.exceptions import ArgSpecParseError
 
 from mixr.dialects import functions
 from mixr.frontend import mlir
 from mixr.support.errors import Error
-from mixr.tools.command import Flags, command, input_dim, report, write_output
+from mixr.tools import printing
+from mixr.tools.command import Flags, command, parse_input_dim, report, write_output
 from mixr.transforms import pipelines
+from mixr.transforms.pipeline_parser import parse_passes
 
 SPLIT = "// -----"
 # rocMLIR's tests run these on the way to the runner. mixr-runner does its own lowering.
@@ -22,29 +21,43 @@ UPSTREAM_PASSES = (
     "convert-arith-to-llvm convert-func-to-llvm finalize-memref-to-llvm reconcile-unrealized-casts "
     "expand-strided-metadata emulate-fp8-ext-trunc convert-linalg-to-affine-loops "
     "convert-vector-to-llvm convert-index-to-llvm migraphx-transform migraphx-realize-int4 "
-    "migraphx-to-tosa canonicalize cse"
+    "migraphx-to-tosa"
 )
 
 
 class _Flags(Flags):
+    """Every pass is a flag too: `--schedule=target=cpu` is short for `-p schedule{target=cpu}`."""
+
+    def spell(self, flag: str, value: str | None) -> str:
+        name = flag.lstrip("-")
+        is_flag = name in self.valued | self.switches | {"h", "help", "version"}
+        if not is_flag and (name in pipelines.PASSES or name in pipelines.list_pass_names()):
+            return f"--passes={name}{{{value}}}" if value else f"--passes={name}"
+        return super().spell(flag, value)
+
     def format_help(self) -> str:
-        """A pass describes itself, and is loaded only now."""
-        for action in self._actions:
-            if (name := action.dest.replace("_", "-")) in pipelines.PASSES:
-                action.help = (pipelines.named(name).__doc__ or "").replace("%", "%%")
+        """Add the passes, which describe themselves and are imported only now."""
+        group = self.add_argument_group("passes")
+        for name in pipelines.list_pass_names():
+            if name not in self.valued | self.switches | {"help", "version"}:
+                summary = inspect.cleandoc(pipelines.named(name).__doc__ or "").split("\n\n")[0]
+                group.add_argument(
+                    f"--{name}", action="store_true", help=summary.replace("%", "%%")
+                )
         return super().format_help()
 
 
-def _flags() -> Flags:
+def _build_flags() -> Flags:
     flags = _Flags(
         "mixr-opt",
         "Read MLIR or an ONNX model, run passes over it in the order given, and print it.",
     )
     flags.files()
+    flags.plugins()
     flags.value(
         "input-dim",
         "fix a shape of an .onnx input, as in x=1x3x8x8",
-        type=input_dim,
+        type=parse_input_dim,
         action="append",
         default=[],
     )
@@ -55,44 +68,27 @@ def _flags() -> Flags:
         default=[],
     )
     flags.value(
-        "p passes",
-        "passes between commas, as in 'fuse,schedule{target=cpu}'",
+        "p passes pass-pipeline",
+        "passes, as in 'fuse,schedule{target=cpu}' or 'builtin.module(func.func(cse),fuse)'",
         dest="passes",
         action="append",
+        default=[],
     )
-    for name in pipelines.PASSES:
-        flags.switch(name, "a pass")
     flags.switch("split-input-file", f"treat the parts between '{SPLIT}' lines apart", dest="split")
     flags.switch(
         "verify-diagnostics", "print errors; each must be on a line that an expected-error marks"
     )
-    flags.switch(
-        "mlir-print-op-generic print-op-generic", "print ops in generic form", dest="generic"
+    printing.add_format_flags(flags)
+    printing.add_dump_flags(flags)
+    flags.ignored(
+        f"{UPSTREAM_PASSES} parsing-diagnostics verify-each mlir-print-local-scope "
+        "mlir-print-ir-module-scope mlir-disable-threading"
     )
-    flags.ignored(UPSTREAM_PASSES + " parsing-diagnostics mlir-print-local-scope")
     return flags
 
 
-def _as_pipeline(argument: str) -> str:
-    """`--schedule=target=cpu` is short for `-p schedule{target=cpu}`."""
-    name, _, options = argument.lstrip("-").partition("=")
-    is_pass = argument.startswith("-") and name in pipelines.PASSES
-    return f"-p={name}{f'{{{options}}}' if options else ''}" if is_pass else argument
-
-
-def _passes(specs: list[str]) -> list[ModulePass]:
-    available = {name: partial(pipelines.named, name) for name in pipelines.PASSES}
-    spec = ",".join(specs)
-    for name in re.sub(r"\{[^}]*\}", "", spec).split(",") if spec else ():
-        if name not in available:
-            raise Error(f"unknown pass '{name}'; the passes are {', '.join(available)}")
-    try:
-        return list(PassPipeline.parse_spec(available, spec).passes)
-    except (ValueError, ArgSpecParseError) as fault:
-        raise Error(f"cannot read the passes '{spec}': {' '.join(str(fault).split())}") from None
-
-
-def _parts(text: str, split: bool) -> Iterator[tuple[int, str]]:
+def _split_input(text: str, split: bool) -> Iterator[tuple[int, str]]:
+    """Yield each part of a file, with the number of its first line."""
     line = 1
     for part in (
         re.split(rf"^[ \t]*{SPLIT}-*[ \t\r]*$", text, flags=re.MULTILINE) if split else [text]
@@ -101,8 +97,8 @@ def _parts(text: str, split: bool) -> Iterator[tuple[int, str]]:
         line += part.count("\n")
 
 
-def _unmet(text: str, name: str, faults: list[Error]) -> list[Error]:
-    """Errors and expected-error comments that do not pair up. Only their lines are compared."""
+def _find_unmatched(text: str, name: str, errors: list[Error]) -> list[Error]:
+    """Return the errors and expected-error comments that do not pair up by their lines."""
     expected = set()
     for number, line in enumerate(text.split("\n"), 1):
         if mark := re.search(r"//\s*expected-error(?:-re)?\s*(?:@([+-]\d+|above|below))?", line):
@@ -110,15 +106,15 @@ def _unmet(text: str, name: str, faults: list[Error]) -> list[Error]:
             expected.add(f"{name}:{number + (int(mark[1]) if offset is None else offset)}")
     if not expected:
         return []
-    found = {(fault.location or "").rpartition(":")[0]: fault for fault in faults}
+    found = {(error.location or "").rpartition(":")[0]: error for error in errors}
     missing = [
         Error("an error was expected here, and there is none", at)
         for at in sorted(expected - set(found))
     ]
-    return missing + [fault for at, fault in found.items() if at not in expected]
+    return missing + [error for at, error in found.items() if at not in expected]
 
 
-def _imported(given: Namespace) -> tuple[str, str]:
+def _import_model(given: Namespace) -> tuple[str, str]:
     from mixr.frontend.onnx import Model  # Loading onnx takes longer than most runs.
     from mixr.tools.cli.tasks import imported
 
@@ -126,36 +122,36 @@ def _imported(given: Namespace) -> tuple[str, str]:
         raise Error("this file is an input, so it cannot be written too", given.output)
     given.fill0 = given.fill1 = given.keep = []
     module = functions.top_module(imported(Model(given.input), given)[0])
-    return mlir.text_of(module), given.input
+    return mlir.text_of(module, debuginfo=given.debuginfo), given.input
 
 
 @command("mixr-opt")
 def main(arguments: list[str]) -> int:
-    given = _flags().parse([_as_pipeline(argument) for argument in arguments])
-    passes = _passes(given.passes or [])
-    text, name = (
-        _imported(given) if given.input.lower().endswith(".onnx") else mlir.read_text(given.input)
-    )
-    outputs, faults = [], []
-    for line, part in _parts(text, given.split):
+    given = _build_flags().parse(arguments)
+    ignored = UPSTREAM_PASSES.split()
+    passes = [each for text in given.passes for each in parse_passes(text, ignored)]
+    runner = printing.DumpingPassRunner(given, verifies_each=True)
+    is_model = given.input.lower().endswith(".onnx")
+    text, name = _import_model(given) if is_model else mlir.read_text(given.input)
+    outputs, errors = [], []
+    for line, part in _split_input(text, given.split):
         found: list[Error] = []
+        collect = found.append if given.verify_diagnostics else None
         try:
-            module = mlir.parse(
-                part, name, line, found.append if given.verify_diagnostics else None
-            )
+            module = mlir.parse(part, name, line, collect, keep_all_locations=given.debuginfo)
             if not found:
-                pipelines.run(passes, module, lambda _, module=module: mlir.check(module))
-                outputs.append(mlir.text_of(module, given.generic))
-        except Error as fault:
-            found.append(fault)
-        faults += found
+                runner.run(passes, module)
+                outputs.append(printing.print_module(module, given))
+        except Error as error:
+            found.append(error)
+        errors += found
         if found and given.verify_diagnostics:
-            outputs.append("".join(f"{fault}\n" for fault in found))
+            outputs.append("".join(f"{error}\n" for error in found))
 
     if given.verify_diagnostics:
-        faults = _unmet(text, name, faults)
-    for fault in faults:
-        report("mixr-opt", fault)
-    if not faults or given.output == "-":
+        errors = _find_unmatched(text, name, errors)
+    for error in errors:
+        report("mixr-opt", error)
+    if not errors or given.output == "-":
         write_output(given.output, f"{SPLIT}\n".join(outputs))
-    return int(bool(faults))
+    return 1 if errors else 0

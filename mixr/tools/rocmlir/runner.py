@@ -36,6 +36,7 @@ def _flags() -> Flags:
         "mixr-runner", "Run the harness that mixr-gen -ph added. A failed check exits with 1."
     )
     flags.add_argument("input", nargs="?", default="-", help="a file, or - for standard input")
+    flags.plugins()
     flags.value(
         "e entry-point", "the harness function (default: the one that mixr-gen added)", dest="entry"
     )

@@ -9,14 +9,14 @@ from mixr.dialects.migraphx import shaped
 from mixr.dtypes import f16, i8, i32
 from mixr.frontend.graph_builder import GraphBuilder
 from mixr.support.errors import Error
-from mixr.tools.command import Flags, integers, positive
+from mixr.tools.command import Flags, parse_integers, parse_positive
 from mixr.tools.rocmlir.problems.problem import Problem
 from mixr.transforms.harness import GIVEN_VALUES
 
 
 def add_flags(flags: Flags) -> None:
     for name in "num_heads_q", "num_heads_kv", "split_kv":
-        flags.value(name, "attention (default 1)", type=positive, default=1, metavar="N")
+        flags.value(name, "attention (default 1)", type=parse_positive, default=1, metavar="N")
     flags.switch("with-attn-scale", "multiply the scores by a further argument")
     flags.switch("with-attn-bias", "add a further argument to the scores")
     flags.switch("causal", "a query sees no later key")
@@ -24,7 +24,7 @@ def add_flags(flags: Flags) -> None:
     flags.value(
         "current_seq_len",
         "the last key that counts, for each batch entry",
-        type=integers,
+        type=parse_integers,
         metavar="LIST",
     )
 

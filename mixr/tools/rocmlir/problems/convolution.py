@@ -5,7 +5,7 @@ from xdsl.ir import SSAValue
 from mixr.dialects.migraphx import shaped
 from mixr.dtypes import DType
 from mixr.support.errors import Error
-from mixr.tools.command import Flags, positive
+from mixr.tools.command import Flags, parse_positive
 from mixr.tools.rocmlir.problems.gemm import then_gemm
 from mixr.tools.rocmlir.problems.problem import Problem
 from mixr.tools.rocmlir.tuning_key import (
@@ -21,7 +21,11 @@ def add_flags(flags: Flags) -> None:
     for axis in "hwd":
         for name in "conv_stride", "dilation":
             flags.value(
-                f"{name}_{axis}", "convolution (default 1)", type=positive, default=1, metavar="N"
+                f"{name}_{axis}",
+                "convolution (default 1)",
+                type=parse_positive,
+                default=1,
+                metavar="N",
             )
         for side in "", "_l", "_r":
             flags.value(

@@ -10,7 +10,7 @@ from mixr.dialects.migraphx import shaped
 from mixr.dtypes import DTYPES, DType, f32, i32
 from mixr.frontend.graph_builder import GraphBuilder
 from mixr.support.errors import Error, note
-from mixr.tools.command import Flags, positive
+from mixr.tools.command import Flags, parse_positive
 
 SIZES = {  # With what -p gives each.
     "m": 1024, "n": 512, "k": 769, "gemmO": 64,
@@ -29,13 +29,13 @@ def add_flags(flags: Flags) -> None:
     flags.value("b_dtype in_dtype tb ti", "that of B or the input alone", dest="second_type")
     flags.value("out_datatype out_dtype c_dtype to tc", "that of the result", dest="result_type")
     flags.value(
-        "g groupsize", "batch, or convolution groups", dest="groups", type=positive, default=1
+        "g groupsize", "batch, or convolution groups", dest="groups", type=parse_positive, default=1
     )
     flags.value(
         "store-method", "results are always set, never added to", choices=["set"], default="set"
     )
     for name in SIZES:
-        flags.value(name, "a size of the problem", type=positive, metavar="N")
+        flags.value(name, "a size of the problem", type=parse_positive, metavar="N")
     for name in "ABCQKVO":
         flags.switch(f"trans{name}", f"{name} has its last two axes swapped in memory")
 

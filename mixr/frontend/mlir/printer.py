@@ -1,0 +1,64 @@
+"""The printer writes a module as MLIR text that reads back as the same module."""
+
+import io
+
+from xdsl.dialects.builtin import DenseIntOrFPElementsAttr, LocationAttr, UnknownLoc
+from xdsl.ir import Attribute, Operation
+from xdsl.printer import Printer
+
+from mixr.dialects.sealed import SealedOp, peek
+from mixr.dialects.syntax import is_splat
+from mixr.support.errors import Error
+
+LONGEST_DECIMAL_LIST = 100
+"""xDSL prints a longer constant in hex."""
+
+
+class _Printer(Printer):
+    """This printer shows a sealed function as a plain one, and keeps the sign of each zero."""
+
+    def __init__(self, stream: io.StringIO, generic: bool, debuginfo: bool):
+        super().__init__(stream, print_generic_format=generic)
+        self.prints_locations = debuginfo
+
+    def print_op(self, op: Operation) -> None:
+        super().print_op(peek(op) if isinstance(op, SealedOp) else op)
+        if self.prints_locations:
+            self.print_string(" ")
+            self.print_attribute(_find_location(op))
+
+    def print_attribute(self, attribute: Attribute) -> None:
+        if not isinstance(attribute, DenseIntOrFPElementsAttr) or not _is_false_splat(attribute):
+            super().print_attribute(attribute)
+            return
+        self.print_string("dense<")
+        if len(attribute) > LONGEST_DECIMAL_LIST:
+            self.print_string(f'"0x{attribute.data.data.hex().upper()}"')
+        else:
+            attribute._print_dense_list(attribute.get_values(), attribute.get_shape(), self)
+        self.print_string("> : ")
+        self.print_attribute(attribute.get_type())
+
+
+def _find_location(op: Operation | None) -> LocationAttr:
+    """Return an op's location. One that a pass made without any takes that of the op around it."""
+    while op is not None and isinstance(op.location, UnknownLoc):
+        op = op.parent_op()
+    return UnknownLoc() if op is None else op.location
+
+
+def _is_false_splat(dense: DenseIntOrFPElementsAttr) -> bool:
+    """Return whether xDSL, which compares values, would print [0.0, -0.0] as a splat of 0.0."""
+    if not len(dense) or is_splat(dense):
+        return False
+    return all(value == 0 for value in dense.iter_values())
+
+
+def text_of(op: Operation, generic: bool = False, debuginfo: bool = False) -> str:
+    """Print a module or another op. With `debuginfo`, each op ends with its `loc(...)`."""
+    stream = io.StringIO()
+    try:
+        _Printer(stream, generic, debuginfo).print_op(op)
+    except UnicodeEncodeError as error:
+        raise Error(f"'{error.object[:80]}' cannot go in a module, since it is not UTF-8") from None
+    return stream.getvalue() + "\n"

@@ -1,0 +1,62 @@
+"""Run a pass that is not mixr's own, and check what it leaves behind."""
+
+import inspect
+from pathlib import Path
+
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.passes import ModulePass
+
+from mixr import plugins
+from mixr.dialects import functions
+from mixr.dialects.sealed import SealedOp, peek
+from mixr.frontend import mlir
+from mixr.support.errors import Error
+
+
+def apply_checked(foreign: ModulePass, context: Context, module: ModuleOp) -> None:
+    """Apply a pass. If it fails, leaves invalid IR or changes a reference, the error names its line."""
+    references = _print_references(module)
+    try:
+        foreign.apply(context, module)
+    except (MemoryError, BrokenPipeError):
+        raise
+    except (Exception, SystemExit) as error:
+        raise _explain_failure(foreign, error) from error
+    try:
+        mlir.check(module)
+    except Error as error:
+        where = f" at {error.location}" if error.location else ""
+        message = f"the pass '{foreign.name}' left invalid IR{where}: {error.message}"
+        raise Error(message, plugins.locate(type(foreign))) from None
+    now = _print_references(module)
+    for name, text in references.items():
+        if text is not None and now.get(name, text) != text:
+            message = f"the pass '{foreign.name}' changed or removed the reference of @{name}"
+            raise Error(message, plugins.locate(type(foreign)))
+
+
+def _explain_failure(foreign: ModulePass, error: BaseException) -> Error:
+    code = getattr(inspect.unwrap(type(foreign).apply), "__code__", None)
+    explained = plugins.explain_error(error, [Path(code.co_filename)] if code else [])
+    if explained is None:
+        explained = Error(plugins.describe_exception(error), plugins.locate(type(foreign)))
+    return Error(f"the pass '{foreign.name}' failed: {explained.message}", explained.location)
+
+
+def _print_references(module: ModuleOp) -> dict[str, str | None]:
+    """Return the text of the sealed function that each function is judged by, or None if it has none.
+
+    A sealed function stands for itself. Only an attempt to get around the seal changes this table.
+    """
+    symbols, named = list(functions.symbols(module)), functions.symbols_by_name(module)
+    sealed = {
+        functions.name_of(symbol): mlir.text_of(peek(symbol))
+        for symbol in symbols
+        if isinstance(symbol, SealedOp)
+    }
+    table: dict[str, str | None] = {}
+    for symbol in symbols:
+        if functions.may_have_reference(symbol, named):
+            table[functions.name_of(symbol)] = sealed.get(functions.reference_name(symbol) or "")
+    return dict.fromkeys(named) | table | sealed
