@@ -12,7 +12,7 @@ from mixr.dialects.syntax import dtype_of, get_attr
 
 EXACT = {"addi": operator.add, "subi": operator.sub, "muli": operator.mul}
 CLAMPS = {"minsi": min, "maxsi": max}
-COPIES = "pick", "broadcast", "uniform", "extsi", "trunci"
+COPIES = "shuffle", "extract", "broadcast", "read_first_lane", "extsi", "trunci"
 
 
 def _limits(value):
@@ -28,9 +28,7 @@ def _range(op, given):
     """None stands for data, which may be anything."""
     kind = op.name.partition(".")[2]
     if kind == "constant":
-        return _hull([arithmetic.constant_value(op)])
-    if kind == "integers":
-        return _hull(op["values"])
+        return _hull(arithmetic.constant_values(op))
     if kind == "minui" and given[1]:
         return 0, given[1][1]
     if kind in CLAMPS and any(given):
@@ -73,9 +71,9 @@ def furthest_elements(kernel, blocks):
         elif isinstance(op, simt.ThreadIdOp | simt.BlockIdOp):
             count = blocks if isinstance(op, simt.BlockIdOp) else get_attr(kernel, simt.THREADS)
             note(op.result, (0, count - 1), op)
-        elif isinstance(op, simt.AccessOp):
+        elif isinstance(op, simt.LoadOp | simt.StoreOp | simt.AsyncCopyOp):
             if op.buffer in kernel.args and known.get(op.index):
-                last = known[op.index][1] + max(op["offsets"])
+                last = known[op.index][1] + max(op.offsets)
                 furthest[op.buffer.index] = max(last, furthest.get(op.buffer.index, 0))
         elif len(op.results) == 1 and not op.regions:
             dtype = dtype_of(op.results[0].type)

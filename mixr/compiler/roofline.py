@@ -77,7 +77,7 @@ def _multiply_add_rate(cpu: targets.Cpu) -> float:
 
 
 def _new_argument(b: Builder, count: int) -> SSAValue:
-    return b.argument(host.AllocOp.make([], [buffer_type(f32, count)]).result)
+    return b.argument(host.AllocOp(buffer_type(f32, count)).result)
 
 
 def _seconds(scheduled: Scheduled, cpu: targets.Cpu, count: int) -> float:

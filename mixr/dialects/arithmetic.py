@@ -5,11 +5,19 @@ here, with MLIR's names and syntax, so that they take vectors as they do in MLIR
 """
 
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, Self
 
 from xdsl.dialects import arith, math, vector
-from xdsl.dialects.builtin import FloatAttr, IntegerAttr
+from xdsl.dialects.builtin import (
+    BytesAttr,
+    DenseArrayBase,
+    DenseIntOrFPElementsAttr,
+    FloatAttr,
+    IntegerAttr,
+    VectorType,
+    i64,
+)
 from xdsl.dialects.utils import FastMathFlag
 from xdsl.ir import Attribute, Dialect, Operation, SSAValue
 from xdsl.irdl import (
@@ -147,7 +155,7 @@ Math = Dialect(
         "absf ceil floor roundeven sqrt rsqrt fma exp exp2 log erf tanh powf sin cos atan",
     ),
 )
-Vector = Dialect("vector", [vector.BroadcastOp])
+Vector = Dialect("vector", [vector.BroadcastOp, vector.ExtractOp, vector.ShuffleOp])
 OPS: dict[str, Any] = {
     op.name: op for dialect in (Arith, Math, Vector) for op in dialect.operations
 }
@@ -188,3 +196,89 @@ def constant(dtype: DType, value: float | int) -> Operation:
 def constant_value(op: Operation) -> float | int:
     value = attr_value(op.properties["value"])
     return abs(value) if dtype_of(op.results[0].type) is i1 else value
+
+
+def dense_constant(dtype: DType, values: Sequence[float]) -> Operation:
+    """Build a vector constant."""
+    import numpy as np
+
+    with np.errstate(over="ignore"):
+        data = np.array(values).astype(dtype.numpy).tobytes()
+    type = VectorType(type_of(dtype), [len(values)])
+    value = DenseIntOrFPElementsAttr(type, BytesAttr(data))
+    return arith.ConstantOp.create(result_types=[type], properties={"value": value})
+
+
+def constant_values(op: arith.ConstantOp) -> list[float | int]:
+    """Return each element of a scalar or vector constant."""
+    import numpy as np
+
+    if not isinstance(op.value, DenseIntOrFPElementsAttr):
+        return [constant_value(op)]
+    dtype, data = dtype_of(op.result.type), op.value.data.data
+    if dtype is i1:
+        values: list[float] = [int(byte != 0) for byte in data]
+    else:
+        values = np.frombuffer(data, dtype.numpy).astype(float if dtype.is_float else int).tolist()
+    return values * length_of(op.result.type) if len(values) == 1 else values  # A splat holds one.
+
+
+# ---- Moving elements between registers
+
+
+def broadcast(scalar: SSAValue, length: int) -> Operation:
+    type = (
+        VectorType(scalar.type, [1]) if length == 1 else value_type(dtype_of(scalar.type), length)
+    )
+    return vector.BroadcastOp.create(operands=[scalar], result_types=[type])
+
+
+def shuffle(first: SSAValue, second: SSAValue, mask: tuple[int, ...]) -> Operation:
+    """Build the op that takes these elements of two vectors laid end to end.
+
+    A single element is a scalar, so it is a `vector.extract`.
+    """
+    result = [value_type(dtype_of(first.type), len(mask))]
+    if len(mask) > 1:
+        properties = {"mask": _dense_array(mask)}
+        return vector.ShuffleOp.create(
+            operands=[first, second], result_types=result, properties=properties
+        )
+    element, split = mask[0], length_of(first.type)
+    source, position = (first, element) if element < split else (second, element - split)
+    properties = {"static_position": _dense_array((position,))}
+    return vector.ExtractOp.create(operands=[source], result_types=result, properties=properties)
+
+
+def shuffle_all(parts: Sequence[SSAValue], mask: Sequence[int]) -> tuple[list[Operation], SSAValue]:
+    """Build the ops that take these elements of any number of scalars and vectors laid end to end."""
+    ops: list[Operation] = []
+
+    def add(op: Operation) -> SSAValue:
+        ops.append(op)
+        return op.results[0]
+
+    def join(group: Sequence[SSAValue]) -> SSAValue:
+        if len(group) == 1:
+            return (
+                group[0] if isinstance(group[0].type, VectorType) else add(broadcast(group[0], 1))
+            )
+        return select(group, range(sum(length_of(part.type) for part in group)))
+
+    def select(group: Sequence[SSAValue], elements: Sequence[int]) -> SSAValue:
+        half = (len(group) + 1) // 2
+        first = join(group[:half])
+        second = join(group[half:]) if group[half:] else first
+        return add(shuffle(first, second, tuple(elements)))
+
+    return ops, select(parts, mask)
+
+
+@lru_cache(maxsize=4096)
+def _dense_array(values: tuple[int, ...]) -> Attribute:
+    return DenseArrayBase.from_list(i64, values)
+
+
+def shuffle_mask(op: vector.ShuffleOp | vector.ExtractOp) -> tuple[int, ...]:
+    """Return the elements that the op takes from its operands, laid end to end."""
+    return (op.mask if isinstance(op, vector.ShuffleOp) else op.static_position).get_values()

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Literal
 
@@ -133,28 +133,27 @@ def read_plan(function: FuncOp, weights: Sequence[NDArray[Any]] = ()) -> tuple[P
 
     for op in body:
         if isinstance(op, host.LaunchOp):
-            nest = nests.get(op["kernel"])
+            nest = nests.get(op.kernel)
             if (
                 not nest
                 or simt.THREADS not in nest.attributes
                 or op.operand_types != nest.function_type.inputs.data
             ):
                 raise Error(
-                    f"there is no kernel @{op['kernel']} that takes these arguments",
+                    f"there is no kernel @{op.kernel} that takes these arguments",
                     location_of(op),
                 )
             sizes = get_attr(nest, simt.THREADS), get_attr(nest, simt.SCRATCH_BYTES)
             arguments = tuple(known[v] for v in op.arguments)
-            early = any(isinstance(inner, simt.AwaitEarlierOp) for inner in nest.body.ops)
+            early = any(isinstance(inner, simt.GridDependencyWaitOp) for inner in nest.body.ops)
             facts = {name: get_attr(nest, mark) for name, mark in simt.FACTS.items()}
             facts = {name: fact for name, fact in facts.items() if fact is not None}
-            launch = Launch(op["kernel"], op["blocks"], *sizes, arguments, early, **facts)
-            (preparations if op["once"] else launches).append(launch)
+            launch = Launch(op.kernel, op.blocks, *sizes, arguments, early, **facts)
+            (preparations if op.init else launches).append(launch)
         elif isinstance(op, host.TensorMapOp):
             buffer = known[op.buffer]
             assert isinstance(buffer, BufferSlice)
-            layout = (op[field.name] or () for field in fields(simt.TensorLayout))
-            known[op.result] = TensorMapArgument(*layout, buffer=buffer)
+            known[op.result] = TensorMapArgument(*op.layout.layout, buffer=buffer)
         elif isinstance(op, host.BufferOp | host.ConstantOp | host.AllocOp):
             contents = dtype_of(op.result.type), length_of(op.result.type)
             if isinstance(op, host.BufferOp) and op.argument in positions:
@@ -169,9 +168,11 @@ def read_plan(function: FuncOp, weights: Sequence[NDArray[Any]] = ()) -> tuple[P
                 constants.append(op.data.copy())
             elif op.result in numbers:
                 known[op.result] = BufferSlice("result", numbers[op.result], 0, *contents)
+            elif isinstance(op, host.BufferOp):
+                raise Error("host.buffer needs an argument of its function", location_of(op))
             else:
-                space = "prepared" if op["constant"] else "workspace"
-                known[op.result] = BufferSlice(space, 0, op["offset"] or 0, *contents)
+                space = "prepared" if op.constant else "workspace"
+                known[op.result] = BufferSlice(space, 0, op.offset or 0, *contents)
         elif not isinstance(op, host.ResultOp):
             raise Error(f"{op.name} cannot be part of a launch plan", location_of(op))
 

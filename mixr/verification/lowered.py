@@ -14,7 +14,7 @@ from mixr.verification.kernel_isolation import KernelCheck
 def extract_lowered_part(source: FuncOp, account: Account, wrong: KernelCheck) -> FuncOp:
     """Return a function of just the part's launches, with the part's graph as its reference."""
     ops = list(source.body.ops)
-    allocations = (op.result for op in ops if isinstance(op, host.AllocOp) and not op["constant"])
+    allocations = (op.result for op in ops if isinstance(op, host.AllocOp) and not op.constant)
     allocation_of = dict(zip(account.allocated, allocations))
     reference = wrong.run.function.clone()
     block, moved = Block(arg_types=reference.function_type.inputs.data), dict[SSAValue, SSAValue]()
@@ -52,14 +52,16 @@ def extract_lowered_part(source: FuncOp, account: Account, wrong: KernelCheck) -
             moved[memref] = new.result
 
     launches = [
-        op for op in ops if isinstance(op, kernel.KernelOp | host.LaunchOp) and not op["once"]
+        op
+        for op in ops
+        if isinstance(op, kernel.KernelOp) or (isinstance(op, host.LaunchOp) and not op.init)
     ]
     chosen = [launches[group.number] for group in wrong.groups]
     used = {
         value for op in chosen for value in op.operands if isinstance(value.owner, host.AllocOp)
     }
     packing = [
-        op for op in ops if isinstance(op, host.LaunchOp) and op["once"] and used & set(op.operands)
+        op for op in ops if isinstance(op, host.LaunchOp) and op.init and used & set(op.operands)
     ]
     for op in packing + chosen:
         for value in (value for inner in op.walk() for value in inner.operands):
@@ -81,7 +83,7 @@ def extract_lowered_part(source: FuncOp, account: Account, wrong: KernelCheck) -
     function.attributes[functions.ORIGINAL] = SymbolRefAttr(reference.sym_name)
     if functions.TARGET in source.attributes:
         function.attributes[functions.TARGET] = source.attributes[functions.TARGET]
-    names = {op["kernel"] for op in packing + chosen if isinstance(op, host.LaunchOp)}
+    names = {op.kernel for op in packing + chosen if isinstance(op, host.LaunchOp)}
     nests = [op for op in functions.top_module(source).walk() if isinstance(op, FuncOp)]
     ModuleOp([function, reference, *(op.clone() for op in nests if functions.name_of(op) in names)])
     return function

@@ -6,7 +6,7 @@ from xdsl.dialects.func import FuncOp
 from xdsl.ir import Operation, SSAValue
 
 from mixr.backends.llvm.gpu_printer import GpuPrinter
-from mixr.backends.llvm.printer import Parts, for_each, run_length
+from mixr.backends.llvm.printer import Parts, for_each
 from mixr.dialects import simt
 from mixr.dialects.syntax import dtype_of, get_attr, length_of
 from mixr.dtypes import DType, bf16, i8
@@ -79,10 +79,10 @@ class _Printer(GpuPrinter):
         address = self.emit(f"shl i32 {self.emit(f'xor i32 {lane}, {lanes}')}, 2")
         return self.intrinsic("i32", "ds.bpermute", f"i32 {address}", word)
 
-    def simt_uniform(self, op: simt.UniformOp) -> Parts:
+    def simt_read_first_lane(self, op: simt.ReadFirstLaneOp) -> Parts:
         return [self.intrinsic("i32", "readfirstlane", self.one(op.value))]
 
-    def simt_any_lane(self, op: simt.AnyLaneOp) -> Parts:
+    def simt_vote_any(self, op: simt.VoteAnyOp) -> Parts:
         mask = f"i{self.gpu.lanes}"
         return [
             self.emit(f"icmp ne {mask} {self.intrinsic(mask, 'ballot', self.one(op.value))}, 0")
@@ -94,7 +94,7 @@ class _Printer(GpuPrinter):
         self.lines.append(f'fence syncscope("{scope}") acquire')
 
     def simt_barrier(self, op: simt.BarrierOp) -> None:
-        if op["arrive"] or op["threads"] != get_attr(self.kernel, simt.THREADS):
+        if op.arrive or op.threads != get_attr(self.kernel, simt.THREADS):
             self.arithmetic(op)  # It refuses: these chips have only the whole block's barrier.
         self._meet("workgroup", "s.barrier")
 
@@ -148,11 +148,11 @@ class _Printer(GpuPrinter):
         )
 
     def simt_load(self, op: simt.LoadOp) -> Parts:
-        run = run_length(op, op.result)
+        run = op.run_length
         return [part for each in self.runs(op) for part in self._load(op.buffer, *each, run)]
 
     def simt_store(self, op: simt.StoreOp) -> None:
-        dtype, run = dtype_of(op.value.type), run_length(op, op.value)
+        dtype, run = dtype_of(op.value.type), op.run_length
         for r, (indices, mask) in enumerate(self.runs(op)):
             parts, size = self.parts[op.value][r * run : (r + 1) * run], run * dtype.bytes
             value = f"i8 {parts[0]}" if size == 1 else self.vector(self.pack(dtype, parts))

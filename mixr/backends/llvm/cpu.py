@@ -5,14 +5,14 @@ The entry point is `void name(void **buffers, void *scratch, int64 first_task, i
 
 from collections.abc import Sequence
 
+from xdsl.dialects import arith, vector
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import Attribute, Operation, SSAValue
 
-from mixr.backends.llvm.printer import FunctionPrinter, Parts, run_length
-from mixr.dialects import simt
-from mixr.dialects.syntax import dtype_of, length_of, location_of
+from mixr.backends.llvm.printer import FunctionPrinter, Parts
+from mixr.dialects import arithmetic, simt
+from mixr.dialects.syntax import dtype_of, length_of
 from mixr.dtypes import f32
-from mixr.support.errors import Error
 from mixr.targets import Cpu
 
 TRANSPOSITION = tuple(8 * (i % 8) + i // 8 for i in range(64))
@@ -124,14 +124,28 @@ class _Printer(FunctionPrinter):
 
     arith_fptoui = arith_fptosi
 
-    def simt_pick(self, op: simt.PickOp) -> Parts:
-        if len(op.inputs) != 1:
-            raise Error("on a CPU, simt.pick takes one operand", location_of(op))
-        (source,), elements = op.inputs, op["elements"]
-        is_words = dtype_of(source.type).bits == 32 and length_of(source.type) == len(elements)
-        if is_words and elements == TRANSPOSITION and self.target.vector_bytes > 16:
-            return self._transposed(source)
-        return self._part(self._elements(source, elements), op.result.type)
+    def arith_constant(self, op: arith.ConstantOp) -> Parts:
+        elements, scalar = super().arith_constant(op), self.scalar_type(dtype_of(op.result.type))
+        if len(elements) == 1:
+            return elements
+        return [f"<{', '.join(f'{scalar} {element}' for element in elements)}>"]
+
+    def vector_extract(self, op: vector.ExtractOp) -> Parts:
+        return self._part(self._elements(op.vector, arithmetic.shuffle_mask(op)), op.result.type)
+
+    def vector_shuffle(self, op: vector.ShuffleOp) -> Parts:
+        mask, split = arithmetic.shuffle_mask(op), length_of(op.v1.type)
+        if max(mask) < split:
+            is_square = dtype_of(op.v1.type).bits == 32 and split == 64 and mask == TRANSPOSITION
+            if is_square and self.target.vector_bytes > 16:
+                return self._transposed(op.v1)
+            return self._part(self._elements(op.v1, mask), op.result.type)
+        # LLVM shuffles only vectors of one length, so each is first spread over the result.
+        first = self._elements(op.v1, [min(e, split - 1) for e in mask])
+        second = self._elements(op.v2, [max(e - split, 0) for e in mask])
+        blend = _integers("i32", [i if e < split else i + len(mask) for i, e in enumerate(mask)])
+        blended = self.emit(f"shufflevector {first}, {second}, {blend}")
+        return self._part(f"{first.rpartition(' ')[0]} {blended}", op.result.type)
 
     def _transposed(self, square: SSAValue) -> Parts:
         """In 24 shuffles that x86 has. LLVM would take 60."""
@@ -166,15 +180,15 @@ class _Printer(FunctionPrinter):
         return [whole]
 
     def simt_dot(self, op: simt.DotOp) -> Parts:
-        lanes, few = length_of(op.total.type), length_of(op.lhs.type)
-        sums, factors = self.part_type(op.total.type), self.part_type(op.rhs.type)
+        lanes, few = length_of(op.accumulator.type), length_of(op.lhs.type)
+        sums, factors = self.part_type(op.accumulator.type), self.part_type(op.rhs.type)
         word = self.emit(f"bitcast {self.one(op.lhs)} to <1 x i32>")
         words = self.emit(
             f"shufflevector <1 x i32> {word}, <1 x i32> poison, {sums} zeroinitializer"
         )
         lhs = f"{factors} {self.emit(f'bitcast {sums} {words} to {factors}')}"
-        total, rhs = self.one(op.total), self.one(op.rhs)
-        for feature, name in DOTS.get((few, bool(op["unsigned"]), 32 * lanes), []):
+        total, rhs = self.one(op.accumulator), self.one(op.rhs)
+        for feature, name in DOTS.get((few, bool(op.unsigned), 32 * lanes), []):
             if feature in self.target.machine.features:
                 if "pmadd" not in name:
                     return [self.emit(f"call {sums} @llvm.{name}({total}, {lhs}, {rhs})")]
@@ -184,7 +198,7 @@ class _Printer(FunctionPrinter):
                     )
                 ]
         wide = f"<{lanes * few} x i32>"
-        left = self.emit(f"{'zext' if op['unsigned'] else 'sext'} {lhs} to {wide}")
+        left = self.emit(f"{'zext' if op.unsigned else 'sext'} {lhs} to {wide}")
         products = self.emit(f"mul {wide} {left}, {self.emit(f'sext {rhs} to {wide}')}")
         for i in range(few):
             places = _integers("i32", range(i, lanes * few, few))
@@ -197,13 +211,8 @@ class _Printer(FunctionPrinter):
         address = self.emit(f"getelementptr {scalar}, ptr {buffer}, {self.one(op.index)}")
         self.lines.append(f"call void @llvm.prefetch(ptr {address}, i32 0, i32 2, i32 1)")
 
-    def simt_integers(self, op: simt.IntegersOp) -> Parts:
-        return [
-            _integers(self.scalar_type(dtype_of(op.result.type)), op["values"]).partition("> ")[2]
-        ]
-
     def simt_scratch(self, op: simt.ScratchOp) -> Parts:
-        return [self.emit(f"getelementptr i8, ptr %scratch, i64 {op['offset']}")]
+        return [self.emit(f"getelementptr i8, ptr %scratch, i64 {op.offset}")]
 
     def simt_parallel(self, op: simt.ParallelOp) -> None:
         def body(task: str, _: list[Parts]) -> list[Parts]:
@@ -217,7 +226,7 @@ class _Printer(FunctionPrinter):
         self, op: simt.LoadOp | simt.StoreOp, data: SSAValue
     ) -> list[tuple[range, str, str, str]]:
         """(elements, kind, typed address, typed mask) of each masked intrinsic that the op needs."""
-        dtype, offsets, run = dtype_of(data.type), op["offsets"], run_length(op, data)
+        dtype, offsets, run = dtype_of(data.type), op.offsets, op.run_length
         scalar, buffer, length = (
             self.scalar_type(dtype),
             self.parts[op.buffer][0],

@@ -1,10 +1,11 @@
 """What the LLVM IR of all GPUs shares. A value has one part for each element."""
 
+from xdsl.dialects import vector
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import Attribute, Operation, SSAValue
 
 from mixr.backends.llvm.printer import FunctionPrinter, Parts
-from mixr.dialects import simt
+from mixr.dialects import arithmetic, simt
 from mixr.dialects.syntax import dtype_of, length_of, location_of
 from mixr.dtypes import DType
 from mixr.support.errors import Error
@@ -20,7 +21,7 @@ class GpuPrinter(FunctionPrinter):
         """The word that some elements were taken from, so that packing them again is free."""
 
     def part_type(self, type: Attribute) -> str:
-        return "ptr" if isinstance(type, simt.TensorMap) else self.scalar_type(dtype_of(type))
+        return "ptr" if isinstance(type, simt.TensorMapType) else self.scalar_type(dtype_of(type))
 
     # ---- Elements in 32-bit registers
 
@@ -103,12 +104,11 @@ class GpuPrinter(FunctionPrinter):
     def vector_broadcast(self, op: Operation) -> Parts:
         return self.parts[op.operands[0]] * length_of(op.results[0].type)
 
-    def simt_pick(self, op: simt.PickOp) -> Parts:
-        parts = [part for value in op.inputs for part in self.parts[value]]
-        return [parts[i] for i in op["elements"]]
+    def vector_shuffle(self, op: vector.ShuffleOp | vector.ExtractOp) -> Parts:
+        parts = [part for value in op.operands for part in self.parts[value]]
+        return [parts[i] for i in arithmetic.shuffle_mask(op)]
 
-    def simt_integers(self, op: simt.IntegersOp) -> Parts:
-        return [str(value) for value in op["values"]]
+    vector_extract = vector_shuffle
 
     # ---- Across a warp
 
@@ -117,7 +117,7 @@ class GpuPrinter(FunctionPrinter):
         raise NotImplementedError
 
     def simt_shuffle_xor(self, op: simt.ShuffleXorOp) -> Parts:
-        words = [self.shuffled(word, op["lanes"]) for word in self.padded_words(op.value)]
+        words = [self.shuffled(word, op.lane_mask) for word in self.padded_words(op.value)]
         return self.unpadded(op.value.type, words)
 
     def multiplied(self, instruction: Instruction, a: Parts, b: Parts, c: Parts) -> Parts:
@@ -125,8 +125,8 @@ class GpuPrinter(FunctionPrinter):
         raise NotImplementedError
 
     def simt_mma(self, op: simt.MmaOp) -> Parts:
-        if (instruction := self.gpu.instruction(op["instruction"])) is None:
-            raise Error(f"{self.gpu.name} has no instruction {op['instruction']}", location_of(op))
+        if (instruction := self.gpu.instruction(op.instruction)) is None:
+            raise Error(f"{self.gpu.name} has no instruction {op.instruction}", location_of(op))
 
         def pieces(value: SSAValue, size: int) -> list[Parts]:
             return [self.parts[value][i : i + size] for i in range(0, len(self.parts[value]), size)]
@@ -143,7 +143,7 @@ class GpuPrinter(FunctionPrinter):
     # ---- Memory
 
     def simt_scratch(self, op: simt.ScratchOp) -> Parts:
-        return [self.emit(f"getelementptr i8, ptr addrspace(3) @scratch, i32 {op['offset']}")]
+        return [self.emit(f"getelementptr i8, ptr addrspace(3) @scratch, i32 {op.offset}")]
 
     @staticmethod
     def is_shared(buffer: SSAValue) -> bool:
@@ -161,11 +161,11 @@ class GpuPrinter(FunctionPrinter):
         return f"{type} {pointer}"
 
     def runs(
-        self, op: simt.LoadOp | simt.StoreOp | simt.CopyOp
+        self, op: simt.LoadOp | simt.StoreOp | simt.AsyncCopyOp
     ) -> list[tuple[tuple[str, str], str | None]]:
         """Each run's indices and its typed mask."""
         indices, masks = self.typed(op.index), self.typed(op.mask) if op.mask else [None]
         return [
             ((indices[r % len(indices)], f"i64 {offset}"), masks[r % len(masks)])
-            for r, offset in enumerate(op["offsets"])
+            for r, offset in enumerate(op.offsets)
         ]

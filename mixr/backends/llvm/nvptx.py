@@ -7,7 +7,7 @@ from xdsl.dialects.func import FuncOp
 from xdsl.ir import Operation, SSAValue
 
 from mixr.backends.llvm.gpu_printer import GpuPrinter
-from mixr.backends.llvm.printer import Parts, for_each, run_length
+from mixr.backends.llvm.printer import Parts, for_each
 from mixr.dialects import arithmetic, simt
 from mixr.dialects.syntax import dtype_of, get_attr, length_of
 from mixr.dtypes import f32
@@ -30,7 +30,7 @@ def llvm_text(kernel: FuncOp, target: Gpu) -> str:
             parameters.append(f"ptr addrspace(1) {marks}%argument{i}")
         else:  # Without grid_constant, LLVM would copy a tensor map to local memory.
             parameters.append(f'ptr byval([128 x i8]) align 64 "nvvm.grid_constant" %argument{i}')
-    if _has(kernel, simt.AwaitEarlierOp):  # The next launch waits for this one in its turn.
+    if _has(kernel, simt.GridDependencyWaitOp):  # The next launch waits for this one in its turn.
         printer.asm("griddepcontrol.launch_dependents;")
     printer.block(kernel.body.block)
     limits = f'"nvvm.reqntid"="{get_attr(kernel, simt.THREADS)}"'
@@ -57,7 +57,9 @@ def _registers(first: int, count: int) -> str:
 class _Printer(GpuPrinter):
     def __init__(self, kernel: FuncOp, target: Gpu):
         super().__init__(kernel, target)
-        self.invariant = not _has(kernel, simt.AwaitEarlierOp) or _has(kernel, simt.MbarrierInitOp)
+        self.invariant = not _has(kernel, simt.GridDependencyWaitOp) or _has(
+            kernel, simt.MbarrierInitOp
+        )
         """Whether loads may say that their memory never changes. LLVM and ptxas move such loads
         freely, even above the wait for earlier launches, but not out of a warp's branch to its job."""
 
@@ -127,10 +129,10 @@ class _Printer(GpuPrinter):
     def shuffled(self, word: str, lanes: int) -> str:
         return self.asm(f"shfl.sync.bfly.b32 $0, $1, {lanes}, 31, -1;", [word], ["i32"])[0]
 
-    def simt_uniform(self, op: simt.UniformOp) -> Parts:
+    def simt_read_first_lane(self, op: simt.ReadFirstLaneOp) -> Parts:
         return self.asm("shfl.sync.idx.b32 $0, $1, 0, 31, -1;", self.typed(op.value), ["i32"])
 
-    def simt_any_lane(self, op: simt.AnyLaneOp) -> Parts:
+    def simt_vote_any(self, op: simt.VoteAnyOp) -> Parts:
         return self.asm("vote.sync.any.pred $0, $1, -1;", self.typed(op.value), ["i1"])
 
     def simt_elect(self, op: Operation) -> Parts:
@@ -138,7 +140,7 @@ class _Printer(GpuPrinter):
 
     def simt_barrier(self, op: simt.BarrierOp) -> None:
         number = self.parts[op.number][0]
-        text = f"bar.{'arrive' if op['arrive'] else 'sync'} {{}}, {op['threads']};"
+        text = f"bar.{'arrive' if op.arrive else 'sync'} {{}}, {op.threads};"
         # ptxas reserves all sixteen barriers unless it sees which one is meant.
         if number.isdecimal():
             self.asm(text.format(number))
@@ -147,16 +149,16 @@ class _Printer(GpuPrinter):
 
     def simt_cluster_barrier(self, op: simt.ClusterBarrierOp) -> None:
         arrive = "@$0 barrier.cluster.arrive; @!$0 barrier.cluster.arrive.relaxed;"
-        publishes = self.one(op.publishes) if op.publishes else "i1 true"
+        publishes = self.one(op.release) if op.release else "i1 true"
         self.asm(f"{arrive} barrier.cluster.wait;", [publishes])
 
     def simt_sync_warp(self, op: Operation) -> None:
         self.asm("bar.warp.sync -1;")
 
-    def simt_set_registers(self, op: simt.SetRegistersOp) -> None:
-        self.asm(f"setmaxnreg.{'inc' if op['grow'] else 'dec'}.sync.aligned.u32 {op['count']};")
+    def simt_set_max_registers(self, op: simt.SetMaxRegistersOp) -> None:
+        self.asm(f"setmaxnreg.{'inc' if op.increase else 'dec'}.sync.aligned.u32 {op.count};")
 
-    def simt_await_earlier(self, op: Operation) -> None:
+    def simt_grid_dependency_wait(self, op: Operation) -> None:
         self.asm("griddepcontrol.wait;")
 
     # ---- Memory
@@ -176,7 +178,7 @@ class _Printer(GpuPrinter):
         )
 
     def simt_load(self, op: simt.LoadOp) -> Parts:
-        dtype, run, parts = dtype_of(op.result.type), run_length(op, op.result), []
+        dtype, run, parts = dtype_of(op.result.type), op.run_length, []
         size = run * dtype.bytes
         space = "shared" if self.is_shared(op.buffer) else "global" + ".nc" * self.invariant
         count, word, suffix = self._width(size)
@@ -203,7 +205,7 @@ class _Printer(GpuPrinter):
         return parts
 
     def simt_store(self, op: simt.StoreOp) -> None:
-        dtype, run = dtype_of(op.value.type), run_length(op, op.value)
+        dtype, run = dtype_of(op.value.type), op.run_length
         count, _, suffix = self._width(run * dtype.bytes)
         space = "shared" if self.is_shared(op.buffer) else "global"
         for r, (indices, mask) in enumerate(self.runs(op)):
@@ -213,19 +215,19 @@ class _Printer(GpuPrinter):
             )
             self.asm(text, [self.address(op.buffer, *indices), *words, *([mask] if mask else [])])
 
-    def simt_copy(self, op: simt.CopyOp) -> None:
-        places = self.typed(op.place)
+    def simt_async_copy(self, op: simt.AsyncCopyOp) -> None:
+        places = self.typed(op.tile_index)
         for r, (indices, mask) in enumerate(self.runs(op)):
-            into = self.address(op.tile, places[r % len(places)], f"i32 {op['places'][r]}")
+            into = self.address(op.tile, places[r % len(places)], f"i32 {op.tile_offsets[r]}")
             read = f"i32 {self.emit(f'select {mask}, i32 16, i32 0')}" if mask else "i32 16"
             inputs = into, self.address(op.buffer, *indices), read
             self.asm("cp.async.cg.shared.global [$0], [$1], 16, $2;", inputs)
 
-    def simt_copy_commit(self, op: Operation) -> None:
+    def simt_async_copy_commit(self, op: Operation) -> None:
         self.asm("cp.async.commit_group;")
 
-    def simt_copy_wait(self, op: simt.CopyWaitOp) -> None:
-        self.asm(f"cp.async.wait_group {op['pending']};")
+    def simt_async_copy_wait(self, op: simt.AsyncCopyWaitOp) -> None:
+        self.asm(f"cp.async.wait_group {op.pending};")
 
     def _shared(self, buffer: SSAValue, index: SSAValue) -> str:
         return self.address(buffer, self.one(index))
@@ -235,7 +237,7 @@ class _Printer(GpuPrinter):
         (at,) = self.asm("mapa.shared::cluster.u32 $0, $1, $2;", inputs, ["i32"], pure=True)
         return f"i32 {at}"
 
-    def simt_load_peer(self, op: simt.LoadPeerOp) -> Parts:
+    def simt_cluster_load(self, op: simt.ClusterLoadOp) -> Parts:
         text = f"ld.shared::cluster.v4.b32 {_registers(0, 4)}, [$4];"
         words = self.asm(text, [self._in_peer(op.buffer, op.index, op.rank)], ["i32"] * 4)
         return self.unpack(dtype_of(op.result.type), words, length_of(op.result.type))
@@ -246,7 +248,7 @@ class _Printer(GpuPrinter):
 
     def simt_load_matrix(self, op: simt.LoadMatrixOp) -> Parts:
         count, dtype = length_of(op.result.type), dtype_of(op.result.type)
-        shape = f"m8n8.x4{'.trans' * bool(op['transposed'])}"
+        shape = f"m8n8.x4{'.trans' * bool(op.transposed)}"
         text = f"ldmatrix.sync.aligned.{shape}.shared.b16 {_registers(0, 4)}, [$4];"
         return self.unpack(
             dtype, self.asm(text, [self._shared(op.tile, op.index)], ["i32"] * 4), count
@@ -255,13 +257,11 @@ class _Printer(GpuPrinter):
     # ---- Barriers in memory, and the copy engine
 
     def simt_mbarrier_init(self, op: simt.MbarrierInitOp) -> None:
-        text = f"mbarrier.init.shared::cta.b64 [$0], {op['arrivals']};"
+        text = f"mbarrier.init.shared::cta.b64 [$0], {op.arrivals};"
         self.asm(text, [self._shared(op.barriers, op.index)])
 
     def simt_mbarrier_arrive(self, op: simt.MbarrierArriveOp) -> None:
-        expect, count = (
-            (".expect_tx", f", {op['expect_bytes']}") if op["expect_bytes"] else ("", "")
-        )
+        expect, count = (".expect_tx", f", {op.expect_bytes}") if op.expect_bytes else ("", "")
         where = op.barriers, op.index
         space, at = (
             ("cluster", self._in_peer(*where, op.rank))
@@ -282,27 +282,27 @@ class _Printer(GpuPrinter):
 
     def _tma(self, op: simt.TmaLoadOp | simt.TmaStoreOp, text: str, *more: str) -> None:
         """In `text`, $1 is the tile, TENSOR the tensor map with its coordinates, and `more` come last."""
-        rank = len(op.coordinates) - (op["taps"] or 0)
+        rank = op.rank
         text = text.replace("TENSOR", f"[$2, {_registers(3, rank)}]")
-        inputs = [self.one(op.predicate), self._shared(op.tile, op.index), self.one(op.tensor)]
+        inputs = [self.one(op.predicate), self._shared(op.tile, op.index), self.one(op.tensor_map)]
         self.asm(
             f"@$0 cp.async.bulk.tensor.{rank}d.{text};",
             [*inputs, *map(self.one, op.coordinates[:rank]), *more],
         )
 
     def simt_tma_load(self, op: simt.TmaLoadOp) -> None:
-        rank = len(op.coordinates) - (op["taps"] or 0)
+        rank = op.rank
         taps = [f"i16 {self.emit(f'trunc {self.one(x)} to i16')}" for x in op.coordinates[rank:]]
         mode, window = (".im2col", f", {_registers(4 + rank, len(taps))}") if taps else ("", "")
         kind = f"shared::cluster.global{mode}.mbarrier::complete_tx::bytes"
         barrier = self._shared(op.barriers, op.barrier)
-        hint, policy = (".L2::cache_hint", f", {EVICT_FIRST:#x}") if op["once"] else ("", "")
-        cast, blocks = (".multicast::cluster", ", 3") if op["multicast"] else ("", "")
+        hint, policy = (".L2::cache_hint", f", {EVICT_FIRST:#x}") if op.evict_first else ("", "")
+        cast, blocks = (".multicast::cluster", ", 3") if op.multicast else ("", "")
         text = f"{kind}{cast}{hint} [$1], TENSOR, [${3 + rank}]{window}{blocks}{policy}"
         self._tma(op, text, barrier, *taps)
 
     def simt_tma_prefetch(self, op: simt.TmaPrefetchOp) -> None:
-        self.asm("prefetch.tensormap [$0];", [self.one(op.tensor)])
+        self.asm("prefetch.tensormap [$0];", [self.one(op.tensor_map)])
 
     def simt_tma_store(self, op: simt.TmaStoreOp) -> None:
         self._tma(op, "global.shared::cta.bulk_group TENSOR, [$1]")
@@ -311,7 +311,7 @@ class _Printer(GpuPrinter):
         self.asm("cp.async.bulk.commit_group;")
 
     def simt_tma_wait(self, op: simt.TmaWaitOp) -> None:
-        self.asm(f"cp.async.bulk.wait_group.read {op['pending']};")
+        self.asm(f"cp.async.bulk.wait_group.read {op.pending};")
 
     # ---- Tensor cores
 
@@ -321,17 +321,19 @@ class _Printer(GpuPrinter):
         tied = [f"{self.scalar_type(instruction.accumulator)} {x}" for x in c]
         return self.asm(f"{instruction.name} {', '.join(operands)};", [*a, *b], tied=tied)
 
-    def simt_descriptor(self, op: simt.DescriptorOp) -> Parts:
+    def simt_wgmma_descriptor(self, op: simt.WgmmaDescriptorOp) -> Parts:
         """Bits 0-13 are the address, 16-29 the LBO and 32-45 the SBO, over 16. Bit 62 is the swizzle."""
         within = self.emit(f"and {self._shared(op.tile, op.index)}, {0x3FFFF}")
         chunk = self.emit(f"lshr i32 {within}, 4")
-        low = self.emit(f"add i32 {chunk}, {op['offset'] // 16 + (op['panel_bytes'] // 16 << 16)}")
+        low = self.emit(
+            f"add i32 {chunk}, {op.offset // 16 + (op.leading_byte_offset // 16 << 16)}"
+        )
         wide = self.emit(f"zext i32 {low} to i64")
         return [self.emit(f"or i64 {wide}, {8 * simt.SWIZZLE_BYTES // 16 << 32 | 1 << 62}")]
 
     def simt_wgmma(self, op: simt.WgmmaOp) -> Parts:
         inputs, total, held = (
-            dtype_of(op.inputs),
+            op.input_dtype,
             dtype_of(op.result.type),
             length_of(op.result.type),
         )
@@ -343,8 +345,10 @@ class _Printer(GpuPrinter):
         operands = [_registers(0, held), _registers(held, 4) if in_registers else f"${held}"]
         operands += [f"${held + len(a)}", f"${held + len(a) + 1}"]
         if inputs.is_float:
-            flags = (["transpose_a"] * (not in_registers) + ["transpose_b"]) * (inputs.bytes == 2)
-            operands += ["1", "1", *(str(int(bool(op[flag]))) for flag in flags)]
+            flags = [op.transpose_b] if in_registers else [op.transpose_a, op.transpose_b]
+            operands += ["1", "1"]
+            if inputs.bytes == 2:
+                operands += [str(int(flag)) for flag in flags]
         text = f"wgmma.mma_async.sync.aligned.{shape}.{types} {', '.join(operands)};"
         given = [*a, self.one(op.b), f"i1 {'true' if op.accumulator else 'false'}"]
         if op.accumulator:
@@ -370,4 +374,4 @@ class _Printer(GpuPrinter):
         self.asm("wgmma.commit_group.sync.aligned;")
 
     def simt_wgmma_wait(self, op: simt.WgmmaWaitOp) -> None:
-        self._tie(op, f"wgmma.wait_group.sync.aligned {op['pending']};")
+        self._tie(op, f"wgmma.wait_group.sync.aligned {op.pending};")

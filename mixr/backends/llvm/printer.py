@@ -11,12 +11,12 @@ from functools import cache
 from typing import Any
 
 import numpy as np
-from xdsl.dialects import scf
+from xdsl.dialects import arith, scf
 from xdsl.dialects.func import FuncOp, ReturnOp
 from xdsl.ir import Attribute, Block, Operation, SSAValue
 
 from mixr.dialects import arithmetic
-from mixr.dialects.syntax import dtype_of, length_of, location_of
+from mixr.dialects.syntax import dtype_of, location_of
 from mixr.dtypes import DType, f32, f64
 from mixr.support.errors import Error
 from mixr.targets import Target
@@ -99,8 +99,9 @@ class FunctionPrinter:
             if (parts := printer(op)) is not None:
                 self.parts[op.results[0]] = parts
 
-    def arith_constant(self, op: Operation) -> Parts:
-        return [self.literal(dtype_of(op.results[0].type), arithmetic.constant_value(op))]
+    def arith_constant(self, op: arith.ConstantOp) -> Parts:
+        dtype = dtype_of(op.result.type)
+        return [self.literal(dtype, value) for value in arithmetic.constant_values(op)]
 
     def arithmetic(self, op: Operation) -> Parts:
         kind = op.name.partition(".")[2]
@@ -210,7 +211,3 @@ class FunctionPrinter:
 def for_each(inputs: Iterable[Any], make: Callable[[Any], str]) -> Parts:
     """Equal inputs, such as those of a broadcast, share one instruction."""
     return list(map(cache(make), inputs))
-
-
-def run_length(op: Any, data: SSAValue) -> int:
-    return length_of(data.type) // len(op["offsets"])

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from xdsl.dialects import arith
 from xdsl.ir import Operation
 
 from mixr.dialects import arithmetic
@@ -85,10 +86,10 @@ def meaning(op: Operation) -> Callable[..., Array] | None:
     if op.name not in arithmetic.OPS:
         return None
     kind, result = op.name.partition(".")[2], dtype_of(op.results[0].type)
+    if isinstance(op, arith.ConstantOp):
+        value = np.array([arithmetic.constant_values(op)]).astype(result.numpy)
+        return lambda: value
     match kind:
-        case "constant":
-            value = np.array([[arithmetic.constant_value(op)]]).astype(result.numpy)
-            return lambda: value
         case "cmpi" | "cmpf":
             return _comparison(kind, arithmetic.flag_of(op))
         case "extf" | "truncf" | "extsi" | "trunci" | "sitofp":

@@ -29,8 +29,8 @@ def _cluster_barrier(op: simt.ClusterBarrierOp) -> Meaning:
     return run
 
 
-@means("simt.load_peer")
-def _load_peer(op: simt.LoadPeerOp) -> Meaning:
+@means("simt.cluster_load")
+def _cluster_load(op: simt.ClusterLoadOp) -> Meaning:
     def run(group: Group, buffer: Buffer, index: Array, rank: Array) -> Array:
         elements, peer = buffer.elements, group.peer(group.uniform(rank))
         run, starts = 16 // elements.itemsize, group.lanes(index)[group.active, 0]

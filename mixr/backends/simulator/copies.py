@@ -33,14 +33,14 @@ def _mbarrier_init(op: simt.MbarrierInitOp) -> Meaning:
     def run(group: Group, barriers: Buffer, index: Array) -> None:
         for which, lanes in group.by_value(index, group.active):
             warp = int(group.warps(lanes)[0])
-            group.shared.initialize(address_in(barriers, which), warp, op["arrivals"])
+            group.shared.initialize(address_in(barriers, which), warp, op.arrivals)
 
     return run
 
 
 @means("simt.mbarrier_arrive")
 def _mbarrier_arrive(op: simt.MbarrierArriveOp) -> Meaning:
-    expected = op["expect_bytes"] or 0
+    expected = op.expect_bytes or 0
 
     def arrive(group: Group, shared: SharedMemory, address: int, lanes: Array) -> None:
         barrier, count = shared.mbarrier(address, warps := group.warps(lanes)), int(lanes.sum())
@@ -164,12 +164,12 @@ def _tma_load(op: simt.TmaLoadOp) -> Meaning:
         group: Group, predicate: Array, tensor: Tensor, tile: Buffer, index: Array, *rest: Any
     ) -> None:
         barriers, which, *coordinates = rest
-        if (op["taps"] or 0) != len(tensor.steps):
+        if (op.im2col_offsets or 0) != len(tensor.steps):
             raise Fault(f"needs {len(tensor.steps)} taps for the window of its tensor map")
         copies = _copies(group, predicate, tensor, tile, index, tuple(coordinates))
         numbers = group.lanes(which)[group.where(predicate), 0].tolist()
         for (warp, chunks, corner), number in zip(copies, numbers):
-            for shared in map(group.peer, (0, 1)) if op["multicast"] else [group.shared]:
+            for shared in map(group.peer, (0, 1)) if op.multicast else [group.shared]:
                 barrier = shared.mbarrier(address_in(barriers, number), warp)
                 shared.write(warp[:, None], shared.granules(chunks, 16), barrier)
                 barrier.copies.append(partial(_copy_in, tensor, corner, shared, chunks))
@@ -216,5 +216,5 @@ MEANINGS["simt.tma_commit"] = lambda op: (
     lambda group: [group.stores[w].commit() for w in group.warps()]
 )
 MEANINGS["simt.tma_wait"] = lambda op: (
-    lambda group: [group.stores[w].wait(op["pending"]) for w in group.warps()]
+    lambda group: [group.stores[w].wait(op.pending) for w in group.warps()]
 )

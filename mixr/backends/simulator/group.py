@@ -87,7 +87,7 @@ class Group:
 
     def require_awaited(self) -> None:
         if self.early:
-            raise Fault("races with the launch before: it comes ahead of simt.await_earlier")
+            raise Fault("races with the launch before: it comes ahead of simt.grid_dependency_wait")
 
     def uniform(self, value: Array) -> int:
         """What all the active lanes hold."""

@@ -135,7 +135,7 @@ def _granule(kernel: FuncOp) -> int:
             op.buffer.owner, simt.ScratchOp
         ):
             data = (op.result if isinstance(op, simt.LoadOp) else op.value).type
-            sizes.append(length_of(data) // len(op["offsets"]) * dtype_of(data).bytes)
+            sizes.append(length_of(data) // len(op.offsets) * dtype_of(data).bytes)
     return min(sizes)
 
 
@@ -178,7 +178,7 @@ def simulate(kernel: FuncOp, blocks: int, arguments: Sequence[Array | Tensor]) -
 def _take_turns(kernel: FuncOp, steps: list[_Step], groups: list[Group]) -> None:
     clocks, memories = groups[0].clocks, groups[0].cluster
     for group in groups:
-        group.early = any(isinstance(step.op, simt.AwaitEarlierOp) for step in steps)
+        group.early = any(isinstance(step.op, simt.GridDependencyWaitOp) for step in steps)
     running = [_run(steps, group) for group in groups]
     while running:
         before = clocks.events

@@ -40,7 +40,7 @@ def _load_matrix(op: simt.LoadMatrixOp) -> Meaning:
     def run(group: Group, tile: Buffer, index: Array) -> Array:
         result = np.zeros((group.size, 16 // tile.elements.itemsize), tile.elements.dtype)
         result[group.active] = tile.elements[
-            _matrix_elements(group, tile, index, False, bool(op["transposed"]))
+            _matrix_elements(group, tile, index, False, bool(op.transposed))
         ]
         return result
 
@@ -100,7 +100,7 @@ def _product(instruction: Instruction, a: Array, b: Array, c: Array) -> Array:
 
 @means("simt.mma")
 def _mma(op: simt.MmaOp) -> Meaning:
-    name = op["instruction"]
+    name = op.instruction
 
     def run(group: Group, a: Array, b: Array, c: Array) -> Array:
         group.require_whole(group.wave)

@@ -4,11 +4,12 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
+from xdsl.dialects import vector
 
 from mixr.backends.simulator.arithmetic import Array
 from mixr.backends.simulator.group import Buffer, Group
 from mixr.backends.simulator.shared_memory import Fault
-from mixr.dialects import simt
+from mixr.dialects import arithmetic, simt
 from mixr.dialects.syntax import dtype_of, length_of
 
 Meaning = Callable[..., Any]
@@ -32,13 +33,15 @@ MEANINGS |= {
     "simt.block_id": lambda op: lambda group: group.blocks[:, None],
     "simt.elect": lambda op: lambda group: group.threads[:, None] % group.wave == 0,
     "simt.sync_warp": lambda op: lambda group: group.require_whole(group.wave),
-    "simt.set_registers": lambda op: lambda group: group.require_whole(simt.WARP_GROUP),
-    "simt.uniform": lambda op: lambda group, x: group.lanes(x)[:: group.wave].repeat(group.wave, 0),
+    "simt.set_max_registers": lambda op: lambda group: group.require_whole(simt.WARP_GROUP),
+    "simt.read_first_lane": lambda op: (
+        lambda group, x: group.lanes(x)[:: group.wave].repeat(group.wave, 0)
+    ),
 }
 
 
-@means("simt.await_earlier")
-def _await_earlier(op: simt.AwaitEarlierOp) -> Meaning:
+@means("simt.grid_dependency_wait")
+def _grid_dependency_wait(op: simt.GridDependencyWaitOp) -> Meaning:
     def run(group: Group) -> None:
         group.early = False
 
@@ -51,23 +54,18 @@ def _broadcast(op: Any) -> Meaning:
     return lambda group, x: x.repeat(length, 1)
 
 
-@means("simt.integers")
-def _integers(op: simt.IntegersOp) -> Meaning:
-    values = np.array([op["values"]], dtype_of(op.result.type).numpy)
-    return lambda group: values
-
-
-@means("simt.pick")
-def _pick(op: simt.PickOp) -> Meaning:
-    elements = np.array(op["elements"])
-    if len(op.inputs) == 1:
-        return lambda group, x: x.take(elements, 1)
-    return lambda group, *inputs: np.hstack([group.lanes(x) for x in inputs]).take(elements, 1)
+@means("vector.extract")
+@means("vector.shuffle")
+def _vector_shuffle(op: vector.ShuffleOp | vector.ExtractOp) -> Meaning:
+    mask = np.array(arithmetic.shuffle_mask(op))
+    if mask.max() < length_of(op.operands[0].type):
+        return lambda group, first, *_: first.take(mask, 1)
+    return lambda group, *both: np.hstack([group.lanes(x) for x in both]).take(mask, 1)
 
 
 @means("simt.scratch")
 def _scratch(op: simt.ScratchOp) -> Meaning:
-    dtype, start = dtype_of(op.result.type), op["offset"]
+    dtype, start = dtype_of(op.result.type), op.offset
     stop = start + length_of(op.result.type) * dtype.bytes
 
     def run(group: Group) -> Buffer:
@@ -80,8 +78,10 @@ def _scratch(op: simt.ScratchOp) -> Meaning:
     return run
 
 
-def _access(op: simt.AccessOp, length: int) -> Callable[..., tuple[Array, Array]]:
-    offsets = np.array(op["offsets"], np.int64)
+def _access(
+    op: simt.LoadOp | simt.StoreOp | simt.AsyncCopyOp, length: int
+) -> Callable[..., tuple[Array, Array]]:
+    offsets = np.array(op.offsets, np.int64)
     run, writes = length // len(offsets), isinstance(op, simt.StoreOp)
 
     def locate(
@@ -125,9 +125,9 @@ def _store(op: simt.StoreOp) -> Meaning:
     return run
 
 
-@means("simt.copy")
-def _copy(op: simt.CopyOp) -> Meaning:
-    places, size = np.array(op["places"]), 16 // dtype_of(op.buffer.type).bytes
+@means("simt.async_copy")
+def _copy(op: simt.AsyncCopyOp) -> Meaning:
+    places, size = np.array(op.tile_offsets), 16 // dtype_of(op.buffer.type).bytes
     locate = _access(op, size * len(places))
 
     def run(
@@ -152,21 +152,21 @@ def _copy(op: simt.CopyOp) -> Meaning:
     return run
 
 
-MEANINGS["simt.copy_commit"] = lambda op: lambda group: group.copies.commit()
-MEANINGS["simt.copy_wait"] = lambda op: lambda group: group.copies.wait(op["pending"])
+MEANINGS["simt.async_copy_commit"] = lambda op: lambda group: group.copies.commit()
+MEANINGS["simt.async_copy_wait"] = lambda op: lambda group: group.copies.wait(op.pending)
 
 
 @means("simt.shuffle_xor")
 def _shuffle(op: simt.ShuffleXorOp) -> Meaning:
     def run(group: Group, value: Array) -> Array:
         group.require_whole(group.wave)
-        return group.lanes(value)[np.arange(group.size) ^ op["lanes"] % group.wave]
+        return group.lanes(value)[np.arange(group.size) ^ op.lane_mask % group.wave]
 
     return run
 
 
-@means("simt.any_lane")
-def _any_lane(op: simt.AnyLaneOp) -> Meaning:
+@means("simt.vote_any")
+def _vote_any(op: simt.VoteAnyOp) -> Meaning:
     def run(group: Group, value: Array) -> Array:
         group.require_whole(group.wave)
         return group.lanes(value).reshape(-1, group.wave).any(1).repeat(group.wave)[:, None]
@@ -176,7 +176,7 @@ def _any_lane(op: simt.AnyLaneOp) -> Meaning:
 
 @means("simt.barrier")
 def _barrier(op: simt.BarrierOp) -> Meaning:
-    threads, only_arrives = op["threads"], op["arrive"]
+    threads, only_arrives = op.threads, op.arrive
 
     def run(group: Group, which: Array) -> Iterator[None]:
         group.require_whole(group.wave)

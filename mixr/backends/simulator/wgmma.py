@@ -35,10 +35,10 @@ def _as_registers(matrix: Array) -> Array:
     return matrix.reshape(4, 2, 8, -1, 4, 2).transpose(0, 2, 4, 3, 1, 5).reshape(WARP_GROUP, -1)
 
 
-@means("simt.descriptor")
-def _descriptor(op: simt.DescriptorOp) -> Meaning:
-    fields = 1 << 62 | 8 * SWIZZLE_BYTES // 16 << 32 | op["panel_bytes"] // 16 << 16
-    offset = op["offset"]
+@means("simt.wgmma_descriptor")
+def _descriptor(op: simt.WgmmaDescriptorOp) -> Meaning:
+    fields = 1 << 62 | 8 * SWIZZLE_BYTES // 16 << 32 | op.leading_byte_offset // 16 << 16
+    offset = op.offset
     return lambda group, tile, index: np.array(
         [[fields | (address_in(tile, group.uniform(index)) + offset) // 16]]
     )
@@ -55,8 +55,8 @@ def _operand_chunks(descriptor: int, width: int, transposed: bool) -> Array:
 
 @means("simt.wgmma")
 def _wgmma(op: simt.WgmmaOp) -> Meaning:
-    inputs, total = dtype_of(op.inputs).numpy, dtype_of(op.result.type).numpy
-    sides = (64, bool(op["transpose_a"])), (2 * length_of(op.result.type), bool(op["transpose_b"]))
+    inputs, total = op.input_dtype.numpy, dtype_of(op.result.type).numpy
+    sides = (64, bool(op.transpose_a)), (2 * length_of(op.result.type), bool(op.transpose_b))
 
     def run(
         group: Group, a: Array, b: Array, accumulator: Array | InFlight | None = None
@@ -113,7 +113,7 @@ MEANINGS["simt.wgmma_commit"] = lambda op: lambda group: group.wgmmas.commit()
 
 @means("simt.wgmma_wait")
 def _wgmma_wait(op: simt.WgmmaWaitOp) -> Meaning:
-    pending = op["pending"]
+    pending = op.pending
 
     def run(group: Group, *values: Any) -> Any:
         group.wgmmas.wait(pending)

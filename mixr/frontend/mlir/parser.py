@@ -21,6 +21,7 @@ from mixr.dialects.syntax import is_splat
 from mixr.frontend.mlir.context import context
 from mixr.frontend.mlir.locations import LineCounter, Mention, WrittenLocations, read_mentions
 from mixr.frontend.mlir.text import diagnose_surroundings
+from mixr.frontend.mlir.upgrade import RELEASED_OPS
 from mixr.support import limits
 from mixr.support.errors import Error
 
@@ -155,6 +156,7 @@ class _Parser(Parser):
 
     def _get_op_by_name(self, name: str) -> type[Operation]:
         found = self.ctx.get_optional_op(name, dialect_stack=self._parser_state.dialect_stack)
+        found = found or RELEASED_OPS.get(name)
         if found is None:
             start = max(self.lines.source.rfind(name, 0, self.pos), 0)
             raise Error(self._describe_unknown_op(name, start), self.lines.describe(start))

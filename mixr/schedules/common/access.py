@@ -9,7 +9,6 @@ import numpy as np
 from xdsl.ir import SSAValue
 
 from mixr.algebra.index import Expr, Predicate, num_points
-from mixr.dialects import simt
 from mixr.dialects.syntax import dtype_of
 from mixr.dtypes import DType
 from mixr.schedules.builder import (
@@ -32,7 +31,7 @@ class _Runs:
     """For each element of the register array, where it is among those moved."""
     index: Value
     offsets: list[int]
-    mask: list[Value]
+    mask: Value | None
 
 
 class Memory:
@@ -50,16 +49,14 @@ class Memory:
         runs = self._runs(dtype, offset, when, axes, drop_dead=False)
         assert runs is not None
         moved = sort_axes([RegisterAxis("moved", len(runs.elements))])
-        operands = buffer, runs.index, *runs.mask
-        loaded = self.b.result(simt.LoadOp, dtype, moved, *operands, offsets=runs.offsets)
+        loaded = self.b.load(buffer, runs.index, runs.offsets, moved, runs.mask)
         return loaded.shuffle(runs.positions, axes)
 
     def store(self, value: Value, buffer: SSAValue, offset: Expr, when: Predicate = ()) -> None:
         value = value.broadcast(self._axes(offset, when))
         if runs := self._runs(value.dtype, offset, when, value.axes, drop_dead=True):
             moved = _picked(value, runs.elements)
-            operands = moved, buffer, runs.index, *runs.mask
-            self.b.effect(simt.StoreOp, *operands, offsets=runs.offsets)
+            self.b.store(moved, buffer, runs.index, runs.offsets, runs.mask)
 
     def copy(
         self, buffer: SSAValue, offset: Expr, when: Predicate, tile: SSAValue, place: Expr
@@ -81,9 +78,15 @@ class Memory:
             return False
         chosen = order[:, 0] // size
         index = _picked(places.index, chosen) if places.index.axes else places.index
-        operands = tile, index, buffer, runs.index, *runs.mask
-        starts = [places.offsets[i] for i in chosen]
-        self.b.effect(simt.CopyOp, *operands, offsets=runs.offsets, places=starts)
+        self.b.async_copy(
+            buffer,
+            runs.index,
+            runs.offsets,
+            tile=tile,
+            tile_index=index,
+            tile_offsets=[places.offsets[i] for i in chosen],
+            mask=runs.mask,
+        )
         return True
 
     def _axes(self, offset: Expr, when: Predicate) -> Axes:
@@ -133,13 +136,13 @@ class Memory:
         while not fits(run):
             run //= 2
         leaders = elements[::run]
-        index, mask = self.b.index(moving), []
+        index, mask = self.b.index(moving), None
         if index.axes:
             index = _picked(index, group[leaders])
         if when:
             valid = self.b.test_predicate(when)
             masked = number(valid.axes)[leaders if self.aligned else elements]
-            mask = [_picked(valid, masked if len(set(masked)) > 1 else masked[:1])]
+            mask = _picked(valid, masked if len(set(masked)) > 1 else masked[:1])
         return _Runs(elements, positions.reshape(-1), index, start[leaders].tolist(), mask)
 
 

@@ -19,8 +19,6 @@ from mixr.algebra.index import (
 )
 from mixr.algebra.kernel_spec import find_weights
 from mixr.algebra.scalar import Contraction, cast
-from mixr.dialects import simt
-from mixr.dtypes import i1
 from mixr.schedules.builder import IterArg, Value
 from mixr.schedules.common.evaluate import Evaluator, Point
 
@@ -33,7 +31,7 @@ RUN = 16
 
 def vote_in_warp(condition: Value) -> Value:
     """A divergent branch would cost the loop around it its uniform registers, so a warp votes."""
-    return condition.b.result(simt.AnyLaneOp, i1, (), condition)
+    return condition.b.vote_any(condition)
 
 
 def is_nan(value: Value) -> Value:

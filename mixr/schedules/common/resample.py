@@ -14,7 +14,6 @@ import numpy as np
 
 from mixr.algebra.index import ZERO, Expr, Var, num_points
 from mixr.algebra.kernel_spec import Resample, Taps, order_by_stride
-from mixr.dialects import simt
 from mixr.dialects.syntax import dtype_of
 from mixr.dtypes import i32
 from mixr.schedules.builder import (
@@ -141,8 +140,7 @@ def _repeating_weights(b: Builder, taps: Taps, run: Var) -> list[Value]:
     table, dtype = table.reshape(taps.count, -1), dtype_of(taps.weights.type)
     if not repeats(table, run.extent):
         return []
-    rows = ([b.constant(dtype, weight) for weight in row] for row in table[:, : run.extent])
-    return [b.result(simt.PickOp, dtype, (run,), *row, elements=range(len(row))) for row in rows]
+    return [b.constant_array(dtype, row, (run,)) for row in table[:, : run.extent].tolist()]
 
 
 def _picked(value: Value, span: Var, run: Var, positions: Any) -> Value:

@@ -7,7 +7,6 @@ import numpy as np
 from xdsl.ir import SSAValue
 
 from mixr.algebra.index import Expr, Predicate, RangeCheck, num_points, simplify_predicate
-from mixr.dialects import simt
 from mixr.dialects.syntax import dtype_of, length_of
 from mixr.dtypes import i64
 from mixr.schedules.builder import (
@@ -63,7 +62,7 @@ class Vectors(Memory):
 
     def prefetch(self, buffer: SSAValue, offset: Expr) -> None:
         """It may be out of bounds."""
-        self.b.effect(simt.PrefetchOp, buffer, self.b.index(offset))
+        self.b.prefetch(buffer, offset)
 
     def _by_cases(
         self, when: Predicate, access: Callable[[Predicate], None], state: Sequence[IterArg]
@@ -108,7 +107,7 @@ class Vectors(Memory):
             for start in range(each[0], each[-1] + 1, run)
         ]
         moved, index = (RegisterAxis("moved", run * len(starts)),), self.b.index(moving)
-        loaded = self.b.result(simt.LoadOp, dtype, moved, buffer, index, offsets=starts)
+        loaded = self.b.load(buffer, index, starts, moved)
         which = np.searchsorted(np.array(starts) + run, wanted, side="right")
         return loaded.shuffle(which * run + wanted - np.array(starts)[which], axes)
 

@@ -154,7 +154,7 @@ class _Kernel:
             shape = [1 if operand.vars.isdisjoint(self.spec.batch) else num_points(self.spec.batch)]
             shape += [ceil_div(span.extent, span.size) for span, _ in sides]
             type = buffer_type(operand.type, math.prod(shape) * size)
-            self.host_ops.append(weights := host.AllocOp.make([], [type], constant=True))
+            self.host_ops.append(weights := host.AllocOp(type, constant=True))
             core = Core(self.core.cpu)
             with core.b.parallel(math.prod(shape)) as block:
                 its_batch, *numbers = delinearize(block, shape)

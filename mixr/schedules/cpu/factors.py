@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 from mixr.algebra.scalar import Apply, Constant, Scalar, apply, cast, constant
-from mixr.dialects import simt
 from mixr.dtypes import DType, i1, i8, i16, i32
 from mixr.schedules.builder import RegisterAxis, Value, sort_axes
 from mixr.targets import Cpu
@@ -48,12 +47,8 @@ class Factors:
     def add(self, total: Value, lhs: Value, rhs: Value) -> Value:
         if self.together == 1:
             return lhs.to(self.accumulator).fma(rhs.to(self.accumulator), total)
-        operands = (
-            total,
-            lhs.broadcast([self.step]),
-            rhs.broadcast(sort_axes([*total.axes, self.step])),
-        )
-        return total.b.result(simt.DotOp, i32, total.axes, *operands, unsigned=self.unsigned)
+        lhs, rhs = lhs.broadcast([self.step]), rhs.broadcast(sort_axes([*total.axes, self.step]))
+        return total.b.dot(total, lhs, rhs, unsigned=self.unsigned)
 
 
 def _fits(value: Scalar, dtype: DType, offset: int = 0) -> bool:

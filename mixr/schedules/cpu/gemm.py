@@ -121,7 +121,7 @@ class _Kernel:
         if problem.is_prepared:
             blocks = num_points(self.spec.batch) * blocking.columns.count * blocking.depth.count
             type = buffer_type(problem.right.type, blocks * _block_elements(blocking))
-            self.weights = host.AllocOp.make([], [type], constant=True)
+            self.weights = host.AllocOp(type, constant=True)
 
     def task(self, number: Expr) -> None:
         b, blocking, tile, epilogue = self.b, self.blocking, self.tile, self.problem.epilogue

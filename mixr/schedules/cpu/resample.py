@@ -13,7 +13,6 @@ import numpy as np
 
 from mixr.algebra.index import ZERO, Expr, delinearize, num_points
 from mixr.algebra.kernel_spec import Resample
-from mixr.dialects import simt
 from mixr.dialects.syntax import dtype_of
 from mixr.dtypes import i32
 from mixr.schedules.builder import (
@@ -182,9 +181,7 @@ class _Lines:
                     line.load(ZERO, b.bind_variable(base, reach) + t + lane.expr)
                     for t in range(self.taps)
                 )
-                taps = [
-                    b.result(simt.PermuteOp, self.dtype, first.axes, x, first - base) for x in near
-                ]
+                taps = [b.permute(x, first - base) for x in near]
             else:
                 taps = [
                     line.load(ZERO, b.bind_variable(first, reach) + t) for t in range(self.taps)

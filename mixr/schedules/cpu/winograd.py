@@ -106,7 +106,7 @@ class _Kernel:
         self.block_elements = self.channels.size * blocking.columns.size
         self.blocks = num_points(self.spec.batch) * blocking.columns.count * self.area
         type = buffer_type(f32, self.blocks * self.block_elements)
-        self.weights = host.AllocOp.make([], [type], constant=True)
+        self.weights = host.AllocOp(type, constant=True)
         self.grid = [*blocking.rows.sizes[:-2], *(n // m for n in blocking.rows.sizes[-2:])]
         self.lane = RegisterAxis("z", problem.cpu.vector_bytes // 4)
 

@@ -8,9 +8,15 @@ from functools import partial
 from mixr.algebra import scalar
 from mixr.algebra.index import ZERO, Expr, RangeCheck, num_points
 from mixr.algebra.kernel_spec import MapReduce, find_main_load
-from mixr.dialects import simt
 from mixr.dtypes import i1
-from mixr.schedules.builder import Builder, RegisterAxis, Value, ceil_div, next_power_of_two
+from mixr.schedules.builder import (
+    Address,
+    Builder,
+    RegisterAxis,
+    Value,
+    ceil_div,
+    next_power_of_two,
+)
 from mixr.schedules.common.evaluate import Evaluator, Point, Scheduled
 from mixr.schedules.common.rows import Sweep, compute_rows, load_for_stores
 from mixr.schedules.common.space import Candidate, varied
@@ -106,7 +112,7 @@ def _along_rows(
     across = _Lanes(evaluator, gpu, thread, threads, lanes, 1, blocks)
     compute_rows(evaluator, spec, point, sweep, across.combine)
     if blocks > 1:  # A block's shared memory lasts only as long as the block.
-        b.effect(simt.ClusterBarrierOp, b.constant(i1, 0), blocks=blocks)
+        b.cluster_barrier(blocks, release=b.constant(i1, 0))
     return Scheduled(b, grid, threads)
 
 
@@ -147,14 +153,14 @@ class _Lanes:
             self.b, self.evaluator.memory, self.thread, self.lanes, self.stride,
         )  # fmt: skip
         while lanes > 1 and stride < self.gpu.lanes:
-            other = b.result(simt.ShuffleXorOp, value.dtype, value.axes, value, lanes=stride)
+            other = b.shuffle_xor(value, stride)
             value, lanes, stride = b.apply(combiner, value, other), lanes // 2, stride * 2
         if lanes == 1:
             return value
         partials = b.allocate_scratch(value.dtype, self.threads * num_points(value.axes))
         slot = value.axes[0].expr * self.threads if value.axes else 0
         memory.store(value, partials, thread + slot)
-        b.effect(simt.BarrierOp, 0, threads=self.threads)
+        b.barrier(self.threads)
         warp, span = RegisterAxis("w", lanes), stride * lanes
         peers = thread // span * span + warp.expr * stride + thread % stride
         return memory.load(partials, peers + slot).reduce(combiner, [warp])
@@ -169,10 +175,10 @@ class _Lanes:
         self.evaluator.memory.store(
             value.broadcast([run]), own, run.expr, (RangeCheck(self.thread, 1),)
         )
-        b.effect(simt.ClusterBarrierOp, b.index(self.thread) < self.gpu.lanes, blocks=self.blocks)
+        b.cluster_barrier(self.blocks, release=b.index(self.thread) < self.gpu.lanes)
         each = [
-            b.result(simt.LoadPeerOp, value.dtype, (run,), own, 0, i).take({run: ZERO})
+            b.cluster_load(Address(own, 0), (run,), rank=i).take({run: ZERO})
             for i in range(self.blocks)
         ]
-        values = b.result(simt.PickOp, value.dtype, (rank,), *each, elements=range(self.blocks))
+        values = b.concat(each, (rank,))
         return values.reduce(combiner, [rank])

@@ -5,12 +5,11 @@ from dataclasses import dataclass
 from typing import cast
 
 from xdsl.context import Context
-from xdsl.dialects.builtin import ModuleOp, StringAttr, SymbolRefAttr
+from xdsl.dialects.builtin import ModuleOp, StringAttr
 from xdsl.dialects.func import FuncOp, ReturnOp
 from xdsl.ir import Operation, Region, SSAValue
 from xdsl.passes import ModulePass
 from xdsl.rewriter import InsertPoint, Rewriter
-from xdsl.traits import Pure
 
 from mixr import records, targets
 from mixr.algebra import scalar, work
@@ -103,7 +102,7 @@ def _schedule(
     }
     nest.attributes |= {simt.FACTS[name]: to_attr(fact) for name, fact in facts.items()}
     arguments = scheduled.builder.arguments
-    launch = host.LaunchOp.make(arguments, kernel=SymbolRefAttr(name), blocks=scheduled.blocks)
+    launch = host.LaunchOp(name, arguments, scheduled.blocks)
     nest.location = launch.location = op.location
     Rewriter.insert_op(nest, InsertPoint.before(function))
     before = [
@@ -118,8 +117,7 @@ def _preparation(
     name: str, scheduled: Scheduled, op: kernel.KernelOp, target: targets.Target
 ) -> Operation:
     nest, arguments = loop_nest(name, scheduled, target), scheduled.builder.arguments
-    settings = {"kernel": SymbolRefAttr(name), "blocks": scheduled.blocks, "once": True}
-    launch = host.LaunchOp.make(arguments, **settings)
+    launch = host.LaunchOp(name, arguments, scheduled.blocks, init=True)
     nest.location = launch.location = op.location
     Rewriter.insert_op(nest, InsertPoint.before(cast(FuncOp, op.parent_op())))
     return launch
@@ -128,10 +126,7 @@ def _preparation(
 def loop_nest(name: str, scheduled: Scheduled, target: targets.Target) -> FuncOp:
     b = scheduled.builder
     b.emit(ReturnOp())
-    for inner in list(b.entry.walk(reverse=True)):
-        unused = inner.results and all(result.first_use is None for result in inner.results)
-        if unused and (inner.has_trait(Pure) or isinstance(inner, simt.LoadOp)):
-            Rewriter.erase_op(inner)
+    b.erase_dead_ops()
     nest = FuncOp(name, (b.entry.arg_types, ()), Region(b.entry), "private")
     nest.attributes[functions.TARGET] = StringAttr(target.name)
     nest.attributes[simt.THREADS] = to_attr(scheduled.threads)
@@ -166,8 +161,8 @@ def _plan(function: FuncOp) -> None:
         if not isinstance(alloc, host.AllocOp) or is_result:
             continue
         size = length_of(buffer.type) * dtype_of(buffer.type).bytes
-        if alloc["constant"]:
-            alloc.properties["offset"] = to_attr(prepared)
+        if alloc.constant:
+            alloc.offset = prepared
             prepared += size + -size % ALIGNMENT
             continue
         placed = sorted(entry for entry in placed if entry[2] >= times[0])
@@ -176,4 +171,4 @@ def _plan(function: FuncOp) -> None:
             if offset + size > start:
                 offset = max(offset, -(-end // ALIGNMENT) * ALIGNMENT)
         placed.append((offset, offset + size, times[-1]))
-        alloc.properties["offset"] = to_attr(offset)
+        alloc.offset = offset

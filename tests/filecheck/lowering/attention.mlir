@@ -87,28 +87,28 @@ func.func @attention(%bias: !migraphx.shaped<128x1024xf16, 0x1>, %q: !migraphx.s
 // GPU:       } else {
 // The consumer's loop carries the maximum, the sum, the result and the last block's weights.
 // GPU:         scf.for {{.*}}, %[[OLD_MAX:[0-9]+]] = %{{[0-9]+}}, %[[OLD_SUM:[0-9]+]] = %{{[0-9]+}}, %[[RESULT:[0-9]+]] = %{{[0-9]+}}, %[[OLD_WEIGHTS:[0-9]+]] = %{{[0-9]+}})
-// GPU:           %[[A:.*]] = simt.descriptor %[[Q_TILE]], %{{.*}} {offset = 96,
-// GPU-NEXT:      %[[B:.*]] = simt.descriptor %[[K_TILE]], %{{.*}} {offset = 96,
+// GPU:           %[[A:.*]] = simt.wgmma_descriptor %[[Q_TILE]], %{{.*}} {offset = 96,
+// GPU-NEXT:      %[[B:.*]] = simt.wgmma_descriptor %[[K_TILE]], %{{.*}} {offset = 96,
 // GPU-NEXT:      %[[STARTED:.*]] = simt.wgmma %[[A]], %[[B]],
 // Those weights go from registers into the second product, which overlaps this block's softmax.
 // GPU:           %[[HELD:[0-9]+]], %[[ACCUMULATOR:[0-9]+]] = simt.wgmma_fence %[[OLD_WEIGHTS]], %[[RESULT]] :
-// GPU:           %[[FRAGMENT:.*]] = simt.pick %[[HELD]] {
-// GPU:           %[[VALUES:.*]] = simt.descriptor %[[V_TILE]],
+// GPU:           %[[FRAGMENT:.*]] = vector.shuffle %[[HELD]],
+// GPU:           %[[VALUES:.*]] = simt.wgmma_descriptor %[[V_TILE]],
 // GPU-NEXT:      simt.wgmma %[[FRAGMENT]], %[[VALUES]], %[[ACCUMULATOR]] {{.*}} : vector<8xf16>, i64
 // GPU:           simt.load %[[BIAS]],
 // GPU-NEXT:      %[[PRODUCT:.*]] = simt.wgmma_wait %[[STARTED]] {pending = 1}
 // GPU:           %[[SCORES:.*]] = arith.addf %[[PRODUCT]],
-// GPU:           simt.shuffle_xor %{{.*}} {lanes = 2}
+// GPU:           simt.shuffle_xor %{{.*}} {lane_mask = 2}
 // GPU:           %[[MAX:.*]] = arith.maximumf %{{.*}}, %[[OLD_MAX]] :
 // GPU:           %[[SHIFT:.*]] = arith.select %{{.*}}, %{{.*}}, %[[MAX]] :
 // GPU-NEXT:      %[[DROP:.*]] = arith.subf %[[OLD_MAX]], %[[SHIFT]] :
 // GPU-NEXT:      %[[RESCALE:.*]] = math.exp %[[DROP]] fastmath<afn>
-// GPU-NEXT:      %[[SHIFTS:.*]] = simt.pick %[[SHIFT]] {
+// GPU-NEXT:      %[[SHIFTS:.*]] = vector.shuffle %[[SHIFT]],
 // GPU-NEXT:      %[[GAP:.*]] = arith.subf %[[SCORES]], %[[SHIFTS]] :
 // GPU-NEXT:      %[[WEIGHTS:.*]] = math.exp %[[GAP]] fastmath<afn>
 // GPU:           %[[SUM:.*]] = math.fma %[[OLD_SUM]], %[[RESCALE]],
 // GPU-NEXT:      %[[DONE:[0-9]+]], %{{[0-9]+}} = simt.wgmma_wait %{{.*}}, %[[WEIGHTS]] {pending = 0}
-// GPU:           %[[RESCALES:.*]] = simt.pick %[[RESCALE]] {
+// GPU:           %[[RESCALES:.*]] = vector.shuffle %[[RESCALE]],
 // GPU-NEXT:      %[[RESCALED:.*]] = arith.mulf %[[DONE]], %[[RESCALES]] :
 // GPU-NEXT:      scf.yield {{.*}}, %[[MAX]], %[[SUM]], %[[RESCALED]],
 // GPU:         arith.divf

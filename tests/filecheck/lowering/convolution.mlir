@@ -26,6 +26,6 @@ func.func @convolution(%x: !migraphx.shaped<1x16x15x15xf16, 3600x225x15x1>,
 // GPU-LABEL: func.func private @convolution_contract
 // GPU:         scf.for
 // GPU:           simt.mbarrier_wait
-// GPU:           simt.wgmma {{.*}}inputs = f16
+// GPU:           simt.wgmma {{.*}}input_type = f16
 // GPU:         arith.truncf
 // GPU:         simt.{{store|tma_store}}

@@ -39,7 +39,7 @@ func.func @dot(%a: !migraphx.shaped<256x512xf16, 512x1>, %b: !migraphx.shaped<51
 // GPU:           simt.tma_load
 // GPU:         scf.for
 // GPU:           simt.mbarrier_wait
-// GPU:           simt.wgmma {{.*}} {inputs = f16}
+// GPU:           simt.wgmma {{.*}} {input_type = f16}
 // GPU:         simt.wgmma_wait {{.*}} {pending = 0}
 // GPU:         arith.maximumf
 // GPU:         simt.{{store|tma_store}}
@@ -49,11 +49,11 @@ func.func @dot(%a: !migraphx.shaped<256x512xf16, 512x1>, %b: !migraphx.shaped<51
 
 // In lockstep, a step starts to fill a later stage, and has one barrier.
 // SM80:      scf.for
-// SM80:        simt.copy
-// SM80:        simt.copy_commit
+// SM80:        simt.async_copy
+// SM80:        simt.async_copy_commit
 // SM80:        simt.load_matrix
 // SM80:        simt.mma {{.*}} "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32"
-// SM80:        simt.copy_wait
+// SM80:        simt.async_copy_wait
 // SM80-NEXT:   simt.barrier
 // SM80-NOT:    simt.barrier
 

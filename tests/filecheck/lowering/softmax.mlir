@@ -71,7 +71,7 @@ func.func @softmax(%x: !migraphx.shaped<300x256xf32, 256x1>) -> !migraphx.shaped
 // GPU-NEXT:    %[[AT:.*]] = arith.addi %[[ROWS]], %[[WITHIN]] :
 // GPU-NEXT:    %[[LOADED:.*]] = simt.load %[[X]], %[[AT]] {offsets = [0]} : {{.*}} -> vector<4xf32>
 // The maximum goes across the lanes, and then across the warps through shared memory.
-// GPU:         %[[OTHER:.*]] = simt.shuffle_xor %[[MINE:.*]] {lanes = 16}
+// GPU:         %[[OTHER:.*]] = simt.shuffle_xor %[[MINE:.*]] {lane_mask = 16}
 // GPU-NEXT:    %[[OF_WARP:.*]] = arith.maximumf %[[MINE]], %[[OTHER]] :
 // GPU-NEXT:    simt.store %[[OF_WARP]], %[[SHARED:[0-9]+]], %[[THREAD]] {
 // GPU-NEXT:    simt.barrier

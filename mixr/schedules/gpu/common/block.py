@@ -6,7 +6,7 @@ import numpy as np
 from xdsl.ir import Operation, SSAValue
 
 from mixr.algebra.index import Expr
-from mixr.dialects import host, simt
+from mixr.dialects import host
 from mixr.dtypes import i32
 from mixr.schedules.builder import Builder, Value
 from mixr.schedules.common.evaluate import Evaluator, Scheduled
@@ -21,7 +21,7 @@ class Block:
         self.host_ops: list[Operation] = []
         self.thread = b.thread_id(threads)
         self.lane = self.thread % gpu.lanes
-        self.warp_value = b.result(simt.UniformOp, i32, (), self.thread // gpu.lanes)
+        self.warp_value = b.read_first_lane(self.thread // gpu.lanes)
         self.number = b.block_id(blocks)
 
     def table(self, data: Sequence[int]) -> SSAValue:

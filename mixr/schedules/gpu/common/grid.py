@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from mixr.dialects import simt
-from mixr.dtypes import i32, i64
+from mixr.dtypes import i64
 from mixr.schedules.builder import Value
 from mixr.schedules.common.evaluate import Scheduled
 from mixr.targets import Gpu
@@ -17,12 +17,12 @@ def launchable(scheduled: Scheduled, gpu: Gpu) -> Scheduled:
     blocks = most - most % simt.cluster_size(b.entry)
     ops = list(b.entry.ops)
     (old,) = (op for op in ops if isinstance(op, simt.BlockIdOp))
-    first = b.result(simt.BlockIdOp, i32, ()).to(i64)
+    first = b.emit_value(simt.BlockIdOp()).to(i64)
     with b.for_range(first, b.constant(i64, scheduled.blocks), blocks) as number:
         old.result.replace_all_uses_with(number.to(Value(b, old.result).dtype).ssa)
         for op in ops[ops.index(old) + 1 :]:
             b.emit(b.entry.detach_op(op))
         if b.scratch_bytes:  # The next trip writes where this one may still read.
-            b.effect(simt.BarrierOp, 0, threads=scheduled.threads)
+            b.barrier(scheduled.threads)
     b.entry.erase_op(old)
     return replace(scheduled, blocks=blocks)

@@ -5,8 +5,7 @@ from dataclasses import dataclass, replace
 
 from mixr.algebra.index import ZERO, Expr, RangeCheck, Var, num_points
 from mixr.algebra.kernel_spec import Contract, Store
-from mixr.dialects import simt
-from mixr.schedules.builder import RegisterAxis, Value, sort_axes
+from mixr.schedules.builder import Address, RegisterAxis, Value, sort_axes
 from mixr.schedules.gpu.common.block import Block
 from mixr.schedules.gpu.common.tiles import Tile
 
@@ -78,9 +77,8 @@ class Layout:
         """The warp's array, from the 16 lines of a tile of 16-bit elements that start here."""
         b, piece = self.block.b, self.narrowed(16).axes
         addresses = [self.matrix_address(tile, line, c) for c in range(0, self.width, 16)]
-        pieces = [b.result(simt.LoadMatrixOp, tile.dtype, piece, tile.memory, x) for x in addresses]
-        elements = range(num_points(self.axes))
-        return b.result(simt.PickOp, tile.dtype, self.axes, *pieces, elements=elements)
+        pieces = [b.load_matrix(Address(tile.memory, x), piece) for x in addresses]
+        return b.concat(pieces, self.axes)
 
     def part(self, value: Value, start: int, width: int) -> tuple["Layout", Value]:
         """Some columns of an array. Those past its end repeat earlier ones."""
@@ -94,7 +92,7 @@ class Layout:
         """Combine with the lanes at these distances: by default, all that share a row."""
         b = self.block.b
         for distance in _doublings(self.apart, self.lanes) if distances is None else distances:
-            other = b.result(simt.ShuffleXorOp, value.dtype, value.axes, value, lanes=distance)
+            other = b.shuffle_xor(value, distance)
             value = b.apply(combiner, value, other)
         return value
 

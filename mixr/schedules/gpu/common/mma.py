@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 from mixr.algebra.index import ZERO, Expr, Var
 from mixr.algebra.scalar import Scalar, cast
-from mixr.dialects import simt
 from mixr.dtypes import DType, bf16, f16
 from mixr.schedules.builder import IterArg, RegisterAxis, Value, ceil_div
 from mixr.schedules.gpu.common.block import Block
@@ -95,7 +94,7 @@ class Fma(Mma):
             )
             for k in range(run.extent):
                 sums.value = lhs.take({run: ZERO + k}).fma(rhs.take({run: ZERO + k}), sums.value)
-        block.b.effect(simt.SyncWarpOp)
+        block.b.sync_warp()
         # Summing each stage apart keeps the rounding error of a long sum small.
         return total + sums.value if total else sums.value
 
@@ -111,7 +110,7 @@ class Fma(Mma):
         block.evaluator.memory.store(
             value, tile.memory, tile.offset(block.b, layout.row, layout.column)
         )
-        block.b.effect(simt.SyncWarpOp)
+        block.b.sync_warp()
         return Staged(Operand(b.operand.value, (), ()), tile)
 
 

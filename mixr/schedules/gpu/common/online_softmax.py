@@ -4,8 +4,7 @@ import math
 
 from mixr.algebra.kernel_spec import Attention
 from mixr.algebra.scalar import APPROXIMATE, Apply, Constant, Scalar, walk
-from mixr.dialects import simt
-from mixr.dtypes import f16, i1
+from mixr.dtypes import f16
 from mixr.schedules.builder import IterArg, Value
 from mixr.schedules.common import softmax
 from mixr.schedules.gpu.common.layout import Layout
@@ -90,7 +89,7 @@ class OnlineSoftmax:
         """Whether some thread of the warp has a score that would outweigh its share of the sum."""
         weight = self._factor(top, before)
         heavy = weight > self.sum.value.max(1).min(MAX_WEIGHT)
-        return top.b.result(simt.AnyLaneOp, i1, (), heavy.reduce("arith.ori", heavy.axes))
+        return top.b.vote_any(heavy.reduce("arith.ori", heavy.axes))
 
     def _factor(self, before: Value, shift: Value) -> Value:
         """What weights shrink by when their shift grows from a maximum of `before`."""

@@ -7,7 +7,6 @@ from contextlib import contextmanager
 from mixr.algebra import scalar
 from mixr.algebra.index import Expr, RangeCheck, Var, delinearize, delinearize_onto, num_points
 from mixr.algebra.kernel_spec import MapReduce
-from mixr.dialects import simt
 from mixr.schedules.builder import Builder, ceil_div
 from mixr.targets import Gpu
 
@@ -21,7 +20,7 @@ def starting(early: int) -> Builder:
     """A new kernel. An `early` one is launched while the one before it still runs."""
     b = Builder()
     if early:
-        b.effect(simt.AwaitEarlierOp)
+        b.grid_dependency_wait()
     return b
 
 

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 from xdsl.ir import SSAValue
 
-from mixr.algebra.index import Expr, Var, delinearize_onto, num_points
-from mixr.dialects import host, simt
-from mixr.dialects.simt import SWIZZLE_BYTES
+from mixr.algebra.index import ZERO, Expr, Var, delinearize_onto, num_points
+from mixr.dialects import host
+from mixr.dialects.simt import SWIZZLE_BYTES, TensorLayout
 from mixr.dialects.syntax import dtype_of
 from mixr.dtypes import DType
-from mixr.schedules.builder import Builder, round_up
+from mixr.schedules.builder import Address, Builder, round_up
 from mixr.schedules.common.evaluate import Point
 from mixr.schedules.gpu.common.block import Block
 
@@ -59,6 +59,10 @@ class Tile:
         """An element's offset before swizzling, which is how hardware is told of a position."""
         width = panel_width(self.dtype)
         return self.start + (along // width * self.lines + line) * width + along % width
+
+    def at(self, line: Expr | int, along: Expr = ZERO) -> Address:
+        """Return the address by which TMA and wgmma are told of a position in the tile."""
+        return Address(self.memory, self.unswizzled(line, along))
 
     def offset(self, b: Builder, line: Expr, along: Expr) -> Expr:
         width, run = panel_width(self.dtype), 16 // self.dtype.bytes
@@ -109,14 +113,14 @@ class Box:
     def tensor_map(self, block: Block, lines: int) -> SSAValue:
         """The kernel's parameter for copies of one panel of so many lines."""
         box = panel_width(dtype_of(self.buffer.type)), lines, 1
-        return tensor_map(block, self.buffer, shape=self.shape, strides=self.strides, box=box)
+        return tensor_map(block, self.buffer, TensorLayout(self.shape, self.strides, box))
 
     def coordinates(self, point: Point, line: Expr, along: Expr) -> tuple[Expr, Expr, Expr]:
         return along, line, self.plane.substitute(point.at)
 
 
-def tensor_map(block: Block, buffer: SSAValue, **settings: Sequence[int]) -> SSAValue:
-    op = host.TensorMapOp.make([buffer], [simt.TensorMap()], **settings)
+def tensor_map(block: Block, buffer: SSAValue, layout: TensorLayout) -> SSAValue:
+    op = host.TensorMapOp(buffer, layout)
     block.host_ops.append(op)
     return block.b.argument(op.result)
 

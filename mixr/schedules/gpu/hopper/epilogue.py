@@ -10,9 +10,8 @@ from mixr.algebra import scalar
 from mixr.algebra.index import ZERO, Expr, num_points
 from mixr.algebra.kernel_spec import Attention, Contract, Store
 from mixr.algebra.scalar import Load, Scalar
-from mixr.dialects import simt
 from mixr.dialects.simt import SWIZZLE_BYTES
-from mixr.schedules.builder import Value
+from mixr.schedules.builder import Address, Value
 from mixr.schedules.gpu.common.layout import PART, WARP_ROWS, Layout
 from mixr.schedules.gpu.common.mma import Mma
 from mixr.schedules.gpu.common.tiles import TILE_ALIGNMENT, Box, Corner, Tile
@@ -137,18 +136,18 @@ class Epilogue:
         slot = team.warp * self.slots + used % self.slots
         tile = Tile(self.staging[value.dtype], slot * WARP_ROWS * PART, WARP_ROWS)
         if used == 0 or used >= self.slots:
-            b.effect(simt.TmaWaitOp, pending=self.slots - 1 if used else 0)
-            b.effect(simt.SyncWarpOp)
+            b.tma_wait(pending=self.slots - 1 if used else 0)
+            b.sync_warp()
         for first in range(0, PART, 16):
             address = panel.matrix_address(tile, ZERO, first)
-            b.effect(simt.StoreMatrixOp, panel.part(value, first, 16)[1], tile.memory, address)
+            b.store_matrix(panel.part(value, first, 16)[1], Address(tile.memory, address))
         team.fence_warp()
         # Predicated, not branched round: a divergent branch in a loop would cost the whole loop
         # its uniform registers.
-        b.effect(simt.TmaStoreOp, team.elected(), tensor_map, tile.memory, tile.start, *where)
-        b.effect(simt.TmaCommitOp)
+        b.tma_store(tensor_map, where, source=tile.at(0), predicate=team.elected())
+        b.tma_commit()
 
     def drain(self) -> None:
         """A block must not end while the copy engine still reads its shared memory."""
         if self.copied:
-            self.team.b.effect(simt.TmaWaitOp, pending=0)
+            self.team.b.tma_wait(pending=0)

@@ -23,11 +23,10 @@ from mixr.algebra.index import (
 )
 from mixr.algebra.kernel_spec import Axes
 from mixr.algebra.scalar import Load
-from mixr.dialects import simt
 from mixr.dialects.simt import SWIZZLE_BYTES
 from mixr.dialects.syntax import length_of
 from mixr.dtypes import i32
-from mixr.schedules.builder import Value, ceil_div, round_up
+from mixr.schedules.builder import Address, Value, ceil_div, round_up
 from mixr.schedules.common.evaluate import Point
 from mixr.schedules.gpu.common.layout import WARP_ROWS, Layout
 from mixr.schedules.gpu.common.operands import Operand
@@ -154,9 +153,13 @@ class Patches:
         with self.ring.filling() as stage:
             for line in range(0, patch.lines, patch.copies[1]):
                 where = patch.image.box.coordinates(point, patch.first(point, row) + line, depth)
-                into = self.tile.memory, self.tile.unswizzled(stage * patch.lines + line, ZERO)
-                operands = team.leader, self.map, *into, self.ring.barriers, stage
-                team.b.effect(simt.TmaLoadOp, *operands, *where)
+                team.b.tma_load(
+                    self.map,
+                    where,
+                    into=self.tile.at(stage * patch.lines + line),
+                    barrier=self.ring.full_barrier(stage),
+                    predicate=team.leader,
+                )
 
     def clear_padding(self) -> None:
         """In the consumers' code, before their first product."""
@@ -180,6 +183,5 @@ class Patches:
         # Within a swizzled line, a column's place differs from the first's by its own bits.
         addresses = [b.index(first, i32) ^ column for column in range(0, part.width, 16)]
         piece = part.narrowed(16).axes
-        pieces = [b.result(simt.LoadMatrixOp, tile.dtype, piece, tile.memory, x) for x in addresses]
-        elements = range(num_points(part.axes))
-        return part, b.result(simt.PickOp, tile.dtype, part.axes, *pieces, elements=elements)
+        pieces = [b.load_matrix(Address(tile.memory, x), piece) for x in addresses]
+        return part, b.concat(pieces, part.axes)

@@ -11,8 +11,7 @@ from mixr.algebra import scalar
 from mixr.algebra.index import ZERO, Expr, RangeCheck
 from mixr.algebra.kernel_spec import Contract
 from mixr.algebra.scalar import Load, Scalar
-from mixr.dialects import simt
-from mixr.schedules.builder import Value, ceil_div
+from mixr.schedules.builder import Address, Value, ceil_div
 from mixr.schedules.gpu.common.layout import PART, WARP_ROWS, Layout
 from mixr.schedules.gpu.common.mma import Mma
 from mixr.schedules.gpu.common.tiles import TILE_ALIGNMENT, Box, Corner, Tile
@@ -61,7 +60,7 @@ class Residuals:
     ) -> Iterator[dict[Scalar, Value]]:
         """One panel of each matrix. The body must end with `Team.fence_warp`."""
         team, (slot, tiles) = self.team, self._slot(panel)
-        team.b.effect(simt.MbarrierWaitOp, self.barriers, slot, self.parity.value)
+        team.b.mbarrier_wait(Address(self.barriers, slot), self.parity.value)
         part = self.layouts[0].narrowed(PART)
         yield {load: part.read(staged, ZERO) for load, staged in zip(self.boxes, tiles)}
         if (later := panel + self.slots) < self.panels:
@@ -88,8 +87,8 @@ class Residuals:
         row = corner.row + self.layouts[panel // self.across].warp * WARP_ROWS
         column = corner.column + panel % self.across * PART
         size = len(tiles) * PANEL_BYTES
-        b.effect(simt.MbarrierArriveOp, self.barriers, slot, asks, expect_bytes=size)
+        barrier = Address(self.barriers, slot)
+        b.mbarrier_arrive(barrier, predicate=asks, expect_bytes=size)
         for box, tensor_map, tile in zip(self.boxes.values(), self.maps, tiles):
-            into = tile.memory, tile.start, self.barriers, slot
             where = box.coordinates(corner.point, row, column)
-            b.effect(simt.TmaLoadOp, asks, tensor_map, *into, *where)
+            b.tma_load(tensor_map, where, into=tile.at(0), barrier=barrier, predicate=asks)

@@ -10,11 +10,9 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from mixr.algebra.index import ZERO, Expr, RangeCheck, num_points
-from mixr.dialects import simt
 from mixr.dialects.simt import WARP
-from mixr.dialects.syntax import buffer_type
 from mixr.dtypes import DType, i8
-from mixr.schedules.builder import IterArg, RegisterAxis, Value, ceil_div, sort_axes
+from mixr.schedules.builder import Address, IterArg, RegisterAxis, Value, ceil_div, sort_axes
 from mixr.schedules.gpu.common.layout import WARP_ROWS, Layout
 from mixr.schedules.gpu.tma.warp_specialization import Team
 from mixr.targets import Gpu
@@ -56,8 +54,7 @@ class Partials:
             b, size = team.b, partial_bytes(dtype, rows, width, piece)
             if size > b.scratch_bytes:
                 b.allocate_scratch(i8, size - b.scratch_bytes)
-            types = [buffer_type(dtype, size // dtype.bytes)]
-            self.memory = b.emit(simt.ScratchOp.make([], types, offset=0)).results[0]
+            self.memory = b.alias_scratch(dtype, size // dtype.bytes, offset=0)
 
     @property
     def _number(self) -> Expr:
@@ -124,8 +121,7 @@ class Partials:
         b, strip = self.team.b, self._number // self.pieces
         offsets = (self._offset(strip, first + i) for i in range(self._chunks(like)))
         chunks = [
-            b.result(simt.LoadPeerOp, self.dtype, (self.run,), self.memory, offset, rank)
+            b.cluster_load(Address(self.memory, offset), (self.run,), rank=rank)
             for offset in offsets
         ]
-        elements = range(num_points(like.axes))
-        return b.result(simt.PickOp, self.dtype, like.axes, *chunks, elements=elements)
+        return b.concat(chunks, like.axes)

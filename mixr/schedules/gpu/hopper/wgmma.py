@@ -5,11 +5,9 @@ from dataclasses import replace
 
 from mixr.algebra.index import ZERO, Expr, Var
 from mixr.algebra.scalar import Scalar
-from mixr.dialects import simt
 from mixr.dialects.simt import SWIZZLE_BYTES
-from mixr.dialects.syntax import type_of
-from mixr.dtypes import DType, f32, i32, i64
-from mixr.schedules.builder import Value
+from mixr.dtypes import DType, f32, i32
+from mixr.schedules.builder import Address, Value
 from mixr.schedules.gpu.common.block import Block
 from mixr.schedules.gpu.common.layout import Layout
 from mixr.schedules.gpu.common.mma import Mma, widened
@@ -51,43 +49,36 @@ class Wgmma(Mma):
         base = tile.unswizzled(*staged.position(across, ZERO))
         moved = tile.unswizzled(*staged.position(across, ZERO + depth)) - base
         panels = tile.lines * SWIZZLE_BYTES if staged.operand.transposed else 0
-        settings = {"offset": moved.constant * tile.dtype.bytes, "panel_bytes": panels}
-        return block.b.result(simt.DescriptorOp, i64, (), tile.memory, base, **settings)
+        return block.b.wgmma_descriptor(
+            Address(tile.memory, base),
+            offset=moved.constant * tile.dtype.bytes,
+            leading_byte_offset=panels,
+        )
 
     def start(
         self, layout: Layout, a: Staged | tuple[Layout, Value], b: Staged, total: Value | None
     ) -> Value:
         block, step = layout.block, self.depth_granule
         held = [] if isinstance(a, Staged) else [a[1]]
-        tied = _tied(block, simt.WgmmaFenceOp, [*held, *([total] if total else [])])
+        tied = block.b.wgmma_fence([*held, *([total] if total else [])])
         total = tied[-1] if total else None
         for depth in range(0, b.operand.step, step):
             if isinstance(a, Staged):
                 lhs = self._descriptor(block, a, layout.warp // WARPS * ROWS, depth)
             else:  # A result's layout is also that of a left operand.
                 lhs = a[0].part(tied[0], depth, step)[1]
-            total = block.b.result(
-                simt.WgmmaOp,
-                self.accumulator,
-                layout.axes,
+            total = block.b.wgmma(
                 lhs,
                 self._descriptor(block, b, ZERO, depth),
-                *([total] if total else []),
-                inputs=type_of(self.inputs),
+                total,
+                layout.axes,
+                input_dtype=self.inputs,
                 transpose_a=isinstance(a, Staged) and a.operand.transposed,
                 transpose_b=b.operand.transposed,
             )
-        block.b.effect(simt.WgmmaCommitOp)
+        block.b.wgmma_commit()
         assert total
         return total
 
     def wait(self, block: Block, pending: int, *values: Value) -> Sequence[Value]:
-        return _tied(block, simt.WgmmaWaitOp, values, pending=pending)
-
-
-def _tied(
-    block: Block, op_type: type[simt.TiedOp], values: Sequence[Value], **settings: int
-) -> list[Value]:
-    operands = [value.ssa for value in values]
-    op = block.b.emit(op_type.make(operands, [v.type for v in operands], **settings))
-    return [Value(block.b, result, value.axes) for result, value in zip(op.results, values)]
+        return block.b.wgmma_wait(values, pending)

@@ -15,9 +15,9 @@ import numpy as np
 
 from mixr.algebra.index import ZERO, Expr, RangeCheck, Var, num_points, simplify_predicate
 from mixr.algebra.scalar import Scalar
-from mixr.dialects import simt
 from mixr.dtypes import DType, f32
 from mixr.schedules.builder import (
+    Address,
     RegisterAxis,
     Value,
     enumerate_coordinates,
@@ -135,20 +135,16 @@ class WarpMma(Mma):
                 where = first + deeper * 8 + lane, start + lower * 8
             else:
                 where = start + lower * 8 + lane, first + deeper * 4 * chunk
-            operands, piece = (
-                (tile.memory, tile.offset(block.b, *where)),
+            row, piece = (
+                Address(tile.memory, tile.offset(block.b, *where)),
                 RegisterAxis("e", 4 * chunk),
             )
-            pieces.append(
-                block.b.result(
-                    simt.LoadMatrixOp, tile.dtype, (piece,), *operands, transposed=transposed
-                )
-            )
+            pieces.append(block.b.load_matrix(row, (piece,), transposed=transposed))
         axes = sort_axes([lines, flat := RegisterAxis("e5", share)])
         line, k = (enumerate_coordinates(axes)[axis] for axis in (lines, flat))
         matrix = k // chunk * 2 + line % 2 if left else line % 2 * 2 + k // chunk
         elements = (line // 2 * 4 + matrix) * chunk + k % chunk
-        return block.b.result(simt.PickOp, tile.dtype, axes, *pieces, elements=elements.tolist())
+        return block.b.concat(pieces, axes, elements.tolist())
 
     def computed(self, layout: Layout, operand: Operand, point: Point, row: Expr) -> list[Value]:
         """Each slice of a left operand, straight from its expression."""
@@ -171,7 +167,7 @@ class WarpMma(Mma):
             return [value.take({group: at[0] + start, within: at[1]}) for start in starts]
         # Both lanes of a row need all of its depth.
         assert (self.groups, self.lanes) == (1, 2)
-        other = b.result(simt.ShuffleXorOp, value.dtype, value.axes, value, lanes=layout.apart)
+        other = b.shuffle_xor(value, layout.apart)
         whose = RegisterAxis("e6", 2)
         both = b.index(layout.column_lane).equals(b.index(whose.expr)).select(value, other)
         at = {whose: flat.expr // self.run, within: flat.expr % self.run}
@@ -211,10 +207,8 @@ class WarpMma(Mma):
                 )
                 k = _packed(own.expr, fragment.element, "k") + first
                 operands.append(value.take({layout.row_axis: row, tiles: wide.expr, flat: k}))
-            operands = operands[::-1] if self.swapped else operands
-            sums = builder.result(
-                simt.MmaOp, total.dtype, order, *operands, sums, instruction=i.name
-            )
+            lhs, rhs = operands[::-1] if self.swapped else operands
+            sums = builder.mma(lhs, rhs, sums, instruction=i.name)
         sums = before + sums if self.sums_apart else sums
         places = {axis: at[axis].evaluate(where) for axis in total.axes}
         return sums.shuffle(
@@ -255,10 +249,7 @@ class WarpMma(Mma):
                 self.multiply(part, a, self.read(part, b, False, first, chunk), value)
                 for part, value in zip(layouts, sums)
             ]
-        elements = range(num_points(layout.axes))
-        return layout.block.b.result(
-            simt.PickOp, total.dtype, layout.axes, *sums, elements=elements
-        )
+        return layout.block.b.concat(sums, layout.axes)
 
 
 def matrix_unit(

@@ -10,7 +10,6 @@ from collections.abc import Callable, Sequence
 from mixr.algebra import scalar
 from mixr.algebra.index import ZERO, Expr, RangeCheck, num_points, simplify_predicate
 from mixr.algebra.scalar import Load
-from mixr.dialects import simt
 from mixr.dialects.simt import SWIZZLE_BYTES
 from mixr.schedules.builder import IterArg, RegisterAxis, Value, ceil_div, round_up
 from mixr.schedules.common.evaluate import Point
@@ -82,7 +81,7 @@ class Pipeline:
             self._move(staged, point, *place) for staged, place in zip(self.tiles(stage), places)
         ]
         if self.block.gpu.async_copies:
-            self.block.b.effect(simt.CopyCommitOp)
+            self.block.b.async_copy_commit()
 
         def finish() -> None:
             for each in rest:
@@ -93,11 +92,11 @@ class Pipeline:
     def wait(self, pending: int) -> None:
         """Until the block has filled all but the last `pending` of the stages that it has begun."""
         self.drain(pending)
-        self.block.b.effect(simt.BarrierOp, 0, threads=self.block.threads)
+        self.block.b.barrier(self.block.threads)
 
     def drain(self, pending: int = 0) -> None:
         if self.block.gpu.async_copies:
-            self.block.b.effect(simt.CopyWaitOp, pending=pending)
+            self.block.b.async_copy_wait(pending)
 
     def _move(self, staged: Staged, point: Point, across: Expr, depth: Expr) -> Finish:
         block, operand, tile = self.block, staged.operand, staged.tile

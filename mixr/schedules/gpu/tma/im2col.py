@@ -14,6 +14,7 @@ from xdsl.ir import SSAValue
 from mixr.algebra.index import ZERO, Expr, Var, delinearize_onto, num_points, sum_exprs
 from mixr.algebra.kernel_spec import Axes
 from mixr.algebra.scalar import Load
+from mixr.dialects.simt import TensorLayout
 from mixr.dialects.syntax import dtype_of, length_of
 from mixr.schedules.common.evaluate import Point
 from mixr.schedules.gpu.common.block import Block
@@ -100,16 +101,15 @@ class Window:
 
     def tensor_map(self, block: Block, lines: int) -> SSAValue:
         sliding = self.slides[:-1]
-        return tensor_map(
-            block,
-            self.buffer,
-            shape=[self.channels, *(s.size for s in self.slides)],
-            strides=[s.stride for s in self.slides],
-            box=[panel_width(dtype_of(self.buffer.type)), lines],
-            steps=[s.step for s in sliding],
-            lower=[s.lower for s in sliding],
-            upper=[s.upper for s in sliding],
+        layout = TensorLayout(
+            shape=(self.channels, *(s.size for s in self.slides)),
+            strides=tuple(s.stride for s in self.slides),
+            box=(panel_width(dtype_of(self.buffer.type)), lines),
+            steps=tuple(s.step for s in sliding),
+            lower=tuple(s.lower for s in sliding),
+            upper=tuple(s.upper for s in sliding),
         )
+        return tensor_map(block, self.buffer, layout)
 
     def coordinates(self, point: Point, line: Expr, along: Expr) -> tuple[Expr, ...]:
         # A copy may run past the last pixel, but to start there is an illegal instruction.

@@ -6,7 +6,6 @@ from functools import cached_property
 from mixr.algebra import scalar
 from mixr.algebra.index import ZERO, Expr, RangeCheck, num_points, simplify_predicate
 from mixr.algebra.scalar import Load
-from mixr.dialects import simt
 from mixr.dialects.simt import SWIZZLE_BYTES, WARP_GROUP
 from mixr.schedules.builder import RegisterAxis, ceil_div
 from mixr.schedules.common.evaluate import Point
@@ -51,7 +50,7 @@ class Feed:
             tile = self.tiles(stage)[0].tile
             start = tile.unswizzled(tile.lines - self.absent, ZERO)
             team.clear(tile.memory, start, self.absent * panel_width(tile.dtype))
-        team.b.effect(simt.ProxyFenceOp)
+        team.b.proxy_fence()
         team.consumers_barrier()
 
     def fill(self, point: Point, across: Sequence[Expr], depth: Expr) -> None:
@@ -62,16 +61,22 @@ class Feed:
                     move = self._gather if staged.operand.gathered else self._through_registers
                     move(staged, point, start, depth)
                     continue
+                assert tensor_map is not None
                 operand, team = staged.operand, self.team
                 taps = box.taps if isinstance(box, Window) else None
-                settings = {"once": self._passes_through(operand), "multicast": operand.multicast}
                 first = team.rank * operand.copied_lines * operand.multicast
                 line, along = staged.position(start, depth)
                 for panel in range(0, operand.sides[1], panel_width(staged.tile.dtype)):
-                    where = box.coordinates(point, line + first, along + panel)
-                    into = staged.tile.memory, staged.tile.unswizzled(first, ZERO + panel)
-                    operands = team.leader, tensor_map, *into, self.ring.barriers, stage
-                    team.b.effect(simt.TmaLoadOp, *operands, *where, taps=taps, **settings)
+                    team.b.tma_load(
+                        tensor_map,
+                        box.coordinates(point, line + first, along + panel),
+                        into=staged.tile.at(first, ZERO + panel),
+                        barrier=self.ring.full_barrier(stage),
+                        predicate=team.leader,
+                        im2col_offsets=taps,
+                        multicast=operand.multicast,
+                        evict_first=self._passes_through(operand),
+                    )
 
     def _passes_through(self, operand: Operand) -> bool:
         """Whether it is read once, and would only push all else out of the cache."""

@@ -4,10 +4,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from mixr.algebra.index import Expr
-from mixr.dialects import simt
 from mixr.dialects.simt import WARP_GROUP
 from mixr.dtypes import i1, i32
-from mixr.schedules.builder import Value
+from mixr.schedules.builder import Address, Value
 from mixr.schedules.gpu.tma.warp_specialization import WARPS, Team
 
 
@@ -25,6 +24,12 @@ class Ring:
         readers = WARPS * (1 if team.alternate else team.consumers) * (1 + team.paired)
         self.barriers, self.turn = team.mbarriers(stages, fillers, readers), team.counter()
         team.whole_producer |= through_registers
+
+    def full_barrier(self, stage: Expr) -> Address:
+        return Address(self.barriers, stage)
+
+    def _empty_barrier(self, stage: Expr) -> Address:
+        return Address(self.barriers, stage + self.stages)
 
     def skip(self, count: int, times: Expr | None = None) -> None:
         """Pass over so many stages. The count wraps after two laps."""
@@ -44,24 +49,25 @@ class Ring:
         """Waits for a free stage. Copies into it count on the mbarrier of the same number."""
         b = self.team.b
         stage, parity = self._advance()
-        b.effect(simt.MbarrierWaitOp, self.barriers, stage + self.stages, 1 - parity)
+        b.mbarrier_wait(self._empty_barrier(stage), 1 - parity)
         if self.copied_bytes:
-            operands = self.barriers, stage, self.team.leader
-            b.effect(simt.MbarrierArriveOp, *operands, expect_bytes=self.copied_bytes)
+            b.mbarrier_arrive(
+                self.full_barrier(stage), predicate=self.team.leader, expect_bytes=self.copied_bytes
+            )
         yield stage
         if self.through_registers:
-            b.effect(simt.ProxyFenceOp)
-            b.effect(simt.MbarrierArriveOp, self.barriers, stage, b.constant(i1, 1))
+            b.proxy_fence()
+            b.mbarrier_arrive(self.full_barrier(stage), predicate=b.constant(i1, 1))
 
     def take(self) -> Expr:
         stage, parity = self._advance()
-        self.team.b.effect(simt.MbarrierWaitOp, self.barriers, stage, parity)
+        self.team.b.mbarrier_wait(self.full_barrier(stage), parity)
         return stage
 
     def take_all(self) -> None:
         """Waits for every stage of a ring that is filled only once."""
         with self.team.b.loop(self.stages) as stage:
-            self.team.b.effect(simt.MbarrierWaitOp, self.barriers, stage, 0)
+            self.team.b.mbarrier_wait(self.full_barrier(stage), 0)
 
     def release(self, stage: Expr, conditions: Sequence[Value] = ()) -> None:
         """One arrival for each consumer warp, once the warp has finished reading the stage."""
@@ -69,5 +75,5 @@ class Ring:
         arrives = b.index(team.lane) < 1 + team.paired
         for condition in conditions:
             arrives &= condition
-        rank = [team.lane % 2] * team.paired
-        b.effect(simt.MbarrierArriveOp, self.barriers, stage + self.stages, arrives, *rank)
+        rank = team.lane % 2 if team.paired else None
+        b.mbarrier_arrive(self._empty_barrier(stage), predicate=arrives, rank=rank)

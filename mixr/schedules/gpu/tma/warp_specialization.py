@@ -10,7 +10,7 @@ from mixr.dialects import simt
 from mixr.dialects.simt import WARP, WARP_GROUP
 from mixr.dialects.syntax import dtype_of
 from mixr.dtypes import i1, i32, i64
-from mixr.schedules.builder import IterArg, RegisterAxis, Value, ceil_div
+from mixr.schedules.builder import Address, IterArg, RegisterAxis, Value, ceil_div
 from mixr.schedules.gpu.common.block import Block
 from mixr.targets import Gpu
 
@@ -60,12 +60,12 @@ class Team(Block):
         return self.warp // WARPS
 
     def elected(self) -> Value:
-        return self.b.result(simt.ElectOp, i1, ())
+        return self.b.elect()
 
     def fence_warp(self) -> None:
         """Put the warp's accesses to shared memory before the copies that it starts or allows next."""
-        self.b.effect(simt.ProxyFenceOp)
-        self.b.effect(simt.SyncWarpOp)
+        self.b.proxy_fence()
+        self.b.sync_warp()
 
     def clear(self, memory: SSAValue, start: Expr, count: int) -> None:
         """The consumers zero so many elements of shared memory, which fill whole runs of 16 bytes."""
@@ -80,11 +80,11 @@ class Team(Block):
 
     def consumers_barrier(self) -> None:
         """Its number comes after those of the turns."""
-        self.b.effect(simt.BarrierOp, self.consumers + 1, threads=WARP_GROUP * self.consumers)
+        self.b.barrier(WARP_GROUP * self.consumers, number=self.consumers + 1)
 
     def cluster_barrier(self, publishes: bool = True) -> None:
-        quiet = [] if publishes else [self.b.constant(i1, 0)]
-        self.b.effect(simt.ClusterBarrierOp, *quiet, blocks=self.cluster)
+        release = None if publishes else self.b.constant(i1, 0)
+        self.b.cluster_barrier(self.cluster, release=release)
 
     def mbarriers(self, count: int, *arrivals: int) -> SSAValue:
         """`count` of them for each number of arrivals. They are ready before any job starts."""
@@ -99,7 +99,7 @@ class Team(Block):
     def look_up(self, table: SSAValue, at: Expr) -> Value:
         entry = super().look_up(table, at)
         # A consumer's loop keeps its uniform registers only if its bounds are known to be uniform.
-        return entry if self.warp == ZERO else self.b.result(simt.UniformOp, i32, (), entry)
+        return entry if self.warp == ZERO else self.b.read_first_lane(entry)
 
     # ---- Jobs
 
@@ -109,16 +109,16 @@ class Team(Block):
         b = self.b
         for memory, first, count, arrivals in self._mbarriers:
             with b.if_then(b.index(self.thread) < count):
-                b.effect(simt.MbarrierInitOp, memory, self.thread + first, arrivals=arrivals)
-        b.effect(simt.ProxyFenceOp)
+                b.mbarrier_init(Address(memory, self.thread + first), arrivals)
+        b.proxy_fence()
         with b.if_then(b.index(self.thread).equals(WARP_GROUP)):
             for argument in b.arguments.values():
-                if isinstance(argument.type, simt.TensorMap):
-                    b.effect(simt.TmaPrefetchOp, argument)
+                if isinstance(argument.type, simt.TensorMapType):
+                    b.tma_prefetch(argument)
         if self.paired:
             self.cluster_barrier()
-        b.effect(simt.AwaitEarlierOp)
-        b.effect(simt.BarrierOp, 0, threads=self.threads)
+        b.grid_dependency_wait()
+        b.barrier(self.threads)
         with b.if_then(self.warp_value >= WARPS * self.consumers):
             self._set_registers(self.producer_registers)
             if self.whole_producer:
@@ -130,7 +130,7 @@ class Team(Block):
                 ):
                     yield
             if self.cluster > 1:
-                b.effect(simt.SyncWarpOp)
+                b.sync_warp()
                 for _ in range(1 if self.paired else 2):  # Those that the consumers come to.
                     self.cluster_barrier(publishes=self.paired)
 
@@ -152,7 +152,7 @@ class Team(Block):
 
     def _set_registers(self, count: int) -> None:
         if self.consumers > 1:
-            self.b.effect(simt.SetRegistersOp, count=count, grow=count > self._registers_at_entry)
+            self.b.set_max_registers(count, increase=count > self._registers_at_entry)
 
     @property
     def producer_registers(self) -> int:
@@ -182,11 +182,11 @@ class Team(Block):
     def give_first_turn(self) -> None:
         b = self.b
         with b.if_then(b.index(self.consumer).equals(self.consumers - 1)):
-            b.effect(simt.BarrierOp, 1, threads=2 * WARP_GROUP, arrive=True)
+            b.barrier_arrive(2 * WARP_GROUP, number=1)
 
     def take_turn(self) -> None:
-        self.b.effect(simt.BarrierOp, self.consumer + 1, threads=2 * WARP_GROUP)
+        self.b.barrier(2 * WARP_GROUP, number=self.consumer + 1)
 
     def pass_turn(self) -> None:
         following = (self.consumer + 1) % self.consumers
-        self.b.effect(simt.BarrierOp, following + 1, threads=2 * WARP_GROUP, arrive=True)
+        self.b.barrier_arrive(2 * WARP_GROUP, number=following + 1)

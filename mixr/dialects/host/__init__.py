@@ -1,0 +1,54 @@
+"""What runs on the host: a function's launch plan, and a test harness. See docs/host.md."""
+
+from xdsl.ir import Dialect
+
+from mixr.dialects.host.harness import CallOp, FillOp, PrintOp, ReferenceOp, RunOp, SeedOp, VerifyOp
+from mixr.dialects.host.plan import (
+    AllocOp,
+    BufferOp,
+    ConstantOp,
+    LaunchOp,
+    ResultOp,
+    TensorMapOp,
+    buffer_behind,
+    buffer_bytes,
+    is_constant,
+)
+
+__all__ = [
+    "AllocOp",
+    "BufferOp",
+    "CallOp",
+    "ConstantOp",
+    "FillOp",
+    "Host",
+    "LaunchOp",
+    "PrintOp",
+    "ReferenceOp",
+    "ResultOp",
+    "RunOp",
+    "SeedOp",
+    "TensorMapOp",
+    "VerifyOp",
+    "buffer_behind",
+    "buffer_bytes",
+    "is_constant",
+]
+
+Host = Dialect(
+    "host",
+    [
+        AllocOp,
+        BufferOp,
+        ConstantOp,
+        FillOp,
+        LaunchOp,
+        PrintOp,
+        ReferenceOp,
+        ResultOp,
+        RunOp,
+        SeedOp,
+        TensorMapOp,
+        VerifyOp,
+    ],
+)

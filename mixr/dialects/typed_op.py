@@ -1,0 +1,144 @@
+"""Ops whose properties read and write as plain Python values.
+
+An op declares `pending = int_prop()` where xDSL would have `prop_def(IntegerAttr)`. The IR holds
+the same attribute, but `op.pending` is an `int`, for pyright too.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar, cast
+
+from xdsl.dialects.builtin import (
+    ArrayAttr,
+    FloatAttr,
+    IntegerAttr,
+    StringAttr,
+    SymbolRefAttr,
+    UnitAttr,
+)
+from xdsl.ir import Attribute, Operation, Region, SSAValue
+from xdsl.irdl import irdl_op_definition, opt_prop_def, prop_def
+from xdsl.utils.exceptions import VerifyException
+
+from mixr.dialects.syntax import CompactOp, attr_value, to_attr
+
+
+@dataclass(frozen=True)
+class _PlainProperty:
+    """A declaration that `define_op` turns into xDSL's definition and a Python property."""
+
+    definition: Any
+    when_absent: Any = None
+
+
+def int_prop() -> int:
+    return cast(int, _PlainProperty(prop_def(IntegerAttr)))
+
+
+def opt_int_prop() -> int | None:
+    return cast(int, _PlainProperty(opt_prop_def(IntegerAttr)))
+
+
+def ints_prop() -> tuple[int, ...]:
+    return cast(tuple[int, ...], _PlainProperty(prop_def(ArrayAttr[IntegerAttr])))
+
+
+def opt_ints_prop() -> tuple[int, ...]:
+    """Declare a list of integers that reads as empty when it is absent."""
+    return cast(tuple[int, ...], _PlainProperty(opt_prop_def(ArrayAttr[IntegerAttr]), ()))
+
+
+def flag_prop() -> bool:
+    """Declare a unit attribute, which reads as whether it is present."""
+    return cast(bool, _PlainProperty(opt_prop_def(UnitAttr), False))
+
+
+def float_prop() -> float:
+    return cast(float, _PlainProperty(prop_def(FloatAttr)))
+
+
+def string_prop() -> str:
+    return cast(str, _PlainProperty(prop_def(StringAttr)))
+
+
+def symbol_prop() -> str:
+    """Declare a reference to a symbol, which reads as the symbol's name."""
+    return cast(str, _PlainProperty(prop_def(SymbolRefAttr)))
+
+
+class TypedOp(CompactOp):
+    """An op with a typed constructor, which refuses attributes that it does not declare."""
+
+    def _initialize(
+        self,
+        operands: Iterable[SSAValue | None] = (),
+        result_types: Sequence[Attribute] = (),
+        regions: Sequence[Region] = (),
+        /,
+        **properties: object,
+    ) -> None:
+        """Fill in the op, leaving out operands that are None and properties that are None or False.
+
+        This skips IRDL's constructor, which takes twice as long. A kernel has thousands of ops.
+        """
+        Operation.__init__(
+            self,
+            operands=[operand for operand in operands if operand is not None],
+            result_types=result_types,
+            regions=regions,
+            properties={
+                name: to_attr(value)
+                for name, value in properties.items()
+                if value is not None and value is not False
+            },
+        )
+
+    def verify(self, verify_nested_ops: bool = True) -> None:
+        for name in self.attributes:
+            if "." not in name:  # As in MLIR, a name with a dialect's prefix is a free annotation.
+                known = ", ".join(sorted(self.get_irdl_definition().properties)) or "none"
+                raise VerifyException(f"has no attribute '{name}'; it takes {known}")
+        super().verify(verify_nested_ops)
+
+
+OpT = TypeVar("OpT", bound=TypedOp)
+
+
+def define_op(op_type: type[OpT]) -> type[OpT]:
+    """Define an op as `irdl_op_definition` does, with the plain properties of this module."""
+    plain = {
+        name: field
+        for base in reversed(op_type.mro())
+        for name, field in vars(base).items()
+        if isinstance(field, _PlainProperty)
+    }
+    for name, field in plain.items():
+        setattr(op_type, name, field.definition)
+    irdl_op_definition(op_type)
+    for name, field in plain.items():
+        setattr(op_type, name, _make_accessor(name, field.when_absent))
+    return op_type
+
+
+def _make_accessor(name: str, when_absent: object) -> property:
+    def read(op: Operation) -> object:
+        attribute = op.properties.get(name)
+        return when_absent if attribute is None else attr_value(attribute)
+
+    def write(op: Operation, value: object) -> None:
+        op.properties[name] = to_attr(value)
+
+    return property(read, write)
+
+
+def require(condition: object, message: str) -> None:
+    """Fail an op's verification unless the condition holds. The message follows the op's name."""
+    if not condition:
+        raise VerifyException(message)
+
+
+def require_range(name: str, value: int, low: int, high: int, multiple_of: int = 1) -> None:
+    """Fail an op's verification unless `low <= value <= high`, in steps of `multiple_of`."""
+    if not low <= value <= high or value % multiple_of:
+        kind = f"a multiple of {multiple_of} " if multiple_of > 1 else ""
+        raise VerifyException(f"has {name} = {value}, which must be {kind}from {low} to {high}")

@@ -1,0 +1,180 @@
+"""The part of the builder that places ops: scopes, constants, arithmetic, arguments and scratch."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, TypeVar, cast
+
+from xdsl.ir import Block, Operation, SSAValue
+from xdsl.rewriter import Rewriter
+from xdsl.traits import NoMemoryEffect
+
+from mixr.algebra.index import Var, num_points
+from mixr.dialects import arithmetic, simt
+from mixr.dialects.syntax import buffer_type, dtype_of, value_type
+from mixr.dtypes import DType, i1, i32, i64
+from mixr.schedules.builder.axes import Axes, sort_axes
+from mixr.schedules.builder.rounding import round_up
+from mixr.schedules.builder.value import Value
+from mixr.support.errors import Error
+
+if TYPE_CHECKING:
+    from mixr.schedules.builder import Builder
+
+T = TypeVar("T")
+OpT = TypeVar("OpT", bound=Operation)
+
+
+class CoreBuilder:
+    """Appends ops to a block, and reuses an equal value that is still in scope."""
+
+    def __init__(self) -> None:
+        self.entry = self.block = Block()
+        self.arguments: dict[SSAValue, SSAValue] = {}
+        """The kernel's parameters, by the host value that each is bound to."""
+        self.scratch_bytes = 0
+        self._scopes: list[dict[Hashable, Any]] = [{}]
+        self._last_hoisted: Operation | None = None
+
+    def wrap(self, ssa: SSAValue, axes: Axes = ()) -> Value:
+        return Value(cast("Builder", self), ssa, axes)
+
+    def emit(self, op: OpT) -> OpT:
+        self.block.add_op(op)
+        return op
+
+    def emit_value(self, op: Operation, axes: Axes = ()) -> Value:
+        """Emit an op with one result, and return that as an array over `axes`."""
+        return self.wrap(self.emit(op).results[0], axes)
+
+    def memoize(self, key: Hashable, make: Callable[[], T]) -> T:
+        """Return what `make` gave before for this key if that is still in scope, or else call it."""
+        for scope in reversed(self._scopes):
+            if key in scope:
+                return scope[key]
+        made = self._scopes[-1][key] = make()
+        return made
+
+    def emit_once(self, key: Hashable, make: Callable[[], Operation], axes: Axes = ()) -> Value:
+        """Emit a pure op, unless one with this key is in scope."""
+        return self.wrap(self.memoize(key, lambda: self.emit(make()).results[0]), axes)
+
+    def _hoist(self, key: Hashable, make: Callable[[], Operation]) -> SSAValue:
+        """Place an op with no operands at the top of the kernel, unless one has this key."""
+        if key not in self._scopes[0]:
+            op, last = make(), self._last_hoisted
+            if last:
+                self.entry.insert_op_after(op, last)
+            elif first := self.entry.first_op:
+                self.entry.insert_op_before(op, first)
+            else:
+                self.entry.add_op(op)
+            self._last_hoisted, self._scopes[0][key] = op, op.results[0]
+        return self._scopes[0][key]
+
+    @contextmanager
+    def _inside(self, block: Block) -> Iterator[None]:
+        outer, self.block = self.block, block
+        self._scopes.append({})
+        yield
+        self._scopes.pop()
+        self.block = outer
+
+    def erase_dead_ops(self) -> None:
+        """Erase the loads and the ops without effects whose results nothing uses."""
+        for op in list(self.entry.walk(reverse=True)):
+            is_unused = op.results and all(result.first_use is None for result in op.results)
+            if is_unused and (op.has_trait(NoMemoryEffect) or isinstance(op, simt.LoadOp)):
+                Rewriter.erase_op(op)
+
+    # ---- Values
+
+    def constant(self, dtype: DType, value: float, axes: Iterable[Var] = ()) -> Value:
+        value = float(value) if dtype.is_float else int(value)
+        require_room(dtype, value)
+        ssa = self._hoist((dtype, repr(value)), lambda: arithmetic.constant(dtype, value))
+        return self.wrap(ssa).broadcast(axes)
+
+    def constant_array(self, dtype: DType, values: Sequence[float], axes: Axes) -> Value:
+        """Return the array over `axes` with these elements."""
+        if len(values) == 1:
+            return self.constant(dtype, values[0])
+        key = dtype, *map(repr, values)  # As numbers, 0.0 and -0.0 would be one key.
+        return self.wrap(self._hoist(key, lambda: arithmetic.dense_constant(dtype, values)), axes)
+
+    def apply(
+        self, name: str, *operands: Value | float, dtype: DType | None = None, flag: str = ""
+    ) -> Value:
+        """Emit an `arith` or `math` op. Plain numbers take the type of the last value among them."""
+        given = [v for v in operands if isinstance(v, Value)]
+        like, axes = given[-1].dtype, sort_axes(axis for v in given for axis in v.axes)
+        values = (v if isinstance(v, Value) else self.constant(like, v) for v in operands)
+        args = tuple(value.broadcast(axes).ssa for value in values)
+        result = value_type(i1 if name.startswith("arith.cmp") else dtype or like, num_points(axes))
+        key = name, args, result, flag
+        return self.emit_once(key, lambda: arithmetic.create(name, args, result, flag), axes)
+
+    def concat(
+        self, parts: Sequence[Value], axes: Axes, elements: Sequence[int] | None = None
+    ) -> Value:
+        """Lay the parts end to end as an array over `axes`, or take the given elements of that."""
+        mask = range(num_points(axes)) if elements is None else elements
+        ops, result = arithmetic.shuffle_all([part.ssa for part in parts], mask)
+        self.block.add_ops(ops)
+        return self.wrap(result, axes)
+
+    # ---- Memory
+
+    def argument(self, host_value: SSAValue) -> SSAValue:
+        """Return the kernel's parameter that the launch binds to this buffer or tensor map."""
+        if host_value not in self.arguments:
+            self.arguments[host_value] = self.entry.insert_arg(host_value.type, len(self.arguments))
+        return self.arguments[host_value]
+
+    def allocate_scratch(self, dtype: DType, count: int, alignment: int = 64) -> SSAValue:
+        """Reserve a buffer in the block's scratch, which is shared memory on a GPU."""
+        offset = round_up(self.scratch_bytes, alignment)
+        self.scratch_bytes = offset + count * dtype.bytes
+        type = buffer_type(dtype, count)
+        return self._hoist(("scratch", offset), lambda: simt.ScratchOp(type, offset))
+
+    def alias_scratch(self, dtype: DType, count: int, offset: int) -> SSAValue:
+        """Return a buffer over scratch that is already reserved, from byte `offset` on."""
+        return self.emit(simt.ScratchOp(buffer_type(dtype, count), offset)).result
+
+    def load(
+        self,
+        buffer: SSAValue,
+        index: Value,
+        offsets: Sequence[int],
+        axes: Axes,
+        mask: Value | None = None,
+    ) -> Value:
+        """Load an array over `axes`, as one run for each offset. `common.access` finds the runs."""
+        type = value_type(dtype_of(buffer.type), num_points(axes))
+        return self.emit_value(simt.LoadOp(buffer, index.ssa, ssa_of(mask), offsets, type), axes)
+
+    def store(
+        self,
+        value: Value,
+        buffer: SSAValue,
+        index: Value,
+        offsets: Sequence[int],
+        mask: Value | None = None,
+    ) -> None:
+        self.emit(simt.StoreOp(value.ssa, buffer, index.ssa, ssa_of(mask), offsets))
+
+
+def ssa_of(value: Value | None) -> SSAValue | None:
+    return None if value is None else value.ssa
+
+
+def require_room(dtype: DType, *numbers: float) -> None:
+    """Refuse a kernel whose indices would wrap."""
+    if dtype not in (i32, i64):
+        return
+    low, high = dtype.limits
+    for number in numbers:
+        if not low <= number <= high:
+            raise Error(f"this kernel is too large: it would count to {number} in {dtype}")

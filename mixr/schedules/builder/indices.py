@@ -1,0 +1,122 @@
+"""The part of the builder that turns index expressions into integer arithmetic.
+
+An index's range decides its type, so only a kernel that needs i64 pays for it. Where a schedule
+names a type itself, a number that does not fit is an error, and never wraps.
+"""
+
+import itertools
+import operator
+from functools import reduce
+from typing import NamedTuple
+
+from xdsl.ir import SSAValue
+
+from mixr.algebra.index import ZERO, Atom, Expr, Predicate, Quotient, Var
+from mixr.dtypes import DType, i1, i32, i64
+from mixr.schedules.builder.axes import Axes, enumerate_coordinates, sort_axes, split_static
+from mixr.schedules.builder.core import CoreBuilder, require_room
+from mixr.schedules.builder.value import Value
+
+Index = Value | Expr | int
+"""What a method takes where its op has an i32 operand."""
+
+
+class Address(NamedTuple):
+    """An element of a buffer."""
+
+    buffer: SSAValue
+    element: Index
+
+
+class IndexBuilder(CoreBuilder):
+    def __init__(self, index_type: DType = i32):
+        super().__init__()
+        self.index_type = index_type
+        """The type of the indices that need no wider one."""
+        self._values_of: dict[Var, Value] = {}
+        self._numbers = itertools.count()
+
+    def bind_variable(self, value: Value, extent: int) -> Expr:
+        """Let index expressions use a value that is known to be in [0, extent)."""
+        require_room(value.dtype, extent - 1)
+
+        def bind() -> Expr:
+            var = Var(f"v{next(self._numbers)}", extent)
+            self._values_of[var] = value
+            return var.expr
+
+        return self.memoize(("variable", value.ssa, value.axes, extent), bind)
+
+    def axes_of(self, expr: Expr) -> Axes:
+        """Return the register axes along which an expression can vary."""
+        return sort_axes(
+            axis
+            for var in expr.vars
+            for axis in (self._values_of[var].axes if var in self._values_of else [var])
+        )
+
+    def type_for(self, *indices: Expr | int) -> DType:
+        """Return the type in which all of these can be computed."""
+        return i64 if any(_is_wide(ZERO + each) for each in indices) else self.index_type
+
+    def index(self, expr: Expr, dtype: DType | None = None) -> Value:
+        """Compute an index expression: in `dtype`, or else in a type that holds it."""
+        require_room(dtype := dtype or self.type_for(expr), *expr.bounds)
+        return self.truncate_index(expr, dtype)
+
+    def truncate_index(self, expr: Expr, dtype: DType) -> Value:
+        """Compute an index expression as `index` does, but let it wrap in `dtype`."""
+        wide = dtype if dtype in (i32, i64) else self.index_type
+        if _is_wide(expr):
+            wide = i64
+        return self.memoize(("index", expr, wide), lambda: self._sum_terms(expr, wide)).to(dtype)
+
+    def test_predicate(self, predicate: Predicate) -> Value:
+        """Compute whether all the range checks hold."""
+        tests: list[Value] = []
+        for check in predicate:
+            dtype = None
+            if check.limit >= 2**31:
+                dtype = i64
+            elif max(map(abs, check.index.bounds)) < 2**31 and self.axes_of(check.index):
+                dtype = i32  # A vector of narrow lanes takes fewer registers.
+            # A negative index is a large unsigned one.
+            index = self.index(check.index, dtype)
+            tests.append(self.apply("arith.cmpi", index, check.limit, flag="ult"))
+        return reduce(operator.and_, tests) if tests else self.constant(i1, 1)
+
+    def _operand(self, index: Index) -> SSAValue:
+        return (index if isinstance(index, Value) else self.index(ZERO + index, i32)).ssa
+
+    def _operands(self, address: Address) -> tuple[SSAValue, SSAValue]:
+        return address.buffer, self._operand(address.element)
+
+    def _sum_terms(self, expr: Expr, dtype: DType) -> Value:
+        static, dynamic = split_static(expr)
+        parts = [self._compute_atom(atom).to(dtype) for atom, _ in dynamic.terms]
+        parts = [part if k == 1 else part * k for part, (_, k) in zip(parts, dynamic.terms)]
+        parts.sort(key=lambda part: len(part.axes))
+        if axes := sort_axes(static.vars):
+            values = static.evaluate(enumerate_coordinates(axes)).tolist()
+            parts.append(self.constant_array(dtype, values, axes))
+        elif static.constant or not parts:
+            parts.append(self.constant(dtype, static.constant))
+        return reduce(operator.add, parts)
+
+    def _compute_atom(self, atom: Atom) -> Value:
+        if isinstance(atom, Var):
+            return self._values_of[atom]
+        # The dividend is shifted to be non-negative, since hardware division rounds toward zero.
+        shift = max(0, -(atom.of.bounds[0] // atom.by))
+        dividend = self.index(atom.of + shift * atom.by)
+        if not isinstance(atom, Quotient):
+            return self.apply("arith.remui", dividend, atom.by)
+        quotient = self.apply("arith.divui", dividend, atom.by)
+        return quotient - shift if shift else quotient
+
+
+def _is_wide(expr: Expr) -> bool:
+    """Return whether a sum of some of the expression's terms can be beyond i32."""
+    return (
+        abs(expr.constant) + sum(abs(k) * max(map(abs, a.bounds)) for a, k in expr.terms) >= 2**31
+    )
