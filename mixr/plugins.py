@@ -295,6 +295,25 @@ def active_plugins() -> tuple[Plugin, ...]:
     return (*_files, *(installed_packages() if has_scanned else ()))
 
 
+def fingerprint_packages() -> dict[str, str]:
+    """Return the version and source digest of each installed plug-in, by its name."""
+    return {each.name: f"{each.version} ({each.digest[:12]})" for each in installed_packages()}
+
+
+def refuse_other_versions(expected: Mapping[str, str]) -> None:
+    """Refuse a job from a machine that has another version of a plug-in that is installed here."""
+    for name, theirs in expected.items():
+        if (ours := fingerprint_packages().get(name, theirs)) != theirs:
+            raise Error(f"the plug-in {name} is {theirs} here, but {ours} on the worker")
+
+
+def list_sources(path: Path) -> dict[str, Path]:
+    """Return the files of a loaded plug-in, by their names in its folder."""
+    file = path.resolve()
+    neighbours = (each for plugin in _files if plugin.sources[0] == file for each in plugin.sources)
+    return {each.relative_to(file.parent).as_posix(): each for each in neighbours}
+
+
 def find_pass(name: str) -> type[ModulePass] | None:
     return _find(f"the pass '{name}'", lambda plugin: plugin.passes.get(name))
 

@@ -19,6 +19,8 @@ import numpy as np
 
 from mixr.tools.process import STOPS
 
+MODULES = {"mixr": "cli.main", "mixr-translate": "cli.translate"}
+
 
 @dataclass(frozen=True)
 class Outcome:
@@ -30,7 +32,7 @@ class Outcome:
 def run(line, text=""):
     """One command line, with `text` on its standard input."""
     name, *arguments = shlex.split(line)
-    module = "cli.main" if name == "mixr" else f"rocmlir.{name.removeprefix('mixr-')}"
+    module = MODULES.get(name, f"rocmlir.{name.removeprefix('mixr-')}")
     tool = importlib.import_module(f"mixr.tools.{module}")
     stdin = io.TextIOWrapper(io.BytesIO(text.encode()))
     out, err = (

@@ -1,1 +1,1 @@
-"""The compiler's driver: from a source to a program, by way of the cache."""
+"""The compiler's driver takes a source to a program, by way of the cache."""

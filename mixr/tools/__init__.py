@@ -1,1 +1,1 @@
-"""The commands. Each is a thin layer over the library."""
+"""Each command is a thin layer over the library."""

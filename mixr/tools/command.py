@@ -47,6 +47,10 @@ class Flags(argparse.ArgumentParser):
         self.valued.update(names.split())
         self.add_argument(*(f"--{name}" for name in names.split()), help=help, **options)
 
+    def repeatable(self, names: str, help: str, **options: Any) -> None:
+        """Add a flag whose values collect in a list."""
+        self.value(names, help, action="append", default=[], **options)
+
     def switch(self, names: str, help: str, **options: Any) -> None:
         self.switches.update(names.split())
         spellings = (f"--{name}" for name in names.split())
@@ -69,13 +73,8 @@ class Flags(argparse.ArgumentParser):
 
     def plugins(self) -> None:
         """Add --load. `parse` loads the files, since they may add flags."""
-        self.value(
-            "load",
-            "register the passes and dialects that this Python file defines (repeatable)",
-            action="append",
-            default=[],
-            metavar="FILE.py",
-        )
+        help = "register the passes and dialects that this Python file defines (repeatable)"
+        self.repeatable("load", help, metavar="FILE.py")
 
     def files(self, default_input: str | None = "-") -> None:
         self.add_argument(
@@ -190,7 +189,7 @@ def command(name: str) -> Callable[[Callable[[list[str]], int]], Callable[..., i
             except BrokenPipeError:
                 raise
             except Exception as error:
-                report(name, as_error(error))
+                print_error(name, as_error(error))
             return 1
 
         return main
@@ -212,11 +211,14 @@ def as_error(error: Exception) -> Error:
     return Error(f"{type(error).__name__}: {str(error)[:200]} ({hint})")
 
 
-def report(name: str, error: Error) -> None:
-    print(
-        escape_unprintable(str(error) if error.location else f"{name}: error: {error}"),
-        file=sys.stderr,
-    )
+def print_error(command_name: str, error: Error) -> None:
+    message = str(error) if error.location else f"{command_name}: error: {error}"
+    print(escape_unprintable(message), file=sys.stderr)
+
+
+def format_count(count: int, noun: str) -> str:
+    """Return a count and its noun, as in '1 kernel' or '2 kernels'."""
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
 
 
 def write_output(path: str, data: str | bytes) -> None:

@@ -1,4 +1,4 @@
-"""Each command as a process: however it is stopped, it ends with one line and a status.
+"""Run a command as a process. However it is stopped, it ends with one line and a status.
 
 Nothing slow is imported here, so that this holds while the rest is still loading.
 """
@@ -16,7 +16,7 @@ from contextlib import suppress
 from functools import partial
 
 GRACE_SECONDS = 2
-"""For cleaning up after a signal. Every file is whole at every moment, so leaving loses nothing."""
+"""A command has this long to clean up after a signal. Leaving sooner loses no file."""
 STOPS = {signal.SIGINT: "interrupted", signal.SIGTERM: "terminated"}
 if sys.platform != "win32":
     STOPS[signal.SIGHUP] = "hung up"
@@ -24,7 +24,7 @@ CLOSED_PIPE = 141
 
 
 class _Ending:
-    """The first cause is the one to tell."""
+    """An ending reports why the process stops. Only the first cause is told."""
 
     def __init__(self, name: str):
         self.name, self.status, self._told = name, 0, threading.Lock()
@@ -37,7 +37,7 @@ class _Ending:
         return self.status
 
     def watch_signals(self) -> None:
-        """Python handles a signal only between native calls, and a kernel may run for hours."""
+        """Stop on a signal, even inside a kernel, where Python would not handle it."""
 
         def stop(number: int, _: object) -> None:
             if not self.status:
@@ -45,23 +45,27 @@ class _Ending:
                 raise KeyboardInterrupt
 
         def watch() -> None:
-            while (number := hearing.recv(1)[0]) not in STOPS:
+            while (number := receiver.recv(1)[0]) not in STOPS:
                 pass
             time.sleep(GRACE_SECONDS)
             os._exit(self.tell(STOPS[signal.Signals(number)], 128 + number))
 
-        hearing, self._ringing = socket.socketpair()
-        self._ringing.setblocking(False)
-        signal.set_wakeup_fd(self._ringing.fileno())
+        def report_unraisable(error: "sys.UnraisableHookArgs") -> None:
+            if not self.status:
+                sys.__unraisablehook__(error)
+
+        receiver, self._sender = socket.socketpair()
+        self._sender.setblocking(False)
+        signal.set_wakeup_fd(self._sender.fileno())
         for number in STOPS:
             if signal.getsignal(number) is not signal.SIG_IGN:
                 signal.signal(number, stop)
-        sys.unraisablehook = lambda fault: self.status or sys.__unraisablehook__(fault)
+        sys.unraisablehook = report_unraisable
         threading.Thread(target=watch, daemon=True).start()
 
 
 def _fit_address_space() -> None:
-    """Under `ulimit -v`. Each thread of NumPy's BLAS reserves about 100 MB, and it exits if one cannot."""
+    """Limit BLAS threads under `ulimit -v`. Each reserves about 100 MB, or the process exits."""
     with suppress(ImportError):
         import resource
 
@@ -70,14 +74,14 @@ def _fit_address_space() -> None:
 
 
 def _drop_output() -> None:
-    """Else Python tries to flush it again as it exits."""
+    """Discard standard output, or Python would try to flush it again as it exits."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
 
 
 def _run(name: str, module: str) -> int:
     ending = _Ending(name)
     try:
-        if sys.stderr is None:  # Else `print` would send notes to standard output.
+        if sys.stderr is None:  # Otherwise `print` would send notes to standard output.
             os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
             sys.stderr = open(2, "w")  # noqa: SIM115
         ending.watch_signals()
@@ -97,21 +101,22 @@ def _run(name: str, module: str) -> int:
         except OSError:
             if not status:
                 raise
-            _drop_output()  # The command has met this fault already, and said so.
+            _drop_output()  # The command has met this error already, and said so.
         return ending.status or status
-    except BaseException as fault:
-        if isinstance(fault, BrokenPipeError):
+    except BaseException as error:
+        if isinstance(error, BrokenPipeError):
             ending.tell("error: the pipe was closed before all of the output was read", CLOSED_PIPE)
-        elif isinstance(fault, OSError | ImportError | MemoryError):
-            ending.tell(f"error: {' '.join(str(fault).split())[-300:] or 'out of memory'}", 1)
+        elif isinstance(error, OSError | ImportError | MemoryError):
+            ending.tell(f"error: {' '.join(str(error).split())[-300:] or 'out of memory'}", 1)
         elif not ending.status:  # After a signal, an import may raise anything.
             raise
-        if isinstance(fault, OSError):
+        if isinstance(error, OSError):
             _drop_output()
         return ending.status
 
 
 main = partial(_run, "mixr", "cli.main")
+translate = partial(_run, "mixr-translate", "cli.translate")
 opt, gen, driver, runner = (
     partial(_run, f"mixr-{tool}", f"rocmlir.{tool}") for tool in ("opt", "gen", "driver", "runner")
 )

@@ -1,4 +1,4 @@
-"""What the commands that run kernels share."""
+"""The commands that run kernels use the simulator for a chip that is absent, and say so."""
 
 from functools import cache
 
@@ -13,13 +13,13 @@ from mixr.runtime.program import Program
 from mixr.support.errors import note
 
 
-def program_for(function: FuncOp, target_name: str, simulate: bool = False) -> Program:
+def compile_for_running(function: FuncOp, target_name: str, simulate: bool = False) -> Program:
     target = resolve_target(target_name, location_of(function))
     return compile_function(function, target, needs_simulator(target, simulate))
 
 
 def needs_simulator(target: targets.Target, asked: bool) -> bool:
-    """A named chip that is absent runs in the simulator, with a notice."""
+    """Return whether to simulate. A named chip that is absent is simulated, with a notice."""
     if asked or not needs_simulation(target):
         return asked
     if isinstance(target, targets.Cpu):

@@ -24,7 +24,7 @@ from mixr.distributed import dispatch
 from mixr.distributed.fleet import Job, WorkerNode
 from mixr.distributed.machine import ComputeDevice, MachineInfo
 from mixr.dtypes import f32
-from mixr.tools.cli.paths import files_in
+from mixr.tools.cli.paths import list_files
 
 pytestmark = pytest.mark.skipif(
     sys.platform != "linux", reason="needs process groups and HIP's stand-in"
@@ -121,7 +121,7 @@ def test_a_folder_is_followed_through_links_but_not_into_pipes():
     Path("all/linked").symlink_to("../other")
     Path("all/deep/loop").symlink_to("..")
     os.mkfifo("all/pipe.mlir")
-    assert files_in(["all"]) == ["all/linked/a.mlir"]
+    assert list_files(["all"]) == ["all/linked/a.mlir"]
 
 
 @pytest.mark.parametrize(

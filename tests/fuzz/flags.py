@@ -49,8 +49,8 @@ LEFT_OUT = {"scheduler", "help", "version", "html"}
 @cache
 def commands():
     tools = {f"mixr-{tool.__name__.split('.')[-1]}": tool for tool in (opt, gen, driver, runner)}
-    found = {name: tool._flags() for name, tool in tools.items()}
-    return found | {f"mixr {action}": options.flags(action) for action in options.ACTIONS}
+    found = {name: tool._build_flags() for name, tool in tools.items()}
+    return found | {f"mixr {action}": options.build_flags(action) for action in options.ACTIONS}
 
 
 @cache

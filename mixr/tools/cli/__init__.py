@@ -1,1 +1,1 @@
-"""The `mixr` command."""
+"""This package holds the commands `mixr` and `mixr-translate`."""

@@ -1,4 +1,4 @@
-"""What each action of `mixr` does with one file."""
+"""Each action of `mixr` is a function from one compiled task to its report."""
 
 from argparse import Namespace
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -15,7 +15,8 @@ from mixr.runtime.gpu import find_card
 from mixr.runtime.program import device_of, executable_of
 from mixr.support.errors import Error, escape_unprintable
 from mixr.tools.cli.array_files import write_outputs
-from mixr.tools.cli.tasks import Task, tasks
+from mixr.tools.cli.tasks import Task, compile_tasks
+from mixr.tools.command import format_count
 from mixr.verification.outcomes import PASS, find_worst
 
 if TYPE_CHECKING:
@@ -23,16 +24,18 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Report:
+class ActionReport:
     details: dict[str, Any]
-    """What `--json` prints. It is whole only once the lines have been taken."""
+    """`--json` prints this. It is complete only once all the lines have been taken."""
     lines: Iterable[str]
-    checked: "Findings | None" = None
+    findings: "Findings | None" = None
 
 
-def _run(task: Task, given: Namespace) -> Report:
+def _run(task: Task, given: Namespace) -> ActionReport:
     task.subject.require_memory(checked=False)
-    outputs = dict(zip(task.program.output_names, task.program(*task.inputs(given, tried=True)[0])))
+    outputs = dict(
+        zip(task.program.output_names, task.program(*task.make_inputs(given, tried=True)[0]))
+    )
     if given.outputs:
         write_outputs(given.outputs, outputs)
     entries, lines = [], []
@@ -42,35 +45,37 @@ def _run(task: Task, given: Namespace) -> Report:
         entries.append(
             {"name": name, "dtype": array.dtype.name, "shape": array.shape, "first": first}
         )
-        listed = ", ".join(f"{value:g}" for value in first) + ", ..." * (array.size > len(first))
+        listed = ", ".join(f"{value:g}" for value in first)
+        if array.size > len(first):
+            listed += ", ..."
         lines.append(f"{name}: {arrays.describe(array.shape, array.dtype)}: [{listed}]")
-    return Report({"outputs": entries}, lines)
+    return ActionReport({"outputs": entries}, lines)
 
 
-def _verify(task: Task, given: Namespace) -> Report:
+def _verify(task: Task, given: Namespace) -> ActionReport:
     from mixr.tools.cli import verify
 
     report, details, lines = verify.verify(task, given)
-    return Report(details, lines, report)
+    return ActionReport(details, lines, report)
 
 
-def _explain(task: Task, given: Namespace) -> Report:
+def _explain(task: Task, given: Namespace) -> ActionReport:
     from mixr.tools.cli import explain
 
     details = explain.explain(task.subject)
     on_gpu = isinstance(task.subject.target, targets.Gpu)
-    return Report(details, explain.lines(details, on_gpu, given.ir))
+    return ActionReport(details, explain.format_lines(details, on_gpu, given.ir))
 
 
-def _perf(task: Task, given: Namespace) -> Report:
+def _perf(task: Task, given: Namespace) -> ActionReport:
     from mixr.tools.cli import perf
 
     task.subject.require_memory(checked=False)
-    report = perf.measure(task.program, task.inputs(given)[0], given.repeats)
-    return Report(report, perf.table(report))
+    report = perf.measure(task.program, task.make_inputs(given)[0], given.repeats)
+    return ActionReport(report, perf.format_table(report))
 
 
-def _tune(task: Task, given: Namespace) -> Report:
+def _tune(task: Task, given: Namespace) -> ActionReport:
     from mixr.tools.cli import tune
 
     entries: list[dict[str, Any]] = []
@@ -78,21 +83,21 @@ def _tune(task: Task, given: Namespace) -> Report:
     if isinstance(target, targets.Gpu) and find_card(target) is None:
         raise Error(f"tuning times kernels, and there is no {target.name} GPU here", given.file)
 
-    def lines() -> Iterator[str]:
+    def search() -> Iterator[str]:
         for entry in tune.tune(task, given):
             entries.append(entry)
-            yield from tune.lines(entry)
+            yield from tune.format_lines(entry)
 
-    return Report({"kernels": entries}, lines())
+    return ActionReport({"kernels": entries}, search())
 
 
-def _compile(task: Task, given: Namespace) -> Report:
+def _compile(task: Task, given: Namespace) -> ActionReport:
     path = given.output or f"{Path(given.file).stem if given.file != '-' else 'program'}.mixr"
     task.program.save(path)
-    return Report({"saved": path}, [f"saved as {path}"])
+    return ActionReport({"saved": path}, [f"saved as {path}"])
 
 
-ACTIONS: dict[str, Callable[[Task, Namespace], Report]] = {
+ACTIONS: dict[str, Callable[[Task, Namespace], ActionReport]] = {
     "run": _run,
     "verify": _verify,
     "explain": _explain,
@@ -104,7 +109,7 @@ ACTIONS: dict[str, Callable[[Task, Namespace], Report]] = {
 
 @dataclass
 class FileReport:
-    """Of one file: an entry for each function, and with `--html` a part of the page."""
+    """A file's report has an entry for each function, and with `--html` a section of the page."""
 
     functions: list[dict[str, Any]] = field(default_factory=list)
     sections: list[str] = field(default_factory=list)
@@ -117,17 +122,18 @@ class FileReport:
     def passed(self) -> bool:
         return self.verdict == PASS
 
-    def work(self, given: Namespace, show: Callable[[str], None]) -> None:
+    def run_action(self, given: Namespace, show: Callable[[str], None]) -> None:
         action, runs = given.action, given.action not in ("compile", "explain")
-        for task in tasks(
-            given, action in ("verify", "explain", "tune"), runs and action != "tune"
-        ):
+        every_function = action in ("verify", "explain", "tune")
+        for task in compile_tasks(given, every_function, runs and action != "tune"):
             program, count, lines = task.program, len(task.program.kernels), []
             report = ACTIONS[action](task, given)
             name = functions.name_of(task.subject.function).removesuffix("_reference")
             device = device_of(program).name if runs else None
-            heading = f"@{name}: {count} kernel{'s' * (count != 1)} for {program.target}"
-            show(heading := heading + f", on {device}" * runs)
+            heading = f"@{name}: {format_count(count, 'kernel')} for {program.target}"
+            if runs:
+                heading += f", on {device}"
+            show(heading)
             for line in report.lines:
                 lines.append(escape_unprintable(line))
                 show(f"  {line}")
@@ -136,11 +142,13 @@ class FileReport:
             if given.html:
                 from mixr.tools import report as page
 
-                section = page.section(heading, task.subject, report.details, lines, report.checked)
+                section = page.render_section(
+                    heading, task.subject, report.details, lines, report.findings
+                )
                 self.sections.append(section)
 
-    def add(self, entries: Sequence[dict[str, Any]], sections: Sequence[str]) -> None:
-        """Another job's. Each job that shares in a tuning has every function, and some kernels."""
+    def merge(self, entries: Sequence[dict[str, Any]], sections: Sequence[str]) -> None:
+        """Add another job's report. Each job of a shared tuning has every function, and some kernels."""
         for ours, theirs in zip(self.functions, entries):
             ours["kernels"] = sorted(ours["kernels"] + theirs["kernels"], key=lambda k: k["number"])
         self.functions += entries[len(self.functions) :]

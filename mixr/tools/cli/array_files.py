@@ -1,4 +1,4 @@
-"""Arrays in `.npy` and `.npz` files, and in ONNX's `test_data_set` folders."""
+"""Read and write arrays in `.npy` and `.npz` files, and in ONNX's `test_data_set` folders."""
 
 import os
 import re
@@ -15,18 +15,18 @@ from mixr.runtime.arrays import Array
 from mixr.support import files, memory
 from mixr.support.errors import Error, note
 
-Sourced = dict[str, tuple[Array, str]]
-"""Arrays by name, each with the file that it came from."""
+SourcedArrays = dict[str, tuple[Array, str]]
+"""This maps a name to an array and the file that it came from."""
 
 
-def read_arrays(paths: Sequence[str], dtypes: Mapping[str, DType], role: str) -> Sourced:
-    """`role` is `input` or `output`. Named arrays bind by name; others, and arr_N, by position."""
-    names, found = list(dtypes), Sourced()
+def read_arrays(paths: Sequence[str], dtypes: Mapping[str, DType], role: str) -> SourcedArrays:
+    """Read inputs or outputs, as `role` says. Named arrays bind by name, and others by position."""
+    names, found = list(dtypes), SourcedArrays()
     aliases = {f"{prefix}{i}": name for i, name in enumerate(names) for prefix in ("arr_", "arg")}
     for path in paths:
-        for key, array in (
-            _folder(Path(path), role) if Path(path).is_dir() else _numpy(path, len(found))
-        ).items():
+        is_folder = Path(path).is_dir()
+        read = _read_folder(Path(path), role) if is_folder else _read_numpy(path, len(found))
+        for key, array in read.items():
             if (name := key if key in dtypes else aliases.get(key)) is None:
                 raise Error(
                     f"there is no {role} '{key}'; the {role}s are {', '.join(names) or 'none'}",
@@ -38,7 +38,7 @@ def read_arrays(paths: Sequence[str], dtypes: Mapping[str, DType], role: str) ->
     return found
 
 
-def _numpy(path: str, position: int) -> dict[str, Array]:
+def _read_numpy(path: str, position: int) -> dict[str, Array]:
     try:
         memory.require(os.path.getsize(path), "loading it", path)
         if isinstance(loaded := np.load(path, allow_pickle=False), np.ndarray):
@@ -50,13 +50,13 @@ def _numpy(path: str, position: int) -> dict[str, Array]:
             return {name: loaded[name].view() for name in loaded}
     except Error:
         raise
-    except Exception as fault:  # Damage fails in zipfile, zlib or a header's parser.
-        if isinstance(fault, OSError) and fault.filename:
-            raise Error(f"cannot read this file: {fault.strerror}", path) from None
+    except Exception as error:  # Damage fails in zipfile, zlib or a header's parser.
+        if isinstance(error, OSError) and error.filename:
+            raise Error(f"cannot read this file: {error.strerror}", path) from None
         raise Error("this is not a whole .npy or .npz file of plain arrays", path) from None
 
 
-def _folder(folder: Path, role: str) -> dict[str, Array]:
+def _read_folder(folder: Path, role: str) -> dict[str, Array]:
     from google.protobuf.message import DecodeError
     from onnx import TensorProto, numpy_helper
 
@@ -76,34 +76,37 @@ def _folder(folder: Path, role: str) -> dict[str, Array]:
 
 
 def write_outputs(path: str, outputs: Mapping[str, Array]) -> None:
-    """To an `.npy`, an `.npz`, or else a folder of output_N.pb."""
-    suffix = Path(path).suffix.lower()
-    if suffix == ".npy" and len(outputs) != 1:
+    """Write results to an `.npy`, an `.npz`, or else a folder of output_N.pb."""
+    write = {".npy": _write_npy, ".npz": _write_npz}.get(Path(path).suffix.lower(), _write_folder)
+    write(path, outputs)
+
+
+def _write_npy(path: str, outputs: Mapping[str, Array]) -> None:
+    if len(outputs) != 1:
         raise Error(
             f"an .npy file holds one array, but there are {len(outputs)} results; use .npz", path
         )
-    if suffix in (".npy", ".npz"):
-        with files.write_atomically(path) as stream:
-            if suffix == ".npy":
-                # Given a real file, NumPy writes through C's stdio, and misses a last flush that fails.
-                np.save(
-                    cast(IO[bytes], SimpleNamespace(write=stream.write)),
-                    next(iter(outputs.values())),
-                )
-                return
-            with zipfile.ZipFile(
-                stream, "w"
-            ) as archive:  # np.savez refuses some names, such as 'file'.
-                for name, array in outputs.items():
-                    with archive.open(f"{name}.npy", "w", force_zip64=True) as entry:
-                        np.save(entry, array)
-        return
+    (array,) = outputs.values()
+    with files.write_atomically(path) as stream:
+        # Given a real file, NumPy writes through C's stdio, and misses a last flush that fails.
+        np.save(cast(IO[bytes], SimpleNamespace(write=stream.write)), array)
+
+
+def _write_npz(path: str, outputs: Mapping[str, Array]) -> None:
+    """Write the archive by hand, since np.savez refuses some names, such as 'file'."""
+    with files.write_atomically(path) as stream, zipfile.ZipFile(stream, "w") as archive:
+        for name, array in outputs.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as entry:
+                np.save(entry, array)
+
+
+def _write_folder(path: str, outputs: Mapping[str, Array]) -> None:
     from onnx import numpy_helper
 
     try:
         Path(path).mkdir(exist_ok=True)
-    except OSError as fault:
-        raise Error(f"cannot make this folder: {fault.strerror}", path) from None
+    except OSError as error:
+        raise Error(f"cannot make this folder: {error.strerror}", path) from None
     for i, (name, array) in enumerate(outputs.items()):
         with files.write_atomically(Path(path, f"output_{i}.pb")) as stream:
             stream.write(numpy_helper.from_array(array.copy(), name).SerializeToString())

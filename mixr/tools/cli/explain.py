@@ -1,4 +1,4 @@
-"""What `mixr explain` reports: each kernel's ops, limits and estimate, and the IR after each pass."""
+"""`mixr explain` reports each kernel's ops, limits and estimate, and the IR after each pass."""
 
 import re
 import shutil
@@ -19,6 +19,7 @@ from mixr.dialects import functions
 from mixr.frontend import mlir
 from mixr.runtime.gpu import find_card, needs_simulation
 from mixr.runtime.program import plan_of
+from mixr.tools.command import format_count
 from mixr.transforms import pipelines
 from mixr.transforms.fuse.report import Account
 from mixr.transforms.graph.calls import isolated
@@ -32,10 +33,14 @@ SHOWN_LINES = 24
 def explain(subject: ProgramUnderTest) -> dict[str, Any]:
     account = Account(subject.function)
     kept = list_kept(subject.function)
-    return {"kernels": kernels(subject, account), "kept": kept, "stages": stages(subject)}
+    return {
+        "kernels": describe_kernels(subject, account),
+        "kept": kept,
+        "stages": print_stages(subject),
+    }
 
 
-def stages(subject: ProgramUnderTest) -> list[dict[str, str]]:
+def print_stages(subject: ProgramUnderTest) -> list[dict[str, str]]:
     module, function = isolated(subject.source)
     if subject.pin:
         function.attributes[functions.PERF_CONFIG] = StringAttr(subject.pin)
@@ -47,13 +52,14 @@ def stages(subject: ProgramUnderTest) -> list[dict[str, str]]:
     return found
 
 
-def kernels(subject: ProgramUnderTest, account: Account) -> list[dict[str, Any]]:
+def describe_kernels(subject: ProgramUnderTest, account: Account) -> list[dict[str, Any]]:
     program, entries = subject.program, []
     is_unmeasured = isinstance(subject.target, targets.Cpu) and needs_simulation(subject.target)
     roof = None if is_unmeasured else ceilings(subject.target)
     groups = account.groups if len(account.groups) == len(program.kernels) else []
     for number, (launch, kernel) in enumerate(zip(plan_of(program).launches, program.kernels)):
-        group, floor = groups[number] if groups else None, roof and roof.floor(launch)
+        group = groups[number] if groups else None
+        seconds, bound = roof.floor(launch) if roof else (None, None)
         entries.append({
             "number": number + 1,
             "name": launch.kernel,
@@ -63,19 +69,19 @@ def kernels(subject: ProgramUnderTest, account: Account) -> list[dict[str, Any]]
             "tiles": {name: int(n) for name, n in re.findall(r"(\w+)=(\d+)", launch.config)},
             "blocks": launch.blocks,
             "threads": launch.threads,
-            "registers": _registers(kernel),
+            "registers": _count_registers(kernel),
             "shared_bytes": launch.scratch_bytes,
             "operations": launch.operations,
             "bytes": launch.bytes,
-            "roofline_microseconds": floor and 1e6 * floor[0],
-            "bound": floor and floor[1],
+            "roofline_microseconds": None if seconds is None else 1e6 * seconds,
+            "bound": bound,
         })  # fmt: skip
     return entries
 
 
 @lru_cache(maxsize=256)
-def _registers(kernel: Kernel) -> int | None:
-    """Of a GPU's thread, or the vector registers that a CPU kernel names."""
+def _count_registers(kernel: Kernel) -> int | None:
+    """Count the registers of a GPU's thread, or the vector registers that a CPU kernel names."""
     target = kernel._target
     if not isinstance(target, targets.Gpu):
         return len(set(re.findall(r"%[xyz]mm(\d+)|\bv(\d+)\.", kernel.assembly)))
@@ -94,9 +100,9 @@ def _registers(kernel: Kernel) -> int | None:
     return next(map(int, re.findall(r"Used (\d+) registers", done.stderr)), None)
 
 
-def resources(kernel: dict[str, Any], on_gpu: bool) -> str:
+def format_resources(kernel: dict[str, Any], on_gpu: bool) -> str:
     size = f"{kernel['shared_bytes'] / 1024:.4g} KiB of"
-    count = f"{kernel['blocks']} {'block' if on_gpu else 'task'}{'s' * (kernel['blocks'] != 1)}"
+    count = format_count(kernel["blocks"], "block" if on_gpu else "task")
     if not on_gpu:
         return f"{count}, {kernel['registers']} vector registers, {size} scratch memory"
     known = kernel["registers"] is not None
@@ -104,21 +110,21 @@ def resources(kernel: dict[str, Any], on_gpu: bool) -> str:
     return f"{count} of {kernel['threads']} threads, {registers}, {size} shared memory"
 
 
-def estimate(kernel: dict[str, Any]) -> str:
+def format_estimate(kernel: dict[str, Any]) -> str:
     work = f"{kernel['operations']:,} operations and {kernel['bytes']:,} bytes"
     if kernel["bound"] is None:
         return f"{work}; a processor's rates are measured, and this one is not here"
     return f"at least {kernel['roofline_microseconds']:.3g} us, bound by {kernel['bound']}: {work}"
 
 
-def lines(report: dict[str, Any], on_gpu: bool, whole: bool) -> Iterator[str]:
+def format_lines(report: dict[str, Any], on_gpu: bool, whole: bool) -> Iterator[str]:
     for kernel in report["kernels"]:
         yield f"kernel {kernel['number']}, {kernel['name']}"
         yield from (f"    {format_op_entry(op)} -> {op['type']}" for op in kernel["ops"])
         yield from (f"  fusion stops, since {stop}" for stop in kernel["stops"])
         yield f"  tiles: {kernel['perf_config']}"
-        yield f"  uses: {resources(kernel, on_gpu)}"
-        yield f"  roofline: {estimate(kernel)}"
+        yield f"  uses: {format_resources(kernel, on_gpu)}"
+        yield f"  roofline: {format_estimate(kernel)}"
     yield from format_kept_lines(report["kept"], most=None)
     for before, stage in zip([None, *report["stages"]], report["stages"]):
         title = f"IR after {stage['pass']}" if before else "IR as it was read"

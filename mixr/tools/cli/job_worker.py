@@ -1,4 +1,4 @@
-"""The process that verifies or tunes one file of many: `python -m mixr.tools.cli.job_worker`."""
+"""This process verifies or tunes one file of many: `python -m mixr.tools.cli.job_worker`."""
 
 import io
 import os
@@ -23,14 +23,15 @@ def answer(options: Message, reads: Message, writes: str | None, tuning: str) ->
     with redirect_stderr(notes := io.StringIO()):
         try:
             with plugins.unload_on_exit(), plugins.report_errors():
+                plugins.refuse_other_versions(given.packages)
                 for path in given.load:
                     load_plugin(path)
-                report.work(given, lines.append)
-        except Exception as fault:
-            error = as_error(fault)
+                report.run_action(given, lines.append)
+        except Exception as caught:
+            error = as_error(caught)
             out_of_memory = isinstance(error, OutOfMemory)
             must_restart = (
-                out_of_memory or isinstance(fault, GpuFault) or not isinstance(fault, Error)
+                out_of_memory or isinstance(caught, GpuFault) or not isinstance(caught, Error)
             )
             reply = {
                 "refusal": [error.message, error.location],

@@ -23,44 +23,44 @@ def main(arguments: list[str]) -> int:
             print(escape_unprintable(line), flush=True)
 
     with records.using(given.tuning):
-        report, sections = _work(given, show)
+        report, sections = _run_action(given, show)
     if given.html:
         from mixr.tools import report as page
 
         title = f"mixr {given.action} {' '.join(given.files)[:200]}"
-        write_output(given.html, page.document(title, sections))
+        write_output(given.html, page.render_document(title, sections))
     if given.json:
-        print(json.dumps(_finite(report), indent=2))
+        print(json.dumps(_spell_non_finite(report), indent=2))
     return EXIT_STATUSES[report.get("verdict", PASS)]
 
 
-def _work(given: Namespace, show: Callable[[str], None]) -> tuple[dict[str, Any], list[str]]:
-    """The report, and the parts of its page."""
+def _run_action(given: Namespace, show: Callable[[str], None]) -> tuple[dict[str, Any], list[str]]:
+    """Return the report for --json, and the sections of the page for --html."""
     from mixr.tools.cli.actions import FileReport  # --help has no need of it.
 
-    # What cannot be used is refused before any work.
+    # Flags that cannot be used are refused before any work.
     tuning = {}
     if given.action == "verify":
         from mixr.tools.cli.verify import refuse_bad_flags
 
         refuse_bad_flags(given)
     elif given.action == "tune":
-        from mixr.tools.cli.tune import tuning_file
+        from mixr.tools.cli.tune import open_tuning_file
 
-        (kept := tuning_file()).check()
+        (kept := open_tuning_file()).check()
         tuning = {"tuning": str(kept.path)}
-    paths.refuse_overwriting(given, given.files)
+    paths.refuse_overwriting_inputs(given, given.files)
 
-    if given.action in options.FOR_MANY and _is_many(given):
-        from mixr.tools.cli import many
+    if given.action in options.BATCH_ACTIONS and _is_batch(given):
+        from mixr.tools.cli import batch
 
-        entries = many.work(given, show)
+        entries = batch.run_batch(given, show)
         worst, listed = find_worst(x.verdict for x in entries), [x.as_dict() for x in entries]
         report = {"passed": worst == PASS, "verdict": worst, **tuning, "files": listed}
-        sections = [section for each in entries for section in each.found.sections]
+        sections = [section for each in entries for section in each.report.sections]
     else:
-        (found := FileReport()).work(Namespace(**vars(given), file=given.files[0]), show)
-        is_judged = given.action in options.FOR_MANY
+        (found := FileReport()).run_action(Namespace(**vars(given), file=given.files[0]), show)
+        is_judged = given.action in options.BATCH_ACTIONS
         verdict = {"passed": found.passed, "verdict": found.verdict} if is_judged else {}
         report = {"file": given.files[0], **verdict, "functions": found.functions}
         report = {**verdict, **tuning, "files": [report]} if tuning else report
@@ -70,8 +70,8 @@ def _work(given: Namespace, show: Callable[[str], None]) -> tuple[dict[str, Any]
     return report, sections
 
 
-def _is_many(given: Namespace) -> bool:
-    """Whether the work is split into jobs. One file's tuning is, if there are several cards."""
+def _is_batch(given: Namespace) -> bool:
+    """Return whether the work is split into jobs. One file's tuning is, if there are several cards."""
     from mixr.runtime.gpu import list_cards
 
     (first, *others), tunes = given.files, given.action == "tune"
@@ -82,10 +82,10 @@ def _is_many(given: Namespace) -> bool:
     return given.target != "cpu" and len(list_cards()) > 1
 
 
-def _finite(value: Any) -> Any:
-    """JSON has no NaN or infinity, so they are strings."""
+def _spell_non_finite(value: Any) -> Any:
+    """Turn each NaN and infinity into a string, since JSON has none."""
     if isinstance(value, dict):
-        return {key: _finite(item) for key, item in value.items()}
+        return {key: _spell_non_finite(item) for key, item in value.items()}
     if isinstance(value, list):
-        return [_finite(item) for item in value]
+        return [_spell_non_finite(item) for item in value]
     return str(value) if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,8 +1,7 @@
-"""The flags of `mixr`."""
+"""This module declares the flags of `mixr`, and those that `mixr-translate` shares with it."""
 
 import os
 from argparse import Namespace, RawDescriptionHelpFormatter
-from typing import Any
 
 from mixr import targets
 from mixr.support.errors import Error
@@ -17,7 +16,8 @@ ACTIONS = {
     "tune": "Search each kernel's schedules, and keep the winners for later compiles.",
     "compile": "Save a program that later runs without compiling.",
 }
-FOR_MANY = "verify", "tune"
+BATCH_ACTIONS = "verify", "tune"
+"""These actions take many files and targets, and give a verdict."""
 
 
 def parse(arguments: list[str]) -> Namespace:
@@ -25,112 +25,53 @@ def parse(arguments: list[str]) -> Namespace:
     top = Flags(
         "mixr",
         "Compile an MLIR file or an ONNX model, and use it.",
-        epilog=f"actions:{listed}",
+        epilog=f"actions:{listed}\n\nmixr-opt runs passes, and mixr-translate prints LLVM IR or assembly.",
         formatter_class=RawDescriptionHelpFormatter,
     )
     top.add_argument("action", choices=list(ACTIONS), help="each has its own --help")
     action = top.parse(arguments[:1]).action
-    given = flags(action).parse(arguments[1:])
+    given = build_flags(action).parse(arguments[1:])
     if given.seed < 0:
         raise Error(f"--seed must not be negative, but is {given.seed}")
-    asked = {name for name in PRECISIONS if getattr(given, name) or name == given.precision}
-    if len(asked) > 1:
-        raise Error(f"give one precision, not {' and '.join(sorted(asked))}")
-    given.precision = next(iter(asked), None)
-    check_request(given.precision, given.keep)
-    if given.tuning and action != "tune" and not os.path.isfile(given.tuning):
-        raise Error("there is no such tuning file", given.tuning)
+    check_compile_flags(given, creates_tuning_file=action == "tune")
     if "-" in (given.output, given.outputs):
         raise Error("a saved program or an array goes in a file, and not to standard output")
     given.targets = (given.target or "auto").split(",")
     return given
 
 
-def flags(action: str) -> Flags:
+def check_compile_flags(given: Namespace, creates_tuning_file: bool = False) -> None:
+    """Refuse flags that disagree, and fold --fp16 and its kin into `given.precision`."""
+    asked = {name for name in PRECISIONS if getattr(given, name) or name == given.precision}
+    if len(asked) > 1:
+        raise Error(f"give one precision, not {' and '.join(sorted(asked))}")
+    given.precision = next(iter(asked), None)
+    check_request(given.precision, given.keep)
+    if given.tuning and not creates_tuning_file and not os.path.isfile(given.tuning):
+        raise Error("there is no such tuning file", given.tuning)
+
+
+def build_flags(action: str) -> Flags:
     flags = Flags(f"mixr {action}", ACTIONS[action])
-    many = action in FOR_MANY
     flags.set_defaults(action=action, share=(0, 1), cores=None, text=None, expected=[])
     flags.set_defaults(**dict.fromkeys(["html", "scheduler", "outputs", "output", "reduce"]))
-    flags.add_argument(
-        "files",
-        nargs="+" if many else 1,
-        metavar="file",
-        help="an .mlir, .onnx or saved .mixr file, or - for MLIR on standard input"
-        + "; or folders of files" * many,
-    )
-    flags.value(
-        "target arch",
-        f"auto (the default), cpu, cuda, hip, or {', '.join([*targets.GPUS, *targets.CPUS])}"
-        + "; or several between commas" * many,
-        dest="target",
-    )
-    flags.plugins()
-    flags.value(
-        "p passes pass-pipeline",
-        "run these passes first, as in 'my-pass,cse'; the reference stays as it was",
-        dest="passes",
-        action="append",
-        default=[],
-    )
-    flags.value("function fut", "the function, where the file has several", dest="function")
-    flags.value(
-        "inputs",
-        "an .npz, .npy files in order, or a test_data_set folder; the rest are random",
-        action="append",
-        default=[],
-    )
-    for value in 0, 1:
-        flags.value(
-            f"fill{value}",
-            f"set this input to all {value}",
-            action="append",
-            default=[],
-            metavar="NAME",
-        )
-    flags.value(
-        "input-dim",
-        "fix a shape, as in x=1x3x224x224",
-        type=parse_input_dim,
-        action="append",
-        default=[],
-    )
-    flags.value("precision", "of f32 dots and convolutions", choices=list(PRECISIONS))
-    for name in PRECISIONS:
-        flags.switch(name, f"the same as --precision {name}")
-    flags.value(
-        "keep", "a node that --precision leaves in f32", action="append", default=[], metavar="NODE"
-    )
-    flags.value("seed", "of the random inputs (default 0)", type=int, default=0)
-    flags.value("perf-config perf_config", "pin a schedule", dest="perf_config", metavar="TEXT")
-    flags.value(
-        "tuning", "the tuning file (default: $MIXR_TUNING, else in the cache)", metavar="FILE"
-    )
+    files = "an .mlir, .onnx or saved .mixr file, or - for MLIR on standard input"
+    if action in BATCH_ACTIONS:
+        flags.add_argument("files", nargs="+", metavar="file", help=f"{files}; or folders of files")
+        flags.value("scheduler", "run the jobs on this Dask cluster", metavar="ADDRESS")
+    else:
+        flags.add_argument("files", nargs=1, metavar="file", help=files)
+    add_compile_flags(flags, takes_many_targets=action in BATCH_ACTIONS)
+    flags.value("seed", "the seed of the random inputs (default 0)", type=int, default=0)
     if action == "tune":
-        flags.value(
-            "candidates",
-            "the most to try for a kernel (default 48)",
-            type=parse_positive,
-            default=48,
-        )
-        flags.value(
-            "timeout",
-            "seconds to compile or to run one (default 60)",
-            type=parse_positive,
-            default=60,
-        )
-        flags.value("jobs", "compilers at once (default: the cores, up to 8)", type=parse_positive)
-        flags.switch("again", "search even for kernels that have a winner")
+        _add_tune_flags(flags)
     else:
         flags.switch("simulate", "use the simulator even where the GPU is present")
-    if many:
-        flags.value("scheduler", "run the jobs on this Dask cluster", metavar="ADDRESS")
     flags.switch("json", "print only JSON")
     if action in ("verify", "explain", "perf"):
-        flags.value(
-            "html", "also write a page with the graph, the stages and plots", metavar="PATH"
-        )
+        flags.value("html", "also write a page with the graph, stages and plots", metavar="PATH")
     if action == "verify":
-        _verify_flags(flags)
+        _add_verify_flags(flags)
     if action == "explain":
         flags.switch("ir", "print all of the IR after each pass, not just its start")
     if action == "run":
@@ -144,19 +85,58 @@ def flags(action: str) -> Flags:
     return flags
 
 
-def _verify_flags(flags: Flags) -> None:
+def add_compile_flags(flags: Flags, takes_many_targets: bool = False) -> None:
+    """Add the flags that decide what code is generated."""
+    chips = f"auto (the default), cpu, cuda, hip, or {', '.join([*targets.GPUS, *targets.CPUS])}"
+    if takes_many_targets:
+        chips += "; or several between commas"
+    flags.value("target arch", chips, dest="target")
+    flags.value("function fut", "the function, where the file has several", dest="function")
+    flags.plugins()
+    flags.repeatable(
+        "p passes pass-pipeline",
+        "run these passes first, as in 'my-pass,cse'; the reference stays as it was",
+        dest="passes",
+    )
+    flags.repeatable(
+        "inputs", "an .npz, .npy files in order, or a test_data_set folder; the rest are random"
+    )
+    for value in 0, 1:
+        flags.repeatable(f"fill{value}", f"set this input to all {value}", metavar="NAME")
+    flags.repeatable("input-dim", "fix a shape, as in x=1x3x224x224", type=parse_input_dim)
+    flags.value("precision", "the type of f32 dots and convolutions", choices=list(PRECISIONS))
+    for name in PRECISIONS:
+        flags.switch(name, f"the same as --precision {name}")
+    flags.repeatable("keep", "a node that --precision leaves in f32", metavar="NODE")
+    flags.value("perf-config perf_config", "pin a schedule", dest="perf_config", metavar="TEXT")
+    flags.value(
+        "tuning", "the tuning file (default: $MIXR_TUNING, else in the cache)", metavar="FILE"
+    )
+
+
+def _add_tune_flags(flags: Flags) -> None:
+    flags.value(
+        "candidates", "the most to try for a kernel (default 48)", type=parse_positive, default=48
+    )
+    flags.value(
+        "timeout", "seconds to compile or to run one (default 60)", type=parse_positive, default=60
+    )
+    flags.value("jobs", "compilers at once (default: the cores, up to 8)", type=parse_positive)
+    flags.switch("again", "search even for kernels that have a winner")
+
+
+def _add_verify_flags(flags: Flags) -> None:
     for name, meaning in [
         ("atol", "an element may be off by this, plus its part of --rtol"),
         ("rtol", "an element may be off by this share of its reference, plus --atol"),
         ("rms", "the error's RMS may be this share of the reference's"),
     ]:
         help = f"{meaning}; for one chip, as in 1e-3,gfx1100=4e-3 (default: derived)"
-        flags.value(name, help, type=parse_bounds, action="append", default=[], metavar="BOUND")
-    lists: dict[str, Any] = {"action": "append", "default": []}
-    flags.value(
-        "expected", "your own results to check too, as --inputs takes them", metavar="PATH", **lists
+        flags.repeatable(name, help, type=parse_bounds, metavar="BOUND")
+    flags.repeatable(
+        "expected", "your own results to check too, as --inputs takes them", metavar="PATH"
     )
-    flags.value("against", "a second opinion: onnxruntime, or a target", metavar="WHO", **lists)
+    flags.repeatable("against", "cross-check against onnxruntime, or a target", metavar="WHO")
     flags.value(
         "reduce", "cut a failure to this small module, with an .npz beside it", metavar="OUT.mlir"
     )

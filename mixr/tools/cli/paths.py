@@ -1,9 +1,9 @@
-"""The files that a command line of `mixr` names: which are read, and which may be written."""
+"""This module finds the files that a command line names, and keeps inputs from being overwritten."""
 
 import os
 import re
 from argparse import Namespace
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from mixr import records
@@ -12,20 +12,20 @@ from mixr.support.errors import Error
 SUFFIXES = ".mlir", ".onnx", ".mixr"
 
 
-def files_in(paths: Sequence[str]) -> list[str]:
-    """Each file once. A folder stands for the modules, models and programs below it, but hidden ones."""
+def list_files(paths: Sequence[str]) -> list[str]:
+    """List each file once. A folder stands for the visible modules, models and programs below it."""
     found: dict[str, str] = {}
     for path in paths:
-        if not (below := list(_below(path)) if os.path.isdir(path) else [path]):
+        if not (below := list(_walk_folder(path)) if os.path.isdir(path) else [path]):
             raise Error(f"this folder has no {', '.join(SUFFIXES)} file", path)
         for file in below:
             found.setdefault(os.path.abspath(file), file)
     return list(found.values())
 
 
-def _below(top: str) -> Iterator[str]:
-    def refuse(fault: OSError) -> None:
-        raise Error(f"cannot read this folder: {fault.strerror}", fault.filename)
+def _walk_folder(top: str) -> Iterator[str]:
+    def refuse(error: OSError) -> None:
+        raise Error(f"cannot read this folder: {error.strerror}", error.filename)
 
     seen = set[str]()
     for folder, inner, names in os.walk(top, onerror=refuse, followlinks=True):
@@ -39,13 +39,13 @@ def _below(top: str) -> Iterator[str]:
 
 
 def is_stream(path: str) -> bool:
-    """Whether it can be read only once, or only by this process."""
+    """Return whether a file can be read only once, or only by this process."""
     own = re.fullmatch(r"-|/dev/stdin|/(dev|proc/self)/fd/\d+", path)
     return bool(own) or (os.path.exists(path) and not os.path.isfile(path))
 
 
 def is_saved_program(path: str) -> bool:
-    """By its name, or else by the mark with which a zip archive starts."""
+    """Tell a saved program by its name, or else by the bytes with which a zip archive starts."""
     if path.lower().endswith(".mixr"):
         return True
     try:
@@ -57,12 +57,17 @@ def is_saved_program(path: str) -> bool:
         return False
 
 
-def refuse_overwriting(given: Namespace, files: Sequence[str]) -> None:
+def refuse_overwriting_inputs(given: Namespace, files: Sequence[str]) -> None:
+    """Check every output that a flag of `mixr` names against every input."""
     written = [given.html, given.outputs, given.output]
     if given.reduce:
         written += given.reduce, str(Path(given.reduce).with_suffix(".npz"))
-    paths = *files, *given.inputs, *given.expected, *given.load, records.default_path()
-    read = {os.path.realpath(path) for path in paths if path and os.path.isfile(path)}
+    read = [*files, *given.inputs, *given.expected, *given.load, records.default_path()]
+    refuse_overwriting(written, read)
+
+
+def refuse_overwriting(written: Iterable[str | None], read: Iterable[str | Path | None]) -> None:
+    inputs = [path for path in read if path and os.path.isfile(path)]
     for path in written:
-        if path and os.path.isfile(path) and os.path.realpath(path) in read:
+        if path and os.path.isfile(path) and any(os.path.samefile(path, x) for x in inputs):
             raise Error("this file is an input, so it cannot be written too", path)

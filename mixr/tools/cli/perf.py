@@ -1,4 +1,4 @@
-"""What `mixr perf` reports: each kernel's time, its rates, and how near it is to the roofline."""
+"""`mixr perf` reports each kernel's time, its rates, and how near it is to the roofline."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -41,7 +41,7 @@ def measure(program: Program, inputs: Sequence[Array], repeats: int) -> dict[str
     }
 
 
-def table(report: dict[str, Any]) -> list[str]:
+def format_table(report: dict[str, Any]) -> list[str]:
     kernels, lines = report["kernels"], [HEADING]
     for k in kernels:
         rates = f"{k['tflops']:8.{3 if k['tflops'] < 10 else 1}f} {k['gbps']:7.1f}"

@@ -1,4 +1,4 @@
-"""What `mixr tune` does with its files, and what it reports."""
+"""`mixr tune` searches the schedules of each kernel, and reports the winners."""
 
 from argparse import Namespace
 from collections.abc import Iterator
@@ -12,11 +12,11 @@ from mixr.tools.cli.tasks import Task
 from mixr.tuning.benchmark_pool import BenchmarkPool
 from mixr.tuning.search import Tuner, TuningResult
 
-MOST_JOBS = 8
-"""By default. On a GPU each has a context, which takes some of the card's memory."""
+DEFAULT_MAX_JOBS = 8
+"""On a GPU each job has a context, which takes some of the card's memory."""
 
 
-def tuning_file() -> records.Records:
+def open_tuning_file() -> records.Records:
     if (path := records.default_path()) is None:
         raise Error("MIXR_TUNING or MIXR_CACHE is empty, so give --tuning FILE to keep the winners")
     (kept := records.Records(path)).create()
@@ -24,40 +24,46 @@ def tuning_file() -> records.Records:
 
 
 def tune(task: Task, given: Namespace) -> Iterator[dict[str, Any]]:
-    """An entry for each distinct kernel, as its search ends."""
+    """Yield an entry for each distinct kernel, as its search ends."""
     task.subject.require_memory(checked=True)
-    with closing(
-        BenchmarkPool(given.jobs or min(given.cores or cores(), MOST_JOBS), given.timeout)
-    ) as bench:
+    jobs = given.jobs or min(given.cores or cores(), DEFAULT_MAX_JOBS)
+    with closing(BenchmarkPool(jobs, given.timeout)) as pool:
         part, parts = given.share
-        tuner = Tuner(tuning_file(), bench, given.candidates, ((part + task.number) % parts, parts))
-        inputs = task.inputs(given)[0]
-        yield from map(_entry, tuner.tune(task.program, task.subject.function, inputs, given.again))
+        tuner = Tuner(
+            open_tuning_file(), pool, given.candidates, ((part + task.number) % parts, parts)
+        )
+        inputs = task.make_inputs(given)[0]
+        yield from map(
+            _make_entry, tuner.tune(task.program, task.subject.function, inputs, given.again)
+        )
 
 
-def _entry(outcome: TuningResult) -> dict[str, Any]:
-    piece, winner = outcome.kernel, outcome.winner
+def _make_entry(result: TuningResult) -> dict[str, Any]:
+    kernel, winner = result.kernel, result.winner
     return {
-        "number": outcome.number,
-        "kernel": piece.description,
-        "launches": outcome.launches,
+        "number": result.number,
+        "kernel": kernel.description,
+        "launches": result.launches,
         "pinned": winner is None,
-        "perf_config": winner.config if winner else str(piece.pin),
-        "microseconds": winner and 1e6 * winner.seconds,
-        "untuned_microseconds": winner and 1e6 * winner.untuned_seconds,
-        "candidates": len(piece.candidates),
-        "tried": len(outcome.trials),
-        "tried_earlier": outcome.resumed,
-        "failed": {trial.config: trial.fault for trial in outcome.trials if trial.fault},
+        "perf_config": winner.config if winner else str(kernel.pin),
+        "microseconds": 1e6 * winner.seconds if winner else None,
+        "untuned_microseconds": 1e6 * winner.untuned_seconds if winner else None,
+        "candidates": len(kernel.candidates),
+        "tried": len(result.trials),
+        "tried_earlier": result.resumed,
+        "failed": {trial.config: trial.fault for trial in result.trials if trial.fault},
     }
 
 
-def lines(entry: dict[str, Any]) -> list[str]:
-    head = entry["kernel"] + f" ({entry['launches']} launches)" * (entry["launches"] > 1)
+def format_lines(entry: dict[str, Any]) -> list[str]:
+    head = entry["kernel"]
+    if entry["launches"] > 1:
+        head += f" ({entry['launches']} launches)"
     if entry["pinned"]:
         return [f"{head}: pinned to {entry['perf_config']}"]
     times = f"{entry['untuned_microseconds']:.1f} us untuned, {entry['microseconds']:.1f} us tuned"
     tried = f"{entry['tried']} of {entry['candidates']} tried"
-    tried += f", {entry['tried_earlier']} of them earlier" * bool(entry["tried_earlier"])
-    failures = [f"  dropped {config}: {fault}" for config, fault in entry["failed"].items()]
+    if entry["tried_earlier"]:
+        tried += f", {entry['tried_earlier']} of them earlier"
+    failures = [f"  dropped {config}: {reason}" for config, reason in entry["failed"].items()]
     return [f"{head}: {times} ({tried})", f"  {entry['perf_config']}", *failures]

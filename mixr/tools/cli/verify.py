@@ -1,4 +1,4 @@
-"""What `mixr verify` adds to a report: its flags, the user's results, and a reduced module."""
+"""`mixr verify` runs the checks that its flags ask for, and can write a reduced failing module."""
 
 import shlex
 from argparse import Namespace
@@ -14,7 +14,7 @@ from mixr.runtime.program import plan_of
 from mixr.support.errors import Error, escape_unprintable
 from mixr.tools.cli.array_files import read_arrays, write_outputs
 from mixr.tools.cli.tasks import Task
-from mixr.tools.command import write_output
+from mixr.tools.command import format_count, write_output
 from mixr.verification import reducer
 from mixr.verification.checks import run_checks
 from mixr.verification.cross_check import ONNXRUNTIME
@@ -22,14 +22,14 @@ from mixr.verification.findings import Findings
 from mixr.verification.user_tolerances import NAMES, UserTolerances
 
 
-def bounds_of(given: Namespace) -> UserTolerances:
+def read_tolerances(given: Namespace) -> UserTolerances:
     return UserTolerances(
         **{name: dict(pair for pairs in getattr(given, name) for pair in pairs) for name in NAMES}
     )
 
 
 def refuse_bad_flags(given: Namespace) -> None:
-    bounds_of(given)
+    read_tolerances(given)
     for name in set(given.against) - {ONNXRUNTIME}:
         resolve_target(name)
     if given.reduce and Path(given.reduce).suffix.lower() != ".mlir":
@@ -38,15 +38,17 @@ def refuse_bad_flags(given: Namespace) -> None:
 
 def verify(task: Task, given: Namespace) -> tuple[Findings, dict[str, Any], list[str]]:
     task.subject.require_memory(checked=True)
-    subject, (inputs, scaling) = task.subject, task.inputs(given, tried=True)
+    subject, (inputs, scaling) = task.subject, task.make_inputs(given, tried=True)
     expected, notes = None, [scaling]
     if given.expected:
         dtypes = {tensor.name: tensor.dtype for tensor in plan_of(subject.program).results}
         expected = {
             name: x for name, (x, _) in read_arrays(given.expected, dtypes, "output").items()
         }
-    draws = subject.make_draws(task.known_inputs(given), given.seed)
-    report = run_checks(subject, inputs, bounds_of(given), expected, given.against, notes, draws)
+    draws = subject.make_draws(task.collect_given_inputs(given), given.seed)
+    report = run_checks(
+        subject, inputs, read_tolerances(given), expected, given.against, notes, draws
+    )
     random = [name for name in subject.program.input_names if not task.is_given(name, given)]
     if random and report.expected and not report.expected.is_within_bounds and not report.order:
         report.notes.append(
@@ -55,18 +57,19 @@ def verify(task: Task, given: Namespace) -> tuple[Findings, dict[str, Any], list
     details, lines = report.as_dict(), list(report.format_lines())
     if given.reduce and not given.reduced:  # The file holds the first failure.
         details["reduced"] = reduced = _reduce(report, given)
-        lines += _reduction_lines(report, reduced)
+        lines += _format_reduction(report, reduced)
         given.reduced = bool(reduced)
     return report, details, lines
 
 
+def _has_failure(report: Findings) -> bool:
+    is_wrong = not report.program_check.is_within_bounds or report.wrong_kernel is not None
+    return is_wrong or bool(report.precision_overflows)
+
+
 def _reduce(report: Findings, given: Namespace) -> dict[str, Any] | None:
     subject, path = report.subject, Path(given.reduce)
-    if (
-        report.program_check.is_within_bounds
-        and not report.precision_overflows
-        and not report.wrong_kernel
-    ):
+    if not _has_failure(report):
         return None
     if report.precision_overflows:
         case = reducer.reduce_overflow(subject, report.run)
@@ -75,20 +78,18 @@ def _reduce(report: Findings, given: Namespace) -> dict[str, Any] | None:
     if not case:
         return None
     arrays, function = path.with_suffix(".npz"), functions.outer_functions(case.module)[0]
-    command = [
-        "mixr",
-        "verify",
-        str(path),
-        "--inputs",
-        str(arrays),
-        "--target",
-        subject.target.name,
-    ]
-    command += ["--simulate"] * subject.simulates + ["--perf-config", subject.pin] * bool(
-        subject.pin
-    )
-    command += ["--precision", subject.precision or ""] * report.precision_overflows
-    command += ["--tuning", given.tuning] * bool(given.tuning)
+    command = ["mixr", "verify", str(path), "--inputs", str(arrays)]
+    command += "--target", subject.target.name
+    if subject.simulates:
+        command.append("--simulate")
+    if subject.pin:
+        command += "--perf-config", subject.pin
+    if report.precision_overflows and subject.precision:
+        command += "--precision", subject.precision
+    if given.tuning:
+        command += "--tuning", given.tuning
+    for plugin in given.load:
+        command += "--load", plugin
     line = shlex.join(command) + case.run.tolerances.format_flags(subject.target.name)
     write_outputs(str(arrays), dict(zip(signature.input_names(function), case.run.arguments)))
     write_output(str(path), f"// {escape_unprintable(line)}\n{mlir.text_of(case.module)}")
@@ -96,17 +97,13 @@ def _reduce(report: Findings, given: Namespace) -> dict[str, Any] | None:
     return {"module": str(path), "inputs": str(arrays), "ops": count, "command": line}
 
 
-def _reduction_lines(report: Findings, reduced: dict[str, Any] | None) -> Iterator[str]:
+def _format_reduction(report: Findings, reduced: dict[str, Any] | None) -> Iterator[str]:
     if reduced:
-        count = f"{reduced['ops']} op{'s' * (reduced['ops'] != 1)}"
+        count = format_count(reduced["ops"], "op")
         files = f"{reduced['module']}, with its inputs in {reduced['inputs']}"
         yield f"reduced to {count} in {files}. To repeat it:"
         yield f"  {reduced['command']}"
-    elif (
-        report.program_check.is_within_bounds
-        and not report.precision_overflows
-        and not report.wrong_kernel
-    ):
+    elif not _has_failure(report):
         yield "nothing was reduced, since mixr's results match the reference"
     else:
         yield "nothing was reduced, since the failure does not come back when a part is compiled anew"

@@ -1,4 +1,4 @@
-"""HTML and SVG, built so that every string is escaped unless it is markup already."""
+"""Build HTML and SVG so that every string is escaped unless it is markup already."""
 
 import html
 from collections.abc import Iterable
@@ -7,24 +7,24 @@ from mixr.support.errors import escape_unprintable
 
 
 class Markup(str):
-    pass
+    """Markup is a string that is HTML already, and so is not escaped again."""
 
 
-def _escaped(content: object) -> str:
+def _escape(content: object) -> str:
     if isinstance(content, Markup):
         return content
     if isinstance(content, Iterable) and not isinstance(content, str):
-        return "".join(map(_escaped, content))
+        return "".join(map(_escape, content))
     return html.escape("\n".join(map(escape_unprintable, str(content).split("\n"))))
 
 
 def tag(name: str, *content: object, **attributes: object) -> Markup:
-    """In an attribute's name, `_` stands for `-`, and a last one is dropped, as in `class_`."""
+    """Build an element. In an attribute's name `_` stands for `-`, and a last one is dropped."""
     listed = "".join(
-        f' {key.rstrip("_").replace("_", "-")}="{_escaped(f"{x:.1f}" if isinstance(x, float) else x)}"'
+        f' {key.rstrip("_").replace("_", "-")}="{_escape(f"{x:.1f}" if isinstance(x, float) else x)}"'
         for key, x in attributes.items()
     )
-    return Markup(f"<{name}{listed}>{_escaped(content)}</{name}>")
+    return Markup(f"<{name}{listed}>{_escape(content)}</{name}>")
 
 
 def svg(width: float, height: float, label: str, *content: object, **attributes: object) -> Markup:
@@ -41,6 +41,6 @@ def svg(width: float, height: float, label: str, *content: object, **attributes:
     )
 
 
-def colour(kernel: int) -> str:
-    """Kernels that follow each other are far apart in hue."""
+def pick_colour(kernel: int) -> str:
+    """Return a kernel's colour. Kernels that follow each other are far apart in hue."""
     return f"hsl({(210 + 137.5 * kernel) % 360:.0f} 70% 80%)"

@@ -1,4 +1,4 @@
-"""The roofline, and the map of a result's errors."""
+"""Draw the roofline, and the map of a result's errors."""
 
 import math
 from collections.abc import Sequence
@@ -8,10 +8,10 @@ import numpy as np
 
 from mixr.compiler.roofline import Ceilings
 from mixr.reference.compare import Verdict
-from mixr.tools.report.markup import Markup, colour, svg, tag
+from mixr.tools.report.markup import Markup, pick_colour, svg, tag
 
 WIDTH, HEIGHT, LEFT, BOTTOM = 640, 340, 64, 44
-MOST_CELLS = 64, 96
+MAX_CELLS = 64, 96
 SHADES = [
     (0.0, "#f3f5f7", "equal"),
     (0.1, "#cfe1f2", "under a tenth of its bound"),
@@ -22,8 +22,10 @@ SHADES = [
 ]
 
 
-def roofline(kernels: Sequence[dict[str, Any]], roof: Ceilings, units: Sequence[str]) -> Markup:
-    """A kernel stands at its measured rate, or else on the roof."""
+def draw_roofline(
+    kernels: Sequence[dict[str, Any]], roof: Ceilings, units: Sequence[str]
+) -> Markup:
+    """Plot each kernel at its measured rate, or else on the roof."""
     rates = {
         unit: roof.operations_per_second.get(unit, roof.operations_per_second["f32"])
         for unit in units
@@ -40,26 +42,30 @@ def roofline(kernels: Sequence[dict[str, Any]], roof: Ceilings, units: Sequence[
         for v in (xs, ys)
     )
 
-    def at(x: float, y: float) -> tuple[float, float]:
+    def to_pixels(x: float, y: float) -> tuple[float, float]:
         across, up = (math.log10(x) - x0) / (x1 - x0), (math.log10(y) - y0) / (y1 - y0)
         return LEFT + across * (WIDTH - LEFT - 20), (1 - up) * (HEIGHT - BOTTOM - 10) + 10
 
     parts = []
     for power in range(x0, x1 + 1):
-        x, y = at(10.0**power, 10.0**y0)
+        x, y = to_pixels(10.0**power, 10.0**y0)
         parts += (
             tag("path", d=f"M{x:.1f} 10V{y:.1f}", class_="grid"),
             tag("text", f"{10.0**power:g}", x=x, y=y + 16, text_anchor="middle"),
         )
     for power in range(y0, y1 + 1):
-        x, y = at(10.0**x0, 10.0**power)
+        x, y = to_pixels(10.0**x0, 10.0**power)
         parts += (
             tag("path", d=f"M{x:.1f} {y:.1f}H{WIDTH - 20}", class_="grid"),
             tag("text", f"{10.0 ** (power - 12):g}", x=x - 6, y=y + 4, text_anchor="end"),
         )
     start = max(10.0**x0, 10.0**y0 / roof.bytes_per_second)
     for (unit, rate), knee in zip(rates.items(), knees):
-        corners = at(start, start * roof.bytes_per_second), at(knee, rate), at(10.0**x1, rate)
+        corners = (
+            to_pixels(start, start * roof.bytes_per_second),
+            to_pixels(knee, rate),
+            to_pixels(10.0**x1, rate),
+        )
         parts.append(
             tag("polyline", points=" ".join(f"{x:.1f},{y:.1f}" for x, y in corners), class_="roof")
         )
@@ -73,10 +79,18 @@ def roofline(kernels: Sequence[dict[str, Any]], roof: Ceilings, units: Sequence[
             )
         )
     for intensity, rate, kernel in points:
-        x, y = at(intensity, rate)
+        x, y = to_pixels(intensity, rate)
         title = tag("title", f"{kernel['number']}, {kernel['name']}: {rate / 1e12:.3g} TFLOP/s")
         parts.append(
-            tag("circle", title, cx=x, cy=y, r=7, fill=colour(kernel["number"] - 1), class_="box")
+            tag(
+                "circle",
+                title,
+                cx=x,
+                cy=y,
+                r=7,
+                fill=pick_colour(kernel["number"] - 1),
+                class_="box",
+            )
         )
     parts.append(
         tag(
@@ -98,14 +112,14 @@ def roofline(kernels: Sequence[dict[str, Any]], roof: Ceilings, units: Sequence[
     return svg(WIDTH, HEIGHT, "The roofline", parts, class_="roofline")
 
 
-def heat_map(verdict: Verdict) -> Markup:
-    """The last axis goes across, and the others down. A cell shows the worst of its elements."""
+def draw_heat_map(verdict: Verdict) -> Markup:
+    """Draw errors with the last axis across and the others down. A cell shows its worst element."""
     excess = np.where(verdict.off, np.maximum(verdict.excess, 1.5), verdict.excess)
     shape = [n for n in excess.shape if n != 1] or [1]
     cells = excess.reshape(math.prod(shape[:-1]), shape[-1])
     if not cells.size:
         return tag("p", "It has no elements.")
-    spans = [math.ceil(n / most) for n, most in zip(cells.shape, MOST_CELLS)]
+    spans = [math.ceil(n / most) for n, most in zip(cells.shape, MAX_CELLS)]
     for axis, span in enumerate(spans):
         cells = np.maximum.reduceat(cells, range(0, cells.shape[axis], span), axis)
     levels = np.searchsorted([limit for limit, _, _ in SHADES], cells)

@@ -1,1 +1,1 @@
-"""The commands that stand in for rocMLIR's: mixr-opt, mixr-gen, mixr-driver and mixr-runner."""
+"""These commands stand in for rocMLIR's: mixr-opt, mixr-gen, mixr-driver and mixr-runner."""

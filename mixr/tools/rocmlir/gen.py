@@ -13,20 +13,20 @@ from mixr.support.errors import Error
 from mixr.tools import printing
 from mixr.tools.command import Flags, command, parse_integers, write_output
 from mixr.tools.rocmlir import problems
-from mixr.tools.rocmlir.tuning_key import tuning_key
+from mixr.tools.rocmlir.tuning_key import format_tuning_key
 from mixr.transforms import harness, pipelines
 from mixr.transforms.graph.calls import KeepReference
 
 SIDES = ("filter", "input", "output")
 
 
-def _seed(text: str) -> str:
+def _parse_seed(text: str) -> str:
     if text not in ("fixed", "none") and not (text.isdecimal() and int(text) < 2**32):
         raise argparse.ArgumentTypeError(f"'{text}' is not fixed, none or a seed")
     return text
 
 
-def _flags() -> Flags:
+def _build_flags() -> Flags:
     flags = Flags("mixr-gen", "Add a test harness to a module. With no input, generate a problem.")
     flags.files(default_input=None)
     flags.plugins()
@@ -60,7 +60,9 @@ def _flags() -> Flags:
         choices=reports,
         default="summary",
     )
-    flags.value("rand", "fixed, none, or a seed; 0 takes the clock", type=_seed, default="fixed")
+    flags.value(
+        "rand", "fixed, none, or a seed; 0 takes the clock", type=_parse_seed, default="fixed"
+    )
     flags.value("rand_type", "draw integers or floats", choices=["int", "float"], default="int")
     for name, default in (
         ("rand_min", 0),
@@ -107,7 +109,7 @@ def _flags() -> Flags:
     return flags
 
 
-def _tested(module: ModuleOp, name: str | None) -> list[FuncOp]:
+def _find_tested(module: ModuleOp, name: str | None) -> list[FuncOp]:
     if name is None:
         if not (entries := functions.entry_points(module)):
             raise Error("this module has no function to run", location_of(module))
@@ -138,7 +140,7 @@ def _read_fill(given: argparse.Namespace) -> harness.Fill:
 
 
 def _is_checked(given: argparse.Namespace) -> bool:
-    return (given.verifier != "none") | given.verify
+    return any([given.verifier != "none", given.verify])  # Both flags are read, so both count.
 
 
 def _add_main(module: ModuleOp, tested: list[FuncOp], given: argparse.Namespace) -> None:
@@ -146,14 +148,14 @@ def _add_main(module: ModuleOp, tested: list[FuncOp], given: argparse.Namespace)
     if _is_checked(given):
         bounds = given.rms, given.absolute, given.relative
         check = harness.Check(*bounds, given.print_verify_results, given.comparator == "allclose")
-    reference = given.print_reference | given.only_reference
+    reference = any([given.print_reference, given.only_reference])
     printed = harness.Printing(given.print_inputs, given.print_results, reference)
     harness.add_main(module, tested, _read_fill(given), check, printed)
 
 
 @command("mixr-gen")
 def main(arguments: list[str]) -> int:
-    given = (flags := _flags()).parse(arguments)
+    given = (flags := _build_flags()).parse(arguments)
     for low, high in (given.rand_min, given.rand_max), (given.rand_min_int, given.rand_max_int):
         if low > high:
             raise Error(f"the range to draw from is empty: {low} is above {high}")
@@ -164,7 +166,7 @@ def main(arguments: list[str]) -> int:
 
 def _generate_text(given: argparse.Namespace) -> str:
     module = printing.read_module(given.input, given) if given.input else problems.generate(given)
-    tested = _tested(module, given.fut)
+    tested = _find_tested(module, given.fut)
 
     if given.perf_config:
         compiled = [functions.compiled_form(function) for function in tested]
@@ -177,14 +179,17 @@ def _generate_text(given: argparse.Namespace) -> str:
             arch = given.arch or functions.arch_of(function) or "auto"
             harness.add_wrapper(module, function, arch)
         names = [f"{name}_wrapper" for name in names]
-    runs = not given.emit_tuning_key and _is_checked(given) | given.harness | given.only_reference
+    runs = not given.emit_tuning_key and any(
+        [_is_checked(given), given.harness, given.only_reference]
+    )
     if runs:
         pipelines.run([KeepReference()], module)
     tested = [functions.find(module, name) for name in names]  # Those steps move and seal them.
-    for function in tested if given.arch else ():
-        harness.set_arch(functions.compiled_form(function), given.arch)
+    if given.arch:
+        for function in tested:
+            harness.set_arch(functions.compiled_form(function), given.arch)
     if given.emit_tuning_key:
-        return "".join(f"{tuning_key(f, given.num_cu)}\n" for f in tested)
+        return "".join(f"{format_tuning_key(f, given.num_cu)}\n" for f in tested)
 
     if runs:
         _add_main(module, tested, given)

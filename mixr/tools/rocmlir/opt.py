@@ -1,7 +1,6 @@
 """mixr-opt: run passes over MLIR."""
 
 import inspect
-import os
 import re
 from argparse import Namespace
 from collections.abc import Iterator
@@ -10,7 +9,7 @@ from mixr.dialects import functions
 from mixr.frontend import mlir
 from mixr.support.errors import Error
 from mixr.tools import printing
-from mixr.tools.command import Flags, command, parse_input_dim, report, write_output
+from mixr.tools.command import Flags, command, parse_input_dim, print_error, write_output
 from mixr.transforms import pipelines
 from mixr.transforms.pipeline_parser import parse_passes
 
@@ -54,25 +53,14 @@ def _build_flags() -> Flags:
     )
     flags.files()
     flags.plugins()
-    flags.value(
-        "input-dim",
-        "fix a shape of an .onnx input, as in x=1x3x8x8",
-        type=parse_input_dim,
-        action="append",
-        default=[],
+    flags.repeatable(
+        "input-dim", "fix a shape of an .onnx input, as in x=1x3x8x8", type=parse_input_dim
     )
-    flags.value(
-        "inputs",
-        "arrays for the inputs whose values decide a model's shapes",
-        action="append",
-        default=[],
-    )
-    flags.value(
+    flags.repeatable("inputs", "arrays for the inputs whose values decide a model's shapes")
+    flags.repeatable(
         "p passes pass-pipeline",
         "passes, as in 'fuse,schedule{target=cpu}' or 'builtin.module(func.func(cse),fuse)'",
         dest="passes",
-        action="append",
-        default=[],
     )
     flags.switch("split-input-file", f"treat the parts between '{SPLIT}' lines apart", dest="split")
     flags.switch(
@@ -116,12 +104,12 @@ def _find_unmatched(text: str, name: str, errors: list[Error]) -> list[Error]:
 
 def _import_model(given: Namespace) -> tuple[str, str]:
     from mixr.frontend.onnx import Model  # Loading onnx takes longer than most runs.
-    from mixr.tools.cli.tasks import imported
+    from mixr.tools.cli.paths import refuse_overwriting
+    from mixr.tools.cli.tasks import import_with_flags
 
-    if os.path.exists(given.output) and os.path.samefile(given.input, given.output):
-        raise Error("this file is an input, so it cannot be written too", given.output)
+    refuse_overwriting([given.output], [given.input])
     given.fill0 = given.fill1 = given.keep = []
-    module = functions.top_module(imported(Model(given.input), given)[0])
+    module = functions.top_module(import_with_flags(Model(given.input), given)[0])
     return mlir.text_of(module, debuginfo=given.debuginfo), given.input
 
 
@@ -151,7 +139,7 @@ def main(arguments: list[str]) -> int:
     if given.verify_diagnostics:
         errors = _find_unmatched(text, name, errors)
     for error in errors:
-        report("mixr-opt", error)
+        print_error("mixr-opt", error)
     if not errors or given.output == "-":
         write_output(given.output, f"{SPLIT}\n".join(outputs))
     return 1 if errors else 0

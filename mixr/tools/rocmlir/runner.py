@@ -21,7 +21,7 @@ from mixr.runtime.program import device_of, require_call_memory
 from mixr.support import memory
 from mixr.support.errors import Error
 from mixr.tools.command import Flags, command
-from mixr.tools.running import program_for
+from mixr.tools.running import compile_for_running
 from mixr.transforms.graph.calls import isolated
 from mixr.transforms.pipelines import distrusting
 from mixr.verification.reference_run import require_reference_memory
@@ -31,7 +31,7 @@ FILLING_BYTES = 16
 """For each element of a buffer, while it is filled."""
 
 
-def _flags() -> Flags:
+def _build_flags() -> Flags:
     flags = Flags(
         "mixr-runner", "Run the harness that mixr-gen -ph added. A failed check exits with 1."
     )
@@ -48,7 +48,7 @@ def _flags() -> Flags:
 
 @command("mixr-runner")
 def main(arguments: list[str]) -> int:
-    given = _flags().parse(arguments)
+    given = _build_flags().parse(arguments)
     codegen.warm_up()
     module = mlir.read(given.input)
     harness = next(filter(functions.is_harness, functions.outer_functions(module)), None)
@@ -120,7 +120,7 @@ class _Harness:
         outputs = [self.buffers[value].copy() for value in op.buffers[len(arguments) :]]
         if isinstance(op, host.RunOp):
             target = self.arch or functions.arch_of(function) or "auto"
-            program = program_for(function, target, self.simulate)
+            program = compile_for_running(function, target, self.simulate)
             require_call_memory(program)
             device_of(program).run(given, outputs)
             return outputs

@@ -1,4 +1,4 @@
-"""A problem's key, in the format of rocMLIR's tuning databases."""
+"""Print a problem's key in the format of rocMLIR's tuning databases."""
 
 import math
 from collections.abc import Sequence
@@ -25,11 +25,11 @@ CONVOLUTIONS = {"f16": "convfp16", "bf16": "convbfp16", "i8": "convint8"}
 EIGHT_BIT_FLOATS = {"f8E4M3FN": "fp8", "f8E4M3FNUZ": "fp8", "f8E5M2": "bf8", "f8E5M2FNUZ": "bf8"}
 FORWARD, BACKWARD_DATA, BACKWARD_WEIGHT = 1, 2, 4
 STATED_PROBLEM = "mixr.problem"
-"""On a generated convolution's function: the problem that its flags stated."""
+"""This attribute of a generated convolution's function holds the problem that its flags stated."""
 
 
-def tuning_key(function: FuncOp, units: int | None) -> str:
-    """The target, its compute units and the first contraction's problem, between tabs."""
+def format_tuning_key(function: FuncOp, units: int | None) -> str:
+    """Return the target, its compute units and the first contraction's problem, between tabs."""
     kernel = functions.compiled_form(function)
     module, graph = isolated(functions.reference_form(kernel))
     pipelines.run(pipelines.canonical(), module)
@@ -45,11 +45,11 @@ def tuning_key(function: FuncOp, units: int | None) -> str:
 def _find_problem(graph: FuncOp) -> str | None:
     for op, form in anchored_forms(graph):
         if isinstance(form, Attention) and isinstance(op, mx.AnyDotOp):
-            return _two_products(op, form)
+            return _format_two_gemms(op, form)
         if isinstance(op, mx.AnyDotOp):
-            return _gemm(op)
+            return _format_gemm(op)
         if isinstance(op, mx.AnyConvolutionOp):
-            return _convolution(op)
+            return _format_convolution(op)
     return None
 
 
@@ -58,73 +58,73 @@ def _name_type(dtype: DType) -> str:
 
 
 def _name_types(first: DType, second: DType) -> str:
-    """Two floats of 8 bits are both named, as in fp8_bf8. Otherwise the first stands for both."""
+    """Name both of two 8-bit floats, as in fp8_bf8. Otherwise the first stands for both."""
     both = {first.name, second.name} <= EIGHT_BIT_FLOATS.keys()
-    return _name_type(first) + f"_{_name_type(second)}" * both
+    return f"{_name_type(first)}_{_name_type(second)}" if both else _name_type(first)
 
 
 @lru_cache(maxsize=1 << 10)  # Values that are used twice would take exponential time.
-def _offset(value: SSAValue, at: views.Coordinates) -> Expr:
-    """Where an element is in the largest argument that reaches it by views and elementwise ops."""
+def _trace_offset(value: SSAValue, at: views.Coordinates) -> Expr:
+    """Return an element's offset in the largest argument that reaches it by views and elementwise ops."""
     op = value.owner
     if isinstance(value, BlockArgument):
         return linearize(at, shaped(value).strides)
     if isinstance(op, mx.ViewOp):
-        return _offset(op.input, views.to_operand(op, at))
+        return _trace_offset(op.input, views.to_operand(op, at))
     if isinstance(op, mx.UnpackOp):
-        return _offset(op.input, at)
+        return _trace_offset(op.input, at)
     if isinstance(op, mx.ElementwiseOp):
-        each = (_offset(v, views.unrepeated(at, shaped(v).shape)) for v in op.operands)
+        each = (_trace_offset(v, views.unrepeated(at, shaped(v).shape)) for v in op.operands)
         return max(each, key=lambda offset: num_points(offset.vars))
     return ZERO
 
 
-def _steps(matrix: SSAValue) -> list[int]:
-    """The stride of each axis in memory. It is 0 for one that repeats or has length 1."""
+def _trace_strides(matrix: SSAValue) -> list[int]:
+    """Return each axis's stride in memory. It is 0 for one that repeats or has length 1."""
     axes = [Var(f"a{i}", n) for i, n in enumerate(shaped(matrix).shape)]
-    offset = _offset(matrix, tuple(axis.expr for axis in axes))
+    offset = _trace_offset(matrix, tuple(axis.expr for axis in axes))
     return [measure_step(offset, axis) for axis in axes]
 
 
-def _swapped(matrix: SSAValue, ties_by_length: bool = True) -> str:
-    """Whether the last two axes change places when sorted by stride, largest first."""
+def _format_trans(matrix: SSAValue, ties_by_length: bool = True) -> str:
+    """Say whether the last two axes change places when sorted by stride, largest first."""
     type = shaped(matrix)
     if 1 in type.shape[-2:]:  # An index map has no stride for such an axis, but the type has.
         down, across = zip(type.strides[-2:], type.shape[-2:] if ties_by_length else (1, 1))
-        return _flag(down[0] > 0 and down < across)
-    down, across = _steps(matrix)[-2:]
-    return _flag(0 < down < across)
+        return _format_bool(down[0] > 0 and down < across)
+    down, across = _trace_strides(matrix)[-2:]
+    return _format_bool(0 < down < across)
 
 
-def _flag(value: bool) -> str:
+def _format_bool(value: bool) -> str:
     return str(value).lower()
 
 
-def _gemm(op: mx.AnyDotOp) -> str:
+def _format_gemm(op: mx.AnyDotOp) -> str:
     *batch, m, n = op.type.shape
     g = math.prod(batch)
     # A batch that one operand only repeats is more rows, or more columns, of a single product.
-    if not any(_steps(op.rhs)[:-2]):
+    if not any(_trace_strides(op.rhs)[:-2]):
         g, m = 1, g * m
-    elif not any(_steps(op.lhs)[:-2]):
+    elif not any(_trace_strides(op.lhs)[:-2]):
         g, n = 1, g * n
     return (
         f"-t {_name_types(op.inputs[0].dtype, op.inputs[1].dtype)}"
         f" -out_datatype {_name_type(op.type.dtype)}"
-        f" -transA {_swapped(op.lhs)} -transB {_swapped(op.rhs)}{_scales(op)}"
+        f" -transA {_format_trans(op.lhs)} -transB {_format_trans(op.rhs)}{_format_scales(op)}"
         f" -g {g} -m {m} -n {n} -k {op.inputs[0].shape[-1]}"
     )
 
 
-def _scales(op: mx.AnyDotOp) -> str:
+def _format_scales(op: mx.AnyDotOp) -> str:
     if len(op.operands) < 4:
         return ""
     a, b = op.operands[2:]
     types = f"-scale_a_dtype {shaped(a).dtype} -scale_b_dtype {shaped(b).dtype}"
-    return f" -scaledGemm {types} -transScaleA {_swapped(a)} -transScaleB {_swapped(b)}"
+    return f" -scaledGemm {types} -transScaleA {_format_trans(a)} -transScaleB {_format_trans(b)}"
 
 
-def _first_product(second: mx.AnyDotOp) -> mx.ContractionOp:
+def _find_first_contraction(second: mx.AnyDotOp) -> mx.ContractionOp:
     frontier = [second.lhs.owner]
     for op in frontier:
         if isinstance(op, mx.ContractionOp):
@@ -134,22 +134,22 @@ def _first_product(second: mx.AnyDotOp) -> mx.ContractionOp:
     raise AssertionError("an attention has two contractions")
 
 
-def _result_swapped(form: Attention) -> str:
-    def least(axes: Sequence[Var]) -> int:
+def _format_result_trans(form: Attention) -> str:
+    def find_least_stride(axes: Sequence[Var]) -> int:
         return min(filter(None, (measure_step(form.stores[-1].offset, a) for a in axes)), default=0)
 
-    return _flag(0 < least(form.seq_q) < least(form.head_dim_v))
+    return _format_bool(0 < find_least_stride(form.seq_q) < find_least_stride(form.head_dim_v))
 
 
-def _two_products(second: mx.AnyDotOp, form: Attention) -> str:
-    first = _first_product(second)
+def _format_two_gemms(second: mx.AnyDotOp, form: Attention) -> str:
+    first = _find_first_contraction(second)
     *batch, rows, columns = second.type.shape
     keys, depth = second.inputs[0].shape[-1], num_points(form.head_dim)
     # rocMLIR's attention keys leave axes of equal stride in their order.
-    a, b, c = (_swapped(x, ties_by_length=False) for x in (first.lhs, first.rhs, second.rhs))
-    o = _result_swapped(form)
+    a, b, c = (_format_trans(x, ties_by_length=False) for x in (first.lhs, first.rhs, second.rhs))
+    o = _format_result_trans(form)
     if isinstance(first, mx.AnyConvolutionOp):
-        return f"{_convolution(first)} -transC {c} -transO {o} -gemmO {columns}"
+        return f"{_format_convolution(first)} -transC {c} -transO {o} -gemmO {columns}"
     if form.softmax:
         names = "QKVO"
         sizes = f"-seq_len_q {rows} -seq_len_k {keys} -head_dim_qk {depth} -head_dim_v {columns}"
@@ -159,16 +159,20 @@ def _two_products(second: mx.AnyDotOp, form: Attention) -> str:
     return f"-t {first.inputs[0].dtype.stored} {flags} -g {math.prod(batch)} {sizes}"
 
 
-def _convolution(op: mx.AnyConvolutionOp) -> str:
-    def layout(value: SSAValue, outer: str, inner: str) -> str:
+def _format_convolution(op: mx.AnyConvolutionOp) -> str:
+    def format_layout(value: SSAValue, outer: str, inner: str) -> str:
         type = shaped(value)
         names = [outer, inner, *map(str, range(type.rank - 2))]
-        strides = type.strides if value is op.result else [n or 1 for n in _steps(value)]
+        strides = type.strides if value is op.result else [n or 1 for n in _trace_strides(value)]
         return "".join(names[i] for i in sorted(range(type.rank), key=lambda i: -strides[i]))
 
     backwards = isinstance(op, mx.BackwardsDataConvolutionOp)
     x, y = (op.result, op.lhs) if backwards else (op.lhs, op.result)
-    layouts = layout(op.rhs, "GN", "C"), layout(x, "N", "GC"), layout(y, "N", "GC")
+    layouts = (
+        format_layout(op.rhs, "GN", "C"),
+        format_layout(x, "N", "GC"),
+        format_layout(y, "N", "GC"),
+    )
     windows = [(w.taps, w.low, w.stride, w.dilation) for w in op.windows]
     types = shaped(op.lhs).dtype, shaped(op.rhs).dtype
     sizes = shaped(x).shape, shaped(y).shape[1], windows, op.groups
@@ -177,13 +181,13 @@ def _convolution(op: mx.AnyConvolutionOp) -> str:
 
 @dataclass(frozen=True)
 class ConvolutionKey:
-    """A convolution or one of its gradients, by the sizes of the forward convolution."""
+    """This key names a convolution or one of its gradients, by the sizes of the forward convolution."""
 
     direction: int
     types: tuple[DType, DType]
-    """The input's and then the filter's."""
+    """These are the input's type and then the filter's."""
     layouts: Sequence[str]
-    """The filter's, the input's and the output's."""
+    """These are the layouts of the filter, the input and the output."""
     input_shape: Sequence[int]
     output_channels: int
     windows: Sequence[tuple[int, int, int, int]]

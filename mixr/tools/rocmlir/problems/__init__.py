@@ -1,4 +1,4 @@
-"""rocMLIR's problem generator: a gemm, a convolution or an attention from sizes given as flags."""
+"""The generator builds a GEMM, a convolution or an attention from rocMLIR's size flags."""
 
 from argparse import Namespace
 from collections.abc import Callable
@@ -9,16 +9,16 @@ from xdsl.ir import SSAValue
 from mixr.support.errors import Error
 from mixr.tools.command import Flags
 from mixr.tools.rocmlir.problems import attention, convolution, gemm, problem
-from mixr.tools.rocmlir.problems.problem import Problem
+from mixr.tools.rocmlir.problems.problem import GeneratedProblem
 
-OPERATIONS: dict[str, Callable[[Problem], list[SSAValue]]] = {
-    "gemm": gemm.gemm,
-    "conv": convolution.forward,
-    "conv_bwd_data": convolution.backward_data,
-    "conv_bwd_weight": convolution.backward_weight,
-    "attention": attention.attention,
-    "gemm_gemm": gemm.gemm_gemm,
-    "conv_gemm": convolution.conv_gemm,
+OPERATIONS: dict[str, Callable[[GeneratedProblem], list[SSAValue]]] = {
+    "gemm": gemm.build_gemm,
+    "conv": convolution.build_forward,
+    "conv_bwd_data": convolution.build_backward_data,
+    "conv_bwd_weight": convolution.build_backward_weight,
+    "attention": attention.build_attention,
+    "gemm_gemm": gemm.build_gemm_gemm,
+    "conv_gemm": convolution.build_conv_gemm,
 }
 BUFFER_ORDER = {  # The written buffer is last.
     "conv_bwd_data": ("filter", "output", "input"),
@@ -44,7 +44,7 @@ def add_flags(flags: Flags) -> None:
 def generate(given: Namespace) -> ModuleOp:
     if given.operation is None and not given.populate and given.batchsize is None:
         raise Error("give an input file, or a problem to generate such as --operation gemm -p")
-    stated, operation = Problem(given), given.operation or "conv"
+    stated, operation = GeneratedProblem(given), given.operation or "conv"
     results = OPERATIONS[operation](stated)
     stated.note_unused_type()
     return stated.graph.module(f"rock_{operation}", results, kernel=True, **stated.attributes)

@@ -1,4 +1,4 @@
-"""A convolution in any layout, and its two gradients."""
+"""Build a convolution in any layout, or one of its two gradients."""
 
 from xdsl.ir import SSAValue
 
@@ -6,8 +6,8 @@ from mixr.dialects.migraphx import shaped
 from mixr.dtypes import DType
 from mixr.support.errors import Error
 from mixr.tools.command import Flags, parse_positive
-from mixr.tools.rocmlir.problems.gemm import then_gemm
-from mixr.tools.rocmlir.problems.problem import Problem
+from mixr.tools.rocmlir.problems.gemm import append_gemm
+from mixr.tools.rocmlir.problems.problem import GeneratedProblem
 from mixr.tools.rocmlir.tuning_key import (
     BACKWARD_DATA,
     BACKWARD_WEIGHT,
@@ -36,34 +36,34 @@ def add_flags(flags: Flags) -> None:
     flags.ignored(values="out_h out_w out_d")
 
 
-def forward(problem: Problem) -> list[SSAValue]:
+def build_forward(problem: GeneratedProblem) -> list[SSAValue]:
     conv = _Convolution(problem)
     conv.state_key(FORWARD, problem.second)
-    return [conv.result("out", conv.forward(last=True))]
+    return [conv.to_layout("out", conv.convolve(last=True))]
 
 
-def conv_gemm(problem: Problem) -> list[SSAValue]:
-    """Each output pixel is a row of the second product."""
-    g, y = problem.graph, _Convolution(problem).forward(last=False)
+def build_conv_gemm(problem: GeneratedProblem) -> list[SSAValue]:
+    """Build a convolution and then a GEMM, in which each output pixel is a row."""
+    g, y = problem.graph, _Convolution(problem).convolve(last=False)
     pixels = g.transpose(y, 0, *range(2, shaped(y).rank), 1)
-    return then_gemm(problem, g.reshape(pixels, 1, -1, shaped(y).shape[1]))
+    return append_gemm(problem, g.reshape(pixels, 1, -1, shaped(y).shape[1]))
 
 
-def backward_data(problem: Problem) -> list[SSAValue]:
+def build_backward_data(problem: GeneratedProblem) -> list[SSAValue]:
     conv = _Convolution(problem)
     conv.state_key(BACKWARD_DATA, problem.first)
-    w, dy = conv.argument("fil"), conv.argument("out")
+    w, dy = conv.add_argument("fil"), conv.add_argument("out")
     dx = problem.contract(
-        "backwards_data_convolution", dy, w, shape=conv.logical("in"), **conv.settings
+        "backwards_data_convolution", dy, w, shape=conv.logical_shape("in"), **conv.settings
     )
-    return [conv.result("in", dx)]
+    return [conv.to_layout("in", dx)]
 
 
-def backward_weight(problem: Problem) -> list[SSAValue]:
-    """A convolution of the input by the output, summed over the batch, with strides for dilations."""
+def build_backward_weight(problem: GeneratedProblem) -> list[SSAValue]:
+    """Convolve the input by the output, summing over the batch, with strides for dilations."""
     g, conv, groups = problem.graph, _Convolution(problem), problem.given.groups
     conv.state_key(BACKWARD_WEIGHT, problem.second)
-    x, dy = conv.argument("in"), conv.argument("out")
+    x, dy = conv.add_argument("in"), conv.add_argument("out")
     batch, channels, *image = shaped(x).shape
     spatial = range(2, 2 + len(image))
     x = g.transpose(g.reshape(x, batch, groups, channels // groups, -1), 2, 1, 0, 3)
@@ -72,17 +72,19 @@ def backward_weight(problem: Problem) -> list[SSAValue]:
     dy = g.transpose(dy, 1, 0, *spatial)
     dw = problem.contract("convolution", x, dy, **conv.settings | exchanged)
     dw = g.transpose(dw, 1, 0, *spatial)
-    dw = g.op("slice", dw, axes=spatial, starts=[0] * len(image), ends=conv.logical("fil")[2:])
-    return [conv.result("fil", dw)]
+    dw = g.op(
+        "slice", dw, axes=spatial, starts=[0] * len(image), ends=conv.logical_shape("fil")[2:]
+    )
+    return [conv.to_layout("fil", dw)]
 
 
 class _Convolution:
-    """The three tensors of a convolution, between their layouts in memory and the op's own order."""
+    """This class moves a convolution's tensors between their layouts in memory and the op's order."""
 
-    def __init__(self, problem: Problem):
-        self.problem, given, size = problem, problem.given, problem.size
+    def __init__(self, problem: GeneratedProblem):
+        self.problem, given, size = problem, problem.given, problem.require_size
         axes, groups = "hwd" if given.in_d or given.fil_d else "hw", given.groups
-        lows, highs = map(list, zip(*map(self._padding, axes)))
+        lows, highs = map(list, zip(*map(self._read_padding, axes)))
         strides, dilations = (
             [getattr(given, f"{name}_{a}") for a in axes] for name in ("conv_stride", "dilation")
         )
@@ -106,14 +108,14 @@ class _Convolution:
             "out": dict(zip("ngk012", [batch, groups, outputs // groups, *result])),
         }
 
-    def _padding(self, axis: str) -> tuple[int, int]:
+    def _read_padding(self, axis: str) -> tuple[int, int]:
         flag = f"padding_{axis}"
         both, low, high = (getattr(self.problem.given, flag + side) for side in ("", "_l", "_r"))
         if both and (low, high) not in ((0, 0), (both, both)):
             raise Error(f"-{flag} {both} disagrees with -{flag}_l {low} and -{flag}_r {high}")
         return both or low, both or high
 
-    def _layout(self, tensor: str) -> str:
+    def _read_layout(self, tensor: str) -> str:
         text = getattr(self.problem.given, f"{tensor}_layout")
         layout = text.lower().translate(str.maketrans("hywxdz", "001122"))
         if "g" not in layout:
@@ -130,33 +132,33 @@ class _Convolution:
     def state_key(self, direction: int, input_type: DType) -> None:
         """Record the tuning key. The graph hides a result's layout, and a weight gradient's sizes."""
         layouts = [
-            self._layout("fil").upper().replace("K", "N"),
-            self._layout("in").upper(),
-            self._layout("out").upper().replace("K", "C"),
+            self._read_layout("fil").upper().replace("K", "N"),
+            self._read_layout("in").upper(),
+            self._read_layout("out").upper().replace("K", "C"),
         ]
         along = (self.settings[name] for name in ("padding", "stride", "dilation"))
-        outputs, _, *taps = self.logical("fil")
-        sizes = self.logical("in"), outputs, list(zip(taps, *along)), self.settings["group"]
+        outputs, _, *taps = self.logical_shape("fil")
+        sizes = self.logical_shape("in"), outputs, list(zip(taps, *along)), self.settings["group"]
         key = ConvolutionKey(direction, (input_type, self.problem.first), layouts, *sizes)
         self.problem.attributes[STATED_PROBLEM] = str(key)
 
-    def logical(self, tensor: str) -> list[int]:
-        """The shape that the op takes, with the groups merged into the channels."""
+    def logical_shape(self, tensor: str) -> list[int]:
+        """Return the shape that the op takes, with the groups merged into the channels."""
         first, second, third, *spatial = self.axes[tensor].values()
         leading = [first * second, third] if tensor == "fil" else [first, second * third]
         return leading + spatial
 
-    def argument(self, tensor: str) -> SSAValue:
-        problem, axes, layout = self.problem, self.axes[tensor], self._layout(tensor)
+    def add_argument(self, tensor: str) -> SSAValue:
+        problem, axes, layout = self.problem, self.axes[tensor], self._read_layout(tensor)
         g, dtype = problem.graph, problem.second if tensor == "in" else problem.first
         stored = g.argument([axes[axis] for axis in layout], dtype)
-        return g.reshape(g.transpose(stored, *map(layout.index, axes)), *self.logical(tensor))
+        return g.reshape(g.transpose(stored, *map(layout.index, axes)), *self.logical_shape(tensor))
 
-    def forward(self, last: bool) -> SSAValue:
-        w, x = self.argument("fil"), self.argument("in")
+    def convolve(self, last: bool) -> SSAValue:
+        w, x = self.add_argument("fil"), self.add_argument("in")
         return self.problem.contract("convolution", x, w, last, **self.settings)
 
-    def result(self, tensor: str, value: SSAValue) -> SSAValue:
+    def to_layout(self, tensor: str, value: SSAValue) -> SSAValue:
         g, axes = self.problem.graph, self.axes[tensor]
-        split = g.reshape(self.problem.finished(value), *axes.values())
-        return g.transpose(split, *map(list(axes).index, self._layout(tensor)))
+        split = g.reshape(self.problem.convert_to_result(value), *axes.values())
+        return g.transpose(split, *map(list(axes).index, self._read_layout(tensor)))

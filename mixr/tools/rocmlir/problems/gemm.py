@@ -1,28 +1,30 @@
-"""One matrix product, or two in a row."""
+"""Build one GEMM, or two in a row."""
 
 from xdsl.ir import SSAValue
 
 from mixr.dialects.migraphx import shaped
-from mixr.tools.rocmlir.problems.problem import Problem
+from mixr.tools.rocmlir.problems.problem import GeneratedProblem
 
 
-def gemm(problem: Problem) -> list[SSAValue]:
-    """Older revisions of rocMLIR call the result C, and newer ones O."""
-    return [problem.swapped("CO", problem.finished(_product(problem, last=True)))]
+def build_gemm(problem: GeneratedProblem) -> list[SSAValue]:
+    """Build A times B. Older revisions of rocMLIR call the result C, and newer ones O."""
+    return [
+        problem.apply_trans("CO", problem.convert_to_result(_build_first_gemm(problem, last=True)))
+    ]
 
 
-def gemm_gemm(problem: Problem) -> list[SSAValue]:
-    return then_gemm(problem, _product(problem, last=False))
+def build_gemm_gemm(problem: GeneratedProblem) -> list[SSAValue]:
+    return append_gemm(problem, _build_first_gemm(problem, last=False))
 
 
-def then_gemm(problem: Problem, first: SSAValue) -> list[SSAValue]:
-    """`first` times a further argument, C."""
-    batch, _, depth = shaped(first).shape
-    c = problem.matrix("C", problem.first, batch, depth, problem.size("gemmO"))
-    return [problem.swapped("O", problem.finished(problem.contract("dot", first, c)))]
+def append_gemm(problem: GeneratedProblem, first: SSAValue) -> list[SSAValue]:
+    """Multiply `first` by a further argument, C."""
+    batch, _, k = shaped(first).shape
+    c = problem.add_matrix("C", problem.first, batch, k, problem.require_size("gemmO"))
+    return [problem.apply_trans("O", problem.convert_to_result(problem.contract("dot", first, c)))]
 
 
-def _product(problem: Problem, last: bool) -> SSAValue:
-    batch, (m, n, k) = problem.given.groups, map(problem.size, "mnk")
-    a = problem.matrix("A", problem.first, batch, m, k)
-    return problem.contract("dot", a, problem.matrix("B", problem.second, batch, k, n), last)
+def _build_first_gemm(problem: GeneratedProblem, last: bool) -> SSAValue:
+    batch, (m, n, k) = problem.given.groups, map(problem.require_size, "mnk")
+    a = problem.add_matrix("A", problem.first, batch, m, k)
+    return problem.contract("dot", a, problem.add_matrix("B", problem.second, batch, k, n), last)

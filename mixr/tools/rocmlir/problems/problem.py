@@ -1,4 +1,4 @@
-"""What the generated problems share: their sizes, their element types, and matrices as arguments."""
+"""The generated problems share their sizes, their element types, and matrices as arguments."""
 
 from argparse import Namespace
 from functools import cached_property
@@ -12,7 +12,7 @@ from mixr.frontend.graph_builder import GraphBuilder
 from mixr.support.errors import Error, note
 from mixr.tools.command import Flags, parse_positive
 
-SIZES = {  # With what -p gives each.
+SIZES = {  # Each has the value that -p gives it.
     "m": 1024, "n": 512, "k": 769, "gemmO": 64,
     "batchsize": 128, "in_channels": 8, "out_channels": 128,
     "in_h": 32, "in_w": 32, "in_d": None, "fil_h": 3, "fil_w": 3, "fil_d": None,
@@ -40,55 +40,59 @@ def add_flags(flags: Flags) -> None:
         flags.switch(f"trans{name}", f"{name} has its last two axes swapped in memory")
 
 
-class Problem:
-    """The flags of one problem, and its graph so far."""
+class GeneratedProblem:
+    """A generated problem holds its flags, and its graph so far."""
 
     def __init__(self, given: Namespace):
         self.given, self.graph = given, GraphBuilder()
         self.attributes: dict[str, Any] = {}
         first, _, second = (given.type or "f32").partition("_")
-        self.first = self._named(given.first_type or first)
-        self._listed = self._named(first), self._named(second or first)
-        narrow = self.first.bits <= 8
-        self.summed = self.first if not narrow else f32 if self.first.is_float else i32
-        self.result = self._named(given.result_type) if given.result_type else None
+        self.first = self._parse_type(given.first_type or first)
+        self._listed = self._parse_type(first), self._parse_type(second or first)
+        self.accumulator = self.first
+        if self.first.bits <= 8:
+            self.accumulator = f32 if self.first.is_float else i32
+        self.result = self._parse_type(given.result_type) if given.result_type else None
 
     @cached_property
     def second(self) -> DType:
         """Return the type of B, or of a convolution's input. Some problems have neither."""
-        return self._named(self.given.second_type) if self.given.second_type else self._listed[1]
+        return (
+            self._parse_type(self.given.second_type) if self.given.second_type else self._listed[1]
+        )
 
     def note_unused_type(self) -> None:
         if len(set(self._listed)) > 1 and "second" not in vars(self):
             note(f"the second type of -t {self.given.type} has no effect here")
 
-    def _named(self, name: str) -> DType:
+    def _parse_type(self, name: str) -> DType:
         aliases = GFX94_ALIASES if "gfx94" in (self.given.arch or "") else ALIASES
         dtype = DTYPES.get(aliases.get(name, name))
         if dtype is None or dtype.bits == 1:
             raise Error(f"unknown element type '{name}'; use one such as f32, f16, bf16, i8 or fp8")
         return dtype
 
-    def size(self, name: str) -> int:
+    def require_size(self, name: str) -> int:
         filled = SIZES[name] if self.given.populate else None
         value = getattr(self.given, name) or filled
         if value is None:
-            raise Error(f"this problem needs -{name}" + ", or -p to fill it in" * bool(SIZES[name]))
+            hint = ", or -p to fill it in" if SIZES[name] else ""
+            raise Error(f"this problem needs -{name}{hint}")
         return value
 
-    def swapped(self, names: str, x: SSAValue) -> SSAValue:
+    def apply_trans(self, names: str, x: SSAValue) -> SSAValue:
         """Swap the last two axes if the -trans flag of any of the matrix's names asks for it."""
         asked = [getattr(self.given, f"trans{name}") for name in names]
         return self.graph.transpose(x, 0, 2, 1) if any(asked) else x
 
-    def matrix(self, name: str, dtype: DType, batch: int, rows: int, columns: int) -> SSAValue:
+    def add_matrix(self, name: str, dtype: DType, batch: int, rows: int, columns: int) -> SSAValue:
         sides = (columns, rows) if getattr(self.given, f"trans{name}") else (rows, columns)
-        return self.swapped(name, self.graph.argument((batch, *sides), dtype))
+        return self.apply_trans(name, self.graph.argument((batch, *sides), dtype))
 
-    def converted(self, x: SSAValue, dtype: DType | None) -> SSAValue:
+    def convert(self, x: SSAValue, dtype: DType | None) -> SSAValue:
         return x if dtype in (None, shaped(x).dtype) else self.graph.op("convert", x, dtype=dtype)
 
-    def widened(self, dtype: DType) -> DType:
+    def choose_last_type(self, dtype: DType) -> DType:
         """Return the type of the last product: a wider result is never rounded to this one first."""
         result = self.result or dtype
         return result if dtype.is_float and result.is_float and result.bits > dtype.bits else dtype
@@ -96,7 +100,7 @@ class Problem:
     def contract(
         self, kind: str, a: SSAValue, b: SSAValue, last: bool = True, **settings: Any
     ) -> SSAValue:
-        """A dot or a convolution, which gives the result if it is the `last`.
+        """Add a dot or a convolution, which gives the result if it is the `last`.
 
         Operands of 8 bits or fewer give 32.
         """
@@ -104,10 +108,10 @@ class Problem:
         if kind in ("dot", "convolution") and all(dtype.bits == 8 for dtype in types):
             kind = f"quant_{kind}"
         elif types[0] is not types[1]:
-            a, b = (self.converted(x, self.summed) for x in (a, b))
-        dtype = self.widened(self.summed) if last else self.summed
+            a, b = (self.convert(x, self.accumulator) for x in (a, b))
+        dtype = self.choose_last_type(self.accumulator) if last else self.accumulator
         return self.graph.op(kind, a, b, dtype=dtype, **settings)
 
-    def finished(self, x: SSAValue) -> SSAValue:
-        """In the type that was asked of the result."""
-        return self.converted(x, self.result)
+    def convert_to_result(self, x: SSAValue) -> SSAValue:
+        """Convert a value to the type that was asked of the result."""
+        return self.convert(x, self.result)

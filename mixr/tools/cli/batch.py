@@ -1,5 +1,6 @@
-"""`mixr verify` and `mixr tune` over many files: their jobs, and one report from all the replies."""
+"""Run `mixr verify` or `mixr tune` over many files as jobs, and make one report of the replies."""
 
+import math
 import re
 import sys
 import time
@@ -11,7 +12,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from mixr import targets
+from mixr import plugins, targets
 from mixr.compiler import api as compiler
 from mixr.dialects import functions
 from mixr.distributed import dispatch
@@ -23,27 +24,27 @@ from mixr.support.progress import progress_bar
 from mixr.support.workers import Message
 from mixr.tools.cli import paths
 from mixr.tools.cli.actions import FileReport
-from mixr.tools.command import report
+from mixr.tools.command import print_error
 from mixr.verification.outcomes import FAIL, PASS
 
 WORKER = "mixr.tools.cli.job_worker"
 
 
 @dataclass
-class Entry:
-    """One file for one target. Several jobs may share its tuning."""
+class BatchEntry:
+    """An entry is one file for one target. Several jobs may share its tuning."""
 
     file: str
     target: str
     text: tuple[str, str] | None = None
-    """What came through a pipe, and its name for messages."""
-    found: FileReport = field(default_factory=FileReport)
+    """This holds the text that came through a pipe, and its name for messages."""
+    report: FileReport = field(default_factory=FileReport)
     error: Error | None = None
     workers: list[str] = field(default_factory=list)
 
     @property
     def verdict(self) -> str:
-        return FAIL if self.error else self.found.verdict
+        return FAIL if self.error else self.report.verdict
 
     @property
     def passed(self) -> bool:
@@ -55,49 +56,50 @@ class Entry:
             "target": self.target,
             "passed": self.passed,
             "verdict": self.verdict,
-            "error": self.error and str(self.error),
+            "error": str(self.error) if self.error else None,
             "workers": self.workers,
-            "functions": self.found.functions,
+            "functions": self.report.functions,
         }
 
 
-def work(given: Namespace, show: Callable[[str], None]) -> list[Entry]:
-    files = paths.files_in(given.files)
-    paths.refuse_overwriting(given, files)
-    texts = {file: _piped(file) for file in files}
-    with closing(_fleet(given)) as fleet:
-        sites = _first_sites(fleet)
-        names = dict.fromkeys(_resolved(name, sites, given) for name in given.targets)
+def run_batch(given: Namespace, show: Callable[[str], None]) -> list[BatchEntry]:
+    files = paths.list_files(given.files)
+    paths.refuse_overwriting_inputs(given, files)
+    texts = {file: _read_if_piped(file) for file in files}
+    with closing(_open_fleet(given)) as fleet:
+        nodes = _wait_for_nodes(fleet)
+        names = dict.fromkeys(_resolve_target(name, nodes, given) for name in given.targets)
         entries = [
-            Entry(file, target, texts[file])
+            BatchEntry(file, target, texts[file])
             for file in files
-            for target in _scheduled_for(file, texts[file], given) or _targets_of(file, [*names])
+            for target in _find_scheduled_target(file, texts[file], given)
+            or _list_targets(file, [*names])
         ]
-        run = _Run(given, fleet, show, labelled=len(names) > 1)
-        is_serial = all(dispatch.count_job_slots(sites[0], name, True) == 1 for name in names)
+        runner = _BatchRunner(given, fleet, show, labelled=len(names) > 1)
+        is_serial = all(dispatch.count_job_slots(nodes[0], name, True) == 1 for name in names)
         if given.action == "tune" and is_serial and not given.scheduler:
-            run.here(entries)
+            runner.run_in_process(entries)
         else:
-            run.jobs(_jobs(given, entries, sites))
+            runner.run_jobs(_make_jobs(given, entries, nodes))
         failed = (each for each in entries if each.verdict == FAIL and not each.error)
         if given.action == "verify" and given.reduce and (first := next(failed, None)):
             # The first verdict stands, whatever this one is.
-            again = Entry(first.file, first.target, first.text)
-            run.jobs({replace(_job(given, first), writes=given.reduce): again})
-            for entry, repeated in zip(first.found.functions, again.found.functions):
+            again = BatchEntry(first.file, first.target, first.text)
+            runner.run_jobs({replace(_make_job(given, first), writes=given.reduce): again})
+            for entry, repeated in zip(first.report.functions, again.report.functions):
                 entry["reduced"] = repeated.get("reduced")
-    for line in _summary(entries, run.label):
+    for line in _format_summary(entries, runner.label):
         show(line)
     return entries
 
 
-def _piped(file: str) -> tuple[str, str] | None:
+def _read_if_piped(file: str) -> tuple[str, str] | None:
     if paths.is_stream(file) and file.lower().endswith((".onnx", ".mixr")):
         raise Error("only a plain file can be a model or a saved program here", file)
     return read_text(file) if paths.is_stream(file) else None
 
 
-def _fleet(given: Namespace) -> Fleet:
+def _open_fleet(given: Namespace) -> Fleet:
     slots = given.jobs if given.action == "verify" else None
     if not given.scheduler:
         return Fleet(WORKER, slots)
@@ -106,23 +108,23 @@ def _fleet(given: Namespace) -> Fleet:
     return Cluster(WORKER, slots, given.scheduler)
 
 
-def _first_sites(fleet: Fleet) -> list[WorkerNode]:
+def _wait_for_nodes(fleet: Fleet) -> list[WorkerNode]:
     if not fleet.list_nodes():
         note("waiting for the scheduler to have a worker that runs mixr")
     end = time.monotonic() + dispatch.WORKER_WAIT_SECONDS
-    while not (sites := fleet.list_nodes()):
+    while not (nodes := fleet.list_nodes()):
         if time.monotonic() > end:
             raise Error(f"no worker came within {dispatch.WORKER_WAIT_SECONDS} s")
         time.sleep(dispatch.POLL_SECONDS)
-    return sites
+    return nodes
 
 
-def _resolved(name: str, sites: Sequence[WorkerNode], given: Namespace) -> str:
-    """On a cluster, `auto`, `cuda` and `hip` mean the chip that the most cards have."""
+def _resolve_target(name: str, nodes: Sequence[WorkerNode], given: Namespace) -> str:
+    """Resolve a target's name. On a cluster, `auto`, `cuda` and `hip` mean the commonest chip."""
     if not given.scheduler or name not in ("auto", *gpu.PLATFORMS):
         found = compiler.resolve_target(name).name
     else:
-        cards = {card for site in sites for card in site.machine.cards}
+        cards = {card for node in nodes for card in node.machine.cards}
         chips = sorted(card.targets[0] for card in cards)
         counts = Counter(chip for chip in chips if name in ("auto", targets.GPUS[chip].platform))
         if not counts and name != "auto":
@@ -130,14 +132,14 @@ def _resolved(name: str, sites: Sequence[WorkerNode], given: Namespace) -> str:
         found = counts.most_common(1)[0][0] if counts else "cpu"
         if len(counts) > 1:
             note(f"'{name}' is {found} here; --target {','.join(counts)} takes every chip")
-    if not any(site.devices_for(found) for site in sites) and given.action == "tune":
-        where = "no worker has" if given.scheduler else "there is no"
-        raise Error(f"tuning times kernels, and {where} {found}{' here' * (not given.scheduler)}")
+    if not any(node.devices_for(found) for node in nodes) and given.action == "tune":
+        lack = f"no worker has {found}" if given.scheduler else f"there is no {found} here"
+        raise Error(f"tuning times kernels, and {lack}")
     return found
 
 
-def _scheduled_for(file: str, text: tuple[str, str] | None, given: Namespace) -> list[str]:
-    """Unless a target is named, that of IR which is already scheduled."""
+def _find_scheduled_target(file: str, text: tuple[str, str] | None, given: Namespace) -> list[str]:
+    """Return the target of IR that is already scheduled, unless a flag names one."""
     if given.targets != ["auto"] or compiler.is_model(file) or paths.is_saved_program(file):
         return []
     try:
@@ -147,7 +149,7 @@ def _scheduled_for(file: str, text: tuple[str, str] | None, given: Namespace) ->
         return []
 
 
-def _targets_of(file: str, named: list[str]) -> list[str]:
+def _list_targets(file: str, named: list[str]) -> list[str]:
     if paths.is_saved_program(file):
         try:
             return [saved.read_target(Path(file))]
@@ -156,12 +158,13 @@ def _targets_of(file: str, named: list[str]) -> list[str]:
     return named
 
 
-def _options(given: Namespace, entry: Entry, share: tuple[int, int] = (0, 1)) -> Message:
-    own = {"file": entry.file, "text": entry.text, "target": entry.target}
+def _make_options(given: Namespace, entry: BatchEntry, share: tuple[int, int] = (0, 1)) -> Message:
+    own: Message = {"file": entry.file, "text": entry.text, "target": entry.target}
+    own["packages"] = plugins.fingerprint_packages() if given.scheduler else {}
     return vars(given) | own | {"files": [], "share": share, "reduce": None}
 
 
-def _job(given: Namespace, entry: Entry, share: tuple[int, int] = (0, 1)) -> Job:
+def _make_job(given: Namespace, entry: BatchEntry, share: tuple[int, int] = (0, 1)) -> Job:
     tunes = given.action == "tune"
     reads = {
         "file": [] if entry.text else [entry.file],
@@ -169,28 +172,28 @@ def _job(given: Namespace, entry: Entry, share: tuple[int, int] = (0, 1)) -> Job
         "expected": given.expected,
         "load": given.load,
     }
-    options = _options(given, entry, share)
+    options = _make_options(given, entry, share)
     return Job(
         entry.target, options, reads, is_timed=tunes, timeout=None if tunes else given.timeout
     )
 
 
-def _jobs(
-    given: Namespace, entries: Sequence[Entry], sites: Sequence[WorkerNode]
-) -> dict[Job, Entry]:
-    """With more cards than files to tune, each file's kernels are shared out."""
+def _make_jobs(
+    given: Namespace, entries: Sequence[BatchEntry], nodes: Sequence[WorkerNode]
+) -> dict[Job, BatchEntry]:
+    """Make a job for each entry. With more cards than files to tune, a file's kernels are shared out."""
     counts, jobs = Counter(entry.target for entry in entries), {}
-    units = {name: {u for site in sites for u in site.devices_for(name)} for name in counts}
+    devices = {name: {u for node in nodes for u in node.devices_for(name)} for name in counts}
     for entry in entries:
-        shares = (
-            -(-len(units[entry.target]) // counts[entry.target]) * (given.action == "tune") or 1
-        )
-        jobs |= {_job(given, entry, (i, shares)): entry for i in range(shares)}
+        shares = 1
+        if given.action == "tune":
+            shares = max(1, math.ceil(len(devices[entry.target]) / counts[entry.target]))
+        jobs |= {_make_job(given, entry, (i, shares)): entry for i in range(shares)}
     return jobs
 
 
 @dataclass
-class _Run:
+class _BatchRunner:
     given: Namespace
     fleet: Fleet
     show: Callable[[str], None]
@@ -198,34 +201,35 @@ class _Run:
     noted: set[str] = field(default_factory=set)
     is_cut_short: bool = False
 
-    def label(self, entry: Entry) -> str:
-        return entry.file + f" for {entry.target}" * self.labelled
+    def label(self, entry: BatchEntry) -> str:
+        return f"{entry.file} for {entry.target}" if self.labelled else entry.file
 
-    def here(self, entries: Sequence[Entry]) -> None:
-        """One at a time in this process, where each kernel shows as it ends."""
+    def run_in_process(self, entries: Sequence[BatchEntry]) -> None:
+        """Run the entries one at a time, so that each kernel shows as it ends."""
         for entry in entries:
             self.show(f"{self.label(entry)}:")
-            given = Namespace(**_options(self.given, entry))
+            given = Namespace(**_make_options(self.given, entry))
             try:
-                entry.found.work(given, lambda line: self.show(f"  {line}"))
-            except Error as fault:
-                self._refuse(entry, fault)
+                entry.report.run_action(given, lambda line: self.show(f"  {line}"))
+            except Error as error:
+                self._refuse(entry, error)
 
-    def jobs(self, jobs: dict[Job, Entry]) -> None:
+    def run_jobs(self, jobs: dict[Job, BatchEntry]) -> None:
         with progress_bar("Files", len(jobs)) as advance:
             for job, worker, reply in dispatch.dispatch(self.fleet, list(jobs)):
-                self._take(jobs[job], worker, reply)
+                self._take_reply(jobs[job], worker, reply)
                 advance()
 
-    def _take(self, entry: Entry, worker: str, reply: Message) -> None:
+    def _take_reply(self, entry: BatchEntry, worker: str, reply: Message) -> None:
         for line in reply.get("notes", ()):
             if line not in self.noted:
                 self.noted.add(line)
                 print(escape_unprintable(line), file=sys.stderr)
-        entry.workers += [worker] * (worker not in ("", *entry.workers))
-        entry.found.add(reply.get("functions", []), reply.get("sections", []))
+        if worker and worker not in entry.workers:
+            entry.workers.append(worker)
+        entry.report.merge(reply.get("functions", []), reply.get("sections", []))
         if lines := reply.get("lines"):
-            self.show(self.label(entry) + f", on {worker}" * bool(worker) + ":")
+            self.show(f"{self.label(entry)}, on {worker}:" if worker else f"{self.label(entry)}:")
             for line in lines:
                 self.show(f"  {line}")
         if "refusal" in reply:
@@ -233,18 +237,20 @@ class _Run:
         elif "cause" in reply:  # It is the same for every job that was left.
             entry.error = Error(reply["error"], entry.file)
             if not self.is_cut_short:
-                report("mixr", reply["cause"])
+                print_error("mixr", reply["cause"])
             self.is_cut_short = True
         elif "error" in reply:
             self._refuse(entry, Error(reply["error"], reply.get("location")))
 
-    def _refuse(self, entry: Entry, fault: Error) -> None:
+    def _refuse(self, entry: BatchEntry, error: Error) -> None:
         if entry.error is None:
-            entry.error = fault.at(entry.file)
-            report("mixr", entry.error)
+            entry.error = error.at(entry.file)
+            print_error("mixr", entry.error)
 
 
-def _summary(entries: Sequence[Entry], label: Callable[[Entry], str]) -> Iterator[str]:
+def _format_summary(
+    entries: Sequence[BatchEntry], label: Callable[[BatchEntry], str]
+) -> Iterator[str]:
     failed = [entry for entry in entries if not entry.passed]
     yield f"{len(entries) - len(failed)} of {len(entries)} passed"
     for entry in failed:
