@@ -113,18 +113,17 @@ def resolve_target(name: str, location: str | None = None) -> targets.Target:
         raise Error(f"a target is a name such as 'cpu' or 'sm_90a', not {name!r}")
     if name not in ("auto", *gpu.PLATFORMS):
         return targets.named(name, location)
-    card = next(
-        filter(None, map(gpu.find_current_card, gpu.PLATFORMS if name == "auto" else [name])), None
-    )
+    platforms = gpu.PLATFORMS if name == "auto" else [name]
+    card = next(filter(None, map(gpu.find_current_card, platforms)), None)
     others = f"use cpu, or name a chip to compile for or simulate: {', '.join(targets.GPUS)}"
     if card is None:
         if name == "auto":
             return targets.host()
         maker = {"cuda": "an NVIDIA GPU", "hip": "an AMD GPU with ROCm 6 or later"}[name]
         raise Error(f"the target '{name}' needs {maker}, and none is here; {others}")
-    if not (able := [each for each in card.targets if each in targets.GPUS]):
+    if not (supported := [each for each in card.targets if each in targets.GPUS]):
         raise Error(f"there is no back end for the {card.name} ({card.chip}); {others}")
-    return targets.GPUS[able[0]]
+    return targets.GPUS[supported[0]]
 
 
 def read_source(source: Source) -> ModuleOp:

@@ -1,8 +1,7 @@
-"""rocMLIR's test harness around a function: its wrapper and clone, and `@main`."""
+"""Build rocMLIR's test harness around a function: its wrapper and clone, and `@main`."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from xdsl.dialects.builtin import ModuleOp, StringAttr, SymbolRefAttr, UnitAttr
 from xdsl.dialects.func import FuncOp, ReturnOp
@@ -15,24 +14,24 @@ from mixr.dialects import migraphx as mx
 from mixr.dialects.functions import ORIGINAL, name_of
 from mixr.dialects.references import unsealed
 from mixr.dialects.syntax import get_attr, location_of
-from mixr.dtypes import DType
 from mixr.support.errors import Error
 from mixr.transforms.graph.calls import mark_as_reference
 
 CLONES = "__xmodule_"
 GIVEN_VALUES = "mixr.values"
-"""On a function: [argument number, its values...], for an argument that must not be random."""
+"""This attribute of a function lists an argument's number and then its values, which are not random."""
 
 
 def set_arch(function: FuncOp, arch: str) -> None:
-    done = get_attr(function, functions.TARGET)
+    """Name a function's target, in whichever of rocMLIR's attributes it has."""
+    scheduled_for = get_attr(function, functions.TARGET)
     if (
-        done
+        scheduled_for
         and arch not in ("auto", "cuda")
-        and targets.named(arch, location_of(function)).name != done
+        and targets.named(arch, location_of(function)).name != scheduled_for
     ):
         raise Error(
-            f"@{name_of(function)} is already scheduled for {done}, not {arch}",
+            f"@{name_of(function)} is already scheduled for {scheduled_for}, not {arch}",
             location_of(function),
         )
     marks = [mark for mark in functions.ARCH_MARKS if mark in function.attributes]
@@ -82,8 +81,8 @@ def _wrap(module: ModuleOp, function: FuncOp, arch: str) -> None:
 
 
 @dataclass(frozen=True)
-class Fill:
-    """rocMLIR's `-rand` flags. `seed` is a number, `fixed` or `none`.
+class FillOptions:
+    """These are rocMLIR's `-rand` flags. `seed` is a number, `fixed` or `none`.
 
     Buffers are counted through the arguments, then the results. With `only`, just that one is drawn.
     """
@@ -95,18 +94,19 @@ class Fill:
     integer_range: tuple[int, int] = (1, 1)
     only: int | None = None
 
-    def settings(self, buffer: int) -> dict[str, Any]:
+    def build_op(self, buffer: int, type: mx.Shaped, nibbles: bool = False) -> host.FillOp:
         if self.seed == "fixed":
-            return {"pattern": "fixed"}
+            return host.FillOp(type, "fixed", nibbles=nibbles)
         floats = self.floats and buffer not in self.integer_arguments
-        drawn = self.seed != "none" and self.only in (None, buffer)
-        low, high = (1, 1) if not drawn else self.float_range if floats else self.integer_range
-        return {"pattern": "float" if floats else "int", "low": low, "high": high}
+        low, high = self.float_range if floats else self.integer_range
+        if self.seed == "none" or self.only not in (None, buffer):
+            low = high = 1
+        return host.FillOp(type, "float" if floats else "int", low=low, high=high, nibbles=nibbles)
 
 
 @dataclass(frozen=True)
-class Check:
-    """rocMLIR's thresholds. None is the default for the result's type."""
+class CheckOptions:
+    """These are rocMLIR's thresholds. None is the default for the result's type."""
 
     rms: float | None
     absolute: float | None
@@ -114,10 +114,12 @@ class Check:
     report: str
     allclose: bool
 
-    def settings(self, dtype: DType) -> dict[str, Any]:
+    def build_op(self, actual: SSAValue, expected: SSAValue) -> host.VerifyOp:
+        dtype = mx.shaped(actual).dtype
         half = dtype.is_float and dtype.bits == 16
         if self.allclose:
-            defaults = (0.0, *[8 * dtype.epsilon if dtype.is_float else 0.0] * 2)
+            tolerance = 8 * dtype.epsilon if dtype.is_float else 0.0
+            defaults = 0.0, tolerance, tolerance
         else:
             defaults = 1e-3 if half else 3e-5, 100.0, 1e-6
         given = zip((self.rms, self.absolute, self.relative), defaults)
@@ -125,66 +127,78 @@ class Check:
         # As in rocMLIR: near zero, 16 bits keep no relative accuracy.
         if half and not self.allclose:
             relative = 100.0
-        bounds = {"rms": rms, "absolute": absolute, "relative": relative}
-        return bounds | {"report": self.report, "allclose": self.allclose}
+        return host.VerifyOp(
+            actual,
+            expected,
+            rms=rms,
+            absolute=absolute,
+            relative=relative,
+            report=self.report,
+            allclose=self.allclose,
+        )
 
 
 @dataclass(frozen=True)
-class Printing:
+class PrintOptions:
+    """These say which buffers `@main` prints."""
+
     inputs: bool
     results: bool
     reference: bool
 
 
 def add_main(
-    module: ModuleOp, tested: Sequence[FuncOp], fill: Fill, check: Check | None, printing: Printing
+    module: ModuleOp,
+    tested: Sequence[FuncOp],
+    fill: FillOptions,
+    check: CheckOptions | None,
+    printing: PrintOptions,
 ) -> None:
+    """Add a function that fills buffers, runs each tested function, checks it and prints."""
     if any(functions.is_harness(function) for function in functions.outer_functions(module)):
         raise Error("this module has a harness already", location_of(module))
     main = FuncOp(functions.Names(module).like("main"), ((), ()))
     block = main.body.block
 
-    def emit(op: Any) -> Any:
-        block.add_op(op)
-        return op
-
     if fill.seed not in ("fixed", "none"):
-        emit(host.SeedOp.make(seed=int(fill.seed)))
+        block.add_op(host.SeedOp(int(fill.seed)))
     printed: list[SSAValue] = []
     for function in tested:
-        meaning = functions.reference_form(functions.compiled_form(function))
-        results, inputs = functions.result_types(function), []
-        listed = get_attr(meaning, GIVEN_VALUES, (None,))
-        for i, type in enumerate(functions.argument_types(function)):
-            settings = (
-                {"pattern": "list", "values": listed[1:]} if i == listed[0] else fill.settings(i)
-            )
-            inputs.append(
-                emit(
-                    host.FillOp.make([], [type], nibbles=_is_packed(meaning.args[i]), **settings)
-                ).result
-            )
-        buffers = inputs + [
-            emit(host.FillOp.make([], [type], **fill.settings(i))).result
-            for i, type in enumerate(results, len(inputs))
-        ]
-        actual = emit(
-            host.RunOp.make(buffers, results, function=SymbolRefAttr(function.sym_name))
-        ).outputs
-        printed += [*inputs] * printing.inputs + [*actual] * printing.results
+        reference = functions.reference_form(functions.compiled_form(function))
+        results = functions.result_types(function)
+        block.add_ops(fills := _build_fills(function, reference, fill))
+        buffers = [op.result for op in fills]
+        block.add_op(run := host.RunOp(name_of(function), buffers, results))
+        if printing.inputs:
+            printed += buffers[: len(function.args)]
+        if printing.results:
+            printed += run.outputs
         if check or printing.reference:
-            expected = emit(
-                host.ReferenceOp.make(buffers, results, function=SymbolRefAttr(meaning.sym_name))
-            ).outputs
-            printed += [*expected] * printing.reference
-            for pair, type in zip(zip(actual, expected), results):
-                if check:
-                    emit(host.VerifyOp.make(pair, **check.settings(type.dtype)))
-    block.add_ops([*(host.PrintOp.make([value]) for value in printed), ReturnOp()])
+            block.add_op(expected := host.ReferenceOp(name_of(reference), buffers, results))
+            if printing.reference:
+                printed += expected.outputs
+            if check:
+                block.add_ops(map(check.build_op, run.outputs, expected.outputs))
+    block.add_ops([*map(host.PrintOp, printed), ReturnOp()])
     module.body.block.add_op(main)
 
 
+def _build_fills(function: FuncOp, reference: FuncOp, fill: FillOptions) -> list[host.FillOp]:
+    """Return the ops that fill each argument, and then each result."""
+    listed_argument, *values = get_attr(reference, GIVEN_VALUES) or (None,)
+    ops = []
+    for i, type in enumerate(functions.argument_types(function)):
+        nibbles = _is_packed(reference.args[i])
+        if i == listed_argument:
+            ops.append(host.FillOp(type, "list", values=values, nibbles=nibbles))
+        else:
+            ops.append(fill.build_op(i, type, nibbles))
+    results = enumerate(functions.result_types(function), len(ops))
+    return ops + [fill.build_op(i, type) for i, type in results]
+
+
 def _is_packed(value: SSAValue) -> bool:
+    """Return whether a value holds two elements a byte, which `migraphx.unpack` separates."""
     users = [use.operation for use in value.uses]
     return any(
         isinstance(op, mx.UnpackOp) or (isinstance(op, mx.ViewOp) and _is_packed(op.result))

@@ -53,7 +53,7 @@ def parse(
         module = parser.parse_module(text, name, first_line, written := WrittenLocations())
         upgrade(module)
         if check(module, report):
-            written.apply(keep_all_locations)
+            written.apply(module, keep_all_locations)
             seal_references(module)
     return module
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import cache
 
 from xdsl.dialects.builtin import FileLineColLoc, IntAttr, StringAttr
-from xdsl.ir import Operation
+from xdsl.ir import Attribute, Operation
 from xdsl.utils.mlir_lexer import MLIRToken, MLIRTokenKind, StringLiteral
 
 Mention = FileLineColLoc | str
@@ -51,18 +51,19 @@ class WrittenLocations:
     """These are the `loc(...)` of a text. They are resolved last, since aliases follow their uses."""
 
     def __init__(self) -> None:
-        self.of_ops: dict[Operation, list[Mention]] = {}
+        self.by_place: dict[Attribute, list[Mention]] = {}
+        """An op is known by its place in the text, which an upgrade hands on to its replacement."""
         self.of_aliases: dict[str, list[Mention]] = {}
 
-    def apply(self, even_missing_files: bool) -> None:
+    def apply(self, module: Operation, even_missing_files: bool) -> None:
         """Give each op the first place that its location mentions.
 
         A line of a file that is not here is of no help in a message, so by default such an op keeps
         its place in the text. A model's node has no line, and its name helps anywhere.
         """
         is_file = cache(os.path.isfile)
-        for op, mentions in self.of_ops.items():
-            found = self._resolve(mentions)
+        for op in module.walk() if self.by_place else ():
+            found = self._resolve(self.by_place.get(op.location, []))
             if found and (even_missing_files or _is_node(found) or is_file(found.filename.data)):
                 op.location = found
 

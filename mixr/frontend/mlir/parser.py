@@ -17,7 +17,6 @@ from xdsl.utils.mlir_lexer import MLIRLexer, MLIRToken
 
 from mixr import plugins
 from mixr.dialects.sealed import SealedOp
-from mixr.dialects.syntax import is_splat
 from mixr.frontend.mlir.context import context
 from mixr.frontend.mlir.locations import LineCounter, Mention, WrittenLocations, read_mentions
 from mixr.frontend.mlir.text import diagnose_surroundings
@@ -31,9 +30,6 @@ REWORDED = {
     " in block definition": "expected an op or '}'; if this is a log line, remove it",
 }
 WIDEST_INTEGER = 128
-
-
-DenseIntOrFPElementsAttr.is_splat = is_splat  # pyright: ignore[reportAttributeAccessIssue]
 
 
 class _Lexer(MLIRLexer):
@@ -151,7 +147,7 @@ class _Parser(Parser):
             raise _explain(error, self.lines.describe(start)) from None
         op.location = location
         if self.last_location_end == self.pos:
-            self.written.of_ops[op] = self.last_location
+            self.written.by_place[location] = self.last_location
         return op
 
     def _get_op_by_name(self, name: str) -> type[Operation]:
@@ -217,6 +213,8 @@ def parse_module(
         raise
     except Exception as error:
         raise _explain(error, lines.describe(parser.pos if parser else 0)) from None
+    if mentions := parser.written.by_place.get(module.location):
+        parser.written.by_place[lines.locate(0)] = mentions
     module.location = lines.locate(0)
     return module
 

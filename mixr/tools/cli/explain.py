@@ -14,7 +14,7 @@ from xdsl.dialects.builtin import StringAttr
 
 from mixr import targets
 from mixr.backends.codegen import Kernel
-from mixr.compiler.roofline import ceilings
+from mixr.compiler.roofline import find_ceilings
 from mixr.dialects import functions
 from mixr.frontend import mlir
 from mixr.runtime.gpu import find_card, needs_simulation
@@ -55,11 +55,11 @@ def print_stages(subject: ProgramUnderTest) -> list[dict[str, str]]:
 def describe_kernels(subject: ProgramUnderTest, account: Account) -> list[dict[str, Any]]:
     program, entries = subject.program, []
     is_unmeasured = isinstance(subject.target, targets.Cpu) and needs_simulation(subject.target)
-    roof = None if is_unmeasured else ceilings(subject.target)
+    roof = None if is_unmeasured else find_ceilings(subject.target)
     groups = account.groups if len(account.groups) == len(program.kernels) else []
     for number, (launch, kernel) in enumerate(zip(plan_of(program).launches, program.kernels)):
         group = groups[number] if groups else None
-        seconds, bound = roof.floor(launch) if roof else (None, None)
+        seconds, bound = roof.estimate_time(launch) if roof else (None, None)
         entries.append({
             "number": number + 1,
             "name": launch.kernel,

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from mixr.compiler.roofline import ceilings
+from mixr.compiler.roofline import find_ceilings
 from mixr.runtime import arrays
 from mixr.runtime.arrays import Array
 from mixr.runtime.program import Program, device_of, executable_of, plan_of
@@ -15,9 +15,9 @@ def measure(program: Program, inputs: Sequence[Array], repeats: int) -> dict[str
     plan = plan_of(program)
     flat = list(map(arrays.to_flat, inputs, plan.arguments))
     timing = device_of(program).time(flat, list(map(arrays.allocate_result, plan.results)), repeats)
-    roof, kernels = ceilings(executable_of(program).target), []
+    roof, kernels = find_ceilings(executable_of(program).target), []
     for launch, seconds in zip(plan.launches, timing.per_launch):
-        floor, bound = roof.floor(launch)
+        floor, bound = roof.estimate_time(launch)
         kernels.append({
             "name": launch.kernel,
             "microseconds": 1e6 * seconds,

@@ -132,7 +132,7 @@ def _check_perf_config(text: str | None, target: targets.Target) -> str | None:
 
 
 def _open_saved(given: Namespace, runs: bool) -> Task:
-    found = compiler.read_open_saved(given.file, not runs or given.simulate)
+    found = compiler.read_saved(given.file, not runs or given.simulate)
     other_target = (
         given.target not in (None, "auto")
         and compiler.resolve_target(given.target).name != found.target.name

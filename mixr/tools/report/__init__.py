@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from mixr import targets
-from mixr.compiler.roofline import ceilings
+from mixr.compiler.roofline import find_ceilings
 from mixr.runtime.program import plan_of
 from mixr.tools.cli import explain
 from mixr.tools.report.graph import draw_graph
@@ -76,7 +76,7 @@ def render_section(
             if measured
             else "Nothing was timed, so each kernel stands at the best rate that it could have."
         )
-        plot = draw_roofline(kernels, ceilings(subject.target), units)
+        plot = draw_roofline(kernels, find_ceilings(subject.target), units)
         parts += tag("h3", "Roofline"), tag("figure", plot, tag("figcaption", caption))
     parts += (
         tag("h3", "Stages"),

@@ -121,12 +121,12 @@ def _find_tested(module: ModuleOp, name: str | None) -> list[FuncOp]:
     return [functions.find(module, bare if name not in names and bare in names else name)]
 
 
-def _read_fill(given: argparse.Namespace) -> harness.Fill:
+def _read_fill(given: argparse.Namespace) -> harness.FillOptions:
     """Read only the flags that count, so that the others are reported."""
     if given.rand == "fixed":
-        return harness.Fill(given.rand)
+        return harness.FillOptions(given.rand)
     floats = given.rand_type == "float"
-    fill = harness.Fill(given.rand, floats, given.rand_type_int_for_inputs if floats else ())
+    fill = harness.FillOptions(given.rand, floats, given.rand_type_int_for_inputs if floats else ())
     if given.rand == "none":
         return fill
     if floats:
@@ -147,9 +147,11 @@ def _add_main(module: ModuleOp, tested: list[FuncOp], given: argparse.Namespace)
     check = None
     if _is_checked(given):
         bounds = given.rms, given.absolute, given.relative
-        check = harness.Check(*bounds, given.print_verify_results, given.comparator == "allclose")
+        check = harness.CheckOptions(
+            *bounds, given.print_verify_results, given.comparator == "allclose"
+        )
     reference = any([given.print_reference, given.only_reference])
-    printed = harness.Printing(given.print_inputs, given.print_results, reference)
+    printed = harness.PrintOptions(given.print_inputs, given.print_results, reference)
     harness.add_main(module, tested, _read_fill(given), check, printed)
 
 

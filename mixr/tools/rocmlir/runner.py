@@ -28,7 +28,7 @@ from mixr.verification.reference_run import require_reference_memory
 
 RATIO_BINS = (0, 1e-6, 1e-5, 1e-4, 1e-3, 1e-2, 0.1, 1)
 FILLING_BYTES = 16
-"""For each element of a buffer, while it is filled."""
+"""Each element of a buffer takes this many bytes while it is filled."""
 
 
 def _build_flags() -> Flags:
@@ -57,11 +57,11 @@ def main(arguments: list[str]) -> int:
     if harness is None:
         raise Error("this module has no @main to run; mixr-gen -ph adds one", location_of(module))
     with distrusting(module):
-        return 0 if _Harness(module, given.arch, given.simulate).run(harness) else 1
+        return 0 if _HarnessInterpreter(module, given.arch, given.simulate).run(harness) else 1
 
 
-class _Harness:
-    """Each value is a whole flat buffer."""
+class _HarnessInterpreter:
+    """This interpreter runs the ops of a harness. Each value is a whole flat buffer."""
 
     def __init__(self, module: ModuleOp, arch: str | None, simulate: bool):
         self.module, self.arch, self.simulate = module, arch, simulate
@@ -73,7 +73,7 @@ class _Harness:
         self._require_memory(function)
         for op in function.body.ops:
             if isinstance(op, host.SeedOp):
-                self.random = fills.GlibcRandom(op["seed"] or int(time.time()))
+                self.random = fills.GlibcRandom(op.seed or int(time.time()))
             elif isinstance(op, host.FillOp):
                 self.buffers[op.result] = self._fill(op)
             elif isinstance(op, host.CallOp):
@@ -87,33 +87,33 @@ class _Harness:
         return passed
 
     def _require_memory(self, function: FuncOp) -> None:
-        ops, place = list(function.body.ops), location_of(function)
+        ops, location = list(function.body.ops), location_of(function)
         types = [type for op in ops for type in op.result_types if isinstance(type, Shaped)]
         size = sum(type.size * type.dtype.bytes for type in types)
         filling = FILLING_BYTES * max((type.size for type in types), default=0)
-        memory.require(size + filling, "filling the harness's buffers", place)
+        memory.require(size + filling, "filling the harness's buffers", location)
         for op in ops:
             if isinstance(op, host.ReferenceOp):
-                meaning = functions.reference_form(functions.find(self.module, op["function"], op))
-                require_reference_memory(isolated(meaning)[1], size)
+                reference = functions.reference_form(functions.find(self.module, op.function, op))
+                require_reference_memory(isolated(reference)[1], size)
 
     def _fill(self, op: host.FillOp) -> Array:
-        type, drawn = shaped(op.result), (op["low"] or 0, op["high"] or 0, self.random)
-        if op["pattern"] == "list":
-            return arrays.narrow(np.resize(op["values"], type.size), type.dtype)
-        if not op["nibbles"]:
-            return fills.pattern(op["pattern"], type.dtype, type.size, *drawn)
-        nibbles = fills.pattern(op["pattern"], DTYPES["i8"], 2 * type.size, *drawn).view(np.uint8)
+        type, drawn = shaped(op.result), (op.low or 0, op.high or 0, self.random)
+        if op.pattern == "list":
+            return arrays.narrow(np.resize(op.values or (), type.size), type.dtype)
+        if not op.nibbles:
+            return fills.pattern(op.pattern, type.dtype, type.size, *drawn)
+        nibbles = fills.pattern(op.pattern, DTYPES["i8"], 2 * type.size, *drawn).view(np.uint8)
         return (nibbles[::2] & 15 | nibbles[1::2] << 4).view(type.dtype.numpy)
 
     def _call(self, op: host.CallOp) -> list[Array]:
-        function = functions.find(self.module, op["function"], op)
+        function = functions.find(self.module, op.function, op)
         if isinstance(op, host.RunOp):
             function = functions.compiled_form(function)
         arguments, results = functions.argument_types(function), functions.result_types(function)
         if list(op.operand_types) != arguments + results or list(op.result_types) != results:
             raise Error(
-                f"the buffers of {op.name} do not fit the signature of @{op['function']}",
+                f"the buffers of {op.name} do not fit the signature of @{op.function}",
                 location_of(op),
             )
         given = [self.buffers[value] for value in op.buffers[: len(arguments)]]
@@ -129,37 +129,36 @@ class _Harness:
 
 
 def _verify(op: host.VerifyOp, actual: Array, expected: Array) -> bool:
-    d = Difference(actual, expected)
-    if op["allclose"]:
-        size = np.abs(np.where(np.isfinite(d.expected), d.expected, 0))
-        checks = [bool((d.gaps <= op["absolute"] + op["relative"] * size).all())] * 3
+    diff = Difference(actual, expected)
+    if op.allclose:
+        size = np.abs(np.where(np.isfinite(diff.expected), diff.expected, 0))
+        checks = [bool((diff.gaps <= op.absolute + op.relative * size).all())] * 3
     elif shaped(op.actual).dtype.is_float:
-        checks = [d.rms <= op["rms"], d.absolute <= op["absolute"], d.relative <= op["relative"]]
+        checks = [diff.rms <= op.rms, diff.absolute <= op.absolute, diff.relative <= op.relative]
     else:
-        checks = [d.absolute == 0] * 3
-    if op["report"] == "always" or (op["report"] != "off" and not all(checks)):
-        _print_statistics(d)
+        checks = [diff.absolute == 0] * 3
+    if op.report == "always" or (op.report != "off" and not all(checks)):
+        _print_statistics(diff)
     print(f"[{' '.join(str(int(check)) for check in checks)}]")
     return all(checks)
 
 
-def _print_statistics(d: Difference) -> None:
-    count = d.gaps.size
+def _print_statistics(diff: Difference) -> None:
+    count = diff.gaps.size
     print(f"Number of elements: {count}")
-    print(f"RMS = {d.rms:g}, maxAbsDiff = {d.absolute:g}, maxRelDiff = {d.relative:g}")
-    if d.absolute:
-        print(
-            f"The worst is element {d.worst[0]}: {d.actual[d.worst]:g}, not {d.expected[d.worst]:g}"
-        )
+    print(f"RMS = {diff.rms:g}, maxAbsDiff = {diff.absolute:g}, maxRelDiff = {diff.relative:g}")
+    if diff.absolute:
+        actual, expected = diff.actual[diff.worst], diff.expected[diff.worst]
+        print(f"The worst is element {diff.worst[0]}: {actual:g}, not {expected:g}")
     print("Histogram of relDiff:")
     labels = ["relDiff = 0", *(f"relDiff < {edge:g}" for edge in RATIO_BINS[1:]), "relDiff >= 1"]
-    bins = np.where(d.equal, 0, np.searchsorted(RATIO_BINS, d.ratios, side="right"))
+    bins = np.where(diff.equal, 0, np.searchsorted(RATIO_BINS, diff.ratios, side="right"))
     for label, n in zip(labels, np.bincount(bins, minlength=len(labels))):
         print(f"{label:<16}: {n}/{count} ({100 * n / max(count, 1):f}%)")
 
 
 def _print(buffer: Array, is_float: bool) -> None:
-    """As MLIR's printMemref does: floats as f32, and integers sign-extended."""
+    """Print as MLIR's printMemref does: floats as f32, and integers sign-extended."""
     if is_float:
         with np.errstate(all="ignore"):
             texts = [f"{value:g}" for value in buffer.astype(np.float32).tolist()]

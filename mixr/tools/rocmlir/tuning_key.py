@@ -13,12 +13,14 @@ from mixr.algebra.index import ZERO, Expr, Var, linearize, num_points
 from mixr.algebra.kernel_spec import Attention, measure_step
 from mixr.dialects import functions
 from mixr.dialects import migraphx as mx
+from mixr.dialects.interfaces import Coordinates
 from mixr.dialects.migraphx import shaped
+from mixr.dialects.migraphx.views import unbroadcast
 from mixr.dialects.syntax import get_attr, location_of
 from mixr.dtypes import DType
 from mixr.support.errors import Error
 from mixr.transforms import pipelines
-from mixr.transforms.fuse import anchored_forms, views
+from mixr.transforms.fuse import anchored_forms
 from mixr.transforms.graph.calls import isolated
 
 CONVOLUTIONS = {"f16": "convfp16", "bf16": "convbfp16", "i8": "convint8"}
@@ -64,17 +66,17 @@ def _name_types(first: DType, second: DType) -> str:
 
 
 @lru_cache(maxsize=1 << 10)  # Values that are used twice would take exponential time.
-def _trace_offset(value: SSAValue, at: views.Coordinates) -> Expr:
+def _trace_offset(value: SSAValue, at: Coordinates) -> Expr:
     """Return an element's offset in the largest argument that reaches it by views and elementwise ops."""
     op = value.owner
     if isinstance(value, BlockArgument):
         return linearize(at, shaped(value).strides)
     if isinstance(op, mx.ViewOp):
-        return _trace_offset(op.input, views.to_operand(op, at))
+        return _trace_offset(op.input, op.to_operand(at))
     if isinstance(op, mx.UnpackOp):
         return _trace_offset(op.input, at)
     if isinstance(op, mx.ElementwiseOp):
-        each = (_trace_offset(v, views.unrepeated(at, shaped(v).shape)) for v in op.operands)
+        each = (_trace_offset(v, unbroadcast(at, shaped(v).shape)) for v in op.operands)
         return max(each, key=lambda offset: num_points(offset.vars))
     return ZERO
 
