@@ -1,4 +1,4 @@
-"""ONNX's backend interface. The devices are `CPU` and `CUDA`."""
+"""This module implements ONNX's backend interface. The devices are `CPU` and `CUDA`."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -14,12 +14,12 @@ from mixr.compiler.api import resolve_target
 __all__ = ["prepare", "run_model", "run_node", "supports_device"]
 
 
-class _Prepared(BackendRep):
+class _PreparedModel(BackendRep):
     def __init__(self, program: mixr.Program):
         self.program = program
 
     def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
-        """Inputs are a list, a dict by name, or one array. Outputs index by position or by name."""
+        """Run on a list, a dict by name, or one array. The outputs index by position or by name."""
         program = self.program
         if isinstance(inputs, Mapping):
             found = program.run(inputs)
@@ -29,33 +29,38 @@ class _Prepared(BackendRep):
         return namedtupledict("Outputs", program.output_names)(*outputs)
 
 
-def _target(device: str) -> str:
+def _target_for(device: str) -> str:
     return device.lower().removesuffix(":0")
 
 
 def supports_device(device: str) -> bool:
+    """Return whether models can run here on "CPU" or on "CUDA"."""
     try:
-        resolve_target(_target(device))
+        resolve_target(_target_for(device))
     except mixr.Error:
         return False
-    return _target(device) in ("cpu", "cuda")
+    return _target_for(device) in ("cpu", "cuda")
 
 
 def prepare(model: ModelProto, device: str = "CPU", **options: Any) -> BackendRep:
-    """`shapes`, `precision` and `keep` are those of `mixr.compile`."""
-    known = {name: options[name] for name in ("shapes", "precision", "keep") if name in options}
-    return _Prepared(mixr.compile(model, _target(device), **known))
+    """Compile a model. The options `shapes`, `precision` and `keep` are those of `mixr.compile`."""
+    compile_options = {
+        name: options[name] for name in ("shapes", "precision", "keep") if name in options
+    }
+    return _PreparedModel(mixr.compile(model, _target_for(device), **compile_options))
 
 
 def run_model(
     model: ModelProto, inputs: Any, device: str = "CPU", **options: Any
 ) -> tuple[Any, ...]:
+    """Compile a model and run it once."""
     return prepare(model, device, **options).run(inputs)
 
 
 def run_node(
     node: NodeProto, inputs: Sequence[Any], device: str = "CPU", **options: Any
 ) -> tuple[Any, ...]:
+    """Run a single node as a model of its own, at `opset_version` or else the newest opset."""
     arrays = dict(zip(filter(None, node.input), map(np.asarray, inputs)))
     declared = [
         helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)

@@ -1,1 +1,1 @@
-"""Many jobs over many cores, cards and machines. Each job runs in a process that it may crash."""
+"""Jobs are spread over cores, GPUs and machines. Each runs in a process that it may crash."""

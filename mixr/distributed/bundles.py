@@ -1,4 +1,4 @@
-"""A job's files and tuning records on their way to a machine that has none of them, and back."""
+"""Workers share no disk, so a job travels in a bundle with its files and its tuning records."""
 
 import html
 import tempfile
@@ -16,21 +16,25 @@ from mixr.support.workers import Message
 
 
 @dataclass(frozen=True)
-class Parcel:
+class JobBundle:
+    """A bundle holds all that a job reads."""
+
     job: Job
     contents: dict[str, dict[str, bytes]]
-    """For each path that the job reads, its files by their names in the folder above it."""
+    """Each path that the job reads maps to its files, by their names in that path's parent folder."""
     rows: records.Rows
 
 
-def packed(job: Job) -> Parcel:
+def pack_job(job: Job) -> JobBundle:
+    """Read a job's files, and the tuning records for its target, into a bundle."""
     paths = [path for listed in job.reads.values() for path in listed]
-    return Parcel(
-        job, {path: _contents(Path(path)) for path in paths}, records.rows_for(job.target)
+    return JobBundle(
+        job, {path: _read_files(Path(path)) for path in paths}, records.rows_for(job.target)
     )
 
 
-def _contents(path: Path) -> dict[str, bytes]:
+def _read_files(path: Path) -> dict[str, bytes]:
+    """Read a file, a model with its external data, or the files directly inside a folder."""
     try:
         found = {path.name: path}
         if path.is_dir():
@@ -44,61 +48,73 @@ def _contents(path: Path) -> dict[str, bytes]:
             raise Error("only a plain file can be sent to a worker", str(path))
         memory.require(2 * sum(sizes), "sending it", str(path))
         return {name: each.read_bytes() for name, each in found.items()}
-    except OSError as fault:
-        raise Error(f"cannot read this file: {describe_os_error(fault)}", str(path)) from None
+    except OSError as error:
+        raise Error(f"cannot read this file: {describe_os_error(error)}", str(path)) from None
 
 
-def opened(parcel: Parcel, processes: ProcessPool, environment: Mapping[str, str]) -> Message:
-    """Runs the job. Its reply gains the files and rows that it wrote, and what stood for each folder."""
-    job = parcel.job
+def run_bundle(
+    bundle: JobBundle, processes: ProcessPool, environment: Mapping[str, str]
+) -> Message:
+    """Unpack a bundle into a temporary folder, and run its job.
+
+    The reply gains the files and the tuning rows that the job wrote, and for each temporary folder
+    the client's folder that it stood for.
+    """
+    job = bundle.job
     with tempfile.TemporaryDirectory(prefix="mixr-job-") as temporary:
-        paths = [*parcel.contents, *filter(None, [job.writes])]
+        paths = [*bundle.contents, *filter(None, [job.writes])]
         folders = {path: Path(temporary, str(i)) for i, path in enumerate(paths)}
         for path, folder in folders.items():
             folder.mkdir()
-            for name, data in parcel.contents.get(path, {}).items():
+            for name, data in bundle.contents.get(path, {}).items():
                 (folder / name).parent.mkdir(parents=True, exist_ok=True)
                 (folder / name).write_bytes(data)
-        (tuning := records.Records(Path(temporary, "tuning.sqlite"))).merge(parcel.rows)
-        moved = {path: str(folder / Path(path).name) for path, folder in folders.items()}
+        tuning = records.Records(Path(temporary, "tuning.sqlite"))
+        tuning.merge(bundle.rows)
+        local_paths = {path: str(folder / Path(path).name) for path, folder in folders.items()}
         request = {
             "options": job.options,
-            "reads": {role: [moved[path] for path in listed] for role, listed in job.reads.items()},
-            "writes": job.writes and moved[job.writes],
+            "reads": {
+                role: [local_paths[path] for path in listed] for role, listed in job.reads.items()
+            },
+            "writes": local_paths[job.writes] if job.writes else None,
             "tuning": str(tuning.path),
         }
-        reply = processes.ask(request, environment, job.timeout)
+        reply = processes.request(request, environment, job.timeout)
         written = folders[job.writes].iterdir() if job.writes else ()
         return reply | {
             "written": {each.name: each.read_bytes() for each in written},
-            "rows": tuning.rows(job.target, every=True) - parcel.rows,
-            "folders": {f"{folder}/": _above(path) for path, folder in folders.items()},
+            "rows": tuning.rows(job.target, every=True) - bundle.rows,
+            "folders": {f"{folder}/": _parent_prefix(path) for path, folder in folders.items()},
         }
 
 
-def _above(path: str) -> str:
+def _parent_prefix(path: str) -> str:
     return path.rstrip("/").removesuffix(Path(path).name)
 
 
-def delivered(job: Job, reply: Message) -> Message:
-    """Keeps what the job wrote, and gives the reply with this machine's names for the files."""
-    folders, written, rows = (reply.pop(name) for name in ("folders", "written", "rows"))
+def collect_results(job: Job, reply: Message) -> Message:
+    """Store what a remote job wrote, and return its reply with this machine's paths in it."""
+    folders, written, rows = reply.pop("folders"), reply.pop("written"), reply.pop("rows")
 
-    def renamed(value: Any, spell: Callable[[str], str] = str) -> Any:
+    def restore_paths(value: Any, escape: Callable[[str], str] = str) -> Any:
         if isinstance(value, dict):
             return {
-                k: renamed(v, html.escape if k == "sections" else spell) for k, v in value.items()
+                key: restore_paths(item, html.escape if key == "sections" else escape)
+                for key, item in value.items()
             }
         if isinstance(value, list):
-            return [renamed(item, spell) for item in value]
-        for there, here in folders.items() if isinstance(value, str) else ():
-            value = value.replace(there, spell(here))
+            return [restore_paths(item, escape) for item in value]
+        if isinstance(value, str):
+            for remote, local in folders.items():
+                value = value.replace(remote, escape(local))
         return value
 
     if rows and (path := records.default_path()):
         records.Records(path).merge(rows)
     for name, data in written.items():
         with files.write_atomically(Path(job.writes or "").with_name(name)) as stream:
-            is_text = name.lower().endswith(".mlir")
-            stream.write(renamed(data.decode(), escape_unprintable).encode() if is_text else data)
-    return renamed(reply)
+            if name.lower().endswith(".mlir"):
+                data = restore_paths(data.decode(), escape_unprintable).encode()
+            stream.write(data)
+    return restore_paths(reply)

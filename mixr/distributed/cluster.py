@@ -1,7 +1,7 @@
-"""The workers of a Dask scheduler as a fleet.
+"""A `Cluster` is the fleet that the workers of a Dask scheduler form.
 
 Dask carries each job to the worker that `dispatch` chose, and knows which workers are alive. The
-job runs in a process of that worker's, so a faulted card or an abort costs the cluster nothing.
+job runs in a subprocess of that worker, so a faulted GPU or an abort costs the cluster nothing.
 """
 
 import logging
@@ -24,49 +24,52 @@ from mixr.support.workers import Message
 
 CONNECT_SECONDS = 10
 FETCH_SECONDS = 120
-LOOK_SECONDS = 0.5
-"""Between two looks at the list of workers."""
+REFRESH_SECONDS = 0.5
+"""The list of workers is fetched at most this often."""
 
-_runs: dict[str, ProcessPool] = {}
-"""On a worker: the processes of each command that is using it."""
+_pools: dict[str, ProcessPool] = {}
+"""On a worker, this holds the processes of each command that is using it, by the run's id."""
 
 
-def _run(
+def _run_on_worker(
     run: str,
     key: str,
     module: str,
-    parcel: bundles.Parcel,
+    bundle: bundles.JobBundle,
     environment: Mapping[str, str],
-    afresh: bool,
+    exclusive: bool,
 ) -> Message:
+    """Run one job. This is the Dask task, so it runs in a thread of the worker."""
     from distributed import get_worker
 
-    processes = _runs.setdefault(run, ProcessPool(module))
+    processes = _pools.setdefault(run, ProcessPool(module))
     task, ended = get_worker().state.tasks[key], threading.Event()
 
     def watch() -> None:
-        """Dask cancels the tasks of a client that is gone, but lets their threads run on."""
-        while not ended.wait(LOOK_SECONDS):
+        """Stop the job if its client goes. Dask cancels the task, but lets its thread run on."""
+        while not ended.wait(REFRESH_SECONDS):
             if task.state == "cancelled":
-                return _end(run)
+                return _close_pool(run)
 
     threading.Thread(target=watch, daemon=True).start()
     try:
-        if afresh:
-            processes.rest()
-        return bundles.opened(parcel, processes, environment)
+        if exclusive:
+            processes.stop_idle()
+        return bundles.run_bundle(bundle, processes, environment)
     finally:
         ended.set()
 
 
-def _end(run: str) -> None:
-    if processes := _runs.pop(run, None):
+def _close_pool(run: str) -> None:
+    if processes := _pools.pop(run, None):
         processes.close()
 
 
 class Cluster(Fleet):
+    """A cluster sends each job, with its files, to one of a Dask scheduler's workers."""
+
     def __init__(self, module: str, slots: int | None, address: str):
-        """`slots` bounds each worker's jobs at once. Its threads do too."""
+        """Connect to the scheduler. A worker runs at most `slots` jobs at once, and one a thread."""
         try:
             import distributed
         except ImportError:
@@ -77,46 +80,47 @@ class Cluster(Fleet):
         logging.disable(logging.CRITICAL)
         warnings.filterwarnings("ignore", module="distributed")
         self.module, self.slots, self.address, self.run = module, slots, address, uuid.uuid4().hex
-        self._known: dict[str, WorkerNode | None] = {}
-        self._sites, self._looked = list[WorkerNode](), -LOOK_SECONDS
+        self._probed: dict[str, WorkerNode | None] = {}
+        self._nodes, self._refreshed_at = list[WorkerNode](), -REFRESH_SECONDS
         try:
             self.client: Any = distributed.Client(
                 address, timeout=CONNECT_SECONDS, set_as_default=False
             )
-        except Exception as fault:
-            raise Error(f"cannot reach the scheduler {address}: {_brief(fault)}") from None
+        except Exception as error:
+            raise Error(f"cannot reach the scheduler {address}: {_abbreviate(error)}") from None
 
     def list_nodes(self) -> list[WorkerNode]:
-        if time.monotonic() - self._looked > LOOK_SECONDS:
+        if time.monotonic() - self._refreshed_at > REFRESH_SECONDS:
             try:
                 threads, tasks = self.client.nthreads(), self.client.processing()
-            except Exception as fault:
-                raise Error(f"the scheduler {self.address} was lost") from fault
-            if new := sorted(threads.keys() - self._known.keys()):
-                found = self._surveys(new)
-                self._known |= {
-                    name: self._site_of(name, found.get(name), threads[name]) for name in new
+            except Exception as error:
+                raise Error(f"the scheduler {self.address} was lost") from error
+            if new := sorted(threads.keys() - self._probed.keys()):
+                found = self._probe_workers(new)
+                self._probed |= {
+                    name: self._make_node(name, found.get(name), threads[name]) for name in new
                 }
-            self._known = {name: self._known[name] for name in sorted(threads)}
-            self._sites, self._looked = [], time.monotonic()
-            for site in filter(None, self._known.values()):
-                others = sum(self.run not in str(key) for key in tasks.get(site.name, ()))
-                spare = threads[site.name] - site.slots
-                self._sites.append(replace(site, lent=max(0, others - spare)))
-        return self._sites
+            self._probed = {name: self._probed[name] for name in sorted(threads)}
+            self._nodes, self._refreshed_at = [], time.monotonic()
+            for node in filter(None, self._probed.values()):
+                foreign_tasks = sum(self.run not in str(key) for key in tasks.get(node.name, ()))
+                spare = threads[node.name] - node.slots
+                self._nodes.append(replace(node, lent=max(0, foreign_tasks - spare)))
+        return self._nodes
 
-    def _surveys(self, names: list[str]) -> dict[str, object]:
-        """A worker that cannot answer has its exception in the place of its machine."""
+    def _probe_workers(self, names: list[str]) -> dict[str, object]:
+        """Return each worker's MachineInfo, or the exception of one that cannot answer."""
         try:
             return self.client.run(
                 probe_machine, workers=names, on_error="return", callback_timeout=FETCH_SECONDS
             )
-        except Exception as fault:
-            return dict.fromkeys(names, fault)
+        except Exception as error:
+            return dict.fromkeys(names, error)
 
-    def _site_of(self, name: str, machine: object, threads: int) -> WorkerNode | None:
+    def _make_node(self, name: str, machine: object, threads: int) -> WorkerNode | None:
+        """Return the node for a worker. If it has no mixr of this version, say so and return None."""
         if not isinstance(machine, MachineInfo):
-            note(f"the worker {name} is not used, since it cannot run mixr: {_brief(machine)}")
+            note(f"the worker {name} is not used, since it cannot run mixr: {_abbreviate(machine)}")
         elif machine.version != mixr.__version__:
             note(
                 f"the worker {name} is not used: it has mixr {machine.version}, not {mixr.__version__}"
@@ -126,34 +130,44 @@ class Cluster(Fleet):
         return None
 
     def start(
-        self, job: Job, site: WorkerNode, environment: Mapping[str, str], afresh: bool
+        self, job: Job, node: WorkerNode, environment: Mapping[str, str], exclusive: bool
     ) -> Any:
         key = f"mixr-{self.run}-{uuid.uuid4().hex}"
-        # A partial is one thing to Dask, which would otherwise search the parcel for its futures.
-        task = partial(_run, self.run, key, self.module, bundles.packed(job), environment, afresh)
+        # A partial is one thing to Dask, which would otherwise search the bundle for its futures.
+        task = partial(
+            _run_on_worker,
+            self.run,
+            key,
+            self.module,
+            bundles.pack_job(job),
+            environment,
+            exclusive,
+        )
         try:
-            return self.client.submit(task, key=key, workers=[site.name])
-        except Exception as fault:
-            raise Error(f"the scheduler {self.address} was lost") from fault
+            return self.client.submit(task, key=key, workers=[node.name])
+        except Exception as error:
+            raise Error(f"the scheduler {self.address} was lost") from error
 
     def finish(self, job: Job, future: Any) -> Message:
         try:
             reply = future.result(FETCH_SECONDS)
-        except Exception as fault:
+        except Exception as error:
             if self.client.status != "running":
                 raise Error(f"the scheduler {self.address} was lost") from None
-            return {"error": f"its worker failed: {_brief(fault)}", "died": True}
+            return {"error": f"its worker failed: {_abbreviate(error)}", "died": True}
         finally:
             future.release()
-        return bundles.delivered(job, reply)
+        return bundles.collect_results(job, reply)
 
     def close(self) -> None:
         with suppress(Exception):
-            self.client.run(_end, self.run, on_error="ignore", callback_timeout=CONNECT_SECONDS)
+            self.client.run(
+                _close_pool, self.run, on_error="ignore", callback_timeout=CONNECT_SECONDS
+            )
         with suppress(Exception):
             self.client.close(CONNECT_SECONDS)
 
 
-def _brief(fault: object) -> str:
-    text = describe_os_error(fault) if isinstance(fault, Exception) else str(fault)
-    return " ".join(text.split())[:200] or type(fault).__name__
+def _abbreviate(error: object) -> str:
+    text = describe_os_error(error) if isinstance(error, Exception) else str(error)
+    return " ".join(text.split())[:200] or type(error).__name__

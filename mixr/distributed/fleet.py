@@ -1,4 +1,4 @@
-"""Jobs, the sites that take them, and the fleet that is just this machine."""
+"""A fleet is a set of nodes that run jobs. The plain `Fleet` has just this machine."""
 
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -12,52 +12,53 @@ from mixr.support.workers import Message
 
 @dataclass(frozen=True, eq=False)
 class Job:
-    """Its process gets `options`, and then `reads`, `writes` and `tuning` as its own machine has them."""
+    """A job's process is sent `options`, and its own paths for `reads`, `writes` and the tuning file."""
 
     target: str
     options: Message
     reads: Mapping[str, Sequence[str]]
-    """Files and folders, by their role."""
+    """The job reads these files and folders, which are listed by their role."""
     writes: str | None = None
-    """A file. Any that the job writes beside it count too."""
+    """The job writes this file. Any that it writes beside it are collected too."""
     is_timed: bool = False
-    """Whether it times kernels, and so needs its card or its processor to itself."""
+    """A job that times kernels needs its card or its processor to itself."""
     timeout: float | None = None
 
 
 @dataclass(frozen=True)
 class WorkerNode:
-    """A Dask worker, or this machine. It takes `slots` jobs at once."""
+    """A node is a Dask worker, or this machine. It runs `slots` jobs at once."""
 
     name: str
     machine: MachineInfo
     slots: int
     busy_slots: int = field(default=0, compare=False)
-    """Those of its slots that others' work has now."""
+    """Other clients' work now fills this many of its slots."""
 
     def devices_for(self, target: str) -> list[ComputeDevice]:
-        units = *self.machine.cards, self.machine.processor
-        return [unit for unit in units if target in unit.targets]
+        """Return the node's devices that run this target without the simulator."""
+        devices = *self.machine.cards, self.machine.processor
+        return [device for device in devices if target in device.targets]
 
 
 class Fleet:
-    """Its jobs share this machine's files, and so its tuning file."""
+    """This fleet runs jobs in local processes, which share this machine's files and tuning file."""
 
     def __init__(self, module: str, slots: int | None):
         machine, self._processes = probe_machine(), ProcessPool(module)
-        self._site = WorkerNode("", machine, slots or max(machine.cores, len(machine.cards)))
-        self._threads = ThreadPoolExecutor(self._site.slots)
+        self._node = WorkerNode("", machine, slots or max(machine.cores, len(machine.cards)))
+        self._threads = ThreadPoolExecutor(self._node.slots)
 
     def list_nodes(self) -> list[WorkerNode]:
-        """Those that are there now."""
-        return [self._site]
+        """Return the nodes that are available now."""
+        return [self._node]
 
     def start(
-        self, job: Job, site: WorkerNode, environment: Mapping[str, str], afresh: bool
+        self, job: Job, node: WorkerNode, environment: Mapping[str, str], exclusive: bool
     ) -> Any:
-        """A future. A job that starts `afresh` first gets the memory of the site's idle processes."""
-        if afresh:
-            self._processes.rest()
+        """Start a job, and return its future. For an `exclusive` job, idle processes first exit."""
+        if exclusive:
+            self._processes.stop_idle()  # The job may need their memory.
         tuning = str(records.default_path() or "")
         request = {
             "options": job.options,
@@ -65,10 +66,10 @@ class Fleet:
             "writes": job.writes,
             "tuning": tuning,
         }
-        return self._threads.submit(self._processes.ask, request, environment, job.timeout)
+        return self._threads.submit(self._processes.request, request, environment, job.timeout)
 
     def finish(self, job: Job, future: Any) -> Message:
-        """The reply, once the future is done. It says `died` if the job is worth trying again."""
+        """Return the reply of a finished future. It says `died` if the job is worth trying again."""
         return future.result()
 
     def close(self) -> None:

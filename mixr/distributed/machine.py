@@ -1,4 +1,4 @@
-"""What one machine can run, and the processes in which it runs jobs."""
+"""Each machine reports the devices that it has, and runs its jobs in a pool of processes."""
 
 import os
 import socket
@@ -17,17 +17,19 @@ IDLE_SECONDS = 60
 
 @dataclass(frozen=True)
 class ComputeDevice:
-    """A card, or the processor. Workers on one host that see the same card have equal units."""
+    """This is a GPU or the CPU. Workers on one host that see the same GPU report equal devices."""
 
     host: str
     targets: tuple[str, ...]
-    """Those that it runs without the simulator, the best first."""
+    """The device runs these targets without the simulator. The best is first."""
     selector: tuple[str, str] | None = None
-    """The variable of the environment, and its value, that leave a process only this card."""
+    """This environment variable and value let a process see only this GPU."""
 
 
 @dataclass(frozen=True)
 class MachineInfo:
+    """A machine reports its version of mixr, and its devices."""
+
     version: str
     cores: int
     processor: ComputeDevice
@@ -35,13 +37,14 @@ class MachineInfo:
 
 
 def probe_machine() -> MachineInfo:
+    """Describe the machine that this process runs on."""
     host, cards = socket.gethostname(), []
     for card in gpu.list_cards():
         variable = card.driver.VISIBLE
         listed = os.environ.get(variable, "").split(",")
         name = listed[card.ordinal].strip() if any(listed) else str(card.ordinal)
-        if able := tuple(each for each in card.targets if each in targets.GPUS):
-            cards.append(ComputeDevice(host, able, (variable, name)))
+        if supported := tuple(each for each in card.targets if each in targets.GPUS):
+            cards.append(ComputeDevice(host, supported, (variable, name)))
     named = (name for name, cpu in targets.CPUS.items() if not gpu.needs_simulation(cpu))
     return MachineInfo(
         mixr.__version__, targets.cores(), ComputeDevice(host, ("cpu", *named)), tuple(cards)
@@ -49,38 +52,45 @@ def probe_machine() -> MachineInfo:
 
 
 class ProcessPool:
-    """Each is kept for the next job that wants its environment, unless a reply says it is `spent`."""
+    """The pool reuses a process for jobs with the same environment, until it says `must_restart`."""
 
     def __init__(self, module: str):
         self.module, self._lock, self._closed = module, threading.Lock(), False
         self._idle: dict[Worker, tuple[Mapping[str, str], threading.Timer]] = {}
         self._busy: set[Worker] = set()
 
-    def ask(
-        self, request: Message, environment: Mapping[str, str], seconds: float | None
+    def request(
+        self, request: Message, environment: Mapping[str, str], timeout: float | None
     ) -> Message:
-        """What the machine's own environment says of threads wins."""
+        """Run a job in a process with this environment. The machine's own thread counts win."""
         wanted = {k: v for k, v in environment.items() if "THREADS" not in k or k not in os.environ}
         with self._lock:
             if self._closed:
                 return {"error": "the run was stopped"}
-            worker = next((w for w, (its, _) in self._idle.items() if its == wanted), None)
-            if worker:
-                self._idle.pop(worker)[1].cancel()
-            self._busy.add(worker := worker or Worker(self.module, wanted))
-        reply = worker.request(request, seconds)
+            worker = self._take_idle(wanted) or Worker(self.module, wanted)
+            self._busy.add(worker)
+        reply = worker.request(request, timeout)
         with self._lock:
             self._busy.remove(worker)
             if "error" in reply or reply.get("must_restart") or self._closed:
                 worker.stop()
             else:
-                self._idle[worker] = wanted, (timer := threading.Timer(IDLE_SECONDS, self.rest))
+                timer = threading.Timer(IDLE_SECONDS, self.stop_idle)
                 timer.daemon = True
+                self._idle[worker] = wanted, timer
                 timer.start()
         return reply
 
-    def rest(self) -> None:
-        """Stop those that are idle."""
+    def _take_idle(self, environment: Mapping[str, str]) -> Worker | None:
+        for worker, (own_environment, timer) in self._idle.items():
+            if own_environment == environment:
+                timer.cancel()
+                del self._idle[worker]
+                return worker
+        return None
+
+    def stop_idle(self) -> None:
+        """Stop the processes that have no job."""
         with self._lock:
             while self._idle:
                 worker, (_, timer) = self._idle.popitem()
@@ -92,4 +102,4 @@ class ProcessPool:
             self._closed = True
             for worker in self._busy:
                 worker.process.kill()
-        self.rest()
+        self.stop_idle()

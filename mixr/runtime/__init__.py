@@ -1,1 +1,1 @@
-"""Compiled programs, and the devices that run their launch plans."""
+"""The runtime holds compiled programs, and the devices that run their launch plans."""

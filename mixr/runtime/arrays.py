@@ -1,4 +1,4 @@
-"""NumPy arrays to and from the flat buffers that kernels take."""
+"""These functions convert between strided NumPy arrays and the flat buffers that kernels take."""
 
 import ctypes
 import sys
@@ -14,7 +14,7 @@ from mixr.support import memory
 from mixr.support.errors import Error
 
 Array = NDArray[Any]
-REUSED_BYTES = 1 << 15
+MIN_POOLED_BYTES = 1 << 15
 """The allocator is quick for results smaller than this."""
 
 
@@ -23,6 +23,7 @@ def describe(shape: tuple[int, ...], dtype: object) -> str:
 
 
 def view(flat: Array, tensor: TensorSpec) -> Array:
+    """Return a flat buffer as an array with the tensor's shape and strides, without a copy."""
     if tensor.is_row_major:
         return flat.reshape(tensor.shape)
     return np.ndarray(
@@ -31,65 +32,61 @@ def view(flat: Array, tensor: TensorSpec) -> Array:
 
 
 def same_strides(strides: tuple[int, ...], tensor: TensorSpec) -> bool:
+    """Return whether these strides are the tensor's, on every axis that is longer than 1."""
     return all(a == b or n <= 1 for a, b, n in zip(strides, tensor.strides, tensor.shape))
 
 
 def as_host_array(given: Any, role: str) -> Array:
-    """Convert what a user gave, with no copy if it can. `role` names it, as in "input 'x'"."""
+    """Convert what a user gave, without a copy if possible. `role` names it, as in "input 'x'"."""
     try:
         return np.asarray(given)
     except MemoryError:
         raise
-    except Exception as fault:  # Another library's `__array__` may raise anything.
-        raise Error(f"{role} is not a host array: {fault}") from None
+    except Exception as error:  # Another library's `__array__` may raise anything.
+        raise Error(f"{role} is not a host array: {error}") from None
 
 
 def to_flat(given: Any, tensor: TensorSpec) -> Array:
-    """An argument's buffer: the array's own memory if that is laid out as declared, else a copy."""
+    """Return an argument's buffer: its own memory if that is laid out as declared, or else a copy."""
     array = given if type(given) is np.ndarray else as_host_array(given, f"argument {tensor.name}")
     if (array.shape, array.dtype) != (tensor.shape, tensor.dtype.numpy):
-        wanted, found = (
-            describe(tensor.shape, tensor.dtype.numpy),
-            describe(array.shape, array.dtype),
-        )
+        wanted = describe(tensor.shape, tensor.dtype.numpy)
+        found = describe(array.shape, array.dtype)
         raise Error(f"argument {tensor.name} must be {wanted}, but is {found}")
     if tensor.is_row_major and (flags := array.flags).c_contiguous and flags.aligned:
         return array.ravel()
     order = sorted(range(array.ndim), key=lambda axis: -tensor.strides[axis])
     dense = array.transpose(order)
     strides = tuple(stride // array.itemsize for stride in array.strides)
-    laid_out = same_strides(strides, tensor) and tensor.size == array.size
-    if laid_out and dense.flags.c_contiguous and dense.flags.aligned:
+    has_declared_layout = same_strides(strides, tensor) and tensor.size == array.size
+    if has_declared_layout and dense.flags.c_contiguous and dense.flags.aligned:
         return dense.reshape(-1)
 
     return _copy_to_flat(array, tensor, strides)
 
 
 def _copy_to_flat(array: Array, tensor: TensorSpec, strides: tuple[int, ...]) -> Array:
-    """Copy in time that goes by the memory, and not by the elements that share it."""
+    """Copy into the declared layout, in time proportional to the memory and not to the shape."""
     purpose = f"a copy of {tensor.name}"
     memory.require(min(tensor.count, tensor.size) * array.itemsize, purpose)
     flat = np.zeros(tensor.size, array.dtype)
     # Along an axis where both repeat one element, the first stands for all.
-    once = (
-        *(slice(None) if a or b else slice(1) for a, b in zip(array.strides, tensor.strides)),
-        ...,
-    )
-    array, placed = array[once], view(flat, tensor)[once]
+    slices = [slice(None) if a or b else slice(1) for a, b in zip(array.strides, tensor.strides)]
+    array, destination = array[(*slices, ...)], view(flat, tensor)[(*slices, ...)]
     steps = [(stride, n) for stride, n in sorted(zip(tensor.strides, array.shape)) if n > 1]
-    apart = all(
+    has_no_overlap = all(
         stride > sum(s * (n - 1) for s, n in steps[:i]) for i, (stride, _) in enumerate(steps)
     )
-    if apart or not array.size:
-        placed[...] = array
+    if has_no_overlap or not array.size:
+        destination[...] = array
     elif same_strides(strides, tensor) and array.flags.aligned:  # Such as sliding windows.
         span = 1 + sum(stride * (n - 1) for stride, n in steps)
         flat[:span] = as_strided(array, [span], [array.itemsize])
     else:
         memory.require(array.size, f"comparing the elements of {tensor.name} that share memory")
-        placed[...] = array
+        destination[...] = array
         bits = f"uint{8 * array.itemsize}"
-        if (placed.view(bits) != array.view(bits)).any():
+        if (destination.view(bits) != array.view(bits)).any():
             raise Error(
                 f"argument {tensor.name} has strides {tensor.strides}, by which some elements share "
                 "their memory, but this array gives them different values"
@@ -98,12 +95,14 @@ def _copy_to_flat(array: Array, tensor: TensorSpec, strides: tuple[int, ...]) ->
 
 
 def allocate_result(tensor: TensorSpec) -> Array:
-    has_gaps = tensor.size != tensor.count
-    return (np.zeros if has_gaps else np.empty)(tensor.size, tensor.dtype.numpy)
+    """Allocate a result's flat buffer. If its strides leave gaps, those are zeros."""
+    if tensor.size != tensor.count:
+        return np.zeros(tensor.size, tensor.dtype.numpy)
+    return np.empty(tensor.size, tensor.dtype.numpy)
 
 
-class Results:
-    """Memory for one result. A large block serves again once nothing else refers to it.
+class ResultPool:
+    """The pool allocates one result for each call, and reuses a large block that nothing refers to.
 
     Fresh pages cost more than many kernels do. Two blocks are kept, since in `y = program(x)` the
     last result lives until the call returns. Every view of a block refers to the block itself.
@@ -111,34 +110,36 @@ class Results:
 
     def __init__(self, tensor: TensorSpec):
         self.tensor, self.blocks = tensor, deque[Array](maxlen=2)
-        self.reused = tensor.bytes >= REUSED_BYTES and tensor.size == tensor.count
+        self.is_pooled = tensor.bytes >= MIN_POOLED_BYTES and tensor.size == tensor.count
 
     def take(self) -> Array:
-        if not self.reused:
+        """Return a flat buffer that no earlier result still uses."""
+        if not self.is_pooled:
             return allocate_result(self.tensor)
         block = np.empty(0, np.uint8)
-        alone = sys.getrefcount(block)
+        unreferenced = sys.getrefcount(block)
         for _ in range(len(self.blocks)):
             try:
                 block = self.blocks.popleft()
             except IndexError:  # Another thread has it.
                 break
-            if sys.getrefcount(block) == alone:
-                return self._lent(block)
+            if sys.getrefcount(block) == unreferenced:
+                return self._lend(block)
             self.blocks.append(block)
-        return self._lent(np.empty(self.tensor.bytes + 64, np.uint8))
+        return self._lend(np.empty(self.tensor.bytes + 64, np.uint8))
 
-    def _lent(self, block: Array) -> Array:
+    def _lend(self, block: Array) -> Array:
         flat = np.ndarray(self.tensor.size, self.tensor.dtype.numpy, block, -address_of(block) % 64)
         self.blocks.append(block)
         return flat
 
 
 def address_of(array: Array) -> int:
-    """`array.ctypes.data`, five times as fast. In NumPy's C interface it follows the object's header."""
+    """Return `array.ctypes.data`, five times as fast. In NumPy's C struct it follows the header."""
     return ctypes.c_size_t.from_address(id(array) + object.__basicsize__).value
 
 
 def allocate_aligned(size: int) -> Array:
+    """Allocate `size` bytes that start on a 64-byte cache line."""
     block = np.empty(size + 64, np.uint8)
     return block[-block.ctypes.data % 64 :][:size]

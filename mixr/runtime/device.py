@@ -1,4 +1,4 @@
-"""What each kind of device does for a program."""
+"""Each kind of device implements this interface to run a program's launch plan."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -8,13 +8,15 @@ from mixr.support.errors import Error
 
 
 class Timing(NamedTuple):
-    """Median seconds: of each launch alone, and of them all in a row."""
+    """A timing has the median seconds of each launch alone, and of all of them in a row."""
 
     per_launch: list[float]
     total: float
 
 
 class Device:
+    """A device holds one loaded plan, on the CPU, on a GPU or in the simulator."""
+
     name: str
 
     def run(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
@@ -22,10 +24,11 @@ class Device:
         raise NotImplementedError
 
     def launch(self, inputs: Sequence[Any], outputs: Sequence[Any], stream: int) -> None:
+        """Enqueue the kernels in a stream, on tensors that are already in device memory."""
         raise Error(
             f"launch takes device tensors, but this program runs on {self.name}: call it instead"
         )
 
     def time(self, inputs: Sequence[Array], outputs: Sequence[Array], repeats: int) -> Timing:
-        """The outputs get the results, as they do from `run`."""
+        """Time the plan's launches. The outputs get the results, as they do from `run`."""
         raise Error(f"{self.name} cannot time kernels")

@@ -1,4 +1,4 @@
-"""All that a program is made of."""
+"""An executable is the compiler's output: what a `Program` runs, and what a saved file holds."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -17,12 +17,14 @@ from mixr.support.errors import Error
 
 @dataclass(frozen=True)
 class Executable:
+    """An executable has a target, a launch plan, its kernels' code, and the graph that they compute."""
+
     target: targets.Target
     plan: Plan
     kernels: list[Kernel]
-    """One for each launch, and then one for each preparation."""
+    """There is one kernel for each of the plan's `launches`, and then for each of its `init_launches`."""
     graph_text: str
-    """The function before lowering, or empty if it came lowered. Weights are its last arguments.
+    """This is the function before lowering, or empty if it came lowered. It takes the weights last.
 
     If passes had made it differ from its reference, that is beside it.
     """
@@ -31,7 +33,7 @@ class Executable:
 
     @property
     def graph(self) -> FuncOp:
-        """Each reader gets a copy of its own, so none can change what the program is checked by."""
+        """Each reader gets its own copy of the graph, so none can change what the program is checked by."""
         return functions.select(self._module.clone())
 
     @cached_property

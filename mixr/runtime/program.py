@@ -1,4 +1,4 @@
-"""A compiled function."""
+"""A `Program` is a compiled function that users call, launch and save."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -21,10 +21,10 @@ from mixr.support.errors import Error, convert_resource_error
 
 
 class Program:
-    """Made by `mixr.compile`. See docs/python.md."""
+    """`mixr.compile` and `mixr.load` make programs. docs/python.md describes their members."""
 
     def __init__(self, executable: Executable, simulated: Sequence[FuncOp] | None = None):
-        """With the loop nest of each launch, it runs in the simulator."""
+        """Wrap an executable. Given the `simt` function of each launch, it runs in the simulator."""
         self._compiled, self._simulated_kernels = executable, simulated
 
     @property
@@ -37,7 +37,7 @@ class Program:
 
     @property
     def kernels(self) -> list[Kernel]:
-        """One for each launch, in order."""
+        """The list has the kernel of each launch, in order."""
         return self._executable.kernels[: len(self._plan.launches)]
 
     @property
@@ -54,32 +54,34 @@ class Program:
 
     @property
     def workspace_bytes(self) -> int:
-        """Device memory beyond the inputs, the outputs and the constants."""
+        """A call needs this much device memory beyond the inputs, the outputs and the constants."""
         return self._plan.workspace_bytes
 
     def __call__(self, *inputs: Any) -> list[Array]:
-        """The results for host arrays of the logical shapes, with any strides."""
+        """Run the program on host arrays of the logical shapes, with any strides."""
         plan = self._compiled.plan
         if len(inputs) != len(plan.arguments):
             expect_count(inputs, self.input_names, "inputs")
         try:
-            results = self._results  # Memory is refused before any work on the inputs.
+            results = self._result_pools  # Memory is refused before any work on the inputs.
             flat = list(map(arrays.to_flat, inputs, plan.arguments))
             outputs = [each.take() for each in results]
             self._device.run(flat, outputs)
-        except MemoryError as fault:
-            raise convert_resource_error(fault) from None
+        except MemoryError as error:
+            raise convert_resource_error(error) from None
         return list(map(arrays.view, outputs, plan.results))
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
-        """The same, by name."""
+        """Run the program on a dict of inputs by name, and return a dict of outputs by name."""
         names, known, results = self._names
         if type(inputs) is not dict and not isinstance(inputs, Mapping):
             raise Error(f"run takes a dict of arrays by name: {', '.join(names)}")
         if inputs.keys() != known:
-            faults = [f"'{name}' is unknown" for name in inputs if name not in names]
-            faults += [f"'{name}' is missing" for name in names if name not in inputs]
-            raise Error(f"the inputs are {', '.join(names) or 'none'}, but {' and '.join(faults)}")
+            problems = [f"'{name}' is unknown" for name in inputs if name not in names]
+            problems += [f"'{name}' is missing" for name in names if name not in inputs]
+            raise Error(
+                f"the inputs are {', '.join(names) or 'none'}, but {' and '.join(problems)}"
+            )
         return dict(zip(results, self(*map(inputs.__getitem__, names))))
 
     def launch(self, inputs: Sequence[Any], outputs: Sequence[Any], stream: Any = 0) -> None:
@@ -92,7 +94,7 @@ class Program:
         self._device.launch(inputs, outputs, handle)
 
     def _specialize(self, inputs: Sequence[Any]) -> "Program":
-        """The program of fixed shapes that takes these inputs."""
+        """Return the program with static shapes that takes these inputs. This one already has them."""
         return self
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -105,18 +107,16 @@ class Program:
         return self.input_names, set(self.input_names), self.output_names
 
     def _require_memory(self) -> None:
-        """Of the host. The gaps in a result are never touched, so they take none."""
-        plan, on_host = (
-            self._plan,
-            isinstance(self._executable.target, targets.Cpu) or self._simulated_kernels,
-        )
-        size = sum(min(t.count, t.size) * t.dtype.bytes for t in plan.results)
-        memory.require(size + plan.workspace_bytes * bool(on_host), "a call of this program")
+        # The gaps in a result are never touched, so they take no memory.
+        size = sum(min(t.count, t.size) * t.dtype.bytes for t in self._plan.results)
+        if isinstance(self._executable.target, targets.Cpu) or self._simulated_kernels:
+            size += self._plan.workspace_bytes
+        memory.require(size, "a call of this program")
 
     @cached_property
-    def _results(self) -> list[arrays.Results]:
+    def _result_pools(self) -> list[arrays.ResultPool]:
         self._require_memory()
-        return list(map(arrays.Results, self._plan.results))
+        return list(map(arrays.ResultPool, self._plan.results))
 
     @cached_property
     def _device(self) -> Device:
@@ -125,8 +125,8 @@ class Program:
             from mixr.runtime.cpu.device import CpuDevice
 
             if self._simulated_kernels is not None:
-                stand_in = replace(target, machine=targets.host_machine())
-                return CpuDevice(self._plan, compile_kernels(self._simulated_kernels, stand_in))
+                host_target = replace(target, machine=targets.host_machine())
+                return CpuDevice(self._plan, compile_kernels(self._simulated_kernels, host_target))
             if missing := targets.lacking(target):
                 raise Error(
                     f"this program is for {self.target}, and this processor lacks {missing[0]}; "
@@ -182,6 +182,7 @@ def require_call_memory(program: Program) -> None:
 
 
 def expect_count(given: Sequence[Any], names: Sequence[str], role: str) -> None:
+    """Refuse `given` unless it is a list or a tuple with one item for each name."""
     if not isinstance(given, list | tuple):
         raise Error(f"the {role} must be a list of tensors, but are a {type(given).__name__}")
     if len(given) != len(names):

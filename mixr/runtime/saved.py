@@ -1,8 +1,10 @@
-"""The file that holds a program: a zip archive.
+"""A saved program is a zip archive.
 
 Its entries are `program.json`, `graph.mlir`, one for each distinct kernel and each constant, and
 from format 2 a `checksum`, which ties them together. It holds no pickle, but it does hold machine
 code: load only files you trust.
+
+The field names of the plan's dataclasses are keys in `program.json`, so they are part of the format.
 """
 
 import dataclasses
@@ -35,7 +37,7 @@ CHECKSUM = "checksum"
 
 
 def write(executable: Executable, stream: IO[bytes], key: str = "") -> None:
-    """With the `key` of an entry in the cache, the weights are left out."""
+    """Write an executable. A cache entry has a `key`, and is written without its weights."""
     plan, target = executable.plan, executable.target
     manifest = {
         "format": FORMAT,
@@ -52,46 +54,49 @@ def write(executable: Executable, stream: IO[bytes], key: str = "") -> None:
         "constants": len(plan.constants),
     }
     with zipfile.ZipFile(stream, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
-        archive.writestr("program.json", json.dumps(manifest, default=_plain))
+        archive.writestr("program.json", json.dumps(manifest, default=_to_json))
         archive.writestr("graph.mlir", executable.graph_text)
         for kernel in {kernel.name: kernel for kernel in executable.kernels}.values():
             archive.writestr(f"kernels/{kernel.name}.bin", kernel.binary)
             archive.writestr(f"kernels/{kernel.name}.ll", kernel._llvm)
-        for i in range(executable.weight_count if key else 0, len(plan.constants)):
+        first_stored = executable.weight_count if key else 0
+        for i in range(first_stored, len(plan.constants)):
             data = plan.constants[i].view(np.uint8).data
             archive.writestr(f"constants/{i}", data, zipfile.ZIP_STORED)
         archive.writestr(CHECKSUM, compute_checksum(archive, key))
 
 
 def compute_checksum(archive: zipfile.ZipFile, key: str = "") -> bytes:
-    """Of each entry's name, size and CRC. Reading an entry checks it against those."""
+    """Hash each entry's name, size and CRC. zipfile checks an entry against those as it reads."""
     entries = (x for x in archive.infolist() if x.filename != CHECKSUM and not x.is_dir())
     listed = sorted(f"{x.filename} {x.file_size} {x.CRC}\n" for x in entries)
     return hashlib.sha256("".join([key, *listed]).encode()).hexdigest().encode()
 
 
-def _plain(record: Any) -> Any:
+def _to_json(record: Any) -> Any:
     if isinstance(record, DType):
         return record.name
     return {field.name: getattr(record, field.name) for field in dataclasses.fields(record)}
 
 
 def read(path: Path, weights: Sequence[Array] = (), key: str = "") -> Executable:
-    """An entry of the cache needs its `key`, and the `weights` that it was written without."""
-    with _opened(path) as (archive, manifest):
+    """Read an executable. A cache entry needs its `key`, and the `weights` that it left out."""
+    with _open_archive(path) as (archive, manifest):
         # The open file is asked, since its name could lead to another by now.
         if key and archive.fp and (exposure := files.find_exposure(os.fstat(archive.fp.fileno()))):
             raise Error(f"this entry is not run, since {exposure}")
-        return _read(archive, manifest, weights, key)
+        return _read_executable(archive, manifest, weights, key)
 
 
 def read_target(path: Path) -> str:
-    with _opened(path) as (_, manifest):
+    """Return the name of a saved program's target, without reading its kernels."""
+    with _open_archive(path) as (_, manifest):
         return targets.named(manifest["target"]).name
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[tuple[zipfile.ZipFile, dict[str, Any]]]:
+def _open_archive(path: Path) -> Iterator[tuple[zipfile.ZipFile, dict[str, Any]]]:
+    """Yield the archive and its manifest, and turn any failure in reading them into an Error."""
     try:
         if path.exists() and not path.is_file():
             raise Error("a saved program must be a plain file")
@@ -103,18 +108,18 @@ def _opened(path: Path) -> Iterator[tuple[zipfile.ZipFile, dict[str, Any]]]:
                     f"it has format {found}, and this mixr reads up to {FORMAT}; upgrade mixr"
                 )
             yield archive, manifest
-    except Error as fault:
-        raise fault.at(str(path)) from None
-    except MemoryError as fault:
-        raise convert_resource_error(fault, str(path)) from None
-    except Exception as fault:  # Damage fails in zipfile, zlib or json, each in its own way.
-        if isinstance(fault, OSError) and fault.filename:
-            raise Error(f"cannot read this file: {describe_os_error(fault)}", str(path)) from None
-        message = f"this is not a saved program, or it is damaged ({str(fault)[:80]})"
+    except Error as error:
+        raise error.at(str(path)) from None
+    except MemoryError as error:
+        raise convert_resource_error(error, str(path)) from None
+    except Exception as error:  # Damage fails in zipfile, zlib or json, each in its own way.
+        if isinstance(error, OSError) and error.filename:
+            raise Error(f"cannot read this file: {describe_os_error(error)}", str(path)) from None
+        message = f"this is not a saved program, or it is damaged ({str(error)[:80]})"
         raise Error(message, str(path)) from None
 
 
-def _read(
+def _read_executable(
     archive: zipfile.ZipFile, manifest: dict[str, Any], weights: Sequence[Array], key: str
 ) -> Executable:
     target = targets.named(manifest["target"])
@@ -129,7 +134,7 @@ def _read(
     memory.require(sum(entry.file_size for entry in archive.infolist()), "loading it")
 
     def field(name: str, type: Any) -> Any:
-        return _typed(manifest[name], type)
+        return _from_json(manifest[name], type)
 
     manifest = {"preparations": [], "allocations": []} | manifest
     stored = range(len(weights), field("constants", int))
@@ -142,7 +147,7 @@ def _read(
         field("preparations", tuple[Launch, ...]),
         field("allocations", tuple[BufferSlice, ...]),
     )
-    _check(plan)
+    _check_plan(plan)
     _expect(0 <= field("weights", int) <= len(plan.constants), "it has too few weights")
 
     @cache
@@ -150,34 +155,38 @@ def _read(
         binary, llvm = (archive.read(f"kernels/{name}.{kind}") for kind in ("bin", "ll"))
         return Kernel(name, binary, target, llvm.decode())
 
-    each = [kernel(launch.kernel) for launch in plan.launches + plan.init_launches]
-    return Executable(target, plan, each, archive.read("graph.mlir").decode(), manifest["weights"])
+    kernels = [kernel(launch.kernel) for launch in plan.launches + plan.init_launches]
+    return Executable(
+        target, plan, kernels, archive.read("graph.mlir").decode(), manifest["weights"]
+    )
 
 
 _hints = cache(get_type_hints)
 
 
-def _typed(value: Any, type: Any) -> Any:
-    """A value from JSON, as the type that the plan declares."""
+def _from_json(value: Any, type: Any) -> Any:
+    """Convert a value from JSON to the type that the plan declares, and refuse any other."""
     if type is DType:
         return DTYPES[value]
     if get_origin(type) is tuple:
-        return tuple(_typed(item, get_args(type)[0]) for item in _typed(value, list))
+        return tuple(_from_json(item, get_args(type)[0]) for item in _from_json(value, list))
     if isinstance(type, UnionType):
-        return _typed(value, TensorMapArgument if "buffer" in value else BufferSlice)
+        return _from_json(value, TensorMapArgument if "buffer" in value else BufferSlice)
     if dataclasses.is_dataclass(type):
-        fields = _typed(value, dict).items()
-        return type(**{name: _typed(item, _hints(type)[name]) for name, item in fields})  # pyright: ignore
+        fields = _from_json(value, dict).items()
+        return type(**{name: _from_json(item, _hints(type)[name]) for name, item in fields})  # pyright: ignore
     fits = value in get_args(type) if get_origin(type) is Literal else value.__class__ is type
     _expect(fits, f"its plan has a stray {value.__class__.__name__}")
     return value
 
 
-def _check(plan: Plan) -> None:
-    """Every launch must stay within the memory that the plan gives it."""
+def _check_plan(plan: Plan) -> None:
+    """Refuse a plan unless every launch stays within the memory that the plan gives it."""
     for t in plan.arguments + plan.results:
-        whole = len(t.shape) == len(t.strides) and min(t.shape + t.strides, default=0) >= 0
-        _expect(whole and t.size >= Shaped.of(t.shape, t.dtype, t.strides).size, "a shape is wrong")
+        is_valid = len(t.shape) == len(t.strides) and min(t.shape + t.strides, default=0) >= 0
+        _expect(
+            is_valid and t.size >= Shaped.of(t.shape, t.dtype, t.strides).size, "a shape is wrong"
+        )
     sizes = {
         "argument": [tensor.bytes for tensor in plan.arguments],
         "result": [tensor.bytes for tensor in plan.results],
@@ -190,10 +199,10 @@ def _check(plan: Plan) -> None:
         counts = launch.blocks, launch.threads - 1, launch.scratch_bytes
         _expect(0 <= min(counts) <= max(counts) < 2**62, "a launch has a wrong size")
         for b in launch.buffers:
-            there = min(b.number, b.offset, b.count) >= 0 and b.number < len(sizes[b.space])
-            _expect(there and b.end <= sizes[b.space][b.number], "a buffer is out of bounds")
+            exists = min(b.number, b.offset, b.count) >= 0 and b.number < len(sizes[b.space])
+            _expect(exists and b.end <= sizes[b.space][b.number], "a buffer is out of bounds")
 
 
-def _expect(condition: bool, otherwise: str) -> None:
+def _expect(condition: bool, message: str) -> None:
     if not condition:
-        raise ValueError(otherwise)
+        raise ValueError(message)

@@ -1,4 +1,4 @@
-"""Run a GPU plan in the simulator."""
+"""The simulated device runs a GPU plan by interpreting its `simt` functions."""
 
 from collections.abc import Sequence
 
@@ -14,6 +14,8 @@ from mixr.support.errors import Error
 
 
 class SimulatedDevice(Device):
+    """This device keeps every buffer in host memory, and simulates the launches in order."""
+
     name = "the simulator"
 
     def __init__(self, plan: Plan, kernels: Sequence[FuncOp]):

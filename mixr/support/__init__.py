@@ -1,1 +1,1 @@
-"""Plumbing that every layer uses: errors, files, limits, memory, progress and worker processes."""
+"""Every layer uses this plumbing: errors, files, limits, memory, progress and worker processes."""

@@ -1,4 +1,4 @@
-"""The one exception that input can cause, and notes that stop nothing."""
+"""Bad input raises `Error`, a diagnostic with a location. A note informs and stops nothing."""
 
 import sys
 from collections.abc import Iterator
@@ -7,7 +7,7 @@ from functools import cache
 
 
 class Error(Exception):
-    """A fault in a file, a flag, an array or the machine. `location` is `file:line:col`, if known."""
+    """Something is wrong with a file, a flag, an array or the machine. `location` is `file:line:col`."""
 
     def __init__(self, message: str, location: str | None = None):
         super().__init__(f"{location}: error: {message}" if location else message)
@@ -15,38 +15,40 @@ class Error(Exception):
         self.location = location
 
     def at(self, location: str | None) -> "Error":
-        """The same fault, with this place unless it has one."""
+        """Return the same error with this location, unless it already has one."""
         return type(self)(self.message, self.location or location)
 
 
 class OutOfMemory(Error):
-    """The same work may succeed when less else is running."""
+    """The host or the GPU has too little memory. The same work may succeed when less else runs."""
 
 
 class GpuFault(Error):
-    """The process cannot use its card again."""
+    """A kernel faulted on the GPU, and this process cannot use the card again."""
 
 
 def convert_resource_error(
-    fault: MemoryError | RecursionError, location: str | None = None
+    error: MemoryError | RecursionError, location: str | None = None
 ) -> Error:
-    if isinstance(fault, RecursionError):
+    """Return the diagnostic for running out of memory or out of stack."""
+    if isinstance(error, RecursionError):
         return Error("this is nested or chained too deeply for Python's stack", location)
-    return OutOfMemory(f"out of memory{f': {fault}' if str(fault) else ''}", location)
+    detail = f": {error}" if str(error) else ""
+    return OutOfMemory(f"out of memory{detail}", location)
 
 
 @contextmanager
 def report_resource_errors(location: str | None = None) -> Iterator[None]:
-    """For what the limits and the checks of memory did not foresee."""
+    """Raise an Error for exhausted memory or stack that no limit or check foresaw."""
     try:
         yield
-    except (MemoryError, RecursionError) as fault:
-        raise convert_resource_error(fault, location) from None
+    except (MemoryError, RecursionError) as error:
+        raise convert_resource_error(error, location) from None
 
 
-def describe_os_error(fault: Exception) -> str:
-    """What the system said, without its number and its path."""
-    return getattr(fault, "strerror", None) or str(fault)
+def describe_os_error(error: Exception) -> str:
+    """Return the system's message, without its error number and its path."""
+    return getattr(error, "strerror", None) or str(error)
 
 
 def note(message: str) -> None:
@@ -58,5 +60,5 @@ note_once = cache(note)
 
 
 def escape_unprintable(text: str) -> str:
-    """With line ends, terminal escapes and the like spelled out, since names come from files."""
+    """Escape newlines, terminal escapes and the like, since names come from users' files."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)

@@ -1,4 +1,4 @@
-"""Where mixr keeps its files, and how it writes them: whole or not at all."""
+"""mixr writes each file atomically, and keeps its cache in a folder that must be private."""
 
 import errno
 import os
@@ -16,6 +16,7 @@ TEMPORARY_PREFIX = ".mixr-draft-"
 
 
 def cache_folder() -> Path | None:
+    """Return the folder of the compile cache, or None if MIXR_CACHE turns the cache off."""
     given = os.environ.get("MIXR_CACHE")
     if given is not None:
         return Path(given) if given else None
@@ -34,7 +35,7 @@ def find_exposure(status: os.stat_result) -> str | None:
 
 
 def read_bounded(stream: IO[bytes], name: str | None = None) -> bytearray:
-    """A pipe or a device may never end."""
+    """Read a whole stream, up to the limit on text, since a pipe or a device may never end."""
     data = bytearray()
     while chunk := stream.read(1 << 20):
         data += chunk
@@ -46,9 +47,10 @@ def read_bounded(stream: IO[bytes], name: str | None = None) -> bytearray:
 def write_atomically(
     path: str | os.PathLike[str], durable: bool = True, *, private: bool = False
 ) -> Iterator[IO[bytes]]:
-    """A stream whose bytes replace the file when it ends well. `durable` ones outlast a power cut.
+    """Yield a stream whose bytes replace the file only if the block ends without an exception.
 
-    Only its owner can write a `private` one, whatever the umask and the old file's mode.
+    A `durable` file is synced, so it outlasts a power cut. Only its owner can write a `private`
+    file, whatever the umask and the old file's mode.
     """
     if not isinstance(path, str | os.PathLike):
         raise Error(f"a file to write is given by its path, not as a {type(path).__name__}")
@@ -62,34 +64,35 @@ def write_atomically(
         target = Path(os.path.realpath(path))
         if target.exists() and not os.access(target, os.W_OK):
             raise OSError(errno.EACCES, os.strerror(errno.EACCES))
-        draft = target.parent / f"{TEMPORARY_PREFIX}{os.urandom(8).hex()}"
+        temporary = target.parent / f"{TEMPORARY_PREFIX}{os.urandom(8).hex()}"
         try:
-            with _drafting(draft, 0o644 if private else 0o666) as stream:
+            with _open_temporary(temporary, 0o644 if private else 0o666) as stream:
                 yield stream
                 stream.flush()
                 if durable:
                     os.fsync(stream.fileno())
             if not private:
                 with suppress(OSError):
-                    shutil.copymode(target, draft)
-            draft.replace(target)
+                    shutil.copymode(target, temporary)
+            temporary.replace(target)
         finally:
-            draft.unlink(missing_ok=True)
-    except OSError as fault:
-        raise Error(f"cannot write this file: {describe_os_error(fault)}", str(path)) from None
+            temporary.unlink(missing_ok=True)
+    except OSError as error:
+        raise Error(f"cannot write this file: {describe_os_error(error)}", str(path)) from None
 
 
 @contextmanager
-def _drafting(path: Path, mode: int) -> Iterator[IO[bytes]]:
-    """Where the system allows, the file gets its name only at the end, so a kill leaves no part."""
+def _open_temporary(path: Path, mode: int) -> Iterator[IO[bytes]]:
+    """Create a file. With O_TMPFILE it gets its name only at the end, so a kill leaves nothing."""
     try:
         open_files = os.open("/proc/self/fd", os.O_RDONLY)
     except OSError:
         open_files = None
     try:
         nameless = None
-        with suppress(AttributeError, OSError):
-            nameless = open_files and os.open(path.parent, os.O_TMPFILE | os.O_WRONLY, mode)
+        if open_files:
+            with suppress(AttributeError, OSError):
+                nameless = os.open(path.parent, os.O_TMPFILE | os.O_WRONLY, mode)
         opened = nameless or os.open(path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, mode)
         with open(opened, "wb") as stream:
             yield stream

@@ -1,8 +1,8 @@
-"""Keep a forked child from waiting on a lock that another thread of its parent held.
+"""These locks are fork-safe: a child never waits on a lock that another thread of its parent held.
 
 A fork copies every lock as it is, but only the thread that forks. Locks around long work, such as
-a compile, are made new in the child. Short sections that must not be cut in two, such as a call
-into LLVM, hold a lock that the fork waits for.
+a compile, are reset in the child. Short sections that must not be cut in two, such as a call into
+LLVM, hold a lock that the fork waits for.
 """
 
 import importlib
@@ -15,21 +15,21 @@ from typing import Any
 from weakref import WeakSet
 
 fork_guard = threading.RLock()
-"""No other thread forks while one is in `with forks.postponed:`."""
+"""No other thread forks while one is in `with forks.fork_guard:`."""
 
-_awaited: list[AbstractContextManager[Any]] = [fork_guard]
-_renewed: "WeakSet[ForkSafeLock]" = WeakSet()
+_locks_held_during_fork: list[AbstractContextManager[Any]] = [fork_guard]
+_locks_reset_in_child: "WeakSet[ForkSafeLock]" = WeakSet()
 _forking = threading.local()
 
 
 class ForkSafeLock:
-    """A lock that is free in a forked child. What it guards must be whole at every step."""
+    """This lock is free in a forked child, so what it guards must be consistent at every step."""
 
     def __init__(self) -> None:
-        self.renew()
-        _renewed.add(self)
+        self.reset()
+        _locks_reset_in_child.add(self)
 
-    def renew(self) -> None:
+    def reset(self) -> None:
         self._lock = threading.Lock()
 
     def __enter__(self) -> None:
@@ -40,27 +40,27 @@ class ForkSafeLock:
 
 
 def hold_during_fork(lock: AbstractContextManager[Any]) -> None:
-    """Make every fork take this lock first. Its holders must not go on to take `postponed`."""
-    _awaited.append(lock)
+    """Make every fork take this lock first. Its holders must not go on to take `fork_guard`."""
+    _locks_held_during_fork.append(lock)
 
 
-def _take_awaited() -> None:
+def _acquire_before_fork() -> None:
     _forking.held = ExitStack()
-    for lock in _awaited:
+    for lock in _locks_held_during_fork:
         _forking.held.enter_context(lock)
 
 
-def _release_awaited() -> None:
+def _release_after_fork() -> None:
     _forking.held.close()
 
 
-def _start_child() -> None:
-    _release_awaited()
-    for lock in _renewed:
-        lock.renew()
+def _reset_child() -> None:
+    _release_after_fork()
+    for lock in _locks_reset_in_child:
+        lock.reset()
     _forget_unfinished_imports()
     if sys.version_info < (3, 12):
-        _renew_property_locks()
+        _reset_property_locks()
 
 
 def _forget_unfinished_imports() -> None:
@@ -73,8 +73,8 @@ def _forget_unfinished_imports() -> None:
                 del sys.modules[name]
 
 
-def _renew_property_locks() -> None:
-    """Until Python 3.12, each `cached_property` has one lock for all the objects of its class."""
+def _reset_property_locks() -> None:
+    """Reset each `cached_property`'s lock, which before Python 3.12 all instances share."""
     modules = [m for name, m in sys.modules.items() if name.startswith(("mixr.", "xdsl.")) and m]
     classes = {each for m in modules for each in vars(m).values() if isinstance(each, type)}
     for member in (member for each in classes for member in vars(each).values()):
@@ -84,5 +84,7 @@ def _renew_property_locks() -> None:
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
-        before=_take_awaited, after_in_parent=_release_awaited, after_in_child=_start_child
+        before=_acquire_before_fork,
+        after_in_parent=_release_after_fork,
+        after_in_child=_reset_child,
     )

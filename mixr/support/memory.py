@@ -16,15 +16,16 @@ UNCHECKED_BYTES = 1 << 26
 
 
 def fits(size: int) -> bool:
+    """Return whether `size` bytes are available. A small size is assumed to be."""
     return size <= UNCHECKED_BYTES or (free := find_available_bytes()) is None or size <= free
 
 
-def require(size: int, purpose: str, place: str | None = None) -> None:
-    """`purpose` goes before "needs"."""
+def require(size: int, purpose: str, location: str | None = None) -> None:
+    """Raise OutOfMemory unless `size` bytes are available. The message is "<purpose> needs ..."."""
     if not fits(size):
         free = format_bytes(max(find_available_bytes() or 0, 0))
         raise OutOfMemory(
-            f"{purpose} needs {format_bytes(size)} of memory, and {free} is available", place
+            f"{purpose} needs {format_bytes(size)} of memory, and {free} is available", location
         )
 
 
@@ -37,32 +38,32 @@ def format_bytes(size: float) -> str:
 
 
 def find_available_bytes(root: Path = Path("/")) -> int | None:
-    """The least that the machine, the process's cgroups and its own limits leave."""
-    found = []
+    """Return the least free memory that the machine, the process's rlimits and its cgroups leave."""
+    free = []
     with suppress(AttributeError, ValueError):
-        found.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+        free.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
     with suppress(OSError, KeyError):
-        machine = _figures(root / "proc/meminfo")
-        found = [1024 * (machine["MemAvailable"] + machine["SwapFree"])]
+        meminfo = _read_counters(root / "proc/meminfo")
+        free = [1024 * (meminfo["MemAvailable"] + meminfo["SwapFree"])]
     with suppress(OSError, KeyError):
-        own, limits = _figures(root / "proc/self/status"), (root / "proc/self/limits").read_text()
+        status = _read_counters(root / "proc/self/status")
+        rlimits = (root / "proc/self/limits").read_text()
         for name, used in ("address space", "VmSize"), ("data size", "VmData"):
-            found += [int(n) - 1024 * own[used] for n in re.findall(rf"{name} +(\d+)", limits)]
-    for folder, is_first_version in list_cgroups("memory", root):
-        name, used = (
-            ("memory.limit_in_bytes", "total_rss") if is_first_version else ("memory.max", "anon")
-        )
+            free += [int(n) - 1024 * status[used] for n in re.findall(rf"{name} +(\d+)", rlimits)]
+    for folder, is_v1 in list_cgroups("memory", root):
+        name, used = ("memory.limit_in_bytes", "total_rss") if is_v1 else ("memory.max", "anon")
         with suppress(OSError, ValueError, KeyError):  # "max" is no limit.
-            found.append(int((folder / name).read_text()) - _figures(folder / "memory.stat")[used])
-    return min(found, default=None)
+            limit = int((folder / name).read_text())
+            free.append(limit - _read_counters(folder / "memory.stat")[used])
+    return min(free, default=None)
 
 
-def _figures(path: Path) -> dict[str, int]:
+def _read_counters(path: Path) -> dict[str, int]:
     return {name: int(n) for name, n in re.findall(r"(?m)^(\w+):?\s+(\d+)", path.read_text())}
 
 
 def list_cgroups(controller: str, root: Path = Path("/")) -> Iterator[tuple[Path, bool]]:
-    """The folders of the process's groups and of those above them, and whether each is of version 1."""
+    """Yield the folder of each cgroup of the process and of its ancestors, and whether it is v1."""
     try:
         membership = (root / "proc/self/cgroup").read_text()
     except OSError:
@@ -70,5 +71,6 @@ def list_cgroups(controller: str, root: Path = Path("/")) -> Iterator[tuple[Path
     for line in membership.splitlines():
         controllers, _, group = line.partition(":")[2].partition(":")
         if not controllers or controller in controllers.split(","):
-            for folder in (own := Path(group.lstrip("/"))), *own.parents:
+            own = Path(group.lstrip("/"))
+            for folder in own, *own.parents:
                 yield root / "sys/fs/cgroup" / controllers / folder, bool(controllers)

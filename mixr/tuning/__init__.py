@@ -1,1 +1,1 @@
-"""`mixr tune`: time each kernel's candidate schedules, and keep the fastest one that is right."""
+"""The autotuner times each kernel's candidate schedules, and keeps the fastest correct one."""

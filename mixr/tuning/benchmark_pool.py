@@ -1,4 +1,4 @@
-"""Where candidates are tried: several processes compile them, and then one runs each in turn."""
+"""Worker processes compile candidate schedules in parallel, and then time them one at a time."""
 
 import hashlib
 import tempfile
@@ -20,17 +20,20 @@ WORKER = "mixr.tuning.worker"
 
 @dataclass(frozen=True)
 class BenchmarkCase:
-    """A kernel with real data, in a folder that workers read."""
+    """A case is one kernel, with its inputs and its default schedule's outputs in `folder`."""
 
-    piece: TunableKernel
+    kernel: TunableKernel
     folder: Path
-    bounds: list[Message]
+    tolerances: list[Message]
 
     def path_for(self, config: str) -> Path:
+        """Return where the program that is compiled with this perf_config is saved."""
         return self.folder / f"{hashlib.sha256(config.encode()).hexdigest()[:16]}.mixr"
 
 
 class BenchmarkPool:
+    """The pool owns the worker processes, and the temporary folder that holds the cases."""
+
     def __init__(self, jobs: int, timeout: float):
         self.jobs, self.timeout = jobs, timeout
         self._folder = tempfile.TemporaryDirectory(prefix="mixr-tune-")
@@ -49,51 +52,59 @@ class BenchmarkPool:
 
     def add_case(
         self,
-        piece: TunableKernel,
+        kernel: TunableKernel,
         inputs: Sequence[Array],
         outputs: Sequence[Array],
         tolerances: Sequence[Tolerance],
     ) -> BenchmarkCase:
+        """Write a kernel and its data to a folder that the workers read."""
         folder = Path(tempfile.mkdtemp(dir=self._folder.name))
-        (folder / "kernel.mlir").write_text(piece.text)
+        (folder / "kernel.mlir").write_text(kernel.text)
         for role, arrays in ("input", inputs), ("output", outputs):
             for i, array in enumerate(arrays):
                 (folder / f"{role}{i}").write_bytes(array.view(np.uint8).data)
-        return BenchmarkCase(piece, folder, list(map(asdict, tolerances)))
+        return BenchmarkCase(kernel, folder, list(map(asdict, tolerances)))
 
     def run_trials(
         self, case: BenchmarkCase, configs: Sequence[str], repeats: int
     ) -> Iterator[Trial]:
-        """Nothing compiles while a candidate is timed."""
+        """Compile, time and check each perf_config. Nothing compiles while a candidate is timed."""
 
         def build(config: str) -> Message:
             if (path := case.path_for(config)).exists():
                 return {}
-            return self._ask("build", case, target=case.piece.target.name, config=config, path=path)
+            return self._request(
+                "build", case, target=case.kernel.target.name, config=config, path=path
+            )
 
         for first in range(0, len(configs), 2 * self.jobs):
             batch = configs[first : first + 2 * self.jobs]
             for config, built in zip(batch, list(self._threads.map(build, batch))):
                 if "error" in built:
-                    yield Trial(config, fault=f"it did not compile: {_short(built['error'])}")
+                    yield Trial(config, fault=f"it did not compile: {_abbreviate(built['error'])}")
                     continue
                 path = case.path_for(config)
-                ran = self._ask("measure", case, path=path, repeats=repeats, bounds=case.bounds)
-                fault = ran.get("error") or ran.get("wrong")
-                yield Trial(config, ran.get("seconds"), fault and _short(fault))
+                ran = self._request(
+                    "measure", case, path=path, repeats=repeats, tolerances=case.tolerances
+                )
+                error = ran.get("error") or ran.get("wrong")
+                yield Trial(config, ran.get("seconds"), _abbreviate(error) if error else None)
 
-    def _ask(self, job: str, case: BenchmarkCase, path: Path, **request: object) -> Message:
+    def _request(self, job: str, case: BenchmarkCase, path: Path, **request: object) -> Message:
         try:
             worker = self._idle[job].pop()
         except IndexError:
-            self._started.append(worker := Worker(WORKER))
-        places = {"folder": str(case.folder), "path": str(path)}
-        reply = worker.request({"job": job, **places, **request}, self.timeout)
-        # After a fault, a GPU's context is of no more use.
-        worker.stop() if "error" in reply else self._idle[job].append(worker)
+            worker = Worker(WORKER)
+            self._started.append(worker)
+        paths = {"folder": str(case.folder), "path": str(path)}
+        reply = worker.request({"job": job, **paths, **request}, self.timeout)
+        if "error" in reply:
+            worker.stop()  # After a fault, a GPU's context is of no more use.
+        else:
+            self._idle[job].append(worker)
         return reply
 
 
-def _short(text: str) -> str:
+def _abbreviate(text: str) -> str:
     words = " ".join(text.split())
     return words if len(words) <= 300 else f"{words[:100]} ... {words[-195:]}"

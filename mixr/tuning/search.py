@@ -1,4 +1,8 @@
-"""The search: the best candidates by estimate, then the neighbours of the fastest, then a final."""
+"""The tuner runs a local search over each kernel's schedules.
+
+It times the best candidates by estimate, and then the nearest neighbours of the fastest so far.
+Last, it times the fastest few again, interleaved with the default schedule.
+"""
 
 import statistics
 from collections.abc import Callable, Iterator, Sequence
@@ -19,18 +23,18 @@ from mixr.support.errors import Error
 from mixr.support.progress import progress_bar
 from mixr.tuning.benchmark_pool import BenchmarkCase, BenchmarkPool
 from mixr.tuning.tunable_kernels import KernelSequence, TunableKernel
-from mixr.verification import reference_run as checking
+from mixr.verification.reference_run import ReferenceRun, numerics_of
 
 FINALISTS, FINAL_ROUNDS = 3, 3
-LEAST_GAIN = 1.01
-"""A smaller one is noise, and the untuned schedule stays."""
+MIN_SPEEDUP = 1.01
+"""A smaller speedup is noise, and the default schedule stays."""
 SLOW_SECONDS = 5e-3
 """A kernel that takes longer is timed once in a trial."""
 
 
 @dataclass(frozen=True)
 class TuningResult:
-    """A pinned kernel has no winner."""
+    """This is the result for one kernel, which the program has `launches` of. If pinned, it has no winner."""
 
     number: int
     kernel: TunableKernel
@@ -38,78 +42,85 @@ class TuningResult:
     winner: Winner | None
     trials: Sequence[Trial] = ()
     resumed: int = 0
-    """How many of the trials an earlier run made."""
+    """An earlier run made this many of the trials."""
 
 
 @dataclass(frozen=True)
 class Tuner:
+    """A tuner searches on `bench`, and stores each trial and each winner in `records`."""
+
     records: Records
     bench: BenchmarkPool
     budget: int
-    """The most candidates to try for one kernel."""
+    """At most this many candidates are tried for one kernel."""
     share: tuple[int, int] = (0, 1)
-    """With (i, n), it takes every nth kernel from the ith. Other tuners take the rest."""
+    """With (i, n), this tuner takes every nth kernel from the ith. Other tuners take the rest."""
 
     def tune(
-        self, program: Program, meaning: FuncOp, inputs: Sequence[Array], again: bool = False
+        self, program: Program, reference: FuncOp, inputs: Sequence[Array], again: bool = False
     ) -> Iterator[TuningResult]:
-        """One outcome for each distinct kernel, as its search ends."""
-        pieces = KernelSequence(executable_of(program).graph, executable_of(program).target)
-        equal: dict[str, list[TunableKernel]] = {}
-        for piece in pieces.kernels:
-            equal.setdefault(piece.identity.key + str(piece.pin), []).append(piece)
+        """Yield a result for each distinct kernel as its search ends. `again` discards old records."""
+        sequence = KernelSequence(executable_of(program).graph, executable_of(program).target)
+        duplicates: dict[str, list[TunableKernel]] = {}
+        for kernel in sequence.kernels:
+            duplicates.setdefault(kernel.identity.key + str(kernel.pin), []).append(kernel)
         target, device = program.target, device_of(program).name
-        own = list(enumerate(equal.values(), 1))[self.share[0] :: self.share[1]]
-        free = [piece for _, (piece, *_) in own if not piece.pin]
-        for piece in free:
-            if again or _is_stale(self.records.winner(target, piece.identity.key), piece):
-                self.records.forget(target, piece.identity.key)
-        left = [piece for piece in free if not self.records.winner(target, piece.identity.key)]
-        whole = checking.ReferenceRun.for_program(program, meaning, inputs)
-        cases = self._cases(pieces, left, program, whole) if left else {}
+        assigned = list(enumerate(duplicates.values(), 1))[self.share[0] :: self.share[1]]
+        unpinned = [kernel for _, (kernel, *_) in assigned if not kernel.pin]
+        for kernel in unpinned:
+            if again or _is_stale(self.records.winner(target, kernel.identity.key), kernel):
+                self.records.forget(target, kernel.identity.key)
+        unfinished = [
+            kernel for kernel in unpinned if not self.records.winner(target, kernel.identity.key)
+        ]
+        run = ReferenceRun.for_program(program, reference, inputs)
+        cases = self._prepare_cases(sequence, unfinished, program, run) if unfinished else {}
 
-        for number, (piece, *others) in own:
-            key = piece.identity.key
-            trials = {} if piece.pin else self.records.trials(target, key, device)
+        for number, (kernel, *others) in assigned:
+            key = kernel.identity.key
+            trials = {} if kernel.pin else self.records.trials(target, key, device)
             resumed = len(trials)
-            if piece in cases:
-                steps = min(self.budget, len(piece.candidates))
+            if kernel in cases:
+                steps = min(self.budget, len(kernel.candidates))
                 with progress_bar(
-                    f"Tuning kernel {number} of {len(equal)}", steps, resumed
+                    f"Tuning kernel {number} of {len(duplicates)}", steps, resumed
                 ) as advance:
-                    self._search(cases[piece], device, trials, advance)
-                    for winner in self._final(cases[piece], trials):
-                        fault = _find_fault(pieces, piece, winner.config, program, whole)
-                        found = Trial(winner.config, fault=fault) if fault else winner
-                        self.records.add(target, key, device, found)
-                        if not isinstance(found, Trial):
+                    self._search(cases[kernel], device, trials, advance)
+                    for winner in self._rank_finalists(cases[kernel], trials):
+                        error = _check_whole_program(sequence, kernel, winner.config, program, run)
+                        if not error:
+                            self.records.add(target, key, device, winner)
                             break
-                        trials[winner.config] = found
-            winner = None if piece.pin else self.records.winner(target, key)
+                        trials[winner.config] = Trial(winner.config, fault=error)
+                        self.records.add(target, key, device, trials[winner.config])
+            winner = None if kernel.pin else self.records.winner(target, key)
             yield TuningResult(
-                number, piece, 1 + len(others), winner, list(trials.values()), resumed
+                number, kernel, 1 + len(others), winner, list(trials.values()), resumed
             )
 
-    def _cases(
+    def _prepare_cases(
         self,
-        pieces: KernelSequence,
+        sequence: KernelSequence,
         wanted: list[TunableKernel],
         program: Program,
-        whole: checking.ReferenceRun,
+        run: ReferenceRun,
     ) -> dict[TunableKernel, BenchmarkCase]:
-        """The untuned kernels are checked against the reference, and candidates against them."""
-        meaning, cases = whole.function, {}
-        for piece, read, written in pieces.run(whole.flat_arguments):
-            if piece in wanted:
-                bounds = [
-                    _between_schedules(meaning, *pair) for pair in zip(piece.written, written)
+        """Run the default schedules, check the program's results, and keep each kernel's data.
+
+        Candidates are then compared with the default's outputs, which is cheaper than the reference.
+        """
+        reference, cases = run.function, {}
+        for kernel, read, written in sequence.run(run.flat_arguments):
+            if kernel in wanted:
+                tolerances = [
+                    _derive_tolerance(reference, *pair) for pair in zip(kernel.written, written)
                 ]
-                cases[piece] = self.bench.add_case(piece, read, written, bounds)
-        verdicts = whole.check(program, whole.view_results(pieces.results))
+                cases[kernel] = self.bench.add_case(kernel, read, written, tolerances)
+        verdicts = run.check(program, run.view_results(sequence.results))
         for name, verdict in zip(program.output_names, verdicts):
             if not verdict.passed:
                 message = f"{name} is wrong even untuned, so nothing was tuned: {verdict}"
-                raise Error(message, location_of(meaning))
+                raise Error(message, location_of(reference))
         return cases
 
     def _search(
@@ -119,92 +130,108 @@ class Tuner:
         trials: dict[str, Trial],
         advance: Callable[[], None],
     ) -> None:
-        piece, space = case.piece, {str(config): config for config in case.piece.candidates}
+        """Add trials until the budget is spent: half by estimate, and the rest near the fastest."""
+        kernel, space = case.kernel, {str(config): config for config in case.kernel.candidates}
 
         def attempt(wanted: Sequence[str]) -> None:
             fresh = [config for config in wanted if config not in trials]
             for trial in self.bench.run_trials(
-                case, fresh[: self.budget - len(trials)], _repeats(trials)
+                case, fresh[: self.budget - len(trials)], _choose_repeats(trials)
             ):
-                self.records.add(piece.target.name, piece.identity.key, device, trial)
+                self.records.add(kernel.target.name, kernel.identity.key, device, trial)
                 trials[trial.config] = trial
                 advance()
 
         attempt(list(space)[:1])
         attempt(list(space)[: -(-self.budget // 2)])
         while len(trials) < self.budget and (untried := [c for c in space if c not in trials]):
-            best = next((space[c] for c in _fastest(trials) if c in space), piece.candidates[0])
-            untried.sort(key=lambda config: _distance(space[config], best))
+            best = next(
+                (space[c] for c in _sort_by_time(trials) if c in space), kernel.candidates[0]
+            )
+            untried.sort(key=lambda config: _count_differing_knobs(space[config], best))
             attempt(untried[: max(4, self.budget // 6)])
 
-    def _final(self, case: BenchmarkCase, trials: dict[str, Trial]) -> list[Winner]:
-        """Rank the fastest few and the untuned schedule. They take turns, so drift favours none."""
-        untuned, *others = map(str, case.piece.candidates)
-        finalists = [untuned, *[c for c in _fastest(trials) if c in others][:FINALISTS]]
+    def _rank_finalists(self, case: BenchmarkCase, trials: dict[str, Trial]) -> list[Winner]:
+        """Rank the fastest few and the default. They are interleaved, so clock drift favours none."""
+        default, *others = map(str, case.kernel.candidates)
+        finalists = [default, *[c for c in _sort_by_time(trials) if c in others][:FINALISTS]]
         rounds: dict[str, list[Trial]] = {config: [] for config in finalists}
         for _ in range(FINAL_ROUNDS):
-            for trial in self.bench.run_trials(case, finalists, _repeats(trials)):
+            for trial in self.bench.run_trials(case, finalists, _choose_repeats(trials)):
                 rounds[trial.config].append(trial)
-                if trial.fault and trial.config == untuned:
+                if trial.fault and trial.config == default:
                     message = f"the untuned kernel could not be timed: {trial.fault}"
-                    raise Error(message, location_of(case.piece.op))
+                    raise Error(message, location_of(case.kernel.op))
         times = {
             config: statistics.median(trial.seconds or 0 for trial in each)
             for config, each in rounds.items()
             if not any(trial.fault for trial in each)
         }
-        ranked = sorted(times, key=lambda x: times[x] * (LEAST_GAIN if x != untuned else 1))
-        return [Winner(config, times[config], times[untuned]) for config in ranked]
+        ranked = sorted(times, key=lambda x: times[x] * (MIN_SPEEDUP if x != default else 1))
+        return [Winner(config, times[config], times[default]) for config in ranked]
 
 
-def _find_fault(
-    pieces: KernelSequence,
-    piece: TunableKernel,
+def _check_whole_program(
+    sequence: KernelSequence,
+    kernel: TunableKernel,
     config: str,
     program: Program,
-    whole: checking.ReferenceRun,
+    run: ReferenceRun,
 ) -> str:
-    """Judge the whole program by each element's own bound, with one kernel's schedule changed."""
-    if config == str(piece.candidates[0]):
+    """Return what is wrong with the program if one kernel has this schedule, or else "".
+
+    Each element of its results is held to its own bound, as in `mixr verify`.
+    """
+    if config == str(kernel.candidates[0]):
         return ""
-    for _ in pieces.run(whole.flat_arguments, {piece.identity.key: config}):
+    for _ in sequence.run(run.flat_arguments, {kernel.identity.key: config}):
         pass
-    numerics, stored = checking.numerics_of(program, config), whole.find_stored_values(program)
-    verdicts = whole.judge(whole.view_results(pieces.results), numerics, program.target, stored)
+    numerics, stored = numerics_of(program, config), run.find_stored_values(program)
+    verdicts = run.judge(run.view_results(sequence.results), numerics, program.target, stored)
     return next((f"the program's result is wrong: {x}" for x in verdicts if not x.passed), "")
 
 
-def _is_stale(winner: Winner | None, piece: TunableKernel) -> bool:
-    """Whether it names no schedule that the kernel has."""
+def _is_stale(winner: Winner | None, kernel: TunableKernel) -> bool:
+    """Return whether a stored winner names none of the schedules that the kernel has now."""
+    if winner is None:
+        return False
     try:
-        named = configs(winner.config, strict=True) if winner else []
+        named = configs(winner.config, strict=True)
     except Error:
         return True
-    found = (x.knobs.items() <= config.knobs.items() for x in named for config in piece.candidates)
-    return winner is not None and not any(found)
+    return not any(
+        config.knobs.items() <= candidate.knobs.items()
+        for config in named
+        for candidate in kernel.candidates
+    )
 
 
-def _fastest(trials: dict[str, Trial]) -> list[str]:
+def _sort_by_time(trials: dict[str, Trial]) -> list[str]:
     timed = {config: trial.seconds for config, trial in trials.items() if trial.seconds is not None}
     return sorted(timed, key=timed.__getitem__)
 
 
-def _repeats(trials: dict[str, Trial]) -> int:
+def _choose_repeats(trials: dict[str, Trial]) -> int:
     return 1 if trials and all((t.seconds or 0) > SLOW_SECONDS for t in trials.values()) else 5
 
 
-def _distance(a: Config, b: Config) -> int:
+def _count_differing_knobs(a: Config, b: Config) -> int:
     return sum(value != b.knobs[name] for name, value in a.knobs.items())
 
 
-def _between_schedules(meaning: FuncOp, buffer: SSAValue, untuned: Array) -> Tolerance:
-    """Two schedules of one kernel differ in the order of their sums, and in how scores round."""
+def _derive_tolerance(reference: FuncOp, buffer: SSAValue, default: Array) -> Tolerance:
+    """Return how far a candidate's output may be from the default schedule's.
+
+    Two schedules of one kernel differ in the order of their sums, and in how scores are rounded.
+    """
     dtype = dtype_of(buffer.type)
     if not dtype.is_float:
         return Tolerance(rms=0.0, atol=0.0, rtol=0.0)
-    types = [op.type.dtype for op in meaning.body.ops if isinstance(op, TensorOp)]
+    types = [op.type.dtype for op in reference.body.ops if isinstance(op, TensorOp)]
     epsilons = [each.epsilon for each in (*types, dtype) if each.is_float and each.bits >= 16]
-    epsilons += [f16.epsilon for op in meaning.body.ops if get_attr(op, "precision")]
-    coarsest, last = max(epsilons, default=f16.epsilon), dtype.epsilon * (dtype.bits < 16)
+    epsilons += [f16.epsilon for op in reference.body.ops if get_attr(op, "precision")]
+    coarsest = max(epsilons, default=f16.epsilon)
+    # Below 16 bits, the result's own rounding can differ by one step between schedules.
+    last_place = dtype.epsilon if dtype.bits < 16 else 0.0
     rms = coarsest * (2 if coarsest > f32.epsilon else 64)
-    return Tolerance(rms=rms + last / 8, atol=4 * rms * size_of(untuned)[1], rtol=last)
+    return Tolerance(rms=rms + last_place / 8, atol=4 * rms * size_of(default)[1], rtol=last_place)

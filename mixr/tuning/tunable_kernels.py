@@ -1,4 +1,4 @@
-"""A program cut into its kernels, each a function of flat buffers that runs alone."""
+"""The tuner outlines each kernel of a fused program into a function that runs by itself."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -27,6 +27,8 @@ from mixr.verification.reference_run import allocate_poisoned_results
 
 @dataclass(frozen=True, eq=False)
 class TunableKernel:
+    """This is one `kernel` op of a fused function. A `pin` is a perf_config that fixes its schedule."""
+
     op: kernel.KernelOp
     target: targets.Target
     pin: Config | None
@@ -37,18 +39,19 @@ class TunableKernel:
 
     @cached_property
     def written(self) -> list[SSAValue]:
+        """The kernel stores to these buffers, which become the results of its outlined function."""
         stored = {op.buffer for op in self.op.walk() if isinstance(op, kernel.StoreOp)}
         return [buffer for buffer in self.identity.buffers if buffer in stored]
 
     @cached_property
     def read(self) -> list[SSAValue]:
-        """Constants are not among them: they stay in the function."""
+        """These buffers become the function's arguments. Constants stay inside the function."""
         others = (buffer for buffer in self.identity.buffers if buffer not in self.written)
         return [buffer for buffer in others if not isinstance(buffer.owner, host.ConstantOp)]
 
     @cached_property
     def candidates(self) -> list[Config]:
-        """The first is the one that it gets untuned."""
+        """These schedules are the search space. The first is the default, which it gets untuned."""
         each = choices.candidates(kernel_spec.read(self.op), self.target)
         kind = choices.kind_of(self.op)
         return [self.pin] if self.pin else [Config(self.target.name, kind, c.knobs) for c in each]
@@ -61,8 +64,9 @@ class TunableKernel:
 
     @cached_property
     def text(self) -> str:
-        block = Block(arg_types=map(_flat, self.read))
-        moved: dict[SSAValue, SSAValue] = {}
+        """This is the MLIR of the outlined function, which takes and returns flat buffers."""
+        block = Block(arg_types=map(_flat_type_of, self.read))
+        value_map: dict[SSAValue, SSAValue] = {}
         for buffer in self.identity.buffers:
             if buffer in self.read:
                 argument, constant = block.args[self.read.index(buffer)], host.is_constant(buffer)
@@ -72,26 +76,32 @@ class TunableKernel:
             else:
                 source = host.AllocOp.make([], [buffer.type])
             block.add_op(source)
-            moved[buffer] = source.result
-        results = [host.ResultOp.make([moved[buffer]], [_flat(buffer)]) for buffer in self.written]
-        block.add_ops([self.op.clone(moved), *results, ReturnOp(*results)])
+            value_map[buffer] = source.result
+        results = [
+            host.ResultOp.make([value_map[buffer]], [_flat_type_of(buffer)])
+            for buffer in self.written
+        ]
+        block.add_ops([self.op.clone(value_map), *results, ReturnOp(*results)])
         types = block.arg_types, [result.result.type for result in results]
         return mlir.text_of(ModuleOp([FuncOp("piece", types, Region(block))]))
 
 
-def _flat(buffer: SSAValue) -> Shaped:
+def _flat_type_of(buffer: SSAValue) -> Shaped:
     return Shaped.of([length_of(buffer.type)], dtype_of(buffer.type))
 
 
 def compile_candidate(
     text: str, target: targets.Target, config: str, simulate: bool = False
 ) -> Program:
+    """Compile an outlined kernel with the schedule that `config` names."""
     (function,) = functions.outer_functions(mlir.parse(text))
     function.attributes[functions.PERF_CONFIG] = StringAttr(config)
     return compile_function(function, target, simulate)
 
 
 class KernelSequence:
+    """This runs a graph kernel by kernel, so that the data between its kernels can be seen."""
+
     def __init__(self, graph: FuncOp, target: targets.Target):
         module, self.function = isolated(graph)
         pipelines.run(pipelines.fused(), module)
@@ -105,9 +115,9 @@ class KernelSequence:
     def run(
         self, arguments: Sequence[Array], tuned: Mapping[str, str] = {}
     ) -> Iterator[tuple[TunableKernel, list[Array], list[Array]]]:
-        """Run them in order. Gives each with what it read and wrote, and sets `results`.
+        """Run the kernels in order, yield each with its inputs and outputs, and then set `results`.
 
-        They are untuned, but for those whose keys have a perf_config in `tuned`.
+        Each has its default schedule, unless `tuned` has a perf_config for its key.
         """
         given: dict[SSAValue, Array] = dict(zip(self.function.args, arguments))
         ops = list(self.function.body.ops)
@@ -115,19 +125,20 @@ class KernelSequence:
             op.result: given[op.argument] for op in ops if isinstance(op, host.BufferOp)
         }
         results = [op.buffer for op in ops if isinstance(op, host.ResultOp)]
-        last_reader = {buffer: piece for piece in self.kernels for buffer in piece.read}
+        last_reader = {buffer: tunable for tunable in self.kernels for buffer in tunable.read}
         programs = self._programs
-        for piece in self.kernels:
-            config = (not piece.pin and tuned.get(piece.identity.key)) or str(piece.candidates[0])
-            if (key := (piece.identity.code, config)) not in programs:
-                programs[key] = compile_candidate(piece.text, piece.target, config)
-            inputs = [memory[buffer].view(dtype_of(buffer.type).numpy) for buffer in piece.read]
-            device_of(programs[key]).run(
-                inputs, outputs := allocate_poisoned_results(programs[key])
-            )
-            memory |= zip(piece.written, outputs)
-            yield piece, inputs, outputs
-            for buffer in piece.read:
-                if last_reader[buffer] is piece and buffer not in results:
+        for tunable in self.kernels:
+            config = str(tunable.candidates[0])
+            if not tunable.pin:
+                config = tuned.get(tunable.identity.key, config)
+            if (key := (tunable.identity.code, config)) not in programs:
+                programs[key] = compile_candidate(tunable.text, tunable.target, config)
+            inputs = [memory[buffer].view(dtype_of(buffer.type).numpy) for buffer in tunable.read]
+            outputs = allocate_poisoned_results(programs[key])
+            device_of(programs[key]).run(inputs, outputs)
+            memory |= zip(tunable.written, outputs)
+            yield tunable, inputs, outputs
+            for buffer in tunable.read:
+                if last_reader[buffer] is tunable and buffer not in results:
                     del memory[buffer]
         self.results = [memory.get(buffer, np.empty(0)) for buffer in results]

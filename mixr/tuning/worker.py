@@ -1,9 +1,10 @@
-"""The process that compiles or runs a candidate: `python -m mixr.tuning.worker`.
+"""A worker process compiles or times one candidate at a time: `python -m mixr.tuning.worker`.
 
 A candidate may hang or fault the GPU, so it runs apart from the search. `folder` holds the kernel's
-`kernel.mlir`, what it reads, and what it wrote when it was untuned.
+`kernel.mlir`, its inputs, and the outputs of its default schedule.
 """
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,8 @@ import numpy as np
 from mixr import targets
 from mixr.compiler import api as compiler
 from mixr.reference.compare import Tolerance, judge
+from mixr.runtime.arrays import Array
+from mixr.runtime.plan import TensorSpec
 from mixr.runtime.program import device_of, plan_of
 from mixr.support.errors import Error
 from mixr.support.workers import Message, serve
@@ -20,6 +23,7 @@ from mixr.verification.reference_run import allocate_poisoned_results
 
 
 def build(folder: str, target: str, config: str, path: str) -> Message:
+    """Compile a candidate, and save it to `path`."""
     program = compile_candidate(
         Path(folder, "kernel.mlir").read_text(), targets.named(target), config
     )
@@ -29,19 +33,25 @@ def build(folder: str, target: str, config: str, path: str) -> Message:
     }  # Loading it fills the driver's cache of machine code.
 
 
-def measure(folder: str, path: str, repeats: int, bounds: list[dict[str, Any]]) -> Message:
+def measure(folder: str, path: str, repeats: int, tolerances: list[dict[str, Any]]) -> Message:
+    """Time a saved candidate, and compare its outputs with those of the default schedule."""
     program = compiler.load(path)
     plan, outputs = plan_of(program), allocate_poisoned_results(program)
-    inputs, expected = (
-        [np.memmap(Path(folder, f"{role}{i}"), t.dtype.numpy, "r") for i, t in enumerate(tensors)]
-        for role, tensors in (("input", plan.arguments), ("output", plan.results))
-    )
+    inputs = _map_files(folder, "input", plan.arguments)
+    expected = _map_files(folder, "output", plan.results)
     seconds = device_of(program).time(inputs, outputs, repeats).total
-    for actual, wanted, bound in zip(outputs, expected, bounds):
+    for actual, wanted, tolerance in zip(outputs, expected, tolerances):
         same = np.array_equal(actual.view(np.uint8), wanted.view(np.uint8))
-        if not same and not (verdict := judge(actual, wanted, Tolerance(**bound))).passed:
+        if not same and not (verdict := judge(actual, wanted, Tolerance(**tolerance))).passed:
             return {"wrong": f"its result is wrong: {verdict}"}
     return {"seconds": seconds}
+
+
+def _map_files(folder: str, role: str, tensors: Sequence[TensorSpec]) -> list[Array]:
+    return [
+        np.memmap(Path(folder, f"{role}{i}"), tensor.dtype.numpy, "r")
+        for i, tensor in enumerate(tensors)
+    ]
 
 
 def answer(job: str, **request: object) -> Message:

@@ -1,1 +1,1 @@
-"""Run plans as compiled host code."""
+"""The CPU device runs launch plans as compiled host code."""

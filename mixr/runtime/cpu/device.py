@@ -1,4 +1,4 @@
-"""A plan on the host: its packed weights, and the memory of each call that is under way."""
+"""A plan on the host has one copy of its packed weights, and a frame for each concurrent call."""
 
 import ctypes
 import os
@@ -19,56 +19,65 @@ STEP_WORDS = 3
 PAGE = 4096
 
 
-class _Call:
-    """Launches, bound to a workspace and scratch of their own, which later calls use again."""
+class _CallFrame:
+    """A frame binds launches to a workspace and scratch memory of its own. Later calls reuse it."""
 
     def __init__(
         self, device: "CpuDevice", launches: Sequence[Launch], prepared: Array, workspace_bytes: int
     ):
-        self.setting, self.threads = os.environ.get("MIXR_THREADS"), thread_count()
-        most = max((launch.scratch_bytes for launch in launches), default=0)
-        self.stride, self.count = most + -most % PAGE, len(launches)
+        self.threads_setting, self.threads = os.environ.get("MIXR_THREADS"), thread_count()
+        scratch_bytes = max((launch.scratch_bytes for launch in launches), default=0)
+        self.scratch_stride = scratch_bytes + -scratch_bytes % PAGE
+        self.count = len(launches)
         self.memory = (
-            allocate_aligned(self.stride * self.threads),
+            allocate_aligned(self.scratch_stride * self.threads),
             allocate_aligned(workspace_bytes),
         )
         self.scratch, self.prepared = self.memory[0].ctypes.data, prepared
-        fixed: Mapping[str, Sequence[Array]] = {
+        fixed_spaces: Mapping[str, Sequence[Array]] = {
             "constant": device.plan.constants,
             "prepared": [prepared],
             "workspace": self.memory[1:],
         }
         buffers = [buffer for launch in launches for buffer in launch.buffers]
         self.addresses = (ctypes.c_uint64 * len(buffers))()
-        self.open: list[tuple[int, bool, int]] = []
-        """Each address that a call sets: whether it is a result's, and whose."""
+        self.unbound: list[tuple[int, bool, int]] = []
+        """Each call sets these addresses. An entry has its index, whether it is a result, and which."""
         for i, buffer in enumerate(buffers):
-            if buffer.space in fixed:
-                self.addresses[i] = fixed[buffer.space][buffer.number].ctypes.data + buffer.offset
+            if buffer.space in fixed_spaces:
+                self.addresses[i] = (
+                    fixed_spaces[buffer.space][buffer.number].ctypes.data + buffer.offset
+                )
             else:
-                self.open.append((i, buffer.space == "result", buffer.number))
+                self.unbound.append((i, buffer.space == "result", buffer.number))
         words, first = [], ctypes.addressof(self.addresses)
         for launch in launches:
             words += device.entries[launch.kernel], first, launch.blocks
             first += 8 * len(launch.arguments)
         self.steps = (ctypes.c_uint64 * len(words))(*words)
 
-    def bind(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> "_Call":
-        for i, is_result, number in self.open:
+    def bind(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> "_CallFrame":
+        """Set the addresses of one call's arguments and results."""
+        for i, is_result, number in self.unbound:
             self.addresses[i] = address_of((outputs if is_result else inputs)[number])
         return self
 
     def run(self, only: int | None = None) -> None:
-        pool, first = pool_of(self.threads), ctypes.addressof(self.steps)
-        steps = (first, self.count) if only is None else (first + 8 * STEP_WORDS * only, 1)
-        pool.run(pool.address, *steps, self.scratch, self.stride)
+        """Run all the launches, or `only` the one with that index."""
+        first, count = ctypes.addressof(self.steps), self.count
+        if only is not None:
+            first, count = first + 8 * STEP_WORDS * only, 1
+        pool = pool_of(self.threads)
+        pool.run(pool.address, first, count, self.scratch, self.scratch_stride)
 
 
 class CpuDevice(Device):
+    """This device links a plan's kernels into the process, and runs them on the thread pool."""
+
     name = "the CPU"
 
     def __init__(self, plan: Plan, kernels: Sequence[Kernel]):
-        self.plan, self._idle = plan, list[_Call]()
+        self.plan, self._idle = plan, list[_CallFrame]()
         self._linker, self.entries = Linker(), dict[str, int]()
         for kernel in dict.fromkeys(kernels):
             self.entries |= self._linker.link(kernel.binary, [kernel.name])
@@ -79,33 +88,35 @@ class CpuDevice(Device):
         memory.require(plan.prepared_bytes, "packing the weights")
         self._prepared = None if self._packs_inputs else allocate_aligned(plan.prepared_bytes)
         if self._prepared is not None and plan.init_launches:
-            _Call(self, plan.init_launches, self._prepared, 0).run()
+            _CallFrame(self, plan.init_launches, self._prepared, 0).run()
 
-    def _bound(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> _Call:
+    def _bind_frame(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> _CallFrame:
+        """Return an idle frame or a new one, bound to these buffers."""
         plan, prepared = self.plan, self._prepared
         try:
-            call = self._idle.pop()
+            frame = self._idle.pop()
         except IndexError:
-            call = None
-        if call is None or call.setting != os.environ.get("MIXR_THREADS"):
+            frame = None
+        if frame is None or frame.threads_setting != os.environ.get("MIXR_THREADS"):
             prepared = allocate_aligned(plan.prepared_bytes) if prepared is None else prepared
-            call = _Call(self, plan.launches, prepared, plan.workspace_bytes)
+            frame = _CallFrame(self, plan.launches, prepared, plan.workspace_bytes)
         if self._packs_inputs:
-            _Call(self, plan.init_launches, call.prepared, 0).bind(inputs, outputs).run()
-        return call.bind(inputs, outputs)
+            _CallFrame(self, plan.init_launches, frame.prepared, 0).bind(inputs, outputs).run()
+        return frame.bind(inputs, outputs)
 
     def run(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
-        (call := self._bound(inputs, outputs)).run()
-        self._idle.append(call)
+        frame = self._bind_frame(inputs, outputs)
+        frame.run()
+        self._idle.append(frame)
 
     def time(self, inputs: Sequence[Array], outputs: Sequence[Array], repeats: int) -> Timing:
-        call = self._bound(inputs, outputs)
+        frame = self._bind_frame(inputs, outputs)
 
-        def seconds(launch: int) -> float:
+        def time_launch(launch: int) -> float:
             start = time.perf_counter()
-            call.run(launch)
+            frame.run(launch)
             return time.perf_counter() - start
 
-        rounds = [list(map(seconds, range(call.count))) for _ in range(repeats + 1)]
-        each = [statistics.median(samples) for samples in zip(*rounds[1:])]
-        return Timing(each, statistics.median(map(sum, rounds[1:])))
+        rounds = [list(map(time_launch, range(frame.count))) for _ in range(repeats + 1)]
+        per_launch = [statistics.median(samples) for samples in zip(*rounds[1:])]
+        return Timing(per_launch, statistics.median(map(sum, rounds[1:])))

@@ -1,26 +1,27 @@
-"""GPUs that are present: their drivers, which ctypes calls, and the device that runs a plan."""
+"""This package finds the GPUs that are present, and calls their drivers through ctypes."""
 
 from mixr import targets
 from mixr.runtime.gpu.cuda import Cuda
 from mixr.runtime.gpu.driver import Card
 from mixr.runtime.gpu.hip import Hip
 
-PLATFORMS = {"cuda": Cuda, "hip": Hip}
+PLATFORMS: dict[str, type[Cuda] | type[Hip]] = {"cuda": Cuda, "hip": Hip}
 
 
 def find_current_card(platform: str) -> Card | None:
-    """The card that the thread is using, or else the first."""
+    """Return the platform's card that this thread is using, or else its first, if it has any."""
     driver = PLATFORMS[platform].load()
     return driver.get_card() if driver and driver.count_cards() else None
 
 
 def find_card(target: targets.Target) -> Card | None:
-    """The card that is present, if it can run this target's code."""
+    """Return the card that is present, if it can run this target's code."""
     card = find_current_card(target.platform) if isinstance(target, targets.Gpu) else None
     return card if card and target.name in card.targets else None
 
 
 def list_cards() -> list[Card]:
+    """Return every card that this process can see, on every platform."""
     drivers = filter(None, (platform.load() for platform in PLATFORMS.values()))
     return [
         driver.get_card(ordinal) for driver in drivers for ordinal in range(driver.count_cards())
@@ -28,7 +29,7 @@ def list_cards() -> list[Card]:
 
 
 def needs_simulation(target: targets.Target) -> bool:
-    """Whether its code can only be simulated here."""
-    return (
-        bool(targets.lacking(target)) if isinstance(target, targets.Cpu) else not find_card(target)
-    )
+    """Return whether this machine lacks the GPU, or the CPU features, that a target's code needs."""
+    if isinstance(target, targets.Cpu):
+        return bool(targets.lacking(target))
+    return find_card(target) is None

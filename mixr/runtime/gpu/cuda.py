@@ -1,4 +1,4 @@
-"""The calls of the CUDA driver that mixr makes. ctypes keeps the install free of NVIDIA packages."""
+"""This binds the CUDA driver API with ctypes, which keeps the install free of NVIDIA packages."""
 
 import ctypes
 import math
@@ -15,18 +15,25 @@ from mixr.support.errors import Error, note
 
 STUB_LIBRARY = 34
 ATTRIBUTES = 75, 76, 13, 16, 36, 37, 38
-"""The capability's two parts, the clock, the multiprocessors, and the memory's clock, bus and L2."""
+"""These CUdevice_attributes are the major and minor compute capability, the clock, the count of
+SMs, the memory clock, the bus width and the size of L2.
+"""
 MAX_DYNAMIC_SHARED_BYTES = 8
 PROGRAMMATIC_STREAM_SERIALIZATION = 6
-SECOND_VERSIONS = (
+V2_FUNCTIONS = (
     "CtxPopCurrent CtxPushCurrent EventDestroy MemcpyDtoDAsync MemcpyDtoHAsync MemcpyHtoDAsync "
     "StreamBeginCapture StreamDestroy"
 )
 
 
 def targets_for(capability: tuple[int, int]) -> tuple[str, ...]:
-    """The driver compiles sm_80's PTX for any later card, but sm_90a's only for its own."""
-    return ("sm_90a",) * (capability == (9, 0)) + ("sm_80",) * (capability >= (8, 0))
+    """Return the targets that a card runs, the best first.
+
+    The driver compiles sm_80's PTX for any later card, but sm_90a's only for its own.
+    """
+    if capability == (9, 0):
+        return "sm_90a", "sm_80"
+    return ("sm_80",) if capability >= (8, 0) else ()
 
 
 class _LaunchConfig(ctypes.Structure):
@@ -39,9 +46,11 @@ class _LaunchConfig(ctypes.Structure):
 
 
 class Cuda(Driver):
+    """This is NVIDIA's driver. It works in each card's primary context, as PyTorch does."""
+
     TITLE, PREFIX = "the CUDA driver", "cu"
     VISIBLE = "CUDA_VISIBLE_DEVICES"
-    NAMES = {name: f"{name}_v2" for name in SECOND_VERSIONS.split()}
+    NAMES = {name: f"{name}_v2" for name in V2_FUNCTIONS.split()}
     NAMES |= {"Malloc": "MemAlloc_v2", "Free": "MemFree_v2"}
     DLPACK_DEVICES = 2, 13  # Device memory and managed memory.
 
@@ -54,6 +63,7 @@ class Cuda(Driver):
     @staticmethod
     @cache
     def load() -> "Cuda | None":
+        """Load and initialise the driver, once. Return None if it is absent or cannot start."""
         try:
             library = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
         except OSError:
@@ -77,13 +87,13 @@ class Cuda(Driver):
             ordinal = int(self.call_for_result("CtxGetDevice", type=c_int).value) if in_use else 0
         name = ctypes.create_string_buffer(256)
         self.call("DeviceGetName", name, len(name), ordinal)
-        major, minor, kilohertz, units, memory_kilohertz, bits, cache_bytes = (
+        major, minor, kilohertz, multiprocessors, memory_kilohertz, bits, cache_bytes = (
             self.call_for_result("DeviceGetAttribute", which, ordinal, type=c_int).value
             for which in ATTRIBUTES
         )
         names = name.value.decode(), f"sm_{major}{minor}", targets_for((major, minor))
         # Memory moves data on both edges of its clock.
-        rates = 1e3 * kilohertz * units, 2e3 * memory_kilohertz * bits / 8
+        rates = 1e3 * kilohertz * multiprocessors, 2e3 * memory_kilohertz * bits / 8
         return Card(self, ordinal, *names, *rates, cache_bytes)
 
     @contextmanager
@@ -101,8 +111,8 @@ class Cuda(Driver):
         values = (c_void_p * 2)(ctypes.addressof(log), len(log))
         try:
             return self.call_for_result("ModuleLoadDataEx", c_char_p(binary), 2, options, values)
-        except Error as fault:
-            raise Error(f"{fault} {' '.join(log.value.decode().split())[:400]}") from None
+        except Error as error:
+            raise Error(f"{error} {' '.join(log.value.decode().split())[:400]}") from None
 
     def prepare(self, function: c_void_p, launch: Launch) -> None:
         self.call("FuncSetAttribute", function, MAX_DYNAMIC_SHARED_BYTES, launch.scratch_bytes)
@@ -115,7 +125,7 @@ class Cuda(Driver):
         values = [
             c_uint64(address)
             if isinstance(given, BufferSlice)
-            else self._tensor_map(address, given.buffer.dtype.bytes, *given.layout)
+            else self._encode_tensor_map(address, given.buffer.dtype.bytes, *given.layout)
             for given, address in zip(launch.arguments, addresses)
         ]
         attribute = (c_uint64 * 9)(PROGRAMMATIC_STREAM_SERIALIZATION, 1)
@@ -123,8 +133,8 @@ class Cuda(Driver):
         config = _LaunchConfig(sizes, stream, ctypes.addressof(attribute), launch.starts_early)
         self.call("LaunchKernelEx", byref(config), function, pointers_to(values), None)
 
-    def _tensor_map(self, address: int, size: int, *layout: tuple[int, ...]) -> Any:
-        """The 128 bytes of a map with the 128-byte swizzle, for elements of `size` bytes."""
+    def _encode_tensor_map(self, address: int, size: int, *layout: tuple[int, ...]) -> Any:
+        """Encode a TMA descriptor (CUtensorMap) with the 128-byte swizzle, for `size`-byte elements."""
         shape, strides, box, steps, lower, upper = layout
         unsigned_types = {1: 0, 2: 1, 4: 2, 8: 4}
         no_interleave, swizzle_128, fill_zeros = 0, 3, 0
@@ -134,12 +144,12 @@ class Cuda(Driver):
         encoded = (c_uint64 * 16).from_buffer(memory, -ctypes.addressof(memory) % 64)
         ints = c_int * rank
         if steps:
-            kind, moved = "Im2col", (ints(*lower), ints(*upper), *box, ints(1, *steps, 1))
+            kind, box_arguments = "Im2col", (ints(*lower), ints(*upper), *box, ints(1, *steps, 1))
         else:
-            kind, moved = "Tiled", (ints(*box), ints(*[1] * rank))
+            kind, box_arguments = "Tiled", (ints(*box), ints(*[1] * rank))
         self.call(
             f"TensorMapEncode{kind}", encoded, unsigned_types[size], rank, c_void_p(address),
             (c_uint64 * rank)(*shape), (c_uint64 * rank)(*(stride * size for stride in strides)),
-            *moved, no_interleave, swizzle_128, promotion, fill_zeros,
+            *box_arguments, no_interleave, swizzle_128, promotion, fill_zeros,
         )  # fmt: skip
         return encoded

@@ -1,4 +1,4 @@
-"""Run a plan on a card."""
+"""The GPU device runs a launch plan through the CUDA or HIP driver."""
 
 import weakref
 from collections.abc import Hashable, Iterator, Sequence
@@ -13,7 +13,7 @@ from mixr.runtime.arrays import Array
 from mixr.runtime.device import Device, Timing
 from mixr.runtime.gpu.driver import Card
 from mixr.runtime.gpu.tensors import address_of
-from mixr.runtime.gpu.timing import Addresses, seconds_from_memory, seconds_of
+from mixr.runtime.gpu.timing import Addresses, time_graph, time_with_cold_cache
 from mixr.runtime.plan import BufferSlice, Launch, Plan, TensorSpec
 from mixr.support import forks
 from mixr.support.errors import Error
@@ -22,18 +22,20 @@ NON_BLOCKING = 1
 MAX_GRAPHS = 32
 ALIGNMENT = 256
 
-Memory = dict[str, Sequence[int]]
-"""The device addresses of each of a plan's spaces."""
+AddressSpaces = dict[str, Sequence[int]]
+"""Each space of a plan maps to the device addresses of its buffers."""
 
 
 class GpuDevice(Device):
+    """This device loads a plan's kernels and constants onto one card, and frees them when it goes."""
+
     def __init__(self, plan: Plan, kernels: Sequence[Kernel], card: Card):
         self.plan, self.card, self.driver, self.name = plan, card, card.driver, card.name
         self.functions: dict[str, c_void_p] = {}
         self.workspaces: dict[int, int] = {}
         self._owned, self._lock = ExitStack(), forks.ForkSafeLock()
         self._graphs: dict[Hashable, c_void_p | None] = {}
-        """By the addresses that each runs on, oldest first. None marks addresses seen just once."""
+        """Graphs are keyed by their addresses, oldest first. None marks addresses seen just once."""
         weakref.finalize(self, _release, card, self._owned, self._graphs).atexit = False
         with card.make_current():
             self.stream = self.driver.call_for_result("StreamCreate", NON_BLOCKING)
@@ -51,7 +53,7 @@ class GpuDevice(Device):
             self.driver.call("StreamSynchronize", self.stream)
 
     def _allocate(self, sizes: Sequence[int]) -> list[int]:
-        """Parts of one allocation, which lasts as long as the device does."""
+        """Return aligned addresses for these sizes, in one allocation that lasts as long as the device."""
         *starts, total = accumulate(
             (-(-size // ALIGNMENT) * ALIGNMENT for size in sizes), initial=0
         )
@@ -63,7 +65,9 @@ class GpuDevice(Device):
         for address, array in zip(addresses, arrays):
             self.driver.copy("HtoD", address, array.ctypes.data, array.nbytes, self.stream)
 
-    def _memory(self, inputs: Sequence[int], outputs: Sequence[int], workspace: int) -> Memory:
+    def _make_address_spaces(
+        self, inputs: Sequence[int], outputs: Sequence[int], workspace: int
+    ) -> AddressSpaces:
         return {
             "argument": inputs,
             "result": outputs,
@@ -71,7 +75,7 @@ class GpuDevice(Device):
             "workspace": [workspace],
         }
 
-    def _start(self, launch: Launch, stream: c_void_p, addresses: Addresses) -> None:
+    def _enqueue(self, launch: Launch, stream: c_void_p, addresses: Addresses) -> None:
         self.driver.launch(
             self.functions[launch.kernel], launch, list(map(addresses, launch.buffers)), stream
         )
@@ -84,13 +88,14 @@ class GpuDevice(Device):
         with self._lock, self.card.make_current():
             if plan.workspace_bytes and stream not in self.workspaces:
                 (self.workspaces[stream],) = self._allocate([plan.workspace_bytes])
-            self._start_all(
-                self._memory(read, written, self.workspaces.get(stream, 0)), c_void_p(stream)
+            self._enqueue_plan(
+                self._make_address_spaces(read, written, self.workspaces.get(stream, 0)),
+                c_void_p(stream),
             )
 
-    def _start_all(self, memory: Memory, stream: c_void_p) -> None:
-        """Several kernels replay as one graph from the second time that they get the same memory."""
-        graphs, start = self._graphs, partial(self._start_each, memory)
+    def _enqueue_plan(self, memory: AddressSpaces, stream: c_void_p) -> None:
+        """Enqueue every launch. Several replay as a CUDA or HIP graph once their addresses recur."""
+        graphs, start = self._graphs, partial(self._enqueue_launches, memory)
         key = *memory["argument"], *memory["result"], *memory["workspace"]
         self.driver.call("StreamIsCapturing", stream, byref(capturing := c_int()))
         if len(self.plan.launches) > 1 and not capturing.value:
@@ -105,22 +110,24 @@ class GpuDevice(Device):
                 self.driver.call("GraphExecDestroy", oldest)
         start(stream)
 
-    def _start_each(self, memory: Memory, stream: c_void_p) -> None:
+    def _enqueue_launches(self, memory: AddressSpaces, stream: c_void_p) -> None:
         for launch in self.plan.launches:
-            self._start(launch, stream, partial(_address, memory))
+            self._enqueue(launch, stream, partial(_resolve_address, memory))
 
     @cached_property
-    def _staging(self) -> Memory:
-        """Where host arrays go on the card. It is allocated once."""
+    def _staging(self) -> AddressSpaces:
+        """Host arrays are copied to this device memory, which is allocated once."""
         plan, inputs = self.plan, len(self.plan.arguments)
         *tensors, workspace = self._allocate(
             [*(t.bytes for t in plan.arguments + plan.results), plan.workspace_bytes]
         )
-        return self._memory(tensors[:inputs], tensors[inputs:], workspace)
+        return self._make_address_spaces(tensors[:inputs], tensors[inputs:], workspace)
 
     @contextmanager
-    def _staged(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> Iterator[Memory]:
-        """Host buffers on the card, with the outputs copied back at the end."""
+    def _stage_buffers(
+        self, inputs: Sequence[Array], outputs: Sequence[Array]
+    ) -> Iterator[AddressSpaces]:
+        """Copy host buffers to the card, yield their addresses, and then copy the outputs back."""
         with self._lock, self.card.make_current():
             memory = self._staging
             self._upload([*memory["argument"], *memory["result"]], [*inputs, *outputs])
@@ -130,27 +137,27 @@ class GpuDevice(Device):
             self.driver.call("StreamSynchronize", self.stream)
 
     def run(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
-        with self._staged(inputs, outputs) as memory:
-            self._start_all(memory, self.stream)
+        with self._stage_buffers(inputs, outputs) as memory:
+            self._enqueue_plan(memory, self.stream)
 
     def time(self, inputs: Sequence[Array], outputs: Sequence[Array], repeats: int) -> Timing:
-        stream, each = self.stream, []
-        with self._staged(inputs, outputs) as memory:
+        stream, per_launch = self.stream, []
+        with self._stage_buffers(inputs, outputs) as memory:
             for launch in self.plan.launches:
-                start, buffers = partial(self._start, launch, stream), list(set(launch.buffers))
-                addresses = partial(_address, memory)
-                each.append(
-                    seconds_from_memory(self.card, start, buffers, addresses, stream, repeats)
+                start, buffers = partial(self._enqueue, launch, stream), list(set(launch.buffers))
+                addresses = partial(_resolve_address, memory)
+                per_launch.append(
+                    time_with_cold_cache(self.card, start, buffers, addresses, stream, repeats)
                 )
-            if len(each) <= 1:
-                return Timing(each, sum(each))
-            whole = seconds_of(
-                self.driver, lambda: self._start_each(memory, stream), stream, repeats
+            if len(per_launch) <= 1:
+                return Timing(per_launch, sum(per_launch))
+            total = time_graph(
+                self.driver, lambda: self._enqueue_launches(memory, stream), stream, repeats
             )
-            return Timing(each, whole)
+            return Timing(per_launch, total)
 
 
-def _address(memory: Memory, buffer: BufferSlice) -> int:
+def _resolve_address(memory: AddressSpaces, buffer: BufferSlice) -> int:
     return memory[buffer.space][buffer.number] + buffer.offset
 
 
@@ -164,10 +171,13 @@ def _release(card: Card, owned: ExitStack, graphs: dict[Hashable, c_void_p | Non
 def _refuse_overlap(
     inputs: list[tuple[int, TensorSpec]], outputs: list[tuple[int, TensorSpec]]
 ) -> None:
-    """Results with gaps may be interleaved, so for them only an equal start counts."""
+    """Refuse a result that shares memory with another tensor.
+
+    Tensors with gaps may be interleaved, so for them only an equal start counts.
+    """
     for i, (start, result) in enumerate(outputs):
         for other_start, other in inputs + outputs[:i]:
             dense = all(t.size == t.count for t in (result, other))
-            meet = start < other_start + other.bytes and other_start < start + result.bytes
-            if meet and (dense or start == other_start):
+            overlaps = start < other_start + other.bytes and other_start < start + result.bytes
+            if overlaps and (dense or start == other_start):
                 raise Error(f"result {result.name} shares its memory with {other.name}")

@@ -1,4 +1,4 @@
-"""What CUDA's driver and HIP have in common. Most calls differ only in their names."""
+"""`Driver` holds what CUDA's driver and HIP have in common. Most calls differ only in their names."""
 
 import ctypes
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -20,18 +20,20 @@ KERNEL_FAULTS = 700, 702, 710, 714, 715, 716, 717, 718, 719
 
 @dataclass(frozen=True)
 class Card:
+    """A card is one GPU that is present, with the peak rates that its driver reports."""
+
     driver: "Driver"
     ordinal: int
     name: str
     chip: str
     targets: tuple[str, ...]
-    """Those whose code it runs, the best first."""
+    """The card runs code for these targets. The best is first."""
     multiprocessor_cycles_per_second: float
     bytes_per_second: float
     cache_bytes: int
 
     def count_registers(self, ptx: bytes, name: str) -> int:
-        """Of each thread of a kernel, once NVIDIA's driver has assembled it."""
+        """Return a kernel's registers per thread, once NVIDIA's driver has assembled its PTX."""
         with self.make_current():
             module = self.driver.load_module(ptx)
             function = self.driver.call_for_result("ModuleGetFunction", module, name.encode())
@@ -43,7 +45,7 @@ class Card:
 
     @contextmanager
     def make_current(self) -> Iterator[None]:
-        """Allocating and loading are allowed inside, even while the thread captures a graph."""
+        """Make this the thread's card. It may allocate and load, even while it captures a graph."""
         with self.driver.use_card(self.ordinal):
             mode = c_int(CAPTURE_RELAXED)
             self.driver.call("ThreadExchangeStreamCaptureMode", byref(mode))
@@ -54,47 +56,47 @@ class Card:
 
 
 class Driver:
-    """A call's name is the prefix and the name given, unless `NAMES` has another ending for it."""
+    """A driver calls the function `PREFIX + name`, unless `NAMES` has another name for it."""
 
     TITLE: ClassVar[str]
     PREFIX: ClassVar[str]
     NAMES: ClassVar[Mapping[str, str]]
     VISIBLE: ClassVar[str]
-    """The variable of the environment that lists the cards to see."""
+    """This environment variable lists the cards that a process may see."""
     DLPACK_DEVICES: ClassVar[tuple[int, ...]]
 
     def __init__(self, library: ctypes.CDLL):
         self.library = library
 
     def count_cards(self) -> int:
-        """Of the cards that this process can see."""
+        """Return how many cards this process can see."""
         raise NotImplementedError
 
     def get_card(self, ordinal: int | None = None) -> Card:
-        """Without an ordinal, the one that the thread is using, or else the first."""
+        """Return the card with this ordinal. The default is the thread's card, or else the first."""
         raise NotImplementedError
 
     def use_card(self, ordinal: int) -> AbstractContextManager[None]:
-        """Makes a card the thread's own for a while, as PyTorch would see it."""
+        """Make a card the thread's current one inside the block, as PyTorch would see it."""
         raise NotImplementedError
 
     def load_module(self, binary: bytes) -> c_void_p:
         raise NotImplementedError
 
     def prepare(self, function: c_void_p, launch: Launch) -> None:
-        """Before a kernel's first launch."""
+        """Set a kernel's attributes before its first launch."""
 
     def launch(
         self, function: c_void_p, launch: Launch, addresses: Sequence[int], stream: c_void_p
     ) -> None:
-        """With the address of each argument's buffer."""
+        """Enqueue one kernel. `addresses` has the address of each argument's buffer."""
         raise NotImplementedError
 
     def error_text(self, status: int) -> bytes | None:
         raise NotImplementedError
 
     def call(self, name: str, *arguments: Any) -> None:
-        """Plain integers pass as C ints; wrap wider ones."""
+        """Call the driver, and raise an Error if it fails. Plain integers pass as C ints; wrap wider ones."""
         symbol = self.PREFIX + self.NAMES.get(name, name)
         if not hasattr(self.library, symbol):
             raise Error(f"{self.TITLE} has no {symbol}; it needs an upgrade")
@@ -107,12 +109,12 @@ class Driver:
             raise kind(f"{self.TITLE} failed in {symbol}: {text} ({status})")
 
     def call_ignoring_errors(self, name: str, *arguments: Any) -> None:
-        """After a kernel faults every call fails, and the first failure is the one to report."""
+        """Make a clean-up call. After a kernel faults every call fails, and only the first is reported."""
         with suppress(Error):
             self.call(name, *arguments)
 
     def call_for_result(self, name: str, *arguments: Any, type: Any = c_void_p) -> Any:
-        """What a call writes through its first parameter."""
+        """Make a call, and return what it writes through its first parameter."""
         result = type()
         self.call(name, byref(result), *arguments)
         return result
@@ -125,13 +127,15 @@ class Driver:
                 f"the GPU is out of memory: it has no room for {format_bytes(size)}"
             ) from None
 
-    def copy(self, way: str, to: int, source: int, size: int, stream: c_void_p) -> None:
-        """`way` is HtoD, DtoH or DtoD."""
+    def copy(self, direction: str, to: int, source: int, size: int, stream: c_void_p) -> None:
+        """Enqueue a copy of `size` bytes. `direction` is HtoD, DtoH or DtoD."""
         if size:
-            self.call(f"Memcpy{way}Async", c_uint64(to), c_uint64(source), c_size_t(size), stream)
+            self.call(
+                f"Memcpy{direction}Async", c_uint64(to), c_uint64(source), c_size_t(size), stream
+            )
 
     def capture_graph(self, start: Callable[[], None], stream: c_void_p) -> c_void_p:
-        """A graph, ready to replay, of all that `start` puts in the stream."""
+        """Capture all that `start` enqueues in the stream, and return the instantiated graph."""
         self.call("StreamBeginCapture", stream, CAPTURE_RELAXED)
         try:
             start()
@@ -143,5 +147,5 @@ class Driver:
 
 
 def pointers_to(values: Sequence[Any]) -> Any:
-    """The array of a launch's parameters. The values must outlive the launch call."""
+    """Return the array of a launch's parameters. The values must outlive the launch call."""
     return (c_void_p * len(values))(*map(ctypes.addressof, values))

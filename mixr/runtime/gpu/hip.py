@@ -1,4 +1,4 @@
-"""The calls of HIP that mixr makes, as HIP 6's hip_runtime_api.h declares them."""
+"""This binds the HIP runtime with ctypes, as HIP 6's hip_runtime_api.h declares it."""
 
 import ctypes
 import os
@@ -15,19 +15,17 @@ from mixr.runtime.plan import Launch
 from mixr.support.errors import Error
 
 PROPERTIES_BYTES = 1472
-KILOHERTZ, MULTIPROCESSORS, MEMORY_KILOHERTZ, BUS_BITS, L2_BYTES, ARCH = (
-    348,
-    388,
-    608,
-    612,
-    616,
-    1160,
-)
-"""Offsets in hipDeviceProp_tR0600, which starts with the card's name."""
+# These are offsets in hipDeviceProp_tR0600, which starts with the card's name.
+KILOHERTZ = 348
+MULTIPROCESSORS = 388
+MEMORY_KILOHERTZ = 608
+BUS_BITS = 612
+L2_BYTES = 616
+ARCH = 1160
 
 
-def _libraries() -> Iterator[str]:
-    """One that the process has already comes first: PyTorch's streams belong to its own copy."""
+def _list_library_names() -> Iterator[str]:
+    """Yield the libraries to try. A loaded one is first, as PyTorch's streams belong to its copy."""
     if given := os.environ.get("MIXR_HIP_LIBRARY"):
         yield given
         return
@@ -43,6 +41,8 @@ def _libraries() -> Iterator[str]:
 
 
 class Hip(Driver):
+    """This is AMD's runtime."""
+
     TITLE, PREFIX, DLPACK_DEVICES = "HIP", "hip", (10,)
     VISIBLE = "HIP_VISIBLE_DEVICES"
     NAMES = {"EventCreate": "EventCreateWithFlags", "StreamCreate": "StreamCreateWithFlags"}
@@ -50,12 +50,13 @@ class Hip(Driver):
     @staticmethod
     @cache
     def load() -> "Hip | None":
-        for name in _libraries():
+        """Load the first HIP library that is found, once. Return None if there is none."""
+        for name in _list_library_names():
             try:
                 return Hip(ctypes.CDLL(name))
-            except OSError as fault:
+            except OSError as error:
                 if name == os.environ.get("MIXR_HIP_LIBRARY"):
-                    raise Error(f"MIXR_HIP_LIBRARY cannot be loaded: {fault}") from None
+                    raise Error(f"MIXR_HIP_LIBRARY cannot be loaded: {error}") from None
         return None
 
     def error_text(self, status: int) -> bytes | None:
@@ -63,24 +64,25 @@ class Hip(Driver):
         return self.library.hipGetErrorString(status)
 
     def count_cards(self) -> int:
-        return 0 if self.library.hipGetDeviceCount(ctypes.byref(count := c_int())) else count.value
+        count = c_int()
+        status = self.library.hipGetDeviceCount(ctypes.byref(count))
+        return 0 if status else count.value
 
     def get_card(self, ordinal: int | None = None) -> Card:
         ordinal = (
             int(self.call_for_result("GetDevice", type=c_int).value) if ordinal is None else ordinal
         )
-        self.call(
-            "GetDevicePropertiesR0600",
-            facts := ctypes.create_string_buffer(PROPERTIES_BYTES),
-            ordinal,
-        )
-        kilohertz, units, memory_kilohertz, bits, cache_bytes = (
-            c_int.from_buffer(facts, offset).value
+        properties = ctypes.create_string_buffer(PROPERTIES_BYTES)
+        self.call("GetDevicePropertiesR0600", properties, ordinal)
+        kilohertz, multiprocessors, memory_kilohertz, bits, cache_bytes = (
+            c_int.from_buffer(properties, offset).value
             for offset in (KILOHERTZ, MULTIPROCESSORS, MEMORY_KILOHERTZ, BUS_BITS, L2_BYTES)
         )
-        chip = facts.raw[ARCH:].partition(b"\0")[0].partition(b":")[0].decode()
-        rates = 1e3 * kilohertz * units, 2e3 * memory_kilohertz * bits / 8
-        return Card(self, ordinal, facts.value.decode() or chip, chip, (chip,), *rates, cache_bytes)
+        chip = properties.raw[ARCH:].partition(b"\0")[0].partition(b":")[0].decode()
+        rates = 1e3 * kilohertz * multiprocessors, 2e3 * memory_kilohertz * bits / 8
+        return Card(
+            self, ordinal, properties.value.decode() or chip, chip, (chip,), *rates, cache_bytes
+        )
 
     @contextmanager
     def use_card(self, ordinal: int) -> Iterator[None]:

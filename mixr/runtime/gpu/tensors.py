@@ -21,8 +21,6 @@ DLPACK_NAMES = {
     4: "bfloat{}",
     6: "bool",
     10: "float8_e4m3fn",
-}
-DLPACK_NAMES |= {
     11: "float8_e4m3fnuz",
     12: "float8_e5m2",
     13: "float8_e5m2fnuz",
@@ -44,7 +42,7 @@ _capsule_pointer = ctypes.PYFUNCTYPE(c_void_p, ctypes.py_object, c_char_p)(
 
 
 @dataclass(frozen=True)
-class _Found:
+class _DeviceTensor:
     address: int
     dtype: str
     shape: tuple[int, ...]
@@ -53,7 +51,8 @@ class _Found:
     read_only: bool = False
 
 
-def _find(given: Any, card: Card) -> _Found | None:
+def _inspect_tensor(given: Any, card: Card) -> _DeviceTensor | None:
+    """Describe a tensor's memory, or return None if it is not on this platform's GPUs."""
     if hasattr(given, "__dlpack__") and hasattr(given, "__dlpack_device__"):
         if given.__dlpack_device__()[0] not in card.driver.DLPACK_DEVICES:
             return None
@@ -61,7 +60,7 @@ def _find(given: Any, card: Card) -> _Found | None:
         t = _DLTensor.from_address(_capsule_pointer(capsule, b"dltensor"))
         dtype = DLPACK_NAMES.get(t.code, f"DLPack type {t.code}").format(t.bits)
         strides = tuple(t.strides[: t.ndim]) if t.strides else None
-        return _Found(
+        return _DeviceTensor(
             (t.data or 0) + t.byte_offset, dtype, tuple(t.shape[: t.ndim]), strides, t.device
         )
     if (interface := getattr(given, "__cuda_array_interface__", None)) is None:
@@ -69,23 +68,24 @@ def _find(given: Any, card: Card) -> _Found | None:
     dtype, steps = np.dtype(interface["typestr"]), interface.get("strides")
     strides = tuple(step / dtype.itemsize for step in steps) if steps else None
     address, read_only = interface["data"]
-    return _Found(address, dtype.name, tuple(interface["shape"]), strides, read_only=read_only)
+    return _DeviceTensor(
+        address, dtype.name, tuple(interface["shape"]), strides, read_only=read_only
+    )
 
 
 def address_of(given: Any, tensor: TensorSpec, card: Card, written: bool) -> int:
-    """Refuses a tensor that is not what the kernels were compiled for."""
+    """Return a device tensor's address, and refuse one that the kernels were not compiled for."""
     role = f"{'result' if written else 'argument'} {tensor.name}"
     try:
-        found = _find(given, card)
-    except (BufferError, RuntimeError, TypeError) as fault:
-        raise Error(f"{role} cannot be shared: {fault}") from None
+        found = _inspect_tensor(given, card)
+    except (BufferError, RuntimeError, TypeError) as error:
+        raise Error(f"{role} cannot be shared: {error}") from None
     if found is None:
         raise Error(f"{role} must be a tensor in GPU memory, but is a host {type(given).__name__}")
-    # The array interface has no names for ml_dtypes's types, and gives only their size.
-    names = {
-        tensor.dtype.numpy.name,
-        *[f"void{8 * tensor.dtype.bytes}"] * (tensor.dtype.numpy.kind == "V"),
-    }
+    names = {tensor.dtype.numpy.name}
+    if tensor.dtype.numpy.kind == "V":
+        # The array interface has no names for ml_dtypes's types, and gives only their size.
+        names.add(f"void{8 * tensor.dtype.bytes}")
     if found.shape != tensor.shape or found.dtype not in names:
         wanted = describe(tensor.shape, tensor.dtype.numpy)
         raise Error(f"{role} must be {wanted}, but is {describe(found.shape, found.dtype)}")

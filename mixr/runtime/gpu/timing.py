@@ -1,4 +1,4 @@
-"""Time launches on a card, from graphs, so that the host's share is left out."""
+"""Launches are timed as replayed graphs, which leaves out the host's launch overhead."""
 
 import statistics
 from collections.abc import Callable, Sequence
@@ -9,14 +9,14 @@ from itertools import accumulate
 from mixr.runtime.gpu.driver import Card, Driver
 from mixr.runtime.plan import BufferSlice
 
-MOST_SETS = 32
-FEWEST_LAUNCHES = 10
+MAX_BUFFER_SETS = 32
+MIN_LAUNCHES = 10
 
 Addresses = Callable[[BufferSlice], int]
 
 
-def seconds_of(driver: Driver, start: Callable[[], None], stream: c_void_p, repeats: int) -> float:
-    """The median time of all that `start` puts in the stream."""
+def time_graph(driver: Driver, start: Callable[[], None], stream: c_void_p, repeats: int) -> float:
+    """Return the median seconds of all that `start` enqueues in the stream."""
     with ExitStack() as stack:
         replay = driver.capture_graph(start, stream)
         stack.callback(driver.call_ignoring_errors, "GraphExecDestroy", replay)
@@ -35,7 +35,7 @@ def seconds_of(driver: Driver, start: Callable[[], None], stream: c_void_p, repe
     return statistics.median(samples[1:]) / 1000
 
 
-def seconds_from_memory(
+def time_with_cold_cache(
     card: Card,
     start: Callable[[Addresses], None],
     buffers: Sequence[BufferSlice],
@@ -43,10 +43,10 @@ def seconds_from_memory(
     stream: c_void_p,
     repeats: int,
 ) -> float:
-    """Of one launch, which goes round enough copies of its buffers to overflow the L2 cache."""
+    """Return the seconds of one launch, cycling through enough copies of its buffers to flush L2."""
     sizes = [buffer.end - buffer.offset for buffer in buffers]
     *starts, total = accumulate((-(-size // 256) * 256 for size in sizes), initial=0)
-    driver, copies = card.driver, min(MOST_SETS - 1, 3 * card.cache_bytes // max(total, 1))
+    driver, copies = card.driver, min(MAX_BUFFER_SETS - 1, 3 * card.cache_bytes // max(total, 1))
     with ExitStack() as stack:
         base, sets = driver.allocate(copies * total), [addresses]
         stack.callback(driver.call_ignoring_errors, "Free", c_uint64(base))
@@ -55,10 +55,10 @@ def seconds_from_memory(
             sets.append(copy.__getitem__)
             for buffer, size in zip(buffers, sizes):
                 driver.copy("DtoD", copy[buffer], addresses(buffer), size, stream)
-        sets *= -(-FEWEST_LAUNCHES // len(sets))
+        sets *= -(-MIN_LAUNCHES // len(sets))
 
         def start_all() -> None:
             for each in sets:
                 start(each)
 
-        return seconds_of(driver, start_all, stream, repeats) / len(sets)
+        return time_graph(driver, start_all, stream, repeats) / len(sets)
