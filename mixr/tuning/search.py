@@ -82,9 +82,8 @@ class Tuner:
             resumed = len(trials)
             if kernel in cases:
                 steps = min(self.budget, len(kernel.candidates))
-                with progress_bar(
-                    f"Tuning kernel {number} of {len(duplicates)}", steps, resumed
-                ) as advance:
+                title = f"Tuning kernel {number} of {len(duplicates)}"
+                with progress_bar(title, steps, resumed) as advance:
                     self._search(cases[kernel], device, trials, advance)
                     for winner in self._rank_finalists(cases[kernel], trials):
                         error = _check_whole_program(sequence, kernel, winner.config, program, run)
@@ -107,7 +106,7 @@ class Tuner:
     ) -> dict[TunableKernel, BenchmarkCase]:
         """Run the default schedules, check the program's results, and keep each kernel's data.
 
-        Candidates are then compared with the default's outputs, which is cheaper than the reference.
+        Each candidate is then compared with the default schedule's outputs.
         """
         reference, cases = run.function, {}
         for kernel, read, written in sequence.run(run.flat_arguments):

@@ -58,9 +58,13 @@ class TunableKernel:
 
     @property
     def description(self) -> str:
+        """The description has the kernel's kind and sizes, as in "contract, m 64, n 32, k 3x3x16"."""
         spec = kernel_spec.read(self.op)
-        groups = ((name, "x".join(map(str, self.op[name]))) for name in spec.GROUPS)
-        return ", ".join([choices.kind_of(self.op), *(f"{name} {n}" for name, n in groups if n)])
+        parts = [choices.kind_of(self.op)]
+        for group in spec.GROUPS:
+            if axes := getattr(spec, group):
+                parts.append(f"{group} {'x'.join(str(axis.extent) for axis in axes)}")
+        return ", ".join(parts)
 
     @cached_property
     def text(self) -> str:

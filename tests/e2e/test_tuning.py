@@ -272,3 +272,9 @@ def test_perf_reports_rates_and_the_roofline(device):
     assert k["roofline_share"] == pytest.approx(max(floors))
     assert k["bound"] == ("arithmetic" if floors[0] > floors[1] else "memory")
     assert pipe(line).splitlines()[1].split()[2:6] == ["share", "TFLOP/s", "GB/s", "roofline"]
+
+
+def test_a_kernel_is_described_by_its_kind_and_sizes():
+    (function,) = functions.outer_functions(mlir.parse(gemm()))
+    (kernel,) = KernelSequence(function, targets.named("cpu")).kernels
+    assert kernel.description == "contract, m 200, n 260, k 300"
