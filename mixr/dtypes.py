@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal
 
+from mixr.support.errors import Error
+
 if TYPE_CHECKING:
     from numpy import dtype
 
@@ -112,3 +114,12 @@ i1, i8, i16, i32, i64 = (DTYPES[f"i{bits}"] for bits in (1, 8, 16, 32, 64))
 
 def integer(bits: int) -> DType:
     return DTYPES[f"i{bits}"]
+
+
+def dtype_named(dtype: DType | str) -> DType:
+    """Return the type that has an MLIR name. A type stands for itself."""
+    if isinstance(dtype, DType):
+        return dtype
+    if dtype not in DTYPES or dtype == "i1":
+        raise Error(f"{dtype!r} is not an element type; use a name such as 'f32' or 'si8'")
+    return DTYPES[dtype]

@@ -34,6 +34,8 @@ if TYPE_CHECKING:
 
 Coordinates = tuple["Expr", ...]
 """The position of an element: one index expression for each axis."""
+DECOMPOSED = "mixr.decomposed"
+"""This attribute of a function lists the ops that have been decomposed in it."""
 
 
 class Evaluable:
@@ -136,7 +138,7 @@ class ElementSource(Protocol):
 
 @dataclass(frozen=True)
 class Decomposition:
-    """A function of built-in ops, in no module, that computes one op from its operands."""
+    """A function, in no module, that computes one op from its operands."""
 
     function: FuncOp
     constant_errors: Mapping[SSAValue, Array]
@@ -144,7 +146,11 @@ class Decomposition:
 
 
 class Decomposable:
-    """An op that is lowered by putting built-in ops in its place."""
+    """A plug-in's op, which is lowered by putting other ops in its place."""
+
+    def evaluate_checked(self, operands: Sequence[Array]) -> Array:
+        """Return the op's meaning, or raise an Error at the op if its author's code is at fault."""
+        raise NotImplementedError
 
     def build_decomposition(self) -> Decomposition:
         raise NotImplementedError

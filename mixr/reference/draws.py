@@ -28,6 +28,7 @@ from mixr.reference.structure import (
     find_sources,
     is_softmax,
     list_ops,
+    list_plugin_ops,
 )
 
 USUAL_SPREAD, FLAT_SPREAD = 1.25, 0.25
@@ -79,8 +80,12 @@ class Draws:
         yield Recipe("large first and last elements", 1, spread=FLAT_SPREAD, edges=True)
         yield Recipe("large values", 2, scale=8, wide=True)
         yield Recipe("small values", 3, scale=1 / 64)
-        if find_decisive_values(self.ops) or coverage.untaken:
+        # Nothing shows where the meaning of a plug-in's op has its branches.
+        has_plugins = bool(list_plugin_ops(self.function))
+        if find_decisive_values(self.ops) or coverage.untaken or has_plugins:
             yield Recipe("values that tie", 4, coarse=True)
+        if has_plugins:
+            yield Recipe("very large values", 5, scale=64)
         if self._tests_for_special_values():
             yield Recipe("NaN and infinities", 5, special=True)
         best, idle = _measure(coverage), 0

@@ -6,13 +6,15 @@ the reference once with the roundings really made, and `widen` takes in what sev
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import SSAValue
 
 from mixr.dialects import migraphx as mx
+from mixr.dialects.interfaces import Decomposable
 from mixr.dialects.migraphx.error_bounds import (
     Estimate,
     combine,
@@ -33,7 +35,8 @@ from mixr.reference.evaluate import (
     widen_arguments,
 )
 from mixr.reference.hazards import sample
-from mixr.reference.rounding import Rounding, round_on_grid
+from mixr.reference.plugin_bounds import limit_error
+from mixr.reference.rounding import Numerics, Rounding, round_on_grid
 from mixr.reference.structure import find_families, find_ops_before, list_ops
 
 BEYOND_F32 = 1e45
@@ -98,6 +101,8 @@ class Estimator(Evaluation[Estimate]):
         return Estimate(value, np.concatenate([part.errors for part in parts], axis))
 
     def _find_error(self, op: mx.TensorOp, operands: list[Estimate], wide: Array) -> Array | None:
+        if isinstance(op, Decomposable):
+            return _find_plugin_error(op, operands, wide, self.rounding.numerics)
         values = [x.value for x in operands]
         own, inherited = self.rounding.find_own_error(op, values, wide), None
         if any(x.error is not None for x in operands):
@@ -139,6 +144,45 @@ class Estimator(Evaluation[Estimate]):
         return len(families) == 2 and families[0] is families[1]
 
 
+class _DecompositionEstimator(Estimator):
+    """This estimator takes the rounding of a decomposition's constants for errors."""
+
+    def __init__(self, function: FuncOp, rounding: Rounding, errors: Mapping[SSAValue, Array]):
+        super().__init__(function, rounding)
+        self.constant_errors = errors
+
+    def compute(self, op: mx.TensorOp, operands: list[Estimate]) -> Estimate:
+        if op.result in self.constant_errors:
+            return Estimate(apply(op, []), self.constant_errors[op.result])
+        return super().compute(op, operands)
+
+
+def estimate_decomposition(
+    op: Decomposable, operands: Sequence[Estimate], numerics: Numerics
+) -> Estimate:
+    """Evaluate an op's decomposition, with errors that say how far it may be from exact arithmetic.
+
+    The op's meaning rounds nowhere, and its kernels may round after any step. That is the freedom
+    which another compiler's results have, so the decomposition gets their numerics.
+    """
+    decomposition = op.build_decomposition()
+    function = decomposition.function
+    values = [inner.result for inner in list_ops(function)]
+    rounding = Rounding(function, replace(numerics, foreign=True, rounds_weights=True), values)
+    return _DecompositionEstimator(function, rounding, decomposition.constant_errors).run(operands)[
+        0
+    ]
+
+
+def _find_plugin_error(
+    op: mx.TensorOp, operands: Sequence[Estimate], result: Array, numerics: Numerics
+) -> Array | None:
+    """Return the error of a plug-in's op. Its decomposition gives only that, and never a value."""
+    assert isinstance(op, Decomposable)
+    error = estimate_decomposition(op, operands, numerics).error
+    return None if error is None else limit_error(op, operands, result, error)
+
+
 def _settle(op: mx.TensorOp, result: Array, error: Array) -> Array:
     """Make a NaN or an infinity certain, unless its error is unknown."""
     if not isinstance(op, mx.ViewOp) and error.size and result.size:
@@ -166,9 +210,12 @@ def probe(
     random = np.random.default_rng(seed)
 
     def disturb(op: mx.TensorOp, operands: list[Array], result: Array) -> Array:
-        own = rounding.find_own_error(op, operands, result)
-        if op in rounding.rescaled:
+        if isinstance(op, Decomposable):
+            own = _find_plugin_error(op, list(map(Estimate, operands)), result, rounding.numerics)
+        elif op in rounding.rescaled:
             own = rounding.find_rescaling_error(op, result)
+        else:
+            own = rounding.find_own_error(op, operands, result)
         if own is None or not op.type.dtype.is_float:
             return result
         stretch = random.uniform(1, 2) if seed else 1.0

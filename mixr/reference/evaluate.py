@@ -14,6 +14,7 @@ from xdsl.ir import Operation, SSAValue
 
 from mixr.dialects import functions, mhal
 from mixr.dialects import migraphx as mx
+from mixr.dialects.interfaces import Decomposable
 from mixr.dialects.migraphx import shaped
 from mixr.dialects.migraphx.rounding import find_rounded_values
 from mixr.dialects.migraphx.values import Array, narrow, round_to_type, widen
@@ -223,7 +224,11 @@ def _independent_axes(op: Operation) -> int:
 
 def apply(op: mx.TensorOp, operands: list[Array]) -> Array:
     """Apply one op to wide operands. An op that only moves elements takes them in any type."""
-    result, dtype = np.asarray(op.evaluate(*operands)), op.type.dtype
+    dtype = op.type.dtype
+    if isinstance(op, Decomposable):
+        result = op.evaluate_checked(operands)
+    else:
+        result = np.asarray(op.evaluate(*operands))
     if isinstance(op, mx.MoveOp | mx.LiteralOp):
         return result
     return result.astype(np.float64, copy=False) if dtype.is_float else round_to_type(result, dtype)

@@ -20,7 +20,7 @@ from mixr.dialects.migraphx.error_bounds import (
     find_rounding_error,
     find_subnormal_error,
 )
-from mixr.dialects.migraphx.rounding import find_rounded_values, is_selection
+from mixr.dialects.migraphx.rounding import find_decisive_values, find_rounded_values, is_selection
 from mixr.dialects.migraphx.traits import Approximated, CorrectlyRounded, Exact
 from mixr.dialects.migraphx.values import Array, drop_non_finite, find_spacing, to_tf32
 from mixr.dialects.syntax import location_of
@@ -29,6 +29,7 @@ from mixr.reference.structure import (
     find_ops_before,
     is_softmax,
     list_ops,
+    list_plugin_ops,
     list_users_through_views,
 )
 
@@ -69,7 +70,12 @@ class Rounding:
         if not numerics.rounds_weights:
             wide = _find_made_from_products(ops, stored)
             factors = [x for x in factors if x not in wide]
-        self.narrowed = find_rounded_values(ops, [*stored, *factors])
+        held = [*stored, *factors]
+        if plugin_ops := list_plugin_ops(function):
+            # Only their decompositions show which of these are rounded, so each of them may be.
+            held += [value for op in plugin_ops for value in (*op.operands, op.result)]
+            held += find_decisive_values(ops, enters_plugins=True)
+        self.narrowed = find_rounded_values(ops, held)
         """The narrow floats that mixr rounds, though no use could tell if it did not."""
         self.rescaled = _find_rescaled_converts(ops, stored)
         self.widened = _find_widened_ops(ops) if numerics.foreign else {}

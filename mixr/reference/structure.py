@@ -7,6 +7,7 @@ from xdsl.dialects.func import FuncOp
 from xdsl.ir import SSAValue
 
 from mixr.dialects import migraphx as mx
+from mixr.dialects.interfaces import Decomposable
 from mixr.dialects.migraphx.rounding import is_selection
 from mixr.dialects.syntax import location_of
 
@@ -18,6 +19,10 @@ WORK_PER_ELEMENT = 100
 
 def list_ops(function: FuncOp) -> list[mx.TensorOp]:
     return [op for op in function.body.ops if isinstance(op, mx.TensorOp)]
+
+
+def list_plugin_ops(function: FuncOp) -> list[mx.TensorOp]:
+    return [op for op in list_ops(function) if isinstance(op, Decomposable)]
 
 
 def list_users(value: SSAValue) -> Iterator[tuple[mx.TensorOp, int]]:
@@ -108,7 +113,7 @@ def estimate_work(ops: list[mx.TensorOp]) -> int:
     for op in ops:
         if isinstance(op, mx.ContractionOp):
             work += op.type.count * op.num_terms
-        if isinstance(op, mx.ReduceOp):
+        if isinstance(op, mx.ReduceOp | Decomposable):
             work += WORK_PER_ELEMENT * op.inputs[0].count
         if not isinstance(op, mx.ViewOp):
             work += WORK_PER_ELEMENT * op.type.count

@@ -24,6 +24,7 @@ PASSES = {
     "cse": "cleanup:EliminateCommonSubexpressions",
     "keep-reference": "graph.calls:KeepReference",
     "inline-calls": "graph.calls:InlineCalls",
+    "decompose": "graph.decompose:Decompose",
     "simplify-views": "graph.simplify_views:SimplifyViews",
     "infer-shapes": "graph.simplify_views:InferShapes",
     "lower-precision": "graph.precision:LowerPrecision",
@@ -56,7 +57,9 @@ def list_pass_names() -> list[str]:
 
 
 def canonical() -> list[ModulePass]:
-    return [named(name)() for name in ("inline-calls", "simplify-views", "infer-shapes")]
+    return [
+        named(name)() for name in ("inline-calls", "decompose", "simplify-views", "infer-shapes")
+    ]
 
 
 def fused() -> list[ModulePass]:

@@ -14,7 +14,7 @@ LAYERS = [
     "dtypes",
     "algebra targets records plugins",
     "dialects",
-    "reference schedules backends",
+    "reference schedules backends extend",
     "frontend",
     "transforms",
     "runtime",

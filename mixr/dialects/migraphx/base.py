@@ -42,6 +42,18 @@ class TensorOp(CompactOp, Evaluable):
             raise Error(f"{op.name} {error}") from None
         return op
 
+    @classmethod
+    def build_checked(cls, operands: Sequence[SSAValue], hint: Shaped, **settings: Any) -> Self:
+        """Do as `build_inferred`, for operands and attributes that may be missing or misnamed."""
+        draft = cls.make(operands, [hint], **settings)
+        try:
+            cls.get_irdl_definition().verify(draft)
+        except VerifyException as error:
+            raise Error(f"{cls.name}: {str(error).splitlines()[0]}") from None
+        finally:
+            draft.drop_all_references()
+        return cls.build_inferred(operands, hint, **settings)
+
     @staticmethod
     def arrow() -> str:
         return "->"

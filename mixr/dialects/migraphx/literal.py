@@ -14,7 +14,7 @@ from mixr.dialects.migraphx.base import TensorOp, parse_type, require
 from mixr.dialects.migraphx.shaped import Shaped
 from mixr.dialects.migraphx.traits import Exact
 from mixr.dialects.migraphx.values import Array, widen
-from mixr.dialects.syntax import dtype_of, print_settings, type_of
+from mixr.dialects.syntax import dtype_of, is_splat, print_settings, type_of
 from mixr.dtypes import DType
 from mixr.support.lazy_numpy import np
 
@@ -39,9 +39,7 @@ class LiteralOp(TensorOp, ElementLowering):
 
     @property
     def is_splat(self) -> bool:
-        """Whether all elements have the same bits. xDSL's own test takes -0.0 for 0.0."""
-        data, size = self.value.data.data, self.value.get_element_type().compile_time_size
-        return bool(data) and data == data[:size] * (len(data) // size)
+        return bool(len(self.value)) and is_splat(self.value)
 
     @property
     def array(self) -> Array:
@@ -75,7 +73,7 @@ class LiteralOp(TensorOp, ElementLowering):
             )
         return self.type
 
-    def evaluate(self, *operands: Array) -> Array:
+    def evaluate(self) -> Array:
         stored = self.array
         if stored.size and not any(stored.strides):
             stored = np.asarray(stored.flat[0])

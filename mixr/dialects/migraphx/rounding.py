@@ -14,6 +14,7 @@ from collections.abc import Collection, Sequence
 
 from xdsl.ir import SSAValue
 
+from mixr.dialects.interfaces import Decomposable
 from mixr.dialects.migraphx.arithmetic import AddOp, DivOp, MulOp, PowOp, RecipOp
 from mixr.dialects.migraphx.base import TensorOp
 from mixr.dialects.migraphx.contractions import ContractionOp
@@ -52,16 +53,30 @@ def find_rounded_values(ops: Sequence[TensorOp], stored: Collection[SSAValue]) -
     return {value for value in held if shaped(value).dtype.is_narrow_float}
 
 
-def find_decisive_values(ops: Sequence[TensorOp]) -> set[SSAValue]:
-    """Find the values, of any type, whose last bit can decide a discontinuous op."""
+def find_decisive_values(ops: Sequence[TensorOp], enters_plugins: bool = False) -> set[SSAValue]:
+    """Find the values, of any type, whose last bit can decide a discontinuous op.
+
+    A plug-in's op ends the search, as a softmax does. If the search `enters_plugins`, it also
+    finds each value that may be decisive once such ops are decomposed.
+    """
     normalizations = _find_normalizations(ops)
     decisive: set[SSAValue] = set()
     for op in reversed(ops):
+        if isinstance(op, Decomposable):
+            if enters_plugins and (op.result in decisive or _has_steps(op)):
+                decisive.update(op.operands)
+            continue
         decisive.update(op.discontinuous_operands)
         mixes = isinstance(op, ContractionOp | ResizeOp | SoftmaxOp) and not is_selection(op)
         if op.result in decisive and not mixes and op not in normalizations:
             decisive.update(op.operands)
     return decisive
+
+
+def _has_steps(op: Decomposable) -> bool:
+    body = op.build_decomposition().function.body.ops
+    ops = [inner for inner in body if isinstance(inner, TensorOp)]
+    return bool(find_decisive_values(ops, enters_plugins=True))
 
 
 def _find_live_ops(ops: Sequence[TensorOp], stored: Collection[SSAValue]) -> list[TensorOp]:

@@ -14,7 +14,7 @@ from xdsl.printer import Printer
 
 from mixr.algebra.index import packed_strides
 from mixr.dialects.syntax import dtype_of, type_of
-from mixr.dtypes import DTYPES, DType
+from mixr.dtypes import DTYPES, DType, dtype_named
 from mixr.support import limits
 from mixr.support.errors import Error
 
@@ -28,10 +28,14 @@ class Shaped(ParametrizedAttribute, TypeAttribute):
     steps: ArrayAttr[IntAttr]
 
     @staticmethod
-    def of(shape: Sequence[int], dtype: DType, strides: Sequence[int] | None = None) -> Shaped:
+    def of(
+        shape: Sequence[int], dtype: DType | str, strides: Sequence[int] | None = None
+    ) -> Shaped:
         """Return the type. Without strides it is the standard shape: packed and row-major."""
         return _build_shaped(
-            tuple(shape), dtype, packed_strides(shape) if strides is None else tuple(strides)
+            tuple(shape),
+            dtype_named(dtype),
+            packed_strides(shape) if strides is None else tuple(strides),
         )
 
     @property

@@ -12,12 +12,12 @@ from collections.abc import Mapping, Set
 import numpy as np
 from onnx import GraphProto, NodeProto
 
+from mixr.dialects.migraphx.values import Array, round_to_type
 from mixr.dtypes import DType, f16
 from mixr.frontend.onnx.convolutions import convolution
 from mixr.frontend.onnx.model import walk_nodes
 from mixr.frontend.onnx.nodes import Node, imports, require_constant
 from mixr.frontend.onnx.tensors import Tensor, widen_to_f32
-from mixr.reference.arrays import Array, rounded
 
 CONV_BATCH_NORM = "ConvThenBatchNormalization"
 """This private operator takes a convolution's three inputs, then a batch norm's four constants."""
@@ -130,7 +130,9 @@ def _is_representable(dtype: DType, values: Array) -> bool:
     if not dtype.is_float or not np.isfinite(values).all():
         return False
     return bool(
-        (np.abs(rounded(values, dtype) - values) <= dtype.computed.epsilon * np.abs(values)).all()
+        (
+            np.abs(round_to_type(values, dtype) - values) <= dtype.computed.epsilon * np.abs(values)
+        ).all()
     )
 
 

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from mixr.algebra.index import packed_strides
+from mixr.dialects.migraphx.values import Array
 from mixr.dtypes import DType, i64
 from mixr.frontend.onnx.nodes import Node, find_accumulator_type, imports, require_constant
 from mixr.frontend.onnx.tensors import Tensor, arange, check_table_size, widen_to_f32
-from mixr.reference.arrays import Array
 from mixr.support.errors import Error
 
 

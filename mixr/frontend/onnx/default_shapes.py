@@ -15,9 +15,9 @@ from functools import cached_property
 
 from xdsl.dialects.func import FuncOp
 
+from mixr.dialects.migraphx.values import Array
 from mixr.frontend.onnx.importer import import_with_value_callback
 from mixr.frontend.onnx.model import Model, Shapes, walk_nodes
-from mixr.reference.arrays import Array
 from mixr.support.errors import Error, OutOfMemory
 
 DEFAULT_LENGTH = 32

@@ -13,6 +13,8 @@ from xdsl.ir import Operation, SSAValue
 
 from mixr.dialects import products, signature
 from mixr.dialects.migraphx import ContractionOp, shaped
+from mixr.dialects.migraphx.values import Array
+from mixr.dialects.plugin_ops import find_onnx_op
 from mixr.dtypes import i1
 from mixr.frontend.onnx.batch_norms import CONV_BATCH_NORM, pair_batch_norms
 from mixr.frontend.onnx.discontinuities import find_discontinuity_inputs
@@ -22,7 +24,6 @@ from mixr.frontend.onnx.node_names import find_kept_nodes, name_of
 from mixr.frontend.onnx.nodes import IMPORTERS, Importer, Node, NotConstant
 from mixr.frontend.onnx.projections import merge_projections
 from mixr.frontend.onnx.tensors import Tensor, TensorBuilder
-from mixr.reference.arrays import Array
 from mixr.support import limits
 from mixr.support.errors import Error
 
@@ -135,6 +136,11 @@ def _find_schema(node: NodeProto, opsets: Mapping[str, int]) -> Any:
         return None
 
 
+def _has_body(schema: Any) -> bool:
+    """Whether ONNX defines the operator as a function of others."""
+    return bool(schema and (schema.has_function or schema.has_context_dependent_function))
+
+
 def _check_inlined_size(model: Model) -> None:
     """Refuse a model that is too large once inlined. Nested functions multiply its nodes."""
     sizes: dict[Any, int] = {}
@@ -166,7 +172,7 @@ def _refuse_unsupported(model: Model) -> None:
             continue
         if domain or node.op_type not in IMPORTERS:
             schema = _find_schema(node, opsets)
-            if not schema or not (schema.has_function or schema.has_context_dependent_function):
+            if not _has_body(schema) and not find_onnx_op(domain, node.op_type):
                 missing.setdefault(f"{domain}.{node.op_type}".lstrip("."), _label_of(node))
         elif opsets.get("", 0) < OLDEST_OPSET and any(
             a.name == "broadcast" for a in node.attribute
@@ -290,9 +296,13 @@ class _GraphImporter:
             )
             results = scope.importers.get(node.op_type, IMPORTERS[node.op_type])(operator_node)
             return [results] if isinstance(results, Tensor) else results
-        call = prepare_call(
-            _find_schema(node, scope.opsets), node, attributes, inputs, self.feeds_discontinuity
-        )
+        schema = _find_schema(node, scope.opsets)
+        if not _has_body(schema) and (op_class := find_onnx_op(_domain_of(node), node.op_type)):
+            if len(node.output) != 1:
+                raise Error(f"it has {len(node.output)} outputs, but {op_class.name} has one")
+            values = {name: self._read_attribute(a) for name, a in attributes.items()}
+            return [self.builder.plugin_op(op_class, inputs, values)]
+        call = prepare_call(schema, node, attributes, inputs, self.feeds_discontinuity)
         results = self._inline(call.function, call.inputs, call.attributes, scope, call.importers)
         return [x.to(to) if x and to else x for x, to in zip(results, call.result_types)]
 

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from onnx import GraphProto
 
+from mixr.dialects.migraphx.values import Array
 from mixr.dtypes import DType
 from mixr.frontend.onnx.tensors import Tensor, TensorBuilder, check_table_size
-from mixr.reference.arrays import Array
 from mixr.support import limits
 from mixr.support.errors import Error
 

@@ -17,9 +17,10 @@ from xdsl.rewriter import InsertPoint, Rewriter
 from mixr.dialects import migraphx as mx
 from mixr.dialects import products
 from mixr.dialects.migraphx import shaped
+from mixr.dialects.migraphx.values import Array
 from mixr.frontend.graph_builder import typed_op
 from mixr.frontend.onnx.tensors import TensorBuilder
-from mixr.reference.arrays import Array, view
+from mixr.reference.arrays import view
 
 IDENTITIES = {"add": -0.0, "mul": 1.0, "div": 1.0}
 """These ops may follow a projection, in this order. Each has its identity element."""

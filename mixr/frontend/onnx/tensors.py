@@ -8,7 +8,7 @@ Booleans are bytes of 0 or 1 in the IR.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,10 +18,10 @@ from xdsl.ir import Block, SSAValue
 from mixr.algebra.index import packed_strides
 from mixr.dialects import migraphx as mx
 from mixr.dialects.migraphx import Shaped, shaped
+from mixr.dialects.migraphx.values import Array, narrow, widen
 from mixr.dtypes import DTYPES, DType, f32, i1, i64
 from mixr.frontend.graph_builder import GraphBuilder, typed_op
 from mixr.frontend.onnx.model import dtype_of_array
-from mixr.reference.arrays import Array, narrow, widen
 from mixr.reference.evaluate import apply
 from mixr.support import limits, memory
 from mixr.support.errors import Error
@@ -285,6 +285,25 @@ class TensorBuilder:
         op = typed_op(kind, [self.value_of(x) for x in operands], declared, **attributes)
         self.graph.block.add_op(op)
         return Tensor(self, dtype, op.type.shape, value=op.result)
+
+    def plugin_op(
+        self,
+        op_class: type[mx.TensorOp],
+        inputs: Sequence[Tensor | None],
+        attributes: Mapping[str, Any],
+    ) -> Tensor:
+        """Build a plug-in's op from a node's inputs, and its attributes of the same names."""
+        given = [x for x in inputs if x is not None]
+        if not given or any(x is None for x in inputs[: len(given)]):
+            raise Error(f"{op_class.name} needs an input, and only the last ones may be left out")
+        plain = {
+            name: value.tolist() if isinstance(value, np.ndarray) else value
+            for name, value in attributes.items()
+        }
+        operands = [self.value_of(x) for x in given]
+        op = op_class.build_checked(operands, shaped(operands[0]), **plain)
+        self.graph.block.add_op(op)
+        return Tensor(self, op.type.dtype, op.type.shape, value=op.result)
 
 
 def _fold_constants(op: mx.TensorOp, operands: list[Array]) -> Array | None:

@@ -1,0 +1,57 @@
+"""Say whether a plug-in's op is why a program fails, or why a pass shows less than it seems to."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from xdsl.dialects.func import FuncOp
+
+from mixr.dialects import migraphx as mx
+from mixr.dialects.interfaces import DECOMPOSED, Decomposable
+from mixr.dialects.migraphx.error_bounds import REACH, Estimate, measure_change
+from mixr.dialects.migraphx.values import Array, find_spacing, round_to_type
+from mixr.dialects.syntax import get_attr
+from mixr.reference.estimates import estimate_decomposition
+from mixr.reference.evaluate import apply, evaluate, overflow
+from mixr.reference.plugin_bounds import limit_error
+from mixr.reference.rounding import Numerics
+from mixr.reference.structure import describe, list_plugin_ops
+
+
+def find_faulty_decomposition(
+    function: FuncOp, arguments: Sequence[Array], numerics: Numerics
+) -> str | None:
+    """Describe the first op whose decomposition differs from its meaning, or else is unstable."""
+    wrong, unstable = list[str](), list[str]()
+
+    def compare(op: mx.TensorOp, operands: list[Array], result: Array) -> Array:
+        if not isinstance(op, Decomposable) or not result.size:
+            return result
+        dtype = op.type.dtype
+        exact = [Estimate(round_to_type(x, type.dtype)) for x, type in zip(operands, op.inputs)]
+        meant = Estimate(overflow(op, apply(op, [x.value for x in exact]))).real
+        lowered = estimate_decomposition(op, exact, numerics)
+        limited = limit_error(op, exact, meant, lowered.errors)
+        spacing = np.nan_to_num(find_spacing(meant, dtype), posinf=0) if dtype.is_float else 0
+        gaps = measure_change(lowered.real, meant)
+        if (is_off := gaps > REACH * limited + spacing).any():
+            at = np.unravel_index(int(np.where(is_off, gaps, 0).argmax()), gaps.shape)
+            values = f"at {list(map(int, at))} it gives {lowered.real[at]:.7g}, not {meant[at]:.7g}"
+            wrong.append(f"the decomposition of {describe(op)} differs from its meaning: {values}")
+        elif (limited < lowered.errors).any():
+            unstable.append(f"the decomposition of {describe(op)} may lose too many digits")
+        return result
+
+    if list_plugin_ops(function):
+        evaluate(function, arguments, compare)
+    return next(iter(wrong + unstable), None)
+
+
+def describe_unchecked_meanings(function: FuncOp) -> str | None:
+    """Name the plug-ins' ops of which a reference has only the decomposition."""
+    names = get_attr(function, DECOMPOSED, ())
+    if not names or list_plugin_ops(function):
+        return None
+    return (
+        f"the reference has only the decomposition of {', '.join(map(str, names))}, "
+        "so that was not checked against the plug-in's meaning"
+    )
