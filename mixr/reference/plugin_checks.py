@@ -11,17 +11,21 @@ from mixr.dialects.migraphx.error_bounds import REACH, Estimate, measure_change
 from mixr.dialects.migraphx.values import Array, find_spacing, round_to_type
 from mixr.dialects.syntax import get_attr
 from mixr.reference.estimates import estimate_decomposition
-from mixr.reference.evaluate import apply, evaluate, overflow
+from mixr.reference.evaluate import Values, apply, evaluate, overflow
+from mixr.reference.hazards import Hazards
 from mixr.reference.plugin_bounds import limit_error
 from mixr.reference.rounding import Numerics
 from mixr.reference.structure import describe, list_plugin_ops
+
+UNSTABLE = 16
+"""A decomposition is blamed if its rounding may be this many times what the op is allowed."""
 
 
 def find_faulty_decomposition(
     function: FuncOp, arguments: Sequence[Array], numerics: Numerics
 ) -> str | None:
-    """Describe the first op whose decomposition differs from its meaning, or else is unstable."""
-    wrong, unstable = list[str](), list[str]()
+    """Describe the first op whose decomposition is wrong, or may be, on these arguments."""
+    wrong, doubtful = list[str](), list[str]()
 
     def compare(op: mx.TensorOp, operands: list[Array], result: Array) -> Array:
         if not isinstance(op, Decomposable) or not result.size:
@@ -37,13 +41,20 @@ def find_faulty_decomposition(
             at = np.unravel_index(int(np.where(is_off, gaps, 0).argmax()), gaps.shape)
             values = f"at {list(map(int, at))} it gives {lowered.real[at]:.7g}, not {meant[at]:.7g}"
             wrong.append(f"the decomposition of {describe(op)} differs from its meaning: {values}")
-        elif (limited < lowered.errors).any():
-            unstable.append(f"the decomposition of {describe(op)} may lose too many digits")
+        elif _overflows_f16(op, operands):
+            doubtful.append(f"a step of the decomposition of {describe(op)} overflows f16")
+        elif (UNSTABLE * limited < lowered.errors).any():
+            doubtful.append(f"the decomposition of {describe(op)} may lose too many digits")
         return result
 
     if list_plugin_ops(function):
         evaluate(function, arguments, compare)
-    return next(iter(wrong + unstable), None)
+    return next(iter(wrong + doubtful), None)
+
+
+def _overflows_f16(op: Decomposable, operands: list[Array]) -> bool:
+    Values(op.build_decomposition().function, monitor := Hazards()).run(operands)
+    return bool(monitor.overflows)
 
 
 def describe_unchecked_meanings(function: FuncOp) -> str | None:

@@ -13,6 +13,7 @@ from mixr.reference.compare import Verdict
 from mixr.reference.coverage import Coverage
 from mixr.reference.draws import Draws
 from mixr.reference.expectations import WIDENED, ease_near_misses
+from mixr.reference.plugin_checks import describe_unchecked_meanings, find_faulty_decomposition
 from mixr.reference.rounding import Rounding
 from mixr.reference.structure import has_nan_literal, list_ops
 from mixr.runtime.arrays import Array, describe
@@ -52,6 +53,7 @@ def run_checks(
     trial = ReferenceRun.for_program(program, subject.function, inputs, bounds)
     trial.coverage = Coverage(trial.function, len(inputs))
     own = _check_program(subject, trial)
+    notes = [*notes, describe_unchecked_meanings(trial.function) or ""]
     found = Findings(subject, trial, own, notes=list(filter(None, notes)))
     _note_hazards(found)
     blanks = _find_blanks(trial, names)
@@ -164,6 +166,11 @@ def _origin(op: mx.TensorOp) -> dict[str, Any] | None:
 
 def _locate(found: Findings) -> None:
     program, trial = found.subject.program, found.run
+    if not found.program_check.is_within_bounds and (
+        cause := find_faulty_decomposition(trial.function, trial.arguments, numerics_of(program))
+    ):
+        found.notes.append(cause)
+        return
     if not kernel_isolation.can_isolate_kernels(program, trial.fusion_report):
         found.notes.append(
             "its launches are not those of its graph, so they were not tried one by one"

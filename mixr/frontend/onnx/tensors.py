@@ -35,7 +35,6 @@ The limit is higher for integers, since fusion reads them to recognise evenly sp
 """
 MAX_FOLD_GROWTH = 1 << 22
 """An op whose result has this many more elements than its operands is not folded."""
-DATA_MOVEMENT_OPS = (mx.ViewOp, mx.GatherOp, mx.ConcatOp, mx.PadOp)
 
 
 def storage_type(dtype: DType) -> DType:
@@ -313,7 +312,7 @@ def _fold_constants(op: mx.TensorOp, operands: list[Array]) -> Array | None:
         count = math.prod(np.broadcast_shapes(*(x.shape for x in operands)))
     else:
         count = op.type.count
-    only_moves_data = isinstance(op, DATA_MOVEMENT_OPS)
+    only_moves_data = isinstance(op, mx.MoveOp)
     if not isinstance(op, mx.RepeatOp | mx.SliceOp | mx.TransposeOp):  # Those copy nothing.
         count = max(count, *(x.size for x in operands))
         if count > MAX_FOLD_GROWTH + sum(_drop_broadcast_axes(x).size for x in operands):

@@ -28,6 +28,7 @@ from mixr.transforms.fuse.map_reduce import find_repeated_sums, map_reduce, toge
 from mixr.transforms.fuse.numerics import Numerics
 from mixr.transforms.fuse.partials import partials
 from mixr.transforms.fuse.resample import resample
+from mixr.transforms.graph.decompose import decompose_function
 
 NEIGHBOURS = 8
 """How far back a kernel looks for one to join."""
@@ -44,6 +45,7 @@ class Fuse(ModulePass):
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for function in functions.graphs(op):
+            decompose_function(function)
             rewrite(function, *planned(function))
 
 
