@@ -1,137 +1,284 @@
-"""`arith` and `math`: the ops that kernels compute with, on scalars and vectors.
+"""The `arith`, `math` and `vector` ops that kernels compute with. They are xDSL's own classes.
 
-xDSL restricts comparisons, select and the integer casts to scalars. They are defined again
-here, with MLIR's names and syntax, so that they take vectors as they do in MLIR.
+xDSL restricts comparisons, select and the integer casts to scalars. The subclasses here also take
+vectors, as MLIR's ops do. A pattern that is written for xDSL's class matches them too.
 """
 
 from collections.abc import Sequence
 from functools import cache, lru_cache
-from typing import Any, Self
+from typing import Self
 
-from xdsl.dialects import arith, math, vector
+from xdsl.dialects import arith, builtin, math, vector
 from xdsl.dialects.builtin import (
+    AnyFloatConstr,
     BytesAttr,
     DenseArrayBase,
     DenseIntOrFPElementsAttr,
     FloatAttr,
     IntegerAttr,
+    IntegerType,
+    TensorType,
     VectorType,
+    container_of,
     i64,
 )
 from xdsl.dialects.utils import FastMathFlag
 from xdsl.ir import Attribute, Dialect, Operation, SSAValue
-from xdsl.irdl import (
-    IRDLOperation,
-    irdl_op_definition,
-    operand_def,
-    prop_def,
-    result_def,
-    traits_def,
-)
+from xdsl.irdl import irdl_op_definition, operand_def, prop_def, result_def, traits_def
 from xdsl.parser import Parser
+from xdsl.pattern_rewriter import PatternRewriter, RewritePattern
 from xdsl.printer import Printer
-from xdsl.traits import Pure
-from xdsl.utils.exceptions import VerifyException
+from xdsl.traits import HasCanonicalizationPatternsTrait, Pure
+from xdsl.utils.type import get_element_type_or_self
 
 from mixr.algebra.scalar import APPROXIMATE
-from mixr.dialects.syntax import (
-    attr_value,
-    dtype_of,
-    length_of,
-    parse_list,
-    to_attr,
-    type_of,
-    value_type,
-)
+from mixr.dialects.syntax import attr_value, dtype_of, length_of, to_attr, type_of, value_type
+from mixr.dialects.typed_op import require
 from mixr.dtypes import DType, i1
 
 PREDICATES = {
     "arith.cmpi": tuple(arith.CMPI_COMPARISON_OPERATIONS),
     "arith.cmpf": tuple(arith.CMPF_COMPARISON_OPERATIONS),
 }
+_INTEGERS = container_of(IntegerType)
+_FLOATS = container_of(AnyFloatConstr)
 
 
-class _Compare(IRDLOperation):
-    lhs = operand_def()
-    rhs = operand_def()
-    predicate = prop_def(IntegerAttr)
-    result = result_def()
-    traits = traits_def(Pure())
+def _with_elements(type: Attribute, element: Attribute) -> Attribute:
+    """Return the type of the same shape that has other elements."""
+    if isinstance(type, VectorType):
+        return VectorType(element, type.shape, type.scalable_dims)
+    return TensorType(element, type.shape) if isinstance(type, TensorType) else element
 
+
+# ---- Comparisons and select
+
+
+def _parse_comparison(op_type: type[Operation], parser: Parser) -> Operation:
+    predicate, known = parser.parse_identifier(), PREDICATES[op_type.name]
+    if predicate not in known:
+        parser.raise_error(f"{op_type.name} has no predicate '{predicate}'")
+    parser.parse_punctuation(",")
+    start = parser.pos
+    names = parser.parse_comma_separated_list(
+        parser.Delimiter.NONE, parser.parse_unresolved_operand
+    )
+    properties = {"predicate": to_attr(known.index(predicate))}
+    if issubclass(op_type, arith.CmpfOp) and parser.parse_optional_keyword("fastmath"):
+        flags = arith.FastMathFlagsAttr.parse_parameter(parser)
+        properties["fastmath"] = arith.FastMathFlagsAttr(flags)
+    parser.parse_punctuation(":")
+    type = parser.parse_type()
+    return op_type.create(
+        operands=parser.resolve_operands(names, [type, type], start),
+        result_types=[_with_elements(type, builtin.i1)],
+        properties=properties,
+    )
+
+
+def _verify_comparison(op: arith.CmpiOp | arith.CmpfOp) -> None:
+    lhs, rhs, predicate = op.lhs.type, op.rhs.type, op.predicate.value.data
+    require(0 <= predicate < len(PREDICATES[op.name]), f"has no predicate number {predicate}")
+    require(lhs == rhs, f"compares {lhs} with {rhs}")
+    needed = _with_elements(lhs, builtin.i1)
+    require(op.result.type == needed, f"gives {needed}, not {op.result.type}")
+
+
+class _FoldScalarComparison(RewritePattern):
+    """xDSL folds `cmpi x, x` to a scalar constant, which would not do for a vector."""
+
+    def match_and_rewrite(self, op: Operation, rewriter: PatternRewriter, /) -> None:
+        if op.result_types == (builtin.i1,):
+            for pattern in arith.CmpiHasCanonicalizationPatterns.get_canonicalization_patterns():
+                pattern.match_and_rewrite(op, rewriter)
+
+
+class _FoldsScalarComparisons(HasCanonicalizationPatternsTrait):
     @classmethod
-    def parse(cls, parser: Parser) -> Self:
-        predicate = parser.parse_identifier()
-        if predicate not in PREDICATES[cls.name]:
-            parser.raise_error(f"{cls.name} has no predicate '{predicate}'")
-        parser.parse_punctuation(",")
-        start, names = parser.pos, parse_list(parser, parser.parse_unresolved_operand)
-        parser.parse_punctuation(":")
-        type = parser.parse_type()
-        operands = parser.resolve_operands(names, [type, type], start)
-        result = value_type(i1, length_of(type))
-        properties = {"predicate": to_attr(PREDICATES[cls.name].index(predicate))}
-        return cls.create(operands=operands, result_types=[result], properties=properties)
-
-    def print(self, printer: Printer) -> None:
-        printer.print_string(f" {flag_of(self)}, ")
-        printer.print_list(self.operands, printer.print_operand)
-        printer.print_string(f" : {self.lhs.type}")
-
-    def verify_(self) -> None:
-        if self.lhs.type != self.rhs.type:
-            raise VerifyException(f"compares {self.lhs.type} with {self.rhs.type}")
-
-
-class _Cast(IRDLOperation):
-    input = operand_def()
-    result = result_def()
-    traits = traits_def(Pure())
-    assembly_format = "$input attr-dict `:` type($input) `to` type($result)"
-
-    def verify_(self) -> None:
-        if length_of(self.input.type) != length_of(self.result.type):
-            raise VerifyException(f"cannot cast {self.input.type} to {self.result.type}")
+    def get_canonicalization_patterns(cls) -> tuple[RewritePattern, ...]:
+        return (_FoldScalarComparison(),)
 
 
 @irdl_op_definition
-class SelectOp(IRDLOperation):
-    name = "arith.select"
-    condition = operand_def()
-    chosen = operand_def()
-    otherwise = operand_def()
+class CmpiOp(arith.CmpiOp):
+    predicate = prop_def(IntegerAttr)
+    lhs = operand_def(arith.signlessIntegerLike)
+    rhs = operand_def(arith.signlessIntegerLike)
     result = result_def()
-    traits = traits_def(Pure())
 
     @classmethod
     def parse(cls, parser: Parser) -> Self:
-        start, names = parser.pos, parse_list(parser, parser.parse_unresolved_operand)
+        op = _parse_comparison(cls, parser)
+        assert isinstance(op, cls)
+        return op
+
+    def verify_(self) -> None:
+        _verify_comparison(self)
+
+
+CmpiOp.traits = traits_def(Pure(), _FoldsScalarComparisons())  # A class body can only add traits.
+
+
+@irdl_op_definition
+class CmpfOp(arith.CmpfOp):
+    predicate = prop_def(IntegerAttr)
+    lhs = operand_def(_FLOATS)
+    rhs = operand_def(_FLOATS)
+    fastmath = prop_def(arith.FastMathFlagsAttr, default_value=arith.FastMathFlagsAttr("none"))
+    result = result_def()
+
+    @classmethod
+    def parse(cls, parser: Parser) -> Self:
+        op = _parse_comparison(cls, parser)
+        assert isinstance(op, cls)
+        return op
+
+    def verify_(self) -> None:
+        _verify_comparison(self)
+
+
+@irdl_op_definition
+class SelectOp(arith.SelectOp):
+    cond = operand_def()
+    lhs = operand_def()
+    rhs = operand_def()
+    result = result_def()
+    assembly_format = None
+
+    @classmethod
+    def parse(cls, parser: Parser) -> Self:
+        start, bare = parser.pos, parser.Delimiter.NONE
+        names = parser.parse_comma_separated_list(bare, parser.parse_unresolved_operand)
         parser.parse_punctuation(":")
-        *given, type = parser.parse_comma_separated_list(parser.Delimiter.NONE, parser.parse_type)
-        operands = parser.resolve_operands(names, [*(given or [type_of(i1)]), type, type], start)
+        *condition, type = parser.parse_comma_separated_list(bare, parser.parse_type)
+        operands = parser.resolve_operands(names, [*(condition or [builtin.i1]), type, type], start)
         return cls.create(operands=operands, result_types=[type])
 
     def print(self, printer: Printer) -> None:
         printer.print_string(" ")
         printer.print_list(self.operands, printer.print_operand)
-        condition = f"{self.condition.type}, " if length_of(self.condition.type) > 1 else ""
+        condition = "" if self.cond.type == builtin.i1 else f"{self.cond.type}, "
         printer.print_string(f" : {condition}{self.result.type}")
 
     def verify_(self) -> None:
         result = self.result.type
-        if self.operand_types != (value_type(i1, length_of(result)), result, result):
-            raise VerifyException(f"needs a condition and two values shaped like {result}")
+        is_condition = self.cond.type in (builtin.i1, _with_elements(result, builtin.i1))
+        require(
+            is_condition and self.lhs.type == self.rhs.type == result,
+            f"needs a condition and two values shaped like {result}",
+        )
 
 
-def _define(base: type[IRDLOperation], kinds: str) -> list[Any]:
-    members = {"assembly_format": base.assembly_format} if base is _Cast else {}
-    classes: list[Any] = [
-        type(f"{kind.title()}Op", (base,), {"name": f"arith.{kind}", **members})
-        for kind in kinds.split()
-    ]
-    return [irdl_op_definition(each) for each in classes]
+# ---- Casts. They inherit `parse` and `print`, which xDSL refuses beside an `assembly_format`.
 
 
-def _stock(dialect: Dialect, kinds: str) -> list[Any]:
+def _verify_cast(op: Operation) -> None:
+    source, result = op.operands[0].type, op.results[0].type
+    is_alike = _with_elements(source, get_element_type_or_self(result)) == result
+    require(is_alike, f"cannot cast {source} to {result}")
+
+
+def verify_resize(op: Operation, widens: bool) -> None:
+    """Check a cast that must make its elements wider, or else narrower."""
+    _verify_cast(op)
+    source, result = op.operands[0].type, op.results[0].type
+    growth = dtype_of(result).bits - dtype_of(source).bits
+    require(
+        growth > 0 if widens else growth < 0,
+        f"needs a result that is {'wider' if widens else 'narrower'} than {source}, not {result}",
+    )
+
+
+@irdl_op_definition
+class ExtSIOp(arith.ExtSIOp):
+    input = operand_def(_INTEGERS)
+    result = result_def(_INTEGERS)
+    assembly_format = None
+    traits = traits_def(Pure())
+
+    def verify_(self) -> None:
+        verify_resize(self, widens=True)
+
+
+@irdl_op_definition
+class ExtUIOp(arith.ExtUIOp):
+    input = operand_def(_INTEGERS)
+    result = result_def(_INTEGERS)
+    assembly_format = None
+
+    def verify_(self) -> None:
+        verify_resize(self, widens=True)
+
+
+@irdl_op_definition
+class TruncIOp(arith.TruncIOp):
+    input = operand_def(_INTEGERS)
+    result = result_def(_INTEGERS)
+    assembly_format = None
+
+    def verify_(self) -> None:
+        verify_resize(self, widens=False)
+
+
+@irdl_op_definition
+class SIToFPOp(arith.SIToFPOp):
+    input = operand_def(_INTEGERS)
+    result = result_def(_FLOATS)
+    assembly_format = None
+
+    def verify_(self) -> None:
+        _verify_cast(self)
+
+
+@irdl_op_definition
+class UIToFPOp(arith.UIToFPOp):
+    input = operand_def(_INTEGERS)
+    result = result_def(_FLOATS)
+    assembly_format = None
+
+    def verify_(self) -> None:
+        _verify_cast(self)
+
+
+@irdl_op_definition
+class FPToSIOp(arith.FPToSIOp):
+    input = operand_def(_FLOATS)
+    result = result_def(_INTEGERS)
+    assembly_format = None
+
+    def verify_(self) -> None:
+        _verify_cast(self)
+
+
+@irdl_op_definition
+class FPToUIOp(arith.FPToUIOp):
+    input = operand_def(_FLOATS)
+    result = result_def(_INTEGERS)
+    assembly_format = None
+
+    def verify_(self) -> None:
+        _verify_cast(self)
+
+
+@irdl_op_definition
+class BitcastOp(arith.BitcastOp):
+    """A float of four bits is held in a byte, so it may be cast to and from an i8."""
+
+    input = operand_def(_INTEGERS | _FLOATS)
+    result = result_def(_INTEGERS | _FLOATS)
+    assembly_format = None
+
+    def verify_(self) -> None:
+        _verify_cast(self)
+        source, result = (dtype_of(value.type) for value in (self.input, self.result))
+        widths = {8 * dtype.bytes if dtype.is_float else dtype.bits for dtype in (source, result)}
+        require(len(widths) == 1, f"needs elements of one width, not {source} and {result}")
+
+
+# ---- The dialects
+
+
+def _find_ops(dialect: Dialect, kinds: str) -> list[type[Operation]]:
     by_name = {op.name: op for op in dialect.operations}
     return [by_name[f"{dialect.name}.{kind}"] for kind in kinds.split()]
 
@@ -139,47 +286,50 @@ def _stock(dialect: Dialect, kinds: str) -> list[Any]:
 Arith = Dialect(
     "arith",
     [
-        *_stock(arith.Arith, "constant addf subf mulf divf negf maximumf minimumf"),
-        *_stock(arith.Arith, "addi subi muli divsi divui remui maxsi maxui minsi minui"),
-        *_stock(arith.Arith, "andi ori xori shli shrsi shrui"),
-        *_define(_Compare, "cmpi cmpf"),
-        *_define(_Cast, "extf truncf extsi extui trunci sitofp uitofp fptosi fptoui bitcast"),
-        SelectOp,
+        *_find_ops(arith.Arith, "constant addf subf mulf divf negf maximumf minimumf extf truncf"),
+        *_find_ops(arith.Arith, "addi subi muli divsi divui remui maxsi maxui minsi minui"),
+        *_find_ops(arith.Arith, "andi ori xori shli shrsi shrui"),
+        *(CmpiOp, CmpfOp, SelectOp, BitcastOp),
+        *(ExtSIOp, ExtUIOp, TruncIOp, SIToFPOp, UIToFPOp, FPToSIOp, FPToUIOp),
     ],
     list(arith.Arith.attributes),
+    [arith.ArithConstantMaterializationInterface()],
 )
 Math = Dialect(
     "math",
-    _stock(
+    _find_ops(
         math.Math,
         "absf ceil floor roundeven sqrt rsqrt fma exp exp2 log erf tanh powf sin cos atan",
     ),
 )
 Vector = Dialect("vector", [vector.BroadcastOp, vector.ExtractOp, vector.ShuffleOp])
-OPS: dict[str, Any] = {
-    op.name: op for dialect in (Arith, Math, Vector) for op in dialect.operations
-}
+OPS = {op.name: op for dialect in (Arith, Math, Vector) for op in dialect.operations}
+"""The ops that a kernel may compute with, by name."""
 
 
 @cache
-def _properties(name: str, flag: str) -> dict[str, Attribute]:
+def _make_properties(name: str, flag: str) -> dict[str, Attribute]:
     if name in PREDICATES:
         return {"predicate": to_attr(PREDICATES[name].index(flag))}
     return {"fastmath": arith.FastMathFlagsAttr([FastMathFlag(flag)])} if flag else {}
 
 
 def create(name: str, operands: Sequence[SSAValue], result: Attribute, flag: str = "") -> Operation:
-    """An op by name. `flag` is a comparison's predicate, APPROXIMATE, or empty."""
-    properties = dict(_properties(name, flag))
+    """Build an op by name. `flag` is a comparison's predicate, APPROXIMATE, or empty."""
+    properties = dict(_make_properties(name, flag))
     return OPS[name].create(operands=operands, result_types=[result], properties=properties)
 
 
 def flag_of(op: Operation) -> str:
+    """Return the `flag` with which `create` would build this op."""
     if op.name in PREDICATES:
         return PREDICATES[op.name][attr_value(op.properties["predicate"])]
     flags = op.properties.get("fastmath")
     approximate = isinstance(flags, arith.FastMathFlagsAttr) and APPROXIMATE in flags.data
     return APPROXIMATE if approximate else ""
+
+
+# ---- Constants
 
 
 def constant(dtype: DType, value: float | int) -> Operation:

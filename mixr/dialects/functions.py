@@ -28,7 +28,7 @@ COPY = "_reference"
 """Ends the name of the copy that `keep-reference` makes."""
 PERF_CONFIG = "perf_config"
 """On a function or an op: it pins a schedule."""
-TARGET = "mixr.target"
+TARGET = simt.TARGET
 KERNEL_MARKS = ("kernel", "rock.kernel")
 ARCH_MARKS = ("arch", "rock.arch", "mhal.arch")
 

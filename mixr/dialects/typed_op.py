@@ -4,7 +4,8 @@ An op declares `pending = int_prop()` where xDSL would have `prop_def(IntegerAtt
 the same attribute, but `op.pending` is an `int`, for pyright too.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar, cast
 
@@ -20,7 +21,8 @@ from xdsl.ir import Attribute, Operation, Region, SSAValue
 from xdsl.irdl import irdl_op_definition, opt_prop_def, prop_def
 from xdsl.utils.exceptions import VerifyException
 
-from mixr.dialects.syntax import CompactOp, attr_value, to_attr
+from mixr.dialects.syntax import CompactOp, attr_value, location_of, to_attr
+from mixr.support.errors import Error
 
 
 @dataclass(frozen=True)
@@ -129,6 +131,18 @@ def _make_accessor(name: str, when_absent: object) -> property:
         op.properties[name] = to_attr(value)
 
     return property(read, write)
+
+
+@contextmanager
+def blame(op: Operation, subject: str = "") -> Iterator[None]:
+    """Report a failed check as an error at this op. The subject is the op's name by default."""
+    try:
+        yield
+    except VerifyException as error:
+        cause = str(error).partition("\n")[0]
+        raise Error(f"{subject or op.name} {cause}", location_of(op)) from None
+    except Error as error:
+        raise error.at(location_of(op)) from None
 
 
 def require(condition: object, message: str) -> None:

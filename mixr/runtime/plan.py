@@ -7,8 +7,8 @@ from functools import cached_property
 from typing import Any, Literal
 
 from numpy.typing import NDArray
-from xdsl.dialects.func import FuncOp
-from xdsl.ir import SSAValue
+from xdsl.dialects.func import FuncOp, ReturnOp
+from xdsl.ir import Operation, SSAValue
 
 from mixr.algebra.index import packed_strides
 from mixr.dialects import functions, host, signature, simt
@@ -16,6 +16,8 @@ from mixr.dialects.migraphx import Shaped
 from mixr.dialects.syntax import dtype_of, get_attr, length_of, location_of
 from mixr.dtypes import DType, i1
 from mixr.support.errors import Error
+
+Space = Literal["argument", "result", "constant", "workspace", "prepared"]
 
 
 @dataclass(frozen=True)
@@ -48,9 +50,9 @@ class TensorSpec:
 
 @dataclass(frozen=True)
 class BufferSlice:
-    """`count` elements, from byte `offset` of the memory with that `number` in its `space`."""
+    """A buffer of `count` elements, from byte `offset` of the memory with that `number` in its `space`."""
 
-    space: Literal["argument", "result", "constant", "workspace", "prepared"]
+    space: Space
     number: int
     offset: int
     dtype: DType
@@ -63,18 +65,22 @@ class BufferSlice:
 
 @dataclass(frozen=True, kw_only=True)
 class TensorMapArgument(simt.TensorLayout):
+    """A launch's argument that the device encodes as a tensor map for TMA."""
+
     buffer: BufferSlice
 
 
 @dataclass(frozen=True)
 class Launch:
+    """One run of a kernel. `operations` and `bytes` are the least work that it must do."""
+
     kernel: str
     blocks: int
     threads: int
     scratch_bytes: int
     arguments: tuple[BufferSlice | TensorMapArgument, ...]
     starts_early: bool = False
-    """Whether the kernel itself waits for the launches before it."""
+    """Whether it may overlap the launch before it, by programmatic dependent launch (PDL)."""
     config: str = ""
     """The `perf_config` that gives its schedule."""
     operations: int = 0
@@ -99,7 +105,7 @@ class Plan:
     init_launches: tuple[Launch, ...] = ()
     """These run once, before any call, and fill the `prepared` space from the constants."""
     allocations: tuple[BufferSlice, ...] = ()
-    """Each result and intermediate, in the order in which fusion made them."""
+    """These are the results and intermediates, in the order in which fusion made them."""
 
     @property
     def prepared_bytes(self) -> int:
@@ -108,101 +114,107 @@ class Plan:
 
 
 def read_plan(function: FuncOp, weights: Sequence[NDArray[Any]] = ()) -> tuple[Plan, list[FuncOp]]:
-    """The plan of a scheduled function, and the simt function of each launch and preparation.
+    """Return the plan of a scheduled function, and the kernel of each launch and then init launch.
 
     The weights, which are the function's last arguments, become the first constants.
     """
-    inputs = len(function.args) - len(weights)
-    positions: dict[SSAValue, int] = {argument: i for i, argument in enumerate(function.args)}
-    *body, last = function.body.ops
-    returned = [
-        v.owner.buffer if isinstance(v.owner, host.ResultOp) else None for v in last.operands
-    ]
-    if None in returned or len(set(returned)) < len(returned):
-        raise Error("each result must be the host.result of a buffer of its own", location_of(last))
-    numbers = {buffer: i for i, buffer in enumerate(returned)}
-    nests = {
-        op.sym_name.data: op
-        for op in functions.top_module(function).walk()
-        if isinstance(op, FuncOp)
-    }
-    known: dict[SSAValue, BufferSlice | TensorMapArgument] = {}
-    constants = list(weights)
-    launches: list[Launch] = []
-    preparations: list[Launch] = []
+    reader = _PlanReader(function, weights)
+    for op in function.body.ops:
+        reader.read(op)
+    tensors, inputs = _read_signature(function, reader.input_count), reader.input_count
+    workspace = (buffer.end for buffer in reader.buffers.values() if buffer.space == "workspace")
+    plan = Plan(
+        arguments=tuple(tensors[:inputs]),
+        results=tuple(tensors[inputs:]),
+        constants=tuple(reader.constants),
+        workspace_bytes=max(workspace, default=0),
+        launches=tuple(reader.launches),
+        init_launches=tuple(reader.init_launches),
+        allocations=tuple(b for b in reader.buffers.values() if b.space in ("result", "workspace")),
+    )
+    return plan, [reader.kernels[launch.kernel] for launch in plan.launches + plan.init_launches]
 
-    for op in body:
+
+class _PlanReader:
+    """Collects the buffers and launches of a function that `host.verify_plans` would accept."""
+
+    def __init__(self, function: FuncOp, weights: Sequence[NDArray[Any]]):
+        self.input_count = len(function.args) - len(weights)
+        self.argument_numbers: dict[SSAValue, int] = {x: i for i, x in enumerate(function.args)}
+        self.result_numbers = _number_results(function)
+        siblings = function.parent.ops if function.parent else ()
+        self.kernels = {op.sym_name.data: op for op in siblings if isinstance(op, FuncOp)}
+        self.buffers: dict[SSAValue, BufferSlice] = {}
+        self.constants = list(weights)
+        self.launches: list[Launch] = []
+        self.init_launches: list[Launch] = []
+
+    def read(self, op: Operation) -> None:
         if isinstance(op, host.LaunchOp):
-            nest = nests.get(op.kernel)
-            if (
-                not nest
-                or simt.THREADS not in nest.attributes
-                or op.operand_types != nest.function_type.inputs.data
-            ):
-                raise Error(
-                    f"there is no kernel @{op.kernel} that takes these arguments",
-                    location_of(op),
-                )
-            sizes = get_attr(nest, simt.THREADS), get_attr(nest, simt.SCRATCH_BYTES)
-            arguments = tuple(known[v] for v in op.arguments)
-            early = any(isinstance(inner, simt.GridDependencyWaitOp) for inner in nest.body.ops)
-            facts = {name: get_attr(nest, mark) for name, mark in simt.FACTS.items()}
-            facts = {name: fact for name, fact in facts.items() if fact is not None}
-            launch = Launch(op.kernel, op.blocks, *sizes, arguments, early, **facts)
-            (preparations if op.init else launches).append(launch)
-        elif isinstance(op, host.TensorMapOp):
-            buffer = known[op.buffer]
-            assert isinstance(buffer, BufferSlice)
-            known[op.result] = TensorMapArgument(*op.layout.layout, buffer=buffer)
+            (self.init_launches if op.init else self.launches).append(self._read_launch(op))
         elif isinstance(op, host.BufferOp | host.ConstantOp | host.AllocOp):
-            contents = dtype_of(op.result.type), length_of(op.result.type)
-            if isinstance(op, host.BufferOp) and op.argument in positions:
-                i = positions[op.argument]
-                known[op.result] = (
-                    BufferSlice("argument", i, 0, *contents)
-                    if i < inputs
-                    else BufferSlice("constant", i - inputs, 0, *contents)
-                )
-            elif isinstance(op, host.ConstantOp):
-                known[op.result] = BufferSlice("constant", len(constants), 0, *contents)
-                constants.append(op.data.copy())
-            elif op.result in numbers:
-                known[op.result] = BufferSlice("result", numbers[op.result], 0, *contents)
-            elif isinstance(op, host.BufferOp):
-                raise Error("host.buffer needs an argument of its function", location_of(op))
-            else:
-                space = "prepared" if op.constant else "workspace"
-                known[op.result] = BufferSlice(space, 0, op.offset or 0, *contents)
-        elif not isinstance(op, host.ResultOp):
+            type = op.result.type
+            self.buffers[op.result] = BufferSlice(*self._place(op), dtype_of(type), length_of(type))
+        elif not isinstance(op, host.TensorMapOp | host.ResultOp | ReturnOp):
             raise Error(f"{op.name} cannot be part of a launch plan", location_of(op))
 
-    names = signature.argument_names(function)[:inputs]
-    types = functions.argument_types(function)[:inputs] + functions.result_types(function)
-    tensors = list(map(TensorSpec.of, names + signature.output_names(function), types))
-    for i in (
-        get_attr(function, signature.BOOLEANS, ())
-        if len(names) == len(signature.input_names(function))
-        else ()
-    ):
-        tensors[i] = replace(tensors[i], dtype=i1)
-    plan = Plan(
-        tuple(tensors[:inputs]),
-        tuple(tensors[inputs:]),
-        tuple(constants),
-        max(
-            (
-                b.end
-                for b in known.values()
-                if isinstance(b, BufferSlice) and b.space == "workspace"
+    def _place(self, op: host.BufferOp | host.ConstantOp | host.AllocOp) -> tuple[Space, int, int]:
+        """Return a buffer's space, the number of its memory there, and its offset in that."""
+        if isinstance(op, host.BufferOp):
+            number = self.argument_numbers[op.argument]
+            if number < self.input_count:
+                return "argument", number, 0
+            return "constant", number - self.input_count, 0
+        if isinstance(op, host.ConstantOp):
+            self.constants.append(op.data.copy())
+            return "constant", len(self.constants) - 1, 0
+        if op.result in self.result_numbers:
+            return "result", self.result_numbers[op.result], 0
+        return "prepared" if op.constant else "workspace", 0, op.offset or 0
+
+    def _read_launch(self, op: host.LaunchOp) -> Launch:
+        kernel = self.kernels[op.kernel]
+        facts = {
+            name: get_attr(kernel, mark)
+            for name, mark in simt.FACTS.items()
+            if mark in kernel.attributes
+        }
+        return Launch(
+            kernel=op.kernel,
+            blocks=op.blocks,
+            threads=get_attr(kernel, simt.THREADS),
+            scratch_bytes=get_attr(kernel, simt.SCRATCH_BYTES),
+            arguments=tuple(map(self._read_argument, op.arguments)),
+            starts_early=any(
+                isinstance(inner, simt.GridDependencyWaitOp) for inner in kernel.body.ops
             ),
-            default=0,
-        ),
-        tuple(launches),
-        tuple(preparations),
-        tuple(
-            b
-            for b in known.values()
-            if isinstance(b, BufferSlice) and b.space in ("result", "workspace")
-        ),
-    )
-    return plan, [nests[launch.kernel] for launch in launches + preparations]
+            **facts,
+        )
+
+    def _read_argument(self, argument: SSAValue) -> BufferSlice | TensorMapArgument:
+        if isinstance(op := argument.owner, host.TensorMapOp):
+            return TensorMapArgument(*op.layout.layout, buffer=self.buffers[op.buffer])
+        return self.buffers[argument]
+
+
+def _number_results(function: FuncOp) -> dict[SSAValue, int]:
+    """Return the position among the function's results of each buffer that is one."""
+    last = function.body.block.last_op
+    assert last is not None
+    owners = [value.owner for value in last.operands]
+    numbers = {op.buffer: i for i, op in enumerate(owners) if isinstance(op, host.ResultOp)}
+    if len(numbers) < len(owners):
+        raise Error("each result must be the host.result of a buffer of its own", location_of(last))
+    return numbers
+
+
+def _read_signature(function: FuncOp, input_count: int) -> list[TensorSpec]:
+    """Return the function's inputs, and then its results."""
+    names = signature.argument_names(function)[:input_count]
+    types = functions.argument_types(function)[:input_count] + functions.result_types(function)
+    tensors = list(map(TensorSpec.of, names + signature.output_names(function), types))
+    # Where weights have become inputs, the positions of the booleans no longer hold.
+    if len(names) != len(signature.input_names(function)):
+        return tensors
+    booleans = get_attr(function, signature.BOOLEANS, ())
+    return [replace(spec, dtype=i1) if i in booleans else spec for i, spec in enumerate(tensors)]

@@ -14,6 +14,7 @@ from mixr.dialects.host.plan import (
     buffer_bytes,
     is_constant,
 )
+from mixr.dialects.host.verify import verify_plans
 
 __all__ = [
     "AllocOp",
@@ -33,6 +34,7 @@ __all__ = [
     "buffer_behind",
     "buffer_bytes",
     "is_constant",
+    "verify_plans",
 ]
 
 Host = Dialect(

@@ -6,7 +6,7 @@ from xdsl.dialects.builtin import SymbolRefAttr
 from xdsl.ir import Attribute, SSAValue
 from xdsl.irdl import operand_def, result_def, var_operand_def, var_result_def
 
-from mixr.dialects.migraphx import Shaped
+from mixr.dialects.migraphx import Shaped, shaped
 from mixr.dialects.typed_op import (
     TypedOp,
     define_op,
@@ -15,9 +15,26 @@ from mixr.dialects.typed_op import (
     int_prop,
     opt_int_prop,
     opt_ints_prop,
+    require,
+    require_range,
     string_prop,
     symbol_prop,
 )
+
+PATTERNS = "fixed", "list", "int", "float"
+REPORTS = "always", "failure", "summary", "off"
+MAX_FILL = 2**62 - 1
+"""The greatest size of a fill's value or bound, so that their differences fit an i64."""
+
+
+def _require_choice(name: str, value: str, choices: Sequence[str]) -> None:
+    require(value in choices, f"has {name} = '{value}', which must be one of {', '.join(choices)}")
+
+
+def _require_filled(buffers: Sequence[SSAValue]) -> None:
+    for buffer in buffers:
+        is_filled = isinstance(buffer.owner, FillOp | CallOp)
+        require(is_filled, "needs buffers from host.fill, host.run or host.reference")
 
 
 @define_op
@@ -51,6 +68,17 @@ class FillOp(TypedOp):
             [], [type], pattern=pattern, low=low, high=high, values=values, nibbles=nibbles
         )
 
+    def verify_(self) -> None:
+        type = shaped(self.result)
+        require(not type.is_dynamic, f"needs a static shape, not {type.brief}")
+        _require_choice("pattern", self.pattern, PATTERNS)
+        require(self.pattern != "list" or self.values, "needs values for the pattern 'list'")
+        require(
+            not self.nibbles or type.dtype.bytes == 1, f"has nibbles in bytes, not in {type.dtype}"
+        )
+        for value in self.low or 0, self.high or 0, *self.values:
+            require_range("a value", value, -MAX_FILL, MAX_FILL)
+
 
 @define_op
 class SeedOp(TypedOp):
@@ -72,6 +100,11 @@ class CallOp(TypedOp):
 
     def __init__(self, function: str, buffers: Sequence[SSAValue], results: Sequence[Attribute]):
         self._initialize(buffers, results, function=SymbolRefAttr(function))
+
+    def verify_(self) -> None:
+        _require_filled(self.buffers)
+        initial = self.operand_types[len(self.buffers) - len(self.outputs) :]
+        require(initial == self.result_types, "needs a last operand of the type of each result")
 
 
 @define_op
@@ -121,6 +154,12 @@ class VerifyOp(TypedOp):
             allclose=allclose,
         )
 
+    def verify_(self) -> None:
+        _require_filled(self.operands)
+        actual, expected = shaped(self.actual), shaped(self.expected)
+        require(actual == expected, f"compares {actual} with {expected}")
+        _require_choice("report", self.report, REPORTS)
+
 
 @define_op
 class PrintOp(TypedOp):
@@ -131,3 +170,6 @@ class PrintOp(TypedOp):
 
     def __init__(self, buffer: SSAValue):
         self._initialize([buffer])
+
+    def verify_(self) -> None:
+        _require_filled(self.operands)

@@ -11,7 +11,8 @@ from xdsl.dialects.builtin import (
     TensorType,
 )
 from xdsl.ir import Attribute, SSAValue
-from xdsl.irdl import operand_def, prop_def, result_def, var_operand_def
+from xdsl.irdl import operand_def, prop_def, result_def, traits_def, var_operand_def
+from xdsl.traits import Pure
 
 from mixr.dialects.migraphx import Shaped, shaped
 from mixr.dialects.simt import SWIZZLE_BYTES, TensorLayout, TensorMapType
@@ -46,6 +47,7 @@ def buffer_bytes(buffer: SSAValue) -> int:
 
 
 def _require_buffer_of(tensor: Shaped, given: Attribute) -> None:
+    require(not tensor.is_dynamic, f"needs a static shape, not {tensor.brief}")
     needed = buffer_type(tensor.dtype, tensor.size)
     require(given == needed, f"needs a {needed} for {tensor.brief}, but has a {given}")
 
@@ -58,6 +60,7 @@ class BufferOp(TypedOp):
     argument = operand_def(Shaped)
     constant = flag_prop()
     result = result_def(MemRefType)
+    traits = traits_def(Pure())
 
     def __init__(self, argument: SSAValue, *, constant: bool = False):
         tensor = shaped(argument)
@@ -96,6 +99,7 @@ class ConstantOp(TypedOp):
     name = "host.constant"
     value = prop_def(DenseIntOrFPElementsAttr)
     result = result_def(MemRefType)
+    traits = traits_def(Pure())
 
     def __init__(self, value: DenseIntOrFPElementsAttr, type: MemRefType):
         self._initialize([], [type], value=value)
@@ -164,6 +168,7 @@ class TensorMapOp(TypedOp):
     lower = opt_ints_prop()
     upper = opt_ints_prop()
     result = result_def(TensorMapType)
+    traits = traits_def(Pure())
 
     def __init__(self, buffer: SSAValue, layout: TensorLayout):
         self._initialize(

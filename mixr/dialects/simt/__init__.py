@@ -20,7 +20,15 @@ from mixr.dialects.simt.gpu import (
     ThreadIdOp,
     VoteAnyOp,
 )
-from mixr.dialects.simt.kernels import FACTS, SCRATCH_BYTES, THREADS
+from mixr.dialects.simt.kernels import (
+    FACTS,
+    SCRATCH_BYTES,
+    TARGET,
+    THREADS,
+    is_kernel,
+    read_kernel_info,
+    verify_kernel,
+)
 from mixr.dialects.simt.nvidia import (
     WARP,
     WARP_GROUP,
@@ -94,6 +102,7 @@ __all__ = [
     "StoreMatrixOp",
     "StoreOp",
     "SyncWarpOp",
+    "TARGET",
     "THREADS",
     "TensorLayout",
     "TensorMapType",
@@ -113,7 +122,10 @@ __all__ = [
     "WgmmaOp",
     "WgmmaWaitOp",
     "cluster_size",
+    "is_kernel",
     "is_scratch",
+    "read_kernel_info",
+    "verify_kernel",
 ]
 
 Simt = Dialect(

@@ -8,7 +8,7 @@ from xdsl.utils.exceptions import VerifyException
 
 from mixr.dialects.syntax import buffer_type, dtype_of, length_of
 from mixr.dialects.typed_op import TypedOp, require
-from mixr.dtypes import DType, i32, i64
+from mixr.dtypes import DType, i1, i32, i64
 from mixr.targets import Gpu, Target
 
 MAX_I32 = 2**31 - 1
@@ -69,6 +69,7 @@ def require_buffer(type: Attribute) -> None:
     require(
         isinstance(type, MemRefType)
         and length_of(type) >= 0
+        and dtype_of(type) is not i1
         and type == buffer_type(dtype_of(type), length_of(type)),
         f"needs a flat buffer of floats or signless integers, such as memref<8xf32>, not {type}",
     )

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from xdsl.dialects.builtin import MemRefType
 from xdsl.ir import Attribute, SSAValue
 from xdsl.irdl import operand_def, opt_operand_def, result_def, traits_def
-from xdsl.traits import Pure
+from xdsl.traits import MemoryReadEffect, MemoryWriteEffect, Pure
 
 from mixr.dialects.simt.base import (
     MAX_ACCESS_BYTES,
@@ -107,6 +107,7 @@ class LoadOp(SimtOp):
     mask = opt_operand_def()
     offsets = ints_prop()
     result = result_def()
+    traits = traits_def(MemoryReadEffect())
 
     def __init__(
         self,
@@ -141,6 +142,7 @@ class StoreOp(SimtOp):
     index = operand_def()
     mask = opt_operand_def()
     offsets = ints_prop()
+    traits = traits_def(MemoryWriteEffect())
 
     def __init__(
         self,

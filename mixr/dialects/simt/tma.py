@@ -4,6 +4,7 @@ TMA copies a box of a tensor to or from a swizzled tile in shared memory. A tens
 host encodes, describes the tensor and the box. Coordinates go innermost axis first.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -44,6 +45,10 @@ class TensorLayout:
     steps: tuple[int, ...] = ()
     lower: tuple[int, ...] = ()
     upper: tuple[int, ...] = ()
+
+    @property
+    def box_elements(self) -> int:
+        return math.prod(self.box)
 
     @property
     def layout(self) -> tuple[tuple[int, ...], ...]:

@@ -7,14 +7,14 @@ from functools import cache
 from pathlib import Path
 
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.dialects.func import CallOp
+from xdsl.dialects.func import CallOp, FuncOp
 from xdsl.ir import Operation, SSAValue
 from xdsl.irdl import traits_def
 from xdsl.traits import SymbolTable
 from xdsl.utils.exceptions import DiagnosticException
 
 from mixr import plugins
-from mixr.dialects import functions, kernel
+from mixr.dialects import functions, host, kernel, simt
 from mixr.dialects.kernel import spec as kernel_spec
 from mixr.dialects.references import seal_references
 from mixr.dialects.sealed import Symbol, peek
@@ -110,6 +110,8 @@ def check(module: ModuleOp, report: ErrorHandler | None = None) -> bool:
                 op.verify(verify_nested_ops=False)
             if isinstance(op, kernel.KernelOp):
                 kernel_spec.read(op)  # Only a whole kernel says which axes its indices may name.
+            if isinstance(op, FuncOp) and simt.is_kernel(op):
+                simt.verify_kernel(op)
         except DiagnosticException as error:
             raise Error(f"{op.name} {parser.summarize_error(error)}", location_of(op)) from None
         except Error as error:
@@ -121,6 +123,7 @@ def check(module: ModuleOp, report: ErrorHandler | None = None) -> bool:
 
     if report is None:
         visit(module, set())
+        host.verify_plans(module)
         return True
     is_valid = True
     for op in module.ops:
@@ -129,4 +132,11 @@ def check(module: ModuleOp, report: ErrorHandler | None = None) -> bool:
         except Error as error:
             report(error)
             is_valid = False
-    return is_valid
+    if not is_valid:
+        return False
+    try:
+        host.verify_plans(module)
+    except Error as error:
+        report(error)
+        return False
+    return True

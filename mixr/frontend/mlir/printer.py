@@ -3,6 +3,7 @@
 import io
 
 from xdsl.dialects.builtin import DenseIntOrFPElementsAttr, LocationAttr, UnknownLoc
+from xdsl.dialects.vector import ShuffleOp
 from xdsl.ir import Attribute, Operation
 from xdsl.printer import Printer
 
@@ -22,7 +23,11 @@ class _Printer(Printer):
         self.prints_locations = debuginfo
 
     def print_op(self, op: Operation) -> None:
+        generic = self.print_generic_format
+        # The generic form of a shuffle's mask differs between MLIR's versions. All read this one.
+        self.print_generic_format = generic and not isinstance(op, ShuffleOp)
         super().print_op(peek(op) if isinstance(op, SealedOp) else op)
+        self.print_generic_format = generic
         if self.prints_locations:
             self.print_string(" ")
             self.print_attribute(_find_location(op))

@@ -5,14 +5,12 @@ from xdsl.dialects.builtin import ArrayAttr, DenseArrayBase, IntegerAttr, Module
 from xdsl.ir import Operation, SSAValue
 from xdsl.irdl import result_def, var_operand_def
 from xdsl.rewriter import Rewriter
-from xdsl.utils.exceptions import VerifyException
 from xdsl.utils.hints import isa
 
 from mixr.dialects import arithmetic, host, simt
 from mixr.dialects.simt.base import register_dtype
-from mixr.dialects.syntax import dtype_of, length_of, location_of
-from mixr.dialects.typed_op import TypedOp, define_op, ints_prop, require, require_range
-from mixr.support.errors import Error
+from mixr.dialects.syntax import dtype_of, length_of
+from mixr.dialects.typed_op import TypedOp, blame, define_op, ints_prop, require, require_range
 
 
 @define_op
@@ -93,13 +91,8 @@ def upgrade(module: ModuleOp) -> None:
 
 
 def _replace(op: _IntegersOp | _PickOp) -> None:
-    try:
+    with blame(op):
         op.verify()
-    except VerifyException as error:
-        cause = str(error).partition("\n")[0]
-        raise Error(f"{op.name} {cause}", location_of(op)) from None
-    except Error as error:
-        raise error.at(location_of(op)) from None
     ops, result = op.build_replacement()
     for new in ops:
         new.location = op.location
