@@ -105,7 +105,7 @@ class Cluster(Fleet):
             for node in filter(None, self._probed.values()):
                 foreign_tasks = sum(self.run not in str(key) for key in tasks.get(node.name, ()))
                 spare = threads[node.name] - node.slots
-                self._nodes.append(replace(node, lent=max(0, foreign_tasks - spare)))
+                self._nodes.append(replace(node, busy_slots=max(0, foreign_tasks - spare)))
         return self._nodes
 
     def _probe_workers(self, names: list[str]) -> dict[str, object]:

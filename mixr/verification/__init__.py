@@ -1,1 +1,1 @@
-"""Check a program against the reference, and find what is wrong with one that fails."""
+"""Verification checks a program against the reference, and diagnoses one that fails."""

@@ -1,4 +1,4 @@
-"""`mixr.verify`."""
+"""This module holds `mixr.verify`, the Python entry to verification."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -24,7 +24,7 @@ Arrays = Mapping[str, Any] | Sequence[Any] | None
 
 
 class Report:
-    """See docs/verifying.md."""
+    """A report has the verdict of `mixr.verify`, and prints as the command does. See docs/verifying.md."""
 
     def __init__(self, findings: Findings):
         self._findings, self.passed, self.verdict = findings, findings.passed, findings.verdict
@@ -36,6 +36,7 @@ class Report:
         return "\n".join(map(escape_unprintable, self._findings.format_lines()))
 
     def as_dict(self) -> dict[str, Any]:
+        """Return what `mixr verify --json` prints for one function."""
         return self._findings.as_dict()
 
 
@@ -60,7 +61,7 @@ def verify(
     passes: Passes = (),
 ) -> Report:
     """Check a source, or a compiled program, against the reference. See docs/verifying.md."""
-    bounds = UserTolerances(atol=atol, rtol=rtol, rms=rms)
+    tolerances = UserTolerances(atol=atol, rtol=rtol, rms=rms)
     keep = check_request(precision, keep)
     user_passes = resolve_passes(passes)
     if not isinstance(seed, int) or seed < 0:
@@ -70,12 +71,12 @@ def verify(
             raise Error("a program is compiled already, so it takes no target, shapes or precision")
         if user_passes:
             raise Error("a program is compiled already, so no pass can run on it")
-        given = _named(inputs, source.input_names, "input")
+        given = _name_arrays(inputs, source.input_names, "input")
         if len(given) == len(source.input_names):
             source = specialize(source, [given[name] for name in source.input_names])
         subject = ProgramUnderTest.from_program(getattr(source, "latest", None) or source)
     elif compiler.is_model(source):
-        subject = _model(
+        subject = _compile_model(
             source, inputs, shapes or {}, target, simulate, precision, keep, user_passes
         )
     else:
@@ -87,18 +88,20 @@ def verify(
         subject = ProgramUnderTest.compile(chosen, chip, simulate, precision=precision)
 
     program = subject.program
-    given = _named(inputs, program.input_names, "input")
-    for tensor in (tensor for tensor in plan_of(program).arguments if tensor.name in given):
-        arrays.to_flat(given[tensor.name], tensor)
+    given = _name_arrays(inputs, program.input_names, "input")
+    for tensor in plan_of(program).arguments:
+        if tensor.name in given:
+            arrays.to_flat(given[tensor.name], tensor)  # This refuses a wrong shape or type.
     subject.require_memory(checked=True)
     values, scaling = subject.complete_inputs(given, seed, tried=True)
-    results = None if expected is None else _named(expected, program.output_names, "result")
+    results = None if expected is None else _name_arrays(expected, program.output_names, "result")
     others = [against] if isinstance(against, str) else against
     draws = subject.make_draws(given, seed)
-    return Report(run_checks(subject, values, bounds, results, others, [scaling], draws))
+    return Report(run_checks(subject, values, tolerances, results, others, [scaling], draws))
 
 
-def _named(given: Arrays, names: Sequence[str], role: str) -> dict[str, Array]:
+def _name_arrays(given: Arrays, names: Sequence[str], role: str) -> dict[str, Array]:
+    """Return a user's list or dict of arrays as a dict by name, and refuse an unknown name."""
     if isinstance(given, list | tuple) and len(given) == len(names):
         given = dict(zip(names, given))
     if given is not None and not isinstance(given, Mapping):
@@ -111,7 +114,7 @@ def _named(given: Arrays, names: Sequence[str], role: str) -> dict[str, Array]:
     return {name: arrays.as_host_array(x, f"{role} '{name}'") for name, x in (given or {}).items()}
 
 
-def _model(
+def _compile_model(
     source: Any,
     inputs: Arrays,
     shapes: Mapping[str, Sequence[int]],
@@ -125,7 +128,7 @@ def _model(
     from mixr.frontend.onnx.default_shapes import has_defaults, import_with_default_shapes
 
     model = Model(source)
-    given = _named(inputs, [each.name for each in model.inputs], "input")
+    given = _name_arrays(inputs, [each.name for each in model.inputs], "input")
     known = model.resolve({name: x.shape for name, x in given.items()} | dict(shapes))
     missing = [each.name for each in model.inputs if each.name not in known]
     if missing and not has_defaults(model, known):

@@ -1,4 +1,4 @@
-"""A second opinion: the same inputs through onnxruntime, or through another target."""
+"""A cross-check (`--against`) runs the same inputs through onnxruntime, or on another target."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -17,49 +17,49 @@ ONNXRUNTIME = "onnxruntime"
 
 
 def cross_check(
-    subject: ProgramUnderTest, trial: ReferenceRun, name: str
+    subject: ProgramUnderTest, run: ReferenceRun, name: str
 ) -> tuple[str, list[Verdict]]:
-    """Who gave it and where, and its verdicts. It too is judged against the reference."""
+    """Judge another runtime against the reference. Return its label, and a verdict on each result."""
     if name == ONNXRUNTIME:
         # It computes in f32, so the bounds of a lower precision would be far too wide for it.
-        if subject.unrounded and not trial.tolerances.values_for(subject.target.name):
-            trial = make_full_precision_run(subject, trial)
-        return ONNXRUNTIME, trial.judge(
-            _from_peer(subject, trial),
-            foreign_numerics(ONNXRUNTIME, targets.host()),
-            subject.target.name,
-        )
+        if subject.unrounded and not run.tolerances.values_for(subject.target.name):
+            run = make_full_precision_run(subject, run)
+        results = _compute_onnxruntime_results(subject, run)
+        numerics = foreign_numerics(ONNXRUNTIME, targets.host())
+        return ONNXRUNTIME, run.judge(results, numerics, subject.target.name)
     target = resolve_target(name)
-    absent = needs_simulation(target)
-    program = compile_function(
-        trial.function, target, absent, executable_of(subject.program).weights
-    )
-    return target.name + " (simulated)" * absent, trial.check(program)
+    simulate = needs_simulation(target)
+    weights = executable_of(subject.program).weights
+    program = compile_function(run.function, target, simulate, weights)
+    label = f"{target.name} (simulated)" if simulate else target.name
+    return label, run.check(program)
 
 
-def make_full_precision_run(subject: ProgramUnderTest, trial: ReferenceRun) -> ReferenceRun:
-    """Give the same inputs to the graph as it was before any lower precision, with derived bounds."""
+def make_full_precision_run(subject: ProgramUnderTest, run: ReferenceRun) -> ReferenceRun:
+    """Return a run of the same inputs on the graph before any lower precision, with derived bounds."""
     if not subject.unrounded:
-        return ReferenceRun(trial.function, trial.flat_arguments)
+        return ReferenceRun(run.function, run.flat_arguments)
     function, weights = subject.unrounded
     return ReferenceRun(
-        function, [*trial.flat_arguments[: len(subject.program.input_names)], *weights]
+        function, [*run.flat_arguments[: len(subject.program.input_names)], *weights]
     )
 
 
-def _from_peer(subject: ProgramUnderTest, trial: ReferenceRun) -> list[Any]:
+def _compute_onnxruntime_results(subject: ProgramUnderTest, run: ReferenceRun) -> list[Any]:
     if subject.model is None:
         raise Error("onnxruntime runs only .onnx files; name a target for a second opinion")
     tensors = plan_of(subject.program).arguments
-    inputs = {t.name: x.view(t.dtype.numpy).copy() for t, x in zip(tensors, trial.arguments)}
+    inputs = {t.name: x.view(t.dtype.numpy).copy() for t, x in zip(tensors, run.arguments)}
     try:
-        results = run_in_peer(subject.model.serialized, subject.program.output_names, inputs)
-    except Error as fault:
-        raise fault.at(subject.model.name) from None
-    return [x.view(reference.dtype) for x, reference in zip(results, trial.references)]
+        results = run_in_onnxruntime(subject.model.serialized, subject.program.output_names, inputs)
+    except Error as error:
+        raise error.at(subject.model.name) from None
+    return [x.view(reference.dtype) for x, reference in zip(results, run.references)]
 
 
-def run_in_peer(model: str | bytes, outputs: Sequence[str], inputs: Mapping[str, Any]) -> list[Any]:
+def run_in_onnxruntime(
+    model: str | bytes, outputs: Sequence[str], inputs: Mapping[str, Any]
+) -> list[Any]:
     """Run a model in onnxruntime just as it is written."""
     try:
         import onnxruntime
@@ -74,5 +74,5 @@ def run_in_peer(model: str | bytes, outputs: Sequence[str], inputs: Mapping[str,
     try:
         session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
         return list(session.run(outputs, inputs))
-    except Exception as fault:  # It raises its own kinds from C++.
-        raise Error(f"onnxruntime cannot run this model: {str(fault)[:300]}") from None
+    except Exception as error:  # It raises its own kinds from C++.
+        raise Error(f"onnxruntime cannot run this model: {str(error)[:300]}") from None

@@ -1,4 +1,4 @@
-"""Say where a result is wrong, and how, in words that point at a cause."""
+"""These functions describe where a result is wrong, and how, in words that point at a cause."""
 
 from collections.abc import Iterator
 from itertools import combinations
@@ -8,77 +8,83 @@ import numpy as np
 from mixr.reference.compare import Difference, Verdict
 from mixr.runtime.arrays import Array
 
-DENSE = 0.5
+DENSE_SHARE = 0.5
 """A box with this share of its elements off counts as wrong as a whole."""
-LEFT_OVER = 0.05
+MAX_RESIDUAL = 0.05
 """An explanation may leave this share of the largest error."""
-MOST_SHIFT = 2
+MAX_SHIFT = 2
 
 
-def axis_names(rank: int, is_image: bool) -> list[str]:
+def _name_axes(rank: int, is_image: bool) -> list[str]:
     if is_image and rank >= 3:
-        return ["image", "channel", *(["plane"] * rank + ["row", "column"])[2 - rank :]]
-    return (
-        (["batch"] * rank + ["head"] * (rank > 3) + ["row", "column"])[-rank:]
-        if rank > 1
-        else ["element"]
-    )
+        spatial = ["plane"] * rank + ["row", "column"]
+        return ["image", "channel", *spatial[2 - rank :]]
+    if rank <= 1:
+        return ["element"]
+    inner = ["head", "row", "column"] if rank > 3 else ["row", "column"]
+    return ["batch"] * (rank - len(inner)) + inner
 
 
-def where(verdict: Verdict, is_image: bool = False) -> str:
+def describe_positions(verdict: Verdict, is_image: bool = False) -> str:
+    """Say where the wrong elements are, as in "the last 8 rows, from 40 (axis 0)"."""
     off = verdict.off
     if not off.any():
         return "no one element is far off, but small errors are everywhere"
     if off.size > 1 and off.sum() == 1:
         return "one element"
-    names, hit, parts = axis_names(off.ndim, is_image), [], dict[int, str]()
+    names = _name_axes(off.ndim, is_image)
+    hit: list[Array] = []
+    phrases: dict[int, str] = {}
     for axis, length in enumerate(off.shape):
-        hit.append(np.flatnonzero(off.any(tuple(i for i in range(off.ndim) if i != axis))))
-        if len(hit[-1]) < length:
-            parts[axis] = _positions(hit[-1], length, names[axis])
-    share = float(off[np.ix_(*hit)].mean()) if off.ndim else 1.0
-    if not any(parts.values()):
-        return "everywhere" if off.mean() >= DENSE else "scattered"
-    text = ", ".join(f"{part} (axis {axis})" for axis, part in parts.items() if part)
-    is_tile = all(parts.get(off.ndim - i) and _is_run(hit[-i]) for i in (1, 2))
-    return (
-        "one tile: " if is_tile and share >= DENSE else "scattered in " * (share < DENSE / 4)
-    ) + text
+        other_axes = tuple(i for i in range(off.ndim) if i != axis)
+        hit.append(np.flatnonzero(off.any(other_axes)))
+        if len(hit[axis]) < length:
+            phrases[axis] = _describe_axis(hit[axis], length, names[axis])
+    if not any(phrases.values()):
+        return "everywhere" if off.mean() >= DENSE_SHARE else "scattered"
+
+    text = ", ".join(f"{phrase} (axis {axis})" for axis, phrase in phrases.items() if phrase)
+    share = float(off[np.ix_(*hit)].mean())
+    is_tile = all(phrases.get(off.ndim - i) and _is_contiguous(hit[-i]) for i in (1, 2))
+    if is_tile and share >= DENSE_SHARE:
+        return f"one tile: {text}"
+    if share < DENSE_SHARE / 4:
+        return f"scattered in {text}"
+    return text
 
 
-def _is_run(positions: Array) -> bool:
+def _is_contiguous(positions: Array) -> bool:
     return int(positions[-1] - positions[0]) + 1 == len(positions)
 
 
-def _positions(positions: Array, length: int, name: str) -> str:
-    """Empty if they follow no rule."""
+def _describe_axis(positions: Array, length: int, name: str) -> str:
+    """Describe the wrong positions along one axis. Return "" if they follow no rule."""
     first, last, count = int(positions[0]), int(positions[-1]), len(positions)
     plural = f"{name}es" if name.endswith("h") else f"{name}s"
+    reaches_end = last == length - 1
     if count == 1:
-        return (
-            f"the last {name}, {last}"
-            if last == length - 1 and length > 2 and name in ("row", "column", "element")
-            else f"one {name}, {last}"
-        )
-    if _is_run(positions):
-        if last == length - 1:
-            return (
-                f"all but the first {name}"
-                if first == 1 and count > 2
-                else f"the last {count} {plural}, from {first}"
-            )
+        if reaches_end and length > 2 and name in ("row", "column", "element"):
+            return f"the last {name}, {last}"
+        return f"one {name}, {last}"
+    if _is_contiguous(positions):
+        if reaches_end and first == 1 and count > 2:
+            return f"all but the first {name}"
+        if reaches_end:
+            return f"the last {count} {plural}, from {first}"
         return f"the first {count} {plural}" if first == 0 else f"{plural} {first} to {last}"
     marked = np.isin(np.arange(length), positions)
     for period in range(2, min(length // 2, 256) + 1):
         if (marked[period:] == marked[:-period]).all():
             within = np.flatnonzero(marked[:period])
             span = f"{within[0]}" if len(within) == 1 else f"{within[0]} to {within[-1]}"
-            return f"{plural} {span} of every {period}" if _is_run(within) else ""
-    return f"{plural} {', '.join(map(str, positions))}" if count <= 4 and length > 4 * count else ""
+            return f"{plural} {span} of every {period}" if _is_contiguous(within) else ""
+    if count <= 4 and length > 4 * count:
+        return f"{plural} {', '.join(map(str, positions))}"
+    return ""
 
 
-def how(verdict: Verdict) -> str:
-    """What the wrong values have in common, if anything."""
+def describe_values(verdict: Verdict) -> str:
+    """Say what the wrong values have in common, such as a factor or an offset. Return "" if nothing."""
     difference, off = verdict.difference, verdict.off
     actual, expected = difference.actual[off], difference.expected[off]
     if not len(actual):
@@ -94,7 +100,7 @@ def how(verdict: Verdict) -> str:
     if rearranged := _find_rearrangement(difference):
         return rearranged
     gaps = actual - expected
-    slack = LEFT_OVER * np.abs(gaps).max()
+    slack = MAX_RESIDUAL * np.abs(gaps).max()
     factor = float(actual @ expected / (expected @ expected)) if expected.any() else 0.0
     if factor and np.abs(actual - factor * expected).max() < slack:
         return f"they are {factor:.4g} times what they should be"
@@ -110,7 +116,7 @@ def how(verdict: Verdict) -> str:
 
 def _find_rearrangement(difference: Difference) -> str:
     """Say how the right values were moved, if they are all there but in other places."""
-    slack = LEFT_OVER * difference.absolute
+    slack = MAX_RESIDUAL * difference.absolute
     for text, actual, expected in _list_rearrangements(difference.actual, difference.expected):
         # A few elements rule most of them out, and a result may be large.
         if all(_agree(actual[part], expected[part], slack) for part in (_corner(actual), ...)):
@@ -138,6 +144,6 @@ def _list_rearrangements(actual: Array, expected: Array) -> Iterator[tuple[str, 
     for axis in reversed(axes):
         ours, theirs = np.moveaxis(actual, axis, 0), np.moveaxis(expected, axis, 0)
         yield f"they are reversed along axis {axis}", ours, theirs[::-1]
-        for step in range(1, min(MOST_SHIFT, len(ours) // 3) + 1):
+        for step in range(1, min(MAX_SHIFT, len(ours) // 3) + 1):
             yield f"they are shifted by {step} along axis {axis}", ours[step:], theirs[:-step]
             yield f"they are shifted by -{step} along axis {axis}", ours[:-step], theirs[step:]

@@ -1,4 +1,4 @@
-"""Check a program on further sets of inputs, for what the first set does not reach."""
+"""A program that passes is checked on further inputs, to cover what the first set does not reach."""
 
 from collections.abc import Iterator
 
@@ -9,39 +9,38 @@ from mixr.runtime.program import plan_of
 from mixr.verification.reference_run import ReferenceRun, numerics_of
 from mixr.verification.under_test import ProgramUnderTest
 
-WORK, SIMULATED_WORK = 10**10, 10**8
-"""What the reference may spend on further draws that only might show something."""
-KEY_WORK = 4 * 10**11
-"""What it may spend on draws for keys that have not counted yet. It always takes one."""
-MOST_DRAWS, MOST_SIMULATED_DRAWS = 48, 12
+WORK_BUDGET, SIMULATED_WORK_BUDGET = 10**10, 10**8
+"""The reference may spend this much work on draws that only might show something."""
+KEY_WORK_BUDGET = 4 * 10**11
+"""It may spend this much on draws for attention keys that have not counted yet, and takes at least one."""
+MAX_DRAWS, MAX_SIMULATED_DRAWS = 48, 12
 
 
-def draw_further_trials(
+def draw_extra_runs(
     subject: ProgramUnderTest, first: ReferenceRun, draws: Draws
 ) -> Iterator[tuple[str, ReferenceRun]]:
-    """Yield each further trial, with what sets its inputs apart. The reference has run on it."""
+    """Yield a reference run for each further set of inputs, with a name for what sets it apart."""
     program, coverage = subject.program, first.coverage
     assert coverage is not None
     is_slow = subject.simulates and isinstance(subject.target, targets.Gpu)
     work, count = max(1, estimate_work(list_ops(first.function))), len(program.input_names)
-    most = MOST_SIMULATED_DRAWS if is_slow else MOST_DRAWS
-    optional = (SIMULATED_WORK if is_slow else WORK) // work
-    for_keys = max(1, (WORK if is_slow else KEY_WORK) // work)
+    max_draws = MAX_SIMULATED_DRAWS if is_slow else MAX_DRAWS
+    optional_draws = (SIMULATED_WORK_BUDGET if is_slow else WORK_BUDGET) // work
+    key_draws = max(1, (WORK_BUDGET if is_slow else KEY_WORK_BUDGET) // work)
     has_own_bounds = bool(first.tolerances.tolerance_for(subject.target.name))
     for taken, recipe in enumerate(draws.plan_further(coverage)):
-        if taken == most:
+        if taken == max_draws:
             return
-        if taken >= optional or has_own_bounds:
-            if taken >= for_keys or not any(gap.keys for gap in coverage.list_gaps()):
+        if taken >= optional_draws or has_own_bounds:
+            if taken >= key_draws or not any(gap.keys for gap in coverage.list_gaps()):
                 return
             if has_own_bounds or not recipe.spread:  # A user's bounds hold for one size of values.
                 recipe = draws.plan_for_keys(recipe.turn)
         arguments = draws.draw(recipe).arguments[:count]
         inputs = [x.view(t.dtype.numpy) for x, t in zip(arguments, plan_of(program).arguments)]
-        trial = first.with_inputs(program, inputs)
-        trial.prepare(program)
-        # Either would fail a right kernel, for a reason that is only in these inputs.
-        if not trial.monitor.overflows and not (
-            numerics_of(program).flushes and trial.monitor.subnormal
-        ):
-            yield recipe.name, trial
+        run = first.with_inputs(program, inputs)
+        run.prepare(program)
+        # An overflow or a flushed subnormal would fail a right kernel, only because of these inputs.
+        is_flushed = numerics_of(program).flushes and run.monitor.subnormal
+        if not run.monitor.overflows and not is_flushed:
+            yield recipe.name, run

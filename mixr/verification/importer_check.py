@@ -1,10 +1,11 @@
-"""Check the ONNX importer, which mixr's own reference cannot do, since it reads the imported graph.
+"""The ONNX importer is tested differentially, against ONNX's reference evaluator.
 
-ONNX's reference evaluator runs the model on the same inputs. Both sides compute in float64, so they
-mostly agree to the last digits, and for a large model that ends the check. Otherwise each node is
-imported alone and compared on equal operands, so that no rounding or tie before it can hide a fault
-or feign one. A 16-bit node is also compared in f32, where a small fault stands out. Last, the whole
-must agree with its nodes, which finds a wrong fold or merge of several.
+mixr's own reference cannot see a fault of the importer, since it reads the imported graph. So the
+evaluator runs the model on the same inputs. Both sides compute in float64, so they mostly agree to
+the last digits, and for a large model that ends the check. Otherwise each node is imported alone
+and compared on equal operands, so that no rounding or tie before it can hide a fault or feign one.
+A 16-bit node is also compared in f32, where a small fault stands out. Last, the whole model must
+agree with its nodes, which finds a wrong fold or merge of several.
 
 The evaluator has faults of its own. So a node is excused if onnxruntime agrees with mixr on it, or
 if ONNX does not define its result. It must then still be right on ordinary numbers, and mixr's
@@ -39,8 +40,8 @@ from mixr.verification.onnx_evaluator import (
     title_of,
 )
 from mixr.verification.onnx_subgraph import (
+    CannotCheck,
     ImportedSubgraph,
-    Unchecked,
     agree_closely,
     agree_roughly,
     find_difference,
@@ -49,85 +50,92 @@ from mixr.verification.reference_run import ReferenceRun
 from mixr.verification.time_limit import OutOfTime, run_within
 
 MULTIPLY_SECONDS, ELEMENT_SECONDS = 1e-10, 2e-8
-"""About what the evaluator takes for each multiply-add of a product, and for each element of an op."""
+"""The evaluator takes about this long for a multiply-add, and for one element of an op."""
 MAX_SECONDS = 20.0
-"""Of that estimate."""
+"""A model whose estimated time is longer is not checked."""
 NODE_SECONDS, QUICK_SECONDS = 3e-3, 0.2
-"""What it takes to import a node alone. A model that is this quick is always checked node by node."""
+"""Importing a node alone takes the first. A model quicker than the second is always checked by node."""
 REPEAT_SECONDS = 0.5
+"""A model whose estimated time is shorter is also checked on a second set of inputs."""
 TIME_LIMIT = 120.0
-"""Seconds after which the check is stopped, whatever the estimate was."""
+"""The check is stopped after this many seconds, whatever the estimate was."""
 SAME_RMS = 1e-3
-"""Two runtimes that differ by less than this share of the largest element say the same."""
+"""Two runtimes agree if they differ by less than this share of the largest element."""
 
 
-def check_importer(model: Model, trial: ReferenceRun) -> ImporterFindings:
-    """Compare a model with its imported graph. `trial` has that graph, and no bounds of the user's."""
-    found = ImporterFindings()
+def check_importer(model: Model, run: ReferenceRun) -> ImporterFindings:
+    """Compare a model with its imported graph. `run` has that graph, and no user's tolerances."""
+    findings = ImporterFindings()
     try:
-        seconds = _estimate_seconds(trial)
+        seconds = _estimate_seconds(run)
         with warnings.catch_warnings(action="ignore"):
-            run_within(TIME_LIMIT, partial(_Comparison(model, trial, found).run, seconds))
-    except (Unchecked, OutOfTime) as reason:
-        found.skipped = None if found.difference else str(reason)
-    except MemoryError:
-        found.skipped = None if found.difference else "it ran out of memory"
-    return found
+            run_within(TIME_LIMIT, partial(_Comparison(model, run, findings).compare, seconds))
+    except (CannotCheck, OutOfTime, MemoryError) as error:
+        if not findings.difference:
+            is_memory = isinstance(error, MemoryError)
+            findings.skipped = "it ran out of memory" if is_memory else str(error)
+    return findings
 
 
-def is_quick(trial: ReferenceRun) -> bool:
-    """Whether a model that has been checked is small enough to check on other inputs too."""
-    return _estimate_seconds(trial) < REPEAT_SECONDS
+def is_quick(run: ReferenceRun) -> bool:
+    """Return whether a model that has been checked is small enough to check on other inputs too."""
+    return _estimate_seconds(run) < REPEAT_SECONDS
 
 
-def _estimate_seconds(trial: ReferenceRun) -> float:
+def _estimate_seconds(run: ReferenceRun) -> float:
     """Return how long one run of the evaluator takes. Give up if that is too long, or too large."""
-    ops = [op for op in trial.function.body.ops if isinstance(op, mx.TensorOp)]
-    weights = sum(x.size for x in trial.flat_arguments)
+    ops = [op for op in run.function.body.ops if isinstance(op, mx.TensorOp)]
+    weights = sum(x.size for x in run.flat_arguments)
     elements = weights + sum(op.type.count for op in ops if not isinstance(op, mx.ViewOp))
     terms = sum(op.type.count * op.num_terms for op in ops if isinstance(op, mx.ContractionOp))
     if (seconds := terms * MULTIPLY_SECONDS + elements * ELEMENT_SECONDS) > MAX_SECONDS:
-        raise Unchecked(f"it would take about {seconds:.0f} s; try smaller shapes")
+        raise CannotCheck(f"it would take about {seconds:.0f} s; try smaller shapes")
     if not memory.fits(8 * weights + 4 * 8 * max((op.type.count for op in ops), default=0)):
-        raise Unchecked("it would run out of memory; try smaller shapes")
+        raise CannotCheck("it would run out of memory; try smaller shapes")
     return seconds
 
 
 class _WrongNode(Exception):
-    """Ends the check. The findings name the node."""
+    """This ends the check. The findings name the node."""
 
 
 class _Comparison:
-    def __init__(self, model: Model, trial: ReferenceRun, found: ImporterFindings):
-        self.trial, self.found = trial, found
+    def __init__(self, model: Model, run: ReferenceRun, findings: ImporterFindings):
+        self.run, self.findings = run, findings
         try:
             self.nodes = NodeEvaluator(model)
-        except Exception as fault:  # The onnx package raises kinds of its own.
-            raise Unchecked(f"the onnx package cannot read the model: {_brief(fault)}") from None
+        except Exception as error:  # The onnx package raises kinds of its own.
+            raise CannotCheck(
+                f"the onnx package cannot read the model: {_abbreviate(error)}"
+            ) from None
         self.inputs = {name: OnnxValue.of(x, True) for name, x in self.nodes.weights.items()}
         dtypes = {each.name: each.dtype.numpy for each in model.inputs}
-        for name, array in zip(signature.input_names(trial.function), trial.arguments):
+        for name, array in zip(signature.input_names(run.function), run.arguments):
             self.inputs[name] = OnnxValue.of(array.view(dtypes.get(name, array.dtype)))
-        self.outputs = signature.output_names(trial.function)
-        self.settled: set[int] = set()
-        """The nodes, by number, that have been judged alone."""
+        self.outputs = signature.output_names(run.function)
+        self.judged: set[int] = set()
+        """These nodes, by number, have been judged alone."""
         self.excused: set[int] = set()
-        """Those of them for which the evaluator's value is of no use."""
+        """For these nodes the evaluator's value is of no use, and mixr's stands in."""
 
-    def run(self, seconds: float) -> None:
+    def compare(self, seconds: float) -> None:
         try:
             with np.errstate(all="ignore"):
-                self._compare(seconds + NODE_SECONDS * len(self.nodes.nodes) < QUICK_SECONDS)
+                self._compare_outputs(
+                    seconds + NODE_SECONDS * len(self.nodes.nodes) < QUICK_SECONDS
+                )
         except _WrongNode:
             return
         working = [title_of(node) for node in self.nodes.nodes if node.op_type != "Constant"]
-        if self.found.passed and working and all(x in self.found.unchecked for x in working):
-            raise Unchecked(f"of {working[0]}, {self.found.unchecked[working[0]]}")
+        if self.findings.passed and working and all(x in self.findings.unchecked for x in working):
+            raise CannotCheck(f"of {working[0]}, {self.findings.unchecked[working[0]]}")
 
-    def _compare(self, is_quick: bool) -> None:
-        nodes, references = self.nodes.nodes, self.trial.full_references
+    def _compare_outputs(self, is_quick: bool) -> None:
+        nodes, references = self.nodes.nodes, self.run.full_references
         wide = self._evaluate(nodes, self.outputs, node_by_node=False)
-        is_settled = all(map(_is_telling, references)) and all(map(agree_closely, references, wide))
+        is_settled = all(map(_reveals_errors, references)) and all(
+            map(agree_closely, references, wide)
+        )
         if is_settled and not is_quick:
             return
         excused = len(self.excused)
@@ -135,18 +143,18 @@ class _Comparison:
         if len(self.excused) > excused:
             wide = self._evaluate(nodes, self.outputs, node_by_node=False)
         # ONNX rounds each node's result, and mixr may keep it wide. Either is right.
-        if not (difference := find_difference(self.trial, self.outputs, wide, stepped)):
+        if not (difference := find_difference(self.run, self.outputs, wide, stepped)):
             return
-        if self.trial.monitor.overflows:
+        if self.run.monitor.overflows:
             reason = "a value overflows fp16, so the results depend on where it is rounded"
-            self.found.unchecked["the way that its nodes are joined"] = reason
+            self.findings.unchecked["the way that its nodes are joined"] = reason
             return
-        self.found.difference = difference
-        count = bisect.bisect(range(1, len(nodes) + 1), False, key=self._start_differs)
+        self.findings.difference = difference
+        count = bisect.bisect(range(1, len(nodes) + 1), False, key=self._prefix_differs)
         if count < len(nodes):
-            self.found.node, self.found.is_wrong_alone = title_of(nodes[count]), False
+            self.findings.node, self.findings.is_wrong_alone = title_of(nodes[count]), False
 
-    def _start_differs(self, count: int) -> bool:
+    def _prefix_differs(self, count: int) -> bool:
         """Return whether the first `count` nodes, imported together, give a later one a wrong value."""
         first, rest = self.nodes.nodes[:count], self.nodes.nodes[count:]
         needed = {*self.outputs, *(name for node in rest for name in list_names_read(node))}
@@ -154,8 +162,8 @@ class _Comparison:
         if not names:
             return False
         candidates = [self._evaluate(first, names, each) for each in (False, True)]
-        part = ImportedSubgraph(self.nodes, first, self.inputs, names)
-        return part.find_difference(*candidates) is not None
+        subgraph = ImportedSubgraph(self.nodes, first, self.inputs, names)
+        return subgraph.find_difference(*candidates) is not None
 
     def _evaluate(
         self, nodes: Sequence[NodeProto], names: Sequence[str], node_by_node: bool
@@ -165,7 +173,7 @@ class _Comparison:
         last_use = {name: number for number, each in enumerate(reads) for name in each}
         for number, node in enumerate(nodes):
             operands = {name: values[name] for name in reads[number] if name in values}
-            results = self._find_results(number, operands, node_by_node)
+            results = self._compute_results(number, operands, node_by_node)
             is_constant = node.op_type == "Shape" or all(x.is_constant for x in operands.values())
             for name, x in zip(filter(None, node.output), results):
                 values[name] = OnnxValue(x.narrow if node_by_node else x.data, x.dtype, is_constant)
@@ -173,63 +181,66 @@ class _Comparison:
                 if last_use[name] == number:
                     del values[name]
         if missing := [name for name in names if name not in values]:
-            raise Unchecked(f"it gives no value for '{missing[0]}'")
+            raise CannotCheck(f"it gives no value for '{missing[0]}'")
         return [values[name].data for name in names]
 
-    def _find_results(self, number: int, operands: Operands, is_alone: bool) -> list[OnnxValue]:
+    def _compute_results(self, number: int, operands: Operands, is_alone: bool) -> list[OnnxValue]:
+        """Return a node's results from the evaluator, or from mixr if the node is judged or excused."""
         node = self.nodes.nodes[number]
-        if number in self.excused or (is_alone and number in self.settled):
+        if number in self.excused or (is_alone and number in self.judged):
             return ImportedSubgraph(self.nodes, [node], operands).results
         if onnx_caveats.is_too_large(node, operands):
             reason = "the evaluator would run out of memory on it"
-            return self._do_without_evaluator(number, operands, reason, may_insist=False)
+            return self._check_with_onnxruntime(number, operands, reason, may_evaluate=False)
         if onnx_caveats.is_too_slow(node, operands):
             if self._judge_on(number, onnx_caveats.crop_pool(node, operands)):
                 self.excused.add(number)
                 return ImportedSubgraph(self.nodes, [node], operands).results
             reason = "the evaluator would take too long on it"
-            return self._do_without_evaluator(number, operands, reason, may_insist=True)
+            return self._check_with_onnxruntime(number, operands, reason, may_evaluate=True)
         try:
             results = self.nodes.evaluate(node, operands)
-        except Exception as fault:
-            reason = f"the evaluator fails on it ({_brief(fault)})"
-            return self._do_without_evaluator(number, operands, reason, may_insist=False)
+        except Exception as error:
+            reason = f"the evaluator fails on it ({_abbreviate(error)})"
+            return self._check_with_onnxruntime(number, operands, reason, may_evaluate=False)
         if not is_alone or node.op_type == "Constant":
             return results
         try:
-            part = ImportedSubgraph(self.nodes, [node], operands)
-        except Unchecked:  # It is still checked as a part of the whole.
+            subgraph = ImportedSubgraph(self.nodes, [node], operands)
+        except CannotCheck:  # It is still checked as a part of the whole.
             return results
-        self._judge(number, operands, part, [x.data for x in results])
-        return part.results
+        self._judge(number, operands, subgraph, [x.data for x in results])
+        return subgraph.results
 
     def _judge(
-        self, number: int, operands: Operands, part: ImportedSubgraph, theirs: Sequence[Any]
+        self, number: int, operands: Operands, subgraph: ImportedSubgraph, evaluated: Sequence[Any]
     ) -> None:
         """Accept a node or excuse it, or else end the check with its name."""
-        node, references = self.nodes.nodes[number], part.trial.full_references
-        self.settled.add(number)
-        if all(map(agree_closely, references, theirs)):
+        node, references = self.nodes.nodes[number], subgraph.run.full_references
+        self.judged.add(number)
+        if all(map(agree_closely, references, evaluated)):
             return
         if can_widen(node) and self._judge_on(number, convert_to_f32(operands)):
-            is_rough = part.has_constants and all(map(agree_roughly, references, theirs))
+            is_rough = subgraph.has_constants and all(map(agree_roughly, references, evaluated))
             # The evaluator computes norms and some functions in f32, even for f64.
-            is_f64 = references[0].dtype == np.float64 and _say_the_same(references, theirs)
+            is_f64 = references[0].dtype == np.float64 and _agree_in_rms(references, evaluated)
             if is_rough or is_f64 or number in self.excused:
                 return
-        if not (difference := part.find_difference(theirs)):
+        if not (difference := subgraph.find_difference(evaluated)):
             return
         self.excused.add(number)
-        if (peers := part.peer_results) is not None and not part.find_difference(peers):
-            self.found.note_by_peer(title_of(node))
+        if (
+            by_onnxruntime := subgraph.onnxruntime_results
+        ) is not None and not subgraph.find_difference(by_onnxruntime):
+            self.findings.note_confirmed(title_of(node))
             return
-        is_confirmed = peers is not None and _say_the_same(peers, theirs)
+        is_confirmed = by_onnxruntime is not None and _agree_in_rms(by_onnxruntime, evaluated)
         inner = self.nodes.list_inner(node)
         if reason := onnx_caveats.find_excuse(inner, self.nodes.opset, operands, is_confirmed):
             self._judge_on(number, onnx_caveats.make_ordinary(operands))
-            self.found.unchecked[title_of(node)] = reason
+            self.findings.unchecked[title_of(node)] = reason
             return
-        self.found.node, self.found.difference = title_of(node), difference
+        self.findings.node, self.findings.difference = title_of(node), difference
         raise _WrongNode
 
     def _judge_on(self, number: int, operands: Operands | None) -> bool:
@@ -237,34 +248,34 @@ class _Comparison:
         if operands is None:
             return False
         try:
-            part = ImportedSubgraph(self.nodes, [self.nodes.nodes[number]], operands)
-        except Unchecked:
+            subgraph = ImportedSubgraph(self.nodes, [self.nodes.nodes[number]], operands)
+        except CannotCheck:
             return False
-        if theirs := self._try_evaluator(self.nodes.nodes[number], operands):
-            self._judge(number, operands, part, theirs)
-        return bool(theirs)
+        if evaluated := self._try_evaluator(self.nodes.nodes[number], operands):
+            self._judge(number, operands, subgraph, evaluated)
+        return bool(evaluated)
 
-    def _do_without_evaluator(
-        self, number: int, operands: Operands, reason: str, may_insist: bool
+    def _check_with_onnxruntime(
+        self, number: int, operands: Operands, reason: str, may_evaluate: bool
     ) -> list[OnnxValue]:
         """Ask onnxruntime. If that differs, a node that is only slow is worth evaluating after all."""
         node = self.nodes.nodes[number]
         try:
-            part = ImportedSubgraph(self.nodes, [node], operands)
-        except Unchecked:
-            raise Unchecked(f"of {title_of(node)}, {reason}") from None
+            subgraph = ImportedSubgraph(self.nodes, [node], operands)
+        except CannotCheck:
+            raise CannotCheck(f"of {title_of(node)}, {reason}") from None
         self.excused.add(number)
-        if part.peer_results is None:
-            self.found.unchecked[title_of(node)] = reason
-        elif not (difference := part.find_difference(part.peer_results)):
-            self.found.note_by_peer(title_of(node))
-        elif may_insist and (results := self._try_evaluator(node, operands)):
-            self._judge(number, operands, part, results)
+        if subgraph.onnxruntime_results is None:
+            self.findings.unchecked[title_of(node)] = reason
+        elif not (difference := subgraph.find_difference(subgraph.onnxruntime_results)):
+            self.findings.note_confirmed(title_of(node))
+        elif may_evaluate and (results := self._try_evaluator(node, operands)):
+            self._judge(number, operands, subgraph, results)
         else:
-            self.found.unchecked[title_of(node)] = (
+            self.findings.unchecked[title_of(node)] = (
                 f"{reason}, and {ONNXRUNTIME} differs: {difference}"
             )
-        return part.results
+        return subgraph.results
 
     def _try_evaluator(self, node: NodeProto, operands: Operands) -> list[Any]:
         try:
@@ -273,7 +284,7 @@ class _Comparison:
             return []
 
 
-def _is_telling(result: Array) -> bool:
+def _reveals_errors(result: Array) -> bool:
     """Return whether a wrong value before this result would show in it, unlike in an index or a flag."""
     if result.dtype.kind in "iub" or result.itemsize < 2:
         return False
@@ -281,10 +292,10 @@ def _is_telling(result: Array) -> bool:
     return bool((values != values.round()).any())
 
 
-def _say_the_same(first: Sequence[Array], second: Sequence[Array]) -> bool:
+def _agree_in_rms(first: Sequence[Array], second: Sequence[Array]) -> bool:
     pairs = zip(map(np.ravel, first), map(np.ravel, second))
     return all(a.size == b.size and Difference(a, b).rms < SAME_RMS for a, b in pairs)
 
 
-def _brief(fault: Exception) -> str:
-    return " ".join(str(fault).split())[:120] or type(fault).__name__
+def _abbreviate(error: Exception) -> str:
+    return " ".join(str(error).split())[:120] or type(error).__name__

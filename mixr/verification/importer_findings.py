@@ -1,4 +1,4 @@
-"""What the check of the ONNX importer found, as text and as plain data."""
+"""`ImporterFindings` holds what the check of the ONNX importer found, as text or as plain data."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -12,25 +12,27 @@ SHOWN_NODES = 3
 
 @dataclass
 class ImporterFindings:
+    """The findings have the first difference from ONNX's evaluator, and what could not be checked."""
+
     skipped: str | None = None
-    """Why there was no check."""
+    """If there was no check, this says why."""
     difference: str | None = None
     node: str | None = None
-    """The first that is imported wrongly."""
+    """This is the first node that is imported wrongly."""
     is_wrong_alone: bool = True
-    """Whether that node is wrong by itself, and not only together with those before it."""
+    """This is true if that node is wrong by itself, and not only together with those before it."""
     unchecked: dict[str, str] = field(default_factory=dict)
-    """The nodes for which mixr's own value stood in, and why."""
-    by_peer: list[str] = field(default_factory=list)
-    """The nodes that onnxruntime confirms, where the evaluator differs, fails or is too slow."""
+    """mixr's own value stood in for these nodes, each for the reason given."""
+    confirmed_by_onnxruntime: list[str] = field(default_factory=list)
+    """onnxruntime confirms these nodes, on which the evaluator differs, fails or is too slow."""
 
     @property
     def passed(self) -> bool:
         return self.difference is None
 
-    def note_by_peer(self, node: str) -> None:
-        if node not in self.by_peer[-1:]:
-            self.by_peer.append(node)
+    def note_confirmed(self, node: str) -> None:
+        if node not in self.confirmed_by_onnxruntime[-1:]:
+            self.confirmed_by_onnxruntime.append(node)
 
     def as_dict(self) -> dict[str, Any]:
         return {
@@ -39,7 +41,7 @@ class ImporterFindings:
             "reason": self.skipped or self.difference,
             "first_wrong_node": self.node,
             "unchecked": [{"node": node, "reason": why} for node, why in self.unchecked.items()],
-            "by_onnxruntime": self.by_peer,
+            "by_onnxruntime": self.confirmed_by_onnxruntime,
         }
 
     def format_lines(self) -> Iterator[str]:
@@ -52,13 +54,14 @@ class ImporterFindings:
                 yield f"  the first node that is imported wrongly is {self.node}{how}"
         else:
             yield f"the importer agrees with {EVALUATOR}"
-            yield from (f"  {line}" for line in self._exception_lines())
+            yield from (f"  {line}" for line in self._format_exceptions())
 
-    def _exception_lines(self) -> Iterator[str]:
+    def _format_exceptions(self) -> Iterator[str]:
         for node, why in list(self.unchecked.items())[:SHOWN_NODES]:
             yield f"{node} is not checked: {why}"
         if (more := len(self.unchecked) - SHOWN_NODES) > 0:
             yield f"{more} more nodes are not checked, which --json lists"
-        if self.by_peer:
-            others = f" and {len(self.by_peer) - 1} more" * (len(self.by_peer) > 1)
-            yield f"for {self.by_peer[0]}{others}, {ONNXRUNTIME} stood in for the evaluator"
+        if self.confirmed_by_onnxruntime:
+            first, *rest = self.confirmed_by_onnxruntime
+            others = f" and {len(rest)} more" if rest else ""
+            yield f"for {first}{others}, {ONNXRUNTIME} stood in for the evaluator"

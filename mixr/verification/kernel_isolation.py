@@ -1,7 +1,8 @@
-"""Find a program's first wrong kernel, by running each alone on what the reference would give it.
+"""Fault isolation finds a program's first wrong kernel, by running each alone on reference inputs.
 
-An error that an earlier kernel made, or rounding that piles up, cannot reach it that way. Run on
-what the kernels before it really give, each can also vouch for a program that is too deep to bound.
+An earlier kernel's error, or rounding that piles up, cannot reach a kernel that way. The chained
+check instead runs each on what the earlier kernels really wrote. That can show that a program is
+right when it is too deep for its error bounds to mean anything.
 """
 
 from collections.abc import Iterator, Sequence
@@ -24,22 +25,23 @@ from mixr.transforms.fuse.report import Account, Group
 from mixr.transforms.graph.cuts import Cut, cut
 from mixr.verification.reference_run import ReferenceRun, numerics_of
 
-SAME = 1e-7
+SAME_RMS = 1e-7
 """Two evaluations in float64 of one graph differ by less than this RMS, over their peak."""
 
 
 @dataclass(frozen=True)
 class KernelCheck:
-    """One kernel, after any that began a reduction for it, with its inputs and what it means."""
+    """This is the check of one kernel, which runs after any that began a reduction for it."""
 
     groups: list[Group]
     reads: list[buffers.Buffer]
     writes: list[buffers.Buffer]
     cut: Cut
+    """This is the part of the graph that the kernel computes."""
     run: ReferenceRun
     verdicts: list[Verdict]
     outputs: list[Array]
-    """What it wrote, as flat buffers."""
+    """The kernel wrote these flat buffers."""
 
     @property
     def passed(self) -> bool:
@@ -47,148 +49,158 @@ class KernelCheck:
 
 
 def can_isolate_kernels(program: Program, account: Account) -> bool:
-    """False if its launches are not those of its graph, as after an edit or with another version."""
+    """Return whether a program's launches and buffers are those that fusion makes of its graph.
+
+    They may not be after a hand edit, or if another version compiled it.
+    """
     held = [(b.type.dtype.stored, b.type.size) for b in account.allocated]
     planned = [(b.dtype, b.count) for b in plan_of(program).allocations]
     return len(account.groups) == len(plan_of(program).launches) and held == planned
 
 
-def passes_chained_check(program: Program, trial: ReferenceRun) -> bool:
-    """Whether its kernels, in a chain, are each surely right and give its results to the bit."""
-    if len(program.kernels) < 2 or not can_isolate_kernels(program, trial.fusion_report):
+def passes_chained_check(program: Program, run: ReferenceRun) -> bool:
+    """Return whether the kernels, run in a chain, are each surely right and give the same bits."""
+    if len(program.kernels) < 2 or not can_isolate_kernels(program, run.fusion_report):
         return False
-    # The parts are cut from the graph after its first passes, which could have changed its meaning.
-    simplified = evaluate(trial.fusion_report.function, trial.arguments)
-    if not all(Difference(*pair).rms <= SAME for pair in zip(simplified, trial.full_references)):
+    # The kernels are cut from the graph after its first passes, which could have changed its meaning.
+    simplified = evaluate(run.fusion_report.function, run.arguments)
+    if not all(Difference(*pair).rms <= SAME_RMS for pair in zip(simplified, run.full_references)):
         return False
-    results, written = trial.fusion_report.results, dict[buffers.Buffer, Array]()
-    for part in check_kernels(program, trial, chained=True):
-        if not all(verdict.passed and verdict.is_conclusive for verdict in part.verdicts):
+    results, written = run.fusion_report.results, dict[buffers.Buffer, Array]()
+    for check in check_kernels(program, run, chained=True):
+        if not all(verdict.passed and verdict.is_conclusive for verdict in check.verdicts):
             return False
-        written |= {b: x for b, x in zip(part.writes, part.outputs) if b in results}
+        written |= {b: x for b, x in zip(check.writes, check.outputs) if b in results}
     if not written.keys() >= set(results):
         return False
-    chained = trial.view_results([written[buffer] for buffer in results])
-    return all(Difference(*pair).equal.all() for pair in zip(chained, trial.run_program(program)))
+    chained = run.view_results([written[buffer] for buffer in results])
+    return all(Difference(*pair).equal.all() for pair in zip(chained, run.run_program(program)))
 
 
 def check_kernels(
-    program: Program, trial: ReferenceRun, chained: bool = False
+    program: Program, run: ReferenceRun, chained: bool = False
 ) -> Iterator[KernelCheck]:
-    """Judge each kernel in turn. If `chained`, it reads what the earlier ones wrote."""
-    account, plan = trial.fusion_report, plan_of(program)
-    function, inputs = account.function, len(plan.arguments)
-    places = dict(zip(account.allocated, plan.allocations))
+    """Check each kernel in turn: on reference inputs, or if `chained` on the earlier ones' outputs."""
+    report, plan = run.fusion_report, plan_of(program)
+    function, input_count = report.function, len(plan.arguments)
+    argument_index: dict[SSAValue | None, int] = {x: i for i, x in enumerate(function.args)}
+    slices = dict(zip(report.allocated, plan.allocations))
     memory: dict[buffers.Buffer, Array] = {}
-    for buffer in {buffer for group in account.groups for buffer in group.reads} - set(places):
-        i = function.args.index(buffer.value)  # pyright: ignore[reportArgumentType]
-        home = ("argument", i) if i < inputs else ("constant", i - inputs)
-        places[buffer] = BufferSlice(
-            home[0], home[1], 0, buffer.type.dtype.stored, buffer.type.size
-        )  # pyright: ignore[reportArgumentType]
-        memory[buffer] = trial.flat_arguments[i]
-    last_reader = {buffer: group.number for group in account.groups for buffer in group.reads}
-    begun: dict[buffers.Buffer, Group] = {
-        b: g for g in account.groups for b in g.writes if isinstance(b, buffers.Partials)
+    for buffer in {buffer for group in report.groups for buffer in group.reads} - set(slices):
+        i = argument_index[buffer.value]
+        contents = buffer.type.dtype.stored, buffer.type.size
+        if i < input_count:
+            slices[buffer] = BufferSlice("argument", i, 0, *contents)
+        else:
+            slices[buffer] = BufferSlice("constant", i - input_count, 0, *contents)
+        memory[buffer] = run.flat_arguments[i]
+    last_reader = {buffer: group.number for group in report.groups for buffer in group.reads}
+    partial_writers: dict[buffers.Buffer, Group] = {
+        buffer: group
+        for group in report.groups
+        for buffer in group.writes
+        if isinstance(buffer, buffers.Partials)
     }
-
-    stored = [b.value for group in account.groups for b in group.writes if b.value]
+    stored = [b.value for group in report.groups for b in group.writes if b.value]
     rounded = find_rounded_values(list_ops(function), stored)
 
-    for group in account.groups:
-        groups = [*dict.fromkeys(begun[b] for b in group.reads if b in begun), group]
-        made = {buffer for each in groups for buffer in each.writes}
-        reads = [b for b in dict.fromkeys(b for g in groups for b in g.reads) if b not in made]
-        writes = [buffer for buffer in group.writes if buffer not in begun]
+    for group in report.groups:
+        # A kernel that finishes a reduction is checked together with those that began it.
+        earlier = dict.fromkeys(partial_writers[b] for b in group.reads if b in partial_writers)
+        groups = [*earlier, group]
+        internal = {buffer for each in groups for buffer in each.writes}
+        reads = [b for b in dict.fromkeys(b for g in groups for b in g.reads) if b not in internal]
+        writes = [buffer for buffer in group.writes if buffer not in partial_writers]
         if not writes or not set(reads) <= set(memory):
             continue
-        by_value: dict[SSAValue, buffers.Buffer] = {b.value: b for b in reads if b.value}
-        layouts, wanted = (
-            {v: b.type for v, b in by_value.items()},
-            [b.value for b in writes if b.value],
-        )
-        part = cut(function, by_value, wanted, layouts, [buffer.type for buffer in writes])
-        # An argument that only scales by nothing, or is sliced away, is never loaded.
-        flat = [memory[by_value[v]] if v in by_value else _unread(trial, v) for v in part.sources]
-        own = ReferenceRun(part.function, flat, trial.tolerances)
 
-        alone = _alone(
+        buffer_of: dict[SSAValue, buffers.Buffer] = {b.value: b for b in reads if b.value}
+        layouts = {value: buffer.type for value, buffer in buffer_of.items()}
+        wanted = [buffer.value for buffer in writes if buffer.value]
+        subgraph = cut(function, buffer_of, wanted, layouts, [buffer.type for buffer in writes])
+        arguments = []
+        for value in subgraph.sources:
+            if value in buffer_of:
+                arguments.append(memory[buffer_of[value]])
+            else:  # The kernel never loads an argument that has no effect, or is sliced away.
+                arguments.append(run.flat_arguments[argument_index[value]])
+        kernel_run = ReferenceRun(subgraph.function, arguments, run.tolerances)
+        isolated = _extract_launches(
             program,
-            [g.number for g in groups],
-            [places[b] for b in reads],
-            [places[b] for b in writes],
+            [each.number for each in groups],
+            [slices[buffer] for buffer in reads],
+            [slices[buffer] for buffer in writes],
         )
-        # A comparison in a later kernel can make this one round, which the part alone does not show.
-        marked = {new for old, new in part.moved.items() if old in rounded}
-        copies = zip(list_ops(part.function), list_ops(own.function))
-        rounds = {copy.result for op, copy in copies if op.result in marked}
-        own.prepare(alone, rounds)
-        outputs = own.make_blank_results(alone)
-        device_of(alone).run([memory[buffer].view(np.uint8).copy() for buffer in reads], outputs)
-        target = executable_of(program).target
-        verdicts = own.judge(own.view_results(outputs), numerics_of(alone), target.name, rounds)
-        yield KernelCheck(groups, reads, writes, part, own, verdicts, outputs)
 
-        for buffer, value in zip(
-            writes, own.view_results(outputs) if chained else own.full_references
-        ):
-            blank = np.zeros(buffer.type.size, buffer.type.dtype.numpy)
-            memory[buffer] = place(value, blank, buffer.type)
-        if not begun:
+        # A comparison in a later kernel can make this one round, which its subgraph does not show.
+        marked = {new for old, new in subgraph.moved.items() if old in rounded}
+        copies = zip(list_ops(subgraph.function), list_ops(kernel_run.function))
+        rounded_here = {copy.result for op, copy in copies if op.result in marked}
+        kernel_run.prepare(isolated, rounded_here)
+        outputs = kernel_run.make_blank_results(isolated)
+        device_of(isolated).run([memory[buffer].view(np.uint8).copy() for buffer in reads], outputs)
+        results = kernel_run.view_results(outputs)
+        verdicts = kernel_run.judge(results, numerics_of(isolated), program.target, rounded_here)
+        yield KernelCheck(groups, reads, writes, subgraph, kernel_run, verdicts, outputs)
+
+        for buffer, value in zip(writes, results if chained else kernel_run.full_references):
+            zeros = np.zeros(buffer.type.size, buffer.type.dtype.numpy)
+            memory[buffer] = place(value, zeros, buffer.type)
+        if not partial_writers:
             memory = {b: x for b, x in memory.items() if last_reader.get(b, -1) > group.number}
 
 
-def _unread(trial: ReferenceRun, value: SSAValue) -> Array:
-    return trial.flat_arguments[list(trial.fusion_report.function.args).index(value)]  # pyright: ignore[reportArgumentType]
-
-
-def _alone(
+def _extract_launches(
     program: Program,
     numbers: Sequence[int],
     reads: Sequence[BufferSlice],
     writes: Sequence[BufferSlice],
 ) -> Program:
-    """Some of its launches as a program from bytes to bytes."""
-    plan, executable, constants = plan_of(program), executable_of(program), list[Array]()
-    moved = {old: replace(old, space="argument", number=i, offset=0) for i, old in enumerate(reads)}
-    moved |= {old: replace(old, space="result", number=i, offset=0) for i, old in enumerate(writes)}
+    """Return a program of just these launches, which takes `reads` and returns `writes` as bytes."""
+    plan, executable = plan_of(program), executable_of(program)
+    constants: list[Array] = []
+    rebound: dict[BufferSlice, BufferSlice] = {}
+    for i, buffer in enumerate(reads):
+        rebound[buffer] = replace(buffer, space="argument", number=i, offset=0)
+    for i, buffer in enumerate(writes):
+        rebound[buffer] = replace(buffer, space="result", number=i, offset=0)
 
-    def bound(given: BufferSlice | TensorMapArgument) -> BufferSlice | TensorMapArgument:
+    def rebind(given: BufferSlice | TensorMapArgument) -> BufferSlice | TensorMapArgument:
         if isinstance(given, TensorMapArgument):
-            return replace(given, buffer=bound(given.buffer))
-        if given not in moved and given.space == "constant":
-            moved[given] = replace(given, number=len(constants))
+            return replace(given, buffer=rebind(given.buffer))
+        if given not in rebound and given.space == "constant":
+            rebound[given] = replace(given, number=len(constants))
             constants.append(plan.constants[given.number])
-        elif given not in moved and given.space in ("argument", "result"):
-            # It is bound to memory that its graph does not use.
-            moved[given] = replace(given, space="constant", number=len(constants))
+        elif given not in rebound and given.space in ("argument", "result"):
+            # The kernel is bound to memory that its graph does not use, so it gets NaNs there.
+            rebound[given] = replace(given, space="constant", number=len(constants))
             constants.append(np.full(given.end, 255, np.uint8))
-        return moved.get(given, given)
+        return rebound.get(given, given)
 
-    def tensors(buffers: Sequence[BufferSlice]) -> tuple[TensorSpec, ...]:
+    def make_byte_tensors(buffers: Sequence[BufferSlice]) -> tuple[TensorSpec, ...]:
         sizes = [buffer.end - buffer.offset for buffer in buffers]
         return tuple(TensorSpec("", DTYPES["ui8"], (n,), (1,), n) for n in sizes)
 
-    every: list[Launch] = [*plan.launches, *plan.init_launches]
-    packed = {b for n in numbers for b in every[n].buffers if b.space == "prepared"}
-    chosen = [
-        *numbers,
-        *(n for n in range(len(plan.launches), len(every)) if packed & set(every[n].buffers)),
-    ]
+    all_launches: list[Launch] = [*plan.launches, *plan.init_launches]
+    packed = {b for n in numbers for b in all_launches[n].buffers if b.space == "prepared"}
+    init_numbers = range(len(plan.launches), len(all_launches))
+    chosen = [*numbers, *(n for n in init_numbers if packed & set(all_launches[n].buffers))]
     launches = tuple(
-        replace(every[n], arguments=tuple(map(bound, every[n].arguments))) for n in chosen
+        replace(all_launches[n], arguments=tuple(map(rebind, all_launches[n].arguments)))
+        for n in chosen
     )
-    workspace = max(
-        (b.end for x in launches for b in x.buffers if b.space == "workspace"), default=0
+    workspace_ends = [b.end for x in launches for b in x.buffers if b.space == "workspace"]
+    isolated_plan = Plan(
+        arguments=make_byte_tensors(reads),
+        results=make_byte_tensors(writes),
+        constants=tuple(constants),
+        workspace_bytes=max(workspace_ends, default=0),
+        launches=launches[: len(numbers)],
+        init_launches=launches[len(numbers) :],
     )
-    own = Plan(
-        tensors(reads),
-        tensors(writes),
-        tuple(constants),
-        workspace,
-        launches[: len(numbers)],
-        launches[len(numbers) :],
+    kernels = [executable.kernels[n] for n in chosen]
+    isolated = replace(
+        executable, plan=isolated_plan, kernels=kernels, graph_text="", weight_count=0
     )
-    kernels, nests = [executable.kernels[n] for n in chosen], simulated_kernels_of(program)
-    made = replace(executable, plan=own, kernels=kernels, graph_text="", weight_count=0)
-    return Program(made, None if nests is None else [nests[n] for n in chosen])
+    simulated = simulated_kernels_of(program)
+    return Program(isolated, None if simulated is None else [simulated[n] for n in chosen])

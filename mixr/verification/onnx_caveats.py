@@ -1,4 +1,4 @@
-"""Where ONNX's reference evaluator is slow or wrong, and where ONNX defines no result."""
+"""ONNX's reference evaluator is slow or wrong in some cases, and in others ONNX defines no result."""
 
 import math
 from collections.abc import Sequence
@@ -17,39 +17,37 @@ from mixr.verification.onnx_evaluator import (
     Operands,
     get_attribute,
     has_plain_pads,
-    is_plain,
+    is_standard_leaf,
 )
 
 ORDERING = {"ArgMax", "ArgMin", "TopK", "Hardmax", "MaxPool", "GlobalMaxPool"}
 ORDERING |= {"ReduceMax", "ReduceMin"}
 POOLS = {"AveragePool", "MaxPool", "LpPool"}
 DOUBTFUL = {"Resize", "Upsample", "MeanVarianceNormalization", "Loop"}
-"""The operators that the evaluator is known to get wrong in some cases."""
+"""The evaluator is known to get these operators wrong in some cases."""
 HUGE = 2.0**53
 """From here on, float64 does not hold every integer, and a few factors overflow f32."""
-LOOPED = {"MaxPool", "GatherND", "ScatterND", "ScatterElements", "Scatter"}
+LOOPED_IN_PYTHON = {"MaxPool", "GatherND", "ScatterND", "ScatterElements", "Scatter"}
 LOOP_SECONDS, NODE_SECONDS = 2e-6, 1.0
-"""What the evaluator takes for each step of an operator that it runs in Python, and may take in all."""
+"""The evaluator takes the first for each step of a Python loop, and may take the second for a node."""
 
 
 def is_too_large(node: NodeProto, operands: Operands) -> bool:
-    """Return whether it is a convolution whose windows, which the evaluator copies, do not fit."""
-    if node.op_type != "Conv" or not is_plain(node):
+    """Return whether a node is a convolution whose im2col copy in the evaluator would not fit."""
+    if node.op_type != "Conv" or not is_standard_leaf(node):
         return False
     image, weight = (operands[name].data for name in node.input[:2])
-    windows = (
-        image.size * math.prod(weight.shape[2:]) // math.prod(get_attribute(node, "strides", ()))
-    )
+    stride = math.prod(get_attribute(node, "strides", ()))
+    windows = image.size * math.prod(weight.shape[2:]) // stride
     return not memory.fits(3 * 8 * windows)
 
 
 def is_too_slow(node: NodeProto, operands: Operands) -> bool:
-    """Return whether the evaluator would run it as a long loop in Python."""
-    if node.op_type not in LOOPED or not is_plain(node):
+    """Return whether the evaluator would run a node as a long loop in Python."""
+    if node.op_type not in LOOPED_IN_PYTHON or not is_standard_leaf(node):
         return False
-    taps = math.prod(get_attribute(node, "kernel_shape", ())) / math.prod(
-        get_attribute(node, "strides", ())
-    )
+    stride = math.prod(get_attribute(node, "strides", ()))
+    taps = math.prod(get_attribute(node, "kernel_shape", ())) / stride
     return operands[node.input[-1]].data.size * taps * LOOP_SECONDS > NODE_SECONDS
 
 
@@ -64,9 +62,10 @@ def crop_pool(node: NodeProto, operands: Operands) -> Operands | None:
 def find_excuse(
     nodes: Sequence[NodeProto], opset: int, operands: Operands, is_confirmed: bool
 ) -> str | None:
-    """Say why it proves nothing that the evaluator differs on a node, given with those inside it.
+    """Return why the evaluator's different result for a node proves nothing, if it does not.
 
-    Its result `is_confirmed` if onnxruntime gives the same.
+    `nodes` has the node, and then those inside it. The evaluator's result `is_confirmed` if
+    onnxruntime gives the same.
     """
     if reason := _find_undefined(nodes[0], operands):
         return reason
@@ -80,7 +79,7 @@ def find_excuse(
 
 
 def _is_doubtful(node: NodeProto, opset: int, is_inner: bool) -> bool:
-    """Some faults of the evaluator are worked around, but only for a node of the main graph."""
+    """Return whether the evaluator may be wrong. Its faults are worked around only in the main graph."""
     if is_inner and (
         node.op_type in ("MaxPool", "GroupNormalization") or opset < REDEFINED.get(node.op_type, 0)
     ):
@@ -103,6 +102,7 @@ def _find_extremes(array: Array) -> Array:
 
 
 def _find_undefined(node: NodeProto, operands: Operands) -> str | None:
+    """Return why a node's result on these operands cannot be relied on, or None if it can."""
     arrays = [operands[name].narrow for name in node.input if name]
     if not arrays or not all(isinstance(x, np.ndarray) for x in arrays):
         return None
@@ -114,7 +114,7 @@ def _find_undefined(node: NodeProto, operands: Operands) -> str | None:
         is_integer = not dtype_for(to).is_float and to != TensorProto.BOOL
         if is_integer and not ((whole >= low) & (whole < high + 1)).all():
             return "ONNX does not define a cast of a float that is out of range"
-    if kind == "QuantizeLinear" and _overflows_in_steps(first, arrays[1]):
+    if kind == "QuantizeLinear" and _quotient_overflows(first, arrays[1]):
         return "the evaluator does not saturate a quotient that is NaN or beyond int32"
     if kind in ("Div", "Mod") and not is_float and not last.all():
         return "ONNX does not define an integer division by zero"
@@ -127,6 +127,6 @@ def _find_undefined(node: NodeProto, operands: Operands) -> str | None:
     return None
 
 
-def _overflows_in_steps(x: Array, scale: Array) -> bool:
+def _quotient_overflows(x: Array, scale: Array) -> bool:
     with np.errstate(all="ignore"):
         return not np.float64(np.abs(x).max(initial=0) / np.abs(scale).min()) < 2**31

@@ -22,8 +22,17 @@ from mixr.frontend.onnx.model import Model, walk_nodes
 from mixr.frontend.onnx.node_names import name_of
 
 FLOATS = [dtype.numpy for dtype in (f16, bf16, f32, f64)]
-TYPED = {"BitCast", "CastLike", "EyeLike", "OneHot", "Range", "QLinearConv", "QLinearMatMul"}
-TYPED |= {"QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear"}
+TYPE_DEPENDENT = {
+    "BitCast",
+    "CastLike",
+    "EyeLike",
+    "OneHot",
+    "Range",
+    "QLinearConv",
+    "QLinearMatMul",
+}
+"""The results of these operators depend on the types of their operands, which cannot be widened."""
+TYPE_DEPENDENT |= {"QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear"}
 """The operators whose results depend on the types of their operands, which cannot be widened."""
 REDEFINED = {"Softmax": 13, "LogSoftmax": 13, "Hardmax": 13, "BatchNormalization": 14}
 """For these operators, the evaluator has only the meaning that they have from this opset on."""
@@ -31,8 +40,10 @@ REDEFINED = {"Softmax": 13, "LogSoftmax": 13, "Hardmax": 13, "BatchNormalization
 
 @dataclass(frozen=True)
 class OnnxValue:
+    """A value has the type that ONNX gives it, and data that may be wider."""
+
     data: Any
-    """An array, which may be wider than its type, or else a sequence."""
+    """The data is an array, or a list for one of ONNX's sequences."""
     dtype: np.dtype[Any] | None = None
     is_constant: bool = False
 
@@ -44,7 +55,7 @@ class OnnxValue:
 
     @property
     def narrow(self) -> Any:
-        """A copy of it in its own type."""
+        """This is a copy of the data, rounded to the value's own type."""
         return self.data if self.dtype is None else self.data.astype(self.dtype, order="C")
 
 
@@ -52,15 +63,14 @@ Operands = Mapping[str, OnnxValue]
 
 
 class NodeEvaluator:
-    """A model as the onnx package reads it, and not as the importer does."""
+    """This evaluates a model's nodes as the onnx package reads them, independently of the importer."""
 
     def __init__(self, model: Model):
         source = model.serialized
-        proto = (
-            ModelProto.FromString(source)
-            if isinstance(source, bytes)
-            else onnx.load(source, "protobuf", load_external_data=False)
-        )
+        if isinstance(source, bytes):
+            proto = ModelProto.FromString(source)
+        else:
+            proto = onnx.load(source, "protobuf", load_external_data=False)
         self.weights = {
             t.name: model.weights[t.name]
             if t.data_location == TensorProto.EXTERNAL
@@ -69,12 +79,13 @@ class NodeEvaluator:
         }
         proto.graph.ClearField("initializer")
         for node in walk_nodes(proto.graph.node):
-            node.domain = "" if node.domain == "ai.onnx" else node.domain
+            if node.domain == "ai.onnx":
+                node.domain = ""
         self.proto, self.opsets, self.opset = proto, model.opsets, model.opsets.get("", 1)
         nodes = list(proto.graph.node)
-        makers = {name: i for i, node in enumerate(nodes) for name in node.output if name}
-        needs = [[makers[x] for x in list_names_read(node) if x in makers] for node in nodes]
-        if any(maker >= i for i, each in enumerate(needs) for maker in each):
+        producers = {name: i for i, node in enumerate(nodes) for name in node.output if name}
+        needs = [[producers[x] for x in list_names_read(node) if x in producers] for node in nodes]
+        if any(producer >= i for i, each in enumerate(needs) for producer in each):
             order = graphlib.TopologicalSorter(dict(enumerate(needs))).static_order()
             nodes = [nodes[i] for i in order]
         self.nodes = nodes
@@ -103,18 +114,18 @@ class NodeEvaluator:
         return helper.make_model(
             helper.make_graph(nodes, "part", declared, outputs),
             opset_imports=[helper.make_opsetid(*opset) for opset in self.opsets.items()],
-            functions=() if all(map(is_plain, nodes)) else self.proto.functions,
+            functions=() if all(map(is_standard_leaf, nodes)) else self.proto.functions,
             ir_version=max(self.proto.ir_version, onnx.IR_VERSION_2019_1_22),
         )
 
     def evaluate(self, node: NodeProto, operands: Operands) -> list[OnnxValue]:
         """Return the node's results, still wide. The evaluator may raise anything."""
         floats = (x.dtype for x in operands.values() if x.dtype is not None and x.dtype in FLOATS)
-        own = next(floats, None)
-        if own is not None and can_widen(node):
+        float_type = next(floats, None)
+        if float_type is not None and can_widen(node):
             inputs = {
                 name: x.data.astype(np.float64)
-                if x.dtype is not None and x.dtype == own
+                if x.dtype is not None and x.dtype == float_type
                 else x.narrow
                 for name, x in operands.items()
             }
@@ -125,7 +136,7 @@ class NodeEvaluator:
             else:
                 is_cast = node.op_type == "Cast"
                 return [
-                    OnnxValue(x.data, own) if x.dtype == np.float64 and not is_cast else x
+                    OnnxValue(x.data, float_type) if x.dtype == np.float64 and not is_cast else x
                     for x in results
                 ]
         return self._run(node, {name: x.narrow for name, x in operands.items()})
@@ -137,39 +148,43 @@ class NodeEvaluator:
             # Its definition takes the mean of squares less the square of the mean, which cancels.
             node = _set_attribute(node, "stash_type", TensorProto.DOUBLE)
         model = self.make_model([node], inputs)
-        if is_plain(node) and self.opset < REDEFINED.get(node.op_type, 0):
+        if is_standard_leaf(node) and self.opset < REDEFINED.get(node.op_type, 0):
             model = version_converter.convert_version(model, REDEFINED[node.op_type])
         try:
-            evaluator = _Evaluator(model)
+            evaluator = _WideningEvaluator(model)
         except (NotImplementedError, RuntimeError):  # It lacks some old versions of operators.
             newest = onnx.defs.onnx_opset_version()
-            evaluator = _Evaluator(version_converter.convert_version(model, newest))
+            evaluator = _WideningEvaluator(version_converter.convert_version(model, newest))
         with np.errstate(all="ignore"):
             results = list(map(OnnxValue.of, evaluator.run(None, inputs)))
-        if is_plain(node) and node.op_type.startswith("Reduce"):  # NumPy widens sums of integers.
+        if is_standard_leaf(node) and node.op_type.startswith(
+            "Reduce"
+        ):  # NumPy widens sums of integers.
             return [OnnxValue.of(results[0].data.astype(inputs[node.input[0]].dtype))]
         return results
 
 
-class _Evaluator(ReferenceEvaluator):
-    """Computes each 16-bit node of a subgraph or a function in float64, and rounds its results."""
+class _WideningEvaluator(ReferenceEvaluator):
+    """This computes each 16-bit node of a subgraph or a function in float64, and rounds its results."""
 
     def __init__(self, *arguments: Any, **options: Any):
         super().__init__(*arguments, **options)
         for op in self.rt_nodes_:
-            is_composite = isinstance(op, OpFunction) or not is_plain(op.onnx_node)
-            if not is_composite and op.onnx_node.op_type not in (*TYPED, "Cast"):
+            is_composite = isinstance(op, OpFunction) or not is_standard_leaf(op.onnx_node)
+            if not is_composite and op.onnx_node.op_type not in (*TYPE_DEPENDENT, "Cast"):
                 op.run = partial(_run_wide, op.run)
 
 
 def _run_wide(run: Callable[..., Sequence[Any]], *inputs: Any, **options: Any) -> Any:
     dtypes = [x.dtype.name if isinstance(x, np.ndarray | np.generic) else None for x in inputs]
-    own = next((name for name in dtypes if name in (f16.numpy.name, bf16.numpy.name)), None)
-    if own is None or f64.numpy.name in dtypes:
+    float_type = next((name for name in dtypes if name in (f16.numpy.name, bf16.numpy.name)), None)
+    if float_type is None or f64.numpy.name in dtypes:
         return run(*inputs, **options)
-    wide = [x.astype(np.float64) if name == own else x for x, name in zip(inputs, dtypes)]
+    wide = [x.astype(np.float64) if name == float_type else x for x, name in zip(inputs, dtypes)]
     results = run(*wide, **options)
-    return tuple(x.astype(own) if getattr(x, "dtype", None) == "float64" else x for x in results)
+    return tuple(
+        x.astype(float_type) if getattr(x, "dtype", None) == "float64" else x for x in results
+    )
 
 
 def has_plain_pads(pool: NodeProto) -> bool:
@@ -200,7 +215,7 @@ def get_attribute(node: NodeProto, name: str, default: Any) -> Any:
 
 def can_widen(node: NodeProto) -> bool:
     """Return whether the node means the same for operands of a wider type."""
-    return is_plain(node) and node.op_type not in TYPED
+    return is_standard_leaf(node) and node.op_type not in TYPE_DEPENDENT
 
 
 def convert_to_f32(operands: Operands) -> Operands | None:
@@ -213,13 +228,13 @@ def convert_to_f32(operands: Operands) -> Operands | None:
     return {**operands, **changed} if changed else None
 
 
-def is_plain(node: NodeProto) -> bool:
-    """Return whether it is a standard operator without a subgraph."""
+def is_standard_leaf(node: NodeProto) -> bool:
+    """Return whether a node is a standard operator without a subgraph."""
     return not node.domain and not any(a.HasField("g") for a in node.attribute)
 
 
 def list_names_read(node: NodeProto) -> list[str]:
-    """List its inputs, and the names that its subgraphs use, some of which are their own."""
+    """List a node's inputs, and the names that its subgraphs use, some of which are their own."""
     inner = list(walk_nodes([node]))
     names = [name for each in inner for name in each.input]
     names += [x.name for each in inner for a in each.attribute for x in a.g.output]

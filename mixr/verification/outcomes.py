@@ -1,10 +1,10 @@
-"""The three verdicts of a check."""
+"""A check ends in one of three verdicts, and each has an exit status."""
 
 from collections.abc import Iterable
 
 PASS, INCONCLUSIVE, FAIL = "PASS", "INCONCLUSIVE", "FAIL"
 EXIT_STATUSES = {PASS: 0, FAIL: 1, INCONCLUSIVE: 3}
-"""2 is for a command line that cannot be read."""
+"""The status 2 is left for a command line that cannot be parsed."""
 
 
 def find_worst(verdicts: Iterable[str]) -> str:

@@ -1,9 +1,9 @@
-"""What a lower precision loses against f32, and the products that cost the most.
+"""This measures what a lower precision loses against f32, and attributes the loss to contractions.
 
 The graph is evaluated in step with and without rounding. Each value's squared error is shared out
-among the products before it. Where the errors of several operands meet, each operand's part is
-measured by applying the op with only that one disturbed. So a product is blamed for what later ops
-make of its error, and the whole costs about four evaluations, however many products there are.
+among the contractions before it. Where the errors of several operands meet, each operand's part is
+measured by applying the op with only that one perturbed. So a contraction is blamed for what later
+ops make of its error, and the whole costs about four evaluations, however many there are.
 """
 
 import re
@@ -30,9 +30,9 @@ from mixr.transforms.graph.precision import kept_products, precision_named, prod
 from mixr.verification.reference_run import ReferenceRun
 
 LARGE_LOSS = {"fp16": 0.02, "tf32": 0.02, "bf16": 0.1}
-"""Of an output's RMS. A deep network usually loses under a fifth of this."""
+"""A loss is large above this share of an output's RMS. A deep network usually loses under a fifth."""
 LARGE_SHARE = 0.25
-"""Of the elements of an integer output. Near ties change a few, whatever the precision."""
+"""An integer output's loss is large if more than this share changes. Near ties always change a few."""
 SHOWN_PRODUCTS, LISTED_PRODUCTS = 3, 10
 POSITION = re.compile(r"\d+:\d+")
 MINOR_SHARE = 0.1
@@ -41,13 +41,15 @@ MINOR_SHARE = 0.1
 
 @dataclass(frozen=True)
 class PrecisionLoss:
+    """The loss has an entry for each output, and for the contractions that cost the most."""
+
     precision: str
     outputs: list[dict[str, Any]]
     costliest: list[dict[str, Any]] | None
-    """None if there was no memory to find them."""
+    """This is None if there was too little memory to find them."""
     kept: list[dict[str, Any]]
     is_judged: bool
-    """Whether a large loss is a failure, as it is when the results must match a runtime's in f32."""
+    """A large loss is a failure if this is set, as when the results must match a runtime's in f32."""
 
     @property
     def passed(self) -> bool:
@@ -85,26 +87,31 @@ class PrecisionLoss:
 
     @property
     def _shown(self) -> list[dict[str, Any]]:
-        """The costliest product, and those after it that matter beside it."""
+        """The text shows the costliest contraction, and the next few that matter beside it."""
         first = (self.costliest or [])[:SHOWN_PRODUCTS]
         return [entry for entry in first if entry["share"] >= MINOR_SHARE * first[0]["share"]]
 
     @property
     def keep(self) -> list[str]:
-        """The names to give as `keep`, for the products that are shown."""
+        """Giving these names as `keep` leaves the contractions that are shown in f32."""
         return list(dict.fromkeys(name for entry in self._advised for name in _pick_names(entry)))
 
     @property
     def suggestion(self) -> str:
-        return " ".join(f"--keep{'=' if x[:1] == '-' else ' '}{shlex.quote(x)}" for x in self.keep)
+        """These are the `--keep` flags. A name that starts with a dash is joined to its flag."""
+        flags = []
+        for name in self.keep:
+            separator = "=" if name.startswith("-") else " "
+            flags.append(f"--keep{separator}{shlex.quote(name)}")
+        return " ".join(flags)
 
 
-def _entry(op: mx.ContractionOp) -> dict[str, Any]:
+def _make_entry(op: mx.ContractionOp) -> dict[str, Any]:
     return {"nodes": products.names_of(op), "op": op.name, "place": location_of(op)}
 
 
 def _pick_names(entry: dict[str, Any]) -> list[str]:
-    """A product in MLIR needs only one of its name and its position. A merged one needs each node."""
+    """Return the names that select a contraction: each merged node's, or else its position in MLIR."""
     return [name for name in entry["nodes"] if not POSITION.fullmatch(name)] or entry["nodes"]
 
 
@@ -116,7 +123,7 @@ def describe_product(entry: dict[str, Any]) -> str:
 
 def list_kept(function: FuncOp) -> list[dict[str, Any]]:
     """List the products that a lower precision left in f32, each with the reason."""
-    return [_entry(op) | {"reason": str(op[products.KEPT])} for op in kept_products(function)]
+    return [_make_entry(op) | {"reason": str(op[products.KEPT])} for op in kept_products(function)]
 
 
 def format_kept_lines(
@@ -139,10 +146,11 @@ def measure_loss(
         is_finite = np.isfinite(difference.absolute)
         rms = size_of(difference.gaps)[0] / (size or 1) if is_finite else np.inf
         count = int(np.count_nonzero(difference.gaps))
-        changed = None if type.dtype.is_float else count / max(1, exact.size)
-        large = (
-            rms > LARGE_LOSS[precision] if changed is None else changed > LARGE_SHARE and count > 2
-        )
+        if type.dtype.is_float:
+            changed, large = None, rms > LARGE_LOSS[precision]
+        else:
+            changed = count / max(1, exact.size)
+            large = changed > LARGE_SHARE and count > 2
         entry = {"name": name, "rms": rms, "largest": difference.absolute}
         outputs.append(entry | {"changed": changed, "large": bool(large)})
     costliest = _find_costliest(full, precision_named(precision))
@@ -150,16 +158,17 @@ def measure_loss(
 
 
 @dataclass(frozen=True)
-class _Pair:
-    """A value without rounding and with it, and each product's share of the squared difference."""
+class _TrackedValue:
+    """A value is tracked without rounding and with it, and with each contraction's share of the error."""
 
     exact: Array
-    disturbed: Array
+    perturbed: Array
     shares: Array | None = None
-    """None if the two are equal."""
+    """The shares are None if the two are equal."""
 
 
 def _find_costliest(full: ReferenceRun, dtype: DType) -> list[dict[str, Any]] | None:
+    """Return the contractions with the largest shares of the outputs' error, or None without memory."""
     function, candidates = full.function, products_to_round(full.function)
     if not candidates:
         return []
@@ -167,66 +176,72 @@ def _find_costliest(full: ReferenceRun, dtype: DType) -> list[dict[str, Any]] | 
     if not memory.fits(2 * footprint(function) + 6 * 8 * largest):
         return None
     own_shares = dict(zip(candidates, np.eye(len(candidates), dtype=np.float32)))
-    arguments, pairs = dict(zip(function.args, full.arguments)), dict[SSAValue, _Pair]()
+    arguments: dict[SSAValue, Array] = dict(zip(function.args, full.arguments))
+    tracked: dict[SSAValue, _TrackedValue] = {}
     total = np.zeros(len(candidates))
     uses = Counter(value for op in function.body.ops for value in op.operands)
 
-    def pair_of(value: SSAValue) -> _Pair:
-        if value not in pairs:  # An argument is widened only while it is needed.
-            pairs[value] = _Pair(wide := widen(arguments[value], shaped(value).dtype), wide)  # pyright: ignore
-        return pairs[value]
+    def look_up(value: SSAValue) -> _TrackedValue:
+        if value not in tracked:  # An argument is widened only while it is needed.
+            wide = widen(arguments[value], shaped(value).dtype)
+            tracked[value] = _TrackedValue(wide, wide)
+        return tracked[value]
 
     with np.errstate(all="ignore"):
         for op in function.body.ops:
             if isinstance(op, mx.TensorOp):
-                operands = list(map(pair_of, op.operands))
-                pairs[op.result] = _step(op, operands, own_shares.get(op), dtype)  # pyright: ignore
+                operands = list(map(look_up, op.operands))
+                tracked[op.result] = _apply_tracked(op, operands, own_shares.get(op), dtype)  # pyright: ignore
             else:
-                for pair in map(pair_of, op.operands):
+                for pair in map(look_up, op.operands):
                     if pair.shares is not None:  # Each output counts by its relative error.
                         size = size_of(pair.exact)[0] ** 2 * pair.exact.size
                         total += (
-                            pair.shares * _squared_gap(pair.disturbed, pair.exact) / (size or 1)
+                            pair.shares
+                            * _sum_squared_error(pair.perturbed, pair.exact)
+                            / (size or 1)
                         )
             for value in op.operands:
                 uses[value] -= 1
                 if not uses[value]:
-                    pairs.pop(value, None)
+                    tracked.pop(value, None)
     order = [i for i in np.argsort(-total, kind="stable")[:LISTED_PRODUCTS] if total[i] > 0]
-    return [_entry(candidates[i]) | {"share": float(total[i] / total.sum())} for i in order]
+    return [_make_entry(candidates[i]) | {"share": float(total[i] / total.sum())} for i in order]
 
 
-def _step(op: mx.TensorOp, operands: list[_Pair], own: Array | None, dtype: DType) -> _Pair:
-    """Apply an op to both sides. `own` is the shares that blame just this op, if it rounds."""
+def _apply_tracked(
+    op: mx.TensorOp, operands: list[_TrackedValue], own: Array | None, dtype: DType
+) -> _TrackedValue:
+    """Apply an op with and without rounding. If it rounds its operands, `own` blames just this op."""
     clean = [x.exact for x in operands]
     exact = np.asarray(apply(op, clean))
     inherited = {i: x.shares for i, x in enumerate(operands) if x.shares is not None}
     if not inherited and own is None:
-        return _Pair(exact, exact)
-    given = [x.disturbed for x in operands]
-    disturbed = np.asarray(apply(op, given)) if inherited else exact
+        return _TrackedValue(exact, exact)
+    given = [x.perturbed for x in operands]
+    perturbed = np.asarray(apply(op, given)) if inherited else exact
     if len(inherited) == 1 and own is None:
-        return _Pair(exact, disturbed, *inherited.values())
+        return _TrackedValue(exact, perturbed, *inherited.values())
     parts = []
     for i, shares in inherited.items():
         alone = (
-            apply(op, [*clean[:i], given[i], *clean[i + 1 :]]) if len(inherited) > 1 else disturbed
+            apply(op, [*clean[:i], given[i], *clean[i + 1 :]]) if len(inherited) > 1 else perturbed
         )
-        parts.append(shares * _squared_gap(alone, exact))
+        parts.append(shares * _sum_squared_error(alone, exact))
     if own is not None:
         narrow = [
             widen(to_tf32(x), f32) if dtype is f32 else round_to_type(x, dtype) for x in given
         ]
-        before, disturbed = disturbed, np.asarray(apply(op, narrow))
-        parts.append(own * _squared_gap(disturbed, before))
+        before, perturbed = perturbed, np.asarray(apply(op, narrow))
+        parts.append(own * _sum_squared_error(perturbed, before))
     whole = np.sum(parts, 0, np.float64)
     if not whole.any():  # No operand changes the result alone, though together they may.
         whole = np.sum([*inherited.values(), *([] if own is None else [own])], 0)
-    return _Pair(exact, disturbed, whole / whole.sum())
+    return _TrackedValue(exact, perturbed, whole / whole.sum())
 
 
-def _squared_gap(first: Array, second: Array) -> np.float64:
-    """Sum it over the elements. A stray NaN or infinity counts as much as f32 can hold."""
+def _sum_squared_error(first: Array, second: Array) -> np.float64:
+    """Sum the squared differences. A stray NaN or infinity counts as much as f32 can hold."""
     gaps = np.subtract(first, second, dtype=np.float64).ravel()
     if not np.isfinite(total := np.dot(gaps, gaps)):
         gaps = np.minimum(Difference(first, second).gaps, f32.limits[1]).ravel()

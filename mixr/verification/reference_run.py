@@ -1,4 +1,4 @@
-"""One set of inputs to a graph: the reference's results, and the verdict on anyone else's."""
+"""A `ReferenceRun` is the test oracle: it evaluates a graph on one set of inputs, and judges results."""
 
 import copy
 import re
@@ -31,19 +31,19 @@ from mixr.transforms.fuse.report import Account
 from mixr.transforms.graph.calls import isolated
 from mixr.verification.user_tolerances import UserTolerances
 
-WITH_ERRORS = 2
+FOOTPRINT_FACTOR = 2
 """The reference holds an error beside each value."""
 
 
-def numerics_of(program: Program, also: str = "") -> Numerics:
-    """Return how a program computes, if one of its kernels may `also` have another perf_config."""
-    configs = (also, *(launch.config or "" for launch in plan_of(program).launches))
+def numerics_of(program: Program, extra_config: str = "") -> Numerics:
+    """Return how a program computes, allowing for one kernel to have `extra_config` instead."""
+    configs = (extra_config, *(launch.config or "" for launch in plan_of(program).launches))
     winograd = any(re.search(r"winograd=[1-9]", config) for config in configs)
     return replace(_numerics_on(executable_of(program).target), winograd=winograd)
 
 
 def foreign_numerics(name: str, target: targets.Target) -> Numerics:
-    """Another compiler's, which may have run on this target."""
+    """Return the numerics to allow another compiler, which may have run on this target."""
     numerics = _numerics_on(target)
     return replace(numerics, name=name, winograd=True, foreign=True, rounds_weights=True)
 
@@ -55,34 +55,40 @@ def _numerics_on(target: targets.Target) -> Numerics:
     return Numerics(target.name, target.drift, flushes=flushes)
 
 
-def require_reference_memory(function: FuncOp, besides: int = 0) -> None:
+def require_reference_memory(function: FuncOp, extra_bytes: int = 0) -> None:
+    """Raise OutOfMemory unless the reference of a function fits, with `extra_bytes` beside it."""
     purpose = f"checking @{functions.name_of(function)} against the float64 reference"
-    memory.require(WITH_ERRORS * footprint(function) + besides, purpose, location_of(function))
+    memory.require(
+        FOOTPRINT_FACTOR * footprint(function) + extra_bytes, purpose, location_of(function)
+    )
 
 
 def allocate_poisoned_results(program: Program) -> list[Array]:
-    """Memory for its results, as NaN or -1, so that an element that no kernel writes cannot pass."""
+    """Return result buffers full of NaN or -1, so that an element that no kernel writes cannot pass."""
     return [np.full(t.bytes, 255, np.uint8).view(t.dtype.numpy) for t in plan_of(program).results]
 
 
 class ReferenceRun:
-    """`flat` has the buffer of each argument of the function, weights too."""
+    """A run evaluates the reference of a function on one set of inputs, when that is first needed.
+
+    `flat` has the buffer of each argument, weights too. Results are judged by the user's
+    `tolerances` if there are any, and otherwise by a derived error bound for each element.
+    """
 
     def __init__(
-        self, function: FuncOp, flat: Sequence[Array], bounds: UserTolerances | None = None
+        self, function: FuncOp, flat: Sequence[Array], tolerances: UserTolerances | None = None
     ):
         self.function = isolated(functions.reference_form(function))[1]
-        self.tolerances, self.returned = (
-            bounds or UserTolerances(),
-            list(list(self.function.body.ops)[-1].operands),
-        )
+        self.tolerances = tolerances or UserTolerances()
+        *_, terminator = self.function.body.ops
+        self.returned = list(terminator.operands)
         self.coverage: Coverage | None = None
-        """If it is set before the reference runs, it learns what these inputs reach."""
-        self.is_further = False
-        """Whether it follows a first trial, and so can only add a failure."""
-        self._take(flat)
+        """If this is set before the reference runs, it records what these inputs reach."""
+        self.is_extra_draw = False
+        """A run on an extra draw follows a first run, and so can only add a failure."""
+        self._set_arguments(flat)
 
-    def _take(self, flat: Sequence[Array]) -> None:
+    def _set_arguments(self, flat: Sequence[Array]) -> None:
         types = functions.argument_types(self.function)
         self.flat_arguments = [given.view(type.dtype.numpy) for given, type in zip(flat, types)]
         self.arguments = list(map(view, self.flat_arguments, types))
@@ -95,31 +101,34 @@ class ReferenceRun:
         program: Program,
         function: FuncOp,
         inputs: Sequence[Array],
-        bounds: UserTolerances | None = None,
+        tolerances: UserTolerances | None = None,
     ) -> "ReferenceRun":
-        return ReferenceRun(function, _flatten(program, inputs), bounds)
+        """Make a run from a program's inputs, in their logical shapes, and its weights."""
+        return ReferenceRun(function, _flatten(program, inputs), tolerances)
 
     def with_inputs(self, program: Program, inputs: Sequence[Array]) -> "ReferenceRun":
-        """Make a trial of the same graph, which adds to the same coverage."""
+        """Make a run of the same graph on other inputs, which adds to the same coverage."""
         other = copy.copy(self)
-        other.is_further = True
-        other._take(_flatten(program, inputs))
+        other.is_extra_draw = True
+        other._set_arguments(_flatten(program, inputs))
         return other
 
-    def _watch(self, op: mx.TensorOp, operands: list[Array], result: Array) -> Array:
+    def _observe(self, op: mx.TensorOp, operands: list[Array], result: Array) -> Array:
         if self.coverage:
             self.coverage(op, operands, result)
         return self.monitor(op, operands, result)
 
     @property
     def full_references(self) -> list[Array]:
+        """The reference gives these results, in their logical shapes."""
         if self._references is None:
             require_reference_memory(self.function)
-            self._references = evaluate(self.function, self.arguments, self._watch)
+            self._references = evaluate(self.function, self.arguments, self._observe)
         return self._references
 
     @property
     def references(self) -> list[Array]:
+        """These are the reference's results with each broadcast axis cut to one element."""
         return self.drop_broadcast_axes(self.full_references)
 
     @property
@@ -132,15 +141,20 @@ class ReferenceRun:
         return Account(self.function)
 
     def drop_broadcast_axes(self, results: Sequence[Array]) -> list[Array]:
-        """Along a stride of 0, only the first element has memory."""
+        """Keep only the first element along each axis of stride 0, since only that has memory."""
         return list(map(distinct, results, functions.result_types(self.function)))
 
     def view_results(self, flat: Sequence[Array]) -> list[Array]:
+        """Return flat result buffers as arrays of their logical shapes."""
         types = functions.result_types(self.function)
         return [view(each.view(type.dtype.numpy), type) for each, type in zip(flat, types)]
 
     def run_program(self, program: Program) -> list[Array]:
-        """A wrong kernel may write where it should read. So the reference goes first, and it gets copies."""
+        """Run a program on these inputs, and return its results.
+
+        A wrong kernel may write where it should read. So the reference is evaluated first, and the
+        program gets copies of the inputs.
+        """
         outputs = self.make_blank_results(program)
         inputs = [
             x.view(t.dtype.numpy).copy()
@@ -152,31 +166,32 @@ class ReferenceRun:
     def make_blank_results(self, program: Program) -> list[Array]:
         """Return memory in which no element is right yet: 0 where the reference has NaN or -1."""
         outputs = allocate_poisoned_results(program)
-        for blank, right in zip(
+        for blank, reference in zip(
             self.drop_broadcast_axes(self.view_results(outputs)), self.references
         ):
             with np.errstate(invalid="ignore"):
-                blank[(blank == right) | (right != right)] = 0
+                blank[(blank == reference) | (reference != reference)] = 0
         return outputs
 
     def find_stored_values(self, program: Program) -> Collection[SSAValue]:
+        """Return the values that pass through memory between a program's kernels, and so are rounded."""
         return self.fusion_report.stored if len(program.kernels) > 1 else ()
 
     def compute_expectations(
         self, numerics: Numerics, stored: Collection[SSAValue] = ()
     ) -> Expectations:
-        """Run the reference with each element's error, for whatever has these numerics."""
+        """Evaluate the reference with an error bound for each element, under these numerics."""
         if numerics not in self._expected or self._expected[numerics][0] != stored:
             require_reference_memory(self.function)
             rounding = Rounding(self.function, numerics, stored)
-            found = Expectations(self.function, self.arguments, rounding, self._watch)
+            found = Expectations(self.function, self.arguments, rounding, self._observe)
             self._expected[numerics] = stored, found
             types = functions.result_types(self.function)
             self._references = [narrow(x, type.dtype) for x, type in zip(found.values, types)]
         return self._expected[numerics][1]
 
     def prepare(self, program: Program, stored: Collection[SSAValue] | None = None) -> None:
-        """Run the reference as the check of a program needs it."""
+        """Evaluate the reference in the form that a check of this program will need."""
         if self.tolerances.tolerance_for(executable_of(program).target.name):
             self.full_references  # noqa: B018
         else:
@@ -185,7 +200,7 @@ class ReferenceRun:
             )
 
     def check(self, program: Program, results: Sequence[Array] | None = None) -> list[Verdict]:
-        """Judge a program's results. It is run, unless they are given."""
+        """Judge a program's results. The program is run, unless they are given."""
         self.prepare(program)
         results = self.run_program(program) if results is None else results
         target = executable_of(program).target.name
@@ -198,10 +213,11 @@ class ReferenceRun:
         target: str,
         stored: Collection[SSAValue] = (),
     ) -> list[Verdict]:
+        """Return a verdict on each result of anything that has these numerics."""
         results = self.drop_broadcast_axes(results)
         if given := self.tolerances.tolerance_for(target):
             return [judge(*pair, given) for pair in zip(results, self.references)]
-        return list(self.compute_expectations(numerics, stored).judge(results, self.is_further))
+        return list(self.compute_expectations(numerics, stored).judge(results, self.is_extra_draw))
 
 
 def _flatten(program: Program, inputs: Sequence[Array]) -> list[Array]:

@@ -7,20 +7,22 @@ from collections.abc import Callable
 
 
 class OutOfTime(Exception):
+    """The work did not end within its time limit."""
+
     pass
 
 
 def run_within(seconds: float, work: Callable[[], None]) -> None:
     """Do the work in a thread, which is told to exit at the limit, or if the caller is interrupted."""
-    faults: list[Exception] = []
+    errors: list[Exception] = []
 
     def run() -> None:
         try:
             work()
-        except Exception as fault:
-            faults.append(fault)
+        except Exception as error:
+            errors.append(error)
         except SystemExit:
-            faults.append(OutOfTime(f"it was stopped after {seconds:g} s"))
+            errors.append(OutOfTime(f"it was stopped after {seconds:g} s"))
 
     thread = threading.Thread(target=contextvars.copy_context().run, args=[run], daemon=True)
     try:
@@ -34,5 +36,5 @@ def run_within(seconds: float, work: Callable[[], None]) -> None:
             stop = ctypes.pythonapi.PyThreadState_SetAsyncExc
             stop(ctypes.c_ulong(thread.ident), ctypes.py_object(SystemExit))
     thread.join()
-    if faults:
-        raise faults[0]
+    if errors:
+        raise errors[0]

@@ -1,4 +1,4 @@
-"""Bounds that a user gives in place of the derived ones."""
+"""A user may give tolerances (`atol`, `rtol` and `rms`) in place of the derived error bounds."""
 
 import math
 import shlex
@@ -11,25 +11,27 @@ from mixr.reference.compare import Tolerance
 from mixr.support.errors import Error
 
 ToleranceSetting = float | Mapping[str, float] | None
-"""One for every target, or one for each name, with `default` for the others."""
+"""A setting is one number for every target, or one by target name with a `default`."""
 NAMES = "atol", "rtol", "rms"
 
 
 @dataclass(frozen=True, kw_only=True)
 class UserTolerances:
+    """These are the tolerances that a user gave. They are validated at once."""
+
     atol: ToleranceSetting = None
     rtol: ToleranceSetting = None
     rms: ToleranceSetting = None
 
     def __post_init__(self) -> None:
         for name in NAMES:
-            self._by_target(name)
+            self._values_by_target(name)
 
-    def _by_target(self, name: str) -> dict[str, float]:
+    def _values_by_target(self, name: str) -> dict[str, float]:
         given, found = getattr(self, name), {}
-        listed = (
-            given if isinstance(given, Mapping) else {} if given is None else {"default": given}
-        )
+        if given is None:
+            return {}
+        listed = given if isinstance(given, Mapping) else {"default": given}
         for key, value in listed.items():
             if not isinstance(value, Real) or not 0 <= float(value) < math.inf:
                 raise Error(
@@ -39,18 +41,24 @@ class UserTolerances:
         return found
 
     def values_for(self, target: str) -> dict[str, float]:
-        tables = {name: self._by_target(name) for name in NAMES}
+        """Return the tolerances that are set for a target, by name."""
+        tables = {name: self._values_by_target(name) for name in NAMES}
         chosen = {name: table.get(target, table.get("default")) for name, table in tables.items()}
         return {name: value for name, value in chosen.items() if value is not None}
 
     def tolerance_for(self, target: str) -> Tolerance | None:
-        """What is given is all that is checked. Of `atol` and `rtol`, an absent one is 0."""
+        """Return a tolerance that checks only what is given, or None if nothing is.
+
+        If just one of `atol` and `rtol` is given, the other is 0.
+        """
         if not (given := self.values_for(target)):
             return None
-        pair = dict.fromkeys(("atol", "rtol"), 0.0 if given.keys() - {"rms"} else math.inf)
-        return Tolerance(**{"rms": math.inf, **pair, **given}, basis="given")
+        default = 0.0 if "atol" in given or "rtol" in given else math.inf
+        values = {"rms": math.inf, "atol": default, "rtol": default} | given
+        return Tolerance(**values, basis="given")
 
     def format_flags(self, target: str) -> str:
+        """Return the command-line flags that repeat a target's tolerances, each after a space."""
         return "".join(
             f" --{name} {shlex.quote(repr(x))}" for name, x in self.values_for(target).items()
         )

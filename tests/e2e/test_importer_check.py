@@ -295,7 +295,7 @@ def pool_with_taps_past_its_padding():
 
 def test_onnxruntime_overrules_a_wrong_evaluator():
     assert_agrees(found := check(pool_with_taps_past_its_padding()))
-    assert found.by_peer == ["AveragePool node 'AveragePool_t0'"]
+    assert found.confirmed_by_onnxruntime == ["AveragePool node 'AveragePool_t0'"]
 
 
 def test_a_node_that_nothing_can_judge_is_listed_and_the_rest_is_checked(plant, no_peer):
@@ -334,7 +334,7 @@ def test_a_node_that_is_slow_to_evaluate_goes_to_onnxruntime(plant, monkeypatch)
     monkeypatch.setattr(onnx_caveats, "NODE_SECONDS", 0)
     net = Net()
     x = net.MaxPool(net.input("x", (1, 2, 8, 8)), kernel_shape=[2, 2], pads=[1, 1, 0, 0])
-    assert check(net.model(x)).by_peer == ["MaxPool node 'MaxPool_t0'"]
+    assert check(net.model(x)).confirmed_by_onnxruntime == ["MaxPool node 'MaxPool_t0'"]
     plant("MaxPool", setting(pads=[0, 0, 1, 1]))
     assert check(net.model(x)).node == "MaxPool node 'MaxPool_t0'"
 
