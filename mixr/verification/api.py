@@ -80,7 +80,8 @@ def verify(
             source, inputs, shapes or {}, target, simulate, precision, keep, user_passes
         )
     else:
-        products.keep_in_module(module := compiler.read_source(source), keep)
+        module = compiler.read_source(source)
+        products.keep_in_module(module, keep)
         chosen = functions.select(module, function)
         compiler.check_shapes(chosen, shapes or {})
         chip = compiler.target_for(chosen, target)
@@ -93,11 +94,11 @@ def verify(
         if tensor.name in given:
             arrays.to_flat(given[tensor.name], tensor)  # This refuses a wrong shape or type.
     subject.require_memory(checked=True)
-    values, scaling = subject.complete_inputs(given, seed, tried=True)
+    values, scaling_note = subject.complete_inputs(given, seed, tried=True)
     results = None if expected is None else _name_arrays(expected, program.output_names, "result")
     others = [against] if isinstance(against, str) else against
     draws = subject.make_draws(given, seed)
-    return Report(run_checks(subject, values, tolerances, results, others, [scaling], draws))
+    return Report(run_checks(subject, values, tolerances, results, others, [scaling_note], draws))
 
 
 def _name_arrays(given: Arrays, names: Sequence[str], role: str) -> dict[str, Array]:
@@ -140,5 +141,6 @@ def _compile_model(
         return given[name]
 
     function, weights = import_with_default_shapes(model, known, value_of, keep)
-    function = apply_user_passes(function, passes, chip := compiler.resolve_target(target))
+    chip = compiler.resolve_target(target)
+    function = apply_user_passes(function, passes, chip)
     return ProgramUnderTest.compile(function, chip, simulate, weights, model, precision)

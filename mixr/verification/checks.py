@@ -81,9 +81,8 @@ def run_checks(
 def _check_program(subject: ProgramUnderTest, run: ReferenceRun) -> ResultCheck:
     program, verdicts = subject.program, run.check(subject.program)
     # One rare rounding between kernels can move many elements in step, a little past their bounds.
-    if (eased := ease_near_misses(verdicts)) and kernel_isolation.passes_chained_check(
-        program, run
-    ):
+    eased = ease_near_misses(verdicts)
+    if eased and kernel_isolation.passes_chained_check(program, run):
         verdicts = eased
     return ResultCheck("", dict(zip(program.output_names, verdicts)), has_images(run))
 

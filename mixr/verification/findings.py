@@ -79,9 +79,9 @@ class ResultCheck:
                 "unchecked": int(verdict.loose.sum()) if isinstance(verdict, DerivedVerdict) else 0,
                 "rms": verdict.rms,
                 "largest": difference.absolute,
-            }
-            entry |= {
-                "bounds": {key: getattr(tolerance, key) for key in ("rms", "atol", "rtol", "basis")}
+                "bounds": {
+                    key: getattr(tolerance, key) for key in ("rms", "atol", "rtol", "basis")
+                },
             }
             if not verdict.passed:
                 at = verdict.worst
@@ -90,8 +90,9 @@ class ResultCheck:
                     "actual": float(difference.actual[at]),
                     "reference": float(difference.expected[at]),
                 }
-                entry |= {"off": int(verdict.off.sum()), "share_off": float(verdict.off.mean())}
                 entry |= {
+                    "off": int(verdict.off.sum()),
+                    "share_off": float(verdict.off.mean()),
                     "pattern": error_patterns.describe_positions(verdict, self.is_image),
                     "values": error_patterns.describe_values(verdict),
                 }

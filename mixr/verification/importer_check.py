@@ -100,15 +100,17 @@ class _WrongNode(Exception):
 
 
 class _Comparison:
+    """This compares one model with its imported graph, first as a whole and then node by node."""
+
     def __init__(self, model: Model, run: ReferenceRun, findings: ImporterFindings):
         self.run, self.findings = run, findings
         try:
-            self.nodes = NodeEvaluator(model)
+            self.evaluator = NodeEvaluator(model)
         except Exception as error:  # The onnx package raises kinds of its own.
             raise CannotCheck(
                 f"the onnx package cannot read the model: {_abbreviate(error)}"
             ) from None
-        self.inputs = {name: OnnxValue.of(x, True) for name, x in self.nodes.weights.items()}
+        self.inputs = {name: OnnxValue.of(x, True) for name, x in self.evaluator.weights.items()}
         dtypes = {each.name: each.dtype.numpy for each in model.inputs}
         for name, array in zip(signature.input_names(run.function), run.arguments):
             self.inputs[name] = OnnxValue.of(array.view(dtypes.get(name, array.dtype)))
@@ -119,24 +121,22 @@ class _Comparison:
         """For these nodes the evaluator's value is of no use, and mixr's stands in."""
 
     def compare(self, seconds: float) -> None:
+        """Fill in the findings. One run of the evaluator is estimated to take `seconds`."""
+        is_quick = seconds + NODE_SECONDS * len(self.evaluator.nodes) < QUICK_SECONDS
         try:
             with np.errstate(all="ignore"):
-                self._compare_outputs(
-                    seconds + NODE_SECONDS * len(self.nodes.nodes) < QUICK_SECONDS
-                )
+                self._compare_outputs(is_quick)
         except _WrongNode:
             return
-        working = [title_of(node) for node in self.nodes.nodes if node.op_type != "Constant"]
+        working = [title_of(node) for node in self.evaluator.nodes if node.op_type != "Constant"]
         if self.findings.passed and working and all(x in self.findings.unchecked for x in working):
             raise CannotCheck(f"of {working[0]}, {self.findings.unchecked[working[0]]}")
 
     def _compare_outputs(self, is_quick: bool) -> None:
-        nodes, references = self.nodes.nodes, self.run.full_references
+        nodes, references = self.evaluator.nodes, self.run.full_references
         wide = self._evaluate(nodes, self.outputs, node_by_node=False)
-        is_settled = all(map(_reveals_errors, references)) and all(
-            map(agree_closely, references, wide)
-        )
-        if is_settled and not is_quick:
+        is_conclusive = not is_quick and all(map(_reveals_errors, references))
+        if is_conclusive and all(map(agree_closely, references, wide)):
             return
         excused = len(self.excused)
         stepped = self._evaluate(nodes, self.outputs, node_by_node=True)
@@ -156,13 +156,13 @@ class _Comparison:
 
     def _prefix_differs(self, count: int) -> bool:
         """Return whether the first `count` nodes, imported together, give a later one a wrong value."""
-        first, rest = self.nodes.nodes[:count], self.nodes.nodes[count:]
+        first, rest = self.evaluator.nodes[:count], self.evaluator.nodes[count:]
         needed = {*self.outputs, *(name for node in rest for name in list_names_read(node))}
         names = [name for node in first for name in node.output if name in needed]
         if not names:
             return False
         candidates = [self._evaluate(first, names, each) for each in (False, True)]
-        subgraph = ImportedSubgraph(self.nodes, first, self.inputs, names)
+        subgraph = ImportedSubgraph(self.evaluator, first, self.inputs, names)
         return subgraph.find_difference(*candidates) is not None
 
     def _evaluate(
@@ -186,27 +186,27 @@ class _Comparison:
 
     def _compute_results(self, number: int, operands: Operands, is_alone: bool) -> list[OnnxValue]:
         """Return a node's results from the evaluator, or from mixr if the node is judged or excused."""
-        node = self.nodes.nodes[number]
+        node = self.evaluator.nodes[number]
         if number in self.excused or (is_alone and number in self.judged):
-            return ImportedSubgraph(self.nodes, [node], operands).results
+            return ImportedSubgraph(self.evaluator, [node], operands).results
         if onnx_caveats.is_too_large(node, operands):
             reason = "the evaluator would run out of memory on it"
             return self._check_with_onnxruntime(number, operands, reason, may_evaluate=False)
         if onnx_caveats.is_too_slow(node, operands):
             if self._judge_on(number, onnx_caveats.crop_pool(node, operands)):
                 self.excused.add(number)
-                return ImportedSubgraph(self.nodes, [node], operands).results
+                return ImportedSubgraph(self.evaluator, [node], operands).results
             reason = "the evaluator would take too long on it"
             return self._check_with_onnxruntime(number, operands, reason, may_evaluate=True)
         try:
-            results = self.nodes.evaluate(node, operands)
+            results = self.evaluator.evaluate(node, operands)
         except Exception as error:
             reason = f"the evaluator fails on it ({_abbreviate(error)})"
             return self._check_with_onnxruntime(number, operands, reason, may_evaluate=False)
         if not is_alone or node.op_type == "Constant":
             return results
         try:
-            subgraph = ImportedSubgraph(self.nodes, [node], operands)
+            subgraph = ImportedSubgraph(self.evaluator, [node], operands)
         except CannotCheck:  # It is still checked as a part of the whole.
             return results
         self._judge(number, operands, subgraph, [x.data for x in results])
@@ -216,7 +216,7 @@ class _Comparison:
         self, number: int, operands: Operands, subgraph: ImportedSubgraph, evaluated: Sequence[Any]
     ) -> None:
         """Accept a node or excuse it, or else end the check with its name."""
-        node, references = self.nodes.nodes[number], subgraph.run.full_references
+        node, references = self.evaluator.nodes[number], subgraph.run.full_references
         self.judged.add(number)
         if all(map(agree_closely, references, evaluated)):
             return
@@ -235,8 +235,8 @@ class _Comparison:
             self.findings.note_confirmed(title_of(node))
             return
         is_confirmed = by_onnxruntime is not None and _agree_in_rms(by_onnxruntime, evaluated)
-        inner = self.nodes.list_inner(node)
-        if reason := onnx_caveats.find_excuse(inner, self.nodes.opset, operands, is_confirmed):
+        inner = self.evaluator.list_inner(node)
+        if reason := onnx_caveats.find_excuse(inner, self.evaluator.opset, operands, is_confirmed):
             self._judge_on(number, onnx_caveats.make_ordinary(operands))
             self.findings.unchecked[title_of(node)] = reason
             return
@@ -248,10 +248,10 @@ class _Comparison:
         if operands is None:
             return False
         try:
-            subgraph = ImportedSubgraph(self.nodes, [self.nodes.nodes[number]], operands)
+            subgraph = ImportedSubgraph(self.evaluator, [self.evaluator.nodes[number]], operands)
         except CannotCheck:
             return False
-        if evaluated := self._try_evaluator(self.nodes.nodes[number], operands):
+        if evaluated := self._try_evaluator(self.evaluator.nodes[number], operands):
             self._judge(number, operands, subgraph, evaluated)
         return bool(evaluated)
 
@@ -259,9 +259,9 @@ class _Comparison:
         self, number: int, operands: Operands, reason: str, may_evaluate: bool
     ) -> list[OnnxValue]:
         """Ask onnxruntime. If that differs, a node that is only slow is worth evaluating after all."""
-        node = self.nodes.nodes[number]
+        node = self.evaluator.nodes[number]
         try:
-            subgraph = ImportedSubgraph(self.nodes, [node], operands)
+            subgraph = ImportedSubgraph(self.evaluator, [node], operands)
         except CannotCheck:
             raise CannotCheck(f"of {title_of(node)}, {reason}") from None
         self.excused.add(number)
@@ -279,7 +279,7 @@ class _Comparison:
 
     def _try_evaluator(self, node: NodeProto, operands: Operands) -> list[Any]:
         try:
-            return [x.data for x in self.nodes.evaluate(node, operands)]
+            return [x.data for x in self.evaluator.evaluate(node, operands)]
         except Exception:
             return []
 
