@@ -112,9 +112,8 @@ class _Dispatcher:
                     self.has_queued = True
                     note("the workers are busy with others' work, so jobs wait their turn")
                 try:
-                    future = self.fleet.start(
-                        job, node, self._make_environment(job, *slot), exclusive
-                    )
+                    environment = self._make_environment(job, node, device)
+                    future = self.fleet.start(job, node, environment, exclusive)
                 except Error as error:
                     yield job, node.name, {"error": error.message, "location": error.location}
                 else:
@@ -138,16 +137,16 @@ class _Dispatcher:
             if (load := (busy + node.busy_slots) / node.slots) >= 1 and self.running:
                 continue
             is_native = job.target in self.native_targets
-            for device in node.devices_for(job.target) if is_native else [processor]:
+            devices = node.devices_for(job.target) if is_native else [processor]
+            for device in devices:
                 if job.is_timed:  # Compiling for a card disturbs a timing on the processor.
                     others = on_host[device.host] if device is processor else on_device[processor]
                     fits = not on_device[device] and not others
                 else:
                     fits = device is processor or on_device[device] < JOBS_PER_CARD
                 if fits:
-                    free.append(
-                        ((load, on_device[device], self.jobs_started[node.name]), node, device)
-                    )
+                    rank = load, on_device[device], self.jobs_started[node.name]
+                    free.append((rank, node, device))
         return min(free, key=lambda slot: slot[0])[1:] if free else None
 
     def _make_environment(

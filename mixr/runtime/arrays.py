@@ -19,6 +19,7 @@ MIN_POOLED_BYTES = 1 << 15
 
 
 def describe(shape: tuple[int, ...], dtype: object) -> str:
+    """Return how a message names an array's type, as in "float32 with shape (2, 3)"."""
     return f"{dtype} with shape {tuple(shape)}"
 
 

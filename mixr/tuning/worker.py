@@ -55,6 +55,7 @@ def _map_files(folder: str, role: str, tensors: Sequence[TensorSpec]) -> list[Ar
 
 
 def answer(job: str, **request: object) -> Message:
+    """Serve one request of the pool, whose `job` is "build" or "measure"."""
     return {"build": build, "measure": measure}[job](**request)
 
 

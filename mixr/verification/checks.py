@@ -146,9 +146,8 @@ def _note_numerics(findings: Findings) -> None:
     subject, run = findings.subject, findings.run
     numerics = numerics_of(subject.program)
     if overflows := run.monitor.overflows:
-        narrowed = Rounding(
-            run.function, numerics, run.find_stored_values(subject.program)
-        ).narrowed
+        stored = run.find_stored_values(subject.program)
+        narrowed = Rounding(run.function, numerics, stored).narrowed
         narrowed |= find_rounded_values(list_ops(run.function), run.returned)
         rounded = [op for op in overflows if op.result in narrowed or isinstance(op, mx.ConvertOp)]
         op = next(iter(rounded or overflows))

@@ -29,6 +29,7 @@ def make_op_entry(op: mx.TensorOp | None) -> dict[str, Any]:
 
 
 def format_op_entry(entry: Mapping[str, Any]) -> str:
+    """Return an op's entry as text, such as "migraphx.dot at model.mlir:4:5"."""
     return entry["op"] + (f" at {entry['place']}" if entry["place"] else "")
 
 

@@ -242,4 +242,5 @@ def list_names_read(node: NodeProto) -> list[str]:
 
 
 def title_of(node: NodeProto) -> str:
+    """Return how a message names a node, as in "Conv node 'stem'"."""
     return f"{node.op_type} node '{name_of(node)}'"

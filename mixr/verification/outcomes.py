@@ -8,4 +8,5 @@ EXIT_STATUSES = {PASS: 0, FAIL: 1, INCONCLUSIVE: 3}
 
 
 def find_worst(verdicts: Iterable[str]) -> str:
+    """Return the worst of some verdicts. FAIL is worse than INCONCLUSIVE, and an empty list gives PASS."""
     return max(verdicts, key=[PASS, INCONCLUSIVE, FAIL].index, default=PASS)

@@ -116,6 +116,7 @@ def _pick_names(entry: dict[str, Any]) -> list[str]:
 
 
 def describe_product(entry: dict[str, Any]) -> str:
+    """Name a contraction by its ONNX nodes, or else by its location."""
     if not entry["nodes"]:
         return f"{entry['op']} at {entry['place']}"
     return f"{entry['op']} of {', '.join(map(repr, entry['nodes']))}"
@@ -129,6 +130,7 @@ def list_kept(function: FuncOp) -> list[dict[str, Any]]:
 def format_kept_lines(
     kept: Sequence[dict[str, Any]], most: int | None = SHOWN_PRODUCTS
 ) -> Iterator[str]:
+    """Yield a line for each of the first `most` contractions that stay in f32."""
     for entry in kept[:most]:
         yield f"{describe_product(entry)} stays in f32, since {entry['reason']}"
     if most and len(kept) > most:

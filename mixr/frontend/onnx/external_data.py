@@ -48,5 +48,7 @@ def _walk_external_tensors(message: Any) -> Iterator[TensorProto]:
         return
     for field, value in message.ListFields():
         if field.message_type:
-            for inner in [value] if hasattr(value, "ListFields") else value:
+            is_repeated = not hasattr(value, "ListFields")
+            messages = value if is_repeated else [value]
+            for inner in messages:
                 yield from _walk_external_tensors(inner)

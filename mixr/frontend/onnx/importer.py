@@ -137,7 +137,7 @@ def _find_schema(node: NodeProto, opsets: Mapping[str, int]) -> Any:
 
 
 def _has_body(schema: Any) -> bool:
-    """Whether ONNX defines the operator as a function of others."""
+    """Return whether ONNX defines the operator as a function of others."""
     return bool(schema and (schema.has_function or schema.has_context_dependent_function))
 
 
