@@ -90,13 +90,13 @@ def dropped_bias(pick, program, dtype, target):
 def lost_tail(pick, program, dtype, target):
     """The last few positions of an axis: of a result, of a sum, or of the keys."""
     text = lowered(program(dtype), "highlevel", target)
-    pattern = r"\b((?:rows|columns|depth|keys|reduced) = \[(?:\d+, )*)(\d\d+)"
+    pattern = r"( (?!batch|kept|outputs|sources)\w+\((?:\w+: \d+, )*\w+: )(\d\d+)"
     return _edit(pick, text, pattern, lambda m: f"{m[1]}{int(m[2]) - pick.choice([1, 1, 2, 8])}")
 
 
 def wrong_stride(pick, program, dtype, target):
     text = lowered(program(dtype), "highlevel", target)
-    pattern = r'(kernel\.load %\w+ \{at = ")(\d\d+)\*'
+    pattern = r"(kernel\.load %\w+\[)(\d\d+)\*"
     return _edit(pick, text, pattern, lambda m: f"{m[1]}{int(m[2]) - 1}*")
 
 

@@ -1,1 +1,1 @@
-"""Index expressions, scalar expressions and the kernel forms made of them. No xDSL here."""
+"""This package has index and scalar expressions, and the kernel specs made of them. It uses no xDSL."""

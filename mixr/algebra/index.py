@@ -9,7 +9,6 @@ remainders. Division rounds down. Every rule is exact over the stated ranges.
 
 from __future__ import annotations
 
-import ast
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -19,7 +18,7 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Var:
-    """An integer in [0, extent)."""
+    """A variable is an integer in [0, extent)."""
 
     name: str
     extent: int
@@ -100,7 +99,7 @@ class Expr:
 
     @cached_property
     def bounds(self) -> tuple[int, int]:
-        """The least and the greatest value that it can have, or wider."""
+        """The bounds hold every value that it can have, and may be wider."""
         ends = [sorted(k * end for end in atom.bounds) for atom, k in self.terms]
         return self.constant + sum(e[0] for e in ends), self.constant + sum(e[1] for e in ends)
 
@@ -110,17 +109,17 @@ class Expr:
 
     @property
     def atom(self) -> Atom | None:
-        """The atom that is the whole expression, if there is one."""
+        """This is the atom that is the whole expression, if there is one."""
         alone = len(self.terms) == 1 and self.terms[0][1] == 1 and not self.constant
         return self.terms[0][0] if alone else None
 
     @property
     def alignment(self) -> int:
-        """A number that divides every value. It is 0 for the constant 0."""
+        """The alignment divides every value. It is 0 for the constant 0."""
         return math.gcd(self.constant, *(k for _, k in self.terms))
 
     def stride(self, var: Var) -> int | None:
-        """The change when `var` grows by one, or None if that is not always the same."""
+        """Return the change when `var` grows by one, or None if that is not always the same."""
         if any(atom != var and var in atom.vars for atom, _ in self.terms):
             return None
         return dict(self.terms).get(var, 0)
@@ -164,7 +163,7 @@ class Expr:
         return sum_exprs(parts)
 
     def evaluate(self, values: Mapping[Var, Any]) -> Any:
-        """The value, given an integer or an integer array for each variable."""
+        """Return the value, given an integer or an integer array for each variable."""
         result = self.constant
         for atom, k in self.terms:
             if isinstance(atom, Var):
@@ -176,7 +175,7 @@ class Expr:
         return result
 
     def find_divisions(self) -> Iterable[Quotient | Remainder]:
-        """Every quotient and remainder, innermost first."""
+        """Yield every quotient and remainder, innermost first."""
         for atom, _ in self.terms:
             if not isinstance(atom, Var):
                 yield from atom.of.find_divisions()
@@ -188,7 +187,7 @@ ZERO = Expr()
 
 @dataclass(frozen=True)
 class RangeCheck:
-    """The condition 0 <= index < limit."""
+    """A range check is the condition 0 <= index < limit."""
 
     index: Expr
     limit: int
@@ -208,14 +207,15 @@ class RangeCheck:
 
 
 Predicate = tuple[RangeCheck, ...]
+"""A predicate is true where all of its checks are."""
 
 
 def simplify_predicate(
-    bounds: Iterable[RangeCheck], values: Mapping[Var, Expr] | None = None
+    checks: Iterable[RangeCheck], values: Mapping[Var, Expr] | None = None
 ) -> Predicate:
-    """The conditions that can fail after the substitution, each once."""
-    moved = (RangeCheck(bound.index.substitute(values or {}), bound.limit) for bound in bounds)
-    return tuple(sorted({bound for bound in moved if not bound.always}, key=str))
+    """Return the checks that can fail after the substitution, each once."""
+    moved = (RangeCheck(check.index.substitute(values or {}), check.limit) for check in checks)
+    return tuple(sorted({check for check in moved if not check.always}, key=str))
 
 
 def sum_exprs(parts: Iterable[Expr | int]) -> Expr:
@@ -233,10 +233,10 @@ def sum_exprs(parts: Iterable[Expr | int]) -> Expr:
 
 
 def _recombine(expr: Expr) -> Expr:
-    """x % a + a*(x // a) -> x, and x % a + a*(x // a % b) -> x % (a*b)."""
+    """Rewrite x % a + a*(x // a) as x, and x % a + a*(x // a % b) as x % (a*b)."""
     terms = dict(expr.terms)
 
-    def swapped(old: list[Expr], new: Expr) -> Expr:
+    def replace_terms(old: list[Expr], new: Expr) -> Expr:
         return sum_exprs([expr, new, *(part * -1 for part in old)])
 
     for atom, k in expr.terms:
@@ -249,19 +249,19 @@ def _recombine(expr: Expr) -> Expr:
             if high.terms and all(terms.get(a) == c for a, c in high.terms):
                 whole = atom.of if by is None else atom.of % (atom.by * by)
                 if atom not in dict(whole.terms):
-                    return swapped([low, high], whole * k)
+                    return replace_terms([low, high], whole * k)
     return expr
 
 
 def _split(expr: Expr, divisor: int) -> tuple[Expr, Expr]:
-    """(high, low) with expr = divisor*high + low, where high has all the terms that divide."""
+    """Return (high, low) with expr = divisor*high + low, where high has all the terms that divide."""
     high = tuple((atom, k // divisor) for atom, k in expr.terms if k % divisor == 0)
     low = tuple((atom, k) for atom, k in expr.terms if k % divisor)
     return Expr(high, expr.constant // divisor), Expr(low, expr.constant % divisor)
 
 
 def _factor(expr: Expr, divisor: int) -> tuple[int, Expr, Expr] | None:
-    """(g, high, low) with expr = g*high + low, 0 <= low < g, and g a factor of the divisor."""
+    """Find (g, high, low) with expr = g*high + low, 0 <= low < g, and g a factor of the divisor."""
     for g in sorted({math.gcd(divisor, k) for _, k in expr.terms} - {1}, reverse=True):
         high, low = _split(expr, g)
         first, last = (end // g for end in low.bounds)
@@ -313,7 +313,7 @@ def linearize(coordinates: Sequence[Expr], strides: Sequence[int]) -> Expr:
 
 
 def delinearize(flat: Expr, shape: Sequence[int]) -> tuple[Expr, ...]:
-    """The row-major coordinates of `flat`. Past the end, the outermost one keeps growing."""
+    """Return the row-major coordinates of `flat`. Past the end, the outermost one keeps growing."""
     outermost = next((i for i, n in enumerate(shape) if n > 1), None)
     return tuple(
         ZERO if n == 1 else flat // stride if i == outermost else flat // stride % n
@@ -324,10 +324,10 @@ def delinearize(flat: Expr, shape: Sequence[int]) -> tuple[Expr, ...]:
 def reshape(
     coordinates: Sequence[Expr], old: Sequence[int], new: Sequence[int]
 ) -> tuple[Expr, ...]:
-    """The same row-major position in another shape.
+    """Return the same row-major position in another shape.
 
     Runs of axes with equal products are mapped apart, so that a coordinate which may be out
-    of range (under a guard) does not entangle the others.
+    of range (under a predicate) does not entangle the others.
     """
     result: list[Expr] = []
     i = j = 0
@@ -346,39 +346,5 @@ def num_points(axes: Iterable[Var]) -> int:
 
 
 def delinearize_onto(flat: Expr, axes: Sequence[Var]) -> dict[Var, Expr]:
-    """Each axis's coordinate when `flat` counts through all of them, the last fastest."""
+    """Return each axis's coordinate when `flat` counts through all of them, the last fastest."""
     return dict(zip(axes, delinearize(flat, [axis.extent for axis in axes])))
-
-
-def parse(text: str, names: Mapping[str, Var]) -> Expr:
-    """Read what `str` gives for an expression. Raises ValueError."""
-
-    def read(node: ast.expr) -> Expr:
-        match node:
-            case ast.Constant(value=int(value)):
-                return ZERO + value
-            case ast.Name(id=name) if name in names:
-                return names[name].expr
-            case ast.UnaryOp(op=ast.USub(), operand=operand):
-                return read(operand) * -1
-            case ast.BinOp(left=left, op=op, right=right):
-                a, b = read(left), read(right)
-                if isinstance(op, ast.Add | ast.Sub):
-                    return a + b if isinstance(op, ast.Add) else a - b
-                if isinstance(op, ast.Mult) and not (a.terms and b.terms):
-                    return a * b.constant if a.terms else b * a.constant
-                if isinstance(op, ast.FloorDiv | ast.Mod) and not b.terms and b.constant > 0:
-                    return a // b.constant if isinstance(op, ast.FloorDiv) else a % b.constant
-        raise ValueError(f"'{ast.unparse(node)}' is not an index over {', '.join(names)}")
-
-    try:
-        return read(ast.parse(text.strip(), mode="eval").body)
-    except SyntaxError:
-        raise ValueError(f"'{text}' is not an index expression") from None
-
-
-def parse_bound(text: str, names: Mapping[str, Var]) -> RangeCheck:
-    index, _, limit = text.removeprefix("0 <= ").rpartition(" < ")
-    if not text.startswith("0 <= ") or not limit.isdecimal():
-        raise ValueError(f"'{text}' is not of the form '0 <= index < limit'")
-    return RangeCheck(parse(index, names), int(limit))

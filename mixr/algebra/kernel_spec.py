@@ -1,10 +1,13 @@
-"""The kernel forms: what one launch computes, with no word of tiles or threads."""
+"""A kernel spec says what one launch computes, with no word of tiles or threads.
+
+It is the analysis behind a `kernel` op: `dialects.kernel.spec` reads one from the op, and writes it back.
+"""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Self
 
 from mixr.algebra.index import ZERO, Expr, Predicate, Var, num_points, simplify_predicate
@@ -26,13 +29,18 @@ from mixr.dtypes import DType, i1
 
 Axes = tuple[Var, ...]
 
+MAX_BUFFERS = 100
+"""Fusion gives a kernel no more buffers to read. A GPU kernel takes about 500 arguments."""
+COMBINED_RUNS = (16, 8, 4)
+"""A store may combine this many elements. A GPU warp holds 16 rows, and combines them with no barrier."""
+
 
 @dataclass(frozen=True)
 class Store:
-    """Write `value` to a buffer wherever all the guards hold.
+    """A store writes `value` to a buffer wherever its predicate is true.
 
     With a `combiner`, a contraction first combines the value over the axes that the offset lacks.
-    Those are the last of its rows or of its columns, with 4, 8 or 16 positions in all.
+    Those are the last of m or of n, with 4, 8 or 16 positions in all.
     """
 
     value: Scalar
@@ -50,17 +58,21 @@ class Store:
 
     @property
     def indices(self) -> tuple[Expr, ...]:
-        return (self.offset, *(guard.index for guard in self.predicate))
+        return (self.offset, *(check.index for check in self.predicate))
 
 
 @dataclass(frozen=True)
 class KernelSpec:
-    """Axes in named groups, scalar expressions over them, and the stores that end the kernel."""
+    """A spec has axes in named groups, scalar expressions over them, and the stores that end the kernel."""
 
     GROUPS: ClassVar[tuple[str, ...]]
     OPERANDS: ClassVar[tuple[str, ...]] = ()
 
     stores: tuple[Store, ...]
+
+    @property
+    def groups(self) -> dict[str, Axes]:
+        return {group: getattr(self, group) for group in self.GROUPS}
 
     @property
     def axes(self) -> Axes:
@@ -76,12 +88,12 @@ class KernelSpec:
         return inner + [index for store in self.stores for index in store.indices]
 
     def substitute(self, values: Mapping[Var, Expr]) -> Self:
-        """The form with its expressions rewritten. The groups stay as they are."""
+        """Return the spec with its expressions rewritten. The groups stay as they are."""
         operands = {name: substitute(getattr(self, name), values) for name in self.OPERANDS}
         return replace(self, stores=tuple(s.substitute(values) for s in self.stores), **operands)
 
     def split(self, axis: Var, inner: int) -> Self:
-        """The form with one axis made two, the second of extent `inner`."""
+        """Return the spec with one axis made two, the second of extent `inner`."""
         high, low = Var(f"{axis}h", axis.extent // inner), Var(f"{axis}l", inner)
         groups = {
             name: tuple(
@@ -92,16 +104,11 @@ class KernelSpec:
         return replace(self.substitute({axis: high.expr * inner + low.expr}), **groups)
 
     def split_divided_axes(self) -> Self:
-        """The form with axes split where that removes a division: d // 4 becomes an axis."""
+        """Return the spec with axes split where that removes a division: d // 4 becomes an axis."""
         spec = self
         while split := _find_useful_split(spec.indices, spec.axes):
             spec = spec.split(*split)
         return spec
-
-    def settings(self) -> dict[str, Any]:
-        """The fields that are neither axes nor expressions."""
-        known = {"stores", *self.GROUPS, *self.OPERANDS}
-        return {f.name: getattr(self, f.name) for f in fields(self) if f.name not in known}
 
 
 def _find_useful_split(indices: Iterable[Expr], axes: Axes) -> tuple[Var, int] | None:
@@ -117,7 +124,7 @@ def _find_useful_split(indices: Iterable[Expr], axes: Axes) -> tuple[Var, int] |
 
 @dataclass(frozen=True)
 class MapReduce(KernelSpec):
-    """Stores at each point of `rows` and `columns`. A `Reduce` inside depends on rows alone."""
+    """This kernel stores at each point of `rows` and `columns`. A `Reduce` inside depends on rows alone."""
 
     GROUPS = ("rows", "columns")
 
@@ -127,10 +134,10 @@ class MapReduce(KernelSpec):
 
 @dataclass(frozen=True)
 class ContractionSpec(KernelSpec):
-    """A form with a sum of products over `depth`, whose terms exist only where `predicate` hold.
+    """A contraction has a sum of products, whose terms exist only where `predicate` is true.
 
-    Elsewhere one factor has the same guards and is zero, as a convolution's padding is. So they
-    matter only where the other factor is not finite.
+    One factor has that predicate too and is zero elsewhere, as a convolution's padding is. So it
+    matters only where the other factor is not finite.
     """
 
     predicate: Predicate = field(default=(), kw_only=True)
@@ -143,9 +150,9 @@ class ContractionSpec(KernelSpec):
 
 @dataclass(frozen=True)
 class Contract(ContractionSpec):
-    """The sum over `depth` of lhs * rhs, which the stores see as `total`.
+    """A GEMM is the sum over `k` of lhs * rhs, which the stores see as `acc`.
 
-    lhs does not depend on `columns`, nor rhs on `rows`. With `tf32`, a target may drop all but 10
+    lhs does not depend on `n`, nor rhs on `m`. With `tf32`, a target may drop all but 10
     bits of each factor's fraction.
     """
 
@@ -170,20 +177,22 @@ class Contract(ContractionSpec):
         return Contraction(self.accumulator, self.k, self.lhs, self.rhs, self.predicate)
 
     def find_combined_axes(self, store: Store) -> Axes:
-        """The axes over which a store combines its value."""
+        """Return the axes over which a store combines its value."""
         axes = self.batch + self.m + self.n if store.combiner else ()
         return tuple(axis for axis in axes if axis not in store.offset.vars and axis.extent > 1)
 
     def count_combined(self, side: Axes) -> int:
-        """The most rows, or the most columns, that a store combines. A tile must not cut such a run."""
+        """Return the most points of m, or of n, that a store combines. No tile may cut such a run."""
         return max(
             num_points(set(self.find_combined_axes(store)) & set(side)) for store in self.stores
         )
 
     def transpose(self) -> Contract:
+        """Return the GEMM with its operands swapped. It stores the same values."""
         return replace(self, m=self.n, n=self.m, lhs=self.rhs, rhs=self.lhs)
 
     def to_map_reduce(self) -> MapReduce:
+        """Return the GEMM as one reduction for each element of its result."""
         kind = "f" if self.accumulator.is_float else "i"
         weights = find_weights(self.terms) if self.predicate else ()
 
@@ -201,11 +210,11 @@ class Contract(ContractionSpec):
 
 @dataclass(frozen=True)
 class Attention(ContractionSpec):
-    """Two contractions, with the matrix between them never in memory.
+    """An attention is two GEMMs, with the matrix between them never in memory.
 
-    `score` sees the sum over `depth` of query * key as `product`. With `softmax`, a key's
-    weight is exp(score - maximum), and `sum` is the sum of a row's weights. Without, the weight
-    is the score. `total` is the sum over `keys` of weight * value, not yet divided by `sum`.
+    `score` sees the sum over `head_dim` of query * key as `qk`. With `softmax`, a key's weight is
+    exp(score - row_max), and `row_sum` is the sum of a row's weights. Without, the weight is the
+    score. `acc` is the sum over `seq_kv` of weight * value, not yet divided by `row_sum`.
     """
 
     GROUPS = ("batch", "seq_q", "head_dim_v", "seq_kv", "head_dim")
@@ -257,14 +266,14 @@ class Attention(ContractionSpec):
 
 @dataclass(frozen=True)
 class Taps:
-    """How one axis is resampled: output i mixes `count` source positions from first[i] on.
+    """Taps say how one axis is resampled: output i mixes `count` source positions from first[i] on.
 
     Positions past either end clamp to it. `weights` holds count rows of one weight an output,
     and is None for a single tap. A tap whose weight is smaller than `ZERO` does not exist.
     """
 
     ZERO: ClassVar[float] = 2.0**-48
-    """The most by which rounding can miss a zero of the filter."""
+    """Rounding misses a zero of the filter by less than this."""
 
     count: int
     first: Any
@@ -273,7 +282,7 @@ class Taps:
 
 @dataclass(frozen=True)
 class Resample(KernelSpec):
-    """A separable filter. `source` depends on `kept` and `sources`; the stores see `total`.
+    """This kernel is a separable filter. `source` depends on `kept` and `sources`; stores see `acc`.
 
     Axis `outputs[i]` is made from axis `sources[i]` by `taps[i]`.
     """
@@ -293,32 +302,33 @@ class Resample(KernelSpec):
 
 
 def find_weights(product: Contraction) -> Sequence[Scalar]:
-    """Return the factor that a product's guards do not zero, or both if their axes cannot tell."""
-    pixels = {axis for guard in product.predicate for axis in guard.index.vars} - set(product.axes)
+    """Return the factor that a product's predicate does not zero, or both if their axes cannot tell."""
+    pixels = {axis for check in product.predicate for axis in check.index.vars} - set(product.axes)
     return [factor for factor in product.args if not pixels <= factor.vars] or product.args
 
 
 def measure_step(offset: Expr, axis: Var) -> int:
-    """How far an offset moves when an axis goes from 0 to 1, with the others at 0."""
+    """Return how far an offset moves when an axis goes from 0 to 1, with the others at 0."""
     origin = dict.fromkeys(offset.vars, 0)
     return abs(offset.evaluate(origin | {axis: 1}) - offset.evaluate(origin))
 
 
 def find_main_load(value: Scalar) -> Load | None:
-    """The load that reaches the most memory: the one whose layout matters."""
+    """Return the load that reaches the most memory: the one whose layout matters."""
     return max(find_loads([value]), key=lambda load: num_points(load.offset.vars), default=None)
 
 
 def order_by_stride(axes: Iterable[Var], by: Scalar | Expr) -> Axes:
-    """The axes from outermost to innermost in the memory of an operand, or of an offset."""
-    load = find_main_load(by) if isinstance(by, Scalar) else None
-    offset = by if isinstance(by, Expr) else load.offset if load else ZERO
+    """Return the axes from outermost to innermost in the memory of an operand, or of an offset."""
+    if isinstance(by, Scalar):
+        load = find_main_load(by)
+        return order_by_stride(axes, load.offset if load else ZERO)
     real = (axis for axis in axes if axis.extent > 1)
-    return tuple(sorted(real, key=lambda axis: -(measure_step(offset, axis) or math.inf)))
+    return tuple(sorted(real, key=lambda axis: -(measure_step(by, axis) or math.inf)))
 
 
 def is_inner(operand: Scalar, axes: Sequence[Var]) -> bool:
-    """Whether an operand's memory runs along the last of some axes."""
+    """Tell whether an operand's memory runs along the last of some axes."""
     load = find_main_load(operand)
     return (
         load is not None

@@ -1,4 +1,4 @@
-"""Scalar expressions: what a kernel computes for one point of its axes.
+"""Scalar expressions say what a kernel computes for one point of its axes.
 
 Views have vanished here, so a structure such as softmax looks the same however the graph
 spelled it. Nodes are interned: two that are built alike are one object, and `is` compares
@@ -38,7 +38,7 @@ class Scalar(metaclass=_Interned):
 
     @property
     def vars(self) -> frozenset[Var]:
-        """The axes that the value depends on."""
+        """The value depends on these axes."""
         return self.__dict__["_vars"]
 
     @property
@@ -51,7 +51,7 @@ class Scalar(metaclass=_Interned):
 
     @property
     def bound_axes(self) -> tuple[Var, ...]:
-        """The axes that this node sums or reduces away."""
+        """The node sums, reduces or gathers these axes away."""
         return ()
 
     def rebuild(self, args: tuple[Scalar, ...], values: Mapping[Var, Expr]) -> Scalar:
@@ -65,14 +65,14 @@ class Constant(Scalar):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Input(Scalar):
-    """A value that the kernel form supplies, such as the accumulator."""
+    """An input is a value that the kernel itself supplies, such as the accumulator."""
 
     name: str
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Index(Scalar):
-    """A position, as an integer."""
+    """This node is the value of an index, as an integer."""
 
     index: Expr
 
@@ -86,13 +86,13 @@ class Index(Scalar):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class InRange(Scalar):
-    """Whether all the guards hold."""
+    """This node is the value of a predicate, as an i1."""
 
     predicate: Predicate
 
     @property
     def indices(self) -> tuple[Expr, ...]:
-        return tuple(guard.index for guard in self.predicate)
+        return tuple(check.index for check in self.predicate)
 
     def rebuild(self, args: tuple[Scalar, ...], values: Mapping[Var, Expr]) -> Scalar:
         return InRange(i1, simplify_predicate(self.predicate, values))
@@ -100,7 +100,7 @@ class InRange(Scalar):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Load(Scalar):
-    """An element of a buffer. Where a guard fails, nothing is read and all its bits are 0."""
+    """A load reads an element. Where its predicate is false, it reads nothing and gives zero bits."""
 
     buffer: Any
     offset: Expr
@@ -108,7 +108,7 @@ class Load(Scalar):
 
     @property
     def indices(self) -> tuple[Expr, ...]:
-        return (self.offset, *(guard.index for guard in self.predicate))
+        return (self.offset, *(check.index for check in self.predicate))
 
     def rebuild(self, args: tuple[Scalar, ...], values: Mapping[Var, Expr]) -> Scalar:
         return Load(
@@ -121,7 +121,7 @@ class Load(Scalar):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Apply(Scalar):
-    """An `arith` or `math` op. `flag` is a comparison's predicate, APPROXIMATE, or empty."""
+    """This node is an `arith` or `math` op. `flag` is a comparison's predicate, APPROXIMATE or empty."""
 
     op: str
     operands: tuple[Scalar, ...]
@@ -138,26 +138,10 @@ class Apply(Scalar):
 APPROXIMATE = "afn"
 """The source asked for a 16-bit or narrower result, so an error of 1e-6 cannot show."""
 
-COMBINERS = tuple(
-    f"arith.{kind}"
-    for kind in [
-        "addf",
-        "addi",
-        "mulf",
-        "muli",
-        "maximumf",
-        "maxsi",
-        "maxui",
-        "minimumf",
-        "minsi",
-        "minui",
-    ]
-)
-
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Reduce(Scalar):
-    """`body` combined over all values of `axes`, in any order."""
+    """A reduction combines `body` over all values of `axes`, in any order."""
 
     combiner: str
     axes: tuple[Var, ...]
@@ -177,9 +161,9 @@ class Reduce(Scalar):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Contraction(Scalar):
-    """The sum of lhs * rhs over `axes`, with both factors first widened to `type`.
+    """A contraction is the sum of lhs * rhs over `axes`, with both factors first widened to `type`.
 
-    A term exists only where `predicate` hold. Elsewhere a factor has the same guards, and is zero.
+    A term exists only where `predicate` is true. A factor has that predicate too, and is zero elsewhere.
     """
 
     axes: tuple[Var, ...]
@@ -203,7 +187,7 @@ class Contraction(Scalar):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class At(Scalar):
-    """`body` with `axis` at a position that comes from data. The position is in range."""
+    """This gather gives `body` with `axis` at a position that comes from data. The position is in range."""
 
     axis: Var
     position: Scalar
@@ -222,14 +206,14 @@ class At(Scalar):
 
 
 def identity(combiner: str, dtype: DType) -> float | int:
-    """The value that leaves a reduction unchanged."""
+    """Return the value that leaves a reduction unchanged."""
     low, high = (-math.inf, math.inf) if dtype.is_float else dtype.limits
     ends = {"maximumf": low, "maxsi": low, "minimumf": high, "minsi": high, "minui": -1}
-    return ends.get(combiner.removeprefix("arith."), int("mul" in combiner))
+    return ends.get(combiner.removeprefix("arith."), 1 if "mul" in combiner else 0)
 
 
 def apply(op: str, *operands: Scalar, flag: str = "") -> Scalar:
-    """An op whose result type follows from its operands."""
+    """Apply an op whose result type follows from its operands."""
     dtype = i1 if op.startswith("arith.cmp") else operands[-1].type
     return Apply(dtype, op, operands, flag)
 
@@ -262,7 +246,7 @@ def cast_op(source: DType, to: DType, unsigned: bool = False) -> str:
 
 
 def walk(roots: Iterable[Scalar], stop: Callable[[Scalar], bool] = lambda _: False) -> list[Scalar]:
-    """Every node once, operands first. The operands of a `stop` node are not entered."""
+    """Return every node once, operands first. The operands of a `stop` node are not entered."""
     order: list[Scalar] = []
     seen: set[Scalar] = set()
     stack = [(root, False) for root in reversed(list(roots))]
@@ -284,14 +268,14 @@ def substitute(
     """Put expressions in place of free axes, and `nodes` in place of their keys."""
     done = dict(nodes or {})
 
-    def settled(node: Scalar) -> bool:
+    def is_settled(node: Scalar) -> bool:
         return node in done or (not nodes and node.vars.isdisjoint(values))
 
     def captures(node: Scalar) -> bool:
         return any(axis in values for axis in node.bound_axes)
 
-    for node in walk([root], lambda node: settled(node) or captures(node)):
-        if settled(node):
+    for node in walk([root], lambda node: is_settled(node) or captures(node)):
+        if is_settled(node):
             done.setdefault(node, node)
         elif captures(node):
             free = {axis: value for axis, value in values.items() if axis not in node.bound_axes}

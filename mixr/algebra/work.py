@@ -1,4 +1,4 @@
-"""The least that a kernel must do: what a roofline is drawn from."""
+"""Count the least that a kernel must do, which a roofline is drawn from."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -11,8 +11,8 @@ from mixr.algebra.kernel_spec import Attention, Contract, KernelSpec, Resample
 from mixr.algebra.scalar import Apply, At, Reduce
 
 
-def operations(spec: KernelSpec) -> int:
-    """Two for each multiply-add of a product or a filter. Elsewhere, one for each op."""
+def count_operations(spec: KernelSpec) -> int:
+    """Count two for each multiply-add of a product or a filter. Elsewhere, one for each op."""
     match spec:
         case Contract():
             return 2 * num_points(spec.axes)
@@ -29,15 +29,15 @@ def operations(spec: KernelSpec) -> int:
     reduced = (
         num_points(node.vars) * num_points(node.axes) for node in nodes if isinstance(node, Reduce)
     )
-    return sum(min(num_points(node.vars), _points(spec)) for node in computed) + sum(reduced)
+    return sum(min(num_points(node.vars), _count_points(spec)) for node in computed) + sum(reduced)
 
 
-def bytes_moved(spec: KernelSpec, length_of: Callable[[Any], int]) -> int:
-    """With each element that it uses read once, and each that it makes written once."""
+def count_bytes(spec: KernelSpec, length_of: Callable[[Any], int]) -> int:
+    """Count the bytes moved, if each element is read once or written once."""
     gathers = {node.axis: node for node in scalar.walk(spec.roots) if isinstance(node, At)}
     accesses = [(x, x.type) for x in scalar.find_loads(spec.roots)]
     accesses += [(store, store.value.type) for store in spec.stores]
-    points, reached = _points(spec), dict[tuple[Any, int], list[tuple[Expr, int]]]()
+    points, reached = _count_points(spec), dict[tuple[Any, int], list[tuple[Expr, int]]]()
     for x, dtype in accesses:
         count = min(points, _count_reached(x.offset.vars, x.predicate, gathers))
         reached.setdefault((x.buffer, dtype.bytes), []).append((x.offset, count))
@@ -50,10 +50,10 @@ def bytes_moved(spec: KernelSpec, length_of: Callable[[Any], int]) -> int:
 def _count_reached(axes: frozenset[Var], predicate: Predicate, gathers: Mapping[Var, At]) -> int:
     """Count the positions at which an access is made, of the axes that its offset depends on.
 
-    A gather reaches one row for each of its indices, or else its whole table. A guard leaves only
+    A gather reaches one row for each of its indices, or else its whole table. A check leaves only
     a share, as it does for each part of a concat.
     """
-    shares = (_passing_share(guard) for guard in predicate if guard.index.vars <= axes)
+    shares = (_measure_passing_share(check) for check in predicate if check.index.vars <= axes)
     count = math.ceil(num_points(axes) * math.prod(shares))
     if not (gathered := axes & gathers.keys()):
         return count
@@ -62,10 +62,10 @@ def _count_reached(axes: frozenset[Var], predicate: Predicate, gathers: Mapping[
     return min(count, _count_reached(indexed, predicate, others))
 
 
-def _passing_share(guard: RangeCheck) -> Fraction:
-    """Return the share of its index's range that a guard lets through."""
-    low, high = guard.index.bounds
-    return Fraction(max(0, min(high + 1, guard.limit) - max(low, 0)), high + 1 - low)
+def _measure_passing_share(check: RangeCheck) -> Fraction:
+    """Return the share of its index's range that a check lets through."""
+    low, high = check.index.bounds
+    return Fraction(max(0, min(high + 1, check.limit) - max(low, 0)), high + 1 - low)
 
 
 def _count_distinct(reached: list[tuple[Expr, int]]) -> int:
@@ -76,8 +76,8 @@ def _count_distinct(reached: list[tuple[Expr, int]]) -> int:
     return min(sum(patterns.values()), high - max(low, 0) + 1)
 
 
-def _points(spec: KernelSpec) -> int:
-    """The most elements that one access can reach."""
+def _count_points(spec: KernelSpec) -> int:
+    """Return the most elements that one access can reach."""
     if isinstance(spec, Resample):
         return num_points(spec.kept + spec.outputs) * math.prod(taps.count for taps in spec.taps)
     axes = set(spec.axes)

@@ -17,7 +17,7 @@ from mixr.runtime.plan import BufferSlice, Launch, Plan
 from mixr.schedules.builder import Builder, IterArg, RegisterAxis
 from mixr.schedules.common.access import Memory
 from mixr.schedules.common.evaluate import Scheduled
-from mixr.transforms.lower.schedule import loop_nest
+from mixr.transforms.lower.schedule import build_loop_nest
 
 COPIED_ELEMENTS = 1 << 25
 MULTIPLY_ADDS = 1 << 20
@@ -90,5 +90,5 @@ def _time_kernel(scheduled: Scheduled, cpu: targets.Cpu, count: int) -> float:
     data = [np.ones(count, np.float32) for _ in scheduled.builder.arguments]
     buffers = tuple(BufferSlice("result", i, 0, f32, count) for i in range(len(data)))
     plan = Plan((), (), (), 0, (Launch("probe", scheduled.blocks, 1, 0, buffers),))
-    device = CpuDevice(plan, compile_kernels([loop_nest("probe", scheduled, cpu)], cpu))
+    device = CpuDevice(plan, compile_kernels([build_loop_nest("probe", scheduled, cpu)], cpu))
     return min(device.time([], data, 1).total for _ in range(4))

@@ -29,9 +29,15 @@ PASSES = {
     "infer-shapes": "graph.simplify_views:InferShapes",
     "lower-precision": "graph.precision:LowerPrecision",
     "fuse": "fuse:Fuse",
+    "split-divided-axes": "kernel.axes:SplitDividedAxesPass",
+    "classify-axes": "kernel.axes:ClassifyAxesPass",
+    "fuse-siblings": "kernel.siblings:FuseSiblingsPass",
+    "small-gemm-to-reduce": "kernel.gemm:SmallGemmToReducePass",
+    "transpose-gemm": "kernel.gemm:TransposeGemmPass",
+    "split-phases": "kernel.gemm:SplitPhasesPass",
     "schedule": "lower.schedule:Schedule",
     "expand-math": "lower.expand_math:ExpandMath",
-    "plan-memory": "lower.schedule:PlanMemory",
+    "plan-memory": "lower.plan_memory:PlanMemory",
 }
 """Each pass is imported on first use, which makes a command that runs none start a fifth sooner."""
 

@@ -22,6 +22,7 @@ from mixr.schedules.common.space import Config
 from mixr.transforms import pipelines
 from mixr.transforms.graph.calls import isolated
 from mixr.transforms.lower import choices
+from mixr.transforms.lower.identity import KernelIdentity
 from mixr.verification.reference_run import allocate_poisoned_results
 
 
@@ -34,8 +35,8 @@ class TunableKernel:
     pin: Config | None
 
     @cached_property
-    def identity(self) -> choices.Identity:
-        return choices.Identity.of(self.op)
+    def identity(self) -> KernelIdentity:
+        return KernelIdentity.compute(self.op)
 
     @cached_property
     def written(self) -> list[SSAValue]:
@@ -52,15 +53,15 @@ class TunableKernel:
     @cached_property
     def candidates(self) -> list[Config]:
         """These schedules are the search space. The first is the default, which it gets untuned."""
-        each = choices.candidates(kernel_spec.read(self.op), self.target)
-        kind = choices.kind_of(self.op)
+        each = choices.list_candidates(kernel_spec.read(self.op), self.target)
+        kind = self.op.kind
         return [self.pin] if self.pin else [Config(self.target.name, kind, c.knobs) for c in each]
 
     @property
     def description(self) -> str:
         """The description has the kernel's kind and sizes, as in "contract, m 64, n 32, k 3x3x16"."""
         spec = kernel_spec.read(self.op)
-        parts = [choices.kind_of(self.op)]
+        parts = [self.op.kind]
         for group in spec.GROUPS:
             if axes := getattr(spec, group):
                 parts.append(f"{group} {'x'.join(str(axis.extent) for axis in axes)}")
@@ -109,7 +110,7 @@ class KernelSequence:
     def __init__(self, graph: FuncOp, target: targets.Target):
         module, self.function = isolated(graph)
         pipelines.run(pipelines.fused(), module)
-        pins, ops = choices.pins(self.function, target), self.function.body.ops
+        pins, ops = choices.find_pins(self.function, target), self.function.body.ops
         self.kernels = [
             TunableKernel(x, target, pins.get(x)) for x in ops if isinstance(x, kernel.KernelOp)
         ]

@@ -21,7 +21,7 @@ from mixr.runtime.arrays import Array
 from mixr.runtime.plan import BufferSlice, Launch, Plan, TensorMapArgument, TensorSpec
 from mixr.runtime.program import Program, device_of, executable_of, plan_of, simulated_kernels_of
 from mixr.transforms.fuse import buffers
-from mixr.transforms.fuse.report import Account, Group
+from mixr.transforms.fuse.report import FusedKernel, FusionReport
 from mixr.transforms.graph.cuts import Cut, cut
 from mixr.verification.reference_run import ReferenceRun, numerics_of
 
@@ -33,7 +33,7 @@ SAME_RMS = 1e-7
 class KernelCheck:
     """This is the check of one kernel, which runs after any that began a reduction for it."""
 
-    groups: list[Group]
+    groups: list[FusedKernel]
     reads: list[buffers.Buffer]
     writes: list[buffers.Buffer]
     cut: Cut
@@ -48,7 +48,7 @@ class KernelCheck:
         return all(verdict.passed for verdict in self.verdicts)
 
 
-def can_isolate_kernels(program: Program, account: Account) -> bool:
+def can_isolate_kernels(program: Program, account: FusionReport) -> bool:
     """Return whether a program's launches and buffers are those that fusion makes of its graph.
 
     They may not be after a hand edit, or if another version compiled it.
@@ -95,11 +95,11 @@ def check_kernels(
             slices[buffer] = BufferSlice("constant", i - input_count, 0, *contents)
         memory[buffer] = run.flat_arguments[i]
     last_reader = {buffer: group.number for group in report.groups for buffer in group.reads}
-    partial_writers: dict[buffers.Buffer, Group] = {
+    partial_writers: dict[buffers.Buffer, FusedKernel] = {
         buffer: group
         for group in report.groups
         for buffer in group.writes
-        if isinstance(buffer, buffers.Partials)
+        if isinstance(buffer, buffers.PartialReductionBuffer)
     }
     stored = [b.value for group in report.groups for b in group.writes if b.value]
     rounded = find_rounded_values(list_ops(function), stored)

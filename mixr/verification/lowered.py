@@ -6,12 +6,12 @@ from xdsl.ir import Block, Region, SSAValue
 
 from mixr.dialects import functions, host, kernel
 from mixr.dialects.syntax import buffer_type
-from mixr.transforms.fuse.report import Account
+from mixr.transforms.fuse.report import FusionReport
 from mixr.transforms.graph.calls import mark_as_reference
 from mixr.verification.kernel_isolation import KernelCheck
 
 
-def extract_lowered_part(source: FuncOp, account: Account, wrong: KernelCheck) -> FuncOp:
+def extract_lowered_part(source: FuncOp, account: FusionReport, wrong: KernelCheck) -> FuncOp:
     """Return a function of just the part's launches, with the part's graph as its reference."""
     ops = list(source.body.ops)
     allocations = (op.result for op in ops if isinstance(op, host.AllocOp) and not op.constant)

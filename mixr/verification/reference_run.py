@@ -27,7 +27,7 @@ from mixr.runtime import arrays
 from mixr.runtime.arrays import Array
 from mixr.runtime.program import Program, device_of, executable_of, plan_of
 from mixr.support import memory
-from mixr.transforms.fuse.report import Account
+from mixr.transforms.fuse.report import FusionReport
 from mixr.transforms.graph.calls import isolated
 from mixr.verification.user_tolerances import UserTolerances
 
@@ -137,8 +137,8 @@ class ReferenceRun:
         return [op for op in ops if isinstance(op, ConvertOp)]
 
     @cached_property
-    def fusion_report(self) -> Account:
-        return Account(self.function)
+    def fusion_report(self) -> FusionReport:
+        return FusionReport(self.function)
 
     def drop_broadcast_axes(self, results: Sequence[Array]) -> list[Array]:
         """Keep only the first element along each axis of stride 0, since only that has memory."""

@@ -63,7 +63,7 @@ def test_json_is_all_that_is_printed():
 
 def test_verify_fails_on_a_wrong_kernel():
     fused = pipe("mixr-driver -kernel-pipeline highlevel good.mlir")
-    wrong = fused.replace('"3*d0 + ', '"2*d0 + ')
+    wrong = fused.replace("[3*m + ", "[2*m + ")
     assert wrong != fused
     outcome = run("mixr verify - --target cpu --json", wrong)
     assert outcome.status == 1 and json.loads(outcome.out)["passed"] is False

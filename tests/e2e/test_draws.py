@@ -29,7 +29,7 @@ def verify_edited(case, old, new, **options):
     ],
 )
 def test_a_lost_key_is_found(graph, keys, read, dtype, seed):
-    report = verify_edited(graph(dtype), f"keys = [{keys}]", f"keys = [{read}]", seed=seed)
+    report = verify_edited(graph(dtype), f"(kv: {keys})", f"(kv: {read})", seed=seed)
     assert report.verdict == "FAIL"
 
 
@@ -86,7 +86,7 @@ def test_a_length_reaches_the_tail_however_it_is_spelled(mask):
     total = net.ReduceSum(net.Mul(net.input("x", (2, 100)), kept), np.array([1]))
     case = graphs.Case(graphs.import_net(net, total))
     assert mixr.verify(case.text, target="cpu")
-    assert verify_edited(case, "reduced = [100]", "reduced = [99]").verdict == "FAIL"
+    assert verify_edited(case, "(r: 100)", "(r: 99)").verdict == "FAIL"
 
 
 @pytest.mark.parametrize(

@@ -46,7 +46,7 @@ def draw_normal(*shapes, dtype=np.float32):
 )
 def test_a_huge_element_hides_no_wrong_stride(graph, stride, dtype):
     assert mixr.verify(graph(dtype).text, target="cpu").verdict == "PASS"
-    broken = break_kernel(graph(dtype), f'"{stride}*d0', f'"{stride - 1}*d0')
+    broken = break_kernel(graph(dtype), f"[{stride}*", f"[{stride - 1}*")
     assert mixr.verify(broken, target="cpu").verdict == "FAIL"
 
 
@@ -143,7 +143,7 @@ def test_an_unwritten_element_fails_whatever_the_reference_holds(dtype, value):
     case = graphs.Case(g.text(g.abs(x := g.argument([9], dtype)), g.add(x, g.full(0, x))))
     x = np.array([1] * 8 + [value], "f4" if dtype == "f32" else "i4")
     assert mixr.verify(case.text, [x], target="cpu")
-    report = mixr.verify(break_kernel(case, "[9]", "[8]"), [x], target="cpu")
+    report = mixr.verify(break_kernel(case, "(i: 9)", "(i: 8)"), [x], target="cpu")
     assert report.as_dict()["outputs"][1]["verdict"] == "FAIL"
 
 
@@ -272,5 +272,5 @@ def test_a_near_miss_passes_only_if_the_kernels_vouch_for_it(monkeypatch):
     monkeypatch.setattr(Expectations, "judge", judge_whole_too_strictly)
     case = graphs.Case(two_layers("f32"))
     assert mixr.verify(case.text, target="cpu").verdict == "PASS"
-    broken = break_kernel(case, "depth = [288]", "depth = [287]")
+    broken = break_kernel(case, "(k: 288)", "(k: 287)")
     assert mixr.verify(broken, target="cpu").verdict == "FAIL"

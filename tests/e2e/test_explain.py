@@ -133,10 +133,8 @@ def in_a_browser():
 
 def test_the_page_of_a_failure_in_a_browser():
     text = lowered(two_layers("f32"), "highlevel", "cpu")
-    head, _, tail = text.rpartition("rows = [40]")
-    assert (
-        run("mixr verify - --target cpu --html page.html", f"{head}rows = [30]{tail}").status == 1
-    )
+    head, _, tail = text.rpartition("(m: 40)")
+    assert run("mixr verify - --target cpu --html page.html", f"{head}(m: 30){tail}").status == 1
 
     seen = in_a_browser()
 

@@ -86,5 +86,5 @@ def test_the_witnesses_tell_a_wrong_mutant_from_a_harmless_one():
     text = lowered(case.text, "highlevel", "cpu")
     witnesses = Witnesses(case, text, "cpu")
     assert witnesses.measure_change(mixr.compile(text, "cpu")) == 0
-    shorter = text.replace("depth = [300]", "depth = [299]")
+    shorter = text.replace("(k: 300)", "(k: 299)")
     assert witnesses.measure_change(mixr.compile(shorter, "cpu")) > 100

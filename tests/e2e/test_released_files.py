@@ -94,8 +94,6 @@ def compile_launches(text, target):
 @pytest.mark.parametrize("level", ["graphs", "kernel"])
 @pytest.mark.parametrize("case", json.loads(read("winners.json")), ids=name_case)
 def test_winners_are_found(case, level, tmp_path, monkeypatch):
-    if (case["graph"], level) == ("causal_attention", "graphs"):
-        pytest.xfail("fusion now spells its log-sum-exp's a + b as a - (-b), which changes the key")
     monkeypatch.setenv("MIXR_TUNING", str(shutil.copy(RELEASE / "tuning.sqlite", tmp_path)))
     launches = compile_launches(read(f"{level}/{case['graph']}.mlir"), case["target"])
     assert launches == [describe_launch(*launch) for launch in case["launches"]]

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from itertools import chain
 
 import numpy as np
 
@@ -47,7 +48,11 @@ PREDICATES = {
     "sge": ["sgt", "slt"],
     "slt": ["sle", "sgt"],
 }
-EXTENTS = r"\b(?:batch|rows|columns|depth|keys|reduced|kept|outputs|sources|taps) = \[([\d, ]+)\]"
+EXTENTS = r"(?:\b[a-z]\w*: |\btaps\()(\d+)(?=[,)]| from)"
+OFFSETS = r"kernel\.(?:load|store) [^\[\n]*\[([^\]]*)\]"
+POSITIONS = r"kernel\.index (.*) :"
+CHECKS = r"(0 <= [^<]* < \d+)"
+AXES = r"(?<!\*)\b(?!floordiv\b|mod\b)[a-z]\w*"
 TABLE_TYPES = {
     "f32": np.float32,
     "f16": np.float16,
@@ -102,12 +107,12 @@ def _constants(text):
 
 def _tables(text):
     """Change some elements of each table, the first and the last among them."""
-    for match in re.finditer(r"host\.constant \{value = dense<(.*)> : tensor<\d+x(\w+)>", text):
+    for match in re.finditer(r"host\.constant \{.*?dense<([^>]*)> : tensor<(?:\d+x)+(\w+)>", text):
         dtype = TABLE_TYPES[match[2]]
         if match[1].startswith('"'):
             table = np.frombuffer(bytes.fromhex(match[1][3:-1]), dtype)
         else:
-            table = np.array(match[1].strip("[]").split(", "), float).astype(dtype)
+            table = np.array(re.findall(r"[^\s,\[\]]+", match[1]), float).astype(dtype)
         for place in np.unique(np.linspace(0, table.size - 1, TABLE_PLACES).astype(int)):
             changed, old = table.copy(), table[place]
             changed[place] = old * 1.06 if table.dtype.kind == "f" else old + (-1 if old > 0 else 1)
@@ -129,19 +134,19 @@ def _extents(text):
 
 def _strides(text):
     """Make each number of an offset smaller, and drop each axis that has no stride written."""
-    for match in re.finditer(r'\bat = "([^"]*)"', text):
+    for match in chain(re.finditer(OFFSETS, text), re.finditer(POSITIONS, text)):
         for number, span in _find_numbers(match):
             if number:
                 yield Mutant("stride", *span, str(number - 1))
-        for axis in re.finditer(r"(?<!\*)\b[dr]\d+", match[1]):
+        for axis in re.finditer(AXES, match[1]):
             start = match.start(1) + axis.start()
             yield Mutant("stride", start, start + len(axis[0]), f"0*{axis[0]}")
-    for match in re.finditer(r'kernel\.index \{at = "([^"]*)"', text):
+    for match in re.finditer(POSITIONS, text):
         yield from (Mutant("stride", *match.span(1), f"{match[1]} {x} 1") for x in "+-")
 
 
 def _guards(text):
-    for match in re.finditer(r"guards = \[([^\]]*)\]", text):
+    for match in re.finditer(CHECKS, text):
         for number, span in _find_numbers(match):
             for other in (number - 1, number + 1) if number else (1,):
                 yield Mutant("guard", *span, str(other))
@@ -151,6 +156,9 @@ def _operators(text):
     for match in re.finditer(r"\b(?:arith|math)\.\w+", text):
         for other in (FLOAT_OPERATORS | INTEGER_OPERATORS).get(match[0], ()):
             yield Mutant("operator", *match.span(), other)
+    for match in re.finditer(r"kernel\.(?:reduce|store) (\w+)", text):
+        for other in (FLOAT_OPERATORS | INTEGER_OPERATORS).get(f"arith.{match[1]}", ()):
+            yield Mutant("operator", *match.span(1), other.removeprefix("arith."))
     for match in re.finditer(r"arith\.cmp[fi] (\w+),", text):
         yield from (Mutant("operator", *match.span(1), other) for other in PREDICATES[match[1]])
     for match in re.finditer(r"arith\.(?:subf|divf|select %\w+,) ((%\w+), (%\w+)) :", text):

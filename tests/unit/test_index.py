@@ -4,9 +4,13 @@ import math
 
 import numpy as np
 import pytest
+from xdsl.parser import Parser
+from xdsl.utils.exceptions import ParseError
 
-from mixr.algebra import index
+from mixr.algebra import accesses, index
+from mixr.algebra.formula import Formula
 from mixr.algebra.index import ZERO, RangeCheck, Var
+from mixr.frontend.mlir.context import context
 
 
 def grid(axes):
@@ -36,6 +40,10 @@ def formula(random, leaves, depth):
     )
 
 
+def parse_formula(text):
+    return Parser(context(), f"#kernel.expr<{text}>").parse_attribute().data
+
+
 def cases(seed):
     random = np.random.default_rng(seed)
     for _ in range(25):
@@ -62,9 +70,9 @@ def test_an_expression_keeps_its_values_and_tells_the_truth_about_them(seed):
 def test_text_parses_back_to_the_same_values(seed):
     for _, axes, _, expr in cases(seed):
         names, points = {axis.name: axis for axis in axes}, grid(axes)
-        assert np.all(index.parse(str(expr), names).evaluate(points) == expr.evaluate(points)), expr
-        bound = index.parse_bound(str(RangeCheck(expr, 7)), names)
-        assert bound.limit == 7 and np.all(bound.index.evaluate(points) == expr.evaluate(points))
+        text = str(Formula.from_expr(expr, {axis: axis.name for axis in axes}))
+        assert str(parsed := parse_formula(text)) == text
+        assert np.all(parsed.bind(names).evaluate(points) == expr.evaluate(points)), text
 
 
 @pytest.mark.seeds(10, 400)
@@ -105,7 +113,49 @@ def test_ranges_remove_divisions():
     assert index.linearize(index.delinearize(4 * i + j, [5, 2, 4]), [8, 4, 1]) == 4 * i + j
 
 
-@pytest.mark.parametrize("text", ["i * i", "i // 0", "k", "i +", "i / 2", "1.5"])
+@pytest.mark.parametrize("text", ["i * i", "i floordiv 0", "4 mod i", "i +", "i / 2", "1.5", "(i"])
 def test_what_is_not_an_index_is_refused(text):
-    with pytest.raises(ValueError, match="not an index"):
-        index.parse(text, {"i": Var("i", 4)})
+    with pytest.raises(ParseError):
+        parse_formula(text)
+
+
+@pytest.mark.parametrize(
+    "text, function",
+    [
+        ("-i floordiv 4", lambda i, j: -i // 4),
+        ("j - i mod 4", lambda i, j: j - i % 4),
+        ("3*i mod 4 * 2", lambda i, j: 3 * i % 4 * 2),
+        ("2*(i - (j - 1)) - i*3", lambda i, j: 2 * (i - (j - 1)) - i * 3),
+    ],
+)
+def test_operators_bind_as_they_do_in_mlir(text, function):
+    points = grid(axes := [Var("i", 9), Var("j", 3)])
+    expr = parse_formula(text).bind({axis.name: axis for axis in axes})
+    assert np.all(expr.evaluate(points) == function(*points.values()))
+
+
+@pytest.mark.seeds(10, 400)
+def test_an_access_is_out_of_bounds_exactly_when_some_point_is(seed):
+    for random, axes, _, offset in cases(seed):
+        points, checked = grid(axes), formula(random, 3, 2)([axis.expr for axis in axes])
+        offset += int(random.choice([0, 1])) * checked
+        predicate, length = (RangeCheck(checked, 9),), int(random.integers(1, 60))
+        at, check = offset.evaluate(points), checked.evaluate(points)
+        is_bad = np.any((check >= 0) & (check < 9) & ((at < 0) | (at >= length)))
+        found = accesses.find_out_of_bounds(offset, predicate, length)
+        assert (found is not None) == is_bad, (offset, checked)
+        if found is not None:
+            assert 0 <= checked.evaluate(found) < 9 and not 0 <= offset.evaluate(found) < length
+
+
+@pytest.mark.seeds(10, 400)
+def test_a_store_collides_exactly_when_two_points_share_an_offset(seed):
+    for random, axes, _, _ in cases(seed):
+        points, shape = grid(axes), [axis.extent for axis in axes]
+        offset, checked = (formula(random, 3, 2)([axis.expr for axis in axes]) for _ in range(2))
+        offset += int(random.choice([0, 7, 60])) * axes[0].expr
+        at, check = (np.broadcast_to(x.evaluate(points), shape) for x in (offset, checked))
+        written = at[(check >= 0) & (check < 9)]
+        real = tuple(axis for axis in axes if axis.extent > 1)
+        found = accesses.find_collision((accesses.Access(real, offset, (RangeCheck(checked, 9),)),))
+        assert (found is not None) == (len(set(written)) < len(written)), (offset, checked)

@@ -12,8 +12,10 @@ from xdsl.dialects.builtin import (
 )
 from xdsl.ir import Attribute, SSAValue
 from xdsl.irdl import operand_def, prop_def, result_def, traits_def, var_operand_def
+from xdsl.printer import Printer
 from xdsl.traits import Pure
 
+from mixr.dialects.host.tables import format_rows
 from mixr.dialects.migraphx import Shaped, shaped
 from mixr.dialects.simt import SWIZZLE_BYTES, TensorLayout, TensorMapType
 from mixr.dialects.simt.base import MAX_I64, require_buffer
@@ -94,15 +96,26 @@ class AllocOp(TypedOp):
 
 @define_op
 class ConstantOp(TypedOp):
-    """Read-only data. Floats narrower than f32 are listed as their bits."""
+    """Read-only data. Floats narrower than f32 are listed as their bits.
+
+    A `table`, such as a resize's weights, prints as decimal numbers where other data would be hex.
+    """
 
     name = "host.constant"
     value = prop_def(DenseIntOrFPElementsAttr)
+    table = flag_prop()
     result = result_def(MemRefType)
     traits = traits_def(Pure())
 
-    def __init__(self, value: DenseIntOrFPElementsAttr, type: MemRefType):
-        self._initialize([], [type], value=value)
+    def __init__(self, value: DenseIntOrFPElementsAttr, type: MemRefType, *, table: bool = False):
+        self._initialize([], [type], value=value, table=table)
+
+    @classmethod
+    def from_table(cls, data: "NDArray[Any]", dtype: DType) -> Self:
+        value = DenseIntOrFPElementsAttr(
+            TensorType(type_of(dtype), data.shape), BytesAttr(data.tobytes())
+        )
+        return cls(value, buffer_type(dtype, data.size), table=True)
 
     @classmethod
     def of(cls, data: "NDArray[Any]", dtype: DType) -> Self:
@@ -118,6 +131,19 @@ class ConstantOp(TypedOp):
 
         data = np.frombuffer(self.value.data.data, np.uint8)
         return np.tile(data, self.value.type.element_count()) if len(self.value) == 1 else data
+
+    def print(self, printer: Printer) -> None:
+        rows = format_rows(self.value) if self.table and not self.attributes else None
+        if rows is None:
+            super().print(printer)
+            return
+        printer.print_string(" {table, value = dense<")
+        if self.value.type.get_num_dims() == 1:
+            printer.print_string(rows[0])
+        else:
+            with printer.indented():
+                printer.print_string("[\n" + ",\n".join(rows) + "]")
+        printer.print_string(f"> : {self.value.type}}} -> {self.result.type}")
 
     def verify_(self) -> None:
         require_buffer(self.result.type)

@@ -1,5 +1,57 @@
 """The `kernel` dialect: one op for each launch, with its arithmetic in scalar regions."""
 
-from mixr.dialects.kernel.ops import AttentionOp, Kernel, KernelOp, StoreOp
+from xdsl.ir import Dialect
 
-__all__ = ["AttentionOp", "Kernel", "KernelOp", "StoreOp"]
+from mixr.dialects.kernel.attributes import ATTRIBUTES
+from mixr.dialects.kernel.ops import (
+    AttentionOp,
+    ContractionOp,
+    ContractOp,
+    KernelOp,
+    MapReduceOp,
+    ResampleOp,
+)
+from mixr.dialects.kernel.scalar_ops import (
+    AtOp,
+    IndexOp,
+    LoadOp,
+    ReduceOp,
+    StoreOp,
+    WithinOp,
+    YieldOp,
+)
+
+Kernel = Dialect(
+    "kernel",
+    [
+        MapReduceOp,
+        ContractOp,
+        AttentionOp,
+        ResampleOp,
+        LoadOp,
+        StoreOp,
+        IndexOp,
+        WithinOp,
+        ReduceOp,
+        AtOp,
+        YieldOp,
+    ],
+    ATTRIBUTES,
+)
+
+__all__ = [
+    "AtOp",
+    "AttentionOp",
+    "ContractOp",
+    "ContractionOp",
+    "IndexOp",
+    "Kernel",
+    "KernelOp",
+    "LoadOp",
+    "MapReduceOp",
+    "ReduceOp",
+    "ResampleOp",
+    "StoreOp",
+    "WithinOp",
+    "YieldOp",
+]

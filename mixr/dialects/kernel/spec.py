@@ -1,14 +1,18 @@
-"""Write a kernel form as a `kernel` op, and read it back."""
+"""Write a `KernelSpec` as a kernel op, and read one back. Rewrites and lowerings work on specs."""
 
 from collections.abc import Callable, Iterable, Sequence
+from functools import lru_cache
 from typing import Any
 
+from xdsl.dialects.builtin import ArrayAttr
 from xdsl.ir import Block, Operation, Region, SSAValue
 
-from mixr.algebra import index, scalar
-from mixr.algebra.index import Var
+from mixr.algebra import scalar
+from mixr.algebra.formula import Formula
+from mixr.algebra.index import Expr, Predicate, Var, simplify_predicate
 from mixr.algebra.kernel_spec import (
     Attention,
+    Axes,
     Contract,
     KernelSpec,
     MapReduce,
@@ -17,204 +21,252 @@ from mixr.algebra.kernel_spec import (
     Taps,
 )
 from mixr.algebra.scalar import Apply, At, Constant, Index, Input, InRange, Load, Reduce, Scalar
-from mixr.dialects import arithmetic
-from mixr.dialects.kernel import ops as kernel
-from mixr.dialects.syntax import dtype_of, location_of, type_of
-from mixr.support.errors import Error
+from mixr.dialects import arithmetic, kernel
+from mixr.dialects.kernel.attributes import (
+    ALWAYS,
+    AxisAttr,
+    AxisGroup,
+    AxisNameAttr,
+    Combiner,
+    CombinerAttr,
+    IndexAttr,
+    PredicateAttr,
+    RangeCheckAttr,
+    SizeAttr,
+)
+from mixr.dialects.kernel.ops import TapTables
+from mixr.dialects.kernel.scope import REDUCED, AxisScope
+from mixr.dialects.syntax import type_of
 
-OPS: dict[type[KernelSpec], type[kernel.KernelOp]] = {
-    MapReduce: kernel.MapReduceOp,
-    Contract: kernel.ContractOp,
-    Attention: kernel.AttentionOp,
-    Resample: kernel.ResampleOp,
+BUFFER_SUFFIX = "_buffer"
+"""The memory of `%x` is called `%x_buffer`, and an element that is loaded from it `%x` again."""
+
+_AXIS_NAMES = {
+    "rows": "i",
+    "columns": "j",
+    REDUCED: "r",
+    "batch": "b",
+    "m": "m",
+    "n": "n",
+    "k": "k",
+    "seq_q": "q",
+    "seq_kv": "kv",
+    "head_dim": "d",
+    "head_dim_v": "dv",
+    "kept": "i",
+    "outputs": "o",
+    "sources": "s",
 }
+"""The axes of each group get this name, with a number if there are several."""
 
-PROPERTIES = {
-    "m": "rows",
-    "n": "columns",
-    "k": "depth",
-    "seq_q": "rows",
-    "head_dim_v": "columns",
-    "seq_kv": "keys",
-    "head_dim": "depth",
+_VALUE_NAMES = {
+    name: hint
+    for hint, names in {
+        "sum": "addf addi",
+        "difference": "subf subi",
+        "product": "mulf muli",
+        "quotient": "divf divsi divui",
+        "remainder": "remui",
+        "negated": "negf",
+        "max": "maximumf maxsi maxui",
+        "min": "minimumf minsi minui",
+        "wide": "extf extsi extui",
+        "narrow": "truncf trunci",
+        "float": "sitofp uitofp",
+        "integer": "fptosi fptoui",
+        "bits": "bitcast andi ori xori shli shrsi shrui",
+        "condition": "cmpf cmpi",
+        "selected": "select",
+    }.items()
+    for name in names.split()
 }
-"""The ops spell these groups of axes otherwise than the specs do."""
-
-
-def _arguments(spec: type[KernelSpec], region: str) -> tuple[str, ...]:
-    """The names of the values that a form gives to one of its regions."""
-    if region == "epilogue":
-        return ("acc", "row_max", "row_sum") if spec is Attention else ("acc",)
-    return ("qk",) if region == "score" else ()
-
-
-def write(spec: KernelSpec, buffer_value: Callable[[Any], SSAValue]) -> kernel.KernelOp:
-    """The op for a form. Axes of extent 1 are left out."""
-    names = {a: Var(f"d{i}", a.extent) for i, a in enumerate(_real(spec.axes, spec))}
-    bound = {a: None for node in scalar.walk(spec.roots) for a in node.bound_axes if a.extent > 1}
-    names |= {axis: Var(f"r{i}", axis.extent) for i, axis in enumerate(bound)}
-    renamed = {old: new.expr for old, new in names.items()}
-
-    def where(at: index.Expr | None, predicate: index.Predicate) -> dict[str, Any]:
-        texts = [str(guard) for guard in index.simplify_predicate(predicate, renamed)]
-        return {"at": None if at is None else str(at.substitute(renamed)), "guards": texts or None}
-
-    def op_for(node: Scalar, args: list[SSAValue]) -> Operation:
-        result = [type_of(node.type)]
-        match node:
-            case Constant():
-                return arithmetic.constant(node.type, node.value)
-            case Apply():
-                return arithmetic.create(node.op, args, result[0], node.flag)
-            case Load():
-                buffer = buffer_value(node.buffer)
-                return kernel.LoadOp.make([buffer], result, **where(node.offset, node.predicate))
-            case At():
-                return kernel.AtOp.make(args, result, axis=names[node.axis].name)
-            case Index():
-                return kernel.IndexOp.make([], result, **where(node.index, ()))
-            case InRange():
-                return kernel.WithinOp.make(
-                    [], result, guards=where(None, node.predicate)["guards"] or []
-                )
-        assert isinstance(node, Reduce)
-        over = [names[axis].name for axis in node.axes if axis in names]
-        return kernel.ReduceOp.make(args, result, combiner=node.combiner, over=over)
-
-    def region(label: str, yielded: Sequence[Scalar], stores: Sequence[Store]) -> Region:
-        inputs = [getattr(spec, name) for name in _arguments(type(spec), label)]
-        block = Block(arg_types=[type_of(node.type) for node in inputs])
-        values: dict[Scalar, SSAValue] = dict(zip(inputs, block.args))
-        for node, argument in values.items():
-            argument.name_hint = node.name if isinstance(node, Input) else None
-        for node in scalar.walk([*yielded, *(store.value for store in stores)]):
-            if node not in values:
-                block.add_op(op := op_for(node, [values[arg] for arg in node.args]))
-                values[node] = op.results[0]
-        for store in stores:
-            operands = [values[store.value], buffer_value(store.buffer)]
-            settings = where(store.offset, store.predicate)
-            block.add_op(kernel.StoreOp.make(operands, combiner=store.combiner, **settings))
-        block.add_op(kernel.YieldOp.make(values[node] for node in yielded))
-        return Region(block)
-
-    regions = [region(name, [getattr(spec, name)], []) for name in spec.OPERANDS]
-    regions.append(region("body" if isinstance(spec, MapReduce) else "epilogue", [], spec.stores))
-    settings: dict[str, Any] = {
-        PROPERTIES.get(group, group): [axis.extent for axis in _real(getattr(spec, group), spec)]
-        for group in spec.GROUPS
-    }
-    settings["reduced"] = [axis.extent for axis in bound] or None
-    tables: list[SSAValue] = []
-    if isinstance(spec, Contract | Attention):
-        settings["accumulator"] = type_of(spec.accumulator)
-        settings["guards"] = where(None, spec.predicate)["guards"]
-    if isinstance(spec, Contract):
-        settings["tf32"] = spec.tf32
-    if isinstance(spec, Attention):
-        settings |= {"product_type": type_of(spec.qk_type), "softmax": spec.softmax}
-    if isinstance(spec, Resample):
-        settings["taps"] = [taps.count for taps in spec.taps]
-        used = (table for taps in spec.taps for table in (taps.first, taps.weights))
-        tables = [buffer_value(table) for table in used if table is not None]
-    return OPS[type(spec)].make(tables, [], regions, **settings)
-
-
-def _real(axes: Iterable[Var], spec: KernelSpec) -> list[Var]:
-    # A resampled axis is paired with its tables, so it stays even at extent 1.
-    paired = spec.outputs + spec.sources if isinstance(spec, Resample) else ()
-    return [axis for axis in axes if axis.extent > 1 or axis in paired]
+"""The result of any other op is named after the op."""
 
 
 def read(op: kernel.KernelOp) -> KernelSpec:
-    """The form of an op. Its buffers are the op's SSA values."""
-    spec = next(spec for spec, op_type in OPS.items() if isinstance(op, op_type))
-    names: dict[str, Var] = {}
-    fields: dict[str, Any] = {}
-    for group in spec.GROUPS:
-        fields[group] = tuple(
-            Var(f"d{len(names) + i}", n) for i, n in enumerate(op[PROPERTIES.get(group, group)])
-        )
-        names |= {axis.name: axis for axis in fields[group]}
-    names |= {f"r{i}": Var(f"r{i}", n) for i, n in enumerate(op["reduced"] or ())}
-    if min([1, *(axis.extent for axis in names.values()), *(op["taps"] or ())]) < 1:
-        raise Error(f"{op.name} has an axis with no positions", location_of(op))
-
+    """Return the spec of a verified op. Its buffers are the op's SSA values."""
+    scope = AxisScope(op.groups)
+    yielded: list[Scalar] = []
     stores: list[Store] = []
-    for (label, _), region in zip(op.get_irdl_definition().regions, op.regions):
-        given = zip(region.block.args, _arguments(spec, label))
-        nodes: dict[SSAValue, Scalar] = {a: Input(dtype_of(a.type), name) for a, name in given}
+    for role, region in zip(op.ROLES, op.regions):
+        nodes = scope.read_arguments(region.block, role.arguments)
         for inner in region.block.ops:
-            try:
-                if isinstance(inner, kernel.StoreOp):
-                    at, when = index.parse(inner["at"], names), _guards(inner, names)
-                    stores.append(
-                        Store(nodes[inner.value], inner.buffer, at, when, inner["combiner"])
-                    )
-                elif not isinstance(inner, kernel.YieldOp):
-                    nodes[inner.results[0]] = _node(inner, nodes, names)
-                elif label in spec.OPERANDS:
-                    if len(inner.values) != 1:
-                        raise ValueError(f"the region '{label}' must yield one value")
-                    fields[label] = nodes[inner.values[0]]
-            except (ValueError, KeyError) as fault:
-                reason = fault if isinstance(fault, ValueError) else "it uses an unknown value"
-                raise Error(
-                    f"{inner.name} is not valid here: {reason}", location_of(inner)
-                ) from None
+            if isinstance(inner, kernel.StoreOp):
+                stores.append(scope.read_store(inner, nodes))
+            elif isinstance(inner, kernel.YieldOp):
+                yielded += [nodes[value] for value in inner.values]
+            else:
+                nodes[inner.results[0]] = scope.read_value(inner, nodes)
 
-    for name in "accumulator", "product_type":
-        if name in op.properties:
-            fields[name.replace("product", "qk")] = dtype_of(op.properties[name])
-    if spec in (Contract, Attention):
-        try:
-            fields["predicate"] = _guards(op, names)
-        except ValueError as fault:
-            raise Error(
-                f"{op.name} has a guard that is not valid: {fault}", location_of(op)
-            ) from None
-    if spec is Contract:
-        fields["tf32"] = bool(op["tf32"])
-    if spec is Attention:
-        fields["softmax"] = bool(op["softmax"])
-    if spec is Resample:
-        if len(op.operands) != sum(1 + (count > 1) for count in op["taps"]):
-            raise Error(f"{op.name} has the wrong number of tables", location_of(op))
-        tables = iter(op.operands)
-        fields["taps"] = tuple(
-            Taps(count, next(tables), next(tables) if count > 1 else None) for count in op["taps"]
+    groups = [_drop_unit_axes(axes) for axes in scope.groups.values()]
+    if isinstance(op, kernel.ContractOp):
+        (batch, m, n, k), (lhs, rhs) = groups, yielded
+        predicate, tf32 = scope.read_predicate(op.predicate), op.tf32 is not None
+        return Contract(
+            tuple(stores), batch, m, n, k, lhs, rhs, op.accumulator, tf32, predicate=predicate
         )
-    return spec(tuple(stores), **fields)
+    if isinstance(op, kernel.AttentionOp):
+        (batch, seq_q, head_dim_v, seq_kv, head_dim), (query, key, value, score) = groups, yielded
+        return Attention(
+            tuple(stores), batch, seq_q, head_dim_v, seq_kv, head_dim, query, key, value, score,
+            op.qk_type, op.accumulator, op.softmax is not None,
+            predicate=scope.read_predicate(op.predicate),
+        )  # fmt: skip
+    if isinstance(op, kernel.ResampleOp):
+        outputs, sources = scope.groups["outputs"], scope.groups["sources"]
+        taps = tuple(Taps(each.count.static, each.first, each.weights) for each in op.tap_tables)
+        return Resample(tuple(stores), groups[0], outputs, sources, yielded[0], taps)
+    return MapReduce(tuple(stores), groups[0], groups[1])
 
 
-def _guards(op: kernel.CompactOp, names: dict[str, Var]) -> index.Predicate:
-    return index.simplify_predicate(index.parse_bound(text, names) for text in op["guards"] or ())
+def name_axes(op: kernel.KernelOp) -> dict[Var, str]:
+    """Return the name that an op declares for each variable of the spec that `read` gives."""
+    return AxisScope(op.groups).names
 
 
-def _find_axis(name: str, names: dict[str, Var]) -> Var:
-    if name not in names:
-        raise ValueError(f"'{name}' is not one of the axes {', '.join(names)}")
-    return names[name]
+def write(spec: KernelSpec, get_memref: Callable[[Any], SSAValue]) -> kernel.KernelOp:
+    """Return the op for a spec. `get_memref` gives the SSA value for each of the spec's buffers."""
+    writer = _Writer(spec, get_memref)
+    groups, stores = writer.groups, spec.stores
+    if isinstance(spec, Contract):
+        return kernel.ContractOp(
+            groups,
+            writer.write_operand(spec.lhs),
+            writer.write_operand(spec.rhs),
+            writer.write_stores(stores, spec.acc),
+            predicate=writer.write_predicate(spec.predicate),
+            tf32=spec.tf32,
+        )
+    if isinstance(spec, Attention):
+        return kernel.AttentionOp(
+            groups,
+            writer.write_operand(spec.query),
+            writer.write_operand(spec.key),
+            writer.write_operand(spec.value),
+            writer.write_operand(spec.score, spec.qk),
+            writer.write_stores(stores, spec.acc, spec.row_max, spec.row_sum),
+            predicate=writer.write_predicate(spec.predicate),
+            softmax=spec.softmax,
+        )
+    if isinstance(spec, Resample):
+        source, epilogue = writer.write_operand(spec.source), writer.write_stores(stores, spec.acc)
+        return kernel.ResampleOp(groups, list(map(writer.write_taps, spec.taps)), source, epilogue)
+    return kernel.MapReduceOp(groups, writer.write_stores(stores))
 
 
-def _node(op: Operation, nodes: dict[SSAValue, Scalar], names: dict[str, Var]) -> Scalar:
-    if len(op.results) != 1:
-        raise ValueError("it is not a scalar op")
-    dtype = dtype_of(op.results[0].type)
-    match op:
-        case kernel.LoadOp():
-            return Load(dtype, op.buffer, index.parse(op["at"], names), _guards(op, names))
-        case kernel.AtOp():
-            return At(dtype, _find_axis(op["axis"], names), nodes[op.position], nodes[op.value])
-        case kernel.IndexOp():
-            return Index(dtype, index.parse(op["at"], names))
-        case kernel.WithinOp():
-            return InRange(dtype, _guards(op, names))
-        case kernel.ReduceOp() if op["combiner"] in scalar.COMBINERS:
-            axes = tuple(_find_axis(name, names) for name in op["over"])
-            return Reduce(dtype, op["combiner"], axes, nodes[op.value])
-    if op.name == "arith.constant":
-        return scalar.constant(dtype, arithmetic.constant_value(op))
-    if op.name not in arithmetic.OPS:
-        raise ValueError("it is not a scalar op")
-    return Apply(dtype, op.name, tuple(nodes[v] for v in op.operands), arithmetic.flag_of(op))
+def _drop_unit_axes(axes: Iterable[Var]) -> Axes:
+    return tuple(axis for axis in axes if axis.extent > 1)
+
+
+@lru_cache(maxsize=1024)
+def _declare_axes(group: str, extents: tuple[int, ...]) -> AxisGroup:
+    stem = _AXIS_NAMES[group]
+    names = [stem] if len(extents) == 1 else [f"{stem}{i}" for i in range(len(extents))]
+    return ArrayAttr(AxisAttr(AxisNameAttr(name), SizeAttr(n)) for name, n in zip(names, extents))
+
+
+class _Writer:
+    """A writer declares a spec's axes, but for those of size 1, and builds regions over them."""
+
+    def __init__(self, spec: KernelSpec, get_memref: Callable[[Any], SSAValue]):
+        self.get_memref = get_memref
+        groups = {group: _drop_unit_axes(axes) for group, axes in spec.groups.items()}
+        if isinstance(spec, Resample):
+            # A resampled axis is paired with its tables, so it stays even at size 1.
+            groups |= {"outputs": spec.outputs, "sources": spec.sources}
+        if isinstance(spec, MapReduce):
+            bound = (axis for node in scalar.walk(spec.roots) for axis in node.bound_axes)
+            groups[REDUCED] = _drop_unit_axes(dict.fromkeys(bound))
+        self.groups = {
+            group: _declare_axes(group, tuple(axis.extent for axis in axes))
+            for group, axes in groups.items()
+        }
+        self.scope = AxisScope(self.groups)
+        self.declared = {
+            old: new
+            for group in groups
+            for old, new in zip(groups[group], self.scope.groups[group])
+        }
+        self.renamed = {old: new.expr for old, new in self.declared.items()}
+
+    def write_operand(self, value: Scalar, *arguments: Input) -> Region:
+        block, values = self._write_values([value], arguments)
+        block.add_op(kernel.YieldOp(values[value]))
+        return Region(block)
+
+    def write_stores(self, stores: Sequence[Store], *arguments: Input) -> Region:
+        block, values = self._write_values([store.value for store in stores], arguments)
+        for store in stores:
+            block.add_op(
+                kernel.StoreOp(
+                    values[store.value],
+                    self.get_memref(store.buffer),
+                    self._write_index(store.offset),
+                    self.write_predicate(store.predicate),
+                    CombinerAttr(Combiner.from_op_name(store.combiner)) if store.combiner else None,
+                )
+            )
+        block.add_op(kernel.YieldOp())
+        return Region(block)
+
+    def write_taps(self, taps: Taps) -> TapTables:
+        first = self.get_memref(taps.first)
+        weights = None if taps.weights is None else self.get_memref(taps.weights)
+        return TapTables(SizeAttr(taps.count), first, weights)
+
+    def write_predicate(self, predicate: Predicate) -> PredicateAttr:
+        if not predicate:
+            return ALWAYS
+        names = self.scope.names
+        return ArrayAttr(
+            RangeCheckAttr(IndexAttr(Formula.from_expr(check.index, names)), SizeAttr(check.limit))
+            for check in simplify_predicate(predicate, self.renamed)
+        )
+
+    def _write_index(self, index: Expr) -> IndexAttr:
+        return IndexAttr(Formula.from_expr(index.substitute(self.renamed), self.scope.names))
+
+    def _write_axis(self, axis: Var) -> AxisNameAttr:
+        return AxisNameAttr(self.scope.names[self.declared[axis]])
+
+    def _write_values(
+        self, roots: Sequence[Scalar], arguments: Sequence[Input]
+    ) -> tuple[Block, dict[Scalar, SSAValue]]:
+        block = Block(arg_types=[type_of(node.type) for node in arguments])
+        values: dict[Scalar, SSAValue] = {}
+        for node, argument in zip(arguments, block.args):
+            argument.name_hint, values[node] = node.name, argument
+        for node in scalar.walk(roots):
+            if node not in values:
+                op, name = self._write_op(node, [values[arg] for arg in node.args])
+                block.add_op(op)
+                values[node] = op.results[0]
+                values[node].name_hint = name
+        return block, values
+
+    def _write_op(self, node: Scalar, args: list[SSAValue]) -> tuple[Operation, str]:
+        """Return the op for a node, and a name for its result."""
+        match node:
+            case Constant():
+                return arithmetic.constant(node.type, node.value), "constant"
+            case Apply():
+                kind = node.op.partition(".")[2]
+                op = arithmetic.create(node.op, args, type_of(node.type), node.flag)
+                return op, _VALUE_NAMES.get(kind, kind)
+            case Load():
+                buffer, offset = self.get_memref(node.buffer), self._write_index(node.offset)
+                op = kernel.LoadOp(buffer, offset, self.write_predicate(node.predicate))
+                return op, (buffer.name_hint or "").removesuffix(BUFFER_SUFFIX) or "element"
+            case At():
+                position, value = args
+                return kernel.AtOp(value, self._write_axis(node.axis), position), "gathered"
+            case Index():
+                return kernel.IndexOp(self._write_index(node.index), type_of(node.type)), "position"
+            case InRange():
+                return kernel.WithinOp(self.write_predicate(node.predicate)), "inside"
+            case _:
+                assert isinstance(node, Reduce)
+                combiner = Combiner.from_op_name(node.combiner)
+                over = ArrayAttr(map(self._write_axis, _drop_unit_axes(node.axes)))
+                op = kernel.ReduceOp(CombinerAttr(combiner), args[0], over)
+                return op, f"row_{_VALUE_NAMES[combiner.value]}"

@@ -14,8 +14,7 @@ from xdsl.traits import SymbolTable
 from xdsl.utils.exceptions import DiagnosticException
 
 from mixr import plugins
-from mixr.dialects import functions, host, kernel, simt
-from mixr.dialects.kernel import spec as kernel_spec
+from mixr.dialects import functions, host, simt
 from mixr.dialects.references import seal_references
 from mixr.dialects.sealed import Symbol, peek
 from mixr.dialects.syntax import get_attr, location_of
@@ -108,8 +107,6 @@ def check(module: ModuleOp, report: ErrorHandler | None = None) -> bool:
                 verify_call(op)
             else:
                 op.verify(verify_nested_ops=False)
-            if isinstance(op, kernel.KernelOp):
-                kernel_spec.read(op)  # Only a whole kernel says which axes its indices may name.
             if isinstance(op, FuncOp) and simt.is_kernel(op):
                 simt.verify_kernel(op)
         except DiagnosticException as error:

@@ -21,6 +21,7 @@ from mixr.frontend.mlir.context import context
 from mixr.frontend.mlir.locations import LineCounter, Mention, WrittenLocations, read_mentions
 from mixr.frontend.mlir.text import diagnose_surroundings
 from mixr.frontend.mlir.upgrade import RELEASED_OPS
+from mixr.frontend.mlir.upgrade.kernel import find_released_syntax
 from mixr.support import limits
 from mixr.support.errors import Error
 
@@ -156,7 +157,7 @@ class _Parser(Parser):
         if found is None:
             start = max(self.lines.source.rfind(name, 0, self.pos), 0)
             raise Error(self._describe_unknown_op(name, start), self.lines.describe(start))
-        return found
+        return find_released_syntax(found, self.lines.source, self.pos)
 
     def _describe_unknown_op(self, name: str, position: int) -> str:
         dialect, dot, _ = name.partition(".")

@@ -5,12 +5,12 @@ from dataclasses import replace
 
 from mixr.algebra.index import Var, num_points
 from mixr.algebra.kernel_spec import Attention, Contract, KernelSpec, MapReduce, Resample
+from mixr.algebra.phases import split_phases
 from mixr.schedules.common.space import Candidate
 from mixr.schedules.common.traits import has_little_reuse
 from mixr.schedules.cpu import gemm_space, winograd
 from mixr.schedules.cpu.attention import attention
 from mixr.schedules.cpu.map_reduce import map_reduce
-from mixr.schedules.cpu.phases import by_phases
 from mixr.schedules.cpu.problem import Problem
 from mixr.schedules.cpu.resample import resample
 from mixr.targets import Cpu
@@ -19,7 +19,7 @@ from mixr.targets import Cpu
 def candidates(spec: KernelSpec, cpu: Cpu) -> Iterator[Candidate]:
     match spec:
         case Contract():
-            return _contract(by_phases(spec), cpu)
+            return _contract(split_phases(spec), cpu)
         case Attention():
             return attention(spec, cpu)
         case Resample():

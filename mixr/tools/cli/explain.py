@@ -21,7 +21,7 @@ from mixr.runtime.gpu import find_card, needs_simulation
 from mixr.runtime.program import plan_of
 from mixr.tools.command import format_count
 from mixr.transforms import pipelines
-from mixr.transforms.fuse.report import Account
+from mixr.transforms.fuse.report import FusionReport
 from mixr.transforms.graph.calls import isolated
 from mixr.verification.findings import format_op_entry, make_op_entry
 from mixr.verification.precision_loss import format_kept_lines, list_kept
@@ -31,7 +31,7 @@ SHOWN_LINES = 24
 
 
 def explain(subject: ProgramUnderTest) -> dict[str, Any]:
-    account = Account(subject.function)
+    account = FusionReport(subject.function)
     kept = list_kept(subject.function)
     return {
         "kernels": describe_kernels(subject, account),
@@ -52,7 +52,7 @@ def print_stages(subject: ProgramUnderTest) -> list[dict[str, str]]:
     return found
 
 
-def describe_kernels(subject: ProgramUnderTest, account: Account) -> list[dict[str, Any]]:
+def describe_kernels(subject: ProgramUnderTest, account: FusionReport) -> list[dict[str, Any]]:
     program, entries = subject.program, []
     is_unmeasured = isinstance(subject.target, targets.Cpu) and needs_simulation(subject.target)
     roof = None if is_unmeasured else find_ceilings(subject.target)
@@ -64,7 +64,7 @@ def describe_kernels(subject: ProgramUnderTest, account: Account) -> list[dict[s
             "number": number + 1,
             "name": launch.kernel,
             "ops": [make_op_entry(op) | {"type": op.type.brief} for op in (group.ops if group else ())],
-            "stops": list(dict.fromkeys(account.stops(group))) if group else [],
+            "stops": list(dict.fromkeys(account.explain_boundaries(group))) if group else [],
             "perf_config": launch.config,
             "tiles": {name: int(n) for name, n in re.findall(r"(\w+)=(\d+)", launch.config)},
             "blocks": launch.blocks,

@@ -11,7 +11,7 @@ from mixr.tools.cli import explain
 from mixr.tools.report.graph import draw_graph
 from mixr.tools.report.markup import Markup, pick_colour, tag
 from mixr.tools.report.plots import draw_heat_map, draw_roofline
-from mixr.transforms.fuse.report import Account
+from mixr.transforms.fuse.report import FusionReport
 from mixr.verification.findings import Findings, format_op_entry
 from mixr.verification.outcomes import FAIL, INCONCLUSIVE, PASS
 from mixr.verification.precision_loss import PrecisionLoss, describe_product
@@ -44,7 +44,7 @@ def render_section(
     report: Findings | None,
 ) -> Markup:
     """Render one function's section. `details` is what the command's `--json` has for it."""
-    account, explained = Account(subject.function), "stages" in details
+    account, explained = FusionReport(subject.function), "stages" in details
     kernels = details["kernels"] if explained else explain.describe_kernels(subject, account)
     kernels = [ours | timed for ours, timed in zip(kernels, details.get("kernels", kernels))]
     wrong = (

@@ -8,13 +8,13 @@ from xdsl.ir import SSAValue
 from mixr.dialects import migraphx as mx
 from mixr.dialects.syntax import location_of
 from mixr.tools.report.markup import Markup, pick_colour, svg, tag
-from mixr.transforms.fuse.report import Account
+from mixr.transforms.fuse.report import FusionReport
 
 WIDTH, HEIGHT, GAP = 168, 36, 16
 LETTERS = 25
 
 
-def draw_graph(account: Account, inputs: Sequence[str], wrong: Sequence[int]) -> Markup:
+def draw_graph(account: FusionReport, inputs: Sequence[str], wrong: Sequence[int]) -> Markup:
     """Draw the graph without its weights and literals. `wrong` has the numbers of kernels to mark."""
     owners: dict[mx.TensorOp, list[int]] = defaultdict(list)
     for group in account.groups:

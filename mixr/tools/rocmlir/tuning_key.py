@@ -20,7 +20,7 @@ from mixr.dialects.syntax import get_attr, location_of
 from mixr.dtypes import DType
 from mixr.support.errors import Error
 from mixr.transforms import pipelines
-from mixr.transforms.fuse import anchored_forms
+from mixr.transforms.fuse.planning import plan_fusion
 from mixr.transforms.graph.calls import isolated
 
 CONVOLUTIONS = {"f16": "convfp16", "bf16": "convbfp16", "i8": "convint8"}
@@ -45,7 +45,7 @@ def format_tuning_key(function: FuncOp, units: int | None) -> str:
 
 
 def _find_problem(graph: FuncOp) -> str | None:
-    for op, form in anchored_forms(graph):
+    for op, form in plan_fusion(graph).list_anchors():
         if isinstance(form, Attention) and isinstance(op, mx.AnyDotOp):
             return _format_two_gemms(op, form)
         if isinstance(op, mx.AnyDotOp):

@@ -4,7 +4,8 @@ The match is made on scalar expressions, where views have vanished. So it does n
 the graph reshapes the scores, or whether it spells the softmax out.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from itertools import permutations
 
 from xdsl.ir import SSAValue
 
@@ -17,15 +18,16 @@ from mixr.algebra.index import (
     num_points,
     simplify_predicate,
 )
-from mixr.algebra.kernel_spec import Attention, order_by_stride
+from mixr.algebra.kernel_spec import Attention
 from mixr.algebra.scalar import Apply, Constant, Contraction, Input, Reduce, Scalar, apply, cast
 from mixr.dialects import migraphx as mx
 from mixr.dialects.migraphx import shaped
 from mixr.dialects.migraphx.scalars import round_to_tf32
 from mixr.dtypes import DType
+from mixr.transforms.fuse.complexity import MAX_DEPTH
 from mixr.transforms.fuse.elements import Elements, axes_of, coordinates, is_anchor
 from mixr.transforms.fuse.graph import Anchor, Graph
-from mixr.transforms.fuse.sizes import MAX_DEPTH
+from mixr.transforms.kernel.axes import normalize_axes
 
 MAX_CANDIDATES = 4
 MAX_CHAINED_COLUMNS = 256
@@ -39,23 +41,22 @@ class _Softmax:
     sum: Reduce
 
 
-def attention(graph: Graph, op: mx.ContractionOp) -> Anchor | None:
+def match_attention(graph: Graph, op: mx.ContractionOp) -> Anchor | None:
     if not isinstance(op, mx.DotOp) or not op.type.dtype.is_float:
         return None
-    upstream = _upstream(op.lhs)
+    upstream = _find_upstream(op.lhs)
     contractions = [v for v in upstream if isinstance(v.owner, mx.ContractionOp)]
-    for first in sorted(contractions, key=graph.position.__getitem__, reverse=True)[
-        :MAX_CANDIDATES
-    ]:
-        between = _downstream(graph, first, upstream)
+    contractions.sort(key=graph.position.__getitem__, reverse=True)
+    for first in contractions[:MAX_CANDIDATES]:
+        between = _find_downstream(graph, first, upstream)
         if _may_match(op, first, between) and (anchor := _match(graph, op, first, between)):
             anchor.absorbed = (graph.ops[graph.position[first]],)
             return anchor
     return None
 
 
-def _upstream(value: SSAValue) -> set[SSAValue]:
-    """The nearby values that `value` is made from, as far back as the anchors."""
+def _find_upstream(value: SSAValue) -> set[SSAValue]:
+    """Return the nearby values that `value` is made from, as far back as the anchors."""
     found, frontier = set[SSAValue](), [value]
     for _ in range(MAX_DEPTH):
         ops = [v.owner for v in frontier if v not in found and isinstance(v.owner, mx.TensorOp)]
@@ -64,7 +65,7 @@ def _upstream(value: SSAValue) -> set[SSAValue]:
     return found
 
 
-def _downstream(graph: Graph, source: SSAValue, among: set[SSAValue]) -> set[SSAValue]:
+def _find_downstream(graph: Graph, source: SSAValue, among: set[SSAValue]) -> set[SSAValue]:
     found = {source}
     for value in sorted(among, key=graph.position.__getitem__):
         op = graph.ops[graph.position[value]]
@@ -74,7 +75,7 @@ def _downstream(graph: Graph, source: SSAValue, among: set[SSAValue]) -> set[SSA
 
 
 def _may_match(op: mx.DotOp, first: SSAValue, between: set[SSAValue]) -> bool:
-    """A quick look at the ops between two dots, before they are expanded."""
+    """Take a quick look at the ops between two dots, before they are expanded."""
     ops = [value.owner for value in between]
     if any(isinstance(each, mx.GatherOp | mx.ConcatOp | mx.PadOp | mx.ReindexOp) for each in ops):
         return False
@@ -91,8 +92,8 @@ def _match(graph: Graph, op: mx.DotOp, first: SSAValue, between: set[SSAValue]) 
     elements = Elements(graph, inline=between, always_contracts=True)
     second = op.lower_sum(elements, coordinates(axes))
     (key_axis,), accumulator = second.axes, second.type
-    weight, zeroed = _unguarded(second.lhs, key_axis, accumulator)
-    softmax = _as_softmax(weight, key_axis, second.lhs.type)
+    weight, zeroed = _strip_row_guard(second.lhs, key_axis, accumulator)
+    softmax = _match_softmax(weight, key_axis, second.lhs.type)
     score = softmax.score if softmax else second.lhs
     products = [node for node in scalar.walk([score]) if isinstance(node, Contraction)]
     inner = scalar.walk([second.rhs, *(arg for node in products for arg in node.args)])
@@ -109,18 +110,18 @@ def _match(graph: Graph, op: mx.DotOp, first: SSAValue, between: set[SSAValue]) 
 
     by_query = by_key = 1.0
     if _may_move_scales(graph, first):
-        (query, by_query), (key, by_key) = _unscaled(query), _unscaled(key)
+        (query, by_query), (key, by_key) = _strip_scale(query), _strip_scale(key)
     given: Scalar = Input(product.type, "qk")
     if by_query * by_key != 1:
         given = apply("arith.mulf", given, scalar.constant(product.type, by_query * by_key))
     score = scalar.substitute(score, {}, {product: given})
-    score = cast(score if softmax else _unrounded(score, second.lhs.type), accumulator)
+    score = cast(score if softmax else _strip_rounding(score, second.lhs.type), accumulator)
     spec = Attention(
         (), axes, (), (), second.axes, product.axes,
         query, key, second.rhs, score, product.type, accumulator, softmax is not None,
         predicate=product.predicate,
     )  # fmt: skip
-    if axes[-2].extent > 1 and not classified(spec).seq_q:
+    if axes[-2].extent > 1 and not normalize_axes(spec).seq_q:
         return None
 
     total: Scalar = spec.acc
@@ -134,15 +135,15 @@ def _match(graph: Graph, op: mx.DotOp, first: SSAValue, between: set[SSAValue]) 
             total = apply("arith.select", zeroed, scalar.constant(accumulator, 0), total)
     anchor = Anchor(op, spec, {op.result: (op.finish_sum(total), coordinates(axes), ())})
     if softmax and not _shares_scores(graph, op, first, between):
-        _give_statistics(
+        _provide_statistics(
             graph, anchor, elements, {softmax.maximum: spec.row_max, softmax.sum: spec.row_sum}
         )
     return anchor
 
 
-def _unrounded(weight: Scalar, operand_type: DType) -> Scalar:
-    """A weight before it is rounded to the second dot's operand type, which the kernel does."""
-    if _operands(weight, "arith.select") and weight is round_to_tf32(weight.args[2]):
+def _strip_rounding(weight: Scalar, operand_type: DType) -> Scalar:
+    """Return a weight before it is rounded to the second dot's operand type, which the kernel does."""
+    if _match_op(weight, "arith.select") and weight is round_to_tf32(weight.args[2]):
         return weight.args[2]
     while isinstance(weight, Apply) and (
         weight.op == "arith.extf" or (weight.op == "arith.truncf" and weight.type is operand_type)
@@ -151,16 +152,20 @@ def _unrounded(weight: Scalar, operand_type: DType) -> Scalar:
     return weight
 
 
-def _unguarded(rounded: Scalar, keys: Var, accumulator: DType) -> tuple[Scalar, Scalar | None]:
-    """A weight without the guard that zeroes whole rows, and when a row is zeroed.
+def _strip_row_guard(
+    rounded: Scalar, keys: Var, accumulator: DType
+) -> tuple[Scalar, Scalar | None]:
+    """Return a weight without the guard that zeroes whole rows, and when a row is zeroed.
 
     Exporters test a row's mask, or each weight for NaN. One NaN in a softmax makes its row NaN.
     """
-    weight = _unrounded(rounded, rounded.type)
-    match _operands(weight, "arith.select"):
+    weight = _strip_rounding(rounded, rounded.type)
+    match _match_op(weight, "arith.select"):
         case (condition, Constant(value=0.0), kept):
-            kept, total = _unrounded(kept, rounded.type), Input(accumulator, "row_sum")
-            tested = {_unrounded(side, rounded.type) for side in _operands(condition, "arith.cmpf")}
+            kept, total = _strip_rounding(kept, rounded.type), Input(accumulator, "row_sum")
+            tested = {
+                _strip_rounding(side, rounded.type) for side in _match_op(condition, "arith.cmpf")
+            }
             if tested == {kept} and isinstance(condition, Apply) and condition.flag == "une":
                 return kept, apply("arith.cmpf", total, total, flag="une")
             if keys not in condition.vars and not any(
@@ -171,7 +176,7 @@ def _unguarded(rounded: Scalar, keys: Var, accumulator: DType) -> tuple[Scalar, 
 
 
 def _may_move_scales(graph: Graph, first: SSAValue) -> bool:
-    """Whether nothing could tell if the first dot took its operands before they are scaled."""
+    """Tell whether nothing could tell if the first dot took its operands before they are scaled."""
     values = [first]
     for operand in graph.ops[graph.position[first]].operands:
         while isinstance(operand.owner, mx.ViewOp):
@@ -182,7 +187,7 @@ def _may_move_scales(graph: Graph, first: SSAValue) -> bool:
 
 
 def _shares_scores(graph: Graph, op: mx.DotOp, first: SSAValue, between: set[SSAValue]) -> bool:
-    """Whether other kernels need the scores or the weights.
+    """Tell whether other kernels need the scores or the weights.
 
     They then make their own, which may differ in the last bit, and need statistics of those.
     """
@@ -195,53 +200,53 @@ def _shares_scores(graph: Graph, op: mx.DotOp, first: SSAValue, between: set[SSA
     return any(use.operation not in inside for value in scores for use in value.uses)
 
 
-def _unscaled(factor: Scalar) -> tuple[Scalar, float]:
-    """A loaded operand without a constant scale, which costs nothing on the product."""
-    match _operands(_unrounded(factor, factor.type), "arith.mulf"):
+def _strip_scale(factor: Scalar) -> tuple[Scalar, float]:
+    """Return a loaded operand without a constant scale, which costs nothing on the product."""
+    match _match_op(_strip_rounding(factor, factor.type), "arith.mulf"):
         case (x, Constant(value=scale)) | (Constant(value=scale), x) if 2**-16 <= abs(scale) <= 1:
             if isinstance(loaded := cast(x, factor.type), scalar.Load):
                 return loaded, scale
     return factor, 1.0
 
 
-def _operands(node: Scalar, op: str) -> tuple[Scalar, ...]:
+def _match_op(node: Scalar, op: str) -> tuple[Scalar, ...]:
+    """Return the operands of a node that applies this op, and nothing for any other node."""
     return node.args if isinstance(node, Apply) and node.op == op else ()
 
 
-def _as_softmax(weight: Scalar, keys: Var, operand_type: DType) -> _Softmax | None:
+def _match_softmax(weight: Scalar, keys: Var, operand_type: DType) -> _Softmax | None:
     """Match exp(score - max(score)) / sum(exp(score - max(score))), both over `keys`."""
-    fractions = [_operands(weight, "arith.divf")]
-    factors = _operands(weight, "arith.mulf")
-    for numerator, inverse in (factors, factors[::-1]) if factors else ():
-        match _operands(inverse, "arith.divf"):
+    fractions = [_match_op(weight, "arith.divf")]
+    for numerator, inverse in permutations(_match_op(weight, "arith.mulf"), 2):
+        match _match_op(inverse, "arith.divf"):
             case (Constant(value=1.0), denominator):
                 fractions.append((numerator, denominator))
     for numerator, denominator in filter(None, fractions):
-        total = _unrounded(denominator, operand_type)  # The kernel keeps its own sum wide.
-        match [_operands(shifted, "arith.subf") for shifted in _operands(numerator, "math.exp")]:
+        total = _strip_rounding(denominator, operand_type)  # The kernel keeps its own sum wide.
+        match [_match_op(shifted, "arith.subf") for shifted in _match_op(numerator, "math.exp")]:
             case [(score, Reduce(combiner="arith.maximumf") as top)]:
                 if not isinstance(total, Reduce) or total.combiner != "arith.addf":
                     continue
-                if _over(top, keys) is score and _over(total, keys) is numerator:
+                if _flatten_body(top, keys) is score and _flatten_body(total, keys) is numerator:
                     return _Softmax(score, top, total)
     return None
 
 
-def _over(reduction: Reduce, keys: Var) -> Scalar | None:
-    """The reduction's body with `keys` counting through its axes."""
+def _flatten_body(reduction: Reduce, keys: Var) -> Scalar | None:
+    """Return the reduction's body with `keys` counting through its axes."""
     if num_points(reduction.axes) != keys.extent or keys in reduction.vars:
         return None
     return scalar.substitute(reduction.body, delinearize_onto(keys.expr, reduction.axes))
 
 
-def _give_statistics(
+def _provide_statistics(
     graph: Graph, anchor: Anchor, elements: Elements, inputs: dict[Reduce, Input]
 ) -> None:
     """Let the kernel supply a spelled-out softmax's maximum and sum, as a log-sum-exp needs."""
-    own = anchor.spec.batch  # pyright: ignore[reportAttributeAccessIssue]
+    own = anchor.spec.groups["batch"]
     found: dict[SSAValue, tuple[Scalar, tuple[Expr, ...]]] = {}
     for (value, at, _), element in elements.known.items():
-        node = _unrounded(element, shaped(value).dtype)
+        node = _strip_rounding(element, shaped(value).dtype)
         if isinstance(value.owner, mx.ReduceOp) and isinstance(node, Reduce) and node in inputs:
             found[value] = cast(inputs[node], node.type), at
     # The kernel must make each statistic whole, and need nothing that is made from one.
@@ -258,20 +263,4 @@ def _give_statistics(
         used = {axis for c in at for axis in c.vars}
         if used <= set(own) and num_points(used) == shaped(value).count:
             once = simplify_predicate(RangeCheck(axis.expr, 1) for axis in own if axis not in used)
-            anchor.gives[value] = node, at, once
-
-
-def classified(spec: Attention) -> Attention:
-    """Sort the result's axes by what depends on them: heads that share keys become rows."""
-    spec = spec.split_divided_axes()
-    scores = spec.query.vars | spec.key.vars | spec.score.vars
-    rows = [axis for axis in spec.batch if axis not in spec.key.vars | spec.value.vars]
-    columns = [axis for axis in spec.batch if axis not in scores and axis not in rows]
-    return replace(
-        spec,
-        batch=tuple(axis for axis in spec.batch if axis not in rows + columns),
-        seq_q=order_by_stride(rows, spec.query),
-        head_dim_v=order_by_stride(columns, spec.value),
-        seq_kv=order_by_stride(spec.seq_kv, spec.key),
-        head_dim=order_by_stride(spec.head_dim, spec.key),
-    )
+            anchor.provides[value] = node, at, once

@@ -1,7 +1,7 @@
-"""The memory that kernels read and write, before it is IR."""
+"""These classes stand for the memory that kernels read and write, before it is IR."""
 
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,45 +19,56 @@ from mixr.dtypes import DType, i32
 
 @dataclass(frozen=True, eq=False)
 class Buffer:
-    """Holds `value` laid out as `type`, or else the constant `data`."""
+    """A buffer holds `value` laid out as `type`, or else the constant `data`."""
 
     type: Shaped
     value: SSAValue | None = None
     data: NDArray[Any] | None = None
 
-    @staticmethod
-    def table(data: NDArray[Any], dtype: DType) -> "Buffer":
-        return Buffer(Shaped.of(data.shape, dtype), data=data.astype(dtype.numpy, order="C"))
+    @classmethod
+    def from_array(cls, data: NDArray[Any], dtype: DType) -> Self:
+        return cls(Shaped.of(data.shape, dtype), data=data.astype(dtype.numpy, order="C"))
 
-    def load(self, at: Coordinates, when: Predicate) -> Scalar:
+    def load(self, at: Coordinates, predicate: Predicate) -> Scalar:
         dtype = self.type.dtype
-        stored = Load(dtype.stored, self, linearize(at, self.type.strides), when)
+        stored = Load(dtype.stored, self, linearize(at, self.type.strides), predicate)
         return from_stored(stored, dtype)
 
-    def store(self, element: Scalar, at: Coordinates, when: Predicate) -> Store:
+    def store(self, element: Scalar, at: Coordinates, predicate: Predicate) -> Store:
         """Along a stride of 0, only the first element is written."""
         first = (RangeCheck(c, 1) for c, stride in zip(at, self.type.strides) if stride == 0)
         value = to_stored(element, self.type.dtype)
         return Store(
-            value, self, linearize(at, self.type.strides), simplify_predicate([*when, *first])
+            value, self, linearize(at, self.type.strides), simplify_predicate([*predicate, *first])
         )
 
 
 @dataclass(frozen=True, eq=False)
-class Partials(Buffer):
-    """Holds `value` with each `run` elements along `axis` combined into one."""
+class TapTable(Buffer):
+    """This constant holds a resize's first taps or its weights, which the IR lists as numbers."""
+
+    name: str = ""
+
+    @classmethod
+    def build(cls, name: str, data: NDArray[Any], dtype: DType) -> Self:
+        return replace(cls.from_array(data, dtype), name=name)
+
+
+@dataclass(frozen=True, eq=False)
+class PartialReductionBuffer(Buffer):
+    """This buffer holds `value` with each `run` elements along `axis` combined into one."""
 
     axis: int = 0
     run: int = 1
     combiner: str = ""
 
-    def store(self, element: Scalar, at: Coordinates, when: Predicate) -> Store:
+    def store(self, element: Scalar, at: Coordinates, predicate: Predicate) -> Store:
         at = tuple(c // self.run if i == self.axis else c for i, c in enumerate(at))
-        return Store(element, self, linearize(at, self.type.strides), when, self.combiner)
+        return Store(element, self, linearize(at, self.type.strides), predicate, self.combiner)
 
 
-class Literal:
-    """A literal's elements. One that is constant or counts evenly needs no memory."""
+class LiteralReader:
+    """This class reads a literal. One that is an affine function of its position needs no memory."""
 
     def __init__(self, op: mx.LiteralOp):
         self.dtype, array = op.type.dtype, op.array
@@ -65,10 +76,11 @@ class Literal:
         self.steps: list[int] = []
         first = np.asarray(array.flat[0])
         self.first = float(first) if self.dtype.is_float else int(first)
-        if any(array.strides) and not self._counts_evenly(array):
-            self.buffer = Buffer.table(array, self.dtype)
+        if any(array.strides) and not self._find_steps(array):
+            self.buffer = Buffer.from_array(array, self.dtype)
 
-    def _counts_evenly(self, array: NDArray[Any]) -> bool:
+    def _find_steps(self, array: NDArray[Any]) -> bool:
+        """Set `steps` to the change along each axis, and tell whether that gives every element."""
         with np.errstate(invalid="ignore"):
             values = array.astype(np.float64)
         if not (np.abs(values) < 2**24).all() or np.signbit(values[values == 0]).any():
@@ -79,13 +91,13 @@ class Literal:
             counted += position * self.steps[-1]
         return bool((counted == values).all())
 
-    def element(self, at: Coordinates, when: Predicate) -> Scalar:
+    def read(self, at: Coordinates, predicate: Predicate) -> Scalar:
         if self.buffer:
-            return self.buffer.load(at, when)
+            return self.buffer.load(at, predicate)
         if not any(self.steps):
             return constant(self.dtype.computed, self.first)
-        return cast(Index(i32, self.counted(at)), self.dtype.computed)
+        return cast(Index(i32, self.to_index(at)), self.dtype.computed)
 
-    def counted(self, at: Coordinates) -> Expr:
-        """The element of a literal that needs no memory, as an index."""
+    def to_index(self, at: Coordinates) -> Expr:
+        """Return the element of a literal that needs no memory, as an index."""
         return linearize(at, self.steps) + int(self.first)

@@ -57,11 +57,11 @@ class Elements:
 
     def of(self, value: SSAValue, at: Coordinates, when: Predicate = ()) -> Scalar:
         """Return the element `at`. Where `when` fails, `at` may be out of range and is not read."""
-        place = self.graph.places.get(value)
-        if place and place.anchor is self.anchor:
-            if value in place.anchor.gives:
-                return self._round(value, place.anchor.gives[value][0])
-            at, when = place.at, place.when
+        fused = self.graph.fused.get(value)
+        if fused and fused.anchor is self.anchor:
+            if value in fused.anchor.provides:
+                return self._round(value, fused.anchor.provides[value][0])
+            at, when = fused.at, fused.predicate
         key = value, at, when
         if key not in self.known:
             op = value.owner
@@ -70,14 +70,14 @@ class Elements:
                 self.known[key] = self.computed[value] = element
                 self.graph.wide_uses.update((v, op) for v in op.operands if v in self._wide)
             else:
-                self.known[key] = self.graph.home(value).load(at, when)
+                self.known[key] = self.graph.get_buffer(value).load(at, when)
         return self.known[key]
 
     def bind_axes(self, op: mx.TensorOp, extents: Sequence[int]) -> tuple[Var, ...]:
-        return self.graph.bound_axes(op, list(extents))
+        return self.graph.make_bound_axes(op, list(extents))
 
     def read_literal(self, op: mx.LiteralOp, at: Coordinates, when: Predicate) -> Scalar:
-        return self.graph.literal(op).element(at, when)
+        return self.graph.get_literal(op).read(at, when)
 
     def read_factor(self, value: SSAValue, at: Coordinates, when: Predicate) -> Scalar:
         source = self
@@ -106,7 +106,7 @@ class Elements:
         return axes, partials.load(each, when) if partials else self.of(value, each, when)
 
     def find_counted_position(self, op: mx.GatherOp, at: Coordinates) -> Expr | None:
-        return self.graph.counted_position(op, at)
+        return self.graph.find_affine_position(op, at)
 
     def _round(self, value: SSAValue, element: Scalar) -> Scalar:
         """Round an element that was just computed, if its uses could tell."""
@@ -127,11 +127,11 @@ class Elements:
             return False
         if isinstance(op, mx.ViewOp):
             return True
-        if place := graph.places.get(value):
+        if fused := graph.fused.get(value):
             # The narrower value is the one to store, unless it is a sum not yet rounded.
             widens = isinstance(op, mx.ConvertOp) and op.type.dtype.bits > op.inputs[0].dtype.bits
-            return place.anchor is self.anchor or (
-                widens and op.operands[0] not in place.anchor.gives
+            return fused.anchor is self.anchor or (
+                widens and op.operands[0] not in fused.anchor.provides
             )
         return self.reduces or value not in graph.reduced
 

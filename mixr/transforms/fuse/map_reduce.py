@@ -1,4 +1,4 @@
-"""A free value as a map_reduce kernel of its own."""
+"""Build the `kernel.map_reduce` for a value that no contraction or resize computes."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -7,26 +7,24 @@ from dataclasses import replace
 from xdsl.ir import SSAValue
 
 from mixr.algebra import scalar
-from mixr.algebra.index import Expr, Var, delinearize_onto, linearize, num_points, packed_strides
+from mixr.algebra.index import num_points
 from mixr.algebra.kernel_spec import KernelSpec, MapReduce, order_by_stride
 from mixr.dialects import migraphx as mx
 from mixr.dialects.migraphx import shaped
 from mixr.transforms.fuse.buffers import Buffer
 from mixr.transforms.fuse.elements import Elements, axes_of, coordinates
 from mixr.transforms.fuse.graph import Graph
-from mixr.transforms.fuse.sizes import MAX_BUFFERS
 
-MAX_STORES = 4
 MAX_COLUMNS = 1 << 16
 """One block writes a row. Past this length it is better to store the row's reductions."""
 
 
-def map_reduce(graph: Graph, value: SSAValue, buffers: Sequence[Buffer]) -> MapReduce:
+def build_map_reduce(graph: Graph, value: SSAValue, buffers: Sequence[Buffer]) -> MapReduce:
     """Reductions are computed in the kernel if they share their rows; others get their own."""
     axes = axes_of(shaped(value).shape)
     at = coordinates(axes)
     inline = [value]
-    # A rounded copy is made with the value itself: `together` then joins the two kernels.
+    # A rounded copy is made with the value itself: `join_sibling` then joins the two kernels.
     if isinstance(value.owner, mx.ConvertOp):
         source = value.owner.input
         if source in graph.reduced and source not in graph.compared:
@@ -60,14 +58,14 @@ def map_reduce(graph: Graph, value: SSAValue, buffers: Sequence[Buffer]) -> MapR
         graph.stored.add(max(misfits, key=graph.position.__getitem__))
 
 
-def find_repeated_sums(graph: Graph, forms: Sequence[KernelSpec]) -> set[SSAValue]:
+def find_repeated_sums(graph: Graph, specs: Sequence[KernelSpec]) -> set[SSAValue]:
     """Find the compared values that several kernels make from a sum, each in its own order.
 
     Of a chain of them, only the last is given. Storing it leaves the others to one kernel.
     """
     kernels: dict[SSAValue, set[int]] = defaultdict(set)
     elements: dict[SSAValue, scalar.Scalar] = {}
-    for number, spec in enumerate(forms):
+    for number, spec in enumerate(specs):
         for store in spec.stores:
             expansion = graph.expansions.get(store.buffer.value, {})
             elements |= expansion
@@ -87,25 +85,3 @@ def find_repeated_sums(graph: Graph, forms: Sequence[KernelSpec]) -> set[SSAValu
                 value = value.owner.input
             repeated.add(value)
     return repeated
-
-
-def together(a: KernelSpec, b: KernelSpec) -> MapReduce | None:
-    """One kernel for two with equal numbers of rows and columns, that reduce or share a read."""
-    if not isinstance(a, MapReduce) or not isinstance(b, MapReduce) or len(a.stores) >= MAX_STORES:
-        return None
-    a_reads, b_reads = ({load.buffer for load in scalar.find_loads(spec.roots)} for spec in (a, b))
-    sizes = [
-        (num_points(f.rows), num_points(f.columns), bool(scalar.find_reductions(f.roots)))
-        for f in (a, b)
-    ]
-    if sizes[0] != sizes[1] or (
-        a_reads.isdisjoint(b_reads) and not scalar.find_reductions(a.roots)
-    ):
-        return None
-    if len(a_reads | b_reads) > MAX_BUFFERS:
-        return None
-    moved: dict[Var, Expr] = {}
-    for ours, theirs in (a.rows, b.rows), (a.columns, b.columns):
-        extents = [axis.extent for axis in ours]
-        moved |= delinearize_onto(linearize(coordinates(ours), packed_strides(extents)), theirs)
-    return replace(a, stores=a.stores + b.substitute(moved).stores)

@@ -1,4 +1,4 @@
-"""What kernels must do so that each value has one number.
+"""Work out what kernels must do so that each value has one number.
 
 The dialect says which values every use must see rounded. This file says where to round them, and
 where the shortcuts that change a last bit would show: a reciprocal, an approximate function, a
@@ -15,32 +15,32 @@ from mixr.dialects.migraphx.traits import OftenExact
 
 
 class Numerics:
-    """The needs of a graph, if the values in `stored` go to memory in their own types."""
+    """This class holds the needs of a graph, if the values in `stored` go to memory in their own types."""
 
     def __init__(self, ops: Sequence[mx.TensorOp], stored: Collection[SSAValue]):
         self.ops = ops
         self.required = find_rounded_values(ops, stored)
-        """The values that every use must see rounded, even inside an attention."""
+        """Every use must see these values rounded, even inside an attention."""
         factors = [v for op in ops if isinstance(op, mx.ContractionOp) for v in op.operands]
         narrow_factors = [v for v in factors if mx.shaped(v).dtype.is_narrow_float]
         self.narrowed = self.required | _trace_back(ops, narrow_factors, is_selection)
-        """Those, and the operands that a contraction rounds."""
+        """This set adds the operands that a contraction rounds."""
         self.rounded = {
             value
             for value in self.narrowed
             if not all(self.rounds_later(use.operation) for use in value.uses)
         }
-        """Those of them that are rounded as soon as they are computed."""
+        """These narrowed values are rounded as soon as they are computed."""
         self.decisive = find_decisive_values(ops)
-        """The values that are computed op by op, with no shortcut."""
+        """These values are computed op by op, with no shortcut."""
         edges = [v for op in ops if (v := op.domain_edge) and v not in op.discontinuous_operands]
         self.near_edges = _trace_back(
             ops, edges, lambda op: is_selection(op) or op.has_trait(OftenExact)
         )
-        """The values that must be exact where they can be: `sqrt(1 - a / 41)` is 0 at 41, not NaN."""
+        """These values must be exact where they can be: `sqrt(1 - a / 41)` is 0 at 41, not NaN."""
 
     def rounds_later(self, user: Operation) -> bool:
-        """Whether an op gives the same for a wide operand, since it or what follows rounds."""
+        """Tell whether an op gives the same for a wide operand, since it or what follows rounds."""
         if not isinstance(user, mx.TensorOp):
             return True
         if isinstance(user, mx.ContractionOp):
@@ -71,7 +71,7 @@ class Numerics:
 
 
 def is_shared(value: SSAValue) -> bool:
-    """Whether a value, or one that it selects its elements from, has several uses."""
+    """Tell whether a value, or one that it selects its elements from, has several uses."""
     values = [value]
     while values:
         op = (value := values.pop()).owner

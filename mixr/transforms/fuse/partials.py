@@ -9,42 +9,40 @@ from dataclasses import replace
 from xdsl.ir import SSAValue
 
 from mixr.algebra.index import num_points
-from mixr.algebra.kernel_spec import Contract
+from mixr.algebra.kernel_spec import COMBINED_RUNS, Contract
 from mixr.dialects import migraphx as mx
 from mixr.dialects.migraphx import Shaped, shaped
-from mixr.transforms.fuse.buffers import Partials
-from mixr.transforms.fuse.contract import classified
+from mixr.transforms.fuse.buffers import PartialReductionBuffer
+from mixr.transforms.fuse.complexity import MAX_DEPTH
 from mixr.transforms.fuse.graph import Graph
-from mixr.transforms.fuse.sizes import MAX_DEPTH
-
-RUNS = (16, 8, 4)
-"""A GPU warp holds 16 rows, so it can combine that many without a barrier."""
+from mixr.transforms.kernel.axes import normalize_axes
 
 
-def partials(graph: Graph, op: mx.ReduceOp) -> Partials | None:
-    place, (x,) = graph.places.get(op.input), op.inputs
+def plan_partial_reduction(graph: Graph, op: mx.ReduceOp) -> PartialReductionBuffer | None:
+    """Return the buffer into which a contraction can begin this reduction, if there is one."""
+    fused, (x,) = graph.fused.get(op.input), op.inputs
     exact = x.dtype.is_float or not isinstance(op, mx.ReduceMeanOp)
-    if not place or place.when or place.copies or not exact or not _is_trailing(op.result):
+    if not fused or fused.predicate or fused.copies or not exact or not _is_trailing(op.result):
         return None
-    if not isinstance(spec := place.anchor.spec, Contract):
+    if not isinstance(spec := fused.anchor.spec, Contract):
         return None
     combiner = op.combiner
-    for run in RUNS:
+    for run in COMBINED_RUNS:
         for axis in (axis for axis in reversed(op.along) if x.shape[axis] % run == 0):
             shape = [n // run if i == axis else n for i, n in enumerate(x.shape)]
             type = Shaped.of(shape, x.dtype.computed)
-            buffer = Partials(type, op.input, None, axis, run, combiner)
-            trial = classified(replace(spec, stores=(buffer.store(spec.acc, place.at, ()),)))
-            folded = trial.find_combined_axes(trial.stores[0])
-            at_end = any(side[-len(folded) :] == folded for side in (trial.m, trial.n))
-            tiled = min(num_points(trial.m), num_points(trial.n)) >= RUNS[0]
-            if num_points(folded) == run and at_end and tiled:
+            buffer = PartialReductionBuffer(type, op.input, None, axis, run, combiner)
+            trial = normalize_axes(replace(spec, stores=(buffer.store(spec.acc, fused.at, ()),)))
+            combined = trial.find_combined_axes(trial.stores[0])
+            at_end = any(side[-len(combined) :] == combined for side in (trial.m, trial.n))
+            tiled = min(num_points(trial.m), num_points(trial.n)) >= max(COMBINED_RUNS)
+            if num_points(combined) == run and at_end and tiled:
                 return buffer
     return None
 
 
 def _is_trailing(result: SSAValue) -> bool:
-    """Whether nothing nearby spreads it out again, as a norm does. That needs the whole input."""
+    """Tell whether nothing nearby spreads it out again, as a norm does. That needs the whole input."""
     frontier = {result}
     for _ in range(MAX_DEPTH):
         users = {use.operation for value in frontier for use in value.uses}

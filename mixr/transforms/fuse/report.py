@@ -1,4 +1,4 @@
-"""What fusion makes of a graph: each kernel's ops and buffers, and why it ends where it does."""
+"""Report what fusion makes of a graph: each kernel's ops and buffers, and why it ends where it does."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,18 +11,19 @@ from mixr.algebra import scalar
 from mixr.algebra.kernel_spec import KernelSpec, MapReduce
 from mixr.dialects import migraphx as mx
 from mixr.transforms import pipelines
-from mixr.transforms.fuse import planned, rewrite
-from mixr.transforms.fuse.buffers import Buffer, Partials
+from mixr.transforms.fuse.buffers import Buffer, PartialReductionBuffer
+from mixr.transforms.fuse.complexity import MAX_DEPTH
 from mixr.transforms.fuse.elements import is_anchor
+from mixr.transforms.fuse.emit import list_allocations
 from mixr.transforms.fuse.graph import MAX_COPIES
-from mixr.transforms.fuse.sizes import MAX_DEPTH
+from mixr.transforms.fuse.planning import plan_fusion
 from mixr.transforms.graph.calls import isolated
 from mixr.transforms.graph.cuts import ops_between
 
 
 @dataclass(frozen=True, eq=False)
-class Group:
-    """One kernel."""
+class FusedKernel:
+    """A fused kernel computes a group of the graph's ops, from some buffers into others."""
 
     number: int
     spec: KernelSpec
@@ -32,39 +33,40 @@ class Group:
 
     @property
     def main(self) -> mx.TensorOp | None:
-        """The op that best stands for it."""
+        """The main op is the one that best stands for the kernel."""
         heavy = [op for op in self.ops if is_anchor(op)]
         heavy += [op for op in self.ops if isinstance(op, mx.ReduceOp | mx.SoftmaxOp | mx.GatherOp)]
         light = [op for op in self.ops[::-1] if not isinstance(op, mx.ViewOp | mx.LiteralOp)]
         return next(iter([*heavy, *light, *self.ops[::-1]]), None)
 
 
-class Account:
-    """`function` is a copy of the graph, as `fuse` finds it."""
+class FusionReport:
+    """A report has one group for each kernel. `function` is a copy of the graph, as `fuse` finds it."""
 
     def __init__(self, graph: FuncOp):
         module, self.function = isolated(graph)
         self._original = dict(zip(self.function.body.ops, graph.body.ops))
         pipelines.run(pipelines.canonical(), module)
-        self._kernels, self.results = planned(self.function)
+        self._plan = plan_fusion(self.function)
+        self.results = self._plan.results
         self._position = {op: i for i, op in enumerate(self.function.body.ops)}
-        self.groups = [self._group(i, spec) for i, (spec, _) in enumerate(self._kernels)]
+        self.groups = [self._describe(i, x.spec) for i, x in enumerate(self._plan.kernels)]
 
-    def _group(self, number: int, spec: KernelSpec) -> Group:
+    def _describe(self, number: int, spec: KernelSpec) -> FusedKernel:
         loaded = dict.fromkeys(load.buffer for load in scalar.find_loads(spec.roots))
         reads = [buffer for buffer in loaded if buffer.value is not None]
         writes = list(dict.fromkeys(store.buffer for store in spec.stores))
         ops = ops_between({b.value for b in reads}, [b.value for b in writes])
-        return Group(number, spec, reads, writes, sorted(ops, key=self._position.__getitem__))
+        return FusedKernel(number, spec, reads, writes, sorted(ops, key=self._position.__getitem__))
 
     @cached_property
     def allocated(self) -> list[Buffer]:
-        """What each `host.alloc` of the fused function holds, in their order."""
-        return rewrite(self.function, self._kernels, self.results, dry=True)
+        """This list has what each `host.alloc` of the fused function holds, in their order."""
+        return list_allocations(self.function, self._plan)
 
     @cached_property
     def stored(self) -> set[SSAValue]:
-        """The values that pass between kernels, in the graph that was given, which has no calls."""
+        """These values of the graph that was given, which has no calls, pass between kernels."""
         read = {buffer.value for group in self.groups for buffer in group.reads}
         found: set[SSAValue] = set()
         for value in filter(None, read):
@@ -74,18 +76,18 @@ class Account:
                 found.update(self._original[value.owner].results)
         return found
 
-    def stops(self, group: Group) -> Iterator[str]:
-        """Why each value that it stores goes to memory."""
+    def explain_boundaries(self, group: FusedKernel) -> Iterator[str]:
+        """Say why each value that a kernel stores goes to memory."""
         for buffer in group.writes:
             if buffer in self.results:
                 yield f"it is result {self.results.index(buffer)} of the function"
             for reader in self.groups[group.number + 1 :]:
                 if buffer in reader.reads:
-                    yield f"kernel {reader.number + 1} reads it: {_reason(group, buffer, reader)}"
+                    yield f"kernel {reader.number + 1} reads it: {_explain(group, buffer, reader)}"
 
 
-def _users(value: SSAValue, among: list[mx.TensorOp]) -> Iterator[mx.TensorOp]:
-    """Everything that follows from a value."""
+def _find_users(value: SSAValue, among: list[mx.TensorOp]) -> Iterator[mx.TensorOp]:
+    """Yield every op that follows from a value."""
     reached = {value}
     for op in among:
         if not reached.isdisjoint(op.operands):
@@ -93,13 +95,13 @@ def _users(value: SSAValue, among: list[mx.TensorOp]) -> Iterator[mx.TensorOp]:
             yield op
 
 
-def _reason(writer: Group, buffer: Buffer, reader: Group) -> str:
+def _explain(writer: FusedKernel, buffer: Buffer, reader: FusedKernel) -> str:
     assert buffer.value is not None
-    users = list(_users(buffer.value, reader.ops))
+    users = list(_find_users(buffer.value, reader.ops))
     wide = mx.ReduceOp | mx.SoftmaxOp | mx.GatherOp | mx.ConcatOp | mx.PadOp
     needy = next((op for op in users if is_anchor(op) or isinstance(op, wide)), None)
     name = needy.name.removeprefix("migraphx.") if needy else ""
-    if isinstance(buffer, Partials):
+    if isinstance(buffer, PartialReductionBuffer):
         return "a reduction spans many tiles, so this kernel begins it and that one ends it"
     if isinstance(buffer.value.owner, mx.ConcatOp):
         return "a concat is always stored"

@@ -1,4 +1,4 @@
-"""A resize as a resample kernel, with each axis's taps and weights worked out in advance."""
+"""Build the `kernel.resample` for a resize, with each axis's taps and weights worked out in advance."""
 
 from mixr.algebra.index import RangeCheck, simplify_predicate
 from mixr.algebra.kernel_spec import Resample, Taps
@@ -7,12 +7,12 @@ from mixr.dialects import migraphx as mx
 from mixr.dialects.migraphx.resize import SamplingLine
 from mixr.dialects.migraphx.scalars import convert, select
 from mixr.dtypes import DType, f64, i1, i32, i64
-from mixr.transforms.fuse.buffers import Buffer
+from mixr.transforms.fuse.buffers import TapTable
 from mixr.transforms.fuse.elements import Elements, axes_of, coordinates
 from mixr.transforms.fuse.graph import Anchor, Graph
 
 
-def resample(graph: Graph, op: mx.ResizeOp) -> Anchor:
+def build_resample(graph: Graph, op: mx.ResizeOp) -> Anchor:
     dtype, lines = op.type.dtype, op.lower_axes()
     # Integers round at a half, where f32 would often come down on the other side.
     working = dtype.computed if op.is_nearest or dtype.is_float else f64
@@ -46,5 +46,7 @@ def resample(graph: Graph, op: mx.ResizeOp) -> Anchor:
 
 def _build_taps(line: SamplingLine, dtype: DType) -> Taps:
     first, weights = line.tabulate_taps()
-    table = Buffer.table(first, i32 if line.stretch.old <= 2**30 else i64)
-    return Taps(len(weights), table, Buffer.table(weights, dtype) if len(weights) > 1 else None)
+    table = TapTable.build("first", first, i32 if line.stretch.old <= 2**30 else i64)
+    if len(weights) == 1:
+        return Taps(1, table, None)
+    return Taps(len(weights), table, TapTable.build("weights", weights, dtype))

@@ -1,30 +1,130 @@
-"""From `kernel` ops to simt functions and their launches, and the plan of the workspace."""
+"""The `schedule` pass: one pattern for each kernel op turns it into a loop nest and a launch."""
 
 import re
 from dataclasses import dataclass
-from typing import cast
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp, StringAttr
 from xdsl.dialects.func import FuncOp, ReturnOp
-from xdsl.ir import Operation, Region, SSAValue
+from xdsl.ir import Operation, Region
 from xdsl.passes import ModulePass
-from xdsl.rewriter import InsertPoint, Rewriter
+from xdsl.pattern_rewriter import PatternRewriter, RewritePattern, op_type_rewrite_pattern
+from xdsl.rewriter import InsertPoint
 
 from mixr import records, targets
 from mixr.algebra import scalar, work
-from mixr.algebra.kernel_spec import KernelSpec
 from mixr.dialects import functions, host, kernel, simt
 from mixr.dialects.kernel import spec as kernel_spec
-from mixr.dialects.syntax import dtype_of, get_attr, length_of, location_of, to_attr
+from mixr.dialects.syntax import get_attr, length_of, location_of, to_attr
 from mixr.dtypes import f64
 from mixr.schedules.common.evaluate import Scheduled
-from mixr.schedules.common.space import Candidate, Config
+from mixr.schedules.common.space import Config
 from mixr.support.errors import Error
 from mixr.support.progress import with_progress
+from mixr.transforms.kernel.patterns import apply_patterns
 from mixr.transforms.lower import choices
+from mixr.transforms.lower.identity import KernelIdentity
 
-ALIGNMENT = 256
+
+class Scheduler:
+    """A scheduler holds what the patterns share in one function: its target, pins and loop nests."""
+
+    def __init__(self, function: FuncOp, target: targets.Target, names: functions.Names):
+        self.function, self.target, self.names = function, target, names
+        self.pins = choices.find_pins(function, target)
+        self.winners = records.winning_configs(target.name)
+        self._done: dict[tuple[str, str], tuple[KernelIdentity, list[Operation]]] = {}
+        # The name of a loop nest is a symbol in PTX and in object files too.
+        stem = re.sub(r"^[\W\d_]+|\W", "_", functions.name_of(function), flags=re.ASCII)
+        self._stem = stem.lstrip("_")[:80] or "kernel"
+
+    def lower(self, op: kernel.KernelOp, suffix: str, rewriter: PatternRewriter) -> None:
+        """Replace an op by its launch. Equal kernels share a loop nest, whose name ends in `suffix`."""
+        identity = KernelIdentity.compute(op)
+        key = identity.code, str(self.pins.get(op))
+        if key in self._done:
+            first, host_ops = self._done[key]
+            moved = dict(zip(first.buffers, identity.buffers))
+            rewriter.replace(op, [each.clone(moved) for each in host_ops])
+            return
+        try:
+            host_ops = self._build_launches(op, identity, suffix, rewriter)
+        except Error as error:
+            raise error.at(location_of(op)) from None
+        self._done[key] = identity, host_ops
+        rewriter.replace(op, host_ops)
+
+    def _build_launches(
+        self, op: kernel.KernelOp, identity: KernelIdentity, suffix: str, rewriter: PatternRewriter
+    ) -> list[Operation]:
+        """Add an op's loop nests to the module, and return the host ops that launch them."""
+        spec, winner = kernel_spec.read(op), choices.find_winner(identity, self.winners)
+        chosen = choices.choose(spec, self.target, self.pins.get(op), winner)
+        scheduled, name = chosen.build(), self.names.like(f"{self._stem}_{suffix}")
+
+        def add_nest(name: str, scheduled: Scheduled, init: bool) -> tuple[FuncOp, Operation]:
+            nest = build_loop_nest(name, scheduled, self.target)
+            launch = host.LaunchOp(name, scheduled.builder.arguments, scheduled.blocks, init=init)
+            nest.location = launch.location = op.location
+            rewriter.insert(nest, InsertPoint.before(self.function))
+            return nest, launch
+
+        nest, launch = add_nest(name, scheduled, init=False)
+        has_doubles = any(node.type is f64 for node in scalar.walk(spec.roots))
+        facts = {
+            "config": str(Config(self.target.name, op.kind, chosen.knobs)),
+            "operations": int(work.count_operations(spec) * scheduled.share),
+            "bytes": work.count_bytes(spec, lambda buffer: length_of(buffer.type)),
+            "unit": scheduled.unit or ("f64" if has_doubles else "f32"),
+        }
+        nest.attributes |= {simt.FACTS[name]: to_attr(fact) for name, fact in facts.items()}
+        packing = [
+            add_nest(self.names.like(f"{name}_pack"), each, init=True)[1]
+            for each in scheduled.preparations
+        ]
+        return [*scheduled.host_ops, *packing, launch]
+
+
+@dataclass
+class SchedulePattern(RewritePattern):
+    """Each subclass lowers one kernel op, by the best of its target's schedules for that op."""
+
+    scheduler: Scheduler
+
+
+class ScheduleMapReduce(SchedulePattern):
+    """kernel.map_reduce becomes a parallel loop over rows, each reduced and then stored."""
+
+    @op_type_rewrite_pattern
+    def match_and_rewrite(self, op: kernel.MapReduceOp, rewriter: PatternRewriter) -> None:
+        self.scheduler.lower(op, "map_reduce", rewriter)
+
+
+class ScheduleContract(SchedulePattern):
+    """kernel.contract becomes a tiled GEMM, or a reduction if tiles would reuse little."""
+
+    @op_type_rewrite_pattern
+    def match_and_rewrite(self, op: kernel.ContractOp, rewriter: PatternRewriter) -> None:
+        self.scheduler.lower(op, "contract", rewriter)
+
+
+class ScheduleAttention(SchedulePattern):
+    """kernel.attention becomes flash attention, or two chained GEMMs if it has no softmax."""
+
+    @op_type_rewrite_pattern
+    def match_and_rewrite(self, op: kernel.AttentionOp, rewriter: PatternRewriter) -> None:
+        self.scheduler.lower(op, "gemm_gemm" if op.softmax is None else "attention", rewriter)
+
+
+class ScheduleResample(SchedulePattern):
+    """kernel.resample becomes strips of outputs, each with a sliding window of source rows."""
+
+    @op_type_rewrite_pattern
+    def match_and_rewrite(self, op: kernel.ResampleOp, rewriter: PatternRewriter) -> None:
+        self.scheduler.lower(op, "resample", rewriter)
+
+
+PATTERNS = ScheduleMapReduce, ScheduleContract, ScheduleAttention, ScheduleResample
 
 
 @dataclass(frozen=True)
@@ -34,96 +134,31 @@ class Schedule(ModulePass):
     name = "schedule"
 
     target: str | None = None
-    """Wins over a function's own `arch`."""
+    """This target wins over a function's own `arch`."""
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         names = functions.Names(op)
         for function in functions.lowerable(op):
-            ops = list(function.body.ops)
-            if not any(isinstance(inner, host.ResultOp | kernel.KernelOp) for inner in ops):
-                continue
-            name = self.target or functions.arch_of(function)
-            if name is None:
-                message = (
-                    f"@{functions.name_of(function)} has no arch: name a target to schedule it for"
-                )
-                raise Error(message, location_of(function))
-            target = targets.named(name, location_of(function))
-            if (before := get_attr(function, functions.TARGET, target.name)) != target.name:
-                message = (
-                    f"@{functions.name_of(function)} is already scheduled for {before}, not {name}"
-                )
-                raise Error(message, location_of(function))
-            function.attributes[functions.TARGET] = StringAttr(target.name)
-            _schedule_all(function, target, names)
+            ops = [inner for inner in function.body.ops if isinstance(inner, kernel.KernelOp)]
+            if ops or any(isinstance(inner, host.ResultOp) for inner in function.body.ops):
+                scheduler = Scheduler(function, self._assign_target(function), names)
+                patterns = [pattern(scheduler) for pattern in PATTERNS]
+                apply_patterns(patterns, with_progress(ops, len(ops), "Scheduling"))
+
+    def _assign_target(self, function: FuncOp) -> targets.Target:
+        symbol, location = f"@{functions.name_of(function)}", location_of(function)
+        name = self.target or functions.arch_of(function)
+        if name is None:
+            raise Error(f"{symbol} has no arch: name a target to schedule it for", location)
+        target = targets.named(name, location)
+        if (before := get_attr(function, functions.TARGET, target.name)) != target.name:
+            raise Error(f"{symbol} is already scheduled for {before}, not {name}", location)
+        function.attributes[functions.TARGET] = StringAttr(target.name)
+        return target
 
 
-def _schedule_all(function: FuncOp, target: targets.Target, names: functions.Names) -> None:
-    """Equal kernels share one loop nest."""
-    pins, winners = choices.pins(function, target), records.winning_configs(target.name)
-    equal: dict[tuple[str, str], list[tuple[kernel.KernelOp, choices.Identity]]] = {}
-    for op in function.body.ops:
-        if isinstance(op, kernel.KernelOp):
-            identity = choices.Identity.of(op)
-            equal.setdefault((identity.code, str(pins.get(op))), []).append((op, identity))
-    for (op, identity), *others in with_progress(equal.values(), len(equal), "Scheduling"):
-        spec = kernel_spec.read(op)
-        chosen = choices.choose(op, spec, target, pins.get(op), identity.key, winners)
-        launching = _schedule(op, spec, chosen, function, target, names)
-        for other, its in others:
-            moved = dict(zip(identity.buffers, its.buffers))
-            Rewriter.replace_op(other, [each.clone(moved) for each in launching])
-
-
-def _schedule(
-    op: kernel.KernelOp,
-    spec: KernelSpec,
-    chosen: Candidate,
-    function: FuncOp,
-    target: targets.Target,
-    names: functions.Names,
-) -> list[Operation]:
-    """Returns the host ops that take the place of the kernel op."""
-    try:
-        scheduled, kind = chosen.build(), choices.kind_of(op)
-    except Error as fault:
-        raise Error(fault.message, location_of(op)) from None
-    is_chain = isinstance(op, kernel.AttentionOp) and not op["softmax"]
-    # The name is a symbol in PTX and in object files too.
-    stem = re.sub(r"^[\W\d_]+|\W", "_", functions.name_of(function), flags=re.ASCII).lstrip("_")
-    name = names.like(f"{stem[:80] or 'kernel'}_{'gemm_gemm' if is_chain else kind}")
-    nest = loop_nest(name, scheduled, target)
-    doubles = any(node.type is f64 for node in scalar.walk(spec.roots))
-    facts = {
-        "config": str(Config(target.name, kind, chosen.knobs)),
-        "operations": int(work.operations(spec) * scheduled.share),
-        "bytes": work.bytes_moved(spec, lambda buffer: length_of(buffer.type)),
-        "unit": scheduled.unit or ("f64" if doubles else "f32"),
-    }
-    nest.attributes |= {simt.FACTS[name]: to_attr(fact) for name, fact in facts.items()}
-    arguments = scheduled.builder.arguments
-    launch = host.LaunchOp(name, arguments, scheduled.blocks)
-    nest.location = launch.location = op.location
-    Rewriter.insert_op(nest, InsertPoint.before(function))
-    before = [
-        _preparation(names.like(f"{name}_pack"), each, op, target)
-        for each in scheduled.preparations
-    ]
-    Rewriter.replace_op(op, launching := [*scheduled.host_ops, *before, launch])
-    return launching
-
-
-def _preparation(
-    name: str, scheduled: Scheduled, op: kernel.KernelOp, target: targets.Target
-) -> Operation:
-    nest, arguments = loop_nest(name, scheduled, target), scheduled.builder.arguments
-    launch = host.LaunchOp(name, arguments, scheduled.blocks, init=True)
-    nest.location = launch.location = op.location
-    Rewriter.insert_op(nest, InsertPoint.before(cast(FuncOp, op.parent_op())))
-    return launch
-
-
-def loop_nest(name: str, scheduled: Scheduled, target: targets.Target) -> FuncOp:
+def build_loop_nest(name: str, scheduled: Scheduled, target: targets.Target) -> FuncOp:
+    """Finish a schedule's ops as a function, without those whose results nothing uses."""
     b = scheduled.builder
     b.emit(ReturnOp())
     b.erase_dead_ops()
@@ -132,43 +167,3 @@ def loop_nest(name: str, scheduled: Scheduled, target: targets.Target) -> FuncOp
     nest.attributes[simt.THREADS] = to_attr(scheduled.threads)
     nest.attributes[simt.SCRATCH_BYTES] = to_attr(b.scratch_bytes)
     return nest
-
-
-@dataclass(frozen=True)
-class PlanMemory(ModulePass):
-    """Give each intermediate buffer a place in one arena. Those never live at once share."""
-
-    name = "plan-memory"
-
-    def apply(self, ctx: Context, op: ModuleOp) -> None:
-        for function in functions.lowerable(op):
-            if functions.TARGET in function.attributes:
-                _plan(function)
-
-
-def _plan(function: FuncOp) -> None:
-    lives: dict[SSAValue, list[int]] = {}
-    for time, launch in enumerate(function.body.ops):
-        for value in launch.operands if isinstance(launch, host.LaunchOp) else ():
-            buffer = value.owner.buffer if isinstance(value.owner, host.TensorMapOp) else value
-            lives.setdefault(buffer, []).append(time)
-
-    placed: list[tuple[int, int, int]] = []  # First byte, end, and last use.
-    prepared = 0
-    for buffer, times in lives.items():
-        alloc = buffer.owner
-        is_result = any(isinstance(use.operation, host.ResultOp) for use in buffer.uses)
-        if not isinstance(alloc, host.AllocOp) or is_result:
-            continue
-        size = length_of(buffer.type) * dtype_of(buffer.type).bytes
-        if alloc.constant:
-            alloc.offset = prepared
-            prepared += size + -size % ALIGNMENT
-            continue
-        placed = sorted(entry for entry in placed if entry[2] >= times[0])
-        offset = 0
-        for start, end, _ in placed:
-            if offset + size > start:
-                offset = max(offset, -(-end // ALIGNMENT) * ALIGNMENT)
-        placed.append((offset, offset + size, times[-1]))
-        alloc.offset = offset

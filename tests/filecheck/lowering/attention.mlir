@@ -1,4 +1,3 @@
-// RUN: mixr-opt %s --fuse | filecheck %s --check-prefix=KERNEL
 // RUN: mixr-opt %s -p 'fuse,schedule{target=avx2}' | filecheck %s --check-prefix=CPU
 // RUN: mixr-opt %s -p 'fuse,schedule{target=sm_90a}' | filecheck %s --check-prefix=GPU
 // The checks follow the values. These run the same loop nests, which shows a wrong index too.
@@ -15,28 +14,6 @@ func.func @attention(%bias: !migraphx.shaped<128x1024xf16, 0x1>, %q: !migraphx.s
   %3 = migraphx.dot %2, %v : <128x1024xf16, 1024x1>, <1024x32xf16, 32x1> -> <128x32xf16, 32x1>
   return %3 : !migraphx.shaped<128x32xf16, 32x1>
 }
-
-// KERNEL-DAG:  %[[Q:.*]] = host.buffer %q
-// KERNEL-DAG:  %[[K:.*]] = host.buffer %k
-// KERNEL-DAG:  %[[V:.*]] = host.buffer %v
-// KERNEL-DAG:  %[[BIAS:.*]] = host.buffer %bias
-// KERNEL:      kernel.attention {{.*}} columns = [32], depth = [64], keys = [1024], {{.*}} rows = [128], softmax} query {
-// KERNEL-NEXT:   kernel.load %[[Q]] {at = "64*d0 + d3"}
-// KERNEL:      } key {
-// KERNEL-NEXT:   kernel.load %[[K]] {at = "64*d2 + d3"}
-// KERNEL:      } value {
-// KERNEL-NEXT:   kernel.load %[[V]] {at = "32*d2 + d1"}
-// KERNEL:      } score {
-// KERNEL:        %[[NARROW:.*]] = kernel.load %[[BIAS]] {at = "d2"}
-// KERNEL-NEXT:   %[[WIDE:.*]] = arith.extf %[[NARROW]] :
-// KERNEL-NEXT:   %[[SCORE:.*]] = arith.addf %product, %[[WIDE]] :
-// KERNEL-NEXT:   kernel.yield %[[SCORE]] :
-// KERNEL:      } epilogue {
-// KERNEL:        %[[FACTOR:.*]] = arith.divf {{.*}}, %sum
-// KERNEL-NEXT:   %[[SCALED:.*]] = arith.mulf %total, %[[FACTOR]] :
-// KERNEL-NEXT:   %[[Y:.*]] = arith.truncf %[[SCALED]] :
-// KERNEL-NEXT:   kernel.store %[[Y]], %{{.*}} {at = "32*d0 + d1"}
-// KERNEL-NOT:  kernel.{{contract|map_reduce}}
 
 // CPU:         func.func private @attention_attention({{.*}}, %[[BIAS:[0-9]+]]: memref<1024xf16>, %[[OUT:[0-9]+]]:
 // CPU:         %[[LOG2E:.*]] = arith.constant 1.44269502 : f32

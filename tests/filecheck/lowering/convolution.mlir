@@ -1,4 +1,3 @@
-// RUN: mixr-opt %s --fuse | filecheck %s --check-prefix=KERNEL
 // RUN: mixr-opt %s -p 'fuse,schedule{target=cpu}' | filecheck %s --check-prefix=CPU
 // RUN: mixr-opt %s -p 'fuse,schedule{target=sm_90a}' | filecheck %s --check-prefix=GPU
 
@@ -9,12 +8,6 @@ func.func @convolution(%x: !migraphx.shaped<1x16x15x15xf16, 3600x225x15x1>,
       : <1x16x15x15xf16, 3600x225x15x1>, <64x16x3x3xf16, 144x9x3x1> -> <1x64x8x15xf16, 7680x120x15x1>
   return %0 : !migraphx.shaped<1x64x8x15xf16, 7680x120x15x1>
 }
-
-// KERNEL:      kernel.contract {accumulator = f32, batch = [], columns = [64], depth = [16, 3, 3], guards = ["0 <= 2*d0 + d4 - 1 < 15", "0 <= d1 + d5 < 15"], rows = [8, 15]} lhs {
-// KERNEL-NEXT:   {at = "225*d3 + 30*d0 + 15*d4 + d1 + d5 - 15", guards = ["0 <= 2*d0 + d4 - 1 < 15", "0 <= d1 + d5 < 15"]}
-// KERNEL:      } rhs {
-// KERNEL-NEXT:   {at = "144*d2 + 9*d3 + 3*d4 + d5"}
-// KERNEL:      kernel.store {{.*}} {at = "120*d2 + 15*d0 + d1"}
 
 // CPU-LABEL: func.func private @convolution_contract
 // CPU:         simt.parallel

@@ -1,4 +1,3 @@
-// RUN: mixr-opt %s --fuse | filecheck %s --check-prefix=KERNEL
 // RUN: mixr-opt %s -p 'fuse,schedule{target=cpu}' | filecheck %s --check-prefix=CPU
 // RUN: mixr-opt %s -p 'fuse,schedule{target=sm_90a}' | filecheck %s --check-prefix=GPU
 // RUN: mixr-opt %s -p 'fuse,schedule{target=sm_80}' | filecheck %s --check-prefix=SM80
@@ -12,17 +11,6 @@ func.func @dot(%a: !migraphx.shaped<256x512xf16, 512x1>, %b: !migraphx.shaped<51
   %2 = migraphx.relu %1 : <256x128xf16, 128x1> -> <256x128xf16, 128x1>
   return %2 : !migraphx.shaped<256x128xf16, 128x1>
 }
-
-// KERNEL:      kernel.contract {accumulator = f32, batch = [], columns = [128], depth = [512], rows = [256]} lhs {
-// KERNEL-NEXT:   kernel.load {{.*}} {at = "512*d0 + d2"}
-// KERNEL:      } rhs {
-// KERNEL-NEXT:   kernel.load {{.*}} {at = "512*d1 + d2"}
-// KERNEL:      } epilogue {
-// KERNEL:        kernel.load {{.*}} {at = "d1"}
-// KERNEL:        arith.addf %total
-// KERNEL:        arith.maximumf
-// KERNEL:        kernel.store {{.*}} {at = "128*d0 + d1"}
-// KERNEL-NOT:  kernel.{{contract|map_reduce}}
 
 // CPU-LABEL: func.func private @dot_contract
 // CPU:         simt.parallel

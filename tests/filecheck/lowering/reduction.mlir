@@ -1,4 +1,3 @@
-// RUN: mixr-opt %s --fuse | filecheck %s --check-prefix=KERNEL
 // RUN: mixr-opt %s -p 'fuse,schedule{target=cpu}' | filecheck %s --check-prefix=CPU
 // RUN: mixr-opt %s -p 'fuse,schedule{target=sm_90a}' | filecheck %s --check-prefix=GPU
 
@@ -7,12 +6,6 @@ func.func @reduction(%x: !migraphx.shaped<300x256xf16, 256x1>) -> !migraphx.shap
   %0 = migraphx.reduce_mean %x {axes = [1]} : <300x256xf16, 256x1> -> <300x1xf16, 1x1>
   return %0 : !migraphx.shaped<300x1xf16, 1x1>
 }
-
-// KERNEL:      kernel.map_reduce {columns = [], reduced = [256], rows = [300]} body {
-// KERNEL:        %[[SUM:.*]] = kernel.reduce {{.*}} {combiner = "arith.addf", over = ["r0"]} : f32 -> f32
-// KERNEL-NEXT:   %[[COUNT:.*]] = arith.constant 2.560000e+02 : f32
-// KERNEL-NEXT:   arith.divf %[[SUM]], %[[COUNT]]
-// KERNEL-NEXT:   arith.truncf
 
 // CPU-LABEL: func.func private @reduction_map_reduce
 // CPU:         simt.parallel

@@ -1,4 +1,3 @@
-// RUN: mixr-opt %s --fuse | filecheck %s --check-prefix=KERNEL
 // RUN: mixr-opt %s -p 'fuse,schedule{target=cpu}' | filecheck %s --check-prefix=CPU
 // RUN: mixr-opt %s -p 'fuse,schedule{target=sm_90a}' | filecheck %s --check-prefix=GPU
 
@@ -8,10 +7,6 @@ func.func @reshape(%x: !migraphx.shaped<4x50x16xf32, 800x16x1>) -> !migraphx.sha
   %1 = migraphx.reshape %0 {dims = [50, 64]} : <50x4x16xf32, 16x800x1> -> <50x64xf32, 64x1>
   return %1 : !migraphx.shaped<50x64xf32, 64x1>
 }
-
-// KERNEL:      kernel.map_reduce {columns = [], rows = [50, 4, 16]} body {
-// KERNEL-NEXT:   %[[X:.*]] = kernel.load {{.*}} {at = "800*d1 + 16*d0 + d2"}
-// KERNEL-NEXT:   kernel.store %[[X]], {{.*}} {at = "64*d0 + 16*d1 + d2"}
 
 // CPU-LABEL: func.func private @reshape_map_reduce
 // CPU:         simt.parallel

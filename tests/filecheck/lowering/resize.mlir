@@ -1,4 +1,3 @@
-// RUN: mixr-opt %s --fuse | filecheck %s --check-prefix=KERNEL
 // RUN: mixr-opt %s -p 'fuse,schedule{target=cpu}' | filecheck %s --check-prefix=CPU
 // RUN: mixr-opt %s -p 'fuse,schedule{target=sm_90a}' | filecheck %s --check-prefix=GPU
 
@@ -8,12 +7,6 @@ func.func @resize(%x: !migraphx.shaped<3x2x64xf32, 128x64x1>) -> !migraphx.shape
       : <3x2x64xf32, 128x64x1> -> <3x4x64xf32, 256x64x1>
   return %0 : !migraphx.shaped<3x4x64xf32, 256x64x1>
 }
-
-// KERNEL:      %[[FIRST:.*]] = host.constant {value = dense<[-1, 0, 0, 1]>
-// KERNEL-NEXT: %[[WEIGHTS:.*]] = host.constant {value = dense<[2.500000e-01, 7.500000e-01, 2.500000e-01, 7.500000e-01, 7.500000e-01,
-// KERNEL-NEXT: kernel.resample %[[FIRST]], %[[WEIGHTS]] {kept = [3, 64], outputs = [4], sources = [2], taps = [2]} source {
-// KERNEL-NEXT:   kernel.load {{.*}} {at = "128*d0 + 64*d3 + d1"}
-// KERNEL:        kernel.store %total, {{.*}} {at = "256*d0 + 64*d2 + d1"}
 
 // CPU-LABEL: func.func private @resize_resample
 // CPU:         simt.parallel

@@ -1,4 +1,3 @@
-// RUN: mixr-opt %s --fuse | filecheck %s --check-prefix=KERNEL
 // RUN: mixr-opt %s -p 'fuse,schedule{target=avx2}' | filecheck %s --check-prefix=CPU
 // RUN: mixr-opt %s -p 'fuse,schedule{target=sm_90a}' | filecheck %s --check-prefix=GPU
 // The checks follow the values. These run the same loop nests, which shows a wrong index too.
@@ -10,21 +9,6 @@ func.func @softmax(%x: !migraphx.shaped<300x256xf32, 256x1>) -> !migraphx.shaped
   %0 = migraphx.softmax %x {axis = 1} : <300x256xf32, 256x1> -> <300x256xf32, 256x1>
   return %0 : !migraphx.shaped<300x256xf32, 256x1>
 }
-
-// KERNEL:      kernel.map_reduce {columns = [256], reduced = [256], rows = [300]} body {
-// KERNEL-NEXT:   %[[OWN:.*]] = kernel.load %[[X:.*]] {at = "256*d0 + d1"}
-// KERNEL-NEXT:   %[[EACH:.*]] = kernel.load %[[X]] {at = "256*d0 + r0"}
-// KERNEL-NEXT:   %[[MAX:.*]] = kernel.reduce %[[EACH]] {combiner = "arith.maximumf", over = ["r0"]}
-// KERNEL-NEXT:   %[[OWN_GAP:.*]] = arith.subf %[[OWN]], %[[MAX]] :
-// KERNEL-NEXT:   %[[WEIGHT:.*]] = math.exp %[[OWN_GAP]] :
-// KERNEL-NEXT:   %[[ONE:.*]] = arith.constant 1.000000e+00
-// KERNEL-NEXT:   %[[GAP:.*]] = arith.subf %[[EACH]], %[[MAX]] :
-// KERNEL-NEXT:   %[[TERM:.*]] = math.exp %[[GAP]] :
-// KERNEL-NEXT:   %[[SUM:.*]] = kernel.reduce %[[TERM]] {combiner = "arith.addf", over = ["r0"]}
-// KERNEL-NEXT:   %[[FACTOR:.*]] = arith.divf %[[ONE]], %[[SUM]] :
-// KERNEL-NEXT:   %[[Y:.*]] = arith.mulf %[[WEIGHT]], %[[FACTOR]] :
-// KERNEL-NEXT:   kernel.store %[[Y]], %{{.*}} {at = "256*d0 + d1"}
-// KERNEL-NOT:  kernel.map_reduce
 
 // CPU:         func.func private @softmax_map_reduce(%[[X:[0-9]+]]: memref<76800xf32>, %[[OUT:[0-9]+]]:
 // CPU-DAG:     %[[LOWEST:.*]] = arith.constant 0xff800000 : f32

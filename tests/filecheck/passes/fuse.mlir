@@ -2,7 +2,7 @@
 
 // CHECK-LABEL: @work_on_an_operand_joins_the_dot
 // CHECK:       kernel.contract {{.*}} lhs {
-// CHECK-NEXT:    kernel.load {{.*}} {at = "512*d2 + d0"}
+// CHECK-NEXT:    kernel.load %x_buffer[512*k + m]
 // CHECK-NEXT:    arith.negf
 // CHECK-NOT:   kernel.map_reduce
 func.func @work_on_an_operand_joins_the_dot(%x: !migraphx.shaped<512x512xf32, 512x1>) -> !migraphx.shaped<512x512xf32, 512x1> {
@@ -13,7 +13,7 @@ func.func @work_on_an_operand_joins_the_dot(%x: !migraphx.shaped<512x512xf32, 51
 }
 
 // CHECK-LABEL: @a_softmax_that_is_spelled_out
-// CHECK:       kernel.attention {{.*}} softmax}
+// CHECK:       kernel.attention {{.*}} softmax query {
 // CHECK-NOT:   kernel.{{contract|map_reduce}}
 func.func @a_softmax_that_is_spelled_out(%x: !migraphx.shaped<512x512xf32, 512x1>) -> !migraphx.shaped<512x512xf32, 512x1> {
   %0 = migraphx.dot %x, %x : <512x512xf32, 512x1>, <512x512xf32, 512x1> -> <512x512xf32, 512x1>

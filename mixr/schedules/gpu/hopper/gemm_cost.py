@@ -51,7 +51,7 @@ PATCH_LINE, PATCH_LATENCY, PATCH_START, SHORT_LINE = 4.42, 1770.0, 483.0, 2.0
 
 class Estimate:
     def __init__(self, spec: Contract):
-        self.bytes = work.bytes_moved(spec, lambda buffer: length_of(buffer.type))
+        self.bytes = work.count_bytes(spec, lambda buffer: length_of(buffer.type))
         nodes = scalar.walk(store.value for store in spec.stores)
         self.functions = sum(isinstance(x, Apply) and x.op.startswith("math.") for x in nodes)
 

@@ -12,23 +12,24 @@ from mixr.algebra.index import Predicate, RangeCheck, Remainder, Var, simplify_p
 from mixr.algebra.kernel_spec import Contract
 from mixr.algebra.scalar import Apply, Constant, InRange, Load, Scalar
 from mixr.dtypes import i1
-from mixr.schedules.builder import ceil_div
 
 
-def by_phases(spec: Contract) -> Contract:
-    for guard in _zero_unless(spec.lhs):
-        if guard.limit == 1 and isinstance(remainder := guard.index.atom, Remainder):
+def split_phases(spec: Contract) -> Contract:
+    """Return the GEMM with a batch axis for the phases of each strided axis, if it has any."""
+    for check in _find_support(spec.lhs):
+        if check.limit == 1 and isinstance(remainder := check.index.atom, Remainder):
             terms, stride = dict(remainder.of.terms), remainder.by
             rows = [axis for axis in spec.m if axis in terms]
             taps = [axis for axis in spec.k if axis in terms]
             if len(terms) != 2 or len(rows) != 1 or len(taps) != 1:
                 continue
             if math.gcd(terms[taps[0]], stride) == 1 and not any(s.combiner for s in spec.stores):
-                return by_phases(_split(spec, remainder, *rows, *taps))
+                return split_phases(_split(spec, remainder, *rows, *taps))
     return spec
 
 
-def _zero_unless(operand: Scalar) -> Predicate:
+def _find_support(operand: Scalar) -> Predicate:
+    """Return a predicate without which the operand is zero."""
     match operand:
         case Load() if operand.type.limits[0] <= 0:
             return operand.predicate
@@ -40,38 +41,46 @@ def _zero_unless(operand: Scalar) -> Predicate:
 def _split(spec: Contract, remainder: Remainder, row: Var, tap: Var) -> Contract:
     stride, factor = remainder.by, dict(remainder.of.terms)[tap]
     phase = Var(f"{row}p", min(stride, row.extent))
-    line, step = (Var(f"{axis}s", ceil_div(axis.extent, stride)) for axis in (row, tap))
+    line, step = (Var(f"{axis}s", -(-axis.extent // stride)) for axis in (row, tap))
     moved = {row: line.expr * stride + phase.expr}
     others = (remainder.of - tap.expr * factor).substitute(moved)
     moved[tap] = step.expr * stride + others * -pow(factor, -1, stride) % stride
 
-    def real(node: Scalar, axis: Var) -> Predicate:
+    def check_axis(node: Scalar, axis: Var) -> Predicate:
         """The new axes may reach past the end of the old one."""
-        return simplify_predicate([RangeCheck(moved[axis], axis.extent)] * (axis in node.vars))
+        if axis not in node.vars:
+            return ()
+        return simplify_predicate([RangeCheck(moved[axis], axis.extent)])
 
-    def rewritten(root: Scalar) -> Scalar:
+    def rewrite(root: Scalar) -> Scalar:
         loads: dict[Scalar, Scalar] = {}
         for load in scalar.find_loads([root]):
             when = simplify_predicate(
-                [*simplify_predicate(load.predicate, moved), *real(load, row), *real(load, tap)]
+                [
+                    *simplify_predicate(load.predicate, moved),
+                    *check_axis(load, row),
+                    *check_axis(load, tap),
+                ]
             )
             loads[load] = Load(load.type, load.buffer, load.offset.substitute(moved), when)
         return scalar.substitute(root, moved, loads)
 
-    def factor_of(operand: Scalar) -> Scalar:
-        new, inside = rewritten(operand), simplify_predicate([RangeCheck(moved[tap], tap.extent)])
-        if set(inside) <= set(_zero_unless(new)):
+    def rewrite_factor(operand: Scalar) -> Scalar:
+        new, inside = rewrite(operand), simplify_predicate([RangeCheck(moved[tap], tap.extent)])
+        if set(inside) <= set(_find_support(new)):
             return new
-        when = simplify_predicate([*inside, *_zero_unless(new)])
+        when = simplify_predicate([*inside, *_find_support(new)])
         return scalar.apply("arith.select", InRange(i1, when), new, scalar.constant(new.type, 0))
 
-    def swapped(axes: tuple[Var, ...], old: Var, new: Var) -> tuple[Var, ...]:
+    def replace_axis(axes: tuple[Var, ...], old: Var, new: Var) -> tuple[Var, ...]:
         return tuple(new if axis == old else axis for axis in axes if axis != old or new.extent > 1)
 
     past: list[RangeCheck] = [RangeCheck(moved[row], row.extent)]
-    stores = [
-        replace(store.substitute(moved), value=rewritten(store.value)) for store in spec.stores
-    ]
+    stores = [replace(store.substitute(moved), value=rewrite(store.value)) for store in spec.stores]
+    predicate: Predicate = ()
+    if spec.predicate:
+        exists = RangeCheck(moved[tap], tap.extent)
+        predicate = simplify_predicate([*simplify_predicate(spec.predicate, moved), exists])
     return replace(
         spec,
         stores=tuple(
@@ -79,12 +88,9 @@ def _split(spec: Contract, remainder: Remainder, row: Var, tap: Var) -> Contract
             for store in stores
         ),
         batch=(*spec.batch, phase),
-        m=swapped(spec.m, row, line),
-        k=swapped(spec.k, tap, step),
-        lhs=factor_of(spec.lhs),
-        rhs=factor_of(spec.rhs),
-        predicate=spec.predicate
-        and simplify_predicate(
-            [*simplify_predicate(spec.predicate, moved), RangeCheck(moved[tap], tap.extent)]
-        ),
+        m=replace_axis(spec.m, row, line),
+        k=replace_axis(spec.k, tap, step),
+        lhs=rewrite_factor(spec.lhs),
+        rhs=rewrite_factor(spec.rhs),
+        predicate=predicate,
     )

@@ -1,0 +1,200 @@
+"""Plan a graph's kernels: which ops each computes, what it stores, and the order they run in."""
+
+import heapq
+from collections import defaultdict
+from dataclasses import dataclass, replace
+from graphlib import TopologicalSorter
+
+from xdsl.dialects.func import FuncOp
+from xdsl.ir import Operation, SSAValue
+
+from mixr.algebra import scalar
+from mixr.algebra.index import ZERO, delinearize_onto, num_points
+from mixr.algebra.kernel_spec import ContractionSpec, KernelSpec
+from mixr.dialects import functions
+from mixr.dialects import migraphx as mx
+from mixr.dialects.syntax import location_of
+from mixr.support.errors import Error
+from mixr.transforms.fuse.attention import match_attention
+from mixr.transforms.fuse.buffers import Buffer
+from mixr.transforms.fuse.contract import build_contract
+from mixr.transforms.fuse.elements import Elements, is_anchor
+from mixr.transforms.fuse.graph import Anchor, Graph
+from mixr.transforms.fuse.map_reduce import build_map_reduce, find_repeated_sums
+from mixr.transforms.fuse.numerics import Numerics
+from mixr.transforms.fuse.partials import plan_partial_reduction
+from mixr.transforms.fuse.resample import build_resample
+from mixr.transforms.kernel.axes import normalize_axes
+from mixr.transforms.kernel.siblings import join_sibling
+
+
+@dataclass(frozen=True)
+class PlannedKernel:
+    spec: KernelSpec
+    sources: tuple[Operation, ...]
+    """The kernel stands for these ops, and takes its location from the first."""
+
+
+@dataclass(frozen=True)
+class FusionPlan:
+    kernels: list[PlannedKernel]
+    """The kernels are in the order in which they run."""
+    results: list[Buffer]
+
+    def list_anchors(self) -> list[tuple[mx.TensorOp, KernelSpec]]:
+        """Return the contractions and resizes that kernels are built around, with their specs."""
+        firsts = [(op, kernel.spec) for kernel in self.kernels for op in kernel.sources[:1]]
+        return [(op, spec) for op, spec in firsts if isinstance(op, mx.TensorOp) and is_anchor(op)]
+
+
+def plan_fusion(function: FuncOp) -> FusionPlan:
+    """Plan a graph's kernels, and leave the graph as it is.
+
+    Only a finished plan shows which values pass between kernels, and which sums are taken twice.
+    If that gives some value two numbers, the graph is planned again with what was learned.
+    """
+    *body, last = function.body.ops
+    for op in body:
+        if not isinstance(op, mx.TensorOp):
+            raise Error(f"{op.name} cannot be part of a kernel", location_of(op))
+    functions.argument_types(function)
+    results = [Buffer(type, v) for type, v in zip(functions.result_types(function), last.operands)]
+    for buffer in results:
+        if buffer.type.overlaps:
+            raise Error(
+                f"elements of the result {buffer.type} share their memory", location_of(last)
+            )
+
+    ops = [op for op in body if isinstance(op, mx.TensorOp)]
+    stored, computed_once = set(last.operands), set[SSAValue]()
+    numerics = Numerics(ops, stored)
+    while True:
+        graph = Graph.build(function, numerics)
+        kernels = _plan_kernels(graph, results, computed_once)
+        specs = [kernel.spec for kernel in kernels]
+        repeated = find_repeated_sums(graph, specs) - computed_once
+        computed_once |= repeated
+        if not repeated:
+            stored |= _find_narrow_stores(specs)
+            numerics = Numerics(ops, stored)
+            if not _misses_rounding(graph, numerics):
+                return FusionPlan(kernels, results)
+
+
+def _plan_kernels(
+    graph: Graph, results: list[Buffer], computed_once: set[SSAValue]
+) -> list[PlannedKernel]:
+    # An anchor's operands are expanded as it is added, when little is known to be computed once.
+    graph.find_repeatable_values({op.result for op in graph.ops if is_anchor(op)})
+    _assign_ops(graph)
+    graph.stored |= computed_once
+    graph.find_repeatable_values(graph.fused.keys() | graph.stored)
+    for buffer in results:
+        assert buffer.value is not None
+        if all(stride or n == 1 for n, stride in zip(buffer.type.shape, buffer.type.strides)):
+            graph.buffers.setdefault(buffer.value, buffer)
+    return _fuse_siblings(_sort_topologically(_collect_kernels(graph, results)))
+
+
+def _find_narrow_stores(specs: list[KernelSpec]) -> set[SSAValue]:
+    buffers = (store.buffer for spec in specs for store in spec.stores)
+    return {buffer.value for buffer in buffers if buffer.type.dtype.is_narrow_float}
+
+
+def _misses_rounding(graph: Graph, needs: Numerics) -> bool:
+    """Tell whether a kernel of the plan uses a value wide, where `needs` has it rounded."""
+    missed = needs.rounded - graph.numerics.rounded
+    uses = [*graph.wide_uses, *((op.operands[0], op) for op in graph.partials)]
+    return any(value in missed and not needs.rounds_later(op) for value, op in uses)
+
+
+def _assign_ops(graph: Graph) -> None:
+    """Give each contraction and resize a kernel, and let the ops that follow it join."""
+    for position, op in enumerate(graph.ops):
+        if not is_anchor(op):
+            graph.add(op)
+            if isinstance(op, mx.ReduceOp) and (buffer := plan_partial_reduction(graph, op)):
+                graph.partials[op] = buffer
+            continue
+        if isinstance(op, mx.ContractionOp):
+            anchor = match_attention(graph, op) or build_contract(graph, op)
+        else:
+            assert isinstance(op, mx.ResizeOp)
+            anchor = build_resample(graph, op)
+        graph.add_anchor(anchor)
+        # What follows from an attention's statistics may join it, though it stands earlier.
+        changed = set(anchor.provides)
+        for earlier in graph.ops[min(map(graph.position.__getitem__, changed)) : position]:
+            if earlier.result not in changed and not changed.isdisjoint(earlier.operands):
+                changed.add(earlier.result)
+                graph.add(earlier)
+
+
+def _collect_kernels(graph: Graph, results: list[Buffer]) -> list[PlannedKernel]:
+    """Return the kernels that fill the results and all that those read, working from the end."""
+    wanted: dict[SSAValue, list[Buffer]] = defaultdict(list)
+    queue: list[tuple[int, int, SSAValue]] = []
+    seen: set[Buffer] = set()
+
+    def request(buffer: Buffer) -> None:
+        value = buffer.value
+        if value is not None and buffer not in seen and buffer.type.count:
+            seen.add(buffer)
+            if not wanted[value]:
+                heapq.heappush(queue, (-graph.position.get(value, -1), len(seen), value))
+            wanted[value].append(buffer)
+            if value in graph.reduced and buffer is graph.buffers.get(value):
+                graph.stored.add(value)
+
+    for buffer in results:
+        request(buffer)
+    kernels: list[PlannedKernel] = []
+    anchored: dict[Anchor, KernelSpec] = {}
+    while queue:
+        value = heapq.heappop(queue)[2]
+        buffers = wanted.pop(value)
+        if fused := graph.fused.get(value):
+            spec = anchored.get(fused.anchor, fused.anchor.spec)
+            element = Elements(graph, fused.anchor).of(value, fused.at, fused.predicate)
+            stores = [
+                buffer.store(element, fused.at, fused.predicate).substitute(
+                    delinearize_onto(ZERO + i, fused.copies)
+                )
+                for buffer in buffers
+                for i in range(num_points(fused.copies))
+            ]
+            spec = anchored[fused.anchor] = replace(spec, stores=(*spec.stores, *stores))
+        else:
+            spec = build_map_reduce(graph, value, buffers)
+            sources = (value.owner,) if isinstance(value.owner, Operation) else ()
+            kernels.append(PlannedKernel(spec, sources))
+        for load in scalar.find_loads(spec.roots):
+            if load.buffer.value in graph.position:
+                request(load.buffer)
+    for anchor, spec in anchored.items():
+        final = normalize_axes(spec) if isinstance(spec, ContractionSpec) else spec
+        kernels.append(PlannedKernel(final, (anchor.op, *anchor.absorbed)))
+    return kernels
+
+
+def _sort_topologically(kernels: list[PlannedKernel]) -> list[PlannedKernel]:
+    kernels = kernels[::-1]
+    specs = dict(enumerate(kernel.spec for kernel in kernels))
+    writer = {store.buffer: i for i, spec in specs.items() for store in spec.stores}
+    needs = {
+        i: [writer[load.buffer] for load in scalar.find_loads(spec.roots) if load.buffer in writer]
+        for i, spec in specs.items()
+    }
+    return [kernels[i] for i in TopologicalSorter(needs).static_order()]
+
+
+def _fuse_siblings(kernels: list[PlannedKernel]) -> list[PlannedKernel]:
+    """Do what the `fuse-siblings` pass does, before the kernels are IR."""
+    done: list[PlannedKernel] = []
+    for kernel in kernels:
+        if joined := join_sibling(kernel.spec, (earlier.spec for earlier in reversed(done))):
+            distance, spec = joined
+            done[-1 - distance] = PlannedKernel(spec, done[-1 - distance].sources + kernel.sources)
+        else:
+            done.append(kernel)
+    return done
