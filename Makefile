@@ -1,31 +1,39 @@
 # make demo        verify an attention, a resize and a reshape
-# make test        lint, type-check, and run lit and pytest, with a sample of the seeded tests
-# make test-full   the same with every seed, and every simulated chip
-# make test-gpu    run the end-to-end tests on the NVIDIA or AMD card that is here
+# make test        the quick tier: ruff, pyright, lit, and pytest without its slow cases
+# make test-slow   the slow tier: the system tests, and the rest of the large grids
+# make test-full   both tiers, with every seed and every simulated chip
+# make test-gpu    every test that uses the NVIDIA or AMD card that is here
 # make fuzz        give the readers 100,000 made-up inputs
 #
 # Each builds the virtual environment that it needs. PYTHON names the interpreter to build it with.
+# docs/testing.md describes the tests.
 
 PYTHON ?= python3
 VENV := .venv
 export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 BIN := $(VENV)/bin
+# Each core has a worker, so further threads of NumPy's BLAS would only spin.
+PYTEST := OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -q -n auto --dist worksteal
+TOGETHER := --no-print-directory --keep-going --jobs=3
 
-.PHONY: demo test test-full test-gpu fuzz lint lit clean
+.PHONY: demo test test-slow test-full test-gpu fuzz lint lit pytest-quick pytest-full bytecode clean
 
 demo: $(VENV)/.installed
 	$(BIN)/mixr verify examples/attention.mlir
 	$(BIN)/mixr verify examples/resize.mlir
 	$(BIN)/mixr verify examples/reshape.mlir
 
-test: lint lit
-	$(BIN)/pytest -q -n auto
+test: $(VENV)/.installed-test
+	@$(MAKE) $(TOGETHER) lint lit pytest-quick
 
-test-full: lint lit
-	$(BIN)/pytest -q -n auto --full
+test-slow: bytecode
+	$(PYTEST) -m slow
 
-test-gpu: $(VENV)/.installed-test
-	$(BIN)/pytest -q -n auto --maxprocesses 8 --devices gpu tests/e2e
+test-full: $(VENV)/.installed-test
+	@$(MAKE) $(TOGETHER) lint lit pytest-full
+
+test-gpu: bytecode
+	$(BIN)/pytest -q -n auto --maxprocesses 8 --devices gpu
 
 fuzz: $(VENV)/.installed-test
 	cd tests && ../$(BIN)/python -m fuzz
@@ -35,8 +43,18 @@ lint: $(VENV)/.installed-test
 	$(BIN)/ruff format --check .
 	$(BIN)/pyright
 
-lit: $(VENV)/.installed-test
-	$(BIN)/lit -sv tests/filecheck
+lit: bytecode
+	$(BIN)/lit -sv --no-progress-bar tests/filecheck
+
+pytest-quick: bytecode
+	$(PYTEST) -m "not slow"
+
+pytest-full: bytecode
+	$(PYTEST) --full
+
+# The tests start hundreds of processes. Under PYTHONDONTWRITEBYTECODE, each would compile mixr again.
+bytecode: $(VENV)/.installed-test
+	@$(BIN)/python -m compileall -q mixr
 
 clean:
 	rm -rf $(VENV) build dist *.egg-info

@@ -30,7 +30,7 @@ class Outcome:
 
 
 def run(line, text=""):
-    """One command line, with `text` on its standard input."""
+    """Run one command line, with `text` on its standard input."""
     name, *arguments = shlex.split(line)
     module = MODULES.get(name, f"rocmlir.{name.removeprefix('mixr-')}")
     tool = importlib.import_module(f"mixr.tools.{module}")
@@ -45,7 +45,7 @@ def run(line, text=""):
 
 
 def pipe(line, text=""):
-    """The output of commands joined by `|`. Each must succeed."""
+    """Return the output of commands joined by `|`. Each must succeed."""
     for stage in line.split("|"):
         outcome = run(stage, text)
         assert outcome.status == 0, f"{stage}\n{outcome.err}{outcome.out[:2000]}"
@@ -54,7 +54,7 @@ def pipe(line, text=""):
 
 
 def refusal(line, text=""):
-    """The one message with which a command refuses its input."""
+    """Return the one message with which a command refuses its input."""
     outcome = run(line, text)
     assert outcome.status == 1, outcome
     assert outcome.err.count("\n") == 1 and "error: " in outcome.err, outcome.err
@@ -64,7 +64,7 @@ def refusal(line, text=""):
 
 @contextmanager
 def started(line, **environment):
-    """A command as a process of its own, to which a test can send signals."""
+    """Start a command as a process of its own, to which a test can send signals."""
     name, *arguments = shlex.split(line)
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
     with subprocess.Popen(
@@ -91,9 +91,9 @@ def wait_for(condition):
 
 
 def runner(device):
-    return "mixr-runner" + " --simulate" * device.simulate
+    return "mixr-runner --simulate" if device.simulate else "mixr-runner"
 
 
 def printed(output):
-    """Each buffer that the runner printed."""
+    """Return each buffer that the runner printed."""
     return [np.array(row.split(","), float) for row in re.findall(r"data = \n\[(.*)\]", output)]

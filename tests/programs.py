@@ -1,4 +1,4 @@
-"""What the tests share: ways to state a program, and to check it against the reference."""
+"""The tests share these ways to state a program, and to check it against the reference."""
 
 import os
 import re
@@ -8,12 +8,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import mixr
+from mixr import targets
 from mixr.dialects import functions
 from mixr.dialects.migraphx import shaped
 from mixr.dtypes import DTYPES, f16
 from mixr.frontend import mlir
 from mixr.frontend.graph_builder import GraphBuilder
 from mixr.reference.inputs import random_arguments
+from mixr.runtime.gpu import find_card
 from mixr.schedules.common.space import configs
 from mixr.verification.reference_run import ReferenceRun
 
@@ -22,18 +24,23 @@ ROOT = Path(__file__).parents[1]
 
 @dataclass(frozen=True)
 class Device:
+    """A device is the CPU, a card, or the simulator of a chip."""
+
     target: str
     simulate: bool = False
 
     def __str__(self):
-        return (
-            "cpu"
-            if self.target == "cpu"
-            else f"{'simulated' if self.simulate else 'gpu'}_{self.target}"
-        )
+        if self.target == "cpu":
+            return "cpu"
+        return f"{'simulated' if self.simulate else 'gpu'}_{self.target}"
 
     def compile(self, source, **options):
         return mixr.compile(source, self.target, simulate=self.simulate, **options)
+
+
+CPU = Device("cpu")
+SIMULATORS = [Device(name, simulate=True) for name in targets.GPUS]
+CARDS = [Device(name) for name, chip in targets.GPUS.items() if find_card(chip)]
 
 
 class Graph(GraphBuilder):
@@ -74,7 +81,7 @@ def check(text, device, kernels=None, inputs=None, seed=0, graph=None):
 
 
 def multiplies_matrices(program):
-    """Whether its first kernel uses the tensor or matrix cores."""
+    """Return whether its first kernel uses the tensor or matrix cores."""
     return bool(re.search(r"wgmma|mma\.sync|v_mfma|v_wmma", program.kernels[0].assembly))
 
 

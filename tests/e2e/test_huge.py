@@ -15,11 +15,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from amd_emulation import Emulated
-from conftest import CARDS, CPU, SIMULATORS
 from cpu_checks import checked_accesses
 from index_ranges import furthest_elements
 from nets import Net
-from programs import Graph, check
+from programs import CARDS, CPU, SIMULATORS, Graph, check
 from xdsl.rewriter import Rewriter
 
 import mixr

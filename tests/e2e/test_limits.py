@@ -8,10 +8,9 @@ import numpy as np
 import onnx
 import pytest
 from commands import pipe, refusal
-from conftest import CPU
 from nets import Net
 from onnx import helper
-from programs import ROOT, Graph, check, shell
+from programs import CPU, ROOT, Graph, check, shell
 
 import mixr
 from mixr.dialects import functions
@@ -97,13 +96,16 @@ def test_a_module_past_a_limit(case):
     ],
 )
 def test_a_huge_file_is_refused_within_a_gigabyte(line, complaint, tmp_path):
-    done = shell(f"ulimit -v 1000000; set +o pipefail; {line}", cwd=tmp_path)
+    done = shell(
+        f"unset OPENBLAS_NUM_THREADS; ulimit -v 1000000; set +o pipefail; {line}", cwd=tmp_path
+    )
     assert (done.returncode, done.stderr.count("\n")) == (1, 1) and complaint in done.stderr
 
 
 @on_linux
 def test_small_runs_work_under_a_cap_of_2_gb():
     lines = [
+        "unset OPENBLAS_NUM_THREADS",
         "ulimit -v 2000000",
         "mixr verify examples/attention.mlir --target cpu",
         "mixr-gen --operation gemm -t f16 -m 64 -n 64 -k 64 --arch gfx90a -pv | mixr-driver -c | mixr-runner",

@@ -9,8 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from conftest import CARDS, CPU
-from programs import Graph
+from programs import CARDS, CPU, Graph
 
 from mixr.backends import codegen
 from mixr.dtypes import f32
