@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from mixr import records
+from mixr import plugins, records
 from mixr.distributed.fleet import Job
 from mixr.distributed.machine import ProcessPool
 from mixr.support import files, memory
@@ -34,7 +34,7 @@ def pack_job(job: Job) -> JobBundle:
 
 
 def _read_files(path: Path) -> dict[str, bytes]:
-    """Read a file, a model with its external data, or the files directly inside a folder."""
+    """Read a file, a model with its data, a plug-in with its modules, or the files in a folder."""
     try:
         found = {path.name: path}
         if path.is_dir():
@@ -43,6 +43,8 @@ def _read_files(path: Path) -> dict[str, bytes]:
             from mixr.frontend.onnx.external_data import find_data_files
 
             found |= find_data_files(path)
+        else:
+            found |= plugins.list_sources(path)
         sizes = [each.stat().st_size for each in found.values()]
         if not all(each.is_file() for each in found.values()):
             raise Error("only a plain file can be sent to a worker", str(path))
