@@ -5,11 +5,13 @@ from pathlib import Path
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Attribute
 from xdsl.passes import ModulePass
 
 from mixr import plugins
 from mixr.dialects import functions
 from mixr.dialects.sealed import SealedOp, peek
+from mixr.dialects.syntax import location_of
 from mixr.frontend import mlir
 from mixr.support.errors import Error
 
@@ -24,6 +26,8 @@ def apply_checked(foreign: ModulePass, context: Context, module: ModuleOp) -> No
     except (Exception, SystemExit) as error:
         raise _explain_failure(foreign, error) from error
     try:
+        _check_attributes(module)
+        _drop_stray_uses(module)
         mlir.check(module)
     except Error as error:
         where = f" at {error.location}" if error.location else ""
@@ -34,6 +38,25 @@ def apply_checked(foreign: ModulePass, context: Context, module: ModuleOp) -> No
         if text is not None and now.get(name, text) != text:
             message = f"the pass '{foreign.name}' changed or removed the reference of @{name}"
             raise Error(message, plugins.locate(type(foreign)))
+
+
+def _check_attributes(module: ModuleOp) -> None:
+    """Refuse plain Python values where attributes and types belong. No parser could put them there."""
+    for op in module.walk():
+        for value in (*op.attributes.values(), *op.properties.values(), *op.result_types):
+            if not isinstance(value, Attribute):
+                message = f"{op.name} holds a Python {type(value).__name__}, not an xDSL attribute"
+                raise Error(message, location_of(op))
+
+
+def _drop_stray_uses(module: ModuleOp) -> None:
+    """Unlink the ops that the pass built or detached but left out, since they still count as uses."""
+    ops = set(module.walk())
+    for op in ops:
+        arguments = (x for region in op.regions for block in region.blocks for x in block.args)
+        for value in (*op.results, *arguments):
+            for stray in {use.operation for use in value.uses} - ops:
+                stray.operands = ()
 
 
 def _explain_failure(foreign: ModulePass, error: BaseException) -> Error:

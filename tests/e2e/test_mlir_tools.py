@@ -104,7 +104,9 @@ def test_locations_point_into_the_source_and_read_back(level):
 
 def test_a_message_names_the_source_only_if_it_is_here_and_the_text_is_valid():
     text = pipe("mixr-opt f.mlir --mlir-print-debuginfo")
-    assert refusal("mixr-opt -p fuse,schedule", text).startswith("f.mlir:1:1: error: @f has no arch")
+    assert refusal("mixr-opt -p fuse,schedule", text).startswith(
+        "f.mlir:1:1: error: @f has no arch"
+    )
     assert refusal("mixr-opt", text.replace("axis = 0", "axis = 7")).startswith("<stdin>:10:5")
     Path("f.mlir").unlink()
     assert refusal("mixr-opt -p fuse,schedule", text).startswith("<stdin>:2:3")
@@ -141,7 +143,9 @@ def test_cse_and_canonicalize_undo_a_redundant_edit_of_lowered_ir(level):
         return "\n".join(indent + each for each in ops)
 
     lowered = pipe(f"mixr-opt f.mlir -p {LEVELS[level]}")
-    edited, count = re.subn(r"(?m)^( +)(%\w+) = (arith.addf .* : (f32))$", duplicate, lowered, count=1)
+    edited, count = re.subn(
+        r"(?m)^( +)(%\w+) = (arith.addf .* : (f32))$", duplicate, lowered, count=1
+    )
     if not count:  # Every sum is of vectors, whose select needs a vector condition.
         edited = re.sub(r"(?m)^( +)(%\w+) = (arith.addi .* : (i\d+))$", duplicate, lowered, count=1)
         edited = edited.replace("arith.maximumf %either", "arith.maxsi %either")
@@ -153,7 +157,9 @@ def test_cse_and_canonicalize_undo_a_redundant_edit_of_lowered_ir(level):
 @pytest.mark.skipif(not MLIR_OPT, reason="it needs MLIR 19's mlir-opt")
 @pytest.mark.parametrize("level", LEVELS)
 def test_ir_reads_back_from_upstreams_printer(level):
-    ours = pipe(f"mixr-opt f.mlir -p {LEVELS[level]} --mlir-print-op-generic --mlir-print-debuginfo")
+    ours = pipe(
+        f"mixr-opt f.mlir -p {LEVELS[level]} --mlir-print-op-generic --mlir-print-debuginfo"
+    )
     hex = "--mlir-print-elementsattrs-with-hex-if-larger=1"
     for flags in ["--mlir-print-debuginfo"], ["--mlir-print-op-generic", hex]:
         command = [MLIR_OPT, "--allow-unregistered-dialect", *flags]
@@ -190,5 +196,7 @@ def test_translate_prints_the_assembly_that_runs():
         assert pipe(f"mixr-translate {source} --mlir-to-asm").endswith(program.kernels[0].assembly)
     one = pipe("mixr-translate f.mlir --mlir-to-llvmir --target sm_80 --kernel f_map_reduce")
     assert re.findall(r'define .*@"(.*)"', one) == ["f_map_reduce"]
-    assert "are merge_heads_map_reduce" in refusal("mixr-translate saved.mixr -mlir-to-asm -kernel k")
+    assert "are merge_heads_map_reduce" in refusal(
+        "mixr-translate saved.mixr -mlir-to-asm -kernel k"
+    )
     assert "give either" in refusal("mixr-translate f.mlir")

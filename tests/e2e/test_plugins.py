@@ -163,10 +163,10 @@ def test_files_import_their_neighbours_and_each_other():
         ),
         (
             define_pass("p", for_each("func.func", "x.attributes.update(note='text')")),
-            "p.py:6: error: the pass 'p' left invalid IR",
+            "p.py:6: error: the pass 'p' left invalid IR at sub.mlir:2:3: func.func holds a Python str",
         ),
     ],
-    ids=lambda value: value[-40:],
+    ids=lambda value: value.partition("error: ")[2][-40:],
 )
 @pytest.mark.parametrize("command", ["mixr-opt", "mixr run --target cpu"])
 def test_a_broken_plugin_is_named_with_its_line(command, source, message):
@@ -174,6 +174,11 @@ def test_a_broken_plugin_is_named_with_its_line(command, source, message):
     write("broken.py", "1 / 0")
     write("p.py", source)
     assert refusal(f"{command} sub.mlir --load other.py --load p.py -p p").startswith(message)
+
+
+def test_an_op_that_a_pass_builds_and_drops_is_no_use_of_its_operands():
+    write("p.py", define_pass("p", for_each("func.return", "x.clone()")))
+    assert pipe("mixr-opt sub.mlir --load p.py -p p,fuse") == pipe("mixr-opt sub.mlir -p fuse")
 
 
 def test_a_missing_file_and_a_bug_in_a_verifier_are_named():
@@ -253,7 +258,9 @@ def test_plugins_reach_the_jobs_of_many_files():
     write("helper.py", define_pass("swap", SWAP))
     write("p.py", "from helper import Mine")
     Path("other.mlir").write_text(Path("sub.mlir").read_text().replace(".sub", ".add"))
-    outcome = run("mixr verify sub.mlir other.mlir --target cpu --load p.py -p swap --json --jobs 1")
+    outcome = run(
+        "mixr verify sub.mlir other.mlir --target cpu --load p.py -p swap --json --jobs 1"
+    )
     assert [each["verdict"] for each in json.loads(outcome.out)["files"]] == ["FAIL", "PASS"]
 
 
