@@ -58,9 +58,8 @@ def compile_function(
     source = functions.compiled_form(function)
     functions.argument_types(source)
     module, function = isolated(source)
-    reference = (
-        _find_differing_reference(source, function) if functions.is_graph(function) else None
-    )
+    is_graph = functions.is_graph(function)
+    reference = _find_differing_reference(source, function) if is_graph else None
     if perf_config:
         function.attributes[functions.PERF_CONFIG] = StringAttr(perf_config)
     if precision is not None:
@@ -70,7 +69,7 @@ def compile_function(
             lower_precision(reference, weights, precision)
         weights = lower_precision(function, weights, precision)
     simulate = simulate and target.name != "cpu"
-    text = _print_graph(function, reference) if functions.is_graph(function) else ""
+    text = _print_graph(function, reference) if is_graph else ""
     # The simulator runs the loop nests, which the cache does not keep.
     entry = None
     if text and not simulate:
@@ -93,7 +92,7 @@ def _expand_plugin_ops(module: ModuleOp) -> str:
 
     This joins the cache key, since a lowering may depend on more than its plug-in's source.
     """
-    if not plugins.active_plugins() or not any(plugins.is_foreign(type(x)) for x in module.walk()):
+    if not any(plugins.is_foreign(type(x)) for x in module.walk()):
         return ""
     pipelines.run(pipelines.canonical(), lowered := module.clone())
     return mlir.text_of(lowered)

@@ -5,6 +5,7 @@ import functools
 import os
 import re
 import sys
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NoReturn
@@ -200,6 +201,8 @@ def command(name: str) -> Callable[[Callable[[list[str]], int]], Callable[..., i
 def as_error(error: Exception) -> Error:
     """Return the message for any exception. One that mixr did not foresee is called its bug."""
     if isinstance(error, Error):
+        if error.__cause__ and os.environ.get("MIXR_TRACEBACK"):  # A plug-in's exception, often.
+            traceback.print_exception(error.__cause__)
         return error
     if isinstance(error, MemoryError | RecursionError):
         return convert_resource_error(error)
