@@ -25,7 +25,10 @@ from mixr.transforms.harness import set_arch
 
 
 def apply_user_passes(
-    function: FuncOp, passes: Sequence[ModulePass], target: targets.Target
+    function: FuncOp,
+    passes: Sequence[ModulePass],
+    target: targets.Target,
+    perf_config: str | None = None,
 ) -> FuncOp:
     """Return a copy of a function as the passes leave it, beside its sealed reference."""
     if not passes:
@@ -35,7 +38,9 @@ def apply_user_passes(
     if functions.is_graph(reference := isolated(functions.reference_form(source))[1]):
         add_reference(copy, reference.clone(), functions.Names(module))
         seal_references(module)
-    set_arch(copy, target.name)
+    set_arch(copy, target.name)  # The passes may include `schedule`, which reads both of these.
+    if perf_config:
+        copy.attributes[functions.PERF_CONFIG] = StringAttr(perf_config)
     pipelines.run(passes, module)
     name = functions.name_of(source)
     result = functions.select(module, name if name in functions.symbols_by_name(module) else None)

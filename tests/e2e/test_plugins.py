@@ -1,7 +1,10 @@
 """Passes and dialects from a file or a package: loading, errors, the cache and worker processes."""
 
 import json
+import shlex
+import shutil
 import sys
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,6 +17,9 @@ from xdsl.passes import ModulePass
 
 import mixr
 from mixr import plugins
+from mixr.distributed import bundles
+from mixr.distributed.machine import ProcessPool
+from mixr.tools.cli import batch, options
 
 HEADER = """\
 from dataclasses import dataclass
@@ -46,7 +52,7 @@ Toy = Dialect("toy", [MarkOp])
 
 
 def write(name, body):
-    Path(name).parent.mkdir(exist_ok=True)
+    Path(name).parent.mkdir(parents=True, exist_ok=True)
     Path(name).write_text(HEADER + body)
 
 
@@ -262,6 +268,17 @@ def test_plugins_reach_the_jobs_of_many_files():
         "mixr verify sub.mlir other.mlir --target cpu --load p.py -p swap --json --jobs 1"
     )
     assert [each["verdict"] for each in json.loads(outcome.out)["files"]] == ["FAIL", "PASS"]
+
+
+def test_a_plugin_travels_to_a_machine_that_lacks_its_files():
+    write("lib/inner/helper.py", define_pass("swap", SWAP))
+    write("lib/p.py", "from inner.helper import Mine")
+    given = options.parse(shlex.split("verify sub.mlir --load lib/p.py -p swap"))
+    bundle = bundles.pack_job(batch._make_job(given, batch.BatchEntry("sub.mlir", "cpu")))
+    shutil.rmtree("lib")
+    with closing(ProcessPool(batch.WORKER)) as processes:
+        reply = bundles.run_bundle(bundle, processes, {})
+    assert [each["verdict"] for each in reply["functions"]] == ["FAIL"]
 
 
 def test_an_installed_package_adds_passes_and_dialects(install):

@@ -95,7 +95,7 @@ def compile_tasks(given: Namespace, every_function: bool, runs: bool) -> Iterato
 
         pin = _check_perf_config(given.perf_config, target)
         function, weights, given_arrays = import_with_flags(model := Model(given.file), given)
-        function = apply_user_passes(function, passes, target)
+        function = apply_user_passes(function, passes, target, pin)
         simulate = runs and needs_simulator(target, given.simulate)
         yield Task(
             ProgramUnderTest.compile(
@@ -114,7 +114,7 @@ def compile_tasks(given: Namespace, every_function: bool, runs: bool) -> Iterato
         meaning = functions.reference_form(functions.compiled_form(function))
         types = zip(signature.argument_names(meaning), functions.argument_types(meaning))
         given_arrays = _read_given_arrays(given, {name: type.dtype for name, type in types})
-        function = apply_user_passes(function, passes, target)
+        function = apply_user_passes(function, passes, target, pin)
         simulate = runs and needs_simulator(target, given.simulate)
         yield Task(
             ProgramUnderTest.compile(function, target, simulate, (), None, given.precision, pin),
