@@ -145,7 +145,7 @@ _numbers = itertools.count()
 
 class Emulated:
     def __init__(self, kernel):
-        self.lanes, (self.library, jit) = kernel._target.lanes, _lanes()
+        self.lanes, (self.library, jit) = kernel._target.warp_size, _lanes()
         host = llvm.Target.from_triple(llvm.get_process_triple())
         features = llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
         machine = host.create_target_machine(*features, opt=1, reloc="pic", codemodel="small")

@@ -31,7 +31,7 @@ def compile_a_sample(request, monkeypatch):
 def multiprocessors(device, monkeypatch):
     """Return how many the device has. A simulated chip gets four, which a small problem overflows."""
     if device.simulate:
-        chip = replace(targets.GPUS[device.target], groups=(4,))
+        chip = replace(targets.GPUS[device.target], sms_per_gpc=(4,))
         monkeypatch.setitem(targets.GPUS, chip.name, chip)
     return 4 if device.target == "cpu" else targets.GPUS[device.target].multiprocessors
 

@@ -1,4 +1,4 @@
-"""The targets by name, and what the host is."""
+"""This package describes each GPU and CPU that mixr compiles for, and finds one by its name."""
 
 import platform
 
@@ -26,14 +26,18 @@ __all__ = [
 
 
 def processor(target: Target) -> list[str]:
-    """What a target's code takes from the host that compiles it."""
-    if target.name != "cpu":
-        return [platform.system()] if isinstance(target, Cpu) else []
-    return [platform.machine(), platform.system(), *host_machine().features]
+    """Return the facts about the compiling host on which a target's code depends."""
+    if target.name == "cpu":
+        return [platform.machine(), platform.system(), *host_machine().features]
+    return [platform.system()] if isinstance(target, Cpu) else []
 
 
 def named(name: str, place: str | None = None) -> Target:
-    """`cpu` or a chip. rocMLIR's full names, with a triple before and features after, are read too."""
+    """Return the target of this name. `place` is where an error is reported.
+
+    rocMLIR's full names are read too, as in `amdgcn-amd-amdhsa:gfx90a:sramecc+:xnack-`: they have a
+    triple before the chip and features after it.
+    """
     parts = [part for part in name.split(":") if part.count("-") < 2 and part[-1:] not in "+-"]
     chip = ALIASES.get(parts[0], parts[0]) if len(parts) == 1 else name
     if chip == "cpu":

@@ -1,4 +1,4 @@
-"""Each chip as data. A schedule asks what a target can do, never what it is called."""
+"""Each chip is a record of data. A schedule asks what a target can do, never what it is called."""
 
 from dataclasses import dataclass, replace
 
@@ -12,54 +12,65 @@ MiB = KiB * KiB
 
 @dataclass(frozen=True)
 class Target:
+    """A target is what mixr compiles for: a `Gpu` or a `Cpu`."""
+
     name: str
     native_floats: tuple[DType, ...]
-    """The floats under 32 bits that it converts in hardware."""
+    """The hardware converts these floats of under 32 bits. `expand-math` spells out the others."""
 
 
 @dataclass(frozen=True)
 class Gpu(Target):
-    """Counts of multiprocessors and the like are those of its largest card. They only guide choices."""
+    """This describes one GPU architecture.
+
+    A multiprocessor is NVIDIA's SM, or AMD's compute unit. Their count, the cache's size and the
+    rates are those of the largest card, and only guide the choice of schedules.
+    """
 
     platform: str
-    """`cuda` or `hip`."""
-    lanes: int
-    """Of a warp, or a wave."""
-    groups: tuple[int, ...]
-    """The multiprocessors in each of its groups. A cluster of blocks stays within one."""
+    """The platform is `cuda` or `hip`."""
+    warp_size: int
+    """A warp, which AMD calls a wave, has this many lanes."""
+    sms_per_gpc: tuple[int, ...]
+    """Each graphics processing cluster (GPC) has so many multiprocessors. A cluster of blocks
+    stays within one GPC. A chip that has no clusters of blocks lists only its total."""
     shared_bytes_per_block: int
     registers_per_block: int
     threads_per_launch: int
     cache_bytes: int
+    """This is the size of the last-level cache."""
     bytes_per_cycle: int
-    """Of device memory, for the whole chip."""
+    """This is the bandwidth of device memory, for the whole chip."""
     rates: tuple[tuple[str, int], ...]
-    """Operations a cycle of one multiprocessor, by the type multiplied. A multiply-add is two."""
+    """A multiprocessor does so many operations a cycle on each type. A multiply-add is two."""
     megahertz: int
     drift: float
-    """Its matrix instructions cut their sums short: by at most so many f32 epsilons for each term."""
+    """Matrix instructions truncate their sums, by at most this many f32 epsilons for each term."""
     instructions: tuple[Instruction, ...] = ()
+    """A warp runs these matrix instructions from its registers: mma.sync, MFMA or WMMA."""
     registers_per_thread: int = 256
-    """Those that a schedule may count on."""
-    async_copies: bool = False
-    """Whether a thread can copy to shared memory without a register: cp.async."""
-    matrix_loads: bool = False
-    """Whether a warp can read a tile in an operand's layout, and transposed: ldmatrix."""
+    """A schedule may count on this many."""
+    has_cp_async: bool = False
+    """With cp.async, a thread copies from global to shared memory without a register."""
+    has_ldmatrix: bool = False
+    """With ldmatrix, a warp reads a tile in an operand's layout, and can transpose it."""
     wgmma_inputs: tuple[DType, ...] = ()
-    """With these come the copy engine and mbarriers, and warps get separate jobs."""
+    """wgmma multiplies these types. A chip with wgmma also has TMA and mbarriers."""
     max_cluster: int = 1
-    starts_early: bool = False
-    """Whether a launch can overlap the end of the one before."""
+    """A cluster has at most this many blocks."""
+    has_pdl: bool = False
+    """With programmatic dependent launch (PDL), a launch overlaps the end of the one before."""
 
     @property
     def multiprocessors(self) -> int:
-        return sum(self.groups)
+        return sum(self.sms_per_gpc)
 
-    def instruction(self, name: str) -> Instruction | None:
+    def find_instruction(self, name: str) -> Instruction | None:
         return next((each for each in self.instructions if each.name == name), None)
 
 
-def _rates(half: int, **others: int) -> tuple[tuple[str, int], ...]:
+def _list_rates(half: int, **others: int) -> tuple[tuple[str, int], ...]:
+    """Return a chip's `rates`, where `half` is that of f16 and bf16."""
     return tuple(({"f16": half, "bf16": half} | others).items())
 
 
@@ -69,34 +80,34 @@ SM80 = Gpu(
     name="sm_80",
     native_floats=(f16, bf16),
     platform="cuda",
-    lanes=32,
-    groups=(108,),
+    warp_size=32,
+    sms_per_gpc=(108,),
     shared_bytes_per_block=99 * KiB,
     registers_per_block=64 * KiB,
-    threads_per_launch=(2**31 - 1) * 32,  # So many blocks, of the smallest size.
+    threads_per_launch=(2**31 - 1) * 32,  # A grid has at most 2^31 - 1 blocks.
     cache_bytes=40 * MiB,
     bytes_per_cycle=1400,
-    rates=_rates(2048, i8=4096, tf32=1024, f32=128, f64=64),
+    rates=_list_rates(2048, i8=4096, tf32=1024, f32=128, f64=64),
     megahertz=1410,
     drift=1 / 16,
     instructions=instructions.AMPERE,
-    async_copies=True,
-    matrix_loads=True,
+    has_cp_async=True,
+    has_ldmatrix=True,
 )
-# Cards differ in which multiprocessors are fused off. These groups hold as few clusters as any seen.
+# Cards differ in which multiprocessors are fused off. These GPCs hold as few clusters as any seen.
 SM90 = replace(
     SM80,
     name="sm_90a",
-    groups=(18,) * 2 + (16,) * 5 + (6,) + (2,) * 5,
+    sms_per_gpc=(18,) * 2 + (16,) * 5 + (6,) + (2,) * 5,
     shared_bytes_per_block=227 * KiB,
     cache_bytes=50 * MiB,
     bytes_per_cycle=1700,
-    rates=_rates(4096, i8=8192, tf32=2048, f32=256, f64=128),
+    rates=_list_rates(4096, i8=8192, tf32=2048, f32=256, f64=128),
     megahertz=1980,
     instructions=(),
     wgmma_inputs=(f16, bf16, i8),
     max_cluster=8,
-    starts_early=True,
+    has_pdl=True,
 )
 
 # ROCm's "Accelerator and GPU hardware specifications": one die of an MI250X, an MI300X, an MI355X,
@@ -106,14 +117,14 @@ GFX90A = Gpu(
     name="gfx90a",
     native_floats=(f16, bf16),
     platform="hip",
-    lanes=64,
-    groups=(110,),
+    warp_size=64,
+    sms_per_gpc=(110,),
     shared_bytes_per_block=64 * KiB,
     registers_per_block=128 * KiB,
     threads_per_launch=2**32 - 1,
     cache_bytes=8 * MiB,
     bytes_per_cycle=960,
-    rates=_rates(1024, i8=1024, f32=256, f64=128),
+    rates=_list_rates(1024, i8=1024, f32=256, f64=128),
     megahertz=1700,
     drift=0.0,
     instructions=instructions.CDNA2,
@@ -121,10 +132,10 @@ GFX90A = Gpu(
 GFX942 = replace(
     GFX90A,
     name="gfx942",
-    groups=(304,),
+    sms_per_gpc=(304,),
     cache_bytes=256 * MiB,
     bytes_per_cycle=2500,
-    rates=_rates(2048, i8=4096, f8E4M3FNUZ=4096, f8E5M2FNUZ=4096, tf32=1024, f32=256, f64=128),
+    rates=_list_rates(2048, i8=4096, f8E4M3FNUZ=4096, f8E5M2FNUZ=4096, tf32=1024, f32=256, f64=128),
     megahertz=2100,
     drift=1 / 8,
     instructions=instructions.CDNA3,
@@ -132,23 +143,23 @@ GFX942 = replace(
 GFX950 = replace(
     GFX942,
     name="gfx950",
-    groups=(256,),
+    sms_per_gpc=(256,),
     shared_bytes_per_block=160 * KiB,
     bytes_per_cycle=3300,
-    rates=_rates(4096, i8=8192, f32=256, f64=128),
+    rates=_list_rates(4096, i8=8192, f32=256, f64=128),
     megahertz=2400,
     instructions=instructions.CDNA4,
 )
 GFX1100 = replace(
     GFX90A,
     name="gfx1100",
-    lanes=32,
+    warp_size=32,
     registers_per_thread=216,  # It has 256, but LLVM reads its wide fragments far ahead.
-    groups=(48,),
+    sms_per_gpc=(48,),
     registers_per_block=192 * KiB,
     cache_bytes=96 * MiB,
     bytes_per_cycle=380,
-    rates=_rates(1024, i8=1024, f32=512, f64=16),
+    rates=_list_rates(1024, i8=1024, f32=512, f64=16),
     megahertz=2500,
     drift=1 / 2,
     instructions=instructions.RDNA3,
@@ -156,15 +167,20 @@ GFX1100 = replace(
 GFX1200 = replace(
     GFX1100,
     name="gfx1200",
-    groups=(16,),
+    sms_per_gpc=(16,),
     cache_bytes=32 * MiB,
     bytes_per_cycle=100,
-    rates=_rates(2048, i8=4096, f32=512, f64=16),
+    rates=_list_rates(2048, i8=4096, f32=512, f64=16),
     megahertz=3130,
     instructions=instructions.RDNA4,
 )
 GFX1201 = replace(
-    GFX1200, name="gfx1201", groups=(32,), cache_bytes=64 * MiB, bytes_per_cycle=215, megahertz=2970
+    GFX1200,
+    name="gfx1201",
+    sms_per_gpc=(32,),
+    cache_bytes=64 * MiB,
+    bytes_per_cycle=215,
+    megahertz=2970,
 )
 
 GPUS = {gpu.name: gpu for gpu in (SM80, SM90, GFX90A, GFX942, GFX950, GFX1100, GFX1200, GFX1201)}

@@ -1,4 +1,8 @@
-"""Matrix instructions that one warp runs from its registers: D = A B + C, with their lane layouts."""
+"""These tables describe the matrix instructions that a warp runs from registers: D = A B + C.
+
+They are NVIDIA's mma.sync, and AMD's MFMA and WMMA. A fragment is the part of a matrix that the lanes
+hold, and its layout is linear in the bits of the lane's and the element's numbers.
+"""
 
 import math
 from dataclasses import dataclass
@@ -7,36 +11,38 @@ from typing import Any, NamedTuple
 from mixr.dtypes import DTYPES, DType, bf16, f16, f32, i8, i32
 
 
-class Step(NamedTuple):
+class BitStep(NamedTuple):
+    """Setting one bit of a lane's or an element's number moves so far along an axis."""
+
     axis: str
     by: int
 
 
-def _steps(text: str) -> tuple[Step, ...]:
-    return tuple(Step(word[0], int(word[1:] or 0)) for word in text.split())
+def _parse_steps(text: str) -> tuple[BitStep, ...]:
+    return tuple(BitStep(word[0], int(word[1:] or 0)) for word in text.split())
 
 
 @dataclass(frozen=True)
 class Fragment:
-    """Which entries of a matrix each lane holds.
+    """A fragment layout says which entries of a matrix each lane holds.
 
     Each step is taken when one bit of the element's or the lane's number is set, lowest bit first.
     In "k1 m8 -", bit 0 adds 1 to k, bit 1 adds 8 to m, and bit 2 changes nothing: it is a copy.
     """
 
-    element: tuple[Step, ...]
-    lane: tuple[Step, ...]
+    element: tuple[BitStep, ...]
+    lane: tuple[BitStep, ...]
 
     @staticmethod
-    def of(element: str, lane: str) -> "Fragment":
-        return Fragment(_steps(element), _steps(lane))
+    def parse(element: str, lane: str) -> "Fragment":
+        return Fragment(_parse_steps(element), _parse_steps(lane))
 
     @property
     def elements(self) -> int:
         return 1 << len(self.element)
 
-    def along(self, axis: str, lane: Any, element: Any) -> Any:
-        """The coordinate that a lane's element has. They may be arrays or index expressions."""
+    def locate(self, axis: str, lane: Any, element: Any) -> Any:
+        """Return a coordinate of a lane's element. The numbers may be arrays or index expressions."""
         numbered = (lane, self.lane), (element, self.element)
         return sum(
             number // (1 << bit) % 2 * step.by
@@ -46,10 +52,9 @@ class Fragment:
         )
 
     def steps(self, axis: str) -> tuple[list[int], list[int]]:
-        """Those along one axis: of the element's bits, and of the lane's."""
-        element, lane = (
-            [s.by for s in bits if s.axis == axis] for bits in (self.element, self.lane)
-        )
+        """Return the steps along one axis that the element's bits take, and those of the lane's."""
+        element = [step.by for step in self.element if step.axis == axis]
+        lane = [step.by for step in self.lane if step.axis == axis]
         return element, lane
 
     def extent(self, axis: str) -> int:
@@ -60,7 +65,7 @@ class Fragment:
 
 @dataclass(frozen=True)
 class Instruction:
-    """`name` is the PTX instruction, or the LLVM intrinsic after `llvm.amdgcn.`."""
+    """This is one matrix instruction. `name` is that of PTX, or the LLVM intrinsic after `llvm.amdgcn.`."""
 
     name: str
     inputs: DType
@@ -68,11 +73,12 @@ class Instruction:
     b: Fragment
     d: Fragment
     tf32: bool = False
-    """Whether it reads only 10 bits of the fraction of an f32."""
+    """A tf32 instruction reads only 10 bits of the fraction of an f32."""
     flushes: bool = False
-    """Whether subnormal inputs and outputs become zero."""
-    sums: str = "fused"
-    """`fused` rounds once, `chained` after each term, and `floored` also drops low bits downward."""
+    """If this is set, subnormal inputs and outputs become zero."""
+    rounding: str = "fused"
+    """A `fused` sum rounds once, a `chained` one after each term, and a `floored` one also drops
+    low bits downward."""
 
     def __post_init__(self) -> None:
         assert (self.a.extent("m"), self.b.extent("n")) == self.shape[:2]
@@ -87,44 +93,45 @@ class Instruction:
         return self.d.extent("m"), self.d.extent("n"), self.a.extent("k")
 
 
-def _run(axis: str, first: int, end: int) -> str:
-    """The steps of the bits that count from `first` up to `end`."""
+def _count_up(axis: str, first: int, end: int) -> str:
+    """Return the steps of the bits that count from `first` up to `end`."""
     return " ".join(
         f"{axis}{1 << bit}" for bit in range(int(math.log2(first)), int(math.log2(end)))
     )
 
 
 def _mma_sync(inputs: DType, name: str) -> Instruction:
-    """PTX ISA, "Matrix Fragments for mma.m16n8k8", "k16" and "k32"."""
-    word, total = 4 // inputs.bytes, "f32" if inputs.is_float else "s32"
-    run, lanes = _run("k", 1, word), _run("k", word, 4 * word)
+    """Describe mma.sync, after the PTX ISA: "Matrix Fragments for mma.m16n8k8", "k16" and "k32"."""
+    word = 4 // inputs.bytes  # A register holds this many elements.
+    acc = "f32" if inputs.is_float else "s32"
+    elements, lanes = _count_up("k", 1, word), _count_up("k", word, 4 * word)
     return Instruction(
-        f"mma.sync.aligned.m16n8k{8 * word}.row.col.{total}.{name}.{name}.{total}",
+        f"mma.sync.aligned.m16n8k{8 * word}.row.col.{acc}.{name}.{name}.{acc}",
         inputs,
-        a=Fragment.of(f"{run} m8 k{4 * word}", f"{lanes} m1 m2 m4"),
-        b=Fragment.of(f"{run} k{4 * word}", f"{lanes} n1 n2 n4"),
-        d=Fragment.of("n1 m8", "n2 n4 m1 m2 m4"),
+        a=Fragment.parse(f"{elements} m8 k{4 * word}", f"{lanes} m1 m2 m4"),
+        b=Fragment.parse(f"{elements} k{4 * word}", f"{lanes} n1 n2 n4"),
+        d=Fragment.parse("n1 m8", "n2 n4 m1 m2 m4"),
         tf32=inputs is f32,
     )
 
 
-def _mfma(name: str, inputs: DType, depth: int, **numerics: Any) -> Instruction:
-    """The CDNA ISA guides, "Matrix Arithmetic Instructions", for 16 x 16 x depth."""
-    run, lanes = _run("k", 1, depth // 4), _run("k", depth // 4, depth)
-    a, b = (Fragment.of(run, f"{_run(axis, 1, 16)} {lanes}") for axis in "mn")
-    d = Fragment.of("m1 m2", "n1 n2 n4 n8 m4 m8")
+def _mfma(name: str, inputs: DType, k: int, **numerics: Any) -> Instruction:
+    """Describe a 16 x 16 x k MFMA, after the CDNA ISA guides: "Matrix Arithmetic Instructions"."""
+    elements, lanes = _count_up("k", 1, k // 4), _count_up("k", k // 4, k)
+    a, b = (Fragment.parse(elements, f"{_count_up(axis, 1, 16)} {lanes}") for axis in "mn")
+    d = Fragment.parse("m1 m2", "n1 n2 n4 n8 m4 m8")
     return Instruction(f"mfma.{name}", inputs, a, b, d, **numerics)
 
 
 def _wmma(name: str, inputs: DType, elements: str, half: str, d: Fragment) -> Instruction:
-    """The RDNA ISA guides, "Wave Matrix Multiply Accumulate", for 32 lanes."""
-    a, b = (Fragment.of(elements, f"{_run(axis, 1, 16)} {half}") for axis in "mn")
+    """Describe a WMMA of 32 lanes, after the RDNA ISA guides: "Wave Matrix Multiply Accumulate"."""
+    a, b = (Fragment.parse(elements, f"{_count_up(axis, 1, 16)} {half}") for axis in "mn")
     return Instruction(f"wmma.{name}", inputs, a, b, d)
 
 
 AMPERE = _mma_sync(f16, "f16"), _mma_sync(bf16, "bf16"), _mma_sync(i8, "s8"), _mma_sync(f32, "tf32")
 
-_MFMA_F32 = _mfma("f32.16x16x4f32", f32, 4, sums="chained")
+_MFMA_F32 = _mfma("f32.16x16x4f32", f32, 4, rounding="chained")
 CDNA2 = (
     _mfma("f32.16x16x16f16", f16, 16, flushes=True),
     _mfma("f32.16x16x16bf16.1k", bf16, 16, flushes=True),
@@ -132,12 +139,12 @@ CDNA2 = (
     _MFMA_F32,
 )
 CDNA3 = (
-    _mfma("f32.16x16x16f16", f16, 16, sums="floored"),
-    _mfma("f32.16x16x16bf16.1k", bf16, 16, sums="floored"),
+    _mfma("f32.16x16x16f16", f16, 16, rounding="floored"),
+    _mfma("f32.16x16x16bf16.1k", bf16, 16, rounding="floored"),
     _mfma("i32.16x16x32.i8", i8, 32),
-    _mfma("f32.16x16x32.fp8.fp8", DTYPES["f8E4M3FNUZ"], 32, sums="floored"),
-    _mfma("f32.16x16x32.bf8.bf8", DTYPES["f8E5M2FNUZ"], 32, sums="floored"),
-    _mfma("f32.16x16x8.xf32", f32, 8, tf32=True, sums="floored"),
+    _mfma("f32.16x16x32.fp8.fp8", DTYPES["f8E4M3FNUZ"], 32, rounding="floored"),
+    _mfma("f32.16x16x32.bf8.bf8", DTYPES["f8E5M2FNUZ"], 32, rounding="floored"),
+    _mfma("f32.16x16x8.xf32", f32, 8, tf32=True, rounding="floored"),
     _MFMA_F32,
 )
 CDNA4 = (
@@ -149,7 +156,7 @@ CDNA4 = (
 
 _WMMAS = ("f32.16x16x16.f16", f16), ("f32.16x16x16.bf16", bf16), ("i32.16x16x16.iu8", i8)
 RDNA3 = tuple(
-    _wmma(name, inputs, "k1 k2 k4 k8", "-", Fragment.of("m2 m4 m8", "n1 n2 n4 n8 m1"))
+    _wmma(name, inputs, "k1 k2 k4 k8", "-", Fragment.parse("m2 m4 m8", "n1 n2 n4 n8 m1"))
     for name, inputs in _WMMAS
 )
 RDNA4 = tuple(
@@ -157,7 +164,7 @@ RDNA4 = tuple(
         name,
         inputs,
         *(("k1 k2 k8", "k4") if inputs.is_float else ("k1 k2 k4", "k8")),
-        Fragment.of("m1 m2 m4", "n1 n2 n4 n8 m8"),
+        Fragment.parse("m1 m2 m4", "n1 n2 n4 n8 m8"),
     )
     for name, inputs in _WMMAS
 )

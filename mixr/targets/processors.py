@@ -1,4 +1,4 @@
-"""Processors as data: the host, and the instruction sets that can be named as targets."""
+"""Each CPU target is a record of data: the host, and the instruction sets that can be named."""
 
 import platform
 from contextlib import suppress
@@ -12,8 +12,8 @@ from mixr.targets.threads import cores, thread_count
 
 
 @dataclass(frozen=True)
-class Machine:
-    """What LLVM generates code for."""
+class LlvmMachine:
+    """LLVM generates code for this architecture, processor model and set of features."""
 
     architecture: str
     model: str
@@ -22,34 +22,43 @@ class Machine:
 
 @dataclass(frozen=True)
 class Cpu(Target):
-    machine: Machine
+    """This describes a processor's vector unit and cache."""
+
+    machine: LlvmMachine
     vector_bytes: int
     vector_registers: int
     cache_bytes: int
-    """Of the largest cache that a core has to itself."""
-    multiplies_pairs: bool = False
-    """Whether an instruction adds two products of i16 into each i32 lane."""
-    byte_offset: int | None = None
-    """Set if one adds four products of bytes. With 128, one side is unsigned, and is shifted so."""
+    """This is the size of the largest cache that a core has to itself."""
+    has_i16_dot: bool = False
+    """Such an instruction, as vpmaddwd, adds two products of i16 into each i32 lane."""
+    i8_dot_offset: int | None = None
+    """This is set if an instruction adds four products of bytes. It is 0 for sdot, and 128 for
+    vpdpbusd, which takes one operand as unsigned, so that one is shifted by so much."""
     threads: int = 8
-    """How many threads its tasks are sized for. Any number can run them."""
+    """Tasks are sized for this many threads. Any number can run them."""
 
 
-def described(name: str, machine: Machine, cache_bytes: int) -> Cpu:
-    has = set(machine.features).__contains__
+def describe_cpu(name: str, machine: LlvmMachine, cache_bytes: int) -> Cpu:
+    """Derive what the schedules need to know from LLVM's list of features."""
+    features = set(machine.features)
     if machine.architecture == "aarch64":
-        offset = 0 if has("dotprod") else None
-        return Cpu(name, (f16,), machine, 16, 32, cache_bytes, byte_offset=offset)
-    width = 64 if has("avx512bw") else 32 if has("avx") else 16
-    offset = 128 if has("avx512vnni" if width == 64 else "avxvnni") else None
-    floats, registers = (f16,) * has("f16c"), 32 if width == 64 else 16
-    return Cpu(name, floats, machine, width, registers, cache_bytes, True, offset)
+        offset = 0 if "dotprod" in features else None
+        return Cpu(name, (f16,), machine, 16, 32, cache_bytes, i8_dot_offset=offset)
+    if "avx512bw" in features:
+        vector_bytes, registers, vnni = 64, 32, "avx512vnni"
+    elif "avx" in features:
+        vector_bytes, registers, vnni = 32, 16, "avxvnni"
+    else:
+        vector_bytes, registers, vnni = 16, 16, "avxvnni"
+    floats = (f16,) if "f16c" in features else ()
+    offset = 128 if vnni in features else None
+    return Cpu(name, floats, machine, vector_bytes, registers, cache_bytes, True, offset)
 
 
 _AVX2 = "avx", "avx2", "bmi", "bmi2", "f16c", "fma"
 _AVX512 = *_AVX2, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"
 CPUS = {
-    name: described(name, Machine(*machine), cache_bytes)
+    name: describe_cpu(name, LlvmMachine(*machine), cache_bytes)
     for name, machine, cache_bytes in [
         ("avx2", ("x86_64", "x86-64-v3", _AVX2), 512 * KiB),
         ("avx512", ("x86_64", "x86-64-v4", _AVX512), MiB),
@@ -61,32 +70,33 @@ CPUS = {
 
 
 @cache
-def host_machine() -> Machine:
+def host_machine() -> LlvmMachine:
     import llvmlite.binding as llvm
 
     name, features = platform.machine().lower(), []
     architecture = {"arm64": "aarch64", "amd64": "x86_64"}.get(name, name)
     with suppress(RuntimeError):  # LLVM cannot list them on every system.
         features = [name for name, present in llvm.get_host_cpu_features().items() if present]
-    features += ["neon"] * (architecture == "aarch64")
-    return Machine(architecture, llvm.get_host_cpu_name(), tuple(sorted(set(features))))
+    if architecture == "aarch64":
+        features.append("neon")
+    return LlvmMachine(architecture, llvm.get_host_cpu_name(), tuple(sorted(set(features))))
 
 
 def host() -> Cpu:
-    return replace(_host(), threads=max(cores(), thread_count()))
+    return replace(_describe_host(), threads=max(cores(), thread_count()))
 
 
 @cache
-def _host() -> Cpu:
+def _describe_host() -> Cpu:
     size = 512 * KiB
     with suppress(OSError, ValueError):
         listed = Path("/sys/devices/system/cpu/cpu0/cache/index2/size").read_text()
         size = min(max(int(listed.strip().removesuffix("K")) * KiB, 256 * KiB), 2 * MiB)
-    return described("cpu", host_machine(), size)
+    return describe_cpu("cpu", host_machine(), size)
 
 
 def lacking(cpu: Cpu) -> list[str]:
-    """What code for a processor needs, and the host does not have."""
+    """Return the architecture or the features that code for `cpu` needs and the host lacks."""
     needs, here = cpu.machine, host_machine()
     if needs.architecture != here.architecture:
         return [needs.architecture]

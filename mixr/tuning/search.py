@@ -6,7 +6,8 @@ Last, it times the fastest few again, interleaved with the default schedule.
 
 import statistics
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import SSAValue
@@ -78,7 +79,7 @@ class Tuner:
 
         for number, (kernel, *others) in assigned:
             key = kernel.identity.key
-            trials = {} if kernel.pin else self.records.trials(target, key, device)
+            trials = {} if kernel.pin else _upgrade_trials(self.records.trials(target, key, device))
             resumed = len(trials)
             if kernel in cases:
                 steps = min(self.budget, len(kernel.candidates))
@@ -199,10 +200,20 @@ def _is_stale(winner: Winner | None, kernel: TunableKernel) -> bool:
     except Error:
         return True
     return not any(
-        config.knobs.items() <= candidate.knobs.items()
+        config.upgrade().knobs.items() <= candidate.knobs.items()
         for config in named
         for candidate in kernel.candidates
     )
+
+
+def _upgrade_trials(stored: dict[str, Trial]) -> dict[str, Trial]:
+    """Return stored trials under the current knob names, so that an older search can resume."""
+    trials = {}
+    for text, trial in stored.items():
+        with suppress(Error):  # Text that names no schedule matches no candidate either.
+            text = " ".join(str(config.upgrade()) for config in configs(text, strict=True))
+        trials[text] = replace(trial, config=text)
+    return trials
 
 
 def _sort_by_time(trials: dict[str, Trial]) -> list[str]:

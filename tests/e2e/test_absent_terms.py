@@ -174,18 +174,18 @@ def check_pinned(device, choose, shapes, dtype, constant=False):
 @pytest.mark.parametrize(
     "knobs",
     [
-        {"by_tap": 1, "split": 2},
-        {"patch": 0, "by_tap": 1, "rows": 128, "alternate": 1},
-        {"rows": 256, "patch": 9},
+        {"by_tap": 1, "split_k": 2},
+        {"patch_taps": 0, "by_tap": 1, "block_m": 128, "ping_pong": 1},
+        {"block_m": 256, "patch_taps": 9},
     ],
     ids=str,
 )
 def test_each_way_that_hopper_shares_out_a_tile(knobs, device, monkeypatch):
     if device.target != "sm_90a":
         pytest.skip("only sm_90a has these knobs")
-    monkeypatch.setitem(targets.GPUS, "sm_90a", replace(targets.SM90, groups=(4,)))
+    monkeypatch.setitem(targets.GPUS, "sm_90a", replace(targets.SM90, sms_per_gpc=(4,)))
     shapes = (
-        [(1, 256, 3, 4), (8, 256, 2, 2)] if "split" in knobs else [(2, 8, 17, 16), (8, 8, 3, 3)]
+        [(1, 256, 3, 4), (8, 256, 2, 2)] if "split_k" in knobs else [(2, 8, 17, 16), (8, 8, 3, 3)]
     )
     check_pinned(device, having(**knobs), shapes, "f16")
 

@@ -225,7 +225,7 @@ def test_hidden_blocks_are_not_read(mask, device, multiprocessors):
     q, k, v = operands(g, 64, 600, 32, batch=(multiprocessors // 2 + 4,))
     program = device.compile(g.text(attend(g, hidden_by(mask, g, scores_of(g, q, k)), v)))
     inputs = [np.ones(shaped(x).shape, np.float16) for x in (q, k, v)]
-    assert (first_hidden := max(256, knobs(program)["keys"])) < 600
+    assert (first_hidden := max(256, knobs(program)["block_n"])) < 600
     inputs[2][:, first_hidden:] = np.nan
     assert (program(*inputs)[0] == 1).all()
 
@@ -348,10 +348,12 @@ def test_a_lazy_shift_is_as_accurate_as_the_maximum(scores, device):
         program = device.compile(text)
         return knobs(program), np.linalg.norm(program(q, k, v, bias)[0] - exact)
 
-    eager = {"cpu": None, "sm_90a": "split=1,keys=64,lazy=0"}.get(device.target, "keys=64,lazy=0")
+    eager = {"cpu": None, "sm_90a": "split_kv=1,block_n=64,lazy_rescale=0"}.get(
+        device.target, "block_n=64,lazy_rescale=0"
+    )
     chosen, error = run(eager)
     assert 1.1 * error < 1e-2 * np.linalg.norm(exact)
     if device.target != "cpu":  # The CPU always shifts by the maximum.
-        lazy = chosen | {"lazy": 1}
+        lazy = chosen | {"lazy_rescale": 1}
         used, lazy_error = run(",".join(f"{name}={value}" for name, value in lazy.items()))
         assert used == lazy != chosen and lazy_error <= 1.1 * error

@@ -11,7 +11,7 @@ import pytest
 from nets import Net, assert_near, normal_inputs, peer
 
 import mixr
-from mixr.targets.threads import quota
+from mixr.targets.threads import read_cpu_quota
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
@@ -128,7 +128,7 @@ def test_a_cgroup_quota_limits_the_cores(membership, files, cores, tmp_path):
     for name, text in (files | {"proc/self/cgroup": membership}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{text}\n")
-    assert quota(tmp_path) == cores
+    assert read_cpu_quota(tmp_path) == cores
 
 
 def test_several_python_threads_run_one_program(program, x):

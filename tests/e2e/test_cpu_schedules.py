@@ -266,7 +266,7 @@ def test_a_transposed_convolution_skips_its_zeros(taps, stride, pad):
     side = [(n - 1) * stride + taps - 2 * pad for n in (9, 10)]
     with checked_accesses():
         program = check_model(net.model(net.Add(y, net.input("z", (1, 24, *side)))), CPU)
-    assert knobs(program)["depth"] == 8 * math.ceil(taps / stride) ** 2
+    assert knobs(program)["block_k"] == 8 * math.ceil(taps / stride) ** 2
 
 
 @pytest.mark.parametrize("dtype, lowest", [("f4", -110), ("f8", -750)])

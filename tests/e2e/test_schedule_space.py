@@ -17,9 +17,9 @@ from mixr.frontend import mlir
 from mixr.tuning.tunable_kernels import KernelSequence
 
 TOGETHER = (
-    {"rows", "consumers", "alternate", "multicast", "across", "fetched"},
-    {"blocks", "lanes"},
-    {"held", "warps", "depth"},
+    {"block_m", "consumers", "ping_pong", "multicast", "raster_n", "residual_stages"},
+    {"cluster_size", "threads_per_row"},
+    {"q_in_registers", "warps", "block_d"},
 )
 """Knobs whose values are tried in each combination of two."""
 
@@ -115,7 +115,9 @@ def covering(configs):
     def traits(config):
         pairs = (pair for names in TOGETHER for pair in itertools.combinations(sorted(names), 2))
         kept = {
-            name: value for name, value in config.knobs.items() if name not in ("stages", "band")
+            name: value
+            for name, value in config.knobs.items()
+            if name not in ("stages", "raster_group")
         }
         return {*kept.items(), *((a, b, kept.get(a), kept.get(b)) for a, b in pairs)}
 
@@ -130,7 +132,7 @@ def covering(configs):
 @pytest.mark.parametrize("problem", PROBLEMS)
 def test_each_value_of_each_knob(problem, device, monkeypatch, request):
     # With few multiprocessors, blocks take several tiles even of a small problem.
-    chip = replace(targets.SM90, groups=(16 if problem in ("deep", "decode") else 4,))
+    chip = replace(targets.SM90, sms_per_gpc=(16 if problem in ("deep", "decode") else 4,))
     monkeypatch.setitem(targets.GPUS, chip.name, chip)
     module = mlir.parse(PROBLEMS[problem]())
     (function,) = functions.entry_points(module)
@@ -149,7 +151,7 @@ def hopper(device, monkeypatch):
     """With few multiprocessors, as above."""
     if device.target != "sm_90a":
         pytest.skip("only sm_90a has these knobs")
-    monkeypatch.setitem(targets.GPUS, "sm_90a", replace(targets.SM90, groups=(4,)))
+    monkeypatch.setitem(targets.GPUS, "sm_90a", replace(targets.SM90, sms_per_gpc=(4,)))
     return device
 
 
@@ -168,12 +170,17 @@ def channels_last(g, shape):
 @pytest.mark.parametrize(
     "image, filter, window, knobs",
     [
-        ((3, 32, 15, 14), (32, 32, 3, 3), {}, "patch=9,rows=128,alternate=1"),
-        ((2, 96, 9, 21), (72, 96, 3, 3), {"padding": [0] * 4}, "patch=9,rows=192,multicast=2"),
-        ((1, 16, 19, 20), (24, 16, 5, 5), {"dilation": [2, 1]}, "patch=25,rows=256"),
-        ((2, 48, 90), (16, 24, 7), {"stride": [2], "group": 2}, "patch=7,rows=64"),
-        ((1, 8, 4, 5, 6), (16, 8, 2, 3, 3), {}, "patch=9"),
-        ((1, 256, 7, 7), (16, 256, 3, 3), {}, "patch=9,split=2"),
+        ((3, 32, 15, 14), (32, 32, 3, 3), {}, "patch_taps=9,block_m=128,ping_pong=1"),
+        (
+            (2, 96, 9, 21),
+            (72, 96, 3, 3),
+            {"padding": [0] * 4},
+            "patch_taps=9,block_m=192,multicast=2",
+        ),
+        ((1, 16, 19, 20), (24, 16, 5, 5), {"dilation": [2, 1]}, "patch_taps=25,block_m=256"),
+        ((2, 48, 90), (16, 24, 7), {"stride": [2], "group": 2}, "patch_taps=7,block_m=64"),
+        ((1, 8, 4, 5, 6), (16, 8, 2, 3, 3), {}, "patch_taps=9"),
+        ((1, 256, 7, 7), (16, 256, 3, 3), {}, "patch_taps=9,split_k=2"),
     ],
 )
 def test_all_taps_read_one_patch_of_the_image(image, filter, window, knobs, hopper):
@@ -200,7 +207,7 @@ def with_a_patch(rng):
         text = g.text(g.transpose(y, 0, *range(2, axes + 2), 1))
         (function,) = functions.entry_points(mlir.parse(text))
         space = KernelSequence(function, targets.named("sm_90a")).kernels[0].candidates
-        if patched := [config for config in space if config.knobs.get("patch")]:
+        if patched := [config for config in space if config.knobs.get("patch_taps")]:
             return pinned(text, str(rng.choice(patched)).rpartition(":")[2])
 
 
@@ -215,7 +222,7 @@ def test_an_infinity_in_a_patch_reaches_only_the_windows_that_hold_it(hopper):
     y = g.convolution(channels_last(g, (1, 8, 9, 9)), channels_last(g, (8, 8, 3, 3)), **window)
     image, filter = np.ones((1, 9, 9, 8), np.float16), np.ones((8, 3, 3, 8), np.float16)
     image[0, 4, 8] = np.inf
-    text = pinned(g.text(g.transpose(y, 0, 2, 3, 1)), "patch=9")
+    text = pinned(g.text(g.transpose(y, 0, 2, 3, 1)), "patch_taps=9")
 
     (result,) = hopper.compile(text)(image, filter)
 
@@ -227,9 +234,9 @@ def test_an_infinity_in_a_patch_reaches_only_the_windows_that_hold_it(hopper):
 @pytest.mark.parametrize(
     "m, n, knobs",
     [
-        (5, 88, "columns=88,split=3"),
-        (40, 128, "columns=128,split=2"),
-        (128, 128, "rows=128,columns=128,split=3"),
+        (5, 88, "block_n=88,split_k=3"),
+        (40, 128, "block_n=128,split_k=2"),
+        (128, 128, "block_m=128,block_n=128,split_k=3"),
     ],
 )
 def test_the_warps_of_a_cluster_share_the_join_of_its_sum(m, n, knobs, hopper):
@@ -245,9 +252,9 @@ def test_no_tile_cuts_a_run_of_columns_that_a_reduction_combines(rows, columns, 
     (function,) = functions.entry_points(module)
     space = KernelSequence(function, targets.named(device.target)).kernels[0].candidates
     along_columns = (
-        config for config in space if not (device.target == "cpu" and config.knobs["across"])
+        config for config in space if not (device.target == "cpu" and config.knobs["vectorize_m"])
     )
-    assert all(config.knobs["columns"] % 16 == 0 for config in along_columns)
+    assert all(config.knobs["block_n"] % 16 == 0 for config in along_columns)
     check(mlir.text_of(module), device, kernels=2)
 
 

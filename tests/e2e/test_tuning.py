@@ -17,6 +17,7 @@ from mixr import records, targets
 from mixr.dialects import functions
 from mixr.dtypes import f32
 from mixr.frontend import mlir
+from mixr.schedules.common.space import FORMER_KNOB_NAMES, configs
 from mixr.tuning import benchmark_pool, tunable_kernels
 from mixr.tuning.tunable_kernels import KernelSequence
 
@@ -217,6 +218,30 @@ def test_a_pin_holds_on_its_own_target_only(device):
     assert config.startswith(PIN if device.target == "sm_90a" else f"v1:{device.target}:")
 
 
+def test_a_pin_is_reported_in_the_names_that_it_uses():
+    former, current, mixed = (
+        config_of(gemm(perf_config=f"v1:sm_90a:contract:{knobs}"), "sm_90a")
+        for knobs in ("rows=128,columns=64", "block_m=128,block_n=64", "rows=128,block_n=64")
+    )
+    assert ",alternate=0," in former and ",ping_pong=0," in current and mixed == current
+    assert str(configs(former)[0].upgrade()) == current
+
+
+def test_a_search_resumes_from_trials_with_the_former_knob_names():
+    tuned(f"{TUNE} --candidates 2")
+    with closing(sqlite3.connect("cache/tuning.sqlite")) as database, database:
+        database.execute("DELETE FROM winners")
+        for former, current in FORMER_KNOB_NAMES["cpu", "contract"].items():
+            database.execute("UPDATE trials SET config = replace(config, ?, ?)", [current, former])
+    (function,) = functions.entry_points(mlir.parse(gemm()))
+    third = KernelSequence(function, targets.host()).kernels[0].candidates[2]
+
+    (kernel,) = tuned(f"{TUNE} --candidates 5")
+
+    added = [config for (config,) in rows("trials") if "block_m" in config]
+    assert (kernel["tried_earlier"], len(added), added[0]) == (2, 3, str(third))
+
+
 def test_pins_by_flag():
     pipe(f"mixr compile gemm.mlir --target sm_90a --perf-config {PIN} -o pinned.mixr")
     assert mixr.load("pinned.mixr")._plan.launches[0].config.startswith(PIN)
@@ -239,7 +264,9 @@ def test_rocmlirs_tile_sizes_change_nothing():
     [
         ("v1:sm_90a:contract:rows=100", "rows=100, but this kernel can have 64, 128"),
         ("v1:sm_90a:contract:rows=64,consumers=2", "but with rows=64 this kernel can have 1"),
-        ("v1:sm_90a:contract:tiles=4", "knobs are rows, columns"),
+        ("v1:sm_90a:contract:tiles=4", "knobs are block_m, block_n"),
+        ("v1:sm_90a:contract:block_m=100", "block_m=100, but this kernel can have 64, 128"),
+        ("v1:sm_90a:contract:rows=64,block_m=64", "both 'block_m' and its former name 'rows'"),
         ("v1:sm_90a:attention:rows=64", "this compiles to contract"),
         ("v1:sm_90a:gemm:rows=64", "the kernels are contract, attention"),
         ("v2:sm_90a:contract:rows=64", "reads up to 1"),

@@ -42,9 +42,9 @@ def assert_fits_an_amd_chip(kernel):
     chip = kernel._target
     assert used("private_segment_fixed_size") == used("vgpr_spill_count") == 0
     assert used("group_segment_fixed_size") <= chip.shared_bytes_per_block
-    assert used("vgpr_count") <= (512 if chip.lanes == 64 else 256)
+    assert used("vgpr_count") <= (512 if chip.warp_size == 64 else 256)
     assert used("vgpr_count") * used("max_flat_workgroup_size") <= chip.registers_per_block
-    assert used("wavefront_size") == chip.lanes
+    assert used("wavefront_size") == chip.warp_size
 
 
 @pytest.mark.parametrize(

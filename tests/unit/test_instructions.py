@@ -45,9 +45,9 @@ def test_lane_layouts(chip, instruction):
     (formula,) = (formula for prefix, formula in FORMULAS.items() if chip.startswith(prefix))
     fragments = zip((instruction.a, instruction.b, instruction.d), ("mk", "kn", "mn"))
     for which, (fragment, axes) in enumerate(fragments):
-        assert 1 << len(fragment.lane) == targets.GPUS[chip].lanes
-        for lane, e in np.ndindex(targets.GPUS[chip].lanes, fragment.elements):
-            found = tuple(fragment.along(axis, lane, e) for axis in axes)
+        assert 1 << len(fragment.lane) == targets.GPUS[chip].warp_size
+        for lane, e in np.ndindex(targets.GPUS[chip].warp_size, fragment.elements):
+            found = tuple(fragment.locate(axis, lane, e) for axis in axes)
             assert found == formula(instruction, lane, e)[which], (axes, lane, e)
 
 

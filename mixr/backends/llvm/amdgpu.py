@@ -75,7 +75,9 @@ class _Printer(GpuPrinter):
         return [self.intrinsic("i32", "workgroup.id.x")]
 
     def shuffled(self, word: str, lanes: int) -> str:
-        lane = self.emit(f"and i32 {self.intrinsic('i32', 'workitem.id.x')}, {self.gpu.lanes - 1}")
+        lane = self.emit(
+            f"and i32 {self.intrinsic('i32', 'workitem.id.x')}, {self.gpu.warp_size - 1}"
+        )
         address = self.emit(f"shl i32 {self.emit(f'xor i32 {lane}, {lanes}')}, 2")
         return self.intrinsic("i32", "ds.bpermute", f"i32 {address}", word)
 
@@ -83,7 +85,7 @@ class _Printer(GpuPrinter):
         return [self.intrinsic("i32", "readfirstlane", self.one(op.value))]
 
     def simt_vote_any(self, op: simt.VoteAnyOp) -> Parts:
-        mask = f"i{self.gpu.lanes}"
+        mask = f"i{self.gpu.warp_size}"
         return [
             self.emit(f"icmp ne {mask} {self.intrinsic(mask, 'ballot', self.one(op.value))}, 0")
         ]
@@ -113,7 +115,10 @@ class _Printer(GpuPrinter):
         size = dtype_of(buffer.type).bytes
         if self.is_shared(buffer) or (total := length_of(buffer.type) * size) >= OUT_OF_RANGE:
             return None
-        base, flags = f"ptr addrspace(1) {self.parts[buffer][0]}", RESOURCE_FLAGS[self.gpu.lanes]
+        base, flags = (
+            f"ptr addrspace(1) {self.parts[buffer][0]}",
+            RESOURCE_FLAGS[self.gpu.warp_size],
+        )
         described = base, "i16 0", f"i64 {total}", f"i32 {flags}"
         resource = self.intrinsic("ptr addrspace(8)", "make.buffer.rsrc", *described)
         index, more = (x[4:] if x[:3] == "i32" else self.emit(f"trunc {x} to i32") for x in indices)

@@ -125,7 +125,7 @@ class GpuPrinter(FunctionPrinter):
         raise NotImplementedError
 
     def simt_mma(self, op: simt.MmaOp) -> Parts:
-        if (instruction := self.gpu.instruction(op.instruction)) is None:
+        if (instruction := self.gpu.find_instruction(op.instruction)) is None:
             raise Error(f"{self.gpu.name} has no instruction {op.instruction}", location_of(op))
 
         def pieces(value: SSAValue, size: int) -> list[Parts]:

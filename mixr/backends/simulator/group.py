@@ -55,7 +55,7 @@ class Group:
         values: dict[SSAValue, Any],
         gpu: Gpu,
     ):
-        self.gpu, self.wave = gpu, gpu.lanes
+        self.gpu, self.wave = gpu, gpu.warp_size
         self.threads, self.blocks, self.values = threads, blocks, values
         self.cluster, self.shared, self.clocks = cluster, cluster[rank], cluster[rank].clocks
         self.warp_of = threads // self.wave + rank * self.clocks.warps_a_block

@@ -169,7 +169,7 @@ def simulate(kernel: FuncOp, blocks: int, arguments: Sequence[Array | Tensor]) -
 
     with np.errstate(all="ignore"):
         for first in range(0, blocks, together * cluster):
-            clocks = Clocks(cluster, threads // gpu.lanes)
+            clocks = Clocks(cluster, threads // gpu.warp_size)
             memories = [SharedMemory(size, granule, clocks, rank) for rank in range(cluster)]
             groups = [each for rank in range(cluster) for each in groups_of(first, memories, rank)]
             _take_turns(kernel, steps, groups)

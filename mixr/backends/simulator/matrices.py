@@ -51,7 +51,7 @@ def _load_matrix(op: simt.LoadMatrixOp) -> Meaning:
 def _entries(fragment: Fragment, axes: str) -> tuple[Array, Array]:
     """The matrix's entry for each element of each lane, and for each entry one that has it."""
     lane, element = np.ogrid[: 1 << len(fragment.lane), : fragment.elements]
-    row, column = (fragment.along(axis, lane, element) for axis in axes)
+    row, column = (fragment.locate(axis, lane, element) for axis in axes)
     entries = (row * fragment.extent(axes[1]) + column + 0 * lane + 0 * element).ravel()
     return entries, np.unique(entries, return_index=True)[1]
 
@@ -85,14 +85,14 @@ def _product(instruction: Instruction, a: Array, b: Array, c: Array) -> Array:
     a, b, c = (x.astype(np.float64) for x in (a, b, c))
     if not instruction.inputs.is_float:
         return (a @ b + c).astype(np.int64).astype(np.int32)
-    if instruction.sums == "chained":
+    if instruction.rounding == "chained":
         for k in range(a.shape[-1]):
             c = (a[..., k, None] * b[..., k, None, :] + c).astype(np.float32)
         return c
     if instruction.flushes:
         a, b, c = _flushed(a, instruction.inputs), _flushed(b, instruction.inputs), _flushed(c, f32)
     dot = a @ b
-    if instruction.sums == "floored":  # Both are lined up with the larger, and rounded down.
+    if instruction.rounding == "floored":  # Both are lined up with the larger, and rounded down.
         exponent = np.frexp(np.maximum(np.abs(dot), np.abs(c)))[1] - 1
         dot, c = _floored(dot, exponent - 31), _floored(c, exponent - 24)
     return (_flushed(dot + c, f32) if instruction.flushes else dot + c).astype(np.float32)
@@ -104,7 +104,7 @@ def _mma(op: simt.MmaOp) -> Meaning:
 
     def run(group: Group, a: Array, b: Array, c: Array) -> Array:
         group.require_whole(group.wave)
-        if (i := group.gpu.instruction(name)) is None:
+        if (i := group.gpu.find_instruction(name)) is None:
             raise Fault(f"is {name}, which {group.gpu.name} does not have")
         left, right = _as_matrices(group, a, i.a, "mk"), _as_matrices(group, b, i.b, "kn")
         warps, pairs = len(left), (left.shape[1], right.shape[1])

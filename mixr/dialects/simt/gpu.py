@@ -117,7 +117,9 @@ class BarrierOp(GpuOp):
 
     def verify_in(self, kernel: KernelInfo) -> None:
         gpu, source = gpu_of(kernel), self.number.owner
-        require_range("threads", self.threads, gpu.lanes, kernel.threads, multiple_of=gpu.lanes)
+        require_range(
+            "threads", self.threads, gpu.warp_size, kernel.threads, multiple_of=gpu.warp_size
+        )
         if isinstance(source, arith.ConstantOp) and isinstance(source.value, IntegerAttr):
             require_range("the number", source.value.value.data, 0, NAMED_BARRIERS - 1)
         if gpu.platform == "hip":
@@ -150,7 +152,7 @@ class MmaOp(GpuOp):
 
     def verify_in(self, kernel: KernelInfo) -> None:
         gpu = gpu_of(kernel)
-        instruction = gpu.instruction(self.instruction)
+        instruction = gpu.find_instruction(self.instruction)
         require(
             instruction, f"names the instruction {self.instruction}, which {gpu.name} does not have"
         )

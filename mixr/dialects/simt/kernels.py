@@ -86,7 +86,7 @@ def _verify_attributes(kernel: FuncOp) -> KernelInfo:
             require(isinstance(given, kind), f"needs {what} for {name}")
     info = read_kernel_info(kernel)
     if isinstance(gpu := info.target, targets.Gpu):
-        require_range(THREADS, info.threads, gpu.lanes, MAX_THREADS, multiple_of=gpu.lanes)
+        require_range(THREADS, info.threads, gpu.warp_size, MAX_THREADS, multiple_of=gpu.warp_size)
         require_range(SCRATCH_BYTES, info.scratch_bytes, 0, gpu.shared_bytes_per_block)
     else:
         require(info.threads == 1, f"has {THREADS} = {info.threads}, but a CPU task is one thread")

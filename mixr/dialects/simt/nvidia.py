@@ -65,7 +65,7 @@ def _require_full_access(data: Attribute, buffer: SSAValue) -> None:
 class CpAsyncOp(SimtOp):
     @classmethod
     def exists_on(cls, target: Target) -> bool:
-        return isinstance(target, Gpu) and target.async_copies
+        return isinstance(target, Gpu) and target.has_cp_async
 
 
 @define_op
@@ -192,7 +192,7 @@ class LoadMatrixOp(SimtOp):
 
     @classmethod
     def exists_on(cls, target: Target) -> bool:
-        return isinstance(target, Gpu) and target.matrix_loads
+        return isinstance(target, Gpu) and target.has_ldmatrix
 
     def verify_(self) -> None:
         require_scratch(self.tile, "tile")
@@ -272,7 +272,7 @@ class GridDependencyWaitOp(SimtOp):
 
     @classmethod
     def exists_on(cls, target: Target) -> bool:
-        return isinstance(target, Gpu) and target.starts_early
+        return isinstance(target, Gpu) and target.has_pdl
 
 
 @define_op

@@ -1,46 +1,100 @@
-"""The schedules that a kernel can have, and the `perf_config` text that names one.
+"""A kernel's search space is a list of candidate schedules, and a `perf_config` names one of them.
 
-    v1:sm_90a:contract:rows=128,columns=256
+    v1:sm_90a:contract:block_m=128,block_n=256
 
-That is the version, the target, the kind of kernel, and some of its knobs. It picks the first
-candidate that has those values, and candidates come in the order of their estimated speed.
+The fields are the version, the target, the kind of kernel, and some of its knobs. Candidates come
+in the order of their estimated speed, and a `perf_config` picks the first that has its values.
 """
 
 import itertools
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from mixr.schedules.common.evaluate import Scheduled
 from mixr.support.errors import Error
+from mixr.targets import CPUS
 
 VERSION = 1
 KINDS = "contract", "attention", "map_reduce", "resample"
 
 Knobs = Mapping[str, int]
 
+FORMER_KNOB_NAMES: dict[tuple[str, str], dict[str, str]] = {
+    ("gpu", "contract"): {
+        "rows": "block_m",
+        "columns": "block_n",
+        "depth": "block_k",
+        "patch": "patch_taps",
+        "alternate": "ping_pong",
+        "across": "raster_n",
+        "band": "raster_group",
+        "split": "split_k",
+        "slots": "epilogue_stages",
+        "fetched": "residual_stages",
+    },
+    ("gpu", "attention"): {
+        "rows": "block_m",
+        "keys": "block_n",
+        "depth": "block_d",
+        "columns": "block_dv",
+        "split": "split_kv",
+        "lazy": "lazy_rescale",
+        "held": "q_in_registers",
+    },
+    ("gpu", "map_reduce"): {
+        "run": "vector_width",
+        "repeat": "vectors_per_thread",
+        "lanes": "threads_per_row",
+        "blocks": "cluster_size",
+        "early": "pdl",
+    },
+    ("gpu", "resample"): {"run": "vector_width", "rows": "tile_height", "early": "pdl"},
+    ("cpu", "contract"): {
+        "rows": "block_m",
+        "columns": "block_n",
+        "depth": "block_k",
+        "tall": "mr",
+        "wide": "nr",
+        "across": "vectorize_m",
+    },
+    ("cpu", "attention"): {"rows": "block_m", "keys": "block_n"},
+    ("cpu", "map_reduce"): {"lanes": "vector_width"},
+    ("cpu", "resample"): {"lanes": "vector_width", "strip": "tile_height"},
+}
+"""Pins and tuning files may use these former names, each of which maps to the current one."""
+
 
 @dataclass(frozen=True)
 class Candidate:
+    """A candidate is one schedule of a kernel. `build` makes its loop nest."""
+
     knobs: Knobs
     build: Callable[[], Scheduled]
 
 
-def varied(build: Callable[..., Scheduled], **knobs: Iterable[int]) -> Iterator[Candidate]:
-    """Every combination. Each knob lists its default first, and those that change fewest lead."""
+def enumerate_candidates(
+    build: Callable[..., Scheduled], **knobs: Iterable[int]
+) -> Iterator[Candidate]:
+    """Yield a candidate for each combination of the knobs' values, which `build` takes by name.
+
+    Each knob lists its default first. Combinations that change fewer defaults come earlier.
+    """
     options = [list(dict.fromkeys(map(int, values))) for values in knobs.values()]
 
-    def changes(values: tuple[int, ...]) -> int:
+    def count_changes(values: tuple[int, ...]) -> int:
         return sum(value != listed[0] for value, listed in zip(values, options))
 
-    for values in sorted(itertools.product(*options), key=changes):
+    for values in sorted(itertools.product(*options), key=count_changes):
         chosen = dict(zip(knobs, values))
         yield Candidate(chosen, partial(build, **chosen))
 
 
 @dataclass(frozen=True)
 class Config:
+    """This is one parsed `perf_config`. Its knobs are spelled as they were written."""
+
     target: str
     kind: str
     knobs: Knobs
@@ -49,48 +103,85 @@ class Config:
         listed = ",".join(f"{name}={value}" for name, value in self.knobs.items())
         return f"v{VERSION}:{self.target}:{self.kind}:{listed}"
 
+    @property
+    def _current_names(self) -> dict[str, str]:
+        """This maps each former knob name of this target and kind to the current one."""
+        device = "cpu" if self.target == "cpu" or self.target in CPUS else "gpu"
+        names = FORMER_KNOB_NAMES[device, self.kind]
+        if self.kind == "contract":  # With little reuse, it is scheduled as a map_reduce.
+            return names | FORMER_KNOB_NAMES[device, "map_reduce"]
+        return names
+
+    def upgrade(self) -> "Config":
+        """Return the same config with the current names of its knobs."""
+        names = self._current_names
+        return replace(self, knobs={names.get(name, name): n for name, n in self.knobs.items()})
+
     def pick(self, candidates: Iterable[Candidate]) -> Candidate:
-        """Raises an error that lists what the first knob at fault could be."""
+        """Return the first candidate that has this config's values, or raise an error.
+
+        If the config has only former names, so has the result. A script that compares a reported
+        `perf_config` with its own pin, or with a stored winner, thus finds the names that it knows.
+        """
+        wanted = self.upgrade().knobs
         seen: list[Candidate] = []
         for candidate in candidates:
-            if self.knobs.items() <= candidate.knobs.items():
-                return candidate
+            if wanted.items() <= candidate.knobs.items():
+                return replace(candidate, knobs=self._spell_alike(candidate.knobs))
             seen.append(candidate)
-        before: list[str] = []
-        for name, value in self.knobs.items():
-            if name not in seen[0].knobs:
-                known = ", ".join(seen[0].knobs)
-                raise Error(f"perf_config names '{name}', but this kernel's knobs are {known}")
-            values = sorted({candidate.knobs[name] for candidate in seen})
-            if value not in values:
-                raise Error(
-                    f"perf_config asks for {name}={value}, but "
-                    + f"with {','.join(before)} " * bool(before)
-                    + f"this kernel can have {', '.join(map(str, values))}"
+        raise self._explain_mismatch([candidate.knobs for candidate in seen])
+
+    def _spell_alike(self, knobs: Knobs) -> Knobs:
+        former = {new: old for old, new in self._current_names.items()}
+        uses_former = any(name in self.knobs for name in former.values())
+        uses_current = any(name in self.knobs for name in former)
+        if uses_former and not uses_current:
+            return {former.get(name, name): value for name, value in knobs.items()}
+        return knobs
+
+    def _explain_mismatch(self, space: list[Knobs]) -> Error:
+        """Return an error that lists the possible values of the first knob that cannot be met."""
+        met: list[str] = []
+        for written, value in self.knobs.items():
+            name = self._current_names.get(written, written)
+            if name not in space[0]:
+                known = ", ".join(space[0])
+                return Error(f"perf_config names '{written}', but this kernel's knobs are {known}")
+            possible = sorted({knobs[name] for knobs in space})
+            if value not in possible:
+                condition = f"with {','.join(met)} " if met else ""
+                return Error(
+                    f"perf_config asks for {written}={value}, but {condition}"
+                    f"this kernel can have {', '.join(map(str, possible))}"
                 )
-            seen = [candidate for candidate in seen if candidate.knobs[name] == value]
-            before.append(f"{name}={value}")
-        raise AssertionError("a candidate has every knob")
+            space = [knobs for knobs in space if knobs[name] == value]
+            met.append(f"{written}={value}")
+        raise AssertionError("some candidate has every value")
 
 
 def configs(text: str, strict: bool = False) -> list[Config]:
-    """Those in a `perf_config`. Spaces or semicolons stand between several.
+    """Parse the entries of a `perf_config`, which spaces or semicolons separate.
 
-    Unless `strict`, one that names no knob is passed over: rocMLIR's are lists of AMD tile sizes.
+    Unless `strict`, an entry that names no knob is skipped: rocMLIR's are lists of AMD tile sizes.
     """
-    found = []
-    for entry in re.findall(r"[^\s;]+", text):
-        if "=" not in entry and not strict:
-            continue
-        knob = r"[a-z_]+=[0-9]{1,9}"
-        if not (match := re.fullmatch(rf"v([0-9]{{1,9}}):(\w+):(\w+):({knob}(?:,{knob})*)", entry)):
-            example = Config("sm_90a", "contract", {"rows": 128, "columns": 256})
-            raise Error(f"perf_config '{entry[:80]}' is not of the form '{example}'")
-        version, target, kind, listed = match.groups()
-        if int(version) > VERSION:
-            raise Error(f"perf_config has version {version}, and this mixr reads up to {VERSION}")
-        if kind not in KINDS:
-            raise Error(f"perf_config is for '{kind}', but the kernels are {', '.join(KINDS)}")
-        pairs = (pair.split("=") for pair in listed.split(","))
-        found.append(Config(target, kind, {name: int(value) for name, value in pairs}))
-    return found
+    entries = re.findall(r"[^\s;]+", text)
+    return [_parse_entry(entry) for entry in entries if strict or "=" in entry]
+
+
+def _parse_entry(entry: str) -> Config:
+    knob = r"[a-z_]+=[0-9]{1,9}"
+    match = re.fullmatch(rf"v([0-9]{{1,9}}):(\w+):(\w+):({knob}(?:,{knob})*)", entry)
+    if not match:
+        example = Config("sm_90a", "contract", {"block_m": 128, "block_n": 256})
+        raise Error(f"perf_config '{entry[:80]}' is not of the form '{example}'")
+    version, target, kind, listed = match.groups()
+    if int(version) > VERSION:
+        raise Error(f"perf_config has version {version}, and this mixr reads up to {VERSION}")
+    if kind not in KINDS:
+        raise Error(f"perf_config is for '{kind}', but the kernels are {', '.join(KINDS)}")
+    pairs = (pair.split("=") for pair in listed.split(","))
+    config = Config(target, kind, {name: int(value) for name, value in pairs})
+    for former, current in config._current_names.items():
+        if former in config.knobs and current in config.knobs:
+            raise Error(f"perf_config has both '{current}' and its former name '{former}'")
+    return config

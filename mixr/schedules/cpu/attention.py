@@ -30,7 +30,7 @@ from mixr.schedules.builder import (
 from mixr.schedules.common import elementary, softmax
 from mixr.schedules.common.evaluate import Point, Scheduled
 from mixr.schedules.common.masks import visible_blocks
-from mixr.schedules.common.space import Candidate, varied
+from mixr.schedules.common.space import Candidate, enumerate_candidates
 from mixr.schedules.cpu.access import Core
 from mixr.schedules.cpu.boxes import Span, block_size, clamped, is_even, steps, sweep
 from mixr.schedules.cpu.factors import Factors
@@ -82,18 +82,24 @@ def attention(spec: Attention, cpu: Cpu) -> Iterator[Candidate]:
     most = max(first.rows, cpu.cache_bytes // depth)  # A task holds all of its queries.
     sizes = part_sizes(rows, [min(n, most) for n in (24, 48, 96, 192, 384)], cpu.threads)
     fitting = cpu.cache_bytes // (10 * (depth + min(columns, MOST_COLUMNS)))
-    return varied(
+    return enumerate_candidates(
         partial(_attention, spec, cpu, first, second),
-        rows=sorted((block_size(rows, n, first.rows) for n in sizes), key=cycles),
-        keys=(block_size(keys, max(n, 1), first.width) for n in (min(fitting, 512), 128, 64, 256)),
+        block_m=sorted((block_size(rows, n, first.rows) for n in sizes), key=cycles),
+        block_n=(
+            block_size(keys, max(n, 1), first.width) for n in (min(fitting, 512), 128, 64, 256)
+        ),
     )
 
 
 def _attention(
-    spec: Attention, cpu: Cpu, first: Tile, second: Tile, rows: int, keys: int
+    spec: Attention, cpu: Cpu, first: Tile, second: Tile, block_m: int, block_n: int
 ) -> Scheduled:
-    kernel = _Kernel(spec, Core(cpu), first, second, rows, keys)
-    shape = [num_points(spec.batch), ceil_div(num_points(spec.seq_q), rows), kernel.column_blocks]
+    kernel = _Kernel(spec, Core(cpu), first, second, block_m, block_n)
+    shape = [
+        num_points(spec.batch),
+        ceil_div(num_points(spec.seq_q), block_m),
+        kernel.column_blocks,
+    ]
     with kernel.b.parallel(math.prod(shape)) as task:
         kernel.task(*delinearize(task, shape))
     return Scheduled(

@@ -26,13 +26,13 @@ class Factors:
     def of(cpu: Cpu, accumulator: DType, lhs: Scalar, rhs: Scalar) -> "Factors":
         if accumulator is i32:
             if (
-                cpu.byte_offset is not None
+                cpu.i8_dot_offset is not None
                 and _fits(rhs, i8)
                 and (_fits(lhs, i8) or _fits(lhs, i8, 128))
             ):
-                unsigned = bool(cpu.byte_offset)
-                return Factors(i32, i8, 4, unsigned, not _fits(lhs, i8, cpu.byte_offset))
-            if cpu.multiplies_pairs and _fits(lhs, i16) and _fits(rhs, i16):
+                unsigned = bool(cpu.i8_dot_offset)
+                return Factors(i32, i8, 4, unsigned, not _fits(lhs, i8, cpu.i8_dot_offset))
+            if cpu.has_i16_dot and _fits(lhs, i16) and _fits(rhs, i16):
                 return Factors(i32, i16, 2)
         return Factors(accumulator, accumulator)
 

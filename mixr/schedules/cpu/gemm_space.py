@@ -69,11 +69,15 @@ def estimates(problem: Problem, across: int) -> Iterator[Estimate]:
                 cycles = 0.0
                 for rank, depth in enumerate(dict.fromkeys(fits)):
                     blocking = Blocking(problem, tile, row_blocks, blocks, depth)
-                    knobs = {"rows": row_blocks.size, "columns": blocks.size, "depth": depth.size}
+                    knobs = {
+                        "block_m": row_blocks.size,
+                        "block_n": blocks.size,
+                        "block_k": depth.size,
+                    }
                     knobs |= {
-                        "tall": tile.rows,
-                        "wide": tile.width,
-                        "across": across,
+                        "mr": tile.rows,
+                        "nr": tile.width,
+                        "vectorize_m": across,
                         "winograd": 0,
                     }
                     # Other depths are left to the tuner.

@@ -10,7 +10,7 @@ from mixr.algebra.kernel_spec import MapReduce, order_by_stride
 from mixr.algebra.scalar import Scalar
 from mixr.schedules.builder import IterArg, Value, next_power_of_two, previous_power_of_two
 from mixr.schedules.common.evaluate import Point, Scheduled
-from mixr.schedules.common.space import Candidate, varied
+from mixr.schedules.common.space import Candidate, enumerate_candidates
 from mixr.schedules.common.traits import longest_row, runs_along_rows, transposition
 from mixr.schedules.cpu.access import Core
 from mixr.schedules.cpu.boxes import Blocks, Group, grouped, indices_of, is_even, sweep
@@ -29,12 +29,16 @@ TRANSPOSED_RUN = 64
 def map_reduce(spec: MapReduce, cpu: Cpu) -> Iterator[Candidate]:
     lanes, reduces = cpu.vector_bytes // 4, bool(scalar.find_reductions(spec.roots))
     if longest_row(spec) >= SHORTEST_ROW and not (reduces and _has_near_rows(spec)):
-        return varied(partial(_along_rows, spec, cpu), lanes=(4 * lanes, 2 * lanes, lanes))
+        return enumerate_candidates(
+            partial(_along_rows, spec, cpu), vector_width=(4 * lanes, 2 * lanes, lanes)
+        )
     vectors = 4 if reduces else vectors_for(spec.roots)
     edges = (guard.index.vars for load in scalar.find_loads(spec.roots) for guard in load.predicate)
     if reduces and any(not axes.isdisjoint(spec.rows[-1:]) for axes in edges):
         vectors = 1  # Each vector that touches the padding is slow.
-    return varied(partial(_across_rows, spec, cpu), lanes=(lanes * n for n in (vectors, 1, 2, 4)))
+    return enumerate_candidates(
+        partial(_across_rows, spec, cpu), vector_width=(lanes * n for n in (vectors, 1, 2, 4))
+    )
 
 
 def _has_near_rows(spec: MapReduce) -> bool:
@@ -45,7 +49,7 @@ def _has_near_rows(spec: MapReduce) -> bool:
     return is_window or runs_along_rows(spec)
 
 
-def _along_rows(spec: MapReduce, cpu: Cpu, lanes: int) -> Scheduled:
+def _along_rows(spec: MapReduce, cpu: Cpu, vector_width: int) -> Scheduled:
     core, one = Core(cpu), cpu.vector_bytes // 4
     blocks = Blocks.fit(grouped(spec.rows, spec.indices), TASK_ELEMENTS // longest_row(spec))
     with (
@@ -53,11 +57,11 @@ def _along_rows(spec: MapReduce, cpu: Cpu, lanes: int) -> Scheduled:
         sweep(core.b, box := blocks.box(task), {}, Point()) as (at, row),
     ):
         following = row.along(box[-1].group, box[-1].start + at[box[-1].group] + 1)
-        Row(core, spec, row, following, one, lanes // one).compute()
+        Row(core, spec, row, following, one, vector_width // one).compute()
     return Scheduled(core.b, blocks.count)
 
 
-def _across_rows(spec: MapReduce, cpu: Cpu, lanes: int) -> Scheduled:
+def _across_rows(spec: MapReduce, cpu: Cpu, vector_width: int) -> Scheduled:
     core, indices, most = Core(cpu), spec.indices, TASK_ELEMENTS // longest_row(spec)
     crossing = None if scalar.find_reductions(spec.roots) else transposition(spec)
     if crossing:
@@ -69,7 +73,7 @@ def _across_rows(spec: MapReduce, cpu: Cpu, lanes: int) -> Scheduled:
         widths = {group: _width(group, SQUARE) for group in (read, written)}
     else:
         groups = grouped(spec.rows, indices)
-        widths = {groups[-1]: _width(groups[-1], lanes)}
+        widths = {groups[-1]: _width(groups[-1], vector_width)}
         blocks = Blocks.fit(groups, most, widths[groups[-1]])
     even = [group for group in widths if is_even(group, indices)]
     with (

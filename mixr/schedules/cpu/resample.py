@@ -24,7 +24,7 @@ from mixr.schedules.builder import (
 )
 from mixr.schedules.common.evaluate import Point, Scheduled
 from mixr.schedules.common.resample import Walk, compute_strip
-from mixr.schedules.common.space import Candidate, varied
+from mixr.schedules.common.space import Candidate, enumerate_candidates
 from mixr.schedules.common.taps import Filter, contents, mix
 from mixr.schedules.cpu.access import Core
 from mixr.schedules.cpu.boxes import Blocks, Span, sweep
@@ -38,25 +38,28 @@ MOST_TAPS = 64
 def resample(spec: Resample, cpu: Cpu) -> Iterator[Candidate]:
     walk, lanes = Walk.of(spec), cpu.vector_bytes // 4
     if _goes_by_lines(walk, lanes):
-        return varied(
+        return enumerate_candidates(
             partial(_by_lines, walk, cpu),
-            lanes=(2 * lanes, lanes, 4 * lanes),
-            strip=(walk.strip_length(1, 4 * cpu.threads, longest=n) for n in (128, 32, 512)),
+            vector_width=(2 * lanes, lanes, 4 * lanes),
+            tile_height=(walk.strip_length(1, 4 * cpu.threads, longest=n) for n in (128, 32, 512)),
         )
     most = min(next_power_of_two(num_points(walk.inner[-1:])), max(1, 256 // walk.loads))
-    return varied(
+    return enumerate_candidates(
         partial(_by_strips, walk, cpu),
-        lanes=(min(most, n) for n in (2 * lanes, lanes, lanes // 2)),
-        strip=(walk.strip_length(1, wanted=1, longest=n) for n in (32, 8, 128)),
+        vector_width=(min(most, n) for n in (2 * lanes, lanes, lanes // 2)),
+        tile_height=(walk.strip_length(1, wanted=1, longest=n) for n in (32, 8, 128)),
     )
 
 
-def _by_strips(walk: Walk, cpu: Cpu, lanes: int, strip: int) -> Scheduled:
+def _by_strips(walk: Walk, cpu: Cpu, vector_width: int, tile_height: int) -> Scheduled:
     core, last = Core(cpu), walk.inner[-1:]
     groups = [*(group for group in [walk.inner[:-1]] if group), last]
-    inner, strips = Blocks.fit(groups, TASK_ELEMENTS // strip, lanes), ceil_div(walk.length, strip)
+    inner, strips = (
+        Blocks.fit(groups, TASK_ELEMENTS // tile_height, vector_width),
+        ceil_div(walk.length, tile_height),
+    )
     count = num_points(walk.outer) * strips * inner.count
-    share = min(count, ceil_div(TASK_ELEMENTS, strip * inner.size))
+    share = min(count, ceil_div(TASK_ELEMENTS, tile_height * inner.size))
     b, tasks = core.b, ceil_div(count, share)
     with b.parallel(tasks) as task:
         first = b.index(task * share)
@@ -64,8 +67,8 @@ def _by_strips(walk: Walk, cpu: Cpu, lanes: int, strip: int) -> Scheduled:
             shape = [num_points(walk.outer), strips, inner.count]
             outer, part, block = delinearize(b.bind_variable(number, count), shape)
             point = Point().along(walk.outer, outer)
-            with sweep(b, inner.box(block), {last: lanes}, point) as (_, here):
-                compute_strip(core, walk, here, part * strip, strip)
+            with sweep(b, inner.box(block), {last: vector_width}, point) as (_, here):
+                compute_strip(core, walk, here, part * tile_height, tile_height)
     return Scheduled(b, tasks)
 
 
@@ -83,12 +86,12 @@ def _goes_by_lines(walk: Walk, lanes: int) -> bool:
     return near and few and short and walk.inner[0].extent * walk.length >= 256
 
 
-def _by_lines(walk: Walk, cpu: Cpu, lanes: int, strip: int) -> Scheduled:
+def _by_lines(walk: Walk, cpu: Cpu, vector_width: int, tile_height: int) -> Scheduled:
     lines = _Lines(walk, Core(cpu))
-    shape = [num_points(walk.outer), ceil_div(walk.length, strip)]
+    shape = [num_points(walk.outer), ceil_div(walk.length, tile_height)]
     with lines.b.parallel(math.prod(shape)) as task:
         outer, part = delinearize(task, shape)
-        lines.strip(Point().along(walk.outer, outer), part * strip, strip, lanes)
+        lines.strip(Point().along(walk.outer, outer), part * tile_height, tile_height, vector_width)
     return Scheduled(lines.b, math.prod(shape))
 
 

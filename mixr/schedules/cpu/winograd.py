@@ -70,8 +70,8 @@ def estimates(problem: Problem, across: int) -> Iterator[Estimate]:
                 held = f32.bytes * (count * area + rows.size) * (channels + columns.size)
                 task *= 1 + 0.1 * max(0, held / cpu.cache_bytes - 0.6)
                 task *= max(1, 4 * f32.bytes * channels * columns.size / cpu.cache_bytes) ** 0.5
-                knobs = {"rows": rows.size, "columns": columns.size, "depth": depth.size}
-                knobs |= {"tall": tile.rows, "wide": tile.width, "across": across, "winograd": m}
+                knobs = {"block_m": rows.size, "block_n": columns.size, "block_k": depth.size}
+                knobs |= {"mr": tile.rows, "nr": tile.width, "vectorize_m": across, "winograd": m}
                 cycles = makespan(task * blocking.tasks, blocking.tasks, cpu.threads)
                 yield cycles, Candidate(knobs, partial(_winograd, blocking, m))
 

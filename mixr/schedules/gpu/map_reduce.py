@@ -1,4 +1,8 @@
-"""Elementwise work, copies and reductions on a GPU. The aim is one pass in 16-byte accesses."""
+"""These GPU schedules cover elementwise work, copies, transposes and reductions of short rows.
+
+Such kernels are bound by memory, so each makes one pass over its data, in 16-byte accesses where the
+index maps allow. Reductions of long rows are in `row_reduction.py`.
+"""
 
 import math
 from collections.abc import Iterator
@@ -9,76 +13,95 @@ from mixr.algebra.kernel_spec import MapReduce
 from mixr.schedules.builder import RegisterAxis, ceil_div, next_power_of_two
 from mixr.schedules.common.evaluate import Evaluator, Point, Scheduled
 from mixr.schedules.common.rows import Sweep, compute_rows
-from mixr.schedules.common.space import Candidate, varied
+from mixr.schedules.common.space import Candidate, enumerate_candidates
 from mixr.schedules.common.traits import SHORT_ROW, longest_row, transposition
+from mixr.schedules.gpu import row_reduction
 from mixr.schedules.gpu.common.streaming import (
-    early_starts,
-    full_run,
-    one_each,
-    run_along,
-    starting,
+    begin_kernel,
+    find_full_vector_width,
+    find_vector_width,
+    list_pdl_choices,
+    map_to_threads,
 )
-from mixr.schedules.gpu.shared_rows import shared_rows
 from mixr.targets import Gpu
 
 THREADS = 256
 
 
-def map_reduce(spec: MapReduce, gpu: Gpu) -> Iterator[Candidate]:
+def list_candidates(spec: MapReduce, gpu: Gpu) -> Iterator[Candidate]:
     reduces = bool(scalar.find_reductions(spec.roots))
     if reduces and longest_row(spec) > SHORT_ROW:
-        return shared_rows(spec, gpu)
-    if not reduces and (crossing := transposition(spec)):
-        return _transposing(spec, gpu, *crossing)
-    return _whole_rows(spec, gpu)
+        return row_reduction.list_candidates(spec, gpu)
+    if not reduces and (transposed_axes := transposition(spec)):
+        return _list_transposes(spec, gpu, *transposed_axes)
+    return _list_thread_per_row(spec, gpu)
 
 
-def _whole_rows(spec: MapReduce, gpu: Gpu) -> Iterator[Candidate]:
-    """Each thread computes a few whole rows, which are short or single elements."""
-    rows, length = num_points(spec.rows), longest_row(spec)
+def _list_thread_per_row(spec: MapReduce, gpu: Gpu) -> Iterator[Candidate]:
+    """Each thread computes a few vectors of whole rows, which are short or single elements."""
+    rows, row_length = num_points(spec.rows), longest_row(spec)
 
-    def build(run: int, repeat: int, threads: int, early: int) -> Scheduled:
-        b, blocks = starting(early), ceil_div(rows, threads * run * repeat)
-        turn = b.block_id(blocks) * repeat + RegisterAxis("e0", repeat).expr
-        chunk = turn * threads + b.thread_id(threads)
-        point = Point().along(spec.rows, chunk * run + RegisterAxis("e1", run).expr)
-        compute_rows(Evaluator(b), spec, point, Sweep(run=length))
+    def build(vector_width: int, vectors_per_thread: int, threads: int, pdl: int) -> Scheduled:
+        b = begin_kernel(pdl)
+        blocks = ceil_div(rows, threads * vector_width * vectors_per_thread)
+        # A thread's vectors are a block's width apart, so each access of a warp is coalesced.
+        own_vector = RegisterAxis("e0", vectors_per_thread).expr
+        first_vector = (b.block_id(blocks) * vectors_per_thread + own_vector) * threads
+        vector = first_vector + b.thread_id(threads)
+        row = vector * vector_width + RegisterAxis("e1", vector_width).expr
+        compute_rows(Evaluator(b), spec, Point().along(spec.rows, row), Sweep(run=row_length))
         return Scheduled(b, blocks, threads)
 
-    run = run_along(spec, spec.rows, min(full_run(spec), next_power_of_two(SHORT_ROW // length)))
-    plenty = rows >= 16 * THREADS * run * gpu.multiprocessors
-    return varied(
+    full = find_full_vector_width(spec)
+    width = find_vector_width(
+        spec, spec.rows, min(full, next_power_of_two(SHORT_ROW // row_length))
+    )
+    wider = find_vector_width(spec, spec.rows, min(2 * width, full))
+    vectors = 1
+    if rows >= 16 * THREADS * width * gpu.multiprocessors:  # The chip stays full even so.
+        vectors = max(1, min(4, 16 // (width * row_length)))
+    threads = min(THREADS, max(gpu.warp_size, next_power_of_two(rows // width)))
+    return enumerate_candidates(
         build,
-        run=(run, max(1, run // 2), run_along(spec, spec.rows, min(2 * run, full_run(spec)))),
-        repeat=(max(1, min(4, 16 // (run * length))) if plenty else 1, 1, 2, 4),
-        threads=(min(THREADS, max(gpu.lanes, next_power_of_two(rows // run))), 128, 512),
-        early=early_starts(gpu),
+        vector_width=(width, max(1, width // 2), wider),
+        vectors_per_thread=(vectors, 1, 2, 4),
+        threads=(threads, 128, 512),
+        pdl=list_pdl_choices(gpu),
     )
 
 
-def _transposing(
-    spec: MapReduce, gpu: Gpu, read: list[Var], written: list[Var]
+def _list_transposes(
+    spec: MapReduce, gpu: Gpu, read_axes: list[Var], written_axes: list[Var]
 ) -> Iterator[Candidate]:
-    """Each thread transposes a small tile in registers. A warp spans whole sectors both ways."""
-    most = min(8, full_run(spec))
-    down = RegisterAxis("e0", run_along(spec, read, most))
-    others = [axis for axis in spec.rows if axis not in read + written]
+    """Each thread transposes a small tile in registers, and a warp spans whole sectors both ways.
 
-    def build(lanes: int, run: int, threads: int, early: int) -> Scheduled:
-        b, across = starting(early), RegisterAxis("e1", run)
-        shape = [num_points(others), ceil_div(num_points(read), lanes * down.extent)]
-        shape += [num_points(written) // run, lanes]
-        with one_each(b, shape, threads) as (rest, group, chunk, lane):
-            point = Point().along(others, rest).along(written, chunk * run + across.expr)
-            point = point.along(read, (group * lanes + lane) * down.extent + down.expr)
-            compute_rows(Evaluator(b), spec, point, Sweep())
+    The source is contiguous along `read_axes`, and the result along `written_axes`.
+    """
+    max_width = min(8, find_full_vector_width(spec))
+    read_width = find_vector_width(spec, read_axes, max_width)
+    other_axes = [axis for axis in spec.rows if axis not in read_axes + written_axes]
+
+    def build(threads_per_row: int, vector_width: int, threads: int, pdl: int) -> Scheduled:
+        b = begin_kernel(pdl)
+        shape = [
+            num_points(other_axes),
+            ceil_div(num_points(read_axes), threads_per_row * read_width),
+            num_points(written_axes) // vector_width,
+            threads_per_row,
+        ]
+        with map_to_threads(b, shape, threads) as (outer, read_group, written_vector, lane):
+            written = written_vector * vector_width + RegisterAxis("e1", vector_width).expr
+            read_vector = read_group * threads_per_row + lane
+            read = read_vector * read_width + RegisterAxis("e0", read_width).expr
+            point = Point().along(other_axes, outer).along(written_axes, written)
+            compute_rows(Evaluator(b), spec, point.along(read_axes, read), Sweep())
         return Scheduled(b, ceil_div(math.prod(shape), threads), threads)
 
-    needed = next_power_of_two(num_points(read) // down.extent)
-    return varied(
+    useful = next_power_of_two(num_points(read_axes) // read_width)
+    return enumerate_candidates(
         build,
-        lanes=(min(n, needed) for n in (max(8, 16 // down.extent), 4, 8, 16, 32)),
-        run=(run_along(spec, written, n) for n in (most, 2 * most)),
+        threads_per_row=(min(n, useful) for n in (max(8, 16 // read_width), 4, 8, 16, 32)),
+        vector_width=(find_vector_width(spec, written_axes, n) for n in (max_width, 2 * max_width)),
         threads=(THREADS, 128, 512),
-        early=early_starts(gpu),
+        pdl=list_pdl_choices(gpu),
     )

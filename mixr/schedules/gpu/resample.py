@@ -1,4 +1,9 @@
-"""Resize on a GPU: a thread for each small tile of the result, or for each strip of a few columns."""
+"""This is the GPU schedule of a resize.
+
+A thread computes a few columns of the result, for `tile_height` rows. If the tile is `unrolled`, all
+its loads are in flight at once, and rows share the loads that they have in common. Otherwise the
+thread loops down a strip, and keeps a sliding window of filtered source rows in registers.
+"""
 
 import math
 from collections.abc import Iterator
@@ -10,76 +15,115 @@ from mixr.algebra.kernel_spec import Resample
 from mixr.schedules.builder import RegisterAxis, ceil_div
 from mixr.schedules.common.evaluate import Evaluator, Point, Scheduled
 from mixr.schedules.common.resample import Walk, compute_strip
-from mixr.schedules.common.space import Candidate, varied
+from mixr.schedules.common.space import Candidate, enumerate_candidates
 from mixr.schedules.common.taps import shared_starts
-from mixr.schedules.gpu.common.streaming import early_starts, one_each, starting
+from mixr.schedules.gpu.common.streaming import (
+    VECTOR_BYTES,
+    begin_kernel,
+    list_pdl_choices,
+    map_to_threads,
+)
 from mixr.targets import Gpu
 
-MAX_TILE = 32
-MAX_LOADS = 128
-"""For one tile. They are all in flight at once."""
+MAX_TILE_ELEMENTS = 32
+MAX_TILE_LOADS = 128
+"""An unrolled tile has all its loads in flight at once, and each takes a register."""
+MAX_ROW_LOADS = 32
+"""A thread makes at most this many loads for one row of its tile, unless it has one column."""
+THREADS_PER_MULTIPROCESSOR = 4096
+"""A grid should have at least this many, so that it fills the chip a few times."""
 
 
-def resample(spec: Resample, gpu: Gpu) -> Iterator[Candidate]:
+def list_candidates(spec: Resample, gpu: Gpu) -> Iterator[Candidate]:
     walk = Walk.of(spec)
-    # Where the source is the larger side, it is the loads that must be dense across a warp.
-    most = 1 if walk.shrinks else min(8, 16 // spec.stores[0].value.type.bytes)
-    run = math.gcd(num_points(walk.inner[-1:]), most)
-    while run > 1 and run * walk.loads > 32:
-        run //= 2
-    wanted, height = 4096 * gpu.multiprocessors, _tile_height(walk, run)
+    width = _choose_vector_width(walk)
+    unrolled_height = _choose_unrolled_height(walk, width)
+    wanted_threads = THREADS_PER_MULTIPROCESSOR * gpu.multiprocessors
+    planes = _choose_planes(walk, width, unrolled_height or 1, wanted_threads)
 
-    # A thread with little to do takes several planes, which share their taps and their latency.
-    planes = math.gcd(num_points(walk.outer), 4)
-    while planes > 1 and (
-        planes * run * max(4 * (height or 1), walk.loads) > 16
-        or num_points(spec.kept + spec.outputs) < 16 * planes * wanted
-    ):
-        planes //= 2
-    strip = walk.strip_length(num_points(walk.inner) // run, wanted * planes, longest=32)
-    heights = () if walk.walked is None else (1, 2, 4, 8)
-    return varied(
-        partial(_resample, walk),
-        run=(run, max(1, run // 2), math.gcd(num_points(walk.inner[-1:]), min(8, 2 * run))),
-        rows=(height or strip, *(min(n, walk.length) for n in heights)),
-        unrolled=(bool(height), *[not height] * bool(heights)),
+    vectors = num_points(walk.inner) // width
+    heights = [unrolled_height or walk.strip_length(vectors, wanted_threads * planes, longest=32)]
+    unrolled = [bool(unrolled_height)]
+    if walk.walked is not None:
+        heights += [min(n, walk.length) for n in (1, 2, 4, 8)]
+        unrolled.append(not unrolled_height)
+    wider = math.gcd(num_points(walk.inner[-1:]), min(8, 2 * width))
+    return enumerate_candidates(
+        partial(_build, walk),
+        vector_width=(width, max(1, width // 2), wider),
+        tile_height=heights,
+        unrolled=unrolled,
         planes=(planes, *(math.gcd(num_points(walk.outer), n) for n in (1, 2, 4))),
         threads=(128, 256),
-        early=early_starts(gpu, bool(height)),
+        pdl=list_pdl_choices(gpu, preferred=bool(unrolled_height)),
     )
 
 
-def _resample(
-    walk: Walk, run: int, rows: int, unrolled: int, planes: int, threads: int, early: int
+def _build(
+    walk: Walk,
+    vector_width: int,
+    tile_height: int,
+    unrolled: int,
+    planes: int,
+    threads: int,
+    pdl: int,
 ) -> Scheduled:
-    b, spec = starting(early), walk.spec
-    vector, chunks = RegisterAxis("z", run), num_points(walk.inner) // run
-    shape = [num_points(walk.outer) // planes, ceil_div(walk.length, rows), chunks]
-    with one_each(b, shape, threads) as (outer, part, chunk):
-        point = Point().along(walk.outer, outer * planes + RegisterAxis("y", planes).expr)
-        point = point.along(walk.inner, chunk * run + vector.expr)
+    b = begin_kernel(pdl)
+    shape = [
+        num_points(walk.outer) // planes,
+        ceil_div(walk.length, tile_height),
+        num_points(walk.inner) // vector_width,
+    ]
+    with map_to_threads(b, shape, threads) as (outer, tile, vector):
+        plane = outer * planes + RegisterAxis("y", planes).expr
+        column = vector * vector_width + RegisterAxis("z", vector_width).expr
+        point = Point().along(walk.outer, plane).along(walk.inner, column)
         if unrolled and walk.walked is not None:
-            row = part * rows + RegisterAxis("x", rows).expr
-            point, walk = point.along([spec.outputs[walk.walked]], row), replace(walk, walked=None)
-        compute_strip(Evaluator(b), walk, point, part * rows, rows)
+            row = tile * tile_height + RegisterAxis("x", tile_height).expr
+            point = point.along([walk.spec.outputs[walk.walked]], row)
+            walk = replace(walk, walked=None)
+        compute_strip(Evaluator(b), walk, point, tile * tile_height, tile_height)
     return Scheduled(b, ceil_div(math.prod(shape), threads), threads)
 
 
-def _tile_height(walk: Walk, run: int) -> int | None:
-    """Rows to compute at once, with no loop. None where a strip's window saves more."""
+def _choose_vector_width(walk: Walk) -> int:
+    if walk.shrinks:  # The source is the larger side, so its loads must be dense across a warp.
+        return 1
+    limit = min(8, VECTOR_BYTES // walk.spec.stores[0].value.type.bytes)
+    width = math.gcd(num_points(walk.inner[-1:]), limit)
+    while width > 1 and width * walk.loads > MAX_ROW_LOADS:
+        width //= 2
+    return width
+
+
+def _choose_planes(walk: Walk, width: int, height: int, wanted_threads: int) -> int:
+    """A thread with little to do takes several planes, which share their taps and their latency."""
+    elements = num_points(walk.spec.kept + walk.spec.outputs)
+    planes = math.gcd(num_points(walk.outer), 4)
+    while planes > 1:
+        has_little_work = planes * width * max(4 * height, walk.loads) <= 16
+        fills_chip = elements >= 16 * planes * wanted_threads
+        if has_little_work and fills_chip:
+            break
+        planes //= 2
+    return planes
+
+
+def _choose_unrolled_height(walk: Walk, width: int) -> int | None:
+    """Return how many rows to compute with no loop, or None if a sliding window saves more."""
     if walk.walked is None:
         return None
-    spec, taps = walk.spec, walk.spec.taps[walk.walked]
-    if spec.sources[walk.walked].extent > walk.length:
-        return 1 if taps.count * run * walk.loads <= MAX_LOADS // 4 else None
-    loads = run * walk.loads
+    spec, row_taps = walk.spec, walk.spec.taps[walk.walked]
+    loads_per_row = width * walk.loads
+    if spec.sources[walk.walked].extent > walk.length:  # The rows shrink, so they share few loads.
+        return 1 if row_taps.count * loads_per_row <= MAX_TILE_LOADS // 4 else None
     if walk.inner[-1] in spec.outputs:
-        across = spec.taps[spec.outputs.index(walk.inner[-1])]
-        if (starts := shared_starts(across, run)) is not None:
-            loads = walk.loads // across.count * (starts.max() + across.count)
-    for height in range(min(16, MAX_TILE // run), 1, -1):
-        if (starts := shared_starts(taps, height)) is not None:
-            words = ceil_div(spec.source.type.bytes, 4) * loads * (starts.max() + taps.count)
-            if words <= MAX_LOADS:
+        column_taps = spec.taps[spec.outputs.index(walk.inner[-1])]
+        if (starts := shared_starts(column_taps, width)) is not None:
+            loads_per_row = walk.loads // column_taps.count * (starts.max() + column_taps.count)
+    for height in range(min(16, MAX_TILE_ELEMENTS // width), 1, -1):
+        if (starts := shared_starts(row_taps, height)) is not None:
+            source_rows = starts.max() + row_taps.count
+            if ceil_div(spec.source.type.bytes, 4) * loads_per_row * source_rows <= MAX_TILE_LOADS:
                 return height
     return None

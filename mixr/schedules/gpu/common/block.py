@@ -20,8 +20,8 @@ class Block:
         self.evaluator = Evaluator(b)
         self.host_ops: list[Operation] = []
         self.thread = b.thread_id(threads)
-        self.lane = self.thread % gpu.lanes
-        self.warp_value = b.read_first_lane(self.thread // gpu.lanes)
+        self.lane = self.thread % gpu.warp_size
+        self.warp_value = b.read_first_lane(self.thread // gpu.warp_size)
         self.number = b.block_id(blocks)
 
     def table(self, data: Sequence[int]) -> SSAValue:

@@ -33,7 +33,7 @@ class Layout:
 
     @property
     def row_lanes(self) -> int:
-        return self.block.gpu.lanes // self.lanes
+        return self.block.gpu.warp_size // self.lanes
 
     @property
     def column_lane(self) -> Expr:

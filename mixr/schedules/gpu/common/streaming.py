@@ -1,4 +1,4 @@
-"""What the GPU's memory-bound kernels share: how they start, and how wide their accesses can be."""
+"""The GPU's memory-bound kernels share these helpers for their launch and their vector widths."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -10,45 +10,53 @@ from mixr.algebra.kernel_spec import MapReduce
 from mixr.schedules.builder import Builder, ceil_div
 from mixr.targets import Gpu
 
-
-def early_starts(gpu: Gpu, preferred: bool = True) -> tuple[bool, ...]:
-    """The values of the knob `early`."""
-    return (preferred, not preferred) if gpu.starts_early else (False,)
+VECTOR_BYTES = 16
+"""A thread's widest load or store moves this many bytes."""
 
 
-def starting(early: int) -> Builder:
-    """A new kernel. An `early` one is launched while the one before it still runs."""
+def list_pdl_choices(gpu: Gpu, preferred: bool = True) -> tuple[bool, ...]:
+    """Return the values of the knob `pdl`, with its default first."""
+    return (preferred, not preferred) if gpu.has_pdl else (False,)
+
+
+def begin_kernel(pdl: int) -> Builder:
+    """Return the builder of a new kernel.
+
+    With programmatic dependent launch (PDL), the kernel is launched while the one before it still
+    runs, so it must wait for that one before it touches memory.
+    """
     b = Builder()
-    if early:
+    if pdl:
         b.grid_dependency_wait()
     return b
 
 
 @contextmanager
-def one_each(b: Builder, shape: Sequence[int], threads: int) -> Iterator[tuple[Expr, ...]]:
-    """Gives each thread a position in the shape. Those left over in the last block do nothing."""
+def map_to_threads(b: Builder, shape: Sequence[int], threads: int) -> Iterator[tuple[Expr, ...]]:
+    """Give each thread of the grid one position in `shape`. Surplus threads skip the body."""
     count = math.prod(shape)
-    flat = b.block_id(ceil_div(count, threads)) * threads + b.thread_id(threads)
-    with b.if_then(b.test_predicate((RangeCheck(flat, count),))):
-        yield delinearize(b.bind_variable(b.index(flat), count), shape)
+    global_id = b.block_id(ceil_div(count, threads)) * threads + b.thread_id(threads)
+    with b.if_then(b.test_predicate((RangeCheck(global_id, count),))):
+        yield delinearize(b.bind_variable(b.index(global_id), count), shape)
 
 
-def full_run(spec: MapReduce) -> int:
-    """Elements in 16 bytes of the narrowest type among the kernel's large accesses."""
+def find_full_vector_width(spec: MapReduce) -> int:
+    """Return how many elements fill a vector, for the narrowest type among the large accesses."""
     loads = scalar.find_loads(spec.roots)
-    most = max([num_points(load.vars) for load in loads], default=0)
-    types = [load.type for load in loads if num_points(load.vars) == most]
-    return 16 // min(dtype.bytes for dtype in (*types, *(s.value.type for s in spec.stores)))
+    largest = max((num_points(load.vars) for load in loads), default=0)
+    types = [load.type for load in loads if num_points(load.vars) == largest]
+    types += [store.value.type for store in spec.stores]
+    return VECTOR_BYTES // min(dtype.bytes for dtype in types)
 
 
-def run_along(spec: MapReduce, axes: Sequence[Var], most: int) -> int:
-    """The longest run along some axes whose elements are a fixed distance apart in each access."""
-    run = math.gcd(most, num_points(axes))
-    while run > 1:
-        chunk, element = Var("chunk", num_points(axes) // run), Var("element", run)
-        placed = delinearize_onto(chunk.expr * run + element.expr, axes)
-        atoms = (atom for index in spec.indices for atom, _ in index.substitute(placed).terms)
+def find_vector_width(spec: MapReduce, axes: Sequence[Var], limit: int) -> int:
+    """Return the widest vector along `axes` whose elements are evenly spaced in every access."""
+    width = math.gcd(limit, num_points(axes))
+    while width > 1:
+        chunk, element = Var("chunk", num_points(axes) // width), Var("element", width)
+        positions = delinearize_onto(chunk.expr * width + element.expr, axes)
+        atoms = (atom for index in spec.indices for atom, _ in index.substitute(positions).terms)
         if not any(element in atom.vars and len(atom.vars) > 1 for atom in atoms):
             break
-        run //= 2
-    return run
+        width //= 2
+    return width

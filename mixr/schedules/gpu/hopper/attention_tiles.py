@@ -35,13 +35,13 @@ class Tiling:
     @property
     def knobs(self) -> dict[str, int]:
         return {
-            "rows": self.query.width,
-            "keys": self.key.width,
-            "columns": self.value.width,
-            "depth": self.key.step,
-            "split": self.split,
+            "block_m": self.query.width,
+            "block_n": self.key.width,
+            "block_dv": self.value.width,
+            "block_d": self.key.step,
+            "split_kv": self.split,
             "stages": self.stages,
-            "lazy": int(self.lazy),
+            "lazy_rescale": int(self.lazy),
         }
 
     @property

@@ -52,20 +52,20 @@ class Tiling:
     @property
     def knobs(self) -> dict[str, int]:
         return {
-            "rows": self.lhs.width,
-            "columns": self.rhs.width,
-            "depth": self.lhs.step,
+            "block_m": self.lhs.width,
+            "block_n": self.rhs.width,
+            "block_k": self.lhs.step,
             "by_tap": int(bool(self.lhs.taps)),
-            "patch": num_points(self.patch.taps) if self.patch else 0,
+            "patch_taps": num_points(self.patch.taps) if self.patch else 0,
             "consumers": self.consumers,
-            "alternate": int(self.alternate),
+            "ping_pong": int(self.alternate),
             "multicast": self.lhs.multicast + 2 * self.rhs.multicast,
-            "across": int(self.across),
-            "split": self.split,
+            "raster_n": int(self.across),
+            "split_k": self.split,
             "stages": self.stages,
-            "slots": self.slots,
-            "fetched": self.fetched,
-            "band": self.band,
+            "epilogue_stages": self.slots,
+            "residual_stages": self.fetched,
+            "raster_group": self.band,
         }
 
     @property

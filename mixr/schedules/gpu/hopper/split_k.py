@@ -26,7 +26,7 @@ def splits(gpu: Gpu, tiles: int, steps: int) -> list[int]:
 
     def fit(size: int) -> bool:
         # A cluster stays within one group of multiprocessors, so large ones leave some idle.
-        return tiles <= sum(group // size for group in gpu.groups) and steps >= 2 * size
+        return tiles <= sum(group // size for group in gpu.sms_per_gpc) and steps >= 2 * size
 
     return [1, *filter(fit, range(2, gpu.max_cluster + 1))]
 

@@ -51,17 +51,21 @@ class Tiling:
 
     @property
     def knobs(self) -> dict[str, int]:
-        sizes = {"rows": self.query.width, "keys": self.key.width, "columns": self.value.width}
+        sizes = {
+            "block_m": self.query.width,
+            "block_n": self.key.width,
+            "block_dv": self.value.width,
+        }
         return sizes | {
-            "depth": self.key.step,
+            "block_d": self.key.step,
             "warps": self.warps,
-            "held": int(self.held),
-            "lazy": int(self.lazy),
+            "q_in_registers": int(self.held),
+            "lazy_rescale": int(self.lazy),
         }
 
     @property
     def threads(self) -> int:
-        return self.warps * self.gpu.lanes
+        return self.warps * self.gpu.warp_size
 
     @property
     def height(self) -> int:
@@ -96,15 +100,17 @@ class Tiling:
         gpu, height, keys = self.gpu, self.height, self.key.width
         shared = sum(count * stage_bytes(operands, self.threads) for operands, count in self.stages)
         shared += self.second.scratch_bytes(self.query.width, keys)
-        sums = height * (keys + self.value.width) // gpu.lanes * self.spec.accumulator.bytes // 4
-        words = sums + len(score_matrices(self.spec)) * height * keys // gpu.lanes // 2
+        sums = (
+            height * (keys + self.value.width) // gpu.warp_size * self.spec.accumulator.bytes // 4
+        )
+        words = sums + len(score_matrices(self.spec)) * height * keys // gpu.warp_size // 2
         words += 8 * bool(self.spec.softmax and is_positional(self.spec))
         words += staging_words(self.stages[not self.streams][0], self.threads, gpu)
         if isinstance(self.first, WarpMma):
             slices = self.query.step // self.first.depth_granule if self.held else 0
             words += slices * self.first.fragment_words(height, 0)
             words += self.first.fragment_words(height, 32 * (1 + self.streams))
-            words += height * PART // gpu.lanes * self.first.sums_apart
+            words += height * PART // gpu.warp_size * self.first.sums_apart
         else:
             words += sums
         return (
@@ -156,7 +162,7 @@ def _tilings(spec: Attention, gpu: Gpu) -> Iterator[Tiling]:
     all_columns = round_up(num_points(spec.head_dim_v), second.granule_for(value))
     for step, warps, height, keys, columns in itertools.product(
         dict.fromkeys([*resident, depth_step(first, depth)]),
-        [n for n in (8, 4) if n * gpu.lanes <= MAX_THREADS],
+        [n for n in (8, 4) if n * gpu.warp_size <= MAX_THREADS],
         (32, 16),
         dict.fromkeys(min(all_keys, round_up(n, granule)) for n in (128, 64, 48, 32, 16)),
         dict.fromkeys(min(all_columns, n) for n in (256, 128, 64, 32)),

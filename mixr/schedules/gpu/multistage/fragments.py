@@ -31,20 +31,20 @@ from mixr.schedules.gpu.common.layout import PART, Layout
 from mixr.schedules.gpu.common.mma import Mma, widened
 from mixr.schedules.gpu.common.operands import Operand, Staged
 from mixr.targets import Gpu
-from mixr.targets.instructions import Instruction, Step
+from mixr.targets.instructions import BitStep, Instruction
 
 LINES = 16
 """Rows of one instruction, and lines of one read by ldmatrix."""
 FRAGMENT_WORDS = 16
 
 
-def _packed(number: Any, steps: tuple[Step, ...], axis: str) -> Any:
+def _packed(number: Any, steps: tuple[BitStep, ...], axis: str) -> Any:
     """The bits of a lane's or an element's number that move along an axis, side by side."""
     bits = [bit for bit, step in enumerate(steps) if step.axis == axis]
     return sum((number // (1 << bit) % 2 * (1 << i) for i, bit in enumerate(bits)), number * 0)
 
 
-def _count(steps: tuple[Step, ...], axis: str) -> int:
+def _count(steps: tuple[BitStep, ...], axis: str) -> int:
     return 1 << sum(step.axis == axis for step in steps)
 
 
@@ -57,12 +57,12 @@ class WarpMma(Mma):
         self.swapped = d.element[0].axis == "m"
         self.down, self.across = "nm" if self.swapped else "mn"
         self.lanes, self.held = (_count(steps, self.across) for steps in (d.lane, d.element))
-        self.run = self.held if gpu.matrix_loads else 8
+        self.run = self.held if gpu.has_ldmatrix else 8
         """A thread's neighbouring columns. ldmatrix fixes them when it transposes."""
         self.groups = _count(instruction.a.lane, "k")
         self.each = _count(instruction.a.element, "k")
         """A thread's share of the depth of one instruction."""
-        self.chunk = (4 if gpu.matrix_loads else 16) // self.inputs.bytes
+        self.chunk = (4 if gpu.has_ldmatrix else 16) // self.inputs.bytes
         self.sums_apart = self.inputs is f32 and not instruction.tf32
         """The f32 instruction rounds at each term. Summing each slice apart keeps that error small."""
 
@@ -78,7 +78,7 @@ class WarpMma(Mma):
         return max(LINES, self.lanes * self.run)
 
     def operand(self, value: Scalar, across: tuple[Var, ...], depth: tuple[Var, ...]) -> Operand:
-        transposes = self.gpu.matrix_loads and self.inputs.bytes == 2
+        transposes = self.gpu.has_ldmatrix and self.inputs.bytes == 2
         return replace(super().operand(value, across, depth), may_transpose=transposes)
 
     def layout(self, block: Block, b_operand: Operand, warp: Expr) -> Layout:
@@ -88,7 +88,7 @@ class WarpMma(Mma):
     def fragment_words(self, rows: int, columns: int) -> int:
         """Registers for one slice of both operands of a warp's product."""
         elements = (rows + columns) * self.depth_granule * self.lanes // self.groups
-        return elements * self.inputs.bytes // 4 // self.gpu.lanes
+        return elements * self.inputs.bytes // 4 // self.gpu.warp_size
 
     # ---- Fragments
 
@@ -122,7 +122,7 @@ class WarpMma(Mma):
         """The fragment of the slice that starts at `first`, in chunks of so many elements."""
         block, tile, chunk = layout.block, staged.tile, chunk or self.chunk
         (lines, at), share = self._lines(layout, left), max(chunk, self.each)
-        if not self.gpu.matrix_loads:
+        if not self.gpu.has_ldmatrix:
             depth, flat = self._depth(block, min(chunk, share), share)
             offset = tile.offset(block.b, at, depth + first)
             return block.evaluator.memory.load(tile.memory, offset).take(flat)

@@ -46,12 +46,12 @@ class Tiling:
 
     @property
     def knobs(self) -> dict[str, int]:
-        sizes = {"rows": self.lhs.width, "columns": self.rhs.width}
+        sizes = {"block_m": self.lhs.width, "block_n": self.rhs.width}
         return sizes | {"warps": math.prod(self.grid), "stages": self.stages}
 
     @property
     def threads(self) -> int:
-        return math.prod(self.grid) * self.gpu.lanes
+        return math.prod(self.grid) * self.gpu.warp_size
 
     @property
     def part(self) -> tuple[int, int]:
@@ -69,7 +69,7 @@ class Tiling:
 
     @property
     def registers(self) -> int:
-        sums = math.prod(self.part) // self.gpu.lanes * self.mma.accumulator.bytes // 4
+        sums = math.prod(self.part) // self.gpu.warp_size * self.mma.accumulator.bytes // 4
         # Fragments are read a slice ahead. Multiply-adds sum each stage apart.
         more = 2 * sums
         if isinstance(self.mma, WarpMma):
@@ -127,7 +127,7 @@ def _tilings(spec: Contract, gpu: Gpu) -> Iterator[Tiling]:
         grids = [(n, warps // n) for n in (8, 4, 2, 1) if n <= warps]
         grids = [(n, m) for n, m in grids if rows % (n * WARP_ROWS) == columns % (m * granule) == 0]
         few = warps < 4 and (rows // WARP_ROWS) * (columns // granule) > warps
-        if grids and warps * gpu.lanes <= MAX_THREADS and not few:
+        if grids and warps * gpu.warp_size <= MAX_THREADS and not few:
             grid = min(grids, key=lambda grid: rows // grid[0] + columns // grid[1])
             tiles = lhs.tiled(rows, step), rhs.tiled(columns, step)
             for stages in range(min(steps, 2), min(steps, deepest) + 1):

@@ -42,7 +42,7 @@ def stage_bytes(operands: Sequence[Operand], threads: int) -> int:
 
 
 def copies_itself(operand: Operand, gpu: Gpu) -> bool:
-    return gpu.async_copies and isinstance(operand.value, Load) and operand.moves_in_runs
+    return gpu.has_cp_async and isinstance(operand.value, Load) and operand.moves_in_runs
 
 
 def staging_words(operands: Sequence[Operand], threads: int, gpu: Gpu) -> int:
@@ -65,7 +65,7 @@ class Pipeline:
         ]
 
     def tiles(self, stage: Expr) -> list[Staged]:
-        skewed, threads = not self.block.gpu.matrix_loads, self.block.threads
+        skewed, threads = not self.block.gpu.has_ldmatrix, self.block.threads
         return [
             Staged(o, Tile(memory, stage % self.stages * size, _lines(o, threads), skewed))
             for o, memory, size in zip(self.operands, self.memory, self.sizes)
@@ -80,7 +80,7 @@ class Pipeline:
         rest = [
             self._move(staged, point, *place) for staged, place in zip(self.tiles(stage), places)
         ]
-        if self.block.gpu.async_copies:
+        if self.block.gpu.has_cp_async:
             self.block.b.async_copy_commit()
 
         def finish() -> None:
@@ -95,7 +95,7 @@ class Pipeline:
         self.block.b.barrier(self.block.threads)
 
     def drain(self, pending: int = 0) -> None:
-        if self.block.gpu.async_copies:
+        if self.block.gpu.has_cp_async:
             self.block.b.async_copy_wait(pending)
 
     def _move(self, staged: Staged, point: Point, across: Expr, depth: Expr) -> Finish:
