@@ -112,6 +112,8 @@ WRONG = {
     "no_epsilon": (rms_norm, lambda x: x * (x * x).reduce_mean(axes=[-1]).rsqrt()),
     "argmin": (lambda x: x.argmin(-1, keepdims=True), decompose_argmax),
 }
+RIGHT_BUT_FOR_F16 = {"norm": (lambda a, b: np.hypot(a, b), lambda a, b: (a * a + b * b).sqrt())}
+CASES = RIGHT | WRONG | RIGHT_BUT_FOR_F16
 
 
 def define(kind, meaning, decomposition):
@@ -133,5 +135,5 @@ def define(kind, meaning, decomposition):
     return Op
 
 
-CLASSES = {kind: define(kind, *pair) for kind, pair in (RIGHT | WRONG).items()}
+CLASSES = {kind: define(kind, *pair) for kind, pair in CASES.items()}
 Zoo = Dialect("zoo", list(CLASSES.values()))

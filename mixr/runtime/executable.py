@@ -6,13 +6,16 @@ from functools import cached_property
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp
 
-from mixr import targets
+from mixr import plugins, targets
 from mixr.backends.codegen import Kernel
 from mixr.dialects import functions
+from mixr.dialects.interfaces import Decomposable
+from mixr.dialects.references import unsealed
 from mixr.frontend import mlir
 from mixr.runtime.arrays import Array
 from mixr.runtime.plan import Plan
 from mixr.support.errors import Error
+from mixr.transforms.graph.decompose import decompose_function
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,16 @@ class Executable:
         if not self.graph_text:
             raise Error("this program was compiled from lowered IR, so it has no graph")
         return mlir.parse(self.graph_text, "graph.mlir")
+
+    def decompose_graph(self) -> tuple[str, list[str]]:
+        """Return the graph's text without plug-ins' ops, and the dialects of those that it had."""
+        if not self.graph_text or not plugins.active_plugins():
+            return self.graph_text, []
+        with unsealed(module := self._module.clone()):
+            dialects = {op.dialect_name() for op in module.walk() if isinstance(op, Decomposable)}
+            for function in functions.functions(module):
+                decompose_function(function)
+        return (mlir.text_of(module), sorted(dialects)) if dialects else (self.graph_text, [])
 
     @property
     def weights(self) -> list[Array]:

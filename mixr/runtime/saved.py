@@ -4,6 +4,9 @@ Its entries are `program.json`, `graph.mlir`, one for each distinct kernel and e
 from format 2 a `checksum`, which ties them together. It holds no pickle, but it does hold machine
 code: load only files you trust.
 
+`graph.mlir` has no op of a plug-in, so a program loads without one. If its graph had such ops,
+`plugin-graph.mlir` keeps them, and stands for the graph wherever their dialects are loaded.
+
 The field names of the plan's dataclasses are keys in `program.json`, so they are part of the format.
 """
 
@@ -22,7 +25,7 @@ from typing import IO, Any, Literal, get_args, get_origin, get_type_hints
 import numpy as np
 
 import mixr
-from mixr import targets
+from mixr import plugins, targets
 from mixr.backends.codegen import Kernel
 from mixr.dialects.migraphx import Shaped
 from mixr.dtypes import DTYPES, DType
@@ -34,11 +37,14 @@ from mixr.support.errors import Error, convert_resource_error, describe_os_error
 
 FORMAT = 2
 CHECKSUM = "checksum"
+PLUGIN_GRAPH = "plugin-graph.mlir"
 
 
 def write(executable: Executable, stream: IO[bytes], key: str = "") -> None:
     """Write an executable. A cache entry has a `key`, and is written without its weights."""
     plan, target = executable.plan, executable.target
+    # A cache entry is read only with the plug-ins that it was made with.
+    graph_text, dialects = (executable.graph_text, []) if key else executable.decompose_graph()
     manifest = {
         "format": FORMAT,
         "written_by": f"mixr {mixr.__version__}",
@@ -53,9 +59,13 @@ def write(executable: Executable, stream: IO[bytes], key: str = "") -> None:
         "weights": executable.weight_count,
         "constants": len(plan.constants),
     }
+    if dialects:
+        manifest["plugin_dialects"] = dialects
     with zipfile.ZipFile(stream, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
         archive.writestr("program.json", json.dumps(manifest, default=_to_json))
-        archive.writestr("graph.mlir", executable.graph_text)
+        archive.writestr("graph.mlir", graph_text)
+        if dialects:
+            archive.writestr(PLUGIN_GRAPH, executable.graph_text)
         for kernel in {kernel.name: kernel for kernel in executable.kernels}.values():
             archive.writestr(f"kernels/{kernel.name}.bin", kernel.binary)
             archive.writestr(f"kernels/{kernel.name}.ll", kernel._llvm)
@@ -156,9 +166,10 @@ def _read_executable(
         return Kernel(name, binary, target, llvm.decode())
 
     kernels = [kernel(launch.kernel) for launch in plan.launches + plan.init_launches]
-    return Executable(
-        target, plan, kernels, archive.read("graph.mlir").decode(), manifest["weights"]
-    )
+    dialects = _from_json(manifest.get("plugin_dialects", []), tuple[str, ...])
+    has_plugins = bool(dialects) and all(map(plugins.find_dialect, dialects))
+    graph_text = archive.read(PLUGIN_GRAPH if has_plugins else "graph.mlir").decode()
+    return Executable(target, plan, kernels, graph_text, manifest["weights"])
 
 
 _hints = cache(get_type_hints)
