@@ -1,4 +1,4 @@
-"""Element types, by their MLIR names. Types under eight bits take a byte each, as in ml_dtypes.
+"""Element types go by their MLIR names. One under eight bits takes a byte, as in ml_dtypes.
 
 Here and in the dialects, NumPy is loaded only when values are asked for. It would add a third to
 the start of a command that just reads and prints.

@@ -1,4 +1,4 @@
-"""The two ops of rocMLIR's harness wrappers."""
+"""The `mhal` dialect has the two ops that rocMLIR's harness wrappers use."""
 
 from typing import Self
 
@@ -25,7 +25,7 @@ class Token(ParametrizedAttribute, TypeAttribute):
 
 @irdl_op_definition
 class LaunchOp(IRDLOperation):
-    """Calls the kernel that stands for `callee`: its clone in a nested module, if there is one."""
+    """A launch calls the kernel for `callee`, which is its clone in a nested module if it has one."""
 
     name = "mhal.launch"
     callee = prop_def(SymbolRefAttr)

@@ -1,4 +1,4 @@
-"""What a dot or a convolution says of itself: the nodes it came from, and why it stays in f32.
+"""A dot or a convolution records the ONNX nodes that it came from, and why it stays in f32.
 
 Both are attributes, so they survive printing, saving and cutting a function down.
 """
@@ -22,7 +22,7 @@ KEPT = "mixr.keep"
 ASKED = "it was named to be kept"
 
 
-def products(around: Operation) -> Iterator[ContractionOp]:
+def walk_products(around: Operation) -> Iterator[ContractionOp]:
     return (op for op in around.walk() if isinstance(op, ContractionOp))
 
 
@@ -31,11 +31,16 @@ def add_nodes(op: Operation, names: Iterable[str]) -> None:
 
 
 def names_of(op: ContractionOp) -> list[str]:
-    """Those of its nodes. A product written in MLIR has its result's name and its `line:column`."""
+    """Return its nodes' names. One written in MLIR has its result's name and its `line:column`."""
     if nodes := get_attr(op, NODES):
         return list(map(str, nodes if isinstance(nodes, tuple) else [nodes]))
     position = re.findall(r":(\d+:\d+)$", location_of(op) or "")
     return [op.result.name_hint, *position] if op.result.name_hint else position
+
+
+def find_keep_reason(op: ContractionOp) -> str | None:
+    """Return why a lower precision leaves the product in f32, if it does."""
+    return get_attr(op, KEPT)
 
 
 def mark_kept(op: Operation, reason: str) -> None:
@@ -44,28 +49,29 @@ def mark_kept(op: Operation, reason: str) -> None:
 
 def keep_named(around: Operation, names: Collection[str]) -> None:
     """Mark each product that has one of these names."""
-    for op in products(around) if names else ():
+    for op in walk_products(around) if names else ():
         if any(name in names for name in names_of(op)):
             mark_kept(op, ASKED)
 
 
 def copy_marks(source: Operation, reference: Operation) -> None:
     """Keep in a reference what its source keeps. Products pair up in order, else by their names."""
-    ours, theirs = list(products(source)), list(products(reference))
+    ours, theirs = list(walk_products(source)), list(walk_products(reference))
     if [op.type.shape for op in ours] != [op.type.shape for op in theirs]:
-        keep_named(reference, {name for op in ours if op[KEPT] for name in names_of(op)})
+        kept = filter(find_keep_reason, ours)
+        keep_named(reference, {name for op in kept for name in names_of(op)})
         return
     for op, twin in zip(ours, theirs):
-        if op[KEPT]:
-            mark_kept(twin, op[KEPT])
+        if reason := find_keep_reason(op):
+            mark_kept(twin, reason)
 
 
 def keep_in_module(module: ModuleOp, names: Collection[str]) -> None:
-    """The same for names that a user gave, each of which must be that of a product."""
+    """Mark the products that a user named, and refuse a name that no product has."""
     if not names:
         return
     graphs = functions.lowerable(module)
-    known = {name for graph in graphs for op in products(graph) for name in names_of(op)}
+    known = {name for graph in graphs for op in walk_products(graph) for name in names_of(op)}
     # xDSL takes the number off a value's name, so %sum_1 is known as sum.
     bare = {name: re.sub(r"^%|(_\d+)+$", "", name) for name in names if name not in known}
     names = [bare[name] if bare.get(name) in known else name for name in names]

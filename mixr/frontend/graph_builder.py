@@ -12,7 +12,7 @@ from mixr.dialects.syntax import to_attr
 from mixr.dtypes import DType
 
 
-def typed_op(kind: str, operands: Sequence[SSAValue], hint: Shaped, **settings: Any) -> TensorOp:
+def build_op(kind: str, operands: Sequence[SSAValue], hint: Shaped, **settings: Any) -> TensorOp:
     """Build an op in no block yet. `hint` supplies what its rule leaves to the declared result."""
     return OPS[kind].build_inferred(operands, hint, **settings)
 
@@ -38,7 +38,7 @@ class GraphBuilder:
         if shape is None:
             shape = shaped(operands[0]).shape if operands else ()
         hint = Shaped.of(shape, dtype or shaped(operands[0]).dtype)
-        self.block.add_op(op := typed_op(kind, operands, hint, **settings))
+        self.block.add_op(op := build_op(kind, operands, hint, **settings))
         return op.result
 
     def literal(self, values: Any, dtype: DType) -> SSAValue:

@@ -1,1 +1,1 @@
-"""What each op means, in NumPy and float64. It shares no code with the lowering."""
+"""The reference evaluates a graph by each op's own meaning, with error bounds, and draws its inputs."""

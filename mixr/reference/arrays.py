@@ -1,5 +1,6 @@
-"""Tensors in flat buffers."""
+"""These functions read and write tensors in flat buffers, and sample large ones."""
 
+from collections.abc import Sequence
 from typing import Any, Protocol, Self, TypeVar
 
 import numpy as np
@@ -7,6 +8,8 @@ import numpy as np
 from mixr.dialects.migraphx import Shaped
 from mixr.dialects.migraphx.values import Array, drop_non_finite, narrow, widen  # noqa: F401
 from mixr.dialects.migraphx.values import round_to_type as rounded  # noqa: F401
+
+SAMPLE = 1 << 18
 
 
 class Sliceable(Protocol):
@@ -31,3 +34,11 @@ def place(tensor: Array, flat: Array, type: Shaped) -> Array:
     """Write a tensor into its flat buffer. Gaps keep what they hold."""
     distinct(view(flat, type), type)[...] = distinct(tensor, type)
     return flat
+
+
+def sample(array: Array, whole: Sequence[int], size: int = SAMPLE) -> Array:
+    """Take evenly spaced parts of a large array, with some axes kept whole."""
+    for axis in sorted(set(range(array.ndim)) - set(whole), key=lambda i: -array.shape[i]):
+        if (step := array.size // size) > 1:
+            array = array[(*[slice(None)] * axis, slice(step // 2 % array.shape[axis], None, step))]
+    return array

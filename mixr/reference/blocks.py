@@ -16,7 +16,7 @@ BLOCK = 1 << 15
 """About this many elements of an operand make one block."""
 FEWEST_BLOCKS = 8
 R = TypeVar("R")
-Cut = Callable[[tuple[int, ...]], tuple[slice, ...]]
+BlockIndexer = Callable[[tuple[int, ...]], tuple[slice, ...]]
 """Gives the index of a block in an operand, or in the result, of some shape."""
 
 
@@ -32,7 +32,7 @@ def find_blocked_axis(op: mx.TensorOp, shape: tuple[int, ...]) -> int | None:
     return next(enough, max(axes, key=shape.__getitem__, default=None))
 
 
-def map_blocks(function: Callable[[Cut], R], shape: tuple[int, ...], axis: int) -> list[R]:
+def map_blocks(function: Callable[[BlockIndexer], R], shape: tuple[int, ...], axis: int) -> list[R]:
     step = max(1, BLOCK * shape[axis] // int(np.prod(shape)))
 
     def run(start: int) -> R:

@@ -10,7 +10,7 @@ from mixr.dialects.migraphx.values import Array
 
 
 class Difference:
-    """How far `actual` is from `expected`. Equal infinities agree, and so do two NaNs.
+    """This holds the gaps between `actual` and `expected`. Equal infinities agree, as do two NaNs.
 
     Any other pair with a NaN or an infinity in it is infinitely far apart.
     """
@@ -44,7 +44,7 @@ class Difference:
 
     @cached_property
     def ratios(self) -> Array:
-        """Each gap over its expected value. As in rocMLIR, 0 where that is 0 or an f32 subnormal."""
+        """Each gap is divided by its expected value. As in rocMLIR, a 0 or an f32 subnormal gives 0."""
         size = np.abs(self.expected)
         with np.errstate(all="ignore"):
             ratios = np.where(np.isinf(self.gaps), np.inf, self.gaps / np.maximum(size, 1e-8))
@@ -60,11 +60,13 @@ class Difference:
 
 
 def size_of(array: Array) -> tuple[float, float]:
-    """The root mean square and the peak. Elements that are not finite count as 0."""
+    """Return the root mean square and the peak. Elements that are not finite count as 0."""
     sizes = np.abs(array.astype(np.float64))
     sizes = np.where(np.isfinite(sizes), sizes, 0.0)
     peak = float(sizes.max(initial=0.0))
-    return peak and peak * float(np.sqrt(np.mean(np.square(sizes / peak)))), peak
+    if not peak:
+        return 0.0, 0.0
+    return peak * float(np.sqrt(np.mean(np.square(sizes / peak)))), peak
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -112,7 +114,7 @@ class Verdict:
 
     @cached_property
     def rms(self) -> float:
-        """Of the error, over the reference's. Beside a reference of zeros, only elements count."""
+        """The RMS of the error, over that of the reference. If that is 0, only elements count."""
         if not 0 < self.difference.absolute < np.inf:
             return self.difference.absolute
         if size := size_of(self.difference.expected)[0]:

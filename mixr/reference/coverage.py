@@ -1,4 +1,4 @@
-"""Which keys and branches of a graph have affected its results, over any number of evaluations."""
+"""Coverage records which attention keys and which branches have affected a graph's results."""
 
 import math
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from mixr.dialects import migraphx as mx
 from mixr.dialects.interfaces import Branching
 from mixr.dialects.migraphx.values import Array, drop_non_finite
 from mixr.dialects.syntax import location_of
-from mixr.reference.hazards import sample
+from mixr.reference.arrays import sample
 from mixr.reference.structure import find_sources, is_softmax, list_ops
 
 VISIBLE = 1.5
@@ -25,7 +25,7 @@ HIDDEN = 1e3
 
 
 @dataclass(frozen=True)
-class Gap:
+class CoverageGap:
     """A part of an op that no input reached."""
 
     op: mx.TensorOp
@@ -37,7 +37,7 @@ class Gap:
 
 
 class Coverage:
-    """Watches evaluations of a function, whose first `count` arguments are inputs."""
+    """This watches any number of evaluations of a function, whose first `count` arguments are inputs."""
 
     def __init__(self, function: FuncOp, count: int):
         ops, varying = list_ops(function), set[SSAValue](function.args[:count])
@@ -90,7 +90,7 @@ class Coverage:
         """The softmaxes whose scores have never been far enough apart for a wrong one to show."""
         return [op for op, spread in self.spreads.items() if spread < FLAT]
 
-    def list_gaps(self) -> list[Gap]:
+    def list_gaps(self) -> list[CoverageGap]:
         gaps = []
         for op, counted in self.keys.items():
             if counted.ndim and len(missed := np.flatnonzero(~counted)):
@@ -98,9 +98,9 @@ class Coverage:
                     f"{missed[0]}" if len(missed) == 1 else f"between {missed[0]} and {missed[-1]}"
                 )
                 what = f"gives no weight that would show to {len(missed)} of {len(counted)} keys ({which})"
-                gaps.append(Gap(op, what, len(missed)))
+                gaps.append(CoverageGap(op, what, len(missed)))
         return gaps + [
-            Gap(op, f"never {name}") for op, left in self.untaken.items() for name in left
+            CoverageGap(op, f"never {name}") for op, left in self.untaken.items() for name in left
         ]
 
 

@@ -9,8 +9,8 @@ import numpy as np
 from mixr.dialects.migraphx.error_bounds import REACH, Estimate, combine
 from mixr.dialects.migraphx.values import Array, drop_non_finite, find_spacing, narrow
 from mixr.dtypes import DType
+from mixr.reference.arrays import sample
 from mixr.reference.compare import Difference, Tolerance, Verdict, size_of
-from mixr.reference.hazards import sample
 from mixr.reference.rankings import Ranking
 from mixr.reference.rounding import EXACTLY
 
@@ -30,7 +30,7 @@ MASKED = -1e4
 
 @dataclass(frozen=True)
 class DerivedVerdict(Verdict):
-    """Its tolerance only sums up the bounds: `atol` is the largest of the elements' own."""
+    """A verdict by each element's own bound. Its tolerance's `atol` is only the largest of them."""
 
     allowed: Array = field(kw_only=True)
     """How far each element may be off. Where that is infinite, it may be anything."""
@@ -87,14 +87,14 @@ class DerivedVerdict(Verdict):
         difference = self.difference
         text = f"{np.count_nonzero(difference.gaps)} of {difference.gaps.size} indices differ"
         if self.passed:
-            return text + ", where values tie" * bool(difference.absolute)
+            return f"{text}, where values tie" if difference.absolute else text
         ours, theirs = (int(side[self.worst]) for side in (difference.actual, difference.expected))
         return f"{text}; at {list(self.worst)} it is {ours}, not {theirs}, whose value is better"
 
 
 @dataclass(frozen=True)
 class Expectation:
-    """What the reference expects of one result."""
+    """An expectation is the reference's value of one result, with its errors."""
 
     estimate: Estimate
     dtype: DType
@@ -111,7 +111,7 @@ class Expectation:
 
     @cached_property
     def spacing(self) -> Array:
-        """Either side may round the result the other way."""
+        """The step of the result's type, since either side may round an element the other way."""
         if not self.dtype.is_float:
             return np.zeros(())
         return find_spacing(drop_non_finite(self.estimate.value), self.dtype)

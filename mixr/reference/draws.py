@@ -1,4 +1,4 @@
-"""The sets of inputs on which a function is checked.
+"""Draw the sets of inputs on which a function is checked.
 
 One set cannot do it. A flat softmax shows every key but hides wrong scores, a mask hides half of
 what it selects, and normal values never tie or reach a limit of 6. So the first set is an ordinary
@@ -18,9 +18,9 @@ from mixr.dialects.migraphx.rounding import find_decisive_values
 from mixr.dialects.migraphx.values import Array
 from mixr.dtypes import f16
 from mixr.reference.coverage import Coverage, measure_spread
-from mixr.reference.evaluate import Values, evaluate, is_deferred
+from mixr.reference.evaluate import Interpreter, evaluate, is_deferred
 from mixr.reference.hazards import Hazards
-from mixr.reference.inputs import Inputs, Recipe
+from mixr.reference.inputs import DrawRecipe, InputGenerator
 from mixr.reference.structure import (
     describe,
     estimate_work,
@@ -45,7 +45,7 @@ PATIENCE = 6
 
 @dataclass(frozen=True)
 class Draw:
-    recipe: Recipe
+    recipe: DrawRecipe
     arguments: list[Array]
     """All of the function's, as logical tensors."""
     reason: str = ""
@@ -53,42 +53,42 @@ class Draw:
 
 
 class Draws:
-    """Draws a function's first `count` arguments, but for the `known` ones. The rest are weights."""
+    """This draws a function's first `count` arguments, but for the `known` ones. The rest are weights."""
 
     def __init__(self, function: FuncOp, seed: int, count: int, known: Mapping[int, Array]):
-        self.function, self.inputs = function, Inputs(function, seed, count, known)
+        self.function, self.inputs = function, InputGenerator(function, seed, count, known)
         self.ops, self.has_weights = list_ops(function), count < len(function.args)
         self.softmaxes = [op for op in self.ops if is_softmax(op)]
         scores = find_sources(*(op.operands[0] for op in self.softmaxes))
         self.scoring = [i for i in self.inputs.scalable if function.args[i] in scores]
 
     def draw_untried(self) -> Draw:
-        return Draw(Recipe(), self.inputs.draw(Recipe()))
+        return Draw(DrawRecipe(), self.inputs.draw(DrawRecipe()))
 
     def draw_first(self) -> Draw:
         # A model's own overflow is something to report, and not to avoid.
-        return self.draw(Recipe(spread=USUAL_SPREAD), may_shrink=not self.has_weights)
+        return self.draw(DrawRecipe(spread=USUAL_SPREAD), may_shrink=not self.has_weights)
 
     def draw_ties(self) -> Draw:
         """Draw values that often tie, and small integers of both signs, with every index in range."""
-        return self.draw(Recipe("values that tie", 6, coarse=True))
+        return self.draw(DrawRecipe("values that tie", 6, coarse=True))
 
-    def plan_further(self, coverage: Coverage) -> Iterator[Recipe]:
+    def plan_further(self, coverage: Coverage) -> Iterator[DrawRecipe]:
         """Yield the recipes for further draws, while there is something that they may reach."""
         if not self.inputs.free or all(isinstance(op, mx.ViewOp | mx.LiteralOp) for op in self.ops):
             return
-        yield Recipe("large first and last elements", 1, spread=FLAT_SPREAD, edges=True)
-        yield Recipe("large values", 2, scale=8, wide=True)
-        yield Recipe("small values", 3, scale=1 / 64)
+        yield DrawRecipe("large first and last elements", 1, spread=FLAT_SPREAD, edges=True)
+        yield DrawRecipe("large values", 2, scale=8, wide=True)
+        yield DrawRecipe("small values", 3, scale=1 / 64)
         # Nothing shows where the meaning of a plug-in's op has its branches.
         has_plugins = bool(list_plugin_ops(self.function))
         if find_decisive_values(self.ops) or coverage.untaken or has_plugins:
-            yield Recipe("values that tie", 4, coarse=True)
+            yield DrawRecipe("values that tie", 4, coarse=True)
         if has_plugins:
-            yield Recipe("very large values", 5, scale=64)
+            yield DrawRecipe("very large values", 5, scale=64)
         if self._tests_for_special_values():
-            yield Recipe("NaN and infinities", 5, special=True)
-        best, idle = _measure(coverage), 0
+            yield DrawRecipe("NaN and infinities", 5, special=True)
+        best, idle = _count_unreached(coverage), 0
         for turn in count(6):
             keys, branches = best
             if idle == PATIENCE or not (keys or branches):
@@ -97,16 +97,18 @@ class Draws:
                 yield self.plan_for_keys(turn)
             else:
                 scale = 8.0 ** [2, 0, -3, 3, 0, 4][idle]
-                yield Recipe("values of another size", turn, scale=scale, wide=turn % 2 == 0)
-            best, idle = (now, 0) if (now := _measure(coverage)) < best else (best, idle + 1)
+                yield DrawRecipe("values of another size", turn, scale=scale, wide=turn % 2 == 0)
+            best, idle = (
+                (now, 0) if (now := _count_unreached(coverage)) < best else (best, idle + 1)
+            )
 
     @staticmethod
-    def plan_for_keys(turn: int) -> Recipe:
+    def plan_for_keys(turn: int) -> DrawRecipe:
         """A flat softmax gives all keys a little weight, and a sharper one gives a few a lot."""
         spread = USUAL_SPREAD if turn % 3 == 0 else FLAT_SPREAD
-        return Recipe("other masks and lengths", turn, spread=spread)
+        return DrawRecipe("other masks and lengths", turn, spread=spread)
 
-    def draw(self, recipe: Recipe, may_shrink: bool = True) -> Draw:
+    def draw(self, recipe: DrawRecipe, may_shrink: bool = True) -> Draw:
         """Draw by a recipe, and scale the floats to its spread and until f16 does not overflow."""
         gains, reason = self._find_gains(recipe, may_shrink) if recipe.spread else ({}, "")
         arguments = self.inputs.draw(recipe, gains, self.scoring)
@@ -127,7 +129,7 @@ class Draws:
             reason = f"scaled down, since {describe(op)} overflows fp16 on normal ones"
         return Draw(recipe, self.inputs.draw(replace(recipe, scale=min(1, recipe.scale))))
 
-    def _find_gains(self, recipe: Recipe, may_shrink: bool) -> tuple[dict[int, float], str]:
+    def _find_gains(self, recipe: DrawRecipe, may_shrink: bool) -> tuple[dict[int, float], str]:
         """Find by how much to scale the inputs of each softmax, so that it has the recipe's spread."""
         gains, reason = dict[int, float](), ""
         for op in self.softmaxes[:MOST_SOFTMAXES]:
@@ -146,11 +148,15 @@ class Draws:
         return {i: gain for i, gain in gains.items() if gain != 1}, reason
 
     def _solve_gain(
-        self, op: mx.TensorOp, recipe: Recipe, gains: Mapping[int, float], own: list[int]
+        self, op: mx.TensorOp, recipe: DrawRecipe, gains: Mapping[int, float], own: list[int]
     ) -> float:
         """The spread is nearly a power of the gain, so this takes secant steps in logarithms."""
         assert recipe.spread and isinstance(op, mx.SoftmaxOp | mx.ReduceOp)
-        values, wanted, tried = Values(self.function), math.log(recipe.spread), dict[float, float]()
+        values, wanted, tried = (
+            Interpreter(self.function),
+            math.log(recipe.spread),
+            dict[float, float](),
+        )
         gain, power = 1.0, 2.0
         for _ in range(TRIES):
             arguments = self.inputs.draw(
@@ -184,7 +190,7 @@ class Draws:
         return has_infinity or any(isinstance(op, mx.IsNanOp) for op in self.ops)
 
 
-def _measure(coverage: Coverage) -> tuple[int, int]:
+def _count_unreached(coverage: Coverage) -> tuple[int, int]:
     """Count the keys and the branches that are still to be reached."""
     gaps = coverage.list_gaps()
     return sum(gap.keys for gap in gaps), sum(not gap.keys for gap in gaps)

@@ -2,7 +2,7 @@
 
 `Estimator` derives the errors in one pass, taking those of different elements to be independent.
 That misses errors that add up in step, as those of equal values do. `probe` shows them, by running
-the reference once with the roundings really made, and `widen` takes in what several probes show.
+the reference once with the roundings really made, and `widen_errors` takes in what several probes show.
 """
 
 import math
@@ -24,17 +24,17 @@ from mixr.dialects.migraphx.error_bounds import (
 from mixr.dialects.migraphx.rounding import is_selection
 from mixr.dialects.migraphx.values import Array, drop_non_finite, round_to_type
 from mixr.dtypes import f64
-from mixr.reference.blocks import Cut, find_blocked_axis, map_blocks
+from mixr.reference.arrays import sample
+from mixr.reference.blocks import BlockIndexer, find_blocked_axis, map_blocks
 from mixr.reference.evaluate import (
     Evaluation,
-    Values,
+    Interpreter,
     Watcher,
     apply,
+    apply_f32_overflow,
     keep_result,
-    overflow,
     widen_arguments,
 )
-from mixr.reference.hazards import sample
 from mixr.reference.plugin_bounds import limit_error
 from mixr.reference.rounding import Numerics, Rounding, round_on_grid
 from mixr.reference.structure import find_families, find_ops_before, list_ops
@@ -53,7 +53,7 @@ FEW_VALUES = 64
 
 
 class Estimator(Evaluation[Estimate]):
-    """Computes each value with its errors. The function has no calls."""
+    """An estimator computes each value with its errors. The function has no calls."""
 
     def __init__(self, function: FuncOp, rounding: Rounding, watch: Watcher = keep_result):
         super().__init__(function)
@@ -71,7 +71,7 @@ class Estimator(Evaluation[Estimate]):
         if (axis := find_blocked_axis(op, shape)) is None:
             return self._finish(op, operands, wide)
 
-        def finish_block(cut: Cut) -> Estimate:
+        def finish_block(cut: BlockIndexer) -> Estimate:
             parts = [x[cut(x.value.shape)] for x in operands]
             return self._finish(op, parts, wide[cut(wide.shape)])
 
@@ -85,7 +85,7 @@ class Estimator(Evaluation[Estimate]):
             if error is not None and not self.rounding.is_exact(op):
                 error = find_narrowing_error(wide, error, op.type.dtype)
         else:
-            result = overflow(op, wide)
+            result = apply_f32_overflow(op, wide)
             if error is not None and self.rounding.may_narrow(op):
                 error = combine(error, self._find_narrowing_error(op, wide, error))
         if op in self.rounding.rescaled:
@@ -234,7 +234,7 @@ def probe(
             return np.where(is_held, moved, round_on_grid(moved, op.type.dtype, stretch))
         return moved
 
-    values = Values(function, disturb)
+    values = Interpreter(function, disturb)
     return values.run(widen_arguments(function, arguments), also)
 
 
@@ -247,7 +247,7 @@ def _count_repeats(op: mx.TensorOp, operands: list[Array]) -> float:
 
 
 def _sum_in_f32(op: mx.TensorOp, operands: list[Array], stretch: float) -> Array:
-    """Really add the terms in order. Partial sums may be far larger than their terms and total."""
+    """Add the terms in f32, in order. Partial sums may be far larger than the terms and total."""
     if op.type.dtype is f64 or not op.inputs[0].dtype.is_float or not op.inputs[0].count:
         return apply(op, operands)
     first, *others = (np.asarray(x, np.float32) for x in (operands[0] * stretch, *operands[1:]))
@@ -259,7 +259,7 @@ def _sum_in_f32(op: mx.TensorOp, operands: list[Array], stretch: float) -> Array
     return first.astype(np.float64) / (stretch * count)
 
 
-def widen(estimate: Estimate, probes: Sequence[Array]) -> Estimate:
+def widen_errors(estimate: Estimate, probes: Sequence[Array]) -> Estimate:
     """Raise the errors that the probes show to be too small, and no others.
 
     A few probes say little of one element. So a row or a column, or the whole, also widens by a
@@ -274,7 +274,7 @@ def widen(estimate: Estimate, probes: Sequence[Array]) -> Estimate:
         return Estimate(estimate.value, np.where(alone > EARNED_ALONE * error, alone, error))
 
 
-def tighten(estimate: Estimate, probes: Sequence[Array]) -> Estimate:
+def tighten_errors(estimate: Estimate, probes: Sequence[Array]) -> Estimate:
     """Lower the errors to what the probes show of each element, its row and its column.
 
     Derived errors allow for every step that might be taken, so they compound through a deep graph

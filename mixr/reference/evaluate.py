@@ -42,8 +42,8 @@ def keep_result(op: mx.TensorOp, operands: list[Array], result: Array) -> Array:
 def evaluate(
     function: FuncOp, arguments: Sequence[Array], watch: Watcher = keep_result
 ) -> list[Array]:
-    """The results in their own types, for logical arguments in theirs."""
-    results = Values(function, watch).run(widen_arguments(function, arguments))
+    """Return the results in their own types, for logical arguments in theirs."""
+    results = Interpreter(function, watch).run(widen_arguments(function, arguments))
     return [narrow(x, type.dtype) for x, type in zip(results, functions.result_types(function))]
 
 
@@ -52,7 +52,7 @@ def widen_arguments(function: FuncOp, arguments: Sequence[Array]) -> list[Array]
 
 
 class Evaluation(Generic[T]):
-    """Runs a function's ops in order, on values of whatever kind a subclass computes with."""
+    """An evaluation runs a function's ops in order, on values of whatever kind a subclass computes with."""
 
     def __init__(self, function: FuncOp):
         self.function = functions.reference_form(function)
@@ -78,44 +78,46 @@ class Evaluation(Generic[T]):
         self.values = dict[SSAValue, T](zip(self.function.args, arguments))
         results, kept = [], {}
         with np.errstate(all="ignore"):
-            for op, spent in lifetimes(self.function):
+            for op, spent in list_lifetimes(self.function):
                 if isinstance(op, ReturnOp):
-                    results = [self.whole(value) for value in op.operands]
+                    results = [self.compute_whole(value) for value in op.operands]
                 elif functions.is_call(op):
-                    given = [self.whole(value) for value in op.operands]
+                    given = [self.compute_whole(value) for value in op.operands]
                     self.values |= zip(functions.outputs_of(op), self.call(op, given))
                 elif isinstance(op, mx.TensorOp):
                     if not is_deferred(op):
-                        self.whole(op.result)
+                        self.compute_whole(op.result)
                 elif not isinstance(op, mhal.AwaitOp):
                     raise Error(f"the reference cannot evaluate {op.name}", location_of(op))
-                kept |= {value: self.whole(value) for value in spent if value in also}
+                kept |= {value: self.compute_whole(value) for value in spent if value in also}
                 for value in spent:
                     self.values.pop(value, None)
         return results + [kept[value] for value in also]
 
-    def whole(self, value: SSAValue) -> T:
+    def compute_whole(self, value: SSAValue) -> T:
         if value not in self.values:
-            self.values[value] = self.part(value, (), {})
+            self.values[value] = self.compute_part(value, (), {})
         return self.values[value]
 
-    def part(self, value: SSAValue, at: tuple[int, ...], known: dict[SSAValue, T]) -> T:
-        """The value with each leading axis cut to the one position that `at` gives."""
+    def compute_part(self, value: SSAValue, at: tuple[int, ...], known: dict[SSAValue, T]) -> T:
+        """Return the value with each leading axis cut to the one position that `at` gives."""
         op, shape = value.owner, shaped(value).shape
         if (
             value in self.values
             or not isinstance(op, mx.TensorOp)
-            or len(at) > _independent_axes(op)
+            or len(at) > _count_independent_axes(op)
         ):
             cut = [slice(i, i + 1) if n > 1 else slice(None) for i, n in zip(at, shape)]
-            return self.whole(value)[(*cut, ...)]
+            return self.compute_whole(value)[(*cut, ...)]
         if value not in known:
             size = max(math.prod(type.shape[len(at) :]) for type in (op.type, *op.inputs))
-            if size > LARGE and len(at) < _independent_axes(op) and shape[len(at)]:
-                parts = [self.part(value, (*at, i), {}) for i in range(shape[len(at)])]
+            if size > LARGE and len(at) < _count_independent_axes(op) and shape[len(at)]:
+                parts = [self.compute_part(value, (*at, i), {}) for i in range(shape[len(at)])]
                 known[value] = self.join(parts, len(at))
             else:
-                known[value] = self.compute(op, [self.part(v, at, known) for v in op.operands])
+                known[value] = self.compute(
+                    op, [self.compute_part(v, at, known) for v in op.operands]
+                )
         return known[value]
 
     def must_round(self, op: mx.TensorOp) -> bool:
@@ -123,8 +125,8 @@ class Evaluation(Generic[T]):
         return op.result in self.rounded and not isinstance(op, MOVES)
 
 
-class Values(Evaluation[Array]):
-    """Computes plain values: floats in float64, and integers in their own types."""
+class Interpreter(Evaluation[Array]):
+    """An interpreter computes plain values: floats in float64, and integers in their own types."""
 
     def __init__(
         self, function: FuncOp, watch: Watcher = keep_result, callers: tuple[FuncOp, ...] = ()
@@ -137,14 +139,18 @@ class Values(Evaluation[Array]):
 
     def compute(self, op: mx.TensorOp, operands: list[Array]) -> Array:
         result = np.asarray(self.watch(op, operands, np.asarray(apply(op, operands))))
-        return round_to_type(result, op.type.dtype) if self.must_round(op) else overflow(op, result)
+        return (
+            round_to_type(result, op.type.dtype)
+            if self.must_round(op)
+            else apply_f32_overflow(op, result)
+        )
 
     def join(self, parts: list[Array], axis: int) -> Array:
         return np.concatenate(parts, axis)
 
     def call(self, op: Operation, operands: list[Array]) -> list[Array]:
         callers = (*self.callers, self.function)
-        return Values(functions.callee(op), self.watch, callers).run(operands)
+        return Interpreter(functions.callee(op), self.watch, callers).run(operands)
 
     def sample(self, arguments: Sequence[Array], value: SSAValue) -> Array:
         """Compute one value from just the ops that it needs, and of a large one just a part."""
@@ -154,12 +160,14 @@ class Values(Evaluation[Array]):
         with np.errstate(all="ignore"):
             for earlier in find_ops_before(value):
                 if not is_deferred(earlier):
-                    self.whole(earlier.result)
-            axes = _independent_axes(op) if isinstance(op, Operation) and is_deferred(op) else 0
-            return self.part(value, (0,) * axes, {})
+                    self.compute_whole(earlier.result)
+            axes = (
+                _count_independent_axes(op) if isinstance(op, Operation) and is_deferred(op) else 0
+            )
+            return self.compute_part(value, (0,) * axes, {})
 
 
-def overflow(op: mx.TensorOp, result: Array) -> Array:
+def apply_f32_overflow(op: mx.TensorOp, result: Array) -> Array:
     """Make infinite what is too large for f32, if that is the type in which the op computes."""
     if op.type.dtype.computed is not f32 or isinstance(op, MOVES):
         return result
@@ -170,11 +178,13 @@ def overflow(op: mx.TensorOp, result: Array) -> Array:
 
 def is_deferred(op: Operation) -> bool:
     """Whether the op's result is so large that it is made in parts, as its users ask for them."""
-    return isinstance(op, mx.TensorOp) and op.type.count > LARGE and bool(_independent_axes(op))
+    return (
+        isinstance(op, mx.TensorOp) and op.type.count > LARGE and bool(_count_independent_axes(op))
+    )
 
 
-def lifetimes(function: FuncOp) -> list[tuple[Operation, list[SSAValue]]]:
-    """Each op, with the values that nothing needs after it. A deferred op runs with its last user."""
+def list_lifetimes(function: FuncOp) -> list[tuple[Operation, list[SSAValue]]]:
+    """Pair each op with the values that die at it. A deferred op runs with its last user."""
     ops, last = list(function.body.ops), dict[SSAValue, int]()
     for position, op in reversed(list(enumerate(ops))):
         ends = [last.setdefault(result, position) for result in op.results]
@@ -187,7 +197,7 @@ def lifetimes(function: FuncOp) -> list[tuple[Operation, list[SSAValue]]]:
 
 
 def footprint(function: FuncOp) -> int:
-    """About the least memory, in bytes, that it takes to evaluate a function and judge its results."""
+    """Estimate the least memory, in bytes, that it takes to evaluate a function and judge its results."""
 
     def size(value: SSAValue, axes: int = 0) -> int:
         if not isinstance(type := value.type, mx.Shaped):
@@ -196,8 +206,8 @@ def footprint(function: FuncOp) -> int:
 
     live: dict[SSAValue, int] = {}
     held = peak = sum(map(size, function.args))
-    for op, spent in lifetimes(function):
-        axes = _independent_axes(op)
+    for op, spent in list_lifetimes(function):
+        axes = _count_independent_axes(op)
         whole = [v for v in op.operands if is_deferred(v.owner) and not axes]  # pyright: ignore
         if not is_deferred(op) and not isinstance(op, mx.ViewOp | mx.LiteralOp):
             whole += op.results
@@ -207,14 +217,14 @@ def footprint(function: FuncOp) -> int:
         parts = [size(value, axes) for value in (*op.operands, *op.results)]
         copies = JUDGING_COPIES * 8 * sum(getattr(v.type, "count", 0) for v in op.operands)
         lazy = isinstance(op, mx.ViewOp | mx.LiteralOp) and not isinstance(op, mx.ReshapeOp)
-        extra = copies if isinstance(op, ReturnOp) else 0 if lazy else max(parts, default=0)
-        peak = max(peak, held + extra)
+        extra = 0 if lazy else max(parts, default=0)
+        peak = max(peak, held + (copies if isinstance(op, ReturnOp) else extra))
         held -= sum(live.pop(value, 0) for value in spent)
     return peak
 
 
-def _independent_axes(op: Operation) -> int:
-    """How many leading axes of the result depend only on the same axes of the operands."""
+def _count_independent_axes(op: Operation) -> int:
+    """Count the leading axes of the result that depend only on the same axes of the operands."""
     if not isinstance(op, mx.TensorOp) or any(x.rank != op.type.rank for x in op.inputs):
         return 0
     if isinstance(op, mx.ReduceOp | mx.SoftmaxOp):

@@ -1,4 +1,4 @@
-"""What the reference expects of a function's results, and how a doubtful one gets a second look."""
+"""Judge a function's results by their derived bounds, and probe those that are in doubt."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -12,8 +12,8 @@ from mixr.dialects.migraphx.values import Array, drop_non_finite, narrow
 from mixr.reference.arrays import distinct
 from mixr.reference.compare import Difference, Verdict
 from mixr.reference.derived import DerivedVerdict, Expectation
-from mixr.reference.estimates import Estimator, probe, tighten, widen
-from mixr.reference.evaluate import Values, Watcher, widen_arguments
+from mixr.reference.estimates import Estimator, probe, tighten_errors, widen_errors
+from mixr.reference.evaluate import Interpreter, Watcher, widen_arguments
 from mixr.reference.rankings import Ranking, find_ranked_candidates
 from mixr.reference.rounding import Rounding
 from mixr.reference.structure import estimate_work, list_ops
@@ -31,7 +31,7 @@ NUDGE = 0.25
 
 
 class Expectations:
-    """Runs the reference once, with errors. The function has no calls."""
+    """This runs the reference once, with errors, and then judges results. The function has no calls."""
 
     def __init__(
         self, function: FuncOp, arguments: Sequence[Array], rounding: Rounding, watch: Watcher
@@ -60,7 +60,7 @@ class Expectations:
         self._probes: list[list[Array]] = []
 
     def judge(self, results: Sequence[Array], seeks_faults: bool = False) -> list[DerivedVerdict]:
-        """If it only `seeks_faults`, no work goes into making a verdict conclusive."""
+        """Judge each result. If it only `seeks_faults`, a verdict may stay inconclusive."""
         return [self._judge(number, x, seeks_faults) for number, x in enumerate(results)]
 
     def _judge(self, number: int, result: Array, seeks_faults: bool) -> DerivedVerdict:
@@ -102,18 +102,18 @@ class Expectations:
     def _tighten(self, old: Expectation, number: int, count: int) -> Expectation:
         probes, new = self._probe(number, count), replace(old, basis=f"{old.basis}, {WIDENED}")
         if old.ranking:
-            values = tighten(old.ranking.values, probes)
+            values = tighten_errors(old.ranking.values, probes)
             return replace(new, ranking=replace(old.ranking, values=values))
-        return replace(new, estimate=tighten(old.estimate, probes))
+        return replace(new, estimate=tighten_errors(old.estimate, probes))
 
     def _widen(self, number: int, count: int) -> Expectation:
         old, probes = self._each[number], self._probe(number, count)
         if old.ranking:
-            values = widen(old.ranking.values, probes)
+            values = widen_errors(old.ranking.values, probes)
             new = replace(old, ranking=replace(old.ranking, values=values))
             is_wider = bool((values.errors > old.ranking.values.errors).any())
         else:
-            new = replace(old, estimate=widen(old.estimate, probes))
+            new = replace(old, estimate=widen_errors(old.estimate, probes))
             moved = (Difference(narrow(x, old.dtype), old.reference) for x in probes)
             noises = np.array([new.measure_noise(each.gaps) for each in moved])
             limit = NOISE_MARGIN * noises.mean() + NOISE_DEVIATIONS * noises.std()
@@ -128,7 +128,7 @@ class Expectations:
             if shaped(value).dtype.is_float:
                 x = x * (1 + NUDGE * random.standard_normal(x.shape, np.float32))
             arguments.append(x)
-        moved = distinct(Values(self.function).run(arguments)[number], self.types[number])
+        moved = distinct(Interpreter(self.function).run(arguments)[number], self.types[number])
         with np.errstate(all="ignore"):
             change = np.abs(drop_non_finite(moved - self._each[number].estimate.real))
         return NUDGE * np.minimum(change, np.median(change))

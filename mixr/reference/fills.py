@@ -1,4 +1,4 @@
-"""rocMLIR's patterns for filling a test buffer, number for number."""
+"""Fill a test buffer with one of rocMLIR's patterns, number for number."""
 
 from functools import cache
 
@@ -16,14 +16,14 @@ class GlibcRandom:
 
     def __init__(self, seed: int):
         state = [seed % 2**32 or 1]
-        first = state[0] - 2**32 * (state[0] >= 2**31)
+        first = state[0] - 2**32 if state[0] >= 2**31 else state[0]
         state += [first * 16807**i % RAND_MAX for i in range(1, LAG)]
         state += state[:3]
         self.state = np.array(state[-LAG:], np.uint32)
         self.draw(310)
 
     def draw(self, count: int) -> Array:
-        steps = _steps()
+        steps = _make_recurrence()
         parts = [self.state]
         for _ in range(0, count, len(steps)):
             parts.append(steps @ parts[-1][-LAG:])
@@ -33,7 +33,7 @@ class GlibcRandom:
 
 
 @cache
-def _steps(count: int = 2048) -> Array:
+def _make_recurrence(count: int = 2048) -> Array:
     """The recurrence is linear, so each of the next values is a fixed mix of the last 31."""
     rows = np.zeros((LAG + count, LAG), np.uint32)
     rows[:LAG] = np.eye(LAG, dtype=np.uint32)
@@ -43,7 +43,7 @@ def _steps(count: int = 2048) -> Array:
 
 
 def pattern(name: str, dtype: DType, count: int, low: int, high: int, random: GlibcRandom) -> Array:
-    """`count` values of one of rocMLIR's patterns: fixed, int or float."""
+    """Return `count` values of one of rocMLIR's patterns: fixed, int or float."""
     if name == "fixed":
         special = {"f4E2M1FN": [1, -4, 0.5, 1.5], "f8E8M0FNU": [1, 2, 4, 8, 0.5, 0.25, 0.125]}
         period = special.get(dtype.name, [0.5, -1, 0.75] if dtype.is_float else [1, -1, 2])

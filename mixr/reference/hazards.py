@@ -1,6 +1,5 @@
-"""What the reference's values say of a check: that a value overflows, or is too small for a chip."""
+"""Watch the reference for f16 values that overflow, or that are too small for a chip."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -8,15 +7,15 @@ import numpy as np
 from mixr.dialects import migraphx as mx
 from mixr.dialects.migraphx.values import Array
 from mixr.dtypes import f16
+from mixr.reference.arrays import sample
 from mixr.reference.structure import MOVES
 
-SAMPLE = 1 << 18
 F16_OVERFLOW = 65520
 
 
 @dataclass
 class Hazards:
-    """Watches an evaluation. Each dict is in the order of the ops."""
+    """A monitor watches an evaluation. Each dict is in the order of the ops."""
 
     overflows: dict[mx.TensorOp, float] = field(default_factory=dict)
     """The largest magnitude of each f16 value that does not fit."""
@@ -36,11 +35,3 @@ class Hazards:
                 if (share := x.sum(where=x < 2.0**-28) / (x.sum() or 1)) > f16.epsilon**2:
                     self.subnormal[op] = float(share)
         return result
-
-
-def sample(array: Array, whole: Sequence[int], size: int = SAMPLE) -> Array:
-    """Take evenly spaced parts of a large array, with some axes kept whole."""
-    for axis in sorted(set(range(array.ndim)) - set(whole), key=lambda i: -array.shape[i]):
-        if (step := array.size // size) > 1:
-            array = array[(*[slice(None)] * axis, slice(step // 2 % array.shape[axis], None, step))]
-    return array

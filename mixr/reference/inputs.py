@@ -1,4 +1,4 @@
-"""Random arguments on which a check can fail."""
+"""Generate random arguments on which a wrong program would fail."""
 
 import math
 from collections.abc import Collection, Mapping
@@ -14,7 +14,7 @@ from mixr.dialects.migraphx.traits import KeepsSign
 from mixr.dialects.migraphx.values import Array, narrow
 from mixr.dtypes import DType
 from mixr.reference.arrays import distinct, view
-from mixr.reference.roles import Kind, Role, find_roles
+from mixr.reference.roles import Role, RoleKind, find_roles
 from mixr.reference.structure import list_ops
 
 LONG_AXIS, MOST_EDGE_GAIN = 32, 32
@@ -24,8 +24,8 @@ GOLDEN = (math.sqrt(5) - 1) / 2
 
 
 @dataclass(frozen=True)
-class Recipe:
-    """How one set of arguments differs from the usual one."""
+class DrawRecipe:
+    """A recipe says how one set of arguments differs from the usual one."""
 
     name: str = "normal values"
     turn: int = 0
@@ -43,8 +43,8 @@ class Recipe:
     """Whether integers take all their range, and indices leave theirs."""
 
 
-class Inputs:
-    """Draws a function's first `count` arguments, but for those that are `known`, by number."""
+class InputGenerator:
+    """This generates a function's first `count` arguments, but for the `known` ones."""
 
     def __init__(self, function: FuncOp, seed: int, count: int, known: Mapping[int, Array]):
         self.function, self.seed, self.count, self.known = function, seed, count, known
@@ -53,17 +53,17 @@ class Inputs:
         self.of_model = signature.INPUTS in function.attributes
         self.roles = [Role()] * count
         if self.free:
-            self.roles = find_roles(function, self.draw(Recipe()), count)
+            self.roles = find_roles(function, self.draw(DrawRecipe()), count)
 
     @property
     def scalable(self) -> list[int]:
         """The free arguments that are floats of no special role, with room to be scaled."""
         types = ((i, mx.shaped(self.function.args[i]).dtype) for i in self.free)
         floats = (i for i, dtype in types if dtype.is_float and dtype.bits >= 16)
-        return [i for i in floats if self.roles[i].kind is Kind.PLAIN]
+        return [i for i in floats if self.roles[i].kind is RoleKind.PLAIN]
 
     def draw(
-        self, recipe: Recipe, gains: Mapping[int, float] = {}, even: Collection[int] = ()
+        self, recipe: DrawRecipe, gains: Mapping[int, float] = {}, even: Collection[int] = ()
     ) -> list[Array]:
         """Return all the arguments as logical tensors, with the function's strides.
 
@@ -78,7 +78,7 @@ class Inputs:
                 arguments.append(self.known[number])
             elif number >= self.count:  # It is a weight that nobody gave.
                 arguments.append(np.broadcast_to(np.zeros((), type.dtype.numpy), type.shape))
-            elif type.dtype.is_float and self.roles[number].kind is Kind.PLAIN:
+            elif type.dtype.is_float and self.roles[number].kind is RoleKind.PLAIN:
                 flat = self._draw_floats(random, argument, recipe)
                 if number in scalable:
                     # A divisor that grew with its dividend would leave the quotient as it was.
@@ -93,7 +93,7 @@ class Inputs:
         return arguments
 
     def _draw_floats(
-        self, random: np.random.Generator, argument: SSAValue, recipe: Recipe
+        self, random: np.random.Generator, argument: SSAValue, recipe: DrawRecipe
     ) -> Array:
         type = mx.shaped(argument)
         values = random.standard_normal(
@@ -108,20 +108,20 @@ class Inputs:
             values[places] = random.choice([np.nan, np.inf, -np.inf], int(places.sum()))
         return values / 4 if argument in self.exponents else values
 
-    def _draw_integers(self, random: np.random.Generator, number: int, recipe: Recipe) -> Array:
+    def _draw_integers(self, random: np.random.Generator, number: int, recipe: DrawRecipe) -> Array:
         argument, role = self.function.args[number], self.roles[number]
         type = mx.shaped(argument)
         match role.kind:
-            case Kind.MASK:
+            case RoleKind.MASK:
                 return self._draw_mask(number, recipe.turn)
-            case Kind.LENGTH:
+            case RoleKind.LENGTH:
                 values = _draw_lengths(random, role, type.size, recipe.turn)
-            case Kind.INDEX:
+            case RoleKind.INDEX:
                 values = _draw_indices(random, role, type.size, recipe)
-            case Kind.THRESHOLD:
+            case RoleKind.THRESHOLD:
                 low = max(0, role.low - 2) if self.of_model and role.low >= 0 else role.low - 2
                 values = low + (random.permutation(type.size) + recipe.turn) % (role.high + 3 - low)
-            case Kind.POSITION:
+            case RoleKind.POSITION:
                 values = random.integers(0, role.high * (64 if recipe.wide else 1), type.size)
             case _:
                 low, high = self._find_plain_range(type.dtype, recipe)
@@ -137,7 +137,7 @@ class Inputs:
         low, high = type.dtype.limits
         return np.clip(values, max(low, -(2**62)), min(high, 2**62))
 
-    def _find_plain_range(self, dtype: DType, recipe: Recipe) -> tuple[int, int]:
+    def _find_plain_range(self, dtype: DType, recipe: DrawRecipe) -> tuple[int, int]:
         if recipe.wide:
             return max(dtype.limits[0], -(2**15)), min(dtype.limits[1] + 1, 2**15)
         if self.of_model and not recipe.turn:  # It goes to other runtimes, which refuse odd values.
@@ -163,7 +163,7 @@ def random_arguments(function: FuncOp, seed: int = 0, count: int | None = None) 
     Without a `count`, there is one for each argument that is not a weight.
     """
     count = len(signature.input_names(function)) if count is None else count
-    return Inputs(function, seed, count, {}).draw(Recipe())[:count]
+    return InputGenerator(function, seed, count, {}).draw(DrawRecipe())[:count]
 
 
 def _raise_edges(tensor: Array) -> None:
@@ -189,8 +189,8 @@ def _draw_lengths(random: np.random.Generator, role: Role, count: int, turn: int
     return low + (shares * (high + 1 - low)).astype(np.int64)
 
 
-def _draw_indices(random: np.random.Generator, role: Role, count: int, recipe: Recipe) -> Array:
-    """Both ends are among them, and no index repeats until all that there are have been taken."""
+def _draw_indices(random: np.random.Generator, role: Role, count: int, recipe: DrawRecipe) -> Array:
+    """Draw indices that include both ends, and repeat none until all have been taken."""
     span = role.high + 1 - role.low
     if recipe.wide:  # Negative ones count from the end, and those that are still outside clamp.
         values, ends = random.integers(-span, span, count), [-1, span, -span - 1, -span]

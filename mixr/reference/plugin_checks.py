@@ -11,7 +11,7 @@ from mixr.dialects.migraphx.error_bounds import REACH, Estimate, measure_change
 from mixr.dialects.migraphx.values import Array, find_spacing, round_to_type
 from mixr.dialects.syntax import get_attr
 from mixr.reference.estimates import estimate_decomposition
-from mixr.reference.evaluate import Values, apply, evaluate, overflow
+from mixr.reference.evaluate import Interpreter, apply, apply_f32_overflow, evaluate
 from mixr.reference.hazards import Hazards
 from mixr.reference.plugin_bounds import limit_error
 from mixr.reference.rounding import Numerics
@@ -32,7 +32,7 @@ def find_faulty_decomposition(
             return result
         dtype = op.type.dtype
         exact = [Estimate(round_to_type(x, type.dtype)) for x, type in zip(operands, op.inputs)]
-        meant = Estimate(overflow(op, apply(op, [x.value for x in exact]))).real
+        meant = Estimate(apply_f32_overflow(op, apply(op, [x.value for x in exact]))).real
         lowered = estimate_decomposition(op, exact, numerics)
         limited = limit_error(op, exact, meant, lowered.errors)
         spacing = np.nan_to_num(find_spacing(meant, dtype), posinf=0) if dtype.is_float else 0
@@ -53,7 +53,7 @@ def find_faulty_decomposition(
 
 
 def _overflows_f16(op: Decomposable, operands: list[Array]) -> bool:
-    Values(op.build_decomposition().function, monitor := Hazards()).run(operands)
+    Interpreter(op.build_decomposition().function, monitor := Hazards()).run(operands)
     return bool(monitor.overflows)
 
 

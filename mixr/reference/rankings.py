@@ -1,4 +1,4 @@
-"""Results that are indices of the best values, as those of ArgMax and TopK are.
+"""Judge results that are indices of the best values, as those of ArgMax and TopK are.
 
 A graph spells these out in comparisons, in any of many ways. So one is recognised by what it
 gives: the reference's indices pick the best values, in order, along an axis of a value that the
@@ -30,7 +30,7 @@ def find_ranked_candidates(result: SSAValue) -> list[SSAValue]:
         is_float, compares = op.type.dtype.is_float, isinstance(op, mx.ComparisonOp)
         if not is_float or compares or is_selection(op) or isinstance(op, mx.ConvertOp):
             reached.update(op.operands)
-        repeats = isinstance(op, mx.RepeatOp | mx.LiteralOp | mx.ReduceOp)
+        repeats = isinstance(op, mx.AnyBroadcastOp | mx.LiteralOp | mx.ReduceOp)
         is_flag = compares or isinstance(op, mx.IsNanOp)
         if is_float and not is_flag and not repeats and op.type.count > 1:
             found.append(op.result)

@@ -1,4 +1,4 @@
-"""What an argument stands for, such as an index, a length or a mask, and so which values matter.
+"""Find what an argument stands for, such as an index, a length or a mask, and which values matter.
 
 The ops that use an argument tell its role. Its range comes from evaluating what they compare it
 with, and their own operand with the argument at 0 and at 1. So arithmetic on the way is allowed for.
@@ -19,7 +19,7 @@ from mixr.dialects import signature
 from mixr.dialects.migraphx.traits import CarriesRole
 from mixr.dialects.migraphx.values import Array, drop_non_finite
 from mixr.dialects.syntax import get_attr
-from mixr.reference.evaluate import Values
+from mixr.reference.evaluate import Interpreter
 from mixr.reference.structure import (
     estimate_work,
     find_ops_before,
@@ -38,7 +38,7 @@ STEPS = 1, 120
 """An argument is raised by these, until a use changes. A quotient may not, for a step of 1."""
 
 
-class Kind(IntEnum):
+class RoleKind(IntEnum):
     """Where the uses of an argument differ, the last of these that one has counts."""
 
     PLAIN = 0
@@ -51,9 +51,9 @@ class Kind(IntEnum):
 
 @dataclass(frozen=True)
 class Role:
-    """Values from `low` to `high` matter. Of a mask, `high` is the value that hides nothing."""
+    """Values from `low` to `high` matter. For a mask, `high` is the value that hides nothing."""
 
-    kind: Kind = Kind.PLAIN
+    kind: RoleKind = RoleKind.PLAIN
     low: int = 0
     high: int = 1
     marks: tuple[int, ...] = ()
@@ -64,11 +64,11 @@ def find_roles(function: FuncOp, arguments: Sequence[Array], count: int) -> list
     """Find the role of each of the first `count` arguments. The values of any others are known."""
     ops, booleans = list_ops(function), get_attr(function, signature.BOOLEANS, ())
     scores = find_sources(*(op.operands[0] for op in ops if is_softmax(op)))
-    finder, roles = _Finder(function, arguments, count, scores), []
+    finder, roles = _RoleFinder(function, arguments, count, scores), []
     for number, argument in enumerate(function.args[:count]):
         type = mx.shaped(argument)
         if number in booleans:
-            roles.append(Role(Kind.MASK))
+            roles.append(Role(RoleKind.MASK))
         elif type.count and (not type.dtype.is_float or argument in scores):
             roles.append(finder.find(number))
         else:
@@ -76,11 +76,11 @@ def find_roles(function: FuncOp, arguments: Sequence[Array], count: int) -> list
     return roles
 
 
-class _Finder:
+class _RoleFinder:
     def __init__(
         self, function: FuncOp, arguments: Sequence[Array], count: int, scores: set[SSAValue]
     ):
-        self.function, self.scores, self.values = function, scores, Values(function)
+        self.function, self.scores, self.values = function, scores, Interpreter(function)
         gathers = (op for op in list_ops(function) if isinstance(op, mx.GatherOp))
         self.indices = find_sources(*(op.indices for op in gathers))
         self.arguments = [
@@ -94,15 +94,15 @@ class _Finder:
         found = (self._find_for_use(number, op, side) for op, side in uses)
         roles = list(islice(filter(None, found), MOST_PROBED))
         if dtype.is_float:
-            return next((role for role in roles if role.kind is Kind.MASK), Role())
-        kind = max((role.kind for role in roles), default=Kind.PLAIN)
-        tests = (role for role in roles if role.kind in (Kind.THRESHOLD, Kind.MASK))
-        marks = {end for role in tests for end in (role.low, role.high) if kind > Kind.MASK}
+            return next((role for role in roles if role.kind is RoleKind.MASK), Role())
+        kind = max((role.kind for role in roles), default=RoleKind.PLAIN)
+        tests = (role for role in roles if role.kind in (RoleKind.THRESHOLD, RoleKind.MASK))
+        marks = {end for role in tests for end in (role.low, role.high) if kind > RoleKind.MASK}
         roles = [role for role in roles if role.kind is kind] or [Role()]
-        if kind is Kind.MASK:
+        if kind is RoleKind.MASK:
             return min(roles, key=lambda role: role.high)
         # An index must fit every table, while a length must reach the end of the longest axis.
-        pick_low, pick_high = (max, min) if kind is Kind.INDEX else (min, max)
+        pick_low, pick_high = (max, min) if kind is RoleKind.INDEX else (min, max)
         ends = pick_low(role.low for role in roles), pick_high(role.high for role in roles)
         low, high = (min(max(end, dtype.limits[0]), dtype.limits[1]) for end in ends)
         return Role(kind, low, max(low, high), tuple(sorted(marks)))
@@ -113,13 +113,13 @@ class _Finder:
             ends = self._sample_ends(number, own)
             change = drop_non_finite(np.nan_to_num(ends[1] - ends[0])) if ends else np.zeros(())
             if np.abs(change).max(initial=0) >= HIDING:
-                return Role(Kind.MASK, 0, 1) if change.max() > 0 else Role(Kind.MASK, 1, 0)
+                return Role(RoleKind.MASK, 0, 1) if change.max() > 0 else Role(RoleKind.MASK, 1, 0)
         if mx.shaped(self.function.args[number]).dtype.is_float:
             return None
         if isinstance(op, mx.WhereOp) and side == 0:
-            return Role(Kind.MASK)
+            return Role(RoleKind.MASK)
         if isinstance(op, mx.PeriodicOp):
-            return Role(Kind.POSITION, 0, POSITIONS)
+            return Role(RoleKind.POSITION, 0, POSITIONS)
         limits_index = isinstance(op, mx.MinOp) and not is_float and op.result in self.indices
         if isinstance(op, mx.GatherOp) and side == 1:
             limits = np.array([0, op.inputs[0].shape[op.along] - 1])
@@ -139,7 +139,9 @@ class _Finder:
             if not (ends := self._sample_ends(number, own, step)):
                 break
             at_zero, raised = map(drop_non_finite, ends)
-            if role := _solve(op, drop_non_finite(limits), at_zero, (raised - at_zero) / step):
+            if role := _solve_for_role(
+                op, drop_non_finite(limits), at_zero, (raised - at_zero) / step
+            ):
                 return role
         return None
 
@@ -180,7 +182,7 @@ def _counts_positions(values: Array) -> bool:
     return len(steps) >= FEWEST_POSITIONS - 1 and bool((steps == steps[0]).all() and steps[0] >= 1)
 
 
-def _solve(op: mx.TensorOp, limits: Array, at_zero: Array, steps: Array) -> Role | None:
+def _solve_for_role(op: mx.TensorOp, limits: Array, at_zero: Array, steps: Array) -> Role | None:
     """Find the values of an argument at which an operand, linear in it, meets some limits."""
     if not steps.any():
         return None
@@ -191,16 +193,18 @@ def _solve(op: mx.TensorOp, limits: Array, at_zero: Array, steps: Array) -> Role
         least, most = 0.0, least
     low, high = sorted(((least - first) / slope, (most - last) / slope))
     if isinstance(op, mx.GatherOp | mx.MinOp):
-        return Role(Kind.INDEX, max(0, math.ceil(low)), math.floor(high))
+        return Role(RoleKind.INDEX, max(0, math.ceil(low)), math.floor(high))
     if most - least + last - first < 2:
         is_flag = isinstance(op, mx.EqualOp) and low in (0, 1)
         return (
-            Role(Kind.MASK) if is_flag else Role(Kind.THRESHOLD, math.floor(low), math.ceil(high))
+            Role(RoleKind.MASK)
+            if is_flag
+            else Role(RoleKind.THRESHOLD, math.floor(low), math.ceil(high))
         )
     if isinstance(op, mx.EqualOp):
-        return Role(Kind.INDEX, math.ceil(low), math.floor(high))
+        return Role(RoleKind.INDEX, math.ceil(low), math.floor(high))
     if last - first >= most - least:  # The positions are on the argument's side.
         low, high = sorted(((least - last) / slope, (most - first) / slope))
     return Role(
-        Kind.LENGTH, max(0, math.floor(low)) if high > 0 else math.floor(low), math.ceil(high)
+        RoleKind.LENGTH, max(0, math.floor(low)) if high > 0 else math.floor(low), math.ceil(high)
     )

@@ -1,4 +1,4 @@
-"""Where a right kernel rounds, and by how much: the error that each op adds of its own.
+"""Find where a right kernel rounds, and by how much: the error that each op adds of its own.
 
 An error here is a standard deviation, for each element. Each op's traits say how it rounds, and
 this file adds what depends on the target. `estimates` carries the errors through a graph.
@@ -48,7 +48,7 @@ WINOGRAD_TILE = 4
 
 @dataclass(frozen=True)
 class Numerics:
-    """How whatever made a result computes. A `foreign` one may round after every op, or never."""
+    """This says how a target or another compiler rounds. A `foreign` one may at every op, or never."""
 
     name: str
     drift: float = 0.0

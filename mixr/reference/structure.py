@@ -1,4 +1,4 @@
-"""Questions about a graph's structure, which need no values."""
+"""These functions answer questions about a graph's structure, and need no values."""
 
 from collections.abc import Iterator
 

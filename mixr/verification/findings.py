@@ -7,7 +7,7 @@ from typing import Any
 from mixr.dialects import migraphx as mx
 from mixr.dialects.syntax import location_of
 from mixr.reference.compare import Verdict
-from mixr.reference.coverage import Gap
+from mixr.reference.coverage import CoverageGap
 from mixr.reference.derived import DerivedVerdict
 from mixr.reference.rounding import EXACTLY
 from mixr.reference.structure import describe
@@ -138,7 +138,7 @@ class Findings:
     """This is true if a lower precision overflows, in the reference too."""
     draws: int = 1
     """The program ran on this many sets of inputs."""
-    unreached: list[Gap] = field(default_factory=list)
+    unreached: list[CoverageGap] = field(default_factory=list)
     importer: ImporterFindings | None = None
     loss: PrecisionLoss | None = None
 

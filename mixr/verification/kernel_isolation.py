@@ -22,7 +22,7 @@ from mixr.runtime.plan import BufferSlice, Launch, Plan, TensorMapArgument, Tens
 from mixr.runtime.program import Program, device_of, executable_of, plan_of, simulated_kernels_of
 from mixr.transforms.fuse import buffers
 from mixr.transforms.fuse.report import FusedKernel, FusionReport
-from mixr.transforms.graph.cuts import Cut, cut
+from mixr.transforms.graph.cuts import Subgraph, extract_subgraph
 from mixr.verification.reference_run import ReferenceRun, numerics_of
 
 SAME_RMS = 1e-7
@@ -36,7 +36,7 @@ class KernelCheck:
     groups: list[FusedKernel]
     reads: list[buffers.Buffer]
     writes: list[buffers.Buffer]
-    cut: Cut
+    cut: Subgraph
     """This is the part of the graph that the kernel computes."""
     run: ReferenceRun
     verdicts: list[Verdict]
@@ -117,7 +117,9 @@ def check_kernels(
         buffer_of: dict[SSAValue, buffers.Buffer] = {b.value: b for b in reads if b.value}
         layouts = {value: buffer.type for value, buffer in buffer_of.items()}
         wanted = [buffer.value for buffer in writes if buffer.value]
-        subgraph = cut(function, buffer_of, wanted, layouts, [buffer.type for buffer in writes])
+        subgraph = extract_subgraph(
+            function, buffer_of, wanted, layouts, [buffer.type for buffer in writes]
+        )
         arguments = []
         for value in subgraph.sources:
             if value in buffer_of:

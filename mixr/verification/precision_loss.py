@@ -26,7 +26,11 @@ from mixr.dtypes import DType, f32
 from mixr.reference.compare import Difference, size_of
 from mixr.reference.evaluate import apply, footprint
 from mixr.support import memory
-from mixr.transforms.graph.precision import kept_products, precision_named, products_to_round
+from mixr.transforms.graph.precision import (
+    list_kept_products,
+    list_products_to_round,
+    precision_named,
+)
 from mixr.verification.reference_run import ReferenceRun
 
 LARGE_LOSS = {"fp16": 0.02, "tf32": 0.02, "bf16": 0.1}
@@ -124,7 +128,10 @@ def describe_product(entry: dict[str, Any]) -> str:
 
 def list_kept(function: FuncOp) -> list[dict[str, Any]]:
     """List the products that a lower precision left in f32, each with the reason."""
-    return [_make_entry(op) | {"reason": str(op[products.KEPT])} for op in kept_products(function)]
+    return [
+        _make_entry(op) | {"reason": str(products.find_keep_reason(op))}
+        for op in list_kept_products(function)
+    ]
 
 
 def format_kept_lines(
@@ -171,7 +178,7 @@ class _TrackedValue:
 
 def _find_costliest(full: ReferenceRun, dtype: DType) -> list[dict[str, Any]] | None:
     """Return the contractions with the largest shares of the outputs' error, or None without memory."""
-    function, candidates = full.function, products_to_round(full.function)
+    function, candidates = full.function, list_products_to_round(full.function)
     if not candidates:
         return []
     largest = max(op.type.count for op in function.body.ops if isinstance(op, mx.TensorOp))

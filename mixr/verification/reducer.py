@@ -27,7 +27,7 @@ from mixr.runtime.arrays import Array
 from mixr.support.errors import Error
 from mixr.transforms import pipelines
 from mixr.transforms.graph.calls import isolated
-from mixr.transforms.graph.cuts import cut
+from mixr.transforms.graph.cuts import extract_subgraph
 from mixr.transforms.graph.precision import lower_precision
 from mixr.verification.kernel_isolation import KernelCheck
 from mixr.verification.lowered import extract_lowered_part
@@ -168,9 +168,9 @@ def _cut_run(
 ) -> ReferenceRun:
     """Return a run of the subgraph from `given` to `wanted`, with the reference's values as arguments."""
     values: dict[SSAValue, Array] = dict(zip(run.function.args, run.arguments))
-    part = cut(run.function, given, wanted)
+    part = extract_subgraph(run.function, given, wanted)
     if inner := [value for value in part.sources if value not in values]:
-        before = cut(run.function, (), inner)
+        before = extract_subgraph(run.function, (), inner)
         values |= zip(inner, evaluate(before.function, [values[v] for v in before.sources]))
     types = functions.argument_types(part.function)
     return ReferenceRun(
@@ -208,7 +208,7 @@ def _halve_axes(run: ReferenceRun, length: int) -> Iterator[ReferenceRun]:
     returned = [value_map[value] for value in run.returned]
     block.add_op(ReturnOp(*returned))
     draft = FuncOp("reduced", (block.arg_types, [v.type for v in returned]), Region(block))
-    part = cut(draft, (), returned)
+    part = extract_subgraph(draft, (), returned)
     for kept in slice(half), slice(length - half, None):
         halves = [
             x[(*(kept if n == length else slice(None) for n in x.shape), ...)]

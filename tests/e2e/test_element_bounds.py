@@ -190,14 +190,14 @@ def quantised_layers(count, gain):
 
 
 def test_the_kernels_of_a_deep_quantised_model_vouch_for_it(monkeypatch):
-    monkeypatch.setattr(expectations, "tighten", lambda estimate, probes: estimate)
+    monkeypatch.setattr(expectations, "tighten_errors", lambda estimate, probes: estimate)
     report = mixr.verify(quantised_layers(8, 3), draw_normal((256, 64)), target="cpu")
     assert report.passed and "together they give these results" in repr(report)
     assert report.as_dict()["outputs"][0]["unchecked"] > 512
 
 
 def test_right_kernels_that_are_wired_wrongly_do_not_vouch(monkeypatch):
-    monkeypatch.setattr(expectations, "tighten", lambda estimate, probes: estimate)
+    monkeypatch.setattr(expectations, "tighten_errors", lambda estimate, probes: estimate)
     run_program = ReferenceRun.run_program
     monkeypatch.setattr(
         ReferenceRun, "run_program", lambda *given: [-x for x in run_program(*given)]

@@ -25,9 +25,9 @@ def reasons(model, keep=()):
     model = Model(model)
     function, weights = import_model(model, model.resolve({}), {}, keep)
     lower_precision(function, weights, "bf16")
-    for op in products.products(function):
-        assert (op.inputs[0].dtype.name == "f32") == bool(op[products.KEPT])
-    return [op[products.KEPT] for op in products.products(function)]
+    for op in products.walk_products(function):
+        assert (op.inputs[0].dtype.name == "f32") == bool(products.find_keep_reason(op))
+    return [products.find_keep_reason(op) for op in products.walk_products(function)]
 
 
 def kept(model, keep=()):

@@ -98,7 +98,9 @@ def test_the_meaning_and_the_lowering_share_only_the_reading_of_attributes(text)
     meaning = record_calls(evaluate_each)
     lowering = record_calls(lambda: pipelines.named("fuse")().apply(context(), module))
     assert len(meaning) > len(mx.OPS) and len(lowering) > len(mx.OPS)
-    shared = {code.co_qualname for code in meaning & lowering if "/support/" not in code.co_filename}
+    shared = {
+        code.co_qualname for code in meaning & lowering if "/support/" not in code.co_filename
+    }
     assert shared <= {"ResizeOp.choice", "get_attr", "attr_value", "DType.numpy"}
     assert not [code for code in meaning if "/algebra/" in code.co_filename]
     assert not [code for code in lowering if Path(code.co_filename) == DIALECT / "values.py"]

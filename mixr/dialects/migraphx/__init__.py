@@ -85,10 +85,10 @@ from mixr.dialects.migraphx.resize import ResizeOp
 from mixr.dialects.migraphx.selections import AbsOp, ClipOp, MaxOp, MinOp, NegOp, ReluOp, WhereOp
 from mixr.dialects.migraphx.shaped import Shaped, shaped
 from mixr.dialects.migraphx.views import (
+    AnyBroadcastOp,
     BroadcastOp,
     MoveOp,
     MultiBroadcastOp,
-    RepeatOp,
     ReshapeOp,
     SliceOp,
     TransposeOp,

@@ -229,8 +229,8 @@ class QuantizeLinearOp(ElementwiseOp):
         x, scale, *bias = operands
         inherited = combine(find_quotient_error(x, scale), *(each.error for each in bias))
         # Both sides round the quotient to f32, which tells only where it is uncertain already.
-        rounding = find_rounding_error(np.abs(x.value / scale.value), f32) * (inherited != 0)
-        return combine(inherited, rounding)
+        rounding = find_rounding_error(np.abs(x.value / scale.value), f32)
+        return combine(inherited, rounding * np.where(inherited != 0, 1.0, 0.0))
 
     def add_step_error(self, operands: Sequence[Array], result: Array, error: Array) -> Array:
         x, scale, *bias = (operand.astype(np.float64) for operand in operands)

@@ -168,7 +168,7 @@ class SliceOp(ViewOp):
         return moved, tuple(RangeCheck(c, n) for c, n in zip(moved, self.type.shape))
 
 
-class RepeatOp(ViewOp):
+class AnyBroadcastOp(ViewOp):
     """A broadcast. `out_lens` is wrong in some real files, so the result type gives the shape."""
 
     out_lens = opt_prop_def(Ints)
@@ -209,7 +209,7 @@ class RepeatOp(ViewOp):
 
 
 @irdl_op_definition
-class BroadcastOp(RepeatOp):
+class BroadcastOp(AnyBroadcastOp):
     """Input axis 0 lands on result axis `axis`."""
 
     name = "migraphx.broadcast"
@@ -222,7 +222,7 @@ class BroadcastOp(RepeatOp):
 
 
 @irdl_op_definition
-class MultiBroadcastOp(RepeatOp):
+class MultiBroadcastOp(AnyBroadcastOp):
     """Axes of length 1 repeat. Where the rank grows, strides of 0 mark the new axes."""
 
     name = "migraphx.multibroadcast"

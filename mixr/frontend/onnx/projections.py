@@ -18,7 +18,7 @@ from mixr.dialects import migraphx as mx
 from mixr.dialects import products
 from mixr.dialects.migraphx import shaped
 from mixr.dialects.migraphx.values import Array
-from mixr.frontend.graph_builder import typed_op
+from mixr.frontend.graph_builder import build_op
 from mixr.frontend.onnx.tensors import TensorBuilder
 from mixr.reference.arrays import view
 
@@ -78,7 +78,12 @@ def _find_users_through_views(value: SSAValue) -> Iterator[Operation]:
 
 def _match_projection(dot: mx.DotOp, weights: Mapping[SSAValue, Array]) -> _Projection | None:
     uniform = dot.type.dtype.is_float and dot.type.dtype is dot.inputs[0].dtype
-    if dot.rhs not in weights or dot.inputs[1].rank != 2 or not uniform or dot[products.KEPT]:
+    if (
+        dot.rhs not in weights
+        or dot.inputs[1].rank != 2
+        or not uniform
+        or products.find_keep_reason(dot)
+    ):
         return None
     value, epilogue = dot.result, {}
     for kind in IDENTITIES:
@@ -114,7 +119,7 @@ def _merge(group: list[_Projection], builder: TensorBuilder) -> None:
     widths, dtype = [p.weights.shape[1] for p in group], first.type.dtype
 
     def add(kind: str, *operands: SSAValue, **attributes: object) -> SSAValue:
-        op = typed_op(kind, operands, first.type, **attributes)
+        op = build_op(kind, operands, first.type, **attributes)
         op.location = first.location
         Rewriter.insert_op(op, InsertPoint.before(first))
         return op.result

@@ -20,7 +20,7 @@ from mixr.dialects import migraphx as mx
 from mixr.dialects.migraphx import Shaped, shaped
 from mixr.dialects.migraphx.values import Array, narrow, widen
 from mixr.dtypes import DTYPES, DType, f32, i1, i64
-from mixr.frontend.graph_builder import GraphBuilder, typed_op
+from mixr.frontend.graph_builder import GraphBuilder, build_op
 from mixr.frontend.onnx.model import dtype_of_array
 from mixr.reference.evaluate import apply
 from mixr.support import limits, memory
@@ -273,7 +273,7 @@ class TensorBuilder:
             placeholders = Block(
                 arg_types=[Shaped.of(x.shape, storage_type(x.dtype)) for x in operands]
             ).args
-            op = typed_op(kind, placeholders, declared, **attributes)
+            op = build_op(kind, placeholders, declared, **attributes)
             if not op.type.count:
                 return self.constant(np.zeros(op.type.shape, np.uint8), dtype)
             if (
@@ -281,7 +281,7 @@ class TensorBuilder:
                 and (folded := _fold_constants(op, constants)) is not None
             ):
                 return Tensor(self, dtype, op.type.shape, folded)
-        op = typed_op(kind, [self.value_of(x) for x in operands], declared, **attributes)
+        op = build_op(kind, [self.value_of(x) for x in operands], declared, **attributes)
         self.graph.block.add_op(op)
         return Tensor(self, dtype, op.type.shape, value=op.result)
 
@@ -313,7 +313,7 @@ def _fold_constants(op: mx.TensorOp, operands: list[Array]) -> Array | None:
     else:
         count = op.type.count
     only_moves_data = isinstance(op, mx.MoveOp)
-    if not isinstance(op, mx.RepeatOp | mx.SliceOp | mx.TransposeOp):  # Those copy nothing.
+    if not isinstance(op, mx.AnyBroadcastOp | mx.SliceOp | mx.TransposeOp):  # Those copy nothing.
         count = max(count, *(x.size for x in operands))
         if count > MAX_FOLD_GROWTH + sum(_drop_broadcast_axes(x).size for x in operands):
             return None

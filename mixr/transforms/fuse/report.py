@@ -18,7 +18,7 @@ from mixr.transforms.fuse.emit import list_allocations
 from mixr.transforms.fuse.graph import MAX_COPIES
 from mixr.transforms.fuse.planning import plan_fusion
 from mixr.transforms.graph.calls import isolated
-from mixr.transforms.graph.cuts import ops_between
+from mixr.transforms.graph.cuts import find_ops_between
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,7 +56,7 @@ class FusionReport:
         loaded = dict.fromkeys(load.buffer for load in scalar.find_loads(spec.roots))
         reads = [buffer for buffer in loaded if buffer.value is not None]
         writes = list(dict.fromkeys(store.buffer for store in spec.stores))
-        ops = ops_between({b.value for b in reads}, [b.value for b in writes])
+        ops = find_ops_between({b.value for b in reads}, [b.value for b in writes])
         return FusedKernel(number, spec, reads, writes, sorted(ops, key=self._position.__getitem__))
 
     @cached_property

@@ -12,8 +12,8 @@ from mixr.dialects import migraphx as mx
 from mixr.dialects.migraphx import Shaped, shaped
 
 
-def ops_between(given: Collection[SSAValue], wanted: Sequence[SSAValue]) -> set[mx.TensorOp]:
-    """Those that compute the `wanted` values from the `given` ones and the arguments."""
+def find_ops_between(given: Collection[SSAValue], wanted: Sequence[SSAValue]) -> set[mx.TensorOp]:
+    """Find the ops that compute the `wanted` values from the `given` ones and the arguments."""
     found, frontier = set[mx.TensorOp](), list(wanted)
     while frontier:
         op = (value := frontier.pop()).owner
@@ -24,33 +24,36 @@ def ops_between(given: Collection[SSAValue], wanted: Sequence[SSAValue]) -> set[
 
 
 @dataclass(frozen=True)
-class Cut:
+class Subgraph:
     function: FuncOp
     sources: list[SSAValue]
     """The value of the whole graph that each argument stands for."""
     moved: dict[SSAValue, SSAValue]
 
 
-def cut(
+def extract_subgraph(
     function: FuncOp,
     given: Collection[SSAValue],
     wanted: Sequence[SSAValue],
     layouts: Mapping[SSAValue, Shaped] | None = None,
     results: Sequence[Shaped] = (),
     name: str = "reduced",
-) -> Cut:
-    """Its arguments and results are packed, unless `layouts` and `results` give their types."""
-    needed, block, moved = ops_between(given, wanted), Block(), dict[SSAValue, SSAValue]()
+) -> Subgraph:
+    """Copy the ops between some values into a function, in a module of its own.
+
+    Its arguments and results are packed, unless `layouts` and `results` give their types.
+    """
+    needed, block, moved = find_ops_between(given, wanted), Block(), dict[SSAValue, SSAValue]()
     ops = [op for op in function.body.ops if op in needed and isinstance(op, mx.TensorOp)]
     made = {op.result for op in ops}
     used = [value for op in ops for value in op.operands] + list(wanted)
     sources = [value for value in dict.fromkeys(used) if value not in made]
     for value in sources:
-        own = shaped(value) if isinstance(value.owner, Block) else _packed(value)
+        own = shaped(value) if isinstance(value.owner, Block) else _make_packed_type(value)
         moved[value] = block.insert_arg((layouts or {}).get(value, own), len(block.args))
     block.add_ops([op.clone(moved) for op in ops])
     returned = []
-    for value, type in zip(wanted, results or list(map(_packed, wanted))):
+    for value, type in zip(wanted, results or list(map(_make_packed_type, wanted))):
         new = moved[value]
         if new.type != type and (value not in made or new in returned):
             block.add_op(view := mx.ReshapeOp.make([new], [type], dims=type.shape))
@@ -62,8 +65,8 @@ def cut(
     part = FuncOp(name, (block.arg_types, [value.type for value in returned]), Region(block))
     part.location = function.location
     ModuleOp([part])
-    return Cut(part, sources, moved)
+    return Subgraph(part, sources, moved)
 
 
-def _packed(value: SSAValue) -> Shaped:
+def _make_packed_type(value: SSAValue) -> Shaped:
     return Shaped.of(shaped(value).shape, shaped(value).dtype)

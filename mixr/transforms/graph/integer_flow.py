@@ -34,7 +34,7 @@ EXACT_IN_BF16, EXACT_IN_F32 = 2**8, 2**24
 SAMPLE = 1 << 14
 
 
-class Kind(IntEnum):
+class ContentKind(IntEnum):
     CONSTANT = 0
     DATA = 1
     """Floats that depend on an input."""
@@ -48,15 +48,15 @@ class Kind(IntEnum):
 
 @dataclass(frozen=True)
 class Content:
-    kind: Kind
+    kind: ContentKind
     origin: str = ""
     """Where its integers are from, if it has any."""
     is_byte: bool = False
     """Whether they are from an input of 8 bits or fewer, which may be a quantised weight."""
 
 
-def constant_behind(value: SSAValue, weights: Mapping[SSAValue, Array]) -> Array | None:
-    """The elements of the literal or the weight of which a value is a view."""
+def find_constant_behind(value: SSAValue, weights: Mapping[SSAValue, Array]) -> Array | None:
+    """Return the elements of the literal or the weight of which a value is a view."""
     while isinstance(value.owner, mx.ViewOp):
         value = value.owner.input
     if isinstance(value.owner, mx.LiteralOp):
@@ -71,103 +71,115 @@ class IntegerFlow:
         for number, argument in enumerate(function.args):
             dtype = shaped(argument).dtype
             if argument in weights or number >= len(inputs):
-                self.contents[argument] = self._of_constant(argument)
+                self.contents[argument] = self._classify_constant(argument)
             elif dtype.is_float:
-                self.contents[argument] = Content(Kind.DATA)
+                self.contents[argument] = Content(ContentKind.DATA)
             else:
                 origin = f"the integer input '{inputs[number]}'"
-                self.contents[argument] = Content(Kind.INTEGERS, origin, dtype.bits <= 8)
+                self.contents[argument] = Content(ContentKind.INTEGERS, origin, dtype.bits <= 8)
         for op in function.body.ops:
             if isinstance(op, mx.TensorOp):
-                self.contents[op.result] = self._of_result(op)
+                self.contents[op.result] = self._classify_result(op)
 
     def origin(self, op: mx.ContractionOp) -> str | None:
-        """Where the integers that feed a product are from, if any do."""
-        lhs, rhs = self._of(op.lhs), self._of(op.rhs)
+        """Say where the integers that feed a product are from, if any do."""
+        lhs, rhs = self._look_up(op.lhs), self._look_up(op.rhs)
         return lhs.origin or (None if rhs.is_byte else rhs.origin) or None
 
-    def _of(self, value: SSAValue) -> Content:
-        return self.contents.get(value, Content(Kind.DATA))  # The result of a call is data.
+    def _look_up(self, value: SSAValue) -> Content:
+        return self.contents.get(value, Content(ContentKind.DATA))  # The result of a call is data.
 
-    def _of_constant(self, value: SSAValue) -> Content:
-        data = constant_behind(value, self.weights)
-        if data is not None and shaped(value).dtype.bits > 8 and _counts(data):
-            return Content(Kind.INTEGERS, "a constant that holds positions or indices")
-        return Content(Kind.CONSTANT)
+    def _classify_constant(self, value: SSAValue) -> Content:
+        data = find_constant_behind(value, self.weights)
+        if data is not None and shaped(value).dtype.bits > 8 and _holds_positions(data):
+            return Content(ContentKind.INTEGERS, "a constant that holds positions or indices")
+        return Content(ContentKind.CONSTANT)
 
-    def _of_result(self, op: mx.TensorOp) -> Content:
+    def _classify_result(self, op: mx.TensorOp) -> Content:
         if isinstance(op, mx.LiteralOp):
-            return self._of_constant(op.result)
-        everything = [self._of(x) for x in op.operands]
-        if all(each.kind is Kind.CONSTANT for each in everything):
-            return Content(Kind.CONSTANT)
+            return self._classify_constant(op.result)
+        everything = [self._look_up(x) for x in op.operands]
+        if all(each.kind is ContentKind.CONSTANT for each in everything):
+            return Content(ContentKind.CONSTANT)
         if isinstance(op, mx.ContractionOp):
-            return self._of_product(op)
+            return self._classify_product(op)
         dtype = op.type.dtype
-        is_activation = any(each.kind is Kind.ACTIVATION for each in everything)
-        data = Content(Kind.ACTIVATION if is_activation else Kind.DATA)
-        sources = {x: self._of(x) for x in _passed_on(op)}
+        is_activation = any(each.kind is ContentKind.ACTIVATION for each in everything)
+        data = Content(ContentKind.ACTIVATION if is_activation else ContentKind.DATA)
+        sources = {x: self._look_up(x) for x in _list_data_operands(op)}
         carried = max(sources.values(), key=lambda each: each.kind)
 
         if isinstance(op, mx.ComparisonOp | mx.IsNanOp):
-            return Content(Kind.INTEGERS, carried.origin or "a comparison")
-        if not dtype.is_float and carried.kind is not Kind.INTEGERS:
+            return Content(ContentKind.INTEGERS, carried.origin or "a comparison")
+        if not dtype.is_float and carried.kind is not ContentKind.INTEGERS:
             is_cast = isinstance(op, mx.ConvertOp) and op.inputs[0].dtype.is_float
-            if (is_cast or carried.kind is Kind.CONSTANT) and dtype.bits > 8:
-                return Content(Kind.INTEGERS, "integers that the graph computes")
+            if (is_cast or carried.kind is ContentKind.CONSTANT) and dtype.bits > 8:
+                return Content(ContentKind.INTEGERS, "integers that the graph computes")
             if is_cast:
                 return data
         if not carried.origin:
             # A value that is rounded to nearest is taken for a quantised one, and not for a position.
             is_whole = isinstance(op, mx.FloorOp | mx.CeilOp)
-            return Content(Kind.INTEGERS, "integers that the graph computes") if is_whole else data
+            return (
+                Content(ContentKind.INTEGERS, "integers that the graph computes")
+                if is_whole
+                else data
+            )
         if dtype.is_float and not op.has_trait(KeepsIntegers):
             return data
         if isinstance(op, mx.MulOp | mx.DivOp):
             return carried if self._only_scales(op) else data
         kinds = {each.kind for each in sources.values()}
-        if carried.kind is Kind.MIXED and Kind.ACTIVATION in kinds and isinstance(op, mx.AddOp):
+        if (
+            carried.kind is ContentKind.MIXED
+            and ContentKind.ACTIVATION in kinds
+            and isinstance(op, mx.AddOp)
+        ):
             return data  # A residual connection.
-        if kinds <= {Kind.INTEGERS, Kind.CONSTANT}:
+        if kinds <= {ContentKind.INTEGERS, ContentKind.CONSTANT}:
             return carried
-        return Content(Kind.MIXED, carried.origin, carried.is_byte)
+        return Content(ContentKind.MIXED, carried.origin, carried.is_byte)
 
     def _only_scales(self, op: mx.TensorOp) -> bool:
         """Whether a multiplication or a division leaves the integers among its operands in charge."""
-        varying = [x for x in op.operands if self._of(x).kind is not Kind.CONSTANT]
+        varying = [x for x in op.operands if self._look_up(x).kind is not ContentKind.CONSTANT]
         if len(varying) == 1:
             return True
-        others = [x for x in varying if self._of(x).kind is not Kind.INTEGERS]
-        return len(others) < 2 and all(_distinct_count(x) < op.type.count for x in others)
+        others = [x for x in varying if self._look_up(x).kind is not ContentKind.INTEGERS]
+        return len(others) < 2 and all(_count_distinct(x) < op.type.count for x in others)
 
-    def _of_product(self, op: mx.ContractionOp) -> Content:
+    def _classify_product(self, op: mx.ContractionOp) -> Content:
         """An outer product of integers, or a sum of some of them, is still integers."""
         for first, second in (op.lhs, op.rhs), (op.rhs, op.lhs):
-            if self._of(first).kind is Kind.INTEGERS:
-                data = constant_behind(second, self.weights)
-                selects = data is not None and np.isin(_sample(data), (0, 1)).all()
-                if op.num_terms < LEAST_DEPTH or selects or self._of(second).kind is Kind.INTEGERS:
-                    return self._of(first)
-        return Content(Kind.ACTIVATION)
+            if self._look_up(first).kind is ContentKind.INTEGERS:
+                data = find_constant_behind(second, self.weights)
+                selects = data is not None and np.isin(_take_corner(data), (0, 1)).all()
+                if (
+                    op.num_terms < LEAST_DEPTH
+                    or selects
+                    or self._look_up(second).kind is ContentKind.INTEGERS
+                ):
+                    return self._look_up(first)
+        return Content(ContentKind.ACTIVATION)
 
 
-def _passed_on(op: mx.TensorOp) -> list[SSAValue]:
-    """The operands whose values make the result, unlike an index or a condition."""
+def _list_data_operands(op: mx.TensorOp) -> list[SSAValue]:
+    """List the operands whose values make the result, unlike an index or a condition."""
     if isinstance(op, mx.GatherOp):
         return [op.operands[0]]
     return list(op.operands[1:] if isinstance(op, mx.WhereOp) else op.operands)
 
 
-def _distinct_count(value: SSAValue) -> int:
-    """The most elements that can differ, for a value that may be a view of a smaller one."""
+def _count_distinct(value: SSAValue) -> int:
+    """Count the elements that can differ, for a value that may be a view of a smaller one."""
     count = shaped(value).count
     while isinstance(value.owner, mx.ViewOp):
         count = min(count, shaped(value := value.owner.input).count)
     return count
 
 
-def _sample(data: Array) -> Array:
-    """A corner of a large constant, as float64."""
+def _take_corner(data: Array) -> Array:
+    """Return a corner of a large constant, as float64."""
     while data.size > SAMPLE:
         longest = data.shape.index(max(data.shape))
         data = data[(*[slice(None)] * longest, slice((data.shape[longest] + 1) // 2))]
@@ -175,9 +187,9 @@ def _sample(data: Array) -> Array:
         return data.astype(np.float64)
 
 
-def _counts(data: Array) -> bool:
+def _holds_positions(data: Array) -> bool:
     """Whether a constant holds large whole numbers, or positions that may have been scaled."""
-    sample = _sample(data)
+    sample = _take_corner(data)
     if not sample.size or not np.isfinite(sample).all():
         return False
     if (sample == np.round(sample)).all() and (data == np.round(data)).all():
@@ -195,8 +207,8 @@ def _counts(data: Array) -> bool:
     return False
 
 
-def angles(function: FuncOp) -> set[SSAValue]:
-    """The values that are used only to make the operand of a sine or a cosine, by linear steps."""
+def find_angles(function: FuncOp) -> set[SSAValue]:
+    """Find the values that are used only to make the operand of a sine or a cosine, by linear steps."""
     found: set[SSAValue] = set()
 
     def makes_angle(user: Operation) -> bool:

@@ -21,7 +21,12 @@ from mixr.dialects.migraphx.values import Array, to_tf32
 from mixr.dialects.syntax import location_of
 from mixr.dtypes import DType, bf16, f16, f32
 from mixr.support.errors import Error
-from mixr.transforms.graph.integer_flow import LEAST_DEPTH, IntegerFlow, angles, constant_behind
+from mixr.transforms.graph.integer_flow import (
+    LEAST_DEPTH,
+    IntegerFlow,
+    find_angles,
+    find_constant_behind,
+)
 
 PRECISIONS = {"fp16": f16, "bf16": bf16, "tf32": f32}
 LEAST_WORK = 512
@@ -65,11 +70,11 @@ def check_request(precision: str | None, keep: str | Iterable[str] | None) -> li
 
 
 def lower_precision(function: FuncOp, weights: Sequence[Array], precision: str) -> list[Array]:
-    """Returns the weights that the function then takes."""
+    """Round the operands of a function's products, and return the weights that it then takes."""
     mark_unfit(function, weights, precision)
-    held = _by_argument(function, weights)
-    rounding = _Rounding(function, held, precision_named(precision))
-    for op in products_to_round(function):
+    held = _map_arguments_to_weights(function, weights)
+    rounding = _OperandRounder(function, held, precision_named(precision))
+    for op in list_products_to_round(function):
         op.operands = [
             rounding.of(x, op, by_columns=x is op.rhs and isinstance(op, mx.DotOp))
             for x in op.operands
@@ -78,13 +83,21 @@ def lower_precision(function: FuncOp, weights: Sequence[Array], precision: str) 
     return signature.drop_unused_weights(function, held)
 
 
-def products_to_round(function: FuncOp) -> list[mx.ContractionOp]:
-    """Its f32 products that are not marked to be kept."""
-    return [op for op in products.products(function) if _is_plain_f32(op) and not op[products.KEPT]]
+def list_products_to_round(function: FuncOp) -> list[mx.ContractionOp]:
+    """List the f32 products that are not marked to be kept."""
+    return [
+        op
+        for op in products.walk_products(function)
+        if _is_plain_f32(op) and not products.find_keep_reason(op)
+    ]
 
 
-def kept_products(function: FuncOp) -> list[mx.ContractionOp]:
-    return [op for op in products.products(function) if _is_plain_f32(op) and op[products.KEPT]]
+def list_kept_products(function: FuncOp) -> list[mx.ContractionOp]:
+    return [
+        op
+        for op in products.walk_products(function)
+        if _is_plain_f32(op) and products.find_keep_reason(op)
+    ]
 
 
 def mark_unfit(function: FuncOp, weights: Sequence[Array], precision: str) -> None:
@@ -92,14 +105,17 @@ def mark_unfit(function: FuncOp, weights: Sequence[Array], precision: str) -> No
     if any(op.dialect_name() == "host" for op in function.body.ops):
         message = f"@{functions.name_of(function)} is lowered already, so its precision is fixed"
         raise Error(message, location_of(function))
-    held, largest = _by_argument(function, weights), precision_named(precision).limits[1]
-    flow, periodic = IntegerFlow(function, held), angles(function)
+    held, largest = (
+        _map_arguments_to_weights(function, weights),
+        precision_named(precision).limits[1],
+    )
+    flow, periodic = IntegerFlow(function, held), find_angles(function)
 
     def overflows(value: SSAValue) -> bool:
-        data = constant_behind(value, held)
+        data = find_constant_behind(value, held)
         return data is not None and max(data.max(initial=0), -data.min(initial=0)) > largest
 
-    for op in products_to_round(function):
+    for op in list_products_to_round(function):
         if origin := flow.origin(op):
             products.mark_kept(op, f"it is fed by {origin}")
         elif op.result in periodic:
@@ -116,18 +132,18 @@ def _is_plain_f32(op: mx.ContractionOp) -> bool:
     return {x.dtype for x in op.inputs} == {f32} and not op.is_tf32
 
 
-def _by_argument(function: FuncOp, weights: Sequence[Array]) -> dict[SSAValue, Array]:
+def _map_arguments_to_weights(function: FuncOp, weights: Sequence[Array]) -> dict[SSAValue, Array]:
     return dict(zip(function.args[len(function.args) - len(weights) :], weights))
 
 
-class _Rounding:
+class _OperandRounder:
     def __init__(self, function: FuncOp, weights: dict[SSAValue, Array], dtype: DType):
         self.block, self.weights, self.dtype = function.body.block, weights, dtype
         self.marks = {"precision": StringAttr("tf32")} if dtype is f32 else {}
         self.made: dict[SSAValue, SSAValue] = {}
 
     def of(self, value: SSAValue, user: Operation, by_columns: bool = False) -> SSAValue:
-        """Rounded before any views, so that all of a value's users share one rounded copy."""
+        """Round a value before any views of it, so that all of its users share one copy."""
         if value not in self.made:
             old, source = shaped(value), value.owner
             type = Shaped.of(old.shape, self.dtype, old.strides)

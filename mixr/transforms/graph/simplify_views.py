@@ -1,4 +1,4 @@
-"""Canonical forms of the graph: standard strides, and chains of views made shorter."""
+"""These passes give a graph shorter chains of views, and the strides that its ops infer."""
 
 import math
 from dataclasses import dataclass
