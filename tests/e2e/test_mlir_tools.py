@@ -5,6 +5,7 @@ import shutil
 import subprocess
 from pathlib import Path
 
+import onnx
 import pytest
 from commands import pipe, refusal, run
 from llvmlite import binding as llvm
@@ -168,6 +169,31 @@ def test_ir_reads_back_from_upstreams_printer(level):
         assert mlir.parse(theirs.stdout).is_structurally_equivalent(mlir.parse(ours))
     target = level if "schedule" in LEVELS[level] else "cpu"
     assert "PASS" in pipe(f"mixr verify - --target {target}", theirs.stdout)
+
+
+@pytest.mark.parametrize(
+    "theirs, ours",
+    [
+        ('dense<"0x0D"> : vector<4xi1>', "dense<[true, false, true, true]> : vector<4xi1>"),
+        ('dense<"0x0100"> : vector<9xi1>', f"dense<[true{', false' * 8}]> : vector<9xi1>"),
+        ('dense<"0xFF"> : vector<64xi1>', "dense<true> : vector<64xi1>"),
+        ('dense<"0x003C00FC"> : tensor<2xf16>', "dense<[1.0, 0xFC00]> : tensor<2xf16>"),
+        ('"entr\\C3\\A9e"', '"entrée"'),
+    ],
+)
+def test_upstreams_spelling_of_an_attribute(theirs, ours):
+    first, second = (mlir.parse(f"module attributes {{a.b = {x}}} {{}}") for x in (theirs, ours))
+    assert first.attributes == second.attributes
+
+
+def test_a_models_names_and_nodes_survive_a_pipe():
+    model = onnx.parser.parse_model("""<ir_version: 10, opset_import: ["" : 21]>
+        g (float[3] "entrée") => (float[3] z) { ["nœud"] z = Relu("entrée") }""")
+    onnx.save(model, "m.onnx")
+    text = pipe("mixr-opt m.onnx --mlir-print-debuginfo")
+    assert set(re.findall(r"loc\(.*(:\d+:\d+)\)", text)) == {":0:0"}
+    assert mixr.compile(text, "cpu").input_names == ["entrée"]
+    assert "m.onnx: Relu node 'nœud'" in pipe("mixr explain - --target sm_80", text)
 
 
 @pytest.mark.parametrize("count", [2, 200])

@@ -4,6 +4,7 @@ import math
 import re
 import struct
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from itertools import islice
 from typing import Any
 
@@ -12,8 +13,8 @@ from xdsl.dialects.builtin import DenseIntOrFPElementsAttr, ModuleOp, TensorType
 from xdsl.ir import Operation, SSAValue
 from xdsl.parser import Parser, ParserState
 from xdsl.utils.exceptions import DiagnosticException, ParseError
-from xdsl.utils.lexer import Input
-from xdsl.utils.mlir_lexer import MLIRLexer, MLIRToken
+from xdsl.utils.lexer import Input, Token
+from xdsl.utils.mlir_lexer import MLIRLexer, MLIRToken, MLIRTokenKind, StringLiteral
 
 from mixr import plugins
 from mixr.dialects.sealed import SealedOp
@@ -31,6 +32,9 @@ REWORDED = {
     " in block definition": "expected an op or '}'; if this is a log line, remove it",
 }
 WIDEST_INTEGER = 128
+HEX_BOOLEANS = re.compile(
+    r'<\s*"0x(?P<digits>(?:[0-9A-Fa-f]{2})++)"\s*>\s*:\s*(?P<type>\w+<[\dx]*i1>)'
+)
 
 
 class _Lexer(MLIRLexer):
@@ -41,6 +45,15 @@ class _Lexer(MLIRLexer):
 
     _unescaped_characters_regex = re.compile(r'"(?:[^"\\\n\v\f]++|\\(?:["nt\\]|[0-9A-Fa-f]{2}))*+"')
     _whitespace_regex = re.compile(r"(?://[^\n]*+|\s++)*+", re.ASCII)
+
+    def _lex_string_literal(self, start_pos: int) -> MLIRToken:
+        """Take escaped UTF-8, which every printer writes, for a string. xDSL takes it for bytes."""
+        token = super()._lex_string_literal(start_pos)
+        if token.kind == MLIRTokenKind.BYTES_LIT and isinstance(token.span, StringLiteral):
+            with suppress(UnicodeDecodeError):
+                token.span.bytes_contents.decode()
+                return Token(MLIRTokenKind.STRING_LIT, token.span)
+        return token
 
 
 def _limit_nesting(method: Callable[..., Any]) -> Any:
@@ -94,6 +107,8 @@ class _Parser(Parser):
     def parse_dense_int_or_fp_elements_attr(self, type: Any) -> DenseIntOrFPElementsAttr:
         """Parse a constant. A splat holds its one element, and not a copy for each position."""
         start = self.pos
+        if type is None and (packed := self._parse_optional_packed_booleans()) is not None:
+            return packed
         splat = re.compile(r'<\s*(?:"0x\w{2,16}"|[^\[">]+)\s*>').match(self.lines.source, start)
         if type is not None or not splat:
             return super().parse_dense_int_or_fp_elements_attr(type)
@@ -108,6 +123,20 @@ class _Parser(Parser):
         data = super().parse_dense_int_or_fp_elements_attr(held).data
         self._resume_from(end)
         return DenseIntOrFPElementsAttr(whole, data)
+
+    def _parse_optional_packed_booleans(self) -> DenseIntOrFPElementsAttr | None:
+        """Parse i1 elements in hex with a bit for each, as MLIR 19 prints them. xDSL expects bytes."""
+        start = self.pos
+        if not (found := HEX_BOOLEANS.match(self.lines.source, start)):
+            return None
+        self._resume_from(found.start("type"))
+        type, data = self._parse_dense_literal_type(), bytes.fromhex(found["digits"])
+        count = math.prod(type.get_shape())
+        if len(data) != math.ceil(count / 8):
+            self._resume_from(start)
+            return None
+        bits = [data[i // 8] >> i % 8 & 1 for i in range(count)]
+        return DenseIntOrFPElementsAttr.from_list(type, bits)
 
     def _take_balanced(self, opening: str, closing: str, what: str) -> list[MLIRToken]:
         """Consume an opening bracket and every token up to its closing one."""

@@ -5,6 +5,8 @@ import re
 from argparse import Namespace
 from collections.abc import Iterator
 
+from xdsl.dialects.builtin import FileLineColLoc, IntAttr, StringAttr
+
 from mixr.dialects import functions
 from mixr.frontend import mlir
 from mixr.support.errors import Error
@@ -110,6 +112,9 @@ def _import_model(given: Namespace) -> tuple[str, str]:
     refuse_overwriting([given.output], [given.input])
     given.fill0 = given.fill1 = given.keep = []
     module = functions.top_module(import_with_flags(Model(given.input), given)[0])
+    module.location = FileLineColLoc(
+        StringAttr(given.input), IntAttr(0), IntAttr(0)
+    )  # It has no lines.
     return mlir.text_of(module, debuginfo=given.debuginfo), given.input
 
 
