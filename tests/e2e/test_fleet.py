@@ -208,7 +208,7 @@ def test_no_job_waits_behind_the_work_of_others_while_it_need_not(capsys):
 
 
 def test_a_chip_that_is_lost_is_not_simulated(monkeypatch):
-    monkeypatch.setattr(dispatch, "PATIENCE_SECONDS", 0.05)
+    monkeypatch.setattr(dispatch, "WORKER_WAIT_SECONDS", 0.05)
     fleet = Pretend(site("a", "x", "sm_90a", slots=1), site("b", "y"))
     fleet.fate = lambda job, site: fleet.listed.remove(site) or {}
     assert all("no worker for sm_90a came" in x["error"] for x in fleet.run("sm_90a", "sm_90a"))
