@@ -8,6 +8,8 @@ from xdsl.passes import ModulePass
 from xdsl.transforms.canonicalize import CanonicalizePass
 from xdsl.transforms.common_subexpression_elimination import cse
 
+from mixr.transforms.graph.rounding_marks import mark_roundings
+
 
 @dataclass(frozen=True)
 class Canonicalize(ModulePass):
@@ -26,4 +28,5 @@ class EliminateCommonSubexpressions(ModulePass):
     name = "cse"
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        cse(op)
+        with mark_roundings(op):
+            cse(op)

@@ -45,3 +45,18 @@ func.func @zeros_of_either_sign_stay_apart() -> (!migraphx.shaped<1xf32, 1>, !mi
   %minus = migraphx.literal(dense<-0.0> : tensor<1xf32>) : <1xf32, 1>
   return %plus, %minus : !migraphx.shaped<1xf32, 1>, !migraphx.shaped<1xf32, 1>
 }
+
+// The floor makes %p round to f16. %q stays wide, and would not if it became %p.
+// CHECK-LABEL: @a_rounded_value_stays_apart_from_a_wide_one
+// CHECK-NEXT:  %p = migraphx.mul %x, %x :
+// CHECK-NEXT:  %q = migraphx.mul %x, %x :
+// CHECK-NEXT:  %a = migraphx.floor %p :
+// CHECK-NEXT:  %b = migraphx.add %q, %q :
+func.func @a_rounded_value_stays_apart_from_a_wide_one(%x: !migraphx.shaped<4xf16, 1>) -> (!migraphx.shaped<4xf16, 1>, !migraphx.shaped<4xf16, 1>) {
+  %p = migraphx.mul %x, %x : <4xf16, 1>, <4xf16, 1> -> <4xf16, 1>
+  %q = migraphx.mul %x, %x : <4xf16, 1>, <4xf16, 1> -> <4xf16, 1>
+  %r = migraphx.mul %x, %x : <4xf16, 1>, <4xf16, 1> -> <4xf16, 1>
+  %a = migraphx.floor %p : <4xf16, 1> -> <4xf16, 1>
+  %b = migraphx.add %q, %r : <4xf16, 1>, <4xf16, 1> -> <4xf16, 1>
+  return %a, %b : !migraphx.shaped<4xf16, 1>, !migraphx.shaped<4xf16, 1>
+}
