@@ -93,6 +93,7 @@ def test_the_ir_is_printed_around_passes(flags, dumps):
 
 
 @pytest.mark.parametrize("level", LEVELS)
+@pytest.mark.quick(2)
 def test_locations_point_into_the_source_and_read_back(level):
     text = pipe(f"mixr-opt f.mlir -p {LEVELS[level]} --mlir-print-debuginfo")
     assert "loc(unknown)" not in text and set(re.findall(r'loc\("(.*?)"', text)) == {"f.mlir"}
@@ -133,6 +134,7 @@ def test_cse_and_canonicalize_simplify_a_graph_but_not_its_reference():
 
 
 @pytest.mark.parametrize("level", [*LEVELS][1:])
+@pytest.mark.quick(2)
 def test_cse_and_canonicalize_undo_a_redundant_edit_of_lowered_ir(level):
     """One sum is computed twice, and the two are joined by a select with a constant condition."""
 
@@ -157,6 +159,7 @@ def test_cse_and_canonicalize_undo_a_redundant_edit_of_lowered_ir(level):
 
 @pytest.mark.skipif(not MLIR_OPT, reason="it needs MLIR 19's mlir-opt")
 @pytest.mark.parametrize("level", LEVELS)
+@pytest.mark.quick(2)
 def test_ir_reads_back_from_upstreams_printer(level):
     ours = pipe(
         f"mixr-opt f.mlir -p {LEVELS[level]} --mlir-print-op-generic --mlir-print-debuginfo"
@@ -205,6 +208,7 @@ def test_the_sign_of_each_zero_survives_printing(count):
 
 
 @pytest.mark.parametrize("target", ["cpu", "neon", "sm_90a", "gfx942"])
+@pytest.mark.quick(1)
 def test_translate_prints_one_valid_llvm_module_from_any_level(target):
     text = pipe(f"mixr-translate f.mlir --mlir-to-llvmir --target {target}")
     with llvm.parse_assembly(text) as module:

@@ -195,6 +195,7 @@ def test_a_missing_file_and_a_bug_in_a_verifier_are_named():
 
 
 @pytest.mark.parametrize("passes", ["swap", "swap,fuse", "keep-reference,cse,swap"])
+@pytest.mark.quick(1)
 def test_a_wrong_pass_fails_verification(passes):
     write("p.py", define_pass("swap", SWAP))
     outcome = run(f"mixr verify sub.mlir --target cpu --load p.py -p {passes}")
@@ -260,6 +261,7 @@ def test_a_saved_program_keeps_the_work_of_a_pass_and_needs_no_plugin():
     assert "passes" in refusal("mixr run s.mixr -p cse")
 
 
+@pytest.mark.slow
 def test_plugins_reach_the_jobs_of_many_files():
     write("helper.py", define_pass("swap", SWAP))
     write("p.py", "from helper import Mine")
@@ -270,6 +272,7 @@ def test_plugins_reach_the_jobs_of_many_files():
     assert [each["verdict"] for each in json.loads(outcome.out)["files"]] == ["FAIL", "PASS"]
 
 
+@pytest.mark.slow
 def test_a_plugin_travels_to_a_machine_that_lacks_its_files():
     write("lib/inner/helper.py", define_pass("swap", SWAP))
     write("lib/p.py", "from inner.helper import Mine")

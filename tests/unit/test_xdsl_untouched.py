@@ -3,6 +3,7 @@
 import subprocess
 import sys
 
+import pytest
 from programs import ROOT
 
 SCRIPT = """
@@ -75,6 +76,7 @@ def run_script(*modules):
     return done.stdout
 
 
+@pytest.mark.slow
 def test_no_class_trait_or_global_of_xdsl_changes():
     """The first run finds the modules of xDSL that mixr uses, and the second watches them."""
     modules = run_script().split()
