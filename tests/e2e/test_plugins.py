@@ -219,6 +219,15 @@ def test_a_pass_cannot_change_the_reference(command, body):
     assert found.startswith("p.py:6: error: the pass 'p' changed or removed the reference of @test")
 
 
+def test_explain_shows_the_graph_that_the_passes_left():
+    bypass = for_each("migraphx.neg", "x.result.replace_all_uses_with(x.operands[0])")
+    write("p.py", define_pass("p", bypass))
+    g = Graph()
+    text = g.text(g.exp(g.neg(g.argument([2], "f32"))))
+    report = json.loads(pipe("mixr explain - --target gfx942 --load p.py -p p --json", text))
+    assert [op["op"] for op in report["functions"][0]["kernels"][0]["ops"]] == ["migraphx.exp"]
+
+
 def test_an_edited_plugin_never_gets_stale_code():
     def compute():
         mixr.load_plugin("p.py")

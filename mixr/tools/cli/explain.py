@@ -31,13 +31,19 @@ SHOWN_LINES = 24
 
 
 def explain(subject: ProgramUnderTest) -> dict[str, Any]:
-    account = FusionReport(subject.function)
+    fusion = report_fusion(subject)
     kept = list_kept(subject.function)
     return {
-        "kernels": describe_kernels(subject, account),
+        "kernels": describe_kernels(subject, fusion),
         "kept": kept,
         "stages": print_stages(subject),
     }
+
+
+def report_fusion(subject: ProgramUnderTest) -> FusionReport:
+    """Report on the graph as passes left it. For lowered IR, only its reference can tell."""
+    is_graph = functions.is_graph(subject.source)
+    return FusionReport(subject.source if is_graph else subject.function)
 
 
 def print_stages(subject: ProgramUnderTest) -> list[dict[str, str]]:
@@ -52,11 +58,11 @@ def print_stages(subject: ProgramUnderTest) -> list[dict[str, str]]:
     return found
 
 
-def describe_kernels(subject: ProgramUnderTest, account: FusionReport) -> list[dict[str, Any]]:
+def describe_kernels(subject: ProgramUnderTest, fusion: FusionReport) -> list[dict[str, Any]]:
     program, entries = subject.program, []
     is_unmeasured = isinstance(subject.target, targets.Cpu) and needs_simulation(subject.target)
     roof = None if is_unmeasured else find_ceilings(subject.target)
-    groups = account.groups if len(account.groups) == len(program.kernels) else []
+    groups = fusion.groups if len(fusion.groups) == len(program.kernels) else []
     for number, (launch, kernel) in enumerate(zip(plan_of(program).launches, program.kernels)):
         group = groups[number] if groups else None
         seconds, bound = roof.estimate_time(launch) if roof else (None, None)
@@ -64,7 +70,7 @@ def describe_kernels(subject: ProgramUnderTest, account: FusionReport) -> list[d
             "number": number + 1,
             "name": launch.kernel,
             "ops": [make_op_entry(op) | {"type": op.type.brief} for op in (group.ops if group else ())],
-            "stops": list(dict.fromkeys(account.explain_boundaries(group))) if group else [],
+            "stops": list(dict.fromkeys(fusion.explain_boundaries(group))) if group else [],
             "perf_config": launch.config,
             "tiles": {name: int(n) for name, n in re.findall(r"(\w+)=(\d+)", launch.config)},
             "blocks": launch.blocks,

@@ -44,8 +44,12 @@ def render_section(
     report: Findings | None,
 ) -> Markup:
     """Render one function's section. `details` is what the command's `--json` has for it."""
-    account, explained = FusionReport(subject.function), "stages" in details
-    kernels = details["kernels"] if explained else explain.describe_kernels(subject, account)
+    explained = "stages" in details
+    # A check numbers its kernels by the reference.
+    fusion = (
+        FusionReport(subject.function) if report is not None else explain.report_fusion(subject)
+    )
+    kernels = details["kernels"] if explained else explain.describe_kernels(subject, fusion)
     kernels = [ours | timed for ours, timed in zip(kernels, details.get("kernels", kernels))]
     wrong = (
         [group.number for group in report.wrong_kernel.groups]
@@ -61,7 +65,7 @@ def render_section(
         parts += _render_errors(report)
         parts += _render_precision_loss(report.loss) if report.loss else []
     table = _render_kernel_table(kernels, isinstance(subject.target, targets.Gpu), wrong)
-    picture = tag("div", draw_graph(account, subject.program.input_names, wrong), class_="scrolls")
+    picture = tag("div", draw_graph(fusion, subject.program.input_names, wrong), class_="scrolls")
     parts += (
         tag("h3", "Kernels"),
         tag("div", picture, tag("div", table, class_="scrolls wide"), class_="beside"),

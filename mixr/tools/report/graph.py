@@ -14,15 +14,15 @@ WIDTH, HEIGHT, GAP = 168, 36, 16
 LETTERS = 25
 
 
-def draw_graph(account: FusionReport, inputs: Sequence[str], wrong: Sequence[int]) -> Markup:
+def draw_graph(fusion: FusionReport, inputs: Sequence[str], wrong: Sequence[int]) -> Markup:
     """Draw the graph without its weights and literals. `wrong` has the numbers of kernels to mark."""
     owners: dict[mx.TensorOp, list[int]] = defaultdict(list)
-    for group in account.groups:
+    for group in fusion.groups:
         for op in group.ops:
             owners[op].append(group.number)
-    names: dict[SSAValue, str] = dict(zip(account.function.args, inputs))
+    names: dict[SSAValue, str] = dict(zip(fusion.function.args, inputs))
     ops, shown = list[mx.TensorOp](), set(names)
-    for op in account.function.body.ops:
+    for op in fusion.function.body.ops:
         if (
             op in owners
             and isinstance(op, mx.TensorOp)
