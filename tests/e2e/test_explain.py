@@ -38,7 +38,8 @@ def test_each_kernels_ops_tiles_limits_and_stages(target):
         for op in kernel["ops"]:
             assert op["op"] in text.splitlines()[int(op["place"].split(":")[1]) - 1]
         assert [op["op"] for op in kernel["ops"]].count("migraphx.dot") == 1
-        assert kernel["tiles"]["rows"] and 0 < kernel["registers"] <= 512 and kernel["shared_bytes"]
+        assert kernel["tiles"]["block_m"] == kernel["tiles"]["rows"] > 0
+        assert 0 < kernel["registers"] <= 512 and kernel["shared_bytes"]
         assert kernel["operations"] == 2 * 40 * 288 * 288
         assert target == "neon" or kernel["roofline_microseconds"] > 0
     stages = {stage["pass"]: stage["ir"] for stage in report["stages"]}

@@ -104,7 +104,7 @@ class Config:
         return f"v{VERSION}:{self.target}:{self.kind}:{listed}"
 
     @property
-    def _current_names(self) -> dict[str, str]:
+    def current_names(self) -> dict[str, str]:
         """This maps each former knob name of this target and kind to the current one."""
         device = "cpu" if self.target == "cpu" or self.target in CPUS else "gpu"
         names = FORMER_KNOB_NAMES[device, self.kind]
@@ -114,7 +114,7 @@ class Config:
 
     def upgrade(self) -> "Config":
         """Return the same config with the current names of its knobs."""
-        names = self._current_names
+        names = self.current_names
         return replace(self, knobs={names.get(name, name): n for name, n in self.knobs.items()})
 
     def pick(self, candidates: Iterable[Candidate]) -> Candidate:
@@ -132,7 +132,7 @@ class Config:
         raise self._explain_mismatch([candidate.knobs for candidate in seen])
 
     def _spell_alike(self, knobs: Knobs) -> Knobs:
-        former = {new: old for old, new in self._current_names.items()}
+        former = {new: old for old, new in self.current_names.items()}
         uses_former = any(name in self.knobs for name in former.values())
         uses_current = any(name in self.knobs for name in former)
         if uses_former and not uses_current:
@@ -143,7 +143,7 @@ class Config:
         """Return an error that lists the possible values of the first knob that cannot be met."""
         met: list[str] = []
         for written, value in self.knobs.items():
-            name = self._current_names.get(written, written)
+            name = self.current_names.get(written, written)
             if name not in space[0]:
                 known = ", ".join(space[0])
                 return Error(f"perf_config names '{written}', but this kernel's knobs are {known}")
@@ -181,7 +181,7 @@ def _parse_entry(entry: str) -> Config:
         raise Error(f"perf_config is for '{kind}', but the kernels are {', '.join(KINDS)}")
     pairs = (pair.split("=") for pair in listed.split(","))
     config = Config(target, kind, {name: int(value) for name, value in pairs})
-    for former, current in config._current_names.items():
+    for former, current in config.current_names.items():
         if former in config.knobs and current in config.knobs:
             raise Error(f"perf_config has both '{current}' and its former name '{former}'")
     return config

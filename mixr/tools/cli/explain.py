@@ -19,6 +19,7 @@ from mixr.dialects import functions
 from mixr.frontend import mlir
 from mixr.runtime.gpu import find_card, needs_simulation
 from mixr.runtime.program import plan_of
+from mixr.schedules.common.space import parse_configs
 from mixr.tools.command import format_count
 from mixr.transforms import pipelines
 from mixr.transforms.fuse.report import FusionReport
@@ -72,7 +73,7 @@ def describe_kernels(subject: ProgramUnderTest, fusion: FusionReport) -> list[di
             "ops": [make_op_entry(op) | {"type": op.type.brief} for op in (group.ops if group else ())],
             "stops": list(dict.fromkeys(fusion.explain_boundaries(group))) if group else [],
             "perf_config": launch.config,
-            "tiles": {name: int(n) for name, n in re.findall(r"(\w+)=(\d+)", launch.config)},
+            "tiles": _list_knobs(launch.config),
             "blocks": launch.blocks,
             "threads": launch.threads,
             "registers": _count_registers(kernel),
@@ -83,6 +84,15 @@ def describe_kernels(subject: ProgramUnderTest, fusion: FusionReport) -> list[di
             "bound": bound,
         })  # fmt: skip
     return entries
+
+
+def _list_knobs(perf_config: str) -> dict[str, int]:
+    """Return each knob by its name, and again by its former name, which scripts may still read."""
+    knobs: dict[str, int] = {}
+    for config in parse_configs(perf_config):
+        knobs |= config.upgrade().knobs
+        knobs |= {old: knobs[new] for old, new in config.current_names.items() if new in knobs}
+    return knobs
 
 
 @lru_cache(maxsize=256)

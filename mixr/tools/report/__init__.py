@@ -129,7 +129,7 @@ def _render_kernel_table(
             for op in k["ops"]
         ]
         facts = [
-            ", ".join(f"{name} {n}" for name, n in k["tiles"].items()),
+            k["perf_config"].rpartition(":")[2].replace(",", ", ").replace("=", " "),
             explain.format_resources(k, on_gpu),
             explain.format_estimate(k),
         ]
