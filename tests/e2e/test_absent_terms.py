@@ -149,6 +149,7 @@ def test_the_reference_of_a_random_convolution(seed):
     assert_same(op.evaluate(x, w), convolve(op, x, w))
 
 
+@pytest.mark.quick(2)
 @pytest.mark.seeds(7, 150)
 @pytest.mark.sampled
 def test_a_random_schedule_of_a_random_convolution(seed, device):
@@ -171,6 +172,7 @@ def check_pinned(device, choose, shapes, dtype, constant=False):
     assert_same(result, convolve(y.owner, x, w).transpose(0, 2, 3, 1) + bias, 1e-3)
 
 
+@pytest.mark.quick(2)
 @pytest.mark.parametrize(
     "knobs",
     [
@@ -190,6 +192,7 @@ def test_each_way_that_hopper_shares_out_a_tile(knobs, device, monkeypatch):
     check_pinned(device, having(**knobs), shapes, "f16")
 
 
+@pytest.mark.quick(1)
 @pytest.mark.parametrize("side", [2, 4])
 def test_winograd(side):
     with checked_accesses():
@@ -226,6 +229,7 @@ def test_the_zeros_of_a_pad_op_do_exist(device):
     assert_same(explicit[0, 5, :2], np.array([NAN, -INF]))
 
 
+@pytest.mark.quick(2)
 @pytest.mark.parametrize("summed", ["channels", "pixels"])
 def test_a_convolution_that_is_fused_with_a_dot(summed, device):
     rng, g = random.Random(0), Graph()
@@ -278,6 +282,7 @@ def test_the_tail_of_a_dots_depth(seed, device):
     assert_same(device.compile(text)(*given)[0], multiply(*values))
 
 
+@pytest.mark.quick(2)
 @pytest.mark.seeds(2, 60)
 @pytest.mark.sampled
 def test_the_tails_of_an_attentions_keys_and_heads(seed, device):

@@ -27,6 +27,7 @@ def folder(tmp_path, monkeypatch):
     return tmp_path
 
 
+@pytest.mark.quick(2)
 @pytest.mark.parametrize("name", ["attention", "resize", "reshape"])
 def test_the_examples_verify(name, device):
     path = shlex.quote(str(ROOT / "examples" / f"{name}.mlir"))

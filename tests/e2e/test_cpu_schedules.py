@@ -130,6 +130,7 @@ def with_weights(function):
     signature.describe(function, ["x"], signature.output_names(function), [])
 
 
+@pytest.mark.quick(2)
 @pytest.mark.seeds(len(targets.CPUS), 100)
 @pytest.mark.parametrize("problem", PROBLEMS)
 def test_a_random_schedule_of_a_random_problem(problem, seed):
@@ -167,6 +168,7 @@ def product(dtype):
     return g.text(g.dot(a, b) if dtype.startswith("f") else g.quant_dot(a, b, dtype=i32))
 
 
+@pytest.mark.quick(2)
 @pytest.mark.parametrize(
     "target, dtype, instruction",
     [
@@ -219,6 +221,7 @@ def convolution_model(channels, side, **settings):
     return net.model(net.Conv(net.input("x", (1, channels, side, side)), w, **settings))
 
 
+@pytest.mark.quick(1)
 @pytest.mark.parametrize("channels, side", [(64, 28), (256, 14), (512, 7)])
 def test_winograd_stays_well_inside_the_bound(channels, side):
     """It is pinned to its largest tile, which errs most. Which one wins depends on the host."""
@@ -256,6 +259,7 @@ def test_weights_that_are_arguments_are_summed_exactly():
     assert (result == result.round()).all()
 
 
+@pytest.mark.quick(2)
 @pytest.mark.parametrize(
     "taps, stride, pad", [(4, 2, 1), (3, 2, 1), (2, 2, 0), (2, 3, 0), (5, 3, 2)]
 )

@@ -16,6 +16,7 @@ def verify_edited(case, old, new, **options):
     return mixr.verify(text.replace(old, new, 1), target="cpu", **options)
 
 
+@pytest.mark.quick(2)
 @pytest.mark.seeds(2, 5)
 @pytest.mark.parametrize("dtype", ["f16", "bf16"])
 @pytest.mark.parametrize(
@@ -79,6 +80,7 @@ LENGTH_MASKS = {
 }
 
 
+@pytest.mark.quick(2)
 @pytest.mark.parametrize("mask", LENGTH_MASKS)
 def test_a_length_reaches_the_tail_however_it_is_spelled(mask):
     net = Net()

@@ -35,6 +35,7 @@ def draw_normal(*shapes, dtype=np.float32):
     return [random.standard_normal(shape).astype(dtype) for shape in shapes]
 
 
+@pytest.mark.quick(2)
 @pytest.mark.parametrize("dtype", TYPES)
 @pytest.mark.parametrize(
     "graph, stride",
@@ -62,6 +63,7 @@ def test_one_small_element_is_checked_beside_huge_ones():
     assert entry["verdict"] == "FAIL" and entry["off"] == 1
 
 
+@pytest.mark.quick(1)
 @pytest.mark.parametrize("scale, verdict", [(1.0, "PASS"), (1.06, "FAIL")])
 def test_bf16_scores_that_are_six_percent_too_large(scale, verdict):
     g, bf16 = Graph(), ml_dtypes.bfloat16
@@ -121,6 +123,7 @@ def test_bounds_that_show_nothing_are_inconclusive(tmp_path):
     assert 'class="inconclusive"' in (tmp_path / "page.html").read_text()
 
 
+@pytest.mark.slow
 def test_the_worst_verdict_of_many_files_is_the_exit_status(tmp_path):
     right = graphs.totals("f32")
     texts = right.text, chaotic(), break_kernel(right, "arith.minimumf", "arith.maximumf")
@@ -147,6 +150,7 @@ def test_an_unwritten_element_fails_whatever_the_reference_holds(dtype, value):
     assert report.as_dict()["outputs"][1]["verdict"] == "FAIL"
 
 
+@pytest.mark.quick(1)
 @pytest.mark.parametrize("fill", [1.0, 0.1, 1 / 3])
 @pytest.mark.parametrize("dtype", TYPES)
 def test_equal_terms_whose_errors_add_up_raise_no_alarm(fill, dtype, device):
@@ -158,6 +162,7 @@ def test_equal_terms_whose_errors_add_up_raise_no_alarm(fill, dtype, device):
     assert report, report
 
 
+@pytest.mark.quick(3)
 @pytest.mark.parametrize("shape", [(24, 24), (16, 40)])
 @pytest.mark.parametrize(
     "change, words",
@@ -189,6 +194,7 @@ def quantised_layers(count, gain):
     return net.model(x)
 
 
+@pytest.mark.slow
 def test_the_kernels_of_a_deep_quantised_model_vouch_for_it(monkeypatch):
     monkeypatch.setattr(expectations, "tighten_errors", lambda estimate, probes: estimate)
     report = mixr.verify(quantised_layers(8, 3), draw_normal((256, 64)), target="cpu")
@@ -196,6 +202,7 @@ def test_the_kernels_of_a_deep_quantised_model_vouch_for_it(monkeypatch):
     assert report.as_dict()["outputs"][0]["unchecked"] > 512
 
 
+@pytest.mark.slow
 def test_right_kernels_that_are_wired_wrongly_do_not_vouch(monkeypatch):
     monkeypatch.setattr(expectations, "tighten_errors", lambda estimate, probes: estimate)
     run_program = ReferenceRun.run_program
@@ -205,6 +212,7 @@ def test_right_kernels_that_are_wired_wrongly_do_not_vouch(monkeypatch):
     assert not mixr.verify(quantised_layers(8, 3), draw_normal((256, 64)), target="cpu").passed
 
 
+@pytest.mark.slow
 def test_measured_errors_judge_anothers_results_of_a_deep_quantised_model():
     model, (x,) = quantised_layers(16, 1.2), draw_normal((256, 64))
     (theirs,) = peer(model, {"x": x})
@@ -236,6 +244,7 @@ def test_a_kernel_that_rounds_for_a_later_comparison_is_right_alone():
     assert len(program.kernels) > 1
 
 
+@pytest.mark.quick(3)
 @pytest.mark.parametrize("dtype", [np.float32, np.float16])
 @pytest.mark.parametrize("op", ["Elu", "Selu", "Sinh", "Asinh", "Softplus", "Sigmoid"])
 def test_functions_that_onnxruntime_spells_out_pass(op, dtype):

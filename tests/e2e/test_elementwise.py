@@ -67,6 +67,7 @@ def assert_within_ulps(actual, expected, dtype, ulps, label=""):
     np.testing.assert_array_equal(np.signbit(actual[zeros]), np.signbit(expected[zeros]), label)
 
 
+@pytest.mark.quick(2)
 @pytest.mark.parametrize(
     "name", ["f64", "f32", "f16", "bf16", "i8", "si32", "ui8", "ui32", "i64", "si4", "ui4"]
 )
@@ -86,6 +87,7 @@ def test_every_op_on_special_values(name, device):
         )
 
 
+@pytest.mark.quick(4)
 @pytest.mark.parametrize("name, ulps", [("f64", 4), ("f32", 2), ("f16", 1), ("bf16", 1)])
 def test_elementary_functions_keep_their_error_bound(name, ulps, device):
     g, dtype, kinds = Graph(), DTYPES[name], ["exp", "log", "tanh", "erf", "sigmoid"]
@@ -98,6 +100,7 @@ def test_elementary_functions_keep_their_error_bound(name, ulps, device):
         assert_within_ulps(*pair, dtype, ulps, kind)
 
 
+@pytest.mark.quick(7)
 @pytest.mark.parametrize("name", [name for name in FLOATS if DTYPES[name].bits < 32])
 def test_narrow_floats_convert_exactly_both_ways(name, device):
     g, dtype = Graph(), DTYPES[name]
@@ -118,6 +121,7 @@ def test_narrow_floats_convert_exactly_both_ways(name, device):
         assert_within_ulps(*pair, dtype, 0)
 
 
+@pytest.mark.quick(5)
 @pytest.mark.parametrize(
     "source", ["f64", "f32", "f16", "si8", "ui8", "i32", "ui32", "i64", "si4", "ui4"]
 )
@@ -178,6 +182,7 @@ def test_integer_division_rounds_toward_zero(device):
     assert program(np.int32([-9, 9, -9, 9]), np.int32([4, -4, -4, 4]))[0].tolist() == [-2, -2, 2, 2]
 
 
+@pytest.mark.quick(7)
 @pytest.mark.parametrize("dtype", ["f16", "f32", "si32"])
 @pytest.mark.parametrize("shape", [(1,), (7, 13), (3, 5, 64), (4099,)])
 def test_where_and_clip(shape, dtype, device):
@@ -191,6 +196,7 @@ def test_where_and_clip(shape, dtype, device):
     )
 
 
+@pytest.mark.quick(5)
 @pytest.mark.parametrize("to", ["si8", "ui8", "si4", "si32", "f8E4M3FN", "f8E5M2FNUZ"])
 def test_quantize_and_dequantize(to, device):
     g, dtype = Graph(), DTYPES[to]
@@ -257,6 +263,7 @@ def test_twelve_arguments_are_not_sorted_as_text(device):
     assert program.run({f"arg{i}": np.float32([i]) for i in reversed(range(12))})["output0"] == 506
 
 
+@pytest.mark.slow
 def test_a_very_long_chain(device):
     g = Graph()
     x = y = g.argument([40], i32)

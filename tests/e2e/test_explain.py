@@ -31,6 +31,7 @@ def explained(text, target="cpu"):
     return json.loads(pipe(f"mixr explain - --target {target} --json", text))["functions"][0]
 
 
+@pytest.mark.quick(1)
 @pytest.mark.parametrize("target", ["cpu", "neon", "sm_90a", "gfx942"])
 def test_each_kernels_ops_tiles_limits_and_stages(target):
     report = explained(text := two_layers("f16"), target)
@@ -62,6 +63,7 @@ def stops(after):
     return " ".join(stop for k in explained(g.text(after(g, y)))["kernels"] for stop in k["stops"])
 
 
+@pytest.mark.quick(1)
 @pytest.mark.parametrize(
     "after, words",
     [
@@ -132,6 +134,7 @@ def in_a_browser():
     )
 
 
+@pytest.mark.slow
 def test_the_page_of_a_failure_in_a_browser():
     text = lowered(two_layers("f32"), "highlevel", "cpu")
     head, _, tail = text.rpartition("(m: 40)")
@@ -168,6 +171,7 @@ def hostile_model():
     onnx.save(model, "m.onnx")
 
 
+@pytest.mark.quick(2)
 @pytest.mark.parametrize("action", ["verify --fp16 --reduce r.mlir", "explain", "perf", "run"])
 def test_names_stay_text(action):
     hostile_model()
@@ -189,6 +193,7 @@ def test_names_stay_text_in_a_browser():
     assert seen["title"] == "mixr explain m.onnx" and not seen["img,script"] and seen[".graph rect"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", ["cpu", "sm_90a", "gfx942"])
 def test_a_functions_name_does_not_reach_generated_code(target):
     text = two_layers("f16").replace("@test", '@"a\\"(){}\\0A.evil ../\\1B[2J"')

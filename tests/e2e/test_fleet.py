@@ -98,6 +98,7 @@ def test_files_and_folders_merge_into_one_report():
     assert_each_kind("--jobs 2")
 
 
+@pytest.mark.slow
 def test_each_file_is_checked_for_each_target_and_one_that_hangs_is_stopped():
     Path("a.mlir").write_text(softmax(5))
     outcome = run("mixr verify a.mlir --target cpu,gfx942 --simulate")
@@ -108,6 +109,7 @@ def test_each_file_is_checked_for_each_target_and_one_that_hangs_is_stopped():
     assert (outcome.status, outcome.err) == (1, "a.mlir: error: it did not end within 1 s\n")
 
 
+@pytest.mark.quick(1)
 @pytest.mark.parametrize("file", ["- <a.mlir", "/dev/stdin <a.mlir", "<(cat a.mlir)"])
 def test_a_module_from_a_pipe_reaches_its_job(file):
     Path("a.mlir").write_text(softmax(5))
@@ -263,6 +265,7 @@ def winners():
         return sorted(row[0] for row in database.execute("SELECT config FROM winners"))
 
 
+@pytest.mark.slow
 def test_on_a_cluster_with_one_worker_killed_midway(dask):
     flags = f"--scheduler {dask.address} --json"
     fill_with_each_kind()

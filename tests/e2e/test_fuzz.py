@@ -19,6 +19,7 @@ LEAST_ACCEPTED = {  # About half of the share that is accepted.
 MOST_ACCEPTED = 0.75
 
 
+@pytest.mark.quick(2)
 @pytest.mark.parametrize("kind", KINDS)
 def test_an_input_is_accepted_or_refused_with_a_mixr_error(kind, request):
     """A reader that refused everything, or nothing, would raise no other exception either."""

@@ -41,6 +41,7 @@ def test_a_gemms_result_is_also_called_o(flags):
     assert pipe(f"mixr-gen --operation gemm -p {flags}") == swapped != plain
 
 
+@pytest.mark.quick(2)
 @pytest.mark.parametrize(
     "flags, types",
     [
@@ -149,6 +150,7 @@ def check_convolution(conv, operation, flags, layouts, device=None):
     np.testing.assert_array_equal(actual, conv.expected(names[2], tensors))
 
 
+@pytest.mark.quick(2)
 @pytest.mark.parametrize("operation", BUFFERS)
 @pytest.mark.parametrize(
     "conv, flags, layouts",
@@ -165,6 +167,7 @@ def test_convolution_layouts(operation, conv, flags, layouts):
     check_convolution(conv, operation, flags, layouts)
 
 
+@pytest.mark.quick(1)
 @pytest.mark.parametrize(
     "operation, dtype",
     [("conv2d", "i8"), ("conv", "fp8"), ("conv_bwd_data", "i8"), ("conv2d_bwd_weight", "f16")],
@@ -173,6 +176,7 @@ def test_convolution_types(operation, dtype, device):
     check_convolution(FLAT, operation, f"-t {dtype}", "gkc01 ngc01 ngk01", device)
 
 
+@pytest.mark.quick(1)
 def test_conv_gemm(device):
     conv = Convolution(1, [6, 5], [3, 3], [1, 1], [1, 1], [1, 1], [1, 1])
     flags = f"--operation conv_gemm -t f16 {conv.flags} -gemmO 5"
@@ -215,6 +219,7 @@ def attention(flags, flats, heads=1, shared=1, split=1):
     return expected, [*actual, matrix(last, flags, "O", 2 * heads * split, 10, 4)]
 
 
+@pytest.mark.quick(1)
 @pytest.mark.parametrize(
     "flags, counts",
     [
@@ -234,6 +239,7 @@ def test_attention(flags, counts):
     assert len(mixr.compile(pipe(f"mixr-gen {ATTENTION} -t f32 {flags}"), "sm_90a").kernels) == 1
 
 
+@pytest.mark.quick(1)
 @pytest.mark.parametrize(
     "flags, epsilon",
     [

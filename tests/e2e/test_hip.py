@@ -156,6 +156,7 @@ FORMS = {
 }
 
 
+@pytest.mark.quick(5)
 @pytest.mark.parametrize("chip", CHIPS)
 @pytest.mark.parametrize("form", FORMS)
 def test_the_emitted_llvm_ir(form, chip, hip):

@@ -160,6 +160,7 @@ def run_in_place(program, trial, run):
     assert_right(trial, program, arrays.view(output, result))
 
 
+@pytest.mark.quick(4)
 @pytest.mark.parametrize("program", PROGRAMS)
 @in_host_memory
 def test_offsets_past_two_to_the_31_and_32(program, device):
@@ -169,6 +170,7 @@ def test_offsets_past_two_to_the_31_and_32(program, device):
         run_in_place(compiled, trial, compiled._device.run)
 
 
+@pytest.mark.quick(2)
 @pytest.mark.parametrize("size", [2**31 - 1, 2**32 - 1, 3 * 2**31])
 @pytest.mark.parametrize("program", [biased, batched_gemm])
 def test_amd_code_on_either_side_of_the_limit_of_a_buffer_instruction(program, size):
@@ -245,6 +247,7 @@ LONG_AXES = [
 ]
 
 
+@pytest.mark.quick(8)
 @pytest.mark.seeds(1, 12)
 @pytest.mark.parametrize("program, axis", LONG_AXES)
 def test_no_position_wraps_however_long_an_axis_is(program, axis, seed):
@@ -289,6 +292,7 @@ def test_attention_refuses_more_blocks_of_keys_than_it_can_count():
         mixr.compile(text_of(attention, 1, rows=2, keys=2**39, width=2, depth=2), "gfx942")
 
 
+@pytest.mark.quick(2)
 @pytest.mark.parametrize(
     "program, n, sizes",
     [
@@ -421,6 +425,7 @@ def run_checked(device, source, *inputs):
         return device.compile(source)(*inputs)
 
 
+@pytest.mark.quick(9)
 @pytest.mark.parametrize(
     "dtype, length, axis",
     [("i64", 300, 0), ("i32", 300, 1), ("ui64", 5, 1), ("ui32", 300, 0)]

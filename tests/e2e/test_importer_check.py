@@ -114,6 +114,7 @@ FAULTS = {
 }
 
 
+@pytest.mark.quick(6)
 @pytest.mark.parametrize("dtype", [*FLOATS, ml_dtypes.bfloat16])
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_wrong_importer_is_named(fault, dtype, plant):
@@ -144,6 +145,7 @@ def test_the_command_fails_a_wrong_importer_whose_kernels_are_right(plant):
     assert entry["verdict"] == "FAIL" and entry["importer"]["first_wrong_node"] == node
 
 
+@pytest.mark.quick(1)
 @pytest.mark.parametrize("options", [{"precision": "bf16"}, {"atol": 100.0}])
 def test_wide_bounds_for_the_kernels_do_not_hide_a_wrong_importer(options, plant):
     plant("LayerNormalization", setting(epsilon=1e-3))
@@ -339,6 +341,7 @@ def test_a_node_that_is_slow_to_evaluate_goes_to_onnxruntime(plant, monkeypatch)
     assert check(net.model(x)).node == "MaxPool node 'MaxPool_t0'"
 
 
+@pytest.mark.quick(1)
 @pytest.mark.parametrize("start", range(0, 40, 20))
 def test_random_graphs_raise_no_alarm(start, no_peer):
     for seed in range(start, start + 20):

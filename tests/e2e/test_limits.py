@@ -81,6 +81,7 @@ def test_a_module_past_a_limit(case):
     assert message.startswith("<stdin>") and complaint in message
 
 
+@pytest.mark.slow
 @on_linux
 @pytest.mark.parametrize(
     "line, complaint",
@@ -102,6 +103,7 @@ def test_a_huge_file_is_refused_within_a_gigabyte(line, complaint, tmp_path):
     assert (done.returncode, done.stderr.count("\n")) == (1, 1) and complaint in done.stderr
 
 
+@pytest.mark.slow
 @on_linux
 def test_small_runs_work_under_a_cap_of_2_gb():
     lines = [
@@ -216,6 +218,7 @@ def test_a_tensor_of_the_highest_rank(device):
     check(g.text(g.reduce_sum(y, axes=[1])), device)
 
 
+@pytest.mark.slow
 def test_a_long_chain_compiles_and_verifies():
     g = Graph()
     x = y = g.argument((4, 4), f32)
@@ -253,6 +256,7 @@ def _epilogue(g, x):
     return [g.add(product, g.full(i, product)) for i in range(100)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("results", [_tree, _shuffles, _stencil, _concat, _epilogue])
 def test_no_kernel_grows_with_the_graph(results):
     g = Graph()

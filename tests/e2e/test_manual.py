@@ -40,6 +40,7 @@ def assert_prints(command, expected, folder):
     assert re.fullmatch(re.escape(wanted).replace(r"\.\.\.", ".*"), printed, re.S), done.stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "page",
     [page for page in PAGES if blocks(page, "sh", "console", "python")],

@@ -50,6 +50,7 @@ def is_caught(text, target):
         return True
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", FAULTS)
 def test_faults_that_change_a_result_are_caught(fault, request):
     pick, seen, missed = random.Random(fault.__name__), set(), []
@@ -73,6 +74,7 @@ def test_faults_that_change_a_result_are_caught(fault, request):
     assert changed == wanted and not missed
 
 
+@pytest.mark.slow
 def test_no_mutant_of_a_sample_survives():
     outcome = shell(
         f"{sys.executable} -m mutants --types f16 --sample 1 --jobs 1", cwd=ROOT / "tests"

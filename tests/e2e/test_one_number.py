@@ -75,6 +75,7 @@ def test_each_op_before_a_floor_rounds(dtype, device):
     assert_array_equal(y, np.floor((a * b + c) * (b / array(3, dtype))).astype(np.float64))
 
 
+@pytest.mark.quick(10)
 @pytest.mark.parametrize("dtype", NARROW)
 @pytest.mark.parametrize("kind", ["exp", "tanh", "sigmoid", "rsqrt", "recip", "log"])
 def test_a_function_is_compared_as_it_is_returned(kind, dtype, device):
@@ -145,6 +146,7 @@ def make_source(source, dtype):
     return g, build(g, *arguments(g, dtype, inputs)), inputs
 
 
+@pytest.mark.quick(3)
 @pytest.mark.sampled
 @pytest.mark.parametrize("dtype", ["bf16", "f32"])
 @pytest.mark.parametrize("source", SOURCES)
@@ -156,6 +158,7 @@ def test_a_returned_value_equals_its_own_maximum(source, dtype, device):
     assert_array_equal(hit, is_row_maximum(x))
 
 
+@pytest.mark.quick(2)
 @pytest.mark.sampled
 @pytest.mark.parametrize("dtype", ["f16", "f32"])
 @pytest.mark.parametrize("source", SOURCES)

@@ -100,6 +100,7 @@ def check_shard(number, device):
     assert list(outcomes.values()).count("passed") >= LEAST_PASSES
 
 
+@pytest.mark.quick(1)
 @pytest.mark.seeds(16, SHARDS)
 def test_node_cases_on_the_cpu(seed):
     check_shard(seed, "CPU")
@@ -112,6 +113,7 @@ def test_node_cases_on_the_gpu(seed, gpu):
     check_shard(seed, "CUDA")
 
 
+@pytest.mark.quick(1)
 @pytest.mark.parametrize(
     "name, message",
     [

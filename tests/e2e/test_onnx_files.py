@@ -140,6 +140,7 @@ def test_sizes_given_at_run_time(device):
         ) + [2] * (length // 2)
 
 
+@pytest.mark.quick(1)
 @pytest.mark.parametrize("target", ["cpu", "sm_90a"])
 def test_the_cache_spares_a_second_compile(target, tmp_path, monkeypatch, no_compiler):
     monkeypatch.setenv("MIXR_CACHE", str(tmp_path))
@@ -189,6 +190,7 @@ def test_a_program_of_format_1_with_packed_weights_still_opens():
     assert program._plan.init_launches and (program(np.ones((16, 64), "f4"))[0] == expected).all()
 
 
+@pytest.mark.slow
 def test_perf_and_verify_take_a_converted_bert(tmp_path, capsys):
     flags = [
         saved(converted_bert(), tmp_path / "bert.onnx"),

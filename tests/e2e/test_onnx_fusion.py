@@ -20,6 +20,7 @@ def attention_kernels(program):
     return sum("attention" in kernel.name for kernel in program.kernels)
 
 
+@pytest.mark.quick(2)
 @pytest.mark.parametrize("precision, bound", [(None, 1e-5), ("fp16", 2e-3)])
 @pytest.mark.parametrize("spelling", ["div", "mul", "query", "both", "where", "guard"])
 def test_each_spelling_of_attention_is_one_kernel(spelling, precision, bound, device):
@@ -41,6 +42,7 @@ def test_each_spelling_of_attention_is_one_kernel(spelling, precision, bound, de
     assert attention_kernels(program) == 1
 
 
+@pytest.mark.quick(2)
 @pytest.mark.parametrize("options", [{}, {"is_causal": 1}, {"softcap": 2.0}])
 def test_the_attention_operator_is_one_kernel(options, device):
     net = Net(opset=23)
@@ -72,6 +74,7 @@ def test_norms_gelu_and_softmax_are_one_kernel(kind, device):
     check_model(net.model(y), device, kernels=1)
 
 
+@pytest.mark.quick(1)
 def test_a_long_chain_of_norms_compiles(device):
     net = Net(opset=12)
     x = net.input("x", (3, 40))
@@ -80,6 +83,7 @@ def test_a_long_chain_of_norms_compiles(device):
     check_model(net.model(x), device, bound=1e-4)
 
 
+@pytest.mark.quick(1)
 @pytest.mark.parametrize(
     "precision, bound", [(None, 1e-5), ("fp16", 3e-3), ("bf16", 2e-2), ("tf32", 5e-3)]
 )
@@ -105,6 +109,7 @@ def test_a_chain_of_convolutions_has_no_copies_and_no_batch_norms(precision, bou
         assert f".{precision.replace('fp', 'f')}" in program.kernels[3].assembly
 
 
+@pytest.mark.quick(1)
 @pytest.mark.parametrize("precision, bound", [(None, 1e-5), ("fp16", 3e-3), ("tf32", 5e-3)])
 def test_bert_as_tensorflows_converter_writes_it(precision, bound, device):
     model, random = converted_bert(), np.random.default_rng(0)
@@ -115,6 +120,7 @@ def test_bert_as_tensorflows_converter_writes_it(precision, bound, device):
     )
 
 
+@pytest.mark.quick(1)
 def test_equal_layers_share_one_kernel(device):
     net = Net()
     x = net.input("x", (20, 300))
@@ -144,6 +150,7 @@ def test_quantised_operators(device):
     assert_near(device.compile(model).run(inputs).values(), peer(model, inputs))
 
 
+@pytest.mark.quick(1)
 @pytest.mark.parametrize("precision, bound", [(None, 1e-5), ("fp16", 3e-3)])
 @pytest.mark.parametrize("spelling", ["plain", "gemm", "scaled", "no key bias", "shared heads"])
 def test_q_k_and_v_are_one_product(spelling, precision, bound, device):
@@ -169,6 +176,7 @@ def test_q_k_and_v_are_one_product(spelling, precision, bound, device):
     check_model(net.model(out), device, kernels=2, bound=bound, precision=precision)
 
 
+@pytest.mark.quick(1)
 def test_projections_that_other_work_reads_stay_apart(device):
     net = Net()
     x = net.input("x", (40, 48))

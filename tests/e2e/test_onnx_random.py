@@ -15,6 +15,7 @@ from mixr.frontend.onnx.nodes import IMPORTERS
 CPU = Device("cpu")
 
 
+@pytest.mark.quick(1)
 @pytest.mark.seeds(4, 40)
 def test_random_graphs_give_no_wrong_value(seed, device):
     count = 8 if device.simulate else 25
@@ -23,6 +24,7 @@ def test_random_graphs_give_no_wrong_value(seed, device):
     assert [v.outcome for v in verdicts.values()].count("undecided") <= 2
 
 
+@pytest.mark.slow
 def test_the_judges_decide_most_elements_of_most_graphs():
     graphs, elements = measure_coverage([check_seed(seed, CPU.compile) for seed in range(30)])
     assert graphs >= 0.95 and elements >= LEAST_ELEMENTS
@@ -38,6 +40,7 @@ PLANTED = {
 }
 
 
+@pytest.mark.quick(2)
 @pytest.mark.parametrize("op_type", PLANTED)
 def test_a_fault_that_is_planted_in_the_importer_is_found(op_type, monkeypatch):
     graphs = (g for g in map(make_graph, range(300)) if op_type in {n.op_type for n in g.nodes})
@@ -84,6 +87,7 @@ def test_a_refusal_is_counted():
     assert check_seed(0, refuse).outcome == "refused"
 
 
+@pytest.mark.slow
 def test_the_runner_counts_its_graphs():
     done = shell("python -m random_onnx --start 2 --count 3 --jobs 1", cwd=ROOT / "tests")
     assert done.returncode == 0 and "3 right, 0 wrong, 0 refused, 0 undecided" in done.stdout

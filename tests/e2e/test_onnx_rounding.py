@@ -135,6 +135,7 @@ ACTIVATIONS = [
 ]
 
 
+@pytest.mark.quick(7)
 @pytest.mark.parametrize("folded", [False, True])
 @pytest.mark.parametrize(
     "op_type, attributes, formula", ACTIVATIONS, ids=[a[0] for a in ACTIVATIONS]
@@ -166,6 +167,7 @@ def test_the_steps_of_an_operator_do_not_overflow_f16(folded, device):
     assert run(device, "SoftmaxCrossEntropyLoss", scores, labels, **options) == 60000
 
 
+@pytest.mark.quick(4)
 @pytest.mark.sampled
 @pytest.mark.parametrize("dtype", [f16, bf16])
 @pytest.mark.parametrize("scale, size", [(0.3, 8), (3.0, 200), (-0.3, 8)])
@@ -234,6 +236,7 @@ def test_the_bounds_of_an_old_clip_default_to_the_ends_of_f32(dtype, device):
     assert run(device, "Clip", x, opset=7, min=0.0).tolist() == [0, 0, most]
 
 
+@pytest.mark.quick(2)
 @pytest.mark.sampled
 @pytest.mark.parametrize("dtype", [f16, f32])
 def test_nan_ranks_above_infinity(dtype, device):
@@ -260,6 +263,7 @@ def test_top_k_of_too_few_is_refused():
         mixr.compile(model, "cpu")
 
 
+@pytest.mark.quick(1)
 @pytest.mark.sampled
 @pytest.mark.parametrize("dtype", [f16, f32, f64])
 def test_odd_functions_keep_the_sign_of_zero(dtype, device):

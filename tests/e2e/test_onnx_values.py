@@ -36,6 +36,7 @@ def test_a_query_head_reads_its_own_group(device):
     assert run(device, "Attention", q, k, v).ravel().tolist() == [10, 10, 10, 20, 20, 20]
 
 
+@pytest.mark.quick(3)
 @pytest.mark.parametrize("folded", [False, True])
 def test_negative_indices(folded, device):
     data, options = [[1, 2, 3], [4, 5, 6]], {"folded": folded}
@@ -136,6 +137,7 @@ def test_a_weight_too_large_for_fp16_stays_in_f32(device):
     )
 
 
+@pytest.mark.quick(10)
 @pytest.mark.seeds(24, 200)
 def test_resize_with_every_option(seed, device):
     random, net = np.random.default_rng(seed), Net(opset=19)

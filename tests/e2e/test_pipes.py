@@ -33,6 +33,7 @@ def stages(target):
     ]
 
 
+@pytest.mark.quick(1)
 @pytest.mark.parametrize("target", ["cpu", "sm_90a", "sm_80", "gfx90a", "gfx942", "gfx1100"])
 def test_the_whole_pipe_in_a_shell(target):
     last = "mixr-runner --shared-libs=ignored.so --entry-point-result=void"
@@ -42,6 +43,7 @@ def test_the_whole_pipe_in_a_shell(target):
     assert done.stderr.count("\n") == done.stderr.count("in the simulator") == simulated
 
 
+@pytest.mark.quick(1)
 @pytest.mark.parametrize("target", ["cpu", "sm_90a", "sm_80", "gfx90a:sramecc+:xnack-"])
 def test_each_stage_does_its_own_share(target):
     marks = ["mhal.launch", "kernel.attention", "host.verify", "host.launch"]
@@ -58,6 +60,7 @@ def test_each_stage_does_its_own_share(target):
     assert ("simt.wgmma " in text) == (target == "sm_90a")
 
 
+@pytest.mark.quick(2)
 @pytest.mark.parametrize(
     "line",
     [
@@ -114,6 +117,7 @@ REORDERS = LAUNCHES.replace("%r#0, %r#1", "%r#1, %r#0").replace("@f (%a, %b)", "
 INTEGERS = "mixr-gen -rand 1 -pv -pi -pr -"
 
 
+@pytest.mark.quick(2)
 @pytest.mark.parametrize("name", ["", "-fut f", "-fut f_wrapper"])
 @pytest.mark.parametrize(
     "form",

@@ -78,6 +78,7 @@ USES = {
 }
 
 
+@pytest.mark.quick(3)
 @pytest.mark.parametrize("use", USES)
 @pytest.mark.parametrize("source", POSITIONS)
 def test_positions_are_not_rounded_however_they_are_made_and_used(source, use):
@@ -222,6 +223,7 @@ def test_a_kept_projection_is_not_merged_with_the_others():
     assert kept(attention(Net()), ["softmax"]) == [False] * 3
 
 
+@pytest.mark.quick(1)
 @pytest.mark.sampled
 @pytest.mark.parametrize("name", ["scores", "mix"])
 def test_half_of_an_attention_can_be_kept(name, device):

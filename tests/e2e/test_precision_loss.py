@@ -33,6 +33,7 @@ def loss_of(model, precision="bf16", inputs=None, **options):
     return report.as_dict()["precision_loss"]
 
 
+@pytest.mark.quick(1)
 @pytest.mark.parametrize("precision", ["fp16", "bf16", "tf32"])
 def test_the_loss_is_what_the_programs_show_and_its_cause_is_named(precision):
     inputs = normal_inputs(model := fragile_network())
@@ -47,6 +48,7 @@ def test_the_loss_is_what_the_programs_show_and_its_cause_is_named(precision):
     assert sum(entry["share"] for entry in loss["costliest"]) == pytest.approx(1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["fragile one", "-a's"])
 def test_the_flags_that_it_suggests_take_the_loss_away(name):
     onnx.save(fragile_network(name=name), "m.onnx")

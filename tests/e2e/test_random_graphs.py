@@ -154,6 +154,7 @@ class RandomGraph:
         )
 
 
+@pytest.mark.quick(4)
 @pytest.mark.seeds(80, 600)
 def test_random_graph(seed, device):
     check(RandomGraph(seed).text(), device, seed=seed)

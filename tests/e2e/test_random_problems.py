@@ -130,6 +130,7 @@ def convolution(pick, scale=1):
     return finished(g, pick, y)
 
 
+@pytest.mark.quick(2)
 @pytest.mark.seeds(12, 150)
 @pytest.mark.parametrize("problem", [attention, dot, convolution])
 @pytest.mark.sampled

@@ -89,6 +89,7 @@ def clean_output():
     return pipe("mixr run - --target cpu", CLEAN)
 
 
+@pytest.mark.quick(3)
 @pytest.mark.parametrize("kind", FILES)
 def test_the_same_result_as_a_clean_file(kind):
     Path("f.mlir").write_bytes(FILES[kind])
@@ -144,6 +145,7 @@ def test_a_saved_program_of_any_name_opens_and_files_may_follow_flags():
     assert "not to standard output" in refusal("mixr compile a.mlir -o -")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "locale", ["LC_ALL=C PYTHONUTF8=0 PYTHONCOERCECLOCALE=0", "PYTHONIOENCODING=cp1252"]
 )

@@ -17,6 +17,7 @@ SHAPES = [
 ]
 
 
+@pytest.mark.quick(8)
 @pytest.mark.parametrize("dtype", ["f16", "f32", "f64", "si8", "ui32"])
 @pytest.mark.parametrize("shape, axes", SHAPES)
 def test_reductions(shape, axes, dtype, device):
@@ -27,6 +28,7 @@ def test_reductions(shape, axes, dtype, device):
     )
 
 
+@pytest.mark.quick(5)
 @pytest.mark.parametrize("dtype", ["f16", "f32"])
 @pytest.mark.parametrize("shape, axes", SHAPES)
 def test_softmax(shape, axes, dtype, device):
@@ -35,6 +37,7 @@ def test_softmax(shape, axes, dtype, device):
     check(g.text(g.softmax(g.mul(x, g.full(3, x)), axis=axes[0])), device, kernels=1)
 
 
+@pytest.mark.quick(4)
 @pytest.mark.parametrize("width", [24, 768, 1023])
 def test_add_and_layer_norm_are_one_kernel(width, device):
     g = Graph()
@@ -84,6 +87,7 @@ def test_nan_and_infinities(width, device):
     check(g.text(g.softmax(x, axis=1), g.reduce_max(x, axes=[1])), device, inputs=[values])
 
 
+@pytest.mark.quick(1)
 @pytest.mark.parametrize("dtype", ["f16", "f32"])
 @pytest.mark.parametrize("columns", [33, 197, 1030, 50257])
 def test_rows_that_start_at_every_alignment(columns, dtype, device):

@@ -41,11 +41,13 @@ def name_case(case):
     return f"{case['graph']}-{case['target']}"
 
 
+@pytest.mark.quick(8)
 @pytest.mark.parametrize("name", list_files("kernel/*"))
 def test_kernel_ops_give_the_right_values(name):
     check_lowered(read(f"kernel/{name}"), name, Device("cpu"))
 
 
+@pytest.mark.quick(3)
 @pytest.mark.parametrize(
     "name", ["convolution.mlir", "causal_attention.mlir", "indexing.mlir", "cubic_resize.mlir"]
 )
@@ -53,6 +55,7 @@ def test_each_kernel_op_is_scheduled_for_any_device(name, device):
     check_lowered(read(f"kernel/{name}"), name, device)
 
 
+@pytest.mark.quick(6)
 @pytest.mark.parametrize("name", list_files("scheduled/*"))
 def test_scheduled_ir_gives_the_right_values(name):
     target = name.split(".")[1]
@@ -91,6 +94,7 @@ def compile_launches(text, target):
     return [describe_launch(x.config, x.blocks, x.threads, x.scratch_bytes) for x in launches]
 
 
+@pytest.mark.quick(10)
 @pytest.mark.parametrize("level", ["graphs", "kernel"])
 @pytest.mark.parametrize("case", json.loads(read("winners.json")), ids=name_case)
 def test_winners_are_found(case, level, tmp_path, monkeypatch):
@@ -99,6 +103,7 @@ def test_winners_are_found(case, level, tmp_path, monkeypatch):
     assert launches == [describe_launch(*launch) for launch in case["launches"]]
 
 
+@pytest.mark.quick(6)
 @pytest.mark.parametrize("case", json.loads(read("pins.json")), ids=name_case)
 def test_released_knob_names_pin(case):
     (launch,) = case["launches"]

@@ -18,6 +18,7 @@ def resized(device, values, dtype="f32", **settings):
     ]
 
 
+@pytest.mark.quick(3)
 @pytest.mark.parametrize("coordinates", CHOICES["coordinate_transformation_mode"])
 @pytest.mark.parametrize("mode", MODES, ids=lambda mode: "-".join(map(str, mode.values())))
 @pytest.mark.sampled
@@ -28,6 +29,7 @@ def test_every_mode_up_and_down(mode, coordinates, device):
     check(g.text(*(g.resize(x, **amount, **settings) for amount in amounts)), device, kernels=3)
 
 
+@pytest.mark.quick(8)
 @pytest.mark.parametrize("mode", CHOICES["mode"])
 @pytest.mark.parametrize(
     "shape, strides, sizes",
@@ -48,6 +50,7 @@ def test_any_rank_and_strides(shape, strides, sizes, mode, device):
     )
 
 
+@pytest.mark.quick(6)
 @pytest.mark.parametrize("dtype", ["f16", "bf16", "f64", "ui8", "i32"])
 @pytest.mark.parametrize("mode", CHOICES["mode"])
 def test_element_types(mode, dtype, device):
@@ -59,6 +62,7 @@ def test_element_types(mode, dtype, device):
     )
 
 
+@pytest.mark.quick(9)
 @pytest.mark.parametrize("mode", CHOICES["mode"])
 @pytest.mark.parametrize("dtype", ["f16", "f32"])
 @pytest.mark.parametrize("scales", [(2.0, 2.0), (1.5, 1.5), (4.0, 0.5), (0.5, 4.0), (3.0, 1.3)])

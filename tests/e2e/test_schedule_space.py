@@ -129,6 +129,7 @@ def covering(configs):
         yield config
 
 
+@pytest.mark.quick(4)
 @pytest.mark.parametrize("problem", PROBLEMS)
 def test_each_value_of_each_knob(problem, device, monkeypatch, request):
     # With few multiprocessors, blocks take several tiles even of a small problem.
@@ -167,6 +168,7 @@ def channels_last(g, shape):
     return g.transpose(stored, 0, len(shape) - 1, *range(1, len(shape) - 1))
 
 
+@pytest.mark.quick(3)
 @pytest.mark.parametrize(
     "image, filter, window, knobs",
     [
@@ -243,6 +245,7 @@ def test_the_warps_of_a_cluster_share_the_join_of_its_sum(m, n, knobs, hopper):
     check(pinned(residual_gemm(m, n, 400, transposed=True), knobs), hopper, kernels=1)
 
 
+@pytest.mark.quick(1)
 @pytest.mark.parametrize("rows, columns", [(24 * 64, 256), (16 * 64, 576), (40, 48)])
 def test_no_tile_cuts_a_run_of_columns_that_a_reduction_combines(rows, columns, device):
     """Tiles are also sized to fill the chip just once, which can give a width such as 56 or 72."""
@@ -258,6 +261,7 @@ def test_no_tile_cuts_a_run_of_columns_that_a_reduction_combines(rows, columns, 
     check(mlir.text_of(module), device, kernels=2)
 
 
+@pytest.mark.quick(1)
 @pytest.mark.parametrize("target", ["sm_80", "gfx1100"])
 def test_no_warp_holds_only_part_of_such_a_run(target):
     g = Graph()

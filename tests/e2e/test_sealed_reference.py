@@ -78,6 +78,7 @@ def passes(source, **options):
     return mixr.verify(source, INPUTS, **target, **options).passed
 
 
+@pytest.mark.quick(3)
 @pytest.mark.parametrize("rewrite", [walk_pattern, edit_by_hand])
 @pytest.mark.parametrize("name", MODULES)
 def test_a_wrong_rewrite_of_the_whole_module_fails(name, rewrite):

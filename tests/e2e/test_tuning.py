@@ -81,6 +81,7 @@ def test_later_compiles_use_the_winner(rig):
     assert tuned(f"{TUNE} --candidates 1 --again")[0]["perf_config"] == space[0]
 
 
+@pytest.mark.slow
 def test_broken_candidates_are_dropped_and_the_search_goes_on(rig):
     space = rig({1: "refuses", 2: "aborts", 3: "crashes", 4: "hangs", 5: "is wrong", 6: "wins"})
 
@@ -92,6 +93,7 @@ def test_broken_candidates_are_dropped_and_the_search_goes_on(rig):
     assert (kernel["perf_config"], kernel["failed"]) == (space[6], {})
 
 
+@pytest.mark.slow
 def test_a_winner_must_keep_each_element_within_its_bound(rig, monkeypatch):
     space, compile_candidate = rig({2: "wins"}), tunable_kernels.compile_candidate
 
@@ -107,6 +109,7 @@ def test_a_winner_must_keep_each_element_within_its_bound(rig, monkeypatch):
     assert "the program's result is wrong" in kernel["failed"][space[2]]
 
 
+@pytest.mark.slow
 def test_an_interrupted_search_resumes():
     kept = Path("cache/tuning.sqlite")
     with started(f"{TUNE} --candidates=20") as process:
@@ -122,6 +125,7 @@ def test_an_interrupted_search_resumes():
     assert rows("winners") == [(kernel["perf_config"],)]
 
 
+@pytest.mark.slow
 def test_a_model_and_a_second_file(device):
     if device.simulate:
         assert "simulate" in refusal("mixr tune gemm.mlir --simulate")
@@ -194,6 +198,7 @@ def test_a_winner_that_no_longer_exists_gets_a_note(config):
     assert outcome.status == 0 and "no longer exists" in outcome.err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("damage", ["config = 'junk'", "seconds = NULL", "seconds = 'fast'"])
 def test_a_damaged_winner_is_searched_for_again(damage):
     line = "mixr tune gemm.mlir --target cpu --tuning t.db --candidates 1 --json"
@@ -213,6 +218,7 @@ def test_tuning_needs_the_chip_and_a_file(monkeypatch):
     assert "--tuning FILE" in refusal(TUNE)
 
 
+@pytest.mark.quick(1)
 def test_a_pin_holds_on_its_own_target_only(device):
     config = check(gemm(perf_config=PIN), device)._plan.launches[0].config
     assert config.startswith(PIN if device.target == "sm_90a" else f"v1:{device.target}:")

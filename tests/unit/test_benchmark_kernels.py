@@ -47,6 +47,7 @@ def assert_fits_an_amd_chip(kernel):
     assert used("wavefront_size") == chip.warp_size
 
 
+@pytest.mark.quick(24)
 @pytest.mark.parametrize(
     "target", ["sm_90a", "sm_80", "gfx90a", "gfx942", "gfx1100", "gfx950", "gfx1200"]
 )
@@ -68,6 +69,7 @@ def test_one_kernel_that_stays_in_registers(name, target, request, tmp_path):
     assert multiplies_matrices(program) == bool(multiplies)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "model, sizes, launches",
     [(bert_layer, (1, 128), 7), (bert_layer, (64, 128), 7), (short_resnet50, [64], 32)],

@@ -55,6 +55,7 @@ def sections(path):
     }
 
 
+@pytest.mark.quick(2)
 @pytest.mark.parametrize("chip", MACHINES)
 @pytest.mark.parametrize("example", ["attention", "resize"])
 def test_a_kernel_is_a_loadable_shared_object(example, chip, tmp_path):

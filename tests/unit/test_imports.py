@@ -50,6 +50,7 @@ def parts_used_by(part):
     return {name.split(".")[1] for name in imports(part) if name.startswith("mixr.")} - {part}
 
 
+@pytest.mark.quick(7)
 @pytest.mark.parametrize("part", PARTS)
 def test_a_part_imports_only_lower_ones(part):
     assert part in HEIGHT, "give it a layer"
