@@ -310,7 +310,7 @@ def test_a_flag_with_no_effect_is_named(line, unused):
 
 @pytest.mark.parametrize("operation", gen.problems.OPERATIONS)
 def test_each_flag_changes_the_module_or_is_named_or_is_refused(operation):
-    flags, line = gen._flags(), f"mixr-gen --operation {operation} -p -rand 1 -pv"
+    flags, line = gen._build_flags(), f"mixr-gen --operation {operation} -p -rand 1 -pv"
     usual, actions = pipe(line), {x.dest: x for x in flags._actions if x.option_strings}
     for dest, action in actions.items():
         if dest in (
