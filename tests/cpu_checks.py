@@ -13,15 +13,15 @@ from mixr.runtime import arrays
 _strayed = ctypes.c_uint8()
 
 
-class _CheckingPrinter(cpu._Printer):
-    def _accesses(self, op, data):
-        accesses = super()._accesses(op, data)
+class _CheckingPrinter(cpu.CpuPrinter):
+    def _list_accesses(self, op, data):
+        accesses = super()._list_accesses(op, data)
         size, count = dtype_of(data.type).bytes, length_of(op.buffer.type)
         base = self.emit(f"ptrtoint ptr {self.parts[op.buffer][0]} to i64")
         for elements, kind, address, mask in accesses:
             n, pointer = len(elements), address.rpartition(" ")[2]
             if kind != "gather":
-                steps = cpu._integers("i64", range(0, n * size, size))
+                steps = cpu._format_integers("i64", range(0, n * size, size))
                 pointer = self.emit(f"getelementptr i8, ptr {pointer}, {steps}")
             back = self.emit(f"sub i64 0, {base}")
             moved = self.emit(f"getelementptr i8, <{n} x ptr> {pointer}, i64 {back}")
@@ -49,7 +49,7 @@ def checked_accesses():
     """Scratch memory starts as NaN too, so that a result which depends on it shows."""
     _strayed.value = 0
     with (
-        mock.patch.object(cpu, "_Printer", _CheckingPrinter),
+        mock.patch.object(cpu, "CpuPrinter", _CheckingPrinter),
         mock.patch("mixr.runtime.cpu.device.allocate_aligned", _poisoned),
         mock.patch.dict("os.environ", MIXR_CACHE=""),
     ):

@@ -11,6 +11,8 @@ from functools import cached_property
 from xdsl.dialects.func import FuncOp
 
 from mixr.backends.llvm import amdgpu, cpu, nvptx
+from mixr.dialects import simt
+from mixr.dialects.syntax import get_attr, location_of
 from mixr.support.errors import Error
 from mixr.support.progress import with_progress
 from mixr.support.workers import Worker
@@ -23,34 +25,37 @@ class Kernel:
 
     name: str
     _binary: bytes | None = field(repr=False)
-    """None if LLVM is to run only when the code is asked for."""
+    """This is None if LLVM is to run only when the code is asked for."""
     _target: Target = field(repr=False)
     _llvm: str = field(repr=False)
-    """What the code and its listing are made from. It is dropped once there is PTX."""
+    """The LLVM IR from which the code and its listing are made. It is dropped once there is PTX."""
 
     @cached_property
     def binary(self) -> bytes:
-        """The loader takes this: PTX, a linked AMD code object, or a host object file."""
+        """The code that the loader takes: PTX, a linked AMD code object, or a host object file."""
         if self._binary is None:
             return _compile(self.name, self._llvm, self._target, False)
         return self._binary
 
     @cached_property
     def assembly(self) -> str:
-        if _platform(self._target) == "cuda":  # PTX is its own listing.
+        if _platform_of(self._target) == "cuda":  # PTX is its own listing.
             return self.binary.decode()
         return _compile(self.name, self._llvm, self._target, True).decode()
 
 
-def _platform(target: Target) -> str:
+def _platform_of(target: Target) -> str:
     return target.platform if isinstance(target, Gpu) else "cpu"
 
 
 def _emit_llvm(function: FuncOp, target: Target) -> str:
+    if (own := get_attr(function, simt.TARGET)) != target.name:
+        message = f"@{function.sym_name.data} is already scheduled for {own}, not {target.name}"
+        raise Error(message, location_of(function))
     if isinstance(target, Gpu):
-        return {"cuda": nvptx, "hip": amdgpu}[target.platform].llvm_text(function, target)
+        return {"cuda": nvptx, "hip": amdgpu}[target.platform].emit_llvm(function, target)
     assert isinstance(target, Cpu)
-    return cpu.llvm_text(function, target)
+    return cpu.emit_llvm(function, target)
 
 
 def defer_kernels(functions: Sequence[FuncOp], target: Target) -> list[Kernel]:
@@ -63,10 +68,15 @@ def defer_kernels(functions: Sequence[FuncOp], target: Target) -> list[Kernel]:
 
 
 def compile_kernels(functions: Sequence[FuncOp], target: Target) -> list[Kernel]:
+    """Compile the kernels in parallel. A function that is listed several times is compiled once."""
+
     def compile_one(function: FuncOp) -> Kernel:
         text = _emit_llvm(function, target)
-        name, kept = function.sym_name.data, "" if _platform(target) == "cuda" else text
-        return Kernel(name, _compile(name, text, target, False), target, kept)
+        name, kept = function.sym_name.data, "" if _platform_of(target) == "cuda" else text
+        try:
+            return Kernel(name, _compile(name, text, target, False), target, kept)
+        except Error as error:
+            raise error.at(location_of(function)) from None
 
     distinct = list(dict.fromkeys(functions))
     if len(distinct) <= 1:
@@ -87,7 +97,7 @@ def warm_up() -> None:
         _idle.append(Worker(WORKER))
 
 
-def _living_worker() -> Worker:
+def _take_worker() -> Worker:
     while True:
         try:
             worker = _idle.pop()
@@ -101,15 +111,18 @@ def _living_worker() -> Worker:
 def _compile(name: str, text: str, target: Target, assembly: bool) -> bytes:
     request = {
         "text": text,
-        "platform": _platform(target),
+        "platform": _platform_of(target),
         "target": astuple(target.machine) if isinstance(target, Cpu) else target.name,
         "assembly": assembly,
     }
-    worker, reply = _living_worker(), {}
+    worker, reply = _take_worker(), {}
     try:
         reply = worker.request(request)
     finally:
-        _idle.append(worker) if "code" in reply else worker.stop()
+        if "code" in reply:
+            _idle.append(worker)
+        else:
+            worker.stop()
     if "code" not in reply:
         raise Error(f"LLVM could not compile {name}: {' '.join(reply['error'].split())[:400]}")
     return base64.b64decode(reply["code"])

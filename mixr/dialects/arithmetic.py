@@ -394,7 +394,7 @@ def shuffle(first: SSAValue, second: SSAValue, mask: tuple[int, ...]) -> Operati
         return vector.ShuffleOp.create(
             operands=[first, second], result_types=result, properties=properties
         )
-    element, split = mask[0], length_of(first.type)
+    element, split = next(iter(mask)), length_of(first.type)
     source, position = (first, element) if element < split else (second, element - split)
     properties = {"static_position": _dense_array((position,))}
     return vector.ExtractOp.create(operands=[source], result_types=result, properties=properties)

@@ -48,7 +48,7 @@ def type_of(dtype: DType) -> Any:
 
 @lru_cache(maxsize=4096)
 def dtype_of(type: Attribute) -> DType:
-    """The element type of a scalar, vector or memref type."""
+    """Return the element type of a scalar, vector or memref type."""
     if isinstance(type, VectorType | MemRefType):
         return dtype_of(type.element_type)
     if (dtype := DTYPES.get(str(type))) is None:
@@ -63,7 +63,7 @@ def buffer_type(dtype: DType, length: int) -> MemRefType:
 
 @cache
 def value_type(dtype: DType, length: int) -> Attribute:
-    """A scalar for length 1, else a vector."""
+    """Return a scalar type for length 1, and otherwise a vector type."""
     return type_of(dtype) if length == 1 else VectorType(type_of(dtype), [length])
 
 
@@ -73,6 +73,7 @@ def length_of(type: Attribute) -> int:
 
 
 def to_attr(value: Any) -> Attribute:
+    """Convert a Python value to an attribute. True is a unit attribute, and a sequence an array."""
     match value:
         case Attribute():
             return value
@@ -94,7 +95,7 @@ def _integer(value: int) -> Attribute:
 
 
 def attr_value(value: Attribute | None) -> Any:
-    """The reverse of `to_attr`. An absent attribute is None."""
+    """Convert an attribute to a Python value, as the reverse of `to_attr`. An absent attribute is None."""
     match value:
         case UnitAttr():
             return True
@@ -117,25 +118,27 @@ def is_splat(dense: builtin.DenseIntOrFPElementsAttr) -> bool:
 
 
 def get_attr(op: Operation, name: str, default: Any = None) -> Any:
-    """A property or attribute of an op, as a Python value."""
+    """Return a property or attribute of an op, as a Python value."""
     found = op.properties.get(name, op.attributes.get(name))
     return default if found is None else attr_value(found)
 
 
 def location_of(op: Operation | None) -> str | None:
-    """`file:line:col` of the op, or of the nearest op around it that has one.
+    """Return the `file:line:col` of the op, or of the nearest op around it that has one.
 
-    An op from a model has no line, and its place is the file and the node.
+    An op from a model has no line, and its location is the file and the node.
     """
     while op is not None:
         if isinstance(at := op.location, FileLineColLoc):
-            return at.filename.data + f":{at.line.data}:{at.column.data}" * bool(at.line.data)
+            if not at.line.data:
+                return at.filename.data
+            return f"{at.filename.data}:{at.line.data}:{at.column.data}"
         op = op.parent_op()
     return None
 
 
 def print_settings(printer: Printer, settings: Mapping[str, Attribute]) -> None:
-    """An attribute dictionary, with i64 list items bare as MLIR writes them."""
+    """Print an attribute dictionary, with i64 list items bare as MLIR writes them."""
 
     def print_value(value: Attribute) -> None:
         if isinstance(value, ArrayAttr):
@@ -225,7 +228,7 @@ class CompactOp(IRDLOperation):
 
 
 def parse_list(parser: Parser, parse_item: Callable[[], Any]) -> list[Any]:
-    """Items between commas, with or without parentheses around them."""
+    """Parse items between commas, with or without parentheses around them."""
     items = parser.parse_optional_comma_separated_list(parser.Delimiter.PAREN, parse_item)
     return (
         parser.parse_comma_separated_list(parser.Delimiter.NONE, parse_item)

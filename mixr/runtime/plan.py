@@ -79,7 +79,7 @@ class Launch:
     threads: int
     scratch_bytes: int
     arguments: tuple[BufferSlice | TensorMapArgument, ...]
-    starts_early: bool = False
+    pdl: bool = False
     """Whether it may overlap the launch before it, by programmatic dependent launch (PDL)."""
     config: str = ""
     """The `perf_config` that gives its schedule."""
@@ -185,9 +185,7 @@ class _PlanReader:
             threads=get_attr(kernel, simt.THREADS),
             scratch_bytes=get_attr(kernel, simt.SCRATCH_BYTES),
             arguments=tuple(map(self._read_argument, op.arguments)),
-            starts_early=any(
-                isinstance(inner, simt.GridDependencyWaitOp) for inner in kernel.body.ops
-            ),
+            pdl=any(isinstance(inner, simt.GridDependencyWaitOp) for inner in kernel.body.ops),
             **facts,
         )
 

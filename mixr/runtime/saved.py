@@ -37,6 +37,8 @@ from mixr.support.errors import Error, convert_resource_error, describe_os_error
 
 FORMAT = 2
 CHECKSUM = "checksum"
+STORED_NAMES = {"pdl": "starts_early"}
+"""The fields of a plan whose key in `program.json` is another word."""
 PLUGIN_GRAPH = "plugin-graph.mlir"
 
 
@@ -86,7 +88,8 @@ def compute_checksum(archive: zipfile.ZipFile, key: str = "") -> bytes:
 def _to_json(record: Any) -> Any:
     if isinstance(record, DType):
         return record.name
-    return {field.name: getattr(record, field.name) for field in dataclasses.fields(record)}
+    names = (field.name for field in dataclasses.fields(record))
+    return {STORED_NAMES.get(name, name): getattr(record, name) for name in names}
 
 
 def read(path: Path, weights: Sequence[Array] = (), key: str = "") -> Executable:
@@ -184,7 +187,8 @@ def _from_json(value: Any, type: Any) -> Any:
     if isinstance(type, UnionType):
         return _from_json(value, TensorMapArgument if "buffer" in value else BufferSlice)
     if dataclasses.is_dataclass(type):
-        fields = _from_json(value, dict).items()
+        names = {key: name for name, key in STORED_NAMES.items()}
+        fields = [(names.get(key, key), item) for key, item in _from_json(value, dict).items()]
         return type(**{name: _from_json(item, _hints(type)[name]) for name, item in fields})  # pyright: ignore
     fits = value in get_args(type) if get_origin(type) is Literal else value.__class__ is type
     _expect(fits, f"its plan has a stray {value.__class__.__name__}")

@@ -32,13 +32,13 @@ class SimulatedDevice(Device):
             "workspace": workspace,
         }
 
-        def bind(given: BufferSlice | TensorMapArgument) -> Array | simulator.Tensor:
+        def bind(given: BufferSlice | TensorMapArgument) -> Array | simulator.BoundTensorMap:
             buffer = given.buffer if isinstance(given, TensorMapArgument) else given
             data = memory[buffer.space][buffer.number].view(np.uint8)
             elements = data[buffer.offset : buffer.end].view(buffer.dtype.numpy)
             if isinstance(given, BufferSlice):
                 return elements
-            return simulator.Tensor(*given.layout, elements=elements)
+            return simulator.BoundTensorMap(*given.layout, elements=elements)
 
         for launch, kernel in zip(self.plan.launches, self.kernels):
             try:

@@ -13,7 +13,7 @@ ATTENTION = f"--operation attention -t f16 {SIZES} -with-attn-bias"
 SQUARE = "--operation gemm -t f16 -m 64 -n 64 -k 64"
 ALIGNED = "--operation gemm -t f16 -m 128 -n 64 -k 256"
 RAGGED = "--operation gemm -t f16 -m 67 -n 65 -k 131"
-"""The copy engine cannot read these rows, so threads write the tiles."""
+"""TMA cannot read these rows, so threads write the tiles."""
 DEEP = "--operation gemm -t f16 -m 16 -n 32 -k 4096"
 """A cluster of blocks shares its one tile."""
 
@@ -88,7 +88,7 @@ def test_a_missing_wgmma_wait_or_fence(op):
 
 
 def test_a_read_before_the_earlier_launch_has_ended():
-    late = r"(?s)( *simt\.await_earlier\n)(.*?)( *func\.return\n)"
+    late = r"(?s)( *simt\.grid_dependency_wait\n)(.*?)( *func\.return\n)"
     assert "the launch before" in fault(edited(lowered(ALIGNED), late, r"\2\1\3"))
 
 
@@ -117,8 +117,8 @@ def test_an_access_out_of_bounds():
         ("gfx942", "barrier"),
         ("gfx1100", "barrier"),
         ("sm_80", "barrier"),
-        ("sm_80", "copy_wait"),
-        ("sm_80", "copy_commit"),
+        ("sm_80", "async_copy_wait"),
+        ("sm_80", "async_copy_commit"),
     ],
 )
 def test_a_missing_synchronisation_in_lockstep(target, op):
@@ -130,7 +130,7 @@ def test_a_missing_synchronisation_in_lockstep(target, op):
 
 def test_lanes_that_must_repeat_each_other_on_gfx1100():
     text = edited(
-        lowered(ATTENTION, "gfx1100"), r"(simt\.shuffle_xor .*lanes = )16(.*xf16>)", r"\g<1>1\2"
+        lowered(ATTENTION, "gfx1100"), r"(simt\.shuffle_xor .*lane_mask = )16(.*xf16>)", r"\g<1>1\2"
     )
     assert "repeat the operands" in fault(text)
 

@@ -5,7 +5,7 @@ import problems
 import pytest
 from programs import Device, check
 
-from mixr.backends.simulator.group import Group
+from mixr.backends.simulator.lanes import LaneGroup
 
 PROBLEMS = {
     "gemm": (problems.gemm(128, 128, 128), "contract:rows=128,columns=64"),
@@ -22,18 +22,18 @@ CDNA_READS = np.vstack([CDNA_READS, CDNA_READS + 32])
 @pytest.mark.parametrize("chip", ["sm_80", "gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1200"])
 @pytest.mark.parametrize("name", PROBLEMS)
 def test_eight_lanes_cover_all_32_banks(name, chip, monkeypatch):
-    touch, worst = Group.touch, []
+    touch, worst = LaneGroup.check_access, []
 
     def counting(group, buffer, starts, run, lanes, writes):
         if buffer.address is not None:
             size = buffer.elements.itemsize
             assert run * size == 16
             chunks = ((buffer.address + starts * size) // 16).reshape(
-                -1, group.wave, len(starts) // group.size
+                -1, group.warp_size, len(starts) // group.size
             )
             phases = [
-                NEIGHBOURS[: group.wave // 8],
-                *[CDNA_READS] * (group.wave == 64 and not writes),
+                NEIGHBOURS[: group.warp_size // 8],
+                *[CDNA_READS] * (group.warp_size == 64 and not writes),
             ]
             for served in (
                 np.concatenate([chunks[:, each] for each in phases], 1)
@@ -43,7 +43,7 @@ def test_eight_lanes_cover_all_32_banks(name, chip, monkeypatch):
                 worst.append(np.bincount(np.unique(served) % 8).max())
         touch(group, buffer, starts, run, lanes, writes)
 
-    monkeypatch.setattr(Group, "touch", counting)
+    monkeypatch.setattr(LaneGroup, "check_access", counting)
     problem, pin = PROBLEMS[name]
     text = problem.text.replace(
         " {\n    %", f' attributes {{perf_config = "v1:{chip}:{pin}"}} {{\n    %', 1

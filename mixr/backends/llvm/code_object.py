@@ -22,7 +22,7 @@ GLOBAL = 1
 
 
 @dataclass
-class _Header:
+class _SectionHeader:
     name: int = 0
     type: int = 0
     flags: int = 0
@@ -38,33 +38,37 @@ class _Header:
 @dataclass(eq=False)
 class _Section:
     name: bytes
-    header: _Header
+    header: _SectionHeader
     data: bytearray
 
 
-def _text_at(table: bytes | bytearray, start: int) -> bytes:
+def _read_string(table: bytes | bytearray, start: int) -> bytes:
     return bytes(table[start : table.index(0, start)])
 
 
-def _sections(image: bytes) -> list[_Section]:
+def _read_sections(image: bytes) -> list[_Section]:
     *_, start, _, _, _, _, _, count, names = HEADER.unpack_from(image)
-    headers = [_Header(*SECTION.unpack_from(image, start + i * SECTION.size)) for i in range(count)]
+    headers = [
+        _SectionHeader(*SECTION.unpack_from(image, start + i * SECTION.size)) for i in range(count)
+    ]
     contents = [bytearray(image[h.offset : h.offset + h.size]) for h in headers]
-    return [_Section(_text_at(contents[names], h.name), h, x) for h, x in zip(headers, contents)]
+    return [
+        _Section(_read_string(contents[names], h.name), h, x) for h, x in zip(headers, contents)
+    ]
 
 
 def link(image: bytes) -> bytes:
-    """Raises a RuntimeError for what a kernel should never need, such as an undefined symbol."""
-    given = _sections(image)
+    """Link an object file. What a kernel never needs, such as an undefined symbol, is a RuntimeError."""
+    given = _read_sections(image)
     (table,) = (s for s in given if s.header.type == SYMTAB)
     symbols, names = list(SYMBOL.iter_unpack(table.data)), given[table.header.link].data
     exported = [symbol for symbol in symbols if symbol[1] >> 4 == GLOBAL]
-    for name, _, _, home, _, _ in exported:
-        if not 0 < home < len(given):
-            raise RuntimeError(f"the symbol {_text_at(names, name).decode()} is undefined")
+    for name, _, _, section_number, _, _ in exported:
+        if not 0 < section_number < len(given):
+            raise RuntimeError(f"the symbol {_read_string(names, name).decode()} is undefined")
 
     def new(name: bytes, type: int, flags: int, data: bytes | bytearray, size: int = 0) -> _Section:
-        header = _Header(type=type, flags=flags, alignment=8 if size else 1, entry_size=size)
+        header = _SectionHeader(type=type, flags=flags, alignment=8 if size else 1, entry_size=size)
         return _Section(name, header, bytearray(data))
 
     # One bucket, whose chain goes through every symbol.
@@ -87,12 +91,19 @@ def link(image: bytes) -> bytes:
     for section in kept[1:]:
         section.header.name = len(labels.data)
         labels.data += section.name + b"\0"
-    end = _place(kept[1:], starts_page=[code[0], dynamic])
+    end = _lay_out(kept[1:], starts_page=[code[0], dynamic])
 
     for user, used in (dynsym, dynstr), (symtab, strtab), (hashes, dynsym), (dynamic, dynstr):
         user.header.link, user.header.info = kept.index(used), int(user in (dynsym, symtab))
-    for i, (name, info, other, home, value, size) in enumerate(exported, 1):
-        entry = name, info, other, kept.index(given[home]), given[home].header.address + value, size
+    for i, (name, info, other, section_number, value, size) in enumerate(exported, 1):
+        entry = (
+            name,
+            info,
+            other,
+            kept.index(given[section_number]),
+            given[section_number].header.address + value,
+            size,
+        )
         for section in dynsym, symtab:
             SYMBOL.pack_into(section.data, i * SYMBOL.size, *entry)
     tags = {6: dynsym.header.address, 11: SYMBOL.size, 5: dynstr.header.address, 10: len(names)}
@@ -103,11 +114,11 @@ def link(image: bytes) -> bytes:
             _relocate(given[section.header.info], section, symbols, given)
 
     segments = [
-        _segment(LOAD_SEGMENT, 4, 0, constant[-1], PAGE),
-        _segment(LOAD_SEGMENT, 5, code[0].header.offset, code[-1], PAGE),
-        _segment(LOAD_SEGMENT, 6, dynamic.header.offset, dynamic, PAGE),
-        _segment(DYNAMIC_SEGMENT, 6, dynamic.header.offset, dynamic, 8),
-        _segment(NOTE_SEGMENT, 4, note.header.offset, note, 4),
+        _pack_segment(LOAD_SEGMENT, 4, 0, constant[-1], PAGE),
+        _pack_segment(LOAD_SEGMENT, 5, code[0].header.offset, code[-1], PAGE),
+        _pack_segment(LOAD_SEGMENT, 6, dynamic.header.offset, dynamic, PAGE),
+        _pack_segment(DYNAMIC_SEGMENT, 6, dynamic.header.offset, dynamic, 8),
+        _pack_segment(NOTE_SEGMENT, 4, note.header.offset, note, 4),
     ]
     identity, _, machine, version, _, _, _, flags, *_ = HEADER.unpack_from(image)
     sizes = HEADER.size, SEGMENT.size, SEGMENTS, SECTION.size, len(kept), kept.index(labels)
@@ -121,18 +132,19 @@ def link(image: bytes) -> bytes:
     return bytes(result) + b"".join(SECTION.pack(*astuple(each)) for each in headers)
 
 
-def _place(sections: list[_Section], starts_page: list[_Section]) -> int:
-    """A section's address is its offset in the file. Returns where the section headers go."""
+def _lay_out(sections: list[_Section], starts_page: list[_Section]) -> int:
+    """Give each section an offset, which is its address too, and return where their headers go."""
     end = HEADER.size + SEGMENTS * SEGMENT.size
     for section in sections:
         header = section.header
         header.offset = end + -end % (PAGE if section in starts_page else header.alignment or 1)
-        header.address, header.size = header.offset * bool(header.flags & ALLOC), len(section.data)
+        header.address = header.offset if header.flags & ALLOC else 0
+        header.size = len(section.data)
         end = header.offset + header.size
     return end + -end % 8
 
 
-def _segment(type: int, rights: int, start: int, last: _Section, alignment: int) -> bytes:
+def _pack_segment(type: int, rights: int, start: int, last: _Section, alignment: int) -> bytes:
     size = last.header.offset + last.header.size - start
     return SEGMENT.pack(type, rights, start, start, start, size, size, alignment)
 
@@ -141,10 +153,12 @@ def _relocate(
     section: _Section, entries: _Section, symbols: list[tuple[int, ...]], given: list[_Section]
 ) -> None:
     for offset, type, symbol, addend in RELOCATION.iter_unpack(entries.data):
-        _, _, _, home, value, _ = symbols[symbol]
-        if type not in (REL64, REL32_LO, REL32_HI) or not 0 < home < len(given):
+        _, _, _, section_number, value, _ = symbols[symbol]
+        if type not in (REL64, REL32_LO, REL32_HI) or not 0 < section_number < len(given):
             raise RuntimeError(f"a kernel has a relocation of type {type} that cannot be resolved")
-        distance = given[home].header.address + value + addend - section.header.address - offset
+        distance = (
+            given[section_number].header.address + value + addend - section.header.address - offset
+        )
         whole = struct.pack("<q", distance)
         part = {REL64: whole, REL32_LO: whole[:4], REL32_HI: whole[4:]}[type]
         section.data[offset : offset + len(part)] = part

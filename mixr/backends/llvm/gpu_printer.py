@@ -6,9 +6,8 @@ from xdsl.ir import Attribute, Operation, SSAValue
 
 from mixr.backends.llvm.printer import FunctionPrinter, Parts
 from mixr.dialects import arithmetic, simt
-from mixr.dialects.syntax import dtype_of, length_of, location_of
+from mixr.dialects.syntax import dtype_of, length_of
 from mixr.dtypes import DType
-from mixr.support.errors import Error
 from mixr.targets import Gpu
 from mixr.targets.instructions import Instruction
 
@@ -18,7 +17,7 @@ class GpuPrinter(FunctionPrinter):
         super().__init__(kernel, target)
         self.gpu = target
         self._packed: dict[tuple[str, ...], str] = {}
-        """The word that some elements were taken from, so that packing them again is free."""
+        """The word that each group of elements came from, so that packing them again is free."""
 
     def part_type(self, type: Attribute) -> str:
         return "ptr" if isinstance(type, simt.TensorMapType) else self.scalar_type(dtype_of(type))
@@ -26,7 +25,7 @@ class GpuPrinter(FunctionPrinter):
     # ---- Elements in 32-bit registers
 
     def pack(self, dtype: DType, parts: Parts) -> Parts:
-        """Typed i32 words. Less than a word's worth goes in an i16."""
+        """Pack elements into typed i32 words. Less than a word's worth goes in an i16."""
         scalar, bits = self.scalar_type(dtype), min(32, 8 * dtype.bytes * len(parts))
         if dtype.bytes == 8:
             pairs = [self.emit(f"bitcast {scalar} {part} to <2 x i32>") for part in parts]
@@ -69,12 +68,12 @@ class GpuPrinter(FunctionPrinter):
             parts += group
         return parts
 
-    def padded_words(self, value: SSAValue) -> Parts:
-        """Typed i32 words, for any number of elements."""
+    def pack_padded(self, value: SSAValue) -> Parts:
+        """Pack any number of elements into typed i32 words, repeating the first to fill the last."""
         dtype, parts = dtype_of(value.type), self.parts[value]
         return self.pack(dtype, parts + parts[:1] * (-len(parts) % max(1, 4 // dtype.bytes)))
 
-    def unpadded(self, type: Attribute, words: Parts) -> Parts:
+    def unpack_padded(self, type: Attribute, words: Parts) -> Parts:
         dtype = dtype_of(type)
         return self.unpack(dtype, words, 4 * len(words) // dtype.bytes)[: length_of(type)]
 
@@ -83,14 +82,14 @@ class GpuPrinter(FunctionPrinter):
         dtype = dtype_of(type)
         return dtype.bits in (8, 16) and length_of(type) * dtype.bytes % 4 == 0
 
-    def carry(self, value: SSAValue) -> tuple[str, Parts]:
+    def to_iter_arg(self, value: SSAValue) -> tuple[str, Parts]:
         if not self.fills_words(value.type):
-            return super().carry(value)
+            return super().to_iter_arg(value)
         return "i32", [
             word.split()[1] for word in self.pack(dtype_of(value.type), self.parts[value])
         ]
 
-    def uncarry(self, type: Attribute, carried: Parts) -> Parts:
+    def from_iter_arg(self, type: Attribute, carried: Parts) -> Parts:
         return (
             self.unpack(dtype_of(type), carried, length_of(type))
             if self.fills_words(type)
@@ -98,7 +97,7 @@ class GpuPrinter(FunctionPrinter):
         )
 
     def registers(self, value: SSAValue) -> Parts:
-        type, parts = self.carry(value)
+        type, parts = self.to_iter_arg(value)
         return [f"{type} {part}" for part in parts]
 
     def vector_broadcast(self, op: Operation) -> Parts:
@@ -112,32 +111,32 @@ class GpuPrinter(FunctionPrinter):
 
     # ---- Across a warp
 
-    def shuffled(self, word: str, lanes: int) -> str:
-        """A typed i32 of the lane whose number differs by these bits."""
+    def emit_shuffle_xor(self, word: str, lane_mask: int) -> str:
+        """Fetch a typed i32 from lane `lane ^ lane_mask`."""
         raise NotImplementedError
 
     def simt_shuffle_xor(self, op: simt.ShuffleXorOp) -> Parts:
-        words = [self.shuffled(word, op.lane_mask) for word in self.padded_words(op.value)]
-        return self.unpadded(op.value.type, words)
+        words = [self.emit_shuffle_xor(word, op.lane_mask) for word in self.pack_padded(op.value)]
+        return self.unpack_padded(op.value.type, words)
 
-    def multiplied(self, instruction: Instruction, a: Parts, b: Parts, c: Parts) -> Parts:
-        """One instruction. `a` and `b` are typed words, and `c` is elements."""
+    def emit_mma(self, instruction: Instruction, a: Parts, b: Parts, c: Parts) -> Parts:
+        """Emit one matrix instruction. `a` and `b` are typed words, and `c` is elements."""
         raise NotImplementedError
 
     def simt_mma(self, op: simt.MmaOp) -> Parts:
-        if (instruction := self.gpu.find_instruction(op.instruction)) is None:
-            raise Error(f"{self.gpu.name} has no instruction {op.instruction}", location_of(op))
+        instruction = self.gpu.find_instruction(op.instruction)
+        assert instruction is not None
 
-        def pieces(value: SSAValue, size: int) -> list[Parts]:
+        def split(value: SSAValue, size: int) -> list[Parts]:
             return [self.parts[value][i : i + size] for i in range(0, len(self.parts[value]), size)]
 
         lefts, rights = (
-            [self.pack(instruction.inputs, piece) for piece in pieces(value, fragment.elements)]
+            [self.pack(instruction.inputs, piece) for piece in split(value, fragment.elements)]
             for value, fragment in ((op.a, instruction.a), (op.b, instruction.b))
         )
-        sums = iter(pieces(op.accumulator, instruction.d.elements))
+        sums = iter(split(op.accumulator, instruction.d.elements))
         return [
-            x for a in lefts for b in rights for x in self.multiplied(instruction, a, b, next(sums))
+            x for a in lefts for b in rights for x in self.emit_mma(instruction, a, b, next(sums))
         ]
 
     # ---- Memory
@@ -145,13 +144,9 @@ class GpuPrinter(FunctionPrinter):
     def simt_scratch(self, op: simt.ScratchOp) -> Parts:
         return [self.emit(f"getelementptr i8, ptr addrspace(3) @scratch, i32 {op.offset}")]
 
-    @staticmethod
-    def is_shared(buffer: SSAValue) -> bool:
-        return isinstance(buffer.owner, simt.ScratchOp)
-
     def pointer(self, buffer: SSAValue, *indices: str) -> str:
         type, pointer = (
-            f"ptr addrspace({3 if self.is_shared(buffer) else 1})",
+            f"ptr addrspace({3 if simt.is_scratch(buffer) else 1})",
             self.parts[buffer][0],
         )
         for index in indices:
@@ -160,10 +155,10 @@ class GpuPrinter(FunctionPrinter):
             )
         return f"{type} {pointer}"
 
-    def runs(
+    def list_runs(
         self, op: simt.LoadOp | simt.StoreOp | simt.AsyncCopyOp
     ) -> list[tuple[tuple[str, str], str | None]]:
-        """Each run's indices and its typed mask."""
+        """Return each run's indices and its typed mask."""
         indices, masks = self.typed(op.index), self.typed(op.mask) if op.mask else [None]
         return [
             ((indices[r % len(indices)], f"i64 {offset}"), masks[r % len(masks)])

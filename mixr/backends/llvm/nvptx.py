@@ -1,4 +1,4 @@
-"""A simt function as LLVM IR for NVIDIA GPUs. Instructions that LLVM lacks are inline PTX."""
+"""Print a simt function as LLVM IR for NVIDIA GPUs. Instructions that LLVM lacks are inline PTX."""
 
 from collections.abc import Sequence
 
@@ -7,7 +7,7 @@ from xdsl.dialects.func import FuncOp
 from xdsl.ir import Operation, SSAValue
 
 from mixr.backends.llvm.gpu_printer import GpuPrinter
-from mixr.backends.llvm.printer import Parts, for_each
+from mixr.backends.llvm.printer import Parts, emit_distinct
 from mixr.dialects import arithmetic, simt
 from mixr.dialects.syntax import dtype_of, get_attr, length_of
 from mixr.dtypes import f32
@@ -20,21 +20,25 @@ EVICT_FIRST = 0x12F0000000000000
 """The cache policy that `createpolicy.fractional.L2::evict_first` makes."""
 
 
-def llvm_text(kernel: FuncOp, target: Gpu) -> str:
-    printer, parameters = _Printer(kernel, target), []
+def emit_llvm(kernel: FuncOp, target: Gpu) -> str:
+    printer, parameters = NvptxPrinter(kernel, target), []
     for i, argument in enumerate(kernel.args):
         printer.parts[argument] = [f"%argument{i}"]
         if isinstance(argument.type, MemRefType):
             written = any(isinstance(use.operation, simt.StoreOp) for use in argument.uses)
-            marks = f"noalias {'' if written else 'readonly '}" if printer.invariant else ""
+            marks = ""
+            if printer.loads_are_invariant:
+                marks = "noalias " if written else "noalias readonly "
             parameters.append(f"ptr addrspace(1) {marks}%argument{i}")
         else:  # Without grid_constant, LLVM would copy a tensor map to local memory.
             parameters.append(f'ptr byval([128 x i8]) align 64 "nvvm.grid_constant" %argument{i}')
-    if _has(kernel, simt.GridDependencyWaitOp):  # The next launch waits for this one in its turn.
+    if _contains(
+        kernel, simt.GridDependencyWaitOp
+    ):  # The next launch waits for this one in its turn.
         printer.asm("griddepcontrol.launch_dependents;")
-    printer.block(kernel.body.block)
+    printer.emit_block(kernel.body.block)
     limits = f'"nvvm.reqntid"="{get_attr(kernel, simt.THREADS)}"'
-    if _has(kernel, simt.MbarrierInitOp):
+    if _contains(kernel, simt.MbarrierInitOp):
         limits += ' "nvvm.minctasm"="1"'  # Such a block is alone, and may use all the registers.
     if (blocks := simt.cluster_size(kernel)) > 1:
         limits += f' "nvvm.cluster_dim"="{blocks},1,1"'
@@ -46,22 +50,22 @@ def llvm_text(kernel: FuncOp, target: Gpu) -> str:
     ])  # fmt: skip
 
 
-def _has(kernel: FuncOp, kind: type[Operation]) -> bool:
+def _contains(kernel: FuncOp, kind: type[Operation]) -> bool:
     return any(isinstance(op, kind) for op in kernel.walk())
 
 
-def _registers(first: int, count: int) -> str:
+def _format_registers(first: int, count: int) -> str:
     return "{" + ", ".join(f"${i}" for i in range(first, first + count)) + "}"
 
 
-class _Printer(GpuPrinter):
+class NvptxPrinter(GpuPrinter):
     def __init__(self, kernel: FuncOp, target: Gpu):
         super().__init__(kernel, target)
-        self.invariant = not _has(kernel, simt.GridDependencyWaitOp) or _has(
+        self.loads_are_invariant = not _contains(kernel, simt.GridDependencyWaitOp) or _contains(
             kernel, simt.MbarrierInitOp
         )
         """Whether loads may say that their memory never changes. LLVM and ptxas move such loads
-        freely, even above the wait for earlier launches, but not out of a warp's branch to its job."""
+        freely, even above the wait for earlier launches, but not out of a warp's branch to its role."""
 
     def asm(
         self,
@@ -71,14 +75,14 @@ class _Printer(GpuPrinter):
         tied: Sequence[str] = (),
         pure: bool = False,
     ) -> Parts:
-        """Inline PTX. Its operands are numbered: `outputs` (types), then `tied`, then `inputs`."""
+        """Emit inline PTX. Its operands are numbered: `outputs` (types), then `tied`, then `inputs`."""
         types = [*outputs, *(value.split()[0] for value in tied)]
         constraints = [f"={CONSTRAINTS[type]}" for type in types]
         constraints += [CONSTRAINTS[value.split()[0]] for value in inputs]
-        constraints += [str(len(outputs) + i) for i in range(len(tied))] + ["~{memory}"] * (
-            not pure
-        )
-        result = "void" if not types else types[0] if len(types) == 1 else f"{{{', '.join(types)}}}"
+        constraints += [str(len(outputs) + i) for i in range(len(tied))]
+        if not pure:
+            constraints.append("~{memory}")
+        result = f"{{{', '.join(types)}}}" if len(types) > 1 else next(iter(types), "void")
         effects, marks = ("", "memory(none)") if pure else ("sideeffect ", "convergent")
         call = f'call {result} asm {effects}"{text}", "{",".join(constraints)}"'
         call += f"({', '.join([*inputs, *tied])}) nounwind {marks}"
@@ -86,25 +90,23 @@ class _Printer(GpuPrinter):
             self.lines.append(call)
             return []
         made = self.emit(call)
-        return (
-            [made]
-            if len(types) == 1
-            else [self.emit(f"extractvalue {result} {made}, {i}") for i in range(len(types))]
-        )
+        if len(types) == 1:
+            return [made]
+        return [self.emit(f"extractvalue {result} {made}, {i}") for i in range(len(types))]
 
     # ---- Arithmetic
 
-    def _each(self, text: str, op: Operation) -> Parts:
+    def _emit_for_each(self, text: str, op: Operation) -> Parts:
         each = zip(*map(self.typed, op.operands))
-        return for_each(each, lambda inputs: self.asm(text, inputs, ["float"], pure=True)[0])
+        return emit_distinct(each, lambda inputs: self.asm(text, inputs, ["float"], pure=True)[0])
 
     def math_exp2(self, op: Operation) -> Parts:
-        return self._each("ex2.approx.ftz.f32 $0, $1;", op)
+        return self._emit_for_each("ex2.approx.ftz.f32 $0, $1;", op)
 
     def arith_divf(self, op: Operation) -> Parts:
         if arithmetic.flag_of(op) and dtype_of(op.results[0].type) is f32:
-            return self._each("div.full.f32 $0, $1, $2;", op)
-        return self.arithmetic(op)
+            return self._emit_for_each("div.full.f32 $0, $1, $2;", op)
+        return self.emit_arithmetic(op)
 
     def arith_truncf(self, op: Operation) -> Parts:
         result, source = op.results[0].type, self.typed(op.operands[0])
@@ -113,10 +115,12 @@ class _Printer(GpuPrinter):
             or dtype_of(result).bits != 16
             or dtype_of(op.operands[0].type) is not f32
         ):
-            return self.arithmetic(op)
+            return self.emit_arithmetic(op)
         text = f"cvt.rn.{dtype_of(result)}x2.f32 $0, $1, $2;"  # It takes the high half first.
         pairs = zip(source[1::2], source[::2])
-        return self.uncarry(result, [self.asm(text, pair, ["i32"], pure=True)[0] for pair in pairs])
+        return self.from_iter_arg(
+            result, [self.asm(text, pair, ["i32"], pure=True)[0] for pair in pairs]
+        )
 
     # ---- Threads
 
@@ -126,8 +130,8 @@ class _Printer(GpuPrinter):
     def simt_block_id(self, op: Operation) -> Parts:
         return [self.emit("call i32 @llvm.nvvm.read.ptx.sreg.ctaid.x()")]
 
-    def shuffled(self, word: str, lanes: int) -> str:
-        return self.asm(f"shfl.sync.bfly.b32 $0, $1, {lanes}, 31, -1;", [word], ["i32"])[0]
+    def emit_shuffle_xor(self, word: str, lane_mask: int) -> str:
+        return self.asm(f"shfl.sync.bfly.b32 $0, $1, {lane_mask}, 31, -1;", [word], ["i32"])[0]
 
     def simt_read_first_lane(self, op: simt.ReadFirstLaneOp) -> Parts:
         return self.asm("shfl.sync.idx.b32 $0, $1, 0, 31, -1;", self.typed(op.value), ["i32"])
@@ -149,8 +153,8 @@ class _Printer(GpuPrinter):
 
     def simt_cluster_barrier(self, op: simt.ClusterBarrierOp) -> None:
         arrive = "@$0 barrier.cluster.arrive; @!$0 barrier.cluster.arrive.relaxed;"
-        publishes = self.one(op.release) if op.release else "i1 true"
-        self.asm(f"{arrive} barrier.cluster.wait;", [publishes])
+        release = self.typed_scalar(op.release) if op.release else "i1 true"
+        self.asm(f"{arrive} barrier.cluster.wait;", [release])
 
     def simt_sync_warp(self, op: Operation) -> None:
         self.asm("bar.warp.sync -1;")
@@ -164,30 +168,27 @@ class _Printer(GpuPrinter):
     # ---- Memory
 
     def address(self, buffer: SSAValue, *indices: str) -> str:
-        type = "i32" if self.is_shared(buffer) else "i64"
+        type = "i32" if simt.is_scratch(buffer) else "i64"
         return f"{type} {self.emit(f'ptrtoint {self.pointer(buffer, *indices)} to {type}')}"
 
     @staticmethod
-    def _width(size: int) -> tuple[int, str, str]:
-        """For a run of so many bytes: its registers, their type, and the instruction's suffix."""
+    def _describe_access(size: int) -> tuple[int, str, str]:
+        """Return the registers that a run of so many bytes takes, their type, and the PTX suffix."""
         count = max(1, size // 4)
-        return (
-            count,
-            "i32" if size >= 4 else "i16",
-            f"{f'.v{count}' * (count > 1)}.b{min(32, 8 * size)}",
-        )
+        vector = f".v{count}" if count > 1 else ""
+        return count, "i32" if size >= 4 else "i16", f"{vector}.b{min(32, 8 * size)}"
 
     def simt_load(self, op: simt.LoadOp) -> Parts:
         dtype, run, parts = dtype_of(op.result.type), op.run_length, []
         size = run * dtype.bytes
-        space = "shared" if self.is_shared(op.buffer) else "global" + ".nc" * self.invariant
-        count, word, suffix = self._width(size)
-        for indices, mask in self.runs(op):
+        space = "global.nc" if self.loads_are_invariant else "global"
+        if simt.is_scratch(op.buffer):
+            space = "shared"
+        count, word, suffix = self._describe_access(size)
+        for indices, mask in self.list_runs(op):
             if mask:
                 zeros = "".join(f"mov.b{word[1:]} ${i}, 0; " for i in range(count))
-                text = (
-                    f"{zeros}@${count} ld.{space}{suffix} {_registers(0, count)}, [${count + 1}];"
-                )
+                text = f"{zeros}@${count} ld.{space}{suffix} {_format_registers(0, count)}, [${count + 1}];"
                 inputs = mask, self.address(op.buffer, *indices)
                 words = self.asm(text, inputs, [word] * count, pure=space == "global.nc")
             elif size == 1:
@@ -206,19 +207,22 @@ class _Printer(GpuPrinter):
 
     def simt_store(self, op: simt.StoreOp) -> None:
         dtype, run = dtype_of(op.value.type), op.run_length
-        count, _, suffix = self._width(run * dtype.bytes)
-        space = "shared" if self.is_shared(op.buffer) else "global"
-        for r, (indices, mask) in enumerate(self.runs(op)):
+        count, _, suffix = self._describe_access(run * dtype.bytes)
+        space = "shared" if simt.is_scratch(op.buffer) else "global"
+        for r, (indices, mask) in enumerate(self.list_runs(op)):
             words = self.pack(dtype, self.parts[op.value][r * run : (r + 1) * run])
-            text = (
-                f"{f'@${count + 1} ' * bool(mask)}st.{space}{suffix} [$0], {_registers(1, count)};"
-            )
-            self.asm(text, [self.address(op.buffer, *indices), *words, *([mask] if mask else [])])
+            text = f"st.{space}{suffix} [$0], {_format_registers(1, count)};"
+            inputs = [self.address(op.buffer, *indices), *words]
+            if mask:
+                text, inputs = f"@${count + 1} {text}", [*inputs, mask]
+            self.asm(text, inputs)
 
     def simt_async_copy(self, op: simt.AsyncCopyOp) -> None:
-        places = self.typed(op.tile_index)
-        for r, (indices, mask) in enumerate(self.runs(op)):
-            into = self.address(op.tile, places[r % len(places)], f"i32 {op.tile_offsets[r]}")
+        tile_indices = self.typed(op.tile_index)
+        for r, (indices, mask) in enumerate(self.list_runs(op)):
+            into = self.address(
+                op.tile, tile_indices[r % len(tile_indices)], f"i32 {op.tile_offsets[r]}"
+            )
             read = f"i32 {self.emit(f'select {mask}, i32 16, i32 0')}" if mask else "i32 16"
             inputs = into, self.address(op.buffer, *indices), read
             self.asm("cp.async.cg.shared.global [$0], [$1], 16, $2;", inputs)
@@ -229,83 +233,92 @@ class _Printer(GpuPrinter):
     def simt_async_copy_wait(self, op: simt.AsyncCopyWaitOp) -> None:
         self.asm(f"cp.async.wait_group {op.pending};")
 
-    def _shared(self, buffer: SSAValue, index: SSAValue) -> str:
-        return self.address(buffer, self.one(index))
+    def _shared_address(self, buffer: SSAValue, index: SSAValue) -> str:
+        return self.address(buffer, self.typed_scalar(index))
 
-    def _in_peer(self, buffer: SSAValue, index: SSAValue, rank: SSAValue) -> str:
-        inputs = self._shared(buffer, index), self.one(rank)
+    def _remote_address(self, buffer: SSAValue, index: SSAValue, rank: SSAValue) -> str:
+        inputs = self._shared_address(buffer, index), self.typed_scalar(rank)
         (at,) = self.asm("mapa.shared::cluster.u32 $0, $1, $2;", inputs, ["i32"], pure=True)
         return f"i32 {at}"
 
     def simt_cluster_load(self, op: simt.ClusterLoadOp) -> Parts:
-        text = f"ld.shared::cluster.v4.b32 {_registers(0, 4)}, [$4];"
-        words = self.asm(text, [self._in_peer(op.buffer, op.index, op.rank)], ["i32"] * 4)
+        text = f"ld.shared::cluster.v4.b32 {_format_registers(0, 4)}, [$4];"
+        words = self.asm(text, [self._remote_address(op.buffer, op.index, op.rank)], ["i32"] * 4)
         return self.unpack(dtype_of(op.result.type), words, length_of(op.result.type))
 
     def simt_store_matrix(self, op: simt.StoreMatrixOp) -> None:
-        text = f"stmatrix.sync.aligned.m8n8.x4.shared.b16 [$0], {_registers(1, 4)};"
-        self.asm(text, [self._shared(op.tile, op.index), *self.registers(op.value)])
+        text = f"stmatrix.sync.aligned.m8n8.x4.shared.b16 [$0], {_format_registers(1, 4)};"
+        self.asm(text, [self._shared_address(op.tile, op.index), *self.registers(op.value)])
 
     def simt_load_matrix(self, op: simt.LoadMatrixOp) -> Parts:
         count, dtype = length_of(op.result.type), dtype_of(op.result.type)
-        shape = f"m8n8.x4{'.trans' * bool(op.transposed)}"
-        text = f"ldmatrix.sync.aligned.{shape}.shared.b16 {_registers(0, 4)}, [$4];"
+        shape = "m8n8.x4.trans" if op.transposed else "m8n8.x4"
+        text = f"ldmatrix.sync.aligned.{shape}.shared.b16 {_format_registers(0, 4)}, [$4];"
         return self.unpack(
-            dtype, self.asm(text, [self._shared(op.tile, op.index)], ["i32"] * 4), count
+            dtype, self.asm(text, [self._shared_address(op.tile, op.index)], ["i32"] * 4), count
         )
 
-    # ---- Barriers in memory, and the copy engine
+    # ---- mbarriers and TMA
 
     def simt_mbarrier_init(self, op: simt.MbarrierInitOp) -> None:
         text = f"mbarrier.init.shared::cta.b64 [$0], {op.arrivals};"
-        self.asm(text, [self._shared(op.barriers, op.index)])
+        self.asm(text, [self._shared_address(op.barriers, op.index)])
 
     def simt_mbarrier_arrive(self, op: simt.MbarrierArriveOp) -> None:
         expect, count = (".expect_tx", f", {op.expect_bytes}") if op.expect_bytes else ("", "")
         where = op.barriers, op.index
         space, at = (
-            ("cluster", self._in_peer(*where, op.rank))
+            ("cluster", self._remote_address(*where, op.rank))
             if op.rank
-            else ("cta", self._shared(*where))
+            else ("cta", self._shared_address(*where))
         )
         text = f"@$0 mbarrier.arrive{expect}.shared::{space}.b64 _, [$1]{count};"
-        self.asm(text, [self.one(op.predicate), at])
+        self.asm(text, [self.typed_scalar(op.predicate), at])
 
     def simt_mbarrier_wait(self, op: simt.MbarrierWaitOp) -> None:
         # The braces make the label local, so that the text may stand many times.
         attempt = "mbarrier.try_wait.parity.shared::cta.b64 done, [$0], $1;"
         text = f"{{ .reg .pred done; RETRY: {attempt} @!done bra RETRY; }}"
-        self.asm(text, [self._shared(op.barriers, op.index), self.one(op.parity)])
+        self.asm(text, [self._shared_address(op.barriers, op.index), self.typed_scalar(op.parity)])
 
     def simt_proxy_fence(self, op: Operation) -> None:
         self.asm("fence.proxy.async.shared::cta;")
 
-    def _tma(self, op: simt.TmaLoadOp | simt.TmaStoreOp, text: str, *more: str) -> None:
-        """In `text`, $1 is the tile, TENSOR the tensor map with its coordinates, and `more` come last."""
+    def _emit_tma(self, op: simt.TmaLoadOp | simt.TmaStoreOp, text: str, *more: str) -> None:
+        """Emit a TMA copy. In `text`, $1 is the tile and TENSOR the map with its coordinates."""
         rank = op.rank
-        text = text.replace("TENSOR", f"[$2, {_registers(3, rank)}]")
-        inputs = [self.one(op.predicate), self._shared(op.tile, op.index), self.one(op.tensor_map)]
+        text = text.replace("TENSOR", f"[$2, {_format_registers(3, rank)}]")
+        inputs = [
+            self.typed_scalar(op.predicate),
+            self._shared_address(op.tile, op.index),
+            self.typed_scalar(op.tensor_map),
+        ]
         self.asm(
             f"@$0 cp.async.bulk.tensor.{rank}d.{text};",
-            [*inputs, *map(self.one, op.coordinates[:rank]), *more],
+            [*inputs, *map(self.typed_scalar, op.coordinates[:rank]), *more],
         )
 
     def simt_tma_load(self, op: simt.TmaLoadOp) -> None:
         rank = op.rank
-        taps = [f"i16 {self.emit(f'trunc {self.one(x)} to i16')}" for x in op.coordinates[rank:]]
-        mode, window = (".im2col", f", {_registers(4 + rank, len(taps))}") if taps else ("", "")
+        offsets = [
+            f"i16 {self.emit(f'trunc {self.typed_scalar(x)} to i16')}"
+            for x in op.coordinates[rank:]
+        ]
+        mode, window = (
+            (".im2col", f", {_format_registers(4 + rank, len(offsets))}") if offsets else ("", "")
+        )
         kind = f"shared::cluster.global{mode}.mbarrier::complete_tx::bytes"
-        barrier = self._shared(op.barriers, op.barrier)
+        barrier = self._shared_address(op.barriers, op.barrier)
         hint, policy = (".L2::cache_hint", f", {EVICT_FIRST:#x}") if op.evict_first else ("", "")
         cast, blocks = (".multicast::cluster", ", 3") if op.multicast else ("", "")
         text = f"{kind}{cast}{hint} [$1], TENSOR, [${3 + rank}]{window}{blocks}{policy}"
-        self._tma(op, text, barrier, *taps)
+        self._emit_tma(op, text, barrier, *offsets)
 
     def simt_tma_prefetch(self, op: simt.TmaPrefetchOp) -> None:
-        self.asm("prefetch.tensormap [$0];", [self.one(op.tensor_map)])
+        self.asm("prefetch.tensormap [$0];", [self.typed_scalar(op.tensor_map)])
 
     def simt_tma_store(self, op: simt.TmaStoreOp) -> None:
-        self._tma(op, "global.shared::cta.bulk_group TENSOR, [$1]")
+        self._emit_tma(op, "global.shared::cta.bulk_group TENSOR, [$1]")
 
     def simt_tma_commit(self, op: Operation) -> None:
         self.asm("cp.async.bulk.commit_group;")
@@ -315,15 +328,23 @@ class _Printer(GpuPrinter):
 
     # ---- Tensor cores
 
-    def multiplied(self, instruction: Instruction, a: Parts, b: Parts, c: Parts) -> Parts:
-        total = _registers(0, len(c))
-        operands = total, _registers(len(c), len(a)), _registers(len(c) + len(a), len(b)), total
+    def emit_mma(self, instruction: Instruction, a: Parts, b: Parts, c: Parts) -> Parts:
+        acc = _format_registers(0, len(c))
+        operands = (
+            acc,
+            _format_registers(len(c), len(a)),
+            _format_registers(len(c) + len(a), len(b)),
+            acc,
+        )
         tied = [f"{self.scalar_type(instruction.accumulator)} {x}" for x in c]
         return self.asm(f"{instruction.name} {', '.join(operands)};", [*a, *b], tied=tied)
 
     def simt_wgmma_descriptor(self, op: simt.WgmmaDescriptorOp) -> Parts:
-        """Bits 0-13 are the address, 16-29 the LBO and 32-45 the SBO, over 16. Bit 62 is the swizzle."""
-        within = self.emit(f"and {self._shared(op.tile, op.index)}, {0x3FFFF}")
+        """Encode a descriptor, whose bit 62 selects the 128-byte swizzle.
+
+        Bits 0-13 are the address, 16-29 the LBO and 32-45 the SBO, each in units of 16 bytes.
+        """
+        within = self.emit(f"and {self._shared_address(op.tile, op.index)}, {0x3FFFF}")
         chunk = self.emit(f"lshr i32 {within}, 4")
         low = self.emit(
             f"add i32 {chunk}, {op.offset // 16 + (op.leading_byte_offset // 16 << 16)}"
@@ -332,17 +353,15 @@ class _Printer(GpuPrinter):
         return [self.emit(f"or i64 {wide}, {8 * simt.SWIZZLE_BYTES // 16 << 32 | 1 << 62}")]
 
     def simt_wgmma(self, op: simt.WgmmaOp) -> Parts:
-        inputs, total, held = (
-            op.input_dtype,
-            dtype_of(op.result.type),
-            length_of(op.result.type),
-        )
-        in_registers, a = length_of(op.a.type) > 1, self.registers(op.a)
-        shape = f"m64n{2 * held}k{32 // inputs.bytes}"
-        types = ".".join(
-            [PTX_TYPES[total.name], *["tf32" if inputs is f32 else PTX_TYPES[inputs.name]] * 2]
-        )
-        operands = [_registers(0, held), _registers(held, 4) if in_registers else f"${held}"]
+        inputs, acc, held = op.input_dtype, dtype_of(op.result.type), length_of(op.result.type)
+        in_registers, a = op.a_is_in_registers, self.registers(op.a)
+        shape = f"m64n{op.n}k{32 // inputs.bytes}"
+        input_name = "tf32" if inputs is f32 else PTX_TYPES[inputs.name]
+        types = f"{PTX_TYPES[acc.name]}.{input_name}.{input_name}"
+        operands = [
+            _format_registers(0, held),
+            _format_registers(held, 4) if in_registers else f"${held}",
+        ]
         operands += [f"${held + len(a)}", f"${held + len(a) + 1}"]
         if inputs.is_float:
             flags = [op.transpose_b] if in_registers else [op.transpose_a, op.transpose_b]
@@ -350,21 +369,21 @@ class _Printer(GpuPrinter):
             if inputs.bytes == 2:
                 operands += [str(int(flag)) for flag in flags]
         text = f"wgmma.mma_async.sync.aligned.{shape}.{types} {', '.join(operands)};"
-        given = [*a, self.one(op.b), f"i1 {'true' if op.accumulator else 'false'}"]
+        given = [*a, self.typed_scalar(op.b), f"i1 {'true' if op.accumulator else 'false'}"]
         if op.accumulator:
             return self.asm(text, given, tied=self.typed(op.accumulator))
-        return self.asm(text, given, [self.scalar_type(total)] * held)
+        return self.asm(text, given, [self.scalar_type(acc)] * held)
 
     def _tie(self, op: simt.TiedOp, text: str) -> None:
         """A memory clobber does not order register values, but passing them through does."""
         plain = [self.part_type(value.type) in CONSTRAINTS for value in op.inputs]
         groups = [
-            self.registers(value) if is_plain else self.padded_words(value)
+            self.registers(value) if is_plain else self.pack_padded(value)
             for value, is_plain in zip(op.inputs, plain)
         ]
         passed = iter(self.asm(text, tied=[register for group in groups for register in group]))
         for output, group, is_plain in zip(op.outputs, groups, plain):
-            restore = self.uncarry if is_plain else self.unpadded
+            restore = self.from_iter_arg if is_plain else self.unpack_padded
             self.parts[output] = restore(output.type, [next(passed) for _ in group])
 
     def simt_wgmma_fence(self, op: simt.WgmmaFenceOp) -> None:

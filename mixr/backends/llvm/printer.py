@@ -53,7 +53,7 @@ class FunctionPrinter:
         self._numbers = itertools.count()
 
     def scalar_type(self, dtype: DType) -> str:
-        """Floats that the target lacks are carried as their bits."""
+        """Return an element's LLVM type. Floats that the target lacks are carried as their bits."""
         if dtype in (f32, f64, *self.target.native_floats):
             return FLOATS[dtype.name]
         return f"i{8 * dtype.bytes if dtype.is_float else dtype.bits}"
@@ -62,21 +62,23 @@ class FunctionPrinter:
         raise NotImplementedError
 
     def typed(self, value: SSAValue) -> Parts:
+        """Return each part of a value after its type, as an operand is written."""
         type = self.part_type(value.type)
         return [f"{type} {part}" for part in self.parts[value]]
 
-    def one(self, value: SSAValue) -> str:
-        """A scalar, with its type."""
+    def typed_scalar(self, value: SSAValue) -> str:
+        """Return a value that has one part, with its type."""
         return self.typed(value)[0]
 
-    def name(self, prefix: str = "%v") -> str:
+    def new_name(self, prefix: str = "%v") -> str:
         return f"{prefix}{next(self._numbers)}"
 
     def emit(self, text: str) -> str:
-        self.lines.append(f"{(name := self.name())} = {text}")
+        """Append an instruction, and return the name of its result."""
+        self.lines.append(f"{(name := self.new_name())} = {text}")
         return name
 
-    def start(self, label: str) -> None:
+    def start_block(self, label: str) -> None:
         self.label = label
         self.lines.append(f"{label}:")
 
@@ -89,12 +91,12 @@ class FunctionPrinter:
         prefix = {"half": "0xH", "bfloat": "0xR"}.get(self.scalar_type(dtype))
         return f"{prefix}{bits:04X}" if prefix else str(bits)
 
-    def block(self, block: Block) -> None:
+    def emit_block(self, block: Block) -> None:
         for op in block.ops:
             if isinstance(op, scf.YieldOp | ReturnOp):
                 continue
             printer: Callable[[Any], Parts | None] = getattr(
-                self, op.name.replace(".", "_"), self.arithmetic
+                self, op.name.replace(".", "_"), self.emit_arithmetic
             )
             if (parts := printer(op)) is not None:
                 self.parts[op.results[0]] = parts
@@ -103,14 +105,14 @@ class FunctionPrinter:
         dtype = dtype_of(op.result.type)
         return [self.literal(dtype, value) for value in arithmetic.constant_values(op)]
 
-    def arithmetic(self, op: Operation) -> Parts:
+    def emit_arithmetic(self, op: Operation) -> Parts:
         kind = op.name.partition(".")[2]
         known = kind in (*BINARY, *CASTS, *INTRINSICS, "cmpi", "cmpf", "select", "negf")
         if op.name not in arithmetic.OPS or not known:
             raise Error(f"the {self.target.name} back end cannot emit {op.name}", location_of(op))
         result, flag = self.part_type(op.results[0].type), arithmetic.flag_of(op)
 
-        def text(operands: Sequence[str], last: str) -> str:
+        def format_instruction(operands: Sequence[str], last: str) -> str:
             if kind in BINARY:
                 return f"{BINARY[kind]} {operands[0]}, {last}"
             if kind in CASTS:
@@ -121,21 +123,27 @@ class FunctionPrinter:
                 return f"{kind[-1]}cmp {flag} {operands[0]}, {last}"
             return f"{'fneg' if kind == 'negf' else 'select'} {', '.join(operands)}"
 
-        each = zip(zip(*map(self.typed, op.operands)), self.parts[op.operands[-1]])
-        return for_each(each, lambda key: self.emit(text(*key)))
+        first, *others = map(self.typed, op.operands)
+        last = self.parts[op.operands[-1]]
+        if len(first) < len(last):  # A select may have one condition for all elements.
+            first = first * len(last)
+        each = zip(zip(first, *others), last)
+        return emit_distinct(each, lambda key: self.emit(format_instruction(*key)))
 
     def scf_if(self, op: scf.IfOp) -> None:
-        then, otherwise, after = (self.name(prefix) for prefix in ("then", "else", "after"))
-        self.lines.append(f"br {self.one(op.cond)}, label %{then}, label %{otherwise}")
+        then, otherwise, after = (self.new_name(prefix) for prefix in ("then", "else", "after"))
+        self.lines.append(f"br {self.typed_scalar(op.cond)}, label %{then}, label %{otherwise}")
         sides: list[tuple[str, list[tuple[str, Parts]]]] = []
         for label, region in (then, op.true_region), (otherwise, op.false_region):
-            self.start(label)
+            self.start_block(label)
             for block in region.blocks:
-                self.block(block)
-                yielded = [self.carry(v) for v in block.last_op.operands] if block.last_op else []
+                self.emit_block(block)
+                yielded = (
+                    [self.to_iter_arg(v) for v in block.last_op.operands] if block.last_op else []
+                )
                 sides.append((self.label, yielded))
             self.lines.append(f"br label %{after}")
-        self.start(after)
+        self.start_block(after)
         if op.results:
             (first, ours), (second, theirs) = sides
             merged = [
@@ -143,13 +151,13 @@ class FunctionPrinter:
                 for (type, x), (_, y) in zip(ours, theirs)
             ]
             for result, parts in zip(op.results, merged):
-                self.parts[result] = self.uncarry(result.type, parts)
+                self.parts[result] = self.from_iter_arg(result.type, parts)
 
-    def carry(self, value: SSAValue) -> tuple[str, Parts]:
-        """The type and the parts in which a loop carries a value."""
+    def to_iter_arg(self, value: SSAValue) -> tuple[str, Parts]:
+        """Return the type and the parts in which a loop or a branch carries a value."""
         return self.part_type(value.type), self.parts[value]
 
-    def uncarry(self, type: Attribute, carried: Parts) -> Parts:
+    def from_iter_arg(self, type: Attribute, carried: Parts) -> Parts:
         return carried
 
     def scf_for(self, op: scf.ForOp) -> None:
@@ -160,18 +168,17 @@ class FunctionPrinter:
         def body(i: str, carried: list[Parts]) -> list[Parts]:
             self.parts[counter] = [i]
             for argument, parts in zip(arguments, carried):
-                self.parts[argument] = self.uncarry(argument.type, parts)
-            self.block(op.body.block)
-            return [self.carry(value)[1] for value in last.operands]
+                self.parts[argument] = self.from_iter_arg(argument.type, parts)
+            self.emit_block(op.body.block)
+            return [self.to_iter_arg(value)[1] for value in last.operands]
 
         start, stop, step = (self.parts[value][0] for value in (op.lb, op.ub, op.step))
-        initial = [self.carry(value) for value in op.iter_args]
-        for result, parts in zip(
-            op.results, self.loop(self.part_type(counter.type), start, stop, step, initial, body)
-        ):
-            self.parts[result] = self.uncarry(result.type, parts)
+        initial = [self.to_iter_arg(value) for value in op.iter_args]
+        final = self.emit_loop(self.part_type(counter.type), start, stop, step, initial, body)
+        for result, parts in zip(op.results, final):
+            self.parts[result] = self.from_iter_arg(result.type, parts)
 
-    def loop(
+    def emit_loop(
         self,
         type: str,
         start: str,
@@ -180,14 +187,19 @@ class FunctionPrinter:
         initial: list[tuple[str, Parts]],
         body: Callable[[str, list[Parts]], list[Parts]],
     ) -> list[Parts]:
-        """Tested once before it and then at its end. Returns the carried values."""
-        before, head, after, i = self.label, self.name("loop"), self.name("after"), self.name()
+        """Emit a rotated loop, which is tested before it and at its end. Return the carried values."""
+        before, head, after, i = (
+            self.label,
+            self.new_name("loop"),
+            self.new_name("after"),
+            self.new_name(),
+        )
         self.lines.append(
             f"br i1 {self.emit(f'icmp slt {type} {start}, {stop}')}, label %{head}, label %{after}"
         )
-        self.start(head)
+        self.start_block(head)
         phis_at = len(self.lines)
-        carried = [[self.name() for _ in parts] for _, parts in initial]
+        carried = [[self.new_name() for _ in parts] for _, parts in initial]
         final = body(i, carried)
         following = self.emit(f"add nsw {type} {i}, {step}")
         again = self.emit(f"icmp slt {type} {following}, {stop}")
@@ -204,10 +216,10 @@ class FunctionPrinter:
             itertools.chain([phi(type, start, following)], *merged),
         )
         self.lines[phis_at:phis_at] = [f"{name} = {text}" for name, text in zip(names, texts)]
-        self.start(after)
+        self.start_block(after)
         return [[self.emit(text) for text in texts] for texts in merged]
 
 
-def for_each(inputs: Iterable[Any], make: Callable[[Any], str]) -> Parts:
-    """Equal inputs, such as those of a broadcast, share one instruction."""
+def emit_distinct(inputs: Iterable[Any], make: Callable[[Any], str]) -> Parts:
+    """Emit one instruction for each input. Equal inputs, such as those of a broadcast, share one."""
     return list(map(cache(make), inputs))

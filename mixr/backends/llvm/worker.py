@@ -17,11 +17,16 @@ AMD_FEATURES = "-real-true16"
 """RDNA code then names no half registers, which LLVM 19's disassembler cannot read."""
 
 
-def _processor(architecture: str, model: str, features: list[str]) -> llvm.TargetMachine:
-    """For the host's system. A model may have features that this processor lacks, or hides."""
+def _make_cpu_machine(architecture: str, model: str, features: list[str]) -> llvm.TargetMachine:
+    """Make a target machine for the host's system.
+
+    A model may have features that this processor lacks, or hides.
+    """
     ours, _, system = llvm.get_process_triple().partition("-")
     listed = [f"+{feature}" for feature in features]
-    if {"avxvnni", "avx512vnni"} & set(features):  # Else it takes that instruction apart.
+    if {"avxvnni", "avx512vnni"} & set(
+        features
+    ):  # Without this, LLVM takes that instruction apart.
         listed.append("+fast-dpwssd")
     if model == llvm.get_host_cpu_name() != "generic" and ours == "x86_64":
         listed += [f"-{name}" for name in llvm.get_host_cpu_features() if name not in features]
@@ -44,7 +49,7 @@ def _optimize(module: llvm.ModuleRef, machine: llvm.TargetMachine) -> None:
 
 def _compile(text: str, platform: str, target: Any, assembly: bool) -> bytes:
     if platform == "cpu":
-        machine = _processor(*target)
+        machine = _make_cpu_machine(*target)
     elif platform == "hip":
         amdgpu = llvm.Target.from_triple("amdgcn-amd-amdhsa")
         machine = amdgpu.create_target_machine(target, AMD_FEATURES, opt=3, reloc="pic")

@@ -6,8 +6,8 @@ together. An access out of bounds, a read of unwritten shared memory, a race or 
 error that names its op.
 """
 
-from mixr.backends.simulator.copies import Tensor
-from mixr.backends.simulator.machine import simulate
+from mixr.backends.simulator.interpreter import simulate
 from mixr.backends.simulator.shared_memory import Fault
+from mixr.backends.simulator.tma import BoundTensorMap
 
-__all__ = ["Fault", "Tensor", "simulate"]
+__all__ = ["Fault", "BoundTensorMap", "simulate"]

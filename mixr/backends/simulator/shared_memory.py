@@ -11,32 +11,34 @@ from mixr.backends.simulator.clocks import MAX_MBARRIERS, Clocks
 
 
 class Fault(Exception):
-    """What a kernel did wrong. The machine adds the op and its place."""
+    """What a kernel did wrong. The interpreter adds the op and its location."""
 
 
 @dataclass
 class Mbarrier:
+    """The state of an mbarrier. `agent` is its column in the vector clocks."""
+
     agent: int
     arrivals: int
-    made_by: tuple[int, int]
+    initialized_by: tuple[int, int]
     """The warp that initialised it, and when."""
-    gathering: Array
-    published: Array
-    missing: int
+    pending_clock: Array
+    completed_clock: Array
+    missing_arrivals: int
     phases: int = 0
     expected_bytes: int = 0
     copies: list[Callable[[], int]] = field(default_factory=list)
-    """Copies in flight. Each moves its data when called, and returns its bytes."""
+    """These copies are in flight. Each moves its data when called, and returns its bytes."""
 
-    def settle(self) -> None:
-        if self.missing == 0 and self.expected_bytes == 0:
-            self.phases, self.missing = self.phases + 1, self.arrivals
-            self.gathering[self.agent] = self.phases
-            self.published = self.gathering.copy()
+    def advance_if_complete(self) -> None:
+        if self.missing_arrivals == 0 and self.expected_bytes == 0:
+            self.phases, self.missing_arrivals = self.phases + 1, self.arrivals
+            self.pending_clock[self.agent] = self.phases
+            self.completed_clock = self.pending_clock.copy()
 
 
 class SharedMemory:
-    """That of block number `rank` of a cluster. `granule` is the smallest access, in bytes."""
+    """The shared memory of block `rank` of a cluster. `granule` is the smallest access, in bytes."""
 
     def __init__(self, size: int, granule: int, clocks: Clocks, rank: int):
         self.bytes = np.zeros(-(-size // 16) * 16, np.uint8)
@@ -45,29 +47,29 @@ class SharedMemory:
         self.writer = np.full(count, -1, np.int32)
         self.written_at = np.zeros(count, np.int32)
         self.read_at: dict[int, Array] = defaultdict(lambda: np.zeros(count, np.int32))
-        """By warp."""
+        """When each warp last read each granule."""
         self.readers_in_flight = np.zeros(count, np.int16)
         self.mbarriers: dict[int, Mbarrier] = {}
-        self.visited_at = np.zeros(clocks.warps, np.int32)
+        self.remote_access_at = np.zeros(clocks.warps, np.int32)
         """When each warp last reached in by a cluster's address, since the cluster's last barrier."""
 
-    def visit(self, warps: Array) -> None:
-        self.visited_at[warps] = self.clocks.now(warps)
+    def note_remote_access(self, warps: Array) -> None:
+        self.remote_access_at[warps] = self.clocks.now(warps)
 
     @property
-    def outlasts_visits(self) -> bool:
+    def outlives_remote_accesses(self) -> bool:
         """Whether the block, now that it has ended, waited for those of other blocks."""
-        clocks, first = self.clocks, self.rank * self.clocks.warps_a_block
-        known = clocks.known[first : first + clocks.warps_a_block, : clocks.warps].max(0)
-        return bool((known >= self.visited_at).all())
+        clocks, first = self.clocks, self.rank * self.clocks.warps_per_block
+        known = clocks.known[first : first + clocks.warps_per_block, : clocks.warps].max(0)
+        return bool((known >= self.remote_access_at).all())
 
     def granules(self, starts: Array, size: int) -> Array:
-        """The granules of accesses of `size` bytes each, along a new last axis."""
+        """Return the granules of accesses of `size` bytes each, along a new last axis."""
         if starts.size and (starts.min() < 0 or starts.max() + size > len(self.bytes)):
             raise Fault(f"is out of bounds: the block has {len(self.bytes)} bytes of shared memory")
         return starts[..., None] // self.granule + np.arange(size // self.granule)
 
-    def _first(self, granules: Array, where: Array) -> str:
+    def _name_byte(self, granules: Array, where: Array) -> str:
         return f"byte {np.broadcast_to(granules, where.shape)[where][0] * self.granule} of shared memory"
 
     def read(self, warps: Array, granules: Array) -> None:
@@ -78,20 +80,20 @@ class SharedMemory:
     def check_read(self, warps: Array, granules: Array, asynchronous: bool) -> None:
         writer, when = self.writer[granules], self.written_at[granules]
         if (unwritten := writer < 0).any():
-            raise Fault(f"reads {self._first(granules, unwritten)}, which nothing has written")
+            raise Fault(f"reads {self._name_byte(granules, unwritten)}, which nothing has written")
         if (racing := self.clocks.known[warps, writer] < when).any():
             raise Fault(
-                f"races with a write to {self._first(granules, racing)}: no barrier orders them"
+                f"races with a write to {self._name_byte(granules, racing)}: no barrier orders them"
             )
         if asynchronous:
             fence = np.where(writer < self.clocks.warps, writer + self.clocks.warps, writer)
             if (stale := self.clocks.known[warps, fence] < when).any():
                 raise Fault(
-                    f"races with a write to {self._first(granules, stale)}: no proxy fence follows it"
+                    f"races with a write to {self._name_byte(granules, stale)}: no proxy fence follows it"
                 )
 
     def start_read(self, warps: Array, granules: Array) -> None:
-        """By the tensor cores or the copy engine, on behalf of some warps."""
+        """Begin an asynchronous read by wgmma or TMA, on behalf of some warps."""
         self.check_read(warps[:, None], granules, asynchronous=True)
         self.readers_in_flight[granules] += 1
 
@@ -101,7 +103,7 @@ class SharedMemory:
             self.read_at[warp][granules] = self.clocks.now(warp)
 
     def write(self, warps: Array, granules: Array, barrier: Mbarrier | None = None) -> None:
-        """By the warps themselves, or by a copy that they start and that completes on `barrier`."""
+        """Record a write by the warps, or by a copy that they start and that completes on `barrier`."""
         writer = self.writer[granules]
         overwrites = (writer >= 0) & (self.clocks.known[warps, writer] < self.written_at[granules])
         unfinished = self.readers_in_flight[granules] > 0
@@ -110,29 +112,36 @@ class SharedMemory:
         for racing, other in (overwrites, "a write to"), (unfinished, "a read of"):
             if racing.any():
                 raise Fault(
-                    f"races with {other} {self._first(granules, racing)}: no barrier orders them"
+                    f"races with {other} {self._name_byte(granules, racing)}: no barrier orders them"
                 )
         if barrier:
             self.writer[granules], self.written_at[granules] = barrier.agent, barrier.phases + 1
             return
         self.writer[granules], self.written_at[granules] = warps, self.clocks.now(warps)
         if (shared := self.writer[granules] != warps).any():
-            raise Fault(f"races with itself: two warps write {self._first(granules, shared)}")
+            raise Fault(f"races with itself: two warps write {self._name_byte(granules, shared)}")
 
     def initialize(self, address: int, warp: int, arrivals: int) -> None:
         if len(self.mbarriers) == MAX_MBARRIERS:
             raise Fault(f"makes more than the {MAX_MBARRIERS} mbarriers that the simulator follows")
         first = 2 * self.clocks.warps + self.rank * MAX_MBARRIERS
-        agent, made_by = first + len(self.mbarriers), (warp, int(self.clocks.now(warp)))
+        agent, initialized_by = first + len(self.mbarriers), (warp, int(self.clocks.now(warp)))
         self.mbarriers[address] = Mbarrier(
-            agent, arrivals, made_by, self.clocks.blank(), self.clocks.blank(), arrivals
+            agent,
+            arrivals,
+            initialized_by,
+            self.clocks.make_empty_clock(),
+            self.clocks.make_empty_clock(),
+            arrivals,
         )
 
     def mbarrier(self, address: int, warps: Array) -> Mbarrier:
         barrier = self.mbarriers.get(address)
         if (
             barrier is None
-            or (self.clocks.known[warps, barrier.made_by[0]] < barrier.made_by[1]).any()
+            or (
+                self.clocks.known[warps, barrier.initialized_by[0]] < barrier.initialized_by[1]
+            ).any()
         ):
             raise Fault("races with the initialisation of its mbarrier: no barrier orders them")
         return barrier

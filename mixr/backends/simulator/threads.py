@@ -1,109 +1,110 @@
-"""The simt ops that any GPU has: ids, registers, loads and stores, shuffles and barriers."""
+"""Handlers for the ops of a thread: ids, registers, loads, stores, cp.async, shuffles and barriers."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import numpy as np
 from xdsl.dialects import vector
 
 from mixr.backends.simulator.arithmetic import Array
-from mixr.backends.simulator.group import Buffer, Group
+from mixr.backends.simulator.handlers import Handler, handles
+from mixr.backends.simulator.lanes import BufferView, LaneGroup
 from mixr.backends.simulator.shared_memory import Fault
 from mixr.dialects import arithmetic, simt
 from mixr.dialects.syntax import dtype_of, length_of
 
-Meaning = Callable[..., Any]
-"""Takes the group and the op's operands. An op that may wait is a generator."""
 
-MEANINGS: dict[str, Callable[[Any], Meaning]] = {}
-
-
-def means(name: str) -> Callable[[Callable[[Any], Meaning]], Callable[[Any], Meaning]]:
-    """Register a function that prepares an op once, before any thread runs it."""
-
-    def register(prepare: Callable[[Any], Meaning]) -> Callable[[Any], Meaning]:
-        MEANINGS[name] = prepare
-        return prepare
-
-    return register
+@handles(simt.ThreadIdOp)
+def _thread_id(op: simt.ThreadIdOp) -> Handler:
+    return lambda group: group.threads[:, None]
 
 
-MEANINGS |= {
-    "simt.thread_id": lambda op: lambda group: group.threads[:, None],
-    "simt.block_id": lambda op: lambda group: group.blocks[:, None],
-    "simt.elect": lambda op: lambda group: group.threads[:, None] % group.wave == 0,
-    "simt.sync_warp": lambda op: lambda group: group.require_whole(group.wave),
-    "simt.set_max_registers": lambda op: lambda group: group.require_whole(simt.WARP_GROUP),
-    "simt.read_first_lane": lambda op: (
-        lambda group, x: group.lanes(x)[:: group.wave].repeat(group.wave, 0)
-    ),
-}
+@handles(simt.BlockIdOp)
+def _block_id(op: simt.BlockIdOp) -> Handler:
+    return lambda group: group.blocks[:, None]
 
 
-@means("simt.grid_dependency_wait")
-def _grid_dependency_wait(op: simt.GridDependencyWaitOp) -> Meaning:
-    def run(group: Group) -> None:
-        group.early = False
+@handles(simt.ElectOp)
+def _elect(op: simt.ElectOp) -> Handler:
+    return lambda group: group.threads[:, None] % group.warp_size == 0
+
+
+@handles(simt.SyncWarpOp)
+def _sync_warp(op: simt.SyncWarpOp) -> Handler:
+    return lambda group: group.require_converged(group.warp_size)
+
+
+@handles(simt.SetMaxRegistersOp)
+def _set_max_registers(op: simt.SetMaxRegistersOp) -> Handler:
+    return lambda group: group.require_converged(simt.WARP_GROUP)
+
+
+@handles(simt.ReadFirstLaneOp)
+def _read_first_lane(op: simt.ReadFirstLaneOp) -> Handler:
+    return lambda group, x: group.per_lane(x)[:: group.warp_size].repeat(group.warp_size, 0)
+
+
+@handles(simt.GridDependencyWaitOp)
+def _grid_dependency_wait(op: simt.GridDependencyWaitOp) -> Handler:
+    def run(group: LaneGroup) -> None:
+        group.precedes_grid_wait = False
 
     return run
 
 
-@means("vector.broadcast")
-def _broadcast(op: Any) -> Meaning:
+@handles(vector.BroadcastOp)
+def _broadcast(op: vector.BroadcastOp) -> Handler:
     length = length_of(op.results[0].type)
     return lambda group, x: x.repeat(length, 1)
 
 
-@means("vector.extract")
-@means("vector.shuffle")
-def _vector_shuffle(op: vector.ShuffleOp | vector.ExtractOp) -> Meaning:
+@handles(vector.ExtractOp, vector.ShuffleOp)
+def _vector_shuffle(op: vector.ShuffleOp | vector.ExtractOp) -> Handler:
     mask = np.array(arithmetic.shuffle_mask(op))
     if mask.max() < length_of(op.operands[0].type):
         return lambda group, first, *_: first.take(mask, 1)
-    return lambda group, *both: np.hstack([group.lanes(x) for x in both]).take(mask, 1)
+    return lambda group, *both: np.hstack([group.per_lane(x) for x in both]).take(mask, 1)
 
 
-@means("simt.scratch")
-def _scratch(op: simt.ScratchOp) -> Meaning:
+@handles(simt.ScratchOp)
+def _scratch(op: simt.ScratchOp) -> Handler:
     dtype, start = dtype_of(op.result.type), op.offset
     stop = start + length_of(op.result.type) * dtype.bytes
 
-    def run(group: Group) -> Buffer:
+    def run(group: LaneGroup) -> BufferView:
         if not 0 <= start <= stop <= len(group.shared.bytes):
             raise Fault(
                 f"is out of bounds: the block has {len(group.shared.bytes)} bytes of shared memory"
             )
-        return Buffer(group.shared.bytes[start:stop].view(dtype.numpy), start)
+        return BufferView(group.shared.bytes[start:stop].view(dtype.numpy), start)
 
     return run
 
 
-def _access(
+def _prepare_access(
     op: simt.LoadOp | simt.StoreOp | simt.AsyncCopyOp, length: int
 ) -> Callable[..., tuple[Array, Array]]:
     offsets = np.array(op.offsets, np.int64)
     run, writes = length // len(offsets), isinstance(op, simt.StoreOp)
 
     def locate(
-        group: Group, buffer: Buffer, index: Array, mask: Array | None
+        group: LaneGroup, buffer: BufferView, index: Array, mask: Array | None
     ) -> tuple[Array, Array]:
-        """Which runs of which lanes are moved, and the elements of each."""
-        starts = group.lanes(index + offsets)
-        moved = np.broadcast_to(
-            group.active[:, None] & (True if mask is None else mask), starts.shape
-        )
+        """Return which runs of which lanes are moved, and the elements of each."""
+        starts = group.per_lane(index + offsets)
+        active = group.active[:, None]
+        moved = np.broadcast_to(active if mask is None else active & mask, starts.shape)
         starts = starts[moved]
-        group.touch(buffer, starts, run, moved.nonzero()[0], writes)
+        group.check_access(buffer, starts, run, moved.nonzero()[0], writes)
         return moved, starts[:, None] + np.arange(run)
 
     return locate
 
 
-@means("simt.load")
-def _load(op: simt.LoadOp) -> Meaning:
-    locate = _access(op, length_of(op.result.type))
+@handles(simt.LoadOp)
+def _load(op: simt.LoadOp) -> Handler:
+    locate = _prepare_access(op, length_of(op.result.type))
 
-    def run(group: Group, buffer: Buffer, index: Array, mask: Array | None = None) -> Array:
+    def run(group: LaneGroup, buffer: BufferView, index: Array, mask: Array | None = None) -> Array:
         moved, elements = locate(group, buffer, index, mask)
         result = np.zeros((*moved.shape, elements.shape[1]), buffer.elements.dtype)
         result[moved] = buffer.elements[elements]
@@ -112,33 +113,41 @@ def _load(op: simt.LoadOp) -> Meaning:
     return run
 
 
-@means("simt.store")
-def _store(op: simt.StoreOp) -> Meaning:
-    locate = _access(op, length_of(op.value.type))
+@handles(simt.StoreOp)
+def _store(op: simt.StoreOp) -> Handler:
+    locate = _prepare_access(op, length_of(op.value.type))
 
     def run(
-        group: Group, value: Array, buffer: Buffer, index: Array, mask: Array | None = None
+        group: LaneGroup, value: Array, buffer: BufferView, index: Array, mask: Array | None = None
     ) -> None:
         moved, elements = locate(group, buffer, index, mask)
-        buffer.elements[elements] = group.lanes(value).reshape(*moved.shape, -1)[moved]
+        buffer.elements[elements] = group.per_lane(value).reshape(*moved.shape, -1)[moved]
 
     return run
 
 
-@means("simt.async_copy")
-def _copy(op: simt.AsyncCopyOp) -> Meaning:
-    places, size = np.array(op.tile_offsets), 16 // dtype_of(op.buffer.type).bytes
-    locate = _access(op, size * len(places))
+@handles(simt.AsyncCopyOp)
+def _async_copy(op: simt.AsyncCopyOp) -> Handler:
+    tile_offsets, size = np.array(op.tile_offsets), 16 // dtype_of(op.buffer.type).bytes
+    locate = _prepare_access(op, size * len(tile_offsets))
 
     def run(
-        group: Group, tile: Buffer, place: Array, buffer: Buffer, index: Array, *mask: Array
+        group: LaneGroup,
+        tile: BufferView,
+        tile_index: Array,
+        buffer: BufferView,
+        index: Array,
+        *mask: Array,
     ) -> None:
         moved, elements = locate(group, buffer, index, mask[0] if mask else None)
         data = np.zeros((*moved.shape, size), buffer.elements.dtype)
         data[moved] = buffer.elements[elements]
-        starts, data = group.lanes(place + places)[group.active].ravel(), data[group.active]
-        lanes = np.flatnonzero(group.active).repeat(len(places))
-        group.touch(tile, starts, size, lanes, writes=True)
+        starts, data = (
+            group.per_lane(tile_index + tile_offsets)[group.active].ravel(),
+            data[group.active],
+        )
+        lanes = np.flatnonzero(group.active).repeat(len(tile_offsets))
+        group.check_access(tile, starts, size, lanes, writes=True)
         shared, warps = group.shared, group.warp_of[lanes][:, None]
         granules = shared.granules((tile.address or 0) + starts * tile.elements.itemsize, 16)
         shared.written_at[granules] = np.iinfo(np.int32).max  # No barrier orders it yet.
@@ -152,43 +161,56 @@ def _copy(op: simt.AsyncCopyOp) -> Meaning:
     return run
 
 
-MEANINGS["simt.async_copy_commit"] = lambda op: lambda group: group.copies.commit()
-MEANINGS["simt.async_copy_wait"] = lambda op: lambda group: group.copies.wait(op.pending)
+@handles(simt.AsyncCopyCommitOp)
+def _async_copy_commit(op: simt.AsyncCopyCommitOp) -> Handler:
+    return lambda group: group.copies.commit()
 
 
-@means("simt.shuffle_xor")
-def _shuffle(op: simt.ShuffleXorOp) -> Meaning:
-    def run(group: Group, value: Array) -> Array:
-        group.require_whole(group.wave)
-        return group.lanes(value)[np.arange(group.size) ^ op.lane_mask % group.wave]
-
-    return run
+@handles(simt.AsyncCopyWaitOp)
+def _async_copy_wait(op: simt.AsyncCopyWaitOp) -> Handler:
+    return lambda group: group.copies.wait(op.pending)
 
 
-@means("simt.vote_any")
-def _vote_any(op: simt.VoteAnyOp) -> Meaning:
-    def run(group: Group, value: Array) -> Array:
-        group.require_whole(group.wave)
-        return group.lanes(value).reshape(-1, group.wave).any(1).repeat(group.wave)[:, None]
+@handles(simt.ShuffleXorOp)
+def _shuffle_xor(op: simt.ShuffleXorOp) -> Handler:
+    def run(group: LaneGroup, value: Array) -> Array:
+        group.require_converged(group.warp_size)
+        return group.per_lane(value)[np.arange(group.size) ^ op.lane_mask]
 
     return run
 
 
-@means("simt.barrier")
-def _barrier(op: simt.BarrierOp) -> Meaning:
+@handles(simt.VoteAnyOp)
+def _vote_any(op: simt.VoteAnyOp) -> Handler:
+    def run(group: LaneGroup, value: Array) -> Array:
+        group.require_converged(group.warp_size)
+        return (
+            group.per_lane(value)
+            .reshape(-1, group.warp_size)
+            .any(1)
+            .repeat(group.warp_size)[:, None]
+        )
+
+    return run
+
+
+@handles(simt.BarrierOp)
+def _barrier(op: simt.BarrierOp) -> Handler:
     threads, only_arrives = op.threads, op.arrive
 
-    def run(group: Group, which: Array) -> Iterator[None]:
-        group.require_whole(group.wave)
+    def run(group: LaneGroup, which: Array) -> Iterator[None]:
+        group.require_converged(group.warp_size)
         warps, number = group.warps(), group.uniform(which)
-        meeting = group.clocks.arrive(
-            (group.shared.rank, number), len(warps), threads // group.wave, warps
+        phase = group.clocks.arrive(
+            (group.shared.rank, number), len(warps), threads // group.warp_size, warps
         )
-        if meeting.arrived * group.wave > threads:
-            raise Fault(f"brings {meeting.arrived * group.wave} threads to a barrier for {threads}")
+        if phase.arrived * group.warp_size > threads:
+            raise Fault(
+                f"brings {phase.arrived * group.warp_size} threads to a barrier for {threads}"
+            )
         if not only_arrives:
-            while not meeting.done:
+            while not phase.done:
                 yield
-            group.clocks.learn(warps, meeting.clock)
+            group.clocks.acquire(warps, phase.clock)
 
     return run

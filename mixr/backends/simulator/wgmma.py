@@ -1,4 +1,4 @@
-"""Hopper's wgmma, as the PTX ISA describes it."""
+"""Handlers for Hopper's wgmma, as the PTX ISA describes it."""
 
 from functools import lru_cache
 from typing import Any, NoReturn
@@ -6,13 +6,13 @@ from typing import Any, NoReturn
 import numpy as np
 
 from mixr.backends.simulator.arithmetic import Array
-from mixr.backends.simulator.copies import address_in, swizzled
-from mixr.backends.simulator.group import Group
+from mixr.backends.simulator.handlers import Handler, handles
+from mixr.backends.simulator.lanes import LaneGroup
 from mixr.backends.simulator.shared_memory import Fault
-from mixr.backends.simulator.threads import MEANINGS, Meaning, means
+from mixr.backends.simulator.tma import swizzle
 from mixr.dialects import simt
 from mixr.dialects.simt import SWIZZLE_BYTES, WARP_GROUP
-from mixr.dialects.syntax import dtype_of, length_of
+from mixr.dialects.syntax import dtype_of
 
 
 class InFlight:
@@ -35,41 +35,41 @@ def _as_registers(matrix: Array) -> Array:
     return matrix.reshape(4, 2, 8, -1, 4, 2).transpose(0, 2, 4, 3, 1, 5).reshape(WARP_GROUP, -1)
 
 
-@means("simt.wgmma_descriptor")
-def _descriptor(op: simt.WgmmaDescriptorOp) -> Meaning:
+@handles(simt.WgmmaDescriptorOp)
+def _wgmma_descriptor(op: simt.WgmmaDescriptorOp) -> Handler:
     fields = 1 << 62 | 8 * SWIZZLE_BYTES // 16 << 32 | op.leading_byte_offset // 16 << 16
     offset = op.offset
     return lambda group, tile, index: np.array(
-        [[fields | (address_in(tile, group.uniform(index)) + offset) // 16]]
+        [[fields | (tile.address_of(group.uniform(index)) + offset) // 16]]
     )
 
 
 @lru_cache(maxsize=4096)
-def _operand_chunks(descriptor: int, width: int, transposed: bool) -> Array:
-    """The addresses of an operand's 16-byte chunks: width by 2, or if transposed 16 by width / 8."""
+def _locate_operand_chunks(descriptor: int, width: int, transposed: bool) -> Array:
+    """Return the addresses of an operand's 16-byte chunks: width by 2, or transposed 16 by width / 8."""
     start, leading, stride = ((descriptor >> bit & 0x3FFF) * 16 for bit in (0, 16, 32))
     lines, chunks = np.ogrid[:16, : width // 8] if transposed else np.ogrid[:width, :2]
     down = lines // 8 * stride + lines % 8 * SWIZZLE_BYTES
-    return swizzled(start + down + chunks // 8 * leading + chunks % 8 * 16)
+    return swizzle(start + down + chunks // 8 * leading + chunks % 8 * 16)
 
 
-@means("simt.wgmma")
-def _wgmma(op: simt.WgmmaOp) -> Meaning:
+@handles(simt.WgmmaOp)
+def _wgmma(op: simt.WgmmaOp) -> Handler:
     inputs, total = op.input_dtype.numpy, dtype_of(op.result.type).numpy
-    sides = (64, bool(op.transpose_a)), (2 * length_of(op.result.type), bool(op.transpose_b))
+    sides = (64, op.transpose_a), (op.n, op.transpose_b)
 
     def run(
-        group: Group, a: Array, b: Array, accumulator: Array | InFlight | None = None
+        group: LaneGroup, a: Array, b: Array, accumulator: Array | InFlight | None = None
     ) -> InFlight:
-        group.require_whole(WARP_GROUP)
+        group.require_converged(WARP_GROUP)
         if not group.fenced:
             raise Fault("has no wgmma_fence before it")
         shared, warps, result = group.shared, group.warps(), InFlight()
 
-        def operand(value: Array, width: int, transposed: bool) -> Any:
+        def start_reading(value: Array, width: int, transposed: bool) -> Any:
             if value.shape[1] > 1:
-                return lambda: _as_matrix(group.lanes(value)).astype(np.float32)
-            chunks = _operand_chunks(group.uniform(value), width, transposed)
+                return lambda: _as_matrix(group.per_lane(value)).astype(np.float32)
+            chunks = _locate_operand_chunks(group.uniform(value), width, transposed)
             granules = shared.granules(chunks, 16).ravel()
             shared.start_read(warps, granules)
 
@@ -83,7 +83,7 @@ def _wgmma(op: simt.WgmmaOp) -> Meaning:
 
             return read
 
-        read_a, read_b = operand(a, *sides[0]), operand(b, *sides[1])
+        read_a, read_b = start_reading(a, *sides[0]), start_reading(b, *sides[1])
 
         def finish() -> None:
             result.matrix = (read_a() @ read_b().T).astype(total)
@@ -91,7 +91,7 @@ def _wgmma(op: simt.WgmmaOp) -> Meaning:
                 assert accumulator.matrix is not None
                 result.matrix += accumulator.matrix
             elif accumulator is not None:
-                result.matrix += _as_matrix(group.lanes(accumulator))
+                result.matrix += _as_matrix(group.per_lane(accumulator))
 
         group.wgmmas.open.append(finish)
         return result
@@ -99,23 +99,25 @@ def _wgmma(op: simt.WgmmaOp) -> Meaning:
     return run
 
 
-@means("simt.wgmma_fence")
-def _wgmma_fence(op: simt.WgmmaFenceOp) -> Meaning:
-    def run(group: Group, *values: Any) -> Any:
+@handles(simt.WgmmaFenceOp)
+def _wgmma_fence(op: simt.WgmmaFenceOp) -> Handler:
+    def run(group: LaneGroup, *values: Any) -> Any:
         group.fenced = True
         return values[0] if len(values) == 1 else values
 
     return run
 
 
-MEANINGS["simt.wgmma_commit"] = lambda op: lambda group: group.wgmmas.commit()
+@handles(simt.WgmmaCommitOp)
+def _wgmma_commit(op: simt.WgmmaCommitOp) -> Handler:
+    return lambda group: group.wgmmas.commit()
 
 
-@means("simt.wgmma_wait")
-def _wgmma_wait(op: simt.WgmmaWaitOp) -> Meaning:
+@handles(simt.WgmmaWaitOp)
+def _wgmma_wait(op: simt.WgmmaWaitOp) -> Handler:
     pending = op.pending
 
-    def run(group: Group, *values: Any) -> Any:
+    def run(group: LaneGroup, *values: Any) -> Any:
         group.wgmmas.wait(pending)
         group.fenced = False
         passed = [

@@ -86,7 +86,10 @@ class DotOp(CpuOp):
 
     def verify_(self) -> None:
         acc, lhs, rhs = self.operand_types
-        require(register_dtype(acc) is i32, f"needs an accumulator of i32, not {acc}")
+        require(
+            register_dtype(acc) is i32 and length_of(acc) > 1,
+            f"needs a vector of i32 as its accumulator, not {acc}",
+        )
         require(self.result.type == acc, "must give the type of its accumulator")
         is_word = lhs in (value_type(i16, 2), value_type(i8, 4))
         require(is_word, f"needs a left operand of two i16 or four i8, not {lhs}")

@@ -5,6 +5,7 @@ from xdsl.dialects.builtin import IntegerAttr, i1, i32
 from xdsl.ir import Attribute, SSAValue
 from xdsl.irdl import operand_def, result_def, traits_def
 from xdsl.traits import Pure
+from xdsl.utils.exceptions import VerifyException
 
 from mixr import dtypes
 from mixr.dialects.simt.base import GpuOp, KernelInfo, gpu_of, register_dtype
@@ -153,10 +154,8 @@ class MmaOp(GpuOp):
     def verify_in(self, kernel: KernelInfo) -> None:
         gpu = gpu_of(kernel)
         instruction = gpu.find_instruction(self.instruction)
-        require(
-            instruction, f"names the instruction {self.instruction}, which {gpu.name} does not have"
-        )
-        assert instruction
+        if instruction is None:
+            raise VerifyException(f"cannot run: {gpu.name} has no instruction {self.instruction}")
         pairs = 1
         for operand, fragment in (self.a, instruction.a), (self.b, instruction.b):
             count, rest = divmod(length_of(operand.type), fragment.elements)

@@ -4,7 +4,13 @@ import re
 from functools import lru_cache
 
 from xdsl.dialects import arith, math, scf, vector
-from xdsl.dialects.builtin import DenseResourceAttr, IntegerAttr, MemRefType, StringAttr
+from xdsl.dialects.builtin import (
+    DenseIntOrFPElementsAttr,
+    DenseResourceAttr,
+    IntegerAttr,
+    MemRefType,
+    StringAttr,
+)
 from xdsl.dialects.func import FuncOp, ReturnOp
 from xdsl.ir import Attribute, Operation
 
@@ -149,7 +155,7 @@ def _verify_loop(op: scf.ForOp) -> None:
     require(str(counter) in (i32.name, i64.name), f"must count in i32 or i64, not {counter}")
     step = op.step.owner
     if isinstance(step, arith.ConstantOp):
-        require(arithmetic.constant_values(step)[0] > 0, "has a step that is not positive")
+        require(arithmetic.constant_value(step) > 0, "has a step that is not positive")
 
 
 def _verify_branch(op: scf.IfOp) -> None:
@@ -170,6 +176,9 @@ def _verify_arithmetic(op: Operation, target: targets.Target) -> None:
     result = op.results[0].type
     if isinstance(op, arith.ConstantOp):
         require(not isinstance(op.value, DenseResourceAttr), "must list its values")
+        if isinstance(op.value, DenseIntOrFPElementsAttr):
+            count = len(op.value.data.data) / dtype_of(result).bytes
+            require(count in (1, length_of(result)), f"has {count:g} values for {result}")
     elif isinstance(op, vector.BroadcastOp):
         require(length_of(op.source.type) == 1, f"needs a scalar, not {op.source.type}")
     elif isinstance(op, vector.ShuffleOp | vector.ExtractOp):

@@ -111,7 +111,9 @@ class WgmmaOp(HopperOp):
         inputs, result = self.input_dtype, self.result.type
         acc = dtypes.f32 if inputs.is_float else dtypes.i32
         require(register_dtype(result) is acc, f"accumulates {inputs} in {acc}, not in {result}")
-        require_range("n", self.n, 8, MAX_N, multiple_of=8)
+        require_range(
+            "n", self.n, 8, MAX_N, multiple_of=8 if inputs.is_float or self.n <= 32 else 16
+        )
         if self.accumulator is not None:
             require(self.accumulator.type == result, "must give the type of its accumulator")
         if self.a_is_in_registers:

@@ -130,7 +130,7 @@ class Cuda(Driver):
         ]
         attribute = (c_uint64 * 9)(PROGRAMMATIC_STREAM_SERIALIZATION, 1)
         sizes = launch.blocks, 1, 1, launch.threads, 1, 1, launch.scratch_bytes
-        config = _LaunchConfig(sizes, stream, ctypes.addressof(attribute), launch.starts_early)
+        config = _LaunchConfig(sizes, stream, ctypes.addressof(attribute), launch.pdl)
         self.call("LaunchKernelEx", byref(config), function, pointers_to(values), None)
 
     def _encode_tensor_map(self, address: int, size: int, *layout: tuple[int, ...]) -> Any:

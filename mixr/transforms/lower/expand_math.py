@@ -23,6 +23,8 @@ EXPANDED = {
 
 @dataclass
 class ExpandOp(RewritePattern):
+    """Replace an elementary function, or a conversion that the target lacks, by its arithmetic."""
+
     target: targets.Target
 
     def match_and_rewrite(self, op: Operation, rewriter: PatternRewriter, /) -> None:
@@ -75,8 +77,6 @@ class ExpandMath(ModulePass):
     name = "expand-math"
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        for kernel in [
-            f for f in op.walk() if isinstance(f, FuncOp) and simt.THREADS in f.attributes
-        ]:
+        for kernel in [f for f in op.walk() if isinstance(f, FuncOp) and simt.is_kernel(f)]:
             target = targets.named(functions.arch_of(kernel) or "", location_of(kernel))
             PatternRewriteWalker(ExpandOp(target)).rewrite_region(kernel.body)

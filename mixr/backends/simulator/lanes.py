@@ -1,4 +1,4 @@
-"""The lanes that run in step, and what an op may ask of them."""
+"""The lanes that the simulator runs in lockstep, and what an op may ask of them."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -11,23 +11,29 @@ from mixr.backends.simulator.arithmetic import Array
 from mixr.backends.simulator.shared_memory import Fault, SharedMemory
 from mixr.targets import Gpu
 
-Work = list[Callable[[], None]]
+CommitGroup = list[Callable[[], None]]
 
 
 @dataclass(frozen=True)
-class Buffer:
-    """`address` is its first byte in shared memory, or None if it is global."""
+class BufferView:
+    """A memref's value. `address` is its first byte in shared memory, or None if it is global."""
 
     elements: Array
     address: int | None = None
 
+    def address_of(self, index: int) -> int:
+        """Return the address of an element in shared memory."""
+        if self.address is None or not 0 <= index < len(self.elements):
+            raise Fault(f"is out of bounds: index {index} is not in its buffer of shared memory")
+        return self.address + index * self.elements.itemsize
+
 
 @dataclass
-class Queue:
-    """Asynchronous work: the batch that is open, and those committed, oldest first."""
+class AsyncQueue:
+    """Asynchronous work in commit groups: the open group, and the committed ones, oldest first."""
 
-    open: Work = field(default_factory=list)
-    committed: list[Work] = field(default_factory=list)
+    open: CommitGroup = field(default_factory=list)
+    committed: list[CommitGroup] = field(default_factory=list)
 
     def commit(self) -> None:
         self.committed.append(self.open)
@@ -43,8 +49,12 @@ class Queue:
         return bool(self.open or any(self.committed))
 
 
-class Group:
-    """A warp group with a job of its own, or a block, or many blocks whose threads never meet."""
+class LaneGroup:
+    """Lanes that run as one coroutine.
+
+    They are a warp group under warp specialization, or else a block, or many blocks if the
+    kernel's threads never interact.
+    """
 
     def __init__(
         self,
@@ -55,42 +65,42 @@ class Group:
         values: dict[SSAValue, Any],
         gpu: Gpu,
     ):
-        self.gpu, self.wave = gpu, gpu.warp_size
+        self.gpu, self.warp_size = gpu, gpu.warp_size
         self.threads, self.blocks, self.values = threads, blocks, values
         self.cluster, self.shared, self.clocks = cluster, cluster[rank], cluster[rank].clocks
-        self.warp_of = threads // self.wave + rank * self.clocks.warps_a_block
+        self.warp_of = threads // self.warp_size + rank * self.clocks.warps_per_block
         """Each lane's warp, as the clocks number it."""
         self.size = len(threads)
         self.active: Array = np.ones(self.size, np.bool_)
-        self.wgmmas, self.copies = Queue(), Queue()
+        self.wgmmas, self.copies = AsyncQueue(), AsyncQueue()
         self.fenced = False
-        self.early = False
+        self.precedes_grid_wait = False
         """Whether the launch before this one may still be running."""
-        self.stores = {int(warp): Queue() for warp in np.unique(self.warp_of)}
+        self.stores = {int(warp): AsyncQueue() for warp in np.unique(self.warp_of)}
 
-    def lanes(self, value: Array) -> Array:
-        """A value with a row for each lane."""
+    def per_lane(self, value: Array) -> Array:
+        """Return a value with a row for each lane."""
         return np.broadcast_to(value, (self.size, value.shape[1]))
 
     def warps(self, where: Array | None = None) -> Array:
-        """The warps with an active lane."""
+        """Return the warps with an active lane."""
         lanes = self.active if where is None else where
-        return self.warp_of[:: self.wave][lanes.reshape(-1, self.wave).any(1)]
+        return self.warp_of[:: self.warp_size][lanes.reshape(-1, self.warp_size).any(1)]
 
     def where(self, predicate: Array) -> Array:
         return self.active & predicate[:, 0]
 
-    def require_whole(self, lanes: int) -> None:
-        together = self.active.reshape(-1, lanes)
-        if (together.any(1) != together.all(1)).any():
+    def require_converged(self, lanes: int) -> None:
+        sets = self.active.reshape(-1, lanes)
+        if (sets.any(1) != sets.all(1)).any():
             raise Fault(f"needs {lanes} threads to run it together, but only some do")
 
-    def require_awaited(self) -> None:
-        if self.early:
+    def require_grid_wait(self) -> None:
+        if self.precedes_grid_wait:
             raise Fault("races with the launch before: it comes ahead of simt.grid_dependency_wait")
 
     def uniform(self, value: Array) -> int:
-        """What all the active lanes hold."""
+        """Return what all the active lanes hold."""
         if len(value) == 1:
             return int(value[0, 0])
         held = value[self.active, 0]
@@ -98,8 +108,8 @@ class Group:
             raise Fault("has an operand that differs within a warp group")
         return int(held[0])
 
-    def by_value(self, value: Array, lanes: Array) -> list[tuple[int, Array]]:
-        """Each value that some of these lanes hold, and which of them do."""
+    def group_by_value(self, value: Array, lanes: Array) -> list[tuple[int, Array]]:
+        """Return each value that some of these lanes hold, and which of them do."""
         if len(value) == 1:
             return [(int(value[0, 0]), lanes)] if lanes.any() else []
         return [(x, lanes & (value[:, 0] == x)) for x in np.unique(value[lanes, 0]).tolist()]
@@ -109,7 +119,9 @@ class Group:
             raise Fault(f"is out of bounds: block {rank} of a cluster of {len(self.cluster)}")
         return self.cluster[rank]
 
-    def touch(self, buffer: Buffer, starts: Array, run: int, lanes: Array, writes: bool) -> None:
+    def check_access(
+        self, buffer: BufferView, starts: Array, run: int, lanes: Array, writes: bool
+    ) -> None:
         """Check accesses of `run` elements from `starts` on, each made by the given lane."""
         if not starts.size:
             return
@@ -121,7 +133,7 @@ class Group:
         if run > 1 and ((starts + (buffer.address or 0) // size) % run).any():
             raise Fault(f"moves {run * size} bytes at an address that is not a multiple of that")
         if buffer.address is None:
-            self.require_awaited()
+            self.require_grid_wait()
         else:
             granules = self.shared.granules(buffer.address + starts * size, run * size)
             access = self.shared.write if writes else self.shared.read

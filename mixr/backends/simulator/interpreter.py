@@ -11,22 +11,24 @@ from xdsl.dialects.func import FuncOp, ReturnOp
 from xdsl.ir import Block, Operation, SSAValue
 
 from mixr import targets
-from mixr.backends.simulator import arithmetic, clusters, matrices, wgmma  # noqa: F401 (they add meanings)
+
+# Importing these modules registers their handlers.
+from mixr.backends.simulator import arithmetic, clusters, mbarriers, mma, threads, wgmma  # noqa: F401
 from mixr.backends.simulator.arithmetic import Array
 from mixr.backends.simulator.clocks import Clocks
-from mixr.backends.simulator.copies import Tensor
-from mixr.backends.simulator.group import Buffer, Group
+from mixr.backends.simulator.handlers import HANDLERS
+from mixr.backends.simulator.lanes import BufferView, LaneGroup
 from mixr.backends.simulator.shared_memory import Fault, SharedMemory
-from mixr.backends.simulator.threads import MEANINGS
-from mixr.dialects import functions, simt
-from mixr.dialects.syntax import dtype_of, get_attr, length_of, location_of
+from mixr.backends.simulator.tma import BoundTensorMap
+from mixr.dialects import simt
+from mixr.dialects.syntax import dtype_of, location_of
 from mixr.support.errors import Error
 
 LANES_AT_ONCE = 1 << 13
-"""Where threads never meet, this many run as one group."""
+"""Where threads never interact, this many run as one group."""
 
 Running = Iterator[Operation]
-"""Yields the op at which it waits."""
+"""A running group yields the op at which it waits."""
 
 
 @dataclass(frozen=True)
@@ -38,18 +40,18 @@ class _Step:
     waits: bool
 
 
-def _prepare(block: Block) -> list[_Step]:
+def _prepare_block(block: Block) -> list[_Step]:
     steps = []
     for op in block.ops:
         if isinstance(op, scf.YieldOp | ReturnOp):
             continue
         if isinstance(op, scf.ForOp):
-            run = _loop(op)
+            run = _prepare_loop(op)
         elif isinstance(op, scf.IfOp):
-            run = _branch(op)
-        elif op.name in MEANINGS:
-            run = MEANINGS[op.name](op)
-        elif function := arithmetic.meaning(op):
+            run = _prepare_branch(op)
+        elif type(op) in HANDLERS:
+            run = HANDLERS[type(op)](op)
+        elif function := arithmetic.find_function(op):
             run = _without_group(function)
         else:
             raise Error(f"the simulator cannot run {op.name}", location_of(op))
@@ -63,7 +65,7 @@ def _without_group(function: Callable[..., Array]) -> Callable[..., Array]:
     return lambda _, *operands: function(*operands)
 
 
-def _run(steps: Sequence[_Step], group: Group) -> Running:
+def _run(steps: Sequence[_Step], group: LaneGroup) -> Running:
     values = group.values
     for step in steps:
         try:
@@ -82,11 +84,13 @@ def _run(steps: Sequence[_Step], group: Group) -> Running:
             ) from None
 
 
-def _branch(op: scf.IfOp) -> Callable[..., Running]:
-    sides = [[step for block in region.blocks for step in _prepare(block)] for region in op.regions]
+def _prepare_branch(op: scf.IfOp) -> Callable[..., Running]:
+    sides = [
+        [step for block in region.blocks for step in _prepare_block(block)] for region in op.regions
+    ]
     ends = [region.block.last_op for region in op.regions if op.results]
 
-    def run(group: Group, condition: Array) -> Running:
+    def run(group: LaneGroup, condition: Array) -> Running:
         outer, values, ran = group.active, group.values, []
         for steps, taken in zip(sides, (condition[:, 0], ~condition[:, 0])):
             group.active = outer & taken
@@ -101,15 +105,15 @@ def _branch(op: scf.IfOp) -> Callable[..., Running]:
     return run
 
 
-def _loop(op: scf.ForOp) -> Callable[..., Running]:
+def _prepare_loop(op: scf.ForOp) -> Callable[..., Running]:
     steps, (counter, *arguments), last = (
-        _prepare(op.body.block),
+        _prepare_block(op.body.block),
         op.body.block.args,
         op.body.block.last_op,
     )
     assert last is not None
 
-    def run(group: Group, i: Array, stop: Array, stride: Array, *carried: Any) -> Running:
+    def run(group: LaneGroup, i: Array, stop: Array, stride: Array, *carried: Any) -> Running:
         if (stride <= 0).any():
             raise Fault("has a step that is not positive")
         outer, values = group.active, group.values
@@ -127,58 +131,65 @@ def _loop(op: scf.ForOp) -> Callable[..., Running]:
     return run
 
 
-def _granule(kernel: FuncOp) -> int:
-    """The smallest access to shared memory, in bytes."""
+def _find_granule(kernel: FuncOp) -> int:
+    """Return the smallest access to shared memory, in bytes."""
     sizes = [16]
     for op in kernel.walk():
-        if isinstance(op, simt.LoadOp | simt.StoreOp) and isinstance(
-            op.buffer.owner, simt.ScratchOp
-        ):
-            data = (op.result if isinstance(op, simt.LoadOp) else op.value).type
-            sizes.append(length_of(data) // len(op.offsets) * dtype_of(data).bytes)
+        if isinstance(op, simt.LoadOp | simt.StoreOp) and simt.is_scratch(op.buffer):
+            sizes.append(op.run_length * dtype_of(op.buffer.type).bytes)
     return min(sizes)
 
 
-def simulate(kernel: FuncOp, blocks: int, arguments: Sequence[Array | Tensor]) -> None:
+def simulate(kernel: FuncOp, blocks: int, arguments: Sequence[Array | BoundTensorMap]) -> None:
     """Run a launch. Buffers are flat arrays of their element type."""
-    steps, threads = _prepare(kernel.body.block), get_attr(kernel, simt.THREADS)
+    steps, info = _prepare_block(kernel.body.block), simt.read_kernel_info(kernel)
     given: dict[SSAValue, Any] = {
-        a: x if isinstance(x, Tensor) else Buffer(x) for a, x in zip(kernel.args, arguments)
+        a: x if isinstance(x, BoundTensorMap) else BufferView(x)
+        for a, x in zip(kernel.args, arguments)
     }
-    size, granule = get_attr(kernel, simt.SCRATCH_BYTES), _granule(kernel)
-    gpu = targets.named(get_attr(kernel, functions.TARGET), location_of(kernel))
+    gpu, size, granule = info.target, info.scratch_bytes, _find_granule(kernel)
     assert isinstance(gpu, targets.Gpu)
-    has_jobs = any(isinstance(op, simt.MbarrierOp | simt.WgmmaOp) for op in kernel.walk())
-    ids = np.arange(threads, dtype=np.int32)
-    meet = size or any(
+    is_warp_specialized = any(
+        isinstance(op, simt.MbarrierOp | simt.WgmmaOp) for op in kernel.walk()
+    )
+    group_size = simt.WARP_GROUP if is_warp_specialized else info.threads
+    ids = np.arange(info.threads, dtype=np.int32)
+    threads_interact = size > 0 or any(
         isinstance(op, simt.BarrierOp | simt.ClusterBarrierOp) for op in kernel.walk()
     )
-    together = 1 if meet else max(1, LANES_AT_ONCE // threads)
+    blocks_at_once = 1 if threads_interact else max(1, LANES_AT_ONCE // info.threads)
 
     cluster = simt.cluster_size(kernel)
     if blocks % cluster:
         raise Error(f"{blocks} blocks do not make clusters of {cluster}", location_of(kernel))
 
-    def groups_of(first: int, memories: list[SharedMemory], rank: int) -> list[Group]:
-        numbers = np.arange(first + rank, min(first + rank + together, blocks), dtype=np.int32)
-        if not meet:
-            lanes = np.tile(ids, len(numbers)), numbers.repeat(threads)
-            return [Group(*lanes, memories, rank, dict(given), gpu)]
-        parts = np.split(ids, range(simt.WARP_GROUP, threads * has_jobs, simt.WARP_GROUP))
-        return [Group(part, numbers, memories, rank, dict(given), gpu) for part in parts]
+    def make_groups(first: int, memories: list[SharedMemory], rank: int) -> list[LaneGroup]:
+        numbers = np.arange(
+            first + rank, min(first + rank + blocks_at_once, blocks), dtype=np.int32
+        )
+        if not threads_interact:
+            lanes = np.tile(ids, len(numbers)), numbers.repeat(info.threads)
+            return [LaneGroup(*lanes, memories, rank, dict(given), gpu)]
+        parts = np.split(ids, range(group_size, info.threads, group_size))
+        return [LaneGroup(part, numbers, memories, rank, dict(given), gpu) for part in parts]
 
     with np.errstate(all="ignore"):
-        for first in range(0, blocks, together * cluster):
-            clocks = Clocks(cluster, threads // gpu.warp_size)
+        for first in range(0, blocks, blocks_at_once * cluster):
+            clocks = Clocks(cluster, info.threads // gpu.warp_size)
             memories = [SharedMemory(size, granule, clocks, rank) for rank in range(cluster)]
-            groups = [each for rank in range(cluster) for each in groups_of(first, memories, rank)]
-            _take_turns(kernel, steps, groups)
+            groups = [
+                each for rank in range(cluster) for each in make_groups(first, memories, rank)
+            ]
+            _run_cluster(kernel, steps, groups)
 
 
-def _take_turns(kernel: FuncOp, steps: list[_Step], groups: list[Group]) -> None:
+def _run_cluster(kernel: FuncOp, steps: list[_Step], groups: list[LaneGroup]) -> None:
+    """Run the groups in turn until all have ended, and check what they leave behind."""
     clocks, memories = groups[0].clocks, groups[0].cluster
     for group in groups:
-        group.early = any(isinstance(step.op, simt.GridDependencyWaitOp) for step in steps)
+        group.precedes_grid_wait = any(
+            isinstance(step.op, simt.GridDependencyWaitOp) for step in steps
+        )
     running = [_run(steps, group) for group in groups]
     while running:
         before = clocks.events
@@ -191,7 +202,7 @@ def _take_turns(kernel: FuncOp, steps: list[_Step], groups: list[Group]) -> None
     queues = [
         queue for group in groups for queue in (group.wgmmas, group.copies, *group.stores.values())
     ]
-    if not all(shared.outlasts_visits for shared in memories):
+    if not all(shared.outlives_remote_accesses for shared in memories):
         message = "a block may end while another uses its shared memory (simulated)"
         raise Error(message, location_of(kernel))
     copying = any(b.copies for shared in memories for b in shared.mbarriers.values())
