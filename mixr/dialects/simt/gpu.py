@@ -64,7 +64,7 @@ class ShuffleXorOp(GpuOp):
         require(self.value.type == self.result.type, "must give the type that it takes")
 
     def verify_in(self, kernel: KernelInfo) -> None:
-        require_range("lane_mask", self.lane_mask, 0, gpu_of(kernel).lanes - 1)
+        require_range("lane_mask", self.lane_mask, 0, gpu_of(kernel).warp_size - 1)
 
 
 @define_op

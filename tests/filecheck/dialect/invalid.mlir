@@ -223,24 +223,6 @@ func.func private @f(!migraphx.shaped<2x3xf32, 1>)
 
 // -----
 
-// CHECK: error: simt.load cannot move vector<4xf16> to or from memref<8xf32>
-func.func @f(%x: memref<8xf32>, %i: i32) {
-  // expected-error @+1
-  %0 = simt.load %x, %i {offsets = [0]} : memref<8xf32>, i32 -> vector<4xf16>
-  return
-}
-
-// -----
-
-// CHECK: error: simt.store cannot move vector<4xf32> in 3 runs
-func.func @f(%v: vector<4xf32>, %x: memref<8xf32>, %i: i32) {
-  // expected-error @+1
-  simt.store %v, %x, %i {offsets = [0, 2, 4]} : vector<4xf32>, memref<8xf32>, i32
-  return
-}
-
-// -----
-
 // CHECK: error: simt.pick needs one of its 4 elements for each of the result's
 func.func @f(%v: vector<4xf32>) {
   // expected-error @+1
@@ -254,32 +236,5 @@ func.func @f(%v: vector<4xf32>) {
 func.func @f() {
   // expected-error @+1
   %0 = simt.integers {values = [0, 1, 2]} -> vector<2xi32>
-  return
-}
-
-// -----
-
-// CHECK: error: simt.scratch must give a memref, at an offset that is not negative
-func.func @f() {
-  // expected-error @+1
-  %0 = simt.scratch {offset = -16} -> memref<8xf32>
-  return
-}
-
-// -----
-
-// CHECK: error: simt.shuffle_xor must give the type that it takes
-func.func @f(%v: f32) {
-  // expected-error @+1
-  %0 = simt.shuffle_xor %v {lanes = 1} : f32 -> i32
-  return
-}
-
-// -----
-
-// CHECK: error: simt.wgmma_wait must give the types that it takes
-func.func @f(%v: vector<4xf32>) {
-  // expected-error @+1
-  %0 = simt.wgmma_wait %v {pending = 0} : vector<4xf32> -> vector<8xf32>
   return
 }

@@ -64,8 +64,8 @@ func.func @attention(%bias: !migraphx.shaped<128x1024xf16, 0x1>, %q: !migraphx.s
 // GPU:       } else {
 // The consumer's loop carries the maximum, the sum, the result and the last block's weights.
 // GPU:         scf.for {{.*}}, %[[OLD_MAX:[0-9]+]] = %{{[0-9]+}}, %[[OLD_SUM:[0-9]+]] = %{{[0-9]+}}, %[[RESULT:[0-9]+]] = %{{[0-9]+}}, %[[OLD_WEIGHTS:[0-9]+]] = %{{[0-9]+}})
-// GPU:           %[[A:.*]] = simt.wgmma_descriptor %[[Q_TILE]], %{{.*}} {offset = 96,
-// GPU-NEXT:      %[[B:.*]] = simt.wgmma_descriptor %[[K_TILE]], %{{.*}} {offset = 96,
+// GPU:           %[[A:.*]] = simt.wgmma_descriptor %[[Q_TILE]], %{{.*}} {leading_byte_offset = 0, offset = 96}
+// GPU-NEXT:      %[[B:.*]] = simt.wgmma_descriptor %[[K_TILE]], %{{.*}} {leading_byte_offset = 0, offset = 96}
 // GPU-NEXT:      %[[STARTED:.*]] = simt.wgmma %[[A]], %[[B]],
 // Those weights go from registers into the second product, which overlaps this block's softmax.
 // GPU:           %[[HELD:[0-9]+]], %[[ACCUMULATOR:[0-9]+]] = simt.wgmma_fence %[[OLD_WEIGHTS]], %[[RESULT]] :
