@@ -83,11 +83,13 @@ def test_a_reduction_is_one_kernel(loaded, device):
     check(g.text(add_op(g, "demo.logsumexp", g.argument((5, 3, 70)))), device, kernels=1)
 
 
+@pytest.mark.quick(2)
 @pytest.mark.parametrize("kind", ["attention", "shuffle"])
 def test_a_decomposition_fuses_as_its_ops_would(kind, loaded, device):
     check(zoo_program(kind, "f16", after_product=kind == "shuffle"), device, kernels=1)
 
 
+@pytest.mark.quick(2)
 @pytest.mark.parametrize("kind", ["flip", "upsample"])
 def test_an_index_map_is_read_by_both_operands_of_a_gemm(kind, loaded, device):
     g = Graph()
@@ -95,6 +97,7 @@ def test_an_index_map_is_read_by_both_operands_of_a_gemm(kind, loaded, device):
     check(g.text(g.dot(a, g.swap(b))), device, kernels=1)
 
 
+@pytest.mark.quick(6)
 @pytest.mark.parametrize("dtype, after_product", [("f32", False), ("f16", True)])
 @pytest.mark.parametrize("kind", zoo_plugin.RIGHT)
 def test_a_right_decomposition_passes(kind, dtype, after_product, loaded):
@@ -102,12 +105,14 @@ def test_a_right_decomposition_passes(kind, dtype, after_product, loaded):
     assert report.verdict == "PASS", report
 
 
+@pytest.mark.quick(6)
 @pytest.mark.parametrize("kind", zoo_plugin.WRONG)
 def test_a_wrong_decomposition_fails_and_is_named(kind, loaded):
     report = mixr.verify(zoo_program(kind, "f32"), target="cpu")
     assert report.verdict == "FAIL" and f"the decomposition of zoo.{kind} at " in str(report)
 
 
+@pytest.mark.quick(2)
 @pytest.mark.parametrize("kind", ["slope", "tanh_gelu", "cancels", "by_half", "unbounded"])
 def test_the_errors_of_a_product_hide_no_small_fault_after_it(kind, loaded):
     assert mixr.verify(zoo_program(kind, "f32", after_product=True), target="cpu").verdict == "FAIL"
@@ -122,6 +127,7 @@ def test_a_compiled_program_is_checked_against_the_meaning(loaded):
     assert mixr.verify(mixr.compile(zoo_program("slope", "f32"), "cpu")).verdict == "FAIL"
 
 
+@pytest.mark.quick(1)
 @pytest.mark.parametrize("passes", ["decompose", "fuse", "fuse,schedule{target=cpu}"])
 def test_lowered_ir_is_checked_against_the_meaning(passes, wrong_demo):
     for plugin, verdict in (DEMO, "PASS"), (wrong_demo, "FAIL"):
@@ -133,6 +139,15 @@ def test_a_failure_reduces_to_the_op(wrong_demo, tmp_path):
     small = tmp_path / "small.mlir"
     assert run(f"mixr verify --target cpu --load {wrong_demo} {LAYER} --reduce {small}").status == 1
     assert re.findall(r"= ([a-z]+\.\w+)", small.read_text()) == ["demo.softplus"]
+
+
+def test_an_op_that_is_no_plugin_op_is_refused_where_it_stands(tmp_path):
+    plugin = write_edited_demo(tmp_path, "RollOp(PluginOp)", "RollOp(PlainOp)")
+    plain = "from xdsl.irdl import IRDLOperation, result_def\nclass PlainOp(IRDLOperation):\n"
+    plugin.write_text(f"{plain}    result = result_def()\n{plugin.read_text()}")
+    generic = pipe(f"mixr-opt --load {DEMO} {LAYER} --mlir-print-op-generic")
+    error = refusal(f"mixr run --target cpu --load {plugin} -", generic)
+    assert re.search(r"<stdin>:\d+:\d+: error: demo.roll cannot be part of a kernel", error)
 
 
 def test_a_saved_program_needs_no_plugin(tmp_path):
@@ -194,6 +209,7 @@ MEANING = "return np.logaddexp(0, beta * x) / beta"
 LOWERING = "return (scaled.relu() + (-abs(scaled)).exp().log1p()) / beta"
 
 
+@pytest.mark.quick(6)
 @pytest.mark.parametrize(
     "old, new, message",
     [
