@@ -13,6 +13,7 @@ from mixr import plugins, targets
 from mixr.backends import codegen
 from mixr.compiler.lowering import apply_user_passes, compile_function, make_program
 from mixr.dialects import functions, products, signature
+from mixr.dialects.nests import is_nest
 from mixr.dialects.syntax import get_attr, location_of
 from mixr.frontend import mlir
 from mixr.runtime import gpu, saved
@@ -100,8 +101,9 @@ def check_shapes(function: FuncOp, shapes: Mapping[str, Sequence[int]]) -> None:
 
 
 def target_for(function: FuncOp, name: str) -> targets.Target:
-    """Resolve a target's name. For a scheduled function, `auto` is the target that it has."""
-    scheduled = get_attr(functions.compiled_form(function), functions.TARGET)
+    """Resolve a target's name. `auto` is the target that a function is scheduled for, or a nest's CPU."""
+    compiled = functions.compiled_form(function)
+    scheduled = "cpu" if is_nest(compiled) else get_attr(compiled, functions.TARGET)
     if name == "auto" and scheduled is not None:
         return targets.named(str(scheduled), location_of(function))
     return resolve_target(name)

@@ -10,6 +10,7 @@ from mixr import plugins, targets
 from mixr.backends.codegen import compile_kernels, defer_kernels
 from mixr.compiler import cache
 from mixr.dialects import functions, products
+from mixr.dialects.nests import is_nest
 from mixr.dialects.references import seal_references
 from mixr.dialects.syntax import location_of
 from mixr.frontend import mlir
@@ -44,7 +45,7 @@ def apply_user_passes(
     pipelines.run(passes, module)
     name = functions.name_of(source)
     result = functions.select(module, name if name in functions.symbols_by_name(module) else None)
-    if result.function_type != source.function_type:
+    if functions.tensor_signature(result) != functions.tensor_signature(source):
         raise Error(f"the passes changed the signature of @{name}", location_of(source))
     if functions.is_graph(reference) and functions.reference_form(result) is result:
         raise Error(f"the passes parted @{name} from its reference", location_of(source))
@@ -62,6 +63,13 @@ def compile_function(
     """Finish whatever lowering is left. The module that holds the function stays as it is."""
     source = functions.compiled_form(function)
     functions.argument_types(source)
+    if is_nest(source):
+        from mixr.compiler.nests import compile_nest  # Few programs need it.
+
+        if precision or perf_config:
+            message = "plain loops run as they are written, with no precision and no perf_config"
+            raise Error(message, location_of(source))
+        return compile_nest(source, target, weights)
     module, function = isolated(source)
     is_graph = functions.is_graph(function)
     reference = _find_differing_reference(source, function) if is_graph else None

@@ -11,11 +11,11 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
 
-from xdsl.dialects.builtin import ModuleOp
+from xdsl.dialects.builtin import FunctionType, ModuleOp
 from xdsl.dialects.func import CallOp, FuncOp
 from xdsl.ir import Attribute, Operation, SSAValue
 
-from mixr.dialects import host, mhal, simt
+from mixr.dialects import host, mhal, nests, simt
 from mixr.dialects.migraphx import Shaped, TensorOp
 from mixr.dialects.sealed import SealedOp, Symbol, peek, read, symbol_of
 from mixr.dialects.syntax import get_attr, location_of
@@ -43,7 +43,17 @@ def symbols(module: ModuleOp) -> Iterator[Symbol]:
 
 def _outer_symbols(module: ModuleOp) -> list[Symbol]:
     found = (op for op in module.ops if isinstance(op, Symbol))
-    return [op for op in found if peek(op).body.blocks and simt.THREADS not in op.attributes]
+    defined = [op for op in found if peek(op).body.blocks and simt.THREADS not in op.attributes]
+    if any(map(nests.is_nest, defined)):
+        return [op for op in defined if not _is_helper(peek(op))]
+    return defined
+
+
+def _is_helper(function: FuncOp) -> bool:
+    """Return whether a function beside loop nests is only code that they may call."""
+    types = (*function.function_type.inputs.data, *function.function_type.outputs.data)
+    has_tensors = any(isinstance(type, Shaped) for type in types)
+    return not has_tensors and not is_lowered(function)
 
 
 def symbols_by_name(module: ModuleOp) -> dict[str, Symbol]:
@@ -65,11 +75,24 @@ def name_of(function: Symbol) -> str:
 
 
 def argument_types(function: FuncOp) -> list[Shaped]:
+    """Return the tensors that a function takes, at whatever level it is."""
+    if nests.is_nest(function):
+        return nests.read_tensors(function)[0]
     return _tensors(function, function.function_type.inputs.data)
 
 
 def result_types(function: FuncOp) -> list[Shaped]:
+    """Return the tensors that a function gives, at whatever level it is."""
+    if nests.is_nest(function):
+        return nests.read_tensors(function)[1]
     return _tensors(function, function.function_type.outputs.data)
+
+
+def tensor_signature(function: FuncOp) -> FunctionType:
+    """Return a function's type, and for a loop nest the type that it had as a graph."""
+    if nests.is_nest(function):
+        return FunctionType.from_lists(*nests.read_tensors(function))
+    return function.function_type
 
 
 def _tensors(function: FuncOp, types: Sequence[Attribute]) -> list[Shaped]:
@@ -84,14 +107,14 @@ def _tensors(function: FuncOp, types: Sequence[Attribute]) -> list[Shaped]:
 
 def is_graph(function: FuncOp) -> bool:
     """Whether it is a tensor function still to be fused, and not a wrapper or a harness."""
-    if _is_lowered(function) or is_wrapper(function):
+    if is_lowered(function) or is_wrapper(function):
         return False
     ops = function.body.ops
     return any(isinstance(op, TensorOp) for op in ops) or bool(function.function_type.outputs.data)
 
 
-def _is_lowered(function: FuncOp) -> bool:
-    return any(op.dialect_name() == "host" for op in function.body.ops)
+def is_lowered(function: FuncOp) -> bool:
+    return nests.is_nest(function) or any(op.dialect_name() == "host" for op in function.body.ops)
 
 
 def is_wrapper(function: FuncOp) -> bool:
@@ -106,6 +129,10 @@ def is_wrapper(function: FuncOp) -> bool:
     call, last = found
     if (*call.operands,) != function.args or (*last.operands,) != (*outputs_of(call),):
         return False
+    if nests.is_nest(function) and get_attr(call, "callee") not in symbols_by_name(
+        top_module(function)
+    ):
+        return False  # It calls a helper.
     return reference_name(symbol_of(function)) is None
 
 
@@ -144,8 +171,9 @@ def outputs_of(call: Operation) -> Sequence[SSAValue]:
 
 
 def expect_fit(call: Operation, callee: FuncOp) -> None:
-    given = tuple(call.operand_types), tuple(value.type for value in outputs_of(call))
-    if given != (callee.function_type.inputs.data, callee.function_type.outputs.data):
+    """Refuse a call whose types are not its callee's. A graph calls a loop nest with tensors."""
+    given = FunctionType.from_lists(call.operand_types, [value.type for value in outputs_of(call)])
+    if given != callee.function_type and given != tensor_signature(callee):
         raise Error(
             f"this call does not fit the signature of @{name_of(callee)}", location_of(call)
         )
@@ -173,7 +201,7 @@ class Callees:
         function = read(symbol)
         if self.is_under_test:
             tested = _tested_by(symbol) if isinstance(symbol, SealedOp) else None
-            if not _is_lowered(tested or function):
+            if not is_lowered(tested or function):
                 return tested or function
         return reference_form(function) if may_have_reference(symbol, self.named) else function
 
@@ -188,6 +216,19 @@ def callee(call: Operation) -> FuncOp:
     return find(top_module(call), get_attr(call, "callee"), call)
 
 
+def find_used_symbols(nest: FuncOp) -> list[Operation]:
+    """Return the functions and the globals beside a loop nest that it uses, directly or not."""
+    siblings = {get_attr(op, "sym_name"): op for op in (nest.parent.ops if nest.parent else ())}
+    used, pending = set[Operation](), [nest]
+    while pending:
+        for op in pending.pop().walk():
+            found = siblings.get(get_attr(op, "callee") or get_attr(op, "name", ""))
+            if found and found is not nest and found not in used:
+                used.add(found)
+                pending += [found] if isinstance(found, FuncOp) else []
+    return [op for op in siblings.values() if op in used]
+
+
 def reference_name(symbol: Symbol) -> str | None:
     """Return the name of the function that is this one's reference."""
     function = peek(symbol)
@@ -197,7 +238,7 @@ def reference_name(symbol: Symbol) -> str | None:
     for op in symbol.parent.ops if symbol.parent else ():
         if not isinstance(op, Symbol):
             continue
-        if name_of(op) == twin and peek(op).function_type == function.function_type:
+        if name_of(op) == twin and tensor_signature(peek(op)) == tensor_signature(function):
             return twin
         # A pass that builds the function anew may lose its attributes, but not its reference.
         if name_of(op) == copy and REFERENCE in peek(op).attributes:
@@ -307,7 +348,7 @@ class Names:
         self.taken, self._tried, modules = set[str](), Counter[str](), [top_module(inside)]
         while modules:
             ops = list(modules.pop().ops)
-            self.taken |= {name_of(op) for op in ops if isinstance(op, Symbol)}
+            self.taken |= {name for op in ops if (name := get_attr(op, "sym_name"))}
             modules += [op for op in ops if isinstance(op, ModuleOp)]
 
     def like(self, wanted: str) -> str:

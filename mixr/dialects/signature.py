@@ -11,6 +11,7 @@ from xdsl.dialects.func import FuncOp
 from xdsl.ir import SSAValue
 from xdsl.rewriter import Rewriter
 
+from mixr.dialects.functions import tensor_signature
 from mixr.dialects.migraphx import TensorOp
 from mixr.dialects.syntax import get_attr, to_attr
 
@@ -33,7 +34,7 @@ def input_names(function: FuncOp) -> list[str]:
     """A model's names, else the arguments' own if all have one, else arg0, arg1, ..."""
     if (names := get_attr(function, INPUTS)) is not None:
         return list(names)
-    hints = [argument.name_hint for argument in function.args]
+    hints = [argument.name_hint for argument in function.args[: _count(function)[0]]]
     named = [hint for hint in dict.fromkeys(hints) if hint and hint != "arg"]
     return named if named == hints else [f"arg{i}" for i in range(len(hints))]
 
@@ -41,12 +42,18 @@ def input_names(function: FuncOp) -> list[str]:
 def argument_names(function: FuncOp) -> list[str]:
     """A model's module that is compiled without its weights takes them as further inputs."""
     names = input_names(function)
-    return names + [f"arg{i}" for i in range(len(names), len(function.args))]
+    return names + [f"arg{i}" for i in range(len(names), _count(function)[0])]
 
 
 def output_names(function: FuncOp) -> list[str]:
-    count = len(function.function_type.outputs)
+    count = _count(function)[1]
     return list(get_attr(function, OUTPUTS, [f"output{i}" for i in range(count)]))
+
+
+def _count(function: FuncOp) -> tuple[int, int]:
+    """Return how many tensors a function takes and how many it gives."""
+    type = tensor_signature(function)
+    return len(type.inputs), len(type.outputs)
 
 
 def drop_unused_weights(function: FuncOp, weights: Mapping[SSAValue, Data]) -> list[Data]:

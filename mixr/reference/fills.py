@@ -4,8 +4,10 @@ from functools import cache
 
 import numpy as np
 
+from mixr.dialects import host
+from mixr.dialects.migraphx import shaped
 from mixr.dialects.migraphx.values import Array, narrow
-from mixr.dtypes import DType
+from mixr.dtypes import DTYPES, DType
 
 LAG = 31
 RAND_MAX = 2**31 - 1
@@ -55,3 +57,14 @@ def pattern(name: str, dtype: DType, count: int, low: int, high: int, random: Gl
     else:
         values = ((high - low) * random.draw(count) / RAND_MAX).astype(np.float32) + np.float32(low)
     return narrow(values, dtype)
+
+
+def make_buffer(op: host.FillOp, random: GlibcRandom) -> Array:
+    """Return the flat buffer that a `host.fill` stands for."""
+    type, drawn = shaped(op.result), (op.low or 0, op.high or 0, random)
+    if op.pattern == "list":
+        return narrow(np.resize(op.values or (), type.size), type.dtype)
+    if not op.nibbles:
+        return pattern(op.pattern, type.dtype, type.size, *drawn)
+    nibbles = pattern(op.pattern, DTYPES["i8"], 2 * type.size, *drawn).view(np.uint8)
+    return (nibbles[::2] & 15 | nibbles[1::2] << 4).view(type.dtype.numpy)

@@ -19,6 +19,9 @@ from mixr.support.errors import Error
 
 Space = Literal["argument", "result", "constant", "workspace", "prepared"]
 
+CHECKED = "checked loops"
+"""A launch with this `config` is a function of plain loop nests, which may report an error."""
+
 
 @dataclass(frozen=True)
 class TensorSpec:
@@ -108,6 +111,11 @@ class Plan:
     """These are the results and intermediates, in the order in which fusion made them."""
 
     @property
+    def is_checked(self) -> bool:
+        """Whether its one launch runs plain loop nests, in the place of all of a graph's kernels."""
+        return [launch.config for launch in self.launches] == [CHECKED]
+
+    @property
     def prepared_bytes(self) -> int:
         buffers = (buffer for launch in self.init_launches for buffer in launch.buffers)
         return max((buffer.end for buffer in buffers if buffer.space == "prepared"), default=0)
@@ -121,7 +129,7 @@ def read_plan(function: FuncOp, weights: Sequence[NDArray[Any]] = ()) -> tuple[P
     reader = _PlanReader(function, weights)
     for op in function.body.ops:
         reader.read(op)
-    tensors, inputs = _read_signature(function, reader.input_count), reader.input_count
+    tensors, inputs = read_signature(function, reader.input_count), reader.input_count
     workspace = (buffer.end for buffer in reader.buffers.values() if buffer.space == "workspace")
     plan = Plan(
         arguments=tuple(tensors[:inputs]),
@@ -206,7 +214,7 @@ def _number_results(function: FuncOp) -> dict[SSAValue, int]:
     return numbers
 
 
-def _read_signature(function: FuncOp, input_count: int) -> list[TensorSpec]:
+def read_signature(function: FuncOp, input_count: int) -> list[TensorSpec]:
     """Return the function's inputs, and then its results."""
     names = signature.argument_names(function)[:input_count]
     types = functions.argument_types(function)[:input_count] + functions.result_types(function)

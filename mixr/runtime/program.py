@@ -132,6 +132,10 @@ class Program:
                     f"this program is for {self.target}, and this processor lacks {missing[0]}; "
                     "compile it with simulate=True to run its schedules with other instructions"
                 )
+            if self._plan.is_checked:
+                from mixr.runtime.cpu.checked import CheckedDevice
+
+                return CheckedDevice(self._plan, *self.kernels)
             return CpuDevice(self._plan, self._executable.kernels)
         if self._simulated_kernels is not None:
             from mixr.runtime.simulated import SimulatedDevice

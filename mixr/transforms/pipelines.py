@@ -35,6 +35,8 @@ PASSES = {
     "small-gemm-to-reduce": "kernel.gemm:SmallGemmToReducePass",
     "transpose-gemm": "kernel.gemm:TransposeGemmPass",
     "split-phases": "kernel.gemm:SplitPhasesPass",
+    "lower-to-loops": "loops:LowerToLoops",
+    "lower-harness": "loops.harness:LowerHarness",
     "schedule": "lower.schedule:Schedule",
     "expand-math": "lower.expand_math:ExpandMath",
     "plan-memory": "lower.plan_memory:PlanMemory",

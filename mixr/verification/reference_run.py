@@ -175,7 +175,8 @@ class ReferenceRun:
 
     def find_stored_values(self, program: Program) -> Collection[SSAValue]:
         """Return the values that pass through memory between a program's kernels, and so are rounded."""
-        return self.fusion_report.stored if len(program.kernels) > 1 else ()
+        has_several = len(program.kernels) > 1 or plan_of(program).is_checked
+        return self.fusion_report.stored if has_several else ()
 
     def compute_expectations(
         self, numerics: Numerics, stored: Collection[SSAValue] = ()

@@ -4,11 +4,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from xdsl.dialects.func import FuncOp
+from xdsl.dialects.func import FuncOp, ReturnOp
 
 from mixr import targets
 from mixr.compiler.lowering import compile_function
 from mixr.dialects import functions, products
+from mixr.dialects.nests import is_nest
 from mixr.dialects.syntax import location_of
 from mixr.reference.arrays import view
 from mixr.reference.draws import Draws
@@ -58,7 +59,7 @@ class ProgramUnderTest:
         source = functions.compiled_form(function)
         reference = functions.reference_form(source)
         unrounded = None
-        if precision:
+        if precision and not is_nest(source):
             has_reference = reference is not source
             source = isolated(source)[1]
             reference = isolated(reference)[1] if has_reference else source
@@ -68,7 +69,8 @@ class ProgramUnderTest:
             if has_reference:
                 lower_precision(reference, weights, precision)
             weights = lower_precision(source, weights, precision)
-        program = compile_function(source, target, simulate, weights, None, pin)
+        unapplied = None if unrounded else precision
+        program = compile_function(source, target, simulate, weights, unapplied, pin)
         return ProgramUnderTest(program, source, reference, model, precision, pin, unrounded)
 
     @staticmethod
@@ -101,7 +103,7 @@ class ProgramUnderTest:
             require_reference_memory(isolated(self.function)[1], size)
 
     def _require_graph(self) -> None:
-        if any(op.dialect_name() == "host" for op in self.function.body.ops):
+        if functions.is_lowered(self.function):
             message = (
                 f"@{functions.name_of(self.function)} is lowered, and has no reference to be checked "
                 "against; run the pass keep-reference before the others, as mixr-driver does"
@@ -111,6 +113,9 @@ class ProgramUnderTest:
     def make_draws(self, given: Mapping[str, Array], seed: int) -> Draws:
         """Return the source of the inputs that are not given."""
         function, tensors = isolated(self.function)[1], plan_of(self.program).arguments
+        if is_nest(function):  # It has no reference, so only its types can guide the draws.
+            function = FuncOp(functions.name_of(function), (functions.argument_types(function), []))
+            function.body.block.add_op(ReturnOp())
         types, weights = functions.argument_types(function), executable_of(self.program).weights
         flat = {i: to_flat(given[t.name], t) for i, t in enumerate(tensors) if t.name in given}
         flat |= enumerate(weights, len(tensors))

@@ -21,6 +21,7 @@ from mixr.dialects.syntax import get_attr, location_of
 from mixr.frontend.mlir import parser
 from mixr.frontend.mlir.locations import WrittenLocations
 from mixr.frontend.mlir.printer import text_of as text_of
+from mixr.frontend.mlir.quoted import unquote_functions
 from mixr.frontend.mlir.text import normalize, read_text
 from mixr.frontend.mlir.upgrade import upgrade
 from mixr.support import limits
@@ -50,6 +51,7 @@ def parse(
         if re.fullmatch(r"(?://.*+|\s++)*+", text):
             raise Error("there is no MLIR here: the input is empty", name)
         module = parser.parse_module(text, name, first_line, written := WrittenLocations())
+        unquote_functions(module, name, written)
         upgrade(module)
         if check(module, report):
             written.apply(module, keep_all_locations)

@@ -4,18 +4,19 @@ from functools import cache
 from typing import Any
 
 from xdsl.context import Context
-from xdsl.dialects import builtin, func, scf
+from xdsl.dialects import builtin, func
 from xdsl.ir import Attribute, Dialect, Operation
 
 from mixr import plugins
-from mixr.dialects import arithmetic, host, kernel, mhal, migraphx, simt
+from mixr.dialects import arithmetic, host, kernel, mhal, migraphx, simt, upstream
 
 DIALECTS = (
     builtin.Builtin,
     func.Func,
-    Dialect("scf", [scf.ForOp, scf.IfOp, scf.YieldOp]),
-    arithmetic.Arith,
-    arithmetic.Math,
+    upstream.Scf,
+    upstream.MemRef,
+    upstream.Arith,
+    upstream.Math,
     arithmetic.Vector,
     migraphx.MIGraphX,
     kernel.Kernel,

@@ -2,13 +2,16 @@
 
 import io
 
-from xdsl.dialects.builtin import DenseIntOrFPElementsAttr, LocationAttr, UnknownLoc
+from xdsl.dialects.builtin import DenseIntOrFPElementsAttr, LocationAttr, ModuleOp, UnknownLoc
 from xdsl.dialects.vector import ShuffleOp
 from xdsl.ir import Attribute, Operation
 from xdsl.printer import Printer
 
+from mixr.dialects import functions
+from mixr.dialects.nests import is_nest
 from mixr.dialects.sealed import SealedOp, peek
 from mixr.dialects.syntax import is_splat
+from mixr.frontend.mlir.quoted import print_quoted
 from mixr.support.errors import Error
 
 LONGEST_DECIMAL_LIST = 100
@@ -18,15 +21,18 @@ LONGEST_DECIMAL_LIST = 100
 class _Printer(Printer):
     """This printer shows a sealed function as a plain one, and keeps the sign of each zero."""
 
-    def __init__(self, stream: io.StringIO, generic: bool, debuginfo: bool):
+    def __init__(self, stream: io.StringIO, generic: bool, debuginfo: bool, quotes_sealed: bool):
         super().__init__(stream, print_generic_format=generic)
-        self.prints_locations = debuginfo
+        self.prints_locations, self.quotes_sealed = debuginfo, quotes_sealed
 
     def print_op(self, op: Operation) -> None:
         generic = self.print_generic_format
         # The generic form of a shuffle's mask differs between MLIR's versions. All read this one.
         self.print_generic_format = generic and not isinstance(op, ShuffleOp)
-        super().print_op(peek(op) if isinstance(op, SealedOp) else op)
+        if isinstance(op, SealedOp) and self.quotes_sealed:
+            print_quoted(self, op.sym_name.data, text_of(peek(op)))
+        else:
+            super().print_op(peek(op) if isinstance(op, SealedOp) else op)
         self.print_generic_format = generic
         if self.prints_locations:
             self.print_string(" ")
@@ -62,8 +68,9 @@ def _is_false_splat(dense: DenseIntOrFPElementsAttr) -> bool:
 def text_of(op: Operation, generic: bool = False, debuginfo: bool = False) -> str:
     """Print a module or another op. With `debuginfo`, each op ends with its `loc(...)`."""
     stream = io.StringIO()
+    has_nests = isinstance(op, ModuleOp) and any(map(is_nest, functions.symbols(op)))
     try:
-        _Printer(stream, generic, debuginfo).print_op(op)
+        _Printer(stream, generic, debuginfo, has_nests).print_op(op)
     except UnicodeEncodeError as error:
         raise Error(f"'{error.object[:80]}' cannot go in a module, since it is not UTF-8") from None
     return stream.getvalue() + "\n"

@@ -11,7 +11,6 @@ from mixr.backends import codegen
 from mixr.dialects import functions, host
 from mixr.dialects.migraphx import Shaped, shaped
 from mixr.dialects.syntax import location_of
-from mixr.dtypes import DTYPES
 from mixr.frontend import mlir
 from mixr.reference import arrays, fills
 from mixr.reference.arrays import Array
@@ -75,7 +74,7 @@ class _HarnessInterpreter:
             if isinstance(op, host.SeedOp):
                 self.random = fills.GlibcRandom(op.seed or int(time.time()))
             elif isinstance(op, host.FillOp):
-                self.buffers[op.result] = self._fill(op)
+                self.buffers[op.result] = fills.make_buffer(op, self.random)
             elif isinstance(op, host.CallOp):
                 self.buffers |= zip(op.outputs, self._call(op))
             elif isinstance(op, host.VerifyOp):
@@ -96,15 +95,6 @@ class _HarnessInterpreter:
             if isinstance(op, host.ReferenceOp):
                 reference = functions.reference_form(functions.find(self.module, op.function, op))
                 require_reference_memory(isolated(reference)[1], size)
-
-    def _fill(self, op: host.FillOp) -> Array:
-        type, drawn = shaped(op.result), (op.low or 0, op.high or 0, self.random)
-        if op.pattern == "list":
-            return arrays.narrow(np.resize(op.values or (), type.size), type.dtype)
-        if not op.nibbles:
-            return fills.pattern(op.pattern, type.dtype, type.size, *drawn)
-        nibbles = fills.pattern(op.pattern, DTYPES["i8"], 2 * type.size, *drawn).view(np.uint8)
-        return (nibbles[::2] & 15 | nibbles[1::2] << 4).view(type.dtype.numpy)
 
     def _call(self, op: host.CallOp) -> list[Array]:
         function = functions.find(self.module, op.function, op)

@@ -12,6 +12,7 @@ from xdsl.rewriter import InsertPoint, Rewriter
 
 from mixr.dialects import functions, host, mhal
 from mixr.dialects.functions import ORIGINAL, REFERENCE, name_of
+from mixr.dialects.nests import is_nest
 from mixr.dialects.references import unsealed
 from mixr.dialects.syntax import location_of
 from mixr.support import limits
@@ -112,9 +113,11 @@ def _inline_into(function: FuncOp, original: FuncOp) -> None:
 def isolated(function: FuncOp) -> tuple[ModuleOp, FuncOp]:
     """A new module with a copy of a function, its calls inlined, and of the kernels it launches."""
     source, copy = functions.top_module(function), function.clone()
-    _inline_into(copy, function)
     for mark in ORIGINAL, REFERENCE:
         copy.attributes.pop(mark, None)
+    if is_nest(function):
+        return ModuleOp([*(op.clone() for op in functions.find_used_symbols(function)), copy]), copy
+    _inline_into(copy, function)
     launched = {op["kernel"] for op in copy.body.ops if isinstance(op, host.LaunchOp)}
     nests = (op for op in source.walk() if isinstance(op, FuncOp)) if launched else ()
     kernels = [op.clone() for op in nests if name_of(op) in launched]
