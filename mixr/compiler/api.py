@@ -103,7 +103,11 @@ def check_shapes(function: FuncOp, shapes: Mapping[str, Sequence[int]]) -> None:
 def target_for(function: FuncOp, name: str) -> targets.Target:
     """Resolve a target's name. `auto` is the target that a function is scheduled for, or a nest's CPU."""
     compiled = functions.compiled_form(function)
-    scheduled = "cpu" if is_nest(compiled) else get_attr(compiled, functions.TARGET)
+    if is_nest(compiled):
+        from mixr.compiler.nests import require_host  # Few programs need it.
+
+        return require_host(compiled, resolve_target("cpu" if name == "auto" else name))
+    scheduled = get_attr(compiled, functions.TARGET)
     if name == "auto" and scheduled is not None:
         return targets.named(str(scheduled), location_of(function))
     return resolve_target(name)

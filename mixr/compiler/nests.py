@@ -20,12 +20,21 @@ from mixr.transforms.loops.legalize import legalize
 ENTRY = "loop_nest"
 
 
-def compile_nest(function: FuncOp, target: targets.Target, weights: Sequence[Array]) -> Program:
-    """The weights are the last of the function's inputs."""
-    name, location = functions.name_of(function), location_of(function)
+def require_host(nest: FuncOp, target: targets.Target) -> targets.Cpu:
+    """Refuse a target that is not this machine's processor."""
     if not isinstance(target, targets.Cpu) or targets.lacking(target):
-        message = f"@{name} is plain loops, which run only on this machine's CPU, and not on {target.name}"
-        raise Error(f"{message}; use the target cpu", location)
+        message = (
+            f"@{functions.name_of(nest)} is plain loops, which run only on this machine's CPU, "
+            f"and not on {target.name}; use the target cpu"
+        )
+        raise Error(message, location_of(nest))
+    return target
+
+
+def compile_nest(function: FuncOp, target: targets.Target, weights: Sequence[Array]) -> Program:
+    """Return a nest's program. The weights are the last of the function's inputs."""
+    name, location = functions.name_of(function), location_of(function)
+    target = require_host(function, target)
     reference = functions.reference_form(function)
     if functions.tensor_signature(reference) != functions.tensor_signature(function):
         wanted = functions.tensor_signature(reference)

@@ -15,6 +15,7 @@ from xdsl.dialects.builtin import (
     StringAttr,
     TensorType,
     UnitAttr,
+    i1,
 )
 from xdsl.ir import Attribute, Dialect, Operation, SSAValue
 from xdsl.irdl import IRDLOperation, irdl_op_definition, operand_def, result_def, traits_def
@@ -24,28 +25,35 @@ from xdsl.traits import IsTerminator, Pure
 
 from mixr.dialects import arithmetic
 
+LONGEST_DECIMAL_LIST = 1024
+"""A global with more elements is printed in hex, which parses far sooner."""
+
 
 class ParallelOp(scf.ParallelOp):
     """scf.parallel (%i, %j) = (%c0, %c0) to (%m, %n) step (%c1, %c1) init (%zero) -> f32 { ... }"""
 
     @classmethod
     def parse(cls, parser: Parser) -> Self:
-        def parse_operands() -> list[SSAValue]:
-            return parser.parse_comma_separated_list(parser.Delimiter.PAREN, parser.parse_operand)
+        def parse_indices() -> list[SSAValue]:
+            return parser.parse_comma_separated_list(
+                parser.Delimiter.PAREN, lambda: parser.parse_operand(IndexType())
+            )
 
         variables = parser.parse_comma_separated_list(
             parser.Delimiter.PAREN, lambda: parser.parse_argument(expect_type=False)
         )
         parser.parse_punctuation("=")
-        lower = parse_operands()
+        lower = parse_indices()
         parser.parse_keyword("to")
-        upper = parse_operands()
+        upper = parse_indices()
         parser.parse_keyword("step")
-        steps = parse_operands()
-        initial = parse_operands() if parser.parse_optional_keyword("init") else []
-        start = parser.pos
-        if _parse_result_types(parser) != [value.type for value in initial]:
-            parser.raise_error("scf.parallel must have the types of its initial values", start)
+        steps = parse_indices()
+        start, names = parser.pos, []
+        if parser.parse_optional_keyword("init"):
+            names = parser.parse_comma_separated_list(
+                parser.Delimiter.PAREN, parser.parse_unresolved_operand
+            )
+        initial = parser.resolve_operands(names, _parse_result_types(parser), start)
         body = parser.parse_region([variable.resolve(IndexType()) for variable in variables])
         if not (last := body.block.last_op) or not last.has_trait(IsTerminator):
             body.block.add_op(scf.ReduceOp())
@@ -76,7 +84,7 @@ class IfOp(scf.IfOp):
 
     @classmethod
     def parse(cls, parser: Parser) -> Self:
-        condition, types = parser.parse_operand(), _parse_result_types(parser)
+        condition, types = parser.parse_operand(i1), _parse_result_types(parser)
         then = cls.parse_region_with_yield(parser)
         otherwise = (
             cls.parse_region_with_yield(parser) if parser.parse_optional_keyword("else") else None
@@ -126,14 +134,14 @@ class GlobalOp(memref.GlobalOp):
         printer.print_symbol_name(self.sym_name.data)
         printer.print_string(f" : {self.type} = ")
         if isinstance(self.initial_value, DenseIntOrFPElementsAttr):
-            print_elements(printer, self.initial_value)
+            _print_elements(printer, self.initial_value)
         else:
             printer.print_string("uninitialized")
         alignment = {"alignment": self.alignment} if self.alignment else {}
         printer.print_op_attributes(self.attributes | alignment)
 
 
-def print_elements(printer: Printer, dense: DenseIntOrFPElementsAttr) -> None:
+def _print_elements(printer: Printer, dense: DenseIntOrFPElementsAttr) -> None:
     """Print `dense<...>` without its type, in decimals unless they would lose a bit of it."""
     values = dense.get_values() if len(dense) <= LONGEST_DECIMAL_LIST else ()
     printer.print_string("dense<")
@@ -145,9 +153,6 @@ def print_elements(printer: Printer, dense: DenseIntOrFPElementsAttr) -> None:
     elif len(dense):
         printer.print_string(f'"0x{dense.data.data.hex().upper()}"')
     printer.print_string(">")
-
-
-LONGEST_DECIMAL_LIST = 1024
 
 
 class CastOp(memref.CastOp):
