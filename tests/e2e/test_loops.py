@@ -178,7 +178,6 @@ def test_upstreams_runner_prints_the_same_values(name):
         Path(which("mlir-opt-19")).resolve().parents[1] / "lib" / "libmlir_runner_utils.so.19.1"
     )
     theirs = upstream(f"mlir-cpu-runner-19 -entry-point-result=void -shared-libs={library}", llvm)
-    nonempty = [printed(text.replace("data = \n[]", "")) for text in (ours, theirs)]
-    assert nonempty[0]
-    for pair in zip(*nonempty, strict=True):
+    assert (buffers := printed(ours.replace("data = \n[]", "")))
+    for pair in zip(buffers, printed(theirs), strict=True):
         np.testing.assert_array_equal(*pair)

@@ -190,9 +190,12 @@ FLOATS = (
 FLOAT_OPS = {
     **{
         f"math.{name}": getattr(np, name)
-        for name in "exp exp2 expm1 log1p cbrt tan sinh trunc".split()
+        for name in ["exp", "exp2", "expm1", "log1p", "cbrt", "tan", "sinh", "trunc"]
     },
-    **{f"math.a{name}": getattr(np, f"arc{name}") for name in "sin cos tan sinh tanh tan2".split()},
+    **{
+        f"math.a{name}": getattr(np, f"arc{name}")
+        for name in ["sin", "cos", "tan", "sinh", "tanh", "tan2"]
+    },
     **{
         "math.powf": np.power,
         "math.copysign": np.copysign,

@@ -90,7 +90,8 @@ class _HarnessLowering:
             case host.ReferenceOp():
                 self._evaluate_reference(op)
             case host.PrintOp():
-                self._lower_print(op.buffer)
+                if shaped(op.buffer).size:  # Upstream would print an element that is not there.
+                    self._lower_print(op.buffer)
             case host.VerifyOp():
                 raise Error(
                     "only mixr-runner verifies; print with -pr and -pvr, and compare the two"

@@ -45,13 +45,6 @@ class TabulatedFilter:
         self.letter = nest.axis_names[self.output].removeprefix("o")
         self.tap = Var(f"t{self.letter}", self.taps.count)
 
-    def find_first_tap(self) -> SSAValue:
-        """Return the position in the source at which the current output's taps start."""
-        first = Load(dtype_of(self.taps.first.type), self.taps.first, self.output.expr, ())
-        return self.nest.apply(
-            "arith.index_cast", self.nest.value(first), to=INDEX, name=f"first_{self.letter}"
-        )
-
     def find_weight(self) -> SSAValue:
         """Return the weight of the current tap."""
         offset = self.tap.expr * self.output.extent + self.output.expr
@@ -60,12 +53,15 @@ class TabulatedFilter:
 
     def find_position(self) -> SSAValue:
         """Return where the current tap lies, which may be outside the source."""
+        nest, table = self.nest, self.taps.first
+        entry = nest.value(Load(dtype_of(table.type), table, self.output.expr, ()))
+        first = nest.apply("arith.index_cast", entry, to=INDEX, name=f"first_{self.letter}")
         if self.taps.count == 1:
-            return self.find_first_tap()
-        first, tap = self.find_first_tap(), self.nest.index(self.tap.expr)
-        return self.nest.apply("arith.addi", first, tap, name=f"tap_{self.letter}")
+            return first
+        return nest.apply("arith.addi", first, nest.index(self.tap.expr), name=f"tap_{self.letter}")
 
     def clamp(self, position: SSAValue) -> SSAValue:
+        """Move a position that is past either end of the source to that end."""
         above = self.nest.apply("arith.maxsi", position, 0, name=f"{position.name_hint}_nonneg")
         return self.nest.apply("arith.minsi", above, self.source.extent - 1, name=f"i{self.letter}")
 
@@ -76,17 +72,18 @@ class ComputedFilter(TabulatedFilter):
     def __init__(self, nest: NestBuilder, spec: Resample, axis: int, line: SamplingLine):
         super().__init__(nest, spec, axis)
         self.op, self.line = line.op, line
-        self.taps_before = max(self.taps.count // 2 - 1, 0)
+        self.taps_before = line.reach - 1
         """This many taps come before the pixel at or just below the coordinate."""
         self.narrowing = float(line.narrowing)
 
-    def find_first_tap(self) -> SSAValue:
+    def find_position(self) -> SSAValue:
         nest, letter = self.nest, self.letter
         whole = nest.apply("arith.fptosi", self._round_coordinate(), to=i64, name=f"{letter}_i64")
         pixel = nest.apply("arith.index_cast", whole, to=INDEX, name=f"pixel_{letter}")
-        if not self.taps_before:
+        if self.taps.count == 1:
             return pixel
-        return nest.apply("arith.subi", pixel, self.taps_before, name=f"first_{letter}")
+        step = nest.index(self.tap.expr - self.taps_before)
+        return nest.apply("arith.addi", pixel, step, name=f"tap_{letter}")
 
     def find_weight(self) -> SSAValue:
         nest, name = self.nest, f"w{self.letter}"
@@ -129,19 +126,23 @@ class ComputedFilter(TabulatedFilter):
                 lowered = nest.apply("arith.subf", x, 0.5, name=f"{name}_minus_half")
                 return nest.apply("math.ceil", lowered, name=f"{name}_rounded")
 
+    def _find_fraction(self) -> SSAValue:
+        """Return the coordinate less its floor, with just one rounding however large it is."""
+        nest, letter, floor = self.nest, self.letter, self._round_coordinate()
+        numerator, denominator = self._find_ratio()
+        if denominator.bit_count() == 1:  # The coordinate itself is exact.
+            return nest.apply(
+                "arith.subf", self._find_coordinate(), floor, name=f"{letter}_fraction"
+            )
+        whole = nest.apply("arith.mulf", floor, denominator, name=f"{letter}_whole")
+        remainder = nest.apply("arith.subf", numerator, whole, name=f"{letter}_remainder")
+        return nest.apply("arith.divf", remainder, denominator, name=f"{letter}_fraction")
+
     def _find_distance(self) -> SSAValue:
         """Return how far the current tap lies from the coordinate, in pixels of the source."""
         nest, letter = self.nest, self.letter
-        (numerator, denominator), tap = (
-            self._find_ratio(),
-            self._to_f64(self.find_position(), f"tap_{letter}_f64"),
-        )
-        if denominator.bit_count() == 1:  # The coordinate is exact.
-            offset = nest.apply("arith.subf", tap, self._find_coordinate(), name=f"offset_{letter}")
-        else:
-            scaled = nest.apply("arith.mulf", tap, denominator, name=f"tap_{letter}_numerator")
-            gap = nest.apply("arith.subf", scaled, numerator, name=f"offset_{letter}_numerator")
-            offset = nest.apply("arith.divf", gap, denominator, name=f"offset_{letter}")
+        step = self._to_f64(nest.index(self.tap.expr - self.taps_before), f"step_{letter}")
+        offset = nest.apply("arith.subf", step, self._find_fraction(), name=f"offset_{letter}")
         return nest.apply("math.absf", offset, name=f"distance_{letter}")
 
     def _find_filter_value(self) -> SSAValue:
