@@ -187,13 +187,16 @@ def _build_triangle(b: LoopBuilder, d: SSAValue) -> SSAValue:
 
 
 def _build_keys_cubic(b: LoopBuilder, d: SSAValue, a: float) -> SSAValue:
-    """Keys's filter is ((a + 2) d - (a + 3)) d^2 + 1 up to 1, and a (d - 1) (2 - d)^2 up to 2."""
-    near = b.apply("arith.subf", b.apply("arith.mulf", d, a + 2, name="near"), a + 3, name="near")
-    near = b.apply("arith.mulf", b.apply("arith.mulf", near, d, name="near"), d, name="near")
-    near = b.apply("arith.addf", near, 1, name="near")
-    rest = b.apply("arith.maximumf", b.apply("arith.subf", 2, d, name="to_edge"), 0, name="to_edge")
-    far = b.apply("arith.mulf", b.apply("arith.subf", d, 1, name="far"), a, name="far")
-    far = b.apply("arith.mulf", far, b.apply("arith.mulf", rest, rest, name="square"), name="far")
+    """Keys's filter is (a + 2) d^3 - (a + 3) d^2 + 1 up to 1, and a (d - 1) (2 - d)^2 up to 2."""
+    square = b.apply("arith.mulf", d, d, name="d_squared")
+    cube = b.apply("arith.mulf", square, d, name="d_cubed")
+    cubic = b.apply("arith.mulf", a + 2, cube, name="cubic_term")
+    quadratic = b.apply("arith.mulf", a + 3, square, name="quadratic_term")
+    near = b.apply("arith.addf", b.apply("arith.subf", cubic, quadratic, name="terms"), 1, name="near")
+
+    slope = b.apply("arith.mulf", a, b.apply("arith.subf", d, 1, name="past_one"), name="slope")
+    rest = b.apply("arith.maximumf", b.apply("arith.subf", 2, d, name="to_two"), 0, name="rest")
+    far = b.apply("arith.mulf", slope, b.apply("arith.mulf", rest, rest, name="rest_squared"), name="far")
     return b.apply("arith.select", b.compare("ole", d, 1, "is_near"), near, far, name="weight")
 
 
