@@ -8,7 +8,7 @@ from xdsl.ir import Operation, SSAValue
 from xdsl.pattern_rewriter import PatternRewriter, RewritePattern
 
 from mixr.algebra import scalar
-from mixr.algebra.index import Var
+from mixr.algebra.index import ZERO, Var
 from mixr.algebra.kernel_spec import (
     Attention,
     Contract,
@@ -19,7 +19,7 @@ from mixr.algebra.kernel_spec import (
 )
 from mixr.dialects import kernel
 from mixr.dialects.kernel import spec as kernel_spec
-from mixr.transforms.loops import axis_names
+from mixr.transforms.loops.axis_names import choose_names
 from mixr.transforms.loops.buffers import memref_of
 from mixr.transforms.loops.nest import NestBuilder
 from mixr.transforms.loops.symbols import ModuleSymbols
@@ -46,9 +46,7 @@ class LowerKernel(RewritePattern, Generic[Spec]):
         if not isinstance(op, self.OP):
             return
         spec = kernel_spec.read(op)
-        nest = NestBuilder(
-            op, self.state.symbols, self.state.constants, axis_names.choose(op, spec)
-        )
+        nest = NestBuilder(op, self.state.symbols, self.state.constants, choose_names(op, spec))
         self.build(spec, nest)  # pyright: ignore[reportArgumentType]
         rewriter.replace(op, nest.finish(op))
 
@@ -136,7 +134,8 @@ class LowerAttention(LowerKernel[Attention]):
 
 def in_result_order(axes: Sequence[Var], spec: KernelSpec) -> tuple[Var, ...]:
     """Order some axes so that their loops write the kernel's first result from its start to its end."""
-    return order_by_stride(axes, spec.stores[0].offset) if spec.stores else tuple(axes)
+    offset = spec.stores[0].offset if spec.stores else ZERO
+    return tuple(sorted(order_by_stride(axes, offset), key=lambda axis: axis not in offset.vars))
 
 
 def _fill_with_identity(store: Store, combiner: str, nest: NestBuilder) -> None:

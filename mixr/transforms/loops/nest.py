@@ -75,12 +75,12 @@ class NestBuilder(LoopBuilder):
         kernel: Operation,
         symbols: ModuleSymbols,
         constants: dict[Hashable, SSAValue],
-        axis_names: Mapping[Var, str],
+        names: Mapping[Var | Expr, str],
     ):
         function = kernel.parent_op()
         assert isinstance(function, FuncOp)
         super().__init__(function, constants)
-        self.kernel, self.symbols, self.axis_names = kernel, symbols, dict(axis_names)
+        self.kernel, self.symbols, self.names = kernel, symbols, names
         self._positions: dict[Var, SSAValue] = {}
         self._inputs: dict[Scalar, SSAValue] = {}
 
@@ -92,7 +92,7 @@ class NestBuilder(LoopBuilder):
         with ExitStack() as stack:
             for axis in axes:
                 if axis.extent > 1:
-                    name = self.axis_names.get(axis, axis.name)
+                    name = self.names.get(axis, axis.name)
                     position = stack.enter_context(self.loop(name, axis.extent, *carried))
                     stack.enter_context(self.bind(axis, position))
             yield
@@ -142,7 +142,7 @@ class NestBuilder(LoopBuilder):
             total = self._add_constant(self._scale(first, factor), expr.constant)
         for value, factor in rest:
             total = self._add_term(total, value, factor)
-        return total
+        return self.name(total, self.names[expr]) if expr in self.names else total
 
     def positions(self, axes: Iterable[Var]) -> list[SSAValue]:
         return [self.index(axis.expr) for axis in axes]

@@ -42,7 +42,7 @@ class TabulatedFilter:
             spec.outputs[axis],
             spec.sources[axis],
         )
-        self.letter = nest.axis_names[self.output].removeprefix("o")
+        self.letter = nest.names[self.output].removeprefix("o")
         self.tap = Var(f"t{self.letter}", self.taps.count)
 
     def find_weight(self) -> SSAValue:
@@ -187,17 +187,22 @@ def _build_triangle(b: LoopBuilder, d: SSAValue) -> SSAValue:
 
 
 def _build_keys_cubic(b: LoopBuilder, d: SSAValue, a: float) -> SSAValue:
-    """Keys's filter is (a + 2) d^3 - (a + 3) d^2 + 1 up to 1, and a (d - 1) (2 - d)^2 up to 2."""
-    square = b.apply("arith.mulf", d, d, name="d_squared")
-    cube = b.apply("arith.mulf", square, d, name="d_cubed")
-    cubic = b.apply("arith.mulf", a + 2, cube, name="cubic_term")
-    quadratic = b.apply("arith.mulf", a + 3, square, name="quadratic_term")
-    near = b.apply("arith.addf", b.apply("arith.subf", cubic, quadratic, name="terms"), 1, name="near")
+    """Keys's filter is (d - 1) ((a + 2) d^2 - d - 1) up to 1, and (d - 1) a (2 - d)^2 up to 2.
 
-    slope = b.apply("arith.mulf", a, b.apply("arith.subf", d, 1, name="past_one"), name="slope")
+    With its zero at 1 as a factor, the small weights near there lose no digits.
+    """
+    curve = b.apply(
+        "arith.mulf", a + 2, b.apply("arith.mulf", d, d, name="d_squared"), name="curve"
+    )
+    near = b.apply(
+        "arith.subf", b.apply("arith.subf", curve, d, name="curve_less_d"), 1, name="near"
+    )
     rest = b.apply("arith.maximumf", b.apply("arith.subf", 2, d, name="to_two"), 0, name="rest")
-    far = b.apply("arith.mulf", slope, b.apply("arith.mulf", rest, rest, name="rest_squared"), name="far")
-    return b.apply("arith.select", b.compare("ole", d, 1, "is_near"), near, far, name="weight")
+    far = b.apply(
+        "arith.mulf", a, b.apply("arith.mulf", rest, rest, name="rest_squared"), name="far"
+    )
+    lobe = b.apply("arith.select", b.compare("ole", d, 1, "is_near"), near, far, name="lobe")
+    return b.apply("arith.mulf", b.apply("arith.subf", d, 1, name="past_one"), lobe, name="weight")
 
 
 @dataclass
