@@ -219,7 +219,8 @@ def _round_position(mode: str, x: Fraction) -> int:
 
 def _weigh_cubic(distance: Array, a: float) -> Array:
     """Return Keys's cubic kernel at these distances."""
-    near = (a + 2) * distance**3 - (a + 3) * distance**2 + 1
+    # This is (a + 2) d^3 - (a + 3) d^2 + 1, whose terms would cancel near its zero at 1.
+    near = (distance - 1) * ((a + 2) * distance**2 - distance - 1)
     far = a * (distance - 1) * (distance - 2) ** 2
     return np.where(distance <= 1, near, np.where(distance < 2, far, 0.0))
 
@@ -371,7 +372,7 @@ class SamplingLine:
             weights = np.maximum(1 - d, 0)
         else:
             outer = a * (d - 1) * np.square(np.maximum(2 - d, 0))
-            weights = np.where(d <= 1, ((a + 2) * d - (a + 3)) * d * d + 1, outer)
+            weights = np.where(d <= 1, (d - 1) * ((a + 2) * (d * d) - d - 1), outer)
         if op.excludes_outside:
             is_inside = (below + taps >= 0) & (below + taps < self.stretch.old)
             weights = weights * is_inside.astype(np.float64)
