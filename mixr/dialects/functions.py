@@ -1,4 +1,4 @@
-"""The functions of a module: which is a kernel, which a reference, and what a call means.
+"""This module finds the functions of a module, tells their kinds apart, and resolves calls.
 
 A function that is lowered names its unlowered copy in `original_func`. That copy is marked
 `mixr.reference`. A function `F_cpu_host` beside `F` is such a copy too.
@@ -25,23 +25,28 @@ REFERENCE = "mixr.reference"
 ORIGINAL = "original_func"
 TWIN = "_cpu_host"
 COPY = "_reference"
-"""Ends the name of the copy that `keep-reference` makes."""
+"""This suffix ends the name of the copy that `keep-reference` makes."""
 PERF_CONFIG = "perf_config"
-"""On a function or an op: it pins a schedule."""
+"""This attribute of a function or an op pins a schedule."""
 TARGET = simt.TARGET
 KERNEL_MARKS = ("kernel", "rock.kernel")
 ARCH_MARKS = ("arch", "rock.arch", "mhal.arch")
+MOST_LISTED = 8
+"""An error names at most this many functions."""
 
 
 def symbols(module: ModuleOp) -> Iterator[Symbol]:
-    """Yield every function with a body, sealed or not, outer ones first, but for scheduled kernels."""
-    yield from _outer_symbols(module)
+    """Yield each function with a body, sealed or not, outer ones first.
+
+    Scheduled kernels and the helpers of loop nests are left out, since they take no tensors.
+    """
+    yield from _list_outer_symbols(module)
     for op in list(module.ops):
         if isinstance(op, ModuleOp):
             yield from symbols(op)
 
 
-def _outer_symbols(module: ModuleOp) -> list[Symbol]:
+def _list_outer_symbols(module: ModuleOp) -> list[Symbol]:
     found = (op for op in module.ops if isinstance(op, Symbol))
     defined = [op for op in found if peek(op).body.blocks and simt.THREADS not in op.attributes]
     if any(map(nests.is_nest, defined)):
@@ -53,21 +58,21 @@ def _is_helper(function: FuncOp) -> bool:
     """Return whether a function beside loop nests is only code that they may call."""
     types = (*function.function_type.inputs.data, *function.function_type.outputs.data)
     has_tensors = any(isinstance(type, Shaped) for type in types)
-    return not has_tensors and not is_lowered(function)
+    return not has_tensors and not is_lowered(function) and ORIGINAL not in function.attributes
 
 
 def symbols_by_name(module: ModuleOp) -> dict[str, Symbol]:
-    """Where a harness repeats a name, the outer function has it."""
+    """Map each name to its function. Where a harness repeats a name, the outer function has it."""
     return {name_of(symbol): symbol for symbol in reversed([*symbols(module)])}
 
 
 def functions(module: ModuleOp) -> Iterator[FuncOp]:
-    """Yield those of `symbols` that are not sealed."""
+    """Yield the functions that are not sealed."""
     return (symbol for symbol in symbols(module) if isinstance(symbol, FuncOp))
 
 
 def outer_functions(module: ModuleOp) -> list[FuncOp]:
-    return [symbol for symbol in _outer_symbols(module) if isinstance(symbol, FuncOp)]
+    return [symbol for symbol in _list_outer_symbols(module) if isinstance(symbol, FuncOp)]
 
 
 def name_of(function: Symbol) -> str:
@@ -78,14 +83,14 @@ def argument_types(function: FuncOp) -> list[Shaped]:
     """Return the tensors that a function takes, at whatever level it is."""
     if nests.is_nest(function):
         return nests.read_tensors(function)[0]
-    return _tensors(function, function.function_type.inputs.data)
+    return _require_static_tensors(function, function.function_type.inputs.data)
 
 
 def result_types(function: FuncOp) -> list[Shaped]:
     """Return the tensors that a function gives, at whatever level it is."""
     if nests.is_nest(function):
         return nests.read_tensors(function)[1]
-    return _tensors(function, function.function_type.outputs.data)
+    return _require_static_tensors(function, function.function_type.outputs.data)
 
 
 def tensor_signature(function: FuncOp) -> FunctionType:
@@ -95,7 +100,7 @@ def tensor_signature(function: FuncOp) -> FunctionType:
     return function.function_type
 
 
-def _tensors(function: FuncOp, types: Sequence[Attribute]) -> list[Shaped]:
+def _require_static_tensors(function: FuncOp, types: Sequence[Attribute]) -> list[Shaped]:
     tensors = []
     for type in types:
         if not isinstance(type, Shaped) or type.is_dynamic:
@@ -106,7 +111,7 @@ def _tensors(function: FuncOp, types: Sequence[Attribute]) -> list[Shaped]:
 
 
 def is_graph(function: FuncOp) -> bool:
-    """Whether it is a tensor function still to be fused, and not a wrapper or a harness."""
+    """Return whether a function is a graph that is still to be fused, and no wrapper or harness."""
     if is_lowered(function) or is_wrapper(function):
         return False
     ops = function.body.ops
@@ -118,7 +123,7 @@ def is_lowered(function: FuncOp) -> bool:
 
 
 def is_wrapper(function: FuncOp) -> bool:
-    """Whether it only hands its arguments to one other function and returns what that gives.
+    """Return whether a function only hands its arguments to another and returns what that gives.
 
     A function with a reference of its own is no wrapper, or it would be judged by its callee's.
     """
@@ -129,15 +134,14 @@ def is_wrapper(function: FuncOp) -> bool:
     call, last = found
     if (*call.operands,) != function.args or (*last.operands,) != (*outputs_of(call),):
         return False
-    if nests.is_nest(function) and get_attr(call, "callee") not in symbols_by_name(
-        top_module(function)
-    ):
+    name = get_attr(call, "callee")
+    if nests.is_nest(function) and name not in symbols_by_name(top_module(function)):
         return False  # It calls a helper.
     return reference_name(symbol_of(function)) is None
 
 
 def lowerable(module: ModuleOp) -> list[FuncOp]:
-    """The functions that passes may change."""
+    """Return the functions that passes may change."""
     return [f for f in functions(module) if REFERENCE not in f.attributes]
 
 
@@ -150,12 +154,14 @@ def is_harness(function: FuncOp) -> bool:
 
 
 def find(module: ModuleOp, name: str, user: Operation | None = None) -> FuncOp:
-    """The function of this name. Where a harness repeats the name, the outer one."""
+    """Return the function of this name. Where a harness repeats the name, it is the outer one."""
     for symbol in symbols(module):
         if name_of(symbol) == name:
             return read(symbol)
     known = sorted({f"@{name_of(symbol)}" for symbol in symbols(module)})
-    listed = ", ".join(known[:8]) + (", ..." if len(known) > 8 else "") if known else "none"
+    if len(known) > MOST_LISTED:
+        known[MOST_LISTED:] = ["..."]
+    listed = ", ".join(known) if known else "none"
     raise Error(
         f"there is no function @{name}; the module has {listed}", location_of(user or module)
     )
@@ -166,8 +172,8 @@ def is_call(op: Operation) -> bool:
 
 
 def outputs_of(call: Operation) -> Sequence[SSAValue]:
-    """Without a launch's token."""
-    return call.results[isinstance(call, mhal.LaunchOp) :]
+    """Return a call's results, without the token that a launch gives first."""
+    return call.results[1:] if isinstance(call, mhal.LaunchOp) else call.results
 
 
 def expect_fit(call: Operation, callee: FuncOp) -> None:
@@ -180,7 +186,7 @@ def expect_fit(call: Operation, callee: FuncOp) -> None:
 
 
 class Callees:
-    """The unlowered function that each call means. One look at the module serves every call.
+    """This table gives the unlowered function that each call means, from one look at the module.
 
     A reference calls references. A `caller` that has a reference is the side under test, so it
     calls the functions as passes have left them, unless they are lowered already.
@@ -200,7 +206,7 @@ class Callees:
     def _resolve(self, symbol: Symbol) -> FuncOp:
         function = read(symbol)
         if self.is_under_test:
-            tested = _tested_by(symbol) if isinstance(symbol, SealedOp) else None
+            tested = _find_tested_function(symbol) if isinstance(symbol, SealedOp) else None
             if not is_lowered(tested or function):
                 return tested or function
         return reference_form(function) if may_have_reference(symbol, self.named) else function
@@ -219,13 +225,13 @@ def callee(call: Operation) -> FuncOp:
 def find_used_symbols(nest: FuncOp) -> list[Operation]:
     """Return the functions and the globals beside a loop nest that it uses, directly or not."""
     siblings = {get_attr(op, "sym_name"): op for op in (nest.parent.ops if nest.parent else ())}
-    used, pending = set[Operation](), [nest]
+    used, pending = set[Operation](), list[Operation]([nest])
     while pending:
         for op in pending.pop().walk():
             found = siblings.get(get_attr(op, "callee") or get_attr(op, "name", ""))
             if found and found is not nest and found not in used:
                 used.add(found)
-                pending += [found] if isinstance(found, FuncOp) else []
+                pending.append(found)
     return [op for op in siblings.values() if op in used]
 
 
@@ -247,12 +253,12 @@ def reference_name(symbol: Symbol) -> str | None:
 
 
 def may_have_reference(symbol: Symbol, named: Mapping[str, Symbol]) -> bool:
-    """A quick test that spares most functions of a large module the search of `reference_name`."""
+    """This quick test spares most functions of a large module the search of `reference_name`."""
     name = name_of(symbol)
     return ORIGINAL in peek(symbol).attributes or name + TWIN in named or name + COPY in named
 
 
-def _tested_by(reference: Symbol) -> FuncOp | None:
+def _find_tested_function(reference: Symbol) -> FuncOp | None:
     """Return the function whose reference this is."""
     name = name_of(reference)
     for function in functions(top_module(reference)):
@@ -263,11 +269,11 @@ def _tested_by(reference: Symbol) -> FuncOp | None:
 
 
 def compiled_form(function: FuncOp) -> FuncOp:
-    """The function whose kernels run for this one: through wrappers, and from a reference."""
+    """Return the function whose kernels run for this one, which may be a wrapper or a reference."""
     seen = set[Symbol]()
     while (symbol := symbol_of(function)) not in seen:
         seen.add(symbol)
-        if tested := _tested_by(symbol):
+        if tested := _find_tested_function(symbol):
             return tested
         if not is_wrapper(function):
             return function
@@ -276,15 +282,15 @@ def compiled_form(function: FuncOp) -> FuncOp:
 
 
 def reference_form(function: FuncOp) -> FuncOp:
-    """The unlowered function that says what this one means."""
+    """Return the unlowered function that says what this one means."""
     name = reference_name(symbol_of(function))
     return function if name is None else find(top_module(function), name, function)
 
 
 def entry_points(module: ModuleOp) -> list[FuncOp]:
-    """The outer functions that a user wrote to be run: those that nothing calls."""
-    module = _unwrapped(module)
-    outer, named = _outer_symbols(module), symbols_by_name(module)
+    """Return the outer functions that nothing calls, which a user wrote to be run."""
+    module = _unwrap(module)
+    outer, named = _list_outer_symbols(module), symbols_by_name(module)
     sealed = (peek(symbol) for symbol in symbols(module) if isinstance(symbol, SealedOp))
     calls = (op for root in (module, *sealed) for op in root.walk() if is_call(op))
     hidden = {get_attr(call, "callee") for call in calls}
@@ -293,9 +299,9 @@ def entry_points(module: ModuleOp) -> list[FuncOp]:
     return [read(symbol) for symbol in entries if not is_harness(peek(symbol))]
 
 
-def _unwrapped(module: ModuleOp) -> ModuleOp:
-    """The outermost module that has a function. A dump of the IR after each pass has several."""
-    while not _outer_symbols(module):
+def _unwrap(module: ModuleOp) -> ModuleOp:
+    """Return the outermost module that has a function. A dump of the IR after each pass has several."""
+    while not _list_outer_symbols(module):
         inner = [op for op in module.ops if isinstance(op, ModuleOp) and any(symbols(op))]
         if len(inner) > 1:
             raise Error(f"this file has {len(inner)} modules; keep one", location_of(inner[1]))
@@ -306,12 +312,12 @@ def _unwrapped(module: ModuleOp) -> ModuleOp:
 
 
 def select(module: ModuleOp, name: str | None = None) -> FuncOp:
-    """The function of this name, or else the only one that nothing calls."""
+    """Return the function of this name, or else the only one that nothing calls."""
     if name is not None:
-        return find(_unwrapped(module), str(name).removeprefix("@"))
+        return find(_unwrap(module), str(name).removeprefix("@"))
     entries = entry_points(module)
     if len(entries) != 1:
-        names = ", ".join(f"@{name_of(f)}" for f in entries[:8])
+        names = ", ".join(f"@{name_of(f)}" for f in entries[:MOST_LISTED])
         message = (
             f"name one of this module's functions: {names}"
             if entries
@@ -322,16 +328,16 @@ def select(module: ModuleOp, name: str | None = None) -> FuncOp:
 
 
 def arch_of(function: FuncOp) -> str | None:
-    """The target named on the function or on a module around it, or else on a kernel it calls."""
-    if own := _named_arch(function):
+    """Return the target that a function or a module around it names, or else a kernel that it calls."""
+    if own := _read_arch(function):
         return own
     calls = list(filter(is_call, function.body.ops))
-    if not calls or not any(map(_named_arch, symbols(top_module(function)))):
+    if not calls or not any(map(_read_arch, symbols(top_module(function)))):
         return None
-    return next(filter(None, (_named_arch(compiled_form(callee(call))) for call in calls)), None)
+    return next(filter(None, (_read_arch(compiled_form(callee(call))) for call in calls)), None)
 
 
-def _named_arch(op: Operation | None) -> str | None:
+def _read_arch(op: Operation | None) -> str | None:
     while op is not None:
         for mark in TARGET, *ARCH_MARKS:
             arch = get_attr(peek(op) if isinstance(op, SealedOp) else op, mark)
@@ -342,7 +348,7 @@ def _named_arch(op: Operation | None) -> str | None:
 
 
 class Names:
-    """Makes names that no function of a module has, nor any that was made before."""
+    """This namer gives out symbol names that the module does not have, and none of them twice."""
 
     def __init__(self, inside: Operation):
         self.taken, self._tried, modules = set[str](), Counter[str](), [top_module(inside)]
@@ -352,7 +358,10 @@ class Names:
             modules += [op for op in ops if isinstance(op, ModuleOp)]
 
     def like(self, wanted: str) -> str:
-        while (name := f"{wanted}_{n}" if (n := self._tried[wanted]) else wanted) in self.taken:
+        """Return the wanted name, with a number after it if that is taken."""
+        name = wanted
+        while name in self.taken:
             self._tried[wanted] += 1
+            name = f"{wanted}_{self._tried[wanted]}"
         self.taken.add(name)
         return name

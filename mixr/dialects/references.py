@@ -34,7 +34,7 @@ def seal_references(module: ModuleOp) -> None:
     if not pending:
         return
 
-    def callees(caller: Symbol) -> list[Symbol]:
+    def list_callees(caller: Symbol) -> list[Symbol]:
         names = (
             get_attr(op, "callee") for op in sealed.peek(caller).walk() if functions.is_call(op)
         )
@@ -43,7 +43,7 @@ def seal_references(module: ModuleOp) -> None:
     wrappers = defaultdict[Symbol, list[Symbol]](list)
     for symbol in symbols:
         if isinstance(symbol, FuncOp) and functions.is_wrapper(symbol):
-            for callee in callees(symbol):
+            for callee in list_callees(symbol):
                 wrappers[callee].append(symbol)
     pending += [wrapper for symbol in references for wrapper in wrappers[symbol]]
 
@@ -51,7 +51,7 @@ def seal_references(module: ModuleOp) -> None:
     while pending:
         if (symbol := pending.pop()) not in reached:
             reached.add(symbol)
-            pending += [callee for callee in callees(symbol) if callee not in references]
+            pending += [callee for callee in list_callees(symbol) if callee not in references]
             pending += wrappers[symbol]
     for symbol in reached:
         if isinstance(symbol, FuncOp):

@@ -1,4 +1,4 @@
-"""An op that holds a function where no walk, pattern or pass can reach it.
+"""A sealed op holds a function where no walk, pattern or pass can reach it.
 
 The op has no region, so a walk sees one opaque symbol. Whoever reads the function gets a new copy
 of it. In text there is no seal: mixr's printer writes the `func.func` that the op holds.
@@ -69,7 +69,7 @@ class SealedOp(IRDLOperation):
 
 
 Symbol = FuncOp | SealedOp
-"""What stands for a function among the ops of a module."""
+"""Either of these stands for a function among the ops of a module."""
 
 
 def symbol_of(function: FuncOp) -> Symbol:
