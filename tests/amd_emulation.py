@@ -47,8 +47,8 @@ _folder = cache(tempfile.TemporaryDirectory)
 
 
 @cache
-def built(name):
-    """The path of a shared library made from a C file beside this one."""
+def build_library(name):
+    """Compile a C file beside this one, and return the path of the shared library."""
     compiler = shutil.which("cc") or pytest.skip("needs a C compiler")
     source, library = Path(__file__).with_name(f"{name}.c"), Path(_folder().name, f"{name}.so")
     subprocess.run(
@@ -61,7 +61,7 @@ def built(name):
 def _lanes():
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    return ctypes.CDLL(built("amd_lanes"), ctypes.RTLD_GLOBAL), llvm.create_lljit_compiler()
+    return ctypes.CDLL(build_library("amd_lanes"), ctypes.RTLD_GLOBAL), llvm.create_lljit_compiler()
 
 
 def _bytes(type):
@@ -98,8 +98,8 @@ def _body(name, result, types):
     ])  # fmt: skip
 
 
-def for_host(text):
-    """The module, with `void entry(void **parameters)` to start one thread."""
+def retarget_to_host(text):
+    """Return the module for the host, with `void entry(void **parameters)` to start one thread."""
     text = re.sub(r" addrspace\([13]\)", "", text.replace("ptr addrspace(8)", RESOURCE))
     text = re.sub(r"(?m)^(fence .*|attributes .*|!.*)$", "", text).replace("noalias ", "")
     # Shared memory starts as NaN, so that a read of what nothing wrote shows.
@@ -143,13 +143,13 @@ def for_host(text):
 _numbers = itertools.count()
 
 
-class Emulated:
+class EmulatedKernel:
     def __init__(self, kernel):
         self.lanes, (self.library, jit) = kernel._target.warp_size, _lanes()
         host = llvm.Target.from_triple(llvm.get_process_triple())
         features = llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
         machine = host.create_target_machine(*features, opt=1, reloc="pic", codemodel="small")
-        module = llvm.parse_assembly(for_host(kernel._llvm))
+        module = llvm.parse_assembly(retarget_to_host(kernel._llvm))
         module.triple, module.data_layout = machine.triple, str(machine.target_data)
         module.verify()
         builder = llvm.JITLibraryBuilder().add_object_img(machine.emit_object(module))

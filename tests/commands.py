@@ -63,7 +63,7 @@ def refusal(line, text=""):
 
 
 @contextmanager
-def started(line, **environment):
+def start_process(line, **environment):
     """Start a command as a process of its own, to which a test can send signals."""
     name, *arguments = shlex.split(line)
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])

@@ -14,8 +14,8 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
-from amd_emulation import built
-from commands import pipe, refusal, run, started, wait_for
+from amd_emulation import build_library
+from commands import pipe, refusal, run, start_process, wait_for
 from nets import Net
 from programs import Graph, shell
 
@@ -246,7 +246,9 @@ def dask(tmp_path):
         alike = "--nthreads", "1", "--no-nanny", "--name"
         processes = {
             "plain": start("worker", *alike, "plain"),
-            "card": start("worker", *alike, "card", MIXR_HIP_LIBRARY=str(built("hip_stand_in"))),
+            "card": start(
+                "worker", *alike, "card", MIXR_HIP_LIBRARY=str(build_library("hip_stand_in"))
+            ),
         }
         with distributed.Client(
             scheduler_file=str(home / "at.json"), set_as_default=False
@@ -290,7 +292,7 @@ def test_on_a_cluster_with_one_worker_killed_midway(dask):
 
     # A client that is killed leaves no job behind.
     Path("slow.mlir").write_text(slow())
-    with started(f"mixr verify slow.mlir --target gfx1100 {flags}") as process:
+    with start_process(f"mixr verify slow.mlir --target gfx1100 {flags}") as process:
         wait_for(lambda: list(Path("elsewhere").glob("mixr-job-*")))
         (entry,) = json.loads(pipe(f"mixr verify - --target cpu {flags}", softmax(5)))["files"]
         assert entry["passed"] and process.poll() is None
@@ -299,7 +301,7 @@ def test_on_a_cluster_with_one_worker_killed_midway(dask):
     Path("many").mkdir()
     for i in range(24):
         Path(f"many/{i}.mlir").write_text(softmax(10 + i))
-    with started(f"mixr verify many --target cpu --scheduler {dask.address}") as process:
+    with start_process(f"mixr verify many --target cpu --scheduler {dask.address}") as process:
         seen = [process.stdout.readline() for _ in range(16)]
         wait_for(lambda: list(Path("elsewhere").glob("mixr-job-*"))[1:])
         dask.workers[dask.with_card].send_signal(signal.SIGKILL)

@@ -8,7 +8,7 @@ from ctypes import CFUNCTYPE, c_int, c_uint, c_void_p
 
 import numpy as np
 import pytest
-from amd_emulation import Emulated, built
+from amd_emulation import EmulatedKernel, build_library
 from commands import pipe, refusal
 from programs import Device, Graph, check
 
@@ -28,7 +28,8 @@ class StandIn:
     """Its C variables are read and set by name."""
 
     def __init__(self):
-        self.library, self.kernels, self.emulated = ctypes.CDLL(built("hip_stand_in")), [], {}
+        self.library = ctypes.CDLL(build_library("hip_stand_in"))
+        self.kernels, self.emulated = [], {}
         count = CFUNCTYPE(c_int, c_void_p)(
             lambda image: self._kernel(image)._llvm.split("entry:")[0].count("%argument")
         )
@@ -66,12 +67,12 @@ def hip(monkeypatch):
 
     def noting(device, plan, kernels, card):
         stand_in.kernels += kernels
-        stand_in.emulated |= {kernel: Emulated(kernel) for kernel in kernels}
+        stand_in.emulated |= {kernel: EmulatedKernel(kernel) for kernel in kernels}
         made(device, plan, kernels, card)
 
     monkeypatch.setattr(GpuDevice, "__init__", noting)
     monkeypatch.setattr(Cuda, "load", lambda: None)
-    monkeypatch.setenv("MIXR_HIP_LIBRARY", str(built("hip_stand_in")))
+    monkeypatch.setenv("MIXR_HIP_LIBRARY", str(build_library("hip_stand_in")))
     for name, value in {"cards": 2, "device": 0, "failure": 0, "memory_left": 1 << 30}.items():
         stand_in[name] = value
     stand_in["arch"] = "gfx90a:sramecc+:xnack-"

@@ -8,7 +8,7 @@ from contextlib import closing
 from pathlib import Path
 
 import pytest
-from commands import pipe, refusal, run, started, wait_for
+from commands import pipe, refusal, run, start_process, wait_for
 from nets import Net, check_model
 from programs import ROOT, Graph, check
 
@@ -112,7 +112,7 @@ def test_a_winner_must_keep_each_element_within_its_bound(rig, monkeypatch):
 @pytest.mark.slow
 def test_an_interrupted_search_resumes():
     kept = Path("cache/tuning.sqlite")
-    with started(f"{TUNE} --candidates=20") as process:
+    with start_process(f"{TUNE} --candidates=20") as process:
         wait_for(lambda: kept.exists() and kept.stat().st_size and rows("trials"))
         process.send_signal(signal.SIGINT)
         assert (process.communicate()[1], process.returncode) == ("mixr: interrupted\n", 130)

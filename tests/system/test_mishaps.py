@@ -14,7 +14,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from commands import pipe, refusal, started, wait_for
+from commands import pipe, refusal, start_process, wait_for
 from programs import Graph, shell
 
 import mixr
@@ -359,7 +359,7 @@ def endless():
 )
 def test_a_signal_ends_a_command_and_its_workers(when, number, word):
     Path("endless.mlir").write_text(endless())
-    with started("mixr perf endless.mlir --target cpu", MIXR_THREADS="5") as process:
+    with start_process("mixr perf endless.mlir --target cpu", MIXR_THREADS="5") as process:
         tasks = Path(f"/proc/{process.pid}/task")
         if when == "loading":
             wait_for(lambda: "numpy" in (tasks.parent / "maps").read_text())
