@@ -9,7 +9,7 @@ from programs import CARDS, CPU, SIMULATORS
 
 from mixr import targets
 from mixr.compiler import lowering
-from mixr.schedules.gpu.tma.tile_scheduler import Work
+from mixr.schedules.gpu.tma.tile_scheduler import TileScheduler
 
 pytest_plugins = ["selection"]
 
@@ -38,15 +38,16 @@ def multiprocessors(device, monkeypatch):
 
 @pytest.fixture
 def tile_loops(monkeypatch):
-    """Return a set that says how Hopper's blocks get their tiles: "one", "in turn" or "dealt"."""
-    found, each_tile = set(), Work.each_tile
+    """Return a set that says how Hopper's blocks get their tiles: "one", "in turn" or "table"."""
+    found, each_tile = set(), TileScheduler.each_tile
 
-    def watched(work):
-        found.add("one" if not work.loops else "dealt" if work._dealt else "in turn")
-        return each_tile(work)
+    def watched(scheduler):
+        order = "table" if scheduler._tables else "in turn"
+        found.add(order if scheduler.is_persistent else "one")
+        return each_tile(scheduler)
 
     monkeypatch.setenv("MIXR_CACHE", "")
-    monkeypatch.setattr(Work, "each_tile", watched)
+    monkeypatch.setattr(TileScheduler, "each_tile", watched)
     return found
 
 

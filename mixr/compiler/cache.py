@@ -27,7 +27,8 @@ MAX_BYTES = 1 << 30
 @cache
 def _digest_compiler() -> bytes:
     digest = hashlib.sha256(importlib.metadata.version("llvmlite").encode())
-    for source in sorted(Path(__file__).parents[1].rglob("*.py")):
+    package = Path(__file__).parents[1]
+    for source in sorted([*package.rglob("*.py"), *package.glob("targets/costs/*.json")]):
         digest.update(source.read_bytes())
     return digest.digest()
 

@@ -209,7 +209,7 @@ def test_uneven_tiles_are_each_computed_once(depth, device, multiprocessors, til
     g = Graph()
     q, k, v = operands(g, 390, 390, depth, batch=(multiprocessors // 3 + 3,))
     fused(g, device, attend(g, hidden_by("causal", g, scores_of(g, q, k)), v))
-    assert device.target != "sm_90a" or tile_loops == {"dealt"}
+    assert device.target != "sm_90a" or tile_loops == {"table"}
 
 
 def test_grouped_heads_under_a_causal_mask(device):

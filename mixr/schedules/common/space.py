@@ -11,10 +11,12 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 from mixr.schedules.common.evaluate import Scheduled
 from mixr.support.errors import Error
 from mixr.targets import CPUS
+from mixr.targets.costs import CostModel
 
 VERSION = 1
 KINDS = "contract", "attention", "map_reduce", "resample"
@@ -67,11 +69,24 @@ FORMER_KNOB_NAMES: dict[tuple[str, str], dict[str, str]] = {
 
 
 @dataclass(frozen=True)
+class CycleEstimate:
+    """A cost model ranked a candidate by (`tier`, `compute(costs)`).
+
+    `compute` also takes other coefficients of the same model, which is how they are fitted.
+    """
+
+    costs: CostModel
+    compute: Callable[[Any], float]
+    tier: int = 0
+
+
+@dataclass(frozen=True)
 class Candidate:
     """A candidate is one schedule of a kernel. `build` makes its loop nest."""
 
     knobs: Knobs
     build: Callable[[], Scheduled]
+    estimate: CycleEstimate | None = None
 
 
 def enumerate_candidates(

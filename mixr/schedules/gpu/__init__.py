@@ -1,32 +1,47 @@
-"""GPU schedules. Products have two main loops, `hopper` and `lockstep`, over the parts in here."""
+"""This package schedules each kind of kernel for a GPU.
+
+`map_reduce` and `resample` have one schedule for all chips. GEMMs and attention have two families of
+main loop, which share the parts in `common/`:
+
+- `hopper/` is warp-specialized, with TMA loads (`tma/`) and wgmma, like CUTLASS's SM90 kernels and
+  FlashAttention-3.
+- `multistage/` serves every other chip. All warps both load and multiply, as in CUTLASS's SM80
+  kernels and FlashAttention-2.
+"""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from mixr.algebra.kernel_spec import Attention, Contract, KernelSpec, MapReduce, Resample
 from mixr.schedules.common.space import Candidate
 from mixr.schedules.common.traits import has_little_reuse
 from mixr.schedules.gpu import map_reduce, resample
-from mixr.schedules.gpu.common.grid import launchable
-from mixr.schedules.gpu.hopper.attention import attention as hopper_attention
-from mixr.schedules.gpu.hopper.gemm import contract as hopper_contract
-from mixr.schedules.gpu.multistage.attention import attention
-from mixr.schedules.gpu.multistage.gemm import contract
+from mixr.schedules.gpu.common.grid import fit_grid_to_launch
+from mixr.schedules.gpu.hopper import attention as hopper_attention
+from mixr.schedules.gpu.hopper import gemm as hopper_gemm
+from mixr.schedules.gpu.multistage import attention as multistage_attention
+from mixr.schedules.gpu.multistage import gemm as multistage_gemm
 from mixr.targets import Gpu
 
 
 def candidates(spec: KernelSpec, gpu: Gpu) -> Iterator[Candidate]:
-    for each in _of_any_size(spec, gpu):
-        yield Candidate(each.knobs, lambda build=each.build: launchable(build(), gpu))
+    """Yield a kernel's schedules, with the default first."""
+    for each in _list_by_kind(spec, gpu):
+        yield replace(each, build=lambda build=each.build: fit_grid_to_launch(build(), gpu))
 
 
-def _of_any_size(spec: KernelSpec, gpu: Gpu) -> Iterator[Candidate]:
+def _list_by_kind(spec: KernelSpec, gpu: Gpu) -> Iterator[Candidate]:
     match spec:
         case Contract() if has_little_reuse(spec, tile=64):
             return map_reduce.list_candidates(spec.to_map_reduce(), gpu)
+        case Contract() if gpu.wgmma_inputs:
+            return hopper_gemm.list_candidates(spec, gpu)
         case Contract():
-            return (hopper_contract if gpu.wgmma_inputs else contract)(spec, gpu)
+            return multistage_gemm.list_candidates(spec, gpu)
+        case Attention() if gpu.wgmma_inputs:
+            return hopper_attention.list_candidates(spec, gpu)
         case Attention():
-            return (hopper_attention if gpu.wgmma_inputs else attention)(spec, gpu)
+            return multistage_attention.list_candidates(spec, gpu)
         case Resample():
             return resample.list_candidates(spec, gpu)
     assert isinstance(spec, MapReduce)

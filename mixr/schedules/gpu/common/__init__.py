@@ -1,1 +1,1 @@
-"""The parts of GPU schedules that the Hopper and multistage main loops share."""
+"""The Hopper and multistage main loops share these parts: operands, tiles, layouts and softmax."""

@@ -1,4 +1,4 @@
-"""A block of threads, as the parts of a schedule see it."""
+"""A thread block (a CTA, or on AMD a workgroup) is the context in which a GPU kernel is built."""
 
 from collections.abc import Sequence
 
@@ -13,26 +13,31 @@ from mixr.schedules.common.evaluate import Evaluator, Scheduled
 from mixr.targets import Gpu
 
 
-class Block:
+class ThreadBlock:
+    """This holds a kernel's builder, and the indices of the running thread, warp and block."""
+
     def __init__(self, gpu: Gpu, threads: int, blocks: int):
         self.gpu, self.threads, self.blocks = gpu, threads, blocks
         self.b = b = Builder()
         self.evaluator = Evaluator(b)
         self.host_ops: list[Operation] = []
+        """These ops make the tables and tensor maps that the launch passes to the kernel."""
         self.thread = b.thread_id(threads)
         self.lane = self.thread % gpu.warp_size
-        self.warp_value = b.read_first_lane(self.thread // gpu.warp_size)
-        self.number = b.block_id(blocks)
+        self.warp_id = b.read_first_lane(self.thread // gpu.warp_size)
+        self.block_id = b.block_id(blocks)
 
-    def table(self, data: Sequence[int]) -> SSAValue:
-        """The kernel's parameter for some constant integers."""
-        self.host_ops.append(op := host.ConstantOp.of(np.array(data, np.int32), i32))
+    def add_table(self, entries: Sequence[int]) -> SSAValue:
+        """Return a new parameter of the kernel that holds these constant integers."""
+        op = host.ConstantOp.of(np.array(entries, np.int32), i32)
+        self.host_ops.append(op)
         return self.b.argument(op.result)
 
-    def look_up(self, table: SSAValue, at: Expr) -> Value:
-        """An entry that the whole warp reads."""
-        return self.evaluator.memory.load(table, at)
+    def look_up(self, table: SSAValue, index: Expr) -> Value:
+        """Load an entry of a table. The whole warp must ask for the same one."""
+        return self.evaluator.memory.load(table, index)
 
-    def scheduled(self, unit: str, share: float = 1.0) -> Scheduled:
+    def finish(self, unit: str, share: float = 1.0) -> Scheduled:
+        """Return the kernel, which multiplies in `unit` and does this share of its spec's work."""
         assert self.b.scratch_bytes <= self.gpu.shared_bytes_per_block
         return Scheduled(self.b, self.blocks, self.threads, self.host_ops, unit, share)

@@ -1,4 +1,4 @@
-"""A kernel with more blocks than one launch can have: each block does the work of several."""
+"""A kernel with more blocks than one launch can have gets a grid-stride loop."""
 
 from dataclasses import replace
 
@@ -9,20 +9,20 @@ from mixr.schedules.common.evaluate import Scheduled
 from mixr.targets import Gpu
 
 
-def launchable(scheduled: Scheduled, gpu: Gpu) -> Scheduled:
-    """All that follows `simt.block_id` becomes the body of a loop over block numbers."""
-    b, most = scheduled.builder, gpu.threads_per_launch // scheduled.threads
-    if scheduled.blocks <= most:
+def fit_grid_to_launch(scheduled: Scheduled, gpu: Gpu) -> Scheduled:
+    """If the grid is too large, put all that follows `simt.block_id` in a loop over block numbers."""
+    b, max_blocks = scheduled.builder, gpu.threads_per_launch // scheduled.threads
+    if scheduled.blocks <= max_blocks:
         return scheduled
-    blocks = most - most % simt.cluster_size(b.entry)
+    blocks = max_blocks - max_blocks % simt.cluster_size(b.entry)
     ops = list(b.entry.ops)
-    (old,) = (op for op in ops if isinstance(op, simt.BlockIdOp))
+    (old_id,) = (op for op in ops if isinstance(op, simt.BlockIdOp))
     first = b.emit_value(simt.BlockIdOp()).to(i64)
-    with b.for_range(first, b.constant(i64, scheduled.blocks), blocks) as number:
-        old.result.replace_all_uses_with(number.to(Value(b, old.result).dtype).ssa)
-        for op in ops[ops.index(old) + 1 :]:
+    with b.for_range(first, b.constant(i64, scheduled.blocks), blocks) as block_id:
+        old_id.result.replace_all_uses_with(block_id.to(Value(b, old_id.result).dtype).ssa)
+        for op in ops[ops.index(old_id) + 1 :]:
             b.emit(b.entry.detach_op(op))
-        if b.scratch_bytes:  # The next trip writes where this one may still read.
+        if b.scratch_bytes:  # The next iteration writes where this one may still read.
             b.barrier(scheduled.threads)
-    b.entry.erase_op(old)
+    b.entry.erase_op(old_id)
     return replace(scheduled, blocks=blocks)

@@ -1,7 +1,8 @@
-"""An attention tile's way through the blocks of keys.
+"""Flash attention visits the keys and values in blocks, and this module says which and in what order.
 
-Blocks go last to first. The ragged one then comes before the loop, which needs no mask. Under a
-mask, a tile visits only the blocks that it can see, and applies the mask only in those that it cuts.
+Blocks go from the last to the first. The ragged block then comes before the loop, which needs no test
+of bounds. Under a mask that is computed from positions, a tile of queries visits only the blocks that
+it can see, and applies the mask only in those that it cuts.
 """
 
 import math
@@ -15,99 +16,128 @@ from mixr.algebra.scalar import Load, Scalar
 from mixr.dtypes import i1, i32
 from mixr.schedules.builder import Value, ceil_div
 from mixr.schedules.common.masks import visible_blocks
-from mixr.schedules.gpu.common.block import Block
+from mixr.schedules.gpu.common.block import ThreadBlock
 from mixr.schedules.gpu.common.online_softmax import split_scale
-from mixr.schedules.gpu.common.tiles import evenly_strided
+from mixr.schedules.gpu.common.order import count_axes_to_batch
+
+KnownConditions = dict[Scalar, Value]
+"""These conditions of the mask have the same value throughout a block."""
 
 
-def along_keys(spec: Attention) -> list[Load]:
+def find_per_key_loads(spec: Attention) -> list[Load]:
+    """Return the score's loads that vary with the key, such as a padding mask or a bias."""
     loads = [load for load in scalar.find_loads([spec.score]) if load.vars <= set(spec.axes)]
     return [load for load in loads if not load.vars.isdisjoint(spec.seq_kv)]
 
 
-def score_matrices(spec: Attention) -> list[Load]:
-    return [load for load in along_keys(spec) if not load.vars.isdisjoint(spec.seq_q)]
+def find_score_matrices(spec: Attention) -> list[Load]:
+    """Return the score's loads that vary with both the key and the query."""
+    return [load for load in find_per_key_loads(spec) if not load.vars.isdisjoint(spec.seq_q)]
 
 
-def arranged(spec: Attention, tile: int) -> Attention:
-    """With its rows evenly strided if that is cheap, and its batch in an order that suits L2."""
-    loaded = [spec.query, *score_matrices(spec)]
-    offsets = [*(load.offset for load in loaded if isinstance(load, Load)), spec.stores[0].offset]
-    outer = evenly_strided(spec.seq_q, offsets, tile)
+def arrange_attention_axes(spec: Attention, block_m: int) -> Attention:
+    """Make the queries evenly strided if that is cheap, and order the batch to suit the L2 cache."""
+    per_query = [spec.query, *find_score_matrices(spec)]
+    offsets = [load.offset for load in per_query if isinstance(load, Load)]
+    outer = count_axes_to_batch(spec.seq_q, [*offsets, spec.stores[0].offset], block_m)
     loads = scalar.find_loads([spec.key, spec.value, spec.score])
 
-    def shared_along(axis: Var) -> int:
+    def count_shared_elements(axis: Var) -> int:
         return sum(num_points(load.vars) for load in loads if axis not in load.vars)
 
     # Tiles that read the same bias, or the same keys, run together and share them in L2.
-    batch = sorted(spec.batch + spec.seq_q[:outer], key=shared_along)
+    batch = sorted(spec.batch + spec.seq_q[:outer], key=count_shared_elements)
     return replace(spec, batch=tuple(batch), seq_q=spec.seq_q[outer:])
 
 
 @dataclass(frozen=True)
-class Trips:
-    """Those from `plain` up to `masked` need no mask."""
+class KvBlockRange:
+    """One tile of queries visits `count` blocks of keys. Iteration i reads block `last_block - i`.
+
+    The iterations in [unmasked_begin, unmasked_end) lie wholly inside the mask, so they skip it.
+    Under a causal mask with square tiles, tile 3 has last_block = 3 and count = 4, and only
+    iteration 0 is masked.
+    """
 
     last_block: Value
-    plain: Value
-    masked: Value
+    unmasked_begin: Value
+    unmasked_end: Value
     count: Value
 
 
-class KeyBlocks:
-    """For tiles of `rows` rows and blocks of `width` keys, which `split` blocks of threads share."""
+class KvBlocks:
+    """This cuts the keys into blocks of `block_n`, for tiles of `block_m` queries.
 
-    def __init__(self, block: Block, spec: Attention, rows: int, width: int, split: int = 1):
-        self.block, self.spec, self.width, self.split = block, spec, width, split
-        self.count = ceil_div(num_points(spec.seq_kv), width)
+    With split-KV, each of the `split_kv` thread blocks of a cluster takes a share of them.
+    """
+
+    def __init__(
+        self, block: ThreadBlock, spec: Attention, block_m: int, block_n: int, split_kv: int = 1
+    ):
+        self.block, self.spec, self.block_n, self.split_kv = block, spec, block_n, split_kv
+        self.count = ceil_div(num_points(spec.seq_kv), block_n)
         self.score, self.scale = split_scale(spec)
-        unscaled = replace(spec, score=self.score)
-        self.visible = visible_blocks(unscaled, rows, width) if split == 1 else None
-        self.spans = self.visible and block.table(self.visible.spans.ravel())
+        self.visible = None
+        """If the mask hides whole blocks, this has a row of `KvBlockRange`'s fields for each tile."""
+        if split_kv == 1:
+            self.visible = visible_blocks(replace(spec, score=self.score), block_m, block_n)
+        self._table = block.add_table(self.visible.spans.ravel()) if self.visible else None
 
     @property
-    def share(self) -> float:
-        """Of all the pairs of a tile and a block, those that are visited."""
+    def visited_share(self) -> float:
+        """The kernel visits this share of all the pairs of a tile and a block."""
         return self.visible.spans[:, -1].mean() / self.count if self.visible else 1.0
 
-    def trips(self, row: Expr, rank: Expr = ZERO) -> Trips:
-        """Of the tile of rows with this number."""
-        if self.spans:
-            return Trips(*(self.block.look_up(self.spans, row * 4 + i) for i in range(4)))
-        start, end = ((rank + i) * self.count // self.split for i in (0, 1))
-        span = end - 1, ZERO + 1, end - start, end - start
-        return Trips(*(self.block.b.index(n, i32) for n in span))
-
-    def first_key(self, trips: Trips, trip: Value | int) -> Expr:
-        """Only the first trip's block can be the ragged one, and the range of the result shows it."""
-        first = isinstance(trip, int)
-        if first and not self.visible and self.split == 1:
-            return ZERO + (self.count - 1) * self.width
-        return (
-            self.block.b.bind_variable(trips.last_block - trip, self.count - (not first))
-            * self.width
+    def find_range(self, query_tile: Expr, split_rank: Expr = ZERO) -> KvBlockRange:
+        """Return the blocks of a tile of queries, or under split-KV this thread block's share."""
+        if self._table:
+            fields = [self.block.look_up(self._table, query_tile * 4 + i) for i in range(4)]
+            return KvBlockRange(*fields)
+        begin = split_rank * self.count // self.split_kv
+        end = (split_rank + 1) * self.count // self.split_kv
+        b = self.block.b
+        return KvBlockRange(
+            last_block=b.index(end - 1, i32),
+            unmasked_begin=b.index(ZERO + 1, i32),
+            unmasked_end=b.index(end - begin, i32),
+            count=b.index(end - begin, i32),
         )
 
-    def loops(self, trips: Trips) -> Iterator[tuple[Value, Value, dict[Scalar, Value]]]:
-        """The trips after the first, in runs, each with what is known of the mask's conditions."""
-        b, one = self.block.b, self.block.b.constant(i32, 1)
+    def find_first_key(self, kv_range: KvBlockRange, iteration: Value | int) -> Expr:
+        """Return the key at which an iteration's block starts. Only iteration 0 is a plain int.
+
+        No later iteration can meet the ragged block, and the bounds of the result show that.
+        """
+        is_first = isinstance(iteration, int)
+        if is_first and not self.visible and self.split_kv == 1:
+            return ZERO + (self.count - 1) * self.block_n
+        possible = self.count if is_first else self.count - 1
+        return self.block.b.bind_variable(kv_range.last_block - iteration, possible) * self.block_n
+
+    def split_loop(self, kv_range: KvBlockRange) -> Iterator[tuple[Value, Value, KnownConditions]]:
+        """Yield the start, stop and known conditions of each loop that follows iteration 0.
+
+        There are at most three: over masked blocks, over unmasked ones, and over masked ones again.
+        """
+        b = self.block.b
+        one = b.constant(i32, 1)
         if not self.visible:
             if self.count > 1:
-                yield one, trips.count, {}
+                yield one, kv_range.count, {}
             return
-        _, plain, masked, count = self.visible.spans.T
-        settled = {node: b.constant(i1, truth) for node, truth in self.visible.settled.items()}
-        if (plain > 1).any():
-            yield one, trips.plain, {}
-        if (masked > plain).any():
-            yield trips.plain, trips.masked, settled
-        if (count > masked).any():
-            yield trips.masked, trips.count, {}
+        _, unmasked_begin, unmasked_end, count = self.visible.spans.T
+        known = {node: b.constant(i1, truth) for node, truth in self.visible.settled.items()}
+        if (unmasked_begin > 1).any():
+            yield one, kv_range.unmasked_begin, {}
+        if (unmasked_end > unmasked_begin).any():
+            yield kv_range.unmasked_begin, kv_range.unmasked_end, known
+        if (count > unmasked_end).any():
+            yield kv_range.unmasked_end, kv_range.count, {}
 
-    def without_overhang(self, scores: Value, key: Expr) -> Value:
-        """Keys past the last get no weight."""
-        if overhang := simplify_predicate([RangeCheck(key, num_points(self.spec.seq_kv))]):
-            return self.block.b.test_predicate(overhang).select(
-                scores, -math.inf if self.spec.softmax else 0
-            )
-        return scores
+    def mask_out_of_bounds(self, scores: Value, key: Expr) -> Value:
+        """Give no weight to the keys past the last."""
+        in_bounds = simplify_predicate([RangeCheck(key, num_points(self.spec.seq_kv))])
+        if not in_bounds:
+            return scores
+        no_weight = -math.inf if self.spec.softmax else 0
+        return self.block.b.test_predicate(in_bounds).select(scores, no_weight)

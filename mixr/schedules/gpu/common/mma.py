@@ -1,120 +1,150 @@
-"""Products of tiles: what each kind offers, and plain multiply-adds for types that have no other."""
+"""A main loop multiplies tiles through `Mma`, the interface of a matrix multiply-accumulate.
 
+It has three kinds: `Wgmma` for Hopper, `WarpMma` for mma.sync, MFMA and WMMA, and `Fma` here, for the
+types that no matrix instruction takes. Each computes acc += A B, where A is m x k and B is k x n.
+"""
+
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from mixr.algebra.index import ZERO, Expr, Var
+from mixr.algebra.kernel_spec import Axes
 from mixr.algebra.scalar import Scalar, cast
 from mixr.dtypes import DType, bf16, f16
-from mixr.schedules.builder import IterArg, RegisterAxis, Value, ceil_div
-from mixr.schedules.gpu.common.block import Block
-from mixr.schedules.gpu.common.layout import Layout
-from mixr.schedules.gpu.common.operands import Operand, Staged
-from mixr.schedules.gpu.common.tiles import TILE_ALIGNMENT, Tile, panel_width
+from mixr.schedules.builder import IterArg, RegisterAxis, Value, round_up
+from mixr.schedules.gpu.common.block import ThreadBlock
+from mixr.schedules.gpu.common.layout import AccumulatorLayout
+from mixr.schedules.gpu.common.operands import SharedOperand, TiledOperand
+from mixr.schedules.gpu.common.tiles import TILE_ALIGNMENT, SharedTile, panel_width
 
 
-def widened(types: set[DType], subnormals: bool = True) -> set[DType]:
-    """If all are floats of a byte or less, a 16-bit type that holds their values."""
-    if not all(t.is_float and t.bits <= 8 for t in types):
+class RegisterOperand(NamedTuple):
+    """This is an A operand in registers, such as the weights that a softmax has just made."""
+
+    layout: AccumulatorLayout
+    value: Value
+
+
+def widen_small_floats(types: set[DType], keeps_subnormals: bool = True) -> set[DType]:
+    """If all the types are floats of a byte or less, return one 16-bit type that holds them all."""
+    if not all(dtype.is_float and dtype.bits <= 8 for dtype in types):
         return set(types)
-    return {f16 if subnormals and all(t.limits[1] <= f16.limits[1] for t in types) else bf16}
+    fits_f16 = all(dtype.limits[1] <= f16.limits[1] for dtype in types)
+    return {f16 if fits_f16 and keeps_subnormals else bf16}
 
 
-class Mma:
-    """`start` begins a product, and `wait` gives the registers of those that are done."""
+class Mma(ABC):
+    """`issue` begins a product of tiles, which may run asynchronously until a `wait`."""
 
     def __init__(self, inputs: DType, accumulator: DType):
         self.inputs, self.accumulator = inputs, accumulator
 
-    def operand(self, value: Scalar, across: tuple[Var, ...], depth: tuple[Var, ...]) -> Operand:
-        return Operand(cast(value, self.inputs), across, depth)
-
     @property
     def unit(self) -> str:
+        """This is the key of its speed in `Gpu.rates`, or "" for plain multiply-adds."""
         return ""
 
     @property
-    def depth_granule(self) -> int:
+    def k_granule(self) -> int:
+        """A tile's k must be a multiple of this."""
         return max(8, 32 // self.inputs.bytes)
 
-    def granule_for(self, b_operand: Operand) -> int:
-        """What a result's width must be a multiple of."""
-        raise NotImplementedError
+    @abstractmethod
+    def find_n_granule(self, b: TiledOperand) -> int:
+        """Return what a tile's n must be a multiple of."""
 
-    def layout(self, block: Block, b_operand: Operand, warp: Expr) -> Layout:
-        raise NotImplementedError
+    def choose_block_k(self, k: int) -> int:
+        """Return the k of one pipeline stage: one panel, or less if that is all there is."""
+        return min(max(panel_width(self.inputs), self.k_granule), round_up(k, self.k_granule))
 
-    def scratch_bytes(self, rows: int, depth: int) -> int:
-        """What `start` needs when `a` is in registers."""
+    def make_operand(self, value: Scalar, mn_axes: Axes, k_axes: Axes) -> TiledOperand:
+        return TiledOperand(cast(value, self.inputs), mn_axes, k_axes)
+
+    @abstractmethod
+    def make_layout(self, block: ThreadBlock, b: TiledOperand, warp_row: Expr) -> AccumulatorLayout:
+        """Return the layout of a warp's accumulator, for products with this B operand."""
+
+    def count_scratch_bytes(self, m: int, k: int) -> int:
+        """Return the shared memory that `issue` needs for an A operand in registers."""
         return 0
 
-    def start(
-        self, layout: Layout, a: Staged | tuple[Layout, Value], b: Staged, total: Value | None
+    @abstractmethod
+    def issue(
+        self,
+        layout: AccumulatorLayout,
+        a: SharedOperand | RegisterOperand,
+        b: SharedOperand,
+        acc: Value | None,
     ) -> Value:
-        raise NotImplementedError
+        """Begin acc + A B, or just A B if `acc` is None. Only `wait` and `issue` may use the result."""
 
-    def wait(self, block: Block, pending: int, *values: Value) -> Sequence[Value]:
-        """Waits until only the last `pending` products are unfinished. `values` pass through."""
+    def wait(self, block: ThreadBlock, pending: int, *values: Value) -> Sequence[Value]:
+        """Wait until only the last `pending` products are unfinished, and return `values` for use."""
         return values
 
 
 class Fma(Mma):
-    """Eight lanes share a row, and each reads 16 bytes of shared memory at a time."""
+    """This multiplies by scalar fused multiply-adds, as a SIMT GEMM does.
+
+    Eight lanes share a row, and each reads 16 bytes of shared memory at a time.
+    """
+
+    LANES_PER_ROW = 8
 
     def __init__(self, accumulator: DType):
         super().__init__(accumulator, accumulator)
-        self._scratch: dict[Block, Tile] = {}
+        self._scratch: dict[ThreadBlock, SharedTile] = {}
 
-    def _run(self, b_operand: Operand) -> int:
-        return 16 // self.inputs.bytes if b_operand.transposed else 1
+    def _find_vector_width(self, b: TiledOperand) -> int:
+        return 16 // self.inputs.bytes if b.transposed else 1
 
-    def granule_for(self, b_operand: Operand) -> int:
-        return 8 * self._run(b_operand)
+    def find_n_granule(self, b: TiledOperand) -> int:
+        return self.LANES_PER_ROW * self._find_vector_width(b)
 
-    def layout(self, block: Block, b_operand: Operand, warp: Expr) -> Layout:
-        return Layout(block, b_operand.width, lanes=8, run=self._run(b_operand), warp=warp)
+    def make_layout(self, block: ThreadBlock, b: TiledOperand, warp_row: Expr) -> AccumulatorLayout:
+        vector_width = self._find_vector_width(b)
+        return AccumulatorLayout(block, b.block_mn, self.LANES_PER_ROW, vector_width, warp_row)
 
-    def scratch_bytes(self, rows: int, depth: int) -> int:
-        return Tile.size(self.inputs, rows, depth) * self.inputs.bytes + TILE_ALIGNMENT
+    def count_scratch_bytes(self, m: int, k: int) -> int:
+        return SharedTile.count_elements(self.inputs, m, k) * self.inputs.bytes + TILE_ALIGNMENT
 
-    def start(
-        self, layout: Layout, a: Staged | tuple[Layout, Value], b: Staged, total: Value | None
+    def issue(
+        self,
+        layout: AccumulatorLayout,
+        a: SharedOperand | RegisterOperand,
+        b: SharedOperand,
+        acc: Value | None,
     ) -> Value:
-        block, builder, memory = layout.block, layout.block.b, layout.block.evaluator.memory
-        if not isinstance(a, Staged):
-            a = self._staged(*a, b)
-        run = RegisterAxis("e3", 16 // self.inputs.bytes)
-        sums = IterArg(builder.constant(self.accumulator, 0, layout.axes))
-        with builder.loop(b.operand.step // run.extent, [sums]) as chunk:
-            depth = chunk * run.extent + run.expr
-            lhs, rhs = (
-                memory.load(
-                    side.tile.memory, side.tile.offset(builder, *side.position(across, depth))
-                )
-                for side, across in ((a, layout.row), (b, layout.column))
-            )
-            for k in range(run.extent):
-                sums.value = lhs.take({run: ZERO + k}).fma(rhs.take({run: ZERO + k}), sums.value)
-        block.b.sync_warp()
+        builder, memory = layout.block.b, layout.block.evaluator.memory
+        if isinstance(a, RegisterOperand):
+            a = self._spill(a, b)
+
+        def load(side: SharedOperand, mn: Expr, k: Expr) -> Value:
+            return memory.load(side.tile.memory, side.tile.swizzle(builder, *side.orient(mn, k)))
+
         # Summing each stage apart keeps the rounding error of a long sum small.
-        return total + sums.value if total else sums.value
+        partial = IterArg(builder.constant(self.accumulator, 0, layout.axes))
+        element = RegisterAxis("e3", 16 // self.inputs.bytes)
+        with builder.loop(b.operand.block_k // element.extent, [partial]) as chunk:
+            k = chunk * element.extent + element.expr
+            lhs, rhs = load(a, layout.row, k), load(b, layout.column, k)
+            for i in range(element.extent):
+                at: dict[Var, Expr] = {element: ZERO + i}
+                partial.value = lhs.take(at).fma(rhs.take(at), partial.value)
+        builder.sync_warp()
+        return partial.value if acc is None else acc + partial.value
 
-    def _staged(self, layout: Layout, value: Value, b: Staged) -> Staged:
-        """A left operand from registers, by way of rows of scratch that only its warp touches."""
-        block, rows = layout.block, (layout.warp.bounds[1] + 1) * layout.height
+    def _spill(self, a: RegisterOperand, b: SharedOperand) -> SharedOperand:
+        """Move an A operand to rows of shared memory that only its own warp touches."""
+        layout, block = a.layout, a.layout.block
         if block not in self._scratch:
-            size = Tile.size(self.inputs, rows, layout.width)
-            self._scratch[block] = Tile(
-                block.b.allocate_scratch(self.inputs, size, TILE_ALIGNMENT), ZERO, rows
-            )
+            rows = (layout.warp_row.bounds[1] + 1) * layout.height
+            size = SharedTile.count_elements(self.inputs, rows, layout.width)
+            memory = block.b.allocate_scratch(self.inputs, size, TILE_ALIGNMENT)
+            self._scratch[block] = SharedTile(memory, ZERO, rows)
         tile = self._scratch[block]
-        block.evaluator.memory.store(
-            value, tile.memory, tile.offset(block.b, layout.row, layout.column)
-        )
+        offset = tile.swizzle(block.b, layout.row, layout.column)
+        block.evaluator.memory.store(a.value, tile.memory, offset)
         block.b.sync_warp()
-        return Staged(Operand(b.operand.value, (), ()), tile)
-
-
-def depth_step(mma: Mma, depth: int) -> int:
-    """A stage's share of the depth: one panel, or less if that is all there is."""
-    granule = mma.depth_granule
-    return min(max(panel_width(mma.inputs), granule), ceil_div(depth, granule) * granule)
+        return SharedOperand(TiledOperand(b.operand.value, (), ()), tile)

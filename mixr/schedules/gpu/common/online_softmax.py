@@ -1,115 +1,162 @@
-"""A consumer's running softmax over blocks of keys."""
+"""Flash attention's online softmax takes the keys one block at a time.
+
+For each row it keeps the maximum m of the scores so far, and the sum l of their weights. A block of
+scores s updates them, and the accumulator of P V, like this:
+
+    m' = max(m, max(s));  p = exp(s - m');  rescale = exp(m - m')
+    l' = l * rescale + sum(p);  acc' = acc * rescale + p V
+"""
 
 import math
+from typing import NamedTuple
 
 from mixr.algebra.kernel_spec import Attention
 from mixr.algebra.scalar import APPROXIMATE, Apply, Constant, Scalar, walk
 from mixr.dtypes import f16
 from mixr.schedules.builder import IterArg, Value
 from mixr.schedules.common import softmax
-from mixr.schedules.gpu.common.layout import Layout
+from mixr.schedules.gpu.common.layout import AccumulatorLayout
 
 MAX_WEIGHT = 256
-"""Far from overflow in any 16-bit type."""
+"""A lazy rescale lets a weight grow to this, which is far from overflow in any 16-bit type."""
 
 
 def split_scale(spec: Attention) -> tuple[Scalar, float | None]:
-    """(rest, scale) where the score is scale * rest, and one multiply-add may scale and shift it.
+    """Write the score as scale * rest, and return (rest, scale), or else (score, None).
 
-    That multiply-add rounds the shift, which is harmless only while scores stay far below 2^24.
-    Products of f16 do, so the score must be just such a product, apart from masks of -inf.
+    One multiply-add can then both scale and shift it. That rounds the shift, which is harmless only
+    while scores stay far below 2^24. Products of f16 do, so the score must be just such a product,
+    apart from masks of -inf.
     """
-
-    def split(node: Scalar) -> tuple[Scalar, float] | None:
-        if node is spec.qk:
-            return node, 1.0
-        match node:
-            case Apply(op="arith.mulf", operands=(Constant(value=c), x) | (x, Constant(value=c))):
-                inner = split(x)
-                return inner and (inner[0], inner[1] * c)
-            case Apply(op="arith.divf", operands=(x, Constant(value=c))) if c:
-                inner = split(x)
-                return inner and (inner[0], inner[1] / c)
-            case Apply(op="arith.select", operands=(condition, *sides)):
-                masked = [isinstance(side, Constant) and side.value == -math.inf for side in sides]
-                inner = split(sides[masked[0]]) if any(masked) else None
-                if inner and inner[1] > 0:
-                    kept = [side if is_mask else inner[0] for side, is_mask in zip(sides, masked)]
-                    return node.rebuild((condition, *kept), {}), inner[1]
-        return None
-
-    found = (
-        split(spec.score) if spec.softmax and spec.query.type is spec.value.type is f16 else None
-    )
-    return found if found and 2**-20 < found[1] <= 16 else (spec.score, None)
+    if spec.softmax and spec.query.type is f16 and spec.value.type is f16:
+        found = _factor_out_scale(spec.score, spec.qk)
+        if found and 2**-20 < found[1] <= 16:
+            return found
+    return spec.score, None
 
 
-def may_be_lazy(spec: Attention) -> bool:
-    """Not if a row's maximum is stored, or the sum that goes with it."""
-    uses = [walk([store.value]) for store in spec.stores]
-    plain = all(spec.row_max not in x and (spec.acc in x or spec.row_sum not in x) for x in uses)
-    return spec.softmax and plain and spec.value.type.bits == 16
+def _factor_out_scale(node: Scalar, qk: Scalar) -> tuple[Scalar, float] | None:
+    if node is qk:
+        return node, 1.0
+    match node:
+        case Apply(op="arith.mulf", operands=(Constant(value=c), x) | (x, Constant(value=c))):
+            if inner := _factor_out_scale(x, qk):
+                return inner[0], inner[1] * c
+        case Apply(op="arith.divf", operands=(x, Constant(value=c))) if c:
+            if inner := _factor_out_scale(x, qk):
+                return inner[0], inner[1] / c
+        case Apply(op="arith.select", operands=(condition, if_true, if_false)):
+            if not _is_minus_infinity(if_true) and not _is_minus_infinity(if_false):
+                return None
+            visible = if_false if _is_minus_infinity(if_true) else if_true
+            inner = _factor_out_scale(visible, qk)
+            if inner and inner[1] > 0:  # A positive scale leaves -inf as it is.
+                sides = [x if _is_minus_infinity(x) else inner[0] for x in (if_true, if_false)]
+                return node.rebuild((condition, *sides), {}), inner[1]
+    return None
+
+
+def _is_minus_infinity(node: Scalar) -> bool:
+    return isinstance(node, Constant) and node.value == -math.inf
+
+
+def may_rescale_lazily(spec: Attention) -> bool:
+    """A lazy rescale leaves the maximum stale, so no store may show it, or the sum that goes with it."""
+    if not spec.softmax or spec.value.type.bits != 16:
+        return False
+    for store in spec.stores:
+        used = walk([store.value])
+        if spec.row_max in used or (spec.row_sum in used and spec.acc not in used):
+            return False
+    return True
+
+
+class SoftmaxStep(NamedTuple):
+    """This is what one block of scores gives: its weights, and how earlier ones must change."""
+
+    weights: Value
+    rescale: Value | None = None
+    """The accumulator must be multiplied by this. It is None where there is no softmax."""
+    needs_rescale: Value | None = None
+    """After a lazy update, `rescale` is 1 unless this holds. It is the same across a warp."""
+
+    def rescale_accumulator(self, acc: IterArg) -> None:
+        if self.rescale is None:
+            return
+        if self.needs_rescale is None:
+            acc.value *= self.rescale
+        else:
+            with self.rescale.b.if_then(self.needs_rescale, [acc]):
+                acc.value *= self.rescale
 
 
 class OnlineSoftmax:
-    """Keeps each row's maximum so far, and this thread's share of the sum of its weights.
+    """This keeps each row's maximum so far, and this thread's share of the sum of its weights.
 
     Any shift gives the same softmax. The maximum is the best one: it makes the largest weight
     exactly 1, which loses nothing when weights are rounded. That matters only where one weight
     outweighs the rest, so a lazy update lets lesser ones pass the shift, and seldom rescales.
     """
 
-    def __init__(self, spec: Attention, layout: Layout, scale: float | None):
-        b, self.layout, self.scale = layout.block.b, layout, scale
+    def __init__(self, spec: Attention, layout: AccumulatorLayout, scale: float | None):
+        self.b, self.layout, self.scale = layout.block.b, layout, scale
         self.exp = softmax.exponential(narrow=spec.value.type.bits < 32)
-        self.maximum = IterArg(b.constant(spec.accumulator, -math.inf, [layout.row_axis]))
-        self.sum = IterArg(b.constant(spec.accumulator, 0, [layout.row_axis]))
-        self.state = [self.maximum, self.sum]
+        self.row_max = IterArg(self.b.constant(spec.accumulator, -math.inf, [layout.row_axis]))
+        self.row_sum = IterArg(self.b.constant(spec.accumulator, 0, [layout.row_axis]))
+        self.state = [self.row_max, self.row_sum]
 
-    def update(self, scores: Value, lazy: bool) -> tuple[Value, Value, Value | None]:
-        """The block's weights, the factor by which earlier ones shrink, and if `lazy`, whether they do."""
-        layout, before = self.layout, self.maximum.value
-        top = scores.reduce("arith.maximumf", layout.column_axes)
-        self.maximum.value = layout.across_lanes(top, "arith.maximumf").max(before)
-        if moves := self._outweighs(top, before) if lazy else None:
-            self.maximum.value = moves.select(self.maximum.value, before)
-        shift = softmax.shift_for(self.maximum.value)
-        rescale = self._factor(before, shift)
+    def update(self, scores: Value, lazy: bool) -> SoftmaxStep:
+        """Take in one block of scores, which still lack the `scale` if there is one."""
+        layout, old_max = self.layout, self.row_max.value
+        thread_max = scores.reduce("arith.maximumf", layout.column_axes)
+        new_max = layout.reduce_across_lanes(thread_max, "arith.maximumf").max(old_max)
+        needs_rescale = None
+        if lazy:
+            needs_rescale = self._test_dominant_score(thread_max, old_max)
+            new_max = needs_rescale.select(new_max, old_max)
+        self.row_max.value = new_max
+
+        shift = softmax.shift_for(new_max)
+        rescale = self._exp_of_difference(old_max, shift)
         if self.scale is None:
             weights = self.exp(scores - shift)
         else:
-            factor, b = self.scale * math.log2(math.e), layout.block.b
-            weights = b.apply("math.exp2", scores.fma(factor, shift * -factor), flag=APPROXIMATE)
-        self.sum.value = self.sum.value.fma(
-            rescale, weights.reduce("arith.addf", layout.column_axes)
-        )
-        return weights, rescale, moves
+            factor = self.scale * math.log2(math.e)
+            exponent = scores.fma(factor, shift * -factor)
+            weights = self.b.apply("math.exp2", exponent, flag=APPROXIMATE)
+        block_sum = weights.reduce("arith.addf", layout.column_axes)
+        self.row_sum.value = self.row_sum.value.fma(rescale, block_sum)
+        return SoftmaxStep(weights, rescale, needs_rescale)
 
-    def _outweighs(self, top: Value, before: Value) -> Value:
-        """Whether some thread of the warp has a score that would outweigh its share of the sum."""
-        weight = self._factor(top, before)
-        heavy = weight > self.sum.value.max(1).min(MAX_WEIGHT)
-        return top.b.vote_any(heavy.reduce("arith.ori", heavy.axes))
+    def _test_dominant_score(self, thread_max: Value, old_max: Value) -> Value:
+        """Test whether some thread of the warp has a score that outweighs its share of the sum."""
+        weight = self._exp_of_difference(thread_max, old_max)
+        dominates = weight > self.row_sum.value.max(1).min(MAX_WEIGHT)
+        return self.b.vote_any(dominates.reduce("arith.ori", dominates.axes))
 
-    def _factor(self, before: Value, shift: Value) -> Value:
-        """What weights shrink by when their shift grows from a maximum of `before`."""
+    def _exp_of_difference(self, score: Value, shift: Value) -> Value:
+        """Return exp(scale * (score - shift))."""
         if self.scale is None:
-            return self.exp(before - shift)
-        # From the same rounded shifts as the weights, so that their error cancels.
+            return self.exp(score - shift)
+        # This uses the same rounded shifts as the weights, so that their error cancels.
         factor = self.scale * math.log2(math.e)
-        return shift.b.apply("math.exp2", before * factor - shift * factor, flag=APPROXIMATE)
+        return self.b.apply("math.exp2", score * factor - shift * factor, flag=APPROXIMATE)
 
-    def merge(self, maximum: Value, total: Value) -> tuple[Value, Value]:
-        """Take in the state for other keys. Gives the factors for our weights and for theirs."""
-        before = self.maximum.value
-        self.maximum.value = before.max(maximum)
-        shift = softmax.shift_for(self.maximum.value)
-        ours, theirs = self._factor(before, shift), self._factor(maximum, shift)
-        self.sum.value = self.sum.value.fma(ours, total * theirs)
+    def merge(self, other_max: Value, other_sum: Value) -> tuple[Value, Value]:
+        """Take in another split-KV part's state. Return the rescales of our accumulator and its."""
+        old_max = self.row_max.value
+        self.row_max.value = old_max.max(other_max)
+        shift = softmax.shift_for(self.row_max.value)
+        ours = self._exp_of_difference(old_max, shift)
+        theirs = self._exp_of_difference(other_max, shift)
+        self.row_sum.value = self.row_sum.value.fma(ours, other_sum * theirs)
         return ours, theirs
 
     def finish(self) -> tuple[Value, Value]:
-        """Each row's maximum score and the sum of its weights."""
-        maximum = self.maximum.value
-        total = softmax.final_sum(self.layout.across_lanes(self.sum.value, "arith.addf"), maximum)
-        return maximum if self.scale is None else maximum * self.scale, total
+        """Return each row's maximum score and the sum of its weights."""
+        row_max = self.row_max.value
+        row_sum = self.layout.reduce_across_lanes(self.row_sum.value, "arith.addf")
+        row_sum = softmax.final_sum(row_sum, row_max)
+        if self.scale is not None:
+            row_max *= self.scale
+        return row_max, row_sum

@@ -1,4 +1,8 @@
-"""The operands of a product, in tiles, and how their memory can be read."""
+"""A GEMM's operand is cut into tiles, and its index map decides how those can be loaded.
+
+An operand is K-major if its memory is contiguous along k, and MN-major if it is contiguous along m
+(for A) or n (for B). It may be any scalar expression, and not just a load.
+"""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -7,121 +11,136 @@ from mixr.algebra import scalar
 from mixr.algebra.index import Expr, num_points
 from mixr.algebra.kernel_spec import Axes, find_main_load, is_inner, measure_step
 from mixr.algebra.scalar import Load, Scalar
-from mixr.schedules.gpu.common.tiles import Box, Tile
-from mixr.schedules.gpu.tma.im2col import Window
+from mixr.schedules.builder import ceil_div
+from mixr.schedules.gpu.common.tiles import SharedTile
+from mixr.schedules.gpu.tma.im2col import TmaIm2colView
+from mixr.schedules.gpu.tma.tiled import TmaTiledView
 
-MAX_GATHERED_DEPTH = 192
+MAX_GATHERED_K = 192
 
 
 @dataclass(frozen=True)
-class Operand:
-    """One side of a product, in tiles of `width` along `across` by `step` along `depth`.
-
-    `taps` are further axes of the sum. A tile has one position of them.
-    `once` says that no two tiles of the result need the same tile of this.
-    With `multicast`, two paired blocks need the same tile, and each copies half of it to both.
-    """
+class TiledOperand:
+    """This is one operand of a GEMM, in tiles of `block_mn` by `block_k`."""
 
     value: Scalar
-    across: Axes
-    depth: Axes
-    width: int = 0
-    step: int = 0
+    mn_axes: Axes
+    k_axes: Axes
+    block_mn: int = 0
+    block_k: int = 0
     taps: Axes = ()
-    once: bool = False
+    """These are further axes of the sum, such as a convolution's window. A tile has one tap."""
+    is_read_once: bool = False
+    """If this is set, no two tiles of the result need the same tile of this operand."""
     may_transpose: bool = True
+    """Matrix instructions can transpose only 16-bit types. Other tiles must be K-major."""
     multicast: bool = False
+    """If this is set, two paired blocks need the same tile, and each loads half of it for both."""
 
-    def tiled(self, width: int, step: int) -> "Operand":
-        return replace(self, width=width, step=step)
+    def with_tile(self, block_mn: int, block_k: int) -> "TiledOperand":
+        return replace(self, block_mn=block_mn, block_k=block_k)
+
+    @property
+    def num_tiles(self) -> int:
+        """This many tiles cover its m, or its n."""
+        return ceil_div(num_points(self.mn_axes), self.block_mn)
+
+    # ---- A tile in shared memory
 
     @cached_property
-    def runs_across(self) -> bool:
-        """Whether its memory runs along `across`, and not along the depth."""
-        return is_inner(self.value, self.across) and not is_inner(self.value, self.depth)
+    def is_mn_major(self) -> bool:
+        """This says how the operand lies in global memory."""
+        return is_inner(self.value, self.mn_axes) and not is_inner(self.value, self.k_axes)
 
     @property
     def transposed(self) -> bool:
-        """Whether a tile's lines run along `across`. Tensor cores transpose only 16-bit types."""
-        return self.runs_across and self.may_transpose
+        """A transposed tile is MN-major in shared memory too, so each of its lines has one k."""
+        return self.is_mn_major and self.may_transpose
 
     @property
-    def sides(self) -> tuple[int, int]:
-        """A tile's number of lines, and their length."""
-        return (self.step, self.width) if self.transposed else (self.width, self.step)
+    def tile_lines(self) -> int:
+        return self.block_k if self.transposed else self.block_mn
 
     @property
-    def copied_lines(self) -> int:
-        return self.sides[0] // (1 + self.multicast)
+    def line_length(self) -> int:
+        return self.block_mn if self.transposed else self.block_k
 
     @property
-    def size(self) -> int:
-        return Tile.size(self.value.type, *self.sides)
+    def tile_elements(self) -> int:
+        return SharedTile.count_elements(self.value.type, self.tile_lines, self.line_length)
 
     @property
-    def bytes(self) -> int:
-        return self.size * self.value.type.bytes
+    def tile_bytes(self) -> int:
+        return self.tile_elements * self.value.type.bytes
+
+    # ---- Ways to load it
+
+    @property
+    def tma_lines(self) -> int:
+        """One block's TMA load brings this many of a tile's lines."""
+        return self.tile_lines // 2 if self.multicast else self.tile_lines
 
     @cached_property
-    def box(self) -> Box | Window | None:
+    def tma_view(self) -> TmaTiledView | TmaIm2colView | None:
+        """This is the operand as TMA sees it, or None if it must go through registers."""
         load = self.value
         if not isinstance(load, Load):
             return None
-        axes = (self.depth, self.across) if self.transposed else (self.across, self.depth)
-        box = None if load.predicate else Box.of(load.buffer, load.offset, *axes)
-        if box or self.transposed:
-            return box
-        return Window.of(load, self.across, self.taps, self.depth)
+        if self.transposed:
+            line_axes, element_axes = self.k_axes, self.mn_axes
+        else:
+            line_axes, element_axes = self.mn_axes, self.k_axes
+        view = None
+        if not load.predicate:
+            view = TmaTiledView.match(load.buffer, load.offset, line_axes, element_axes)
+        if view is None and not self.transposed:
+            view = TmaIm2colView.match(load, self.mn_axes, self.taps, self.k_axes)
+        return view
 
     @cached_property
-    def moves_in_runs(self) -> bool:
-        """Whether 16 bytes of a tile's line can be read at once."""
-        return self._in_runs((self.across if self.transposed else self.depth)[-1:])
+    def has_vector_lines(self) -> bool:
+        """If this holds, one access can load 16 bytes of a tile's line."""
+        return self._is_vectorizable(self.mn_axes if self.transposed else self.k_axes)
 
     @cached_property
-    def loads_in_runs(self) -> bool:
-        """Whether 16 bytes can be read at once the way that its memory runs."""
-        return self._in_runs((self.across if self.runs_across else self.depth)[-1:])
+    def has_vector_loads(self) -> bool:
+        """If this holds, one access can load 16 bytes along the operand's contiguous axis."""
+        return self._is_vectorizable(self.mn_axes if self.is_mn_major else self.k_axes)
 
-    def _in_runs(self, along: Axes) -> bool:
-        run = 16 // self.value.type.bytes
-        return num_points(along) % run == 0 and all(
-            load.offset.stride(axis) in (0, 1)
-            and all(k % run == 0 for atom, k in load.offset.terms if atom != axis)
+    def _is_vectorizable(self, axes: Axes) -> bool:
+        width = 16 // self.value.type.bytes
+        if not axes or axes[-1].extent % width:
+            return False
+        return all(
+            load.offset.stride(axes[-1]) in (0, 1)
+            and all(stride % width == 0 for atom, stride in load.offset.terms if atom != axes[-1])
             and load.type.bytes <= self.value.type.bytes
             for load in scalar.find_loads([self.value])
-            for axis in along
         )
 
     @cached_property
-    def gathered(self) -> bool:
-        """Whether a thread fetches a whole line, element by element, as for an image of 3 channels.
+    def is_gathered(self) -> bool:
+        """If this holds, one thread loads a whole line by elements, as for an image of 3 channels.
 
-        A tile must span the depth, which makes each element's offset a constant, and
-        neighbouring lines must be near in memory.
+        A tile must span all of k, which makes each element's offset a constant, and neighbouring
+        lines must be near in memory.
         """
         load = find_main_load(self.value)
-        if not load or not self.across or self.box or self.transposed or self.moves_in_runs:
+        if not load or not self.mn_axes:
             return False
-        near = measure_step(load.offset, self.across[-1]) * load.type.bytes <= 16
-        return near and num_points(self.depth) <= self.step <= MAX_GATHERED_DEPTH
-
-    @property
-    def cycles(self) -> float:
-        """An estimate of a multiprocessor's time to fetch one tile."""
-        if not self.box:  # Loads into registers cannot run ahead, so each tile waits for memory.
-            return 600 + self.bytes / (32 if self.gathered else 24)
-        # The copy engine takes twice as long over lines that do not start on a 32-byte sector.
-        return self.bytes / (28 if self.box.pitch * self.value.type.bytes % 32 else 56)
+        if self.tma_view or self.transposed or self.has_vector_lines:
+            return False
+        lines_are_near = measure_step(load.offset, self.mn_axes[-1]) * load.type.bytes <= 16
+        return lines_are_near and num_points(self.k_axes) <= self.block_k <= MAX_GATHERED_K
 
 
 @dataclass(frozen=True)
-class Staged:
-    """An operand's tile in shared memory."""
+class SharedOperand:
+    """This is one tile of an operand in shared memory."""
 
-    operand: Operand
-    tile: Tile
+    operand: TiledOperand
+    tile: SharedTile
 
-    def position(self, across: Expr, depth: Expr) -> tuple[Expr, Expr]:
-        """(line, along)"""
-        return (depth, across) if self.operand.transposed else (across, depth)
+    def orient(self, mn: Expr, k: Expr) -> tuple[Expr, Expr]:
+        """Turn (mn, k) into the tile's (line, element). The same swap turns those back."""
+        return (k, mn) if self.operand.transposed else (mn, k)

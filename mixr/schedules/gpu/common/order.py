@@ -1,22 +1,53 @@
-"""Which way round a contraction is computed, and the order of its tiles."""
+"""These functions arrange a GEMM's axes, and choose the order of its tiles (rasterization)."""
 
-from mixr.algebra.index import Expr
+from collections.abc import Sequence
+
+from mixr.algebra.index import Expr, Var, delinearize_onto, num_points
 from mixr.algebra.kernel_spec import Contract, measure_step
-from mixr.schedules.builder import Builder
+from mixr.schedules.builder import Builder, round_up
+
+MAX_OVERHANG = 1.35
+"""Moving axes to the batch may make the tiles cover at most this multiple of the rows."""
 
 
-def with_inner_columns(spec: Contract) -> Contract:
-    """A thread holds runs of columns, so those should be the result's inner axis."""
-    return spec.transpose() if measure_step(spec.stores[0].offset, spec.m[-1]) == 1 else spec
+def make_n_contiguous(spec: Contract) -> Contract:
+    """Transpose the GEMM if its result is contiguous along m, since a thread holds vectors along n."""
+    if measure_step(spec.stores[0].offset, spec.m[-1]) == 1:
+        return spec.transpose()
+    return spec
 
 
-def in_bands(b: Builder, flat: Expr, near: int, far: int, band: int) -> tuple[Expr, Expr]:
-    """Counts through `band` of the near positions for each far one. The last band may be narrower."""
-    whole, rest = divmod(near, band)
-    number, within = flat // (band * far), flat % (band * far)
-    if not rest:
-        return number * band + within % band, within // band
-    last, dtype = b.index(number).equals(whole), b.type_for(number * band + within)
-    step = last.select(b.index(within // rest, dtype), b.index(within // band, dtype))
-    position = b.index(number * band + within) - step * last.select(b.constant(dtype, rest), band)
-    return b.bind_variable(position, near), b.bind_variable(step, far)
+def count_axes_to_batch(axes: Sequence[Var], offsets: Sequence[Expr], block_size: int) -> int:
+    """Return how many outer axes to treat as batch, so that the rest has one stride in each offset.
+
+    TMA needs that. The result is 0 where tiles of `block_size` would then overhang by much.
+    """
+    for outer in range(len(axes)):
+        flat = Var("flat", num_points(axes[outer:]))
+        if outer and round_up(flat.extent, block_size) > MAX_OVERHANG * flat.extent:
+            break
+        positions = delinearize_onto(flat.expr, axes[outer:])
+        if all(offset.substitute(positions).stride(flat) is not None for offset in offsets):
+            return outer
+    return 0
+
+
+def rasterize(b: Builder, tile: Expr, fast: int, slow: int, group: int) -> tuple[Expr, Expr]:
+    """Return the position of a numbered tile in a grid of `fast` by `slow` tiles.
+
+    This is CUTLASS's threadblock swizzle, and Triton's grouped order. Tiles go `group` steps along
+    the fast axis for each step along the slow one, so the tiles of one wave share operands in L2.
+    With a group of 2, the order is (0, 0), (1, 0), (0, 1), (1, 1), and so on. The last group may
+    be narrower.
+    """
+    whole_groups, last_size = divmod(fast, group)
+    number, within = tile // (group * slow), tile % (group * slow)
+    if not last_size:
+        return number * group + within % group, within // group
+    is_last, dtype = b.index(number).equals(whole_groups), b.type_for(number * group + within)
+    along_slow = is_last.select(
+        b.index(within // last_size, dtype), b.index(within // group, dtype)
+    )
+    unwrapped = b.index(number * group + within)
+    size = is_last.select(b.constant(dtype, last_size), group)
+    return b.bind_variable(unwrapped - along_slow * size, fast), b.bind_variable(along_slow, slow)

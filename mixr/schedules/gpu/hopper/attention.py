@@ -1,14 +1,22 @@
-"""Attention on a GPU: softmax(Q K^T) V for a block of rows, in one pass over the keys.
+"""This is flash attention for Hopper, with the structure of FlashAttention-3.
 
-Each trip starts the scores of one block together with the values of the block before, and
-consumers take turns to do so: one's softmax then overlaps another's products.
+A tile is `block_m` queries. The producer loads Q once, and then streams blocks of K and V. Each
+consumer owns 64 of the queries, and runs this loop:
 
-Under a mask tiles differ in cost, so they are dealt out when the kernel is compiled.
+    S = Q K[0]^T;  P = softmax(S)
+    for each further block j:
+        issue S = Q K[j]^T and O += P V[j - 1]
+        wait for S;  P' = softmax(S)          # This overlaps the second product.
+        wait for O;  O *= rescale;  P = P'
+    O += P V[last]
+
+Consumers take turns to issue their products (ping-pong), so one's softmax also overlaps another's
+products. With too few tiles to fill the chip, the blocks of a cluster split the keys (split-KV).
 """
 
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from functools import partial
 
 from mixr.algebra import scalar
@@ -20,188 +28,234 @@ from mixr.schedules.builder import IterArg, Value, ceil_div
 from mixr.schedules.common.evaluate import Point, Scheduled
 from mixr.schedules.common.repair import repair_registers
 from mixr.schedules.common.space import Candidate
-from mixr.schedules.gpu.common.kv_blocks import KeyBlocks, Trips
-from mixr.schedules.gpu.common.layout import WARP_ROWS, Layout
-from mixr.schedules.gpu.common.online_softmax import OnlineSoftmax
-from mixr.schedules.gpu.common.tiles import Corner
-from mixr.schedules.gpu.hopper.attention_space import tilings
-from mixr.schedules.gpu.hopper.attention_tiles import Tiling
-from mixr.schedules.gpu.hopper.epilogue import Epilogue
-from mixr.schedules.gpu.hopper.main_loops import sum_over
-from mixr.schedules.gpu.hopper.split_k import Partials
+from mixr.schedules.gpu.common.kv_blocks import KnownConditions, KvBlockRange, KvBlocks
+from mixr.schedules.gpu.common.layout import WARP_M
+from mixr.schedules.gpu.common.mma import RegisterOperand
+from mixr.schedules.gpu.common.online_softmax import OnlineSoftmax, SoftmaxStep
+from mixr.schedules.gpu.common.tiles import TileOrigin
+from mixr.schedules.gpu.hopper.attention_space import rank_tilings
+from mixr.schedules.gpu.hopper.attention_tiling import HopperAttentionTiling
+from mixr.schedules.gpu.hopper.epilogue import TmaEpilogue
+from mixr.schedules.gpu.hopper.main_loops import run_main_loop
+from mixr.schedules.gpu.hopper.split_k import SplitKReduction
 from mixr.schedules.gpu.hopper.wgmma import Wgmma
-from mixr.schedules.gpu.tma.loaders import Feed
-from mixr.schedules.gpu.tma.tile_scheduler import Work
-from mixr.schedules.gpu.tma.warp_specialization import Team
+from mixr.schedules.gpu.tma.loaders import TileLoader
+from mixr.schedules.gpu.tma.tile_scheduler import TileScheduler
+from mixr.schedules.gpu.tma.warp_specialization import WarpSpecializedBlock
 from mixr.targets import Gpu
 
-MAX_DEALT = 1 << 16
-"""With more tiles than this, taking them in turn is even enough."""
+MAX_ASSIGNED_TILES = 1 << 16
+"""With more tiles than this, round-robin is even enough, and needs no table."""
 
 
-def attention(spec: Attention, gpu: Gpu) -> Iterator[Candidate]:
-    return (Candidate(t.knobs, partial(_attention, t, gpu)) for t in tilings(spec, gpu))
+def list_candidates(spec: Attention, gpu: Gpu) -> Iterator[Candidate]:
+    for tiling, estimate in rank_tilings(spec, gpu):
+        yield Candidate(tiling.knobs, partial(_build, tiling), estimate)
 
 
-def _attention(tiling: Tiling, gpu: Gpu) -> Scheduled:
-    kernel = _Kernel(tiling, gpu)
-    team, work = kernel.team, kernel.work
-    with team.producing(), work.each_tile() as tile:
+def _build(tiling: HopperAttentionTiling) -> Scheduled:
+    kernel = _AttentionKernel(tiling)
+    block, scheduler = kernel.block, kernel.scheduler
+    with block.producer_role(), scheduler.each_tile() as tile:
         kernel.produce(*kernel.locate(tile))
-    with team.consuming():
-        if kernel.ping_pong:
-            team.give_first_turn()
-        with work.each_tile() as tile:
-            kernel.consume(*kernel.locate(tile))
+    with block.consumer_role():
+        if kernel.takes_turns:
+            block.start_turns()
+        with scheduler.each_tile() as tile:
+            _AttentionConsumer(kernel, *kernel.locate(tile)).run()
         kernel.epilogue.drain()
-    return team.scheduled(tiling.first.unit, kernel.blocks.share)
+    return block.finish(tiling.qk_mma.unit, kernel.kv_blocks.visited_share)
 
 
-class _Kernel:
-    def __init__(self, tiling: Tiling, gpu: Gpu):
-        self.tiling, self.spec = t, spec = tiling, tiling.spec
-        self.team = team = Team(gpu, t.consumers, math.prod(t.shape), t.split)
-        self.work, resident = Work(team), t.depth_steps == 1
-        self.queries = Feed(team, [t.query], t.query_stages) if resident else None
-        self.keys = Feed(team, [t.key] if resident else [t.query, t.key], t.stages)
-        self.values = Feed(team, [t.value], t.stages)
-        self.biases = Feed(team, t.biases, t.stages) if t.biases else None
-        self.partials = Partials(team, spec.accumulator, t.rows, t.value.width, t.piece)
-        self.epilogue = Epilogue(team, spec, t.second, t.piece, t.slots)
-        feeds = self.queries, self.keys, self.values, self.biases
-        self.turns = [feed.ring.turn for feed in feeds if feed]
-        self.ping_pong = t.consumers > 1 and resident and isinstance(t.first, Wgmma)
-        self.blocks = KeyBlocks(team, spec, t.query.width, t.key.width, t.split)
-        if (visible := self.blocks.visible) and self.work.loops and team.tiles <= MAX_DEALT:
-            self._deal(visible.spans[:, -1].tolist())
+class _AttentionKernel:
+    """This holds what the producer and the consumers share, and builds the producer's code."""
 
-    def _deal(self, trips: list[int]) -> None:
-        """The longest tiles first, within each group of batches whose keys and values fit in L2."""
-        t, (batches, rows, columns) = self.tiling, self.tiling.shape
-        streamed = t.key_blocks * (t.depth_steps * t.key.bytes + columns * t.value.bytes)
-        groups = ceil_div(batches * streamed, self.team.gpu.cache_bytes // 3)
-        group = ceil_div(batches, groups) * rows * columns
-        costs = [(tile, trips[tile // columns % rows] + 1.0) for tile in range(self.team.tiles)]
-        self.work.deal(sorted(costs, key=lambda pair: (pair[0] // group, -pair[1])))
+    def __init__(self, tiling: HopperAttentionTiling):
+        self.tiling = t = tiling
+        block = WarpSpecializedBlock(t.gpu, t.consumers, math.prod(t.grid), split=t.split_kv)
+        self.block, self.scheduler = block, TileScheduler(block)
 
-    def locate(self, tile: Expr) -> tuple[Point, Expr, Expr, Trips]:
-        t, team = self.tiling, self.team
-        batch, row, column = delinearize(tile, t.shape)
-        point, trips = Point().along(self.spec.batch, batch), self.blocks.trips(row, team.rank)
-        return point, row * t.query.width, column * t.value.width, trips
+        # Queries that are too deep to stay in shared memory come again with each block of keys.
+        self.q_loader = None if t.streams_query else TileLoader(block, [t.query], t.query_stages)
+        self.k_loader = TileLoader(
+            block, [t.query, t.key] if t.streams_query else [t.key], t.stages
+        )
+        self.v_loader = TileLoader(block, [t.value], t.stages)
+        self.bias_loader = TileLoader(block, t.biases, t.stages) if t.biases else None
+        self.split_kv = SplitKReduction(
+            block, t.spec.accumulator, t.valid_rows, t.block_dv, t.epilogue_n
+        )
+        self.epilogue = TmaEpilogue(block, t.spec, t.pv_mma, t.epilogue_n, t.epilogue_stages)
+        loaders = self.q_loader, self.k_loader, self.v_loader, self.bias_loader
+        self.pipeline_states = [loader.pipeline.state for loader in loaders if loader]
 
-    def produce(self, point: Point, row: Expr, column: Expr, trips: Trips) -> None:
-        t, b = self.tiling, self.team.b
+        self.takes_turns = t.consumers > 1 and not t.streams_query and isinstance(t.qk_mma, Wgmma)
+        self.kv_blocks = KvBlocks(block, t.spec, t.block_m, t.block_n, t.split_kv)
+        visible = self.kv_blocks.visible
+        if visible and self.scheduler.is_persistent and block.tiles <= MAX_ASSIGNED_TILES:
+            self._assign_longest_first(visible.spans[:, -1].tolist())
 
-        def fill_scores(first_key: Expr) -> None:
-            with b.loop(t.depth_steps, self.turns) as k:
-                self.keys.fill(
-                    point, [first_key] if self.queries else [row, first_key], k * t.key.step
-                )
-            if self.biases:
-                self.biases.fill(point, [row] * len(t.biases), first_key)
+    def _assign_longest_first(self, kv_blocks_by_query_tile: list[int]) -> None:
+        """Assign the longest tiles first, within each group of batches whose K and V fit in L2."""
+        t = self.tiling
+        batches, m_tiles, dv_tiles = t.grid
+        bytes_per_block = t.d_steps * t.key.tile_bytes + dv_tiles * t.value.tile_bytes
+        groups = ceil_div(batches * t.num_kv_blocks * bytes_per_block, t.gpu.cache_bytes // 3)
+        tiles_per_group = ceil_div(batches, groups) * m_tiles * dv_tiles
 
-        if self.queries:
-            self.queries.fill(point, [row], ZERO)
-        fill_scores(self.blocks.first_key(trips, 0))
-        if t.key_blocks > 1:
-            with b.for_range(b.constant(i32, 1), trips.count, 1, self.turns) as trip:
-                fill_scores(first_key := self.blocks.first_key(trips, trip))
-                self.values.fill(point, [column], first_key + t.key.width)
-        lowest = b.bind_variable(trips.last_block + 1 - trips.count, t.key_blocks)
-        self.values.fill(point, [column], lowest * t.key.width)
+        def cost_of(tile: int) -> float:
+            """A tile's prologue and epilogue take about as long as one more block."""
+            return kv_blocks_by_query_tile[tile // dv_tiles % m_tiles] + 1.0
+
+        tiles = sorted(range(self.block.tiles), key=lambda i: (i // tiles_per_group, -cost_of(i)))
+        self.scheduler.assign_greedily([(tile, cost_of(tile)) for tile in tiles])
+
+    def locate(self, tile: Expr) -> tuple[TileOrigin, KvBlockRange]:
+        t = self.tiling
+        batch, m_tile, dv_tile = delinearize(tile, t.grid)
+        point = Point().along(t.spec.batch, batch)
+        kv_range = self.kv_blocks.find_range(m_tile, self.block.cluster_rank)
+        return TileOrigin(point, m_tile * t.block_m, dv_tile * t.block_dv), kv_range
+
+    def produce(self, origin: TileOrigin, kv_range: KvBlockRange) -> None:
+        """Load one tile's operands in the order of their use, in which V lags K by one block."""
+        t, b = self.tiling, self.block.b
+        if self.q_loader:
+            self.q_loader.load(origin.point, [origin.m], ZERO)
+        self._load_keys(origin, self.kv_blocks.find_first_key(kv_range, 0))
+        if t.num_kv_blocks > 1:
+            with b.for_range(b.constant(i32, 1), kv_range.count, 1, self.pipeline_states) as i:
+                first_key = self.kv_blocks.find_first_key(kv_range, i)
+                self._load_keys(origin, first_key)
+                self.v_loader.load(origin.point, [origin.n], first_key + t.block_n)
+        lowest_block = b.bind_variable(kv_range.last_block + 1 - kv_range.count, t.num_kv_blocks)
+        self.v_loader.load(origin.point, [origin.n], lowest_block * t.block_n)
+
+    def _load_keys(self, origin: TileOrigin, first_key: Expr) -> None:
+        """Load all that one block of scores needs."""
+        t = self.tiling
+        starts = [origin.m, first_key] if t.streams_query else [first_key]
+        with self.block.b.loop(t.d_steps, self.pipeline_states) as step:
+            self.k_loader.load(origin.point, starts, step * t.block_d)
+        if self.bias_loader:
+            self.bias_loader.load(origin.point, [origin.m] * len(t.biases), first_key)
+
+
+class _AttentionConsumer:
+    """This builds the consumers' code for one tile."""
+
+    def __init__(self, kernel: _AttentionKernel, origin: TileOrigin, kv_range: KvBlockRange):
+        self.kernel, self.origin, self.kv_range = kernel, origin, kv_range
+        self.tiling = t = kernel.tiling
+        self.block = block = kernel.block
+        self.score_layout = t.qk_mma.make_layout(block, t.key, block.warp)
+        self.output_layout = t.pv_mma.make_layout(block, t.value, block.warp)
+        self.rows = origin.point.along(t.spec.seq_q, origin.m + self.score_layout.row)
+        self.softmax = OnlineSoftmax(t.spec, self.score_layout, kernel.kv_blocks.scale)
+        self.acc = IterArg(block.b.constant(t.spec.accumulator, 0, self.output_layout.axes))
+        self.q_stage = kernel.q_loader.pipeline.consumer_wait() if kernel.q_loader else ZERO
+
+    def run(self) -> None:
+        kernel, block, acc = self.kernel, self.block, self.acc
+        pv_mma, v_pipeline = self.tiling.pv_mma, kernel.v_loader.pipeline
+
+        with self._turn():
+            qk, k_stage = self._issue_qk()
+        weights = IterArg(self._apply_softmax(qk, k_stage, 0, {}).weights.to(pv_mma.inputs))
+
+        carried = [*kernel.pipeline_states, *self.softmax.state, acc, weights]
+        for start, stop, known in kernel.kv_blocks.split_loop(self.kv_range):
+            with block.b.for_range(start, stop, 1, carried) as i:
+                with self._turn():
+                    qk, k_stage = self._issue_qk()
+                    v_stage = self._issue_pv(weights.value)
+                step = self._apply_softmax(qk, k_stage, i, known)
+                # The new weights pass through the wait: the old ones' registers are in use till then.
+                acc.value, new_weights = pv_mma.wait(block, 0, acc.value, step.weights)
+                v_pipeline.consumer_release(v_stage)
+                weights.value = new_weights.to(pv_mma.inputs)
+                step.rescale_accumulator(acc)
+
+        v_stage = self._issue_pv(weights.value)
+        (acc.value,) = pv_mma.wait(block, 0, acc.value)
+        v_pipeline.consumer_release(v_stage)
+        self._write_output()
 
     @contextmanager
     def _turn(self) -> Iterator[None]:
-        if self.ping_pong:
-            self.team.take_turn()
+        if self.kernel.takes_turns:
+            self.block.wait_for_turn()
         yield
-        if self.ping_pong:
-            self.team.pass_turn()
+        if self.kernel.takes_turns:
+            self.block.pass_turn()
 
-    def consume(self, point: Point, row: Expr, column: Expr, trips: Trips) -> None:
-        t, team, b, spec = self.tiling, self.team, self.team.b, self.spec
-        by_key, by_column = (
-            t.first.layout(team, t.key, team.warp),
-            t.second.layout(team, t.value, team.warp),
-        )
-        rows = point.along(spec.seq_q, row + by_key.row)
-        softmax = OnlineSoftmax(spec, by_key, self.blocks.scale)
-        total = IterArg(b.constant(spec.accumulator, 0, by_column.axes))
-        query_stage = self.queries.ring.take() if self.queries else ZERO
+    def _issue_qk(self) -> tuple[Value, Expr]:
+        """Issue Q K^T for the next block, and return it with the stage of K that it reads."""
+        t, q_loader, k_loader = self.tiling, self.kernel.q_loader, self.kernel.k_loader
+        if q_loader is None:  # This is a whole main loop, which also waits and releases its stages.
+            (qk,) = run_main_loop(t.qk_mma, [self.score_layout], k_loader, t.d_steps)
+            return qk, ZERO
+        stage = k_loader.pipeline.consumer_wait()
+        (q,), (k,) = q_loader.get_tiles(self.q_stage), k_loader.get_tiles(stage)
+        return t.qk_mma.issue(self.score_layout, q, k, None), stage
 
-        def start_products() -> tuple[Value, Expr]:
-            if not self.queries:
-                return sum_over(t.first, [by_key], self.keys, t.depth_steps)[0], ZERO
-            stage = self.keys.ring.take()
-            operands = self.queries.tiles(query_stage)[0], self.keys.tiles(stage)[0]
-            return t.first.start(by_key, *operands, None), stage
+    def _issue_pv(self, weights: Value) -> Expr:
+        """Issue O += P V for the next block, and return the stage of V that it reads."""
+        stage = self.kernel.v_loader.pipeline.consumer_wait()
+        (v,) = self.kernel.v_loader.get_tiles(stage)
+        p = RegisterOperand(self.score_layout, weights)
+        self.acc.value = self.tiling.pv_mma.issue(self.output_layout, p, v, self.acc.value)
+        return stage
 
-        def start_values(weights: Value) -> Expr:
-            stage = self.values.ring.take()
-            (values,) = self.values.tiles(stage)
-            total.value = t.second.start(by_column, (by_key, weights), values, total.value)
-            return stage
+    def _apply_softmax(
+        self, qk: Value, k_stage: Expr, iteration: Value | int, known: KnownConditions
+    ) -> SoftmaxStep:
+        """Wait for Q K^T, and turn it into weights. Only iteration 0 is a plain int."""
+        t, spec, block, kernel = self.tiling, self.tiling.spec, self.block, self.kernel
+        is_first = isinstance(iteration, int)
+        key = kernel.kv_blocks.find_first_key(self.kv_range, iteration) + self.score_layout.column
+        point = self.rows.along(spec.seq_kv, key)
+        # Loads that all queries share, such as a padding mask, start now and arrive during the wait.
+        for load in scalar.find_loads([kernel.kv_blocks.score]):
+            if load.vars <= {*spec.batch, *spec.seq_kv}:
+                block.evaluator.value(load, point)
+        if kernel.q_loader:
+            (qk,) = t.qk_mma.wait(block, 0 if is_first else 1, qk)  # P V may go on running.
+            kernel.k_loader.pipeline.consumer_release(k_stage)
+            is_last = (self.kv_range.count - 1).equals(iteration)
+            kernel.q_loader.pipeline.consumer_release(self.q_stage, [is_last])
 
-        def weigh(
-            products: Value, stage: Expr, trip: Value | int, settled: dict[Scalar, Value]
-        ) -> tuple[Value, Value | None, Value | None]:
-            key = self.blocks.first_key(trips, trip) + by_key.column
-            here = rows.along(spec.seq_kv, key)
-            # Started now, to arrive during the wait.
-            for load in scalar.find_loads([self.blocks.score]):
-                if load.vars <= {*spec.batch, *spec.seq_kv}:
-                    team.evaluator.value(load, here)
-            if self.queries:
-                (products,) = t.first.wait(team, 0 if isinstance(trip, int) else 1, products)
-                self.keys.ring.release(stage)
-                self.queries.ring.release(query_stage, [(trips.count - 1).equals(trip)])
-            products = repair_registers(team.evaluator, spec.terms, products, here)
-            scores = self._scores({spec.qk: products, **settled}, by_key, here).broadcast(
-                by_key.axes
-            )
-            scores = self.blocks.without_overhang(scores, key)
-            lazy = t.lazy and not isinstance(trip, int)
-            return softmax.update(scores, lazy) if spec.softmax else (scores, None, None)
+        qk = repair_registers(block.evaluator, spec.terms, qk, point)
+        scores = self._compute_scores({spec.qk: qk, **known}, point)
+        scores = kernel.kv_blocks.mask_out_of_bounds(scores.broadcast(self.score_layout.axes), key)
+        if not spec.softmax:
+            return SoftmaxStep(scores)
+        return self.softmax.update(scores, lazy=t.lazy_rescale and not is_first)
 
-        with self._turn():
-            started = start_products()
-        weights = IterArg(weigh(*started, 0, {})[0].to(t.second.inputs))
-        for start, stop, settled in self.blocks.loops(trips):
-            with b.for_range(start, stop, 1, [*self.turns, *softmax.state, total, weights]) as trip:
-                with self._turn():
-                    started = start_products()
-                    stage = start_values(weights.value)
-                fresh, rescale, moved = weigh(*started, trip, settled)
-                # The new weights pass through the wait: the old ones' registers are in use till then.
-                total.value, fresh = t.second.wait(team, 0, total.value, fresh)
-                self.values.ring.release(stage)
-                weights.value = fresh.to(t.second.inputs)
-                if rescale:
-                    with b.if_then(moved, [total]) if moved else nullcontext():
-                        total.value *= rescale
-        stage = start_values(weights.value)
-        (total.value,) = t.second.wait(team, 0, total.value)
-        self.values.ring.release(stage)
-
-        def merge(other: Value, *state: Value) -> None:
-            factors = softmax.merge(*state) if spec.softmax else (1, 1)
-            total.value = total.value.fma(factors[0], other * factors[1])
-
-        with self.partials.joined(by_column, total, softmax.state, merge):
-            given: dict[Scalar, Value] = {}
-            if spec.softmax:
-                given[spec.row_max], given[spec.row_sum] = softmax.finish()
-            finished, left = self.partials.finished(by_column)
-            self.epilogue.write([(finished, total.value)], Corner(point, row, column + left), given)
-
-    def _scores(self, given: dict[Scalar, Value], layout: Layout, point: Point) -> Value:
-        if not self.biases:
-            return self.team.evaluator.value(self.blocks.score, point, given)
-        stage = self.biases.ring.take()
-        for staged in self.biases.tiles(stage):
-            given[staged.operand.value] = layout.read(staged.tile, layout.warp * WARP_ROWS)
-        scores = self.team.evaluator.value(self.blocks.score, point, given)
-        self.team.fence_warp()
-        self.biases.ring.release(stage)
+    def _compute_scores(self, given: dict[Scalar, Value], point: Point) -> Value:
+        """Apply the scale, bias and mask. Biases that TMA has loaded are read from their stage."""
+        block, loader, score = self.block, self.kernel.bias_loader, self.kernel.kv_blocks.score
+        if loader is None:
+            return block.evaluator.value(score, point, given)
+        stage, layout = loader.pipeline.consumer_wait(), self.score_layout
+        for bias in loader.get_tiles(stage):
+            given[bias.operand.value] = layout.load(bias.tile, layout.warp_row * WARP_M)
+        scores = block.evaluator.value(score, point, given)
+        block.fence_warp()
+        loader.pipeline.consumer_release(stage)
         return scores
+
+    def _write_output(self) -> None:
+        spec, acc, split_kv = self.tiling.spec, self.acc, self.kernel.split_kv
+
+        def merge(other_acc: Value, other_max: Value, other_sum: Value) -> None:
+            ours, theirs = self.softmax.merge(other_max, other_sum) if spec.softmax else (1, 1)
+            acc.value = acc.value.fma(ours, other_acc * theirs)
+
+        with split_kv.reduce(self.output_layout, acc, self.softmax.state, merge):
+            per_row: dict[Scalar, Value] = {}
+            if spec.softmax:
+                per_row[spec.row_max], per_row[spec.row_sum] = self.softmax.finish()
+            layout, first_column = split_kv.find_own_slice(self.output_layout)
+            origin = self.origin._replace(n=self.origin.n + first_column)
+            self.kernel.epilogue.write([(layout, acc.value)], origin, per_row)

@@ -1,35 +1,108 @@
-"""An estimate of a tiling's time, which ranks the candidates of an attention kernel."""
+"""This cost model ranks the tilings of Hopper's flash attention by their estimated cycles.
+
+The coefficients are in `targets/costs/`, and `benchmarks/fit_costs.py` fits them to timings.
+"""
 
 import math
+from dataclasses import dataclass
 
 from mixr.algebra.index import num_points
 from mixr.schedules.builder import ceil_div
-from mixr.schedules.gpu.common.layout import PART
-from mixr.schedules.gpu.hopper.attention_tiles import Tiling
+from mixr.schedules.gpu.common.layout import EPILOGUE_N
+from mixr.schedules.gpu.common.operands import TiledOperand
+from mixr.schedules.gpu.hopper.attention_tiling import HopperAttentionTiling
+from mixr.schedules.gpu.hopper.load_cost import RegisterLoadCosts
 from mixr.schedules.gpu.hopper.wgmma import Wgmma
-from mixr.targets import Gpu
 
 
-def estimate(t: Tiling, gpu: Gpu) -> float:
-    """Cycles of one multiprocessor. Consumers hide each other's softmax behind products."""
-    keys, depth = t.key.width, t.key.step * t.depth_steps
-    rate = 32 if isinstance(t.first, Wgmma) else 32 / 24
-    products = keys * (depth + t.value.width) / rate
-    softmax = 5 * keys + 2 * t.value.width
-    streamed = [t.key] * t.depth_steps + [t.value, *t.biases]
-    streamed += [t.query] * t.depth_steps * (t.depth_steps > 1)
-    loads = sum(o.cycles for o in streamed)
-    turn = max(products, 0.56 * softmax) + 100
-    block = max(t.consumers * turn, products + softmax + 150, loads)
-    tile = ceil_div(t.key_blocks, t.split) * block + t.query.cycles + 1000
-    tile += 4 * t.value.width + 600 * (t.value.width < min(PART, num_points(t.spec.head_dim_v)))
-    staggered = 2 * (t.consumers - 1) * products  # Each starts after the one before.
-    own = ceil_div(math.prod(t.shape), gpu.multiprocessors) * tile + staggered
-    own *= 1.06 if keys > 128 else 1  # Measured: they leave few registers and few stages.
-    key_bytes, value_bytes = (
-        num_points(o.value.vars) * o.value.type.bytes for o in (t.key, t.value)
-    )
-    # Each further tile of columns reads the keys again, and L2 is slow to share between clusters.
-    read = key_bytes * (1 + 0.3 * (t.shape[2] - 1) * (t.split > 1)) + value_bytes
-    join = 1000 + 200 * t.split + t.partial_bytes / 24
-    return 0.9 * max(own, read / gpu.bytes_per_cycle) + 0.1 * own + join * (t.split > 1)
+@dataclass(frozen=True)
+class HopperAttentionCosts(RegisterLoadCosts):
+    """A coefficient is in cycles of one multiprocessor, unless its name gives another unit.
+
+    A `_factor` multiplies a time, and a `_share` is a fraction of one.
+    """
+
+    NAME = "hopper_attention"
+
+    # ---- One block of keys, for a consumer's 64 queries
+    wgmma_terms_per_cycle: float
+    """The tensor cores add this many terms to each of the 64 rows in a cycle."""
+    fma_terms_per_cycle: float
+    softmax_per_key: float
+    rescale_per_column: float
+    softmax_serial_share: float
+    """This much of one consumer's softmax cannot overlap another's."""
+    turn_overhead: float
+    kv_block_overhead: float
+    """This is added where one consumer's products and softmax, end to end, are the bound."""
+    tma_bytes_per_cycle: float
+    unaligned_tma_bytes_per_cycle: float
+    """TMA is slower over lines that do not start on a 32-byte sector."""
+
+    # ---- One tile
+    tile_overhead: float
+    store_per_column: float
+    direct_store_overhead: float
+    """A tile that is narrower than a panel cannot be stored by TMA."""
+
+    # ---- The whole kernel
+    stagger_factor: float
+    """Each consumer starts after the one before, by this multiple of one block's products."""
+    wide_block_factor: float
+    """Blocks of over 128 keys leave few registers and few stages."""
+    key_reread_share: float
+    """Under split-KV, each further tile of output columns reads this much of K from memory again,
+    since L2 is slow to share between clusters."""
+    roofline_factor: float
+    """This weighs the longer of the times for arithmetic and for memory."""
+    compute_factor: float
+    """This weighs the time for arithmetic alone, which breaks ties among memory-bound tilings."""
+    split_kv_setup: float
+    split_kv_per_peer: float
+    split_kv_bytes_per_cycle: float
+
+
+def estimate_cycles(t: HopperAttentionTiling, costs: HopperAttentionCosts) -> float:
+    """Return the estimated time of the kernel. Consumers hide each other's softmax behind products."""
+    is_wgmma = isinstance(t.qk_mma, Wgmma)
+    rate = costs.wgmma_terms_per_cycle if is_wgmma else costs.fma_terms_per_cycle
+    products = t.block_n * (t.block_d * t.d_steps + t.block_dv) / rate
+    softmax = costs.softmax_per_key * t.block_n + costs.rescale_per_column * t.block_dv
+    streamed = [t.key] * t.d_steps + [t.value, *t.biases]
+    if t.streams_query:
+        streamed += [t.query] * t.d_steps
+    loads = sum(_estimate_load(operand, costs) for operand in streamed)
+    turn = max(products, costs.softmax_serial_share * softmax) + costs.turn_overhead
+    kv_block = max(t.consumers * turn, products + softmax + costs.kv_block_overhead, loads)
+
+    epilogue = costs.store_per_column * t.block_dv
+    if t.block_dv < min(EPILOGUE_N, num_points(t.spec.head_dim_v)):
+        epilogue += costs.direct_store_overhead
+    main_loop = ceil_div(t.num_kv_blocks, t.split_kv) * kv_block
+    tile = main_loop + _estimate_load(t.query, costs) + costs.tile_overhead + epilogue
+
+    waves = ceil_div(math.prod(t.grid), t.gpu.multiprocessors)
+    compute = waves * tile + costs.stagger_factor * (t.consumers - 1) * products
+    if t.block_n > 128:
+        compute *= costs.wide_block_factor
+    memory = _count_bytes_read(t, costs) / t.gpu.bytes_per_cycle
+    cycles = costs.roofline_factor * max(compute, memory) + costs.compute_factor * compute
+    if t.split_kv > 1:
+        exchange = t.split_kv_bytes / costs.split_kv_bytes_per_cycle
+        cycles += costs.split_kv_setup + costs.split_kv_per_peer * t.split_kv + exchange
+    return cycles
+
+
+def _estimate_load(operand: TiledOperand, costs: HopperAttentionCosts) -> float:
+    if not operand.tma_view:
+        return costs.estimate_register_load(operand)
+    if operand.tma_view.line_stride * operand.value.type.bytes % 32:
+        return operand.tile_bytes / costs.unaligned_tma_bytes_per_cycle
+    return operand.tile_bytes / costs.tma_bytes_per_cycle
+
+
+def _count_bytes_read(t: HopperAttentionTiling, costs: HopperAttentionCosts) -> float:
+    key_bytes = num_points(t.key.value.vars) * t.key.value.type.bytes
+    value_bytes = num_points(t.value.value.vars) * t.value.value.type.bytes
+    key_reads = 1 + costs.key_reread_share * (t.value.num_tiles - 1) if t.split_kv > 1 else 1
+    return key_bytes * key_reads + value_bytes

@@ -1,4 +1,8 @@
-"""Write a consumer's part of a result: by the copy engine where it can, else straight from registers."""
+"""The epilogue applies the fused elementwise work to a consumer's accumulators, and stores them.
+
+Where it can, a warp writes a panel of 16 x 64 results to shared memory by stmatrix, and TMA stores it
+from there. Any other store goes straight from registers.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -11,143 +15,187 @@ from mixr.algebra.index import ZERO, Expr, num_points
 from mixr.algebra.kernel_spec import Attention, Contract, Store
 from mixr.algebra.scalar import Load, Scalar
 from mixr.dialects.simt import SWIZZLE_BYTES
-from mixr.schedules.builder import Address, Value
-from mixr.schedules.gpu.common.layout import PART, WARP_ROWS, Layout
+from mixr.schedules.builder import Value
+from mixr.schedules.common.evaluate import Point
+from mixr.schedules.gpu.common.layout import EPILOGUE_N, WARP_M, AccumulatorLayout
 from mixr.schedules.gpu.common.mma import Mma
-from mixr.schedules.gpu.common.tiles import TILE_ALIGNMENT, Box, Corner, Tile
+from mixr.schedules.gpu.common.tiles import TILE_ALIGNMENT, SharedTile, TileOrigin
 from mixr.schedules.gpu.hopper.wgmma import Wgmma
-from mixr.schedules.gpu.tma.warp_specialization import WARPS, Team
+from mixr.schedules.gpu.tma.tiled import TmaTiledView
+from mixr.schedules.gpu.tma.warp_specialization import WARPS_PER_GROUP, WarpSpecializedBlock
 
 Values = Mapping[Scalar, Value]
-PANEL_BYTES = WARP_ROWS * SWIZZLE_BYTES
-"""Of one warp."""
-MOST_MAPS = 8
-"""Each takes 128 of the 4,352 bytes that a kernel's parameters may have."""
+"""These nodes of the stores' expressions are already in registers."""
+PANEL_ELEMENTS, PANEL_BYTES = WARP_M * EPILOGUE_N, WARP_M * SWIZZLE_BYTES
+"""This is the size of one warp's panel."""
+MAX_TMA_STORES = 8
+"""Each tensor map takes 128 of the 4,352 bytes that a kernel's parameters may have."""
 
 
-def boxes(spec: Contract | Attention, mma: Mma, width: int) -> list[Box | None]:
-    """For each store, the copy engine's view of it, if that can write it."""
-    columns = num_points(spec.n)
-    whole_panels = (width % PART == 0 or width >= columns) and columns % 8 == 0
-
-    def box(store: Store) -> Box | None:
-        if store.predicate or store.combiner or store.value.type.bytes != 2 or not whole_panels:
-            return None
-        return Box.of(store.buffer, store.offset, spec.m, spec.n)
-
-    copied = spec.stores[: MOST_MAPS if isinstance(mma, Wgmma) else 0]
-    return [*map(box, copied), *[None] * (len(spec.stores) - len(copied))]
-
-
-def _plain_loads(spec: Contract | Attention) -> list[Load]:
-    return [x for x in scalar.find_loads(s.value for s in spec.stores) if x.vars <= set(spec.axes)]
-
-
-def early_words(spec: Contract, width: int) -> float:
-    """The registers that `load_early` takes."""
-    return _words(spec, _plain_loads(spec), width)
+def find_tma_stores(
+    spec: Contract | Attention, mma: Mma, epilogue_n: int
+) -> list[tuple[Store, TmaTiledView]]:
+    """Return the stores that TMA can make, where a warp writes `epilogue_n` columns."""
+    n = num_points(spec.n)
+    has_whole_panels = epilogue_n % EPILOGUE_N == 0 or epilogue_n >= n
+    if not isinstance(mma, Wgmma) or not has_whole_panels or n % 8:
+        return []
+    found = []
+    for store in spec.stores[:MAX_TMA_STORES]:
+        if store.predicate or store.combiner or store.value.type.bytes != 2:
+            continue
+        if view := TmaTiledView.match(store.buffer, store.offset, spec.m, spec.n):
+            found.append((store, view))
+    return found
 
 
-def _words(spec: Contract | Attention, loads: Sequence[Load], width: int) -> float:
-    return sum(
-        max(load.type.bytes / 4, 0.5)
-        * (1 if load.vars.isdisjoint(spec.m) else 2)
-        * (1 if load.vars.isdisjoint(spec.n) else width // 4)
-        for load in loads
-    )
+def count_epilogue_stage_bytes(
+    spec: Contract | Attention, mma: Mma, epilogue_n: int, consumers: int
+) -> int:
+    """Return the shared memory of one epilogue stage: a panel of each type for each warp."""
+    types = {store.value.type for store, _ in find_tma_stores(spec, mma, epilogue_n)}
+    return len(types) * WARPS_PER_GROUP * consumers * PANEL_BYTES
 
 
-class Epilogue:
-    """Each warp stages its own 16 rows, in `slots` panels in turn, so warps need no barrier."""
+def find_epilogue_loads(spec: Contract | Attention) -> list[Load]:
+    """Return the stores' loads whose addresses depend only on the result's position."""
+    loads = scalar.find_loads(store.value for store in spec.stores)
+    return [load for load in loads if load.vars <= set(spec.axes)]
 
-    def __init__(self, team: Team, spec: Contract | Attention, mma: Mma, width: int, slots: int):
-        self.team, self.spec, self.mma, self.slots = team, spec, mma, slots
-        self.copied = [(s, box) for s, box in zip(spec.stores, boxes(spec, mma, width)) if box]
-        self.direct = [store for store in spec.stores if store not in dict(self.copied)]
-        self.maps = [box.tensor_map(team, WARP_ROWS) for _, box in self.copied]
-        size = WARPS * team.consumers * slots * WARP_ROWS * PART
-        types = {store.value.type: None for store, _ in self.copied}
-        self.staging = {
-            dtype: team.b.allocate_scratch(dtype, size, TILE_ALIGNMENT) for dtype in types
-        }
 
-    @staticmethod
-    def bytes_a_slot(spec: Contract | Attention, mma: Mma, width: int, consumers: int) -> int:
-        types = {s.value.type for s, box in zip(spec.stores, boxes(spec, mma, width)) if box}
-        return len(types) * WARPS * consumers * PANEL_BYTES
+def count_load_registers(spec: Contract | Attention, loads: Sequence[Load], width: int) -> float:
+    """Return the registers in which a thread holds these loads, for a tile of `width` columns."""
+    registers = 0.0
+    for load in loads:
+        rows = 1 if load.vars.isdisjoint(spec.m) else 2
+        columns = 1 if load.vars.isdisjoint(spec.n) else width // 4
+        registers += max(load.type.bytes / 4, 0.5) * rows * columns
+    return registers
 
-    def load_early(self, layout: Layout, corner: Corner) -> Values:
-        """The stores' loads, made now so that their latency passes with that of the operands."""
-        return self._load(_plain_loads(self.spec), layout, corner)
 
-    def load_biases(self, layout: Layout, corner: Corner, registers: int) -> Values:
+class TmaEpilogue:
+    """Each warp has its own ring of `stages` panels for its 16 rows, so warps need no barrier."""
+
+    def __init__(
+        self,
+        block: WarpSpecializedBlock,
+        spec: Contract | Attention,
+        mma: Mma,
+        epilogue_n: int,
+        stages: int,
+    ):
+        self.block, self.spec, self.mma, self.stages = block, spec, mma, stages
+        self.tma_stores = find_tma_stores(spec, mma, epilogue_n)
+        self.direct_stores = [store for store in spec.stores if store not in dict(self.tma_stores)]
+        self.tensor_maps = [view.make_tensor_map(block, WARP_M) for _, view in self.tma_stores]
+        size = WARPS_PER_GROUP * block.consumers * stages * PANEL_ELEMENTS
+        types = dict.fromkeys(store.value.type for store, _ in self.tma_stores)
+        self.buffers = {x: block.b.allocate_scratch(x, size, TILE_ALIGNMENT) for x in types}
+
+    def preload_all(self, layout: AccumulatorLayout, origin: TileOrigin) -> Values:
+        """Make the stores' loads now, so that their latency passes with that of the operands."""
+        return self._preload(find_epilogue_loads(self.spec), layout, origin)
+
+    def preload_biases(
+        self, layout: AccumulatorLayout, origin: TileOrigin, registers: int
+    ) -> Values:
         """Make the stores' loads that all rows share, if they fit in so many registers."""
-        biases = [x for x in _plain_loads(self.spec) if x.vars.isdisjoint(self.spec.m)]
-        fit = _words(self.spec, biases, layout.width) <= registers
-        return self._load(biases, layout, corner) if fit else {}
+        biases = [x for x in find_epilogue_loads(self.spec) if x.vars.isdisjoint(self.spec.m)]
+        if count_load_registers(self.spec, biases, layout.width) > registers:
+            return {}
+        return self._preload(biases, layout, origin)
 
-    def _load(self, loads: Sequence[Load], layout: Layout, corner: Corner) -> Values:
+    def _preload(
+        self, loads: Sequence[Load], layout: AccumulatorLayout, origin: TileOrigin
+    ) -> Values:
+        """Make those of the loads that pack well into registers."""
         spec = self.spec
-        point = corner.point.along(spec.m, corner.row + layout.row)
-        point = point.along(spec.n, corner.column + layout.column)
-        # A wait keeps them from sinking to their use. It suits those that pack well into registers.
-        whole = [x for x in loads if x.type.bytes in (2, 4) and not x.vars.isdisjoint(spec.n)]
-        values = [self.team.evaluator.value(load, point) for load in whole]
-        return dict(zip(whole, self.mma.wait(self.team, 0, *values))) if whole else {}
+        point = origin.point.along(spec.m, origin.m + layout.row)
+        point = point.along(spec.n, origin.n + layout.column)
+        packed = [x for x in loads if x.type.bytes in (2, 4) and not x.vars.isdisjoint(spec.n)]
+        if not packed:
+            return {}
+        values = [self.block.evaluator.value(load, point) for load in packed]
+        # Passing through a wait keeps the loads from sinking to their use.
+        return dict(zip(packed, self.mma.wait(self.block, 0, *values)))
 
     def write(
         self,
-        results: Sequence[tuple[Layout, Value]],
-        corner: Corner,
-        given: Values | None = None,
-        loaded: Values | None = None,
-        fetch: Callable[[int], AbstractContextManager[Values]] | None = None,
+        accumulators: Sequence[tuple[AccumulatorLayout, Value]],
+        origin: TileOrigin,
+        per_row: Values | None = None,
+        preloaded: Values | None = None,
+        read_residuals: Callable[[int], AbstractContextManager[Values]] | None = None,
     ) -> None:
-        """`given` has values for each row, `loaded` for the whole tile, and `fetch` for each panel."""
-        team, spec, used = self.team, self.spec, 0
-        panels = [(*each, start) for each in results for start in range(0, each[0].width, PART)]
-        for number, (layout, total, start) in enumerate(panels):
-            whole = {spec.acc: total, **(loaded or {})}
-            rows = corner.point.along(spec.m, corner.row + layout.row)
-            column = corner.column + start
-            with fetch(number) if fetch else nullcontext({}) as fetched:
-                values = {node: layout.part(x, start, PART)[1] for node, x in whole.items()}
-                values |= {**(given or {}), **fetched}
-                panel = layout.narrowed(PART)
-                if self.direct:
-                    part = layout.narrowed(min(PART, layout.width - start))
-                    cut = {node: panel.part(x, 0, part.width)[1] for node, x in values.items()}
-                    here = rows.along(spec.n, column + part.column)
-                    combine = partial(part.combine, spec) if isinstance(spec, Contract) else None
-                    team.evaluator.store(self.direct, here, cut, combine)
-                here = rows.along(spec.n, column + panel.column)
-                for (store, box), tensor_map in zip(self.copied, self.maps):
-                    value = team.evaluator.value(store.value, here, values).broadcast(panel.axes)
-                    where = box.coordinates(rows, corner.row + layout.warp * WARP_ROWS, column)
-                    self._copy_out(panel, value, used, tensor_map, where)
-                    used += 1
-                if fetch and not self.copied:
-                    team.fence_warp()
+        """Compute and store a tile, one panel at a time.
 
-    def _copy_out(
-        self, panel: Layout, value: Value, used: int, tensor_map: SSAValue, where: Sequence[Expr]
+        `per_row` has values for each row, and `preloaded` for the whole tile. `read_residuals`
+        gives values for the panel of that number.
+        """
+        block, spec = self.block, self.spec
+        panels = [
+            (layout, acc, start)
+            for layout, acc in accumulators
+            for start in range(0, layout.width, EPILOGUE_N)
+        ]
+        issued = 0
+        for number, (layout, acc, start) in enumerate(panels):
+            rows, n = origin.point.along(spec.m, origin.m + layout.row), origin.n + start
+            panel = layout.with_width(EPILOGUE_N)
+            with read_residuals(number) if read_residuals else nullcontext({}) as residuals:
+                whole = {spec.acc: acc, **(preloaded or {})}
+                given = {x: layout.slice_columns(y, start, EPILOGUE_N) for x, y in whole.items()}
+                given |= {**(per_row or {}), **residuals}
+                if self.direct_stores:
+                    self._store_directly(panel, layout.width - start, rows, n, given)
+                point = rows.along(spec.n, n + panel.column)
+                for (store, view), tensor_map in zip(self.tma_stores, self.tensor_maps):
+                    value = block.evaluator.value(store.value, point, given).broadcast(panel.axes)
+                    coordinates = view.find_coordinates(
+                        rows, origin.m + layout.warp_row * WARP_M, n
+                    )
+                    self._store_by_tma(panel, value, issued, tensor_map, coordinates)
+                    issued += 1
+                if read_residuals and not self.tma_stores:  # A TMA store has this fence already.
+                    block.fence_warp()
+
+    def _store_directly(
+        self, panel: AccumulatorLayout, columns_left: int, rows: Point, n: Expr, given: Values
     ) -> None:
-        team, b = self.team, self.team.b
-        slot = team.warp * self.slots + used % self.slots
-        tile = Tile(self.staging[value.dtype], slot * WARP_ROWS * PART, WARP_ROWS)
-        if used == 0 or used >= self.slots:
-            b.tma_wait(pending=self.slots - 1 if used else 0)
+        spec, layout = self.spec, panel.with_width(min(EPILOGUE_N, columns_left))
+        given = {node: panel.slice_columns(x, 0, layout.width) for node, x in given.items()}
+        point = rows.along(spec.n, n + layout.column)
+        combine = partial(layout.reduce_segments, spec) if isinstance(spec, Contract) else None
+        self.block.evaluator.store(self.direct_stores, point, given, combine)
+
+    def _store_by_tma(
+        self,
+        panel: AccumulatorLayout,
+        value: Value,
+        issued: int,
+        tensor_map: SSAValue,
+        coordinates: Sequence[Expr],
+    ) -> None:
+        """Store one panel, after `issued` others of this tile."""
+        block, b = self.block, self.block.b
+        stage = block.warp * self.stages + issued % self.stages
+        tile = SharedTile(self.buffers[value.dtype], stage * PANEL_ELEMENTS, WARP_M)
+        if issued == 0:  # TMA may still be reading any stage, for the tile before.
+            b.tma_wait(pending=0)
             b.sync_warp()
-        for first in range(0, PART, 16):
-            address = panel.matrix_address(tile, ZERO, first)
-            b.store_matrix(panel.part(value, first, 16)[1], Address(tile.memory, address))
-        team.fence_warp()
-        # Predicated, not branched round: a divergent branch in a loop would cost the whole loop
-        # its uniform registers.
-        b.tma_store(tensor_map, where, source=tile.at(0), predicate=team.elected())
+        elif issued >= self.stages:
+            b.tma_wait(pending=self.stages - 1)
+            b.sync_warp()
+        for column in range(0, EPILOGUE_N, 16):
+            address = panel.find_matrix_address(tile, ZERO, column)
+            b.store_matrix(panel.slice_columns(value, column, 16), address)
+        block.fence_warp()
+        # This is predicated, and not in a branch: a divergent branch in a loop would cost the whole
+        # loop its uniform registers.
+        b.tma_store(tensor_map, coordinates, source=tile.at(0), predicate=b.elect())
         b.tma_commit()
 
     def drain(self) -> None:
-        """A block must not end while the copy engine still reads its shared memory."""
-        if self.copied:
-            self.team.b.tma_wait(pending=0)
+        """Wait for the last stores. A block must not end while TMA still reads its shared memory."""
+        if self.tma_stores:
+            self.block.b.tma_wait(pending=0)

@@ -1,10 +1,19 @@
-"""A contraction on a GPU: a producer feeds a ring of stages, and consumers multiply them.
+"""This is Hopper's GEMM, which also runs convolutions as implicit GEMMs.
 
-Consumers either share each tile, or alternate. Then one's epilogue overlaps the other's products.
+It is persistent and warp-specialized, like CUTLASS's SM90 kernels:
+
+    producer, for each tile:              consumers, for each tile:
+        for each step of k:                   for each step of k:
+            wait for an empty stage               wait for a full stage
+            load A and B into it by TMA           issue wgmma;  release the stage before
+                                              apply the epilogue, and store
+
+Cooperative consumers each take some rows of every tile. Ping-pong consumers each take every other
+tile whole, so that one's epilogue overlaps the other's main loop.
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 
 from mixr.algebra.index import ZERO, Expr, delinearize, num_points
@@ -13,177 +22,225 @@ from mixr.schedules.builder import IterArg, Value
 from mixr.schedules.common.evaluate import Point, Scheduled
 from mixr.schedules.common.repair import repair_registers
 from mixr.schedules.common.space import Candidate
-from mixr.schedules.gpu.common.layout import PART, Layout
-from mixr.schedules.gpu.common.operands import Operand
-from mixr.schedules.gpu.common.order import in_bands
-from mixr.schedules.gpu.common.tiles import Corner
-from mixr.schedules.gpu.hopper.epilogue import Epilogue
-from mixr.schedules.gpu.hopper.gemm_space import tilings
-from mixr.schedules.gpu.hopper.gemm_tiles import Tiling
-from mixr.schedules.gpu.hopper.main_loops import slabs, sum_over, sum_over_patches
-from mixr.schedules.gpu.hopper.patches import Patches
-from mixr.schedules.gpu.hopper.residuals import Residuals
-from mixr.schedules.gpu.hopper.split_k import Partials
+from mixr.schedules.gpu.common.layout import EPILOGUE_N, AccumulatorLayout
+from mixr.schedules.gpu.common.operands import TiledOperand
+from mixr.schedules.gpu.common.order import rasterize
+from mixr.schedules.gpu.common.tiles import TileOrigin
+from mixr.schedules.gpu.hopper.epilogue import TmaEpilogue
+from mixr.schedules.gpu.hopper.gemm_space import rank_tilings
+from mixr.schedules.gpu.hopper.gemm_tiling import HopperGemmTiling
+from mixr.schedules.gpu.hopper.main_loops import repeat_along_m, run_main_loop, run_patch_main_loop
+from mixr.schedules.gpu.hopper.patches import PatchLoader
+from mixr.schedules.gpu.hopper.residuals import ResidualLoader
+from mixr.schedules.gpu.hopper.split_k import SplitKReduction
 from mixr.schedules.gpu.hopper.wgmma import Wgmma
-from mixr.schedules.gpu.tma.loaders import Feed
-from mixr.schedules.gpu.tma.tile_scheduler import Work
-from mixr.schedules.gpu.tma.warp_specialization import Team
+from mixr.schedules.gpu.tma.loaders import TileLoader
+from mixr.schedules.gpu.tma.tile_scheduler import TileScheduler
+from mixr.schedules.gpu.tma.warp_specialization import WarpSpecializedBlock
 from mixr.targets import Gpu
 
 REPAIR_REGISTERS = 56
-"""What a consumer needs beside its sums while it repairs them."""
+"""A consumer needs this many beside its accumulators while `repair_registers` runs."""
 
 
-def contract(spec: Contract, gpu: Gpu) -> Iterator[Candidate]:
-    return (Candidate(tiling.knobs, partial(_contract, tiling)) for tiling in tilings(spec, gpu))
+def list_candidates(spec: Contract, gpu: Gpu) -> Iterator[Candidate]:
+    for tiling, estimate in rank_tilings(spec, gpu):
+        yield Candidate(tiling.knobs, partial(_build, tiling), estimate)
 
 
-def _contract(tiling: Tiling) -> Scheduled:
-    kernel = _Kernel(tiling)
-    with kernel.team.producing():
+def _build(tiling: HopperGemmTiling) -> Scheduled:
+    kernel = _GemmKernel(tiling)
+    with kernel.block.producer_role():
         kernel.produce()
-    with kernel.team.consuming():
+    with kernel.block.consumer_role():
         kernel.consume()
-    return kernel.team.scheduled(tiling.mma.unit)
+    return kernel.block.finish(tiling.mma.unit)
 
 
-class _Kernel:
-    def __init__(self, tiling: Tiling):
+class _GemmKernel:
+    """This builds both roles of the kernel.
+
+    `loader` streams a tile of A and of B for each step. B may instead stay in shared memory, in
+    `resident_rhs`, and a convolution's A may instead come from `patch_loader`.
+    """
+
+    def __init__(self, tiling: HopperGemmTiling):
         self.tiling = t = tiling
-        spec, mma, lhs, rhs = t.spec, t.mma, t.lhs, t.rhs
-        gathers = lhs.gathered and t.slabs * rhs.width <= PART and spec.accumulator.bytes == 4
-        tiles = math.prod(t.shape)
-        self.team = team = Team(t.gpu, t.consumers, tiles, t.split, gathers, t.paired, t.alternate)
-        self.work = Work(team)
-        self.feed = Feed(team, t.streamed, t.stages, t.absent) if t.streamed else None
-        self.resident = Feed(team, [rhs], t.steps) if t.resident else None
-        self.patches = Patches(team, lhs, t.patch, t.patch_stages) if t.patch else None
-        self.partials = Partials(team, spec.accumulator, t.rows, rhs.width, t.piece)
-        self.epilogue = Epilogue(team, spec, mma, t.piece, t.slots)
-        self.residuals = (
-            Residuals(self.work, spec, mma, t.slabs, rhs.width, t.fetched) if t.fetched else None
+        # A gathering producer can have most of the registers only if the accumulators are small.
+        has_small_acc = t.m_repeats * t.block_n <= EPILOGUE_N and t.spec.accumulator.bytes == 4
+        self.block = block = WarpSpecializedBlock(
+            t.gpu,
+            t.consumers,
+            math.prod(t.grid),
+            split=t.split_k,
+            is_paired=t.is_paired,
+            ping_pong=t.ping_pong,
+            producer_gathers=t.lhs.is_gathered and has_small_acc,
         )
-        self.turns = [each.ring.turn for each in (self.feed, self.resident, self.patches) if each]
+        self.scheduler = TileScheduler(block)
+        self.loader = TileLoader(block, t.streamed, t.stages, t.oob_rows) if t.streamed else None
+        self.resident_rhs = TileLoader(block, [t.rhs], t.k_steps) if t.rhs_is_resident else None
+        self.patch_loader = PatchLoader(block, t.lhs, t.patch, t.patch_stages) if t.patch else None
+        self.split_k = SplitKReduction(
+            block, t.spec.accumulator, t.valid_rows, t.block_n, t.epilogue_n
+        )
+        self.epilogue = TmaEpilogue(block, t.spec, t.mma, t.epilogue_n, t.epilogue_stages)
+        self.residuals = None
+        if t.residual_stages:
+            self.residuals = ResidualLoader(
+                self.scheduler, self._locate, t.spec, t.mma, t.block_n, t.residual_stages
+            )
+        loaders = self.loader, self.resident_rhs, self.patch_loader
+        self.pipeline_states = [loader.pipeline.state for loader in loaders if loader]
 
-    def _start(self, tile: Expr, operand: Operand) -> Expr:
-        b, last = self.team.b, num_points(operand.across) - operand.width
-        if tile.bounds[1] * operand.width <= last or not self.tiling.steps_back(operand):
-            return tile * operand.width
-        unit = math.gcd(last, operand.width)
-        inside = b.index(tile * (operand.width // unit)).min(last // unit)
-        return b.bind_variable(inside, last // unit + 1) * unit
-
-    def _locate(self, tile: Expr) -> Corner:
-        t, b = self.tiling, self.team.b
-        batches, rows, columns = t.shape
-        batch, within = delinearize(tile, [batches, rows * columns])
-        if t.across:
-            column, row = in_bands(b, within, columns, rows, t.band)
+    def _locate(self, tile: Expr) -> TileOrigin:
+        """Return where the tile of this number starts."""
+        t, b = self.tiling, self.block.b
+        batches, m_tiles, n_tiles = t.grid
+        batch, in_batch = delinearize(tile, [batches, m_tiles * n_tiles])
+        if t.raster_n:
+            n_tile, m_tile = rasterize(b, in_batch, n_tiles, m_tiles, t.raster_group)
         else:
-            row, column = in_bands(b, within, rows, columns, t.band)
-        # Paired blocks share one operand's tile, and take neighbouring ones of the other.
-        row, column = (
-            at * 2 + self.team.rank if other.multicast else at
-            for at, other in ((row, t.rhs), (column, t.lhs))
-        )
+            m_tile, n_tile = rasterize(b, in_batch, m_tiles, n_tiles, t.raster_group)
+        # Paired blocks share one operand's tile, and take neighbouring tiles of the other.
+        if t.rhs.multicast:
+            m_tile = m_tile * 2 + self.block.cluster_rank
+        if t.lhs.multicast:
+            n_tile = n_tile * 2 + self.block.cluster_rank
         point = Point().along(t.spec.batch, batch)
-        return Corner(point, self._start(row, t.lhs), self._start(column, t.rhs))
+        return TileOrigin(point, self._find_start(m_tile, t.lhs), self._find_start(n_tile, t.rhs))
+
+    def _find_start(self, tile: Expr, operand: TiledOperand) -> Expr:
+        """Return the m or n at which an operand's tile starts. The last may be shifted into bounds."""
+        b, size = self.block.b, operand.block_mn
+        last_start = num_points(operand.mn_axes) - size
+        if tile.bounds[1] * size <= last_start or not self.tiling.shifts_last_tile(operand):
+            return tile * size
+        # Counting in this unit lets the index algebra see that every start is aligned.
+        unit = math.gcd(last_start, size)
+        start = b.index(tile * (size // unit)).min(last_start // unit)
+        return b.bind_variable(start, last_start // unit + 1) * unit
+
+    # ---- The producer
 
     def produce(self) -> None:
-        if self.resident:
-            self._fill(self.resident, Point(), [ZERO])
-        with self.work.each_tile() as tile:
-            point, row, column = self._locate(tile)
-            if self.patches:
-                self._fill(self.feed, point, [column], partial(self.patches.fill, row=row))
+        if self.resident_rhs:
+            self._load_all_steps(self.resident_rhs, Point(), [ZERO])
+        with self.scheduler.each_tile() as tile:
+            point, m, n = self._locate(tile)
+            if self.patch_loader:
+                self._load_all_steps(self.loader, point, [n], patch_m=m)
             else:
-                self._fill(self.feed, point, [row, column])
+                self._load_all_steps(self.loader, point, [m, n])
 
-    def _fill(
+    def _load_all_steps(
         self,
-        feed: Feed | None,
+        loader: TileLoader | None,
         point: Point,
-        starts: Sequence[Expr],
-        fill_patch: Callable[..., None] | None = None,
+        mn_starts: Sequence[Expr],
+        patch_m: Expr | None = None,
     ) -> None:
-        """A stage for each step of a tile. The taps that share a patch come one after another."""
-        t, b = self.tiling, self.team.b
-        inner = t.patch.taps if t.patch else ()
-        outer = t.lhs.taps[: len(t.lhs.taps) - len(inner)]
-        first = self.team.rank * t.steps_a_tap if t.split > 1 else ZERO
-        with b.loop(num_points(outer), self.turns) as tap, b.loop(t.steps_a_tap, self.turns) as k:
-            point, depth = point.along(outer, tap), (first + k) * t.lhs.step
-            if fill_patch:
-                fill_patch(point, depth=depth)
-            if feed:
-                with b.loop(num_points(inner), self.turns) as tap:
-                    feed.fill(point.along(inner, tap), starts, depth)
+        """Fill a stage for each step of a tile, and with `patch_m` load that row's patches too.
+
+        The taps that share a patch come one after another.
+        """
+        t, b, states = self.tiling, self.block.b, self.pipeline_states
+        inner_taps = t.patch.taps if t.patch else ()
+        outer_taps = t.lhs.taps[: len(t.lhs.taps) - len(inner_taps)]
+        first_step = self.block.cluster_rank * t.steps_per_tap if t.split_k > 1 else ZERO
+        with (
+            b.loop(num_points(outer_taps), states) as outer_tap,
+            b.loop(t.steps_per_tap, states) as step,
+        ):
+            point, k = point.along(outer_taps, outer_tap), (first_step + step) * t.block_k
+            if self.patch_loader and patch_m is not None:
+                self.patch_loader.load(point, patch_m, k)
+            if loader:
+                with b.loop(num_points(inner_taps), states) as inner_tap:
+                    loader.load(point.along(inner_taps, inner_tap), mn_starts, k)
+
+    # ---- The consumers
 
     def consume(self) -> None:
-        t, team = self.tiling, self.team
-        layouts = slabs(team, t.mma.layout(team, t.rhs, team.warp), t.slabs)
+        t, block = self.tiling, self.block
+        layouts = repeat_along_m(block, t.mma.make_layout(block, t.rhs, block.warp), t.m_repeats)
         if self.residuals:
-            self.residuals.begin(layouts, self._locate)
-        if self.feed and t.absent:
-            self.feed.clear_absent()
-        if self.patches:
-            self.patches.clear_padding()
-        if self.resident:
-            self.resident.ring.take_all()
-        if t.alternate:
-            team.give_first_turn()
-            self._skip_tiles(team.consumer)
-        with self.work.each_tile() as tile:
-            self._compute(layouts, tile)
+            self.residuals.prefetch_first_tile(layouts)
+        if self.loader and t.oob_rows:
+            self.loader.clear_oob_rows()
+        if self.patch_loader:
+            self.patch_loader.clear_padding()
+        if self.resident_rhs:
+            self.resident_rhs.pipeline.consumer_wait_all()
+        if t.ping_pong:
+            block.start_turns()
+            self._skip_tiles(block.consumer)
+        with self.scheduler.each_tile() as tile:
+            self._compute_tile(layouts, tile)
         self.epilogue.drain()
 
-    def _skip_tiles(self, count: Expr | None = None) -> None:
-        """Pass over the stages of another consumer's tile, or of so many."""
-        if self.feed:
-            self.feed.ring.skip(self.tiling.steps, count)
-        if self.patches:
-            self.patches.ring.skip(self.tiling.patch_steps, count)
+    def _compute_tile(self, layouts: Sequence[AccumulatorLayout], tile: Expr) -> None:
+        t = self.tiling
+        origin = self._locate(tile)
+        # Under split-K, each warp of the cluster writes only a slice of the tile.
+        own_layout, first_column = self.split_k.find_own_slice(layouts[0])
+        origin = origin._replace(n=origin.n + first_column)
 
-    def _products(self, layouts: Sequence[Layout], corner: Corner) -> Sequence[Value]:
-        t, team, feed = self.tiling, self.team, self.feed or self.resident
-        assert feed
-        if t.alternate:
-            team.take_turn()
-        started = team.pass_turn if t.alternate else lambda: None
-        if self.patches:
-            totals = sum_over_patches(
-                t.mma, layouts, self.patches, corner, t.steps_a_tap, feed, t.resident, started
+        preloaded = self.epilogue.preload_all(own_layout, origin) if t.preloads_epilogue else {}
+        accs = [IterArg(acc) for acc in self._multiply(layouts, origin)]
+        if t.spec.predicate and isinstance(t.mma, Wgmma) and not t.preloads_epilogue:
+            # ptxas starts these loads during the last product, unless a repair's branch is between.
+            acc_registers = t.m_repeats * t.block_n // 2
+            spare = self.block.consumer_registers - acc_registers - REPAIR_REGISTERS
+            preloaded = self.epilogue.preload_biases(own_layout, origin, spare)
+
+        def add_partial(other: Value) -> None:
+            accs[0].value += other
+
+        with self.split_k.reduce(layouts[0], accs[0], [], add_partial):
+            results = [
+                (layout, self._repair(layout, acc.value, origin))
+                for layout, acc in zip([own_layout, *layouts[1:]], accs)
+            ]
+            read = partial(self.residuals.read_panel, tile, origin) if self.residuals else None
+            self.epilogue.write(results, origin, preloaded=preloaded, read_residuals=read)
+
+    def _multiply(
+        self, layouts: Sequence[AccumulatorLayout], origin: TileOrigin
+    ) -> Sequence[Value]:
+        """Run one tile's main loop. A ping-pong consumer passes its turn once it has issued that."""
+        t, block, loader = self.tiling, self.block, self.loader or self.resident_rhs
+        assert loader
+        if t.ping_pong:
+            block.wait_for_turn()
+        on_issued = block.pass_turn if t.ping_pong else lambda: None
+        if self.patch_loader:
+            accs = run_patch_main_loop(
+                t.mma,
+                layouts,
+                self.patch_loader,
+                origin,
+                t.steps_per_tap,
+                loader,
+                t.rhs_is_resident,
+                on_issued,
             )
         else:
-            totals = sum_over(t.mma, layouts, feed, t.steps, self.resident, started)
-        if t.alternate:
+            accs = run_main_loop(t.mma, layouts, loader, t.k_steps, self.resident_rhs, on_issued)
+        if t.ping_pong:
             self._skip_tiles()
-        return totals
+        return accs
 
-    def _compute(self, layouts: Sequence[Layout], tile: Expr) -> None:
-        t = self.tiling
-        corner, (finished, left) = self._locate(tile), self.partials.finished(layouts[0])
-        corner = corner._replace(column=corner.column + left)
-        loaded = self.epilogue.load_early(finished, corner) if t.loads_early else {}
-        totals = list(map(IterArg, self._products(layouts, corner)))
-        if t.spec.predicate and isinstance(t.mma, Wgmma) and not t.loads_early:
-            # ptxas starts these loads during the last product, unless a repair's branch is between.
-            spare = self.team.consumer_registers - t.slabs * t.rhs.width // 2 - REPAIR_REGISTERS
-            loaded = self.epilogue.load_biases(finished, corner, spare)
+    def _skip_tiles(self, count: Expr | None = None) -> None:
+        """Move past the stages of the other consumer's tile, or of `count` tiles."""
+        if self.loader:
+            self.loader.pipeline.skip(self.tiling.k_steps, count)
+        if self.patch_loader:
+            self.patch_loader.pipeline.skip(self.tiling.patches_per_tile, count)
 
-        def add(theirs: Value) -> None:
-            totals[0].value += theirs
-
-        with self.partials.joined(layouts[0], totals[0], [], add):
-            fetch = self.residuals and partial(self.residuals.taking, corner, self._locate, tile)
-            results = [
-                (layout, self._repair(layout, total.value, corner))
-                for layout, total in zip([finished, *layouts[1:]], totals)
-            ]
-            self.epilogue.write(results, corner, loaded=loaded, fetch=fetch)
-
-    def _repair(self, layout: Layout, total: Value, corner: Corner) -> Value:
+    def _repair(self, layout: AccumulatorLayout, acc: Value, origin: TileOrigin) -> Value:
+        """Sum again any element that a convolution's padding has made NaN."""
         spec = self.tiling.spec
-        point = corner.point.along(spec.m, corner.row + layout.row)
-        point = point.along(spec.n, corner.column + layout.column)
-        return repair_registers(self.team.evaluator, spec.terms, total, point)
+        point = origin.point.along(spec.m, origin.m + layout.row)
+        point = point.along(spec.n, origin.n + layout.column)
+        return repair_registers(self.block.evaluator, spec.terms, acc, point)

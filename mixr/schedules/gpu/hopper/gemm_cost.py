@@ -1,10 +1,15 @@
-"""An estimate of a tiling's time, which ranks the candidates of a contraction.
+"""This cost model ranks the tilings of Hopper's GEMM by their estimated cycles.
 
-The figures are cycles. They are a least-squares fit to the times of some thousands of tilings of
-over a hundred products and convolutions on an H100, so they are only roughly what they are named.
+A step of the main loop takes as long as its slowest resource: the tensor cores, shared memory, the
+loads, or their latency. A tile is its steps and its epilogue, and the kernel is its waves of tiles,
+unless device memory is slower.
+
+The coefficients are in `targets/costs/`, and `benchmarks/fit_costs.py` fits them to timings. They
+are fitted together, so each is only roughly what its name says.
 """
 
 import math
+from dataclasses import dataclass
 
 from mixr.algebra import scalar, work
 from mixr.algebra.index import num_points
@@ -12,123 +17,233 @@ from mixr.algebra.kernel_spec import Contract
 from mixr.algebra.scalar import Apply
 from mixr.dialects.simt import SWIZZLE_BYTES
 from mixr.dialects.syntax import length_of
-from mixr.schedules.gpu.common.operands import Operand
-from mixr.schedules.gpu.hopper.epilogue import boxes
-from mixr.schedules.gpu.hopper.gemm_tiles import Tiling
-from mixr.schedules.gpu.hopper.patches import Patch
+from mixr.schedules.gpu.common.operands import TiledOperand
+from mixr.schedules.gpu.hopper.epilogue import find_tma_stores
+from mixr.schedules.gpu.hopper.gemm_tiling import HopperGemmTiling
+from mixr.schedules.gpu.hopper.load_cost import RegisterLoadCosts
+from mixr.schedules.gpu.hopper.patches import ImagePatch
 from mixr.schedules.gpu.hopper.wgmma import Wgmma
-from mixr.schedules.gpu.tma.im2col import Window
-from mixr.schedules.gpu.tma.warp_specialization import ROWS
-
-LINE = {128: 3.07, 64: 3.82, 32: 3.82, 16: 5.58}
-"""To copy one line of 128 bytes, by the alignment of lines."""
-WINDOW_LINE, ABSENT_LINE = 3.25, 6.88
-MULTICAST, NEIGHBOURS, BOTH = 0.55, 0.62, 0.47
-"""The share of a copy's cost that is left when a pair makes it, or neighbouring blocks want the
-same lines at once, which L2 then serves together."""
-SPLIT, SPLIT_NEIGHBOURS, UNALIGNED_NEIGHBOURS = 1.25, 0.75, 0.89
-"""The same where L2 does that less: between clusters, and for lines that straddle its sectors."""
-CONTENTION = 0.68
-"""The share of a copy's cost that comes from the other multiprocessors' copies."""
-COLUMN, SLAB = 2.14, 10.0
-"""For a product of 64 rows and 128 bytes of depth."""
-SHARED_READ, SHARED_WRITE = 0.71, 0.7
-STEP, MEMORY_LATENCY, TURN, RAMP = 168.0, 1630.0, 206.0, 1.8
-STORE, FUNCTION, DIRECT_STORE = 8.94, 14.8, 44.8
-"""For a column of 64 rows of the result."""
-THREE_CONSUMERS, PAIRED = 1.06, 1.05
-PAIR, JOIN, PEER, PARTIAL_COLUMN = 2025.0, 735.0, 317.0, 10.8
-BANDWIDTH = 0.89
-
-PATCH_COLUMN, PATCH_READ, PATCH_SHARED = 1.8, 84.7, 1.41
-"""As COLUMN, for rows that go through registers: in the tensor cores, and in shared memory."""
-OWN_SHARE, TAP, PATCH_END = 0.64, 44.6, 282.0
-"""What one warp group waits for, while others can multiply."""
-OVERLAPPING, ONE_SLAB = 0.72, 1.45
-"""Its factor where consumers that alternate need no turns, and where a tile has only 64 rows."""
-PATCH_LINE, PATCH_LATENCY, PATCH_START, SHORT_LINE = 4.42, 1770.0, 483.0, 2.0
+from mixr.schedules.gpu.tma.im2col import TmaIm2colView
+from mixr.schedules.gpu.tma.warp_specialization import WGMMA_M
 
 
-class Estimate:
+@dataclass(frozen=True)
+class HopperGemmCosts(RegisterLoadCosts):
+    """A coefficient is in cycles of one multiprocessor, unless its name gives another unit.
+
+    A `_factor` multiplies a time, and a `_share` is a fraction of one. A line is 128 bytes, and a
+    product is the wgmmas of 64 rows over one line of k.
+    """
+
+    NAME = "hopper_gemm"
+
+    # ---- TMA loads, for each line
+    tma_line_aligned_128: float
+    """The line's cost depends on whether the lines are 128, 64, 32 or only 16 bytes aligned."""
+    tma_line_aligned_64: float
+    tma_line_aligned_32: float
+    tma_line_aligned_16: float
+    tma_line_im2col: float
+    """A line costs at least this much in im2col mode."""
+    tma_line_out_of_bounds: float
+    """This is added for a line that TMA fills with zeros."""
+    contention_share: float
+    """This much of a load's cost comes from the other multiprocessors' loads."""
+
+    # ---- Loads that blocks share. L2 serves together the lines that neighbours want at once.
+    multicast_factor: float
+    neighbour_factor: float
+    multicast_and_neighbour_factor: float
+    unaligned_neighbour_factor: float
+    """L2 shares less for lines that straddle its 32-byte sectors."""
+    split_k_load_factor: float
+    """Under split-K, no two blocks of a cluster want the same lines."""
+    split_k_neighbour_factor: float
+    """L2 shares less between clusters."""
+
+    # ---- One step of the main loop
+    product_per_column: float
+    product_overhead: float
+    shared_read_per_column: float
+    """Shared memory takes this long to feed one column of a product."""
+    shared_write_per_line: float
+    min_step: float
+    memory_latency: float
+    """The stages in flight divide this among them."""
+    fma_terms_per_cycle: float
+    """This and the next two are for types that wgmma does not take."""
+    fma_edge_elements: float
+    """Reading the operands costs as much as a tile that is this much longer on both sides."""
+    fma_min_step: float
+
+    # ---- The epilogue, for each column of 64 rows
+    store_per_column: float
+    math_function_per_column: float
+    """This is added for each function, such as exp or erf."""
+    direct_store_per_column: float
+    """This is added if no store goes by TMA."""
+
+    # ---- The whole kernel
+    turn_overhead: float
+    """A ping-pong consumer takes this long to hand over the tensor cores."""
+    ramp_steps: float
+    """Filling the pipeline takes as long as this many steps."""
+    three_consumer_factor: float
+    paired_factor: float
+    multicast_setup: float
+    split_k_setup: float
+    split_k_per_peer: float
+    split_k_per_column: float
+    bandwidth_share: float
+    """The kernel can reach this much of the chip's peak bandwidth."""
+
+    # ---- Convolutions whose A operand is read from a patch into registers
+    patch_product_per_column: float
+    patch_read_per_product: float
+    """ldmatrix takes this long to read A."""
+    patch_shared_per_column: float
+    patch_wait_share: float
+    """A warpgroup waits for this much of its own products, while others can multiply."""
+    patch_wait_per_tap: float
+    patch_wait_per_patch: float
+    patch_overlap_factor: float
+    """This scales those waits for ping-pong consumers with a resident filter, which need no turns."""
+    patch_single_product_factor: float
+    """This scales those waits if the tile has only 64 rows."""
+    patch_line: float
+    patch_latency: float
+    patch_setup: float
+    patch_short_line_factor: float
+    """This scales a filter's lines if its channels do not fill one."""
+
+
+class GemmEstimator:
+    """This estimates the tilings of one GEMM, and keeps the facts that they all share."""
+
     def __init__(self, spec: Contract):
-        self.bytes = work.count_bytes(spec, lambda buffer: length_of(buffer.type))
+        self.bytes_moved = work.count_bytes(spec, lambda buffer: length_of(buffer.type))
         nodes = scalar.walk(store.value for store in spec.stores)
-        self.functions = sum(isinstance(x, Apply) and x.op.startswith("math.") for x in nodes)
+        self.math_functions = sum(isinstance(x, Apply) and x.op.startswith("math.") for x in nodes)
 
-    def __call__(self, t: Tiling) -> float:
-        step = _step_in_patch(t, t.patch) if t.patch else _step(t)
-        products, stores = t.steps * step, self._stores(t)
-        if t.alternate:
-            own = t.waves * _longest(products + TURN, (products + stores) / 2) + stores
+    def estimate_cycles(self, t: HopperGemmTiling, costs: HopperGemmCosts) -> float:
+        step = _estimate_patch_step(t, t.patch, costs) if t.patch else _estimate_step(t, costs)
+        main_loop, epilogue = t.k_steps * step, self._estimate_epilogue(t, costs)
+        if t.ping_pong:
+            tile = _smooth_max(main_loop + costs.turn_overhead, (main_loop + epilogue) / 2)
+            compute = t.waves * tile + epilogue
         else:
-            own = t.waves * (products + stores)
-        own *= THREE_CONSUMERS if t.consumers == 3 and not t.patch else 1
-        own *= PAIRED if t.paired else 1
-        memory = self.bytes / (BANDWIDTH * t.gpu.bytes_per_cycle)
-        return _longest(own, memory, sharpness=4) + RAMP * step + _once(t)
+            compute = t.waves * (main_loop + epilogue)
+        if t.consumers == 3 and not t.patch:
+            compute *= costs.three_consumer_factor
+        if t.is_paired:
+            compute *= costs.paired_factor
+        memory = self.bytes_moved / (costs.bandwidth_share * t.gpu.bytes_per_cycle)
+        steady_state = _smooth_max(compute, memory, sharpness=4)
+        return steady_state + costs.ramp_steps * step + _estimate_setup(t, costs)
 
-    def _stores(self, t: Tiling) -> float:
-        direct = not any(boxes(t.spec, t.mma, t.piece))
-        column = STORE + FUNCTION * self.functions + direct * DIRECT_STORE * min(t.rows / ROWS, 1)
-        return t.slabs * t.piece * column * (1 if t.alternate else math.sqrt(t.consumers / 2))
+    def _estimate_epilogue(self, t: HopperGemmTiling, costs: HopperGemmCosts) -> float:
+        column = costs.store_per_column + costs.math_function_per_column * self.math_functions
+        if not find_tma_stores(t.spec, t.mma, t.epilogue_n):
+            column += costs.direct_store_per_column * min(t.valid_rows / WGMMA_M, 1)
+        cycles = t.m_repeats * t.epilogue_n * column
+        if not t.ping_pong:  # Cooperative consumers run their epilogues at once, and contend.
+            cycles *= math.sqrt(t.consumers / 2)
+        return cycles
 
 
-def _once(t: Tiling) -> float:
-    """What a block does before its first tile, or after its last."""
-    cycles = PAIR * t.paired
-    if t.split > 1:
-        cycles += JOIN + PEER * t.split + PARTIAL_COLUMN * t.rhs.width * t.rows / ROWS
+def _estimate_setup(t: HopperGemmTiling, costs: HopperGemmCosts) -> float:
+    """Return the time of what a block does before its first tile, or after its last."""
+    cycles = costs.multicast_setup if t.is_paired else 0.0
+    if t.split_k > 1:
+        exchange = costs.split_k_per_column * t.block_n * t.valid_rows / WGMMA_M
+        cycles += costs.split_k_setup + costs.split_k_per_peer * t.split_k + exchange
     if t.patch:
-        cycles += PATCH_START + t.resident * t.steps * _load(t, t.rhs)
+        filter_load = t.k_steps * _estimate_load(t, t.rhs, costs) if t.rhs_is_resident else 0.0
+        cycles += costs.patch_setup + filter_load
     return cycles
 
 
-def _step(t: Tiling) -> float:
-    """It is bound by arithmetic, by shared memory, by its loads or by their latency."""
-    slabs, columns = t.lhs.width // ROWS, t.rhs.width
-    loads = sum(_load(t, operand) for operand in t.streamed)
+def _estimate_step(t: HopperGemmTiling, costs: HopperGemmCosts) -> float:
+    m_products = t.block_m // WGMMA_M
+    loads = sum(_estimate_load(t, operand, costs) for operand in t.streamed)
     if not isinstance(t.mma, Wgmma):
-        return max((t.lhs.width + 32) * (columns + 32) * t.lhs.step / 128, loads, 400 / slabs)
-    products = slabs * t.lhs.step * t.mma.inputs.bytes / SWIZZLE_BYTES
-    written = sum(operand.bytes for operand in t.streamed) / SWIZZLE_BYTES - t.absent
-    shared = SHARED_READ * products * columns + SHARED_WRITE * written
-    latency = MEMORY_LATENCY / max(t.stages - 1, 1) * (t.steps > t.stages)
-    return _longest(products * (COLUMN * columns + SLAB), shared, loads, STEP, latency)
+        area = (t.block_m + costs.fma_edge_elements) * (t.block_n + costs.fma_edge_elements)
+        arithmetic = area * t.block_k / costs.fma_terms_per_cycle
+        return max(arithmetic, loads, costs.fma_min_step / m_products)
+
+    products = m_products * t.block_k * t.mma.inputs.bytes / SWIZZLE_BYTES
+    tensor_cores = products * (costs.product_per_column * t.block_n + costs.product_overhead)
+    lines_written = sum(operand.tile_bytes for operand in t.streamed) / SWIZZLE_BYTES - t.oob_rows
+    shared_memory = costs.shared_read_per_column * products * t.block_n
+    shared_memory += costs.shared_write_per_line * lines_written
+    latency = costs.memory_latency / max(t.stages - 1, 1) if t.k_steps > t.stages else 0.0
+    return _smooth_max(tensor_cores, shared_memory, loads, costs.min_step, latency)
 
 
-def _step_in_patch(t: Tiling, patch: Patch) -> float:
-    """The same, or else it is bound by one warp group's waits for its own reads and products."""
-    taps, columns, slabs = num_points(patch.taps), t.rhs.width, t.lhs.width // ROWS
-    product = _longest(PATCH_COLUMN * columns, PATCH_READ + PATCH_SHARED * columns)
-    product *= t.lhs.step * t.mma.inputs.bytes / SWIZZLE_BYTES
-    own = t.slabs * (OWN_SHARE * product + TAP) + PATCH_END / taps
-    own *= (OVERLAPPING if t.alternate and t.resident else 1) * (ONE_SLAB if slabs == 1 else 1)
-    loads = sum(_load(t, operand) for operand in t.streamed) + PATCH_LINE * patch.lines / taps
-    latency = PATCH_LATENCY / max(t.stages - 1, 1) / (taps if t.resident else 1)
-    return _longest(slabs * product, own, loads, latency, sharpness=4)
+def _estimate_patch_step(t: HopperGemmTiling, patch: ImagePatch, costs: HopperGemmCosts) -> float:
+    """Such a step can also be bound by one warpgroup's waits for its own reads and products."""
+    taps, m_products = num_points(patch.taps), t.block_m // WGMMA_M
+    product = _smooth_max(
+        costs.patch_product_per_column * t.block_n,
+        costs.patch_read_per_product + costs.patch_shared_per_column * t.block_n,
+    )
+    product *= t.block_k * t.mma.inputs.bytes / SWIZZLE_BYTES
+
+    waits = t.m_repeats * (costs.patch_wait_share * product + costs.patch_wait_per_tap)
+    waits += costs.patch_wait_per_patch / taps
+    wait_factor = costs.patch_overlap_factor if t.ping_pong and t.rhs_is_resident else 1.0
+    if m_products == 1:
+        wait_factor *= costs.patch_single_product_factor
+
+    loads = sum(_estimate_load(t, operand, costs) for operand in t.streamed)
+    loads += costs.patch_line * patch.lines / taps
+    latency = costs.patch_latency / max(t.stages - 1, 1)
+    if t.rhs_is_resident:  # A stage is then a patch, which lasts for all its taps.
+        latency /= taps
+    return _smooth_max(m_products * product, waits * wait_factor, loads, latency, sharpness=4)
 
 
-def _load(t: Tiling, operand: Operand) -> float:
-    if not (box := operand.box):
-        return operand.cycles
-    alignment = math.gcd(box.pitch * operand.value.type.bytes, SWIZZLE_BYTES)
-    line = max(LINE[alignment], WINDOW_LINE) if isinstance(box, Window) else LINE[alignment]
-    if t.patch and num_points(operand.depth) * operand.value.type.bytes < SWIZZLE_BYTES:
-        line *= SHORT_LINE
-    left_out = t.absent if operand is t.lhs else 0
-    absent = max(0, operand.width - num_points(operand.across)) - left_out
-    cycles = (operand.bytes / SWIZZLE_BYTES - left_out) * line + absent * ABSENT_LINE
-    shared = t.across == (operand is t.lhs)
+def _estimate_load(t: HopperGemmTiling, operand: TiledOperand, costs: HopperGemmCosts) -> float:
+    """Return the time to load one tile of an operand."""
+    view, element_bytes = operand.tma_view, operand.value.type.bytes
+    if view is None:
+        return costs.estimate_register_load(operand)
+    alignment = math.gcd(view.line_stride * element_bytes, SWIZZLE_BYTES)
+    line = {
+        128: costs.tma_line_aligned_128,
+        64: costs.tma_line_aligned_64,
+        32: costs.tma_line_aligned_32,
+        16: costs.tma_line_aligned_16,
+    }[alignment]
+    if isinstance(view, TmaIm2colView):
+        line = max(line, costs.tma_line_im2col)
+    if t.patch and num_points(operand.k_axes) * element_bytes < SWIZZLE_BYTES:
+        line *= costs.patch_short_line_factor
+
+    skipped = t.oob_rows if operand is t.lhs else 0
+    zero_filled = max(0, operand.block_mn - num_points(operand.mn_axes)) - skipped
+    cycles = (operand.tile_bytes / SWIZZLE_BYTES - skipped) * line
+    cycles += zero_filled * costs.tma_line_out_of_bounds
+    cycles *= _find_sharing_factor(t, operand, alignment, costs)
+    blocks = math.prod(t.grid) * t.cluster_size
+    occupancy = min(1, blocks / t.gpu.multiprocessors)
+    return cycles * (1 - costs.contention_share + costs.contention_share * occupancy)
+
+
+def _find_sharing_factor(
+    t: HopperGemmTiling, operand: TiledOperand, alignment: int, costs: HopperGemmCosts
+) -> float:
+    # Neighbouring blocks want the same tile of A if they go along n, and else the same tile of B.
+    with_neighbours = operand is (t.lhs if t.raster_n else t.rhs)
     if operand.multicast:
-        cycles *= BOTH if shared else MULTICAST
-    elif t.split > 1:
-        cycles *= SPLIT_NEIGHBOURS if shared else SPLIT
-    elif shared:
-        cycles *= NEIGHBOURS if alignment >= 32 else UNALIGNED_NEIGHBOURS
-    busy = min(1, math.prod(t.shape) * (1 + t.paired) * t.split / t.gpu.multiprocessors)
-    return cycles * (1 - CONTENTION + CONTENTION * busy)
+        return costs.multicast_and_neighbour_factor if with_neighbours else costs.multicast_factor
+    if t.split_k > 1:
+        return costs.split_k_neighbour_factor if with_neighbours else costs.split_k_load_factor
+    if with_neighbours:
+        return costs.neighbour_factor if alignment >= 32 else costs.unaligned_neighbour_factor
+    return 1.0
 
 
-def _longest(*times: float, sharpness: int = 6) -> float:
-    """A smooth maximum: work that could overlap never does so fully."""
+def _smooth_max(*times: float, sharpness: int = 6) -> float:
+    """Return a p-norm, which is a little over the maximum: work that can overlap never does fully."""
     return sum(time**sharpness for time in times) ** (1 / sharpness)

@@ -1,145 +1,204 @@
-"""The ways to tile a contraction, from its sizes and the chip."""
+"""This lists the tilings of Hopper's GEMM, from the problem's sizes and the chip."""
 
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
 
 from mixr.algebra.index import num_points
 from mixr.algebra.kernel_spec import Contract
 from mixr.algebra.scalar import Load
 from mixr.schedules.builder import ceil_div, round_up
-from mixr.schedules.gpu.common.mma import Fma, Mma, depth_step
-from mixr.schedules.gpu.common.operands import MAX_GATHERED_DEPTH, Operand
-from mixr.schedules.gpu.common.order import with_inner_columns
-from mixr.schedules.gpu.common.tiles import evenly_strided
-from mixr.schedules.gpu.hopper.gemm_cost import Estimate
-from mixr.schedules.gpu.hopper.gemm_tiles import MAX_STAGES, Tiling
-from mixr.schedules.gpu.hopper.patches import patches_of
-from mixr.schedules.gpu.hopper.residuals import matrices
-from mixr.schedules.gpu.hopper.split_k import splits
-from mixr.schedules.gpu.hopper.wgmma import Wgmma, matrix_input
-from mixr.schedules.gpu.tma.warp_specialization import ROWS
+from mixr.schedules.common.space import CycleEstimate
+from mixr.schedules.gpu.common.mma import Fma, Mma
+from mixr.schedules.gpu.common.operands import MAX_GATHERED_K, TiledOperand
+from mixr.schedules.gpu.common.order import count_axes_to_batch, make_n_contiguous
+from mixr.schedules.gpu.hopper.gemm_cost import GemmEstimator, HopperGemmCosts
+from mixr.schedules.gpu.hopper.gemm_tiling import MAX_STAGES, HopperGemmTiling
+from mixr.schedules.gpu.hopper.patches import list_patches
+from mixr.schedules.gpu.hopper.residuals import find_residuals
+from mixr.schedules.gpu.hopper.split_k import list_splits
+from mixr.schedules.gpu.hopper.wgmma import Wgmma, select_wgmma
+from mixr.schedules.gpu.tma.warp_specialization import WGMMA_M
 from mixr.targets import Gpu
-
-# Rows of a tile, consumers, whether they alternate, and the most columns that their registers hold.
-PLAIN_TEAMS = (128, 2, False, 256), (64, 1, False, 256)
-COPYING_TEAMS = (192, 3, False, 192), (256, 2, False, 192), (128, 2, True, 192), (64, 2, True, 256)
-"""These leave the producer few registers, so the copy engine must bring both operands."""
+from mixr.targets.costs import load_costs
 
 
-def tilings(spec: Contract, gpu: Gpu) -> Iterator[Tiling]:
-    """By their estimates, and then each again with its finer settings changed."""
-    inputs = matrix_input(gpu, (spec.lhs, spec.rhs), spec.accumulator, spec.tf32)
-    mma = Wgmma(inputs, spec.accumulator) if inputs else Fma(spec.accumulator)
-    fitting = (t for t in map(_with_residuals, _coarse(_arranged(spec), gpu, mma)) if t.fits)
-    ranked = sorted(fitting, key=Estimate(spec))
-    yield from map(_with_hints, ranked)
-    yield from (fine for t in ranked for fine in _finer(_with_hints(t)) if fine.fits)
+class _ConsumerSetup(NamedTuple):
+    """This says how the consumers cover a tile. Their registers hold up to `max_block_n` columns."""
+
+    block_m: int
+    consumers: int
+    max_block_n: int
+    ping_pong: bool = False
+    needs_tma: bool = False
+    """A setup that leaves the producer few registers needs TMA to load both operands."""
 
 
-def _arranged(spec: Contract) -> Contract:
-    """With the result's inner axis among the columns, and each side evenly strided if that is cheap."""
-    spec = with_inner_columns(spec)
-    for _ in range(2):
-        loaded = [spec.lhs.offset] if isinstance(spec.lhs, Load) and not spec.lhs.predicate else []
-        outer = evenly_strided(spec.m, [*loaded, spec.stores[0].offset], 2 * ROWS)
-        outer = outer or evenly_strided(spec.m, loaded, ROWS)
-        spec = replace(spec, batch=spec.batch + spec.m[:outer], m=spec.m[outer:]).transpose()
-    return spec
+CONSUMER_SETUPS = (
+    _ConsumerSetup(block_m=128, consumers=2, max_block_n=256),
+    _ConsumerSetup(block_m=64, consumers=1, max_block_n=256),
+    _ConsumerSetup(block_m=192, consumers=3, max_block_n=192, needs_tma=True),
+    _ConsumerSetup(block_m=256, consumers=2, max_block_n=192, needs_tma=True),
+    _ConsumerSetup(block_m=128, consumers=2, max_block_n=192, ping_pong=True, needs_tma=True),
+    _ConsumerSetup(block_m=64, consumers=2, max_block_n=256, ping_pong=True, needs_tma=True),
+)
 
 
-def _operands(spec: Contract, mma: Mma) -> Iterator[tuple[Operand, Operand, int]]:
-    """The ways to step through the depth: both sides, and the length of a step."""
-    lhs = mma.operand(spec.lhs, spec.m, spec.k)
-    rhs = mma.operand(spec.rhs, spec.n, spec.k)
-    depth = num_points(spec.k)
-    yield lhs, rhs, depth_step(mma, depth)
-    by_tap = [replace(o, taps=spec.k[:-1], depth=spec.k[-1:]) for o in (lhs, rhs)]
-    if any(new.box and not old.box for old, new in zip((lhs, rhs), by_tap)):
-        yield by_tap[0], by_tap[1], depth_step(mma, num_points(spec.k[-1:]))
-    whole = round_up(depth, mma.depth_granule)
-    if isinstance(mma, Wgmma) and whole <= MAX_GATHERED_DEPTH and lhs.tiled(ROWS, whole).gathered:
-        yield lhs, rhs, whole
+def rank_tilings(
+    spec: Contract, gpu: Gpu
+) -> Iterator[tuple[HopperGemmTiling, CycleEstimate | None]]:
+    """Yield the tilings in the order of their estimates, and then variants that only a tuner tries."""
+    mma = select_wgmma(gpu, (spec.lhs, spec.rhs), spec.accumulator, spec.tf32)
+    tilings = _list_tilings(_arrange_axes(spec), gpu, mma or Fma(spec.accumulator))
+    fitting = (tiling for tiling in map(_choose_residual_stages, tilings) if tiling.fits)
+    costs, estimate = load_costs(HopperGemmCosts, gpu.name), GemmEstimator(spec).estimate_cycles
+    ranked = sorted(fitting, key=lambda tiling: estimate(tiling, costs))
+    for tiling in ranked:
+        yield _add_cache_hints(tiling), CycleEstimate(costs, partial(estimate, tiling))
+    for tiling in map(_add_cache_hints, ranked):
+        yield from ((variant, None) for variant in _list_variants(tiling) if variant.fits)
 
 
-def _coarse(spec: Contract, gpu: Gpu, mma: Mma) -> Iterator[Tiling]:
-    widest = 256 if isinstance(mma, Wgmma) else 512 // spec.accumulator.bytes
-    for lhs, rhs, depth in _operands(spec, mma):
-        columns = num_points(spec.n)
-        granule = math.lcm(mma.granule_for(rhs), spec.count_combined(spec.n))
-        copied = bool(isinstance(mma, Wgmma) and lhs.box and rhs.box)
-        for rows, consumers, alternate, most in PLAIN_TEAMS + COPYING_TEAMS * copied:
-            widths = [256, 192, 128, 64, 32]
-            others = num_points(spec.batch) * ceil_div(num_points(spec.m), rows)
-            if isinstance(mma, Wgmma) and others <= gpu.multiprocessors:  # Just one full wave.
-                widths.append(max(16, ceil_div(columns, gpu.multiprocessors // others)))
-            rounded = {round_up(min(columns, n), granule) for n in widths if n <= min(most, widest)}
-            for width in sorted(rounded, reverse=True):
-                tiles = lhs.tiled(rows, depth), rhs.tiled(width, depth)
-                whole = Tiling(spec, gpu, mma, *tiles, consumers, alternate)
-                clustered = (
-                    t for each in _patched(whole, copied) for t in _clustered(each, copied)
-                )
-                for t in (t for t in clustered if t.waves > alternate):
-                    yield from (replace(t, across=across) for across in _directions(t))
+def _arrange_axes(spec: Contract) -> Contract:
+    """Make the result contiguous along n, and make both m and n evenly strided if that is cheap."""
+    transposed = _batch_uneven_m(make_n_contiguous(spec)).transpose()
+    return _batch_uneven_m(transposed).transpose()
 
 
-def _patched(t: Tiling, copied: bool) -> Iterator[Tiling]:
-    """As it is, and with each patch. Then steps need not fill a line, so they share the channels evenly."""
+def _batch_uneven_m(spec: Contract) -> Contract:
+    """Move outer axes of m to the batch if TMA can then load A, and if possible store the result."""
+    loaded = [spec.lhs.offset] if isinstance(spec.lhs, Load) and not spec.lhs.predicate else []
+    outer = count_axes_to_batch(spec.m, [*loaded, spec.stores[0].offset], 2 * WGMMA_M)
+    if outer == 0:
+        outer = count_axes_to_batch(spec.m, loaded, WGMMA_M)
+    return replace(spec, batch=spec.batch + spec.m[:outer], m=spec.m[outer:])
+
+
+def _list_tilings(spec: Contract, gpu: Gpu, mma: Mma) -> Iterator[HopperGemmTiling]:
+    for lhs, rhs, block_k in _list_k_loops(spec, mma):
+        all_by_tma = bool(isinstance(mma, Wgmma) and lhs.tma_view and rhs.tma_view)
+        for setup in CONSUMER_SETUPS:
+            if setup.needs_tma and not all_by_tma:
+                continue
+            for block_n in _list_block_ns(spec, gpu, mma, rhs, setup):
+                tiles = lhs.with_tile(setup.block_m, block_k), rhs.with_tile(block_n, block_k)
+                plain = HopperGemmTiling(spec, gpu, mma, *tiles, setup.consumers, setup.ping_pong)
+                patched = _list_patched(plain) if all_by_tma else []
+                for tiling in plain, *patched:
+                    for clustered in _list_clusters(tiling, all_by_tma):
+                        yield from _list_raster_orders(clustered)
+
+
+def _list_k_loops(spec: Contract, mma: Mma) -> Iterator[tuple[TiledOperand, TiledOperand, int]]:
+    """Yield the ways to step through k, each as the two operands and a `block_k`."""
+    lhs = mma.make_operand(spec.lhs, spec.m, spec.k)
+    rhs = mma.make_operand(spec.rhs, spec.n, spec.k)
+    k = num_points(spec.k)
+    yield lhs, rhs, mma.choose_block_k(k)
+
+    # If each step stays within one tap of a convolution, TMA may be able to load it.
+    by_tap = [replace(operand, taps=spec.k[:-1], k_axes=spec.k[-1:]) for operand in (lhs, rhs)]
+    if any(new.tma_view and not old.tma_view for old, new in zip((lhs, rhs), by_tap)):
+        yield by_tap[0], by_tap[1], mma.choose_block_k(num_points(spec.k[-1:]))
+
+    # A convolution of few channels may gather all of k in one step.
+    all_k = round_up(k, mma.k_granule)
+    may_gather = isinstance(mma, Wgmma) and all_k <= MAX_GATHERED_K
+    if may_gather and lhs.with_tile(WGMMA_M, all_k).is_gathered:
+        yield lhs, rhs, all_k
+
+
+def _list_block_ns(
+    spec: Contract, gpu: Gpu, mma: Mma, rhs: TiledOperand, setup: _ConsumerSetup
+) -> list[int]:
+    n, sizes, limit = num_points(spec.n), [256, 192, 128, 64, 32], setup.max_block_n
+    if isinstance(mma, Wgmma):
+        m_tiles = num_points(spec.batch) * ceil_div(num_points(spec.m), setup.block_m)
+        if m_tiles <= gpu.multiprocessors:  # This size makes just one full wave.
+            sizes.append(max(16, ceil_div(n, gpu.multiprocessors // m_tiles)))
+    else:  # Multiply-adds hold a second accumulator, for the current stage.
+        limit = min(limit, 512 // spec.accumulator.bytes)
+    granule = math.lcm(mma.find_n_granule(rhs), spec.count_combined(spec.n))
+    return sorted(
+        {round_up(min(n, size), granule) for size in sizes if size <= limit}, reverse=True
+    )
+
+
+def _list_patched(t: HopperGemmTiling) -> list[HopperGemmTiling]:
+    """Return the tiling with each patch. Its steps need not fill a line, so they share k evenly."""
+    block_k = round_up(ceil_div(num_points(t.lhs.k_axes), t.steps_per_tap), t.mma.k_granule)
+    lhs, rhs = replace(t.lhs, block_k=block_k), replace(t.rhs, block_k=block_k)
+    return [replace(t, lhs=lhs, rhs=rhs, patch=patch) for patch in list_patches(lhs)]
+
+
+def _list_clusters(t: HopperGemmTiling, all_by_tma: bool) -> Iterator[HopperGemmTiling]:
+    """Yield the tiling with no cluster, with each split-K, and with each operand multicast."""
     yield t
-    if copied:
-        step = round_up(ceil_div(num_points(t.lhs.depth), t.steps_a_tap), t.mma.depth_granule)
-        lhs, rhs = replace(t.lhs, step=step), replace(t.rhs, step=step)
-        yield from (replace(t, lhs=lhs, rhs=rhs, patch=patch) for patch in patches_of(lhs))
+    if t.m_repeats == 1:
+        for split_k in list_splits(t.gpu, math.prod(t.grid), t.steps_per_tap)[1:]:
+            yield replace(t, split_k=split_k)
+    if all_by_tma and not t.rhs_is_resident and t.consumers > 1:
+        _, m_tiles, n_tiles = t.grid
+        # Each block's half of a tile must be whole groups of the swizzle's eight lines.
+        if m_tiles > 1 and t.rhs.tile_lines % 16 == 0:
+            yield replace(t, rhs=replace(t.rhs, multicast=True))
+        if n_tiles > 1 and t.lhs.tile_lines % 16 == 0 and not t.patch:
+            yield replace(t, lhs=replace(t.lhs, multicast=True))
 
 
-def _directions(t: Tiling) -> list[bool]:
-    """Square tiles tie in the estimate, so the first is that in which neighbours share the larger side."""
-    tall = t.lhs.width == t.rhs.width and num_points(t.spec.m) > num_points(t.spec.n)
-    return [across for across in (tall, not tall) if t.shape[1 + across] > 1] or [False]
+def _list_raster_orders(t: HopperGemmTiling) -> Iterator[HopperGemmTiling]:
+    """Yield the tiling with neighbouring blocks along m and along n, where it has several tiles."""
+    if t.ping_pong and t.waves < 2:
+        return  # The second consumer would get no tile.
+    _, m_tiles, n_tiles = t.grid
+    if n_tiles == 1:
+        orders = [False]
+    elif m_tiles == 1:
+        orders = [True]
+    elif t.block_m == t.block_n and num_points(t.spec.m) > num_points(t.spec.n):
+        # Square tiles tie in the estimate, so the first order shares the larger operand.
+        orders = [True, False]
+    else:
+        orders = [False, True]
+    for raster_n in orders:
+        yield replace(t, raster_n=raster_n)
 
 
-def _clustered(whole: Tiling, copied: bool) -> Iterator[Tiling]:
-    """With each block alone, with the depth split over a cluster, and with pairs that share loads."""
-    yield whole
-    if whole.slabs == 1:
-        counts = splits(whole.gpu, math.prod(whole.shape), whole.steps_a_tap)
-        yield from (replace(whole, split=count) for count in counts[1:])
-    _, rows, columns = whole.shape
-    if copied and not whole.resident and whole.consumers > 1:
-        if rows > 1 and whole.rhs.sides[0] % 16 == 0:
-            yield replace(whole, rhs=replace(whole.rhs, multicast=True))
-        if columns > 1 and whole.lhs.sides[0] % 16 == 0 and not whole.patch:
-            yield replace(whole, lhs=replace(whole.lhs, multicast=True))
+def _list_residual_stages(t: HopperGemmTiling) -> list[int]:
+    if t.split_k > 1 or not find_residuals(t.spec, t.mma):
+        return []
+    return [n for n in (4, 3, 2, 1) if t.epilogue_panels % n == 0]
 
 
-def _fetch_counts(tiling: Tiling) -> list[int]:
-    able = tiling.split == 1 and matrices(tiling.spec, tiling.mma)
-    return [n for n in (4, 3, 2, 1) if able and tiling.panels % n == 0]
+def _choose_residual_stages(tiling: HopperGemmTiling) -> HopperGemmTiling:
+    """Prefetch as many panels of the residuals as leave the main loop enough stages."""
+    counts = _list_residual_stages(tiling)
+    if not counts or tiling.preloads_epilogue:
+        return tiling
+    options = [replace(tiling, residual_stages=n) for n in counts]
+    options += [replace(option, epilogue_stages=1) for option in options]
 
+    def rate(t: HopperGemmTiling) -> tuple[int, ...]:
+        useful_stages = min(t.stages, 4, t.k_steps + 1)
+        return useful_stages, min(t.residual_stages, 2), t.epilogue_stages, t.stages
 
-def _with_residuals(tiling: Tiling) -> Tiling:
-    """As many panels ahead as leave the ring its stages. A tile that has few loads them at once."""
-    options = [replace(tiling, fetched=n) for n in _fetch_counts(tiling) if not tiling.loads_early]
-    options += [replace(option, slots=1) for option in options]
-
-    def merit(t: Tiling) -> tuple[int, ...]:
-        return min(t.stages, 4, t.steps + 1), min(t.fetched, 2), t.slots, t.stages
-
-    best = max(options, key=merit, default=tiling)
+    best = max(options, key=rate)
     return best if best.fits else tiling
 
 
-def _with_hints(tiling: Tiling) -> Tiling:
-    _, rows, columns = tiling.shape
-    lhs, rhs = replace(tiling.lhs, once=columns == 1), replace(tiling.rhs, once=rows == 1)
-    return replace(tiling, lhs=lhs, rhs=rhs)
+def _add_cache_hints(t: HopperGemmTiling) -> HopperGemmTiling:
+    _, m_tiles, n_tiles = t.grid
+    lhs, rhs = replace(t.lhs, is_read_once=n_tiles == 1), replace(t.rhs, is_read_once=m_tiles == 1)
+    return replace(t, lhs=lhs, rhs=rhs)
 
 
-def _finer(t: Tiling) -> Iterator[Tiling]:
-    changed = [replace(t, most_stages=n) for n in (2, 3, 4, 6, 8, MAX_STAGES)]
-    changed += [replace(t, most_band=n) for n in (4, 8, 32)]
-    changed += [replace(t, slots=n) for n in (1, 2, 4) if n <= t.panels]
-    changed += [replace(t, fetched=n) for n in (0, *_fetch_counts(t))]
-    distinct = {tuple(each.knobs.values()): each for each in changed}
-    return (each for each in distinct.values() if each.knobs != t.knobs)
+def _list_variants(t: HopperGemmTiling) -> list[HopperGemmTiling]:
+    """Return the tiling with one of its finer knobs changed, in each way."""
+    variants = [replace(t, max_stages=n) for n in (2, 3, 4, 6, 8, MAX_STAGES)]
+    variants += [replace(t, max_raster_group=n) for n in (4, 8, 32)]
+    variants += [replace(t, epilogue_stages=n) for n in (1, 2, 4) if n <= t.epilogue_panels]
+    variants += [replace(t, residual_stages=n) for n in (0, *_list_residual_stages(t))]
+    distinct = {tuple(variant.knobs.values()): variant for variant in variants}
+    return [variant for variant in distinct.values() if variant.knobs != t.knobs]

@@ -1,4 +1,8 @@
-"""The loops of a consumer over the stages of its rings."""
+"""These are the consumers' main loops, which multiply the stages of a pipeline as they fill.
+
+wgmma is asynchronous, so each step issues its own products before it waits for those of the step
+before. Only then does it release that step's stage.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -6,104 +10,117 @@ from dataclasses import replace
 from mixr.algebra.index import ZERO, Expr, num_points
 from mixr.dtypes import i32
 from mixr.schedules.builder import IterArg, Value
-from mixr.schedules.gpu.common.layout import Layout
+from mixr.schedules.gpu.common.layout import AccumulatorLayout
 from mixr.schedules.gpu.common.mma import Mma
-from mixr.schedules.gpu.common.tiles import Corner
-from mixr.schedules.gpu.hopper.patches import Patches
-from mixr.schedules.gpu.tma.loaders import Feed
-from mixr.schedules.gpu.tma.warp_specialization import WARPS, Team
+from mixr.schedules.gpu.common.tiles import TileOrigin
+from mixr.schedules.gpu.hopper.patches import PatchLoader
+from mixr.schedules.gpu.tma.loaders import TileLoader
+from mixr.schedules.gpu.tma.warp_specialization import WARPS_PER_GROUP, WarpSpecializedBlock
 
 MAX_UNROLLED_TAPS = 16
 
 
-def slabs(team: Team, layout: Layout, count: int) -> list[Layout]:
-    """For a consumer that makes several products of 64 rows, one below the other."""
-    first = ZERO if team.alternate else team.consumer * count
-    return [replace(layout, warp=(first + i) * WARPS + team.warp % WARPS) for i in range(count)]
+def repeat_along_m(
+    block: WarpSpecializedBlock, layout: AccumulatorLayout, m_repeats: int
+) -> list[AccumulatorLayout]:
+    """Return the layouts of a consumer's accumulators, which are 64 rows each, one below another."""
+    first = ZERO if block.ping_pong else block.consumer * m_repeats
+    return [
+        replace(layout, warp_row=(first + i) * WARPS_PER_GROUP + block.warp % WARPS_PER_GROUP)
+        for i in range(m_repeats)
+    ]
 
 
-def sum_over(
+def run_main_loop(
     mma: Mma,
-    layouts: Sequence[Layout],
-    feed: Feed,
+    layouts: Sequence[AccumulatorLayout],
+    loader: TileLoader,
     steps: int,
-    resident: Feed | None = None,
-    started: Callable[[], None] = lambda: None,
+    resident_rhs: TileLoader | None = None,
+    on_issued: Callable[[], None] = lambda: None,
 ) -> Sequence[Value]:
-    """For each layout, the sum of the products of the next `steps` stages of two operands.
+    """Return for each layout the sum of A B over the loader's next `steps` stages.
 
-    The second may instead be `resident`, with a stage for each step. `started` is called when
-    the last product has been started.
+    A stage has both operands, unless B is in `resident_rhs`, which has a stage for each step.
+    `on_issued` is called once the last product has been issued.
     """
-    team, ring = feed.team, feed.ring
-    b, axes = team.b, layouts[0].axes
-    totals = [IterArg(b.constant(mma.accumulator, 0, axes)) for _ in layouts]
-    previous = IterArg(b.constant(i32, 0))
-    with b.loop(steps, [*totals, previous, ring.turn]) as step:
-        stage = ring.take()
-        lhs, rhs = feed.tiles(stage) + (resident.tiles(step) if resident else [])
-        for layout, total in zip(layouts, totals):
-            total.value = mma.start(layout, lhs, rhs, total.value if steps > 1 else None)
+    block, b, pipeline = loader.block, loader.block.b, loader.pipeline
+    accs = [IterArg(b.constant(mma.accumulator, 0, layout.axes)) for layout in layouts]
+    previous_stage = IterArg(b.constant(i32, 0))
+    with b.loop(steps, [*accs, previous_stage, pipeline.state]) as step:
+        stage = pipeline.consumer_wait()
+        if resident_rhs:
+            (lhs,), (rhs,) = loader.get_tiles(stage), resident_rhs.get_tiles(step)
+        else:
+            lhs, rhs = loader.get_tiles(stage)
+        for layout, acc in zip(layouts, accs):
+            acc.value = mma.issue(layout, lhs, rhs, acc.value if steps > 1 else None)
         if steps > 1:
-            mma.wait(team, len(layouts))
-            ring.release(b.bind_variable(previous.value, feed.stages), [b.index(step) > 0])
-        previous.value = b.index(stage)
-    started()
-    results = mma.wait(team, 0, *(total.value for total in totals))
-    ring.release(b.bind_variable(previous.value, feed.stages))
+            mma.wait(block, len(layouts))  # Only this step's products may still run.
+            finished = b.bind_variable(previous_stage.value, loader.stages)
+            pipeline.consumer_release(finished, [b.index(step) > 0])
+        previous_stage.value = b.index(stage)
+    on_issued()
+    results = mma.wait(block, 0, *(acc.value for acc in accs))
+    pipeline.consumer_release(b.bind_variable(previous_stage.value, loader.stages))
     return results
 
 
-def sum_over_patches(
+def run_patch_main_loop(
     mma: Mma,
-    layouts: Sequence[Layout],
-    patches: Patches,
-    corner: Corner,
-    depth_steps: int,
-    filters: Feed,
-    resident: bool,
-    started: Callable[[], None],
+    layouts: Sequence[AccumulatorLayout],
+    patch_loader: PatchLoader,
+    origin: TileOrigin,
+    steps_per_tap: int,
+    filter_loader: TileLoader,
+    filter_is_resident: bool,
+    on_issued: Callable[[], None],
 ) -> Sequence[Value]:
-    """The same for a tile of a convolution, whose left operand is read from patches.
+    """Return the accumulators of a convolution's tile, whose A operand is read from patches.
 
-    `filters` has a stage for each step. `started` is called once the tile's last stages are taken.
+    `filter_loader` has a stage for each step. `on_issued` is called once the tile's last stages have
+    been waited for.
     """
-    team, b, taps = patches.team, patches.team.b, num_points(patches.patch.taps)
-    # Registers of an unfinished product cannot cross a loop's end, so each trip has many.
+    block, b = patch_loader.block, patch_loader.block.b
+    patches, filters = patch_loader.pipeline, filter_loader.pipeline
+    taps = num_points(patch_loader.patch.taps)
+    # The registers of an unfinished product cannot cross a loop's end, so an iteration has many.
     unrolled = max(n for n in range(1, MAX_UNROLLED_TAPS + 1) if taps % n == 0)
-    totals = [IterArg(b.constant(mma.accumulator, 0, layout.axes)) for layout in layouts]
-    state = [*totals, patches.ring.turn, filters.ring.turn]
+    accs = [IterArg(b.constant(mma.accumulator, 0, layout.axes)) for layout in layouts]
 
-    def multiply(stage: Expr, corner: Corner, first_tap: Expr, first_step: Expr) -> None:
-        taken: list[Expr] = []
+    def multiply_taps(patch_stage: Expr, at: TileOrigin, first_tap: Expr, first_step: Expr) -> None:
+        stages: list[Expr] = []
         for i in range(unrolled):
-            windows = [patches.read(layout, stage, corner, first_tap + i) for layout in layouts]
-            taken.append(first_step + i if resident else filters.ring.take())
-            (weights,) = filters.tiles(taken[-1])
-            for layout, window, sums in zip(layouts, windows, totals):
+            windows = [patch_loader.read(x, patch_stage, at, first_tap + i) for x in layouts]
+            stages.append(first_step + i if filter_is_resident else filters.consumer_wait())
+            (weights,) = filter_loader.get_tiles(stages[-1])
+            for layout, window, acc in zip(layouts, windows, accs):
                 # Setting registers to zero while a product runs would make it be awaited.
-                so_far = None if first_step + i == ZERO else sums.value
-                sums.value = mma.start(layout, window, weights, so_far)
-            if i:
-                mma.wait(team, len(layouts))
-                if not resident:
-                    filters.ring.release(taken[-2])
-        for sums, value in zip(totals, mma.wait(team, 0, *(each.value for each in totals))):
-            sums.value = value
-        if not resident:
-            filters.ring.release(taken[-1])
+                so_far = None if first_step + i == ZERO else acc.value
+                acc.value = mma.issue(layout, window, weights, so_far)
+            if i > 0:
+                mma.wait(block, len(layouts))
+                if not filter_is_resident:
+                    filters.consumer_release(stages[-2])
+        finished = mma.wait(block, 0, *(acc.value for acc in accs))
+        for acc, value in zip(accs, finished):
+            acc.value = value
+        if not filter_is_resident:
+            filters.consumer_release(stages[-1])
 
-    count = num_points(patches.outer_taps) * depth_steps
-    with b.loop(count, state) as number:
-        stage = patches.ring.take()
-        if resident:
-            with b.if_then(b.index(number).equals(count - 1)):
-                started()
-        here = corner._replace(point=corner.point.along(patches.outer_taps, number // depth_steps))
-        with b.loop(taps // unrolled, state) as trip:
-            multiply(stage, here, trip * unrolled, number * taps + trip * unrolled)
-        team.fence_warp()
-        patches.ring.release(stage)
-    if not resident:
-        started()
-    return [sums.value for sums in totals]
+    carried = [*accs, patches.state, filters.state]
+    count = num_points(patch_loader.outer_taps) * steps_per_tap
+    with b.loop(count, carried) as patch:
+        patch_stage = patches.consumer_wait()
+        if filter_is_resident:
+            with b.if_then(b.index(patch).equals(count - 1)):
+                on_issued()
+        point = origin.point.along(patch_loader.outer_taps, patch // steps_per_tap)
+        with b.loop(taps // unrolled, carried) as group:
+            tap = group * unrolled
+            multiply_taps(patch_stage, origin._replace(point=point), tap, patch * taps + tap)
+        block.fence_warp()
+        patches.consumer_release(patch_stage)
+    if not filter_is_resident:
+        on_issued()
+    return [acc.value for acc in accs]

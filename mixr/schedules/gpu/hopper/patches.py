@@ -1,9 +1,9 @@
-"""A convolution's image in patches, so that a pixel is fetched once and serves every tap.
+"""A convolution can load its image in patches (tiles with a halo), so one load serves every tap.
 
-Consecutive rows of the result read one stretch of the image's pixels. With rows of 56 pixels, 128
-results of a 3x3 window need 242 of them, where a copy for each tap would bring 1152. The copy engine
-brings that stretch, a line of channels for each pixel. For each tap, each lane then points at its
-row's pixel, or at a line of zeros if that is padding, and the warp reads them into registers.
+Consecutive rows of the implicit GEMM read one stretch of the image's pixels. In an image that is 56
+pixels wide, 128 results of a 3x3 window need 242 of them, where im2col would load 1152. TMA loads
+that stretch, with a line of channels for each pixel. For each tap, each lane then points at its row's
+pixel, or at a line of zeros if that is padding, and ldmatrix reads them into registers.
 """
 
 import math
@@ -26,162 +26,187 @@ from mixr.algebra.scalar import Load
 from mixr.dialects.simt import SWIZZLE_BYTES
 from mixr.dialects.syntax import length_of
 from mixr.dtypes import i32
-from mixr.schedules.builder import Address, Value, ceil_div, round_up
+from mixr.schedules.builder import Address, ceil_div, round_up
 from mixr.schedules.common.evaluate import Point
-from mixr.schedules.gpu.common.layout import WARP_ROWS, Layout
-from mixr.schedules.gpu.common.operands import Operand
-from mixr.schedules.gpu.common.tiles import TILE_ALIGNMENT, Box, Corner, Tile, panel_width
-from mixr.schedules.gpu.tma.pipeline import Ring
-from mixr.schedules.gpu.tma.warp_specialization import Team
+from mixr.schedules.gpu.common.layout import WARP_M, AccumulatorLayout
+from mixr.schedules.gpu.common.mma import RegisterOperand
+from mixr.schedules.gpu.common.operands import TiledOperand
+from mixr.schedules.gpu.common.tiles import TILE_ALIGNMENT, SharedTile, TileOrigin, panel_width
+from mixr.schedules.gpu.tma.pipeline import MbarrierPipeline
+from mixr.schedules.gpu.tma.tiled import TmaTiledView
+from mixr.schedules.gpu.tma.warp_specialization import WarpSpecializedBlock
 
-MAX_COPIED_LINES = 256
+MAX_TMA_LINES = 256
+"""A side of TMA's box is at most this long."""
 
 
 @dataclass(frozen=True)
-class Image:
-    """A load as pixels of adjacent channels. Those of later rows of the result are never earlier."""
+class ChannelsLastImage:
+    """This is a load as a flat list of pixels, each with contiguous channels.
 
-    box: Box
+    `pixel` gives the pixel that a row and a tap read. It never decreases from one row to the next.
+    """
+
+    view: TmaTiledView
     pixel: Expr
     predicate: Predicate
-    rows: Axes
+    m_axes: Axes
 
     @staticmethod
     @lru_cache(maxsize=8)  # Each tiling of one kernel asks again.
-    def of(load: Load, rows: Axes, taps: Axes, channels: Axes) -> "Image | None":
-        channel, moving = Var("channel", num_points(channels)), {*rows, *taps}
-        rest = load.offset.substitute(delinearize_onto(channel.expr, channels)) - channel.expr
-        pitch = math.gcd(*(k for atom, k in rest.terms if atom in moving))
-        plain = (
-            channel not in rest.vars and not any(rest.find_divisions()) and pitch >= channel.extent
-        )
-        if not plain or not all(guard.index.vars <= moving for guard in load.predicate):
+    def match(load: Load, m_axes: Axes, taps: Axes, channels: Axes) -> "ChannelsLastImage | None":
+        channel, spatial = Var("channel", num_points(channels)), {*m_axes, *taps}
+        start = load.offset.substitute(delinearize_onto(channel.expr, channels)) - channel.expr
+        pixel_stride = math.gcd(*(stride for atom, stride in start.terms if atom in spatial))
+        if channel in start.vars or any(start.find_divisions()) or pixel_stride < channel.extent:
             return None
-        plane = sum_exprs(
-            [rest.constant % pitch, *(Expr((t,)) for t in rest.terms if t[1] % pitch)]
-        )
-        pixels = (length_of(load.buffer.type) - plane.bounds[1] - channel.extent) // pitch + 1
-        line = Var("pixel", pixels)
-        box = Box.of(load.buffer, line.expr * pitch + plane + channel.expr, (line,), (channel,))
-        image = box and Image(box, (rest - plane) // pitch, load.predicate, rows)
-        return image if image and pixels > 1 and min(image.jumps) >= 0 else None
+        if not all(check.index.vars <= spatial for check in load.predicate):
+            return None
+
+        # What is no multiple of the stride, such as a group's first channel, selects TMA's plane.
+        uneven = [Expr(((atom, stride),)) for atom, stride in start.terms if stride % pixel_stride]
+        plane = sum_exprs([start.constant % pixel_stride, *uneven])
+        last_start = length_of(load.buffer.type) - plane.bounds[1] - channel.extent
+        line = Var("pixel", last_start // pixel_stride + 1)
+        offset = line.expr * pixel_stride + plane + channel.expr
+        view = TmaTiledView.match(load.buffer, offset, (line,), (channel,))
+        if view is None or line.extent <= 1:
+            return None
+        image = ChannelsLastImage(view, (start - plane) // pixel_stride, load.predicate, m_axes)
+        return image if min(image.jumps) >= 0 else None
 
     @cached_property
     def jumps(self) -> list[int]:
-        """For each axis of the rows, how many pixels on the next row is when that axis counts up."""
-        strides = [self.pixel.stride(axis) or 0 for axis in self.rows]
-        spans = [stride * (axis.extent - 1) for stride, axis in zip(strides, self.rows)]
+        """When an axis of m counts up and those inside it wrap, the pixel moves on by its jump."""
+        strides = [self.pixel.stride(axis) or 0 for axis in self.m_axes]
+        spans = [stride * (axis.extent - 1) for stride, axis in zip(strides, self.m_axes)]
         return [
             stride - sum(spans[i + 1 :]) if axis.extent > 1 else 0
-            for i, (stride, axis) in enumerate(zip(strides, self.rows))
+            for i, (stride, axis) in enumerate(zip(strides, self.m_axes))
         ]
 
-    def advance(self, count: int) -> int:
-        """The most pixels from any row to the one that comes `count` later."""
-        periods = packed_strides([axis.extent for axis in self.rows])
-        most = inner = 0
+    def bound_distance(self, rows: int) -> int:
+        """Return the most pixels from any row to the one that comes `rows` later."""
+        periods = packed_strides([axis.extent for axis in self.m_axes])
+        distance = inner_jump = 0
         for jump, period in zip(reversed(self.jumps), reversed(periods)):
-            most += max(0, jump - inner) * ceil_div(count, period)
-            inner = max(inner, jump)
-        return most
+            distance += max(0, jump - inner_jump) * ceil_div(rows, period)
+            inner_jump = max(inner_jump, jump)
+        return distance
 
 
 @dataclass(frozen=True)
-class Patch:
-    """What a tile of `width` rows reads of an image, for all positions of some `taps`."""
+class ImagePatch:
+    """A patch is the stretch of pixels that `block_m` rows read, at all positions of some `taps`."""
 
-    image: Image
+    image: ChannelsLastImage
     taps: Axes
-    width: int
+    block_m: int
 
     @cached_property
-    def moved(self) -> Expr:
-        """The pixels that the taps move by, from the least."""
-        moved = sum_exprs(tap.expr * (self.image.pixel.stride(tap) or 0) for tap in self.taps)
-        return moved - moved.bounds[0]
+    def tap_offset(self) -> Expr:
+        """A tap reads this many pixels past the earliest tap."""
+        offset = sum_exprs(tap.expr * (self.image.pixel.stride(tap) or 0) for tap in self.taps)
+        return offset - offset.bounds[0]
 
     @cached_property
-    def copies(self) -> tuple[int, int]:
-        """How many copies bring it, and the lines of each."""
-        needed = self.image.advance(self.width - 1) + self.moved.bounds[1] + 1
-        count = ceil_div(needed, MAX_COPIED_LINES)
-        return count, round_up(ceil_div(needed, count), TILE_ALIGNMENT // SWIZZLE_BYTES)
+    def _needed_lines(self) -> int:
+        return self.image.bound_distance(self.block_m - 1) + self.tap_offset.bounds[1] + 1
+
+    @property
+    def num_loads(self) -> int:
+        return ceil_div(self._needed_lines, MAX_TMA_LINES)
+
+    @cached_property
+    def lines_per_load(self) -> int:
+        even_share = ceil_div(self._needed_lines, self.num_loads)
+        return round_up(even_share, TILE_ALIGNMENT // SWIZZLE_BYTES)
 
     @property
     def lines(self) -> int:
-        return math.prod(self.copies)
+        return self.num_loads * self.lines_per_load
 
     @property
     def bytes(self) -> int:
         return self.lines * SWIZZLE_BYTES
 
-    def first(self, point: Point, row: Expr) -> Expr:
-        """The pixel with which it starts, for the tile that starts at this row."""
-        return (self.image.pixel - self.moved).substitute(point.along(self.image.rows, row).at)
+    def find_first_pixel(self, point: Point, m: Expr) -> Expr:
+        """Return the pixel at which the patch starts, for a tile that starts at row `m`."""
+        return (self.image.pixel - self.tap_offset).substitute(point.along(self.image.m_axes, m).at)
 
 
-def patches_of(operand: Operand) -> list[Patch]:
-    """Over its innermost axis of taps, its two innermost, and so on, if they save half the lines."""
-    load, taps = operand.value, operand.taps
-    if not (isinstance(load, Load) and load.type.bytes == 2 and taps and operand.across):
+def list_patches(lhs: TiledOperand) -> list[ImagePatch]:
+    """Return the patches over the innermost axis of taps, the two innermost, and so on.
+
+    Only those count that load at most half as many lines as im2col would.
+    """
+    load, taps = lhs.value, lhs.taps
+    if not isinstance(load, Load) or load.type.bytes != 2 or not taps or not lhs.mn_axes:
         return []
-    image = Image.of(load, operand.across, taps, operand.depth)
+    image = ChannelsLastImage.match(load, lhs.mn_axes, taps, lhs.k_axes)
+    if image is None:
+        return []
     starts = [i for i, tap in enumerate(taps) if tap.extent > 1]
-    each = [Patch(image, taps[i:], operand.width) for i in starts[::-1]] if image else []
-    return [patch for patch in each if 2 * patch.lines <= num_points(patch.taps) * patch.width]
+    patches = [ImagePatch(image, taps[i:], lhs.block_mn) for i in reversed(starts)]
+    return [patch for patch in patches if 2 * patch.lines <= num_points(patch.taps) * patch.block_m]
 
 
-class Patches:
-    """A ring whose stages each hold a patch. A line of zeros follows the last."""
+class PatchLoader:
+    """This owns a pipeline whose stages each hold one patch. A line of zeros follows the last."""
 
-    def __init__(self, team: Team, operand: Operand, patch: Patch, stages: int):
-        self.team, self.operand, self.patch, self.stages = team, operand, patch, stages
-        dtype, self.zeros = operand.value.type, stages * patch.lines
-        memory = team.b.allocate_scratch(
-            dtype, (self.zeros + 1) * panel_width(dtype), TILE_ALIGNMENT
-        )
-        self.tile = Tile(memory, ZERO, self.zeros + 1)
-        self.map = patch.image.box.tensor_map(team, patch.copies[1])
-        self.outer_taps = operand.taps[: -len(patch.taps)]
+    def __init__(
+        self, block: WarpSpecializedBlock, lhs: TiledOperand, patch: ImagePatch, stages: int
+    ):
+        self.block, self.lhs, self.patch, self.stages = block, lhs, patch, stages
+        self.zero_line = stages * patch.lines
+        size = (self.zero_line + 1) * panel_width(lhs.value.type)
+        memory = block.b.allocate_scratch(lhs.value.type, size, TILE_ALIGNMENT)
+        self.tile = SharedTile(memory, ZERO, self.zero_line + 1)
+        self.tensor_map = patch.image.view.make_tensor_map(block, patch.lines_per_load)
+        self.outer_taps = lhs.taps[: -len(patch.taps)]
+        """Each position of these taps needs its own patch."""
 
     @cached_property
-    def ring(self) -> Ring:
-        return Ring(self.team, self.stages, self.patch.bytes, through_registers=False)
+    def pipeline(self) -> MbarrierPipeline:
+        return MbarrierPipeline(self.block, self.stages, self.patch.bytes, through_registers=False)
 
-    def fill(self, point: Point, row: Expr, depth: Expr) -> None:
-        team, patch = self.team, self.patch
-        with self.ring.filling() as stage:
-            for line in range(0, patch.lines, patch.copies[1]):
-                where = patch.image.box.coordinates(point, patch.first(point, row) + line, depth)
-                team.b.tma_load(
-                    self.map,
-                    where,
+    def load(self, point: Point, m: Expr, channel: Expr) -> None:
+        """Fill the next stage with one panel of channels, for the tile that starts at row `m`."""
+        patch, first_pixel = self.patch, self.patch.find_first_pixel(point, m)
+        with self.pipeline.producer_acquire() as stage:
+            for line in range(0, patch.lines, patch.lines_per_load):
+                self.block.b.tma_load(
+                    self.tensor_map,
+                    patch.image.view.find_coordinates(point, first_pixel + line, channel),
                     into=self.tile.at(stage * patch.lines + line),
-                    barrier=self.ring.full_barrier(stage),
-                    predicate=team.leader,
+                    barrier=self.pipeline.full_barrier(stage),
+                    predicate=self.block.is_leader,
                 )
 
     def clear_padding(self) -> None:
-        """In the consumers' code, before their first product."""
-        tile = self.tile
-        self.team.clear(tile.memory, tile.unswizzled(self.zeros, ZERO), panel_width(tile.dtype))
-        self.team.consumers_barrier()
+        """The consumers call this before their first product."""
+        start = self.tile.linearize(self.zero_line, ZERO)
+        self.block.clear_shared(self.tile.memory, start, panel_width(self.tile.dtype))
+        self.block.sync_consumers()
 
-    def read(self, layout: Layout, stage: Expr, corner: Corner, tap: Expr) -> tuple[Layout, Value]:
-        """The warp's rows of the left operand, at one of the patch's taps."""
-        b, patch, lane = self.team.b, self.patch, self.team.lane % WARP_ROWS
-        point = corner.point.along(patch.taps, tap)
-        row = corner.row + layout.warp * WARP_ROWS + lane
-        at = point.along(patch.image.rows, row).at
-        along_rows = patch.first(point, row) - patch.first(point, corner.row)
-        line = b.index(stage * patch.lines + along_rows, i32)
-        line += b.index(patch.moved.substitute(at), i32)
-        if inside := simplify_predicate(patch.image.predicate, at):
-            line = b.test_predicate(inside).select(line, self.zeros)
-        tile, part = self.tile, layout.narrowed(self.operand.step)
-        first = tile.offset(b, b.bind_variable(line, tile.lines), self.team.lane // WARP_ROWS * 8)
-        # Within a swizzled line, a column's place differs from the first's by its own bits.
-        addresses = [b.index(first, i32) ^ column for column in range(0, part.width, 16)]
-        piece = part.narrowed(16).axes
-        pieces = [b.load_matrix(Address(tile.memory, x), piece) for x in addresses]
-        return part, b.concat(pieces, part.axes)
+    def read(
+        self, layout: AccumulatorLayout, stage: Expr, origin: TileOrigin, tap: Expr
+    ) -> RegisterOperand:
+        """Read the warp's rows of A by ldmatrix, at one of the patch's taps."""
+        b, lane, patch, tile = self.block.b, self.block.lane, self.patch, self.tile
+        point = origin.point.along(patch.taps, tap)
+        m = origin.m + layout.warp_row * WARP_M + lane % WARP_M
+        at = point.along(patch.image.m_axes, m).at
+        row_offset = patch.find_first_pixel(point, m) - patch.find_first_pixel(point, origin.m)
+        line = b.index(stage * patch.lines + row_offset, i32)
+        line += b.index(patch.tap_offset.substitute(at), i32)
+        if in_image := simplify_predicate(patch.image.predicate, at):
+            line = b.test_predicate(in_image).select(line, self.zero_line)
+
+        a_layout = layout.with_width(self.lhs.block_k)
+        first = tile.swizzle(b, b.bind_variable(line, tile.lines), lane // WARP_M * 8)
+        # Within a swizzled line, the offset of a later k differs from the first by the bits of k.
+        offsets = [b.index(first, i32) ^ k for k in range(0, a_layout.width, 16)]
+        axes = a_layout.with_width(16).axes
+        fragments = [b.load_matrix(Address(tile.memory, offset), axes) for offset in offsets]
+        return RegisterOperand(a_layout, b.concat(fragments, a_layout.axes))

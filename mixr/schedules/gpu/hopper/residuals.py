@@ -1,94 +1,110 @@
-"""Matrices that an epilogue reads, such as a residual, brought ahead by the copy engine.
+"""TMA prefetches the whole matrices that an epilogue reads, such as the C of D = A B + C.
 
-Each consumer warp fetches its own rows, a panel at a time, into a few slots of its own. When it
-has read a slot, it asks for the panel that comes so many later: of this tile, or of its next.
+Each consumer warp loads its own rows, one panel at a time, into a ring of stages of its own. When it
+has read a stage, it requests the panel that comes one lap later, in this tile or in its next.
 """
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
-from mixr.algebra import scalar
 from mixr.algebra.index import ZERO, Expr, RangeCheck
 from mixr.algebra.kernel_spec import Contract
 from mixr.algebra.scalar import Load, Scalar
 from mixr.schedules.builder import Address, Value, ceil_div
-from mixr.schedules.gpu.common.layout import PART, WARP_ROWS, Layout
+from mixr.schedules.gpu.common.layout import EPILOGUE_N, WARP_M, AccumulatorLayout
 from mixr.schedules.gpu.common.mma import Mma
-from mixr.schedules.gpu.common.tiles import TILE_ALIGNMENT, Box, Corner, Tile
-from mixr.schedules.gpu.hopper.epilogue import PANEL_BYTES
+from mixr.schedules.gpu.common.tiles import TILE_ALIGNMENT, SharedTile, TileOrigin
+from mixr.schedules.gpu.hopper.epilogue import PANEL_BYTES, PANEL_ELEMENTS, find_epilogue_loads
 from mixr.schedules.gpu.hopper.wgmma import Wgmma
-from mixr.schedules.gpu.tma.tile_scheduler import Work
-from mixr.schedules.gpu.tma.warp_specialization import WARPS
+from mixr.schedules.gpu.tma.tile_scheduler import TileScheduler
+from mixr.schedules.gpu.tma.tiled import TmaTiledView
+from mixr.schedules.gpu.tma.warp_specialization import WARPS_PER_GROUP
 
-MAX_MATRICES = 2
-
-
-def matrices(spec: Contract, mma: Mma) -> dict[Load, Box]:
-    """The stores' loads that the copy engine can bring in the layout of the result."""
-    found: dict[Load, Box] = {}
-    for load in scalar.find_loads(store.value for store in spec.stores if isinstance(mma, Wgmma)):
-        plain = load.type.bytes == 2 and not load.predicate and load.vars <= set(spec.axes)
-        if plain and (box := Box.of(load.buffer, load.offset, spec.m, spec.n)):
-            found[load] = box
-    return dict(list(found.items())[:MAX_MATRICES])
+MAX_RESIDUALS = 2
 
 
-class Residuals:
-    """`slots` divides the number of panels that a warp has of one tile."""
+def find_residuals(spec: Contract, mma: Mma) -> dict[Load, TmaTiledView]:
+    """Return the epilogue's loads that TMA can bring, and that ldmatrix can read as an accumulator."""
+    if not isinstance(mma, Wgmma):
+        return {}
+    found: dict[Load, TmaTiledView] = {}
+    for load in find_epilogue_loads(spec):
+        if load.type.bytes != 2 or load.predicate or len(found) == MAX_RESIDUALS:
+            continue
+        if view := TmaTiledView.match(load.buffer, load.offset, spec.m, spec.n):
+            found[load] = view
+    return found
 
-    def __init__(self, work: Work, spec: Contract, mma: Mma, slabs: int, width: int, slots: int):
-        self.work, self.team = work, (team := work.team)
-        self.slots, self.across = slots, ceil_div(width, PART)
-        self.panels, self.boxes = slabs * self.across, matrices(spec, mma)
-        count = WARPS * team.consumers * slots
-        self.maps = [box.tensor_map(team, WARP_ROWS) for box in self.boxes.values()]
-        self.memory = [
-            team.b.allocate_scratch(load.type, count * WARP_ROWS * PART, TILE_ALIGNMENT)
-            for load in self.boxes
+
+class ResidualLoader:
+    """`stages` must divide a warp's panels of one tile. `locate` gives a numbered tile's origin."""
+
+    def __init__(
+        self,
+        scheduler: TileScheduler,
+        locate: Callable[[Expr], TileOrigin],
+        spec: Contract,
+        mma: Mma,
+        block_n: int,
+        stages: int,
+    ):
+        self.scheduler, self.locate, self.stages = scheduler, locate, stages
+        self.block = block = scheduler.block
+        self.panels_along_n = ceil_div(block_n, EPILOGUE_N)
+        self.views = find_residuals(spec, mma)
+        self.tensor_maps = [view.make_tensor_map(block, WARP_M) for view in self.views.values()]
+        all_stages = WARPS_PER_GROUP * block.consumers * stages
+        self.buffers = [
+            block.b.allocate_scratch(load.type, all_stages * PANEL_ELEMENTS, TILE_ALIGNMENT)
+            for load in self.views
         ]
-        self.barriers, self.parity = team.mbarriers(count, 1), team.counter()
-        self.layouts: Sequence[Layout] = ()
+        self.barriers, self.phase = block.allocate_mbarriers(all_stages, 1), block.add_counter()
+        self.layouts: Sequence[AccumulatorLayout] = ()
 
-    def begin(self, layouts: Sequence[Layout], locate: Callable[[Expr], Corner]) -> None:
+    def prefetch_first_tile(self, layouts: Sequence[AccumulatorLayout]) -> None:
+        """Fill every stage, for a consumer whose accumulators have these layouts."""
         self.layouts = layouts
-        for panel in range(self.slots):
-            self._request_of(self.work.first, locate, panel)
+        for panel in range(self.stages):
+            self._request_if_tile_exists(self.scheduler.first_tile, panel)
 
     @contextmanager
-    def taking(
-        self, corner: Corner, locate: Callable[[Expr], Corner], tile: Expr, panel: int
+    def read_panel(
+        self, tile: Expr, origin: TileOrigin, panel: int
     ) -> Iterator[dict[Scalar, Value]]:
-        """One panel of each matrix. The body must end with `Team.fence_warp`."""
-        team, (slot, tiles) = self.team, self._slot(panel)
-        team.b.mbarrier_wait(Address(self.barriers, slot), self.parity.value)
-        part = self.layouts[0].narrowed(PART)
-        yield {load: part.read(staged, ZERO) for load, staged in zip(self.boxes, tiles)}
-        if (later := panel + self.slots) < self.panels:
-            self._request(corner, later, team.elected())
-        elif self.work.loops:
-            self._request_of(tile + self.work.stride, locate, later - self.panels)
-        if (panel + 1) % self.slots == 0:
-            self.parity.value ^= 1
+        """Give the body one panel of each residual. The body must end with `block.fence_warp`."""
+        b = self.block.b
+        barrier, tiles = self._get_stage(panel)
+        b.mbarrier_wait(barrier, self.phase.value)
+        layout = self.layouts[0].with_width(EPILOGUE_N)
+        yield {load: layout.load(shared, ZERO) for load, shared in zip(self.views, tiles)}
 
-    def _slot(self, panel: int) -> tuple[Expr, list[Tile]]:
-        slot = self.team.warp * self.slots + panel % self.slots
-        return slot, [Tile(memory, slot * WARP_ROWS * PART, WARP_ROWS) for memory in self.memory]
+        next_panel, panels = panel + self.stages, len(self.layouts) * self.panels_along_n
+        if next_panel < panels:
+            self._request(origin, next_panel, b.elect())
+        elif self.scheduler.is_persistent:
+            self._request_if_tile_exists(tile + self.scheduler.tile_stride, next_panel - panels)
+        if (panel + 1) % self.stages == 0:
+            self.phase.value ^= 1
 
-    def _request_of(self, tile: Expr, locate: Callable[[Expr], Corner], panel: int) -> None:
-        """Of a tile that may be past the last."""
-        team, b = self.team, self.team.b
-        corner = locate(b.bind_variable(b.index(tile).min(team.tiles - 1), team.tiles))
-        self._request(
-            corner, panel, team.elected() & b.test_predicate((RangeCheck(tile, team.tiles),))
-        )
+    def _get_stage(self, panel: int) -> tuple[Address, list[SharedTile]]:
+        """Return the mbarrier of a panel's stage, and that stage's tile of each residual."""
+        stage = self.block.warp * self.stages + panel % self.stages
+        tiles = [SharedTile(buffer, stage * PANEL_ELEMENTS, WARP_M) for buffer in self.buffers]
+        return Address(self.barriers, stage), tiles
 
-    def _request(self, corner: Corner, panel: int, asks: Value) -> None:
-        b, (slot, tiles) = self.team.b, self._slot(panel)
-        row = corner.row + self.layouts[panel // self.across].warp * WARP_ROWS
-        column = corner.column + panel % self.across * PART
-        size = len(tiles) * PANEL_BYTES
-        barrier = Address(self.barriers, slot)
-        b.mbarrier_arrive(barrier, predicate=asks, expect_bytes=size)
-        for box, tensor_map, tile in zip(self.boxes.values(), self.maps, tiles):
-            where = box.coordinates(corner.point, row, column)
-            b.tma_load(tensor_map, where, into=tile.at(0), barrier=barrier, predicate=asks)
+    def _request_if_tile_exists(self, tile: Expr, panel: int) -> None:
+        b, count = self.block.b, self.block.tiles
+        origin = self.locate(b.bind_variable(b.index(tile).min(count - 1), count))
+        self._request(origin, panel, b.elect() & b.test_predicate((RangeCheck(tile, count),)))
+
+    def _request(self, origin: TileOrigin, panel: int, predicate: Value) -> None:
+        b = self.block.b
+        barrier, tiles = self._get_stage(panel)
+        m = origin.m + self.layouts[panel // self.panels_along_n].warp_row * WARP_M
+        n = origin.n + panel % self.panels_along_n * EPILOGUE_N
+        b.mbarrier_arrive(barrier, predicate=predicate, expect_bytes=len(tiles) * PANEL_BYTES)
+        for view, tensor_map, tile in zip(self.views.values(), self.tensor_maps, tiles):
+            coordinates = view.find_coordinates(origin.point, m, n)
+            b.tma_load(
+                tensor_map, coordinates, into=tile.at(0), barrier=barrier, predicate=predicate
+            )

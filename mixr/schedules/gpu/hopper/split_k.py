@@ -1,8 +1,10 @@
-"""A sum split over the blocks of a cluster, for problems with too few tiles to fill the chip.
+"""Split-K, and attention's split-KV, share one tile's sum among the blocks of a cluster.
 
-Each block leaves its registers in its own shared memory, where its operands were. The tile is then
-cut into pieces, at most one for each warp of the cluster, which adds that piece's parts in one
-order. So there is no workspace and no second kernel, and results are the same from run to run.
+They serve problems with too few tiles to fill the chip. Each block leaves its accumulators in its own
+shared memory, where its operands were. The tile is then cut into slices of 16 rows, at most one for
+each warp of the cluster. A warp reads its slice from every block through distributed shared memory,
+and adds them in one order. So there is no workspace and no second kernel, and results are the same
+from run to run.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -13,115 +15,135 @@ from mixr.algebra.index import ZERO, Expr, RangeCheck, num_points
 from mixr.dialects.simt import WARP
 from mixr.dtypes import DType, i8
 from mixr.schedules.builder import Address, IterArg, RegisterAxis, Value, ceil_div, sort_axes
-from mixr.schedules.gpu.common.layout import WARP_ROWS, Layout
-from mixr.schedules.gpu.tma.warp_specialization import Team
+from mixr.schedules.gpu.common.layout import WARP_M, AccumulatorLayout
+from mixr.schedules.gpu.tma.warp_specialization import WarpSpecializedBlock
 from mixr.targets import Gpu
 
+CHUNK_BYTES = 16
+"""A lane moves this much at a time."""
 STATE_CHUNKS = 4
-"""Of 16 bytes: the most that a lane's maxima and sums of a softmax take."""
+"""A lane's maxima and sums of a softmax take at most this many chunks."""
 
 
-def splits(gpu: Gpu, tiles: int, steps: int) -> list[int]:
-    """The sizes of cluster that leave each block a few steps, and that all run at once."""
-
-    def fit(size: int) -> bool:
-        # A cluster stays within one group of multiprocessors, so large ones leave some idle.
-        return tiles <= sum(group // size for group in gpu.sms_per_gpc) and steps >= 2 * size
-
-    return [1, *filter(fit, range(2, gpu.max_cluster + 1))]
-
-
-def piece_width(rows: int, width: int, granule: int, warps: int) -> int:
-    """The fewest columns with which so many warps cover a tile, at 16 rows each."""
-    most = warps // ceil_div(rows, WARP_ROWS)
-    return width // max(n for n in range(1, most + 1) if width % (n * granule) == 0 or n == 1)
+def list_splits(gpu: Gpu, tiles: int, steps: int) -> list[int]:
+    """Return the cluster sizes that leave each block two steps, and whose clusters all run at once."""
+    sizes = [1]
+    for size in range(2, gpu.max_cluster + 1):
+        # A cluster stays within one GPC, so large ones leave some multiprocessors idle.
+        clusters_at_once = sum(count // size for count in gpu.sms_per_gpc)
+        if tiles <= clusters_at_once and steps >= 2 * size:
+            sizes.append(size)
+    return sizes
 
 
-def partial_bytes(dtype: DType, rows: int, width: int, piece: int) -> int:
-    """Shared memory for a block's part of a tile."""
-    chunks = width // piece * ceil_div(WARP_ROWS * piece * dtype.bytes, 16 * WARP)
-    return ceil_div(rows, WARP_ROWS) * (chunks + STATE_CHUNKS) * WARP * 16
+def choose_slice_width(rows: int, block_n: int, granule: int, warps: int) -> int:
+    """Return the fewest columns with which so many warps cover a tile, at 16 rows each."""
+    max_slices = warps // ceil_div(rows, WARP_M)
+    counts = [n for n in range(2, max_slices + 1) if block_n % (n * granule) == 0]
+    return block_n // max(counts, default=1)
 
 
-class Partials:
-    """Of a tile's first `rows` rows. Make it when the scratch holds the operands and nothing else."""
+def count_partial_bytes(dtype: DType, rows: int, block_n: int, slice_width: int) -> int:
+    """Return the shared memory that holds one block's partial result of a tile."""
+    chunks_per_slice = ceil_div(WARP_M * slice_width * dtype.bytes, CHUNK_BYTES * WARP)
+    chunks = block_n // slice_width * chunks_per_slice + STATE_CHUNKS
+    return ceil_div(rows, WARP_M) * chunks * WARP * CHUNK_BYTES
 
-    def __init__(self, team: Team, dtype: DType, rows: int, width: int, piece: int):
-        self.team, self.dtype, self.piece = team, dtype, piece
-        self.strips, self.pieces = ceil_div(rows, WARP_ROWS), width // piece
-        self.run = RegisterAxis("z", 16 // dtype.bytes)
-        if team.split > 1:
-            b, size = team.b, partial_bytes(dtype, rows, width, piece)
+
+class SplitKReduction:
+    """This reduces a tile's first `rows` rows over a cluster, and does nothing if there is no split.
+
+    It reuses the start of shared memory, so make it when that holds the operands and nothing else.
+    """
+
+    def __init__(
+        self, block: WarpSpecializedBlock, dtype: DType, rows: int, block_n: int, slice_width: int
+    ):
+        self.block, self.slice_width = block, slice_width
+        self.m_slices, self.n_slices = ceil_div(rows, WARP_M), block_n // slice_width
+        self.in_chunk = RegisterAxis("z", CHUNK_BYTES // dtype.bytes)
+        if block.split > 1:
+            b, size = block.b, count_partial_bytes(dtype, rows, block_n, slice_width)
             if size > b.scratch_bytes:
                 b.allocate_scratch(i8, size - b.scratch_bytes)
             self.memory = b.alias_scratch(dtype, size // dtype.bytes, offset=0)
 
     @property
-    def _number(self) -> Expr:
-        """That of this warp's piece. Neighbouring pieces go to different blocks."""
-        return self.team.warp * self.team.split + self.team.rank
+    def _own_slice(self) -> Expr:
+        """This warp reduces the slice of this number. Neighbouring slices go to different blocks."""
+        return self.block.warp * self.block.split + self.block.cluster_rank
 
-    def finished(self, layout: Layout) -> tuple[Layout, Expr]:
-        """What this warp has of the whole sum, and the column of the tile where that starts."""
-        if self.team.split == 1:
+    def find_own_slice(self, layout: AccumulatorLayout) -> tuple[AccumulatorLayout, Expr]:
+        """Return the layout of this warp's slice of the whole sum, and its first column in the tile."""
+        if self.block.split == 1:
             return layout, ZERO
-        piece = replace(layout, width=self.piece, warp=self._number // self.pieces)
-        return piece, self._number % self.pieces * self.piece
+        m_slice, n_slice = self._own_slice // self.n_slices, self._own_slice % self.n_slices
+        return replace(layout, width=self.slice_width, warp_row=m_slice), n_slice * self.slice_width
 
     @contextmanager
-    def joined(
-        self, layout: Layout, total: IterArg, state: Sequence[IterArg], merge: Callable[..., None]
+    def reduce(
+        self,
+        layout: AccumulatorLayout,
+        acc: IterArg,
+        state: Sequence[IterArg],
+        merge: Callable[..., None],
     ) -> Iterator[None]:
-        """In the body, `total` is this warp's piece of the whole sum, and `state` is for its rows.
+        """In the body, `acc` is this warp's slice of the whole sum, and `state` is for its rows.
 
-        They start as the first block's values, and `merge` is given those of each later block.
+        They start as the first block's values, and `merge` is called with those of each later block.
+        A warp that has no slice skips the body.
         """
-        team, b = self.team, self.team.b
-        if team.split == 1:
+        block, b = self.block, self.block.b
+        if block.split == 1:
             yield
             return
-        team.consumers_barrier()  # Other warps may still be reading the operands.
-        with b.if_then(b.test_predicate((RangeCheck(team.warp, self.strips),))):
-            starts = range(0, layout.width, self.piece)
-            pieces = [layout.part(total.value, start, self.piece)[1] for start in starts]
-            self._publish([*pieces, *(cell.value for cell in state)])
-        team.cluster_barrier()
+        block.sync_consumers()  # Other warps may still be reading the operands.
+        with b.if_then(b.test_predicate((RangeCheck(block.warp, self.m_slices),))):
+            starts = range(0, layout.width, self.slice_width)
+            slices = [layout.slice_columns(acc.value, n, self.slice_width) for n in starts]
+            self._publish([*slices, *(each.value for each in state)])
+        block.sync_cluster()
 
-        shapes = [pieces[0], *(cell.value for cell in state)]
-        firsts = [self._number % self.pieces * self._chunks(pieces[0])]
-        firsts += [
-            ZERO + sum(map(self._chunks, pieces + shapes[1:i])) for i in range(1, len(shapes))
-        ]
-        with b.if_then(b.test_predicate((RangeCheck(self._number, self.strips * self.pieces),))):
-            for cell, first, like in zip([total, *state], firsts, shapes):
-                cell.value = self._read(0, first, like)
-            for rank in range(1, team.split):
-                merge(*(self._read(rank, first, like) for first, like in zip(firsts, shapes)))
+        # Each part that this warp reads is a first chunk, and a value of the same shape.
+        slice_chunks = self._count_chunks(slices[0])
+        parts = [(self._own_slice % self.n_slices * slice_chunks, slices[0])]
+        next_chunk = len(slices) * slice_chunks
+        for each in state:
+            parts.append((ZERO + next_chunk, each.value))
+            next_chunk += self._count_chunks(each.value)
+
+        has_slice = RangeCheck(self._own_slice, self.m_slices * self.n_slices)
+        with b.if_then(b.test_predicate((has_slice,))):
+            for each, part in zip([acc, *state], parts):
+                each.value = self._read(0, *part)
+            for rank in range(1, block.split):
+                merge(*(self._read(rank, *part) for part in parts))
             yield
-        team.cluster_barrier(publishes=False)  # Shared memory lasts only as long as its block.
+        block.sync_cluster(release=False)  # Shared memory lasts only as long as its block.
 
-    def _chunks(self, value: Value) -> int:
-        """A lane moves 16 bytes at a time."""
-        return ceil_div(num_points(value.axes), self.run.extent)
+    def _count_chunks(self, value: Value) -> int:
+        return ceil_div(num_points(value.axes), self.in_chunk.extent)
 
-    def _offset(self, strip: Expr, chunk: Expr) -> Expr:
-        return ((chunk * self.strips + strip) * WARP + self.team.lane) * self.run.extent
+    def _find_offset(self, m_slice: Expr, chunk: Expr) -> Expr:
+        """The lanes' chunks lie side by side, so a warp's access meets no bank twice."""
+        return ((chunk * self.m_slices + m_slice) * WARP + self.block.lane) * self.in_chunk.extent
 
     def _publish(self, values: Sequence[Value]) -> None:
-        team, first = self.team, 0
+        """Store a thread's values one after another, each padded to whole chunks."""
+        first_chunk = 0
         for value in values:
-            chunk, count = RegisterAxis("y", self._chunks(value)), num_points(value.axes)
-            elements = [i % count for i in range(chunk.extent * self.run.extent)]
-            padded = value.shuffle(elements, sort_axes([chunk, self.run]))
-            offset = self._offset(team.warp, chunk.expr + first) + self.run.expr
-            team.evaluator.memory.store(padded, self.memory, offset)
-            first += chunk.extent
+            chunk, count = RegisterAxis("y", self._count_chunks(value)), num_points(value.axes)
+            elements = [i % count for i in range(chunk.extent * self.in_chunk.extent)]
+            padded = value.shuffle(elements, sort_axes([chunk, self.in_chunk]))
+            offset = self._find_offset(self.block.warp, chunk.expr + first_chunk)
+            self.block.evaluator.memory.store(padded, self.memory, offset + self.in_chunk.expr)
+            first_chunk += chunk.extent
 
-    def _read(self, rank: int, first: Expr, like: Value) -> Value:
-        b, strip = self.team.b, self._number // self.pieces
-        offsets = (self._offset(strip, first + i) for i in range(self._chunks(like)))
-        chunks = [
-            b.cluster_load(Address(self.memory, offset), (self.run,), rank=rank)
-            for offset in offsets
-        ]
+    def _read(self, rank: int, first_chunk: Expr, like: Value) -> Value:
+        """Read a value of the shape of `like` from the shared memory of the block of this rank."""
+        b, m_slice = self.block.b, self._own_slice // self.n_slices
+        chunks = []
+        for i in range(self._count_chunks(like)):
+            address = Address(self.memory, self._find_offset(m_slice, first_chunk + i))
+            chunks.append(b.cluster_load(address, (self.in_chunk,), rank=rank))
         return b.concat(chunks, like.axes)

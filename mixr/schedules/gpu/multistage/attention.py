@@ -1,263 +1,168 @@
-"""Attention in lockstep. Each warp has its own rows, and all share each block of keys and values."""
+"""This is flash attention for chips without wgmma, with the structure of FlashAttention-2.
 
-import itertools
+A block makes one tile. Each warp owns some of its queries, and all share each block of K and V:
+
+    load Q and the first block of K and V
+    for each block:
+        barrier;  start to load the next block
+        S = Q K^T;  P = softmax(S);  O = O * rescale + P V
+"""
+
 import math
 from collections.abc import Iterator
-from contextlib import nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 
-from mixr.algebra.index import ZERO, Expr, delinearize, num_points
+from mixr.algebra.index import ZERO, Expr, delinearize
 from mixr.algebra.kernel_spec import Attention
 from mixr.algebra.scalar import Scalar
-from mixr.dialects.simt import SWIZZLE_BYTES
 from mixr.dtypes import f16
-from mixr.schedules.builder import IterArg, Value, ceil_div, round_up
+from mixr.schedules.builder import IterArg, Value
 from mixr.schedules.common.evaluate import Point, Scheduled
-from mixr.schedules.common.masks import is_positional
 from mixr.schedules.common.repair import repair_registers
-from mixr.schedules.common.space import Candidate
-from mixr.schedules.gpu.common.block import Block
-from mixr.schedules.gpu.common.kv_blocks import KeyBlocks, arranged, score_matrices
-from mixr.schedules.gpu.common.layout import PART
-from mixr.schedules.gpu.common.mma import Fma, Mma, depth_step
-from mixr.schedules.gpu.common.online_softmax import MAX_WEIGHT, OnlineSoftmax, may_be_lazy
-from mixr.schedules.gpu.common.operands import Operand
-from mixr.schedules.gpu.multistage.fragments import WarpMma, matrix_unit
-from mixr.schedules.gpu.multistage.gemm import MAX_THREADS
-from mixr.schedules.gpu.multistage.pipeline import Pipeline, Place, stage_bytes, staging_words
+from mixr.schedules.common.space import Candidate, CycleEstimate
+from mixr.schedules.gpu.common.block import ThreadBlock
+from mixr.schedules.gpu.common.kv_blocks import KnownConditions, KvBlocks, arrange_attention_axes
+from mixr.schedules.gpu.common.layout import EPILOGUE_N
+from mixr.schedules.gpu.common.mma import RegisterOperand
+from mixr.schedules.gpu.common.online_softmax import MAX_WEIGHT, OnlineSoftmax, SoftmaxStep
+from mixr.schedules.gpu.multistage.attention_tiling import (
+    MultistageAttentionCosts,
+    MultistageAttentionTiling,
+    estimate_cycles,
+    list_tilings,
+)
+from mixr.schedules.gpu.multistage.pipeline import MultistagePipeline, PendingLoad
+from mixr.schedules.gpu.multistage.warp_mma import WarpMma
 from mixr.targets import Gpu
+from mixr.targets.costs import load_costs
 
-MAX_RESIDENT_DEPTH = 256
-SPARE_REGISTERS = 64
-"""For addresses, counters and the softmax's state."""
-GAIN = 2.0**15 / MAX_WEIGHT
+WEIGHT_GAIN = 2.0**15 / MAX_WEIGHT
 """Where f16 subnormals are flushed, weights are scaled up by this, so that small ones still count."""
 
 
-@dataclass(frozen=True)
-class Tiling:
-    spec: Attention
-    gpu: Gpu
-    first: Mma
-    second: Mma
-    query: Operand
-    key: Operand
-    value: Operand
-    warps: int
-    held: bool
-    """Whether the queries stay in registers, and not in shared memory."""
-    lazy: bool
+def list_candidates(spec: Attention, gpu: Gpu) -> Iterator[Candidate]:
+    """Yield the tilings by their estimates. Those whose queries stay on the chip come first."""
+    costs = load_costs(MultistageAttentionCosts, gpu.name)
+    fitting = (t for t in list_tilings(arrange_attention_axes(spec, 64), gpu) if t.fits)
+    for tiling in sorted(fitting, key=lambda t: (t.streams_query, estimate_cycles(t, costs))):
+        estimate = CycleEstimate(costs, partial(estimate_cycles, tiling), int(tiling.streams_query))
+        yield Candidate(tiling.knobs, partial(_build, tiling), estimate)
 
-    @property
-    def knobs(self) -> dict[str, int]:
-        sizes = {
-            "block_m": self.query.width,
-            "block_n": self.key.width,
-            "block_dv": self.value.width,
-        }
-        return sizes | {
-            "block_d": self.key.step,
-            "warps": self.warps,
-            "q_in_registers": int(self.held),
-            "lazy_rescale": int(self.lazy),
-        }
 
-    @property
-    def threads(self) -> int:
-        return self.warps * self.gpu.warp_size
+def _build(tiling: MultistageAttentionTiling) -> Scheduled:
+    kernel = _MultistageAttention(tiling)
+    kernel.run()
+    return kernel.block.finish(tiling.qk_mma.unit, kernel.kv_blocks.visited_share)
 
-    @property
-    def height(self) -> int:
-        return self.query.width // self.warps
 
-    @property
-    def shape(self) -> tuple[int, int, int]:
-        rows, columns = (ceil_div(num_points(o.across), o.width) for o in (self.query, self.value))
-        return num_points(self.spec.batch), rows, columns
+class _MultistageAttention:
+    """This builds the kernel. K comes in V's pipeline, or in Q's if Q is streamed."""
 
-    @property
-    def key_blocks(self) -> int:
-        return ceil_div(num_points(self.spec.seq_kv), self.key.width)
+    def __init__(self, tiling: MultistageAttentionTiling):
+        self.tiling = t = tiling
+        self.block = block = ThreadBlock(t.gpu, t.threads, math.prod(t.grid))
+        self.kv_blocks = KvBlocks(block, t.spec, t.block_m, t.block_n)
+        self.q_pipeline = MultistagePipeline(block, *t.q_pipeline)
+        self.v_pipeline = MultistagePipeline(block, *t.v_pipeline)
+        warp = block.b.bind_variable(block.warp_id, t.warps)
+        self.score_layout = replace(t.qk_mma.make_layout(block, t.key, warp), height=t.warp_m)
+        self.output_layout = replace(t.pv_mma.make_layout(block, t.value, warp), height=t.warp_m)
 
-    @property
-    def streams(self) -> bool:
-        """Whether the queries are too deep to stay, and come again with each block of keys."""
-        return self.key.step < num_points(self.spec.head_dim)
+        batch, m_tile, dv_tile = delinearize(block.block_id, t.grid)
+        m_tile = t.grid[1] - 1 - m_tile  # Under a causal mask the last take longest, so go first.
+        self.point = Point().along(t.spec.batch, batch)
+        self.m, self.dv = m_tile * t.block_m, dv_tile * t.block_dv
+        self.rows = self.point.along(t.spec.seq_q, self.m + self.score_layout.row)
+        self.kv_range = self.kv_blocks.find_range(m_tile)
 
-    @property
-    def stages(self) -> tuple[tuple[list[Operand], int], tuple[list[Operand], int]]:
-        """The operands of the pipeline that has the queries, and of the one that has the values."""
-        if self.streams:
-            return ([self.query, self.key], 2), ([self.value], 1)
-        return ([] if self.held else [self.query], 1), (
-            [self.key, self.value],
-            min(2, self.key_blocks),
-        )
+        self.softmax = OnlineSoftmax(t.spec, self.score_layout, self.kv_blocks.scale)
+        self.acc = IterArg(block.b.constant(t.spec.accumulator, 0, self.output_layout.axes))
+        flushes = isinstance(t.pv_mma, WarpMma) and t.pv_mma.instruction.flushes
+        self.gain = WEIGHT_GAIN if flushes and t.spec.softmax and t.pv_mma.inputs is f16 else 1
+        self.q_fragments: list[Value] = []
 
-    @property
-    def fits(self) -> bool:
-        gpu, height, keys = self.gpu, self.height, self.key.width
-        shared = sum(count * stage_bytes(operands, self.threads) for operands, count in self.stages)
-        shared += self.second.scratch_bytes(self.query.width, keys)
-        sums = (
-            height * (keys + self.value.width) // gpu.warp_size * self.spec.accumulator.bytes // 4
-        )
-        words = sums + len(score_matrices(self.spec)) * height * keys // gpu.warp_size // 2
-        words += 8 * bool(self.spec.softmax and is_positional(self.spec))
-        words += staging_words(self.stages[not self.streams][0], self.threads, gpu)
-        if isinstance(self.first, WarpMma):
-            slices = self.query.step // self.first.depth_granule if self.held else 0
-            words += slices * self.first.fragment_words(height, 0)
-            words += self.first.fragment_words(height, 32 * (1 + self.streams))
-            words += height * PART // gpu.warp_size * self.first.sums_apart
+    def run(self) -> None:
+        if not self.tiling.streams_query:
+            first_block = self._start_kv_load(ZERO, self.kv_blocks.find_first_key(self.kv_range, 0))
+            self._load_query()
+            first_block.finish()
+        self._visit_block(0, {})
+        for start, stop, known in self.kv_blocks.split_loop(self.kv_range):
+            with self.block.b.for_range(start, stop, 1, [*self.softmax.state, self.acc]) as i:
+                self._visit_block(i, known)
+        self.v_pipeline.drain()
+        self._write_output()
+
+    def _load_query(self) -> None:
+        t, layout = self.tiling, self.score_layout
+        if t.q_in_registers:
+            assert isinstance(t.qk_mma, WarpMma)
+            self.q_fragments = t.qk_mma.compute_a_fragments(layout, t.query, self.point, self.m)
         else:
-            words += sums
-        return (
-            shared <= gpu.shared_bytes_per_block
-            and words + SPARE_REGISTERS <= gpu.registers_per_thread
-        )
+            self.q_pipeline.start_load(ZERO, self.point, [(self.m, ZERO)]).finish()
 
-    @property
-    def cycles(self) -> float:
-        """An estimate for one multiprocessor, from the chip's rates."""
-        rows, keys, rates = self.query.width, self.key.width, dict(self.gpu.rates)
-        depth, size = (
-            round_up(num_points(self.spec.head_dim), self.key.step),
-            self.first.inputs.bytes,
-        )
-        both = keys * (depth + self.value.width)
-        arithmetic = 2 * rows * both / rates.get(self.first.unit, rates["f32"])
-        softmax = 2 * rows * (8 * keys + self.value.width) / rates["f32"]
-        read = size * (self.warps * both + rows * depth * (not self.held)) / SWIZZLE_BYTES
-        moved = stage_bytes([self.key, self.value], self.threads) / 100
-        waits = 900 * self.threads / MAX_THREADS * (1 + self.streams * depth / self.key.step)
-        waves = ceil_div(math.prod(self.shape), self.gpu.multiprocessors)
-        return waves * (
-            self.key_blocks * (arithmetic + softmax + 0.5 * read + moved + waits) + 1500
-        )
+    def _start_kv_load(self, stage: Expr, first_key: Expr) -> PendingLoad:
+        k_start, v_start = (first_key, ZERO), (self.dv, first_key)
+        starts = [v_start] if self.tiling.streams_query else [k_start, v_start]
+        return self.v_pipeline.start_load(stage, self.point, starts)
 
+    def _visit_block(self, iteration: Value | int, known: KnownConditions) -> None:
+        """Add one block of keys to the output. Only iteration 0 is a plain int."""
+        t, b, kv_blocks = self.tiling, self.block.b, self.kv_blocks
+        is_first = isinstance(iteration, int)
+        first_key = kv_blocks.find_first_key(self.kv_range, iteration)
+        stage = ZERO if isinstance(iteration, int) else b.bind_variable(iteration, kv_blocks.count)
+        self.v_pipeline.wait(0)
 
-def attention(spec: Attention, gpu: Gpu) -> Iterator[Candidate]:
-    fitting = (tiling for tiling in _tilings(arranged(spec, 64), gpu) if tiling.fits)
-    ranked = sorted(fitting, key=lambda tiling: (tiling.streams, tiling.cycles))
-    return (Candidate(tiling.knobs, partial(_attention, tiling)) for tiling in ranked)
-
-
-def _tilings(spec: Attention, gpu: Gpu) -> Iterator[Tiling]:
-    first = matrix_unit(gpu, (spec.query, spec.key), spec.qk_type)
-    second = matrix_unit(gpu, (spec.value,), spec.accumulator, least_bits=16)
-    if not first or not second:
-        first, second = Fma(spec.qk_type), Fma(spec.accumulator)
-    query = first.operand(spec.query, spec.seq_q, spec.head_dim)
-    key = first.operand(spec.key, spec.seq_kv, spec.head_dim)
-    value = second.operand(spec.value, spec.head_dim_v, spec.seq_kv)
-
-    depth, granule = (
-        num_points(spec.head_dim),
-        max(first.granule_for(key), second.depth_granule, 16),
-    )
-    resident = [round_up(depth, first.depth_granule)] if depth <= MAX_RESIDENT_DEPTH else []
-    all_keys = round_up(num_points(spec.seq_kv), granule)
-    all_columns = round_up(num_points(spec.head_dim_v), second.granule_for(value))
-    for step, warps, height, keys, columns in itertools.product(
-        dict.fromkeys([*resident, depth_step(first, depth)]),
-        [n for n in (8, 4) if n * gpu.warp_size <= MAX_THREADS],
-        (32, 16),
-        dict.fromkeys(min(all_keys, round_up(n, granule)) for n in (128, 64, 48, 32, 16)),
-        dict.fromkeys(min(all_columns, n) for n in (256, 128, 64, 32)),
-    ):
-        tiles = query.tiled(warps * height, step), key.tiled(keys, step), value.tiled(columns, keys)
-        for held in (True, False) if step >= depth and isinstance(first, WarpMma) else (False,):
-            for lazy in (True, False) if may_be_lazy(spec) and keys < all_keys else (False,):
-                yield Tiling(spec, gpu, first, second, *tiles, warps, held, lazy)
-
-
-def _attention(t: Tiling) -> Scheduled:
-    spec, block = t.spec, Block(t.gpu, t.threads, math.prod(t.shape))
-    b, evaluator, blocks = (
-        block.b,
-        block.evaluator,
-        KeyBlocks(block, spec, t.query.width, t.key.width),
-    )
-    queries, values = (Pipeline(block, *each) for each in t.stages)
-    warp = b.bind_variable(block.warp_value, t.warps)
-    by_key, by_column = (
-        replace(mma.layout(block, operand, warp), height=t.height)
-        for mma, operand in ((t.first, t.key), (t.second, t.value))
-    )
-    batch, tile, column = delinearize(block.number, t.shape)
-    # Under a causal mask the last rows take longest, so they go first.
-    tile = t.shape[1] - 1 - tile
-    point, row, column = (
-        Point().along(spec.batch, batch),
-        tile * t.query.width,
-        column * t.value.width,
-    )
-    rows, trips = point.along(spec.seq_q, row + by_key.row), blocks.trips(tile)
-    softmax = OnlineSoftmax(spec, by_key, blocks.scale)
-    total = IterArg(b.constant(spec.accumulator, 0, by_column.axes))
-    flushes = isinstance(t.second, WarpMma) and t.second.instruction.flushes
-    gain = GAIN if flushes and spec.softmax and t.second.inputs is f16 else 1
-
-    def places(first_key: Expr) -> list[Place]:
-        return [(first_key, ZERO), (column, first_key)][t.streams :]
-
-    held = None
-    if not t.streams:
-        finish = values.begin(ZERO, point, places(blocks.first_key(trips, 0)))
-        if t.held and isinstance(t.first, WarpMma):
-            held = partial(
-                t.first.start_from, by_key, t.first.computed(by_key, t.query, point, row)
-            )
+        next_load = PendingLoad()
+        if t.streams_query:
+            self._start_kv_load(ZERO, first_key).finish()
+            starts = self.m, first_key
+            qk = self.q_pipeline.run_main_loop(t.qk_mma, self.score_layout, self.point, starts)
         else:
-            queries.begin(ZERO, point, [(row, ZERO)])()
-        finish()
+            if kv_blocks.count > 1:  # The last iteration loads a block that nothing reads.
+                next_block = (self.kv_range.last_block - iteration - 1).max(0)
+                next_key = b.bind_variable(next_block, kv_blocks.count - 1) * t.block_n
+                next_load = self._start_kv_load(stage + 1, next_key)
+            qk = self._multiply_qk(stage)
 
-    def visit(trip: Value | int, settled: dict[Scalar, Value]) -> None:
-        first_key, finish = blocks.first_key(trips, trip), lambda: None
-        stage = ZERO if isinstance(trip, int) else b.bind_variable(trip, blocks.count)
-        values.wait(0)
-        if t.streams:
-            values.begin(ZERO, point, places(first_key))()
-            products = queries.sum_over(t.first, by_key, point, (row, first_key))
-        else:
-            if blocks.count > 1:  # After the last trip, a block that nothing reads.
-                following = b.bind_variable((trips.last_block - trip - 1).max(0), blocks.count - 1)
-                finish = values.begin(stage + 1, point, places(following * t.key.width))
-            keys = values.tiles(stage)[0]
-            products = (
-                held(keys) if held else t.first.start(by_key, queries.tiles(ZERO)[0], keys, None)
-            )
-        key = first_key + by_key.column
-        here = rows.along(spec.seq_kv, key)
-        given = {spec.qk: repair_registers(evaluator, spec.terms, products, here), **settled}
-        scores = evaluator.value(blocks.score, here, given).broadcast(by_key.axes)
-        weights, rescale, moved = blocks.without_overhang(scores, key), None, None
+        step = self._apply_softmax(qk, first_key, known, lazy=t.lazy_rescale and not is_first)
+        weights = step.weights if self.gain == 1 else step.weights * self.gain
+        p = RegisterOperand(self.score_layout, weights.to(t.pv_mma.inputs))
+        if not is_first:
+            step.rescale_accumulator(self.acc)
+        v = self.v_pipeline.get_tiles(stage)[-1]
+        self.acc.value = t.pv_mma.issue(self.output_layout, p, v, self.acc.value)
+        next_load.finish()
+
+    def _multiply_qk(self, stage: Expr) -> Value:
+        mma, (k, _) = self.tiling.qk_mma, self.v_pipeline.get_tiles(stage)
+        if self.q_fragments:
+            assert isinstance(mma, WarpMma)
+            return mma.multiply_fragments(self.score_layout, self.q_fragments, k)
+        (q,) = self.q_pipeline.get_tiles(ZERO)
+        return mma.issue(self.score_layout, q, k, None)
+
+    def _apply_softmax(
+        self, qk: Value, first_key: Expr, known: KnownConditions, lazy: bool
+    ) -> SoftmaxStep:
+        spec, evaluator = self.tiling.spec, self.block.evaluator
+        key = first_key + self.score_layout.column
+        point = self.rows.along(spec.seq_kv, key)
+        given = {spec.qk: repair_registers(evaluator, spec.terms, qk, point), **known}
+        scores = evaluator.value(self.kv_blocks.score, point, given)
+        scores = self.kv_blocks.mask_out_of_bounds(scores.broadcast(self.score_layout.axes), key)
+        return self.softmax.update(scores, lazy) if spec.softmax else SoftmaxStep(scores)
+
+    def _write_output(self) -> None:
+        t, spec = self.tiling, self.tiling.spec
+        given: dict[Scalar, Value] = {}
         if spec.softmax:
-            weights, rescale, moved = softmax.update(weights, t.lazy and not isinstance(trip, int))
-        weights = (weights if gain == 1 else weights * gain).to(t.second.inputs)
-        if rescale and not isinstance(trip, int):
-            with b.if_then(moved, [total]) if moved else nullcontext():
-                total.value *= rescale
-        total.value = t.second.start(
-            by_column, (by_key, weights), values.tiles(stage)[-1], total.value
-        )
-        finish()
-
-    visit(0, {})
-    for start, stop, settled in blocks.loops(trips):
-        with b.for_range(start, stop, 1, [*softmax.state, total]) as trip:
-            visit(trip, settled)
-    values.drain()
-
-    given: dict[Scalar, Value] = {}
-    if spec.softmax:
-        given[spec.row_max], given[spec.row_sum] = softmax.finish()
-    for start in range(0, t.value.width, PART):
-        part, value = by_column.part(total.value, start, min(PART, t.value.width - start))
-        given[spec.acc] = value if gain == 1 else value * (1 / gain)
-        evaluator.store(
-            spec.stores, rows.along(spec.head_dim_v, column + start + part.column), given
-        )
-    return block.scheduled(t.first.unit, blocks.share)
+            given[spec.row_max], given[spec.row_sum] = self.softmax.finish()
+        for start in range(0, t.block_dv, EPILOGUE_N):
+            panel = self.output_layout.with_width(min(EPILOGUE_N, t.block_dv - start))
+            value = self.output_layout.slice_columns(self.acc.value, start, panel.width)
+            given[spec.acc] = value if self.gain == 1 else value * (1 / self.gain)
+            point = self.rows.along(spec.head_dim_v, self.dv + start + panel.column)
+            self.block.evaluator.store(spec.stores, point, given)

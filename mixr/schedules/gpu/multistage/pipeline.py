@@ -1,11 +1,18 @@
-"""Stages in shared memory that all of a block's threads fill ahead of the one that they read.
+"""In a multistage software pipeline, all of a block's threads load tiles ahead of their use.
 
-A tile moves by asynchronous copies where the chip and its index map allow. Otherwise it is loaded
-into registers before a step's products and stored after them. One barrier a step is enough: a stage
-is refilled only after the barrier that follows its last read.
+    start to load the first (stages - 1) steps
+    for each step:
+        wait for this step's stage;  barrier
+        start to load step + (stages - 1), into the stage that the step before read
+        multiply
+
+A tile moves by cp.async where the chip and its index map allow. Otherwise it is loaded into registers
+before a step's products, and stored to shared memory after them. One barrier a step is enough: a
+stage is refilled only after the barrier that follows its last read.
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 
 from mixr.algebra import scalar
 from mixr.algebra.index import ZERO, Expr, RangeCheck, num_points, simplify_predicate
@@ -13,177 +20,212 @@ from mixr.algebra.scalar import Load
 from mixr.dialects.simt import SWIZZLE_BYTES
 from mixr.schedules.builder import IterArg, RegisterAxis, Value, ceil_div, round_up
 from mixr.schedules.common.evaluate import Point
-from mixr.schedules.gpu.common.block import Block
-from mixr.schedules.gpu.common.layout import Layout
+from mixr.schedules.gpu.common.block import ThreadBlock
+from mixr.schedules.gpu.common.layout import AccumulatorLayout
 from mixr.schedules.gpu.common.mma import Mma
-from mixr.schedules.gpu.common.operands import Operand, Staged
-from mixr.schedules.gpu.common.tiles import Tile, panel_width
-from mixr.schedules.gpu.multistage.fragments import WarpMma
+from mixr.schedules.gpu.common.operands import SharedOperand, TiledOperand
+from mixr.schedules.gpu.common.tiles import SharedTile, panel_width
+from mixr.schedules.gpu.multistage.warp_mma import WarpMma
 from mixr.targets import Gpu
 
-CHUNKS = SWIZZLE_BYTES // 16
+MAX_THREADS = 256
+CHUNKS_PER_LINE = SWIZZLE_BYTES // 16
 """Neighbouring threads take the 16-byte chunks of one line, so their stores meet no bank twice."""
 
-Place = tuple[Expr, Expr]
-"""Where an operand's tile starts: across, and in the depth."""
-Finish = Callable[[], None]
+
+def _count_lines(operand: TiledOperand, threads: int) -> int:
+    """Return a tile's lines, rounded up so that every thread loads the same number."""
+    return round_up(operand.tile_lines, threads // CHUNKS_PER_LINE)
 
 
-def _lines(operand: Operand, threads: int) -> int:
-    """A tile has some to spare if that keeps every thread's share the same."""
-    return round_up(operand.sides[0], threads // CHUNKS)
+def _count_elements(operand: TiledOperand, threads: int) -> int:
+    lines = _count_lines(operand, threads)
+    return SharedTile.count_elements(operand.value.type, lines, operand.line_length)
 
 
-def stage_bytes(operands: Sequence[Operand], threads: int) -> int:
-    return sum(
-        Tile.size(o.value.type, _lines(o, threads), o.sides[1]) * o.value.type.bytes
-        for o in operands
-    )
+def count_stage_bytes(operands: Sequence[TiledOperand], threads: int) -> int:
+    return sum(_count_elements(operand, threads) * operand.value.type.bytes for operand in operands)
 
 
-def copies_itself(operand: Operand, gpu: Gpu) -> bool:
-    return gpu.has_cp_async and isinstance(operand.value, Load) and operand.moves_in_runs
+def can_use_cp_async(operand: TiledOperand, gpu: Gpu) -> bool:
+    return gpu.has_cp_async and isinstance(operand.value, Load) and operand.has_vector_lines
 
 
-def staging_words(operands: Sequence[Operand], threads: int, gpu: Gpu) -> int:
-    """An estimate of the registers in which a thread holds the tiles that are on their way."""
-    words = 0
-    for o in (o for o in operands if not copies_itself(o, gpu)):
-        elements = stage_bytes([o], threads) // o.value.type.bytes // threads
-        sizes = [load.type.bytes for load in scalar.find_loads([o.value])]
-        words += elements * (sum(sizes) // 2 if o.loads_in_runs else 3 * len(sizes)) // 2
-    return words
+def count_staging_registers(operands: Sequence[TiledOperand], threads: int, gpu: Gpu) -> int:
+    """Estimate the registers in which a thread holds the tiles that are on their way."""
+    registers = 0
+    for operand in operands:
+        if can_use_cp_async(operand, gpu):
+            continue
+        elements = _count_elements(operand, threads) // threads
+        loads = scalar.find_loads([operand.value])
+        if operand.has_vector_loads:
+            half_registers = sum(load.type.bytes for load in loads) // 2
+        else:  # A lone element takes a whole register, and its address takes some more.
+            half_registers = 3 * len(loads)
+        registers += elements * half_registers // 2
+    return registers
 
 
-class Pipeline:
-    def __init__(self, block: Block, operands: Sequence[Operand], stages: int):
+@dataclass
+class PendingLoad:
+    """A stage has begun to load. `finish` stores those of its tiles that wait in registers."""
+
+    stores: list[Callable[[], None]] = field(default_factory=list)
+
+    def finish(self) -> None:
+        for store in self.stores:
+            store()
+
+
+class MultistagePipeline:
+    """This is a ring of stages, each with one tile of each operand. Stage numbers wrap around."""
+
+    def __init__(self, block: ThreadBlock, operands: Sequence[TiledOperand], stages: int):
         self.block, self.operands, self.stages = block, operands, stages
-        self.sizes = [stage_bytes([o], block.threads) // o.value.type.bytes for o in operands]
-        self.memory = [
-            block.b.allocate_scratch(o.value.type, stages * size, SWIZZLE_BYTES)
-            for o, size in zip(operands, self.sizes)
+        self.sizes = [_count_elements(operand, block.threads) for operand in operands]
+        self.buffers = [
+            block.b.allocate_scratch(operand.value.type, stages * size, SWIZZLE_BYTES)
+            for operand, size in zip(operands, self.sizes)
         ]
 
-    def tiles(self, stage: Expr) -> list[Staged]:
-        skewed, threads = not self.block.gpu.has_ldmatrix, self.block.threads
-        return [
-            Staged(o, Tile(memory, stage % self.stages * size, _lines(o, threads), skewed))
-            for o, memory, size in zip(self.operands, self.memory, self.sizes)
-        ]
+    def get_tiles(self, stage: Expr) -> list[SharedOperand]:
+        tiles, skewed = [], not self.block.gpu.has_ldmatrix
+        for operand, buffer, size in zip(self.operands, self.buffers, self.sizes):
+            lines = _count_lines(operand, self.block.threads)
+            tile = SharedTile(buffer, stage % self.stages * size, lines, skewed)
+            tiles.append(SharedOperand(operand, tile))
+        return tiles
 
-    def both(self, stage: Expr) -> tuple[Staged, Staged]:
-        first, second = self.tiles(stage)
-        return first, second
+    # ---- Loads
 
-    def begin(self, stage: Expr, point: Point, places: Sequence[Place]) -> Finish:
-        """Start to fill a stage. Overhang in the depth is zero."""
-        rest = [
-            self._move(staged, point, *place) for staged, place in zip(self.tiles(stage), places)
-        ]
+    def start_load(
+        self, stage: Expr, point: Point, starts: Sequence[tuple[Expr, Expr]]
+    ) -> PendingLoad:
+        """Start to fill a stage with each operand's tile from its (mn, k) on. Past k it is zero."""
+        pending = PendingLoad()
+        for shared, (mn, k) in zip(self.get_tiles(stage), starts):
+            self._start_tile(shared, point, mn, k, pending)
         if self.block.gpu.has_cp_async:
             self.block.b.async_copy_commit()
-
-        def finish() -> None:
-            for each in rest:
-                each()
-
-        return finish
+        return pending
 
     def wait(self, pending: int) -> None:
-        """Until the block has filled all but the last `pending` of the stages that it has begun."""
+        """Wait until the block has filled all but the last `pending` stages that it has begun."""
         self.drain(pending)
         self.block.b.barrier(self.block.threads)
 
     def drain(self, pending: int = 0) -> None:
+        """Wait for this thread's own copies, but for those of the last `pending` stages."""
         if self.block.gpu.has_cp_async:
             self.block.b.async_copy_wait(pending)
 
-    def _move(self, staged: Staged, point: Point, across: Expr, depth: Expr) -> Finish:
-        block, operand, tile = self.block, staged.operand, staged.tile
-        run, apart = RegisterAxis("z", 16 // tile.dtype.bytes), block.threads // CHUNKS
-        panel = RegisterAxis("w", ceil_div(operand.sides[1], width := panel_width(tile.dtype)))
-        # To transpose a tile, a thread takes neighbouring lines, and reads across them.
-        count, turns = tile.lines // apart, operand.runs_across and not operand.transposed
-        near = RegisterAxis("y", min(run.extent, count & -count) if turns else 1)
-        line = (
-            RegisterAxis("x", count // near.extent).expr * apart + block.thread // CHUNKS
-        ) * near.extent
-        line, along = (
-            line + near.expr,
-            panel.expr * width + block.thread % CHUNKS * run.extent + run.expr,
-        )
-        i, k = staged.position(line, along)
-        here = point.along(operand.across, across + i).along(operand.depth, depth + k)
-        inside, place = (
-            simplify_predicate([RangeCheck(depth + k, num_points(operand.depth))]),
-            tile.offset(block.b, line, along),
-        )
-        if copies_itself(operand, block.gpu) and block.evaluator.copy(
-            operand.value, here, inside, tile.memory, place
-        ):
-            return lambda: None
-        for load in scalar.walk([operand.value], stop=lambda node: bool(node.bound_axes)):
-            if isinstance(load, Load):
-                block.evaluator.value(load, here)
+    def _start_tile(
+        self,
+        shared: SharedOperand,
+        point: Point,
+        mn_start: Expr,
+        k_start: Expr,
+        pending: PendingLoad,
+    ) -> None:
+        evaluator, operand, tile = self.block.evaluator, shared.operand, shared.tile
+        line, element = self._assign_elements(shared)
+        mn, k = shared.orient(line, element)
+        here = point.along(operand.mn_axes, mn_start + mn).along(operand.k_axes, k_start + k)
+        in_bounds = simplify_predicate([RangeCheck(k_start + k, num_points(operand.k_axes))])
+        offset = tile.swizzle(self.block.b, line, element)
+        may_copy = can_use_cp_async(operand, self.block.gpu)
+        if may_copy and evaluator.copy(operand.value, here, in_bounds, tile.memory, offset):
+            return
+        # Only the loads are emitted now. The arithmetic on them, which would wait, comes later.
+        for node in scalar.walk([operand.value], stop=lambda node: bool(node.bound_axes)):
+            if isinstance(node, Load):
+                evaluator.value(node, here)
 
-        def finish() -> None:
-            value = block.evaluator.padded(operand.value, here, inside)
-            block.evaluator.memory.store(value, tile.memory, place)
+        def store() -> None:
+            value = evaluator.padded(operand.value, here, in_bounds)
+            evaluator.memory.store(value, tile.memory, offset)
 
-        return finish
+        pending.stores.append(store)
 
-    def sum_over(self, mma: Mma, layout: Layout, point: Point, starts: Sequence[Expr]) -> Value:
-        """The product of its two operands over their whole depth. The stages must all be free."""
-        b, (lhs, _), ahead = self.block.b, self.operands, self.stages - 1
-        steps = ceil_div(num_points(lhs.depth), lhs.step)
+    def _assign_elements(self, shared: SharedOperand) -> tuple[Expr, Expr]:
+        """Return the (line, element) of all that this thread loads, over the axes of its registers."""
+        operand, tile, thread = shared.operand, shared.tile, self.block.thread
+        width, chunk_size = panel_width(tile.dtype), 16 // tile.dtype.bytes
+        panel = RegisterAxis("w", ceil_div(operand.line_length, width)).expr
+        in_panel = thread % CHUNKS_PER_LINE * chunk_size + RegisterAxis("z", chunk_size).expr
 
-        def begin(stage: Expr) -> Finish:
-            # Past the end it fetches the last tile again, which is cheaper than a branch.
-            late = stage.bounds[1] >= steps
-            step = b.bind_variable(b.index(stage).min(steps - 1), steps) if late else stage
-            return self.begin(stage, point, [(start, step * lhs.step) for start in starts])
+        lines_per_pass = self.block.threads // CHUNKS_PER_LINE
+        own_lines, adjacent = tile.lines // lines_per_pass, 1
+        if operand.is_mn_major and not operand.transposed:
+            # To transpose the tile, a thread takes adjacent lines, and loads vectors across them.
+            adjacent = min(chunk_size, own_lines & -own_lines)
+        group = RegisterAxis("x", own_lines // adjacent).expr * lines_per_pass
+        line = (group + thread // CHUNKS_PER_LINE) * adjacent + RegisterAxis("y", adjacent).expr
+        return line, panel * width + in_panel
 
-        for finish in [begin(ZERO + stage) for stage in range(max(ahead, 1))]:
-            finish()
+    # ---- The main loop
+
+    def run_main_loop(
+        self, mma: Mma, layout: AccumulatorLayout, point: Point, mn_starts: Sequence[Expr]
+    ) -> Value:
+        """Return the product of the two operands over all of k. Every stage must be free."""
+        b, block_k, ahead = self.block.b, self.operands[0].block_k, self.stages - 1
+        steps = ceil_div(num_points(self.operands[0].k_axes), block_k)
+
+        def start_step(stage: Expr) -> PendingLoad:
+            step = stage
+            if stage.bounds[1] >= steps:  # To load the last tile again is cheaper than a branch.
+                step = b.bind_variable(b.index(stage).min(steps - 1), steps)
+            return self.start_load(stage, point, [(mn, step * block_k) for mn in mn_starts])
+
+        def multiply(stage: Expr, acc: Value | None) -> Value:
+            lhs, rhs = self.get_tiles(stage)
+            return mma.issue(layout, lhs, rhs, acc)
+
+        prologue = [start_step(ZERO + stage) for stage in range(max(ahead, 1))]
+        for load in prologue:
+            load.finish()
         if steps == 1:
             self.wait(0)
-            return mma.start(layout, *self.both(ZERO), None)
-        total = IterArg(b.constant(mma.accumulator, 0, layout.axes))
+            return multiply(ZERO, None)
+        acc = IterArg(b.constant(mma.accumulator, 0, layout.axes))
         if isinstance(mma, WarpMma):
-            self._by_slices(mma, layout, steps, total, begin)
+            self._run_double_buffered(mma, layout, steps, acc, start_step)
         else:
-            with b.loop(steps, [total]) as step:
+            with b.loop(steps, [acc]) as step:
                 self.wait(ahead - 1)
-                finish = begin(step + ahead)
-                total.value = mma.start(layout, *self.both(step), total.value)
-                finish()
+                load = start_step(step + ahead)
+                acc.value = multiply(step, acc.value)
+                load.finish()
         self.drain()
-        return total.value
+        return acc.value
 
-    def _by_slices(
+    def _run_double_buffered(
         self,
         mma: WarpMma,
-        layout: Layout,
+        layout: AccumulatorLayout,
         steps: int,
-        total: IterArg,
-        begin: Callable[[Expr], Finish],
+        acc: IterArg,
+        start_step: Callable[[Expr], PendingLoad],
     ) -> None:
-        """Fragments are read a slice ahead of their product, across the barrier too."""
-        ahead, depth = self.stages - 1, self.operands[0].step
+        """Run the loop with fragments read one slice ahead of their product, across the barrier too."""
+        ahead, block_k = self.stages - 1, self.operands[0].block_k
 
-        def read(step: Expr, first: int) -> list[Value]:
-            return [
-                mma.read(layout, x, left, first) for x, left in zip(self.tiles(step), (True, False))
-            ]
+        def read_fragments(step: Expr, k: int) -> tuple[Value, Value]:
+            lhs, rhs = self.get_tiles(step)
+            return mma.read_a_fragment(layout, lhs, k), mma.read_b_fragment(layout, rhs, k)
 
         self.wait(ahead - 1)
-        a, b = held = list(map(IterArg, read(ZERO, 0)))
-        with self.block.b.loop(steps, [total, *held]) as step:
-            finish = begin(step + ahead)
-            for following in range(mma.depth_granule, depth + 1, mma.depth_granule):
-                if following == depth:
-                    finish()
+        a, b = map(IterArg, read_fragments(ZERO, 0))
+        with self.block.b.loop(steps, [acc, a, b]) as step:
+            load = start_step(step + ahead)
+            for next_k in range(mma.k_granule, block_k + 1, mma.k_granule):
+                if next_k < block_k:
+                    next_a, next_b = read_fragments(step, next_k)
+                else:  # The next slice is the first of the next stage.
+                    load.finish()
                     self.wait(ahead - 1)
-                fresh = read(step + following // depth, following % depth)
-                total.value = mma.multiply(layout, a.value, b.value, total.value)
-                a.value, b.value = fresh
+                    next_a, next_b = read_fragments(step + 1, 0)
+                acc.value = mma.multiply_slice(layout, a.value, b.value, acc.value)
+                a.value, b.value = next_a, next_b

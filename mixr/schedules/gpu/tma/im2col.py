@@ -1,7 +1,8 @@
-"""A convolution's image as the copy engine sees it in im2col mode.
+"""In its im2col mode, TMA loads the A operand of a channels-last convolution as an implicit GEMM.
 
-One copy brings one tap of consecutive output pixels, a line of channels for each. The engine
-steps through the pixels, wraps at the ends of rows and images, and fills the padding with zeros.
+One load brings one tap of consecutive output pixels, with a line of channels for each. TMA steps
+through the pixels, wraps at the ends of rows and images, and fills the padding with zeros. The view
+is recognised from the load's offset and predicate, and not from the op that they came from.
 """
 
 import math
@@ -17,124 +18,150 @@ from mixr.algebra.scalar import Load
 from mixr.dialects.simt import TensorLayout
 from mixr.dialects.syntax import dtype_of, length_of
 from mixr.schedules.common.evaluate import Point
-from mixr.schedules.gpu.common.block import Block
-from mixr.schedules.gpu.common.tiles import MAX_EXTENT, panel_width, tensor_map
+from mixr.schedules.gpu.common.block import ThreadBlock
+from mixr.schedules.gpu.common.tiles import panel_width
+from mixr.schedules.gpu.tma.tiled import MAX_EXTENT, add_tensor_map
 
-# CUDA Driver API, cuTensorMapEncodeIm2col.
-MAX_STEP = 8
+# These limits are from the CUDA Driver API, cuTensorMapEncodeIm2col.
+MAX_TRAVERSAL_STRIDE = 8
 MAX_CORNER = {1: 32767, 2: 127, 3: 15}
-"""By the number of axes that the window slides along."""
+"""This bounds the corners and the taps' offsets, by the number of spatial axes."""
 
 
 @dataclass(frozen=True)
-class _Slide:
-    """An axis of the image, read at step * pixel + tap."""
+class _ImageAxis:
+    """This axis of the image has `size` positions, and is read at `traversal_stride * pixel + tap`."""
 
     pixel: Var
-    step: int
+    traversal_stride: int
     tap: Expr
     size: int
-    stride: int
+    memory_stride: int
 
     @property
-    def lower(self) -> int:
+    def position(self) -> Expr:
+        return self.pixel.expr * self.traversal_stride + self.tap
+
+    @property
+    def lower_corner(self) -> int:
+        """The first window starts here. Padding makes it negative."""
         return self.tap.bounds[0]
 
     @property
-    def upper(self) -> int:
-        return self.lower + (self.pixel.extent - 1) * self.step - (self.size - 1)
+    def upper_corner(self) -> int:
+        """The last window starts so far past the last position."""
+        last_start = self.lower_corner + (self.pixel.extent - 1) * self.traversal_stride
+        return last_start - (self.size - 1)
 
     @property
-    def plain(self) -> bool:
-        return self.step == 1 and self.tap == ZERO and self.size == self.pixel.extent
+    def is_batch_like(self) -> bool:
+        return self.traversal_stride == 1 and self.tap == ZERO and self.size == self.pixel.extent
 
 
 @dataclass(frozen=True)
-class Window:
+class TmaIm2colView:
+    """This is a convolution's image as TMA sees it."""
+
     buffer: Any
     channels: int
-    pixels: tuple[Var, ...]
-    """The axes that a tile's lines count through."""
-    slides: tuple[_Slide, ...]
-    """Innermost first. The last is plain, as the engine needs: it counts images."""
+    pixels: Axes
+    """A tile's lines count through these axes."""
+    axes: tuple[_ImageAxis, ...]
+    """These are the spatial axes, innermost first, and then one that counts images, as TMA needs."""
 
     @staticmethod
     @lru_cache(maxsize=8)  # Each tiling of one kernel asks again.
-    def of(load: Load, pixels: Axes, taps: Axes, channels: Axes) -> "Window | None":
-        """None unless the load is such a window, within the engine's limits."""
+    def match(load: Load, pixels: Axes, taps: Axes, channels: Axes) -> "TmaIm2colView | None":
+        """Return the view of a load, if it slides a window over an image within TMA's limits."""
         channel = Var("channel", num_points(channels))
         offset = load.offset.substitute(delinearize_onto(channel.expr, channels))
         batch = sorted(offset.vars - {channel, *pixels, *taps}, key=str)
-        guarded = {var for guard in load.predicate for var in guard.index.vars}
-        free = [tap for tap in reversed(taps) if tap not in guarded]
-        slides: list[_Slide] = []
+        guarded = {var for check in load.predicate for var in check.index.vars}
+        unguarded_taps = [tap for tap in reversed(taps) if tap not in guarded]
+        axes: list[_ImageAxis] = []
         for pixel in reversed([*batch, *pixels]):
-            if (slide := _slide(load, pixel, free)) is None or not slide.tap.vars <= set(taps):
+            axis = _match_image_axis(load, pixel, unguarded_taps)
+            if axis is None or not axis.tap.vars <= set(taps):
                 return None
-            slides.append(slide)
-        positions = [s.pixel.expr * s.step + s.tap for s in slides]
-        if not slides or any(guard.index not in positions for guard in load.predicate):
+            axes.append(axis)
+
+        positions = [axis.position for axis in axes]
+        if not axes or any(check.index not in positions for check in load.predicate):
             return None
-        if len(slides) == 1 or not slides[-1].plain:
-            slides.append(_Slide(Var("image", 1), 1, ZERO, 1, slides[-1].stride))
+        if offset != channel.expr + sum_exprs(a.position * a.memory_stride for a in axes):
+            return None
+        if len(axes) == 1 or not axes[-1].is_batch_like:
+            axes.append(_ImageAxis(Var("image", 1), 1, ZERO, 1, axes[-1].memory_stride))
+        view = TmaIm2colView(load.buffer, channel.extent, tuple(pixels), tuple(axes))
+        return view if view._is_within_limits() else None
 
-        most = MAX_CORNER.get(len(slides) - 1, -1)
-        last = channel.extent - 1 + sum((s.size - 1) * s.stride for s in slides)
-        fits = last < length_of(load.buffer.type) and all(
-            s.stride * load.type.bytes % 16 == 0
-            and s.step <= MAX_STEP
-            and max(s.size, channel.extent) <= MAX_EXTENT
-            and max(abs(s.lower), abs(s.upper), s.tap.bounds[1] - s.lower) <= most
-            for s in slides
+    def _is_within_limits(self) -> bool:
+        last = self.channels - 1 + sum((axis.size - 1) * axis.memory_stride for axis in self.axes)
+        if last >= length_of(self.buffer.type) or self.channels > MAX_EXTENT:
+            return False
+        max_corner = MAX_CORNER.get(self.spatial_rank, -1)
+        return all(
+            axis.memory_stride * dtype_of(self.buffer.type).bytes % 16 == 0
+            and axis.traversal_stride <= MAX_TRAVERSAL_STRIDE
+            and axis.size <= MAX_EXTENT
+            and max(abs(axis.lower_corner), abs(axis.upper_corner)) <= max_corner
+            and axis.tap.bounds[1] - axis.lower_corner <= max_corner
+            for axis in self.axes
         )
-        exact = offset == channel.expr + sum_exprs(x * s.stride for x, s in zip(positions, slides))
-        window = Window(load.buffer, channel.extent, tuple(pixels), tuple(slides))
-        return window if fits and exact else None
 
     @property
-    def taps(self) -> int:
-        return len(self.slides) - 1
+    def spatial_rank(self) -> int:
+        return len(self.axes) - 1
 
     @property
-    def pitch(self) -> int:
-        return self.slides[0].stride
+    def line_stride(self) -> int:
+        return self.axes[0].memory_stride
 
-    def tensor_map(self, block: Block, lines: int) -> SSAValue:
-        sliding = self.slides[:-1]
+    def make_tensor_map(self, block: ThreadBlock, lines: int) -> SSAValue:
+        """Return a tensor map that loads one panel of channels, for so many pixels."""
+        spatial = self.axes[:-1]
         layout = TensorLayout(
-            shape=(self.channels, *(s.size for s in self.slides)),
-            strides=tuple(s.stride for s in self.slides),
+            shape=(self.channels, *(axis.size for axis in self.axes)),
+            strides=tuple(axis.memory_stride for axis in self.axes),
             box=(panel_width(dtype_of(self.buffer.type)), lines),
-            steps=tuple(s.step for s in sliding),
-            lower=tuple(s.lower for s in sliding),
-            upper=tuple(s.upper for s in sliding),
+            steps=tuple(axis.traversal_stride for axis in spatial),
+            lower=tuple(axis.lower_corner for axis in spatial),
+            upper=tuple(axis.upper_corner for axis in spatial),
         )
-        return tensor_map(block, self.buffer, layout)
+        return add_tensor_map(block, self.buffer, layout)
 
-    def coordinates(self, point: Point, line: Expr, along: Expr) -> tuple[Expr, ...]:
-        # A copy may run past the last pixel, but to start there is an illegal instruction.
+    def find_coordinates(self, point: Point, line: Expr, element: Expr) -> tuple[Expr, ...]:
+        """Return the channel, the position of the first window, and the offsets of the tap."""
+        # A load may run past the last pixel, but to start there is an illegal instruction.
         at = point.along(self.pixels, line % num_points(self.pixels)).at
-        corner = (s.pixel.expr * s.step + s.lower for s in self.slides)
-        taps = (s.tap - s.lower for s in self.slides[:-1])
-        return along, *(x.substitute(at) for x in (*corner, *taps))
+        window = [axis.pixel.expr * axis.traversal_stride + axis.lower_corner for axis in self.axes]
+        tap_offsets = [axis.tap - axis.lower_corner for axis in self.axes[:-1]]
+        return element, *(coordinate.substitute(at) for coordinate in window + tap_offsets)
 
 
-def _slide(load: Load, pixel: Var, free: list[Var]) -> _Slide | None:
-    """A guard gives a padded axis away. Any other takes the first of the `free` taps that suits it."""
-    moved = load.offset.stride(pixel) or 0
-    bounds = [guard for guard in load.predicate if pixel in guard.index.vars]
-    if moved <= 0 or len(bounds) > 1:
+def _match_image_axis(load: Load, pixel: Var, unguarded_taps: list[Var]) -> _ImageAxis | None:
+    """Return the axis of the image that an axis of the output's pixels moves along.
+
+    The range check of a padded axis shows its stride, its tap and its size. Any other axis takes
+    the first of `unguarded_taps` that suits it, and removes that from the list.
+    """
+    pixel_stride = load.offset.stride(pixel) or 0
+    checks = [check for check in load.predicate if pixel in check.index.vars]
+    if pixel_stride <= 0 or len(checks) > 1:
         return None
-    if bounds:
-        step = bounds[0].index.stride(pixel) or 0
-        if step <= 0 or moved % step:
+    if checks:
+        traversal = checks[0].index.stride(pixel) or 0
+        if traversal <= 0 or pixel_stride % traversal:
             return None
-        tap = bounds[0].index - pixel.expr * step
-        return _Slide(pixel, step, tap, bounds[0].limit, moved // step)
-    for axis in free:
-        stride = math.gcd(moved, apart := load.offset.stride(axis) or 0)
-        if apart > 0 and max(moved, apart) // stride <= MAX_STEP:
-            free.remove(axis)
-            step, tap = moved // stride, axis.expr * (apart // stride)
-            return _Slide(pixel, step, tap, (pixel.extent - 1) * step + tap.bounds[1] + 1, stride)
-    return _Slide(pixel, 1, ZERO, pixel.extent, moved)
+        tap = checks[0].index - pixel.expr * traversal
+        return _ImageAxis(pixel, traversal, tap, checks[0].limit, pixel_stride // traversal)
+    for tap_axis in unguarded_taps:
+        tap_stride = load.offset.stride(tap_axis) or 0
+        memory_stride = math.gcd(pixel_stride, tap_stride)
+        traversal, dilation = pixel_stride // memory_stride, tap_stride // memory_stride
+        if dilation > 0 and max(traversal, dilation) <= MAX_TRAVERSAL_STRIDE:
+            unguarded_taps.remove(tap_axis)
+            tap = tap_axis.expr * dilation
+            size = (pixel.extent - 1) * traversal + tap.bounds[1] + 1
+            return _ImageAxis(pixel, traversal, tap, size, memory_stride)
+    return _ImageAxis(pixel, 1, ZERO, pixel.extent, pixel_stride)

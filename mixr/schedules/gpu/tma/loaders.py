@@ -1,7 +1,13 @@
-"""Bring tiles of operands into shared memory: by the copy engine, or through registers."""
+"""The producer loads tiles of operands into shared memory: by TMA, or else through its registers.
+
+TMA takes a plain load with regular, aligned strides. Any other operand, such as one with an
+activation fused into it, is computed by the producer's threads, which store it with the same swizzle.
+"""
 
 from collections.abc import Sequence
 from functools import cached_property
+
+from xdsl.ir import SSAValue
 
 from mixr.algebra import scalar
 from mixr.algebra.index import ZERO, Expr, RangeCheck, num_points, simplify_predicate
@@ -9,122 +15,171 @@ from mixr.algebra.scalar import Load
 from mixr.dialects.simt import SWIZZLE_BYTES, WARP_GROUP
 from mixr.schedules.builder import RegisterAxis, ceil_div
 from mixr.schedules.common.evaluate import Point
-from mixr.schedules.gpu.common.operands import Operand, Staged
-from mixr.schedules.gpu.common.tiles import TILE_ALIGNMENT, Box, Tile, panel_width
-from mixr.schedules.gpu.tma.im2col import Window
-from mixr.schedules.gpu.tma.pipeline import Ring
-from mixr.schedules.gpu.tma.warp_specialization import Team
+from mixr.schedules.gpu.common.operands import SharedOperand, TiledOperand
+from mixr.schedules.gpu.common.tiles import TILE_ALIGNMENT, SharedTile, panel_width
+from mixr.schedules.gpu.tma.im2col import TmaIm2colView
+from mixr.schedules.gpu.tma.pipeline import MbarrierPipeline
+from mixr.schedules.gpu.tma.tiled import TmaTiledView
+from mixr.schedules.gpu.tma.warp_specialization import WarpSpecializedBlock
+
+CHUNKS_PER_LINE = SWIZZLE_BYTES // 16
+LINES_PER_PASS = WARP_GROUP // CHUNKS_PER_LINE
+"""With a chunk of 16 bytes for each thread, the producer covers this many lines of a panel at once."""
+GATHER_SPARE_REGISTERS = 40
+"""A gathering producer keeps this many for addresses and counters."""
 
 
-class Feed:
-    """A ring whose stages each hold a tile of some operands.
+class TileLoader:
+    """This owns a pipeline whose stages each hold one tile of each operand.
 
-    The last `absent` lines of the first operand's tiles are never copied: `clear_absent` sets them.
+    The last `oob_rows` lines of the first operand's tiles are out of bounds. They are never loaded,
+    and `clear_oob_rows` sets them to zero once.
     """
 
-    def __init__(self, team: Team, operands: Sequence[Operand], stages: int, absent: int = 0):
-        self.team, self.operands, self.stages, self.absent = team, operands, stages, absent
-        self.memory = [
-            team.b.allocate_scratch(o.value.type, stages * o.size, TILE_ALIGNMENT) for o in operands
+    def __init__(
+        self,
+        block: WarpSpecializedBlock,
+        operands: Sequence[TiledOperand],
+        stages: int,
+        oob_rows: int = 0,
+    ):
+        self.block, self.operands, self.stages, self.oob_rows = block, operands, stages, oob_rows
+        self.buffers = [
+            block.b.allocate_scratch(x.value.type, stages * x.tile_elements, TILE_ALIGNMENT)
+            for x in operands
         ]
-        self.maps = [
-            o.box.tensor_map(team, o.copied_lines - absent * (i == 0)) if o.box else None
-            for i, o in enumerate(operands)
-        ]
+        self.tensor_maps: list[SSAValue | None] = []
+        for i, operand in enumerate(operands):
+            lines = operand.tma_lines - oob_rows if i == 0 else operand.tma_lines
+            view = operand.tma_view
+            self.tensor_maps.append(view.make_tensor_map(block, lines) if view else None)
 
     @cached_property
-    def ring(self) -> Ring:
-        """Made on first use, so that its barriers can come after all the aligned tiles."""
-        copied = sum(operand.bytes for operand in self.operands if operand.box)
-        copied -= self.absent * SWIZZLE_BYTES
-        return Ring(self.team, self.stages, copied, any(not o.box for o in self.operands))
+    def pipeline(self) -> MbarrierPipeline:
+        """This is made on first use, so that its mbarriers can come after all the aligned tiles."""
+        tma_bytes = sum(operand.tile_bytes for operand in self.operands if operand.tma_view)
+        tma_bytes -= self.oob_rows * SWIZZLE_BYTES
+        through_registers = any(not operand.tma_view for operand in self.operands)
+        return MbarrierPipeline(self.block, self.stages, tma_bytes, through_registers)
 
-    def tiles(self, stage: Expr) -> list[Staged]:
-        pairs = zip(self.operands, self.memory)
-        return [Staged(o, Tile(memory, stage * o.size, o.sides[0])) for o, memory in pairs]
+    def get_tiles(self, stage: Expr) -> list[SharedOperand]:
+        return [
+            SharedOperand(x, SharedTile(buffer, stage * x.tile_elements, x.tile_lines))
+            for x, buffer in zip(self.operands, self.buffers)
+        ]
 
-    def clear_absent(self) -> None:
-        """In the consumers' code, before their first product."""
-        team = self.team
-        with team.b.loop(self.stages) as stage:
-            tile = self.tiles(stage)[0].tile
-            start = tile.unswizzled(tile.lines - self.absent, ZERO)
-            team.clear(tile.memory, start, self.absent * panel_width(tile.dtype))
-        team.b.proxy_fence()
-        team.consumers_barrier()
+    def clear_oob_rows(self) -> None:
+        """The consumers call this before their first product."""
+        block = self.block
+        with block.b.loop(self.stages) as stage:
+            tile = self.get_tiles(stage)[0].tile
+            start = tile.linearize(tile.lines - self.oob_rows, ZERO)
+            block.clear_shared(tile.memory, start, self.oob_rows * panel_width(tile.dtype))
+        block.b.proxy_fence()
+        block.sync_consumers()
 
-    def fill(self, point: Point, across: Sequence[Expr], depth: Expr) -> None:
-        """The next stage, with each operand's tile from these positions on. Overhang is zero."""
-        with self.ring.filling() as stage:
-            for staged, tensor_map, start in zip(self.tiles(stage), self.maps, across):
-                if (box := staged.operand.box) is None:
-                    move = self._gather if staged.operand.gathered else self._through_registers
-                    move(staged, point, start, depth)
-                    continue
-                assert tensor_map is not None
-                operand, team = staged.operand, self.team
-                taps = box.taps if isinstance(box, Window) else None
-                first = team.rank * operand.copied_lines * operand.multicast
-                line, along = staged.position(start, depth)
-                for panel in range(0, operand.sides[1], panel_width(staged.tile.dtype)):
-                    team.b.tma_load(
-                        tensor_map,
-                        box.coordinates(point, line + first, along + panel),
-                        into=staged.tile.at(first, ZERO + panel),
-                        barrier=self.ring.full_barrier(stage),
-                        predicate=team.leader,
-                        im2col_offsets=taps,
-                        multicast=operand.multicast,
-                        evict_first=self._passes_through(operand),
-                    )
+    def load(self, point: Point, mn_starts: Sequence[Expr], k: Expr) -> None:
+        """Fill the next stage with each operand's tile from these positions on. Overhang is zero."""
+        with self.pipeline.producer_acquire() as stage:
+            for shared, tensor_map, mn in zip(self.get_tiles(stage), self.tensor_maps, mn_starts):
+                if tensor_map is not None:
+                    self._load_by_tma(shared, tensor_map, stage, point, mn, k)
+                elif shared.operand.is_gathered:
+                    self._gather(shared, point, mn)
+                else:
+                    self._load_through_registers(shared, point, mn, k)
 
-    def _passes_through(self, operand: Operand) -> bool:
-        """Whether it is read once, and would only push all else out of the cache."""
+    def _load_by_tma(
+        self,
+        shared: SharedOperand,
+        tensor_map: SSAValue,
+        stage: Expr,
+        point: Point,
+        mn: Expr,
+        k: Expr,
+    ) -> None:
+        """Issue one load for each panel. Under multicast, each block loads half of the lines."""
+        block, operand, view = self.block, shared.operand, shared.operand.tma_view
+        assert view is not None
+        first_line = block.cluster_rank * operand.tma_lines if operand.multicast else ZERO
+        line, element = shared.orient(mn, k)
+        for panel_start in range(0, operand.line_length, panel_width(shared.tile.dtype)):
+            block.b.tma_load(
+                tensor_map,
+                view.find_coordinates(point, line + first_line, element + panel_start),
+                into=shared.tile.at(first_line, ZERO + panel_start),
+                barrier=self.pipeline.full_barrier(stage),
+                predicate=block.is_leader,
+                im2col_offsets=view.spatial_rank if isinstance(view, TmaIm2colView) else None,
+                multicast=operand.multicast,
+                evict_first=self._would_flush_cache(operand),
+            )
+
+    def _would_flush_cache(self, operand: TiledOperand) -> bool:
+        """Return whether it is read only once, and is so large that it would push all else out of L2."""
+        if not operand.is_read_once or not isinstance(operand.tma_view, TmaTiledView):
+            return False
         size = num_points(operand.value.vars) * operand.value.type.bytes
-        return operand.once and isinstance(operand.box, Box) and size > self.team.gpu.cache_bytes
+        return size > self.block.gpu.cache_bytes
 
-    def _gather(self, staged: Staged, point: Point, across: Expr, depth: Expr) -> None:
-        """Each thread computes a line, with as many loads in flight as its registers hold."""
-        team, b, operand, tile = self.team, self.team.b, staged.operand, staged.tile
-        run, loads = 16 // tile.dtype.bytes, scalar.find_loads([operand.value])
-        words = sum(ceil_div(load.type.bytes, 4) for load in loads)
-        at_once = max(1, (team.producer_registers - 40) // words // run) * run
-        with b.loop(ceil_div(operand.width, WARP_GROUP)) as part:
-            line = part * WARP_GROUP + team.thread % WARP_GROUP
-            with b.if_then(b.test_predicate(simplify_predicate([RangeCheck(line, operand.width)]))):
-                for first in range(0, operand.step, at_once):
-                    chunk = RegisterAxis("y", min(at_once, operand.step - first) // run)
-                    along = chunk.expr * run + RegisterAxis("z", run).expr + first
-                    here = point.along(operand.across, across + line).along(operand.depth, along)
-                    in_depth = simplify_predicate([RangeCheck(along, num_points(operand.depth))])
-                    value = team.evaluator.padded(operand.value, here, in_depth)
-                    team.evaluator.memory.store(value, tile.memory, tile.offset(b, line, along))
+    def _gather(self, shared: SharedOperand, point: Point, mn: Expr) -> None:
+        """Each thread computes a whole line, with as many loads in flight as its registers hold."""
+        block, b, operand, tile = self.block, self.block.b, shared.operand, shared.tile
+        element = RegisterAxis("z", 16 // tile.dtype.bytes)
+        loads = scalar.find_loads([operand.value])
+        registers_per_chunk = element.extent * sum(ceil_div(x.type.bytes, 4) for x in loads)
+        free_registers = block.producer_registers - GATHER_SPARE_REGISTERS
+        k_in_flight = max(1, free_registers // registers_per_chunk) * element.extent
 
-    def _through_registers(self, staged: Staged, point: Point, across: Expr, depth: Expr) -> None:
+        with b.loop(ceil_div(operand.block_mn, WARP_GROUP)) as line_group:
+            line = line_group * WARP_GROUP + block.thread % WARP_GROUP
+            in_tile = simplify_predicate([RangeCheck(line, operand.block_mn)])
+            with b.if_then(b.test_predicate(in_tile)):
+                for first in range(0, operand.block_k, k_in_flight):
+                    count = min(k_in_flight, operand.block_k - first)
+                    chunk = RegisterAxis("y", count // element.extent)
+                    k = first + chunk.expr * element.extent + element.expr
+                    here = point.along(operand.mn_axes, mn + line).along(operand.k_axes, k)
+                    in_bounds = simplify_predicate([RangeCheck(k, num_points(operand.k_axes))])
+                    value = block.evaluator.padded(operand.value, here, in_bounds)
+                    block.evaluator.memory.store(value, tile.memory, tile.swizzle(b, line, k))
+
+    def _load_through_registers(
+        self, shared: SharedOperand, point: Point, mn_start: Expr, k_start: Expr
+    ) -> None:
         """Each thread computes 16-byte chunks of the tile, a few at a time."""
-        team, b, operand, tile = self.team, self.team.b, staged.operand, staged.tile
-        lines, length = operand.sides
-        run, thread = RegisterAxis("z", 16 // tile.dtype.bytes), team.thread % WARP_GROUP
-        if operand.runs_across and not operand.transposed:  # Neighbours take neighbouring lines.
-            first_line, chunk = thread % 16, thread // 16
+        block, b, operand, tile = self.block, self.block.b, shared.operand, shared.tile
+        in_chunk, thread = RegisterAxis("z", 16 // tile.dtype.bytes), block.thread % WARP_GROUP
+        if operand.is_mn_major and not operand.transposed:  # Neighbours take neighbouring lines.
+            first_line, chunk = thread % LINES_PER_PASS, thread // LINES_PER_PASS
         else:
-            first_line, chunk = thread // 8, thread % 8
-        passes = ceil_div(lines, 16)
-        # Loads in flight hide latency, but each takes registers, and a lone element takes a whole one.
-        cost = len(scalar.find_loads([operand.value])) * (
-            1 if operand.moves_in_runs else run.extent // 2
-        )
-        most = 16 if isinstance(operand.value, Load) else 8
-        at_once = RegisterAxis(
-            "y", max(n for n in range(1, 9) if n == 1 or (passes % n == 0 and n * cost <= most))
-        )
+            first_line, chunk = thread // CHUNKS_PER_LINE, thread % CHUNKS_PER_LINE
+        passes = ceil_div(operand.tile_lines, LINES_PER_PASS)
+        in_flight = RegisterAxis("y", _choose_chunks_in_flight(operand, passes))
         width = panel_width(tile.dtype)
-        with b.loop(ceil_div(length, width)) as panel, b.loop(passes // at_once.extent) as part:
-            line = (part * at_once.extent + at_once.expr) * 16 + first_line
-            along = panel * width + chunk * run.extent + run.expr
-            i, k = staged.position(line, along)
-            here = point.along(operand.across, across + i).along(operand.depth, depth + k)
-            in_depth = simplify_predicate([RangeCheck(depth + k, num_points(operand.depth))])
-            value = team.evaluator.padded(operand.value, here, in_depth)
-            in_tile = simplify_predicate([RangeCheck(line, lines)])
-            team.evaluator.memory.store(value, tile.memory, tile.offset(b, line, along), in_tile)
+
+        with (
+            b.loop(ceil_div(operand.line_length, width)) as panel,
+            b.loop(passes // in_flight.extent) as batch,
+        ):
+            line = (batch * in_flight.extent + in_flight.expr) * LINES_PER_PASS + first_line
+            element = panel * width + chunk * in_chunk.extent + in_chunk.expr
+            mn, k = shared.orient(line, element)
+            here = point.along(operand.mn_axes, mn_start + mn).along(operand.k_axes, k_start + k)
+            in_bounds = simplify_predicate([RangeCheck(k_start + k, num_points(operand.k_axes))])
+            value = block.evaluator.padded(operand.value, here, in_bounds)
+            in_tile = simplify_predicate([RangeCheck(line, operand.tile_lines)])
+            offset = tile.swizzle(b, line, element)
+            block.evaluator.memory.store(value, tile.memory, offset, in_tile)
+
+
+def _choose_chunks_in_flight(operand: TiledOperand, passes: int) -> int:
+    """Return how many chunks a thread loads before it stores any. The result divides `passes`.
+
+    Loads in flight hide latency, but they take registers, and a lone element takes a whole one.
+    """
+    cost = len(scalar.find_loads([operand.value]))
+    if not operand.has_vector_lines:
+        cost *= 16 // operand.value.type.bytes // 2
+    budget = 16 if isinstance(operand.value, Load) else 8
+    return max((n for n in range(2, 9) if passes % n == 0 and n * cost <= budget), default=1)

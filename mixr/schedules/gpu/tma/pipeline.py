@@ -1,4 +1,11 @@
-"""The stages through which a producer passes tiles to its consumers."""
+"""A producer passes tiles to its consumers through a ring of stages, which mbarriers guard.
+
+The methods have the names of those of CUTLASS's `PipelineTmaAsync`:
+
+    with pipeline.producer_acquire() as stage:    stage = pipeline.consumer_wait()
+        ...  # Load into the stage.               ...  # Multiply its tiles.
+                                                  pipeline.consumer_release(stage)
+"""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -7,23 +14,31 @@ from mixr.algebra.index import Expr
 from mixr.dialects.simt import WARP_GROUP
 from mixr.dtypes import i1, i32
 from mixr.schedules.builder import Address, Value
-from mixr.schedules.gpu.tma.warp_specialization import WARPS, Team
+from mixr.schedules.gpu.tma.warp_specialization import WARPS_PER_GROUP, WarpSpecializedBlock
 
 
-class Ring:
-    """Stages that the producer fills and the consumers drain, in turn.
+class MbarrierPipeline:
+    """Each stage has a full and an empty mbarrier.
 
-    Each has a `full` and an `empty` mbarrier. A loop that fills or takes must carry `turn`.
-    Paired blocks fill each other's stages, so one is empty only when both have drained it.
+    `state` counts through two laps of the ring, so it gives both the stage and the phase. A loop
+    that acquires or waits must carry it. Paired blocks fill each other's stages by multicast, so a
+    stage is empty only when both have released it.
     """
 
-    def __init__(self, team: Team, stages: int, copied_bytes: int, through_registers: bool):
-        self.team, self.stages = team, stages
-        self.copied_bytes, self.through_registers = copied_bytes, through_registers
-        fillers = bool(copied_bytes) + WARP_GROUP * through_registers
-        readers = WARPS * (1 if team.alternate else team.consumers) * (1 + team.paired)
-        self.barriers, self.turn = team.mbarriers(stages, fillers, readers), team.counter()
-        team.whole_producer |= through_registers
+    def __init__(
+        self, block: WarpSpecializedBlock, stages: int, tma_bytes: int, through_registers: bool
+    ):
+        self.block, self.stages = block, stages
+        self.tma_bytes, self.through_registers = tma_bytes, through_registers
+        full_arrivals = 1 if tma_bytes else 0
+        if through_registers:
+            full_arrivals += WARP_GROUP
+            block.producer_uses_all_threads = True
+        readers = 1 if block.ping_pong else block.consumers
+        self._blocks = 2 if block.is_paired else 1
+        empty_arrivals = WARPS_PER_GROUP * readers * self._blocks
+        self.barriers = block.allocate_mbarriers(stages, full_arrivals, empty_arrivals)
+        self.state = block.add_counter()
 
     def full_barrier(self, stage: Expr) -> Address:
         return Address(self.barriers, stage)
@@ -31,49 +46,53 @@ class Ring:
     def _empty_barrier(self, stage: Expr) -> Address:
         return Address(self.barriers, stage + self.stages)
 
-    def skip(self, count: int, times: Expr | None = None) -> None:
-        """Pass over so many stages. The count wraps after two laps."""
-        laps, b = 2 * self.stages, self.team.b
-        moved = self.turn.value + (count % laps if times is None else b.index(times * count % laps))
-        self.turn.value = (moved >= laps).select(moved - laps, moved)
-
     def _advance(self) -> tuple[Expr, Expr]:
-        """This turn's stage and the parity of its lap."""
-        b, turn = self.team.b, self.turn.value
-        self.turn.value = turn.equals(2 * self.stages - 1).select(b.constant(i32, 0), turn + 1)
-        lap = (turn >= self.stages).to(i32)
-        return b.bind_variable(turn - lap * self.stages, self.stages), b.bind_variable(lap, 2)
+        """Return the current stage and phase, and move on to the next."""
+        b, state = self.block.b, self.state.value
+        self.state.value = state.equals(2 * self.stages - 1).select(b.constant(i32, 0), state + 1)
+        phase = (state >= self.stages).to(i32)
+        return b.bind_variable(state - phase * self.stages, self.stages), b.bind_variable(phase, 2)
+
+    def skip(self, count: int, times: Expr | None = None) -> None:
+        """Move past `count` stages that another consumer reads, or past `times` as many."""
+        period = 2 * self.stages
+        distance = count % period if times is None else self.block.b.index(times * count % period)
+        moved = self.state.value + distance
+        self.state.value = (moved >= period).select(moved - period, moved)
 
     @contextmanager
-    def filling(self) -> Iterator[Expr]:
-        """Waits for a free stage. Copies into it count on the mbarrier of the same number."""
-        b = self.team.b
-        stage, parity = self._advance()
-        b.mbarrier_wait(self._empty_barrier(stage), 1 - parity)
-        if self.copied_bytes:
+    def producer_acquire(self) -> Iterator[Expr]:
+        """Wait for an empty stage, which the body fills. Its TMA loads must name its full barrier."""
+        b = self.block.b
+        stage, phase = self._advance()
+        b.mbarrier_wait(self._empty_barrier(stage), 1 - phase)
+        if self.tma_bytes:
             b.mbarrier_arrive(
-                self.full_barrier(stage), predicate=self.team.leader, expect_bytes=self.copied_bytes
+                self.full_barrier(stage),
+                predicate=self.block.is_leader,
+                expect_bytes=self.tma_bytes,
             )
         yield stage
         if self.through_registers:
-            b.proxy_fence()
+            b.proxy_fence()  # wgmma reads through the async proxy.
             b.mbarrier_arrive(self.full_barrier(stage), predicate=b.constant(i1, 1))
 
-    def take(self) -> Expr:
-        stage, parity = self._advance()
-        self.team.b.mbarrier_wait(self.full_barrier(stage), parity)
+    def consumer_wait(self) -> Expr:
+        """Wait until the next stage is full, and return its number."""
+        stage, phase = self._advance()
+        self.block.b.mbarrier_wait(self.full_barrier(stage), phase)
         return stage
 
-    def take_all(self) -> None:
-        """Waits for every stage of a ring that is filled only once."""
-        with self.team.b.loop(self.stages) as stage:
-            self.team.b.mbarrier_wait(self.full_barrier(stage), 0)
+    def consumer_wait_all(self) -> None:
+        """Wait for every stage of a pipeline that is filled only once."""
+        with self.block.b.loop(self.stages) as stage:
+            self.block.b.mbarrier_wait(self.full_barrier(stage), 0)
 
-    def release(self, stage: Expr, conditions: Sequence[Value] = ()) -> None:
-        """One arrival for each consumer warp, once the warp has finished reading the stage."""
-        team, b = self.team, self.team.b
-        arrives = b.index(team.lane) < 1 + team.paired
+    def consumer_release(self, stage: Expr, conditions: Sequence[Value] = ()) -> None:
+        """Say that this warp has finished reading a stage. One lane arrives at each block's barrier."""
+        block = self.block
+        arrives = block.b.index(block.lane) < self._blocks
         for condition in conditions:
             arrives &= condition
-        rank = team.lane % 2 if team.paired else None
-        b.mbarrier_arrive(self._empty_barrier(stage), predicate=arrives, rank=rank)
+        rank = block.lane % 2 if block.is_paired else None
+        block.b.mbarrier_arrive(self._empty_barrier(stage), predicate=arrives, rank=rank)

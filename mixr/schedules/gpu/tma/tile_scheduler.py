@@ -1,61 +1,73 @@
-"""How the persistent blocks of a team share out a kernel's tiles."""
+"""A persistent tile scheduler shares a kernel's tiles among blocks that each loop over several.
+
+By default the order is round-robin: cluster c of n takes the tiles c, c + n, c + 2n, and so on. Where
+tiles differ in cost, as under a causal mask, a table that is made at compile time assigns them.
+"""
 
 import heapq
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import accumulate, chain
 
-import numpy as np
 from xdsl.ir import SSAValue
 
-from mixr.algebra.index import ZERO, Expr
-from mixr.schedules.gpu.tma.warp_specialization import Team
+from mixr.algebra.index import Expr
+from mixr.schedules.gpu.tma.warp_specialization import WarpSpecializedBlock
 
 
-class Work:
-    """Clusters take the tiles in turn, unless those have been dealt."""
+class TileScheduler:
+    """The producer and the consumers each run `each_tile`, and so meet the tiles in one order."""
 
-    def __init__(self, team: Team):
-        self.team = team
-        self._dealt: tuple[SSAValue, SSAValue] | None = None
-
-    @property
-    def loops(self) -> bool:
-        return self.team.clusters < self.team.tiles
-
-    def deal(self, tiles: Sequence[tuple[int, float]]) -> None:
-        """Share out (tile, cost) pairs in this order, each to the block that is free first."""
-        team = self.team
-        free, hands = [(0.0, n) for n in range(team.clusters)], [[] for _ in range(team.clusters)]
-        for tile, cost in tiles:
-            time, block = free[0]
-            heapq.heapreplace(free, (time + cost, block))
-            hands[block].append(tile)
-        starts = np.cumsum([0, *map(len, hands)]).tolist()
-        self._dealt = team.table(starts), team.table([tile for hand in hands for tile in hand])
+    def __init__(self, block: WarpSpecializedBlock):
+        self.block = block
+        self._tables: tuple[SSAValue, SSAValue] | None = None
 
     @property
-    def first(self) -> Expr:
-        team = self.team
-        return team.cluster_number + team.consumer * team.clusters * team.alternate
+    def is_persistent(self) -> bool:
+        """If this is false, each cluster has just one tile, and there is no loop."""
+        return self.block.clusters < self.block.tiles
+
+    def assign_greedily(self, tile_costs: Sequence[tuple[int, float]]) -> None:
+        """Give each (tile, cost), in this order, to the cluster that becomes free first."""
+        clusters = self.block.clusters
+        free_at = [(0.0, cluster) for cluster in range(clusters)]
+        assigned: list[list[int]] = [[] for _ in range(clusters)]
+        for tile, cost in tile_costs:
+            time, cluster = free_at[0]
+            heapq.heapreplace(free_at, (time + cost, cluster))
+            assigned[cluster].append(tile)
+        starts = self.block.add_table([0, *accumulate(map(len, assigned))])
+        self._tables = starts, self.block.add_table(list(chain(*assigned)))
 
     @property
-    def stride(self) -> int:
-        """From one tile to the next of the same job."""
-        team = self.team
-        return team.clusters * (team.consumers if team.alternate and team.warp != ZERO else 1)
+    def first_tile(self) -> Expr:
+        block = self.block
+        if block.ping_pong:
+            return block.cluster_id + block.consumer * block.clusters
+        return block.cluster_id
+
+    @property
+    def tile_stride(self) -> int:
+        """This is the step between the current role's tiles. Ping-pong consumers take every other."""
+        block = self.block
+        if block.ping_pong and block.in_consumer:
+            return block.clusters * block.consumers
+        return block.clusters
 
     @contextmanager
     def each_tile(self) -> Iterator[Expr]:
-        team, b, count = self.team, self.team.b, self.team.tiles
-        if not self.loops:
-            yield team.cluster_number
-        elif self._dealt:
-            starts, tiles = self._dealt
-            first, end = (team.look_up(starts, team.cluster_number + i) for i in (0, 1))
-            with b.for_range(first, end, 1, team.carried) as i:
-                yield b.bind_variable(team.look_up(tiles, b.bind_variable(i, count)), count)
+        """Run the body for each of this cluster's tiles, and give it the tile's number."""
+        block, b, count = self.block, self.block.b, self.block.tiles
+        if not self.is_persistent:
+            yield block.cluster_id
+        elif self._tables:
+            starts, tiles = self._tables
+            begin = block.look_up(starts, block.cluster_id)
+            end = block.look_up(starts, block.cluster_id + 1)
+            with b.for_range(begin, end, 1, block.counters) as i:
+                yield b.bind_variable(block.look_up(tiles, b.bind_variable(i, count)), count)
         else:
-            dtype = b.type_for(count + self.stride)
-            first, end = b.index(self.first, dtype), b.constant(dtype, count)
-            with b.for_range(first, end, self.stride, team.carried) as tile:
+            dtype = b.type_for(count + self.tile_stride)
+            begin, end = b.index(self.first_tile, dtype), b.constant(dtype, count)
+            with b.for_range(begin, end, self.tile_stride, block.counters) as tile:
                 yield b.bind_variable(tile, count)

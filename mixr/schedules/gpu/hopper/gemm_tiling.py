@@ -1,0 +1,282 @@
+"""A tiling is one configuration of Hopper's GEMM, and says what that needs of the chip."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+from mixr.algebra.index import num_points
+from mixr.algebra.kernel_spec import Contract
+from mixr.dialects.simt import SWIZZLE_BYTES
+from mixr.schedules.builder import ceil_div
+from mixr.schedules.gpu.common.layout import EPILOGUE_N
+from mixr.schedules.gpu.common.mma import Mma
+from mixr.schedules.gpu.common.operands import TiledOperand
+from mixr.schedules.gpu.common.tiles import TILE_ALIGNMENT
+from mixr.schedules.gpu.hopper.epilogue import (
+    PANEL_BYTES,
+    count_epilogue_stage_bytes,
+    count_load_registers,
+    find_epilogue_loads,
+)
+from mixr.schedules.gpu.hopper.patches import ImagePatch
+from mixr.schedules.gpu.hopper.residuals import find_residuals
+from mixr.schedules.gpu.hopper.split_k import choose_slice_width, count_partial_bytes
+from mixr.schedules.gpu.hopper.wgmma import Wgmma
+from mixr.schedules.gpu.tma.warp_specialization import MBARRIER_BYTES, WARPS_PER_GROUP, WGMMA_M
+from mixr.targets import Gpu
+
+MAX_STAGES = 12
+MAX_RESIDENT_STEPS = 16
+MAX_PRELOAD_REGISTERS = 48
+L1_RESERVE_BYTES, ENOUGH_STAGES = 32 * 1024, 5
+"""The L1 cache has what shared memory leaves. A single wave's loads were measured to be up to a
+tenth slower when blocks take the last 32 KiB, so those take it only for want of stages."""
+
+
+@dataclass(frozen=True)
+class HopperGemmTiling:
+    """A tile of the result is `block_m` by `block_n`, and each step sums over `block_k`."""
+
+    spec: Contract
+    gpu: Gpu
+    mma: Mma
+    lhs: TiledOperand
+    rhs: TiledOperand
+    consumers: int
+    ping_pong: bool = False
+    patch: ImagePatch | None = None
+    """With a patch, A is not loaded for each step, but once for several taps of a convolution."""
+    raster_n: bool = False
+    """If this is set, neighbouring blocks take neighbouring tiles along n, and else along m."""
+    split_k: int = 1
+    epilogue_stages: int = 2
+    """Each warp has this many panels of shared memory for its TMA stores."""
+    residual_stages: int = 0
+    """Each warp prefetches this many panels of each residual by TMA."""
+    max_stages: int | None = None
+    max_raster_group: int = 16
+
+    @property
+    def knobs(self) -> dict[str, int]:
+        return {
+            "block_m": self.block_m,
+            "block_n": self.block_n,
+            "block_k": self.block_k,
+            "by_tap": 1 if self.lhs.taps else 0,
+            "patch_taps": num_points(self.patch.taps) if self.patch else 0,
+            "consumers": self.consumers,
+            "ping_pong": int(self.ping_pong),
+            "multicast": 1 if self.lhs.multicast else 2 if self.rhs.multicast else 0,
+            "raster_n": int(self.raster_n),
+            "split_k": self.split_k,
+            "stages": self.stages,
+            "epilogue_stages": self.epilogue_stages,
+            "residual_stages": self.residual_stages,
+            "raster_group": self.raster_group,
+        }
+
+    # ---- One tile
+
+    @property
+    def block_m(self) -> int:
+        return self.lhs.block_mn
+
+    @property
+    def block_n(self) -> int:
+        return self.rhs.block_mn
+
+    @property
+    def block_k(self) -> int:
+        return self.lhs.block_k
+
+    @property
+    def m_repeats(self) -> int:
+        """A consumer has this many accumulators of 64 rows."""
+        sharing_consumers = 1 if self.ping_pong else self.consumers
+        return self.block_m // WGMMA_M // sharing_consumers
+
+    @property
+    def steps_per_tap(self) -> int:
+        return ceil_div(num_points(self.lhs.k_axes), self.block_k * self.split_k)
+
+    @property
+    def k_steps(self) -> int:
+        """One block's main loop has this many steps for a tile."""
+        return num_points(self.lhs.taps) * self.steps_per_tap
+
+    @property
+    def patches_per_tile(self) -> int:
+        return self.k_steps // num_points(self.patch.taps) if self.patch else 0
+
+    @property
+    def valid_rows(self) -> int:
+        """At most this many rows of a tile are in bounds."""
+        return min(self.block_m, num_points(self.spec.m))
+
+    @property
+    def oob_rows(self) -> int:
+        """This many rows of each tile of A are out of bounds, and are left out of its loads.
+
+        TMA would take longer to fill them with zeros than to fetch real ones.
+        """
+        lhs = self.lhs
+        if not lhs.tma_view or lhs.multicast or self.patch:
+            return 0
+        if lhs.transposed or lhs.tile_bytes != self.block_m * SWIZZLE_BYTES:
+            return 0  # The rows would not be at the end of a single panel.
+        return self.block_m - self.valid_rows
+
+    def shifts_last_tile(self, operand: TiledOperand) -> bool:
+        """Return whether an operand's last tile overlaps the one before, in place of overhanging.
+
+        TMA is slow over lines that are out of bounds. Both tiles store the same bits.
+        """
+        extent = num_points(operand.mn_axes)
+        if not operand.tma_view or extent <= operand.block_mn:
+            return False
+        if any(store.combiner for store in self.spec.stores):
+            return False
+        moves_by_whole_lines = operand is self.lhs and not operand.transposed
+        return moves_by_whole_lines or extent * min(2, operand.value.type.bytes) % 16 == 0
+
+    # ---- The grid
+
+    @property
+    def is_paired(self) -> bool:
+        return self.lhs.multicast or self.rhs.multicast
+
+    @property
+    def cluster_size(self) -> int:
+        return 2 if self.is_paired else self.split_k
+
+    @cached_property
+    def grid(self) -> tuple[int, int, int]:
+        """This counts the tiles along the batch, m and n. A pair of tiles counts as one."""
+        m_tiles = ceil_div(self.lhs.num_tiles, 2) if self.rhs.multicast else self.lhs.num_tiles
+        n_tiles = ceil_div(self.rhs.num_tiles, 2) if self.lhs.multicast else self.rhs.num_tiles
+        return num_points(self.spec.batch), m_tiles, n_tiles
+
+    @property
+    def waves(self) -> int:
+        at_once = self.gpu.multiprocessors // 2 if self.is_paired else self.gpu.multiprocessors
+        return ceil_div(math.prod(self.grid), at_once)
+
+    @property
+    def raster_group(self) -> int:
+        """Blocks go this many tiles one way before a step the other way. See `rasterize`."""
+        _, m_tiles, n_tiles = self.grid
+        if self.raster_n:
+            fast, slow, pairs_along_fast = n_tiles, m_tiles, self.lhs.multicast
+        else:
+            fast, slow, pairs_along_fast = m_tiles, n_tiles, self.rhs.multicast
+        if slow == 1:
+            return 1
+        limit = ceil_div(self.max_raster_group, 2) if pairs_along_fast else self.max_raster_group
+        for group in range(limit, limit // 2, -1):
+            if fast % group == 0:
+                return group
+        return ceil_div(fast, ceil_div(fast, limit))
+
+    # ---- The epilogue
+
+    @cached_property
+    def epilogue_n(self) -> int:
+        """One warp writes this many columns of a tile."""
+        if self.split_k == 1:
+            return self.block_n
+        granule = math.lcm(self.mma.find_n_granule(self.rhs), self.spec.count_combined(self.spec.n))
+        warps = WARPS_PER_GROUP * self.consumers * self.split_k
+        return choose_slice_width(self.valid_rows, self.block_n, granule, warps)
+
+    @property
+    def epilogue_panels(self) -> int:
+        """One warp writes this many panels of a tile."""
+        return self.m_repeats * ceil_div(self.epilogue_n, EPILOGUE_N)
+
+    @property
+    def preloads_epilogue(self) -> bool:
+        """If this holds, a block with one small tile makes its epilogue's loads before its main loop."""
+        if not isinstance(self.mma, Wgmma) or self.residual_stages:
+            return False
+        if self.waves > 1 or self.m_repeats > 1 or self.epilogue_n > 2 * EPILOGUE_N:
+            return False
+        loads = find_epilogue_loads(self.spec)
+        return count_load_registers(self.spec, loads, self.epilogue_n) <= MAX_PRELOAD_REGISTERS
+
+    # ---- Shared memory and registers
+
+    @cached_property
+    def operand_capacity(self) -> int:
+        """This many bytes of shared memory are left for the operands."""
+        reserved = MBARRIER_BYTES + self.epilogue_stages * count_epilogue_stage_bytes(
+            self.spec, self.mma, self.epilogue_n, self.consumers
+        )
+        if self.residual_stages:
+            panels = self.residual_stages * len(find_residuals(self.spec, self.mma))
+            reserved += panels * WARPS_PER_GROUP * self.consumers * PANEL_BYTES
+        if self.patch:
+            reserved += TILE_ALIGNMENT  # This is for its line of zeros.
+        return self.gpu.shared_bytes_per_block - reserved
+
+    @cached_property
+    def rhs_is_resident(self) -> bool:
+        """If this holds, B is the same for every tile, and is loaded only once."""
+        if self.grid[2] > 1 or not self.rhs.value.vars.isdisjoint(self.spec.batch):
+            return False
+        if self.waves == 1 or self.is_paired or self.k_steps > MAX_RESIDENT_STEPS:
+            return False
+        lhs_stages = min(4, self.k_steps + 1)
+        lhs_bytes = 2 * self.patch.bytes if self.patch else lhs_stages * self.lhs.tile_bytes
+        return self.k_steps * self.rhs.tile_bytes + lhs_bytes <= self.operand_capacity
+
+    @property
+    def streamed(self) -> list[TiledOperand]:
+        """Each step loads a tile of these operands."""
+        operands = []
+        if not self.patch:
+            operands.append(self.lhs)
+        if not self.rhs_is_resident:
+            operands.append(self.rhs)
+        return operands
+
+    @property
+    def patch_stages(self) -> int:
+        return self.stages if self.rhs_is_resident else min(2, self.patches_per_tile * self.waves)
+
+    @cached_property
+    def stages(self) -> int:
+        """The pipeline of the streamed operands has this many, or that of the patches if none is."""
+        capacity = self.operand_capacity
+        if self.rhs_is_resident:
+            capacity -= self.k_steps * self.rhs.tile_bytes
+        elif self.patch:
+            capacity -= self.patch_stages * self.patch.bytes
+        if self.patch and self.rhs_is_resident:
+            stage_bytes, loads = self.patch.bytes, self.patches_per_tile * self.waves
+        else:
+            stage_bytes = sum(operand.tile_bytes for operand in self.streamed)
+            loads = self.k_steps * self.waves
+
+        if self.lhs.is_gathered:
+            wanted = 2  # A gather needs far more of the L1 cache than TMA does.
+        elif self.max_stages:
+            wanted = self.max_stages
+        else:
+            reserve = L1_RESERVE_BYTES if self.waves == 1 and not self.patch else 0
+            wanted = min(MAX_STAGES, max(ENOUGH_STAGES, (capacity - reserve) // stage_bytes))
+        return min(wanted, capacity // stage_bytes, loads)
+
+    @property
+    def fits(self) -> bool:
+        if self.split_k > 1:
+            partial_bytes = count_partial_bytes(
+                self.spec.accumulator, self.valid_rows, self.block_n, self.epilogue_n
+            )
+            if partial_bytes > self.operand_capacity:
+                return False
+        if self.patch:  # A thread then also holds its part of A, for two taps.
+            registers = self.m_repeats * (self.block_n + self.block_k) // 2
+            if registers > (112 if self.consumers == 3 else 192):
+                return False
+        needed_stages = 3 if self.split_k > 1 else 2
+        return self.stages >= min(needed_stages, self.k_steps)
