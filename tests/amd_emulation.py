@@ -143,7 +143,7 @@ def retarget_to_host(text):
 _numbers = itertools.count()
 
 
-class EmulatedKernel:
+class Emulated:
     def __init__(self, kernel):
         self.lanes, (self.library, jit) = kernel._target.warp_size, _lanes()
         host = llvm.Target.from_triple(llvm.get_process_triple())

@@ -8,7 +8,7 @@ from ctypes import CFUNCTYPE, c_int, c_uint, c_void_p
 
 import numpy as np
 import pytest
-from amd_emulation import EmulatedKernel, build_library
+from amd_emulation import Emulated, build_library
 from commands import pipe, refusal
 from programs import Device, Graph, check
 
@@ -67,7 +67,7 @@ def hip(monkeypatch):
 
     def noting(device, plan, kernels, card):
         stand_in.kernels += kernels
-        stand_in.emulated |= {kernel: EmulatedKernel(kernel) for kernel in kernels}
+        stand_in.emulated |= {kernel: Emulated(kernel) for kernel in kernels}
         made(device, plan, kernels, card)
 
     monkeypatch.setattr(GpuDevice, "__init__", noting)
