@@ -38,6 +38,7 @@ def positions(g, scores):
     return (g.broadcast(g.literal(index, i32), shape) for index in (rows, keys))
 
 
+@pytest.mark.quick(2)
 @pytest.mark.parametrize("dtype", ["f16", "bf16", "f32"])
 @pytest.mark.parametrize(
     "rows, keys, depth, width",
@@ -61,6 +62,7 @@ def test_any_lengths_and_head_sizes(rows, keys, depth, width, dtype, device):
         assert multiplies_matrices(program) == (dtype != "f32" or device.target.startswith("gfx9"))
 
 
+@pytest.mark.quick(1)
 @pytest.mark.parametrize("dtype", ["f16", "bf16", "f32"])
 @pytest.mark.parametrize("keys", [136, 197])
 @pytest.mark.parametrize("bias", ["full", "heads", "keys", "rows", "transposed"])
@@ -77,6 +79,7 @@ def test_bias(bias, keys, dtype, device):
     fused(g, device, g.relu(attend(g, g.add(scores_of(g, q, k), g.broadcast(b, shape)), v)))
 
 
+@pytest.mark.quick(2)
 @pytest.mark.parametrize("depth, biased", [(64, False), (64, True), (128, False)])
 @pytest.mark.sampled
 def test_more_tiles_than_multiprocessors(depth, biased, device, multiprocessors, tile_loops):
@@ -89,6 +92,7 @@ def test_more_tiles_than_multiprocessors(depth, biased, device, multiprocessors,
     assert device.target != "sm_90a" or tile_loops == {"in turn"}
 
 
+@pytest.mark.quick(2)
 @pytest.mark.parametrize("scale", [-0.3, 0.0, 1.0, 40.0])
 def test_any_scale(scale, device):
     g = Graph()
@@ -97,6 +101,7 @@ def test_any_scale(scale, device):
     fused(g, device, attend(g, g.mul(scores, g.full(scale, scores)), v))
 
 
+@pytest.mark.quick(1)
 @pytest.mark.parametrize("dtype", ["f16", "f32"])
 def test_elementwise_work_on_every_side(dtype, device):
     g = Graph()
@@ -108,6 +113,7 @@ def test_elementwise_work_on_every_side(dtype, device):
     fused(g, device, g.mul(g.sigmoid(out), g.argument(shaped(out).shape, dtype)))
 
 
+@pytest.mark.quick(2)
 @pytest.mark.parametrize("swapped", ["q", "k", "v", "qkv"])
 def test_operands_in_either_layout(swapped, device):
     g = Graph()
@@ -129,6 +135,7 @@ def test_heads_cut_from_one_tensor_and_merged_again(device):
     fused(g, device, g.reshape(g.transpose(out, 0, 2, 1, 3), 2, 100, 96))
 
 
+@pytest.mark.quick(1)
 def test_fourteen_arguments_bind_by_position(device):
     g, shape = Graph(), (1, 64, 64)
     arguments = [g.argument(shape) for _ in range(14)]
@@ -143,6 +150,7 @@ def test_fourteen_arguments_bind_by_position(device):
     fused(g, device, out)
 
 
+@pytest.mark.quick(2)
 @pytest.mark.parametrize("rows", [1, 5, 64])
 def test_grouped_heads_read_their_own_keys(rows, device):
     g = Graph()
@@ -154,6 +162,7 @@ def test_grouped_heads_read_their_own_keys(rows, device):
     fused(g, device, attend(g, scores_of(g, q, k), v))
 
 
+@pytest.mark.quick(1)
 @pytest.mark.parametrize("dtype", ["f16", "f32"])
 @pytest.mark.parametrize("rows, keys", [(300, 300), (130, 520), (520, 130)])
 @pytest.mark.parametrize("mask", ["causal", "prefix", "window", "reversed"])
@@ -196,6 +205,7 @@ def hidden_by(mask, g, scores):
     )
 
 
+@pytest.mark.quick(1)
 @pytest.mark.parametrize("mask", ["added", "finite", "band", "floats", "window", "biased"])
 @pytest.mark.sampled
 def test_masks_over_many_blocks(mask, device):
@@ -204,6 +214,7 @@ def test_masks_over_many_blocks(mask, device):
     fused(g, device, attend(g, hidden_by(mask, g, scores_of(g, q, k)), v))
 
 
+@pytest.mark.quick(1)
 @pytest.mark.parametrize("depth", [64, 128])
 def test_uneven_tiles_are_each_computed_once(depth, device, multiprocessors, tile_loops):
     g = Graph()
@@ -212,6 +223,7 @@ def test_uneven_tiles_are_each_computed_once(depth, device, multiprocessors, til
     assert device.target != "sm_90a" or tile_loops == {"table"}
 
 
+@pytest.mark.quick(1)
 def test_grouped_heads_under_a_causal_mask(device):
     g = Graph()
     q = g.argument((2, 3, 300, 32))
@@ -219,6 +231,7 @@ def test_grouped_heads_under_a_causal_mask(device):
     fused(g, device, attend(g, hidden_by("causal", g, scores_of(g, q, k)), v))
 
 
+@pytest.mark.quick(2)
 @pytest.mark.parametrize("mask", ["causal", "added", "floats"])
 def test_hidden_blocks_are_not_read(mask, device, multiprocessors):
     g = Graph()
@@ -230,6 +243,7 @@ def test_hidden_blocks_are_not_read(mask, device, multiprocessors):
     assert (program(*inputs)[0] == 1).all()
 
 
+@pytest.mark.quick(1)
 @pytest.mark.parametrize("dtype", ["f16", "f32"])
 @pytest.mark.parametrize("rows, mask", [(1, None), (20, "causal"), (70, "biased"), (3, "band")])
 @pytest.mark.sampled
@@ -252,6 +266,7 @@ def test_key_length_given_at_run_time(device):
     fused(g, device, out, inputs=[*inputs, np.array([0, 130, 399], np.int32).reshape(3, 1, 1)])
 
 
+@pytest.mark.quick(1)
 @pytest.mark.parametrize("width", [64, 300])
 def test_spelled_out_softmax_in_f32_with_log_sum_exp(width, device):
     g = Graph()
@@ -279,6 +294,7 @@ def test_scores_from_integers(device):
     fused(g, device, attend(g, scores, g.argument((2, 90, 32))))
 
 
+@pytest.mark.quick(1)
 @pytest.mark.parametrize("dtype", ["f16", "bf16", "f32"])
 def test_two_dots_with_no_softmax(dtype, device):
     g = Graph()
@@ -286,6 +302,7 @@ def test_two_dots_with_no_softmax(dtype, device):
     fused(g, device, g.dot(g.exp(g.mul(scores := scores_of(g, q, k), g.full(0.25, scores))), v))
 
 
+@pytest.mark.quick(1)
 def test_weights_that_are_also_a_result(device):
     g = Graph()
     q, k, v = operands(g)
@@ -321,6 +338,7 @@ def test_a_huge_finite_mask_is_a_number_and_an_infinite_one_gives_nan(dtype, dev
     np.testing.assert_array_equal(out.astype(np.float32), [[2], [4], [np.nan]])
 
 
+@pytest.mark.quick(2)
 @pytest.mark.parametrize("scores", ["flat", "peaked", "rising", "falling", "masked at first"])
 def test_a_lazy_shift_is_as_accurate_as_the_maximum(scores, device):
     random, keys = np.random.default_rng(0), 2100

@@ -37,11 +37,13 @@ def fault(text):
     return message
 
 
+@pytest.mark.quick(2)
 @pytest.mark.parametrize("problem", [ATTENTION, SQUARE, ALIGNED, RAGGED, DEEP])
 def test_the_unbroken_kernels_pass(problem):
     assert pipe("mixr-runner --simulate", lowered(problem)) == "[1 1 1]\n"
 
 
+@pytest.mark.quick(1)
 def test_sed_in_the_pipe_changes_the_result(device):
     line = f"sed s/arith.addf/arith.subf/ | {runner(device)}"
     done = shell(line, lowered(ATTENTION, device.target))
@@ -61,6 +63,7 @@ def test_a_launch_with_too_few_blocks():
     assert run("mixr-runner --simulate", text).status == 1
 
 
+@pytest.mark.quick(2)
 @pytest.mark.parametrize(
     "problem, op, complaint",
     [
@@ -111,6 +114,7 @@ def test_an_access_out_of_bounds():
     assert "out of bounds" in fault(text)
 
 
+@pytest.mark.quick(2)
 @pytest.mark.parametrize(
     "target, op",
     [

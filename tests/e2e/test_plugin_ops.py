@@ -135,6 +135,7 @@ def test_lowered_ir_is_checked_against_the_meaning(passes, wrong_demo):
         assert verdict in run(f"mixr verify --target cpu --load {plugin} -", lowered).out
 
 
+@pytest.mark.slow
 def test_a_failure_reduces_to_the_op(wrong_demo, tmp_path):
     small = tmp_path / "small.mlir"
     assert run(f"mixr verify --target cpu --load {wrong_demo} {LAYER} --reduce {small}").status == 1

@@ -140,6 +140,7 @@ def test_files_import_their_neighbours_and_each_other():
     assert sys.modules["json"] is json and "first" not in sys.modules
 
 
+@pytest.mark.quick(9)
 @pytest.mark.parametrize(
     "source, message",
     [

@@ -81,6 +81,7 @@ def test_absolute_and_relative_bounds_cannot_take_each_others_place():
     assert passes("gfx1100", rtol=per_chip) and not passes("gfx942", rtol=per_chip)
 
 
+@pytest.mark.slow
 def test_a_derived_bound_holds_on_each_chip_where_a_fixed_one_does_not():
     g = Graph()
     x = g.argument((32, 4096), "f16"), g.argument((4096, 32), "f16")
@@ -117,6 +118,7 @@ def test_bad_flags_are_refused(flags, complaint):
     assert complaint in refusal(f"mixr verify g.mlir --target cpu {flags}")
 
 
+@pytest.mark.quick(10)
 @pytest.mark.parametrize(
     "reference, theirs, passes",
     [
@@ -212,6 +214,7 @@ def layers():
     return [node.name for node in model.graph.node]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", ["auto", "gfx942"])
 def test_the_first_wrong_kernel_of_a_model_is_named_and_reduced(broken_tanh, target):
     names = layers()
@@ -240,6 +243,7 @@ def test_a_saved_program_names_its_wrong_kernel(broken_tanh):
     assert verified("layers.mixr", status=1)["first_wrong_kernel"]["number"] == 3
 
 
+@pytest.mark.quick(1)
 @pytest.mark.parametrize(
     "stage, target", [("highlevel", "cpu"), ("full", "cpu"), ("full", "sm_90a")]
 )

@@ -19,6 +19,7 @@ CDNA_READS = np.array([[*range(i, i + 4), *range(i ^ 20, (i ^ 20) + 4)] for i in
 CDNA_READS = np.vstack([CDNA_READS, CDNA_READS + 32])
 
 
+@pytest.mark.quick(2)
 @pytest.mark.parametrize("chip", ["sm_80", "gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1200"])
 @pytest.mark.parametrize("name", PROBLEMS)
 def test_eight_lanes_cover_all_32_banks(name, chip, monkeypatch):

@@ -86,6 +86,7 @@ def record_calls(action):
     return called
 
 
+@pytest.mark.slow
 def test_the_meaning_and_the_lowering_share_only_the_reading_of_attributes(text):
     module = mlir.parse(text)
     ops = [op for op in functions.select(module).body.ops if isinstance(op, mx.TensorOp)]
