@@ -14,7 +14,7 @@ from mixr.dialects.migraphx import shaped
 from mixr.dtypes import DTYPES, f16
 from mixr.frontend import mlir
 from mixr.frontend.graph_builder import GraphBuilder
-from mixr.reference.inputs import random_arguments
+from mixr.reference.inputs import draw_arguments
 from mixr.runtime.gpu import find_card
 from mixr.schedules.common.space import configs
 from mixr.verification.reference_run import ReferenceRun
@@ -73,7 +73,7 @@ def check(text, device, kernels=None, inputs=None, seed=0, graph=None):
     """
     program = device.compile(text)
     (function,) = functions.entry_points(mlir.parse(graph or text))
-    inputs = random_arguments(function, seed) if inputs is None else inputs
+    inputs = draw_arguments(function, seed) if inputs is None else inputs
     for verdict in ReferenceRun.for_program(program, function, inputs).check(program):
         assert verdict.passed, f"{verdict}\n{text[:6000]}"
     assert kernels in (None, len(program.kernels)), [kernel.name for kernel in program.kernels]

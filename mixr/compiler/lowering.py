@@ -20,7 +20,7 @@ from mixr.runtime.plan import read_plan
 from mixr.runtime.program import Program, device_of
 from mixr.support.errors import Error
 from mixr.transforms import pipelines
-from mixr.transforms.graph.calls import add_reference, isolated
+from mixr.transforms.graph.calls import add_reference, isolate_function
 from mixr.transforms.graph.precision import lower_precision, mark_unfit
 from mixr.transforms.harness import set_arch
 
@@ -35,8 +35,8 @@ def apply_user_passes(
     if not passes:
         return function
     source = functions.compiled_form(function)
-    module, copy = isolated(source)
-    if functions.is_graph(reference := isolated(functions.reference_form(source))[1]):
+    module, copy = isolate_function(source)
+    if functions.is_graph(reference := isolate_function(functions.reference_form(source))[1]):
         add_reference(copy, reference.clone(), functions.Names(module))
         seal_references(module)
     set_arch(copy, target.name)  # The passes may include `schedule`, which reads both of these.
@@ -70,7 +70,7 @@ def compile_function(
             message = "plain loops run as they are written, with no precision and no perf_config"
             raise Error(message, location_of(source))
         return compile_nest(source, target, weights)
-    module, function = isolated(source)
+    module, function = isolate_function(source)
     is_graph = functions.is_graph(function)
     reference = _find_differing_reference(source, function) if is_graph else None
     if perf_config:
@@ -116,7 +116,7 @@ def _find_differing_reference(source: FuncOp, inlined: FuncOp) -> FuncOp | None:
     name = functions.reference_name(source)
     if name not in functions.symbols_by_name(functions.top_module(source)):
         return None
-    reference = isolated(functions.reference_form(source))[1]
+    reference = isolate_function(functions.reference_form(source))[1]
     reference.sym_name, reference.attributes = inlined.sym_name, dict(inlined.attributes)
     return reference if mlir.text_of(reference) != mlir.text_of(inlined) else None
 

@@ -14,7 +14,7 @@ from mixr.runtime.executable import Executable
 from mixr.runtime.plan import CHECKED, BufferSlice, Launch, Plan, read_signature
 from mixr.runtime.program import Program
 from mixr.support.errors import Error
-from mixr.transforms.graph.calls import isolated
+from mixr.transforms.graph.calls import isolate_function
 from mixr.transforms.loops.legalize import legalize
 
 ENTRY = "loop_nest"
@@ -42,7 +42,7 @@ def compile_nest(function: FuncOp, target: targets.Target, weights: Sequence[Arr
             f"the memrefs of @{name} do not hold the tensors of its reference: {wanted}", location
         )
 
-    module, copy = isolated(function)
+    module, copy = isolate_function(function)
     legalize(module, target)
     text, state_bytes = print_nest(copy, ENTRY, target)
     try:

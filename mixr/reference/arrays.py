@@ -6,8 +6,7 @@ from typing import Any, Protocol, Self, TypeVar
 import numpy as np
 
 from mixr.dialects.migraphx import Shaped
-from mixr.dialects.migraphx.values import Array, drop_non_finite, narrow, widen  # noqa: F401
-from mixr.dialects.migraphx.values import round_to_type as rounded  # noqa: F401
+from mixr.dialects.migraphx.values import Array
 
 SAMPLE = 1 << 18
 
@@ -25,14 +24,14 @@ def view(flat: Array, type: Shaped) -> Array:
     return np.ndarray(type.shape, flat.dtype, flat, 0, strides)
 
 
-def distinct(tensor: T, type: Shaped) -> T:
+def drop_repeats(tensor: T, type: Shaped) -> T:
     """Return the part of a tensor that has memory of its own: the first of each repeated axis."""
     return tensor[(..., *(slice(None) if stride else slice(1) for stride in type.strides))]
 
 
-def place(tensor: Array, flat: Array, type: Shaped) -> Array:
+def write_tensor(tensor: Array, flat: Array, type: Shaped) -> Array:
     """Write a tensor into its flat buffer. Gaps keep what they hold."""
-    distinct(view(flat, type), type)[...] = distinct(tensor, type)
+    drop_repeats(view(flat, type), type)[...] = drop_repeats(tensor, type)
     return flat
 
 

@@ -59,7 +59,7 @@ class Difference:
         return tuple(map(int, np.unravel_index(int(self.gaps.argmax()), self.gaps.shape)))
 
 
-def size_of(array: Array) -> tuple[float, float]:
+def measure_size(array: Array) -> tuple[float, float]:
     """Return the root mean square and the peak. Elements that are not finite count as 0."""
     sizes = np.abs(array.astype(np.float64))
     sizes = np.where(np.isfinite(sizes), sizes, 0.0)
@@ -108,7 +108,7 @@ class Verdict:
     @cached_property
     def off(self) -> Array:
         if math.isinf(self.tolerance.atol):  # With only the RMS bounded, those well above it.
-            size = self.tolerance.rms * size_of(self.difference.expected)[0]
+            size = self.tolerance.rms * measure_size(self.difference.expected)[0]
             return np.asarray(self.difference.gaps > 4 * size)
         return np.asarray(self.excess > 1)
 
@@ -117,8 +117,8 @@ class Verdict:
         """The RMS of the error, over that of the reference. If that is 0, only elements count."""
         if not 0 < self.difference.absolute < np.inf:
             return self.difference.absolute
-        if size := size_of(self.difference.expected)[0]:
-            return size_of(self.difference.gaps)[0] / size
+        if size := measure_size(self.difference.expected)[0]:
+            return measure_size(self.difference.gaps)[0] / size
         return math.inf if self.off.any() else 0.0
 
     @cached_property

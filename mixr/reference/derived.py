@@ -10,7 +10,7 @@ from mixr.dialects.migraphx.error_bounds import REACH, Estimate, combine
 from mixr.dialects.migraphx.values import Array, drop_non_finite, find_spacing, narrow
 from mixr.dtypes import DType
 from mixr.reference.arrays import sample
-from mixr.reference.compare import Difference, Tolerance, Verdict, size_of
+from mixr.reference.compare import Difference, Tolerance, Verdict, measure_size
 from mixr.reference.rankings import Ranking
 from mixr.reference.rounding import EXACTLY
 
@@ -200,7 +200,7 @@ class Expectation:
         if not self.dtype.is_float or not gaps.size:
             return 0.0
         with np.errstate(all="ignore"):
-            return size_of(gaps / self._expected_gaps)[0]
+            return measure_size(gaps / self._expected_gaps)[0]
 
     def _find_noise_limit(self) -> float:
         lengths = [n for n in self.estimate.value.shape if n > 1]
@@ -215,9 +215,9 @@ class Expectation:
 
     def _find_rms_bound(self, verdict: DerivedVerdict) -> float:
         """Return the RMS error at which errors of the same pattern would fail."""
-        size = size_of(verdict.difference.expected)[0] or 1
+        size = measure_size(verdict.difference.expected)[0] or 1
         if math.isinf(verdict.noise_limit):
-            return size_of(verdict.allowed)[0] / size
+            return measure_size(verdict.allowed)[0] / size
         if verdict.noise and 0 < verdict.rms < math.inf:
             return verdict.rms * verdict.noise_limit / verdict.noise
-        return verdict.noise_limit * size_of(self._expected_gaps)[0] / size
+        return verdict.noise_limit * measure_size(self._expected_gaps)[0] / size

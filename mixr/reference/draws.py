@@ -19,8 +19,8 @@ from mixr.dialects.migraphx.values import Array
 from mixr.dtypes import f16
 from mixr.reference.coverage import Coverage, measure_spread
 from mixr.reference.evaluate import Interpreter, evaluate, is_deferred
-from mixr.reference.hazards import Hazards
 from mixr.reference.inputs import DrawRecipe, InputGenerator
+from mixr.reference.monitor import NumericsMonitor
 from mixr.reference.structure import (
     describe,
     estimate_work,
@@ -116,12 +116,12 @@ class Draws:
         if not is_risky or not self.inputs.scalable or estimate_work(self.ops) > MOST_WORK:
             return Draw(recipe, arguments, reason)
         for _ in range(TRIES):
-            evaluate(self.function, arguments, hazards := Hazards())
-            if not hazards.overflows:
+            evaluate(self.function, arguments, monitor := NumericsMonitor())
+            if not monitor.overflows:
                 return Draw(recipe, arguments, reason)
             if not may_shrink:
                 break
-            op = next(iter(hazards.overflows))
+            op = next(iter(monitor.overflows))
             sources = find_sources(op.result)
             for i in self.inputs.scalable:
                 gains[i] = gains.get(i, 1.0) / (2 if self.function.args[i] in sources else 1)

@@ -36,7 +36,7 @@ from mixr.reference.evaluate import (
     widen_arguments,
 )
 from mixr.reference.plugin_bounds import limit_error
-from mixr.reference.rounding import Numerics, Rounding, round_on_grid
+from mixr.reference.rounding import Rounding, TargetNumerics, round_on_grid
 from mixr.reference.structure import find_families, find_ops_before, list_ops
 
 BEYOND_F32 = 1e45
@@ -158,7 +158,7 @@ class _DecompositionEstimator(Estimator):
 
 
 def estimate_decomposition(
-    op: Decomposable, operands: Sequence[Estimate], numerics: Numerics
+    op: Decomposable, operands: Sequence[Estimate], numerics: TargetNumerics
 ) -> Estimate:
     """Evaluate an op's decomposition, with errors that say how far it may be from exact arithmetic.
 
@@ -175,7 +175,7 @@ def estimate_decomposition(
 
 
 def _find_plugin_error(
-    op: mx.TensorOp, operands: Sequence[Estimate], result: Array, numerics: Numerics
+    op: mx.TensorOp, operands: Sequence[Estimate], result: Array, numerics: TargetNumerics
 ) -> Array | None:
     """Return the error of a plug-in's op. Its decomposition gives only that, and never a value."""
     assert isinstance(op, Decomposable)

@@ -196,7 +196,7 @@ def list_lifetimes(function: FuncOp) -> list[tuple[Operation, list[SSAValue]]]:
     return list(zip(ops, spent))
 
 
-def footprint(function: FuncOp) -> int:
+def estimate_footprint(function: FuncOp) -> int:
     """Estimate the least memory, in bytes, that it takes to evaluate a function and judge its results."""
 
     def size(value: SSAValue, axes: int = 0) -> int:

@@ -9,7 +9,7 @@ from xdsl.dialects.func import FuncOp
 from mixr.dialects import functions
 from mixr.dialects.migraphx import shaped
 from mixr.dialects.migraphx.values import Array, drop_non_finite, narrow
-from mixr.reference.arrays import distinct
+from mixr.reference.arrays import drop_repeats
 from mixr.reference.compare import Difference, Verdict
 from mixr.reference.derived import DerivedVerdict, Expectation
 from mixr.reference.estimates import Estimator, probe, tighten_errors, widen_errors
@@ -48,7 +48,7 @@ class Expectations:
         self._sources: list[int] = []
         """For each result, which of the evaluated values decides its bounds."""
         for number, (value, type) in enumerate(zip(returned, self.types)):
-            estimate, ranking, source = distinct(found[number], type), None, number
+            estimate, ranking, source = drop_repeats(found[number], type), None, number
             for candidate in candidates[number] if estimate.error is not None else ():
                 at = len(returned) + self._ranked.index(candidate)
                 if ranking := Ranking.find(estimate.value, found[at]):
@@ -96,7 +96,7 @@ class Expectations:
         return (
             probes
             if self._each[number].ranking
-            else [distinct(x, self.types[number]) for x in probes]
+            else [drop_repeats(x, self.types[number]) for x in probes]
         )
 
     def _tighten(self, old: Expectation, number: int, count: int) -> Expectation:
@@ -128,7 +128,7 @@ class Expectations:
             if shaped(value).dtype.is_float:
                 x = x * (1 + NUDGE * random.standard_normal(x.shape, np.float32))
             arguments.append(x)
-        moved = distinct(Interpreter(self.function).run(arguments)[number], self.types[number])
+        moved = drop_repeats(Interpreter(self.function).run(arguments)[number], self.types[number])
         with np.errstate(all="ignore"):
             change = np.abs(drop_non_finite(moved - self._each[number].estimate.real))
         return NUDGE * np.minimum(change, np.median(change))

@@ -13,7 +13,7 @@ from mixr.dialects import signature
 from mixr.dialects.migraphx.traits import KeepsSign
 from mixr.dialects.migraphx.values import Array, narrow
 from mixr.dtypes import DType
-from mixr.reference.arrays import distinct, view
+from mixr.reference.arrays import drop_repeats, view
 from mixr.reference.roles import Role, RoleKind, find_roles
 from mixr.reference.structure import list_ops
 
@@ -85,7 +85,7 @@ class InputGenerator:
                     stays = recipe.scale > 1 and argument in self.positive and has_signed
                     flat *= (1 if stays else recipe.scale) * gains.get(number, 1.0)
                     if recipe.edges and number not in even:
-                        _raise_edges(distinct(view(flat, type), type))
+                        _raise_edges(drop_repeats(view(flat, type), type))
                 arguments.append(view(flat.astype(type.dtype.numpy), type))
             else:
                 flat = self._draw_integers(random, number, recipe)
@@ -157,7 +157,7 @@ class InputGenerator:
         return 1 - flat if turn == 1 else flat
 
 
-def random_arguments(function: FuncOp, seed: int = 0, count: int | None = None) -> list[Array]:
+def draw_arguments(function: FuncOp, seed: int = 0, count: int | None = None) -> list[Array]:
     """Draw normal floats, and integers that suit their roles.
 
     Without a `count`, there is one for each argument that is not a weight.

@@ -14,7 +14,7 @@ from mixr.dialects import migraphx as mx
 from mixr.dialects.migraphx.error_bounds import REACH, Estimate, measure_change
 from mixr.dialects.migraphx.values import Array, drop_non_finite
 from mixr.dtypes import DType
-from mixr.reference.compare import size_of
+from mixr.reference.compare import measure_size
 from mixr.reference.evaluate import apply
 
 WIDE_EPSILONS, NARROW_EPSILONS = 16, 2
@@ -31,7 +31,7 @@ def limit_error(
     dtypes = [type.dtype for type in (op.type, *op.inputs) if type.dtype.is_float]
     share = max(map(_find_allowed_share, dtypes))
     floats = [x.value for x in operands if x.value.dtype.kind == "f"]
-    usual = max(size_of(x)[0] for x in (result, *floats))
+    usual = max(measure_size(x)[0] for x in (result, *floats))
     rounding = share * (np.abs(drop_non_finite(result)) + usual) + float(op.type.dtype.finfo.tiny)
     if (error <= rounding).all():
         return error

@@ -12,9 +12,9 @@ from mixr.dialects.migraphx.values import Array, find_spacing, round_to_type
 from mixr.dialects.syntax import get_attr
 from mixr.reference.estimates import estimate_decomposition
 from mixr.reference.evaluate import Interpreter, apply, apply_f32_overflow, evaluate
-from mixr.reference.hazards import Hazards
+from mixr.reference.monitor import NumericsMonitor
 from mixr.reference.plugin_bounds import limit_error
-from mixr.reference.rounding import Numerics
+from mixr.reference.rounding import TargetNumerics
 from mixr.reference.structure import describe, list_plugin_ops
 
 UNSTABLE = 16
@@ -22,7 +22,7 @@ UNSTABLE = 16
 
 
 def find_faulty_decomposition(
-    function: FuncOp, arguments: Sequence[Array], numerics: Numerics
+    function: FuncOp, arguments: Sequence[Array], numerics: TargetNumerics
 ) -> str | None:
     """Describe the first op whose decomposition is wrong, or may be, on these arguments."""
     wrong, doubtful = list[str](), list[str]()
@@ -53,7 +53,7 @@ def find_faulty_decomposition(
 
 
 def _overflows_f16(op: Decomposable, operands: list[Array]) -> bool:
-    Interpreter(op.build_decomposition().function, monitor := Hazards()).run(operands)
+    Interpreter(op.build_decomposition().function, monitor := NumericsMonitor()).run(operands)
     return bool(monitor.overflows)
 
 

@@ -47,7 +47,7 @@ WINOGRAD_TILE = 4
 
 
 @dataclass(frozen=True)
-class Numerics:
+class TargetNumerics:
     """This says how a target or another compiler rounds. A `foreign` one may at every op, or never."""
 
     name: str
@@ -64,7 +64,9 @@ class Numerics:
 class Rounding:
     """The rounding of one function. `stored` has the values that pass between its kernels."""
 
-    def __init__(self, function: FuncOp, numerics: Numerics, stored: Collection[SSAValue] = ()):
+    def __init__(
+        self, function: FuncOp, numerics: TargetNumerics, stored: Collection[SSAValue] = ()
+    ):
         self.numerics, ops = numerics, list_ops(function)
         factors = [x for op in ops if isinstance(op, mx.ContractionOp) for x in op.operands]
         if not numerics.rounds_weights:

@@ -16,7 +16,7 @@ from mixr.dialects.migraphx import TensorOp
 from mixr.dialects.syntax import dtype_of, get_attr, location_of
 from mixr.dtypes import f16, f32
 from mixr.records import Records, Trial, Winner
-from mixr.reference.compare import Tolerance, size_of
+from mixr.reference.compare import Tolerance, measure_size
 from mixr.runtime.arrays import Array
 from mixr.runtime.program import Program, device_of, executable_of
 from mixr.schedules.common.space import Config, configs
@@ -244,4 +244,6 @@ def _derive_tolerance(reference: FuncOp, buffer: SSAValue, default: Array) -> To
     # Below 16 bits, the result's own rounding can differ by one step between schedules.
     last_place = dtype.epsilon if dtype.bits < 16 else 0.0
     rms = coarsest * (2 if coarsest > f32.epsilon else 64)
-    return Tolerance(rms=rms + last_place / 8, atol=4 * rms * size_of(default)[1], rtol=last_place)
+    return Tolerance(
+        rms=rms + last_place / 8, atol=4 * rms * measure_size(default)[1], rtol=last_place
+    )

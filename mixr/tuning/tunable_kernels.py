@@ -20,7 +20,7 @@ from mixr.runtime.arrays import Array
 from mixr.runtime.program import Program, device_of
 from mixr.schedules.common.space import Config
 from mixr.transforms import pipelines
-from mixr.transforms.graph.calls import isolated
+from mixr.transforms.graph.calls import isolate_function
 from mixr.transforms.lower import choices
 from mixr.transforms.lower.identity import KernelIdentity
 from mixr.verification.reference_run import allocate_poisoned_results
@@ -108,7 +108,7 @@ class KernelSequence:
     """This runs a graph kernel by kernel, so that the data between its kernels can be seen."""
 
     def __init__(self, graph: FuncOp, target: targets.Target):
-        module, self.function = isolated(graph)
+        module, self.function = isolate_function(graph)
         pipelines.run(pipelines.fused(), module)
         pins, ops = choices.find_pins(self.function, target), self.function.body.ops
         self.kernels = [

@@ -13,7 +13,7 @@ from xdsl.ir import SSAValue
 
 from mixr.dialects.migraphx.rounding import find_rounded_values
 from mixr.dtypes import DTYPES
-from mixr.reference.arrays import place
+from mixr.reference.arrays import write_tensor
 from mixr.reference.compare import Difference, Verdict
 from mixr.reference.evaluate import evaluate
 from mixr.reference.structure import list_ops
@@ -127,7 +127,7 @@ def check_kernels(
             else:  # The kernel never loads an argument that has no effect, or is sliced away.
                 arguments.append(run.flat_arguments[argument_index[value]])
         kernel_run = ReferenceRun(subgraph.function, arguments, run.tolerances)
-        isolated = _extract_launches(
+        isolate_function = _extract_launches(
             program,
             [each.number for each in groups],
             [slices[buffer] for buffer in reads],
@@ -138,16 +138,20 @@ def check_kernels(
         marked = {new for old, new in subgraph.moved.items() if old in rounded}
         copies = zip(list_ops(subgraph.function), list_ops(kernel_run.function))
         rounded_here = {copy.result for op, copy in copies if op.result in marked}
-        kernel_run.prepare(isolated, rounded_here)
-        outputs = kernel_run.make_blank_results(isolated)
-        device_of(isolated).run([memory[buffer].view(np.uint8).copy() for buffer in reads], outputs)
+        kernel_run.prepare(isolate_function, rounded_here)
+        outputs = kernel_run.make_blank_results(isolate_function)
+        device_of(isolate_function).run(
+            [memory[buffer].view(np.uint8).copy() for buffer in reads], outputs
+        )
         results = kernel_run.view_results(outputs)
-        verdicts = kernel_run.judge(results, numerics_of(isolated), program.target, rounded_here)
+        verdicts = kernel_run.judge(
+            results, numerics_of(isolate_function), program.target, rounded_here
+        )
         yield KernelCheck(groups, reads, writes, subgraph, kernel_run, verdicts, outputs)
 
         for buffer, value in zip(writes, results if chained else kernel_run.full_references):
             zeros = np.zeros(buffer.type.size, buffer.type.dtype.numpy)
-            memory[buffer] = place(value, zeros, buffer.type)
+            memory[buffer] = write_tensor(value, zeros, buffer.type)
         if not partial_writers:
             memory = {b: x for b, x in memory.items() if last_reader.get(b, -1) > group.number}
 
@@ -201,8 +205,8 @@ def _extract_launches(
         init_launches=launches[len(numbers) :],
     )
     kernels = [executable.kernels[n] for n in chosen]
-    isolated = replace(
+    isolate_function = replace(
         executable, plan=isolated_plan, kernels=kernels, graph_text="", weight_count=0
     )
     simulated = simulated_kernels_of(program)
-    return Program(isolated, None if simulated is None else [simulated[n] for n in chosen])
+    return Program(isolate_function, None if simulated is None else [simulated[n] for n in chosen])

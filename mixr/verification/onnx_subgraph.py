@@ -14,7 +14,7 @@ from mixr.dialects.migraphx.values import Array, drop_non_finite
 from mixr.dtypes import f32
 from mixr.frontend.onnx import Model, import_with_value_callback
 from mixr.frontend.onnx.model import dtype_of_array
-from mixr.reference.compare import Difference, size_of
+from mixr.reference.compare import Difference, measure_size
 from mixr.reference.derived import MASKED
 from mixr.reference.structure import find_sources
 from mixr.support.errors import Error
@@ -91,7 +91,7 @@ class ImportedSubgraph:
 def agree_closely(reference: Array, other: Any) -> bool:
     """Return whether two results differ by no more than a few roundings in f32 would make them."""
     gaps = _find_relative_gaps(reference, other) / f32.epsilon
-    return bool(gaps.max(initial=0) <= CLOSE_LARGEST and size_of(gaps)[0] <= CLOSE_RMS)
+    return bool(gaps.max(initial=0) <= CLOSE_LARGEST and measure_size(gaps)[0] <= CLOSE_RMS)
 
 
 def agree_roughly(reference: Array, other: Any) -> bool:

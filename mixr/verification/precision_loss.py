@@ -23,8 +23,8 @@ from mixr.dialects.migraphx import shaped
 from mixr.dialects.migraphx.values import Array, round_to_type, to_tf32, widen
 from mixr.dialects.syntax import location_of
 from mixr.dtypes import DType, f32
-from mixr.reference.compare import Difference, size_of
-from mixr.reference.evaluate import apply, footprint
+from mixr.reference.compare import Difference, measure_size
+from mixr.reference.evaluate import apply, estimate_footprint
 from mixr.support import memory
 from mixr.transforms.graph.precision import (
     list_kept_products,
@@ -151,9 +151,9 @@ def measure_loss(
     names, types = signature.output_names(full.function), functions.result_types(full.function)
     outputs = []
     for name, type, ours, exact in zip(names, types, lowered.references, full.references):
-        difference, size = Difference(ours, exact), size_of(exact)[0]
+        difference, size = Difference(ours, exact), measure_size(exact)[0]
         is_finite = np.isfinite(difference.absolute)
-        rms = size_of(difference.gaps)[0] / (size or 1) if is_finite else np.inf
+        rms = measure_size(difference.gaps)[0] / (size or 1) if is_finite else np.inf
         count = int(np.count_nonzero(difference.gaps))
         if type.dtype.is_float:
             changed, large = None, rms > LARGE_LOSS[precision]
@@ -182,7 +182,7 @@ def _find_costliest(full: ReferenceRun, dtype: DType) -> list[dict[str, Any]] | 
     if not candidates:
         return []
     largest = max(op.type.count for op in function.body.ops if isinstance(op, mx.TensorOp))
-    if not memory.fits(2 * footprint(function) + 6 * 8 * largest):
+    if not memory.fits(2 * estimate_footprint(function) + 6 * 8 * largest):
         return None
     own_shares = dict(zip(candidates, np.eye(len(candidates), dtype=np.float32)))
     arguments: dict[SSAValue, Array] = dict(zip(function.args, full.arguments))
@@ -204,7 +204,7 @@ def _find_costliest(full: ReferenceRun, dtype: DType) -> list[dict[str, Any]] | 
             else:
                 for pair in map(look_up, op.operands):
                     if pair.shares is not None:  # Each output counts by its relative error.
-                        size = size_of(pair.exact)[0] ** 2 * pair.exact.size
+                        size = measure_size(pair.exact)[0] ** 2 * pair.exact.size
                         total += (
                             pair.shares
                             * _sum_squared_error(pair.perturbed, pair.exact)

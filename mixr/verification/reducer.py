@@ -20,13 +20,13 @@ from mixr.compiler.lowering import compile_function
 from mixr.dialects import functions
 from mixr.dialects import migraphx as mx
 from mixr.dialects.migraphx import Shaped, shaped
-from mixr.dialects.syntax import to_attr
-from mixr.reference.arrays import place
+from mixr.dialects.syntax import get_attr, to_attr
+from mixr.reference.arrays import write_tensor
 from mixr.reference.evaluate import evaluate
 from mixr.runtime.arrays import Array
 from mixr.support.errors import Error
 from mixr.transforms import pipelines
-from mixr.transforms.graph.calls import isolated
+from mixr.transforms.graph.calls import isolate_function
 from mixr.transforms.graph.cuts import extract_subgraph
 from mixr.transforms.graph.precision import lower_precision
 from mixr.verification.kernel_isolation import KernelCheck
@@ -67,7 +67,7 @@ def reduce_failure(
     if wrong and differs(wrong.run):
         return _Reducer(differs).reduce(wrong.run)
     if wrong:  # Only a weight that is known to be one is packed, so this goes for a graph too.
-        module, source = isolated(subject.source)
+        module, source = isolate_function(subject.source)
         pipelines.run(pipelines.fused(), module)
         if differs(wrong.run, function := extract_lowered_part(source, whole.fusion_report, wrong)):
             return Reproducer(functions.top_module(function), wrong.run)
@@ -81,7 +81,7 @@ def reduce_overflow(subject: ProgramUnderTest, whole: ReferenceRun) -> Reproduce
     (function, weights), precision = subject.unrounded, subject.precision
 
     def overflows(run: ReferenceRun) -> bool:
-        lower_precision(rounded := isolated(run.function)[1], [], precision)
+        lower_precision(rounded := isolate_function(run.function)[1], [], precision)
         return bool(ReferenceRun(rounded, run.flat_arguments).overflowing_converts)
 
     start = ReferenceRun(
@@ -160,7 +160,7 @@ def _list_tensor_ops(run: ReferenceRun) -> list[mx.TensorOp]:
 
 
 def _to_flat(array: Array, type: Shaped) -> Array:
-    return place(array, np.zeros(type.size, type.dtype.numpy), type)
+    return write_tensor(array, np.zeros(type.size, type.dtype.numpy), type)
 
 
 def _cut_run(
@@ -195,7 +195,9 @@ def _halve_axes(run: ReferenceRun, length: int) -> Iterator[ReferenceRun]:
             block.add_op(op := old.clone(value_map))
             for attributes in op.properties, op.attributes:
                 attributes |= {
-                    n: to_attr(shorten(old[n])) for n in LENGTH_ATTRIBUTES if n in attributes
+                    n: to_attr(shorten(get_attr(old, n)))
+                    for n in LENGTH_ATTRIBUTES
+                    if n in attributes
                 }
             if not isinstance(op, mx.LiteralOp):
                 Rewriter.replace_value_with_new_type(

@@ -16,50 +16,52 @@ from mixr.dialects import migraphx as mx
 from mixr.dialects.migraphx import ConvertOp
 from mixr.dialects.migraphx.values import narrow
 from mixr.dialects.syntax import location_of
-from mixr.reference.arrays import distinct, view
+from mixr.reference.arrays import drop_repeats, view
 from mixr.reference.compare import Verdict, judge
 from mixr.reference.coverage import Coverage
-from mixr.reference.evaluate import evaluate, footprint
+from mixr.reference.evaluate import estimate_footprint, evaluate
 from mixr.reference.expectations import Expectations
-from mixr.reference.hazards import Hazards
-from mixr.reference.rounding import Numerics, Rounding
+from mixr.reference.monitor import NumericsMonitor
+from mixr.reference.rounding import Rounding, TargetNumerics
 from mixr.runtime import arrays
 from mixr.runtime.arrays import Array
 from mixr.runtime.program import Program, device_of, executable_of, plan_of
 from mixr.support import memory
 from mixr.transforms.fuse.report import FusionReport
-from mixr.transforms.graph.calls import isolated
+from mixr.transforms.graph.calls import isolate_function
 from mixr.verification.user_tolerances import UserTolerances
 
 FOOTPRINT_FACTOR = 2
 """The reference holds an error beside each value."""
 
 
-def numerics_of(program: Program, extra_config: str = "") -> Numerics:
+def numerics_of(program: Program, extra_config: str = "") -> TargetNumerics:
     """Return how a program computes, allowing for one kernel to have `extra_config` instead."""
     configs = (extra_config, *(launch.config or "" for launch in plan_of(program).launches))
     winograd = any(re.search(r"winograd=[1-9]", config) for config in configs)
     return replace(_numerics_on(executable_of(program).target), winograd=winograd)
 
 
-def foreign_numerics(name: str, target: targets.Target) -> Numerics:
+def foreign_numerics(name: str, target: targets.Target) -> TargetNumerics:
     """Return the numerics to allow another compiler, which may have run on this target."""
     numerics = _numerics_on(target)
     return replace(numerics, name=name, winograd=True, foreign=True, rounds_weights=True)
 
 
-def _numerics_on(target: targets.Target) -> Numerics:
+def _numerics_on(target: targets.Target) -> TargetNumerics:
     if not isinstance(target, targets.Gpu):
-        return Numerics(target.name, rounds_weights=False)
+        return TargetNumerics(target.name, rounds_weights=False)
     flushes = any(instruction.flushes for instruction in target.instructions)
-    return Numerics(target.name, target.drift, flushes=flushes)
+    return TargetNumerics(target.name, target.drift, flushes=flushes)
 
 
 def require_reference_memory(function: FuncOp, extra_bytes: int = 0) -> None:
     """Raise OutOfMemory unless the reference of a function fits, with `extra_bytes` beside it."""
     purpose = f"checking @{functions.name_of(function)} against the float64 reference"
     memory.require(
-        FOOTPRINT_FACTOR * footprint(function) + extra_bytes, purpose, location_of(function)
+        FOOTPRINT_FACTOR * estimate_footprint(function) + extra_bytes,
+        purpose,
+        location_of(function),
     )
 
 
@@ -78,7 +80,7 @@ class ReferenceRun:
     def __init__(
         self, function: FuncOp, flat: Sequence[Array], tolerances: UserTolerances | None = None
     ):
-        self.function = isolated(functions.reference_form(function))[1]
+        self.function = isolate_function(functions.reference_form(function))[1]
         self.tolerances = tolerances or UserTolerances()
         *_, terminator = self.function.body.ops
         self.returned = list(terminator.operands)
@@ -92,9 +94,9 @@ class ReferenceRun:
         types = functions.argument_types(self.function)
         self.flat_arguments = [given.view(type.dtype.numpy) for given, type in zip(flat, types)]
         self.arguments = list(map(view, self.flat_arguments, types))
-        self.monitor = Hazards()
+        self.monitor = NumericsMonitor()
         self._references: list[Array] | None = None
-        self._expected: dict[Numerics, tuple[Collection[SSAValue], Expectations]] = {}
+        self._expected: dict[TargetNumerics, tuple[Collection[SSAValue], Expectations]] = {}
 
     @staticmethod
     def for_program(
@@ -142,7 +144,7 @@ class ReferenceRun:
 
     def drop_broadcast_axes(self, results: Sequence[Array]) -> list[Array]:
         """Keep only the first element along each axis of stride 0, since only that has memory."""
-        return list(map(distinct, results, functions.result_types(self.function)))
+        return list(map(drop_repeats, results, functions.result_types(self.function)))
 
     def view_results(self, flat: Sequence[Array]) -> list[Array]:
         """Return flat result buffers as arrays of their logical shapes."""
@@ -179,7 +181,7 @@ class ReferenceRun:
         return self.fusion_report.stored if has_several else ()
 
     def compute_expectations(
-        self, numerics: Numerics, stored: Collection[SSAValue] = ()
+        self, numerics: TargetNumerics, stored: Collection[SSAValue] = ()
     ) -> Expectations:
         """Evaluate the reference with an error bound for each element, under these numerics."""
         if numerics not in self._expected or self._expected[numerics][0] != stored:
@@ -210,7 +212,7 @@ class ReferenceRun:
     def judge(
         self,
         results: Sequence[Array],
-        numerics: Numerics,
+        numerics: TargetNumerics,
         target: str,
         stored: Collection[SSAValue] = (),
     ) -> list[Verdict]:

@@ -13,12 +13,12 @@ from mixr.dialects.nests import is_nest
 from mixr.dialects.syntax import location_of
 from mixr.reference.arrays import view
 from mixr.reference.draws import Draws
-from mixr.reference.evaluate import footprint
+from mixr.reference.evaluate import estimate_footprint
 from mixr.runtime.arrays import Array, to_flat
 from mixr.runtime.program import Program, executable_of, plan_of, simulated_kernels_of
 from mixr.support import memory
 from mixr.support.errors import Error
-from mixr.transforms.graph.calls import isolated
+from mixr.transforms.graph.calls import isolate_function
 from mixr.transforms.graph.precision import lower_precision, mark_unfit
 from mixr.verification.reference_run import require_reference_memory
 
@@ -61,11 +61,11 @@ class ProgramUnderTest:
         unrounded = None
         if precision and not is_nest(source):
             has_reference = reference is not source
-            source = isolated(source)[1]
-            reference = isolated(reference)[1] if has_reference else source
+            source = isolate_function(source)[1]
+            reference = isolate_function(reference)[1] if has_reference else source
             mark_unfit(source, weights, precision)
             products.copy_marks(source, reference)
-            unrounded = isolated(reference)[1], weights
+            unrounded = isolate_function(reference)[1], weights
             if has_reference:
                 lower_precision(reference, weights, precision)
             weights = lower_precision(source, weights, precision)
@@ -100,7 +100,7 @@ class ProgramUnderTest:
         memory.require(drawn, f"making the inputs of @{name}", location_of(self.function))
         if checked:
             self._require_graph()
-            require_reference_memory(isolated(self.function)[1], size)
+            require_reference_memory(isolate_function(self.function)[1], size)
 
     def _require_graph(self) -> None:
         if functions.is_lowered(self.function):
@@ -112,7 +112,7 @@ class ProgramUnderTest:
 
     def make_draws(self, given: Mapping[str, Array], seed: int) -> Draws:
         """Return the source of the inputs that are not given."""
-        function, tensors = isolated(self.function)[1], plan_of(self.program).arguments
+        function, tensors = isolate_function(self.function)[1], plan_of(self.program).arguments
         if is_nest(function):  # It has no reference, so only its types can guide the draws.
             function = FuncOp(functions.name_of(function), (functions.argument_types(function), []))
             function.body.block.add_op(ReturnOp())
@@ -133,7 +133,7 @@ class ProgramUnderTest:
         if len(given) == len(tensors):
             return [given[tensor.name] for tensor in tensors], ""
         draws = self.make_draws(given, seed)
-        is_tried = tried and memory.fits(footprint(draws.function))
+        is_tried = tried and memory.fits(estimate_footprint(draws.function))
         draw = draws.draw_first() if is_tried else draws.draw_untried()
         inputs = [given.get(t.name, x.view(t.dtype.numpy)) for t, x in zip(tensors, draw.arguments)]
         note = f"the random inputs are {draw.reason}" if draw.reason else ""

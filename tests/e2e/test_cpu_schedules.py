@@ -21,7 +21,7 @@ from mixr.backends import codegen
 from mixr.dialects import functions, signature
 from mixr.dtypes import f32, i32
 from mixr.frontend import mlir
-from mixr.reference.inputs import random_arguments
+from mixr.reference.inputs import draw_arguments
 from mixr.runtime.cpu import pool
 from mixr.tuning.tunable_kernels import KernelSequence
 
@@ -138,7 +138,7 @@ def test_a_random_schedule_of_a_random_problem(problem, seed):
     cpu = list(targets.CPUS.values())[seed % len(targets.CPUS)]
     module = mlir.parse(problem(pick))
     (function,) = functions.entry_points(module)
-    inputs = random_arguments(function, seed)
+    inputs = draw_arguments(function, seed)
     if problem is three_by_three or pick.random() < 0.5:
         with_weights(function)
     pieces = KernelSequence(function, cpu).kernels

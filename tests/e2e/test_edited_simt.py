@@ -17,7 +17,7 @@ from mixr import targets
 from mixr.compiler.lowering import compile_function
 from mixr.dialects import functions
 from mixr.frontend import mlir
-from mixr.reference.inputs import random_arguments
+from mixr.reference.inputs import draw_arguments
 
 FILES = sorted(path.name for path in (ROOT / "tests/stored/e213fc6/scheduled").iterdir())
 SMALL_FILES = [name for name in FILES if not re.match("weights|elementwise|.*attention", name)]
@@ -65,7 +65,7 @@ def is_accepted(name, seed):
         program = compile_function(function, targets.named(target), simulate=True)
         if target in targets.GPUS:
             with np.errstate(all="ignore"):
-                program(*random_arguments(function, count=len(function.args)))
+                program(*draw_arguments(function, count=len(function.args)))
         assert all(kernel.binary for kernel in program.kernels)
     except mixr.Error as error:
         assert re.match(r"edited\.mlir:\d+", str(error)), error

@@ -16,7 +16,7 @@ import mixr
 from mixr.dialects import functions
 from mixr.reference import expectations
 from mixr.reference.expectations import Expectations
-from mixr.reference.inputs import random_arguments
+from mixr.reference.inputs import draw_arguments
 from mixr.verification import kernel_isolation
 from mixr.verification.reference_run import ReferenceRun
 from mixr.verification.under_test import ProgramUnderTest
@@ -237,7 +237,7 @@ def test_a_kernel_that_rounds_for_a_later_comparison_is_right_alone():
     y = g.sub(g.mul(x, g.full(0.3, x)), g.argument((64, 48)))
     text = g.text(g.equal(y, graphs.repeat(g, g.reduce_max(y, axes=[0]), y)))
     subject = ProgramUnderTest.from_program(program := mixr.compile(text, "cpu"))
-    trial = ReferenceRun.for_program(program, subject.function, random_arguments(subject.function))
+    trial = ReferenceRun.for_program(program, subject.function, draw_arguments(subject.function))
     assert [part.passed for part in kernel_isolation.check_kernels(program, trial)] == [True] * len(
         program.kernels
     )

@@ -27,7 +27,7 @@ from mixr.dialects import functions
 from mixr.dialects.migraphx import Shaped, shaped
 from mixr.dtypes import DTYPES, f16, f32, i8, i32, i64
 from mixr.frontend import mlir
-from mixr.reference.inputs import random_arguments
+from mixr.reference.inputs import draw_arguments
 from mixr.runtime import arrays
 from mixr.runtime.plan import read_plan
 from mixr.support import limits
@@ -122,7 +122,7 @@ def text_of(program, n, **sizes):
 
 def trial_of(text):
     (function,) = functions.entry_points(mlir.parse(text))
-    return ReferenceRun(function, [x.ravel() for x in random_arguments(function)])
+    return ReferenceRun(function, [x.ravel() for x in draw_arguments(function)])
 
 
 def assert_right(trial, program, result):

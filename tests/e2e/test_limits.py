@@ -16,7 +16,7 @@ import mixr
 from mixr.dialects import functions
 from mixr.dtypes import f32, i32
 from mixr.frontend import mlir
-from mixr.reference.evaluate import evaluate, footprint
+from mixr.reference.evaluate import estimate_footprint, evaluate
 from mixr.runtime.plan import TensorMapArgument
 from mixr.support import limits, memory
 
@@ -282,7 +282,7 @@ def test_the_reference_frees_what_it_is_done_with_and_knows_what_it_needs():
     evaluate(chain, [x])
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert peak < footprint(chain) < 8 * 8 * x.size
+    assert peak < estimate_footprint(chain) < 8 * 8 * x.size
 
 
 @pytest.mark.parametrize(

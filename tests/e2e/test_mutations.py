@@ -15,7 +15,7 @@ from programs import ROOT, shell
 import mixr
 from mixr.dialects import functions
 from mixr.frontend import mlir
-from mixr.reference.inputs import random_arguments
+from mixr.reference.inputs import draw_arguments
 from mixr.verification.reference_run import ReferenceRun
 
 EACH = 6, 16
@@ -27,7 +27,7 @@ def bits(text, target):
     """Of the results on other inputs than `verify` takes. None if the simulator stops it."""
     (function,) = functions.entry_points(mlir.parse(text))
     program = mixr.compile(text, target, simulate=True)
-    inputs = random_arguments(functions.reference_form(function), 1000)
+    inputs = draw_arguments(functions.reference_form(function), 1000)
     try:
         return [
             np.array(x).tobytes()

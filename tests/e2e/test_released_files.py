@@ -13,7 +13,7 @@ from xdsl.dialects.builtin import StringAttr
 
 from mixr.dialects import functions
 from mixr.frontend import mlir
-from mixr.reference.inputs import random_arguments
+from mixr.reference.inputs import draw_arguments
 
 RELEASE = ROOT / "tests/stored/e213fc6"
 
@@ -27,7 +27,7 @@ def check_lowered(text, name, device):
     """Compare lowered IR with the graph that the file of this name came from."""
     graph = read(f"graphs/{name.partition('.')[0]}.mlir")
     (function,) = functions.entry_points(mlir.parse(graph))
-    with_weights = random_arguments(function, count=len(function.args))
+    with_weights = draw_arguments(function, count=len(function.args))
     return check(text, device, inputs=with_weights, graph=graph)
 
 

@@ -3,7 +3,7 @@
 from mixr import targets
 from mixr.dialects import functions
 from mixr.transforms import pipelines
-from mixr.transforms.graph.calls import isolated
+from mixr.transforms.graph.calls import isolate_function
 from mixr.verification.checks import run_checks
 from mixr.verification.under_test import ProgramUnderTest
 from mixr.verification.user_tolerances import UserTolerances
@@ -48,7 +48,7 @@ def damaged(data, random):
 
 def lower(function, random, weights=()):
     if random.random() > COMPILED_SHARE:
-        return pipelines.run(pipelines.fused(), isolated(function)[0])
+        return pipelines.run(pipelines.fused(), isolate_function(function)[0])
     target, precision = random.choice(TARGETS), random.choice([None, None, None, "fp16", "tf32"])
     values = [*function.args, *(value for op in function.body.ops for value in op.results)]
     sizes = [max(getattr(value.type, name, 0) for name in ("count", "size")) for value in values]

@@ -17,7 +17,7 @@ from mixr.frontend import mlir
 from mixr.reference.estimates import Estimator
 from mixr.reference.evaluate import evaluate
 from mixr.reference.fills import GlibcRandom
-from mixr.reference.rounding import Numerics, Rounding
+from mixr.reference.rounding import Rounding, TargetNumerics
 
 
 def normal(*shape):
@@ -114,5 +114,5 @@ def test_a_cast_of_bits_must_be_exact():
     g = Graph()
     cast = g.bit_cast(g.argument([4], "i32"), dtype=f32)
     (function,) = functions.entry_points(g.module("test", [cast]))
-    estimator = Estimator(function, Rounding(function, Numerics("any")))
+    estimator = Estimator(function, Rounding(function, TargetNumerics("any")))
     assert estimator.estimate([np.arange(4, dtype="i4")], ())[0].error is None

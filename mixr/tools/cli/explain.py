@@ -23,7 +23,7 @@ from mixr.schedules.common.space import configs
 from mixr.tools.command import format_count
 from mixr.transforms import pipelines
 from mixr.transforms.fuse.report import FusionReport
-from mixr.transforms.graph.calls import isolated
+from mixr.transforms.graph.calls import isolate_function
 from mixr.verification.findings import format_op_entry, make_op_entry
 from mixr.verification.precision_loss import format_kept_lines, list_kept
 from mixr.verification.under_test import ProgramUnderTest
@@ -48,7 +48,7 @@ def report_fusion(subject: ProgramUnderTest) -> FusionReport:
 
 
 def print_stages(subject: ProgramUnderTest) -> list[dict[str, str]]:
-    module, function = isolated(subject.source)
+    module, function = isolate_function(subject.source)
     if subject.pin:
         function.attributes[functions.PERF_CONFIG] = StringAttr(subject.pin)
     found = [{"pass": "input", "ir": mlir.text_of(module)}]

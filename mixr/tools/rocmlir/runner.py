@@ -10,10 +10,10 @@ from xdsl.ir import SSAValue
 from mixr.backends import codegen
 from mixr.dialects import functions, host
 from mixr.dialects.migraphx import Shaped, shaped
+from mixr.dialects.migraphx.values import Array
 from mixr.dialects.syntax import location_of
 from mixr.frontend import mlir
 from mixr.reference import arrays, fills
-from mixr.reference.arrays import Array
 from mixr.reference.compare import Difference
 from mixr.reference.evaluate import evaluate
 from mixr.runtime.program import device_of, require_call_memory
@@ -21,7 +21,7 @@ from mixr.support import memory
 from mixr.support.errors import Error
 from mixr.tools.command import Flags, command
 from mixr.tools.running import compile_for_running
-from mixr.transforms.graph.calls import isolated
+from mixr.transforms.graph.calls import isolate_function
 from mixr.transforms.pipelines import distrusting
 from mixr.verification.reference_run import require_reference_memory
 
@@ -94,7 +94,7 @@ class _HarnessInterpreter:
         for op in ops:
             if isinstance(op, host.ReferenceOp):
                 reference = functions.reference_form(functions.find(self.module, op.function, op))
-                require_reference_memory(isolated(reference)[1], size)
+                require_reference_memory(isolate_function(reference)[1], size)
 
     def _call(self, op: host.CallOp) -> list[Array]:
         function = functions.find(self.module, op.function, op)

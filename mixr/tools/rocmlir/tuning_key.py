@@ -21,7 +21,7 @@ from mixr.dtypes import DType
 from mixr.support.errors import Error
 from mixr.transforms import pipelines
 from mixr.transforms.fuse.planning import plan_fusion
-from mixr.transforms.graph.calls import isolated
+from mixr.transforms.graph.calls import isolate_function
 
 CONVOLUTIONS = {"f16": "convfp16", "bf16": "convbfp16", "i8": "convint8"}
 EIGHT_BIT_FLOATS = {"f8E4M3FN": "fp8", "f8E4M3FNUZ": "fp8", "f8E5M2": "bf8", "f8E5M2FNUZ": "bf8"}
@@ -33,7 +33,7 @@ STATED_PROBLEM = "mixr.problem"
 def format_tuning_key(function: FuncOp, units: int | None) -> str:
     """Return the target, its compute units and the first contraction's problem, between tabs."""
     kernel = functions.compiled_form(function)
-    module, graph = isolated(functions.reference_form(kernel))
+    module, graph = isolate_function(functions.reference_form(kernel))
     pipelines.run(pipelines.canonical(), module)
     arch = functions.arch_of(kernel) or ""
     known = targets.GPUS.get(arch)

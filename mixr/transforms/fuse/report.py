@@ -17,7 +17,7 @@ from mixr.transforms.fuse.elements import is_anchor
 from mixr.transforms.fuse.emit import list_allocations
 from mixr.transforms.fuse.graph import MAX_COPIES
 from mixr.transforms.fuse.planning import plan_fusion
-from mixr.transforms.graph.calls import isolated
+from mixr.transforms.graph.calls import isolate_function
 from mixr.transforms.graph.cuts import find_ops_between
 
 
@@ -44,7 +44,7 @@ class FusionReport:
     """A report has one group for each kernel. `function` is a copy of the graph, as `fuse` finds it."""
 
     def __init__(self, graph: FuncOp):
-        module, self.function = isolated(graph)
+        module, self.function = isolate_function(graph)
         self._original = dict(zip(self.function.body.ops, graph.body.ops))
         pipelines.run(pipelines.canonical(), module)
         self._plan = plan_fusion(self.function)

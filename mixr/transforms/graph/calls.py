@@ -1,4 +1,4 @@
-"""Passes over whole functions: keep a reference copy, and inline calls."""
+"""These passes work on whole functions: one keeps a reference copy, and one inlines calls."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -65,15 +65,15 @@ class InlineCalls(ModulePass):
 
 
 def _inline_into(function: FuncOp, original: FuncOp) -> None:
-    """`original` is the function itself or the one that it is a copy of, whose module has the callees."""
+    """Inline the calls. `original` is the function or its source, whose module has the callees."""
     if not (calls := list(filter(functions.is_call, function.body.ops))):
         return
     callees: dict[Operation, FuncOp] = {}
     known = functions.Callees(functions.top_module(original), original)
     sizes: dict[FuncOp, int] = {}
 
-    def size(of: FuncOp, callers: tuple[FuncOp, ...]) -> int:
-        """Of what it would become. This refuses a call tree before any of it is built."""
+    def count_ops(of: FuncOp, callers: tuple[FuncOp, ...]) -> int:
+        """Count its ops once inlined. This refuses a call tree before any of it is built."""
         if of not in sizes:
             count = 0
             for op in of.body.ops:
@@ -84,7 +84,7 @@ def _inline_into(function: FuncOp, original: FuncOp) -> None:
                         raise Error(f"@{name_of(callee)} calls itself", location_of(op))
                     limits.NESTING.check(len(callers), "this chain of calls", location_of(op))
                     callees[op] = callee
-                    count += size(callee, (*callers, callee))
+                    count += count_ops(callee, (*callers, callee))
                 count += not isinstance(op, ReturnOp)
             sizes[of] = count
         return sizes[of]
@@ -101,7 +101,7 @@ def _inline_into(function: FuncOp, original: FuncOp) -> None:
         return [values[value] for value in last.operands]
 
     whose = f"@{name_of(function)}, with its calls inlined,"
-    limits.GRAPH_OPS.check(size(function, (function,)), whose, location_of(function))
+    limits.GRAPH_OPS.check(count_ops(function, (function,)), whose, location_of(function))
     for call in calls:
         for old, new in zip(functions.outputs_of(call), expand(call, call.operands, call)):
             old.replace_all_uses_with(new)
@@ -110,15 +110,15 @@ def _inline_into(function: FuncOp, original: FuncOp) -> None:
         Rewriter.erase_op(call)
 
 
-def isolated(function: FuncOp) -> tuple[ModuleOp, FuncOp]:
-    """A new module with a copy of a function, its calls inlined, and of the kernels it launches."""
+def isolate_function(function: FuncOp) -> tuple[ModuleOp, FuncOp]:
+    """Copy a function into a new module, with its calls inlined and the kernels it launches."""
     source, copy = functions.top_module(function), function.clone()
     for mark in ORIGINAL, REFERENCE:
         copy.attributes.pop(mark, None)
     if is_nest(function):
         return ModuleOp([*(op.clone() for op in functions.find_used_symbols(function)), copy]), copy
     _inline_into(copy, function)
-    launched = {op["kernel"] for op in copy.body.ops if isinstance(op, host.LaunchOp)}
+    launched = {op.kernel for op in copy.body.ops if isinstance(op, host.LaunchOp)}
     nests = (op for op in source.walk() if isinstance(op, FuncOp)) if launched else ()
     kernels = [op.clone() for op in nests if name_of(op) in launched]
     return ModuleOp([*kernels, copy]), copy

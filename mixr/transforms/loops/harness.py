@@ -19,15 +19,15 @@ from xdsl.traits import SymbolTable
 from mixr.algebra import scalar
 from mixr.dialects import functions, host, upstream
 from mixr.dialects.migraphx import shaped
+from mixr.dialects.migraphx.values import Array
 from mixr.dialects.nests import memref_type, scalar_type
 from mixr.dialects.syntax import location_of
 from mixr.dtypes import DType, f32, i64
 from mixr.reference import arrays, fills
-from mixr.reference.arrays import Array
-from mixr.reference.evaluate import evaluate, footprint
+from mixr.reference.evaluate import estimate_footprint, evaluate
 from mixr.support import memory
 from mixr.support.errors import Error
-from mixr.transforms.graph.calls import isolated
+from mixr.transforms.graph.calls import isolate_function
 from mixr.transforms.loops import LowerToLoops, conversions
 from mixr.transforms.loops.builder import LoopBuilder
 from mixr.transforms.loops.symbols import ModuleSymbols, sort_constants
@@ -145,18 +145,18 @@ class _HarnessLowering:
         self.b.insert(CallOp(functions.name_of(nest), arguments, []))
 
     def _evaluate_reference(self, op: host.ReferenceOp) -> None:
-        function = isolated(functions.reference_form(functions.find(self.module, op.function, op)))[
-            1
-        ]
+        function = isolate_function(
+            functions.reference_form(functions.find(self.module, op.function, op))
+        )[1]
         if not functions.is_graph(function):
             raise Error(f"@{op.function} has no reference; run keep-reference before it is lowered")
         inputs, initial = self._split_buffers(op, function)
-        memory.require(footprint(function), "evaluating the reference")
+        memory.require(estimate_footprint(function), "evaluating the reference")
         results = evaluate(
             function, [arrays.view(self._get_contents(x), shaped(x)) for x in inputs]
         )
         for output, result, before in zip(op.outputs, results, initial):
-            self.contents[output] = arrays.place(
+            self.contents[output] = arrays.write_tensor(
                 result, self._get_contents(before).copy(), shaped(output)
             )
 

@@ -14,7 +14,7 @@ F16_OVERFLOW = 65520
 
 
 @dataclass
-class Hazards:
+class NumericsMonitor:
     """A monitor watches an evaluation. Each dict is in the order of the ops."""
 
     overflows: dict[mx.TensorOp, float] = field(default_factory=dict)
