@@ -115,7 +115,7 @@ class _HarnessInterpreter:
             device_of(program).run(given, outputs)
             return outputs
         expected = evaluate(function, list(map(arrays.view, given, arguments)))
-        return list(map(arrays.place, expected, outputs, results))
+        return list(map(arrays.write_tensor, expected, outputs, results))
 
 
 def _verify(op: host.VerifyOp, actual: Array, expected: Array) -> bool:
