@@ -1,8 +1,8 @@
-"""What our ops share: plain Python values as attributes, and one compact way to write an op."""
+"""What our ops share: element types, attributes as plain Python values, and pieces of syntax."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache, lru_cache
-from typing import Any, Self
+from typing import Any, TypeVar
 
 from xdsl.dialects import builtin
 from xdsl.dialects.builtin import (
@@ -165,66 +165,25 @@ def print_settings(printer: Printer, settings: Mapping[str, Attribute]) -> None:
         printer.print_string("}")
 
 
-class CompactOp(IRDLOperation):
-    """An op written `name %operands {settings} label {region} : operand types -> result types`."""
+OpT = TypeVar("OpT", bound=IRDLOperation)
 
-    @classmethod
-    def make(
-        cls,
-        operands: Iterable[SSAValue] = (),
-        results: Sequence[Attribute] = (),
-        regions: Sequence[Region] = (),
-        /,
-        **settings: Any,
-    ) -> Self:
-        """Settings that are None or False are left out."""
-        given = {k: to_attr(v) for k, v in settings.items() if v is not None and v is not False}
-        known = _property_names(cls)
-        return cls.create(
-            operands=list(operands),
-            result_types=results,
-            regions=regions,
-            properties={name: value for name, value in given.items() if name in known},
-            attributes={name: value for name, value in given.items() if name not in known},
-        )
 
-    def __getitem__(self, name: str) -> Any:
-        return get_attr(self, name)
-
-    @classmethod
-    def parse(cls, parser: Parser) -> Self:
-        start = parser.pos
-        # An empty list of operands is written (), or the next op's result would be taken for one.
-        takes_operands = bool(cls.get_irdl_definition().operands)
-        operands = parse_list(parser, parser.parse_unresolved_operand) if takes_operands else []
-        settings = parser.parse_optional_attr_dict()
-        regions = []
-        for label, _ in cls.get_irdl_definition().regions:
-            parser.parse_keyword(label)
-            regions.append(parser.parse_region())
-        types: list[Attribute] = []
-        results: list[Attribute] = []
-        if parser.parse_optional_punctuation(":"):
-            types = parser.parse_comma_separated_list(parser.Delimiter.NONE, parser.parse_type)
-        if parser.parse_optional_punctuation("->"):
-            results = parser.parse_comma_separated_list(parser.Delimiter.NONE, parser.parse_type)
-        resolved = parser.resolve_operands(operands, types, start)
-        return cls.make(resolved, results, regions, **settings)
-
-    def print(self, printer: Printer) -> None:
-        if self.operands:
-            printer.print_string(" ")
-            printer.print_list(self.operands, printer.print_operand)
-        elif self.get_irdl_definition().operands:
-            printer.print_string(" ()")
-        print_settings(printer, {**self.attributes, **self.properties})
-        for (label, _), region in zip(self.get_irdl_definition().regions, self.regions):
-            printer.print_string(f" {label} ")
-            printer.print_region(region)
-        for mark, types in (" : ", self.operand_types), (" -> ", self.result_types):
-            if types:
-                printer.print_string(mark)
-                printer.print_list(types, printer.print_attribute)
+def create_op(
+    op_type: type[OpT],
+    operands: Iterable[SSAValue],
+    results: Sequence[Attribute],
+    settings: Mapping[str, Attribute],
+    regions: Sequence[Region] = (),
+) -> OpT:
+    """Build an op from one dictionary, whose names that the op declares are its properties."""
+    known = _property_names(op_type)
+    return op_type.create(
+        operands=list(operands),
+        result_types=results,
+        regions=regions,
+        properties={name: value for name, value in settings.items() if name in known},
+        attributes={name: value for name, value in settings.items() if name not in known},
+    )
 
 
 def parse_list(parser: Parser, parse_item: Callable[[], Any]) -> list[Any]:

@@ -7,7 +7,7 @@ the same attribute, but `op.pending` is an `int`, for pyright too.
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, TypeVar, cast
+from typing import Any, Self, TypeVar, cast
 
 from xdsl.dialects.builtin import (
     ArrayAttr,
@@ -18,10 +18,19 @@ from xdsl.dialects.builtin import (
     UnitAttr,
 )
 from xdsl.ir import Attribute, Operation, Region, SSAValue
-from xdsl.irdl import irdl_op_definition, opt_prop_def, prop_def
+from xdsl.irdl import IRDLOperation, irdl_op_definition, opt_prop_def, prop_def
+from xdsl.parser import Parser
+from xdsl.printer import Printer
 from xdsl.utils.exceptions import VerifyException
 
-from mixr.dialects.syntax import CompactOp, attr_value, location_of, to_attr
+from mixr.dialects.syntax import (
+    attr_value,
+    create_op,
+    location_of,
+    parse_list,
+    print_settings,
+    to_attr,
+)
 from mixr.support.errors import Error
 
 
@@ -68,8 +77,11 @@ def symbol_prop() -> str:
     return cast(str, _PlainProperty(prop_def(SymbolRefAttr)))
 
 
-class TypedOp(CompactOp):
-    """An op with a typed constructor, which refuses attributes that it does not declare."""
+class TypedOp(IRDLOperation):
+    """An op with a typed constructor, which refuses attributes that it does not declare.
+
+    It is written `name %operands {attributes} label {region} : operand types -> result types`.
+    """
 
     def _initialize(
         self,
@@ -101,6 +113,41 @@ class TypedOp(CompactOp):
                 known = ", ".join(sorted(self.get_irdl_definition().properties)) or "none"
                 raise VerifyException(f"has no attribute '{name}'; it takes {known}")
         super().verify(verify_nested_ops)
+
+    @classmethod
+    def parse(cls, parser: Parser) -> Self:
+        start = parser.pos
+        # An empty list of operands is written (), or the next op's result would be taken for one.
+        takes_operands = bool(cls.get_irdl_definition().operands)
+        operands = parse_list(parser, parser.parse_unresolved_operand) if takes_operands else []
+        settings = parser.parse_optional_attr_dict()
+        regions = []
+        for label, _ in cls.get_irdl_definition().regions:
+            parser.parse_keyword(label)
+            regions.append(parser.parse_region())
+        types: list[Attribute] = []
+        results: list[Attribute] = []
+        if parser.parse_optional_punctuation(":"):
+            types = parser.parse_comma_separated_list(parser.Delimiter.NONE, parser.parse_type)
+        if parser.parse_optional_punctuation("->"):
+            results = parser.parse_comma_separated_list(parser.Delimiter.NONE, parser.parse_type)
+        resolved = parser.resolve_operands(operands, types, start)
+        return create_op(cls, resolved, results, settings, regions)
+
+    def print(self, printer: Printer) -> None:
+        if self.operands:
+            printer.print_string(" ")
+            printer.print_list(self.operands, printer.print_operand)
+        elif self.get_irdl_definition().operands:
+            printer.print_string(" ()")
+        print_settings(printer, {**self.attributes, **self.properties})
+        for (label, _), region in zip(self.get_irdl_definition().regions, self.regions):
+            printer.print_string(f" {label} ")
+            printer.print_region(region)
+        for mark, types in (" : ", self.operand_types), (" -> ", self.result_types):
+            if types:
+                printer.print_string(mark)
+                printer.print_list(types, printer.print_attribute)
 
 
 OpT = TypeVar("OpT", bound=TypedOp)

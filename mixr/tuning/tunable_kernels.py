@@ -75,16 +75,15 @@ class TunableKernel:
         for buffer in self.identity.buffers:
             if buffer in self.read:
                 argument, constant = block.args[self.read.index(buffer)], host.is_constant(buffer)
-                source = host.BufferOp.make([argument], [buffer.type], constant=constant)
+                source = host.BufferOp(argument, constant=constant)
             elif isinstance(buffer.owner, host.ConstantOp):
                 source = buffer.owner.clone()
             else:
-                source = host.AllocOp.make([], [buffer.type])
+                source = host.AllocOp(buffer.type)
             block.add_op(source)
             value_map[buffer] = source.result
         results = [
-            host.ResultOp.make([value_map[buffer]], [_flat_type_of(buffer)])
-            for buffer in self.written
+            host.ResultOp(value_map[buffer], _flat_type_of(buffer)) for buffer in self.written
         ]
         block.add_ops([self.op.clone(value_map), *results, ReturnOp(*results)])
         types = block.arg_types, [result.result.type for result in results]

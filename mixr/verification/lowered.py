@@ -5,7 +5,6 @@ from xdsl.dialects.func import FuncOp, ReturnOp
 from xdsl.ir import Block, Region, SSAValue
 
 from mixr.dialects import functions, host, kernel
-from mixr.dialects.syntax import buffer_type
 from mixr.transforms.fuse.report import FusionReport
 from mixr.transforms.graph.calls import mark_as_reference
 from mixr.verification.kernel_isolation import KernelCheck
@@ -25,7 +24,7 @@ def extract_lowered_part(source: FuncOp, account: FusionReport, wrong: KernelChe
         if value not in moved:
             op = value.owner
             if isinstance(op, host.BufferOp):  # Its graph does not read this argument.
-                op = host.AllocOp.make([], [value.type])
+                op = host.AllocOp(value.type)
             assert not isinstance(op, Block)
             for operand in op.operands:
                 copy_definition(operand)
@@ -35,7 +34,6 @@ def extract_lowered_part(source: FuncOp, account: FusionReport, wrong: KernelChe
 
     for buffer in wrong.reads:
         assert buffer.value is not None
-        type = buffer_type(buffer.type.dtype, buffer.type.size)
         if buffer in allocation_of:
             memrefs = [allocation_of[buffer]]
         else:
@@ -46,9 +44,7 @@ def extract_lowered_part(source: FuncOp, account: FusionReport, wrong: KernelChe
             memrefs = [op.result for op in views if op.argument is argument]
         for memref in memrefs:
             constant = host.is_constant(memref)
-            block.add_op(
-                new := host.BufferOp.make([arguments[buffer.value]], [type], constant=constant)
-            )
+            block.add_op(new := host.BufferOp(arguments[buffer.value], constant=constant))
             moved[memref] = new.result
 
     launches = [
@@ -69,7 +65,7 @@ def extract_lowered_part(source: FuncOp, account: FusionReport, wrong: KernelChe
                 copy_definition(value)
         block.add_op(op.clone(moved))
     results = [
-        host.ResultOp.make([copy_definition(allocation_of[buffer])], [buffer.type])
+        host.ResultOp(copy_definition(allocation_of[buffer]), buffer.type)
         for buffer in wrong.writes
     ]
     block.add_ops([*results, ReturnOp(*results)])

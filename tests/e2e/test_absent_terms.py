@@ -251,7 +251,7 @@ def test_a_convolution_keeps_the_tuning_key_that_it_was_released_with():
     g = Graph()
     y = g.convolution(g.argument((1, 8, 6, 7)), g.argument((20, 8, 3, 3)), **window(2))
     (piece,) = KernelSequence(function_of(g.text(y))[1], targets.named("sm_90a")).kernels
-    assert piece.op["guards"] and piece.identity.key == "5b2d78a634f5b9687147e7507793354d"
+    assert piece.op.predicate and piece.identity.key == "5b2d78a634f5b9687147e7507793354d"
 
 
 # ---- The tails of tiles

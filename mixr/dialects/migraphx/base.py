@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from xdsl.dialects.builtin import ArrayAttr, IntegerAttr
 from xdsl.ir import Attribute, SSAValue
-from xdsl.irdl import result_def, traits_def
+from xdsl.irdl import IRDLOperation, result_def, traits_def
 from xdsl.parser import Parser
 from xdsl.printer import Printer
 from xdsl.rewriter import Rewriter
@@ -16,13 +16,21 @@ from xdsl.utils.exceptions import VerifyException
 from mixr.dialects.interfaces import Evaluable
 from mixr.dialects.migraphx.shaped import Shaped, shaped
 from mixr.dialects.migraphx.traits import Discontinuous, DomainEdge
-from mixr.dialects.syntax import CompactOp, attr_value, get_attr, parse_list, print_settings
+from mixr.dialects.syntax import (
+    attr_value,
+    create_op,
+    get_attr,
+    parse_list,
+    print_settings,
+    to_attr,
+)
+from mixr.dialects.typed_op import require as require
 from mixr.support.errors import Error
 
 Ints = ArrayAttr[IntegerAttr]
 
 
-class TensorOp(CompactOp, Evaluable):
+class TensorOp(IRDLOperation, Evaluable):
     """An op of the graph, written `%r = migraphx.op %a, %b {attributes} : A, B -> R`.
 
     Unknown attributes are kept. Older files put the operands and their types in parentheses.
@@ -30,6 +38,14 @@ class TensorOp(CompactOp, Evaluable):
 
     result = result_def(Shaped)
     traits = traits_def(Pure())
+
+    @classmethod
+    def make(
+        cls, operands: Sequence[SSAValue], results: Sequence[Attribute], /, **settings: Any
+    ) -> Self:
+        """Build an op from plain Python settings. Those that are None or False are left out."""
+        given = {k: to_attr(v) for k, v in settings.items() if v is not None and v is not False}
+        return create_op(cls, operands, results, given)
 
     @classmethod
     def build_inferred(cls, operands: Sequence[SSAValue], hint: Shaped, **settings: Any) -> Self:
@@ -135,11 +151,6 @@ class TensorOp(CompactOp, Evaluable):
 def parse_type(parser: Parser) -> Attribute:
     """Parse a type in full, or in the short form `<2x3xf32, 3x1>`."""
     return parser.parse_optional_type() or Shaped.new(Shaped.parse_parameters(parser))
-
-
-def require(condition: object, message: str) -> None:
-    if not condition:
-        raise VerifyException(message)
 
 
 def require_same_dtype(*types: Shaped) -> None:
