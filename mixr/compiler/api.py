@@ -50,10 +50,11 @@ def compile(
         raise Error("shapes must be a dict of shapes by input name")
     codegen.warm_up()
     if is_model(source):
-        from mixr.compiler.specialization import compile_model
+        from mixr.compiler.specialization import ModelCompiler
         from mixr.frontend.onnx import Model
 
-        return compile_model(Model(source), chip, simulate, shapes, precision, keep, user_passes)
+        compiler = ModelCompiler(Model(source), chip, simulate, precision, keep, user_passes)
+        return compiler.make_program(shapes)
     products.keep_in_module(module := read_source(cast(Source, source)), keep)
     chosen = functions.select(module, function)
     check_shapes(chosen, shapes)

@@ -17,7 +17,7 @@ from mixr.frontend import mlir
 from mixr.runtime.arrays import Array
 from mixr.runtime.executable import Executable
 from mixr.runtime.plan import read_plan
-from mixr.runtime.program import Program, device_of
+from mixr.runtime.program import StaticProgram, device_of
 from mixr.support.errors import Error
 from mixr.transforms import pipelines
 from mixr.transforms.graph.calls import add_reference, isolate_function
@@ -59,7 +59,7 @@ def compile_function(
     weights: Sequence[Array] = (),
     precision: str | None = None,
     perf_config: str | None = None,
-) -> Program:
+) -> StaticProgram:
     """Finish whatever lowering is left. The module that holds the function stays as it is."""
     source = functions.compiled_form(function)
     functions.argument_types(source)
@@ -90,14 +90,13 @@ def compile_function(
     if entry and (found := cache.fetch(entry, weights)):
         return make_program(found)
 
-    with pipelines.distrusting(module):
-        pipelines.run(pipelines.scheduled(target.name), module)
-        plan, nests = read_plan(function, weights)
-        kernels = (defer_kernels if simulate else compile_kernels)(nests, target)
-        made = Executable(target, plan, kernels, text, len(weights))
+    pipelines.run(pipelines.scheduled(target.name), module)
+    plan, nests = read_plan(function, weights)
+    kernels = (defer_kernels if simulate else compile_kernels)(nests, target)
+    made = Executable(target, plan, kernels, text, len(weights))
     if entry:
         cache.store(entry, made)
-    return Program(made, nests) if simulate else make_program(made)
+    return StaticProgram(made, nests) if simulate else make_program(made)
 
 
 def _expand_plugin_ops(module: ModuleOp) -> str:
@@ -129,9 +128,9 @@ def _print_graph(function: FuncOp, reference: FuncOp | None) -> str:
     return mlir.text_of(functions.top_module(function))
 
 
-def make_program(executable: Executable) -> Program:
+def make_program(executable: Executable) -> StaticProgram:
     """Wrap an executable. On the host this packs its weights, so that the first call need not."""
-    program = Program(executable)
+    program = StaticProgram(executable)
     if executable.target.name == "cpu" and executable.plan.init_launches:
         device_of(program)
     return program

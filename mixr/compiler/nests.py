@@ -12,7 +12,7 @@ from mixr.dialects.syntax import location_of
 from mixr.runtime.arrays import Array
 from mixr.runtime.executable import Executable
 from mixr.runtime.plan import CHECKED, BufferSlice, Launch, Plan, read_signature
-from mixr.runtime.program import Program
+from mixr.runtime.program import StaticProgram
 from mixr.support.errors import Error
 from mixr.transforms.graph.calls import isolate_function
 from mixr.transforms.loops.legalize import legalize
@@ -31,7 +31,9 @@ def require_host(nest: FuncOp, target: targets.Target) -> targets.Cpu:
     return target
 
 
-def compile_nest(function: FuncOp, target: targets.Target, weights: Sequence[Array]) -> Program:
+def compile_nest(
+    function: FuncOp, target: targets.Target, weights: Sequence[Array]
+) -> StaticProgram:
     """Return a nest's program. The weights are the last of the function's inputs."""
     name, location = functions.name_of(function), location_of(function)
     target = require_host(function, target)
@@ -61,4 +63,4 @@ def compile_nest(function: FuncOp, target: targets.Target, weights: Sequence[Arr
     moved = sum(buffer.end for buffer in buffers)
     launch = Launch(ENTRY, 1, 1, state_bytes, tuple(buffers), config=CHECKED, bytes=moved)
     plan = Plan(arguments, results, tuple(weights), 0, (launch,))
-    return Program(Executable(target, plan, [kernel], "", len(weights)))
+    return StaticProgram(Executable(target, plan, [kernel], "", len(weights)))

@@ -1,6 +1,7 @@
 """A `Program` is a compiled function that users call, launch and save."""
 
 import os
+from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -20,16 +21,33 @@ from mixr.support import files, memory
 from mixr.support.errors import Error, convert_resource_error
 
 
-class Program:
+class Program(ABC):
     """`mixr.compile` and `mixr.load` make programs. docs/python.md describes their members."""
 
-    def __init__(self, executable: Executable, simulated: Sequence[FuncOp] | None = None):
-        """Wrap an executable. Given the `simt` function of each launch, it runs in the simulator."""
-        self._compiled, self._simulated_kernels = executable, simulated
+    @property
+    @abstractmethod
+    def _static(self) -> "StaticProgram":
+        """This is the program with static shapes that ran last."""
+
+    @abstractmethod
+    def _specialize(self, inputs: Sequence[Any]) -> "StaticProgram":
+        """Return the program with static shapes that takes these inputs."""
+
+    @abstractmethod
+    def __call__(self, *inputs: Any) -> list[Array]:
+        """Run the program on host arrays of the logical shapes, with any strides."""
+
+    @abstractmethod
+    def launch(self, inputs: Sequence[Any], outputs: Sequence[Any], stream: Any = 0) -> None:
+        """Start the kernels on device tensors, with no copy and no wait."""
+
+    @abstractmethod
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a file that `mixr.load` runs without compiling."""
 
     @property
     def _executable(self) -> Executable:
-        return self._compiled
+        return self._static._compiled
 
     @property
     def _plan(self) -> Plan:
@@ -57,20 +75,6 @@ class Program:
         """A call needs this much device memory beyond the inputs, the outputs and the constants."""
         return self._plan.workspace_bytes
 
-    def __call__(self, *inputs: Any) -> list[Array]:
-        """Run the program on host arrays of the logical shapes, with any strides."""
-        plan = self._compiled.plan
-        if len(inputs) != len(plan.arguments):
-            expect_count(inputs, self.input_names, "inputs")
-        try:
-            results = self._result_pools  # Memory is refused before any work on the inputs.
-            flat = list(map(arrays.to_flat, inputs, plan.arguments))
-            outputs = [each.take() for each in results]
-            self._device.run(flat, outputs)
-        except MemoryError as error:
-            raise convert_resource_error(error) from None
-        return list(map(arrays.view, outputs, plan.results))
-
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
         """Run the program on a dict of inputs by name, and return a dict of outputs by name."""
         names, known, results = self._names
@@ -84,8 +88,39 @@ class Program:
             )
         return dict(zip(results, self(*map(inputs.__getitem__, names))))
 
+    @cached_property
+    def _names(self) -> tuple[list[str], set[str], list[str]]:
+        return self.input_names, set(self.input_names), self.output_names
+
+
+class StaticProgram(Program):
+    """A static program has one executable, for one set of shapes."""
+
+    def __init__(self, executable: Executable, simulated: Sequence[FuncOp] | None = None):
+        """Wrap an executable. Given the `simt` function of each launch, it runs in the simulator."""
+        self._compiled, self._simulated_kernels = executable, simulated
+
+    @property
+    def _static(self) -> "StaticProgram":
+        return self
+
+    def _specialize(self, inputs: Sequence[Any]) -> "StaticProgram":
+        return self
+
+    def __call__(self, *inputs: Any) -> list[Array]:
+        plan = self._compiled.plan
+        if len(inputs) != len(plan.arguments):
+            expect_count(inputs, self.input_names, "inputs")
+        try:
+            results = self._result_pools  # Memory is refused before any work on the inputs.
+            flat = list(map(arrays.to_flat, inputs, plan.arguments))
+            outputs = [each.take() for each in results]
+            self._device.run(flat, outputs)
+        except MemoryError as error:
+            raise convert_resource_error(error) from None
+        return list(map(arrays.view, outputs, plan.results))
+
     def launch(self, inputs: Sequence[Any], outputs: Sequence[Any], stream: Any = 0) -> None:
-        """Start the kernels on device tensors, with no copy and no wait."""
         expect_count(inputs, self.input_names, "inputs")
         expect_count(outputs, self.output_names, "outputs")
         handle = getattr(stream, "cuda_stream", getattr(stream, "ptr", stream or 0))
@@ -93,18 +128,9 @@ class Program:
             raise Error(f"stream must be a stream or its handle, but is {stream!r}")
         self._device.launch(inputs, outputs, handle)
 
-    def _specialize(self, inputs: Sequence[Any]) -> "Program":
-        """Return the program with static shapes that takes these inputs. This one already has them."""
-        return self
-
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write a file that `mixr.load` runs without compiling."""
         with files.write_atomically(path) as stream:
             saved.write(self._executable, stream)
-
-    @cached_property
-    def _names(self) -> tuple[list[str], set[str], list[str]]:
-        return self.input_names, set(self.input_names), self.output_names
 
     def _require_memory(self) -> None:
         # The gaps in a result are never touched, so they take no memory.
@@ -167,12 +193,17 @@ def plan_of(program: Program) -> Plan:
 
 def device_of(program: Program) -> Device:
     """Return the device that runs the program. The first call loads the kernels onto it."""
-    return program._device
+    return program._static._device
 
 
 def simulated_kernels_of(program: Program) -> Sequence[FuncOp] | None:
     """Return the `simt` function of each launch if the program is simulated, and None otherwise."""
-    return program._simulated_kernels
+    return program._static._simulated_kernels
+
+
+def latest_specialization(program: Program) -> StaticProgram:
+    """Return the program itself, or for a model with open shapes, the one that ran last."""
+    return program._static
 
 
 def specialize(program: Program, inputs: Sequence[Any]) -> Program:
@@ -182,7 +213,7 @@ def specialize(program: Program, inputs: Sequence[Any]) -> Program:
 
 def require_call_memory(program: Program) -> None:
     """Raise OutOfMemory if the host has no room for the results and workspace of one call."""
-    program._require_memory()
+    program._static._require_memory()
 
 
 def expect_count(given: Sequence[Any], names: Sequence[str], role: str) -> None:

@@ -6,15 +6,12 @@ lines come in many orders.
 
 import os
 import pkgutil
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
 from mixr import plugins
-from mixr.dialects import functions, host, kernel
-from mixr.dialects.syntax import location_of
 from mixr.frontend.mlir.context import DIALECTS, context
 from mixr.support.errors import Error
 from mixr.transforms import foreign_passes
@@ -43,8 +40,6 @@ PASSES = {
 }
 """Each pass is imported on first use, which makes a command that runs none start a fifth sooner."""
 
-PassCallback = Callable[[ModulePass], object]
-
 
 def load_plugin(path: str | os.PathLike[str]) -> None:
     """Register every pass and dialect that a Python file defines. See docs/passes.md."""
@@ -65,12 +60,13 @@ def list_pass_names() -> list[str]:
 
 
 def canonical() -> list[ModulePass]:
-    return [
-        named(name)() for name in ("inline-calls", "decompose", "simplify-views", "infer-shapes")
-    ]
+    """Return the passes that put a graph into the form that lowerings expect."""
+    names = "inline-calls", "decompose", "simplify-views", "infer-shapes"
+    return [named(name)() for name in names]
 
 
 def fused() -> list[ModulePass]:
+    """Return every pass down to `kernel` ops."""
     return [*canonical(), named("fuse")()]
 
 
@@ -84,33 +80,14 @@ def scheduled(target: str | None = None) -> list[ModulePass]:
 def run(
     passes: Sequence[ModulePass],
     module: ModuleOp,
-    after_each: PassCallback = lambda _: None,
-    before_each: PassCallback = lambda _: None,
+    after_each: Callable[[ModulePass], object] = lambda _: None,
 ) -> None:
     """Apply passes in order. The module is verified after each one that is not mixr's own."""
     shared = context()
-    with distrusting(module), plugins.report_errors():
+    with plugins.report_errors():
         for each in passes:
-            before_each(each)
             if type(each).__module__.startswith("mixr."):
                 each.apply(shared, module)
             else:
                 foreign_passes.apply_checked(each, shared, module)
             after_each(each)
-
-
-@contextmanager
-def distrusting(module: ModuleOp) -> Iterator[None]:
-    """Verifiers check all of a graph, but not all that a lowering assumes of IR that was edited."""
-    inner = (op for function in functions.functions(module) for op in function.body.ops)
-    lowered = next((op for op in inner if isinstance(op, kernel.KernelOp | host.LaunchOp)), None)
-    place = location_of(lowered)
-    try:
-        yield
-    except (Error, OSError, MemoryError, RecursionError):
-        raise
-    except Exception as fault:
-        if lowered is None:
-            raise
-        cause = f"{type(fault).__name__}: {str(fault)[:200]}"
-        raise Error(f"this lowered IR is not as mixr makes it ({cause})", place) from fault

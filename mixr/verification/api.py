@@ -11,7 +11,7 @@ from mixr.compiler.lowering import apply_user_passes
 from mixr.dialects import functions, products
 from mixr.runtime import arrays
 from mixr.runtime.arrays import Array
-from mixr.runtime.program import Program, plan_of, specialize
+from mixr.runtime.program import Program, latest_specialization, plan_of, specialize
 from mixr.support.errors import Error, escape_unprintable, report_resource_errors
 from mixr.transforms.graph.precision import check_request
 from mixr.transforms.pipeline_parser import Passes, resolve_passes
@@ -74,7 +74,7 @@ def verify(
         given = _name_arrays(inputs, source.input_names, "input")
         if len(given) == len(source.input_names):
             source = specialize(source, [given[name] for name in source.input_names])
-        subject = ProgramUnderTest.from_program(getattr(source, "latest", None) or source)
+        subject = ProgramUnderTest.from_program(latest_specialization(source))
     elif compiler.is_model(source):
         subject = _compile_model(
             source, inputs, shapes or {}, target, simulate, precision, keep, user_passes

@@ -19,7 +19,14 @@ from mixr.reference.evaluate import evaluate
 from mixr.reference.structure import list_ops
 from mixr.runtime.arrays import Array
 from mixr.runtime.plan import BufferSlice, Launch, Plan, TensorMapArgument, TensorSpec
-from mixr.runtime.program import Program, device_of, executable_of, plan_of, simulated_kernels_of
+from mixr.runtime.program import (
+    Program,
+    StaticProgram,
+    device_of,
+    executable_of,
+    plan_of,
+    simulated_kernels_of,
+)
 from mixr.transforms.fuse import buffers
 from mixr.transforms.fuse.report import FusedKernel, FusionReport
 from mixr.transforms.graph.cuts import Subgraph, extract_subgraph
@@ -205,8 +212,8 @@ def _extract_launches(
         init_launches=launches[len(numbers) :],
     )
     kernels = [executable.kernels[n] for n in chosen]
-    isolate_function = replace(
+    isolated = replace(
         executable, plan=isolated_plan, kernels=kernels, graph_text="", weight_count=0
     )
     simulated = simulated_kernels_of(program)
-    return Program(isolate_function, None if simulated is None else [simulated[n] for n in chosen])
+    return StaticProgram(isolated, None if simulated is None else [simulated[n] for n in chosen])

@@ -189,6 +189,11 @@ def test_upstreams_spelling_of_an_attribute(theirs, ours):
     assert first.attributes == second.attributes
 
 
+def test_a_long_constant_of_booleans_is_not_printed_in_hex():
+    constant = f"dense<[{', '.join(['true', 'false'] * 64)}]> : vector<128xi1>"
+    assert constant in pipe("mixr-opt", f"module attributes {{a.b = {constant}}} {{}}")
+
+
 def test_a_models_names_and_nodes_survive_a_pipe():
     model = onnx.parser.parse_model("""<ir_version: 10, opset_import: ["" : 21]>
         g (float[3] "entrée") => (float[3] z) { ["nœud"] z = Relu("entrée") }""")

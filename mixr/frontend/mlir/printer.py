@@ -2,7 +2,7 @@
 
 import io
 
-from xdsl.dialects.builtin import DenseIntOrFPElementsAttr, LocationAttr, ModuleOp, UnknownLoc
+from xdsl.dialects.builtin import DenseIntOrFPElementsAttr, LocationAttr, ModuleOp, UnknownLoc, i1
 from xdsl.dialects.vector import ShuffleOp
 from xdsl.ir import Attribute, Operation
 from xdsl.printer import Printer
@@ -39,11 +39,11 @@ class _Printer(Printer):
             self.print_attribute(_find_location(op))
 
     def print_attribute(self, attribute: Attribute) -> None:
-        if not isinstance(attribute, DenseIntOrFPElementsAttr) or not _is_false_splat(attribute):
+        if not isinstance(attribute, DenseIntOrFPElementsAttr) or not _is_misprinted(attribute):
             super().print_attribute(attribute)
             return
         self.print_string("dense<")
-        if len(attribute) > LONGEST_DECIMAL_LIST:
+        if len(attribute) > LONGEST_DECIMAL_LIST and attribute.get_element_type() != i1:
             self.print_string(f'"0x{attribute.data.data.hex().upper()}"')
         else:
             attribute._print_dense_list(attribute.get_values(), attribute.get_shape(), self)
@@ -58,11 +58,14 @@ def _find_location(op: Operation | None) -> LocationAttr:
     return UnknownLoc() if op is None else op.location
 
 
-def _is_false_splat(dense: DenseIntOrFPElementsAttr) -> bool:
-    """Return whether xDSL, which compares values, would print [0.0, -0.0] as a splat of 0.0."""
+def _is_misprinted(dense: DenseIntOrFPElementsAttr) -> bool:
+    """Return whether xDSL would print a constant wrongly.
+
+    It takes [0.0, -0.0] for a splat, and its hex for i1 has a byte where MLIR 19 wants a bit.
+    """
     if not len(dense) or is_splat(dense):
         return False
-    return all(value == 0 for value in dense.iter_values())
+    return dense.get_element_type() == i1 or all(value == 0 for value in dense.iter_values())
 
 
 def text_of(op: Operation, generic: bool = False, debuginfo: bool = False) -> str:

@@ -22,7 +22,6 @@ from mixr.support.errors import Error
 from mixr.tools.command import Flags, command
 from mixr.tools.running import compile_for_running
 from mixr.transforms.graph.calls import isolate_function
-from mixr.transforms.pipelines import distrusting
 from mixr.verification.reference_run import require_reference_memory
 
 RATIO_BINS = (0, 1e-6, 1e-5, 1e-4, 1e-3, 1e-2, 0.1, 1)
@@ -55,8 +54,7 @@ def main(arguments: list[str]) -> int:
         raise Error(f"@{given.entry} is not a harness; mixr-gen -ph adds one", location_of(harness))
     if harness is None:
         raise Error("this module has no @main to run; mixr-gen -ph adds one", location_of(module))
-    with distrusting(module):
-        return 0 if _HarnessInterpreter(module, given.arch, given.simulate).run(harness) else 1
+    return 0 if _HarnessInterpreter(module, given.arch, given.simulate).run(harness) else 1
 
 
 class _HarnessInterpreter:
