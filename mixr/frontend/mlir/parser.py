@@ -6,7 +6,7 @@ import struct
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from itertools import islice
-from typing import Any
+from typing import Any, cast
 
 from xdsl.dialects import builtin
 from xdsl.dialects.builtin import DenseIntOrFPElementsAttr, ModuleOp, TensorType, UnknownLoc
@@ -136,7 +136,7 @@ class _Parser(Parser):
             self._resume_from(start)
             return None
         bits = [data[i // 8] >> i % 8 & 1 for i in range(count)]
-        return DenseIntOrFPElementsAttr.from_list(type, bits)
+        return DenseIntOrFPElementsAttr.from_list(cast(Any, type), bits)
 
     def _take_balanced(self, opening: str, closing: str, what: str) -> list[MLIRToken]:
         """Consume an opening bracket and every token up to its closing one."""

@@ -18,7 +18,7 @@ LONGEST_DECIMAL_LIST = 100
 """xDSL prints a longer constant in hex."""
 
 
-class _Printer(Printer):
+class _MlirPrinter(Printer):
     """This printer shows a sealed function as a plain one, and keeps the sign of each zero."""
 
     def __init__(self, stream: io.StringIO, generic: bool, debuginfo: bool, quotes_sealed: bool):
@@ -73,7 +73,7 @@ def text_of(op: Operation, generic: bool = False, debuginfo: bool = False) -> st
     stream = io.StringIO()
     has_nests = isinstance(op, ModuleOp) and any(map(is_nest, functions.symbols(op)))
     try:
-        _Printer(stream, generic, debuginfo, has_nests).print_op(op)
+        _MlirPrinter(stream, generic, debuginfo, has_nests).print_op(op)
     except UnicodeEncodeError as error:
         raise Error(f"'{error.object[:80]}' cannot go in a module, since it is not UTF-8") from None
     return stream.getvalue() + "\n"
