@@ -1,0 +1,146 @@
+"""Kernel ops with one or two edits that leave the syntax whole, so that the verifiers must judge them.
+
+What the verifiers accept must lower, for any target, and run in the simulator with no fault.
+"""
+
+import re
+from functools import cache
+
+import numpy as np
+from commands import pipe
+from programs import Graph
+
+import mixr
+from mixr.dialects import arithmetic
+from mixr.dialects.kernel.attributes import Combiner
+from mixr.dtypes import i8, i32
+from mixr.frontend import mlir
+
+TARGETS = "avx2", "avx512", "neon", "sm_80", "sm_90a", "gfx942", "gfx1100"
+TYPES = "f16", "bf16", "f32", "f64", "f8E4M3FN", "i1", "i8", "i16", "i32", "i64", "si32", "index"
+GROUP = r" \w+\((?:\w+: \d+(?:, )?)*\)"
+AXIS = r"(?<![%\w.])(?:[bdijkmnoqrs]|dv|kv)\d?\b(?![(.])"
+PASSES = "split-divided-axes", "classify-axes", "transpose-gemm", "split-phases", "fuse-siblings"
+
+
+def _convolve(g, op, stride, **options):
+    x, w = g.argument((1, 16, 5, 6), "f16"), g.argument((16, 16, 3, 3), "f16")
+    return [op(x, w, padding=[1] * 4, stride=[stride] * 2, dilation=[1, 1], group=1, **options)]
+
+
+def _attend(g):
+    q, k, v = (g.argument((2, 20, 16), "f16") for _ in "qkv")
+    scores = g.add(g.dot(q, g.swap(k)), g.argument((2, 20, 20), "f16"))
+    return [g.dot(g.softmax(scores, axis=2), v)]
+
+
+def _multiply(g, dtype="f32"):
+    return g.dot(g.argument((16, 24), dtype), g.argument((24, 32), dtype))
+
+
+GRAPHS = [
+    lambda g: [g.softmax(x := g.argument((6, 40)), axis=1), g.reduce_max(x, axes=[1])],
+    lambda g: [g.reshape(g.transpose(g.argument((3, 4, 5), "f16"), 1, 0, 2), 6, 10)],
+    lambda g: [g.gather(g.argument((9, 8)), g.argument([5], i32), axis=0)],
+    lambda g: [g.concat(g.argument((3, 5), i32), g.argument((3, 2), i32), axis=1)],
+    lambda g: [g.add(g.argument((4, 6), i32), g.literal(np.arange(24).reshape(4, 6), i32))],
+    lambda g: [g.relu(_multiply(g, "f16"))],
+    lambda g: [g.reduce_sum(_multiply(g), axes=[1])],
+    lambda g: [g.quant_dot(g.argument((16, 32), i8), g.argument((32, 16), i8), dtype=i32)],
+    lambda g: [g.dot(_multiply(g, "f16"), g.argument((32, 16), "f16"))],
+    lambda g: _convolve(g, g.convolution, 1),
+    lambda g: _convolve(g, g.backwards_data_convolution, 2, shape=(1, 16, 9, 11)),
+    _attend,
+    lambda g: [g.resize(g.argument((2, 5, 6)), mode="linear", sizes=[2, 8, 9])],
+    lambda g: [g.resize(g.argument((5, 6), "f16"), mode="nearest", sizes=[3, 12])],
+]
+
+
+@cache
+def fuse(number):
+    g = Graph()
+    return pipe("mixr-opt --fuse", g.text(*GRAPHS[number](g)))
+
+
+def _replace_one(text, random, pattern, change):
+    """Change one of the matches that lie within the kernel ops."""
+    start, end = text.index("host.alloc"), text.index("host.result")
+    if not (matches := list(re.compile(pattern).finditer(text, start, end))):
+        return text
+    match = random.choice(matches)
+    return text[: match.start()] + str(change(match)) + text[match.end() :]
+
+
+def _move_axis(text, random):
+    """Move an axis to another group of its kernel."""
+    groups = "rows columns reduced batch m n k seq_q seq_kv head_dim head_dim_v kept".split()
+    absent = [group for group in groups if f" {group}(" not in text]
+    if random.random() < 0.5:
+        return _replace_one(text, random, r"\w+(?=\(\w+: \d)", lambda _: random.choice(absent))
+    return _replace_one(text, random, r"(\w+: \d+)(.*?)(\b\w+: \d+)", lambda m: m[3] + m[2] + m[1])
+
+
+def _edit(text, random):
+    def replace(pattern, change):
+        return _replace_one(text, random, pattern, change)
+
+    def pick(pattern):
+        return random.choice(re.findall(pattern, text) or ["i"])
+
+    def make_index():
+        a, b, n = pick(AXIS), pick(AXIS), random.choice([1, 2, 3, 4, 16])
+        return random.choice([a, "0", f"{a} floordiv {n}", f"({a} + {b}) mod {n}", f"{n} - {a}"])
+
+    match random.randrange(12):
+        case 0:
+            others = lambda n: [0, 1, 2, n - 1, n + 1, n // 2, 2 * n, 2**31, 2**40, 2**70]  # noqa: E731
+            return replace(r"(?<![\w.<])\d+\b(?![.x])", lambda m: random.choice(others(int(m[0]))))
+        case 1:
+            return replace(r"(?<=: )\d+(?=[,)])", lambda m: random.randint(1, max(int(m[0]), 1)))
+        case 2:
+            return replace(AXIS, lambda _: pick(AXIS))
+        case 3:
+            return replace(r"(?<=\w)\[[^\]]*\]", lambda _: f"[{make_index()}]")
+        case 4:
+            check = f"0 <= {make_index()} < {random.randrange(6)}"
+            if random.random() < 0.3:
+                return replace(r" if [^:{]*?(?= :| lhs| query)", lambda _: "")
+            return replace(r"\](?= :)|\)(?= lhs)|softmax", lambda m: f"{m[0]} if {check}")
+        case 5:
+            old, new = pick(r"(?<=[ x])(?:f16|f32|i8|i32|i64)\b"), random.choice(TYPES)
+            if random.random() < 0.7:
+                return re.sub(rf"(?<=[ x]){old}\b", new, text)
+            return replace(rf"(?<=[ x]){old}\b", lambda _: new)
+        case 6:
+            return replace(r"(?:arith|math)\.\w+", lambda _: random.choice(sorted(arithmetic.OPS)))
+        case 7:
+            word = random.choice(list(Combiner))
+            return replace(r"(kernel\.(?:reduce|store)) \w* ?%", lambda m: f"{m[1]} {word} %")
+        case 8:
+            return replace(r"%\w+\b(?! =)", lambda _: pick(r"%\w+"))
+        case 9:
+            return replace(r"(?m)^ {6}.*\n", lambda m: random.choice(["", 2 * m[0]]))
+        case 10:
+            return replace(f"{GROUP}| softmax", lambda _: "")
+    return _move_axis(text, random)
+
+
+def mutation(random):
+    text = fuse(random.randrange(len(GRAPHS)))
+    for _ in range(random.choice([1, 1, 2])):
+        text = _edit(text, random)
+    mlir.parse(text)
+    try:
+        if random.random() < 0.3:
+            text = pipe(f"mixr-opt --{random.choice(PASSES)}", text)
+        program = mixr.compile(text, random.choice(TARGETS), simulate=True)
+        program(*(np.ones(x.shape, x.dtype.numpy) for x in _list_arguments(text)))
+    except mixr.Error as error:
+        # A size may be past a target's limits. Any later fault should have been the verifier's.
+        assert error.location and "simt." not in error.message, f"{error}\n{text}"
+        raise
+
+
+def _list_arguments(text):
+    (function,) = mlir.parse(text).ops
+    return [argument.type for argument in function.args]
