@@ -181,6 +181,10 @@ class Contract(ContractionSpec):
         axes = self.batch + self.m + self.n if store.combiner else ()
         return tuple(axis for axis in axes if axis not in store.offset.vars and axis.extent > 1)
 
+    def can_combine(self, store: Store) -> bool:
+        """Tell whether a tile holds whole each run of elements that a store combines."""
+        return is_combinable(self.find_combined_axes(store), self.m, self.n)
+
     def count_combined(self, side: Axes) -> int:
         """Return the most points of m, or of n, that a store combines. No tile may cut such a run."""
         return max(
@@ -299,6 +303,13 @@ class Resample(KernelSpec):
     @property
     def acc(self) -> Input:
         return Input(self.source.type, "acc")
+
+
+def is_combinable(axes: Axes, m: Axes, n: Axes) -> bool:
+    """Tell whether a GEMM's epilogue can combine over some axes: a short run at the end of m or n."""
+    is_last = any(side[-len(axes) :] == axes for side in (m, n))
+    is_tiled = min(num_points(m), num_points(n)) >= max(COMBINED_RUNS)
+    return num_points(axes) in COMBINED_RUNS and is_last and is_tiled
 
 
 def find_weights(product: Contraction) -> Sequence[Scalar]:

@@ -1,6 +1,7 @@
 """Kernel ops with one or two edits that leave the syntax whole, so that the verifiers must judge them.
 
-What the verifiers accept must lower, for any target, and run in the simulator with no fault.
+What the verifiers accept must run in the simulator with no fault. It must give the same values
+on a processor as on any other target, where a pattern rewrites it first.
 """
 
 import re
@@ -15,12 +16,17 @@ from mixr.dialects import arithmetic
 from mixr.dialects.kernel.attributes import Combiner
 from mixr.dtypes import i8, i32
 from mixr.frontend import mlir
+from mixr.runtime.program import device_of
+from mixr.verification.reference_run import allocate_poisoned_results
 
 TARGETS = "avx2", "avx512", "neon", "sm_80", "sm_90a", "gfx942", "gfx1100"
 TYPES = "f16", "bf16", "f32", "f64", "f8E4M3FN", "i1", "i8", "i16", "i32", "i64", "si32", "index"
 GROUP = r" \w+\((?:\w+: \d+(?:, )?)*\)"
 AXIS = r"(?<![%\w.])(?:[bdijkmnoqrs]|dv|kv)\d?\b(?![(.])"
-PASSES = "split-divided-axes", "classify-axes", "transpose-gemm", "split-phases", "fuse-siblings"
+PASSES = [
+    *("split-divided-axes", "classify-axes", "fuse-siblings"),
+    *("small-gemm-to-reduce", "transpose-gemm", "split-phases"),
+]
 
 
 def _convolve(g, op, stride, **options):
@@ -73,7 +79,20 @@ def _replace_one(text, random, pattern, change):
 
 def _move_axis(text, random):
     """Move an axis to another group of its kernel."""
-    groups = "rows columns reduced batch m n k seq_q seq_kv head_dim head_dim_v kept".split()
+    groups = [
+        "rows",
+        "columns",
+        "reduced",
+        "batch",
+        "m",
+        "n",
+        "k",
+        "seq_q",
+        "seq_kv",
+        "head_dim",
+        "head_dim_v",
+        "kept",
+    ]
     absent = [group for group in groups if f" {group}(" not in text]
     if random.random() < 0.5:
         return _replace_one(text, random, r"\w+(?=\(\w+: \d)", lambda _: random.choice(absent))
@@ -87,14 +106,16 @@ def _edit(text, random):
     def pick(pattern):
         return random.choice(re.findall(pattern, text) or ["i"])
 
+    def change_number(n):
+        return random.choice([0, 1, 2, n - 1, n + 1, n // 2, 2 * n, 2**31, 2**40, 2**70])
+
     def make_index():
         a, b, n = pick(AXIS), pick(AXIS), random.choice([1, 2, 3, 4, 16])
         return random.choice([a, "0", f"{a} floordiv {n}", f"({a} + {b}) mod {n}", f"{n} - {a}"])
 
     match random.randrange(12):
         case 0:
-            others = lambda n: [0, 1, 2, n - 1, n + 1, n // 2, 2 * n, 2**31, 2**40, 2**70]  # noqa: E731
-            return replace(r"(?<![\w.<])\d+\b(?![.x])", lambda m: random.choice(others(int(m[0]))))
+            return replace(r"(?<![\w.<])\d+\b(?![.x])", lambda m: change_number(int(m[0])))
         case 1:
             return replace(r"(?<=: )\d+(?=[,)])", lambda m: random.randint(1, max(int(m[0]), 1)))
         case 2:
@@ -129,18 +150,24 @@ def mutation(random):
     text = fuse(random.randrange(len(GRAPHS)))
     for _ in range(random.choice([1, 1, 2])):
         text = _edit(text, random)
-    mlir.parse(text)
+    (function,) = mlir.parse(text).ops
+    values = np.random.default_rng(0)
+    inputs = [values.integers(0, 3, x.type.size).astype(x.type.dtype.numpy) for x in function.args]
+    rewritten = pipe(f"mixr-opt --{random.choice(PASSES)}", text)
+    expected, actual = _run(text, "avx2", inputs), _run(rewritten, random.choice(TARGETS), inputs)
+    # An edited product's predicate, or an edited op, may leave the result undefined.
+    if not re.search(r" if .* (lhs|query) |arith\.(div[su]i|remui|sh\w+|fpto\w+)", text):
+        for x, y in zip(actual, expected):
+            np.testing.assert_allclose(x, y, rtol=0.03, atol=0.03, err_msg=text)
+
+
+def _run(text, target, inputs):
     try:
-        if random.random() < 0.3:
-            text = pipe(f"mixr-opt --{random.choice(PASSES)}", text)
-        program = mixr.compile(text, random.choice(TARGETS), simulate=True)
-        program(*(np.ones(x.shape, x.dtype.numpy) for x in _list_arguments(text)))
+        program = mixr.compile(text, target, simulate=True)
+        device_of(program).run(inputs, outputs := allocate_poisoned_results(program))
     except mixr.Error as error:
         # A size may be past a target's limits. Any later fault should have been the verifier's.
         assert error.location and "simt." not in error.message, f"{error}\n{text}"
         raise
-
-
-def _list_arguments(text):
-    (function,) = mlir.parse(text).ops
-    return [argument.type for argument in function.args]
+    with np.errstate(invalid="ignore"):
+        return [x.astype(np.float64) for x in outputs]

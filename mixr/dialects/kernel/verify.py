@@ -13,7 +13,7 @@ from xdsl.utils.exceptions import VerifyException
 
 from mixr.algebra.accesses import Access, Position, find_collision, find_out_of_bounds
 from mixr.algebra.index import Expr, Predicate, Var, num_points
-from mixr.algebra.kernel_spec import COMBINED_RUNS, Store
+from mixr.algebra.kernel_spec import Store, is_combinable
 from mixr.algebra.scalar import Apply, At, Constant, Index, Load, Reduce, Scalar, find_reductions
 from mixr.dialects import arithmetic, host
 from mixr.dialects.kernel.attributes import AxisAttr, IndexAttr, PredicateAttr
@@ -219,16 +219,12 @@ class RegionVerifier:
         if "m" not in self.scope.groups:
             raise report(op, f"can have a combiner in kernel.contract only, not {self.kernel.name}")
         combined = tuple(axis for axis in axes if axis not in store.offset.vars)
-        sides = self._list_axes(["m"]), self._list_axes(["n"])
-        is_last = any(side[-len(combined) :] == combined for side in sides)
-        if not is_last or num_points(combined) not in COMBINED_RUNS:
+        if not is_combinable(combined, self._list_axes(["m"]), self._list_axes(["n"])):
             raise report(
                 op,
-                f"combines over ({self._format_axes(combined)}), which its offset lacks;"
-                " those must be the last axes of m or of n, with 4, 8 or 16 points in all",
+                f"combines over ({self._format_axes(combined)}), which its offset lacks; those must"
+                " be the last axes of m or of n, with 4, 8 or 16 points, and m and n need 16 each",
             )
-        if min(map(num_points, sides)) < max(COMBINED_RUNS):
-            raise report(op, f"needs {max(COMBINED_RUNS)} points in both m and n to combine")
         if any(not check.index.vars.isdisjoint(combined) for check in store.predicate):
             raise report(op, "has a predicate that depends on an axis that it combines over")
 

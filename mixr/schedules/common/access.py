@@ -107,7 +107,7 @@ class Memory:
             at, (low, high) = zeros + fixed.evaluate(where), moving.bounds
             alive &= (at + high >= 0) & (at + low < guard.limit)
             certain = (at + low >= 0) & (at + high < guard.limit)
-            bucket = at // math.gcd(moving.alignment, guard.limit)
+            bucket = at // max(math.gcd(moving.alignment, guard.limit), 1)
             varying = number(self.b.axes_of(moving))
             classes += [np.where(certain, -1, varying), np.where(certain, 0, bucket)]
 

@@ -4,12 +4,13 @@ The epilogue combines short runs of its result, at full width. A small kernel fi
 those, in a fixed order, so results are the same from run to run.
 """
 
+from collections.abc import Iterable
 from dataclasses import replace
 
 from xdsl.ir import SSAValue
 
 from mixr.algebra.index import num_points
-from mixr.algebra.kernel_spec import COMBINED_RUNS, Contract
+from mixr.algebra.kernel_spec import COMBINED_RUNS, Contract, KernelSpec, Store
 from mixr.dialects import migraphx as mx
 from mixr.dialects.migraphx import Shaped, shaped
 from mixr.transforms.fuse.buffers import PartialReductionBuffer
@@ -33,12 +34,29 @@ def plan_partial_reduction(graph: Graph, op: mx.ReduceOp) -> PartialReductionBuf
             type = Shaped.of(shape, x.dtype.computed)
             buffer = PartialReductionBuffer(type, op.input, None, axis, run, combiner)
             trial = normalize_axes(replace(spec, stores=(buffer.store(spec.acc, fused.at, ()),)))
-            combined = trial.find_combined_axes(trial.stores[0])
-            at_end = any(side[-len(combined) :] == combined for side in (trial.m, trial.n))
-            tiled = min(num_points(trial.m), num_points(trial.n)) >= max(COMBINED_RUNS)
-            if num_points(combined) == run and at_end and tiled:
+            if _is_whole(trial, trial.stores[0]):
                 return buffer
     return None
+
+
+def find_broken_partials(graph: Graph, specs: Iterable[KernelSpec]) -> set[mx.TensorOp]:
+    """Find the reductions that a finished kernel cannot begin after all.
+
+    Each was planned as its kernel's only store. Other stores may split the axes across its runs, or
+    need other axes to come last.
+    """
+    broken = {
+        store.buffer
+        for spec in specs
+        for store in spec.stores
+        if store.combiner and isinstance(spec, Contract) and not _is_whole(spec, store)
+    }
+    return {op for op, buffer in graph.partials.items() if buffer in broken}
+
+
+def _is_whole(spec: Contract, store: Store) -> bool:
+    is_exact = num_points(spec.find_combined_axes(store)) == store.buffer.run
+    return is_exact and spec.can_combine(store)
 
 
 def _is_trailing(result: SSAValue) -> bool:

@@ -22,7 +22,7 @@ from mixr.transforms.fuse.elements import Elements, is_anchor
 from mixr.transforms.fuse.graph import Anchor, Graph
 from mixr.transforms.fuse.map_reduce import build_map_reduce, find_repeated_sums
 from mixr.transforms.fuse.numerics import Numerics
-from mixr.transforms.fuse.partials import plan_partial_reduction
+from mixr.transforms.fuse.partials import find_broken_partials, plan_partial_reduction
 from mixr.transforms.fuse.resample import build_resample
 from mixr.transforms.kernel.axes import normalize_axes
 from mixr.transforms.kernel.siblings import join_sibling
@@ -51,7 +51,8 @@ def plan_fusion(function: FuncOp) -> FusionPlan:
     """Plan a graph's kernels, and leave the graph as it is.
 
     Only a finished plan shows which values pass between kernels, and which sums are taken twice.
-    If that gives some value two numbers, the graph is planned again with what was learned.
+    If that gives some value two numbers, the graph is planned again with what was learned. So it is
+    if a reduction cannot begin in the contraction that feeds it.
     """
     *body, last = function.body.ops
     for op in body:
@@ -67,11 +68,14 @@ def plan_fusion(function: FuncOp) -> FusionPlan:
 
     ops = [op for op in body if isinstance(op, mx.TensorOp)]
     stored, computed_once = set(last.operands), set[SSAValue]()
-    numerics = Numerics(ops, stored)
+    numerics, unsplit = Numerics(ops, stored), set[mx.TensorOp]()
     while True:
         graph = Graph.build(function, numerics)
-        kernels = _plan_kernels(graph, results, computed_once)
+        kernels = _plan_kernels(graph, results, computed_once, unsplit)
         specs = [kernel.spec for kernel in kernels]
+        if broken := find_broken_partials(graph, specs):
+            unsplit |= broken
+            continue
         repeated = find_repeated_sums(graph, specs) - computed_once
         computed_once |= repeated
         if not repeated:
@@ -82,11 +86,11 @@ def plan_fusion(function: FuncOp) -> FusionPlan:
 
 
 def _plan_kernels(
-    graph: Graph, results: list[Buffer], computed_once: set[SSAValue]
+    graph: Graph, results: list[Buffer], computed_once: set[SSAValue], unsplit: set[mx.TensorOp]
 ) -> list[PlannedKernel]:
     # An anchor's operands are expanded as it is added, when little is known to be computed once.
     graph.find_repeatable_values({op.result for op in graph.ops if is_anchor(op)})
-    _assign_ops(graph)
+    _assign_ops(graph, unsplit)
     graph.stored |= computed_once
     graph.find_repeatable_values(graph.fused.keys() | graph.stored)
     for buffer in results:
@@ -108,12 +112,16 @@ def _misses_rounding(graph: Graph, needs: Numerics) -> bool:
     return any(value in missed and not needs.rounds_later(op) for value, op in uses)
 
 
-def _assign_ops(graph: Graph) -> None:
-    """Give each contraction and resize a kernel, and let the ops that follow it join."""
+def _assign_ops(graph: Graph, unsplit: set[mx.TensorOp]) -> None:
+    """Give each contraction and resize a kernel, and let the ops that follow it join.
+
+    A reduction may begin in such a kernel, unless it is in `unsplit`.
+    """
     for position, op in enumerate(graph.ops):
         if not is_anchor(op):
             graph.add(op)
-            if isinstance(op, mx.ReduceOp) and (buffer := plan_partial_reduction(graph, op)):
+            may_split = isinstance(op, mx.ReduceOp) and op not in unsplit
+            if may_split and (buffer := plan_partial_reduction(graph, op)):
                 graph.partials[op] = buffer
             continue
         if isinstance(op, mx.ContractionOp):

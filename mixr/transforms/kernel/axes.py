@@ -29,7 +29,12 @@ class ClassifyAxes(SpecPattern):
     """A result axis that only one operand depends on leaves the batch, so tiles reuse the other."""
 
     def rewrite_spec(self, spec: KernelSpec) -> KernelSpec:
-        return classify_axes(spec)
+        classified = classify_axes(spec)
+        if isinstance(classified, Contract):
+            combining = [store for store in classified.stores if store.combiner]
+            if not all(classified.can_combine(store) for store in combining):
+                return spec
+        return classified
 
 
 def classify_axes(spec: Spec) -> Spec:
