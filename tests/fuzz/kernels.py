@@ -12,7 +12,7 @@ from commands import pipe
 from programs import Graph
 
 import mixr
-from mixr.dialects import arithmetic
+from mixr.dialects import arithmetic, kernel
 from mixr.dialects.kernel.attributes import Combiner
 from mixr.dtypes import i8, i32
 from mixr.frontend import mlir
@@ -21,6 +21,7 @@ from mixr.verification.reference_run import allocate_poisoned_results
 
 TARGETS = "avx2", "avx512", "neon", "sm_80", "sm_90a", "gfx942", "gfx1100"
 TYPES = "f16", "bf16", "f32", "f64", "f8E4M3FN", "i1", "i8", "i16", "i32", "i64", "si32", "index"
+KERNEL_OPS = kernel.MapReduceOp, kernel.ContractOp, kernel.AttentionOp, kernel.ResampleOp
 GROUP = r" \w+\((?:\w+: \d+(?:, )?)*\)"
 AXIS = r"(?<![%\w.])(?:[bdijkmnoqrs]|dv|kv)\d?\b(?![(.])"
 PASSES = [
@@ -79,21 +80,8 @@ def _replace_one(text, random, pattern, change):
 
 def _move_axis(text, random):
     """Move an axis to another group of its kernel."""
-    groups = [
-        "rows",
-        "columns",
-        "reduced",
-        "batch",
-        "m",
-        "n",
-        "k",
-        "seq_q",
-        "seq_kv",
-        "head_dim",
-        "head_dim_v",
-        "kept",
-    ]
-    absent = [group for group in groups if f" {group}(" not in text]
+    groups = {group for op in KERNEL_OPS for group in op.GROUPS}
+    absent = sorted(group for group in groups if f" {group}(" not in text)
     if random.random() < 0.5:
         return _replace_one(text, random, r"\w+(?=\(\w+: \d)", lambda _: random.choice(absent))
     return _replace_one(text, random, r"(\w+: \d+)(.*?)(\b\w+: \d+)", lambda m: m[3] + m[2] + m[1])
@@ -147,7 +135,7 @@ def _edit(text, random):
 
 
 def mutation(random):
-    text = fuse(random.randrange(len(GRAPHS)))
+    text = original = fuse(random.randrange(len(GRAPHS)))
     for _ in range(random.choice([1, 1, 2])):
         text = _edit(text, random)
     (function,) = mlir.parse(text).ops
@@ -155,10 +143,26 @@ def mutation(random):
     inputs = [values.integers(0, 3, x.type.size).astype(x.type.dtype.numpy) for x in function.args]
     rewritten = pipe(f"mixr-opt --{random.choice(PASSES)}", text)
     expected, actual = _run(text, "avx2", inputs), _run(rewritten, random.choice(TARGETS), inputs)
-    # An edited product's predicate, or an edited op, may leave the result undefined.
-    if not re.search(r" if .* (lhs|query) |arith\.(div[su]i|remui|sh\w+|fpto\w+)", text):
+    if _is_defined(text, original):
         for x, y in zip(actual, expected):
             np.testing.assert_allclose(x, y, rtol=0.03, atol=0.03, err_msg=text)
+
+
+def _is_defined(text, original):
+    """Tell whether the edits leave a program whose values do not depend on the target."""
+    may_miss = "%temp" in text and _list_stores(text) != _list_stores(original)
+    has_stray_predicate = _list_predicates(text) != _list_predicates(original)
+    may_be_poison = re.search(r"arith\.(div[su]i|remui|sh\w+|fpto\w+)", text)
+    return not (may_miss or has_stray_predicate or may_be_poison)
+
+
+def _list_stores(text):
+    return re.findall(rf"{GROUP}|kernel\.store.*", text)
+
+
+def _list_predicates(text):
+    """A product's predicate must be that of one factor, which no verifier checks."""
+    return re.findall(r" if .*", text) if re.search(r" if .* (lhs|query) ", text) else []
 
 
 def _run(text, target, inputs):

@@ -7,7 +7,6 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
-from xdsl.dialects.builtin import VectorType
 from xdsl.ir import Attribute, Block, Operation, SSAValue
 from xdsl.utils.exceptions import VerifyException
 
@@ -264,8 +263,7 @@ def _list_magnitudes(expr: Expr) -> Iterator[int]:
 
 def _verify_scalar_type(op: Operation, type: Attribute) -> None:
     if type not in _SCALAR_TYPES:
-        kind = "a vector" if isinstance(type, VectorType) else "the type"
-        raise report(op, f"has {kind} {type}; a kernel computes on floats and signless integers")
+        raise report(op, f"has the type {type}; a kernel computes on floats and signless integers")
 
 
 _SCALAR_TYPES = frozenset(type_of(dtype.stored) for dtype in DTYPES.values())
