@@ -1,4 +1,4 @@
-"""The tuning file: an SQLite database of the schedules that won, and of the trials behind them.
+"""The tuning file is an SQLite database of the schedules that won, and of the trials behind them.
 
 A kernel is known by a digest of its arithmetic, sizes and strides, so a winner serves every
 program that has that kernel. Each trial is committed as it ends, which lets a search resume.
@@ -19,10 +19,10 @@ from mixr.support.errors import Error, note_once
 FORMAT = 1
 APPLICATION = int.from_bytes(b"mixr")
 WAIT_SECONDS = 60
-"""For another process to finish its write."""
+"""A process waits this long for another to finish its write."""
 
 Rows = set[tuple[str, tuple[Any, ...]]]
-"""Each with the name of its table."""
+"""Each row comes with the name of its table."""
 Found = TypeVar("Found")
 
 TABLES = (
@@ -37,7 +37,7 @@ TABLES = (
 
 @dataclass(frozen=True)
 class Trial:
-    """A candidate's time, or what went wrong with it."""
+    """A trial has a candidate's time, or what went wrong with it."""
 
     config: str
     seconds: float | None = None
@@ -46,6 +46,8 @@ class Trial:
 
 @dataclass(frozen=True)
 class Winner:
+    """A winner is the fastest schedule that a search found, with its time and the default's."""
+
     config: str
     seconds: float
     untuned_seconds: float
@@ -56,7 +58,7 @@ _named: ContextVar[str | None] = ContextVar("tuning file", default=None)
 
 @contextmanager
 def using(path: str | None) -> Iterator[None]:
-    """A flag's file wins over the environment's."""
+    """Use this tuning file for a while, whatever the environment names."""
     token = _named.set(path)
     try:
         yield
@@ -67,30 +69,33 @@ def using(path: str | None) -> Iterator[None]:
 def default_path() -> Path | None:
     if (given := _named.get() or os.environ.get("MIXR_TUNING")) is not None:
         return Path(given) if given else None
-    return (folder := files.cache_folder()) and folder / "tuning.sqlite"
+    folder = files.cache_folder()
+    return folder / "tuning.sqlite" if folder else None
 
 
 def winning_configs(target: str) -> dict[str, str]:
-    """By kernel."""
-    return _if_usable(lambda kept: kept.configs(target)) or {}
+    """Return the winning `perf_config` of each kernel that is tuned for a target, by its key."""
+    return _read_if_usable(lambda records: records.configs(target)) or {}
 
 
 def rows_for(target: str) -> Rows:
-    return _if_usable(lambda kept: kept.rows(target)) or set()
+    return _read_if_usable(lambda records: records.rows(target)) or set()
 
 
-def _if_usable(read: Callable[["Records"], Found]) -> Found | None:
+def _read_if_usable(read: Callable[["Records"], Found]) -> Found | None:
     """A file that cannot be read costs only speed, so it gets a note and not an error."""
     if (path := default_path()) is None or not os.path.isfile(path):
         return None
     try:
         return read(Records(path))
-    except Error as fault:
-        note_once(f"{path} is not used: {fault.message}")
+    except Error as error:
+        note_once(f"{path} is not used: {error.message}")
         return None
 
 
 class Records:
+    """This class reads and writes one tuning file, with a transaction for each call."""
+
     def __init__(self, path: Path):
         self.path = path
 
@@ -117,8 +122,10 @@ class Records:
         self.merge({(table, (target, kernel, *vars(found).values(), device))})
 
     def rows(self, target: str, every: bool = False) -> Rows:
-        """What another machine needs: the winners, and the trials of searches that have not ended."""
-        unended = "AND kernel NOT IN (SELECT kernel FROM winners WHERE target = ?1)" * (not every)
+        """Return what another machine needs: winners, and the trials of searches that have not ended."""
+        unended = (
+            "" if every else "AND kernel NOT IN (SELECT kernel FROM winners WHERE target = ?1)"
+        )
         return {
             (table, row)
             for table, condition in (("winners", ""), ("trials", unended))
@@ -126,8 +133,8 @@ class Records:
         }
 
     def merge(self, rows: Rows) -> None:
-        """All or none of them."""
-        with self._writing() as database:
+        """Add all of the rows, or on an error none."""
+        with self._write() as database:
             for table in "winners", "trials":
                 own = (row for name, row in rows if name == table)
                 database.executemany(
@@ -135,22 +142,22 @@ class Records:
                 )
 
     def forget(self, target: str, kernel: str) -> None:
-        with self._writing() as database:
+        with self._write() as database:
             for table in "winners", "trials":
                 query = f"DELETE FROM {table} WHERE target = ? AND kernel = ?"
                 database.execute(query, (target, kernel))
 
     def create(self) -> None:
-        """Unless it is there already."""
+        """Create the file, unless it is there already."""
         try:
             self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        except OSError as fault:
-            raise Error(f"cannot write this file: {fault.strerror}", str(self.path)) from None
-        with self._writing():
+        except OSError as error:
+            raise Error(f"cannot write this file: {error.strerror}", str(self.path)) from None
+        with self._write():
             pass
 
     def check(self) -> None:
-        """Every page, since damage to one would otherwise show only after a search."""
+        """Check every page, since damage to one would otherwise show only after a search."""
         if self._read("PRAGMA quick_check(1)") != [("ok",)]:
             raise Error("cannot use this as a tuning file: it is damaged", str(self.path))
 
@@ -160,7 +167,7 @@ class Records:
             return [] if self._is_blank(database) else database.execute(query, values).fetchall()
 
     @contextmanager
-    def _writing(self) -> Iterator[sqlite3.Connection]:
+    def _write(self) -> Iterator[sqlite3.Connection]:
         with self._transaction("IMMEDIATE") as database:
             if self._is_blank(database):
                 marks = f"PRAGMA application_id = {APPLICATION}", f"PRAGMA user_version = {FORMAT}"
@@ -177,11 +184,11 @@ class Records:
                 database.execute(f"BEGIN {kind}")
                 yield database
                 database.execute("COMMIT")
-        except sqlite3.Error as fault:
-            raise Error(f"cannot use this as a tuning file: {fault}", str(self.path)) from None
+        except sqlite3.Error as error:
+            raise Error(f"cannot use this as a tuning file: {error}", str(self.path)) from None
 
     def _is_blank(self, database: sqlite3.Connection) -> bool:
-        """Raises an error unless it is blank or in a format that this mixr reads."""
+        """Tell whether the database is blank. Raise an error if it is in no format that mixr reads."""
         queries = (
             "PRAGMA application_id",
             "PRAGMA user_version",

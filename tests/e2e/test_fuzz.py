@@ -9,6 +9,7 @@ LEAST_ACCEPTED = {  # About half of the share that is accepted.
     "mlir-mutation": 0.04,
     "mlir-grammar": 0.17,
     "lowered-mutation": 0.07,
+    "kernel-mutation": 0.12,
     "flags-mutation": 0.04,
     "flags-grammar": 0.2,
     "onnx-mutation": 0.24,

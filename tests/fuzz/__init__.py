@@ -10,12 +10,13 @@ from contextlib import chdir, redirect_stderr
 from io import StringIO
 
 import mixr
-from fuzz import flags, lowered, mlir_text, models, saved
+from fuzz import flags, kernels, lowered, mlir_text, models, saved
 
 KINDS = {  # With each one's share of a run.
     "mlir-mutation": (mlir_text.mutation, 25),
     "mlir-grammar": (mlir_text.grammar, 15),
     "lowered-mutation": (lowered.mutation, 10),
+    "kernel-mutation": (kernels.mutation, 8),
     "flags-mutation": (flags.mutation, 7),
     "flags-grammar": (flags.grammar, 8),
     "onnx-mutation": (models.mutation, 15),

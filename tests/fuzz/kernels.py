@@ -45,28 +45,40 @@ def _multiply(g, dtype="f32"):
     return g.dot(g.argument((16, 24), dtype), g.argument((24, 32), dtype))
 
 
-GRAPHS = [
-    lambda g: [g.softmax(x := g.argument((6, 40)), axis=1), g.reduce_max(x, axes=[1])],
-    lambda g: [g.reshape(g.transpose(g.argument((3, 4, 5), "f16"), 1, 0, 2), 6, 10)],
-    lambda g: [g.gather(g.argument((9, 8)), g.argument([5], i32), axis=0)],
-    lambda g: [g.concat(g.argument((3, 5), i32), g.argument((3, 2), i32), axis=1)],
-    lambda g: [g.add(g.argument((4, 6), i32), g.literal(np.arange(24).reshape(4, 6), i32))],
-    lambda g: [g.relu(_multiply(g, "f16"))],
-    lambda g: [g.reduce_sum(_multiply(g), axes=[1])],
-    lambda g: [g.quant_dot(g.argument((16, 32), i8), g.argument((32, 16), i8), dtype=i32)],
-    lambda g: [g.dot(_multiply(g, "f16"), g.argument((32, 16), "f16"))],
-    lambda g: _convolve(g, g.convolution, 1),
-    lambda g: _convolve(g, g.backwards_data_convolution, 2, shape=(1, 16, 9, 11)),
-    _attend,
-    lambda g: [g.resize(g.argument((2, 5, 6)), mode="linear", sizes=[2, 8, 9])],
-    lambda g: [g.resize(g.argument((5, 6), "f16"), mode="nearest", sizes=[3, 12])],
-]
+GRAPHS = {
+    "softmax": lambda g: [g.softmax(x := g.argument((6, 40)), axis=1), g.reduce_max(x, axes=[1])],
+    "reshape": lambda g: [g.reshape(g.transpose(g.argument((3, 4, 5), "f16"), 1, 0, 2), 6, 10)],
+    "gather": lambda g: [g.gather(g.argument((9, 8)), g.argument([5], i32), axis=0)],
+    "concat": lambda g: [g.concat(g.argument((3, 5), i32), g.argument((3, 2), i32), axis=1)],
+    "positions": lambda g: [g.add(g.argument([24], i32), g.literal(range(24), i32))],
+        g.add(g.argument((4, 6), i32), g.literal(np.arange(24).reshape(4, 6), i32))
+    ],
+    "product": lambda g: [g.relu(_multiply(g, "f16"))],
+    "trailing reduction": lambda g: [g.reduce_sum(_multiply(g), axes=[1])],
+    "integer product": lambda g: [
+        g.quant_dot(g.argument((16, 32), i8), g.argument((32, 16), i8), dtype=i32)
+    ],
+    "two products": lambda g: [g.dot(_multiply(g, "f16"), g.argument((32, 16), "f16"))],
+    "convolution": lambda g: _convolve(g, g.convolution, 1),
+    "transposed convolution": lambda g: _convolve(
+        g, g.backwards_data_convolution, 2, shape=(1, 16, 9, 11)
+    ),
+    "attention": _attend,
+    "linear resize": lambda g: [g.resize(g.argument((2, 5, 6)), mode="linear", sizes=[2, 8, 9])],
+    "nearest resize": lambda g: [
+        g.resize(g.argument((5, 6), "f16"), mode="nearest", sizes=[3, 12])
+    ],
+}
+
+
+def build(name):
+    g = Graph()
+    return g.text(*GRAPHS[name](g))
 
 
 @cache
-def fuse(number):
-    g = Graph()
-    return pipe("mixr-opt --fuse", g.text(*GRAPHS[number](g)))
+def fuse(name):
+    return pipe("mixr-opt --fuse", build(name))
 
 
 def _replace_one(text, random, pattern, change):
@@ -135,7 +147,7 @@ def _edit(text, random):
 
 
 def mutation(random):
-    text = original = fuse(random.randrange(len(GRAPHS)))
+    text = original = fuse(random.choice(list(GRAPHS)))
     for _ in range(random.choice([1, 1, 2])):
         text = _edit(text, random)
     (function,) = mlir.parse(text).ops

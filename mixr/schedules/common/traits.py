@@ -1,4 +1,4 @@
-"""What a form's sizes and index maps say about the kind of schedule that suits it."""
+"""Tell from a kernel's sizes and index maps which kind of schedule suits it."""
 
 import math
 from collections.abc import Sequence
@@ -21,7 +21,7 @@ def longest_row(spec: MapReduce) -> int:
 
 
 def runs_along_rows(spec: MapReduce) -> bool:
-    """Whether neighbouring rows are nearer in memory than neighbours within a row."""
+    """Tell whether neighbouring rows are nearer in memory than neighbours within a row."""
     reduction = max(scalar.find_reductions(spec.roots), key=lambda r: num_points(r.axes))
     load = find_main_load(reduction.body)
     if load is None or not spec.rows:
@@ -33,14 +33,14 @@ def runs_along_rows(spec: MapReduce) -> bool:
 
 
 def has_little_reuse(spec: Contract, tile: int) -> bool:
-    """Whether a contraction is too tiny or too skinny to be worth tiles of about this size."""
-    rows, columns, depth = num_points(spec.m), num_points(spec.n), num_points(spec.k)
-    thin, wide = sorted((rows, columns))
-    return thin == 1 or rows * columns <= tile or (thin <= 4 and depth <= SHORT_ROW) or wide < 8
+    """Tell whether a GEMM is too tiny or too skinny to be worth tiles of about this size."""
+    m, n, k = num_points(spec.m), num_points(spec.n), num_points(spec.k)
+    thin, wide = sorted((m, n))
+    return thin == 1 or m * n <= tile or (thin <= 4 and k <= SHORT_ROW) or wide < 8
 
 
-def _contiguous(axes: Sequence[Var], offset: Expr) -> list[Var]:
-    """Those of `axes` that together walk through adjacent elements, outermost first."""
+def _find_contiguous_axes(axes: Sequence[Var], offset: Expr) -> list[Var]:
+    """Return those of `axes` that together walk through adjacent elements, outermost first."""
     chain: list[Var] = []
     while found := [a for a in axes if offset.stride(a) == num_points(chain) and a not in chain]:
         chain.insert(0, found[0])
@@ -48,12 +48,12 @@ def _contiguous(axes: Sequence[Var], offset: Expr) -> list[Var]:
 
 
 def transposition(spec: MapReduce) -> tuple[list[Var], list[Var]] | None:
-    """The axes along which the main load runs, and those of the store, if they are not the same."""
+    """Return the axes along which the main load runs, and those of the store, if they differ."""
     load = find_main_load(spec.stores[0].value)
     if load is None or not spec.rows or not measure_step(load.offset, spec.rows[-1]):
         return None
-    written = _contiguous(spec.rows, spec.stores[0].offset)
-    read = _contiguous(spec.rows, load.offset)
+    written = _find_contiguous_axes(spec.rows, spec.stores[0].offset)
+    read = _find_contiguous_axes(spec.rows, load.offset)
     if not read or not written or read[-1] == written[-1]:
         return None
     while written[-1] in read:

@@ -704,7 +704,7 @@ func.func @f(%x: memref<8xf32>, %z: memref<128xf32>) {
 
 // -----
 
-// CHECK: error: kernel.contract
+// CHECK: error: kernel.contract Expected 3 regions, but got 1
 func.func @f() {
   // expected-error @+1
   "kernel.contract"() ({

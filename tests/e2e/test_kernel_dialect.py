@@ -1,0 +1,73 @@
+"""Kernel ops that are printed, edited or rewritten by a pattern still compute their graph."""
+
+import re
+
+import numpy as np
+import pytest
+from commands import pipe
+from fuzz import kernels
+from programs import ROOT, Graph, check
+
+from mixr.dialects import host, kernel
+from mixr.frontend import mlir
+from mixr.transforms import pipelines
+from mixr.transforms.lower.identity import KernelIdentity
+
+MANUAL = (ROOT / "docs/kernel.md").read_text()
+
+
+def list_ops(module, kind):
+    return [op for op in module.walk() if isinstance(op, kind)]
+
+
+def list_identities(text):
+    ops = list_ops(mlir.parse(text), kernel.KernelOp)
+    return [(x.code, x.keys) for x in map(KernelIdentity.compute, ops)]
+
+
+@pytest.mark.parametrize(
+    "rewrite, graph",
+    [
+        ("transpose-gemm", "convolution"),
+        ("transpose-gemm", "trailing reduction"),
+        ("small-gemm-to-reduce{tile=4096}", "convolution"),
+        ("split-phases", "transposed convolution"),
+        ("split-phases,split-divided-axes,classify-axes", "transposed convolution"),
+    ],
+)
+def test_a_rewritten_kernel_gives_the_same_values(rewrite, graph, device):
+    rewritten = pipe(f"mixr-opt -p '{rewrite}'", fused := kernels.fuse(graph))
+    assert rewritten != fused
+    check(rewritten, device, graph=kernels.build(graph))
+
+
+@pytest.mark.parametrize("graph", kernels.GRAPHS)
+def test_the_names_of_axes_do_not_change_a_kernel(graph):
+    """They would if terms were ordered by them, or if they met a schedule's own variables."""
+    text = kernels.fuse(graph)
+    start = text.index("host.alloc")
+    declared = sorted(set(re.findall(r"(?<=[( ])[a-z]\w*(?=: \d)", text[start:])))
+    names = dict(zip(declared, ["z", "line", "flat", "element", "d1", "d0", "chunk", "a"]))
+    renamed = text[:start] + re.sub(kernels.AXIS, lambda m: names[m[0]], text[start:])
+    assert renamed != text and list_identities(renamed) == list_identities(text)
+
+
+@pytest.mark.parametrize("dtype", ["f32", "f64"])
+def test_tables_are_listed_as_numbers_and_read_back_exactly(dtype):
+    g = Graph()
+    x = g.argument((97, 301), dtype)
+    module = mlir.parse(g.text(g.resize(x, mode="cubic", sizes=[211, 113], antialias=1)))
+    pipelines.run(pipelines.fused(), module)
+    assert "0x" not in "".join(re.findall(r"dense<[^>]*>", text := mlir.text_of(module)))
+    tables, again = (list_ops(each, host.ConstantOp) for each in (module, mlir.parse(text)))
+    assert len(tables) == len(again) == 4
+    assert all(np.array_equal(a.data, b.data) for a, b in zip(tables, again))
+
+
+@pytest.mark.parametrize(
+    "block", re.findall(r"(?s)```mlir\n(.*?)```", MANUAL), ids=lambda x: x[:17]
+)
+def test_the_manual_shows_valid_ops(block):
+    buffers = dict(re.findall(r"(%\w+)\[.* : (memref<\w+>)", block))
+    arguments = ", ".join(f"{name}: {type}" for name, type in buffers.items())
+    assert list_ops(mlir.parse(f"func.func @f({arguments}) {{\n{block}return\n}}"), kernel.KernelOp)
