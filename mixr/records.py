@@ -57,7 +57,7 @@ _named: ContextVar[str | None] = ContextVar("tuning file", default=None)
 
 
 @contextmanager
-def using(path: str | None) -> Iterator[None]:
+def use_file(path: str | None) -> Iterator[None]:
     """Use this tuning file for a while, whatever the environment names."""
     token = _named.set(path)
     try:
@@ -73,12 +73,12 @@ def default_path() -> Path | None:
     return folder / "tuning.sqlite" if folder else None
 
 
-def winning_configs(target: str) -> dict[str, str]:
+def read_winning_configs(target: str) -> dict[str, str]:
     """Return the winning `perf_config` of each kernel that is tuned for a target, by its key."""
     return _read_if_usable(lambda records: records.configs(target)) or {}
 
 
-def rows_for(target: str) -> Rows:
+def read_rows_to_share(target: str) -> Rows:
     return _read_if_usable(lambda records: records.rows(target)) or set()
 
 

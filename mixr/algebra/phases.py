@@ -35,7 +35,8 @@ def _find_support(operand: Scalar) -> Predicate:
             return operand.predicate
         case Apply(op="arith.select", operands=[InRange() as inside, _, Constant(value=0)]):
             return inside.predicate
-    return ()
+        case _:
+            return ()
 
 
 def _split(spec: Contract, remainder: Remainder, row: Var, tap: Var) -> Contract:

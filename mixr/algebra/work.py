@@ -22,6 +22,11 @@ def count_operations(spec: KernelSpec) -> int:
         case Resample():
             taps = sum(taps.count for taps in spec.taps if taps.count > 1)
             return 2 * taps * num_points(spec.kept + spec.outputs)
+        case _:
+            return _count_scalar_operations(spec)
+
+
+def _count_scalar_operations(spec: KernelSpec) -> int:
     nodes = scalar.walk(spec.roots)
     computed = (
         node for node in nodes if isinstance(node, Apply) and node.type is node.args[0].type

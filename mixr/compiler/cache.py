@@ -45,7 +45,7 @@ def _find_private_folder() -> Path | None:
 
 def find_entry(graph_text: str, weight_count: int, target: targets.Target) -> Path | None:
     """Return the path that this program's entry has or would have, or None without a cache."""
-    winners = records.winning_configs(target.name)
+    winners = records.read_winning_configs(target.name)
     extensions = [(plugin.version, plugin.digest) for plugin in plugins.active_plugins()]
     facts = target, targets.processor(target), winners, extensions, weight_count, graph_text
     key = hashlib.sha256(_digest_compiler() + repr(facts).encode())

@@ -29,7 +29,9 @@ def pack_job(job: Job) -> JobBundle:
     """Read a job's files, and the tuning records for its target, into a bundle."""
     paths = [path for listed in job.reads.values() for path in listed]
     return JobBundle(
-        job, {path: _read_files(Path(path)) for path in paths}, records.rows_for(job.target)
+        job,
+        {path: _read_files(Path(path)) for path in paths},
+        records.read_rows_to_share(job.target),
     )
 
 

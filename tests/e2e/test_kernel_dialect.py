@@ -1,6 +1,8 @@
 """Kernel ops that are printed, edited or rewritten by a pattern still compute their graph."""
 
 import re
+import shutil
+import subprocess
 
 import numpy as np
 import pytest
@@ -13,6 +15,7 @@ from mixr.frontend import mlir
 from mixr.transforms import pipelines
 from mixr.transforms.lower.identity import KernelIdentity
 
+MLIR_OPT = shutil.which("mlir-opt-19") or shutil.which("mlir-opt", path="/usr/lib/llvm-19/bin")
 MANUAL = (ROOT / "docs/kernel.md").read_text()
 
 
@@ -50,6 +53,15 @@ def test_the_names_of_axes_do_not_change_a_kernel(graph):
     names = dict(zip(declared, ["z", "line", "flat", "element", "d1", "d0", "chunk", "a"]))
     renamed = text[:start] + re.sub(kernels.AXIS, lambda m: names[m[0]], text[start:])
     assert renamed != text and list_identities(renamed) == list_identities(text)
+
+
+@pytest.mark.skipif(not MLIR_OPT, reason="it needs MLIR 19's mlir-opt")
+@pytest.mark.parametrize("graph", kernels.GRAPHS)
+def test_upstream_passes_each_attribute_through(graph):
+    generic = pipe("mixr-opt --mlir-print-op-generic", text := kernels.fuse(graph))
+    command = [MLIR_OPT, "--allow-unregistered-dialect"]
+    theirs = subprocess.run(command, input=generic, capture_output=True, text=True, check=True)
+    assert mlir.parse(theirs.stdout).is_structurally_equivalent(mlir.parse(text))
 
 
 @pytest.mark.parametrize("dtype", ["f32", "f64"])

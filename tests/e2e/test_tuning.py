@@ -143,7 +143,7 @@ def test_a_model_and_a_second_file(device):
     assert not any(kernel["failed"] for kernel in kernels)
     assert len(rows("winners", "own.db")) == len(kernels)
     assert "the winners are in own.db" in pipe(line)
-    with records.using("own.db"):
+    with records.use_file("own.db"):
         used = {launch.config for launch in check_model(model, device)._plan.launches}
     assert used == {kernel["perf_config"] for kernel in kernels[:-1]}
 

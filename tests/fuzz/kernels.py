@@ -23,7 +23,7 @@ TARGETS = "avx2", "avx512", "neon", "sm_80", "sm_90a", "gfx942", "gfx1100"
 TYPES = "f16", "bf16", "f32", "f64", "f8E4M3FN", "i1", "i8", "i16", "i32", "i64", "si32", "index"
 KERNEL_OPS = kernel.MapReduceOp, kernel.ContractOp, kernel.AttentionOp, kernel.ResampleOp
 GROUP = r" \w+\((?:\w+: \d+(?:, )?)*\)"
-AXIS = r"(?<![%\w.])(?:[bdijkmnoqrs]|dv|kv)\d?\b(?![(.])"
+AXIS = r"(?<![%\w.])(?:[bdijkmnoqrs]|dv|kv)[0-5]?\b(?![(.])"
 PASSES = [
     *("split-divided-axes", "classify-axes", "fuse-siblings"),
     *("small-gemm-to-reduce", "transpose-gemm", "split-phases"),
@@ -51,8 +51,6 @@ GRAPHS = {
     "gather": lambda g: [g.gather(g.argument((9, 8)), g.argument([5], i32), axis=0)],
     "concat": lambda g: [g.concat(g.argument((3, 5), i32), g.argument((3, 2), i32), axis=1)],
     "positions": lambda g: [g.add(g.argument([24], i32), g.literal(range(24), i32))],
-        g.add(g.argument((4, 6), i32), g.literal(np.arange(24).reshape(4, 6), i32))
-    ],
     "product": lambda g: [g.relu(_multiply(g, "f16"))],
     "trailing reduction": lambda g: [g.reduce_sum(_multiply(g), axes=[1])],
     "integer product": lambda g: [
@@ -151,6 +149,10 @@ def mutation(random):
     for _ in range(random.choice([1, 1, 2])):
         text = _edit(text, random)
     (function,) = mlir.parse(text).ops
+    # These ops are undefined for some operands, as they are in MLIR. A huge axis takes too long.
+    if re.search(r"arith\.(div[su]i|remui|sh\w+|fpto\w+)|: \d{4,}[,)]", text):
+        mixr.compile(text, random.choice(TARGETS), simulate=True)
+        return
     values = np.random.default_rng(0)
     inputs = [values.integers(0, 3, x.type.size).astype(x.type.dtype.numpy) for x in function.args]
     rewritten = pipe(f"mixr-opt --{random.choice(PASSES)}", text)
@@ -164,8 +166,7 @@ def _is_defined(text, original):
     """Tell whether the edits leave a program whose values do not depend on the target."""
     may_miss = "%temp" in text and _list_stores(text) != _list_stores(original)
     has_stray_predicate = _list_predicates(text) != _list_predicates(original)
-    may_be_poison = re.search(r"arith\.(div[su]i|remui|sh\w+|fpto\w+)", text)
-    return not (may_miss or has_stray_predicate or may_be_poison)
+    return not (may_miss or has_stray_predicate)
 
 
 def _list_stores(text):

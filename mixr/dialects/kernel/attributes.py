@@ -229,11 +229,11 @@ class Combiner(StrEnum):
 
     @property
     def op_name(self) -> str:
-        return f"arith.{self.value}"
+        return f"arith.{self}"
 
     @property
     def is_float(self) -> bool:
-        return self.value.endswith("f")
+        return str(self).endswith("f")
 
 
 @irdl_attr_definition
@@ -281,4 +281,11 @@ def format_if_clause(predicate: PredicateAttr) -> str:
 
 ALWAYS: PredicateAttr = ArrayAttr([])
 NO_AXES: AxisGroup = ArrayAttr([])
-ATTRIBUTES = [SizeAttr, AxisNameAttr, AxisAttr, IndexAttr, RangeCheckAttr, CombinerAttr]
+ATTRIBUTES: list[type[Attribute]] = [
+    SizeAttr,
+    AxisNameAttr,
+    AxisAttr,
+    IndexAttr,
+    RangeCheckAttr,
+    CombinerAttr,
+]

@@ -98,10 +98,14 @@ class KernelOp(IRDLOperation):
         return []
 
     @classmethod
+    def _get_label(cls, role: RegionRole) -> str | None:
+        """Return the keyword before a region. An op's only region needs none."""
+        return role.name if len(cls.ROLES) > 1 else None
+
+    @classmethod
     def _parse_region(cls, parser: Parser, role: RegionRole) -> Region:
         start, word = parser.pos, parser.parse_optional_identifier()
-        label = role.name if len(cls.ROLES) > 1 else None
-        if word != label:
+        if word != cls._get_label(role):
             expected = f"the {role.name} region"
             if role is cls.ROLES[0]:
                 expected += f", or axes of {', '.join(cls.GROUPS)}"
@@ -121,8 +125,8 @@ class KernelOp(IRDLOperation):
         self.print_clauses(printer)
         printer.print_op_attributes(self.attributes, print_keyword=True)
         for role, region in zip(self.ROLES, self.regions):
-            if len(self.ROLES) > 1:
-                printer.print_string(f" {role.name}")
+            if label := self._get_label(role):
+                printer.print_string(f" {label}")
             if region.block.args:
                 with printer.in_parens():
                     printer.print_list(region.block.args, printer.print_block_argument)

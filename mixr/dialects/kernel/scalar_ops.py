@@ -3,7 +3,7 @@
 Each verifies here what it can tell alone. What depends on the kernel's axes is in `verify.py`.
 """
 
-from typing import Self
+from typing import Self, cast
 
 from xdsl.dialects.builtin import ArrayAttr, IntegerType, MemRefType, NoneAttr, i1
 from xdsl.ir import Attribute, SSAValue
@@ -21,6 +21,7 @@ from xdsl.parser import Parser, UnresolvedOperand
 from xdsl.printer import Printer
 from xdsl.traits import IsTerminator, MemoryReadEffect, MemoryWriteEffect, OpTrait, Pure
 from xdsl.utils.exceptions import VerifyException
+from xdsl.utils.hints import isa
 
 from mixr.dialects.kernel.attributes import (
     ALWAYS,
@@ -65,14 +66,12 @@ class BodyOp(IRDLOperation):
 
 
 def get_element_type(buffer: SSAValue) -> Attribute:
-    assert isinstance(buffer.type, MemRefType)
-    return buffer.type.element_type
+    return cast(MemRefType, buffer.type).element_type
 
 
 def verify_buffer(buffer: SSAValue) -> None:
     """Check that a buffer is flat and packed, and that its length is known."""
-    type = buffer.type
-    assert isinstance(type, MemRefType)
+    type = cast(MemRefType, buffer.type)
     is_plain = isinstance(type.layout, NoneAttr) and isinstance(type.memory_space, NoneAttr)
     if not is_plain or type.get_num_dims() != 1 or type.get_shape()[0] < 0:
         raise VerifyException(f"needs a flat buffer such as memref<64xf32>, not {type}")
@@ -82,7 +81,7 @@ def _parse_buffer(parser: Parser, name: UnresolvedOperand) -> SSAValue:
     """Parse the type that ends a load or a store, and return the buffer."""
     parser.parse_punctuation(":")
     start, type = parser.pos, parser.parse_type()
-    if not isinstance(type, MemRefType):
+    if not isa(type, MemRefType):
         parser.raise_error(f"expected the buffer's memref type, not {type}", start)
     return parser.resolve_operand(name, type)
 

@@ -269,4 +269,4 @@ class _Writer:
                 combiner = Combiner.from_op_name(node.combiner)
                 over = ArrayAttr(map(self._write_axis, _drop_unit_axes(node.axes)))
                 op = kernel.ReduceOp(CombinerAttr(combiner), args[0], over)
-                return op, f"row_{_VALUE_NAMES[combiner.value]}"
+                return op, f"row_{_VALUE_NAMES[combiner]}"

@@ -11,7 +11,7 @@ SHORT_ROW = 32
 """A row of at most this length is unrolled in one thread or one SIMD lane."""
 
 
-def longest_row(spec: MapReduce) -> int:
+def measure_longest_row(spec: MapReduce) -> int:
     return max(
         [
             num_points(spec.columns),
@@ -47,7 +47,7 @@ def _find_contiguous_axes(axes: Sequence[Var], offset: Expr) -> list[Var]:
     return chain
 
 
-def transposition(spec: MapReduce) -> tuple[list[Var], list[Var]] | None:
+def find_transposition(spec: MapReduce) -> tuple[list[Var], list[Var]] | None:
     """Return the axes along which the main load runs, and those of the store, if they differ."""
     load = find_main_load(spec.stores[0].value)
     if load is None or not spec.rows or not measure_step(load.offset, spec.rows[-1]):

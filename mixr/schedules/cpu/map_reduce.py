@@ -11,7 +11,7 @@ from mixr.algebra.scalar import Scalar
 from mixr.schedules.builder import IterArg, Value, next_power_of_two, previous_power_of_two
 from mixr.schedules.common.evaluate import Point, Scheduled
 from mixr.schedules.common.space import Candidate, enumerate_candidates
-from mixr.schedules.common.traits import longest_row, runs_along_rows, transposition
+from mixr.schedules.common.traits import find_transposition, measure_longest_row, runs_along_rows
 from mixr.schedules.cpu.access import Core
 from mixr.schedules.cpu.boxes import Blocks, Group, grouped, indices_of, is_even, sweep
 from mixr.schedules.cpu.epilogue import vectors_for
@@ -28,7 +28,7 @@ TRANSPOSED_RUN = 64
 
 def map_reduce(spec: MapReduce, cpu: Cpu) -> Iterator[Candidate]:
     lanes, reduces = cpu.vector_bytes // 4, bool(scalar.find_reductions(spec.roots))
-    if longest_row(spec) >= SHORTEST_ROW and not (reduces and _has_near_rows(spec)):
+    if measure_longest_row(spec) >= SHORTEST_ROW and not (reduces and _has_near_rows(spec)):
         return enumerate_candidates(
             partial(_along_rows, spec, cpu), vector_width=(4 * lanes, 2 * lanes, lanes)
         )
@@ -51,7 +51,9 @@ def _has_near_rows(spec: MapReduce) -> bool:
 
 def _along_rows(spec: MapReduce, cpu: Cpu, vector_width: int) -> Scheduled:
     core, one = Core(cpu), cpu.vector_bytes // 4
-    blocks = Blocks.fit(grouped(spec.rows, spec.indices), TASK_ELEMENTS // longest_row(spec))
+    blocks = Blocks.fit(
+        grouped(spec.rows, spec.indices), TASK_ELEMENTS // measure_longest_row(spec)
+    )
     with (
         core.b.parallel(blocks.count) as task,
         sweep(core.b, box := blocks.box(task), {}, Point()) as (at, row),
@@ -62,8 +64,8 @@ def _along_rows(spec: MapReduce, cpu: Cpu, vector_width: int) -> Scheduled:
 
 
 def _across_rows(spec: MapReduce, cpu: Cpu, vector_width: int) -> Scheduled:
-    core, indices, most = Core(cpu), spec.indices, TASK_ELEMENTS // longest_row(spec)
-    crossing = None if scalar.find_reductions(spec.roots) else transposition(spec)
+    core, indices, most = Core(cpu), spec.indices, TASK_ELEMENTS // measure_longest_row(spec)
+    crossing = None if scalar.find_reductions(spec.roots) else find_transposition(spec)
     if crossing:
         read, written = map(tuple, crossing)
         others = grouped([axis for axis in spec.rows if axis not in read + written], indices)

@@ -14,7 +14,7 @@ from mixr.schedules.builder import RegisterAxis, ceil_div, next_power_of_two
 from mixr.schedules.common.evaluate import Evaluator, Point, Scheduled
 from mixr.schedules.common.rows import Sweep, compute_rows
 from mixr.schedules.common.space import Candidate, enumerate_candidates
-from mixr.schedules.common.traits import SHORT_ROW, longest_row, transposition
+from mixr.schedules.common.traits import SHORT_ROW, find_transposition, measure_longest_row
 from mixr.schedules.gpu import row_reduction
 from mixr.schedules.gpu.common.streaming import (
     begin_kernel,
@@ -30,16 +30,16 @@ THREADS = 256
 
 def list_candidates(spec: MapReduce, gpu: Gpu) -> Iterator[Candidate]:
     reduces = bool(scalar.find_reductions(spec.roots))
-    if reduces and longest_row(spec) > SHORT_ROW:
+    if reduces and measure_longest_row(spec) > SHORT_ROW:
         return row_reduction.list_candidates(spec, gpu)
-    if not reduces and (transposed_axes := transposition(spec)):
+    if not reduces and (transposed_axes := find_transposition(spec)):
         return _list_transposes(spec, gpu, *transposed_axes)
     return _list_thread_per_row(spec, gpu)
 
 
 def _list_thread_per_row(spec: MapReduce, gpu: Gpu) -> Iterator[Candidate]:
     """Each thread computes a few vectors of whole rows, which are short or single elements."""
-    rows, row_length = num_points(spec.rows), longest_row(spec)
+    rows, row_length = num_points(spec.rows), measure_longest_row(spec)
 
     def build(vector_width: int, vectors_per_thread: int, threads: int, pdl: int) -> Scheduled:
         b = begin_kernel(pdl)

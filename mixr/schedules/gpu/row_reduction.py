@@ -18,7 +18,7 @@ from mixr.schedules.builder import Address, RegisterAxis, Value, ceil_div, next_
 from mixr.schedules.common.evaluate import Evaluator, Point, Scheduled
 from mixr.schedules.common.rows import Sweep, compute_rows, load_for_stores
 from mixr.schedules.common.space import Candidate, enumerate_candidates
-from mixr.schedules.common.traits import longest_row, runs_along_rows
+from mixr.schedules.common.traits import measure_longest_row, runs_along_rows
 from mixr.schedules.gpu.common.streaming import (
     VECTOR_BYTES,
     begin_kernel,
@@ -46,7 +46,7 @@ def list_candidates(spec: MapReduce, gpu: Gpu) -> Iterator[Candidate]:
 
 
 def _list_strided(spec: MapReduce, gpu: Gpu) -> Iterator[Candidate]:
-    rows, row_length = num_points(spec.rows), longest_row(spec)
+    rows, row_length = num_points(spec.rows), measure_longest_row(spec)
     chip_threads = gpu.multiprocessors * THREADS_PER_MULTIPROCESSOR
     widest = find_vector_width(spec, spec.rows, min(8, find_full_vector_width(spec)))
     width = widest if rows >= chip_threads else 1
@@ -95,7 +95,7 @@ def _list_contiguous(spec: MapReduce, gpu: Gpu) -> Iterator[Candidate]:
     row_start = _find_row_start(spec) if width * 4 <= full else None
     if row_start is not None:
         width = full
-    vectors = ceil_div(longest_row(spec), width)
+    vectors = ceil_div(measure_longest_row(spec), width)
 
     to_fill_chip = ceil_div(gpu.multiprocessors * THREADS_PER_MULTIPROCESSOR, num_points(spec.rows))
     threads_per_row = next_power_of_two(

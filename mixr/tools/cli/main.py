@@ -22,7 +22,7 @@ def main(arguments: list[str]) -> int:
         if not given.json:
             print(escape_unprintable(line), flush=True)
 
-    with records.using(given.tuning):
+    with records.use_file(given.tuning):
         report, sections = _run_action(given, show)
     if given.html:
         from mixr.tools import report as page

@@ -33,7 +33,7 @@ def main(arguments: list[str]) -> int:
     paths.refuse_overwriting([given.output], [given.input, *given.inputs, *given.load])
     # A program for the simulator keeps its LLVM text, and does not run LLVM.
     given.file, given.text, given.simulate = given.input, None, given.mlir_to_llvmir
-    with records.using(given.tuning):
+    with records.use_file(given.tuning):
         tasks = list(compile_tasks(given, every_function=True, runs=given.mlir_to_llvmir))
     executables = [executable_of(task.program) for task in tasks]
     target = executables[0].target

@@ -120,8 +120,9 @@ def _assign_ops(graph: Graph, unsplit: set[mx.TensorOp]) -> None:
     for position, op in enumerate(graph.ops):
         if not is_anchor(op):
             graph.add(op)
-            may_split = isinstance(op, mx.ReduceOp) and op not in unsplit
-            if may_split and (buffer := plan_partial_reduction(graph, op)):
+            if op in unsplit:
+                continue
+            if isinstance(op, mx.ReduceOp) and (buffer := plan_partial_reduction(graph, op)):
                 graph.partials[op] = buffer
             continue
         if isinstance(op, mx.ContractionOp):

@@ -32,7 +32,7 @@ class Scheduler:
     def __init__(self, function: FuncOp, target: targets.Target, names: functions.Names):
         self.function, self.target, self.names = function, target, names
         self.pins = choices.find_pins(function, target)
-        self.winners = records.winning_configs(target.name)
+        self.winners = records.read_winning_configs(target.name)
         self._done: dict[tuple[str, str], tuple[KernelIdentity, list[Operation]]] = {}
         # The name of a loop nest is a symbol in PTX and in object files too.
         stem = re.sub(r"^[\W\d_]+|\W", "_", functions.name_of(function), flags=re.ASCII)
