@@ -5,6 +5,7 @@ that patterns on xDSL's classes match them too. A few that it lacks are added.
 """
 
 from collections.abc import Sequence
+from math import isfinite
 from typing import Self
 
 from xdsl.dialects import arith, math, memref, scf
@@ -145,7 +146,7 @@ def _print_elements(printer: Printer, dense: DenseIntOrFPElementsAttr) -> None:
     """Print `dense<...>` without its type, in decimals unless they would lose a bit of it."""
     values = dense.get_values() if len(dense) <= LONGEST_DECIMAL_LIST else ()
     printer.print_string("dense<")
-    if values and all(value - value == 0 for value in values):
+    if values and all(isinstance(value, int | float) and isfinite(value) for value in values):
         if len(values) == 1:
             dense._print_one_elem(values[0], printer)  # pyright: ignore[reportPrivateUsage]
         else:

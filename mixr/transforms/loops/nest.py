@@ -201,7 +201,9 @@ class NestBuilder(LoopBuilder):
         ):
             if not self._find(node):
                 self.remember(self._key(node), self._compute(node))
-        return self._find(root)  # pyright: ignore[reportReturnType]
+        value = self._find(root)
+        assert value
+        return value
 
     def multiply(self, lhs: SSAValue, rhs: SSAValue, dtype: DType) -> SSAValue:
         return self.apply(
@@ -263,7 +265,7 @@ class NestBuilder(LoopBuilder):
                 )
                 with self.bind(node.axis, position):
                     return self.value(node.body)
-        assert isinstance(node, Apply), f"the pattern did not define {type(node).__name__}"
+        assert isinstance(node, Apply), "the pattern must define each input of its kernel"
         return self._select_branch(node) if _is_opaque(node) else self._apply(node)
 
     def _depth_needed(self, node: Scalar) -> int:

@@ -2,9 +2,11 @@
 
 import re
 from collections.abc import Callable, Hashable, Mapping
+from typing import cast
 
 from xdsl.dialects import memref
 from xdsl.dialects.builtin import (
+    AnyDenseElement,
     BytesAttr,
     DenseIntOrFPElementsAttr,
     MemRefType,
@@ -31,7 +33,8 @@ class ModuleSymbols:
         self, user: Operation, name: str, type: MemRefType, data: bytes, is_constant: bool = True
     ) -> memref.GetGlobalOp:
         """Add a `memref.global` that holds the data, and return a new op that refers to it."""
-        value = DenseIntOrFPElementsAttr(TensorType(type.element_type, type.shape), BytesAttr(data))
+        tensor = TensorType(cast(AnyDenseElement, type.element_type), type.shape)
+        value = DenseIntOrFPElementsAttr(tensor, BytesAttr(data))
         properties: dict[str, Attribute] = {
             "sym_name": StringAttr(symbol := self._names.like(name)),
             "sym_visibility": StringAttr("private"),

@@ -12,6 +12,7 @@ from functools import singledispatch
 from xdsl.dialects import memref
 from xdsl.dialects.builtin import (
     DYNAMIC_INDEX,
+    I64,
     DenseArrayBase,
     DenseIntOrFPElementsAttr,
     MemRefType,
@@ -119,7 +120,7 @@ def _measure_element(e: Emitter, type: MemRefType) -> int:
     return size
 
 
-def _mix(e: Emitter, static: DenseArrayBase, dynamic: Sequence[SSAValue]) -> list[str]:
+def _mix(e: Emitter, static: DenseArrayBase[I64], dynamic: Sequence[SSAValue]) -> list[str]:
     """Return a list of numbers of which some are attributes and the others operands."""
     numbers = static.get_values()
     if sum(n == DYNAMIC_INDEX for n in numbers) != len(dynamic):
@@ -414,6 +415,15 @@ def _print_expand_shape(op: memref.ExpandShapeOp, e: Emitter) -> list[str]:
             e.emit(f"icmp eq i64 {count}, {whole}"), op, "makes {} elements of {}", count, whole
         )
     return [_make_view(e, op, replace(source, sizes=sizes, strides=strides))]
+
+
+@print_memref_op.register
+def _print_metadata(op: memref.ExtractStridedMetaDataOp, e: Emitter) -> list[str]:
+    source = Descriptor.unpack(e, op.source)
+    if len(op.sizes) != len(source.sizes):
+        raise Error(f"{op.name} gives a size and a stride for each axis")
+    start = _make_view(e, op, replace(source, offset="0", sizes=[], strides=[]))
+    return [start, source.offset, *source.sizes, *source.strides]
 
 
 @print_memref_op.register
