@@ -10,19 +10,23 @@ from typing import Self
 
 from xdsl.dialects import arith, math, memref, scf
 from xdsl.dialects.builtin import (
+    AnyFloat,
     DenseIntOrFPElementsAttr,
     IndexType,
+    IntegerAttr,
     MemRefType,
     StringAttr,
     TensorType,
     UnitAttr,
     i1,
 )
+from xdsl.dialects.utils import parse_assignment
 from xdsl.ir import Attribute, Dialect, Operation, SSAValue
 from xdsl.irdl import IRDLOperation, irdl_op_definition, operand_def, result_def, traits_def
 from xdsl.parser import Parser
 from xdsl.printer import Printer
 from xdsl.traits import IsTerminator, Pure
+from xdsl.utils.exceptions import VerifyException
 
 from mixr.dialects import arithmetic
 
@@ -78,6 +82,36 @@ class ParallelOp(scf.ParallelOp):
         printer.print_string(" ")
         printer.print_region(self.body, print_entry_block_args=False)
         printer.print_op_attributes(self.attributes)
+
+
+class ForOp(scf.ForOp):
+    """MLIR needs no parentheses around a single result type."""
+
+    @classmethod
+    def parse(cls, parser: Parser) -> Self:
+        start, counter = parser.pos, parser.parse_argument(expect_type=False)
+        bounds = []
+        for word in "=", "to", "step":
+            parser.parse_characters(word)
+            bounds.append(parser.parse_unresolved_operand())
+        carried = []
+        if parser.parse_optional_keyword("iter_args"):
+            carried = parser.parse_comma_separated_list(
+                parser.Delimiter.PAREN, lambda: parse_assignment(parser)
+            )
+        types = _parse_result_types(parser)
+        initial = parser.resolve_operands([value for _, value in carried], types, start)
+        counter_type = (
+            parser.parse_type() if parser.parse_optional_punctuation(":") else IndexType()
+        )
+        lower, upper, step = (parser.resolve_operand(bound, counter_type) for bound in bounds)
+        arguments = [name.resolve(type) for (name, _), type in zip(carried, types)]
+        body = parser.parse_region([counter.resolve(counter_type), *arguments])
+        if not (last := body.block.last_op) or not last.has_trait(IsTerminator):
+            body.block.add_op(scf.YieldOp())
+        op = cls(lower, upper, step, initial, body)
+        op.attributes |= parser.parse_optional_attr_dict()
+        return op
 
 
 class IfOp(scf.IfOp):
@@ -156,6 +190,54 @@ def _print_elements(printer: Printer, dense: DenseIntOrFPElementsAttr) -> None:
     printer.print_string(">")
 
 
+class AtomicRMWOp(memref.AtomicRMWOp):
+    """memref.atomic_rmw addf %x, %sums[%i] : (f32, memref<4xf32>) -> f32"""
+
+    KINDS = (
+        "addf", "addi", "assign", "maximumf", "maxs", "maxu", "minimumf", "mins", "minu",
+        "mulf", "muli", "ori", "andi", "maxnumf", "minnumf",
+    )  # fmt: skip
+
+    @classmethod
+    def parse(cls, parser: Parser) -> Self:
+        start, kind = parser.pos, parser.parse_identifier()
+        if kind not in cls.KINDS:
+            parser.raise_error(f"the kind must be one of {', '.join(cls.KINDS)}", start)
+        names = parser.parse_comma_separated_list(
+            parser.Delimiter.NONE, parser.parse_unresolved_operand
+        )
+        subscripts = parser.parse_comma_separated_list(
+            parser.Delimiter.SQUARE, lambda: parser.parse_operand(IndexType())
+        )
+        parser.parse_punctuation(":")
+        type = parser.parse_function_type()
+        return cls.create(
+            operands=[*parser.resolve_operands(names, type.inputs.data, start), *subscripts],
+            result_types=type.outputs.data,
+            properties={"kind": IntegerAttr(cls.KINDS.index(kind), 64)},
+        )
+
+    def print(self, printer: Printer) -> None:
+        printer.print_string(f" {self.KINDS[self.kind.value.data]} ")
+        printer.print_list([self.value, self.memref], printer.print_operand)
+        with printer.in_square_brackets():
+            printer.print_list(self.indices, printer.print_operand)
+        printer.print_string(f" : ({self.value.type}, {self.memref.type}) -> {self.result.type}")
+
+    def verify_(self) -> None:
+        kind = self.kind.value.data
+        if not 0 <= kind < len(self.KINDS):
+            raise VerifyException(f"has no kind {kind}")
+        if self.KINDS[kind] != "assign" and self.KINDS[kind].endswith("f") != isinstance(
+            self.value.type, AnyFloat
+        ):
+            raise VerifyException(f"cannot apply {self.KINDS[kind]} to an {self.value.type}")
+        if isinstance(type := self.memref.type, MemRefType) and type.get_num_dims() != len(
+            self.indices
+        ):
+            raise VerifyException("needs a subscript for each axis")
+
+
 class CastOp(memref.CastOp):
     """memref.cast %x : memref<4xf32> to memref<?xf32>"""
 
@@ -222,8 +304,8 @@ def _amend(dialect: Dialect, *ops: type[Operation]) -> Dialect:
     )  # pyright: ignore[reportPrivateUsage]
 
 
-Scf = _amend(scf.Scf, ParallelOp, IfOp)
-MemRef = _amend(memref.MemRef, GlobalOp, CastOp, CopyOp)
+Scf = _amend(scf.Scf, ParallelOp, ForOp, IfOp)
+MemRef = _amend(memref.MemRef, GlobalOp, AtomicRMWOp, CastOp, CopyOp)
 Arith = _amend(arith.Arith, *arithmetic.Arith.operations, RemfOp, IndexCastUIOp)
 Math = math.Math
 OPS = {op.name: op for dialect in (Arith, Math) for op in dialect.operations}

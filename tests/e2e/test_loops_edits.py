@@ -103,7 +103,21 @@ func.func private @fma(%x: f32, %y: f32, %z: f32) -> f32 {
   %r = math.fma %x, %y, %z : f32
   return %r : f32
 }"""
-RIGHT = {"interchanged": INTERCHANGED, "tiled": TILED, "reduced": REDUCED, "flat": FLAT}
+ATOMIC = f"""{CLEAR_C}
+scf.parallel (%m, %n) = (%c0, %c0) to (%c6, %c4) step (%c1, %c1) {{
+  %last = scf.for %k = %c0 to %c8 step %c1 iter_args(%earlier = %zero) -> f32 {{
+    {PRODUCT}
+    %old = memref.atomic_rmw addf %product, %c[%m, %n] : (f32, {C}) -> f32
+    scf.yield %old : f32
+  }}
+}}"""
+RIGHT = {
+    "atomic": ATOMIC,
+    "interchanged": INTERCHANGED,
+    "tiled": TILED,
+    "reduced": REDUCED,
+    "flat": FLAT,
+}
 
 
 @pytest.mark.parametrize("body", RIGHT.values(), ids=RIGHT)
@@ -145,6 +159,8 @@ FAULTS = {
     "outside a buffer of 48 elements": "%v = memref.reinterpret_cast %a to offset: [0], sizes: [49], "
     f"strides: [1] : {A} to memref<49xf32>",
     "its size 0 is 6, and not 7": f"%v = memref.cast %a : {A} to memref<7x8xf32>",
+    "an index for each dimension": f"%x = memref.load %a[%c0] : {A}",
+    "must give a wider float": "%x = arith.extf %zero : f32 to f16",
     "divides by zero": "%i = arith.divui %c1, %c0 : index",
     "needs a step above 0": "scf.for %i = %c0 to %c1 step %c0 {}",
     "cannot have memory": "%t = memref.alloc() : memref<1000000000000000xf32>",

@@ -118,6 +118,9 @@ def check(module: ModuleOp, report: ErrorHandler | None = None) -> bool:
         except Exception as error:
             if bug := plugins.explain_error(error):
                 raise bug from error
+            if op.dialect_name() in ("scf", "memref"):  # xDSL's verifiers of these raise anything.
+                message = f"{op.name} is not valid: {parser.summarize_error(error)}"
+                raise Error(message, location_of(op)) from None
             raise
 
     if report is None:

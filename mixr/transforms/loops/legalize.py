@@ -1,6 +1,6 @@
-"""Prepare a loop nest for a processor that has no arithmetic on floats under 32 bits."""
+"""Rewrite what the back end for loop nests lacks: atomics, and arithmetic on floats under 32 bits."""
 
-from xdsl.dialects import arith
+from xdsl.dialects import arith, memref
 from xdsl.dialects.builtin import AnyFloat, ModuleOp, f32
 from xdsl.ir import Attribute, Operation, SSAValue
 from xdsl.pattern_rewriter import (
@@ -8,8 +8,10 @@ from xdsl.pattern_rewriter import (
     PatternRewriter,
     PatternRewriteWalker,
     RewritePattern,
+    op_type_rewrite_pattern,
 )
 
+from mixr.dialects import upstream
 from mixr.targets import Cpu
 from mixr.transforms.loops.conversions import FLOAT_CASTS, ExpandFloatCast
 
@@ -17,10 +19,28 @@ MOVES = {"arith.constant", "arith.select", "arith.bitcast", *FLOAT_CASTS}
 
 
 def legalize(module: ModuleOp, target: Cpu) -> None:
-    patterns = [ComputeInF32(), ExpandFloatCast(target.native_floats)]
+    patterns = [ExpandAtomic(), ComputeInF32(), ExpandFloatCast(target.native_floats)]
     PatternRewriteWalker(GreedyRewritePatternApplier(patterns, dce_enabled=False)).rewrite_module(
         module
     )
+
+
+class ExpandAtomic(RewritePattern):
+    """A nest runs on one thread, so a `memref.atomic_rmw` is a load, an op and a store."""
+
+    @op_type_rewrite_pattern
+    def match_and_rewrite(self, op: upstream.AtomicRMWOp, rewriter: PatternRewriter, /) -> None:
+        kind, old = op.KINDS[op.kind.value.data], memref.LoadOp.get(op.memref, op.indices)
+        ops: list[Operation] = [old]
+        new = op.value
+        if kind != "assign":
+            combiner = upstream.OPS.get(f"arith.{kind}") or upstream.OPS[f"arith.{kind}i"]
+            ops.append(combiner.create(operands=[old.res, new], result_types=[new.type]))
+            new = ops[-1].results[0]
+        ops.append(memref.StoreOp.get(new, op.memref, op.indices))
+        for each in ops:
+            each.location = op.location
+        rewriter.replace(op, ops, [old.res])
 
 
 class ComputeInF32(RewritePattern):

@@ -196,8 +196,10 @@ def _print_branches(e: Emitter, op: Operation, labels: Sequence[str]) -> list[st
     results, after = _Variables(e, op.results), e.new_name("after")
     for label, region in zip(labels, op.regions):
         e.start(label)
-        if region.blocks or op.results:
+        if region.blocks:
             results.assign_yielded(region)
+        elif op.results:
+            raise Error(f"{op.name} has results, so it needs an else")
         e.do(f"br label %{after}")
     e.start(after)
     return results.read()

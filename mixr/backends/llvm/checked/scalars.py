@@ -8,7 +8,7 @@ from xdsl.dialects.builtin import AnyFloat, FloatAttr, IntegerAttr, MemRefType
 from xdsl.ir import Operation
 
 from mixr.backends.llvm.checked.emitter import Emitter
-from mixr.dialects.syntax import attr_value
+from mixr.dialects.syntax import attr_value, dtype_of
 from mixr.support.errors import Error
 
 BINARY = {
@@ -85,6 +85,8 @@ def print_scalar_op(e: Emitter, op: Operation) -> list[str]:
     if kind in DIVISIONS:
         return [_print_division(e, op, kind)]
     if kind in CASTS:
+        if kind in ("extf", "truncf"):
+            _check_direction(op, widens=kind == "extf")
         return [e.emit(f"freeze {type} {e.emit(f'{CASTS[kind]} {first} to {type}')}")]
     if kind in INTRINSICS:
         return [e.emit(f"call {type} @llvm.{INTRINSICS[kind]}({operands})")]
@@ -145,6 +147,12 @@ def resize_integer(e: Emitter, value: str, source: str, result: str, is_signed: 
     return e.emit(
         f"{extension if int(result[1:]) > int(source[1:]) else 'trunc'} {source} {value} to {result}"
     )
+
+
+def _check_direction(op: Operation, widens: bool) -> None:
+    source, result = (dtype_of(each).bits for each in (*op.operand_types, *op.result_types))
+    if source == result or (result > source) != widens:
+        raise Error(f"{op.name} must give a {'wider' if widens else 'narrower'} float")
 
 
 def _call_libm(e: Emitter, name: str, type: str, *operands: str) -> str:
