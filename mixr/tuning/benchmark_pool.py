@@ -31,6 +31,16 @@ class BenchmarkCase:
         return self.folder / f"{hashlib.sha256(config.encode()).hexdigest()[:16]}.mixr"
 
 
+def write_case(
+    folder: Path, kernel: TunableKernel, inputs: Sequence[Array], outputs: Sequence[Array]
+) -> None:
+    """Write the files of a case, where the workers look for them."""
+    (folder / "kernel.mlir").write_text(kernel.text)
+    for role, arrays in ("input", inputs), ("output", outputs):
+        for i, array in enumerate(arrays):
+            (folder / f"{role}{i}").write_bytes(array.view(np.uint8).data)
+
+
 class BenchmarkPool:
     """The pool owns the worker processes, and the temporary folder that holds the cases."""
 
@@ -59,10 +69,7 @@ class BenchmarkPool:
     ) -> BenchmarkCase:
         """Write a kernel and its data to a folder that the workers read."""
         folder = Path(tempfile.mkdtemp(dir=self._folder.name))
-        (folder / "kernel.mlir").write_text(kernel.text)
-        for role, arrays in ("input", inputs), ("output", outputs):
-            for i, array in enumerate(arrays):
-                (folder / f"{role}{i}").write_bytes(array.view(np.uint8).data)
+        write_case(folder, kernel, inputs, outputs)
         return BenchmarkCase(kernel, folder, list(map(asdict, tolerances)))
 
     def run_trials(

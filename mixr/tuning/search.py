@@ -113,7 +113,7 @@ class Tuner:
         for kernel, read, written in sequence.run(run.flat_arguments):
             if kernel in wanted:
                 tolerances = [
-                    _derive_tolerance(reference, *pair) for pair in zip(kernel.written, written)
+                    derive_tolerance(reference, *pair) for pair in zip(kernel.written, written)
                 ]
                 cases[kernel] = self.bench.add_case(kernel, read, written, tolerances)
         verdicts = run.check(program, run.view_results(sequence.results))
@@ -229,7 +229,7 @@ def _count_differing_knobs(a: Config, b: Config) -> int:
     return sum(value != b.knobs[name] for name, value in a.knobs.items())
 
 
-def _derive_tolerance(reference: FuncOp, buffer: SSAValue, default: Array) -> Tolerance:
+def derive_tolerance(reference: FuncOp, buffer: SSAValue, default: Array) -> Tolerance:
     """Return how far a candidate's output may be from the default schedule's.
 
     Two schedules of one kernel differ in the order of their sums, and in how scores are rounded.
