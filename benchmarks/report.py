@@ -42,15 +42,15 @@ GOALS = {name: goal for name, (goal, _) in FAMILIES.items()} | {
 }
 
 HEADING = (
-    "| Problem | mixr, us | Best peer | Peer, us | Ratio | Goal | Compile, s | torch.compile, s |\n"
-    "|---|--:|---|--:|--:|--:|--:|--:|"
+    "| Problem | mixr, us | Best peer | Peer, us | Ratio | Compile, s | torch.compile, s |\n"
+    "|---|--:|---|--:|--:|--:|--:|"
 )
 
 
 def line(name: str, row: dict[str, Any]) -> str:
-    mark, theirs = "**" * (row["ratio"] < GOALS[name]), row["torch_compile_seconds"]
+    theirs = row["torch_compile_seconds"]
     cells = [name, f"{row['mixr_us']:.1f}", row["peer"], f"{row['peer_us']:.1f}"]
-    cells += [f"{mark}{row['ratio']:.2f}{mark}", f"{GOALS[name]:.2f}"]
+    cells.append(f"{row['ratio']:.2f}")
     cells += [f"{row['compile_seconds']:.1f}", f"{theirs:.1f}" if theirs else ""]
     return f"| {' | '.join(cells)} |"
 
@@ -82,20 +82,16 @@ def plot(rows: Rows, machine: str, path: Path) -> None:
         figure.subplots(1, len(groups), squeeze=False)[0], groups.items()
     ):
         names, ratios = list(group), [row["ratio"] for row in group.values()]
-        colours = ["#2a78b5" if r >= GOALS[n] else "#d9742b" for n, r in zip(names, ratios)]
+        colours = ["#2a78b5" if ratio >= 1 else "#d9742b" for ratio in ratios]
         axes.barh(names, [ratio - 1 for ratio in ratios], left=1, color=colours)
-        axes.scatter(
-            [GOALS[n] for n in names], names, marker="|", color="black", label="goal", zorder=3
-        )
         for name, ratio in zip(names, ratios):
-            axes.text(1.04 * max(ratio, GOALS[name], 1), name, f"{ratio:.2f}", va="center", size=8)
+            axes.text(1.04 * max(ratio, 1), name, f"{ratio:.2f}", va="center", size=8)
         axes.axvline(1, color="grey", linewidth=0.8)
         axes.set(xscale="log", xlim=(0.6, 12), ylim=(len(names) - 0.4, -0.6))
         axes.set(title=f"{label}: {_mean(group)}", xlabel="The best peer's time over mixr's")
         axes.set_xticks([1, 2, 4, 8], ["1", "2", "4", "8"])
         axes.minorticks_off()
         axes.tick_params(labelsize=8)
-        axes.legend(loc="upper right", frameon=False)
     figure.suptitle(machine, size=9)
     with matplotlib.rc_context({"svg.fonttype": "none"}):
         figure.savefig(path)

@@ -1,0 +1,44 @@
+"""The manual lists every knob, with its former name."""
+
+import re
+
+import problems
+from programs import ROOT
+
+from mixr import targets
+from mixr.dialects import functions
+from mixr.dialects.kernel import spec as kernel_spec
+from mixr.dtypes import f32
+from mixr.frontend import mlir
+from mixr.schedules.common.space import FORMER_KNOB_NAMES, KINDS
+from mixr.transforms.lower import choices
+from mixr.tuning.tunable_kernels import KernelSequence
+
+PROBLEMS = [
+    problems.gemm(64, 64, 64),
+    problems.attention(1, 1, 32, 32),
+    problems.resize((1, 1, 32, 32), f32, "linear", 2.0),
+    problems.softmax(4, 4096),
+    problems.softmax(64, 4),
+]
+
+
+def read_manual(kind):
+    """Return each knob of a kind, with the set of its former names."""
+    section = (ROOT / "docs/tuning.md").read_text().split(f"### `{kind}`")[1].split("\n#")[0]
+    rows = re.findall(r"^\| `(\w+)` \|.*\|(.*)\|$", section, re.MULTILINE)
+    return {knob: set(re.findall(r"`(\w+)`", former)) for knob, former in rows}
+
+
+def test_the_manual_has_each_knob_and_each_former_name():
+    found = {kind: {} for kind in KINDS}
+    for problem in PROBLEMS:
+        (function,) = functions.entry_points(mlir.parse(problem.text))
+        for device, name in ("gpu", "sm_90a"), ("gpu", "gfx90a"), ("cpu", "avx2"):
+            (kernel,) = KernelSequence(function, targets.named(name)).kernels
+            default = next(choices.list_candidates(kernel_spec.read(kernel.op), kernel.target))
+            renames = FORMER_KNOB_NAMES[device, kernel.op.kind].items()
+            for knob in default.knobs:
+                former = {old for old, new in renames if new == knob}
+                found[kernel.op.kind].setdefault(knob, set()).update(former)
+    assert found == {kind: read_manual(kind) for kind in KINDS}
