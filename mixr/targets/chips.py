@@ -44,7 +44,7 @@ class Gpu(Target):
     rates: tuple[tuple[str, int], ...]
     """A multiprocessor does so many operations a cycle on each type. A multiply-add is two."""
     megahertz: int
-    drift: float
+    truncation_error_per_term: float
     """Matrix instructions truncate their sums, by at most this many f32 epsilons for each term."""
     instructions: tuple[Instruction, ...] = ()
     """A warp runs these matrix instructions from its registers: mma.sync, MFMA or WMMA."""
@@ -89,7 +89,7 @@ SM80 = Gpu(
     bytes_per_cycle=1400,
     rates=_list_rates(2048, i8=4096, tf32=1024, f32=128, f64=64),
     megahertz=1410,
-    drift=1 / 16,
+    truncation_error_per_term=1 / 16,
     instructions=instructions.AMPERE,
     has_cp_async=True,
     has_ldmatrix=True,
@@ -126,7 +126,7 @@ GFX90A = Gpu(
     bytes_per_cycle=960,
     rates=_list_rates(1024, i8=1024, f32=256, f64=128),
     megahertz=1700,
-    drift=0.0,
+    truncation_error_per_term=0.0,
     instructions=instructions.CDNA2,
 )
 GFX942 = replace(
@@ -137,7 +137,7 @@ GFX942 = replace(
     bytes_per_cycle=2500,
     rates=_list_rates(2048, i8=4096, f8E4M3FNUZ=4096, f8E5M2FNUZ=4096, tf32=1024, f32=256, f64=128),
     megahertz=2100,
-    drift=1 / 8,
+    truncation_error_per_term=1 / 8,
     instructions=instructions.CDNA3,
 )
 GFX950 = replace(
@@ -161,7 +161,7 @@ GFX1100 = replace(
     bytes_per_cycle=380,
     rates=_list_rates(1024, i8=1024, f32=512, f64=16),
     megahertz=2500,
-    drift=1 / 2,
+    truncation_error_per_term=1 / 2,
     instructions=instructions.RDNA3,
 )
 GFX1200 = replace(

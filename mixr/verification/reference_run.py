@@ -52,7 +52,7 @@ def _numerics_on(target: targets.Target) -> TargetNumerics:
     if not isinstance(target, targets.Gpu):
         return TargetNumerics(target.name, rounds_weights=False)
     flushes = any(instruction.flushes for instruction in target.instructions)
-    return TargetNumerics(target.name, target.drift, flushes=flushes)
+    return TargetNumerics(target.name, target.truncation_error_per_term, flushes=flushes)
 
 
 def require_reference_memory(function: FuncOp, extra_bytes: int = 0) -> None:

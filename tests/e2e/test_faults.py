@@ -125,7 +125,7 @@ def test_an_access_out_of_bounds():
         ("sm_80", "async_copy_commit"),
     ],
 )
-def test_a_missing_synchronisation_in_lockstep(target, op):
+def test_a_missing_synchronisation_in_the_multistage_loop(target, op):
     pinned = f"{ALIGNED} -perf_config v1:{target}:contract:rows=64,columns=64,warps=4"
     assert "no barrier orders" in fault(
         edited(lowered(pinned, target), rf"(?m)^ *simt\.{op}\b.*\n")

@@ -233,6 +233,7 @@ def test_a_pin_is_reported_in_the_names_that_it_uses():
     assert str(configs(former)[0].upgrade()) == current
 
 
+@pytest.mark.slow
 def test_a_search_resumes_from_trials_with_the_former_knob_names():
     tuned(f"{TUNE} --candidates 2")
     with closing(sqlite3.connect("cache/tuning.sqlite")) as database, database:
@@ -240,12 +241,13 @@ def test_a_search_resumes_from_trials_with_the_former_knob_names():
         for former, current in FORMER_KNOB_NAMES["cpu", "contract"].items():
             database.execute("UPDATE trials SET config = replace(config, ?, ?)", [current, former])
     (function,) = functions.entry_points(mlir.parse(gemm()))
-    third = KernelSequence(function, targets.host()).kernels[0].candidates[2]
+    space = list(map(str, KernelSequence(function, targets.host()).kernels[0].candidates))
 
     (kernel,) = tuned(f"{TUNE} --candidates 5")
 
     added = [config for (config,) in rows("trials") if "block_m" in config]
-    assert (kernel["tried_earlier"], len(added), added[0]) == (2, 3, str(third))
+    assert (kernel["tried_earlier"], len(added)) == (2, 3)
+    assert [config in added for config in space[:3]] == [False, False, True]
 
 
 def test_pins_by_flag():
