@@ -19,6 +19,7 @@ def uses_tensor_cores(program):
     return program.target == "cpu" or multiplies_matrices(program)
 
 
+@pytest.mark.quick(2)
 @pytest.mark.parametrize("dtype", ["f16", "bf16", "f32"])
 @pytest.mark.parametrize(
     "m, n, k",
@@ -42,6 +43,7 @@ def test_dot(m, n, k, dtype, device):
     )
 
 
+@pytest.mark.quick(2)
 @pytest.mark.parametrize("dtype", ["f16", "f32", "i8"])
 @pytest.mark.parametrize("swapped", ["", "a", "b", "ab", "c", "abc"])
 def test_dot_in_every_layout(swapped, dtype, device):
@@ -52,6 +54,7 @@ def test_dot_in_every_layout(swapped, dtype, device):
     assert dtype == "f32" or uses_tensor_cores(program)
 
 
+@pytest.mark.quick(3)
 @pytest.mark.parametrize("dtype", ["f64", "i32", "si8", "ui8", "i64", "si16"])
 def test_dot_of_other_types(dtype, device):
     g = Graph()
@@ -66,6 +69,7 @@ def test_more_tiles_than_multiprocessors(device, multiprocessors, tile_loops):
     assert device.target != "sm_90a" or tile_loops == {"in turn"}
 
 
+@pytest.mark.quick(2)
 @pytest.mark.parametrize("batch", [(), (1, 1)])
 def test_a_shared_right_operand(batch, device):
     g = Graph()
@@ -74,6 +78,7 @@ def test_a_shared_right_operand(batch, device):
     )
 
 
+@pytest.mark.quick(2)
 @pytest.mark.parametrize("dtype", ["f16", "f32"])
 def test_bias_and_gelu_join_the_dot(dtype, device):
     g = Graph()
@@ -83,6 +88,7 @@ def test_bias_and_gelu_join_the_dot(dtype, device):
     check(g.text(g.mul(g.mul(x, g.full(0.5, x)), gate)), device, kernels=1)
 
 
+@pytest.mark.quick(2)
 @pytest.mark.parametrize("views", ["heads", "uneven", "slice", "repeat"])
 def test_views_after_the_dot_join_it(views, device):
     g = Graph()
@@ -123,6 +129,7 @@ def test_a_gated_pair_of_halves(device):
     check(g.text(g.mul(g.sigmoid(a), b)), device)
 
 
+@pytest.mark.quick(2)
 @pytest.mark.parametrize("dtype", ["f16", "f32", "i32"])
 @pytest.mark.parametrize("rows, columns", [(144, 160), (40, 44), (150, 141)])
 @pytest.mark.parametrize("axes", [[0], [1], [2], [1, 2]])
@@ -153,6 +160,7 @@ def test_group_statistics_after_a_convolution(device):
     assert program.workspace_bytes <= 2 * 4 * shaped(y).count // 16
 
 
+@pytest.mark.quick(1)
 def test_a_transformer_block_shares_its_workspace(device):
     g = Graph()
     x = g.argument((40, 288), f32)
@@ -163,6 +171,7 @@ def test_a_transformer_block_shares_its_workspace(device):
     assert check(g.text(x), device, kernels=6).workspace_bytes <= 2 * 40 * 288 * 4
 
 
+@pytest.mark.quick(2)
 @pytest.mark.parametrize(
     "a, b", [("f8E4M3FN", "f8E4M3FN"), ("f8E5M2", "f8E4M3FN"), ("f8E4M3FNUZ", "f8E5M2FNUZ")]
 )
@@ -174,6 +183,7 @@ def test_quant_dot_of_f8(a, b, device):
     assert uses_tensor_cores(program)
 
 
+@pytest.mark.quick(2)
 @pytest.mark.parametrize("scale", ["f8E8M0FNU", "f32"])
 def test_quant_dot_with_block_scales(scale, device):
     g = Graph()
@@ -256,6 +266,7 @@ WINDOWS = {
 }
 
 
+@pytest.mark.quick(2)
 @pytest.mark.parametrize("layout", ["nchw", "nhwc"])
 @pytest.mark.parametrize("dtype", ["f16", "f32", "i8"])
 @pytest.mark.parametrize("window", WINDOWS)
@@ -279,6 +290,7 @@ def test_convolution(window, dtype, layout, device):
     assert dtype == "f32" or window == "depthwise" or uses_tensor_cores(program)
 
 
+@pytest.mark.quick(2)
 @pytest.mark.parametrize(
     "image, filter, padding, stride, dilation",
     [
@@ -307,6 +319,7 @@ def test_the_copy_engine_slides_the_window(
         assert "ld.global" not in device.compile(text).kernels[0].assembly
 
 
+@pytest.mark.quick(1)
 @pytest.mark.parametrize("channels, taps", [(64, 3), (3, 7)])
 def test_many_tiles_share_one_filter(channels, taps, device, multiprocessors, tile_loops):
     g, window = Graph(), dict(padding=[taps // 2] * 4, stride=[1, 1], dilation=[1, 1], group=1)
@@ -324,6 +337,7 @@ def test_tiles_that_fill_one_wave(m, n, k, device, multiprocessors):
     check(g.text(g.dot(g.argument((m, k)), g.swap(g.argument((n, k))))), device, kernels=1)
 
 
+@pytest.mark.quick(2)
 @pytest.mark.parametrize("dtype", ["f16", "f32", "f64", "i8"])
 @pytest.mark.parametrize("m, n, k", [(9, 72, 5000), (100, 50, 7001)])
 @pytest.mark.sampled
@@ -338,6 +352,7 @@ def test_few_tiles_split_their_depth_over_a_cluster(m, n, k, dtype, device, requ
     assert device.target != "sm_90a" or "barrier.cluster" in program.kernels[0].assembly
 
 
+@pytest.mark.quick(1)
 def test_each_of_a_chain_of_dots_waits_for_the_one_before(device):
     g = Graph()
     x = g.argument((200, 320))
@@ -347,6 +362,7 @@ def test_each_of_a_chain_of_dots_waits_for_the_one_before(device):
     check(g.text(x), device, kernels=6)
 
 
+@pytest.mark.quick(2)
 @pytest.mark.parametrize("dtype", ["f16", "f32"])
 @pytest.mark.parametrize("window", ["1d", "3x3", "groups", "3d"])
 def test_backwards_data_convolution(window, dtype, device):
@@ -355,6 +371,7 @@ def test_backwards_data_convolution(window, dtype, device):
     check(g.text(g.backwards_data_convolution(x, w, **settings)), device, kernels=1)
 
 
+@pytest.mark.quick(1)
 @pytest.mark.parametrize("dtype", ["f16", "bf16"])
 def test_a_bias_of_which_a_thread_holds_an_odd_count(dtype, device):
     g = Graph()

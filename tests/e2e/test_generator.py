@@ -308,6 +308,7 @@ def test_a_flag_with_no_effect_is_named(line, unused):
     assert outcome.err == (f"mixr: note: {unused} no effect here\n" if unused else "")
 
 
+@pytest.mark.quick(1)
 @pytest.mark.parametrize("operation", gen.problems.OPERATIONS)
 def test_each_flag_changes_the_module_or_is_named_or_is_refused(operation):
     flags, line = gen._build_flags(), f"mixr-gen --operation {operation} -p -rand 1 -pv"

@@ -270,6 +270,7 @@ def test_errors_that_only_pile_up_blame_no_kernel():
     assert report["first_wrong_kernel"] is None and "pile up" in report["notes"][0]
 
 
+@pytest.mark.slow
 def test_a_bound_that_had_to_widen_hides_no_wrong_kernel():
     g = Graph()
     x = g.add(g.dot(g.argument((40, 300), f32), g.argument((300, 300), f32)), g.literal(0.25, f32))
@@ -289,6 +290,7 @@ def reduced_product():
     return g.text(g.reduce_sum(g.abs(y), axes=[0]), g.argument([5], f32))
 
 
+@pytest.mark.quick(1)
 @pytest.mark.parametrize("source", [lambda: converted_bert(64), reduced_product])
 def test_no_kernel_of_a_right_program_is_blamed(source, device):
     given = source()
@@ -341,6 +343,7 @@ def test_a_caller_who_binds_arguments_in_alphabetical_order():
     assert f"in alphabetical order: {', '.join(sorted(names))}" in outcome.out
 
 
+@pytest.mark.quick(1)
 @pytest.mark.parametrize("order", [(1, 0, 2), (2, 0, 1), (0, 2, 1)])
 def test_any_order_of_same_typed_arguments_is_found(order):
     pick, text = np.random.default_rng(0), attention("f16")
@@ -365,12 +368,14 @@ def test_results_that_round_after_each_op_pass_and_f16_sums_do_not():
         assert report.passed == passes and not report.as_dict()["expected"]["matching_order"]
 
 
+@pytest.mark.slow
 def test_second_opinions_take_the_references_side(broken_tanh):
     layers()
     report = verified("layers.onnx --target cpu --against onnxruntime --against gfx942", status=1)
     assert [each["passed"] for each in report["against"]] == [True, False]
 
 
+@pytest.mark.quick(1)
 @pytest.mark.parametrize("precision", [None, "fp16"])
 def test_a_model_agrees_with_onnxruntime(precision):
     layers()

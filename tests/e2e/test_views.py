@@ -14,6 +14,7 @@ def test_reshape_reads_in_logical_order(device):
     assert transposed.tolist() == [[1, 2, 3], [1, 2, 3]]
 
 
+@pytest.mark.quick(11)
 @pytest.mark.parametrize("dtype", ["i8", "f16", "f32", "f64"])
 @pytest.mark.parametrize(
     "shape, order",
@@ -34,6 +35,7 @@ def test_reshape_of_a_transpose(shape, order, dtype, device):
     )
 
 
+@pytest.mark.quick(11)
 @pytest.mark.parametrize(
     "strides", [(0, 0, 1), (0, 12, 1), (1, 4, 24), (200, 20, 1), (3, 0, 20), (2, 1, 1)]
 )
@@ -60,6 +62,7 @@ def test_strides_mark_the_new_axis_of_a_multibroadcast(device):
     assert program(np.array([[1, 2], [3, 4]], np.int32))[0].tolist() == [1, 2, 1, 2, 3, 4, 3, 4]
 
 
+@pytest.mark.quick(6)
 @pytest.mark.parametrize("strides", ["1x72", "64x1", "96x2", "0x1"])
 @pytest.mark.parametrize("op", ["dot", "add"])
 def test_results_have_the_strides_that_they_declare(op, strides, device):
