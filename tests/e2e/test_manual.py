@@ -65,7 +65,8 @@ def test_a_page_runs(page, tmp_path, monkeypatch):
 
 
 def test_the_commands_that_are_only_read_exist():
-    lines = [x for page in PAGES for _, text in blocks(page, "bash") for x in text.splitlines()]
+    texts = (text.replace("\\\n", " ") for page in PAGES for _, text in blocks(page, "bash"))
+    lines = [line for text in texts for line in text.splitlines()]
     for program, *words in filter(None, (shlex.split(line, comments=True) for line in lines)):
         if program == "mixr":
             options.parse(words)

@@ -105,6 +105,7 @@ def mark_unfit(function: FuncOp, weights: Sequence[Array], precision: str) -> No
     if any(op.dialect_name() == "host" for op in function.body.ops):
         message = f"@{functions.name_of(function)} is lowered already, so its precision is fixed"
         raise Error(message, location_of(function))
+    functions.argument_types(function)  # This refuses an argument that is no tensor.
     held, largest = (
         _map_arguments_to_weights(function, weights),
         precision_named(precision).limits[1],
