@@ -1,1 +1,1 @@
-"""The parts of schedules that GPUs and CPUs share."""
+"""These modules hold the parts of schedules that the CPU and the GPUs share."""

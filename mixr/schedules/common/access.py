@@ -1,8 +1,12 @@
-"""Loads and stores of register arrays, in the longest runs that their index maps allow."""
+"""This module vectorizes loads and stores: it finds the widest vectors that an index map allows.
+
+A schedule gives the offset as an expression over register axes. With a register axis j of extent 8,
+a load of f32 from `8*thread + j` becomes two 16-byte vectors on a GPU. A load from `8*j + thread`
+becomes eight scalar loads.
+"""
 
 import math
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -22,129 +26,169 @@ from mixr.schedules.builder import (
     split_static,
 )
 
+GPU_VECTOR_BYTES = 16
+"""This is the size of a GPU thread's widest load, store or cp.async."""
+
 
 @dataclass(frozen=True)
-class _Runs:
+class _VectorAccess:
+    """An access moves some vectors of one width. Vector i starts at `index + offsets[i]`."""
+
     elements: Any
-    """For each element moved, in order, its number in the register array."""
+    """For each element moved, in order, this has its number in the register array."""
     positions: Any
-    """For each element of the register array, where it is among those moved."""
+    """For each element of the register array, this has its place among those moved."""
     index: Value
     offsets: list[int]
     mask: Value | None
 
 
 class Memory:
-    """A builder's accesses. A GPU moves aligned runs of up to 16 bytes, each under one mask bit.
+    """This class emits a builder's loads and stores.
 
-    With `vector_bytes`, runs may be that long, unaligned, and masked element by element.
+    By default it follows a GPU's rules: a vector is aligned, has at most 16 bytes, and is under one
+    mask bit. With `vector_bytes` it follows a CPU's: a vector may be that long, need not be aligned,
+    and is masked lane by lane.
     """
 
     def __init__(self, b: Builder, vector_bytes: int | None = None):
-        self.b, self.aligned, self.run_bytes = b, vector_bytes is None, vector_bytes or 16
+        self.b = b
+        self.needs_alignment = vector_bytes is None
+        self.vector_bytes = vector_bytes or GPU_VECTOR_BYTES
 
-    def load(self, buffer: SSAValue, offset: Expr, when: Predicate = ()) -> Value:
-        """Elements whose guards fail are zero."""
-        dtype, axes = dtype_of(buffer.type), self._axes(offset, when)
-        runs = self._runs(dtype, offset, when, axes, drop_dead=False)
-        assert runs is not None
-        moved = sort_axes([RegisterAxis("moved", len(runs.elements))])
-        loaded = self.b.load(buffer, runs.index, runs.offsets, moved, runs.mask)
-        return loaded.shuffle(runs.positions, axes)
+    def load(self, buffer: SSAValue, offset: Expr, predicate: Predicate = ()) -> Value:
+        """Load a register array. It has zeros where the predicate is false."""
+        axes = self._find_axes(offset, predicate)
+        access = self._vectorize(dtype_of(buffer.type), offset, predicate, axes)
+        assert access is not None
+        moved = sort_axes([RegisterAxis("moved", len(access.elements))])
+        loaded = self.b.load(buffer, access.index, access.offsets, moved, access.mask)
+        return loaded.shuffle(access.positions, axes)
 
-    def store(self, value: Value, buffer: SSAValue, offset: Expr, when: Predicate = ()) -> None:
-        value = value.broadcast(self._axes(offset, when))
-        if runs := self._runs(value.dtype, offset, when, value.axes, drop_dead=True):
-            moved = _picked(value, runs.elements)
-            self.b.store(moved, buffer, runs.index, runs.offsets, runs.mask)
+    def store(
+        self, value: Value, buffer: SSAValue, offset: Expr, predicate: Predicate = ()
+    ) -> None:
+        """Store the elements of a register array for which the predicate is true."""
+        value = value.broadcast(self._find_axes(offset, predicate))
+        if access := self._vectorize(value.dtype, offset, predicate, value.axes, drop_dead=True):
+            moved = _pick_elements(value, access.elements)
+            self.b.store(moved, buffer, access.index, access.offsets, access.mask)
 
-    def copy(
-        self, buffer: SSAValue, offset: Expr, when: Predicate, tile: SSAValue, place: Expr
+    def try_async_copy(
+        self,
+        buffer: SSAValue,
+        offset: Expr,
+        predicate: Predicate,
+        tile: SSAValue,
+        tile_offset: Expr,
     ) -> bool:
-        """Start an asynchronous copy into scratch, if it can be made in runs of 16 bytes."""
-        dtype, axes = dtype_of(buffer.type), self.b.axes_of(place)
-        runs, places = (
-            self._runs(dtype, *each, axes, False) for each in ((offset, when), (place, ()))
-        )
-        assert runs and places
-        size = 16 // dtype.bytes
-        if {len(runs.elements), len(runs.offsets) * size, len(places.offsets) * size} != {
-            num_points(axes)
-        }:
+        """Start a cp.async into shared memory. Return False if it cannot go by 16-byte vectors."""
+        dtype, axes = dtype_of(buffer.type), self.b.axes_of(tile_offset)
+        source = self._vectorize(dtype, offset, predicate, axes)
+        destination = self._vectorize(dtype, tile_offset, (), axes)
+        assert source and destination
+        width, count = GPU_VECTOR_BYTES // dtype.bytes, num_points(axes)
+        if len(source.elements) != count:
             return False
-        # Each side has its own order of runs.
-        order = places.positions[runs.elements].reshape(-1, size)
-        if (order != order[:, :1] // size * size + np.arange(size)).any():
+        if len(source.offsets) * width != count or len(destination.offsets) * width != count:
             return False
-        chosen = order[:, 0] // size
-        index = _picked(places.index, chosen) if places.index.axes else places.index
+        # Each side has its own order of vectors. A source vector must fill one of the tile's.
+        places = destination.positions[source.elements].reshape(-1, width)
+        filled = places[:, 0] // width
+        if (places != filled[:, None] * width + np.arange(width)).any():
+            return False
+        tile_index = destination.index
+        if tile_index.axes:
+            tile_index = _pick_elements(tile_index, filled)
         self.b.async_copy(
             buffer,
-            runs.index,
-            runs.offsets,
+            source.index,
+            source.offsets,
             tile=tile,
-            tile_index=index,
-            tile_offsets=[places.offsets[i] for i in chosen],
-            mask=runs.mask,
+            tile_index=tile_index,
+            tile_offsets=[destination.offsets[i] for i in filled],
+            mask=source.mask,
         )
         return True
 
-    def _axes(self, offset: Expr, when: Predicate) -> Axes:
-        expressions = offset, *(guard.index for guard in when)
-        return sort_axes(axis for expr in expressions for axis in self.b.axes_of(expr))
+    def _find_axes(self, offset: Expr, predicate: Predicate) -> Axes:
+        """Return the register axes along which an access's offset or predicate varies."""
+        indices = offset, *(check.index for check in predicate)
+        return sort_axes(axis for index in indices for axis in self.b.axes_of(index))
 
-    def _runs(
-        self, dtype: DType, offset: Expr, when: Predicate, axes: Axes, drop_dead: bool
-    ) -> _Runs | None:
-        where, zeros = enumerate_coordinates(axes), np.zeros(num_points(axes), np.int64)
-        number = partial(flatten_coordinates, coordinates=where, count=num_points(axes))
+    def _vectorize(
+        self, dtype: DType, offset: Expr, predicate: Predicate, axes: Axes, drop_dead: bool = False
+    ) -> _VectorAccess | None:
+        """Sort an array's elements by address, and cut them into the widest vectors possible.
 
-        # Elements of one class have the same mask whatever the thread: with n and the moving
-        # part both multiples of g, `moving + fixed < n` depends only on fixed // g.
-        classes, alive = [], zeros == 0
-        for guard in when:
-            fixed, moving = split_static(guard.index)
-            at, (low, high) = zeros + fixed.evaluate(where), moving.bounds
-            alive &= (at + high >= 0) & (at + low < guard.limit)
-            certain = (at + low >= 0) & (at + high < guard.limit)
-            bucket = at // max(math.gcd(moving.alignment, guard.limit), 1)
-            varying = number(self.b.axes_of(moving))
-            classes += [np.where(certain, -1, varying), np.where(certain, 0, bucket)]
+        With `drop_dead`, elements whose predicate is never true are left out. The result is None
+        if that leaves none.
+        """
+        coordinates, count = enumerate_coordinates(axes), num_points(axes)
+        mask_classes, is_live = self._classify_masks(predicate, axes)
+        static, dynamic = split_static(offset)
+        bases = flatten_coordinates(self.b.axes_of(dynamic), coordinates, count)
+        starts = np.zeros(count, np.int64) + static.evaluate(coordinates)
 
-        fixed, moving = split_static(offset)
-        group, start = number(self.b.axes_of(moving)), zeros + fixed.evaluate(where)
-        shared = [group, *classes] if self.aligned else [group]
-        keys = np.stack([*shared, start, *([] if self.aligned else classes)], axis=1)
-        kept = np.flatnonzero(alive) if drop_dead else np.arange(len(keys))
+        # The elements of a vector agree in the columns before `starts`.
+        if self.needs_alignment:
+            columns, start_column = [bases, *mask_classes, starts], 1 + len(mask_classes)
+        else:
+            columns, start_column = [bases, starts, *mask_classes], 1
+        kept = np.flatnonzero(is_live) if drop_dead else np.arange(count)
         if not len(kept):
             return None
         keys, first, positions = np.unique(
-            keys[kept], axis=0, return_index=True, return_inverse=True
+            np.stack(columns, axis=1)[kept], axis=0, return_index=True, return_inverse=True
         )
         elements = kept[first]
 
-        def fits(run: int) -> bool:
-            if len(keys) % run:
-                return False
-            rows = keys[:, : len(shared) + 1].reshape(-1, run, len(shared) + 1)
-            steps = rows - rows[:, :1]
-            adjacent = (steps[:, :, -1] == np.arange(run)).all() and not steps[:, :, :-1].any()
-            aligned = moving.alignment % run == 0 and not (rows[:, 0, -1] % run).any()
-            return bool(adjacent) and (aligned or not self.aligned)
-
-        run = self.run_bytes // dtype.bytes
-        while not fits(run):
-            run //= 2
-        leaders = elements[::run]
-        index, mask = self.b.index(moving), None
+        width = self.vector_bytes // dtype.bytes
+        while not self._forms_vectors(keys[:, : start_column + 1], width, dynamic.alignment):
+            width //= 2
+        leaders = elements[::width]
+        index, mask = self.b.index(dynamic), None
         if index.axes:
-            index = _picked(index, group[leaders])
-        if when:
-            valid = self.b.test_predicate(when)
-            masked = number(valid.axes)[leaders if self.aligned else elements]
-            mask = _picked(valid, masked if len(set(masked)) > 1 else masked[:1])
-        return _Runs(elements, positions.reshape(-1), index, start[leaders].tolist(), mask)
+            index = _pick_elements(index, bases[leaders])
+        if predicate:
+            holds = self.b.test_predicate(predicate)
+            masked = leaders if self.needs_alignment else elements
+            bits = flatten_coordinates(holds.axes, coordinates, count)[masked]
+            mask = _pick_elements(holds, bits if len(set(bits)) > 1 else bits[:1])
+        return _VectorAccess(elements, positions.reshape(-1), index, starts[leaders].tolist(), mask)
+
+    def _classify_masks(self, predicate: Predicate, axes: Axes) -> tuple[list[Any], Any]:
+        """Return columns of numbers in which elements agree only if they share a mask bit.
+
+        That holds whatever the thread: if the limit n and the dynamic part are both multiples of g,
+        then `dynamic + static < n` depends only on static // g. The second result tells for each
+        element whether its predicate can be true at all.
+        """
+        coordinates, count = enumerate_coordinates(axes), num_points(axes)
+        classes, is_live = [], np.ones(count, bool)
+        for check in predicate:
+            static, dynamic = split_static(check.index)
+            at = np.zeros(count, np.int64) + static.evaluate(coordinates)
+            low, high = dynamic.bounds
+            is_live &= (at + high >= 0) & (at + low < check.limit)
+            always_holds = (at + low >= 0) & (at + high < check.limit)
+            bucket = at // math.gcd(dynamic.alignment, check.limit)
+            base = flatten_coordinates(self.b.axes_of(dynamic), coordinates, count)
+            classes += [np.where(always_holds, -1, base), np.where(always_holds, 0, bucket)]
+        return classes, is_live
+
+    def _forms_vectors(self, keys: Any, width: int, base_alignment: int) -> bool:
+        """Tell whether each `width` keys in turn are a vector. A key ends with its static offset."""
+        if len(keys) % width:
+            return False
+        vectors = keys.reshape(-1, width, keys.shape[1])
+        steps = vectors - vectors[:, :1]
+        if steps[:, :, :-1].any() or (steps[:, :, -1] != np.arange(width)).any():
+            return False
+        if not self.needs_alignment:
+            return True
+        return base_alignment % width == 0 and not (vectors[:, 0, -1] % width).any()
 
 
-def _picked(value: Value, elements: Any) -> Value:
+def _pick_elements(value: Value, elements: Any) -> Value:
     return value.shuffle(elements, sort_axes([RegisterAxis("moved", len(elements))]))

@@ -1,11 +1,19 @@
-"""Compute a kernel's scalar expressions for the part of its axes that a thread holds."""
+"""This module emits a kernel's scalar expressions for the points that one thread holds.
+
+A schedule only decides where the kernel's axes are, as a `Point`. For example,
+
+    point = Point().along(spec.rows, 4 * thread + RegisterAxis("e", 4).expr)
+
+gives each thread four adjacent rows. An `Evaluator` then emits the fused loads, arithmetic and
+stores at that point, as vectors, and predicated where the last thread passes the end of the rows.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from xdsl.ir import Operation, SSAValue
+from xdsl.ir import SSAValue
 
 from mixr.algebra import scalar
 from mixr.algebra.index import (
@@ -22,102 +30,118 @@ from mixr.algebra.scalar import Apply, At, Constant, Index, InRange, Load, Scala
 from mixr.schedules.builder import Builder, Value
 from mixr.schedules.common.access import Memory
 
-Combine = Callable[[Store, Value], tuple[Value, RangeCheck]]
-"""For a store with a combiner: each run's combined value, and which element of a run stores it."""
+StoreReducer = Callable[[Store, Value], tuple[Value, RangeCheck]]
+"""A reducer serves a store with a combiner. It returns the value combined over each segment, and a
+check that picks the one element of a segment that stores it."""
+
+_ZERO_PRESERVING_CASTS = "arith.extf", "arith.extsi", "arith.truncf"
 
 
 @dataclass(frozen=True)
 class Point:
-    """Where some of a kernel's axes are. Tiles overhang, so each group of axes has a limit."""
+    """A point gives an index expression for some of a kernel's axes."""
 
     at: Mapping[Var, Expr] = field(default_factory=dict)
     limits: tuple[tuple[Sequence[Var], RangeCheck], ...] = ()
+    """A tile may overhang the end of its axes, so each group of axes has a bounds check."""
 
     def along(self, axes: Sequence[Var], flat: Expr) -> Point:
-        """With `flat` counting through a further group of axes."""
+        """Return the point with further axes placed. `flat` counts through them in row-major order."""
         limit = axes, RangeCheck(flat, num_points(axes))
         return Point({**self.at, **delinearize_onto(flat, axes)}, (*self.limits, limit))
 
     def substitute(self, values: Mapping[Var, Expr]) -> Point:
         at = {axis: position.substitute(values) for axis, position in self.at.items()}
-        limits = (
-            (axes, RangeCheck(x.index.substitute(values), x.limit)) for axes, x in self.limits
+        limits = tuple(
+            (axes, RangeCheck(check.index.substitute(values), check.limit))
+            for axes, check in self.limits
         )
-        return Point(at, tuple(limits))
+        return Point(at, limits)
 
     @property
-    def inside(self) -> Predicate:
-        return simplify_predicate(limit for _, limit in self.limits)
+    def in_bounds(self) -> Predicate:
+        """This predicate is true where the point is inside all of its axes."""
+        return simplify_predicate(check for _, check in self.limits)
 
-    def guards_for(self, load: Load) -> Predicate:
-        needed = (limit for axes, limit in self.limits if not load.vars.isdisjoint(axes))
-        return simplify_predicate([*simplify_predicate(load.predicate, self.at), *needed])
+    def find_predicate(self, load: Load) -> Predicate:
+        """Return a load's own predicate at this point, with the bounds of the axes that it uses."""
+        bounds = [check for axes, check in self.limits if not load.vars.isdisjoint(axes)]
+        return simplify_predicate([*simplify_predicate(load.predicate, self.at), *bounds])
+
+    def list_register_axes(self, b: Builder) -> list[Var]:
+        """List the register axes along which the point varies."""
+        return [axis for position in self.at.values() for axis in b.axes_of(position)]
 
 
 class Evaluator:
+    """An evaluator emits scalar expressions and stores at a point, through one builder."""
+
     def __init__(self, b: Builder):
         self.b, self.memory = b, Memory(b)
 
-    def value(
+    def evaluate(
         self, root: Scalar, point: Point, given: Mapping[Scalar, Value] | None = None
     ) -> Value:
-        """`given` has the nodes that the schedule computes itself. Overhanging loads give zero."""
+        """Emit an expression. A load that is out of bounds gives zero.
+
+        `given` has the nodes that the schedule computes itself, such as an accumulator.
+        """
         values = dict(given or {})
         for node in scalar.walk([root], stop=lambda n: n in values or isinstance(n, At)):
             if node in values:
                 continue
             if isinstance(node, At):
-                position = self.b.bind_variable(
-                    self.value(node.position, point, given), node.axis.extent
-                )
-                values[node] = self.value(node.body, point.along([node.axis], position))
+                index = self.evaluate(node.position, point, given)
+                position = self.b.bind_variable(index, node.axis.extent)
+                values[node] = self.evaluate(node.body, point.along([node.axis], position))
             else:
-                values[node] = self._node(node, [values[arg] for arg in node.args], point)
+                values[node] = self._emit_node(node, [values[arg] for arg in node.args], point)
         return values[root]
 
-    def padded(self, root: Scalar, point: Point, needed: Predicate) -> Value:
-        """The value where `needed` holds and zero elsewhere, as a contraction's operands must be."""
-        value, bare = self.value(root, point), root
-        while isinstance(bare, Apply) and bare.op in ("arith.extf", "arith.extsi", "arith.truncf"):
-            bare = bare.args[0]
-        zeroed = (
-            point.guards_for(bare) if isinstance(bare, Load) and bare.type.limits[0] <= 0 else ()
-        )
-        missing = tuple(guard for guard in needed if guard not in zeroed)
-        return self.b.test_predicate(missing).select(value, 0) if missing else value
+    def evaluate_padded(self, root: Scalar, point: Point, inside: Predicate) -> Value:
+        """Emit an expression where `inside` holds, and zero elsewhere, as a GEMM's operands need."""
+        value, source = self.evaluate(root, point), root
+        while isinstance(source, Apply) and source.op in _ZERO_PRESERVING_CASTS:
+            source = source.args[0]
+        if isinstance(source, Load) and _has_zero(source):
+            already_zeroed = point.find_predicate(source)
+            inside = tuple(check for check in inside if check not in already_zeroed)
+        if not inside:
+            return value
+        return self.b.test_predicate(inside).select(value, 0)
 
-    def copy(
-        self, root: Scalar, point: Point, needed: Predicate, tile: SSAValue, place: Expr
+    def try_async_copy(
+        self, root: Scalar, point: Point, inside: Predicate, tile: SSAValue, tile_offset: Expr
     ) -> bool:
-        """As `padded`, but by an asynchronous copy into scratch. False if that cannot be done."""
-        if not isinstance(root, Load) or root.type.limits[0] > 0:
+        """Copy what `evaluate_padded` would give into shared memory by cp.async, or return False."""
+        if not isinstance(root, Load) or not _has_zero(root):
             return False
-        when = simplify_predicate([*point.guards_for(root), *needed])
-        source = self.b.argument(root.buffer), root.offset.substitute(point.at), when
-        return self.memory.copy(*source, tile, place)
+        predicate = simplify_predicate([*point.find_predicate(root), *inside])
+        buffer, offset = self.b.argument(root.buffer), root.offset.substitute(point.at)
+        return self.memory.try_async_copy(buffer, offset, predicate, tile, tile_offset)
 
     def store(
         self,
         stores: Iterable[Store],
         point: Point,
         given: Mapping[Scalar, Value],
-        combine: Combine | None = None,
+        reducer: StoreReducer | None = None,
     ) -> None:
+        """Emit a kernel's stores with their values, wherever the point is in bounds."""
         for store in stores:
-            when = simplify_predicate(
-                [*simplify_predicate(store.predicate, point.at), *point.inside]
-            )
-            if any(guard.never for guard in when):
+            own = simplify_predicate(store.predicate, point.at)
+            predicate = simplify_predicate([*own, *point.in_bounds])
+            if any(check.never for check in predicate):
                 continue
-            value = self.value(store.value, point, given)
+            value = self.evaluate(store.value, point, given)
             if store.combiner:
-                assert combine
-                value, first = combine(store, value)
-                when = simplify_predicate([*when, first])
+                assert reducer
+                value, is_first = reducer(store, value)
+                predicate = simplify_predicate([*predicate, is_first])
             buffer = self.b.argument(store.buffer)
-            self.memory.store(value, buffer, store.offset.substitute(point.at), when)
+            self.memory.store(value, buffer, store.offset.substitute(point.at), predicate)
 
-    def _node(self, node: Scalar, args: list[Value], point: Point) -> Value:
+    def _emit_node(self, node: Scalar, args: list[Value], point: Point) -> Value:
         b = self.b
         match node:
             case Constant():
@@ -129,21 +153,11 @@ class Evaluator:
             case InRange():
                 return b.test_predicate(simplify_predicate(node.predicate, point.at))
         assert isinstance(node, Load), f"the schedule did not supply {type(node).__name__}"
-        key = b.argument(node.buffer), node.offset.substitute(point.at), point.guards_for(node)
-        return b.memoize(key, lambda: self.memory.load(*key))
+        buffer, offset = b.argument(node.buffer), node.offset.substitute(point.at)
+        access = buffer, offset, point.find_predicate(node)
+        return b.memoize(access, lambda: self.memory.load(*access))
 
 
-@dataclass(frozen=True)
-class Scheduled:
-    """A kernel's body, how to launch it, and the host ops that make any further arguments."""
-
-    builder: Builder
-    blocks: int
-    threads: int = 1
-    host_ops: Sequence[Operation] = ()
-    unit: str = ""
-    """The type in which matrix instructions multiply, if it uses any."""
-    share: float = 1.0
-    """Of the form's arithmetic, what a mask leaves to do."""
-    preparations: Sequence[Scheduled] = ()
-    """Kernels that run once, and fill `host_ops` from constants."""
+def _has_zero(load: Load) -> bool:
+    """Tell whether a load's type has a zero. A scale that is only an exponent has none."""
+    return load.type.limits[0] <= 0

@@ -1,8 +1,9 @@
-"""Repair the sums that a convolution's absent terms have made NaN.
+"""This module repairs the sums that a convolution's zero padding has made NaN.
 
-A main loop multiplies padding, and the holes of a transposed convolution, as zeros. That is right
-unless a weight is infinite or NaN. Such a weight leaves no finite sum at any pixel, so it is enough
-to test the sums of one pixel. Only if that fails is each NaN summed again, over the terms that exist.
+An implicit GEMM multiplies padding, and the holes of a transposed convolution, as zeros. That is right
+unless a weight is infinite or NaN, since 0 * inf is NaN. Such a weight leaves no finite sum at any
+pixel, so it is enough to test the sums of one pixel. Only if that test fails is each NaN summed again,
+over the terms that exist.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -23,14 +24,14 @@ from mixr.schedules.builder import IterArg, Value
 from mixr.schedules.common.evaluate import Evaluator, Point
 
 Vote = Callable[[Value], Value]
-"""Tells whether a condition holds in any of the threads that must branch together."""
+"""A vote tells whether a condition holds in any of the threads that must branch together."""
 
-RUN = 16
+MAX_UNCHECKED_TERMS = 16
 """A sum that has become NaN is given up after at most so many further terms."""
 
 
 def vote_in_warp(condition: Value) -> Value:
-    """A divergent branch would cost the loop around it its uniform registers, so a warp votes."""
+    """Vote across a warp. A divergent branch would cost the loop around it its uniform registers."""
     return condition.b.vote_any(condition)
 
 
@@ -39,75 +40,75 @@ def is_nan(value: Value) -> Value:
 
 
 def is_any_not_finite(values: Value) -> Value:
-    """It may also say so of finite values whose sum overflows."""
+    """Test an array for an infinity or a NaN. Finite values whose sum overflows also count."""
     return is_nan(values.reduce("arith.addf", values.axes) * 0)
 
 
-def weights_vary(product: Contraction, axes: Iterable[Var]) -> bool:
+def has_varying_weights(product: Contraction, axes: Iterable[Var]) -> bool:
     """Tell whether the factor that is not zeroed may depend on some of these axes."""
     return not {axis for factor in find_weights(product) for axis in factor.vars}.isdisjoint(axes)
 
 
 def repair_sum(
-    evaluator: Evaluator, product: Contraction, total: Value, point: Point, vote: Vote = lambda x: x
+    evaluator: Evaluator, product: Contraction, acc: Value, point: Point, vote: Vote = lambda x: x
 ) -> Value:
     """Return one sum as it is, or if it is NaN, the sum of the terms that exist."""
-    b, zero = evaluator.b, evaluator.b.constant(product.type, 0)
-    guarded = {axis for guard in product.predicate for axis in guard.index.vars}
-    taps = [axis for axis in product.axes if axis in guarded]
-    channels = [axis for axis in product.axes if axis not in guarded]
-    run = max(n for n in range(1, RUN + 1) if num_points(channels) % n == 0)
-    spoiled = is_nan(total) & b.test_predicate(point.inside)
-    result = IterArg(total)
+    b = evaluator.b
+    zero = b.constant(product.type, 0)
+    checked_axes = {axis for check in product.predicate for axis in check.index.vars}
+    taps = [axis for axis in product.axes if axis in checked_axes]
+    channels = [axis for axis in product.axes if axis not in checked_axes]
+    chunk_size = max(n for n in range(1, MAX_UNCHECKED_TERMS + 1) if num_points(channels) % n == 0)
+    needs_repair = is_nan(acc) & b.test_predicate(point.in_bounds)
+    result = IterArg(acc)
 
     @contextmanager
-    def until_nan(wanted: Value) -> Iterator[None]:
-        with b.if_then(vote(wanted & result.value.equals(result.value)), [result]):
+    def unless_nan(is_wanted: Value) -> Iterator[None]:
+        with b.if_then(vote(is_wanted & result.value.equals(result.value)), [result]):
             yield
 
-    with b.if_then(vote(spoiled), [result]):
-        result.value = spoiled.select(zero, total)
+    with b.if_then(vote(needs_repair), [result]):
+        result.value = needs_repair.select(zero, acc)
         with b.loop(num_points(taps), [result]) as tap:
             point = point.along(taps, tap)
-            exists = spoiled & b.test_predicate(simplify_predicate(product.predicate, point.at))
+            tap_exists = b.test_predicate(simplify_predicate(product.predicate, point.at))
+            adds_tap = needs_repair & tap_exists
             with (
-                until_nan(exists),
-                b.loop(num_points(channels) // run, [result]) as part,
-                until_nan(exists),
+                unless_nan(adds_tap),
+                b.loop(num_points(channels) // chunk_size, [result]) as chunk,
+                unless_nan(adds_tap),
             ):
-                added = IterArg(zero)
-                with b.loop(run, [added]) as channel:
-                    here = point.along(channels, part * run + channel)
-                    lhs, rhs = (evaluator.value(cast(x, product.type), here) for x in product.args)
-                    added.value = lhs.fma(rhs, added.value)
-                result.value = exists.select(result.value + added.value, result.value)
+                chunk_sum = IterArg(zero)
+                with b.loop(chunk_size, [chunk_sum]) as channel:
+                    here = point.along(channels, chunk * chunk_size + channel)
+                    lhs, rhs = (
+                        evaluator.evaluate(cast(factor, product.type), here)
+                        for factor in product.args
+                    )
+                    chunk_sum.value = lhs.fma(rhs, chunk_sum.value)
+                result.value = adds_tap.select(result.value + chunk_sum.value, result.value)
     return result.value
 
 
-def repair_registers(
-    evaluator: Evaluator, product: Contraction, totals: Value, point: Point
-) -> Value:
-    """Return a GPU thread's sums, which `point` places, repaired. The whole warp must come here."""
+def repair_registers(evaluator: Evaluator, product: Contraction, acc: Value, point: Point) -> Value:
+    """Repair a GPU thread's accumulators, which `point` places. The whole warp must come here."""
     if not product.predicate:
-        return totals
-    b, axes, count = evaluator.b, totals.axes, num_points(totals.axes)
-    weighted = [at for axis, at in point.at.items() if weights_vary(product, [axis])]
-    one_pixel = {axis: ZERO for axis in axes if all(axis not in at.vars for at in weighted)}
-    held = IterArg(totals)
+        return acc
+    b, axes = evaluator.b, acc.axes
+    weight_positions = [at for axis, at in point.at.items() if has_varying_weights(product, [axis])]
+    one_pixel = {axis: ZERO for axis in axes if all(axis not in at.vars for at in weight_positions)}
+    strides = packed_strides([axis.extent for axis in axes])
+    result = IterArg(acc)
     with (
-        b.if_then(vote_in_warp(is_any_not_finite(totals.take(one_pixel))), [held]),
-        b.loop(count, [held]) as element,
+        b.if_then(vote_in_warp(is_any_not_finite(acc.take(one_pixel))), [result]),
+        b.loop(num_points(axes), [result]) as element,
     ):
         # Registers cannot be indexed, so comparisons pick one out and put it back.
-        numbers, chosen = (
-            b.index(
-                linearize([axis.expr for axis in axes], packed_strides([a.extent for a in axes]))
-            ),
-            b.index(element),
-        )
-        total = numbers.equals(chosen).select(held.value, 0).reduce("arith.addf", axes)
+        numbers = b.index(linearize([axis.expr for axis in axes], strides))
+        current = b.index(element)
+        old = numbers.equals(current).select(result.value, 0).reduce("arith.addf", axes)
         here = point.substitute(delinearize_onto(element, axes))
-        repaired = repair_sum(evaluator, product, total, here, vote_in_warp)
-        chosen = is_nan(total).select(chosen, -1)
-        held.value = numbers.equals(chosen).select(repaired, held.value)
-    return held.value
+        new = repair_sum(evaluator, product, old, here, vote_in_warp)
+        replaced = is_nan(old).select(current, -1)
+        result.value = numbers.equals(replaced).select(new, result.value)
+    return result.value

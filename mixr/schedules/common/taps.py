@@ -1,4 +1,9 @@
-"""The tables of a separable filter: as a kernel reads them, and as a schedule can know them."""
+"""This module reads the tables of a separable filter, both in a kernel and at compile time.
+
+A tap is one source position that an output reads, with its weight. A linear resize has 2 taps an
+axis, and a cubic one has 4. Each resampled axis has a table of every output's first tap, and a table
+of weights.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -13,64 +18,78 @@ from mixr.schedules.builder import Value
 from mixr.schedules.common.evaluate import Evaluator, Point
 
 
-class Filter:
-    """`i` numbers a resampled axis."""
+class TapLoader:
+    """This class emits the loads from a filter's tables. `axis` is an index into `spec.outputs`."""
 
     def __init__(self, evaluator: Evaluator, spec: Resample):
         self.evaluator, self.spec = evaluator, spec
 
-    def first_tap(self, i: int, point: Point) -> Value:
-        table, output = self.spec.taps[i].first, self.spec.outputs[i]
-        return self.evaluator.value(Load(dtype_of(table.type), table, output.expr, ()), point)
+    def load_first_tap(self, axis: int, point: Point) -> Value:
+        """Load the source position of the first tap of the output at a point."""
+        table, output = self.spec.taps[axis].first, self.spec.outputs[axis]
+        return self.evaluator.evaluate(Load(dtype_of(table.type), table, output.expr, ()), point)
 
-    def weights(self, i: int, point: Point) -> list[Value]:
-        """A single tap has none."""
-        taps, output, dtype = self.spec.taps[i], self.spec.outputs[i], self.spec.source.type
+    def load_weights(self, axis: int, point: Point) -> list[Value]:
+        """Load each tap's weight for the output at a point. A single tap has no weight."""
+        taps, output, dtype = self.spec.taps[axis], self.spec.outputs[axis], self.spec.source.type
+        if taps.count == 1:
+            return []
         offsets = [output.expr + tap * output.extent for tap in range(taps.count)]
-        loads = (Load(dtype, taps.weights, at, ()) for at in offsets * (taps.count > 1))
-        return [self.evaluator.value(load, point) for load in loads]
+        return [self.evaluator.evaluate(Load(dtype, taps.weights, at, ()), point) for at in offsets]
 
-    def at_source(self, i: int, position: Value, point: Point) -> Point:
-        """A position past either end clamps to it."""
-        source = self.spec.sources[i]
-        inside = position.max(0).min(source.extent - 1)
-        return point.along([source], self.evaluator.b.bind_variable(inside, source.extent))
+    def move_to_source(self, axis: int, position: Value, point: Point) -> Point:
+        """Return the point at a position of the source, which is clamped to the source's edges."""
+        source = self.spec.sources[axis]
+        clamped = position.max(0).min(source.extent - 1)
+        return point.along([source], self.evaluator.b.bind_variable(clamped, source.extent))
 
 
-def mix(taps: Taps, values: Sequence[Value], weights: Sequence[Value]) -> Value:
+def sum_taps(taps: Taps, values: Sequence[Value], weights: Sequence[Value]) -> Value:
     """Sum the weighted taps that exist. A single tap has no weight."""
+    if not weights:
+        return values[0]
     values = list(values)
-    for tap in _list_absent(taps):
-        absent = values[tap].b.apply("math.absf", weights[tap]) < Taps.ZERO
-        values[tap] = absent.select(0, values[tap])
-    total = values[0] * weights[0] if weights else values[0]
+    for tap in _list_absent_taps(taps):
+        is_absent = values[tap].b.apply("math.absf", weights[tap]) < Taps.ZERO
+        values[tap] = is_absent.select(0, values[tap])
+    acc = values[0] * weights[0]
     for value, weight in zip(values[1:], weights[1:]):
-        total = value.fma(weight, total)
-    return total
+        acc = value.fma(weight, acc)
+    return acc
 
 
-def _list_absent(taps: Taps) -> list[int]:
-    """Return the taps that some output may lack. Most filters have none, and pay nothing."""
-    if taps.count == 1:
-        return []
-    if (table := contents(taps.weights)) is None:
+def _list_absent_taps(taps: Taps) -> list[int]:
+    """List the taps that some output may lack. Most filters have none, and pay nothing."""
+    table = read_table(taps.weights)
+    if table is None:
         return list(range(taps.count))
-    return np.flatnonzero((np.abs(table.reshape(taps.count, -1)) < Taps.ZERO).any(1)).tolist()
+    is_absent = np.abs(table.reshape(taps.count, -1)) < Taps.ZERO
+    return np.flatnonzero(is_absent.any(1)).tolist()
 
 
-def contents(table: Any) -> Any:
-    known = isinstance(table.owner, host.ConstantOp)
-    return table.owner.data.view(dtype_of(table.type).numpy) if known else None
-
-
-def repeats(table: Any, run: int) -> bool:
-    return bool((table == table[..., np.arange(table.shape[-1]) % run]).all())
-
-
-def shared_starts(taps: Taps, run: int) -> Any:
-    """Where the taps of a run of outputs start, if that is the same for every run. Else None."""
-    if (first := contents(taps.first)) is None or run > len(first):
+def read_table(buffer: Any) -> Any:
+    """Return a table as a NumPy array if it is known at compile time, or else None."""
+    if not isinstance(buffer.owner, host.ConstantOp):
         return None
-    starts = first - first[np.arange(len(first)) // run * run]
-    dense = starts.min() == 0 and starts.max() + taps.count <= run * taps.count
-    return starts[:run] if dense and repeats(starts, run) else None
+    return buffer.owner.data.view(dtype_of(buffer.type).numpy)
+
+
+def is_periodic(table: Any, period: int) -> bool:
+    """Tell whether a table repeats along its last axis with this period."""
+    return bool((table == table[..., np.arange(table.shape[-1]) % period]).all())
+
+
+def find_shared_starts(taps: Taps, width: int) -> Any:
+    """Find where the taps of `width` adjacent outputs start, from the first output's first tap.
+
+    If outputs 0 to 3 start at source positions -1, 0, 0 and 1, the result is [0, 1, 1, 2]. It is None
+    unless every such vector of outputs gives the same, and reads no more than its outputs would apart.
+    """
+    first = read_table(taps.first)
+    if first is None or width > len(first):
+        return None
+    starts = first - first[np.arange(len(first)) // width * width]
+    is_dense = starts.min() == 0 and starts.max() + taps.count <= width * taps.count
+    if not is_dense or not is_periodic(starts, width):
+        return None
+    return starts[:width]

@@ -1,4 +1,9 @@
-"""CPU schedules: a parallel loop over tasks, each a nest of loops over SIMD vectors."""
+"""A CPU schedule is a parallel loop over tasks, each of which is a nest of loops over SIMD vectors.
+
+`gemm.py` is the place to start. It has a BLIS-style GEMM, whose micro-kernel (`microkernel.py`) and
+packing (`packing.py`) also serve Winograd convolution and flash attention. A module whose name ends
+in `_space` lists a schedule's candidates, by estimates whose coefficients are in `costs.py`.
+"""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -8,49 +13,54 @@ from mixr.algebra.kernel_spec import Attention, Contract, KernelSpec, MapReduce,
 from mixr.algebra.phases import split_phases
 from mixr.schedules.common.space import Candidate
 from mixr.schedules.common.traits import has_little_reuse
-from mixr.schedules.cpu import gemm_space, winograd
-from mixr.schedules.cpu.attention import attention
-from mixr.schedules.cpu.map_reduce import map_reduce
-from mixr.schedules.cpu.problem import Problem
-from mixr.schedules.cpu.resample import resample
+from mixr.schedules.cpu import attention_space, gemm_space, map_reduce, resample, winograd_space
+from mixr.schedules.cpu.gemm_problem import CpuGemmProblem
 from mixr.targets import Cpu
 
 
 def candidates(spec: KernelSpec, cpu: Cpu) -> Iterator[Candidate]:
+    """Yield every schedule that a CPU has for a kernel, the best by estimate first."""
     match spec:
         case Contract():
-            return _contract(split_phases(spec), cpu)
+            return _list_gemm_candidates(split_phases(spec), cpu)
         case Attention():
-            return attention(spec, cpu)
+            return attention_space.list_candidates(spec, cpu)
         case Resample():
-            return resample(spec, cpu)
+            return resample.list_candidates(spec, cpu)
     assert isinstance(spec, MapReduce)
-    return map_reduce(spec, cpu)
+    return map_reduce.list_candidates(spec, cpu)
 
 
-def _contract(spec: Contract, cpu: Cpu) -> Iterator[Candidate]:
-    """Vectors may run along either side of the result: `across` is 1 for its rows."""
-    spec = replace(spec, k=spec.k or (Var("depth", 1),))
-    problems = dict(enumerate([Problem(spec, cpu), Problem(spec.transpose(), cpu)]))
-    if depthwise := Problem.depthwise(spec, cpu):
-        problems = {0: depthwise}
-    elif has_little_reuse(spec, tile=16):
-        problems = {across: each for across, each in problems.items() if _is_a_stream(each)}
+def _list_gemm_candidates(spec: Contract, cpu: Cpu) -> Iterator[Candidate]:
+    """Rank the direct GEMMs and the Winograd convolutions together."""
+    if not spec.k:
+        spec = replace(spec, k=(Var("depth", 1),))
+    problems = _list_gemm_problems(spec, cpu)
     if not problems:
-        return map_reduce(spec.to_map_reduce(), cpu)
-    found = [
-        estimate
-        for across, problem in problems.items()
-        for space in (gemm_space, winograd)
-        for estimate in space.estimates(problem, across)
-    ]
+        return map_reduce.list_candidates(spec.to_map_reduce(), cpu)
+    estimates: list[gemm_space.RankedCandidate] = []
+    for problem in problems:
+        estimates += gemm_space.estimate_candidates(problem)
+        estimates += winograd_space.estimate_candidates(problem)
     distinct: dict[tuple[int, ...], Candidate] = {}
-    for _, candidate in sorted(found, key=lambda estimate: estimate[0]):
+    for _, candidate in sorted(estimates, key=lambda estimate: estimate.cycles):
         distinct.setdefault(tuple(candidate.knobs.values()), candidate)
     return iter(distinct.values())
 
 
-def _is_a_stream(problem: Problem) -> bool:
-    """Whether a few rows multiply a wide matrix that can be read along its columns."""
-    wide = min(num_points(problem.spec.n), 4 * num_points(problem.spec.k)) >= 32
-    return wide and problem.has_few_rows and (problem.is_prepared or problem.reads_right_in_place)
+def _list_gemm_problems(spec: Contract, cpu: Cpu) -> list[CpuGemmProblem]:
+    """List the ways to give a GEMM to the micro-kernel. Vectors may run along n or along m."""
+    if depthwise := CpuGemmProblem.match_depthwise(spec, cpu):
+        return [depthwise]
+    problems = [CpuGemmProblem(spec, cpu), CpuGemmProblem(spec.transpose(), cpu, is_swapped=True)]
+    if has_little_reuse(spec, tile=16):
+        return [problem for problem in problems if _is_gemv(problem)]
+    return problems
+
+
+def _is_gemv(problem: CpuGemmProblem) -> bool:
+    """Tell whether a few rows multiply a wide matrix that can be streamed in vectors along n."""
+    is_wide = num_points(problem.spec.n) >= 32 and num_points(problem.spec.k) >= 8
+    if not is_wide or not problem.has_few_rows:
+        return False
+    return problem.prepacks_rhs or problem.reads_rhs_in_place

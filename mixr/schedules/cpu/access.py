@@ -1,4 +1,8 @@
-"""Loads and stores of SIMD vectors. Masks and gathers are slow, so most accesses avoid both."""
+"""This module loads and stores SIMD vectors. Masks and gathers are slow, so most accesses avoid both.
+
+A predicated access branches on its first and last lanes. So a vector of an image's row is one plain
+load in the interior, a masked load where it crosses into the padding, and no load beyond that.
+"""
 
 from collections.abc import Callable, Sequence
 from math import gcd
@@ -8,7 +12,7 @@ from xdsl.ir import SSAValue
 
 from mixr.algebra.index import Expr, Predicate, RangeCheck, num_points, simplify_predicate
 from mixr.dialects.syntax import dtype_of, length_of
-from mixr.dtypes import i64
+from mixr.dtypes import DType, f32, i64
 from mixr.schedules.builder import (
     Builder,
     IterArg,
@@ -23,100 +27,121 @@ from mixr.schedules.common.access import Memory
 from mixr.schedules.common.evaluate import Evaluator
 from mixr.targets import Cpu
 
-LINE_BYTES = 64
+CACHE_LINE_BYTES = 64
+MAX_SHUFFLED_STRIDE = 4
+"""Elements that are at most so far apart are loaded as whole vectors, and picked out by a shuffle."""
+TRANSPOSE_TILE = 8
+"""A transpose goes by square tiles with this side, each of which is transposed in registers."""
 
 
-class Vectors(Memory):
-    """A guarded access tests its two ends. Only where just some elements are inside is it masked."""
+def count_lanes(cpu: Cpu, dtype: DType = f32) -> int:
+    """Return the vector width: how many elements of a type one SIMD register holds."""
+    return cpu.vector_bytes // dtype.bytes
 
-    def load(self, buffer: SSAValue, offset: Expr, when: Predicate = ()) -> Value:
-        if not when:
-            return self._covered(buffer, offset) or super().load(buffer, offset)
-        axes, plain = self._axes(offset, when), super().load
-        loaded = IterArg(self.b.constant(dtype_of(buffer.type), 0, axes))
 
-        def access(left: Predicate) -> None:
-            fixed, moving = split_static(offset)
-            low, high = fixed.bounds
-            if not left:
-                loaded.value = self.load(buffer, offset)
-            elif self.b.axes_of(moving) or not num_points(axes) <= high - low < 4 * num_points(
-                axes
-            ):
-                loaded.value = plain(buffer, offset, left)
-            else:  # It would be a gather. What a guard hides may be read, if it is in the buffer.
-                room = RangeCheck(moving + low, max(0, length_of(buffer.type) - (high - low)))
-                with self.b.if_then(inside := self.b.test_predicate((room,)), [loaded]):
-                    loaded.value = self.b.test_predicate(left).select(
-                        self.load(buffer, offset), loaded.value
-                    )
-                with self.b.if_then(inside ^ 1, [loaded]):
-                    loaded.value = plain(buffer, offset, left)
+class SimdMemory(Memory):
+    """This class emits a CPU's accesses. It masks one only where just some lanes are in bounds."""
 
-        self._by_cases(when, access, [loaded])
-        return loaded.value.broadcast(axes)
+    def load(self, buffer: SSAValue, offset: Expr, predicate: Predicate = ()) -> Value:
+        if not predicate:
+            return self._try_load_and_shuffle(buffer, offset) or super().load(buffer, offset)
+        axes = self._find_axes(offset, predicate)
+        result = IterArg(self.b.constant(dtype_of(buffer.type), 0, axes))
+        load_masked = super().load
 
-    def store(self, value: Value, buffer: SSAValue, offset: Expr, when: Predicate = ()) -> None:
-        plain = super().store
-        self._by_cases(when, lambda left: plain(value, buffer, offset, left), [])
-
-    def prefetch(self, buffer: SSAValue, offset: Expr) -> None:
-        """It may be out of bounds."""
-        self.b.prefetch(buffer, offset)
-
-    def _by_cases(
-        self, when: Predicate, access: Callable[[Predicate], None], state: Sequence[IterArg]
-    ) -> None:
-        b, every, some, mixed, always_masked = self.b, [], [], [], []
-        for guard in when:
-            fixed, moving = split_static(guard.index)
-            (low, high), unit = fixed.bounds, gcd(moving.alignment, guard.limit)
-            if b.axes_of(moving) or not moving.terms or high - low >= guard.limit:
-                always_masked.append(guard)
-                continue
-            every.append(RangeCheck(moving + low, guard.limit - (high - low)))
-            if low // unit == high // unit:
-                some.append(every[-1])
+        def load_lanes(mask: Predicate) -> None:
+            static, dynamic = split_static(offset)
+            low, high = static.bounds
+            count = num_points(axes)
+            has_small_gaps = count <= high - low < MAX_SHUFFLED_STRIDE * count
+            if not mask:
+                result.value = self.load(buffer, offset)
+            elif self.b.axes_of(dynamic) or not has_small_gaps:
+                result.value = load_masked(buffer, offset, mask)
             else:
-                some.append(RangeCheck(moving + high, guard.limit + (high - low)))
-                mixed.append(guard)
-        if not every:
-            return access(when)
-        with b.if_then(inside := b.test_predicate(simplify_predicate(every)), state):
+                # It would be a gather. What the mask hides may be read, if it is in the buffer.
+                room = max(0, length_of(buffer.type) - (high - low))
+                is_in_buffer = self.b.test_predicate((RangeCheck(dynamic + low, room),))
+                with self.b.if_then(is_in_buffer, [result]):
+                    is_wanted = self.b.test_predicate(mask)
+                    result.value = is_wanted.select(self.load(buffer, offset), result.value)
+                with self.b.if_then(is_in_buffer ^ 1, [result]):
+                    result.value = load_masked(buffer, offset, mask)
+
+        self._branch_on_predicate(predicate, load_lanes, [result])
+        return result.value.broadcast(axes)
+
+    def store(
+        self, value: Value, buffer: SSAValue, offset: Expr, predicate: Predicate = ()
+    ) -> None:
+        store_masked = super().store
+        self._branch_on_predicate(
+            predicate, lambda mask: store_masked(value, buffer, offset, mask), []
+        )
+
+    def _branch_on_predicate(
+        self, predicate: Predicate, access: Callable[[Predicate], None], state: Sequence[IterArg]
+    ) -> None:
+        """Emit an access once for when all lanes are in bounds, and once for when only some are.
+
+        `access` is given the checks that it must still apply as a mask.
+        """
+        b = self.b
+        all_lanes: list[RangeCheck] = []
+        any_lane: list[RangeCheck] = []
+        masked_at_edges: list[RangeCheck] = []
+        always_masked: list[RangeCheck] = []
+        for check in predicate:
+            static, dynamic = split_static(check.index)
+            low, high = static.bounds
+            if b.axes_of(dynamic) or not dynamic.terms or high - low >= check.limit:
+                always_masked.append(check)
+                continue
+            all_lanes.append(RangeCheck(dynamic + low, check.limit - (high - low)))
+            alignment = gcd(dynamic.alignment, check.limit)
+            if low // alignment == high // alignment:  # The vector never straddles an edge.
+                any_lane.append(all_lanes[-1])
+            else:
+                any_lane.append(RangeCheck(dynamic + high, check.limit + (high - low)))
+                masked_at_edges.append(check)
+        if not all_lanes:
+            access(predicate)
+            return
+        is_interior = b.test_predicate(simplify_predicate(all_lanes))
+        with b.if_then(is_interior, state):
             access(tuple(always_masked))
-        if mixed:
-            with b.if_then(b.test_predicate(simplify_predicate(some)) & (inside ^ 1), state):
-                access((*always_masked, *mixed))
+        if masked_at_edges:
+            is_edge = b.test_predicate(simplify_predicate(any_lane)) & (is_interior ^ 1)
+            with b.if_then(is_edge, state):
+                access((*always_masked, *masked_at_edges))
 
-    def _covered(self, buffer: SSAValue, offset: Expr) -> Value | None:
-        """Elements with small gaps between them, or in runs of odd length, from whole vectors."""
-        fixed, moving = split_static(offset)
-        axes, dtype = sort_axes(fixed.vars), dtype_of(buffer.type)
-        if self.b.axes_of(moving) or not axes:
+    def _try_load_and_shuffle(self, buffer: SSAValue, offset: Expr) -> Value | None:
+        """Load elements with small gaps between them, or an odd number of them, by whole vectors."""
+        static, dynamic = split_static(offset)
+        axes = sort_axes(static.vars)
+        if self.b.axes_of(dynamic) or not axes:
             return None
-        wanted = fixed.evaluate(enumerate_coordinates(axes))
+        wanted = static.evaluate(enumerate_coordinates(axes))
         distinct = np.unique(wanted)
-        clusters = np.split(distinct, np.flatnonzero(np.diff(distinct) > 4) + 1)
-        shortest = min(int(each[-1] - each[0]) + 1 for each in clusters)
-        run = min(self.run_bytes // dtype.bytes, previous_power_of_two(shortest))
-        if run == 1:
+        clusters = np.split(distinct, np.flatnonzero(np.diff(distinct) > MAX_SHUFFLED_STRIDE) + 1)
+        extents = [(int(cluster[0]), int(cluster[-1]) + 1) for cluster in clusters]
+        shortest = min(end - begin for begin, end in extents)
+        lanes = self.vector_bytes // dtype_of(buffer.type).bytes
+        width = min(lanes, previous_power_of_two(shortest))
+        if width == 1:
             return None
-        starts = [
-            min(start, int(each[-1]) + 1 - run)
-            for each in clusters
-            for start in range(each[0], each[-1] + 1, run)
-        ]
-        moved, index = (RegisterAxis("moved", run * len(starts)),), self.b.index(moving)
-        loaded = self.b.load(buffer, index, starts, moved)
-        which = np.searchsorted(np.array(starts) + run, wanted, side="right")
-        return loaded.shuffle(which * run + wanted - np.array(starts)[which], axes)
+        # A cluster's last vector is shifted back, so that nothing past the cluster is read.
+        starts = [min(at, end - width) for begin, end in extents for at in range(begin, end, width)]
+        moved = RegisterAxis("moved", width * len(starts))
+        loaded = self.b.load(buffer, self.b.index(dynamic), starts, (moved,))
+        vector = np.searchsorted(np.array(starts) + width, wanted, side="right")
+        return loaded.shuffle(vector * width + wanted - np.array(starts)[vector], axes)
 
 
-class Core(Evaluator):
-    """Builds one CPU kernel."""
-
-    memory: Vectors
+class CpuEvaluator(Evaluator):
+    """This evaluator begins one CPU kernel. It has a new builder, whose indices are i64."""
 
     def __init__(self, cpu: Cpu):
-        self.b, self.cpu = Builder(i64), cpu
-        self.memory = Vectors(self.b, cpu.vector_bytes)  # pyright: ignore[reportIncompatibleVariableOverride]
+        super().__init__(Builder(i64))
+        self.cpu = cpu
+        self.memory = SimdMemory(self.b, cpu.vector_bytes)

@@ -1,19 +1,31 @@
-"""Attention on a CPU. A task makes one block of the result, a block of keys at a time.
+"""This is flash attention on a CPU: two GEMMs with an online softmax between them.
 
-The block's keys and values stay in the second cache. Scores are made, weighed and used for one
-register tile of rows at a time, so they never leave the first.
+    parallel for each block_m queries, and each block of head_dim_v:
+        pack Q
+        for each block_n keys that the mask does not hide:
+            pack K and V in panels
+            for each strip of mr queries:
+                S = Q K^T
+                new_max = max(row_max, S);  rescale = exp(row_max - new_max);  row_max = new_max
+                P = exp(S - row_max);  row_sum = row_sum * rescale + sum(P)
+                O = O * rescale + P V
+        run the stores, which divide O by row_sum
+
+The blocks of K and V stay in L2. S and P exist for one strip at a time, so they never leave L1.
+Without a softmax, P is S and nothing is rescaled.
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 from xdsl.ir import Operation
 
-from mixr.algebra.index import ZERO, Expr, Var, delinearize, linearize, num_points, packed_strides
+from mixr.algebra.index import ZERO, Expr, delinearize, linearize, num_points, packed_strides
 from mixr.algebra.kernel_spec import Attention
 from mixr.algebra.scalar import Scalar, cast
 from mixr.dialects import host
@@ -28,291 +40,335 @@ from mixr.schedules.builder import (
     round_up,
 )
 from mixr.schedules.common import elementary, softmax
-from mixr.schedules.common.evaluate import Point, Scheduled
-from mixr.schedules.common.masks import visible_blocks
-from mixr.schedules.common.space import Candidate, enumerate_candidates
-from mixr.schedules.cpu.access import Core
-from mixr.schedules.cpu.boxes import Span, block_size, clamped, is_even, steps, sweep
-from mixr.schedules.cpu.factors import Factors
-from mixr.schedules.cpu.gemm_space import COPY, DEPTHS, TRANSPOSE, makespan, part_sizes
-from mixr.schedules.cpu.repair import Rows, repair_rows
-from mixr.schedules.cpu.staging import (
-    Local,
-    Panels,
-    Patch,
-    Right,
-    Totals,
-    distance,
-    in_place,
-    is_constant,
+from mixr.schedules.common.evaluate import Point
+from mixr.schedules.common.masks import find_visible_blocks
+from mixr.schedules.common.scheduled import ScheduledKernel
+from mixr.schedules.cpu.access import CpuEvaluator, count_lanes
+from mixr.schedules.cpu.blocking import (
+    BoxPosition,
+    Span,
+    choose_block_size,
+    find_power_of_two_factor,
+    has_uniform_stride,
+    measure_stride,
 )
-from mixr.schedules.cpu.tiles import UNROLL, Tile
+from mixr.schedules.cpu.loops import clamp_below, loop_in_steps, loop_over_box, loop_over_span
+from mixr.schedules.cpu.microkernel import (
+    K_BLOCK_STEPS,
+    K_UNROLL,
+    MicroKernel,
+    OperandReader,
+    subtract_compensation,
+)
+from mixr.schedules.cpu.packing import PackedBox, PackedPanels, is_constant, read_rhs_in_place
+from mixr.schedules.cpu.repair import AccumulatorRows, repair_rows
+from mixr.schedules.cpu.scratch import ScratchMatrix, ScratchVector
 from mixr.targets import Cpu
 
-MOST_COLUMNS = 512
+MAX_BLOCK_DV = 512
+"""A task computes at most so many columns of the result."""
+SOFTMAX_VECTORS = 4
+"""The softmax computes so many vectors of keys side by side, to hide the latency of exp."""
 
 
-def attention(spec: Attention, cpu: Cpu) -> Iterator[Candidate]:
-    # Boxes tell groups apart by their axes, so an empty one gets an axis of its own.
-    spec = replace(spec, **{g: (Var(g, 1),) for g in spec.GROUPS if not getattr(spec, g)})
-    rows, keys, columns = (
-        num_points(spec.seq_q),
-        num_points(spec.seq_kv),
-        num_points(spec.head_dim_v),
-    )
-    depth, wide = num_points(spec.head_dim), Factors(spec.accumulator, spec.accumulator)
-    factors = Factors.of(cpu, spec.qk_type, spec.query, spec.key)
-    firsts, seconds = Tile.choices(cpu, factors, rows, keys), Tile.choices(cpu, wide, rows, columns)
-    first, second = min(
-        ((a, b) for a in firsts for b in seconds if a.rows % b.rows == 0 or a is firsts[0]),
-        key=lambda pair: (
-            pair[0].cycles(rows, keys) * depth
-            + pair[1].cycles(pair[0].rows, columns) * ceil_div(rows, pair[0].rows) * keys
-        ),
-    )
-    others = num_points(spec.batch) * ceil_div(columns, MOST_COLUMNS)
-
-    def cycles(height: int) -> float:
-        tasks = others * ceil_div(rows, height)
-        each = (
-            height * (depth + columns) * 2 / cpu.vector_bytes + TRANSPOSE * depth + COPY * columns
-        )
-        return makespan(tasks * each * keys, tasks, cpu.threads)
-
-    most = max(first.rows, cpu.cache_bytes // depth)  # A task holds all of its queries.
-    sizes = part_sizes(rows, [min(n, most) for n in (24, 48, 96, 192, 384)], cpu.threads)
-    fitting = cpu.cache_bytes // (10 * (depth + min(columns, MOST_COLUMNS)))
-    return enumerate_candidates(
-        partial(_attention, spec, cpu, first, second),
-        block_m=sorted((block_size(rows, n, first.rows) for n in sizes), key=cycles),
-        block_n=(
-            block_size(keys, max(n, 1), first.width) for n in (min(fitting, 512), 128, 64, 256)
-        ),
-    )
-
-
-def _attention(
-    spec: Attention, cpu: Cpu, first: Tile, second: Tile, block_m: int, block_n: int
-) -> Scheduled:
-    kernel = _Kernel(spec, Core(cpu), first, second, block_m, block_n)
+def build_attention(
+    spec: Attention, cpu: Cpu, qk: MicroKernel, pv: MicroKernel, block_m: int, block_n: int
+) -> ScheduledKernel:
+    """Build the loop nest, with one micro-kernel for Q K^T and one for P V."""
+    kernel = _CpuAttention(spec, CpuEvaluator(cpu), qk, pv, block_m, block_n)
     shape = [
         num_points(spec.batch),
         ceil_div(num_points(spec.seq_q), block_m),
-        kernel.column_blocks,
+        ceil_div(num_points(spec.head_dim_v), kernel.block_dv),
     ]
     with kernel.b.parallel(math.prod(shape)) as task:
-        kernel.task(*delinearize(task, shape))
-    return Scheduled(
-        kernel.b, math.prod(shape), 1, kernel.host_ops, preparations=kernel.preparations
+        kernel.compute_block(*delinearize(task, shape))
+    return ScheduledKernel(
+        kernel.b, math.prod(shape), host_ops=kernel.host_ops, init_kernels=kernel.init_kernels
     )
 
 
-class _Kernel:
+class _NumberedSpan(NamedTuple):
+    """This is a block along one side of K or V, with its number along that side."""
+
+    span: Span
+    number: Expr
+
+
+class _CpuAttention:
+    """This class emits one task. In its methods, `first_row` is where a strip starts in the task."""
+
     def __init__(
-        self, spec: Attention, core: Core, first: Tile, second: Tile, rows: int, keys: int
+        self,
+        spec: Attention,
+        evaluator: CpuEvaluator,
+        qk: MicroKernel,
+        pv: MicroKernel,
+        block_m: int,
+        block_n: int,
     ):
-        self.spec, self.core, self.b, self.first, self.second = spec, core, core.b, first, second
-        self.height, self.block, wide = rows, keys, spec.accumulator
-        self.width = block_size(num_points(spec.head_dim_v), MOST_COLUMNS, second.width)
-        self.column_blocks = ceil_div(num_points(spec.head_dim_v), self.width)
-        lanes = core.cpu.vector_bytes // wide.bytes
-        self.run = RegisterAxis("z", min(4 * lanes, max(2, next_power_of_two(keys))))
-        self.products = Totals(core, spec.qk_type, first.rows, keys + self.run.extent)
-        self.weights = Totals(core, wide, first.rows, keys + self.run.extent)
-        self.totals = Totals(core, wide, rows, self.width)
-        self.maxima, self.sums = (Totals(core, wide, 0, rows) for _ in range(2))
-        self.rescales = Totals(core, wide, 0, first.rows)
+        self.spec, self.evaluator, self.b, self.qk, self.pv = spec, evaluator, evaluator.b, qk, pv
+        self.block_m, self.block_n = block_m, block_n
+        self.block_dv = choose_block_size(num_points(spec.head_dim_v), MAX_BLOCK_DV, pv.nr)
         self.host_ops: list[Operation] = []
-        self.preparations: list[Scheduled] = []
+        self.init_kernels: list[ScheduledKernel] = []
 
-    def task(self, batch: Expr, i: Expr, j: Expr) -> None:
-        b, core, spec, first, second = self.b, self.core, self.spec, self.first, self.second
-        point, wide = Point().along(spec.batch, batch), spec.accumulator
-        rows = Span(spec.seq_q, self.height, i * self.height)
-        columns = Span(spec.head_dim_v, self.width, j * self.width)
-        depth = Span(spec.head_dim, round_up(num_points(spec.head_dim), first.factors.together))
-        queries = Patch.of(core, first.factors.left(spec.query), point, [rows, depth])
-        with b.loop(rows.size) as row:
-            self.maxima.store(ZERO, row, b.constant(wide, -math.inf if spec.softmax else 0))
-            self.sums.store(ZERO, row, b.constant(wide, 0))
-            with b.loop(self.width // second.width) as panel:
-                for column in second.columns(panel):
-                    self.totals.store(row, column, b.constant(wide, 0))
+        dtype, lanes = spec.accumulator, count_lanes(evaluator.cpu, spec.accumulator)
+        self.masked_score = -math.inf if spec.softmax else 0
+        self.chunk_size = min(SOFTMAX_VECTORS * lanes, max(2, next_power_of_two(block_n)))
+        """One iteration of the softmax takes so many keys."""
+        self.lane = RegisterAxis("z", min(self.chunk_size, lanes))
+        self.vector = RegisterAxis("y", self.chunk_size // self.lane.extent)
+        self.key_in_chunk = self.vector.expr * self.lane.extent + self.lane.expr
 
-        with self._key_blocks(i) as k:
-            keys = Span(spec.seq_kv, self.block, k * self.block)
-            key = self._right(spec.key, first, batch, (depth, ZERO), (keys, k))
-            value = self._right(spec.value, second, batch, (keys, k), (columns, j))
-            with steps(b, rows.count(b), rows.size, first.rows) as strip:
-                top = strip * first.rows
-                self._score(lambda r, at: queries[{rows.group: top + r, **at}], key, depth, keys)
-                self._repair(point, rows, top, keys)
-                self._weigh(point, rows, top, keys)
-                self._accumulate(value, top, keys, columns)
-        self._store(point, rows, columns)
+        self.products = ScratchMatrix(evaluator, spec.qk_type, qk.mr, block_n + self.chunk_size)
+        """This holds Q K^T for one strip."""
+        self.weights = ScratchMatrix(evaluator, dtype, qk.mr, block_n + self.chunk_size)
+        """This holds the strip's scores S, which P then replaces."""
+        self.acc = ScratchMatrix(evaluator, dtype, block_m, self.block_dv)
+        self.row_max = ScratchVector(evaluator, dtype, block_m)
+        self.row_sum = ScratchVector(evaluator, dtype, block_m)
+        self.rescale = ScratchVector(evaluator, dtype, qk.mr)
 
-    def _right(self, operand: Scalar, tile: Tile, batch: Expr, *sides: tuple[Span, Expr]) -> Right:
-        """`sides` has the span of the depth and of the columns, each with its block's number."""
-        (depth, _), (columns, _) = sides
-        operand, point = cast(operand, tile.factors.dtype), Point().along(self.spec.batch, batch)
-        size, layout = depth.size * columns.size, (tile.width, tile.factors.together)
-        if is_constant(operand):
-            shape = [1 if operand.vars.isdisjoint(self.spec.batch) else num_points(self.spec.batch)]
-            shape += [ceil_div(span.extent, span.size) for span, _ in sides]
-            type = buffer_type(operand.type, math.prod(shape) * size)
-            self.host_ops.append(weights := host.AllocOp(type, constant=True))
-            core = Core(self.core.cpu)
-            with core.b.parallel(math.prod(shape)) as block:
-                its_batch, *numbers = delinearize(block, shape)
-                deep, wide = (replace(s, start=n * s.size) for (s, _), n in zip(sides, numbers))
-                panels = Panels(
-                    core, core.b.argument(weights.result), block * size, [deep], *layout
-                )
-                panels.pack(operand, Point().along(self.spec.batch, its_batch), wide)
-            self.preparations.append(Scheduled(core.b, math.prod(shape)))
-            block = linearize([batch % shape[0], *(n for _, n in sides)], packed_strides(shape))
-            memory = self.b.argument(weights.result)
-            return Panels(self.core, memory, block * size, [depth], *layout).load
-        if self.height <= tile.rows and distance(operand, columns.group) == 1:
-            return in_place(self.core, operand, point, [depth], columns)
-        panels = Panels(
-            self.core, self.b.allocate_scratch(operand.type, size), ZERO, [depth], *layout
-        )
-        panels.pack(operand, point, columns)
-        return panels.load
+    def compute_block(self, batch: Expr, m_block: Expr, dv_block: Expr) -> None:
+        """Compute and store one block of the result. This is the nest in the module's docstring."""
+        b, spec, qk, pv = self.b, self.spec, self.qk, self.pv
+        point = Point().along(spec.batch, batch)
+        queries = Span(spec.seq_q, self.block_m, m_block * self.block_m)
+        dv = _NumberedSpan(Span(spec.head_dim_v, self.block_dv, dv_block * self.block_dv), dv_block)
+        head = Span(spec.head_dim, round_up(num_points(spec.head_dim), qk.instruction.k_pack))
+        query = qk.instruction.convert_lhs(spec.query)
+        q = PackedBox.pack(self.evaluator, query, point, [queries, head])
+        self._initialize_rows()
+
+        with self._loop_over_key_blocks(m_block) as key_block:
+            keys = Span(spec.seq_kv, self.block_n, key_block * self.block_n)
+            numbered_keys = _NumberedSpan(keys, key_block)
+            k = self._prepare_rhs(spec.key, qk, batch, _NumberedSpan(head, ZERO), numbered_keys)
+            v = self._prepare_rhs(spec.value, pv, batch, numbered_keys, dv)
+            with loop_over_span(b, queries, qk.mr) as strip:
+                first_row = strip * qk.mr
+                self._multiply_qk(q, k, first_row, head, keys)
+                self._repair_products(point, queries, first_row, keys)
+                self._compute_weights(point, queries, first_row, keys)
+                self._multiply_pv(v, first_row, keys, dv.span)
+        self._store(point, queries, dv.span)
+
+    def _initialize_rows(self) -> None:
+        b, dtype = self.b, self.spec.accumulator
+        with b.loop(self.block_m) as row:
+            self.row_max.store(row, b.constant(dtype, self.masked_score))
+            self.row_sum.store(row, b.constant(dtype, 0))
+            with b.loop(self.block_dv // self.pv.nr) as panel:
+                for column in self.pv.list_columns(panel):
+                    self.acc.store(row, column, b.constant(dtype, 0))
 
     @contextmanager
-    def _key_blocks(self, i: Expr) -> Iterator[Expr]:
-        """Those that no mask hides from a block of rows."""
-        b, count = self.b, ceil_div(num_points(self.spec.seq_kv), self.block)
-        if (visible := visible_blocks(self.spec, self.height, self.block)) is None:
-            with b.loop(count) as k:
-                yield k
+    def _loop_over_key_blocks(self, m_block: Expr) -> Iterator[Expr]:
+        """Loop over the blocks of keys that no mask hides from a block of queries."""
+        b, count = self.b, ceil_div(num_points(self.spec.seq_kv), self.block_n)
+        visible = find_visible_blocks(self.spec, self.block_m, self.block_n)
+        if visible is None:
+            with b.loop(count) as key_block:
+                yield key_block
             return
-        last, trips = visible.spans[:, 0], visible.spans[:, 3]
-        table = host.ConstantOp.of(np.stack([last + 1 - trips, last + 1], 1).astype(np.int64), i64)
+        last_blocks, _, _, counts = visible.ranges.T
+        bounds = np.stack([last_blocks + 1 - counts, last_blocks + 1], axis=1)
+        table = host.ConstantOp.of(bounds.astype(np.int64), i64)
         self.host_ops.append(table)
-        start, stop = (self.core.memory.load(b.argument(table.result), i * 2 + n) for n in (0, 1))
-        with b.for_range(start, stop) as k:
-            yield b.bind_variable(k, count)
+        start = self.evaluator.memory.load(b.argument(table.result), m_block * 2)
+        stop = self.evaluator.memory.load(b.argument(table.result), m_block * 2 + 1)
+        with b.for_range(start, stop) as key_block:
+            yield b.bind_variable(key_block, count)
 
-    def _score(
-        self, query: Callable[[int, Local], Value], packed: Right, depth: Span, keys: Span
+    def _prepare_rhs(
+        self,
+        operand: Scalar,
+        microkernel: MicroKernel,
+        batch: Expr,
+        k: _NumberedSpan,
+        n: _NumberedSpan,
+    ) -> OperandReader:
+        """Return a reader of a block of K or of V, as the B of a GEMM with these sides."""
+        operand = cast(operand, microkernel.instruction.operand_type)
+        if is_constant(operand):
+            return self._prepack(operand, microkernel, batch, k, n).load
+        point = Point().along(self.spec.batch, batch)
+        is_used_once = self.block_m <= microkernel.mr
+        if is_used_once and measure_stride(operand, n.span.group) == 1:
+            return read_rhs_in_place(self.evaluator, operand, point, [k.span], n.span)
+        scratch = self.b.allocate_scratch(operand.type, k.span.size * n.span.size)
+        k_pack = microkernel.instruction.k_pack
+        panels = PackedPanels(self.evaluator, scratch, ZERO, [k.span], microkernel.nr, k_pack)
+        panels.pack(operand, point, n.span)
+        return panels.load
+
+    def _prepack(
+        self,
+        operand: Scalar,
+        microkernel: MicroKernel,
+        batch: Expr,
+        k: _NumberedSpan,
+        n: _NumberedSpan,
+    ) -> PackedPanels:
+        """Add a kernel that packs all of a constant K or V once, and return the block to read now."""
+        batch_axes, block_size = self.spec.batch, k.span.size * n.span.size
+        batches = 1 if operand.vars.isdisjoint(batch_axes) else num_points(batch_axes)
+        shape = [batches, ceil_div(k.span.extent, k.span.size), ceil_div(n.span.extent, n.span.size)]
+        type = buffer_type(operand.type, math.prod(shape) * block_size)
+        weights = host.AllocOp(type, constant=True)
+        self.host_ops.append(weights)
+
+        def lay_out_panels(evaluator: CpuEvaluator, block: Expr, k_span: Span) -> PackedPanels:
+            buffer, k_pack = evaluator.b.argument(weights.result), microkernel.instruction.k_pack
+            start = block * block_size
+            return PackedPanels(evaluator, buffer, start, [k_span], microkernel.nr, k_pack)
+
+        packer = CpuEvaluator(self.evaluator.cpu)
+        with packer.b.parallel(math.prod(shape)) as block:
+            packed_batch, k_block, n_block = delinearize(block, shape)
+            k_span = replace(k.span, start=k_block * k.span.size)
+            n_span = replace(n.span, start=n_block * n.span.size)
+            point = Point().along(batch_axes, packed_batch)
+            lay_out_panels(packer, block, k_span).pack(operand, point, n_span)
+        self.init_kernels.append(ScheduledKernel(packer.b, math.prod(shape)))
+
+        block = linearize([batch % batches, k.number, n.number], packed_strides(shape))
+        return lay_out_panels(self.evaluator, block, k.span)
+
+    def _multiply_qk(
+        self, q: PackedBox, k: OperandReader, first_row: Expr, head: Span, keys: Span
     ) -> None:
-        b, tile = self.b, self.first
-        size = block_size(
-            depth.size, DEPTHS[0] * tile.factors.together, UNROLL * tile.factors.together
-        )
+        """Compute Q K^T for one strip. A long head_dim is summed in blocks, for accuracy."""
+        b, qk, k_pack = self.b, self.qk, self.qk.instruction.k_pack
+        block_d = choose_block_size(head.size, K_BLOCK_STEPS[0] * k_pack, K_UNROLL * k_pack)
         with (
-            b.loop(ceil_div(depth.size, size)) as k,
-            steps(b, keys.count(b), keys.size, tile.width) as panel,
+            b.loop(ceil_div(head.size, block_d)) as d_block,
+            loop_over_span(b, keys, qk.nr) as panel,
         ):
-            part = replace(depth, size=min(size, depth.size), start=k * size)
+            span = replace(head, size=min(block_d, head.size), start=d_block * block_d)
 
-            def whole(at: Local) -> Local:
-                return {depth.group: part.start + at[depth.group]}
+            def read_q(row: Expr, at: BoxPosition, column: Expr) -> Value:
+                return q.load({self.spec.seq_q: row, head.group: span.start + at[head.group]})
 
-            def key(at: Local, column: Expr) -> Value:
-                return packed(whole(at), column)
+            def read_k(at: BoxPosition, column: Expr) -> Value:
+                return k({head.group: span.start + at[head.group]}, column)
 
-            sums = tile.multiply(b, [part], panel, lambda r, at, _: query(r, whole(at)), key)
-            if tile.factors.shifted:
-                surplus = tile.surplus(b, [part], panel, key)
-                sums = [[value - extra for value, extra in zip(row, surplus)] for row in sums]
-            self.products.add(ZERO, tile.columns(panel), sums, k)
+            q_rows = [partial(read_q, first_row + r) for r in range(qk.mr)]
+            tile = qk.multiply(b, [span], panel, q_rows, read_k)
+            if qk.instruction.needs_compensation:
+                excess = qk.compute_compensation(b, [span], panel, read_k)
+                tile = subtract_compensation(tile, excess)
+            self.products.accumulate_tile(ZERO, qk.list_columns(panel), tile, d_block)
 
-    def _repair(self, point: Point, rows: Span, top: Expr, keys: Span) -> None:
-        def place(r: Expr) -> Point:
-            return point.along(rows.group, rows.start + top + r)
+    def _repair_products(self, point: Point, queries: Span, first_row: Expr, keys: Span) -> None:
+        """Repair the strip's products, if the first GEMM is a convolution with padding."""
 
-        strip = Rows(rows.group, ZERO, self.first.rows, self.first.rows, place)
-        repair_rows(self.core, self.spec.terms, self.products, keys, self.first.lanes, strip)
+        def locate(r: Expr) -> Point:
+            return point.along(queries.group, queries.start + first_row + r)
 
-    def _weigh(self, point: Point, rows: Span, top: Expr, keys: Span) -> None:
-        """Turn a strip's products into weights, and find how to rescale what earlier keys gave."""
-        b, spec, run, count = self.b, self.spec, self.run, keys.count(self.b)
-        wide, hidden = spec.accumulator, -math.inf if spec.softmax else 0
-        lane = RegisterAxis("z", min(run.extent, self.core.cpu.vector_bytes // wide.bytes))
-        parts = RegisterAxis("y", run.extent // lane.extent)
-        run_at = parts.expr * lane.extent + lane.expr
-        shifts = Totals(self.core, wide, 0, self.first.rows)
+        rows = AccumulatorRows(queries.group, ZERO, self.qk.mr, self.qk.mr, locate)
+        repair_rows(self.evaluator, self.spec.terms, self.products, rows, keys, self.qk.lanes)
 
-        with b.loop(self.first.rows) as r:
-            here = point.along(spec.seq_q, clamped(b, rows.start + top + r, rows.extent))
-            greatest = IterArg(b.constant(wide, hidden, [parts, lane]))
-            with steps(b, count, keys.size, run.extent, [greatest]) as chunk:
-                key, first_key = chunk * run.extent + run_at, chunk * run.extent
-                given: dict[Scalar, Value] = {spec.qk: self.products.load(r, key)}
-                score = self.core.value(
-                    spec.score, here.along(spec.seq_kv, keys.start + key), given
-                )
-                score = IterArg(score.broadcast([parts, lane]))
-                if keys.size % run.extent or keys.least % run.extent:
-                    left = (b.index(first_key * -1) + count).to(i32)
-                    with b.if_then(left < run.extent, [score]):
-                        score.value = (b.index(run_at, i32) < left).select(score.value, hidden)
-                self.weights.store(r, key, score.value)
-                greatest.value = _greater(score.value, greatest.value)
+    def _compute_weights(self, point: Point, queries: Span, first_row: Expr, keys: Span) -> None:
+        """Turn a strip's products into P, by one step of the online softmax."""
+        b, spec, mr = self.b, self.spec, self.qk.mr
+        key_count = keys.count_in_bounds(b)
+        shifts = ScratchVector(self.evaluator, spec.accumulator, mr)
+
+        with b.loop(mr) as r:
+            query = clamp_below(b, queries.start + first_row + r, queries.extent)
+            lane_max = self._compute_scores(point.along(spec.seq_q, query), r, keys, key_count)
             if not spec.softmax:
                 return
-            before = self.maxima.load(ZERO, top + r)
-            maximum = _greater(greatest.value.reduce(_greater, [parts, lane]), before)
-            self.maxima.store(ZERO, top + r, maximum)
-            shifts.store(ZERO, r, shift := softmax.shift_for(maximum))
-            self.rescales.store(ZERO, r, before - shift)
+            old_max = self.row_max.load(first_row + r)
+            new_max = _fast_max(lane_max.reduce(_fast_max, [self.vector, self.lane]), old_max)
+            self.row_max.store(first_row + r, new_max)
+            shift = softmax.choose_shift(new_max)
+            shifts.store(r, shift)
+            self.rescale.store(r, old_max - shift)
 
-        exp = partial(elementary.exp_to_one, flush=True)
-        strip = RegisterAxis("z", next_power_of_two(self.first.rows))
-        self.rescales.store(ZERO, strip.expr, exp(self.rescales.load(ZERO, strip.expr)))
-        with b.loop(self.first.rows) as r:
-            shift, added = shifts.load(ZERO, r), IterArg(b.constant(wide, 0, [lane]))
-            with steps(b, count, keys.size, run.extent, [added]) as chunk:
-                key = chunk * run.extent + run_at
-                self.weights.store(r, key, weight := exp(self.weights.load(r, key) - shift))
-                added.value += weight.reduce("arith.addf", [parts])
-            earlier, rescale = self.sums.load(ZERO, top + r), self.rescales.load(ZERO, r)
-            self.sums.store(
-                ZERO, top + r, earlier.fma(rescale, added.value.reduce("arith.addf", [lane]))
-            )
+        # One vector of exp serves all the rows of the strip.
+        all_rows = RegisterAxis("z", next_power_of_two(mr)).expr
+        self.rescale.store(all_rows, _exp(self.rescale.load(all_rows)))
 
-    def _accumulate(self, values: Right, top: Expr, keys: Span, columns: Span) -> None:
-        b, tile, height = self.b, self.second, self.first.rows
-        with (
-            b.loop(ceil_div(height, tile.rows)) as part,
-            steps(b, columns.count(b), columns.size, tile.width) as panel,
-        ):
-            held = [clamped(b, part * tile.rows + r, height) for r in range(tile.rows)]
-            sums = tile.multiply(
-                b,
-                [keys],
-                panel,
-                lambda r, at, _: self.weights.load(held[r], at[keys.group]),
-                values,
-            )
-            made = []  # A row that is held twice must not be added twice.
-            for r, row in zip(held, sums):
-                for column, value in zip(tile.columns(panel), row):
-                    earlier = self.totals.load(top + r, column)
-                    rescale = self.rescales.load(ZERO, r) if self.spec.softmax else 1
-                    made.append((top + r, column, earlier.fma(rescale, value)))
-            for each in made:
-                self.totals.store(*each)
+        with b.loop(mr) as r:
+            lane_sum = self._exponentiate_scores(r, shifts.load(r), keys, key_count)
+            old_sum, rescale = self.row_sum.load(first_row + r), self.rescale.load(r)
+            new_sum = old_sum.fma(rescale, lane_sum.reduce("arith.addf", [self.lane]))
+            self.row_sum.store(first_row + r, new_sum)
 
-    def _store(self, point: Point, rows: Span, columns: Span) -> None:
+    def _compute_scores(self, query: Point, r: Expr, keys: Span, key_count: Value | int) -> Value:
+        """Apply the scale, bias and mask to row r of the products. Return each lane's maximum."""
+        b, spec, axes = self.b, self.spec, [self.vector, self.lane]
+        lane_max = IterArg(b.constant(spec.accumulator, self.masked_score, axes))
+        with loop_in_steps(b, key_count, keys.size, self.chunk_size, [lane_max]) as chunk:
+            key = chunk * self.chunk_size + self.key_in_chunk
+            given: dict[Scalar, Value] = {spec.qk: self.products.load(r, key)}
+            here = query.along(spec.seq_kv, keys.start + key)
+            score = IterArg(self.evaluator.evaluate(spec.score, here, given).broadcast(axes))
+            if keys.has_remainder(self.chunk_size):
+                keys_left = (b.index(chunk * -self.chunk_size) + key_count).to(i32)
+                with b.if_then(keys_left < self.chunk_size, [score]):
+                    exists = b.index(self.key_in_chunk, i32) < keys_left
+                    score.value = exists.select(score.value, self.masked_score)
+            self.weights.store(r, key, score.value)
+            lane_max.value = _fast_max(score.value, lane_max.value)
+        return lane_max.value
+
+    def _exponentiate_scores(
+        self, r: Expr, shift: Value, keys: Span, key_count: Value | int
+    ) -> Value:
+        """Replace row r of the scores by exp(score - shift). Return each lane's sum."""
+        b = self.b
+        lane_sum = IterArg(b.constant(self.spec.accumulator, 0, [self.lane]))
+        with loop_in_steps(b, key_count, keys.size, self.chunk_size, [lane_sum]) as chunk:
+            key = chunk * self.chunk_size + self.key_in_chunk
+            weight = _exp(self.weights.load(r, key) - shift)
+            self.weights.store(r, key, weight)
+            lane_sum.value += weight.reduce("arith.addf", [self.vector])
+        return lane_sum.value
+
+    def _multiply_pv(self, v: OperandReader, first_row: Expr, keys: Span, dv: Span) -> None:
+        """Rescale the strip's accumulators, and add P V to them."""
+        b, pv, strip_rows = self.b, self.pv, self.qk.mr
+
+        def read_p(row: Expr, at: BoxPosition, column: Expr) -> Value:
+            return self.weights.load(row, at[keys.group])
+
+        with b.loop(ceil_div(strip_rows, pv.mr)) as part, loop_over_span(b, dv, pv.nr) as panel:
+            rows = [clamp_below(b, part * pv.mr + r, strip_rows) for r in range(pv.mr)]
+            tile = pv.multiply(b, [keys], panel, [partial(read_p, row) for row in rows], v)
+            # Clamping may repeat a row. All loads come before any store, so it is added only once.
+            updates = []
+            for row, products in zip(rows, tile):
+                for column, product in zip(pv.list_columns(panel), products):
+                    old = self.acc.load(first_row + row, column)
+                    rescale = self.rescale.load(row) if self.spec.softmax else 1
+                    updates.append((first_row + row, column, old.fma(rescale, product)))
+            for row, column, value in updates:
+                self.acc.store(row, column, value)
+
+    def _store(self, point: Point, queries: Span, dv: Span) -> None:
         b, spec = self.b, self.spec
-        width = min(2 * self.second.lanes, self.width & -self.width)
-        even = [spec.head_dim_v] * is_even(spec.head_dim_v, spec.indices)
-        with sweep(b, [rows, columns], {spec.head_dim_v: width}, point, even) as (at, here):
-            row = at[spec.seq_q]
-            maximum, total = self.maxima.load(ZERO, row), self.sums.load(ZERO, row)
-            given: dict[Scalar, Value] = {spec.acc: self.totals.load(row, at[spec.head_dim_v])}
+        widths = {dv.group: min(2 * self.pv.lanes, find_power_of_two_factor(self.block_dv))}
+        may_overlap = [dv.group] if has_uniform_stride(dv.group, spec.indices) else []
+        with loop_over_box(b, [queries, dv], widths, point, may_overlap) as (at, here):
+            row = at[queries.group]
+            row_max, row_sum = self.row_max.load(row), self.row_sum.load(row)
+            given: dict[Scalar, Value] = {spec.acc: self.acc.load(row, at[dv.group])}
             if spec.softmax:
-                given[spec.row_sum] = softmax.final_sum(total, maximum)
-                is_number = total.equals(total) | maximum.equals(math.inf)
-                given[spec.row_max] = is_number.select(maximum, math.nan)
-            self.core.store(spec.stores, here, given)
+                given[spec.row_sum] = softmax.finish_sum(row_sum, row_max)
+                # `_fast_max` has passed over any NaN score, but the sum shows it.
+                is_number = row_sum.equals(row_sum) | row_max.equals(math.inf)
+                given[spec.row_max] = is_number.select(row_max, math.nan)
+            self.evaluator.store(spec.stores, here, given)
 
 
-def _greater(a: Value, b: Value) -> Value:
-    """One instruction. It passes over a NaN in `a`, which the weights then carry into the sum."""
+def _exp(x: Value) -> Value:
+    return elementary.exp_nonpositive(x, flush_subnormals=True)
+
+
+def _fast_max(a: Value, b: Value) -> Value:
+    """Take a maximum in one instruction. It passes over a NaN in `a`, which P carries into the sum."""
     return (a > b).select(a, b)

@@ -1,5 +1,11 @@
-"""A contraction's stores, from sums that wait in scratch memory."""
+"""A GEMM's epilogue reads the accumulators from scratch memory, and runs the kernel's stores.
 
+Those hold the fused post-ops, such as a bias and an activation. The epilogue goes row by row as each
+strip of C is finished. If the result is contiguous along m, or a store reduces over m, it waits for
+the whole block.
+"""
+
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -7,38 +13,40 @@ from functools import cached_property
 from mixr.algebra import scalar
 from mixr.algebra.index import Expr, RangeCheck, num_points
 from mixr.algebra.kernel_spec import Contract, Store, measure_step
-from mixr.algebra.scalar import Apply, Load, Scalar
+from mixr.algebra.scalar import Load
 from mixr.schedules.builder import Value, previous_power_of_two, split_static
 from mixr.schedules.common.evaluate import Point
-from mixr.schedules.cpu.access import LINE_BYTES, Core
-from mixr.schedules.cpu.boxes import Group, Span, flat, indices_of, is_even, joined, sweep
-from mixr.schedules.cpu.staging import SQUARE
-
-Sums = Callable[[Expr, Expr], Value]
-"""By row and column, from the start of a block."""
-
-
-def vectors_for(roots: Sequence[Scalar]) -> int:
-    """How many to compute side by side. A long chain of arithmetic waits on itself."""
-    slow = (node for node in scalar.walk(roots) if isinstance(node, Apply))
-    return 4 if any(node.op in LONG for node in slow) else 2
-
-
-LONG = {f"math.{name}" for name in ("exp", "log", "tanh", "erf")}
+from mixr.schedules.cpu.access import CACHE_LINE_BYTES, TRANSPOSE_TILE, CpuEvaluator, count_lanes
+from mixr.schedules.cpu.blocking import (
+    AxisGroup,
+    BoxPosition,
+    Span,
+    find_power_of_two_factor,
+    has_uniform_stride,
+    linearize_in_box,
+    list_indices,
+    merge_spans,
+)
+from mixr.schedules.cpu.loops import choose_interleave, loop_over_box
+from mixr.schedules.cpu.scratch import ScratchMatrix
 
 
 @dataclass(frozen=True)
-class Epilogue:
+class CpuEpilogue:
+    """This class emits the loops that store a row or a block of a GEMM's result."""
+
     spec: Contract
 
     @cached_property
     def indices(self) -> list[Expr]:
+        """These are all the index expressions that the stores use."""
         stores = self.spec.stores
-        return indices_of(*(s.value for s in stores)) + [i for s in stores for i in s.indices]
+        loaded = list_indices(*(store.value for store in stores))
+        return loaded + [index for store in stores for index in store.indices]
 
     @cached_property
     def transposes(self) -> bool:
-        """Whether the result's memory runs along the rows."""
+        """This holds if the result is contiguous along m, across the accumulators' vectors."""
         spec = self.spec
         return bool(spec.m) and measure_step(spec.stores[0].offset, spec.m[-1]) == 1
 
@@ -46,62 +54,89 @@ class Epilogue:
     def goes_by_row(self) -> bool:
         return not self.transposes and self.spec.count_combined(self.spec.m) == 1
 
-    def prefetch(self, core: Core, point: Point, first: Expr, count: int) -> None:
-        """The lines that it will read and write for some columns of one row."""
-        spec, values = self.spec, [store.value for store in self.spec.stores]
+    def prefetch(self, evaluator: CpuEvaluator, row: Point, first_column: Expr, count: int) -> None:
+        """Prefetch the cache lines that the stores will read and write, for some columns of a row."""
+        b, spec = evaluator.b, self.spec
+        values = [store.value for store in spec.stores]
         nodes = scalar.walk(values, stop=lambda node: bool(node.bound_axes))
-        used = [(x.buffer, x.offset, x.type) for x in nodes if isinstance(x, Load)]
-        used += [(s.buffer, s.offset, s.value.type) for s in spec.stores if not s.predicate]
-        for buffer, offset, dtype in used:
-            if spec.m and spec.m[-1] in offset.vars and measure_step(offset, spec.n[-1]) == 1:
-                for column in range(0, count, LINE_BYTES // dtype.bytes):
-                    at = point.along(spec.n, first + column).at
-                    core.memory.prefetch(core.b.argument(buffer), offset.substitute(at))
+        accesses = [(x.buffer, x.offset, x.type) for x in nodes if isinstance(x, Load)]
+        accesses += [(s.buffer, s.offset, s.value.type) for s in spec.stores if not s.predicate]
+        for buffer, offset, dtype in accesses:
+            differs_by_row = bool(spec.m) and spec.m[-1] in offset.vars
+            if differs_by_row and measure_step(offset, spec.n[-1]) == 1:
+                for column in range(0, count, CACHE_LINE_BYTES // dtype.bytes):
+                    at = row.along(spec.n, first_column + column).at
+                    b.prefetch(b.argument(buffer), offset.substitute(at))
 
-    def row(self, core: Core, point: Point, columns: Span, row: Expr, totals: Sums) -> None:
-        self._sweep(core, point, [columns], {}, lambda at: totals(row, at[columns.group]))
-
-    def block(
-        self, core: Core, point: Point, rows: Sequence[Span], columns: Span, totals: Sums
+    def store_row(
+        self, evaluator: CpuEvaluator, point: Point, n_span: Span, acc: ScratchMatrix, row: Expr
     ) -> None:
-        tall = self.spec.count_combined(self.spec.m)
-        rows = joined(rows, self.indices) if self.transposes and tall == 1 else rows
-        down = min(SQUARE, previous_power_of_two(rows[-1].size)) if self.transposes else 1
-        box = [*rows[:-1], columns, rows[-1]] if self.transposes else [*rows, columns]
+        """Store the row of the result that `point` places, from row `row` of the accumulators."""
+        self._store_box(evaluator, point, [n_span], {}, lambda at: acc.load(row, at[n_span.group]))
 
-        def total(at: dict[Group, Expr]) -> Value:
-            return totals(flat(rows, [at[span.group] for span in rows]), at[columns.group])
-
-        self._sweep(core, point, box, {rows[-1].group: tall if tall > 1 else down}, total)
-
-    def _sweep(
+    def store_block(
         self,
-        core: Core,
+        evaluator: CpuEvaluator,
+        point: Point,
+        m_box: Sequence[Span],
+        n_span: Span,
+        acc: ScratchMatrix,
+    ) -> None:
+        """Store a whole block of the result."""
+        combined_rows = self.spec.count_combined(self.spec.m)
+        if self.transposes and combined_rows == 1:
+            m_box = merge_spans(m_box, self.indices)
+        if self.transposes:
+            box = [*m_box[:-1], n_span, m_box[-1]]
+            rows_at_once = min(TRANSPOSE_TILE, previous_power_of_two(m_box[-1].size))
+        else:
+            box, rows_at_once = [*m_box, n_span], 1
+        if combined_rows > 1:
+            rows_at_once = combined_rows
+
+        def load_acc(at: BoxPosition) -> Value:
+            return acc.load(linearize_in_box(m_box, at), at[n_span.group])
+
+        self._store_box(evaluator, point, box, {m_box[-1].group: rows_at_once}, load_acc)
+
+    def _store_box(
+        self,
+        evaluator: CpuEvaluator,
         point: Point,
         box: Sequence[Span],
-        widths: dict[Group, int],
-        total: Callable[[dict[Group, Expr]], Value],
+        m_widths: dict[AxisGroup, int],
+        load_acc: Callable[[BoxPosition], Value],
     ) -> None:
-        spec, indices = self.spec, self.indices
-        columns = next(span for span in box if span.group == spec.n)
-        width = core.cpu.vector_bytes // 4 * vectors_for([store.value for store in spec.stores])
-        width = SQUARE if any(n > 1 for n in widths.values()) else width
-        width = min(width, max(SQUARE, previous_power_of_two(columns.least)))
-        if not is_even(spec.n, indices) and (inner := spec.n[-1].extent) % 4 == 0:
-            width = min(width, inner & -inner, columns.size & -columns.size)
-        widths = widths | {spec.n: max(width, self.spec.count_combined(spec.n))}
-        folds = any(store.combiner for store in spec.stores)
-        even = [group for group in widths if is_even(group, indices) and not folds]
+        spec = self.spec
+        n_span = next(span for span in box if span.group == spec.n)
+        has_many_rows = any(width > 1 for width in m_widths.values())
+        widths = m_widths | {spec.n: self._choose_n_width(evaluator, n_span, has_many_rows)}
+        may_overlap = []
+        if not any(store.combiner for store in spec.stores):
+            may_overlap = [group for group in widths if has_uniform_stride(group, self.indices)]
 
-        with sweep(core.b, box, widths, point, even) as (at, here):
+        with loop_over_box(evaluator.b, box, widths, point, may_overlap) as (at, here):
 
-            def combine(store: Store, value: Value) -> tuple[Value, RangeCheck]:
-                folded = spec.find_combined_axes(store)
-                position = next(at[span.group] for span in box if folded[-1] in span.group)
-                position = split_static(position)[0]
-                value, undo = value.reduce_segments(
-                    store.combiner or "", position, num_points(folded)
-                )
-                return value.take(undo), RangeCheck(position % num_points(folded), 1)
+            def reduce_segments(store: Store, value: Value) -> tuple[Value, RangeCheck]:
+                assert store.combiner
+                axes = spec.find_combined_axes(store)
+                group = next(span.group for span in box if axes[-1] in span.group)
+                lane, _ = split_static(at[group])
+                value, undo = value.reduce_segments(store.combiner, lane, num_points(axes))
+                return value.take(undo), RangeCheck(lane % num_points(axes), 1)
 
-            core.store(spec.stores, here, {spec.acc: total(at)}, combine)
+            evaluator.store(spec.stores, here, {spec.acc: load_acc(at)}, reduce_segments)
+
+    def _choose_n_width(self, evaluator: CpuEvaluator, n_span: Span, has_many_rows: bool) -> int:
+        """Choose how many columns one iteration stores."""
+        spec = self.spec
+        if has_many_rows:
+            width = TRANSPOSE_TILE
+        else:
+            values = [store.value for store in spec.stores]
+            width = count_lanes(evaluator.cpu) * choose_interleave(values)
+        width = min(width, max(TRANSPOSE_TILE, previous_power_of_two(n_span.min_count)))
+        if not has_uniform_stride(spec.n, self.indices) and spec.n[-1].extent % 4 == 0:
+            # A vector that stays within the innermost axis of n needs no scatter.
+            width = min(width, find_power_of_two_factor(math.gcd(spec.n[-1].extent, n_span.size)))
+        return max(width, spec.count_combined(spec.n))

@@ -1,7 +1,16 @@
-"""A contraction on a CPU. A task makes one block of the result, a block of depth at a time.
+"""This is the CPU's GEMM and direct convolution, with cache blocking around a micro-kernel.
 
-The block of the right operand stays in the second cache, and a tile's rows of the left one in the
-first. So the tiles go along the columns, and each strip of them is stored as soon as it is whole.
+    parallel for each block_m x block_n block of C:       # BLIS's mc and nc
+        for each block_k of k:                            # kc
+            pack the block of A, and the block of B in panels
+            for each strip of mr rows:                    # the macro-kernel
+                for each panel of nr columns:
+                    C[strip, panel] += micro-kernel(A[strip], B[panel])
+                if this is the last block of k: run the epilogue on the strip
+
+The block of B stays in L2, and one strip of A in L1. That is the reverse of BLIS: the inner loop goes
+along n, so each strip of C can be stored as soon as it is whole. A constant B is prepacked by a kernel
+that runs once. For a convolution, the block of A is a patch of the image, with no im2col.
 """
 
 import math
@@ -13,262 +22,295 @@ from xdsl.ir import SSAValue
 
 from mixr.algebra.index import ZERO, Expr, RangeCheck, delinearize, num_points, simplify_predicate
 from mixr.dialects import host
-from mixr.dialects.syntax import buffer_type, dtype_of, length_of
-from mixr.schedules.builder import Value, ceil_div, round_up
-from mixr.schedules.common.evaluate import Point, Scheduled
-from mixr.schedules.cpu.access import LINE_BYTES, Core
-from mixr.schedules.cpu.boxes import Blocks, Span, clamped, known_below, point_in, steps
-from mixr.schedules.cpu.problem import Problem
-from mixr.schedules.cpu.repair import Rows, repair_rows
-from mixr.schedules.cpu.staging import (
-    Local,
-    Panels,
-    Patch,
-    Right,
-    Totals,
-    in_memory_order,
-    in_place,
+from mixr.dialects.syntax import buffer_type, length_of
+from mixr.dtypes import f32
+from mixr.schedules.builder import Builder, Value, ceil_div, round_up
+from mixr.schedules.common.evaluate import Point
+from mixr.schedules.common.scheduled import ScheduledKernel
+from mixr.schedules.cpu.access import CACHE_LINE_BYTES, CpuEvaluator
+from mixr.schedules.cpu.blocking import (
+    BlockGrid,
+    BoxPosition,
+    Span,
+    locate_in_box,
+    sort_by_stride,
 )
-from mixr.schedules.cpu.tiles import Tile
-from mixr.schedules.cpu.windows import image_of
+from mixr.schedules.cpu.convolution import view_as_image
+from mixr.schedules.cpu.gemm_problem import CpuGemmProblem
+from mixr.schedules.cpu.loops import assume_below, clamp_below, loop_in_steps, loop_over_span
+from mixr.schedules.cpu.microkernel import MicroKernel, OperandReader, subtract_compensation
+from mixr.schedules.cpu.packing import PackedBox, PackedPanels, PanelPrefetcher, read_rhs_in_place
+from mixr.schedules.cpu.repair import AccumulatorRows, repair_rows
+from mixr.schedules.cpu.scratch import ScratchMatrix
+
+LhsBlock = Callable[[Sequence[Expr]], OperandReader]
+"""This gives the reader of one row of a block of A, from the row's position in each group of m."""
 
 
 @dataclass(frozen=True)
-class Blocking:
-    problem: Problem
-    tile: Tile
-    rows: Blocks
-    columns: Blocks
-    depth: Blocks
+class CacheBlocking:
+    """This is one choice of a GEMM's micro-kernel and of its cache blocks along m, n and k."""
+
+    problem: CpuGemmProblem
+    microkernel: MicroKernel
+    m: BlockGrid
+    n: BlockGrid
+    k: BlockGrid
 
     @property
     def tasks(self) -> int:
-        return num_points(self.problem.spec.batch) * self.rows.count * self.columns.count
+        return num_points(self.problem.spec.batch) * self.m.count * self.n.count
 
-    def task(self, number: Expr) -> tuple[Expr, Expr, Expr]:
-        """Its batch, and its blocks of rows and columns. Neighbours share the larger operand."""
-        spec, counts = self.problem.spec, [self.rows.count, self.columns.count]
-        order = 1 if num_points(spec.m) >= num_points(spec.n) else -1
-        batch, *blocks = delinearize(number, [num_points(spec.batch), *counts[::order]])
-        return batch, *blocks[::order]  # pyright: ignore[reportReturnType]
+    @property
+    def keeps_whole_block(self) -> bool:
+        """This holds if scratch memory must keep a whole block of C, and not just one strip."""
+        return self.k.count > 1 or not self.problem.epilogue.goes_by_row
+
+    @property
+    def rhs_block_size(self) -> int:
+        """One packed block of B has so many elements."""
+        k_box = self.pad_k_box(self.k.locate_box(ZERO))
+        return math.prod(span.size for span in k_box) * self.n.size
+
+    def locate_task(self, task: Expr) -> tuple[Expr, Expr, Expr]:
+        """Return a task's batch and its blocks of m and n. Neighbours share the larger operand."""
+        spec = self.problem.spec
+        batches = num_points(spec.batch)
+        if num_points(spec.m) >= num_points(spec.n):
+            batch, m_block, n_block = delinearize(task, [batches, self.m.count, self.n.count])
+        else:
+            batch, n_block, m_block = delinearize(task, [batches, self.n.count, self.m.count])
+        return batch, m_block, n_block
+
+    def pad_k_box(self, k_box: Sequence[Span]) -> list[Span]:
+        """Round a block of k up to whole steps of a dot instruction."""
+        size = round_up(k_box[-1].size, self.microkernel.instruction.k_pack)
+        return [*k_box[:-1], replace(k_box[-1], size=size)]
+
+    def number_rhs_block(self, task: Expr, step: Expr, steps: int) -> Expr:
+        """Return the number of the prepacked block of B that a task reads in one of its `steps`."""
+        batch, _, n_block = self.locate_task(task)
+        return (batch * self.n.count + n_block) * steps + step
+
+    def number_next_rhs_block(self, b: Builder, task: Expr, step: Expr, steps: int) -> Value:
+        """Compute the number of the block to prefetch. After the last step, it is the next task's."""
+        has_more_steps = b.index(step) < steps - 1
+        in_this_task = b.index(self.number_rhs_block(task, step + 1, steps))
+        in_next_task = b.index(self.number_rhs_block(task + 1, ZERO, steps))
+        return has_more_steps.select(in_this_task, in_next_task)
+
+    def make_prefetcher(self, panels: PackedPanels, next_block: Expr, rows: int) -> PanelPrefetcher:
+        """Spread the prefetches of the next block of B over a macro-kernel of so many rows."""
+        mr, nr = self.microkernel.mr, self.microkernel.nr
+        return PanelPrefetcher(panels, next_block, ceil_div(rows, mr), self.n.size // nr, nr)
 
 
-def prefetcher(
-    panels: Panels, tile: Tile, following: Expr, strips: int, count: int, strip: Expr, panel: Expr
-) -> Callable[[Local, int], None]:
-    """Fetch the `following` block of `count` panels, a little in each trip of each strip's tiles."""
-    length, share = math.prod(span.size for span in panels.depth), ceil_div(tile.width, strips)
-    size = dtype_of(panels.memory.type).bytes
-
-    def ahead(at: Local, steps: int) -> None:
-        first = following + ((strip * count + panel) * length + panels.position(at)) * share
-        for offset in range(0, steps * share, LINE_BYTES // size):
-            panels.core.memory.prefetch(panels.memory, first + offset)
-
-    return ahead
+def build_gemm(blocking: CacheBlocking) -> ScheduledKernel:
+    """Build a GEMM's loop nest, and the kernel that prepacks B if that is constant."""
+    gemm = _CpuGemm(blocking)
+    with gemm.b.parallel(blocking.tasks) as task:
+        gemm.compute_block(task)
+    if gemm.weights is None:
+        return ScheduledKernel(gemm.b, blocking.tasks)
+    prepack = _build_prepack(blocking, gemm.weights.result)
+    return ScheduledKernel(gemm.b, blocking.tasks, host_ops=[gemm.weights], init_kernels=[prepack])
 
 
-def contract(blocking: Blocking) -> Scheduled:
-    kernel = _Kernel(blocking)
-    with kernel.b.parallel(blocking.tasks) as task:
-        kernel.task(task)
-    if kernel.weights is None:
-        return Scheduled(kernel.b, blocking.tasks)
-    preparations = [_packing(blocking, kernel.weights.result)]
-    return Scheduled(kernel.b, blocking.tasks, 1, [kernel.weights], preparations=preparations)
+def _build_prepack(blocking: CacheBlocking, weights: SSAValue) -> ScheduledKernel:
+    """Build the kernel that packs every block of a constant B, one block to a task."""
+    spec, evaluator = blocking.problem.spec, CpuEvaluator(blocking.problem.cpu)
+    b, shape = evaluator.b, [num_points(spec.batch), blocking.n.count, blocking.k.count]
+    with b.parallel(math.prod(shape)) as block:
+        batch, n_block, k_block = delinearize(block, shape)
+        k_box, (n_span,) = blocking.k.locate_box(k_block), blocking.n.locate_box(n_block)
+        panels = _lay_out_panels(evaluator, blocking, b.argument(weights), block, k_box)
+        panels.pack(blocking.problem.packed_rhs, Point().along(spec.batch, batch), n_span)
+    return ScheduledKernel(b, math.prod(shape))
 
 
-def _rounded(blocking: Blocking, depth: Sequence[Span]) -> list[Span]:
-    """With room for whole steps of a dot instruction."""
-    size = round_up(depth[-1].size, blocking.tile.factors.together)
-    return [*depth[:-1], replace(depth[-1], size=size)]
-
-
-def _panels(
-    core: Core, blocking: Blocking, memory: SSAValue, block: Expr, depth: Sequence[Span]
-) -> Panels:
-    problem, tile, depth = blocking.problem, blocking.tile, _rounded(blocking, depth)
-    if not problem.is_prepared and tile.factors.together == 1:
-        depth = in_memory_order(depth, problem.right)
-    start, width = block * _block_elements(blocking), tile.width
+def _lay_out_panels(
+    evaluator: CpuEvaluator,
+    blocking: CacheBlocking,
+    buffer: SSAValue,
+    block: Expr,
+    k_box: Sequence[Span],
+) -> PackedPanels:
+    """Describe the packed block of B that has this number in a buffer."""
+    problem, microkernel = blocking.problem, blocking.microkernel
+    k_box, k_pack = blocking.pad_k_box(k_box), microkernel.instruction.k_pack
+    if not problem.prepacks_rhs and k_pack == 1:
+        k_box = sort_by_stride(k_box, problem.packed_rhs)
+    width = microkernel.nr
     if problem.has_few_rows:  # Memory gives several streams faster than it gives one.
-        width = math.gcd(width, max(tile.lanes, LINE_BYTES // 4))
-    return Panels(core, memory, start, depth, width, tile.factors.together)
+        width = math.gcd(width, max(microkernel.lanes, CACHE_LINE_BYTES // f32.bytes))
+    return PackedPanels(evaluator, buffer, block * blocking.rhs_block_size, k_box, width, k_pack)
 
 
-def _block_elements(blocking: Blocking) -> int:
-    depth = _rounded(blocking, blocking.depth.box(ZERO))
-    return math.prod(span.size for span in depth) * blocking.columns.size
+class _CpuGemm:
+    """This class emits one task of a GEMM."""
 
-
-def _packing(blocking: Blocking, weights: SSAValue) -> Scheduled:
-    spec, core = blocking.problem.spec, Core(blocking.problem.cpu)
-    shape = [num_points(spec.batch), blocking.columns.count, blocking.depth.count]
-    with core.b.parallel(math.prod(shape)) as block:
-        batch, j, k = delinearize(block, shape)
-        panels = _panels(core, blocking, core.b.argument(weights), block, blocking.depth.box(k))
-        point = Point().along(spec.batch, batch)
-        panels.pack(blocking.problem.right, point, *blocking.columns.box(j))
-    return Scheduled(core.b, math.prod(shape))
-
-
-class _Kernel:
-    def __init__(self, blocking: Blocking):
-        problem = self.problem = blocking.problem
-        self.blocking, self.spec, self.tile = blocking, problem.spec, blocking.tile
-        self.core = Core(problem.cpu)
-        self.b, self.weights = self.core.b, None
-        if problem.is_prepared:
-            blocks = num_points(self.spec.batch) * blocking.columns.count * blocking.depth.count
-            type = buffer_type(problem.right.type, blocks * _block_elements(blocking))
+    def __init__(self, blocking: CacheBlocking):
+        self.blocking, self.problem, self.spec = blocking, blocking.problem, blocking.problem.spec
+        self.microkernel = blocking.microkernel
+        self.evaluator = CpuEvaluator(self.problem.cpu)
+        self.b = self.evaluator.b
+        self.weights: host.AllocOp | None = None
+        """This buffer holds the prepacked B, if there is one."""
+        if self.problem.prepacks_rhs:
+            blocks = num_points(self.spec.batch) * blocking.n.count * blocking.k.count
+            type = buffer_type(self.problem.packed_rhs.type, blocks * blocking.rhs_block_size)
             self.weights = host.AllocOp(type, constant=True)
 
-    def task(self, number: Expr) -> None:
-        b, blocking, tile, epilogue = self.b, self.blocking, self.tile, self.problem.epilogue
-        batch, i, j = blocking.task(number)
-        point = Point().along(self.spec.batch, batch)
-        rows, (columns,) = blocking.rows.box(i), blocking.columns.box(j)
-        sizes, size = blocking.rows.sizes, blocking.rows.size
-        # Of the rows that overhang, only those at the end of the block can be skipped.
-        outermost = next((n for n, span in enumerate(rows) if span.size > 1), 0)
-        used = rows[outermost].count(b) * math.prod(sizes[outermost + 1 :])
-        keeps_block = blocking.depth.count > 1 or not epilogue.goes_by_row
-        totals = Totals(
-            self.core, self.spec.accumulator, size if keeps_block else tile.rows, columns.size
-        )
+    def compute_block(self, task: Expr) -> None:
+        """Compute and store one block of C. This is the loop nest in the module's docstring."""
+        b, evaluator, blocking, spec = self.b, self.evaluator, self.blocking, self.spec
+        microkernel, epilogue = self.microkernel, self.problem.epilogue
+        mr, nr, block_m = microkernel.mr, microkernel.nr, blocking.m.size
+        batch, m_block, n_block = blocking.locate_task(task)
+        point = Point().along(spec.batch, batch)
+        m_box, (n_span,) = blocking.m.locate_box(m_block), blocking.n.locate_box(n_block)
+        locate_row = partial(locate_in_box, point, m_box)
+        row_count = self._count_rows(m_box)
+        acc_rows = block_m if blocking.keeps_whole_block else mr
+        acc = ScratchMatrix(evaluator, spec.accumulator, acc_rows, n_span.size)
 
-        row_point = partial(point_in, point, rows)
-        repair = partial(repair_rows, self.core, self.spec.terms, totals, columns, tile.lanes)
+        with b.loop(blocking.k.count) as k_block:
+            k_box = blocking.k.locate_box(k_block)
+            blocks_left = blocking.k.count - 1 - k_block
+            is_last = b.test_predicate(simplify_predicate([RangeCheck(blocks_left, 1)]))
+            lhs = self._prepare_lhs(point, m_box, k_box, n_span)
+            rhs, prefetcher = self._prepare_rhs(task, k_block, point, k_box, n_span)
+            compensation = self._compute_compensation(k_box, n_span, rhs)
 
-        with b.loop(blocking.depth.count) as k:
-            depth = blocking.depth.box(k)
-            is_last = b.test_predicate(
-                simplify_predicate([RangeCheck(blocking.depth.count - 1 - k, 1)])
-            )
-            left = self._left(point, rows, depth, columns)
-            right, ahead = self._right(number, k, point, depth, columns)
-            surplus = self._surplus(depth, columns, right)
-            with steps(b, used, size, tile.rows) as strip:
-                held = [clamped(b, strip * tile.rows + r, size) for r in range(tile.rows)]
-                first = strip * tile.rows if keeps_block else ZERO
-                readers = [left(delinearize(row, sizes)) for row in held]
-                with steps(b, columns.count(b), columns.size, tile.width) as panel:
+            with loop_in_steps(b, row_count, block_m, mr) as strip:
+                rows = [clamp_below(b, strip * mr + r, block_m) for r in range(mr)]
+                lhs_rows = [lhs(delinearize(row, blocking.m.sizes)) for row in rows]
+                first_acc_row = strip * mr if blocking.keeps_whole_block else ZERO
+
+                with loop_over_span(b, n_span, nr) as panel:
                     if epilogue.goes_by_row and not self.problem.has_few_rows:
                         with b.if_then(is_last):
-                            for row in held:
-                                start = columns.start + panel * tile.width
-                                epilogue.prefetch(self.core, row_point(row), start, tile.width)
-                    sums = tile.multiply(
-                        b,
-                        depth,
-                        panel,
-                        lambda r, at, z: readers[r](at, z),
-                        right,
-                        ahead(strip, panel),
-                    )
-                    if surplus:
-                        extras = [surplus.load(ZERO, column) for column in tile.columns(panel)]
-                        sums = [[x - extra for x, extra in zip(row, extras)] for row in sums]
-                    totals.add(first, tile.columns(panel), sums, k)
+                            for row in rows:
+                                first_column = n_span.start + panel * nr
+                                epilogue.prefetch(evaluator, locate_row(row), first_column, nr)
+                    columns = microkernel.list_columns(panel)
+                    prefetch = prefetcher.make_prefetch(strip, panel) if prefetcher else None
+                    tile = microkernel.multiply(b, k_box, panel, lhs_rows, rhs, prefetch)
+                    if compensation:
+                        excess = [compensation.load(ZERO, column) for column in columns]
+                        tile = subtract_compensation(tile, excess)
+                    acc.accumulate_tile(first_acc_row, columns, tile, k_block)
+
                 if epilogue.goes_by_row:
-                    left_over = (b.index(strip * -tile.rows) + used).min(tile.rows)
 
-                    def place(r: Expr) -> Point:
-                        return row_point(known_below(b, strip * tile.rows + r, size))
+                    def locate_in_strip(r: Expr) -> Point:
+                        return locate_row(assume_below(b, strip * mr + r, block_m))
 
+                    count = (b.index(strip * -mr) + row_count).min(mr)
+                    finished = AccumulatorRows(spec.m, first_acc_row, count, mr, locate_in_strip)
                     with b.if_then(is_last):
-                        repair(Rows(self.spec.m, first, left_over, tile.rows, place))
-                        with steps(b, left_over, tile.rows) as r:
-                            epilogue.row(self.core, place(r), columns, first + r, totals.load)
+                        self._store_strip(acc, finished, n_span)
+
         if not epilogue.goes_by_row:
-            repair(Rows(self.spec.m, ZERO, used, size, row_point))
-            epilogue.block(self.core, point, rows, columns, totals.load)
+            finished = AccumulatorRows(spec.m, ZERO, row_count, block_m, locate_row)
+            repair_rows(evaluator, spec.terms, acc, finished, n_span, microkernel.lanes)
+            epilogue.store_block(evaluator, point, m_box, n_span, acc)
 
-    def _left(
-        self, point: Point, rows: list[Span], depth: list[Span], columns: Span
-    ) -> Callable[[Sequence[Expr]], Callable[[Local, Expr], Value]]:
-        """For a row of the block, what reads its factors by depth and column."""
-        b, core, problem = self.b, self.core, self.problem
+    def _count_rows(self, m_box: Sequence[Span]) -> Value | int:
+        """Count the rows to compute. Rows that overhang are skipped only at the end of the block."""
+        outermost = next((i for i, span in enumerate(m_box) if span.size > 1), 0)
+        inner_rows = math.prod(span.size for span in m_box[outermost + 1 :])
+        return m_box[outermost].count_in_bounds(self.b) * inner_rows
 
-        def unstaged(row: Sequence[Expr]) -> Callable[[Local, Expr], Value]:
+    def _store_strip(self, acc: ScratchMatrix, rows: AccumulatorRows, n_span: Span) -> None:
+        repair_rows(self.evaluator, self.spec.terms, acc, rows, n_span, self.microkernel.lanes)
+        with loop_in_steps(self.b, rows.count, rows.max_count) as r:
+            point = rows.locate(r)
+            self.problem.epilogue.store_row(self.evaluator, point, n_span, acc, rows.first + r)
+
+    def _prepare_lhs(
+        self, point: Point, m_box: list[Span], k_box: list[Span], n_span: Span
+    ) -> LhsBlock:
+        if self.problem.reads_lhs_in_place:
+            return partial(self._read_lhs_in_place, point, m_box, k_box)
+        return self._pack_lhs(point, m_box, k_box, n_span)
+
+    def _read_lhs_in_place(
+        self, point: Point, m_box: list[Span], k_box: list[Span], row: Sequence[Expr]
+    ) -> OperandReader:
+        """Return a reader of one row of A. The row is clamped, so no load needs a bounds check."""
+        for span, position in zip(m_box, row):
+            point = point.along(span.group, clamp_below(self.b, span.start + position, span.extent))
+
+        def read(k: BoxPosition, column: Expr) -> Value:
             here = point
-            for span, local in zip(rows, row):
-                here = here.along(span.group, clamped(b, span.start + local, span.extent))
+            for span in k_box:
+                here = here.along(span.group, span.start + k[span.group])
+            return self.evaluator.evaluate(self.spec.lhs, Point(here.at))
 
-            def read(at: Local, _: Expr) -> Value:
-                deep = here
-                for span in depth:
-                    deep = deep.along(span.group, span.start + at[span.group])
-                return core.value(self.spec.lhs, Point(deep.at))
+        return read
 
-            return read
+    def _pack_lhs(
+        self, point: Point, m_box: list[Span], k_box: list[Span], n_span: Span
+    ) -> LhsBlock:
+        """Pack a block of A. Along each axis of a convolution, rows and taps become pixels."""
+        problem, instruction = self.problem, self.microkernel.instruction
+        spans = {span.group: span for span in m_box + self.blocking.pad_k_box(k_box) if span.group}
+        tap_counts = {axis: spans[axis.tap,].size for axis in problem.conv_axes}
+        for axis in problem.conv_axes:
+            spans[axis.pixel,] = axis.locate_patch(spans.pop((axis.row,)), spans.pop((axis.tap,)))
+        image, box = view_as_image(self.spec.lhs, problem.conv_axes), list(spans.values())
+        if problem.conv_axes:
+            box = sort_by_stride(box, image)
+        if instruction.k_pack > 1:  # A dot instruction reads adjacent steps of k, so those go last.
+            box.sort(key=lambda span: span.group == k_box[-1].group)
+        if problem.is_depthwise:
+            box.append(n_span)
+        packed = PackedBox.pack(self.evaluator, instruction.convert_lhs(image), point, box)
 
-        if problem.reads_left_in_place:
-            return unstaged
-        spans = {span.group: span for span in rows + _rounded(self.blocking, depth) if span.group}
-        tap_counts = {w: spans[w.tap,].size for w in problem.windows}
-        for window in problem.windows:
-            spans[window.pixel,] = window.patch(spans.pop((window.row,)), spans.pop((window.tap,)))
-        image, box = image_of(self.spec.lhs, problem.windows), list(spans.values())
-        if problem.windows:
-            box = in_memory_order(box, image)
-        if self.tile.factors.together > 1:
-            box.sort(key=lambda span: span.group == depth[-1].group)
-        box += [columns] * problem.is_depthwise
-        patch = Patch.of(core, self.tile.factors.left(image), point, box)
+        def read(row: Sequence[Expr], k: BoxPosition, column: Expr) -> Value:
+            at = {**dict(zip(self.blocking.m.groups, row)), **k, n_span.group: column}
+            for axis, taps in tap_counts.items():
+                at[axis.pixel,] = axis.locate_pixel(at[axis.row,], at[axis.tap,], taps)
+            key = packed.buffer, *(at[group] for group in packed.groups)
+            return self.b.memoize(key, lambda: packed.load(at))
 
-        def staged(row: Sequence[Expr]) -> Callable[[Local, Expr], Value]:
-            def read(deep: Local, column: Expr) -> Value:
-                at = {**dict(zip(self.blocking.rows.groups, row)), **deep, columns.group: column}
-                for w, taps in tap_counts.items():
-                    at[w.pixel,] = w.position(at[w.row,], at[w.tap,], taps)
-                key = patch.memory, *(at[group] for group in patch.groups)
-                return b.memoize(key, lambda: patch[at])
+        return lambda row: partial(read, row)
 
-            return read
-
-        return staged
-
-    def _right(
-        self, task: Expr, k: Expr, point: Point, depth: list[Span], columns: Span
-    ) -> tuple[Right, Callable[[Expr, Expr], Callable[[Local, int], None]]]:
-        """What reads its factors, and for a strip and a panel, what fetches later ones."""
-        b, core, blocking, problem = self.b, self.core, self.blocking, self.problem
-
-        def nothing(strip: Expr, panel: Expr) -> Callable[[Local, int], None]:
-            return lambda at, count: None
-
-        if problem.reads_right_in_place:
-            return in_place(core, problem.right, point, depth, columns), nothing
+    def _prepare_rhs(
+        self, task: Expr, k_block: Expr, point: Point, k_box: list[Span], n_span: Span
+    ) -> tuple[OperandReader, PanelPrefetcher | None]:
+        """Return a reader of the block of B, and a prefetcher of the next block if that pays."""
+        b, evaluator, blocking, problem = self.b, self.evaluator, self.blocking, self.problem
+        rhs = problem.packed_rhs
+        if problem.reads_rhs_in_place:
+            return read_rhs_in_place(evaluator, rhs, point, k_box, n_span), None
         if self.weights is None:
-            scratch = b.allocate_scratch(problem.right.type, _block_elements(blocking))
-            panels = _panels(core, blocking, scratch, ZERO, depth)
-            panels.pack(problem.right, point, columns)
-            return panels.load, nothing
+            scratch = b.allocate_scratch(rhs.type, blocking.rhs_block_size)
+            panels = _lay_out_panels(evaluator, blocking, scratch, ZERO, k_box)
+            panels.pack(rhs, point, n_span)
+            return panels.load, None
 
-        def first_block(task: Expr) -> Expr:
-            batch, _, j = blocking.task(task)
-            return (batch * blocking.columns.count + j) * blocking.depth.count
+        weights = b.argument(self.weights.result)
+        block = blocking.number_rhs_block(task, k_block, blocking.k.count)
+        panels = _lay_out_panels(evaluator, blocking, weights, block, k_box)
+        stays_in_cache = length_of(weights.type) * rhs.type.bytes <= problem.cpu.cache_bytes // 4
+        if stays_in_cache or problem.has_few_rows:
+            return panels.load, None
+        next_block = blocking.number_next_rhs_block(b, task, k_block, blocking.k.count)
+        start = b.bind_variable(next_block, length_of(weights.type)) * blocking.rhs_block_size
+        return panels.load, blocking.make_prefetcher(panels, start, blocking.m.size)
 
-        memory, block = b.argument(self.weights.result), first_block(task) + k
-        panels = _panels(core, blocking, memory, block, depth)
-        stays = length_of(memory.type) * problem.right.type.bytes <= problem.cpu.cache_bytes // 4
-        if stays or problem.has_few_rows:
-            return panels.load, nothing
-        within = b.index(k) < blocking.depth.count - 1
-        following = within.select(b.index(block + 1), b.index(first_block(task + 1)))
-        start = b.bind_variable(following, length_of(memory.type)) * _block_elements(blocking)
-        strips, count = (
-            ceil_div(blocking.rows.size, self.tile.rows),
-            columns.size // self.tile.width,
-        )
-        return panels.load, partial(prefetcher, panels, self.tile, start, strips, count)
-
-    def _surplus(self, depth: list[Span], columns: Span, right: Right) -> Totals | None:
-        b, tile = self.b, self.tile
-        if not tile.factors.shifted:
+    def _compute_compensation(
+        self, k_box: list[Span], n_span: Span, rhs: OperandReader
+    ) -> ScratchMatrix | None:
+        """Compute the one row that every strip subtracts, if A's bytes are shifted by 128."""
+        b, microkernel = self.b, self.microkernel
+        if not microkernel.instruction.needs_compensation:
             return None
-        surplus = Totals(self.core, self.spec.accumulator, 1, columns.size)
-        with steps(b, columns.count(b), columns.size, tile.width) as panel:
-            surplus.add(ZERO, tile.columns(panel), [tile.surplus(b, depth, panel, right)], ZERO)
-        return surplus
+        compensation = ScratchMatrix(self.evaluator, self.spec.accumulator, 1, n_span.size)
+        with loop_over_span(b, n_span, microkernel.nr) as panel:
+            row = microkernel.compute_compensation(b, k_box, panel, rhs)
+            for column, value in zip(microkernel.list_columns(panel), row):
+                compensation.store(ZERO, column, value)
+        return compensation

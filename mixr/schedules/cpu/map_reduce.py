@@ -1,112 +1,152 @@
-"""A map_reduce kernel on a CPU. Vectors run along its rows, or else hold one row in each lane."""
+"""These CPU schedules cover elementwise work, reductions, pooling, copies and transposes.
+
+There are two ways to vectorize. Along a row, as for a softmax, a reduction ends with a horizontal
+combination of the lanes: `row_reduction.py` has that. Across rows, as for elementwise work or a pool,
+each lane holds a row of its own.
+"""
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from functools import partial
 
 from mixr.algebra import scalar
 from mixr.algebra.index import Var, num_points
 from mixr.algebra.kernel_spec import MapReduce, order_by_stride
 from mixr.algebra.scalar import Scalar
-from mixr.schedules.builder import IterArg, Value, next_power_of_two, previous_power_of_two
-from mixr.schedules.common.evaluate import Point, Scheduled
+from mixr.schedules.builder import Builder, IterArg, Value, next_power_of_two, previous_power_of_two
+from mixr.schedules.common.evaluate import Point
+from mixr.schedules.common.scheduled import ScheduledKernel
 from mixr.schedules.common.space import Candidate, enumerate_candidates
-from mixr.schedules.common.traits import find_transposition, measure_longest_row, runs_along_rows
-from mixr.schedules.cpu.access import Core
-from mixr.schedules.cpu.boxes import Blocks, Group, grouped, indices_of, is_even, sweep
-from mixr.schedules.cpu.epilogue import vectors_for
-from mixr.schedules.cpu.long_rows import Row, reducing
-from mixr.schedules.cpu.staging import SQUARE, distance
+from mixr.schedules.common.traits import longest_row, runs_along_rows, transposition
+from mixr.schedules.cpu.access import (
+    MAX_SHUFFLED_STRIDE,
+    TRANSPOSE_TILE,
+    CpuEvaluator,
+    count_lanes,
+)
+from mixr.schedules.cpu.blocking import (
+    TASK_ELEMENTS,
+    AxisGroup,
+    BlockGrid,
+    has_uniform_stride,
+    list_indices,
+    measure_stride,
+    merge_axes,
+)
+from mixr.schedules.cpu.loops import choose_interleave, loop_over_box, loop_to_reduce
+from mixr.schedules.cpu.row_reduction import VectorizedRow
 from mixr.targets import Cpu
 
-TASK_ELEMENTS = 1 << 14
-"""Work in one task: enough to pay for handing it to a thread."""
-SHORTEST_ROW = 8
-TRANSPOSED_RUN = 64
-"""A task's part of the side of a transposition that is written."""
+MIN_VECTORIZED_ROW = 8
+"""Vectors run along a row only if it has at least so many elements."""
+MIN_TRANSPOSED_LENGTH = 64
+"""A task of a transpose writes about so many adjacent elements, or more."""
 
 
-def map_reduce(spec: MapReduce, cpu: Cpu) -> Iterator[Candidate]:
-    lanes, reduces = cpu.vector_bytes // 4, bool(scalar.find_reductions(spec.roots))
-    if measure_longest_row(spec) >= SHORTEST_ROW and not (reduces and _has_near_rows(spec)):
-        return enumerate_candidates(
-            partial(_along_rows, spec, cpu), vector_width=(4 * lanes, 2 * lanes, lanes)
-        )
-    vectors = 4 if reduces else vectors_for(spec.roots)
-    edges = (guard.index.vars for load in scalar.find_loads(spec.roots) for guard in load.predicate)
-    if reduces and any(not axes.isdisjoint(spec.rows[-1:]) for axes in edges):
+def list_candidates(spec: MapReduce, cpu: Cpu) -> Iterator[Candidate]:
+    lanes, reduces = count_lanes(cpu), bool(scalar.find_reductions(spec.roots))
+    if longest_row(spec) >= MIN_VECTORIZED_ROW and not (reduces and _has_adjacent_rows(spec)):
+        build = partial(_build_along_rows, spec, cpu)
+        return enumerate_candidates(build, vector_width=(4 * lanes, 2 * lanes, lanes))
+    if not reduces:
+        vectors = choose_interleave(spec.roots)
+    elif _is_padded_across_rows(spec):
         vectors = 1  # Each vector that touches the padding is slow.
-    return enumerate_candidates(
-        partial(_across_rows, spec, cpu), vector_width=(lanes * n for n in (vectors, 1, 2, 4))
-    )
-
-
-def _has_near_rows(spec: MapReduce) -> bool:
-    """Whether a vector is better filled by neighbouring rows, as it is for a pool's small window."""
-    node = max(scalar.find_reductions(spec.roots), key=lambda node: num_points(node.axes))
-    run = grouped(order_by_stride(node.axes, node.body), indices_of(node.body))[-1]
-    is_window = num_points(run) < SHORTEST_ROW and distance(node.body, spec.rows) <= 4
-    return is_window or runs_along_rows(spec)
-
-
-def _along_rows(spec: MapReduce, cpu: Cpu, vector_width: int) -> Scheduled:
-    core, one = Core(cpu), cpu.vector_bytes // 4
-    blocks = Blocks.fit(
-        grouped(spec.rows, spec.indices), TASK_ELEMENTS // measure_longest_row(spec)
-    )
-    with (
-        core.b.parallel(blocks.count) as task,
-        sweep(core.b, box := blocks.box(task), {}, Point()) as (at, row),
-    ):
-        following = row.along(box[-1].group, box[-1].start + at[box[-1].group] + 1)
-        Row(core, spec, row, following, one, vector_width // one).compute()
-    return Scheduled(core.b, blocks.count)
-
-
-def _across_rows(spec: MapReduce, cpu: Cpu, vector_width: int) -> Scheduled:
-    core, indices, most = Core(cpu), spec.indices, TASK_ELEMENTS // measure_longest_row(spec)
-    crossing = None if scalar.find_reductions(spec.roots) else find_transposition(spec)
-    if crossing:
-        read, written = map(tuple, crossing)
-        others = grouped([axis for axis in spec.rows if axis not in read + written], indices)
-        run = Blocks.fit([written], max(TRANSPOSED_RUN, most // num_points(read)), SQUARE)
-        rest = Blocks.fit([*others, read], most // run.size, SQUARE)
-        blocks = Blocks(rest.groups + run.groups, rest.sizes + run.sizes)
-        widths = {group: _width(group, SQUARE) for group in (read, written)}
     else:
-        groups = grouped(spec.rows, indices)
-        widths = {groups[-1]: _width(groups[-1], vector_width)}
-        blocks = Blocks.fit(groups, most, widths[groups[-1]])
-    even = [group for group in widths if is_even(group, indices)]
-    with (
-        core.b.parallel(blocks.count) as task,
-        sweep(core.b, blocks.box(task), widths, Point(), even, reach_back=True) as (_, point),
-    ):
-        _lanes(core, spec, point)
-    return Scheduled(core.b, blocks.count)
+        vectors = 4
+    build = partial(_build_across_rows, spec, cpu)
+    return enumerate_candidates(build, vector_width=[lanes * n for n in (vectors, 1, 2, 4)])
 
 
-def _width(group: Group, most: int) -> int:
+def _has_adjacent_rows(spec: MapReduce) -> bool:
+    """Tell whether neighbouring rows fill a vector better, as they do for a pool's small window."""
+    node = max(scalar.find_reductions(spec.roots), key=lambda node: num_points(node.axes))
+    innermost = merge_axes(order_by_stride(node.axes, node.body), list_indices(node.body))[-1]
+    is_short = num_points(innermost) < MIN_VECTORIZED_ROW
+    if is_short and measure_stride(node.body, spec.rows) <= MAX_SHUFFLED_STRIDE:
+        return True
+    return runs_along_rows(spec)
+
+
+def _is_padded_across_rows(spec: MapReduce) -> bool:
+    """Tell whether a load's predicate depends on the innermost axis of the rows."""
+    checks = [check for load in scalar.find_loads(spec.roots) for check in load.predicate]
+    return any(not check.index.vars.isdisjoint(spec.rows[-1:]) for check in checks)
+
+
+def _build_along_rows(spec: MapReduce, cpu: Cpu, vector_width: int) -> ScheduledKernel:
+    evaluator = CpuEvaluator(cpu)
+    b = evaluator.b
+    grid = BlockGrid.fit(merge_axes(spec.rows, spec.indices), TASK_ELEMENTS // longest_row(spec))
+    with b.parallel(grid.count) as task:
+        box = grid.locate_box(task)
+        with loop_over_box(b, box, {}, Point()) as (at, row):
+            inner = box[-1]
+            next_row = row.along(inner.group, inner.start + at[inner.group] + 1)
+            VectorizedRow(evaluator, spec, row, next_row, vector_width).compute()
+    return ScheduledKernel(b, grid.count)
+
+
+def _build_across_rows(spec: MapReduce, cpu: Cpu, vector_width: int) -> ScheduledKernel:
+    evaluator, indices = CpuEvaluator(cpu), spec.indices
+    b, rows_per_task = evaluator.b, TASK_ELEMENTS // longest_row(spec)
+    if not scalar.find_reductions(spec.roots) and (transposed_axes := transposition(spec)):
+        read, written = map(tuple, transposed_axes)
+        grid = _block_transpose(spec, read, written, rows_per_task)
+        widths = {group: _fit_vector_width(group, TRANSPOSE_TILE) for group in (read, written)}
+    else:
+        groups = merge_axes(spec.rows, indices)
+        widths = {groups[-1]: _fit_vector_width(groups[-1], vector_width)}
+        grid = BlockGrid.fit(groups, rows_per_task, widths[groups[-1]])
+    may_overlap = [group for group in widths if has_uniform_stride(group, indices)]
+    with b.parallel(grid.count) as task:
+        box = grid.locate_box(task)
+        with loop_over_box(b, box, widths, Point(), may_overlap, may_leave_box=True) as (_, point):
+            _compute_row_per_lane(evaluator, spec, point)
+    return ScheduledKernel(b, grid.count)
+
+
+def _block_transpose(
+    spec: MapReduce, read: AxisGroup, written: AxisGroup, task_size: int
+) -> BlockGrid:
+    """Block a transpose whose source is contiguous along `read`, and its result along `written`."""
+    other_axes = [axis for axis in spec.rows if axis not in read + written]
+    length = max(MIN_TRANSPOSED_LENGTH, task_size // num_points(read))
+    inner = BlockGrid.fit([written], length, TRANSPOSE_TILE)
+    outer_groups = [*merge_axes(other_axes, spec.indices), read]
+    outer = BlockGrid.fit(outer_groups, task_size // inner.size, TRANSPOSE_TILE)
+    return BlockGrid(outer.groups + inner.groups, outer.sizes + inner.sizes)
+
+
+def _fit_vector_width(group: AxisGroup, limit: int) -> int:
+    """Return a power of two that fits in a group. Up to 3 elements take one masked vector."""
     length = num_points(group)
-    return min(most, previous_power_of_two(length) if length > 3 else next_power_of_two(length))
+    if length <= 3:
+        return min(limit, next_power_of_two(length))
+    return min(limit, previous_power_of_two(length))
 
 
-def _lanes(core: Core, spec: MapReduce, point: Point) -> None:
-    b, given = core.b, dict[Scalar, Value]()
-    held = [axis for position in point.at.values() for axis in b.axes_of(position)]
-
-    def nest(loops: ExitStack, axes: Sequence[Var], combiner: str, state: list[IterArg]) -> Point:
-        here = point
-        for i, axis in enumerate(axes):
-            loop = reducing(b, axis.extent, combiner, state, num_points(axes[i + 1 :]))
-            here = here.along([axis], loops.enter_context(loop))
-        return here
-
+def _compute_row_per_lane(evaluator: CpuEvaluator, spec: MapReduce, point: Point) -> None:
+    """Emit plain loops over each reduction and over the columns, for the rows that `point` places."""
+    b, given = evaluator.b, dict[Scalar, Value]()
+    lanes = point.list_register_axes(b)
     for node in scalar.find_reductions(spec.roots):
-        total = IterArg(b.constant(node.type, scalar.identity(node.combiner, node.type), held))
-        with ExitStack() as loops:
-            here = nest(loops, order_by_stride(node.axes, node.body), node.combiner, [total])
-            total.value = b.apply(node.combiner, total.value, core.value(node.body, here, given))
-        given[node] = total.value
+        acc = IterArg(b.constant(node.type, scalar.identity(node.combiner, node.type), lanes))
+        axes = order_by_stride(node.axes, node.body)
+        with _loop_over_axes(b, point, axes, node.combiner, [acc]) as here:
+            term = evaluator.evaluate(node.body, here, given)
+            acc.value = b.apply(node.combiner, acc.value, term)
+        given[node] = acc.value
+    with _loop_over_axes(b, point, spec.columns) as here:
+        evaluator.store(spec.stores, here, given)
+
+
+@contextmanager
+def _loop_over_axes(
+    b: Builder, point: Point, axes: Sequence[Var], combiner: str = "", accs: Sequence[IterArg] = ()
+) -> Iterator[Point]:
     with ExitStack() as loops:
-        core.store(spec.stores, nest(loops, spec.columns, "", []), given)
+        for i, axis in enumerate(axes):
+            loop = loop_to_reduce(b, axis.extent, combiner, accs, num_points(axes[i + 1 :]))
+            point = point.along([axis], loops.enter_context(loop))
+        yield point

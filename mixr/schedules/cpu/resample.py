@@ -1,8 +1,11 @@
-"""A separable filter on a CPU.
+"""These CPU schedules cover a resize, as a separable filter.
 
-Where the result's inner axis is resampled, a task makes whole lines. Each source line is copied
-with its ends repeated, and filtered along its length into a ring. A result mixes lines of the ring.
-Otherwise vectors run along an axis that is only kept, and go down strips as a GPU's threads do.
+Where the result's innermost axis is resampled, as in NCHW, a task makes whole rows in two passes.
+The horizontal pass copies a source row with its edges replicated, and filters it into a ring buffer.
+The vertical pass sums rows of the ring. So each source row is filtered once.
+
+Otherwise, as in NHWC, vectors run along the innermost axis and go down strips with a sliding window,
+as a GPU's threads do. `common/resample.py` has that.
 """
 
 import math
@@ -21,183 +24,216 @@ from mixr.schedules.builder import (
     ceil_div,
     next_power_of_two,
     previous_power_of_two,
+    round_up,
 )
-from mixr.schedules.common.evaluate import Point, Scheduled
-from mixr.schedules.common.resample import Walk, compute_strip
+from mixr.schedules.common.evaluate import Point
+from mixr.schedules.common.resample import StripAxes, compute_strip
+from mixr.schedules.common.scheduled import ScheduledKernel
 from mixr.schedules.common.space import Candidate, enumerate_candidates
-from mixr.schedules.common.taps import Filter, contents, mix
-from mixr.schedules.cpu.access import Core
-from mixr.schedules.cpu.boxes import Blocks, Span, sweep
-from mixr.schedules.cpu.map_reduce import TASK_ELEMENTS
-from mixr.schedules.cpu.staging import Totals
+from mixr.schedules.common.taps import TapLoader, read_table, sum_taps
+from mixr.schedules.cpu.access import CpuEvaluator, count_lanes
+from mixr.schedules.cpu.blocking import TASK_ELEMENTS, BlockGrid, Span
+from mixr.schedules.cpu.loops import loop_over_box
+from mixr.schedules.cpu.scratch import ScratchMatrix, ScratchVector
 from mixr.targets import Cpu
 
-MOST_TAPS = 64
+MAX_UNROLLED_TAPS = 64
+MIN_TWO_PASS_PLANE = 256
+"""A plane of the result with fewer elements than this goes by strips."""
+MAX_STRIP_LOADS = 256
+"""A strip's vectors are narrow enough to load at most so many elements for one row of the window."""
+TASKS_PER_THREAD = 4
 
 
-def resample(spec: Resample, cpu: Cpu) -> Iterator[Candidate]:
-    walk, lanes = Walk.of(spec), cpu.vector_bytes // 4
-    if _goes_by_lines(walk, lanes):
+def list_candidates(spec: Resample, cpu: Cpu) -> Iterator[Candidate]:
+    axes, lanes = StripAxes.classify(spec), count_lanes(cpu)
+    if _suits_two_passes(axes, lanes):
+        tasks = TASKS_PER_THREAD * cpu.threads
         return enumerate_candidates(
-            partial(_by_lines, walk, cpu),
+            partial(_build_two_passes, axes, cpu),
             vector_width=(2 * lanes, lanes, 4 * lanes),
-            tile_height=(walk.strip_length(1, 4 * cpu.threads, longest=n) for n in (128, 32, 512)),
+            tile_height=[axes.choose_strip_height(1, tasks, tallest) for tallest in (128, 32, 512)],
         )
-    most = min(next_power_of_two(num_points(walk.inner[-1:])), max(1, 256 // walk.loads))
+    max_width = min(
+        next_power_of_two(num_points(axes.inner[-1:])),
+        max(1, MAX_STRIP_LOADS // axes.loads_per_element),
+    )
     return enumerate_candidates(
-        partial(_by_strips, walk, cpu),
-        vector_width=(min(most, n) for n in (2 * lanes, lanes, lanes // 2)),
-        tile_height=(walk.strip_length(1, wanted=1, longest=n) for n in (32, 8, 128)),
+        partial(_build_strips, axes, cpu),
+        vector_width=[min(max_width, width) for width in (2 * lanes, lanes, lanes // 2)],
+        tile_height=[axes.choose_strip_height(1, 1, tallest) for tallest in (32, 8, 128)],
     )
 
 
-def _by_strips(walk: Walk, cpu: Cpu, vector_width: int, tile_height: int) -> Scheduled:
-    core, last = Core(cpu), walk.inner[-1:]
-    groups = [*(group for group in [walk.inner[:-1]] if group), last]
-    inner, strips = (
-        Blocks.fit(groups, TASK_ELEMENTS // tile_height, vector_width),
-        ceil_div(walk.length, tile_height),
-    )
-    count = num_points(walk.outer) * strips * inner.count
-    share = min(count, ceil_div(TASK_ELEMENTS, tile_height * inner.size))
-    b, tasks = core.b, ceil_div(count, share)
+def _build_strips(axes: StripAxes, cpu: Cpu, vector_width: int, tile_height: int) -> ScheduledKernel:
+    evaluator = CpuEvaluator(cpu)
+    b, innermost = evaluator.b, axes.inner[-1:]
+    groups = [axes.inner[:-1], innermost] if len(axes.inner) > 1 else [innermost]
+    inner_grid = BlockGrid.fit(groups, TASK_ELEMENTS // tile_height, vector_width)
+    shape = [num_points(axes.outer), ceil_div(axes.height, tile_height), inner_grid.count]
+    tiles = math.prod(shape)
+    tiles_per_task = min(tiles, ceil_div(TASK_ELEMENTS, tile_height * inner_grid.size))
+    tasks = ceil_div(tiles, tiles_per_task)
     with b.parallel(tasks) as task:
-        first = b.index(task * share)
-        with b.for_range(first, (first + share).min(count)) as number:
-            shape = [num_points(walk.outer), strips, inner.count]
-            outer, part, block = delinearize(b.bind_variable(number, count), shape)
-            point = Point().along(walk.outer, outer)
-            with sweep(b, inner.box(block), {last: vector_width}, point) as (_, here):
-                compute_strip(core, walk, here, part * tile_height, tile_height)
-    return Scheduled(b, tasks)
+        first_tile = b.index(task * tiles_per_task)
+        with b.for_range(first_tile, (first_tile + tiles_per_task).min(tiles)) as tile:
+            plane, strip, inner_block = delinearize(b.bind_variable(tile, tiles), shape)
+            box, point = inner_grid.locate_box(inner_block), Point().along(axes.outer, plane)
+            with loop_over_box(b, box, {innermost: vector_width}, point) as (_, here):
+                compute_strip(evaluator, axes, here, strip * tile_height, tile_height)
+    return ScheduledKernel(b, tasks)
 
 
-def _goes_by_lines(walk: Walk, lanes: int) -> bool:
-    spec = walk.spec
-    if len(walk.inner) != 1 or walk.inner[0] not in spec.outputs or walk.inner[0].extent < lanes:
+def _suits_two_passes(axes: StripAxes, lanes: int) -> bool:
+    spec = axes.spec
+    if len(axes.inner) != 1 or axes.inner[0] not in spec.outputs:
         return False
-    along = spec.outputs.index(walk.inner[0])
-    taps, first = spec.taps[along], contents(spec.taps[along].first)
-    near = (
-        first is not None and -MOST_TAPS <= first.min() <= first.max() <= spec.sources[along].extent
-    )
-    few = max(t.count for t in spec.taps) <= MOST_TAPS and walk.loads <= MOST_TAPS * taps.count
-    short = all(dtype_of(t.first.type) is i32 for t in spec.taps)
-    return near and few and short and walk.inner[0].extent * walk.length >= 256
+    width, column_axis = axes.inner[0].extent, spec.outputs.index(axes.inner[0])
+    if width < lanes or width * axes.height < MIN_TWO_PASS_PLANE:
+        return False
+    if any(t.count > MAX_UNROLLED_TAPS or dtype_of(t.first.type) is not i32 for t in spec.taps):
+        return False
+    if axes.loads_per_element > MAX_UNROLLED_TAPS * spec.taps[column_axis].count:
+        return False
+    # The replicated edges must be short, and their length known now.
+    first_taps = read_table(spec.taps[column_axis].first)
+    if first_taps is None:
+        return False
+    source_width = spec.sources[column_axis].extent
+    return first_taps.min() >= -MAX_UNROLLED_TAPS and first_taps.max() <= source_width
 
 
-def _by_lines(walk: Walk, cpu: Cpu, vector_width: int, tile_height: int) -> Scheduled:
-    lines = _Lines(walk, Core(cpu))
-    shape = [num_points(walk.outer), ceil_div(walk.length, tile_height)]
-    with lines.b.parallel(math.prod(shape)) as task:
-        outer, part = delinearize(task, shape)
-        lines.strip(Point().along(walk.outer, outer), part * tile_height, tile_height, vector_width)
-    return Scheduled(lines.b, math.prod(shape))
+def _build_two_passes(
+    axes: StripAxes, cpu: Cpu, vector_width: int, tile_height: int
+) -> ScheduledKernel:
+    resize = _TwoPassResize(axes, CpuEvaluator(cpu), vector_width)
+    shape = [num_points(axes.outer), ceil_div(axes.height, tile_height)]
+    with resize.b.parallel(math.prod(shape)) as task:
+        plane, strip = delinearize(task, shape)
+        resize.compute_rows(Point().along(axes.outer, plane), strip * tile_height, tile_height)
+    return ScheduledKernel(resize.b, math.prod(shape))
 
 
-class _Lines:
-    def __init__(self, walk: Walk, core: Core):
-        self.walk, self.spec, self.core, self.b = walk, walk.spec, core, core.b
-        self.tables = Filter(core, self.spec)
-        self.along, self.dtype = self.spec.outputs.index(walk.inner[0]), self.spec.source.type
-        self.lanes, self.first = (
-            core.cpu.vector_bytes // 4,
-            contents(self.spec.taps[self.along].first),
-        )
-        self.taps, self.length = self.spec.taps[self.along].count, walk.inner[0].extent
-        source = self.spec.sources[self.along].extent
-        self.before = max(0, -int(self.first.min()))
-        self.after = max(0, int(self.first.max()) + self.taps - source)
-        self.margin = self.before + -self.before % self.lanes
-        self.line = Totals(core, self.dtype, 0, self.margin + source + self.after + self.lanes)
+class _TwoPassResize:
+    """This class emits one task: some whole rows of one plane."""
 
-    def strip(self, point: Point, start: Expr, count: int, lanes: int) -> None:
-        b, spec, i = self.b, self.spec, self.walk.walked
+    def __init__(self, axes: StripAxes, evaluator: CpuEvaluator, vector_width: int):
+        self.axes, self.spec, self.evaluator, self.b = axes, axes.spec, evaluator, evaluator.b
+        self.loader = TapLoader(evaluator, self.spec)
+        self.lanes, self.vector_width = count_lanes(evaluator.cpu), vector_width
+        self.columns = Span(axes.inner, num_points(axes.inner))
+        self.column_axis = self.spec.outputs.index(axes.inner[0])
+        self.column_taps = self.spec.taps[self.column_axis]
+        self.first_taps = read_table(self.column_taps.first)
+        self.source_width = self.spec.sources[self.column_axis].extent
+
+        self.left_edge = max(0, -int(self.first_taps.min()))
+        """The taps reach so far before the source row, and `right_edge` past it."""
+        end_of_taps = int(self.first_taps.max()) + self.column_taps.count
+        self.right_edge = max(0, end_of_taps - self.source_width)
+        self.origin = round_up(self.left_edge, self.lanes)
+        """The source row starts at this aligned position of `source_row`."""
+        self.end = self.origin + self.source_width + self.right_edge
+        self.source_row = ScratchVector(evaluator, self.spec.source.type, self.end + self.lanes)
+
+    def compute_rows(self, point: Point, first_row: Expr, height: int) -> None:
+        """Compute and store `height` rows from `first_row` on, in the plane that `point` places."""
+        b, spec, loader, row_axis = self.b, self.spec, self.loader, self.axes.row_axis
         point = Point({**dict.fromkeys(spec.outputs, ZERO), **point.at}, point.limits)
-        slots = 1 if i is None else next_power_of_two(spec.taps[i].count)
-        ring = Totals(self.core, self.dtype, slots, self.length)
-        if i is None:
-            self._filter(point, ring, ZERO)
-            return self._store(point, ring, [ZERO], [], lanes)
+        slots = 1 if row_axis is None else next_power_of_two(spec.taps[row_axis].count)
+        ring = ScratchMatrix(self.evaluator, spec.source.type, slots, self.columns.size)
+        if row_axis is None:
+            self._filter_horizontally(point, ring, ZERO)
+            self._filter_vertically(point, ring, [ZERO], [])
+            return
 
-        def slot(line: Value) -> Expr:
-            return b.bind_variable(line & slots - 1, slots)
+        def find_slot(source_row: Value) -> Expr:
+            return b.bind_variable(source_row & (slots - 1), slots)
 
-        taps, output = spec.taps[i].count, spec.outputs[i]
-        # The lines in the ring are those below `unread`, unless the taps have gone backwards.
-        unread = IterArg(b.constant(i32, -(1 << 30)))
-        stop = b.index(start + count, i32).min(output.extent)
-        with b.for_range(b.index(start, i32), stop, 1, [unread]) as row:
+        taps, output = spec.taps[row_axis].count, spec.outputs[row_axis]
+        # The ring holds the source rows just before this one, unless the taps have gone backwards.
+        next_unread = IterArg(b.constant(i32, -(1 << 30)))
+        stop = b.index(first_row + height, i32).min(output.extent)
+        with b.for_range(b.index(first_row, i32), stop, 1, [next_unread]) as row:
             here = point.along([output], b.bind_variable(row, output.extent))
-            first = self.tables.first_tap(i, here)
-            begin = (unread.value > first + taps).select(first, first.max(unread.value))
-            with b.for_range(begin, first + taps) as line:
-                self._filter(self.tables.at_source(i, line, point), ring, slot(line))
-            unread.value = first + taps
-            self._store(
-                here,
-                ring,
-                [slot(first + t) for t in range(taps)],
-                self.tables.weights(i, here),
-                lanes,
-            )
+            first = loader.load_first_tap(row_axis, here)
+            went_backwards = next_unread.value > first + taps
+            begin = went_backwards.select(first, first.max(next_unread.value))
+            with b.for_range(begin, first + taps) as source_row:
+                source_point = loader.move_to_source(row_axis, source_row, point)
+                self._filter_horizontally(source_point, ring, find_slot(source_row))
+            next_unread.value = first + taps
+            tap_slots = [find_slot(first + tap) for tap in range(taps)]
+            self._filter_vertically(here, ring, tap_slots, loader.load_weights(row_axis, here))
 
-    def _source(self, point: Point, axes: list[int]) -> Value:
-        """Filtered along those resampled axes."""
+    def _filter_horizontally(self, point: Point, ring: ScratchMatrix, slot: Expr) -> None:
+        """Filter the source row at a point along its length, into one slot of the ring."""
+        self._copy_source_row(point)
+        group = self.columns.group
+        loop = loop_over_box(self.b, [self.columns], {group: self.lanes}, point, [group])
+        with loop as (at, here):
+            values = self._load_column_taps(here)
+            weights = self.loader.load_weights(self.column_axis, here)
+            ring.store(slot, at[group], sum_taps(self.column_taps, values, weights))
+
+    def _copy_source_row(self, point: Point) -> None:
+        """Copy a source row into scratch memory, with its edges replicated so that no tap clamps."""
+        b, spec, length = self.b, self.spec, self.source_width
+        group = (spec.sources[self.column_axis],)
+        own_axes = self.column_axis, self.axes.row_axis
+        other_axes = [axis for axis in range(len(spec.taps)) if axis not in own_axes]
+        widths = {group: min(2 * self.lanes, previous_power_of_two(length))}
+        with loop_over_box(b, [Span(group, length)], widths, point, [group]) as (at, here):
+            self.source_row.store(at[group] + self.origin, self._load_filtered(here, other_axes))
+        end = self.origin + length
+        self._replicate(self.origin, self.origin - self.left_edge, self.left_edge)
+        self._replicate(end - 1, end, self.right_edge)
+
+    def _replicate(self, edge: int, start: int, count: int) -> None:
+        if count:
+            value = self.source_row.load(ZERO + edge)
+            with self.b.loop(count) as i:
+                self.source_row.store(i + start, value)
+
+    def _load_filtered(self, point: Point, axes: list[int]) -> Value:
+        """Load the source, filtered along further resampled axes, such as a volume's depth."""
         if not axes:
-            return self.core.value(self.spec.source, point)
-        (i, *others), first = axes, self.tables.first_tap(axes[0], point)
-        taps = (self.tables.at_source(i, first + t, point) for t in range(self.spec.taps[i].count))
-        values = [self._source(tap, others) for tap in taps]
-        return mix(self.spec.taps[i], values, self.tables.weights(i, point))
+            return self.evaluator.evaluate(self.spec.source, point)
+        axis, *others = axes
+        taps, first = self.spec.taps[axis], self.loader.load_first_tap(axis, point)
+        values = [
+            self._load_filtered(self.loader.move_to_source(axis, first + tap, point), others)
+            for tap in range(taps.count)
+        ]
+        return sum_taps(taps, values, self.loader.load_weights(axis, point))
 
-    def _filter(self, point: Point, ring: Totals, slot: Expr) -> None:
-        b, line, source = self.b, self.line, (self.spec.sources[self.along],)
-        others = [i for i in range(len(self.spec.taps)) if i not in (self.along, self.walk.walked)]
-        length = num_points(source)
-        width = {source: min(2 * self.lanes, previous_power_of_two(length))}
-        with sweep(b, [Span(source, length)], width, point, [source]) as (at, here):
-            line.store(ZERO, at[source] + self.margin, self._source(here, others))
-        ends = (
-            (self.margin - self.before, self.before, 0),
-            (self.margin + length, self.after, length - 1),
-        )
-        for start, count, nearest in ends:
-            if count:
-                value = line.load(ZERO, ZERO + self.margin + nearest)
-                with b.loop(count) as position:
-                    line.store(ZERO, position + start, value)
+    def _load_column_taps(self, point: Point) -> list[Value]:
+        """Load each tap of a vector of outputs from the copied row: by a permute, or by a gather."""
+        b, taps, (output,) = self.b, self.column_taps.count, self.columns.group
+        first = self.loader.load_first_tap(self.column_axis, point) + self.origin
+        limit = self.end - taps + 1
+        windows = np.lib.stride_tricks.sliding_window_view(self.first_taps, self.lanes)
+        distances = windows - windows[:, :1]
+        if distances.min() < 0 or distances.max() >= self.lanes:
+            return [self.source_row.load(b.bind_variable(first, limit) + t) for t in range(taps)]
 
-        output, reach = self.walk.inner, self.margin + length + self.after - self.taps + 1
-        with sweep(b, [Span(output, self.length)], {output: self.lanes}, point, [output]) as (
-            at,
-            here,
-        ):
-            first = self.tables.first_tap(self.along, here) + self.margin
-            runs = np.lib.stride_tricks.sliding_window_view(self.first, self.lanes)
-            if (runs - runs[:, :1] >= 0).all() and (runs - runs[:, :1] < self.lanes).all():
-                # A vector's taps lie within one vector of the line, so a permutation finds them.
-                (lane,) = first.axes
-                start = Point({output[0]: here.at[output[0]] - lane.expr})
-                base = self.tables.first_tap(self.along, start) + self.margin
-                near = (
-                    line.load(ZERO, b.bind_variable(base, reach) + t + lane.expr)
-                    for t in range(self.taps)
-                )
-                taps = [b.permute(x, first - base) for x in near]
-            else:
-                taps = [
-                    line.load(ZERO, b.bind_variable(first, reach) + t) for t in range(self.taps)
-                ]
-            weights = self.tables.weights(self.along, here)
-            ring.store(slot, at[output], mix(self.spec.taps[self.along], taps, weights))
+        # Each tap of a vector of outputs lies within one vector of the row.
+        (lane,) = first.axes
+        first_lane = Point({output: point.at[output] - lane.expr})
+        base = self.loader.load_first_tap(self.column_axis, first_lane) + self.origin
+        values = []
+        for tap in range(taps):
+            vector = self.source_row.load(b.bind_variable(base, limit) + tap + lane.expr)
+            values.append(b.permute(vector, first - base))
+        return values
 
-    def _store(
-        self, point: Point, ring: Totals, slots: list[Expr], weights: list[Value], lanes: int
+    def _filter_vertically(
+        self, point: Point, ring: ScratchMatrix, slots: list[Expr], weights: list[Value]
     ) -> None:
-        output, spec, walked = self.walk.inner, self.spec, self.walk.walked
-        width = {output: min(lanes, previous_power_of_two(self.length))}
-        with sweep(self.b, [Span(output, self.length)], width, point, [output]) as (at, here):
-            lines = [ring.load(slot, at[output]) for slot in slots]
-            total = lines[0] if walked is None else mix(spec.taps[walked], lines, weights)
-            self.core.store(spec.stores, here, {spec.acc: total})
+        """Sum some slots of the ring into one row of the result, and store that."""
+        spec, row_axis, group = self.spec, self.axes.row_axis, self.columns.group
+        widths = {group: min(self.vector_width, previous_power_of_two(self.columns.size))}
+        with loop_over_box(self.b, [self.columns], widths, point, [group]) as (at, here):
+            rows = [ring.load(slot, at[group]) for slot in slots]
+            acc = rows[0] if row_axis is None else sum_taps(spec.taps[row_axis], rows, weights)
+            self.evaluator.store(spec.stores, here, {spec.acc: acc})

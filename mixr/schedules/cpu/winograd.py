@@ -1,250 +1,270 @@
-"""A 3x3 convolution by constant weights with fewer multiplications: Winograd's F(m x m, 3 x 3).
+"""This is Winograd convolution, F(m x m, 3 x 3), for a 3x3 filter with constant weights.
 
-Each tile of m x m results is a product of polynomials, evaluated at 0, at infinity and at some
-pairs of points. That is (m + 2)^2 small matrix products over the channels, in place of 9 m^2. The
-transforms add rounding errors of about 1e-6.
+Each tile of m x m results is a product of polynomials, which are evaluated at 0, at infinity and at
+some pairs of points. That takes (m + 2)^2 small GEMMs over the channels, in place of 9 m^2: for m = 4,
+36 in place of 144. A kernel that runs once transforms the filter. Each task then does this:
 
-They would also spread an infinity or a NaN over its tile. So a task that meets one is done again
-as a plain sum.
+    pack a patch of the image
+    transform each of its tiles                           # the input transform
+    for each of the (m + 2)^2 elements of a tile:
+        multiply [tiles, channels] by [channels, block_n] # with the GEMM's micro-kernel
+    transform each tile of products                       # the output transform
+    run the epilogue
+
+The transforms add rounding errors of about 1e-6. They would also spread an infinity or a NaN over its
+tile, so a task that meets one is done again as a direct convolution.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
-from mixr.algebra.index import ZERO, Expr, delinearize, num_points
+from mixr.algebra.index import ZERO, Expr, delinearize, linearize, num_points, packed_strides
 from mixr.algebra.scalar import cast
 from mixr.dialects import host
 from mixr.dialects.syntax import buffer_type
 from mixr.dtypes import f32, f64
 from mixr.schedules.builder import IterArg, RegisterAxis, Value, ceil_div, round_up
-from mixr.schedules.common.evaluate import Point, Scheduled
-from mixr.schedules.common.space import Candidate
-from mixr.schedules.cpu.access import Core
-from mixr.schedules.cpu.boxes import Blocks, Span, block_size, flat, point_in, steps
-from mixr.schedules.cpu.gemm import Blocking, prefetcher
-from mixr.schedules.cpu.gemm_space import COPY, Estimate, column_blocks, makespan
-from mixr.schedules.cpu.problem import Problem
-from mixr.schedules.cpu.repair import Rows, repair_rows
-from mixr.schedules.cpu.staging import Panels, Patch, Totals
-from mixr.schedules.cpu.tiles import Tile
-from mixr.schedules.cpu.windows import image_of
-from mixr.schedules.cpu.winograd_transforms import from_pixels, from_taps, to_results, transform
+from mixr.schedules.common.evaluate import Point
+from mixr.schedules.common.scheduled import ScheduledKernel
+from mixr.schedules.cpu.access import CpuEvaluator, count_lanes
+from mixr.schedules.cpu.blocking import BoxPosition, Span, locate_in_box
+from mixr.schedules.cpu.convolution import view_as_image
+from mixr.schedules.cpu.gemm import CacheBlocking
+from mixr.schedules.cpu.loops import divide_rounding_up, loop_in_steps, loop_over_span
+from mixr.schedules.cpu.packing import PackedBox, PackedPanels
+from mixr.schedules.cpu.repair import AccumulatorRows, repair_rows
+from mixr.schedules.cpu.scratch import ScratchMatrix
+from mixr.schedules.cpu.winograd_transforms import (
+    transform_filter,
+    transform_input,
+    transform_output,
+    transform_tile,
+)
 
-POINTS = {2: (1.0,), 4: (0.625, 1.5)}
-"""By m, each with its negative. Those for 4 give a third of the error that 1 and 2 do."""
-LEAST_CHANNELS = 16
-MEMORY_CYCLES = 0.9
-"""For a weight from main memory."""
-
-
-def estimates(problem: Problem, across: int) -> Iterator[Estimate]:
-    spec, cpu, windows = problem.spec, problem.cpu, problem.windows
-    if (
-        [(w.tap.extent, w.stride, w.dilation) for w in windows] != [(3, 1, 1)] * 2
-        or problem.rows[-2:] != [(w.row,) for w in windows]
-        or len(problem.depth) != 3
-        or spec.accumulator is not f32
-        or not problem.is_prepared
-        or problem.is_depthwise
-        or problem.spec.count_combined(spec.m) > 1
-        or min(channels := num_points(spec.k) // 9, num_points(spec.n)) < LEAST_CHANNELS
-    ):
-        return
-    depth, lanes = Blocks.fit(problem.depth, 9 * channels), cpu.vector_bytes // 4
-    for m in POINTS:
-        area, width = (m + 2) ** 2, num_points(spec.n)
-        for rows in dict.fromkeys(_boxes(problem, m, n) for n in (6, 8, 12, 16, 24, 32, 48, 64)):
-            count = rows.size // m**2
-            tile = Tile.choices(cpu, problem.factors, count, width)[0]
-            for columns in column_blocks(problem, tile, [32, 64, 128, 256]):
-                blocking = Blocking(problem, tile, rows, columns, depth)
-                visits = ceil_div(count, tile.rows) * (columns.size // tile.width)
-                product = tile.cycles(count, columns.size) * channels + visits * 35
-                weights = area * channels * width * f32.bytes
-                fetch = MEMORY_CYCLES if weights > 2 * cpu.cache_bytes else COPY
-                less, more = sorted((product, fetch * channels * columns.size))
-                task = area * (more + 0.3 * less)
-                task += count * (channels + columns.size) * (4.5 * area / lanes + 2 * COPY * m * m)
-                held = f32.bytes * (count * area + rows.size) * (channels + columns.size)
-                task *= 1 + 0.1 * max(0, held / cpu.cache_bytes - 0.6)
-                task *= max(1, 4 * f32.bytes * channels * columns.size / cpu.cache_bytes) ** 0.5
-                knobs = {"block_m": rows.size, "block_n": columns.size, "block_k": depth.size}
-                knobs |= {"mr": tile.rows, "nr": tile.width, "vectorize_m": across, "winograd": m}
-                cycles = makespan(task * blocking.tasks, blocking.tasks, cpu.threads)
-                yield cycles, Candidate(knobs, partial(_winograd, blocking, m))
+TAPS = 3
+"""The filter has so many taps along each of its two axes."""
+INTERPOLATION_POINTS = {2: (1.0,), 4: (0.625, 1.5)}
+"""These are the points for each m, each with its negative too. Those for 4 give a third of the error
+that 1 and 2 do."""
 
 
-def _boxes(problem: Problem, m: int, tiles: int) -> Blocks:
-    """Of about so many whole tiles."""
-    sizes: list[int] = []
-    for group in reversed(problem.rows):
-        unit = m if len(sizes) < 2 else 1
-        length = ceil_div(num_points(group), unit)
-        sizes.insert(0, unit * block_size(length, max(tiles, 1)))
-        tiles //= length
-    return Blocks(tuple(problem.rows), tuple(sizes))
+def build_winograd(blocking: CacheBlocking, m: int) -> ScheduledKernel:
+    """Build the loop nest of F(m x m, 3 x 3), and the kernel that transforms its filter."""
+    conv = _WinogradConv(blocking, m)
+    with conv.b.parallel(blocking.tasks) as task:
+        conv.compute_block(task)
+    init = conv.build_filter_transform()
+    return ScheduledKernel(conv.b, blocking.tasks, host_ops=[conv.weights], init_kernels=[init])
 
 
-def _winograd(blocking: Blocking, m: int) -> Scheduled:
-    kernel = _Kernel(blocking, m)
-    with kernel.b.parallel(blocking.tasks) as task:
-        kernel.task(task)
-    preparations = [kernel.transforming()]
-    return Scheduled(kernel.b, blocking.tasks, 1, [kernel.weights], preparations=preparations)
+class _WinogradConv:
+    """This class emits the convolution's two kernels.
 
+    In scratch memory, element e of transformed tile t is row `t * area + e`, with channels along it.
+    """
 
-class _Kernel:
-    def __init__(self, blocking: Blocking, m: int):
-        problem = self.problem = blocking.problem
-        self.blocking, self.spec, self.m, self.points = blocking, problem.spec, m, POINTS[m]
-        self.core = Core(problem.cpu)
-        self.b, self.side, self.area = self.core.b, m + 2, (m + 2) ** 2
-        (group,) = (group for group in problem.depth if group not in problem.taps)
+    def __init__(self, blocking: CacheBlocking, m: int):
+        self.blocking, self.problem, self.spec = blocking, blocking.problem, blocking.problem.spec
+        self.evaluator = CpuEvaluator(self.problem.cpu)
+        self.b = self.evaluator.b
+        self.lane = RegisterAxis("z", count_lanes(self.problem.cpu))
+        self.m, self.points = m, INTERPOLATION_POINTS[m]
+        self.side = m + TAPS - 1
+        self.area = self.side**2
+        *outer, height, width = blocking.m.sizes
+        self.tile_grid = [*outer, height // m, width // m]
+        """A task has so many tiles along each group of the GEMM's m."""
+        self.tile_count = math.prod(self.tile_grid)
+        (group,) = (each for each in self.problem.k_groups if each not in self.problem.tap_groups)
         self.channels = Span(group, num_points(group))
-        self.block_elements = self.channels.size * blocking.columns.size
-        self.blocks = num_points(self.spec.batch) * blocking.columns.count * self.area
-        type = buffer_type(f32, self.blocks * self.block_elements)
+        self.weight_block_size = self.channels.size * blocking.n.size
+        self.weight_blocks = num_points(self.spec.batch) * blocking.n.count * self.area
+        type = buffer_type(f32, self.weight_blocks * self.weight_block_size)
         self.weights = host.AllocOp(type, constant=True)
-        self.grid = [*blocking.rows.sizes[:-2], *(n // m for n in blocking.rows.sizes[-2:])]
-        self.lane = RegisterAxis("z", problem.cpu.vector_bytes // 4)
 
-    def _panels(self, core: Core, block: Expr) -> Panels:
-        memory, start = core.b.argument(self.weights.result), block * self.block_elements
-        return Panels(core, memory, start, [self.channels], self.blocking.tile.width)
-
-    def _weight(self, core: Core, point: Point, taps: Sequence[Expr]) -> Value:
-        for window, tap in zip(self.problem.windows, taps):
-            point = point.along([window.tap], tap)
-        return core.padded(cast(self.spec.rhs, f32), point, point.inside)
-
-    def transforming(self) -> Scheduled:
-        """The weights' transform, which is made in f64."""
-        core, blocks = Core(self.problem.cpu), self.blocking.columns
-        b, lane = core.b, RegisterAxis("z", min(4, self.blocking.tile.lanes))
-        shape = [num_points(self.spec.batch), blocks.count, self.channels.size]
-        with b.parallel(math.prod(shape)) as task, b.loop(blocks.size // lane.extent) as chunk:
-            (batch, j, channel), column = delinearize(task, shape), chunk * lane.extent + lane.expr
+    def build_filter_transform(self) -> ScheduledKernel:
+        """Build the kernel that transforms the filter, in f64, and packs it in panels."""
+        evaluator, n_grid = CpuEvaluator(self.problem.cpu), self.blocking.n
+        b, lane = evaluator.b, RegisterAxis("z", min(4, self.blocking.microkernel.lanes))
+        shape = [num_points(self.spec.batch), n_grid.count, self.channels.size]
+        with b.parallel(math.prod(shape)) as task, b.loop(n_grid.size // lane.extent) as vector:
+            batch, n_block, channel = delinearize(task, shape)
+            column = vector * lane.extent + lane.expr
             point = Point().along(self.spec.batch, batch).along(self.channels.group, channel)
-            point = point.along(self.spec.n, j * blocks.size + column)
-
-            def write(y: Expr, x: Expr, value: Value) -> None:
-                block = (batch * blocks.count + j) * self.area + y * self.side + x
-                self._panels(core, block).store(channel, column, value.to(f32))
+            point = point.along(self.spec.n, n_block * n_grid.size + column)
 
             def read(y: Expr, x: Expr) -> Value:
-                return self._weight(core, point, (y, x)).to(f64).broadcast([lane])
+                return self._load_weight(evaluator, point, (y, x)).to(f64).broadcast([lane])
 
-            transform(core, partial(from_taps, self.points), 3, self.side, read, write)
-        return Scheduled(b, math.prod(shape))
+            def write(y: Expr, x: Expr, value: Value) -> None:
+                block = (batch * n_grid.count + n_block) * self.area + y * self.side + x
+                self._lay_out_panels(evaluator, block).store(channel, column, value.to(f32))
 
-    def task(self, number: Expr) -> None:
-        b, core, blocking, problem = self.b, self.core, self.blocking, self.problem
-        batch, i, j = blocking.task(number)
-        point = Point().along(self.spec.batch, batch)
-        rows, (columns,) = blocking.rows.box(i), blocking.columns.box(j)
-        pixels = [w.patch(span, Span((w.tap,), 3)) for w, span in zip(problem.windows, rows[-2:])]
+            transform = partial(transform_filter, self.points)
+            transform_tile(evaluator, transform, TAPS, self.side, read, write)
+        return ScheduledKernel(b, math.prod(shape))
+
+    def compute_block(self, task: Expr) -> None:
+        """Compute and store one block of pixels and output channels."""
+        b, evaluator, blocking, spec = self.b, self.evaluator, self.blocking, self.spec
+        batch, m_block, n_block = blocking.locate_task(task)
+        point = Point().along(spec.batch, batch)
+        m_box, (n_span,) = blocking.m.locate_box(m_block), blocking.n.locate_box(n_block)
         channels = replace(self.channels, size=round_up(self.channels.size, self.lane.extent))
-        image = cast(image_of(self.spec.lhs, problem.windows), f32)
-        patch = Patch.of(core, image, point, [*rows[:-2], *pixels, channels])
+        patch = self._pack_patch(point, m_box, channels)
+        tiles = self._count_tiles(m_box)
 
-        count = math.prod(self.grid)
-        outermost = next((n for n, size in enumerate(self.grid) if size > 1), 0)
-        used, unit = rows[outermost].count(b), rows[outermost].size // self.grid[outermost]
-        used = (
-            ceil_div(used, unit)
-            if isinstance(used, int)
-            else b.apply("arith.divui", used + (unit - 1), unit)
-        )
-        used *= math.prod(self.grid[outermost + 1 :])
-        inputs = Totals(core, f32, count * self.area, channels.size)
-        products = Totals(core, f32, (count + blocking.tile.rows) * self.area, columns.size)
-        totals = Totals(core, f32, blocking.rows.size, columns.size)
+        inputs = ScratchMatrix(evaluator, f32, self.tile_count * self.area, channels.size)
+        product_rows = (self.tile_count + blocking.microkernel.mr) * self.area
+        products = ScratchMatrix(evaluator, f32, product_rows, n_span.size)
+        acc = ScratchMatrix(evaluator, f32, blocking.m.size, n_span.size)
 
-        def places(tile: Expr, y: Expr, x: Expr) -> list[Expr]:
-            *outer, down, across = delinearize(tile, self.grid)
-            return [*outer, down * self.m + y, across * self.m + x]
+        self._transform_inputs(patch, inputs, tiles, channels)
+        self._multiply(task, inputs, products, tiles, n_span)
+        is_finite = self._transform_outputs(products, acc, tiles, n_span)
+        with b.if_then(is_finite ^ 1):
+            self._convolve_directly(point, patch, acc, n_span)
+            count = blocking.m.size
+            rows = AccumulatorRows(spec.m, ZERO, count, count, partial(locate_in_box, point, m_box))
+            repair_rows(evaluator, spec.terms, acc, rows, n_span, self.lane.extent)
+        self.problem.epilogue.store_block(evaluator, point, m_box, n_span, acc)
 
-        with steps(b, used, count) as tile, b.loop(channels.size // self.lane.extent) as chunk:
-            channel = chunk * self.lane.extent + self.lane.expr
-            transform(
-                core,
-                partial(from_pixels, self.points),
-                self.side,
-                self.side,
-                lambda y, x: patch[dict(zip(patch.groups, [*places(tile, y, x), channel]))],
-                lambda y, x, value: inputs.store(
-                    tile * self.area + y * self.side + x, channel, value
-                ),
-            )
-        self._multiply(number, inputs, products, used, columns)
+    def _pack_patch(self, point: Point, m_box: Sequence[Span], channels: Span) -> PackedBox:
+        """Pack the pixels that a block reads, with the channels innermost."""
+        conv_axes = self.problem.conv_axes
+        pixels = [
+            axis.locate_patch(span, Span((axis.tap,), TAPS))
+            for axis, span in zip(conv_axes, m_box[-2:])
+        ]
+        image = cast(view_as_image(self.spec.lhs, conv_axes), f32)
+        return PackedBox.pack(self.evaluator, image, point, [*m_box[:-2], *pixels, channels])
 
-        # Zero times anything that is not finite is NaN.
-        probe = IterArg(b.constant(f32, 0, [self.lane]))
+    def _count_tiles(self, m_box: Sequence[Span]) -> Value | int:
+        """Count the tiles to compute. Tiles that overhang are skipped only at the end of the block."""
+        outermost = next((i for i, size in enumerate(self.tile_grid) if size > 1), 0)
+        span = m_box[outermost]
+        positions, per_tile = span.count_in_bounds(self.b), span.size // self.tile_grid[outermost]
+        if isinstance(positions, int):
+            count = ceil_div(positions, per_tile)
+        else:
+            count = divide_rounding_up(self.b, positions, per_tile)
+        return count * math.prod(self.tile_grid[outermost + 1 :])
+
+    def _locate_in_block(self, tile: Expr, y: Expr, x: Expr) -> list[Expr]:
+        """Return where a tile's element (y, x) is in the block, along each group of m."""
+        *outer, tile_y, tile_x = delinearize(tile, self.tile_grid)
+        return [*outer, tile_y * self.m + y, tile_x * self.m + x]
+
+    def _transform_inputs(
+        self, patch: PackedBox, inputs: ScratchMatrix, tiles: Value | int, channels: Span
+    ) -> None:
+        b, lane = self.b, self.lane
         with (
-            steps(b, used, count, 1, [probe]) as tile,
-            steps(b, columns.count(b), columns.size, self.lane.extent, [probe]) as chunk,
+            loop_in_steps(b, tiles, self.tile_count) as tile,
+            b.loop(channels.size // lane.extent) as vector,
         ):
-            column = chunk * self.lane.extent + self.lane.expr
-            probe.value += transform(
-                core,
-                partial(to_results, self.points),
-                self.side,
-                self.m,
-                lambda y, x: products.load(tile * self.area + y * self.side + x, column),
-                lambda y, x, value: totals.store(flat(rows, places(tile, y, x)), column, value),
-            )
-        with b.if_then(probe.value.reduce("arith.addf", [self.lane]).equals(0) ^ 1):
-            self._plain(point, patch, totals, columns)
-            size = blocking.rows.size
-            block = Rows(self.spec.m, ZERO, size, size, partial(point_in, point, rows))
-            repair_rows(core, self.spec.terms, totals, columns, self.lane.extent, block)
-        problem.epilogue.block(core, point, rows, columns, totals.load)
+            channel = vector * lane.extent + lane.expr
+
+            def read(y: Expr, x: Expr) -> Value:
+                position = [*self._locate_in_block(tile, y, x), channel]
+                return patch.load(dict(zip(patch.groups, position)))
+
+            def write(y: Expr, x: Expr, value: Value) -> None:
+                inputs.store(tile * self.area + y * self.side + x, channel, value)
+
+            transform = partial(transform_input, self.points)
+            transform_tile(self.evaluator, transform, self.side, self.side, read, write)
 
     def _multiply(
-        self, task: Expr, inputs: Totals, products: Totals, used: Value | int, columns: Span
+        self,
+        task: Expr,
+        inputs: ScratchMatrix,
+        products: ScratchMatrix,
+        tiles: Value | int,
+        n_span: Span,
     ) -> None:
-        b, blocking, tile, count = self.b, self.blocking, self.blocking.tile, math.prod(self.grid)
+        """Run one GEMM over the channels for each element of a transformed tile."""
+        b, blocking, microkernel = self.b, self.blocking, self.blocking.microkernel
+        mr = microkernel.mr
+        with b.loop(self.area) as element, loop_in_steps(b, tiles, self.tile_count, mr) as strip:
+            last_tile = b.index(ZERO) + tiles - 1
+            block = blocking.number_rhs_block(task, element, self.area)
+            panels = self._lay_out_panels(self.evaluator, block)
+            next_block = blocking.number_next_rhs_block(b, task, element, self.area)
+            start = b.bind_variable(next_block, 2 * self.weight_blocks) * self.weight_block_size
+            prefetcher = blocking.make_prefetcher(panels, start, self.tile_count)
 
-        def first_block(task: Expr) -> Expr:
-            batch, _, j = blocking.task(task)
-            return (batch * blocking.columns.count + j) * self.area
+            def read_input(tile: Expr, k: BoxPosition, column: Expr) -> Value:
+                return inputs.load(tile * self.area + element, k[self.channels.group])
 
-        with b.loop(self.area) as place, steps(b, used, count, tile.rows) as strip:
-            block, last = first_block(task) + place, b.index(ZERO) + used - 1
-            panels, within = self._panels(self.core, block), b.index(place) < self.area - 1
-            following = within.select(b.index(block + 1), b.index(first_block(task + 1)))
-            start = b.bind_variable(following, 2 * self.blocks) * self.block_elements
-            first = b.index(strip * tile.rows)
-            held = [b.bind_variable((first + r).min(last), count) for r in range(tile.rows)]
-            with steps(b, columns.count(b), columns.size, tile.width) as panel:
-                share = ceil_div(count, tile.rows), columns.size // tile.width, strip, panel
-                sums = tile.multiply(
-                    b,
-                    [self.channels],
-                    panel,
-                    lambda r, at, _: inputs.load(
-                        held[r] * self.area + place, at[self.channels.group]
-                    ),
-                    panels.load,
-                    prefetcher(panels, tile, start, *share),
+            first_tile = b.index(strip * mr)
+            lhs_rows = [
+                partial(
+                    read_input, b.bind_variable((first_tile + r).min(last_tile), self.tile_count)
+                )
+                for r in range(mr)
+            ]
+            with loop_over_span(b, n_span, microkernel.nr) as panel:
+                prefetch = prefetcher.make_prefetch(strip, panel)
+                sums = microkernel.multiply(
+                    b, [self.channels], panel, lhs_rows, panels.load, prefetch
                 )
                 for r, row in enumerate(sums):
-                    for column, value in zip(tile.columns(panel), row):
-                        products.store((strip * tile.rows + r) * self.area + place, column, value)
+                    for column, value in zip(microkernel.list_columns(panel), row):
+                        products.store((strip * mr + r) * self.area + element, column, value)
 
-    def _plain(self, point: Point, patch: Patch, totals: Totals, columns: Span) -> None:
-        b, lane, rows = self.b, self.lane, self.blocking.rows
-        with steps(b, columns.count(b), columns.size, lane.extent) as chunk:
-            column = chunk * lane.extent + lane.expr
-            point = point.along(columns.group, columns.start + column)
-            with b.loop(rows.size) as row:
-                totals.store(row, column, b.constant(f32, 0))
-            with b.loop(9 * self.channels.size) as k:
-                channel, y, x = delinearize(k, [self.channels.size, 3, 3])
-                weight = self._weight(self.core, point.along(self.channels.group, channel), (y, x))
-                with b.loop(rows.size) as row:
-                    *outer, down, across = delinearize(row, rows.sizes)
-                    pixel = patch[dict(zip(patch.groups, [*outer, down + y, across + x, channel]))]
-                    totals.store(row, column, pixel.fma(weight, totals.load(row, column)))
+    def _transform_outputs(
+        self, products: ScratchMatrix, acc: ScratchMatrix, tiles: Value | int, n_span: Span
+    ) -> Value:
+        """Turn the products into the convolution's sums, and return whether all are finite."""
+        b, lane, strides = self.b, self.lane, packed_strides(self.blocking.m.sizes)
+        nan_check = IterArg(b.constant(f32, 0, [lane]))
+        with (
+            loop_in_steps(b, tiles, self.tile_count, 1, [nan_check]) as tile,
+            loop_over_span(b, n_span, lane.extent, [nan_check]) as vector,
+        ):
+            column = vector * lane.extent + lane.expr
+
+            def read(y: Expr, x: Expr) -> Value:
+                return products.load(tile * self.area + y * self.side + x, column)
+
+            def write(y: Expr, x: Expr, value: Value) -> None:
+                acc.store(linearize(self._locate_in_block(tile, y, x), strides), column, value)
+
+            transform = partial(transform_output, self.points)
+            nan_check.value += transform_tile(
+                self.evaluator, transform, self.side, self.m, read, write
+            )
+        return nan_check.value.reduce("arith.addf", [lane]).equals(0)
+
+    def _convolve_directly(
+        self, point: Point, patch: PackedBox, acc: ScratchMatrix, n_span: Span
+    ) -> None:
+        """Compute the block as plain sums. It is slow, and serves only values that are not finite."""
+        b, lane, m_grid = self.b, self.lane, self.blocking.m
+        with loop_over_span(b, n_span, lane.extent) as vector:
+            column = vector * lane.extent + lane.expr
+            point = point.along(n_span.group, n_span.start + column)
+            with b.loop(m_grid.size) as row:
+                acc.store(row, column, b.constant(f32, 0))
+            with b.loop(self.channels.size * TAPS * TAPS) as k:
+                channel, tap_y, tap_x = delinearize(k, [self.channels.size, TAPS, TAPS])
+                here = point.along(self.channels.group, channel)
+                weight = self._load_weight(self.evaluator, here, (tap_y, tap_x))
+                with b.loop(m_grid.size) as row:
+                    *outer, y, x = delinearize(row, m_grid.sizes)
+                    position = [*outer, y + tap_y, x + tap_x, channel]
+                    pixel = patch.load(dict(zip(patch.groups, position)))
+                    acc.store(row, column, pixel.fma(weight, acc.load(row, column)))
+
+    def _lay_out_panels(self, evaluator: CpuEvaluator, block: Expr) -> PackedPanels:
+        """Describe the block of transformed weights that has this number."""
+        buffer, start = evaluator.b.argument(self.weights.result), block * self.weight_block_size
+        return PackedPanels(evaluator, buffer, start, [self.channels], self.blocking.microkernel.nr)
+
+    def _load_weight(self, evaluator: CpuEvaluator, point: Point, taps: Sequence[Expr]) -> Value:
+        for axis, tap in zip(self.problem.conv_axes, taps):
+            point = point.along([axis.tap], tap)
+        return evaluator.evaluate_padded(cast(self.spec.rhs, f32), point, point.in_bounds)

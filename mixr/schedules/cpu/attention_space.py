@@ -1,0 +1,83 @@
+"""This module lists flash attention's candidate schedules on a CPU.
+
+The knobs are `block_m`, the queries of one task, and `block_n`, the keys of one block.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+
+from mixr.algebra.index import Var, num_points
+from mixr.algebra.kernel_spec import Attention
+from mixr.schedules.builder import ceil_div
+from mixr.schedules.common.space import Candidate, enumerate_candidates
+from mixr.schedules.cpu.access import count_lanes
+from mixr.schedules.cpu.attention import MAX_BLOCK_DV, build_attention
+from mixr.schedules.cpu.blocking import choose_block_size
+from mixr.schedules.cpu.costs import COSTS
+from mixr.schedules.cpu.gemm_space import list_balanced_sizes
+from mixr.schedules.cpu.microkernel import MicroKernel, list_microkernels
+from mixr.schedules.cpu.multiply_add import MultiplyAdd
+from mixr.targets import Cpu
+
+BLOCK_M_SIZES = 24, 48, 96, 192, 384
+MAX_BLOCK_N = 512
+OTHER_BLOCK_N_SIZES = 128, 64, 256
+CACHE_BYTES_PER_KV_ELEMENT = 10
+"""By default a block of K and V has one element for so many bytes of L2, so f32 fills 40% of it."""
+
+
+def list_candidates(spec: Attention, cpu: Cpu) -> Iterator[Candidate]:
+    # A box tells its groups apart by their axes, so an empty group gets an axis of its own.
+    empty_groups = [name for name, axes in spec.groups.items() if not axes]
+    spec = replace(spec, **{name: (Var(name, 1),) for name in empty_groups})
+    seq_q, seq_kv = num_points(spec.seq_q), num_points(spec.seq_kv)
+    head_dim, head_dim_v = num_points(spec.head_dim), num_points(spec.head_dim_v)
+    qk, pv = _choose_microkernels(spec, cpu)
+
+    max_block_m = max(qk.mr, cpu.cache_bytes // head_dim)  # A task packs all of its queries.
+    limits = [min(size, max_block_m) for size in BLOCK_M_SIZES]
+    balanced = list_balanced_sizes(seq_q, limits, cpu.threads)
+    block_ms = [choose_block_size(seq_q, size, qk.mr) for size in balanced]
+
+    elements_per_key = head_dim + min(head_dim_v, MAX_BLOCK_DV)
+    cached_keys = cpu.cache_bytes // (CACHE_BYTES_PER_KV_ELEMENT * elements_per_key)
+    limits = [max(1, min(cached_keys, MAX_BLOCK_N)), *OTHER_BLOCK_N_SIZES]
+    return enumerate_candidates(
+        partial(build_attention, spec, cpu, qk, pv),
+        block_m=sorted(block_ms, key=partial(_estimate_cycles, spec, cpu)),
+        block_n=[choose_block_size(seq_kv, limit, qk.nr) for limit in limits],
+    )
+
+
+def _choose_microkernels(spec: Attention, cpu: Cpu) -> tuple[MicroKernel, MicroKernel]:
+    """Choose the micro-kernels of Q K^T and of P V together. The second works on the first's rows."""
+    seq_q, seq_kv = num_points(spec.seq_q), num_points(spec.seq_kv)
+    head_dim, head_dim_v = num_points(spec.head_dim), num_points(spec.head_dim_v)
+    qk_instruction = MultiplyAdd.choose(cpu, spec.qk_type, spec.query, spec.key)
+    pv_instruction = MultiplyAdd(spec.accumulator, spec.accumulator)
+    qk_kernels = list_microkernels(cpu, qk_instruction, seq_q, seq_kv)
+    pv_kernels = list_microkernels(cpu, pv_instruction, seq_q, head_dim_v)
+
+    def estimate_cycles(pair: tuple[MicroKernel, MicroKernel]) -> float:
+        qk, pv = pair
+        pv_cycles = pv.estimate_cycles(qk.mr, head_dim_v) * ceil_div(seq_q, qk.mr) * seq_kv
+        return qk.estimate_cycles(seq_q, seq_kv) * head_dim + pv_cycles
+
+    pairs = [
+        (qk, pv)
+        for qk in qk_kernels
+        for pv in pv_kernels
+        if qk.mr % pv.mr == 0 or qk is qk_kernels[0]
+    ]
+    return min(pairs, key=estimate_cycles)
+
+
+def _estimate_cycles(spec: Attention, cpu: Cpu, block_m: int) -> float:
+    """Estimate a launch's cycles. Every task packs K and V again, which favours large blocks."""
+    head_dim, head_dim_v = num_points(spec.head_dim), num_points(spec.head_dim_v)
+    tasks = num_points(spec.batch) * ceil_div(head_dim_v, MAX_BLOCK_DV)
+    tasks *= ceil_div(num_points(spec.seq_q), block_m)
+    multiplying = block_m * (head_dim + head_dim_v) / (COSTS.fmas_per_cycle * count_lanes(cpu))
+    per_key = multiplying + COSTS.transpose * head_dim + COSTS.copy * head_dim_v
+    return COSTS.estimate_makespan(tasks * per_key * num_points(spec.seq_kv), tasks, cpu.threads)

@@ -1,0 +1,128 @@
+"""This module analyzes a GEMM for the CPU, before any block size is chosen.
+
+It groups the axes of m and k into loops, and decides for each operand whether it is read in place,
+packed by each task, or prepacked once for all calls. A is the spec's `lhs`, and B its `rhs`.
+"""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from mixr.algebra import scalar
+from mixr.algebra.index import num_points
+from mixr.algebra.kernel_spec import Contract
+from mixr.algebra.scalar import Load, Scalar, cast
+from mixr.schedules.cpu.blocking import AxisGroup, list_indices, measure_stride, merge_axes
+from mixr.schedules.cpu.convolution import ConvAxis, find_conv_axes
+from mixr.schedules.cpu.epilogue import CpuEpilogue
+from mixr.schedules.cpu.microkernel import MAX_MR
+from mixr.schedules.cpu.multiply_add import MultiplyAdd
+from mixr.schedules.cpu.packing import is_constant
+from mixr.targets import Cpu
+
+MIN_DEPTHWISE_CHANNELS = 4
+
+
+@dataclass(frozen=True)
+class CpuGemmProblem:
+    """This is a GEMM whose vectors run along n. In a depthwise convolution, A depends on n too."""
+
+    spec: Contract
+    cpu: Cpu
+    is_swapped: bool = False
+    """This holds if `spec` is the kernel's GEMM transposed, so that vectors run along its m."""
+
+    @staticmethod
+    def match_depthwise(spec: Contract, cpu: Cpu) -> "CpuGemmProblem | None":
+        """Match a convolution with one filter for each channel, and make its channels n."""
+        for side in spec, spec.transpose():
+            if not side.n and side.batch and find_conv_axes(side):
+                *batch, channel = sorted(side.batch, key=lambda axis: axis.extent)
+                if channel.extent >= MIN_DEPTHWISE_CHANNELS:
+                    return CpuGemmProblem(replace(side, batch=tuple(batch), n=(channel,)), cpu)
+        return None
+
+    @cached_property
+    def is_depthwise(self) -> bool:
+        return not self.spec.lhs.vars.isdisjoint(self.spec.n)
+
+    @cached_property
+    def instruction(self) -> MultiplyAdd:
+        spec = self.spec
+        if self.is_depthwise:
+            return MultiplyAdd(spec.accumulator, spec.accumulator)
+        return MultiplyAdd.choose(self.cpu, spec.accumulator, spec.lhs, spec.rhs)
+
+    @cached_property
+    def epilogue(self) -> CpuEpilogue:
+        return CpuEpilogue(self.spec)
+
+    @cached_property
+    def conv_axes(self) -> list[ConvAxis]:
+        """Along these axes, A is packed as a patch of an image. Any others go by im2col."""
+        spec, axes = self.spec, find_conv_axes(self.spec)
+        combined = {axis for store in spec.stores for axis in spec.find_combined_axes(store)}
+        if len(combined) > 1:  # The axes that a store reduces must end up in one group.
+            axes = [axis for axis in axes if axis.row not in combined]
+        if self.instruction.k_pack > 1 and len(axes) == len(spec.k):
+            return axes[1:]  # A dot instruction needs one axis of k to be contiguous in the patch.
+        return axes
+
+    @cached_property
+    def tap_groups(self) -> list[AxisGroup]:
+        return [(axis.tap,) for axis in self.conv_axes]
+
+    @cached_property
+    def m_groups(self) -> list[AxisGroup]:
+        """These are the loops over m. The last holds whole segments of a store's reduction."""
+        spec, spatial = self.spec, [axis.row for axis in self.conv_axes]
+        groups = merge_axes(spec.m, list_indices(spec.lhs), keep_apart=spatial)
+        while num_points(groups[-1]) % spec.count_combined(spec.m):
+            groups[-2:] = [groups[-2] + groups[-1]]
+        return groups
+
+    @cached_property
+    def k_groups(self) -> list[AxisGroup]:
+        """These are the loops over k, with a convolution's taps outermost."""
+        spec, indices = self.spec, list_indices(self.spec.lhs)
+        if not self.prepacks_rhs:
+            indices += list_indices(spec.rhs)
+        groups = merge_axes(spec.k, indices, keep_apart=[axis.tap for axis in self.conv_axes])
+        # With the taps innermost, LLVM would keep the pixels that rows share, and run out of registers.
+        return sorted(groups, key=lambda group: group not in self.tap_groups)
+
+    @cached_property
+    def has_few_rows(self) -> bool:
+        """This holds for a GEMV or nearly so. B's elements are used once, so its bytes set the time."""
+        return num_points(self.spec.m) <= MAX_MR
+
+    @cached_property
+    def prepacks_rhs(self) -> bool:
+        """This holds if B is packed once, ahead of all calls."""
+        rhs = self.spec.rhs
+        is_widened = any(load.type.bits < rhs.type.bits for load in scalar.find_loads([rhs]))
+        if self.has_few_rows and is_widened and rhs.type.is_float:
+            return False  # The packed copy would have more bytes to read than the source.
+        return is_constant(rhs)
+
+    @cached_property
+    def packed_rhs(self) -> Scalar:
+        """This is B in the type in which it is packed. With few rows, 16-bit floats stay narrow."""
+        rhs = self.spec.rhs
+        if self.has_few_rows and rhs.type.is_float and rhs.type.bits == 16:
+            return rhs
+        return cast(rhs, self.instruction.operand_type)
+
+    @cached_property
+    def reads_rhs_in_place(self) -> bool:
+        is_contiguous = measure_stride(self.spec.rhs, self.spec.n) == 1
+        return self.has_few_rows and is_contiguous and not self.prepacks_rhs
+
+    @cached_property
+    def reads_lhs_in_place(self) -> bool:
+        """This holds if A needs no conversion or padding, and its rows are contiguous along k."""
+        lhs, instruction = self.spec.lhs, self.instruction
+        if self.is_depthwise or instruction.k_pack > 1:
+            return False
+        if not isinstance(lhs, Load) or lhs.predicate or lhs.type is not instruction.accumulator:
+            return False
+        return measure_stride(lhs, self.k_groups[-1]) == 1

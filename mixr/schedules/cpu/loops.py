@@ -1,0 +1,138 @@
+"""This module emits the loops over a box, and deals with their remainders.
+
+A loop that ends at the edge of a matrix has a trip count that is known only at run time. Where the
+last vector would overhang, it is shifted back if the work may be repeated, and else it is masked. So
+13 elements in vectors of 8 are elements 0 to 7, and then 5 to 12.
+"""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+
+from mixr.algebra import scalar
+from mixr.algebra.index import ZERO, Expr, RangeCheck, Var
+from mixr.algebra.scalar import Apply, Scalar
+from mixr.schedules.builder import Builder, IterArg, RegisterAxis, Value, ceil_div
+from mixr.schedules.common.evaluate import Point
+from mixr.schedules.cpu.blocking import AxisGroup, BoxPosition, Span
+
+MAX_SERIAL_SUM = 128
+"""A float sum of more terms than this is made from partial sums, for accuracy."""
+LONG_LATENCY_OPS = {"math.exp", "math.log", "math.tanh", "math.erf"}
+
+
+def choose_interleave(roots: Sequence[Scalar]) -> int:
+    """Choose how many vectors to compute side by side. A long chain of arithmetic waits on itself."""
+    ops = (node.op for node in scalar.walk(roots) if isinstance(node, Apply))
+    return 2 if LONG_LATENCY_OPS.isdisjoint(ops) else 4
+
+
+def assume_below(b: Builder, position: Expr, limit: int) -> Expr:
+    """Tell the simplifier that a scalar is below a limit, which the loops around it guarantee."""
+    if RangeCheck(position, limit).always:
+        return position
+    return b.bind_variable(b.index(position), limit)
+
+
+def clamp_below(b: Builder, position: Expr, limit: int) -> Expr:
+    """Return min(position, limit - 1), so that a row that overhangs repeats the last real one."""
+    if not position.terms:
+        return ZERO + min(position.constant, limit - 1)
+    if RangeCheck(position, limit).always:
+        return position
+    return b.bind_variable(b.index(position).min(limit - 1), limit)
+
+
+def divide_rounding_up(b: Builder, count: Value, divisor: int) -> Value:
+    return b.apply("arith.divui", count + (divisor - 1), divisor)
+
+
+@contextmanager
+def loop_in_steps(
+    b: Builder, count: Value | int, max_count: int, step: int = 1, state: Sequence[IterArg] = ()
+) -> Iterator[Expr]:
+    """Loop over as many steps as cover `count`, which is from 1 to `max_count`. Yield their numbers."""
+    if not isinstance(count, int) and max_count <= step:
+        count = max_count
+    if isinstance(count, int):
+        with b.loop(ceil_div(count, step), state) as i:
+            yield i
+        return
+    steps = count if step == 1 else divide_rounding_up(b, count, step)
+    with b.for_range(b.index(ZERO), steps, 1, state) as i:
+        yield b.bind_variable(i, ceil_div(max_count, step))
+
+
+@contextmanager
+def loop_over_span(
+    b: Builder, span: Span, step: int = 1, state: Sequence[IterArg] = ()
+) -> Iterator[Expr]:
+    """Loop over as many steps as cover the part of a span that is in bounds. Yield their numbers."""
+    with loop_in_steps(b, span.count_in_bounds(b), span.size, step, state) as i:
+        yield i
+
+
+@contextmanager
+def loop_over_box(
+    b: Builder,
+    box: Sequence[Span],
+    vector_widths: Mapping[AxisGroup, int],
+    point: Point,
+    may_overlap: Collection[AxisGroup] = (),
+    may_leave_box: bool = False,
+) -> Iterator[tuple[BoxPosition, Point]]:
+    """Emit a loop nest over the part of a box that is in bounds, with vectors along some groups.
+
+    It yields the position in the box, and the point. In a group that `may_overlap`, the last vector
+    is shifted back to end where the span does, so it needs no mask. With `may_leave_box`, that vector
+    may start before the box does.
+    """
+    at: dict[AxisGroup, Expr] = {}
+    with ExitStack() as loops:
+        for number, span in enumerate(box):
+            width, count = vector_widths.get(span.group, 1), span.count_in_bounds(b)
+            lane = RegisterAxis(f"z{number}", width).expr
+            # The vector begins at `first` in the span, which is `start` in the group.
+            first = loops.enter_context(loop_in_steps(b, count, span.size, width)) * width
+            shifts_last = span.has_remainder(width) and span.group in may_overlap
+            if shifts_last and may_leave_box and span.extent >= width:
+                shifted = b.index(span.start) + b.index(first).min(count - width)
+                start = b.bind_variable(shifted.max(0), span.extent - width + 1)
+                first = start - span.start
+            elif shifts_last and span.min_count >= width:
+                first = b.bind_variable(b.index(first).min(count - width), span.size - width + 1)
+                start = assume_below(b, span.start + first, span.extent - width + 1)
+            else:
+                start = span.start + first
+                if width == 1:
+                    start = assume_below(b, start, span.extent)
+                if span.size < span.extent:
+                    in_span = span.group, RangeCheck(first + lane, span.size)
+                    point = replace(point, limits=(*point.limits, in_span))
+            at[span.group] = first + lane
+            point = point.along(span.group, start + lane)
+        yield at, point
+
+
+@contextmanager
+def loop_to_reduce(
+    b: Builder, count: int, combiner: str, accs: Sequence[IterArg], terms_per_iteration: int = 1
+) -> Iterator[Expr]:
+    """Loop over [0, count), to combine terms into accumulators.
+
+    A long float sum becomes a cascade of short ones, so that its rounding error grows slowly.
+    """
+    if combiner != "arith.addf" or count * terms_per_iteration <= MAX_SERIAL_SUM:
+        with b.loop(count, accs) as i:
+            yield i
+        return
+    chunk_size = max(1, MAX_SERIAL_SUM // 2 // terms_per_iteration)
+    with loop_to_reduce(b, ceil_div(count, chunk_size), combiner, accs) as chunk:
+        earlier_sums = [acc.value for acc in accs]
+        for acc in accs:
+            acc.value = b.constant(acc.value.dtype, 0, acc.value.axes)
+        span = Span((Var("i", count),), chunk_size, chunk * chunk_size)
+        with loop_over_span(b, span, 1, accs) as i:
+            yield assume_below(b, span.start + i, count)
+        for acc, earlier in zip(accs, earlier_sums):
+            acc.value += earlier

@@ -1,0 +1,242 @@
+"""This module computes one row of a softmax, a norm or the like, with vectors along the row.
+
+It makes one pass for each reduction, and a last one for the stores. Main memory is read once. What a
+later pass would compute again, such as a softmax's exponentials or a norm's sum of two inputs, is
+cached in scratch memory.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from xdsl.ir import SSAValue
+
+from mixr.algebra import scalar
+from mixr.algebra.index import ZERO, Expr, Var, delinearize_onto, num_points
+from mixr.algebra.kernel_spec import MapReduce, order_by_stride
+from mixr.algebra.scalar import Apply, Load, Reduce, Scalar
+from mixr.dtypes import i1, i32
+from mixr.schedules.builder import (
+    IterArg,
+    RegisterAxis,
+    Value,
+    next_power_of_two,
+    previous_power_of_two,
+    split_static,
+)
+from mixr.schedules.common import elementary
+from mixr.schedules.common.evaluate import Point
+from mixr.schedules.common.repair import is_nan
+from mixr.schedules.cpu.access import CACHE_LINE_BYTES, CpuEvaluator, count_lanes
+from mixr.schedules.cpu.loops import loop_to_reduce
+from mixr.schedules.cpu.softmax_patterns import SoftmaxMatcher, list_pass_nodes
+
+MAX_CACHED_LENGTH = 1 << 16
+"""A longer row computes its values again in each pass."""
+MIN_MAX_COMPARISONS = {"arith.maximumf": "ogt", "arith.minimumf": "olt"}
+
+
+class _Monoid(NamedTuple):
+    """This is a way to combine a row's terms, and the value to start from."""
+
+    combine: Callable[[Value, Value], Value]
+    identity: float
+
+
+def _make_row_axis(axes: Sequence[Var]) -> Var:
+    """Return the one axis through which each pass counts, so that equal work is the same node."""
+    return Var("along", num_points(axes))
+
+
+def _flatten_axes(axes: Sequence[Var]) -> dict[Var, Expr]:
+    return delinearize_onto(_make_row_axis(axes).expr, axes)
+
+
+class VectorizedRow:
+    """This class emits the passes over the row at `point`, while it prefetches `next_row`."""
+
+    def __init__(
+        self,
+        evaluator: CpuEvaluator,
+        spec: MapReduce,
+        point: Point,
+        next_row: Point,
+        vector_width: int,
+    ):
+        self.evaluator, self.b, self.point, self.next_row = evaluator, evaluator.b, point, next_row
+        self.lanes = count_lanes(evaluator.cpu)
+        self.unroll = vector_width // self.lanes
+        self.bodies = {
+            node: scalar.substitute(node.body, _flatten_axes(order_by_stride(node.axes, node.body)))
+            for node in scalar.find_reductions(spec.roots)
+        }
+        self.stores = [store.substitute(_flatten_axes(spec.columns)) for store in spec.stores]
+        self.stored_values = [store.value for store in self.stores]
+        self.store_axis = _make_row_axis(spec.columns)
+        self.softmax = SoftmaxMatcher(self.bodies)
+        self.reduced: dict[Scalar, Value] = {}
+        """This has the result of each reduction so far."""
+        self.cached: dict[Scalar, SSAValue] = {}
+        """This has a scratch buffer for each node whose whole row an earlier pass has stored."""
+
+    def compute(self) -> None:
+        bodies = list(self.bodies.values())
+        for i, node in enumerate(self.bodies):
+            self.reduced[node] = self._reduce(node, later=[*bodies[i + 1 :], *self.stored_values])
+        self._store()
+
+    def _reduce(self, node: Reduce, later: Sequence[Scalar]) -> Value:
+        """Emit the pass for one reduction. `later` has what the passes after it compute."""
+        b, evaluator, body = self.b, self.evaluator, self.bodies[node]
+        axis = _make_row_axis(node.axes)
+        to_cache = {
+            each: b.allocate_scratch(each.type, axis.extent + self.lanes)
+            for each in self._choose_cached_nodes(body, axis, later)
+        }
+        is_slow = any(self.softmax.is_weight(each) for each in list_pass_nodes([body]))
+
+        def compute_term(position: Expr) -> Value:
+            point, given = self._prepare_position([body], axis, position)
+            if is_slow:
+                self._prefetch(axis, position)
+            for each, buffer in to_cache.items():
+                evaluator.memory.store(evaluator.evaluate(each, point, given), buffer, position)
+            return evaluator.evaluate(body, point, given)
+
+        def compare_and_select(x: Value, y: Value) -> Value:
+            return b.apply("arith.cmpf", x, y, flag=MIN_MAX_COMPARISONS[node.combiner]).select(x, y)
+
+        identity = scalar.identity(node.combiner, node.type)
+        exact = _Monoid(lambda x, y: b.apply(node.combiner, x, y), identity)
+        # This minimum or maximum is one instruction, but it loses a NaN and the sign of a zero.
+        fast = _Monoid(compare_and_select, identity)
+        if self.softmax.is_only_a_shift(node, self.stored_values):
+            # The weights carry a NaN, and ignore a zero's sign.
+            (result,) = self._combine_terms(node, compute_term, [fast], self.unroll)
+        elif node.combiner not in MIN_MAX_COMPARISONS or axis.extent < 4 * self.lanes:
+            (result,) = self._combine_terms(node, compute_term, [exact], self.unroll)
+        else:
+            # A sum beside it shows any NaN. Then, or for a zero, the pass is done again exactly.
+            monoids = [fast, _Monoid(Value.__add__, 0)]
+            extreme, checksum = self._combine_terms(node, compute_term, monoids, self.unroll)
+            checked = IterArg(extreme)
+            with b.if_then(extreme.equals(0) | is_nan(checksum), [checked]):
+                (checked.value,) = self._combine_terms(node, compute_term, [exact], unroll=1)
+            result = checked.value
+        self.cached |= to_cache
+        return result
+
+    def _combine_terms(
+        self,
+        node: Reduce,
+        compute_term: Callable[[Expr], Value],
+        monoids: Sequence[_Monoid],
+        unroll: int,
+    ) -> list[Value]:
+        """Reduce a row by each monoid: in an unrolled loop, then by single vectors, then the tail."""
+        b, length = self.b, num_points(node.axes)
+        lane = RegisterAxis("z", min(self.lanes, next_power_of_two(length)))
+        vectors, tail = divmod(length, lane.extent)
+        unrolled = RegisterAxis("y", max(1, min(unroll, vectors)))
+        iterations, single_vectors = divmod(vectors, unrolled.extent)
+        accs = [IterArg(b.constant(node.type, monoid.identity, [lane])) for monoid in monoids]
+        if iterations:
+            with loop_to_reduce(b, iterations, node.combiner, accs) as i:
+                term = compute_term((i * unrolled.extent + unrolled.expr) * lane.extent + lane.expr)
+                for acc, (combine, _) in zip(accs, monoids):
+                    acc.value = combine(term.reduce(combine, [unrolled]), acc.value)
+        if single_vectors:
+            with b.loop(single_vectors, accs) as i:
+                term = compute_term((i + iterations * unrolled.extent) * lane.extent + lane.expr)
+                for acc, (combine, _) in zip(accs, monoids):
+                    acc.value = combine(term, acc.value)
+        if tail:
+            # If the row is long enough, the last vector is shifted back to end with it.
+            term = compute_term(lane.expr + max(0, length - lane.extent))
+            lane_number = b.index(lane.expr, i32)
+            is_new = lane_number >= lane.extent - tail if vectors else lane_number < tail
+            for acc, (combine, identity) in zip(accs, monoids):
+                acc.value = combine(is_new.select(term, identity), acc.value)
+        return [acc.value.reduce(combine, [lane]) for acc, (combine, _) in zip(accs, monoids)]
+
+    def _store(self) -> None:
+        """Emit the last pass: an unrolled loop, then single vectors, then one that is shifted back."""
+        length = self.store_axis.extent
+
+        def store_vector(first: Expr, width: int) -> None:
+            position = first + RegisterAxis("z", width).expr
+            point, given = self._prepare_position(self.stored_values, self.store_axis, position)
+            self.evaluator.store(self.stores, point, given)
+
+        lanes, done = min(self.lanes, previous_power_of_two(length)), 0
+        for width in lanes * self.unroll, lanes:
+            if iterations := (length - done) // width:
+                with self.b.loop(iterations) as i:
+                    store_vector(i * width + done, width)
+            done += iterations * width
+        if done < length:
+            store_vector(ZERO + (length - lanes), lanes)
+
+    def _list_uncached_work(self, roots: Sequence[Scalar]) -> list[Scalar]:
+        """List a pass's nodes, down to those that are cached."""
+        return list_pass_nodes(roots, stop=lambda node: node in self.cached)
+
+    def _choose_cached_nodes(self, body: Scalar, axis: Var, later: Sequence[Scalar]) -> list[Scalar]:
+        """Choose the nodes of a pass that later ones need too, and that cost more than a load."""
+        if axis.extent > MAX_CACHED_LENGTH:
+            return []
+        computed = {node for node in self._list_uncached_work([body]) if axis in node.vars}
+        needed_later = list_pass_nodes(later, stop=lambda node: node in computed)
+        shared = [node for node in needed_later if node in computed and node not in self.cached]
+        return [node for node in shared if node.type is not i1 and self._is_costly(node, axis)]
+
+    def _is_costly(self, root: Scalar, axis: Var) -> bool:
+        """Tell whether a node takes several loads, a slow op, or a gather."""
+        work = [node for node in self._list_uncached_work([root]) if axis in node.vars]
+        loads = [node for node in work if isinstance(node, Load) or node in self.cached]
+        ops = [node.op for node in work if isinstance(node, Apply)]
+        has_slow_op = any(op.startswith("math") or op == "arith.divf" for op in ops)
+        return len(loads) > 1 or has_slow_op or any(node.bound_axes for node in work)
+
+    def _prepare_position(
+        self, roots: Sequence[Scalar], axis: Var, position: Expr
+    ) -> tuple[Point, dict[Scalar, Value]]:
+        """Return a position's point, and the nodes that are cached or have a cheaper form there."""
+        evaluator, point, given = self.evaluator, self.point.along([axis], position), {**self.reduced}
+        for node in self._list_uncached_work(roots):
+            if node in self.cached:
+                given[node] = evaluator.memory.load(self.cached[node], position)
+            elif self.softmax.is_weight(node):
+                exponent = evaluator.evaluate(node.args[0], point, given)
+                given[node] = elementary.exp_nonpositive(exponent)
+            elif self._can_use_reciprocal(node, axis):
+                dividend, divisor = (evaluator.evaluate(arg, point, given) for arg in node.args)
+                given[node] = dividend * (1 / divisor)
+        return point, given
+
+    def _can_use_reciprocal(self, node: Scalar, axis: Var) -> bool:
+        """Tell whether a node divides by a row's root or softmax sum, whose reciprocal is normal."""
+        if not isinstance(node, Apply) or node.op != "arith.divf":
+            return False
+        divisor = node.args[1]
+        if isinstance(divisor, Apply) and divisor.op == "math.sqrt":
+            return axis not in divisor.vars
+        return self.softmax.is_sum_of_weights(divisor)
+
+    def _prefetch(self, axis: Var, position: Expr) -> None:
+        """Prefetch this row's results and the next row's inputs, during a pass bound by arithmetic.
+
+        The passes before and after it would otherwise only wait for memory.
+        """
+        lanes, first = split_static(position)
+        if not first.terms:
+            return
+        nodes = list_pass_nodes(list(self.bodies.values()))
+        accesses = [(x.buffer, x.offset, x.type, self.next_row) for x in nodes if isinstance(x, Load)]
+        accesses += [(s.buffer, s.offset, s.value.type, self.point) for s in self.stores]
+        low, high = lanes.bounds
+        for buffer, offset, dtype, row in accesses:
+            differs_by_row = len(offset.vars) > 1
+            if differs_by_row and offset.stride(axis) == 1:
+                for lane in range(low, high + 1, CACHE_LINE_BYTES // dtype.bytes):
+                    at = offset.substitute({**row.at, axis: first + lane})
+                    self.b.prefetch(self.b.argument(buffer), at)
