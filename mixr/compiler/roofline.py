@@ -16,7 +16,7 @@ from mixr.runtime.gpu import find_card
 from mixr.runtime.plan import BufferSlice, Launch, Plan
 from mixr.schedules.builder import Builder, IterArg, RegisterAxis
 from mixr.schedules.common.access import Memory
-from mixr.schedules.common.evaluate import Scheduled
+from mixr.schedules.common.scheduled import ScheduledKernel
 from mixr.transforms.lower.schedule import build_loop_nest
 
 COPIED_ELEMENTS = 1 << 25
@@ -61,7 +61,12 @@ def _measure_copy_rate(cpu: targets.Cpu) -> float:
     with b.parallel(tasks) as task, b.loop(share // vector.extent) as i:
         offset = task * share + i * vector.extent + vector.expr
         memory.store(memory.load(source, offset), destination, offset)
-    return 2 * f32.bytes * COPIED_ELEMENTS / _time_kernel(Scheduled(b, tasks), cpu, COPIED_ELEMENTS)
+    return (
+        2
+        * f32.bytes
+        * COPIED_ELEMENTS
+        / _time_kernel(ScheduledKernel(b, tasks), cpu, COPIED_ELEMENTS)
+    )
 
 
 def _measure_multiply_add_rate(cpu: targets.Cpu) -> float:
@@ -79,14 +84,14 @@ def _measure_multiply_add_rate(cpu: targets.Cpu) -> float:
                 accumulator.value = x.fma(x, accumulator.value)
         memory.store(sum((accumulator.value for accumulator in sums), x) * 0, data, offset)
     count = 2 * tasks * len(sums) * vector.extent * MULTIPLY_ADDS
-    return count / _time_kernel(Scheduled(b, tasks), cpu, tasks * vector.extent)
+    return count / _time_kernel(ScheduledKernel(b, tasks), cpu, tasks * vector.extent)
 
 
 def _add_argument(b: Builder, count: int) -> SSAValue:
     return b.argument(host.AllocOp(buffer_type(f32, count)).result)
 
 
-def _time_kernel(scheduled: Scheduled, cpu: targets.Cpu, count: int) -> float:
+def _time_kernel(scheduled: ScheduledKernel, cpu: targets.Cpu, count: int) -> float:
     data = [np.ones(count, np.float32) for _ in scheduled.builder.arguments]
     buffers = tuple(BufferSlice("result", i, 0, f32, count) for i in range(len(data)))
     plan = Plan((), (), (), 0, (Launch("probe", scheduled.blocks, 1, 0, buffers),))

@@ -172,7 +172,7 @@ class Memory:
             low, high = dynamic.bounds
             is_live &= (at + high >= 0) & (at + low < check.limit)
             always_holds = (at + low >= 0) & (at + high < check.limit)
-            bucket = at // math.gcd(dynamic.alignment, check.limit)
+            bucket = at // max(math.gcd(dynamic.alignment, check.limit), 1)
             base = flatten_coordinates(self.b.axes_of(dynamic), coordinates, count)
             classes += [np.where(always_holds, -1, base), np.where(always_holds, 0, bucket)]
         return classes, is_live

@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from mixr.schedules.common.evaluate import Scheduled
+from mixr.schedules.common.scheduled import ScheduledKernel
 from mixr.support.errors import Error
 from mixr.targets import CPUS
 from mixr.targets.costs import CostModel
@@ -85,12 +85,12 @@ class Candidate:
     """A candidate is one schedule of a kernel. `build` makes its loop nest."""
 
     knobs: Knobs
-    build: Callable[[], Scheduled]
+    build: Callable[[], ScheduledKernel]
     estimate: CycleEstimate | None = None
 
 
 def enumerate_candidates(
-    build: Callable[..., Scheduled], **knobs: Iterable[int]
+    build: Callable[..., ScheduledKernel], **knobs: Iterable[int]
 ) -> Iterator[Candidate]:
     """Yield a candidate for each combination of the knobs' values, which `build` takes by name.
 

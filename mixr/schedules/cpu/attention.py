@@ -214,7 +214,11 @@ class _CpuAttention:
         """Add a kernel that packs all of a constant K or V once, and return the block to read now."""
         batch_axes, block_size = self.spec.batch, k.span.size * n.span.size
         batches = 1 if operand.vars.isdisjoint(batch_axes) else num_points(batch_axes)
-        shape = [batches, ceil_div(k.span.extent, k.span.size), ceil_div(n.span.extent, n.span.size)]
+        shape = [
+            batches,
+            ceil_div(k.span.extent, k.span.size),
+            ceil_div(n.span.extent, n.span.size),
+        ]
         type = buffer_type(operand.type, math.prod(shape) * block_size)
         weights = host.AllocOp(type, constant=True)
         self.host_ops.append(weights)

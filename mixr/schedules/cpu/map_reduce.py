@@ -17,7 +17,7 @@ from mixr.schedules.builder import Builder, IterArg, Value, next_power_of_two, p
 from mixr.schedules.common.evaluate import Point
 from mixr.schedules.common.scheduled import ScheduledKernel
 from mixr.schedules.common.space import Candidate, enumerate_candidates
-from mixr.schedules.common.traits import longest_row, runs_along_rows, transposition
+from mixr.schedules.common.traits import find_transposition, measure_longest_row, runs_along_rows
 from mixr.schedules.cpu.access import (
     MAX_SHUFFLED_STRIDE,
     TRANSPOSE_TILE,
@@ -45,7 +45,9 @@ MIN_TRANSPOSED_LENGTH = 64
 
 def list_candidates(spec: MapReduce, cpu: Cpu) -> Iterator[Candidate]:
     lanes, reduces = count_lanes(cpu), bool(scalar.find_reductions(spec.roots))
-    if longest_row(spec) >= MIN_VECTORIZED_ROW and not (reduces and _has_adjacent_rows(spec)):
+    if measure_longest_row(spec) >= MIN_VECTORIZED_ROW and not (
+        reduces and _has_adjacent_rows(spec)
+    ):
         build = partial(_build_along_rows, spec, cpu)
         return enumerate_candidates(build, vector_width=(4 * lanes, 2 * lanes, lanes))
     if not reduces:
@@ -77,7 +79,9 @@ def _is_padded_across_rows(spec: MapReduce) -> bool:
 def _build_along_rows(spec: MapReduce, cpu: Cpu, vector_width: int) -> ScheduledKernel:
     evaluator = CpuEvaluator(cpu)
     b = evaluator.b
-    grid = BlockGrid.fit(merge_axes(spec.rows, spec.indices), TASK_ELEMENTS // longest_row(spec))
+    grid = BlockGrid.fit(
+        merge_axes(spec.rows, spec.indices), TASK_ELEMENTS // measure_longest_row(spec)
+    )
     with b.parallel(grid.count) as task:
         box = grid.locate_box(task)
         with loop_over_box(b, box, {}, Point()) as (at, row):
@@ -89,8 +93,8 @@ def _build_along_rows(spec: MapReduce, cpu: Cpu, vector_width: int) -> Scheduled
 
 def _build_across_rows(spec: MapReduce, cpu: Cpu, vector_width: int) -> ScheduledKernel:
     evaluator, indices = CpuEvaluator(cpu), spec.indices
-    b, rows_per_task = evaluator.b, TASK_ELEMENTS // longest_row(spec)
-    if not scalar.find_reductions(spec.roots) and (transposed_axes := transposition(spec)):
+    b, rows_per_task = evaluator.b, TASK_ELEMENTS // measure_longest_row(spec)
+    if not scalar.find_reductions(spec.roots) and (transposed_axes := find_transposition(spec)):
         read, written = map(tuple, transposed_axes)
         grid = _block_transpose(spec, read, written, rows_per_task)
         widths = {group: _fit_vector_width(group, TRANSPOSE_TILE) for group in (read, written)}

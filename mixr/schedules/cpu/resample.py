@@ -65,7 +65,9 @@ def list_candidates(spec: Resample, cpu: Cpu) -> Iterator[Candidate]:
     )
 
 
-def _build_strips(axes: StripAxes, cpu: Cpu, vector_width: int, tile_height: int) -> ScheduledKernel:
+def _build_strips(
+    axes: StripAxes, cpu: Cpu, vector_width: int, tile_height: int
+) -> ScheduledKernel:
     evaluator = CpuEvaluator(cpu)
     b, innermost = evaluator.b, axes.inner[-1:]
     groups = [axes.inner[:-1], innermost] if len(axes.inner) > 1 else [innermost]

@@ -180,7 +180,9 @@ class VectorizedRow:
         """List a pass's nodes, down to those that are cached."""
         return list_pass_nodes(roots, stop=lambda node: node in self.cached)
 
-    def _choose_cached_nodes(self, body: Scalar, axis: Var, later: Sequence[Scalar]) -> list[Scalar]:
+    def _choose_cached_nodes(
+        self, body: Scalar, axis: Var, later: Sequence[Scalar]
+    ) -> list[Scalar]:
         """Choose the nodes of a pass that later ones need too, and that cost more than a load."""
         if axis.extent > MAX_CACHED_LENGTH:
             return []
@@ -201,7 +203,11 @@ class VectorizedRow:
         self, roots: Sequence[Scalar], axis: Var, position: Expr
     ) -> tuple[Point, dict[Scalar, Value]]:
         """Return a position's point, and the nodes that are cached or have a cheaper form there."""
-        evaluator, point, given = self.evaluator, self.point.along([axis], position), {**self.reduced}
+        evaluator, point, given = (
+            self.evaluator,
+            self.point.along([axis], position),
+            {**self.reduced},
+        )
         for node in self._list_uncached_work(roots):
             if node in self.cached:
                 given[node] = evaluator.memory.load(self.cached[node], position)
@@ -231,7 +237,9 @@ class VectorizedRow:
         if not first.terms:
             return
         nodes = list_pass_nodes(list(self.bodies.values()))
-        accesses = [(x.buffer, x.offset, x.type, self.next_row) for x in nodes if isinstance(x, Load)]
+        accesses = [
+            (x.buffer, x.offset, x.type, self.next_row) for x in nodes if isinstance(x, Load)
+        ]
         accesses += [(s.buffer, s.offset, s.value.type, self.point) for s in self.stores]
         low, high = lanes.bounds
         for buffer, offset, dtype, row in accesses:

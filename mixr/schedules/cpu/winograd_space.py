@@ -90,7 +90,9 @@ def _estimate_cycles(blocking: CacheBlocking, m: int) -> float:
     cycles += tiles * (channels + block_n) * per_channel
 
     working_set = f32.bytes * (tiles * area + blocking.m.size) * (channels + block_n)
-    cycles *= COSTS.estimate_cache_slowdown(working_set, cpu.cache_bytes, COSTS.winograd_cache_share)
+    cycles *= COSTS.estimate_cache_slowdown(
+        working_set, cpu.cache_bytes, COSTS.winograd_cache_share
+    )
     room_for_weights = COSTS.winograd_weight_cache_share * cpu.cache_bytes
     cycles *= max(1, f32.bytes * channels * block_n / room_for_weights) ** 0.5
     return COSTS.estimate_makespan(cycles * blocking.tasks, blocking.tasks, cpu.threads)

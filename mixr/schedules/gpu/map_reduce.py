@@ -11,8 +11,9 @@ from mixr.algebra import scalar
 from mixr.algebra.index import Var, num_points
 from mixr.algebra.kernel_spec import MapReduce
 from mixr.schedules.builder import RegisterAxis, ceil_div, next_power_of_two
-from mixr.schedules.common.evaluate import Evaluator, Point, Scheduled
-from mixr.schedules.common.rows import Sweep, compute_rows
+from mixr.schedules.common.evaluate import Evaluator, Point
+from mixr.schedules.common.row_passes import RowPartition, compute_rows
+from mixr.schedules.common.scheduled import ScheduledKernel
 from mixr.schedules.common.space import Candidate, enumerate_candidates
 from mixr.schedules.common.traits import SHORT_ROW, find_transposition, measure_longest_row
 from mixr.schedules.gpu import row_reduction
@@ -41,7 +42,9 @@ def _list_thread_per_row(spec: MapReduce, gpu: Gpu) -> Iterator[Candidate]:
     """Each thread computes a few vectors of whole rows, which are short or single elements."""
     rows, row_length = num_points(spec.rows), measure_longest_row(spec)
 
-    def build(vector_width: int, vectors_per_thread: int, threads: int, pdl: int) -> Scheduled:
+    def build(
+        vector_width: int, vectors_per_thread: int, threads: int, pdl: int
+    ) -> ScheduledKernel:
         b = begin_kernel(pdl)
         blocks = ceil_div(rows, threads * vector_width * vectors_per_thread)
         # A thread's vectors are a block's width apart, so each access of a warp is coalesced.
@@ -49,8 +52,10 @@ def _list_thread_per_row(spec: MapReduce, gpu: Gpu) -> Iterator[Candidate]:
         first_vector = (b.block_id(blocks) * vectors_per_thread + own_vector) * threads
         vector = first_vector + b.thread_id(threads)
         row = vector * vector_width + RegisterAxis("e1", vector_width).expr
-        compute_rows(Evaluator(b), spec, Point().along(spec.rows, row), Sweep(run=row_length))
-        return Scheduled(b, blocks, threads)
+        compute_rows(
+            Evaluator(b), spec, Point().along(spec.rows, row), RowPartition(vector_width=row_length)
+        )
+        return ScheduledKernel(b, blocks, threads)
 
     full = find_full_vector_width(spec)
     width = find_vector_width(
@@ -81,7 +86,7 @@ def _list_transposes(
     read_width = find_vector_width(spec, read_axes, max_width)
     other_axes = [axis for axis in spec.rows if axis not in read_axes + written_axes]
 
-    def build(threads_per_row: int, vector_width: int, threads: int, pdl: int) -> Scheduled:
+    def build(threads_per_row: int, vector_width: int, threads: int, pdl: int) -> ScheduledKernel:
         b = begin_kernel(pdl)
         shape = [
             num_points(other_axes),
@@ -94,8 +99,8 @@ def _list_transposes(
             read_vector = read_group * threads_per_row + lane
             read = read_vector * read_width + RegisterAxis("e0", read_width).expr
             point = Point().along(other_axes, outer).along(written_axes, written)
-            compute_rows(Evaluator(b), spec, point.along(read_axes, read), Sweep())
-        return Scheduled(b, ceil_div(math.prod(shape), threads), threads)
+            compute_rows(Evaluator(b), spec, point.along(read_axes, read), RowPartition())
+        return ScheduledKernel(b, ceil_div(math.prod(shape), threads), threads)
 
     useful = next_power_of_two(num_points(read_axes) // read_width)
     return enumerate_candidates(

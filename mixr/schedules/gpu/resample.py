@@ -13,10 +13,11 @@ from functools import partial
 from mixr.algebra.index import num_points
 from mixr.algebra.kernel_spec import Resample
 from mixr.schedules.builder import RegisterAxis, ceil_div
-from mixr.schedules.common.evaluate import Evaluator, Point, Scheduled
-from mixr.schedules.common.resample import Walk, compute_strip
+from mixr.schedules.common.evaluate import Evaluator, Point
+from mixr.schedules.common.resample import StripAxes, compute_strip
+from mixr.schedules.common.scheduled import ScheduledKernel
 from mixr.schedules.common.space import Candidate, enumerate_candidates
-from mixr.schedules.common.taps import shared_starts
+from mixr.schedules.common.taps import find_shared_starts
 from mixr.schedules.gpu.common.streaming import (
     VECTOR_BYTES,
     begin_kernel,
@@ -35,73 +36,76 @@ THREADS_PER_MULTIPROCESSOR = 4096
 
 
 def list_candidates(spec: Resample, gpu: Gpu) -> Iterator[Candidate]:
-    walk = Walk.of(spec)
-    width = _choose_vector_width(walk)
-    unrolled_height = _choose_unrolled_height(walk, width)
+    axes = StripAxes.classify(spec)
+    width = _choose_vector_width(axes)
+    unrolled_height = _choose_unrolled_height(axes, width)
     wanted_threads = THREADS_PER_MULTIPROCESSOR * gpu.multiprocessors
-    planes = _choose_planes(walk, width, unrolled_height or 1, wanted_threads)
+    planes = _choose_planes(axes, width, unrolled_height or 1, wanted_threads)
 
-    vectors = num_points(walk.inner) // width
-    heights = [unrolled_height or walk.strip_length(vectors, wanted_threads * planes, longest=32)]
+    vectors = num_points(axes.inner) // width
+    heights = [
+        unrolled_height or axes.choose_strip_height(vectors, wanted_threads * planes, tallest=32)
+    ]
     unrolled = [bool(unrolled_height)]
-    if walk.walked is not None:
-        heights += [min(n, walk.length) for n in (1, 2, 4, 8)]
+    if axes.row_axis is not None:
+        heights += [min(n, axes.height) for n in (1, 2, 4, 8)]
         unrolled.append(not unrolled_height)
-    wider = math.gcd(num_points(walk.inner[-1:]), min(8, 2 * width))
+    wider = math.gcd(num_points(axes.inner[-1:]), min(8, 2 * width))
     return enumerate_candidates(
-        partial(_build, walk),
+        partial(_build, axes),
         vector_width=(width, max(1, width // 2), wider),
         tile_height=heights,
         unrolled=unrolled,
-        planes=(planes, *(math.gcd(num_points(walk.outer), n) for n in (1, 2, 4))),
+        planes=(planes, *(math.gcd(num_points(axes.outer), n) for n in (1, 2, 4))),
         threads=(128, 256),
         pdl=list_pdl_choices(gpu, preferred=bool(unrolled_height)),
     )
 
 
 def _build(
-    walk: Walk,
+    axes: StripAxes,
     vector_width: int,
     tile_height: int,
     unrolled: int,
     planes: int,
     threads: int,
     pdl: int,
-) -> Scheduled:
+) -> ScheduledKernel:
     b = begin_kernel(pdl)
     shape = [
-        num_points(walk.outer) // planes,
-        ceil_div(walk.length, tile_height),
-        num_points(walk.inner) // vector_width,
+        num_points(axes.outer) // planes,
+        ceil_div(axes.height, tile_height),
+        num_points(axes.inner) // vector_width,
     ]
     with map_to_threads(b, shape, threads) as (outer, tile, vector):
         plane = outer * planes + RegisterAxis("y", planes).expr
         column = vector * vector_width + RegisterAxis("z", vector_width).expr
-        point = Point().along(walk.outer, plane).along(walk.inner, column)
-        if unrolled and walk.walked is not None:
+        point = Point().along(axes.outer, plane).along(axes.inner, column)
+        if unrolled and axes.row_axis is not None:
             row = tile * tile_height + RegisterAxis("x", tile_height).expr
-            point = point.along([walk.spec.outputs[walk.walked]], row)
-            walk = replace(walk, walked=None)
-        compute_strip(Evaluator(b), walk, point, tile * tile_height, tile_height)
-    return Scheduled(b, ceil_div(math.prod(shape), threads), threads)
+            point = point.along([axes.spec.outputs[axes.row_axis]], row)
+            axes = replace(axes, row_axis=None)
+        compute_strip(Evaluator(b), axes, point, tile * tile_height, tile_height)
+    return ScheduledKernel(b, ceil_div(math.prod(shape), threads), threads)
 
 
-def _choose_vector_width(walk: Walk) -> int:
-    if walk.shrinks:  # The source is the larger side, so its loads must be dense across a warp.
+def _choose_vector_width(axes: StripAxes) -> int:
+    if axes.downsamples_inner:
+        # The source is the larger side, so its loads must be dense across a warp.
         return 1
-    limit = min(8, VECTOR_BYTES // walk.spec.stores[0].value.type.bytes)
-    width = math.gcd(num_points(walk.inner[-1:]), limit)
-    while width > 1 and width * walk.loads > MAX_ROW_LOADS:
+    limit = min(8, VECTOR_BYTES // axes.spec.stores[0].value.type.bytes)
+    width = math.gcd(num_points(axes.inner[-1:]), limit)
+    while width > 1 and width * axes.loads_per_element > MAX_ROW_LOADS:
         width //= 2
     return width
 
 
-def _choose_planes(walk: Walk, width: int, height: int, wanted_threads: int) -> int:
+def _choose_planes(axes: StripAxes, width: int, height: int, wanted_threads: int) -> int:
     """A thread with little to do takes several planes, which share their taps and their latency."""
-    elements = num_points(walk.spec.kept + walk.spec.outputs)
-    planes = math.gcd(num_points(walk.outer), 4)
+    elements = num_points(axes.spec.kept + axes.spec.outputs)
+    planes = math.gcd(num_points(axes.outer), 4)
     while planes > 1:
-        has_little_work = planes * width * max(4 * height, walk.loads) <= 16
+        has_little_work = planes * width * max(4 * height, axes.loads_per_element) <= 16
         fills_chip = elements >= 16 * planes * wanted_threads
         if has_little_work and fills_chip:
             break
@@ -109,20 +113,23 @@ def _choose_planes(walk: Walk, width: int, height: int, wanted_threads: int) -> 
     return planes
 
 
-def _choose_unrolled_height(walk: Walk, width: int) -> int | None:
+def _choose_unrolled_height(axes: StripAxes, width: int) -> int | None:
     """Return how many rows to compute with no loop, or None if a sliding window saves more."""
-    if walk.walked is None:
+    if axes.row_axis is None:
         return None
-    spec, row_taps = walk.spec, walk.spec.taps[walk.walked]
-    loads_per_row = width * walk.loads
-    if spec.sources[walk.walked].extent > walk.length:  # The rows shrink, so they share few loads.
+    spec, row_taps = axes.spec, axes.spec.taps[axes.row_axis]
+    loads_per_row = width * axes.loads_per_element
+    if spec.sources[axes.row_axis].extent > axes.height:
+        # The rows shrink, so they share few loads.
         return 1 if row_taps.count * loads_per_row <= MAX_TILE_LOADS // 4 else None
-    if walk.inner[-1] in spec.outputs:
-        column_taps = spec.taps[spec.outputs.index(walk.inner[-1])]
-        if (starts := shared_starts(column_taps, width)) is not None:
-            loads_per_row = walk.loads // column_taps.count * (starts.max() + column_taps.count)
+    if axes.inner[-1] in spec.outputs:
+        column_taps = spec.taps[spec.outputs.index(axes.inner[-1])]
+        if (starts := find_shared_starts(column_taps, width)) is not None:
+            loads_per_row = (
+                axes.loads_per_element // column_taps.count * (starts.max() + column_taps.count)
+            )
     for height in range(min(16, MAX_TILE_ELEMENTS // width), 1, -1):
-        if (starts := shared_starts(row_taps, height)) is not None:
+        if (starts := find_shared_starts(row_taps, height)) is not None:
             source_rows = starts.max() + row_taps.count
             if ceil_div(spec.source.type.bytes, 4) * loads_per_row * source_rows <= MAX_TILE_LOADS:
                 return height

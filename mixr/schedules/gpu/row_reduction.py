@@ -15,8 +15,9 @@ from mixr.algebra.index import ZERO, Expr, RangeCheck, num_points
 from mixr.algebra.kernel_spec import MapReduce, find_main_load
 from mixr.dtypes import i1
 from mixr.schedules.builder import Address, RegisterAxis, Value, ceil_div, next_power_of_two
-from mixr.schedules.common.evaluate import Evaluator, Point, Scheduled
-from mixr.schedules.common.rows import Sweep, compute_rows, load_for_stores
+from mixr.schedules.common.evaluate import Evaluator, Point
+from mixr.schedules.common.row_passes import RowPartition, compute_rows, load_for_stores
+from mixr.schedules.common.scheduled import ScheduledKernel
 from mixr.schedules.common.space import Candidate, enumerate_candidates
 from mixr.schedules.common.traits import measure_longest_row, runs_along_rows
 from mixr.schedules.gpu.common.streaming import (
@@ -66,7 +67,7 @@ def _list_strided(spec: MapReduce, gpu: Gpu) -> Iterator[Candidate]:
 
 def _build_strided(
     spec: MapReduce, gpu: Gpu, threads_per_row: int, vector_width: int, unroll: int, pdl: int
-) -> Scheduled:
+) -> ScheduledKernel:
     """Neighbouring threads take neighbouring vectors of rows."""
     rows = num_points(spec.rows)
     vectors_per_block = min(gpu.warp_size, next_power_of_two(rows // vector_width))
@@ -79,10 +80,10 @@ def _build_strided(
     evaluator, thread = Evaluator(b), b.thread_id(threads)
     vector = b.block_id(blocks) * vectors_per_block + thread % vectors_per_block
     row = vector * vector_width + RegisterAxis("e0", vector_width).expr
-    sweep = Sweep(1, unroll, threads_per_row, thread // vectors_per_block)
+    partition = RowPartition(1, unroll, threads_per_row, thread // vectors_per_block)
     all_reduce = _AllReduce(evaluator, gpu, thread, threads, threads_per_row, vectors_per_block)
-    compute_rows(evaluator, spec, Point().along(spec.rows, row), sweep, all_reduce.combine)
-    return Scheduled(b, blocks, threads)
+    compute_rows(evaluator, spec, Point().along(spec.rows, row), partition, all_reduce.combine)
+    return ScheduledKernel(b, blocks, threads)
 
 
 # ---- Contiguous rows
@@ -130,7 +131,7 @@ def _build_contiguous(
     cluster_size: int,
     unroll: int,
     pdl: int,
-) -> Scheduled:
+) -> ScheduledKernel:
     """A row has `threads_per_row` neighbouring threads in each block of a cluster."""
     rows_per_block = max(1, MIN_THREADS // threads_per_row) if cluster_size == 1 else 1
     threads = threads_per_row * rows_per_block
@@ -142,14 +143,16 @@ def _build_contiguous(
     point = Point().along(spec.rows, row)
     rank_in_row = block % cluster_size * threads_per_row + thread % threads_per_row
     start = None if row_start is None else row_start.substitute(point.at)
-    sweep = Sweep(vector_width, unroll, threads_per_row * cluster_size, rank_in_row, start)
+    partition = RowPartition(
+        vector_width, unroll, threads_per_row * cluster_size, rank_in_row, start
+    )
     if is_latency_bound:
-        load_for_stores(evaluator, spec, point, sweep)
+        load_for_stores(evaluator, spec, point, partition)
     all_reduce = _AllReduce(evaluator, gpu, thread, threads, threads_per_row, 1, cluster_size)
-    compute_rows(evaluator, spec, point, sweep, all_reduce.combine)
+    compute_rows(evaluator, spec, point, partition, all_reduce.combine)
     if cluster_size > 1:  # A block's shared memory lasts only as long as the block.
         b.cluster_barrier(cluster_size, release=b.constant(i1, 0))
-    return Scheduled(b, blocks, threads)
+    return ScheduledKernel(b, blocks, threads)
 
 
 def _find_row_start(spec: MapReduce) -> Expr | None:

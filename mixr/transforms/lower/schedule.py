@@ -17,7 +17,7 @@ from mixr.dialects import functions, host, kernel, simt
 from mixr.dialects.kernel import spec as kernel_spec
 from mixr.dialects.syntax import get_attr, length_of, location_of, to_attr
 from mixr.dtypes import f64
-from mixr.schedules.common.evaluate import Scheduled
+from mixr.schedules.common.scheduled import ScheduledKernel
 from mixr.schedules.common.space import Config
 from mixr.support.errors import Error
 from mixr.support.progress import with_progress
@@ -62,7 +62,7 @@ class Scheduler:
         chosen = choices.choose(spec, self.target, self.pins.get(op), winner)
         scheduled, name = chosen.build(), self.names.like(f"{self._stem}_{suffix}")
 
-        def add_nest(name: str, scheduled: Scheduled, init: bool) -> tuple[FuncOp, Operation]:
+        def add_nest(name: str, scheduled: ScheduledKernel, init: bool) -> tuple[FuncOp, Operation]:
             nest = build_loop_nest(name, scheduled, self.target)
             launch = host.LaunchOp(name, scheduled.builder.arguments, scheduled.blocks, init=init)
             nest.location = launch.location = op.location
@@ -73,14 +73,14 @@ class Scheduler:
         has_doubles = any(node.type is f64 for node in scalar.walk(spec.roots))
         facts = {
             "config": str(Config(self.target.name, op.kind, chosen.knobs)),
-            "operations": int(work.count_operations(spec) * scheduled.share),
+            "operations": int(work.count_operations(spec) * scheduled.work_fraction),
             "bytes": work.count_bytes(spec, lambda buffer: length_of(buffer.type)),
             "unit": scheduled.unit or ("f64" if has_doubles else "f32"),
         }
         nest.attributes |= {simt.FACTS[name]: to_attr(fact) for name, fact in facts.items()}
         packing = [
             add_nest(self.names.like(f"{name}_pack"), each, init=True)[1]
-            for each in scheduled.preparations
+            for each in scheduled.init_kernels
         ]
         return [*scheduled.host_ops, *packing, launch]
 
@@ -157,7 +157,7 @@ class Schedule(ModulePass):
         return target
 
 
-def build_loop_nest(name: str, scheduled: Scheduled, target: targets.Target) -> FuncOp:
+def build_loop_nest(name: str, scheduled: ScheduledKernel, target: targets.Target) -> FuncOp:
     """Finish a schedule's ops as a function, without those whose results nothing uses."""
     b = scheduled.builder
     b.emit(ReturnOp())

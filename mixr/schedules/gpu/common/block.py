@@ -9,7 +9,8 @@ from mixr.algebra.index import Expr
 from mixr.dialects import host
 from mixr.dtypes import i32
 from mixr.schedules.builder import Builder, Value
-from mixr.schedules.common.evaluate import Evaluator, Scheduled
+from mixr.schedules.common.evaluate import Evaluator
+from mixr.schedules.common.scheduled import ScheduledKernel
 from mixr.targets import Gpu
 
 
@@ -37,7 +38,7 @@ class ThreadBlock:
         """Load an entry of a table. The whole warp must ask for the same one."""
         return self.evaluator.memory.load(table, index)
 
-    def finish(self, unit: str, share: float = 1.0) -> Scheduled:
+    def finish(self, unit: str, share: float = 1.0) -> ScheduledKernel:
         """Return the kernel, which multiplies in `unit` and does this share of its spec's work."""
         assert self.b.scratch_bytes <= self.gpu.shared_bytes_per_block
-        return Scheduled(self.b, self.blocks, self.threads, self.host_ops, unit, share)
+        return ScheduledKernel(self.b, self.blocks, self.threads, self.host_ops, unit, share)

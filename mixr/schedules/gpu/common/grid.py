@@ -5,11 +5,11 @@ from dataclasses import replace
 from mixr.dialects import simt
 from mixr.dtypes import i64
 from mixr.schedules.builder import Value
-from mixr.schedules.common.evaluate import Scheduled
+from mixr.schedules.common.scheduled import ScheduledKernel
 from mixr.targets import Gpu
 
 
-def fit_grid_to_launch(scheduled: Scheduled, gpu: Gpu) -> Scheduled:
+def fit_grid_to_launch(scheduled: ScheduledKernel, gpu: Gpu) -> ScheduledKernel:
     """If the grid is too large, put all that follows `simt.block_id` in a loop over block numbers."""
     b, max_blocks = scheduled.builder, gpu.threads_per_launch // scheduled.threads
     if scheduled.blocks <= max_blocks:

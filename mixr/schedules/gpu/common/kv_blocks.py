@@ -15,7 +15,7 @@ from mixr.algebra.kernel_spec import Attention
 from mixr.algebra.scalar import Load, Scalar
 from mixr.dtypes import i1, i32
 from mixr.schedules.builder import Value, ceil_div
-from mixr.schedules.common.masks import visible_blocks
+from mixr.schedules.common.masks import find_visible_blocks
 from mixr.schedules.gpu.common.block import ThreadBlock
 from mixr.schedules.gpu.common.online_softmax import split_scale
 from mixr.schedules.gpu.common.order import count_axes_to_batch
@@ -80,13 +80,13 @@ class KvBlocks:
         self.visible = None
         """If the mask hides whole blocks, this has a row of `KvBlockRange`'s fields for each tile."""
         if split_kv == 1:
-            self.visible = visible_blocks(replace(spec, score=self.score), block_m, block_n)
-        self._table = block.add_table(self.visible.spans.ravel()) if self.visible else None
+            self.visible = find_visible_blocks(replace(spec, score=self.score), block_m, block_n)
+        self._table = block.add_table(self.visible.ranges.ravel()) if self.visible else None
 
     @property
     def visited_share(self) -> float:
         """The kernel visits this share of all the pairs of a tile and a block."""
-        return self.visible.spans[:, -1].mean() / self.count if self.visible else 1.0
+        return self.visible.ranges[:, -1].mean() / self.count if self.visible else 1.0
 
     def find_range(self, query_tile: Expr, split_rank: Expr = ZERO) -> KvBlockRange:
         """Return the blocks of a tile of queries, or under split-KV this thread block's share."""
@@ -125,8 +125,10 @@ class KvBlocks:
             if self.count > 1:
                 yield one, kv_range.count, {}
             return
-        _, unmasked_begin, unmasked_end, count = self.visible.spans.T
-        known = {node: b.constant(i1, truth) for node, truth in self.visible.settled.items()}
+        _, unmasked_begin, unmasked_end, count = self.visible.ranges.T
+        known = {
+            node: b.constant(i1, truth) for node, truth in self.visible.known_conditions.items()
+        }
         if (unmasked_begin > 1).any():
             yield one, kv_range.unmasked_begin, {}
         if (unmasked_end > unmasked_begin).any():

@@ -100,7 +100,7 @@ class OnlineSoftmax:
 
     def __init__(self, spec: Attention, layout: AccumulatorLayout, scale: float | None):
         self.b, self.layout, self.scale = layout.block.b, layout, scale
-        self.exp = softmax.exponential(narrow=spec.value.type.bits < 32)
+        self.exp = softmax.choose_exp(narrow=spec.value.type.bits < 32)
         self.row_max = IterArg(self.b.constant(spec.accumulator, -math.inf, [layout.row_axis]))
         self.row_sum = IterArg(self.b.constant(spec.accumulator, 0, [layout.row_axis]))
         self.state = [self.row_max, self.row_sum]
@@ -116,7 +116,7 @@ class OnlineSoftmax:
             new_max = needs_rescale.select(new_max, old_max)
         self.row_max.value = new_max
 
-        shift = softmax.shift_for(new_max)
+        shift = softmax.choose_shift(new_max)
         rescale = self._exp_of_difference(old_max, shift)
         if self.scale is None:
             weights = self.exp(scores - shift)
@@ -146,7 +146,7 @@ class OnlineSoftmax:
         """Take in another split-KV part's state. Return the rescales of our accumulator and its."""
         old_max = self.row_max.value
         self.row_max.value = old_max.max(other_max)
-        shift = softmax.shift_for(self.row_max.value)
+        shift = softmax.choose_shift(self.row_max.value)
         ours = self._exp_of_difference(old_max, shift)
         theirs = self._exp_of_difference(other_max, shift)
         self.row_sum.value = self.row_sum.value.fma(ours, other_sum * theirs)
@@ -156,7 +156,7 @@ class OnlineSoftmax:
         """Return each row's maximum score and the sum of its weights."""
         row_max = self.row_max.value
         row_sum = self.layout.reduce_across_lanes(self.row_sum.value, "arith.addf")
-        row_sum = softmax.final_sum(row_sum, row_max)
+        row_sum = softmax.finish_sum(row_sum, row_max)
         if self.scale is not None:
             row_max *= self.scale
         return row_max, row_sum

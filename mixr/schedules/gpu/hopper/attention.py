@@ -25,8 +25,9 @@ from mixr.algebra.kernel_spec import Attention
 from mixr.algebra.scalar import Scalar
 from mixr.dtypes import i32
 from mixr.schedules.builder import IterArg, Value, ceil_div
-from mixr.schedules.common.evaluate import Point, Scheduled
+from mixr.schedules.common.evaluate import Point
 from mixr.schedules.common.repair import repair_registers
+from mixr.schedules.common.scheduled import ScheduledKernel
 from mixr.schedules.common.space import Candidate
 from mixr.schedules.gpu.common.kv_blocks import KnownConditions, KvBlockRange, KvBlocks
 from mixr.schedules.gpu.common.layout import WARP_M
@@ -53,7 +54,7 @@ def list_candidates(spec: Attention, gpu: Gpu) -> Iterator[Candidate]:
         yield Candidate(tiling.knobs, partial(_build, tiling), estimate)
 
 
-def _build(tiling: HopperAttentionTiling) -> Scheduled:
+def _build(tiling: HopperAttentionTiling) -> ScheduledKernel:
     kernel = _AttentionKernel(tiling)
     block, scheduler = kernel.block, kernel.scheduler
     with block.producer_role(), scheduler.each_tile() as tile:
@@ -93,7 +94,7 @@ class _AttentionKernel:
         self.kv_blocks = KvBlocks(block, t.spec, t.block_m, t.block_n, t.split_kv)
         visible = self.kv_blocks.visible
         if visible and self.scheduler.is_persistent and block.tiles <= MAX_ASSIGNED_TILES:
-            self._assign_longest_first(visible.spans[:, -1].tolist())
+            self._assign_longest_first(visible.ranges[:, -1].tolist())
 
     def _assign_longest_first(self, kv_blocks_by_query_tile: list[int]) -> None:
         """Assign the longest tiles first, within each group of batches whose K and V fit in L2."""
@@ -218,7 +219,7 @@ class _AttentionConsumer:
         # Loads that all queries share, such as a padding mask, start now and arrive during the wait.
         for load in scalar.find_loads([kernel.kv_blocks.score]):
             if load.vars <= {*spec.batch, *spec.seq_kv}:
-                block.evaluator.value(load, point)
+                block.evaluator.evaluate(load, point)
         if kernel.q_loader:
             (qk,) = t.qk_mma.wait(block, 0 if is_first else 1, qk)  # P V may go on running.
             kernel.k_loader.pipeline.consumer_release(k_stage)
@@ -236,11 +237,11 @@ class _AttentionConsumer:
         """Apply the scale, bias and mask. Biases that TMA has loaded are read from their stage."""
         block, loader, score = self.block, self.kernel.bias_loader, self.kernel.kv_blocks.score
         if loader is None:
-            return block.evaluator.value(score, point, given)
+            return block.evaluator.evaluate(score, point, given)
         stage, layout = loader.pipeline.consumer_wait(), self.score_layout
         for bias in loader.get_tiles(stage):
             given[bias.operand.value] = layout.load(bias.tile, layout.warp_row * WARP_M)
-        scores = block.evaluator.value(score, point, given)
+        scores = block.evaluator.evaluate(score, point, given)
         block.fence_warp()
         loader.pipeline.consumer_release(stage)
         return scores

@@ -115,7 +115,7 @@ class TmaEpilogue:
         packed = [x for x in loads if x.type.bytes in (2, 4) and not x.vars.isdisjoint(spec.n)]
         if not packed:
             return {}
-        values = [self.block.evaluator.value(load, point) for load in packed]
+        values = [self.block.evaluator.evaluate(load, point) for load in packed]
         # Passing through a wait keeps the loads from sinking to their use.
         return dict(zip(packed, self.mma.wait(self.block, 0, *values)))
 
@@ -150,7 +150,9 @@ class TmaEpilogue:
                     self._store_directly(panel, layout.width - start, rows, n, given)
                 point = rows.along(spec.n, n + panel.column)
                 for (store, view), tensor_map in zip(self.tma_stores, self.tensor_maps):
-                    value = block.evaluator.value(store.value, point, given).broadcast(panel.axes)
+                    value = block.evaluator.evaluate(store.value, point, given).broadcast(
+                        panel.axes
+                    )
                     coordinates = view.find_coordinates(
                         rows, origin.m + layout.warp_row * WARP_M, n
                     )

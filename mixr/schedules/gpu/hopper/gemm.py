@@ -19,8 +19,9 @@ from functools import partial
 from mixr.algebra.index import ZERO, Expr, delinearize, num_points
 from mixr.algebra.kernel_spec import Contract
 from mixr.schedules.builder import IterArg, Value
-from mixr.schedules.common.evaluate import Point, Scheduled
+from mixr.schedules.common.evaluate import Point
 from mixr.schedules.common.repair import repair_registers
+from mixr.schedules.common.scheduled import ScheduledKernel
 from mixr.schedules.common.space import Candidate
 from mixr.schedules.gpu.common.layout import EPILOGUE_N, AccumulatorLayout
 from mixr.schedules.gpu.common.operands import TiledOperand
@@ -48,7 +49,7 @@ def list_candidates(spec: Contract, gpu: Gpu) -> Iterator[Candidate]:
         yield Candidate(tiling.knobs, partial(_build, tiling), estimate)
 
 
-def _build(tiling: HopperGemmTiling) -> Scheduled:
+def _build(tiling: HopperGemmTiling) -> ScheduledKernel:
     kernel = _GemmKernel(tiling)
     with kernel.block.producer_role():
         kernel.produce()

@@ -18,8 +18,9 @@ from mixr.algebra.kernel_spec import Attention
 from mixr.algebra.scalar import Scalar
 from mixr.dtypes import f16
 from mixr.schedules.builder import IterArg, Value
-from mixr.schedules.common.evaluate import Point, Scheduled
+from mixr.schedules.common.evaluate import Point
 from mixr.schedules.common.repair import repair_registers
+from mixr.schedules.common.scheduled import ScheduledKernel
 from mixr.schedules.common.space import Candidate, CycleEstimate
 from mixr.schedules.gpu.common.block import ThreadBlock
 from mixr.schedules.gpu.common.kv_blocks import KnownConditions, KvBlocks, arrange_attention_axes
@@ -50,7 +51,7 @@ def list_candidates(spec: Attention, gpu: Gpu) -> Iterator[Candidate]:
         yield Candidate(tiling.knobs, partial(_build, tiling), estimate)
 
 
-def _build(tiling: MultistageAttentionTiling) -> Scheduled:
+def _build(tiling: MultistageAttentionTiling) -> ScheduledKernel:
     kernel = _MultistageAttention(tiling)
     kernel.run()
     return kernel.block.finish(tiling.qk_mma.unit, kernel.kv_blocks.visited_share)
@@ -151,7 +152,7 @@ class _MultistageAttention:
         key = first_key + self.score_layout.column
         point = self.rows.along(spec.seq_kv, key)
         given = {spec.qk: repair_registers(evaluator, spec.terms, qk, point), **known}
-        scores = evaluator.value(self.kv_blocks.score, point, given)
+        scores = evaluator.evaluate(self.kv_blocks.score, point, given)
         scores = self.kv_blocks.mask_out_of_bounds(scores.broadcast(self.score_layout.axes), key)
         return self.softmax.update(scores, lazy) if spec.softmax else SoftmaxStep(scores)
 

@@ -11,8 +11,9 @@ from functools import partial
 
 from mixr.algebra.index import delinearize
 from mixr.algebra.kernel_spec import Contract
-from mixr.schedules.common.evaluate import Point, Scheduled
+from mixr.schedules.common.evaluate import Point
 from mixr.schedules.common.repair import repair_registers
+from mixr.schedules.common.scheduled import ScheduledKernel
 from mixr.schedules.common.space import Candidate, CycleEstimate
 from mixr.schedules.gpu.common.block import ThreadBlock
 from mixr.schedules.gpu.common.layout import EPILOGUE_N
@@ -38,7 +39,7 @@ def list_candidates(spec: Contract, gpu: Gpu) -> Iterator[Candidate]:
         yield Candidate(tiling.knobs, partial(_build, tiling), estimate)
 
 
-def _build(t: MultistageGemmTiling) -> Scheduled:
+def _build(t: MultistageGemmTiling) -> ScheduledKernel:
     spec, block = t.spec, ThreadBlock(t.gpu, t.threads, math.prod(t.grid))
     warp = block.b.bind_variable(block.warp_id, t.warps)
     warp_row, warp_column = warp // t.warps_along_n, warp % t.warps_along_n

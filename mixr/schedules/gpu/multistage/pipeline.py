@@ -135,15 +135,17 @@ class MultistagePipeline:
         in_bounds = simplify_predicate([RangeCheck(k_start + k, num_points(operand.k_axes))])
         offset = tile.swizzle(self.block.b, line, element)
         may_copy = can_use_cp_async(operand, self.block.gpu)
-        if may_copy and evaluator.copy(operand.value, here, in_bounds, tile.memory, offset):
+        if may_copy and evaluator.try_async_copy(
+            operand.value, here, in_bounds, tile.memory, offset
+        ):
             return
         # Only the loads are emitted now. The arithmetic on them, which would wait, comes later.
         for node in scalar.walk([operand.value], stop=lambda node: bool(node.bound_axes)):
             if isinstance(node, Load):
-                evaluator.value(node, here)
+                evaluator.evaluate(node, here)
 
         def store() -> None:
-            value = evaluator.padded(operand.value, here, in_bounds)
+            value = evaluator.evaluate_padded(operand.value, here, in_bounds)
             evaluator.memory.store(value, tile.memory, offset)
 
         pending.stores.append(store)

@@ -213,7 +213,9 @@ class WarpMma(Mma):
         for first_k in range(0, a.block_k, self.k_granule):
             k = k_in_slice + first_k
             in_bounds = simplify_predicate([RangeCheck(k, num_points(a.k_axes))])
-            value = layout.block.evaluator.padded(a.value, rows.along(a.k_axes, k), in_bounds)
+            value = layout.block.evaluator.evaluate_padded(
+                a.value, rows.along(a.k_axes, k), in_bounds
+            )
             fragments.append(value.broadcast([layout.row_axis, *merge_k]).take(merge_k))
         return fragments
 

@@ -141,7 +141,7 @@ class TileLoader:
                     k = first + chunk.expr * element.extent + element.expr
                     here = point.along(operand.mn_axes, mn + line).along(operand.k_axes, k)
                     in_bounds = simplify_predicate([RangeCheck(k, num_points(operand.k_axes))])
-                    value = block.evaluator.padded(operand.value, here, in_bounds)
+                    value = block.evaluator.evaluate_padded(operand.value, here, in_bounds)
                     block.evaluator.memory.store(value, tile.memory, tile.swizzle(b, line, k))
 
     def _load_through_registers(
@@ -167,7 +167,7 @@ class TileLoader:
             mn, k = shared.orient(line, element)
             here = point.along(operand.mn_axes, mn_start + mn).along(operand.k_axes, k_start + k)
             in_bounds = simplify_predicate([RangeCheck(k_start + k, num_points(operand.k_axes))])
-            value = block.evaluator.padded(operand.value, here, in_bounds)
+            value = block.evaluator.evaluate_padded(operand.value, here, in_bounds)
             in_tile = simplify_predicate([RangeCheck(line, operand.tile_lines)])
             offset = tile.swizzle(b, line, element)
             block.evaluator.memory.store(value, tile.memory, offset, in_tile)
