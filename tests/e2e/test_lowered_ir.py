@@ -47,6 +47,14 @@ def test_the_first_kernel_of_the_reference_runs():
     np.testing.assert_array_equal(program(x)[0], 2 * x)
 
 
+def test_a_simulated_store_to_a_read_only_input_names_its_line():
+    text = read_examples("simt.md")[0].replace("%twice, %y", "%twice, %x")
+    with pytest.raises(
+        mixr.Error, match=r":14:3: .*simt.store writes to an input that is read-only"
+    ):
+        mixr.compile(text, "sm_80", simulate=True)(np.frombuffer(bytes(1000), np.float32))
+
+
 def test_the_tma_kernel_of_the_reference_runs():
     (kernel,) = mlir.parse(read_examples("simt.md")[-1]).ops
     x, y = np.ones(4096, np.float16), np.zeros(4096, np.float16)

@@ -14,6 +14,11 @@ from mixr.targets import Gpu
 CommitGroup = list[Callable[[], None]]
 
 
+def require_writable(elements: Array) -> None:
+    if not elements.flags.writeable:
+        raise Fault("writes to an input that is read-only")
+
+
 @dataclass(frozen=True)
 class BufferView:
     """A memref's value. `address` is its first byte in shared memory, or None if it is global."""
@@ -134,6 +139,8 @@ class LaneGroup:
             raise Fault(f"moves {run * size} bytes at an address that is not a multiple of that")
         if buffer.address is None:
             self.require_grid_wait()
+            if writes:
+                require_writable(buffer.elements)
         else:
             granules = self.shared.granules(buffer.address + starts * size, run * size)
             access = self.shared.write if writes else self.shared.read

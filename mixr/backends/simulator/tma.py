@@ -9,7 +9,7 @@ import numpy as np
 
 from mixr.backends.simulator.arithmetic import Array
 from mixr.backends.simulator.handlers import Handler, handles
-from mixr.backends.simulator.lanes import BufferView, LaneGroup
+from mixr.backends.simulator.lanes import BufferView, LaneGroup, require_writable
 from mixr.backends.simulator.shared_memory import Fault, SharedMemory
 from mixr.dialects import simt
 from mixr.dialects.simt import SWIZZLE_BYTES
@@ -139,6 +139,7 @@ def _tma_store(op: simt.TmaStoreOp) -> Handler:
         *coordinates: Array,
     ) -> None:
         shared = group.shared
+        require_writable(tensor.elements)
         for warp, chunks, corner in _list_copies(
             group, predicate, tensor, tile, index, coordinates
         ):

@@ -124,8 +124,9 @@ def _verify_access(op: LaunchOp, argument: SSAValue, writes: bool, name: str) ->
         require(is_there, f"is init, so it runs before the workspace of {name} exists")
     if not writes:
         return
-    require(isinstance(buffer.owner, AllocOp), f"writes {name}, which is not a host.alloc")
-    require(op.init or not is_constant(buffer), f"writes the constant {name}, so it must be init")
+    if is_constant(buffer):
+        require(isinstance(buffer.owner, AllocOp), f"writes {name}, which is read-only")
+        require(op.init, f"writes the constant {name}, so it must be init")
     if argument is buffer:  # The back ends tell LLVM that no two buffers overlap.
         require([*op.arguments].count(buffer) == 1, f"writes {name}, so it cannot pass that twice")
 

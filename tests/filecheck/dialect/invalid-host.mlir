@@ -225,7 +225,7 @@ func.func @f(%a: !migraphx.shaped<8xf32, 1>) attributes {mixr.target = "avx2"} {
 
 // -----
 
-// CHECK: error: host.launch writes argument 0, which is not a host.alloc
+// CHECK: error: host.launch writes argument 0, which is read-only
 func.func private @k(%x: memref<8xf32>) attributes {mixr.target = "avx2", simt.threads = 1, simt.scratch_bytes = 0} {
   %i = arith.constant 0 : i32
   %v = arith.constant 0.0 : f32
@@ -233,7 +233,7 @@ func.func private @k(%x: memref<8xf32>) attributes {mixr.target = "avx2", simt.t
   return
 }
 func.func @f(%a: !migraphx.shaped<8xf32, 1>) attributes {mixr.target = "avx2"} {
-  %0 = host.buffer %a : !migraphx.shaped<8xf32, 1> -> memref<8xf32>
+  %0 = host.buffer %a {constant} : !migraphx.shaped<8xf32, 1> -> memref<8xf32>
   // expected-error @+1
   host.launch %0 {blocks = 1, kernel = @k} : memref<8xf32>
   return
