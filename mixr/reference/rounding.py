@@ -25,6 +25,7 @@ from mixr.dialects.migraphx.traits import Approximated, CorrectlyRounded, Exact
 from mixr.dialects.migraphx.values import Array, drop_non_finite, find_spacing, to_tf32
 from mixr.dialects.syntax import location_of
 from mixr.dtypes import DType, f16, f32, f64
+from mixr.reference.monitor import depends_on_subnormals
 from mixr.reference.structure import (
     find_ops_before,
     is_softmax,
@@ -178,9 +179,11 @@ class Rounding:
             if cut := self.find_drift(op):
                 error = combine(error, cut * combine(size, wander))
             if self.numerics.flushes and op.inputs[0].dtype is f16:
-                # Data that is mostly subnormal loses more than rounding would, and must fail.
-                most = ONE_ROUNDING * f16.epsilon * wander
-                error = combine(error, np.minimum(_find_flushed_terms(op, operands), most))
+                flushed = _find_flushed_terms(op, operands)
+                if any(map(depends_on_subnormals, operands[:2])):
+                    # Such data loses more than rounding would, and must fail.
+                    flushed = np.minimum(flushed, ONE_ROUNDING * f16.epsilon * wander)
+                error = combine(error, flushed)
             # A chip may cut f32 operands to tf32, unless they have been rounded to it already.
             is_cut = op.is_tf32 and any((to_tf32(x) != x).any() for x in operands)
             if is_cut or (op.is_tf32 and self.numerics.foreign):

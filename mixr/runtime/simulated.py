@@ -8,7 +8,7 @@ from xdsl.dialects.func import FuncOp
 from mixr.backends import simulator
 from mixr.dialects.syntax import location_of
 from mixr.runtime.arrays import Array
-from mixr.runtime.device import Device
+from mixr.runtime.device import POISON, Device
 from mixr.runtime.plan import BufferSlice, Plan, TensorMapArgument
 from mixr.support.errors import Error
 
@@ -23,8 +23,7 @@ class SimulatedDevice(Device):
 
     def run(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
         constants = self.plan.constants
-        # All ones is a NaN, so a read of what nothing wrote shows in the result.
-        workspace = [np.full(self.plan.workspace_bytes, 255, np.uint8)]
+        workspace = [np.full(self.plan.workspace_bytes, POISON, np.uint8)]
         memory = {
             "argument": inputs,
             "result": outputs,

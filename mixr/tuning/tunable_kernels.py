@@ -139,7 +139,7 @@ class KernelSequence:
                 programs[key] = compile_candidate(tunable.text, tunable.target, config)
             inputs = [memory[buffer].view(dtype_of(buffer.type).numpy) for buffer in tunable.read]
             outputs = allocate_poisoned_results(programs[key])
-            device_of(programs[key]).run(inputs, outputs)
+            device_of(programs[key]).run_poisoned(inputs, outputs)
             memory |= zip(tunable.written, outputs)
             yield tunable, inputs, outputs
             for buffer in tunable.read:

@@ -134,7 +134,7 @@ def check_kernels(
             else:  # The kernel never loads an argument that has no effect, or is sliced away.
                 arguments.append(run.flat_arguments[argument_index[value]])
         kernel_run = ReferenceRun(subgraph.function, arguments, run.tolerances)
-        isolated = _extract_launches(
+        kernel_program = _extract_launches(
             program,
             [each.number for each in groups],
             [slices[buffer] for buffer in reads],
@@ -145,11 +145,15 @@ def check_kernels(
         marked = {new for old, new in subgraph.moved.items() if old in rounded}
         copies = zip(list_ops(subgraph.function), list_ops(kernel_run.function))
         rounded_here = {copy.result for op, copy in copies if op.result in marked}
-        kernel_run.prepare(isolated, rounded_here)
-        outputs = kernel_run.make_blank_results(isolated)
-        device_of(isolated).run([memory[buffer].view(np.uint8).copy() for buffer in reads], outputs)
+        kernel_run.prepare(kernel_program, rounded_here)
+        outputs = kernel_run.make_blank_results(kernel_program)
+        device_of(kernel_program).run_poisoned(
+            [memory[buffer].view(np.uint8).copy() for buffer in reads], outputs
+        )
         results = kernel_run.view_results(outputs)
-        verdicts = kernel_run.judge(results, numerics_of(isolated), program.target, rounded_here)
+        verdicts = kernel_run.judge(
+            results, numerics_of(kernel_program), program.target, rounded_here
+        )
         yield KernelCheck(groups, reads, writes, subgraph, kernel_run, verdicts, outputs)
 
         for buffer, value in zip(writes, results if chained else kernel_run.full_references):

@@ -25,6 +25,7 @@ from mixr.reference.monitor import NumericsMonitor
 from mixr.reference.rounding import Rounding, TargetNumerics
 from mixr.runtime import arrays
 from mixr.runtime.arrays import Array
+from mixr.runtime.device import POISON
 from mixr.runtime.program import Program, device_of, executable_of, plan_of
 from mixr.support import memory
 from mixr.transforms.fuse.report import FusionReport
@@ -67,7 +68,9 @@ def require_reference_memory(function: FuncOp, extra_bytes: int = 0) -> None:
 
 def allocate_poisoned_results(program: Program) -> list[Array]:
     """Return result buffers full of NaN or -1, so that an element that no kernel writes cannot pass."""
-    return [np.full(t.bytes, 255, np.uint8).view(t.dtype.numpy) for t in plan_of(program).results]
+    return [
+        np.full(t.bytes, POISON, np.uint8).view(t.dtype.numpy) for t in plan_of(program).results
+    ]
 
 
 class ReferenceRun:
@@ -162,7 +165,7 @@ class ReferenceRun:
             x.view(t.dtype.numpy).copy()
             for x, t in zip(self.flat_arguments, plan_of(program).arguments)
         ]
-        device_of(program).run(inputs, outputs)
+        device_of(program).run_poisoned(inputs, outputs)
         return self.view_results(outputs)
 
     def make_blank_results(self, program: Program) -> list[Array]:

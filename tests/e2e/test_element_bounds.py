@@ -17,11 +17,18 @@ from mixr.dialects import functions
 from mixr.reference import expectations
 from mixr.reference.expectations import Expectations
 from mixr.reference.inputs import draw_arguments
+from mixr.runtime.arrays import allocate_aligned
+from mixr.runtime.cpu import device as cpu_device
 from mixr.verification import kernel_isolation
 from mixr.verification.reference_run import ReferenceRun
 from mixr.verification.under_test import ProgramUnderTest
 
 TYPES = "f32", "f16", "bf16"
+
+
+def aligned_zeros(size):
+    (memory := allocate_aligned(size)).fill(0)
+    return memory
 
 
 def break_kernel(case, old, new):
@@ -148,6 +155,25 @@ def test_an_unwritten_element_fails_whatever_the_reference_holds(dtype, value):
     assert mixr.verify(case.text, [x], target="cpu")
     report = mixr.verify(break_kernel(case, "(i: 9)", "(i: 8)"), [x], target="cpu")
     assert report.as_dict()["outputs"][1]["verdict"] == "FAIL"
+
+
+def test_an_unwritten_intermediate_fails_though_its_memory_held_the_right_value(monkeypatch):
+    """The first kernel should store a 0 for each logit that is not NaN."""
+    monkeypatch.setattr(cpu_device, "allocate_aligned", aligned_zeros)
+    case = graphs.index_of_a_maximum("f32")
+    broken = break_kernel(case, "] : memref<5000xi8>", "] if 0 <= n < 1 : memref<5000xi8>")
+    assert mixr.verify(broken, target="cpu").verdict == "FAIL"
+
+
+@pytest.mark.parametrize("others, verdict", [(1, "PASS"), (0.02, "PASS"), (3e-5, "FAIL")])
+def test_a_chip_may_flush_a_stray_subnormal_that_is_the_only_term(others, verdict):
+    """So it is in the first row of a causal attention, which copies a row of V."""
+    g = Graph()
+    text = g.text(g.dot(g.argument((32, 32), "f16"), g.argument((32, 32), "f16")))
+    values = np.full((32, 32), others, np.float16)
+    values[3, 5] = 3e-5
+    inputs = [np.eye(32, dtype=np.float16), values]
+    assert mixr.verify(text, inputs, target="gfx90a", simulate=True).verdict == verdict
 
 
 @pytest.mark.quick(1)

@@ -71,7 +71,7 @@ class Witnesses:
 
 def run(program, inputs):
     """Return flat results. An element that no kernel writes is NaN or -1."""
-    program._device.run(
+    program._device.run_poisoned(
         [x.flatten() for x in inputs], outputs := allocate_poisoned_results(program)
     )
     with np.errstate(all="ignore"):

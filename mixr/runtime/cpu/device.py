@@ -10,7 +10,7 @@ from mixr.backends.codegen import Kernel
 from mixr.runtime.arrays import Array, address_of, allocate_aligned
 from mixr.runtime.cpu.linker import Linker
 from mixr.runtime.cpu.pool import pool_of
-from mixr.runtime.device import Device, Timing
+from mixr.runtime.device import POISON, Device, Timing
 from mixr.runtime.plan import Launch, Plan
 from mixr.support import memory
 from mixr.targets import thread_count
@@ -106,6 +106,13 @@ class CpuDevice(Device):
 
     def run(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
         frame = self._bind_frame(inputs, outputs)
+        frame.run()
+        self._idle.append(frame)
+
+    def run_poisoned(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
+        frame = self._bind_frame(inputs, outputs)
+        for scratch_or_workspace in frame.memory:
+            scratch_or_workspace.fill(POISON)
         frame.run()
         self._idle.append(frame)
 

@@ -8,9 +8,11 @@ from functools import cached_property, partial
 from itertools import accumulate
 from typing import Any
 
+import numpy as np
+
 from mixr.backends.codegen import Kernel
 from mixr.runtime.arrays import Array
-from mixr.runtime.device import Device, Timing
+from mixr.runtime.device import POISON, Device, Timing
 from mixr.runtime.gpu.driver import Card
 from mixr.runtime.gpu.tensors import address_of
 from mixr.runtime.gpu.timing import Addresses, time_graph, time_with_cold_cache
@@ -21,6 +23,7 @@ from mixr.support.errors import Error
 NON_BLOCKING = 1
 MAX_GRAPHS = 32
 ALIGNMENT = 256
+POISON_CHUNK_BYTES = 1 << 26
 
 AddressSpaces = dict[str, Sequence[int]]
 """Each space of a plan maps to the device addresses of its buffers."""
@@ -138,6 +141,14 @@ class GpuDevice(Device):
 
     def run(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
         with self._stage_buffers(inputs, outputs) as memory:
+            self._enqueue_plan(memory, self.stream)
+
+    def run_poisoned(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
+        size = self.plan.workspace_bytes
+        poison = np.full(min(size, POISON_CHUNK_BYTES), POISON, np.uint8)
+        with self._stage_buffers(inputs, outputs) as memory:
+            for start in range(0, size, POISON_CHUNK_BYTES):
+                self._upload([memory["workspace"][0] + start], [poison[: size - start]])
             self._enqueue_plan(memory, self.stream)
 
     def time(self, inputs: Sequence[Array], outputs: Sequence[Array], repeats: int) -> Timing:

@@ -110,7 +110,7 @@ class _HarnessInterpreter:
             target = self.arch or functions.arch_of(function) or "auto"
             program = compile_for_running(function, target, self.simulate)
             require_call_memory(program)
-            device_of(program).run(given, outputs)
+            device_of(program).run_poisoned(given, outputs)
             return outputs
         expected = evaluate(function, list(map(arrays.view, given, arguments)))
         return list(map(arrays.write_tensor, expected, outputs, results))
