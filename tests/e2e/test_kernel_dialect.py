@@ -10,6 +10,7 @@ from commands import pipe
 from fuzz import kernels
 from programs import ROOT, Graph, check
 
+import mixr
 from mixr.dialects import host, kernel
 from mixr.frontend import mlir
 from mixr.transforms import pipelines
@@ -83,3 +84,27 @@ def test_the_manual_shows_valid_ops(block):
     buffers = dict(re.findall(r"(%\w+)\[.* : (memref<\w+>)", block))
     arguments = ", ".join(f"{name}: {type}" for name, type in buffers.items())
     assert list_ops(mlir.parse(f"func.func @f({arguments}) {{\n{block}return\n}}"), kernel.KernelOp)
+
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        "<[1, -2]> : tensor<2xi64>",
+        "<[[0.1, -0.0], [1.0e-40, 3.e2]]> : tensor<2x2xf32>",
+        "<[4294967295, 0]> : tensor<2xi32>",
+        "<[1, 2]> : tensor<2xf32>",
+        "<[1.5, 2.5]> : tensor<2xi32>",
+        "<[1, 2, 3]> : tensor<2xi32>",
+        "<[[1, 2], [3]]> : tensor<2x2xi32>",
+        "<[[1, 2], [3, 4]]> : tensor<4xi32>",
+        "<[1.0e60, 2.0]> : tensor<2xf32>",
+    ],
+)
+def test_the_quick_reader_of_tables_agrees_with_xdsl(table):
+    def read(spelling):
+        try:
+            return mlir.parse(f"module attributes {{a.b = dense{spelling}}} {{}}").attributes
+        except mixr.Error as error:
+            return error.message
+
+    assert read(table) == read(table.replace("> :", ">:"))  # Only xDSL reads the second.

@@ -150,6 +150,9 @@ def _guards(text):
         for number, span in _find_numbers(match):
             for other in (number - 1, number + 1) if number else (1,):
                 yield Mutant("guard", *span, str(other))
+        for sign in re.finditer(r"- ?(?=[a-z(])", match[1]):  # Its factor of 1 is not written.
+            end = match.start(1) + sign.end()
+            yield from (Mutant("guard", end, end, f"{factor}*") for factor in (0, 2))
 
 
 def _operators(text):

@@ -17,6 +17,7 @@ from xdsl.utils.lexer import Input, Token
 from xdsl.utils.mlir_lexer import MLIRLexer, MLIRToken, MLIRTokenKind, StringLiteral
 
 from mixr import plugins
+from mixr.dialects.host.tables import read_rows
 from mixr.dialects.sealed import SealedOp
 from mixr.frontend.mlir.context import context
 from mixr.frontend.mlir.locations import LineCounter, Mention, WrittenLocations, read_mentions
@@ -109,6 +110,9 @@ class _Parser(Parser):
         start = self.pos
         if type is None and (packed := self._parse_optional_packed_booleans()) is not None:
             return packed
+        if type is None and (listed := read_rows(self.lines.source, start)) is not None:
+            self._resume_from(listed[1])
+            return listed[0]
         splat = re.compile(r'<\s*(?:"0x\w{2,16}"|[^\[">]+)\s*>').match(self.lines.source, start)
         if type is not None or not splat:
             return super().parse_dense_int_or_fp_elements_attr(type)
