@@ -180,6 +180,9 @@ def _find_wrong_kernel(findings: Findings) -> None:
         if cause:
             notes.append(cause)
             return
+    if plan_of(program).is_checked:
+        notes.append("its loop nests run as one function, so they were not tried one by one")
+        return
     if not kernel_isolation.can_isolate_kernels(program, run.fusion_report):
         notes.append("its launches are not those of its graph, so they were not tried one by one")
         return

@@ -149,6 +149,33 @@ def test_padding_does_not_meet_an_infinite_weight():
     assert y.tolist() == [[[5, np.inf]]]
 
 
+WRAPPED = """!t = !migraphx.shaped<4xf32, 1>
+module attributes {features = #rock<features mfma>} {
+  func.func @negate(%x: !t) -> !t attributes {kernel, chip = [#rock.chip<"gfx942">]} {
+    %y = migraphx.neg %x : !t -> !t
+    return %y : !t
+  }
+  func.func @wrapper(%x: !t) -> !t {
+    %token, %y = mhal.launch @negate(%x) : (!t) -> !t
+    mhal.await %token : !mhal.token
+    return %y : !t
+  }
+}"""
+
+
+def test_a_wrapper_calls_its_nest_and_nothing_of_rocmlir_is_left():
+    nest = pipe("mixr-opt - -p lower-to-loops", WRAPPED)
+    assert "func.call @negate" in nest and "rock" not in nest and "mhal" not in nest
+    assert mixr.compile(nest)(np.float32([1, 2, 3, 4]))[0].tolist() == [-1, -2, -3, -4]
+    check_nest(WRAPPED)
+
+
+def test_only_mixr_runner_takes_a_harness_that_verifies():
+    harness = pipe("mixr-gen - -ph -pv", GRAPHS["reshape"])
+    assert "[1 1 1]" in pipe("mixr-opt - -p lower-to-loops | mixr-runner", harness)
+    assert "only mixr-runner verifies" in refusal("mixr-opt - -p lower-harness", harness)
+
+
 def test_scheduled_ir_is_refused():
     scheduled = pipe("mixr-opt - -p fuse,schedule{target=cpu}", GRAPHS["reshape"])
     assert "before it is scheduled" in refusal("mixr-opt - -p lower-to-loops", scheduled)
@@ -170,7 +197,7 @@ def test_a_nest_comes_back_from_mlir_opt_with_its_reference(name, flags):
 @pytest.mark.parametrize("name", GRAPHS)
 def test_upstreams_runner_prints_the_same_values(name):
     harness = pipe(
-        "mixr-gen - -ph -pr -rand 1 -rand_type float -rand_min -2 -rand_max 2", GRAPHS[name]
+        "mixr-gen - -ph -pr -pvr -rand 1 -rand_type float -rand_min -2 -rand_max 2", GRAPHS[name]
     )
     ours = pipe("mixr-opt - -p lower-to-loops | mixr-runner --arch cpu", harness)
     llvm = upstream(f"mlir-opt-19 {TO_LLVM}", pipe("mixr-opt - -p lower-harness", harness))
