@@ -58,15 +58,11 @@ class TimingRun:
     def seconds_left(self) -> float:
         return self.deadline - time.monotonic()
 
-    def limit(self, seconds: float) -> float:
-        """Shorten a timeout so that it ends with the run."""
-        return max(0.01, min(seconds, self.seconds_left))
-
     def time_all(self, problems: Iterable[str]) -> None:
         waiting, jobs = iter(problems), self.flags.jobs
         with (
             tempfile.TemporaryDirectory(prefix="mixr-timings-") as scratch,
-            closing(BenchmarkPool(jobs, self.flags.timeout)) as pool,
+            closing(BenchmarkPool(jobs, self.flags.timeout, self.deadline)) as pool,
             ThreadPoolExecutor(jobs) as threads,
         ):
             while self.seconds_left > 0 and (batch := list(itertools.islice(waiting, jobs))):
@@ -87,7 +83,8 @@ class TimingRun:
         try:
             request = {"problem": problem, "target": self.target.name, "folder": str(folder)}
             # It must also start, draw the inputs and compile.
-            return worker.request(request, self.limit(3 * self.flags.timeout))
+            seconds = min(3 * self.flags.timeout, max(0.01, self.seconds_left))
+            return worker.request(request, seconds)
         finally:
             worker.stop()
 
@@ -101,7 +98,6 @@ class TimingRun:
             return
         configs = [Config(self.target.name, kernel.op.kind, each.knobs) for each in chosen]
         case, times = BenchmarkCase(kernel, folder, tolerances), []
-        pool.timeout = self.limit(self.flags.timeout)
         for config, trial in zip(configs, pool.run_trials(case, list(map(str, configs)), REPEATS)):
             if trial.seconds and not trial.fault:
                 self.writer.add_time(problem, config.knobs, trial.seconds * 1e6)
@@ -111,7 +107,6 @@ class TimingRun:
                 self._record_failure(problem, config, trial.fault or "it took no time")
             if self.seconds_left <= 0:
                 break
-            pool.timeout = self.limit(self.flags.timeout)
         if times:
             print(
                 f"{problem}: {len(times)} timed, {min(times):.1f} to {max(times):.1f} us",
@@ -144,7 +139,7 @@ def parse_flags(arguments: Sequence[str] | None) -> argparse.Namespace:
     add("problems", nargs="*", help="names as in schedule_problems.py (default: its seeded set)")
     add("--target", help="default: that of the card")
     add("--output", type=Path, help="default: benchmarks/timings/TARGET-CARD.tsv")
-    add("--seconds", type=float, default=540, help="for the whole run (default 540)")
+    add("--seconds", type=float, default=540, help="to run for, once started (default 540)")
     add("--timeout", type=float, default=20, help="to compile or to time one kernel (default 20)")
     add("--candidates", type=int, default=16, help="for each problem (default 16)")
     add("--jobs", type=int, default=min(16, targets.cores()), help="compilers at once")

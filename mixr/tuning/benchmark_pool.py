@@ -1,7 +1,9 @@
 """Worker processes compile candidate schedules in parallel, and then time them one at a time."""
 
 import hashlib
+import math
 import tempfile
+import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass
@@ -42,10 +44,13 @@ def write_case(
 
 
 class BenchmarkPool:
-    """The pool owns the worker processes, and the temporary folder that holds the cases."""
+    """The pool owns the worker processes, and the temporary folder that holds the cases.
 
-    def __init__(self, jobs: int, timeout: float):
-        self.jobs, self.timeout = jobs, timeout
+    A request may take `timeout` seconds, but none runs past the `deadline`, a `time.monotonic()`.
+    """
+
+    def __init__(self, jobs: int, timeout: float, deadline: float = math.inf):
+        self.jobs, self.timeout, self.deadline = jobs, timeout, deadline
         self._folder = tempfile.TemporaryDirectory(prefix="mixr-tune-")
         self._threads = ThreadPoolExecutor(jobs)
         self._idle: dict[str, list[Worker]] = {"build": [], "measure": []}
@@ -104,7 +109,8 @@ class BenchmarkPool:
             worker = Worker(WORKER)
             self._started.append(worker)
         paths = {"folder": str(case.folder), "path": str(path)}
-        reply = worker.request({"job": job, **paths, **request}, self.timeout)
+        seconds = min(self.timeout, max(0.01, self.deadline - time.monotonic()))
+        reply = worker.request({"job": job, **paths, **request}, seconds)
         if "error" in reply:
             worker.stop()  # After a fault, a GPU's context is of no more use.
         else:

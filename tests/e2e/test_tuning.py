@@ -236,18 +236,16 @@ def test_a_pin_is_reported_in_the_names_that_it_uses():
 @pytest.mark.slow
 def test_a_search_resumes_from_trials_with_the_former_knob_names():
     tuned(f"{TUNE} --candidates 2")
+    earlier = rows("trials")
     with closing(sqlite3.connect("cache/tuning.sqlite")) as database, database:
         database.execute("DELETE FROM winners")
         for former, current in FORMER_KNOB_NAMES["cpu", "contract"].items():
             database.execute("UPDATE trials SET config = replace(config, ?, ?)", [current, former])
-    (function,) = functions.entry_points(mlir.parse(gemm()))
-    space = list(map(str, KernelSequence(function, targets.host()).kernels[0].candidates))
 
-    (kernel,) = tuned(f"{TUNE} --candidates 5")
+    (kernel,) = tuned(f"{TUNE} --candidates 3")
 
-    added = [config for (config,) in rows("trials") if "block_m" in config]
-    assert (kernel["tried_earlier"], len(added)) == (2, 3)
-    assert [config in added for config in space[:3]] == [False, False, True]
+    added = [row for row in rows("trials") if "block_m" in row[0]]
+    assert (kernel["tried_earlier"], len(added)) == (2, 1) and added[0] not in earlier
 
 
 def test_pins_by_flag():

@@ -243,3 +243,14 @@ def test_schedules_are_timed_checked_and_resumed(device, tmp_path, monkeypatch):
 def test_a_misspelt_problem_is_refused():
     with pytest.raises(mixr.Error, match="there is no problem 'gemm m=1 n=2'"):
         time_schedules.main(["gemm m=1 n=2", "--target", "cpu"])
+
+
+@pytest.mark.slow
+def test_the_end_of_a_run_stops_a_kernel_that_hangs(tmp_path, monkeypatch):
+    """Only the deadline can end this in time, and then the schedule does not count as failed."""
+    gemm, path = "gemm m=64 n=64 k=64 dtype=f32", tmp_path / "t.tsv"
+    config = time_schedules.Config("cpu", "contract", ranked(gemm, "cpu")[0].knobs)
+    monkeypatch.setenv("FAULTS", json.dumps({str(config): "hangs"}))
+    monkeypatch.setattr(benchmark_pool, "WORKER", "faulty_worker")
+    flags = ["--target=cpu", f"--output={path}", "--candidates=1", "--timeout=5000", "--seconds=15"]
+    assert time_schedules.main([*flags, gemm]) == 0 and not read_timings(path).rows
