@@ -433,12 +433,12 @@ def test_a_long_f16_sum_accumulates_in_f32(device):
 
 def test_two_reductions_that_cannot_both_begin_in_one_epilogue(device):
     g = Graph()
-    x, w = g.argument((2, 16, 8, 16)), g.argument((32, 16, 1, 1))
+    x, w = g.argument((2, 16, 8, 16), "f32"), g.argument((32, 16, 1, 1), "f32")
     y = g.convolution(x, w, padding=[0] * 4, stride=[1, 1], dilation=[1, 1], group=1)
     check(g.text(g.reduce_sum(y, axes=[2]), g.reduce_max(y, axes=[3])), device)
 
 
 def test_a_reduction_whose_runs_another_store_cuts(device):
     g = Graph()
-    y = g.dot(g.argument((32, 24)), g.argument((24, 48)))
+    y = g.dot(g.argument((32, 24), "f32"), g.argument((24, 48), "f32"))
     check(g.text(g.reduce_sum(y, axes=[1]), g.transpose(g.reshape(y, 32, 8, 6), 1, 0, 2)), device)

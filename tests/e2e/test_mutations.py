@@ -80,7 +80,9 @@ def test_no_mutant_of_a_sample_survives():
         f"{sys.executable} -m mutants --types f16 --sample 1 --jobs 1", cwd=ROOT / "tests"
     )
     assert outcome.returncode == 0, outcome.stdout + outcome.stderr
-    assert int(re.search(r"(\d+) caught", outcome.stdout)[1]) > 22
+    fates = {fate: int(n) for n, fate in re.findall(r"(\d+) (caught|refused)", outcome.stdout)}
+    # The verifiers refuse a store that overlaps or a table that does not fit, before `verify` runs.
+    assert fates["caught"] > 18 and sum(fates.values()) > 26
 
 
 def test_the_witnesses_tell_a_wrong_mutant_from_a_harmless_one():
