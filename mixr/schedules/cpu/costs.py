@@ -1,81 +1,84 @@
-"""This module holds every coefficient of the estimates that rank the CPU's candidate schedules.
+"""This module names every coefficient of the estimates that rank the CPU's candidate schedules.
 
-One set serves all processors: the vector width, the registers, the L2 size and the threads come from
-the target. An estimate only orders candidates, so it need not predict a time. No timings are kept from
-which to fit these again. `mixr tune` measures the candidates themselves.
+Their values are data, in `mixr/targets/costs/cpu.json`. One set serves all processors: the vector
+width, the registers, the L2 size and the threads come from the target. An estimate only orders
+candidates, so it need not predict a time.
 """
 
 from dataclasses import dataclass
 
 from mixr.schedules.builder import ceil_div
+from mixr.targets.costs import CostModel, load_costs
 
 
 @dataclass(frozen=True)
-class CpuCostModel:
+class CpuCosts(CostModel):
     """Each coefficient is in cycles of one core, unless its docstring gives another unit."""
 
+    NAME = "cpu"
+
     # ---- The micro-kernel
-    fmas_per_cycle: int = 2
+    fmas_per_cycle: float
     """A core starts so many vector multiply-adds in a cycle."""
-    loads_per_cycle: int = 2
+    loads_per_cycle: float
     """A core starts so many loads in a cycle."""
-    fma_latency: int = 5
+    fma_latency: float
     """A step of k takes at least this long, since each accumulator waits for its last sum."""
-    k_step: float = 0.15
+    k_step: float
     """Each step of k pays this for its loop."""
-    k_step_per_vector: float = 0.3
+    k_step_per_vector: float
     """Each step of k pays this for each vector of B, which streams from L2."""
-    k_step_per_row: float = 0.06
+    k_step_per_row: float
     """Each step of k pays this for each element of A that it broadcasts."""
-    microkernel_call: int = 20
+    microkernel_call: float
     """Each register tile pays this to begin and end, for each block of k."""
-    accumulator_store: int = 1
+    accumulator_store: float
     """Each register tile also pays this for each of its vectors."""
 
     # ---- Moving one element
-    copy: float = 0.3
+    copy: float
     """This packs an element that is read and written along the same axis."""
-    transpose: float = 0.8
+    transpose: float
     """This packs or stores an element through a transpose in registers."""
-    gather: float = 3.0
+    gather: float
     """This packs an element of an image by im2col."""
-    in_place: float = 0.15
+    in_place: float
     """This reads or writes an element where it is, beyond the core's own caches."""
-    prepacked: float = 0.075
+    prepacked: float
     """This reads a weight that was packed ahead of the call."""
 
     # ---- Caches
-    stream_start: int = 40
+    stream_start: float
     """Each short piece of a row pays this, since it starts the hardware's prefetcher anew."""
-    gemv_stream_factor: int = 16
+    gemv_stream_factor: float
     """This factor multiplies `stream_start` for the rows of B when A has few rows."""
-    cache_overflow: float = 0.1
+    cache_overflow: float
     """The time grows by this fraction for each L2 size by which a task's data exceeds its share."""
-    gemm_cache_share: float = 0.75
+    gemm_cache_share: float
     """A GEMM's task may fill this fraction of L2 at no cost."""
-    other_block_k_factor: float = 1.1
+    other_block_k_factor: float
     """Each further `block_k` ranks behind the one before by this factor. Only tuning picks them."""
 
     # ---- Winograd
-    winograd_microkernel_call: int = 35
+    winograd_microkernel_call: float
     """Each register tile pays this to begin, and to store its products."""
-    winograd_weight_from_memory: float = 0.9
+    winograd_weight_from_memory: float
     """This reads a transformed weight from main memory."""
-    winograd_cached_weights: int = 2
+    winograd_cached_weights: float
     """Transformed weights come from main memory if they exceed L2's size by this factor."""
-    winograd_unhidden_fraction: float = 0.3
+    winograd_unhidden_fraction: float
     """Multiplying overlaps the fetching of weights, but for this fraction of the shorter one."""
-    winograd_transform: float = 4.5
+    winograd_transform: float
     """This takes one vector through the input transform or the output transform."""
-    winograd_cache_share: float = 0.6
+    winograd_cache_share: float
     """A Winograd task may fill this fraction of L2 at no cost."""
-    winograd_weight_cache_share: float = 0.25
+    winograd_weight_cache_share: float
     """One block of weights may fill this fraction of L2. Beyond, time grows as the square root."""
 
     # ---- Threads
-    task: int = 400
+    task: float
     """Each task pays this to be handed to a thread."""
-    imbalance: float = 0.15
+    imbalance: float
     """Threads end this fraction of a task apart, even where the tasks divide evenly."""
 
     def estimate_makespan(self, cycles: float, tasks: int, threads: int) -> float:
@@ -90,4 +93,4 @@ class CpuCostModel:
         return 1 + self.cache_overflow * max(0, working_set / cache_bytes - share)
 
 
-COSTS = CpuCostModel()
+COSTS = load_costs(CpuCosts, "cpu")

@@ -73,9 +73,9 @@ class CpuGemmEstimator:
         per_call = COSTS.microkernel_call + COSTS.accumulator_store * accumulators
         return tiles * (microkernel.estimate_cycles(1, 1) * self.k + per_call * blocking.k.count)
 
-    def _count_streams(self, blocking: CacheBlocking) -> int:
+    def _count_streams(self, blocking: CacheBlocking) -> float:
         """Count the further pieces into which the blocks of n cut the rows of C and of B."""
-        rows = self.m
+        rows: float = self.m
         if self.streams_rhs_rows:
             factor = COSTS.gemv_stream_factor if self.problem.has_few_rows else 1
             rows += self.k * blocking.m.count * factor

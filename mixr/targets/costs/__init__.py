@@ -1,4 +1,4 @@
-"""The coefficients of the GPU schedules' cost models are data, in the JSON files beside this one.
+"""The coefficients of the schedules' cost models are data, in the JSON files beside this one.
 
 A model is a dataclass next to the formula that uses it. A chip's coefficients are in the file of its
 name, such as `sm_90a.json`. A model that this file lacks comes from `generic.json`, whose figures are
