@@ -79,7 +79,7 @@ def test_a_kill_during_a_write_of_the_tuning_file():
     kept.add("cpu", "first", "", records.Winner("a", 1, 2))
     code = """if 1:
         import os, pathlib, mixr.records
-        with mixr.records.Records(pathlib.Path("t.sqlite"))._writing() as database:
+        with mixr.records.Records(pathlib.Path("t.sqlite"))._write() as database:
             rows = (("cpu", str(i), "b" * 1000) for i in range(20000))
             database.executemany("INSERT INTO winners VALUES (?, ?, ?, 1, 1, '')", rows)
             os.kill(os.getpid(), 9)
