@@ -58,7 +58,7 @@ class DType:
 
     @property
     def is_narrow_float(self) -> bool:
-        """Whether it is a float that is computed in a wider type."""
+        """This says whether it is a float that is computed in a wider type."""
         return self.is_float and self.bits < 32
 
     @property

@@ -62,7 +62,7 @@ class Branching:
 
     @property
     def branches(self) -> tuple[str, ...]:
-        """What the op does in each branch, in words that follow "never"."""
+        """This says what the op does in each branch, in words that follow "never"."""
         raise NotImplementedError
 
     def find_taken_branches(self, operands: Sequence[Array], result: Array) -> list[Array]:
@@ -103,7 +103,7 @@ class ElementLowering:
 
 
 class ElementSource(Protocol):
-    """What fusion offers an `ElementLowering`: the elements of other values, in one kernel."""
+    """Fusion offers this to an `ElementLowering`: the elements of other values, in one kernel."""
 
     def of(self, value: SSAValue, at: Coordinates, when: Predicate = ()) -> Scalar:
         """Return a value's element. Where `when` fails, nothing is read."""

@@ -93,7 +93,7 @@ class Verdict:
 
     @property
     def is_conclusive(self) -> bool:
-        """Whether the bounds are narrow enough that being within them shows anything."""
+        """This says whether the bounds are narrow enough that being within them shows anything."""
         return True
 
     @cached_property
@@ -123,7 +123,7 @@ class Verdict:
 
     @cached_property
     def passed(self) -> bool:
-        """Whether the result is within its bounds."""
+        """This says whether the result is within its bounds."""
         return self.rms <= self.tolerance.rms and not (self.excess > 1).any()
 
     @property

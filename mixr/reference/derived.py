@@ -62,7 +62,7 @@ class DerivedVerdict(Verdict):
 
     @property
     def overshoot(self) -> float:
-        """How many times its bound the worst error, or the noise, is."""
+        """This says how many times its bound the worst error, or the noise, is."""
         return max(float(self.excess.max(initial=0)), (self.noise / self.noise_limit) ** 2)
 
     @property

@@ -180,7 +180,7 @@ class Draws:
         return min(better, key=lambda gain: abs(tried[gain]), default=1.0)
 
     def _tests_for_special_values(self) -> bool:
-        """Whether it tests for NaN or infinity, and has no sum in which one may or may not spread."""
+        """Return whether it tests for NaN or infinity, and has no sum in which one may or may not spread."""
         if any(isinstance(op, mx.ContractionOp | mx.ResizeOp) for op in self.ops):
             return False
         literals = (

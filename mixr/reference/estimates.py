@@ -136,7 +136,7 @@ class Estimator(Evaluation[Estimate]):
         return combine(error, np.abs(drop_non_finite(result - wide)))
 
     def _are_related(self, op: mx.TensorOp) -> bool:
-        """Whether the operands may hold the same elements, or a gather's are what ranked them."""
+        """Return whether the operands may hold the same elements, or a gather's are what ranked them."""
         families = [self.families.get(value, value) for value in op.operands]
         if isinstance(op, mx.GatherOp):
             compared = (x for x in find_ops_before(op.indices) if isinstance(x, mx.ComparisonOp))

@@ -121,7 +121,7 @@ class Evaluation(Generic[T]):
         return known[value]
 
     def must_round(self, op: mx.TensorOp) -> bool:
-        """Whether a use can tell that the op's result is rounded, and it may not be yet."""
+        """Return whether a use can tell that the op's result is rounded, and it may not be yet."""
         return op.result in self.rounded and not isinstance(op, MOVES)
 
 
@@ -177,7 +177,7 @@ def apply_f32_overflow(op: mx.TensorOp, result: Array) -> Array:
 
 
 def is_deferred(op: Operation) -> bool:
-    """Whether the op's result is so large that it is made in parts, as its users ask for them."""
+    """Return whether the op's result is so large that it is made in parts, as its users ask for them."""
     return (
         isinstance(op, mx.TensorOp) and op.type.count > LARGE and bool(_count_independent_axes(op))
     )

@@ -154,7 +154,7 @@ def ease_near_misses(verdicts: Sequence[Verdict]) -> list[Verdict] | None:
 
 
 def _may_widen(expectation: Expectation, verdict: DerivedVerdict) -> bool:
-    """Whether it fails in a way that more rounding could explain."""
+    """Return whether it fails in a way that more rounding could explain."""
     is_inexact = expectation.estimate.error is not None
     is_finite = bool(np.isfinite(verdict.difference.gaps[verdict.off]).all())
     return is_inexact and not verdict.passed and is_finite

@@ -233,7 +233,7 @@ def _find_positive_values(function: FuncOp) -> set[SSAValue]:
 
 
 def _is_whole(exponent: SSAValue) -> bool:
-    """Whether it is a literal of positive whole numbers, to which any base can be raised."""
+    """Return whether it is a literal of positive whole numbers, to which any base can be raised."""
     while isinstance(exponent.owner, mx.ViewOp):
         exponent = exponent.owner.input
     if not isinstance(exponent.owner, mx.LiteralOp):

@@ -89,7 +89,7 @@ class Rounding:
         return not op.type.dtype.is_float or op.has_trait(Exact)
 
     def may_narrow(self, op: mx.TensorOp) -> bool:
-        """Whether the op's result may be rounded to its type, where the reference keeps it wide."""
+        """Return whether the op's result may be rounded to its type, where the reference keeps it wide."""
         if not op.type.dtype.is_narrow_float or self.is_exact(op):
             return False
         if self.numerics.foreign and op.type.dtype.bits == 16:

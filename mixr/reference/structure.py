@@ -72,7 +72,7 @@ def find_families(ops: list[mx.TensorOp]) -> dict[SSAValue, SSAValue]:
 
 
 def is_softmax(op: mx.TensorOp) -> bool:
-    """Whether it is a softmax, or the maximum with which one that is spelled out begins."""
+    """Return whether it is a softmax, or the maximum with which one that is spelled out begins."""
     if not isinstance(op, mx.ReduceMaxOp):
         return isinstance(op, mx.SoftmaxOp)
     shifts = (

@@ -11,7 +11,7 @@ from mixr.backends.simulator.clocks import MAX_MBARRIERS, Clocks
 
 
 class Fault(Exception):
-    """What a kernel did wrong. The interpreter adds the op and its location."""
+    """A fault says what a kernel did wrong. The interpreter adds the op and its location."""
 
 
 @dataclass
@@ -58,7 +58,7 @@ class SharedMemory:
 
     @property
     def outlives_remote_accesses(self) -> bool:
-        """Whether the block, now that it has ended, waited for those of other blocks."""
+        """This says whether the block, now that it has ended, waited for those of other blocks."""
         clocks, first = self.clocks, self.rank * self.clocks.warps_per_block
         known = clocks.known[first : first + clocks.warps_per_block, : clocks.warps].max(0)
         return bool((known >= self.remote_access_at).all())

@@ -39,7 +39,7 @@ def verify_plans(module: ModuleOp) -> None:
 
 
 class _Kernel:
-    """What every launch of one kernel function is checked against."""
+    """This holds what every launch of one kernel function is checked against."""
 
     def __init__(self, function: FuncOp):
         self.function, self.name = function, f"@{function.sym_name.data}"

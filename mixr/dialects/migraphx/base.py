@@ -89,12 +89,12 @@ class TensorOp(IRDLOperation, Evaluable):
 
     @property
     def is_tf32(self) -> bool:
-        """Whether it is a convert that rounds to tf32, or a contraction that multiplies in it."""
+        """This says whether it is a convert that rounds to tf32, or a contraction that multiplies in it."""
         return get_attr(self, "precision") == "tf32"
 
     @property
     def num_terms(self) -> int:
-        """How many terms each element of the result adds up or multiplies, at most."""
+        """This says how many terms each element of the result adds up or multiplies, at most."""
         return 1
 
     @property
@@ -189,5 +189,5 @@ def read_ints(attribute: Ints) -> tuple[int, ...]:
 
 
 def has_fixed_strides(value: SSAValue) -> bool:
-    """Whether a signature fixes a value's strides, because it is returned or passed to a call."""
+    """Return whether a signature fixes a value's strides, because it is returned or passed to a call."""
     return any(not isinstance(use.operation, TensorOp) for use in value.uses)

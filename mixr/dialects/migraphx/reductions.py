@@ -43,7 +43,7 @@ class ReduceOp(TensorOp, ElementLowering):
 
     @property
     def num_reduced(self) -> int:
-        """How many of the operand's elements make one of the result's."""
+        """This says how many of the operand's elements make one of the result's."""
         return math.prod(self.inputs[0].shape[axis] for axis in self.along)
 
     @property

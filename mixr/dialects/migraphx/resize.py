@@ -104,7 +104,7 @@ class ResizeOp(SummingOp):
 
     @property
     def fill(self) -> float:
-        """What a crop gives outside its source."""
+        """This says what a crop gives outside its source."""
         return float(attr_value(self.extrapolation_value) or 0)
 
     @property

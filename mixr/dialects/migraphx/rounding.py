@@ -33,7 +33,7 @@ _SCALING = ConvertOp, AddOp, MulOp, DivOp, RecipOp, SqrtOp, RsqrtOp, PowOp, MaxO
 
 
 def is_selection(op: TensorOp) -> bool:
-    """Whether each element of the result is one of its operands', but for the sign."""
+    """Return whether each element of the result is one of its operands', but for the sign."""
     return op.is_nearest if isinstance(op, ResizeOp) else op.has_trait(Selection)
 
 

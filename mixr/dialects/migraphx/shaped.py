@@ -69,7 +69,7 @@ class Shaped(ParametrizedAttribute, TypeAttribute):
 
     @property
     def overlaps(self) -> bool:
-        """Whether two elements may share an address, other than along a stride of 0."""
+        """This says whether two elements may share an address, other than along a stride of 0."""
         reach = 0
         for stride, n in sorted(zip(self.strides, self.shape)):
             if stride and n > 1:

@@ -58,7 +58,7 @@ class ViewOp(MoveOp, IndexMapping, HasCanonicalizationPatternsInterface):
 
     @property
     def is_identity(self) -> bool:
-        """Whether it leaves each element where it is."""
+        """This says whether it leaves each element where it is."""
         return self.source.shape == self.type.shape
 
     def to_result(self, at: Coordinates, copy: Expr) -> tuple[Coordinates, Predicate]:

@@ -37,7 +37,7 @@ class TensorMapType(ParametrizedAttribute, TypeAttribute):
 
 @dataclass(frozen=True)
 class TensorLayout:
-    """What a tensor map holds beside its address. `host.tensor_map` says what each list means."""
+    """A tensor map holds this beside its address. `host.tensor_map` says what each list means."""
 
     shape: tuple[int, ...]
     strides: tuple[int, ...]

@@ -151,7 +151,7 @@ class Elements:
         raise Error(f"{op.name} cannot be fused; run the pass decompose first", location_of(op))
 
     def _must_be_exact(self, op: mx.ElementwiseOp, args: list[Scalar]) -> bool:
-        """Whether a use could tell that an op took a shortcut."""
+        """Return whether a use could tell that an op took a shortcut."""
         value, numerics = op.result, self.graph.numerics
         if not isinstance(op, mx.AddOp):
             divides = isinstance(op, mx.DivOp | mx.RecipOp)

@@ -38,7 +38,7 @@ def round_to(x: Scalar, dtype: DType) -> Scalar:
 
 
 def may_be_product(x: Scalar) -> bool:
-    """Whether a back end might fuse the last step of `x` into an addition."""
+    """Return whether a back end might fuse the last step of `x` into an addition."""
     passing = "arith.negf", "arith.select", "arith.extf", "arith.truncf"
 
     def passes_on(node: Scalar) -> bool:

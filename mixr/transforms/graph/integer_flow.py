@@ -141,7 +141,7 @@ class IntegerFlow:
         return Content(ContentKind.MIXED, carried.origin, carried.is_byte)
 
     def _only_scales(self, op: mx.TensorOp) -> bool:
-        """Whether a multiplication or a division leaves the integers among its operands in charge."""
+        """Return whether a multiplication or a division leaves the integers among its operands in charge."""
         varying = [x for x in op.operands if self._look_up(x).kind is not ContentKind.CONSTANT]
         if len(varying) == 1:
             return True
@@ -188,7 +188,7 @@ def _take_corner(data: Array) -> Array:
 
 
 def _holds_positions(data: Array) -> bool:
-    """Whether a constant holds large whole numbers, or positions that may have been scaled."""
+    """Return whether a constant holds large whole numbers, or positions that may have been scaled."""
     sample = _take_corner(data)
     if not sample.size or not np.isfinite(sample).all():
         return False

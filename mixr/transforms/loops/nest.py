@@ -60,7 +60,7 @@ class Accumulator(Carried):
 
     @property
     def result(self) -> SSAValue:
-        """What the loops have combined, in the type of the terms."""
+        """This says what the loops have combined, in the type of the terms."""
         type = scalar_type(self.dtype)
         if self.value.type == type:
             return self.value

@@ -29,7 +29,7 @@ FLOATS = {"f64": "double", "f32": "float", "f16": "half", "bf16": "bfloat"}
 
 @dataclass
 class ModuleText:
-    """What the functions of one LLVM module share."""
+    """This holds what the functions of one LLVM module share."""
 
     target: Cpu
     definitions: dict[str, None] = field(default_factory=dict)

@@ -15,7 +15,7 @@ from mixr.dialects.typed_op import TypedOp, blame, define_op, ints_prop, require
 
 @define_op
 class _IntegersOp(TypedOp):
-    """What is now a dense `arith.constant`."""
+    """This op is now a dense `arith.constant`."""
 
     name = "simt.integers"
     values = ints_prop()
@@ -35,7 +35,7 @@ class _IntegersOp(TypedOp):
 
 @define_op
 class _PickOp(TypedOp):
-    """What is now `vector.shuffle`, but for any number of operands, and for scalars too."""
+    """This op is now `vector.shuffle`. It took any number of operands, and scalars too."""
 
     name = "simt.pick"
     inputs = var_operand_def()
