@@ -20,7 +20,7 @@ from cpu_problems import ODD, ROUND, Made, Problem, graph, normal
 from models import relative_error
 
 import mixr
-from mixr.targets import cores
+from mixr.targets import count_cores
 
 BOUND = 1e-5
 """On the RMS of the difference over that of onnxruntime's result."""
@@ -105,7 +105,7 @@ def main() -> None:
     parser.add_argument(
         "words", nargs="*", help="run only the rows with one of these in their name"
     )
-    parser.add_argument("--threads", type=int, default=cores())
+    parser.add_argument("--threads", type=int, default=count_cores())
     parser.add_argument("--turns", type=int, default=20)
     given = parser.parse_args()
     print(f"onnxruntime {onnxruntime.__version__}, {given.threads} threads\n")
@@ -114,7 +114,7 @@ def main() -> None:
         table(chosen, given.threads, given.turns)
     if not given.words:
         overhead(given.threads, given.turns)
-        if cores() > 1:
+        if count_cores() > 1:
             scaling(given.turns)
 
 

@@ -22,7 +22,7 @@ from schedule_problems import find_main_kernel, list_ranked_candidates, make_gra
 from timings_file import Timings, read_timings
 
 from mixr import targets
-from mixr.schedules.common.space import Config
+from mixr.schedules.common.space import PerfConfig
 from mixr.support.errors import Error
 from mixr.targets.costs import CostModel, save_costs
 from mixr.tuning.tunable_kernels import KernelSequence
@@ -34,7 +34,7 @@ PRIOR = 0.1
 
 def load_samples(timings: Timings) -> dict[CostModel, dict[str, list[Sample]]]:
     """Match each row with its schedule. Return the samples by their stored model and their problem."""
-    gpu = targets.named(timings.target)
+    gpu = targets.get_target(timings.target)
     if not isinstance(gpu, targets.Gpu):
         raise Error(f"these timings are of {gpu.name}, and only the cost models of GPUs are data")
     models: dict[CostModel, dict[str, list[Sample]]] = {}
@@ -47,7 +47,7 @@ def load_samples(timings: Timings) -> dict[CostModel, dict[str, list[Sample]]]:
         kernel = find_main_kernel(KernelSequence(make_graph(problem), gpu))
         estimates = {frozenset(x.knobs.items()): x.estimate for x in list_ranked_candidates(kernel)}
         for knobs, microseconds in timed:
-            current = Config(gpu.name, kernel.op.kind, knobs).upgrade().knobs
+            current = PerfConfig(gpu.name, kernel.op.kind, knobs).upgrade().knobs
             if estimate := estimates.get(frozenset(current.items())):
                 sample = Sample(estimate.compute, microseconds * gpu.megahertz, estimate.tier)
                 models.setdefault(estimate.costs, {}).setdefault(problem, []).append(sample)

@@ -29,7 +29,7 @@ def prepare_case(problem: str, target: str, folder: str) -> Message:
         (rng.standard_normal(type.size, np.float32) * INPUT_SCALE).astype(type.dtype.numpy)
         for type in map(shaped, graph.args)
     ]
-    sequence = KernelSequence(graph, targets.named(target))
+    sequence = KernelSequence(graph, targets.get_target(target))
     main_kernel = find_main_kernel(sequence)
     inputs, outputs = next(
         data for kernel, *data in sequence.run(arguments) if kernel is main_kernel

@@ -26,7 +26,7 @@ from timings_file import TimingsWriter
 
 from mixr import targets
 from mixr.runtime.gpu import PLATFORMS, find_card, find_current_card, needs_simulation
-from mixr.schedules.common.space import Candidate, Config
+from mixr.schedules.common.space import Candidate, PerfConfig
 from mixr.support.errors import Error
 from mixr.support.workers import Message, Worker
 from mixr.tuning.benchmark_pool import BenchmarkCase, BenchmarkPool
@@ -96,7 +96,7 @@ class TimingRun:
         if not chosen:
             self._record_failure(problem, None, "no cost model ranks its schedules")
             return
-        configs = [Config(self.target.name, kernel.op.kind, each.knobs) for each in chosen]
+        configs = [PerfConfig(self.target.name, kernel.op.kind, each.knobs) for each in chosen]
         case, times = BenchmarkCase(kernel, folder, tolerances), []
         for config, trial in zip(configs, pool.run_trials(case, list(map(str, configs)), REPEATS)):
             if trial.seconds and not trial.fault:
@@ -113,7 +113,7 @@ class TimingRun:
                 flush=True,
             )
 
-    def _record_failure(self, problem: str, config: Config | None, cause: str) -> None:
+    def _record_failure(self, problem: str, config: PerfConfig | None, cause: str) -> None:
         self.writer.add_failure(problem, config.knobs if config else {}, cause)
         self.failed += 1
         print(f"{problem}: {config or 'all of it'} failed: {cause}", file=sys.stderr, flush=True)
@@ -126,7 +126,7 @@ def find_target_and_card(name: str | None) -> tuple[targets.Target, str]:
         name = next((target for card in cards for target in card.targets), None)
         if name is None:
             raise Error("there is no GPU here to time schedules on")
-    target = targets.named(name)
+    target = targets.get_target(name)
     if needs_simulation(target):
         raise Error(f"there is no {target.name} here to time schedules on")
     card = find_card(target)
@@ -142,7 +142,7 @@ def parse_flags(arguments: Sequence[str] | None) -> argparse.Namespace:
     add("--seconds", type=float, default=540, help="to run for, once started (default 540)")
     add("--timeout", type=float, default=20, help="to compile or to time one kernel (default 20)")
     add("--candidates", type=int, default=16, help="for each problem (default 16)")
-    add("--jobs", type=int, default=min(16, targets.cores()), help="compilers at once")
+    add("--jobs", type=int, default=min(16, targets.count_cores()), help="compilers at once")
     add("--seed", type=int, default=0, help="of the random problems")
     flags = parser.parse_args(arguments)
     for name in "seconds", "timeout", "candidates", "jobs":

@@ -26,7 +26,7 @@ def answer(job, **request):
     if (job, fault) == ("build", "is wrong"):
         piece = Path(request["folder"], "kernel.mlir").read_text().replace("addf", "subf")
         worker.compile_candidate(
-            piece, worker.targets.named(request["target"]), request["config"]
+            piece, worker.targets.get_target(request["target"]), request["config"]
         ).save(request["path"])
         return {}
     reply = worker.answer(job, **request)

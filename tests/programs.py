@@ -16,7 +16,7 @@ from mixr.frontend import mlir
 from mixr.frontend.graph_builder import GraphBuilder
 from mixr.reference.inputs import draw_arguments
 from mixr.runtime.gpu import find_card
-from mixr.schedules.common.space import configs
+from mixr.schedules.common.space import parse_perf_configs
 from mixr.verification.reference_run import ReferenceRun
 
 ROOT = Path(__file__).parents[1]
@@ -87,7 +87,7 @@ def multiplies_matrices(program):
 
 def knobs(program):
     """Return the knobs of its first kernel's schedule."""
-    return configs(program._plan.launches[0].config)[0].knobs
+    return parse_perf_configs(program._plan.launches[0].config)[0].knobs
 
 
 def shell(command, text=None, cwd=ROOT):

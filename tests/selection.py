@@ -24,7 +24,7 @@ def pytest_addoption(parser):
 @pytest.hookimpl(optionalhook=True)
 def pytest_xdist_auto_num_workers():
     """Return the cores that this process may use. xdist would count all of the machine's."""
-    return targets.cores()
+    return targets.count_cores()
 
 
 def pytest_generate_tests(metafunc):

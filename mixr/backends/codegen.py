@@ -16,7 +16,7 @@ from mixr.dialects.syntax import get_attr, location_of
 from mixr.support.errors import Error
 from mixr.support.progress import with_progress
 from mixr.support.workers import Worker
-from mixr.targets import Cpu, Gpu, Target, cores
+from mixr.targets import Cpu, Gpu, Target, count_cores
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,7 @@ def compile_kernels(functions: Sequence[FuncOp], target: Target) -> list[Kernel]
     distinct = list(dict.fromkeys(functions))
     if len(distinct) <= 1:
         return list(map(compile_one, distinct)) * len(functions)
-    with ThreadPoolExecutor(min(cores(), 8)) as pool:
+    with ThreadPoolExecutor(min(count_cores(), 8)) as pool:
         done = list(with_progress(pool.map(compile_one, distinct), len(distinct), "Compiling"))
     kernels = dict(zip(distinct, done))
     return [kernels[function] for function in functions]

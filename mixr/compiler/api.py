@@ -58,7 +58,7 @@ def compile(
     products.keep_in_module(module := read_source(cast(Source, source)), keep)
     chosen = functions.select(module, function)
     check_shapes(chosen, shapes)
-    chip = target_for(chosen, target)
+    chip = choose_target(chosen, target)
     chosen = apply_user_passes(chosen, user_passes, chip)
     return compile_function(chosen, chip, simulate, (), precision)
 
@@ -74,7 +74,11 @@ def load(path: Source, *, simulate: bool = False) -> Program:
 
 def read_saved(path: Source, simulate: bool) -> Executable:
     target = (found := saved.read(Path(path))).target
-    if not simulate and isinstance(target, targets.Cpu) and (missing := targets.lacking(target)):
+    if (
+        not simulate
+        and isinstance(target, targets.Cpu)
+        and (missing := targets.find_missing_features(target))
+    ):
         message = f"it was compiled for {target.name}, and this processor lacks {missing[0]}"
         raise Error(f"{message}; it can only be simulated here", str(path))
     return found
@@ -101,16 +105,16 @@ def check_shapes(function: FuncOp, shapes: Mapping[str, Sequence[int]]) -> None:
             raise Error(f"cannot give '{name}' the shape {shape}: {listed}", location_of(function))
 
 
-def target_for(function: FuncOp, name: str) -> targets.Target:
+def choose_target(function: FuncOp, name: str) -> targets.Target:
     """Resolve a target's name. `auto` is the target that a function is scheduled for, or a nest's CPU."""
-    compiled = functions.compiled_form(function)
+    compiled = functions.find_compiled_function(function)
     if is_nest(compiled):
         from mixr.compiler.nests import require_host  # Few programs need it.
 
         return require_host(compiled, resolve_target("cpu" if name == "auto" else name))
     scheduled = get_attr(compiled, functions.TARGET)
     if name == "auto" and scheduled is not None:
-        return targets.named(str(scheduled), location_of(function))
+        return targets.get_target(str(scheduled), location_of(function))
     return resolve_target(name)
 
 
@@ -119,7 +123,7 @@ def resolve_target(name: str, location: str | None = None) -> targets.Target:
     if not isinstance(name, str):
         raise Error(f"a target is a name such as 'cpu' or 'sm_90a', not {name!r}")
     if name not in ("auto", *gpu.PLATFORMS):
-        return targets.named(name, location)
+        return targets.get_target(name, location)
     platforms = gpu.PLATFORMS if name == "auto" else [name]
     card = next(filter(None, map(gpu.find_current_card, platforms)), None)
     others = f"use cpu, or name a chip to compile for or simulate: {', '.join(targets.GPUS)}"

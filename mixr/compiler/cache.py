@@ -47,7 +47,14 @@ def find_entry(graph_text: str, weight_count: int, target: targets.Target) -> Pa
     """Return the path that this program's entry has or would have, or None without a cache."""
     winners = records.read_winning_configs(target.name)
     extensions = [(plugin.version, plugin.digest) for plugin in plugins.active_plugins()]
-    facts = target, targets.processor(target), winners, extensions, weight_count, graph_text
+    facts = (
+        target,
+        targets.list_host_requirements(target),
+        winners,
+        extensions,
+        weight_count,
+        graph_text,
+    )
     key = hashlib.sha256(_digest_compiler() + repr(facts).encode())
     folder = _find_private_folder()
     return folder / f"{key.hexdigest()}.code" if folder else None

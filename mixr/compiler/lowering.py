@@ -34,10 +34,10 @@ def apply_user_passes(
     """Return a copy of a function as the passes leave it, beside its sealed reference."""
     if not passes:
         return function
-    source = functions.compiled_form(function)
+    source = functions.find_compiled_function(function)
     module, copy = isolate_function(source)
-    if functions.is_graph(reference := isolate_function(functions.reference_form(source))[1]):
-        add_reference(copy, reference.clone(), functions.Names(module))
+    if functions.is_graph(reference := isolate_function(functions.find_reference(source))[1]):
+        add_reference(copy, reference.clone(), functions.SymbolNamer(module))
         seal_references(module)
     set_arch(copy, target.name)  # The passes may include `schedule`, which reads both of these.
     if perf_config:
@@ -47,9 +47,9 @@ def apply_user_passes(
     result = functions.select(module, name if name in functions.symbols_by_name(module) else None)
     if functions.tensor_signature(result) != functions.tensor_signature(source):
         raise Error(f"the passes changed the signature of @{name}", location_of(source))
-    if functions.is_graph(reference) and functions.reference_form(result) is result:
+    if functions.is_graph(reference) and functions.find_reference(result) is result:
         raise Error(f"the passes parted @{name} from its reference", location_of(source))
-    return functions.compiled_form(result)
+    return functions.find_compiled_function(result)
 
 
 def compile_function(
@@ -61,7 +61,7 @@ def compile_function(
     perf_config: str | None = None,
 ) -> StaticProgram:
     """Finish whatever lowering is left. The module that holds the function stays as it is."""
-    source = functions.compiled_form(function)
+    source = functions.find_compiled_function(function)
     functions.argument_types(source)
     if is_nest(source):
         from mixr.compiler.nests import compile_nest  # Few programs need it.
@@ -90,7 +90,7 @@ def compile_function(
     if entry and (found := cache.fetch(entry, weights)):
         return make_program(found)
 
-    pipelines.run(pipelines.scheduled(target.name), module)
+    pipelines.run(pipelines.build_lowering_passes(target.name), module)
     plan, nests = read_plan(function, weights)
     kernels = (defer_kernels if simulate else compile_kernels)(nests, target)
     made = Executable(target, plan, kernels, text, len(weights))
@@ -106,7 +106,7 @@ def _expand_plugin_ops(module: ModuleOp) -> str:
     """
     if not any(plugins.is_foreign(type(x)) for x in module.walk()):
         return ""
-    pipelines.run(pipelines.canonical(), lowered := module.clone())
+    pipelines.run(pipelines.build_graph_passes(), lowered := module.clone())
     return mlir.text_of(lowered)
 
 
@@ -115,7 +115,7 @@ def _find_differing_reference(source: FuncOp, inlined: FuncOp) -> FuncOp | None:
     name = functions.reference_name(source)
     if name not in functions.symbols_by_name(functions.top_module(source)):
         return None
-    reference = isolate_function(functions.reference_form(source))[1]
+    reference = isolate_function(functions.find_reference(source))[1]
     reference.sym_name, reference.attributes = inlined.sym_name, dict(inlined.attributes)
     return reference if mlir.text_of(reference) != mlir.text_of(inlined) else None
 
@@ -124,7 +124,7 @@ def _print_graph(function: FuncOp, reference: FuncOp | None) -> str:
     """Print a function that is alone in its module, and any reference beside it."""
     if reference:
         ModuleOp([function := function.clone()])
-        add_reference(function, reference.clone(), functions.Names(function))
+        add_reference(function, reference.clone(), functions.SymbolNamer(function))
     return mlir.text_of(functions.top_module(function))
 
 

@@ -22,7 +22,7 @@ ENTRY = "loop_nest"
 
 def require_host(nest: FuncOp, target: targets.Target) -> targets.Cpu:
     """Refuse a target that is not this machine's processor."""
-    if not isinstance(target, targets.Cpu) or targets.lacking(target):
+    if not isinstance(target, targets.Cpu) or targets.find_missing_features(target):
         message = (
             f"@{functions.name_of(nest)} is plain loops, which run only on this machine's CPU, "
             f"and not on {target.name}; use the target cpu"
@@ -37,7 +37,7 @@ def compile_nest(
     """Return a nest's program. The weights are the last of the function's inputs."""
     name, location = functions.name_of(function), location_of(function)
     target = require_host(function, target)
-    reference = functions.reference_form(function)
+    reference = functions.find_reference(function)
     if functions.tensor_signature(reference) != functions.tensor_signature(function):
         wanted = functions.tensor_signature(reference)
         raise Error(

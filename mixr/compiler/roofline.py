@@ -73,7 +73,7 @@ def _measure_multiply_add_rate(cpu: targets.Cpu) -> float:
     b, vector, tasks = (
         Builder(i64),
         RegisterAxis("z", cpu.vector_bytes // 4),
-        targets.thread_count(),
+        targets.choose_thread_count(),
     )
     data, memory = _add_argument(b, tasks * vector.extent), Memory(b, cpu.vector_bytes)
     with b.parallel(tasks) as task:

@@ -140,13 +140,13 @@ def is_wrapper(function: FuncOp) -> bool:
     return reference_name(symbol_of(function)) is None
 
 
-def lowerable(module: ModuleOp) -> list[FuncOp]:
+def list_lowerable(module: ModuleOp) -> list[FuncOp]:
     """Return the functions that passes may change."""
     return [f for f in functions(module) if REFERENCE not in f.attributes]
 
 
 def graphs(module: ModuleOp) -> list[FuncOp]:
-    return [f for f in lowerable(module) if is_graph(f)]
+    return [f for f in list_lowerable(module) if is_graph(f)]
 
 
 def is_harness(function: FuncOp) -> bool:
@@ -197,7 +197,7 @@ class Callees:
         self.is_under_test = reference_name(symbol_of(caller)) is not None
         self._found: dict[str, FuncOp] = {}
 
-    def of(self, call: Operation) -> FuncOp:
+    def resolve(self, call: Operation) -> FuncOp:
         name = get_attr(call, "callee")
         if name not in self._found:
             self._found[name] = self._resolve(self.named.get(name) or find(self.module, name, call))
@@ -209,7 +209,7 @@ class Callees:
             tested = _find_tested_function(symbol) if isinstance(symbol, SealedOp) else None
             if not is_lowered(tested or function):
                 return tested or function
-        return reference_form(function) if may_have_reference(symbol, self.named) else function
+        return find_reference(function) if may_have_reference(symbol, self.named) else function
 
 
 def top_module(op: Operation) -> ModuleOp:
@@ -268,7 +268,7 @@ def _find_tested_function(reference: Symbol) -> FuncOp | None:
     return None
 
 
-def compiled_form(function: FuncOp) -> FuncOp:
+def find_compiled_function(function: FuncOp) -> FuncOp:
     """Return the function whose kernels run for this one, which may be a wrapper or a reference."""
     seen = set[Symbol]()
     while (symbol := symbol_of(function)) not in seen:
@@ -281,7 +281,7 @@ def compiled_form(function: FuncOp) -> FuncOp:
     raise Error(f"@{name_of(function)} calls itself", location_of(function))
 
 
-def reference_form(function: FuncOp) -> FuncOp:
+def find_reference(function: FuncOp) -> FuncOp:
     """Return the unlowered function that says what this one means."""
     name = reference_name(symbol_of(function))
     return function if name is None else find(top_module(function), name, function)
@@ -334,7 +334,9 @@ def arch_of(function: FuncOp) -> str | None:
     calls = list(filter(is_call, function.body.ops))
     if not calls or not any(map(_read_arch, symbols(top_module(function)))):
         return None
-    return next(filter(None, (_read_arch(compiled_form(callee(call))) for call in calls)), None)
+    return next(
+        filter(None, (_read_arch(find_compiled_function(callee(call))) for call in calls)), None
+    )
 
 
 def _read_arch(op: Operation | None) -> str | None:
@@ -347,7 +349,7 @@ def _read_arch(op: Operation | None) -> str | None:
     return None
 
 
-class Names:
+class SymbolNamer:
     """This namer gives out symbol names that the module does not have, and none of them twice."""
 
     def __init__(self, inside: Operation):
@@ -357,7 +359,7 @@ class Names:
             self.taken |= {name for op in ops if (name := get_attr(op, "sym_name"))}
             modules += [op for op in ops if isinstance(op, ModuleOp)]
 
-    def like(self, wanted: str) -> str:
+    def make_unique(self, wanted: str) -> str:
         """Return the wanted name, with a number after it if that is taken."""
         name = wanted
         while name in self.taken:

@@ -70,7 +70,7 @@ def keep_in_module(module: ModuleOp, names: Collection[str]) -> None:
     """Mark the products that a user named, and refuse a name that no product has."""
     if not names:
         return
-    graphs = functions.lowerable(module)
+    graphs = functions.list_lowerable(module)
     known = {name for graph in graphs for op in walk_products(graph) for name in names_of(op)}
     # xDSL takes the number off a value's name, so %sum_1 is known as sum.
     bare = {name: re.sub(r"^%|(_\d+)+$", "", name) for name in names if name not in known}

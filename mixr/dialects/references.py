@@ -59,7 +59,7 @@ def seal_references(module: ModuleOp) -> None:
 
 
 @contextmanager
-def unsealed(module: ModuleOp) -> Iterator[None]:
+def unseal(module: ModuleOp) -> Iterator[None]:
     """Open the seals for a step that adds or renames references. It must leave their bodies alone."""
     for symbol in list(functions.symbols(module)):
         if isinstance(symbol, SealedOp):

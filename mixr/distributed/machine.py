@@ -47,7 +47,7 @@ def probe_machine() -> MachineInfo:
             cards.append(ComputeDevice(host, supported, (variable, name)))
     named = (name for name, cpu in targets.CPUS.items() if not gpu.needs_simulation(cpu))
     return MachineInfo(
-        mixr.__version__, targets.cores(), ComputeDevice(host, ("cpu", *named)), tuple(cards)
+        mixr.__version__, targets.count_cores(), ComputeDevice(host, ("cpu", *named)), tuple(cards)
     )
 
 

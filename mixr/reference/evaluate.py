@@ -55,7 +55,7 @@ class Evaluation(Generic[T]):
     """An evaluation runs a function's ops in order, on values of whatever kind a subclass computes with."""
 
     def __init__(self, function: FuncOp):
-        self.function = functions.reference_form(function)
+        self.function = functions.find_reference(function)
         ops = list(self.function.body.ops)
         graph = [op for op in ops if isinstance(op, mx.TensorOp)]
         leaving = [v for op in ops if not isinstance(op, mx.TensorOp) for v in op.operands]

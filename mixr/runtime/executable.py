@@ -10,7 +10,7 @@ from mixr import plugins, targets
 from mixr.backends.codegen import Kernel
 from mixr.dialects import functions
 from mixr.dialects.interfaces import Decomposable
-from mixr.dialects.references import unsealed
+from mixr.dialects.references import unseal
 from mixr.frontend import mlir
 from mixr.runtime.arrays import Array
 from mixr.runtime.plan import Plan
@@ -49,7 +49,7 @@ class Executable:
         """Return the graph's text without plug-ins' ops, and the dialects of those that it had."""
         if not self.graph_text or not plugins.active_plugins():
             return self.graph_text, []
-        with unsealed(module := self._module.clone()):
+        with unseal(module := self._module.clone()):
             dialects = {op.dialect_name() for op in module.walk() if isinstance(op, Decomposable)}
             for function in functions.functions(module):
                 decompose_function(function)

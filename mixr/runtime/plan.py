@@ -112,7 +112,7 @@ class Plan:
 
     @property
     def is_checked(self) -> bool:
-        """This says whether its one launch runs plain loop nests, in the place of all of a graph's kernels."""
+        """This says whether its one launch runs plain loop nests, in place of all of a graph's kernels."""
         return [launch.config for launch in self.launches] == [CHECKED]
 
     @property

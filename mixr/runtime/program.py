@@ -153,7 +153,7 @@ class StaticProgram(Program):
             if self._simulated_kernels is not None:
                 host_target = replace(target, machine=targets.host_machine())
                 return CpuDevice(self._plan, compile_kernels(self._simulated_kernels, host_target))
-            if missing := targets.lacking(target):
+            if missing := targets.find_missing_features(target):
                 raise Error(
                     f"this program is for {self.target}, and this processor lacks {missing[0]}; "
                     "compile it with simulate=True to run its schedules with other instructions"

@@ -51,7 +51,7 @@ def write(executable: Executable, stream: IO[bytes], key: str = "") -> None:
         "format": FORMAT,
         "written_by": f"mixr {mixr.__version__}",
         "target": target.name,
-        "processor": targets.processor(target),
+        "processor": targets.list_host_requirements(target),
         "arguments": plan.arguments,
         "results": plan.results,
         "launches": plan.launches,
@@ -104,7 +104,7 @@ def read(path: Path, weights: Sequence[Array] = (), key: str = "") -> Executable
 def read_target(path: Path) -> str:
     """Return the name of a saved program's target, without reading its kernels."""
     with _open_archive(path) as (_, manifest):
-        return targets.named(manifest["target"]).name
+        return targets.get_target(manifest["target"]).name
 
 
 @contextmanager
@@ -135,8 +135,8 @@ def _open_archive(path: Path) -> Iterator[tuple[zipfile.ZipFile, dict[str, Any]]
 def _read_executable(
     archive: zipfile.ZipFile, manifest: dict[str, Any], weights: Sequence[Array], key: str
 ) -> Executable:
-    target = targets.named(manifest["target"])
-    if missing := sorted(set(manifest["processor"]) - set(targets.processor(target))):
+    target = targets.get_target(manifest["target"])
+    if missing := sorted(set(manifest["processor"]) - set(targets.list_host_requirements(target))):
         raise Error(
             f"it was compiled for a processor with {', '.join(missing[:8])}, which this one lacks"
         )

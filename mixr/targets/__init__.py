@@ -4,8 +4,8 @@ import platform
 
 from mixr.support.errors import Error
 from mixr.targets.chips import ALIASES, GPUS, SM80, SM90, Gpu, Target
-from mixr.targets.processors import CPUS, Cpu, host, host_machine, lacking
-from mixr.targets.threads import cores, thread_count
+from mixr.targets.processors import CPUS, Cpu, find_missing_features, host, host_machine
+from mixr.targets.threads import choose_thread_count, count_cores
 
 __all__ = [
     "CPUS",
@@ -15,24 +15,24 @@ __all__ = [
     "Cpu",
     "Gpu",
     "Target",
-    "cores",
+    "count_cores",
     "host",
     "host_machine",
-    "lacking",
-    "named",
-    "processor",
-    "thread_count",
+    "find_missing_features",
+    "get_target",
+    "list_host_requirements",
+    "choose_thread_count",
 ]
 
 
-def processor(target: Target) -> list[str]:
+def list_host_requirements(target: Target) -> list[str]:
     """Return the facts about the compiling host on which a target's code depends."""
     if target.name == "cpu":
         return [platform.machine(), platform.system(), *host_machine().features]
     return [platform.system()] if isinstance(target, Cpu) else []
 
 
-def named(name: str, place: str | None = None) -> Target:
+def get_target(name: str, place: str | None = None) -> Target:
     """Return the target of this name. `place` is where an error is reported.
 
     rocMLIR's full names are read too, as in `amdgcn-amd-amdhsa:gfx90a:sramecc+:xnack-`: they have a

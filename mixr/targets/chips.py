@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from mixr.dtypes import DType, bf16, f16, i8
 from mixr.targets import instructions
-from mixr.targets.instructions import Instruction
+from mixr.targets.instructions import MmaInstruction
 
 KiB = 1024
 MiB = KiB * KiB
@@ -46,7 +46,7 @@ class Gpu(Target):
     megahertz: int
     truncation_error_per_term: float
     """Matrix instructions truncate their sums, by at most this many f32 epsilons for each term."""
-    instructions: tuple[Instruction, ...] = ()
+    instructions: tuple[MmaInstruction, ...] = ()
     """A warp runs these matrix instructions from its registers: mma.sync, MFMA or WMMA."""
     registers_per_thread: int = 256
     """A schedule may count on this many."""
@@ -65,7 +65,7 @@ class Gpu(Target):
     def multiprocessors(self) -> int:
         return sum(self.sms_per_gpc)
 
-    def find_instruction(self, name: str) -> Instruction | None:
+    def find_instruction(self, name: str) -> MmaInstruction | None:
         return next((each for each in self.instructions if each.name == name), None)
 
 

@@ -64,7 +64,7 @@ class Fragment:
 
 
 @dataclass(frozen=True)
-class Instruction:
+class MmaInstruction:
     """This is one matrix instruction. `name` is that of PTX, or the LLVM intrinsic after `llvm.amdgcn.`."""
 
     name: str
@@ -100,12 +100,12 @@ def _count_up(axis: str, first: int, end: int) -> str:
     )
 
 
-def _mma_sync(inputs: DType, name: str) -> Instruction:
+def _mma_sync(inputs: DType, name: str) -> MmaInstruction:
     """Describe mma.sync, after the PTX ISA: "Matrix Fragments for mma.m16n8k8", "k16" and "k32"."""
     word = 4 // inputs.bytes  # A register holds this many elements.
     acc = "f32" if inputs.is_float else "s32"
     elements, lanes = _count_up("k", 1, word), _count_up("k", word, 4 * word)
-    return Instruction(
+    return MmaInstruction(
         f"mma.sync.aligned.m16n8k{8 * word}.row.col.{acc}.{name}.{name}.{acc}",
         inputs,
         a=Fragment.parse(f"{elements} m8 k{4 * word}", f"{lanes} m1 m2 m4"),
@@ -115,18 +115,18 @@ def _mma_sync(inputs: DType, name: str) -> Instruction:
     )
 
 
-def _mfma(name: str, inputs: DType, k: int, **numerics: Any) -> Instruction:
+def _mfma(name: str, inputs: DType, k: int, **numerics: Any) -> MmaInstruction:
     """Describe a 16 x 16 x k MFMA, after the CDNA ISA guides: "Matrix Arithmetic Instructions"."""
     elements, lanes = _count_up("k", 1, k // 4), _count_up("k", k // 4, k)
     a, b = (Fragment.parse(elements, f"{_count_up(axis, 1, 16)} {lanes}") for axis in "mn")
     d = Fragment.parse("m1 m2", "n1 n2 n4 n8 m4 m8")
-    return Instruction(f"mfma.{name}", inputs, a, b, d, **numerics)
+    return MmaInstruction(f"mfma.{name}", inputs, a, b, d, **numerics)
 
 
-def _wmma(name: str, inputs: DType, elements: str, half: str, d: Fragment) -> Instruction:
+def _wmma(name: str, inputs: DType, elements: str, half: str, d: Fragment) -> MmaInstruction:
     """Describe a WMMA of 32 lanes, after the RDNA ISA guides: "Wave Matrix Multiply Accumulate"."""
     a, b = (Fragment.parse(elements, f"{_count_up(axis, 1, 16)} {half}") for axis in "mn")
-    return Instruction(f"wmma.{name}", inputs, a, b, d)
+    return MmaInstruction(f"wmma.{name}", inputs, a, b, d)
 
 
 AMPERE = _mma_sync(f16, "f16"), _mma_sync(bf16, "bf16"), _mma_sync(i8, "s8"), _mma_sync(f32, "tf32")

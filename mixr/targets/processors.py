@@ -8,7 +8,7 @@ from pathlib import Path
 
 from mixr.dtypes import f16
 from mixr.targets.chips import KiB, MiB, Target
-from mixr.targets.threads import cores, thread_count
+from mixr.targets.threads import choose_thread_count, count_cores
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,7 @@ def host_machine() -> LlvmMachine:
 
 
 def host() -> Cpu:
-    return replace(_describe_host(), threads=max(cores(), thread_count()))
+    return replace(_describe_host(), threads=max(count_cores(), choose_thread_count()))
 
 
 @cache
@@ -95,7 +95,7 @@ def _describe_host() -> Cpu:
     return describe_cpu("cpu", host_machine(), size)
 
 
-def lacking(cpu: Cpu) -> list[str]:
+def find_missing_features(cpu: Cpu) -> list[str]:
     """Return the architecture or the features that code for `cpu` needs and the host lacks."""
     needs, here = cpu.machine, host_machine()
     if needs.architecture != here.architecture:

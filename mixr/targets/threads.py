@@ -12,15 +12,15 @@ from mixr.support.memory import list_cgroups
 MAX_THREADS = 1024
 
 
-def thread_count() -> int:
+def choose_thread_count() -> int:
     """Return `MIXR_THREADS` if it is set, and else the number of cores."""
     given = os.environ.get("MIXR_THREADS")
     if given and not (given.isdecimal() and 0 < int(given) <= MAX_THREADS):
         raise Error(f"MIXR_THREADS must be an integer from 1 to {MAX_THREADS}, but is '{given}'")
-    return int(given) if given else cores()
+    return int(given) if given else count_cores()
 
 
-def cores() -> int:
+def count_cores() -> int:
     """Count the cores that this process may run on, or fewer if its cgroup has a quota."""
     affinity = getattr(os, "sched_getaffinity", None)
     allowed = len(affinity(0)) if affinity else os.cpu_count() or 1

@@ -23,7 +23,7 @@ def needs_simulator(target: targets.Target, asked: bool) -> bool:
     if asked or not needs_simulation(target):
         return asked
     if isinstance(target, targets.Cpu):
-        missing = targets.lacking(target)[0]
+        missing = targets.find_missing_features(target)[0]
         _notice(
             f"this processor lacks {missing}, so its own instructions stand in for {target.name}"
         )

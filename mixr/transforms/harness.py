@@ -12,7 +12,7 @@ from mixr import targets
 from mixr.dialects import functions, host, mhal
 from mixr.dialects import migraphx as mx
 from mixr.dialects.functions import ORIGINAL, name_of
-from mixr.dialects.references import unsealed
+from mixr.dialects.references import unseal
 from mixr.dialects.syntax import get_attr, location_of
 from mixr.support.errors import Error
 from mixr.transforms.graph.calls import mark_as_reference
@@ -28,7 +28,7 @@ def set_arch(function: FuncOp, arch: str) -> None:
     if (
         scheduled_for
         and arch not in ("auto", "cuda")
-        and targets.named(arch, location_of(function)).name != scheduled_for
+        and targets.get_target(arch, location_of(function)).name != scheduled_for
     ):
         raise Error(
             f"@{name_of(function)} is already scheduled for {scheduled_for}, not {arch}",
@@ -41,16 +41,16 @@ def set_arch(function: FuncOp, arch: str) -> None:
 def add_wrapper(module: ModuleOp, function: FuncOp, arch: str) -> None:
     """Leave the reference under the function's name, and move the kernel to a nested module."""
     name = name_of(function)
-    if f"{name}_wrapper" in functions.Names(module).taken:
-        set_arch(functions.compiled_form(function), arch)
+    if f"{name}_wrapper" in functions.SymbolNamer(module).taken:
+        set_arch(functions.find_compiled_function(function), arch)
         return
-    with unsealed(module):
+    with unseal(module):
         _wrap(module, functions.find(module, name), arch)
 
 
 def _wrap(module: ModuleOp, function: FuncOp, arch: str) -> None:
     name = name_of(function)
-    reference = functions.reference_form(function)
+    reference = functions.find_reference(function)
     reference = function.clone() if reference is function else reference
     if reference.parent:
         reference.detach()
@@ -157,14 +157,14 @@ def add_main(
     """Add a function that fills buffers, runs each tested function, checks it and prints."""
     if any(functions.is_harness(function) for function in functions.outer_functions(module)):
         raise Error("this module has a harness already", location_of(module))
-    main = FuncOp(functions.Names(module).like("main"), ((), ()))
+    main = FuncOp(functions.SymbolNamer(module).make_unique("main"), ((), ()))
     block = main.body.block
 
     if fill.seed not in ("fixed", "none"):
         block.add_op(host.SeedOp(int(fill.seed)))
     printed: list[SSAValue] = []
     for function in tested:
-        reference = functions.reference_form(functions.compiled_form(function))
+        reference = functions.find_reference(functions.find_compiled_function(function))
         results = functions.result_types(function)
         block.add_ops(fills := _build_fills(function, reference, fill))
         buffers = [op.result for op in fills]

@@ -87,7 +87,7 @@ class _PipelineParser:
 
 
 def _build_pass(name: str, options: str) -> ModulePass:
-    definition = pipelines.named(name)
+    definition = pipelines.find_pass(name)
     options = re.sub(r"^\{\s*|\s*\}$", lambda found: found[0].strip(), options)
     try:
         (spec,) = parse_pipeline(name + ("" if options == "{}" else options))

@@ -12,7 +12,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
 from mixr import plugins
-from mixr.frontend.mlir.context import DIALECTS, context
+from mixr.frontend.mlir.context import DIALECTS, make_context
 from mixr.support.errors import Error
 from mixr.transforms import foreign_passes
 
@@ -46,7 +46,7 @@ def load_plugin(path: str | os.PathLike[str]) -> None:
     plugins.load_file(path, PASSES, [dialect.name for dialect in DIALECTS])
 
 
-def named(name: str) -> type[ModulePass]:
+def find_pass(name: str) -> type[ModulePass]:
     """Return the pass of this name, which is mixr's own or a plug-in's."""
     if name in PASSES:
         return pkgutil.resolve_name(f"mixr.transforms.{PASSES[name]}")
@@ -59,22 +59,27 @@ def list_pass_names() -> list[str]:
     return list(dict.fromkeys([*PASSES, *plugins.list_pass_names()]))
 
 
-def canonical() -> list[ModulePass]:
+def build_graph_passes() -> list[ModulePass]:
     """Return the passes that put a graph into the form that lowerings expect."""
     names = "inline-calls", "decompose", "simplify-views", "infer-shapes"
-    return [named(name)() for name in names]
+    return [find_pass(name)() for name in names]
 
 
-def fused() -> list[ModulePass]:
+def build_fusion_passes() -> list[ModulePass]:
     """Return every pass down to `kernel` ops."""
-    return [*canonical(), named("fuse")()]
+    return [*build_graph_passes(), find_pass("fuse")()]
 
 
-def scheduled(target: str | None = None) -> list[ModulePass]:
+def build_lowering_passes(target: str | None = None) -> list[ModulePass]:
     """Return every pass down to `simt`. Without a target, each function's own `arch` counts."""
     from mixr.transforms.lower.schedule import Schedule
 
-    return [*fused(), Schedule(target), named("expand-math")(), named("plan-memory")()]
+    return [
+        *build_fusion_passes(),
+        Schedule(target),
+        find_pass("expand-math")(),
+        find_pass("plan-memory")(),
+    ]
 
 
 def run(
@@ -83,7 +88,7 @@ def run(
     after_each: Callable[[ModulePass], object] = lambda _: None,
 ) -> None:
     """Apply passes in order. The module is verified after each one that is not mixr's own."""
-    shared = context()
+    shared = make_context()
     with plugins.report_errors():
         for each in passes:
             if type(each).__module__.startswith("mixr."):

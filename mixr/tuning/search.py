@@ -19,7 +19,7 @@ from mixr.records import Records, Trial, Winner
 from mixr.reference.compare import Tolerance, measure_size
 from mixr.runtime.arrays import Array
 from mixr.runtime.program import Program, device_of, executable_of
-from mixr.schedules.common.space import Config, configs
+from mixr.schedules.common.space import PerfConfig, parse_perf_configs
 from mixr.support.errors import Error
 from mixr.support.progress import progress_bar
 from mixr.tuning.benchmark_pool import BenchmarkCase, BenchmarkPool
@@ -196,7 +196,7 @@ def _is_stale(winner: Winner | None, kernel: TunableKernel) -> bool:
     if winner is None:
         return False
     try:
-        named = configs(winner.config, strict=True)
+        named = parse_perf_configs(winner.config, strict=True)
     except Error:
         return True
     return not any(
@@ -211,7 +211,9 @@ def _upgrade_trials(stored: dict[str, Trial]) -> dict[str, Trial]:
     trials = {}
     for text, trial in stored.items():
         with suppress(Error):  # Text that names no schedule matches no candidate either.
-            text = " ".join(str(config.upgrade()) for config in configs(text, strict=True))
+            text = " ".join(
+                str(config.upgrade()) for config in parse_perf_configs(text, strict=True)
+            )
         trials[text] = replace(trial, config=text)
     return trials
 
@@ -225,7 +227,7 @@ def _choose_repeats(trials: dict[str, Trial]) -> int:
     return 1 if trials and all((t.seconds or 0) > SLOW_SECONDS for t in trials.values()) else 5
 
 
-def _count_differing_knobs(a: Config, b: Config) -> int:
+def _count_differing_knobs(a: PerfConfig, b: PerfConfig) -> int:
     return sum(value != b.knobs[name] for name, value in a.knobs.items())
 
 

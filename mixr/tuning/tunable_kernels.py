@@ -18,7 +18,7 @@ from mixr.dialects.syntax import dtype_of, length_of
 from mixr.frontend import mlir
 from mixr.runtime.arrays import Array
 from mixr.runtime.program import Program, device_of
-from mixr.schedules.common.space import Config
+from mixr.schedules.common.space import PerfConfig
 from mixr.transforms import pipelines
 from mixr.transforms.graph.calls import isolate_function
 from mixr.transforms.lower import choices
@@ -32,7 +32,7 @@ class TunableKernel:
 
     op: kernel.KernelOp
     target: targets.Target
-    pin: Config | None
+    pin: PerfConfig | None
 
     @cached_property
     def identity(self) -> KernelIdentity:
@@ -51,11 +51,13 @@ class TunableKernel:
         return [buffer for buffer in others if not isinstance(buffer.owner, host.ConstantOp)]
 
     @cached_property
-    def candidates(self) -> list[Config]:
+    def candidates(self) -> list[PerfConfig]:
         """These schedules are the search space. The first is the default, which it gets untuned."""
         each = choices.list_candidates(kernel_spec.read(self.op), self.target)
         kind = self.op.kind
-        return [self.pin] if self.pin else [Config(self.target.name, kind, c.knobs) for c in each]
+        return (
+            [self.pin] if self.pin else [PerfConfig(self.target.name, kind, c.knobs) for c in each]
+        )
 
     @property
     def description(self) -> str:
@@ -108,7 +110,7 @@ class KernelSequence:
 
     def __init__(self, graph: FuncOp, target: targets.Target):
         module, self.function = isolate_function(graph)
-        pipelines.run(pipelines.fused(), module)
+        pipelines.run(pipelines.build_fusion_passes(), module)
         pins, ops = choices.find_pins(self.function, target), self.function.body.ops
         self.kernels = [
             TunableKernel(x, target, pins.get(x)) for x in ops if isinstance(x, kernel.KernelOp)

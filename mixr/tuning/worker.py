@@ -25,7 +25,7 @@ from mixr.verification.reference_run import allocate_poisoned_results
 def build(folder: str, target: str, config: str, path: str) -> Message:
     """Compile a candidate, and save it to `path`."""
     program = compile_candidate(
-        Path(folder, "kernel.mlir").read_text(), targets.named(target), config
+        Path(folder, "kernel.mlir").read_text(), targets.get_target(target), config
     )
     program.save(path)
     return {

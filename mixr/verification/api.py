@@ -84,7 +84,7 @@ def verify(
         products.keep_in_module(module, keep)
         chosen = functions.select(module, function)
         compiler.check_shapes(chosen, shapes or {})
-        chip = compiler.target_for(chosen, target)
+        chip = compiler.choose_target(chosen, target)
         chosen = apply_user_passes(chosen, user_passes, chip)
         subject = ProgramUnderTest.compile(chosen, chip, simulate, precision=precision)
 

@@ -68,7 +68,7 @@ def reduce_failure(
         return _Reducer(differs).reduce(wrong.run)
     if wrong:  # Only a weight that is known to be one is packed, so this goes for a graph too.
         module, source = isolate_function(subject.source)
-        pipelines.run(pipelines.fused(), module)
+        pipelines.run(pipelines.build_fusion_passes(), module)
         if differs(wrong.run, function := extract_lowered_part(source, whole.fusion_report, wrong)):
             return Reproducer(functions.top_module(function), wrong.run)
     anonymous = _cut_run(whole, (), whole.returned)

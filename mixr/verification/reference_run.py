@@ -83,7 +83,7 @@ class ReferenceRun:
     def __init__(
         self, function: FuncOp, flat: Sequence[Array], tolerances: UserTolerances | None = None
     ):
-        self.function = isolate_function(functions.reference_form(function))[1]
+        self.function = isolate_function(functions.find_reference(function))[1]
         self.tolerances = tolerances or UserTolerances()
         *_, terminator = self.function.body.ops
         self.returned = list(terminator.operands)

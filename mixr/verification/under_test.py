@@ -56,8 +56,8 @@ class ProgramUnderTest:
         pin: str | None = None,
     ) -> "ProgramUnderTest":
         """Compile a function, and lower its reference to the same precision."""
-        source = functions.compiled_form(function)
-        reference = functions.reference_form(source)
+        source = functions.find_compiled_function(function)
+        reference = functions.find_reference(source)
         unrounded = None
         if precision and not is_nest(source):
             has_reference = reference is not source
@@ -78,7 +78,7 @@ class ProgramUnderTest:
         """Wrap a program that is already compiled, with the graph that it carries."""
         graph = executable_of(program).graph
         return ProgramUnderTest(
-            program, graph, functions.reference_form(graph), is_precompiled=True
+            program, graph, functions.find_reference(graph), is_precompiled=True
         )
 
     @property

@@ -37,7 +37,7 @@ class UserTolerances:
                 raise Error(
                     f"{name} must be a finite number that is not negative, but is {value!r}"
                 )
-            found[key if key == "default" else targets.named(str(key)).name] = float(value)
+            found[key if key == "default" else targets.get_target(str(key)).name] = float(value)
         return found
 
     def values_for(self, target: str) -> dict[str, float]:

@@ -85,7 +85,7 @@ def with_schedule(text, device, choose, constant=False):
     module, function = function_of(text)
     if constant:
         signature.describe(function, ["x"], signature.output_names(function), [])
-    space = KernelSequence(function, targets.named(device.target)).kernels[0].candidates
+    space = KernelSequence(function, targets.get_target(device.target)).kernels[0].candidates
     function.attributes["perf_config"] = StringAttr(str(choose(space)))
     return mlir.text_of(module)
 
@@ -250,7 +250,7 @@ def test_a_convolution_that_is_fused_with_a_dot(summed, device):
 def test_a_convolution_keeps_the_tuning_key_that_it_was_released_with():
     g = Graph()
     y = g.convolution(g.argument((1, 8, 6, 7)), g.argument((20, 8, 3, 3)), **window(2))
-    (piece,) = KernelSequence(function_of(g.text(y))[1], targets.named("sm_90a")).kernels
+    (piece,) = KernelSequence(function_of(g.text(y))[1], targets.get_target("sm_90a")).kernels
     assert piece.op.predicate and piece.identity.key == "5b2d78a634f5b9687147e7507793354d"
 
 

@@ -186,7 +186,7 @@ def test_each_instruction_set_uses_its_own_instructions(target, dtype, instructi
     (kernel,) = mixr.compile(product(dtype), target).kernels
     assert re.search(instruction, kernel.assembly)
     assert ("zmm" in kernel.assembly) == ("512" in target)
-    if not targets.lacking(targets.CPUS[target]):
+    if not targets.find_missing_features(targets.CPUS[target]):
         check(product(dtype), Device(target))
 
 
@@ -208,7 +208,7 @@ def test_the_pool_compiles_for_aarch64():
 
 
 def test_an_absent_instruction_set_is_refused_or_stood_in_for():
-    absent = next(name for name, cpu in targets.CPUS.items() if targets.lacking(cpu))
+    absent = next(name for name, cpu in targets.CPUS.items() if targets.find_missing_features(cpu))
     with pytest.raises(mixr.Error, match="this processor lacks"):
         mixr.compile(product("f32"), absent)(np.ones((70, 132), "f4"), np.ones((132, 96), "f4"))
     outcome = run(f"mixr verify - --target {absent}", product("f32"))

@@ -62,7 +62,7 @@ def is_accepted(name, seed):
     try:
         module = mlir.parse(text, "edited.mlir")
         (function,) = functions.entry_points(module)
-        program = compile_function(function, targets.named(target), simulate=True)
+        program = compile_function(function, targets.get_target(target), simulate=True)
         if target in targets.GPUS:
             with np.errstate(all="ignore"):
                 program(*draw_arguments(function, count=len(function.args)))

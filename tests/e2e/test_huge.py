@@ -231,7 +231,7 @@ def test_the_cpu_counts_past_two_to_the_32_along_one_axis():
 
 def scheduled(text, target):
     (function,) = functions.entry_points(module := mlir.parse(text))
-    pipelines.run(pipelines.scheduled(target), module)
+    pipelines.run(pipelines.build_lowering_passes(target), module)
     return read_plan(function)
 
 
@@ -256,7 +256,7 @@ def test_no_position_wraps_however_long_an_axis_is(program, axis, seed):
     g = Graph()
     sample = program(g, **{"n": 2, axis: 1024}), *g.block.args
     length = min(length, limits.ELEMENTS.maximum // max(shaped(x).count for x in sample) * 1024 - 3)
-    target = targets.named(["sm_90a", "gfx942", "cpu"][turn % 3])
+    target = targets.get_target(["sm_90a", "gfx942", "cpu"][turn % 3])
     assert_nothing_wraps(text_of(program, **{"n": 2, axis: length}), target)
 
 
@@ -308,7 +308,7 @@ def test_attention_refuses_more_blocks_of_keys_than_it_can_count():
 def test_more_blocks_than_a_launch_can_have(program, n, sizes, device, monkeypatch):
     """The limit is lowered, so that each block takes two or three turns."""
     text = text_of(program, n, **sizes)
-    chip = targets.named(device.target)
+    chip = targets.get_target(device.target)
     if chip.wgmma_inputs and program in (batched_gemm, attention):
         pytest.skip("its launch does not grow with the problem")
     (whole,) = scheduled(text, chip.name)[0].launches

@@ -70,7 +70,7 @@ def test_tables_are_listed_as_numbers_and_read_back_exactly(dtype):
     g = Graph()
     x = g.argument((97, 301), dtype)
     module = mlir.parse(g.text(g.resize(x, mode="cubic", sizes=[211, 113], antialias=1)))
-    pipelines.run(pipelines.fused(), module)
+    pipelines.run(pipelines.build_fusion_passes(), module)
     assert "0x" not in "".join(re.findall(r"dense<[^>]*>", text := mlir.text_of(module)))
     tables, again = (list_ops(each, host.ConstantOp) for each in (module, mlir.parse(text)))
     assert len(tables) == len(again) == 4

@@ -27,7 +27,7 @@ def bits(text, target):
     """Of the results on other inputs than `verify` takes. None if the simulator stops it."""
     (function,) = functions.entry_points(mlir.parse(text))
     program = mixr.compile(text, target, simulate=True)
-    inputs = draw_arguments(functions.reference_form(function), 1000)
+    inputs = draw_arguments(functions.find_reference(function), 1000)
     try:
         return [
             np.array(x).tobytes()

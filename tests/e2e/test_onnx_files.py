@@ -184,7 +184,7 @@ def test_a_program_of_each_format_still_opens(format):
 @pytest.mark.skipif(sys.platform != "linux", reason="it holds ELF code")
 def test_a_program_of_format_1_with_packed_weights_still_opens():
     """The same product in f32, for avx2."""
-    absent = bool(targets.lacking(targets.CPUS["avx2"]))
+    absent = bool(targets.find_missing_features(targets.CPUS["avx2"]))
     program = mixr.load(ROOT / "tests/stored/format-1-packed.mixr", simulate=absent)
     expected = np.ones((16, 64)) @ (np.arange(64 * 16).reshape(64, 16) % 7)
     assert program._plan.init_launches and (program(np.ones((16, 64), "f4"))[0] == expected).all()

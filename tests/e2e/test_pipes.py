@@ -39,7 +39,7 @@ def test_the_whole_pipe_in_a_shell(target):
     last = "mixr-runner --shared-libs=ignored.so --entry-point-result=void"
     done = shell(" | ".join([*stages(target), last]), biased_attention())
     assert (done.returncode, done.stdout) == (0, PASSED), done.stderr
-    simulated = target != "cpu" and find_card(targets.named(target)) is None
+    simulated = target != "cpu" and find_card(targets.get_target(target)) is None
     assert done.stderr.count("\n") == done.stderr.count("in the simulator") == simulated
 
 

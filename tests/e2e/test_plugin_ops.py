@@ -14,7 +14,7 @@ import mixr
 import mixr.extend
 from mixr import plugins
 from mixr.dialects.migraphx import shaped
-from mixr.frontend.mlir.context import context
+from mixr.frontend.mlir.context import make_context
 
 DEMO = ROOT / "examples/plugin/demo.py"
 LAYER = DEMO.with_name("layer.mlir")
@@ -30,7 +30,7 @@ def loaded():
 
 
 def add_op(g, name, *operands, **attributes):
-    op = context().get_op(name).build_inferred(operands, shaped(operands[0]), **attributes)
+    op = make_context().get_op(name).build_inferred(operands, shaped(operands[0]), **attributes)
     g.block.add_op(op)
     return op.result
 

@@ -137,7 +137,7 @@ def test_each_value_of_each_knob(problem, device, monkeypatch, request):
     monkeypatch.setitem(targets.GPUS, chip.name, chip)
     module = mlir.parse(PROBLEMS[problem]())
     (function,) = functions.entry_points(module)
-    space = KernelSequence(function, targets.named(device.target)).kernels[0].candidates
+    space = KernelSequence(function, targets.get_target(device.target)).kernels[0].candidates
     assert len(set(map(str, space))) == len(space) > 1
 
     every = request.config.getoption("--full") or str(device).startswith("gpu")
@@ -208,7 +208,7 @@ def with_a_patch(rng):
         )
         text = g.text(g.transpose(y, 0, *range(2, axes + 2), 1))
         (function,) = functions.entry_points(mlir.parse(text))
-        space = KernelSequence(function, targets.named("sm_90a")).kernels[0].candidates
+        space = KernelSequence(function, targets.get_target("sm_90a")).kernels[0].candidates
         if patched := [config for config in space if config.knobs.get("patch_taps")]:
             return pinned(text, str(rng.choice(patched)).rpartition(":")[2])
 
@@ -253,7 +253,7 @@ def test_no_tile_cuts_a_run_of_columns_that_a_reduction_combines(rows, columns, 
     y = g.dot(g.argument((rows, 16)), g.swap(g.argument((columns, 16))))
     module = mlir.parse(g.text(g.reduce_max(y, axes=[1])))
     (function,) = functions.entry_points(module)
-    space = KernelSequence(function, targets.named(device.target)).kernels[0].candidates
+    space = KernelSequence(function, targets.get_target(device.target)).kernels[0].candidates
     along_columns = (
         config for config in space if not (device.target == "cpu" and config.knobs["vectorize_m"])
     )
@@ -268,6 +268,6 @@ def test_no_warp_holds_only_part_of_such_a_run(target):
     y = g.dot(g.argument((100, 16), f32), g.swap(g.argument((48, 16), f32)))
     module = mlir.parse(g.text(g.reduce_sum(y, axes=[1])))
     (function,) = functions.entry_points(module)
-    for config in KernelSequence(function, targets.named(target)).kernels[0].candidates:
+    for config in KernelSequence(function, targets.get_target(target)).kernels[0].candidates:
         function.attributes["perf_config"] = StringAttr(str(config))
         check(mlir.text_of(module), Device(target, simulate=True), kernels=2)

@@ -14,7 +14,7 @@ from xdsl.transforms.dead_code_elimination import DeadCodeElimination
 import mixr
 from mixr.dialects import functions
 from mixr.frontend import mlir
-from mixr.frontend.mlir.context import context
+from mixr.frontend.mlir.context import make_context
 from mixr.transforms import pipelines
 from mixr.transforms.graph.calls import KeepReference
 
@@ -124,7 +124,7 @@ def test_a_program_keeps_the_reference_of_a_rewritten_graph(precision, tmp_path)
 def test_upstream_passes_leave_the_reference_alone(upstream):
     module = kept(function("f", "%dead = migraphx.sqrt %b : T -> T\n" + ROOT))
     before = str(functions.find(module, "f_reference"))
-    upstream().apply(context(), module)
+    upstream().apply(make_context(), module)
     module.verify()
     assert str(functions.find(module, "f")).count("sqrt") == 1
     assert str(functions.find(module, "f_reference")) == before and before.count("sqrt") == 2
@@ -132,11 +132,11 @@ def test_upstream_passes_leave_the_reference_alone(upstream):
 
 def test_a_reference_that_is_looked_up_is_a_copy_with_the_places_of_its_ops():
     module = mlir.parse(text := mlir.text_of(kept(PLAIN)), "kept.mlir")
-    reference = functions.reference_form(functions.select(module))
+    reference = functions.find_reference(functions.select(module))
     edit_by_hand(reference)
     assert mlir.text_of(module) == text
     assert functions.top_module(reference) is module
-    assert functions.compiled_form(reference) is functions.select(module)
+    assert functions.find_compiled_function(reference) is functions.select(module)
     line = reference.body.block.first_op.location.line.data
     assert "@f_reference(" in text.split("\n")[line - 2]
 

@@ -17,7 +17,7 @@ from mixr import records, targets
 from mixr.dialects import functions
 from mixr.dtypes import f32
 from mixr.frontend import mlir
-from mixr.schedules.common.space import FORMER_KNOB_NAMES, configs
+from mixr.schedules.common.space import FORMER_KNOB_NAMES, parse_perf_configs
 from mixr.tuning import benchmark_pool, tunable_kernels
 from mixr.tuning.tunable_kernels import KernelSequence
 
@@ -230,7 +230,7 @@ def test_a_pin_is_reported_in_the_names_that_it_uses():
         for knobs in ("rows=128,columns=64", "block_m=128,block_n=64", "rows=128,block_n=64")
     )
     assert ",alternate=0," in former and ",ping_pong=0," in current and mixed == current
-    assert str(configs(former)[0].upgrade()) == current
+    assert str(parse_perf_configs(former)[0].upgrade()) == current
 
 
 @pytest.mark.slow
@@ -309,5 +309,5 @@ def test_perf_reports_rates_and_the_roofline(device):
 
 def test_a_kernel_is_described_by_its_kind_and_sizes():
     (function,) = functions.outer_functions(mlir.parse(gemm()))
-    (kernel,) = KernelSequence(function, targets.named("cpu")).kernels
+    (kernel,) = KernelSequence(function, targets.get_target("cpu")).kernels
     assert kernel.description == "contract, m 200, n 260, k 300"

@@ -10,7 +10,7 @@ from collections import Counter
 
 from fuzz import KINDS, is_accepted
 from mixr.support.workers import Worker, serve
-from mixr.targets import cores
+from mixr.targets import count_cores
 
 SECONDS = 60
 ADDRESS_SPACE = 4 << 30
@@ -44,7 +44,7 @@ def main():
     flags.add_argument("--count", type=int, default=100_000)
     flags.add_argument("--first", type=int, default=0, help="the seed to start from")
     flags.add_argument("--only", choices=KINDS, action="append")
-    flags.add_argument("--jobs", type=int, default=cores())
+    flags.add_argument("--jobs", type=int, default=count_cores())
     flags.add_argument("--seed", type=int, help="run this one input here, with a traceback")
     given = flags.parse_args()
     os.environ |= {"MIXR_CACHE": "", "MIXR_TRACEBACK": "1"}

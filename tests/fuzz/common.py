@@ -48,13 +48,13 @@ def damaged(data, random):
 
 def lower(function, random, weights=()):
     if random.random() > COMPILED_SHARE:
-        return pipelines.run(pipelines.fused(), isolate_function(function)[0])
+        return pipelines.run(pipelines.build_fusion_passes(), isolate_function(function)[0])
     target, precision = random.choice(TARGETS), random.choice([None, None, None, "fp16", "tf32"])
     values = [*function.args, *(value for op in function.body.ops for value in op.results)]
     sizes = [max(getattr(value.type, name, 0) for name in ("count", "size")) for value in values]
     runs = functions.is_graph(function) and sum(sizes) < MOST_RUN_ELEMENTS
     subject = ProgramUnderTest.compile(
-        function, targets.named(target), runs, weights, None, precision
+        function, targets.get_target(target), runs, weights, None, precision
     )
     if runs:
         found = run_checks(subject, subject.complete_inputs({}, 0, tried=True)[0], UserTolerances())

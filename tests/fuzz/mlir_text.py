@@ -88,7 +88,7 @@ def _use(data, random):
             raise AssertionError(f"what it printed does not parse: {fault}") from None
     for function in functions.entry_points(module)[:2]:
         functions.arch_of(function)
-        lower(functions.compiled_form(function), random)
+        lower(functions.find_compiled_function(function), random)
 
 
 def _type(random, lengths=None, dtype=None):

@@ -14,7 +14,7 @@ import onnx
 import mixr
 from mixr.runtime.gpu import needs_simulation
 from mixr.support.workers import Worker, serve
-from mixr.targets import GPUS, cores
+from mixr.targets import GPUS, count_cores
 from random_onnx import LEAST_ELEMENTS, LEAST_GRAPHS, Verdict, check_seed, measure_coverage
 from random_onnx.judge import OUTCOMES
 from random_onnx.recipes import make_graph
@@ -80,7 +80,7 @@ def main():
     flags.add_argument("--simulate", action="store_true", help="run a GPU target in the simulator")
     flags.add_argument("--start", type=int, default=0, help="the first seed")
     flags.add_argument("--count", type=int, default=1000)
-    flags.add_argument("--jobs", type=int, default=cores())
+    flags.add_argument("--jobs", type=int, default=count_cores())
     flags.add_argument("--timeout", type=float, default=60, help="in seconds, for each graph")
     flags.add_argument("--show", action="store_true", help="print each graph that fails")
     given, began = flags.parse_args(), time.monotonic()

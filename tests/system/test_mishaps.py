@@ -315,7 +315,7 @@ def test_a_saved_program_may_be_packed_again():
 
 
 def test_a_program_for_another_processor_is_refused_unless_it_is_simulated():
-    other = next(name for name, cpu in targets.CPUS.items() if targets.lacking(cpu))
+    other = next(name for name, cpu in targets.CPUS.items() if targets.find_missing_features(cpu))
     mixr.compile(scaled(2), other).save("other.mixr")
     assert f"other.mixr: error: it was compiled for {other}" in refusal("mixr run other.mixr")
     with pytest.raises(mixr.Error, match="other.mixr.*this processor lacks"):

@@ -32,7 +32,7 @@ ATTENTION = "attention batch=1 heads=4 seq_q=200 seq_kv=900 head_dim=80"
 
 @cache
 def ranked(problem, target):
-    sequence = KernelSequence(schedule_problems.make_graph(problem), targets.named(target))
+    sequence = KernelSequence(schedule_problems.make_graph(problem), targets.get_target(target))
     return schedule_problems.list_ranked_candidates(schedule_problems.find_main_kernel(sequence))
 
 
@@ -216,9 +216,9 @@ def test_schedules_are_timed_checked_and_resumed(device, tmp_path, monkeypatch):
         pytest.skip("the simulator cannot time a kernel")
     gemm = "gemm m=200 n=260 k=300 dtype=f32 epilogue=residual"
     attention = "attention batch=1 heads=2 seq_q=70 seq_kv=150 head_dim=32 mask=causal"
-    target, path = targets.named(device.target).name, tmp_path / "t.tsv"
+    target, path = targets.get_target(device.target).name, tmp_path / "t.tsv"
     good, bad, *_ = (candidate.knobs for candidate in ranked(gemm, target))
-    config = time_schedules.Config(target, "contract", bad)
+    config = time_schedules.PerfConfig(target, "contract", bad)
     monkeypatch.setenv("FAULTS", json.dumps({str(config): "is wrong"}))
     monkeypatch.setattr(benchmark_pool, "WORKER", "faulty_worker")
     flags = [
@@ -249,7 +249,7 @@ def test_a_misspelt_problem_is_refused():
 def test_the_end_of_a_run_stops_a_kernel_that_hangs(tmp_path, monkeypatch):
     """Only the deadline can end this in time, and then the schedule does not count as failed."""
     gemm, path = "gemm m=64 n=64 k=64 dtype=f32", tmp_path / "t.tsv"
-    config = time_schedules.Config("cpu", "contract", ranked(gemm, "cpu")[0].knobs)
+    config = time_schedules.PerfConfig("cpu", "contract", ranked(gemm, "cpu")[0].knobs)
     monkeypatch.setenv("FAULTS", json.dumps({str(config): "hangs"}))
     monkeypatch.setattr(benchmark_pool, "WORKER", "faulty_worker")
     flags = ["--target=cpu", f"--output={path}", "--candidates=1", "--timeout=5000", "--seconds=15"]

@@ -80,4 +80,4 @@ def test_reading_and_printing_loads_no_pass_and_no_numpy():
 
 @pytest.mark.parametrize("name", pipelines.PASSES)
 def test_a_pass_is_listed_under_its_own_name(name):
-    assert pipelines.named(name).name == name
+    assert pipelines.find_pass(name).name == name

@@ -10,7 +10,7 @@ from xdsl.utils.exceptions import ParseError
 from mixr.algebra import accesses, index
 from mixr.algebra.formula import Formula
 from mixr.algebra.index import ZERO, RangeCheck, Var
-from mixr.frontend.mlir.context import context
+from mixr.frontend.mlir.context import make_context
 
 
 def grid(axes):
@@ -41,7 +41,7 @@ def formula(random, leaves, depth):
 
 
 def parse_formula(text):
-    return Parser(context(), f"#kernel.expr<{text}>").parse_attribute().data
+    return Parser(make_context(), f"#kernel.expr<{text}>").parse_attribute().data
 
 
 def cases(seed):

@@ -35,7 +35,7 @@ def test_the_manual_has_each_knob_and_each_former_name():
     for problem in PROBLEMS:
         (function,) = functions.entry_points(mlir.parse(problem.text))
         for device, name in ("gpu", "sm_90a"), ("gpu", "gfx90a"), ("cpu", "avx2"):
-            (kernel,) = KernelSequence(function, targets.named(name)).kernels
+            (kernel,) = KernelSequence(function, targets.get_target(name)).kernels
             default = next(choices.list_candidates(kernel_spec.read(kernel.op), kernel.target))
             renames = FORMER_KNOB_NAMES[device, kernel.op.kind].items()
             for knob in default.knobs:

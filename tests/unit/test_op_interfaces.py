@@ -12,7 +12,7 @@ from mixr.dialects import functions, interfaces
 from mixr.dialects import migraphx as mx
 from mixr.dtypes import DTYPES
 from mixr.frontend import mlir
-from mixr.frontend.mlir.context import context
+from mixr.frontend.mlir.context import make_context
 from mixr.reference.evaluate import apply
 from mixr.support.errors import Error
 from mixr.transforms import pipelines
@@ -38,7 +38,7 @@ def text():
         g.argument((2, 2, 4)),
         {"padding": [1, 1], "stride": [2], "dilation": [1], "group": 1},
     )
-    flip = Parser(context(), "affine_map<(i) -> (1 - i, i, i mod 2)>")
+    flip = Parser(make_context(), "affine_map<(i) -> (1 - i, i, i mod 2)>")
     results += [
         g.dot(x, g.swap(x)),
         g.quant_dot(mask, g.swap(mask), dtype=DTYPES["si32"]),
@@ -97,7 +97,7 @@ def test_the_meaning_and_the_lowering_share_only_the_reading_of_attributes(text)
             apply(op, [np.ones(x.shape, float if x.dtype.is_float else np.int8) for x in op.inputs])
 
     meaning = record_calls(evaluate_each)
-    lowering = record_calls(lambda: pipelines.named("fuse")().apply(context(), module))
+    lowering = record_calls(lambda: pipelines.find_pass("fuse")().apply(make_context(), module))
     assert len(meaning) > len(mx.OPS) and len(lowering) > len(mx.OPS)
     shared = {
         code.co_qualname for code in meaning & lowering if "/support/" not in code.co_filename

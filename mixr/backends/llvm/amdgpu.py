@@ -11,7 +11,7 @@ from mixr.dialects import simt
 from mixr.dialects.syntax import dtype_of, get_attr, length_of
 from mixr.dtypes import DType, bf16, i8
 from mixr.targets import Gpu
-from mixr.targets.instructions import Instruction
+from mixr.targets.instructions import MmaInstruction
 
 CODE_OBJECT_VERSION = 500
 """Loaders before ROCm 6.3 refuse LLVM's default, which is version 6."""
@@ -195,7 +195,7 @@ class AmdgpuPrinter(GpuPrinter):
         self.call_intrinsic("void", "sched.barrier", f"i32 {ONLY_ARITHMETIC_CROSSES}")
         return super().simt_mma(op)
 
-    def emit_mma(self, instruction: Instruction, a: Parts, b: Parts, c: Parts) -> Parts:
+    def emit_mma(self, instruction: MmaInstruction, a: Parts, b: Parts, c: Parts) -> Parts:
         wmma, scalar = (
             instruction.name.startswith("wmma"),
             self.scalar_type(instruction.accumulator),

@@ -9,7 +9,7 @@ from mixr.dialects import arithmetic, simt
 from mixr.dialects.syntax import dtype_of, length_of
 from mixr.dtypes import DType
 from mixr.targets import Gpu
-from mixr.targets.instructions import Instruction
+from mixr.targets.instructions import MmaInstruction
 
 
 class GpuPrinter(FunctionPrinter):
@@ -119,7 +119,7 @@ class GpuPrinter(FunctionPrinter):
         words = [self.emit_shuffle_xor(word, op.lane_mask) for word in self.pack_padded(op.value)]
         return self.unpack_padded(op.value.type, words)
 
-    def emit_mma(self, instruction: Instruction, a: Parts, b: Parts, c: Parts) -> Parts:
+    def emit_mma(self, instruction: MmaInstruction, a: Parts, b: Parts, c: Parts) -> Parts:
         """Emit one matrix instruction. `a` and `b` are typed words, and `c` is elements."""
         raise NotImplementedError
 

@@ -12,7 +12,7 @@ from mixr.dialects import arithmetic, simt
 from mixr.dialects.syntax import dtype_of, get_attr, length_of
 from mixr.dtypes import f32
 from mixr.targets import Gpu
-from mixr.targets.instructions import Instruction
+from mixr.targets.instructions import MmaInstruction
 
 CONSTRAINTS = {"i1": "b", "i16": "h", "i32": "r", "i64": "l", "float": "f", "ptr": "l"}
 PTX_TYPES = {"f16": "f16", "bf16": "bf16", "i8": "s8", "f32": "f32", "i32": "s32"}
@@ -328,7 +328,7 @@ class NvptxPrinter(GpuPrinter):
 
     # ---- Tensor cores
 
-    def emit_mma(self, instruction: Instruction, a: Parts, b: Parts, c: Parts) -> Parts:
+    def emit_mma(self, instruction: MmaInstruction, a: Parts, b: Parts, c: Parts) -> Parts:
         acc = _format_registers(0, len(c))
         operands = (
             acc,

@@ -10,7 +10,7 @@ from mixr.backends.simulator.lanes import BufferView, LaneGroup
 from mixr.backends.simulator.shared_memory import Fault
 from mixr.dialects import simt
 from mixr.dtypes import DType, f32
-from mixr.targets.instructions import Fragment, Instruction
+from mixr.targets.instructions import Fragment, MmaInstruction
 
 
 def _locate_matrix_elements(
@@ -82,7 +82,7 @@ def _round_down(x: Array, exponent: Array) -> Array:
     return np.ldexp(np.floor(np.ldexp(x, -exponent)), exponent)
 
 
-def _multiply(instruction: Instruction, a: Array, b: Array, c: Array) -> Array:
+def _multiply(instruction: MmaInstruction, a: Array, b: Array, c: Array) -> Array:
     """Compute a * b + c in float64, but treat subnormals and low bits as the instruction does."""
     if instruction.tf32:
         a, b = ((x.view(np.int32) & -(1 << 13)).view(np.float32) for x in (a, b))

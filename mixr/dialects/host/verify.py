@@ -88,7 +88,7 @@ def _verify_launch(op: LaunchOp, kernel: _Kernel, function: FuncOp) -> None:
     target, parameters = kernel.info.target, kernel.function.args
     own = get_attr(function, simt.TARGET)
     require(
-        isinstance(own, str) and targets.named(own).name == target.name,
+        isinstance(own, str) and targets.get_target(own).name == target.name,
         f'runs a kernel for {target.name}, so its function needs {simt.TARGET} = "{target.name}"',
     )
     if isinstance(target, Gpu):

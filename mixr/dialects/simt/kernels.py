@@ -59,7 +59,7 @@ def is_kernel(op: Operation) -> bool:
 
 
 def read_kernel_info(kernel: FuncOp) -> KernelInfo:
-    target = targets.named(get_attr(kernel, TARGET), location_of(kernel))
+    target = targets.get_target(get_attr(kernel, TARGET), location_of(kernel))
     return KernelInfo(target, get_attr(kernel, THREADS), get_attr(kernel, SCRATCH_BYTES))
 
 

@@ -58,7 +58,7 @@ def _make_opaque(name: str, is_type: bool) -> type[Attribute]:
     return builtin.UnregisteredAttr.with_name_and_type(name, is_type)
 
 
-def context() -> Context:
+def make_context() -> Context:
     """Return a new context, so that what one pass or plug-in loads into it reaches no other."""
     result = _Context()
     for dialect in DIALECTS:

@@ -19,7 +19,7 @@ from xdsl.utils.mlir_lexer import MLIRLexer, MLIRToken, MLIRTokenKind, StringLit
 from mixr import plugins
 from mixr.dialects.host.tables import read_rows
 from mixr.dialects.sealed import SealedOp
-from mixr.frontend.mlir.context import context
+from mixr.frontend.mlir.context import make_context
 from mixr.frontend.mlir.locations import LineCounter, Mention, WrittenLocations, read_mentions
 from mixr.frontend.mlir.text import diagnose_surroundings
 from mixr.frontend.mlir.upgrade import RELEASED_OPS
@@ -74,7 +74,7 @@ class _Parser(Parser):
     """This parser gives each op its place, keeps to mixr's limits, and reads hex floats as bits."""
 
     def __init__(self, lines: LineCounter, written: WrittenLocations):
-        super().__init__(context(), "")
+        super().__init__(make_context(), "")
         self._parser_state = ParserState(_Lexer(Input(lines.source, lines.file.data)))
         self.lines, self.written, self.depth = lines, written, 0
         self.inner_aliases: dict[str, int] = {}

@@ -13,7 +13,7 @@ from mixr.runtime.cpu.pool import pool_of
 from mixr.runtime.device import POISON, Device, Timing
 from mixr.runtime.plan import Launch, Plan
 from mixr.support import memory
-from mixr.targets import thread_count
+from mixr.targets import choose_thread_count
 
 STEP_WORDS = 3
 PAGE = 4096
@@ -25,7 +25,7 @@ class _CallFrame:
     def __init__(
         self, device: "CpuDevice", launches: Sequence[Launch], prepared: Array, workspace_bytes: int
     ):
-        self.threads_setting, self.threads = os.environ.get("MIXR_THREADS"), thread_count()
+        self.threads_setting, self.threads = os.environ.get("MIXR_THREADS"), choose_thread_count()
         scratch_bytes = max((launch.scratch_bytes for launch in launches), default=0)
         self.scratch_stride = scratch_bytes + -scratch_bytes % PAGE
         self.count = len(launches)

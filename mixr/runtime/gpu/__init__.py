@@ -31,5 +31,5 @@ def list_cards() -> list[Card]:
 def needs_simulation(target: targets.Target) -> bool:
     """Return whether this machine lacks the GPU, or the CPU features, that a target's code needs."""
     if isinstance(target, targets.Cpu):
-        return bool(targets.lacking(target))
+        return bool(targets.find_missing_features(target))
     return find_card(target) is None

@@ -107,7 +107,7 @@ def enumerate_candidates(
 
 
 @dataclass(frozen=True)
-class Config:
+class PerfConfig:
     """This is one parsed `perf_config`. Its knobs are spelled as they were written."""
 
     target: str
@@ -127,7 +127,7 @@ class Config:
             return names | FORMER_KNOB_NAMES[device, "map_reduce"]
         return names
 
-    def upgrade(self) -> "Config":
+    def upgrade(self) -> "PerfConfig":
         """Return the same config with the current names of its knobs."""
         names = self.current_names
         return replace(self, knobs={names.get(name, name): n for name, n in self.knobs.items()})
@@ -174,7 +174,7 @@ class Config:
         raise AssertionError("some candidate has every value")
 
 
-def configs(text: str, strict: bool = False) -> list[Config]:
+def parse_perf_configs(text: str, strict: bool = False) -> list[PerfConfig]:
     """Parse the entries of a `perf_config`, which spaces or semicolons separate.
 
     Unless `strict`, an entry that names no knob is skipped: rocMLIR's are lists of AMD tile sizes.
@@ -183,11 +183,11 @@ def configs(text: str, strict: bool = False) -> list[Config]:
     return [_parse_entry(entry) for entry in entries if strict or "=" in entry]
 
 
-def _parse_entry(entry: str) -> Config:
+def _parse_entry(entry: str) -> PerfConfig:
     knob = r"[a-z_]+=[0-9]{1,9}"
     match = re.fullmatch(rf"v([0-9]{{1,9}}):(\w+):(\w+):({knob}(?:,{knob})*)", entry)
     if not match:
-        example = Config("sm_90a", "contract", {"block_m": 128, "block_n": 256})
+        example = PerfConfig("sm_90a", "contract", {"block_m": 128, "block_n": 256})
         raise Error(f"perf_config '{entry[:80]}' is not of the form '{example}'")
     version, target, kind, listed = match.groups()
     if int(version) > VERSION:
@@ -195,7 +195,7 @@ def _parse_entry(entry: str) -> Config:
     if kind not in KINDS:
         raise Error(f"perf_config is for '{kind}', but the kernels are {', '.join(KINDS)}")
     pairs = (pair.split("=") for pair in listed.split(","))
-    config = Config(target, kind, {name: int(value) for name, value in pairs})
+    config = PerfConfig(target, kind, {name: int(value) for name, value in pairs})
     for former, current in config.current_names.items():
         if former in config.knobs and current in config.knobs:
             raise Error(f"perf_config has both '{current}' and its former name '{former}'")

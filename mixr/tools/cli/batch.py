@@ -144,7 +144,7 @@ def _find_scheduled_target(file: str, text: tuple[str, str] | None, given: Names
         return []
     try:
         found = re.search(rf'{functions.TARGET} = "([\w-]+)"', (text or read_text(file))[0])
-        return [targets.named(found[1]).name] if found else []
+        return [targets.get_target(found[1]).name] if found else []
     except Error:  # Its job will say why.
         return []
 

@@ -19,7 +19,7 @@ from mixr.dialects import functions
 from mixr.frontend import mlir
 from mixr.runtime.gpu import find_card, needs_simulation
 from mixr.runtime.program import plan_of
-from mixr.schedules.common.space import configs
+from mixr.schedules.common.space import parse_perf_configs
 from mixr.tools.command import format_count
 from mixr.transforms import pipelines
 from mixr.transforms.fuse.report import FusionReport
@@ -52,7 +52,7 @@ def print_stages(subject: ProgramUnderTest) -> list[dict[str, str]]:
     if subject.pin:
         function.attributes[functions.PERF_CONFIG] = StringAttr(subject.pin)
     found = [{"pass": "input", "ir": mlir.text_of(module)}]
-    passes = pipelines.scheduled(subject.target.name)
+    passes = pipelines.build_lowering_passes(subject.target.name)
     pipelines.run(
         passes, module, lambda each: found.append({"pass": each.name, "ir": mlir.text_of(module)})
     )
@@ -89,7 +89,7 @@ def describe_kernels(subject: ProgramUnderTest, fusion: FusionReport) -> list[di
 def _list_knobs(perf_config: str) -> dict[str, int]:
     """Return each knob by its name, and again by its former name, which scripts may still read."""
     knobs: dict[str, int] = {}
-    for config in configs(perf_config):
+    for config in parse_perf_configs(perf_config):
         knobs |= config.upgrade().knobs
         knobs |= {old: knobs[new] for old, new in config.current_names.items() if new in knobs}
     return knobs

@@ -17,7 +17,7 @@ def answer(options: Message, reads: Message, writes: str | None, tuning: str) ->
     os.environ["MIXR_TUNING"] = tuning
     (file,) = reads["file"] or [options["file"]]
     given = Namespace(**options | reads | {"file": file, "reduce": writes})
-    given.cores = targets.thread_count()
+    given.cores = targets.choose_thread_count()
     lines: list[str] = []
     report, reply = FileReport(), {}
     with redirect_stderr(notes := io.StringIO()):

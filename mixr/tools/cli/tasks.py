@@ -19,7 +19,7 @@ from mixr.frontend import mlir
 from mixr.runtime import arrays
 from mixr.runtime.arrays import Array
 from mixr.runtime.program import Program, plan_of
-from mixr.schedules.common.space import configs
+from mixr.schedules.common.space import parse_perf_configs
 from mixr.support.errors import Error, note
 from mixr.tools.cli.array_files import SourcedArrays, read_arrays
 from mixr.tools.cli.paths import is_saved_program
@@ -108,10 +108,10 @@ def compile_tasks(given: Namespace, every_function: bool, runs: bool) -> Iterato
     products.keep_in_module(module, given.keep)
     entries = functions.entry_points(module) if every_function and not given.function else []
     for number, function in enumerate(entries or [functions.select(module, given.function)]):
-        target = compiler.target_for(function, given.target or "auto")
+        target = compiler.choose_target(function, given.target or "auto")
         pin = _check_perf_config(given.perf_config, target)
         compiler.check_shapes(function, dict(given.input_dim))
-        meaning = functions.reference_form(functions.compiled_form(function))
+        meaning = functions.find_reference(functions.find_compiled_function(function))
         types = zip(signature.argument_names(meaning), functions.argument_types(meaning))
         given_arrays = _read_given_arrays(given, {name: type.dtype for name, type in types})
         function = apply_user_passes(function, passes, target, pin)
@@ -126,7 +126,9 @@ def compile_tasks(given: Namespace, every_function: bool, runs: bool) -> Iterato
 def _check_perf_config(text: str | None, target: targets.Target) -> str | None:
     if text and re.fullmatch(r"(attn:)?(v\d+:)?[\d,]+", text):
         note("--perf-config lists rocMLIR's tile sizes, which mean nothing here")
-    elif text and target.name not in [targets.named(c.target).name for c in configs(text, True)]:
+    elif text and target.name not in [
+        targets.get_target(c.target).name for c in parse_perf_configs(text, True)
+    ]:
         raise Error(f"--perf-config is not for {target.name}, which is the target")
     return text
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from mixr import records
 from mixr.support.errors import Error
-from mixr.targets import cores
+from mixr.targets import count_cores
 from mixr.tools.cli.tasks import Task
 from mixr.tuning.benchmark_pool import BenchmarkPool
 from mixr.tuning.search import Tuner, TuningResult
@@ -26,7 +26,7 @@ def open_tuning_file() -> records.Records:
 def tune(task: Task, given: Namespace) -> Iterator[dict[str, Any]]:
     """Yield an entry for each distinct kernel, as its search ends."""
     task.subject.require_memory(checked=True)
-    jobs = given.jobs or min(given.cores or cores(), DEFAULT_MAX_JOBS)
+    jobs = given.jobs or min(given.cores or count_cores(), DEFAULT_MAX_JOBS)
     with closing(BenchmarkPool(jobs, given.timeout)) as pool:
         part, parts = given.share
         tuner = Tuner(

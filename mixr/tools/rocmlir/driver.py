@@ -12,7 +12,11 @@ from mixr.transforms.graph.calls import KeepReference
 from mixr.transforms.harness import set_arch
 
 CANONICAL, FUSED, SCHEDULED = 1, 2, 3
-PIPELINES = {CANONICAL: pipelines.canonical, FUSED: pipelines.fused, SCHEDULED: pipelines.scheduled}
+PIPELINES = {
+    CANONICAL: pipelines.build_graph_passes,
+    FUSED: pipelines.build_fusion_passes,
+    SCHEDULED: pipelines.build_lowering_passes,
+}
 GRAPH_STAGES = {"migraphx": CANONICAL, "migraphx-linalg": CANONICAL, "highlevel": FUSED}
 KERNEL_STAGES = GRAPH_STAGES | dict.fromkeys(
     ["gpu", "rocdl", "binary", "applicability", "full"], SCHEDULED
@@ -54,7 +58,7 @@ def _find_level(given: str, stages: dict[str, int], kind: str) -> int:
 
 def _settle_targets(module: ModuleOp, offered: list[str], resolve: bool) -> None:
     """Give each function one of the offered targets. With `resolve`, `auto` becomes a chip."""
-    for function in functions.lowerable(module):
+    for function in functions.list_lowerable(module):
         arch = own = functions.arch_of(function)
         if functions.is_wrapper(function) or functions.is_harness(function):
             continue

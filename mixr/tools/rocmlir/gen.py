@@ -171,7 +171,7 @@ def _generate_text(given: argparse.Namespace) -> str:
     tested = _find_tested(module, given.fut)
 
     if given.perf_config:
-        compiled = [functions.compiled_form(function) for function in tested]
+        compiled = [functions.find_compiled_function(function) for function in tested]
         ops = (op for f in compiled for op in f.body.ops if isinstance(op, mx.ContractionOp))
         next(ops, compiled[0]).attributes[functions.PERF_CONFIG] = StringAttr(given.perf_config)
     names = [functions.name_of(function) for function in tested]
@@ -189,7 +189,7 @@ def _generate_text(given: argparse.Namespace) -> str:
     tested = [functions.find(module, name) for name in names]  # Those steps move and seal them.
     if given.arch:
         for function in tested:
-            harness.set_arch(functions.compiled_form(function), given.arch)
+            harness.set_arch(functions.find_compiled_function(function), given.arch)
     if given.emit_tuning_key:
         return "".join(f"{format_tuning_key(f, given.num_cu)}\n" for f in tested)
 

@@ -41,7 +41,7 @@ class _Flags(Flags):
         group = self.add_argument_group("passes")
         for name in pipelines.list_pass_names():
             if name not in self.valued | self.switches | {"help", "version"}:
-                summary = inspect.cleandoc(pipelines.named(name).__doc__ or "").split("\n\n")[0]
+                summary = inspect.cleandoc(pipelines.find_pass(name).__doc__ or "").split("\n\n")[0]
                 group.add_argument(
                     f"--{name}", action="store_true", help=summary.replace("%", "%%")
                 )

@@ -91,13 +91,13 @@ class _HarnessInterpreter:
         memory.require(size + filling, "filling the harness's buffers", location)
         for op in ops:
             if isinstance(op, host.ReferenceOp):
-                reference = functions.reference_form(functions.find(self.module, op.function, op))
+                reference = functions.find_reference(functions.find(self.module, op.function, op))
                 require_reference_memory(isolate_function(reference)[1], size)
 
     def _call(self, op: host.CallOp) -> list[Array]:
         function = functions.find(self.module, op.function, op)
         if isinstance(op, host.RunOp):
-            function = functions.compiled_form(function)
+            function = functions.find_compiled_function(function)
         arguments, results = functions.argument_types(function), functions.result_types(function)
         if list(op.operand_types) != arguments + results or list(op.result_types) != results:
             raise Error(

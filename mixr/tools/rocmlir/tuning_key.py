@@ -32,9 +32,9 @@ STATED_PROBLEM = "mixr.problem"
 
 def format_tuning_key(function: FuncOp, units: int | None) -> str:
     """Return the target, its compute units and the first contraction's problem, between tabs."""
-    kernel = functions.compiled_form(function)
-    module, graph = isolate_function(functions.reference_form(kernel))
-    pipelines.run(pipelines.canonical(), module)
+    kernel = functions.find_compiled_function(function)
+    module, graph = isolate_function(functions.find_reference(kernel))
+    pipelines.run(pipelines.build_graph_passes(), module)
     arch = functions.arch_of(kernel) or ""
     known = targets.GPUS.get(arch)
     units = units or get_attr(kernel, "num_cu") or get_attr(kernel, "rock.num_cu")

@@ -46,7 +46,7 @@ class FusionReport:
     def __init__(self, graph: FuncOp):
         module, self.function = isolate_function(graph)
         self._original = dict(zip(self.function.body.ops, graph.body.ops))
-        pipelines.run(pipelines.canonical(), module)
+        pipelines.run(pipelines.build_graph_passes(), module)
         self._plan = plan_fusion(self.function)
         self.results = self._plan.results
         self._position = {op: i for i, op in enumerate(self.function.body.ops)}

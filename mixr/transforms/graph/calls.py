@@ -13,7 +13,7 @@ from xdsl.rewriter import InsertPoint, Rewriter
 from mixr.dialects import functions, host, mhal
 from mixr.dialects.functions import ORIGINAL, REFERENCE, name_of
 from mixr.dialects.nests import is_nest
-from mixr.dialects.references import unsealed
+from mixr.dialects.references import unseal
 from mixr.dialects.syntax import location_of
 from mixr.support import limits
 from mixr.support.errors import Error
@@ -32,19 +32,19 @@ class KeepReference(ModulePass):
     name = "keep-reference"
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        with unsealed(op):
+        with unseal(op):
             for function in functions.functions(op):
-                if (original := functions.reference_form(function)) is not function:
+                if (original := functions.find_reference(function)) is not function:
                     mark_as_reference(original)
-            names = functions.Names(op)
+            names = functions.SymbolNamer(op)
             for function in functions.graphs(op):
-                if functions.reference_form(function) is function:
+                if functions.find_reference(function) is function:
                     add_reference(function, function.clone(), names)
 
 
-def add_reference(function: FuncOp, reference: FuncOp, names: functions.Names) -> None:
+def add_reference(function: FuncOp, reference: FuncOp, names: functions.SymbolNamer) -> None:
     """Put a detached function after this one, as its reference. The caller seals it."""
-    reference.sym_name = StringAttr(names.like(name_of(function) + functions.COPY))
+    reference.sym_name = StringAttr(names.make_unique(name_of(function) + functions.COPY))
     mark_as_reference(reference)
     Rewriter.insert_op(reference, InsertPoint.after(function))
     function.attributes[ORIGINAL] = SymbolRefAttr(reference.sym_name)
@@ -78,7 +78,7 @@ def _inline_into(function: FuncOp, original: FuncOp) -> None:
             count = 0
             for op in of.body.ops:
                 if functions.is_call(op):
-                    callee = known.of(op)
+                    callee = known.resolve(op)
                     functions.expect_fit(op, callee)
                     if callee in callers:
                         raise Error(f"@{name_of(callee)} calls itself", location_of(op))

@@ -57,6 +57,6 @@ class KernelPass(ModulePass, ABC):
     def make_pattern(self) -> RewritePattern: ...
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        for function in functions.lowerable(op):
+        for function in functions.list_lowerable(op):
             ops = [inner for inner in function.body.ops if isinstance(inner, kernel.KernelOp)]
             apply_patterns([self.make_pattern()], ops)

@@ -47,9 +47,9 @@ class LowerToLoops(ModulePass):
     name = "lower-to-loops"
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        for graph_pass in pipelines.canonical():
+        for graph_pass in pipelines.build_graph_passes():
             graph_pass.apply(ctx, op)
-        symbols, lowerable = ModuleSymbols(op), functions.lowerable(op)
+        symbols, lowerable = ModuleSymbols(op), functions.list_lowerable(op)
         wrappers = [function for function in lowerable if functions.is_wrapper(function)]
         for function in lowerable:
             if (

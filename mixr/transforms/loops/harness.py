@@ -125,7 +125,7 @@ class _HarnessLowering:
         return list(op.buffers[: len(arguments)]), list(op.buffers[len(arguments) :])
 
     def _lower_run(self, op: host.RunOp) -> None:
-        nest = functions.compiled_form(functions.find(self.module, op.function, op))
+        nest = functions.find_compiled_function(functions.find(self.module, op.function, op))
         if nest.parent is not self.main.parent:
             raise Error(
                 f"a func.call cannot reach @{op.function}, so make the harness without --clone-harness"
@@ -146,7 +146,7 @@ class _HarnessLowering:
 
     def _evaluate_reference(self, op: host.ReferenceOp) -> None:
         function = isolate_function(
-            functions.reference_form(functions.find(self.module, op.function, op))
+            functions.find_reference(functions.find(self.module, op.function, op))
         )[1]
         if not functions.is_graph(function):
             raise Error(f"@{op.function} has no reference; run keep-reference before it is lowered")

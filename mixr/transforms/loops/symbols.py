@@ -27,7 +27,7 @@ class ModuleSymbols:
     """Adds each symbol under a name of its own, before the function that first needs it."""
 
     def __init__(self, module: ModuleOp):
-        self._names, self._helpers = functions.Names(module), dict[Hashable, FuncOp]()
+        self._names, self._helpers = functions.SymbolNamer(module), dict[Hashable, FuncOp]()
 
     def add_global(
         self, user: Operation, name: str, type: MemRefType, data: bytes, is_constant: bool = True
@@ -36,7 +36,7 @@ class ModuleSymbols:
         tensor = TensorType(cast(AnyDenseElement, type.element_type), type.shape)
         value = DenseIntOrFPElementsAttr(tensor, BytesAttr(data))
         properties: dict[str, Attribute] = {
-            "sym_name": StringAttr(symbol := self._names.like(name)),
+            "sym_name": StringAttr(symbol := self._names.make_unique(name)),
             "sym_visibility": StringAttr("private"),
             "type": type,
             "initial_value": value,
@@ -66,7 +66,7 @@ class ModuleSymbols:
             block = Block([end := ReturnOp()], arg_types=types)
             for argument, hint in zip(block.args, arguments):
                 argument.name_hint = hint
-            helper = FuncOp(self._names.like(name), (types, []), Region(block), "private")
+            helper = FuncOp(self._names.make_unique(name), (types, []), Region(block), "private")
             builder = LoopBuilder(helper, {})
             end.operands = [build(builder, *block.args)]
             block.insert_ops_before(builder.finish(user), end)

@@ -10,7 +10,7 @@ from mixr.algebra.kernel_spec import KernelSpec
 from mixr.dialects import host, kernel
 from mixr.dialects.functions import PERF_CONFIG
 from mixr.dialects.syntax import get_attr, location_of
-from mixr.schedules.common.space import Candidate, Config, configs
+from mixr.schedules.common.space import Candidate, PerfConfig, parse_perf_configs
 from mixr.support.errors import Error, note
 from mixr.transforms.lower.identity import KernelIdentity
 
@@ -25,23 +25,23 @@ def list_candidates(spec: KernelSpec, target: targets.Target) -> Iterator[Candid
     return cpu.candidates(spec, target)
 
 
-def _read_configs(op: Operation, target: targets.Target) -> list[Config]:
+def _read_configs(op: Operation, target: targets.Target) -> list[PerfConfig]:
     """Return those entries of an op's `perf_config` that are for this target."""
     try:
-        found = configs(str(get_attr(op, PERF_CONFIG, "")))
-        return [each for each in found if targets.named(each.target).name == target.name]
+        found = parse_perf_configs(str(get_attr(op, PERF_CONFIG, "")))
+        return [each for each in found if targets.get_target(each.target).name == target.name]
     except Error as error:
         raise error.at(location_of(op)) from None
 
 
-def find_pins(function: FuncOp, target: targets.Target) -> dict[kernel.KernelOp, Config]:
+def find_pins(function: FuncOp, target: targets.Target) -> dict[kernel.KernelOp, PerfConfig]:
     """Return the schedule that a `perf_config` pins for each kernel that has one.
 
     A function's own `perf_config` holds for each kernel of the kind that it names, and wins over
     the kernels'.
     """
     ops = [op for op in function.body.ops if isinstance(op, kernel.KernelOp)]
-    found: dict[kernel.KernelOp, Config] = {}
+    found: dict[kernel.KernelOp, PerfConfig] = {}
     if not ops and any(isinstance(op, host.LaunchOp) for op in function.body.ops):
         return found  # It is scheduled already, so its pins have been applied.
     for holder, among in *((op, [op]) for op in ops), (function, ops):
@@ -59,12 +59,14 @@ def find_winner(identity: KernelIdentity, winners: Mapping[str, str]) -> str:
     return next((winners[key] for key in identity.keys if key in winners), "")
 
 
-def choose(spec: KernelSpec, target: targets.Target, pin: Config | None, winner: str) -> Candidate:
+def choose(
+    spec: KernelSpec, target: targets.Target, pin: PerfConfig | None, winner: str
+) -> Candidate:
     """Return the schedule for a kernel. A pin that names no schedule is an error."""
     if pin:
         return pin.pick(list_candidates(spec, target))
     try:
-        for tuned in configs(winner, strict=True):
+        for tuned in parse_perf_configs(winner, strict=True):
             return tuned.pick(list_candidates(spec, target))
     except Error:
         note(f"a tuned schedule no longer exists ({winner}); run mixr tune again")

@@ -78,5 +78,5 @@ class ExpandMath(ModulePass):
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for kernel in [f for f in op.walk() if isinstance(f, FuncOp) and simt.is_kernel(f)]:
-            target = targets.named(functions.arch_of(kernel) or "", location_of(kernel))
+            target = targets.get_target(functions.arch_of(kernel) or "", location_of(kernel))
             PatternRewriteWalker(ExpandOp(target)).rewrite_region(kernel.body)

@@ -21,7 +21,7 @@ class PlanMemory(ModulePass):
     name = "plan-memory"
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        for function in functions.lowerable(op):
+        for function in functions.list_lowerable(op):
             if functions.TARGET in function.attributes:
                 _assign_offsets(function)
 

@@ -18,7 +18,7 @@ from mixr.dialects.kernel import spec as kernel_spec
 from mixr.dialects.syntax import get_attr, length_of, location_of, to_attr
 from mixr.dtypes import f64
 from mixr.schedules.common.scheduled import ScheduledKernel
-from mixr.schedules.common.space import Config
+from mixr.schedules.common.space import PerfConfig
 from mixr.support.errors import Error
 from mixr.support.progress import with_progress
 from mixr.transforms.kernel.patterns import apply_patterns
@@ -29,7 +29,7 @@ from mixr.transforms.lower.identity import KernelIdentity
 class Scheduler:
     """A scheduler holds what the patterns share in one function: its target, pins and loop nests."""
 
-    def __init__(self, function: FuncOp, target: targets.Target, names: functions.Names):
+    def __init__(self, function: FuncOp, target: targets.Target, names: functions.SymbolNamer):
         self.function, self.target, self.names = function, target, names
         self.pins = choices.find_pins(function, target)
         self.winners = records.read_winning_configs(target.name)
@@ -60,7 +60,7 @@ class Scheduler:
         """Add an op's loop nests to the module, and return the host ops that launch them."""
         spec, winner = kernel_spec.read(op), choices.find_winner(identity, self.winners)
         chosen = choices.choose(spec, self.target, self.pins.get(op), winner)
-        scheduled, name = chosen.build(), self.names.like(f"{self._stem}_{suffix}")
+        scheduled, name = chosen.build(), self.names.make_unique(f"{self._stem}_{suffix}")
 
         def add_nest(name: str, scheduled: ScheduledKernel, init: bool) -> tuple[FuncOp, Operation]:
             nest = build_loop_nest(name, scheduled, self.target)
@@ -72,14 +72,14 @@ class Scheduler:
         nest, launch = add_nest(name, scheduled, init=False)
         has_doubles = any(node.type is f64 for node in scalar.walk(spec.roots))
         facts = {
-            "config": str(Config(self.target.name, op.kind, chosen.knobs)),
+            "config": str(PerfConfig(self.target.name, op.kind, chosen.knobs)),
             "operations": int(work.count_operations(spec) * scheduled.work_fraction),
             "bytes": work.count_bytes(spec, lambda buffer: length_of(buffer.type)),
             "unit": scheduled.unit or ("f64" if has_doubles else "f32"),
         }
         nest.attributes |= {simt.FACTS[name]: to_attr(fact) for name, fact in facts.items()}
         packing = [
-            add_nest(self.names.like(f"{name}_pack"), each, init=True)[1]
+            add_nest(self.names.make_unique(f"{name}_pack"), each, init=True)[1]
             for each in scheduled.init_kernels
         ]
         return [*scheduled.host_ops, *packing, launch]
@@ -137,8 +137,8 @@ class Schedule(ModulePass):
     """This target wins over a function's own `arch`."""
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        names = functions.Names(op)
-        for function in functions.lowerable(op):
+        names = functions.SymbolNamer(op)
+        for function in functions.list_lowerable(op):
             ops = [inner for inner in function.body.ops if isinstance(inner, kernel.KernelOp)]
             if ops or any(isinstance(inner, host.ResultOp) for inner in function.body.ops):
                 scheduler = Scheduler(function, self._assign_target(function), names)
@@ -150,7 +150,7 @@ class Schedule(ModulePass):
         name = self.target or functions.arch_of(function)
         if name is None:
             raise Error(f"{symbol} has no arch: name a target to schedule it for", location)
-        target = targets.named(name, location)
+        target = targets.get_target(name, location)
         if (before := get_attr(function, functions.TARGET, target.name)) != target.name:
             raise Error(f"{symbol} is already scheduled for {before}, not {name}", location)
         function.attributes[functions.TARGET] = StringAttr(target.name)

@@ -34,7 +34,7 @@ from mixr.schedules.gpu.common.layout import EPILOGUE_N, WARP_M, AccumulatorLayo
 from mixr.schedules.gpu.common.mma import Mma, RegisterOperand, widen_small_floats
 from mixr.schedules.gpu.common.operands import SharedOperand, TiledOperand
 from mixr.targets import Gpu
-from mixr.targets.instructions import BitStep, Fragment, Instruction
+from mixr.targets.instructions import BitStep, Fragment, MmaInstruction
 
 LDMATRIX_LINES = 16
 """One ldmatrix reads four 8 x 8 matrices, which cover this many rows of A or columns of B."""
@@ -56,7 +56,7 @@ def _count_along(steps: tuple[BitStep, ...], axis: str) -> int:
 class WarpMma(Mma):
     """A fragment is an array over a thread's rows of A, or columns of B, and its share of k."""
 
-    def __init__(self, gpu: Gpu, instruction: Instruction):
+    def __init__(self, gpu: Gpu, instruction: MmaInstruction):
         super().__init__(instruction.inputs, instruction.accumulator)
         self.gpu, self.instruction = gpu, instruction
         a, d = instruction.a, instruction.d
@@ -334,7 +334,7 @@ def select_warp_mma(
     gpu: Gpu, operands: Sequence[Scalar], accumulator: DType, tf32: bool = False, min_bits: int = 8
 ) -> WarpMma | None:
     """Return the chip's instruction that multiplies these operands with no loss, or as `tf32`."""
-    by_type: dict[DType, Instruction] = {}
+    by_type: dict[DType, MmaInstruction] = {}
     for instruction in sorted(gpu.instructions, key=lambda x: x.tf32):  # tf32 wins where allowed.
         is_allowed = instruction.inputs.bits >= min_bits and (tf32 or not instruction.tf32)
         if is_allowed and instruction.accumulator is accumulator:
