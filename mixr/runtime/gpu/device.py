@@ -155,7 +155,8 @@ class GpuDevice(Device):
         stream, per_launch = self.stream, []
         with self._stage_buffers(inputs, outputs) as memory:
             for launch in self.plan.launches:
-                start, buffers = partial(self._enqueue, launch, stream), list(set(launch.buffers))
+                start = partial(self._enqueue, launch, stream)
+                buffers = list(dict.fromkeys(launch.buffers))
                 addresses = partial(_resolve_address, memory)
                 per_launch.append(
                     time_with_cold_cache(self.card, start, buffers, addresses, stream, repeats)

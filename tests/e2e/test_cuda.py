@@ -1,0 +1,209 @@
+"""NVIDIA programs make the right calls of the CUDA driver. A stand-in records them, and runs no kernel."""
+
+import ctypes
+import gc
+import json
+import sys
+import zipfile
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from commands import pipe
+from cuda_stand_in import CudaStandIn
+from programs import ROOT, Graph
+
+import mixr
+from mixr.compiler.roofline import find_ceilings
+from mixr.dtypes import f32
+from mixr.runtime.device import POISON
+from mixr.runtime.gpu import Cuda
+from mixr.runtime.program import device_of, plan_of
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the stand-in needs Linux")
+
+PROGRAMMATIC_STREAM_SERIALIZATION = 6
+SWIZZLE_128B = 3
+DLPACK_CUDA = 2
+STREAM = 1 << 45
+"""This handle does not fit in a C int."""
+
+
+@pytest.fixture
+def cuda(monkeypatch):
+    library = CudaStandIn()
+    driver = Cuda(library)
+    monkeypatch.setattr(Cuda, "load", lambda: driver)
+    find_ceilings.cache_clear()
+    yield library
+    find_ceilings.cache_clear()
+    assert library.context_depth == 0
+
+
+def allocate_tensors(cuda, specs):
+    def allocate(spec):
+        interface = {
+            "shape": spec.shape,
+            "typestr": spec.dtype.numpy.str,
+            "strides": tuple(stride * spec.dtype.bytes for stride in spec.strides),
+            "data": (cuda.allocate(spec.bytes), False),
+        }
+        return SimpleNamespace(__cuda_array_interface__=interface)
+
+    return list(map(allocate, specs))
+
+
+def share_by_dlpack(array):
+    """Return a tensor that claims to be on the first card."""
+    return SimpleNamespace(
+        __dlpack__=lambda stream: array.__dlpack__(), __dlpack_device__=lambda: (DLPACK_CUDA, 0)
+    )
+
+
+def make_tensors(cuda, program):
+    """Return a program's inputs and outputs. The first call's are allocations 0, 1 and so on."""
+    plan = plan_of(program)
+    return allocate_tensors(cuda, plan.arguments), allocate_tensors(cuda, plan.results)
+
+
+def launch_single_kernel(cuda, program):
+    program.launch(*make_tensors(cuda, program), STREAM)
+    ((launch, stream),) = cuda.executed
+    assert stream == STREAM
+    return launch
+
+
+def two_kernels():
+    """Return a graph whose sum passes through the workspace."""
+    g = Graph()
+    x = g.argument((64, 64), f32)
+    return g.text(g.add(x, g.reduce_sum(g.swap(g.softmax(x, axis=1)), axes=[1])))
+
+
+def test_a_gemm_gets_a_tiled_tensor_map_for_each_operand(cuda):
+    g = Graph()
+    text = g.text(g.dot(g.argument((256, 192)), g.swap(g.argument((136, 192)))))
+    program = mixr.compile(text)
+    launch, (planned,) = launch_single_kernel(cuda, program), plan_of(program).launches
+
+    assert program.target == "sm_90a"
+    assert (launch.grid, launch.block) == ((planned.blocks, 1, 1), (planned.threads, 1, 1))
+    assert launch.shared_bytes == planned.scratch_bytes > 0
+    maps = sorted((x.address, x.shape[:2], x.byte_strides[0]) for x in launch.parameters)
+    assert maps == [((0, 0), (192, 256), 384), ((1, 0), (192, 136), 384), ((2, 0), (136, 256), 272)]
+    for each in launch.parameters:
+        assert (each.element_bytes, each.box[0], each.swizzle) == (2, 64, SWIZZLE_128B)
+
+
+def test_a_strided_convolution_gets_an_im2col_tensor_map(cuda):
+    g = Graph()
+    x = g.argument((2, 64, 29, 30), strides=(29 * 30 * 64, 1, 30 * 64, 64))
+    w = g.argument((128, 64, 3, 3), strides=(9 * 64, 1, 3 * 64, 64))
+    y = g.convolution(x, w, padding=[1, 0, 1, 0], stride=[2, 3], dilation=[1, 1], group=1)
+    launch = launch_single_kernel(cuda, mixr.compile(g.text(g.transpose(y, 0, 2, 3, 1))))
+
+    (image,) = (each for each in launch.parameters if getattr(each, "corners", None))
+    assert (image.address, image.shape) == ((0, 0), (64, 30, 29, 2))
+    assert image.byte_strides == (128, 128 * 30, 128 * 30 * 29)
+    assert (image.element_strides, image.corners) == ((1, 3, 2, 1), ((0, -1), (-2, -1)))
+
+
+@pytest.mark.parametrize("target, has_pdl", [("sm_90a", True), ("sm_80", False)])
+def test_a_launch_starts_early_only_if_its_kernel_waits(cuda, target, has_pdl):
+    program = mixr.compile(two_kernels(), target)
+    program.launch(*make_tensors(cuda, program))
+
+    attributes = {PROGRAMMATIC_STREAM_SERIALIZATION: 1} if has_pdl else {}
+    assert [launch.attributes for launch, _ in cuda.executed] == [attributes] * 2
+    assert ["griddepcontrol.wait" in each.assembly for each in program.kernels] == [has_pdl] * 2
+
+
+def test_several_kernels_replay_as_a_graph_once_their_addresses_recur(cuda):
+    program = mixr.compile(two_kernels())
+    tensors = make_tensors(cuda, program)
+    for _ in range(3):
+        program.launch(*tensors, STREAM)
+    assert cuda.executed == cuda.executed[:2] * 3
+    assert len(cuda.list_calls("cuStreamEndCapture")) == 1
+    assert len(cuda.list_calls("cuGraphLaunch")) == 2
+
+    program.launch(*make_tensors(cuda, program), STREAM)
+    assert len(cuda.list_calls("cuGraphLaunch")) == 2 and cuda.executed[6:] != cuda.executed[:2]
+
+
+def test_launches_join_the_callers_capture(cuda):
+    program = mixr.compile(two_kernels())
+    tensors = make_tensors(cuda, program)
+    cuda.cuStreamBeginCapture_v2(ctypes.c_void_p(STREAM), 0)
+    for _ in range(2):
+        program.launch(*tensors, STREAM)
+    assert len(cuda.captures[STREAM]) == 4 and not cuda.executed
+
+
+def test_each_stream_has_its_own_workspace_and_all_is_freed(cuda):
+    program = mixr.compile(two_kernels())
+    tensors = make_tensors(cuda, program)
+    for stream in 0, STREAM, 0:
+        program.launch(*tensors, stream)
+    first, second, third = (set(launch.parameters) for launch, _ in cuda.executed[::2])
+    assert first == third and first & second == {(0, 0)}
+
+    del program
+    gc.collect()
+    assert not cuda.handles and list(cuda.allocations) == [0, 1]
+
+
+@pytest.mark.parametrize(
+    "spoil, message",
+    [
+        (lambda x: x.view(np.int32), "must be float32"),
+        (lambda x: x[1:], r"shape \(63, 64\)"),
+        (lambda x: x.T, "must have strides"),
+        (lambda x: x.base[1:].reshape(64, 64), "must be aligned"),
+    ],
+)
+def test_a_dlpack_tensor_unlike_what_was_compiled_is_refused(cuda, spoil, message):
+    program = mixr.compile(two_kernels())
+    cuda.allocate(4 * (64 * 64 + 1))
+    x = np.frombuffer(cuda.allocations[0][1], np.float32)[:-1].reshape(64, 64)
+    outputs = allocate_tensors(cuda, plan_of(program).results)
+    with pytest.raises(mixr.Error, match=message):
+        program.launch([share_by_dlpack(spoil(x))], outputs)
+    assert not cuda.executed
+
+    program.launch([share_by_dlpack(x)], outputs)
+    assert all((0, 0) in launch.parameters for launch, _ in cuda.executed) and cuda.executed
+
+
+def test_a_checked_run_poisons_the_whole_workspace(cuda, monkeypatch):
+    monkeypatch.setattr("mixr.runtime.gpu.device.POISON_CHUNK_BYTES", 100)
+    program, x = mixr.compile(two_kernels()), np.ones(64 * 64, np.float32)
+    device_of(program).run_poisoned([x], [np.zeros_like(x)])
+
+    (first, _), (second, _) = cuda.executed
+    allocation, start = max(first.parameters)
+    assert (allocation, start) in second.parameters and program.workspace_bytes > 100
+    _, memory = cuda.allocations[allocation]
+    assert memory[start:].rstrip(b"\0") == bytes([POISON]) * program.workspace_bytes
+
+
+@pytest.mark.parametrize("name", ["format-1", "format-2"])
+def test_a_stored_program_launches_as_its_file_says(cuda, name):
+    with zipfile.ZipFile(path := ROOT / f"tests/stored/{name}.mixr") as archive:
+        stored = json.loads(archive.read("program.json"))["launches"]
+        weights = archive.read("constants/0")
+    program = mixr.load(path)
+    program(np.ones((16, 64), np.float32))
+
+    for (launch, _), entry in zip(cuda.executed, stored, strict=True):
+        assert (launch.grid[0], launch.block[0]) == (entry["blocks"], entry["threads"])
+        assert bool(launch.attributes) == entry.get("starts_early", False)
+    _, constants = cuda.allocations[0]
+    assert constants[: len(weights)] == weights
+
+
+def test_perf_and_explain_ask_the_card(cuda):
+    (report,) = json.loads(pipe("mixr perf - --json", two_kernels()))["functions"]
+    assert [kernel["microseconds"] for kernel in report["kernels"]] == pytest.approx([10, 10])
+    assert report["peak_gbps"] == pytest.approx(3352, abs=1)
+    assert "168 registers" in pipe("mixr explain -", two_kernels())
