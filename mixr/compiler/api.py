@@ -115,7 +115,7 @@ def choose_target(function: FuncOp, name: str) -> targets.Target:
     scheduled = get_attr(compiled, functions.TARGET)
     if name == "auto" and scheduled is not None:
         return targets.get_target(str(scheduled), location_of(function))
-    return resolve_target(name)
+    return resolve_target(name, location_of(function))
 
 
 def resolve_target(name: str, location: str | None = None) -> targets.Target:

@@ -5,16 +5,15 @@ from functools import cache
 from xdsl.dialects.func import FuncOp
 
 from mixr import targets
-from mixr.compiler.api import resolve_target
+from mixr.compiler.api import choose_target
 from mixr.compiler.lowering import compile_function
-from mixr.dialects.syntax import location_of
 from mixr.runtime.gpu import needs_simulation
 from mixr.runtime.program import Program
 from mixr.support.errors import note
 
 
 def compile_for_running(function: FuncOp, target_name: str, simulate: bool = False) -> Program:
-    target = resolve_target(target_name, location_of(function))
+    target = choose_target(function, target_name)
     return compile_function(function, target, needs_simulator(target, simulate))
 
 

@@ -207,3 +207,11 @@ def test_perf_and_explain_ask_the_card(cuda):
     assert [kernel["microseconds"] for kernel in report["kernels"]] == pytest.approx([10, 10])
     assert report["peak_gbps"] == pytest.approx(3352, abs=1)
     assert "168 registers" in pipe("mixr explain -", two_kernels())
+
+
+@pytest.mark.parametrize("last", ["mixr-runner", "mixr-driver -c | mixr-runner"])
+def test_plain_loops_stay_on_the_cpu_beside_a_card(cuda, last):
+    g = Graph()
+    graph = g.text(g.neg(g.argument([8], f32)))
+    output = pipe(f"mixr-gen - -ph -pv | mixr-opt - -p lower-to-loops | {last}", graph)
+    assert output == "[1 1 1]\n" and not cuda.executed

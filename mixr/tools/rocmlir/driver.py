@@ -3,7 +3,6 @@
 from xdsl.dialects.builtin import ModuleOp
 
 from mixr.dialects import functions
-from mixr.dialects.syntax import location_of
 from mixr.support.errors import Error
 from mixr.tools import printing
 from mixr.tools.command import Flags, command, write_output
@@ -65,9 +64,9 @@ def _settle_targets(module: ModuleOp, offered: list[str], resolve: bool) -> None
         if offered and own not in offered:
             arch = offered[0]
         if resolve and arch in (None, "auto", "cuda", "hip"):
-            from mixr.compiler.api import resolve_target
+            from mixr.compiler.api import choose_target
 
-            arch = resolve_target(arch or "auto", location_of(function)).name
+            arch = choose_target(function, arch or "auto").name
         if arch and arch != own:
             set_arch(function, arch)
 
