@@ -215,7 +215,7 @@ def read_graph(name, pin=""):
 
 def describe_launches(name, target, pin=""):
     function = read_graph(name, pin)
-    pipelines.run(pipelines.build_lowering_passes(target), function.parent_op())
+    pipelines.run(pipelines.scheduled(target), function.parent_op())
     return [
         [launch.config, launch.blocks, launch.threads, launch.scratch_bytes]
         for launch in read_plan(function, ())[0].launches
@@ -253,7 +253,7 @@ def write_lowered():
     # With no L2 cache, even a small operand that is read once gets the hint to evict it first.
     targets.GPUS["sm_90a"] = replace(targets.SM90, cache_bytes=1)
     for name, target, knobs, form in SCHEDULED:
-        kind = Pieces(read_graph(name), targets.get_target(target)).each[0].space[0].kind
+        kind = Pieces(read_graph(name), targets.named(target)).each[0].space[0].kind
         function = read_graph(name, f"v1:{target}:{kind}:{knobs}" if knobs else "")
         scratch.write_text(mlir.text_of(function.parent_op()))
         passes = f"keep-reference,fuse,schedule{{target={target}}}"
@@ -281,7 +281,7 @@ def write_pins():
     pins, changed = [], set()
     for target, names in PINNED.items():
         for name in names.split():
-            default, *others = Pieces(read_graph(name), targets.get_target(target)).each[0].space
+            default, *others = Pieces(read_graph(name), targets.named(target)).each[0].space
             done = {knob for *key, knob in changed if key == [target, default.kind]}
             while True:
                 config = max(others, key=lambda each: len(find_changes(each, default) - done))
@@ -300,7 +300,7 @@ def write_winners():
     records, winners = Records(path), []
     for target, names in TUNED.items():
         for name in names.split():
-            for piece in Pieces(read_graph(name), targets.get_target(target)).each:
+            for piece in Pieces(read_graph(name), targets.named(target)).each:
                 default, config = piece.space[0], piece.space[min(2, len(piece.space) - 1)]
                 assert config != default, (name, target)
                 for found in Trial(str(default), 2e-5), Trial(str(config), 1e-5):
