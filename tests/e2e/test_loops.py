@@ -16,8 +16,8 @@ from mixr.dtypes import DTYPES
 
 LOWER = "mixr-opt - -p keep-reference,lower-to-loops"
 TO_LLVM = (
-    "--convert-scf-to-cf --arith-expand=include-bf16=true --convert-math-to-libm --convert-to-llvm "
-    "--reconcile-unrealized-casts"
+    "--convert-scf-to-cf --arith-expand=include-bf16=true --convert-math-to-llvm "
+    "--convert-math-to-libm --convert-to-llvm --reconcile-unrealized-casts"
 )
 needs_mlir = pytest.mark.skipif(not which("mlir-opt-19"), reason="mlir-19-tools is not installed")
 
@@ -78,6 +78,14 @@ def two_kernels(g):
     return [g.softmax(first, axis=0), g.dot(first, g.argument((300, 300)))]
 
 
+def every_function(g):
+    x = g.argument((8,), "f32")
+    anywhere = "atan", "ceil", "cos", "erf", "exp", "floor", "nearbyint", "sigmoid", "sin", "tanh"
+    positive = "expm1", "log", "log1p", "rsqrt", "sqrt"
+    results = [g.op(kind, x) for kind in anywhere] + [g.op(kind, g.abs(x)) for kind in positive]
+    return [*results, g.pow(g.abs(x), x)]
+
+
 def empty(g):
     return [g.dot(g.argument((3, 0), "f32"), g.argument((0, 2), "f32")), g.neg(g.argument((0, 2)))]
 
@@ -88,7 +96,7 @@ def write(build):
 
 
 BUILDS = strided, through_every_type, padded_convolution, transposed_convolution
-BUILDS += reduced_product, long_sum, two_kernels, empty
+BUILDS += reduced_product, long_sum, two_kernels, every_function, empty
 GRAPHS = {build.__name__: write(build) for build in BUILDS}
 GRAPHS |= {path.stem: path.read_text() for path in sorted(ROOT.glob("examples/*.mlir"))}
 
