@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any
 
 from xdsl.dialects.builtin import AffineMapAttr
-from xdsl.ir import Attribute, SSAValue
+from xdsl.ir import Attribute, Operation, SSAValue
 from xdsl.ir.affine import AffineBinaryOpExpr, AffineBinaryOpKind, AffineExpr, AffineMap
 from xdsl.pattern_rewriter import PatternRewriter
 from xdsl.utils.exceptions import VerifyException
@@ -195,9 +195,11 @@ class TracedTensor:
 
 
 def replace_op(
-    rewriter: PatternRewriter, op: TensorOp, function: Callable[..., Any], *values: SSAValue
+    rewriter: PatternRewriter, op: Operation, function: Callable[..., Any], *values: SSAValue
 ) -> None:
     """Replace an op by what a function builds from some values. The new ops take its location."""
+    if not isinstance(op, TensorOp):
+        raise Error(f"replace_op takes an op of a graph, not {op.name}")
     trace = Trace()
     result = trace.run(function, values, op.type)
     for new in trace.ops:
