@@ -16,6 +16,10 @@ def gelu(x):
     return 0.5 * x * (1 + erf(x / math.sqrt(2)))
 
 
+def silu(x):
+    return x * np.exp(-np.logaddexp(0, -x))
+
+
 def softmax(x):
     weights = np.exp(x - x.max(-1, keepdims=True))
     return weights / weights.sum(-1, keepdims=True)
@@ -54,6 +58,7 @@ RIGHT = {
         lambda x: x * np.tanh(np.logaddexp(0, x)),
         lambda x: x * (x.relu() + (-abs(x)).exp().log1p()).tanh(),
     ),
+    "silu": (silu, lambda x: x * x.sigmoid()),
     "tanhshrink": (lambda x: x - np.tanh(x), lambda x: x - x.tanh()),
     "leaky": (lambda x: np.where(x < 0, 0.1 * x, x), lambda x: (x < 0).where(0.1 * x, x)),
     "hardswish": (lambda x: x * np.clip(x + 3, 0, 6) / 6, lambda x: x * (x + 3).clip(0, 6) / 6),
@@ -100,6 +105,7 @@ WRONG = {
         gelu,
         lambda x: 0.5 * x * (1 + (math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)).tanh()),
     ),
+    "steep_silu": (silu, lambda x: x * (1.0625 * x).sigmoid()),
     "cancels": (lambda x: x, lambda x: (x + 1e4) - 1e4),
     "by_half": (lambda x: 3 * x, lambda x: (3 * x).convert("f16").convert(x.dtype)),
     "unbounded": (lambda x: x, lambda x: x + (x.exp() - (x * 0.5).exp() ** 2) / (x * 1e-30)),

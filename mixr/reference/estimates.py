@@ -90,7 +90,7 @@ class Estimator(Evaluation[Estimate]):
                 error = combine(error, self._find_narrowing_error(op, wide, error))
         if op in self.rounding.rescaled:
             error = combine(operands[0].error, self.rounding.find_rescaling_error(op, result))
-        elif self.rounding.numerics.foreign:
+        elif self.rounding.numerics.foreign or self.rounding.numerics.may_stay_wide:
             error = self._allow_staying_wide(op, values, wide, result, error)
         return Estimate(result, None if error is None else _settle(op, result, error))
 
@@ -162,16 +162,18 @@ def estimate_decomposition(
 ) -> Estimate:
     """Evaluate an op's decomposition, with errors that say how far it may be from exact arithmetic.
 
-    The op's meaning rounds nowhere, and its kernels may round after any step. That is the freedom
-    which another compiler's results have, so the decomposition gets their numerics.
+    The op's meaning rounds nowhere, and its kernels may round after any step. Each step is still
+    as accurate as the target makes it. In f64, though, the meaning's own formula rounds as much, so
+    the steps get the room of another compiler's.
     """
     decomposition = op.build_decomposition()
     function = decomposition.function
     values = [inner.result for inner in list_ops(function)]
-    rounding = Rounding(function, replace(numerics, foreign=True, rounds_weights=True), values)
-    return _DecompositionEstimator(function, rounding, decomposition.constant_errors).run(operands)[
-        0
-    ]
+    foreign = numerics.foreign or any(mx.shaped(x).dtype is f64 for x in function.args)
+    numerics = replace(numerics, foreign=foreign, may_stay_wide=True, rounds_weights=True)
+    rounding = Rounding(function, numerics, values)
+    estimator = _DecompositionEstimator(function, rounding, decomposition.constant_errors)
+    return estimator.run(operands)[0]
 
 
 def _find_plugin_error(

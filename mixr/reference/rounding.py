@@ -58,6 +58,8 @@ class TargetNumerics:
     flushes: bool = False
     """Whether matrix instructions take f16 subnormals for 0."""
     foreign: bool = False
+    may_stay_wide: bool = False
+    """Whether a rounding to 16 bits may be left out, as a `foreign` compiler always may."""
     rounds_weights: bool = True
     """Whether a kernel with two products narrows what the first gives to the second."""
 

@@ -118,6 +118,13 @@ def test_the_errors_of_a_product_hide_no_small_fault_after_it(kind, loaded):
     assert mixr.verify(zoo_program(kind, "f32", after_product=True), target="cpu").verdict == "FAIL"
 
 
+def test_a_narrow_sigmoid_has_no_more_room_than_mixr_needs(loaded):
+    for kind, verdict in ("silu", "PASS"), ("steep_silu", "FAIL"):
+        g = Graph()
+        text = g.text(add_op(g, f"zoo.{kind}", g.argument((4, 50), "bf16")))
+        assert mixr.verify(text, target="cpu").verdict == verdict
+
+
 def test_a_step_that_overflows_f16_is_named(loaded):
     report = mixr.verify(zoo_program("norm", "f16", after_product=True), target="cpu")
     assert report.verdict == "FAIL" and re.search("zoo.norm at .* overflows f16", str(report))
