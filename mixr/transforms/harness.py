@@ -9,7 +9,7 @@ from xdsl.ir import SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
 
 from mixr import targets
-from mixr.dialects import functions, host, mhal
+from mixr.dialects import functions, host, mhal, nests
 from mixr.dialects import migraphx as mx
 from mixr.dialects.functions import ORIGINAL, name_of
 from mixr.dialects.references import unseal
@@ -41,6 +41,9 @@ def set_arch(function: FuncOp, arch: str) -> None:
 def add_wrapper(module: ModuleOp, function: FuncOp, arch: str) -> None:
     """Leave the reference under the function's name, and move the kernel to a nested module."""
     name = name_of(function)
+    if nests.is_nest(function):
+        message = f"@{name} is plain loops, which get no clone harness; -ph or -pv alone runs it"
+        raise Error(message, location_of(function))
     if f"{name}_wrapper" in functions.SymbolNamer(module).taken:
         set_arch(functions.find_compiled_function(function), arch)
         return

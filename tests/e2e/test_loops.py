@@ -184,6 +184,11 @@ def test_only_mixr_runner_takes_a_harness_that_verifies():
     assert "only mixr-runner verifies" in refusal("mixr-opt - -p lower-harness", harness)
 
 
+def test_a_nest_gets_no_clone_harness():
+    nest = pipe(LOWER, GRAPHS["reshape"])
+    assert "no clone harness" in refusal("mixr-gen - --clone-harness -fut merge_heads", nest)
+
+
 def test_scheduled_ir_is_refused():
     scheduled = pipe("mixr-opt - -p fuse,schedule{target=cpu}", GRAPHS["reshape"])
     assert "before it is scheduled" in refusal("mixr-opt - -p lower-to-loops", scheduled)
