@@ -8,12 +8,13 @@ import shutil
 import numpy as np
 import pytest
 from commands import pipe, printed
-from programs import ROOT, Device, check
+from programs import ROOT, Device, Graph, check
 from xdsl.dialects.builtin import StringAttr
 
-from mixr.dialects import functions
+from mixr.dialects import functions, kernel
 from mixr.frontend import mlir
 from mixr.reference.inputs import draw_arguments
+from mixr.transforms.lower.identity import KernelIdentity
 
 RELEASE = ROOT / "tests/stored/e213fc6"
 
@@ -101,6 +102,19 @@ def test_winners_are_found(case, level, tmp_path, monkeypatch):
     monkeypatch.setenv("MIXR_TUNING", str(shutil.copy(RELEASE / "tuning.sqlite", tmp_path)))
     launches = compile_launches(read(f"{level}/{case['graph']}.mlir"), case["target"])
     assert launches == [describe_launch(*launch) for launch in case["launches"]]
+
+
+@pytest.mark.parametrize(
+    "dtype, key",
+    [("f32", "1d263962ccc54d214a78f80f6a8129f1"), ("ui8", "c6c8c447b8595f96d177a8d7b60a6205")],
+)
+def test_a_cubic_resize_has_its_released_key(dtype, key):
+    """The key holds each bit of the weights, so even the sign of a zero must not change."""
+    g = Graph()
+    text = g.text(g.resize(g.argument((4, 7), dtype), mode="cubic", sizes=[4, 21]))
+    fused = mlir.parse(pipe("mixr-opt - --fuse", text))
+    (op,) = (op for op in fused.walk() if isinstance(op, kernel.KernelOp))
+    assert key in KernelIdentity.compute(op).keys
 
 
 @pytest.mark.quick(6)

@@ -20,6 +20,7 @@ from mixr.dialects.migraphx.shaped import Shaped
 from mixr.dialects.migraphx.traits import KeepsIntegers
 from mixr.dialects.migraphx.values import Array, round_to_type
 from mixr.dialects.syntax import attr_value, get_attr, location_of
+from mixr.dtypes import f64
 from mixr.support import limits
 from mixr.support.lazy_numpy import np
 
@@ -372,7 +373,11 @@ class SamplingLine:
             weights = np.maximum(1 - d, 0)
         else:
             outer = a * (d - 1) * np.square(np.maximum(2 - d, 0))
-            weights = np.where(d <= 1, (d - 1) * ((a + 2) * (d * d) - d - 1), outer)
+            # Tuning keys hold the bits of these tables, so another formula loses stored winners.
+            inner = ((a + 2) * d - (a + 3)) * d * d + 1
+            if op.type.dtype is f64:  # Only f64 shows that those terms cancel near the zero at 1.
+                inner = (d - 1) * ((a + 2) * (d * d) - d - 1)
+            weights = np.where(d <= 1, inner, outer)
         if op.excludes_outside:
             is_inside = (below + taps >= 0) & (below + taps < self.stretch.old)
             weights = weights * is_inside.astype(np.float64)
