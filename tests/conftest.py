@@ -2,13 +2,13 @@
 
 import os
 import zlib
-from dataclasses import replace
 
 import pytest
 from programs import CARDS, CPU, SIMULATORS
 
 from mixr import targets
 from mixr.compiler import lowering
+from mixr.compiler.api import resolve_target
 from mixr.schedules.gpu.tma.tile_scheduler import TileScheduler
 
 pytest_plugins = ["selection"]
@@ -31,9 +31,9 @@ def compile_a_sample(request, monkeypatch):
 def multiprocessors(device, monkeypatch):
     """Return how many the device has. A simulated chip gets four, which a small problem overflows."""
     if device.simulate:
-        chip = replace(targets.GPUS[device.target], sms_per_gpc=(4,))
+        chip = targets.GPUS[device.target].with_multiprocessors(4)
         monkeypatch.setitem(targets.GPUS, chip.name, chip)
-    return 4 if device.target == "cpu" else targets.GPUS[device.target].multiprocessors
+    return 4 if device.target == "cpu" else resolve_target(device.target).multiprocessors
 
 
 @pytest.fixture

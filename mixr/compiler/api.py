@@ -13,6 +13,7 @@ from mixr import plugins, targets
 from mixr.backends import codegen
 from mixr.compiler.lowering import apply_user_passes, compile_function, make_program
 from mixr.dialects import functions, products, signature
+from mixr.dialects.multiprocessors import apply_multiprocessors
 from mixr.dialects.nests import is_nest
 from mixr.dialects.syntax import get_attr, location_of
 from mixr.frontend import mlir
@@ -115,15 +116,15 @@ def choose_target(function: FuncOp, name: str) -> targets.Target:
     scheduled = get_attr(compiled, functions.TARGET)
     if name == "auto" and scheduled is not None:
         return targets.get_target(str(scheduled), location_of(function))
-    return resolve_target(name, location_of(function))
+    return apply_multiprocessors(compiled, resolve_target(name, location_of(function)))
 
 
 def resolve_target(name: str, location: str | None = None) -> targets.Target:
-    """Return the named target. `auto` is the GPU that is present, and else the CPU."""
+    """Return the named target, fitted to its card. `auto` is the GPU that is present, or the CPU."""
     if not isinstance(name, str):
         raise Error(f"a target is a name such as 'cpu' or 'sm_90a', not {name!r}")
     if name not in ("auto", *gpu.PLATFORMS):
-        return targets.get_target(name, location)
+        return gpu.fit_to_card(targets.get_target(name, location))
     platforms = gpu.PLATFORMS if name == "auto" else [name]
     card = next(filter(None, map(gpu.find_current_card, platforms)), None)
     others = f"use cpu, or name a chip to compile for or simulate: {', '.join(targets.GPUS)}"
@@ -134,7 +135,7 @@ def resolve_target(name: str, location: str | None = None) -> targets.Target:
         raise Error(f"the target '{name}' needs {maker}, and none is here; {others}")
     if not (supported := [each for each in card.targets if each in targets.GPUS]):
         raise Error(f"there is no back end for the {card.name} ({card.chip}); {others}")
-    return targets.GPUS[supported[0]]
+    return gpu.fit_to_card(targets.GPUS[supported[0]])
 
 
 def read_source(source: Source) -> ModuleOp:

@@ -10,6 +10,7 @@ from mixr import plugins, targets
 from mixr.backends.codegen import compile_kernels, defer_kernels
 from mixr.compiler import cache
 from mixr.dialects import functions, products
+from mixr.dialects.multiprocessors import record_multiprocessors
 from mixr.dialects.nests import is_nest
 from mixr.dialects.references import seal_references
 from mixr.dialects.syntax import location_of
@@ -39,7 +40,8 @@ def apply_user_passes(
     if functions.is_graph(reference := isolate_function(functions.find_reference(source))[1]):
         add_reference(copy, reference.clone(), functions.SymbolNamer(module))
         seal_references(module)
-    set_arch(copy, target.name)  # The passes may include `schedule`, which reads both of these.
+    set_arch(copy, target.name)  # The passes may include `schedule`, which reads all of these.
+    record_multiprocessors(copy, target)
     if perf_config:
         copy.attributes[functions.PERF_CONFIG] = StringAttr(perf_config)
     pipelines.run(passes, module)
@@ -90,6 +92,7 @@ def compile_function(
     if entry and (found := cache.fetch(entry, weights)):
         return make_program(found)
 
+    record_multiprocessors(function, target)
     pipelines.run(pipelines.build_lowering_passes(target.name), module)
     plan, nests = read_plan(function, weights)
     kernels = (defer_kernels if simulate else compile_kernels)(nests, target)

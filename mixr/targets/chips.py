@@ -8,6 +8,9 @@ from mixr.targets.instructions import MmaInstruction
 
 KiB = 1024
 MiB = KiB * KiB
+MIN_MULTIPROCESSORS, MAX_MULTIPROCESSORS = 2, 4096
+"""Some schedules launch their blocks in pairs."""
+SMS_PER_FULL_GPC = 16
 
 
 @dataclass(frozen=True)
@@ -24,7 +27,8 @@ class Gpu(Target):
     """This describes one GPU architecture.
 
     A multiprocessor is NVIDIA's SM, or AMD's compute unit. Their count, the cache's size and the
-    rates are those of the largest card, and only guide the choice of schedules.
+    rates are those of the largest card, and only guide the choice of schedules. A card that is
+    present gives its own count.
     """
 
     platform: str
@@ -60,10 +64,27 @@ class Gpu(Target):
     """A cluster has at most this many blocks."""
     has_pdl: bool = False
     """With programmatic dependent launch (PDL), a launch overlaps the end of the one before."""
+    has_own_count: bool = False
+    """The count of multiprocessors is a card's or the user's, and not that of the table below."""
 
     @property
     def multiprocessors(self) -> int:
         return sum(self.sms_per_gpc)
+
+    def with_multiprocessors(self, count: int) -> "Gpu":
+        """Return this chip with another count of multiprocessors, as on a smaller card or a MIG slice.
+
+        No driver tells how they are grouped. They are taken to fill whole GPCs, and the rest to
+        hold only small clusters.
+        """
+        if count == self.multiprocessors:
+            groups = self.sms_per_gpc
+        elif self.max_cluster == 1 or count <= SMS_PER_FULL_GPC:
+            groups = (count,)
+        else:
+            full, rest = divmod(count, SMS_PER_FULL_GPC)
+            groups = (SMS_PER_FULL_GPC,) * full + tuple(min(2, n) for n in range(rest, 0, -2))
+        return replace(self, sms_per_gpc=groups, has_own_count=True)
 
     def find_instruction(self, name: str) -> MmaInstruction | None:
         return next((each for each in self.instructions if each.name == name), None)

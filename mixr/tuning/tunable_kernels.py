@@ -14,6 +14,7 @@ from mixr.compiler.lowering import compile_function
 from mixr.dialects import functions, host, kernel
 from mixr.dialects.kernel import spec as kernel_spec
 from mixr.dialects.migraphx import Shaped
+from mixr.dialects.multiprocessors import record_multiprocessors
 from mixr.dialects.syntax import dtype_of, length_of
 from mixr.frontend import mlir
 from mixr.runtime.arrays import Array
@@ -89,7 +90,9 @@ class TunableKernel:
         ]
         block.add_ops([self.op.clone(value_map), *results, ReturnOp(*results)])
         types = block.arg_types, [result.result.type for result in results]
-        return mlir.text_of(ModuleOp([FuncOp("piece", types, Region(block))]))
+        function = FuncOp("piece", types, Region(block))
+        record_multiprocessors(function, self.target)
+        return mlir.text_of(ModuleOp([function]))
 
 
 def _flat_type_of(buffer: SSAValue) -> Shaped:

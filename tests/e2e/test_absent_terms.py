@@ -6,7 +6,6 @@ expected value is summed here, over only the terms that exist.
 
 import itertools
 import random
-from dataclasses import replace
 
 import numpy as np
 import onnx.parser
@@ -185,7 +184,7 @@ def check_pinned(device, choose, shapes, dtype, constant=False):
 def test_each_way_that_hopper_shares_out_a_tile(knobs, device, monkeypatch):
     if device.target != "sm_90a":
         pytest.skip("only sm_90a has these knobs")
-    monkeypatch.setitem(targets.GPUS, "sm_90a", replace(targets.SM90, sms_per_gpc=(4,)))
+    monkeypatch.setitem(targets.GPUS, "sm_90a", targets.SM90.with_multiprocessors(4))
     shapes = (
         [(1, 256, 3, 4), (8, 256, 2, 2)] if "split_k" in knobs else [(2, 8, 17, 16), (8, 8, 3, 3)]
     )

@@ -10,19 +10,25 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from commands import pipe
-from cuda_stand_in import CudaStandIn
+from cuda_stand_in import DEVICE_ATTRIBUTES, CudaStandIn
 from programs import ROOT, Graph
 
 import mixr
+from mixr import targets
 from mixr.compiler.roofline import find_ceilings
-from mixr.dtypes import f32
+from mixr.dialects import functions
+from mixr.dialects.syntax import to_attr
+from mixr.dtypes import f16, f32
+from mixr.frontend import mlir
 from mixr.runtime.device import POISON
 from mixr.runtime.gpu import Cuda
 from mixr.runtime.program import device_of, plan_of
+from mixr.tuning.tunable_kernels import KernelSequence
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the stand-in needs Linux")
 
 PROGRAMMATIC_STREAM_SERIALIZATION = 6
+MULTIPROCESSOR_COUNT = 16
 SWIZZLE_128B = 3
 DLPACK_CUDA = 2
 STREAM = 1 << 45
@@ -215,3 +221,41 @@ def test_plain_loops_stay_on_the_cpu_beside_a_card(cuda, last):
     graph = g.text(g.neg(g.argument([8], f32)))
     output = pipe(f"mixr-gen - -ph -pv | mixr-opt - -p lower-to-loops | {last}", graph)
     assert output == "[1 1 1]\n" and not cuda.executed
+
+
+def large_product(m=4096, n=4096, k=512):
+    g = Graph()
+    return g.text(g.dot(g.argument((m, k), f16), g.argument((k, n), f16)))
+
+
+@pytest.mark.parametrize("count", [132, 114, 60, 16])
+def test_a_persistent_grid_has_a_block_for_each_multiprocessor(count, cuda, monkeypatch):
+    monkeypatch.setitem(DEVICE_ATTRIBUTES, MULTIPROCESSOR_COUNT, count)
+    for target in "cuda", "sm_90a":
+        (launch,) = plan_of(mixr.compile(large_product(), target)).launches
+        assert launch.blocks == count
+
+
+def test_a_function_names_a_count_in_place_of_the_cards(cuda):
+    def compile_with(count):
+        module = mlir.parse(large_product())
+        (function,) = functions.entry_points(module)
+        function.attributes["mixr.multiprocessors"] = to_attr(count)
+        return mixr.compile(mlir.text_of(module), "sm_90a")
+
+    assert plan_of(compile_with(20)).launches[0].blocks == 20
+    for wrong in 1, "many":
+        with pytest.raises(mixr.Error, match="mixr.multiprocessors must be an integer from 2"):
+            compile_with(wrong)
+
+
+def test_a_pin_from_a_larger_card_still_holds(cuda, monkeypatch):
+    module = mlir.parse(large_product(128, 768, 4096))
+    (function,) = functions.entry_points(module)
+    usual, small = (
+        {str(config) for config in KernelSequence(function, chip).kernels[0].candidates}
+        for chip in (targets.SM90, targets.SM90.with_multiprocessors(16))
+    )
+    function.attributes["perf_config"] = to_attr(pin := min(usual - small))
+    monkeypatch.setitem(DEVICE_ATTRIBUTES, MULTIPROCESSOR_COUNT, 16)
+    assert plan_of(mixr.compile(mlir.text_of(module), "cuda")).launches[0].config == pin

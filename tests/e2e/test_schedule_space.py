@@ -2,7 +2,6 @@
 
 import itertools
 import random
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -133,7 +132,7 @@ def covering(configs):
 @pytest.mark.parametrize("problem", PROBLEMS)
 def test_each_value_of_each_knob(problem, device, monkeypatch, request):
     # With few multiprocessors, blocks take several tiles even of a small problem.
-    chip = replace(targets.SM90, sms_per_gpc=(16 if problem in ("deep", "decode") else 4,))
+    chip = targets.SM90.with_multiprocessors(16 if problem in ("deep", "decode") else 4)
     monkeypatch.setitem(targets.GPUS, chip.name, chip)
     module = mlir.parse(PROBLEMS[problem]())
     (function,) = functions.entry_points(module)
@@ -152,7 +151,7 @@ def hopper(device, monkeypatch):
     """With few multiprocessors, as above."""
     if device.target != "sm_90a":
         pytest.skip("only sm_90a has these knobs")
-    monkeypatch.setitem(targets.GPUS, "sm_90a", replace(targets.SM90, sms_per_gpc=(4,)))
+    monkeypatch.setitem(targets.GPUS, "sm_90a", targets.SM90.with_multiprocessors(4))
     return device
 
 

@@ -4,6 +4,7 @@ from mixr import targets
 from mixr.runtime.gpu.cuda import Cuda
 from mixr.runtime.gpu.driver import Card
 from mixr.runtime.gpu.hip import Hip
+from mixr.targets.chips import MIN_MULTIPROCESSORS
 
 PLATFORMS: dict[str, type[Cuda] | type[Hip]] = {"cuda": Cuda, "hip": Hip}
 
@@ -18,6 +19,16 @@ def find_card(target: targets.Target) -> Card | None:
     """Return the card that is present, if it can run this target's code."""
     card = find_current_card(target.platform) if isinstance(target, targets.Gpu) else None
     return card if card and target.name in card.targets else None
+
+
+def fit_to_card(target: targets.Target) -> targets.Target:
+    """Return a target with the multiprocessors of the card that would run it, if there is one."""
+    if not isinstance(target, targets.Gpu) or target.has_own_count:
+        return target
+    card = find_card(target)
+    if card is None or card.multiprocessors == target.multiprocessors:
+        return target
+    return target.with_multiprocessors(max(card.multiprocessors, MIN_MULTIPROCESSORS))
 
 
 def list_cards() -> list[Card]:

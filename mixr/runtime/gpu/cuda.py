@@ -94,7 +94,7 @@ class Cuda(Driver):
         names = name.value.decode(), f"sm_{major}{minor}", targets_for((major, minor))
         # Memory moves data on both edges of its clock.
         rates = 1e3 * kilohertz * multiprocessors, 2e3 * memory_kilohertz * bits / 8
-        return Card(self, ordinal, *names, *rates, cache_bytes)
+        return Card(self, ordinal, *names, *rates, cache_bytes, multiprocessors)
 
     @contextmanager
     def use_card(self, ordinal: int) -> Iterator[None]:

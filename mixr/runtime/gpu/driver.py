@@ -31,6 +31,7 @@ class Card:
     multiprocessor_cycles_per_second: float
     bytes_per_second: float
     cache_bytes: int
+    multiprocessors: int
 
     def count_registers(self, ptx: bytes, name: str) -> int:
         """Return a kernel's registers per thread, once NVIDIA's driver has assembled its PTX."""

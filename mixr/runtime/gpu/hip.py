@@ -80,9 +80,8 @@ class Hip(Driver):
         )
         chip = properties.raw[ARCH:].partition(b"\0")[0].partition(b":")[0].decode()
         rates = 1e3 * kilohertz * multiprocessors, 2e3 * memory_kilohertz * bits / 8
-        return Card(
-            self, ordinal, properties.value.decode() or chip, chip, (chip,), *rates, cache_bytes
-        )
+        name = properties.value.decode() or chip
+        return Card(self, ordinal, name, chip, (chip,), *rates, cache_bytes, multiprocessors)
 
     @contextmanager
     def use_card(self, ordinal: int) -> Iterator[None]:

@@ -16,6 +16,7 @@ from mixr import targets
 from mixr.backends.codegen import Kernel
 from mixr.compiler.roofline import find_ceilings
 from mixr.dialects import functions
+from mixr.dialects.multiprocessors import record_multiprocessors
 from mixr.frontend import mlir
 from mixr.runtime.gpu import find_card, needs_simulation
 from mixr.runtime.program import plan_of
@@ -51,6 +52,7 @@ def print_stages(subject: ProgramUnderTest) -> list[dict[str, str]]:
     module, function = isolate_function(subject.source)
     if subject.pin:
         function.attributes[functions.PERF_CONFIG] = StringAttr(subject.pin)
+    record_multiprocessors(function, subject.target)
     found = [{"pass": "input", "ir": mlir.text_of(module)}]
     passes = pipelines.build_lowering_passes(subject.target.name)
     pipelines.run(

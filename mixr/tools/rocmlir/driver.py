@@ -3,6 +3,7 @@
 from xdsl.dialects.builtin import ModuleOp
 
 from mixr.dialects import functions
+from mixr.dialects.multiprocessors import record_multiprocessors
 from mixr.support.errors import Error
 from mixr.tools import printing
 from mixr.tools.command import Flags, command, write_output
@@ -66,7 +67,9 @@ def _settle_targets(module: ModuleOp, offered: list[str], resolve: bool) -> None
         if resolve and arch in (None, "auto", "cuda", "hip"):
             from mixr.compiler.api import choose_target
 
-            arch = choose_target(function, arch or "auto").name
+            target = choose_target(function, arch or "auto")
+            record_multiprocessors(function, target)
+            arch = target.name
         if arch and arch != own:
             set_arch(function, arch)
 

@@ -25,6 +25,16 @@ def list_candidates(spec: KernelSpec, target: targets.Target) -> Iterator[Candid
     return cpu.candidates(spec, target)
 
 
+def _list_nameable(spec: KernelSpec, target: targets.Target) -> Iterator[Candidate]:
+    """Yield the schedules that a pin or a winner may name.
+
+    Some exist only for one count of multiprocessors. Those for the chip's usual count run on any card.
+    """
+    yield from list_candidates(spec, target)
+    if (usual := targets.GPUS.get(target.name, target)) != target:
+        yield from list_candidates(spec, usual)
+
+
 def _read_configs(op: Operation, target: targets.Target) -> list[PerfConfig]:
     """Return those entries of an op's `perf_config` that are for this target."""
     try:
@@ -64,10 +74,10 @@ def choose(
 ) -> Candidate:
     """Return the schedule for a kernel. A pin that names no schedule is an error."""
     if pin:
-        return pin.pick(list_candidates(spec, target))
+        return pin.pick(_list_nameable(spec, target))
     try:
         for tuned in parse_perf_configs(winner, strict=True):
-            return tuned.pick(list_candidates(spec, target))
+            return tuned.pick(_list_nameable(spec, target))
     except Error:
         note(f"a tuned schedule no longer exists ({winner}); run mixr tune again")
     return next(list_candidates(spec, target))

@@ -15,6 +15,7 @@ from mixr import records, targets
 from mixr.algebra import scalar, work
 from mixr.dialects import functions, host, kernel, simt
 from mixr.dialects.kernel import spec as kernel_spec
+from mixr.dialects.multiprocessors import apply_multiprocessors
 from mixr.dialects.syntax import get_attr, length_of, location_of, to_attr
 from mixr.dtypes import f64
 from mixr.schedules.common.scheduled import ScheduledKernel
@@ -154,7 +155,7 @@ class Schedule(ModulePass):
         if (before := get_attr(function, functions.TARGET, target.name)) != target.name:
             raise Error(f"{symbol} is already scheduled for {before}, not {name}", location)
         function.attributes[functions.TARGET] = StringAttr(target.name)
-        return target
+        return apply_multiprocessors(function, target)
 
 
 def build_loop_nest(name: str, scheduled: ScheduledKernel, target: targets.Target) -> FuncOp:
