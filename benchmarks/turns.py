@@ -1,0 +1,78 @@
+"""Prepare problems side by side, each in a process of its own, and then time them one at a time.
+
+A problem that fails, hangs or faults the card thus costs only its own row.
+"""
+
+import multiprocessing
+import os
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+Row = dict[str, Any]
+"""A row has a problem's figures, or under `failed` the cause of their absence."""
+Prepare = Callable[[str, Path], Callable[[], Row]]
+"""This takes a problem's name and a scratch folder, and returns the function that times it."""
+
+CACHES = "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH"
+
+
+def take_turns(
+    names: Sequence[str], prepare: Prepare, jobs: int, seconds: float
+) -> Iterator[tuple[str, Row]]:
+    """Yield each problem's row. Each may take so many seconds to prepare, and again to be timed."""
+    for start in range(0, len(names), jobs):
+        with tempfile.TemporaryDirectory(prefix="mixr-benchmark-") as scratch:
+            yield from _run_round(names[start : start + jobs], prepare, Path(scratch), seconds)
+
+
+def _run_round(
+    names: Sequence[str], prepare: Prepare, scratch: Path, seconds: float
+) -> Iterator[tuple[str, Row]]:
+    context, pipes, processes = multiprocessing.get_context("spawn"), {}, {}
+    try:
+        for name in names:
+            pipes[name], theirs = context.Pipe()
+            processes[name] = context.Process(
+                target=_serve, args=(prepare, name, scratch / name, theirs)
+            )
+            processes[name].start()
+            theirs.close()
+        deadline, ready = time.monotonic() + seconds, []
+        for name in names:
+            if "failed" in (row := _receive(pipes[name], deadline - time.monotonic())):
+                processes[name].kill()
+                yield name, row
+            else:
+                ready.append(name)
+        for name in ready:
+            yield name, _receive(pipes[name], seconds, request="time it")
+            processes[name].kill()
+            processes[name].join()
+    finally:
+        for process in processes.values():
+            process.kill()
+
+
+def _receive(pipe: Connection, seconds: float, request: str | None = None) -> Row:
+    try:
+        if request:
+            pipe.send(request)
+        return pipe.recv() if pipe.poll(max(seconds, 0)) else {"failed": "it ran out of time"}
+    except (EOFError, OSError):
+        return {"failed": "its process died"}
+
+
+def _serve(prepare: Prepare, name: str, folder: Path, pipe: Connection) -> None:
+    folder.mkdir()
+    os.environ |= dict.fromkeys(CACHES, str(folder)) | {"MIXR_CACHE": "", "MIXR_TUNING": ""}
+    try:
+        measure = prepare(name, folder)
+        pipe.send({})
+        pipe.recv()
+        pipe.send(measure())
+    except Exception as error:
+        pipe.send({"failed": f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"})
