@@ -24,8 +24,9 @@ TIMM = {
 """The names are listed by the side of their images."""
 
 ENCODERS = "albert bert convbert deberta-v2 distilbert electra mobilebert mpnet roberta roformer"
+BASE_ALBERT = {"hidden_size": 768, "num_attention_heads": 12, "intermediate_size": 3072}
 DECODERS = "bloom gemma gpt2 gpt_neox llama mistral olmo opt phi qwen2 qwen3 starcoder2"
-DECODER_SIZES = {"hidden_size": 1024, "num_attention_heads": 16}
+DECODER_SIZES = {"hidden_size": 1024, "num_attention_heads": 16, "vocab_size": 51_200}
 GATED_SIZES = {"intermediate_size": 2816, "num_key_value_heads": 4}
 GATED = "gemma llama mistral olmo qwen2 qwen3 starcoder2"
 
@@ -41,7 +42,8 @@ def list_architectures(batch: int) -> dict[str, Workload]:
         found[kind] = transformers_model(kind, draw_inputs, **sizes)
 
     for kind in ENCODERS.split():
-        add(kind, token_ids(batch, 200), num_hidden_layers=2)
+        sizes = BASE_ALBERT if kind == "albert" else {}
+        add(kind, token_ids(batch, 200), num_hidden_layers=2, **sizes)
     for kind in DECODERS.split():
         sizes = DECODER_SIZES | GATED_SIZES if kind in GATED.split() else DECODER_SIZES
         add(kind, token_ids(max(1, batch // 8), 1000), num_hidden_layers=2, **sizes)

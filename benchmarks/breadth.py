@@ -108,9 +108,8 @@ def summarize(rows: dict[str, Row]) -> list[str]:
                 statistics.geometric_mean(ratios.values()),
                 min(ratios, key=ratios.__getitem__),
             )
-            lines.append(
-                f"{len(ratios)} {label}: geometric mean {mean:.2f}, and the lowest is {worst} at {ratios[worst]:.2f}"
-            )
+            lowest = f"the lowest is {worst} at {ratios[worst]:.2f}"
+            lines.append(f"{len(ratios)} {label}: geometric mean {mean:.2f}, and {lowest}")
     return lines
 
 

@@ -65,9 +65,8 @@ def format_model(name: str, row: Row) -> str:
 
 
 def print_cliffs(cliffs: list[Row], count: int) -> None:
-    print(
-        f"\n{len(cliffs)} kernels of over {CLIFF_MICROSECONDS} us are under {CLIFF_SHARE:.0%} of their roofline.\n"
-    )
+    kernels = f"{len(cliffs)} kernels of over {CLIFF_MICROSECONDS} us"
+    print(f"\n{kernels} are under {CLIFF_SHARE:.0%} of their roofline.\n")
     print("| Model | Kernel | Launches | Each, us | Roofline | Lost, us | Schedule |")
     print("|---|---|--:|--:|--:|--:|---|")
     for x in cliffs[:count]:

@@ -18,6 +18,7 @@ Prepare = Callable[[str, Path], Callable[[], Row]]
 """This takes a problem's name and a scratch folder, and returns the function that times it."""
 
 CACHES = "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH"
+SECONDS_TO_EXIT = 2
 
 
 def take_turns(
@@ -44,14 +45,15 @@ def _run_round(
         deadline, ready = time.monotonic() + seconds, []
         for name in names:
             if "failed" in (row := _receive(pipes[name], deadline - time.monotonic())):
+                processes[name].join(SECONDS_TO_EXIT)
                 processes[name].kill()
                 yield name, row
             else:
                 ready.append(name)
         for name in ready:
             yield name, _receive(pipes[name], seconds, request="time it")
+            processes[name].join(SECONDS_TO_EXIT)
             processes[name].kill()
-            processes[name].join()
     finally:
         for process in processes.values():
             process.kill()
