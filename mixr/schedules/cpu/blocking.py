@@ -10,6 +10,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from mixr.algebra import scalar
+from mixr.algebra.convolution import ConvAxis
 from mixr.algebra.index import (
     ZERO,
     Expr,
@@ -194,3 +195,9 @@ def locate_in_box(point: Point, box: Sequence[Span], number: Expr) -> Point:
     for span, position in zip(box, delinearize(number, [span.size for span in box])):
         point = point.along(span.group, span.start + position)
     return point
+
+
+def locate_patch(axis: ConvAxis, rows: Span, taps: Span) -> Span:
+    """Return the span of pixels that some rows and taps of a convolution read."""
+    start = axis.locate_pixel(rows.start, taps.start, axis.tap.extent - taps.size + 1)
+    return Span((axis.pixel,), axis.count_pixels(rows.size, taps.size), start)

@@ -20,6 +20,7 @@ from functools import partial
 
 from xdsl.ir import SSAValue
 
+from mixr.algebra.convolution import view_as_image
 from mixr.algebra.index import ZERO, Expr, RangeCheck, delinearize, num_points, simplify_predicate
 from mixr.dialects import host
 from mixr.dialects.syntax import buffer_type, length_of
@@ -33,9 +34,9 @@ from mixr.schedules.cpu.blocking import (
     BoxPosition,
     Span,
     locate_in_box,
+    locate_patch,
     sort_by_stride,
 )
-from mixr.schedules.cpu.convolution import view_as_image
 from mixr.schedules.cpu.gemm_problem import CpuGemmProblem
 from mixr.schedules.cpu.loops import assume_below, clamp_below, loop_in_steps, loop_over_span
 from mixr.schedules.cpu.microkernel import MicroKernel, OperandReader, subtract_compensation
@@ -258,7 +259,7 @@ class _CpuGemm:
         spans = {span.group: span for span in m_box + self.blocking.pad_k_box(k_box) if span.group}
         tap_counts = {axis: spans[axis.tap,].size for axis in problem.conv_axes}
         for axis in problem.conv_axes:
-            spans[axis.pixel,] = axis.locate_patch(spans.pop((axis.row,)), spans.pop((axis.tap,)))
+            spans[axis.pixel,] = locate_patch(axis, spans.pop((axis.row,)), spans.pop((axis.tap,)))
         image, box = view_as_image(self.spec.lhs, problem.conv_axes), list(spans.values())
         if problem.conv_axes:
             box = sort_by_stride(box, image)

@@ -6,10 +6,10 @@ more often. Large ones overflow L2, or leave threads idle.
 
 import math
 
+from mixr.algebra.convolution import find_conv_axes
 from mixr.algebra.index import num_points
 from mixr.schedules.builder import ceil_div
 from mixr.schedules.cpu.blocking import measure_stride
-from mixr.schedules.cpu.convolution import find_conv_axes
 from mixr.schedules.cpu.costs import COSTS
 from mixr.schedules.cpu.gemm import CacheBlocking
 from mixr.schedules.cpu.gemm_problem import CpuGemmProblem

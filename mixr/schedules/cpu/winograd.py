@@ -20,6 +20,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
+from mixr.algebra.convolution import view_as_image
 from mixr.algebra.index import ZERO, Expr, delinearize, linearize, num_points, packed_strides
 from mixr.algebra.scalar import cast
 from mixr.dialects import host
@@ -29,8 +30,7 @@ from mixr.schedules.builder import IterArg, RegisterAxis, Value, ceil_div, round
 from mixr.schedules.common.evaluate import Point
 from mixr.schedules.common.scheduled import ScheduledKernel
 from mixr.schedules.cpu.access import CpuEvaluator, count_lanes
-from mixr.schedules.cpu.blocking import BoxPosition, Span, locate_in_box
-from mixr.schedules.cpu.convolution import view_as_image
+from mixr.schedules.cpu.blocking import BoxPosition, Span, locate_in_box, locate_patch
 from mixr.schedules.cpu.gemm import CacheBlocking
 from mixr.schedules.cpu.loops import divide_rounding_up, loop_in_steps, loop_over_span
 from mixr.schedules.cpu.packing import PackedBox, PackedPanels
@@ -135,7 +135,7 @@ class _WinogradConv:
         """Pack the pixels that a block reads, with the channels innermost."""
         conv_axes = self.problem.conv_axes
         pixels = [
-            axis.locate_patch(span, Span((axis.tap,), TAPS))
+            locate_patch(axis, span, Span((axis.tap,), TAPS))
             for axis, span in zip(conv_axes, m_box[-2:])
         ]
         image = cast(view_as_image(self.spec.lhs, conv_axes), f32)

@@ -1,4 +1,4 @@
-"""This module finds the convolution in an implicit GEMM, so that packing need not do im2col.
+"""This module finds the convolution in an implicit GEMM, so that a schedule need not do im2col.
 
 If every index of A has `2*row + tap` and neither term alone, for an axis `row` of m and an axis `tap`
 of k, then A is an image with that one axis. A block of rows then needs only a small patch of it. With
@@ -13,7 +13,6 @@ from mixr.algebra import scalar
 from mixr.algebra.index import Atom, Expr, Var
 from mixr.algebra.kernel_spec import Contract
 from mixr.algebra.scalar import Scalar
-from mixr.schedules.cpu.blocking import Span, list_indices
 
 
 @dataclass(frozen=True)
@@ -46,15 +45,10 @@ class ConvAxis:
         """Return the pixel that a row and a tap read, in a patch that serves so many taps."""
         return row * self.stride + tap * self.dilation - min(self.dilation, 0) * (taps - 1)
 
-    def locate_patch(self, rows: Span, taps: Span) -> Span:
-        """Return the span of pixels that some rows and taps read."""
-        start = self.locate_pixel(rows.start, taps.start, self.tap.extent - taps.size + 1)
-        return Span((self.pixel,), self.count_pixels(rows.size, taps.size), start)
-
 
 def find_conv_axes(spec: Contract) -> list[ConvAxis]:
     """Find the spatial axes of A along which a patch is smaller than im2col, in the order of m."""
-    indices = list_indices(spec.lhs)
+    indices = [index for node in scalar.walk([spec.lhs]) for index in node.indices]
     indices += [division.of for index in indices for division in index.find_divisions()]
     sums = [dict(index.terms) for index in indices]
     found = [axis for row in spec.m for tap in spec.k if (axis := _match_axis(row, tap, sums))]
