@@ -116,6 +116,12 @@ class Plan:
         return [launch.config for launch in self.launches] == [CHECKED]
 
     @property
+    def packs_inputs(self) -> bool:
+        """This says whether weights are given as inputs, so that each call must pack them anew."""
+        buffers = (buffer for launch in self.init_launches for buffer in launch.buffers)
+        return any(buffer.space == "argument" for buffer in buffers)
+
+    @property
     def prepared_bytes(self) -> int:
         buffers = (buffer for launch in self.init_launches for buffer in launch.buffers)
         return max((buffer.end for buffer in buffers if buffer.space == "prepared"), default=0)

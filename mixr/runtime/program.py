@@ -174,7 +174,7 @@ class StaticProgram(Program):
             )
         from mixr.runtime.gpu.device import GpuDevice
 
-        return GpuDevice(self._plan, self.kernels, card)
+        return GpuDevice(self._plan, self._executable.kernels, card)
 
 
 # The rest of the package reaches a program's internals through these functions. They are not

@@ -29,6 +29,7 @@ class SimulatedDevice(Device):
             "result": outputs,
             "constant": constants,
             "workspace": workspace,
+            "prepared": [np.full(self.plan.prepared_bytes, POISON, np.uint8)],
         }
 
         def bind(given: BufferSlice | TensorMapArgument) -> Array | simulator.BoundTensorMap:
@@ -39,7 +40,9 @@ class SimulatedDevice(Device):
                 return elements
             return simulator.BoundTensorMap(*given.layout, elements=elements)
 
-        for launch, kernel in zip(self.plan.launches, self.kernels):
+        steps = list(zip(self.plan.launches + self.plan.init_launches, self.kernels))
+        first_init = len(self.plan.launches)
+        for launch, kernel in steps[first_init:] + steps[:first_init]:
             try:
                 arguments = [bind(argument) for argument in launch.arguments]
             except simulator.Fault as fault:

@@ -92,7 +92,6 @@ def _verify_launch(op: LaunchOp, kernel: _Kernel, function: FuncOp) -> None:
         f'runs a kernel for {target.name}, so its function needs {simt.TARGET} = "{target.name}"',
     )
     if isinstance(target, Gpu):
-        require(not op.init, "can be init only on a CPU")
         most = min(target.threads_per_launch // kernel.info.threads, MAX_I32)
         require_range("blocks", op.blocks, 1, most)
         require(
@@ -108,10 +107,8 @@ def _verify_launch(op: LaunchOp, kernel: _Kernel, function: FuncOp) -> None:
             argument.type == parameter.type,
             f"has a {argument.type} as argument {i}, but {kernel.name} takes a {parameter.type}",
         )
-        _require_plan_buffer(buffer := buffer_behind(argument))
+        _require_plan_buffer(buffer_behind(argument))
         _verify_access(op, argument, kernel.writes[i], f"argument {i}")
-        if isinstance(target, Gpu) and isinstance(buffer.owner, AllocOp):
-            require(not buffer.owner.constant, "cannot use a constant host.alloc on a GPU")
         if isinstance(argument.owner, TensorMapOp):
             for use in parameter.uses:
                 _verify_copy(use.operation, argument.owner)

@@ -81,10 +81,7 @@ class CpuDevice(Device):
         self._linker, self.entries = Linker(), dict[str, int]()
         for kernel in dict.fromkeys(kernels):
             self.entries |= self._linker.link(kernel.binary, [kernel.name])
-        # Where weights are given as inputs, each call packs them anew.
-        self._packs_inputs = any(
-            buffer.space == "argument" for each in plan.init_launches for buffer in each.buffers
-        )
+        self._packs_inputs = plan.packs_inputs
         memory.require(plan.prepared_bytes, "packing the weights")
         self._prepared = None if self._packs_inputs else allocate_aligned(plan.prepared_bytes)
         if self._prepared is not None and plan.init_launches:

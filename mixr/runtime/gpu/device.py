@@ -35,7 +35,10 @@ class GpuDevice(Device):
     def __init__(self, plan: Plan, kernels: Sequence[Kernel], card: Card):
         self.plan, self.card, self.driver, self.name = plan, card, card.driver, card.name
         self.functions: dict[str, c_void_p] = {}
-        self.workspaces: dict[int, int] = {}
+        self.workspaces: dict[int, AddressSpaces] = {}
+        """Each stream has its own, as `_allocate_workspace` gives it."""
+        self._repacking = plan.init_launches if plan.packs_inputs else ()
+        """These launches pack weights that are inputs, and so begin each call."""
         self._owned, self._lock = ExitStack(), forks.ForkSafeLock()
         self._graphs: dict[Hashable, c_void_p | None] = {}
         """Graphs are keyed by their addresses, oldest first. None marks addresses seen just once."""
@@ -43,7 +46,7 @@ class GpuDevice(Device):
         with card.make_current():
             self.stream = self.driver.call_for_result("StreamCreate", NON_BLOCKING)
             self._owned.callback(self.driver.call_ignoring_errors, "StreamDestroy", self.stream)
-            for launch, kernel in zip(plan.launches, kernels):
+            for launch, kernel in zip(plan.launches + plan.init_launches, kernels):
                 if kernel.name not in self.functions:
                     module = self.driver.load_module(kernel.binary)
                     self._owned.callback(self.driver.call_ignoring_errors, "ModuleUnload", module)
@@ -51,8 +54,12 @@ class GpuDevice(Device):
                         "ModuleGetFunction", module, kernel.name.encode()
                     )
                     self.driver.prepare(function, launch)
-            self.constants = self._allocate([data.nbytes for data in plan.constants])
-            self._upload(self.constants, plan.constants)
+            constants = self._allocate([data.nbytes for data in plan.constants])
+            self._upload(constants, plan.constants)
+            self._weights: AddressSpaces = {"constant": constants}
+            if plan.init_launches and not self._repacking:
+                self._weights["prepared"] = self._allocate([plan.prepared_bytes])
+                self._enqueue_launches(plan.init_launches, self._weights, self.stream)
             self.driver.call("StreamSynchronize", self.stream)
 
     def _allocate(self, sizes: Sequence[int]) -> list[int]:
@@ -68,15 +75,19 @@ class GpuDevice(Device):
         for address, array in zip(addresses, arrays):
             self.driver.copy("HtoD", address, array.ctypes.data, array.nbytes, self.stream)
 
+    def _allocate_workspace(self) -> AddressSpaces:
+        """Allocate the spaces that a call writes, but for its results."""
+        memory: AddressSpaces = {"workspace": [0]}
+        if self.plan.workspace_bytes:
+            memory["workspace"] = self._allocate([self.plan.workspace_bytes])
+        if self._repacking:
+            memory["prepared"] = self._allocate([self.plan.prepared_bytes])
+        return memory
+
     def _make_address_spaces(
-        self, inputs: Sequence[int], outputs: Sequence[int], workspace: int
+        self, inputs: Sequence[int], outputs: Sequence[int], workspace: AddressSpaces
     ) -> AddressSpaces:
-        return {
-            "argument": inputs,
-            "result": outputs,
-            "constant": self.constants,
-            "workspace": [workspace],
-        }
+        return {"argument": inputs, "result": outputs, **self._weights, **workspace}
 
     def _enqueue(self, launch: Launch, stream: c_void_p, addresses: Addresses) -> None:
         self.driver.launch(
@@ -89,19 +100,20 @@ class GpuDevice(Device):
         written = [address_of(x, tensor, card, True) for x, tensor in zip(outputs, plan.results)]
         _refuse_overlap([*zip(read, plan.arguments)], [*zip(written, plan.results)])
         with self._lock, self.card.make_current():
-            if plan.workspace_bytes and stream not in self.workspaces:
-                (self.workspaces[stream],) = self._allocate([plan.workspace_bytes])
-            self._enqueue_plan(
-                self._make_address_spaces(read, written, self.workspaces.get(stream, 0)),
-                c_void_p(stream),
-            )
+            if stream not in self.workspaces:
+                self.workspaces[stream] = self._allocate_workspace()
+            memory = self._make_address_spaces(read, written, self.workspaces[stream])
+            self._enqueue_plan(memory, c_void_p(stream))
 
     def _enqueue_plan(self, memory: AddressSpaces, stream: c_void_p) -> None:
         """Enqueue every launch. Several replay as a CUDA or HIP graph once their addresses recur."""
-        graphs, start = self._graphs, partial(self._enqueue_launches, memory)
+        launches = self._repacking + self.plan.launches
+        graphs, start = self._graphs, partial(self._enqueue_launches, launches, memory)
         key = *memory["argument"], *memory["result"], *memory["workspace"]
+        if self._repacking:
+            key += tuple(memory["prepared"])
         self.driver.call("StreamIsCapturing", stream, byref(capturing := c_int()))
-        if len(self.plan.launches) > 1 and not capturing.value:
+        if len(launches) > 1 and not capturing.value:
             if key in graphs:
                 graphs[key] = graphs.pop(key) or self.driver.capture_graph(
                     lambda: start(self.stream), self.stream
@@ -113,17 +125,18 @@ class GpuDevice(Device):
                 self.driver.call("GraphExecDestroy", oldest)
         start(stream)
 
-    def _enqueue_launches(self, memory: AddressSpaces, stream: c_void_p) -> None:
-        for launch in self.plan.launches:
+    def _enqueue_launches(
+        self, launches: Sequence[Launch], memory: AddressSpaces, stream: c_void_p
+    ) -> None:
+        for launch in launches:
             self._enqueue(launch, stream, partial(_resolve_address, memory))
 
     @cached_property
     def _staging(self) -> AddressSpaces:
         """Host arrays are copied to this device memory, which is allocated once."""
         plan, inputs = self.plan, len(self.plan.arguments)
-        *tensors, workspace = self._allocate(
-            [*(t.bytes for t in plan.arguments + plan.results), plan.workspace_bytes]
-        )
+        tensors = self._allocate([tensor.bytes for tensor in plan.arguments + plan.results])
+        workspace = self._allocate_workspace()
         return self._make_address_spaces(tensors[:inputs], tensors[inputs:], workspace)
 
     @contextmanager
@@ -154,6 +167,7 @@ class GpuDevice(Device):
     def time(self, inputs: Sequence[Array], outputs: Sequence[Array], repeats: int) -> Timing:
         stream, per_launch = self.stream, []
         with self._stage_buffers(inputs, outputs) as memory:
+            self._enqueue_launches(self._repacking, memory, stream)
             for launch in self.plan.launches:
                 start = partial(self._enqueue, launch, stream)
                 buffers = list(dict.fromkeys(launch.buffers))
@@ -163,10 +177,8 @@ class GpuDevice(Device):
                 )
             if len(per_launch) <= 1:
                 return Timing(per_launch, sum(per_launch))
-            total = time_graph(
-                self.driver, lambda: self._enqueue_launches(memory, stream), stream, repeats
-            )
-            return Timing(per_launch, total)
+            start_all = partial(self._enqueue_launches, self.plan.launches, memory, stream)
+            return Timing(per_launch, time_graph(self.driver, start_all, stream, repeats))
 
 
 def _resolve_address(memory: AddressSpaces, buffer: BufferSlice) -> int:

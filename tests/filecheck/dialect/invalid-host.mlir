@@ -273,22 +273,6 @@ func.func @f(%a: !migraphx.shaped<8xf32, 1>) attributes {mixr.target = "avx2"} {
 
 // -----
 
-// CHECK: error: host.launch can be init only on a CPU
-func.func private @k(%x: memref<8xf32>) attributes {mixr.target = "sm_80", simt.threads = 128, simt.scratch_bytes = 0} {
-  %i = arith.constant 0 : i32
-  %v = arith.constant 0.0 : f32
-  simt.store %v, %x, %i {offsets = [0]} : f32, memref<8xf32>, i32
-  return
-}
-func.func @f(%a: !migraphx.shaped<8xf32, 1>) attributes {mixr.target = "sm_80"} {
-  %0 = host.alloc -> memref<8xf32>
-  // expected-error @+1
-  host.launch %0 {blocks = 1, kernel = @k, init} : memref<8xf32>
-  return
-}
-
-// -----
-
 // CHECK: error: host.launch has blocks = 2147483648, which must be from 1 to 536870911
 func.func private @k(%x: memref<8xf32>) attributes {mixr.target = "sm_80", simt.threads = 128, simt.scratch_bytes = 0} {
   %i = arith.constant 0 : i32
