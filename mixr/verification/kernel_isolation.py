@@ -30,7 +30,7 @@ from mixr.runtime.program import (
 from mixr.transforms.fuse import buffers
 from mixr.transforms.fuse.report import FusedKernel, FusionReport
 from mixr.transforms.graph.cuts import Subgraph, extract_subgraph
-from mixr.verification.reference_run import ReferenceRun, numerics_of
+from mixr.verification.reference_run import ReferenceRun, allocate_poisoned_results, numerics_of
 
 SAME_RMS = 1e-7
 """Two evaluations in float64 of one graph differ by less than this RMS, over their peak."""
@@ -77,7 +77,9 @@ def passes_chained_check(program: Program, run: ReferenceRun) -> bool:
     for check in check_kernels(program, run, chained=True):
         if not all(verdict.passed and verdict.is_conclusive for verdict in check.verdicts):
             return False
-        written |= {b: x for b, x in zip(check.writes, check.outputs) if b in results}
+        for buffer, value in zip(check.writes, check.run.view_results(check.outputs)):
+            if buffer.whole in results:
+                _write_buffer(written, buffer, value)
     if not written.keys() >= set(results):
         return False
     chained = run.view_results([written[buffer] for buffer in results])
@@ -93,7 +95,8 @@ def check_kernels(
     argument_index: dict[SSAValue | None, int] = {x: i for i, x in enumerate(function.args)}
     slices = dict(zip(report.allocated, plan.allocations))
     memory: dict[buffers.Buffer, Array] = {}
-    for buffer in {buffer for group in report.groups for buffer in group.reads} - set(slices):
+    last_reader = {b.whole: group.number for group in report.groups for b in group.reads}
+    for buffer in last_reader.keys() - slices.keys():
         i = argument_index[buffer.value]
         contents = buffer.type.dtype.stored, buffer.type.size
         if i < input_count:
@@ -101,7 +104,6 @@ def check_kernels(
         else:
             slices[buffer] = BufferSlice("constant", i - input_count, 0, *contents)
         memory[buffer] = run.flat_arguments[i]
-    last_reader = {buffer: group.number for group in report.groups for buffer in group.reads}
     partial_writers: dict[buffers.Buffer, FusedKernel] = {
         buffer: group
         for group in report.groups
@@ -118,7 +120,10 @@ def check_kernels(
         internal = {buffer for each in groups for buffer in each.writes}
         reads = [b for b in dict.fromkeys(b for g in groups for b in g.reads) if b not in internal]
         writes = [buffer for buffer in group.writes if buffer not in partial_writers]
-        if not writes or not set(reads) <= set(memory):
+        whole_reads, whole_writes = (
+            list(dict.fromkeys(b.whole for b in x)) for x in (reads, writes)
+        )
+        if not writes or not set(whole_reads) <= set(memory):
             continue
 
         buffer_of: dict[SSAValue, buffers.Buffer] = {b.value: b for b in reads if b.value}
@@ -130,15 +135,15 @@ def check_kernels(
         arguments = []
         for value in subgraph.sources:
             if value in buffer_of:
-                arguments.append(memory[buffer_of[value]])
+                arguments.append(_cut_buffer(memory[buffer_of[value].whole], buffer_of[value]))
             else:  # The kernel never loads an argument that has no effect, or is sliced away.
                 arguments.append(run.flat_arguments[argument_index[value]])
         kernel_run = ReferenceRun(subgraph.function, arguments, run.tolerances)
         kernel_program = _extract_launches(
             program,
             [each.number for each in groups],
-            [slices[buffer] for buffer in reads],
-            [slices[buffer] for buffer in writes],
+            [slices[buffer] for buffer in whole_reads],
+            [slices[buffer] for buffer in whole_writes],
         )
 
         # A comparison in a later kernel can make this one round, which its subgraph does not show.
@@ -146,9 +151,10 @@ def check_kernels(
         copies = zip(list_ops(subgraph.function), list_ops(kernel_run.function))
         rounded_here = {copy.result for op, copy in copies if op.result in marked}
         kernel_run.prepare(kernel_program, rounded_here)
-        outputs = kernel_run.make_blank_results(kernel_program)
+        filled = dict(zip(whole_writes, allocate_poisoned_results(kernel_program)))
+        outputs = kernel_run.blank_out([_cut_buffer(filled[b.whole], b) for b in writes])
         device_of(kernel_program).run_poisoned(
-            [memory[buffer].view(np.uint8).copy() for buffer in reads], outputs
+            [memory[buffer].view(np.uint8).copy() for buffer in whole_reads], [*filled.values()]
         )
         results = kernel_run.view_results(outputs)
         verdicts = kernel_run.judge(
@@ -157,10 +163,23 @@ def check_kernels(
         yield KernelCheck(groups, reads, writes, subgraph, kernel_run, verdicts, outputs)
 
         for buffer, value in zip(writes, results if chained else kernel_run.full_references):
-            zeros = np.zeros(buffer.type.size, buffer.type.dtype.numpy)
-            memory[buffer] = write_tensor(value, zeros, buffer.type)
+            _write_buffer(memory, buffer, value)
         if not partial_writers:
             memory = {b: x for b, x in memory.items() if last_reader.get(b, -1) > group.number}
+
+
+def _cut_buffer(whole: Array, buffer: buffers.Buffer) -> Array:
+    """Return the stretch of a flat memory that holds a buffer, which may be a window of it."""
+    return whole.view(buffer.type.dtype.numpy)[buffer.start : buffer.start + buffer.type.size]
+
+
+def _write_buffer(
+    memory: dict[buffers.Buffer, Array], buffer: buffers.Buffer, value: Array
+) -> None:
+    """Write a tensor to its buffer, and keep what other windows of that memory hold."""
+    if (whole := buffer.whole) not in memory:
+        memory[whole] = np.zeros(whole.type.size, whole.type.dtype.numpy)
+    write_tensor(value, _cut_buffer(memory[whole], buffer), buffer.type)
 
 
 def _extract_launches(

@@ -170,7 +170,10 @@ class ReferenceRun:
 
     def make_blank_results(self, program: Program) -> list[Array]:
         """Return memory in which no element is right yet: 0 where the reference has NaN or -1."""
-        outputs = allocate_poisoned_results(program)
+        return self.blank_out(allocate_poisoned_results(program))
+
+    def blank_out(self, outputs: list[Array]) -> list[Array]:
+        """Change each element of poisoned results that happens to be right."""
         for blank, reference in zip(
             self.drop_broadcast_axes(self.view_results(outputs)), self.references
         ):

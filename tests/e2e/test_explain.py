@@ -75,7 +75,7 @@ def stops(after):
             lambda g, y: g.add(y, g.dot(g.argument((64, 9), f32), g.argument((9, 300), f32))),
             "joined it",
         ),
-        (lambda g, y: g.relu(g.concat(y, y, axis=0)), "a concat is always stored"),
+        (lambda g, y: g.relu(g.concat(y, y, axis=0)), "it is written in place in a concat"),
         (lambda g, y: g.softmax(g.softmax(y, axis=1), axis=0), "over other rows"),
     ],
 )

@@ -388,8 +388,9 @@ def test_a_dense_product_that_is_deep(roomy):
 
 
 @on_hardware
-def test_a_dense_workspace_of_more_than_4_gib(roomy):
-    """A concat is stored, and these two are live at once. So one of them starts past 4 GiB."""
+def test_a_dense_workspace_of_more_than_4_gib(roomy, monkeypatch):
+    """These two concats are stored, and are live at once. So one of them starts past 4 GiB."""
+    monkeypatch.setattr("mixr.transforms.fuse.graph.MAX_CONCAT_ELEMENTS", 0)
     g, n = Graph(), 2**31 + 251
     x, y, places = g.argument([251], i8), g.argument([n % 251 + 3], i8), g.argument([6], i64)
     long = g.reshape(g.broadcast(x, (n // 251, 251)), n // 251 * 251)

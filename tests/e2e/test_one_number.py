@@ -183,12 +183,17 @@ def test_a_value_that_is_returned_is_used_as_it_is_returned(dtype, device):
 
 
 @pytest.mark.parametrize("dtype", NARROW)
-def test_a_value_that_fusion_stores_is_not_made_again_wide(dtype, device):
-    """A concat is stored, and its part is also computed where it is subtracted."""
+@pytest.mark.quick(2)
+@pytest.mark.parametrize("parts", [2, 50])
+def test_a_value_that_fusion_stores_is_not_made_again_wide(dtype, parts, device):
+    """A concat of many parts is stored, and one part is also computed where it is subtracted."""
     g, inputs = Graph(), normal(dtype, ROWS, ROWS)
     a, b = arguments(g, dtype, inputs)
-    product = g.mul(a, b)
-    copy = g.slice(g.concat(product, a, axis=0), axes=[0], starts=[0], ends=[ROWS[0]])
+    product, rows = (
+        g.mul(a, b),
+        [g.slice(a, axes=[0], starts=[0], ends=[1]) for _ in range(parts - 1)],
+    )
+    copy = g.slice(g.concat(product, *rows, axis=0), axes=[0], starts=[0], ends=[ROWS[0]])
     assert_array_equal(run(device, g, [g.sub(product, copy)], *inputs)[0], 0)
 
 

@@ -27,6 +27,7 @@ from mixr.dtypes import DType
 from mixr.transforms.fuse.complexity import MAX_DEPTH
 from mixr.transforms.fuse.elements import Elements, axes_of, coordinates, is_anchor
 from mixr.transforms.fuse.graph import Anchor, Graph
+from mixr.transforms.fuse.structure import LEAST_MOVED_SCALE, skip_views
 from mixr.transforms.kernel.axes import normalize_axes
 
 MAX_CANDIDATES = 4
@@ -104,7 +105,9 @@ def _match(graph: Graph, op: mx.DotOp, first: SSAValue, between: set[SSAValue]) 
     ):
         return None
     (product,) = products
-    query, key = product.args if key_axis not in product.lhs.vars else product.args[::-1]
+    (query, key), factors = product.args, graph.ops[graph.position[first]].operands[:2]
+    if key_axis in query.vars:
+        query, key, factors = key, query, factors[::-1]
     if key_axis in query.vars:
         return None
 
@@ -133,7 +136,8 @@ def _match(graph: Graph, op: mx.DotOp, first: SSAValue, between: set[SSAValue]) 
             total = apply("arith.mulf", total, inverse)
         if zeroed:
             total = apply("arith.select", zeroed, scalar.constant(accumulator, 0), total)
-    anchor = Anchor(op, spec, {op.result: (op.finish_sum(total), coordinates(axes), ())})
+    provides = {op.result: (op.finish_sum(total), coordinates(axes), ())}
+    anchor = Anchor(op, spec, provides, (*factors, op.rhs))
     if softmax and not _shares_scores(graph, op, first, between):
         _provide_statistics(
             graph, anchor, elements, {softmax.maximum: spec.row_max, softmax.sum: spec.row_sum}
@@ -177,11 +181,7 @@ def _strip_row_guard(
 
 def _may_move_scales(graph: Graph, first: SSAValue) -> bool:
     """Tell whether nothing could tell if the first dot took its operands before they are scaled."""
-    values = [first]
-    for operand in graph.ops[graph.position[first]].operands:
-        while isinstance(operand.owner, mx.ViewOp):
-            operand = operand.owner.input
-        values.append(operand)
+    values = [first, *map(skip_views, graph.ops[graph.position[first]].operands)]
     numerics = graph.numerics
     return first not in numerics.decisive and numerics.required.isdisjoint(values)
 
@@ -203,8 +203,9 @@ def _shares_scores(graph: Graph, op: mx.DotOp, first: SSAValue, between: set[SSA
 def _strip_scale(factor: Scalar) -> tuple[Scalar, float]:
     """Return a loaded operand without a constant scale, which costs nothing on the product."""
     match _match_op(_strip_rounding(factor, factor.type), "arith.mulf"):
-        case (x, Constant(value=scale)) | (Constant(value=scale), x) if 2**-16 <= abs(scale) <= 1:
-            if isinstance(loaded := cast(x, factor.type), scalar.Load):
+        case (x, Constant(value=scale)) | (Constant(value=scale), x):
+            loaded = cast(x, factor.type)
+            if isinstance(loaded, scalar.Load) and LEAST_MOVED_SCALE <= abs(scale) <= 1:
                 return loaded, scale
     return factor, 1.0
 

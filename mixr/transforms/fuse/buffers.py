@@ -29,6 +29,16 @@ class Buffer:
     def from_array(cls, data: NDArray[Any], dtype: DType) -> Self:
         return cls(Shaped.of(data.shape, dtype), data=data.astype(dtype.numpy, order="C"))
 
+    @property
+    def whole(self) -> "Buffer":
+        """This buffer owns the memory, which is this one unless it is a window."""
+        return self
+
+    @property
+    def start(self) -> int:
+        """The first element is this far into the memory of `whole`."""
+        return 0
+
     def load(self, at: Coordinates, predicate: Predicate) -> Scalar:
         dtype = self.type.dtype
         stored = Load(dtype.stored, self, linearize(at, self.type.strides), predicate)
@@ -41,6 +51,31 @@ class Buffer:
         return Store(
             value, self, linearize(at, self.type.strides), simplify_predicate([*predicate, *first])
         )
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class BufferWindow(Buffer):
+    """A window holds a part of a concat inside the buffer of the whole, from `origin` on."""
+
+    around: Buffer
+    origin: tuple[int, ...]
+
+    @property
+    def whole(self) -> Buffer:
+        return self.around
+
+    @property
+    def start(self) -> int:
+        return sum(i * stride for i, stride in zip(self.origin, self.type.strides))
+
+    def load(self, at: Coordinates, predicate: Predicate) -> Scalar:
+        return super().load(self._move(at), predicate)
+
+    def store(self, element: Scalar, at: Coordinates, predicate: Predicate) -> Store:
+        return super().store(element, self._move(at), predicate)
+
+    def _move(self, at: Coordinates) -> Coordinates:
+        return tuple(c + i for c, i in zip(at, self.origin))
 
 
 @dataclass(frozen=True, eq=False)

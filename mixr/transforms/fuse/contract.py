@@ -18,4 +18,4 @@ def build_contract(graph: Graph, op: mx.ContractionOp) -> Anchor:
     tf32 = op.is_tf32 and product.lhs.type is product.type is f32
     spec = replace(spec, tf32=tf32, predicate=product.predicate)
     result = op.finish_sum(Input(product.type, "acc"))
-    return Anchor(op, spec, {op.result: (result, coordinates(axes), ())})
+    return Anchor(op, spec, {op.result: (result, coordinates(axes), ())}, (op.lhs, op.rhs))

@@ -15,6 +15,7 @@ from mixr.dialects.interfaces import Coordinates, ElementLowering, IndexMapping
 from mixr.dialects.migraphx.views import unbroadcast
 from mixr.dialects.syntax import location_of
 from mixr.support.errors import Error
+from mixr.transforms.fuse import costs
 from mixr.transforms.fuse.graph import Anchor, Graph
 from mixr.transforms.fuse.numerics import is_shared
 from mixr.transforms.fuse.scalar_rounding import is_widened, may_be_product, round_to
@@ -31,6 +32,17 @@ def coordinates(axes: tuple[Var, ...]) -> Coordinates:
 def is_anchor(op: mx.TensorOp) -> bool:
     anchors = isinstance(op, mx.ContractionOp | mx.ResizeOp)
     return anchors and all(type.count for type in (op.type, *op.inputs))
+
+
+def _is_stored_narrow(op: mx.TensorOp, anchor: Anchor) -> bool:
+    """Tell whether an op only widens a value, so that the kernel that reads it should do that.
+
+    A sum that is not yet rounded stays wide, except for an image so large that its bytes matter.
+    """
+    if not isinstance(op, mx.ConvertOp) or op.type.dtype.bits <= op.inputs[0].dtype.bits:
+        return False
+    is_large_image = isinstance(anchor.op, mx.AnyConvolutionOp) and costs.is_large(op.inputs[0])
+    return op.input not in anchor.provides or is_large_image
 
 
 class Elements:
@@ -128,11 +140,7 @@ class Elements:
         if isinstance(op, mx.ViewOp):
             return True
         if fused := graph.fused.get(value):
-            # The narrower value is the one to store, unless it is a sum not yet rounded.
-            widens = isinstance(op, mx.ConvertOp) and op.type.dtype.bits > op.inputs[0].dtype.bits
-            return fused.anchor is self.anchor or (
-                widens and op.operands[0] not in fused.anchor.provides
-            )
+            return fused.anchor is self.anchor or _is_stored_narrow(op, fused.anchor)
         return self.reduces or value not in graph.reduced
 
     def _compute(self, op: mx.TensorOp, at: Coordinates, when: Predicate) -> Scalar:

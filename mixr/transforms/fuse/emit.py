@@ -52,6 +52,7 @@ class _Emitter:
         self.block.add_ops([*outputs, ReturnOp(*outputs)])
 
     def _get_memref(self, buffer: Buffer) -> SSAValue:
+        buffer = buffer.whole
         if buffer not in self.memrefs:
             op, name = self._define(buffer)
             op.result.name_hint = name

@@ -2,9 +2,12 @@
 
 A contraction or a resize anchors a kernel. Views and elementwise ops that follow it join that
 kernel while each of their elements comes from one of the anchor's. Every other value is free:
-whichever kernel needs it computes it again, unless that would repeat a reduction.
+whichever kernel needs it computes it again, unless that would repeat a reduction, or the value is
+`stored` because that is cheaper.
 """
 
+import heapq
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
 from xdsl.dialects.func import FuncOp
@@ -16,9 +19,22 @@ from mixr.algebra.scalar import Scalar
 from mixr.dialects import migraphx as mx
 from mixr.dialects.interfaces import Coordinates
 from mixr.dialects.migraphx import Shaped, shaped
-from mixr.transforms.fuse.buffers import Buffer, LiteralReader, PartialReductionBuffer
-from mixr.transforms.fuse.complexity import MAX_FORKS, Complexity
+from mixr.transforms.fuse.buffers import Buffer, BufferWindow, LiteralReader, PartialReductionBuffer
+from mixr.transforms.fuse.complexity import (
+    MAX_CONCAT_ELEMENTS,
+    MAX_DEPTH,
+    MAX_FORKS,
+    MAX_NESTED_FORKS,
+    Complexity,
+)
+from mixr.transforms.fuse.concats import ConcatPlan, Origin, plan_concats, walk_parts
 from mixr.transforms.fuse.numerics import Numerics
+from mixr.transforms.fuse.structure import (
+    find_forks,
+    find_users_through_views,
+    scales_scores,
+    skip_views,
+)
 
 MAX_COPIES = 8
 """A broadcast that repeats more is better left to a kernel of its own."""
@@ -31,6 +47,8 @@ class Anchor:
     op: mx.TensorOp
     spec: KernelSpec
     provides: dict[SSAValue, tuple[Scalar, Coordinates, Predicate]]
+    factors: tuple[SSAValue, ...] = ()
+    """A product's operands stand for these values, in the order of the spec's OPERANDS."""
     absorbed: tuple[Operation, ...] = ()
     """The kernel computes these earlier contractions too."""
     forks: int = 0
@@ -60,6 +78,9 @@ class Graph:
     fused: dict[SSAValue, FusedPosition] = field(default_factory=dict)
     stored: set[SSAValue] = field(default_factory=set)
     """These free values are read from memory and never computed again."""
+    reasons: dict[SSAValue, str] = field(default_factory=dict)
+    """This says why some of those are stored, in words for a report."""
+    concats: ConcatPlan = field(default_factory=ConcatPlan)
     reduced: set[SSAValue] = field(default_factory=set)
     """These free values take a reduction or a gather to compute, which only map_reduce does."""
     images: set[SSAValue] = field(default_factory=set)
@@ -78,14 +99,33 @@ class Graph:
     _literals: dict[mx.LiteralOp, LiteralReader] = field(default_factory=dict)
     _ready: dict[SSAValue, int] = field(default_factory=dict)
     _complexities: dict[SSAValue, Complexity] = field(default_factory=dict)
+    _forks: set[SSAValue] = field(default_factory=set)
+    _left_out: set[mx.TensorOp] = field(default_factory=set)
+    """These ops could join an anchor, but are better left to the kernel that uses them."""
+    _windows: dict[tuple[Buffer, SSAValue, Origin], Buffer] = field(default_factory=dict)
 
     @staticmethod
-    def build(function: FuncOp, numerics: Numerics) -> "Graph":
+    def build(
+        function: FuncOp,
+        numerics: Numerics,
+        costly: Mapping[SSAValue, str],
+        apart: Collection[SSAValue],
+    ) -> "Graph":
+        """Begin a plan that stores the `costly` values. The concats that are `apart` share no buffer."""
         ops = list(numerics.ops)
         graph = Graph(ops, {op.result: i for i, op in enumerate(ops)}, numerics)
         graph.buffers = {argument: Buffer(shaped(argument), argument) for argument in function.args}
         graph.images = _find_images(ops)
+        graph.concats = plan_concats(ops, graph.images, apart)
+        graph.stored, graph.reasons = {*costly, *graph.concats.in_place}, dict(costly)
+        graph._forks = find_forks(ops)
+        graph._left_out = set(filter(scales_scores, ops))
         return graph
+
+    def is_free(self, value: SSAValue) -> bool:
+        """Tell whether every kernel that needs a value computes it."""
+        is_loaded = value in self.stored or value in self.fused or value in self.reduced
+        return value in self.position and not is_loaded
 
     def find_repeatable_values(self, computed_once: set[SSAValue]) -> None:
         """Work out `compared` and `recomputed`, given the values that only one kernel computes."""
@@ -94,6 +134,9 @@ class Graph:
 
     def get_buffer(self, value: SSAValue) -> Buffer:
         """Return the buffer in which other kernels find a value."""
+        if value not in self.buffers and value in self.concats.homes:
+            home, origin = self.concats.homes[value]
+            self.buffers[value] = self._get_window(self.get_buffer(home), value, origin)
         if value not in self.buffers:
             type = shaped(value)
             strides = (
@@ -103,6 +146,24 @@ class Graph:
             )
             self.buffers[value] = Buffer(Shaped.of(type.shape, type.dtype, strides), value)
         return self.buffers[value]
+
+    def list_pieces(self, buffer: Buffer) -> list[Buffer]:
+        """Return what kernels write to fill a buffer: a concat's parts if they go in place, or itself."""
+        op = buffer.value.owner if buffer.value in self.concats.in_place else None
+        if not isinstance(op, mx.ConcatOp):
+            return [buffer]
+        first = buffer.origin if isinstance(buffer, BufferWindow) else (0,) * op.type.rank
+        return [
+            self._get_window(buffer.whole, part, origin)
+            for part, origin in walk_parts(op, first)
+            if not isinstance(part.owner, mx.ConcatOp)
+        ]
+
+    def _get_window(self, around: Buffer, value: SSAValue, origin: Origin) -> Buffer:
+        if (key := (around, value, origin)) not in self._windows:
+            type = Shaped.of(shaped(value).shape, around.type.dtype, around.type.strides)
+            self._windows[key] = BufferWindow(type, value, around=around, origin=origin)
+        return self._windows[key]
 
     def get_literal(self, op: mx.LiteralOp) -> LiteralReader:
         if op not in self._literals:
@@ -133,16 +194,28 @@ class Graph:
 
     def add(self, op: mx.TensorOp) -> None:
         """Assign an op that anchors nothing. Its operands are assigned already."""
+        value = op.result
+        self._ready[value] = max((self._ready.get(v, -1) for v in op.operands), default=-1)
+        if value in self.concats.in_place:
+            return
+        if isinstance(op, mx.ElementwiseOp | mx.ConcatOp) and not self._find_fused_position(op):
+            self._leave_out_branches(op)
+        self._assign(op)
+
+    def _assign(self, op: mx.TensorOp) -> None:
         value, operands = op.result, op.operands
         self.fused.pop(value, None)
         self.reduced.discard(value)
-        self._ready[value] = max((self._ready.get(v, -1) for v in operands), default=-1)
-        fused = self._find_fused_position(op)
+        fused = None if value in self.reasons else self._find_fused_position(op)
         parts = [self._measure_operand(v, fused) for v in operands]
-        size = self._complexities[value] = Complexity.of_op(op, parts)
+        size = Complexity.of_op(op, parts, is_fork=fused is None and value in self._forks)
+        self._complexities[value] = size
         if size.is_excessive() and isinstance(op, mx.ConcatOp):
             self.stored |= {v for v, part in zip(operands, parts) if part.is_excessive(len(parts))}
-        if size.is_excessive() or isinstance(op, mx.ConcatOp):
+        if fused is None and (reason := _find_reason_to_store(op, size)):
+            self.stored.add(value)
+            self.reasons.setdefault(value, reason)
+        if size.is_excessive() or value in self.stored:
             self.stored.add(value)
             del self._complexities[value]
         elif fused:
@@ -152,6 +225,42 @@ class Graph:
                 fused.anchor.forks += 1
         elif self._is_costly(op) or not self.reduced.isdisjoint(operands):
             self.reduced.add(value)
+
+    def _leave_out_branches(self, op: mx.TensorOp) -> None:
+        """Take out of an epilogue the branches that an op outside it joins again.
+
+        A rotary embedding or a gated unit splits one result, and combines elements of different
+        tiles. Its kernel then reads that result alone, which the epilogue stores once and whole.
+        """
+        loaded = (self._measure_operand(operand, None).buffers for operand in op.operands)
+        ends = {
+            skip_views(value)
+            for values in loaded
+            for value in values
+            if value in self.fused and self._ready[value] == self._ready[op.result]
+        }
+        if len(ends) < 2:
+            return
+        queue = sorted(-self.position[value] for value in ends)
+        branches: list[mx.TensorOp] = []
+        while len(queue) > 1:
+            step = self.ops[-heapq.heappop(queue)]
+            anchor = self.fused[step.result].anchor if step.result in self.fused else None
+            if anchor is None or step.result in anchor.provides or len(branches) > MAX_DEPTH:
+                return
+            if isinstance(step, mx.ElementwiseOp):
+                outside = set(find_users_through_views(step.result)).difference(branches)
+                is_private = len(outside) == 1 if step.result in ends else not outside
+                if not is_private or not self.partials.keys().isdisjoint(outside):
+                    return
+            branches.append(step)
+            for value in step.operands:
+                is_inside = value in self.fused and self.fused[value].anchor is anchor
+                if is_inside and -self.position[value] not in queue:
+                    heapq.heappush(queue, -self.position[value])
+        self._left_out.update(step for step in branches if isinstance(step, mx.ElementwiseOp))
+        for step in reversed(branches):
+            self._assign(step)
 
     def _measure_operand(self, operand: SSAValue, fused: FusedPosition | None) -> Complexity:
         """Return what an operand adds to its user's kernel, which either computes it or loads it."""
@@ -174,6 +283,8 @@ class Graph:
         positions = {self.fused.get(value) for value in latest}
         if len(positions) != 1 or (fused := positions.pop()) is None or not op.type.count:
             return None
+        if op in self._left_out:
+            return None
         if fused.anchor.forks > MAX_FORKS or len(fused.anchor.buffers) > MAX_BUFFERS:
             return None
         if isinstance(op, mx.ViewOp):
@@ -189,6 +300,19 @@ class Graph:
         ):
             return fused
         return None
+
+
+def _find_reason_to_store(op: mx.TensorOp, size: Complexity) -> str | None:
+    """Say why a value that joins no anchor should not be computed again by each of its users."""
+    if size.nested_forks > MAX_NESTED_FORKS:
+        return "each later step of a recurrence would compute it again"
+    if not isinstance(op, mx.ConcatOp):
+        return None
+    if not all(isinstance(user, mx.TensorOp) for user in find_users_through_views(op.result)):
+        return "the concat is a result, so it is in memory anyway"
+    if len(size.elements) > MAX_CONCAT_ELEMENTS:
+        return "each element of the concat would compute all of its parts"
+    return None
 
 
 def _find_images(ops: list[mx.TensorOp]) -> set[SSAValue]:

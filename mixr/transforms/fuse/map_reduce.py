@@ -14,6 +14,7 @@ from mixr.dialects.migraphx import shaped
 from mixr.transforms.fuse.buffers import Buffer
 from mixr.transforms.fuse.elements import Elements, axes_of, coordinates
 from mixr.transforms.fuse.graph import Graph
+from mixr.transforms.fuse.structure import skip_views
 
 MAX_COLUMNS = 1 << 16
 """One block writes a row. Past this length it is better to store the row's reductions."""
@@ -81,7 +82,5 @@ def find_repeated_sums(graph: Graph, specs: Sequence[KernelSpec]) -> set[SSAValu
             continue
         combiners = {node.combiner for node in scalar.find_reductions([elements[value]])}
         if combiners & {"arith.addf", "arith.mulf"}:
-            while isinstance(value.owner, mx.ViewOp):
-                value = value.owner.input
-            repeated.add(value)
+            repeated.add(skip_views(value))
     return repeated

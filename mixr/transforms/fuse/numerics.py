@@ -81,6 +81,8 @@ def is_shared(value: SSAValue) -> bool:
             return True
         if isinstance(op, mx.ViewOp | mx.ReindexOp | mx.NegOp | mx.WhereOp):
             values += op.operands[-2:]
+        elif isinstance(op, mx.ConcatOp | mx.PadOp):
+            values += op.operands
     return False
 
 

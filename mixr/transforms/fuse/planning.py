@@ -2,6 +2,7 @@
 
 import heapq
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from graphlib import TopologicalSorter
 
@@ -16,7 +17,8 @@ from mixr.dialects import migraphx as mx
 from mixr.dialects.syntax import location_of
 from mixr.support.errors import Error
 from mixr.transforms.fuse.attention import match_attention
-from mixr.transforms.fuse.buffers import Buffer
+from mixr.transforms.fuse.boundaries import find_costly_values
+from mixr.transforms.fuse.buffers import Buffer, BufferWindow
 from mixr.transforms.fuse.contract import build_contract
 from mixr.transforms.fuse.elements import Elements, is_anchor
 from mixr.transforms.fuse.graph import Anchor, Graph
@@ -33,6 +35,8 @@ class PlannedKernel:
     spec: KernelSpec
     sources: tuple[Operation, ...]
     """The kernel stands for these ops, and takes its location from the first."""
+    factors: tuple[SSAValue, ...] = ()
+    """A product's operands stand for these values."""
 
 
 @dataclass(frozen=True)
@@ -40,6 +44,10 @@ class FusionPlan:
     kernels: list[PlannedKernel]
     """The kernels are in the order in which they run."""
     results: list[Buffer]
+    reasons: dict[SSAValue, str]
+    """This says why some values are stored, where the kernels alone do not show it."""
+    list_pieces: Callable[[Buffer], list[Buffer]]
+    """This gives what kernels write to fill a buffer."""
 
     def list_anchors(self) -> list[tuple[mx.TensorOp, KernelSpec]]:
         """Return the contractions and resizes that kernels are built around, with their specs."""
@@ -52,7 +60,8 @@ def plan_fusion(function: FuncOp) -> FusionPlan:
 
     Only a finished plan shows which values pass between kernels, and which sums are taken twice.
     If that gives some value two numbers, the graph is planned again with what was learned. So it is
-    if a reduction cannot begin in the contraction that feeds it.
+    if a reduction cannot begin in the contraction that feeds it, if a value is cheaper to store than
+    to compute where it is used, or if a kernel would read the concat that it writes.
     """
     *body, last = function.body.ops
     for op in body:
@@ -69,12 +78,19 @@ def plan_fusion(function: FuncOp) -> FusionPlan:
     ops = [op for op in body if isinstance(op, mx.TensorOp)]
     stored, computed_once = set(last.operands), set[SSAValue]()
     numerics, unsplit = Numerics(ops, stored), set[mx.TensorOp]()
+    costly, apart = dict[SSAValue, str](), set[SSAValue]()
     while True:
-        graph = Graph.build(function, numerics)
+        graph = Graph.build(function, numerics, costly, apart)
         kernels = _plan_kernels(graph, results, computed_once, unsplit)
         specs = [kernel.spec for kernel in kernels]
         if broken := find_broken_partials(graph, specs):
             unsplit |= broken
+            continue
+        overwritten = _find_overwritten_concats(specs)
+        dear = find_costly_values(graph, ((kernel.spec, kernel.factors) for kernel in kernels))
+        if overwritten or dear:
+            apart |= overwritten
+            costly |= dear
             continue
         repeated = find_repeated_sums(graph, specs) - computed_once
         computed_once |= repeated
@@ -82,7 +98,7 @@ def plan_fusion(function: FuncOp) -> FusionPlan:
             stored |= _find_narrow_stores(specs)
             numerics = Numerics(ops, stored)
             if not _misses_rounding(graph, numerics):
-                return FusionPlan(kernels, results)
+                return FusionPlan(kernels, results, graph.reasons, graph.list_pieces)
 
 
 def _plan_kernels(
@@ -97,7 +113,17 @@ def _plan_kernels(
         assert buffer.value is not None
         if all(stride or n == 1 for n, stride in zip(buffer.type.shape, buffer.type.strides)):
             graph.buffers.setdefault(buffer.value, buffer)
-    return _fuse_siblings(_sort_topologically(_collect_kernels(graph, results)))
+    return _fuse_siblings(_sort_topologically(graph, _collect_kernels(graph, results)))
+
+
+def _find_overwritten_concats(specs: list[KernelSpec]) -> set[SSAValue]:
+    """Find the concats that a kernel reads from a buffer in which it also writes a later part."""
+    found: set[SSAValue] = set()
+    for spec in specs:
+        if written := {s.buffer.whole for s in spec.stores if isinstance(s.buffer, BufferWindow)}:
+            read = (load.buffer for load in scalar.find_loads(spec.roots))
+            found.update(buffer.value for buffer in read if buffer.whole in written)
+    return found
 
 
 def _find_narrow_stores(specs: list[KernelSpec]) -> set[SSAValue]:
@@ -149,6 +175,10 @@ def _collect_kernels(graph: Graph, results: list[Buffer]) -> list[PlannedKernel]
         value = buffer.value
         if value is not None and buffer not in seen and buffer.type.count:
             seen.add(buffer)
+            if value in graph.concats.in_place:
+                for piece in graph.list_pieces(buffer):
+                    request(piece)
+                return
             if not wanted[value]:
                 heapq.heappush(queue, (-graph.position.get(value, -1), len(seen), value))
             wanted[value].append(buffer)
@@ -182,18 +212,19 @@ def _collect_kernels(graph: Graph, results: list[Buffer]) -> list[PlannedKernel]
                 request(load.buffer)
     for anchor, spec in anchored.items():
         final = normalize_axes(spec) if isinstance(spec, ContractionSpec) else spec
-        kernels.append(PlannedKernel(final, (anchor.op, *anchor.absorbed)))
+        kernels.append(PlannedKernel(final, (anchor.op, *anchor.absorbed), anchor.factors))
     return kernels
 
 
-def _sort_topologically(kernels: list[PlannedKernel]) -> list[PlannedKernel]:
+def _sort_topologically(graph: Graph, kernels: list[PlannedKernel]) -> list[PlannedKernel]:
     kernels = kernels[::-1]
     specs = dict(enumerate(kernel.spec for kernel in kernels))
     writer = {store.buffer: i for i, spec in specs.items() for store in spec.stores}
-    needs = {
-        i: [writer[load.buffer] for load in scalar.find_loads(spec.roots) if load.buffer in writer]
-        for i, spec in specs.items()
-    }
+    needs: dict[int, list[int]] = {}
+    for i, spec in specs.items():
+        read = dict.fromkeys(load.buffer for load in scalar.find_loads(spec.roots))
+        pieces = (piece for buffer in read for piece in graph.list_pieces(buffer))
+        needs[i] = [writer[piece] for piece in pieces if piece in writer]
     return [kernels[i] for i in TopologicalSorter(needs).static_order()]
 
 
@@ -201,7 +232,8 @@ def _fuse_siblings(kernels: list[PlannedKernel]) -> list[PlannedKernel]:
     """Do what the `fuse-siblings` pass does, before the kernels are IR."""
     done: list[PlannedKernel] = []
     for kernel in kernels:
-        if joined := join_sibling(kernel.spec, (earlier.spec for earlier in reversed(done))):
+        earlier = (each.spec for each in reversed(done))
+        if joined := join_sibling(kernel.spec, earlier, lambda buffer: buffer.whole):
             distance, spec = joined
             done[-1 - distance] = PlannedKernel(spec, done[-1 - distance].sources + kernel.sources)
         else:

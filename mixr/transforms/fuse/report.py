@@ -17,6 +17,7 @@ from mixr.transforms.fuse.elements import is_anchor
 from mixr.transforms.fuse.emit import list_allocations
 from mixr.transforms.fuse.graph import MAX_COPIES
 from mixr.transforms.fuse.planning import plan_fusion
+from mixr.transforms.fuse.structure import skip_views
 from mixr.transforms.graph.calls import isolate_function
 from mixr.transforms.graph.cuts import find_ops_between
 
@@ -67,11 +68,10 @@ class FusionReport:
     @cached_property
     def stored(self) -> set[SSAValue]:
         """These values of the graph that was given, which has no calls, pass between kernels."""
-        read = {buffer.value for group in self.groups for buffer in group.reads}
+        read = {buffer.value for group in self.groups for buffer in self.list_pieces_read(group)}
         found: set[SSAValue] = set()
         for value in filter(None, read):
-            while isinstance(value.owner, mx.ViewOp):
-                value = value.owner.input
+            value = skip_views(value)
             if value.owner in self._original and isinstance(value.owner, Operation):
                 found.update(self._original[value.owner].results)
         return found
@@ -79,11 +79,20 @@ class FusionReport:
     def explain_boundaries(self, group: FusedKernel) -> Iterator[str]:
         """Say why each value that a kernel stores goes to memory."""
         for buffer in group.writes:
-            if buffer in self.results:
-                yield f"it is result {self.results.index(buffer)} of the function"
+            if buffer.whole in self.results:
+                part = "" if buffer is buffer.whole else "a part of "
+                yield f"it is {part}result {self.results.index(buffer.whole)} of the function"
             for reader in self.groups[group.number + 1 :]:
                 if buffer in reader.reads:
-                    yield f"kernel {reader.number + 1} reads it: {_explain(group, buffer, reader)}"
+                    reason = self._plan.reasons.get(buffer.value) if buffer.value else None
+                    reason = reason or _explain(group, buffer, reader)
+                    yield f"kernel {reader.number + 1} reads it: {reason}"
+                elif buffer is not buffer.whole and buffer in self.list_pieces_read(reader):
+                    yield f"kernel {reader.number + 1} reads it: it is written in place in a concat"
+
+    def list_pieces_read(self, group: FusedKernel) -> list[Buffer]:
+        """Return a kernel's reads, with a concat that is written in place replaced by its parts."""
+        return [piece for buffer in group.reads for piece in self._plan.list_pieces(buffer)]
 
 
 def _find_users(value: SSAValue, among: list[mx.TensorOp]) -> Iterator[mx.TensorOp]:
@@ -103,8 +112,6 @@ def _explain(writer: FusedKernel, buffer: Buffer, reader: FusedKernel) -> str:
     name = needy.name.removeprefix("migraphx.") if needy else ""
     if isinstance(buffer, PartialReductionBuffer):
         return "a reduction spans many tiles, so this kernel begins it and that one ends it"
-    if isinstance(buffer.value.owner, mx.ConcatOp):
-        return "a concat is always stored"
     if needy and is_anchor(needy):
         return f"its {name} uses each element in many tiles, which would each compute it again"
     if not isinstance(reader.spec, MapReduce):

@@ -4,7 +4,8 @@ import math
 from dataclasses import dataclass
 
 from xdsl.context import Context
-from xdsl.dialects.builtin import ModuleOp
+from xdsl.dialects.builtin import AffineMapAttr, ModuleOp
+from xdsl.ir.affine import AffineExpr, AffineMap
 from xdsl.passes import ModulePass
 from xdsl.pattern_rewriter import (
     GreedyRewritePatternApplier,
@@ -39,14 +40,41 @@ class SplitWideConcats(RewritePattern):
         rewriter.replace(op, [*inner, outer])
 
 
+class ConcatToRoll(RewritePattern):
+    """concat(x[s:], x[:s]) -> reindex(x, (i + s) mod n), which reads each element once."""
+
+    @op_type_rewrite_pattern
+    def match_and_rewrite(self, op: mx.ConcatOp, rewriter: PatternRewriter, /) -> None:
+        match [part.owner for part in op.parts]:
+            case [mx.SliceOp() as tail, mx.SliceOp() as head] if tail.input is head.input:
+                axis, shape = op.along, op.type.shape
+            case _:
+                return
+        shift = tail.spans[axis].start
+        is_roll = head.spans[axis] == range(shift) and tail.source.shape == shape
+        if not is_roll:
+            return
+        indices = [AffineExpr.dimension(i) for i in range(len(shape))]
+        indices[axis] = (indices[axis] + shift) % shape[axis]
+        rolled = AffineMapAttr(AffineMap(len(shape), 0, tuple(indices)))
+        roll = mx.ReindexOp.make([tail.input], [op.type], map=rolled)
+        roll.location = op.location
+        rewriter.replace(op, roll)
+
+
 @dataclass(frozen=True)
 class SimplifyViews(ModulePass):
-    """Merge transposes and reshapes, split wide concats, and drop views and values that do nothing."""
+    """Merge transposes and reshapes, simplify concats, and drop views and values that do nothing."""
 
     name = "simplify-views"
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        patterns = [ComposeTransposes(), ComposeReshapes(), DropIdentityViews(), SplitWideConcats()]
+        patterns: list[RewritePattern] = [
+            ComposeTransposes(),
+            ComposeReshapes(),
+            DropIdentityViews(),
+        ]
+        patterns += [ConcatToRoll(), SplitWideConcats()]
         for function in functions.graphs(op):
             PatternRewriteWalker(GreedyRewritePatternApplier(patterns)).rewrite_region(
                 function.body

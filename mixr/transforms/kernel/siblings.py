@@ -1,8 +1,9 @@
 """Join independent map_reduce kernels over equal axes into one launch: horizontal fusion."""
 
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import islice
+from typing import Any
 
 from xdsl.dialects.builtin import StringAttr
 from xdsl.ir import Operation
@@ -24,19 +25,29 @@ MAX_STORES = 4
 """A kernel with this many stores takes no further sibling."""
 
 
-def join_sibling(spec: KernelSpec, earlier: Iterable[KernelSpec]) -> tuple[int, MapReduce] | None:
+def join_sibling(
+    spec: KernelSpec,
+    earlier: Iterable[KernelSpec],
+    find_memory: Callable[[Any], Hashable] = lambda buffer: buffer,
+) -> tuple[int, MapReduce] | None:
     """Join a kernel to the first one that suits it, of those that it can run at once with.
 
     `earlier` gives the kernels before it, the nearest first. The result has the sibling's number
-    among those, and the kernel that does the work of both.
+    among those, and the kernel that does the work of both. Buffers that are parts of one memory, by
+    `find_memory`, may be written at once, but not while any of them is read.
     """
     if not isinstance(spec, MapReduce):
         return None
     reads, writes = _find_reads(spec), _find_writes(spec)
+
+    def overlap(first: set[Hashable], second: set[Hashable]) -> bool:
+        return not set(map(find_memory, first)).isdisjoint(map(find_memory, second))
+
     independent: list[tuple[KernelSpec, set[Hashable]]] = []
     for other in islice(earlier, MAX_DISTANCE):
         other_reads = _find_reads(other)
-        if _find_writes(other) & (reads | writes) or other_reads & writes:
+        other_writes = _find_writes(other)
+        if other_writes & writes or overlap(other_writes, reads) or overlap(other_reads, writes):
             break
         independent.append((other, other_reads))
     for number, (other, other_reads) in reversed(list(enumerate(independent))):

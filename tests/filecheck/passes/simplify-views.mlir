@@ -31,3 +31,21 @@ func.func @a_view_that_gives_a_result_its_strides_stays(%x: !migraphx.shaped<2x3
   %a = migraphx.reshape %x {dims = [2, 3]} : <2x3xf16, 1x2> -> <2x3xf16, 3x1>
   return %a : !migraphx.shaped<2x3xf16, 3x1>
 }
+
+// CHECK-LABEL: @two_swapped_slices_are_a_roll
+// CHECK-NEXT:  migraphx.reindex %x {map = affine_map<(d0, d1) -> (d0, ((d1 + 2) mod 5))>}
+func.func @two_swapped_slices_are_a_roll(%x: !migraphx.shaped<3x5xf16, 5x1>) -> !migraphx.shaped<3x5xf16, 5x1> {
+  %a = migraphx.slice %x {axes = [1], starts = [2], ends = [5]} : <3x5xf16, 5x1> -> <3x3xf16, 5x1>
+  %b = migraphx.slice %x {axes = [1], starts = [0], ends = [2]} : <3x5xf16, 5x1> -> <3x2xf16, 5x1>
+  %c = migraphx.concat %a, %b {axis = 1} : <3x3xf16, 5x1>, <3x2xf16, 5x1> -> <3x5xf16, 5x1>
+  return %c : !migraphx.shaped<3x5xf16, 5x1>
+}
+
+// CHECK-LABEL: @slices_that_overlap_are_no_roll
+// CHECK:       migraphx.concat
+func.func @slices_that_overlap_are_no_roll(%x: !migraphx.shaped<3x5xf16, 5x1>) -> !migraphx.shaped<3x5xf16, 5x1> {
+  %a = migraphx.slice %x {axes = [1], starts = [2], ends = [5]} : <3x5xf16, 5x1> -> <3x3xf16, 5x1>
+  %b = migraphx.slice %x {axes = [1], starts = [1], ends = [3]} : <3x5xf16, 5x1> -> <3x2xf16, 5x1>
+  %c = migraphx.concat %a, %b {axis = 1} : <3x3xf16, 5x1>, <3x2xf16, 5x1> -> <3x5xf16, 5x1>
+  return %c : !migraphx.shaped<3x5xf16, 5x1>
+}

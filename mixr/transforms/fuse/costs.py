@@ -1,0 +1,98 @@
+"""Estimate whether work is cheaper inside the kernel that uses it, or in a pass of its own.
+
+A pass costs a launch and a trip through memory. Fused work costs nothing of that, but it is done
+again by each tile that needs it, and an operand that is computed cannot be loaded by TMA or cp.async.
+
+A plan serves every target, so the figures are round ones for a large GPU. They need only tell a
+small problem, which is bound by its launches, from a large one.
+"""
+
+import math
+from dataclasses import dataclass
+
+from mixr.algebra.index import num_points
+from mixr.algebra.kernel_spec import Attention, Contract
+from mixr.dialects.migraphx import Shaped
+from mixr.schedules.common.traits import has_little_reuse
+
+LAUNCH_SECONDS = 3e-6
+BYTE_SECONDS = 1 / 3e12
+MULTIPROCESSORS = 128
+OPERATION_SECONDS = 1 / (MULTIPROCESSORS * 128 * 1.75e9)
+"""The whole chip takes this long for one scalar operation, or one multiply-add in f32."""
+STAGING_SECONDS = 0.35e-12
+"""The whole chip takes this long to move one element of a tile through registers."""
+STAGED_LOAD_SECONDS = 0.6e-12
+"""Each load of such an element adds this, since few can be in flight at once."""
+FREE_OPERATIONS = 16
+"""A kernel that streams memory does this many operations on an element while it waits."""
+TILE, LEAST_TILE = 128, 64
+SPLIT_TERMS, MAX_SPLITS = 256, 8
+"""A sum is shared among blocks that each take this many terms, up to so many blocks."""
+
+
+@dataclass(frozen=True)
+class Work:
+    """A kernel does this much for one element of a value that it computes."""
+
+    operations: int
+    """A function counts as the operations that it expands to."""
+    function_operations: int
+    """This many of those are inside functions, such as a sine."""
+    loads: tuple[Shaped, ...]
+    """These are the tensors that it reads, each cut to as many elements as it uses."""
+
+
+def count_bytes(type: Shaped) -> int:
+    return type.count * type.dtype.bytes
+
+
+def is_large(type: Shaped) -> bool:
+    """Tell whether a write and a read of a tensor take longer than a launch."""
+    return 2 * count_bytes(type) * BYTE_SECONDS > LAUNCH_SECONDS
+
+
+def estimate_pass(stored: Shaped) -> float:
+    """Return the seconds that it adds to store a value first: a launch, a write and a read."""
+    return LAUNCH_SECONDS + 2 * count_bytes(stored) * BYTE_SECONDS
+
+
+def estimate_repeats(work: Work, repeats: int) -> float:
+    """Return the seconds that functions add to a streaming kernel, if it repeats them so often."""
+    return repeats * max(0, work.function_operations - FREE_OPERATIONS) * OPERATION_SECONDS
+
+
+def estimate_operand(spec: Contract | Attention, name: str, work: Work) -> float:
+    """Return the seconds that a product loses if it computes the operand of this name itself."""
+    operand = getattr(spec, name)
+    if isinstance(spec, Contract) and has_little_reuse(spec, LEAST_TILE):
+        operations = max(0, work.operations + len(work.loads) - FREE_OPERATIONS // 2)
+        return num_points(spec.axes) * operations * OPERATION_SECONDS
+
+    element = STAGING_SECONDS + len(work.loads) * STAGED_LOAD_SECONDS
+    element += work.operations * OPERATION_SECONDS
+    seconds = _count_evaluations(spec, name) * element
+    if operand.type.bytes >= 4 and not (isinstance(spec, Contract) and spec.tf32):
+        # Such a product has no matrix instruction, and its multiply-adds hide that much.
+        terms = spec.k if isinstance(spec, Contract) else spec.seq_kv
+        seconds -= num_points(spec.batch + spec.m + spec.n + terms) * OPERATION_SECONDS
+    return seconds * MULTIPROCESSORS / min(MULTIPROCESSORS, _count_blocks(spec))
+
+
+def _count_evaluations(spec: Contract | Attention, name: str) -> int:
+    """Count the elements of an operand that all the tiles of a product load between them."""
+    batch, m, n = (num_points(axes) for axes in (spec.batch, spec.m, spec.n))
+    m_tiles, n_tiles = math.ceil(m / TILE), math.ceil(n / TILE)
+    if isinstance(spec, Contract):
+        return batch * num_points(spec.k) * (m * n_tiles if name == "lhs" else n * m_tiles)
+    keys, head_dim = num_points(spec.seq_kv), num_points(spec.head_dim)
+    if name == "query":
+        return batch * m * head_dim * n_tiles
+    return batch * keys * m_tiles * (head_dim * n_tiles if name == "key" else n)
+
+
+def _count_blocks(spec: Contract | Attention) -> int:
+    """Count the blocks that a product can keep busy, with its smallest tiles and a split sum."""
+    terms = num_points(spec.k if isinstance(spec, Contract) else spec.seq_kv)
+    tiles = math.ceil(num_points(spec.m) / LEAST_TILE) * math.ceil(num_points(spec.n) / TILE)
+    return num_points(spec.batch) * tiles * max(1, min(MAX_SPLITS, terms // SPLIT_TERMS))

@@ -1,0 +1,96 @@
+"""Small models compute the right values under the plans that large ones get, and under their own."""
+
+import random
+
+import families
+import pytest
+from programs import CPU, Graph, check
+
+from mixr.dialects import functions
+from mixr.dialects.migraphx import shaped
+from mixr.frontend import mlir
+from mixr.reference.inputs import draw_arguments
+from mixr.transforms import pipelines
+from mixr.transforms.fuse import costs
+from mixr.verification import kernel_isolation
+from mixr.verification.reference_run import ReferenceRun
+
+SIZES = {
+    "rotary_attention": (24, 4, 16),
+    "split_attention": (2, 20, 2, 16),
+    "gated_unit": (20, 16),
+    "dense_block": (2, 5, 8, 2),
+    "residual_dense_block": (1, 6, 8),
+    "inception": (1, 6, 8),
+    "skip_connection": (1, 6, 8),
+    "shifted_windows": (1, 2, 16),
+    "lstm": (4, 2, 8),
+    "gated_scan": (7, 2, 8),
+}
+
+
+@pytest.fixture(params=["small", "large"])
+def scale(request, monkeypatch):
+    """With launches that cost nothing, any problem is planned as a large one is."""
+    monkeypatch.setenv("MIXR_CACHE", "")
+    if request.param == "large":
+        monkeypatch.setattr(costs, "LAUNCH_SECONDS", 0)
+
+
+def check_fused(text, device):
+    """Check a module, and that its fused IR verifies: no kernel reads what it writes."""
+    pipelines.run(pipelines.build_fusion_passes(), module := mlir.parse(text))
+    mlir.parse(mlir.text_of(module))
+    return check(text, device)
+
+
+@pytest.mark.quick(2)
+@pytest.mark.sampled
+@pytest.mark.parametrize("family", SIZES)
+def test_family(family, device, monkeypatch):
+    monkeypatch.setenv("MIXR_CACHE", "")
+    monkeypatch.setattr(costs, "LAUNCH_SECONDS", 0)
+    g = Graph()
+    check_fused(g.text(*getattr(families, family)(g, *SIZES[family])), device)
+
+
+@pytest.mark.quick(2)
+@pytest.mark.seeds(4, 200)
+def test_random_concats(seed, scale):
+    """Concats nest, repeat their parts, extend each other, and are results or operands."""
+    g, choose = Graph(), random.Random(seed).choice
+    values = [families.linear(g, g.argument((8, 16)), 16), g.argument((8, 16))]
+    lists = [values[:1]]
+    for _ in range(7):
+        x, rows = choose(values[-3:]), [v for v in values if shaped(v).shape[0] == 8]
+        match choose(["extend", "extend", "join", "stack", "dot", "dot", "tanh", "centre", "cut"]):
+            case "extend":
+                lists.append([*choose(lists[-2:]), choose(rows[-2:])])
+                values.append(g.concat(*lists[-1], axis=1))
+            case "join":
+                values.append(g.concat(choose(rows), choose(rows), axis=1))
+            case "stack":
+                like = [v for v in values if shaped(v).shape[1] == shaped(x).shape[1]]
+                values.append(g.concat(choose(like), x, axis=0))
+            case "dot":
+                values.append(families.linear(g, x, choose([8, 16, 20])))
+            case "tanh":
+                values.append(g.tanh(x))
+            case "centre":
+                values.append(g.sub(x, g.reduce_mean(x, axes=[choose([0, 1])])))
+            case "cut":
+                values.append(g.slice(x, axes=[1], starts=[0], ends=[8]))
+    check_fused(g.text(values[-1], choose(values), choose(values[-3:])), CPU)
+
+
+def test_kernels_that_write_parts_of_a_concat_can_be_checked_alone():
+    g = Graph()
+    x = g.argument((8, 16))
+    first, second, third = (families.linear(g, x, 16) for _ in range(3))
+    inner = g.concat(second, third, axis=1)
+    text = g.text(g.concat(first, inner, axis=1), families.linear(g, inner, 8))
+    program, (function,) = check(text, CPU, kernels=4), functions.entry_points(mlir.parse(text))
+    run = ReferenceRun.for_program(program, function, draw_arguments(function, 0))
+    assert kernel_isolation.can_isolate_kernels(program, run.fusion_report)
+    assert [each.passed for each in kernel_isolation.check_kernels(program, run)] == [True] * 4
+    assert kernel_isolation.passes_chained_check(program, run)

@@ -1,0 +1,87 @@
+"""Each family of models keeps its plan at full size: which kernels it has, and that they use TMA."""
+
+import families
+import pytest
+from plans import fuse, spell_kinds, uses_only_tma
+from programs import Graph
+
+from mixr.algebra import scalar
+from mixr.algebra.kernel_spec import ContractionSpec
+from mixr.dtypes import f16
+
+
+def plan(family, *sizes):
+    g = Graph()
+    results = family(g, *sizes)
+    last = [g.transpose(x, 0, 2, 3, 1) if x.type.rank == 4 and is_image(x) else x for x in results]
+    return fuse(g.module("test", last))
+
+
+def is_image(x):
+    return x.owner.operands[0].owner.name == "migraphx.convolution"
+
+
+@pytest.mark.parametrize(
+    "family, sizes, kinds",
+    [
+        (families.rotary_attention, (2048, 32, 128), "ACMMM"),
+        (families.split_attention, (64, 197, 12, 64), "AC"),
+        (families.gated_unit, (4096, 1024), "CCM"),
+        (families.dense_block, (32, 56, 32, 3), "C" * 8 + "MMM"),
+        (families.residual_dense_block, (8, 128, 64), "CCCCC"),
+        (families.inception, (32, 35, 64), "CCCCC"),
+        (families.skip_connection, (4, 64, 128), "CCCCMRR"),
+        (families.shifted_windows, (64, 8, 96), "CM"),
+    ],
+    ids=lambda x: getattr(x, "__name__", ""),
+)
+def test_products_only_load_and_concats_are_not_copied(family, sizes, kinds):
+    specs = plan(family, *sizes)
+    assert "".join(sorted(spell_kinds(specs))) == kinds
+    assert all(uses_only_tma(spec) for spec in specs if isinstance(spec, ContractionSpec))
+
+
+def test_sines_are_taken_once_and_keys_are_turned_before_their_heads_repeat():
+    specs = plan(families.rotary_attention, 2048, 32, 128)
+    (table,) = (s for s in specs if any(getattr(x, "op", "") == "math.sin" for x in nodes(s)))
+    assert [store.buffer.type.element_count() for store in table.stores] == [2048 * 128] * 2
+    assert scalar.find_loads([specs[-1].key])[0].buffer.type.element_count() == 2 * 8 * 2048 * 128
+
+
+def nodes(spec):
+    return scalar.walk(spec.roots)
+
+
+def test_each_layer_of_a_dense_block_writes_its_features_once():
+    specs = plan(families.dense_block, 32, 56, 32, 6)
+    assert [len(spec.stores) for spec in specs[1:]] == [1] * (len(specs) - 1)
+
+
+@pytest.mark.parametrize(
+    "family, sizes, kinds",
+    [
+        (families.rotary_attention, (16, 4, 16), "CA"),
+        (families.gated_unit, (16, 32), "CC"),
+        (families.dense_block, (1, 7, 8, 2), "C" * 6),
+    ],
+    ids=lambda x: getattr(x, "__name__", ""),
+)
+def test_a_problem_that_is_bound_by_launches_stays_fused(family, sizes, kinds):
+    assert spell_kinds(plan(family, *sizes)) == kinds
+
+
+@pytest.mark.parametrize("rows", [16, 4096])
+@pytest.mark.parametrize("is_packed", [False, True])
+def test_weights_are_dequantized_inside_their_product(rows, is_packed):
+    g = Graph()
+    w = g.argument((4096, 2048 if is_packed else 4096), "i8")
+    w = g.convert(g.unpack(w, axis=1) if is_packed else w, f16)
+    y = g.dot(g.argument((rows, 4096)), g.swap(g.mul(w, g.argument((4096, 1)))))
+    assert spell_kinds(fuse(g.module("test", [y]))) == "C"
+
+
+@pytest.mark.parametrize("family", [families.lstm, families.gated_scan])
+def test_the_kernels_of_a_recurrence_grow_in_step_with_it(family):
+    short, long = (plan(family, steps, 4, 64) for steps in (12, 48))
+    assert sum(len(nodes(s)) for s in long) < 4.5 * sum(len(nodes(s)) for s in short)
+    assert max(len(nodes(s)) for s in long if len(s.stores) == 1) < 300
