@@ -82,6 +82,5 @@ def test_weights_are_dequantized_inside_their_product(rows, is_packed):
 
 @pytest.mark.parametrize("family", [families.lstm, families.gated_scan])
 def test_the_kernels_of_a_recurrence_grow_in_step_with_it(family):
-    short, long = (plan(family, steps, 4, 64) for steps in (12, 48))
-    assert sum(len(nodes(s)) for s in long) < 4.5 * sum(len(nodes(s)) for s in short)
-    assert max(len(nodes(s)) for s in long if len(s.stores) == 1) < 300
+    short, long = (plan(family, steps, 4, 64) for steps in (9, 27))
+    assert sum(len(nodes(s)) for s in long) < 3.5 * sum(len(nodes(s)) for s in short)

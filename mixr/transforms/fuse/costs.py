@@ -22,7 +22,7 @@ OPERATION_SECONDS = 1 / (MULTIPROCESSORS * 128 * 1.75e9)
 """The whole chip takes this long for one scalar operation, or one multiply-add in f32."""
 STAGING_SECONDS = 0.35e-12
 """The whole chip takes this long to move one element of a tile through registers."""
-STAGED_LOAD_SECONDS = 0.6e-12
+STAGED_LOAD_SECONDS = 0.8e-12
 """Each load of such an element adds this, since few can be in flight at once."""
 FREE_OPERATIONS = 16
 """A kernel that streams memory does this many operations on an element while it waits."""
