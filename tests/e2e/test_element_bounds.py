@@ -133,7 +133,7 @@ def test_bounds_that_show_nothing_are_inconclusive(tmp_path):
 @pytest.mark.slow
 def test_the_worst_verdict_of_many_files_is_the_exit_status(tmp_path):
     right = graphs.totals("f32")
-    texts = right.text, chaotic(), break_kernel(right, "arith.minimumf", "arith.maximumf")
+    texts = right.text, chaotic(), break_kernel(right, "reduce minimumf", "reduce maximumf")
     for count, (text, status) in enumerate(zip(texts, (0, 3, 1))):
         (tmp_path / f"{count}.mlir").write_text(text)
         files = " ".join(map(str, sorted(tmp_path.iterdir())))

@@ -122,7 +122,7 @@ def gelu(x):
 
 ACTIVATIONS = [
     ("Celu", {"alpha": 2.0**17}, lambda x: np.where(x < 0, 2**17 * np.expm1(x / 2**17), x)),
-    ("Elu", {}, lambda x: np.where(x < 0, np.expm1(x), x)),
+    ("Elu", {}, lambda x: np.expm1(x.clip(max=0)) + x.clip(0)),
     ("Selu", {"alpha": 2.0, "gamma": 0.5}, lambda x: np.expm1(x.clip(max=0)) + x.clip(0) / 2),
     ("HardSwish", {}, lambda x: x * np.clip(x / 6 + 0.5, 0, 1)),
     ("HardSigmoid", {"alpha": 1 / 6}, lambda x: np.clip(x / 6 + 0.5, 0, 1)),

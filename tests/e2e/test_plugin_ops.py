@@ -17,7 +17,7 @@ from mixr.dialects.migraphx import shaped
 from mixr.frontend.mlir.context import make_context
 
 DEMO = ROOT / "examples/plugin/demo.py"
-LAYER = DEMO.with_name("layer.mlir")
+LAYER = ROOT / "tests/e2e/plugin_layer.mlir"
 SHAPE = 24, 40
 
 

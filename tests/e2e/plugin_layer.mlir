@@ -1,4 +1,4 @@
-// A layer with two ops of demo.py. It is one kernel: the roll is in the GEMM's loads, and the
+// A layer with two ops of examples/plugin/demo.py. It is one kernel: the roll is in the GEMM's loads, and the
 // softplus is in its epilogue.
 func.func @layer(%x: !migraphx.shaped<64x96xf16, 96x1>, %w: !migraphx.shaped<96x128xf16, 128x1>)
     -> !migraphx.shaped<64x128xf16, 128x1> {
