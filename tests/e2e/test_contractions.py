@@ -315,7 +315,7 @@ def test_the_copy_engine_slides_the_window(
     if device.target == "sm_90a":
         # Only the repair of sums that are not finite may load for itself.
         monkeypatch.setenv("MIXR_CACHE", "")
-        monkeypatch.setattr(hopper_contract, "repair_registers", lambda *given: given[2])
+        monkeypatch.setattr(hopper_contract, "repair_accumulators", lambda *given: given[2])
         assert "ld.global" not in device.compile(text).kernels[0].assembly
 
 

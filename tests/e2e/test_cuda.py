@@ -16,7 +16,7 @@ from programs import ROOT, Graph
 import mixr
 from mixr import targets
 from mixr.compiler.roofline import find_ceilings
-from mixr.dialects import functions
+from mixr.dialects import functions, signature
 from mixr.dialects.syntax import to_attr
 from mixr.dtypes import f16, f32
 from mixr.frontend import mlir
@@ -259,3 +259,25 @@ def test_a_pin_from_a_larger_card_still_holds(cuda, monkeypatch):
     function.attributes["perf_config"] = to_attr(pin := min(usual - small))
     monkeypatch.setitem(DEVICE_ATTRIBUTES, MULTIPROCESSOR_COUNT, 16)
     assert plan_of(mixr.compile(mlir.text_of(module), "cuda")).launches[0].config == pin
+
+
+@pytest.mark.parametrize("weights_are_inputs", [False, True])
+def test_weights_are_packed_before_the_first_launch_that_reads_them(cuda, weights_are_inputs):
+    """Weights that a function takes as inputs may change, so each call packs them anew."""
+    g = Graph()
+    x = g.argument((64, 64))
+    w = g.argument((64, 33)) if weights_are_inputs else g.literal(np.eye(64, 33), f16)
+    module = mlir.parse(g.text(g.dot(x, w)))
+    signature.describe(functions.entry_points(module)[0], ["x"], ["y"], [])
+    program = mixr.compile(mlir.text_of(module))
+    tensors = make_tensors(cuda, program)
+    for stream in 0, STREAM:
+        program.launch(*tensors, stream)
+
+    launches = [launch for launch, _ in cuda.executed]
+    packings = launches[::2] if weights_are_inputs else launches[:1] * 2
+    gemms = launches[1::2] if weights_are_inputs else launches[1:]
+    for packing, gemm in zip(packings, gemms, strict=True):
+        read = {x.address for x in gemm.parameters if hasattr(x, "address")}
+        assert len(read & set(packing.parameters)) == 1
+    assert (packings[0].parameters != packings[1].parameters) == weights_are_inputs

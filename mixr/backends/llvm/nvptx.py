@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from xdsl.dialects import arith, math, vector
 from xdsl.dialects.builtin import MemRefType
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import Operation, SSAValue
@@ -52,6 +53,30 @@ def emit_llvm(kernel: FuncOp, target: Gpu) -> str:
 
 def _contains(kernel: FuncOp, kind: type[Operation]) -> bool:
     return any(isinstance(op, kind) for op in kernel.walk())
+
+
+def _is_one_plus_decay(value: SSAValue) -> bool:
+    """Tell whether a value is 1 + exp(-|x|), as a sigmoid's divisor is. That is from 1 to 2."""
+    if not isinstance(total := value.owner, arith.AddfOp) or _find_splat(total.lhs) != 1:
+        return False
+    if not isinstance(decay := total.rhs.owner, math.Exp2Op):
+        return False
+    if not isinstance(scaled := decay.operand.owner, arith.MulfOp):
+        return False
+    is_negative = isinstance(negated := scaled.lhs.owner, arith.NegfOp) and isinstance(
+        negated.operand.owner, math.AbsFOp
+    )
+    return is_negative and (_find_splat(scaled.rhs) or 0) > 0
+
+
+def _find_splat(value: SSAValue) -> float | None:
+    """Return the constant that every element of a value is, if it is a broadcast of one."""
+    op = value.owner
+    if isinstance(op, vector.BroadcastOp):
+        return _find_splat(op.source)
+    if isinstance(op, arith.ConstantOp) and length_of(value.type) == 1:
+        return arithmetic.constant_values(op)[0]
+    return None
 
 
 def _format_registers(first: int, count: int) -> str:
@@ -105,7 +130,9 @@ class NvptxPrinter(GpuPrinter):
 
     def arith_divf(self, op: Operation) -> Parts:
         if arithmetic.flag_of(op) and dtype_of(op.results[0].type) is f32:
-            return self._emit_for_each("div.full.f32 $0, $1, $2;", op)
+            # div.full rescales a divisor that is tiny or huge, which takes five more instructions.
+            kind = "approx.ftz" if _is_one_plus_decay(op.operands[1]) else "full"
+            return self._emit_for_each(f"div.{kind}.f32 $0, $1, $2;", op)
         return self.emit_arithmetic(op)
 
     def arith_truncf(self, op: Operation) -> Parts:

@@ -4,13 +4,19 @@ An implicit GEMM multiplies padding, and the holes of a transposed convolution, 
 unless a weight is infinite or NaN, since 0 * inf is NaN. Such a weight leaves no finite sum at any
 pixel, so it is enough to test the sums of one pixel. Only if that test fails is each NaN summed again,
 over the terms that exist.
+
+A rewrite may also put zeros in the weights, as between the packed groups of a convolution. Then any
+one pixel can spoil sums that it has no part in, so all sums are tested.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass, field, fields, replace
+from typing import Self
 
 from mixr.algebra.index import (
     ZERO,
+    Expr,
     Var,
     delinearize_onto,
     linearize,
@@ -18,8 +24,8 @@ from mixr.algebra.index import (
     packed_strides,
     simplify_predicate,
 )
-from mixr.algebra.kernel_spec import find_weights
-from mixr.algebra.scalar import Contraction, cast
+from mixr.algebra.kernel_spec import Contract, find_weights
+from mixr.algebra.scalar import Contraction, cast, substitute
 from mixr.schedules.builder import IterArg, Value
 from mixr.schedules.common.evaluate import Evaluator, Point
 
@@ -28,6 +34,30 @@ Vote = Callable[[Value], Value]
 
 MAX_UNCHECKED_TERMS = 16
 """A sum that has become NaN is given up after at most so many further terms."""
+
+
+@dataclass(frozen=True)
+class PaddedContract(Contract):
+    """This GEMM has weights of zero for terms that do not exist. It stands for the sum `exact`."""
+
+    exact: Contraction = field(kw_only=True)
+
+    @property
+    def terms(self) -> Contraction:
+        return self.exact
+
+    def substitute(self, values: Mapping[Var, Expr]) -> Self:
+        exact = substitute(self.exact, values)
+        assert isinstance(exact, Contraction)
+        return replace(super().substitute(values), exact=exact)
+
+
+def pad_with_zero_weights(padded: Contract, exact: Contraction) -> Contract:
+    """Mark a GEMM as one that adds products by zero to the terms of `exact`."""
+    if not padded.accumulator.is_float:
+        return padded  # Zero times any integer is zero.
+    given = {each.name: getattr(padded, each.name) for each in fields(Contract)}
+    return PaddedContract(**given, exact=exact)
 
 
 def vote_in_warp(condition: Value) -> Value:
@@ -90,17 +120,42 @@ def repair_sum(
     return result.value
 
 
-def repair_registers(evaluator: Evaluator, product: Contraction, acc: Value, point: Point) -> Value:
-    """Repair a GPU thread's accumulators, which `point` places. The whole warp must come here."""
+def repair_registers(
+    evaluator: Evaluator, product: Contraction, acc: Value, point: Point, vote: Vote = vote_in_warp
+) -> Value:
+    """Repair a GPU thread's accumulators, which `point` places. All who `vote` must come here."""
     if not product.predicate:
         return acc
-    b, axes = evaluator.b, acc.axes
+    return _repair_if_spoiled(
+        evaluator, product, acc, point, _take_one_pixel(product, acc, point), vote
+    )
+
+
+def repair_accumulators(
+    evaluator: Evaluator, spec: Contract, acc: Value, point: Point, vote: Vote = vote_in_warp
+) -> Value:
+    """Repair the accumulators of a GEMM, whose weights may have been padded with zeros."""
+    if isinstance(spec, PaddedContract):
+        return _repair_if_spoiled(evaluator, spec.exact, acc, point, acc, vote)
+    return repair_registers(evaluator, spec.terms, acc, point, vote)
+
+
+def _take_one_pixel(product: Contraction, acc: Value, point: Point) -> Value:
+    """Return sums among which each of a thread's weights takes part."""
     weight_positions = [at for axis, at in point.at.items() if has_varying_weights(product, [axis])]
-    one_pixel = {axis: ZERO for axis in axes if all(axis not in at.vars for at in weight_positions)}
+    pixel_axes = [x for x in acc.axes if all(x not in at.vars for at in weight_positions)]
+    return acc.take(dict.fromkeys(pixel_axes, ZERO))
+
+
+def _repair_if_spoiled(
+    evaluator: Evaluator, product: Contraction, acc: Value, point: Point, tested: Value, vote: Vote
+) -> Value:
+    """Sum each NaN of `acc` again, if any of the `tested` sums is not finite."""
+    b, axes = evaluator.b, acc.axes
     strides = packed_strides([axis.extent for axis in axes])
     result = IterArg(acc)
     with (
-        b.if_then(vote_in_warp(is_any_not_finite(acc.take(one_pixel))), [result]),
+        b.if_then(vote(is_any_not_finite(tested)), [result]),
         b.loop(num_points(axes), [result]) as element,
     ):
         # Registers cannot be indexed, so comparisons pick one out and put it back.
@@ -108,7 +163,7 @@ def repair_registers(evaluator: Evaluator, product: Contraction, acc: Value, poi
         current = b.index(element)
         old = numbers.equals(current).select(result.value, 0).reduce("arith.addf", axes)
         here = point.substitute(delinearize_onto(element, axes))
-        new = repair_sum(evaluator, product, old, here, vote_in_warp)
+        new = repair_sum(evaluator, product, old, here, vote)
         replaced = is_nan(old).select(current, -1)
         result.value = numbers.equals(replaced).select(new, result.value)
     return result.value

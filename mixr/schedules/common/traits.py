@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from mixr.algebra import scalar
 from mixr.algebra.index import Expr, Var, num_points
 from mixr.algebra.kernel_spec import Contract, MapReduce, find_main_load, measure_step
+from mixr.algebra.scalar import Scalar
+from mixr.dialects import host
 
 SHORT_ROW = 32
 """A row of at most this length is unrolled in one thread or one SIMD lane."""
@@ -37,6 +39,11 @@ def has_little_reuse(spec: Contract, tile: int) -> bool:
     m, n, k = num_points(spec.m), num_points(spec.n), num_points(spec.k)
     thin, wide = sorted((m, n))
     return thin == 1 or m * n <= tile or (thin <= 4 and k <= SHORT_ROW) or wide < 8
+
+
+def is_constant(operand: Scalar) -> bool:
+    """Tell whether an operand reads only weights, so that it can be packed once for all calls."""
+    return all(host.is_constant(load.buffer) for load in scalar.find_loads([operand]))
 
 
 def _find_contiguous_axes(axes: Sequence[Var], offset: Expr) -> list[Var]:

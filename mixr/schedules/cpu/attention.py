@@ -43,6 +43,7 @@ from mixr.schedules.common import elementary, softmax
 from mixr.schedules.common.evaluate import Point
 from mixr.schedules.common.masks import find_visible_blocks
 from mixr.schedules.common.scheduled import ScheduledKernel
+from mixr.schedules.common.traits import is_constant
 from mixr.schedules.cpu.access import CpuEvaluator, count_lanes
 from mixr.schedules.cpu.blocking import (
     BoxPosition,
@@ -60,7 +61,7 @@ from mixr.schedules.cpu.microkernel import (
     OperandReader,
     subtract_compensation,
 )
-from mixr.schedules.cpu.packing import PackedBox, PackedPanels, is_constant, read_rhs_in_place
+from mixr.schedules.cpu.packing import PackedBox, PackedPanels, read_rhs_in_place
 from mixr.schedules.cpu.repair import AccumulatorRows, repair_rows
 from mixr.schedules.cpu.scratch import ScratchMatrix, ScratchVector
 from mixr.targets import Cpu

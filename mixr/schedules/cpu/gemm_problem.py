@@ -12,11 +12,11 @@ from mixr.algebra.convolution import ConvAxis, find_conv_axes
 from mixr.algebra.index import num_points
 from mixr.algebra.kernel_spec import Contract
 from mixr.algebra.scalar import Load, Scalar, cast
+from mixr.schedules.common.traits import is_constant
 from mixr.schedules.cpu.blocking import AxisGroup, list_indices, measure_stride, merge_axes
 from mixr.schedules.cpu.epilogue import CpuEpilogue
 from mixr.schedules.cpu.microkernel import MAX_MR
 from mixr.schedules.cpu.multiply_add import MultiplyAdd
-from mixr.schedules.cpu.packing import is_constant
 from mixr.targets import Cpu
 
 MIN_DEPTHWISE_CHANNELS = 4

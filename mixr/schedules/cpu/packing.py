@@ -13,8 +13,7 @@ from dataclasses import dataclass, replace
 from xdsl.ir import SSAValue
 
 from mixr.algebra.index import Expr, RangeCheck, linearize, simplify_predicate
-from mixr.algebra.scalar import Scalar, find_loads
-from mixr.dialects import host
+from mixr.algebra.scalar import Scalar
 from mixr.dialects.syntax import dtype_of
 from mixr.dtypes import DType
 from mixr.schedules.builder import RegisterAxis, Value, ceil_div, previous_power_of_two, round_up
@@ -34,11 +33,6 @@ from mixr.schedules.cpu.microkernel import OperandReader, Prefetch
 
 CRITICAL_STRIDE_BYTES = 2048
 """Rows that are a multiple of this apart would crowd a few sets of the cache."""
-
-
-def is_constant(operand: Scalar) -> bool:
-    """Tell whether an operand reads only weights, so that it can be packed once for all calls."""
-    return all(host.is_constant(load.buffer) for load in find_loads([operand]))
 
 
 def _copy_box(

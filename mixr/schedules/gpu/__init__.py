@@ -7,6 +7,8 @@ main loop, which share the parts in `common/`:
   FlashAttention-3.
 - `multistage/` serves every other chip. All warps both load and multiply, as in CUTLASS's SM80
   kernels and FlashAttention-2.
+
+`contract.py` gives a GEMM to its family, after any rewrite from `convolution/` or `packing.py`.
 """
 
 from collections.abc import Iterator
@@ -14,13 +16,10 @@ from dataclasses import replace
 
 from mixr.algebra.kernel_spec import Attention, Contract, KernelSpec, MapReduce, Resample
 from mixr.schedules.common.space import Candidate
-from mixr.schedules.common.traits import has_little_reuse
-from mixr.schedules.gpu import map_reduce, resample
+from mixr.schedules.gpu import contract, map_reduce, resample
 from mixr.schedules.gpu.common.grid import fit_grid_to_launch
 from mixr.schedules.gpu.hopper import attention as hopper_attention
-from mixr.schedules.gpu.hopper import gemm as hopper_gemm
 from mixr.schedules.gpu.multistage import attention as multistage_attention
-from mixr.schedules.gpu.multistage import gemm as multistage_gemm
 from mixr.targets import Gpu
 
 
@@ -32,12 +31,8 @@ def candidates(spec: KernelSpec, gpu: Gpu) -> Iterator[Candidate]:
 
 def _list_by_kind(spec: KernelSpec, gpu: Gpu) -> Iterator[Candidate]:
     match spec:
-        case Contract() if has_little_reuse(spec, tile=64):
-            return map_reduce.list_candidates(spec.to_map_reduce(), gpu)
-        case Contract() if gpu.wgmma_inputs:
-            return hopper_gemm.list_candidates(spec, gpu)
         case Contract():
-            return multistage_gemm.list_candidates(spec, gpu)
+            return contract.list_candidates(spec, gpu)
         case Attention() if gpu.wgmma_inputs:
             return hopper_attention.list_candidates(spec, gpu)
         case Attention():

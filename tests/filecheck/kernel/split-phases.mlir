@@ -15,11 +15,11 @@ func.func @a_stride_of_two(%a: memref<5xf32>, %b: memref<64xf32>, %c: memref<192
 }
 
 // CHECK-LABEL: @a_stride_of_two(
-// CHECK:       kernel.contract batch(b: 2) m(m: 6) n(n: 16) k(k: 2) if 0 <= ((-((-b) mod 2) + b) floordiv 2) + m - k < 5 lhs {
-// CHECK-NEXT:    %a_1 = kernel.load %a[((-((-b) mod 2) + b) floordiv 2) + m - k] if 0 <= ((-((-b) mod 2) + b) floordiv 2) + m - k < 5 : memref<5xf32>
+// CHECK:       kernel.contract batch(b: 2) m(m: 6) n(n: 16) k(k: 2) if 0 <= m - k < 5 lhs {
+// CHECK-NEXT:    %a_1 = kernel.load %a[m - k] if 0 <= m - k < 5 : memref<5xf32>
 // CHECK-NEXT:    kernel.yield %a_1 : f32
 // CHECK-NEXT:  } rhs {
-// CHECK-NEXT:    %b_1 = kernel.load %b[32*k + 16*((-b) mod 2) + n] : memref<64xf32>
+// CHECK-NEXT:    %b_1 = kernel.load %b[32*k + 16*b + n] : memref<64xf32>
 // CHECK-NEXT:    kernel.yield %b_1 : f32
 // CHECK-NEXT:  } epilogue(%acc: f32) {
 // CHECK-NEXT:    kernel.store %acc, %c[32*m + 16*b + n] : memref<192xf32>

@@ -8,10 +8,16 @@ from mixr.schedules.builder import Builder, round_up
 
 MAX_OVERHANG = 1.35
 """Moving axes to the batch may make the tiles cover at most this multiple of the rows."""
+MAX_THIN_N = 8
 
 
 def make_n_contiguous(spec: Contract) -> Contract:
-    """Transpose the GEMM if its result is contiguous along m, since a thread holds vectors along n."""
+    """Transpose the GEMM if its result is contiguous along m, since a thread holds vectors along n.
+
+    A convolution to very few channels stays as it is, since its stores cost less than empty rows.
+    """
+    if len(spec.k) > 1 and num_points(spec.n) <= MAX_THIN_N < num_points(spec.m):
+        return spec
     if measure_step(spec.stores[0].offset, spec.m[-1]) == 1:
         return spec.transpose()
     return spec

@@ -1,7 +1,8 @@
 """The epilogue applies the fused elementwise work to a consumer's accumulators, and stores them.
 
 Where it can, a warp writes a panel of 16 x 64 results to shared memory by stmatrix, and TMA stores it
-from there. Any other store goes straight from registers.
+from there. If TMA cannot, because rows are uneven, unaligned or predicated, the warp makes a staged
+store from that panel itself. Any other store goes straight from registers.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -11,14 +12,19 @@ from functools import partial
 from xdsl.ir import SSAValue
 
 from mixr.algebra import scalar
-from mixr.algebra.index import ZERO, Expr, num_points
+from mixr.algebra.index import (
+    ZERO,
+    Expr,
+    num_points,
+)
 from mixr.algebra.kernel_spec import Attention, Contract, Store
 from mixr.algebra.scalar import Load, Scalar
 from mixr.dialects.simt import SWIZZLE_BYTES
-from mixr.schedules.builder import Value
+from mixr.schedules.builder import Value, round_up
 from mixr.schedules.common.evaluate import Point
 from mixr.schedules.gpu.common.layout import EPILOGUE_N, WARP_M, AccumulatorLayout
 from mixr.schedules.gpu.common.mma import Mma
+from mixr.schedules.gpu.common.staged_stores import StagedStore, list_stageable_stores
 from mixr.schedules.gpu.common.tiles import TILE_ALIGNMENT, SharedTile, TileOrigin
 from mixr.schedules.gpu.hopper.wgmma import Wgmma
 from mixr.schedules.gpu.tma.tiled import TmaTiledView
@@ -47,6 +53,20 @@ def find_tma_stores(
         if view := TmaTiledView.match(store.buffer, store.offset, spec.m, spec.n):
             found.append((store, view))
     return found
+
+
+def find_staged_stores(spec: Contract | Attention, mma: Mma, epilogue_n: int) -> list[StagedStore]:
+    """Return the stores that run along n, but that TMA cannot make with any tile."""
+    if not isinstance(spec, Contract) or not isinstance(mma, Wgmma):
+        return []
+    regular = dict(find_tma_stores(spec, mma, epilogue_n=num_points(spec.n)))
+    return [x for x in list_stageable_stores(spec, epilogue_n) if x.store not in regular]
+
+
+def count_staging_bytes(spec: Contract, mma: Mma, epilogue_n: int, consumers: int) -> int:
+    """Return the shared memory of the staged stores: a panel of each type for each warp."""
+    types = {x.store.value.type for x in find_staged_stores(spec, mma, epilogue_n)}
+    return len(types) * WARPS_PER_GROUP * consumers * PANEL_BYTES
 
 
 def count_epilogue_stage_bytes(
@@ -86,11 +106,17 @@ class TmaEpilogue:
     ):
         self.block, self.spec, self.mma, self.stages = block, spec, mma, stages
         self.tma_stores = find_tma_stores(spec, mma, epilogue_n)
-        self.direct_stores = [store for store in spec.stores if store not in dict(self.tma_stores)]
+        self.staged_stores = find_staged_stores(spec, mma, epilogue_n)
+        by_panel = [*dict(self.tma_stores), *(staged.store for staged in self.staged_stores)]
+        self.direct_stores = [store for store in spec.stores if store not in by_panel]
         self.tensor_maps = [view.make_tensor_map(block, WARP_M) for _, view in self.tma_stores]
         size = WARPS_PER_GROUP * block.consumers * stages * PANEL_ELEMENTS
         types = dict.fromkeys(store.value.type for store, _ in self.tma_stores)
         self.buffers = {x: block.b.allocate_scratch(x, size, TILE_ALIGNMENT) for x in types}
+        types = dict.fromkeys(staged.store.value.type for staged in self.staged_stores)
+        self.staging = {
+            x: block.b.allocate_scratch(x, size // stages, TILE_ALIGNMENT) for x in types
+        }
 
     def preload_all(self, layout: AccumulatorLayout, origin: TileOrigin) -> Values:
         """Make the stores' loads now, so that their latency passes with that of the operands."""
@@ -149,6 +175,12 @@ class TmaEpilogue:
                 if self.direct_stores:
                     self._store_directly(panel, layout.width - start, rows, n, given)
                 point = rows.along(spec.n, n + panel.column)
+                for staged in self.staged_stores:
+                    value = block.evaluator.evaluate(staged.store.value, point, given)
+                    corner = TileOrigin(origin.point, origin.m + layout.warp_row * WARP_M, n)
+                    width = min(EPILOGUE_N, layout.width - start)
+                    tile = self._stage_panel(panel, value.broadcast(panel.axes), width)
+                    staged.write(block, tile, corner, width)
                 for (store, view), tensor_map in zip(self.tma_stores, self.tensor_maps):
                     value = block.evaluator.evaluate(store.value, point, given).broadcast(
                         panel.axes
@@ -169,6 +201,17 @@ class TmaEpilogue:
         point = rows.along(spec.n, n + layout.column)
         combine = partial(layout.reduce_segments, spec) if isinstance(spec, Contract) else None
         self.block.evaluator.store(self.direct_stores, point, given, combine)
+
+    def _stage_panel(self, panel: AccumulatorLayout, value: Value, width: int) -> SharedTile:
+        """Write the first `width` columns of a panel to the warp's shared memory."""
+        b = self.block.b
+        tile = SharedTile(self.staging[value.dtype], self.block.warp * PANEL_ELEMENTS, WARP_M)
+        b.sync_warp()  # Other lanes may still be reading the panel before.
+        for column in range(0, round_up(width, 16), 16):
+            address = panel.find_matrix_address(tile, ZERO, column)
+            b.store_matrix(panel.slice_columns(value, column, 16), address)
+        b.sync_warp()
+        return tile
 
     def _store_by_tma(
         self,

@@ -20,7 +20,7 @@ from mixr.algebra.index import ZERO, Expr, delinearize, num_points
 from mixr.algebra.kernel_spec import Contract
 from mixr.schedules.builder import IterArg, Value
 from mixr.schedules.common.evaluate import Point
-from mixr.schedules.common.repair import repair_registers
+from mixr.schedules.common.repair import repair_accumulators
 from mixr.schedules.common.scheduled import ScheduledKernel
 from mixr.schedules.common.space import Candidate
 from mixr.schedules.gpu.common.layout import EPILOGUE_N, AccumulatorLayout
@@ -41,7 +41,7 @@ from mixr.schedules.gpu.tma.warp_specialization import WarpSpecializedBlock
 from mixr.targets import Gpu
 
 REPAIR_REGISTERS = 56
-"""A consumer needs this many beside its accumulators while `repair_registers` runs."""
+"""A consumer needs this many beside its accumulators while `repair_accumulators` runs."""
 
 
 def list_candidates(spec: Contract, gpu: Gpu) -> Iterator[Candidate]:
@@ -98,7 +98,10 @@ class _GemmKernel:
         """Return where the tile of this number starts."""
         t, b = self.tiling, self.block.b
         batches, m_tiles, n_tiles = t.grid
-        batch, in_batch = delinearize(tile, [batches, m_tiles * n_tiles])
+        if t.batch_is_innermost:
+            in_batch, batch = delinearize(tile, [m_tiles * n_tiles, batches])
+        else:
+            batch, in_batch = delinearize(tile, [batches, m_tiles * n_tiles])
         if t.raster_n:
             n_tile, m_tile = rasterize(b, in_batch, n_tiles, m_tiles, t.raster_group)
         else:
@@ -126,7 +129,10 @@ class _GemmKernel:
 
     def produce(self) -> None:
         if self.resident_rhs:
-            self._load_all_steps(self.resident_rhs, Point(), [ZERO])
+            point = Point()
+            if self.tiling.batch_is_innermost:
+                point = self._locate(self.block.cluster_id).point
+            self._load_all_steps(self.resident_rhs, point, [ZERO])
         with self.scheduler.each_tile() as tile:
             point, m, n = self._locate(tile)
             if self.patch_loader:
@@ -244,4 +250,4 @@ class _GemmKernel:
         spec = self.tiling.spec
         point = origin.point.along(spec.m, origin.m + layout.row)
         point = point.along(spec.n, origin.n + layout.column)
-        return repair_registers(self.block.evaluator, spec.terms, acc, point)
+        return repair_accumulators(self.block.evaluator, spec, acc, point)

@@ -18,7 +18,7 @@ from mixr.algebra.scalar import Apply
 from mixr.dialects.simt import SWIZZLE_BYTES
 from mixr.dialects.syntax import length_of
 from mixr.schedules.gpu.common.operands import TiledOperand
-from mixr.schedules.gpu.hopper.epilogue import find_tma_stores
+from mixr.schedules.gpu.hopper.epilogue import find_staged_stores, find_tma_stores
 from mixr.schedules.gpu.hopper.gemm_tiling import HopperGemmTiling
 from mixr.schedules.gpu.hopper.load_cost import RegisterLoadCosts
 from mixr.schedules.gpu.hopper.patches import ImagePatch
@@ -81,7 +81,7 @@ class HopperGemmCosts(RegisterLoadCosts):
     math_function_per_column: float
     """This is added for each function, such as exp or erf."""
     direct_store_per_column: float
-    """This is added if no store goes by TMA."""
+    """This is added if the stores go straight from registers."""
 
     # ---- The whole kernel
     turn_overhead: float
@@ -143,7 +143,10 @@ class GemmEstimator:
 
     def _estimate_epilogue(self, t: HopperGemmTiling, costs: HopperGemmCosts) -> float:
         column = costs.store_per_column + costs.math_function_per_column * self.math_functions
-        if not find_tma_stores(t.spec, t.mma, t.epilogue_n):
+        if staged := find_staged_stores(t.spec, t.mma, t.epilogue_n):
+            # A warp's store then writes one or two cache lines, where a direct one writes eight.
+            column += costs.direct_store_per_column / (2 * min(x.vector_width for x in staged))
+        elif not find_tma_stores(t.spec, t.mma, t.epilogue_n):
             column += costs.direct_store_per_column * min(t.valid_rows / WGMMA_M, 1)
         cycles = t.m_repeats * t.epilogue_n * column
         if not t.ping_pong:  # Cooperative consumers run their epilogues at once, and contend.

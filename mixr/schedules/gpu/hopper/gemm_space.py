@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
+from mixr.algebra.guards import find_support
 from mixr.algebra.index import num_points
 from mixr.algebra.kernel_spec import Contract
 from mixr.algebra.scalar import Load
@@ -61,6 +62,17 @@ def rank_tilings(
         yield from ((variant, None) for variant in _list_variants(tiling) if variant.fits)
 
 
+def can_load_lhs_by_tma(spec: Contract, mma: Mma) -> bool:
+    """Tell whether some tiling loads A by TMA."""
+    spec = _batch_uneven_m(spec)
+    lhs = mma.make_operand(spec.lhs, spec.m, spec.k)
+    return bool(lhs.tma_view or _step_by_tap(lhs).tma_view)
+
+
+def _step_by_tap(operand: TiledOperand) -> TiledOperand:
+    return replace(operand, taps=operand.k_axes[:-1], k_axes=operand.k_axes[-1:])
+
+
 def _arrange_axes(spec: Contract) -> Contract:
     """Make the result contiguous along n, and make both m and n evenly strided if that is cheap."""
     transposed = _batch_uneven_m(make_n_contiguous(spec)).transpose()
@@ -69,6 +81,8 @@ def _arrange_axes(spec: Contract) -> Contract:
 
 def _batch_uneven_m(spec: Contract) -> Contract:
     """Move outer axes of m to the batch if TMA can then load A, and if possible store the result."""
+    if any(not check.index.vars.isdisjoint(spec.batch) for check in find_support(spec.lhs)):
+        return spec  # In im2col mode, the phases of a window can move only if its pixels do.
     loaded = [spec.lhs.offset] if isinstance(spec.lhs, Load) and not spec.lhs.predicate else []
     outer = count_axes_to_batch(spec.m, [*loaded, spec.stores[0].offset], 2 * WGMMA_M)
     if outer == 0:
@@ -99,7 +113,7 @@ def _list_k_loops(spec: Contract, mma: Mma) -> Iterator[tuple[TiledOperand, Tile
     yield lhs, rhs, mma.choose_block_k(k)
 
     # If each step stays within one tap of a convolution, TMA may be able to load it.
-    by_tap = [replace(operand, taps=spec.k[:-1], k_axes=spec.k[-1:]) for operand in (lhs, rhs)]
+    by_tap = _step_by_tap(lhs), _step_by_tap(rhs)
     if any(new.tma_view and not old.tma_view for old, new in zip((lhs, rhs), by_tap)):
         yield by_tap[0], by_tap[1], mma.choose_block_k(num_points(spec.k[-1:]))
 

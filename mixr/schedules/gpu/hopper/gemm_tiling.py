@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from mixr.algebra.index import num_points
-from mixr.algebra.kernel_spec import Contract
+from mixr.algebra.kernel_spec import Contract, measure_step
 from mixr.dialects.simt import SWIZZLE_BYTES
 from mixr.schedules.builder import ceil_div
 from mixr.schedules.gpu.common.layout import EPILOGUE_N
@@ -16,6 +16,7 @@ from mixr.schedules.gpu.hopper.epilogue import (
     PANEL_BYTES,
     count_epilogue_stage_bytes,
     count_load_registers,
+    count_staging_bytes,
     find_epilogue_loads,
 )
 from mixr.schedules.gpu.hopper.patches import ImagePatch
@@ -157,6 +158,17 @@ class HopperGemmTiling:
         return num_points(self.spec.batch), m_tiles, n_tiles
 
     @property
+    def batch_is_innermost(self) -> bool:
+        """If this holds, neighbouring blocks take the groups or the phases of the same pixels."""
+        if not self.lhs.taps or not self.spec.batch or not self.spec.m:
+            return False
+        offset = self.spec.stores[0].offset
+        return all(
+            measure_step(offset, axis) < measure_step(offset, self.spec.m[0])
+            for axis in self.spec.batch
+        )
+
+    @property
     def waves(self) -> int:
         at_once = self.gpu.multiprocessors // 2 if self.is_paired else self.gpu.multiprocessors
         return ceil_div(math.prod(self.grid), at_once)
@@ -211,6 +223,7 @@ class HopperGemmTiling:
         reserved = MBARRIER_BYTES + self.epilogue_stages * count_epilogue_stage_bytes(
             self.spec, self.mma, self.epilogue_n, self.consumers
         )
+        reserved += count_staging_bytes(self.spec, self.mma, self.epilogue_n, self.consumers)
         if self.residual_stages:
             panels = self.residual_stages * len(find_residuals(self.spec, self.mma))
             reserved += panels * WARPS_PER_GROUP * self.consumers * PANEL_BYTES
@@ -220,8 +233,10 @@ class HopperGemmTiling:
 
     @cached_property
     def rhs_is_resident(self) -> bool:
-        """If this holds, B is the same for every tile, and is loaded only once."""
-        if self.grid[2] > 1 or not self.rhs.value.vars.isdisjoint(self.spec.batch):
+        """If this holds, B is the same for all of a block's tiles, and is loaded only once."""
+        batches, _, n_tiles = self.grid
+        keeps_batch = self.gpu.multiprocessors % batches == 0 and self.batch_is_innermost
+        if n_tiles > 1 or not (keeps_batch or self.rhs.value.vars.isdisjoint(self.spec.batch)):
             return False
         if self.waves == 1 or self.is_paired or self.k_steps > MAX_RESIDENT_STEPS:
             return False

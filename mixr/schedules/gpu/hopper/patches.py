@@ -58,9 +58,11 @@ class ChannelsLastImage:
         channel, spatial = Var("channel", num_points(channels)), {*m_axes, *taps}
         start = load.offset.substitute(delinearize_onto(channel.expr, channels)) - channel.expr
         pixel_stride = math.gcd(*(stride for atom, stride in start.terms if atom in spatial))
-        if channel in start.vars or any(start.find_divisions()) or pixel_stride < channel.extent:
+        if channel in start.vars or pixel_stride < channel.extent:
             return None
-        if not all(check.index.vars <= spatial for check in load.predicate):
+        if any(not division.vars.isdisjoint(spatial) for division in start.find_divisions()):
+            return None
+        if any(not check.index.vars.isdisjoint(channels) for check in load.predicate):
             return None
 
         # What is no multiple of the stride, such as a group's first channel, selects TMA's plane.

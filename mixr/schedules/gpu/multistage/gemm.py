@@ -1,7 +1,8 @@
 """This is the GEMM of chips without wgmma, which also runs convolutions as implicit GEMMs.
 
 It has the structure of CUTLASS's multistage kernels. A block makes one tile, over which its warps
-form a grid. The main loop is in `pipeline.py`, and the epilogue stores straight from registers.
+form a grid. The main loop is in `pipeline.py`, and the epilogue stores straight from registers,
+unless the result's rows are not aligned.
 """
 
 import math
@@ -9,15 +10,18 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
-from mixr.algebra.index import delinearize
+from mixr.algebra.index import ZERO, Expr, delinearize
 from mixr.algebra.kernel_spec import Contract
+from mixr.schedules.builder import Value
 from mixr.schedules.common.evaluate import Point
-from mixr.schedules.common.repair import repair_registers
+from mixr.schedules.common.repair import repair_accumulators
 from mixr.schedules.common.scheduled import ScheduledKernel
 from mixr.schedules.common.space import Candidate, CycleEstimate
 from mixr.schedules.gpu.common.block import ThreadBlock
-from mixr.schedules.gpu.common.layout import EPILOGUE_N
+from mixr.schedules.gpu.common.layout import EPILOGUE_N, WARP_M, AccumulatorLayout
 from mixr.schedules.gpu.common.order import make_n_contiguous, rasterize
+from mixr.schedules.gpu.common.staged_stores import StagedStore, list_stageable_stores
+from mixr.schedules.gpu.common.tiles import SharedTile, TileOrigin
 from mixr.schedules.gpu.multistage.gemm_tiling import (
     MultistageGemmCosts,
     MultistageGemmTiling,
@@ -55,11 +59,41 @@ def _build(t: MultistageGemmTiling) -> ScheduledKernel:
     acc = pipeline.run_main_loop(t.mma, layout, point, (m, n))
 
     rows = point.along(spec.m, m + layout.row)
-    acc = repair_registers(block.evaluator, spec.terms, acc, rows.along(spec.n, n + layout.column))
+    acc = repair_accumulators(block.evaluator, spec, acc, rows.along(spec.n, n + layout.column))
+    staged = [
+        x for x in list_stageable_stores(spec, t.warp_n) if x.vector_width < layout.vector_width
+    ]
+    direct = [store for store in spec.stores if store not in (x.store for x in staged)]
+    if staged:  # The panels take the place of the stages, which other warps may still be reading.
+        block.b.barrier(block.threads)
     for start in range(0, t.warp_n, EPILOGUE_N):
         panel = layout.with_width(min(EPILOGUE_N, t.warp_n - start))
         value = layout.slice_columns(acc, start, panel.width)
         here = rows.along(spec.n, n + start + panel.column)
         combine = partial(panel.reduce_segments, spec)
-        block.evaluator.store(spec.stores, here, {spec.acc: value}, combine)
+        block.evaluator.store(direct, here, {spec.acc: value}, combine)
+        for each in staged:
+            result = block.evaluator.evaluate(each.store.value, here, {spec.acc: value})
+            _store_staged(each, panel, result, TileOrigin(point, m, n + start), warp)
     return block.finish(t.mma.unit)
+
+
+def _store_staged(
+    staged: StagedStore, layout: AccumulatorLayout, value: Value, origin: TileOrigin, warp: Expr
+) -> None:
+    """Store a warp's results through its own panel of shared memory, 16 rows at a time."""
+    block, b = layout.block, layout.block.b
+    count = (warp.bounds[1] + 1) * WARP_M * EPILOGUE_N
+    b.scratch_bytes = max(b.scratch_bytes, count * value.dtype.bytes)
+    tile = SharedTile(b.alias_scratch(value.dtype, count, 0), warp * WARP_M * EPILOGUE_N, WARP_M)
+    part = replace(layout, height=WARP_M, warp_row=ZERO, first_column=ZERO)
+    for i in range(layout.height // WARP_M):
+        rows = value.broadcast(layout.axes).take(
+            {layout.row_axis: part.row_axis.expr + i * part.row_axis.extent}
+        )
+        b.sync_warp()  # Other lanes may still be reading the rows before.
+        block.evaluator.memory.store(rows, tile.memory, tile.swizzle(b, part.row, part.column))
+        b.sync_warp()
+        m = origin.m + layout.warp_row * layout.height + i * WARP_M
+        corner = origin._replace(m=m, n=origin.n + layout.first_column)
+        staged.write(block, tile, corner, layout.width)

@@ -26,6 +26,7 @@ from mixr.schedules.gpu.tma.tiled import MAX_EXTENT, add_tensor_map
 MAX_TRAVERSAL_STRIDE = 8
 MAX_CORNER = {1: 32767, 2: 127, 3: 15}
 """This bounds the corners and the taps' offsets, by the number of spatial axes."""
+PLANE = "plane"
 
 
 @dataclass(frozen=True)
@@ -68,6 +69,8 @@ class TmaIm2colView:
     """A tile's lines count through these axes."""
     axes: tuple[_ImageAxis, ...]
     """These are the spatial axes, innermost first, and then one that counts images, as TMA needs."""
+    plane: Expr = ZERO
+    """If the batch has several axes, or uneven steps, this is its position on the last axis."""
 
     @staticmethod
     @lru_cache(maxsize=8)  # Each tiling of one kernel asks again.
@@ -75,13 +78,25 @@ class TmaIm2colView:
         """Return the view of a load, if it slides a window over an image within TMA's limits."""
         channel = Var("channel", num_points(channels))
         offset = load.offset.substitute(delinearize_onto(channel.expr, channels))
-        batch = sorted(offset.vars - {channel, *pixels, *taps}, key=str)
+        # A batch axis that moves a window, as the phase of a transposed convolution does, is a tap.
+        windows = [check.index for check in load.predicate if check.index.vars & set(pixels)]
+        shifts = {var for index in windows for var in index.vars} - {*pixels, *taps, *channels}
+        batch = sorted(offset.vars - {channel, *pixels, *taps, *shifts}, key=str)
         guarded = {var for check in load.predicate for var in check.index.vars}
+        plane = ZERO
+        if guarded.isdisjoint(batch) and (len(batch) > 1 or None in map(offset.stride, batch)):
+            start = Expr(tuple(term for term in offset.terms if term[0].vars <= set(batch)))
+            if start == ZERO or start.bounds[0] < 0:
+                return None
+            plane = start // start.alignment
+            batch = [Var(PLANE, plane.bounds[1] + 1)]
+            offset += batch[0].expr * start.alignment - start
+            load = Load(load.type, load.buffer, offset, load.predicate)
         unguarded_taps = [tap for tap in reversed(taps) if tap not in guarded]
         axes: list[_ImageAxis] = []
         for pixel in reversed([*batch, *pixels]):
             axis = _match_image_axis(load, pixel, unguarded_taps)
-            if axis is None or not axis.tap.vars <= set(taps):
+            if axis is None or not axis.tap.vars <= {*taps, *shifts}:
                 return None
             axes.append(axis)
 
@@ -92,7 +107,7 @@ class TmaIm2colView:
             return None
         if len(axes) == 1 or not axes[-1].is_batch_like:
             axes.append(_ImageAxis(Var("image", 1), 1, ZERO, 1, axes[-1].memory_stride))
-        view = TmaIm2colView(load.buffer, channel.extent, tuple(pixels), tuple(axes))
+        view = TmaIm2colView(load.buffer, channel.extent, tuple(pixels), tuple(axes), plane)
         return view if view._is_within_limits() else None
 
     def _is_within_limits(self) -> bool:
@@ -134,6 +149,7 @@ class TmaIm2colView:
         """Return the channel, the position of the first window, and the offsets of the tap."""
         # A load may run past the last pixel, but to start there is an illegal instruction.
         at = point.along(self.pixels, line % num_points(self.pixels)).at
+        at = {**at, Var(PLANE, self.plane.bounds[1] + 1): self.plane.substitute(at)}
         window = [axis.pixel.expr * axis.traversal_stride + axis.lower_corner for axis in self.axes]
         tap_offsets = [axis.tap - axis.lower_corner for axis in self.axes[:-1]]
         return element, *(coordinate.substitute(at) for coordinate in window + tap_offsets)
