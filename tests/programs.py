@@ -69,14 +69,17 @@ class Graph(GraphBuilder):
 def check(text, device, kernels=None, inputs=None, seed=0, graph=None):
     """Compile a module, compare each result with the reference, and return the program.
 
-    For lowered IR, `graph` is the text that the reference evaluates.
+    For lowered IR, `graph` is the text that the reference evaluates. `kernels` counts the kernel ops,
+    of which a split one has several launches.
     """
     program = device.compile(text)
     (function,) = functions.entry_points(mlir.parse(graph or text))
     inputs = draw_arguments(function, seed) if inputs is None else inputs
     for verdict in ReferenceRun.for_program(program, function, inputs).check(program):
         assert verdict.passed, f"{verdict}\n{text[:6000]}"
-    assert kernels in (None, len(program.kernels)), [kernel.name for kernel in program.kernels]
+    assert kernels in (None, len(program._plan.launch_groups)), [
+        kernel.name for kernel in program.kernels
+    ]
     return program
 
 

@@ -90,6 +90,8 @@ class Launch:
     bytes: int = 0
     unit: str = ""
     """The type in which it multiplies."""
+    continues: bool = False
+    """Whether it does more of the same kernel op as the launch before it."""
 
     @property
     def buffers(self) -> list[BufferSlice]:
@@ -114,6 +116,16 @@ class Plan:
     def is_checked(self) -> bool:
         """This says whether its one launch runs plain loop nests, in place of all of a graph's kernels."""
         return [launch.config for launch in self.launches] == [CHECKED]
+
+    @property
+    def launch_groups(self) -> list[list[int]]:
+        """This has the numbers of each kernel op's launches. A split reduction has several."""
+        groups: list[list[int]] = []
+        for number, launch in enumerate(self.launches):
+            if not launch.continues or not groups:
+                groups.append([])
+            groups[-1].append(number)
+        return groups
 
     @property
     def packs_inputs(self) -> bool:
@@ -144,7 +156,7 @@ def read_plan(function: FuncOp, weights: Sequence[NDArray[Any]] = ()) -> tuple[P
         workspace_bytes=max(workspace, default=0),
         launches=tuple(reader.launches),
         init_launches=tuple(reader.init_launches),
-        allocations=tuple(b for b in reader.buffers.values() if b.space in ("result", "workspace")),
+        allocations=tuple(b for value, b in reader.buffers.items() if host.is_fused_alloc(value)),
     )
     return plan, [reader.kernels[launch.kernel] for launch in plan.launches + plan.init_launches]
 
@@ -200,6 +212,7 @@ class _PlanReader:
             scratch_bytes=get_attr(kernel, simt.SCRATCH_BYTES),
             arguments=tuple(map(self._read_argument, op.arguments)),
             pdl=any(isinstance(inner, simt.GridDependencyWaitOp) for inner in kernel.body.ops),
+            continues=op.continues,
             **facts,
         )
 

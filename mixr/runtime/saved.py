@@ -35,7 +35,7 @@ from mixr.runtime.plan import BufferSlice, Launch, Plan, TensorMapArgument, Tens
 from mixr.support import files, limits, memory
 from mixr.support.errors import Error, convert_resource_error, describe_os_error
 
-FORMAT = 2
+FORMAT = 3
 CHECKSUM = "checksum"
 STORED_NAMES = {"pdl": "starts_early"}
 """The fields of a plan whose key in `program.json` is another word."""

@@ -32,6 +32,7 @@ PASSES = {
     "small-gemm-to-reduce": "kernel.gemm:SmallGemmToReducePass",
     "transpose-gemm": "kernel.gemm:TransposeGemmPass",
     "split-phases": "kernel.gemm:SplitPhasesPass",
+    "split-reductions": "kernel.split:SplitReductionsPass",
     "lower-to-loops": "loops:LowerToLoops",
     "lower-harness": "loops.harness:LowerHarness",
     "schedule": "lower.schedule:Schedule",

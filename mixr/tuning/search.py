@@ -228,7 +228,7 @@ def _choose_repeats(trials: dict[str, Trial]) -> int:
 
 
 def _count_differing_knobs(a: PerfConfig, b: PerfConfig) -> int:
-    return sum(value != b.knobs[name] for name, value in a.knobs.items())
+    return sum(a.knobs.get(name) != b.knobs.get(name) for name in {*a.knobs, *b.knobs})
 
 
 def derive_tolerance(reference: FuncOp, buffer: SSAValue, default: Array) -> Tolerance:

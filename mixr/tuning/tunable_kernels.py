@@ -54,11 +54,10 @@ class TunableKernel:
     @cached_property
     def candidates(self) -> list[PerfConfig]:
         """These schedules are the search space. The first is the default, which it gets untuned."""
-        each = choices.list_candidates(kernel_spec.read(self.op), self.target)
-        kind = self.op.kind
-        return (
-            [self.pin] if self.pin else [PerfConfig(self.target.name, kind, c.knobs) for c in each]
-        )
+        if self.pin:
+            return [self.pin]
+        space = choices.list_search_space(kernel_spec.read(self.op), self.target)
+        return [PerfConfig(self.target.name, self.op.kind, knobs) for knobs in space]
 
     @property
     def description(self) -> str:

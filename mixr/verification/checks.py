@@ -62,7 +62,7 @@ def run_checks(
     degenerate = _find_degenerate_results(run, names)
     if draws and first_check.is_within_bounds and not findings.precision_overflows:
         _check_extra_draws(findings, draws, degenerate)
-    is_in_doubt = len(program.kernels) > 1 and _may_hide_a_fault(first_check)
+    is_in_doubt = len(plan_of(program).launch_groups) > 1 and _may_hide_a_fault(first_check)
     if is_in_doubt or not findings.program_check.is_within_bounds:
         _find_wrong_kernel(findings)
     if findings.program_check.is_within_bounds and not findings.precision_overflows:

@@ -185,14 +185,16 @@ class Findings:
     def _make_kernel_entry(self) -> dict[str, Any] | None:
         if not (check := self.wrong_kernel):
             return None
-        number = check.groups[-1].number
-        launches = plan_of(self.subject.program).launches
+        plan = plan_of(self.subject.program)
+        launches, launch_groups = plan.launches, plan.launch_groups
+        checked = [number for group in check.groups for number in launch_groups[group.number]]
+        number = launch_groups[check.groups[-1].number][0]
         verdicts = {f"its result {i}": verdict for i, verdict in enumerate(check.verdicts)}
         ops = [op for group in check.groups for op in group.ops]
         return {
             "number": number + 1,
             "name": launches[number].kernel,
-            "with": [group.number + 1 for group in check.groups[:-1]],
+            "with": [other + 1 for other in checked if other != number],
             "perf_config": launches[number].config,
             **make_op_entry(check.groups[0].main),
             "places": list(dict.fromkeys(filter(None, map(location_of, ops)))),

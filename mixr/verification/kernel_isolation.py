@@ -62,12 +62,13 @@ def can_isolate_kernels(program: Program, account: FusionReport) -> bool:
     """
     held = [(b.type.dtype.stored, b.type.size) for b in account.allocated]
     planned = [(b.dtype, b.count) for b in plan_of(program).allocations]
-    return len(account.groups) == len(plan_of(program).launches) and held == planned
+    return len(account.groups) == len(plan_of(program).launch_groups) and held == planned
 
 
 def passes_chained_check(program: Program, run: ReferenceRun) -> bool:
     """Return whether the kernels, run in a chain, are each surely right and give the same bits."""
-    if len(program.kernels) < 2 or not can_isolate_kernels(program, run.fusion_report):
+    is_single = len(plan_of(program).launch_groups) < 2
+    if is_single or not can_isolate_kernels(program, run.fusion_report):
         return False
     # The kernels are cut from the graph after its first passes, which could have changed its meaning.
     simplified = evaluate(run.fusion_report.function, run.arguments)
@@ -110,6 +111,7 @@ def check_kernels(
         for buffer in group.writes
         if isinstance(buffer, buffers.PartialReductionBuffer)
     }
+    launch_groups = plan.launch_groups
     stored = [b.value for group in report.groups for b in group.writes if b.value]
     rounded = find_rounded_values(list_ops(function), stored)
 
@@ -141,7 +143,7 @@ def check_kernels(
         kernel_run = ReferenceRun(subgraph.function, arguments, run.tolerances)
         kernel_program = _extract_launches(
             program,
-            [each.number for each in groups],
+            [number for each in groups for number in launch_groups[each.number]],
             [slices[buffer] for buffer in whole_reads],
             [slices[buffer] for buffer in whole_writes],
         )

@@ -2,7 +2,7 @@
 
 from xdsl.dialects.builtin import ModuleOp, StringAttr, SymbolRefAttr
 from xdsl.dialects.func import FuncOp, ReturnOp
-from xdsl.ir import Block, Region, SSAValue
+from xdsl.ir import Block, Operation, Region, SSAValue
 
 from mixr.dialects import functions, host, kernel
 from mixr.transforms.fuse.report import FusionReport
@@ -13,7 +13,7 @@ from mixr.verification.kernel_isolation import KernelCheck
 def extract_lowered_part(source: FuncOp, account: FusionReport, wrong: KernelCheck) -> FuncOp:
     """Return a function of just the part's launches, with the part's graph as its reference."""
     ops = list(source.body.ops)
-    allocations = (op.result for op in ops if isinstance(op, host.AllocOp) and not op.constant)
+    allocations = filter(host.is_fused_alloc, (result for op in ops for result in op.results))
     allocation_of = dict(zip(account.allocated, allocations))
     reference = wrong.run.function.clone()
     block, moved = Block(arg_types=reference.function_type.inputs.data), dict[SSAValue, SSAValue]()
@@ -47,12 +47,13 @@ def extract_lowered_part(source: FuncOp, account: FusionReport, wrong: KernelChe
             block.add_op(new := host.BufferOp(arguments[buffer.value], constant=constant))
             moved[memref] = new.result
 
-    launches = [
-        op
-        for op in ops
-        if isinstance(op, kernel.KernelOp) or (isinstance(op, host.LaunchOp) and not op.init)
-    ]
-    chosen = [launches[group.number] for group in wrong.groups]
+    launches: list[list[Operation]] = []
+    for op in ops:
+        if isinstance(op, host.LaunchOp) and op.continues and launches:
+            launches[-1].append(op)
+        elif isinstance(op, kernel.KernelOp) or (isinstance(op, host.LaunchOp) and not op.init):
+            launches.append([op])
+    chosen = [op for group in wrong.groups for op in launches[group.number]]
     used = {
         value for op in chosen for value in op.operands if isinstance(value.owner, host.AllocOp)
     }

@@ -183,7 +183,7 @@ class ReferenceRun:
 
     def find_stored_values(self, program: Program) -> Collection[SSAValue]:
         """Return the values that pass through memory between a program's kernels, and so are rounded."""
-        has_several = len(program.kernels) > 1 or plan_of(program).is_checked
+        has_several = len(plan_of(program).launch_groups) > 1 or plan_of(program).is_checked
         return self.fusion_report.stored if has_several else ()
 
     def compute_expectations(

@@ -13,6 +13,7 @@ from mixr.dialects.host.plan import (
     buffer_behind,
     buffer_bytes,
     is_constant,
+    is_fused_alloc,
 )
 from mixr.dialects.host.verify import verify_plans
 
@@ -34,6 +35,7 @@ __all__ = [
     "buffer_behind",
     "buffer_bytes",
     "is_constant",
+    "is_fused_alloc",
     "verify_plans",
 ]
 

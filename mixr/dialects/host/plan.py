@@ -76,16 +76,18 @@ class BufferOp(TypedOp):
 class AllocOp(TypedOp):
     """A result's memory, or workspace. `plan-memory` gives workspace a byte `offset` in the arena.
 
-    `constant` memory, such as packed weights, is written once and has an arena of its own.
+    `constant` memory, such as packed weights, is written once and has an arena of its own. `internal`
+    workspace passes partial results between the launches of one kernel op.
     """
 
     name = "host.alloc"
     constant = flag_prop()
+    internal = flag_prop()
     offset = opt_int_prop()
     result = result_def(MemRefType)
 
-    def __init__(self, type: Attribute, *, constant: bool = False):
-        self._initialize([], [type], constant=constant)
+    def __init__(self, type: Attribute, *, constant: bool = False, internal: bool = False):
+        self._initialize([], [type], constant=constant, internal=internal)
 
     def verify_(self) -> None:
         require_buffer(self.result.type)
@@ -158,6 +160,12 @@ def is_constant(buffer: SSAValue) -> bool:
     if isinstance(owner, BufferOp | AllocOp):
         return owner.constant
     return isinstance(owner, ConstantOp)
+
+
+def is_fused_alloc(buffer: SSAValue) -> bool:
+    """Tell whether a buffer is a result or an intermediate that fusion made, and not a schedule."""
+    owner = buffer.owner
+    return isinstance(owner, AllocOp) and not owner.constant and not owner.internal
 
 
 @define_op
@@ -266,7 +274,8 @@ def buffer_behind(argument: SSAValue) -> SSAValue:
 class LaunchOp(TypedOp):
     """A run of a kernel over so many blocks, with its arguments bound by position.
 
-    With `init`, it runs as the program is loaded, and not in each call.
+    With `init`, it runs as the program is loaded, and not in each call. With `continues`, it does
+    more of the same kernel op as the launch before it.
     """
 
     name = "host.launch"
@@ -274,11 +283,19 @@ class LaunchOp(TypedOp):
     kernel = symbol_prop()
     blocks = int_prop()
     init = flag_prop()
+    continues = flag_prop()
 
     def __init__(
-        self, kernel: str, arguments: Iterable[SSAValue], blocks: int, *, init: bool = False
+        self,
+        kernel: str,
+        arguments: Iterable[SSAValue],
+        blocks: int,
+        *,
+        init: bool = False,
+        continues: bool = False,
     ):
-        self._initialize(arguments, kernel=SymbolRefAttr(kernel), blocks=blocks, init=init)
+        symbol = SymbolRefAttr(kernel)
+        self._initialize(arguments, kernel=symbol, blocks=blocks, init=init, continues=continues)
 
     def verify_(self) -> None:
         require_range("blocks", self.blocks, 1, MAX_I64)

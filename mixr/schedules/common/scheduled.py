@@ -28,3 +28,6 @@ class ScheduledKernel:
     """A mask leaves this fraction of the spec's arithmetic to do."""
     init_kernels: Sequence[ScheduledKernel] = ()
     """These kernels run once, before the first call. They fill buffers of `host_ops` from constants."""
+    earlier_kernels: Sequence[ScheduledKernel] = ()
+    later_kernels: Sequence[ScheduledKernel] = ()
+    """In each call these run before and after this one, and share the `internal` buffers of `host_ops`."""

@@ -20,6 +20,8 @@ from mixr.targets.costs import CostModel
 
 VERSION = 1
 KINDS = "contract", "attention", "map_reduce", "resample"
+PARTS = "parts"
+"""This knob splits a kernel's reduction through a workspace. The others are then the first launch's."""
 
 Knobs = Mapping[str, int]
 

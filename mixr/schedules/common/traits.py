@@ -6,11 +6,14 @@ from collections.abc import Sequence
 from mixr.algebra import scalar
 from mixr.algebra.index import Expr, Var, num_points
 from mixr.algebra.kernel_spec import Contract, MapReduce, find_main_load, measure_step
-from mixr.algebra.scalar import Scalar
+from mixr.algebra.reductions import find_streamed_load
+from mixr.algebra.scalar import Reduce, Scalar
 from mixr.dialects import host
 
 SHORT_ROW = 32
 """A row of at most this length is unrolled in one thread or one SIMD lane."""
+LINE_BYTES = 128
+"""Memory is read fastest in runs of at least this many bytes."""
 
 
 def measure_longest_row(spec: MapReduce) -> int:
@@ -22,9 +25,37 @@ def measure_longest_row(spec: MapReduce) -> int:
     )
 
 
+def find_main_reduction(spec: MapReduce) -> Reduce:
+    """Return the reduction with the most terms in all."""
+    reductions = scalar.find_reductions(spec.roots)
+    return max(reductions, key=lambda node: num_points(node.axes) * num_points(node.vars))
+
+
+def measure_term_bytes(spec: MapReduce) -> int:
+    """Return the size of the elements that the main reduction streams."""
+    reduction = find_main_reduction(spec)
+    return (find_streamed_load(reduction.body) or reduction).type.bytes
+
+
+def count_passes(spec: MapReduce) -> int:
+    """Count a kernel's passes along each row: one for each reduction, and one for its columns."""
+    reductions = len(scalar.find_reductions(spec.roots))
+    return reductions + 1 if spec.columns else reductions
+
+
+def measure_run(offset: Expr, axes: Sequence[Var]) -> int:
+    """Return how many adjacent elements an offset reaches along the last of some axes."""
+    run = 1
+    for axis in reversed(axes):
+        if measure_step(offset, axis) != run:
+            break
+        run *= axis.extent
+    return run
+
+
 def runs_along_rows(spec: MapReduce) -> bool:
     """Tell whether neighbouring rows are nearer in memory than neighbours within a row."""
-    reduction = max(scalar.find_reductions(spec.roots), key=lambda r: num_points(r.axes))
+    reduction = find_main_reduction(spec)
     load = find_main_load(reduction.body)
     if load is None or not spec.rows:
         return False

@@ -225,7 +225,8 @@ class VectorizedRow:
             return False
         divisor = node.args[1]
         if isinstance(divisor, Apply) and divisor.op == "math.sqrt":
-            return axis not in divisor.vars
+            # Another kernel may compute any other root too, and must get the same quotient.
+            return axis not in divisor.vars and bool(scalar.find_reductions([divisor]))
         return self.softmax.is_sum_of_weights(divisor)
 
     def _prefetch(self, axis: Var, position: Expr) -> None:

@@ -1,7 +1,7 @@
 """These GPU schedules cover elementwise work, copies, transposes and reductions of short rows.
 
 Such kernels are bound by memory, so each makes one pass over its data, in 16-byte accesses where the
-index maps allow. Reductions of long rows are in `row_reduction.py`.
+index maps allow. Reductions of long rows are in `row_reduction.py` and `column_reduction.py`.
 """
 
 import math
@@ -16,7 +16,7 @@ from mixr.schedules.common.row_passes import RowPartition, compute_rows
 from mixr.schedules.common.scheduled import ScheduledKernel
 from mixr.schedules.common.space import Candidate, enumerate_candidates
 from mixr.schedules.common.traits import SHORT_ROW, find_transposition, measure_longest_row
-from mixr.schedules.gpu import row_reduction
+from mixr.schedules.gpu import column_reduction, row_reduction
 from mixr.schedules.gpu.common.streaming import (
     begin_kernel,
     find_full_vector_width,
@@ -32,6 +32,8 @@ THREADS = 256
 def list_candidates(spec: MapReduce, gpu: Gpu) -> Iterator[Candidate]:
     reduces = bool(scalar.find_reductions(spec.roots))
     if reduces and measure_longest_row(spec) > SHORT_ROW:
+        if interleaved := column_reduction.match(spec):
+            return column_reduction.list_candidates(interleaved, gpu)
         return row_reduction.list_candidates(spec, gpu)
     if not reduces and (transposed_axes := find_transposition(spec)):
         return _list_transposes(spec, gpu, *transposed_axes)

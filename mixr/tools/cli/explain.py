@@ -23,7 +23,7 @@ from mixr.runtime.program import plan_of
 from mixr.schedules.common.space import parse_perf_configs
 from mixr.tools.command import format_count
 from mixr.transforms import pipelines
-from mixr.transforms.fuse.report import FusionReport
+from mixr.transforms.fuse.report import FusedKernel, FusionReport
 from mixr.transforms.graph.calls import isolate_function
 from mixr.verification.findings import format_op_entry, make_op_entry
 from mixr.verification.precision_loss import format_kept_lines, list_kept
@@ -65,13 +65,18 @@ def describe_kernels(subject: ProgramUnderTest, fusion: FusionReport) -> list[di
     program, entries = subject.program, []
     is_unmeasured = isinstance(subject.target, targets.Cpu) and needs_simulation(subject.target)
     roof = None if is_unmeasured else find_ceilings(subject.target)
-    groups = fusion.groups if len(fusion.groups) == len(program.kernels) else []
+    launch_groups, group_of = plan_of(program).launch_groups, dict[int, FusedKernel]()
+    if len(fusion.groups) == len(launch_groups):
+        group_of = {
+            n: group for group, numbers in zip(fusion.groups, launch_groups) for n in numbers
+        }
     for number, (launch, kernel) in enumerate(zip(plan_of(program).launches, program.kernels)):
-        group = groups[number] if groups else None
+        group = group_of.get(number)
         seconds, bound = roof.estimate_time(launch) if roof else (None, None)
         entries.append({
             "number": number + 1,
             "name": launch.kernel,
+            "continues": launch.continues,
             "ops": [make_op_entry(op) | {"type": op.type.brief} for op in (group.ops if group else ())],
             "stops": list(dict.fromkeys(fusion.explain_boundaries(group))) if group else [],
             "perf_config": launch.config,
@@ -138,9 +143,12 @@ def format_estimate(kernel: dict[str, Any]) -> str:
 def format_lines(report: dict[str, Any], on_gpu: bool, whole: bool) -> Iterator[str]:
     for kernel in report["kernels"]:
         yield f"kernel {kernel['number']}, {kernel['name']}"
-        yield from (f"    {format_op_entry(op)} -> {op['type']}" for op in kernel["ops"])
-        yield from (f"  fusion stops, since {stop}" for stop in kernel["stops"])
-        yield f"  tiles: {kernel['perf_config']}"
+        if kernel["continues"]:
+            yield f"    it continues kernel {kernel['number'] - 1}, from its partial results"
+        else:
+            yield from (f"    {format_op_entry(op)} -> {op['type']}" for op in kernel["ops"])
+            yield from (f"  fusion stops, since {stop}" for stop in kernel["stops"])
+            yield f"  tiles: {kernel['perf_config']}"
         yield f"  uses: {format_resources(kernel, on_gpu)}"
         yield f"  roofline: {format_estimate(kernel)}"
     yield from format_kept_lines(report["kept"], most=None)

@@ -51,8 +51,11 @@ def render_section(
     )
     kernels = details["kernels"] if explained else explain.describe_kernels(subject, fusion)
     kernels = [ours | timed for ours, timed in zip(kernels, details.get("kernels", kernels))]
+    launches = [numbers[0] for numbers in plan_of(subject.program).launch_groups]
+    if len(launches) != len(fusion.groups):
+        launches = [group.number for group in fusion.groups]
     wrong = (
-        [group.number for group in report.wrong_kernel.groups]
+        [launches[group.number] for group in report.wrong_kernel.groups]
         if report and report.wrong_kernel
         else []
     )
@@ -65,7 +68,9 @@ def render_section(
         parts += _render_errors(report)
         parts += _render_precision_loss(report.loss) if report.loss else []
     table = _render_kernel_table(kernels, isinstance(subject.target, targets.Gpu), wrong)
-    picture = tag("div", draw_graph(fusion, subject.program.input_names, wrong), class_="scrolls")
+    picture = tag(
+        "div", draw_graph(fusion, launches, subject.program.input_names, wrong), class_="scrolls"
+    )
     parts += (
         tag("h3", "Kernels"),
         tag("div", picture, tag("div", table, class_="scrolls wide"), class_="beside"),
@@ -92,9 +97,10 @@ def render_section(
 def _render_errors(report: Findings) -> list[Markup]:
     parts = []
     if (wrong := report.wrong_kernel) and len(report.subject.program.kernels) > 1:
+        first, *_ = plan_of(report.subject.program).launch_groups[wrong.groups[-1].number]
         for verdict in (each for each in wrong.verdicts if not each.passed):
             parts += (
-                tag("h3", f"Errors of kernel {wrong.groups[-1].number + 1}, on reference inputs"),
+                tag("h3", f"Errors of kernel {first + 1}, on reference inputs"),
                 draw_heat_map(verdict),
             )
     for check in report.program_check, *filter(None, [report.expected]), *report.cross_checks:

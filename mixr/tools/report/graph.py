@@ -14,12 +14,17 @@ WIDTH, HEIGHT, GAP = 168, 36, 16
 LETTERS = 25
 
 
-def draw_graph(fusion: FusionReport, inputs: Sequence[str], wrong: Sequence[int]) -> Markup:
-    """Draw the graph without its weights and literals. `wrong` has the numbers of kernels to mark."""
+def draw_graph(
+    fusion: FusionReport, launches: Sequence[int], inputs: Sequence[str], wrong: Sequence[int]
+) -> Markup:
+    """Draw the graph without its weights and literals.
+
+    `launches` has the number of each fused kernel's first launch, and `wrong` those to mark.
+    """
     owners: dict[mx.TensorOp, list[int]] = defaultdict(list)
     for group in fusion.groups:
         for op in group.ops:
-            owners[op].append(group.number)
+            owners[op].append(launches[group.number])
     names: dict[SSAValue, str] = dict(zip(fusion.function.args, inputs))
     ops, shown = list[mx.TensorOp](), set(names)
     for op in fusion.function.body.ops:

@@ -16,9 +16,6 @@ from mixr.transforms.fuse.elements import Elements, axes_of, coordinates
 from mixr.transforms.fuse.graph import Graph
 from mixr.transforms.fuse.structure import skip_views
 
-MAX_COLUMNS = 1 << 16
-"""One block writes a row. Past this length it is better to store the row's reductions."""
-
 
 def build_map_reduce(graph: Graph, value: SSAValue, buffers: Sequence[Buffer]) -> MapReduce:
     """Reductions are computed in the kernel if they share their rows; others get their own."""
@@ -46,7 +43,6 @@ def build_map_reduce(graph: Graph, value: SSAValue, buffers: Sequence[Buffer]) -
             if node.vars != rows
             or not rows <= set(spec.rows)
             or num_points(rows) > op.inputs[0].count // num_points(node.axes)
-            or (num_points(columns) > MAX_COLUMNS and isinstance(op, mx.ReduceOp))
         } - {value}
         if not misfits:
             graph.expansions[value] = elements.computed

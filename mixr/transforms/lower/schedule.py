@@ -13,6 +13,7 @@ from xdsl.rewriter import InsertPoint
 
 from mixr import records, targets
 from mixr.algebra import scalar, work
+from mixr.algebra.kernel_spec import KernelSpec
 from mixr.dialects import functions, host, kernel, simt
 from mixr.dialects.kernel import spec as kernel_spec
 from mixr.dialects.multiprocessors import apply_multiprocessors
@@ -22,6 +23,7 @@ from mixr.schedules.common.scheduled import ScheduledKernel
 from mixr.schedules.common.space import PerfConfig
 from mixr.support.errors import Error
 from mixr.support.progress import with_progress
+from mixr.transforms.kernel.parts import list_new_allocs
 from mixr.transforms.kernel.patterns import apply_patterns
 from mixr.transforms.lower import choices
 from mixr.transforms.lower.identity import KernelIdentity
@@ -60,30 +62,54 @@ class Scheduler:
     ) -> list[Operation]:
         """Add an op's loop nests to the module, and return the host ops that launch them."""
         spec, winner = kernel_spec.read(op), choices.find_winner(identity, self.winners)
-        chosen = choices.choose(spec, self.target, self.pins.get(op), winner)
-        scheduled, name = chosen.build(), self.names.make_unique(f"{self._stem}_{suffix}")
+        choice = choices.choose(spec, self.target, self.pins.get(op), winner)
+        config = str(PerfConfig(self.target.name, op.kind, choice.knobs))
 
-        def add_nest(name: str, scheduled: ScheduledKernel, init: bool) -> tuple[FuncOp, Operation]:
+        def add_nest(
+            name: str, scheduled: ScheduledKernel, **flags: bool
+        ) -> tuple[FuncOp, Operation]:
             nest = build_loop_nest(name, scheduled, self.target)
-            launch = host.LaunchOp(name, scheduled.builder.arguments, scheduled.blocks, init=init)
+            launch = host.LaunchOp(name, scheduled.builder.arguments, scheduled.blocks, **flags)
             nest.location = launch.location = op.location
             rewriter.insert(nest, InsertPoint.before(self.function))
             return nest, launch
 
-        nest, launch = add_nest(name, scheduled, init=False)
-        has_doubles = any(node.type is f64 for node in scalar.walk(spec.roots))
-        facts = {
-            "config": str(PerfConfig(self.target.name, op.kind, chosen.knobs)),
-            "operations": int(work.count_operations(spec) * scheduled.work_fraction),
-            "bytes": work.count_bytes(spec, lambda buffer: length_of(buffer.type)),
-            "unit": scheduled.unit or ("f64" if has_doubles else "f32"),
-        }
-        nest.attributes |= {simt.FACTS[name]: to_attr(fact) for name, fact in facts.items()}
-        packing = [
-            add_nest(self.names.make_unique(f"{name}_pack"), each, init=True)[1]
-            for each in scheduled.init_kernels
-        ]
-        return [*scheduled.host_ops, *packing, launch]
+        sources: list[Operation] = []
+        steps: list[tuple[ScheduledKernel, dict[str, int | str]]] = []
+        for part, candidate in choice.launches:
+            scheduled = candidate.build()
+            sources += [*list_new_allocs(part), *scheduled.host_ops]
+            for each in *scheduled.earlier_kernels, scheduled, *scheduled.later_kernels:
+                if each is scheduled:
+                    steps.append((each, _count_work(part, each)))
+                    continue
+                sources += each.host_ops
+                buffers = {host.buffer_behind(argument) for argument in each.builder.arguments}
+                steps.append((each, {"bytes": sum(map(host.buffer_bytes, buffers))}))
+
+        launches: list[Operation] = []
+        first_name = self.names.make_unique(f"{self._stem}_{suffix}")
+        for number, (scheduled, facts) in enumerate(steps, 1):
+            name = self.names.make_unique(f"{first_name}_step{number}") if launches else first_name
+            nest, launch = add_nest(name, scheduled, continues=bool(launches))
+            facts = {"config": config, **facts}
+            nest.attributes |= {simt.FACTS[key]: to_attr(fact) for key, fact in facts.items()}
+            for each in scheduled.init_kernels:
+                launches.append(
+                    add_nest(self.names.make_unique(f"{name}_pack"), each, init=True)[1]
+                )
+            launches.append(launch)
+        return [*sources, *launches]
+
+
+def _count_work(spec: KernelSpec, scheduled: ScheduledKernel) -> dict[str, int | str]:
+    """Return the facts of a launch from which reports draw its roofline."""
+    has_doubles = any(node.type is f64 for node in scalar.walk(spec.roots))
+    return {
+        "operations": int(work.count_operations(spec) * scheduled.work_fraction),
+        "bytes": work.count_bytes(spec, lambda buffer: length_of(buffer.type)),
+        "unit": scheduled.unit or ("f64" if has_doubles else "f32"),
+    }
 
 
 @dataclass

@@ -10,6 +10,15 @@ from mixr.targets import Gpu
 
 
 def fit_grid_to_launch(scheduled: ScheduledKernel, gpu: Gpu) -> ScheduledKernel:
+    """Fit the grid of each of a schedule's launches."""
+    return replace(
+        _fit_grid(scheduled, gpu),
+        earlier_kernels=[_fit_grid(each, gpu) for each in scheduled.earlier_kernels],
+        later_kernels=[_fit_grid(each, gpu) for each in scheduled.later_kernels],
+    )
+
+
+def _fit_grid(scheduled: ScheduledKernel, gpu: Gpu) -> ScheduledKernel:
     """If the grid is too large, put all that follows `simt.block_id` in a loop over block numbers."""
     b, max_blocks = scheduled.builder, gpu.threads_per_launch // scheduled.threads
     if scheduled.blocks <= max_blocks:

@@ -12,6 +12,15 @@ from mixr.targets import Gpu
 
 VECTOR_BYTES = 16
 """A thread's widest load or store moves this many bytes."""
+SECTOR_BYTES = 32
+"""The caches move no fewer bytes at a time."""
+MIN_THREADS, MAX_THREADS = 128, 1024
+LARGE_BLOCK = 512
+"""A multiprocessor holds too few larger blocks to overlap one's loads with another's arithmetic."""
+THREADS_PER_MULTIPROCESSOR = 512
+"""With this many, a grid fills the chip."""
+UNROLL = 4
+"""A thread of a reduction has this many loads in flight."""
 
 
 def list_pdl_choices(gpu: Gpu, preferred: bool = True) -> tuple[bool, ...]:

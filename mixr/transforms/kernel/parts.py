@@ -1,0 +1,101 @@
+"""A split cuts a reduction's terms into equal parts, whose results pass through a workspace.
+
+With 4 parts, an axis r of 1,003 becomes 250*part + r, and a remainder of 3 terms. Equal parts need no
+bounds checks, so they keep their vectors and their TMA loads.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from xdsl.ir import SSAValue
+
+from mixr.algebra.index import Expr, Predicate, Var, linearize, num_points, packed_strides
+from mixr.algebra.kernel_spec import Axes, KernelSpec, Store
+from mixr.algebra.scalar import Load, Reduce, Scalar
+from mixr.dialects import host
+from mixr.dialects.syntax import buffer_type, dtype_of
+from mixr.dtypes import DType
+
+VECTOR_BYTES = 16
+"""A part of a contiguous axis is a multiple of this, so that each part is aligned as the first is."""
+MAX_TRIED_LENGTHS = 1024
+
+
+@dataclass(frozen=True)
+class Cut:
+    """A cut divides the points of some axes into equal parts, and perhaps a remainder."""
+
+    parts: Axes
+    """These axes number the parts."""
+    within: Axes
+    """These axes count through one part."""
+    in_part: Mapping[Var, Expr]
+    """This gives the axis that was cut, in terms of those."""
+    remainder: Axes = ()
+    in_remainder: Mapping[Var, Expr] | None = None
+    """This gives it in terms of the axes of the `remainder`, or is None if the parts leave nothing."""
+
+
+def cut_axis(axes: Axes, axis: Var, length: int, whole: Axes = (), interleave: int = 1) -> Cut:
+    """Cut one of some axes into runs of `length`. Each point of the axes in `whole` is a part too.
+
+    With `interleave`, so many parts share each run of `length * interleave`, and take its points in turn.
+    """
+    count, left = divmod(axis.extent, length * interleave)
+    part, lane = Var(f"{axis}part", count), Var(f"{axis}lane", interleave)
+    inner, rest = Var(f"{axis}in", length), Var(f"{axis}rest", left)
+
+    def replace_axis(new: Var) -> Axes:
+        return _drop_unit_axes(new if each == axis else each for each in axes)
+
+    parts = _drop_unit_axes((*whole, part, lane))
+    within = tuple(each for each in replace_axis(inner) if each not in whole)
+    in_part = {axis: (part.expr * length + inner.expr) * interleave + lane.expr}
+    if not left:
+        return Cut(parts, within, in_part)
+    return Cut(parts, within, in_part, replace_axis(rest), {axis: rest.expr + (axis.extent - left)})
+
+
+def choose_part_length(extent: int, parts: int, granule: int) -> int:
+    """Return the multiple of `granule` that leaves the least over, for 1 to 2 times as many parts."""
+    longest = extent // parts // granule * granule
+    if not longest:
+        return min(granule, extent)
+    lengths = range(longest, longest // 2, -granule)[:MAX_TRIED_LENGTHS]
+    return min(lengths, key=lambda length: extent % length)
+
+
+def reduce_over(combiner: str, axes: Axes, term: Scalar) -> Scalar:
+    return Reduce(term.type, combiner, axes, term) if axes else term
+
+
+def _drop_unit_axes(axes: Iterable[Var]) -> Axes:
+    return tuple(axis for axis in axes if axis.extent > 1)
+
+
+@dataclass(frozen=True)
+class Workspace:
+    """A workspace is a new buffer, with one element for each point of some axes."""
+
+    buffer: SSAValue
+    offset: Expr
+
+    @staticmethod
+    def allocate(dtype: DType, axes: Sequence[Var]) -> "Workspace":
+        """Return a row-major workspace. Its `host.alloc` is in no block yet."""
+        buffer = host.AllocOp(buffer_type(dtype, num_points(axes)), internal=True).result
+        buffer.name_hint = "workspace"
+        strides = packed_strides([axis.extent for axis in axes])
+        return Workspace(buffer, linearize([axis.expr for axis in axes], strides))
+
+    def store(self, value: Scalar, predicate: Predicate = ()) -> Store:
+        return Store(value, self.buffer, self.offset, predicate)
+
+    def load(self) -> Load:
+        return Load(dtype_of(self.buffer.type), self.buffer, self.offset, ())
+
+
+def list_new_allocs(spec: KernelSpec) -> list[host.AllocOp]:
+    """Return the ops of the workspaces that a kernel fills, which must be inserted before it."""
+    owners = dict.fromkeys(store.buffer.owner for store in spec.stores)
+    return [op for op in owners if isinstance(op, host.AllocOp) and op.parent is None]

@@ -1,0 +1,224 @@
+"""Decide whether a kernel's reduction is split through a workspace, and into how many parts.
+
+On a GPU, the split must be clearly faster by estimate, with its further launches. On a CPU the sizes
+alone decide, and never the number of threads, so that results do not depend on that.
+"""
+
+import math
+
+from mixr.algebra import scalar
+from mixr.algebra.convolution import find_conv_axes
+from mixr.algebra.index import num_points
+from mixr.algebra.kernel_spec import Attention, Contract, KernelSpec, MapReduce
+from mixr.algebra.reductions import find_streamed_load
+from mixr.schedules import gpu as gpu_schedules
+from mixr.schedules.builder import ceil_div, next_power_of_two, previous_power_of_two
+from mixr.schedules.common.masks import find_visible_blocks
+from mixr.schedules.common.space import Candidate
+from mixr.schedules.common.traits import (
+    SHORT_ROW,
+    find_main_reduction,
+    has_little_reuse,
+    measure_longest_row,
+    measure_run,
+    measure_term_bytes,
+    runs_along_rows,
+)
+from mixr.schedules.gpu import reduction_cost
+from mixr.schedules.gpu.contract import MIN_THIN_ROWS, SMALL_TILE
+from mixr.schedules.gpu.reduction_cost import ReductionCosts
+from mixr.targets import Gpu, Target
+from mixr.targets.chips import KiB
+from mixr.targets.costs import load_costs
+from mixr.transforms.kernel.split import split_reductions
+
+MIN_ROW = 256
+"""A shorter row is never worth a further launch."""
+TILE = 128
+"""A GEMM's or an attention's tile of this side uses the matrix instructions well."""
+MIN_PART = 256
+"""A part of a GEMM's k, or of an attention's keys, is at least this long."""
+
+CPU_TASKS = 8
+"""With this many rows, a kernel has a task for each thread of a usual CPU."""
+CPU_LONG_ROW = 1 << 16
+"""Up to this length, one thread keeps a row's values in its cache between passes."""
+CPU_PART_BYTES = 64 * KiB
+CPU_CACHE_BYTES = 512 * KiB
+CPU_STRIP_LENGTH = 64
+"""A part of interleaved rows is this long, so that a task stays within a few pages."""
+CPU_MIN_PART_K, CPU_MAX_PARTS_OF_K = 2048, 64
+
+
+def split(spec: KernelSpec, target: Target, parts: int) -> list[KernelSpec]:
+    """Return the kernels that do a kernel's work in so many parts."""
+    return split_reductions(_convert_small_gemm(spec, target), parts)
+
+
+def choose_parts(spec: KernelSpec, target: Target, default: Candidate) -> int:
+    """Return the parts that an untuned kernel gets. `default` is its best schedule as one launch."""
+    spec = _convert_small_gemm(spec, target)
+    if not isinstance(target, Gpu):
+        return _choose_cpu_parts(spec)
+    return _find_best_split(spec, target, default)[0] if _may_gain(spec, target) else 1
+
+
+def may_split_again(step: KernelSpec, whole: KernelSpec) -> bool:
+    """Tell whether a later kernel of a split has far shorter rows than the whole, so that this ends."""
+    if not isinstance(step, MapReduce):
+        return False
+    return not isinstance(whole, MapReduce) or 8 * measure_longest_row(step) <= measure_longest_row(
+        whole
+    )
+
+
+def list_parts_to_tune(spec: KernelSpec, target: Target) -> list[int]:
+    """Return the counts of parts that are worth timing."""
+    spec = _convert_small_gemm(spec, target)
+    if not isinstance(target, Gpu):
+        best = _choose_cpu_parts(spec)
+    elif isinstance(spec, Contract | Attention):
+        best = _count_parts_to_fill_chip(spec, target)
+    else:
+        best = _count_parts_of_rows(spec, target)
+    return [n for n in (best, 2 * best, best // 2, 4 * best, best // 4) if min(n, best) > 1]
+
+
+def _convert_small_gemm(spec: KernelSpec, target: Target) -> KernelSpec:
+    """Return a GEMM as the reduction that a GPU schedules it as, if it has little reuse."""
+    if not isinstance(spec, Contract) or not isinstance(target, Gpu):
+        return spec
+    if not has_little_reuse(spec, SMALL_TILE) or any(store.combiner for store in spec.stores):
+        return spec
+    if num_points(spec.batch + spec.m) >= MIN_THIN_ROWS and find_conv_axes(spec):
+        return spec  # Its windows overlap, and other schedules reuse those.
+    return spec.to_map_reduce()
+
+
+def _has_long_rows(spec: MapReduce) -> bool:
+    return bool(scalar.find_reductions(spec.roots)) and measure_longest_row(spec) >= MIN_ROW
+
+
+def _prepare_partial_kernel(spec: MapReduce) -> MapReduce:
+    """Return the first kernel of a split into one part, which shows how its rows lie in memory."""
+    partial = split_reductions(spec, 1)[0]
+    assert isinstance(partial, MapReduce)
+    return partial
+
+
+# ---- GPUs
+
+
+def _may_gain(spec: KernelSpec, gpu: Gpu) -> bool:
+    """Tell whether a kernel has long rows, or leaves half of the chip idle even with clusters."""
+    if isinstance(spec, Contract | Attention):
+        is_long = _count_terms(spec) >= 2 * MIN_PART
+        return is_long and 2 * _count_tiles(spec) * gpu.max_cluster <= gpu.multiprocessors
+    return isinstance(spec, MapReduce) and _has_long_rows(spec)
+
+
+def _find_best_split(spec: KernelSpec, gpu: Gpu, default: Candidate) -> tuple[int, float]:
+    """Return the best count of parts, and the estimated cycles with it."""
+    costs = load_costs(ReductionCosts, gpu.name)
+    best = 1, _estimate_launch(spec, gpu, costs, default)
+    margin = costs.min_speedup if isinstance(spec, MapReduce) else costs.min_product_speedup
+    to_beat = best[1] / margin
+    if math.isinf(to_beat) or to_beat < 2 * costs.launch + reduction_cost.estimate_memory_cycles(
+        spec, gpu
+    ):
+        return best
+    for parts in _list_promising_parts(spec, gpu):
+        first, *later = split_reductions(spec, parts)
+        if not later:
+            continue
+        cycles = _estimate_launch(first, gpu, costs, next(gpu_schedules.candidates(first, gpu)))
+        cycles += sum(_estimate_later_step(each, spec, gpu, costs) for each in later)
+        if cycles < to_beat:
+            best, to_beat = (parts, cycles), cycles
+    return best
+
+
+def _list_promising_parts(spec: KernelSpec, gpu: Gpu) -> list[int]:
+    if not isinstance(spec, Contract | Attention):
+        return [_count_parts_of_rows(spec, gpu)]
+    best = _count_parts_to_fill_chip(spec, gpu)
+    return [n for n in (best // 2, best, 2 * best) if 1 < n <= _count_terms(spec) // MIN_PART]
+
+
+def _count_parts_of_rows(spec: KernelSpec, gpu: Gpu) -> int:
+    if not isinstance(spec, MapReduce) or not _has_long_rows(spec):
+        return 1
+    return reduction_cost.count_best_parts(_prepare_partial_kernel(spec), gpu)
+
+
+def _count_tiles(spec: Contract | Attention) -> int:
+    m_tiles, n_tiles = (ceil_div(num_points(axes), TILE) for axes in (spec.m, spec.n))
+    return num_points(spec.batch) * m_tiles * n_tiles
+
+
+def _count_terms(spec: Contract | Attention) -> int:
+    return num_points(spec.k if isinstance(spec, Contract) else spec.seq_kv)
+
+
+def _count_parts_to_fill_chip(spec: Contract | Attention, gpu: Gpu) -> int:
+    most = min(gpu.multiprocessors // _count_tiles(spec), _count_terms(spec) // MIN_PART)
+    return previous_power_of_two(max(1, most))
+
+
+def _estimate_later_step(
+    step: KernelSpec, whole: KernelSpec, gpu: Gpu, costs: ReductionCosts
+) -> float:
+    """Return the time of a kernel after the first of a split, which may be split in turn."""
+    default = next(gpu_schedules.candidates(step, gpu))
+    if may_split_again(step, whole) and _may_gain(step, gpu):
+        return _find_best_split(step, gpu, default)[1]
+    return _estimate_launch(step, gpu, costs, default)
+
+
+def _estimate_launch(
+    spec: KernelSpec, gpu: Gpu, costs: ReductionCosts, default: Candidate
+) -> float:
+    if isinstance(spec, MapReduce):
+        return reduction_cost.estimate_cycles(spec, gpu, costs)
+    if default.estimate is None:
+        return math.inf
+    cycles = default.estimate.compute(default.estimate.costs)
+    if isinstance(spec, Attention) and (visible := find_visible_blocks(spec, TILE, TILE)):
+        # The tile that sees the most keys sets the time, and a mask may hide most even from that.
+        return costs.launch + cycles * visible.ranges[:, -1].max() * TILE / _count_terms(spec)
+    return costs.launch + max(cycles, reduction_cost.estimate_memory_cycles(spec, gpu))
+
+
+# ---- CPUs
+
+
+def _choose_cpu_parts(spec: KernelSpec) -> int:
+    if isinstance(spec, Contract):
+        return _choose_cpu_parts_of_k(spec)
+    if not isinstance(spec, MapReduce) or not _has_long_rows(spec):
+        return 1
+    rows, row_length = num_points(spec.rows), measure_longest_row(spec)
+    if rows * row_length <= CPU_LONG_ROW:
+        return 1
+    partial = _prepare_partial_kernel(spec)
+    if not scalar.find_reductions(partial.roots):
+        return 2
+    length, size = measure_longest_row(partial), measure_term_bytes(partial)
+    load = find_streamed_load(find_main_reduction(partial).body)
+    interleaved = measure_run(load.offset, partial.rows) if load and runs_along_rows(partial) else 0
+    if interleaved * length * size > CPU_CACHE_BYTES:
+        return max(2, next_power_of_two(ceil_div(length, CPU_STRIP_LENGTH)))
+    stored_run = measure_run(spec.stores[0].offset, spec.columns)
+    has_scattered_stores = stored_run < min(SHORT_ROW, num_points(spec.columns))
+    if row_length > CPU_LONG_ROW and (rows < CPU_TASKS or has_scattered_stores):
+        return max(2, next_power_of_two(ceil_div(length * size, CPU_PART_BYTES)))
+    return 1
+
+
+def _choose_cpu_parts_of_k(spec: Contract) -> int:
+    """Split a sum that is far longer than the result's sides, where tasks could share only those."""
+    m, n, k = num_points(spec.m), num_points(spec.n), num_points(spec.k)
+    is_small = num_points(spec.batch) < CPU_TASKS and m * n <= TILE * TILE
+    if not is_small or k < max(4 * CPU_MIN_PART_K, 16 * max(m, n)) or m * n * k <= CPU_LONG_ROW:
+        return 1
+    return min(CPU_MAX_PARTS_OF_K, previous_power_of_two(k // CPU_MIN_PART_K))
