@@ -42,6 +42,8 @@ from mixr.targets import Gpu
 USUAL_THREADS = 256
 MAX_ACCUMULATORS = 4096
 """A block's threads hold at most this many partial results, which all pass through shared memory."""
+FEW_THREADS_PER_ROW = 8
+"""With no more than this, a strip is a warp wide, and each thread joins its rows' values itself."""
 MAX_WIDE_THREADS_PER_ROW = 64
 LONG_ROW = 64
 """Eight threads can share this much of a row. That makes up for vectors of eight rows."""
@@ -64,7 +66,9 @@ class ColumnTiling:
         width, depth = self.vector_width, self.threads_per_row
         to_fill_line = LINE_BYTES // (width * measure_term_bytes(self.spec))
         all_vectors = next_power_of_two(num_points(self.spec.rows) // width)
-        wanted = min(max(to_fill_line, USUAL_THREADS // depth), self.gpu.warp_size, all_vectors)
+        wanted = min(self.gpu.warp_size, all_vectors)
+        if depth > FEW_THREADS_PER_ROW:
+            wanted = min(wanted, max(to_fill_line, USUAL_THREADS // depth))
         most = min(MAX_THREADS, MAX_ACCUMULATORS // width) // depth
         return min(max(wanted, MIN_THREADS // depth), most)
 
@@ -137,7 +141,7 @@ def _build(t: ColumnTiling, pdl: int) -> ScheduledKernel:
     vector = b.block_id(t.blocks) * across + thread % across
     row = vector * t.vector_width + RegisterAxis("e0", t.vector_width).expr
     partition = RowPartition(1, t.unroll, t.threads_per_row, thread // across)
-    if t.threads_per_row >= 8:  # So a block has a thread for each of its rows.
+    if t.threads_per_row > FEW_THREADS_PER_ROW:
         size = max(node.type.bytes for node in scalar.find_reductions(spec.roots))
         all_reduce = TwoStageAllReduce(
             evaluator, t.gpu, thread, t.threads_per_row, across, t.vector_width, size
