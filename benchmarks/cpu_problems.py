@@ -13,14 +13,12 @@ from models import LIGHT, minilm, with_random_weights
 from onnx import helper, numpy_helper, parser
 
 Made = tuple[onnx.ModelProto | Path, dict[str, Any]]
-"""A model and its inputs."""
+"""A problem is made as a model and its inputs."""
 
 
 @dataclass(frozen=True)
 class Problem:
     name: str
-    target: float
-    """The least that onnxruntime's time over ours should be."""
     make: Callable[[], Made]
 
 
@@ -28,16 +26,15 @@ def normal(*shape: int, scale: float = 1.0) -> Any:
     return np.random.default_rng(shape).standard_normal(shape, np.float32) * np.float32(scale)
 
 
-def graph(body: str, inputs: dict[str, Any], **weights: Any) -> Made:
+def graph(body: str, inputs: dict[str, Any], opset: int = 18, **weights: Any) -> Made:
     """`body` is in ONNX's text syntax, and computes `y`."""
     nodes = [parser.parse_node(line.strip()) for line in body.strip().splitlines()]
     given = [helper.make_tensor_value_info(k, 1, x.shape) for k, x in inputs.items()]
     constants = [numpy_helper.from_array(np.asarray(x, np.float32), k) for k, x in weights.items()]
     result = helper.make_tensor_value_info("y", 1, None)
     made = helper.make_graph(nodes, "problem", given, [result], constants)
-    return helper.make_model(
-        made, opset_imports=[helper.make_opsetid("", 18)], ir_version=10
-    ), inputs
+    opsets = [helper.make_opsetid("", opset)]
+    return helper.make_model(made, opset_imports=opsets, ir_version=10), inputs
 
 
 def matmul(m: int, k: int, n: int, weight: bool = True) -> Made:
@@ -117,22 +114,116 @@ def sentences(batch: int, tokens: int) -> Made:
     return minilm("model"), inputs
 
 
-def _family(name: str, target: float, make: Callable[..., Made], *sizes: tuple[int, ...]) -> Any:
-    return [Problem(f"{name} {'x'.join(map(str, s))}", target, partial(make, *s)) for s in sizes]
+def apply_operator(operator: str, *shape: int) -> Made:
+    """`operator` has its attributes, as in `Softmax<axis = 0>`."""
+    return graph(f"y = {operator}(x)", {"x": normal(*shape)}, opset=20)
+
+
+def pool(kind: str, window: int, stride: int, pad: int, *shape: int, ceil_mode: int = 0) -> Made:
+    rank = len(shape) - 1
+    geometry = f"kernel_shape = {[window] * rank}, strides = {[stride] * rank}"
+    geometry += f", pads = {[pad] * 2 * rank}, ceil_mode = {ceil_mode}"
+    return apply_operator(f"{kind}Pool<{geometry}>", 1, *shape)
+
+
+def depthwise(window: int, stride: int, channels: int, *sides: int) -> Made:
+    rank = len(sides)
+    geometry = f"strides = {[stride] * rank}, pads = {[window // 2] * 2 * rank}"
+    body = f"y = Conv<{geometry}, group = {channels}>(x, w, bias)"
+    w = normal(channels, 1, *[window] * rank)
+    return graph(body, {"x": normal(1, channels, *sides)}, w=w, bias=normal(channels))
+
+
+def transposed(window: int, stride: int, inputs: int, outputs: int, *sides: int) -> Made:
+    rank, pad = len(sides), (window - stride + 1) // 2
+    body = f"y = ConvTranspose<strides = {[stride] * rank}, pads = {[pad] * 2 * rank}>(x, w, bias)"
+    w = normal(inputs, outputs, *[window] * rank, scale=inputs**-0.5)
+    return graph(body, {"x": normal(1, inputs, *sides)}, w=w, bias=normal(outputs))
+
+
+def total(axis: int, *shape: int) -> Made:
+    """The terms are positive, so that the sum does not cancel."""
+    body = f"axes = Constant<value_ints = [{axis}]>()\ny = ReduceSum(x, axes)"
+    return graph(body, {"x": np.abs(normal(*shape))})
+
+
+def instance_norm(*shape: int) -> Made:
+    gain, bias = normal(2, shape[1])
+    body = "y = InstanceNormalization(x, gain, bias)"
+    return graph(body, {"x": normal(*shape)}, gain=gain, bias=bias)
+
+
+def inverted_residual(window: int, channels: int, height: int, width: int) -> Made:
+    """This is a block of MobileNetV2, which works on six times as many channels inside."""
+    wide = 6 * channels
+    body = f"""
+        a = Conv(x, expand)
+        b = Clip(a, zero, six)
+        c = Conv<pads = {[window // 2] * 4}, group = {wide}>(b, filters)
+        d = Clip(c, zero, six)
+        e = Conv(d, project)
+        y = Add(e, x)"""
+    weights = {
+        "expand": normal(wide, channels, 1, 1, scale=channels**-0.5),
+        "filters": normal(wide, 1, window, window, scale=1 / window),
+        "project": normal(channels, wide, 1, 1, scale=wide**-0.5),
+    }
+    return graph(body, {"x": normal(1, channels, height, width)}, **weights, zero=0, six=6)
+
+
+def _family(name: str, make: Callable[..., Made], *sizes: tuple[int, ...]) -> list[Problem]:
+    return [Problem(f"{name} {'x'.join(map(str, s))}", partial(make, *s)) for s in sizes]
+
+
+def _activation(operator: str) -> list[Problem]:
+    return _family(operator, partial(apply_operator, operator), (64, 4096), (61, 4099))
 
 
 ROUND, ODD = zip(
-    _family("matmul", 0.95, partial(matmul, weight=False), (1024,) * 3, (1000, 1031, 1019)),
-    _family("matmul by a weight", 0.95, matmul, (1024,) * 3, (997, 1001, 1050)),
-    _family("matmul, bias, GELU", 0.95, gelu, (384, 768, 3072), (397, 770, 3001)),
-    _family("matrix-vector", 0.95, matmul, (1, 4096, 4096), (1, 4001, 4100)),
-    _family("masked attention", 1.2, attention, (12, 384, 64), (11, 397, 72)),
-    _family("3x3 convolution, ReLU", 1.0, convolution, (64, 56, 56), (72, 53, 59)),
-    _family("cubic resize", 80, partial(resize, "cubic"), (3, 512, 512), (3, 501, 523)),
-    _family("linear resize", 2, partial(resize, "linear"), (64, 128, 128), (61, 125, 131)),
-    _family("softmax", 1.0, softmax, (2048, 1000), (2001, 1013)),
-    _family("add, layer norm", 1.0, norm, (2048, 768), (2001, 771)),
-    _family("NCHW to NHWC", 1.0, to_nhwc, (8, 64, 56, 56), (7, 67, 55, 57)),
-    _family("ResNet-50", 1.0, resnet50, (224,), (233,)),
-    _family("MiniLM", 1.0, sentences, (8, 128), (7, 119)),
+    _family("matmul", partial(matmul, weight=False), (1024,) * 3, (1000, 1031, 1019)),
+    _family("matmul by a weight", matmul, (1024,) * 3, (997, 1001, 1050)),
+    _family("matmul, bias, GELU", gelu, (384, 768, 3072), (397, 770, 3001)),
+    _family("matrix-vector", matmul, (1, 4096, 4096), (1, 4001, 4100)),
+    _family("masked attention", attention, (12, 384, 64), (11, 397, 72)),
+    _family("3x3 convolution, ReLU", convolution, (64, 56, 56), (72, 53, 59)),
+    _family("cubic resize", partial(resize, "cubic"), (3, 512, 512), (3, 501, 523)),
+    _family("linear resize", partial(resize, "linear"), (64, 128, 128), (61, 125, 131)),
+    _family("softmax", softmax, (2048, 1000), (2001, 1013)),
+    _family("add, layer norm", norm, (2048, 768), (2001, 771)),
+    _family("NCHW to NHWC", to_nhwc, (8, 64, 56, 56), (7, 67, 55, 57)),
+    _family("ResNet-50", resnet50, (224,), (233,)),
+    _family("MiniLM", sentences, (8, 128), (7, 119)),
 )
+"""These are the operators that take most of a model's time, and two whole models."""
+
+ROUND_LAYERS, ODD_LAYERS = zip(
+    _family("max pool 3x3, padded", partial(pool, "Max", 3, 1, 1), (64, 56, 56), (67, 27, 29)),
+    _family("max pool 3x3/2", partial(pool, "Max", 3, 2, 1), (64, 112, 112), (61, 109, 111)),
+    _family(
+        "max pool 2x2/2, ceil_mode",
+        partial(pool, "Max", 2, 2, 0, ceil_mode=1),
+        (128, 56, 56),
+        (131, 75, 75),
+    ),
+    _family("average pool 3x3", partial(pool, "Average", 3, 1, 1), (192, 28, 28), (197, 17, 17)),
+    _family(
+        "global average pool",
+        partial(apply_operator, "GlobalAveragePool"),
+        (8, 1024, 8, 8),
+        (5, 2047, 7, 7),
+    ),
+    *map(_activation, ["Relu", "Sigmoid", "Tanh", "Erf", "Gelu", "Exp", "Softplus", "HardSwish"]),
+    _family("depthwise 3x3", partial(depthwise, 3, 1), (128, 56, 56), (139, 27, 29)),
+    _family("depthwise 5x5/2", partial(depthwise, 5, 2), (144, 56, 56), (671, 13, 15)),
+    _family("depthwise 7x7", partial(depthwise, 7, 1), (96, 56, 56), (385, 14, 13)),
+    _family("transposed 4x4/2", partial(transposed, 4, 2), (128, 64, 32, 32), (67, 3, 61, 59)),
+    _family("transposed 2x2/2", partial(transposed, 2, 2), (128, 64, 64, 64), (131, 61, 27, 29)),
+    _family("inverted residual", partial(inverted_residual, 3), (32, 28, 28), (27, 53, 55)),
+    _family("deep matmul", partial(matmul, weight=False), (32, 65536, 32), (13, 100003, 7)),
+    _family("softmax of one row", softmax, (1, 1 << 20), (1, 151937)),
+    _family("add, norm of one row", norm, (1, 1 << 20), (1, 300007)),
+    _family("sum of one row", partial(total, 1), (1, 1 << 22), (1, 1000003)),
+    _family("sums down columns", partial(total, 0), (4096, 1024), (30011, 37)),
+    _family("instance norm", instance_norm, (1, 64, 128, 128), (3, 67, 29, 31)),
+)
+"""These are single layers, each from and to NCHW, where no neighbour hides a change of layout."""
