@@ -48,20 +48,26 @@ class ConvAxis:
 
 def find_conv_axes(spec: Contract) -> list[ConvAxis]:
     """Find the spatial axes of A along which a patch is smaller than im2col, in the order of m."""
-    indices = [index for node in scalar.walk([spec.lhs]) for index in node.indices]
+    axes = match_conv_axes(spec.lhs, spec.m, spec.k)
+    return [axis for axis in axes if axis.measure_patch_ratio(axis.row.extent) < 1]
+
+
+def match_conv_axes(operand: Scalar, rows: Sequence[Var], taps: Sequence[Var]) -> list[ConvAxis]:
+    """Pair rows with taps wherever a patch is no larger than im2col, in the order of the rows."""
+    indices = [index for node in scalar.walk([operand]) for index in node.indices]
     indices += [division.of for index in indices for division in index.find_divisions()]
     sums = [dict(index.terms) for index in indices]
-    found = [axis for row in spec.m for tap in spec.k if (axis := _match_axis(row, tap, sums))]
+    found = [axis for row in rows for tap in taps if (axis := _match_axis(row, tap, sums))]
 
     def measure_ratio(axis: ConvAxis) -> float:
         return axis.measure_patch_ratio(axis.row.extent)
 
     chosen: list[ConvAxis] = []
-    for axis in sorted(found, key=measure_ratio):
+    for axis in sorted(found, key=lambda axis: (measure_ratio(axis), abs(axis.dilation))):
         is_taken = any(other.row == axis.row or other.tap == axis.tap for other in chosen)
-        if measure_ratio(axis) < 1 and not is_taken:
+        if measure_ratio(axis) <= 1 and not is_taken:
             chosen.append(axis)
-    return sorted(chosen, key=lambda axis: spec.m.index(axis.row))
+    return sorted(chosen, key=lambda axis: rows.index(axis.row))
 
 
 def _match_axis(row: Var, tap: Var, sums: Sequence[dict[Atom, int]]) -> ConvAxis | None:

@@ -15,6 +15,8 @@ from mixr.schedules.common.space import Candidate
 from mixr.schedules.common.traits import has_little_reuse
 from mixr.schedules.cpu import attention_space, gemm_space, map_reduce, resample, winograd_space
 from mixr.schedules.cpu.gemm_problem import CpuGemmProblem
+from mixr.schedules.cpu.planar import convolution_space
+from mixr.schedules.cpu.planar.convolution_problem import PlanarConvolution
 from mixr.targets import Cpu
 
 
@@ -22,7 +24,7 @@ def candidates(spec: KernelSpec, cpu: Cpu) -> Iterator[Candidate]:
     """Yield every schedule that a CPU has for a kernel, the best by estimate first."""
     match spec:
         case Contract():
-            return _list_gemm_candidates(split_phases(spec), cpu)
+            return _list_gemm_candidates(spec, cpu)
         case Attention():
             return attention_space.list_candidates(spec, cpu)
         case Resample():
@@ -32,20 +34,28 @@ def candidates(spec: KernelSpec, cpu: Cpu) -> Iterator[Candidate]:
 
 
 def _list_gemm_candidates(spec: Contract, cpu: Cpu) -> Iterator[Candidate]:
-    """Rank the direct GEMMs and the Winograd convolutions together."""
+    """Rank the direct GEMMs, the Winograd convolutions and the planar ones together."""
+    planar = PlanarConvolution.match(spec)
+    spec = split_phases(spec)
     if not spec.k:
         spec = replace(spec, k=(Var("depth", 1),))
     problems = _list_gemm_problems(spec, cpu)
-    if not problems:
-        return map_reduce.list_candidates(spec.to_map_reduce(), cpu)
     estimates: list[gemm_space.RankedCandidate] = []
     for problem in problems:
         estimates += gemm_space.estimate_candidates(problem)
         estimates += winograd_space.estimate_candidates(problem)
+    # A dot instruction multiplies several input channels at once, which planes keep apart.
+    if planar and all(problem.instruction.k_pack == 1 for problem in problems):
+        estimates += convolution_space.estimate_candidates(planar, cpu)
     distinct: dict[tuple[int, ...], Candidate] = {}
     for _, candidate in sorted(estimates, key=lambda estimate: estimate.cycles):
         distinct.setdefault(tuple(candidate.knobs.values()), candidate)
-    return iter(distinct.values())
+    if problems:
+        return iter(distinct.values())
+    reductions = map_reduce.list_direct_candidates(spec.to_map_reduce(), cpu)
+    # With little reuse, a GEMM has a map_reduce's knobs.
+    on_planes = [replace(c, knobs={"vector_width": c.knobs["nr"]}) for c in distinct.values()]
+    return map_reduce.prefer_planar(on_planes[:1], reductions)
 
 
 def _list_gemm_problems(spec: Contract, cpu: Cpu) -> list[CpuGemmProblem]:

@@ -42,6 +42,8 @@ class CpuCosts(CostModel):
     """This packs or stores an element through a transpose in registers."""
     gather: float
     """This packs an element of an image by im2col."""
+    scatter: float
+    """This stores a result apart from its neighbours in a vector."""
     in_place: float
     """This reads or writes an element where it is, beyond the core's own caches."""
     prepacked: float
@@ -74,6 +76,22 @@ class CpuCosts(CostModel):
     """A Winograd task may fill this fraction of L2 at no cost."""
     winograd_weight_cache_share: float
     """One block of weights may fill this fraction of L2. Beyond, time grows as the square root."""
+
+    # ---- Convolutions on planes
+    planar_load: float
+    """This loads a vector of pixels, which is seldom aligned."""
+    planar_k_step: float
+    """Each step of k pays this for its loops."""
+    planar_unpacked_weight: float
+    """Each step of k pays this for each weight that it reads in place."""
+    planar_copy: float
+    """This stages a pixel, or stores a result."""
+    planar_row: float
+    """Each row of pixels or of results pays this to begin."""
+    planar_stream_start: float
+    """Each piece of a channel that a block reads or writes pays this for its first cache lines."""
+    planar_cache_share: float
+    """A task may fill this fraction of L2 at no cost."""
 
     # ---- Threads
     task: float

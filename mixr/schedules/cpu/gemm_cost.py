@@ -8,6 +8,7 @@ import math
 
 from mixr.algebra.convolution import find_conv_axes
 from mixr.algebra.index import num_points
+from mixr.algebra.kernel_spec import measure_step
 from mixr.schedules.builder import ceil_div
 from mixr.schedules.cpu.blocking import measure_stride
 from mixr.schedules.cpu.costs import COSTS
@@ -40,7 +41,12 @@ class CpuGemmEstimator:
         else:
             self.rhs_cost = COSTS.transpose
 
-        self.result_cost = COSTS.transpose if problem.epilogue.transposes else COSTS.in_place
+        if problem.epilogue.transposes:
+            self.result_cost = COSTS.transpose
+        elif spec.n and measure_step(spec.stores[0].offset, spec.n[-1]) > 1:
+            self.result_cost = COSTS.scatter
+        else:
+            self.result_cost = COSTS.in_place
 
     def estimate_cycles(self, blocking: CacheBlocking) -> float:
         """Estimate the cycles from a launch's start until its last thread ends."""

@@ -5,14 +5,22 @@ last vector would overhang, it is shifted back if the work may be repeated, and 
 13 elements in vectors of 8 are elements 0 to 7, and then 5 to 12.
 """
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
 from mixr.algebra import scalar
 from mixr.algebra.index import ZERO, Expr, RangeCheck, Var
 from mixr.algebra.scalar import Apply, Scalar
-from mixr.schedules.builder import Builder, IterArg, RegisterAxis, Value, ceil_div
+from mixr.schedules.builder import (
+    Builder,
+    IterArg,
+    RegisterAxis,
+    Value,
+    ceil_div,
+    next_power_of_two,
+    previous_power_of_two,
+)
 from mixr.schedules.common.evaluate import Point
 from mixr.schedules.cpu.blocking import AxisGroup, BoxPosition, Span
 
@@ -70,6 +78,25 @@ def loop_over_span(
     """Loop over as many steps as cover the part of a span that is in bounds. Yield their numbers."""
     with loop_in_steps(b, span.count_in_bounds(b), span.size, step, state) as i:
         yield i
+
+
+def cover_with_vectors(
+    b: Builder, positions: range, lane: Var, emit: Callable[[Expr], None], unit: int = 1
+) -> None:
+    """Call `emit` in a loop of vectors over a range, and once more for a last one that is shifted back.
+
+    A vector is like `lane`, or shorter. Its length is `unit` times a power of two, so each lane's
+    position modulo `unit` is known at compile time.
+    """
+    length, width = len(positions), 1
+    if length >= unit and lane.extent > 1:
+        width = unit * previous_power_of_two(min(ceil_div(lane.extent, unit), length // unit))
+    if length:
+        with b.loop(length // width) as i:
+            emit(i * width + RegisterAxis(lane.name, width).expr + positions.start)
+    if length % width:
+        last = unit * next_power_of_two(ceil_div(length % width, unit))
+        emit(RegisterAxis(lane.name, last).expr + (positions.stop - last))
 
 
 @contextmanager

@@ -2,11 +2,12 @@
 
 There are two ways to vectorize. Along a row, as for a softmax, a reduction ends with a horizontal
 combination of the lanes: `row_reduction.py` has that. Across rows, as for elementwise work or a pool,
-each lane holds a row of its own.
+each lane holds a row of its own. A pool whose windows overlap or are padded runs on `planar/` instead.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 
 from mixr.algebra import scalar
@@ -34,6 +35,7 @@ from mixr.schedules.cpu.blocking import (
     merge_axes,
 )
 from mixr.schedules.cpu.loops import choose_interleave, loop_over_box, loop_to_reduce
+from mixr.schedules.cpu.planar.pooling import build_pools, match_pools
 from mixr.schedules.cpu.row_reduction import VectorizedRow
 from mixr.targets import Cpu
 
@@ -44,6 +46,26 @@ MIN_TRANSPOSED_LENGTH = 64
 
 
 def list_candidates(spec: MapReduce, cpu: Cpu) -> Iterator[Candidate]:
+    pools, on_planes = match_pools(spec), []
+    if any(pool.gains_by_staging for pool in pools):
+        widths = [count_lanes(cpu) * vectors for vectors in (4, 2)]
+        on_planes = enumerate_candidates(
+            partial(build_pools, spec, pools, cpu), vector_width=widths
+        )
+    return prefer_planar(on_planes, list_direct_candidates(spec, cpu))
+
+
+def prefer_planar(
+    on_planes: Iterable[Candidate], direct: Iterable[Candidate]
+) -> Iterator[Candidate]:
+    """Yield both kinds of candidate, which the knob `planar` tells apart."""
+    for planar, candidates in (1, on_planes), (0, direct):
+        for candidate in candidates:
+            yield replace(candidate, knobs={**candidate.knobs, "planar": planar})
+
+
+def list_direct_candidates(spec: MapReduce, cpu: Cpu) -> Iterator[Candidate]:
+    """List the schedules that load each term from where it is."""
     lanes, reduces = count_lanes(cpu), bool(scalar.find_reductions(spec.roots))
     if measure_longest_row(spec) >= MIN_VECTORIZED_ROW and not (
         reduces and _has_adjacent_rows(spec)

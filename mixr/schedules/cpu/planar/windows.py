@@ -1,0 +1,202 @@
+"""This module describes a sliding window by axis, and cuts its results into blocks.
+
+Results are counted in lines. A line is one result, except in a transposed convolution of stride s,
+where it is the s results (the phases) that follow one pixel of the image.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from mixr.algebra import scalar
+from mixr.algebra.convolution import ConvAxis, view_as_image
+from mixr.algebra.index import ZERO, Expr, Predicate, Remainder, Var, packed_strides
+from mixr.algebra.scalar import Apply, Constant, InRange, Load, Scalar
+from mixr.schedules.builder import Builder, ceil_div
+from mixr.schedules.cpu.blocking import measure_stride
+
+MAX_STRIDE = 16
+"""Staging a row takes one vector for each phase of the stride, so larger ones are left to others."""
+ROW_OVERHEAD = 48
+"""Starting a row of a block, in the source or the result, takes as long as so many elements."""
+
+
+@dataclass(frozen=True)
+class WindowAxis(ConvAxis):
+    """This axis of a window may have just one tap, and its image may have holes.
+
+    In a transposed convolution, only the positions `upsampling * pixel + origin` hold a pixel.
+    """
+
+    upsampling: int = 1
+    origin: int = 0
+
+    @property
+    def pixel(self) -> Var:
+        if self.tap.extent == 1:
+            return self.row
+        spread = super().pixel
+        return Var(spread.name, ceil_div(spread.extent - self.origin, self.upsampling))
+
+    @property
+    def lines(self) -> int:
+        return ceil_div(self.row.extent, self.upsampling)
+
+    @property
+    def reach(self) -> int:
+        """A line reads pixels up to this far beyond its first."""
+        span = abs(self.dilation) * (self.tap.extent - 1)
+        return (span + self.upsampling - 1 - self.origin) // self.upsampling
+
+    def locate_tap(self, phase: Expr, tap: Expr) -> Expr:
+        """Return the pixel that a tap reads for one phase of line 0. The tap must not meet a hole."""
+        return (self.locate_pixel(phase, tap, self.tap.extent) - self.origin) // self.upsampling
+
+    def find_first_tap(self, phase: Expr) -> Expr:
+        """Return a phase's first tap that meets a pixel. The others follow `upsampling` apart."""
+        past_pixel = self.locate_pixel(phase, ZERO, self.tap.extent) - self.origin
+        return past_pixel * -pow(self.dilation, -1, self.upsampling) % self.upsampling
+
+
+@dataclass(frozen=True)
+class Window:
+    """A window slides over `image`, which is an expression of each axis's `pixel`."""
+
+    axes: tuple[WindowAxis, ...]
+    image: Scalar
+
+    @staticmethod
+    def from_operand(
+        operand: Scalar, rows: Sequence[Var], conv_axes: Sequence[ConvAxis], has_holes: bool = False
+    ) -> "Window":
+        """Describe the window of an operand, with an axis for each row.
+
+        With `has_holes`, the caller skips the taps that meet the holes of a transposed convolution.
+        """
+        image = view_as_image(operand, conv_axes)
+        axes = {row: WindowAxis(row, Var("no_tap", 1), 1, 1) for row in rows}
+        for axis in conv_axes:
+            upsampling, origin = _find_holes(image, axis) if has_holes else (1, 0)
+            found = WindowAxis(axis.row, axis.tap, axis.stride, axis.dilation, upsampling, origin)
+            image = scalar.substitute(image, {axis.pixel: found.pixel.expr * upsampling + origin})
+            axes[axis.row] = found
+        return Window(tuple(axes.values()), image)
+
+    @property
+    def is_stageable(self) -> bool:
+        return all(max(axis.stride, axis.upsampling) <= MAX_STRIDE for axis in self.axes)
+
+    @cached_property
+    def padding(self) -> tuple[Predicate, float]:
+        """The image has this constant value wherever this predicate is false."""
+        return find_padding(self.image)
+
+    def find_interior(self, axis: WindowAxis) -> range:
+        """Return a range of pixels outside which there is only padding."""
+        begin, end = 0, axis.pixel.extent
+        for check in self.padding[0]:
+            step = check.index.stride(axis.pixel)
+            if check.index.vars == {axis.pixel} and step and step > 0:
+                begin = max(begin, ceil_div(-check.index.constant, step))
+                end = min(end, ceil_div(check.limit - check.index.constant, step))
+        return range(begin, max(begin, end))
+
+    @cached_property
+    def contiguous_axis(self) -> WindowAxis | None:
+        """The image's memory runs along this axis, if along any."""
+        axis = min(self.axes, key=lambda axis: measure_stride(self.image, (axis.pixel,)))
+        return axis if measure_stride(self.image, (axis.pixel,)) <= 2 else None
+
+
+def find_padding(image: Scalar) -> tuple[Predicate, float]:
+    """Return a predicate, and the constant that an expression is where that is false."""
+    match image:
+        case Load() if image.type.limits[0] <= 0:
+            return image.predicate, 0
+        case Apply(op="arith.select", operands=[InRange() as inside, _, Constant() as fill]):
+            return inside.predicate, fill.value
+        case _:
+            return (), 0
+
+
+def _find_holes(image: Scalar, axis: ConvAxis) -> tuple[int, int]:
+    """Return the distance between the positions that hold a pixel, and the first of them."""
+    predicate, fill = find_padding(image)
+    for check in predicate:
+        remainder = check.index.atom
+        if check.limit != 1 or not isinstance(remainder, Remainder) or fill != 0:
+            continue
+        has_every_phase = axis.tap.extent >= remainder.by
+        is_regular = axis.stride == 1 and math.gcd(axis.dilation, remainder.by) == 1
+        if remainder.of.terms == ((axis.pixel, 1),) and has_every_phase and is_regular:
+            return remainder.by, -remainder.of.constant % remainder.by
+    return 1, 0
+
+
+@dataclass(frozen=True)
+class WindowBlocks:
+    """A window's results are cut into blocks, which have `sizes` lines along its axes.
+
+    The last block along an axis is shifted back to end with it, so all blocks are whole.
+    """
+
+    axes: tuple[WindowAxis, ...]
+    sizes: tuple[int, ...]
+
+    @staticmethod
+    def fit(window: Window, limit: int) -> "WindowBlocks":
+        """Halve the blocks until their patch has at most `limit` pixels, where that wastes least."""
+
+        def measure_waste(blocks: WindowBlocks) -> float:
+            waste = 1.0
+            for axis, size, length in zip(blocks.axes, blocks.sizes, blocks.lengths):
+                starts_rows = axis in (window.axes[-1], window.contiguous_axis)
+                waste *= (length + ROW_OVERHEAD if starts_rows else length) / size
+            return waste
+
+        blocks = WindowBlocks(window.axes, tuple(axis.lines for axis in window.axes))
+        while blocks.patch_size > limit and (halves := blocks._list_halves()):
+            blocks = min(halves, key=measure_waste)
+        return blocks
+
+    def _list_halves(self) -> list["WindowBlocks"]:
+        """List the ways to halve the blocks. None becomes smaller than its halo."""
+        return [
+            WindowBlocks(self.axes, (*self.sizes[:i], ceil_div(size, 2), *self.sizes[i + 1 :]))
+            for i, (axis, size) in enumerate(zip(self.axes, self.sizes))
+            if size > max(1, 2 * (axis.reach // axis.stride))
+        ]
+
+    @property
+    def shape(self) -> list[int]:
+        """There are so many blocks along each axis."""
+        return [ceil_div(axis.lines, size) for axis, size in zip(self.axes, self.sizes)]
+
+    @property
+    def count(self) -> int:
+        return math.prod(self.shape)
+
+    @cached_property
+    def lengths(self) -> list[int]:
+        """A staged plane has these lengths: the block's lines and their halo."""
+        return [size + axis.reach // axis.stride for axis, size in zip(self.axes, self.sizes)]
+
+    @property
+    def patch_size(self) -> int:
+        """One block stages so many pixels of each channel, in one plane for each phase."""
+        return math.prod(self.lengths) * math.prod(axis.stride for axis in self.axes)
+
+    def measure_flat_length(self, counts: Sequence[int]) -> int:
+        """Return how far into a plane the first `counts` positions along each axis reach."""
+        return 1 + sum((n - 1) * pitch for n, pitch in zip(counts, packed_strides(self.lengths)))
+
+    def locate(self, b: Builder, numbers: Sequence[Expr]) -> list[Expr]:
+        """Return a block's first line along each axis, from its number along each."""
+        starts: list[Expr] = []
+        for axis, size, i in zip(self.axes, self.sizes, numbers):
+            start, last = i * size, axis.lines - size
+            if axis.lines % size:
+                start = b.bind_variable(b.index(start).min(last), last + 1)
+            starts.append(start)
+        return starts
