@@ -28,7 +28,7 @@ PIECE_BITS = 26
 """2 / pi is cut into pieces of so many bits. A piece times half of an f64's bits is exact."""
 
 
-def _evaluate_polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+def evaluate_polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     """Evaluate a polynomial by Horner's rule."""
     result = x.b.constant(x.dtype, coefficients[-1])
     for coefficient in reversed(coefficients[:-1]):
@@ -60,7 +60,7 @@ def _abs(x: Value) -> Value:
     return x.b.apply("math.absf", x)
 
 
-def _copy_sign(magnitude: Value, x: Value) -> Value:
+def copy_sign(magnitude: Value, x: Value) -> Value:
     sign_bit = -(1 << (x.dtype.bits - 1))
     return (_to_bits(magnitude) | (_to_bits(x) & sign_bit)).bitcast(x.dtype)
 
@@ -83,7 +83,7 @@ def exp(x: Value, hardware: bool = False) -> Value:
     n = rounded - rounder
     exponent = _to_bits(rounded) - _to_bits(rounder)
     r = n.fma(-ln2_low, n.fma(-ln2_high, x))
-    result = _evaluate_polynomial(r, _list_taylor_exp(8 if dtype is f32 else 14))
+    result = evaluate_polynomial(r, _list_taylor_exp(8 if dtype is f32 else 14))
     # 2^n is applied in two factors, so that results may overflow or be subnormal.
     for part in exponent >> 1, exponent - (exponent >> 1):
         result *= ((part + bias) << fraction_bits).bitcast(dtype)
@@ -113,7 +113,7 @@ def exp_nonpositive(x: Value, flush_subnormals: bool = False) -> Value:
     series = [1, *_fit_exp_tail(4)] if dtype is f32 else _list_taylor_exp(14)
     power_of_two = (_to_bits(rounded) << fraction_bits).bitcast(dtype)
     r = n.fma(-math.log(2), x)
-    return _evaluate_polynomial(r, [c * 2.0**-headroom for c in series]) * power_of_two
+    return evaluate_polynomial(r, [c * 2.0**-headroom for c in series]) * power_of_two
 
 
 def log(x: Value) -> Value:
@@ -127,7 +127,7 @@ def log(x: Value) -> Value:
     n = is_subnormal.select(exponent - fraction_bits, exponent).to(dtype)
     s = f / (f + 2)
     atanh_series = [2 / (2 * i + 3) for i in range(4 if dtype is f32 else 10)]
-    tail = s * s * _evaluate_polynomial(s * s, atanh_series)
+    tail = s * s * evaluate_polynomial(s * s, atanh_series)
     result = n.fma(ln2_high, f + n.fma(ln2_low, s * (tail - f)))
     is_positive = x > 0
     otherwise = x.equals(0).select(b.constant(dtype, -math.inf), math.nan)
@@ -148,9 +148,9 @@ def tanh(x: Value, hardware: bool = False) -> Value:
     else:
         degree, flag = 5 if x.dtype is f32 else 11, ""
     magnitude = _abs(x)
-    small = magnitude * _evaluate_polynomial(x.fma(x, -0.18), _fit_tanh_over_x(degree))
+    small = magnitude * evaluate_polynomial(x.fma(x, -0.18), _fit_tanh_over_x(degree))
     large = 1 - x.b.apply("arith.divf", 2, exp(magnitude + magnitude, hardware) + 1, flag=flag)
-    return _copy_sign((magnitude < 0.6).select(small, large), x)
+    return copy_sign((magnitude < 0.6).select(small, large), x)
 
 
 @cache
@@ -183,26 +183,26 @@ def erf(x: Value, hardware: bool = False) -> Value:
     magnitude = _abs(x)
     if hardware:
         t = magnitude.min(4)
-        log2_erfc = t * _evaluate_polynomial(t, _fit_log2_erfc_over_x(0.002, 5))
+        log2_erfc = t * evaluate_polynomial(t, _fit_log2_erfc_over_x(0.002, 5))
         large = 1 - x.b.apply("math.exp2", log2_erfc, flag=APPROXIMATE)
-        return (magnitude < 2**-8).select(x * (2 / math.sqrt(math.pi)), _copy_sign(large, x))
+        return (magnitude < 2**-8).select(x * (2 / math.sqrt(math.pi)), copy_sign(large, x))
 
     # From `saturation` on, the result rounds to 1.
     degree, saturation = (6, 4) if x.dtype is f32 else (12, 6)
-    small = magnitude * _evaluate_polynomial(x.fma(x, -0.5), _fit_erf_over_x(degree))
+    small = magnitude * evaluate_polynomial(x.fma(x, -0.5), _fit_erf_over_x(degree))
     t = (magnitude > saturation).select(saturation, magnitude)
     if x.dtype is f32:  # erfc is under 0.16 here, so it needs few digits.
-        slope = _evaluate_polynomial(t, _fit_log2_erfc_over_x(1, 5))
+        slope = evaluate_polynomial(t, _fit_log2_erfc_over_x(1, 5))
         rounder = 1.5 * 2 ** FRACTION_BITS[f32] + _get_exponent_bias(x)
         rounded = t.fma(slope, rounder)
         r = t.fma(slope, rounder - rounded)
-        minus_exp2_r = _evaluate_polynomial(r, [-c for c in _fit_exp2_fraction()])
+        minus_exp2_r = evaluate_polynomial(r, [-c for c in _fit_exp2_fraction()])
         large = minus_exp2_r.fma((_to_bits(rounded) << FRACTION_BITS[f32]).bitcast(f32), 1)
     else:
         middle = (1 + saturation) / 2
-        log_erfc = _evaluate_polynomial(t - middle, _fit_log_erfc(1, saturation, 27)) - t * t
+        log_erfc = evaluate_polynomial(t - middle, _fit_log_erfc(1, saturation, 27)) - t * t
         large = 1 - exp_nonpositive(log_erfc)
-    return _copy_sign((magnitude < 1).select(small, large), x)
+    return copy_sign((magnitude < 1).select(small, large), x)
 
 
 def power(x: Value, y: Value, approximate: bool) -> Value:
@@ -220,7 +220,7 @@ def power(x: Value, y: Value, approximate: bool) -> Value:
     is_unit = magnitude.equals(1)
     unit_result = (magnitude.equals(x) | y.equals(y)).select(magnitude, y)
     result = is_unit.select(unit_result, result)
-    result = is_odd.select(_copy_sign(result, x), result)
+    result = is_odd.select(copy_sign(result, x), result)
     is_undefined = (x < 0) & (magnitude < math.inf) & (is_integer ^ 1)
     return y.equals(0).select(1, is_undefined.select(math.nan, result))
 
@@ -275,10 +275,10 @@ def sine(x: Value, quarter_turns: int) -> Value:
     quadrant = quadrant.to(integer(32)) + quarter_turns
     r = remainder * (math.pi / 2)
     is_sine = (quadrant & 1).equals(0)
-    sin_r = r * _evaluate_polynomial(
+    sin_r = r * evaluate_polynomial(
         r * r, [(-1) ** i / math.factorial(2 * i + 1) for i in range(9)]
     )
-    cos_r = _evaluate_polynomial(r * r, [(-1) ** i / math.factorial(2 * i) for i in range(9)])
+    cos_r = evaluate_polynomial(r * r, [(-1) ** i / math.factorial(2 * i) for i in range(9)])
     result = is_sine.select(sin_r, cos_r)
     result = (quadrant & 2).equals(0).select(result, result * -1).to(x.dtype)
     if quarter_turns:
@@ -292,5 +292,5 @@ def atan(x: Value) -> Value:
     t = (magnitude > 1).select(1 / magnitude, magnitude)
     for _ in range(2):  # Halving the angle twice makes the series short.
         t = t / (x.b.apply("math.sqrt", t.fma(t, 1)) + 1)
-    angle = t * _evaluate_polynomial(t * t, [4 * (-1) ** i / (2 * i + 1) for i in range(12)])
-    return _copy_sign((magnitude > 1).select(math.pi / 2 - angle, angle).to(x.dtype), x)
+    angle = t * evaluate_polynomial(t * t, [4 * (-1) ** i / (2 * i + 1) for i in range(12)])
+    return copy_sign((magnitude > 1).select(math.pi / 2 - angle, angle).to(x.dtype), x)

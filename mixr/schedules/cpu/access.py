@@ -4,13 +4,15 @@ A predicated access branches on its first and last lanes. So a vector of an imag
 load in the interior, a masked load where it crosses into the padding, and no load beyond that.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from math import gcd
 
 import numpy as np
 from xdsl.ir import SSAValue
 
+from mixr.algebra import scalar
 from mixr.algebra.index import Expr, Predicate, RangeCheck, num_points, simplify_predicate
+from mixr.algebra.scalar import Scalar
 from mixr.dialects.syntax import dtype_of, length_of
 from mixr.dtypes import DType, f32, i64
 from mixr.schedules.builder import (
@@ -24,7 +26,8 @@ from mixr.schedules.builder import (
     split_static,
 )
 from mixr.schedules.common.access import Memory
-from mixr.schedules.common.evaluate import Evaluator
+from mixr.schedules.common.evaluate import Evaluator, Point
+from mixr.schedules.cpu import elementary
 from mixr.targets import Cpu
 
 CACHE_LINE_BYTES = 64
@@ -145,3 +148,13 @@ class CpuEvaluator(Evaluator):
         super().__init__(Builder(i64))
         self.cpu = cpu
         self.memory = SimdMemory(self.b, cpu.vector_bytes)
+
+    def evaluate(
+        self, root: Scalar, point: Point, given: Mapping[Scalar, Value] | None = None
+    ) -> Value:
+        """Emit an expression, with each sigmoid in it as one function."""
+        values = dict(given or {})
+        for node in scalar.walk([root], stop=lambda n: n in values or bool(n.bound_axes)):
+            if node not in values and (x := elementary.match_sigmoid(node)):
+                values[node] = elementary.sigmoid(super().evaluate(x, point, values))
+        return super().evaluate(root, point, values)

@@ -15,6 +15,7 @@ from mixr.dialects.syntax import dtype_of, length_of, location_of
 from mixr.dtypes import f32, f64
 from mixr.schedules.builder import Builder, RegisterAxis, Value, sort_axes
 from mixr.schedules.common import elementary, minifloats
+from mixr.schedules.cpu import elementary as simd
 
 EXPANDED = {
     f"math.{kind}" for kind in ["exp", "log", "tanh", "erf", "powf", "rsqrt", "sin", "cos", "atan"]
@@ -44,6 +45,8 @@ class ExpandOp(RewritePattern):
         approximate, result = bool(arithmetic.flag_of(op)), dtype_of(op.results[0].type)
         hardware = approximate and isinstance(self.target, targets.Gpu) and result is f32
         direct = (f32, f64, *self.target.native_floats)
+        if isinstance(self.target, targets.Cpu) and result is f32 and op.name in simd.FUNCTIONS:
+            return simd.FUNCTIONS[op.name](x)
         match op.name:
             case "arith.extf":
                 return None if x.dtype in direct else minifloats.widen(x).to(result)

@@ -30,8 +30,8 @@ from mixr.schedules.cpu.planar.staging import Planes, stage_patch, store_results
 from mixr.schedules.cpu.planar.windows import Window, WindowBlocks
 from mixr.targets import Cpu
 
-PATCH_PIXELS = 1 << 12
-"""A block stages about so many pixels, so that its planes stay in L1."""
+PATCH_SIZES = 1 << 12, 1 << 13, 1 << 14
+"""A block stages up to so many pixels. The first size stays in L1, but whole rows matter more."""
 BLOCKS_PER_TASK = 8
 """A task takes up to so many blocks, so that it writes their padding only once."""
 MIN_TASKS_PER_THREAD = 4
@@ -77,7 +77,8 @@ def build_pools(spec: MapReduce, pools: list[Pool], cpu: Cpu, vector_width: int)
     evaluator = CpuEvaluator(cpu)
     b = evaluator.b
     widest = max(pools, key=lambda pool: math.prod(axis.reach + 1 for axis in pool.window.axes))
-    blocks = WindowBlocks.fit(widest.window, PATCH_PIXELS)
+    fitted = [WindowBlocks.fit(widest.window, size) for size in PATCH_SIZES]
+    blocks = next((each for each in fitted if each.shape[-1] == 1), fitted[-1])
     repeated = _find_repeated_axis(pools, blocks)
     counts = [1] * len(blocks.axes)
     if repeated is not None:
