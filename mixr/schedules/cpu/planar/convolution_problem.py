@@ -47,7 +47,8 @@ class PlanarConvolution:
     def _is_stageable(self) -> bool:
         is_contiguous = self.window.contiguous_axis or self.has_contiguous_channels
         has_short_sums = self.taps_per_phase <= K_BLOCK_STEPS[0]
-        return self.window.is_stageable and bool(is_contiguous) and has_short_sums
+        has_holes = any(isinstance(check.index.atom, Remainder) for check in self.window.padding[0])
+        return self.window.is_stageable and not has_holes and bool(is_contiguous) and has_short_sums
 
     @cached_property
     def channels(self) -> AxisGroup:
