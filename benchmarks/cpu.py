@@ -1,8 +1,8 @@
 """Race mixr against onnxruntime on the CPU: python benchmarks/cpu.py [WORD...] [--threads N]
 
 Both run the same f32 graph with the same number of threads, and results are compared first. Then
-they take turns. A turn begins with a pause, in which the other's threads stop spinning, and with
-one call that is not counted. The figure is the median of all the counted calls.
+they take turns. A turn begins with one call that is not counted, and with several threads after a
+pause, in which the other's threads stop spinning. The figure is the median of all the counted calls.
 """
 
 import argparse
@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 import onnxruntime
-from cpu_problems import ODD, ROUND, Made, Problem, graph, normal
+from cpu_problems import ODD, ODD_LAYERS, ROUND, ROUND_LAYERS, Made, Problem, graph, normal
 from models import relative_error
 
 import mixr
@@ -26,13 +26,17 @@ BOUND = 1e-5
 """On the RMS of the difference over that of onnxruntime's result."""
 PAUSE, TURN = 0.1, 0.05
 """In seconds. onnxruntime's threads spin for 0.06 after a call, and would take a core."""
+SETS = {"main": (ROUND, ODD), "layers": (ROUND_LAYERS, ODD_LAYERS)}
+TURNS = {"main": 8, "layers": 4}
+"""A turn holds hundreds of calls of a layer, but only one or two of a model."""
 
 
-def race(calls: Sequence[Callable[[], Any]], turns: int) -> list[float]:
+def race(calls: Sequence[Callable[[], Any]], turns: int, threads: int) -> list[float]:
     samples: list[list[float]] = [[] for _ in calls]
     for _ in range(turns):
         for call, times in zip(calls, samples):
-            time.sleep(PAUSE)
+            if threads > 1:
+                time.sleep(PAUSE)
             call()
             end = time.perf_counter() + TURN
             while (start := time.perf_counter()) < end:
@@ -57,25 +61,33 @@ def theirs(made: Made, threads: int) -> Callable[[], Any]:
     return lambda: session.run(None, inputs)
 
 
-def table(problems: Sequence[Problem], threads: int, turns: int) -> None:
-    print("| Work | mixr, ms | onnxruntime, ms | Ratio | Target | Difference |")
-    print("|---|--:|--:|--:|--:|--:|")
-    ratios = []
-    for problem in problems:
-        made = problem.make()
-        calls = ours(made, threads), theirs(made, threads)
-        error = relative_error(list(calls[0]().values()), calls[1]())
-        if not error < BOUND:
-            sys.exit(f"{problem.name}: the results differ by {error:.1e}")
-        mine, peer = race(calls, turns)
-        ratios += [peer / mine] * ("cubic" not in problem.name)
-        short = " (short)" * (peer / mine < problem.target)
-        cells = f"{1e3 * mine:.2f} | {1e3 * peer:.2f} | {peer / mine:.2f}{short}"
-        print(f"| {problem.name} | {cells} | {problem.target:g} | {error:.0e} |", flush=True)
+def measure(problem: Problem, threads: int, turns: int) -> list[float]:
+    """Return mixr's time and onnxruntime's, in seconds. Exit if their results differ."""
+    made = problem.make()
+    calls = ours(made, threads), theirs(made, threads)
+    error = relative_error(list(calls[0]().values()), calls[1]())
+    if not error < BOUND:
+        sys.exit(f"{problem.name}: the results differ by {error:.1e}")
+    return race(calls, turns, threads)
+
+
+def print_table(pairs: Sequence[tuple[Problem, Problem]], threads: int, turns: int) -> None:
+    """Print a row for each problem at a round size, with its ratio at an odd size beside it."""
+    print("| Work | mixr, ms | onnxruntime, ms | Ratio | Odd size | Ratio |")
+    print("|---|--:|--:|--:|---|--:|")
+    ratios: list[tuple[float, float]] = []
+    for problem, odd in pairs:
+        (mine, peer), (odd_mine, odd_peer) = (measure(p, threads, turns) for p in (problem, odd))
+        cells = f"{1e3 * mine:.3f} | {1e3 * peer:.3f} | {peer / mine:.2f}"
+        odd_cells = f"{odd.name.split()[-1]} | {odd_peer / odd_mine:.2f}"
+        print(f"| {problem.name} | {cells} | {odd_cells} |", flush=True)
+        if "cubic" not in problem.name:
+            ratios.append((peer / mine, odd_peer / odd_mine))
     if ratios:
-        print(
-            f"| Geometric mean, without cubic | | | {statistics.geometric_mean(ratios):.2f} | 1.15 | |\n"
-        )
+        label = "Geometric mean" if len(ratios) == len(pairs) else "Geometric mean, without cubic"
+        mean, odd_mean = map(statistics.geometric_mean, zip(*ratios))
+        print(f"| {label} | | | {mean:.2f} | | {odd_mean:.2f} |")
+    print()
 
 
 def _with_threads(count: int, call: Callable[[], Any]) -> None:
@@ -88,13 +100,13 @@ def scaling(turns: int) -> None:
         if problem.name.startswith(("matmul", "3x3")):
             made = problem.make()
             call = ours(made, 2)
-            one, two = race([partial(_with_threads, n, call) for n in (1, 2)], turns)
+            one, two = race([partial(_with_threads, n, call) for n in (1, 2)], turns, 2)
             print(f"{problem.name}: two threads are {one / two:.2f} times as fast as one")
 
 
 def overhead(threads: int, turns: int) -> None:
     made = graph("y = Add(a, b)", {"a": normal(4, 4), "b": normal(4, 4)})
-    mine, peer = race([ours(made, threads), theirs(made, threads)], turns)
+    mine, peer = race([ours(made, threads), theirs(made, threads)], turns, threads)
     print(
         f"A tiny program: {1e6 * mine:.1f} microseconds a call, and {1e6 * peer:.1f} in onnxruntime"
     )
@@ -106,16 +118,20 @@ def main() -> None:
         "words", nargs="*", help="run only the rows with one of these in their name"
     )
     parser.add_argument("--threads", type=int, default=count_cores())
-    parser.add_argument("--turns", type=int, default=20)
+    parser.add_argument("--turns", type=int, help="turns for each side of a row")
+    parser.add_argument("--set", choices=SETS, help="run only this table")
     given = parser.parse_args()
     print(f"onnxruntime {onnxruntime.__version__}, {given.threads} threads\n")
-    for problems in ROUND, ODD:
-        chosen = [p for p in problems if any(word in p.name for word in given.words or [""])]
-        table(chosen, given.threads, given.turns)
-    if not given.words:
-        overhead(given.threads, given.turns)
+    words = given.words or [""]
+    for name in [given.set] if given.set else SETS:
+        pairs = [pair for pair in zip(*SETS[name]) if any(word in pair[0].name for word in words)]
+        if pairs:
+            print_table(pairs, given.threads, given.turns or TURNS[name])
+    if not given.words and given.set != "layers":
+        turns = given.turns or TURNS["main"]
+        overhead(given.threads, turns)
         if count_cores() > 1:
-            scaling(given.turns)
+            scaling(turns)
 
 
 if __name__ == "__main__":

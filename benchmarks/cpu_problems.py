@@ -142,9 +142,9 @@ def transposed(window: int, stride: int, inputs: int, outputs: int, *sides: int)
 
 
 def total(axis: int, *shape: int) -> Made:
-    """The terms are positive, so that the sum does not cancel."""
+    """The terms are small whole numbers, so that a long sum is exact in any order."""
     body = f"axes = Constant<value_ints = [{axis}]>()\ny = ReduceSum(x, axes)"
-    return graph(body, {"x": np.abs(normal(*shape))})
+    return graph(body, {"x": np.round(normal(*shape))})
 
 
 def instance_norm(*shape: int) -> Made:

@@ -36,6 +36,8 @@ class Cpu(Target):
     vpdpbusd, which takes one operand as unsigned, so that one is shifted by so much."""
     threads: int = 8
     """Tasks are sized for this many threads. Any number can run them."""
+    has_exact_maximum: bool = False
+    """One instruction takes a maximum of floats that keeps a NaN and the sign of a zero."""
 
 
 def describe_cpu(name: str, machine: LlvmMachine, cache_bytes: int) -> Cpu:
@@ -43,7 +45,9 @@ def describe_cpu(name: str, machine: LlvmMachine, cache_bytes: int) -> Cpu:
     features = set(machine.features)
     if machine.architecture == "aarch64":
         offset = 0 if "dotprod" in features else None
-        return Cpu(name, (f16,), machine, 16, 32, cache_bytes, i8_dot_offset=offset)
+        return Cpu(
+            name, (f16,), machine, 16, 32, cache_bytes, i8_dot_offset=offset, has_exact_maximum=True
+        )
     if "avx512bw" in features:
         vector_bytes, registers, vnni = 64, 32, "avx512vnni"
     elif "avx" in features:

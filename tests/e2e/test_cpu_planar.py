@@ -63,8 +63,9 @@ def test_a_random_pool(seed):
     if pick.random() < 0.4:
         y = g.transpose(y, 0, *range(2, len(shape)), 1)
         y = g.reshape(y, shaped(y).count)
+    text = with_schedule(g.text(y), device, lambda space: pick.choice(space[:3]))
     with checked_accesses():
-        check(with_schedule(g.text(y), device, choose_planar(pick)), device, seed=seed)
+        check(text, device, seed=seed)
 
 
 @pytest.mark.parametrize("kind", ["max", "min"])

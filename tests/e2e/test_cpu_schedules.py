@@ -273,6 +273,16 @@ def test_a_transposed_convolution_skips_its_zeros(taps, stride, pad):
     assert knobs(program)["block_k"] == 8 * math.ceil(taps / stride) ** 2
 
 
+@pytest.mark.quick(1)
+@pytest.mark.parametrize("inputs", [8, 130])
+def test_a_phase_skips_the_tap_that_it_lacks(inputs):
+    net = Net()
+    x, w = net.input("x", (1, inputs, 9, 10)), net.weight(inputs, 24, 3, 5)
+    y = net.Transpose(net.ConvTranspose(x, w, strides=[2, 2], pads=[1] * 4), perm=[0, 2, 3, 1])
+    with checked_accesses():
+        assert not knobs(check_model(net.model(y), CPU))["planar"]
+
+
 @pytest.mark.parametrize("dtype, lowest", [("f4", -110), ("f8", -750)])
 def test_a_softmax_keeps_its_error_bound_down_to_subnormals(dtype, lowest):
     g, x = Graph(), np.linspace(lowest, 0, 20001).astype(dtype)

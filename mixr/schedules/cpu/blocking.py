@@ -11,9 +11,11 @@ from dataclasses import dataclass
 
 from mixr.algebra import scalar
 from mixr.algebra.convolution import ConvAxis
+from mixr.algebra.guards import find_support
 from mixr.algebra.index import (
     ZERO,
     Expr,
+    Predicate,
     Var,
     delinearize,
     delinearize_onto,
@@ -22,7 +24,7 @@ from mixr.algebra.index import (
     packed_strides,
 )
 from mixr.algebra.kernel_spec import find_main_load, measure_step
-from mixr.algebra.scalar import Scalar
+from mixr.algebra.scalar import Apply, Constant, InRange, Scalar
 from mixr.schedules.builder import Builder, Value, ceil_div, round_up
 from mixr.schedules.common.evaluate import Point
 
@@ -45,6 +47,15 @@ def has_uniform_stride(group: AxisGroup, indices: Iterable[Expr]) -> bool:
     flat = Var("flat", num_points(group))
     at = delinearize_onto(flat.expr, group)
     return all(index.substitute(at).stride(flat) is not None for index in indices)
+
+
+def find_padding(value: Scalar) -> tuple[Predicate, float]:
+    """Return a predicate, and the constant that an expression is where that is false."""
+    match value:
+        case Apply(op="arith.select", operands=[InRange() as inside, _, Constant() as fill]):
+            return inside.predicate, fill.value
+        case _:
+            return find_support(value), 0
 
 
 def measure_stride(operand: Scalar, group: AxisGroup) -> float:
@@ -92,6 +103,8 @@ class Span:
     group: AxisGroup
     size: int
     start: Expr = ZERO
+    unused: Expr = ZERO
+    """Loops leave out so many of the group's last positions, which a phase's filter lacks."""
 
     @property
     def extent(self) -> int:
@@ -101,12 +114,12 @@ class Span:
     @property
     def min_count(self) -> int:
         """At least so many positions are in bounds, wherever the span starts."""
-        return min(self.size, self.extent - self.start.bounds[1])
+        return min(self.size, self.extent - (self.start + self.unused).bounds[1])
 
     def count_in_bounds(self, b: Builder) -> Value | int:
         """Count the positions that are in bounds: at compile time if possible."""
-        if self.min_count < self.size and self.start.terms:
-            return b.index(self.extent - self.start).min(self.size)
+        if self.min_count < self.size and (self.start + self.unused).terms:
+            return b.index(self.extent - self.start - self.unused).min(self.size)
         return self.min_count
 
     def has_remainder(self, step: int) -> bool:

@@ -1,15 +1,17 @@
 """This module takes the maximum or the minimum of floats as that of integers.
 
 x86's own maximum loses a NaN and the sign of a zero, and LLVM spends six instructions on one that keeps
-them. An integer maximum is one instruction, so it pays to convert a term that is used several times.
+them. A term takes three to become an integer key, and then one for each maximum that it is in.
 """
 
 from dataclasses import dataclass
 
+from mixr.algebra import scalar
 from mixr.algebra.scalar import Reduce
 from mixr.dtypes import DType, integer
 from mixr.schedules.builder import Value
 from mixr.schedules.common.elementary import FRACTION_BITS
+from mixr.targets import Cpu
 
 INTEGER_COMBINERS = {"arith.maximumf": "arith.maxsi", "arith.minimumf": "arith.minsi"}
 
@@ -23,14 +25,18 @@ class KeyedCombiner:
     term_type: DType
 
     @staticmethod
-    def choose(node: Reduce) -> "KeyedCombiner":
-        if node.combiner not in INTEGER_COMBINERS:
+    def choose(node: Reduce, cpu: Cpu) -> "KeyedCombiner":
+        if node.combiner not in INTEGER_COMBINERS or cpu.has_exact_maximum:
             return KeyedCombiner(node.combiner, node.type, node.type)
         return KeyedCombiner(INTEGER_COMBINERS[node.combiner], integer(node.type.bits), node.type)
 
     @property
     def uses_keys(self) -> bool:
         return self.dtype is not self.term_type
+
+    @property
+    def identity(self) -> float:
+        return scalar.identity(self.name, self.dtype)
 
     @property
     def _rotation(self) -> int:

@@ -21,7 +21,15 @@ from functools import partial
 from xdsl.ir import SSAValue
 
 from mixr.algebra.convolution import view_as_image
-from mixr.algebra.index import ZERO, Expr, RangeCheck, delinearize, num_points, simplify_predicate
+from mixr.algebra.index import (
+    ZERO,
+    Expr,
+    RangeCheck,
+    Var,
+    delinearize,
+    num_points,
+    simplify_predicate,
+)
 from mixr.dialects import host
 from mixr.dialects.syntax import buffer_type, length_of
 from mixr.dtypes import f32
@@ -181,6 +189,7 @@ class _CpuGemm:
             is_last = b.test_predicate(simplify_predicate([RangeCheck(blocks_left, 1)]))
             lhs = self._prepare_lhs(point, m_box, k_box, n_span)
             rhs, prefetcher = self._prepare_rhs(task, k_block, point, k_box, n_span)
+            steps = [*(self._skip_missing_tap(span, point) for span in k_box[:-1]), k_box[-1]]
             compensation = self._compute_compensation(k_box, n_span, rhs)
 
             with loop_in_steps(b, row_count, block_m, mr) as strip:
@@ -196,7 +205,7 @@ class _CpuGemm:
                                 epilogue.prefetch(evaluator, locate_row(row), first_column, nr)
                     columns = microkernel.list_columns(panel)
                     prefetch = prefetcher.make_prefetch(strip, panel) if prefetcher else None
-                    tile = microkernel.multiply(b, k_box, panel, lhs_rows, rhs, prefetch)
+                    tile = microkernel.multiply(b, steps, panel, lhs_rows, rhs, prefetch)
                     if compensation:
                         excess = [compensation.load(ZERO, column) for column in columns]
                         tile = subtract_compensation(tile, excess)
@@ -216,6 +225,21 @@ class _CpuGemm:
             finished = AccumulatorRows(spec.m, ZERO, row_count, block_m, locate_row)
             repair_rows(evaluator, spec.terms, acc, finished, n_span, microkernel.lanes)
             epilogue.store_block(evaluator, point, m_box, n_span, acc)
+
+    def _skip_missing_tap(self, span: Span, point: Point) -> Span:
+        """Shorten the loop over some taps for those phases of a transposed convolution that lack one."""
+        if len(span.group) != 1 or span.extent == 1:
+            return span
+        (tap,) = span.group
+        for check in self.spec.predicate:
+            if tap not in check.index.vars or not check.index.vars <= {tap, *self.spec.batch}:
+                continue
+            earlier = check.index.substitute({tap: Var("earlier", tap.extent - 1).expr})
+            last = check.index.substitute({tap: ZERO + (tap.extent - 1)})
+            low, high = last.bounds
+            if RangeCheck(earlier, check.limit).always and low >= 0 and high < 2 * check.limit:
+                return replace(span, unused=last.substitute(point.at) // check.limit)
+        return span
 
     def _count_rows(self, m_box: Sequence[Span]) -> Value | int:
         """Count the rows to compute. Rows that overhang are skipped only at the end of the block."""

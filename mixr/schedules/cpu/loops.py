@@ -76,7 +76,12 @@ def loop_over_span(
     b: Builder, span: Span, step: int = 1, state: Sequence[IterArg] = ()
 ) -> Iterator[Expr]:
     """Loop over as many steps as cover the part of a span that is in bounds. Yield their numbers."""
-    with loop_in_steps(b, span.count_in_bounds(b), span.size, step, state) as i:
+    count = span.count_in_bounds(b)
+    if isinstance(count, Value) and span.unused.terms and span.size <= step:
+        with b.if_then(count > 0, state):
+            yield ZERO
+        return
+    with loop_in_steps(b, count, span.size, step, state) as i:
         yield i
 
 

@@ -6,14 +6,14 @@ each lane holds a row of its own. A pool whose windows overlap or are padded run
 """
 
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 
 from mixr.algebra import scalar
-from mixr.algebra.index import Var, num_points
+from mixr.algebra.index import Var, num_points, simplify_predicate
 from mixr.algebra.kernel_spec import MapReduce, order_by_stride
-from mixr.algebra.scalar import Scalar
+from mixr.algebra.scalar import Reduce, Scalar
 from mixr.schedules.builder import Builder, IterArg, Value, next_power_of_two, previous_power_of_two
 from mixr.schedules.common.evaluate import Point
 from mixr.schedules.common.scheduled import ScheduledKernel
@@ -29,11 +29,13 @@ from mixr.schedules.cpu.blocking import (
     TASK_ELEMENTS,
     AxisGroup,
     BlockGrid,
+    find_padding,
     has_uniform_stride,
     list_indices,
     measure_stride,
     merge_axes,
 )
+from mixr.schedules.cpu.extreme_keys import KeyedCombiner
 from mixr.schedules.cpu.loops import choose_interleave, loop_over_box, loop_to_reduce
 from mixr.schedules.cpu.planar.pooling import build_pools, match_pools
 from mixr.schedules.cpu.row_reduction import VectorizedRow
@@ -157,14 +159,29 @@ def _compute_row_per_lane(evaluator: CpuEvaluator, spec: MapReduce, point: Point
     b, given = evaluator.b, dict[Scalar, Value]()
     lanes = point.list_register_axes(b)
     for node in scalar.find_reductions(spec.roots):
-        acc = IterArg(b.constant(node.type, scalar.identity(node.combiner, node.type), lanes))
+        combiner = KeyedCombiner.choose(node, evaluator.cpu)
+        acc = IterArg(b.constant(combiner.dtype, combiner.identity, lanes))
         axes = order_by_stride(node.axes, node.body)
-        with _loop_over_axes(b, point, axes, node.combiner, [acc]) as here:
+        with (
+            _loop_over_axes(b, point, axes, node.combiner, [acc]) as here,
+            _skip_padding(b, node, here, acc),
+        ):
             term = evaluator.evaluate(node.body, here, given)
-            acc.value = b.apply(node.combiner, acc.value, term)
-        given[node] = acc.value
+            acc.value = b.apply(combiner.name, acc.value, combiner.encode(term))
+        given[node] = combiner.decode(acc.value)
     with _loop_over_axes(b, point, spec.columns) as here:
         evaluator.store(spec.stores, here, given)
+
+
+def _skip_padding(
+    b: Builder, node: Reduce, point: Point, acc: IterArg
+) -> AbstractContextManager[None]:
+    """Branch around a term that is padding in all lanes, if that leaves the reduction as it is."""
+    inside, fill = find_padding(node.body)
+    checks = [check for check in simplify_predicate(inside, point.at) if not b.axes_of(check.index)]
+    if not checks or fill != scalar.identity(node.combiner, node.type):
+        return nullcontext()
+    return b.if_then(b.test_predicate(tuple(checks)), [acc])
 
 
 @contextmanager

@@ -165,9 +165,8 @@ class _PlanarTask:
         steps: list[Span] = []
         for axis, first in zip(self.axes, first_taps):
             step = Var(f"{axis.row}_step", ceil_div(axis.tap.extent, axis.upsampling))
-            # A phase may lack the last step. Its span then overhangs by one, so its loop is shorter.
             missing = (first + (step.extent - 1) * axis.upsampling) // axis.tap.extent
-            steps.append(Span((step,), step.extent, missing))
+            steps.append(Span((step,), step.extent, unused=missing))
 
         def find_taps(k: BoxPosition) -> list[Expr]:
             return [

@@ -11,10 +11,10 @@ from mixr.algebra.kernel_spec import Contract, find_weights, measure_step, order
 from mixr.algebra.scalar import InRange
 from mixr.dtypes import i1
 from mixr.schedules.builder import ceil_div
-from mixr.schedules.cpu.blocking import AxisGroup, measure_stride
+from mixr.schedules.common.traits import is_constant
+from mixr.schedules.cpu.blocking import AxisGroup, find_padding, measure_stride
 from mixr.schedules.cpu.microkernel import K_BLOCK_STEPS
-from mixr.schedules.cpu.packing import is_constant
-from mixr.schedules.cpu.planar.windows import Window, find_padding
+from mixr.schedules.cpu.planar.windows import Window
 
 
 @dataclass(frozen=True)

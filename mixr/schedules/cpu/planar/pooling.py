@@ -36,6 +36,8 @@ BLOCKS_PER_TASK = 8
 """A task takes up to so many blocks, so that it writes their padding only once."""
 MIN_TASKS_PER_THREAD = 4
 MAX_UNROLLED_TAPS = 8
+MAX_DIRECT_REUSE = 9
+"""With the channels innermost, plain loads do as well until each pixel is read so many times."""
 
 
 @dataclass(frozen=True)
@@ -47,14 +49,18 @@ class Pool:
 
     @property
     def gains_by_staging(self) -> bool:
-        """This holds unless plain loads would read each pixel once, with no mask and a cheap combiner."""
-        axes = [axis for axis in self.window.axes if axis.tap.extent > 1]
-        if any(axis.measure_patch_ratio(axis.row.extent) < 1 for axis in axes):
+        """This holds if loading each term from where it is would take masks, shuffles or many loads."""
+        window, last = self.window, self.window.axes[-1]
+        axes = [axis for axis in window.axes if axis.tap.extent > 1]
+        reuse = math.prod(1 / axis.measure_patch_ratio(axis.row.extent) for axis in axes)
+        if last.tap.extent == 1 and window.contiguous_axis == last:  # Vectors run along channels.
+            return reuse > MAX_DIRECT_REUSE
+        if reuse > 1:
             return True
         if any(axis.dilation != 1 or axis.stride > MAX_SHUFFLED_STRIDE for axis in axes):
             return False
-        is_keyed = KeyedCombiner.choose(self.node).uses_keys
-        return bool(self.window.padding[0]) or (is_keyed and len(axes) > 1)
+        is_plain_sum = self.node.combiner == "arith.addf" and not window.padding[0]
+        return last.tap.extent == 1 or not is_plain_sum
 
 
 def match_pools(spec: MapReduce) -> list[Pool]:
@@ -122,7 +128,7 @@ class _StagedPool:
         self.evaluator, self.b = evaluator, evaluator.b
         self.node, self.window = pool.node, pool.window
         self.blocks = WindowBlocks(pool.window.axes, sizes)
-        self.combiner = KeyedCombiner.choose(pool.node)
+        self.combiner = KeyedCombiner.choose(pool.node, evaluator.cpu)
         self.lane = RegisterAxis("z", vector_width)
         factors = [axis.stride for axis in pool.window.axes]
         self.patch = self._allocate_planes(tuple(factors))
@@ -175,7 +181,7 @@ class _StagedPool:
         b, name, dtype = self.b, self.combiner.name, self.combiner.dtype
         if taps <= MAX_UNROLLED_TAPS:
             return reduce(partial(b.apply, name), (load_tap(ZERO + tap) for tap in range(taps)))
-        acc = IterArg(b.constant(dtype, scalar.identity(name, dtype), [self.lane]))
+        acc = IterArg(b.constant(dtype, self.combiner.identity, [self.lane]))
         with loop_to_reduce(b, taps, name, [acc]) as tap:
             acc.value = b.apply(name, acc.value, load_tap(tap))
         return acc.value

@@ -9,11 +9,11 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from mixr.algebra.index import ZERO, Expr, RangeCheck, linearize, packed_strides
+from mixr.algebra.index import ZERO, Expr, RangeCheck, Var, linearize, packed_strides
 from mixr.algebra.kernel_spec import Store
 from mixr.algebra.scalar import Scalar
 from mixr.dtypes import DType
-from mixr.schedules.builder import Builder, RegisterAxis, Value, round_up
+from mixr.schedules.builder import Builder, RegisterAxis, Value, round_up, split_static
 from mixr.schedules.common.evaluate import Point
 from mixr.schedules.cpu.access import CACHE_LINE_BYTES, TRANSPOSE_TILE, CpuEvaluator, count_lanes
 from mixr.schedules.cpu.blocking import AxisGroup, Span, measure_stride
@@ -154,9 +154,23 @@ def stage_patch(
 
     def copy(at: Mapping[AxisGroup, Expr], here: Point) -> None:
         offset = patch.locate(at[channels.group], [at[sweep.span.group] for sweep in pixels])
-        patch.store(offset, convert(evaluator.evaluate(window.image, here)))
+        tiles: list[dict[Var, Expr]] = [{}]
+        if len(widths) > 1:
+            tiles = _split_lanes_by_phase(at[written.span.group], written.factor)
+        for lanes in tiles:
+            value = evaluator.evaluate(window.image, here.substitute(lanes))
+            patch.store(offset.substitute(lanes), convert(value))
 
     _visit_box(evaluator.b, sweeps, widths, point, copy)
+
+
+def _split_lanes_by_phase(position: Expr, factor: int) -> list[dict[Var, Expr]]:
+    """List the lanes of a vector that are in each phase, so that each makes a transpose of its own."""
+    lane = next(iter(split_static(position)[0].vars), None)
+    if lane is None:
+        return [{}]
+    steps = RegisterAxis(lane.name, lane.extent // factor).expr * factor
+    return [{lane: steps + phase} for phase in range(factor)]
 
 
 def visit_results(

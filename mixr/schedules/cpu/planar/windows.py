@@ -12,9 +12,9 @@ from functools import cached_property
 from mixr.algebra import scalar
 from mixr.algebra.convolution import ConvAxis, view_as_image
 from mixr.algebra.index import ZERO, Expr, Predicate, Remainder, Var, packed_strides
-from mixr.algebra.scalar import Apply, Constant, InRange, Load, Scalar
+from mixr.algebra.scalar import Scalar
 from mixr.schedules.builder import Builder, ceil_div
-from mixr.schedules.cpu.blocking import measure_stride
+from mixr.schedules.cpu.blocking import find_padding, measure_stride
 
 MAX_STRIDE = 16
 """Staging a row takes one vector for each phase of the stride, so larger ones are left to others."""
@@ -107,17 +107,6 @@ class Window:
         """The image's memory runs along this axis, if along any."""
         axis = min(self.axes, key=lambda axis: measure_stride(self.image, (axis.pixel,)))
         return axis if measure_stride(self.image, (axis.pixel,)) <= 2 else None
-
-
-def find_padding(image: Scalar) -> tuple[Predicate, float]:
-    """Return a predicate, and the constant that an expression is where that is false."""
-    match image:
-        case Load() if image.type.limits[0] <= 0:
-            return image.predicate, 0
-        case Apply(op="arith.select", operands=[InRange() as inside, _, Constant() as fill]):
-            return inside.predicate, fill.value
-        case _:
-            return (), 0
 
 
 def _find_holes(image: Scalar, axis: ConvAxis) -> tuple[int, int]:
