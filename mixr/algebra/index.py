@@ -345,6 +345,11 @@ def num_points(axes: Iterable[Var]) -> int:
     return math.prod(axis.extent for axis in axes)
 
 
+def flatten(axes: Sequence[Var]) -> Expr:
+    """Return the index that counts through some axes, the last fastest."""
+    return linearize([axis.expr for axis in axes], packed_strides([axis.extent for axis in axes]))
+
+
 def delinearize_onto(flat: Expr, axes: Sequence[Var]) -> dict[Var, Expr]:
     """Return each axis's coordinate when `flat` counts through all of them, the last fastest."""
     return dict(zip(axes, delinearize(flat, [axis.extent for axis in axes])))

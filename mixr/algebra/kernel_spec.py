@@ -25,7 +25,7 @@ from mixr.algebra.scalar import (
     substitute,
     walk,
 )
-from mixr.dtypes import DType, i1
+from mixr.dtypes import DType, i1, i32, i64
 
 Axes = tuple[Var, ...]
 
@@ -303,6 +303,92 @@ class Resample(KernelSpec):
     @property
     def acc(self) -> Input:
         return Input(self.source.type, "acc")
+
+
+@dataclass(frozen=True)
+class TopK(KernelSpec):
+    """This kernel sorts `source` along `candidates`, and the stores see the first of each row.
+
+    At each of `ranks` they see an element as `value`, and its place among the candidates as
+    `position`. Of equal elements the earlier comes first. -0 equals 0, and a NaN is the greatest.
+    """
+
+    GROUPS = ("rows", "ranks", "candidates")
+    OPERANDS = ("source",)
+
+    rows: Axes
+    ranks: Axes
+    candidates: Axes
+    source: Scalar
+    descending: bool = False
+    unsigned: bool = False
+
+    @staticmethod
+    def choose_position_type(length: int) -> DType:
+        return i32 if length <= 2**30 else i64
+
+    @property
+    def length(self) -> int:
+        return num_points(self.candidates)
+
+    @property
+    def count(self) -> int:
+        """This is k."""
+        return num_points(self.ranks)
+
+    @property
+    def value(self) -> Input:
+        return Input(self.source.type, "value")
+
+    @property
+    def position(self) -> Input:
+        return Input(self.choose_position_type(self.length), "position")
+
+
+@dataclass(frozen=True)
+class Scan(KernelSpec):
+    """The stores see as `acc` the combination of `source` from the start of `scanned` up to there.
+
+    The terms may be grouped in any way. If the scan is `exclusive`, the last is left out.
+    """
+
+    GROUPS = ("rows", "scanned")
+    OPERANDS = ("source",)
+
+    rows: Axes
+    scanned: Axes
+    source: Scalar
+    combiner: str
+    exclusive: bool = False
+
+    @property
+    def acc(self) -> Input:
+        return Input(self.source.type, "acc")
+
+
+@dataclass(frozen=True)
+class Scatter(KernelSpec):
+    """The stores see as `acc` each element of `initial`, combined with the updates that name it.
+
+    At each of `updates`, `update` goes to the place among `targets` that `position` gives. That
+    does not depend on `columns`. Without a `combiner`, the last update replaces the element.
+    """
+
+    GROUPS = ("batch", "targets", "updates", "columns")
+    OPERANDS = ("initial", "position", "update")
+
+    batch: Axes
+    targets: Axes
+    updates: Axes
+    columns: Axes
+    initial: Scalar
+    position: Scalar
+    update: Scalar
+    combiner: str | None = None
+
+    @property
+    def acc(self) -> Input:
+        return Input(self.initial.type, "acc")
 
 
 def is_combinable(axes: Axes, m: Axes, n: Axes) -> bool:

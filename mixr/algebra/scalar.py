@@ -291,3 +291,21 @@ def find_loads(roots: Iterable[Scalar]) -> list[Load]:
 
 def find_reductions(roots: Iterable[Scalar]) -> list[Reduce]:
     return [node for node in walk(roots) if isinstance(node, Reduce)]
+
+
+def find_unsigned_maximum(node: Scalar) -> int:
+    """Return a number that an integer, read as unsigned, never exceeds."""
+    most = 2**node.type.bits - 1
+    match node:
+        case Constant():
+            return int(node.value) & most
+        case Index() if node.index.bounds[0] >= 0:
+            return min(node.index.bounds[1], most)
+        case Apply(op="arith.minui" | "arith.andi" | "arith.trunci" | "arith.extui"):
+            return min(most, *map(find_unsigned_maximum, node.args))
+        case Apply(op="arith.remui", operands=(_, Constant() as divisor)) if divisor.value:
+            return find_unsigned_maximum(divisor) - 1
+        case Apply(op="arith.select", operands=(_, chosen, otherwise)):
+            return max(find_unsigned_maximum(chosen), find_unsigned_maximum(otherwise))
+        case _:
+            return most

@@ -7,7 +7,7 @@ from typing import Any
 
 from mixr.algebra import scalar
 from mixr.algebra.index import Expr, Predicate, RangeCheck, Var, num_points
-from mixr.algebra.kernel_spec import Attention, Contract, KernelSpec, Resample
+from mixr.algebra.kernel_spec import Attention, Contract, KernelSpec, Resample, Scan, Scatter, TopK
 from mixr.algebra.scalar import Apply, At, Reduce
 
 
@@ -22,6 +22,14 @@ def count_operations(spec: KernelSpec) -> int:
         case Resample():
             taps = sum(taps.count for taps in spec.taps if taps.count > 1)
             return 2 * taps * num_points(spec.kept + spec.outputs)
+        case TopK():
+            comparisons = spec.length + spec.count * (spec.count - 1).bit_length()
+            return _count_scalar_operations(spec) + num_points(spec.rows) * comparisons
+        case Scan():
+            return _count_scalar_operations(spec) + num_points(spec.axes)
+        case Scatter():
+            updates = num_points(spec.batch + spec.updates + spec.columns)
+            return _count_scalar_operations(spec) + updates
         case _:
             return _count_scalar_operations(spec)
 

@@ -1,13 +1,14 @@
 """Op interfaces: the questions that the compiler and the reference ask of a graph op.
 
 An op answers them in its own class, so one file has its shape rule, its meaning and its lowering.
-Every op is `Evaluable`, and has one of the four lowerings:
+Every op is `Evaluable`, and has one of the five lowerings:
 
 | Interface         | The op gives                                       | Example   |
 |-------------------|----------------------------------------------------|-----------|
 | `ScalarLowering`  | An element, from the same element of each operand  | add       |
 | `IndexMapping`    | The position in its operand of each element        | transpose |
 | `ElementLowering` | An element, from any elements of its operands      | softmax   |
+| `OwnKernel`       | Its attributes, from which fusion builds a kernel  | topk      |
 | `Decomposable`    | Other ops that compute the same                    | plug-ins  |
 
 The reference judges the lowering, so `evaluate` and a lowering must share no code but the op's
@@ -57,6 +58,14 @@ class Evaluable:
         return error
 
 
+class Accumulating:
+    """An op whose elements are sums or products of unequal numbers of terms."""
+
+    def find_own_error(self, operands: Sequence[Array], result: Array) -> Array:
+        """Return the error that a right kernel's arithmetic adds to each element."""
+        raise NotImplementedError
+
+
 class Branching:
     """An op that takes one of a few branches for each element. `verify` tries to reach them all."""
 
@@ -100,6 +109,10 @@ class ElementLowering:
     def lower_element(self, source: ElementSource, at: Coordinates, when: Predicate) -> Scalar:
         """Return the element `at`. Where `when` fails, `at` may be out of range."""
         raise NotImplementedError
+
+
+class OwnKernel:
+    """An op that is always the core of a kernel, since its elements share their work."""
 
 
 class ElementSource(Protocol):

@@ -79,7 +79,7 @@ class Draws:
             return
         yield DrawRecipe("large first and last elements", 1, spread=FLAT_SPREAD, edges=True)
         yield DrawRecipe("large values", 2, scale=8, wide=True)
-        yield DrawRecipe("small values", 3, scale=1 / 64)
+        yield DrawRecipe("small values", 3, scale=1 / 64, collides=True)
         # Nothing shows where the meaning of a plug-in's op has its branches.
         has_plugins = bool(list_plugin_ops(self.function))
         if find_decisive_values(self.ops) or coverage.untaken or has_plugins:
@@ -187,7 +187,7 @@ class Draws:
             op for op in self.ops if isinstance(op, mx.LiteralOp) and op.type.dtype.is_float
         )
         has_infinity = any(np.isposinf(op.distinct.astype(np.float64)).any() for op in literals)
-        return has_infinity or any(isinstance(op, mx.IsNanOp) for op in self.ops)
+        return has_infinity or any(isinstance(op, mx.IsNanOp | mx.AnyTopKOp) for op in self.ops)
 
 
 def _count_unreached(coverage: Coverage) -> tuple[int, int]:

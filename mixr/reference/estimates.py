@@ -139,7 +139,8 @@ class Estimator(Evaluation[Estimate]):
         """Return whether the operands may hold the same elements, or a gather's are what ranked them."""
         families = [self.families.get(value, value) for value in op.operands]
         if isinstance(op, mx.GatherOp):
-            compared = (x for x in find_ops_before(op.indices) if isinstance(x, mx.ComparisonOp))
+            ranking = mx.ComparisonOp | mx.TopKIndicesOp
+            compared = (x for x in find_ops_before(op.indices) if isinstance(x, ranking))
             return any(self.families.get(x.operands[0]) is families[0] for x in compared)
         return len(families) == 2 and families[0] is families[1]
 
@@ -227,6 +228,12 @@ def probe(
                 is_exact = _sum_in_f32(op, operands, 1.0) == result
                 noise = noise * np.where(is_exact, 1, math.sqrt(repeats))
             real = _sum_in_f32(op, operands, stretch) - result
+            noise = np.where(np.abs(real) > 3 * own, real, noise)
+        elif isinstance(op, mx.PrefixScanSumOp | mx.ScatterAddOp) and op.type.dtype is not f64:
+            terms = [
+                (x * stretch).astype(np.float32) if x.dtype.kind == "f" else x for x in operands
+            ]
+            real = apply(op, terms) / stretch - result
             noise = np.where(np.abs(real) > 3 * own, real, noise)
         if isinstance(op, mx.ContractionOp):
             noise = noise - rounding.find_drift(op) / 2 * result

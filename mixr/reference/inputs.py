@@ -15,10 +15,11 @@ from mixr.dialects.migraphx.values import Array, narrow
 from mixr.dtypes import DType
 from mixr.reference.arrays import drop_repeats, view
 from mixr.reference.roles import Role, RoleKind, find_roles
-from mixr.reference.structure import list_ops
+from mixr.reference.structure import find_sources, list_ops
 
 LONG_AXIS, MOST_EDGE_GAIN = 32, 32
 SPECIAL_SHARE, MARKED_SHARE = 0.1, 0.25
+MOST_COLLIDING = 3
 GOLDEN = (math.sqrt(5) - 1) / 2
 """The fractions of its multiples spread evenly, however many are taken."""
 
@@ -41,6 +42,8 @@ class DrawRecipe:
     """Whether some floats are NaN or infinite."""
     wide: bool = False
     """Whether integers take all their range, and indices leave theirs."""
+    collides: bool = False
+    """Whether a scatter's indices take only a few values, so that its updates meet."""
 
 
 class InputGenerator:
@@ -51,6 +54,8 @@ class InputGenerator:
         self.free = [i for i in range(count) if i not in known]
         self.positive, self.exponents = _find_positive_values(function), _find_exponents(function)
         self.of_model = signature.INPUTS in function.attributes
+        scatters = (op for op in list_ops(function) if isinstance(op, mx.ScatterOp))
+        self.scattering = find_sources(*(op.indices for op in scatters))
         self.roles = [Role()] * count
         if self.free:
             self.roles = find_roles(function, self.draw(DrawRecipe()), count)
@@ -118,6 +123,8 @@ class InputGenerator:
                 values = _draw_lengths(random, role, type.size, recipe.turn)
             case RoleKind.INDEX:
                 values = _draw_indices(random, role, type.size, recipe)
+                if recipe.collides and argument in self.scattering:
+                    values = random.choice(values[: type.size // 4 + 1][:MOST_COLLIDING], type.size)
             case RoleKind.THRESHOLD:
                 low = max(0, role.low - 2) if self.of_model and role.low >= 0 else role.low - 2
                 values = low + (random.permutation(type.size) + recipe.turn) % (role.high + 3 - low)

@@ -1,6 +1,6 @@
 """Judge results that are indices of the best values, as those of ArgMax and TopK are.
 
-A graph spells these out in comparisons, in any of many ways. So one is recognised by what it
+A graph may spell these out in comparisons, in any of many ways. So one is recognised by what it
 gives: the reference's indices pick the best values, in order, along an axis of a value that the
 graph compares. Another index is then right only if its value ties with the best within their errors.
 """
@@ -20,7 +20,7 @@ MOST_CANDIDATES = 6
 
 
 def find_ranked_candidates(result: SSAValue) -> list[SSAValue]:
-    """Find the floats whose ranking a result could be, with the nearest to it first."""
+    """Find the values whose ranking a result could be, with the nearest to it first."""
     if mx.shaped(result).dtype.is_float:
         return []
     reached, found = {result}, []
@@ -34,7 +34,9 @@ def find_ranked_candidates(result: SSAValue) -> list[SSAValue]:
         is_flag = compares or isinstance(op, mx.IsNanOp)
         if is_float and not is_flag and not repeats and op.type.count > 1:
             found.append(op.result)
-    return found[:MOST_CANDIDATES]
+        if isinstance(op, mx.TopKIndicesOp) and isinstance(op.input.owner, mx.TensorOp):
+            found.append(op.input)
+    return list(dict.fromkeys(found))[:MOST_CANDIDATES]
 
 
 @dataclass(frozen=True)

@@ -37,6 +37,9 @@ POSITIONS, FEWEST_POSITIONS = 64, 4
 STEPS = 1, 120
 """An argument is raised by these, until a use changes. A quotient may not, for a step of 1."""
 
+Indexing = mx.GatherOp | mx.ScatterOp
+"""The second operand of these ops has positions along an axis of the first."""
+
 
 class RoleKind(IntEnum):
     """Where the uses of an argument differ, the last of these that one has counts."""
@@ -81,8 +84,8 @@ class _RoleFinder:
         self, function: FuncOp, arguments: Sequence[Array], count: int, scores: set[SSAValue]
     ):
         self.function, self.scores, self.values = function, scores, Interpreter(function)
-        gathers = (op for op in list_ops(function) if isinstance(op, mx.GatherOp))
-        self.indices = find_sources(*(op.indices for op in gathers))
+        indexing = (op for op in list_ops(function) if isinstance(op, Indexing))
+        self.indices = find_sources(*(op.indices for op in indexing))
         self.arguments = [
             x if i >= count or mx.shaped(argument).dtype.is_float else np.zeros_like(x)
             for i, (argument, x) in enumerate(zip(function.args, arguments))
@@ -121,7 +124,7 @@ class _RoleFinder:
         if isinstance(op, mx.PeriodicOp):
             return Role(RoleKind.POSITION, 0, POSITIONS)
         limits_index = isinstance(op, mx.MinOp) and not is_float and op.result in self.indices
-        if isinstance(op, mx.GatherOp) and side == 1:
+        if isinstance(op, Indexing) and side == 1:
             limits = np.array([0, op.inputs[0].shape[op.along] - 1])
         elif isinstance(op, mx.ComparisonOp) or limits_index:
             limits = self._sample(self.arguments, op.operands[1 - side])
@@ -192,7 +195,7 @@ def _solve_for_role(op: mx.TensorOp, limits: Array, at_zero: Array, steps: Array
     if isinstance(op, mx.MinOp):
         least, most = 0.0, least
     low, high = sorted(((least - first) / slope, (most - last) / slope))
-    if isinstance(op, mx.GatherOp | mx.MinOp):
+    if isinstance(op, Indexing | mx.MinOp):
         return Role(RoleKind.INDEX, max(0, math.ceil(low)), math.floor(high))
     if most - least + last - first < 2:
         is_flag = isinstance(op, mx.EqualOp) and low in (0, 1)

@@ -13,6 +13,7 @@ from xdsl.dialects.func import FuncOp
 from xdsl.ir import SSAValue
 
 from mixr.dialects import migraphx as mx
+from mixr.dialects.interfaces import Accumulating
 from mixr.dialects.migraphx.error_bounds import (
     ONE_ROUNDING,
     SummingOp,
@@ -129,6 +130,8 @@ class Rounding:
         size, tiny = np.abs(drop_non_finite(result)), float(computed.finfo.tiny)
         if isinstance(op, mx.ContractionOp | mx.ReduceSumOp | mx.ReduceMeanOp):
             return self._find_summing_error(op, operands, size)
+        if isinstance(op, Accumulating):  # In f64 the reference has as much error as the kernel.
+            return op.find_own_error(operands, result) * (1.5 if computed is f64 else 1)
         if isinstance(op, mx.ResizeOp):
             return self._find_resize_error(op, operands[0], size) * computed.epsilon
         if isinstance(op, mx.SoftmaxOp):

@@ -113,7 +113,7 @@ def estimate_work(ops: list[mx.TensorOp]) -> int:
     for op in ops:
         if isinstance(op, mx.ContractionOp):
             work += op.type.count * op.num_terms
-        if isinstance(op, mx.ReduceOp | Decomposable):
+        if isinstance(op, mx.ReduceOp | mx.AnyTopKOp | Decomposable):
             work += WORK_PER_ELEMENT * op.inputs[0].count
         if not isinstance(op, mx.ViewOp):
             work += WORK_PER_ELEMENT * op.type.count

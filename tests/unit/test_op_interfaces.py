@@ -48,6 +48,9 @@ def text():
         g.softmax(x, axis=1),
         g.unpack(mask, axis=2),
         g.gather(x, mask, axis=1),
+        *(g.op(kind, x, axis=2, k=3) for kind in ("topk", "topk_indices")),
+        *(g.op(f"prefix_scan_{kind}", x, axis=1) for kind in ("sum", "prod")),
+        *(g.op(kind, x, mask, x, axis=1) for kind in mx.OPS if kind.startswith("scatter")),
         g.concat(x, g.full(2, x), axis=0),
         g.pad(x, g.literal(1, DTYPES["f16"]), pads=[1] * 6),
         g.reshape(g.slice(x, axes=[2], starts=[1], ends=[3]), 8),
@@ -110,7 +113,7 @@ def test_the_meaning_and_the_lowering_share_only_the_reading_of_attributes(text)
 @pytest.mark.parametrize("op", mx.OPS.values(), ids=mx.OPS)
 def test_an_op_has_a_meaning_an_error_rule_and_one_lowering(op):
     kinds = interfaces.ScalarLowering, interfaces.IndexMapping, interfaces.ElementLowering
+    kinds = *kinds, interfaces.OwnKernel
     assert op.evaluate is not interfaces.Evaluable.evaluate
     assert op is mx.LiteralOp or op.propagate_error is not interfaces.Evaluable.propagate_error
-    # A resize is always a kernel of its own, which takes tables from `lower_axes`.
-    assert sum(issubclass(op, kind) for kind in kinds) == (0 if op is mx.ResizeOp else 1)
+    assert sum(issubclass(op, kind) for kind in kinds) == 1

@@ -11,6 +11,7 @@ from mixr.dialects.kernel.ops import (
     MapReduceOp,
     ResampleOp,
 )
+from mixr.dialects.kernel.order_ops import OrderedOp, ScanOp, ScatterOp, TopKOp
 from mixr.dialects.kernel.scalar_ops import (
     AtOp,
     IndexOp,
@@ -28,6 +29,9 @@ Kernel = Dialect(
         ContractOp,
         AttentionOp,
         ResampleOp,
+        TopKOp,
+        ScanOp,
+        ScatterOp,
         LoadOp,
         StoreOp,
         IndexOp,
@@ -49,9 +53,13 @@ __all__ = [
     "KernelOp",
     "LoadOp",
     "MapReduceOp",
+    "OrderedOp",
     "ReduceOp",
     "ResampleOp",
+    "ScanOp",
+    "ScatterOp",
     "StoreOp",
+    "TopKOp",
     "WithinOp",
     "YieldOp",
 ]

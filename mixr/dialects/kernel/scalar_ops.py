@@ -93,7 +93,7 @@ def _parse_offset(parser: Parser) -> IndexAttr:
     return offset
 
 
-def _verify_combiner(combiner: CombinerAttr, dtype: DType) -> None:
+def verify_combiner(combiner: CombinerAttr, dtype: DType) -> None:
     if combiner.data.is_float != dtype.is_float:
         raise VerifyException(f"cannot combine {dtype} values by {combiner.data}")
     if dtype.is_float and dtype not in (f32, f64):
@@ -193,7 +193,7 @@ class StoreOp(BodyOp):
         if self.value.type != get_element_type(self.buffer):
             raise VerifyException(f"cannot write {self.value.type} to {self.buffer.type}")
         if self.combiner is not None:
-            _verify_combiner(self.combiner, dtype_of(self.value.type))
+            verify_combiner(self.combiner, dtype_of(self.value.type))
 
 
 @irdl_op_definition
@@ -297,7 +297,7 @@ class ReduceOp(BodyOp):
     def verify_types(self) -> None:
         if self.result.type != self.value.type:
             raise VerifyException(f"cannot reduce {self.value.type} to {self.result.type}")
-        _verify_combiner(self.combiner, dtype_of(self.value.type))
+        verify_combiner(self.combiner, dtype_of(self.value.type))
 
 
 @irdl_op_definition

@@ -17,8 +17,11 @@ from mixr.algebra.kernel_spec import (
     KernelSpec,
     MapReduce,
     Resample,
+    Scan,
+    Scatter,
     Store,
     Taps,
+    TopK,
 )
 from mixr.algebra.scalar import Apply, At, Constant, Index, Input, InRange, Load, Reduce, Scalar
 from mixr.dialects import arithmetic, kernel
@@ -56,6 +59,11 @@ _AXIS_NAMES = {
     "kept": "i",
     "outputs": "o",
     "sources": "s",
+    "ranks": "k",
+    "candidates": "c",
+    "scanned": "j",
+    "targets": "t",
+    "updates": "u",
 }
 """The axes of each group get this name, with a number if there are several."""
 
@@ -116,6 +124,18 @@ def read(op: kernel.KernelOp) -> KernelSpec:
         outputs, sources = scope.groups["outputs"], scope.groups["sources"]
         taps = tuple(Taps(each.count.static, each.first, each.weights) for each in op.tap_tables)
         return Resample(tuple(stores), groups[0], outputs, sources, yielded[0], taps)
+    if isinstance(op, kernel.TopKOp):
+        flags = op.descending is not None, op.unsigned is not None
+        return TopK(tuple(stores), groups[0], groups[1], groups[2], yielded[0], *flags)
+    if isinstance(op, kernel.ScanOp):
+        combiner, exclusive = op.combiner.data.op_name, op.exclusive is not None
+        return Scan(tuple(stores), groups[0], groups[1], yielded[0], combiner, exclusive)
+    if isinstance(op, kernel.ScatterOp):
+        (batch, targets, updates, columns), (initial, position, update) = groups, yielded
+        combiner = None if op.combiner is None else op.combiner.data.op_name
+        return Scatter(
+            tuple(stores), batch, targets, updates, columns, initial, position, update, combiner
+        )
     return MapReduce(tuple(stores), groups[0], groups[1])
 
 
@@ -151,7 +171,34 @@ def write(spec: KernelSpec, get_memref: Callable[[Any], SSAValue]) -> kernel.Ker
     if isinstance(spec, Resample):
         source, epilogue = writer.write_operand(spec.source), writer.write_stores(stores, spec.acc)
         return kernel.ResampleOp(groups, list(map(writer.write_taps, spec.taps)), source, epilogue)
+    if isinstance(spec, TopK):
+        return kernel.TopKOp(
+            groups,
+            writer.write_operand(spec.source),
+            writer.write_stores(stores, spec.value, spec.position),
+            descending=spec.descending,
+            unsigned=spec.unsigned,
+        )
+    if isinstance(spec, Scan):
+        return kernel.ScanOp(
+            groups,
+            writer.write_operand(spec.source),
+            writer.write_stores(stores, spec.acc),
+            combiner=_write_combiner(spec.combiner),
+            exclusive=spec.exclusive,
+        )
+    if isinstance(spec, Scatter):
+        return kernel.ScatterOp(
+            groups,
+            *map(writer.write_operand, (spec.initial, spec.position, spec.update)),
+            writer.write_stores(stores, spec.acc),
+            combiner=_write_combiner(spec.combiner),
+        )
     return kernel.MapReduceOp(groups, writer.write_stores(stores))
+
+
+def _write_combiner(name: str | None) -> CombinerAttr | None:
+    return None if name is None else CombinerAttr(Combiner.from_op_name(name))
 
 
 def _drop_unit_axes(axes: Iterable[Var]) -> Axes:
@@ -203,7 +250,7 @@ class _Writer:
                     self.get_memref(store.buffer),
                     self._write_index(store.offset),
                     self.write_predicate(store.predicate),
-                    CombinerAttr(Combiner.from_op_name(store.combiner)) if store.combiner else None,
+                    _write_combiner(store.combiner),
                 )
             )
         block.add_op(kernel.YieldOp())

@@ -13,7 +13,15 @@ from xdsl.utils.exceptions import VerifyException
 from mixr.algebra.accesses import Access, Position, find_collision, find_out_of_bounds
 from mixr.algebra.index import Expr, Predicate, Var, num_points
 from mixr.algebra.kernel_spec import Store, is_combinable
-from mixr.algebra.scalar import Apply, At, Constant, Index, Load, Reduce, Scalar, find_reductions
+from mixr.algebra.scalar import (
+    Apply,
+    At,
+    Load,
+    Reduce,
+    Scalar,
+    find_reductions,
+    find_unsigned_maximum,
+)
 from mixr.dialects import arithmetic, host
 from mixr.dialects.kernel.attributes import AxisAttr, IndexAttr, PredicateAttr
 from mixr.dialects.kernel.scalar_ops import (
@@ -68,6 +76,8 @@ class RegionVerifier:
         self.kernel, self.scope = kernel, scope
         self.loaded: set[SSAValue] = set(kernel.operands)
         self.stores: dict[StoreOp, Store] = {}
+        self.yielded: dict[str, Scalar] = {}
+        """This has what each region yields, by the name of its role."""
 
     def verify_region(self, block: Block, role: RegionRole) -> None:
         if len(block.args) != len(role.arguments):
@@ -92,6 +102,7 @@ class RegionVerifier:
                     raise report(op, f"must give {wanted} in the {role.name} region")
                 for value in op.values:
                     self._verify_dependence(op, nodes[value].vars, role)
+                    self.yielded[role.name] = nodes[value]
             elif isinstance(op, StoreOp):
                 self._verify_store(op, self.scope.read_store(op, nodes), role)
             else:
@@ -184,7 +195,7 @@ class RegionVerifier:
                 raise report(op, f"has a result that depends on {axes}; it may depend only on rows")
             case At() if find_reductions([node.body]):
                 raise report(op, "cannot gather from the result of a kernel.reduce")
-            case At() if _find_unsigned_maximum(node.position) >= node.axis.extent:
+            case At() if find_unsigned_maximum(node.position) >= node.axis.extent:
                 last, axis = node.axis.extent - 1, self.scope.names[node.axis]
                 message = f"has a position that may be past the end of {axis}"
                 raise report(op, f"{message}; clamp it by arith.minui with {last}")
@@ -308,24 +319,6 @@ def _verify_arithmetic(op: Operation, node: Apply) -> None:
             raise report(op, f"computes in f32 or f64 inside a kernel, not in {source}")
     elif source.is_float:
         raise report(op, f"takes integers, not {source}")
-
-
-def _find_unsigned_maximum(node: Scalar) -> int:
-    """Return a number that an integer, read as unsigned, never exceeds."""
-    most = 2**node.type.bits - 1
-    match node:
-        case Constant():
-            return int(node.value) & most
-        case Index() if node.index.bounds[0] >= 0:
-            return min(node.index.bounds[1], most)
-        case Apply(op="arith.minui" | "arith.andi" | "arith.trunci" | "arith.extui"):
-            return min(most, *map(_find_unsigned_maximum, node.args))
-        case Apply(op="arith.remui", operands=(_, Constant() as divisor)) if divisor.value:
-            return _find_unsigned_maximum(divisor) - 1
-        case Apply(op="arith.select", operands=(_, chosen, otherwise)):
-            return max(_find_unsigned_maximum(chosen), _find_unsigned_maximum(otherwise))
-        case _:
-            return most
 
 
 def get_yielded_type(block: Block) -> DType:

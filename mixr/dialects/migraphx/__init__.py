@@ -22,7 +22,10 @@ from mixr.dialects.migraphx import (
     reductions,
     reindex,
     resize,
+    scans,
+    scatters,
     selections,
+    sorting,
     views,
 )
 from mixr.dialects.migraphx.arithmetic import AddOp, DivOp, FmodOp, MulOp, PowOp, RecipOp, SubOp
@@ -82,8 +85,11 @@ from mixr.dialects.migraphx.reductions import (
 )
 from mixr.dialects.migraphx.reindex import ReindexOp
 from mixr.dialects.migraphx.resize import ResizeOp
+from mixr.dialects.migraphx.scans import PrefixScanOp, PrefixScanSumOp
+from mixr.dialects.migraphx.scatters import ScatterAddOp, ScatterOp
 from mixr.dialects.migraphx.selections import AbsOp, ClipOp, MaxOp, MinOp, NegOp, ReluOp, WhereOp
 from mixr.dialects.migraphx.shaped import Shaped, shaped
+from mixr.dialects.migraphx.sorting import AnyTopKOp, TopKIndicesOp, TopKOp
 from mixr.dialects.migraphx.views import (
     AnyBroadcastOp,
     BroadcastOp,
@@ -108,7 +114,10 @@ OP_FILES = (
     reductions,
     reindex,
     resize,
+    scans,
+    scatters,
     selections,
+    sorting,
     views,
 )
 

@@ -95,6 +95,12 @@ def combine(*errors: Array | None) -> Array:
         return reduce(np.hypot, given)
 
 
+def add_in_quadrature(add_up: Callable[..., Array], *terms: Array) -> Array:
+    """Return the root of the sums that `add_up` makes of the squares of some terms."""
+    scale = max(float(np.abs(drop_non_finite(x)).max(initial=0)) for x in terms) or 1.0
+    return np.sqrt(add_up(*(np.square(x / scale) for x in terms))) * scale
+
+
 def scale_error(x: Estimate, factor: Array) -> Array | None:
     return None if x.error is None else x.error * factor
 

@@ -18,13 +18,13 @@ from mixr.dialects.migraphx.base import (
     require_same_dtype,
 )
 from mixr.dialects.migraphx.error_bounds import LIKELY_JUMP, Estimate, combine, make_unknown
-from mixr.dialects.migraphx.scalars import select, shift_right
+from mixr.dialects.migraphx.scalars import clamp_index, select, shift_right
 from mixr.dialects.migraphx.shaped import Shaped, shaped
 from mixr.dialects.migraphx.traits import CarriesRole, Exact
 from mixr.dialects.migraphx.values import Array, drop_non_finite
 from mixr.dialects.migraphx.views import MoveOp
 from mixr.dialects.syntax import get_attr
-from mixr.dtypes import i1, i32, i64
+from mixr.dtypes import i1, i32
 from mixr.support.lazy_numpy import np
 
 
@@ -79,13 +79,7 @@ class GatherOp(MoveOp, ElementLowering):
             return source.of(self.input, (*before, counted, *after), when)
         (moving,) = source.bind_axes(self, [x.shape[axis]])
         body = source.read_gathered(self.input, (*before, moving.expr, *after), when)
-        index = cast(source.of(self.indices, own, when), i64, indices.dtype.is_unsigned)
-        zero, length, last = (constant(i64, n) for n in (0, moving.extent, moving.extent - 1))
-        if not indices.dtype.is_unsigned:
-            negative = apply("arith.cmpi", index, zero, flag="slt")
-            index = select(negative, apply("arith.addi", index, length), index)
-            index = apply("arith.maxsi", index, zero)
-        position = cast(apply("arith.minui", index, last), i32 if moving.extent < 2**31 else i64)
+        position = clamp_index(source.of(self.indices, own, when), indices.dtype, moving.extent)
         return At(body.type, moving, position, body) if moving in body.vars else body
 
 

@@ -14,6 +14,7 @@ from typing import Any
 from xdsl.dialects.builtin import ArrayAttr, Float64Type, FloatAttr, IntegerAttr, StringAttr
 from xdsl.irdl import irdl_op_definition, operand_def, opt_prop_def, traits_def
 
+from mixr.dialects.interfaces import OwnKernel
 from mixr.dialects.migraphx.base import Ints, normalize_axis, read_ints, require
 from mixr.dialects.migraphx.error_bounds import UNLIKELY_JUMP, SummingOp, combine
 from mixr.dialects.migraphx.shaped import Shaped
@@ -64,7 +65,7 @@ def _read_fractions(numbers: Any) -> list[Fraction]:
 
 
 @irdl_op_definition
-class ResizeOp(SummingOp):
+class ResizeOp(SummingOp, OwnKernel):
     """Resample each axis on its own. Taps clamp to the edge; integers round and saturate."""
 
     name = "migraphx.resize"

@@ -7,7 +7,7 @@ at least eight bits. So a function that depends on the sign or the width takes t
 from typing import Literal
 
 from mixr.algebra.scalar import APPROXIMATE, Apply, Constant, Scalar, apply, cast, constant
-from mixr.dtypes import DType, i32
+from mixr.dtypes import DType, i32, i64
 
 
 def from_stored(stored: Scalar, dtype: DType) -> Scalar:
@@ -88,6 +88,17 @@ def absolute(x: Scalar, dtype: DType) -> Scalar:
 
 def clamp(x: Scalar, low: Scalar, high: Scalar, dtype: DType) -> Scalar:
     return apply(name_extreme("min", dtype), apply(name_extreme("max", dtype), x, low), high)
+
+
+def clamp_index(index: Scalar, dtype: DType, length: int) -> Scalar:
+    """Return the position that an index names: a negative one counts from the end, and others clamp."""
+    index, zero = cast(index, i64, dtype.is_unsigned), constant(i64, 0)
+    if not dtype.is_unsigned:
+        negative = apply("arith.cmpi", index, zero, flag="slt")
+        index = select(negative, apply("arith.addi", index, constant(i64, length)), index)
+        index = apply("arith.maxsi", index, zero)
+    position = apply("arith.minui", index, constant(i64, length - 1))
+    return cast(position, i32 if length < 2**31 else i64)
 
 
 def saturate(x: Scalar, dtype: DType, to: DType) -> Scalar:

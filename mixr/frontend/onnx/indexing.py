@@ -1,17 +1,20 @@
-"""These importers handle gathers, scatters and TopK. A negative index counts from the end."""
+"""These importers handle gathers, scatters, TopK and scans. A negative index counts from the end."""
 
 import math
 
 import numpy as np
 
 from mixr.algebra.index import packed_strides
-from mixr.dtypes import f64, i64
+from mixr.dtypes import f64, i1, i64
 from mixr.frontend.onnx.nodes import Node, imports, require_constant
-from mixr.frontend.onnx.tensors import Tensor, arange
+from mixr.frontend.onnx.tensors import Tensor, arange, widen_to_f32
 from mixr.support.errors import Error
 
-MAX_COMPARISONS = 1 << 34
-"""Scatters and TopK compare all pairs, so their size is bounded."""
+
+def _check_indices(indices: Tensor, length: int) -> None:
+    """Refuse constant indices that are out of range."""
+    if indices.data is not None and ((indices.data < -length) | (indices.data >= length)).any():
+        raise Error(f"it has an index that is out of range for the length {length}")
 
 
 def _normalize_indices(indices: Tensor, length: int) -> Tensor:
@@ -20,11 +23,7 @@ def _normalize_indices(indices: Tensor, length: int) -> Tensor:
     Once flattened, an index that is out of range would name an element of another row.
     """
     indices = indices.to(i64)
-    if (
-        indices.data is not None
-        and ((require_constant(indices) < -length) | (indices.data >= length)).any()
-    ):
-        raise Error(f"it has an index that is out of range for the length {length}")
+    _check_indices(indices, length)
     return (indices < 0).select(indices + length, indices).op("max", 0).op("min", length - 1)
 
 
@@ -81,64 +80,52 @@ def _gather_nd(node: Node) -> Tensor:
     return x.op("gather", rows, axis=0)
 
 
-def _check_comparisons(pairs: int) -> None:
-    if pairs > MAX_COMPARISONS:
-        raise Error(
-            f"it would compare {pairs} pairs of positions, and the limit is {MAX_COMPARISONS}"
-        )
-
-
-def _scatter(x: Tensor, rows: Tensor, updates: Tensor, reduction: str) -> Tensor:
-    """Scatter `updates` into the `rows` of `x`, by letting each row search for its own updates.
-
-    Without a reduction, the last of several updates to one row wins.
-    """
-    count, rest = rows.count, x.shape[1:]
-    if not count:
-        return x
-    _check_comparisons(x.count * count)
-    matches = rows.reshape(1, count, *[1] * len(rest)).equals(
-        x.reshape(x.shape[0], 1, *rest).iota(0)
-    )
-    updates = updates.reshape(count, *rest)
-    if reduction == "none":
-        last = matches.select(matches.iota(1), -1).reduce("max", [1], keep=False)
-        return (last < 0).select(x, updates.op("gather", last.reshape(x.shape[0]), axis=0))
-    if reduction == "mean":
-        wide = f64 if x.dtype.is_float else i64
-        total = x.to(wide) + matches.select(updates.to(wide), 0).reduce("sum", [1], keep=False)
-        terms = matches.to(wide).reduce("sum", [1], keep=False) + 1
-        mean = total / terms
-        if wide is i64:  # Division truncates toward zero, and the mean is to round down.
-            mean -= (mean * terms > total).to(i64)
-        return mean.to(x.dtype)
-    low, high = (-math.inf, math.inf) if x.dtype.is_float else x.dtype.limits
-    kinds = {
-        "add": ("sum", 0),
-        "sub": ("sum", 0),
-        "mul": ("prod", 1),
-        "max": ("max", low),
-        "min": ("min", high),
-    }
-    if reduction not in kinds:
+def _scatter(x: Tensor, indices: Tensor, updates: Tensor, axis: int, reduction: str) -> Tensor:
+    """Scatter along an axis, with the operands of `migraphx.scatter_none` and the like."""
+    if reduction not in ("none", "add", "sub", "mul", "max", "min", "mean"):
         raise Error(f"the reduction '{reduction}' is not supported")
-    kind, neutral = kinds[reduction]
-    return x.op(reduction, matches.select(updates, neutral).reduce(kind, [1], keep=False))
+    if not updates.count:
+        return x
+    if x.dtype is i1:
+        reduction = {"add": "max", "mul": "min"}.get(reduction, reduction)
+    if reduction == "sub":
+        return _scatter(x, indices, updates.op("neg"), axis, "add")
+    if reduction != "mean":
+        return x.op(f"scatter_{reduction}", indices, updates, axis=axis)
+    wide = f64 if x.dtype.is_float else i64
+    total = _scatter(x.to(wide), indices, updates.to(wide), axis, "add")
+    one = total.like(1)
+    terms = _scatter(one.broadcast(x.shape), indices, one.broadcast(updates.shape), axis, "add")
+    mean = total / terms
+    if wide is i64:  # Division truncates toward zero, and the mean is to round down.
+        mean -= (mean * terms > total).to(i64)
+    return mean.to(x.dtype)
 
 
 @imports("ScatterND")
 def _scatter_nd(node: Node) -> Tensor:
     x, rows = _flatten_nd_indices(node[0], node[1], 0)
-    return _scatter(x, rows, node[2], node.get("reduction", "none")).reshape(*node[0].shape)
+    updates = node[2].reshape(rows.count, *x.shape[1:])
+    rows = rows.reshape(rows.count, *[1] * (x.rank - 1))
+    return _scatter(x, rows, updates, 0, node.get("reduction", "none")).reshape(*node[0].shape)
 
 
 @imports("ScatterElements", "Scatter")
 def _scatter_elements(node: Node) -> Tensor:
-    x = node[0]
-    rows = _flatten_element_indices(x, node[1], x.normalize_axis(node.get("axis", 0)))
-    return _scatter(x.reshape(x.count), rows, node[2], node.get("reduction", "none")).reshape(
-        *x.shape
-    )
+    x, indices, updates = node[0], node[1], node[2]
+    axis, reduction = x.normalize_axis(node.get("axis", 0)), node.get("reduction", "none")
+    others = [i for i in range(min(x.rank, indices.rank)) if i != axis]
+    if indices.rank != x.rank or any(indices.shape[i] > x.shape[i] for i in others):
+        raise Error(f"its indices have shape {indices.shape}, but its data has shape {x.shape}")
+    if indices.shape != updates.shape:
+        raise Error(f"its indices have shape {indices.shape}, but its updates {updates.shape}")
+    if all(indices.shape[i] == x.shape[i] for i in others):
+        _check_indices(indices, x.shape[axis])
+        return _scatter(x, indices, updates, axis, reduction)
+    # The updates cover only a corner of the data.
+    offsets = _flatten_element_indices(x, indices, axis).reshape(indices.count)
+    flat = _scatter(x.reshape(x.count), offsets, updates.reshape(updates.count), 0, reduction)
+    return flat.reshape(*x.shape)
 
 
 @imports("OneHot")
@@ -170,26 +157,18 @@ def _reverse_sequence(node: Node) -> Tensor:
 
 @imports("TopK")
 def _top_k(node: Node) -> list[Tensor]:
-    """Select by rank: an element's rank counts the better elements, and the equal earlier ones."""
-    axis = node[0].normalize_axis(node.get("axis", -1))
-    x, count = node[0].move_axis(axis, -1), int(np.reshape(node.get_list("k", 1) or 0, -1)[0])
-    *outer, length = x.shape
-    _check_comparisons(x.count * length)
-    if not 0 <= count <= length:
-        raise Error(f"it cannot take {count} of the {length} elements along its axis")
-    key, order = x, x.iota(x.rank - 1)
-    if x.dtype.is_float:
-        # NaN ranks above infinity: it takes infinity's key, and the tie is broken that way.
-        key = x.is_nan().select(math.inf, x)
-        order = x.is_nan().select(order + (-length if node.get("largest", 1) else length), order)
-    own, other = key.reshape(*outer, length, 1), key.reshape(*outer, 1, length)
-    earlier = order.reshape(*order.shape[:-1], 1, length) < order.reshape(*order.shape, 1)
-    is_better = other > own if node.get("largest", 1) else other < own
-    before = is_better | (other.equals(own) & earlier)
-    ranks = before.to(i64).reduce("sum", [-1]).reshape(*outer, 1, length)
-    wanted = ranks.equals(node.builder.constant(arange(count)[:, None], i64))
-    indices = wanted.select(wanted.iota(x.rank), 0).reduce("max", [-1], keep=False)
-    values = x.reshape(x.count).op(
-        "gather", _flatten_element_indices(x, indices, x.rank - 1), axis=0
-    )
-    return [values.move_axis(-1, axis), indices.move_axis(-1, axis)]
+    x, count = node[0], int(np.reshape(node.get_list("k", 1) or 0, -1)[0])
+    axis = x.normalize_axis(node.get("axis", -1))
+    if not 0 <= count <= x.shape[axis]:
+        raise Error(f"it cannot take {count} of the {x.shape[axis]} elements along its axis")
+    settings = {"axis": axis, "k": count, "largest": int(node.get("largest", 1))}
+    return [x.op("topk", **settings), x.op("topk_indices", dtype=i64, **settings)]
+
+
+@imports("CumSum", "CumProd")
+def _cumulative(node: Node) -> Tensor:
+    x = node[0]
+    axis = x.normalize_axis(int(require_constant(node[1]).reshape(-1)[0]))
+    kind = "prefix_scan_sum" if node.op_type == "CumSum" else "prefix_scan_prod"
+    flags = {name: 1 for name in ("exclusive", "reverse") if node.get(name)}
+    return widen_to_f32(x).op(kind, axis=axis, **flags).to(x.dtype)

@@ -1,15 +1,14 @@
-"""These importers handle reductions, scans, softmax and the norms. 16-bit floats reduce in f32."""
+"""These importers handle reductions, softmax and the norms. 16-bit floats reduce in f32."""
 
 import math
 from collections.abc import Callable, Sequence
 
-from mixr.dtypes import f32, f64, i64
-from mixr.frontend.onnx.nodes import Node, imports, require_constant
+from mixr.dtypes import f32, f64
+from mixr.frontend.onnx.nodes import Node, imports
 from mixr.frontend.onnx.tensors import Tensor, arange, check_table_size, widen_to_f32
 from mixr.support.errors import Error
 
 Axes = Sequence[int]
-SCAN_BLOCK = 256
 
 
 def _to_wide_float(x: Tensor) -> Tensor:
@@ -79,37 +78,6 @@ def _arg_extreme(node: Node) -> Tensor:
     if node.get("keepdims", 1):
         return index
     return index.reshape(*x.shape[:axis], *x.shape[axis + 1 :])
-
-
-def _scan(x: Tensor, kind: str, exclusive: bool) -> Tensor:
-    """Compute a prefix sum or product along the last axis, as a blocked scan.
-
-    Each element reduces those before it in its block, and then the totals of the earlier blocks.
-    """
-    *outer, length = x.shape
-    identity, combine = (0, "add") if kind == "sum" else (1, "mul")
-    if length > SCAN_BLOCK:
-        padded = x.op("pad", identity, pads=[0] * (2 * x.rank - 1) + [-length % SCAN_BLOCK])
-        blocks = padded.reshape(*outer, padded.shape[-1] // SCAN_BLOCK, SCAN_BLOCK)
-        before = _scan(blocks.reduce(kind, [-1], keep=False), kind, exclusive=True)
-        whole = _scan(blocks, kind, exclusive).op(combine, before.reshape(*before.shape, 1))
-        return whole.reshape(*padded.shape).take(x.rank - 1, range(length))
-    terms = x.reshape(*outer, 1, length)
-    last_term = arange(length)[:, None]
-    if exclusive:
-        last_term -= 1
-    is_included = terms.iota(x.rank) <= x.builder.constant(last_term, i64)
-    return is_included.select(terms, identity).reduce(kind, [-1], keep=False)
-
-
-@imports("CumSum", "CumProd")
-def _cumulative(node: Node) -> Tensor:
-    axis = node[0].normalize_axis(int(require_constant(node[1]).reshape(-1)[0]))
-    x, step = widen_to_f32(node[0]).move_axis(axis, -1), -1 if node.get("reverse") else 1
-    last, order = x.rank - 1, range(x.shape[-1])[::step]
-    kind = "sum" if node.op_type == "CumSum" else "prod"
-    scanned = _scan(x.take(last, order), kind, bool(node.get("exclusive")))
-    return scanned.take(last, order).move_axis(-1, axis).to(node[0].dtype)
 
 
 def _log_softmax(x: Tensor, axis: int) -> Tensor:

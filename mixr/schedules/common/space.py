@@ -19,7 +19,7 @@ from mixr.targets import CPUS
 from mixr.targets.costs import CostModel
 
 VERSION = 1
-KINDS = "contract", "attention", "map_reduce", "resample"
+KINDS = "contract", "attention", "map_reduce", "resample", "topk", "scan", "scatter"
 PARTS = "parts"
 """This knob splits a kernel's reduction through a workspace. The others are then the first launch's."""
 
@@ -124,7 +124,7 @@ class PerfConfig:
     def current_names(self) -> dict[str, str]:
         """This maps each former knob name of this target and kind to the current one."""
         device = "cpu" if self.target == "cpu" or self.target in CPUS else "gpu"
-        names = FORMER_KNOB_NAMES[device, self.kind]
+        names = FORMER_KNOB_NAMES.get((device, self.kind), {})
         if self.kind == "contract":  # With little reuse, it is scheduled as a map_reduce.
             return names | FORMER_KNOB_NAMES[device, "map_reduce"]
         return names

@@ -65,6 +65,15 @@ def runs_along_rows(spec: MapReduce) -> bool:
     return 0 < measure_step(load.offset, spec.rows[-1]) < within
 
 
+def is_strided(source: scalar.Scalar, rows: Sequence[Var], within: Sequence[Var]) -> bool:
+    """Tell whether a source's memory runs along the last of `rows`, and not `within` a row."""
+    load = find_main_load(source)
+    if load is None or not rows:
+        return False
+    step = min((measure_step(load.offset, axis) or math.inf for axis in within), default=math.inf)
+    return 0 < measure_step(load.offset, rows[-1]) < step
+
+
 def has_little_reuse(spec: Contract, tile: int) -> bool:
     """Tell whether a GEMM is too tiny or too skinny to be worth tiles of about this size."""
     m, n, k = num_points(spec.m), num_points(spec.n), num_points(spec.k)

@@ -9,11 +9,29 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from mixr.algebra.index import Var, num_points
-from mixr.algebra.kernel_spec import Attention, Contract, KernelSpec, MapReduce, Resample
+from mixr.algebra.kernel_spec import (
+    Attention,
+    Contract,
+    KernelSpec,
+    MapReduce,
+    Resample,
+    Scan,
+    Scatter,
+    TopK,
+)
 from mixr.algebra.phases import split_phases
 from mixr.schedules.common.space import Candidate
 from mixr.schedules.common.traits import has_little_reuse
-from mixr.schedules.cpu import attention_space, gemm_space, map_reduce, resample, winograd_space
+from mixr.schedules.cpu import (
+    attention_space,
+    gemm_space,
+    map_reduce,
+    resample,
+    scan,
+    scatter,
+    topk,
+    winograd_space,
+)
 from mixr.schedules.cpu.gemm_problem import CpuGemmProblem
 from mixr.schedules.cpu.planar import convolution_space
 from mixr.schedules.cpu.planar.convolution_problem import PlanarConvolution
@@ -29,6 +47,12 @@ def candidates(spec: KernelSpec, cpu: Cpu) -> Iterator[Candidate]:
             return attention_space.list_candidates(spec, cpu)
         case Resample():
             return resample.list_candidates(spec, cpu)
+        case TopK():
+            return topk.list_candidates(spec, cpu)
+        case Scan():
+            return scan.list_candidates(spec, cpu)
+        case Scatter():
+            return scatter.list_candidates(spec, cpu)
     assert isinstance(spec, MapReduce)
     return map_reduce.list_candidates(spec, cpu)
 

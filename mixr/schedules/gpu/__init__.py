@@ -1,7 +1,7 @@
 """This package schedules each kind of kernel for a GPU.
 
-`map_reduce` and `resample` have one schedule for all chips. GEMMs and attention have two families of
-main loop, which share the parts in `common/`:
+Most kinds have one schedule for all chips. GEMMs and attention have two families of main loop,
+which share the parts in `common/`:
 
 - `hopper/` is warp-specialized, with TMA loads (`tma/`) and wgmma, like CUTLASS's SM90 kernels and
   FlashAttention-3.
@@ -14,9 +14,18 @@ main loop, which share the parts in `common/`:
 from collections.abc import Iterator
 from dataclasses import replace
 
-from mixr.algebra.kernel_spec import Attention, Contract, KernelSpec, MapReduce, Resample
+from mixr.algebra.kernel_spec import (
+    Attention,
+    Contract,
+    KernelSpec,
+    MapReduce,
+    Resample,
+    Scan,
+    Scatter,
+    TopK,
+)
 from mixr.schedules.common.space import Candidate
-from mixr.schedules.gpu import contract, map_reduce, resample
+from mixr.schedules.gpu import contract, map_reduce, resample, scan, scatter, topk
 from mixr.schedules.gpu.common.grid import fit_grid_to_launch
 from mixr.schedules.gpu.hopper import attention as hopper_attention
 from mixr.schedules.gpu.multistage import attention as multistage_attention
@@ -39,5 +48,11 @@ def _list_by_kind(spec: KernelSpec, gpu: Gpu) -> Iterator[Candidate]:
             return multistage_attention.list_candidates(spec, gpu)
         case Resample():
             return resample.list_candidates(spec, gpu)
+        case TopK():
+            return topk.list_candidates(spec, gpu)
+        case Scan():
+            return scan.list_candidates(spec, gpu)
+        case Scatter():
+            return scatter.list_candidates(spec, gpu)
     assert isinstance(spec, MapReduce)
     return map_reduce.list_candidates(spec, gpu)

@@ -12,6 +12,7 @@ from itertools import islice
 from xdsl.ir import SSAValue
 
 from mixr.dialects import migraphx as mx
+from mixr.dialects.interfaces import OwnKernel
 from mixr.dialects.migraphx import shaped
 from mixr.transforms.fuse import costs
 from mixr.transforms.fuse.structure import find_users_through_views
@@ -116,6 +117,6 @@ def _find_produced_values(ops: Sequence[mx.TensorOp]) -> set[SSAValue]:
         if isinstance(op, mx.ElementwiseOp | mx.TransposeOp | mx.ReshapeOp):
             if any(v in found and shaped(v).count == op.type.count for v in op.operands):
                 found.add(op.result)
-        elif isinstance(op, mx.ContractionOp | mx.ResizeOp | mx.ReduceOp | mx.SoftmaxOp):
+        elif isinstance(op, mx.ContractionOp | OwnKernel | mx.ReduceOp | mx.SoftmaxOp):
             found.add(op.result)
     return found

@@ -11,7 +11,7 @@ from xdsl.ir import SSAValue
 from mixr.algebra.index import Expr, Predicate, Var
 from mixr.algebra.scalar import Scalar, constant
 from mixr.dialects import migraphx as mx
-from mixr.dialects.interfaces import Coordinates, ElementLowering, IndexMapping
+from mixr.dialects.interfaces import Coordinates, ElementLowering, IndexMapping, OwnKernel
 from mixr.dialects.migraphx.views import unbroadcast
 from mixr.dialects.syntax import location_of
 from mixr.support.errors import Error
@@ -30,7 +30,7 @@ def coordinates(axes: tuple[Var, ...]) -> Coordinates:
 
 
 def is_anchor(op: mx.TensorOp) -> bool:
-    anchors = isinstance(op, mx.ContractionOp | mx.ResizeOp)
+    anchors = isinstance(op, mx.ContractionOp | OwnKernel)
     return anchors and all(type.count for type in (op.type, *op.inputs))
 
 

@@ -46,7 +46,8 @@ class Numerics:
         if isinstance(user, mx.ContractionOp):
             return len(user.operands) == 2  # One with scales multiplies first.
         # Rounding keeps order, but for the 8-bit types that overflow to NaN.
-        may_reorder = user.type.dtype.bits < 16 and isinstance(user, mx.ElementwiseOp | mx.ReduceOp)
+        compares = isinstance(user, mx.ElementwiseOp | mx.ReduceOp | mx.ScatterOp | mx.AnyTopKOp)
+        may_reorder = user.type.dtype.bits < 16 and compares
         return user.result in self.narrowed and is_selection(user) and not may_reorder
 
     def find_compared_values(self, computed_once: Collection[SSAValue]) -> set[SSAValue]:

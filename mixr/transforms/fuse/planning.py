@@ -24,6 +24,7 @@ from mixr.transforms.fuse.elements import Elements, is_anchor
 from mixr.transforms.fuse.graph import Anchor, Graph
 from mixr.transforms.fuse.map_reduce import build_map_reduce, find_repeated_sums
 from mixr.transforms.fuse.numerics import Numerics
+from mixr.transforms.fuse.ordered import build_ordered
 from mixr.transforms.fuse.partials import find_broken_partials, plan_partial_reduction
 from mixr.transforms.fuse.resample import build_resample
 from mixr.transforms.kernel.axes import normalize_axes
@@ -50,7 +51,7 @@ class FusionPlan:
     """This gives what kernels write to fill a buffer."""
 
     def list_anchors(self) -> list[tuple[mx.TensorOp, KernelSpec]]:
-        """Return the contractions and resizes that kernels are built around, with their specs."""
+        """Return the ops that kernels are built around, with their specs."""
         firsts = [(op, kernel.spec) for kernel in self.kernels for op in kernel.sources[:1]]
         return [(op, spec) for op, spec in firsts if isinstance(op, mx.TensorOp) and is_anchor(op)]
 
@@ -139,7 +140,7 @@ def _misses_rounding(graph: Graph, needs: Numerics) -> bool:
 
 
 def _assign_ops(graph: Graph, unsplit: set[mx.TensorOp]) -> None:
-    """Give each contraction and resize a kernel, and let the ops that follow it join.
+    """Give each anchor a kernel, and let the ops that follow it join.
 
     A reduction may begin in such a kernel, unless it is in `unsplit`.
     """
@@ -153,9 +154,12 @@ def _assign_ops(graph: Graph, unsplit: set[mx.TensorOp]) -> None:
             continue
         if isinstance(op, mx.ContractionOp):
             anchor = match_attention(graph, op) or build_contract(graph, op)
-        else:
-            assert isinstance(op, mx.ResizeOp)
+        elif isinstance(op, mx.ResizeOp):
             anchor = build_resample(graph, op)
+        elif op.result in graph.fused:  # The kernel of an earlier top-k makes it too.
+            continue
+        else:
+            anchor = build_ordered(graph, op)
         graph.add_anchor(anchor)
         # What follows from an attention's statistics may join it, though it stands earlier.
         changed = set(anchor.provides)

@@ -5,6 +5,7 @@ from collections.abc import Collection, Hashable, Iterator, Sequence
 from xdsl.ir import Operation, SSAValue
 
 from mixr.dialects import migraphx as mx
+from mixr.dialects.interfaces import OwnKernel
 from mixr.dialects.migraphx import shaped
 
 LEAST_MOVED_SCALE = 2.0**-16
@@ -81,7 +82,7 @@ def find_forks(ops: Sequence[mx.TensorOp]) -> set[SSAValue]:
         needed_by: set[Hashable] = set()
         for use in op.result.uses:
             user = use.operation
-            ends_group = isinstance(user, mx.ContractionOp | mx.ResizeOp | mx.ConcatOp)
+            ends_group = isinstance(user, mx.ContractionOp | OwnKernel | mx.ConcatOp)
             if isinstance(user, mx.TensorOp) and not ends_group:
                 needed_by.add(groups[user.result])
             else:

@@ -26,7 +26,7 @@ from mixr.support.errors import Error
 from mixr.transforms import pipelines
 from mixr.transforms.fuse.emit import emit_kernels
 from mixr.transforms.fuse.planning import plan_fusion
-from mixr.transforms.loops import buffers, kernels
+from mixr.transforms.loops import buffers, kernels, ordered
 from mixr.transforms.loops.resize import LowerResample
 from mixr.transforms.loops.symbols import ModuleSymbols, sort_constants
 
@@ -99,6 +99,9 @@ def _lower_function(
         kernels.LowerContract(state),
         kernels.LowerAttention(state),
         LowerResample(state, lines),
+        ordered.LowerTopK(state),
+        ordered.LowerScan(state),
+        ordered.LowerScatter(state),
     )
     _erase_unused(function)
     sort_constants(function)

@@ -48,7 +48,7 @@ class LowerKernel(RewritePattern, Generic[Spec]):
         spec = kernel_spec.read(op)
         nest = NestBuilder(op, self.state.symbols, self.state.constants, choose_names(op, spec))
         self.build(spec, nest)  # pyright: ignore[reportArgumentType]
-        rewriter.replace(op, nest.finish(op))
+        rewriter.replace(op, nest.finish(op), [])
 
     def build(self, spec: Spec, nest: NestBuilder) -> None:
         raise NotImplementedError

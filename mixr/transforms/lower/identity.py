@@ -149,6 +149,8 @@ class _Speller:
             properties["product_type"] = type_of(op.qk_type)
         if isinstance(op, kernel.ResampleOp):
             properties["taps"] = _spell_list(f"{count.static} : i64" for count in op.taps)
+        if isinstance(op, kernel.OrderedOp):
+            properties |= {name: x for name, x in op.properties.items() if name not in op.GROUPS}
         return properties
 
     def _spell_formula(self, formula: Formula) -> str:

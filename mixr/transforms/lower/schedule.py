@@ -151,7 +151,15 @@ class ScheduleResample(SchedulePattern):
         self.scheduler.lower(op, "resample", rewriter)
 
 
-PATTERNS = ScheduleMapReduce, ScheduleContract, ScheduleAttention, ScheduleResample
+class ScheduleOrdered(SchedulePattern):
+    """kernel.topk, kernel.scan and kernel.scatter become one launch, or several for long rows."""
+
+    @op_type_rewrite_pattern
+    def match_and_rewrite(self, op: kernel.OrderedOp, rewriter: PatternRewriter) -> None:
+        self.scheduler.lower(op, op.kind, rewriter)
+
+
+PATTERNS = ScheduleMapReduce, ScheduleContract, ScheduleAttention, ScheduleResample, ScheduleOrdered
 
 
 @dataclass(frozen=True)

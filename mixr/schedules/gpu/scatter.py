@@ -1,0 +1,205 @@
+"""This GPU schedule gives each element of a scatter's result to one thread, so it needs no atomics.
+
+If the updates are few, the thread tests each of them. Otherwise earlier launches sort them by
+target, stably, and the thread finds its own segment of that order by binary search. Either way the
+result is written once, in the order of its memory.
+
+One target may get most of the updates. So further launches combine each aligned run of 32 that has
+a single target, then each run of 32 of those, and so on. A long segment is made of few such pieces.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+
+from xdsl.ir import SSAValue
+
+from mixr.algebra import scalar
+from mixr.algebra.index import Expr, Var, flatten, num_points
+from mixr.algebra.kernel_spec import Scatter, Store, TopK, order_by_stride
+from mixr.schedules.builder import IterArg, RegisterAxis, Value
+from mixr.schedules.common.evaluate import Evaluator, Point
+from mixr.schedules.common.launches import Launches
+from mixr.schedules.common.scheduled import ScheduledKernel
+from mixr.schedules.common.space import Candidate, enumerate_candidates
+from mixr.schedules.gpu import topk
+from mixr.schedules.gpu.common.row_threads import launch_map
+from mixr.schedules.gpu.common.streaming import VECTOR_BYTES, list_pdl_choices
+from mixr.targets import Gpu
+
+FEW_UPDATES, MAX_UNSORTED = 16, 256
+"""By default, more updates than the first are sorted. More than the second always are."""
+RUN_BITS = 5
+"""A partial result combines 2^5 updates, or partial results of the level below."""
+MAX_SERIAL = 512
+"""The top level has at most so many partial results."""
+
+
+def list_candidates(spec: Scatter, gpu: Gpu) -> Iterator[Candidate]:
+    count = num_points(spec.updates)
+    full = VECTOR_BYTES // min(store.value.type.bytes for store in spec.stores)
+    sorts = count > FEW_UPDATES
+    return enumerate_candidates(
+        partial(_build, spec, gpu),
+        sort=(sorts, not sorts) if 1 < count <= MAX_UNSORTED else (sorts,),
+        vector_width=(full, 2 * full, max(1, full // 2)),
+        threads=(256, 128),
+        pdl=list_pdl_choices(gpu),
+    )
+
+
+def _build(
+    spec: Scatter, gpu: Gpu, sort: int, vector_width: int, threads: int, pdl: int
+) -> ScheduledKernel:
+    launches = Launches()
+    axes = order_by_stride(spec.batch + spec.targets + spec.columns, spec.stores[0].offset)
+    # The elements of a vector must share their segment.
+    can_vectorize = axes and (not sort or axes[-1] in spec.columns)
+    lane = RegisterAxis("z", math.gcd(vector_width, axes[-1].extent) if can_vectorize else 1)
+    segments = _SortedUpdates(launches, spec, gpu, pdl) if sort else None
+    shape = (num_points(axes) // lane.extent,)
+    with launch_map(launches, pdl, shape, threads) as (evaluator, (vector,)):
+        point = Point().along(axes, vector * lane.extent + lane.expr)
+        acc = IterArg(evaluator.evaluate(spec.initial, point).broadcast([lane]))
+        target = evaluator.b.index(flatten(spec.targets).substitute(point.at), spec.position.type)
+        if segments:
+            segments.apply(evaluator, point, target, acc)
+        else:
+            _test_each_update(evaluator, spec, point, target, acc)
+        evaluator.store(spec.stores, point, {spec.acc: acc.value})
+    return launches.finish_with_last_as_main()
+
+
+def _test_each_update(
+    evaluator: Evaluator, spec: Scatter, point: Point, target: Value, acc: IterArg
+) -> None:
+    b = evaluator.b
+    with b.loop(num_points(spec.updates), [acc]) as number:
+        here = point.along(spec.updates, number)
+        hits = evaluator.evaluate(spec.position, here).equals(target)
+        with b.if_then(hits.reduce("arith.ori", hits.axes), [acc]):
+            update = evaluator.evaluate(spec.update, here)
+            if spec.combiner:
+                update = b.apply(spec.combiner, acc.value, update)
+            acc.value = hits.select(update, acc.value)
+
+
+class _SortedUpdates:
+    """This class adds the launches that sort the updates and combine runs of them, and reads those."""
+
+    def __init__(self, launches: Launches, spec: Scatter, gpu: Gpu, pdl: int):
+        self.spec, self.count = spec, num_points(spec.updates)
+        rank, lines = Var("rank", self.count), num_points(spec.batch)
+        sort = TopK(
+            (), order_by_stride(spec.batch, spec.position), (rank,), spec.updates, spec.position
+        )
+        self.targets = launches.allocate(sort.value.type, lines * self.count)
+        self.numbers = launches.allocate(sort.position.type, lines * self.count)
+        """These have the target and the number of each update, in the sorted order."""
+        offset = flatten((*spec.batch, rank))
+        stores = Store(sort.value, self.targets, offset), Store(sort.position, self.numbers, offset)
+        sort = replace(sort, stores=stores)
+        topk.add_launches(launches, sort, gpu, replace(topk.choose_tiling(sort, gpu), pdl=pdl))
+
+        self.levels: list[SSAValue] = []
+        """Each level has a partial result for each run of the level below, if that has one target."""
+        while spec.combiner and self._count_items(len(self.levels)) > MAX_SERIAL:
+            self._add_level(launches, pdl)
+
+    def _count_items(self, level: int) -> int:
+        """Count the updates at level 0, and the partial results at any other."""
+        return self.count >> RUN_BITS * level
+
+    def _locate(self, point: Point, count: int, item: Expr) -> Expr:
+        return flatten(self.spec.batch).substitute(point.at) * count + item
+
+    def _locate_partial(self, point: Point, level: int, item: Expr) -> Expr:
+        columns, start = self.spec.columns, self._locate(point, self._count_items(level), item)
+        return start * num_points(columns) + flatten(columns).substitute(point.at)
+
+    def _look_up(self, evaluator: Evaluator, table: SSAValue, point: Point, place: Expr) -> Value:
+        offset = self._locate(point, self.count, place)
+        return evaluator.memory.load(evaluator.b.argument(table), offset)
+
+    def _read_item(self, evaluator: Evaluator, point: Point, level: int, item: Expr) -> Value:
+        b = evaluator.b
+        if level:
+            buffer = b.argument(self.levels[level - 1])
+            return evaluator.memory.load(buffer, self._locate_partial(point, level, item))
+        number = b.bind_variable(self._look_up(evaluator, self.numbers, point, item), self.count)
+        return evaluator.evaluate(self.spec.update, point.along(self.spec.updates, number))
+
+    def _add_level(self, launches: Launches, pdl: int) -> None:
+        spec, level, run = self.spec, len(self.levels) + 1, 1 << RUN_BITS
+        lines, items, columns = (
+            num_points(spec.batch),
+            self._count_items(level),
+            num_points(spec.columns),
+        )
+        self.levels.append(launches.allocate(spec.acc.type, lines * items * columns))
+        width = math.gcd(spec.columns[-1].extent, 4) if spec.columns else 1
+        lane, span = RegisterAxis("z", width), run**level
+        shape = lines, items, columns // width
+        with launch_map(launches, pdl, shape) as (evaluator, (line, item, vector)):
+            b = evaluator.b
+            point = Point().along(spec.batch, line).along(spec.columns, vector * width + lane.expr)
+            first, last = (
+                self._look_up(evaluator, self.targets, point, item * span + end)
+                for end in (0, span - 1)
+            )
+            with b.if_then(first.equals(last)):
+                assert spec.combiner
+                identity = scalar.identity(spec.combiner, spec.acc.type)
+                acc = IterArg(b.constant(spec.acc.type, identity, [lane]))
+                with b.loop(run, [acc]) as i:
+                    term = self._read_item(evaluator, point, level - 1, item * run + i)
+                    acc.value = b.apply(spec.combiner, acc.value, term)
+                offset = self._locate_partial(point, level, item)
+                evaluator.memory.store(acc.value, b.argument(self.levels[-1]), offset)
+
+    def apply(self, evaluator: Evaluator, point: Point, target: Value, acc: IterArg) -> None:
+        """Apply to `acc` the updates that name a target."""
+        b = evaluator.b
+
+        def read_target(place: Value) -> Value:
+            return self._look_up(evaluator, self.targets, point, b.bind_variable(place, self.count))
+
+        def count_leading(holds: Callable[[Value], Value]) -> Value:
+            """Count the sorted targets for which something holds, by binary search."""
+            found = b.constant(b.type_for(2 * self.count), 0)
+            for bit in reversed(range(self.count.bit_length())):
+                probe = (found + (1 << bit)).min(self.count)
+                found = holds(read_target(probe - 1)).select(probe, found)
+            return found
+
+        end = count_leading(lambda other: target >= other)
+        last = (end - 1).max(0)
+        with b.if_then(read_target(last).equals(target), [acc]):
+            if self.spec.combiner:
+                start = count_leading(lambda other: target > other)
+                self._combine_range(evaluator, point, 0, start, end, acc)
+            else:
+                acc.value = self._read_item(evaluator, point, 0, b.bind_variable(last, self.count))
+
+    def _combine_range(
+        self, evaluator: Evaluator, point: Point, level: int, start: Value, end: Value, acc: IterArg
+    ) -> None:
+        """Combine a range of a level's items in order. The level above supplies whole runs."""
+        b = evaluator.b
+
+        def combine_each(start: Value, end: Value) -> None:
+            assert self.spec.combiner
+            with b.for_range(start, end, 1, [acc]) as i:
+                item = b.bind_variable(i, self._count_items(level))
+                term = self._read_item(evaluator, point, level, item)
+                acc.value = b.apply(self.spec.combiner, acc.value, term)
+
+        if level == len(self.levels):
+            combine_each(start, end)
+            return
+        first_run = (start + ((1 << RUN_BITS) - 1)) >> RUN_BITS
+        end_run = (end >> RUN_BITS).max(first_run)
+        combine_each(start, (first_run << RUN_BITS).min(end))
+        self._combine_range(evaluator, point, level + 1, first_run, end_run, acc)
+        combine_each(end_run << RUN_BITS, end)
