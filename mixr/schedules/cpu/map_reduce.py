@@ -2,7 +2,8 @@
 
 There are two ways to vectorize. Along a row, as for a softmax, a reduction ends with a horizontal
 combination of the lanes: `row_reduction.py` has that. Across rows, as for elementwise work or a pool,
-each lane holds a row of its own. A pool whose windows overlap or are padded runs on `planar/` instead.
+each lane holds a row of its own. This module has the plain form of that, `column_reduction.py` the one
+for long reductions, and `planar/` the one for windows that overlap or are padded.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -13,12 +14,25 @@ from functools import partial
 from mixr.algebra import scalar
 from mixr.algebra.index import Var, num_points, simplify_predicate
 from mixr.algebra.kernel_spec import MapReduce, order_by_stride
+from mixr.algebra.reductions import split_reduced_axes
 from mixr.algebra.scalar import Reduce, Scalar
-from mixr.schedules.builder import Builder, IterArg, Value, next_power_of_two, previous_power_of_two
+from mixr.schedules.builder import (
+    Builder,
+    IterArg,
+    RegisterAxis,
+    Value,
+    next_power_of_two,
+    previous_power_of_two,
+)
 from mixr.schedules.common.evaluate import Point
 from mixr.schedules.common.scheduled import ScheduledKernel
 from mixr.schedules.common.space import Candidate, enumerate_candidates
-from mixr.schedules.common.traits import find_transposition, measure_longest_row, runs_along_rows
+from mixr.schedules.common.traits import (
+    SHORT_ROW,
+    find_transposition,
+    measure_longest_row,
+    runs_along_rows,
+)
 from mixr.schedules.cpu.access import (
     MAX_SHUFFLED_STRIDE,
     TRANSPOSE_TILE,
@@ -35,6 +49,7 @@ from mixr.schedules.cpu.blocking import (
     measure_stride,
     merge_axes,
 )
+from mixr.schedules.cpu.column_reduction import build_column_reduction, reduces_down_columns
 from mixr.schedules.cpu.extreme_keys import KeyedCombiner
 from mixr.schedules.cpu.loops import choose_interleave, loop_over_box, loop_to_reduce
 from mixr.schedules.cpu.planar.pooling import build_pools, match_pools
@@ -43,6 +58,7 @@ from mixr.targets import Cpu
 
 MIN_VECTORIZED_ROW = 8
 """Vectors run along a row only if it has at least so many elements."""
+SHARING_ROWS = 4
 MIN_TRANSPOSED_LENGTH = 64
 """A task of a transpose writes about so many adjacent elements, or more."""
 
@@ -68,7 +84,11 @@ def prefer_planar(
 
 def list_direct_candidates(spec: MapReduce, cpu: Cpu) -> Iterator[Candidate]:
     """List the schedules that load each term from where it is."""
+    spec = split_reduced_axes(spec)
     lanes, reduces = count_lanes(cpu), bool(scalar.find_reductions(spec.roots))
+    if reduces_down_columns(spec):
+        build = partial(build_column_reduction, spec, cpu)
+        return enumerate_candidates(build, vector_width=(4 * lanes, 2 * lanes, lanes))
     if measure_longest_row(spec) >= MIN_VECTORIZED_ROW and not (
         reduces and _has_adjacent_rows(spec)
     ):
@@ -103,16 +123,36 @@ def _is_padded_across_rows(spec: MapReduce) -> bool:
 def _build_along_rows(spec: MapReduce, cpu: Cpu, vector_width: int) -> ScheduledKernel:
     evaluator = CpuEvaluator(cpu)
     b = evaluator.b
-    grid = BlockGrid.fit(
-        merge_axes(spec.rows, spec.indices), TASK_ELEMENTS // measure_longest_row(spec)
-    )
+    groups = merge_axes(spec.rows, spec.indices)
+    rows_at_once = _count_rows_at_once(spec, groups[-1])
+    grid = BlockGrid.fit(groups, TASK_ELEMENTS // measure_longest_row(spec), rows_at_once)
+    if rows_at_once > 1:
+        vector_width = max(vector_width // 2, count_lanes(cpu))
     with b.parallel(grid.count) as task:
-        box = grid.locate_box(task)
-        with loop_over_box(b, box, {}, Point()) as (at, row):
+        box, widths = grid.locate_box(task), {groups[-1]: rows_at_once}
+        with loop_over_box(b, box, widths, Point(), widths, may_leave_box=True) as (at, row):
+            # Arrays are ordered by the names of their axes, and the rows must come first.
+            lanes = row.list_register_axes(b)
+            row = row.substitute({lane: RegisterAxis("row", lane.extent).expr for lane in lanes})
             inner = box[-1]
             next_row = row.along(inner.group, inner.start + at[inner.group] + 1)
             VectorizedRow(evaluator, spec, row, next_row, vector_width).compute()
     return ScheduledKernel(b, grid.count)
+
+
+def _count_rows_at_once(spec: MapReduce, group: AxisGroup) -> int:
+    """Count the rows to sum side by side. That pays if they share a long operand, as a GEMV's do."""
+    reductions = scalar.find_reductions(spec.roots)
+    if spec.columns or len(reductions) != 1 or num_points(group) < SHARING_ROWS:
+        return 1
+    (node,) = reductions
+    loads = scalar.find_loads([node.body])
+    is_shared = any(x.vars.isdisjoint(group) and x.vars >= set(node.axes) for x in loads)
+    is_plain = not any(x.predicate for x in loads) and has_uniform_stride(group, spec.indices)
+    is_long_sum = (
+        node.combiner in ("arith.addf", "arith.addi") and num_points(node.axes) > SHORT_ROW
+    )
+    return SHARING_ROWS if is_shared and is_plain and is_long_sum else 1
 
 
 def _build_across_rows(spec: MapReduce, cpu: Cpu, vector_width: int) -> ScheduledKernel:

@@ -5,6 +5,7 @@ later pass would compute again, such as a softmax's exponentials or a norm's sum
 cached in scratch memory.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -12,7 +13,7 @@ from xdsl.ir import SSAValue
 
 from mixr.algebra import scalar
 from mixr.algebra.index import ZERO, Expr, Var, delinearize_onto, num_points
-from mixr.algebra.kernel_spec import MapReduce, order_by_stride
+from mixr.algebra.kernel_spec import Axes, MapReduce, order_by_stride
 from mixr.algebra.scalar import Apply, Load, Reduce, Scalar
 from mixr.dtypes import i1, i32
 from mixr.schedules.builder import (
@@ -27,11 +28,14 @@ from mixr.schedules.common import elementary
 from mixr.schedules.common.evaluate import Point
 from mixr.schedules.common.repair import is_nan
 from mixr.schedules.cpu.access import CACHE_LINE_BYTES, CpuEvaluator, count_lanes
+from mixr.schedules.cpu.blocking import merge_axes
 from mixr.schedules.cpu.loops import loop_to_reduce
 from mixr.schedules.cpu.softmax_patterns import SoftmaxMatcher, list_pass_nodes
 
 MAX_CACHED_LENGTH = 1 << 16
 """A longer row computes its values again in each pass."""
+MAX_CACHED_EXPONENTIALS = 1 << 21
+"""Exponentials cost more than a trip to the shared cache, so more of them are kept."""
 MIN_MAX_COMPARISONS = {"arith.maximumf": "ogt", "arith.minimumf": "olt"}
 
 
@@ -42,13 +46,51 @@ class _Monoid(NamedTuple):
     identity: float
 
 
-def _make_row_axis(axes: Sequence[Var]) -> Var:
-    """Return the one axis through which each pass counts, so that equal work is the same node."""
-    return Var("along", num_points(axes))
+class _RowAxes(NamedTuple):
+    """Every pass of one length counts through these two axes, so that equal work is the same node.
+
+    No vector crosses from one segment of a row to the next, as from one channel of a group norm.
+    """
+
+    segment: Var
+    along: Var
+
+    @property
+    def position(self) -> Expr:
+        return self.segment.expr * self.along.extent + self.along.expr
 
 
-def _flatten_axes(axes: Sequence[Var]) -> dict[Var, Expr]:
-    return delinearize_onto(_make_row_axis(axes).expr, axes)
+def _cut_into_segments(
+    passes: Sequence[tuple[Axes, list[Expr]]], lanes: int
+) -> dict[int, _RowAxes]:
+    """Choose the axes for each length of row, from each pass's own axes and indices."""
+    segments: dict[int, int] = {}
+    for axes, indices in passes:
+        uniform = num_points(merge_axes(axes, indices)[-1])
+        segments[num_points(axes)] = math.gcd(uniform, segments.get(num_points(axes), 0))
+    found: dict[int, _RowAxes] = {}
+    for length, segment in segments.items():
+        along = segment if segment >= lanes else length
+        found[length] = _RowAxes(Var("segment", length // along), Var(f"along{length}", along))
+    return found
+
+
+def _list_pass_indices(roots: Sequence[Scalar]) -> list[Expr]:
+    return [index for node in list_pass_nodes(roots) for index in node.indices]
+
+
+def is_cheaper_in_one_task(spec: MapReduce) -> bool:
+    """Tell whether a long row is a softmax or the like, which takes half again the work if it is split.
+
+    Each part would take its exponentials twice, or without knowing that they cannot overflow.
+    """
+    bodies = [node.body for node in scalar.find_reductions(spec.roots)]
+    has_exponentials = any(map(_is_exponential, list_pass_nodes(bodies)))
+    return has_exponentials and 1 < num_points(spec.columns) <= MAX_CACHED_EXPONENTIALS
+
+
+def _is_exponential(node: Scalar) -> bool:
+    return isinstance(node, Apply) and node.op == "math.exp"
 
 
 class VectorizedRow:
@@ -65,13 +107,24 @@ class VectorizedRow:
         self.evaluator, self.b, self.point, self.next_row = evaluator, evaluator.b, point, next_row
         self.lanes = count_lanes(evaluator.cpu)
         self.unroll = vector_width // self.lanes
-        self.bodies = {
-            node: scalar.substitute(node.body, _flatten_axes(order_by_stride(node.axes, node.body)))
+        terms = {
+            node: order_by_stride(node.axes, node.body)
             for node in scalar.find_reductions(spec.roots)
         }
-        self.stores = [store.substitute(_flatten_axes(spec.columns)) for store in spec.stores]
+        passes = [(axes, _list_pass_indices([node.body])) for node, axes in terms.items()]
+        stored = [index for store in spec.stores for index in store.indices]
+        passes.append((spec.columns, stored + _list_pass_indices(spec.roots)))
+        self.row_axes = _cut_into_segments(passes, self.lanes)
+
+        def flatten(axes: Axes) -> dict[Var, Expr]:
+            return delinearize_onto(self.row_axes[num_points(axes)].position, axes)
+
+        self.bodies = {
+            node: scalar.substitute(node.body, flatten(axes)) for node, axes in terms.items()
+        }
+        self.stores = [store.substitute(flatten(spec.columns)) for store in spec.stores]
         self.stored_values = [store.value for store in self.stores]
-        self.store_axis = _make_row_axis(spec.columns)
+        self.store_axes = self.row_axes[num_points(spec.columns)]
         self.softmax = SoftmaxMatcher(self.bodies)
         self.reduced: dict[Scalar, Value] = {}
         """This has the result of each reduction so far."""
@@ -87,19 +140,20 @@ class VectorizedRow:
     def _reduce(self, node: Reduce, later: Sequence[Scalar]) -> Value:
         """Emit the pass for one reduction. `later` has what the passes after it compute."""
         b, evaluator, body = self.b, self.evaluator, self.bodies[node]
-        axis = _make_row_axis(node.axes)
+        axes = self.row_axes[num_points(node.axes)]
         to_cache = {
-            each: b.allocate_scratch(each.type, axis.extent + self.lanes)
-            for each in self._choose_cached_nodes(body, axis, later)
+            each: b.allocate_scratch(each.type, num_points(axes) + self.lanes)
+            for each in self._choose_cached_nodes(body, axes, later)
         }
         is_slow = any(self.softmax.is_weight(each) for each in list_pass_nodes([body]))
 
-        def compute_term(position: Expr) -> Value:
-            point, given = self._prepare_position([body], axis, position)
+        def compute_term(segment: Expr, position: Expr) -> Value:
+            point, given = self._prepare_position([body], axes, segment, position)
             if is_slow:
-                self._prefetch(axis, position)
+                self._prefetch(axes, segment, position)
             for each, buffer in to_cache.items():
-                evaluator.memory.store(evaluator.evaluate(each, point, given), buffer, position)
+                value = evaluator.evaluate(each, point, given)
+                evaluator.memory.store(value, buffer, axes.position.substitute(point.at))
             return evaluator.evaluate(body, point, given)
 
         def compare_and_select(x: Value, y: Value) -> Value:
@@ -112,7 +166,7 @@ class VectorizedRow:
         if self.softmax.is_only_a_shift(node, self.stored_values):
             # The weights carry a NaN, and ignore a zero's sign.
             (result,) = self._combine_terms(node, compute_term, [fast], self.unroll)
-        elif node.combiner not in MIN_MAX_COMPARISONS or axis.extent < 4 * self.lanes:
+        elif node.combiner not in MIN_MAX_COMPARISONS or num_points(axes) < 4 * self.lanes:
             (result,) = self._combine_terms(node, compute_term, [exact], self.unroll)
         else:
             # A sum beside it shows any NaN. Then, or for a zero, the pass is done again exactly.
@@ -128,67 +182,78 @@ class VectorizedRow:
     def _combine_terms(
         self,
         node: Reduce,
-        compute_term: Callable[[Expr], Value],
+        compute_term: Callable[[Expr, Expr], Value],
         monoids: Sequence[_Monoid],
         unroll: int,
     ) -> list[Value]:
-        """Reduce a row by each monoid: in an unrolled loop, then by single vectors, then the tail."""
-        b, length = self.b, num_points(node.axes)
-        lane = RegisterAxis("z", min(self.lanes, next_power_of_two(length)))
-        vectors, tail = divmod(length, lane.extent)
+        """Reduce a row by each monoid."""
+        b, (segments, along) = self.b, self.row_axes[num_points(node.axes)]
+        lane = RegisterAxis("z", min(self.lanes, next_power_of_two(along.extent)))
+        acc_axes = [*self.point.list_register_axes(b), lane]
+        accs = [IterArg(b.constant(node.type, monoid.identity, acc_axes)) for monoid in monoids]
+        vectors, tail = divmod(along.extent, lane.extent)
         unrolled = RegisterAxis("y", max(1, min(unroll, vectors)))
         iterations, single_vectors = divmod(vectors, unrolled.extent)
-        accs = [IterArg(b.constant(node.type, monoid.identity, [lane])) for monoid in monoids]
-        if iterations:
-            with loop_to_reduce(b, iterations, node.combiner, accs) as i:
-                term = compute_term((i * unrolled.extent + unrolled.expr) * lane.extent + lane.expr)
-                for acc, (combine, _) in zip(accs, monoids):
-                    acc.value = combine(term.reduce(combine, [unrolled]), acc.value)
-        if single_vectors:
-            with b.loop(single_vectors, accs) as i:
-                term = compute_term((i + iterations * unrolled.extent) * lane.extent + lane.expr)
-                for acc, (combine, _) in zip(accs, monoids):
-                    acc.value = combine(term, acc.value)
-        if tail:
-            # If the row is long enough, the last vector is shifted back to end with it.
-            term = compute_term(lane.expr + max(0, length - lane.extent))
-            lane_number = b.index(lane.expr, i32)
-            is_new = lane_number >= lane.extent - tail if vectors else lane_number < tail
-            for acc, (combine, identity) in zip(accs, monoids):
-                acc.value = combine(is_new.select(term, identity), acc.value)
+
+        def add_term(term_for: Callable[[_Monoid], Value]) -> None:
+            for acc, monoid in zip(accs, monoids):
+                acc.value = monoid.combine(term_for(monoid), acc.value)
+
+        # Each segment has an unrolled loop, then single vectors, then the tail.
+        steps = iterations + single_vectors + min(tail, 1)
+        with loop_to_reduce(b, segments.extent, node.combiner, accs, steps) as segment:
+            if iterations:
+                with loop_to_reduce(b, iterations, node.combiner, accs) as i:
+                    vector = i * unrolled.extent + unrolled.expr
+                    term = compute_term(segment, vector * lane.extent + lane.expr)
+                    add_term(lambda monoid: term.reduce(monoid.combine, [unrolled]))
+            if single_vectors:
+                with b.loop(single_vectors, accs) as i:
+                    vector = i + iterations * unrolled.extent
+                    term = compute_term(segment, vector * lane.extent + lane.expr)
+                    add_term(lambda _: term)
+            if tail:
+                # If the segment is long enough, the last vector is shifted back to end with it.
+                term = compute_term(segment, lane.expr + max(0, along.extent - lane.extent))
+                lane_number = b.index(lane.expr, i32)
+                is_new = lane_number >= lane.extent - tail if vectors else lane_number < tail
+                add_term(lambda monoid: is_new.select(term, monoid.identity))
         return [acc.value.reduce(combine, [lane]) for acc, (combine, _) in zip(accs, monoids)]
 
     def _store(self) -> None:
         """Emit the last pass: an unrolled loop, then single vectors, then one that is shifted back."""
-        length = self.store_axis.extent
+        axes, length = self.store_axes, self.store_axes.along.extent
 
-        def store_vector(first: Expr, width: int) -> None:
+        def store_vector(segment: Expr, first: Expr, width: int) -> None:
             position = first + RegisterAxis("z", width).expr
-            point, given = self._prepare_position(self.stored_values, self.store_axis, position)
+            point, given = self._prepare_position(self.stored_values, axes, segment, position)
             self.evaluator.store(self.stores, point, given)
 
         lanes, done = min(self.lanes, previous_power_of_two(length)), 0
-        for width in lanes * self.unroll, lanes:
-            if iterations := (length - done) // width:
-                with self.b.loop(iterations) as i:
-                    store_vector(i * width + done, width)
-            done += iterations * width
-        if done < length:
-            store_vector(ZERO + (length - lanes), lanes)
+        with self.b.loop(axes.segment.extent) as segment:
+            for width in lanes * self.unroll, lanes:
+                if iterations := (length - done) // width:
+                    with self.b.loop(iterations) as i:
+                        store_vector(segment, i * width + done, width)
+                done += iterations * width
+            if done < length:
+                store_vector(segment, ZERO + (length - lanes), lanes)
 
     def _list_uncached_work(self, roots: Sequence[Scalar]) -> list[Scalar]:
         """List a pass's nodes, down to those that are cached."""
         return list_pass_nodes(roots, stop=lambda node: node in self.cached)
 
     def _choose_cached_nodes(
-        self, body: Scalar, axis: Var, later: Sequence[Scalar]
+        self, body: Scalar, axes: _RowAxes, later: Sequence[Scalar]
     ) -> list[Scalar]:
         """Choose the nodes of a pass that later ones need too, and that cost more than a load."""
-        if axis.extent > MAX_CACHED_LENGTH:
-            return []
+        axis = axes.along
         computed = {node for node in self._list_uncached_work([body]) if axis in node.vars}
         needed_later = list_pass_nodes(later, stop=lambda node: node in computed)
         shared = [node for node in needed_later if node in computed and node not in self.cached]
+        if num_points(axes) > MAX_CACHED_LENGTH:
+            is_cached = num_points(axes) <= MAX_CACHED_EXPONENTIALS
+            return [node for node in shared if is_cached and _is_exponential(node)]
         return [node for node in shared if node.type is not i1 and self._is_costly(node, axis)]
 
     def _is_costly(self, root: Scalar, axis: Var) -> bool:
@@ -200,21 +265,20 @@ class VectorizedRow:
         return len(loads) > 1 or has_slow_op or any(node.bound_axes for node in work)
 
     def _prepare_position(
-        self, roots: Sequence[Scalar], axis: Var, position: Expr
+        self, roots: Sequence[Scalar], axes: _RowAxes, segment: Expr, position: Expr
     ) -> tuple[Point, dict[Scalar, Value]]:
         """Return a position's point, and the nodes that are cached or have a cheaper form there."""
-        evaluator, point, given = (
-            self.evaluator,
-            self.point.along([axis], position),
-            {**self.reduced},
-        )
+        evaluator, given = self.evaluator, {**self.reduced}
+        point = self.point.along([axes.segment], segment).along([axes.along], position)
         for node in self._list_uncached_work(roots):
             if node in self.cached:
-                given[node] = evaluator.memory.load(self.cached[node], position)
+                given[node] = evaluator.memory.load(
+                    self.cached[node], axes.position.substitute(point.at)
+                )
             elif self.softmax.is_weight(node):
                 exponent = evaluator.evaluate(node.args[0], point, given)
                 given[node] = elementary.exp_nonpositive(exponent)
-            elif self._can_use_reciprocal(node, axis):
+            elif self._can_use_reciprocal(node, axes.along):
                 dividend, divisor = (evaluator.evaluate(arg, point, given) for arg in node.args)
                 given[node] = dividend * (1 / divisor)
         return point, given
@@ -229,7 +293,7 @@ class VectorizedRow:
             return axis not in divisor.vars and bool(scalar.find_reductions([divisor]))
         return self.softmax.is_sum_of_weights(divisor)
 
-    def _prefetch(self, axis: Var, position: Expr) -> None:
+    def _prefetch(self, axes: _RowAxes, segment: Expr, position: Expr) -> None:
         """Prefetch this row's results and the next row's inputs, during a pass bound by arithmetic.
 
         The passes before and after it would otherwise only wait for memory.
@@ -244,8 +308,10 @@ class VectorizedRow:
         accesses += [(s.buffer, s.offset, s.value.type, self.point) for s in self.stores]
         low, high = lanes.bounds
         for buffer, offset, dtype, row in accesses:
-            differs_by_row = len(offset.vars) > 1
-            if differs_by_row and offset.stride(axis) == 1:
+            differs_by_row = not offset.vars <= set(axes)
+            if differs_by_row and offset.stride(axes.along) == 1:
                 for lane in range(low, high + 1, CACHE_LINE_BYTES // dtype.bytes):
-                    at = offset.substitute({**row.at, axis: first + lane})
+                    at = offset.substitute(
+                        {**row.at, axes.segment: segment, axes.along: first + lane}
+                    )
                     self.b.prefetch(self.b.argument(buffer), at)

@@ -24,6 +24,7 @@ from mixr.schedules.common.traits import (
     measure_term_bytes,
     runs_along_rows,
 )
+from mixr.schedules.cpu.row_reduction import is_cheaper_in_one_task
 from mixr.schedules.gpu import reduction_cost
 from mixr.schedules.gpu.contract import MIN_THIN_ROWS, SMALL_TILE
 from mixr.schedules.gpu.reduction_cost import ReductionCosts
@@ -210,7 +211,8 @@ def _choose_cpu_parts(spec: KernelSpec) -> int:
         return max(2, next_power_of_two(ceil_div(length, CPU_STRIP_LENGTH)))
     stored_run = measure_run(spec.stores[0].offset, spec.columns)
     has_scattered_stores = stored_run < min(SHORT_ROW, num_points(spec.columns))
-    if row_length > CPU_LONG_ROW and (rows < CPU_TASKS or has_scattered_stores):
+    lacks_tasks = rows < CPU_TASKS and not is_cheaper_in_one_task(spec)
+    if row_length > CPU_LONG_ROW and (lacks_tasks or has_scattered_stores):
         return max(2, next_power_of_two(ceil_div(length * size, CPU_PART_BYTES)))
     return 1
 

@@ -3,11 +3,11 @@
 // ../update_checks.py writes the checks, and tests/e2e/test_lowered_ir.py runs these nests.
 
 // The window is an index map, and the padding is its predicate. One filter has no reuse, so this is
-// scheduled as a reduction. The pin asks for that on the GPU, which would tile it as a depthwise one.
+// scheduled as a reduction. The pins ask for that, where a depthwise schedule would be the default.
 func.func @convolution(%x: !migraphx.shaped<1x1x4x8xf32, 32x32x8x1>, %w: !migraphx.shaped<1x1x3x1xf32, 3x3x1x1>)
     -> !migraphx.shaped<1x1x4x8xf32, 32x32x8x1> {
   %0 = migraphx.convolution %x, %w {dilation = [1, 1], group = 1, padding = [1, 0, 1, 0], stride = [1, 1],
-      perf_config = "v1:sm_90a:contract:tile_width=0"}
+      perf_config = "v1:sm_90a:contract:tile_width=0 v1:avx2:contract:planar=0"}
       : <1x1x4x8xf32, 32x32x8x1>, <1x1x3x1xf32, 3x3x1x1> -> <1x1x4x8xf32, 32x32x8x1>
   return %0 : !migraphx.shaped<1x1x4x8xf32, 32x32x8x1>
 }
