@@ -17,6 +17,7 @@ from mixr.algebra import scalar
 from mixr.algebra.convolution import ConvAxis
 from mixr.algebra.index import ZERO, Expr, Var, num_points
 from mixr.algebra.kernel_spec import Contract
+from mixr.algebra.scalar import Load, Scalar
 from mixr.schedules.builder import IterArg, RegisterAxis, Value, ceil_div, sort_axes
 from mixr.schedules.common.evaluate import Evaluator, Point
 from mixr.schedules.common.repair import repair_accumulators
@@ -34,6 +35,8 @@ from mixr.schedules.gpu.packing import OperandCopy, add_copies, may_copy
 from mixr.targets import Gpu
 
 THREADS = 128, 256, 64
+EPILOGUE_ELEMENTS = 16
+"""An epilogue computes this many results at a time, which bounds the registers in use."""
 MIN_TERMS_TO_PACK_EACH_CALL = 1 << 27
 """A convolution of this many multiply-adds pays for a launch that packs weights that may change."""
 MAX_THREADS_FOR_PDL = 1024
@@ -122,7 +125,23 @@ class _ThreadTile:
         outputs = self.point.along([conv.height.row], rows).along([conv.width.row], columns)
         # Threads past the end of the grid have left, so the rest of a warp cannot vote.
         result = repair_accumulators(self.evaluator, spec, acc.value, outputs, vote=lambda x: x)
-        self.evaluator.store(spec.stores, outputs, {spec.acc: result})
+        self._store_results(outputs, result)
+
+    def _store_results(self, outputs: Point, acc: Value) -> None:
+        """Make all the epilogue's loads, and then compute and store a few pixels at a time."""
+        values = [store.value for store in self.spec.stores]
+        given: dict[Scalar, Value] = {self.spec.acc: acc}
+        for node in scalar.walk(values, stop=lambda node: bool(node.bound_axes)):
+            if isinstance(node, Load):
+                given[node] = self.evaluator.evaluate(node, outputs)
+
+        width = self.column.extent
+        most = max(1, EPILOGUE_ELEMENTS // (self.channel.extent * self.filter.extent))
+        part = RegisterAxis(self.column.name, max(n for n in range(1, most + 1) if width % n == 0))
+        for row, first in itertools.product(range(self.row.extent), range(0, width, part.extent)):
+            at: dict[Var, Expr] = {self.row: ZERO + row, self.column: part.expr + first}
+            own = {node: value.take(at) for node, value in given.items()}
+            self.evaluator.store(self.spec.stores, outputs.substitute(at), own)
 
     def _add_window(self, point: Point, acc: Value) -> list[Value]:
         """Return each row of the tile's sums, with the terms of the unrolled taps added."""

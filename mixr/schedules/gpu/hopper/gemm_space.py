@@ -119,7 +119,7 @@ def _list_k_loops(spec: Contract, mma: Mma) -> Iterator[tuple[TiledOperand, Tile
 
     # A convolution of few channels may gather all of k in one step.
     all_k = round_up(k, mma.k_granule)
-    may_gather = isinstance(mma, Wgmma) and all_k <= MAX_GATHERED_K
+    may_gather = isinstance(mma, Wgmma) and mma.choose_block_k(k) < all_k <= MAX_GATHERED_K
     if may_gather and lhs.with_tile(WGMMA_M, all_k).is_gathered:
         yield lhs, rhs, all_k
 
