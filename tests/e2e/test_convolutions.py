@@ -185,9 +185,28 @@ def test_the_work_around_a_depthwise_convolution(epilogue, chip):
     assert layer.check(chip, g.text(*results))["tile_width"]
 
 
+UNALIGNED = {
+    "20-channels": Layer((7, 9), (3, 3), 1, 20, 36, pin={"packing": 2}),
+    "odd-channels": Layer((9, 8), (3, 3), 1, 27, 35, stride=2, dilation=2, pin={"packing": 2}),
+    "nchw": Layer((7, 9), (3, 3), 1, 24, 40, layouts=NCHW, pin={"packing": 2}),
+    "patches": Layer((14, 21), (7, 7), 1, 5, 40, stride=7, padding=0, pin={"packing": 2}),
+    "wide-window": Layer((17, 19), (9, 9), 1, 3, 40, stride=4, pin={"packing": 2}),
+    "odd-groups": Layer((6, 7), (3, 3), 5, 3, 3, pin={"packing": 2}),
+    "transposed": Layer((6, 7), (3, 3), 1, 52, 33, stride=2, transposed=True, pin={"packing": 2}),
+    "one-filter": Layer((24, 23), (3, 3), 1, 16, 1),
+}
+
+
+@pytest.mark.quick(2)
+@pytest.mark.sampled
+@pytest.mark.parametrize("name", UNALIGNED)
+def test_unaligned_channels(name, chip):
+    assert UNALIGNED[name].check(chip)["block_m"]
+
+
 @pytest.mark.quick(1)
 @pytest.mark.sampled
-@pytest.mark.parametrize("m, n, k", [(70, 101, 32), (130, 262, 40), (17, 68, 8)])
+@pytest.mark.parametrize("m, n, k", [(70, 101, 32), (130, 262, 40), (17, 68, 8), (40, 73, 203)])
 def test_a_product_with_unaligned_rows(m, n, k, chip):
     """The tile is wide enough for staged stores. Hopper's may end within a panel."""
     g = Graph()
@@ -207,8 +226,9 @@ def test_a_product_with_unaligned_rows(m, n, k, chip):
         Layer((8, 8), (2, 2), 4, 4, 4, images=1),
         Layer((32,), (3,), 9, 8, 8),
         Layer((20,), (3,), 1, 8, 8, stride=2, transposed=True),
+        Layer((20,), (3,), 1, 20, 8, pin={"packing": 2}),
     ],
-    ids=["3x3", "7x7", "transposed", "groups", "odd-groups", "phases"],
+    ids=["3x3", "7x7", "transposed", "groups", "odd-groups", "phases", "packed-image"],
 )
 def test_an_infinity_reaches_only_the_sums_that_it_is_part_of(layer, chip):
     """It meets zeros: the padding, the weights between groups, and the taps that a phase lacks."""
@@ -270,9 +290,11 @@ def test_a_depthwise_thread_reuses_its_pixels(layer, target):
         (Layer((64, 64), (4, 4), 1, 256, 128, 16, 2, padding=1, transposed=True), "phases"),
         (Layer((33, 33), (3, 3), 1, 128, 64, images=16, stride=2, transposed=True), "phases"),
         (Layer((128, 128), (2, 2), 1, 128, 64, 4, 2, padding=0, transposed=True), "phases"),
+        (Layer((56, 56), (3, 3), 1, 20, 72, images=64), "packing"),
+        (Layer((56, 56), (3, 3), 1, 64, 64, images=64, layouts=TO_LAST), "packing"),
         (Layer((128, 128), (3, 3), 1, 64, 1, images=8), "patch_taps"),
     ],
-    ids=["groups", "19-groups", "3-channels", "4x4", "3x3", "2x2", "one-filter"],
+    ids=["groups", "19-groups", "3-channels", "4x4", "3x3", "2x2", "20", "nchw", "one-filter"],
 )
 def test_hopper_loads_both_operands_by_tma(layer, knob):
     found, ops = lower(layer, "sm_90a")

@@ -57,7 +57,7 @@ def list_candidates(spec: Contract, gpu: Gpu) -> Iterator[Candidate]:
         spaces.append(_list_gemms(spec, phased, groups, gpu))
     if is_direct:
         spaces.insert(1 if groups else 0, direct.list_candidates(phased, gpu))
-    if is_small and not any(store.combiner for store in spec.stores):
+    if is_small:
         spaces.append(map_reduce.list_candidates(spec.to_map_reduce(), gpu))
     return _join_spaces(spaces)
 

@@ -61,7 +61,8 @@ class OperandCopy:
         strides += packed_strides([axis.extent for axis in row_axes])
         self.offset = linearize([axis.expr for axis in self.axes], strides)
         type = buffer_type(value.type, num_points(axes) * row_length)
-        self.alloc = host.AllocOp(type, constant=is_constant(value))
+        constant = is_constant(value)
+        self.alloc = host.AllocOp(type, constant=constant, internal=not constant)
 
     @cached_property
     def load(self) -> Load:
@@ -88,6 +89,7 @@ def add_copies(
         scheduled,
         host_ops=[*(copy.alloc for copy in copies), *scheduled.host_ops],
         init_kernels=[copy.build_kernel(gpu) for copy in copies if copy.alloc.constant],
+        earlier_kernels=[copy.build_kernel(gpu) for copy in copies if not copy.alloc.constant],
     )
 
 
@@ -98,8 +100,6 @@ def may_copy(operand: Scalar, axes: Axes = ()) -> bool:
     """
     load = find_main_load(operand)
     if load is None or operand.type.bytes > load.type.bytes:
-        return False
-    if not is_constant(operand):
         return False
     return all(measure_step(load.offset, axis) for axis in axes if axis in operand.vars)
 
@@ -119,8 +119,11 @@ def pack_lhs(spec: Contract) -> tuple[Contract, OperandCopy] | None:
     """
     spec, source = flip_reversed_taps(spec), find_main_load(spec.lhs)
     taps = tuple(axis.tap for axis in find_conv_axes(spec))
-    if source is None or len(taps) == len(spec.k):
+    if source is None:
         return None
+    if num_points(spec.k) // num_points(taps) * spec.lhs.type.bytes <= GPU_VECTOR_BYTES // 2:
+        # So few channels would be mostly padding, so a row of the window joins them.
+        taps = taps[:-1]
     spec = _align_channels(spec, taps)
     sliding = [axis for axis in find_conv_axes(spec) if axis.tap in taps]
     image, pixels = view_as_image(spec.lhs, sliding), {axis.row: axis.pixel for axis in sliding}

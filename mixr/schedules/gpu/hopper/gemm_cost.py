@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from mixr.algebra import scalar, work
 from mixr.algebra.index import num_points
 from mixr.algebra.kernel_spec import Contract
-from mixr.algebra.scalar import Apply
+from mixr.algebra.scalar import Apply, Load
 from mixr.dialects.simt import SWIZZLE_BYTES
 from mixr.dialects.syntax import length_of
 from mixr.schedules.gpu.common.operands import TiledOperand
@@ -36,6 +36,9 @@ class HopperGemmCosts(RegisterLoadCosts):
     """
 
     NAME = "hopper_gemm"
+
+    scalar_load_factor: float
+    """This scales a load through registers if the operand's layout allows no whole vectors."""
 
     # ---- TMA loads, for each line
     tma_line_aligned_128: float
@@ -210,7 +213,11 @@ def _estimate_load(t: HopperGemmTiling, operand: TiledOperand, costs: HopperGemm
     """Return the time to load one tile of an operand."""
     view, element_bytes = operand.tma_view, operand.value.type.bytes
     if view is None:
-        return costs.estimate_register_load(operand)
+        is_by_element = not operand.has_vector_loads and not operand.is_gathered
+        factor = (
+            costs.scalar_load_factor if is_by_element and isinstance(operand.value, Load) else 1
+        )
+        return costs.estimate_register_load(operand) * factor
     alignment = math.gcd(view.line_stride * element_bytes, SWIZZLE_BYTES)
     line = {
         128: costs.tma_line_aligned_128,
