@@ -32,6 +32,7 @@ from mixr.schedules.gpu.common.streaming import (
     SECTOR_BYTES,
     THREADS_PER_MULTIPROCESSOR,
     UNROLL,
+    USUAL_THREADS,
     begin_kernel,
     find_full_vector_width,
     find_vector_width,
@@ -39,7 +40,6 @@ from mixr.schedules.gpu.common.streaming import (
 )
 from mixr.targets import Gpu
 
-USUAL_THREADS = 256
 MAX_ACCUMULATORS = 4096
 """A block's threads hold at most this many partial results, which all pass through shared memory."""
 FEW_THREADS_PER_ROW = 8

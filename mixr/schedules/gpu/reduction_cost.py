@@ -25,8 +25,8 @@ from mixr.schedules.common.traits import (
     measure_term_bytes,
 )
 from mixr.schedules.gpu import column_reduction, row_reduction
-from mixr.schedules.gpu.column_reduction import USUAL_THREADS, ColumnTiling
-from mixr.schedules.gpu.common.streaming import MAX_THREADS, UNROLL, VECTOR_BYTES
+from mixr.schedules.gpu.column_reduction import ColumnTiling
+from mixr.schedules.gpu.common.streaming import MAX_THREADS, UNROLL, USUAL_THREADS, VECTOR_BYTES
 from mixr.schedules.gpu.row_reduction import RowTiling
 from mixr.targets import Gpu
 from mixr.targets.costs import CostModel

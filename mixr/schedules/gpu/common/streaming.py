@@ -14,7 +14,7 @@ VECTOR_BYTES = 16
 """A thread's widest load or store moves this many bytes."""
 SECTOR_BYTES = 32
 """The caches move no fewer bytes at a time."""
-MIN_THREADS, MAX_THREADS = 128, 1024
+MIN_THREADS, USUAL_THREADS, MAX_THREADS = 128, 256, 1024
 LARGE_BLOCK = 512
 """A multiprocessor holds too few larger blocks to overlap one's loads with another's arithmetic."""
 THREADS_PER_MULTIPROCESSOR = 512
