@@ -49,7 +49,8 @@ def group_norm(images, height, width, channels, groups, reads_last=True, writes_
     else:
         x = g.argument(shape)
     grouped = g.reshape(g.convert(x, f32), images, groups, channels // groups * height * width)
-    y = g.convert(g.reshape(standardize(g, grouped, [2]), *shape), f16)
+    scaled = g.mul(standardize(g, grouped, [2]), g.argument((groups, 1), f32))
+    y = g.convert(g.reshape(scaled, *shape), f16)
     y = g.add(g.mul(y, g.argument((channels, 1, 1))), g.argument((channels, 1, 1)))
     return g.text(g.transpose(y, 0, 2, 3, 1) if writes_last else y)
 

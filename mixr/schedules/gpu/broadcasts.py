@@ -4,6 +4,7 @@ The last kernel of a norm is one: it streams an image, and reads a mean and a sc
 Only the streamed accesses reach memory, so they alone decide the width of the vectors.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import takewhile
@@ -37,13 +38,16 @@ def list_candidates(spec: MapReduce, gpu: Gpu) -> Iterator[Candidate] | None:
     if spec.columns or not waves:
         return None
     if axes := _find_shared_axes(spec, full):
-        return _enumerate(partial(_build_sharing, spec, *axes), gpu, full, 4 if waves >= 8 else 2)
+        width = find_vector_width(spec, axes[-1], full)
+        return _enumerate(partial(_build_sharing, spec, *axes), gpu, width, 4 if waves >= 8 else 2)
     if 4 * find_vector_width(spec, spec.rows, full) <= full and (flat := _flatten(spec, full)):
         return _enumerate(partial(_build_flat, flat), gpu, full, 2 if waves >= 16 else 1)
     return None
 
 
-def _enumerate(build: Callable[..., ScheduledKernel], gpu: Gpu, width: int, vectors: int) -> Iterator[Candidate]:
+def _enumerate(
+    build: Callable[..., ScheduledKernel], gpu: Gpu, width: int, vectors: int
+) -> Iterator[Candidate]:
     return enumerate_candidates(
         build,
         vector_width=(n for n in (16, 8, 4, 2, 1) if n <= width),
@@ -77,7 +81,7 @@ def _find_shared_axes(spec: MapReduce, width: int) -> tuple[Axes, Axes, Axes] | 
     inner = tuple(takewhile(lambda axis: axis in used, reversed(spec.rows)))[::-1]
     before = spec.rows[: -len(inner)]
     shared = tuple(takewhile(lambda axis: axis not in used, reversed(before)))[::-1]
-    if num_points(shared) < MIN_REUSE or find_vector_width(spec, inner, width) < width:
+    if num_points(shared) < MIN_REUSE or 2 * find_vector_width(spec, inner, width) < width:
         return None
     return before[: -len(shared)], shared, inner
 
@@ -103,7 +107,7 @@ def _build_sharing(
         channel = vector * vector_width + RegisterAxis("e1", vector_width).expr
         point = Point().along(outer, image).along(shared, pixel).along(inner, channel)
         Evaluator(b).store(spec.stores, point, {})
-    return ScheduledKernel(b, ceil_div(shape[0] * shape[1] * shape[2], threads), threads)
+    return ScheduledKernel(b, ceil_div(math.prod(shape), threads), threads)
 
 
 # ---- Sizes that whole vectors do not divide, such as images of 7x7

@@ -100,7 +100,9 @@ def choose_tiling(spec: MapReduce, gpu: Gpu) -> ColumnTiling:
     is_large = rows * max(1, row_length // LONG_ROW) >= (
         gpu.multiprocessors * WARPS_TO_WIDEN * gpu.warp_size
     )
-    width = _find_widest_vector(spec) if is_large else 1
+    strips = rows * measure_term_bytes(spec) // LINE_BYTES
+    has_many_strips = row_length >= LONG_ROW and 2 * strips >= gpu.multiprocessors
+    width = _find_widest_vector(spec) if is_large or has_many_strips else 1
     to_fill_chip = ceil_div(gpu.multiprocessors * THREADS_PER_MULTIPROCESSOR, rows)
     to_fill_chip = max(
         to_fill_chip, gpu.multiprocessors * THREADS_PER_MULTIPROCESSOR * width // rows
@@ -110,7 +112,7 @@ def choose_tiling(spec: MapReduce, gpu: Gpu) -> ColumnTiling:
     most = MAX_WIDE_THREADS_PER_ROW
     if width == 1:
         most = MAX_THREADS // min(SECTOR_BYTES // measure_term_bytes(spec), next_power_of_two(rows))
-    unroll = UNROLL
+    unroll = 2 * UNROLL if wanted > most else UNROLL  # Each of too few threads loads more at once.
     if count_passes(spec) > 1 and row_length <= most * 2 * UNROLL:  # It can stay in registers.
         wanted = ceil_div(row_length, UNROLL)
         unroll = UNROLL if wanted <= most else 2 * UNROLL

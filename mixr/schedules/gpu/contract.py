@@ -6,7 +6,6 @@ little reuse as a reduction. The kernel as written stays in the search space, fo
 """
 
 import heapq
-import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -24,6 +23,7 @@ from mixr.schedules.common.traits import has_little_reuse, is_constant
 from mixr.schedules.gpu import map_reduce
 from mixr.schedules.gpu.common.mma import Fma, Mma
 from mixr.schedules.gpu.common.operands import TiledOperand
+from mixr.schedules.gpu.common.spaces import join_spaces
 from mixr.schedules.gpu.convolution import direct
 from mixr.schedules.gpu.convolution.direct_tiling import MAX_DEPTH
 from mixr.schedules.gpu.convolution.groups import SmallGroups
@@ -59,16 +59,7 @@ def list_candidates(spec: Contract, gpu: Gpu) -> Iterator[Candidate]:
         spaces.insert(1 if groups else 0, direct.list_candidates(phased, gpu))
     if is_small:
         spaces.append(map_reduce.list_candidates(spec.to_map_reduce(), gpu))
-    return _join_spaces(spaces)
-
-
-def _join_spaces(spaces: Sequence[Iterator[Candidate]]) -> Iterator[Candidate]:
-    """Yield the candidates of each schedule in turn. A knob of another schedule has the value 0."""
-    firsts = [next(space) for space in spaces]
-    unused = {name: 0 for first in firsts for name in first.knobs}
-    for first, rest in zip(firsts, spaces):
-        for each in itertools.chain([first], rest):
-            yield replace(each, knobs={**unused, **each.knobs})
+    return join_spaces(spaces)
 
 
 def _select_mma(spec: Contract, gpu: Gpu) -> Mma | None:

@@ -1,7 +1,8 @@
 """These GPU schedules cover elementwise work, copies, transposes and reductions of short rows.
 
 Such kernels are bound by memory, so each makes one pass over its data, in 16-byte accesses where the
-index maps allow. Reductions of long rows are in `row_reduction.py` and `column_reduction.py`.
+index maps allow. Reductions of long rows are in `row_reduction.py` and `column_reduction.py`, and
+`short_rows.py` and `broadcasts.py` have the sizes that would leave these schedules narrow accesses.
 """
 
 import math
@@ -10,14 +11,21 @@ from collections.abc import Iterator
 from mixr.algebra import scalar
 from mixr.algebra.index import Var, num_points
 from mixr.algebra.kernel_spec import MapReduce
-from mixr.schedules.builder import RegisterAxis, ceil_div, next_power_of_two
+from mixr.schedules.builder import RegisterAxis, ceil_div, next_power_of_two, previous_power_of_two
 from mixr.schedules.common.evaluate import Evaluator, Point
 from mixr.schedules.common.row_passes import RowPartition, compute_rows
 from mixr.schedules.common.scheduled import ScheduledKernel
 from mixr.schedules.common.space import Candidate, enumerate_candidates
-from mixr.schedules.common.traits import SHORT_ROW, find_transposition, measure_longest_row
-from mixr.schedules.gpu import column_reduction, row_reduction
+from mixr.schedules.common.traits import (
+    SHORT_ROW,
+    find_transposition,
+    measure_longest_row,
+    runs_along_rows,
+)
+from mixr.schedules.gpu import broadcasts, column_reduction, row_reduction, short_rows
+from mixr.schedules.gpu.common.spaces import join_spaces
 from mixr.schedules.gpu.common.streaming import (
+    USUAL_THREADS,
     begin_kernel,
     find_full_vector_width,
     find_vector_width,
@@ -26,18 +34,29 @@ from mixr.schedules.gpu.common.streaming import (
 )
 from mixr.targets import Gpu
 
-THREADS = 256
+MAX_HELD_ELEMENTS = 96
+"""A thread of interleaved rows may hold this many elements, so that its vectors are not too narrow."""
 
 
 def list_candidates(spec: MapReduce, gpu: Gpu) -> Iterator[Candidate]:
-    reduces = bool(scalar.find_reductions(spec.roots))
-    if reduces and measure_longest_row(spec) > SHORT_ROW:
-        if interleaved := column_reduction.match(spec):
-            return column_reduction.list_candidates(interleaved, gpu)
-        return row_reduction.list_candidates(spec, gpu)
-    if not reduces and (transposed_axes := find_transposition(spec)):
+    if scalar.find_reductions(spec.roots):
+        staged = short_rows.list_candidates(spec, gpu)
+        return (
+            join_spaces([staged, _list_reductions(spec, gpu)])
+            if staged
+            else _list_reductions(spec, gpu)
+        )
+    if transposed_axes := find_transposition(spec):
         return _list_transposes(spec, gpu, *transposed_axes)
-    return _list_thread_per_row(spec, gpu)
+    return broadcasts.list_candidates(spec, gpu) or _list_thread_per_row(spec, gpu)
+
+
+def _list_reductions(spec: MapReduce, gpu: Gpu) -> Iterator[Candidate]:
+    if measure_longest_row(spec) <= SHORT_ROW:
+        return _list_thread_per_row(spec, gpu)
+    if interleaved := column_reduction.match(spec):
+        return column_reduction.list_candidates(interleaved, gpu)
+    return row_reduction.list_candidates(spec, gpu)
 
 
 def _list_thread_per_row(spec: MapReduce, gpu: Gpu) -> Iterator[Candidate]:
@@ -63,18 +82,28 @@ def _list_thread_per_row(spec: MapReduce, gpu: Gpu) -> Iterator[Candidate]:
     width = find_vector_width(
         spec, spec.rows, min(full, next_power_of_two(SHORT_ROW // row_length))
     )
-    wider = find_vector_width(spec, spec.rows, min(2 * width, full))
+    widths = width, max(1, width // 2), find_vector_width(spec, spec.rows, min(2 * width, full))
+    if row_length > SHORT_ROW // 3 and _has_many_interleaved_rows(spec, gpu):
+        widest = previous_power_of_two(MAX_HELD_ELEMENTS // row_length)
+        width = find_vector_width(spec, spec.rows, min(full // 2, widest))
     vectors = 1
-    if rows >= 16 * THREADS * width * gpu.multiprocessors:  # The chip stays full even so.
+    if rows >= 16 * USUAL_THREADS * width * gpu.multiprocessors:  # The chip stays full even so.
         vectors = max(1, min(4, 16 // (width * row_length)))
-    threads = min(THREADS, max(gpu.warp_size, next_power_of_two(rows // width)))
+    threads = min(USUAL_THREADS, max(gpu.warp_size, next_power_of_two(rows // width)))
     return enumerate_candidates(
         build,
-        vector_width=(width, max(1, width // 2), wider),
+        vector_width=(width, *widths),
         vectors_per_thread=(vectors, 1, 2, 4),
         threads=(threads, 128, 512),
         pdl=list_pdl_choices(gpu),
     )
+
+
+def _has_many_interleaved_rows(spec: MapReduce, gpu: Gpu) -> bool:
+    """Tell whether a kernel reduces rows that lie side by side, and fill the chip even in vectors."""
+    if num_points(spec.rows) < 2 * USUAL_THREADS * gpu.multiprocessors:
+        return False
+    return bool(scalar.find_reductions(spec.roots)) and runs_along_rows(spec)
 
 
 def _list_transposes(
@@ -109,6 +138,6 @@ def _list_transposes(
         build,
         threads_per_row=(min(n, useful) for n in (max(8, 16 // read_width), 4, 8, 16, 32)),
         vector_width=(find_vector_width(spec, written_axes, n) for n in (max_width, 2 * max_width)),
-        threads=(THREADS, 128, 512),
+        threads=(USUAL_THREADS, 128, 512),
         pdl=list_pdl_choices(gpu),
     )

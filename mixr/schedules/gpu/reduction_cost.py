@@ -81,16 +81,18 @@ def estimate_cycles(spec: MapReduce, gpu: Gpu, costs: ReductionCosts) -> float:
     if not scalar.find_reductions(spec.roots) or measure_longest_row(spec) <= SHORT_ROW:
         return costs.launch + estimate_memory_cycles(spec, gpu)
     t = _choose_tiling(split_reduced_axes(spec), gpu)
-    traffic, iterations, seen = 0.0, 0, set[object]()
+    traffic, iterations, earlier_runs = 0.0, 0, dict[object, int]()
     for stream in _list_streams(t.spec):
         steps = ceil_div(num_points(stream.axes), t.step)
-        if stream.buffer in seen and steps == 1:
+        run = measure_run(stream.offset, stream.axes)
+        if earlier_runs.get(stream.buffer) == run and steps == 1:
             continue  # It is still in registers.
         size = num_points(stream.offset.vars & {*t.spec.rows, *stream.axes}) * stream.element_bytes
-        share = costs.reread_share if stream.buffer in seen else 1
+        may_be_cached = steps <= UNROLL or size <= gpu.cache_bytes
+        share = costs.reread_share if stream.buffer in earlier_runs and may_be_cached else 1
         traffic += size * share * _estimate_waste(stream, t, costs)
         iterations += steps
-        seen.add(stream.buffer)
+        earlier_runs[stream.buffer] = run
     busiest = ceil_div(t.blocks, gpu.multiprocessors)
     waves = ceil_div(busiest * t.threads, MAX_THREADS)
     return costs.launch + max(

@@ -13,7 +13,7 @@ from mixr.algebra import scalar
 from mixr.algebra.index import Expr, num_points
 from mixr.algebra.kernel_spec import MapReduce, find_main_load
 from mixr.dtypes import i1
-from mixr.schedules.builder import ceil_div, next_power_of_two
+from mixr.schedules.builder import ceil_div, next_power_of_two, previous_power_of_two
 from mixr.schedules.common.evaluate import Evaluator, Point
 from mixr.schedules.common.row_passes import RowPartition, compute_rows, load_for_stores
 from mixr.schedules.common.scheduled import ScheduledKernel
@@ -26,6 +26,7 @@ from mixr.schedules.gpu.common.streaming import (
     MIN_THREADS,
     THREADS_PER_MULTIPROCESSOR,
     UNROLL,
+    USUAL_THREADS,
     begin_kernel,
     find_full_vector_width,
     list_pdl_choices,
@@ -90,6 +91,11 @@ def choose_tiling(spec: MapReduce, gpu: Gpu) -> RowTiling:
     if threads_per_row > LARGE_BLOCK:
         cluster_size = min(gpu.max_cluster, 2 * threads_per_row // LARGE_BLOCK)
         threads_per_row = min(threads_per_row // cluster_size, LARGE_BLOCK)
+    if cluster_size == 1 and vectors >= LARGE_BLOCK * UNROLL:
+        spare = min(gpu.max_cluster, gpu.multiprocessors // num_points(spec.rows))
+        if spare > 1:  # With so few rows, one block for each would leave half of the chip idle.
+            cluster_size = previous_power_of_two(min(spare, vectors // (USUAL_THREADS * UNROLL)))
+            threads_per_row, unroll = USUAL_THREADS, 2 * UNROLL
     return RowTiling(spec, gpu, width, row_start, threads_per_row, cluster_size, unroll)
 
 

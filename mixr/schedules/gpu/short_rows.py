@@ -6,14 +6,23 @@ go back the same way.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 
 from xdsl.ir import SSAValue
 
 from mixr.algebra import scalar
-from mixr.algebra.index import ZERO, Expr, Predicate, RangeCheck, delinearize_onto, num_points, simplify_predicate, Var
-from mixr.algebra.kernel_spec import MapReduce, Store, order_by_stride
+from mixr.algebra.index import (
+    Expr,
+    Predicate,
+    RangeCheck,
+    Var,
+    delinearize_onto,
+    num_points,
+    simplify_predicate,
+)
+from mixr.algebra.kernel_spec import MapReduce, Store
+from mixr.algebra.reductions import find_streamed_load
 from mixr.algebra.scalar import Load
 from mixr.dialects.syntax import dtype_of, length_of
 from mixr.schedules.builder import Builder, RegisterAxis, Value, ceil_div
@@ -23,33 +32,45 @@ from mixr.schedules.common.row_passes import RowPartition, compute_rows
 from mixr.schedules.common.scheduled import ScheduledKernel
 from mixr.schedules.common.space import Candidate, enumerate_candidates
 from mixr.schedules.common.traits import find_main_reduction, measure_longest_row
-from mixr.schedules.gpu.common.streaming import MIN_THREADS, VECTOR_BYTES, begin_kernel, list_pdl_choices
-from mixr.algebra.reductions import find_streamed_load
+from mixr.schedules.gpu.common.streaming import (
+    MIN_THREADS,
+    VECTOR_BYTES,
+    begin_kernel,
+    list_pdl_choices,
+)
 from mixr.targets import Gpu
 from mixr.targets.chips import KiB
 
-MIN_LENGTH, MAX_LENGTH = 5, 64
+MIN_LENGTH, MAX_LENGTH = 9, 64
 """A thread takes several shorter rows in whole vectors, and several threads share a longer one."""
 MAX_SHARED_BYTES = 32 * KiB
 """Several blocks must share a multiprocessor, so that one's loads overlap another's arithmetic."""
 
 
-def list_candidates(spec: MapReduce, gpu: Gpu) -> Iterator[Candidate]:
-    """Yield the schedules for a kernel with reductions, or none if its rows do not call for them."""
+def list_candidates(spec: MapReduce, gpu: Gpu) -> Iterator[Candidate] | None:
+    """Yield the schedules of a kernel with reductions, or return None if its rows do not call for them."""
     length = measure_longest_row(spec)
     load = find_streamed_load(find_main_reduction(spec).body)
-    if not load or not MIN_LENGTH <= length <= MAX_LENGTH or length * load.type.bytes % VECTOR_BYTES == 0:
-        return iter(())
+    if (
+        not load
+        or not MIN_LENGTH <= length <= MAX_LENGTH
+        or length * load.type.bytes % VECTOR_BYTES == 0
+    ):
+        return None
     if num_points(spec.rows) < gpu.multiprocessors * MIN_THREADS:
-        return iter(())
+        return None
     row = Var("row", num_points(spec.rows))
     flat = replace(spec.substitute(delinearize_onto(row.expr, spec.rows)), rows=(row,))
     read = _find_dense_buffers(scalar.find_loads(flat.roots), row, length)
-    written = _find_dense_buffers(flat.stores, row, length) if num_points(spec.columns) == length else []
+    written = (
+        _find_dense_buffers(flat.stores, row, length) if num_points(spec.columns) == length else []
+    )
     row_bytes = length * sum(dtype_of(buffer.type).bytes for buffer in (*read, *written))
-    counts = [n for n in (128, 64, 32, 256) if n >= gpu.warp_size and n * row_bytes <= MAX_SHARED_BYTES]
+    counts = [
+        n for n in (128, 64, 32, 256) if n >= gpu.warp_size and n * row_bytes <= MAX_SHARED_BYTES
+    ]
     if load.buffer not in read or not counts:
-        return iter(())
+        return None
     build = partial(_build, flat, read, written)
     return enumerate_candidates(build, staged_rows=counts, pdl=list_pdl_choices(gpu))
 
@@ -79,20 +100,29 @@ class _StagedMemory(Memory):
             return super().load(self.tiles[buffer], offset - self.start, predicate)
         return super().load(buffer, offset, predicate)
 
-    def store(self, value: Value, buffer: SSAValue, offset: Expr, predicate: Predicate = ()) -> None:
+    def store(
+        self, value: Value, buffer: SSAValue, offset: Expr, predicate: Predicate = ()
+    ) -> None:
         if buffer in self.tiles:
             buffer, offset = self.tiles[buffer], offset - self.start
         super().store(value, buffer, offset, predicate)
 
 
 def _build(
-    spec: MapReduce, read: Sequence[SSAValue], written: Sequence[SSAValue], staged_rows: int, pdl: int
+    spec: MapReduce,
+    read: Sequence[SSAValue],
+    written: Sequence[SSAValue],
+    staged_rows: int,
+    pdl: int,
 ) -> ScheduledKernel:
     rows, length, threads = num_points(spec.rows), measure_longest_row(spec), staged_rows
     b, blocks, size = begin_kernel(pdl), ceil_div(rows, staged_rows), staged_rows * length
     memory, block, thread = Memory(b), b.block_id(blocks), b.thread_id(threads)
     start = block * size
-    tiles = {b.argument(each): b.allocate_scratch(dtype_of(each.type), size) for each in (*read, *written)}
+    tiles = {
+        b.argument(each): b.allocate_scratch(dtype_of(each.type), size)
+        for each in (*read, *written)
+    }
 
     def list_copies(buffer: SSAValue) -> Iterator[tuple[Expr, Predicate]]:
         """Yield the thread's places in a tile: its vectors, then any elements after the last of all."""
@@ -101,14 +131,22 @@ def _build(
         in_vectors = rows * length - left_over
         vector = RegisterAxis("e0", ceil_div(size, threads * width)).expr * threads + thread
         place = vector * width + RegisterAxis("e1", width).expr
-        yield place, simplify_predicate([RangeCheck(place, size), RangeCheck(start + place, in_vectors)])
+        yield (
+            place,
+            simplify_predicate([RangeCheck(place, size), RangeCheck(start + place, in_vectors)]),
+        )
         if left_over:
             is_last_block = RangeCheck(block - (blocks - 1), 1)
-            yield thread + in_vectors % size, simplify_predicate([is_last_block, RangeCheck(thread, left_over)])
+            yield (
+                thread + in_vectors % size,
+                simplify_predicate([is_last_block, RangeCheck(thread, left_over)]),
+            )
 
     for buffer in map(b.argument, read):
         for place, predicate in list_copies(buffer):
-            memory.store(memory.load(buffer, start + place, predicate), tiles[buffer], place, predicate)
+            memory.store(
+                memory.load(buffer, start + place, predicate), tiles[buffer], place, predicate
+            )
     b.barrier(threads)
     evaluator = Evaluator(b)
     evaluator.memory = _StagedMemory(b, tiles, start)
@@ -118,5 +156,7 @@ def _build(
         b.barrier(threads)
     for buffer in map(b.argument, written):
         for place, predicate in list_copies(buffer):
-            memory.store(memory.load(tiles[buffer], place, predicate), buffer, start + place, predicate)
+            memory.store(
+                memory.load(tiles[buffer], place, predicate), buffer, start + place, predicate
+            )
     return ScheduledKernel(b, blocks, threads)

@@ -143,21 +143,23 @@ def _count_to_fill_line(run_bytes: int) -> int:
 
 def _store_row_values(spec: MapReduce, ready: Collection[Reduce]) -> tuple[MapReduce, MapReduce]:
     """Return a kernel that stores what follows from some reductions, and the rest, which loads that."""
-    values = _find_row_values(spec, ready)
+    is_last = len(ready) == len(scalar.find_reductions(spec.roots))
+    copies = _find_interleaved_columns(spec) if is_last else ()
+    values = _find_row_values(spec, ready, with_operands=bool(copies))
     rows = tuple(axis for axis in spec.rows if any(axis in value.vars for value in values))
-    copies = (
-        _find_interleaved_columns(spec)
-        if len(ready) == len(scalar.find_reductions(spec.roots))
-        else ()
-    )
     workspaces = {value: Workspace.allocate(value.type, rows + copies) for value in values}
     stores = tuple(workspace.store(value) for value, workspace in workspaces.items())
     loads: dict[Scalar, Scalar] = {value: each.load() for value, each in workspaces.items()}
     return MapReduce(stores, rows, copies), replace_nodes(spec, loads)
 
 
-def _find_row_values(spec: MapReduce, ready: Collection[Reduce]) -> list[Scalar]:
-    """Find the last values that depend only on the row, and on some of `ready` but no other reduction."""
+def _find_row_values(
+    spec: MapReduce, ready: Collection[Reduce], with_operands: bool
+) -> list[Scalar]:
+    """Find the last values that depend only on the row, and on some of `ready` but no other reduction.
+
+    `with_operands` adds those that differ by row and need no reduction, such as a group's scale.
+    """
     sources: dict[Scalar, frozenset[Scalar]] = {}
     for node in scalar.walk(spec.roots):
         own = [node] if isinstance(node, Reduce) else []
@@ -166,8 +168,8 @@ def _find_row_values(spec: MapReduce, ready: Collection[Reduce]) -> list[Scalar]
 
     def is_row_value(node: Scalar) -> bool:
         is_storable = node.type in (f32, f64, i8, i16, i32, i64) or node in finished
-        follows = bool(sources[node]) and sources[node] <= finished
-        return is_storable and follows and node.vars <= rows
+        is_wanted = bool(sources[node]) or (with_operands and bool(node.vars))
+        return is_storable and is_wanted and sources[node] <= finished and node.vars <= rows
 
     return list(filter(is_row_value, scalar.walk(spec.roots, stop=is_row_value)))
 
