@@ -20,6 +20,7 @@ PROBLEMS = [
     problems.resize((1, 1, 32, 32), f32, "linear", 2.0),
     problems.softmax(4, 4096),
     problems.softmax(64, 4),
+    problems.softmax(65536, 21),
 ]
 
 
