@@ -239,6 +239,6 @@ def apply(op: mx.TensorOp, operands: list[Array]) -> Array:
         result = op.evaluate_checked(operands)
     else:
         result = np.asarray(op.evaluate(*operands))
-    if isinstance(op, mx.MoveOp | mx.LiteralOp):
+    if isinstance(op, mx.MoveOp | mx.LiteralOp | mx.IotaOp):
         return result
     return result.astype(np.float64, copy=False) if dtype.is_float else round_to_type(result, dtype)

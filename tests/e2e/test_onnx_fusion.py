@@ -177,6 +177,32 @@ def test_q_k_and_v_are_one_product(spelling, precision, bound, device):
 
 
 @pytest.mark.quick(1)
+@pytest.mark.sampled
+@pytest.mark.parametrize("reader", ["rotary", "norm", "caller"])
+def test_projections_of_any_width_merge_however_they_are_read(reader, device):
+    net = Net(opset=23)
+    x, angles = net.input("x", (2, 40, 48)), net.weight(40, 16)
+
+    def turn(y):
+        low, high = net.Split(y, axis=3, num_outputs=2, outputs=2)
+        turned = net.Concat(net.Neg(high), low, axis=3)
+        return net.Add(net.Mul(y, np.cos(angles)), net.Mul(turned, np.sin(angles)))
+
+    q, k, v = (
+        net.Transpose(
+            net.Reshape(net.MatMul(x, net.weight(48, 16 * n)), [2, 40, n, 16]), perm=[0, 2, 1, 3]
+        )
+        for n in (4, 1, 1)
+    )
+    if reader == "norm":
+        q, k = (net.RMSNormalization(y, 1 + net.weight(16)) for y in (q, k))
+    if reader != "caller":
+        q, k = turn(q), turn(k)
+    model = net.model(net.Attention(q, k, v), *([k, v] if reader == "caller" else []))
+    assert sum("contract" in kernel.name for kernel in check_model(model, device).kernels) == 1
+
+
+@pytest.mark.quick(1)
 def test_projections_that_other_work_reads_stay_apart(device):
     net = Net()
     x = net.input("x", (40, 48))

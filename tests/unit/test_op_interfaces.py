@@ -46,6 +46,7 @@ def text():
         g.quant_convolution(mask, mask, dtype=DTYPES["si32"], **window),
         g.backwards_data_convolution(x, x, **window),
         g.softmax(x, axis=1),
+        g.iota(shape=(2, 3), dtype=DTYPES["si32"], axis=1),
         g.unpack(mask, axis=2),
         g.gather(x, mask, axis=1),
         *(g.op(kind, x, axis=2, k=3) for kind in ("topk", "topk_indices")),
@@ -115,5 +116,6 @@ def test_an_op_has_a_meaning_an_error_rule_and_one_lowering(op):
     kinds = interfaces.ScalarLowering, interfaces.IndexMapping, interfaces.ElementLowering
     kinds = *kinds, interfaces.OwnKernel
     assert op.evaluate is not interfaces.Evaluable.evaluate
-    assert op is mx.LiteralOp or op.propagate_error is not interfaces.Evaluable.propagate_error
     assert sum(issubclass(op, kind) for kind in kinds) == 1
+    is_source = op in (mx.LiteralOp, mx.IotaOp)
+    assert is_source or op.propagate_error is not interfaces.Evaluable.propagate_error

@@ -18,6 +18,7 @@ from mixr.dialects.migraphx import (
     dots,
     elementary,
     indexing,
+    iota,
     literal,
     reductions,
     reindex,
@@ -73,6 +74,7 @@ from mixr.dialects.migraphx.elementary import (
 )
 from mixr.dialects.migraphx.elementwise import ElementwiseOp
 from mixr.dialects.migraphx.indexing import ConcatOp, GatherOp, PadOp, UnpackOp
+from mixr.dialects.migraphx.iota import IotaOp
 from mixr.dialects.migraphx.literal import LiteralOp
 from mixr.dialects.migraphx.reductions import (
     ReduceMaxOp,
@@ -110,6 +112,7 @@ OP_FILES = (
     dots,
     elementary,
     indexing,
+    iota,
     literal,
     reductions,
     reindex,

@@ -60,6 +60,8 @@ def prepare_call(
         if (query := next(iter(inputs), None)) and schema.inputs[0].type_str in narrow:
             importers = _make_attention_importers(_scale_of(query, attributes))
             attributes = {**attributes, "scale": helper.make_attribute("scale", 1.0)}
+        if node.op_type == "Attention" and _shows_each_row_a_key(inputs, attributes):
+            importers["ReduceMax"] = lambda node: node[0].like(0)
     elif node.op_type not in KEEP_TYPES and (
         node.op_type not in KEEP_TYPES_IF_FUSED or rounds_each_step(inputs, feeds_discontinuity)
     ):
@@ -80,6 +82,20 @@ def _scale_of(query: Tensor, attributes: Mapping[str, AttributeProto]) -> float:
         return attributes["scale"].f
     heads = attributes["q_num_heads"].i if query.rank == 3 and "q_num_heads" in attributes else 1
     return 1 / math.sqrt(max(query.shape[-1] // heads, 1))
+
+
+def _shows_each_row_a_key(
+    inputs: Sequence[Tensor | None], attributes: Mapping[str, AttributeProto]
+) -> bool:
+    """Tell whether an Attention hides no whole row, so that the maximum of each row's mask is 0.
+
+    Its function would otherwise take those maxima, over a mask as large as the scores.
+    """
+    query, key, _, mask, _, _, lengths = (*inputs, *[None] * 7)[:7]
+    if not query or not key or mask or lengths or min(query.rank, key.rank) < 2 or not key.count:
+        return False
+    has_window = "left_window_size" in attributes and attributes["left_window_size"].i >= 0
+    return not has_window or query.shape[-2] <= key.shape[-2]
 
 
 def _make_attention_importers(scale: float) -> dict[str, Importer]:

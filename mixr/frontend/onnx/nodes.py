@@ -23,11 +23,11 @@ class NotConstant(Exception):
 
 def require_constant(tensor: Tensor) -> Array:
     """Return the elements of a constant tensor, and raise NotConstant for any other."""
-    if tensor.data is None:
+    if (data := tensor.evaluate().data) is None:
         raise NotConstant(tensor)
-    if not all(tensor.data.strides):
+    if not all(data.strides):
         check_table_size(tensor.count)
-    return tensor.data
+    return data
 
 
 @dataclass

@@ -2,15 +2,17 @@
 
     x W1 + b1, x W2 + b2  ->  slices of x [W1 W2] + [b1 b2]
 
-Each column is computed as it was. A projection is merged only if other GEMMs read it, since they
-read a slice as cheaply as a tensor of its own.
+Each column is computed as it was. A projection is merged if it goes to memory as it is, since any
+kernel reads a slice as cheaply as a tensor of its own. One that an activation follows stays apart, so
+that the activation joins its epilogue.
 """
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from typing import TypeGuard
 
 import numpy as np
-from xdsl.dialects.func import FuncOp
+from xdsl.dialects.func import FuncOp, ReturnOp
 from xdsl.ir import Operation, SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
 
@@ -24,6 +26,8 @@ from mixr.reference.arrays import view
 
 IDENTITIES = {"add": -0.0, "mul": 1.0, "div": 1.0}
 """These ops may follow a projection, in this order. Each has its identity element."""
+MAX_STEPS = 8
+"""A slice or a reduction is looked for behind at most so many views, converts and squares."""
 
 
 @dataclass(frozen=True)
@@ -76,6 +80,30 @@ def _find_users_through_views(value: SSAValue) -> Iterator[Operation]:
             yield op
 
 
+def _is_stored_as_it_is(value: SSAValue) -> bool:
+    """Tell whether no elementwise work on a value would save its trip through memory.
+
+    That is so if only products, concats and the function's caller take it. It is also so if any use
+    needs elements of other tiles, as a rotary embedding and a norm do.
+    """
+    users = _find_users_through_views(value)
+    if all(isinstance(op, mx.DotOp | mx.ConcatOp | ReturnOp) for op in users):
+        return True
+    frontier = {value}
+    for _ in range(MAX_STEPS):
+        ops = {use.operation for each in frontier for use in each.uses}
+        if any(isinstance(op, mx.SliceOp | mx.GatherOp | mx.ReduceOp | mx.SoftmaxOp) for op in ops):
+            return True
+        frontier = {op.result for op in ops if _precedes_norm(op)}
+    return False
+
+
+def _precedes_norm(op: Operation) -> TypeGuard[mx.TensorOp]:
+    """Tell whether an op is a view, a convert or a square, whose operand is then needed too."""
+    is_square = isinstance(op, mx.MulOp) and op.operands[0] is op.operands[1]
+    return is_square or isinstance(op, mx.ViewOp | mx.ConvertOp | mx.PowOp)
+
+
 def _match_projection(dot: mx.DotOp, weights: Mapping[SSAValue, Array]) -> _Projection | None:
     uniform = dot.type.dtype.is_float and dot.type.dtype is dot.inputs[0].dtype
     if (
@@ -89,7 +117,7 @@ def _match_projection(dot: mx.DotOp, weights: Mapping[SSAValue, Array]) -> _Proj
     for kind in IDENTITIES:
         if constant_op := _match_constant_op(value, kind, weights, by_column=value is dot.result):
             epilogue[kind], value = constant_op, constant_op.op.result
-    if not all(isinstance(op, mx.DotOp | mx.ConcatOp) for op in _find_users_through_views(value)):
+    if not _is_stored_as_it_is(value):
         return None
     return _Projection(dot, view(weights[dot.rhs], dot.inputs[1]), epilogue)
 

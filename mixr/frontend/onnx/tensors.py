@@ -2,6 +2,7 @@
 
 A `Tensor` is either a constant or an SSA value of the function being built. An op on constants is
 folded at once, with the reference's meaning of that op, so folded values agree with the kernels.
+Positions are the exception: an op that would spread them, as a mask does, is built from `iota`.
 Booleans are bytes of 0 or 1 in the IR.
 """
 
@@ -18,10 +19,12 @@ from xdsl.ir import Block, SSAValue
 from mixr.algebra.index import packed_strides
 from mixr.dialects import migraphx as mx
 from mixr.dialects.migraphx import Shaped, shaped
+from mixr.dialects.migraphx.elementary import FunctionOp
 from mixr.dialects.migraphx.values import Array, narrow, widen
-from mixr.dtypes import DTYPES, DType, f32, i1, i64
+from mixr.dtypes import DTYPES, DType, f32, i1, i32, i64
 from mixr.frontend.graph_builder import GraphBuilder, build_op
 from mixr.frontend.onnx.model import dtype_of_array
+from mixr.frontend.onnx.positions import drop_repeats, match_positions
 from mixr.reference.evaluate import apply
 from mixr.support import limits, memory
 from mixr.support.errors import Error
@@ -35,6 +38,8 @@ The limit is higher for integers, since fusion reads them to recognise evenly sp
 """
 MAX_FOLD_GROWTH = 1 << 22
 """An op whose result has this many more elements than its operands is not folded."""
+MAX_SPREAD_POSITIONS = 1 << 10
+"""Positions are folded into something larger than their sources only up to this many elements."""
 
 
 def storage_type(dtype: DType) -> DType:
@@ -67,6 +72,8 @@ class Tensor:
     data: Array | None = None
     """This holds a constant's elements. A broadcast axis has stride 0."""
     value: SSAValue | None = None
+    sources: tuple[Tensor, ...] = ()
+    """If the value is made of constants alone but was not folded, these are its op's operands."""
 
     __add__ = __radd__ = _make_binary("add")
     __mul__ = __rmul__ = _make_binary("mul")
@@ -90,6 +97,31 @@ class Tensor:
     @property
     def count(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def is_known(self) -> bool:
+        """This says whether its elements follow from constants alone."""
+        return self.data is not None or bool(self.sources)
+
+    def evaluate(self) -> Tensor:
+        """Return a constant with its elements, if they are known and not too many, and else itself."""
+        if not self.sources:
+            return self
+        found, stack = dict[Tensor, Array](), list[Tensor]([self])
+        while stack:
+            x = stack[-1]
+            if missing := [y for y in x.sources if y not in found]:
+                stack += missing
+                continue
+            if stack.pop() in found:
+                continue
+            data = x.data
+            if x.value is not None and x.sources and isinstance(op := x.value.owner, mx.TensorOp):
+                data = _fold_constants(op, [found[y] for y in x.sources])
+            if data is None:
+                return self
+            found[x] = data
+        return Tensor(self.builder, self.dtype, self.shape, found[self])
 
     def normalize_axis(self, axis: int, extra: int = 0) -> int:
         """Return a possibly negative axis counted from the front, given `extra` more axes."""
@@ -221,6 +253,19 @@ class TensorBuilder:
                 self, dtype, array.shape, array.astype(storage_type(dtype).numpy, copy=False)
             )
 
+    def iota(self, shape: Sequence[int], axis: int) -> Tensor:
+        """Build the op that counts along one axis of a shape, with length 1 on the other axes."""
+        lengths = tuple(n if i == axis else 1 for i, n in enumerate(shape))
+        return Tensor(
+            self, i32, lengths, value=self.graph.op("iota", shape=lengths, dtype=i32, axis=axis)
+        )
+
+    def _rebuild_from_iota(self, x: Tensor) -> Tensor:
+        """Return a constant as ops on `iota` if it only describes positions, and else as it is."""
+        if x.data is None or not (pattern := match_positions(x.data, x.dtype)):
+            return x
+        return pattern.build(self, x.dtype).broadcast(x.shape)
+
     def value_of(self, tensor: Tensor) -> SSAValue:
         """Return a tensor's SSA value. A constant is put into the function on first use."""
         if tensor.value is None:
@@ -236,8 +281,7 @@ class TensorBuilder:
 
     def _materialize(self, data: Array, dtype: DType) -> SSAValue:
         """Put a constant into the function: as a literal if it is small, and otherwise as a weight."""
-        may_be_indices = not dtype.is_float and dtype.bits >= 32
-        if data.size > (MAX_LITERAL_INTEGERS if may_be_indices else MAX_LITERAL_FLOATS):
+        if not _fits_literal(data, dtype):
             return self.weight(data, dtype)
         literal = self.graph.literal(data, dtype)
         return literal if data.ndim else self.graph.reshape(literal)
@@ -268,6 +312,9 @@ class TensorBuilder:
         """
         dtype = dtype or operands[0].dtype
         declared = Shaped.of(operands[0].shape if shape is None else shape, storage_type(dtype))
+        keeps_positions = _keeps_positions(mx.OPS[kind])
+        if not keeps_positions:
+            operands = tuple(x.evaluate() for x in operands)
         constants = [x.data for x in operands if x.data is not None]
         if len(constants) == len(operands) or not all(x.count for x in operands):
             placeholders = Block(
@@ -276,14 +323,17 @@ class TensorBuilder:
             op = build_op(kind, placeholders, declared, **attributes)
             if not op.type.count:
                 return self.constant(np.zeros(op.type.shape, np.uint8), dtype)
-            if (
-                len(constants) == len(operands)
-                and (folded := _fold_constants(op, constants)) is not None
-            ):
+            may_fold = len(constants) == len(operands) and not _spreads_positions(op, operands)
+            if may_fold and (folded := _fold_constants(op, constants)) is not None:
                 return Tensor(self, dtype, op.type.shape, folded)
+        sources = operands if all(x.is_known for x in operands) else ()
+        if keeps_positions:
+            operands = tuple(
+                self._rebuild_from_iota(x) if sources or _needs_memory(x) else x for x in operands
+            )
         op = build_op(kind, [self.value_of(x) for x in operands], declared, **attributes)
         self.graph.block.add_op(op)
-        return Tensor(self, dtype, op.type.shape, value=op.result)
+        return Tensor(self, dtype, op.type.shape, value=op.result, sources=sources)
 
     def plugin_op(
         self,
@@ -305,11 +355,45 @@ class TensorBuilder:
         return Tensor(self, op.type.dtype, op.type.shape, value=op.result)
 
 
+def _fits_literal(data: Array, dtype: DType) -> bool:
+    may_be_indices = not dtype.is_float and dtype.bits >= 32
+    return data.size <= (MAX_LITERAL_INTEGERS if may_be_indices else MAX_LITERAL_FLOATS)
+
+
+def _needs_memory(x: Tensor) -> bool:
+    """Tell whether a kernel would load a constant. It computes a vector of integers that counts."""
+    if x.data is None:
+        return False
+    data = _drop_broadcast_axes(x.data)
+    is_matrix = data.size > max(MAX_SPREAD_POSITIONS, *data.shape, 1)
+    return is_matrix or not _fits_literal(data, x.dtype)
+
+
+def _keeps_positions(kind: type[mx.TensorOp]) -> bool:
+    """Tell whether an op can be a step of a mask. Any other is better off with a table."""
+    is_step = issubclass(kind, mx.ElementwiseOp | mx.ViewOp | mx.ConcatOp | mx.PadOp)
+    return is_step and not issubclass(kind, FunctionOp | mx.PowOp)
+
+
+def _spreads_positions(op: mx.TensorOp, operands: Sequence[Tensor]) -> bool:
+    """Tell whether an op on constants repeats positions, as a row compared with a column does."""
+    if not isinstance(op, mx.ElementwiseOp) or not _keeps_positions(type(op)):
+        return False
+    arrays = [_drop_broadcast_axes(x.data) for x in operands if x.data is not None]
+    count = math.prod(np.broadcast_shapes(*(data.shape for data in arrays)))
+    if count <= max(MAX_SPREAD_POSITIONS, *(data.size for data in arrays)):
+        return False
+    return any(match_positions(data, x.dtype) for data, x in zip(arrays, operands))
+
+
 def _fold_constants(op: mx.TensorOp, operands: list[Array]) -> Array | None:
     """Evaluate an op on constants. Return None if the result would be far larger than they are."""
     if isinstance(op, mx.ElementwiseOp):
         operands = [_drop_broadcast_axes(x) for x in operands]
         count = math.prod(np.broadcast_shapes(*(x.shape for x in operands)))
+        if count > max(MAX_SPREAD_POSITIONS, *(x.size for x in operands)):
+            operands = [drop_repeats(x) for x in operands]
+            count = math.prod(np.broadcast_shapes(*(x.shape for x in operands)))
     else:
         count = op.type.count
     only_moves_data = isinstance(op, mx.MoveOp)

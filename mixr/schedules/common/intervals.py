@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from mixr.algebra.scalar import Apply, Constant, Index, InRange, Scalar
-from mixr.dtypes import DType, f32, i1
+from mixr.dtypes import DType, i1
 
 Intervals = tuple[Any, Any]
 """These are the least and the greatest values, as NumPy arrays that broadcast together."""
@@ -51,7 +51,7 @@ def _fit_to_type(low: Any, high: Any, dtype: DType) -> Intervals:
     else:
         is_sound = np.False_
         low, high = ANYTHING
-    return np.where(is_sound, low, -math.inf), np.where(is_sound, high, math.inf)
+    return _keep_where(is_sound, low, high)
 
 
 def _bound_op(node: Apply, args: list[Intervals]) -> Intervals:
@@ -70,8 +70,25 @@ def _bound_op(node: Apply, args: list[Intervals]) -> Intervals:
             is_hidden = (x_high == -math.inf) | (y_high == -math.inf)
             low, high = x_low + y_low, x_high + y_high
             return np.where(is_hidden, -math.inf, low), np.where(is_hidden, -math.inf, high)
-        case "subi":
+        case "subi" | "subf":
             return x_low - y_high, x_high - y_low
+        case "negf":
+            return -x_high, -x_low
+        case "andi" | "ori" | "xori":
+            return _bound_bitwise_op(name, *args)
+        case "divsi":  # It truncates, which keeps order.
+            low, high = _bound_by_corners(np.divide, *args)
+            is_sound = (y_low > 0) & (np.maximum(-x_low, x_high) < 2**31)
+            return _keep_where(is_sound, np.trunc(low), np.trunc(high))
+        case "extui" | "uitofp":
+            return _keep_where(x_low >= 0, x_low, x_high)
+        case "fptosi" | "fptoui":
+            return _keep_where(x_low >= 0, np.trunc(x_low), np.trunc(x_high))
+        case "math.tanh":
+            return _keep_where(x_high < math.inf, -1.0, 1.0)
+        case "math.absf":
+            low = np.maximum(np.maximum(x_low, -x_high), 0)
+            return _keep_where(x_high < math.inf, low, np.maximum(-x_low, x_high))
         case "muli" | "mulf":
             return _bound_by_corners(np.multiply, *args)
         case "divf" if isinstance(node.args[1], Constant):
@@ -83,14 +100,27 @@ def _bound_op(node: Apply, args: list[Intervals]) -> Intervals:
         case "cmpi" | "cmpf":
             must_hold, may_hold = _bound_comparison(node.flag[-2:], *args)
             # NaN, or a negative number read as unsigned, breaks the order.
-            is_unsigned = name == "cmpi" and node.flag[0] == "u"
-            lowest = 0 if is_unsigned else -np.finfo(f32.numpy).max
-            is_ordered = np.minimum(x_low, y_low) >= lowest
-            is_ordered = is_ordered & (np.maximum(x_high, y_high) < math.inf)
+            is_ordered = np.maximum(x_high, y_high) < math.inf
+            if name == "cmpi" and node.flag[0] == "u":
+                is_ordered = is_ordered & (np.minimum(x_low, y_low) >= 0)
             return must_hold & is_ordered, may_hold | ~is_ordered
         case "extf" | "truncf" | "extsi" | "sitofp" | "trunci" if node.type is not i1:
             return args[0]
     return ANYTHING
+
+
+def _keep_where(is_sound: Any, low: Any, high: Any) -> Intervals:
+    return np.where(is_sound, low, -math.inf), np.where(is_sound, high, math.inf)
+
+
+def _bound_bitwise_op(name: str, x: Intervals, y: Intervals) -> Intervals:
+    """A mask is a byte of 0 or 1. One side of an `andi` may be anything, as a loaded mask is."""
+    x_is_truth, y_is_truth = ((low >= 0) & (high <= 1) for low, high in (x, y))
+    low, high = _keep_where(x_is_truth & y_is_truth, *_bound_boolean_op(name, [x, y]))
+    if name != "andi":
+        return low, high
+    limit = np.minimum(np.where(x_is_truth, x[1], math.inf), np.where(y_is_truth, y[1], math.inf))
+    return _keep_where(limit < math.inf, np.maximum(low, 0), limit)
 
 
 def _bound_boolean_op(name: str, args: list[Intervals]) -> Intervals:

@@ -27,6 +27,7 @@ from mixr.dtypes import DType
 from mixr.transforms.fuse.complexity import MAX_DEPTH
 from mixr.transforms.fuse.elements import Elements, axes_of, coordinates, is_anchor
 from mixr.transforms.fuse.graph import Anchor, Graph
+from mixr.transforms.fuse.masks import normalize_mask
 from mixr.transforms.fuse.structure import LEAST_MOVED_SCALE, skip_views
 from mixr.transforms.kernel.axes import normalize_axes
 
@@ -126,6 +127,7 @@ def _match(graph: Graph, op: mx.DotOp, first: SSAValue, between: set[SSAValue]) 
     )  # fmt: skip
     if axes[-2].extent > 1 and not normalize_axes(spec).seq_q:
         return None
+    spec = normalize_mask(spec)
 
     total: Scalar = spec.acc
     if softmax:

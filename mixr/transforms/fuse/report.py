@@ -37,7 +37,7 @@ class FusedKernel:
         """The main op is the one that best stands for the kernel."""
         heavy = [op for op in self.ops if is_anchor(op)]
         heavy += [op for op in self.ops if isinstance(op, mx.ReduceOp | mx.SoftmaxOp | mx.GatherOp)]
-        light = [op for op in self.ops[::-1] if not isinstance(op, mx.ViewOp | mx.LiteralOp)]
+        light = [op for op in self.ops[::-1] if op.operands and not isinstance(op, mx.ViewOp)]
         return next(iter([*heavy, *light, *self.ops[::-1]]), None)
 
 

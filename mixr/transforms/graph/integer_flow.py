@@ -98,6 +98,8 @@ class IntegerFlow:
     def _classify_result(self, op: mx.TensorOp) -> Content:
         if isinstance(op, mx.LiteralOp):
             return self._classify_constant(op.result)
+        if isinstance(op, mx.IotaOp):
+            return Content(ContentKind.INTEGERS, "a constant that holds positions or indices")
         everything = [self._look_up(x) for x in op.operands]
         if all(each.kind is ContentKind.CONSTANT for each in everything):
             return Content(ContentKind.CONSTANT)

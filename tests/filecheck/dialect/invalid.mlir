@@ -238,3 +238,12 @@ func.func @f() {
   %0 = simt.integers {values = [0, 1, 2]} -> vector<2xi32>
   return
 }
+
+// -----
+
+// CHECK: error: migraphx.iota gives integers of 32 or 64 bits, but is declared as 4xf16
+func.func @f() {
+  // expected-error @+1
+  %0 = migraphx.iota {axis = 0} : <4xf16, 1>
+  return
+}

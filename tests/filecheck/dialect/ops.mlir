@@ -13,6 +13,8 @@ func.func @literals() {
   %3 = migraphx.literal(dense<0xFC00> : tensor<1xf16>) : <f16>
   // CHECK-NEXT: migraphx.literal(dense<[1.000000e+00, 2.000000e+00]> : tensor<2xf32>)
   %4 = migraphx.literal(dense<"0x0000803F00000040"> : tensor<2xf32>) : <2xf32, 1>
+  // CHECK-NEXT: migraphx.iota {axis = -1} : <2x3xsi64, 3x1>
+  %positions = migraphx.iota {axis = -1 : i64} : <2x3xsi64, 3x1>
   return
 }
 
