@@ -26,8 +26,9 @@ from mixr.reference.arrays import view
 
 IDENTITIES = {"add": -0.0, "mul": 1.0, "div": 1.0}
 """These ops may follow a projection, in this order. Each has its identity element."""
+WHOLE_READERS = ReturnOp, mx.SliceOp, mx.GatherOp, mx.ReduceOp, mx.SoftmaxOp
 MAX_STEPS = 8
-"""A slice or a reduction is looked for behind at most so many views, converts and squares."""
+"""One of those is looked for behind at most so many views, converts and squares."""
 
 
 @dataclass(frozen=True)
@@ -83,16 +84,16 @@ def _find_users_through_views(value: SSAValue) -> Iterator[Operation]:
 def _is_stored_as_it_is(value: SSAValue) -> bool:
     """Tell whether no elementwise work on a value would save its trip through memory.
 
-    That is so if only products, concats and the function's caller take it. It is also so if any use
+    That is so if only products and concats take it. It is also so if it is a result, or if any use
     needs elements of other tiles, as a rotary embedding and a norm do.
     """
     users = _find_users_through_views(value)
-    if all(isinstance(op, mx.DotOp | mx.ConcatOp | ReturnOp) for op in users):
+    if all(isinstance(op, mx.DotOp | mx.ConcatOp) for op in users):
         return True
     frontier = {value}
     for _ in range(MAX_STEPS):
         ops = {use.operation for each in frontier for use in each.uses}
-        if any(isinstance(op, mx.SliceOp | mx.GatherOp | mx.ReduceOp | mx.SoftmaxOp) for op in ops):
+        if any(isinstance(op, WHOLE_READERS) for op in ops):
             return True
         frontier = {op.result for op in ops if _precedes_norm(op)}
     return False
