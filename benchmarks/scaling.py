@@ -53,8 +53,25 @@ def distinct(g: GraphBuilder, ops: int) -> list[SSAValue]:
     return results
 
 
+def recurrence(g: GraphBuilder, ops: int) -> list[SSAValue]:
+    """Unrolled steps of an LSTM, whose cell passes from each step to the next."""
+    steps, outputs = ops // 16, []
+    inputs, weights = g.argument((steps * 4, 256), f16), g.argument((64, 256), f16)
+    h = c = g.argument((4, 64), f16)
+    for step in range(steps):
+        x = g.op("slice", inputs, axes=[0], starts=[4 * step], ends=[4 * step + 4])
+        gates = g.op("add", g.op("dot", h, weights), x)
+        write, keep, show, new = (
+            g.op(kind, g.op("slice", gates, axes=[1], starts=[64 * i], ends=[64 * i + 64]))
+            for i, kind in enumerate(("sigmoid", "sigmoid", "sigmoid", "tanh"))
+        )
+        c = g.op("add", g.op("mul", keep, c), g.op("mul", write, new))
+        outputs.append(h := g.op("mul", show, g.op("tanh", c)))
+    return [g.op("concat", *outputs, axis=0)]
+
+
 MODULES: dict[str, Callable[[GraphBuilder, int], list[SSAValue]]] = {
-    each.__name__: each for each in (chain, layers, distinct)
+    each.__name__: each for each in (chain, layers, distinct, recurrence)
 }
 
 
@@ -78,6 +95,7 @@ def _compile(target: str) -> None:
 def main() -> None:
     flags = argparse.ArgumentParser(description=__doc__)
     flags.add_argument("--target", default="sm_90a")
+    flags.add_argument("--modules", nargs="+", choices=MODULES, default=list(MODULES))
     flags.add_argument("--child", action="store_true", help=argparse.SUPPRESS)
     given = flags.parse_args()
     if given.child:
@@ -85,7 +103,7 @@ def main() -> None:
     few, many = (f"{n:,}" for n in SIZES)
     print(f"| Module | Kernels | Seconds, {few} ops | {many} | Ratio | MiB, {few} ops | {many} |")
     print("|---|" + "--:|" * 6)
-    for name in MODULES:
+    for name in given.modules:
         command = [sys.executable, __file__, "--child", "--target", given.target]
         texts, environment = (text_of(name, n) for n in SIZES), os.environ | {"MIXR_CACHE": ""}
         small, large = (

@@ -21,9 +21,6 @@ MAX_RESHAPES = 8
 MAX_ELEMENTS = 400
 MAX_FORKS = 32
 """One epilogue holds no more uses of shared values, since each may become a store."""
-MAX_NESTED_FORKS = 2
-"""A kernel computes again no longer chain of values that other kernels compute too. Each step of a
-recurrence would otherwise repeat all the steps before it."""
 MAX_CONCAT_ELEMENTS = 40
 """A kernel reads through a concat of no more values, since each element computes every part."""
 
@@ -35,14 +32,13 @@ class Complexity:
     elements: tuple[int, ...]
     """There is a hash for each value, and for each chain of views through which it is seen."""
     buffers: tuple[SSAValue, ...]
-    nested_forks: int = 0
 
     @staticmethod
     def of_load(value: SSAValue) -> "Complexity":
         return Complexity(0, 0, (id(value),), (value,))
 
     @staticmethod
-    def of_op(op: mx.TensorOp, operands: Sequence["Complexity"], is_fork: bool) -> "Complexity":
+    def of_op(op: mx.TensorOp, operands: Sequence["Complexity"]) -> "Complexity":
         reduces = isinstance(op, mx.ReduceOp | mx.SoftmaxOp)
         depth = max((x.depth for x in operands), default=0) + (REDUCTION_DEPTH if reduces else 1)
         reshapes = max((x.reshapes for x in operands), default=0)
@@ -52,10 +48,7 @@ class Complexity:
         if not isinstance(op, mx.ElementwiseOp):
             elements = {hash((each, id(op))) for each in elements}
         buffers = tuple({value: None for x in operands for value in x.buffers})
-        forks = max((x.nested_forks for x in operands), default=0)
-        if is_fork:
-            forks += 1
-        return Complexity(depth, reshapes, (*elements, id(op)), buffers, forks)
+        return Complexity(depth, reshapes, (*elements, id(op)), buffers)
 
     def is_excessive(self, share: int = 1) -> bool:
         """Tell whether it is too much for a kernel, or for one of that many parts of it."""

@@ -24,13 +24,12 @@ from mixr.transforms.fuse.complexity import (
     MAX_CONCAT_ELEMENTS,
     MAX_DEPTH,
     MAX_FORKS,
-    MAX_NESTED_FORKS,
     Complexity,
 )
 from mixr.transforms.fuse.concats import ConcatPlan, Origin, plan_concats, walk_parts
 from mixr.transforms.fuse.numerics import Numerics
+from mixr.transforms.fuse.recurrences import Recurrences, find_recurrences
 from mixr.transforms.fuse.structure import (
-    find_forks,
     find_users_through_views,
     scales_scores,
     skip_views,
@@ -81,6 +80,7 @@ class Graph:
     reasons: dict[SSAValue, str] = field(default_factory=dict)
     """This says why some of those are stored, in words for a report."""
     concats: ConcatPlan = field(default_factory=ConcatPlan)
+    recurrences: Recurrences = field(default_factory=Recurrences)
     reduced: set[SSAValue] = field(default_factory=set)
     """These free values take a reduction or a gather to compute, which only map_reduce does."""
     images: set[SSAValue] = field(default_factory=set)
@@ -99,7 +99,6 @@ class Graph:
     _literals: dict[mx.LiteralOp, LiteralReader] = field(default_factory=dict)
     _ready: dict[SSAValue, int] = field(default_factory=dict)
     _complexities: dict[SSAValue, Complexity] = field(default_factory=dict)
-    _forks: set[SSAValue] = field(default_factory=set)
     _left_out: set[mx.TensorOp] = field(default_factory=set)
     """These ops could join an anchor, but are better left to the kernel that uses them."""
     _windows: dict[tuple[Buffer, SSAValue, Origin], Buffer] = field(default_factory=dict)
@@ -118,7 +117,7 @@ class Graph:
         graph.images = _find_images(ops)
         graph.concats = plan_concats(ops, graph.images, apart)
         graph.stored, graph.reasons = {*costly, *graph.concats.in_place}, dict(costly)
-        graph._forks = find_forks(ops)
+        graph.recurrences = find_recurrences(ops)
         graph._left_out = set(filter(scales_scores, ops))
         return graph
 
@@ -208,11 +207,10 @@ class Graph:
         self.reduced.discard(value)
         fused = None if value in self.reasons else self._find_fused_position(op)
         parts = [self._measure_operand(v, fused) for v in operands]
-        size = Complexity.of_op(op, parts, is_fork=fused is None and value in self._forks)
-        self._complexities[value] = size
+        size = self._complexities[value] = Complexity.of_op(op, parts)
         if size.is_excessive() and isinstance(op, mx.ConcatOp):
             self.stored |= {v for v, part in zip(operands, parts) if part.is_excessive(len(parts))}
-        if fused is None and (reason := _find_reason_to_store(op, size)):
+        if fused is None and (reason := self._find_reason_to_store(op, size)):
             self.stored.add(value)
             self.reasons.setdefault(value, reason)
         if size.is_excessive() or value in self.stored:
@@ -225,6 +223,18 @@ class Graph:
                 fused.anchor.forks += 1
         elif self._is_costly(op) or not self.reduced.isdisjoint(operands):
             self.reduced.add(value)
+
+    def _find_reason_to_store(self, op: mx.TensorOp, size: Complexity) -> str | None:
+        """Say why a value that joins no anchor should not be computed again by each of its users."""
+        if op.result in self.recurrences.states and self.reduced.isdisjoint(op.operands):
+            return "each later step of a recurrence would compute it again"
+        if not isinstance(op, mx.ConcatOp):
+            return None
+        if not all(isinstance(user, mx.TensorOp) for user in find_users_through_views(op.result)):
+            return "the concat is a result, so it is in memory anyway"
+        if len(size.elements) > MAX_CONCAT_ELEMENTS:
+            return "each element of the concat would compute all of its parts"
+        return None
 
     def _leave_out_branches(self, op: mx.TensorOp) -> None:
         """Take out of an epilogue the branches that an op outside it joins again.
@@ -300,19 +310,6 @@ class Graph:
         ):
             return fused
         return None
-
-
-def _find_reason_to_store(op: mx.TensorOp, size: Complexity) -> str | None:
-    """Say why a value that joins no anchor should not be computed again by each of its users."""
-    if size.nested_forks > MAX_NESTED_FORKS:
-        return "each later step of a recurrence would compute it again"
-    if not isinstance(op, mx.ConcatOp):
-        return None
-    if not all(isinstance(user, mx.TensorOp) for user in find_users_through_views(op.result)):
-        return "the concat is a result, so it is in memory anyway"
-    if len(size.elements) > MAX_CONCAT_ELEMENTS:
-        return "each element of the concat would compute all of its parts"
-    return None
 
 
 def _find_images(ops: list[mx.TensorOp]) -> set[SSAValue]:

@@ -27,6 +27,7 @@ def build_map_reduce(graph: Graph, value: SSAValue, buffers: Sequence[Buffer]) -
         source = value.owner.input
         if source in graph.reduced and source not in graph.compared:
             inline.append(source)
+    inline += _find_twin_states(graph, value)
     while True:
         elements = Elements(graph, inline=inline, reduces=True)
         element = elements.of(value, at)
@@ -53,6 +54,26 @@ def build_map_reduce(graph: Graph, value: SSAValue, buffers: Sequence[Buffer]) -
             )
         inline = [value]
         graph.stored.add(max(misfits, key=graph.position.__getitem__))
+
+
+def _find_twin_states(graph: Graph, value: SSAValue) -> list[SSAValue]:
+    """Return the states that a step's last one is made from, as an LSTM's output is from its cell.
+
+    If it computes those too, `join_sibling` can make one kernel of the step.
+    """
+    states = graph.recurrences.states
+    if value not in states or value in graph.recurrences.carried:
+        return []
+    twins: dict[SSAValue, None] = {}
+    steps = [value]
+    while steps:
+        op = steps.pop().owner
+        for operand in op.operands if isinstance(op, mx.ElementwiseOp) else ():
+            if graph.is_free(operand) and operand.has_one_use():
+                steps.append(operand)
+            elif operand in states and operand in graph.reasons and operand not in graph.compared:
+                twins[operand] = None
+    return [twin for twin in twins if shaped(twin).shape == shaped(value).shape]
 
 
 def find_repeated_sums(graph: Graph, specs: Sequence[KernelSpec]) -> set[SSAValue]:
