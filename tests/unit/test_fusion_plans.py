@@ -1,8 +1,11 @@
 """Each family of models keeps its plan at full size: which kernels it has, and that they use TMA."""
 
+import itertools
+
 import families
 import pytest
-from plans import fuse, spell_kinds, uses_only_tma
+from nets import Net
+from plans import fuse, import_and_fuse, spell_kinds, uses_only_tma
 from programs import Graph
 
 from mixr.algebra import scalar
@@ -84,3 +87,17 @@ def test_weights_are_dequantized_inside_their_product(rows, is_packed):
 def test_the_kernels_of_a_recurrence_grow_in_step_with_it(family):
     short, long = (plan(family, steps, 4, 64) for steps in (9, 27))
     assert sum(len(nodes(s)) for s in long) < 3.5 * sum(len(nodes(s)) for s in short)
+
+
+def test_a_long_scan_is_cut_into_small_kernels_that_share_its_weights():
+    net, body = Net(), Net()
+    body.names = (f"inner{i}" for i in itertools.count())
+    h, x = body.input("h", (4, 64)), body.input("x", (4, 64))
+    gates = body.Add(body.Mul(h, body.weight(64)), x)
+    step = body.model(body.Add(body.Mul(body.Sigmoid(gates), h), body.Tanh(gates))).graph
+    last = net.Scan(
+        net.input("first", (4, 64)), net.input("all", (32, 4, 64)), body=step, num_scan_inputs=1
+    )
+    specs, weight_bytes = import_and_fuse(net.model(last))
+    assert weight_bytes == 64 * 4 and len(specs) < 10
+    assert max(len(nodes(spec)) for spec in specs) < 100

@@ -199,12 +199,17 @@ class _GraphImporter:
         """This is set for each top-level node, and holds in its functions and subgraphs too."""
         self.count = 0
         """This counts the nodes so far. One in a loop or a function counts each time."""
+        self._initializers: dict[int, tuple[GraphProto, dict[str, Tensor]]] = {}
+        """The trips of a loop share its weights. Each graph is held too, so that its id stays its own."""
 
     def import_graph(
         self, graph: GraphProto, inputs: Sequence[Tensor], outer: _Scope
     ) -> list[Tensor]:
-        own = {t.name: self.builder.constant(self.model.read_tensor(t)) for t in graph.initializer}
-        own |= zip((value.name for value in graph.input), inputs)
+        if id(graph) not in self._initializers:
+            arrays = {t.name: self.model.read_tensor(t) for t in graph.initializer}
+            constants = {name: self.builder.constant(array) for name, array in arrays.items()}
+            self._initializers[id(graph)] = graph, constants
+        own = self._initializers[id(graph)][1] | dict(zip((x.name for x in graph.input), inputs))
         scope = replace(
             outer, values=outer.values.new_child(own), depth=outer.depth + 1, importers={}
         )

@@ -4,13 +4,15 @@ Work on a kernel, here and in LLVM, grows faster than its size. With each kernel
 grows in step with the graph. Real models stay far below all of these but the depth.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from xdsl.ir import SSAValue
 
 from mixr.algebra.kernel_spec import MAX_BUFFERS
 from mixr.dialects import migraphx as mx
+from mixr.dialects.migraphx.elementary import FunctionOp
+from mixr.dialects.migraphx.traits import CorrectlyRounded
 
 MAX_DEPTH = 100
 """A kernel holds no longer chain of ops. This also bounds recursion."""
@@ -19,6 +21,8 @@ REDUCTION_DEPTH = 15
 MAX_RESHAPES = 8
 """One chain holds no more reshapes, since each can multiply the terms of an index by its rank."""
 MAX_ELEMENTS = 400
+MAX_FUNCTIONS = 10
+"""A kernel holds no more functions at full precision, such as tanh. Each expands to dozens of ops."""
 MAX_FORKS = 32
 """One epilogue holds no more uses of shared values, since each may become a store."""
 MAX_CONCAT_ELEMENTS = 40
@@ -32,6 +36,8 @@ class Complexity:
     elements: tuple[int, ...]
     """There is a hash for each value, and for each chain of views through which it is seen."""
     buffers: tuple[SSAValue, ...]
+    functions: tuple[int, ...] = ()
+    """These are the hashes of those elements that are functions at full precision."""
 
     @staticmethod
     def of_load(value: SSAValue) -> "Complexity":
@@ -44,18 +50,25 @@ class Complexity:
         reshapes = max((x.reshapes for x in operands), default=0)
         if _regroups(op):
             reshapes += 1
-        elements = {each for x in operands for each in x.elements}
-        if not isinstance(op, mx.ElementwiseOp):
-            elements = {hash((each, id(op))) for each in elements}
+        elements = _merge_hashes(op, (x.elements for x in operands))
+        functions = _merge_hashes(op, (x.functions for x in operands))
+        is_function = isinstance(op, FunctionOp) and not op.has_trait(CorrectlyRounded)
+        if is_function and op.type.dtype.bits >= 32:
+            functions.add(id(op))
         buffers = tuple({value: None for x in operands for value in x.buffers})
-        return Complexity(depth, reshapes, (*elements, id(op)), buffers)
+        return Complexity(depth, reshapes, (*elements, id(op)), buffers, tuple(functions))
 
     def is_excessive(self, share: int = 1) -> bool:
         """Tell whether it is too much for a kernel, or for one of that many parts of it."""
         is_long = self.depth > MAX_DEPTH or self.reshapes > MAX_RESHAPES
-        return (
-            is_long or share * len(self.elements) > MAX_ELEMENTS or len(self.buffers) > MAX_BUFFERS
-        )
+        is_wide = share * len(self.elements) > MAX_ELEMENTS or len(self.buffers) > MAX_BUFFERS
+        return is_long or is_wide or share * len(self.functions) > MAX_FUNCTIONS
+
+
+def _merge_hashes(op: mx.TensorOp, parts: Iterable[tuple[int, ...]]) -> set[int]:
+    """An elementwise op shares its operands' elements. Any other sees them at positions of its own."""
+    hashes = {each for part in parts for each in part}
+    return hashes if isinstance(op, mx.ElementwiseOp) else {hash((each, id(op))) for each in hashes}
 
 
 def _regroups(op: mx.TensorOp) -> bool:
