@@ -58,6 +58,11 @@ class Complexity:
         buffers = tuple({value: None for x in operands for value in x.buffers})
         return Complexity(depth, reshapes, (*elements, id(op)), buffers, tuple(functions))
 
+    @property
+    def is_heavy(self) -> bool:
+        """This says whether it takes over half of what a kernel may hold."""
+        return 2 * self.depth > MAX_DEPTH or self.is_excessive(2)
+
     def is_excessive(self, share: int = 1) -> bool:
         """Tell whether it is too much for a kernel, or for one of that many parts of it."""
         is_long = self.depth > MAX_DEPTH or self.reshapes > MAX_RESHAPES

@@ -210,6 +210,9 @@ class Graph:
         size = self._complexities[value] = Complexity.of_op(op, parts)
         if size.is_excessive() and isinstance(op, mx.ConcatOp):
             self.stored |= {v for v, part in zip(operands, parts) if part.is_excessive(len(parts))}
+        elif size.is_excessive() and not fused and (cut := self._find_earlier_cut(op)):
+            self._store_earlier(cut, op)
+            return
         if fused is None and (reason := self._find_reason_to_store(op, size)):
             self.stored.add(value)
             self.reasons.setdefault(value, reason)
@@ -223,6 +226,33 @@ class Graph:
                 fused.anchor.forks += 1
         elif self._is_costly(op) or not self.reduced.isdisjoint(operands):
             self.reduced.add(value)
+
+    def _find_earlier_cut(self, op: mx.TensorOp) -> SSAValue | None:
+        """Return the first heavy value before an op that later ops need too.
+
+        If a kernel that is too large ended at the op itself, those would compute all of it again.
+        """
+        heavy, stack = set[SSAValue](), [] if op.result in self.stored else list(op.operands)
+        while stack:
+            value = stack.pop()
+            size = self._complexities.get(value)
+            if value not in heavy and size and size.is_heavy and self.is_free(value):
+                heavy.add(value)
+                stack += self.ops[self.position[value]].operands
+        # A value beside the op, which is assigned already, counts as a later one too.
+        inside = {op, *(value.owner for value in heavy)}
+        shared = [v for v in heavy if any(use.operation not in inside for use in v.uses)]
+        return min(shared, key=self.position.__getitem__, default=None)
+
+    def _store_earlier(self, cut: SSAValue, last: mx.TensorOp) -> None:
+        """Store a value, and measure again the free ops that follow from it, up to `last`."""
+        self.stored.add(cut)
+        del self._complexities[cut]
+        changed = {cut}
+        for op in self.ops[self.position[cut] + 1 : self.position[last.result] + 1]:
+            if not changed.isdisjoint(op.operands) and self.is_free(op.result):
+                changed.add(op.result)
+                self._assign(op)
 
     def _find_reason_to_store(self, op: mx.TensorOp, size: Complexity) -> str | None:
         """Say why a value that joins no anchor should not be computed again by each of its users."""
