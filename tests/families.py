@@ -56,13 +56,15 @@ def split_heads(g, x, size, *heads):
     return cut(g, g.transpose(spaced, 0, 2, 1, 3), 1, *heads)
 
 
-def rotary_attention(g, length, heads, size):
+def rotary_attention(g, length, heads, size, norms=False):
     x, angles = g.argument((2, length, heads * size)), g.argument((length, size))
     shared = heads // 4
     q, k, v = split_heads(g, linear(g, x, (heads + 2 * shared) * size), size, heads, shared, shared)
     cos, sin = g.cos(angles), g.sin(angles)
 
     def turn(x):
+        if norms:
+            x = g.mul(x, g.rsqrt(g.reduce_mean(g.mul(x, x), axes=[3])))
         low, high = cut(g, x, 3, size // 2, size // 2)
         return g.add(g.mul(x, cos), g.mul(g.concat(g.neg(high), low, axis=3), sin))
 

@@ -44,8 +44,9 @@ def test_products_only_load_and_concats_are_not_copied(family, sizes, kinds):
     assert all(uses_only_tma(spec) for spec in specs if isinstance(spec, ContractionSpec))
 
 
-def test_sines_are_taken_once_and_keys_are_turned_before_their_heads_repeat():
-    specs = plan(families.rotary_attention, 2048, 32, 128)
+@pytest.mark.parametrize("norms", [False, True])
+def test_sines_are_taken_once_and_keys_are_turned_before_their_heads_repeat(norms):
+    specs = plan(families.rotary_attention, 2048, 32, 128, norms)
     (table,) = (s for s in specs if any(getattr(x, "op", "") == "math.sin" for x in nodes(s)))
     assert [store.buffer.type.element_count() for store in table.stores] == [2048 * 128] * 2
     assert scalar.find_loads([specs[-1].key])[0].buffer.type.element_count() == 2 * 8 * 2048 * 128

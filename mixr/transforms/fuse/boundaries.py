@@ -63,10 +63,14 @@ def _find_costly_source(
     constant scale off its queries and keys, so the value before that is tried first.
     """
     source = skip_views(factor, graph.stored)
+    unscaled = find_scaled_operand(source) if name in ("query", "key") else None
+    inner = source if unscaled is None else skip_views(unscaled, graph.stored)
+    is_repeated = shaped(inner).count < shaped(source).count
+    if is_repeated and {source, inner} <= graph.reduced and inner not in graph.stored:
+        return inner  # Keys that take a norm are stored in any case.
     if not graph.is_free(source) or isinstance(getattr(spec, name), Load):
         return None
-    unscaled = find_scaled_operand(source) if name in ("query", "key") else None
-    if unscaled is not None and graph.is_free(inner := skip_views(unscaled, graph.stored)):
+    if graph.is_free(inner):
         source = inner
     work, type = _measure_work(graph, source), shaped(source)
     if _grows(work, type):

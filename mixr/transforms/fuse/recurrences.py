@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from xdsl.ir import SSAValue
 
 from mixr.dialects import migraphx as mx
+from mixr.dialects.interfaces import OwnKernel
 from mixr.transforms.fuse.structure import find_forks
 
 MAX_REPEATED_STEPS = 2
@@ -25,7 +26,7 @@ class Recurrences:
 
 def find_recurrences(ops: Sequence[mx.TensorOp]) -> Recurrences:
     forks, found = find_forks(ops), Recurrences()
-    steps = [op for op in ops if not isinstance(op, mx.ContractionOp | mx.ResizeOp)]
+    steps = [op for op in ops if not isinstance(op, mx.ContractionOp | OwnKernel)]
     depths: dict[SSAValue, int] = {}
     for op in steps:
         depth = max((depths.get(value, 0) for value in op.operands), default=0)
