@@ -29,7 +29,10 @@ def normal(*shape: int, scale: float = 1.0) -> Any:
 def graph(body: str, inputs: dict[str, Any], opset: int = 18, **weights: Any) -> Made:
     """`body` is in ONNX's text syntax, and computes `y`."""
     nodes = [parser.parse_node(line.strip()) for line in body.strip().splitlines()]
-    given = [helper.make_tensor_value_info(k, 1, x.shape) for k, x in inputs.items()]
+    given = [
+        helper.make_tensor_value_info(k, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
+        for k, x in inputs.items()
+    ]
     constants = [numpy_helper.from_array(np.asarray(x, np.float32), k) for k, x in weights.items()]
     result = helper.make_tensor_value_info("y", 1, None)
     made = helper.make_graph(nodes, "problem", given, [result], constants)
@@ -171,6 +174,32 @@ def inverted_residual(window: int, channels: int, height: int, width: int) -> Ma
     return graph(body, {"x": normal(1, channels, height, width)}, **weights, zero=0, six=6)
 
 
+def top_k(k: int, *shape: int) -> Made:
+    """A k of 0 stands for a sort."""
+    body = f"k = Constant<value_ints = [{k or shape[-1]}]>()\ny, indices = TopK(x, k)"
+    return graph(body, {"x": normal(*shape)})
+
+
+def running_sum(axis: int, *shape: int) -> Made:
+    """The terms are small whole numbers, so that a long sum is exact in any order."""
+    body = f"axis = Constant<value_int = {axis}>()\ny = CumSum(x, axis)"
+    return graph(body, {"x": np.round(normal(*shape))})
+
+
+def scatter_rows(reduction: str, updates: int, rows: int, columns: int) -> Made:
+    # No row has two updates, since onnxruntime's threads would race for it.
+    indices = np.random.default_rng(0).choice(rows, (updates, 1), replace=False)
+    inputs = {"x": normal(rows, columns), "at": indices, "updates": normal(updates, columns)}
+    return graph(f'y = ScatterND<reduction = "{reduction}">(x, at, updates)', inputs)
+
+
+def scatter_elements(rows: int, length: int) -> Made:
+    """Each row is put in another order, as after a sort."""
+    x, updates = normal(2, rows, length)
+    inputs = {"x": x, "at": np.argsort(x, 1), "updates": updates}
+    return graph("y = ScatterElements<axis = 1>(x, at, updates)", inputs)
+
+
 def _family(name: str, make: Callable[..., Made], *sizes: tuple[int, ...]) -> list[Problem]:
     return [Problem(f"{name} {'x'.join(map(str, s))}", partial(make, *s)) for s in sizes]
 
@@ -225,5 +254,15 @@ ROUND_LAYERS, ODD_LAYERS = zip(
     _family("sum of one row", partial(total, 1), (1, 1 << 22), (1, 1000003)),
     _family("sums down columns", partial(total, 0), (4096, 1024), (30011, 37)),
     _family("instance norm", instance_norm, (1, 64, 128, 128), (3, 67, 29, 31)),
+    _family("top 50", partial(top_k, 50), (8, 32000), (1, 151937)),
+    _family("top 2", partial(top_k, 2), (65536, 8), (9001, 61)),
+    _family("sort", partial(top_k, 0), (32, 4096), (1, 100003)),
+    _family("running sums along rows", partial(running_sum, 1), (16, 65536), (1, 1000003)),
+    _family("running sums down columns", partial(running_sum, 0), (2048, 768), (3001, 301)),
+    _family("scatter into a cache", partial(scatter_rows, "none"), (1, 2048, 1024), (7, 9001, 131)),
+    _family(
+        "scatter that adds rows", partial(scatter_rows, "add"), (4096, 16384, 128), (3001, 9001, 77)
+    ),
+    _family("scatter of elements", scatter_elements, (16, 32000), (1001, 301)),
 )
 """These are single layers, each from and to NCHW, where no neighbour hides a change of layout."""

@@ -85,6 +85,7 @@ class Ranking:
         reach = np.maximum(reach, self._find_displacement(reference))
         with np.errstate(invalid="ignore"):
             ties = (np.abs(ours - theirs) <= reach) & (reach > 0) | np.isinf(reach)
+        ties |= (ours == theirs) & self._can_shift(given, reference)
         is_single = ~self._is_repeated(given.reshape(self.shape))
         return (ties & is_single).reshape(given.shape) & self._is_inside(given)
 
@@ -98,6 +99,23 @@ class Ranking:
             ranks = np.argsort(np.argsort(values, self.axis), self.axis)
             spans = np.take_along_axis(high - low, self._pick(ranks, reference), self.axis)
         return np.where(np.isnan(spans), 0, spans)
+
+    def _can_shift(self, given: Array, reference: Array) -> Array:
+        """Return whether rivals could move one of several equal values to the place of another.
+
+        Equal values keep their order, and each rival that passes them shifts them by one place.
+        """
+        values, reach = self.values.real, REACH * self.values.errors
+        with np.errstate(invalid="ignore"):
+            ends = np.concatenate([values - reach, values, values + reach], self.axis)
+        is_rival = ((reach > 0) & np.isfinite(values)).astype(np.int64)
+        steps = np.concatenate([is_rival, np.zeros_like(is_rival), -is_rival], self.axis)
+        order, rivals = np.argsort(ends, self.axis, kind="stable"), np.empty_like(steps)
+        counts = np.take_along_axis(steps, order, self.axis).cumsum(self.axis)
+        np.put_along_axis(rivals, order, counts, self.axis)
+        ranks = np.argsort(np.argsort(values, self.axis, kind="stable"), self.axis)
+        distance = np.abs(self._pick(ranks, given) - self._pick(ranks, reference))
+        return distance <= self._pick(np.split(rivals, 3, self.axis)[1], reference)
 
     def _is_repeated(self, indices: Array) -> Array:
         order = np.argsort(indices, self.axis)

@@ -10,9 +10,11 @@ import mixr
 from mixr import targets
 from mixr.dialects import functions, kernel
 from mixr.dialects.kernel import spec as kernel_spec
+from mixr.dialects.migraphx.error_bounds import Estimate
 from mixr.dtypes import DTYPES
 from mixr.frontend import mlir
 from mixr.reference.inputs import draw_arguments
+from mixr.reference.rankings import Ranking
 from mixr.runtime.program import plan_of
 from mixr.schedules.common.space import PerfConfig
 from mixr.transforms import pipelines
@@ -323,6 +325,14 @@ def test_a_rank_may_change_only_between_values_that_tie():
 
     assert verify(0, [0, 1, 2, 3, 4]) == verify(0, [1, 0, 2, 3, 4]) == "PASS"
     assert verify(0, [0, 1, 3, 2, 4]) == verify(0, [0, 0, 2, 3, 4]) == "FAIL"
+
+
+def test_a_rival_shifts_equal_values_by_one_place():
+    values = Estimate(np.array([[1.0, 1, 1, 1, 0.99, 0]]), np.array([[0, 0, 0, 0, 0.01, 0]]))
+    reference = np.array([[0, 1, 2]])
+    ranking = Ranking.find(reference, values)
+    assert ranking.find_ties(np.array([[4, 0, 1]]), reference).all()
+    assert ranking.find_ties(np.array([[3, 1, 5]]), reference).tolist() == [[False, True, False]]
 
 
 def test_exact_ties_go_to_the_lower_index():

@@ -21,9 +21,17 @@ from mixr.verification.reference_run import allocate_poisoned_results
 
 TARGETS = "avx2", "avx512", "neon", "sm_80", "sm_90a", "gfx942", "gfx1100"
 TYPES = "f16", "bf16", "f32", "f64", "f8E4M3FN", "i1", "i8", "i16", "i32", "i64", "si32", "index"
-KERNEL_OPS = kernel.MapReduceOp, kernel.ContractOp, kernel.AttentionOp, kernel.ResampleOp
+KERNEL_OPS = (
+    kernel.MapReduceOp,
+    kernel.ContractOp,
+    kernel.AttentionOp,
+    kernel.ResampleOp,
+    kernel.TopKOp,
+    kernel.ScanOp,
+    kernel.ScatterOp,
+)
 GROUP = r" \w+\((?:\w+: \d+(?:, )?)*\)"
-AXIS = r"(?<![%\w.])(?:[bdijkmnoqrs]|dv|kv)[0-5]?\b(?![(.])"
+AXIS = r"(?<![%\w.])(?:[bcdijkmnoqrstu]|dv|kv)[0-5]?\b(?![(.])"
 PASSES = [
     *("split-divided-axes", "classify-axes", "fuse-siblings"),
     *("small-gemm-to-reduce", "transpose-gemm", "split-phases"),
@@ -62,6 +70,14 @@ GRAPHS = {
         g, g.backwards_data_convolution, 2, shape=(1, 16, 9, 11)
     ),
     "attention": _attend,
+    "top-k": lambda g: [
+        g.topk(x := g.argument((6, 40)), axis=1, k=5),
+        g.topk_indices(x, axis=1, k=5),
+    ],
+    "scan": lambda g: [g.prefix_scan_sum(g.argument((6, 40), i32), axis=1, exclusive=1)],
+    "scatter": lambda g: [
+        g.scatter_add(g.argument((9, 8)), g.argument((20, 1), i32), g.argument((20, 8)), axis=0)
+    ],
     "linear resize": lambda g: [g.resize(g.argument((2, 5, 6)), mode="linear", sizes=[2, 8, 9])],
     "nearest resize": lambda g: [
         g.resize(g.argument((5, 6), "f16"), mode="nearest", sizes=[3, 12])

@@ -3,7 +3,7 @@
 import re
 
 import problems
-from programs import ROOT
+from programs import ROOT, Graph
 
 from mixr import targets
 from mixr.dialects import functions
@@ -24,6 +24,15 @@ PROBLEMS = [
 ]
 
 
+def list_texts():
+    yield from (problem.text for problem in PROBLEMS)
+    for kind in "topk", "prefix_scan_sum", "scatter_add":
+        g = Graph()
+        x, indices = g.argument((8, 64)), g.argument((8, 64), "si64")
+        operands = (x, indices, x) if kind == "scatter_add" else (x,)
+        yield g.text(g.op(kind, *operands, axis=1, k=3))
+
+
 def read_manual(kind):
     """Return each knob of a kind, with the set of its former names."""
     section = (ROOT / "docs/tuning.md").read_text().split(f"### `{kind}`")[1].split("\n#")[0]
@@ -33,12 +42,12 @@ def read_manual(kind):
 
 def test_the_manual_has_each_knob_and_each_former_name():
     found = {kind: {} for kind in KINDS}
-    for problem in PROBLEMS:
-        (function,) = functions.entry_points(mlir.parse(problem.text))
+    for text in list_texts():
+        (function,) = functions.entry_points(mlir.parse(text))
         for device, name in ("gpu", "sm_90a"), ("gpu", "gfx90a"), ("cpu", "avx2"):
             (kernel,) = KernelSequence(function, targets.get_target(name)).kernels
             default = next(choices.list_candidates(kernel_spec.read(kernel.op), kernel.target))
-            renames = FORMER_KNOB_NAMES[device, kernel.op.kind].items()
+            renames = FORMER_KNOB_NAMES.get((device, kernel.op.kind), {}).items()
             for knob in default.knobs:
                 former = {old for old, new in renames if new == knob}
                 found[kernel.op.kind].setdefault(knob, set()).update(former)
