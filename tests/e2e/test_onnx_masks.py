@@ -3,7 +3,7 @@
 import masks
 import numpy as np
 import pytest
-from nets import Net, check_model
+from nets import Net, assert_near, check_model, normal_inputs, peer
 from plans import import_and_fuse, measure_visited_share
 from programs import CPU
 
@@ -41,10 +41,28 @@ def test_a_mask_that_is_given_to_the_attention_operator_skips_blocks(mask):
     assert_skips(masks.attend(net, mask(net, 1024), 1024, "operator"))
 
 
-def test_padding_from_an_input_leaves_a_causal_mask_its_blocks():
+def pad_and_attend(length, way, dtype=np.float16):
     net = Net()
-    visible = net.And(masks.ranges(net, 32768), net.input("real", (2, 1, 1, 32768), np.bool_))
-    assert_skips(masks.attend(net, visible, 32768, "add inf"))
+    visible = net.And(masks.ranges(net, length), net.input("real", (2, 1, 1, length), np.bool_))
+    return masks.attend(net, visible, length, way, dtype)
+
+
+@pytest.mark.parametrize("way", ["add inf", "add least", "where least"])
+def test_padding_from_an_input_leaves_a_causal_mask_its_blocks(way):
+    assert_skips(pad_and_attend(32768, way))
+
+
+@pytest.mark.quick(1)
+def test_rows_that_are_all_padding_take_every_key_and_other_batches_skip(device, multiprocessors):
+    """One sequence is padded on the left. The other has NaN in values that nothing may read."""
+    positions = np.arange(300 if device.simulate else 1024 + 32 * multiprocessors)
+    model = pad_and_attend(len(positions), "add least", np.float32)
+    inputs = normal_inputs(model)
+    inputs["real"] = np.stack([positions >= 70, positions < 250])[:, None, None]
+    (expected,) = peer(model, inputs)
+    inputs["v"][1, :, -1] = np.nan
+    (found,) = device.compile(model).run(inputs).values()
+    assert_near([found[0], found[1, :, :64]], [expected[0], expected[1, :, :64]])
 
 
 @pytest.mark.quick(2)

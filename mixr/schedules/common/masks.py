@@ -19,7 +19,10 @@ from mixr.algebra import scalar
 from mixr.algebra.index import Expr, Var, delinearize_onto, num_points
 from mixr.algebra.kernel_spec import Attention, Axes
 from mixr.algebra.scalar import Apply, Index, InRange, Scalar
+from mixr.dtypes import i32
 from mixr.schedules.builder import ceil_div
+from mixr.schedules.common.evaluate import Evaluator, Point
+from mixr.schedules.common.fills import find_first_key_test, split_mask
 from mixr.schedules.common.intervals import Intervals, bound_node
 
 MAX_PAIRS = 1 << 22
@@ -38,6 +41,25 @@ class VisibleBlocks:
     has (3, 1, 4, 4)."""
     known_conditions: dict[Scalar, bool]
     """These conditions of the score have one value throughout the unmasked iterations."""
+    guard: Scalar | None = None
+    """If this is set, a batch for which it is false must visit every block, with the mask."""
+
+    def list_rows(self, blocks: int) -> Any:
+        """Return the table for a kernel. Under a guard, a last row visits all of so many blocks."""
+        if self.guard is None:
+            return self.ranges
+        # It takes the kind of masked loop that other tiles have, so that the code does not grow.
+        masked_until = blocks if (self.ranges[:, 1] > 1).any() else 1
+        return np.vstack([self.ranges, [blocks - 1, masked_until, masked_until, blocks]])
+
+
+def choose_row(evaluator: Evaluator, visible: VisibleBlocks, batch: Point, tile: Expr) -> Expr:
+    """Return a tile's row of `VisibleBlocks.list_rows`, which is the last one if the guard fails."""
+    if visible.guard is None:
+        return tile
+    b, last = evaluator.b, len(visible.ranges)
+    row = evaluator.evaluate(visible.guard, batch).select(b.index(tile, i32), last)
+    return b.bind_variable(row, last + 1)
 
 
 def is_positional(spec: Attention) -> bool:
@@ -57,14 +79,20 @@ def find_visible_blocks(spec: Attention, block_m: int, block_n: int) -> VisibleB
     if blocks == 1 or tiles * blocks > MAX_PAIRS:
         return None
 
+    mask = split_mask(spec.score)
+    guard = find_first_key_test(mask, spec) if mask and mask.fill > -math.inf else None
     nodes = scalar.walk([spec.score])
     bounds: dict[Scalar, Intervals] = {}
     with np.errstate(invalid="ignore", over="ignore"):
-        for node in nodes:
+        for node in scalar.walk([spec.score, mask.is_visible]) if mask else nodes:
             indices = [_bound_index(spec, index, block_m, block_n) for index in node.indices]
             bounds[node] = bound_node(node, indices, [bounds[arg] for arg in node.args])
 
     is_visible = np.broadcast_to(bounds[spec.score][1] > -math.inf, (tiles, blocks))
+    if mask and guard and not bounds[mask.is_visible][1].all():
+        is_visible = is_visible & (bounds[mask.is_visible][1] == 1)
+    else:
+        guard = None
     is_unmasked, known_conditions = is_visible.copy(), dict[Scalar, bool]()
     for node in nodes:
         if not isinstance(node, Apply) or node.op != "arith.select":
@@ -80,7 +108,7 @@ def find_visible_blocks(spec: Attention, block_m: int, block_n: int) -> VisibleB
     if is_visible.all() and not known_conditions:
         return None
     ranges = [_find_range(*rows) for rows in zip(is_visible, is_unmasked)]
-    return VisibleBlocks(np.array(ranges), known_conditions)
+    return VisibleBlocks(np.array(ranges), known_conditions, guard)
 
 
 def _find_range(is_visible: Any, is_unmasked: Any) -> tuple[int, int, int, int]:

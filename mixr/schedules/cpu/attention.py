@@ -41,7 +41,7 @@ from mixr.schedules.builder import (
 )
 from mixr.schedules.common import elementary, softmax
 from mixr.schedules.common.evaluate import Point
-from mixr.schedules.common.masks import find_visible_blocks
+from mixr.schedules.common.masks import choose_row, find_visible_blocks
 from mixr.schedules.common.scheduled import ScheduledKernel
 from mixr.schedules.common.traits import is_constant
 from mixr.schedules.cpu.access import CpuEvaluator, count_lanes
@@ -142,7 +142,7 @@ class _CpuAttention:
         q = PackedBox.pack(self.evaluator, query, point, [queries, head])
         self._initialize_rows()
 
-        with self._loop_over_key_blocks(m_block) as key_block:
+        with self._loop_over_key_blocks(point, m_block) as key_block:
             keys = Span(spec.seq_kv, self.block_n, key_block * self.block_n)
             numbered_keys = _NumberedSpan(keys, key_block)
             k = self._prepare_rhs(spec.key, qk, batch, _NumberedSpan(head, ZERO), numbered_keys)
@@ -165,7 +165,7 @@ class _CpuAttention:
                     self.acc.store(row, column, b.constant(dtype, 0))
 
     @contextmanager
-    def _loop_over_key_blocks(self, m_block: Expr) -> Iterator[Expr]:
+    def _loop_over_key_blocks(self, batch: Point, m_block: Expr) -> Iterator[Expr]:
         """Loop over the blocks of keys that no mask hides from a block of queries."""
         b, count = self.b, ceil_div(num_points(self.spec.seq_kv), self.block_n)
         visible = find_visible_blocks(self.spec, self.block_m, self.block_n)
@@ -173,12 +173,13 @@ class _CpuAttention:
             with b.loop(count) as key_block:
                 yield key_block
             return
-        last_blocks, _, _, counts = visible.ranges.T
+        last_blocks, _, _, counts = visible.list_rows(count).T
         bounds = np.stack([last_blocks + 1 - counts, last_blocks + 1], axis=1)
         table = host.ConstantOp.of(bounds.astype(np.int64), i64)
         self.host_ops.append(table)
-        start = self.evaluator.memory.load(b.argument(table.result), m_block * 2)
-        stop = self.evaluator.memory.load(b.argument(table.result), m_block * 2 + 1)
+        row = choose_row(self.evaluator, visible, batch, m_block)
+        start = self.evaluator.memory.load(b.argument(table.result), row * 2)
+        stop = self.evaluator.memory.load(b.argument(table.result), row * 2 + 1)
         with b.for_range(start, stop) as key_block:
             yield b.bind_variable(key_block, count)
 

@@ -24,10 +24,10 @@ from mixr.dialects import migraphx as mx
 from mixr.dialects.migraphx import shaped
 from mixr.dialects.migraphx.scalars import round_to_tf32
 from mixr.dtypes import DType
+from mixr.schedules.common.fills import normalize_mask
 from mixr.transforms.fuse.complexity import MAX_DEPTH
 from mixr.transforms.fuse.elements import Elements, axes_of, coordinates, is_anchor
 from mixr.transforms.fuse.graph import Anchor, Graph
-from mixr.transforms.fuse.masks import normalize_mask
 from mixr.transforms.fuse.structure import LEAST_MOVED_SCALE, skip_views
 from mixr.transforms.kernel.axes import normalize_axes
 

@@ -15,7 +15,8 @@ from mixr.algebra.kernel_spec import Attention
 from mixr.algebra.scalar import Load, Scalar
 from mixr.dtypes import i1, i32
 from mixr.schedules.builder import Value, ceil_div
-from mixr.schedules.common.masks import find_visible_blocks
+from mixr.schedules.common.evaluate import Point
+from mixr.schedules.common.masks import choose_row, find_visible_blocks
 from mixr.schedules.gpu.common.block import ThreadBlock
 from mixr.schedules.gpu.common.online_softmax import split_scale
 from mixr.schedules.gpu.common.order import count_axes_to_batch
@@ -81,17 +82,20 @@ class KvBlocks:
         """If the mask hides whole blocks, this has a row of `KvBlockRange`'s fields for each tile."""
         if split_kv == 1:
             self.visible = find_visible_blocks(replace(spec, score=self.score), block_m, block_n)
-        self._table = block.add_table(self.visible.ranges.ravel()) if self.visible else None
+        self._table = None
+        if self.visible:
+            self._table = block.add_table(self.visible.list_rows(self.count).ravel())
 
     @property
     def visited_share(self) -> float:
         """The kernel visits this share of all the pairs of a tile and a block."""
         return self.visible.ranges[:, -1].mean() / self.count if self.visible else 1.0
 
-    def find_range(self, query_tile: Expr, split_rank: Expr = ZERO) -> KvBlockRange:
+    def find_range(self, batch: Point, query_tile: Expr, split_rank: Expr = ZERO) -> KvBlockRange:
         """Return the blocks of a tile of queries, or under split-KV this thread block's share."""
-        if self._table:
-            fields = [self.block.look_up(self._table, query_tile * 4 + i) for i in range(4)]
+        if self.visible and self._table:
+            row = choose_row(self.block.evaluator, self.visible, batch, query_tile)
+            fields = [self.block.look_up(self._table, row * 4 + i) for i in range(4)]
             return KvBlockRange(*fields)
         begin = split_rank * self.count // self.split_kv
         end = (split_rank + 1) * self.count // self.split_kv
@@ -125,7 +129,7 @@ class KvBlocks:
             if self.count > 1:
                 yield one, kv_range.count, {}
             return
-        _, unmasked_begin, unmasked_end, count = self.visible.ranges.T
+        _, unmasked_begin, unmasked_end, count = self.visible.list_rows(self.count).T
         known = {
             node: b.constant(i1, truth) for node, truth in self.visible.known_conditions.items()
         }

@@ -115,7 +115,7 @@ class _AttentionKernel:
         t = self.tiling
         batch, m_tile, dv_tile = delinearize(tile, t.grid)
         point = Point().along(t.spec.batch, batch)
-        kv_range = self.kv_blocks.find_range(m_tile, self.block.cluster_rank)
+        kv_range = self.kv_blocks.find_range(point, m_tile, self.block.cluster_rank)
         return TileOrigin(point, m_tile * t.block_m, dv_tile * t.block_dv), kv_range
 
     def produce(self, origin: TileOrigin, kv_range: KvBlockRange) -> None:

@@ -75,7 +75,7 @@ class _MultistageAttention:
         self.point = Point().along(t.spec.batch, batch)
         self.m, self.dv = m_tile * t.block_m, dv_tile * t.block_dv
         self.rows = self.point.along(t.spec.seq_q, self.m + self.score_layout.row)
-        self.kv_range = self.kv_blocks.find_range(m_tile)
+        self.kv_range = self.kv_blocks.find_range(self.point, m_tile)
 
         self.softmax = OnlineSoftmax(t.spec, self.score_layout, self.kv_blocks.scale)
         self.acc = IterArg(block.b.constant(t.spec.accumulator, 0, self.output_layout.axes))
