@@ -26,6 +26,8 @@ from mixr.schedules.cpu.blocking import (
     BlockGrid,
     Span,
     choose_block_size,
+    has_uniform_stride,
+    list_indices,
     merge_axes,
 )
 from mixr.schedules.cpu.loops import loop_over_box
@@ -33,7 +35,7 @@ from mixr.targets import Cpu
 
 MAX_SHARED_INNER, MAX_SEPARATE_INNER = 1024, 32
 """A box is at most so wide: the first if its columns share their positions, and else the second."""
-ELEMENTS_PER_POSITION = 32
+ELEMENTS_PER_POSITION = 1024
 """A box moves at least so many elements for each position that it reads, unless threads are idle."""
 
 
@@ -103,6 +105,10 @@ class _Box:
     ):
         self.evaluator, self.b, self.spec = evaluator, evaluator.b, spec
         self.line, self.targets, self.inner, self.vector_width = line, targets, inner, vector_width
+        self._box_indices = [
+            *list_indices(spec.initial, *(x.value for x in spec.stores)),
+            *(index for store in spec.stores for index in store.indices),
+        ]
         first, *others = spec.stores
         self.scratch = None
         if others or first.value is not spec.acc or first.predicate:
@@ -133,9 +139,10 @@ class _Box:
 
     @contextmanager
     def _loop_over_elements(self) -> Iterator[tuple[Point, Expr]]:
-        """If the inner axes are too short for a vector, vectors run on through the targets."""
+        """Vectors run on through the targets if memory does, or if the inner axes are too short."""
         targets, inner = self.targets, self.inner
-        if inner.size == inner.extent < self.vector_width:
+        is_flat = has_uniform_stride(targets.group + inner.group, self._box_indices)
+        if inner.size == inner.extent and (is_flat or inner.size < self.vector_width):
             size, start = targets.size * inner.size, targets.start * inner.size
             both = Span(targets.group + inner.group, size, start)
             with loop_over_box(self.b, [both], self._fit_vector(both), self.line) as (at, point):
