@@ -115,7 +115,11 @@ def choose_tiling(
             parts = min(parts, math.isqrt(items // run))
     parts = ceil_div(chunks, ceil_div(chunks, max(parts, 1)))
     if parts > 1 and run > MAX_SELECTED_RUN and group_size > 1:
-        return choose_tiling(spec, gpu, 1)
+        # Merges cannot follow groups, so this is a choice between less work and more blocks.
+        grouped = items + spec.count * group_size
+        if grouped > rows * spec.length // gpu.multiprocessors + 2 * MAX_CHUNK:
+            return choose_tiling(spec, gpu, 1)
+        parts = 1
     return TopKTiling(threads, keys, group_size, parts, int(gpu.has_pdl))
 
 

@@ -112,6 +112,8 @@ def _explain(writer: FusedKernel, buffer: Buffer, reader: FusedKernel) -> str:
     name = needy.name.removeprefix("migraphx.") if needy else ""
     if isinstance(buffer, PartialReductionBuffer):
         return "a reduction spans many tiles, so this kernel begins it and that one ends it"
+    if isinstance(needy, mx.AnyTopKOp | mx.PrefixScanOp | mx.ScatterOp):
+        return f"its {name} has a kernel of its own, which takes in only views and elementwise work"
     if needy and is_anchor(needy):
         return f"its {name} uses each element in many tiles, which would each compute it again"
     if not isinstance(reader.spec, MapReduce):
