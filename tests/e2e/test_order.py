@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from nets import Net, peer
+from nets import Net, check_model, peer
 from programs import CPU, Graph
 from xdsl.dialects.builtin import StringAttr
 
@@ -113,7 +113,8 @@ TOP_K = {
     "groups in parts": ((1, 150001), 50, "bf16", 0),
     "a sort in a block": ((3, 700), 700, "f16", 0),
     "a sort in parts": ((1, 9001), 9001, "si32"),
-    "a large k in parts": ((1, 40000), 300, "f32"),
+    "a large k in parts": ((1, 40000), 1100, "f32"),
+    "a large k in groups": ((1, 40000), 300, "f16"),
     "two words": ((2, 3000), 9, "f64"),
     "unsigned": ((9, 100), 100, "ui64"),
     "strided": ((2, 150, 21), 3, "si8", 0),
@@ -304,6 +305,15 @@ def test_onnx_scatters_agree_with_onnxruntime(reduction):
     }
     for found, expected in zip(CPU.compile(model).run(inputs).values(), peer(model, inputs)):
         np.testing.assert_allclose(found, expected, rtol=1e-5, atol=1e-6)
+
+
+@pytest.mark.parametrize("rows, is_slice", [((3, 30, 1), True), ((29, 2, -1), False)])
+def test_an_assignment_to_a_slice_is_elementwise(rows, is_slice):
+    net = Net()
+    x, y = net.input("x", (32, 4)), net.input("y", (27, 4))
+    model = net.model(net.Relu(net.ScatterND(net.Neg(x), net.Unsqueeze(net.Range(*rows), [1]), y)))
+    (launch,) = plan_of(check_model(model, CPU, bound=0)).launches
+    assert ("map_reduce" in launch.config) == is_slice
 
 
 # ---- What verify lets pass

@@ -112,6 +112,9 @@ INTEGERS = {
     "an arg max": lambda net: net.Cast(
         net.ArgMax(net.input("x", (64, 16, 500)), axis=2, keepdims=0), to=FLOAT
     ),
+    "the indices of a top-k": lambda net: net.Cast(
+        net.TopK(net.input("x", (64, 500)), [16], outputs=2)[1], to=FLOAT
+    ),
     "a truncation": lambda net: net.Cast(net.Cast(floats(net), to=TensorProto.INT32), to=FLOAT),
     "a folded range": lambda net: net.Add(
         floats(net), net.Reshape(net.Cast(net.Range(0, 1024, 1), to=FLOAT), [64, 16])
@@ -163,6 +166,7 @@ def test_angles_stay_in_f32_whatever_they_are_made_of():
 
 HARMLESS = {
     "an embedding": lambda net: net.Gather(net.weight(100, 16), ids(net)),
+    "a scatter": lambda net: net.ScatterElements(floats(net), ids(net), floats(net, "y")),
     "an applied mask": lambda net: net.Mul(
         floats(net), net.Cast(net.input("mask", (64, 1), np.int64), to=FLOAT)
     ),

@@ -102,12 +102,24 @@ def _scatter(x: Tensor, indices: Tensor, updates: Tensor, axis: int, reduction: 
     return mean.to(x.dtype)
 
 
+def _assign_slice(x: Tensor, first: int, updates: Tensor) -> Tensor:
+    """Return `x` with its rows from `first` on replaced. This needs no kernel of its own."""
+    end, pads = first + updates.shape[0], [0] * (2 * x.rank)
+    pads[0], pads[x.rank] = first, x.shape[0] - end
+    is_replaced = (x.iota(0) >= first) & (x.iota(0) < end)
+    return is_replaced.select(updates.op("pad", 0, pads=pads), x)
+
+
 @imports("ScatterND")
 def _scatter_nd(node: Node) -> Tensor:
     x, rows = _flatten_nd_indices(node[0], node[1], 0)
     updates = node[2].reshape(rows.count, *x.shape[1:])
-    rows = rows.reshape(rows.count, *[1] * (x.rank - 1))
-    return _scatter(x, rows, updates, 0, node.get("reduction", "none")).reshape(*node[0].shape)
+    rows, reduction = rows.reshape(rows.count, *[1] * (x.rank - 1)), node.get("reduction", "none")
+    if reduction == "none" and updates.count and rows.data is not None:
+        first = int(rows.data.flat[0])
+        if (rows.data.reshape(-1) == first + arange(rows.count)).all():
+            return _assign_slice(x, first, updates).reshape(*node[0].shape)
+    return _scatter(x, rows, updates, 0, reduction).reshape(*node[0].shape)
 
 
 @imports("ScatterElements", "Scatter")

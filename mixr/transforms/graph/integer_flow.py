@@ -111,7 +111,7 @@ class IntegerFlow:
         sources = {x: self._look_up(x) for x in _list_data_operands(op)}
         carried = max(sources.values(), key=lambda each: each.kind)
 
-        if isinstance(op, mx.ComparisonOp | mx.IsNanOp):
+        if isinstance(op, mx.ComparisonOp | mx.IsNanOp | mx.TopKIndicesOp):
             return Content(ContentKind.INTEGERS, carried.origin or "a comparison")
         if not dtype.is_float and carried.kind is not ContentKind.INTEGERS:
             is_cast = isinstance(op, mx.ConvertOp) and op.inputs[0].dtype.is_float
@@ -169,6 +169,8 @@ def _list_data_operands(op: mx.TensorOp) -> list[SSAValue]:
     """List the operands whose values make the result, unlike an index or a condition."""
     if isinstance(op, mx.GatherOp):
         return [op.operands[0]]
+    if isinstance(op, mx.ScatterOp):
+        return [op.input, op.updates]
     return list(op.operands[1:] if isinstance(op, mx.WhereOp) else op.operands)
 
 
