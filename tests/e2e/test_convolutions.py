@@ -11,6 +11,7 @@ from test_absent_terms import assert_same, convolve, draw, function_of
 from xdsl.dialects.builtin import StringAttr
 
 import mixr
+from mixr import targets
 from mixr.dialects import signature, simt
 from mixr.dialects.migraphx import shaped
 from mixr.dtypes import DTYPES
@@ -18,6 +19,7 @@ from mixr.frontend import mlir
 from mixr.reference.inputs import draw_arguments
 from mixr.runtime.program import plan_of, simulated_kernels_of
 from mixr.schedules.common.space import PerfConfig, parse_perf_configs
+from mixr.schedules.gpu.hopper import gemm as hopper_gemm
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
@@ -160,6 +162,27 @@ def test_a_depthwise_convolution(name, chip):
 @pytest.mark.parametrize("name", GROUPED)
 def test_packed_groups(name, chip):
     assert GROUPED[name].check(chip)["packed_groups"] > 1
+
+
+@pytest.mark.quick(1)
+@pytest.mark.parametrize("ping_pong", [0, 1])
+def test_a_block_keeps_the_weights_of_its_own_pack(ping_pong, chip, monkeypatch):
+    """Two packs divide the four multiprocessors, so all of a block's tiles have one pack."""
+    if chip.target != "sm_90a":
+        pytest.skip("only sm_90a keeps weights in shared memory")
+    tilings, build = [], hopper_gemm._build
+    monkeypatch.setenv("MIXR_CACHE", "")
+    monkeypatch.setattr(hopper_gemm, "_build", lambda t: tilings.append(t) or build(t))
+    pin = {
+        "packed_groups": 16,
+        "block_m": 64,
+        "block_n": 64,
+        "multicast": 0,
+        "ping_pong": ping_pong,
+    }
+    pixels = 75 * targets.GPUS["sm_90a"].multiprocessors // 2
+    Layer((pixels,), (3,), 32, 4, 4, pin=pin).check(chip)
+    assert tilings[0].rhs_is_resident or not chip.simulate
 
 
 @pytest.mark.quick(2)

@@ -39,6 +39,8 @@ from mixr.targets import Gpu
 SMALL_TILE = 64
 MIN_THIN_ROWS = 1024
 """A convolution to very few channels is a GEMM if it has this many pixels. Tiles then reuse them."""
+MIN_TERMS_TO_COPY = 1 << 24
+"""A GEMM of fewer multiply-adds takes about as long as a launch, so it keeps to one."""
 MAX_SERIAL_TERMS, MIN_OUTPUTS_PER_TERM = 64, 16
 """A thread of a direct convolution takes whole sums. Longer ones need enough outputs to fill the chip."""
 
@@ -108,6 +110,10 @@ class _GemmForm:
     copies: tuple[OperandCopy, ...] = ()
 
     @property
+    def copies_in_each_call(self) -> bool:
+        return any(not copy.alloc.constant for copy in self.copies)
+
+    @property
     def knobs(self) -> dict[str, int]:
         return {
             "phases": int(self.phases),
@@ -128,9 +134,13 @@ def _list_gemms(
         sizes = [n for n in dict.fromkeys(map(groups.choose_pack_size, widths)) if n > 1]
         packed = [_GemmForm(groups.pack(n), phased is not spec, packed_groups=n) for n in sizes]
         rewritten = packed if len(packed) == len(widths) else packed + rewritten
-    ranked = [each for form in rewritten for each in _list_packings(form, gpu)]
-    rest = [] if any(form is as_written for form in ranked) else [as_written]
-    names = [name for name in as_written.knobs if any(form.knobs[name] for form in ranked)]
+    forms = [each for form in rewritten for each in _list_packings(form, gpu)]
+    is_tiny = num_points(spec.axes) < MIN_TERMS_TO_COPY
+    ranked = [form for form in forms if not (is_tiny and form.copies_in_each_call)]
+    rest = [form for form in forms if is_tiny and form.copies_in_each_call]
+    if not any(form is as_written for form in forms):
+        rest.append(as_written)
+    names = [name for name in as_written.knobs if any(form.knobs[name] for form in forms)]
 
     ranked_lists = [_list_tilings(form, names, gpu) for form in ranked]
     if len(ranked_lists) == 1:

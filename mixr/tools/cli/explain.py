@@ -144,7 +144,7 @@ def format_lines(report: dict[str, Any], on_gpu: bool, whole: bool) -> Iterator[
     for kernel in report["kernels"]:
         yield f"kernel {kernel['number']}, {kernel['name']}"
         if kernel["continues"]:
-            yield f"    it continues kernel {kernel['number'] - 1}, from its partial results"
+            yield f"    it continues kernel {kernel['number'] - 1}, from what that left in the workspace"
         else:
             yield from (f"    {format_op_entry(op)} -> {op['type']}" for op in kernel["ops"])
             yield from (f"  fusion stops, since {stop}" for stop in kernel["stops"])

@@ -37,8 +37,8 @@ class HopperGemmCosts(RegisterLoadCosts):
 
     NAME = "hopper_gemm"
 
-    scalar_load_factor: float
-    """This scales a load through registers if the operand's layout allows no whole vectors."""
+    scalar_load_per_line: float
+    """This is added to a load through registers if the operand's layout allows no whole vectors."""
 
     # ---- TMA loads, for each line
     tma_line_aligned_128: float
@@ -213,11 +213,12 @@ def _estimate_load(t: HopperGemmTiling, operand: TiledOperand, costs: HopperGemm
     """Return the time to load one tile of an operand."""
     view, element_bytes = operand.tma_view, operand.value.type.bytes
     if view is None:
-        is_by_element = not operand.has_vector_loads and not operand.is_gathered
-        factor = (
-            costs.scalar_load_factor if is_by_element and isinstance(operand.value, Load) else 1
-        )
-        return costs.estimate_register_load(operand) * factor
+        cycles = costs.estimate_register_load(operand)
+        if isinstance(operand.value, Load) and not (
+            operand.has_vector_loads or operand.is_gathered
+        ):
+            cycles += costs.scalar_load_per_line * operand.tile_bytes / SWIZZLE_BYTES
+        return cycles
     alignment = math.gcd(view.line_stride * element_bytes, SWIZZLE_BYTES)
     line = {
         128: costs.tma_line_aligned_128,
