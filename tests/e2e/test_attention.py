@@ -24,7 +24,7 @@ def attend(g, scores, v):
 
 def fused(g, device, *results, **options):
     program = check(g.text(*results), device, kernels=1, **options)
-    assert program.workspace_bytes == 0
+    assert all(buffer.space == "result" for buffer in program._plan.allocations)
     return program
 
 

@@ -116,7 +116,7 @@ def _plan_cut(axes: Axes, rows: Axes, load: Load | None, parts: int) -> Cut:
     if whole == axes or num_points(whole) * size >= LINE_BYTES:
         whole = ()
     axis, *inner = (each for each in axes if each not in whole)
-    while inner and axis.extent <= parts:
+    while inner and not _can_cut_evenly(axis.extent, parts):
         whole, parts = (*whole, axis), ceil_div(parts, axis.extent)
         axis, *inner = inner
 
@@ -131,6 +131,11 @@ def _plan_cut(axes: Axes, rows: Axes, load: Load | None, parts: int) -> Cut:
         interleave = 1
     length = choose_part_length(axis.extent // interleave, parts, 1)
     return cut_axis(axes, axis, length, whole, interleave)
+
+
+def _can_cut_evenly(extent: int, parts: int) -> bool:
+    """Tell whether so many parts of an axis leave the finishing kernel only a small share of it."""
+    return extent > parts and extent % choose_part_length(extent, parts, 1) * SHORT_ROW <= extent
 
 
 def _count_to_fill_line(run_bytes: int) -> int:
