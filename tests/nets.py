@@ -93,7 +93,9 @@ def check_model(model, device, inputs=None, kernels=None, bound=1e-5, **options)
     inputs = normal_inputs(model) if inputs is None else inputs
     program = device.compile(model, **options)
     assert_near(program.run(inputs).values(), peer(model, inputs), bound)
-    assert kernels in (None, len(program._plan.launch_groups)), [kernel.name for kernel in program.kernels]
+    assert kernels in (None, len(program._plan.launch_groups)), [
+        kernel.name for kernel in program.kernels
+    ]
     return program
 
 

@@ -347,9 +347,10 @@ def test_few_tiles_split_their_depth_over_a_cluster(m, n, k, dtype, device, requ
         pytest.skip("runs with --full")
     g = Graph()
     a, b = g.argument((m, k), dtype), g.swap(g.argument((n, k), dtype))
-    c = g.quant_dot(a, b, dtype=i32) if dtype == "i8" else g.relu(g.dot(a, b))
+    whole = {"perf_config": "v1:sm_90a:contract:parts=1"}
+    c = g.quant_dot(a, b, dtype=i32, **whole) if dtype == "i8" else g.relu(g.dot(a, b, **whole))
     program = check(g.text(c), device, kernels=1)
-    assert device.target != "sm_90a" or "barrier.cluster" in program.kernels[0].assembly
+    assert device.target != "sm_90a" or "barrier.cluster" in program.kernels[-1].assembly
 
 
 @pytest.mark.quick(1)

@@ -19,6 +19,7 @@ from cpu_checks import checked_accesses
 from index_ranges import furthest_elements
 from nets import Net
 from programs import CARDS, CPU, SIMULATORS, Graph, check
+from xdsl.dialects.builtin import StringAttr
 from xdsl.rewriter import Rewriter
 
 import mixr
@@ -276,9 +277,15 @@ def test_counts_of_tiles_and_the_copy_engines_coordinates_do_not_wrap(program, s
 
 def assert_nothing_wraps(text, target):
     plan, nests = scheduled(text, target.name)
-    for launch, nest in zip(plan.launches, nests):
-        for i, furthest in furthest_elements(nest, launch.blocks).items():
-            assert furthest + 64 >= launch.buffers[i].count, f"argument {i} is not all reached"
+    for numbers in plan.launch_groups:  # The launches of a split share the work on a buffer.
+        reached = {}
+        for number in numbers:
+            launch = plan.launches[number]
+            for i, furthest in furthest_elements(nests[number], launch.blocks).items():
+                reached[launch.buffers[i]] = max(furthest, reached.get(launch.buffers[i], 0))
+        for buffer, furthest in reached.items():
+            assert furthest + 64 >= buffer.count, f"{buffer} is not all reached"
+    for launch in plan.launches:
         assert all(n < 2**31 for given in launch.arguments for n in getattr(given, "shape", ()))
         if isinstance(target, targets.Gpu):
             assert launch.blocks < 2**31
@@ -286,10 +293,13 @@ def assert_nothing_wraps(text, target):
 
 
 def test_attention_refuses_more_blocks_of_keys_than_it_can_count():
+    module = mlir.parse(text_of(attention, 1, rows=2, keys=2**39, width=2, depth=2))
+    (function,) = functions.entry_points(module)
+    function.attributes["perf_config"] = StringAttr("v1:gfx942:attention:parts=1")
     with pytest.raises(
         mixr.Error, match=r":\d+: error: this kernel is too large: it would count to .* in i32"
     ):
-        mixr.compile(text_of(attention, 1, rows=2, keys=2**39, width=2, depth=2), "gfx942")
+        mixr.compile(mlir.text_of(module), "gfx942")
 
 
 @pytest.mark.quick(2)
