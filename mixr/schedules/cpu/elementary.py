@@ -54,6 +54,12 @@ def _clamp(x: Value, lowest: float, highest: float) -> Value:
     return (x < lowest).select(lowest, x)
 
 
+def _clamp_to_unit(x: Value) -> Value:
+    """Clamp a number to [-1, 1] by its bits, which leaves the floating-point units free."""
+    one, minus_one = (x.b.constant(f32, n).bitcast(i32) for n in (1, -1))
+    return x.b.apply("arith.minui", x.bitcast(i32).min(one), minus_one).bitcast(f32)
+
+
 def _shift_into_exponent(bits: Value) -> Value:
     return (bits << FRACTION_BITS[f32]).bitcast(f32)
 
@@ -154,7 +160,7 @@ def tanh(x: Value) -> Value:
     # This works on -x, with signs that are so placed that a zero keeps its own.
     h = quarter_n.fma(-2 * math.log(2), x * -1)
     t = h.fma(evaluate_polynomial(h * h, [0, *_fit_tanh_tail()]), h)
-    a, b, k = s - 1, s + 1, _clamp(quarter_n, -1, 1)
+    a, b, k = s - 1, s + 1, _clamp_to_unit(quarter_n)
     numerator = k.fma(a, b * -1).fma(t, b.fma(k * -1, a) * -1)
     return numerator / a.fma(t, b) - k
 
