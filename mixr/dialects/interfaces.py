@@ -145,7 +145,7 @@ class ElementSource(Protocol):
         ...
 
     def find_counted_position(self, op: GatherOp, at: Coordinates) -> Expr | None:
-        """Return a gather's index as an expression, if its indices are a literal that counts."""
+        """Return a gather's index as an expression, if its indices count evenly."""
         ...
 
 

@@ -92,6 +92,15 @@ def test_pools_of_one_image_share_a_kernel():
         assert knobs(check_model(net.model(net.Add(*pools)), CPU, kernels=1))["planar"]
 
 
+@pytest.mark.quick(1)
+def test_the_windows_and_the_steps_of_a_long_axis_need_no_table(device):
+    net = Net()
+    x = net.input("x", (1, 2, 40_001))
+    pooled = net.AveragePool(x, kernel_shape=[3], strides=[2], pads=[1, 1], count_include_pad=1)
+    model = net.model(net.Add(pooled, net.Slice(x, [-1], [-50_000], [2], [-2])))
+    assert not check_model(model, device, kernels=1)._plan.constants
+
+
 def convolution(g, pick, sides, dtype):
     rank, groups = len(sides), pick.choice([1, 1, 2, 5])
     counts = [1, 1, 2] if np.prod(sides) * groups > 1000 else [1, 3, 7, 13, 37, 70]
@@ -147,6 +156,8 @@ LAYERS = {
         {"kernel_shape": [2, 2], "strides": [2, 2], "ceil_mode": 1},
     ),
     "average": ("AveragePool", (2, 19, 17, 17), None, {"kernel_shape": [3, 3], "pads": [1] * 4}),
+    "long-signal": ("MaxPool", (1, 3, 50_000), None, {"kernel_shape": [3], "strides": [2]}),
+    "adjoining": ("Conv", (1, 64, 64, 64), (64, 1, 4, 4), {"group": 64, "strides": [4, 4]}),
     "depthwise": ("Conv", (1, 96, 112, 112), (96, 1, 3, 3), {"group": 96, **HALVED}),
     "depthwise-1d": ("Conv", (1, 64, 999), (64, 1, 4), {"group": 64, "pads": [3, 0]}),
     "small-groups": ("Conv", (1, 64, 56, 56), (64, 4, 3, 3), {"group": 16, "pads": [1] * 4}),
@@ -156,7 +167,7 @@ LAYERS = {
 }
 
 
-@pytest.mark.quick(9)
+@pytest.mark.quick(11)
 @pytest.mark.parametrize("target", ["avx2", "avx512", "neon"])
 @pytest.mark.parametrize("layer", LAYERS)
 def test_a_layer_in_nchw_runs_on_planes_with_no_gather(layer, target):

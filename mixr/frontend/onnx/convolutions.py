@@ -125,7 +125,7 @@ def _transposed_convolution(node: Node) -> Tensor:
 
 
 class _PoolWindows:
-    """A pool is imported as a gather of its windows, and then a reduction over `tap_axes`."""
+    """A pool is imported as a view of its windows, and then a reduction over `tap_axes`."""
 
     def __init__(self, node: Node):
         self.lengths, taps = node[0].shape[2:], node.require("kernel_shape")
@@ -153,8 +153,9 @@ class _PoolWindows:
         ]
         if any(low_pads + high_pads):
             x = x.op("pad", fill, pads=[0, 0, *low_pads, 0, 0, *high_pads])
-        for axis, positions in zip(self.tap_axes, self.positions):
-            x = x.take(axis - 1, positions)
+        steps = zip(self.geometry.strides, self.geometry.dilations)
+        for axis, positions, (stride, dilation) in zip(self.tap_axes, self.positions, steps):
+            x = x.take_evenly(axis - 1, 0, [stride, dilation], positions.shape)
         return x
 
     def count_taps(self, with_padding: bool) -> Array:

@@ -184,8 +184,23 @@ class Tensor:
                 return self
             return self.op("slice", axes=[axis], starts=[positions.start], ends=[positions.stop])
         if isinstance(positions, range):
-            positions = positions.start + arange(len(positions)) * positions.step
+            return self.take_evenly(axis, positions.start, [positions.step], [len(positions)])
         return self.op("gather", self.builder.constant(positions, i64), axis=axis)
+
+    def take_evenly(
+        self, axis: int, start: int, steps: Sequence[int], counts: Sequence[int]
+    ) -> Tensor:
+        """Replace an axis by new ones of these `counts`, along which the position grows by `steps`.
+
+        Fusion reads this as a view. Positions that are too many for a literal come from `iota`.
+        """
+        is_long = math.prod(counts) > MAX_LITERAL_INTEGERS and self.shape[axis] < 2**31
+        if is_long and not self.is_known:
+            terms = [self.builder.iota(counts, i) * step for i, step in enumerate(steps)]
+            return self.op("gather", sum(terms[1:], terms[0]) + start, axis=axis)
+        check_table_size(*counts)
+        grids = np.indices(counts, np.int64, sparse=True)
+        return self.take(axis, start + sum(step * grid for step, grid in zip(steps, grids)))
 
     def reduce(self, kind: str, axes: Sequence[int], keep: bool = True) -> Tensor:
         """Reduce over `axes`. With `keep` they stay, at length 1, as with NumPy's `keepdims`."""

@@ -25,6 +25,8 @@ class CpuGemmEstimator:
 
         if problem.reads_lhs_in_place:
             self.lhs_cost = COSTS.in_place
+        elif problem.is_depthwise and measure_stride(spec.lhs, spec.n) != 1:
+            self.lhs_cost = COSTS.transpose
         elif problem.conv_axes or measure_stride(spec.lhs, problem.k_groups[-1]) == 1:
             self.lhs_cost = COSTS.copy
         else:

@@ -13,12 +13,22 @@ from dataclasses import dataclass, field
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import Operation, SSAValue
 
-from mixr.algebra.index import Expr, Predicate, Var, num_points, packed_strides, simplify_predicate
+from mixr.algebra.index import (
+    ZERO,
+    Expr,
+    Predicate,
+    RangeCheck,
+    Var,
+    num_points,
+    packed_strides,
+    simplify_predicate,
+)
 from mixr.algebra.kernel_spec import MAX_BUFFERS, KernelSpec
 from mixr.algebra.scalar import Scalar
 from mixr.dialects import migraphx as mx
 from mixr.dialects.interfaces import Coordinates
 from mixr.dialects.migraphx import Shaped, shaped
+from mixr.dialects.migraphx.views import unbroadcast
 from mixr.transforms.fuse.buffers import Buffer, BufferWindow, LiteralReader, PartialReductionBuffer
 from mixr.transforms.fuse.complexity import (
     MAX_CONCAT_ELEMENTS,
@@ -37,6 +47,8 @@ from mixr.transforms.fuse.structure import (
 
 MAX_COPIES = 8
 """A broadcast that repeats more is better left to a kernel of its own."""
+MAX_INDEX_DEPTH = 10
+"""A gather's indices are traced back through at most so many ops."""
 
 
 @dataclass(eq=False)
@@ -172,11 +184,37 @@ class Graph:
     def find_affine_position(self, op: mx.GatherOp, at: Coordinates) -> Expr | None:
         """Return where a gather reads, if its indices count evenly. It is then only a view."""
         indices, length = op.indices.owner, op.inputs[0].shape[op.along]
-        if not isinstance(indices, mx.LiteralOp) or not indices.type.count:
+        if not isinstance(indices, mx.TensorOp) or not indices.type.count:
             return None
-        literal, values = self.get_literal(indices), indices.distinct
-        inside = literal.buffer is None and 0 <= values.min() <= values.max() < length
-        return literal.to_index(at) if inside else None
+        everywhere = tuple(Var(f"i{axis}", n).expr for axis, n in enumerate(indices.type.shape))
+        position = self._count_positions(op.indices, everywhere)
+        if position is None or not RangeCheck(position, length).always:
+            return None
+        return self._count_positions(op.indices, at)
+
+    def _count_positions(self, value: SSAValue, at: Coordinates, depth: int = 0) -> Expr | None:
+        """Return an integer element as an index, if it is a sum of multiples of its coordinates."""
+        op = value.owner
+        if not isinstance(op, mx.TensorOp) or op.type.dtype.is_float or depth > MAX_INDEX_DEPTH:
+            return None
+        if isinstance(op, mx.LiteralOp):
+            literal = self.get_literal(op)
+            return None if literal.buffer else literal.to_index(at)
+        if isinstance(op, mx.IotaOp):
+            return at[op.along]
+        if isinstance(op, mx.ViewOp):
+            return self._count_positions(op.input, op.to_operand(at), depth + 1)
+        if not isinstance(op, mx.AddOp | mx.MulOp) or op.type.dtype.bits < 32:
+            return None
+        lhs, rhs = (
+            self._count_positions(operand, unbroadcast(at, type.shape), depth + 1)
+            for operand, type in zip(op.operands, op.inputs)
+        )
+        if lhs is None or rhs is None:
+            return None
+        if isinstance(op, mx.AddOp):
+            return lhs + rhs
+        return None if rhs.terms else lhs * rhs.constant
 
     def make_bound_axes(self, op: mx.TensorOp, extents: list[int]) -> tuple[Var, ...]:
         """Return the axes that an op sums or reduces over."""
@@ -314,7 +352,7 @@ class Graph:
 
     def _is_costly(self, op: mx.TensorOp) -> bool:
         if isinstance(op, mx.GatherOp):
-            return self.find_affine_position(op, ()) is None
+            return self.find_affine_position(op, (ZERO,) * op.inputs[1].rank) is None
         return isinstance(op, mx.ReduceOp | mx.SoftmaxOp)
 
     def _find_fused_position(self, op: mx.TensorOp) -> FusedPosition | None:

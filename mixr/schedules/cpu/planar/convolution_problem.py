@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from mixr.algebra import scalar
-from mixr.algebra.convolution import find_conv_axes
+from mixr.algebra.convolution import ConvAxis, find_conv_axes, match_conv_axes
 from mixr.algebra.index import ZERO, Remainder, Var, num_points
 from mixr.algebra.kernel_spec import Contract, find_weights, measure_step, order_by_stride
 from mixr.algebra.scalar import InRange
@@ -37,7 +37,7 @@ class PlanarConvolution:
                 continue
             if side.predicate and side.lhs in find_weights(side.terms):
                 continue
-            if conv_axes := find_conv_axes(side):
+            if conv_axes := _find_window_axes(side):
                 window = Window.from_operand(side.lhs, side.m, conv_axes, has_holes=True)
                 found = PlanarConvolution(side, window)
                 return found if found._is_stageable else None
@@ -74,6 +74,14 @@ class PlanarConvolution:
     def prepacks_weights(self) -> bool:
         """With one output channel to a group, the weights are read where they are."""
         return num_points(self.spec.n) > 1 and is_constant(self.spec.rhs)
+
+
+def _find_window_axes(spec: Contract) -> list[ConvAxis]:
+    """Find the axes along which windows overlap, or else several along which they only adjoin."""
+    if overlapping := find_conv_axes(spec):
+        return overlapping
+    adjoining = [axis for axis in match_conv_axes(spec.lhs, spec.m, spec.k) if axis.dilation == 1]
+    return adjoining if len(adjoining) > 1 else []
 
 
 def _merge_phases(spec: Contract) -> Contract:

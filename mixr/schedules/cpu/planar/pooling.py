@@ -35,6 +35,8 @@ PATCH_SIZES = 1 << 12, 1 << 13, 1 << 14
 BLOCKS_PER_TASK = 8
 """A task takes up to so many blocks, so that it writes their padding only once."""
 MIN_TASKS_PER_THREAD = 4
+MIN_DIRECT_STRIDE = 8
+"""A row of a window that does not overlap others fills a vector from this length on."""
 MAX_UNROLLED_TAPS = 8
 MAX_DIRECT_REUSE = 9
 """With the channels innermost, plain loads do as well until each pixel is read so many times."""
@@ -57,7 +59,8 @@ class Pool:
             return reuse > MAX_DIRECT_REUSE
         if reuse > 1:
             return True
-        if any(axis.dilation != 1 or axis.stride > MAX_SHUFFLED_STRIDE for axis in axes):
+        max_stride = MAX_SHUFFLED_STRIDE if len(axes) == 1 else MIN_DIRECT_STRIDE - 1
+        if any(axis.dilation != 1 or axis.stride > max_stride for axis in axes):
             return False
         is_plain_sum = self.node.combiner == "arith.addf" and not window.padding[0]
         return last.tap.extent == 1 or not is_plain_sum
