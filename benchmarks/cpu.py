@@ -27,7 +27,7 @@ BOUND = 1e-5
 PAUSE, TURN = 0.1, 0.05
 """In seconds. onnxruntime's threads spin for 0.06 after a call, and would take a core."""
 SETS = {"main": (ROUND, ODD), "layers": (ROUND_LAYERS, ODD_LAYERS)}
-TURNS = {"main": 8, "layers": 4}
+TURNS = {"main": 7, "layers": 4}
 """A turn holds hundreds of calls of a layer, but only one or two of a model."""
 
 

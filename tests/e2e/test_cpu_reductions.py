@@ -75,6 +75,15 @@ def test_no_vector_of_a_group_norm_crosses_its_channels(sides, target):
         assert_has_no_gather(check_model(net.model(net.Mul(y, net.weight(12, 1, 1))), target))
 
 
+def test_independent_sums_share_a_pass():
+    g = Graph()
+    x = g.argument((3, 1003), f32)
+    mean, squares = (g.reduce_mean(each, axes=[1]) for each in (x, g.mul(x, x)))
+    deviations = g.reduce_sum(g.abs(g.sub(x, mean)), axes=[1])
+    with checked_accesses():
+        check(g.text(g.mul(g.div(x, squares), deviations)), CPU, kernels=1)
+
+
 def test_passes_of_different_lengths_share_no_cache():
     g = Graph()
     e, x = g.exp(g.argument((3, 1, 24), f32)), g.argument((3, 5, 24), f32)

@@ -1,8 +1,9 @@
 """A CPU schedule is a parallel loop over tasks, each of which is a nest of loops over SIMD vectors.
 
 `gemm.py` is the place to start. It has a BLIS-style GEMM, whose micro-kernel (`microkernel.py`) and
-packing (`packing.py`) also serve Winograd convolution and flash attention. A module whose name ends
-in `_space` lists a schedule's candidates, by estimates whose coefficients are in `costs.py`.
+packing (`packing.py`) also serve Winograd convolution and flash attention. `planar/` has pools, and
+convolutions with vectors along their pixels. A module whose name ends in `_space` lists a schedule's
+candidates, by estimates whose coefficients are in `costs.py`.
 """
 
 from collections.abc import Iterator

@@ -1,8 +1,8 @@
 """This module computes one row of a softmax, a norm or the like, with vectors along the row.
 
-It makes one pass for each reduction, and a last one for the stores. Main memory is read once. What a
-later pass would compute again, such as a softmax's exponentials or a norm's sum of two inputs, is
-cached in scratch memory.
+It makes one pass for each reduction, or for a few independent sums, and a last one for the stores. Main
+memory is read once. What a later pass would compute again, such as a softmax's exponentials or a norm's
+sum of two inputs, is cached in scratch memory.
 """
 
 import math
@@ -22,6 +22,7 @@ from mixr.schedules.builder import (
     Value,
     next_power_of_two,
     previous_power_of_two,
+    sort_axes,
     split_static,
 )
 from mixr.schedules.common import elementary
@@ -36,6 +37,7 @@ MAX_CACHED_LENGTH = 1 << 16
 """A longer row computes its values again in each pass."""
 MAX_CACHED_EXPONENTIALS = 1 << 21
 """Exponentials cost more than a trip to the shared cache, so more of them are kept."""
+MAX_SUMS_IN_PASS = 3
 MIN_MAX_COMPARISONS = {"arith.maximumf": "ogt", "arith.minimumf": "olt"}
 
 
@@ -132,29 +134,59 @@ class VectorizedRow:
         """This has a scratch buffer for each node whose whole row an earlier pass has stored."""
 
     def compute(self) -> None:
-        bodies = list(self.bodies.values())
-        for i, node in enumerate(self.bodies):
-            self.reduced[node] = self._reduce(node, later=[*bodies[i + 1 :], *self.stored_values])
+        waiting = list(self.bodies)
+        while waiting:
+            nodes = self._choose_next_pass(waiting)
+            waiting = [node for node in waiting if node not in nodes]
+            later = [*(self.bodies[node] for node in waiting), *self.stored_values]
+            results, which = self._reduce(nodes, later), RegisterAxis("a", len(nodes))
+            for i, node in enumerate(nodes):
+                self.reduced[node] = results.take({which: ZERO + i})
         self._store()
 
-    def _reduce(self, node: Reduce, later: Sequence[Scalar]) -> Value:
-        """Emit the pass for one reduction. `later` has what the passes after it compute."""
-        b, evaluator, body = self.b, self.evaluator, self.bodies[node]
-        axes = self.row_axes[num_points(node.axes)]
+    def _choose_next_pass(self, waiting: Sequence[Reduce]) -> list[Reduce]:
+        """Return the first reduction that waits. Sums that read the same memory share its pass."""
+        first, *others = waiting
+
+        def can_join(node: Reduce) -> bool:
+            work = set(list_pass_nodes([self.bodies[node]]))
+            is_alike = node.combiner == first.combiner == "arith.addf" and node.type is first.type
+            is_alike &= num_points(node.axes) == num_points(first.axes)
+            shares_load = any(isinstance(x, Load) for x in work.intersection(first_work))
+            return is_alike and shares_load and work.isdisjoint(waiting)
+
+        first_work = list_pass_nodes([self.bodies[first]])
+        return [first, *filter(can_join, others)][:MAX_SUMS_IN_PASS]
+
+    def _reduce(self, nodes: Sequence[Reduce], later: Sequence[Scalar]) -> Value:
+        """Emit the pass for some like reductions. `later` has what the passes after it compute.
+
+        The result has an axis that counts the reductions, which sorts before all others.
+        """
+        b, evaluator, node = self.b, self.evaluator, nodes[0]
+        axes, bodies = self.row_axes[num_points(node.axes)], [self.bodies[each] for each in nodes]
+        which = RegisterAxis("a", len(nodes))
         to_cache = {
             each: b.allocate_scratch(each.type, num_points(axes) + self.lanes)
-            for each in self._choose_cached_nodes(body, axes, later)
+            for each in self._choose_cached_nodes(bodies, axes, later)
         }
-        is_slow = any(self.softmax.is_weight(each) for each in list_pass_nodes([body]))
+        is_slow = any(self.softmax.is_weight(each) for each in list_pass_nodes(bodies))
 
         def compute_term(segment: Expr, position: Expr) -> Value:
-            point, given = self._prepare_position([body], axes, segment, position)
+            point, given = self._prepare_position(bodies, axes, segment, position)
             if is_slow:
                 self._prefetch(axes, segment, position)
             for each, buffer in to_cache.items():
                 value = evaluator.evaluate(each, point, given)
                 evaluator.memory.store(value, buffer, axes.position.substitute(point.at))
-            return evaluator.evaluate(body, point, given)
+            terms = [evaluator.evaluate(body, point, given) for body in bodies]
+            if len(terms) == 1:
+                return terms[0]
+            lanes = sort_axes(axis for term in terms for axis in term.axes)
+            return b.concat([term.broadcast(lanes) for term in terms], (which, *lanes))
+
+        def combine_terms(monoids: Sequence[_Monoid], unroll: int = self.unroll) -> list[Value]:
+            return self._combine_terms(node, which, compute_term, monoids, unroll)
 
         def compare_and_select(x: Value, y: Value) -> Value:
             return b.apply("arith.cmpf", x, y, flag=MIN_MAX_COMPARISONS[node.combiner]).select(x, y)
@@ -165,16 +197,16 @@ class VectorizedRow:
         fast = _Monoid(compare_and_select, identity)
         if self.softmax.is_only_a_shift(node, self.stored_values):
             # The weights carry a NaN, and ignore a zero's sign.
-            (result,) = self._combine_terms(node, compute_term, [fast], self.unroll)
+            (result,) = combine_terms([fast])
         elif node.combiner not in MIN_MAX_COMPARISONS or num_points(axes) < 4 * self.lanes:
-            (result,) = self._combine_terms(node, compute_term, [exact], self.unroll)
+            (result,) = combine_terms([exact])
         else:
             # A sum beside it shows any NaN. Then, or for a zero, the pass is done again exactly.
             monoids = [fast, _Monoid(Value.__add__, 0)]
-            extreme, checksum = self._combine_terms(node, compute_term, monoids, self.unroll)
+            extreme, checksum = combine_terms(monoids)
             checked = IterArg(extreme)
             with b.if_then(extreme.equals(0) | is_nan(checksum), [checked]):
-                (checked.value,) = self._combine_terms(node, compute_term, [exact], unroll=1)
+                (checked.value,) = combine_terms([exact], unroll=1)
             result = checked.value
         self.cached |= to_cache
         return result
@@ -182,14 +214,15 @@ class VectorizedRow:
     def _combine_terms(
         self,
         node: Reduce,
+        which: Var,
         compute_term: Callable[[Expr, Expr], Value],
         monoids: Sequence[_Monoid],
         unroll: int,
     ) -> list[Value]:
-        """Reduce a row by each monoid."""
+        """Reduce a row by each monoid. `which` counts the reductions that share the pass."""
         b, (segments, along) = self.b, self.row_axes[num_points(node.axes)]
         lane = RegisterAxis("z", min(self.lanes, next_power_of_two(along.extent)))
-        acc_axes = [*self.point.list_register_axes(b), lane]
+        acc_axes = [which, *self.point.list_register_axes(b), lane]
         accs = [IterArg(b.constant(node.type, monoid.identity, acc_axes)) for monoid in monoids]
         vectors, tail = divmod(along.extent, lane.extent)
         unrolled = RegisterAxis("y", max(1, min(unroll, vectors)))
@@ -244,11 +277,11 @@ class VectorizedRow:
         return list_pass_nodes(roots, stop=lambda node: node in self.cached)
 
     def _choose_cached_nodes(
-        self, body: Scalar, axes: _RowAxes, later: Sequence[Scalar]
+        self, bodies: Sequence[Scalar], axes: _RowAxes, later: Sequence[Scalar]
     ) -> list[Scalar]:
         """Choose the nodes of a pass that later ones need too, and that cost more than a load."""
         axis = axes.along
-        computed = {node for node in self._list_uncached_work([body]) if axis in node.vars}
+        computed = {node for node in self._list_uncached_work(bodies) if axis in node.vars}
         needed_later = list_pass_nodes(later, stop=lambda node: node in computed)
         shared = [node for node in needed_later if node in computed and node not in self.cached]
         if num_points(axes) > MAX_CACHED_LENGTH:
