@@ -200,7 +200,8 @@ class Tensor:
             return self.op("gather", sum(terms[1:], terms[0]) + start, axis=axis)
         check_table_size(*counts)
         grids = np.indices(counts, np.int64, sparse=True)
-        return self.take(axis, start + sum(step * grid for step, grid in zip(steps, grids)))
+        offsets = np.asarray(sum(step * grid for step, grid in zip(steps, grids)))
+        return self.take(axis, start + offsets)
 
     def reduce(self, kind: str, axes: Sequence[int], keep: bool = True) -> Tensor:
         """Reduce over `axes`. With `keep` they stay, at length 1, as with NumPy's `keepdims`."""
