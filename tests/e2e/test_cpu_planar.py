@@ -23,7 +23,7 @@ def choose_device(seed):
 
 
 def choose_planar(pick):
-    return lambda space: pick.choice([each for each in space if each.knobs["planar"]])
+    return lambda space: pick.choice([each for each in space if "planar" in each.knobs])
 
 
 def choose_sides(pick, least):
@@ -99,6 +99,22 @@ def test_the_windows_and_the_steps_of_a_long_axis_need_no_table(device):
     pooled = net.AveragePool(x, kernel_shape=[3], strides=[2], pads=[1, 1], count_include_pad=1)
     model = net.model(net.Add(pooled, net.Slice(x, [-1], [-50_000], [2], [-2])))
     assert not check_model(model, device, kernels=1)._plan.constants
+
+
+def test_a_pin_takes_planes_only_if_it_names_them():
+    g = Graph()
+    text = g.text(pool(g, g.argument((1, 2, 30), "f32"), "max", [3], [1], [1], [1, 1]))
+
+    def compile_pinned(config):
+        return CPU.compile(with_schedule(text, CPU, lambda _: f"v1:cpu:map_reduce:{config}"))
+
+    assert knobs(compile_pinned("planar=1"))["planar"]
+    assert "planar" not in knobs(compile_pinned("planar=0"))
+    assert knobs(compile_pinned("vector_width=16")) == {"vector_width": 16}
+    with pytest.raises(mixr.Error, match="planar=2, but this kernel has no such schedule"):
+        compile_pinned("planar=2")
+    with pytest.raises(mixr.Error, match="vector_width=3, but this kernel can have"):
+        compile_pinned("planar=1,vector_width=3")
 
 
 def convolution(g, pick, sides, dtype):

@@ -280,7 +280,7 @@ def test_a_phase_skips_the_tap_that_it_lacks(inputs):
     x, w = net.input("x", (1, inputs, 9, 10)), net.weight(inputs, 24, 3, 5)
     y = net.Transpose(net.ConvTranspose(x, w, strides=[2, 2], pads=[1] * 4), perm=[0, 2, 3, 1])
     with checked_accesses():
-        assert not knobs(check_model(net.model(y), CPU))["planar"]
+        assert "planar" not in knobs(check_model(net.model(y), CPU))
 
 
 @pytest.mark.parametrize("dtype, lowest", [("f4", -110), ("f8", -750)])

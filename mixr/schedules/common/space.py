@@ -22,6 +22,8 @@ VERSION = 1
 KINDS = "contract", "attention", "map_reduce", "resample", "topk", "scan", "scatter"
 PARTS = "parts"
 """This knob splits a kernel's reduction through a workspace. The others are then the first launch's."""
+PLANAR = "planar"
+"""Only a CPU's schedules on staged planes have this knob, and only a config that sets it picks them."""
 
 Knobs = Mapping[str, int]
 
@@ -140,13 +142,21 @@ class PerfConfig:
         If the config has only former names, so has the result. A script that compares a reported
         `perf_config` with its own pin, or with a stored winner, thus finds the names that it knows.
         """
-        wanted = self.upgrade().knobs
-        seen: list[Candidate] = []
+        wanted = dict(self.upgrade().knobs)
+        planar = wanted.pop(PLANAR, 0)
+        seen: list[Knobs] = []
         for candidate in candidates:
+            if candidate.knobs.get(PLANAR, 0) != planar:
+                continue
             if wanted.items() <= candidate.knobs.items():
                 return replace(candidate, knobs=self._spell_alike(candidate.knobs))
-            seen.append(candidate)
-        raise self._explain_mismatch([candidate.knobs for candidate in seen])
+            seen.append(candidate.knobs)
+        if not seen:
+            raise Error(
+                f"perf_config asks for {PLANAR}={planar}, but this kernel has no such schedule"
+            )
+        others = {name: value for name, value in self.knobs.items() if name != PLANAR}
+        raise replace(self, knobs=others)._explain_mismatch(seen)
 
     def _spell_alike(self, knobs: Knobs) -> Knobs:
         former = {new: old for old, new in self.current_names.items()}

@@ -8,6 +8,7 @@ candidates, by estimates whose coefficients are in `costs.py`.
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import chain
 
 from mixr.algebra.index import Var, num_points
 from mixr.algebra.kernel_spec import (
@@ -77,10 +78,8 @@ def _list_gemm_candidates(spec: Contract, cpu: Cpu) -> Iterator[Candidate]:
         distinct.setdefault(tuple(candidate.knobs.values()), candidate)
     if problems:
         return iter(distinct.values())
-    reductions = map_reduce.list_direct_candidates(spec.to_map_reduce(), cpu)
-    # With little reuse, a GEMM has a map_reduce's knobs.
-    on_planes = [replace(c, knobs={"vector_width": c.knobs["nr"]}) for c in distinct.values()]
-    return map_reduce.prefer_planar(on_planes[:1], reductions)
+    # With little reuse, the GEMM is otherwise a reduction.
+    return chain(distinct.values(), map_reduce.list_direct_candidates(spec.to_map_reduce(), cpu))
 
 
 def _list_gemm_problems(spec: Contract, cpu: Cpu) -> list[CpuGemmProblem]:

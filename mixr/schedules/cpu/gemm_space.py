@@ -64,7 +64,6 @@ def list_knobs(blocking: CacheBlocking, winograd: int = 0) -> Knobs:
         "nr": blocking.microkernel.nr,
         "vectorize_m": int(blocking.problem.is_swapped),
         "winograd": winograd,
-        "planar": 0,
     }
 
 

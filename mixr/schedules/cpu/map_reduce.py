@@ -6,7 +6,7 @@ each lane holds a row of its own. This module has the plain form of that, `colum
 for long reductions, and `planar/` the one for windows that overlap or are padded.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
@@ -26,7 +26,7 @@ from mixr.schedules.builder import (
 )
 from mixr.schedules.common.evaluate import Point
 from mixr.schedules.common.scheduled import ScheduledKernel
-from mixr.schedules.common.space import Candidate, enumerate_candidates
+from mixr.schedules.common.space import PLANAR, Candidate, enumerate_candidates
 from mixr.schedules.common.traits import (
     SHORT_ROW,
     find_transposition,
@@ -64,22 +64,13 @@ MIN_TRANSPOSED_LENGTH = 64
 
 
 def list_candidates(spec: MapReduce, cpu: Cpu) -> Iterator[Candidate]:
-    pools, on_planes = match_pools(spec), []
+    pools = match_pools(spec)
     if any(pool.gains_by_staging for pool in pools):
+        build = partial(build_pools, spec, pools, cpu)
         widths = [count_lanes(cpu) * vectors for vectors in (4, 2)]
-        on_planes = enumerate_candidates(
-            partial(build_pools, spec, pools, cpu), vector_width=widths
-        )
-    return prefer_planar(on_planes, list_direct_candidates(spec, cpu))
-
-
-def prefer_planar(
-    on_planes: Iterable[Candidate], direct: Iterable[Candidate]
-) -> Iterator[Candidate]:
-    """Yield both kinds of candidate, which the knob `planar` tells apart."""
-    for planar, candidates in (1, on_planes), (0, direct):
-        for candidate in candidates:
-            yield replace(candidate, knobs={**candidate.knobs, "planar": planar})
+        for candidate in enumerate_candidates(build, vector_width=widths):
+            yield replace(candidate, knobs={**candidate.knobs, PLANAR: 1})
+    yield from list_direct_candidates(spec, cpu)
 
 
 def list_direct_candidates(spec: MapReduce, cpu: Cpu) -> Iterator[Candidate]:

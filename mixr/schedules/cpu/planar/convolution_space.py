@@ -11,7 +11,7 @@ from functools import partial
 
 from mixr.algebra.index import num_points
 from mixr.schedules.builder import ceil_div
-from mixr.schedules.common.space import Candidate, Knobs
+from mixr.schedules.common.space import PLANAR, Candidate, Knobs
 from mixr.schedules.cpu.blocking import TASK_ELEMENTS, BlockGrid, choose_block_size
 from mixr.schedules.cpu.costs import COSTS
 from mixr.schedules.cpu.gemm_space import MICROKERNELS_TRIED, RankedCandidate, list_balanced_sizes
@@ -77,7 +77,7 @@ def _list_knobs(blocking: PlanarBlocking) -> Knobs:
         "nr": blocking.microkernel.nr,
         "vectorize_m": 1,
         "winograd": 0,
-        "planar": 1,
+        PLANAR: 1,
     }
 
 
