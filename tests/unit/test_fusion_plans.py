@@ -84,6 +84,13 @@ def test_weights_are_dequantized_inside_their_product(rows, is_packed):
     assert spell_kinds(fuse(g.module("test", [y]))) == "C"
 
 
+@pytest.mark.parametrize("pin, kinds", [(None, "MC"), ("v3:64,64,8,16,16,4,1,1,2,1,1", "C")])
+def test_a_module_that_rocmlir_tuned_stays_one_kernel(pin, kinds):
+    g = Graph()
+    y = g.dot(g.sigmoid(g.argument((4096, 4096))), g.argument((4096, 4096)), perf_config=pin)
+    assert spell_kinds(fuse(g.module("test", [y]))) == kinds
+
+
 @pytest.mark.parametrize("family", [families.lstm, families.gated_scan])
 def test_the_kernels_of_a_recurrence_grow_in_step_with_it(family):
     short, long = (plan(family, steps, 4, 64) for steps in (9, 27))

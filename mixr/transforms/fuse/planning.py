@@ -14,7 +14,7 @@ from mixr.algebra.index import ZERO, delinearize_onto, num_points
 from mixr.algebra.kernel_spec import ContractionSpec, KernelSpec
 from mixr.dialects import functions
 from mixr.dialects import migraphx as mx
-from mixr.dialects.syntax import location_of
+from mixr.dialects.syntax import get_attr, location_of
 from mixr.support.errors import Error
 from mixr.transforms.fuse.attention import match_attention
 from mixr.transforms.fuse.boundaries import find_costly_values
@@ -88,7 +88,8 @@ def plan_fusion(function: FuncOp) -> FusionPlan:
             unsplit |= broken
             continue
         overwritten = _find_overwritten_concats(specs)
-        dear = find_costly_values(graph, ((kernel.spec, kernel.factors) for kernel in kernels))
+        products = ((each.spec, each.factors) for each in kernels if not _is_tuned_whole(each))
+        dear = find_costly_values(graph, products)
         if overwritten or dear:
             apart |= overwritten
             costly |= dear
@@ -115,6 +116,15 @@ def _plan_kernels(
         if all(stride or n == 1 for n, stride in zip(buffer.type.shape, buffer.type.strides)):
             graph.buffers.setdefault(buffer.value, buffer)
     return _fuse_siblings(_sort_topologically(graph, _collect_kernels(graph, results)))
+
+
+def _is_tuned_whole(kernel: PlannedKernel) -> bool:
+    """Tell whether a kernel has a `perf_config` of rocMLIR's, which is for its ops as one kernel.
+
+    mixr's own pins never change a plan, so that a config which it reports can be given back to it.
+    """
+    pins = (str(get_attr(op, functions.PERF_CONFIG, "")) for op in kernel.sources)
+    return any(pin and "=" not in pin for pin in pins)
 
 
 def _find_overwritten_concats(specs: list[KernelSpec]) -> set[SSAValue]:
