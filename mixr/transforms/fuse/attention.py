@@ -138,8 +138,8 @@ def _match(graph: Graph, op: mx.DotOp, first: SSAValue, between: set[SSAValue]) 
             total = apply("arith.mulf", total, inverse)
         if zeroed:
             total = apply("arith.select", zeroed, scalar.constant(accumulator, 0), total)
-    provides = {op.result: (op.finish_sum(total), coordinates(axes), ())}
-    anchor = Anchor(op, spec, provides, (*factors, op.rhs))
+    result = op.finish_sum(total), coordinates(axes), ()
+    anchor = Anchor(op, spec, {op.result: result}, (*factors, op.rhs))
     if softmax and not _shares_scores(graph, op, first, between):
         _provide_statistics(
             graph, anchor, elements, {softmax.maximum: spec.row_max, softmax.sum: spec.row_sum}

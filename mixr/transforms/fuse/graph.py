@@ -160,8 +160,8 @@ class Graph:
 
     def list_pieces(self, buffer: Buffer) -> list[Buffer]:
         """Return what kernels write to fill a buffer: a concat's parts if they go in place, or itself."""
-        op = buffer.value.owner if buffer.value in self.concats.in_place else None
-        if not isinstance(op, mx.ConcatOp):
+        op = buffer.value.owner if buffer.value else None
+        if not isinstance(op, mx.ConcatOp) or op.result not in self.concats.in_place:
             return [buffer]
         first = buffer.origin if isinstance(buffer, BufferWindow) else (0,) * op.type.rank
         return [
