@@ -160,8 +160,11 @@ def test_an_unwritten_element_fails_whatever_the_reference_holds(dtype, value):
 def test_an_unwritten_intermediate_fails_though_its_memory_held_the_right_value(monkeypatch):
     """The first kernel should store a 0 for each logit that is not NaN."""
     monkeypatch.setattr(cpu_device, "allocate_aligned", aligned_zeros)
-    case = graphs.index_of_a_maximum("f32")
-    broken = break_kernel(case, "] : memref<5000xi8>", "] if 0 <= n < 1 : memref<5000xi8>")
+    g = Graph()
+    logits = g.dot(g.argument((10, 24), "f32"), g.argument((24, 500), "f32"))
+    case = graphs.Case(g.text(g.softmax(g.isnan(logits), axis=1)))
+    assert mixr.verify(case.text, target="cpu")
+    broken = break_kernel(case, "] : memref<5000xf32>", "] if 0 <= n < 1 : memref<5000xf32>")
     assert mixr.verify(broken, target="cpu").verdict == "FAIL"
 
 
