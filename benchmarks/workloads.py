@@ -15,6 +15,8 @@ import mixr
 
 ERROR_FACTOR, ERROR_FLOOR = 4, 2e-3
 """A result is right within this many times the error of PyTorch's own, or within the floor."""
+MIN_NORM_SAMPLES = 8
+"""A batch norm after a global pool sees only one value for each image."""
 
 
 @dataclass(frozen=True)
@@ -84,7 +86,7 @@ class Instance:
         self.inputs = self.draw_inputs()
         wide = [x.float() if x.is_floating_point() else x for x in self.inputs]
         module = workload.make_module().to(device).eval().requires_grad_(False)
-        _give_every_layer_a_say(module, wide)
+        _give_every_layer_a_say(module, workload, device)
         self.module = module.to(dtype)
         self.expected = copy.deepcopy(self.module).float()(*wide)
         self.eager_result = self.module(*self.inputs)
@@ -110,7 +112,7 @@ class Instance:
         return float((result.to(self.expected) - self.expected).norm() / self.expected.norm())
 
 
-def _give_every_layer_a_say(module: nn.Module, inputs: Sequence[Tensor]) -> None:
+def _give_every_layer_a_say(module: nn.Module, workload: Workload, device: str) -> None:
     """Replace the weights that start at zero or one, and fit each batch norm to its input.
 
     An exporter drops a bias of zeros and a scale of ones, and a branch that starts at zero would
@@ -126,5 +128,8 @@ def _give_every_layer_a_say(module: nn.Module, inputs: Sequence[Tensor]) -> None
         norm.reset_running_stats()
         norm.momentum, norm.training = None, True
     if norms:
-        module(*inputs)
+        draws = [workload.draw_inputs()]
+        while len(draws) * len(draws[0][0]) < MIN_NORM_SAMPLES:
+            draws.append(workload.draw_inputs())
+        module(*(torch.cat(parts).to(device) for parts in zip(*draws)))
     module.eval()
