@@ -70,15 +70,17 @@ def describe_kernels(subject: ProgramUnderTest, fusion: FusionReport) -> list[di
         group_of = {
             n: group for group, numbers in zip(fusion.groups, launch_groups) for n in numbers
         }
+    first_launches = [numbers[0] for numbers in launch_groups]
     for number, (launch, kernel) in enumerate(zip(plan_of(program).launches, program.kernels)):
         group = group_of.get(number)
+        stops = fusion.explain_boundaries(group, first_launches) if group else ()
         seconds, bound = roof.estimate_time(launch) if roof else (None, None)
         entries.append({
             "number": number + 1,
             "name": launch.kernel,
             "continues": launch.continues,
             "ops": [make_op_entry(op) | {"type": op.type.brief} for op in (group.ops if group else ())],
-            "stops": list(dict.fromkeys(fusion.explain_boundaries(group))) if group else [],
+            "stops": list(dict.fromkeys(stops)),
             "perf_config": launch.config,
             "tiles": _list_knobs(launch.config),
             "blocks": launch.blocks,

@@ -1,6 +1,6 @@
 """Report what fusion makes of a graph: each kernel's ops and buffers, and why it ends where it does."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -76,19 +76,23 @@ class FusionReport:
                 found.update(self._original[value.owner].results)
         return found
 
-    def explain_boundaries(self, group: FusedKernel) -> Iterator[str]:
-        """Say why each value that a kernel stores goes to memory."""
+    def explain_boundaries(self, group: FusedKernel, launches: Sequence[int]) -> Iterator[str]:
+        """Say why each value that a kernel stores goes to memory.
+
+        `launches` has the number of each group's first launch, by which reports name it.
+        """
         for buffer in group.writes:
             if buffer.whole in self.results:
                 part = "" if buffer is buffer.whole else "a part of "
                 yield f"it is {part}result {self.results.index(buffer.whole)} of the function"
             for reader in self.groups[group.number + 1 :]:
+                number = launches[reader.number] + 1
                 if buffer in reader.reads:
                     reason = self._plan.reasons.get(buffer.value) if buffer.value else None
                     reason = reason or _explain(group, buffer, reader)
-                    yield f"kernel {reader.number + 1} reads it: {reason}"
+                    yield f"kernel {number} reads it: {reason}"
                 elif buffer is not buffer.whole and buffer in self.list_pieces_read(reader):
-                    yield f"kernel {reader.number + 1} reads it: it is written in place in a concat"
+                    yield f"kernel {number} reads it: it is written in place in a concat"
 
     def list_pieces_read(self, group: FusedKernel) -> list[Buffer]:
         """Return a kernel's reads, with a concat that is written in place replaced by its parts."""
