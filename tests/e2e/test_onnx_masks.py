@@ -7,6 +7,7 @@ from nets import Net, assert_near, check_model, normal_inputs, peer
 from plans import import_and_fuse, measure_visited_share
 from programs import CPU
 
+import mixr
 from mixr.algebra import scalar
 
 
@@ -114,3 +115,18 @@ def test_positions_that_were_not_folded_can_still_decide_a_shape():
     corner = net.Reshape(net.Slice(net.Add(*masks.count(net, 40)), [1, 1], [2, 2]), [1])
     shape = net.Concat(corner, net.Unsqueeze(net.Div(total, 2), [0]), axis=0)
     check_model(net.model(net.Reshape(net.Relu(net.input("x", [820])), shape)), CPU)
+
+
+@pytest.mark.parametrize("length", [2**24 + 1, 2**31 + 1])
+def test_the_index_of_a_maximum_needs_no_table_at_any_length(length):
+    net = Net()
+    (spec,), weight_bytes = import_and_fuse(net.model(net.ArgMax(net.input("x", [length]))))
+    assert not weight_bytes and len({load.buffer for load in scalar.find_loads(spec.roots)}) == 1
+
+
+@pytest.mark.parametrize("op_type", ["Gather", "GatherElements"])
+def test_indices_that_are_made_from_positions_are_still_checked(op_type):
+    net = Net()
+    y = getattr(net, op_type)(net.input("x", (38, 40)), net.Sub(*masks.count(net, 40)))
+    with pytest.raises(mixr.Error, match="an index that is out of range for the length 38"):
+        CPU.compile(net.model(y))

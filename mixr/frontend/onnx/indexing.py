@@ -13,7 +13,8 @@ from mixr.support.errors import Error
 
 def _check_indices(indices: Tensor, length: int) -> None:
     """Refuse constant indices that are out of range."""
-    if indices.data is not None and ((indices.data < -length) | (indices.data >= length)).any():
+    data = indices.evaluate().data
+    if data is not None and ((data < -length) | (data >= length)).any():
         raise Error(f"it has an index that is out of range for the length {length}")
 
 
@@ -29,7 +30,7 @@ def _normalize_indices(indices: Tensor, length: int) -> Tensor:
 
 @imports("Gather")
 def _gather(node: Node) -> Tensor:
-    x, indices = node[0], node[1]
+    x, indices = node[0], node[1].evaluate()
     axis = x.normalize_axis(node.get("axis", 0))
     if indices.data is None:
         return x.op("gather", indices, axis=axis)

@@ -24,7 +24,7 @@ from mixr.dialects.migraphx.values import Array, narrow, widen
 from mixr.dtypes import DTYPES, DType, f32, i1, i32, i64
 from mixr.frontend.graph_builder import GraphBuilder, build_op
 from mixr.frontend.onnx.model import dtype_of_array
-from mixr.frontend.onnx.positions import drop_repeats, match_positions
+from mixr.frontend.onnx.positions import LARGEST, drop_repeats, match_positions
 from mixr.reference.evaluate import apply
 from mixr.support import limits, memory
 from mixr.support.errors import Error
@@ -212,8 +212,13 @@ class Tensor:
         return result.reshape(*(n for i, n in enumerate(self.shape) if i not in axes))
 
     def iota(self, axis: int) -> Tensor:
-        """Return each element's coordinate along `axis`, with length 1 on the other axes."""
+        """Return each element's coordinate along `axis`, with length 1 on the other axes.
+
+        It is a constant, which can be folded, unless it is too long to be recognised as positions.
+        """
         length = self.shape[axis]
+        if length >= LARGEST:
+            return self.builder.iota(self.shape, axis, i64)
         shape = [length if i == axis else 1 for i in range(self.rank)]
         return self.builder.constant(arange(length).reshape(shape), i64)
 
@@ -269,12 +274,11 @@ class TensorBuilder:
                 self, dtype, array.shape, array.astype(storage_type(dtype).numpy, copy=False)
             )
 
-    def iota(self, shape: Sequence[int], axis: int) -> Tensor:
+    def iota(self, shape: Sequence[int], axis: int, dtype: DType = i32) -> Tensor:
         """Build the op that counts along one axis of a shape, with length 1 on the other axes."""
         lengths = tuple(n if i == axis else 1 for i, n in enumerate(shape))
-        return Tensor(
-            self, i32, lengths, value=self.graph.op("iota", shape=lengths, dtype=i32, axis=axis)
-        )
+        value = self.graph.op("iota", shape=lengths, dtype=dtype, axis=axis)
+        return Tensor(self, dtype, lengths, value=value)
 
     def _rebuild_from_iota(self, x: Tensor) -> Tensor:
         """Return a constant as ops on `iota` if it only describes positions, and else as it is."""
