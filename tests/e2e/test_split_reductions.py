@@ -223,6 +223,27 @@ def test_a_pin_that_cannot_be_met_is_refused():
         CPU.compile(pin(reduction((4, 800), [1]), CPU, "parts=0"))
 
 
+def multiply_interleaved_vectors():
+    g = Graph()
+    return g.text(g.dot(g.argument((8, 1, 70)), g.transpose(g.argument((6, 70, 8)), 2, 1, 0)))
+
+
+@pytest.mark.parametrize(
+    "text, kind, released",
+    [
+        (group_norm(1, 6, 6, 16, 4), "map_reduce", "lanes=4,run=1,unroll=4,early=1"),
+        (multiply_interleaved_vectors(), "contract", "lanes=32,blocks=1,unroll=4,early=1"),
+    ],
+    ids=["norm", "gemv"],
+)
+def test_a_released_pin_holds_though_the_default_now_reads_the_other_way(text, kind, released):
+    device = Device("sm_90a", simulate=True)
+    program = check(pin(text, device, released, kind), device)
+    assert program._plan.launches[0].config.endswith(released)
+    with pytest.raises(mixr.Error, match="perf_config .*cluster_size"):
+        device.compile(pin(text, device, "vector_width=1,cluster_size=1", kind))
+
+
 @pytest.mark.parametrize("device", [CPU, Device("sm_80", simulate=True)], ids=str)
 def test_the_tuner_can_name_each_count_of_parts(device):
     text = reduction((1 << 20,), [0])
@@ -253,3 +274,12 @@ def test_a_split_kernel_is_checked_and_explained_as_one(tmp_path):
     (explained,) = explained["functions"]
     assert [kernel["continues"] for kernel in explained["kernels"]] == [False, True, True]
     assert all(kernel["ops"] for kernel in explained["kernels"])
+
+
+def test_explain_names_a_reader_by_its_launch():
+    g = Graph()
+    y = g.dot(g.reduce_sum(g.argument((4096, 512)), axes=[0]), g.argument((512, 64)))
+    (explained,) = json.loads(pipe("mixr explain - --target cpu --json", g.text(y)))["functions"]
+    first, reader = (kernel for kernel in explained["kernels"] if not kernel["continues"])
+    assert reader["number"] > 2
+    assert first["stops"][0].startswith(f"kernel {reader['number']} reads it")

@@ -171,9 +171,10 @@ class PerfConfig:
         met: list[str] = []
         for written, value in self.knobs.items():
             name = self.current_names.get(written, written)
-            if name not in space[0]:
+            if not any(name in knobs for knobs in space):
                 known = ", ".join(space[0])
                 return Error(f"perf_config names '{written}', but this kernel's knobs are {known}")
+            space = [knobs for knobs in space if name in knobs]
             possible = sorted({knobs[name] for knobs in space})
             if value not in possible:
                 condition = f"with {','.join(met)} " if met else ""

@@ -25,6 +25,7 @@ from mixr.algebra.kernel_spec import (
     TopK,
 )
 from mixr.schedules.common.space import Candidate
+from mixr.schedules.common.traits import has_little_reuse
 from mixr.schedules.gpu import contract, map_reduce, resample, scan, scatter, topk
 from mixr.schedules.gpu.common.grid import fit_grid_to_launch
 from mixr.schedules.gpu.hopper import attention as hopper_attention
@@ -34,7 +35,19 @@ from mixr.targets import Gpu
 
 def candidates(spec: KernelSpec, gpu: Gpu) -> Iterator[Candidate]:
     """Yield a kernel's schedules, with the default first."""
-    for each in _list_by_kind(spec, gpu):
+    return _fit_grids(_list_by_kind(spec, gpu), gpu)
+
+
+def list_unranked_candidates(spec: KernelSpec, gpu: Gpu) -> Iterator[Candidate]:
+    """Yield further schedules that stored pins and winners may name. The tuner does not try them."""
+    if isinstance(spec, Contract) and has_little_reuse(spec, contract.SMALL_TILE):
+        spec = spec.to_map_reduce()
+    if isinstance(spec, MapReduce):
+        yield from _fit_grids(map_reduce.list_reductions_as_written(spec, gpu), gpu)
+
+
+def _fit_grids(found: Iterator[Candidate], gpu: Gpu) -> Iterator[Candidate]:
+    for each in found:
         yield replace(each, build=lambda build=each.build: fit_grid_to_launch(build(), gpu))
 
 

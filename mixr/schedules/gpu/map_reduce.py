@@ -51,6 +51,17 @@ def list_candidates(spec: MapReduce, gpu: Gpu) -> Iterator[Candidate]:
     return broadcasts.list_candidates(spec, gpu) or _list_thread_per_row(spec, gpu)
 
 
+def list_reductions_as_written(spec: MapReduce, gpu: Gpu) -> Iterator[Candidate]:
+    """Yield the schedules of long rows with the kernel's axes as they are, which only a pin asks for.
+
+    The usual ones first split and reorder the axes. That can turn a reduction down columns into one
+    along rows, or the reverse, and those have different knobs.
+    """
+    if scalar.find_reductions(spec.roots) and measure_longest_row(spec) > SHORT_ROW:
+        schedule = column_reduction if runs_along_rows(spec) else row_reduction
+        yield from schedule.list_candidates(spec, gpu)
+
+
 def _list_reductions(spec: MapReduce, gpu: Gpu) -> Iterator[Candidate]:
     if measure_longest_row(spec) <= SHORT_ROW:
         return _list_thread_per_row(spec, gpu)

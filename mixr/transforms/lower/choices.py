@@ -48,8 +48,10 @@ def _list_nameable(spec: KernelSpec, target: targets.Target) -> Iterator[Candida
     Some exist only for one count of multiprocessors. Those for the chip's usual count run on any card.
     """
     yield from list_candidates(spec, target)
+    if isinstance(target, targets.Gpu):
+        yield from gpu.list_unranked_candidates(spec, target)
     if (usual := targets.GPUS.get(target.name, target)) != target:
-        yield from list_candidates(spec, usual)
+        yield from _list_nameable(spec, usual)
 
 
 def _read_configs(op: Operation, target: targets.Target) -> list[PerfConfig]:
