@@ -2,6 +2,7 @@
 
 import copy
 import re
+from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -23,9 +24,11 @@ from mixr.reference.evaluate import estimate_footprint, evaluate
 from mixr.reference.expectations import Expectations
 from mixr.reference.monitor import NumericsMonitor
 from mixr.reference.rounding import Rounding, TargetNumerics
+from mixr.reference.structure import list_ops
 from mixr.runtime import arrays
 from mixr.runtime.arrays import Array
 from mixr.runtime.device import POISON
+from mixr.runtime.plan import Plan
 from mixr.runtime.program import Program, device_of, executable_of, plan_of
 from mixr.support import memory
 from mixr.transforms.fuse.report import FusionReport
@@ -183,8 +186,22 @@ class ReferenceRun:
 
     def find_stored_values(self, program: Program) -> Collection[SSAValue]:
         """Return the values that pass through memory between a program's kernels, and so are rounded."""
-        has_several = len(plan_of(program).launch_groups) > 1 or plan_of(program).is_checked
-        return self.fusion_report.stored if has_several else ()
+        plan = plan_of(program)
+        if plan.is_checked:
+            return self.fusion_report.stored
+        if len(plan.launch_groups) < 2:
+            return ()
+        return self.fusion_report.stored | self._find_values_of_other_buffers(plan)
+
+    def _find_values_of_other_buffers(self, plan: Plan) -> set[SSAValue]:
+        """Find the values that fit those of a program's buffers that fusion would not make today.
+
+        An earlier version may have ended its kernels elsewhere, and rounded what passed between them.
+        """
+        others = Counter((buffer.dtype, buffer.count) for buffer in plan.allocations)
+        others -= Counter((b.type.dtype.stored, b.type.size) for b in self.fusion_report.allocated)
+        ops = list_ops(self.function)
+        return {op.result for op in ops if (op.type.dtype.stored, op.type.count) in others}
 
     def compute_expectations(
         self, numerics: TargetNumerics, stored: Collection[SSAValue] = ()

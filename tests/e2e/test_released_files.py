@@ -11,6 +11,7 @@ from commands import pipe, printed
 from programs import ROOT, Device, Graph, check
 from xdsl.dialects.builtin import StringAttr
 
+import mixr
 from mixr.dialects import functions, kernel
 from mixr.frontend import mlir
 from mixr.reference.inputs import draw_arguments
@@ -125,3 +126,9 @@ def test_released_knob_names_pin(case):
     (function,) = functions.entry_points(module)
     function.attributes["perf_config"] = StringAttr(launch[0])
     assert compile_launches(mlir.text_of(module), case["target"]) == [describe_launch(*launch)]
+
+
+def test_a_mean_that_the_release_stored_may_be_rounded():
+    """Its norms of over 65,536 elements had kernels for their statistics, which today's have not."""
+    report = mixr.verify(ROOT / "tests/stored/long-norm.mlir", target="cpu")
+    assert report, report
