@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from xdsl.ir import SSAValue
 
+from mixr.dialects.migraphx import ContractionOp
 from mixr.dialects.migraphx.rounding import find_rounded_values
 from mixr.dtypes import DTYPES
 from mixr.reference.arrays import write_tensor
@@ -112,8 +113,7 @@ def check_kernels(
         if isinstance(buffer, buffers.PartialReductionBuffer)
     }
     launch_groups = plan.launch_groups
-    stored = [b.value for group in report.groups for b in group.writes if b.value]
-    rounded = find_rounded_values(list_ops(function), stored)
+    rounded = _find_values_rounded_for_others(report)
 
     for group in report.groups:
         # A kernel that finishes a reduction is checked together with those that began it.
@@ -168,6 +168,15 @@ def check_kernels(
             _write_buffer(memory, buffer, value)
         if not partial_writers:
             memory = {b: x for b, x in memory.items() if last_reader.get(b, -1) > group.number}
+
+
+def _find_values_rounded_for_others(report: FusionReport) -> set[SSAValue]:
+    """Find the values that a kernel may round because another stores, compares or multiplies them."""
+    ops = list_ops(report.function)
+    stored = [b.value for group in report.groups for b in group.writes if b.value]
+    factors = [x for op in ops if isinstance(op, ContractionOp) for x in op.operands]
+    shared = {x for x in find_rounded_values(ops, [*stored, *factors]) if not x.has_one_use()}
+    return find_rounded_values(ops, stored) | shared
 
 
 def _cut_buffer(whole: Array, buffer: buffers.Buffer) -> Array:

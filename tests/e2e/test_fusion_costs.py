@@ -94,3 +94,13 @@ def test_kernels_that_write_parts_of_a_concat_can_be_checked_alone():
     assert kernel_isolation.can_isolate_kernels(program, run.fusion_report)
     assert [each.passed for each in kernel_isolation.check_kernels(program, run)] == [True] * 4
     assert kernel_isolation.passes_chained_check(program, run)
+
+
+def test_a_kernel_that_is_checked_alone_may_round_what_another_multiplies():
+    g = Graph()
+    x = g.argument((8, 16))
+    y = g.tanh(x)
+    text = g.text(g.sub(x, y), families.linear(g, y, 16))
+    program, (function,) = check(text, CPU, kernels=2), functions.entry_points(mlir.parse(text))
+    run = ReferenceRun.for_program(program, function, draw_arguments(function, 0))
+    assert all(each.passed for each in kernel_isolation.check_kernels(program, run))
