@@ -14,8 +14,12 @@ from mixr.algebra.kernel_spec import Contract
 NO_TAP = Var("no_tap", 1)
 
 
-def split_phases(spec: Contract) -> Contract:
-    """Return the GEMM with a batch axis for the phases of each strided axis, if it has any."""
+def split_phases(spec: Contract, only_coprime: bool = False) -> Contract:
+    """Return the GEMM with a batch axis for the phases of each strided axis, if it has any.
+
+    With `only_coprime`, an axis stays whole if it has one tap, or its dilation and its stride share
+    a factor.
+    """
     if any(store.combiner for store in spec.stores):
         return spec
     for check in find_support(spec.lhs):
@@ -23,8 +27,11 @@ def split_phases(spec: Contract) -> Contract:
             terms = dict(remainder.of.terms)
             rows = [axis for axis in spec.m if axis in terms]
             taps = [axis for axis in spec.k if axis in terms]
-            if len(rows) == 1 and len(taps) <= 1 and len(terms) == 1 + len(taps):
-                return split_phases(_split(spec, remainder, rows[0], taps[0] if taps else NO_TAP))
+            if len(rows) != 1 or len(taps) > 1 or len(terms) != 1 + len(taps):
+                continue
+            tap = taps[0] if taps else NO_TAP
+            if not only_coprime or math.gcd(terms.get(tap, 0), remainder.by) == 1:
+                return split_phases(_split(spec, remainder, rows[0], tap), only_coprime)
     return spec
 
 

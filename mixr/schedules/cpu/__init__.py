@@ -44,7 +44,7 @@ def candidates(spec: KernelSpec, cpu: Cpu) -> Iterator[Candidate]:
     """Yield every schedule that a CPU has for a kernel, the best by estimate first."""
     match spec:
         case Contract():
-            return _list_gemm_candidates(spec, cpu)
+            return _list_gemm_candidates(split_phases(spec), PlanarConvolution.match(spec), cpu)
         case Attention():
             return attention_space.list_candidates(spec, cpu)
         case Resample():
@@ -59,10 +59,16 @@ def candidates(spec: KernelSpec, cpu: Cpu) -> Iterator[Candidate]:
     return map_reduce.list_candidates(spec, cpu)
 
 
-def _list_gemm_candidates(spec: Contract, cpu: Cpu) -> Iterator[Candidate]:
+def list_unranked_candidates(spec: KernelSpec, cpu: Cpu) -> Iterator[Candidate]:
+    """Yield further schedules that stored pins and winners may name. The tuner does not try them."""
+    if isinstance(spec, Contract):
+        yield from _list_gemm_candidates(split_phases(spec, only_coprime=True), None, cpu)
+
+
+def _list_gemm_candidates(
+    spec: Contract, planar: PlanarConvolution | None, cpu: Cpu
+) -> Iterator[Candidate]:
     """Rank the direct GEMMs, the Winograd convolutions and the planar ones together."""
-    planar = PlanarConvolution.match(spec)
-    spec = split_phases(spec)
     if not spec.k:
         spec = replace(spec, k=(Var("depth", 1),))
     problems = _list_gemm_problems(spec, cpu)

@@ -64,6 +64,15 @@ def list_candidates(spec: Contract, gpu: Gpu) -> Iterator[Candidate]:
     return join_spaces(spaces)
 
 
+def list_basic_gemms(spec: Contract, gpu: Gpu) -> Iterator[Candidate]:
+    """Yield the tilings of the GEMM as written, with n along the result however few its channels."""
+    if measure_step(spec.stores[0].offset, spec.m[-1]) == 1:
+        spec = spec.transpose()
+    if gpu.wgmma_inputs:
+        return hopper_gemm.list_basic_candidates(spec, gpu)
+    return multistage_gemm.list_candidates(spec, gpu)
+
+
 def _select_mma(spec: Contract, gpu: Gpu) -> Mma | None:
     select = select_wgmma if gpu.wgmma_inputs else select_warp_mma
     return select(gpu, (spec.lhs, spec.rhs), spec.accumulator, spec.tf32)

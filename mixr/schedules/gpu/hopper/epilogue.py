@@ -55,17 +55,17 @@ def find_tma_stores(
     return found
 
 
-def find_staged_stores(spec: Contract | Attention, mma: Mma, epilogue_n: int) -> list[StagedStore]:
+def find_staged_stores(spec: Contract, mma: Mma, epilogue_n: int) -> list[StagedStore]:
     """Return the stores that run along n, but that TMA cannot make with any tile."""
-    if not isinstance(spec, Contract) or not isinstance(mma, Wgmma):
+    if not isinstance(mma, Wgmma):
         return []
     regular = dict(find_tma_stores(spec, mma, epilogue_n=num_points(spec.n)))
     return [x for x in list_stageable_stores(spec, epilogue_n) if x.store not in regular]
 
 
-def count_staging_bytes(spec: Contract, mma: Mma, epilogue_n: int, consumers: int) -> int:
+def count_staging_bytes(stores: Sequence[StagedStore], consumers: int) -> int:
     """Return the shared memory of the staged stores: a panel of each type for each warp."""
-    types = {x.store.value.type for x in find_staged_stores(spec, mma, epilogue_n)}
+    types = {x.store.value.type for x in stores}
     return len(types) * WARPS_PER_GROUP * consumers * PANEL_BYTES
 
 
@@ -103,10 +103,11 @@ class TmaEpilogue:
         mma: Mma,
         epilogue_n: int,
         stages: int,
+        staged_stores: Sequence[StagedStore] = (),
     ):
         self.block, self.spec, self.mma, self.stages = block, spec, mma, stages
         self.tma_stores = find_tma_stores(spec, mma, epilogue_n)
-        self.staged_stores = find_staged_stores(spec, mma, epilogue_n)
+        self.staged_stores = staged_stores
         by_panel = [*dict(self.tma_stores), *(staged.store for staged in self.staged_stores)]
         self.direct_stores = [store for store in spec.stores if store not in by_panel]
         self.tensor_maps = [view.make_tensor_map(block, WARP_M) for _, view in self.tma_stores]

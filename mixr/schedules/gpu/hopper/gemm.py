@@ -28,7 +28,7 @@ from mixr.schedules.gpu.common.operands import TiledOperand
 from mixr.schedules.gpu.common.order import rasterize
 from mixr.schedules.gpu.common.tiles import TileOrigin
 from mixr.schedules.gpu.hopper.epilogue import TmaEpilogue
-from mixr.schedules.gpu.hopper.gemm_space import rank_tilings
+from mixr.schedules.gpu.hopper.gemm_space import list_basic_tilings, rank_tilings
 from mixr.schedules.gpu.hopper.gemm_tiling import HopperGemmTiling
 from mixr.schedules.gpu.hopper.main_loops import repeat_along_m, run_main_loop, run_patch_main_loop
 from mixr.schedules.gpu.hopper.patches import PatchLoader
@@ -47,6 +47,11 @@ REPAIR_REGISTERS = 56
 def list_candidates(spec: Contract, gpu: Gpu) -> Iterator[Candidate]:
     for tiling, estimate in rank_tilings(spec, gpu):
         yield Candidate(tiling.knobs, partial(_build, tiling), estimate)
+
+
+def list_basic_candidates(spec: Contract, gpu: Gpu) -> Iterator[Candidate]:
+    for tiling in list_basic_tilings(spec, gpu):
+        yield Candidate(tiling.knobs, partial(_build, tiling))
 
 
 def _build(tiling: HopperGemmTiling) -> ScheduledKernel:
@@ -85,7 +90,9 @@ class _GemmKernel:
         self.split_k = SplitKReduction(
             block, t.spec.accumulator, t.valid_rows, t.block_n, t.epilogue_n
         )
-        self.epilogue = TmaEpilogue(block, t.spec, t.mma, t.epilogue_n, t.epilogue_stages)
+        self.epilogue = TmaEpilogue(
+            block, t.spec, t.mma, t.epilogue_n, t.epilogue_stages, t.staged_stores
+        )
         self.residuals = None
         if t.residual_stages:
             self.residuals = ResidualLoader(

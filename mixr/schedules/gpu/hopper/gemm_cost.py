@@ -18,7 +18,7 @@ from mixr.algebra.scalar import Apply, Load
 from mixr.dialects.simt import SWIZZLE_BYTES
 from mixr.dialects.syntax import length_of
 from mixr.schedules.gpu.common.operands import TiledOperand
-from mixr.schedules.gpu.hopper.epilogue import find_staged_stores, find_tma_stores
+from mixr.schedules.gpu.hopper.epilogue import find_tma_stores
 from mixr.schedules.gpu.hopper.gemm_tiling import HopperGemmTiling
 from mixr.schedules.gpu.hopper.load_cost import RegisterLoadCosts
 from mixr.schedules.gpu.hopper.patches import ImagePatch
@@ -146,7 +146,7 @@ class GemmEstimator:
 
     def _estimate_epilogue(self, t: HopperGemmTiling, costs: HopperGemmCosts) -> float:
         column = costs.store_per_column + costs.math_function_per_column * self.math_functions
-        if staged := find_staged_stores(t.spec, t.mma, t.epilogue_n):
+        if staged := t.staged_stores:
             # A warp's store then writes one or two cache lines, where a direct one writes eight.
             column += costs.direct_store_per_column / (2 * min(x.vector_width for x in staged))
         elif not find_tma_stores(t.spec, t.mma, t.epilogue_n):

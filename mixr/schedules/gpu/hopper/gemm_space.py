@@ -51,15 +51,26 @@ def rank_tilings(
     spec: Contract, gpu: Gpu
 ) -> Iterator[tuple[HopperGemmTiling, CycleEstimate | None]]:
     """Yield the tilings in the order of their estimates, and then variants that only a tuner tries."""
-    mma = select_wgmma(gpu, (spec.lhs, spec.rhs), spec.accumulator, spec.tf32)
-    tilings = _list_tilings(_arrange_axes(spec), gpu, mma or Fma(spec.accumulator))
-    fitting = (tiling for tiling in map(_choose_residual_stages, tilings) if tiling.fits)
+    fitting = _list_fitting(spec, gpu, is_basic=False)
     costs, estimate = load_costs(HopperGemmCosts, gpu.name), GemmEstimator(spec).estimate_cycles
     ranked = sorted(fitting, key=lambda tiling: estimate(tiling, costs))
     for tiling in ranked:
         yield _add_cache_hints(tiling), CycleEstimate(costs, partial(estimate, tiling))
     for tiling in map(_add_cache_hints, ranked):
         yield from ((variant, None) for variant in _list_variants(tiling) if variant.fits)
+
+
+def list_basic_tilings(spec: Contract, gpu: Gpu) -> Iterator[HopperGemmTiling]:
+    """Yield the basic tilings and their variants. Some have more stages than any other."""
+    for tiling in map(_add_cache_hints, _list_fitting(spec, gpu, is_basic=True)):
+        yield tiling
+        yield from (variant for variant in _list_variants(tiling) if variant.fits)
+
+
+def _list_fitting(spec: Contract, gpu: Gpu, is_basic: bool) -> Iterator[HopperGemmTiling]:
+    mma = select_wgmma(gpu, (spec.lhs, spec.rhs), spec.accumulator, spec.tf32)
+    tilings = _list_tilings(_arrange_axes(spec), gpu, mma or Fma(spec.accumulator), is_basic)
+    return (tiling for tiling in map(_choose_residual_stages, tilings) if tiling.fits)
 
 
 def can_load_lhs_by_tma(spec: Contract, mma: Mma) -> bool:
@@ -90,7 +101,7 @@ def _batch_uneven_m(spec: Contract) -> Contract:
     return replace(spec, batch=spec.batch + spec.m[:outer], m=spec.m[outer:])
 
 
-def _list_tilings(spec: Contract, gpu: Gpu, mma: Mma) -> Iterator[HopperGemmTiling]:
+def _list_tilings(spec: Contract, gpu: Gpu, mma: Mma, is_basic: bool) -> Iterator[HopperGemmTiling]:
     for lhs, rhs, block_k in _list_k_loops(spec, mma):
         all_by_tma = bool(isinstance(mma, Wgmma) and lhs.tma_view and rhs.tma_view)
         for setup in CONSUMER_SETUPS:
@@ -98,7 +109,9 @@ def _list_tilings(spec: Contract, gpu: Gpu, mma: Mma) -> Iterator[HopperGemmTili
                 continue
             for block_n in _list_block_ns(spec, gpu, mma, rhs, setup):
                 tiles = lhs.with_tile(setup.block_m, block_k), rhs.with_tile(block_n, block_k)
-                plain = HopperGemmTiling(spec, gpu, mma, *tiles, setup.consumers, setup.ping_pong)
+                plain = HopperGemmTiling(
+                    spec, gpu, mma, *tiles, setup.consumers, setup.ping_pong, is_basic=is_basic
+                )
                 patched = _list_patched(plain) if all_by_tma else []
                 for tiling in plain, *patched:
                     for clustered in _list_clusters(tiling, all_by_tma):

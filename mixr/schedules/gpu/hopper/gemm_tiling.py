@@ -11,6 +11,7 @@ from mixr.schedules.builder import ceil_div
 from mixr.schedules.gpu.common.layout import EPILOGUE_N
 from mixr.schedules.gpu.common.mma import Mma
 from mixr.schedules.gpu.common.operands import TiledOperand
+from mixr.schedules.gpu.common.staged_stores import StagedStore
 from mixr.schedules.gpu.common.tiles import TILE_ALIGNMENT
 from mixr.schedules.gpu.hopper.epilogue import (
     PANEL_BYTES,
@@ -18,6 +19,7 @@ from mixr.schedules.gpu.hopper.epilogue import (
     count_load_registers,
     count_staging_bytes,
     find_epilogue_loads,
+    find_staged_stores,
 )
 from mixr.schedules.gpu.hopper.patches import ImagePatch
 from mixr.schedules.gpu.hopper.residuals import find_residuals
@@ -56,6 +58,8 @@ class HopperGemmTiling:
     """Each warp prefetches this many panels of each residual by TMA."""
     max_stages: int | None = None
     max_raster_group: int = 16
+    is_basic: bool = False
+    """A basic tiling has no staged stores, and takes the positions of its batch one after another."""
 
     @property
     def knobs(self) -> dict[str, int]:
@@ -160,7 +164,7 @@ class HopperGemmTiling:
     @property
     def batch_is_innermost(self) -> bool:
         """If this holds, neighbouring blocks take the groups or the phases of the same pixels."""
-        if not self.lhs.taps or not self.spec.batch or not self.spec.m:
+        if self.is_basic or not self.lhs.taps or not self.spec.batch or not self.spec.m:
             return False
         offset = self.spec.stores[0].offset
         return all(
@@ -205,6 +209,10 @@ class HopperGemmTiling:
         """One warp writes this many panels of a tile."""
         return self.m_repeats * ceil_div(self.epilogue_n, EPILOGUE_N)
 
+    @cached_property
+    def staged_stores(self) -> list[StagedStore]:
+        return [] if self.is_basic else find_staged_stores(self.spec, self.mma, self.epilogue_n)
+
     @property
     def preloads_epilogue(self) -> bool:
         """If this holds, a block with one small tile makes its epilogue's loads before its main loop."""
@@ -223,7 +231,7 @@ class HopperGemmTiling:
         reserved = MBARRIER_BYTES + self.epilogue_stages * count_epilogue_stage_bytes(
             self.spec, self.mma, self.epilogue_n, self.consumers
         )
-        reserved += count_staging_bytes(self.spec, self.mma, self.epilogue_n, self.consumers)
+        reserved += count_staging_bytes(self.staged_stores, self.consumers)
         if self.residual_stages:
             panels = self.residual_stages * len(find_residuals(self.spec, self.mma))
             reserved += panels * WARPS_PER_GROUP * self.consumers * PANEL_BYTES
