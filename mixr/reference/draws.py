@@ -19,7 +19,7 @@ from mixr.dialects.migraphx.values import Array
 from mixr.dtypes import f16
 from mixr.reference.coverage import Coverage, measure_spread
 from mixr.reference.evaluate import Interpreter, evaluate, is_deferred
-from mixr.reference.inputs import DrawRecipe, InputGenerator
+from mixr.reference.inputs import STRAY_INDICES, DrawRecipe, InputGenerator
 from mixr.reference.monitor import NumericsMonitor
 from mixr.reference.structure import (
     describe,
@@ -88,6 +88,9 @@ class Draws:
             yield DrawRecipe("very large values", 5, scale=64)
         if self._tests_for_special_values():
             yield DrawRecipe("NaN and infinities", 5, special=True)
+        if self.inputs.draws_scatter_indices:
+            for stray in range(len(STRAY_INDICES)):
+                yield DrawRecipe("negative and clamped indices", 2 * stray, stray=stray)
         best, idle = _count_unreached(coverage), 0
         for turn in count(6):
             keys, branches = best

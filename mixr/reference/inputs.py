@@ -20,6 +20,8 @@ from mixr.reference.structure import find_sources, list_ops
 LONG_AXIS, MOST_EDGE_GAIN = 32, 32
 SPECIAL_SHARE, MARKED_SHARE = 0.1, 0.25
 MOST_COLLIDING = 3
+STRAY_INDICES = (0, -1), (-0.5, 0), (-1, -1), (1, 0)
+"""Each is a multiple of an axis's length and a step from there. Two count from the end, and two clamp."""
 GOLDEN = (math.sqrt(5) - 1) / 2
 """The fractions of its multiples spread evenly, however many are taken."""
 
@@ -44,6 +46,8 @@ class DrawRecipe:
     """Whether integers take all their range, and indices leave theirs."""
     collides: bool = False
     """Whether a scatter's indices take only a few values, so that its updates meet."""
+    stray: int | None = None
+    """Which of the `STRAY_INDICES` a scatter's last update has. No later update can hide that one."""
 
 
 class InputGenerator:
@@ -66,6 +70,11 @@ class InputGenerator:
         types = ((i, mx.shaped(self.function.args[i]).dtype) for i in self.free)
         floats = (i for i, dtype in types if dtype.is_float and dtype.bits >= 16)
         return [i for i in floats if self.roles[i].kind is RoleKind.PLAIN]
+
+    @property
+    def draws_scatter_indices(self) -> bool:
+        indices = (i for i in self.free if self.roles[i].kind is RoleKind.INDEX)
+        return any(self.function.args[i] in self.scattering for i in indices)
 
     def draw(
         self, recipe: DrawRecipe, gains: Mapping[int, float] = {}, even: Collection[int] = ()
@@ -125,6 +134,9 @@ class InputGenerator:
                 values = _draw_indices(random, role, type.size, recipe)
                 if recipe.collides and argument in self.scattering:
                     values = random.choice(values[: type.size // 4 + 1][:MOST_COLLIDING], type.size)
+                if recipe.stray is not None and argument in self.scattering:
+                    lengths, step = STRAY_INDICES[recipe.stray]
+                    values[-1:] = role.low + math.floor(lengths * (role.high + 1 - role.low)) + step
             case RoleKind.THRESHOLD:
                 low = max(0, role.low - 2) if self.of_model and role.low >= 0 else role.low - 2
                 values = low + (random.permutation(type.size) + recipe.turn) % (role.high + 3 - low)

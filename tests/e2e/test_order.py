@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from mutants import graphs
 from nets import Net, check_model, peer
 from programs import CPU, Graph
 from xdsl.dialects.builtin import StringAttr
@@ -371,3 +372,24 @@ def test_verify_draws_updates_that_meet():
     wrong = right.replace("[u]", "[2 - u]").replace("[4*u + j]", "[8 - 4*u + j]")
     assert mixr.verify(right, target="cpu").verdict == "PASS"
     assert mixr.verify(wrong, target="cpu").verdict == "FAIL"
+
+
+@pytest.mark.quick(1)
+@pytest.mark.parametrize(
+    "old, new", [("constant 2000", "constant 2001"), ("arith.addi", "arith.subi")]
+)
+def test_verify_draws_negative_indices_for_a_few_updates(old, new):
+    module = mlir.parse(graphs.cache_update("f16").text)
+    pipelines.run([pipelines.find_pass(name)() for name in ("keep-reference", "fuse")], module)
+    assert mixr.verify(mlir.text_of(module).replace(old, new, 1), target="cpu").verdict == "FAIL"
+
+
+@pytest.mark.parametrize(
+    "indices, updates, message",
+    [((2, 1), (3, 2), r"need \(2, 3\)"), ((1, 3), (1,), r"indices have shape \(1, 3\)")],
+)
+def test_a_scatter_of_the_wrong_shape_is_refused(indices, updates, message):
+    net = Net()
+    x, at = net.input("x", (4, 3)), net.input("at", indices, np.int64)
+    with pytest.raises(mixr.Error, match=message):
+        CPU.compile(net.model(net.ScatterND(x, at, net.input("updates", updates))))

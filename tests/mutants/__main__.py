@@ -56,6 +56,8 @@ def try_graph(options, graph, dtype):
     """Return the fate of each mutant of one graph, with a line on it."""
     case, name, target = graph(dtype), f"{graph.__name__} in {dtype}", options.target
     text = pipe(f"mixr-driver -kernel-pipeline highlevel -arch {target}", case.text)
+    if case.passes:
+        text = pipe(f"mixr-opt - -p {case.passes}", text)
     if not (report := mixr.verify(text, target=target)).passed:
         return [(FALSE_ALARM, f"{name}: {report}")]
     mutants, fates = list_mutants(text), []

@@ -23,6 +23,8 @@ class Case:
     text: str
     ranges: dict = field(default_factory=dict)
     """By an argument's number, its least and greatest value. Other arguments are normal floats."""
+    passes: str = ""
+    """These passes rewrite the fused kernels before they are mutated."""
 
 
 def repeat(g, x, like):
@@ -172,6 +174,18 @@ def long_maximum(dtype):
     return Case(g.text(g.reduce_max(g.argument((3, 1001), dtype), axes=[1])))
 
 
+def split_softmax(dtype):
+    g = Graph()
+    x = g.argument((2, 1003), dtype)
+    return Case(g.text(g.softmax(x, axis=1)), passes="split-reductions{parts=4}")
+
+
+def split_product(dtype):
+    g = Graph()
+    y = g.dot(g.argument((3, 1030), dtype), g.argument((1030, 5), dtype))
+    return Case(g.text(g.relu(y)), passes="split-reductions{parts=4}")
+
+
 def padded_convolution(dtype):
     g = Graph()
     x, w = g.argument((1, 6, 9, 11), dtype), g.argument((8, 6, 3, 3), dtype)
@@ -183,6 +197,14 @@ def grouped_convolution(dtype):
     g = Graph()
     x, w = g.argument((2, 4, 30), dtype), g.argument((6, 2, 4), dtype)
     return Case(g.text(g.convolution(x, w, padding=[3, 2], stride=[1], dilation=[2], group=2)))
+
+
+def depthwise_convolution(dtype):
+    g = Graph()
+    x, w = g.argument((2, 9, 8, 6), dtype), g.argument((6, 1, 3, 5), dtype)
+    window = {"padding": [1, 2, 1, 2], "stride": [2, 1], "dilation": [1, 1], "group": 6}
+    y = g.convolution(g.transpose(x, 0, 3, 1, 2), w, **window)
+    return Case(g.text(g.transpose(y, 0, 2, 3, 1)))
 
 
 def transposed_convolution(dtype):
@@ -230,6 +252,53 @@ def top_one_router(dtype):
     logits = g.dot(g.argument((20, 32), dtype), g.argument((32, 8), dtype))
     is_best = g.equal(logits, repeat(g, g.reduce_max(logits, axes=[1]), logits))
     return Case(g.text(g.mul(is_best, g.softmax(logits, axis=1))))
+
+
+def best_of_a_product(dtype):
+    g = Graph()
+    logits = g.dot(g.argument((3, 16), dtype), g.argument((16, 700), dtype))
+    return Case(g.text(g.topk_indices(logits, axis=1, k=5)))
+
+
+def least_of_a_long_row(dtype):
+    g = Graph()
+    return Case(g.text(g.topk(g.argument((2, 3001), dtype), axis=1, k=4, largest=0)))
+
+
+def sort_of_bytes(dtype):
+    g = Graph()
+    order = g.topk_indices(g.argument((20, 3), "ui8"), axis=0, k=20)
+    return Case(g.text(g.gather(g.argument((20, 4), dtype), order, axis=0)), {0: (0, 255)})
+
+
+def running_sum(dtype):
+    g = Graph()
+    x = g.argument((3, 1500), dtype)
+    return Case(g.text(g.prefix_scan_sum(x, axis=1, exclusive=1, reverse=1)))
+
+
+def running_decay(dtype):
+    g = Graph()
+    return Case(g.text(g.prefix_scan_prod(g.sigmoid(g.argument((30, 5), dtype)), axis=0)))
+
+
+def scatter(kind, dtype, targets, updates, index_columns=1):
+    g = Graph()
+    x, indices = g.argument((targets, 4), dtype), g.argument((updates, index_columns), "si32")
+    y = g.op(f"scatter_{kind}", x, indices, g.argument((updates, 4), dtype), axis=0)
+    return Case(g.text(y), {1: (-targets, targets - 1)})
+
+
+def cache_update(dtype):
+    return scatter("none", dtype, targets=2000, updates=3)
+
+
+def segment_sums(dtype):
+    return scatter("add", dtype, targets=7, updates=600)
+
+
+def segment_maxima(dtype):
+    return scatter("max", dtype, targets=5, updates=300, index_columns=4)
 
 
 def steps(dtype):
@@ -298,8 +367,11 @@ GRAPHS = (
     mean_over_a_length,
     totals,
     long_maximum,
+    split_softmax,
+    split_product,
     padded_convolution,
     grouped_convolution,
+    depthwise_convolution,
     transposed_convolution,
     cubic_resize,
     nearest_resize,
@@ -307,6 +379,14 @@ GRAPHS = (
     embedding,
     rotation_by_positions,
     top_one_router,
+    best_of_a_product,
+    least_of_a_long_row,
+    sort_of_bytes,
+    running_sum,
+    running_decay,
+    cache_update,
+    segment_sums,
+    segment_maxima,
     steps,
     quantised_product,
     index_of_a_maximum,

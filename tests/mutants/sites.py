@@ -82,7 +82,7 @@ class Mutant:
 def list_mutants(text):
     """The module's first function is the lowered one, and its second is the reference."""
     lowered = text[: text.index("func.func", text.index("func.func") + 1)]
-    finders = _constants, _tables, _extents, _strides, _guards, _operators
+    finders = _constants, _tables, _extents, _strides, _guards, _operators, _flags
     return list(dict.fromkeys(mutant for find in finders for mutant in find(lowered)))
 
 
@@ -159,7 +159,7 @@ def _operators(text):
     for match in re.finditer(r"\b(?:arith|math)\.\w+", text):
         for other in (FLOAT_OPERATORS | INTEGER_OPERATORS).get(match[0], ()):
             yield Mutant("operator", *match.span(), other)
-    for match in re.finditer(r"kernel\.(?:reduce|store) (\w+)", text):
+    for match in re.finditer(r"(?:kernel\.reduce|kernel\.store|\) by) (\w+)", text):
         for other in (FLOAT_OPERATORS | INTEGER_OPERATORS).get(f"arith.{match[1]}", ()):
             yield Mutant("operator", *match.span(1), other.removeprefix("arith."))
     for match in re.finditer(r"arith\.cmp[fi] (\w+),", text):
@@ -168,3 +168,9 @@ def _operators(text):
         yield Mutant("operator", *match.span(1), f"{match[3]}, {match[2]}")
     for match in re.finditer(r"arith\.select %\w+, ((%\w+), (%\w+)) :", text):
         yield from (Mutant("operator", *match.span(1), f"{x}, {x}") for x in match.group(2, 3))
+
+
+def _flags(text):
+    """Drop each flag of a top-k or a scan, and each scatter's combiner."""
+    for match in re.finditer(r" (?:descending|unsigned|exclusive|by \w+(?= initial))", text):
+        yield Mutant("flag", *match.span(), "")

@@ -234,8 +234,17 @@ def indexing(g):
         return g.ArgMax(x, axis=axis)
 
     def scatter():
-        at = best()
-        reduction = g.pick("none", "max") if g.opset >= 18 else None
+        """Many updates name one element, and some are enough for a GPU to sort them."""
+        reduction = g.pick("none", "add", "mul", *(["max", "min"] if g.opset >= 18 else []))
+        count = g.pick(1, 3, 17, 40)
+        if g.chance(0.4):
+            depth = g.between(1, x.ndim)
+            tuples = g.random.integers(
+                np.negative(x.shape[:depth]), x.shape[:depth], (count, depth)
+            )
+            at, updates = g.source(tuples, np.int64), g.fresh((count, *x.shape[depth:]), x.dtype)
+            return g.ScatterND(x, at, updates, reduction=reduction)
+        at = best() if g.chance(0.3) else indices((*x.shape[:axis], count, *x.shape[axis + 1 :]))
         return g.ScatterElements(x, at, g.fresh(at.shape, x.dtype), axis=axis, reduction=reduction)
 
     return g.pick(
@@ -243,6 +252,8 @@ def indexing(g):
         lambda: g.GatherElements(x, g.pick(best, lambda: indices(x.shape))(), axis=axis),
         lambda: g.GatherND(x, g.source(g.random.integers(0, x.shape[0], (3, 1)), np.int64)),
         lambda: g.OneHot(best(), g.constant(length, np.int64), g.fresh([2], x.dtype)),
+        scatter,
+        scatter,
         scatter,
     )()
 

@@ -151,13 +151,22 @@ def _dequantize(op, operands, types):
     return [Bounds.spanning(types[0], samples, unknown, epsilon(types[0]) * _size(samples))]
 
 
-DATA = {"Where": (1, 2), "OneHot": (2,), "Concat": (0, 1), "Pad": (0, 2), "ScatterElements": (0, 2)}
+DATA = {
+    "Where": (1, 2),
+    "OneHot": (2,),
+    "Concat": (0, 1),
+    "Pad": (0, 2),
+    "ScatterElements": (0, 2),
+    "ScatterND": (0, 2),
+}
 """The operands whose elements an operator picks from, if not just its first."""
 
 
 @rule("""Transpose Reshape Flatten Squeeze Unsqueeze Slice Split Expand Tile Concat Trilu Pad Gather
-    GatherElements GatherND ScatterElements OneHot Where""")
+    GatherElements GatherND ScatterElements ScatterND OneHot Where""")
 def _move(op, operands, types):
+    if op.attributes.get("reduction") in (b"add", b"mul"):
+        return [bounds.free_zeros() for bounds in _sum_of_products(op, operands, types)]
     data = DATA.get(op.type, (0,))
 
     def moved(part):
@@ -175,7 +184,7 @@ def _move(op, operands, types):
     ]
     if op.type == "OneHot":  # The reference makes it by arithmetic on the two values.
         return [results[0].free_zeros().forget(not np.isfinite(operands[2].low).all())]
-    if op.attributes.get("reduction") == b"max":
+    if op.attributes.get("reduction") in (b"max", b"min"):
         return [results[0].free_zeros().forget(_any_unknown(operands) or _has_nan(operands))]
     return results
 
@@ -242,7 +251,8 @@ def _sum_of_products(op, operands, types):
         # A weight is the fraction of a coordinate, which the reference has rounded in f64.
         pixels = np.nan_to_num(np.abs(operands[0].middle), posinf=0)
         error += epsilon(F64) * max(pixels.shape) * pixels.max((2, 3), keepdims=True)
-    if op.type == "ReduceProd":  # A partial product may leave the range.
+    if op.type == "ReduceProd" or op.attributes.get("reduction") == b"mul":
+        # A partial product may leave the range.
         unknown |= total(lambda size, _: np.maximum(size, 1)) > info.max / 64
         unknown |= total(lambda size, _: np.where(size > 0, np.minimum(size, 1), 1)) < info.tiny
     may_be_zero = any(((x.low <= 0) & (x.high >= 0) & x.is_open).any() for x in operands)

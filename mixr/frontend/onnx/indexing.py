@@ -54,6 +54,8 @@ def _flatten_element_indices(x: Tensor, indices: Tensor, axis: int) -> Tensor:
 
 def _flatten_nd_indices(x: Tensor, indices: Tensor, batch: int) -> tuple[Tensor, Tensor]:
     """Return `x` with its indexed axes merged into one, and the row that each index tuple names."""
+    if not indices.rank or batch + indices.shape[-1] > x.rank:
+        raise Error(f"its indices have shape {indices.shape}, but its data has shape {x.shape}")
     indexed_rank = batch + indices.shape[-1]
     rows = x.builder.constant(0, i64)
     for axis, stride in enumerate(packed_strides(x.shape[:indexed_rank])):
@@ -114,6 +116,8 @@ def _assign_slice(x: Tensor, first: int, updates: Tensor) -> Tensor:
 @imports("ScatterND")
 def _scatter_nd(node: Node) -> Tensor:
     x, rows = _flatten_nd_indices(node[0], node[1], 0)
+    if node[2].shape != (needed := (*rows.shape, *x.shape[1:])):
+        raise Error(f"its updates have shape {node[2].shape}, but its indices need {needed}")
     updates = node[2].reshape(rows.count, *x.shape[1:])
     rows, reduction = rows.reshape(rows.count, *[1] * (x.rank - 1)), node.get("reduction", "none")
     if reduction == "none" and updates.count and rows.data is not None:
