@@ -229,11 +229,8 @@ def probe(
                 noise = noise * np.where(is_exact, 1, math.sqrt(repeats))
             real = _sum_in_f32(op, operands, stretch) - result
             noise = np.where(np.abs(real) > 3 * own, real, noise)
-        elif isinstance(op, mx.PrefixScanSumOp | mx.ScatterAddOp) and op.type.dtype is not f64:
-            terms = [
-                (x * stretch).astype(np.float32) if x.dtype.kind == "f" else x for x in operands
-            ]
-            real = apply(op, terms) / stretch - result
+        elif isinstance(op, mx.PrefixScanSumOp | mx.ScatterAddOp):
+            real = _accumulate_in_another_type(op, operands, stretch) - result
             noise = np.where(np.abs(real) > 3 * own, real, noise)
         if isinstance(op, mx.ContractionOp):
             noise = noise - rounding.find_drift(op) / 2 * result
@@ -266,6 +263,15 @@ def _sum_in_f32(op: mx.TensorOp, operands: list[Array], stretch: float) -> Array
         first = np.take(np.cumsum(first, axis), [-1], axis)
     count = operands[0].size // first.size if isinstance(op, mx.ReduceMeanOp) else 1
     return first.astype(np.float64) / (stretch * count)
+
+
+def _accumulate_in_another_type(op: mx.TensorOp, operands: list[Array], stretch: float) -> Array:
+    """Add the terms in order, in f32. In f64 it is the reference that drifts, so this goes wider."""
+    dtype = np.float32
+    if op.type.dtype is f64:
+        dtype, stretch = np.longdouble, 1.0
+    terms = [(x * stretch).astype(dtype) if x.dtype.kind == "f" else x for x in operands]
+    return apply(op, terms) / stretch
 
 
 def widen_errors(estimate: Estimate, probes: Sequence[Array]) -> Estimate:

@@ -393,3 +393,10 @@ def test_a_scatter_of_the_wrong_shape_is_refused(indices, updates, message):
     x, at = net.input("x", (4, 3)), net.input("at", indices, np.int64)
     with pytest.raises(mixr.Error, match=message):
         CPU.compile(net.model(net.ScatterND(x, at, net.input("updates", updates))))
+
+
+def test_the_drift_of_an_f64_reference_fails_no_scan():
+    """Each of many equal terms is rounded the same way, if they are added in order."""
+    g = Graph()
+    text = g.text(g.prefix_scan_sum(g.argument((8, 3000), "f64", (1, 0)), axis=1))
+    assert mixr.verify(text, target="cpu").verdict == "PASS"

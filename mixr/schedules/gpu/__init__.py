@@ -44,6 +44,8 @@ def list_unranked_candidates(spec: KernelSpec, gpu: Gpu) -> Iterator[Candidate]:
         spec = spec.to_map_reduce()
     if isinstance(spec, MapReduce):
         yield from _fit_grids(map_reduce.list_reductions_as_written(spec, gpu), gpu)
+    elif isinstance(spec, Contract):
+        yield from _fit_grids(contract.list_basic_gemms(spec, gpu), gpu)
 
 
 def _fit_grids(found: Iterator[Candidate], gpu: Gpu) -> Iterator[Candidate]:

@@ -50,6 +50,9 @@ def _list_nameable(spec: KernelSpec, target: targets.Target) -> Iterator[Candida
     yield from list_candidates(spec, target)
     if isinstance(target, targets.Gpu):
         yield from gpu.list_unranked_candidates(spec, target)
+    else:
+        assert isinstance(target, targets.Cpu)
+        yield from cpu.list_unranked_candidates(spec, target)
     if (usual := targets.GPUS.get(target.name, target)) != target:
         yield from _list_nameable(spec, usual)
 
@@ -78,7 +81,11 @@ def find_pins(function: FuncOp, target: targets.Target) -> dict[kernel.KernelOp,
             if not (matching := [op for op in among if op.kind == config.kind]):
                 kinds = " and ".join(sorted({op.kind for op in among})) or "no kernel"
                 message = f"perf_config is for {config.kind}, but this compiles to {kinds}"
-                raise Error(message, location_of(holder))
+                # Earlier versions made each top-k, scan and scatter of map_reduce kernels.
+                is_outdated = any(isinstance(op, kernel.OrderedOp) for op in among)
+                if config.kind != "map_reduce" or not is_outdated:
+                    raise Error(message, location_of(holder))
+                note(f"{message}, so it is ignored")
             found |= dict.fromkeys(matching, config)
     return found
 
