@@ -19,7 +19,8 @@ from mixr.runtime.saved import FORMAT
 from mixr.tools.cli import main
 from mixr.tools.rocmlir import opt
 
-WEIGHTS = np.arange(40, dtype=np.float32)
+WEIGHTS = np.arange(40, dtype=np.float32) ** 2
+"""Evenly spaced numbers would be imported as positions, and not as a weight."""
 
 
 def affine(shape=(40,), w=WEIGHTS):
