@@ -283,3 +283,23 @@ def test_explain_names_a_reader_by_its_launch():
     first, reader = (kernel for kernel in explained["kernels"] if not kernel["continues"])
     assert reader["number"] > 2
     assert first["stops"][0].startswith(f"kernel {reader['number']} reads it")
+
+
+@pytest.mark.parametrize("target", ["cpu", "sm_90a", "gfx942"])
+@pytest.mark.parametrize(
+    "left, right, axis",
+    [
+        ((10**6, 1), (1, 10**6), 1),
+        ((4096, 512, 1), (1, 512, 4096), 1),
+        ((5000, 1, 800), (5000, 900, 1), 0),
+    ],
+)
+def test_the_terms_of_broadcasts_get_no_large_workspace(left, right, axis, target):
+    g, shape = Graph(), np.broadcast_shapes(left, right)
+    a, b = (g.broadcast(g.argument(each, f32), shape) for each in (left, right))
+    program = mixr.compile(
+        g.text(g.reduce_sum(g.abs(g.sub(a, b)), axes=[axis])), target, simulate=True
+    )
+    assert program.workspace_bytes <= 4 * 4 * sum(
+        x.count for x in program._plan.arguments + program._plan.results
+    )

@@ -59,12 +59,15 @@ def test_one_kernel_that_stays_in_registers(name, target, request, tmp_path):
     if not usual and not request.config.getoption("--full"):
         pytest.skip("runs with --full")
     program = mixr.compile(PROBLEMS[name]().text, target)
-    (kernel,) = program.kernels
-    if target.startswith("sm"):
-        assert_stays_in_registers(kernel, request.getfixturevalue("ptxas"), tmp_path)
-    else:
-        assert_fits_an_amd_chip(kernel)
-    assert program.workspace_bytes == 0
+    for kernel in program.kernels:
+        if target.startswith("sm"):
+            assert_stays_in_registers(kernel, request.getfixturevalue("ptxas"), tmp_path)
+        else:
+            assert_fits_an_amd_chip(kernel)
+    # Without clusters, split-K and split-KV take a workspace and a launch that finishes them.
+    is_split = "parts=" in program._plan.launches[0].config
+    assert not is_split or (target != "sm_90a" and re.search("decode|deep", name))
+    assert (len(program.kernels), program.workspace_bytes > 0) == (2 if is_split else 1, is_split)
     multiplies = re.search("attn|gemm|conv", name) and name not in TOO_SMALL_FOR_TENSOR_CORES
     assert multiplies_matrices(program) == bool(multiplies)
 

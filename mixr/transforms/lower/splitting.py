@@ -5,8 +5,9 @@ alone decide, and never the number of threads, so that results do not depend on 
 """
 
 import math
+import sys
 
-from mixr.algebra import scalar
+from mixr.algebra import scalar, work
 from mixr.algebra.convolution import find_conv_axes
 from mixr.algebra.index import num_points
 from mixr.algebra.kernel_spec import Attention, Contract, KernelSpec, MapReduce
@@ -29,7 +30,7 @@ from mixr.schedules.gpu import reduction_cost
 from mixr.schedules.gpu.contract import MIN_THIN_ROWS, SMALL_TILE
 from mixr.schedules.gpu.reduction_cost import ReductionCosts
 from mixr.targets import Gpu, Target
-from mixr.targets.chips import KiB
+from mixr.targets.chips import KiB, MiB
 from mixr.targets.costs import load_costs
 from mixr.transforms.kernel.split import split_reductions
 
@@ -39,6 +40,8 @@ TILE = 128
 """A GEMM's or an attention's tile of this side uses the matrix instructions well."""
 MIN_PART = 256
 """A part of a GEMM's k, or of an attention's keys, is at least this long."""
+SMALL_WORKSPACE_BYTES, MAX_WORKSPACE_SHARE = 32 * MiB, 4
+"""A larger workspace may be only so many times the bytes that its kernel reads and writes."""
 
 CPU_TASKS = 8
 """With this many rows, a kernel has a task for each thread of a usual CPU."""
@@ -59,9 +62,23 @@ def split(spec: KernelSpec, target: Target, parts: int) -> list[KernelSpec]:
 def choose_parts(spec: KernelSpec, target: Target, default: Candidate) -> int:
     """Return the parts that an untuned kernel gets. `default` is its best schedule as one launch."""
     spec = _convert_small_gemm(spec, target)
-    if not isinstance(target, Gpu):
-        return _choose_cpu_parts(spec)
-    return _find_best_split(spec, target, default)[0] if _may_gain(spec, target) else 1
+    if isinstance(target, Gpu):
+        parts = _find_best_split(spec, target, default)[0] if _may_gain(spec, target) else 1
+    else:
+        parts = _choose_cpu_parts(spec)
+    return parts if parts == 1 or _has_small_workspace(spec, parts) else 1
+
+
+def _has_small_workspace(spec: KernelSpec, parts: int) -> bool:
+    """Tell whether a split's partial results are in proportion to the memory that the kernel uses.
+
+    They need not be, where broadcasts make far more terms than there are elements, as for the
+    distances between all pairs of points.
+    """
+    stores = split_reductions(spec, parts)[0].stores
+    workspace = sum(num_points(x.offset.vars) * x.value.type.bytes for x in stores)
+    used = work.count_bytes(spec, lambda _: sys.maxsize)
+    return workspace <= max(SMALL_WORKSPACE_BYTES, MAX_WORKSPACE_SHARE * used)
 
 
 def may_split_again(step: KernelSpec, whole: KernelSpec) -> bool:
@@ -82,7 +99,8 @@ def list_parts_to_tune(spec: KernelSpec, target: Target) -> list[int]:
         best = _count_parts_to_fill_chip(spec, target)
     else:
         best = _count_parts_of_rows(spec, target)
-    return [n for n in (best, 2 * best, best // 2, 4 * best, best // 4) if min(n, best) > 1]
+    counts = (best, 2 * best, best // 2, 4 * best, best // 4)
+    return [n for n in counts if min(n, best) > 1 and _has_small_workspace(spec, n)]
 
 
 def _convert_small_gemm(spec: KernelSpec, target: Target) -> KernelSpec:
