@@ -19,7 +19,7 @@ from mixr.dialects.migraphx.values import Array
 from mixr.dtypes import f16
 from mixr.reference.coverage import Coverage, measure_spread
 from mixr.reference.evaluate import Interpreter, evaluate, is_deferred
-from mixr.reference.inputs import STRAY_INDICES, DrawRecipe, InputGenerator
+from mixr.reference.inputs import LONG_AXIS, STRAY_INDICES, DrawRecipe, InputGenerator
 from mixr.reference.monitor import NumericsMonitor
 from mixr.reference.structure import (
     describe,
@@ -78,6 +78,8 @@ class Draws:
         if not self.inputs.free or all(isinstance(op, mx.ViewOp | mx.LiteralOp) for op in self.ops):
             return
         yield DrawRecipe("large first and last elements", 1, spread=FLAT_SPREAD, edges=True)
+        if self.scoring and any(map(_is_long_and_given, self.softmaxes[:MOST_SOFTMAXES])):
+            yield DrawRecipe("large first and last scores", 1, peaks=True)
         yield DrawRecipe("large values", 2, scale=8, wide=True)
         yield DrawRecipe("small values", 3, scale=1 / 64, collides=True)
         # Nothing shows where the meaning of a plug-in's op has its branches.
@@ -191,6 +193,14 @@ class Draws:
         )
         has_infinity = any(np.isposinf(op.distinct.astype(np.float64)).any() for op in literals)
         return has_infinity or any(isinstance(op, mx.IsNanOp | mx.AnyTopKOp) for op in self.ops)
+
+
+def _is_long_and_given(softmax: mx.TensorOp) -> bool:
+    """Tell whether one score is a small part of a softmax's sum, and comes from no product."""
+    assert isinstance(softmax, mx.SoftmaxOp | mx.ReduceOp)
+    length = math.prod(softmax.inputs[0].shape[axis] for axis in softmax.along)
+    before = find_ops_before(softmax.operands[0])
+    return length >= LONG_AXIS and not any(isinstance(op, mx.ContractionOp) for op in before)
 
 
 def _count_unreached(coverage: Coverage) -> tuple[int, int]:

@@ -38,6 +38,8 @@ class DrawRecipe:
     """What the scores of a softmax should spread by, along a row."""
     edges: bool = False
     """Whether the first and last elements of long axes are so large that a sum cannot lose them."""
+    peaks: bool = False
+    """Whether the first and last scores of a long softmax take a large share of its weight."""
     coarse: bool = False
     """Whether floats are multiples of a half, so that many tie."""
     special: bool = False
@@ -81,7 +83,7 @@ class InputGenerator:
     ) -> list[Array]:
         """Return all the arguments as logical tensors, with the function's strides.
 
-        Floats are multiplied by their `gains`, and the `even` ones have no larger edges.
+        Floats are multiplied by their `gains`, and the `even` ones have peaks in place of larger edges.
         """
         random = np.random.default_rng([self.seed, recipe.turn] if recipe.turn else self.seed)
         arguments, scalable = [], self.scalable
@@ -100,6 +102,8 @@ class InputGenerator:
                     flat *= (1 if stays else recipe.scale) * gains.get(number, 1.0)
                     if recipe.edges and number not in even:
                         _raise_edges(drop_repeats(view(flat, type), type))
+                    if recipe.peaks and number in even:
+                        _add_peaks(drop_repeats(view(flat, type), type))
                 arguments.append(view(flat.astype(type.dtype.numpy), type))
             else:
                 flat = self._draw_integers(random, number, recipe)
@@ -193,6 +197,12 @@ def _raise_edges(tensor: Array) -> None:
             along[[0, -1]] = min(math.sqrt(length), MOST_EDGE_GAIN)
             gain = np.maximum(gain, along.reshape(-1, *[1] * (tensor.ndim - axis - 1)))
     tensor *= gain
+
+
+def _add_peaks(scores: Array) -> None:
+    for axis, length in enumerate(scores.shape):
+        if length >= LONG_AXIS:
+            np.moveaxis(scores, axis, 0)[[0, -1]] += math.log(length)
 
 
 def _draw_lengths(random: np.random.Generator, role: Role, count: int, turn: int) -> Array:

@@ -6,7 +6,7 @@ from dataclasses import replace
 import ml_dtypes
 import numpy as np
 import pytest
-from commands import run
+from commands import pipe, run
 from mutants import graphs
 from mutations import lowered, two_layers
 from nets import Net, peer
@@ -56,6 +56,16 @@ def test_a_huge_element_hides_no_wrong_stride(graph, stride, dtype):
     assert mixr.verify(graph(dtype).text, target="cpu").verdict == "PASS"
     broken = break_kernel(graph(dtype), f"[{stride}*", f"[{stride - 1}*")
     assert mixr.verify(broken, target="cpu").verdict == "FAIL"
+
+
+@pytest.mark.parametrize("dtype", ["f16", "bf16"])
+def test_the_last_score_of_a_long_softmax_counts_in_its_sum(dtype):
+    """The faulty kernel reads the second row's remainder one place early."""
+    case = graphs.split_softmax(dtype)
+    text = pipe(f"mixr-opt - -p {case.passes}", lowered(case.text, "highlevel", "cpu"))
+    assert mixr.verify(text, target="cpu").verdict == "PASS"
+    broken = text.replace("[1003*i + r1 + 1000]", "[1002*i + r1 + 1000]", 1)
+    assert broken != text and mixr.verify(broken, target="cpu").verdict == "FAIL"
 
 
 def test_one_small_element_is_checked_beside_huge_ones():
