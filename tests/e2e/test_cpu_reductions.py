@@ -102,3 +102,14 @@ def test_a_long_softmax_in_one_task():
     g = Graph()
     with checked_accesses():
         check(g.text(g.softmax(g.argument((1, 70_001), f32), axis=1)), CPU)
+
+
+def test_llvm_finishes_a_short_maximum_of_a_long_formula():
+    """Its loop has the two carried values and the eight trips that LLVM looks for in a CRC."""
+    net, random = Net(19), np.random.default_rng(0)
+    x, power = (random.uniform(0.5, 2, shape).astype("f4") for shape in ((4, 8, 16), (4, 1, 16)))
+    y = net.Mish(net.Pow(net.input("x", x.shape), power))
+    (result,) = mixr.compile(net.model(net.ReduceMax(y, np.int64([1, 2]))), "cpu")(x)
+    wide = x.astype("f8") ** power
+    expected = (wide * np.tanh(np.logaddexp(0, wide))).max((1, 2), keepdims=True)
+    np.testing.assert_allclose(result, expected, rtol=1e-6)

@@ -70,6 +70,8 @@ def _compile(text: str, platform: str, target: Any, assembly: bool) -> bytes:
 def main() -> None:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
+    # LLVM's search for CRC loops can take exponential time on a short loop around a long formula.
+    llvm.set_option("mixr", "-disable-loop-idiom-hashrecognize")
     serve(lambda **request: {"code": base64.b64encode(_compile(**request)).decode()}, RuntimeError)
 
 
