@@ -433,3 +433,7 @@ def is_inner(operand: Scalar, axes: Sequence[Var]) -> bool:
         and measure_step(load.offset, axes[-1]) <= 1
         and axes[-1] in load.offset.vars
     )
+
+
+def drop_unit_axes(axes: Iterable[Var]) -> Axes:
+    return tuple(axis for axis in axes if axis.extent > 1)

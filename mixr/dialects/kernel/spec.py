@@ -1,6 +1,6 @@
 """Write a `KernelSpec` as a kernel op, and read one back. Rewrites and lowerings work on specs."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -12,7 +12,6 @@ from mixr.algebra.formula import Formula
 from mixr.algebra.index import Expr, Predicate, Var, simplify_predicate
 from mixr.algebra.kernel_spec import (
     Attention,
-    Axes,
     Contract,
     KernelSpec,
     MapReduce,
@@ -22,6 +21,7 @@ from mixr.algebra.kernel_spec import (
     Store,
     Taps,
     TopK,
+    drop_unit_axes,
 )
 from mixr.algebra.scalar import Apply, At, Constant, Index, Input, InRange, Load, Reduce, Scalar
 from mixr.dialects import arithmetic, kernel
@@ -106,7 +106,7 @@ def read(op: kernel.KernelOp) -> KernelSpec:
             else:
                 nodes[inner.results[0]] = scope.read_value(inner, nodes)
 
-    groups = [_drop_unit_axes(axes) for axes in scope.groups.values()]
+    groups = [drop_unit_axes(axes) for axes in scope.groups.values()]
     if isinstance(op, kernel.ContractOp):
         (batch, m, n, k), (lhs, rhs) = groups, yielded
         predicate, tf32 = scope.read_predicate(op.predicate), op.tf32 is not None
@@ -201,10 +201,6 @@ def _write_combiner(name: str | None) -> CombinerAttr | None:
     return None if name is None else CombinerAttr(Combiner.from_op_name(name))
 
 
-def _drop_unit_axes(axes: Iterable[Var]) -> Axes:
-    return tuple(axis for axis in axes if axis.extent > 1)
-
-
 @lru_cache(maxsize=1024)
 def _declare_axes(group: str, extents: tuple[int, ...]) -> AxisGroup:
     stem = _AXIS_NAMES[group]
@@ -217,13 +213,13 @@ class _Writer:
 
     def __init__(self, spec: KernelSpec, get_memref: Callable[[Any], SSAValue]):
         self.get_memref = get_memref
-        groups = {group: _drop_unit_axes(axes) for group, axes in spec.groups.items()}
+        groups = {group: drop_unit_axes(axes) for group, axes in spec.groups.items()}
         if isinstance(spec, Resample):
             # A resampled axis is paired with its tables, so it stays even at size 1.
             groups |= {"outputs": spec.outputs, "sources": spec.sources}
         if isinstance(spec, MapReduce):
             bound = (axis for node in scalar.walk(spec.roots) for axis in node.bound_axes)
-            groups[REDUCED] = _drop_unit_axes(dict.fromkeys(bound))
+            groups[REDUCED] = drop_unit_axes(dict.fromkeys(bound))
         self.groups = {
             group: _declare_axes(group, tuple(axis.extent for axis in axes))
             for group, axes in groups.items()
@@ -314,6 +310,6 @@ class _Writer:
             case _:
                 assert isinstance(node, Reduce)
                 combiner = Combiner.from_op_name(node.combiner)
-                over = ArrayAttr(map(self._write_axis, _drop_unit_axes(node.axes)))
+                over = ArrayAttr(map(self._write_axis, drop_unit_axes(node.axes)))
                 op = kernel.ReduceOp(CombinerAttr(combiner), args[0], over)
                 return op, f"row_{_VALUE_NAMES[combiner]}"

@@ -21,7 +21,7 @@ from mixr.dialects.migraphx.error_bounds import LIKELY_JUMP, Estimate, combine, 
 from mixr.dialects.migraphx.scalars import clamp_index, select, shift_right
 from mixr.dialects.migraphx.shaped import Shaped, shaped
 from mixr.dialects.migraphx.traits import CarriesRole, Exact
-from mixr.dialects.migraphx.values import Array, drop_non_finite
+from mixr.dialects.migraphx.values import Array, clamp_indices, drop_non_finite
 from mixr.dialects.migraphx.views import MoveOp
 from mixr.dialects.syntax import get_attr
 from mixr.dtypes import i1, i32
@@ -48,12 +48,8 @@ class GatherOp(MoveOp, ElementLowering):
         return Shaped.of(x.shape[:axis] + indices.shape + x.shape[axis + 1 :], x.dtype)
 
     def evaluate(self, data: Array, indices: Array) -> Array:
-        length = self.inputs[0].shape[self.along]
-        if indices.dtype == np.uint64:
-            indices = np.minimum(indices, length)
-        indices = indices.astype(np.int64)
-        forward = np.where(indices < 0, indices + length, indices)
-        return np.take(data, forward, self.along, mode="clip")
+        positions = clamp_indices(indices, self.inputs[0].shape[self.along])
+        return np.take(data, positions, self.along, mode="clip")
 
     def propagate_error(self, operands: Sequence[Estimate], result: Array, related: bool) -> Array:
         """If the data is `related`, it was ranked to find the indices, so a rival is as near."""

@@ -19,7 +19,7 @@ from mixr.dialects.migraphx.error_bounds import (
 from mixr.dialects.migraphx.scalars import name_arithmetic, name_extreme
 from mixr.dialects.migraphx.shaped import Shaped
 from mixr.dialects.migraphx.traits import KeepsIntegers, KeepsSign, Linear, Selection
-from mixr.dialects.migraphx.values import Array, drop_non_finite
+from mixr.dialects.migraphx.values import Array, clamp_indices, drop_non_finite
 from mixr.support.lazy_numpy import np
 
 
@@ -66,12 +66,8 @@ class ScatterOp(TensorOp, OwnKernel):
     def locate(self, indices: Array) -> tuple[Array, ...]:
         """Return the coordinates of the element that each update goes to."""
         shape, length = self.inputs[2].shape, self.type.shape[self.along]
-        if indices.dtype == np.uint64:
-            indices = np.minimum(indices, length)
-        indices = indices.astype(np.int64)
         coordinates = list(np.indices(shape, sparse=True))
-        forward = np.where(indices < 0, indices + length, indices)
-        coordinates[self.along] = np.broadcast_to(np.clip(forward, 0, length - 1), shape)
+        coordinates[self.along] = np.broadcast_to(clamp_indices(indices, length), shape)
         return tuple(coordinates)
 
     def scatter(

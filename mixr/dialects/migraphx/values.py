@@ -73,3 +73,11 @@ def find_binade(wide: Array) -> Array:
 def find_spacing(wide: Array, dtype: DType) -> Array:
     """Return the distance between the numbers of a float type around each value."""
     return np.maximum(find_binade(wide), float(dtype.finfo.tiny)) * dtype.epsilon
+
+
+def clamp_indices(indices: Array, length: int) -> Array:
+    """Return the positions that indices name: a negative one counts from the end, and others clamp."""
+    if indices.dtype == np.uint64:
+        indices = np.minimum(indices, length)
+    indices = indices.astype(np.int64)
+    return np.clip(np.where(indices < 0, indices + length, indices), 0, length - 1)

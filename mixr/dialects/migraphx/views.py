@@ -1,10 +1,11 @@
 """Views: ops that rearrange elements and compute nothing. Fusion folds them into index maps."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from xdsl.dialects.builtin import IntegerAttr
 from xdsl.interfaces import HasCanonicalizationPatternsInterface
+from xdsl.ir import Operation, SSAValue
 from xdsl.irdl import irdl_op_definition, operand_def, opt_prop_def, prop_def, traits_def
 from xdsl.pattern_rewriter import PatternRewriter, RewritePattern, op_type_rewrite_pattern
 
@@ -292,3 +293,14 @@ class DropIdentityViews(RewritePattern):
     def match_and_rewrite(self, op: ViewOp, rewriter: PatternRewriter, /) -> None:
         if op.is_identity and (op.source == op.type or not has_fixed_strides(op.result)):
             rewriter.replace(op, [], [op.input])
+
+
+def find_users_through_views(value: SSAValue) -> Iterator[Operation]:
+    """Yield the ops that use a value, and look through those that are views."""
+    values = [value]
+    while values:
+        for use in values.pop().uses:
+            if isinstance(op := use.operation, ViewOp):
+                values.append(op.result)
+            else:
+                yield op

@@ -7,7 +7,7 @@ kernel reads a slice as cheaply as a tensor of its own. One that an activation f
 that the activation joins its epilogue.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TypeGuard
 
@@ -20,6 +20,7 @@ from mixr.dialects import migraphx as mx
 from mixr.dialects import products
 from mixr.dialects.migraphx import shaped
 from mixr.dialects.migraphx.values import Array
+from mixr.dialects.migraphx.views import find_users_through_views
 from mixr.frontend.graph_builder import build_op
 from mixr.frontend.onnx.tensors import TensorBuilder
 from mixr.reference.arrays import view
@@ -72,22 +73,13 @@ def _find_constant(value: SSAValue, weights: Mapping[SSAValue, Array]) -> Array 
     return op.array if isinstance(op, mx.LiteralOp) else None
 
 
-def _find_users_through_views(value: SSAValue) -> Iterator[Operation]:
-    """Yield the ops that use a value, and look through those that are views."""
-    for use in value.uses:
-        if isinstance(op := use.operation, mx.ViewOp):
-            yield from _find_users_through_views(op.result)
-        else:
-            yield op
-
-
 def _is_stored_as_it_is(value: SSAValue) -> bool:
     """Tell whether no elementwise work on a value would save its trip through memory.
 
     That is so if only products and concats take it. It is also so if it is a result, or if any use
     needs elements of other tiles, as a rotary embedding and a norm do.
     """
-    users = _find_users_through_views(value)
+    users = find_users_through_views(value)
     if all(isinstance(op, mx.DotOp | mx.ConcatOp) for op in users):
         return True
     frontier = {value}

@@ -14,8 +14,8 @@ from xdsl.ir import SSAValue
 from mixr.dialects import migraphx as mx
 from mixr.dialects.interfaces import OwnKernel
 from mixr.dialects.migraphx import shaped
+from mixr.dialects.migraphx.views import find_users_through_views
 from mixr.transforms.fuse import costs
-from mixr.transforms.fuse.structure import find_users_through_views
 
 MAX_PARTS = 2048
 """With its inner concats opened, a concat that is written in place has at most so many."""

@@ -28,7 +28,7 @@ from mixr.algebra.scalar import Scalar
 from mixr.dialects import migraphx as mx
 from mixr.dialects.interfaces import Coordinates
 from mixr.dialects.migraphx import Shaped, shaped
-from mixr.dialects.migraphx.views import unbroadcast
+from mixr.dialects.migraphx.views import find_users_through_views, unbroadcast
 from mixr.transforms.fuse.buffers import Buffer, BufferWindow, LiteralReader, PartialReductionBuffer
 from mixr.transforms.fuse.complexity import (
     MAX_CONCAT_ELEMENTS,
@@ -40,7 +40,6 @@ from mixr.transforms.fuse.concats import ConcatPlan, Origin, plan_concats, walk_
 from mixr.transforms.fuse.numerics import Numerics
 from mixr.transforms.fuse.recurrences import Recurrences, find_recurrences
 from mixr.transforms.fuse.structure import (
-    find_users_through_views,
     scales_scores,
     skip_views,
 )

@@ -1,12 +1,13 @@
 """Answer questions about a graph that do not depend on what fusion has decided."""
 
-from collections.abc import Collection, Hashable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Sequence
 
-from xdsl.ir import Operation, SSAValue
+from xdsl.ir import SSAValue
 
 from mixr.dialects import migraphx as mx
 from mixr.dialects.interfaces import OwnKernel
 from mixr.dialects.migraphx import shaped
+from mixr.dialects.migraphx.views import find_users_through_views
 
 LEAST_MOVED_SCALE = 2.0**-16
 """An attention applies a scale from this up to 1 to its scores, in place of a query or a key."""
@@ -19,17 +20,6 @@ def skip_views(value: SSAValue, kept: Collection[SSAValue] = ()) -> SSAValue:
     while isinstance(value.owner, mx.ViewOp) and value not in kept:
         value = value.owner.input
     return value
-
-
-def find_users_through_views(value: SSAValue) -> Iterator[Operation]:
-    """Yield the ops that use a value, and look through those that are views."""
-    values = [value]
-    while values:
-        for use in values.pop().uses:
-            if isinstance(op := use.operation, mx.ViewOp):
-                values.append(op.result)
-            else:
-                yield op
 
 
 def find_scaled_operand(value: SSAValue) -> SSAValue | None:

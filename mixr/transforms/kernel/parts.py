@@ -4,13 +4,13 @@ With 4 parts, an axis r of 1,003 becomes 250*part + r, and a remainder of 3 term
 bounds checks, so they keep their vectors and their TMA loads.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from xdsl.ir import SSAValue
 
-from mixr.algebra.index import Expr, Predicate, Var, linearize, num_points, packed_strides
-from mixr.algebra.kernel_spec import Axes, KernelSpec, Store
+from mixr.algebra.index import Expr, Predicate, Var, flatten, num_points
+from mixr.algebra.kernel_spec import Axes, KernelSpec, Store, drop_unit_axes
 from mixr.algebra.scalar import Load, Reduce, Scalar
 from mixr.dialects import host
 from mixr.dialects.syntax import buffer_type, dtype_of
@@ -46,9 +46,9 @@ def cut_axis(axes: Axes, axis: Var, length: int, whole: Axes = (), interleave: i
     inner, rest = Var(f"{axis}in", length), Var(f"{axis}rest", left)
 
     def replace_axis(new: Var) -> Axes:
-        return _drop_unit_axes(new if each == axis else each for each in axes)
+        return drop_unit_axes(new if each == axis else each for each in axes)
 
-    parts = _drop_unit_axes((*whole, part, lane))
+    parts = drop_unit_axes((*whole, part, lane))
     within = tuple(each for each in replace_axis(inner) if each not in whole)
     in_part = {axis: (part.expr * length + inner.expr) * interleave + lane.expr}
     if not left:
@@ -69,10 +69,6 @@ def reduce_over(combiner: str, axes: Axes, term: Scalar) -> Scalar:
     return Reduce(term.type, combiner, axes, term) if axes else term
 
 
-def _drop_unit_axes(axes: Iterable[Var]) -> Axes:
-    return tuple(axis for axis in axes if axis.extent > 1)
-
-
 @dataclass(frozen=True)
 class Workspace:
     """A workspace is a new buffer, with one element for each point of some axes."""
@@ -85,8 +81,7 @@ class Workspace:
         """Return a row-major workspace. Its `host.alloc` is in no block yet."""
         buffer = host.AllocOp(buffer_type(dtype, num_points(axes)), internal=True).result
         buffer.name_hint = "workspace"
-        strides = packed_strides([axis.extent for axis in axes])
-        return Workspace(buffer, linearize([axis.expr for axis in axes], strides))
+        return Workspace(buffer, flatten(axes))
 
     def store(self, value: Scalar, predicate: Predicate = ()) -> Store:
         return Store(value, self.buffer, self.offset, predicate)

@@ -12,10 +12,14 @@ from mixr.schedules.builder import Value, ceil_div
 from mixr.schedules.common.evaluate import Evaluator
 from mixr.schedules.common.launches import Launches
 from mixr.schedules.common.scheduled import ScheduledKernel
-from mixr.schedules.gpu.common.streaming import VECTOR_BYTES, begin_kernel, map_to_threads
+from mixr.schedules.gpu.common.streaming import (
+    MIN_THREADS,
+    VECTOR_BYTES,
+    begin_kernel,
+    map_to_threads,
+)
 from mixr.targets import Gpu
 
-MIN_THREADS = 128
 THREADS_TO_FILL = 1024
 """With this many threads for each multiprocessor, a grid fills the chip."""
 

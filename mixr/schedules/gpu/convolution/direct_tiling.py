@@ -13,6 +13,8 @@ from mixr.algebra.kernel_spec import Axes, Contract, find_main_load, measure_ste
 from mixr.algebra.scalar import Apply, Scalar
 from mixr.schedules.builder import ceil_div
 from mixr.schedules.common.access import GPU_VECTOR_BYTES
+from mixr.schedules.common.traits import LINE_BYTES
+from mixr.schedules.gpu.common.streaming import SECTOR_BYTES
 from mixr.schedules.gpu.convolution.axes import flip_reversed_taps, merge_split_rows
 from mixr.targets import Gpu
 
@@ -28,7 +30,6 @@ MAX_TILE_BYTES = 560
 TILE_WIDTHS = 1, 2, 3, 4, 5, 6, 7, 8, 14, 16
 TILE_HEIGHTS = 1, 2, 3, 4, 7, 8
 
-CACHE_LINE_BYTES, SECTOR_BYTES = 128, 32
 INSTRUCTIONS_PER_ACCESS = 3
 """A load comes with its predicate, and with the zeros that stand for padding."""
 INSTRUCTIONS_PER_LINE = 2
@@ -212,10 +213,10 @@ class DirectTiling:
             return order
         vectors = self.grid[conv.channel]
         size = self.vector_width * conv.depth.extent * conv.spec.lhs.type.bytes
-        if vectors * size * self.tile_width < CACHE_LINE_BYTES:
+        if vectors * size * self.tile_width < LINE_BYTES:
             return order  # A line has the pixels of several tiles.
         lanes = (n for n in range(1, vectors) if vectors % n == 0 and n * size % SECTOR_BYTES == 0)
-        together = next((n for n in lanes if n * size >= CACHE_LINE_BYTES), vectors)
+        together = next((n for n in lanes if n * size >= LINE_BYTES), vectors)
         across = max(reversed(windows), key=self._measure_halo).row
         return [
             *((axis, n) for axis, n in order if axis not in (across, *inner)),
@@ -271,7 +272,7 @@ class DirectTiling:
         taps = num_points([conv.height.tap, conv.width.tap])
         vectors = ceil_div(self._weights_per_tap * spec.accumulator.bytes, GPU_VECTOR_BYTES)
         weight_lines = self._weights_per_tap * spec.accumulator.bytes * gpu.warp_size
-        weights = taps * (vectors + INSTRUCTIONS_PER_LINE * weight_lines / CACHE_LINE_BYTES)
+        weights = taps * (vectors + INSTRUCTIONS_PER_LINE * weight_lines / LINE_BYTES)
         lines = count_line_pixels(conv.height, self.tile_height)
         step = self._unrolled_fmas + weights + lines * self._estimate_line(gpu)
 
@@ -305,7 +306,7 @@ class DirectTiling:
             return INSTRUCTIONS_PER_ACCESS
         lanes = min(gpu.warp_size, self.grid[moving[-1]])
         gap = steps[moving[-1]] * self.extents.get(moving[-1], 1) * size
-        lines = gpu.warp_size / lanes * min(lanes, max(1, lanes * gap / CACHE_LINE_BYTES))
+        lines = gpu.warp_size / lanes * min(lanes, max(1, lanes * gap / LINE_BYTES))
         return INSTRUCTIONS_PER_ACCESS + INSTRUCTIONS_PER_LINE * lines
 
 
