@@ -10,13 +10,13 @@ from workloads import Workload, normal, timm_model, token_ids, transformers_mode
 TIMM = {
     224: """
         beit_base_patch16_224 cait_xxs24_224 coat_lite_tiny coatnet_nano_rw_224 convit_tiny
-        convmixer_768_32 convnextv2_atto davit_tiny deit3_small_patch16_224 densenet121 dla34
+        convnextv2_atto davit_tiny deit3_small_patch16_224 densenet121 dla34
         dpn68 ecaresnet26t efficientformer_l1 efficientnet_b0 efficientvit_b0 ese_vovnet19b_dw
         eva02_tiny_patch14_224 fbnetv3_b focalnet_tiny_srf ghostnet_100 gmlp_s16_224
         hrnet_w18_small inception_next_tiny levit_128s mixer_s16_224 mixnet_s mnasnet_100
         mobilenetv2_100 mobilenetv4_conv_small nfnet_l0 pit_ti_224 poolformer_s12 pvt_v2_b0
         regnety_008 repvgg_a0 res2net50_26w_4s resnest14d resnet18 rexnet_100 seresnext26d_32x4d
-        skresnet18 swin_tiny_patch4_window7_224 twins_svt_small vgg11_bn xcit_nano_12_p16_224
+        skresnet18 swin_tiny_patch4_window7_224 vgg11_bn xcit_nano_12_p16_224
     """,
     256: "cspdarknet53 edgenext_xx_small fastvit_t8 mobilevit_xs swinv2_tiny_window8_256",
     299: "inception_v3 xception41",
@@ -47,7 +47,6 @@ def list_architectures(batch: int) -> dict[str, Workload]:
     for kind in DECODERS.split():
         sizes = DECODER_SIZES | GATED_SIZES if kind in GATED.split() else DECODER_SIZES
         add(kind, token_ids(max(1, batch // 8), 1000), num_hidden_layers=2, **sizes)
-    add("bart", token_ids(batch, 200), encoder_layers=2, decoder_layers=1)
     add("t5", token_ids(batch, 200), num_layers=2)
     add("wav2vec2", normal((max(1, batch // 8), 80_000)), num_hidden_layers=2)
     add("whisper", normal((max(1, batch // 8), 80, 3000)), encoder_layers=2, decoder_layers=1)

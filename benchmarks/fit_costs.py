@@ -13,7 +13,7 @@ import argparse
 import statistics
 import sys
 import zlib
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
@@ -22,22 +22,22 @@ from schedule_problems import find_main_kernel, list_ranked_candidates, make_gra
 from timings_file import Timings, read_timings
 
 from mixr import targets
-from mixr.schedules.common.space import PerfConfig
+from mixr.schedules.common.space import Knobs, PerfConfig
 from mixr.support.errors import Error
 from mixr.targets.costs import CostModel, save_costs
 from mixr.tuning.tunable_kernels import KernelSequence
 
 HELD_OUT = 4
 """One problem in so many is held out. A model needs at least this many."""
-PRIOR = 0.1
+PRIOR = 0.3
 
 
-def load_samples(timings: Timings) -> dict[CostModel, dict[str, list[Sample]]]:
-    """Match each row with its schedule. Return the samples by their stored model and their problem."""
+def load_samples(timings: Timings) -> dict[str, list[Sample]]:
+    """Match each row with its schedule, and return the samples of each problem."""
     gpu = targets.get_target(timings.target)
     if not isinstance(gpu, targets.Gpu):
         raise Error(f"these timings are of {gpu.name}, and only the cost models of GPUs are data")
-    models: dict[CostModel, dict[str, list[Sample]]] = {}
+    problems: dict[str, list[Sample]] = {}
     failed = unmatched = 0
     for problem, rows in timings.rows.items():
         timed = [(knobs, microseconds) for knobs, microseconds in rows if microseconds]
@@ -45,19 +45,30 @@ def load_samples(timings: Timings) -> dict[CostModel, dict[str, list[Sample]]]:
         if not timed:
             continue
         kernel = find_main_kernel(KernelSequence(make_graph(problem), gpu))
-        estimates = {frozenset(x.knobs.items()): x.estimate for x in list_ranked_candidates(kernel)}
+        estimates = {_drop_zeros(x.knobs): x.estimate for x in list_ranked_candidates(kernel)}
         for knobs, microseconds in timed:
             current = PerfConfig(gpu.name, kernel.op.kind, knobs).upgrade().knobs
-            if estimate := estimates.get(frozenset(current.items())):
-                sample = Sample(estimate.compute, microseconds * gpu.megahertz, estimate.tier)
-                models.setdefault(estimate.costs, {}).setdefault(problem, []).append(sample)
+            if estimate := estimates.get(_drop_zeros(current)):
+                sample = Sample(estimate, microseconds * gpu.megahertz)
+                problems.setdefault(problem, []).append(sample)
             else:
                 unmatched += 1
     if failed or unmatched:
-        print(
-            f"Left out: {failed} rows that failed, and {unmatched} whose schedules no longer exist."
-        )
-    return models
+        print(f"Left out: {failed} rows that failed, and {unmatched} that no model ranks any more.")
+    return problems
+
+
+def _drop_zeros(knobs: Knobs) -> frozenset[tuple[str, int]]:
+    return frozenset((name, value) for name, value in knobs.items() if value)
+
+
+def group_by_model(problems: dict[str, list[Sample]]) -> dict[CostModel, dict[str, list[Sample]]]:
+    """Return each stored model with the problems that have some schedule which it estimates."""
+    groups: dict[CostModel, dict[str, list[Sample]]] = {}
+    for name, samples in problems.items():
+        for model in dict.fromkeys(part.costs for sample in samples for part in sample.parts):
+            groups.setdefault(model, {})[name] = samples
+    return groups
 
 
 @dataclass(frozen=True)
@@ -73,21 +84,22 @@ def score_fit(fit: Fit, problems: Problems) -> Score:
     errors, slowdowns = [], []
     for samples in problems:
         errors += [abs(fit.predict(sample) / sample.cycles - 1) for sample in samples]
-        chosen = min(samples, key=lambda sample: (sample.tier, sample.estimate(fit.costs)))
+        chosen = min(samples, key=lambda sample: (sample.estimate.tier, sample.compute(fit.models)))
         slowdowns.append(chosen.cycles / min(sample.cycles for sample in samples))
     mean_slowdown = statistics.geometric_mean(slowdowns)
     return Score(statistics.median(errors), mean_slowdown - 1, max(slowdowns) - 1)
 
 
-def validate(stored: CostModel, by_name: dict[str, list[Sample]], prior: float) -> dict[str, Score]:
-    """Score the stored coefficients and new ones on problems that neither fit here has seen."""
-    names = sorted(by_name, key=lambda name: zlib.crc32(name.encode()))
-    held_out = [by_name[name] for name in names[: len(names) // HELD_OUT]]
-    training = [by_name[name] for name in names[len(held_out) :]]
-    return {
-        "stored": score_fit(fit_costs(stored, training, prior, keep_coefficients=True), held_out),
-        "new": score_fit(fit_costs(stored, training, prior), held_out),
-    }
+def is_held_out(name: str) -> bool:
+    return zlib.crc32(name.encode()) % HELD_OUT == 0
+
+
+def validate(
+    stored: Collection[CostModel], problems: dict[str, list[Sample]], prior: float
+) -> dict[str, Fit]:
+    """Return the stored coefficients and new ones, as fits that have not seen the held-out problems."""
+    training = [samples for name, samples in problems.items() if not is_held_out(name)]
+    return {"stored": fit_costs((), training, prior), "new": fit_costs(stored, training, prior)}
 
 
 def round_costs(costs: CostModel) -> CostModel:
@@ -95,7 +107,8 @@ def round_costs(costs: CostModel) -> CostModel:
 
 
 def print_report(stored: CostModel, new: CostModel, scores: dict[str, Score]) -> None:
-    print("\n| Held out | Median error | Mean regret | Worst regret |\n|---|--:|--:|--:|")
+    if scores:
+        print("\n| Held out | Median error | Mean regret | Worst regret |\n|---|--:|--:|--:|")
     for label, score in scores.items():
         print(f"| {label} | {' | '.join(f'{x:.1%}' for x in asdict(score).values())} |")
     print("\n| Coefficient | Stored | New |\n|---|--:|--:|")
@@ -114,25 +127,29 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if not 0 < flags.prior < 1e6:
         parser.error("--prior must be a positive number")
 
-    timings, fitted = read_timings(flags.timings), 0
-    for stored, by_name in load_samples(timings).items():
-        if flags.model not in (None, stored.NAME):
-            continue
-        size = f"{sum(map(len, by_name.values()))} schedules of {len(by_name)} problems"
+    timings = read_timings(flags.timings)
+    groups = {
+        model: problems
+        for model, problems in group_by_model(load_samples(timings)).items()
+        if flags.model in (None, model.NAME) and len(problems) >= HELD_OUT
+    }
+    if not groups:
+        wanted = flags.model or "any cost model"
+        raise Error(f"it has too few timings to fit {wanted}", str(flags.timings))
+    problems = {name: samples for group in groups.values() for name, samples in group.items()}
+    fits = validate(groups, problems, flags.prior)
+    final = fit_costs(groups, list(problems.values()), flags.prior)
+    for stored, group in groups.items():
+        size = f"{sum(map(len, group.values()))} schedules of {len(group)} problems"
         print(f"\n{stored.NAME}: {size} on {timings.card}")
-        if len(by_name) < HELD_OUT:
-            print(f"It was not fitted, since that takes at least {HELD_OUT} problems.")
-            continue
-        new = round_costs(fit_costs(stored, list(by_name.values()), flags.prior).costs)
-        print_report(stored, new, validate(stored, by_name, flags.prior))
-        fitted += 1
+        new = round_costs(final.models[stored.NAME])
+        held_out = [samples for name, samples in group.items() if is_held_out(name)]
+        scores = {label: score_fit(fit, held_out) for label, fit in fits.items() if held_out}
+        print_report(stored, new, scores)
         if flags.write:
             source = f"A fit by benchmarks/fit_costs.py to {size} on {timings.card}"
             path = save_costs(new, timings.target, f"{source}, in {flags.timings.name}.")
             print(f"\nThey are now in {path}.")
-    if not fitted:
-        wanted = flags.model or "any cost model"
-        raise Error(f"it has too few timings to fit {wanted}", str(flags.timings))
     return 0
 
 

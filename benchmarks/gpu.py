@@ -7,14 +7,10 @@ import argparse
 import fnmatch
 import json
 import math
-import multiprocessing
-import os
 import sys
-import tempfile
 import time
 import warnings
 from collections.abc import Callable
-from concurrent.futures import Future, ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -24,9 +20,11 @@ import torch
 from networks import NETWORKS, export
 from problems import PROBLEMS, Peers, both
 from timing import captured, race, sets_for
+from turns import Row, take_turns
 
 import mixr
 from mixr.dialects.migraphx import Shaped, shaped
+from mixr.targets import count_cores
 
 MOST_ERROR = {torch.float16: 2e-3, torch.float32: 1e-3}
 """Of the norm. The peer rounds too, and computes a resize's positions in f32."""
@@ -106,7 +104,7 @@ class Contest:
         }
 
 
-def contest(name: str, exports: dict[str, Future[Path]], given: argparse.Namespace) -> Contest:
+def contest(name: str, folder: Path, given: argparse.Namespace) -> Contest:
     def taken(peers: Peers) -> Peers:
         kept = (name for name in peers if not given.peers or name in given.peers.split(","))
         return {name: peers[name] for name in kept if not (given.quick and "compile" in name)}
@@ -135,27 +133,29 @@ def contest(name: str, exports: dict[str, Future[Path]], given: argparse.Namespa
     ]
     peers = {name: lambda *_, f=peer: f(*suited) for name, peer in taken(both(module)).items()}
     # One set of inputs is enough, since one pass of a model overflows L2.
-    return Contest(ours(exports[name].result()), [inputs], peers, expected)
+    return Contest(ours(export(name, folder)), [inputs], peers, expected)
 
 
-def measure(names: list[str], folder: Path, given: argparse.Namespace) -> dict[str, Any]:
-    caches = "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH"
-    os.environ |= dict.fromkeys(caches, str(folder)) | {"MIXR_CACHE": "", "MIXR_TUNING": ""}
+def prepare(given: argparse.Namespace, name: str, folder: Path) -> Callable[[], Row]:
+    warnings.simplefilter("ignore")
+    torch.set_grad_enabled(False)
+    torch.set_num_threads(1)
+    # Each compiler's start is left out of its times.
+    mixr.compile(PROBLEMS["reshape-heads"]().text, given.target)
+    if not given.quick:
+        torch.compile(lambda x: x.exp() + 1)(torch.ones(8, device="cuda"))
+    return contest(name, folder, given).result
+
+
+def measure(names: list[str], given: argparse.Namespace) -> dict[str, Row]:
     rows = {}
-    with ProcessPoolExecutor(len(NETWORKS), multiprocessing.get_context("spawn")) as pool:
-        exports = {name: pool.submit(export, name, folder) for name in names if name in NETWORKS}
-        # Each compiler's start is left out of its times.
-        mixr.compile(PROBLEMS["reshape-heads"]().text, given.target)
-        if not given.quick:
-            torch.compile(lambda x: x.exp() + 1)(torch.ones(8, device="cuda"))
-        print(report.HEADING)
-        for name in names:
-            torch.compiler.reset()
-            try:
-                rows[name] = contest(name, exports, given).result()
-                print(report.line(name, rows[name]), flush=True)
-            except (mixr.Error, RuntimeError) as fault:
-                print(f"| {name} | FAILED: {fault} |", flush=True)
+    print(report.HEADING)
+    for name, row in take_turns(names, partial(prepare, given), given.jobs, given.timeout):
+        if "failed" in row:
+            print(f"| {name} | FAILED: {row['failed']} |", flush=True)
+        else:
+            rows[name] = row
+            print(report.line(name, row), flush=True)
     return rows
 
 
@@ -165,18 +165,20 @@ def main() -> int:
     parser.add_argument("--quick", action="store_true", help="leave out torch.compile")
     parser.add_argument("--peers", help="only these, such as flash,cuBLAS")
     parser.add_argument("--target", default="cuda", help="sm_80 runs on a later card too")
+    parser.add_argument("--jobs", type=int, default=count_cores(), help="problems prepared at once")
+    parser.add_argument("--timeout", type=float, default=400, help="seconds for each problem")
     parser.add_argument("--json", type=Path, help="also write the figures here")
     parser.add_argument("--plot", type=Path, help="draw the ratios in this .svg or .png")
     given, known = parser.parse_args(), [*PROBLEMS, *NETWORKS]
     if not (names := [n for n in known if any(fnmatch.fnmatch(n, p) for p in given.patterns)]):
         parser.error(f"the problems are {', '.join(known)}")
+    if given.jobs < 1:
+        parser.error("--jobs must be positive")
     if not torch.cuda.is_available():
         parser.error("this needs an NVIDIA GPU")
-    warnings.simplefilter("ignore")
     versions = f"PyTorch {torch.__version__}, cuDNN {torch.backends.cudnn.version()}"
     print(machine := f"{torch.cuda.get_device_name()}, {versions}", end="\n\n")
-    with tempfile.TemporaryDirectory() as folder, torch.no_grad():
-        rows = measure(names, Path(folder), given)
+    rows = measure(names, given)
     print("", *report.summary(rows), sep="\n")
     if given.json:
         given.json.write_text(json.dumps({"machine": machine, "rows": rows}, indent=2))

@@ -1,21 +1,23 @@
-"""This fits a cost model's coefficients to measured cycles, by the Levenberg-Marquardt method.
+"""This fits cost models' coefficients to measured cycles, by the Levenberg-Marquardt method.
 
 A model is ordinary Python arithmetic on its coefficients. It is differentiated by running it on dual
 numbers, so the formula that is fitted is the very one that the compiler uses.
 
 The unknowns are the coefficients' logarithms, which keeps them positive. The errors are those of the
-times' logarithms, so a short kernel counts as much as a long one.
+times' logarithms, so a short kernel counts as much as a long one. Models whose schedules compete for
+one kernel are fitted together, so that their estimates can be compared.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import numpy as np
 
+from mixr.schedules.common.space import CycleEstimate
 from mixr.targets.costs import CostModel
 
-COMMON_ERROR_WEIGHT = 0.3
+COMMON_ERROR_WEIGHT = 0.5
 """An error that all of a problem's schedules share changes no choice, so it counts only this much."""
 OUTLIER = 0.1
 """Beyond this size, an error counts by its size and not by its square."""
@@ -70,17 +72,23 @@ class Dual:
 
 @dataclass(frozen=True)
 class Sample:
-    """One schedule took `cycles`, and `estimate` gives its cycles under any coefficients.
+    """One schedule took `cycles`."""
 
-    The compiler prefers a lower `tier` whatever the estimate.
-    """
-
-    estimate: Callable[[Any], Any]
+    estimate: CycleEstimate
     cycles: float
-    tier: int = 0
+
+    @property
+    def parts(self) -> tuple[CycleEstimate, ...]:
+        return self.estimate, *self.estimate.further
+
+    def compute(self, models: "Models") -> Any:
+        """Return its estimate under these coefficients, and the stored ones of other models."""
+        return sum(x.compute(models.get(x.costs.NAME, x.costs)) for x in self.parts)
 
 
 Problems = Sequence[Sequence[Sample]]
+Models = Mapping[str, CostModel]
+"""Each model is under its name."""
 
 
 @dataclass(frozen=True)
@@ -88,31 +96,31 @@ class Fit:
     """A kernel is predicted to take `clock_ratio * estimate + launch_cycles`.
 
     Those two are the same for all schedules, so they change no choice and are not stored. The first
-    allows for a card that runs below its highest clock.
+    stays 1 while coefficients are fitted, so that estimates are in cycles of the chip's highest clock.
     """
 
-    costs: CostModel
+    models: Models
     clock_ratio: Any = 1.0
     launch_cycles: Any = LAUNCH_CYCLES
 
     def predict(self, sample: Sample) -> Any:
-        return self.clock_ratio * sample.estimate(self.costs) + self.launch_cycles
+        return self.clock_ratio * sample.compute(self.models) + self.launch_cycles
 
 
-def fit_costs(
-    start: CostModel, problems: Problems, prior: float, keep_coefficients: bool = False
-) -> Fit:
-    """Return the best fit near `start`. With `keep_coefficients`, fit only its two common terms.
+def fit_costs(start: Collection[CostModel], problems: Problems, prior: float) -> Fit:
+    """Return the best fit near the models in `start`. With none, fit only the two common terms.
 
     `prior` is the weight of each coefficient's move, against that of one sample's error. It keeps in
     place those about which the timings say nothing. A coefficient named `*_share` stays at most 1.
     """
-    stored = {} if keep_coefficients else asdict(start)
-    origin = np.log([*stored.values(), 1.0, LAUNCH_CYCLES])
-    ceiling = np.array([0 if name.endswith("_share") else np.inf for name in stored] + [np.inf] * 2)
+    stored = [item for model in start for item in asdict(model).items()]
+    origin = np.log([*(value for _, value in stored), 1.0, LAUNCH_CYCLES])
+    ceiling = np.array([0 if name.endswith("_share") else np.inf for name, _ in stored] + [np.inf] * 2)
 
     def make_fit(values: Sequence[Any]) -> Fit:
-        return Fit(replace(start, **dict(zip(stored, values))), *values[-2:])
+        rest = iter(values)
+        models = {x.NAME: replace(x, **dict(zip(asdict(x), rest))) for x in start}
+        return Fit(models, *rest)
 
     def evaluate(point: np.ndarray) -> tuple[float, np.ndarray, np.ndarray]:
         """Return the loss, its gradient, and the Gauss-Newton estimate of its Hessian."""
@@ -129,6 +137,7 @@ def fit_costs(
     loss, gradient, hessian = evaluate(point)
     for _ in range(MAX_ITERATIONS):
         free = (point < ceiling) | (gradient > 0)
+        free[-2] = not stored
         step, damped = np.zeros(len(point)), hessian + damping * np.eye(len(point))
         step[free] = np.linalg.solve(damped[np.ix_(free, free)], -gradient[free])
         step /= max(1, np.abs(step).max())  # No coefficient changes by more than a factor of e.

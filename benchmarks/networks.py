@@ -59,7 +59,7 @@ NETWORKS: dict[str, Callable[[], Network]] = {
 
 
 def export(name: str, folder: Path) -> Path:
-    """The same weights come each time that a network is made, so this can run in another process."""
+    """The same weights come each time that a network is made."""
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
     network, path = NETWORKS[name](), folder / f"{name}.onnx"

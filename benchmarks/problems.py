@@ -108,9 +108,9 @@ def attention(
     return Problem(g, g.op("relu", out) if relu else out, peers)
 
 
-def gemm(m: int, n: int, k: int, transposed: bool = False) -> Problem:
+def gemm(m: int, n: int, k: int, transposed: bool = False, dtype: DType = f16) -> Problem:
     g = GraphBuilder()
-    a, b = g.argument((m, k), f16), g.argument((n, k) if transposed else (k, n), f16)
+    a, b = g.argument((m, k), dtype), g.argument((n, k) if transposed else (k, n), dtype)
     c = g.op("dot", a, g.transpose(b, 1, 0) if transposed else b)
     return Problem(g, c, lambda: {"cuBLAS": lambda a, b: a @ (b.T if transposed else b)})
 
@@ -139,16 +139,22 @@ def small_matmul(a: Sequence[int], b: Sequence[int]) -> Problem:
 
 
 def convolution(
-    batch: int, inputs: int, outputs: int, size: int, taps: int, stride: int
+    batch: int, inputs: int, outputs: int, size: int, taps: int, stride: int, groups: int = 1
 ) -> Problem:
     """Channels last. The result is returned as it lies in memory."""
     g, padding = GraphBuilder(), taps // 2
     x, w = (
-        g.argument((n, inputs, side, side), f16, (side * side * inputs, 1, side * inputs, inputs))
-        for n, side in ((batch, size), (outputs, taps))
+        g.argument((n, c, side, side), f16, (side * side * c, 1, side * c, c))
+        for n, c, side in ((batch, inputs, size), (outputs, inputs // groups, taps))
     )
     y = g.op(
-        "convolution", x, w, padding=[padding] * 4, stride=[stride] * 2, dilation=[1, 1], group=1
+        "convolution",
+        x,
+        w,
+        padding=[padding] * 4,
+        stride=[stride] * 2,
+        dilation=[1, 1],
+        group=groups,
     )
     y = g.op("add", y, g.op("broadcast", g.argument([outputs], f16), shape=shaped(y).shape, axis=1))
 
@@ -156,7 +162,7 @@ def convolution(
         import torch
 
         torch.backends.cudnn.benchmark = True
-        window = [stride] * 2, [padding] * 2, [1, 1], 1
+        window = [stride] * 2, [padding] * 2, [1, 1], groups
         fused: Peers = {
             "cuDNN fused": lambda *xs: torch.cudnn_convolution_relu(*xs, *window).permute(
                 0, 2, 3, 1
@@ -234,6 +240,7 @@ PROBLEMS: dict[str, Callable[[], Problem]] = {
     "gemm-4096": partial(gemm, 4096, 4096, 4096),
     "gemm-ffn-gelu": partial(linear_gelu, 12288, 3072, 768),
     "gemm-decode": partial(gemm, 16, 11008, 4096, transposed=True),
+    "gemm-f32": partial(gemm, 4096, 4096, 4096, transposed=True, dtype=f32),
     "gemm-tiny-batched": partial(small_matmul, (1 << 20, 2, 2), (1 << 20, 2, 2)),
     "gemm-tall": partial(small_matmul, (1 << 22, 5), (5, 2)),
     "conv-3x3-56": partial(convolution, 64, 64, 64, 56, 3, 1),
@@ -265,6 +272,7 @@ ODD_SIZES: dict[str, Callable[[], Problem]] = {
     "odd-gemm-decode": partial(gemm, 8, 50257, 768, transposed=True),
     "odd-gemm-decode-deep": partial(gemm, 16, 4096, 11008, transposed=True),
     "odd-gemm-1500": partial(gemm, 1500, 1280, 5120, transposed=True),
+    "odd-gemm-f32": partial(gemm, 3000, 3000, 3000, dtype=f32),
     "odd-gemm-deep": partial(gemm, 512, 512, 16384),
     "odd-conv-57": partial(convolution, 64, 64, 64, 57, 3, 1),
     "odd-conv-32-channels": partial(convolution, 64, 32, 32, 56, 3, 1),

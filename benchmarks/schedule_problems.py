@@ -13,7 +13,7 @@ import problems
 from xdsl.dialects.func import FuncOp
 
 from mixr import targets
-from mixr.dialects import functions
+from mixr.dialects import functions, signature
 from mixr.dialects.kernel import spec as kernel_spec
 from mixr.dtypes import DTYPES
 from mixr.frontend import mlir
@@ -46,7 +46,8 @@ def make_gemm(
 ) -> str:
     """As in BLAS, a "t" in `layout` says that A, or B, is stored transposed.
 
-    `prologue` is an op on A. `epilogue` joins with "+" some of bias, residual and unary ops.
+    `prologue` is a unary op on A, or "norm" for a scale and a shift of each column and a ReLU.
+    `epilogue` joins with "+" some of bias, residual and unary ops.
     """
     g, element = GraphBuilder(), DTYPES[dtype]
     a, b = (
@@ -55,6 +56,10 @@ def make_gemm(
         else g.argument((batch, rows, columns), element)
         for order, (rows, columns) in zip(layout, [(m, k), (k, n)], strict=True)
     )
+    if prologue == "norm":
+        for step in "mul", "add":
+            a = g.op(step, a, g.broadcast(g.argument([k], element), (batch, m, k)))
+        prologue = "relu"
     c = g.op("dot", g.op(prologue, a) if prologue else a, b)
     for step in filter(None, epilogue.split("+")):
         if step == "bias":
@@ -69,6 +74,10 @@ def make_gemm(
 def make_convolution(batch: int, c: int, k: int, size: int, taps: int, stride: int = 1) -> str:
     """This goes from `c` channels to `k`, channels last, with a bias and a ReLU."""
     return problems.convolution(batch, c, k, size, taps, stride).text
+
+
+def make_depthwise(batch: int, c: int, size: int, taps: int, stride: int = 1) -> str:
+    return problems.convolution(batch, c, c, size, taps, stride, groups=c).text
 
 
 def make_attention(
@@ -95,20 +104,24 @@ KINDS: dict[str, Callable[..., str]] = {
     "gemm": make_gemm,
     "convolution": make_convolution,
     "attention": make_attention,
+    "depthwise": make_depthwise,
 }
 
 
 def make_graph(name: str) -> FuncOp:
+    """Return a problem's graph. If its name ends in "weights", only its first argument may change."""
     if name in problems.PROBLEMS:
         text = problems.PROBLEMS[name]().text
     else:
         try:
-            kind, *words = name.split()
+            kind, *words = name.removesuffix("weights").split()
             pairs = (word.split("=") for word in words)
             text = KINDS[kind](**{key: int(x) if x.isdecimal() else x for key, x in pairs})
         except (KeyError, TypeError, ValueError) as error:
             raise Error(f"there is no problem '{name}': {error!r}") from None
     (function,) = functions.entry_points(mlir.parse(text))
+    if name.endswith("weights"):
+        signature.describe(function, ["x"], ["y"], [])
     return function
 
 
@@ -124,7 +137,7 @@ def list_ranked_candidates(kernel: TunableKernel) -> list[Candidate]:
     candidates = choices.list_candidates(kernel_spec.read(kernel.op), kernel.target)
     if isinstance(kernel.target, targets.Cpu):
         return list(candidates)
-    return list(itertools.takewhile(lambda candidate: candidate.estimate, candidates))
+    return [candidate for candidate in candidates if candidate.estimate]
 
 
 # ---- Random problems
@@ -135,7 +148,7 @@ def list_problems(seed: int) -> Iterator[str]:
     rng = random.Random(seed)
     benchmarks = rng.sample(BENCHMARKS, len(BENCHMARKS))
     while True:
-        for draw in _draw_gemm, _draw_convolution, _draw_attention, _draw_gemm:
+        for draw in DRAWS:
             yield next(name for name in map(draw, itertools.repeat(rng)) if name)
         if benchmarks:
             yield benchmarks.pop()
@@ -174,6 +187,55 @@ def _draw_gemm(rng: random.Random) -> str | None:
     )
 
 
+def _draw_pointwise(rng: random.Random) -> str | None:
+    """Draw a 1x1 convolution of a small network, whose channels are often unaligned."""
+    m = rng.choice([1, 8, 32, 64]) * rng.choice([7, 14, 28, 56, 112]) ** 2
+    n, k = (_draw_size(rng, 12, 1024, [1, 2, 4, 8, 8, 16, 32]) for _ in "nk")
+    prologue = rng.choice(["", "", "relu", "norm", "norm"])
+    epilogue = rng.choice(["bias", "bias+relu", "bias+residual", "bias+sigmoid"])
+    sizes = {"m": m, "n": n, "k": k, "prologue": prologue, "epilogue": epilogue}
+    name = _name("gemm", m * n * k, [m * k, m * n], **sizes)
+    return name and f"{name} weights"
+
+
+def _draw_small_batched(rng: random.Random) -> str | None:
+    batch = _draw_size(rng, 32, 4096, [1, 32])
+    m, n, k = (_draw_size(rng, 16, high, [1, 8, 16]) for high in (200, 200, 1024))
+    sizes = {"m": m, "n": n, "k": k, "batch": batch, "layout": rng.choice(["nt", "nn", "tn"])}
+    return _name("gemm", batch * m * n * k, [batch * m * k, batch * k * n, batch * m * n], **sizes)
+
+
+def _draw_depthwise(rng: random.Random) -> str | None:
+    batch, size = rng.choice([1, 8, 32, 32, 64]), rng.choice([7, 14, 14, 28, 28, 56, 112, 19, 75])
+    c = _draw_size(rng, 16, 1536, [4, 8, 16, 32, 48])
+    taps, stride = rng.choice([3, 3, 3, 5, 5, 7, 7, 9]), rng.choice([1, 1, 1, 2])
+    sizes = {"batch": batch, "c": c, "size": size, "taps": taps, "stride": stride}
+    elements = batch * size * size * c
+    name = _name("depthwise", 4 * elements * taps**2 // stride**2, [elements], **sizes)
+    return name and f"{name} weights"
+
+
+def _draw_short_attention(rng: random.Random) -> str | None:
+    """Draw the attention of a vision transformer, or of its windows."""
+    batch, heads = _draw_size(rng, 8, 2048, [1, 8]), rng.choice([3, 4, 6, 12, 16, 24])
+    length, head_dim = (
+        _draw_size(rng, 16, 600, [1, 1, 8, 49, 64]),
+        rng.choice([24, 32, 32, 48, 64, 64]),
+    )
+    sizes = {
+        "batch": batch,
+        "heads": heads,
+        "seq_q": length,
+        "seq_kv": length,
+        "head_dim": head_dim,
+    }
+    elements, mask = (
+        batch * heads * length * head_dim,
+        rng.choice(["", "bias", "causal", "padding"]),
+    )
+    return _name("attention", 2 * elements * max(length, 64), [elements], **sizes, mask=mask)
+
+
 def _draw_convolution(rng: random.Random) -> str | None:
     batch, size = rng.choice([1, 2, 8, 16, 32, 64, 128]), _draw_size(rng, 7, 224, [1, 7])
     c, k = _draw_size(rng, 16, 1024, [8, 32, 64]), _draw_size(rng, 16, 1024, [8, 32, 64])
@@ -204,3 +266,9 @@ def _draw_attention(rng: random.Random) -> str | None:
     return _name(
         "attention", fmas, tensors, **sizes, head_dim=head_dim, kv_heads=kv_heads, mask=mask
     )
+
+
+DRAWS = (
+    *(_draw_gemm, _draw_convolution, _draw_attention, _draw_depthwise),
+    *(_draw_pointwise, _draw_short_attention, _draw_gemm, _draw_pointwise, _draw_small_batched),
+)

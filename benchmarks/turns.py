@@ -19,6 +19,8 @@ Prepare = Callable[[str, Path], Callable[[], Row]]
 
 CACHES = "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH"
 SECONDS_TO_EXIT = 2
+SLOW_IMPORTS = ["onnxscript.optimizer", "timm", "torch._dynamo", "transformers.modeling_utils"]
+"""Each process is forked from one that has imported these, and has not touched the card."""
 
 
 def take_turns(
@@ -33,7 +35,8 @@ def take_turns(
 def _run_round(
     names: Sequence[str], prepare: Prepare, scratch: Path, seconds: float
 ) -> Iterator[tuple[str, Row]]:
-    context, pipes, processes = multiprocessing.get_context("spawn"), {}, {}
+    context, pipes, processes = multiprocessing.get_context("forkserver"), {}, {}
+    context.set_forkserver_preload(SLOW_IMPORTS)
     try:
         for name in names:
             pipes[name], theirs = context.Pipe()
@@ -45,17 +48,20 @@ def _run_round(
         deadline, ready = time.monotonic() + seconds, []
         for name in names:
             if "failed" in (row := _receive(pipes[name], deadline - time.monotonic())):
-                processes[name].join(SECONDS_TO_EXIT)
                 processes[name].kill()
                 yield name, row
             else:
                 ready.append(name)
         for name in ready:
-            yield name, _receive(pipes[name], seconds, request="time it")
-            processes[name].join(SECONDS_TO_EXIT)
-            processes[name].kill()
+            if "failed" in (row := _receive(pipes[name], seconds, request="time it")):
+                processes[name].kill()
+            yield name, row
     finally:
+        for pipe in pipes.values():
+            pipe.close()
+        deadline = time.monotonic() + SECONDS_TO_EXIT
         for process in processes.values():
+            process.join(max(0, deadline - time.monotonic()))
             process.kill()
 
 
@@ -76,5 +82,6 @@ def _serve(prepare: Prepare, name: str, folder: Path, pipe: Connection) -> None:
         pipe.send({})
         pipe.recv()
         pipe.send(measure())
+        pipe.poll(None)  # Its exit would disturb the timing of the next, so it waits for the rest.
     except Exception as error:
         pipe.send({"failed": f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"})

@@ -1,12 +1,14 @@
 """These fixtures serve all tests. selection.py chooses which cases run."""
 
 import os
+import re
 import zlib
 
 import pytest
 from programs import CARDS, CPU, SIMULATORS
 
 from mixr import targets
+from mixr.backends.simulator import shared_memory
 from mixr.compiler import lowering
 from mixr.compiler.api import resolve_target
 from mixr.schedules.gpu.tma.tile_scheduler import TileScheduler
@@ -25,6 +27,17 @@ def compile_a_sample(request, monkeypatch):
     checksum = zlib.adler32(request.node.nodeid.encode())
     if checksum % 4 == 0 or request.config.getoption("--full"):
         monkeypatch.setattr(lowering, "defer_kernels", lowering.compile_kernels)
+
+
+@pytest.fixture(autouse=True)
+def no_lapped_waits(request, monkeypatch):
+    """Only stored IR may have a wait that can hang a card. The simulator just notes one."""
+
+    def fail():
+        raise shared_memory.Fault("completes a phase while a warp may still wait for the one before")
+
+    if not re.search("released|lapped", request.node.nodeid):
+        monkeypatch.setattr(shared_memory, "report_lapped_wait", fail)
 
 
 @pytest.fixture

@@ -145,3 +145,35 @@ def gated_scan(g, steps, batch, width):
         a = g.add(h, x)
         outputs.append(h := g.add(g.mul(g.sigmoid(a), h), g.tanh(a)))
     return [g.concat(*outputs, axis=0)]
+
+
+def single_head(g, batch, length, width):
+    """With one head, no transpose stands between an attention and its projections."""
+    x = g.argument((batch, length, width))
+    q, k, v = (linear(g, x, width) for _ in "qkv")
+    return [linear(g, g.dot(g.softmax(g.dot(q, g.swap(k)), axis=2), v), width)]
+
+
+def rms_norm(g, x):
+    return g.mul(x, g.rsqrt(g.add(m := g.reduce_mean(g.mul(x, x), axes=[1]), g.full(0.01, m))))
+
+
+def sandwich_norms(g, rows, width, layers):
+    """Gemma 2 normalizes each branch's input and its result, so no product adds the residual."""
+    x = g.argument((rows, width))
+    for _ in range(layers):
+        x = g.add(x, rms_norm(g, linear(g, rms_norm(g, x), width)))
+    return [x]
+
+
+def response_norm(g, batch, size, width):
+    """ConvNeXt V2 divides each channel's norm by the mean of all of them."""
+    x = g.argument((batch, size * size, width))
+    norms = g.sqrt(g.reduce_mean(g.mul(x, x), axes=[1]))
+    return [g.mul(x, g.div(norms, g.reduce_mean(norms, axes=[2])))]
+
+
+def embeddings(g, batch, tables, width):
+    ids = cut(g, g.argument((batch, tables), "i32"), 1, *[1] * tables)
+    stacked = g.concat(*(g.gather(g.argument((50, width)), x, axis=0) for x in ids), axis=1)
+    return [g.dot(stacked, g.swap(stacked))]

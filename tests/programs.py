@@ -84,8 +84,9 @@ def check(text, device, kernels=None, inputs=None, seed=0, graph=None):
 
 
 def multiplies_matrices(program):
-    """Return whether its first kernel uses the tensor or matrix cores."""
-    return bool(re.search(r"wgmma|mma\.sync|v_mfma|v_wmma", program.kernels[0].assembly))
+    """Return whether any launch of its first kernel op uses the tensor or matrix cores."""
+    launches = program.kernels[: len(program._plan.launch_groups[0])]
+    return any(re.search(r"wgmma|mma\.sync|v_mfma|v_wmma", each.assembly) for each in launches)
 
 
 def knobs(program):

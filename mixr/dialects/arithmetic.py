@@ -432,3 +432,13 @@ def _dense_array(values: tuple[int, ...]) -> Attribute:
 def shuffle_mask(op: vector.ShuffleOp | vector.ExtractOp) -> tuple[int, ...]:
     """Return the elements that the op takes from its operands, laid end to end."""
     return (op.mask if isinstance(op, vector.ShuffleOp) else op.static_position).get_values()
+
+
+def find_splat(value: SSAValue) -> float | None:
+    """Return the constant that every element of a value is, if it is a broadcast of one."""
+    op = value.owner
+    if isinstance(op, vector.BroadcastOp):
+        return find_splat(op.source)
+    if isinstance(op, arith.ConstantOp) and length_of(value.type) == 1:
+        return constant_values(op)[0]
+    return None

@@ -125,7 +125,6 @@ SM90 = replace(
     bytes_per_cycle=1700,
     rates=_list_rates(4096, i8=8192, tf32=2048, f32=256, f64=128),
     megahertz=1980,
-    instructions=(),
     wgmma_inputs=(f16, bf16, i8),
     max_cluster=8,
     has_pdl=True,

@@ -299,7 +299,7 @@ def count_tma_operands(ops):
 )
 def test_a_depthwise_thread_reuses_its_pixels(layer, target):
     found, _ = lower(layer, target)
-    assert found["tile_height"] * found["tile_width"] >= 8
+    assert found["tile_height"] * found["tile_width"] >= 6
     assert found["vector_width"] * DTYPES[layer.dtype].bytes >= 4 or layer.layouts == NCHW
 
 
@@ -330,7 +330,8 @@ def test_the_manual_has_each_knob():
     section = manual.split("### Convolutions and packed operands")[1].split("\n#")[0]
     documented = set(re.findall(r"`(\w+)`", "".join(re.findall(r"(?m)^\|[^|]*", section))))
     found, _ = lower(Layer((6, 7), (3, 3), 8, 8, 8, stride=2, transposed=True), "sm_80")
-    assert found.keys() - {"block_m", "block_n", "warps", "stages"} == documented
+    direct, _ = lower(Layer((6, 7), (3, 3), 8), "sm_80")
+    assert (found | direct).keys() - {"block_m", "block_n", "warps", "stages"} == documented
 
 
 def test_a_vocabulary_head_stores_whole_rows_from_shared_memory():

@@ -88,8 +88,9 @@ def two_kernels():
 
 def test_a_gemm_gets_a_tiled_tensor_map_for_each_operand(cuda):
     g = Graph()
-    text = g.text(g.dot(g.argument((256, 192)), g.swap(g.argument((136, 192)))))
-    program = mixr.compile(text)
+    product = g.dot(g.argument((256, 192)), g.swap(g.argument((136, 192))))
+    module = g.module("test", [product], perf_config="v1:sm_90a:contract:block_n=64,split_k=1")
+    program = mixr.compile(mlir.text_of(module))
     launch, (planned,) = launch_single_kernel(cuda, program), plan_of(program).launches
 
     assert program.target == "sm_90a"

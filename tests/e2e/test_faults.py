@@ -2,10 +2,15 @@
 
 import re
 from functools import cache
+from unittest import mock
 
 import pytest
 from commands import pipe, refusal, run, runner
 from programs import shell
+
+from mixr.backends.simulator import shared_memory
+from mixr.schedules.gpu.tma.pipeline import MbarrierPipeline
+from mixr.support.errors import note
 
 RANDOM = "-pv -rand 1 -rand_type float"
 SIZES = "-seq_len_q 32 -seq_len_k 32 -head_dim_qk 32 -head_dim_v 32"
@@ -150,4 +155,16 @@ def test_paired_blocks_must_both_free_a_stage():
     pin = "v1:sm_90a:contract:rows=128,columns=128,multicast=2,stages=2"
     text = lowered(f"--operation gemm -t f16 -m 256 -n 128 -k 512 -perf_config {pin}")
     assert pipe("mixr-runner --simulate", text) == "[1 1 1]\n"
-    assert "race" in fault(edited(text, "arrivals = 16", "arrivals = 8"))
+    assert re.search("race|may still wait", fault(edited(text, "arrivals = 16", "arrivals = 8")))
+
+
+def test_a_wait_that_can_be_lapped_is_noted(monkeypatch):
+    """Without the branch around it, threads that load nothing by TMA would wait for its stages too."""
+    monkeypatch.setattr(shared_memory, "note_once", note)
+    problem = "--operation attention -t f16 -seq_len_q 64 -seq_len_k 2048 -head_dim_qk 64 -head_dim_v 9"
+    pin = "--perf_config v1:sm_90a:attention:split_kv=1,stages=2"
+    text = lowered(f"{problem} {pin}")
+    assert "lap behind" not in run("mixr-runner --simulate", text).err
+    with mock.patch.object(MbarrierPipeline, "_has_idle_threads", False):
+        racy = lowered.__wrapped__(f"{problem} {pin}")
+    assert "lap behind" in run("mixr-runner --simulate", racy).err

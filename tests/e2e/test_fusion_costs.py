@@ -1,6 +1,7 @@
 """Small models compute the right values under the plans that large ones get, and under their own."""
 
 import random
+from dataclasses import replace
 
 import families
 import pytest
@@ -24,6 +25,10 @@ SIZES = {
     "inception": (1, 6, 8),
     "skip_connection": (1, 6, 8),
     "shifted_windows": (1, 2, 16),
+    "single_head": (2, 40, 16),
+    "sandwich_norms": (9, 16, 5),
+    "response_norm": (2, 70, 8),
+    "embeddings": (5, 7, 16),
     "lstm": (4, 2, 8),
     "gated_scan": (7, 2, 8),
 }
@@ -34,7 +39,12 @@ def scale(request, monkeypatch):
     """With launches that cost nothing, any problem is planned as a large one is."""
     monkeypatch.setenv("MIXR_CACHE", "")
     if request.param == "large":
-        monkeypatch.setattr(costs, "LAUNCH_SECONDS", 0)
+        make_launches_free(monkeypatch)
+
+
+def make_launches_free(monkeypatch):
+    free = replace(costs.load_fusion_costs(), launch=0)
+    monkeypatch.setattr(costs, "load_fusion_costs", lambda: free)
 
 
 def check_fused(text, device):
@@ -49,7 +59,7 @@ def check_fused(text, device):
 @pytest.mark.parametrize("family", SIZES)
 def test_family(family, device, monkeypatch):
     monkeypatch.setenv("MIXR_CACHE", "")
-    monkeypatch.setattr(costs, "LAUNCH_SECONDS", 0)
+    make_launches_free(monkeypatch)
     g = Graph()
     check_fused(g.text(*getattr(families, family)(g, *SIZES[family])), device)
 

@@ -268,10 +268,10 @@ def test_rocmlirs_tile_sizes_change_nothing():
 @pytest.mark.parametrize(
     "pin, complaint",
     [
-        ("v1:sm_90a:contract:rows=100", "rows=100, but this kernel can have 64, 128"),
+        ("v1:sm_90a:contract:rows=100", "rows=100, but this kernel can have 16, 32, 64, 128"),
         ("v1:sm_90a:contract:rows=64,consumers=2", "but with rows=64 this kernel can have 1"),
         ("v1:sm_90a:contract:tiles=4", "knobs are block_m, block_n"),
-        ("v1:sm_90a:contract:block_m=100", "block_m=100, but this kernel can have 64, 128"),
+        ("v1:sm_90a:contract:block_m=100", "block_m=100, but this kernel can have 16, 32, 64, 128"),
         ("v1:sm_90a:contract:rows=64,block_m=64", "both 'block_m' and its former name 'rows'"),
         ("v1:sm_90a:attention:rows=64", "this compiles to contract"),
         ("v1:sm_90a:gemm:rows=64", "the kernels are contract, attention"),

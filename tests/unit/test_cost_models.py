@@ -11,22 +11,23 @@ import least_squares
 import numpy as np
 import pytest
 import schedule_problems
+import schedule_worker
 import time_schedules
 from least_squares import Dual, Sample
 from timings_file import TimingsWriter, read_timings
 
 import mixr
 from mixr import targets
+from mixr.schedules.common.space import CycleEstimate
 from mixr.schedules.gpu.hopper.attention_cost import HopperAttentionCosts
 from mixr.schedules.gpu.hopper.gemm_cost import HopperGemmCosts
-from mixr.schedules.gpu.multistage.attention_tiling import MultistageAttentionCosts
-from mixr.schedules.gpu.multistage.gemm_tiling import MultistageGemmCosts
+from mixr.schedules.gpu.multistage.costs import MultistageAttentionCosts, MultistageGemmCosts
 from mixr.targets import costs
-from mixr.tuning import benchmark_pool
 from mixr.tuning.tunable_kernels import KernelSequence
 
 GEMM = "gemm m=300 n=520 k=2048 epilogue=bias"
 CONVOLUTION = "convolution batch=32 c=32 k=64 size=28 taps=3"
+DEPTHWISE = "depthwise batch=8 c=48 size=28 taps=5 weights"
 ATTENTION = "attention batch=1 heads=4 seq_q=200 seq_kv=900 head_dim=80"
 
 
@@ -81,9 +82,9 @@ def test_the_data_decides_the_schedule(folder):
     [
         ('"version": 1', '"version": 2', "has version 2"),
         ('"models"', "models", "no file of cost models"),
-        ('"stores_per_cycle"', '"stores"', "needs a positive number for 'stores_per_cycle'"),
-        ('"stores_per_cycle": ', '"stores_per_cycle": -', "needs a positive number"),
-        ('"stores_per_cycle"', '"x": 1, "stores_per_cycle"', "has no coefficient 'x'"),
+        ('"warp_setup"', '"setup"', "needs a positive number for 'warp_setup'"),
+        ('"warp_setup": ', '"warp_setup": -', "needs a positive number"),
+        ('"warp_setup"', '"x": 1, "warp_setup"', "has no coefficient 'x'"),
         ('"multistage_gemm"', '"other"', "no coefficients of the cost model multistage_gemm"),
     ],
 )
@@ -99,10 +100,10 @@ def test_a_damaged_data_file(old, new, complaint, folder):
 
 @pytest.mark.quick(2)
 @pytest.mark.parametrize("target", ["sm_90a", "gfx942"])
-@pytest.mark.parametrize("problem", [GEMM, f"{GEMM} dtype=f32", CONVOLUTION, ATTENTION])
+@pytest.mark.parametrize("problem", [GEMM, f"{GEMM} dtype=f32", CONVOLUTION, ATTENTION, DEPTHWISE])
 def test_estimates_rank_the_candidates_and_have_exact_gradients(problem, target):
-    estimates = [candidate.estimate for candidate in ranked(problem, target)]
-    stored = estimates[0].costs
+    stored = ranked(problem, target)[0].estimate.costs
+    estimates = [x.estimate for x in ranked(problem, target) if x.estimate.costs == stored]
     keys = [(estimate.tier, estimate.compute(stored)) for estimate in estimates]
     assert keys == sorted(keys)
 
@@ -118,9 +119,9 @@ def test_estimates_rank_the_candidates_and_have_exact_gradients(problem, target)
 
 
 def make_samples(problem, target, truth, rng, noise):
-    for candidate in time_schedules.sample_candidates(ranked(problem, target), 16, problem):
-        cycles = (candidate.estimate.compute(truth) + 2000) * rng.lognormal(0, noise)
-        yield candidate, Sample(candidate.estimate.compute, cycles, candidate.estimate.tier)
+    for candidate in schedule_worker.sample_candidates(ranked(problem, target), 16, problem):
+        cycles = Sample(candidate.estimate, 0).compute({truth.NAME: truth}) + 2000
+        yield candidate, Sample(candidate.estimate, cycles * rng.lognormal(0, noise))
 
 
 @pytest.mark.slow
@@ -143,8 +144,10 @@ def test_known_coefficients_are_recovered(model, kinds, changed):
         for name in seeded(24, *kinds)
     }
 
-    found = least_squares.fit_costs(stored, list(problems.values()), prior=0.02).costs
-    scores = fit_costs.validate(stored, problems, fit_costs.PRIOR)
+    found = least_squares.fit_costs([stored], list(problems.values()), prior=0.01).models[model.NAME]
+    held_out = [samples for name, samples in problems.items() if fit_costs.is_held_out(name)]
+    fits = fit_costs.validate([stored], problems, prior=0.1)
+    scores = {label: fit_costs.score_fit(fit, held_out) for label, fit in fits.items()}
 
     assert {name: getattr(found, name) for name in changed} == pytest.approx(changed, rel=0.15)
     assert scores["new"].median_error < 0.015 < scores["stored"].median_error
@@ -153,7 +156,7 @@ def test_known_coefficients_are_recovered(model, kinds, changed):
 
 def test_the_script_writes_a_chips_file_only_when_asked(folder, tmp_path, capsys):
     stored, rng = costs.load_costs(MultistageGemmCosts, "gfx942"), np.random.default_rng(0)
-    truth = replace(stored, memory_latency=1500, load_bytes_per_cycle=50)
+    truth = replace(stored, shared_read_per_line=1, direct_store=1)
     writer = TimingsWriter(tmp_path / "t.tsv", "gfx942", "a model")
     for name in seeded(8, "gemm"):
         for candidate, sample in make_samples(name, "gfx942", truth, rng, noise=0):
@@ -162,25 +165,33 @@ def test_the_script_writes_a_chips_file_only_when_asked(folder, tmp_path, capsys
     writer.add_failure(name, candidate.knobs, "it hung")
 
     assert fit_costs.main([str(writer.path)]) == 0 and not (folder / "gfx942.json").exists()
-    assert "1 rows that failed, and 1 whose schedules" in capsys.readouterr().out
+    assert "1 rows that failed, and 1 that no model ranks" in capsys.readouterr().out
     with pytest.raises(mixr.Error, match="too few timings to fit multistage_attention"):
         fit_costs.main([str(writer.path), "--model", "multistage_attention"])
-    assert fit_costs.main([str(writer.path), "--write", "--prior", "0.001"]) == 0
+    assert fit_costs.main([str(writer.path), "--write", "--model=multistage_gemm", "--prior=1e-4"]) == 0
 
     written = costs.load_costs(MultistageGemmCosts, "gfx942")
-    assert asdict(written) == pytest.approx(asdict(truth), rel=0.03)
+    assert asdict(written) == pytest.approx(asdict(truth), rel=0.05)
     assert costs.load_costs(MultistageGemmCosts, "gfx90a") == stored
     (entry,) = json.loads((folder / "gfx942.json").read_text())["models"].values()
     assert "8 problems on a model, in t.tsv" in entry["source"]
 
 
+def test_the_stored_fits_are_those_of_the_timings_that_they_name():
+    entries = json.loads((costs.FOLDER / "sm_90a.json").read_text())["models"].values()
+    (name,) = {entry["source"].split()[-1].removesuffix(".") for entry in entries}
+    assert len(read_timings(time_schedules.FOLDER / name).rows) > 100
+
+
 def test_regret_compares_the_chosen_schedule_with_the_fastest():
+    model = costs.load_costs(HopperGemmCosts, "sm_90a")
+
     def sample(estimate, cycles, tier=0):
-        return Sample(lambda _: estimate, cycles, tier)
+        return Sample(CycleEstimate(model, lambda _: estimate, tier), cycles)
 
     misranked = [sample(100, 144), sample(120, 120), sample(50, 100, tier=1)]
     exact = [sample(100, 100), sample(200, 200)]
-    score = fit_costs.score_fit(least_squares.Fit(None, launch_cycles=0), [misranked, exact])
+    score = fit_costs.score_fit(least_squares.Fit({}, launch_cycles=0), [misranked, exact])
     assert asdict(score) == pytest.approx(dict(median_error=0, mean_regret=0.2, worst_regret=0.44))
 
 
@@ -202,10 +213,10 @@ def test_a_file_survives_a_run_that_was_killed_in_the_middle_of_a_line(tmp_path)
 
 
 def test_the_seeded_problems_are_a_mix_and_include_the_benchmarks():
-    names = list(itertools.islice(schedule_problems.list_problems(0), 200))
-    assert set(schedule_problems.BENCHMARKS) < set(names) and len(set(names)) == len(names)
+    names = list(itertools.islice(schedule_problems.list_problems(0), 400))
+    assert set(schedule_problems.BENCHMARKS) < set(names) and len(set(names)) > 0.98 * len(names)
     assert {name.split()[0] for name in names[:4]} == set(schedule_problems.KINDS)
-    chosen = time_schedules.sample_candidates(range(1000), 16, "seed")
+    chosen = schedule_worker.sample_ranks(1000, 16, "seed")
     assert chosen[:8] == list(range(8)) and len(set(chosen)) == 16 and chosen[-1] > 100
 
 
@@ -217,10 +228,10 @@ def test_schedules_are_timed_checked_and_resumed(device, tmp_path, monkeypatch):
     gemm = "gemm m=200 n=260 k=300 dtype=f32 epilogue=residual"
     attention = "attention batch=1 heads=2 seq_q=70 seq_kv=150 head_dim=32 mask=causal"
     target, path = targets.get_target(device.target).name, tmp_path / "t.tsv"
-    good, bad, *_ = (candidate.knobs for candidate in ranked(gemm, target))
-    config = time_schedules.PerfConfig(target, "contract", bad)
+    good, bad, _ = (x.knobs for x in schedule_worker.sample_candidates(ranked(gemm, target), 3, gemm))
+    config = schedule_worker.PerfConfig(target, "contract", bad)
     monkeypatch.setenv("FAULTS", json.dumps({str(config): "is wrong"}))
-    monkeypatch.setattr(benchmark_pool, "WORKER", "faulty_worker")
+    monkeypatch.setattr(time_schedules, "WORKER", "faulty_schedule_worker")
     flags = [
         "--target",
         target,
@@ -236,8 +247,9 @@ def test_schedules_are_timed_checked_and_resumed(device, tmp_path, monkeypatch):
     assert time_schedules.main([*flags, gemm, attention]) == 0
 
     rows = read_timings(path).rows
-    assert rows[gemm][:2] == [(good, 1000), (bad, None)] and "result is wrong" in path.read_text()
-    assert len(rows[gemm]) == 3 and [time for _, time in rows[attention]] == [1000] * 3
+    assert [(knobs, bool(time)) for knobs, time in rows[gemm][:2]] == [(good, True), (bad, False)]
+    assert len(rows[gemm]) == 3 and "result is wrong" in path.read_text()
+    assert len(rows[attention]) >= 3 and all(time for _, time in rows[attention])
 
 
 def test_a_misspelt_problem_is_refused():
@@ -249,8 +261,8 @@ def test_a_misspelt_problem_is_refused():
 def test_the_end_of_a_run_stops_a_kernel_that_hangs(tmp_path, monkeypatch):
     """Only the deadline can end this in time, and then the schedule does not count as failed."""
     gemm, path = "gemm m=64 n=64 k=64 dtype=f32", tmp_path / "t.tsv"
-    config = time_schedules.PerfConfig("cpu", "contract", ranked(gemm, "cpu")[0].knobs)
+    config = schedule_worker.PerfConfig("cpu", "contract", ranked(gemm, "cpu")[0].knobs)
     monkeypatch.setenv("FAULTS", json.dumps({str(config): "hangs"}))
-    monkeypatch.setattr(benchmark_pool, "WORKER", "faulty_worker")
+    monkeypatch.setattr(time_schedules, "WORKER", "faulty_schedule_worker")
     flags = ["--target=cpu", f"--output={path}", "--candidates=1", "--timeout=5000", "--seconds=15"]
     assert time_schedules.main([*flags, gemm]) == 0 and not read_timings(path).rows

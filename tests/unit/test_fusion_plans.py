@@ -3,6 +3,7 @@
 import itertools
 
 import families
+import numpy as np
 import pytest
 from nets import Net
 from plans import fuse, import_and_fuse, spell_kinds, uses_only_tma
@@ -35,6 +36,7 @@ def is_image(x):
         (families.inception, (32, 35, 64), "CCCCC"),
         (families.skip_connection, (4, 64, 128), "CCCCMRR"),
         (families.shifted_windows, (64, 8, 96), "CM"),
+        (families.single_head, (32, 3136, 32), "ACCCC"),
     ],
     ids=lambda x: getattr(x, "__name__", ""),
 )
@@ -109,3 +111,31 @@ def test_a_long_scan_is_cut_into_small_kernels_that_share_its_weights():
     specs, weight_bytes = import_and_fuse(net.model(last))
     assert weight_bytes == 64 * 4 and len(specs) < 10
     assert max(len(nodes(spec)) for spec in specs) < 100
+
+
+def test_no_layer_takes_the_norms_of_earlier_layers_again():
+    specs = plan(families.sandwich_norms, 8192, 1024, 6)
+    assert max(len(scalar.find_reductions(spec.roots)) for spec in specs) <= 2
+
+
+def test_a_short_reduction_does_not_tie_a_whole_image_into_one_row():
+    *_, last = plan(families.response_norm, 32, 56, 160)
+    assert not scalar.find_reductions(last.roots)
+
+
+def test_stacked_embeddings_are_written_in_place_by_one_kernel():
+    gathers, _ = plan(families.embeddings, 2048, 26, 128)
+    assert len(gathers.stores) == 26
+
+
+def test_a_pool_reads_a_group_norm_that_is_stored_channels_last():
+    net = Net()
+    x = net.Conv(net.input("x", (32, 8, 56, 56), np.float16), np.ones((64, 8, 1, 1), np.float16))
+    one = np.ones(1, np.float16)
+    normed = net.InstanceNormalization(net.Reshape(x, np.array([32, 1, -1])), 2 * one, one)
+    image = net.Reshape(normed, np.array([32, 64, 56, 56]))
+    scaled = net.Mul(image, np.arange(64, dtype=np.float16).reshape(64, 1, 1) ** 0.5)
+    pooled = net.AveragePool(scaled, kernel_shape=[3, 3], pads=[1] * 4)
+    *_, norm, pool = import_and_fuse(net.model(pooled))[0]
+    (window,) = scalar.find_reductions(pool.roots)
+    assert len(scalar.find_loads([window])) == 1 and norm.columns[-1].extent == 64

@@ -37,7 +37,7 @@ def mma_sync(instruction, lane, e):
     return a, (k + 4 * word * register, group), (group + 8 * (e // 2), 2 * thread + e % 2)
 
 
-FORMULAS = {"sm_8": mma_sync, "gfx9": mfma, "gfx11": wmma_gfx11, "gfx12": wmma_gfx12}
+FORMULAS = {"sm_": mma_sync, "gfx9": mfma, "gfx11": wmma_gfx11, "gfx12": wmma_gfx12}
 
 
 @pytest.mark.parametrize("chip, instruction", INSTRUCTIONS, ids=lambda x: getattr(x, "name", x))

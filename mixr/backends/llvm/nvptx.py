@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from xdsl.dialects import arith, math, vector
+from xdsl.dialects import arith, math
 from xdsl.dialects.builtin import MemRefType
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import Operation, SSAValue
@@ -41,6 +41,8 @@ def emit_llvm(kernel: FuncOp, target: Gpu) -> str:
     limits = f'"nvvm.reqntid"="{get_attr(kernel, simt.THREADS)}"'
     if _contains(kernel, simt.MbarrierInitOp):
         limits += ' "nvvm.minctasm"="1"'  # Such a block is alone, and may use all the registers.
+    elif (m := __import__("os").environ.get("MINB")):
+        limits += f' "nvvm.minctasm"="{m}"'
     if (blocks := simt.cluster_size(kernel)) > 1:
         limits += f' "nvvm.cluster_dim"="{blocks},1,1"'
     return "\n".join([
@@ -55,28 +57,24 @@ def _contains(kernel: FuncOp, kind: type[Operation]) -> bool:
     return any(isinstance(op, kind) for op in kernel.walk())
 
 
-def _is_one_plus_decay(value: SSAValue) -> bool:
-    """Tell whether a value is 1 + exp(-|x|), as a sigmoid's divisor is. That is from 1 to 2."""
-    if not isinstance(total := value.owner, arith.AddfOp) or _find_splat(total.lhs) != 1:
+def _needs_no_rescale(dividend: SSAValue, divisor: SSAValue) -> bool:
+    """Tell whether a division is by 1 + exp2(x), and is right even if a huge divisor gives 0.
+
+    So it is for a dividend of at most 2, and for x <= 0, as in a sigmoid.
+    """
+    if not isinstance(total := divisor.owner, arith.AddfOp):
         return False
-    if not isinstance(decay := total.rhs.owner, math.Exp2Op):
+    powers = [x.owner for x in total.operands if arithmetic.find_splat(x) != 1]
+    if len(powers) != 1 or not isinstance(decay := powers[0], math.Exp2Op):
         return False
+    if 0 < (arithmetic.find_splat(dividend) or 0) <= 2:
+        return True
     if not isinstance(scaled := decay.operand.owner, arith.MulfOp):
         return False
     is_negative = isinstance(negated := scaled.lhs.owner, arith.NegfOp) and isinstance(
         negated.operand.owner, math.AbsFOp
     )
-    return is_negative and (_find_splat(scaled.rhs) or 0) > 0
-
-
-def _find_splat(value: SSAValue) -> float | None:
-    """Return the constant that every element of a value is, if it is a broadcast of one."""
-    op = value.owner
-    if isinstance(op, vector.BroadcastOp):
-        return _find_splat(op.source)
-    if isinstance(op, arith.ConstantOp) and length_of(value.type) == 1:
-        return arithmetic.constant_values(op)[0]
-    return None
+    return is_negative and (arithmetic.find_splat(scaled.rhs) or 0) > 0
 
 
 def _format_registers(first: int, count: int) -> str:
@@ -131,7 +129,7 @@ class NvptxPrinter(GpuPrinter):
     def arith_divf(self, op: Operation) -> Parts:
         if arithmetic.flag_of(op) and dtype_of(op.results[0].type) is f32:
             # div.full rescales a divisor that is tiny or huge, which takes five more instructions.
-            kind = "approx.ftz" if _is_one_plus_decay(op.operands[1]) else "full"
+            kind = "approx.ftz" if _needs_no_rescale(*op.operands) else "full"
             return self._emit_for_each(f"div.{kind}.f32 $0, $1, $2;", op)
         return self.emit_arithmetic(op)
 

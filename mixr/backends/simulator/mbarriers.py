@@ -57,6 +57,7 @@ def _mbarrier_wait(op: simt.MbarrierWaitOp) -> Handler:
                 barrier.advance_if_complete()
                 group.clocks.events += 1
             group.clocks.acquire(warps, barrier.completed_clock)
+            barrier.waited_at.update(zip(warps.tolist(), group.clocks.now(warps).tolist()))
 
     return run
 

@@ -8,10 +8,19 @@ import numpy as np
 
 from mixr.backends.simulator.arithmetic import Array
 from mixr.backends.simulator.clocks import MAX_MBARRIERS, Clocks
+from mixr.support.errors import note_once
 
 
 class Fault(Exception):
     """A fault says what a kernel did wrong. The interpreter adds the op and its location."""
+
+
+def report_lapped_wait() -> None:
+    """This is a note and no fault, since lowered IR of earlier versions has such waits."""
+    note_once(
+        "a warp waits at an mbarrier whose next phase does not wait for that warp; "
+        "on a card it can fall a lap behind, and hang"
+    )
 
 
 @dataclass
@@ -29,9 +38,14 @@ class Mbarrier:
     expected_bytes: int = 0
     copies: list[Callable[[], int]] = field(default_factory=list)
     """These copies are in flight. Each moves its data when called, and returns its bytes."""
+    waited_at: dict[int, int] = field(default_factory=dict)
+    """This says when each warp passed a wait during this phase."""
 
     def advance_if_complete(self) -> None:
         if self.missing_arrivals == 0 and self.expected_bytes == 0:
+            if any(self.pending_clock[warp] < time for warp, time in self.waited_at.items()):
+                report_lapped_wait()
+            self.waited_at.clear()
             self.phases, self.missing_arrivals = self.phases + 1, self.arrivals
             self.pending_clock[self.agent] = self.phases
             self.completed_clock = self.pending_clock.copy()

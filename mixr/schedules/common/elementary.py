@@ -153,6 +153,12 @@ def tanh(x: Value, hardware: bool = False) -> Value:
     return copy_sign((magnitude < 0.6).select(small, large), x)
 
 
+def one_plus_tanh(x: Value) -> Value:
+    """Compute 1 + tanh(x), as in a GELU, by the hardware. As 2 / (exp(-2x) + 1), it never cancels."""
+    power = x.b.apply("math.exp2", x * (-2 * LOG2_E), flag=APPROXIMATE)
+    return x.b.apply("arith.divf", 2, power + 1, flag=APPROXIMATE)
+
+
 @cache
 def _fit_erf_over_x(degree: int) -> list[float]:
     """Fit erf(x) / x for |x| <= 1, in powers of x^2 - 0.5."""

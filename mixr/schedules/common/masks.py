@@ -19,7 +19,7 @@ from mixr.algebra import scalar
 from mixr.algebra.index import Expr, Var, delinearize_onto, num_points
 from mixr.algebra.kernel_spec import Attention, Axes
 from mixr.algebra.scalar import Apply, Index, InRange, Scalar
-from mixr.dtypes import i32
+from mixr.dtypes import i1, i32
 from mixr.schedules.builder import ceil_div
 from mixr.schedules.common.evaluate import Evaluator, Point
 from mixr.schedules.common.fills import find_first_key_test, split_mask
@@ -94,21 +94,28 @@ def find_visible_blocks(spec: Attention, block_m: int, block_n: int) -> VisibleB
     else:
         guard = None
     is_unmasked, known_conditions = is_visible.copy(), dict[Scalar, bool]()
-    for node in nodes:
-        if not isinstance(node, Apply) or node.op != "arith.select":
-            continue
+    conditions = [x.args[0] for x in nodes if isinstance(x, Apply) and x.op == "arith.select"]
+    for condition in conditions:
         # A block counts as unmasked if each condition has its more common value there.
-        low, high = bounds[node.args[0]]
+        low, high = bounds[condition]
         is_false, is_true = is_visible & (high == 0), is_visible & (low == 1)
         usual_value = bool(is_true.sum() > is_false.sum())
         has_usual_value = is_true if usual_value else is_false
         if has_usual_value.any():
-            known_conditions[node.args[0]] = usual_value
+            known_conditions[condition] = usual_value
             is_unmasked &= has_usual_value
+        elif scalar.find_loads([condition]):  # Padding may join a causal mask, whose part is known.
+            conditions += filter(
+                _is_test_of_positions, scalar.walk([condition], _is_test_of_positions)
+            )
     if is_visible.all() and not known_conditions:
         return None
     ranges = [_find_range(*rows) for rows in zip(is_visible, is_unmasked)]
     return VisibleBlocks(np.array(ranges), known_conditions, guard)
+
+
+def _is_test_of_positions(node: Scalar) -> bool:
+    return node.type is i1 and bool(node.vars) and not scalar.find_loads([node])
 
 
 def _find_range(is_visible: Any, is_unmasked: Any) -> tuple[int, int, int, int]:

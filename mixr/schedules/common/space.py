@@ -22,6 +22,8 @@ VERSION = 1
 KINDS = "contract", "attention", "map_reduce", "resample", "topk", "scan", "scatter"
 PARTS = "parts"
 """This knob splits a kernel's reduction through a workspace. The others are then the first launch's."""
+UNFUSED = "unfused"
+"""This knob stores an attention's scores, so that each of its products is a GEMM of its own."""
 PLANAR = "planar"
 """Only a CPU's schedules on staged planes have this knob, and only a config that sets it picks them."""
 
@@ -74,7 +76,7 @@ FORMER_KNOB_NAMES: dict[tuple[str, str], dict[str, str]] = {
 
 @dataclass(frozen=True)
 class CycleEstimate:
-    """A cost model ranked a candidate by (`tier`, `compute(costs)`).
+    """A cost model ranked a candidate by (`tier`, `cycles`).
 
     `compute` also takes other coefficients of the same model, which is how they are fitted.
     """
@@ -82,6 +84,12 @@ class CycleEstimate:
     costs: CostModel
     compute: Callable[[Any], float]
     tier: int = 0
+    further: tuple["CycleEstimate", ...] = ()
+    """These are the estimates of the candidate's other launches, by models of their own."""
+
+    @property
+    def cycles(self) -> float:
+        return self.compute(self.costs) + sum(each.cycles for each in self.further)
 
 
 @dataclass(frozen=True)
@@ -139,17 +147,23 @@ class PerfConfig:
     def pick(self, candidates: Iterable[Candidate]) -> Candidate:
         """Return the first candidate that has this config's values, or raise an error.
 
+        A knob that only others of the kernel's schedules have counts as 0.
+
         If the config has only former names, so has the result. A script that compares a reported
         `perf_config` with its own pin, or with a stored winner, thus finds the names that it knows.
         """
         wanted = dict(self.upgrade().knobs)
         planar = wanted.pop(PLANAR, 0)
         seen: list[Knobs] = []
+        found, unknown = None, set(wanted)
         for candidate in candidates:
             if candidate.knobs.get(PLANAR, 0) != planar:
                 continue
-            if wanted.items() <= candidate.knobs.items():
-                return replace(candidate, knobs=self._spell_alike(candidate.knobs))
+            unknown -= candidate.knobs.keys()
+            if not found and all(candidate.knobs.get(name, 0) == n for name, n in wanted.items()):
+                found = candidate
+            if found and not unknown:
+                return replace(found, knobs=self._spell_alike(found.knobs))
             seen.append(candidate.knobs)
         if not seen:
             raise Error(
@@ -169,20 +183,21 @@ class PerfConfig:
     def _explain_mismatch(self, space: list[Knobs]) -> Error:
         """Return an error that lists the possible values of the first knob that cannot be met."""
         met: list[str] = []
+        known = dict.fromkeys(name for knobs in space for name in knobs)
         for written, value in self.knobs.items():
             name = self.current_names.get(written, written)
-            if not any(name in knobs for knobs in space):
-                known = ", ".join(space[0])
-                return Error(f"perf_config names '{written}', but this kernel's knobs are {known}")
-            space = [knobs for knobs in space if name in knobs]
-            possible = sorted({knobs[name] for knobs in space})
+            if name not in known:
+                listed = ", ".join(known)
+                return Error(f"perf_config names '{written}', but this kernel's knobs are {listed}")
+            having = [knobs for knobs in space if name in knobs]
+            possible = sorted({knobs.get(name, 0) for knobs in (value and having) or space})
             if value not in possible:
                 condition = f"with {','.join(met)} " if met else ""
                 return Error(
                     f"perf_config asks for {written}={value}, but {condition}"
                     f"this kernel can have {', '.join(map(str, possible))}"
                 )
-            space = [knobs for knobs in space if knobs[name] == value]
+            space = [knobs for knobs in space if knobs.get(name, 0) == value]
             met.append(f"{written}={value}")
         raise AssertionError("some candidate has every value")
 

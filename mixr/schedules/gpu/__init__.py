@@ -6,9 +6,11 @@ which share the parts in `common/`:
 - `hopper/` is warp-specialized, with TMA loads (`tma/`) and wgmma, like CUTLASS's SM90 kernels and
   FlashAttention-3.
 - `multistage/` serves every other chip. All warps both load and multiply, as in CUTLASS's SM80
-  kernels and FlashAttention-2.
+  kernels and FlashAttention-2. Hopper takes it for small tiles and for operands that TMA cannot load,
+  since several of its blocks share a multiprocessor and hide each other's waits.
 
-`contract.py` gives a GEMM to its family, after any rewrite from `convolution/` or `packing.py`.
+`contract.py` and `attention.py` give a kernel to a family, after any rewrite from `convolution/` or
+`packing.py`.
 """
 
 from collections.abc import Iterator
@@ -26,10 +28,8 @@ from mixr.algebra.kernel_spec import (
 )
 from mixr.schedules.common.space import Candidate
 from mixr.schedules.common.traits import has_little_reuse
-from mixr.schedules.gpu import contract, map_reduce, resample, scan, scatter, topk
+from mixr.schedules.gpu import attention, contract, map_reduce, resample, scan, scatter, topk
 from mixr.schedules.gpu.common.grid import fit_grid_to_launch
-from mixr.schedules.gpu.hopper import attention as hopper_attention
-from mixr.schedules.gpu.multistage import attention as multistage_attention
 from mixr.targets import Gpu
 
 
@@ -57,10 +57,8 @@ def _list_by_kind(spec: KernelSpec, gpu: Gpu) -> Iterator[Candidate]:
     match spec:
         case Contract():
             return contract.list_candidates(spec, gpu)
-        case Attention() if gpu.wgmma_inputs:
-            return hopper_attention.list_candidates(spec, gpu)
         case Attention():
-            return multistage_attention.list_candidates(spec, gpu)
+            return attention.list_candidates(spec, gpu)
         case Resample():
             return resample.list_candidates(spec, gpu)
         case TopK():

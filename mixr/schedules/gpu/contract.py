@@ -5,40 +5,36 @@ packed, or with an operand copied. A depthwise convolution is computed directly,
 little reuse as a reduction. The kernel as written stays in the search space, for pins that name it.
 """
 
-import heapq
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any
+from itertools import chain
 
 from mixr.algebra.convolution import find_conv_axes
 from mixr.algebra.index import num_points
 from mixr.algebra.kernel_spec import Contract, find_main_load, measure_step
-from mixr.algebra.scalar import Load
 from mixr.schedules.builder import round_up
-from mixr.schedules.common.scheduled import ScheduledKernel
-from mixr.schedules.common.space import Candidate, CycleEstimate
+from mixr.schedules.common.space import Candidate
 from mixr.schedules.common.traits import has_little_reuse, is_constant
 from mixr.schedules.gpu import map_reduce
 from mixr.schedules.gpu.common.mma import Fma, Mma
 from mixr.schedules.gpu.common.operands import TiledOperand
-from mixr.schedules.gpu.common.spaces import join_spaces
+from mixr.schedules.gpu.common.spaces import join_families, merge_by_estimate
 from mixr.schedules.gpu.convolution import direct
 from mixr.schedules.gpu.convolution.direct_tiling import MAX_DEPTH
 from mixr.schedules.gpu.convolution.groups import SmallGroups
 from mixr.schedules.gpu.convolution.phases import arrange_phases
 from mixr.schedules.gpu.hopper import gemm as hopper_gemm
-from mixr.schedules.gpu.hopper.gemm_space import can_load_lhs_by_tma
+from mixr.schedules.gpu.hopper.gemm_space import can_load_lhs_by_tma, steps_by_tap
 from mixr.schedules.gpu.hopper.wgmma import select_wgmma
 from mixr.schedules.gpu.multistage import gemm as multistage_gemm
 from mixr.schedules.gpu.multistage.warp_mma import select_warp_mma
-from mixr.schedules.gpu.packing import OperandCopy, add_copies, may_copy, pack_lhs, pack_rhs
+from mixr.schedules.gpu.packing import OperandCopy, list_with_copies, may_copy, pack_lhs, pack_rhs
 from mixr.targets import Gpu
 
 SMALL_TILE = 64
 MIN_THIN_ROWS = 1024
 """A convolution to very few channels is a GEMM if it has this many pixels. Tiles then reuse them."""
+MIN_DEEP_SIDE, MIN_DEEP_K = 8, 512
 MIN_TERMS_TO_COPY = 1 << 24
 """A GEMM of fewer multiply-adds takes about as long as a launch, so it keeps to one."""
 MAX_SERIAL_TERMS, MIN_OUTPUTS_PER_TERM = 64, 16
@@ -53,6 +49,7 @@ def list_candidates(spec: Contract, gpu: Gpu) -> Iterator[Candidate]:
     groups = SmallGroups.match(phased) if has_mma and (slides or not is_small) else None
     is_direct = _suits_direct(phased, has_mma and not groups)
     is_thin = slides and has_mma and num_points(spec.m) >= MIN_THIN_ROWS and not is_direct
+    is_thin = is_thin or is_small_but_deep(spec, gpu)
 
     spaces: list[Iterator[Candidate]] = []
     if groups or is_thin or not is_small:
@@ -61,7 +58,7 @@ def list_candidates(spec: Contract, gpu: Gpu) -> Iterator[Candidate]:
         spaces.insert(1 if groups else 0, direct.list_candidates(phased, gpu))
     if is_small:
         spaces.append(map_reduce.list_candidates(spec.to_map_reduce(), gpu))
-    return join_spaces(spaces)
+    return chain.from_iterable(spaces)
 
 
 def list_basic_gemms(spec: Contract, gpu: Gpu) -> Iterator[Candidate]:
@@ -76,6 +73,12 @@ def list_basic_gemms(spec: Contract, gpu: Gpu) -> Iterator[Candidate]:
 def _select_mma(spec: Contract, gpu: Gpu) -> Mma | None:
     select = select_wgmma if gpu.wgmma_inputs else select_warp_mma
     return select(gpu, (spec.lhs, spec.rhs), spec.accumulator, spec.tf32)
+
+
+def is_small_but_deep(spec: Contract, gpu: Gpu) -> bool:
+    """Tell whether a GEMM of few results still has enough reuse and terms for matrix instructions."""
+    has_reuse = min(num_points(spec.m), num_points(spec.n)) >= MIN_DEEP_SIDE
+    return has_reuse and num_points(spec.k) >= MIN_DEEP_K and _select_mma(spec, gpu) is not None
 
 
 def _suits_direct(spec: Contract, is_mma_better: bool) -> bool:
@@ -151,18 +154,9 @@ def _list_gemms(
         rest.append(as_written)
     names = [name for name in as_written.knobs if any(form.knobs[name] for form in forms)]
 
-    ranked_lists = [_list_tilings(form, names, gpu) for form in ranked]
-    if len(ranked_lists) == 1:
-        yield from ranked_lists[0]
-    else:
-        yield from heapq.merge(*ranked_lists, key=_get_cycles)
+    yield from merge_by_estimate([_list_tilings(form, names, gpu) for form in ranked])
     for form in rest:
         yield from (replace(each, estimate=None) for each in _list_tilings(form, names, gpu))
-
-
-def _get_cycles(candidate: Candidate) -> float:
-    estimate = candidate.estimate
-    return estimate.compute(estimate.costs) if estimate else math.inf
 
 
 def _list_packings(form: _GemmForm, gpu: Gpu) -> list[_GemmForm]:
@@ -178,7 +172,7 @@ def _list_packings(form: _GemmForm, gpu: Gpu) -> list[_GemmForm]:
         is_block_diagonal = form.packed_groups > 0 and may_copy(form.spec.rhs)
         if not is_block_diagonal and not wants_copy(form.spec.transpose()):
             return form
-        packed, copy = pack_rhs(form.spec)
+        packed, copy = pack_rhs(form.spec, bool(gpu.wgmma_inputs) and steps_by_tap(form.spec, mma))
         return replace(form, spec=packed, packing=form.packing or 1, copies=(*form.copies, copy))
 
     forms = [copy_rhs(form)]
@@ -196,30 +190,26 @@ def _is_gathered(spec: Contract, mma: Mma) -> bool:
 
 
 def _loads_lhs_slowly(spec: Contract, mma: Mma, gpu: Gpu) -> bool:
-    """Tell whether the layout of A keeps it from the chip's fast loads. Fused work is not judged."""
+    """Tell whether A cannot take the chip's fast loads. Only on Hopper does fused work count."""
     load = find_main_load(spec.lhs)
     if load is None or not spec.k:
         return False
-    is_plain = isinstance(spec.lhs, Load) or is_constant(spec.lhs)
-    if gpu.wgmma_inputs and is_plain and spec.lhs.type is mma.inputs:
+    if gpu.wgmma_inputs and spec.lhs.type is mma.inputs:
         return not can_load_lhs_by_tma(spec, mma)
     return not TiledOperand(load, spec.m, spec.k).has_vector_loads
 
 
 def _list_tilings(form: _GemmForm, names: Sequence[str], gpu: Gpu) -> Iterator[Candidate]:
     """Yield a form's candidates, with those of its own knobs that are named."""
-    family = hopper_gemm if gpu.wgmma_inputs else multistage_gemm
-    knobs = {name: form.knobs[name] for name in names}
-    copy_cycles = sum(copy.estimate_cycles(gpu) for copy in form.copies)
+    hopper, multistage = (x.list_candidates(form.spec, gpu) for x in (hopper_gemm, multistage_gemm))
+    gemms = join_families(hopper, multistage, gpu, _may_suit_multistage(form.spec, gpu))
+    return list_with_copies(gemms, form.copies, {name: form.knobs[name] for name in names}, gpu)
 
-    def build(gemm: Candidate) -> ScheduledKernel:
-        return add_copies(gemm.build(), form.copies, gpu)
 
-    def estimate_cycles(gemm: CycleEstimate, costs: Any) -> float:
-        return gemm.compute(costs) + copy_cycles
-
-    for gemm in family.list_candidates(form.spec, gpu):
-        estimate = gemm.estimate
-        if estimate:
-            estimate = replace(estimate, compute=partial(estimate_cycles, estimate))
-        yield Candidate({**gemm.knobs, **knobs}, partial(build, gemm), estimate)
+def _may_suit_multistage(spec: Contract, gpu: Gpu) -> bool:
+    """Tell whether Hopper's own GEMM would leave an operand to its few producer threads."""
+    mma = select_wgmma(gpu, (spec.lhs, spec.rhs), spec.accumulator, spec.tf32)
+    if not gpu.wgmma_inputs or mma is None:
+        return False
+    has_tma = all(can_load_lhs_by_tma(side, mma) for side in (spec, spec.transpose()))
+    return not has_tma and not _is_gathered(spec, mma)

@@ -7,6 +7,7 @@ index maps allow. Reductions of long rows are in `row_reduction.py` and `column_
 
 import math
 from collections.abc import Iterator
+from itertools import chain
 
 from mixr.algebra import scalar
 from mixr.algebra.index import Var, num_points
@@ -23,7 +24,6 @@ from mixr.schedules.common.traits import (
     runs_along_rows,
 )
 from mixr.schedules.gpu import broadcasts, column_reduction, row_reduction, short_rows
-from mixr.schedules.gpu.common.spaces import join_spaces
 from mixr.schedules.gpu.common.streaming import (
     USUAL_THREADS,
     begin_kernel,
@@ -40,12 +40,7 @@ MAX_HELD_ELEMENTS = 96
 
 def list_candidates(spec: MapReduce, gpu: Gpu) -> Iterator[Candidate]:
     if scalar.find_reductions(spec.roots):
-        staged = short_rows.list_candidates(spec, gpu)
-        return (
-            join_spaces([staged, _list_reductions(spec, gpu)])
-            if staged
-            else _list_reductions(spec, gpu)
-        )
+        return chain(short_rows.list_candidates(spec, gpu) or (), _list_reductions(spec, gpu))
     if transposed_axes := find_transposition(spec):
         return _list_transposes(spec, gpu, *transposed_axes)
     return broadcasts.list_candidates(spec, gpu) or _list_thread_per_row(spec, gpu)

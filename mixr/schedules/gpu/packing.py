@@ -6,9 +6,9 @@ padded. Constant weights are packed once, by an `init` launch. Any other operand
 call, by a launch before the GEMM's own.
 """
 
-from collections.abc import Sequence
-from dataclasses import replace
-from functools import cached_property
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 
 from mixr.algebra.convolution import find_conv_axes, view_as_image
 from mixr.algebra.guards import substitute_guarded, zero_unless
@@ -36,18 +36,26 @@ from mixr.dialects.syntax import buffer_type, length_of
 from mixr.schedules.builder import round_up
 from mixr.schedules.common.access import GPU_VECTOR_BYTES
 from mixr.schedules.common.scheduled import ScheduledKernel
+from mixr.schedules.common.space import Candidate, CycleEstimate, Knobs
 from mixr.schedules.common.traits import is_constant
 from mixr.schedules.gpu import map_reduce
 from mixr.schedules.gpu.common.grid import fit_grid_to_launch
 from mixr.schedules.gpu.convolution.axes import flip_reversed_taps
 from mixr.targets import Gpu
+from mixr.targets.costs import CostModel, load_costs
 
-LAUNCH_CYCLES = 5000
-"""One more launch costs about this much, beside the time of its bytes."""
-BANDWIDTH_SHARE = 0.6
-"""A copy that transposes or pads reaches about this much of the peak bandwidth."""
 MAX_GROWTH = 16
 """Padding and phases may give a copy this many times the elements of the buffer that it reads."""
+
+
+@dataclass(frozen=True)
+class CopyCosts(CostModel):
+    NAME = "operand_copy"
+
+    launch: float
+    """One more launch costs this many cycles, beside the time of its bytes."""
+    bandwidth_share: float
+    """A copy that transposes or pads reaches this much of the peak bandwidth."""
 
 
 class OperandCopy:
@@ -69,12 +77,9 @@ class OperandCopy:
         """This reads the expression's value from the copy."""
         return Load(self.value.type, self.alloc.result, self.offset, ())
 
-    def estimate_cycles(self, gpu: Gpu) -> float:
-        """Return the time that the copy adds to each call."""
-        if self.alloc.constant:
-            return 0.0
+    def estimate_cycles(self, gpu: Gpu, costs: CopyCosts) -> float:
         moved = 2 * host.buffer_bytes(self.alloc.result)
-        return LAUNCH_CYCLES + moved / (BANDWIDTH_SHARE * gpu.bytes_per_cycle)
+        return costs.launch + moved / (costs.bandwidth_share * gpu.bytes_per_cycle)
 
     def build_kernel(self, gpu: Gpu) -> ScheduledKernel:
         spec = MapReduce((Store(self.value, self.alloc.result, self.offset),), self.axes, ())
@@ -93,6 +98,22 @@ def add_copies(
     )
 
 
+def list_with_copies(
+    candidates: Iterable[Candidate], copies: Sequence[OperandCopy], knobs: Knobs, gpu: Gpu
+) -> Iterator[Candidate]:
+    """Yield each candidate with the launches of some copies, their time, and some further knobs."""
+    costs = load_costs(CopyCosts, gpu.name)
+    in_each_call = (copy for copy in copies if not copy.alloc.constant)
+    further = tuple(CycleEstimate(costs, partial(x.estimate_cycles, gpu)) for x in in_each_call)
+
+    def build(candidate: Candidate) -> ScheduledKernel:
+        return add_copies(candidate.build(), copies, gpu)
+
+    for each in candidates:
+        estimate = each.estimate and replace(each.estimate, further=further)
+        yield Candidate({**each.knobs, **knobs}, partial(build, each), estimate)
+
+
 def may_copy(operand: Scalar, axes: Axes = ()) -> bool:
     """Tell whether a copy would be about as small as the operand's source.
 
@@ -104,10 +125,11 @@ def may_copy(operand: Scalar, axes: Axes = ()) -> bool:
     return all(measure_step(load.offset, axis) for axis in axes if axis in operand.vars)
 
 
-def pack_rhs(spec: Contract) -> tuple[Contract, OperandCopy]:
-    """Return the GEMM with B read from a copy, and that copy."""
+def pack_rhs(spec: Contract, by_tap: bool) -> tuple[Contract, OperandCopy]:
+    """Return the GEMM with B read from a copy, and that copy. `by_tap` aligns each tap's channels."""
     outer = tuple(axis for axis in spec.batch if axis in spec.rhs.vars)
-    copy = OperandCopy(spec.rhs, outer + spec.n, spec.k)
+    taps = spec.k[:-1] if by_tap else ()
+    copy = OperandCopy(spec.rhs, outer + spec.n + taps, spec.k[len(taps) :])
     return replace(spec, rhs=copy.load), copy
 
 

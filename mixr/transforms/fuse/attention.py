@@ -28,7 +28,7 @@ from mixr.schedules.common.fills import normalize_mask
 from mixr.transforms.fuse.complexity import MAX_DEPTH
 from mixr.transforms.fuse.elements import Elements, axes_of, coordinates, is_anchor
 from mixr.transforms.fuse.graph import Anchor, Graph
-from mixr.transforms.fuse.structure import LEAST_MOVED_SCALE, skip_views
+from mixr.transforms.fuse.structure import LEAST_MOVED_SCALE, reaches_softmax, skip_views
 from mixr.transforms.kernel.axes import normalize_axes
 
 MAX_CANDIDATES = 4
@@ -50,6 +50,9 @@ def match_attention(graph: Graph, op: mx.ContractionOp) -> Anchor | None:
     contractions = [v for v in upstream if isinstance(v.owner, mx.ContractionOp)]
     contractions.sort(key=graph.position.__getitem__, reverse=True)
     for first in contractions[:MAX_CANDIDATES]:
+        own = graph.fused[first].anchor.spec if first in graph.fused else None
+        if isinstance(own, Attention) and own.softmax:
+            continue  # Without this dot, that attention would have to store its weights.
         between = _find_downstream(graph, first, upstream)
         if _may_match(op, first, between) and (anchor := _match(graph, op, first, between)):
             anchor.absorbed = (graph.ops[graph.position[first]],)
@@ -84,9 +87,21 @@ def _may_match(op: mx.DotOp, first: SSAValue, between: set[SSAValue]) -> bool:
     reductions = sorted(each.name for each in ops if isinstance(each, mx.ReduceOp | mx.SoftmaxOp))
     if reductions:
         return reductions in ([mx.SoftmaxOp.name], [mx.ReduceMaxOp.name, mx.ReduceSumOp.name])
+    if _begins_attention(op):
+        return False
     private = {use.operation for value in between for use in value.uses} <= {op, *ops}
     repeats = shaped(first).count < op.inputs[0].count
     return private and not repeats and op.type.shape[-1] <= MAX_CHAINED_COLUMNS
+
+
+def _begins_attention(op: mx.DotOp) -> bool:
+    """Tell whether a dot makes the scores of keys that are computed, and not a classifier's logits."""
+    return reaches_softmax(op.result) and not _is_given(op.rhs)
+
+
+def _is_given(value: SSAValue) -> bool:
+    source = skip_views(value).owner
+    return not isinstance(source, mx.TensorOp) or isinstance(source, mx.LiteralOp)
 
 
 def _match(graph: Graph, op: mx.DotOp, first: SSAValue, between: set[SSAValue]) -> Anchor | None:

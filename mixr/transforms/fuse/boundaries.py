@@ -1,15 +1,19 @@
 """Find the values that a plan computes where they are used, but that are cheaper to store."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from typing import TypeGuard
 
 from xdsl.ir import SSAValue
 
+from mixr.algebra import scalar
+from mixr.algebra.index import num_points
 from mixr.algebra.kernel_spec import Attention, Contract, KernelSpec
-from mixr.algebra.scalar import Load
+from mixr.algebra.scalar import Constant, Load, Reduce, Scalar
 from mixr.dialects import migraphx as mx
 from mixr.dialects.migraphx import Shaped, shaped
 from mixr.dialects.migraphx.elementary import FunctionOp
+from mixr.dialects.migraphx.views import find_users_through_views
 from mixr.transforms.fuse import costs
 from mixr.transforms.fuse.graph import Graph
 from mixr.transforms.fuse.structure import find_scaled_operand, skip_views
@@ -19,6 +23,14 @@ FUNCTION_OPERATIONS, PERIODIC_OPERATIONS = 10, 40
 MAX_GROWTH = 1.5
 """A value that is this many times as large as its sources, as decoded weights are, stays fused."""
 
+MAX_REREAD_LARGE, MAX_REREAD_SMALL = 1, 3
+"""A later layer may compute a value again from so many tensors of its size."""
+SHORT_REDUCTION, MIN_SPREAD = 64, 64
+"""A reduction counts as at least the first many terms. It gets a kernel of its own if its result is
+broadcast over the second times as many elements."""
+
+Expansion = Mapping[SSAValue, Scalar]
+"""An expansion has an element of each value that one kernel computes."""
 Product = tuple[KernelSpec, tuple[SSAValue, ...]]
 """A product is a planned kernel, and the value that each of its operands stands for."""
 
@@ -29,6 +41,18 @@ def find_costly_values(graph: Graph, products: Iterable[Product]) -> dict[SSAVal
         _find_costly_broadcasts(graph),
         "it takes functions that a broadcast would compute again for each copy",
     )
+    found |= dict.fromkeys(
+        _find_carried_reductions(graph),
+        "each later layer would read its sources and take their reductions again",
+    )
+    for computed in graph.expansions.values():
+        found |= dict.fromkeys(
+            _find_spread_reductions(graph, computed),
+            "its reduction is short, and the rows that it would tie together are very long",
+        )
+        found |= dict.fromkeys(
+            _find_costly_windows(computed), "each window that has it would compute it again"
+        )
     for spec, factors in products:
         if not isinstance(spec, Contract | Attention):
             continue
@@ -49,9 +73,68 @@ def _find_costly_broadcasts(graph: Graph) -> Iterator[SSAValue]:
                 repeats[source] += max(0, op.type.count - shaped(source).count)
     for source, count in repeats.items():
         if count and graph.is_free(source):
-            seconds = costs.estimate_repeats(_measure_work(graph, source), count)
+            seconds = costs.estimate_repeats(
+                _measure_work(graph, source).function_operations, count
+            )
             if seconds > costs.estimate_pass(shaped(source)):
                 yield source
+
+
+def _find_carried_reductions(graph: Graph) -> Iterator[SSAValue]:
+    """Yield the sums of norms that are needed again after a later product, as residuals are."""
+    for op in graph.ops:
+        if not isinstance(op, mx.ElementwiseOp) or op.result not in graph.reduced:
+            continue
+        for source in map(skip_views, op.operands):
+            if source not in graph.reduced or not graph.precedes_anchor(source, op.result):
+                continue
+            type = shaped(source)
+            sources = sum(shaped(x).count >= type.count for x in graph.list_loaded(source))
+            most = MAX_REREAD_LARGE if costs.is_large(type) else MAX_REREAD_SMALL
+            if sources > most and len(set(find_users_through_views(source))) > 1:
+                yield source
+
+
+def _find_spread_reductions(graph: Graph, computed: Expansion) -> Iterator[SSAValue]:
+    """Yield the values that take a short reduction, and are broadcast over far longer rows."""
+    for value in computed:
+        op = value.owner
+        if not isinstance(op, mx.ElementwiseOp) or not costs.is_large(op.type):
+            continue
+        for source in map(skip_views, op.operands):
+            if source not in computed or source not in graph.reduced:
+                continue
+            reductions = scalar.find_reductions([computed[source]])
+            lengths = [max(num_points(x.axes), SHORT_REDUCTION) for x in reductions]
+            sizes = [shaped(source).count]
+            sizes += [num_points(x.vars) * n for x, n in zip(reductions, lengths)]
+            if reductions and MIN_SPREAD * max(sizes) <= op.type.count:
+                yield source
+
+
+def _find_costly_windows(computed: Expansion) -> Iterator[SSAValue]:
+    """Yield the values that a pool's overlapping windows would each compute."""
+    for value in computed:
+        if not isinstance(op := value.owner, mx.ReduceOp):
+            continue
+        source = op.input
+        while _only_moves(step := source.owner):
+            source = step.operands[0]
+        if source not in computed or not isinstance(source.owner, mx.ElementwiseOp):
+            continue
+        nodes = scalar.walk([computed[source]], stop=lambda node: isinstance(node, Reduce))
+        operations = sum(not isinstance(node, Constant) for node in nodes)
+        type = shaped(source)
+        repeated = operations * (op.inputs[0].count / max(1, type.count) - 1)
+        if costs.estimate_repeats(repeated, type.count) > costs.estimate_pass(type):
+            yield source
+
+
+def _only_moves(op: object) -> TypeGuard[mx.TensorOp]:
+    """Tell whether an op only moves or widens its first operand, as those that make windows do."""
+    if isinstance(op, mx.ConvertOp):
+        return op.type.dtype.bits > op.inputs[0].dtype.bits
+    return isinstance(op, mx.ViewOp | mx.PadOp | mx.GatherOp | mx.ReindexOp)
 
 
 def _find_costly_source(
@@ -76,7 +159,7 @@ def _find_costly_source(
     if _grows(work, type):
         return None
     # A pass reads the sources once, which a fused product would do as it multiplies.
-    stored = costs.estimate_pass(type) + costs.count_bytes(type) * costs.BYTE_SECONDS
+    stored = costs.estimate_pass(type) + costs.estimate_move(type)
     return source if costs.estimate_operand(spec, name, work) > stored else None
 
 
@@ -117,12 +200,14 @@ def _measure_work(graph: Graph, value: SSAValue) -> costs.Work:
     """Add up what a kernel does for one element of a free value."""
     operations = function_operations = 0
     loads: list[Shaped] = []
-    seen, stack = set[SSAValue](), [(value, shaped(value).count)]
+    # A gather reads its operand at positions of its own, so two gathers share nothing.
+    seen: set[tuple[SSAValue, mx.GatherOp | None]] = set()
+    stack: list[tuple[SSAValue, int, mx.GatherOp | None]] = [(value, shaped(value).count, None)]
     while stack:
-        value, used = stack.pop()
-        if value in seen:
+        value, used, gather = stack.pop()
+        if (value, gather) in seen:
             continue
-        seen.add(value)
+        seen.add((value, gather))
         used = min(used, shaped(value).count)
         value = skip_views(value, graph.stored)  # Each view of a buffer is a load of its own.
         op, type = value.owner, shaped(value)
@@ -132,7 +217,8 @@ def _measure_work(graph: Graph, value: SSAValue) -> costs.Work:
             loads.append(Shaped.of([min(used, type.size)], type.dtype))
             continue
         assert isinstance(op, mx.TensorOp)
-        stack += [(operand, used) for operand in op.operands]
+        gather = op if isinstance(op, mx.GatherOp) else gather
+        stack += [(operand, used, gather) for operand in op.operands]
         if isinstance(op, mx.PeriodicOp):
             function_operations += PERIODIC_OPERATIONS
         elif isinstance(op, FunctionOp | mx.PowOp):

@@ -4,6 +4,7 @@ Such a concat has a buffer but no kernel. One that is a run of another's parts l
 buffer, so each layer of a DenseNet writes its features once, however many concats they are in.
 """
 
+import math
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -16,6 +17,8 @@ from mixr.dialects.interfaces import OwnKernel
 from mixr.dialects.migraphx import shaped
 from mixr.dialects.migraphx.views import find_users_through_views
 from mixr.transforms.fuse import costs
+from mixr.transforms.fuse.structure import skip_views
+from mixr.transforms.kernel.siblings import MAX_PARTS_OF_ONE_MEMORY
 
 MAX_PARTS = 2048
 """With its inner concats opened, a concat that is written in place has at most so many."""
@@ -72,7 +75,7 @@ def plan_concats(
             uses = Counter(leaves)
             if len(parts) > MAX_PARTS or any(writes[v] + n > MAX_WRITES for v, n in uses.items()):
                 continue
-            if not _is_aligned(op, parts, value in images) or not _pays(leaves, produced):
+            if not _is_aligned(op, parts, value in images) or not _pays(op, leaves, produced):
                 continue
             writes.update(uses)
             for part, origin in parts:
@@ -103,11 +106,21 @@ def _is_aligned(op: mx.ConcatOp, parts: Sequence[tuple[SSAValue, Origin]], is_im
     return all(n * op.type.dtype.bytes % VECTOR_BYTES == 0 for n in lengths)
 
 
-def _pays(leaves: Sequence[SSAValue], produced: Collection[SSAValue]) -> bool:
-    """A part that no kernel stores anyway takes a launch, and any other saves a read and a write."""
-    saved = sum(2 * costs.count_bytes(shaped(leaf)) for leaf in leaves if leaf in produced)
-    launches = sum(leaf not in produced for leaf in leaves)
-    return saved * costs.BYTE_SECONDS > launches * costs.LAUNCH_SECONDS
+def _pays(op: mx.ConcatOp, leaves: Sequence[SSAValue], produced: Collection[SSAValue]) -> bool:
+    """A part that no kernel stores anyway takes a launch, and any other saves a read and a write.
+
+    Gathers of one shape share their launches, as a recommender's embeddings do. A kernel that copied
+    them would make every gather for each of its elements.
+    """
+    saved = sum(2 * costs.estimate_move(shaped(leaf)) for leaf in leaves if leaf in produced)
+    others = [leaf for leaf in leaves if leaf not in produced]
+    gathers = Counter(
+        shaped(x).count for x in others if isinstance(skip_views(x).owner, mx.GatherOp)
+    )
+    saved += costs.estimate_gathers(gathers.total(), op.type.count)
+    launches = len(others) - gathers.total()
+    launches += sum(math.ceil(count / MAX_PARTS_OF_ONE_MEMORY) for count in gathers.values())
+    return saved > costs.estimate_launches(launches)
 
 
 def _find_produced_values(ops: Sequence[mx.TensorOp]) -> set[SSAValue]:

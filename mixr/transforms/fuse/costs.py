@@ -14,21 +14,36 @@ from mixr.algebra.index import num_points
 from mixr.algebra.kernel_spec import Attention, Contract
 from mixr.dialects.migraphx import Shaped
 from mixr.schedules.common.traits import has_little_reuse
+from mixr.targets.costs import CostModel, load_costs
 
-LAUNCH_SECONDS = 3e-6
-BYTE_SECONDS = 1 / 3e12
 MULTIPROCESSORS = 128
-OPERATION_SECONDS = 1 / (MULTIPROCESSORS * 128 * 1.75e9)
-"""The whole chip takes this long for one scalar operation, or one multiply-add in f32."""
-STAGING_SECONDS = 0.35e-12
-"""The whole chip takes this long to move one element of a tile through registers."""
-STAGED_LOAD_SECONDS = 0.8e-12
-"""Each load of such an element adds this, since few can be in flight at once."""
-FREE_OPERATIONS = 16
-"""A kernel that streams memory does this many operations on an element while it waits."""
 TILE, LEAST_TILE = 128, 64
 SPLIT_TERMS, MAX_SPLITS = 256, 8
 """A sum is shared among blocks that each take this many terms, up to so many blocks."""
+
+
+@dataclass(frozen=True)
+class FusionCosts(CostModel):
+    """A time is in seconds of the whole chip."""
+
+    NAME = "fusion"
+
+    launch: float
+    byte: float
+    operation: float
+    """This is one scalar operation, or one multiply-add in f32."""
+    staging: float
+    """One element of a tile takes this long to move through registers."""
+    staged_load: float
+    """Each load of such an element adds this, since few can be in flight at once."""
+    free_operations: float
+    """A kernel that streams memory does this many operations on an element while it waits."""
+    gather_operations: float
+    """A gather takes this many operations for each element, to check and to apply its index."""
+
+
+def load_fusion_costs() -> FusionCosts:
+    return load_costs(FusionCosts, "generic")
 
 
 @dataclass(frozen=True)
@@ -47,35 +62,50 @@ def count_bytes(type: Shaped) -> int:
     return type.count * type.dtype.bytes
 
 
+def estimate_launches(count: int) -> float:
+    return count * load_fusion_costs().launch
+
+
+def estimate_move(type: Shaped) -> float:
+    """Return the seconds of one read of a tensor, or of one write."""
+    return count_bytes(type) * load_fusion_costs().byte
+
+
 def is_large(type: Shaped) -> bool:
     """Tell whether a write and a read of a tensor take longer than a launch."""
-    return 2 * count_bytes(type) * BYTE_SECONDS > LAUNCH_SECONDS
+    return 2 * estimate_move(type) > estimate_launches(1)
 
 
 def estimate_pass(stored: Shaped) -> float:
     """Return the seconds that it adds to store a value first: a launch, a write and a read."""
-    return LAUNCH_SECONDS + 2 * count_bytes(stored) * BYTE_SECONDS
+    return estimate_launches(1) + 2 * estimate_move(stored)
 
 
-def estimate_repeats(work: Work, repeats: int) -> float:
-    """Return the seconds that functions add to a streaming kernel, if it repeats them so often."""
-    return repeats * max(0, work.function_operations - FREE_OPERATIONS) * OPERATION_SECONDS
+def estimate_repeats(operations: float, repeats: int) -> float:
+    """Return the seconds that a streaming kernel loses if it repeats some operations so often."""
+    costs = load_fusion_costs()
+    return repeats * max(0, operations - costs.free_operations) * costs.operation
+
+
+def estimate_gathers(count: int, elements: int) -> float:
+    """Return the seconds that a kernel loses if each of its elements makes so many gathers."""
+    return estimate_repeats(count * load_fusion_costs().gather_operations, elements)
 
 
 def estimate_operand(spec: Contract | Attention, name: str, work: Work) -> float:
     """Return the seconds that a product loses if it computes the operand of this name itself."""
-    operand = getattr(spec, name)
+    operand, costs = getattr(spec, name), load_fusion_costs()
     if isinstance(spec, Contract) and has_little_reuse(spec, LEAST_TILE):
-        operations = max(0, work.operations + len(work.loads) - FREE_OPERATIONS // 2)
-        return num_points(spec.axes) * operations * OPERATION_SECONDS
+        operations = max(0, work.operations + len(work.loads) - costs.free_operations / 2)
+        return num_points(spec.axes) * operations * costs.operation
 
-    element = STAGING_SECONDS + len(work.loads) * STAGED_LOAD_SECONDS
-    element += work.operations * OPERATION_SECONDS
+    element = costs.staging + len(work.loads) * costs.staged_load
+    element += work.operations * costs.operation
     seconds = _count_evaluations(spec, name) * element
     if operand.type.bytes >= 4 and not (isinstance(spec, Contract) and spec.tf32):
         # Such a product has no matrix instruction, and its multiply-adds hide that much.
         terms = spec.k if isinstance(spec, Contract) else spec.seq_kv
-        seconds -= num_points(spec.batch + spec.m + spec.n + terms) * OPERATION_SECONDS
+        seconds -= num_points(spec.batch + spec.m + spec.n + terms) * costs.operation
     return seconds * MULTIPROCESSORS / min(MULTIPROCESSORS, _count_blocks(spec))
 
 

@@ -20,7 +20,6 @@ from mixr.algebra.index import (
     RangeCheck,
     Var,
     num_points,
-    packed_strides,
     simplify_predicate,
 )
 from mixr.algebra.kernel_spec import MAX_BUFFERS, KernelSpec
@@ -37,6 +36,7 @@ from mixr.transforms.fuse.complexity import (
     Complexity,
 )
 from mixr.transforms.fuse.concats import ConcatPlan, Origin, plan_concats, walk_parts
+from mixr.transforms.fuse.layouts import choose_layout, find_images
 from mixr.transforms.fuse.numerics import Numerics
 from mixr.transforms.fuse.recurrences import Recurrences, find_recurrences
 from mixr.transforms.fuse.structure import (
@@ -125,7 +125,7 @@ class Graph:
         ops = list(numerics.ops)
         graph = Graph(ops, {op.result: i for i, op in enumerate(ops)}, numerics)
         graph.buffers = {argument: Buffer(shaped(argument), argument) for argument in function.args}
-        graph.images = _find_images(ops)
+        graph.images = find_images(ops)
         graph.concats = plan_concats(ops, graph.images, apart)
         graph.stored, graph.reasons = {*costly, *graph.concats.in_place}, dict(costly)
         graph.recurrences = find_recurrences(ops)
@@ -136,6 +136,14 @@ class Graph:
         """Tell whether every kernel that needs a value computes it."""
         is_loaded = value in self.stored or value in self.fused or value in self.reduced
         return value in self.position and not is_loaded
+
+    def precedes_anchor(self, value: SSAValue, user: SSAValue) -> bool:
+        """Tell whether a user of a value waits for a later anchor than the value does."""
+        return self._ready[value] < self._ready[user]
+
+    def list_loaded(self, value: SSAValue) -> tuple[SSAValue, ...]:
+        """Return the values that a map_reduce kernel loads to get this one."""
+        return self._measure_operand(value, None).buffers
 
     def find_repeatable_values(self, computed_once: set[SSAValue]) -> None:
         """Work out `compared` and `recomputed`, given the values that only one kernel computes."""
@@ -148,13 +156,7 @@ class Graph:
             home, origin = self.concats.homes[value]
             self.buffers[value] = self._get_window(self.get_buffer(home), value, origin)
         if value not in self.buffers:
-            type = shaped(value)
-            strides = (
-                _put_channels_last(type.shape)
-                if value in self.images
-                else _find_strides_as_read(value)
-            )
-            self.buffers[value] = Buffer(Shaped.of(type.shape, type.dtype, strides), value)
+            self.buffers[value] = Buffer(choose_layout(value, self.images), value)
         return self.buffers[value]
 
     def list_pieces(self, buffer: Buffer) -> list[Buffer]:
@@ -377,31 +379,3 @@ class Graph:
         ):
             return fused
         return None
-
-
-def _find_images(ops: list[mx.TensorOp]) -> set[SSAValue]:
-    """Return what convolutions read and make, and what follows with its batch and channels in place."""
-    images: set[SSAValue] = set()
-    for op in ops:
-        if isinstance(op, mx.AnyConvolutionOp):
-            images |= {op.lhs, op.result}
-        elif op.type.rank > 2 and not images.isdisjoint(op.operands):
-            moves = isinstance(op, mx.TransposeOp | mx.AnyDotOp)
-            regroups = isinstance(op, mx.ReshapeOp) and op.source.shape[:2] != op.type.shape[:2]
-            if not moves and not regroups:
-                images.add(op.result)
-    return images
-
-
-def _put_channels_last(shape: tuple[int, ...]) -> tuple[int, ...]:
-    batch, *spatial, channel = packed_strides((shape[0], *shape[2:], shape[1]))
-    return batch, channel, *spatial
-
-
-def _find_strides_as_read(value: SSAValue) -> tuple[int, ...] | None:
-    """Return the strides that its one user's transpose makes packed, if that keeps whole lines."""
-    op = value.get_user_of_unique_use()
-    if not isinstance(op, mx.TransposeOp) or op.order[-1:] != (op.type.rank - 1,):
-        return None
-    strides = packed_strides(op.type.shape)
-    return tuple(strides[op.order.index(axis)] for axis in range(len(strides)))

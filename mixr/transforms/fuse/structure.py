@@ -47,10 +47,11 @@ def scales_scores(op: mx.TensorOp) -> bool:
     if x is None or not isinstance(x.owner, mx.ViewOp):
         return False
     users = find_users_through_views(op.result)
-    return all(isinstance(user, mx.DotOp) and _reaches_softmax(user.result) for user in users)
+    return all(isinstance(user, mx.DotOp) and reaches_softmax(user.result) for user in users)
 
 
-def _reaches_softmax(value: SSAValue) -> bool:
+def reaches_softmax(value: SSAValue) -> bool:
+    """Tell whether a value is the scores of a softmax, but for views and elementwise work."""
     frontier = {value}
     for _ in range(MAX_SCORE_STEPS):
         users = {use.operation for each in frontier for use in each.uses}

@@ -15,6 +15,7 @@ from mixr.algebra.scalar import Load, Reduce, Scalar
 from mixr.dialects import host
 from mixr.dialects.syntax import buffer_type, dtype_of
 from mixr.dtypes import DType
+from mixr.schedules.builder import round_up
 
 VECTOR_BYTES = 16
 """A part of a contiguous axis is a multiple of this, so that each part is aligned as the first is."""
@@ -77,11 +78,15 @@ class Workspace:
     offset: Expr
 
     @staticmethod
-    def allocate(dtype: DType, axes: Sequence[Var]) -> "Workspace":
-        """Return a row-major workspace. Its `host.alloc` is in no block yet."""
-        buffer = host.AllocOp(buffer_type(dtype, num_points(axes)), internal=True).result
+    def allocate(dtype: DType, axes: Sequence[Var], aligned: Axes = ()) -> "Workspace":
+        """Return a row-major workspace. Its `host.alloc` is in no block yet.
+
+        At each point of `axes` it has a row over the `aligned` axes, which starts a new vector.
+        """
+        row = round_up(num_points(aligned), VECTOR_BYTES // dtype.bytes) if aligned else 1
+        buffer = host.AllocOp(buffer_type(dtype, num_points(axes) * row), internal=True).result
         buffer.name_hint = "workspace"
-        return Workspace(buffer, flatten(axes))
+        return Workspace(buffer, flatten(axes) * row + flatten(aligned))
 
     def store(self, value: Scalar, predicate: Predicate = ()) -> Store:
         return Store(value, self.buffer, self.offset, predicate)

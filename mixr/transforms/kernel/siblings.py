@@ -23,6 +23,8 @@ MAX_DISTANCE = 8
 """A kernel looks this many kernels back for a sibling."""
 MAX_STORES = 4
 """A kernel with this many stores takes no further sibling."""
+MAX_PARTS_OF_ONE_MEMORY = 32
+"""It may have this many if they are gathers that fill one concat."""
 
 
 def join_sibling(
@@ -53,7 +55,13 @@ def join_sibling(
     for number, (other, other_reads) in reversed(list(enumerate(independent))):
         if not isinstance(other, MapReduce) or len(reads | other_reads) > MAX_BUFFERS:
             continue
-        if len(other.stores) >= MAX_STORES or _describe_shape(other) != _describe_shape(spec):
+        if _describe_shape(other) != _describe_shape(spec):
+            continue
+        is_one_concat = len(set(map(find_memory, writes | _find_writes(other)))) == 1
+        has_room = is_one_concat and len(other.stores) < MAX_PARTS_OF_ONE_MEMORY
+        if has_room and _only_gathers(spec) and _only_gathers(other):
+            return number, _merge(other, spec)
+        if len(other.stores) >= MAX_STORES:
             continue
         # Without a reduction or a read in common, one launch would save nothing but itself.
         if reads & other_reads or scalar.find_reductions(spec.roots):
@@ -67,6 +75,11 @@ def _find_reads(spec: KernelSpec) -> set[Hashable]:
 
 def _find_writes(spec: KernelSpec) -> set[Hashable]:
     return {store.buffer for store in spec.stores}
+
+
+def _only_gathers(spec: MapReduce) -> bool:
+    gathers = (any(isinstance(x, scalar.At) for x in scalar.walk([root])) for root in spec.roots)
+    return all(gathers) and not scalar.find_reductions(spec.roots)
 
 
 def _describe_shape(spec: MapReduce) -> tuple[int, int, bool]:

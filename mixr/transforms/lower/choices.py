@@ -14,7 +14,14 @@ from mixr.dialects import host, kernel
 from mixr.dialects.functions import PERF_CONFIG
 from mixr.dialects.syntax import get_attr, location_of
 from mixr.schedules import cpu, gpu
-from mixr.schedules.common.space import PARTS, Candidate, Knobs, PerfConfig, parse_perf_configs
+from mixr.schedules.common.space import (
+    PARTS,
+    UNFUSED,
+    Candidate,
+    Knobs,
+    PerfConfig,
+    parse_perf_configs,
+)
 from mixr.support.errors import Error, note
 from mixr.transforms.lower import splitting
 from mixr.transforms.lower.identity import KernelIdentity
@@ -28,7 +35,7 @@ class Choice:
     """A choice is how a kernel op runs: as one launch, or as several if its reduction is split."""
 
     knobs: Knobs
-    """These are the first launch's knobs, after `parts` if there are several launches."""
+    """These are the first launch's knobs, after the one that splits the kernel, if it is split."""
     launches: list[tuple[KernelSpec, Candidate]]
 
 
@@ -105,27 +112,28 @@ def choose(spec: KernelSpec, target: targets.Target, pin: PerfConfig | None, win
     except Error:
         note(f"a tuned schedule no longer exists ({winner}); run mixr tune again")
     default = next(list_candidates(spec, target))
-    parts = splitting.choose_parts(spec, target, default)
-    if parts == 1:
+    way = splitting.choose_way(spec, target, default)
+    if not way:
         return Choice(default.knobs, [(spec, default)])
-    specs = splitting.split(spec, target, parts)
-    return _complete(spec, specs, target, parts, next(list_candidates(specs[0], target)))
+    specs = splitting.split(spec, target, way)
+    return _complete(spec, specs, target, way, next(list_candidates(specs[0], target)))
 
 
 def _choose_named(spec: KernelSpec, target: targets.Target, config: PerfConfig) -> Choice:
-    """Return the schedule that a config names. One that has no `parts` names a single launch."""
+    """Return the schedule that a config names. Without `parts` or `unfused`, it is not split."""
     knobs = dict(config.knobs)
-    parts = knobs.pop(PARTS, 1)
-    specs = splitting.split(spec, target, parts) if parts > 1 else [spec]
-    if parts != 1 and len(specs) == 1:
-        reason = "this kernel has no sum that can be split" if parts else "the least is 1"
-        raise Error(f"perf_config asks for {PARTS}={parts}, but {reason}")
+    way = splitting.name_way(knobs.pop(PARTS, 1), knobs.pop(UNFUSED, 0))
+    specs = splitting.split(spec, target, way)
+    if way and len(specs) == 1:
+        ((name, value),) = way.items()
+        lack = "sum that can be split" if name == PARTS else "scores that its target can store"
+        raise Error(f"perf_config asks for {name}={value}, but this kernel has no {lack}")
     first = replace(config, knobs=knobs).pick(_list_nameable(specs[0], target))
-    return _complete(spec, specs, target, parts, first)
+    return _complete(spec, specs, target, way, first)
 
 
 def _complete(
-    whole: KernelSpec, specs: list[KernelSpec], target: targets.Target, parts: int, first: Candidate
+    whole: KernelSpec, specs: list[KernelSpec], target: targets.Target, way: Knobs, first: Candidate
 ) -> Choice:
     """Add the launches after the first. Each has its default schedule, and may be split in turn."""
     launches = [(specs[0], first)]
@@ -134,21 +142,19 @@ def _complete(
             launches += choose(spec, target, None, "").launches
         else:
             launches.append((spec, next(list_candidates(spec, target))))
-    return Choice(_add_parts(first.knobs, parts), launches)
-
-
-def _add_parts(knobs: Knobs, parts: int) -> Knobs:
-    return {PARTS: parts, **knobs} if parts > 1 else knobs
+    return Choice({**way, **first.knobs}, launches)
 
 
 def list_search_space(spec: KernelSpec, target: targets.Target) -> list[Knobs]:
     """Return the knobs of each schedule that the tuner may try: first the best for each split."""
-    default = splitting.choose_parts(spec, target, next(list_candidates(spec, target)))
+    default = splitting.choose_way(spec, target, next(list_candidates(spec, target)))
+    usual: list[Knobs] = [default, {}] if default else [{}]
+    others = [way for way in splitting.list_ways_to_tune(spec, target) if way not in usual]
     spaces: list[list[Knobs]] = []
-    for parts in dict.fromkeys([default, 1, *splitting.list_parts_to_tune(spec, target)]):
-        specs = splitting.split(spec, target, parts) if parts > 1 else [spec]
-        if parts == 1 or len(specs) > 1:
-            limit = None if parts in (default, 1) else SCHEDULES_PER_SPLIT
+    for way in usual + others:
+        specs = splitting.split(spec, target, way)
+        if not way or len(specs) > 1:
+            limit = None if way in usual else SCHEDULES_PER_SPLIT
             candidates = islice(list_candidates(specs[0], target), limit)
-            spaces.append([_add_parts(candidate.knobs, parts) for candidate in candidates])
+            spaces.append([{**way, **candidate.knobs} for candidate in candidates])
     return [*(space[0] for space in spaces), *chain.from_iterable(space[1:] for space in spaces)]

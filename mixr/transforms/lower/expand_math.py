@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from xdsl.context import Context
+from xdsl.dialects import arith
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import Operation
@@ -32,7 +33,9 @@ class ExpandOp(RewritePattern):
         if op.name not in EXPANDED and op.name not in ("arith.extf", "arith.truncf"):
             return
         b, axes = Builder(), sort_axes([RegisterAxis("e", length_of(op.results[0].type))])
-        result = self._expand(op, *(Value(b, operand, axes) for operand in op.operands))
+        operands = [Value(b, operand, axes) for operand in op.operands]
+        increment = _find_increment(op) if op.name == "math.tanh" and self._is_quick(op) else None
+        result = elementary.one_plus_tanh(*operands) if increment else self._expand(op, *operands)
         if result is None:
             return
         expansion = list(b.entry.ops)
@@ -40,10 +43,17 @@ class ExpandOp(RewritePattern):
             inner.detach()
             inner.location = op.location
         rewriter.replace(op, expansion, [result.broadcast(axes).ssa])
+        if increment:  # The expansion has added the 1 already.
+            rewriter.replace(increment, [], [result.broadcast(axes).ssa])
+
+    def _is_quick(self, op: Operation) -> bool:
+        """Tell whether a function may use a GPU's approximate instructions."""
+        is_f32 = dtype_of(op.results[0].type) is f32
+        return bool(arithmetic.flag_of(op)) and is_f32 and isinstance(self.target, targets.Gpu)
 
     def _expand(self, op: Operation, x: Value, *others: Value) -> Value | None:
         approximate, result = bool(arithmetic.flag_of(op)), dtype_of(op.results[0].type)
-        hardware = approximate and isinstance(self.target, targets.Gpu) and result is f32
+        hardware = self._is_quick(op)
         direct = (f32, f64, *self.target.native_floats)
         if isinstance(self.target, targets.Cpu) and result is f32 and op.name in simd.FUNCTIONS:
             return simd.FUNCTIONS[op.name](x)
@@ -71,6 +81,13 @@ class ExpandOp(RewritePattern):
             case "math.powf":
                 return elementary.power(x, others[0], approximate)
         return 1 / x.b.apply("math.sqrt", x)
+
+
+def _find_increment(op: Operation) -> Operation | None:
+    """Return the op that adds 1 to an op's result, if that is its only use."""
+    user = op.results[0].get_user_of_unique_use()
+    adds_one = isinstance(user, arith.AddfOp) and 1 in map(arithmetic.find_splat, user.operands)
+    return user if adds_one else None
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Decide whether a kernel's reduction is split through a workspace, and into how many parts.
+"""Decide whether a kernel is split through a workspace: into parts of its sum, or into its GEMMs.
 
 On a GPU, the split must be clearly faster by estimate, with its further launches. On a CPU the sizes
 alone decide, and never the number of threads, so that results do not depend on that.
@@ -6,6 +6,7 @@ alone decide, and never the number of threads, so that results do not depend on 
 
 import math
 import sys
+from typing import TypeGuard
 
 from mixr.algebra import scalar, work
 from mixr.algebra.convolution import find_conv_axes
@@ -14,8 +15,8 @@ from mixr.algebra.kernel_spec import Attention, Contract, KernelSpec, MapReduce
 from mixr.algebra.reductions import find_streamed_load
 from mixr.schedules import gpu as gpu_schedules
 from mixr.schedules.builder import ceil_div, next_power_of_two, previous_power_of_two
-from mixr.schedules.common.masks import find_visible_blocks
-from mixr.schedules.common.space import Candidate
+from mixr.schedules.common.masks import find_visible_blocks, is_positional
+from mixr.schedules.common.space import PARTS, UNFUSED, Candidate, Knobs
 from mixr.schedules.common.traits import (
     SHORT_ROW,
     find_main_reduction,
@@ -27,12 +28,14 @@ from mixr.schedules.common.traits import (
 )
 from mixr.schedules.cpu.row_reduction import is_cheaper_in_one_task
 from mixr.schedules.gpu import reduction_cost
-from mixr.schedules.gpu.contract import MIN_THIN_ROWS, SMALL_TILE
+from mixr.schedules.gpu.contract import MIN_THIN_ROWS, SMALL_TILE, is_small_but_deep
 from mixr.schedules.gpu.reduction_cost import ReductionCosts
+from mixr.support.errors import Error
 from mixr.targets import Gpu, Target
 from mixr.targets.chips import KiB, MiB
 from mixr.targets.costs import load_costs
 from mixr.transforms.kernel.split import split_reductions
+from mixr.transforms.kernel.unfuse import can_unfuse, unfuse
 
 MIN_ROW = 256
 """A shorter row is never worth a further launch."""
@@ -40,6 +43,8 @@ TILE = 128
 """A GEMM's or an attention's tile of this side uses the matrix instructions well."""
 MIN_PART = 256
 """A part of a GEMM's k, or of an attention's keys, is at least this long."""
+WIDE_HEAD = 128
+"""A longer head leaves a fused attention few registers, or makes it compute its scores again."""
 SMALL_WORKSPACE_BYTES, MAX_WORKSPACE_SHARE = 32 * MiB, 4
 """A larger workspace may be only so many times the bytes that its kernel reads and writes."""
 
@@ -54,13 +59,48 @@ CPU_STRIP_LENGTH = 64
 CPU_MIN_PART_K, CPU_MAX_PARTS_OF_K = 2048, 64
 
 
-def split(spec: KernelSpec, target: Target, parts: int) -> list[KernelSpec]:
-    """Return the kernels that do a kernel's work in so many parts."""
-    return split_reductions(_convert_small_gemm(spec, target), parts)
+def name_way(parts: int, unfused: int = 0) -> Knobs:
+    """Return a way to split a kernel: the one knob that asks for it, or none for no split."""
+    if parts < 1:
+        raise Error(f"perf_config asks for {PARTS}={parts}, but the least is 1")
+    if unfused and (unfused, parts) != (1, 1):
+        raise Error(f"perf_config may have {UNFUSED}=1, and then no {PARTS}")
+    if unfused:
+        return {UNFUSED: 1}
+    return {PARTS: parts} if parts > 1 else {}
 
 
-def choose_parts(spec: KernelSpec, target: Target, default: Candidate) -> int:
-    """Return the parts that an untuned kernel gets. `default` is its best schedule as one launch."""
+def split(spec: KernelSpec, target: Target, way: Knobs) -> list[KernelSpec]:
+    """Return the kernels that do a kernel's work in this way, or only one if it cannot be done."""
+    if PARTS in way:
+        return split_reductions(_convert_small_gemm(spec, target), way[PARTS])
+    return unfuse(spec) if way and isinstance(target, Gpu) and can_unfuse(spec) else [spec]
+
+
+def choose_way(spec: KernelSpec, target: Target, default: Candidate) -> Knobs:
+    """Return how an untuned kernel is split. `default` is its best schedule as one launch."""
+    parts = _choose_parts(spec, target, default)
+    if isinstance(target, Gpu) and _may_gain_unfused(spec, target):
+        costs = load_costs(ReductionCosts, target.name)
+        if parts > 1:
+            fused = _find_best_split(spec, target, default)[1]
+        else:
+            fused = _estimate_launch(spec, target, costs, default)
+        steps = (_convert_small_gemm(step, target) for step in unfuse(spec))
+        apart = sum(_estimate_later_step(step, spec, target, costs) for step in steps)
+        if apart * costs.min_speedup < fused:
+            return {UNFUSED: 1}
+    return name_way(parts)
+
+
+def list_ways_to_tune(spec: KernelSpec, target: Target) -> list[Knobs]:
+    """Return the splits that are worth timing."""
+    ways = [name_way(parts) for parts in dict.fromkeys(_list_parts_to_tune(spec, target))]
+    may_unfuse = isinstance(target, Gpu) and _may_gain_unfused(spec, target)
+    return [*ways, {UNFUSED: 1}] if may_unfuse else ways
+
+
+def _choose_parts(spec: KernelSpec, target: Target, default: Candidate) -> int:
     spec = _convert_small_gemm(spec, target)
     if isinstance(target, Gpu):
         parts = _find_best_split(spec, target, default)[0] if _may_gain(spec, target) else 1
@@ -77,8 +117,12 @@ def _has_small_workspace(spec: KernelSpec, parts: int) -> bool:
     """
     stores = split_reductions(spec, parts)[0].stores
     workspace = sum(num_points(x.offset.vars) * x.value.type.bytes for x in stores)
+    return workspace <= _find_workspace_limit(spec)
+
+
+def _find_workspace_limit(spec: KernelSpec) -> int:
     used = work.count_bytes(spec, lambda _: sys.maxsize)
-    return workspace <= max(SMALL_WORKSPACE_BYTES, MAX_WORKSPACE_SHARE * used)
+    return max(SMALL_WORKSPACE_BYTES, MAX_WORKSPACE_SHARE * used)
 
 
 def may_split_again(step: KernelSpec, whole: KernelSpec) -> bool:
@@ -90,8 +134,7 @@ def may_split_again(step: KernelSpec, whole: KernelSpec) -> bool:
     )
 
 
-def list_parts_to_tune(spec: KernelSpec, target: Target) -> list[int]:
-    """Return the counts of parts that are worth timing."""
+def _list_parts_to_tune(spec: KernelSpec, target: Target) -> list[int]:
     spec = _convert_small_gemm(spec, target)
     if not isinstance(target, Gpu):
         best = _choose_cpu_parts(spec)
@@ -111,7 +154,7 @@ def _convert_small_gemm(spec: KernelSpec, target: Target) -> KernelSpec:
         return spec
     if num_points(spec.batch + spec.m) >= MIN_THIN_ROWS and find_conv_axes(spec):
         return spec  # Its windows overlap, and other schedules reuse those.
-    return spec.to_map_reduce()
+    return spec if is_small_but_deep(spec, target) else spec.to_map_reduce()
 
 
 def _has_long_rows(spec: MapReduce) -> bool:
@@ -134,6 +177,16 @@ def _may_gain(spec: KernelSpec, gpu: Gpu) -> bool:
         is_long = _count_terms(spec) >= 2 * MIN_PART
         return is_long and 2 * _count_tiles(spec) * gpu.max_cluster <= gpu.multiprocessors
     return isinstance(spec, MapReduce) and _has_long_rows(spec)
+
+
+def _may_gain_unfused(spec: KernelSpec, gpu: Gpu) -> TypeGuard[Attention]:
+    """Tell whether an attention's scores are few enough to store, and its fused kernel is awkward."""
+    if not can_unfuse(spec) or is_positional(spec):
+        return False
+    is_wide = max(num_points(spec.head_dim), num_points(spec.head_dim_v)) > WIDE_HEAD
+    lacks_tiles = not spec.softmax and _count_tiles(spec) < gpu.multiprocessors
+    scores = num_points(spec.batch + spec.seq_q + spec.seq_kv) * spec.accumulator.bytes
+    return (is_wide or lacks_tiles) and scores <= _find_workspace_limit(spec)
 
 
 def _find_best_split(spec: KernelSpec, gpu: Gpu, default: Candidate) -> tuple[int, float]:
@@ -201,7 +254,7 @@ def _estimate_launch(
         return reduction_cost.estimate_cycles(spec, gpu, costs)
     if default.estimate is None:
         return math.inf
-    cycles = default.estimate.compute(default.estimate.costs)
+    cycles = default.estimate.cycles
     if isinstance(spec, Attention) and (visible := find_visible_blocks(spec, TILE, TILE)):
         # The tile that sees the most keys sets the time, and a mask may hide most even from that.
         return costs.launch + cycles * visible.ranges[:, -1].max() * TILE / _count_terms(spec)

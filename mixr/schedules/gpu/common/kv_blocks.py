@@ -8,6 +8,8 @@ it can see, and applies the mask only in those that it cuts.
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import NamedTuple
 
 from mixr.algebra import scalar
 from mixr.algebra.index import ZERO, Expr, RangeCheck, Var, num_points, simplify_predicate
@@ -18,8 +20,12 @@ from mixr.schedules.builder import Value, ceil_div
 from mixr.schedules.common.evaluate import Point
 from mixr.schedules.common.masks import choose_row, find_visible_blocks
 from mixr.schedules.gpu.common.block import ThreadBlock
+from mixr.schedules.gpu.common.estimates import ElementWork, measure_element
 from mixr.schedules.gpu.common.online_softmax import split_scale
 from mixr.schedules.gpu.common.order import count_axes_to_batch
+
+MAX_ESTIMATED_BLOCKS = 32
+"""An estimate looks at a long mask in about this many tiles each way."""
 
 KnownConditions = dict[Scalar, Value]
 """These conditions of the mask have the same value throughout a block."""
@@ -34,6 +40,38 @@ def find_per_key_loads(spec: Attention) -> list[Load]:
 def find_score_matrices(spec: Attention) -> list[Load]:
     """Return the score's loads that vary with both the key and the query."""
     return [load for load in find_per_key_loads(spec) if not load.vars.isdisjoint(spec.seq_q)]
+
+
+class Visits(NamedTuple):
+    share: float
+    """The tiles that set the kernel's time visit this share of the blocks of keys."""
+    score: ElementWork
+    """One score takes this on average, apart from its softmax."""
+
+
+def estimate_visits(
+    spec: Attention, block_m: int, block_n: int, waves: int, loaded: tuple[Scalar, ...] = ()
+) -> Visits:
+    """Estimate what a mask leaves to do. The biases that are `loaded` ahead take no access."""
+    block_m = max(block_m, num_points(spec.seq_q) // MAX_ESTIMATED_BLOCKS)
+    block_n = max(block_n, num_points(spec.seq_kv) // MAX_ESTIMATED_BLOCKS)
+    mean, most, masked = _measure_mask(spec, block_m, block_n)
+    work = measure_element((spec.score,), spec.seq_q, spec.seq_kv, held=2)
+    spared = measure_element(loaded, spec.seq_q, spec.seq_kv, held=2).accesses
+    operations = work.operations if find_per_key_loads(spec) else work.operations * masked
+    score = ElementWork(work.accesses - spared, operations, work.functions)
+    return Visits(max(mean, most / waves), score)
+
+
+@lru_cache(maxsize=64)  # Tilings that differ in other knobs ask again.
+def _measure_mask(spec: Attention, block_m: int, block_n: int) -> tuple[float, float, float]:
+    """Return the mean and the largest share of blocks that a tile visits, and the masked share of those."""
+    if (visible := find_visible_blocks(spec, block_m, block_n)) is None:
+        return 1.0, 1.0, 1.0
+    _, begin, end, count = visible.ranges.T
+    blocks = ceil_div(num_points(spec.seq_kv), block_n)
+    masked = 1 - (end - begin).sum() / count.sum()
+    return float(count.mean() / blocks), float(count.max() / blocks), float(masked)
 
 
 def arrange_attention_axes(spec: Attention, block_m: int) -> Attention:

@@ -4,6 +4,7 @@ It has three kinds: `Wgmma` for Hopper, `WarpMma` for mma.sync, MFMA and WMMA, a
 types that no matrix instruction takes. Each computes acc += A B, where A is m x k and B is k x n.
 """
 
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -17,6 +18,8 @@ from mixr.schedules.gpu.common.block import ThreadBlock
 from mixr.schedules.gpu.common.layout import AccumulatorLayout
 from mixr.schedules.gpu.common.operands import SharedOperand, TiledOperand
 from mixr.schedules.gpu.common.tiles import TILE_ALIGNMENT, SharedTile, panel_width
+
+EXP = os.environ.get("EXP", "")
 
 
 class RegisterOperand(NamedTuple):
@@ -104,7 +107,7 @@ class Fma(Mma):
 
     def make_layout(self, block: ThreadBlock, b: TiledOperand, warp_row: Expr) -> AccumulatorLayout:
         vector_width = self._find_vector_width(b)
-        return AccumulatorLayout(block, b.block_mn, self.LANES_PER_ROW, vector_width, warp_row)
+        return AccumulatorLayout(block, b.block_mn, self.LANES_PER_ROW, vector_width, warp_row, lane_stride=4 if 'L' in EXP else 1)
 
     def count_scratch_bytes(self, m: int, k: int) -> int:
         return SharedTile.count_elements(self.inputs, m, k) * self.inputs.bytes + TILE_ALIGNMENT
@@ -126,8 +129,13 @@ class Fma(Mma):
         # Summing each stage apart keeps the rounding error of a long sum small.
         partial = IterArg(builder.constant(self.accumulator, 0, layout.axes))
         element = RegisterAxis("e3", 16 // self.inputs.bytes)
-        with builder.loop(b.operand.block_k // element.extent, [partial]) as chunk:
-            k = chunk * element.extent + element.expr
+        chunks = b.operand.block_k // element.extent
+        un = chunks if 'U' in EXP else 2 if 'V' in EXP and chunks % 2 == 0 else 1
+        if 'P' in EXP and acc is not None:
+            partial, acc = IterArg(acc), None
+        with builder.loop(chunks // un, [partial]) as chunk:
+          for u in range(un):
+            k = (chunk * un + u) * element.extent + element.expr
             lhs, rhs = load(a, layout.row, k), load(b, layout.column, k)
             for i in range(element.extent):
                 at: dict[Var, Expr] = {element: ZERO + i}

@@ -12,6 +12,7 @@ from mixr.algebra.index import Expr, num_points
 from mixr.algebra.kernel_spec import Axes, find_main_load, is_inner, measure_step
 from mixr.algebra.scalar import Load, Scalar
 from mixr.schedules.builder import ceil_div
+from mixr.schedules.gpu.common.estimates import ElementWork, measure_element
 from mixr.schedules.gpu.common.tiles import SharedTile
 from mixr.schedules.gpu.tma.im2col import TmaIm2colView
 from mixr.schedules.gpu.tma.tiled import TmaTiledView
@@ -117,6 +118,14 @@ class TiledOperand:
             and load.type.bytes <= self.value.type.bytes
             for load in scalar.find_loads([self.value])
         )
+
+    @cached_property
+    def work(self) -> ElementWork:
+        """A thread does this much for each element that it loads through its registers."""
+        rows, columns = self.mn_axes, self.k_axes
+        if self.is_mn_major:
+            rows, columns = columns, rows
+        return measure_element((self.value,), rows, columns, 16 // self.value.type.bytes)
 
     @cached_property
     def is_gathered(self) -> bool:

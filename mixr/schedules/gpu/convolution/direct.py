@@ -22,17 +22,19 @@ from mixr.schedules.builder import IterArg, RegisterAxis, Value, ceil_div, sort_
 from mixr.schedules.common.evaluate import Evaluator, Point
 from mixr.schedules.common.repair import repair_accumulators
 from mixr.schedules.common.scheduled import ScheduledKernel
-from mixr.schedules.common.space import Candidate
+from mixr.schedules.common.space import Candidate, CycleEstimate
 from mixr.schedules.common.traits import is_constant
 from mixr.schedules.gpu.common.streaming import begin_kernel, list_pdl_choices, map_to_threads
+from mixr.schedules.gpu.convolution.direct_cost import DirectCosts, estimate_cycles
 from mixr.schedules.gpu.convolution.direct_tiling import (
     DirectConvolution,
     DirectTiling,
     count_line_pixels,
-    rank_tilings,
+    list_tilings,
 )
 from mixr.schedules.gpu.packing import OperandCopy, add_copies, may_copy
 from mixr.targets import Gpu
+from mixr.targets.costs import load_costs
 
 THREADS = 128, 256, 64
 EPILOGUE_ELEMENTS = 16
@@ -47,13 +49,22 @@ A longer one leaves its loads free to use the read-only path, and waits for all 
 def list_candidates(spec: Contract, gpu: Gpu) -> Iterator[Candidate]:
     """Yield each tiling in the order of its estimate, and then each again with other launches."""
     conv = DirectConvolution.from_spec(spec)
-    tilings = rank_tilings(conv, gpu)
+    costs = load_costs(DirectCosts, gpu.name)
+    size = conv.depth.extent * spec.lhs.type.bytes
+    # Vectors of less than a word come last, since they keep too few bytes in flight.
+    estimates = {
+        t: CycleEstimate(
+            costs, partial(estimate_cycles, t, THREADS[0], gpu), int(t.vector_width * size < 4)
+        )
+        for t in list_tilings(conv)
+    }
+    tilings = sorted(estimates, key=lambda t: (estimates[t].tier, estimates[t].cycles))
     packs = [False]
     if conv.spec.rhs.vars and may_copy(conv.spec.rhs):
         pays = is_constant(spec.rhs) or num_points(spec.axes) >= MIN_TERMS_TO_PACK_EACH_CALL
         packs = [pays, not pays]
     is_short = tilings[0].total_threads <= MAX_THREADS_FOR_PDL * gpu.multiprocessors
-    pdl_choices = list_pdl_choices(gpu, preferred=is_short)
+    pdl_choices = list_pdl_choices(gpu, preferred=is_short or "Q" in __import__("os").environ.get("EXP", ""))
     for packing, threads, pdl, t in itertools.product(packs, THREADS, pdl_choices, tilings):
         knobs = {
             "vector_width": t.vector_width,
@@ -64,7 +75,10 @@ def list_candidates(spec: Contract, gpu: Gpu) -> Iterator[Candidate]:
             "pdl": int(pdl),
             "packing": int(packing),
         }
-        yield Candidate(knobs, partial(_build, t, gpu, threads, pdl, packing))
+        estimate = None
+        if (packing, threads) == (packs[0], THREADS[0]):
+            estimate = replace(estimates[t], tier=estimates[t].tier + 2 * pdl_choices.index(pdl))
+        yield Candidate(knobs, partial(_build, t, gpu, threads, pdl, packing), estimate)
 
 
 def _build(t: DirectTiling, gpu: Gpu, threads: int, pdl: bool, packing: bool) -> ScheduledKernel:

@@ -1,22 +1,22 @@
-"""This finds the axes of a direct convolution, and ranks the tiles that a thread may take."""
+"""This finds the axes of a direct convolution, and lists the tiles that a thread may take."""
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from mixr.algebra import scalar
+from mixr.algebra import scalar, work
 from mixr.algebra.convolution import ConvAxis, find_conv_axes, view_as_image
 from mixr.algebra.index import ZERO, Expr, Var, num_points
 from mixr.algebra.kernel_spec import Axes, Contract, find_main_load, measure_step, order_by_stride
 from mixr.algebra.scalar import Apply, Scalar
+from mixr.dialects.syntax import length_of
 from mixr.schedules.builder import ceil_div
 from mixr.schedules.common.access import GPU_VECTOR_BYTES
 from mixr.schedules.common.traits import LINE_BYTES
 from mixr.schedules.gpu.common.streaming import SECTOR_BYTES
 from mixr.schedules.gpu.convolution.axes import flip_reversed_taps, merge_split_rows
-from mixr.targets import Gpu
 
 MAX_DEPTH = 8
 """A thread holds up to this many input channels of a group at once."""
@@ -26,18 +26,8 @@ MAX_UNROLLED_TAPS = 64
 MAX_UNROLLED_FMAS = 1280
 MAX_ACCUMULATOR_BYTES = 256
 MAX_TILE_BYTES = 560
-"""A thread's sums, its live weights and a line of its pixels take at most this much of its registers."""
 TILE_WIDTHS = 1, 2, 3, 4, 5, 6, 7, 8, 14, 16
 TILE_HEIGHTS = 1, 2, 3, 4, 7, 8
-
-INSTRUCTIONS_PER_ACCESS = 3
-"""A load comes with its predicate, and with the zeros that stand for padding."""
-INSTRUCTIONS_PER_LINE = 2
-"""The L1 cache serves a line in the time of four instructions, which overlaps them by about half."""
-INSTRUCTIONS_PER_THREAD = 80
-"""A thread takes about this many to find its tile."""
-LATENCY_WARPS = 8
-"""Filling and draining a multiprocessor take about as long as the work of this many warps."""
 
 
 def _make_absent_axis(role: str) -> Var:
@@ -125,6 +115,10 @@ class DirectConvolution:
         return order_by_stride(spec.batch + spec.m + spec.n, layout)
 
     @cached_property
+    def bytes_moved(self) -> int:
+        return work.count_bytes(self.spec, lambda buffer: length_of(buffer.type))
+
+    @cached_property
     def epilogue_ops(self) -> int:
         nodes = scalar.walk(store.value for store in self.spec.stores)
         return sum(isinstance(node, Apply) for node in nodes)
@@ -163,7 +157,7 @@ def count_line_pixels(axis: ConvAxis, outputs: int) -> int:
     return axis.stride * (outputs - 1) + axis.tap.extent
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class DirectTiling:
     """A thread computes `vector_width` groups of `tile_height` by `tile_width` pixels."""
 
@@ -217,7 +211,7 @@ class DirectTiling:
             return order  # A line has the pixels of several tiles.
         lanes = (n for n in range(1, vectors) if vectors % n == 0 and n * size % SECTOR_BYTES == 0)
         together = next((n for n in lanes if n * size >= LINE_BYTES), vectors)
-        across = max(reversed(windows), key=self._measure_halo).row
+        across = max(reversed(windows), key=self.measure_halo).row
         return [
             *((axis, n) for axis, n in order if axis not in (across, *inner)),
             (conv.channel, vectors // together),
@@ -226,7 +220,7 @@ class DirectTiling:
             *((axis, self.grid[axis]) for axis in inner[1:]),
         ]
 
-    def _measure_halo(self, axis: ConvAxis) -> float:
+    def measure_halo(self, axis: ConvAxis) -> float:
         """Return how many tiles read each pixel, along one axis. Its taps may be looped."""
         window = next((x for x in self.conv.sliding if x.row == axis.row), axis)
         outputs = self.extents[axis.row]
@@ -237,106 +231,49 @@ class DirectTiling:
         return math.prod(self.grid.values())
 
     @property
-    def _sums(self) -> int:
+    def sums(self) -> int:
         return math.prod(self.extents.values())
 
     @property
-    def _weights_per_tap(self) -> int:
+    def weights_per_tap(self) -> int:
         return self.vector_width * self.conv.depth.extent * self.filters
 
     @property
-    def _unrolled_fmas(self) -> int:
+    def unrolled_fmas(self) -> int:
         conv = self.conv
-        return self._sums * num_points([conv.depth, conv.height.tap, conv.width.tap])
+        return self.sums * num_points([conv.depth, conv.height.tap, conv.width.tap])
 
     @property
-    def _line_elements(self) -> int:
+    def line_elements(self) -> int:
         pixels = count_line_pixels(self.conv.width, self.tile_width)
         return pixels * self.vector_width * self.conv.depth.extent
 
     @property
-    def fits(self) -> bool:
-        conv, size = self.conv, self.conv.spec.accumulator.bytes
+    def tile_bytes(self) -> int:
+        """A thread's sums, its live weights and a line of its pixels take this much of its registers."""
+        conv = self.conv
         live_rows = min(self.tile_height, ceil_div(conv.height.tap.extent, conv.height.stride))
-        weights = live_rows * conv.width.tap.extent * self._weights_per_tap
-        line_bytes = self._line_elements * conv.spec.lhs.type.bytes
+        weights = live_rows * conv.width.tap.extent * self.weights_per_tap
+        line_bytes = self.line_elements * conv.spec.lhs.type.bytes
+        return (self.sums + weights) * conv.spec.accumulator.bytes + line_bytes
+
+    @property
+    def fits(self) -> bool:
         return (
-            self._sums * size <= MAX_ACCUMULATOR_BYTES
-            and (self._sums + weights) * size + line_bytes <= MAX_TILE_BYTES
-            and self._unrolled_fmas <= MAX_UNROLLED_FMAS
+            self.sums * self.conv.spec.accumulator.bytes <= MAX_ACCUMULATOR_BYTES
+            and self.tile_bytes <= MAX_TILE_BYTES
+            and self.unrolled_fmas <= MAX_UNROLLED_FMAS
         )
 
-    def estimate_time(self, gpu: Gpu) -> float:
-        """Return the time of the kernel, in instructions of one warp. It only ranks the tilings."""
-        conv, spec = self.conv, self.conv.spec
-        taps = num_points([conv.height.tap, conv.width.tap])
-        vectors = ceil_div(self._weights_per_tap * spec.accumulator.bytes, GPU_VECTOR_BYTES)
-        weight_lines = self._weights_per_tap * spec.accumulator.bytes * gpu.warp_size
-        weights = taps * (vectors + INSTRUCTIONS_PER_LINE * weight_lines / LINE_BYTES)
-        lines = count_line_pixels(conv.height, self.tile_height)
-        step = self._unrolled_fmas + weights + lines * self._estimate_line(gpu)
 
-        size = spec.stores[0].value.type.bytes
-        stores = self._sums / _measure_vector(conv.result_steps, self.extents, size)
-        epilogue = self._sums * conv.epilogue_ops
-        epilogue += stores * self._estimate_access(conv.result_steps, size, gpu)
-        thread = INSTRUCTIONS_PER_THREAD + num_points(conv.looped_taps) * step + epilogue
-        return thread * (self.total_threads / gpu.warp_size / gpu.multiprocessors + LATENCY_WARPS)
-
-    def _estimate_line(self, gpu: Gpu) -> float:
-        """Return the time to load and widen the pixels that a tile reads from one row."""
-        conv, width, dtype = self.conv, self.conv.width, self.conv.spec.lhs.type
-        held = {conv.channel: self.vector_width, conv.depth: conv.depth.extent}
-        halo = max(0, width.tap.extent - width.stride) * math.prod(held.values())
-        loads = halo / _measure_vector(conv.image_steps, held, dtype.bytes)
-        if width.dilation == 1:
-            held[width.pixel] = width.stride * self.tile_width
-        loads += (self._line_elements - halo) / _measure_vector(conv.image_steps, held, dtype.bytes)
-
-        steps = dict(conv.image_steps)
-        for axis in conv.height, width:
-            steps[axis.row] = steps.get(axis.pixel, 0) * axis.stride
-        conversions = 0 if dtype is conv.spec.accumulator else self._line_elements
-        return loads * self._estimate_access(steps, dtype.bytes, gpu) + conversions
-
-    def _estimate_access(self, steps: Mapping[Var, int], size: int, gpu: Gpu) -> float:
-        """Return the time of one access by a warp, from the cache lines that its lanes touch."""
-        moving = [axis for axis, count in self.grid.items() if count > 1 and steps.get(axis)]
-        if not moving:
-            return INSTRUCTIONS_PER_ACCESS
-        lanes = min(gpu.warp_size, self.grid[moving[-1]])
-        gap = steps[moving[-1]] * self.extents.get(moving[-1], 1) * size
-        lines = gpu.warp_size / lanes * min(lanes, max(1, lanes * gap / LINE_BYTES))
-        return INSTRUCTIONS_PER_ACCESS + INSTRUCTIONS_PER_LINE * lines
-
-
-def _measure_vector(steps: Mapping[Var, int], held: Mapping[Var, int], size: int) -> int:
-    """Return the elements that one access moves, if a thread holds so many along some axes."""
-    run, alignment = 1, GPU_VECTOR_BYTES // size
-    for axis, step in steps.items():
-        if step == run and held.get(axis, 1) > 1:
-            run *= held[axis]
-        else:
-            alignment = math.gcd(alignment, step)
-    return math.gcd(run, alignment)
-
-
-def rank_tilings(conv: DirectConvolution, gpu: Gpu) -> list[DirectTiling]:
-    """Return the tilings that fit in a thread's registers, with the fastest by estimate first.
-
-    Vectors of less than a word come last, since they keep too few bytes in flight.
-    """
+def list_tilings(conv: DirectConvolution) -> list[DirectTiling]:
+    """Return the tilings that fit in a thread's registers, or else the smallest."""
     forms = [conv, conv.roll_height()] if conv.height.tap.extent > 1 else [conv]
-    fitting = [tiling for form in forms for tiling in _list_tilings(form) if tiling.fits]
-    smallest = DirectTiling(forms[-1], vector_width=1, tile_height=1, tile_width=1)
-    size = conv.depth.extent * conv.spec.lhs.type.bytes
-    return sorted(
-        fitting or [smallest],
-        key=lambda t: (max(0, 4 - t.vector_width * size), t.estimate_time(gpu)),
-    )
+    fitting = [tiling for form in forms for tiling in _list_sizes(form) if tiling.fits]
+    return fitting or [DirectTiling(forms[-1], vector_width=1, tile_height=1, tile_width=1)]
 
 
-def _list_tilings(conv: DirectConvolution) -> Iterator[DirectTiling]:
+def _list_sizes(conv: DirectConvolution) -> Iterator[DirectTiling]:
     widest = GPU_VECTOR_BYTES // conv.spec.lhs.type.bytes
     vector_widths = [n for n in (16, 8, 4, 2, 1) if n <= widest and conv.channel.extent % n == 0]
     heights, widths = (

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 
 from mixr.algebra.index import num_points
 from mixr.schedules.builder import ceil_div
+from mixr.schedules.gpu.common.estimates import smooth_max
+from mixr.schedules.gpu.common.kv_blocks import estimate_visits
 from mixr.schedules.gpu.common.layout import EPILOGUE_N
 from mixr.schedules.gpu.common.operands import TiledOperand
 from mixr.schedules.gpu.hopper.attention_tiling import HopperAttentionTiling
@@ -29,12 +31,19 @@ class HopperAttentionCosts(RegisterLoadCosts):
     """The tensor cores add this many terms to each of the 64 rows in a cycle."""
     fma_terms_per_cycle: float
     softmax_per_key: float
+    operation_per_key: float
+    """This is added for each operation of the score."""
+    function_per_key: float
+    direct_bias_per_key: float
+    """This is added for each access to a bias that TMA does not load."""
     rescale_per_column: float
     softmax_serial_share: float
     """This much of one consumer's softmax cannot overlap another's."""
     turn_overhead: float
     kv_block_overhead: float
     """This is added where one consumer's products and softmax, end to end, are the bound."""
+    memory_latency: float
+    """The stages in flight divide this among them."""
     tma_bytes_per_cycle: float
     unaligned_tma_bytes_per_cycle: float
     """TMA is slower over lines that do not start on a 32-byte sector."""
@@ -48,8 +57,9 @@ class HopperAttentionCosts(RegisterLoadCosts):
     # ---- The whole kernel
     stagger_factor: float
     """Each consumer starts after the one before, by this multiple of one block's products."""
-    wide_block_factor: float
-    """Blocks of over 128 keys leave few registers and few stages."""
+    wide_block_per_column: float
+    """Blocks of over 128 keys leave few registers. Each column of the result adds this share."""
+    spill_factor: float
     key_reread_share: float
     """Under split-KV, each further tile of output columns reads this much of K from memory again,
     since L2 is slow to share between clusters."""
@@ -67,25 +77,35 @@ def estimate_cycles(t: HopperAttentionTiling, costs: HopperAttentionCosts) -> fl
     is_wgmma = isinstance(t.qk_mma, Wgmma)
     rate = costs.wgmma_terms_per_cycle if is_wgmma else costs.fma_terms_per_cycle
     products = t.block_n * (t.block_d * t.d_steps + t.block_dv) / rate
-    softmax = costs.softmax_per_key * t.block_n + costs.rescale_per_column * t.block_dv
+    waves = ceil_div(math.prod(t.grid), t.gpu.multiprocessors)
+    biases = tuple(bias.value for bias in t.biases)
+    share, score = estimate_visits(t.spec, t.block_m, t.block_n, waves, biases)
+    per_key = costs.operation_per_key * score.operations + costs.function_per_key * score.functions
+    softmax = (per_key + costs.direct_bias_per_key * score.accesses) * t.block_n
+    if t.spec.softmax:
+        softmax += costs.softmax_per_key * t.block_n + costs.rescale_per_column * t.block_dv
     streamed = [t.key] * t.d_steps + [t.value, *t.biases]
     if t.streams_query:
         streamed += [t.query] * t.d_steps
     loads = sum(_estimate_load(operand, costs) for operand in streamed)
     turn = max(products, costs.softmax_serial_share * softmax) + costs.turn_overhead
-    kv_block = max(t.consumers * turn, products + softmax + costs.kv_block_overhead, loads)
+    latency = costs.memory_latency / (t.stages - 1)
+    serial = products + softmax + costs.kv_block_overhead
+    kv_block = smooth_max(t.consumers * turn, serial, loads, latency)
 
     epilogue = costs.store_per_column * t.block_dv
     if t.block_dv < min(EPILOGUE_N, num_points(t.spec.head_dim_v)):
         epilogue += costs.direct_store_overhead
-    main_loop = ceil_div(t.num_kv_blocks, t.split_kv) * kv_block
+    visited = ceil_div(t.num_kv_blocks, t.split_kv) if t.split_kv > 1 else share * t.num_kv_blocks
+    main_loop = visited * kv_block
     tile = main_loop + _estimate_load(t.query, costs) + costs.tile_overhead + epilogue
 
-    waves = ceil_div(math.prod(t.grid), t.gpu.multiprocessors)
     compute = waves * tile + costs.stagger_factor * (t.consumers - 1) * products
     if t.block_n > 128:
-        compute *= costs.wide_block_factor
-    memory = _count_bytes_read(t, costs) / t.gpu.bytes_per_cycle
+        compute *= 1 + costs.wide_block_per_column * t.block_dv
+    if t.may_spill:
+        compute *= costs.spill_factor
+    memory = _count_bytes_moved(t, costs) / t.gpu.bytes_per_cycle
     cycles = costs.roofline_factor * max(compute, memory) + costs.compute_factor * compute
     if t.split_kv > 1:
         exchange = t.split_kv_bytes / costs.split_kv_bytes_per_cycle
@@ -101,8 +121,10 @@ def _estimate_load(operand: TiledOperand, costs: HopperAttentionCosts) -> float:
     return operand.tile_bytes / costs.tma_bytes_per_cycle
 
 
-def _count_bytes_read(t: HopperAttentionTiling, costs: HopperAttentionCosts) -> float:
+def _count_bytes_moved(t: HopperAttentionTiling, costs: HopperAttentionCosts) -> float:
     key_bytes = num_points(t.key.value.vars) * t.key.value.type.bytes
     value_bytes = num_points(t.value.value.vars) * t.value.value.type.bytes
     key_reads = 1 + costs.key_reread_share * (t.value.num_tiles - 1) if t.split_kv > 1 else 1
-    return key_bytes * key_reads + value_bytes
+    queries = num_points(t.spec.batch + t.spec.seq_q)
+    row_bytes = (num_points(t.spec.head_dim) + num_points(t.spec.head_dim_v)) * t.query.value.type.bytes
+    return key_bytes * key_reads + value_bytes + queries * row_bytes

@@ -39,12 +39,12 @@ def rank_tilings(
     """
     costs = load_costs(HopperAttentionCosts, gpu.name)
     tilings = _list_tilings(arrange_attention_axes(spec, WGMMA_M), gpu)
-    fitting = (t for t in tilings if t.fits_shared_memory and t.fits_registers)
+    fitting = (_complete(t) for t in tilings if t.fits_shared_memory and t.fits_registers)
     ranked = sorted(fitting, key=lambda t: (t.streams_query, estimate_cycles(t, costs)))
     for tiling in ranked:
         estimate = CycleEstimate(costs, partial(estimate_cycles, tiling), int(tiling.streams_query))
-        yield _complete(tiling), estimate
-    for tiling in map(_complete, ranked):
+        yield tiling, estimate
+    for tiling in ranked:
         variants = [replace(tiling, stages=n) for n in (2, 3, 4, 6) if n != tiling.stages]
         if _may_be_lazy(tiling):
             variants.append(replace(tiling, lazy_rescale=not tiling.lazy_rescale))

@@ -128,6 +128,15 @@ class HopperAttentionTiling:
 
     @property
     def fits_registers(self) -> bool:
+        return self._spare_registers >= 0
+
+    @property
+    def may_spill(self) -> bool:
+        """If this holds, a block of biases, widened all at once, would not fit beside the scores."""
+        return bool(self.biases) and self.consumers == 3 and 8 * self._spare_registers < 3 * self.block_n
+
+    @property
+    def _spare_registers(self) -> int:
         """A thread holds its part of the output, of the scores, and of the weights before them."""
         registers_per_element = self.spec.accumulator.bytes // 4
         # A warpgroup's 128 threads share 64 rows, so each has one element for two columns.
@@ -145,4 +154,4 @@ class HopperAttentionTiling:
 
         all_by_tma = all(operand.tma_view for operand in (self.query, self.key, self.value))
         limits = TILE_REGISTERS_WITH_TMA if all_by_tma else TILE_REGISTERS_WITHOUT_TMA
-        return elements * registers_per_element <= limits[self.consumers]
+        return limits[self.consumers] - elements * registers_per_element

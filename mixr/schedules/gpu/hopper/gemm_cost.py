@@ -11,12 +11,12 @@ are fitted together, so each is only roughly what its name says.
 import math
 from dataclasses import dataclass
 
-from mixr.algebra import scalar, work
+from mixr.algebra import work
 from mixr.algebra.index import num_points
 from mixr.algebra.kernel_spec import Contract
-from mixr.algebra.scalar import Apply, Load
 from mixr.dialects.simt import SWIZZLE_BYTES
 from mixr.dialects.syntax import length_of
+from mixr.schedules.gpu.common.estimates import measure_element, smooth_max
 from mixr.schedules.gpu.common.operands import TiledOperand
 from mixr.schedules.gpu.hopper.epilogue import find_tma_stores
 from mixr.schedules.gpu.hopper.gemm_tiling import HopperGemmTiling
@@ -36,9 +36,6 @@ class HopperGemmCosts(RegisterLoadCosts):
     """
 
     NAME = "hopper_gemm"
-
-    scalar_load_per_line: float
-    """This is added to a load through registers if the operand's layout allows no whole vectors."""
 
     # ---- TMA loads, for each line
     tma_line_aligned_128: float
@@ -83,6 +80,8 @@ class HopperGemmCosts(RegisterLoadCosts):
     store_per_column: float
     math_function_per_column: float
     """This is added for each function, such as exp or erf."""
+    direct_load_per_column: float
+    """This is added for each access to a residual that is not loaded ahead."""
     direct_store_per_column: float
     """This is added if the stores go straight from registers."""
 
@@ -125,14 +124,12 @@ class GemmEstimator:
 
     def __init__(self, spec: Contract):
         self.bytes_moved = work.count_bytes(spec, lambda buffer: length_of(buffer.type))
-        nodes = scalar.walk(store.value for store in spec.stores)
-        self.math_functions = sum(isinstance(x, Apply) and x.op.startswith("math.") for x in nodes)
 
     def estimate_cycles(self, t: HopperGemmTiling, costs: HopperGemmCosts) -> float:
         step = _estimate_patch_step(t, t.patch, costs) if t.patch else _estimate_step(t, costs)
         main_loop, epilogue = t.k_steps * step, self._estimate_epilogue(t, costs)
         if t.ping_pong:
-            tile = _smooth_max(main_loop + costs.turn_overhead, (main_loop + epilogue) / 2)
+            tile = smooth_max(main_loop + costs.turn_overhead, (main_loop + epilogue) / 2)
             compute = t.waves * tile + epilogue
         else:
             compute = t.waves * (main_loop + epilogue)
@@ -141,11 +138,15 @@ class GemmEstimator:
         if t.is_paired:
             compute *= costs.paired_factor
         memory = self.bytes_moved / (costs.bandwidth_share * t.gpu.bytes_per_cycle)
-        steady_state = _smooth_max(compute, memory, sharpness=4)
+        steady_state = smooth_max(compute, memory, sharpness=4)
         return steady_state + costs.ramp_steps * step + _estimate_setup(t, costs)
 
     def _estimate_epilogue(self, t: HopperGemmTiling, costs: HopperGemmCosts) -> float:
-        column = costs.store_per_column + costs.math_function_per_column * self.math_functions
+        values = tuple(store.value for store in t.spec.stores)
+        element = measure_element(values, t.spec.m, t.spec.n, held=2)
+        column = costs.store_per_column + costs.math_function_per_column * element.functions
+        if not t.residual_stages and not t.preloads_epilogue:
+            column += costs.direct_load_per_column * element.accesses * min(t.valid_rows / WGMMA_M, 1)
         if staged := t.staged_stores:
             # A warp's store then writes one or two cache lines, where a direct one writes eight.
             column += costs.direct_store_per_column / (2 * min(x.vector_width for x in staged))
@@ -183,13 +184,13 @@ def _estimate_step(t: HopperGemmTiling, costs: HopperGemmCosts) -> float:
     shared_memory = costs.shared_read_per_column * products * t.block_n
     shared_memory += costs.shared_write_per_line * lines_written
     latency = costs.memory_latency / max(t.stages - 1, 1) if t.k_steps > t.stages else 0.0
-    return _smooth_max(tensor_cores, shared_memory, loads, costs.min_step, latency)
+    return smooth_max(tensor_cores, shared_memory, loads, costs.min_step, latency)
 
 
 def _estimate_patch_step(t: HopperGemmTiling, patch: ImagePatch, costs: HopperGemmCosts) -> float:
     """Such a step can also be bound by one warpgroup's waits for its own reads and products."""
     taps, m_products = num_points(patch.taps), t.block_m // WGMMA_M
-    product = _smooth_max(
+    product = smooth_max(
         costs.patch_product_per_column * t.block_n,
         costs.patch_read_per_product + costs.patch_shared_per_column * t.block_n,
     )
@@ -206,19 +207,14 @@ def _estimate_patch_step(t: HopperGemmTiling, patch: ImagePatch, costs: HopperGe
     latency = costs.patch_latency / max(t.stages - 1, 1)
     if t.rhs_is_resident:  # A stage is then a patch, which lasts for all its taps.
         latency /= taps
-    return _smooth_max(m_products * product, waits * wait_factor, loads, latency, sharpness=4)
+    return smooth_max(m_products * product, waits * wait_factor, loads, latency, sharpness=4)
 
 
 def _estimate_load(t: HopperGemmTiling, operand: TiledOperand, costs: HopperGemmCosts) -> float:
     """Return the time to load one tile of an operand."""
     view, element_bytes = operand.tma_view, operand.value.type.bytes
     if view is None:
-        cycles = costs.estimate_register_load(operand)
-        if isinstance(operand.value, Load) and not (
-            operand.has_vector_loads or operand.is_gathered
-        ):
-            cycles += costs.scalar_load_per_line * operand.tile_bytes / SWIZZLE_BYTES
-        return cycles
+        return costs.estimate_register_load(operand)
     alignment = math.gcd(view.line_stride * element_bytes, SWIZZLE_BYTES)
     line = {
         128: costs.tma_line_aligned_128,
@@ -253,8 +249,3 @@ def _find_sharing_factor(
     if with_neighbours:
         return costs.neighbour_factor if alignment >= 32 else costs.unaligned_neighbour_factor
     return 1.0
-
-
-def _smooth_max(*times: float, sharpness: int = 6) -> float:
-    """Return a p-norm, which is a little over the maximum: work that can overlap never does fully."""
-    return sum(time**sharpness for time in times) ** (1 / sharpness)

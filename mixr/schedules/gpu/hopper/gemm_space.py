@@ -75,9 +75,18 @@ def _list_fitting(spec: Contract, gpu: Gpu, is_basic: bool) -> Iterator[HopperGe
 
 def can_load_lhs_by_tma(spec: Contract, mma: Mma) -> bool:
     """Tell whether some tiling loads A by TMA."""
+    return bool(_make_lhs(spec, mma).tma_view) or steps_by_tap(spec, mma)
+
+
+def steps_by_tap(spec: Contract, mma: Mma) -> bool:
+    """Tell whether TMA can load A only if each step stays within one tap."""
+    lhs = _make_lhs(spec, mma)
+    return not lhs.tma_view and bool(_step_by_tap(lhs).tma_view)
+
+
+def _make_lhs(spec: Contract, mma: Mma) -> TiledOperand:
     spec = _batch_uneven_m(spec)
-    lhs = mma.make_operand(spec.lhs, spec.m, spec.k)
-    return bool(lhs.tma_view or _step_by_tap(lhs).tma_view)
+    return mma.make_operand(spec.lhs, spec.m, spec.k)
 
 
 def _step_by_tap(operand: TiledOperand) -> TiledOperand:

@@ -1,4 +1,4 @@
-"""This is flash attention for chips without wgmma, with the structure of FlashAttention-2.
+"""This is flash attention with the structure of FlashAttention-2.
 
 A block makes one tile. Each warp owns some of its queries, and all share each block of K and V:
 
@@ -28,11 +28,10 @@ from mixr.schedules.gpu.common.layout import EPILOGUE_N
 from mixr.schedules.gpu.common.mma import RegisterOperand
 from mixr.schedules.gpu.common.online_softmax import MAX_WEIGHT, OnlineSoftmax, SoftmaxStep
 from mixr.schedules.gpu.multistage.attention_tiling import (
-    MultistageAttentionCosts,
     MultistageAttentionTiling,
-    estimate_cycles,
     list_tilings,
 )
+from mixr.schedules.gpu.multistage.costs import MultistageAttentionCosts, estimate_attention
 from mixr.schedules.gpu.multistage.pipeline import MultistagePipeline, PendingLoad
 from mixr.schedules.gpu.multistage.warp_mma import WarpMma
 from mixr.targets import Gpu
@@ -46,8 +45,8 @@ def list_candidates(spec: Attention, gpu: Gpu) -> Iterator[Candidate]:
     """Yield the tilings by their estimates. Those whose queries stay on the chip come first."""
     costs = load_costs(MultistageAttentionCosts, gpu.name)
     fitting = (t for t in list_tilings(arrange_attention_axes(spec, 64), gpu) if t.fits)
-    for tiling in sorted(fitting, key=lambda t: (t.streams_query, estimate_cycles(t, costs))):
-        estimate = CycleEstimate(costs, partial(estimate_cycles, tiling), int(tiling.streams_query))
+    for tiling in sorted(fitting, key=lambda t: (t.streams_query, estimate_attention(t, costs))):
+        estimate = CycleEstimate(costs, partial(estimate_attention, tiling), int(tiling.streams_query))
         yield Candidate(tiling.knobs, partial(_build, tiling), estimate)
 
 
@@ -63,6 +62,8 @@ class _MultistageAttention:
     def __init__(self, tiling: MultistageAttentionTiling):
         self.tiling = t = tiling
         self.block = block = ThreadBlock(t.gpu, t.threads, math.prod(t.grid))
+        if t.gpu.has_pdl:
+            block.b.grid_dependency_wait()
         self.kv_blocks = KvBlocks(block, t.spec, t.block_m, t.block_n)
         self.q_pipeline = MultistagePipeline(block, *t.q_pipeline)
         self.v_pipeline = MultistagePipeline(block, *t.v_pipeline)

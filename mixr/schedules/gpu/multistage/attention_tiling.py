@@ -1,14 +1,12 @@
-"""This lists the tilings of the multistage flash attention, and estimates their cycles."""
+"""This lists the tilings of the multistage flash attention."""
 
 import itertools
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from mixr.algebra.index import num_points
 from mixr.algebra.kernel_spec import Attention
-from mixr.dialects.simt import SWIZZLE_BYTES
-from mixr.schedules.builder import ceil_div, round_up
+from mixr.schedules.builder import round_up
 from mixr.schedules.common.masks import is_positional
 from mixr.schedules.gpu.common.kv_blocks import find_score_matrices
 from mixr.schedules.gpu.common.layout import EPILOGUE_N
@@ -22,7 +20,6 @@ from mixr.schedules.gpu.multistage.pipeline import (
 )
 from mixr.schedules.gpu.multistage.warp_mma import WarpMma, select_warp_mma
 from mixr.targets import Gpu
-from mixr.targets.costs import CostModel
 
 MAX_RESIDENT_HEAD_DIM = 256
 """Deeper queries do not stay on the chip: they come again with each block of keys."""
@@ -181,39 +178,3 @@ def list_tilings(spec: Attention, gpu: Gpu) -> Iterator[MultistageAttentionTilin
                 yield MultistageAttentionTiling(
                     spec, gpu, qk_mma, pv_mma, *tiles, warps, q_in_registers, lazy
                 )
-
-
-@dataclass(frozen=True)
-class MultistageAttentionCosts(CostModel):
-    """A coefficient is in cycles of one multiprocessor, unless its name gives another unit."""
-
-    NAME = "multistage_attention"
-
-    fmas_per_score: float
-    """The softmax costs as much as this many f32 multiply-adds for each score."""
-    shared_read_per_line: float
-    """A warp takes this long to read 128 bytes of an operand from shared memory."""
-    load_bytes_per_cycle: float
-    barrier_wait: float
-    """The largest block waits this long in each iteration. Smaller ones fill each other's waits."""
-    tile_overhead: float
-
-
-def estimate_cycles(t: MultistageAttentionTiling, costs: MultistageAttentionCosts) -> float:
-    """Return the estimated time of the kernel. That of its arithmetic comes from the chip's rates."""
-    rates = dict(t.gpu.rates)
-    head_dim = round_up(num_points(t.spec.head_dim), t.block_d)
-    kv_elements = t.block_n * (head_dim + t.block_dv)
-    products = 2 * t.block_m * kv_elements / rates.get(t.qk_mma.unit, rates["f32"])
-    softmax = 2 * t.block_m * (costs.fmas_per_score * t.block_n + t.block_dv) / rates["f32"]
-
-    elements_read = t.warps * kv_elements
-    if not t.q_in_registers:
-        elements_read += t.block_m * head_dim
-    reads = costs.shared_read_per_line * (t.qk_mma.inputs.bytes * elements_read / SWIZZLE_BYTES)
-    loads = count_stage_bytes([t.key, t.value], t.threads) / costs.load_bytes_per_cycle
-    barriers = 1 + head_dim / t.block_d if t.streams_query else 1
-    waits = costs.barrier_wait * t.threads / MAX_THREADS * barriers
-
-    tile = t.key.num_tiles * (products + softmax + reads + loads + waits) + costs.tile_overhead
-    return ceil_div(math.prod(t.grid), t.gpu.multiprocessors) * tile

@@ -1,4 +1,5 @@
-"""This is the GEMM of chips without wgmma, which also runs convolutions as implicit GEMMs.
+"""This is the GEMM of chips without wgmma, and of some problems on Hopper. It
+also runs convolutions as implicit GEMMs.
 
 It has the structure of CUTLASS's multistage kernels. A block makes one tile, over which its warps
 form a grid. The main loop is in `pipeline.py`, and the epilogue stores straight from registers,
@@ -22,10 +23,9 @@ from mixr.schedules.gpu.common.layout import EPILOGUE_N, WARP_M, AccumulatorLayo
 from mixr.schedules.gpu.common.order import make_n_contiguous, rasterize
 from mixr.schedules.gpu.common.staged_stores import StagedStore, list_stageable_stores
 from mixr.schedules.gpu.common.tiles import SharedTile, TileOrigin
+from mixr.schedules.gpu.multistage.costs import MultistageGemmCosts, estimate_gemm
 from mixr.schedules.gpu.multistage.gemm_tiling import (
-    MultistageGemmCosts,
     MultistageGemmTiling,
-    estimate_cycles,
     list_tilings,
 )
 from mixr.schedules.gpu.multistage.pipeline import MultistagePipeline
@@ -38,13 +38,15 @@ RASTER_GROUP = 8
 def list_candidates(spec: Contract, gpu: Gpu) -> Iterator[Candidate]:
     costs = load_costs(MultistageGemmCosts, gpu.name)
     fitting = (tiling for tiling in list_tilings(make_n_contiguous(spec), gpu) if tiling.fits)
-    for tiling in sorted(fitting, key=lambda tiling: estimate_cycles(tiling, costs)):
-        estimate = CycleEstimate(costs, partial(estimate_cycles, tiling))
+    for tiling in sorted(fitting, key=lambda tiling: estimate_gemm(tiling, costs)):
+        estimate = CycleEstimate(costs, partial(estimate_gemm, tiling))
         yield Candidate(tiling.knobs, partial(_build, tiling), estimate)
 
 
 def _build(t: MultistageGemmTiling) -> ScheduledKernel:
     spec, block = t.spec, ThreadBlock(t.gpu, t.threads, math.prod(t.grid))
+    if t.gpu.has_pdl:
+        block.b.grid_dependency_wait()
     warp = block.b.bind_variable(block.warp_id, t.warps)
     warp_row, warp_column = warp // t.warps_along_n, warp % t.warps_along_n
     layout = t.mma.make_layout(block, t.rhs.with_tile(t.warp_n, t.block_k), warp_row)

@@ -1,16 +1,14 @@
-"""This lists the tilings of the multistage GEMM, and estimates their cycles."""
+"""This lists the tilings of the multistage GEMM."""
 
 import itertools
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from mixr.algebra.index import num_points
 from mixr.algebra.kernel_spec import Contract
-from mixr.dialects.simt import SWIZZLE_BYTES
 from mixr.schedules.builder import ceil_div, next_power_of_two
 from mixr.schedules.gpu.common.layout import WARP_M
-from mixr.schedules.gpu.common.mma import Fma, Mma
+from mixr.schedules.gpu.common.mma import EXP, Fma, Mma
 from mixr.schedules.gpu.common.operands import TiledOperand
 from mixr.schedules.gpu.multistage.pipeline import (
     MAX_THREADS,
@@ -20,7 +18,6 @@ from mixr.schedules.gpu.multistage.pipeline import (
 )
 from mixr.schedules.gpu.multistage.warp_mma import WarpMma, select_warp_mma
 from mixr.targets import Gpu
-from mixr.targets.costs import CostModel
 
 SPARE_REGISTERS = 40
 """A thread keeps this many for addresses and counters."""
@@ -88,16 +85,19 @@ class MultistageGemmTiling:
         count = SPARE_REGISTERS + acc
         count += count_staging_registers((self.lhs, self.rhs), self.threads, self.gpu)
         if not isinstance(self.mma, WarpMma):
-            return count + 2 * acc  # Multiply-adds hold their operands, and sum each stage apart.
+            return count + (acc // 2 if "P" in EXP else 2 * acc)  # Multiply-adds hold their operands, and sum each stage apart.
         # Fragments are read one slice ahead, so there are two sets of them.
         count += 2 * self.mma.count_fragment_registers(self.warp_m, self.warp_n)
         return count + acc if self.mma.sums_slices_apart else count
 
     @property
+    def shared_bytes(self) -> int:
+        return self.stages * count_stage_bytes((self.lhs, self.rhs), self.threads)
+
+    @property
     def fits(self) -> bool:
-        shared_bytes = self.stages * count_stage_bytes((self.lhs, self.rhs), self.threads)
         return (
-            shared_bytes <= self.gpu.shared_bytes_per_block
+            self.shared_bytes <= self.gpu.shared_bytes_per_block
             and self.registers <= self.gpu.registers_per_thread
             and self.warp_n % self.spec.count_combined(self.spec.n) == 0
         )
@@ -138,40 +138,3 @@ def _choose_warp_grid(
     grids = [(along_m, warps // along_m) for along_m in (8, 4, 2, 1) if along_m <= warps]
     even = [(m, n) for m, n in grids if block_m % (m * WARP_M) == block_n % (n * n_granule) == 0]
     return min(even, key=lambda grid: block_m // grid[0] + block_n // grid[1], default=None)
-
-
-@dataclass(frozen=True)
-class MultistageGemmCosts(CostModel):
-    """A coefficient is in cycles of one multiprocessor, unless its name gives another unit."""
-
-    NAME = "multistage_gemm"
-
-    shared_read_per_line: float
-    """A warp takes this long to read 128 bytes of an operand from shared memory."""
-    load_bytes_per_cycle: float
-    scalar_load_factor: float
-    """An operand that cannot be loaded in vectors takes this many times as long."""
-    memory_latency: float
-    """The largest block waits this long in each step, divided among its stages in flight. Smaller
-    blocks share a multiprocessor, and fill each other's waits."""
-    tile_overhead: float
-    stores_per_cycle: float
-    """The epilogue writes this many elements in a cycle."""
-
-
-def estimate_cycles(t: MultistageGemmTiling, costs: MultistageGemmCosts) -> float:
-    """Return the estimated time of the kernel. That of its arithmetic comes from the chip's rates."""
-    rates = dict(t.gpu.rates)
-    products = 2 * t.block_m * t.block_n * t.block_k / rates.get(t.mma.unit, rates["f32"])
-    bytes_read = t.warps * (t.warp_m + t.warp_n) * t.block_k * t.mma.inputs.bytes
-    reads = costs.shared_read_per_line * bytes_read / SWIZZLE_BYTES
-    bytes_loaded = 0.0
-    for operand in t.lhs, t.rhs:
-        factor = 1 if operand.has_vector_loads else costs.scalar_load_factor
-        bytes_loaded += count_stage_bytes([operand], t.threads) * factor
-    waits = costs.memory_latency / max(t.stages - 1, 1) * t.threads / MAX_THREADS
-    step = products + reads + bytes_loaded / costs.load_bytes_per_cycle + waits
-
-    main_loop = ceil_div(num_points(t.spec.k), t.block_k) * step
-    tile = main_loop + costs.tile_overhead + t.block_m * t.block_n / costs.stores_per_cycle
-    return ceil_div(math.prod(t.grid), t.gpu.multiprocessors) * tile

@@ -155,7 +155,7 @@ class TileLoader:
         else:
             first_line, chunk = thread // CHUNKS_PER_LINE, thread % CHUNKS_PER_LINE
         passes = ceil_div(operand.tile_lines, LINES_PER_PASS)
-        in_flight = RegisterAxis("y", _choose_chunks_in_flight(operand, passes))
+        in_flight = RegisterAxis("y", _choose_chunks_in_flight(operand))
         width = panel_width(tile.dtype)
 
         with (
@@ -173,12 +173,18 @@ class TileLoader:
             block.evaluator.memory.store(value, tile.memory, offset, in_tile)
 
 
-def _choose_chunks_in_flight(operand: TiledOperand, passes: int) -> int:
-    """Return how many chunks a thread loads before it stores any. The result divides `passes`.
+def count_round_trips(operand: TiledOperand) -> int:
+    """Return how often a thread waits for memory, to load one tile through its registers."""
+    panels = ceil_div(operand.line_length, panel_width(operand.value.type))
+    return panels * ceil_div(operand.tile_lines, LINES_PER_PASS) // _choose_chunks_in_flight(operand)
+
+
+def _choose_chunks_in_flight(operand: TiledOperand) -> int:
+    """Return how many chunks a thread loads before it stores any. The result divides its passes.
 
     Loads in flight hide latency, but they take registers, and a lone element takes a whole one.
     """
-    cost = len(scalar.find_loads([operand.value]))
+    passes, cost = ceil_div(operand.tile_lines, LINES_PER_PASS), len(scalar.find_loads([operand.value]))
     if not operand.has_vector_lines:
         cost *= 16 // operand.value.type.bytes // 2
     budget = 16 if isinstance(operand.value, Load) else 8

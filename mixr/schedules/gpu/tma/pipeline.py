@@ -8,7 +8,7 @@ The methods have the names of those of CUTLASS's `PipelineTmaAsync`:
 """
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 from mixr.algebra.index import Expr
 from mixr.dialects.simt import WARP_GROUP
@@ -60,19 +60,25 @@ class MbarrierPipeline:
         moved = self.state.value + distance
         self.state.value = (moved >= period).select(moved - period, moved)
 
+    @property
+    def _has_idle_threads(self) -> bool:
+        """If this holds, all the producer's threads run, but only its leader fills this pipeline."""
+        return self.block.producer_uses_all_threads and not self.through_registers
+
     @contextmanager
     def producer_acquire(self) -> Iterator[Expr]:
         """Wait for an empty stage, which the body fills. Its TMA loads must name its full barrier."""
-        b = self.block.b
+        block, b = self.block, self.block.b
         stage, phase = self._advance()
-        b.mbarrier_wait(self._empty_barrier(stage), 1 - phase)
-        if self.tma_bytes:
-            b.mbarrier_arrive(
-                self.full_barrier(stage),
-                predicate=self.block.is_leader,
-                expect_bytes=self.tma_bytes,
-            )
-        yield stage
+        # Only a thread that the consumers wait for may wait for them. Any other could fall a whole
+        # lap behind, take that lap's phase for its own, and then wait for one that never comes.
+        with b.if_then(block.is_leader) if self._has_idle_threads else nullcontext():
+            b.mbarrier_wait(self._empty_barrier(stage), 1 - phase)
+            if self.tma_bytes:
+                b.mbarrier_arrive(
+                    self.full_barrier(stage), predicate=block.is_leader, expect_bytes=self.tma_bytes
+                )
+            yield stage
         if self.through_registers:
             b.proxy_fence()  # wgmma reads through the async proxy.
             b.mbarrier_arrive(self.full_barrier(stage), predicate=b.constant(i1, 1))
