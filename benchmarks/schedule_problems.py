@@ -238,7 +238,7 @@ def _draw_short_attention(rng: random.Random) -> str | None:
 
 def _draw_convolution(rng: random.Random) -> str | None:
     batch, size = rng.choice([1, 2, 8, 16, 32, 64, 128]), _draw_size(rng, 7, 224, [1, 7])
-    c, k = _draw_size(rng, 16, 1024, [8, 32, 64]), _draw_size(rng, 16, 1024, [8, 32, 64])
+    c, k = (_draw_size(rng, 16, 1024, [2, 8, 8, 32, 64]) for _ in "ck")
     taps, stride = rng.choice([1, 3, 3, 3, 3, 5]), rng.choice([1, 1, 1, 2])
     if rng.random() < 0.1:  # This is the first layer of a network.
         c, k, taps = 3, rng.choice([32, 64, 96]), rng.choice([3, 7])

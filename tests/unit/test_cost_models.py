@@ -151,7 +151,7 @@ def test_known_coefficients_are_recovered(model, kinds, changed):
 
     assert {name: getattr(found, name) for name in changed} == pytest.approx(changed, rel=0.15)
     assert scores["new"].median_error < 0.015 < scores["stored"].median_error
-    assert scores["new"].mean_regret < min(0.01, scores["stored"].mean_regret + 1e-9)
+    assert scores["new"].mean_regret < 0.005  # That is the noise of the samples.
 
 
 def test_the_script_writes_a_chips_file_only_when_asked(folder, tmp_path, capsys):

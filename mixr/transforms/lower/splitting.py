@@ -43,8 +43,8 @@ TILE = 128
 """A GEMM's or an attention's tile of this side uses the matrix instructions well."""
 MIN_PART = 256
 """A part of a GEMM's k, or of an attention's keys, is at least this long."""
-WIDE_HEAD = 128
-"""A longer head leaves a fused attention few registers, or makes it compute its scores again."""
+WIDE_HEAD = 256
+"""With a longer head, a fused attention loads its queries again, or computes its scores again."""
 SMALL_WORKSPACE_BYTES, MAX_WORKSPACE_SHARE = 32 * MiB, 4
 """A larger workspace may be only so many times the bytes that its kernel reads and writes."""
 
@@ -80,7 +80,7 @@ def split(spec: KernelSpec, target: Target, way: Knobs) -> list[KernelSpec]:
 def choose_way(spec: KernelSpec, target: Target, default: Candidate) -> Knobs:
     """Return how an untuned kernel is split. `default` is its best schedule as one launch."""
     parts = _choose_parts(spec, target, default)
-    if isinstance(target, Gpu) and _may_gain_unfused(spec, target):
+    if isinstance(target, Gpu) and _may_gain_unfused(spec):
         costs = load_costs(ReductionCosts, target.name)
         if parts > 1:
             fused = _find_best_split(spec, target, default)[1]
@@ -96,7 +96,7 @@ def choose_way(spec: KernelSpec, target: Target, default: Candidate) -> Knobs:
 def list_ways_to_tune(spec: KernelSpec, target: Target) -> list[Knobs]:
     """Return the splits that are worth timing."""
     ways = [name_way(parts) for parts in dict.fromkeys(_list_parts_to_tune(spec, target))]
-    may_unfuse = isinstance(target, Gpu) and _may_gain_unfused(spec, target)
+    may_unfuse = isinstance(target, Gpu) and _may_gain_unfused(spec)
     return [*ways, {UNFUSED: 1}] if may_unfuse else ways
 
 
@@ -179,14 +179,13 @@ def _may_gain(spec: KernelSpec, gpu: Gpu) -> bool:
     return isinstance(spec, MapReduce) and _has_long_rows(spec)
 
 
-def _may_gain_unfused(spec: KernelSpec, gpu: Gpu) -> TypeGuard[Attention]:
+def _may_gain_unfused(spec: KernelSpec) -> TypeGuard[Attention]:
     """Tell whether an attention's scores are few enough to store, and its fused kernel is awkward."""
     if not can_unfuse(spec) or is_positional(spec):
         return False
     is_wide = max(num_points(spec.head_dim), num_points(spec.head_dim_v)) > WIDE_HEAD
-    lacks_tiles = not spec.softmax and _count_tiles(spec) < gpu.multiprocessors
     scores = num_points(spec.batch + spec.seq_q + spec.seq_kv) * spec.accumulator.bytes
-    return (is_wide or lacks_tiles) and scores <= _find_workspace_limit(spec)
+    return is_wide and scores <= _find_workspace_limit(spec)
 
 
 def _find_best_split(spec: KernelSpec, gpu: Gpu, default: Candidate) -> tuple[int, float]:
