@@ -46,9 +46,13 @@ class DirectCosts(CostModel):
     cold_code: float
     """Each multiprocessor takes this long to fetch the code of one unrolled multiply-add."""
     cold_access: float
+    """It takes this long to fetch the code of one unrolled load."""
     masked_access: float
+    """A load that may fall outside the image costs this much more."""
     masked_latency: float
-    arith_latency: float
+    """A thread waits this much longer for such a load."""
+    fma_latency: float
+    """It waits this long for each multiply-add."""
     bandwidth_share: float
 
 
@@ -75,16 +79,18 @@ def estimate_cycles(t: DirectTiling, threads: int, gpu: Gpu, costs: DirectCosts)
     busy = threads / gpu.warp_size * smooth_max(arithmetic, caches, sharpness=2)
     waits = rows * (costs.rolled_line_latency if steps > 1 else costs.line_latency)
     waits += costs.block_latency + costs.load_latency * (loads + weight_loads)
-    masked = loads * _masked(t)
+    masked = loads * _estimate_masked_share(t)
     busy += threads / gpu.warp_size * costs.masked_access * masked
-    waits += costs.masked_latency * masked + costs.arith_latency * steps * t.unrolled_fmas
+    waits += costs.masked_latency * masked + costs.fma_latency * steps * t.unrolled_fmas
     usage = BlockUsage(threads, SPARE_REGISTERS + t.tile_bytes // 4, 0)
     compute = estimate_blocks(gpu, ceil_div(t.total_threads, threads), usage, busy, waits)
     memory = conv.bytes_moved / (costs.bandwidth_share * gpu.bytes_per_cycle)
-    return smooth_max(compute, memory, sharpness=3) + costs.cold_code * t.unrolled_fmas + costs.cold_access * (loads + weight_loads) / steps
+    fetch = costs.cold_code * t.unrolled_fmas + costs.cold_access * (loads + weight_loads) / steps
+    return smooth_max(compute, memory, sharpness=3) + fetch
 
 
-def _masked(t):
+def _estimate_masked_share(t: DirectTiling) -> float:
+    """Return the share of a tile's pixels that lie outside the image for some thread."""
     share = 1.0
     for axis, n in (t.conv.height, t.tile_height), (t.conv.width, t.tile_width):
         pixels = count_line_pixels(axis, n)
