@@ -115,7 +115,9 @@ def fit_costs(start: Collection[CostModel], problems: Problems, prior: float) ->
     """
     stored = [item for model in start for item in asdict(model).items()]
     origin = np.log([*(value for _, value in stored), 1.0, LAUNCH_CYCLES])
-    ceiling = np.array([0 if name.endswith("_share") else np.inf for name, _ in stored] + [np.inf] * 2)
+    ceiling = np.array(
+        [0 if name.endswith("_share") else np.inf for name, _ in stored] + [np.inf] * 2
+    )
 
     def make_fit(values: Sequence[Any]) -> Fit:
         rest = iter(values)

@@ -105,7 +105,9 @@ class Instance:
 
     def check(self, result: Tensor) -> float:
         """Return a result's relative RMS error from the module in f32. Raise an error if it is wrong."""
-        error, eager_error = (self._measure_error(x, self.expected) for x in (result, self.eager_result))
+        error, eager_error = (
+            self._measure_error(x, self.expected) for x in (result, self.eager_result)
+        )
         if not eager_error < 0.1:
             raise mixr.Error(f"PyTorch's own error is {eager_error:.2g}, so a check shows nothing")
         bound = max(ERROR_FACTOR * eager_error, ERROR_FLOOR)

@@ -34,7 +34,9 @@ def no_lapped_waits(request, monkeypatch):
     """Only stored IR may have a wait that can hang a card. The simulator just notes one."""
 
     def fail():
-        raise shared_memory.Fault("completes a phase while a warp may still wait for the one before")
+        raise shared_memory.Fault(
+            "completes a phase while a warp may still wait for the one before"
+        )
 
     if not re.search("released|lapped", request.node.nodeid):
         monkeypatch.setattr(shared_memory, "report_lapped_wait", fail)

@@ -1,6 +1,5 @@
 """An attention gives the same with its bias packed, with its scores stored, and in either main loop."""
 
-
 import numpy as np
 import pytest
 from programs import Graph, check, knobs
@@ -49,7 +48,9 @@ def test_a_bias_that_may_change_is_packed_only_if_a_batch_shares_it(batch, launc
 @pytest.mark.sampled
 @pytest.mark.parametrize("dtype", ["f16", "bf16", "f32"])
 @pytest.mark.parametrize("softmax", [True, False])
-@pytest.mark.parametrize("sizes", [(32, 32, 300, 250), (12, 13, 70, 90), (1, 50, 8, 1), (9, 1, 8, 8)])
+@pytest.mark.parametrize(
+    "sizes", [(32, 32, 300, 250), (12, 13, 70, 90), (1, 50, 8, 1), (9, 1, 8, 8)]
+)
 def test_unfused(sizes, softmax, dtype, chip):
     g = Graph()
     q, k, v = operands(g, *sizes, dtype=dtype)
@@ -82,7 +83,8 @@ def test_attention_over_channels_is_unfused(batch, sizes, unfused):
 
 
 @pytest.mark.parametrize(
-    "pin, complaint", [("unfused=2", "may have unfused=1"), ("unfused=1,parts=2", "and then no parts")]
+    "pin, complaint",
+    [("unfused=2", "may have unfused=1"), ("unfused=1,parts=2", "and then no parts")],
 )
 def test_a_pin_asks_for_one_split(pin, complaint):
     g = Graph()

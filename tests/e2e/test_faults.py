@@ -161,7 +161,9 @@ def test_paired_blocks_must_both_free_a_stage():
 def test_a_wait_that_can_be_lapped_is_noted(monkeypatch):
     """Without the branch around it, threads that load nothing by TMA would wait for its stages too."""
     monkeypatch.setattr(shared_memory, "note_once", note)
-    problem = "--operation attention -t f16 -seq_len_q 64 -seq_len_k 2048 -head_dim_qk 64 -head_dim_v 9"
+    problem = (
+        "--operation attention -t f16 -seq_len_q 64 -seq_len_k 2048 -head_dim_qk 64 -head_dim_v 9"
+    )
     pin = "--perf_config v1:sm_90a:attention:split_kv=1,stages=2"
     text = lowered(f"{problem} {pin}")
     assert "lap behind" not in run("mixr-runner --simulate", text).err

@@ -144,7 +144,9 @@ def test_known_coefficients_are_recovered(model, kinds, changed):
         for name in seeded(24, *kinds)
     }
 
-    found = least_squares.fit_costs([stored], list(problems.values()), prior=0.01).models[model.NAME]
+    found = least_squares.fit_costs([stored], list(problems.values()), prior=0.01).models[
+        model.NAME
+    ]
     held_out = [samples for name, samples in problems.items() if fit_costs.is_held_out(name)]
     fits = fit_costs.validate([stored], problems, prior=0.1)
     scores = {label: fit_costs.score_fit(fit, held_out) for label, fit in fits.items()}
@@ -168,7 +170,10 @@ def test_the_script_writes_a_chips_file_only_when_asked(folder, tmp_path, capsys
     assert "1 rows that failed, and 1 that no model ranks" in capsys.readouterr().out
     with pytest.raises(mixr.Error, match="too few timings to fit multistage_attention"):
         fit_costs.main([str(writer.path), "--model", "multistage_attention"])
-    assert fit_costs.main([str(writer.path), "--write", "--model=multistage_gemm", "--prior=1e-4"]) == 0
+    assert (
+        fit_costs.main([str(writer.path), "--write", "--model=multistage_gemm", "--prior=1e-4"])
+        == 0
+    )
 
     written = costs.load_costs(MultistageGemmCosts, "gfx942")
     assert asdict(written) == pytest.approx(asdict(truth), rel=0.05)
@@ -228,7 +233,9 @@ def test_schedules_are_timed_checked_and_resumed(device, tmp_path, monkeypatch):
     gemm = "gemm m=200 n=260 k=300 dtype=f32 epilogue=residual"
     attention = "attention batch=1 heads=2 seq_q=70 seq_kv=150 head_dim=32 mask=causal"
     target, path = targets.get_target(device.target).name, tmp_path / "t.tsv"
-    good, bad, _ = (x.knobs for x in schedule_worker.sample_candidates(ranked(gemm, target), 3, gemm))
+    good, bad, _ = (
+        x.knobs for x in schedule_worker.sample_candidates(ranked(gemm, target), 3, gemm)
+    )
     config = schedule_worker.PerfConfig(target, "contract", bad)
     monkeypatch.setenv("FAULTS", json.dumps({str(config): "is wrong"}))
     monkeypatch.setattr(time_schedules, "WORKER", "faulty_schedule_worker")

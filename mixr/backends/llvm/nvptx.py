@@ -41,8 +41,6 @@ def emit_llvm(kernel: FuncOp, target: Gpu) -> str:
     limits = f'"nvvm.reqntid"="{get_attr(kernel, simt.THREADS)}"'
     if _contains(kernel, simt.MbarrierInitOp):
         limits += ' "nvvm.minctasm"="1"'  # Such a block is alone, and may use all the registers.
-    elif (m := __import__("os").environ.get("MINB")):
-        limits += f' "nvvm.minctasm"="{m}"'
     if (blocks := simt.cluster_size(kernel)) > 1:
         limits += f' "nvvm.cluster_dim"="{blocks},1,1"'
     return "\n".join([

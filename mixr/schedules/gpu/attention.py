@@ -42,7 +42,9 @@ def list_candidates(spec: Attention, gpu: Gpu) -> Iterator[Candidate]:
 
 
 def _list_tilings(spec: Attention, gpu: Gpu) -> Iterator[Candidate]:
-    hopper, multistage = (x.list_candidates(spec, gpu) for x in (hopper_attention, multistage_attention))
+    hopper, multistage = (
+        x.list_candidates(spec, gpu) for x in (hopper_attention, multistage_attention)
+    )
     return join_families(hopper, multistage, gpu, num_points(spec.seq_kv) <= FEW_KEYS)
 
 

@@ -62,9 +62,7 @@ class BlockUsage(NamedTuple):
     shared_bytes: int
 
 
-def estimate_blocks(
-    gpu: Gpu, blocks: int, usage: BlockUsage, work: float, latency: float
-) -> float:
+def estimate_blocks(gpu: Gpu, blocks: int, usage: BlockUsage, work: float, latency: float) -> float:
     """Return the time of a grid whose blocks each keep a multiprocessor busy for `work`.
 
     A block also waits for `latency`, which only other blocks on its multiprocessor can fill.

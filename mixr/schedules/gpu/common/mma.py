@@ -4,7 +4,6 @@ It has three kinds: `Wgmma` for Hopper, `WarpMma` for mma.sync, MFMA and WMMA, a
 types that no matrix instruction takes. Each computes acc += A B, where A is m x k and B is k x n.
 """
 
-import os
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -18,8 +17,6 @@ from mixr.schedules.gpu.common.block import ThreadBlock
 from mixr.schedules.gpu.common.layout import AccumulatorLayout
 from mixr.schedules.gpu.common.operands import SharedOperand, TiledOperand
 from mixr.schedules.gpu.common.tiles import TILE_ALIGNMENT, SharedTile, panel_width
-
-EXP = os.environ.get("EXP", "")
 
 
 class RegisterOperand(NamedTuple):
@@ -94,9 +91,12 @@ class Fma(Mma):
     """
 
     LANES_PER_ROW = 8
+    MIN_FMAS_TO_UNROLL = 1 << 30
 
-    def __init__(self, accumulator: DType):
+    def __init__(self, accumulator: DType, total_fmas: int = 0):
+        """A kernel with many multiply-adds repays the time to compile each stage unrolled."""
         super().__init__(accumulator, accumulator)
+        self.is_unrolled = total_fmas >= self.MIN_FMAS_TO_UNROLL
         self._scratch: dict[ThreadBlock, SharedTile] = {}
 
     def _find_vector_width(self, b: TiledOperand) -> int:
@@ -107,7 +107,11 @@ class Fma(Mma):
 
     def make_layout(self, block: ThreadBlock, b: TiledOperand, warp_row: Expr) -> AccumulatorLayout:
         vector_width = self._find_vector_width(b)
-        return AccumulatorLayout(block, b.block_mn, self.LANES_PER_ROW, vector_width, warp_row, lane_stride=4 if 'L' in EXP else 1)
+        # Neighbouring lanes that read the same columns of B share one access to shared memory.
+        stride = block.gpu.warp_size // self.LANES_PER_ROW if self.is_unrolled else 1
+        return AccumulatorLayout(
+            block, b.block_mn, self.LANES_PER_ROW, vector_width, warp_row, lane_stride=stride
+        )
 
     def count_scratch_bytes(self, m: int, k: int) -> int:
         return SharedTile.count_elements(self.inputs, m, k) * self.inputs.bytes + TILE_ALIGNMENT
@@ -130,16 +134,14 @@ class Fma(Mma):
         partial = IterArg(builder.constant(self.accumulator, 0, layout.axes))
         element = RegisterAxis("e3", 16 // self.inputs.bytes)
         chunks = b.operand.block_k // element.extent
-        un = chunks if 'U' in EXP else 2 if 'V' in EXP and chunks % 2 == 0 else 1
-        if 'P' in EXP and acc is not None:
-            partial, acc = IterArg(acc), None
-        with builder.loop(chunks // un, [partial]) as chunk:
-          for u in range(un):
-            k = (chunk * un + u) * element.extent + element.expr
-            lhs, rhs = load(a, layout.row, k), load(b, layout.column, k)
-            for i in range(element.extent):
-                at: dict[Var, Expr] = {element: ZERO + i}
-                partial.value = lhs.take(at).fma(rhs.take(at), partial.value)
+        unrolled = chunks if self.is_unrolled else 1
+        with builder.loop(chunks // unrolled, [partial]) as trip:
+            for chunk in range(unrolled):
+                k = (trip * unrolled + chunk) * element.extent + element.expr
+                lhs, rhs = load(a, layout.row, k), load(b, layout.column, k)
+                for i in range(element.extent):
+                    at: dict[Var, Expr] = {element: ZERO + i}
+                    partial.value = lhs.take(at).fma(rhs.take(at), partial.value)
         builder.sync_warp()
         return partial.value if acc is None else acc + partial.value
 

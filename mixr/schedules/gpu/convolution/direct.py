@@ -64,7 +64,7 @@ def list_candidates(spec: Contract, gpu: Gpu) -> Iterator[Candidate]:
         pays = is_constant(spec.rhs) or num_points(spec.axes) >= MIN_TERMS_TO_PACK_EACH_CALL
         packs = [pays, not pays]
     is_short = tilings[0].total_threads <= MAX_THREADS_FOR_PDL * gpu.multiprocessors
-    pdl_choices = list_pdl_choices(gpu, preferred=is_short or "Q" in __import__("os").environ.get("EXP", ""))
+    pdl_choices = list_pdl_choices(gpu, preferred=is_short)
     for packing, threads, pdl, t in itertools.product(packs, THREADS, pdl_choices, tilings):
         knobs = {
             "vector_width": t.vector_width,

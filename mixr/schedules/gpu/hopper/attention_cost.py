@@ -126,5 +126,7 @@ def _count_bytes_moved(t: HopperAttentionTiling, costs: HopperAttentionCosts) ->
     value_bytes = num_points(t.value.value.vars) * t.value.value.type.bytes
     key_reads = 1 + costs.key_reread_share * (t.value.num_tiles - 1) if t.split_kv > 1 else 1
     queries = num_points(t.spec.batch + t.spec.seq_q)
-    row_bytes = (num_points(t.spec.head_dim) + num_points(t.spec.head_dim_v)) * t.query.value.type.bytes
+    row_bytes = (
+        num_points(t.spec.head_dim) + num_points(t.spec.head_dim_v)
+    ) * t.query.value.type.bytes
     return key_bytes * key_reads + value_bytes + queries * row_bytes

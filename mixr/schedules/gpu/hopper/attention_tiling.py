@@ -133,7 +133,11 @@ class HopperAttentionTiling:
     @property
     def may_spill(self) -> bool:
         """If this holds, a block of biases, widened all at once, would not fit beside the scores."""
-        return bool(self.biases) and self.consumers == 3 and 8 * self._spare_registers < 3 * self.block_n
+        return (
+            bool(self.biases)
+            and self.consumers == 3
+            and 8 * self._spare_registers < 3 * self.block_n
+        )
 
     @property
     def _spare_registers(self) -> int:

@@ -146,7 +146,9 @@ class GemmEstimator:
         element = measure_element(values, t.spec.m, t.spec.n, held=2)
         column = costs.store_per_column + costs.math_function_per_column * element.functions
         if not t.residual_stages and not t.preloads_epilogue:
-            column += costs.direct_load_per_column * element.accesses * min(t.valid_rows / WGMMA_M, 1)
+            column += (
+                costs.direct_load_per_column * element.accesses * min(t.valid_rows / WGMMA_M, 1)
+            )
         if staged := t.staged_stores:
             # A warp's store then writes one or two cache lines, where a direct one writes eight.
             column += costs.direct_store_per_column / (2 * min(x.vector_width for x in staged))

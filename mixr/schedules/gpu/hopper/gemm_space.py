@@ -69,7 +69,8 @@ def list_basic_tilings(spec: Contract, gpu: Gpu) -> Iterator[HopperGemmTiling]:
 
 def _list_fitting(spec: Contract, gpu: Gpu, is_basic: bool) -> Iterator[HopperGemmTiling]:
     mma = select_wgmma(gpu, (spec.lhs, spec.rhs), spec.accumulator, spec.tf32)
-    tilings = _list_tilings(_arrange_axes(spec), gpu, mma or Fma(spec.accumulator), is_basic)
+    mma = mma or Fma(spec.accumulator, num_points(spec.axes))
+    tilings = _list_tilings(_arrange_axes(spec), gpu, mma, is_basic)
     return (tiling for tiling in map(_choose_residual_stages, tilings) if tiling.fits)
 
 

@@ -25,6 +25,8 @@ class RegisterLoadCosts(CostModel):
         elements, work = operand.block_mn * operand.block_k, operand.work
         arithmetic = elements * work.operations * self.register_operation
         if operand.is_gathered:
-            return self.gather_latency + operand.tile_bytes / self.gather_bytes_per_cycle + arithmetic
+            return (
+                self.gather_latency + operand.tile_bytes / self.gather_bytes_per_cycle + arithmetic
+            )
         waits = count_round_trips(operand) * self.register_load_latency
         return waits + elements * work.accesses * self.register_access + arithmetic

@@ -46,7 +46,9 @@ def list_candidates(spec: Attention, gpu: Gpu) -> Iterator[Candidate]:
     costs = load_costs(MultistageAttentionCosts, gpu.name)
     fitting = (t for t in list_tilings(arrange_attention_axes(spec, 64), gpu) if t.fits)
     for tiling in sorted(fitting, key=lambda t: (t.streams_query, estimate_attention(t, costs))):
-        estimate = CycleEstimate(costs, partial(estimate_attention, tiling), int(tiling.streams_query))
+        estimate = CycleEstimate(
+            costs, partial(estimate_attention, tiling), int(tiling.streams_query)
+        )
         yield Candidate(tiling.knobs, partial(_build, tiling), estimate)
 
 

@@ -82,7 +82,11 @@ class MultistageCosts(CostModel):
             return cycles
         work = operand.work
         arithmetic = self.operation * work.operations + self.function * work.functions
-        return cycles + inside * work.accesses * self.register_access + operand.tile_elements * arithmetic
+        return (
+            cycles
+            + inside * work.accesses * self.register_access
+            + operand.tile_elements * arithmetic
+        )
 
     def estimate_wait(self, operands: list[TiledOperand], stages: int, gpu: Gpu) -> float:
         wait = self.memory_latency / max(stages - 1, 1)
@@ -98,9 +102,7 @@ class MultistageCosts(CostModel):
         accesses = self.direct_store * stores + self.direct_load * element.accesses
         return t.block_m * columns * arithmetic + inside * accesses
 
-    def estimate_kernel(
-        self, t: Tiling, busy: float, waits: float
-    ) -> float:
+    def estimate_kernel(self, t: Tiling, busy: float, waits: float) -> float:
         usage = BlockUsage(t.threads, t.registers, t.shared_bytes)
         busy += self.warp_setup * t.warps
         waits += self.block_latency + busy * self.lone_warp_factor / t.warps
@@ -156,7 +158,9 @@ def estimate_attention(t: MultistageAttentionTiling, costs: MultistageAttentionC
         rescale = costs.rescale_per_element * (costs.lazy_rescale_share if t.lazy_rescale else 1)
         step += t.block_m * (costs.softmax_per_score * t.block_n + rescale * t.block_dv)
 
-    query, key, value = (costs.estimate_load(x, t.threads, t.gpu) for x in (t.query, t.key, t.value))
+    query, key, value = (
+        costs.estimate_load(x, t.threads, t.gpu) for x in (t.query, t.key, t.value)
+    )
     step += d_steps * key + value + (d_steps * query if t.streams_query else 0)
     wait = costs.estimate_wait([t.key, t.value], 2, t.gpu) * (1 + d_steps * t.streams_query)
     steps = t.key.num_tiles * share

@@ -8,7 +8,7 @@ from mixr.algebra.index import num_points
 from mixr.algebra.kernel_spec import Contract
 from mixr.schedules.builder import ceil_div, next_power_of_two
 from mixr.schedules.gpu.common.layout import WARP_M
-from mixr.schedules.gpu.common.mma import EXP, Fma, Mma
+from mixr.schedules.gpu.common.mma import Fma, Mma
 from mixr.schedules.gpu.common.operands import TiledOperand
 from mixr.schedules.gpu.multistage.pipeline import (
     MAX_THREADS,
@@ -85,7 +85,7 @@ class MultistageGemmTiling:
         count = SPARE_REGISTERS + acc
         count += count_staging_registers((self.lhs, self.rhs), self.threads, self.gpu)
         if not isinstance(self.mma, WarpMma):
-            return count + (acc // 2 if "P" in EXP else 2 * acc)  # Multiply-adds hold their operands, and sum each stage apart.
+            return count + 2 * acc  # Multiply-adds hold their operands, and sum each stage apart.
         # Fragments are read one slice ahead, so there are two sets of them.
         count += 2 * self.mma.count_fragment_registers(self.warp_m, self.warp_n)
         return count + acc if self.mma.sums_slices_apart else count
@@ -106,7 +106,7 @@ class MultistageGemmTiling:
 def list_tilings(spec: Contract, gpu: Gpu) -> Iterator[MultistageGemmTiling]:
     mma = select_warp_mma(gpu, (spec.lhs, spec.rhs), spec.accumulator, spec.tf32)
     if mma is None:
-        mma = Fma(spec.accumulator)
+        mma = Fma(spec.accumulator, num_points(spec.axes))
     lhs = mma.make_operand(spec.lhs, spec.m, spec.k)
     rhs = mma.make_operand(spec.rhs, spec.n, spec.k)
     block_k = mma.choose_block_k(num_points(spec.k))

@@ -176,7 +176,9 @@ class TileLoader:
 def count_round_trips(operand: TiledOperand) -> int:
     """Return how often a thread waits for memory, to load one tile through its registers."""
     panels = ceil_div(operand.line_length, panel_width(operand.value.type))
-    return panels * ceil_div(operand.tile_lines, LINES_PER_PASS) // _choose_chunks_in_flight(operand)
+    return (
+        panels * ceil_div(operand.tile_lines, LINES_PER_PASS) // _choose_chunks_in_flight(operand)
+    )
 
 
 def _choose_chunks_in_flight(operand: TiledOperand) -> int:
@@ -184,7 +186,10 @@ def _choose_chunks_in_flight(operand: TiledOperand) -> int:
 
     Loads in flight hide latency, but they take registers, and a lone element takes a whole one.
     """
-    passes, cost = ceil_div(operand.tile_lines, LINES_PER_PASS), len(scalar.find_loads([operand.value]))
+    passes, cost = (
+        ceil_div(operand.tile_lines, LINES_PER_PASS),
+        len(scalar.find_loads([operand.value])),
+    )
     if not operand.has_vector_lines:
         cost *= 16 // operand.value.type.bytes // 2
     budget = 16 if isinstance(operand.value, Load) else 8
