@@ -131,7 +131,7 @@ def make_samples(problem, target, truth, rng, noise):
         (
             HopperGemmCosts,
             ["gemm", "convolution"],
-            {"product_per_column": 3.0, "multicast_setup": 4000, "split_k_per_peer": 150},
+            {"product_per_column": 3.5, "multicast_setup": 4000, "split_k_per_peer": 150},
         ),
         (HopperAttentionCosts, ["attention"], {"softmax_per_key": 8, "tile_overhead": 2000}),
     ],
