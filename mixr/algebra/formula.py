@@ -16,7 +16,7 @@ from mixr.algebra.index import Expr, Quotient, Var, sum_exprs
 
 @dataclass(frozen=True)
 class Division:
-    """A formula is divided by a positive constant. Both operators round down, as MLIR's do."""
+    """A formula is divided by a positive size. Both operators round down, as MLIR's do."""
 
     dividend: Formula
     operator: Literal["floordiv", "mod"]
@@ -89,10 +89,10 @@ class Formula:
         parts: list[str] = []
         for atom, coefficient in self.terms:
             text = str(atom) if isinstance(atom, str) or self.is_atom else f"({atom})"
-            if abs(coefficient) != 1:
+            if coefficient not in (1, -1):
                 parts.append(f"{coefficient}*{text}")
             else:
                 parts.append(text if coefficient == 1 else f"-{text}")
-        if self.constant or not parts:
+        if self.constant != 0 or not parts:
             parts.append(str(self.constant))
         return " + ".join(parts).replace("+ -", "- ")

@@ -5,6 +5,9 @@ Views leave divisions behind, and ranges remove most of them. With
 
 An expression is a constant plus multiples of atoms: variables, quotients and
 remainders. Division rounds down. Every rule is exact over the stated ranges.
+
+Extents, coefficients, constants and divisors may be symbolic sizes. With
+0 <= j < n, (n*i + j) // n is i for every n. A rule applies only if it is proved.
 """
 
 from __future__ import annotations
@@ -14,6 +17,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any
+
+from mixr.algebra import sizes
+from mixr.algebra.sizes import Size
 
 
 @dataclass(frozen=True)
@@ -35,8 +41,12 @@ class Var:
         return frozenset([self])
 
     @property
+    def is_symbolic(self) -> bool:
+        return isinstance(self.extent, Size)
+
+    @property
     def expr(self) -> Expr:
-        return Expr(((self, 1),)) if self.extent > 1 else ZERO
+        return Expr(((self, 1),)) if isinstance(self.extent, Size) or self.extent > 1 else ZERO
 
 
 @dataclass(frozen=True)
@@ -47,6 +57,10 @@ class _Division:
     @property
     def vars(self) -> frozenset[Var]:
         return self.of.vars
+
+    @property
+    def is_symbolic(self) -> bool:
+        return isinstance(self.by, Size) or self.of.is_symbolic
 
     def _text(self, sign: str) -> str:
         return f"({self.of if self.of.atom else f'({self.of})'} {sign} {self.by})"
@@ -90,7 +104,7 @@ class Expr:
     @cached_property
     def _text(self) -> str:
         parts = [str(atom) if k == 1 else f"{k}*{atom}" for atom, k in self.terms]
-        if self.constant or not parts:
+        if self.constant != 0 or not parts:
             parts.append(str(self.constant))
         return " + ".join(parts).replace("+ -", "- ")
 
@@ -100,8 +114,15 @@ class Expr:
     @cached_property
     def bounds(self) -> tuple[int, int]:
         """The bounds hold every value that it can have, and may be wider."""
-        ends = [sorted(k * end for end in atom.bounds) for atom, k in self.terms]
+        ends = [_scale_bounds(atom.bounds, k) for atom, k in self.terms]
         return self.constant + sum(e[0] for e in ends), self.constant + sum(e[1] for e in ends)
+
+    @cached_property
+    def is_symbolic(self) -> bool:
+        """This says whether a symbolic size is among its numbers, or the extent of a variable."""
+        return isinstance(self.constant, Size) or any(
+            isinstance(k, Size) or atom.is_symbolic for atom, k in self.terms
+        )
 
     @cached_property
     def vars(self) -> frozenset[Var]:
@@ -110,13 +131,13 @@ class Expr:
     @property
     def atom(self) -> Atom | None:
         """This is the atom that is the whole expression, if there is one."""
-        alone = len(self.terms) == 1 and self.terms[0][1] == 1 and not self.constant
+        alone = len(self.terms) == 1 and self.terms[0][1] == 1 and self.constant == 0
         return self.terms[0][0] if alone else None
 
     @property
     def alignment(self) -> int:
         """The alignment divides every value. It is 0 for the constant 0."""
-        return math.gcd(self.constant, *(k for _, k in self.terms))
+        return math.gcd(*map(sizes.find_multiple, (self.constant, *(k for _, k in self.terms))))
 
     def stride(self, var: Var) -> int | None:
         """Return the change when `var` grows by one, or None if that is not always the same."""
@@ -185,6 +206,17 @@ class Expr:
 ZERO = Expr()
 
 
+def _scale_bounds(bounds: tuple[int, int], factor: int) -> tuple[int, int]:
+    low, high = factor * bounds[0], factor * bounds[1]
+    if not isinstance(factor, Size):
+        return (low, high) if factor > 0 else (high, low)
+    if sizes.is_nonnegative(factor):
+        return low, high
+    if sizes.is_nonnegative(-factor):
+        return high, low
+    return sizes.minimum(low, high), sizes.maximum(low, high)
+
+
 @dataclass(frozen=True)
 class RangeCheck:
     """A range check is the condition 0 <= index < limit."""
@@ -198,12 +230,12 @@ class RangeCheck:
     @property
     def always(self) -> bool:
         low, high = self.index.bounds
-        return low >= 0 and high < self.limit
+        return sizes.is_nonnegative(low) and sizes.is_below(high, self.limit)
 
     @property
     def never(self) -> bool:
         low, high = self.index.bounds
-        return high < 0 or low >= self.limit
+        return sizes.is_below(high, 0) or sizes.is_at_most(self.limit, low)
 
 
 Predicate = tuple[RangeCheck, ...]
@@ -227,9 +259,14 @@ def sum_exprs(parts: Iterable[Expr | int]) -> Expr:
             for atom, k in part.terms:
                 terms[atom] = terms.get(atom, 0) + k
         else:
-            constant += int(part)
-    order = sorted((t for t in terms.items() if t[1]), key=lambda t: (-abs(t[1]), str(t[0])))
+            constant += part if isinstance(part, Size) else int(part)
+    order = sorted((term for term in terms.items() if term[1] != 0), key=_order_terms)
     return _recombine(Expr(tuple(order), constant))
+
+
+def _order_terms(term: Term) -> tuple[int, str]:
+    atom, k = term
+    return -abs(sizes.measure_magnitude(k) if isinstance(k, Size) else k), str(atom)
 
 
 def _recombine(expr: Expr) -> Expr:
@@ -255,14 +292,27 @@ def _recombine(expr: Expr) -> Expr:
 
 def _split(expr: Expr, divisor: int) -> tuple[Expr, Expr]:
     """Return (high, low) with expr = divisor*high + low, where high has all the terms that divide."""
+    if isinstance(divisor, Size) or expr.is_symbolic:
+        return _split_symbolic(expr, divisor)
     high = tuple((atom, k // divisor) for atom, k in expr.terms if k % divisor == 0)
     low = tuple((atom, k) for atom, k in expr.terms if k % divisor)
     return Expr(high, expr.constant // divisor), Expr(low, expr.constant % divisor)
 
 
+def _split_symbolic(expr: Expr, divisor: int) -> tuple[Expr, Expr]:
+    high = tuple((atom, k // divisor) for atom, k in expr.terms if sizes.divides(divisor, k))
+    low = tuple((atom, k) for atom, k in expr.terms if not sizes.divides(divisor, k))
+    whole, rest = sizes.divide_terms(expr.constant, divisor)
+    if not isinstance(divisor, Size):
+        carry = sizes.split_constant(rest)[1] // divisor
+        whole, rest = whole + carry, rest - carry * divisor
+    return Expr(high, whole), Expr(low, rest)
+
+
 def _factor(expr: Expr, divisor: int) -> tuple[int, Expr, Expr] | None:
     """Find (g, high, low) with expr = g*high + low, 0 <= low < g, and g a factor of the divisor."""
-    for g in sorted({math.gcd(divisor, k) for _, k in expr.terms} - {1}, reverse=True):
+    factors = {sizes.gcd(divisor, k) for _, k in expr.terms} - {1}
+    for g in sorted(factors, key=lambda g: (sizes.measure_magnitude(g), str(g)), reverse=True):
         high, low = _split(expr, g)
         first, last = (end // g for end in low.bounds)
         if first == last:
@@ -284,7 +334,7 @@ def _quotient(expr: Expr, divisor: int) -> Expr:
             rest = low - Expr(((atom, 1),))
             if not any(isinstance(other, Quotient) for other, _ in rest.terms):
                 return high + (atom.of + rest * atom.by) // (atom.by * divisor)
-    if isinstance(atom := low.atom, Remainder) and atom.by % divisor == 0:
+    if isinstance(atom := low.atom, Remainder) and sizes.divides(divisor, atom.by):
         return high + atom.of // divisor % (atom.by // divisor)
     return high + Expr(((Quotient(low, divisor), 1),))
 
@@ -299,13 +349,14 @@ def _remainder(expr: Expr, divisor: int) -> Expr:
         g, inner, rest = factored
         return inner % (divisor // g) * g + rest
     for atom, k in low.terms:
-        if isinstance(atom, Remainder) and atom.by * k % divisor == 0:
+        if isinstance(atom, Remainder) and sizes.divides(divisor, atom.by * k):
             return (low - Expr(((atom, k),)) + atom.of * k) % divisor
     return Expr(((Remainder(low, divisor), 1),))
 
 
 def packed_strides(shape: Sequence[int]) -> tuple[int, ...]:
-    return tuple(math.prod(max(n, 1) for n in shape[i + 1 :]) for i in range(len(shape)))
+    lengths = [n if isinstance(n, Size) else max(n, 1) for n in shape]
+    return tuple(math.prod(lengths[i + 1 :]) for i in range(len(shape)))
 
 
 def linearize(coordinates: Sequence[Expr], strides: Sequence[int]) -> Expr:
@@ -314,7 +365,7 @@ def linearize(coordinates: Sequence[Expr], strides: Sequence[int]) -> Expr:
 
 def delinearize(flat: Expr, shape: Sequence[int]) -> tuple[Expr, ...]:
     """Return the row-major coordinates of `flat`. Past the end, the outermost one keeps growing."""
-    outermost = next((i for i, n in enumerate(shape) if n > 1), None)
+    outermost = next((i for i, n in enumerate(shape) if n not in (0, 1)), None)
     return tuple(
         ZERO if n == 1 else flat // stride if i == outermost else flat // stride % n
         for i, (n, stride) in enumerate(zip(shape, packed_strides(shape)))
@@ -335,7 +386,11 @@ def reshape(
         first_old, first_new = i, j
         j += 1
         while (have := math.prod(old[first_old:i])) != (want := math.prod(new[first_new:j])):
-            i, j = (i + 1, j) if have < want else (i, j + 1)
+            is_short = sizes.measure_magnitude(have) < sizes.measure_magnitude(want)
+            if sizes.is_symbolic(have, want) and (i == len(old) or j == len(new)):
+                is_short = j == len(new)
+                assert i < len(old) or j < len(new), f"{old} does not reshape to {new}"
+            i, j = (i + 1, j) if is_short else (i, j + 1)
         flat = linearize(coordinates[first_old:i], packed_strides(old[first_old:i]))
         result += delinearize(flat, new[first_new:j])
     return tuple(result)

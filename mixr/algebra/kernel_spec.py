@@ -10,6 +10,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Self
 
+from mixr.algebra import sizes
 from mixr.algebra.index import ZERO, Expr, Predicate, Var, num_points, simplify_predicate
 from mixr.algebra.scalar import (
     Contraction,
@@ -115,9 +116,11 @@ def _find_useful_split(indices: Iterable[Expr], axes: Axes) -> tuple[Var, int] |
     for index in indices:
         for division in index.find_divisions():
             for axis, k in division.of.terms:
-                if isinstance(axis, Var) and axis in axes and k > 0 and division.by % k == 0:
+                if not isinstance(axis, Var) or axis not in axes or not sizes.is_nonnegative(k):
+                    continue
+                if sizes.divides(k, division.by):
                     inner = division.by // k
-                    if 1 < inner < axis.extent and axis.extent % inner == 0:
+                    if inner not in (1, axis.extent) and sizes.divides(inner, axis.extent):
                         return axis, inner
     return None
 
@@ -405,14 +408,22 @@ def find_weights(product: Contraction) -> Sequence[Scalar]:
 
 
 def measure_step(offset: Expr, axis: Var) -> int:
-    """Return how far an offset moves when an axis goes from 0 to 1, with the others at 0."""
+    """Return how far an offset moves when an axis goes from 0 to 1, with the others at 0.
+
+    A symbolic step counts as a large number, so the result only tells inner axes from outer ones.
+    """
     origin = dict.fromkeys(offset.vars, 0)
-    return abs(offset.evaluate(origin | {axis: 1}) - offset.evaluate(origin))
+    step = offset.evaluate(origin | {axis: 1}) - offset.evaluate(origin)
+    return abs(sizes.measure_magnitude(step))
 
 
 def find_main_load(value: Scalar) -> Load | None:
     """Return the load that reaches the most memory: the one whose layout matters."""
-    return max(find_loads([value]), key=lambda load: num_points(load.offset.vars), default=None)
+
+    def measure_reach(load: Load) -> int:
+        return sizes.measure_magnitude(num_points(load.offset.vars))
+
+    return max(find_loads([value]), key=measure_reach, default=None)
 
 
 def order_by_stride(axes: Iterable[Var], by: Scalar | Expr) -> Axes:

@@ -14,7 +14,8 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 from mixr.algebra.index import Expr, Predicate, Var, simplify_predicate
-from mixr.dtypes import DType, i1
+from mixr.algebra.sizes import Size
+from mixr.dtypes import DType, i1, i64
 
 
 class _Interned(type):
@@ -219,6 +220,9 @@ def apply(op: str, *operands: Scalar, flag: str = "") -> Scalar:
 
 
 def constant(dtype: DType, value: float | int) -> Scalar:
+    """Return a number as a scalar. A symbolic size is an index that depends on no axis."""
+    if isinstance(value, Size):
+        return cast(Index(i64, Expr(constant=value)), dtype)
     if dtype.is_float:
         return Constant(dtype, float(value))
     half = 1 << dtype.bits - 1
@@ -299,7 +303,7 @@ def find_unsigned_maximum(node: Scalar) -> int:
     match node:
         case Constant():
             return int(node.value) & most
-        case Index() if node.index.bounds[0] >= 0:
+        case Index() if not node.index.is_symbolic and node.index.bounds[0] >= 0:
             return min(node.index.bounds[1], most)
         case Apply(op="arith.minui" | "arith.andi" | "arith.trunci" | "arith.extui"):
             return min(most, *map(find_unsigned_maximum, node.args))

@@ -9,7 +9,7 @@ from xdsl.passes import ModulePass
 from mixr import plugins, targets
 from mixr.backends.codegen import compile_kernels, defer_kernels
 from mixr.compiler import cache
-from mixr.dialects import functions, products
+from mixr.dialects import dims, functions, products
 from mixr.dialects.multiprocessors import record_multiprocessors
 from mixr.dialects.nests import is_nest
 from mixr.dialects.references import seal_references
@@ -19,6 +19,7 @@ from mixr.runtime.arrays import Array
 from mixr.runtime.executable import Executable
 from mixr.runtime.plan import read_plan
 from mixr.runtime.program import StaticProgram, device_of
+from mixr.runtime.symbolic import SymbolicProgram
 from mixr.support.errors import Error
 from mixr.transforms import pipelines
 from mixr.transforms.graph.calls import add_reference, isolate_function
@@ -87,7 +88,7 @@ def compile_function(
     text = _print_graph(function, reference) if is_graph else ""
     # The simulator runs the loop nests, which the cache does not keep.
     entry = None
-    if text and not simulate:
+    if text and not simulate and not dims.find_symbols(function):
         entry = cache.find_entry(text + _expand_plugin_ops(module), len(weights), target)
     if entry and (found := cache.fetch(entry, weights)):
         return make_program(found)
@@ -97,6 +98,8 @@ def compile_function(
     plan, nests = read_plan(function, weights)
     kernels = (defer_kernels if simulate else compile_kernels)(nests, target)
     made = Executable(target, plan, kernels, text, len(weights))
+    if plan.ranges:
+        return SymbolicProgram(made, nests if simulate else None)  # pyright: ignore
     if entry:
         cache.store(entry, made)
     return StaticProgram(made, nests) if simulate else make_program(made)

@@ -23,6 +23,8 @@ from xdsl.irdl import IRDLOperation
 from xdsl.parser import Parser
 from xdsl.printer import Printer
 
+from mixr.algebra.sizes import Size
+from mixr.dialects.sizes import SymbolicSizeAttr
 from mixr.dtypes import DTYPES, DType
 from mixr.support.errors import Error
 
@@ -58,6 +60,10 @@ def dtype_of(type: Attribute) -> DType:
 
 @lru_cache(maxsize=4096)
 def buffer_type(dtype: DType, length: int) -> MemRefType:
+    """Return the type of a flat buffer. A symbolic length stands in the place of a memory space."""
+    if isinstance(length, Size):
+        element, space = type_of(dtype.stored), SymbolicSizeAttr(length)
+        return MemRefType(element, [builtin.DYNAMIC_INDEX], memory_space=space)
     return MemRefType(type_of(dtype.stored), [length])
 
 
@@ -69,6 +75,8 @@ def value_type(dtype: DType, length: int) -> Attribute:
 
 @lru_cache(maxsize=4096)
 def length_of(type: Attribute) -> int:
+    if isinstance(type, MemRefType) and isinstance(type.memory_space, SymbolicSizeAttr):
+        return type.memory_space.data
     return type.element_count() if isinstance(type, VectorType | MemRefType) else 1
 
 
@@ -79,6 +87,8 @@ def to_attr(value: Any) -> Attribute:
             return value
         case True:
             return UnitAttr()
+        case Size():
+            return SymbolicSizeAttr(value)
         case int():
             return _integer(value)
         case float():
@@ -101,7 +111,7 @@ def attr_value(value: Attribute | None) -> Any:
             return True
         case IntegerAttr() | FloatAttr():
             return value.value.data
-        case StringAttr():
+        case StringAttr() | SymbolicSizeAttr():
             return value.data
         case SymbolRefAttr():
             return value.string_value()

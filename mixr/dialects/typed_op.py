@@ -23,6 +23,8 @@ from xdsl.parser import Parser
 from xdsl.printer import Printer
 from xdsl.utils.exceptions import VerifyException
 
+from mixr.algebra import sizes
+from mixr.dialects.sizes import SymbolicSizeAttr
 from mixr.dialects.syntax import (
     attr_value,
     create_op,
@@ -57,6 +59,22 @@ def ints_prop() -> tuple[int, ...]:
 def opt_ints_prop() -> tuple[int, ...]:
     """Declare a list of integers that reads as empty when it is absent."""
     return cast(tuple[int, ...], _PlainProperty(opt_prop_def(ArrayAttr[IntegerAttr]), ()))
+
+
+def size_prop() -> int:
+    """Declare an integer that may be a symbolic size."""
+    return cast(int, _PlainProperty(prop_def(IntegerAttr | SymbolicSizeAttr)))
+
+
+def sizes_prop() -> tuple[int, ...]:
+    return cast(
+        tuple[int, ...], _PlainProperty(prop_def(ArrayAttr[IntegerAttr | SymbolicSizeAttr]))
+    )
+
+
+def opt_sizes_prop() -> tuple[int, ...]:
+    definition = opt_prop_def(ArrayAttr[IntegerAttr | SymbolicSizeAttr])
+    return cast(tuple[int, ...], _PlainProperty(definition, ()))
 
 
 def flag_prop() -> bool:
@@ -199,7 +217,11 @@ def require(condition: object, message: str) -> None:
 
 
 def require_range(name: str, value: int, low: int, high: int, multiple_of: int = 1) -> None:
-    """Fail an op's verification unless `low <= value <= high`, in steps of `multiple_of`."""
-    if not low <= value <= high or value % multiple_of:
+    """Fail an op's verification unless `low <= value <= high`, in steps of `multiple_of`.
+
+    A symbolic value fails only if it is always out of range, or not always such a multiple.
+    """
+    is_outside = sizes.is_below(value, low) or sizes.is_below(high, value)
+    if is_outside or not sizes.divides(multiple_of, value):
         kind = f"a multiple of {multiple_of} " if multiple_of > 1 else ""
         raise VerifyException(f"has {name} = {value}, which must be {kind}from {low} to {high}")

@@ -1,8 +1,8 @@
 """A function's launch plan as plain data. Every device runs this and nothing else."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal
 
@@ -10,8 +10,9 @@ from numpy.typing import NDArray
 from xdsl.dialects.func import FuncOp, ReturnOp
 from xdsl.ir import Operation, SSAValue
 
+from mixr.algebra.hints import SizeRange
 from mixr.algebra.index import packed_strides
-from mixr.dialects import functions, host, signature, simt
+from mixr.dialects import dims, functions, host, signature, simt
 from mixr.dialects.migraphx import Shaped
 from mixr.dialects.syntax import dtype_of, get_attr, length_of, location_of
 from mixr.dtypes import DType, i1
@@ -92,6 +93,12 @@ class Launch:
     """The type in which it multiplies."""
     continues: bool = False
     """Whether it does more of the same kernel op as the launch before it."""
+    sizes: tuple[int, ...] = ()
+    """The kernel's last parameters get these values."""
+    when: tuple[int, ...] = ()
+    """In a symbolic plan, it runs only where each of these is at least 0."""
+    requires: tuple[int, ...] = ()
+    """If it runs, each of these must be at least 0 too."""
 
     @property
     def buffers(self) -> list[BufferSlice]:
@@ -111,6 +118,11 @@ class Plan:
     """These run once, before any call, and fill the `prepared` space from the constants."""
     allocations: tuple[BufferSlice, ...] = ()
     """These are the results and intermediates, in the order in which fusion made them."""
+    ranges: Mapping[str, SizeRange] = field(default_factory=dict)
+    """A plan with symbols is a template: its numbers may be sizes, and each workspace buffer has a
+    number of its own and no place yet. `binding.bind` makes a plan of it for one call."""
+    requires: tuple[int, ...] = ()
+    """A template holds only where each of these sizes is at least 0."""
 
     @property
     def is_checked(self) -> bool:
@@ -153,10 +165,12 @@ def read_plan(function: FuncOp, weights: Sequence[NDArray[Any]] = ()) -> tuple[P
         arguments=tuple(tensors[:inputs]),
         results=tuple(tensors[inputs:]),
         constants=tuple(reader.constants),
-        workspace_bytes=max(workspace, default=0),
+        workspace_bytes=0 if reader.ranges else max(workspace, default=0),
         launches=tuple(reader.launches),
         init_launches=tuple(reader.init_launches),
         allocations=tuple(b for value, b in reader.buffers.items() if host.is_fused_alloc(value)),
+        ranges=reader.ranges,
+        requires=dims.read_requirements(function),
     )
     return plan, [reader.kernels[launch.kernel] for launch in plan.launches + plan.init_launches]
 
@@ -166,6 +180,7 @@ class _PlanReader:
 
     def __init__(self, function: FuncOp, weights: Sequence[NDArray[Any]]):
         self.input_count = len(function.args) - len(weights)
+        self.ranges = dims.read_ranges(function)
         self.argument_numbers: dict[SSAValue, int] = {x: i for i, x in enumerate(function.args)}
         self.result_numbers = _number_results(function)
         siblings = function.parent.ops if function.parent else ()
@@ -196,6 +211,8 @@ class _PlanReader:
             return "constant", len(self.constants) - 1, 0
         if op.result in self.result_numbers:
             return "result", self.result_numbers[op.result], 0
+        if self.ranges and not op.constant:
+            return "workspace", len(self.buffers), 0
         return "prepared" if op.constant else "workspace", 0, op.offset or 0
 
     def _read_launch(self, op: host.LaunchOp) -> Launch:
@@ -213,6 +230,9 @@ class _PlanReader:
             arguments=tuple(map(self._read_argument, op.arguments)),
             pdl=any(isinstance(inner, simt.GridDependencyWaitOp) for inner in kernel.body.ops),
             continues=op.continues,
+            sizes=op.sizes,
+            when=op.when,
+            requires=op.requires,
             **facts,
         )
 

@@ -47,4 +47,4 @@ class SimulatedDevice(Device):
                 arguments = [bind(argument) for argument in launch.arguments]
             except simulator.Fault as fault:
                 raise Error(f"the launch of {launch.kernel} {fault}", location_of(kernel)) from None
-            simulator.simulate(kernel, launch.blocks, arguments)
+            simulator.simulate(kernel, launch.blocks, arguments, launch.sizes)

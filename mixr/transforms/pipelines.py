@@ -24,6 +24,7 @@ PASSES = {
     "decompose": "graph.decompose:Decompose",
     "simplify-views": "graph.simplify_views:SimplifyViews",
     "infer-shapes": "graph.simplify_views:InferShapes",
+    "specialize": "graph.specialize:Specialize",
     "lower-precision": "graph.precision:LowerPrecision",
     "fuse": "fuse:Fuse",
     "split-divided-axes": "kernel.axes:SplitDividedAxesPass",

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import Operation, SSAValue
 
+from mixr.algebra.sizes import is_symbolic
 from mixr.backends.llvm.gpu_printer import GpuPrinter
 from mixr.backends.llvm.printer import Parts, emit_distinct
 from mixr.dialects import simt
@@ -28,7 +29,10 @@ def emit_llvm(kernel: FuncOp, target: Gpu) -> str:
     prefetches = bool(get_attr(kernel, simt.SCRATCH_BYTES))
     for i, argument in enumerate(kernel.args):
         printer.parts[argument] = [f"%argument{i}"]
-        parameters.append(f"ptr addrspace(1) {'' if prefetches else 'noalias '}%argument{i}")
+        if argument.type == simt.SIZE_TYPE:
+            parameters.append(f"i64 %argument{i}")
+        else:
+            parameters.append(f"ptr addrspace(1) {'' if prefetches else 'noalias '}%argument{i}")
     printer.emit_block(kernel.body.block)
     threads, size = get_attr(kernel, simt.THREADS), get_attr(kernel, simt.SCRATCH_BYTES)
     lds = f"@scratch = internal addrspace(3) global [{size} x i8] poison, align 128"
@@ -120,7 +124,9 @@ class AmdgpuPrinter(GpuPrinter):
     ) -> Parts | None:
         """Return the operands of a buffer instruction, which masks a lane without a branch."""
         size = dtype_of(buffer.type).bytes
-        if simt.is_scratch(buffer) or (total := length_of(buffer.type) * size) >= OUT_OF_RANGE:
+        if is_symbolic(total := length_of(buffer.type) * size):
+            total = OUT_OF_RANGE - 1  # The launch requires that it is no larger.
+        if simt.is_scratch(buffer) or total >= OUT_OF_RANGE:
             return None
         base, flags = (
             f"ptr addrspace(1) {self.parts[buffer][0]}",

@@ -49,12 +49,13 @@ def emit_llvm(kernel: FuncOp, target: Cpu) -> str:
     buffers = [f"%buffer{i}" for i in range(len(kernel.args))]
     printer.parts |= {argument: [buffer] for argument, buffer in zip(kernel.args, buffers)}
     printer.emit_block(kernel.body.block)
-    parameters = ", ".join(
-        [*(f"ptr noalias {p}" for p in (*buffers, "%scratch")), "i64 %first, i64 %end"]
-    )
+    # A size takes one word in the array of buffers, as an address does.
+    types = ["i64" if x.type == simt.SIZE_TYPE else "ptr noalias" for x in kernel.args]
+    declared = [f"{type} {p}" for type, p in zip(types, buffers)]
+    parameters = ", ".join([*declared, "ptr noalias %scratch, i64 %first, i64 %end"])
     unpack = (
-        f"{p}.at = getelementptr ptr, ptr %buffers, i64 {i}\n{p} = load ptr, ptr {p}.at"
-        for i, p in enumerate(buffers)
+        f"{p}.at = getelementptr ptr, ptr %buffers, i64 {i}\n{p} = load {type[:3]}, ptr {p}.at"
+        for i, (type, p) in enumerate(zip(types, buffers))
     )
     return "\n".join([
         f"define internal void @body({parameters}) #0 {{", *printer.lines, "ret void", "}",

@@ -31,6 +31,8 @@ def emit_llvm(kernel: FuncOp, target: Gpu) -> str:
             if printer.loads_are_invariant:
                 marks = "noalias " if written else "noalias readonly "
             parameters.append(f"ptr addrspace(1) {marks}%argument{i}")
+        elif argument.type == simt.SIZE_TYPE:
+            parameters.append(f"i64 %argument{i}")
         else:  # Without grid_constant, LLVM would copy a tensor map to local memory.
             parameters.append(f'ptr byval([128 x i8]) align 64 "nvvm.grid_constant" %argument{i}')
     if _contains(

@@ -140,13 +140,20 @@ def _find_granule(kernel: FuncOp) -> int:
     return min(sizes)
 
 
-def simulate(kernel: FuncOp, blocks: int, arguments: Sequence[Array | BoundTensorMap]) -> None:
+def simulate(
+    kernel: FuncOp,
+    blocks: int,
+    arguments: Sequence[Array | BoundTensorMap],
+    sizes: Sequence[int] = (),
+) -> None:
     """Run a launch. Buffers are flat arrays of their element type."""
     steps, info = _prepare_block(kernel.body.block), simt.read_kernel_info(kernel)
     given: dict[SSAValue, Any] = {
         a: x if isinstance(x, BoundTensorMap) else BufferView(x)
         for a, x in zip(kernel.args, arguments)
     }
+    for parameter, value in zip(kernel.args[len(arguments) :], sizes, strict=True):
+        given[parameter] = np.full((1, 1), value, np.int64)
     gpu, size, granule = info.target, info.scratch_bytes, _find_granule(kernel)
     assert isinstance(gpu, targets.Gpu)
     is_warp_specialized = any(

@@ -1,6 +1,6 @@
 """The `host` ops of a launch plan: buffers, constants, tensor maps and launches."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 from xdsl.dialects.builtin import (
@@ -15,6 +15,7 @@ from xdsl.irdl import operand_def, prop_def, result_def, traits_def, var_operand
 from xdsl.printer import Printer
 from xdsl.traits import Pure
 
+from mixr.algebra.sizes import is_at_most
 from mixr.dialects.host.tables import format_rows
 from mixr.dialects.migraphx import Shaped, shaped
 from mixr.dialects.simt import SWIZZLE_BYTES, TensorLayout, TensorMapType
@@ -25,12 +26,14 @@ from mixr.dialects.typed_op import (
     TypedOp,
     define_op,
     flag_prop,
-    int_prop,
     ints_prop,
     opt_int_prop,
     opt_ints_prop,
+    opt_sizes_prop,
     require,
     require_range,
+    size_prop,
+    sizes_prop,
     symbol_prop,
 )
 from mixr.dtypes import DType, integer
@@ -195,8 +198,8 @@ class TensorMapOp(TypedOp):
 
     name = "host.tensor_map"
     buffer = operand_def(MemRefType)
-    shape = ints_prop()
-    strides = ints_prop()
+    shape = sizes_prop()
+    strides = sizes_prop()
     box = ints_prop()
     steps = opt_ints_prop()
     lower = opt_ints_prop()
@@ -246,7 +249,7 @@ class TensorMapOp(TypedOp):
             require_range("a stride in bytes", stride * size, 0, 2**40 - 16, multiple_of=16)
         last = sum((extent - 1) * stride for extent, stride in zip(shape, (1, *strides)))
         require(
-            last < length_of(self.buffer.type),
+            not is_at_most(length_of(self.buffer.type), last),
             f"is out of bounds: it reaches element {last} of a {self.buffer.type}",
         )
 
@@ -262,7 +265,8 @@ class TensorMapOp(TypedOp):
             require_range("a step", step, 1, MAX_TRAVERSAL_STEP)
             require_range("a lower corner", lower, -reach, reach - 1)
             require_range("an upper corner", upper, -reach, reach - 1)
-            require(lower < extent + upper, f"has no pixel from {lower} up to {extent + upper}")
+            is_empty = is_at_most(extent + upper, lower)
+            require(not is_empty, f"has no pixel from {lower} up to {extent + upper}")
 
 
 def buffer_behind(argument: SSAValue) -> SSAValue:
@@ -276,12 +280,18 @@ class LaunchOp(TypedOp):
 
     With `init`, it runs as the program is loaded, and not in each call. With `continues`, it does
     more of the same kernel op as the launch before it.
+
+    The kernel's last parameters get the values of `sizes`. A launch happens only `when` each of
+    those sizes is at least 0, and it has a block. It is then right if all that it `requires` are too.
     """
 
     name = "host.launch"
     arguments = var_operand_def()
     kernel = symbol_prop()
-    blocks = int_prop()
+    blocks = size_prop()
+    sizes = opt_sizes_prop()
+    when = opt_sizes_prop()
+    requires = opt_sizes_prop()
     init = flag_prop()
     continues = flag_prop()
 
@@ -291,11 +301,22 @@ class LaunchOp(TypedOp):
         arguments: Iterable[SSAValue],
         blocks: int,
         *,
+        sizes: Sequence[int] = (),
+        when: Sequence[int] = (),
+        requires: Sequence[int] = (),
         init: bool = False,
         continues: bool = False,
     ):
-        symbol = SymbolRefAttr(kernel)
-        self._initialize(arguments, kernel=symbol, blocks=blocks, init=init, continues=continues)
+        self._initialize(
+            arguments,
+            kernel=SymbolRefAttr(kernel),
+            blocks=blocks,
+            sizes=sizes or None,
+            when=when or None,
+            requires=requires or None,
+            init=init,
+            continues=continues,
+        )
 
     def verify_(self) -> None:
         require_range("blocks", self.blocks, 1, MAX_I64)

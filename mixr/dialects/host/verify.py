@@ -85,7 +85,12 @@ def _verify_result(op: ResultOp) -> None:
 
 
 def _verify_launch(op: LaunchOp, kernel: _Kernel, function: FuncOp) -> None:
-    target, parameters = kernel.info.target, kernel.function.args
+    target, size_count = kernel.info.target, simt.count_size_parameters(kernel.function)
+    parameters = kernel.function.args[: len(kernel.function.args) - size_count]
+    require(
+        len(op.sizes) == size_count,
+        f"has {len(op.sizes)} sizes, but {kernel.name} takes {size_count}",
+    )
     own = get_attr(function, simt.TARGET)
     require(
         isinstance(own, str) and targets.get_target(own).name == target.name,

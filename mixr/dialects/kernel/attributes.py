@@ -22,7 +22,9 @@ from xdsl.parser import AttrParser
 from xdsl.printer import Printer
 from xdsl.utils.str_enum import StrEnum
 
+from mixr.algebra import sizes
 from mixr.algebra.formula import Division, Formula
+from mixr.dialects.sizes import parse_optional_bracketed
 
 KEYWORDS = ("floordiv", "mod", "and", "if", "true")
 """No axis may have one of these names."""
@@ -30,21 +32,21 @@ KEYWORDS = ("floordiv", "mod", "and", "if", "true")
 
 @irdl_attr_definition
 class SizeAttr(Data[int]):
-    """A size counts positions, as in `#kernel.size<256>`. Every size in the dialect is one of these."""
+    """A size counts positions, as in `#kernel.size<256>` or `#kernel.size<[batch*length]>`."""
 
     name = "kernel.size"
 
     @property
     def static(self) -> int:
-        """This is the size as a number. Code that needs one at compile time asks for it here."""
-        return self.data
+        """This is the size as a number. A symbolic one raises NeedsStatic."""
+        return int(self.data)
 
     @staticmethod
     def parse_short(parser: AttrParser) -> SizeAttr:
-        start, size = parser.pos, parser.parse_optional_integer(allow_boolean=False)
-        if size is None:
+        start, size = parser.pos, parse_optional_bracketed(parser)
+        if size is None and (size := parser.parse_optional_integer(allow_boolean=False)) is None:
             parser.raise_error("expected a size, such as 256")
-        if size < 0:
+        if sizes.is_below(size, 0):
             parser.raise_error(f"a size cannot be negative, and this one is {size}", start)
         return SizeAttr(size)
 
@@ -150,7 +152,7 @@ def _parse_product(parser: AttrParser) -> Formula:
             formula = formula * factor.constant if formula.terms else factor * formula.constant
         elif keyword := parser.parse_optional_keyword_in(("floordiv", "mod")):
             divisor = _parse_factor(parser)
-            if divisor.terms or divisor.constant < 1:
+            if divisor.terms or divisor.constant == 0 or not sizes.is_nonnegative(divisor.constant):
                 parser.raise_error(f"{keyword} needs a positive constant, not {divisor}", start)
             operator = "mod" if keyword == "mod" else "floordiv"
             formula = Formula.from_atom(Division(formula, operator, divisor.constant))
@@ -167,6 +169,8 @@ def _parse_factor(parser: AttrParser) -> Formula:
             return _parse_factor(parser) * -1
         if (number := parser.parse_optional_integer(allow_boolean=False)) is not None:
             return Formula(constant=number)
+        if (size := parse_optional_bracketed(parser)) is not None:
+            return Formula(constant=size)
         if parser.parse_optional_punctuation("("):
             formula = _parse_sum(parser)
             parser.parse_punctuation(")", " in an index")

@@ -32,7 +32,7 @@ class AxisScope:
         for group, axes in groups.items():
             prefix, first = ("r", 0) if group == REDUCED else ("d", len(self.variables))
             declared = {
-                axis.axis_name.data: Var(f"{prefix}{number}", axis.size.static)
+                axis.axis_name.data: Var(f"{prefix}{number}", axis.size.data)
                 for number, axis in enumerate(axes, first)
             }
             self.variables |= declared
@@ -49,7 +49,7 @@ class AxisScope:
         if not predicate.data:
             return ()
         return simplify_predicate(
-            RangeCheck(self.read_index(check.index), check.limit.static) for check in predicate
+            RangeCheck(self.read_index(check.index), check.limit.data) for check in predicate
         )
 
     def read_arguments(self, block: Block, names: Sequence[str]) -> dict[SSAValue, Scalar]:

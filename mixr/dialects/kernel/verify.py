@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from xdsl.ir import Attribute, Block, Operation, SSAValue
 from xdsl.utils.exceptions import VerifyException
 
+from mixr.algebra import sizes
 from mixr.algebra.accesses import Access, Position, find_collision, find_out_of_bounds
 from mixr.algebra.index import Expr, Predicate, Var, num_points
 from mixr.algebra.kernel_spec import Store, is_combinable
@@ -64,7 +65,7 @@ def verify_axes(groups: Mapping[str, Iterable[AxisAttr]]) -> None:
     for axis in (axis for axes in groups.values() for axis in axes):
         if (name := axis.axis_name.data) in names:
             raise VerifyException(f"declares the axis '{name}' twice")
-        if not 0 < axis.size.static < MAX_INDEX:
+        if not 0 < sizes.measure_magnitude(axis.size.data) < MAX_INDEX:
             raise VerifyException(f"needs a size from 1 to 2^62, but has {axis.format_short()}")
         names.add(name)
 
@@ -86,7 +87,7 @@ class RegionVerifier:
                 f"has {len(block.args)} arguments in its {role.name} region, which takes {wanted}"
             )
         axes = self._list_axes(role.groups)
-        if num_points(axes) >= MAX_INDEX:
+        if sizes.is_at_most(MAX_INDEX, num_points(axes)):
             raise VerifyException(f"has over 2^62 points in its {role.name} region")
         for argument in block.args:
             _verify_scalar_type(self.kernel, argument.type)
@@ -114,7 +115,7 @@ class RegionVerifier:
     def verify_predicate(self, op: Operation, predicate: PredicateAttr) -> None:
         for check in predicate:
             self._verify_index(op, check.index)
-            if check.limit.static >= MAX_INDEX:
+            if sizes.is_at_most(MAX_INDEX, check.limit.data):
                 raise report(op, f"has a size over 2^62 in {check.format_short()}")
 
     def _list_axes(self, groups: Iterable[str]) -> tuple[Var, ...]:

@@ -102,6 +102,7 @@ from mixr.dialects.migraphx.views import (
     TransposeOp,
     ViewOp,
 )
+from mixr.dialects.sizes import SymbolicSizeAttr
 
 OP_FILES = (
     arithmetic,
@@ -132,4 +133,4 @@ OPS: dict[str, type[TensorOp]] = {
 }
 """Each op's class, by its name without the dialect's."""
 
-MIGraphX = Dialect("migraphx", [OPS[name] for name in sorted(OPS)], [Shaped])
+MIGraphX = Dialect("migraphx", [OPS[name] for name in sorted(OPS)], [Shaped, SymbolicSizeAttr])

@@ -16,6 +16,7 @@ from xdsl.utils.exceptions import VerifyException
 from mixr.dialects.interfaces import Evaluable
 from mixr.dialects.migraphx.shaped import Shaped, shaped
 from mixr.dialects.migraphx.traits import Discontinuous, DomainEdge
+from mixr.dialects.sizes import SymbolicSizeAttr
 from mixr.dialects.syntax import (
     attr_value,
     create_op,
@@ -28,6 +29,7 @@ from mixr.dialects.typed_op import require as require
 from mixr.support.errors import Error
 
 Ints = ArrayAttr[IntegerAttr]
+Sizes = ArrayAttr[IntegerAttr | SymbolicSizeAttr]
 
 
 class TensorOp(IRDLOperation, Evaluable):
@@ -184,7 +186,7 @@ def normalize_axis(axis: int | IntegerAttr, type: Shaped) -> int:
     return axis % type.rank
 
 
-def read_ints(attribute: Ints) -> tuple[int, ...]:
+def read_ints(attribute: Ints | Sizes) -> tuple[int, ...]:
     return attr_value(attribute)
 
 

@@ -10,6 +10,7 @@ from xdsl.irdl import irdl_op_definition, prop_def
 
 from mixr.algebra.index import Expr, RangeCheck, simplify_predicate
 from mixr.algebra.scalar import Contraction
+from mixr.algebra.sizes import is_below
 from mixr.dialects.interfaces import Coordinates, ElementSource
 from mixr.dialects.migraphx.base import Ints, read_ints, require
 from mixr.dialects.migraphx.contractions import ContractionOp, multiply_matrices
@@ -117,7 +118,10 @@ class ForwardConvolutionOp(AnyConvolutionOp):
             f"cannot apply the filter {w.brief} to {x.brief} in {groups} group(s)",
         )
         slack = [n + a.low + a.high - a.reach for n, a in zip(x.shape[2:], windows)]
-        require(min(slack) >= 0, f"has a filter {w.brief} that is wider than its padded input")
+        require(
+            not any(is_below(n, 0) for n in slack),
+            f"has a filter {w.brief} that is wider than its padded input",
+        )
         return (x.shape[0], w.shape[0], *(n // a.stride + 1 for n, a in zip(slack, windows)))
 
     def evaluate(self, x: Array, w: Array) -> Array:

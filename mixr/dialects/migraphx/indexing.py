@@ -161,7 +161,7 @@ def _overlay(
     type = shaped(part)
     axes = zip(at, type.shape, whole.shape)
     inside = simplify_predicate(RangeCheck(c, n) for c, n, length in axes if n != length)
-    if not type.count or any(check.never for check in inside):
+    if type.count == 0 or any(check.never for check in inside):
         return otherwise
     element = source.of(part, at, simplify_predicate([*when, *inside]))
     return select(InRange(i1, inside), element, otherwise) if otherwise and inside else element

@@ -7,6 +7,7 @@ from xdsl.irdl import irdl_op_definition, prop_def, traits_def
 from xdsl.parser import Parser
 from xdsl.printer import Printer
 
+from mixr.algebra.hints import hint
 from mixr.algebra.index import Predicate
 from mixr.algebra.scalar import Index, Scalar, cast
 from mixr.dialects.interfaces import Coordinates, ElementLowering, ElementSource
@@ -35,7 +36,7 @@ class IotaOp(TensorOp, ElementLowering):
         type, last = self.type, self.type.shape[self.along] - 1
         is_wide = not type.dtype.is_float and type.dtype.bits >= 32
         require(is_wide, f"gives integers of 32 or 64 bits, but is declared as {type.brief}")
-        require(last <= type.dtype.limits[1], f"cannot count to {last} in {type.dtype}")
+        require(hint(last) <= type.dtype.limits[1], f"cannot count to {last} in {type.dtype}")
         return type
 
     def evaluate(self) -> Array:
@@ -44,7 +45,7 @@ class IotaOp(TensorOp, ElementLowering):
         return np.broadcast_to(positions.reshape(-1, *[1] * (len(shape) - axis - 1)), shape)
 
     def lower_element(self, source: ElementSource, at: Coordinates, when: Predicate) -> Scalar:
-        counted = i32 if self.type.shape[self.along] <= 2**31 else i64
+        counted = i32 if hint(self.type.shape[self.along]) <= 2**31 else i64
         return cast(Index(counted, at[self.along]), self.type.dtype.computed)
 
     @classmethod

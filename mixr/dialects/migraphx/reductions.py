@@ -63,7 +63,7 @@ class ReduceOp(TensorOp, ElementLowering):
 
     def lower_element(self, source: ElementSource, at: Coordinates, when: Predicate) -> Scalar:
         dtype = self.type.dtype
-        if not self.num_reduced:
+        if self.num_reduced == 0:
             return constant(dtype.computed, identity(self.combiner, dtype))
         axes, term = source.read_terms(self, self.along, at, when)
         return wrap(Reduce(term.type, self.combiner, axes, term), dtype)
@@ -100,7 +100,7 @@ class ReduceMeanOp(ReduceOp, SummingOp):
 
     def lower_element(self, source: ElementSource, at: Coordinates, when: Predicate) -> Scalar:
         dtype, count = self.type.dtype, self.num_reduced
-        if not count:
+        if count == 0:
             return constant(dtype.computed, math.nan if dtype.is_float else 0)
         axes, term = source.read_terms(self, self.along, at, when)
         if dtype.is_float:

@@ -1,8 +1,12 @@
-"""The type `!migraphx.shaped<2x3xf32, 3x1>`: lengths, element type, and strides in elements."""
+"""The type `!migraphx.shaped<2x3xf32, 3x1>`: lengths, element type, and strides in elements.
+
+A length or a stride may be a symbolic size, as in `<[batch]x[n]xf32, [n]x1>`.
+"""
 
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Sequence
 from functools import lru_cache
 
@@ -12,7 +16,10 @@ from xdsl.irdl import irdl_attr_definition
 from xdsl.parser import AttrParser
 from xdsl.printer import Printer
 
+from mixr.algebra import sizes
 from mixr.algebra.index import packed_strides
+from mixr.algebra.sizes import Size
+from mixr.dialects.sizes import parse_optional_bracketed
 from mixr.dialects.syntax import dtype_of, type_of
 from mixr.dtypes import DTYPES, DType, dtype_named
 from mixr.support import limits
@@ -32,8 +39,9 @@ class Shaped(ParametrizedAttribute, TypeAttribute):
         shape: Sequence[int], dtype: DType | str, strides: Sequence[int] | None = None
     ) -> Shaped:
         """Return the type. Without strides it is the standard shape: packed and row-major."""
+        shape = tuple(map(sizes.as_length, shape))
         return _build_shaped(
-            tuple(shape),
+            shape,
             dtype_named(dtype),
             packed_strides(shape) if strides is None else tuple(strides),
         )
@@ -61,19 +69,24 @@ class Shaped(ParametrizedAttribute, TypeAttribute):
     @property
     def size(self) -> int:
         """The length of the flat buffer. As in rocMLIR, the gap after the last row counts."""
-        if not self.count:
+        if self.count == 0:
             return 0
-        axes = list(zip(self.strides, self.shape))
+        axes = self._axes_by_stride
         last = sum(stride * (n - 1) for stride, n in axes)
-        return max(last + 1, math.prod(max(axes, default=(1, 1))))
+        return sizes.maximum(last + 1, math.prod(axes[-1] if axes else ()))
+
+    @property
+    def _axes_by_stride(self) -> list[tuple[int, int]]:
+        axes = zip(self.strides, self.shape)
+        return sorted(axes, key=lambda axis: tuple(map(sizes.measure_magnitude, axis)))
 
     @property
     def overlaps(self) -> bool:
         """This says whether two elements may share an address, other than along a stride of 0."""
         reach = 0
-        for stride, n in sorted(zip(self.strides, self.shape)):
-            if stride and n > 1:
-                if stride <= reach:
+        for stride, n in self._axes_by_stride:
+            if stride != 0 and n not in (0, 1):
+                if not sizes.is_below(reach, stride):
                     return True
                 reach += stride * (n - 1)
         return False
@@ -87,10 +100,8 @@ class Shaped(ParametrizedAttribute, TypeAttribute):
     def parse_parameters(cls, parser: AttrParser) -> Sequence[Attribute]:
         start = parser.pos
         with parser.in_angle_brackets():
-            shape, element = parser.parse_ranked_shape()
-            strides = (
-                parser.parse_dimension_list() if parser.parse_optional_punctuation(",") else []
-            )
+            shape, element = _parse_lengths(parser)
+            strides = _parse_strides(parser) if parser.parse_optional_punctuation(",") else []
         if len(shape) != len(strides):
             parser.raise_error(
                 f"a shaped type needs one stride an axis, but has {len(shape)} lengths "
@@ -100,17 +111,22 @@ class Shaped(ParametrizedAttribute, TypeAttribute):
         if str(element) not in DTYPES or str(element) == "i1":
             parser.raise_error(f"{element} is not an element type of the migraphx dialect", start)
         try:
-            return _build_shaped(tuple(shape), DTYPES[str(element)], tuple(strides)).parameters
+            return Shaped.of(shape, DTYPES[str(element)], strides).parameters
         except Error as error:
             parser.raise_error(error.message, start)
 
     @property
     def is_dynamic(self) -> bool:
-        return any(n < 0 for n in self.shape + self.strides)
+        """This says whether a length or a stride is `?`, which is open and has no name."""
+        return any(map(_is_unnamed, self.shape + self.strides))
+
+    @property
+    def is_symbolic(self) -> bool:
+        return sizes.is_symbolic(*self.shape, *self.strides)
 
     def print_parameters(self, printer: Printer) -> None:
         def text(n: int) -> str:
-            return "?" if n < 0 else str(n)
+            return "?" if _is_unnamed(n) else str(n)
 
         lengths = "".join(f"{text(n)}x" for n in self.shape)
         strides = "x".join(map(text, self.strides))
@@ -121,11 +137,47 @@ class Shaped(ParametrizedAttribute, TypeAttribute):
 @lru_cache(maxsize=4096)
 def _build_shaped(shape: tuple[int, ...], dtype: DType, strides: tuple[int, ...]) -> Shaped:
     limits.RANK.check(len(shape), "a tensor")
-    count = math.prod(max(int(n), 1) for n in shape)
-    span = max((int(stride) * max(int(n), 1) for stride, n in zip(strides, shape)), default=0)
+    least = [max(int(sizes.estimate(n, lambda _: 1)), 1) for n in shape]
+    least_strides = (int(sizes.estimate(stride, lambda _: 1)) for stride in strides)
+    count, span = math.prod(least), max(map(operator.mul, least_strides, least), default=0)
     limits.ELEMENTS.check(max(count, span), f"a tensor of shape {list(shape)}, with any gaps,")
-    lengths, steps = (ArrayAttr(IntAttr(int(n)) for n in values) for values in (shape, strides))
+    lengths, steps = (
+        ArrayAttr(IntAttr(n if isinstance(n, Size) else int(n)) for n in values)
+        for values in (shape, strides)
+    )
     return Shaped(lengths, type_of(dtype), steps)
+
+
+def _is_unnamed(n: int) -> bool:
+    return not isinstance(n, Size) and n < 0
+
+
+def _parse_lengths(parser: AttrParser) -> tuple[list[int], Attribute]:
+    lengths: list[int] = []
+    while True:
+        run = _parse_run(parser)
+        if not run:
+            return lengths, parser.expect(parser.parse_optional_type, "Expected shape type.")
+        lengths += run
+        parser.parse_shape_delimiter()
+
+
+def _parse_strides(parser: AttrParser) -> list[int]:
+    strides = _parse_run(parser)
+    while strides and parser.lexer.input.at(parser.pos) == "x":
+        parser.parse_shape_delimiter()
+        strides += _parse_run(parser) or [parser.parse_shape_dimension()]
+    return strides
+
+
+def _parse_run(parser: AttrParser) -> list[int]:
+    """Parse one symbolic size, or else all the numbers that come next."""
+    start = parser.pos
+    if (size := parse_optional_bracketed(parser)) is None:
+        return parser.parse_dimension_list()
+    if sizes.is_below(size, 0):
+        parser.raise_error(f"a size cannot be negative, and this one is {size}", start)
+    return [size]
 
 
 def shaped(value: SSAValue) -> Shaped:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from xdsl.dialects.builtin import IntegerAttr
 from xdsl.interfaces import HasCanonicalizationPatternsInterface
@@ -18,9 +19,11 @@ from mixr.algebra.index import (
     packed_strides,
     reshape,
 )
+from mixr.algebra.sizes import as_length, is_at_most, is_below, is_nonnegative
 from mixr.dialects.interfaces import Coordinates, IndexMapping
 from mixr.dialects.migraphx.base import (
     Ints,
+    Sizes,
     TensorOp,
     has_fixed_strides,
     normalize_axis,
@@ -105,18 +108,18 @@ class ReshapeOp(ViewOp):
     """The result has the same elements in logical row-major order, and the standard strides."""
 
     name = "migraphx.reshape"
-    dims = prop_def(Ints)
+    dims = prop_def(Sizes)
 
     def infer(self) -> Shaped:
         x, dims = self.source, list(read_ints(self.dims))
-        require(min(dims, default=0) >= -1, f"dims {dims} has a negative length")
+        require(not any(is_below(n, -1) for n in dims), f"dims {dims} has a negative length")
         require(dims.count(-1) <= 1, f"dims {dims} may leave only one length open with -1")
         shape = dims
         if -1 in dims:
             require(0 not in dims, f"dims {dims} cannot work out a -1 beside a 0")
             shape = [x.count // -math.prod(dims) if n == -1 else n for n in dims]
         require(
-            math.prod(shape) == x.count,
+            math.prod(map(as_length, shape)) == x.count,
             f"dims {dims} cannot hold the {x.count} elements of {x.brief}",
         )
         return Shaped.of(shape, x.dtype)
@@ -131,32 +134,45 @@ class ReshapeOp(ViewOp):
         return reshape(at, self.source.shape, self.type.shape), ()
 
 
+class Span(NamedTuple):
+    start: int
+    stop: int
+
+    @property
+    def length(self) -> int:
+        return as_length(self.stop - self.start)
+
+
 @irdl_op_definition
 class SliceOp(ViewOp):
     name = "migraphx.slice"
     axes = prop_def(Ints)
-    starts = prop_def(Ints)
-    ends = prop_def(Ints)
+    starts = prop_def(Sizes)
+    ends = prop_def(Sizes)
 
     @property
-    def spans(self) -> list[range]:
+    def spans(self) -> list[Span]:
         """The positions kept, for each axis of the input."""
         x, (axes, starts, ends) = self.source, map(read_ints, (self.axes, self.starts, self.ends))
         require(len(axes) == len(starts) == len(ends), "needs equally long axes, starts and ends")
         require(min(axes, default=0) >= 0, f"needs axes of 0 or more, but has {list(axes)}")
         axes = [normalize_axis(axis, x) for axis in axes]
         require(len(set(axes)) == len(axes), f"names an axis twice in {axes}")
-        spans = [range(n) for n in x.shape]
+        spans = [Span(0, n) for n in x.shape]
         for axis, start, end in zip(axes, starts, ends):
             require(
-                0 <= start < end <= x.shape[axis],
+                is_nonnegative(start)
+                and not is_at_most(end, start)
+                and is_at_most(end, x.shape[axis]),
                 f"cannot take [{start}, {end}) from axis {axis} of {x.brief}",
             )
-            spans[axis] = range(start, end)
+            spans[axis] = Span(start, end)
         return spans
 
     def infer(self) -> Shaped:
-        return Shaped.of([len(span) for span in self.spans], self.source.dtype, self.source.strides)
+        return Shaped.of(
+            [span.length for span in self.spans], self.source.dtype, self.source.strides
+        )
 
     def evaluate(self, x: Array) -> Array:
         return x[(*(slice(span.start, span.stop) for span in self.spans), ...)]
@@ -172,7 +188,7 @@ class SliceOp(ViewOp):
 class AnyBroadcastOp(ViewOp):
     """A broadcast. `out_lens` is wrong in some real files, so the result type gives the shape."""
 
-    out_lens = opt_prop_def(Ints)
+    out_lens = opt_prop_def(Sizes)
 
     @property
     def compact(self) -> tuple[int, ...]:
@@ -231,7 +247,7 @@ class MultiBroadcastOp(AnyBroadcastOp):
     @property
     def compact(self) -> tuple[int, ...]:
         x, result = self.source, self.type
-        marked = tuple(n if stride else 1 for n, stride in zip(result.shape, result.strides))
+        marked = tuple(n if stride != 0 else 1 for n, stride in zip(result.shape, result.strides))
         aligned = (1,) * (result.rank - x.rank) + x.shape
         return marked if x.rank < result.rank and self.fits(marked) else aligned
 
@@ -279,8 +295,11 @@ class ComposeSlices(RewritePattern):
         inner = outer.input.owner
         if not isinstance(inner, SliceOp):
             return
-        spans = [first[then.start : then.stop] for first, then in zip(inner.spans, outer.spans)]
-        axes = [axis for axis, n in enumerate(inner.source.shape) if len(spans[axis]) != n]
+        spans = [
+            Span(first.start + then.start, first.start + then.stop)
+            for first, then in zip(inner.spans, outer.spans)
+        ]
+        axes = [axis for axis, n in enumerate(inner.source.shape) if spans[axis].length != n]
         starts, ends = [spans[axis].start for axis in axes], [spans[axis].stop for axis in axes]
         both = SliceOp.make([inner.input], [outer.type], axes=axes, starts=starts, ends=ends)
         _replace(rewriter, outer, both)

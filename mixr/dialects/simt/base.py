@@ -6,6 +6,7 @@ from xdsl.dialects.builtin import MemRefType, VectorType
 from xdsl.ir import Attribute, SSAValue
 from xdsl.utils.exceptions import VerifyException
 
+from mixr.algebra import sizes
 from mixr.dialects.syntax import buffer_type, dtype_of, length_of
 from mixr.dialects.typed_op import TypedOp, require
 from mixr.dtypes import DType, i1, i32, i64
@@ -68,7 +69,7 @@ def require_buffer(type: Attribute) -> None:
     """Require the type of a buffer: a memref with one axis of a known size, and nothing more."""
     require(
         isinstance(type, MemRefType)
-        and length_of(type) >= 0
+        and sizes.is_nonnegative(length_of(type))
         and dtype_of(type) is not i1
         and type == buffer_type(dtype_of(type), length_of(type)),
         f"needs a flat buffer of floats or signless integers, such as memref<8xf32>, not {type}",

@@ -2,6 +2,7 @@
 
 import re
 from functools import lru_cache
+from itertools import takewhile
 
 from xdsl.dialects import arith, math, scf, vector
 from xdsl.dialects.builtin import (
@@ -26,7 +27,7 @@ from mixr.dialects.simt.base import (
 from mixr.dialects.simt.core import ScratchOp
 from mixr.dialects.simt.nvidia import ClusterBarrierOp, HopperOp, cluster_size
 from mixr.dialects.simt.tma import TensorMapType, TmaLoadOp
-from mixr.dialects.syntax import dtype_of, get_attr, length_of, location_of
+from mixr.dialects.syntax import dtype_of, get_attr, length_of, location_of, type_of
 from mixr.dialects.typed_op import blame, require, require_range
 from mixr.dtypes import f32, f64, i32, i64
 
@@ -35,6 +36,7 @@ THREADS = "simt.threads"
 SCRATCH_BYTES = "simt.scratch_bytes"
 FACTS = {name: f"simt.{name}" for name in ("config", "operations", "bytes", "unit")}
 """The attributes that only reports use: a kernel's schedule, and the least work that it must do."""
+SIZE_TYPE = type_of(i64)
 MAX_CPU_SCRATCH_BYTES = 2**40
 MAX_VECTOR_LENGTH = 2**16
 """No schedule comes near this. It bounds the text that a back end prints for one op."""
@@ -56,6 +58,11 @@ _ONLY_MOVE_FLOATS = (
 
 def is_kernel(op: Operation) -> bool:
     return isinstance(op, FuncOp) and THREADS in op.attributes
+
+
+def count_size_parameters(kernel: FuncOp) -> int:
+    """Count a kernel's last parameters, of type i64, to which each launch gives values of sizes."""
+    return len([*takewhile(lambda type: type == SIZE_TYPE, reversed(kernel.body.block.arg_types))])
 
 
 def read_kernel_info(kernel: FuncOp) -> KernelInfo:
@@ -109,7 +116,7 @@ def _verify_signature(kernel: FuncOp, info: KernelInfo) -> None:
     require(
         not kernel.function_type.outputs.data, "cannot have results; it stores to its arguments"
     )
-    for type in kernel.body.block.arg_types:
+    for type in kernel.body.block.arg_types[: len(kernel.args) - count_size_parameters(kernel)]:
         if isinstance(type, TensorMapType):
             require(
                 HopperOp.exists_on(info.target),

@@ -39,12 +39,14 @@ class _CallFrame:
             "prepared": [prepared],
             "workspace": self.memory[1:],
         }
-        buffers = [buffer for launch in launches for buffer in launch.buffers]
+        buffers = [each for launch in launches for each in (*launch.buffers, *launch.sizes)]
         self.addresses = (ctypes.c_uint64 * len(buffers))()
         self.unbound: list[tuple[int, bool, int]] = []
         """Each call sets these addresses. An entry has its index, whether it is a result, and which."""
         for i, buffer in enumerate(buffers):
-            if buffer.space in fixed_spaces:
+            if isinstance(buffer, int):
+                self.addresses[i] = buffer
+            elif buffer.space in fixed_spaces:
                 self.addresses[i] = (
                     fixed_spaces[buffer.space][buffer.number].ctypes.data + buffer.offset
                 )
@@ -53,7 +55,7 @@ class _CallFrame:
         words, first = [], ctypes.addressof(self.addresses)
         for launch in launches:
             words += device.entries[launch.kernel], first, launch.blocks
-            first += 8 * len(launch.arguments)
+            first += 8 * (len(launch.arguments) + len(launch.sizes))
         self.steps = (ctypes.c_uint64 * len(words))(*words)
 
     def bind(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> "_CallFrame":

@@ -128,6 +128,7 @@ class Cuda(Driver):
             else self._encode_tensor_map(address, given.buffer.dtype.bytes, *given.layout)
             for given, address in zip(launch.arguments, addresses)
         ]
+        values += map(c_uint64, launch.sizes)
         attribute = (c_uint64 * 9)(PROGRAMMATIC_STREAM_SERIALIZATION, 1)
         sizes = launch.blocks, 1, 1, launch.threads, 1, 1, launch.scratch_bytes
         config = _LaunchConfig(sizes, stream, ctypes.addressof(attribute), launch.pdl)

@@ -100,7 +100,7 @@ class Hip(Driver):
     ) -> None:
         if launch.blocks * launch.threads >= 2**32:
             raise Error(f"{launch.kernel} needs 2^32 threads or more, which HIP cannot launch")
-        values = list(map(c_uint64, addresses))
+        values = list(map(c_uint64, [*addresses, *launch.sizes]))
         # The code object declares its own shared memory, so none is added.
         sizes = map(c_uint, (launch.blocks, 1, 1, launch.threads, 1, 1, 0))
         self.call("ModuleLaunchKernel", function, *sizes, stream, pointers_to(values), None)

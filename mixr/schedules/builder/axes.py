@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from mixr.algebra.index import Expr, Var, num_points
+from mixr.algebra.sizes import is_symbolic, split_constant
 
 
 class RegisterAxis(Var):
@@ -35,7 +36,10 @@ def flatten_coordinates(axes: Axes, coordinates: Mapping[Var, Any], count: int) 
 
 
 def split_static(expr: Expr) -> tuple[Expr, Expr]:
-    """Split an index into its static part (register axes and the constant) and the rest."""
+    """Split an index into its static part (register axes and numbers) and the rest."""
     static = [t for t in expr.terms if all(isinstance(var, RegisterAxis) for var in t[0].vars)]
+    if expr.is_symbolic:
+        static = [(atom, k) for atom, k in static if not atom.is_symbolic and not is_symbolic(k)]
     dynamic = [term for term in expr.terms if term not in static]
-    return Expr(tuple(static), expr.constant), Expr(tuple(dynamic))
+    symbolic, constant = split_constant(expr.constant)
+    return Expr(tuple(static), constant), Expr(tuple(dynamic), symbolic)

@@ -6,11 +6,13 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
-from xdsl.ir import Block, Operation, SSAValue
+from xdsl.ir import Block, BlockArgument, Operation, SSAValue
 from xdsl.rewriter import Rewriter
 from xdsl.traits import NoMemoryEffect
 
+from mixr.algebra import sizes
 from mixr.algebra.index import Var, num_points
+from mixr.algebra.sizes import Size
 from mixr.dialects import arithmetic, simt
 from mixr.dialects.syntax import buffer_type, dtype_of, value_type
 from mixr.dtypes import DType, i1, i32, i64
@@ -33,6 +35,10 @@ class CoreBuilder:
         self.entry = self.block = Block()
         self.arguments: dict[SSAValue, SSAValue] = {}
         """The kernel's parameters, by the host value that each is bound to."""
+        self.sizes: dict[int, SSAValue] = {}
+        """The kernel's last parameters, by the symbolic size whose value each gets."""
+        self.requirements: list[int] = []
+        """The kernel is right only where each of these sizes is at least 0."""
         self.scratch_bytes = 0
         self._scopes: list[dict[Hashable, Any]] = [{}]
         self._last_hoisted: Operation | None = None
@@ -87,12 +93,44 @@ class CoreBuilder:
             is_unused = op.results and all(result.first_use is None for result in op.results)
             if is_unused and (op.has_trait(NoMemoryEffect) or isinstance(op, simt.LoadOp)):
                 Rewriter.erase_op(op)
+        for size in [size for size, parameter in self.sizes.items() if parameter.first_use is None]:
+            self.entry.erase_arg(cast(BlockArgument, self.sizes.pop(size)))
+
+    # ---- Symbolic sizes
+
+    def assume(self, size: int) -> None:
+        """Record that the kernel is right only where a size is at least 0. The host checks it."""
+        known = self.requirements
+        if not sizes.is_nonnegative(size) and not any(_has_no_less(size, x) for x in known):
+            known[:] = [*(other for other in known if not _has_no_less(other, size)), size]
+
+    def require_room(self, dtype: DType, *numbers: float) -> None:
+        """Refuse a kernel whose indices would wrap. A symbolic one is checked at each new size."""
+        if dtype not in (i32, i64):
+            return
+        low, high = dtype.limits
+        for number in numbers:
+            if not isinstance(number, Size):
+                if not low <= number <= high:
+                    raise Error(f"this kernel is too large: it would count to {number} in {dtype}")
+            elif dtype is i32:
+                self.assume(int(high) - sizes.bound_magnitude(number))
+
+    def get_size(self, size: Size) -> Value:
+        """Return the i64 parameter that holds the value of a symbolic size."""
+        if size not in self.sizes:
+            self.sizes[size] = self.entry.insert_arg(simt.SIZE_TYPE, len(self.entry.args))
+        return self.wrap(self.sizes[size])
 
     # ---- Values
 
     def constant(self, dtype: DType, value: float, axes: Iterable[Var] = ()) -> Value:
+        """Return a number, or a symbolic size, as a value."""
+        if isinstance(value, Size):
+            self.require_room(dtype, value)
+            return self.get_size(value).to(dtype).broadcast(axes)
         value = float(value) if dtype.is_float else int(value)
-        require_room(dtype, value)
+        self.require_room(dtype, value)
         ssa = self._hoist((dtype, repr(value)), lambda: arithmetic.constant(dtype, value))
         return self.wrap(ssa).broadcast(axes)
 
@@ -170,11 +208,6 @@ def ssa_of(value: Value | None) -> SSAValue | None:
     return None if value is None else value.ssa
 
 
-def require_room(dtype: DType, *numbers: float) -> None:
-    """Refuse a kernel whose indices would wrap."""
-    if dtype not in (i32, i64):
-        return
-    low, high = dtype.limits
-    for number in numbers:
-        if not low <= number <= high:
-            raise Error(f"this kernel is too large: it would count to {number} in {dtype}")
+def _has_no_less(a: int, b: int) -> bool:
+    """Tell whether a >= b term by term. That is quicker than a proof, and a kernel has many sizes."""
+    return sizes.bound_magnitude(a - b) == a - b

@@ -1,20 +1,29 @@
 """The part of the builder that turns index expressions into integer arithmetic.
 
 An index's range decides its type, so only a kernel that needs i64 pays for it. Where a schedule
-names a type itself, a number that does not fit is an error, and never wraps.
+names a type itself, a number that does not fit is an error, and never wraps. A range that depends on
+symbols with no limit is taken to fit in i32, and the launch then requires that.
 """
 
 import itertools
 import operator
 from functools import reduce
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from xdsl.ir import SSAValue
 
+from mixr.algebra import hints, sizes
 from mixr.algebra.index import ZERO, Atom, Expr, Predicate, Quotient, Var
+from mixr.algebra.sizes import Size
 from mixr.dtypes import DType, i1, i32, i64
-from mixr.schedules.builder.axes import Axes, enumerate_coordinates, sort_axes, split_static
-from mixr.schedules.builder.core import CoreBuilder, require_room
+from mixr.schedules.builder.axes import (
+    Axes,
+    RegisterAxis,
+    enumerate_coordinates,
+    sort_axes,
+    split_static,
+)
+from mixr.schedules.builder.core import CoreBuilder
 from mixr.schedules.builder.value import Value
 
 Index = Value | Expr | int
@@ -38,7 +47,7 @@ class IndexBuilder(CoreBuilder):
 
     def bind_variable(self, value: Value, extent: int) -> Expr:
         """Let index expressions use a value that is known to be in [0, extent)."""
-        require_room(value.dtype, extent - 1)
+        self.require_room(value.dtype, extent - 1)
 
         def bind() -> Expr:
             var = Var(f"v{next(self._numbers)}", extent)
@@ -61,7 +70,7 @@ class IndexBuilder(CoreBuilder):
 
     def index(self, expr: Expr, dtype: DType | None = None) -> Value:
         """Compute an index expression: in `dtype`, or else in a type that holds it."""
-        require_room(dtype := dtype or self.type_for(expr), *expr.bounds)
+        self.require_room(dtype := dtype or self.type_for(expr), *expr.bounds)
         return self.truncate_index(expr, dtype)
 
     def truncate_index(self, expr: Expr, dtype: DType) -> Value:
@@ -69,6 +78,8 @@ class IndexBuilder(CoreBuilder):
         wide = dtype if dtype in (i32, i64) else self.index_type
         if _is_wide(expr):
             wide = i64
+        if expr.is_symbolic:
+            self.require_room(wide, _measure_reach(expr))
         return self.memoize(("index", expr, wide), lambda: self._sum_terms(expr, wide)).to(dtype)
 
     def test_predicate(self, predicate: Predicate) -> Value:
@@ -76,9 +87,9 @@ class IndexBuilder(CoreBuilder):
         tests: list[Value] = []
         for check in predicate:
             dtype = None
-            if check.limit >= 2**31:
+            if _exceeds_i32(check.limit):
                 dtype = i64
-            elif max(map(abs, check.index.bounds)) < 2**31 and self.axes_of(check.index):
+            elif not _exceeds_i32(_bound_magnitude(check.index)) and self.axes_of(check.index):
                 dtype = i32  # A vector of narrow lanes takes fewer registers.
             # A negative index is a large unsigned one.
             index = self.index(check.index, dtype)
@@ -95,6 +106,8 @@ class IndexBuilder(CoreBuilder):
         static, dynamic = split_static(expr)
         parts = [self._compute_atom(atom).to(dtype) for atom, _ in dynamic.terms]
         parts = [part if k == 1 else part * k for part, (_, k) in zip(parts, dynamic.terms)]
+        if dynamic.constant != 0:
+            parts.append(self.constant(dtype, dynamic.constant))
         parts.sort(key=lambda part: len(part.axes))
         if axes := sort_axes(static.vars):
             values = static.evaluate(enumerate_coordinates(axes)).tolist()
@@ -104,19 +117,51 @@ class IndexBuilder(CoreBuilder):
         return reduce(operator.add, parts)
 
     def _compute_atom(self, atom: Atom) -> Value:
+        if isinstance(atom, RegisterAxis):  # Its coefficient is symbolic.
+            return self.index(atom.expr)
         if isinstance(atom, Var):
             return self._values_of[atom]
         # The dividend is shifted to be non-negative, since hardware division rounds toward zero.
-        shift = max(0, -(atom.of.bounds[0] // atom.by))
+        shift = sizes.maximum(0, -(atom.of.bounds[0] // atom.by))
         dividend = self.index(atom.of + shift * atom.by)
-        if not isinstance(atom, Quotient):
+        if isinstance(atom.by, Size):
+            quotient = self._divide_by_size(dividend, atom.by)
+            if not isinstance(atom, Quotient):
+                return dividend - quotient * atom.by
+        elif not isinstance(atom, Quotient):
             return self.apply("arith.remui", dividend, atom.by)
-        quotient = self.apply("arith.divui", dividend, atom.by)
-        return quotient - shift if shift else quotient
+        else:
+            quotient = self.apply("arith.divui", dividend, atom.by)
+        return quotient - shift if shift != 0 else quotient
+
+    def _divide_by_size(self, dividend: Value, divisor: Size) -> Value:
+        """Divide an i32 by multiplying with a reciprocal from the host, which is short by at most 1."""
+        if dividend.dtype is not i32:
+            return self.apply("arith.divui", dividend, sizes.maximum(divisor, 1))
+        reciprocal = self.get_size(cast(Size, (2**32 - 1) // divisor)).to(i32)
+        a, b = (self.apply("arith.extui", x, dtype=i64) for x in (dividend, reciprocal))
+        guess = self.apply("arith.shrui", a * b, 32).to(i32)
+        return guess + (dividend - guess * divisor >= divisor).to(i32)
+
+
+def _bound_magnitude(index: Expr | Atom) -> int:
+    low, high = map(sizes.bound_magnitude, index.bounds)
+    if not sizes.is_symbolic(low, high):
+        return max(low, high)
+    return high if sizes.is_nonnegative(index.bounds[0]) else low + high
+
+
+def _measure_reach(expr: Expr) -> int:
+    """Return a size that no sum of some of the expression's terms exceeds."""
+    terms = (sizes.bound_magnitude(k) * _bound_magnitude(atom) for atom, k in expr.terms)
+    return sum(terms, sizes.bound_magnitude(expr.constant))
+
+
+def _exceeds_i32(size: int) -> bool:
+    """Tell whether a size needs i64. One with no limit does if it typically comes near to that."""
+    most = hints.find_upper_bound(size)
+    return (2 * hints.hint(size) if most is None else most) >= 2**31
 
 
 def _is_wide(expr: Expr) -> bool:
-    """Return whether a sum of some of the expression's terms can be beyond i32."""
-    return (
-        abs(expr.constant) + sum(abs(k) * max(map(abs, a.bounds)) for a, k in expr.terms) >= 2**31
-    )
+    return _exceeds_i32(_measure_reach(expr))

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from xdsl.ir import SSAValue
 
+from mixr.algebra import sizes
 from mixr.algebra.index import Expr, Predicate, num_points
 from mixr.dialects.syntax import dtype_of
 from mixr.dtypes import DType
@@ -170,9 +171,9 @@ class Memory:
             static, dynamic = split_static(check.index)
             at = np.zeros(count, np.int64) + static.evaluate(coordinates)
             low, high = dynamic.bounds
-            is_live &= (at + high >= 0) & (at + low < check.limit)
-            always_holds = (at + low >= 0) & (at + high < check.limit)
-            bucket = at // max(math.gcd(dynamic.alignment, check.limit), 1)
+            is_live &= ~_holds_for_each(-1 - high, -at) & ~_holds_for_each(low - check.limit, at)
+            always_holds = _holds_for_each(low, at) & _holds_for_each(check.limit - 1 - high, -at)
+            bucket = at // max(math.gcd(dynamic.alignment, sizes.find_multiple(check.limit)), 1)
             base = flatten_coordinates(self.b.axes_of(dynamic), coordinates, count)
             classes += [np.where(always_holds, -1, base), np.where(always_holds, 0, bucket)]
         return classes, is_live
@@ -188,6 +189,14 @@ class Memory:
         if not self.needs_alignment:
             return True
         return base_alignment % width == 0 and not (vectors[:, 0, -1] % width).any()
+
+
+def _holds_for_each(size: int, offsets: Any) -> Any:
+    """Tell for each offset whether size + offset >= 0 is proved."""
+    if not sizes.is_symbolic(size):
+        return size + offsets >= 0
+    distinct, positions = np.unique(offsets, return_inverse=True)
+    return np.array([sizes.is_nonnegative(size + n) for n in distinct.tolist()])[positions]
 
 
 def _pick_elements(value: Value, elements: Any) -> Value:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 
 from mixr.algebra import scalar
+from mixr.algebra.hints import hint
 from mixr.algebra.index import Expr, Var, num_points
 from mixr.algebra.kernel_spec import Contract, MapReduce, find_main_load, measure_step
 from mixr.algebra.reductions import find_streamed_load
@@ -28,7 +29,7 @@ def measure_longest_row(spec: MapReduce) -> int:
 def find_main_reduction(spec: MapReduce) -> Reduce:
     """Return the reduction with the most terms in all."""
     reductions = scalar.find_reductions(spec.roots)
-    return max(reductions, key=lambda node: num_points(node.axes) * num_points(node.vars))
+    return max(reductions, key=lambda node: hint(num_points([*node.axes, *node.vars])))
 
 
 def measure_term_bytes(spec: MapReduce) -> int:
@@ -76,7 +77,7 @@ def is_strided(source: scalar.Scalar, rows: Sequence[Var], within: Sequence[Var]
 
 def has_little_reuse(spec: Contract, tile: int) -> bool:
     """Tell whether a GEMM is too tiny or too skinny to be worth tiles of about this size."""
-    m, n, k = num_points(spec.m), num_points(spec.n), num_points(spec.k)
+    m, n, k = (hint(num_points(axes)) for axes in (spec.m, spec.n, spec.k))
     thin, wide = sorted((m, n))
     return thin == 1 or m * n <= tile or (thin <= 4 and k <= SHORT_ROW) or wide < 8
 

@@ -13,6 +13,7 @@ from mixr.algebra import scalar
 from mixr.algebra.index import ZERO, Expr, RangeCheck, Var, delinearize_onto, num_points
 from mixr.algebra.kernel_spec import Axes, MapReduce, Store
 from mixr.algebra.scalar import Load
+from mixr.algebra.sizes import is_symbolic
 from mixr.schedules.builder import RegisterAxis, ceil_div
 from mixr.schedules.common.evaluate import Evaluator, Point
 from mixr.schedules.common.scheduled import ScheduledKernel
@@ -35,7 +36,7 @@ def list_candidates(spec: MapReduce, gpu: Gpu) -> Iterator[Candidate] | None:
     """Yield the schedules of an elementwise kernel, or return None if the plain ones serve it as well."""
     rows, full = num_points(spec.rows), find_full_vector_width(spec)
     waves = rows // (gpu.multiprocessors * USUAL_THREADS * full)
-    if spec.columns or not waves:
+    if spec.columns or is_symbolic(waves) or not waves:
         return None
     if axes := _find_shared_axes(spec, full):
         width = find_vector_width(spec, axes[-1], full)

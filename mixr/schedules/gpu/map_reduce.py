@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from itertools import chain
 
 from mixr.algebra import scalar
+from mixr.algebra.hints import hint
 from mixr.algebra.index import Var, num_points
 from mixr.algebra.kernel_spec import MapReduce
 from mixr.schedules.builder import RegisterAxis, ceil_div, next_power_of_two, previous_power_of_two
@@ -93,9 +94,11 @@ def _list_thread_per_row(spec: MapReduce, gpu: Gpu) -> Iterator[Candidate]:
         widest = previous_power_of_two(MAX_HELD_ELEMENTS // row_length)
         width = find_vector_width(spec, spec.rows, min(full // 2, widest))
     vectors = 1
-    if rows >= 16 * USUAL_THREADS * width * gpu.multiprocessors:  # The chip stays full even so.
+    if (
+        hint(rows) >= 16 * USUAL_THREADS * width * gpu.multiprocessors
+    ):  # The chip stays full even so.
         vectors = max(1, min(4, 16 // (width * row_length)))
-    threads = min(USUAL_THREADS, max(gpu.warp_size, next_power_of_two(rows // width)))
+    threads = min(USUAL_THREADS, max(gpu.warp_size, next_power_of_two(hint(rows) // width)))
     return enumerate_candidates(
         build,
         vector_width=(width, *widths),

@@ -6,7 +6,7 @@ from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
-from mixr.dialects import functions
+from mixr.dialects import dims, functions
 from mixr.transforms.fuse.emit import emit_kernels
 from mixr.transforms.fuse.planning import plan_fusion
 from mixr.transforms.graph.decompose import decompose_function
@@ -21,4 +21,5 @@ class Fuse(ModulePass):
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for function in functions.graphs(op):
             decompose_function(function)
+            dims.require_nonempty_axes(function)
             emit_kernels(function, plan_fusion(function))

@@ -7,6 +7,7 @@ from typing import TypeGuard
 from xdsl.ir import SSAValue
 
 from mixr.algebra import scalar
+from mixr.algebra.hints import hint
 from mixr.algebra.index import num_points
 from mixr.algebra.kernel_spec import Attention, Contract, KernelSpec
 from mixr.algebra.scalar import Constant, Load, Reduce, Scalar
@@ -70,7 +71,7 @@ def _find_costly_broadcasts(graph: Graph) -> Iterator[SSAValue]:
     for op in graph.ops:
         if isinstance(op, mx.ElementwiseOp):
             for source in map(skip_views, op.operands):
-                repeats[source] += max(0, op.type.count - shaped(source).count)
+                repeats[source] += max(0, hint(op.type.count) - hint(shaped(source).count))
     for source, count in repeats.items():
         if count and graph.is_free(source):
             seconds = costs.estimate_repeats(
@@ -89,7 +90,9 @@ def _find_carried_reductions(graph: Graph) -> Iterator[SSAValue]:
             if source not in graph.reduced or not graph.precedes_anchor(source, op.result):
                 continue
             type = shaped(source)
-            sources = sum(shaped(x).count >= type.count for x in graph.list_loaded(source))
+            sources = sum(
+                hint(shaped(x).count) >= hint(type.count) for x in graph.list_loaded(source)
+            )
             most = MAX_REREAD_LARGE if costs.is_large(type) else MAX_REREAD_SMALL
             if sources > most and len(set(find_users_through_views(source))) > 1:
                 yield source
@@ -105,10 +108,10 @@ def _find_spread_reductions(graph: Graph, computed: Expansion) -> Iterator[SSAVa
             if source not in computed or source not in graph.reduced:
                 continue
             reductions = scalar.find_reductions([computed[source]])
-            lengths = [max(num_points(x.axes), SHORT_REDUCTION) for x in reductions]
-            sizes = [shaped(source).count]
-            sizes += [num_points(x.vars) * n for x, n in zip(reductions, lengths)]
-            if reductions and MIN_SPREAD * max(sizes) <= op.type.count:
+            lengths = [max(hint(num_points(x.axes)), SHORT_REDUCTION) for x in reductions]
+            sizes = [hint(shaped(source).count)]
+            sizes += [hint(num_points(x.vars)) * n for x, n in zip(reductions, lengths)]
+            if reductions and MIN_SPREAD * max(sizes) <= hint(op.type.count):
                 yield source
 
 
@@ -125,8 +128,8 @@ def _find_costly_windows(computed: Expansion) -> Iterator[SSAValue]:
         nodes = scalar.walk([computed[source]], stop=lambda node: isinstance(node, Reduce))
         operations = sum(not isinstance(node, Constant) for node in nodes)
         type = shaped(source)
-        repeated = operations * (op.inputs[0].count / max(1, type.count) - 1)
-        if costs.estimate_repeats(repeated, type.count) > costs.estimate_pass(type):
+        repeated = operations * (hint(op.inputs[0].count) / max(1, hint(type.count)) - 1)
+        if costs.estimate_repeats(repeated, hint(type.count)) > costs.estimate_pass(type):
             yield source
 
 
@@ -148,7 +151,7 @@ def _find_costly_source(
     source = skip_views(factor, graph.stored)
     unscaled = find_scaled_operand(source) if name in ("query", "key") else None
     inner = source if unscaled is None else skip_views(unscaled, graph.stored)
-    is_repeated = shaped(inner).count < shaped(source).count
+    is_repeated = hint(shaped(inner).count) < hint(shaped(source).count)
     if is_repeated and {source, inner} <= graph.reduced and inner not in graph.stored:
         return inner  # Keys that take a norm are stored in any case.
     if not graph.is_free(source) or isinstance(getattr(spec, name), Load):
@@ -167,7 +170,7 @@ def _grows(work: costs.Work, type: Shaped) -> bool:
     """Tell whether a value takes much more memory than what it is made from."""
     if not work.loads:
         return True
-    main = max(work.loads, key=lambda load: load.count)
+    main = max(work.loads, key=lambda load: hint(load.count))
     source_bytes = sum(map(costs.count_bytes, work.loads))
     is_decoded = main.dtype.bits < type.dtype.bits
     return is_decoded or costs.count_bytes(type) > MAX_GROWTH * source_bytes
@@ -202,19 +205,21 @@ def _measure_work(graph: Graph, value: SSAValue) -> costs.Work:
     loads: list[Shaped] = []
     # A gather reads its operand at positions of its own, so two gathers share nothing.
     seen: set[tuple[SSAValue, mx.GatherOp | None]] = set()
-    stack: list[tuple[SSAValue, int, mx.GatherOp | None]] = [(value, shaped(value).count, None)]
+    stack: list[tuple[SSAValue, int, mx.GatherOp | None]] = [
+        (value, hint(shaped(value).count), None)
+    ]
     while stack:
         value, used, gather = stack.pop()
         if (value, gather) in seen:
             continue
         seen.add((value, gather))
-        used = min(used, shaped(value).count)
+        used = min(used, hint(shaped(value).count))
         value = skip_views(value, graph.stored)  # Each view of a buffer is a load of its own.
         op, type = value.owner, shaped(value)
         if isinstance(op, mx.LiteralOp) and op.is_splat:
             continue
         if isinstance(op, mx.LiteralOp) or not graph.is_free(value):
-            loads.append(Shaped.of([min(used, type.size)], type.dtype))
+            loads.append(Shaped.of([min(used, hint(type.size))], type.dtype))
             continue
         assert isinstance(op, mx.TensorOp)
         gather = op if isinstance(op, mx.GatherOp) else gather

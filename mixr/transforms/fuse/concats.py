@@ -12,6 +12,7 @@ from itertools import islice
 
 from xdsl.ir import SSAValue
 
+from mixr.algebra.hints import hint
 from mixr.dialects import migraphx as mx
 from mixr.dialects.interfaces import OwnKernel
 from mixr.dialects.migraphx import shaped
@@ -48,7 +49,7 @@ def walk_parts(op: mx.ConcatOp, origin: Origin) -> Iterator[tuple[SSAValue, Orig
         if isinstance(concat := value.owner, mx.ConcatOp):
             corner, placed = list(origin), []
             for part in concat.parts:
-                if shaped(part).count:
+                if shaped(part).count != 0:
                     placed.append((part, tuple(corner)))
                 corner[concat.along] += shaped(part).shape[concat.along]
             stack += reversed(placed)
@@ -58,7 +59,7 @@ def plan_concats(
     ops: Sequence[mx.TensorOp], images: Collection[SSAValue], apart: Collection[SSAValue]
 ) -> ConcatPlan:
     """Plan a graph's concats, from the last to the first. Those that are `apart` get no home."""
-    concats = [op for op in ops if isinstance(op, mx.ConcatOp) and op.type.count]
+    concats = [op for op in ops if isinstance(op, mx.ConcatOp) and op.type.count != 0]
     plan, writes = ConcatPlan(), Counter[SSAValue]()
     produced = _find_produced_values(ops) if concats else set[SSAValue]()
     longest: dict[tuple[SSAValue, int], mx.ConcatOp] = {}
@@ -93,7 +94,7 @@ def _find_home(plan: ConcatPlan, value: SSAValue) -> tuple[SSAValue, Origin]:
 def _loses_im2col(value: SSAValue, origin: Origin) -> bool:
     """TMA reads a convolution's image only from the start of a buffer."""
     users = find_users_through_views(value)
-    return any(origin) and any(isinstance(op, mx.AnyConvolutionOp) for op in users)
+    return any(i != 0 for i in origin) and any(isinstance(op, mx.AnyConvolutionOp) for op in users)
 
 
 def _is_aligned(op: mx.ConcatOp, parts: Sequence[tuple[SSAValue, Origin]], is_image: bool) -> bool:
@@ -117,7 +118,7 @@ def _pays(op: mx.ConcatOp, leaves: Sequence[SSAValue], produced: Collection[SSAV
     gathers = Counter(
         shaped(x).count for x in others if isinstance(skip_views(x).owner, mx.GatherOp)
     )
-    saved += costs.estimate_gathers(gathers.total(), op.type.count)
+    saved += costs.estimate_gathers(gathers.total(), hint(op.type.count))
     launches = len(others) - gathers.total()
     launches += sum(math.ceil(count / MAX_PARTS_OF_ONE_MEMORY) for count in gathers.values())
     return saved > costs.estimate_launches(launches)

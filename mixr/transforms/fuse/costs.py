@@ -10,6 +10,7 @@ small problem, which is bound by its launches, from a large one.
 import math
 from dataclasses import dataclass
 
+from mixr.algebra.hints import at_hints, hint
 from mixr.algebra.index import num_points
 from mixr.algebra.kernel_spec import Attention, Contract
 from mixr.dialects.migraphx import Shaped
@@ -59,7 +60,7 @@ class Work:
 
 
 def count_bytes(type: Shaped) -> int:
-    return type.count * type.dtype.bytes
+    return hint(type.count) * type.dtype.bytes
 
 
 def estimate_launches(count: int) -> float:
@@ -94,6 +95,7 @@ def estimate_gathers(count: int, elements: int) -> float:
 
 def estimate_operand(spec: Contract | Attention, name: str, work: Work) -> float:
     """Return the seconds that a product loses if it computes the operand of this name itself."""
+    spec = at_hints(spec)
     operand, costs = getattr(spec, name), load_fusion_costs()
     if isinstance(spec, Contract) and has_little_reuse(spec, LEAST_TILE):
         operations = max(0, work.operations + len(work.loads) - costs.free_operations / 2)

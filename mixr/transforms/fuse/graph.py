@@ -24,6 +24,7 @@ from mixr.algebra.index import (
 )
 from mixr.algebra.kernel_spec import MAX_BUFFERS, KernelSpec
 from mixr.algebra.scalar import Scalar
+from mixr.algebra.sizes import is_symbolic
 from mixr.dialects import migraphx as mx
 from mixr.dialects.interfaces import Coordinates
 from mixr.dialects.migraphx import Shaped, shaped
@@ -185,7 +186,7 @@ class Graph:
     def find_affine_position(self, op: mx.GatherOp, at: Coordinates) -> Expr | None:
         """Return where a gather reads, if its indices count evenly. It is then only a view."""
         indices, length = op.indices.owner, op.inputs[0].shape[op.along]
-        if not isinstance(indices, mx.TensorOp) or not indices.type.count:
+        if not isinstance(indices, mx.TensorOp) or indices.type.count == 0:
             return None
         everywhere = tuple(Var(f"i{axis}", n).expr for axis, n in enumerate(indices.type.shape))
         position = self._count_positions(op.indices, everywhere)
@@ -360,14 +361,17 @@ class Graph:
         """Return an op's position in the latest kernel that it depends on, if it can be computed there."""
         latest = [v for v in op.operands if self._ready.get(v, -1) == self._ready[op.result]]
         positions = {self.fused.get(value) for value in latest}
-        if len(positions) != 1 or (fused := positions.pop()) is None or not op.type.count:
+        if len(positions) != 1 or (fused := positions.pop()) is None or op.type.count == 0:
             return None
         if op in self._left_out:
             return None
         if fused.anchor.forks > MAX_FORKS or len(fused.anchor.buffers) > MAX_BUFFERS:
             return None
         if isinstance(op, mx.ViewOp):
-            copy = Var(f"c{len(fused.copies)}", max(1, op.type.count // op.source.count))
+            repeats = op.type.count // op.source.count if isinstance(op, mx.AnyBroadcastOp) else 1
+            if is_symbolic(repeats):
+                return None
+            copy = Var(f"c{len(fused.copies)}", max(1, repeats))
             copies = (*fused.copies, copy) if copy.extent > 1 else fused.copies
             at, when = op.to_result(fused.at, copy.expr)
             if num_points(copies) > MAX_COPIES:

@@ -7,6 +7,7 @@ from dataclasses import replace
 from xdsl.ir import SSAValue
 
 from mixr.algebra import scalar
+from mixr.algebra.hints import hint
 from mixr.algebra.index import num_points
 from mixr.algebra.kernel_spec import KernelSpec, MapReduce, order_by_stride
 from mixr.dialects import migraphx as mx
@@ -43,7 +44,7 @@ def build_map_reduce(graph: Graph, value: SSAValue, buffers: Sequence[Buffer]) -
             for node, op in ops.items()
             if node.vars != rows
             or not rows <= set(spec.rows)
-            or num_points(rows) > op.inputs[0].count // num_points(node.axes)
+            or hint(num_points(rows)) > hint(op.inputs[0].count // num_points(node.axes))
         } - {value}
         if not misfits:
             graph.expansions[value] = elements.computed

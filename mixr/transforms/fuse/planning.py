@@ -9,10 +9,10 @@ from graphlib import TopologicalSorter
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import Operation, SSAValue
 
-from mixr.algebra import scalar
+from mixr.algebra import hints, scalar
 from mixr.algebra.index import ZERO, delinearize_onto, num_points
 from mixr.algebra.kernel_spec import ContractionSpec, KernelSpec
-from mixr.dialects import functions
+from mixr.dialects import dims, functions
 from mixr.dialects import migraphx as mx
 from mixr.dialects.syntax import get_attr, location_of
 from mixr.support.errors import Error
@@ -64,6 +64,11 @@ def plan_fusion(function: FuncOp) -> FusionPlan:
     if a reduction cannot begin in the contraction that feeds it, if a value is cheaper to store than
     to compute where it is used, or if a kernel would read the concat that it writes.
     """
+    with hints.expecting(dims.read_scenario(function)):
+        return _plan_until_settled(function)
+
+
+def _plan_until_settled(function: FuncOp) -> FusionPlan:
     *body, last = function.body.ops
     for op in body:
         if not isinstance(op, mx.TensorOp):
@@ -113,7 +118,7 @@ def _plan_kernels(
     graph.find_repeatable_values(graph.fused.keys() | graph.stored)
     for buffer in results:
         assert buffer.value is not None
-        if all(stride or n == 1 for n, stride in zip(buffer.type.shape, buffer.type.strides)):
+        if all(stride != 0 or n == 1 for n, stride in zip(buffer.type.shape, buffer.type.strides)):
             graph.buffers.setdefault(buffer.value, buffer)
     return _fuse_siblings(_sort_topologically(graph, _collect_kernels(graph, results)))
 
@@ -187,7 +192,7 @@ def _collect_kernels(graph: Graph, results: list[Buffer]) -> list[PlannedKernel]
 
     def request(buffer: Buffer) -> None:
         value = buffer.value
-        if value is not None and buffer not in seen and buffer.type.count:
+        if value is not None and buffer not in seen and buffer.type.count != 0:
             seen.add(buffer)
             if value in graph.concats.in_place:
                 for piece in graph.list_pieces(buffer):

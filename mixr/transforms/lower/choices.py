@@ -8,6 +8,7 @@ from xdsl.dialects.func import FuncOp
 from xdsl.ir import Operation
 
 from mixr import targets
+from mixr.algebra import hints
 from mixr.algebra.kernel_spec import KernelSpec, MapReduce
 from mixr.algebra.reductions import split_reduced_axes
 from mixr.dialects import host, kernel
@@ -112,7 +113,8 @@ def choose(spec: KernelSpec, target: targets.Target, pin: PerfConfig | None, win
     except Error:
         note(f"a tuned schedule no longer exists ({winner}); run mixr tune again")
     default = next(list_candidates(spec, target))
-    way = splitting.choose_way(spec, target, default)
+    is_static = hints.at_hints(spec) is spec
+    way = splitting.choose_way(spec, target, default) if is_static else {}
     if not way:
         return Choice(default.knobs, [(spec, default)])
     specs = splitting.split(spec, target, way)

@@ -131,13 +131,13 @@ class _Speller:
 
     def spell_checks(self, predicate: PredicateAttr) -> str:
         return _spell_list(
-            f'"0 <= {self._spell_formula(check.index.data)} < {check.limit.static}"'
+            f'"0 <= {self._spell_formula(check.index.data)} < {check.limit.data}"'
             for check in predicate
         )
 
     def _spell_kernel(self, op: kernel.KernelOp) -> dict[str, object]:
         properties: dict[str, object] = {
-            RELEASED_GROUPS.get(group, group): _spell_list(f"{a.size.static} : i64" for a in axes)
+            RELEASED_GROUPS.get(group, group): _spell_list(f"{a.size.data} : i64" for a in axes)
             for group, axes in op.groups.items()
             if axes.data or group != REDUCED
         }
@@ -164,7 +164,7 @@ class _Speller:
                     dividend = f"({dividend})"
                 text = f"({dividend} {'%' if atom.operator == 'mod' else '//'} {atom.divisor})"
             parts.append(text if coefficient == 1 else f"{coefficient}*{text}")
-        if formula.constant or not parts:
+        if formula.constant != 0 or not parts:
             parts.append(str(formula.constant))
         return " + ".join(parts).replace("+ -", "- ")
 

@@ -8,7 +8,7 @@ from xdsl.dialects.func import FuncOp
 from xdsl.ir import SSAValue
 from xdsl.passes import ModulePass
 
-from mixr.dialects import functions, host
+from mixr.dialects import dims, functions, host
 from mixr.dialects.syntax import dtype_of, length_of
 
 ALIGNMENT = 256
@@ -36,7 +36,7 @@ def _assign_offsets(function: FuncOp) -> None:
             use_times.setdefault(buffer, []).append(time)
 
     occupied: list[tuple[int, int, int]] = []  # Each is a first byte, an end and a last use.
-    constant_bytes = 0
+    constant_bytes, is_symbolic = 0, bool(dims.find_symbols(function))
     for buffer, times in use_times.items():
         alloc = buffer.owner
         is_result = any(isinstance(use.operation, host.ResultOp) for use in buffer.uses)
@@ -46,6 +46,8 @@ def _assign_offsets(function: FuncOp) -> None:
         if alloc.constant:
             alloc.offset = constant_bytes
             constant_bytes += size + -size % ALIGNMENT
+            continue
+        if is_symbolic:  # Its arena is laid out for the sizes of each call.
             continue
         occupied = sorted(entry for entry in occupied if entry[2] >= times[0])
         offset = 0

@@ -1,20 +1,21 @@
 """The `schedule` pass: one pattern for each kernel op turns it into a loop nest and a launch."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp, StringAttr
 from xdsl.dialects.func import FuncOp, ReturnOp
-from xdsl.ir import Operation, Region
+from xdsl.ir import Operation, Region, SSAValue
 from xdsl.passes import ModulePass
 from xdsl.pattern_rewriter import PatternRewriter, RewritePattern, op_type_rewrite_pattern
 from xdsl.rewriter import InsertPoint
 
 from mixr import records, targets
-from mixr.algebra import scalar, work
+from mixr.algebra import hints, scalar, sizes, work
 from mixr.algebra.kernel_spec import KernelSpec
-from mixr.dialects import functions, host, kernel, simt
+from mixr.dialects import dims, functions, host, kernel, simt
 from mixr.dialects.kernel import spec as kernel_spec
 from mixr.dialects.multiprocessors import apply_multiprocessors
 from mixr.dialects.syntax import get_attr, length_of, location_of, to_attr
@@ -65,11 +66,22 @@ class Scheduler:
         choice = choices.choose(spec, self.target, self.pins.get(op), winner)
         config = str(PerfConfig(self.target.name, op.kind, choice.knobs))
 
+        when, requires = _require_points(spec)
+
         def add_nest(
             name: str, scheduled: ScheduledKernel, **flags: bool
         ) -> tuple[FuncOp, Operation]:
             nest = build_loop_nest(name, scheduled, self.target)
-            launch = host.LaunchOp(name, scheduled.builder.arguments, scheduled.blocks, **flags)
+            b = scheduled.builder
+            launch = host.LaunchOp(
+                name,
+                b.arguments,
+                scheduled.blocks,
+                sizes=[*b.sizes],
+                when=() if flags.get("init") else when,
+                requires=[*b.requirements, *requires, *_limit_buffers(b.arguments, self.target)],
+                **flags,
+            )
             nest.location = launch.location = op.location
             rewriter.insert(nest, InsertPoint.before(self.function))
             return nest, launch
@@ -85,7 +97,7 @@ class Scheduler:
                     continue
                 sources += each.host_ops
                 buffers = {host.buffer_behind(argument) for argument in each.builder.arguments}
-                steps.append((each, {"bytes": sum(map(host.buffer_bytes, buffers))}))
+                steps.append((each, {"bytes": hints.hint(sum(map(host.buffer_bytes, buffers)))}))
 
         launches: list[Operation] = []
         first_name = self.names.make_unique(f"{self._stem}_{suffix}")
@@ -102,12 +114,36 @@ class Scheduler:
         return [*sources, *launches]
 
 
+def _require_points(spec: KernelSpec) -> tuple[list[int], list[int]]:
+    """Return when a kernel has something to store, and what it then requires: that no axis is empty.
+
+    So no schedule need handle an axis of length 0.
+    """
+    stored = {axis for store in spec.stores for axis in store.offset.vars}
+    bound = (axis for node in scalar.walk(spec.roots) for axis in node.bound_axes)
+    when, requires = list[int](), list[int]()
+    for axis in dict.fromkeys([*spec.axes, *bound]):
+        if not sizes.is_nonnegative(axis.extent - 1):
+            is_parallel = all(axis in store.offset.vars for store in spec.stores)
+            (when if is_parallel and axis in stored else requires).append(axis.extent - 1)
+    return when, requires
+
+
+def _limit_buffers(arguments: Iterable[SSAValue], target: targets.Target) -> list[int]:
+    """AMD's buffer instructions reach 2 GiB, and a buffer of symbolic length is taken to be smaller."""
+    if not target.name.startswith("gfx"):
+        return []
+    lengths = dict.fromkeys(map(host.buffer_bytes, arguments))
+    return [2**31 - 1 - length for length in lengths if sizes.is_symbolic(length)]
+
+
 def _count_work(spec: KernelSpec, scheduled: ScheduledKernel) -> dict[str, int | str]:
     """Return the facts of a launch from which reports draw its roofline."""
     has_doubles = any(node.type is f64 for node in scalar.walk(spec.roots))
+    spec = hints.at_hints(spec)
     return {
         "operations": int(work.count_operations(spec) * scheduled.work_fraction),
-        "bytes": work.count_bytes(spec, lambda buffer: length_of(buffer.type)),
+        "bytes": work.count_bytes(spec, lambda buffer: hints.hint(length_of(buffer.type))),
         "unit": scheduled.unit or ("f64" if has_doubles else "f32"),
     }
 
@@ -178,7 +214,8 @@ class Schedule(ModulePass):
             if ops or any(isinstance(inner, host.ResultOp) for inner in function.body.ops):
                 scheduler = Scheduler(function, self._assign_target(function), names)
                 patterns = [pattern(scheduler) for pattern in PATTERNS]
-                apply_patterns(patterns, with_progress(ops, len(ops), "Scheduling"))
+                with hints.expecting(dims.read_scenario(function)):
+                    apply_patterns(patterns, with_progress(ops, len(ops), "Scheduling"))
 
     def _assign_target(self, function: FuncOp) -> targets.Target:
         symbol, location = f"@{functions.name_of(function)}", location_of(function)

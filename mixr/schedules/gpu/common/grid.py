@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from mixr.algebra.hints import hint
 from mixr.dialects import simt
 from mixr.dtypes import i64
 from mixr.schedules.builder import Value
@@ -21,7 +22,8 @@ def fit_grid_to_launch(scheduled: ScheduledKernel, gpu: Gpu) -> ScheduledKernel:
 def _fit_grid(scheduled: ScheduledKernel, gpu: Gpu) -> ScheduledKernel:
     """If the grid is too large, put all that follows `simt.block_id` in a loop over block numbers."""
     b, max_blocks = scheduled.builder, gpu.threads_per_launch // scheduled.threads
-    if scheduled.blocks <= max_blocks:
+    if hint(scheduled.blocks) <= max_blocks:
+        b.assume(max_blocks - scheduled.blocks)
         return scheduled
     blocks = max_blocks - max_blocks % simt.cluster_size(b.entry)
     ops = list(b.entry.ops)

@@ -5,8 +5,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from mixr.algebra import scalar
+from mixr.algebra.hints import hint
 from mixr.algebra.index import Expr, RangeCheck, Var, delinearize, delinearize_onto, num_points
 from mixr.algebra.kernel_spec import MapReduce
+from mixr.algebra.sizes import find_multiple
 from mixr.schedules.builder import Builder, ceil_div
 from mixr.targets import Gpu
 
@@ -52,15 +54,15 @@ def map_to_threads(b: Builder, shape: Sequence[int], threads: int) -> Iterator[t
 def find_full_vector_width(spec: MapReduce) -> int:
     """Return how many elements fill a vector, for the narrowest type among the large accesses."""
     loads = scalar.find_loads(spec.roots)
-    largest = max((num_points(load.vars) for load in loads), default=0)
-    types = [load.type for load in loads if num_points(load.vars) == largest]
+    largest = max((hint(num_points(load.vars)) for load in loads), default=0)
+    types = [load.type for load in loads if hint(num_points(load.vars)) == largest]
     types += [store.value.type for store in spec.stores]
     return VECTOR_BYTES // min(dtype.bytes for dtype in types)
 
 
 def find_vector_width(spec: MapReduce, axes: Sequence[Var], limit: int) -> int:
     """Return the widest vector along `axes` whose elements are evenly spaced in every access."""
-    width = math.gcd(limit, num_points(axes))
+    width = math.gcd(limit, find_multiple(num_points(axes)))
     while width > 1:
         chunk, element = Var("chunk", num_points(axes) // width), Var("element", width)
         positions = delinearize_onto(chunk.expr * width + element.expr, axes)

@@ -1,0 +1,653 @@
+"""A size is an integer, or a polynomial in symbols whose values are known only at a call.
+
+    batch, length = symbol("batch"), symbol("length")
+    rows = batch * length                # [batch*length]
+    (768 * rows - 1) // (768 * length)   # [batch - 1]
+
+A `Size` takes the place of an `int` in shapes, strides and indices, and nothing is assumed of it in
+silence. `==` means "equal for all values", so `n % 8 == 0` means "always a multiple of 8". An order
+that does not hold for all values, like any use as a number, raises `NeedsStatic`. Code that only
+chooses between right answers asks for a typical value instead, with `hints.hint`.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import lru_cache, reduce
+from itertools import groupby
+from typing import TYPE_CHECKING, Any
+
+from mixr.support.errors import Error
+
+MAX_TERMS = 512
+"""No model comes near this many terms in one size. It bounds the work that a made-up file can cause."""
+PROOF_DEPTH = 4
+"""A proof may replace this many quotients, minima and maxima by their bounds."""
+LARGE = 1 << 12
+"""Sizes are put in order as if each symbol had this value."""
+
+Values = Mapping[str, int]
+"""These are the values of symbols, by their names."""
+
+
+class NeedsStatic(Error):
+    """Something needs a number where it has a symbolic size. `symbols` must then be fixed."""
+
+    def __init__(self, message: str, location: str | None = None, symbols: Iterable[str] = ()):
+        super().__init__(message, location)
+        self.symbols = frozenset(symbols)
+
+    def at(self, location: str | None) -> NeedsStatic:
+        return NeedsStatic(self.message, self.location or location, self.symbols)
+
+
+class Unfit(Error):
+    """The symbols have values at which a program that was compiled for all sizes does not hold."""
+
+
+class Atom:
+    """An atom is a factor of a term. None is ever negative, and `least` is the least that it can be."""
+
+    __slots__ = "args", "least", "text"
+
+    def __init__(self, text: str, least: int, *args: int):
+        self.text, self.least, self.args = text, least, args
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Atom) and self.text == other.text
+
+    def __hash__(self) -> int:
+        return hash(self.text)
+
+    def __lt__(self, other: Atom) -> bool:
+        return self.text < other.text
+
+    def rebuild(self, *args: int) -> int:
+        """Return the same function of other arguments."""
+        raise NotImplementedError
+
+    def list_proofs(self, factor: int, rest: int, sign: int) -> Iterable[list[int]]:
+        """Yield lists of sizes without this atom. If those of one are >= 0, so is factor*atom + rest."""
+        return ()
+
+
+class Symbol(Atom):
+    """A symbol is the length of an open axis. It is at least 1, unless it is written `name?`."""
+
+    __slots__ = ("name",)
+
+    def __init__(self, name: str, may_be_zero: bool):
+        super().__init__(f"{name}?" if may_be_zero else name, int(not may_be_zero))
+        self.name = name
+
+
+class Floor(Atom):
+    """This is a quotient that rounds down. A divisor of 0, which only empty tensors have, counts as 1."""
+
+    __slots__ = ()
+
+    def __init__(self, dividend: int, divisor: int):
+        least = 0 if is_symbolic(divisor) else find_least(dividend) // divisor
+        text = f"({_format_operand(dividend)} floordiv {_format_operand(divisor)})"
+        super().__init__(text, least, dividend, divisor)
+
+    def rebuild(self, *args: int) -> int:
+        return args[0] // (args[1] if args[1] != 0 else 1)
+
+    def list_proofs(self, factor: int, rest: int, sign: int) -> Iterable[list[int]]:
+        dividend, divisor = self.args
+        if is_nonnegative(divisor - 1):  # An integer above -1 is at least 0.
+            multiple = dividend - divisor + 1 if sign > 0 else dividend
+            yield [factor * multiple + divisor * rest + divisor - 1]
+
+
+class _Extreme(Atom):
+    __slots__ = ()
+    SIGN: int
+
+    def list_proofs(self, factor: int, rest: int, sign: int) -> Iterable[list[int]]:
+        cases = [factor * arg + rest for arg in self.args]
+        return [[case] for case in cases] if sign == self.SIGN else [cases]
+
+
+class Minimum(_Extreme):
+    __slots__ = ()
+    SIGN = -1
+
+    def __init__(self, a: int, b: int):
+        least = min(find_least(a), find_least(b))
+        super().__init__(f"min({format_bare(a)}, {format_bare(b)})", least, a, b)
+
+    def rebuild(self, *args: int) -> int:
+        return minimum(*args)
+
+
+class Maximum(_Extreme):
+    __slots__ = ()
+    SIGN = 1
+
+    def __init__(self, a: int, b: int):
+        least = max(find_least(x) for x in (a, b) if is_nonnegative(x))
+        super().__init__(f"max({format_bare(a)}, {format_bare(b)})", least, a, b)
+
+    def rebuild(self, *args: int) -> int:
+        return maximum(*args)
+
+
+class NonEmpty(Atom):
+    """This is a length such as `height - 2`. A program holds only where each of these is at least 1."""
+
+    __slots__ = ()
+
+    def __init__(self, length: int):
+        super().__init__(f"nonempty({format_bare(length)})", 1, length)
+
+    def rebuild(self, *args: int) -> int:
+        if not is_symbolic(args[0]) and args[0] < 1:
+            raise Unfit(f"an axis of length {self.args[0]} would have {args[0]} elements")
+        return as_length(args[0])
+
+    def list_proofs(self, factor: int, rest: int, sign: int) -> Iterable[list[int]]:
+        yield [factor * self.args[0] + rest]
+
+
+Monomial = tuple[Atom, ...]
+Terms = dict[Monomial, int]
+
+# To the type checker a size is an `int`, since it goes wherever one does. At run time it is not, so
+# that Python and NumPy cannot take it for a number.
+if TYPE_CHECKING:
+    _Integer = int
+else:
+    _Integer = object
+
+
+class Size(_Integer):
+    """A size is a sum of products of atoms, in one canonical form. Constants are plain integers."""
+
+    __array_ufunc__ = None
+    terms: tuple[tuple[Monomial, int], ...]
+    """The terms of the highest degree come first, and the constant last."""
+    text: str
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Size) and self.text == other.text
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __hash__(self) -> int:
+        return hash(self.text)
+
+    def __repr__(self) -> str:
+        return f"[{format_bare(self)}]"
+
+    def __add__(self, other: int) -> int:
+        return _combine(_add, self, other)
+
+    __radd__ = __add__
+
+    def __mul__(self, other: int) -> int:
+        return _combine(_multiply, self, other)
+
+    __rmul__ = __mul__
+
+    def __neg__(self) -> int:
+        return self * -1
+
+    def __sub__(self, other: int) -> int:
+        return _combine(_subtract, self, other)
+
+    def __rsub__(self, other: int) -> int:
+        return _combine(_subtract, other, self)
+
+    def __floordiv__(self, other: int) -> int:
+        return _combine(_floor_divide, self, other)
+
+    def __rfloordiv__(self, other: int) -> int:
+        return _combine(_floor_divide, other, self)
+
+    def __mod__(self, other: int) -> int:
+        return _combine(_take_remainder, self, other)
+
+    def __rmod__(self, other: int) -> int:
+        return _combine(_take_remainder, other, self)
+
+    def __divmod__(self, other: int) -> tuple[int, int]:
+        return self // other, self % other
+
+    def __rdivmod__(self, other: int) -> tuple[int, int]:
+        return other // self, other % self
+
+    def __abs__(self) -> int:
+        return maximum(self, -self)
+
+    def __gt__(self, other: int) -> bool:
+        """`length > 1` asks whether an axis is real. One that only may be 1 never broadcasts."""
+        if other == 1 and (_is_product_of_symbols(self) or is_nonnegative(self - 1)):
+            return True
+        return _is_less(other, self)
+
+    def __le__(self, other: int) -> bool:
+        return not self > other
+
+    def __lt__(self, other: int) -> bool:
+        return _is_less(self, other)
+
+    def __ge__(self, other: int) -> bool:
+        return not _is_less(self, other)
+
+    def __bool__(self) -> bool:
+        if is_nonnegative(self - 1) or is_nonnegative(-self - 1):
+            return True
+        raise refuse(f"it matters whether {self} is 0", self)
+
+    def _refuse_number(self, *_: Any, **__: Any) -> Any:
+        raise refuse(f"{self} is needed as a number", self)
+
+    __index__ = __int__ = __float__ = __truediv__ = __rtruediv__ = _refuse_number
+    __pow__ = __rpow__ = __lshift__ = __rlshift__ = __rshift__ = __rrshift__ = _refuse_number
+    __and__ = __rand__ = __round__ = bit_length = bit_count = _refuse_number
+
+
+def symbol(name: str, may_be_zero: bool = False) -> int:
+    """Return the size that is one symbol. Its name is an identifier."""
+    return _from_atom(Symbol(name, may_be_zero))
+
+
+def is_symbolic(*values: object) -> bool:
+    """Tell whether any of the values is a symbolic size."""
+    return any(isinstance(value, Size) for value in values)
+
+
+def refuse(cause: str, *sizes: int) -> NeedsStatic:
+    """Return the error which says that the symbols of some sizes must be fixed."""
+    return NeedsStatic(f"this needs a static size: {cause}", None, find_symbols(*sizes))
+
+
+def walk_atoms(*sizes: int) -> Iterator[Atom]:
+    """Yield the atoms of some sizes, those in the arguments of others too, and maybe more than once."""
+    for size in sizes:
+        if isinstance(size, Size):
+            for atom in {atom: None for monomial, _ in size.terms for atom in monomial}:
+                yield from walk_atoms(*atom.args)
+                yield atom
+
+
+def find_symbols(*sizes: int) -> dict[str, int]:
+    """Return the symbols that some sizes depend on, by name."""
+    return {x.name: _from_atom(x) for x in walk_atoms(*sizes) if isinstance(x, Symbol)}
+
+
+def substitute(size: int, values: Values) -> int:
+    """Put numbers or other sizes in place of some symbols. An axis that this empties raises `Unfit`."""
+
+    def replace(atom: Atom) -> int:
+        if isinstance(atom, Symbol):
+            return values[atom.name] if atom.name in values else _from_atom(atom)
+        return atom.rebuild(*(map_atoms(arg, replace) for arg in atom.args))
+
+    return map_atoms(size, replace)
+
+
+def map_atoms(size: int, replace: Callable[[Atom], int]) -> int:
+    if not isinstance(size, Size):
+        return size
+    return sum(math.prod(map(replace, monomial), start=k) for monomial, k in size.terms)
+
+
+def estimate(size: int, value_of: Callable[[str], int]) -> int:
+    """Return the value of a size, where an axis that would be empty counts as 1."""
+
+    def replace(atom: Atom) -> int:
+        if isinstance(atom, Symbol):
+            return value_of(atom.name)
+        args = [map_atoms(arg, replace) for arg in atom.args]
+        return max(args[0], 1) if isinstance(atom, NonEmpty) else atom.rebuild(*args)
+
+    return map_atoms(size, replace)
+
+
+def measure_magnitude(size: int) -> int:
+    """Return a number by which sizes are put in one fixed order, such as strides from outer to inner."""
+    return _measure_magnitude(size) if isinstance(size, Size) else size
+
+
+@lru_cache(maxsize=1 << 12)
+def _measure_magnitude(size: Size) -> int:
+    return estimate(size, lambda _: LARGE)
+
+
+# ---- Facts that hold for all values
+
+
+def is_nonnegative(size: int) -> bool:
+    """Tell whether a size can be proved to be at least 0."""
+    return _prove(size, PROOF_DEPTH) if isinstance(size, Size) else size >= 0
+
+
+def is_at_most(a: int, b: int) -> bool:
+    """Tell whether a <= b can be proved."""
+    return is_nonnegative(b - a)
+
+
+def is_below(a: int, b: int) -> bool:
+    """Tell whether a < b can be proved."""
+    return is_nonnegative(b - a - 1)
+
+
+def find_least(size: int) -> int:
+    """Return a number that a size, which is known not to be negative, is never below."""
+    if not isinstance(size, Size):
+        return size
+    if all(k > 0 for monomial, k in size.terms if monomial):
+        return max(0, map_atoms(size, lambda atom: atom.least))
+    return int(is_nonnegative(size - 1))
+
+
+def find_multiple(size: int) -> int:
+    """Return the largest number that is known to divide a size. It is 0 for 0."""
+    return math.gcd(*(k for _, k in size.terms)) if isinstance(size, Size) else abs(size)
+
+
+def divides(divisor: int, size: int) -> bool:
+    """Tell whether a size is a multiple of another for all values."""
+    if isinstance(divisor, Size) or isinstance(size, Size):
+        return divide_terms(size, divisor)[1] == 0
+    return size % divisor == 0
+
+
+def gcd(a: int, b: int) -> int:
+    """Return a common factor of two sizes, which may be symbolic itself."""
+    if not is_symbolic(a, b):
+        return math.gcd(a, b)
+    number = math.gcd(find_multiple(a), find_multiple(b))
+    for size, other in (a, b), (b, a):
+        whole = size // find_multiple(size) if size != 0 else -1
+        if is_nonnegative(whole) and divides(whole, other):
+            return number * whole
+    monomials = [*_read_terms(a), *_read_terms(b)]
+    return _from_terms({reduce(_intersect, monomials): number})
+
+
+def split_constant(size: int) -> tuple[int, int]:
+    """Return the symbolic terms of a size, and its constant."""
+    constant = _read_terms(size).get((), 0)
+    return size - constant, constant
+
+
+def bound_magnitude(size: int) -> int:
+    """Return a size that no sum of some of this one's terms exceeds, with either sign."""
+    if not isinstance(size, Size):
+        return abs(size)
+    return _from_terms({monomial: abs(k) for monomial, k in size.terms})
+
+
+@lru_cache(maxsize=1 << 14)
+def _prove(size: int, depth: int) -> bool:
+    if not isinstance(size, Size):
+        return size >= 0
+    if _has_no_negative_term(size):
+        return True
+    if not depth or _measure_magnitude(size) < 0:
+        return False
+    for atom in sorted({atom for monomial, _ in size.terms for atom in monomial}):
+        factor, rest = divide_terms(size, _from_atom(atom))
+        sign = 1 if _has_no_negative_term(factor) else -1 if _has_no_negative_term(-factor) else 0
+        for goals in atom.list_proofs(factor, rest, sign) if sign else ():
+            if all(_prove(goal, depth - 1) for goal in goals):
+                return True
+    return False
+
+
+def _has_no_negative_term(size: int) -> bool:
+    """Tell whether a size has no negative term once each atom counts from its least value."""
+    if all(k >= 0 for k in _read_terms(size).values()):
+        return True
+    shifted = map_atoms(size, lambda atom: _from_atom(atom) + atom.least)
+    return all(k >= 0 for k in _read_terms(shifted).values())
+
+
+def _is_less(a: Any, b: Any) -> bool:
+    if math.inf in (a, b):
+        return b == math.inf
+    if -math.inf in (a, b):
+        return a == -math.inf
+    if is_below(a, b):
+        return True
+    if is_at_most(b, a):
+        return False
+    raise refuse(f"it matters whether {a} is less than {b}", a, b)
+
+
+def _is_product_of_symbols(size: Size) -> bool:
+    (monomial, k), *others = size.terms
+    return not others and k > 0 and all(isinstance(x, Symbol) or x.least for x in monomial)
+
+
+# ---- Arithmetic
+
+
+def minimum(a: int, b: int) -> int:
+    if is_at_most(a, b) or is_at_most(b, a):
+        return a if is_at_most(a, b) else b
+    shift = _find_deficit(a) + _find_deficit(b)
+    return _from_atom(Minimum(*sorted((a + shift, b + shift), key=repr, reverse=True))) - shift
+
+
+def maximum(a: int, b: int) -> int:
+    if is_at_most(a, b) or is_at_most(b, a):
+        return b if is_at_most(a, b) else a
+    a, b = sorted((a, b), key=repr, reverse=True)
+    shift = 0 if is_nonnegative(a) else _find_deficit(b)
+    return _from_atom(Maximum(*sorted((a + shift, b + shift), key=repr, reverse=True))) - shift
+
+
+def as_length(size: int) -> int:
+    """Return a size as the length of an axis. One that might be 0 or less is assumed not to be.
+
+    A length can be 0 only by a symbol that may be 0, as that of an empty cache is.
+    """
+    return _as_length(size) if isinstance(size, Size) else size
+
+
+@lru_cache(maxsize=1 << 12)
+def _as_length(size: Size) -> int:
+    if _is_product_of_symbols(size):
+        return size
+    (monomial, k), *others = size.terms
+    if not others and k > 0:
+        return math.prod(map(_assume_nonempty, monomial), start=k)
+    factor = reduce(gcd, (_from_terms({monomial: abs(k)}) for monomial, k in size.terms))
+    if factor != 1:
+        return as_length(factor) * as_length(size // factor)
+    if (plain := drop_assumptions(size)) != size:
+        return as_length(plain)
+    may_be_zero = any(not atom.least for atom in walk_atoms(size) if isinstance(atom, Symbol))
+    if is_nonnegative(size if may_be_zero else size - 1):
+        return size
+    return _from_atom(NonEmpty(size))
+
+
+def _assume_nonempty(atom: Atom) -> int:
+    if atom.least or isinstance(atom, Symbol):
+        return _from_atom(atom)
+    if (plain := drop_assumptions(_from_atom(atom))) != _from_atom(atom):
+        return as_length(plain)
+    return _from_atom(NonEmpty(plain))
+
+
+def drop_assumptions(size: int) -> int:
+    """Return a size with `nonempty(x)` as `x`. Two lengths are equal if they are so in this form."""
+
+    def replace(atom: Atom) -> int:
+        args = [map_atoms(arg, replace) for arg in atom.args]
+        if not args:
+            return _from_atom(atom)
+        return args[0] if isinstance(atom, NonEmpty) else atom.rebuild(*args)
+
+    return map_atoms(size, replace)
+
+
+@lru_cache(maxsize=1 << 14)
+def divide_terms(size: int, divisor: int) -> tuple[int, int]:
+    """Return (q, r) with size = q*divisor + r, where r has the terms that the divisor does not divide."""
+    (lead, lead_k), *_ = sorted(_read_terms(divisor).items(), key=_order_terms)
+    quotient, remainder = dict[Monomial, int](), dict[Monomial, int]()
+    while size != 0:
+        monomial, k = size.terms[0] if isinstance(size, Size) else ((), size)
+        if k % lead_k == 0 and _intersect(monomial, lead) == lead:
+            quotient[rest := _remove(monomial, lead)] = k // lead_k
+            size -= _from_terms({rest: k // lead_k}) * divisor
+        else:
+            remainder[monomial] = k
+            size -= _from_terms({monomial: k})
+    return _from_terms(quotient), _from_terms(remainder)
+
+
+@lru_cache(maxsize=1 << 14)
+def _floor_divide(size: int, divisor: int) -> int:
+    if not is_nonnegative(divisor):
+        if not is_nonnegative(-divisor):
+            raise refuse(f"it matters whether {divisor} is negative", divisor)
+        return -size // -divisor
+    if not isinstance(divisor, Size):
+        return _divide_by_number(size, divisor)
+    quotient, rest = divide_terms(size, divisor)
+    if rest == 0 or (is_nonnegative(rest) and is_below(rest, divisor)):
+        return quotient
+    if rest == -1 or (is_below(rest, 0) and is_at_most(-divisor, rest)):
+        return quotient - 1
+    if (factor := gcd(rest, divisor)) != 1:
+        return quotient + rest // factor // (divisor // factor)
+    shift = _find_deficit(rest)
+    return quotient - shift + _from_atom(Floor(rest + shift * divisor, divisor))
+
+
+def _divide_by_number(size: int, divisor: int) -> int:
+    if isinstance(size, Size) and size.terms[0][1] < 0:  # So -(-n // 8) is (n + 7) // 8.
+        return -((divisor - 1 - size) // divisor)
+    quotient = _from_terms({monomial: k // divisor for monomial, k in _read_terms(size).items()})
+    symbolic, constant = split_constant(rest := size - quotient * divisor)
+    if not isinstance(symbolic, Size):
+        return quotient
+    if (factor := math.gcd(find_multiple(symbolic), divisor)) > 1:
+        return quotient + (symbolic // factor + constant // factor) // (divisor // factor)
+    (monomial, k), *others = symbolic.terms
+    if not others and k == 1 and len(monomial) == 1 and isinstance(monomial[0], Floor):
+        dividend, inner = monomial[0].args
+        return quotient + (dividend + constant * inner) // (inner * divisor)
+    if is_below(rest, divisor):
+        return quotient
+    return quotient + _from_atom(Floor(rest, divisor))
+
+
+def _take_remainder(size: int, divisor: int) -> int:
+    return size - size // divisor * divisor
+
+
+def _find_deficit(size: int) -> int:
+    """Return a size, itself not negative, whose sum with this one is not negative."""
+    if is_nonnegative(size):
+        return 0
+    return _from_terms({monomial: -k for monomial, k in _read_terms(size).items() if k < 0})
+
+
+def _combine(function: Callable[[int, int], int], a: Any, b: Any) -> int:
+    """Apply an operator to a size and an integer of any type. Another class may have its own."""
+    other = b if isinstance(a, Size) else a
+    if isinstance(other, int | Size):
+        return function(a, b)
+    if not hasattr(other, "__index__") and not hasattr(other, "__float__"):
+        return NotImplemented
+    try:
+        number = operator.index(other)
+    except TypeError:
+        size = a if isinstance(a, Size) else b
+        raise refuse(f"{size} is needed as a number", size) from None
+    return function(a, number) if isinstance(a, Size) else function(number, b)
+
+
+@lru_cache(maxsize=1 << 15)
+def _add(a: int, b: int) -> int:
+    terms = _read_terms(a)
+    for monomial, k in _read_terms(b).items():
+        terms[monomial] = terms.get(monomial, 0) + k
+    return _from_terms(terms)
+
+
+def _subtract(a: int, b: int) -> int:
+    return _add(a, -b)
+
+
+@lru_cache(maxsize=1 << 15)
+def _multiply(a: int, b: int) -> int:
+    terms: Terms = {}
+    for left, j in _read_terms(a).items():
+        for right, k in _read_terms(b).items():
+            monomial = tuple(sorted(left + right))
+            terms[monomial] = terms.get(monomial, 0) + j * k
+    return _from_terms(terms)
+
+
+def _read_terms(size: int) -> Terms:
+    if isinstance(size, Size):
+        return dict(size.terms)
+    return {(): int(size)} if size else {}
+
+
+def _order_terms(term: tuple[Monomial, int]) -> tuple[int, Monomial]:
+    return -len(term[0]), term[0]
+
+
+def _from_atom(atom: Atom) -> int:
+    return _from_terms({(atom,): 1})
+
+
+def _from_terms(terms: Terms) -> int:
+    kept = sorted((term for term in terms.items() if term[1]), key=_order_terms)
+    if not kept or not kept[0][0]:
+        return kept[0][1] if kept else 0
+    if len(kept) > MAX_TERMS:
+        raise Error(f"a size has more than {MAX_TERMS} terms")
+    size = Size()
+    size.terms = tuple(kept)
+    size.text = " + ".join(map(_format_term, kept)).replace("+ -", "- ")
+    return size
+
+
+def _intersect(a: Monomial, b: Monomial) -> Monomial:
+    return tuple(x for x, run in groupby(a) for _ in range(min(len([*run]), b.count(x))))
+
+
+def _remove(monomial: Monomial, factor: Monomial) -> Monomial:
+    return tuple(x for x, run in groupby(monomial) for _ in range(len([*run]) - factor.count(x)))
+
+
+# ---- Text
+
+
+def format_bare(size: int) -> str:
+    """Return a size as it is written between square brackets."""
+    if not isinstance(size, Size):
+        return str(size)
+    (monomial, k), *others = size.terms
+    is_quotient = not others and k == 1 and len(monomial) == 1 and isinstance(monomial[0], Floor)
+    return size.text[1:-1] if is_quotient else size.text
+
+
+def _format_term(term: tuple[Monomial, int]) -> str:
+    monomial, k = term
+    product = "*".join(atom.text for atom in monomial)
+    if not monomial:
+        return str(k)
+    return product if k == 1 else f"-{product}" if k == -1 else f"{k}*{product}"
+
+
+def _format_operand(size: int) -> str:
+    if not isinstance(size, Size):
+        return str(size)
+    (monomial, k), *others = size.terms
+    return size.text if not others and k == 1 and len(monomial) == 1 else f"({size.text})"

@@ -1,0 +1,69 @@
+"""A function with symbolic sizes says what values its symbols take, and what it assumes of them.
+
+    attributes {mixr.dims = {batch = [1, 8, 64], length = [1, 128]}, mixr.requires = [...]}
+
+Each entry of `mixr.dims` has the least value, a typical one, and maybe the greatest. The function holds
+only where each size in `mixr.requires` is at least 0.
+"""
+
+from collections.abc import Iterable, Mapping
+
+from xdsl.dialects.builtin import DictionaryAttr
+from xdsl.dialects.func import FuncOp
+
+from mixr.algebra import sizes
+from mixr.algebra.hints import Scenario, SizeRange
+from mixr.dialects.migraphx import Shaped
+from mixr.dialects.syntax import attr_value, get_attr, to_attr
+
+DIMS = "mixr.dims"
+REQUIRES = "mixr.requires"
+
+
+def find_symbols(function: FuncOp) -> dict[str, int]:
+    """Return the symbols in the types of a function's arguments, by name."""
+    types = (type for type in function.function_type.inputs if isinstance(type, Shaped))
+    return sizes.find_symbols(*(n for type in types for n in type.shape + type.strides))
+
+
+def read_ranges(function: FuncOp) -> dict[str, SizeRange]:
+    """Return the range of each of a function's symbols. It is empty for a static function."""
+    given = function.attributes.get(DIMS)
+    stated = given.data if isinstance(given, DictionaryAttr) else {}
+    return {
+        name: SizeRange(*attr_value(stated[name]))
+        if name in stated
+        else SizeRange(low=sizes.find_least(symbol))
+        for name, symbol in find_symbols(function).items()
+    }
+
+
+def write_ranges(function: FuncOp, ranges: Mapping[str, SizeRange]) -> None:
+    entries = {
+        name: to_attr([n for n in (each.low, each.typical, each.high) if n is not None])
+        for name, each in ranges.items()
+    }
+    function.attributes[DIMS] = DictionaryAttr(entries)
+
+
+def read_scenario(function: FuncOp) -> Scenario:
+    return Scenario(read_ranges(function))
+
+
+def read_requirements(function: FuncOp) -> tuple[int, ...]:
+    return get_attr(function, REQUIRES, ())
+
+
+def add_requirements(function: FuncOp, conditions: Iterable[int]) -> None:
+    """Record that the function holds only where each of some sizes is at least 0."""
+    both = dict.fromkeys([*read_requirements(function), *conditions])
+    if needed := [size for size in both if not sizes.is_nonnegative(size)]:
+        function.attributes[REQUIRES] = to_attr(needed)
+
+
+def require_nonempty_axes(function: FuncOp) -> None:
+    """Record what the lengths in a graph's types assume, before fusion leaves some of them out."""
+    types = {result.type for op in function.body.ops for result in op.results}
+    lengths = {n for type in types if isinstance(type, Shaped) for n in type.shape}
+    assumed = {atom for atom in sizes.walk_atoms(*lengths) if isinstance(atom, sizes.NonEmpty)}
+    add_requirements(function, (atom.args[0] - 1 for atom in sorted(assumed)))
