@@ -9,7 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from mixr.algebra.scalar import Apply, Constant, Reduce, Scalar, apply, constant
+from mixr.algebra.scalar import Apply, Constant, Index, Reduce, Scalar, apply, constant
 
 
 @dataclass(frozen=True)
@@ -92,6 +92,10 @@ def _strip_scaling(node: Scalar) -> Scalar:
     """Return what a value is made from by constant factors and by rounding."""
     match node:
         case Apply(op="arith.mulf" | "arith.divf", operands=[source, Constant()]):
+            return _strip_scaling(source)
+        case Apply(op="arith.divf", operands=[source, Apply(operands=[Index()]) as count]) if (
+            not count.vars
+        ):
             return _strip_scaling(source)
         case Apply(op="arith.mulf", operands=[Constant(), source]):
             return _strip_scaling(source)

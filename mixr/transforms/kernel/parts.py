@@ -1,14 +1,18 @@
 """A split cuts a reduction's terms into equal parts, whose results pass through a workspace.
 
 With 4 parts, an axis r of 1,003 becomes 250*part + r, and a remainder of 3 terms. Equal parts need no
-bounds checks, so they keep their vectors and their TMA loads.
+bounds checks, so they keep their vectors and their TMA loads. A symbolic axis is cut only at one of
+its factors, so that no part and no remainder is ever empty.
 """
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from xdsl.ir import SSAValue
 
+from mixr.algebra import sizes
+from mixr.algebra.hints import hint
 from mixr.algebra.index import Expr, Predicate, Var, flatten, num_points
 from mixr.algebra.kernel_spec import Axes, KernelSpec, Store, drop_unit_axes
 from mixr.algebra.scalar import Load, Reduce, Scalar
@@ -43,6 +47,8 @@ def cut_axis(axes: Axes, axis: Var, length: int, whole: Axes = (), interleave: i
     With `interleave`, so many parts share each run of `length * interleave`, and take its points in turn.
     """
     count, left = divmod(axis.extent, length * interleave)
+    if sizes.is_symbolic(left):
+        raise sizes.refuse(f"{axis.extent} has no equal parts of {length * interleave}", left)
     part, lane = Var(f"{axis}part", count), Var(f"{axis}lane", interleave)
     inner, rest = Var(f"{axis}in", length), Var(f"{axis}rest", left)
 
@@ -59,11 +65,27 @@ def cut_axis(axes: Axes, axis: Var, length: int, whole: Axes = (), interleave: i
 
 def choose_part_length(extent: int, parts: int, granule: int) -> int:
     """Return the multiple of `granule` that leaves the least over, for 1 to 2 times as many parts."""
+    if sizes.is_symbolic(extent):
+        wanted = hint(extent) / parts
+        if not (lengths := [n for n in _list_divisors(extent) if n not in (1, extent)]):
+            raise sizes.refuse(f"{extent} has no equal parts", extent)
+        return min(lengths, key=lambda length: abs(math.log(hint(length) / wanted)))
     longest = extent // parts // granule * granule
     if not longest:
         return min(granule, extent)
     lengths = range(longest, longest // 2, -granule)[:MAX_TRIED_LENGTHS]
     return min(lengths, key=lambda length: extent % length)
+
+
+def _list_divisors(size: int) -> list[int]:
+    """Return sizes that divide a symbolic one, such as an image's width for its count of pixels."""
+    multiple = sizes.find_multiple(size)
+    divisors = [n for n in range(1, min(multiple, MAX_TRIED_LENGTHS) + 1) if multiple % n == 0]
+    for atom in dict.fromkeys(sizes.walk_atoms(size)):
+        is_symbol = isinstance(atom, sizes.Symbol)
+        factor = sizes.symbol(atom.name, not atom.least) if is_symbol else atom.rebuild(*atom.args)
+        divisors += [n * factor for n in divisors if sizes.divides(n * factor, size)]
+    return [*divisors, size // multiple]
 
 
 def reduce_over(combiner: str, axes: Axes, term: Scalar) -> Scalar:

@@ -85,8 +85,9 @@ def split_kv(spec: Attention, parts: int) -> list[KernelSpec]:
 
 
 def _plan_cut(axes: Axes, parts: int) -> Cut | None:
-    """Cut the longest axis, which in a convolution is usually the channels, and has no padding."""
-    axis = max(axes, key=lambda each: each.extent, default=None)
+    """Cut the longest static axis, which in a convolution is usually the channels, and has no padding."""
+    static = (axis for axis in axes if not axis.is_symbolic)
+    axis = max(static, key=lambda each: each.extent, default=None)
     if axis is None or axis.extent < 2 * GRANULES[-1]:
         return None
     granules = [n for n in GRANULES if n * parts <= axis.extent] or GRANULES[-1:]

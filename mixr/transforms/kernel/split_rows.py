@@ -13,6 +13,7 @@ import math
 from collections.abc import Collection, Mapping, Sequence
 
 from mixr.algebra import scalar
+from mixr.algebra.hints import at_hints, hint
 from mixr.algebra.index import ZERO, Var, num_points
 from mixr.algebra.kernel_spec import Axes, MapReduce, Store, measure_step, order_by_stride
 from mixr.algebra.reductions import (
@@ -22,6 +23,7 @@ from mixr.algebra.reductions import (
     replace_nodes,
 )
 from mixr.algebra.scalar import Load, Reduce, Scalar, apply
+from mixr.algebra.sizes import is_symbolic
 from mixr.dtypes import f32, f64, i8, i16, i32, i64
 from mixr.schedules.builder import ceil_div
 from mixr.schedules.common.traits import LINE_BYTES, SHORT_ROW, measure_longest_row
@@ -38,7 +40,7 @@ from mixr.transforms.kernel.parts import (
 
 def split_map_reduce(spec: MapReduce, parts: int) -> list[MapReduce]:
     """Return the kernels that do a kernel's work, with each long reduction in about so many parts."""
-    if not scalar.find_reductions(spec.roots) or measure_longest_row(spec) <= SHORT_ROW:
+    if not scalar.find_reductions(spec.roots) or measure_longest_row(at_hints(spec)) <= SHORT_ROW:
         return [spec]
     spec, kernels = canonicalize_reductions(spec), list[MapReduce]()
     while reductions := scalar.find_reductions(spec.roots):
@@ -50,14 +52,18 @@ def split_map_reduce(spec: MapReduce, parts: int) -> list[MapReduce]:
         joined: dict[Scalar, Scalar] = {}
         for axes in dict.fromkeys(node.axes for node in ready):
             group = [node for node in ready if node.axes == axes]
-            if num_points(axes) > SHORT_ROW:
+            if not _is_short(axes):
                 kernels.append(_reduce_in_parts(group, online, spec.rows, parts, joined))
-        if len(ready) == len(reductions) and num_points(spec.columns) <= SHORT_ROW:
+        if len(ready) == len(reductions) and _is_short(spec.columns):
             return [*kernels, replace_nodes(spec, joined)]
         finishing, spec = _store_row_values(spec, ready)
         kernels.append(replace_nodes(finishing, joined))
     axes = order_by_stride(spec.rows + spec.columns, spec.stores[0].offset)
     return [*kernels, merge_rows(MapReduce(spec.stores, axes, ()))]
+
+
+def _is_short(axes: Axes) -> bool:
+    return hint(num_points(axes)) <= SHORT_ROW
 
 
 def _reduce_in_parts(
@@ -113,12 +119,16 @@ def _plan_cut(axes: Axes, rows: Axes, load: Load | None, parts: int) -> Cut:
     step: dict[Var, float] = {axis: measure_step(offset, axis) or math.inf for axis in axes + rows}
     nearest_row = min((step[axis] for axis in rows), default=math.inf)
     whole = tuple(axis for axis in axes if step[axis] < nearest_row)
-    if whole == axes or num_points(whole) * size >= LINE_BYTES:
+    if whole == axes or hint(num_points(whole)) * size >= LINE_BYTES:
         whole = ()
     axis, *inner = (each for each in axes if each not in whole)
     while inner and not _can_cut_evenly(axis.extent, parts):
-        whole, parts = (*whole, axis), ceil_div(parts, axis.extent)
+        whole, parts = (*whole, axis), ceil_div(parts, hint(axis.extent))
         axis, *inner = inner
+    if axis.is_symbolic:
+        is_cut = parts > 1 or not whole
+        length = choose_part_length(axis.extent, parts, 1) if is_cut else axis.extent
+        return cut_axis(axes, axis, length, whole)
 
     if step[axis] == 1:
         return cut_axis(
@@ -135,6 +145,8 @@ def _plan_cut(axes: Axes, rows: Axes, load: Load | None, parts: int) -> Cut:
 
 def _can_cut_evenly(extent: int, parts: int) -> bool:
     """Tell whether so many parts of an axis leave the finishing kernel only a small share of it."""
+    if is_symbolic(extent):
+        return False
     return extent > parts and extent % choose_part_length(extent, parts, 1) * SHORT_ROW <= extent
 
 
@@ -187,4 +199,5 @@ def _find_interleaved_columns(spec: MapReduce) -> Axes:
     order = order_by_stride(spec.rows + spec.columns, spec.stores[0].offset)
     first = max((number + 1 for number, axis in enumerate(order) if axis in spec.rows), default=0)
     run = order[first:]
-    return run if num_points(run) < min(LINE_BYTES, num_points(spec.columns) // SHORT_ROW) else ()
+    longest = min(LINE_BYTES, hint(num_points(spec.columns)) // SHORT_ROW)
+    return run if hint(num_points(run)) < longest else ()

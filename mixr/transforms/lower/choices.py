@@ -113,11 +113,10 @@ def choose(spec: KernelSpec, target: targets.Target, pin: PerfConfig | None, win
     except Error:
         note(f"a tuned schedule no longer exists ({winner}); run mixr tune again")
     default = next(list_candidates(spec, target))
-    is_static = hints.at_hints(spec) is spec
-    way = splitting.choose_way(spec, target, default) if is_static else {}
-    if not way:
+    way = splitting.choose_way(hints.at_hints(spec), target, default)
+    specs = splitting.try_split(spec, target, way)
+    if not way or specs[0] is spec:
         return Choice(default.knobs, [(spec, default)])
-    specs = splitting.split(spec, target, way)
     return _complete(spec, specs, target, way, next(list_candidates(specs[0], target)))
 
 
@@ -149,12 +148,13 @@ def _complete(
 
 def list_search_space(spec: KernelSpec, target: targets.Target) -> list[Knobs]:
     """Return the knobs of each schedule that the tuner may try: first the best for each split."""
-    default = splitting.choose_way(spec, target, next(list_candidates(spec, target)))
+    typical = hints.at_hints(spec)
+    default = splitting.choose_way(typical, target, next(list_candidates(spec, target)))
     usual: list[Knobs] = [default, {}] if default else [{}]
-    others = [way for way in splitting.list_ways_to_tune(spec, target) if way not in usual]
+    others = [way for way in splitting.list_ways_to_tune(typical, target) if way not in usual]
     spaces: list[list[Knobs]] = []
     for way in usual + others:
-        specs = splitting.split(spec, target, way)
+        specs = splitting.try_split(spec, target, way)
         if not way or len(specs) > 1:
             limit = None if way in usual else SCHEDULES_PER_SPLIT
             candidates = islice(list_candidates(specs[0], target), limit)

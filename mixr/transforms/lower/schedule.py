@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import partial
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp, StringAttr
@@ -26,8 +27,9 @@ from mixr.support.errors import Error
 from mixr.support.progress import with_progress
 from mixr.transforms.kernel.parts import list_new_allocs
 from mixr.transforms.kernel.patterns import apply_patterns
-from mixr.transforms.lower import choices
+from mixr.transforms.lower import choices, variants
 from mixr.transforms.lower.identity import KernelIdentity
+from mixr.transforms.lower.shared_packing import share_packed_weights
 
 
 class Scheduler:
@@ -52,38 +54,54 @@ class Scheduler:
             rewriter.replace(op, [each.clone(moved) for each in host_ops])
             return
         try:
-            host_ops = self._build_launches(op, identity, suffix, rewriter)
+            host_ops = self._build_variants(op, identity, suffix, rewriter)
         except Error as error:
             raise error.at(location_of(op)) from None
         self._done[key] = identity, host_ops
         rewriter.replace(op, host_ops)
 
-    def _build_launches(
+    def _build_variants(
         self, op: kernel.KernelOp, identity: KernelIdentity, suffix: str, rewriter: PatternRewriter
     ) -> list[Operation]:
         """Add an op's loop nests to the module, and return the host ops that launch them."""
-        spec, winner = kernel_spec.read(op), choices.find_winner(identity, self.winners)
-        choice = choices.choose(spec, self.target, self.pins.get(op), winner)
-        config = str(PerfConfig(self.target.name, op.kind, choice.knobs))
+        spec, pin = kernel_spec.read(op), self.pins.get(op)
+        build = partial(self._build_launches, op, suffix)
+        has_points, requires = _require_points(spec)
+        host_ops: list[Operation] = []
+        nests: dict[str, FuncOp] = {}
+        for variant in variants.build_variants(
+            spec, self.target, identity, pin, self.winners, build
+        ):
+            ops, own_nests = variant.built
+            for launch in ops:
+                if isinstance(launch, host.LaunchOp) and not launch.init:
+                    _add_conditions(launch, [*has_points, *variant.when], requires)
+            host_ops += ops
+            nests |= {functions.name_of(nest): nest for nest in own_nests}
+        rewriter.insert([*nests.values()], InsertPoint.before(self.function))
+        return (
+            share_packed_weights(host_ops, nests)
+            if any(map(_has_condition, host_ops))
+            else host_ops
+        )
 
-        when, requires = _require_points(spec)
+    def _build_launches(
+        self, op: kernel.KernelOp, suffix: str, choice: choices.Choice
+    ) -> tuple[list[Operation], list[FuncOp]]:
+        """Return the host ops of one schedule, and its loop nests."""
+        config = str(PerfConfig(self.target.name, op.kind, choice.knobs))
+        nests: list[FuncOp] = []
 
         def add_nest(
             name: str, scheduled: ScheduledKernel, **flags: bool
         ) -> tuple[FuncOp, Operation]:
-            nest = build_loop_nest(name, scheduled, self.target)
+            nests.append(nest := build_loop_nest(name, scheduled, self.target))
             b = scheduled.builder
+            requires = [*b.requirements, *_limit_buffers(b.arguments, self.target)]
             launch = host.LaunchOp(
-                name,
-                b.arguments,
-                scheduled.blocks,
-                sizes=[*b.sizes],
-                when=() if flags.get("init") else when,
-                requires=[*b.requirements, *requires, *_limit_buffers(b.arguments, self.target)],
-                **flags,
+                name, b.arguments, scheduled.blocks, sizes=[*b.sizes], requires=requires, **flags
             )
             nest.location = launch.location = op.location
-            rewriter.insert(nest, InsertPoint.before(self.function))
             return nest, launch
 
         sources: list[Operation] = []
@@ -111,7 +129,18 @@ class Scheduler:
                     add_nest(self.names.make_unique(f"{name}_pack"), each, init=True)[1]
                 )
             launches.append(launch)
-        return [*sources, *launches]
+        return [*sources, *launches], nests
+
+
+def _add_conditions(launch: host.LaunchOp, when: list[int], requires: list[int]) -> None:
+    if when:
+        launch.when = tuple(when)
+    if requires:
+        launch.requires = (*launch.requires, *requires)
+
+
+def _has_condition(op: Operation) -> bool:
+    return isinstance(op, host.LaunchOp) and bool(op.when)
 
 
 def _require_points(spec: KernelSpec) -> tuple[list[int], list[int]]:

@@ -10,9 +10,11 @@ from typing import TypeGuard
 
 from mixr.algebra import scalar, work
 from mixr.algebra.convolution import find_conv_axes
+from mixr.algebra.hints import at_hints, hint
 from mixr.algebra.index import num_points
 from mixr.algebra.kernel_spec import Attention, Contract, KernelSpec, MapReduce
 from mixr.algebra.reductions import find_streamed_load
+from mixr.algebra.sizes import NeedsStatic
 from mixr.schedules import gpu as gpu_schedules
 from mixr.schedules.builder import ceil_div, next_power_of_two, previous_power_of_two
 from mixr.schedules.common.masks import find_visible_blocks, is_positional
@@ -77,6 +79,14 @@ def split(spec: KernelSpec, target: Target, way: Knobs) -> list[KernelSpec]:
     return unfuse(spec) if way and isinstance(target, Gpu) and can_unfuse(spec) else [spec]
 
 
+def try_split(spec: KernelSpec, target: Target, way: Knobs) -> list[KernelSpec]:
+    """Do as `split`, but leave a kernel whole if its sum is symbolic and has no equal parts."""
+    try:
+        return split(spec, target, way)
+    except NeedsStatic:
+        return [spec]
+
+
 def choose_way(spec: KernelSpec, target: Target, default: Candidate) -> Knobs:
     """Return how an untuned kernel is split. `default` is its best schedule as one launch."""
     parts = _choose_parts(spec, target, default)
@@ -127,6 +137,7 @@ def _find_workspace_limit(spec: KernelSpec) -> int:
 
 def may_split_again(step: KernelSpec, whole: KernelSpec) -> bool:
     """Tell whether a later kernel of a split has far shorter rows than the whole, so that this ends."""
+    step, whole = at_hints(step), at_hints(whole)
     if not isinstance(step, MapReduce):
         return False
     return not isinstance(whole, MapReduce) or 8 * measure_longest_row(step) <= measure_longest_row(
@@ -152,9 +163,9 @@ def _convert_small_gemm(spec: KernelSpec, target: Target) -> KernelSpec:
         return spec
     if not has_little_reuse(spec, SMALL_TILE) or any(store.combiner for store in spec.stores):
         return spec
-    if num_points(spec.batch + spec.m) >= MIN_THIN_ROWS and find_conv_axes(spec):
+    if hint(num_points(spec.batch + spec.m)) >= MIN_THIN_ROWS and find_conv_axes(spec):
         return spec  # Its windows overlap, and other schedules reuse those.
-    return spec if is_small_but_deep(spec, target) else spec.to_map_reduce()
+    return spec if is_small_but_deep(at_hints(spec), target) else spec.to_map_reduce()
 
 
 def _has_long_rows(spec: MapReduce) -> bool:

@@ -1,0 +1,56 @@
+"""Variants of a kernel that pack their weights alike share one packed copy."""
+
+from collections.abc import Mapping
+
+from xdsl.dialects.func import FuncOp
+from xdsl.ir import Operation, SSAValue
+from xdsl.rewriter import Rewriter
+
+from mixr.dialects import host
+
+
+def share_packed_weights(ops: list[Operation], nests: Mapping[str, FuncOp]) -> list[Operation]:
+    """Return some host ops without each init launch that repeats an earlier one, nor its buffers."""
+    kept: list[host.LaunchOp] = []
+    dropped: set[Operation] = set()
+    for op in ops:
+        if not isinstance(op, host.LaunchOp) or not op.init:
+            continue
+        twin = next((each for each in kept if _repeats(op, each, nests)), None)
+        if twin is None:
+            kept.append(op)
+            continue
+        for own, earlier in [*zip(op.arguments, twin.arguments)]:
+            if own is not earlier and isinstance(own.owner, Operation):
+                own.replace_all_uses_with(earlier)
+                dropped.add(own.owner)
+        dropped.add(op)
+        op.drop_all_references()
+        Rewriter.erase_op(nests[op.kernel])
+    return [op for op in ops if op not in dropped]
+
+
+def _repeats(op: host.LaunchOp, earlier: host.LaunchOp, nests: Mapping[str, FuncOp]) -> bool:
+    own, other = nests[op.kernel], nests[earlier.kernel]
+    return (
+        (op.blocks, op.sizes, own.attributes) == (earlier.blocks, earlier.sizes, other.attributes)
+        and own.body.is_structurally_equivalent(other.body)
+        and all(map(_is_interchangeable, op.arguments, earlier.arguments))
+    )
+
+
+def _is_interchangeable(own: SSAValue, earlier: SSAValue) -> bool:
+    """Tell whether two arguments are one buffer, or each schedule's own of the same kind."""
+    a, b = own.owner, earlier.owner
+    if own is earlier:
+        return True
+    if not isinstance(a, host.AllocOp | host.ConstantOp) or not isinstance(b, type(a)):
+        return False
+    is_own = a.parent is None and b.parent is None and not _is_filled_elsewhere(own, earlier)
+    return is_own and a.properties == b.properties
+
+
+def _is_filled_elsewhere(*buffers: SSAValue) -> bool:
+    """Tell whether one of some buffers passes between init launches, and so has contents already."""
+    users = ([use.operation for use in buffer.uses] for buffer in buffers)
+    return any(sum(isinstance(op, host.LaunchOp) and op.init for op in ops) > 1 for ops in users)

@@ -1,0 +1,223 @@
+"""A kernel with symbolic sizes gets a few variants, of which the host launches one.
+
+No schedule serves a GEMM of 1 row and of 16,384. So one size of the kernel is its measure, and the
+kernel is scheduled for a ladder of that measure's values: a typical one, smaller ones and a larger one.
+Each variant then runs up to a limit between its rung and the next. Every variant is right at any size
+up to its limit, so the ladder decides only the speed.
+"""
+
+import math
+from bisect import bisect_left
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from itertools import islice
+from typing import Generic, TypeVar
+
+from mixr import targets
+from mixr.algebra import hints, scalar, sizes
+from mixr.algebra.hints import Scenario, SizeRange
+from mixr.algebra.index import num_points
+from mixr.algebra.kernel_spec import Attention, Contract, KernelSpec, MapReduce
+from mixr.algebra.sizes import NeedsStatic
+from mixr.schedules.common.space import PerfConfig
+from mixr.support.errors import Error
+from mixr.transforms.lower import choices
+from mixr.transforms.lower.choices import Choice
+from mixr.transforms.lower.identity import KernelIdentity
+
+STEP = 8
+"""Each rung's measure is this many times the one below."""
+REACH, ROW_REACH = 3, 4
+"""A variant runs up to so many times its rung. A row's limit sets its registers, so it is a power of 2."""
+MAX_REGRET = 1.05
+"""A rung needs no variant of its own if the one above is estimated to take at most this much longer."""
+MAX_COMPARED = 64
+"""The variant above is looked for among so many of a rung's best schedules."""
+
+Built = TypeVar("Built")
+
+
+@dataclass(frozen=True)
+class Variant(Generic[Built]):
+    built: Built
+    when: tuple[int, ...] = ()
+    """It runs where each of these sizes is at least 0."""
+
+
+@dataclass(frozen=True)
+class _Rung:
+    measure: int
+    values: sizes.Values
+    """These are the typical values of the symbols at which the kernel has that measure."""
+    winner: str = ""
+
+
+def make_tuning_key(identity: KernelIdentity, values: sizes.Values) -> str:
+    """Return the key of a symbolic kernel's winner at some sizes. Those become a rung of its ladder."""
+    return f"{identity.key}@{','.join(f'{name}={n}' for name, n in sorted(values.items()))}"
+
+
+def build_variants(
+    spec: KernelSpec,
+    target: targets.Target,
+    identity: KernelIdentity,
+    pin: PerfConfig | None,
+    winners: Mapping[str, str],
+    build: Callable[[Choice], Built],
+) -> list[Variant[Built]]:
+    """Choose and build a kernel's variants, from the largest sizes to the least. A pin serves all."""
+    measure, scenario = find_measure(spec), hints.get_scenario()
+    winner = choices.find_winner(identity, winners)
+    if not sizes.is_symbolic(measure):
+        return [Variant(build(choices.choose(spec, target, pin, winner)))]
+    rungs = _list_rungs(spec, measure, scenario.ranges)
+    if pin:
+        return [Variant(_build_pinned(spec, target, pin, rungs, build))]
+
+    for tuned in _read_tuned_rungs(identity, winners, measure):
+        others = (x for x in rungs if x.winner or not _is_near(x.measure, tuned.measure))
+        rungs = [tuned, *(x for x in others if x.measure != tuned.measure)]
+    rungs.sort(key=lambda rung: -rung.measure)
+    reach = ROW_REACH if _has_symbolic_rows(spec) else REACH
+    variants: list[Variant[Built]] = []
+    above: Choice | None = None
+    for rung, higher in zip(rungs, [None, *rungs]):
+        limit = min(reach * rung.measure, (rung.measure + higher.measure) // 2) if higher else 0
+        try:
+            with hints.expecting(_make_scenario(rung, {measure: limit} if above else {})):
+                choice = choices.choose(spec, target, None, rung.winner)
+                if above and _serves(above, choice, target, by_estimate=not rung.winner):
+                    continue
+                built = build(choice)
+        except NeedsStatic:  # Another rung's schedule may take these sizes at run time.
+            if not above and rung is rungs[-1]:
+                raise
+            continue
+        if above:
+            variants[-1] = replace(variants[-1], when=(*variants[-1].when, measure - limit - 1))
+        variants.append(Variant(built, (limit - measure,) if above else ()))
+        above = choice
+    return variants
+
+
+def find_measure(spec: KernelSpec) -> int:
+    """Return the size that matters most to a kernel's schedule. It is 1 if the kernel has no symbol."""
+    if isinstance(spec, Contract):
+        groups = [spec.batch + spec.m + spec.n, spec.k]
+    elif isinstance(spec, Attention):
+        groups = [spec.seq_q, spec.batch + spec.seq_kv, spec.axes]
+    elif isinstance(spec, MapReduce):
+        groups = [spec.columns, *(x.axes for x in scalar.find_reductions(spec.roots)), spec.rows]
+    else:
+        groups = [spec.axes]
+    counts = (num_points(axes) for axes in groups)
+    return next((n // sizes.find_multiple(n) for n in counts if sizes.is_symbolic(n)), 1)
+
+
+def _has_symbolic_rows(spec: KernelSpec) -> bool:
+    reductions = scalar.find_reductions(spec.roots)
+    return any(sizes.is_symbolic(num_points(node.axes)) for node in reductions)
+
+
+def _list_rungs(spec: KernelSpec, measure: int, ranges: Mapping[str, SizeRange]) -> list[_Rung]:
+    """Return the rungs that the symbols' ranges can reach, with the typical one first."""
+    own = {name: ranges.get(name, SizeRange()) for name in sizes.find_symbols(measure)}
+    if isinstance(spec, Contract | Attention):
+        powers = [0, 1, -1]
+        if len(own) <= 2:  # With three symbols it is a batch of images, and those are never tiny.
+            powers.append(-2)
+        if hints.find_upper_bound(measure) is not None:
+            powers.append(2)
+    else:
+        powers = [0, 1, -1] if _has_symbolic_rows(spec) else [1, -1]
+    rungs: list[_Rung] = []
+    for power in powers:
+        values = _find_values(measure, own, hints.hint(measure) * STEP**power)
+        rung = _Rung(sizes.estimate(measure, values.__getitem__), values)
+        is_reached = power < 2 or _is_near(rung.measure, hints.hint(measure) * STEP**power)
+        if is_reached and not any(_is_near(rung.measure, other.measure) for other in rungs):
+            rungs.append(rung)
+    return rungs
+
+
+def _is_near(a: float, b: float) -> bool:
+    return max(a, b) <= 2 * min(a, b)
+
+
+def _find_values(measure: int, ranges: Mapping[str, SizeRange], wanted: float) -> dict[str, int]:
+    """Return values at which a measure is near a number. A batch moves first, and then the others."""
+    values = {name: each.typical for name, each in ranges.items()}
+    first, *others = sorted(ranges, key=lambda name: (ranges[name].typical, name))
+    for moved in [first], others:
+        values = _scale_towards(measure, values, {name: ranges[name] for name in moved}, wanted)
+    return values
+
+
+def _scale_towards(
+    measure: int, values: dict[str, int], moved: Mapping[str, SizeRange], wanted: float
+) -> dict[str, int]:
+    """Multiply some symbols by one factor, within their ranges, until a measure reaches a number."""
+
+    def scale(step: int) -> dict[str, int]:
+        return values | {name: _clamp(x.typical * 2 ** (step / 16), x) for name, x in moved.items()}
+
+    def measure_at(step: int) -> int:
+        return sizes.estimate(measure, scale(step).__getitem__)
+
+    steps = range(-256, 257)
+    found = min(bisect_left(steps, wanted, key=measure_at), len(steps) - 1)
+    return values if measure_at(0) == wanted else scale(steps[found])
+
+
+def _clamp(value: float, limits: SizeRange) -> int:
+    return round(min(max(value, limits.low, 1), limits.high or math.inf))
+
+
+def _read_tuned_rungs(
+    identity: KernelIdentity, winners: Mapping[str, str], measure: int
+) -> Iterator[_Rung]:
+    for key, winner in winners.items():
+        kernel, _, listed = key.partition("@")
+        pairs = (entry.partition("=") for entry in listed.split(","))
+        if kernel in identity.keys:
+            values = {name: int(n) for name, _, n in pairs if n.isdecimal()}
+            if values.keys() >= sizes.find_symbols(measure).keys():
+                yield _Rung(sizes.estimate(measure, values.__getitem__), values, winner)
+
+
+def _make_scenario(rung: _Rung, bounds: Mapping[int, int]) -> Scenario:
+    ranges = hints.get_scenario().ranges.items()
+    moved = {
+        name: replace(each, typical=rung.values.get(name, each.typical)) for name, each in ranges
+    }
+    return Scenario(moved, bounds)
+
+
+def _serves(above: Choice, own: Choice, target: targets.Target, by_estimate: bool) -> bool:
+    """Tell whether the variant of a higher rung is about as fast as a rung's own choice."""
+    if above.knobs == own.knobs:
+        return True
+    (spec, best), *later = own.launches
+    if later or len(above.launches) > 1 or best.estimate is None or not by_estimate:
+        return False
+    ranked = islice(choices.list_candidates(spec, target), MAX_COMPARED)
+    same = next((each.estimate for each in ranked if each.knobs == above.knobs), None)
+    return same is not None and same.cycles <= MAX_REGRET * best.estimate.cycles
+
+
+def _build_pinned(
+    spec: KernelSpec,
+    target: targets.Target,
+    pin: PerfConfig,
+    rungs: list[_Rung],
+    build: Callable[[Choice], Built],
+) -> Built:
+    """Build a pinned schedule for typical sizes, or else for the first rung that has such a one."""
+    errors: list[Error] = []
+    for scenario in hints.get_scenario(), *(_make_scenario(rung, {}) for rung in rungs):
+        try:
+            with hints.expecting(scenario):
+                return build(choices.choose(spec, target, pin, ""))
+        except Error as error:
+            errors.append(error)
+    raise errors[0]
