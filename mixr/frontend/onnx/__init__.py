@@ -13,5 +13,13 @@ from mixr.frontend.onnx import (  # noqa: F401 - importing them registers their 
 )
 from mixr.frontend.onnx.importer import NeedsValues, import_model, import_with_value_callback
 from mixr.frontend.onnx.model import Model
+from mixr.frontend.onnx.open_shapes import find_open_shapes, name_dims
 
-__all__ = ["Model", "NeedsValues", "import_with_value_callback", "import_model"]
+__all__ = [
+    "Model",
+    "NeedsValues",
+    "import_with_value_callback",
+    "import_model",
+    "find_open_shapes",
+    "name_dims",
+]

@@ -18,12 +18,11 @@ from xdsl.dialects.func import FuncOp
 from mixr.dialects.migraphx.values import Array
 from mixr.frontend.onnx.importer import import_with_value_callback
 from mixr.frontend.onnx.model import Model, Shapes, walk_nodes
+from mixr.frontend.onnx.open_shapes import CACHE_AXES
 from mixr.support.errors import Error, OutOfMemory
 
 DEFAULT_LENGTH = 32
 MAX_ATTEMPTS = 40
-CACHE_AXES = {"Attention": {4: 2, 5: 2}}
-"""This maps each operator that extends a KV cache to its cache inputs and their growing axes."""
 
 
 @dataclass(frozen=True)

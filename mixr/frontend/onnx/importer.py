@@ -11,7 +11,9 @@ from xdsl.dialects.builtin import FileLineColLoc, IntAttr, StringAttr
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import Operation, SSAValue
 
-from mixr.dialects import products, signature
+from mixr.algebra import sizes
+from mixr.algebra.hints import SizeRange
+from mixr.dialects import dims, products, signature
 from mixr.dialects.migraphx import ContractionOp, shaped
 from mixr.dialects.migraphx.values import Array
 from mixr.dialects.plugin_ops import find_onnx_op
@@ -22,6 +24,7 @@ from mixr.frontend.onnx.function_bodies import prepare_call
 from mixr.frontend.onnx.model import OLDEST_OPSET, Model, opsets_of, walk_nodes
 from mixr.frontend.onnx.node_names import find_kept_nodes, name_of
 from mixr.frontend.onnx.nodes import IMPORTERS, Importer, Node, NotConstant
+from mixr.frontend.onnx.open_shapes import guess_ranges
 from mixr.frontend.onnx.projections import merge_projections
 from mixr.frontend.onnx.tensors import Tensor, TensorBuilder
 from mixr.support import limits
@@ -60,6 +63,7 @@ def import_model(
     shapes: Mapping[str, Sequence[int]],
     values: Mapping[str, Array],
     keep: Collection[str] = (),
+    ranges: Mapping[str, SizeRange] | None = None,
 ) -> tuple[FuncOp, list[Array]]:
     """Return a model's function, in a module of its own, and the flat weights that it takes last.
 
@@ -69,7 +73,10 @@ def import_model(
     try:
         _check_inlined_size(model)
         _refuse_unsupported(model)
-        return _build_function(model, shapes, values, find_kept_nodes(model, keep))
+        function, weights = _build_function(model, shapes, values, find_kept_nodes(model, keep))
+        if guessed := guess_ranges(shapes):
+            dims.write_ranges(function, {n: (ranges or {}).get(n, x) for n, x in guessed.items()})
+        return function, weights
     except Error as error:
         raise error.at(model.name) from None
 
@@ -143,16 +150,16 @@ def _has_body(schema: Any) -> bool:
 
 def _check_inlined_size(model: Model) -> None:
     """Refuse a model that is too large once inlined. Nested functions multiply its nodes."""
-    sizes: dict[Any, int] = {}
+    counts: dict[Any, int] = {}
 
     def size(nodes: Sequence[NodeProto], depth: int) -> int:
         limits.NESTING.check(depth, "this model's chain of functions")
         count = 0
         for node in walk_nodes(nodes):
             key = node.domain, node.op_type, node.overload
-            if key in model.functions and key not in sizes:
-                sizes[key] = size(model.functions[key].node, depth + 1)
-            count += 1 + sizes.get(key, 0)
+            if key in model.functions and key not in counts:
+                counts[key] = size(model.functions[key].node, depth + 1)
+            count += 1 + counts.get(key, 0)
             limits.GRAPH_OPS.check(count, "this model, with its functions inlined,")
         return count
 
@@ -236,6 +243,10 @@ class _GraphImporter:
             except (Error, *INVALID_NODE_ERRORS) as error:
                 if scope.depth > 1:  # The model's own node is the one to name.
                     raise
+                if symbols := sizes.find_symbols(
+                    *(n for x in node.input if x in scope.values for n in scope.values[x].shape)
+                ):
+                    raise sizes.NeedsStatic(f"{_title_of(node)}: {error}", None, symbols) from None
                 reason = error.message if isinstance(error, Error) else f"it is not valid ({error})"
                 raise Error(f"{_title_of(node)}: {reason}") from None
             scope.values.update((name, x) for name, x in zip(node.output, results) if name and x)
