@@ -14,11 +14,18 @@ from typing import Any
 import numpy as np
 
 from mixr.algebra import scalar
-from mixr.algebra.index import ZERO, Var, delinearize_onto, num_points
+from mixr.algebra.index import ZERO, Expr, RangeCheck, Var, delinearize_onto, num_points
 from mixr.algebra.kernel_spec import Attention
 from mixr.algebra.scalar import Apply, Constant, Index, Input, InRange, Scalar, apply, constant
+from mixr.algebra.sizes import is_symbolic
 from mixr.dtypes import i1
 from mixr.schedules.common.intervals import Intervals, bound_node
+from mixr.schedules.common.positions import (
+    UNKNOWN,
+    PositionBounds,
+    has_symbolic_positions,
+    solve_for_key,
+)
 
 HIDDEN = -6e4
 """A fill of at most this is at the end of f16's range or beyond, and hides its key."""
@@ -156,6 +163,8 @@ def _shows_each_row_a_key(mask: Mask, spec: Attention) -> bool:
     key = Var("key", num_points(spec.seq_kv))
     is_visible = scalar.substitute(mask.is_visible, delinearize_onto(key.expr, spec.seq_kv))
     rows = sorted(is_visible.vars - {key}, key=str)
+    if is_symbolic(key.extent, num_points(rows)) or has_symbolic_positions([is_visible]):
+        return _proves_each_row_a_key(is_visible, key)
     if num_points(rows) > MAX_ROWS:
         return False
     at = dict(zip(rows, np.indices([axis.extent for axis in rows], sparse=True)))
@@ -169,11 +178,31 @@ def _shows_each_row_a_key(mask: Mask, spec: Attention) -> bool:
     return bool(is_shown.all())
 
 
+def _proves_each_row_a_key(is_visible: Scalar, key: Var) -> bool:
+    """Look for a key that is visible at all sizes: first, last, on a diagonal, or at a mask's edge."""
+    probes = [ZERO, ZERO + (key.extent - 1)]
+    for axis in sorted(is_visible.vars - {key}, key=str):
+        probes += [axis.expr, axis.expr + (key.extent - axis.extent)]
+
+    def add_edge(index: Expr) -> Intervals:
+        if solved := solve_for_key(index, key):
+            probes.extend([solved[0], solved[0] + 1])
+        return UNKNOWN
+
+    PositionBounds([is_visible], add_edge)
+    keys = (probe for probe in dict.fromkeys(probes) if RangeCheck(probe, key.extent).always)
+    tests = (scalar.substitute(is_visible, {key: probe}) for probe in keys)
+    return any(PositionBounds([test]).bounds[test][0] == 1 for test in tests)
+
+
 def _bound_nodes(root: Scalar, at: Mapping[Var, Any] | None) -> dict[Scalar, Intervals]:
     """Bound each node of an expression at these positions, or with None over all of them."""
+    if has_symbolic_positions([root]):
+        return PositionBounds([root]).bounds
     bounds: dict[Scalar, Intervals] = {}
     with np.errstate(invalid="ignore", over="ignore"):
         for node in scalar.walk([root]):
-            indices = [i.bounds if at is None else (i.evaluate(at),) * 2 for i in node.indices]
+            positions = node.indices if isinstance(node, Index | InRange) else ()
+            indices = [i.bounds if at is None else (i.evaluate(at),) * 2 for i in positions]
             bounds[node] = bound_node(node, indices, [bounds[arg] for arg in node.args])
     return bounds

@@ -3,7 +3,7 @@
 The score is evaluated on intervals, one for each pair of a query tile and a key block. With the causal
 mask `where(key > query, -inf, x)`, it is exactly -inf above the diagonal, and the condition is false
 throughout each block below it. So any mask that is computed from positions is understood, such as a
-sliding window.
+sliding window. That takes static lengths, and `bands.py` serves symbolic ones.
 
 A hidden block is never read. Its weights would be 0, which differs only where its keys or values
 are not finite.
@@ -19,14 +19,31 @@ from mixr.algebra import scalar
 from mixr.algebra.index import Expr, Var, delinearize_onto, num_points
 from mixr.algebra.kernel_spec import Attention, Axes
 from mixr.algebra.scalar import Apply, Index, InRange, Scalar
+from mixr.algebra.sizes import is_symbolic
 from mixr.dtypes import i1, i32
-from mixr.schedules.builder import ceil_div
+from mixr.schedules.builder import Value, ceil_div
 from mixr.schedules.common.evaluate import Evaluator, Point
 from mixr.schedules.common.fills import find_first_key_test, split_mask
 from mixr.schedules.common.intervals import Intervals, bound_node
+from mixr.schedules.common.positions import has_symbolic_positions
 
 MAX_PAIRS = 1 << 22
 """The analysis covers at most so many pairs of a tile and a block. More would take seconds."""
+
+
+@dataclass(frozen=True)
+class KvBlockRange:
+    """One tile of queries visits `count` blocks of keys. Iteration i reads block `last_block - i`.
+
+    The iterations in [unmasked_begin, unmasked_end) lie wholly inside the mask, so they skip it.
+    Under a causal mask with square tiles, tile 3 has last_block = 3 and count = 4, and only
+    iteration 0 is masked.
+    """
+
+    last_block: Value
+    unmasked_begin: Value
+    unmasked_end: Value
+    count: Value
 
 
 @dataclass(frozen=True)
@@ -67,12 +84,18 @@ def is_positional(spec: Attention) -> bool:
     return any(isinstance(node, Index | InRange) for node in scalar.walk([spec.score]))
 
 
+def needs_band(spec: Attention) -> bool:
+    """Tell whether a mask depends on symbols, so that no table can hold its blocks."""
+    lengths = num_points(spec.seq_q), num_points(spec.seq_kv)
+    return is_symbolic(*lengths) or has_symbolic_positions([spec.score])
+
+
 def find_visible_blocks(spec: Attention, block_m: int, block_n: int) -> VisibleBlocks | None:
     """Analyze the mask for tiles of `block_m` queries and blocks of `block_n` keys.
 
-    The result is None if positions decide nothing.
+    The result is None if positions decide nothing, or if the mask `needs_band`.
     """
-    if not spec.softmax or not is_positional(spec):
+    if not spec.softmax or not is_positional(spec) or needs_band(spec):
         return None
     tiles = ceil_div(num_points(spec.seq_q), block_m)
     blocks = ceil_div(num_points(spec.seq_kv), block_n)
@@ -85,7 +108,8 @@ def find_visible_blocks(spec: Attention, block_m: int, block_n: int) -> VisibleB
     bounds: dict[Scalar, Intervals] = {}
     with np.errstate(invalid="ignore", over="ignore"):
         for node in scalar.walk([spec.score, mask.is_visible]) if mask else nodes:
-            indices = [_bound_index(spec, index, block_m, block_n) for index in node.indices]
+            positions = node.indices if isinstance(node, Index | InRange) else ()
+            indices = [_bound_index(spec, index, block_m, block_n) for index in positions]
             bounds[node] = bound_node(node, indices, [bounds[arg] for arg in node.args])
 
     is_visible = np.broadcast_to(bounds[spec.score][1] > -math.inf, (tiles, blocks))
@@ -104,14 +128,19 @@ def find_visible_blocks(spec: Attention, block_m: int, block_n: int) -> VisibleB
         if has_usual_value.any():
             known_conditions[condition] = usual_value
             is_unmasked &= has_usual_value
-        elif scalar.find_loads([condition]):  # Padding may join a causal mask, whose part is known.
-            conditions += filter(
-                _is_test_of_positions, scalar.walk([condition], _is_test_of_positions)
-            )
+        else:
+            conditions += list_tests_within(condition)
     if is_visible.all() and not known_conditions:
         return None
     ranges = [_find_range(*rows) for rows in zip(is_visible, is_unmasked)]
     return VisibleBlocks(np.array(ranges), known_conditions, guard)
+
+
+def list_tests_within(condition: Scalar) -> list[Scalar]:
+    """Return the tests of positions in a condition that reads data, as a padded causal mask does."""
+    if not scalar.find_loads([condition]):
+        return []
+    return [*filter(_is_test_of_positions, scalar.walk([condition], _is_test_of_positions))]
 
 
 def _is_test_of_positions(node: Scalar) -> bool:
