@@ -387,9 +387,12 @@ def reshape(
         j += 1
         while (have := math.prod(old[first_old:i])) != (want := math.prod(new[first_new:j])):
             is_short = sizes.measure_magnitude(have) < sizes.measure_magnitude(want)
-            if sizes.is_symbolic(have, want) and (i == len(old) or j == len(new)):
-                is_short = j == len(new)
-                assert i < len(old) or j < len(new), f"{old} does not reshape to {new}"
+            if sizes.is_symbolic(have, want):
+                is_same = sizes.drop_assumptions(have) == sizes.drop_assumptions(want)
+                if is_same or (i == len(old) and j == len(new)):
+                    break  # The counts are equal under the function's requirements.
+                if i == len(old) or j == len(new):
+                    is_short = j == len(new)
             i, j = (i + 1, j) if is_short else (i, j + 1)
         flat = linearize(coordinates[first_old:i], packed_strides(old[first_old:i]))
         result += delinearize(flat, new[first_new:j])

@@ -318,6 +318,8 @@ class TopK(KernelSpec):
 
     GROUPS = ("rows", "ranks", "candidates")
     OPERANDS = ("source",)
+    MAX_NARROW_LENGTH: ClassVar[int] = 2**30
+    """Positions in a row of at most so many candidates are i32. A symbolic row is taken to be one."""
 
     rows: Axes
     ranks: Axes
@@ -328,7 +330,7 @@ class TopK(KernelSpec):
 
     @staticmethod
     def choose_position_type(length: int) -> DType:
-        return i32 if length <= 2**30 else i64
+        return i64 if sizes.is_below(TopK.MAX_NARROW_LENGTH, length) else i32
 
     @property
     def length(self) -> int:
@@ -397,7 +399,7 @@ class Scatter(KernelSpec):
 def is_combinable(axes: Axes, m: Axes, n: Axes) -> bool:
     """Tell whether a GEMM's epilogue can combine over some axes: a short run at the end of m or n."""
     is_last = any(side[-len(axes) :] == axes for side in (m, n))
-    is_tiled = min(num_points(m), num_points(n)) >= max(COMBINED_RUNS)
+    is_tiled = not any(sizes.is_below(num_points(side), max(COMBINED_RUNS)) for side in (m, n))
     return num_points(axes) in COMBINED_RUNS and is_last and is_tiled
 
 
@@ -415,6 +417,13 @@ def measure_step(offset: Expr, axis: Var) -> int:
     origin = dict.fromkeys(offset.vars, 0)
     step = offset.evaluate(origin | {axis: 1}) - offset.evaluate(origin)
     return abs(sizes.measure_magnitude(step))
+
+
+def list_read_buffers(spec: KernelSpec) -> list[Any]:
+    """Return the buffers that a kernel loads from, and the tables of its taps."""
+    taps = spec.taps if isinstance(spec, Resample) else ()
+    tables = (table for each in taps for table in (each.first, each.weights) if table is not None)
+    return [*dict.fromkeys([*(load.buffer for load in find_loads(spec.roots)), *tables])]
 
 
 def find_main_load(value: Scalar) -> Load | None:

@@ -17,7 +17,7 @@ import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import lru_cache, reduce
 from itertools import groupby
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from mixr.support.errors import Error
 
@@ -226,7 +226,7 @@ class Size(_Integer):
 
     def __gt__(self, other: int) -> bool:
         """`length > 1` asks whether an axis is real. One that only may be 1 never broadcasts."""
-        if other == 1 and (_is_product_of_symbols(self) or is_nonnegative(self - 1)):
+        if other == 1 and _is_length(self):
             return True
         return _is_less(other, self)
 
@@ -338,6 +338,16 @@ def is_below(a: int, b: int) -> bool:
     return is_nonnegative(b - a - 1)
 
 
+def follows_from(size: int, facts: Iterable[int]) -> bool:
+    """Tell whether a size can be proved to be at least 0, given that some others are."""
+    return is_nonnegative(size) or any(is_at_most(fact, size) for fact in facts)
+
+
+def is_linear(size: int) -> bool:
+    """Tell whether a size multiplies no two atoms, so that it is a length and not a count of elements."""
+    return all(len(monomial) <= 1 for monomial in _read_terms(size))
+
+
 def find_least(size: int) -> int:
     """Return a number that a size, which is known not to be negative, is never below."""
     if not isinstance(size, Size):
@@ -422,6 +432,14 @@ def _is_less(a: Any, b: Any) -> bool:
     raise refuse(f"it matters whether {a} is less than {b}", a, b)
 
 
+def _is_length(size: Size) -> bool:
+    """Tell whether a size is never below 1, or else never below 0 and has a symbol that may be 0."""
+    if _is_product_of_symbols(size):
+        return True
+    may_be_zero = any(not atom.least for atom in walk_atoms(size) if isinstance(atom, Symbol))
+    return is_nonnegative(size if may_be_zero else size - 1)
+
+
 def _is_product_of_symbols(size: Size) -> bool:
     (monomial, k), *others = size.terms
     return not others and k > 0 and all(isinstance(x, Symbol) or x.least for x in monomial)
@@ -465,14 +483,11 @@ def _as_length(size: Size) -> int:
         return as_length(factor) * as_length(size // factor)
     if (plain := drop_assumptions(size)) != size:
         return as_length(plain)
-    may_be_zero = any(not atom.least for atom in walk_atoms(size) if isinstance(atom, Symbol))
-    if is_nonnegative(size if may_be_zero else size - 1):
-        return size
-    return _from_atom(NonEmpty(size))
+    return size if _is_length(size) else _from_atom(NonEmpty(size))
 
 
 def _assume_nonempty(atom: Atom) -> int:
-    if atom.least or isinstance(atom, Symbol):
+    if atom.least or _is_length(cast(Size, _from_atom(atom))):
         return _from_atom(atom)
     if (plain := drop_assumptions(_from_atom(atom))) != _from_atom(atom):
         return as_length(plain)

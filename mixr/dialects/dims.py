@@ -13,7 +13,7 @@ from xdsl.dialects.func import FuncOp
 
 from mixr.algebra import sizes
 from mixr.algebra.hints import Scenario, SizeRange
-from mixr.dialects.migraphx import Shaped
+from mixr.dialects.migraphx import Shaped, TensorOp
 from mixr.dialects.syntax import attr_value, get_attr, to_attr
 
 DIMS = "mixr.dims"
@@ -61,9 +61,26 @@ def add_requirements(function: FuncOp, conditions: Iterable[int]) -> None:
         function.attributes[REQUIRES] = to_attr(needed)
 
 
-def require_nonempty_axes(function: FuncOp) -> None:
-    """Record what the lengths in a graph's types assume, before fusion leaves some of them out."""
-    types = {result.type for op in function.body.ops for result in op.results}
-    lengths = {n for type in types if isinstance(type, Shaped) for n in type.shape}
-    assumed = {atom for atom in sizes.walk_atoms(*lengths) if isinstance(atom, sizes.NonEmpty)}
-    add_requirements(function, (atom.args[0] - 1 for atom in sorted(assumed)))
+def derive_requirements(function: FuncOp) -> None:
+    """Record what a graph's ops and lengths assume, before a rewrite leaves some of them out."""
+    if not find_symbols(function):
+        return
+    ops = [op for op in function.body.ops if isinstance(op, TensorOp)]
+    types = dict.fromkeys([*function.function_type.inputs, *(op.type for op in ops)])
+    lengths = (n for type in types if isinstance(type, Shaped) for n in type.shape)
+    needed = dict.fromkeys(size for op in ops for size in op.list_requirements())
+    atoms = sizes.walk_atoms(*dict.fromkeys(lengths), *needed)
+    assumed = sorted({atom for atom in atoms if isinstance(atom, sizes.NonEmpty)})
+    open_questions = [size for size in needed if not sizes.is_nonnegative(size)]
+    conditions = [*(atom.args[0] - 1 for atom in assumed), *open_questions]
+    add_requirements(function, map(sizes.drop_assumptions, conditions))
+
+
+def list_facts(function: FuncOp) -> tuple[int, ...]:
+    """Return the sizes that are at least 0 in each call, by a requirement or by a symbol's range."""
+    facts, symbols = [*read_requirements(function)], find_symbols(function)
+    for name, each in read_ranges(function).items():
+        facts.append(symbols[name] - each.low)
+        if each.high is not None:
+            facts.append(each.high - symbols[name])
+    return tuple(fact for fact in facts if not sizes.is_nonnegative(fact))

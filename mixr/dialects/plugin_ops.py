@@ -15,6 +15,7 @@ from xdsl.ir import Block, Region
 from xdsl.traits import OpTrait
 
 from mixr import plugins
+from mixr.algebra.sizes import NeedsStatic
 from mixr.dialects.interfaces import Decomposable, Decomposition
 from mixr.dialects.migraphx import Shaped, TensorOp
 from mixr.dialects.migraphx.base import broadcast_shapes, require, require_same_dtype
@@ -70,6 +71,8 @@ class PluginOp(TensorOp, Decomposable):
             yield
         except (MemoryError, RecursionError):
             raise
+        except NeedsStatic as error:
+            raise error.at(location_of(self)) from None
         except Exception as error:
             cause = plugins.explain_error(error)
             if cause is None:

@@ -10,18 +10,17 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from xdsl.dialects.builtin import AffineMapAttr
 from xdsl.ir import Attribute, Operation, SSAValue
-from xdsl.ir.affine import AffineBinaryOpExpr, AffineBinaryOpKind, AffineExpr, AffineMap
 from xdsl.pattern_rewriter import PatternRewriter
 from xdsl.utils.exceptions import VerifyException
 
-from mixr.algebra.index import ZERO, Expr, Quotient, Var
+from mixr.algebra.index import ZERO, Var
+from mixr.algebra.sizes import Size, is_symbolic
 from mixr.dialects import migraphx as mx
 from mixr.dialects.migraphx import Shaped, TensorOp, shaped
 from mixr.dialects.migraphx.base import broadcast_shapes
 from mixr.dialects.migraphx.values import Array
-from mixr.dtypes import DType, dtype_named, i8
+from mixr.dtypes import DType, dtype_named, i8, i64
 from mixr.support.errors import Error
 from mixr.support.lazy_numpy import np
 
@@ -55,7 +54,11 @@ class Trace:
         return TracedTensor(self, op.result)
 
     def add_constant(self, values: Any, dtype: DType, rank: int) -> TracedTensor:
-        """Add a literal. A single number gets `rank` axes of length 1."""
+        """Add a literal, or a symbolic size. A single number gets `rank` axes of length 1."""
+        if isinstance(values, Size):
+            return self.add(mx.DimOp.make([], [Shaped.of((1,) * rank, i64)], size=values)).convert(
+                dtype
+            )
         wanted = np.asarray(values)
         if wanted.dtype.kind not in "biuf":
             raise Error(f"an operand must be a tensor, a number or a NumPy array, not {values!r}")
@@ -179,12 +182,12 @@ class TracedTensor:
 
     def reindex(self, shape: Sequence[int], index_map: Callable[..., Any]) -> TracedTensor:
         """Make a tensor whose element at some coordinates is this one's at `index_map` of them."""
-        axes = [Var(f"d{axis}", int(length)) for axis, length in enumerate(shape)]
+        lengths = Shaped.of(shape, self.dtype).shape
+        axes = [Var(f"d{axis}", length) for axis, length in enumerate(lengths)]
         found = index_map(*(axis.expr for axis in axes))
         indices = found if isinstance(found, Sequence) else [found]
-        results = tuple(_to_affine(ZERO + index, axes) for index in indices)
-        affine = AffineMapAttr(AffineMap(len(axes), 0, results))
-        return self.apply(mx.ReindexOp, shape=shape, map=affine)
+        attributes = mx.ReindexOp.describe(axes, (ZERO + index for index in indices))
+        return self.apply(mx.ReindexOp, shape=shape, **attributes)
 
     def _lift(self, other: Any) -> TracedTensor:
         if not isinstance(other, TracedTensor):
@@ -217,26 +220,8 @@ def _broadcast_all(*tensors: TracedTensor) -> list[TracedTensor]:
 
 def _to_plain(value: Any) -> Any:
     """Turn NumPy's numbers and arrays into Python's, from which attributes are made."""
-    return value if isinstance(value, Attribute) else np.asarray(value).tolist()
-
-
-def _to_affine(index: Expr, axes: list[Var]) -> AffineExpr:
-    """Build the expression node by node, since xDSL's operators mistake n - d for d - n."""
-
-    def join(kind: AffineBinaryOpKind, lhs: AffineExpr, number: int) -> AffineExpr:
-        return AffineBinaryOpExpr(kind, lhs, AffineExpr.constant(number))
-
-    total: AffineExpr | None = None
-    for atom, factor in index.terms:
-        if isinstance(atom, Var):
-            term = AffineExpr.dimension(axes.index(atom))
-        else:
-            is_quotient = isinstance(atom, Quotient)
-            kind = AffineBinaryOpKind.FloorDiv if is_quotient else AffineBinaryOpKind.Mod
-            term = join(kind, _to_affine(atom.of, axes), atom.by)
-        if factor != 1:
-            term = join(AffineBinaryOpKind.Mul, term, factor)
-        total = term if total is None else AffineBinaryOpExpr(AffineBinaryOpKind.Add, total, term)
-    if total is None:
-        return AffineExpr.constant(index.constant)
-    return join(AffineBinaryOpKind.Add, total, index.constant) if index.constant else total
+    if isinstance(value, Attribute | Size):
+        return value
+    if isinstance(value, tuple | list) and is_symbolic(*value):
+        return list(map(_to_plain, value))
+    return np.asarray(value).tolist()

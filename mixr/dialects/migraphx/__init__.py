@@ -74,7 +74,7 @@ from mixr.dialects.migraphx.elementary import (
 )
 from mixr.dialects.migraphx.elementwise import ElementwiseOp
 from mixr.dialects.migraphx.indexing import ConcatOp, GatherOp, PadOp, UnpackOp
-from mixr.dialects.migraphx.iota import IotaOp
+from mixr.dialects.migraphx.iota import DimOp, IotaOp
 from mixr.dialects.migraphx.literal import LiteralOp
 from mixr.dialects.migraphx.reductions import (
     ReduceMaxOp,

@@ -1,6 +1,6 @@
 """What all migraphx ops share: rocMLIR's syntax, and a verifier that calls the shape rule."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import zip_longest
 from typing import Any, Self
 
@@ -13,6 +13,7 @@ from xdsl.rewriter import Rewriter
 from xdsl.traits import Pure
 from xdsl.utils.exceptions import VerifyException
 
+from mixr.algebra import sizes
 from mixr.dialects.interfaces import Evaluable
 from mixr.dialects.migraphx.shaped import Shaped, shaped
 from mixr.dialects.migraphx.traits import Discontinuous, DomainEdge
@@ -29,7 +30,8 @@ from mixr.dialects.typed_op import require as require
 from mixr.support.errors import Error
 
 Ints = ArrayAttr[IntegerAttr]
-Sizes = ArrayAttr[IntegerAttr | SymbolicSizeAttr]
+AnySize = IntegerAttr | SymbolicSizeAttr
+Sizes = ArrayAttr[AnySize]
 
 
 class TensorOp(IRDLOperation, Evaluable):
@@ -114,6 +116,13 @@ class TensorOp(IRDLOperation, Evaluable):
         edge = self.get_trait(DomainEdge)
         return None if edge is None else self.operands[edge.operand]
 
+    def list_requirements(self) -> Iterable[int]:
+        """Return the sizes that the op needs to be at least 0.
+
+        With symbols, the shape rule refuses only what can never hold, and each call checks the rest.
+        """
+        return ()
+
     def infer(self) -> Shaped:
         """Return the result's type, or raise VerifyException if operands or attributes don't fit."""
         raise NotImplementedError
@@ -188,6 +197,11 @@ def normalize_axis(axis: int | IntegerAttr, type: Shaped) -> int:
 
 def read_ints(attribute: Ints | Sizes) -> tuple[int, ...]:
     return attr_value(attribute)
+
+
+def is_negative(*values: int) -> bool:
+    """Tell whether any of some sizes is below 0, whatever the values of its symbols."""
+    return any(sizes.is_below(n, 0) for n in values)
 
 
 def has_fixed_strides(value: SSAValue) -> bool:

@@ -49,7 +49,7 @@ class ContractionOp(SummingOp, ElementLowering):
         return declared
 
     def lower_element(self, source: ElementSource, at: Coordinates, when: Predicate) -> Scalar:
-        if not all(type.count for type in self.inputs):
+        if any(type.count == 0 for type in self.inputs):
             return constant(self.type.dtype.computed, 0)
         return self.finish_sum(self.lower_sum(source, at))
 

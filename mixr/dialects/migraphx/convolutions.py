@@ -1,7 +1,7 @@
 """Convolutions: forward, quantized and transposed."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,9 +10,9 @@ from xdsl.irdl import irdl_op_definition, prop_def
 
 from mixr.algebra.index import Expr, RangeCheck, simplify_predicate
 from mixr.algebra.scalar import Contraction
-from mixr.algebra.sizes import is_below
+from mixr.algebra.sizes import is_at_most, is_below, is_nonnegative
 from mixr.dialects.interfaces import Coordinates, ElementSource
-from mixr.dialects.migraphx.base import Ints, read_ints, require
+from mixr.dialects.migraphx.base import Ints, Sizes, is_negative, read_ints, require
 from mixr.dialects.migraphx.contractions import ContractionOp, multiply_matrices
 from mixr.dialects.migraphx.shaped import Shaped
 from mixr.dialects.migraphx.values import Array
@@ -40,7 +40,7 @@ class FilterAxis:
 class AnyConvolutionOp(ContractionOp):
     """The input is [N, C, ..]. `padding` lists all the low sides, then all the high ones."""
 
-    padding = prop_def(Ints)
+    padding = prop_def(Sizes)
     stride = prop_def(Ints)
     dilation = prop_def(Ints)
     group = prop_def(IntegerAttr)
@@ -68,11 +68,15 @@ class AnyConvolutionOp(ContractionOp):
             ("padding", padding, 2 * rank, 0),
         ):
             require(
-                len(values) == count and min(values) >= least,
+                len(values) == count and not is_negative(*(n - least for n in values)),
                 f"needs {count} values of {least} or more for {name}, but has {list(values)}",
             )
-            require(max(values) < 2**31, f"needs its {name} to be under 2^31")
+            is_huge = any(is_at_most(2**31, n) for n in values)
+            require(not is_huge, f"needs its {name} to be under 2^31")
         return list(map(FilterAxis, w.shape[2:], stride, dilation, padding[:rank], padding[rank:]))
+
+    def list_requirements(self) -> Iterable[int]:
+        return read_ints(self.padding)
 
     def slice_for_tap(self, tap: tuple[int, ...], lengths: Sequence[int]) -> tuple[Any, ...]:
         """Return the NumPy index of what one tap meets in the padded image, over all windows."""
@@ -119,7 +123,7 @@ class ForwardConvolutionOp(AnyConvolutionOp):
         )
         slack = [n + a.low + a.high - a.reach for n, a in zip(x.shape[2:], windows)]
         require(
-            not any(is_below(n, 0) for n in slack),
+            not is_negative(*slack),
             f"has a filter {w.brief} that is wider than its padded input",
         )
         return (x.shape[0], w.shape[0], *(n // a.stride + 1 for n, a in zip(slack, windows)))
@@ -192,11 +196,14 @@ class BackwardsDataConvolutionOp(AnyConvolutionOp):
         lengths = [
             (n - 1) * a.stride + a.reach - a.low - a.high for n, a in zip(x.shape[2:], windows)
         ]
-        require(min(lengths) > 0, "has more padding than output")
+        require(not is_negative(*(n - 1 for n in lengths)), "has more padding than output")
         # Lengths that the forward convolution's stride would round to the same input are valid too.
         if self.type.rank == x.rank:
             axes = zip(lengths, self.type.shape[2:], windows)
-            lengths = [given if 0 <= given - n < a.stride else n for n, given, a in axes]
+            lengths = [
+                given if is_nonnegative(given - n) and is_below(given - n, a.stride) else n
+                for n, given, a in axes
+            ]
         return Shaped.of((x.shape[0], w.shape[1] * groups, *lengths), self.result_dtype())
 
     def evaluate(self, x: Array, w: Array) -> Array:

@@ -1,6 +1,6 @@
 """Ops that take each element from some place in an operand, and that are not views."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from xdsl.dialects.builtin import IntegerAttr
 from xdsl.ir import SSAValue
@@ -10,8 +10,9 @@ from mixr.algebra.index import ZERO, Predicate, RangeCheck, simplify_predicate
 from mixr.algebra.scalar import At, Index, InRange, Scalar, apply, cast, constant
 from mixr.dialects.interfaces import Coordinates, ElementLowering, ElementSource
 from mixr.dialects.migraphx.base import (
-    Ints,
+    Sizes,
     TensorOp,
+    is_negative,
     normalize_axis,
     read_ints,
     require,
@@ -44,8 +45,12 @@ class GatherOp(MoveOp, ElementLowering):
     def infer(self) -> Shaped:
         (x, indices), axis = self.inputs, self.along
         require(not indices.dtype.is_float, f"needs integer indices, but has {indices.brief}")
-        require(x.shape[axis] or not indices.count, f"cannot pick from an empty axis of {x.brief}")
+        has_choice = x.shape[axis] != 0 or indices.count == 0
+        require(has_choice, f"cannot pick from an empty axis of {x.brief}")
         return Shaped.of(x.shape[:axis] + indices.shape + x.shape[axis + 1 :], x.dtype)
+
+    def list_requirements(self) -> Iterable[int]:
+        return [self.inputs[0].shape[self.along] - 1] if self.type.count != 0 else []
 
     def evaluate(self, data: Array, indices: Array) -> Array:
         positions = clamp_indices(indices, self.inputs[0].shape[self.along])
@@ -119,7 +124,7 @@ class PadOp(MoveOp, ElementLowering):
     name = "migraphx.pad"
     input = operand_def(Shaped)
     fill = operand_def(Shaped)
-    pads = prop_def(Ints)
+    pads = prop_def(Sizes)
     traits = traits_def(CarriesRole())
 
     @property
@@ -133,10 +138,13 @@ class PadOp(MoveOp, ElementLowering):
         require_same_dtype(x, fill)
         require(fill.count == 1, f"needs one value to fill with, but has {fill.brief}")
         require(
-            len(pads) == 2 * x.rank and min(pads, default=0) >= 0,
+            len(pads) == 2 * x.rank and not is_negative(*pads),
             f"needs two pads of 0 or more for each axis of {x.brief}, but has {list(pads)}",
         )
         return Shaped.of([n + sum(side) for n, side in zip(x.shape, self.sides)], x.dtype)
+
+    def list_requirements(self) -> Iterable[int]:
+        return read_ints(self.pads)
 
     def evaluate(self, x: Array, fill: Array) -> Array:
         result = np.full(self.type.shape, fill.reshape(()))

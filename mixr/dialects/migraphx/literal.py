@@ -9,6 +9,7 @@ from xdsl.printer import Printer
 
 from mixr.algebra.index import Predicate, packed_strides
 from mixr.algebra.scalar import Scalar
+from mixr.algebra.sizes import is_symbolic
 from mixr.dialects.interfaces import Coordinates, ElementLowering, ElementSource
 from mixr.dialects.migraphx.base import TensorOp, parse_type, require
 from mixr.dialects.migraphx.shaped import Shaped
@@ -37,17 +38,23 @@ class LiteralOp(TensorOp, ElementLowering):
         dense = DenseIntOrFPElementsAttr(tensor, BytesAttr(array.tobytes()))
         return LiteralOp.build_inferred([], Shaped.of(array.shape, dtype), value=dense)
 
+    @staticmethod
+    def fill(type: Shaped, value: float) -> "LiteralOp":
+        """Build a splat of any shape."""
+        return LiteralOp.make([], [type], value=LiteralOp.of(value, type.dtype).value)
+
     @property
     def is_splat(self) -> bool:
         return bool(len(self.value)) and is_splat(self.value)
 
     @property
     def array(self) -> Array:
-        """The values. A splat has stride 0."""
+        """The values. A splat has stride 0, and length 1 along its symbolic axes."""
         data = np.frombuffer(self.value.data.data, np.uint8)
         data = (data & (1 << min(self.type.dtype.bits, 8)) - 1).view(self.type.dtype.numpy)
         if self.is_splat:
-            return np.broadcast_to(data[:1].reshape(()), self.type.shape)
+            shape = [1 if is_symbolic(n) else n for n in self.type.shape]
+            return np.broadcast_to(data[:1].reshape(()), shape)
         return data.reshape(self.type.shape)
 
     @property

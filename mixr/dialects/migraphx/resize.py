@@ -8,20 +8,30 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import Any
 
 from xdsl.dialects.builtin import ArrayAttr, Float64Type, FloatAttr, IntegerAttr, StringAttr
 from xdsl.irdl import irdl_op_definition, operand_def, opt_prop_def, traits_def
 
+from mixr.algebra.hints import hint
+from mixr.algebra.sizes import (
+    as_length,
+    bound_magnitude,
+    gcd,
+    is_at_most,
+    is_symbolic,
+    maximum,
+    minimum,
+)
 from mixr.dialects.interfaces import OwnKernel
-from mixr.dialects.migraphx.base import Ints, normalize_axis, read_ints, require
+from mixr.dialects.migraphx.base import Ints, Sizes, normalize_axis, read_ints, require
 from mixr.dialects.migraphx.error_bounds import UNLIKELY_JUMP, SummingOp, combine
 from mixr.dialects.migraphx.shaped import Shaped
 from mixr.dialects.migraphx.traits import KeepsIntegers
 from mixr.dialects.migraphx.values import Array, round_to_type
 from mixr.dialects.syntax import attr_value, get_attr, location_of
-from mixr.dtypes import f64
+from mixr.dtypes import DType, f64, i32, i64
 from mixr.support import limits
 from mixr.support.lazy_numpy import np
 
@@ -42,6 +52,8 @@ CHOICES = {
 }
 Numbers = ArrayAttr[FloatAttr | IntegerAttr]
 HALF = Fraction(1, 2)
+MAX_NARROW_LENGTH = 2**30
+"""Positions along an axis of at most this length are i32. A symbolic axis is taken to be one."""
 ROUNDED_ZERO = 2.0**-48
 """A weight below this is a zero of the filter that rounding has missed."""
 
@@ -52,8 +64,25 @@ class Stretch:
 
     old: int
     new: int
-    scale: Fraction
+    ratio: tuple[int, int]
+    """This is the scale's numerator and denominator, which may be symbolic."""
     region: tuple[Fraction, Fraction]
+
+    @property
+    def scale(self) -> Fraction:
+        return Fraction(*map(int, self.ratio))
+
+
+def _reduce_ratio(*terms: int) -> tuple[int, ...]:
+    common = reduce(gcd, terms)
+    return tuple(term // common for term in terms)
+
+
+def _choose_ratio(ratios: Sequence[tuple[int, ...]], is_least: bool) -> tuple[int, ...]:
+    """Return the least of some ratios, or the greatest."""
+    common = math.prod(denominator for _, denominator in ratios)
+    numerators = (numerator * (common // denominator) for numerator, denominator in ratios)
+    return _reduce_ratio(reduce(minimum if is_least else maximum, numerators), common)
 
 
 def _read_fractions(numbers: Any) -> list[Fraction]:
@@ -71,7 +100,7 @@ class ResizeOp(SummingOp, OwnKernel):
     name = "migraphx.resize"
     input = operand_def(Shaped)
     scales = opt_prop_def(Numbers)
-    sizes = opt_prop_def(Ints)
+    sizes = opt_prop_def(Sizes)
     axes = opt_prop_def(Ints)
     roi = opt_prop_def(Numbers)
     mode = opt_prop_def(StringAttr)
@@ -123,29 +152,37 @@ class ResizeOp(SummingOp, OwnKernel):
         require((self.scales is None) != (self.sizes is None), "needs either scales or sizes")
         name, old = "sizes" if self.scales is None else "scales", [x.shape[axis] for axis in axes]
         amounts = get_attr(self, name)
+        are_positive = (
+            not is_at_most(n, 0) if is_symbolic(n) else 0 < n < math.inf for n in amounts
+        )
         require(
-            len(amounts) == len(axes) and all(0 < n < math.inf for n in amounts),
+            len(amounts) == len(axes) and all(are_positive),
             f"needs {len(axes)} positive {name} for {x.brief}, but has {list(amounts)}",
         )
         if self.scales is not None:
             scales = _read_fractions(self.scales)
             new = [self._scale_length(*each) for each in zip(axes, old, scales)]
+            ratios = [scale.as_integer_ratio() for scale in scales]
         else:
-            require(all(old), f"cannot fill its result from the empty {x.brief}")
-            new, scales = amounts, list(map(Fraction, amounts, old))
+            require(0 not in old, f"cannot fill its result from the empty {x.brief}")
+            new = list(map(as_length, amounts))
+            ratios: list[Any] = list(map(_reduce_ratio, new, old))
             if (policy := self.choice("keep_aspect_ratio_policy")) != "stretch" and axes:
-                scales = [min(scales) if policy == "not_larger" else max(scales)] * len(axes)
-                new = [math.floor(n * scales[0] + Fraction(1, 2)) for n in old]
+                up, down = _choose_ratio(ratios, is_least=policy == "not_larger")
+                ratios = [(up, down)] * len(axes)
+                new = [as_length((2 * n * up + down) // (2 * down)) for n in old]
 
         ends = [Fraction(0)] * len(axes) + [Fraction(1)] * len(axes)
         if self.roi and self.crops:
             finite = all(map(math.isfinite, attr_value(self.roi)))
             require(finite and len(self.roi) == len(ends), f"needs {len(ends)} numbers for its roi")
             ends = _read_fractions(self.roi)
-        return dict(zip(axes, map(Stretch, old, new, scales, zip(ends, ends[len(axes) :]))))
+        return dict(zip(axes, map(Stretch, old, new, ratios, zip(ends, ends[len(axes) :]))))
 
     def _scale_length(self, axis: int, old: int, scale: Fraction) -> int:
         """Tools disagree on 10 * 0.7: it is 7 in f32, and under 7 with an exact f32 scale."""
+        if is_symbolic(old):
+            return as_length(old * scale.numerator // scale.denominator)
         single = np.float32(min(scale, 1e18))
         declared = self.type.shape[axis] if axis < self.type.rank else None
         others = int(old * float(single)), int(np.float32(old) * single)
@@ -158,6 +195,15 @@ class ResizeOp(SummingOp, OwnKernel):
         (x,), stretches = self.inputs, self.stretches
         shape = [stretches[i].new if i in stretches else n for i, n in enumerate(x.shape)]
         return Shaped.of(shape, x.dtype)
+
+    def list_requirements(self) -> Iterable[int]:
+        """A kernel finds the positions along a symbolic axis in 64 bits, and from both lengths."""
+        for stretch in self.stretches.values():
+            line = SamplingLine.of(self, stretch)
+            if line.is_symbolic and not line.is_identity:
+                yield from (stretch.old - 1, stretch.new - 1, 2**62 - line.largest)
+                if line.position_type is i32:
+                    yield MAX_NARROW_LENGTH - stretch.old
 
     def evaluate(self, x: Array) -> Array:
         dtype = self.type.dtype
@@ -188,7 +234,7 @@ class ResizeOp(SummingOp, OwnKernel):
         lines = {axis: line for axis, line in lines.items() if not line.is_identity}
         for axis, line in lines.items():
             whose = f"the table of taps for axis {axis} of this resize"
-            limits.TABLE.check(line.stretch.new * 2 * line.reach, whose, location_of(self))
+            limits.TABLE.check(hint(line.stretch.new * 2 * line.reach), whose, location_of(self))
         return lines
 
 
@@ -292,39 +338,74 @@ class SamplingLine:
 
     @staticmethod
     def of(op: ResizeOp, axis: Stretch) -> "SamplingLine":
-        mode = op.choice("coordinate_transformation_mode")
-        slope, start = 1 / axis.scale, (1 / axis.scale - 1) / 2
+        mode, (up, down) = op.choice("coordinate_transformation_mode"), axis.ratio
+        slope, start, denominator = 2 * down, down - up, 2 * up
+        is_long = minimum(axis.new - 1, 1)  # It is 0 for a single output, and else 1.
         if mode in ("align_corners", "tf_crop_and_resize"):
-            low, high = (end * (axis.old - 1) for end in axis.region)
-            middle = axis.new == 1 and mode == "tf_crop_and_resize"
-            slope, start = (high - low) / max(axis.new - 1, 1), (low + high) / 2 if middle else low
-        elif mode == "asymmetric" or (mode == "pytorch_half_pixel" and axis.new == 1):
-            start = Fraction(0)
+            parts = math.lcm(*(end.denominator for end in axis.region))
+            low, high = (int(end * parts) for end in axis.region)
+            last, steps = axis.old - 1, maximum(axis.new - 1, 1)
+            slope, start, denominator = (
+                2 * (high - low) * last,
+                2 * low * last * steps,
+                2 * parts * steps,
+            )
+            if mode == "tf_crop_and_resize":
+                start += (1 - is_long) * (high - low) * last
+            if axis.old == axis.new and axis.region == (0, 1) and is_symbolic(last):
+                slope, start = denominator, 0
+        elif mode == "asymmetric":
+            start = 0
+        elif mode == "pytorch_half_pixel":
+            start *= is_long
         elif mode == "tf_half_pixel_for_nn":
-            start = slope / 2
+            start = down
         elif mode == "half_pixel_symmetric":
-            start += (axis.old - axis.new * slope) / 2
-        denominator = 2 * slope.denominator * start.denominator
+            start += axis.old * up - axis.new * down
+        slope, start, denominator = _reduce_ratio(slope, start, denominator)
+        if is_symbolic(slope, start, denominator):
+            return SamplingLine(op, axis, 2 * slope, 2 * start, 2 * denominator)
+        step, first = Fraction(slope, denominator), Fraction(start, denominator)
+        denominator = 2 * step.denominator * first.denominator
         return SamplingLine(
-            op, axis, int(slope * denominator), int(start * denominator), denominator
+            op, axis, int(step * denominator), int(first * denominator), denominator
         )
+
+    @property
+    def is_symbolic(self) -> bool:
+        return is_symbolic(self.stretch.old, self.stretch.new, *self.stretch.ratio)
+
+    @property
+    def position_type(self) -> DType:
+        return i64 if is_at_most(MAX_NARROW_LENGTH + 1, self.stretch.old) else i32
+
+    @property
+    def count(self) -> int:
+        """Each output has this many taps."""
+        return 1 if self.op.is_nearest else 2 * self.reach
+
+    @property
+    def largest(self) -> int:
+        """No numerator reaches this in magnitude, even once it is rounded up."""
+        slope, start = bound_magnitude(self.slope), bound_magnitude(self.start)
+        return slope * self.stretch.new + start + self.denominator
 
     @cached_property
     def numerators(self) -> Array:
         """The numerators are exact, so that ties are. Only huge ones take Python's slow integers."""
-        largest = abs(self.slope) * self.stretch.new + abs(self.start) + self.denominator
-        steps = np.arange(self.stretch.new).astype(np.int64 if largest < 2**53 else object)
+        steps = np.arange(self.stretch.new).astype(np.int64 if self.largest < 2**53 else object)
         return steps * self.slope + self.start
 
     @property
     def is_identity(self) -> bool:
         steady = self.slope == self.denominator or self.stretch.new == 1
-        return self.stretch.new == self.stretch.old and steady and not self.start
+        return self.stretch.new == self.stretch.old and steady and self.start == 0
 
     @property
     def backwards(self) -> bool:
         """Taps must never move back, so a crop that flips its axis reads the source reversed."""
-        return self.slope < 0 and self.stretch.new > 1
+        low, high = self.stretch.region
+        return high < low and self.slope != 0 and self.stretch.new > 1
 
     @property
     def inside(self) -> range:
@@ -343,7 +424,15 @@ class SamplingLine:
         """The number of taps on each side."""
         if self.op.is_nearest:
             return 1
-        return math.ceil((1 if self.op.choice("mode") == "linear" else 2) / self.narrowing)
+        plain, (up, down) = 1 if self.op.choice("mode") == "linear" else 2, self.stretch.ratio
+        return maximum(plain, -(-plain * down // up)) if self.op.antialiases else plain
+
+    @property
+    def bias(self) -> int:
+        """The nearest source position is the floor of a numerator plus this, over the denominator."""
+        half = self.denominator // 2
+        biases = {"floor": 0, "ceil": self.denominator - 1, "round_prefer_ceil": half}
+        return biases.get(self.op.choice("nearest_mode"), half - 1)
 
     def tabulate_taps(self) -> tuple[Array, Array]:
         """Return each output's first tap, and a row of weights for each tap.
@@ -358,10 +447,7 @@ class SamplingLine:
         return np.clip(first, 1 - len(weights), old - 1), weights
 
     def _tabulate_nearest(self) -> tuple[Array, Array]:
-        half = self.denominator // 2
-        biases = {"floor": 0, "ceil": self.denominator - 1, "round_prefer_ceil": half}
-        bias = biases.get(self.op.choice("nearest_mode"), half - 1)
-        first = (self.numerators + bias) // self.denominator
+        first = (self.numerators + self.bias) // self.denominator
         return first, np.ones((1, len(first)))
 
     def _tabulate_filter(self) -> tuple[Array, Array]:

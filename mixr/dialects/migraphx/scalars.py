@@ -6,6 +6,7 @@ at least eight bits. So a function that depends on the sign or the width takes t
 
 from typing import Literal
 
+from mixr.algebra.hints import hint
 from mixr.algebra.scalar import APPROXIMATE, Apply, Constant, Scalar, apply, cast, constant
 from mixr.dtypes import DType, i32, i64
 
@@ -98,7 +99,7 @@ def clamp_index(index: Scalar, dtype: DType, length: int) -> Scalar:
         index = select(negative, apply("arith.addi", index, constant(i64, length)), index)
         index = apply("arith.maxsi", index, zero)
     position = apply("arith.minui", index, constant(i64, length - 1))
-    return cast(position, i32 if length < 2**31 else i64)
+    return cast(position, i32 if hint(length) < 2**31 else i64)
 
 
 def saturate(x: Scalar, dtype: DType, to: DType) -> Scalar:

@@ -1,6 +1,6 @@
 """Ops that write updates into a copy of a tensor, at positions that come from data."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from xdsl.dialects.builtin import IntegerAttr
 from xdsl.irdl import irdl_op_definition, operand_def, prop_def, traits_def
@@ -59,9 +59,12 @@ class ScatterOp(TensorOp, OwnKernel):
             indices.rank == x.rank and repeats,
             f"cannot repeat the indices {indices.brief} to the updates {updates.brief}",
         )
-        require(updates.count or not x.count, f"needs an update, but has {updates.brief}")
-        require(x.count or not updates.count, f"cannot write to an empty axis of {x.brief}")
+        require(updates.count != 0 or x.count == 0, f"needs an update, but has {updates.brief}")
+        require(x.count != 0 or updates.count == 0, f"cannot write to an empty axis of {x.brief}")
         return Shaped.of(x.shape, x.dtype)
+
+    def list_requirements(self) -> Iterable[int]:
+        return [x.shape[self.along] - 1 for x in self.inputs[::2] if x.count != 0]
 
     def locate(self, indices: Array) -> tuple[Array, ...]:
         """Return the coordinates of the element that each update goes to."""

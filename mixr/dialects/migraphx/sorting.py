@@ -5,13 +5,14 @@ greater than infinity. MIGraphX's `topk` has two results, and here each is an op
 that differ in nothing else one kernel.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from xdsl.dialects.builtin import IntegerAttr
 from xdsl.irdl import irdl_op_definition, operand_def, opt_prop_def, prop_def, traits_def
 
+from mixr.algebra.kernel_spec import TopK
 from mixr.dialects.interfaces import OwnKernel
-from mixr.dialects.migraphx.base import TensorOp, normalize_axis, require
+from mixr.dialects.migraphx.base import AnySize, TensorOp, is_negative, normalize_axis, require
 from mixr.dialects.migraphx.error_bounds import LIKELY_JUMP, REACH, Estimate
 from mixr.dialects.migraphx.reductions import CONTESTED
 from mixr.dialects.migraphx.shaped import Shaped
@@ -33,7 +34,7 @@ class AnyTopKOp(TensorOp, OwnKernel):
 
     input = operand_def(Shaped)
     axis = prop_def(IntegerAttr)
-    k = prop_def(IntegerAttr)
+    k = prop_def(AnySize)
     largest = opt_prop_def(IntegerAttr)
     traits = traits_def(Discontinuous())
 
@@ -53,10 +54,15 @@ class AnyTopKOp(TensorOp, OwnKernel):
         shape = list(self.inputs[0].shape)
         length, shape[self.along] = shape[self.along], self.count
         require(
-            0 <= self.count <= length,
+            not is_negative(self.count, length - self.count),
             f"cannot take {self.count} of the {length} elements along axis {self.along}",
         )
         return shape
+
+    def list_requirements(self) -> Iterable[int]:
+        length = self.inputs[0].shape[self.along]
+        is_narrow = TopK.choose_position_type(length) is not i64
+        return [length - self.count, *([TopK.MAX_NARROW_LENGTH - length] if is_narrow else [])]
 
     def find_order(self, x: Array) -> Array:
         """Return the positions of all the elements along the axis, the best first."""

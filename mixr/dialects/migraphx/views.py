@@ -1,7 +1,7 @@
 """Views: ops that rearrange elements and compute nothing. Fusion folds them into index maps."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from xdsl.dialects.builtin import IntegerAttr
@@ -19,13 +19,14 @@ from mixr.algebra.index import (
     packed_strides,
     reshape,
 )
-from mixr.algebra.sizes import as_length, is_at_most, is_below, is_nonnegative
+from mixr.algebra.sizes import as_length, drop_assumptions, is_nonnegative, is_symbolic
 from mixr.dialects.interfaces import Coordinates, IndexMapping
 from mixr.dialects.migraphx.base import (
     Ints,
     Sizes,
     TensorOp,
     has_fixed_strides,
+    is_negative,
     normalize_axis,
     read_ints,
     require,
@@ -112,17 +113,20 @@ class ReshapeOp(ViewOp):
 
     def infer(self) -> Shaped:
         x, dims = self.source, list(read_ints(self.dims))
-        require(not any(is_below(n, -1) for n in dims), f"dims {dims} has a negative length")
+        require(not is_negative(*(n + 1 for n in dims)), f"dims {dims} has a negative length")
         require(dims.count(-1) <= 1, f"dims {dims} may leave only one length open with -1")
         shape = dims
         if -1 in dims:
             require(0 not in dims, f"dims {dims} cannot work out a -1 beside a 0")
             shape = [x.count // -math.prod(dims) if n == -1 else n for n in dims]
         require(
-            math.prod(map(as_length, shape)) == x.count,
+            _may_hold(shape, x.count),
             f"dims {dims} cannot hold the {x.count} elements of {x.brief}",
         )
         return Shaped.of(shape, x.dtype)
+
+    def list_requirements(self) -> Iterable[int]:
+        return [drop_assumptions(self.type.count - self.source.count)]
 
     def evaluate(self, x: Array) -> Array:
         return x.reshape(self.type.shape)
@@ -132,6 +136,20 @@ class ReshapeOp(ViewOp):
 
     def to_result(self, at: Coordinates, copy: Expr) -> tuple[Coordinates, Predicate]:
         return reshape(at, self.source.shape, self.type.shape), ()
+
+
+def _may_hold(shape: Sequence[int], count: int) -> bool:
+    """Tell whether a shape has so many elements, or does if one of its quotients is exact."""
+    if math.prod(shape) == count:
+        return True
+    shape, count = [*map(drop_assumptions, shape)], drop_assumptions(count)
+    if math.prod(shape) == count:
+        return True
+    others = (math.prod(shape[:i] + shape[i + 1 :]) for i in range(len(shape)))
+    return any(
+        is_symbolic(n) and rest != 0 and is_nonnegative(rest) and count // rest == n
+        for n, rest in zip(shape, others)
+    )
 
 
 class Span(NamedTuple):
@@ -161,13 +179,19 @@ class SliceOp(ViewOp):
         spans = [Span(0, n) for n in x.shape]
         for axis, start, end in zip(axes, starts, ends):
             require(
-                is_nonnegative(start)
-                and not is_at_most(end, start)
-                and is_at_most(end, x.shape[axis]),
+                not is_negative(start, end - start - 1, x.shape[axis] - end),
                 f"cannot take [{start}, {end}) from axis {axis} of {x.brief}",
             )
             spans[axis] = Span(start, end)
         return spans
+
+    @property
+    def is_identity(self) -> bool:
+        return super().is_identity and all(span.start == 0 for span in self.spans)
+
+    def list_requirements(self) -> Iterable[int]:
+        for span, n in zip(self.spans, self.source.shape):
+            yield from (span.start, n - span.stop)
 
     def infer(self) -> Shaped:
         return Shaped.of(
@@ -280,7 +304,7 @@ class ComposeReshapes(RewritePattern):
     @op_type_rewrite_pattern
     def match_and_rewrite(self, outer: ReshapeOp, rewriter: PatternRewriter, /) -> None:
         inner = outer.input.owner
-        if not isinstance(inner, ReshapeOp):
+        if not isinstance(inner, ReshapeOp) or not _may_hold(outer.type.shape, inner.source.count):
             return
         _replace(
             rewriter, outer, ReshapeOp.make([inner.input], [outer.type], dims=outer.type.shape)
@@ -299,7 +323,7 @@ class ComposeSlices(RewritePattern):
             Span(first.start + then.start, first.start + then.stop)
             for first, then in zip(inner.spans, outer.spans)
         ]
-        axes = [axis for axis, n in enumerate(inner.source.shape) if spans[axis].length != n]
+        axes = [axis for axis, n in enumerate(inner.source.shape) if spans[axis] != (0, n)]
         starts, ends = [spans[axis].start for axis in axes], [spans[axis].stop for axis in axes]
         both = SliceOp.make([inner.input], [outer.type], axes=axes, starts=starts, ends=ends)
         _replace(rewriter, outer, both)

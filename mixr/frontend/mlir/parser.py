@@ -11,7 +11,15 @@ from typing import Any, cast
 from xdsl.dialects import builtin
 from xdsl.dialects.builtin import DenseIntOrFPElementsAttr, ModuleOp, TensorType, UnknownLoc
 from xdsl.ir import Operation, SSAValue
+from xdsl.ir.affine import (
+    AffineBinaryOpExpr,
+    AffineBinaryOpKind,
+    AffineExpr,
+    AffineMap,
+    AffineSymExpr,
+)
 from xdsl.parser import Parser, ParserState
+from xdsl.parser.affine_parser import AffineParser
 from xdsl.utils.exceptions import DiagnosticException, ParseError
 from xdsl.utils.lexer import Input, Token
 from xdsl.utils.mlir_lexer import MLIRLexer, MLIRToken, MLIRTokenKind, StringLiteral
@@ -33,6 +41,12 @@ REWORDED = {
     " in block definition": "expected an op or '}'; if this is a log line, remove it",
 }
 WIDEST_INTEGER = 128
+SCALING_KINDS = {
+    "*": AffineBinaryOpKind.Mul,
+    "mod": AffineBinaryOpKind.Mod,
+    "floordiv": AffineBinaryOpKind.FloorDiv,
+    "ceildiv": AffineBinaryOpKind.CeilDiv,
+}
 HEX_BOOLEANS = re.compile(
     r'<\s*"0x(?P<digits>(?:[0-9A-Fa-f]{2})++)"\s*>\s*:\s*(?P<type>\w+<[\dx]*i1>)'
 )
@@ -55,6 +69,18 @@ class _Lexer(MLIRLexer):
                 token.span.bytes_contents.decode()
                 return Token(MLIRTokenKind.STRING_LIT, token.span)
         return token
+
+
+class _SemiAffineParser(AffineParser):
+    """This parser also multiplies and divides by a symbol, as MLIR's does."""
+
+    def _create_binop_expr(self, lhs: AffineExpr, rhs: AffineExpr, binop: MLIRToken) -> AffineExpr:
+        if binop.text == "*" and rhs.used_dims():
+            lhs, rhs = rhs, lhs
+        has_symbol = any(isinstance(node, AffineSymExpr) for node in rhs.dfs())
+        if has_symbol and not rhs.used_dims() and binop.text in SCALING_KINDS:
+            return AffineBinaryOpExpr(SCALING_KINDS[binop.text], lhs, rhs)
+        return super()._create_binop_expr(lhs, rhs, binop)
 
 
 def _limit_nesting(method: Callable[..., Any]) -> Any:
@@ -93,6 +119,9 @@ class _Parser(Parser):
                 f"{type} is wider than any integer that mixr reads", self.lines.describe(start)
             )
         return type
+
+    def parse_affine_map(self) -> AffineMap:
+        return _SemiAffineParser(self._parser_state).parse_affine_map()
 
     def _parse_alias_def(self) -> None:
         """Limit what an alias expands to, since aliases of aliases can stand for too much to print."""

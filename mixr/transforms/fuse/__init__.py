@@ -21,5 +21,5 @@ class Fuse(ModulePass):
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for function in functions.graphs(op):
             decompose_function(function)
-            dims.require_nonempty_axes(function)
+            dims.derive_requirements(function)
             emit_kernels(function, plan_fusion(function))

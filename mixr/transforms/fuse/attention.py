@@ -10,6 +10,7 @@ from itertools import permutations
 from xdsl.ir import SSAValue
 
 from mixr.algebra import scalar
+from mixr.algebra.hints import hint
 from mixr.algebra.index import (
     Expr,
     RangeCheck,
@@ -90,8 +91,8 @@ def _may_match(op: mx.DotOp, first: SSAValue, between: set[SSAValue]) -> bool:
     if _begins_attention(op):
         return False
     private = {use.operation for value in between for use in value.uses} <= {op, *ops}
-    repeats = shaped(first).count < op.inputs[0].count
-    return private and not repeats and op.type.shape[-1] <= MAX_CHAINED_COLUMNS
+    repeats = hint(shaped(first).count) < hint(op.inputs[0].count)
+    return private and not repeats and hint(op.type.shape[-1]) <= MAX_CHAINED_COLUMNS
 
 
 def _begins_attention(op: mx.DotOp) -> bool:

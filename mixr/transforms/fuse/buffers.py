@@ -19,7 +19,7 @@ from mixr.dtypes import DType, i32
 
 @dataclass(frozen=True, eq=False)
 class Buffer:
-    """A buffer holds `value` laid out as `type`, or else the constant `data`."""
+    """A buffer holds `value` laid out as `type`, or the constant `data`, or a step within one op."""
 
     type: Shaped
     value: SSAValue | None = None
@@ -80,7 +80,7 @@ class BufferWindow(Buffer):
 
 @dataclass(frozen=True, eq=False)
 class TapTable(Buffer):
-    """This constant holds a resize's first taps or its weights, which the IR lists as numbers."""
+    """This buffer holds a resize's first taps or its weights. The IR lists constant ones as numbers."""
 
     name: str = ""
 

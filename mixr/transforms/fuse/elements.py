@@ -31,7 +31,7 @@ def coordinates(axes: tuple[Var, ...]) -> Coordinates:
 
 def is_anchor(op: mx.TensorOp) -> bool:
     anchors = isinstance(op, mx.ContractionOp | OwnKernel)
-    return anchors and all(type.count for type in (op.type, *op.inputs))
+    return anchors and all(type.count != 0 for type in (op.type, *op.inputs))
 
 
 def _is_stored_narrow(op: mx.TensorOp, anchor: Anchor) -> bool:
@@ -144,7 +144,7 @@ class Elements:
         return self.reduces or value not in graph.reduced
 
     def _compute(self, op: mx.TensorOp, at: Coordinates, when: Predicate) -> Scalar:
-        if not op.type.count:
+        if op.type.count == 0:
             return constant(op.type.dtype.computed, 0)
         if isinstance(op, mx.ElementwiseOp):
             operands = zip(op.operands, op.inputs)

@@ -43,7 +43,7 @@ class _Emitter:
     def emit(self) -> None:
         for planned in self.plan.kernels:
             op = kernel_spec.write(planned.spec, self._get_memref)
-            op.location = (*planned.sources, self.function)[0].location
+            op.location = (*planned.sources, planned.prepares or self.function)[0].location
             pinned = [source for source in planned.sources if PERF_CONFIG in source.attributes]
             if pins := [str(get_attr(source, PERF_CONFIG)) for source in pinned]:
                 op.attributes[PERF_CONFIG] = StringAttr(" ".join(pins))
@@ -67,7 +67,9 @@ class _Emitter:
             if isinstance(buffer, TapTable):
                 return host.ConstantOp.from_table(buffer.data, dtype), buffer.name
             return host.ConstantOp.of(buffer.data, dtype), f"literal{suffix}"
-        assert value is not None
+        if value is None:
+            name = buffer.name if isinstance(buffer, TapTable) else f"temp{suffix}"
+            return host.AllocOp(buffer_type(dtype, buffer.type.size)), name
         if value in self.arguments and buffer not in self.results:
             op = host.BufferOp(value, constant=value in self.weights)
             return op, f"{value.name_hint or 'input'}{suffix}"

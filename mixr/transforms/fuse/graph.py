@@ -13,22 +13,22 @@ from dataclasses import dataclass, field
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import Operation, SSAValue
 
+from mixr.algebra import sizes
 from mixr.algebra.index import (
     ZERO,
     Expr,
     Predicate,
-    RangeCheck,
     Var,
     num_points,
     simplify_predicate,
 )
 from mixr.algebra.kernel_spec import MAX_BUFFERS, KernelSpec
 from mixr.algebra.scalar import Scalar
-from mixr.algebra.sizes import is_symbolic
+from mixr.dialects import dims
 from mixr.dialects import migraphx as mx
 from mixr.dialects.interfaces import Coordinates
 from mixr.dialects.migraphx import Shaped, shaped
-from mixr.dialects.migraphx.views import find_users_through_views, unbroadcast
+from mixr.dialects.migraphx.views import find_users_through_views
 from mixr.transforms.fuse.buffers import Buffer, BufferWindow, LiteralReader, PartialReductionBuffer
 from mixr.transforms.fuse.complexity import (
     MAX_CONCAT_ELEMENTS,
@@ -39,6 +39,7 @@ from mixr.transforms.fuse.complexity import (
 from mixr.transforms.fuse.concats import ConcatPlan, Origin, plan_concats, walk_parts
 from mixr.transforms.fuse.layouts import choose_layout, find_images
 from mixr.transforms.fuse.numerics import Numerics
+from mixr.transforms.fuse.positions import count_positions
 from mixr.transforms.fuse.recurrences import Recurrences, find_recurrences
 from mixr.transforms.fuse.structure import (
     scales_scores,
@@ -47,8 +48,6 @@ from mixr.transforms.fuse.structure import (
 
 MAX_COPIES = 8
 """A broadcast that repeats more is better left to a kernel of its own."""
-MAX_INDEX_DEPTH = 10
-"""A gather's indices are traced back through at most so many ops."""
 
 
 @dataclass(eq=False)
@@ -62,6 +61,8 @@ class Anchor:
     """A product's operands stand for these values, in the order of the spec's OPERANDS."""
     absorbed: tuple[Operation, ...] = ()
     """The kernel computes these earlier contractions too."""
+    earlier: tuple[KernelSpec, ...] = ()
+    """These kernels fill buffers that it reads, and that hold no value of the graph."""
     forks: int = 0
     """This many of the ops that joined it use a value that others use too."""
     buffers: set[SSAValue] = field(default_factory=set)
@@ -86,6 +87,8 @@ class Graph:
     ops: list[mx.TensorOp]
     position: dict[SSAValue, int]
     numerics: Numerics
+    facts: tuple[int, ...] = ()
+    """These symbolic sizes are at least 0 in each call."""
     fused: dict[SSAValue, FusedPosition] = field(default_factory=dict)
     stored: set[SSAValue] = field(default_factory=set)
     """These free values are read from memory and never computed again."""
@@ -125,6 +128,7 @@ class Graph:
         """Begin a plan that stores the `costly` values. The concats that are `apart` share no buffer."""
         ops = list(numerics.ops)
         graph = Graph(ops, {op.result: i for i, op in enumerate(ops)}, numerics)
+        graph.facts = dims.list_facts(function)
         graph.buffers = {argument: Buffer(shaped(argument), argument) for argument in function.args}
         graph.images = find_images(ops)
         graph.concats = plan_concats(ops, graph.images, apart)
@@ -188,35 +192,15 @@ class Graph:
         indices, length = op.indices.owner, op.inputs[0].shape[op.along]
         if not isinstance(indices, mx.TensorOp) or indices.type.count == 0:
             return None
-        everywhere = tuple(Var(f"i{axis}", n).expr for axis, n in enumerate(indices.type.shape))
-        position = self._count_positions(op.indices, everywhere)
-        if position is None or not RangeCheck(position, length).always:
+        axes = [Var(f"i{axis}", n) for axis, n in enumerate(indices.type.shape)]
+        position = count_positions(op.indices, tuple(x.expr for x in axes), self.get_literal)
+        if position is None:
             return None
-        return self._count_positions(op.indices, at)
-
-    def _count_positions(self, value: SSAValue, at: Coordinates, depth: int = 0) -> Expr | None:
-        """Return an integer element as an index, if it is a sum of multiples of its coordinates."""
-        op = value.owner
-        if not isinstance(op, mx.TensorOp) or op.type.dtype.is_float or depth > MAX_INDEX_DEPTH:
+        low, high = position.bounds
+        if not all(sizes.follows_from(n, self.facts) for n in (low, length - 1 - high)):
             return None
-        if isinstance(op, mx.LiteralOp):
-            literal = self.get_literal(op)
-            return None if literal.buffer else literal.to_index(at)
-        if isinstance(op, mx.IotaOp):
-            return at[op.along]
-        if isinstance(op, mx.ViewOp):
-            return self._count_positions(op.input, op.to_operand(at), depth + 1)
-        if not isinstance(op, mx.AddOp | mx.MulOp) or op.type.dtype.bits < 32:
-            return None
-        lhs, rhs = (
-            self._count_positions(operand, unbroadcast(at, type.shape), depth + 1)
-            for operand, type in zip(op.operands, op.inputs)
-        )
-        if lhs is None or rhs is None:
-            return None
-        if isinstance(op, mx.AddOp):
-            return lhs + rhs
-        return None if rhs.terms else lhs * rhs.constant
+        found = count_positions(op.indices, at, self.get_literal)
+        return found or position.substitute(dict(zip(axes, at)))
 
     def make_bound_axes(self, op: mx.TensorOp, extents: list[int]) -> tuple[Var, ...]:
         """Return the axes that an op sums or reduces over."""
@@ -369,7 +353,7 @@ class Graph:
             return None
         if isinstance(op, mx.ViewOp):
             repeats = op.type.count // op.source.count if isinstance(op, mx.AnyBroadcastOp) else 1
-            if is_symbolic(repeats):
+            if sizes.is_symbolic(repeats):
                 return None
             copy = Var(f"c{len(fused.copies)}", max(1, repeats))
             copies = (*fused.copies, copy) if copy.extent > 1 else fused.copies

@@ -11,6 +11,7 @@ from xdsl.ir import SSAValue
 
 from mixr.algebra.index import num_points
 from mixr.algebra.kernel_spec import COMBINED_RUNS, Contract, KernelSpec, Store
+from mixr.algebra.sizes import measure_magnitude
 from mixr.dialects import migraphx as mx
 from mixr.dialects.migraphx import Shaped, shaped
 from mixr.transforms.fuse.buffers import PartialReductionBuffer
@@ -59,12 +60,16 @@ def _is_whole(spec: Contract, store: Store) -> bool:
     return is_exact and spec.can_combine(store)
 
 
+def _is_larger(a: Shaped, b: Shaped) -> bool:
+    return measure_magnitude(a.count) > measure_magnitude(b.count)
+
+
 def _is_trailing(result: SSAValue) -> bool:
     """Tell whether nothing nearby spreads it out again, as a norm does. That needs the whole input."""
     frontier = {result}
     for _ in range(MAX_DEPTH):
         users = {use.operation for value in frontier for use in value.uses}
         frontier = {op.result for op in users if isinstance(op, mx.ViewOp | mx.ElementwiseOp)}
-        if any(shaped(value).count > shaped(result).count for value in frontier):
+        if any(_is_larger(shaped(value), shaped(result)) for value in frontier):
             return False
     return True

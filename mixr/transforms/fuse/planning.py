@@ -11,7 +11,7 @@ from xdsl.ir import Operation, SSAValue
 
 from mixr.algebra import hints, scalar
 from mixr.algebra.index import ZERO, delinearize_onto, num_points
-from mixr.algebra.kernel_spec import ContractionSpec, KernelSpec
+from mixr.algebra.kernel_spec import ContractionSpec, KernelSpec, list_read_buffers
 from mixr.dialects import dims, functions
 from mixr.dialects import migraphx as mx
 from mixr.dialects.syntax import get_attr, location_of
@@ -38,6 +38,8 @@ class PlannedKernel:
     """The kernel stands for these ops, and takes its location from the first."""
     factors: tuple[SSAValue, ...] = ()
     """A product's operands stand for these values."""
+    prepares: mx.TensorOp | None = None
+    """A kernel that stands for no op fills a buffer for this one's kernel."""
 
 
 @dataclass(frozen=True)
@@ -226,12 +228,14 @@ def _collect_kernels(graph: Graph, results: list[Buffer]) -> list[PlannedKernel]
             spec = build_map_reduce(graph, value, buffers)
             sources = (value.owner,) if isinstance(value.owner, Operation) else ()
             kernels.append(PlannedKernel(spec, sources))
-        for load in scalar.find_loads(spec.roots):
+        earlier = fused.anchor.earlier if fused else ()
+        for load in scalar.find_loads(root for each in (spec, *earlier) for root in each.roots):
             if load.buffer.value in graph.position:
                 request(load.buffer)
     for anchor, spec in anchored.items():
         final = normalize_axes(spec) if isinstance(spec, ContractionSpec) else spec
         kernels.append(PlannedKernel(final, (anchor.op, *anchor.absorbed), anchor.factors))
+        kernels += [PlannedKernel(each, (), prepares=anchor.op) for each in anchor.earlier[::-1]]
     return kernels
 
 
@@ -241,8 +245,9 @@ def _sort_topologically(graph: Graph, kernels: list[PlannedKernel]) -> list[Plan
     writer = {store.buffer: i for i, spec in specs.items() for store in spec.stores}
     needs: dict[int, list[int]] = {}
     for i, spec in specs.items():
-        read = dict.fromkeys(load.buffer for load in scalar.find_loads(spec.roots))
-        pieces = (piece for buffer in read for piece in graph.list_pieces(buffer))
+        pieces = (
+            piece for buffer in list_read_buffers(spec) for piece in graph.list_pieces(buffer)
+        )
         needs[i] = [writer[piece] for piece in pieces if piece in writer]
     return [kernels[i] for i in TopologicalSorter(needs).static_order()]
 
@@ -254,7 +259,9 @@ def _fuse_siblings(kernels: list[PlannedKernel]) -> list[PlannedKernel]:
         earlier = (each.spec for each in reversed(done))
         if joined := join_sibling(kernel.spec, earlier, lambda buffer: buffer.whole):
             distance, spec = joined
-            done[-1 - distance] = PlannedKernel(spec, done[-1 - distance].sources + kernel.sources)
+            sibling = done[-1 - distance]
+            sources = sibling.sources + kernel.sources
+            done[-1 - distance] = PlannedKernel(spec, sources, prepares=sibling.prepares)
         else:
             done.append(kernel)
     return done

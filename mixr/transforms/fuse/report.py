@@ -7,8 +7,8 @@ from functools import cached_property
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import Operation, SSAValue
 
-from mixr.algebra import scalar
-from mixr.algebra.kernel_spec import KernelSpec, MapReduce
+from mixr.algebra.kernel_spec import KernelSpec, MapReduce, list_read_buffers
+from mixr.algebra.sizes import measure_magnitude
 from mixr.dialects import migraphx as mx
 from mixr.transforms import pipelines
 from mixr.transforms.fuse.buffers import Buffer, PartialReductionBuffer
@@ -16,7 +16,7 @@ from mixr.transforms.fuse.complexity import MAX_DEPTH
 from mixr.transforms.fuse.elements import is_anchor
 from mixr.transforms.fuse.emit import list_allocations
 from mixr.transforms.fuse.graph import MAX_COPIES
-from mixr.transforms.fuse.planning import plan_fusion
+from mixr.transforms.fuse.planning import PlannedKernel, plan_fusion
 from mixr.transforms.fuse.structure import skip_views
 from mixr.transforms.graph.calls import isolate_function
 from mixr.transforms.graph.cuts import find_ops_between
@@ -51,13 +51,22 @@ class FusionReport:
         self._plan = plan_fusion(self.function)
         self.results = self._plan.results
         self._position = {op: i for i, op in enumerate(self.function.body.ops)}
-        self.groups = [self._describe(i, x.spec) for i, x in enumerate(self._plan.kernels)]
+        self.groups = [self._describe(i, x) for i, x in enumerate(self._plan.kernels)]
 
-    def _describe(self, number: int, spec: KernelSpec) -> FusedKernel:
-        loaded = dict.fromkeys(load.buffer for load in scalar.find_loads(spec.roots))
-        reads = [buffer for buffer in loaded if buffer.value is not None]
+    def _describe(self, number: int, planned: PlannedKernel) -> FusedKernel:
+        spec = planned.spec
+        reads = [buffer for buffer in list_read_buffers(spec) if buffer.data is None]
         writes = list(dict.fromkeys(store.buffer for store in spec.stores))
-        ops = find_ops_between({b.value for b in reads}, [b.value for b in writes])
+        given = {buffer.value for buffer in reads}
+        if any(
+            buffer.value is None for buffer in reads
+        ):  # An earlier step reads the op's operands.
+            given.update(value for op in planned.sources[:1] for value in op.operands)
+        ops = find_ops_between(
+            {*filter(None, given)}, [b.value for b in writes if b.value is not None]
+        )
+        if planned.prepares:
+            ops.add(planned.prepares)
         return FusedKernel(number, spec, reads, writes, sorted(ops, key=self._position.__getitem__))
 
     @cached_property
@@ -108,8 +117,15 @@ def _find_users(value: SSAValue, among: list[mx.TensorOp]) -> Iterator[mx.Tensor
             yield op
 
 
+def _is_spread(count: int, source_count: int) -> bool:
+    return measure_magnitude(count) > MAX_COPIES * measure_magnitude(source_count)
+
+
 def _explain(writer: FusedKernel, buffer: Buffer, reader: FusedKernel) -> str:
-    assert buffer.value is not None
+    if buffer.value is None:
+        return (
+            "a resize of a symbolic axis works out its taps in each call, or filters axis by axis"
+        )
     users = list(_find_users(buffer.value, reader.ops))
     wide = mx.ReduceOp | mx.SoftmaxOp | mx.GatherOp | mx.ConcatOp | mx.PadOp
     needy = next((op for op in users if is_anchor(op) or isinstance(op, wide)), None)
@@ -127,7 +143,7 @@ def _explain(writer: FusedKernel, buffer: Buffer, reader: FusedKernel) -> str:
     if not isinstance(writer.spec, MapReduce):
         if needy:
             return f"its {name} needs elements that different tiles hold"
-        if any(op.type.count > MAX_COPIES * buffer.type.count for op in users):
+        if any(_is_spread(op.type.count, buffer.type.count) for op in users):
             return f"a broadcast makes more than {MAX_COPIES} copies of each element"
         if len(writer.ops) < MAX_DEPTH:
             return "it is combined with a value that lies otherwise, or is not ready until later"

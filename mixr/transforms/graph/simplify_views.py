@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import AffineMapAttr, ModuleOp
-from xdsl.ir.affine import AffineExpr, AffineMap
+from xdsl.ir.affine import AffineBinaryOpExpr, AffineBinaryOpKind, AffineExpr, AffineMap
 from xdsl.passes import ModulePass
 from xdsl.pattern_rewriter import (
     GreedyRewritePatternApplier,
@@ -16,7 +16,8 @@ from xdsl.pattern_rewriter import (
 )
 from xdsl.rewriter import Rewriter
 
-from mixr.dialects import functions
+from mixr.algebra import sizes
+from mixr.dialects import dims, functions
 from mixr.dialects import migraphx as mx
 from mixr.dialects.migraphx.base import has_fixed_strides
 from mixr.dialects.migraphx.views import ComposeReshapes, ComposeTransposes, DropIdentityViews
@@ -51,13 +52,18 @@ class ConcatToRoll(RewritePattern):
             case _:
                 return
         shift = tail.spans[axis].start
-        is_roll = head.spans[axis] == range(shift) and tail.source.shape == shape
+        is_roll = head.spans[axis] == (0, shift) and tail.source.shape == shape
         if not is_roll:
             return
+        symbols = [n for n in (shift, shape[axis]) if sizes.is_symbolic(n)]
+        offset, length = (
+            AffineExpr.symbol(symbols.index(n)) if n in symbols else AffineExpr.constant(n)
+            for n in (shift, shape[axis])
+        )
         indices = [AffineExpr.dimension(i) for i in range(len(shape))]
-        indices[axis] = (indices[axis] + shift) % shape[axis]
-        rolled = AffineMapAttr(AffineMap(len(shape), 0, tuple(indices)))
-        roll = mx.ReindexOp.make([tail.input], [op.type], map=rolled)
+        indices[axis] = AffineBinaryOpExpr(AffineBinaryOpKind.Mod, indices[axis] + offset, length)
+        rolled = AffineMapAttr(AffineMap(len(shape), len(symbols), tuple(indices)))
+        roll = mx.ReindexOp.make([tail.input], [op.type], map=rolled, symbols=symbols or None)
         roll.location = op.location
         rewriter.replace(op, roll)
 
@@ -76,6 +82,7 @@ class SimplifyViews(ModulePass):
         ]
         patterns += [ConcatToRoll(), SplitWideConcats()]
         for function in functions.graphs(op):
+            dims.derive_requirements(function)
             PatternRewriteWalker(GreedyRewritePatternApplier(patterns)).rewrite_region(
                 function.body
             )

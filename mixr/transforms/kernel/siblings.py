@@ -12,7 +12,7 @@ from xdsl.rewriter import InsertPoint
 
 from mixr.algebra import scalar
 from mixr.algebra.index import Expr, Var, delinearize_onto, linearize, num_points, packed_strides
-from mixr.algebra.kernel_spec import MAX_BUFFERS, KernelSpec, MapReduce
+from mixr.algebra.kernel_spec import MAX_BUFFERS, KernelSpec, MapReduce, list_read_buffers
 from mixr.dialects import host, kernel
 from mixr.dialects.functions import PERF_CONFIG
 from mixr.dialects.kernel import spec as kernel_spec
@@ -70,7 +70,7 @@ def join_sibling(
 
 
 def _find_reads(spec: KernelSpec) -> set[Hashable]:
-    return {load.buffer for load in scalar.find_loads(spec.roots)}
+    return set(list_read_buffers(spec))
 
 
 def _find_writes(spec: KernelSpec) -> set[Hashable]:
