@@ -12,7 +12,9 @@ from xdsl.dialects.func import FuncOp
 from mixr import plugins, targets
 from mixr.backends import codegen
 from mixr.compiler.lowering import apply_user_passes, compile_function, make_program
+from mixr.compiler.ranges import Dims, read_dims
 from mixr.dialects import functions, products, signature
+from mixr.dialects.dims import read_ranges, write_ranges
 from mixr.dialects.multiprocessors import apply_multiprocessors
 from mixr.dialects.nests import is_nest
 from mixr.dialects.syntax import get_attr, location_of
@@ -42,6 +44,7 @@ def compile(
     *,
     keep: Iterable[str] = (),
     passes: Passes = (),
+    dims: Dims | None = None,
 ) -> Program:
     """Compile an ONNX model, or one function of an MLIR file or text. See docs/python.md."""
     chip = resolve_target(target)
@@ -59,6 +62,9 @@ def compile(
     products.keep_in_module(module := read_source(cast(Source, source)), keep)
     chosen = functions.select(module, function)
     check_shapes(chosen, shapes)
+    stated = read_ranges(chosen)
+    if given := read_dims(dims, {name: name for name in stated}):
+        write_ranges(chosen, stated | given)
     chip = choose_target(chosen, target)
     chosen = apply_user_passes(chosen, user_passes, chip)
     return compile_function(chosen, chip, simulate, (), precision)

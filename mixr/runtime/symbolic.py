@@ -8,6 +8,7 @@ from typing import Any
 from xdsl.dialects.func import FuncOp
 
 from mixr.algebra import sizes
+from mixr.algebra.hints import SizeRange
 from mixr.frontend import mlir
 from mixr.runtime import binding
 from mixr.runtime.arrays import Array
@@ -58,3 +59,8 @@ def bind_sizes(program: Program, values: sizes.Values) -> StaticProgram:
     """Return the program with static shapes that runs a symbolic one's kernels at these sizes."""
     assert isinstance(program, SymbolicProgram)
     return program._bind(values)
+
+
+def ranges_of(program: Program) -> dict[str, SizeRange]:
+    """Return the range of each of a program's symbols. A static program has none."""
+    return dict(program._template.plan.ranges) if isinstance(program, SymbolicProgram) else {}

@@ -12,7 +12,7 @@ import mixr.onnx_backend
 
 SIGNATURES = {
     "compile": "source, target='auto', function=None, shapes=None, precision=None, simulate=False, "
-    "*, keep=(), passes=()",
+    "*, keep=(), passes=(), dims=None",
     "load": "path, *, simulate=False",
     "load_plugin": "path",
     "verify": "source, inputs=None, *, target='auto', function=None, shapes=None, precision=None, "
