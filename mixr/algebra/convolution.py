@@ -5,11 +5,10 @@ of k, then A is an image with that one axis. A block of rows then needs only a s
 3 taps, 8 rows read 17 pixels, where an im2col matrix would have 24 elements.
 """
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from mixr.algebra import scalar
+from mixr.algebra import scalar, sizes
 from mixr.algebra.index import Atom, Expr, Var
 from mixr.algebra.kernel_spec import Contract
 from mixr.algebra.scalar import Scalar
@@ -38,7 +37,11 @@ class ConvAxis:
         return self.stride * (rows - 1) + abs(self.dilation) * (taps - 1) + 1
 
     def measure_patch_ratio(self, rows: int) -> float:
-        """Return the size of the patch for so many rows, as a fraction of their im2col matrix."""
+        """Return the size of the patch for so many rows, as a fraction of their im2col matrix.
+
+        A symbolic number of rows counts as a large one.
+        """
+        rows = sizes.measure_magnitude(rows)
         return self.count_pixels(rows, self.tap.extent) / (rows * self.tap.extent)
 
     def locate_pixel(self, row: Expr, tap: Expr, taps: int) -> Expr:
@@ -73,14 +76,14 @@ def match_conv_axes(operand: Scalar, rows: Sequence[Var], taps: Sequence[Var]) -
 def _match_axis(row: Var, tap: Var, sums: Sequence[dict[Atom, int]]) -> ConvAxis | None:
     """Return the spatial axis, if the coefficients of `row` and `tap` have one ratio in every sum."""
     pairs = [(each.get(row, 0), each.get(tap, 0)) for each in sums if row in each or tap in each]
-    if not pairs or 0 in pairs[0]:
+    if not pairs or 0 in pairs[0] or sizes.is_symbolic(tap.extent):
         return None
     per_row, per_tap = pairs[0]
-    common = math.gcd(per_row, per_tap)
-    if per_row < 0:
-        common = -common
+    if sizes.measure_magnitude(per_row) < 0:
+        per_row, per_tap = -per_row, -per_tap
+    common = sizes.gcd(per_row, per_tap)
     stride, dilation = per_row // common, per_tap // common
-    if any(a * dilation != b * stride for a, b in pairs):
+    if sizes.is_symbolic(stride, dilation) or any(a * dilation != b * stride for a, b in pairs):
         return None
     return ConvAxis(row, tap, stride, dilation)
 

@@ -10,6 +10,7 @@ from dataclasses import replace
 from mixr.algebra.guards import find_support, substitute_guarded, zero_unless
 from mixr.algebra.index import Predicate, RangeCheck, Remainder, Var, simplify_predicate
 from mixr.algebra.kernel_spec import Contract
+from mixr.algebra.sizes import is_symbolic
 
 NO_TAP = Var("no_tap", 1)
 
@@ -29,6 +30,8 @@ def split_phases(spec: Contract, only_coprime: bool = False) -> Contract:
             taps = [axis for axis in spec.k if axis in terms]
             if len(rows) != 1 or len(taps) > 1 or len(terms) != 1 + len(taps):
                 continue
+            if is_symbolic(remainder.by, *terms.values()):
+                continue
             tap = taps[0] if taps else NO_TAP
             if not only_coprime or math.gcd(terms.get(tap, 0), remainder.by) == 1:
                 return split_phases(_split(spec, remainder, rows[0], tap), only_coprime)
@@ -40,7 +43,7 @@ def _split(spec: Contract, remainder: Remainder, row: Var, tap: Var) -> Contract
     stride, factor = remainder.by, dict(remainder.of.terms).get(tap, 0)
     common = math.gcd(factor, stride)
     period = stride // common
-    phase = Var(f"{row}p", min(stride, row.extent))
+    phase = Var(f"{row}p", stride if is_symbolic(row.extent) else min(stride, row.extent))
     line, step = Var(f"{row}s", -(-row.extent // stride)), Var(f"{tap}s", -(-tap.extent // period))
     moved = {row: line.expr * stride + phase.expr}
     others = (remainder.of - tap.expr * factor).substitute(moved)

@@ -7,13 +7,16 @@ from mixr.algebra import scalar
 from mixr.algebra.index import ZERO, Expr, Var, delinearize_onto, num_points
 from mixr.algebra.kernel_spec import Axes, MapReduce, Store, order_by_stride
 from mixr.algebra.scalar import Load, Reduce, Scalar
+from mixr.algebra.sizes import measure_magnitude
 
 
 def find_streamed_load(value: Scalar) -> Load | None:
     """Return the load that reaches the most memory, of those outside any reduction in a value."""
     nodes = scalar.walk([value], stop=lambda node: isinstance(node, Reduce))
     loads = (node for node in nodes if isinstance(node, Load))
-    return max(loads, key=lambda load: num_points(load.offset.vars), default=None)
+    return max(
+        loads, key=lambda load: measure_magnitude(num_points(load.offset.vars)), default=None
+    )
 
 
 def replace_nodes(spec: MapReduce, nodes: Mapping[Scalar, Scalar]) -> MapReduce:

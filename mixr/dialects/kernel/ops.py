@@ -26,6 +26,7 @@ from xdsl.printer import Printer
 from xdsl.traits import HasParent, RecursiveMemoryEffect
 from xdsl.utils.exceptions import VerifyException
 
+from mixr.algebra import sizes
 from mixr.dialects import host
 from mixr.dialects.kernel.attributes import (
     ALWAYS,
@@ -445,7 +446,7 @@ class ResampleOp(KernelOp):
 
 
 def _verify_table_types(output: AxisAttr, taps: TapTables, dtype: DType) -> None:
-    name, length, count = output.axis_name.data, output.size.static, taps.count.static
+    name, length, count = output.axis_name.data, output.size.data, taps.count.static
     if count < 1:
         raise VerifyException(f"needs at least one tap for {name}")
     if taps.first.type not in (buffer_type(i32, length), buffer_type(i64, length)):
@@ -464,14 +465,14 @@ def _verify_table_types(output: AxisAttr, taps: TapTables, dtype: DType) -> None
 
 def _verify_first_taps(first: Any, output: AxisAttr, source: AxisAttr, count: int) -> None:
     """Schedules keep a sliding window of source rows, so the taps must never move back."""
-    name, low, high = output.axis_name.data, 1 - count, source.size.static - 1
+    name, low, high = output.axis_name.data, 1 - count, source.size.data - 1
     if (backwards := first[1:] < first[:-1]).any():
         at = int(backwards.argmax()) + 1
         raise VerifyException(
             f"needs first taps that never decrease, but at {name} = {at}"
             f" they go from {first[at - 1]} to {first[at]}"
         )
-    if int(first[0]) < low or int(first[-1]) > high:
+    if int(first[0]) < low or not sizes.is_at_most(int(first[-1]), high):
         raise VerifyException(
             f"needs first taps from {low} to {high} for {name}, but has {first[0]} to {first[-1]}"
         )
