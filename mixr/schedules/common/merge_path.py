@@ -18,7 +18,7 @@ from mixr.schedules.builder import IterArg, Value, ceil_div, round_up
 from mixr.schedules.common.bitonic import BitonicNetwork
 from mixr.schedules.common.evaluate import Evaluator, Point
 from mixr.schedules.common.launches import Launches
-from mixr.schedules.common.sort_keys import KeyArray, KeyFormat, Keys, key_axis
+from mixr.schedules.common.sort_keys import KeyArray, KeyFormat, Keys, bound_count, key_axis
 
 MapLauncher = Callable[
     [tuple[int, ...]], AbstractContextManager[tuple[Evaluator, tuple[Expr, ...]]]
@@ -51,7 +51,7 @@ def merge_runs(
 ) -> None:
     """Add the launches, the last of which runs the epilogue. A thread makes `size` keys."""
     spec, own = format.spec, key_axis(size).expr
-    rows, wanted = num_points(spec.rows), round_up(spec.count, size)
+    rows, wanted = num_points(spec.rows), round_up(bound_count(spec) or spec.count, size)
     while runs.total > 2 * runs.run:
         run, (pairs, rest) = min(2 * runs.run, wanted), divmod(runs.total, 2 * runs.run)
         merged = SortedRuns.allocate(launches, format, run, pairs * run + min(rest, run), size)

@@ -13,6 +13,7 @@ from mixr.algebra.index import (
     delinearize_onto,
     flatten,
     num_points,
+    simplify_predicate,
 )
 from mixr.algebra.kernel_spec import MapReduce, Scan, Store
 from mixr.schedules.builder import Axes, Builder, Value
@@ -72,8 +73,16 @@ class PartTotals:
     def to_map_reduce(self) -> MapReduce:
         """Return the kernel that fills the buffer."""
         spec, part, inner = self.spec, Var("part", self.count - 1), Var("inner", self.length)
-        at = delinearize_onto(part.expr * self.length + inner.expr, spec.scanned)
+        position = part.expr * self.length + inner.expr
+        at = delinearize_onto(position, spec.scanned)
         term = scalar.substitute(spec.source, at)
+        # A part may pass the end of a symbolic row. Its total then reaches nothing that is stored.
+        if inside := simplify_predicate([RangeCheck(position, num_points(spec.scanned))]):
+            loads = (x for x in scalar.find_loads([term]) if not x.vars.isdisjoint(position.vars))
+            masked: dict[scalar.Scalar, scalar.Scalar] = {
+                x: scalar.Load(x.type, x.buffer, x.offset, (*x.predicate, *inside)) for x in loads
+            }
+            term = scalar.substitute(term, {}, masked)
         total = scalar.Reduce(term.type, spec.combiner, (inner,), term)
         store = Store(total, self.buffer, self.locate(flatten(spec.rows), part.expr))
         return MapReduce((store,), tuple(x for x in (part, *spec.rows) if x.extent > 1), ())

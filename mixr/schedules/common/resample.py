@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from mixr.algebra.hints import hint
 from mixr.algebra.index import ZERO, Expr, Var, num_points
 from mixr.algebra.kernel_spec import Resample, Taps, order_by_stride
 from mixr.dialects.syntax import dtype_of
@@ -74,19 +75,19 @@ class StripAxes:
     def downsamples_inner(self) -> bool:
         """This holds if neighbouring outputs along the innermost axis are far apart in the source."""
         return any(
-            output in self.inner[-1:] and source.extent > output.extent
+            output in self.inner[-1:] and hint(source.extent) > hint(output.extent)
             for output, source in zip(self.spec.outputs, self.spec.sources)
         )
 
     def choose_strip_height(self, workers_per_strip: int, min_workers: int, tallest: int) -> int:
         """Choose tall strips, which reuse more rows, but short enough to occupy `min_workers`."""
-        height = tallest
+        height, rows = tallest, hint(self.height)
         while height > MIN_STRIP_HEIGHT:
-            strips = num_points(self.outer) * ceil_div(self.height, height)
+            strips = hint(num_points(self.outer)) * ceil_div(rows, height)
             if strips * workers_per_strip >= min_workers:
                 break
             height //= 2
-        return ceil_div(self.height, ceil_div(self.height, height))
+        return ceil_div(rows, ceil_div(rows, height)) if rows == self.height else height
 
 
 @dataclass(frozen=True)

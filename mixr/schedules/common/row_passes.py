@@ -2,13 +2,15 @@
 
 A softmax has three passes: for the maximum, for the sum of exponentials, and for the result. Several
 threads may share a row. Each then reduces its own elements, and an all-reduce joins their values.
+A row of symbolic length has a branch for each of a few lengths up to which it stays in registers.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 
-from mixr.algebra import scalar
+from mixr.algebra import scalar, sizes
+from mixr.algebra.hints import find_upper_bound, hint
 from mixr.algebra.index import (
     ZERO,
     Expr,
@@ -22,6 +24,7 @@ from mixr.algebra.kernel_spec import MapReduce, order_by_stride
 from mixr.algebra.scalar import Reduce, Scalar
 from mixr.schedules.builder import Builder, IterArg, RegisterAxis, Value, ceil_div
 from mixr.schedules.common.evaluate import Evaluator, Point
+from mixr.schedules.common.traits import count_passes, list_row_lengths, never_exceeds
 
 AllReduce = Callable[[Value, str], Value]
 """An all-reduce takes a thread's value and a combiner, and gives every thread the row's value."""
@@ -38,13 +41,18 @@ class RowPartition:
     """This is the thread's number among those of its row."""
     start: Expr | None = None
     """This is the row's offset in memory, if that need not be a multiple of the vector width."""
+    most: int | None = None
+    """A branch has found that no symbolic length is more than this."""
 
     def split(self, length: int) -> list["RowSegment"]:
         """Split a misaligned row into its aligned vectors, and the elements peeled from its ends."""
-        start, width = self.start, self.vector_width
-        if start is None or length < 2 * width:
-            return [RowSegment(self, length, lambda i: i)]
-        body = (length - width + 1) // width * width
+        start, width, most = self.start, self.vector_width, find_upper_bound(length)
+        if sizes.is_symbolic(length) and self.most:
+            most = min(most or self.most, self.most)
+        if start is None or (most is not None and most < 2 * width):
+            return [RowSegment(self, length, lambda i: i, most)]
+        body = sizes.maximum(length - width + 1, 0) // width * width
+        most_peeled = 2 * (width - 1) if sizes.is_symbolic(length) else length - body
         # It is written so that the start cancels in an offset, which leaves a multiple of the width.
         head = (start + width - 1) // width * width - start
 
@@ -52,9 +60,10 @@ class RowPartition:
             """Count from the end of the body, and wrap around to the start of the row."""
             return ((start * -1) % width + body + i) % length
 
+        most_in_body = None if most is None else (most - width + 1) // width * width
         return [
-            RowSegment(self, body, lambda i: head + i),
-            RowSegment(replace(self, vector_width=1), length - body, locate_peeled),
+            RowSegment(self, body, lambda i: head + i, most_in_body),
+            RowSegment(replace(self, vector_width=1), length - body, locate_peeled, most_peeled),
         ]
 
 
@@ -64,21 +73,29 @@ class RowSegment:
 
     partition: RowPartition
     length: int
+    """A symbolic length may come to 0."""
     position: Callable[[Expr], Expr]
+    most: int | None
+    """The length never exceeds this."""
 
     @property
     def vector_axis(self) -> Var:
-        return RegisterAxis("z", min(self.partition.vector_width, self.length))
+        width = self.partition.vector_width
+        return RegisterAxis("z", min(width, self.most or width))
 
     @property
     def unroll_axis(self) -> Var:
-        vectors = ceil_div(self.length, self.partition.threads * self.vector_axis.extent)
-        return RegisterAxis("y", min(self.partition.unroll, vectors))
+        unroll, width = self.partition.unroll, self.partition.threads * self.vector_axis.extent
+        return RegisterAxis("y", min(unroll, ceil_div(self.most, width)) if self.most else unroll)
+
+    @property
+    def step(self) -> int:
+        """One iteration takes so many elements."""
+        return self.partition.threads * self.vector_axis.extent * self.unroll_axis.extent
 
     @property
     def iterations(self) -> int:
-        per_thread = self.vector_axis.extent * self.unroll_axis.extent
-        return ceil_div(self.length, self.partition.threads * per_thread)
+        return 1 if self.most and self.most <= self.step else ceil_div(self.length, self.step)
 
     @contextmanager
     def loop(self, b: Builder, state: Sequence[IterArg] = ()) -> Iterator[Expr]:
@@ -92,6 +109,31 @@ class RowSegment:
         """Return the point of the segment's element i, in a row that runs along `axes`."""
         at = {**row.at, **delinearize_onto(self.position(i), axes)}
         return Point(at, (*row.limits, (axes, RangeCheck(i, self.length))))
+
+
+def branch_on_length(
+    b: Builder, spec: MapReduce, partition: RowPartition, emit: Callable[[RowPartition], None]
+) -> None:
+    """Call `emit` in a branch for each unroll that may take a symbolic row whole, and then for any row.
+
+    Registers past the end of a row cost as much arithmetic as the others, so the least unroll is taken.
+    """
+    lengths = [n for n in dict.fromkeys(list_row_lengths(spec)) if sizes.is_symbolic(n)]
+    unrolls = [n for n in (1, 2, 4, 8) if n <= partition.unroll and count_passes(spec) > 1]
+    scratch_bytes = b.scratch_bytes
+    with ExitStack() as others:
+        for unroll in unrolls:
+            most = partition.threads * partition.vector_width * unroll
+            if all(never_exceeds(n, most) for n in lengths):
+                break
+            if max(map(hint, lengths)) <= most:
+                with b.if_then(
+                    b.test_predicate(tuple(RangeCheck(ZERO + n, most + 1) for n in lengths))
+                ):
+                    emit(replace(partition, unroll=unroll, most=most))
+                others.enter_context(b.or_else())
+                b.scratch_bytes = scratch_bytes  # Each branch asks for the same buffers.
+        emit(partition)
 
 
 def load_for_stores(
@@ -124,7 +166,7 @@ def compute_rows(
     row_axes = point.list_register_axes(b)
 
     def reduce_segment(node: Reduce, segment: RowSegment) -> Value:
-        identity, has_loop = scalar.identity(node.combiner, node.type), segment.iterations > 1
+        identity, has_loop = scalar.identity(node.combiner, node.type), segment.iterations != 1
         acc_axes = [*row_axes, segment.vector_axis] if has_loop else []
         acc = IterArg(b.constant(node.type, identity, acc_axes))
         with segment.loop(b, [acc]) as i:

@@ -17,12 +17,21 @@ import numpy as np
 from xdsl.ir import SSAValue
 
 from mixr.algebra import scalar
+from mixr.algebra.hints import find_upper_bound
 from mixr.algebra.index import Expr, Predicate, num_points
 from mixr.algebra.kernel_spec import TopK
 from mixr.dtypes import DType, i32, i64, integer
 from mixr.schedules.builder import Axes, Builder, IterArg, RegisterAxis, Value, sort_axes
 from mixr.schedules.common.access import Memory
 from mixr.schedules.common.evaluate import Evaluator, Point
+
+MAX_OPEN_LENGTH = 1 << 30
+"""A row whose symbolic length has no limit is required to be at most this long."""
+
+
+def bound_count(spec: TopK) -> int | None:
+    """Return a number that k never exceeds, or None if there is none."""
+    return min(filter(None, map(find_upper_bound, (spec.count, spec.length))), default=None)
 
 
 def key_axis(size: int) -> RegisterAxis:
@@ -119,8 +128,12 @@ class KeyFormat:
         return i32 if self.rank_bits <= 32 else i64
 
     @property
+    def _max_length(self) -> int:
+        return find_upper_bound(self.length) or MAX_OPEN_LENGTH
+
+    @property
     def _low_bits(self) -> int:
-        return (self.length - 1).bit_length() + (1 if self.keeps_sign else 0)
+        return (self._max_length - 1).bit_length() + (1 if self.keeps_sign else 0)
 
     @property
     def types(self) -> tuple[DType, ...]:
@@ -165,6 +178,7 @@ class KeyFormat:
 
     def pack(self, rank: Value, position: Expr, value: Value | None = None) -> tuple[Value, ...]:
         """Return the words of some keys. The `value` is needed if the format keeps its sign."""
+        rank.b.assume(self._max_length - self.length)
         low = rank.b.truncate_index(position, self.types[-1])
         if self.keeps_sign:
             assert value is not None

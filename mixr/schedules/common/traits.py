@@ -4,26 +4,56 @@ import math
 from collections.abc import Sequence
 
 from mixr.algebra import scalar
-from mixr.algebra.hints import hint
+from mixr.algebra.hints import find_upper_bound, hint
 from mixr.algebra.index import Expr, Var, num_points
 from mixr.algebra.kernel_spec import Contract, MapReduce, find_main_load, measure_step
 from mixr.algebra.reductions import find_streamed_load
 from mixr.algebra.scalar import Reduce, Scalar
+from mixr.algebra.sizes import is_symbolic, measure_magnitude
 from mixr.dialects import host
 
 SHORT_ROW = 32
 """A row of at most this length is unrolled in one thread or one SIMD lane."""
+MAX_STRETCH = 4
+"""A row of symbolic length stays in registers up to so many times its typical length."""
 LINE_BYTES = 128
 """Memory is read fastest in runs of at least this many bytes."""
 
 
+def list_row_lengths(spec: MapReduce) -> list[int]:
+    """List the length of each pass along a row: that of the stores, and then each reduction's."""
+    reductions = scalar.find_reductions(spec.roots)
+    return [num_points(spec.columns), *(num_points(node.axes) for node in reductions)]
+
+
 def measure_longest_row(spec: MapReduce) -> int:
-    return max(
-        [
-            num_points(spec.columns),
-            *(num_points(r.axes) for r in scalar.find_reductions(spec.roots)),
-        ]
-    )
+    """Return the length of the longest pass along a row. A symbolic one counts by its typical value."""
+    return max(map(hint, list_row_lengths(spec)))
+
+
+def measure_held_row(spec: MapReduce) -> int:
+    """Return the length to tile for. With several passes, a row that is longer than typical counts."""
+
+    def stretch(length: int) -> int:
+        wanted = MAX_STRETCH * hint(length)
+        return min(wanted, find_upper_bound(length) or wanted)
+
+    return max(map(stretch if count_passes(spec) > 1 else hint, list_row_lengths(spec)))
+
+
+def has_symbolic_length(spec: MapReduce) -> bool:
+    return is_symbolic(*list_row_lengths(spec))
+
+
+def has_short_rows(spec: MapReduce) -> bool:
+    """Tell whether each pass along a row is static, and short enough to unroll."""
+    return not has_symbolic_length(spec) and measure_longest_row(spec) <= SHORT_ROW
+
+
+def never_exceeds(size: int, limit: int) -> bool:
+    """Tell whether a size is at most a number at each launch."""
+    most = find_upper_bound(size)
+    return most is not None and most <= limit
 
 
 def find_main_reduction(spec: MapReduce) -> Reduce:
@@ -45,13 +75,13 @@ def count_passes(spec: MapReduce) -> int:
 
 
 def measure_run(offset: Expr, axes: Sequence[Var]) -> int:
-    """Return how many adjacent elements an offset reaches along the last of some axes."""
+    """Return how many adjacent elements an offset typically reaches along the last of some axes."""
     run = 1
     for axis in reversed(axes):
-        if measure_step(offset, axis) != run:
+        if measure_step(offset, axis) != measure_magnitude(run):
             break
         run *= axis.extent
-    return run
+    return hint(run)
 
 
 def runs_along_rows(spec: MapReduce) -> bool:

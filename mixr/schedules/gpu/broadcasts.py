@@ -10,10 +10,11 @@ from functools import partial
 from itertools import takewhile
 
 from mixr.algebra import scalar
+from mixr.algebra.hints import hint
 from mixr.algebra.index import ZERO, Expr, RangeCheck, Var, delinearize_onto, num_points
 from mixr.algebra.kernel_spec import Axes, MapReduce, Store
 from mixr.algebra.scalar import Load
-from mixr.algebra.sizes import is_symbolic
+from mixr.algebra.sizes import is_symbolic, measure_magnitude
 from mixr.schedules.builder import RegisterAxis, ceil_div
 from mixr.schedules.common.evaluate import Evaluator, Point
 from mixr.schedules.common.scheduled import ScheduledKernel
@@ -35,12 +36,14 @@ MIN_REUSE = 8
 def list_candidates(spec: MapReduce, gpu: Gpu) -> Iterator[Candidate] | None:
     """Yield the schedules of an elementwise kernel, or return None if the plain ones serve it as well."""
     rows, full = num_points(spec.rows), find_full_vector_width(spec)
-    waves = rows // (gpu.multiprocessors * USUAL_THREADS * full)
-    if spec.columns or is_symbolic(waves) or not waves:
+    waves = hint(rows) // (gpu.multiprocessors * USUAL_THREADS * full)
+    if spec.columns or not waves:
         return None
     if axes := _find_shared_axes(spec, full):
         width = find_vector_width(spec, axes[-1], full)
         return _enumerate(partial(_build_sharing, spec, *axes), gpu, width, 4 if waves >= 8 else 2)
+    if is_symbolic(rows):  # `unaligned_runs.py` has the counterpart of the flat schedule.
+        return None
     if 4 * find_vector_width(spec, spec.rows, full) <= full and (flat := _flatten(spec, full)):
         return _enumerate(partial(_build_flat, flat), gpu, full, 2 if waves >= 16 else 1)
     return None
@@ -60,8 +63,8 @@ def _enumerate(
 
 def _classify_accesses(spec: MapReduce) -> tuple[list[Load | Store], list[Load]]:
     """Return the accesses that stream memory, and the loads of small operands."""
-    loads, rows = scalar.find_loads(spec.roots), num_points(spec.rows)
-    small = [load for load in loads if num_points(load.vars) * MIN_REUSE <= rows]
+    loads, rows = scalar.find_loads(spec.roots), measure_magnitude(num_points(spec.rows))
+    small = [load for load in loads if measure_magnitude(num_points(load.vars)) * MIN_REUSE <= rows]
     return [*(load for load in loads if load not in small), *spec.stores], small
 
 
@@ -82,7 +85,7 @@ def _find_shared_axes(spec: MapReduce, width: int) -> tuple[Axes, Axes, Axes] | 
     inner = tuple(takewhile(lambda axis: axis in used, reversed(spec.rows)))[::-1]
     before = spec.rows[: -len(inner)]
     shared = tuple(takewhile(lambda axis: axis not in used, reversed(before)))[::-1]
-    if num_points(shared) < MIN_REUSE or 2 * find_vector_width(spec, inner, width) < width:
+    if hint(num_points(shared)) < MIN_REUSE or 2 * find_vector_width(spec, inner, width) < width:
         return None
     return before[: -len(shared)], shared, inner
 

@@ -7,20 +7,23 @@ The threads that share a row are spread over the block's warps. With f16 and 256
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 
 from mixr.algebra import scalar
+from mixr.algebra.hints import hint
 from mixr.algebra.index import num_points
 from mixr.algebra.kernel_spec import MapReduce, order_by_stride
 from mixr.algebra.reductions import find_streamed_load
 from mixr.schedules.builder import RegisterAxis, ceil_div, next_power_of_two
 from mixr.schedules.common.evaluate import Evaluator, Point
-from mixr.schedules.common.row_passes import RowPartition, compute_rows
+from mixr.schedules.common.row_passes import RowPartition, branch_on_length, compute_rows
 from mixr.schedules.common.scheduled import ScheduledKernel
 from mixr.schedules.common.space import Candidate, enumerate_candidates
 from mixr.schedules.common.traits import (
     LINE_BYTES,
     count_passes,
     find_main_reduction,
+    measure_held_row,
     measure_longest_row,
     measure_term_bytes,
     runs_along_rows,
@@ -65,7 +68,7 @@ class ColumnTiling:
     def vectors_per_block(self) -> int:
         width, depth = self.vector_width, self.threads_per_row
         to_fill_line = LINE_BYTES // (width * measure_term_bytes(self.spec))
-        all_vectors = next_power_of_two(num_points(self.spec.rows) // width)
+        all_vectors = next_power_of_two(hint(num_points(self.spec.rows)) // width)
         wanted = min(self.gpu.warp_size, all_vectors)
         if depth > FEW_THREADS_PER_ROW:
             wanted = min(wanted, max(to_fill_line, USUAL_THREADS // depth))
@@ -96,7 +99,7 @@ def match(spec: MapReduce) -> MapReduce | None:
 
 def choose_tiling(spec: MapReduce, gpu: Gpu) -> ColumnTiling:
     """Return the default tiling. A small problem is bound by latency, so it has many narrow strips."""
-    rows, row_length = num_points(spec.rows), measure_longest_row(spec)
+    rows, row_length = hint(num_points(spec.rows)), measure_longest_row(spec)
     is_large = rows * max(1, row_length // LONG_ROW) >= (
         gpu.multiprocessors * WARPS_TO_WIDEN * gpu.warp_size
     )
@@ -114,7 +117,7 @@ def choose_tiling(spec: MapReduce, gpu: Gpu) -> ColumnTiling:
         most = MAX_THREADS // min(SECTOR_BYTES // measure_term_bytes(spec), next_power_of_two(rows))
     unroll = 2 * UNROLL if wanted > most else UNROLL  # Each of too few threads loads more at once.
     if count_passes(spec) > 1 and row_length <= most * 2 * UNROLL:  # It can stay in registers.
-        wanted = ceil_div(row_length, UNROLL)
+        wanted = ceil_div(measure_held_row(spec), UNROLL)
         unroll = UNROLL if wanted <= most else 2 * UNROLL
     return ColumnTiling(spec, gpu, min(most, next_power_of_two(wanted)), width, unroll)
 
@@ -150,5 +153,7 @@ def _build(t: ColumnTiling, pdl: int) -> ScheduledKernel:
         )
     else:
         all_reduce = BlockAllReduce(evaluator, t.gpu, thread, t.threads, t.threads_per_row, across)
-    compute_rows(evaluator, spec, Point().along(spec.rows, row), partition, all_reduce.combine)
+    point = Point().along(spec.rows, row)
+    compute = partial(compute_rows, evaluator, spec, point, all_reduce=all_reduce.combine)
+    branch_on_length(b, spec, partition, compute)
     return ScheduledKernel(b, t.blocks, t.threads)

@@ -1,17 +1,17 @@
-"""These GPU schedules cover elementwise work, copies, transposes and reductions of short rows.
+"""These GPU schedules cover elementwise work, copies and reductions of short rows.
 
 Such kernels are bound by memory, so each makes one pass over its data, in 16-byte accesses where the
 index maps allow. Reductions of long rows are in `row_reduction.py` and `column_reduction.py`, and
-`short_rows.py` and `broadcasts.py` have the sizes that would leave these schedules narrow accesses.
+transposes in `transposes.py`. `short_rows.py`, `broadcasts.py` and `unaligned_runs.py` have the sizes
+that would leave these schedules narrow accesses.
 """
 
-import math
 from collections.abc import Iterator
 from itertools import chain
 
 from mixr.algebra import scalar
 from mixr.algebra.hints import hint
-from mixr.algebra.index import Var, num_points
+from mixr.algebra.index import num_points
 from mixr.algebra.kernel_spec import MapReduce
 from mixr.schedules.builder import RegisterAxis, ceil_div, next_power_of_two, previous_power_of_two
 from mixr.schedules.common.evaluate import Evaluator, Point
@@ -21,17 +21,25 @@ from mixr.schedules.common.space import Candidate, enumerate_candidates
 from mixr.schedules.common.traits import (
     SHORT_ROW,
     find_transposition,
+    has_short_rows,
+    has_symbolic_length,
     measure_longest_row,
     runs_along_rows,
 )
-from mixr.schedules.gpu import broadcasts, column_reduction, row_reduction, short_rows
+from mixr.schedules.gpu import (
+    broadcasts,
+    column_reduction,
+    row_reduction,
+    short_rows,
+    transposes,
+    unaligned_runs,
+)
 from mixr.schedules.gpu.common.streaming import (
     USUAL_THREADS,
     begin_kernel,
     find_full_vector_width,
     find_vector_width,
     list_pdl_choices,
-    map_to_threads,
 )
 from mixr.targets import Gpu
 
@@ -43,8 +51,9 @@ def list_candidates(spec: MapReduce, gpu: Gpu) -> Iterator[Candidate]:
     if scalar.find_reductions(spec.roots):
         return chain(short_rows.list_candidates(spec, gpu) or (), _list_reductions(spec, gpu))
     if transposed_axes := find_transposition(spec):
-        return _list_transposes(spec, gpu, *transposed_axes)
-    return broadcasts.list_candidates(spec, gpu) or _list_thread_per_row(spec, gpu)
+        return transposes.list_candidates(spec, gpu, *transposed_axes)
+    special = broadcasts.list_candidates(spec, gpu) or unaligned_runs.list_candidates(spec, gpu)
+    return special or _list_thread_per_row(spec, gpu)
 
 
 def list_reductions_as_written(spec: MapReduce, gpu: Gpu) -> Iterator[Candidate]:
@@ -53,13 +62,13 @@ def list_reductions_as_written(spec: MapReduce, gpu: Gpu) -> Iterator[Candidate]
     The usual ones first split and reorder the axes. That can turn a reduction down columns into one
     along rows, or the reverse, and those have different knobs.
     """
-    if scalar.find_reductions(spec.roots) and measure_longest_row(spec) > SHORT_ROW:
+    if scalar.find_reductions(spec.roots) and not has_short_rows(spec):
         schedule = column_reduction if runs_along_rows(spec) else row_reduction
         yield from schedule.list_candidates(spec, gpu)
 
 
 def _list_reductions(spec: MapReduce, gpu: Gpu) -> Iterator[Candidate]:
-    if measure_longest_row(spec) <= SHORT_ROW:
+    if has_short_rows(spec):
         return _list_thread_per_row(spec, gpu)
     if interleaved := column_reduction.match(spec):
         return column_reduction.list_candidates(interleaved, gpu)
@@ -69,6 +78,8 @@ def _list_reductions(spec: MapReduce, gpu: Gpu) -> Iterator[Candidate]:
 def _list_thread_per_row(spec: MapReduce, gpu: Gpu) -> Iterator[Candidate]:
     """Each thread computes a few vectors of whole rows, which are short or single elements."""
     rows, row_length = num_points(spec.rows), measure_longest_row(spec)
+    if has_symbolic_length(spec):  # These are columns, which it loops over.
+        row_length = min(row_length, SHORT_ROW)
 
     def build(
         vector_width: int, vectors_per_thread: int, threads: int, pdl: int
@@ -94,9 +105,8 @@ def _list_thread_per_row(spec: MapReduce, gpu: Gpu) -> Iterator[Candidate]:
         widest = previous_power_of_two(MAX_HELD_ELEMENTS // row_length)
         width = find_vector_width(spec, spec.rows, min(full // 2, widest))
     vectors = 1
-    if (
-        hint(rows) >= 16 * USUAL_THREADS * width * gpu.multiprocessors
-    ):  # The chip stays full even so.
+    # With so many rows, the chip stays full even if each thread takes several vectors.
+    if hint(rows) >= 16 * USUAL_THREADS * width * gpu.multiprocessors:
         vectors = max(1, min(4, 16 // (width * row_length)))
     threads = min(USUAL_THREADS, max(gpu.warp_size, next_power_of_two(hint(rows) // width)))
     return enumerate_candidates(
@@ -110,43 +120,6 @@ def _list_thread_per_row(spec: MapReduce, gpu: Gpu) -> Iterator[Candidate]:
 
 def _has_many_interleaved_rows(spec: MapReduce, gpu: Gpu) -> bool:
     """Tell whether a kernel reduces rows that lie side by side, and fill the chip even in vectors."""
-    if num_points(spec.rows) < 2 * USUAL_THREADS * gpu.multiprocessors:
+    if hint(num_points(spec.rows)) < 2 * USUAL_THREADS * gpu.multiprocessors:
         return False
     return bool(scalar.find_reductions(spec.roots)) and runs_along_rows(spec)
-
-
-def _list_transposes(
-    spec: MapReduce, gpu: Gpu, read_axes: list[Var], written_axes: list[Var]
-) -> Iterator[Candidate]:
-    """Each thread transposes a small tile in registers, and a warp spans whole sectors both ways.
-
-    The source is contiguous along `read_axes`, and the result along `written_axes`.
-    """
-    max_width = min(8, find_full_vector_width(spec))
-    read_width = find_vector_width(spec, read_axes, max_width)
-    other_axes = [axis for axis in spec.rows if axis not in read_axes + written_axes]
-
-    def build(threads_per_row: int, vector_width: int, threads: int, pdl: int) -> ScheduledKernel:
-        b = begin_kernel(pdl)
-        shape = [
-            num_points(other_axes),
-            ceil_div(num_points(read_axes), threads_per_row * read_width),
-            num_points(written_axes) // vector_width,
-            threads_per_row,
-        ]
-        with map_to_threads(b, shape, threads) as (outer, read_group, written_vector, lane):
-            written = written_vector * vector_width + RegisterAxis("e1", vector_width).expr
-            read_vector = read_group * threads_per_row + lane
-            read = read_vector * read_width + RegisterAxis("e0", read_width).expr
-            point = Point().along(other_axes, outer).along(written_axes, written)
-            compute_rows(Evaluator(b), spec, point.along(read_axes, read), RowPartition())
-        return ScheduledKernel(b, ceil_div(math.prod(shape), threads), threads)
-
-    useful = next_power_of_two(num_points(read_axes) // read_width)
-    return enumerate_candidates(
-        build,
-        threads_per_row=(min(n, useful) for n in (max(8, 16 // read_width), 4, 8, 16, 32)),
-        vector_width=(find_vector_width(spec, written_axes, n) for n in (max_width, 2 * max_width)),
-        threads=(USUAL_THREADS, 128, 512),
-        pdl=list_pdl_choices(gpu),
-    )

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from mixr.algebra import scalar, work
+from mixr.algebra.hints import at_hints, hint
 from mixr.algebra.index import Expr, num_points
 from mixr.algebra.kernel_spec import Axes, KernelSpec, MapReduce, order_by_stride
 from mixr.algebra.reductions import find_streamed_load, split_reduced_axes
@@ -73,11 +74,13 @@ class _Stream(NamedTuple):
 
 def estimate_memory_cycles(spec: KernelSpec, gpu: Gpu) -> float:
     """Return the time to move each of a kernel's bytes once."""
-    return work.count_bytes(spec, lambda buffer: length_of(buffer.type)) / gpu.bytes_per_cycle
+    moved = work.count_bytes(at_hints(spec), lambda buffer: hint(length_of(buffer.type)))
+    return moved / gpu.bytes_per_cycle
 
 
 def estimate_cycles(spec: MapReduce, gpu: Gpu, costs: ReductionCosts) -> float:
     """Return the estimated time of the kernel's default schedule, as one launch."""
+    spec = at_hints(spec)
     if not scalar.find_reductions(spec.roots) or measure_longest_row(spec) <= SHORT_ROW:
         return costs.launch + estimate_memory_cycles(spec, gpu)
     t = _choose_tiling(split_reduced_axes(spec), gpu)
@@ -109,7 +112,7 @@ def count_best_parts(partial: MapReduce, gpu: Gpu) -> int:
     """
     if not scalar.find_reductions(partial.roots):
         return 2
-    size, rows = measure_term_bytes(partial), num_points(partial.rows)
+    size, rows = measure_term_bytes(partial), hint(num_points(partial.rows))
     strips, held = rows, HELD_BYTES // size
     if column_reduction.match(partial):
         strips, held = ceil_div(rows * size, LINE_BYTES), HELD_BYTES // LINE_BYTES

@@ -10,15 +10,29 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from mixr.algebra import scalar
-from mixr.algebra.index import Expr, num_points
+from mixr.algebra.hints import hint
+from mixr.algebra.index import Expr, Var, delinearize_onto, num_points
 from mixr.algebra.kernel_spec import MapReduce, find_main_load
+from mixr.algebra.reductions import canonicalize_reductions
+from mixr.algebra.sizes import find_multiple
 from mixr.dtypes import i1
 from mixr.schedules.builder import ceil_div, next_power_of_two, previous_power_of_two
 from mixr.schedules.common.evaluate import Evaluator, Point
-from mixr.schedules.common.row_passes import RowPartition, compute_rows, load_for_stores
+from mixr.schedules.common.row_passes import (
+    RowPartition,
+    branch_on_length,
+    compute_rows,
+    load_for_stores,
+)
 from mixr.schedules.common.scheduled import ScheduledKernel
 from mixr.schedules.common.space import Candidate, enumerate_candidates
-from mixr.schedules.common.traits import count_passes, measure_longest_row
+from mixr.schedules.common.traits import (
+    count_passes,
+    has_symbolic_length,
+    list_row_lengths,
+    measure_held_row,
+    measure_longest_row,
+)
 from mixr.schedules.gpu.common.all_reduce import BlockAllReduce
 from mixr.schedules.gpu.common.streaming import (
     LARGE_BLOCK,
@@ -32,6 +46,9 @@ from mixr.schedules.gpu.common.streaming import (
     list_pdl_choices,
 )
 from mixr.targets import Gpu
+
+MIN_VECTORS_TO_PEEL = 4
+"""A row of symbolic length is peeled if it typically has so many vectors."""
 
 
 @dataclass(frozen=True)
@@ -68,17 +85,19 @@ class RowTiling:
 def choose_tiling(spec: MapReduce, gpu: Gpu) -> RowTiling:
     """Return the default tiling, which keeps a row in registers if it has several passes and fits."""
     full = min(8, find_full_vector_width(spec))
-    width = math.gcd(full, *(num_points(r.axes) for r in scalar.find_reductions(spec.roots)))
+    width = math.gcd(full, *map(find_multiple, list_row_lengths(spec)[1:]))
     # If the rows allow only narrow vectors, full ones go between their unaligned ends.
-    row_start = _find_row_start(spec)
+    may_peel = True
+    if has_symbolic_length(spec):
+        may_peel = measure_longest_row(spec) >= MIN_VECTORS_TO_PEEL * full
+        spec = _flatten_passes(spec) if may_peel and width * 4 <= full else spec
+    row_start = _find_row_start(spec) if may_peel else None
     if row_start is not None and math.gcd(width, row_start.alignment) * 4 <= full:
         width = full
     else:
         row_start = None
-    vectors, to_fill_chip = (
-        ceil_div(measure_longest_row(spec), width),
-        _count_to_fill_chip(spec, gpu),
-    )
+    vectors = ceil_div(measure_held_row(spec), width)
+    to_fill_chip = _count_to_fill_chip(spec, gpu)
 
     threads_per_row = next_power_of_two(
         max(ceil_div(vectors, UNROLL), min(to_fill_chip, vectors, LARGE_BLOCK))
@@ -92,7 +111,7 @@ def choose_tiling(spec: MapReduce, gpu: Gpu) -> RowTiling:
         cluster_size = min(gpu.max_cluster, 2 * threads_per_row // LARGE_BLOCK)
         threads_per_row = min(threads_per_row // cluster_size, LARGE_BLOCK)
     if cluster_size == 1 and vectors >= LARGE_BLOCK * UNROLL:
-        spare = min(gpu.max_cluster, gpu.multiprocessors // num_points(spec.rows))
+        spare = min(gpu.max_cluster, gpu.multiprocessors // hint(num_points(spec.rows)))
         if spare > 1:  # With so few rows, one block for each would leave half of the chip idle.
             cluster_size = previous_power_of_two(min(spare, vectors // (USUAL_THREADS * UNROLL)))
             threads_per_row, unroll = USUAL_THREADS, 2 * UNROLL
@@ -120,15 +139,18 @@ def _build(t: RowTiling, pdl: int) -> ScheduledKernel:
     point = Point().along(spec.rows, row)
     rank_in_row = block % t.cluster_size * t.threads_per_row + thread % t.threads_per_row
     start = None if t.row_start is None else t.row_start.substitute(point.at)
-    partition = RowPartition(
-        t.vector_width, t.unroll, t.threads_per_row * t.cluster_size, rank_in_row, start
-    )
-    if _count_to_fill_chip(spec, t.gpu) > 1:  # It is bound by latency.
-        load_for_stores(evaluator, spec, point, partition)
     all_reduce = BlockAllReduce(
         evaluator, t.gpu, thread, t.threads, t.threads_per_row, 1, t.cluster_size
     )
-    compute_rows(evaluator, spec, point, partition, all_reduce.combine)
+
+    def compute(partition: RowPartition) -> None:
+        if _count_to_fill_chip(spec, t.gpu) > 1:  # It is bound by latency.
+            load_for_stores(evaluator, spec, point, partition)
+        compute_rows(evaluator, spec, point, partition, all_reduce.combine)
+
+    sharing = t.threads_per_row * t.cluster_size
+    partition = RowPartition(t.vector_width, t.unroll, sharing, rank_in_row, start)
+    branch_on_length(b, spec, partition, compute)
     if t.cluster_size > 1:  # A block's shared memory lasts only as long as the block.
         b.cluster_barrier(t.cluster_size, release=b.constant(i1, 0))
     return ScheduledKernel(b, t.blocks, t.threads)
@@ -136,7 +158,16 @@ def _build(t: RowTiling, pdl: int) -> ScheduledKernel:
 
 def _count_to_fill_chip(spec: MapReduce, gpu: Gpu) -> int:
     """Return the threads that each row needs for the grid to fill the chip."""
-    return ceil_div(gpu.multiprocessors * THREADS_PER_MULTIPROCESSOR, num_points(spec.rows))
+    return ceil_div(gpu.multiprocessors * THREADS_PER_MULTIPROCESSOR, hint(num_points(spec.rows)))
+
+
+def _flatten_passes(spec: MapReduce) -> MapReduce:
+    """Return the kernel with one axis for its columns, and one for each contiguous reduction."""
+    spec = canonicalize_reductions(spec)
+    if len(spec.columns) < 2:
+        return spec
+    column = Var("column", num_points(spec.columns))
+    return replace(spec.substitute(delinearize_onto(column.expr, spec.columns)), columns=(column,))
 
 
 def _find_row_start(spec: MapReduce) -> Expr | None:

@@ -9,8 +9,10 @@ import math
 from collections.abc import Iterator
 from functools import partial
 
+from mixr.algebra.hints import hint
 from mixr.algebra.index import RangeCheck, num_points, simplify_predicate
 from mixr.algebra.kernel_spec import Scan
+from mixr.algebra.sizes import find_multiple, is_symbolic
 from mixr.schedules.builder import IterArg, RegisterAxis, Value, ceil_div, next_power_of_two
 from mixr.schedules.common.evaluate import Point
 from mixr.schedules.common.launches import Launches
@@ -30,14 +32,17 @@ MIN_PARTS, MAX_PARTS_PER_THREAD = 3, 16
 
 
 def list_candidates(spec: Scan, gpu: Gpu) -> Iterator[Candidate]:
-    rows, length, dtype = num_points(spec.rows), num_points(spec.scanned), spec.source.type
+    rows, length = hint(num_points(spec.rows)), hint(num_points(spec.scanned))
+    dtype = spec.source.type
     if is_strided(spec.source, spec.rows, spec.scanned):
-        lanes = math.gcd(spec.rows[-1].extent, VECTOR_BYTES // max(4, dtype.bytes))
+        lanes = math.gcd(find_multiple(spec.rows[-1].extent), VECTOR_BYTES // max(4, dtype.bytes))
         stride, fewest = min(32, next_power_of_two(rows // lanes)), 1
         width, unroll = min(8 if lanes == 1 else 4, next_power_of_two(length)), 1
     else:
         lanes, stride, fewest = 1, 1, gpu.warp_size
-        width = math.gcd(length, 2 * VECTOR_BYTES // max(4, dtype.bytes))
+        width = math.gcd(
+            find_multiple(num_points(spec.scanned)), 2 * VECTOR_BYTES // max(4, dtype.bytes)
+        )
         unroll = min(ELEMENTS_PER_THREAD // max(2, width), next_power_of_two(length // width))
 
     to_fill = ceil_div(gpu.multiprocessors * THREADS_TO_FILL * lanes, rows)
@@ -75,7 +80,8 @@ def _build(
     )
     chunk, length = threads_per_row * unroll * vector_width, num_points(spec.scanned)
     chunks = ceil_div(length, row_parts * chunk)
-    parts, launches = ceil_div(length, chunks * chunk), Launches()
+    parts = row_parts if is_symbolic(length) else ceil_div(length, chunks * chunk)
+    launches = Launches()
     vectors = num_points(spec.rows) // lanes
     threads = RowThreads(gpu, pdl, vectors, parts, threads_per_row, stride, unroll * lanes)
     b, evaluator, registers = threads.b, threads.evaluator, RegisterScan(threads.b, spec)

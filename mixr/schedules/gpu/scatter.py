@@ -15,14 +15,25 @@ from functools import partial
 
 from xdsl.ir import SSAValue
 
-from mixr.algebra import scalar
-from mixr.algebra.index import Expr, Var, flatten, num_points
+from mixr.algebra import scalar, sizes
+from mixr.algebra.hints import hint
+from mixr.algebra.index import (
+    Expr,
+    Predicate,
+    RangeCheck,
+    Var,
+    flatten,
+    num_points,
+    simplify_predicate,
+)
 from mixr.algebra.kernel_spec import Scatter, Store, TopK, order_by_stride
 from mixr.schedules.builder import IterArg, RegisterAxis, Value
 from mixr.schedules.common.evaluate import Evaluator, Point
 from mixr.schedules.common.launches import Launches
+from mixr.schedules.common.merge_ranks import count_bits
 from mixr.schedules.common.scheduled import ScheduledKernel
 from mixr.schedules.common.space import Candidate, enumerate_candidates
+from mixr.schedules.common.traits import never_exceeds
 from mixr.schedules.gpu import topk
 from mixr.schedules.gpu.common.row_threads import launch_map
 from mixr.schedules.gpu.common.streaming import VECTOR_BYTES, list_pdl_choices
@@ -39,10 +50,11 @@ MAX_SERIAL = 512
 def list_candidates(spec: Scatter, gpu: Gpu) -> Iterator[Candidate]:
     count = num_points(spec.updates)
     full = VECTOR_BYTES // min(store.value.type.bytes for store in spec.stores)
-    sorts = count > FEW_UPDATES
+    has_choice = never_exceeds(count, MAX_UNSORTED)
+    sorts = hint(count) > FEW_UPDATES or not has_choice
     return enumerate_candidates(
         partial(_build, spec, gpu),
-        sort=(sorts, not sorts) if 1 < count <= MAX_UNSORTED else (sorts,),
+        sort=(sorts, not sorts) if count != 1 and has_choice else (sorts,),
         vector_width=(full, 2 * full, max(1, full // 2)),
         threads=(256, 128),
         pdl=list_pdl_choices(gpu),
@@ -56,7 +68,8 @@ def _build(
     axes = order_by_stride(spec.batch + spec.targets + spec.columns, spec.stores[0].offset)
     # The elements of a vector must share their segment.
     can_vectorize = axes and (not sort or axes[-1] in spec.columns)
-    lane = RegisterAxis("z", math.gcd(vector_width, axes[-1].extent) if can_vectorize else 1)
+    multiple = sizes.find_multiple(axes[-1].extent) if can_vectorize else 1
+    lane = RegisterAxis("z", math.gcd(vector_width, multiple))
     segments = _SortedUpdates(launches, spec, gpu, pdl) if sort else None
     shape = (num_points(axes) // lane.extent,)
     with launch_map(launches, pdl, shape, threads) as (evaluator, (vector,)):
@@ -104,12 +117,12 @@ class _SortedUpdates:
 
         self.levels: list[SSAValue] = []
         """Each level has a partial result for each run of the level below, if that has one target."""
-        while spec.combiner and self._count_items(len(self.levels)) > MAX_SERIAL:
+        while spec.combiner and hint(self._count_items(len(self.levels))) > MAX_SERIAL:
             self._add_level(launches, pdl)
 
     def _count_items(self, level: int) -> int:
-        """Count the updates at level 0, and the partial results at any other."""
-        return self.count >> RUN_BITS * level
+        """Count the updates at level 0, and the partial results at any other, of which there is room for one."""
+        return sizes.maximum(self.count // (1 << RUN_BITS * level), 1)
 
     def _locate(self, point: Point, count: int, item: Expr) -> Expr:
         return flatten(self.spec.batch).substitute(point.at) * count + item
@@ -118,9 +131,16 @@ class _SortedUpdates:
         columns, start = self.spec.columns, self._locate(point, self._count_items(level), item)
         return start * num_points(columns) + flatten(columns).substitute(point.at)
 
-    def _look_up(self, evaluator: Evaluator, table: SSAValue, point: Point, place: Expr) -> Value:
+    def _look_up(
+        self,
+        evaluator: Evaluator,
+        table: SSAValue,
+        point: Point,
+        place: Expr,
+        exists: Predicate = (),
+    ) -> Value:
         offset = self._locate(point, self.count, place)
-        return evaluator.memory.load(evaluator.b.argument(table), offset)
+        return evaluator.memory.load(evaluator.b.argument(table), offset, exists)
 
     def _read_item(self, evaluator: Evaluator, point: Point, level: int, item: Expr) -> Value:
         b = evaluator.b
@@ -138,17 +158,19 @@ class _SortedUpdates:
             num_points(spec.columns),
         )
         self.levels.append(launches.allocate(spec.acc.type, lines * items * columns))
-        width = math.gcd(spec.columns[-1].extent, 4) if spec.columns else 1
+        width = math.gcd(sizes.find_multiple(spec.columns[-1].extent), 4) if spec.columns else 1
         lane, span = RegisterAxis("z", width), run**level
         shape = lines, items, columns // width
         with launch_map(launches, pdl, shape) as (evaluator, (line, item, vector)):
             b = evaluator.b
             point = Point().along(spec.batch, line).along(spec.columns, vector * width + lane.expr)
+            exists = simplify_predicate([RangeCheck(item * span + span - 1, self.count)])
             first, last = (
-                self._look_up(evaluator, self.targets, point, item * span + end)
+                self._look_up(evaluator, self.targets, point, item * span + end, exists)
                 for end in (0, span - 1)
             )
-            with b.if_then(first.equals(last)):
+            has_one_target = first.equals(last)
+            with b.if_then(has_one_target & b.test_predicate(exists) if exists else has_one_target):
                 assert spec.combiner
                 identity = scalar.identity(spec.combiner, spec.acc.type)
                 acc = IterArg(b.constant(spec.acc.type, identity, [lane]))
@@ -167,11 +189,22 @@ class _SortedUpdates:
 
         def count_leading(holds: Callable[[Value], Value]) -> Value:
             """Count the sorted targets for which something holds, by binary search."""
-            found = b.constant(b.type_for(2 * self.count), 0)
-            for bit in reversed(range(self.count.bit_length())):
-                probe = (found + (1 << bit)).min(self.count)
-                found = holds(read_target(probe - 1)).select(probe, found)
-            return found
+            dtype = b.type_for(2 * self.count)
+            found = IterArg(b.constant(dtype, 0))
+
+            def advance(step: Value | int) -> None:
+                probe = (found.value + step).min(self.count)
+                found.value = holds(read_target(probe - 1)).select(probe, found.value)
+
+            if not sizes.is_symbolic(self.count):
+                for bit in reversed(range(self.count.bit_length())):
+                    advance(1 << bit)
+                return found.value
+            b.require_room(dtype, 2 * self.count)
+            bits = b.index(count_bits(b, self.count), dtype)
+            with b.for_range(b.constant(dtype, 0), bits, 1, [found]) as i:
+                advance(b.constant(dtype, 1) << bits - 1 - i)
+            return found.value
 
         end = count_leading(lambda other: target >= other)
         last = (end - 1).max(0)

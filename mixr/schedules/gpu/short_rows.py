@@ -12,6 +12,7 @@ from functools import partial
 from xdsl.ir import SSAValue
 
 from mixr.algebra import scalar
+from mixr.algebra.hints import hint
 from mixr.algebra.index import (
     Expr,
     Predicate,
@@ -24,6 +25,7 @@ from mixr.algebra.index import (
 from mixr.algebra.kernel_spec import MapReduce, Store
 from mixr.algebra.reductions import find_streamed_load
 from mixr.algebra.scalar import Load
+from mixr.algebra.sizes import is_at_most
 from mixr.dialects.syntax import dtype_of, length_of
 from mixr.schedules.builder import Builder, RegisterAxis, Value, ceil_div
 from mixr.schedules.common.access import Memory
@@ -31,7 +33,11 @@ from mixr.schedules.common.evaluate import Evaluator, Point
 from mixr.schedules.common.row_passes import RowPartition, compute_rows
 from mixr.schedules.common.scheduled import ScheduledKernel
 from mixr.schedules.common.space import Candidate, enumerate_candidates
-from mixr.schedules.common.traits import find_main_reduction, measure_longest_row
+from mixr.schedules.common.traits import (
+    find_main_reduction,
+    has_symbolic_length,
+    measure_longest_row,
+)
 from mixr.schedules.gpu.common.streaming import (
     MIN_THREADS,
     VECTOR_BYTES,
@@ -53,11 +59,12 @@ def list_candidates(spec: MapReduce, gpu: Gpu) -> Iterator[Candidate] | None:
     load = find_streamed_load(find_main_reduction(spec).body)
     if (
         not load
+        or has_symbolic_length(spec)
         or not MIN_LENGTH <= length <= MAX_LENGTH
         or length * load.type.bytes % VECTOR_BYTES == 0
     ):
         return None
-    if num_points(spec.rows) < gpu.multiprocessors * MIN_THREADS:
+    if hint(num_points(spec.rows)) < gpu.multiprocessors * MIN_THREADS:
         return None
     row = Var("row", num_points(spec.rows))
     flat = replace(spec.substitute(delinearize_onto(row.expr, spec.rows)), rows=(row,))
@@ -81,7 +88,7 @@ def _find_dense_buffers(accesses: Sequence[Load | Store], row: Var, length: int)
     for access in accesses:
         within = access.offset - row.expr * length
         fits = row not in within.vars and RangeCheck(within, length).always and not access.predicate
-        fits = fits and length_of(access.buffer.type) >= row.extent * length
+        fits = fits and is_at_most(row.extent * length, length_of(access.buffer.type))
         if isinstance(access, Store):
             fits = fits and num_points(within.vars) == length
         is_dense[access.buffer] = fits and is_dense.get(access.buffer, True)
@@ -135,7 +142,7 @@ def _build(
             place,
             simplify_predicate([RangeCheck(place, size), RangeCheck(start + place, in_vectors)]),
         )
-        if left_over:
+        if left_over != 0:
             is_last_block = RangeCheck(block - (blocks - 1), 1)
             yield (
                 thread + in_vectors % size,

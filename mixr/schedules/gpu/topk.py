@@ -6,7 +6,8 @@ chunks, and keep the best k so far in their registers. Two things extend that:
 - If k is a small share of the row, the best k elements lie in the k groups of adjacent elements
   whose own best are best. So the network ranks groups, and then the elements of just those.
 - A long row is cut into parts, each of which leaves a sorted run in the workspace. One more launch
-  selects from short runs. Long ones are merged in pairs, which sorts a row of any length.
+  selects from short runs. Long ones are merged in pairs, which sorts a row of any length. A symbolic
+  number of runs is merged by rank.
 """
 
 import math
@@ -14,15 +15,18 @@ from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 
+from mixr.algebra.hints import hint
 from mixr.algebra.index import Expr, RangeCheck, num_points, simplify_predicate
 from mixr.algebra.kernel_spec import TopK
+from mixr.algebra.sizes import find_multiple, is_symbolic
 from mixr.schedules.builder import RegisterAxis, ceil_div, next_power_of_two, previous_power_of_two
 from mixr.schedules.common.bitonic import BitonicNetwork
 from mixr.schedules.common.evaluate import Point
 from mixr.schedules.common.launches import Launches
 from mixr.schedules.common.merge_path import SortedRuns, merge_runs
+from mixr.schedules.common.merge_ranks import merge_by_rank
 from mixr.schedules.common.scheduled import ScheduledKernel
-from mixr.schedules.common.sort_keys import KeyFormat, Keys, key_axis
+from mixr.schedules.common.sort_keys import KeyFormat, Keys, bound_count, key_axis
 from mixr.schedules.common.space import Candidate
 from mixr.schedules.common.traits import is_strided
 from mixr.schedules.gpu.common.row_threads import THREADS_TO_FILL, RowThreads, launch_map
@@ -39,6 +43,7 @@ MAX_GROUP_BYTES = 64
 INTERLEAVED_ROWS = 16
 """So many neighbouring threads take neighbouring rows, if those are adjacent in memory."""
 MERGED_PER_THREAD = 8
+SEARCHED_AT_ONCE = 4
 
 
 @dataclass(frozen=True)
@@ -80,15 +85,20 @@ def choose_tiling(
     parts: int | None = None,
 ) -> TopKTiling:
     """Return a tiling that works, as near as can be to the values that are given."""
-    run, rows = next_power_of_two(spec.count), num_points(spec.rows)
+    count = bound_count(spec) or max(hint(spec.length), MAX_CHUNK // 2)
+    run, rows, length = (
+        next_power_of_two(count),
+        hint(num_points(spec.rows)),
+        max(hint(spec.length), count),
+    )
     if group_size is None:
-        balanced = previous_power_of_two(math.isqrt(spec.length // spec.count))
+        balanced = previous_power_of_two(math.isqrt(length // count))
         group_size = min(balanced, 16, MAX_GROUP_BYTES // spec.source.type.bytes)
         if run <= 2 or group_size < 8:
             group_size = 1
-    if run > MAX_GROUPED_K or spec.length < 2 * group_size * spec.count:
+    if run > MAX_GROUPED_K or length < 2 * group_size * count:
         group_size = 1
-    items = ceil_div(spec.length, group_size)
+    items = ceil_div(length, group_size)
 
     if group_size > 1:
         keys = min(keys or 4, 8)
@@ -116,8 +126,8 @@ def choose_tiling(
     parts = ceil_div(chunks, ceil_div(chunks, max(parts, 1)))
     if parts > 1 and run > MAX_SELECTED_RUN and group_size > 1:
         # Merges cannot follow groups, so this is a choice between less work and more blocks.
-        grouped = items + spec.count * group_size
-        if grouped > rows * spec.length // gpu.multiprocessors + 2 * MAX_CHUNK:
+        grouped = items + count * group_size
+        if grouped > rows * length // gpu.multiprocessors + 2 * MAX_CHUNK:
             return choose_tiling(spec, gpu, 1)
         parts = 1
     return TopKTiling(threads, keys, group_size, parts, int(gpu.has_pdl))
@@ -126,11 +136,15 @@ def choose_tiling(
 def _count_interleaved_rows(spec: TopK) -> int:
     if not is_strided(spec.source, spec.rows, spec.candidates):
         return 1
-    return min(INTERLEAVED_ROWS, next_power_of_two(num_points(spec.rows)))
+    return min(INTERLEAVED_ROWS, next_power_of_two(hint(num_points(spec.rows))))
 
 
 def add_launches(launches: Launches, spec: TopK, gpu: Gpu, tiling: TopKTiling) -> None:
-    run = min(next_power_of_two(spec.count), tiling.chunk)
+    count = bound_count(spec)
+    run = min(next_power_of_two(count or tiling.chunk), tiling.chunk)
+    sorts_chunks = is_symbolic(spec.length) and (count is None or count > run)
+    if sorts_chunks:
+        tiling = replace(tiling, row_parts=ceil_div(spec.length, tiling.chunk))
     stride = min(
         _count_interleaved_rows(spec),
         MAX_THREADS // tiling.threads_per_row,
@@ -147,10 +161,14 @@ def add_launches(launches: Launches, spec: TopK, gpu: Gpu, tiling: TopKTiling) -
     runs = SortedRuns.allocate(launches, first.ranked, run, tiling.row_parts * run, size)
     first.store_run(best, runs)
     launches.add(first.threads.finish())
-    if run > MAX_SELECTED_RUN:
-        merge_runs(launches, partial(launch_map, launches, tiling.pdl), first.ranked, runs, size)
+    launch = partial(launch_map, launches, tiling.pdl)
+    if sorts_chunks:
+        merge_by_rank(launches, launch, first.ranked, runs, SEARCHED_AT_ONCE)
         return
-    refined = spec.count * tiling.group_size
+    if run > MAX_SELECTED_RUN:
+        merge_runs(launches, launch, first.ranked, runs, size)
+        return
+    refined = (count or run) * tiling.group_size
     threads = min(MAX_THREADS, next_power_of_two(ceil_div(max(runs.total, refined), 4)))
     last = _Selection(
         spec, gpu, replace(tiling, threads_per_row=threads, keys_per_thread=4, row_parts=1)
@@ -197,7 +215,9 @@ class _Selection:
 
     def select_from_source(self, count: int) -> Keys:
         tiling = self.tiling
-        length = ceil_div(self.ranked.length, tiling.row_parts * tiling.chunk) * tiling.chunk
+        length = tiling.chunk
+        if not is_symbolic(tiling.row_parts):
+            length *= ceil_div(self.ranked.length, tiling.row_parts * tiling.chunk)
         start = self.threads.part * length
         if tiling.group_size > 1:
             return self._select(
@@ -207,9 +227,8 @@ class _Selection:
         def read(i: Expr) -> Keys:
             return self.format.read(self.evaluator, self.row, start + i, self.size)
 
-        width = min(
-            self.size, math.gcd(self.spec.length, VECTOR_BYTES // self.spec.source.type.bytes)
-        )
+        full = VECTOR_BYTES // self.spec.source.type.bytes
+        width = min(self.size, math.gcd(find_multiple(self.spec.length), full))
         return self._select(self.format, read, length, count, width)
 
     def _read_groups(self, group: Expr) -> Keys:
@@ -218,7 +237,7 @@ class _Selection:
         position = group * within.extent + within.expr
         point = self.row.along(spec.candidates, position)
         rank = format.rank(self.evaluator.evaluate(spec.source, point))
-        if spec.length % within.extent:
+        if spec.length % within.extent != 0:
             exists = self.b.test_predicate((RangeCheck(position, spec.length),))
             rank = exists.select(rank, 2 ** (format.rank_bits - 1) - 1)
         keys = Keys.of(format.pack(rank.reduce("arith.minsi", [within]), group), self.size)
@@ -248,7 +267,10 @@ class _Selection:
     def _select_from_groups(self, groups: Keys) -> Keys:
         """Select from the elements of the best k groups, whose numbers pass through shared memory."""
         b, memory, threads = self.b, self.evaluator.memory, self.threads
-        count, group_size, last = self.spec.count, self.tiling.group_size, self.ranked.length - 1
+        count, group_size = bound_count(self.spec), self.tiling.group_size
+        assert count is not None
+        # A symbolic row may have fewer than k groups. The missing ones then lie past its end.
+        last = self.ranked.length - (0 if is_symbolic(self.spec.length) else 1)
         numbers = self.ranked.unpack_position(groups).min(last)
         chosen = b.allocate_scratch(numbers.dtype, threads.rows_per_block * count)
         start, place = threads.row_in_block * count, self._number(groups)

@@ -5,10 +5,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from mixr.algebra import scalar
-from mixr.algebra.hints import hint
 from mixr.algebra.index import Expr, RangeCheck, Var, delinearize, delinearize_onto, num_points
 from mixr.algebra.kernel_spec import MapReduce
-from mixr.algebra.sizes import find_multiple
+from mixr.algebra.sizes import find_multiple, measure_magnitude
 from mixr.schedules.builder import Builder, ceil_div
 from mixr.targets import Gpu
 
@@ -54,8 +53,9 @@ def map_to_threads(b: Builder, shape: Sequence[int], threads: int) -> Iterator[t
 def find_full_vector_width(spec: MapReduce) -> int:
     """Return how many elements fill a vector, for the narrowest type among the large accesses."""
     loads = scalar.find_loads(spec.roots)
-    largest = max((hint(num_points(load.vars)) for load in loads), default=0)
-    types = [load.type for load in loads if hint(num_points(load.vars)) == largest]
+    reaches = [measure_magnitude(num_points(load.vars)) for load in loads]
+    largest = max(reaches, default=0)
+    types = [load.type for load, reach in zip(loads, reaches) if reach == largest]
     types += [store.value.type for store in spec.stores]
     return VECTOR_BYTES // min(dtype.bytes for dtype in types)
 

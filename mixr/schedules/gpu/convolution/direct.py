@@ -15,6 +15,7 @@ from functools import partial
 
 from mixr.algebra import scalar
 from mixr.algebra.convolution import ConvAxis
+from mixr.algebra.hints import hint
 from mixr.algebra.index import ZERO, Expr, Var, num_points
 from mixr.algebra.kernel_spec import Contract
 from mixr.algebra.scalar import Load, Scalar
@@ -61,9 +62,9 @@ def list_candidates(spec: Contract, gpu: Gpu) -> Iterator[Candidate]:
     tilings = sorted(estimates, key=lambda t: (estimates[t].tier, estimates[t].cycles))
     packs = [False]
     if conv.spec.rhs.vars and may_copy(conv.spec.rhs):
-        pays = is_constant(spec.rhs) or num_points(spec.axes) >= MIN_TERMS_TO_PACK_EACH_CALL
+        pays = is_constant(spec.rhs) or hint(num_points(spec.axes)) >= MIN_TERMS_TO_PACK_EACH_CALL
         packs = [pays, not pays]
-    is_short = tilings[0].total_threads <= MAX_THREADS_FOR_PDL * gpu.multiprocessors
+    is_short = hint(tilings[0].total_threads) <= MAX_THREADS_FOR_PDL * gpu.multiprocessors
     pdl_choices = list_pdl_choices(gpu, preferred=is_short)
     for packing, threads, pdl, t in itertools.product(packs, THREADS, pdl_choices, tilings):
         knobs = {

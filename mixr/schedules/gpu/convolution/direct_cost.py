@@ -8,7 +8,9 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from mixr.algebra.hints import hint
 from mixr.algebra.index import Var, num_points
+from mixr.algebra.sizes import is_symbolic
 from mixr.schedules.builder import ceil_div
 from mixr.schedules.common.access import GPU_VECTOR_BYTES
 from mixr.schedules.common.traits import LINE_BYTES
@@ -57,7 +59,7 @@ class DirectCosts(CostModel):
 
 
 def estimate_cycles(t: DirectTiling, threads: int, gpu: Gpu, costs: DirectCosts) -> float:
-    conv, spec, steps = t.conv, t.conv.spec, num_points(t.conv.looped_taps)
+    conv, spec, steps = t.conv, t.conv.spec, hint(num_points(t.conv.looped_taps))
     taps = steps * num_points([conv.height.tap, conv.width.tap])
     weight_bytes = t.weights_per_tap * spec.accumulator.bytes
     weight_loads = taps * ceil_div(weight_bytes, GPU_VECTOR_BYTES)
@@ -83,7 +85,7 @@ def estimate_cycles(t: DirectTiling, threads: int, gpu: Gpu, costs: DirectCosts)
     busy += threads / gpu.warp_size * costs.masked_access * masked
     waits += costs.masked_latency * masked + costs.fma_latency * steps * t.unrolled_fmas
     usage = BlockUsage(threads, SPARE_REGISTERS + t.tile_bytes // 4, 0)
-    compute = estimate_blocks(gpu, ceil_div(t.total_threads, threads), usage, busy, waits)
+    compute = estimate_blocks(gpu, ceil_div(hint(t.total_threads), threads), usage, busy, waits)
     memory = conv.bytes_moved / (costs.bandwidth_share * gpu.bytes_per_cycle)
     fetch = costs.cold_code * t.unrolled_fmas + costs.cold_access * (loads + weight_loads) / steps
     return smooth_max(compute, memory, sharpness=3) + fetch
@@ -94,7 +96,8 @@ def _estimate_masked_share(t: DirectTiling) -> float:
     share = 1.0
     for axis, n in (t.conv.height, t.tile_height), (t.conv.width, t.tile_width):
         pixels = count_line_pixels(axis, n)
-        unsafe = axis.tap.extent - 1 + -axis.row.extent % n * axis.stride
+        overhang = -axis.row.extent % n
+        unsafe = axis.tap.extent - 1 + (n - 1 if is_symbolic(overhang) else overhang) * axis.stride
         share *= max(0, pixels - unsafe) / pixels
     return 1 - share
 
@@ -112,10 +115,10 @@ def _count_row_loads(t: DirectTiling) -> float:
 
 def _count_lines(t: DirectTiling, steps: Mapping[Var, int], size: int, gpu: Gpu) -> float:
     """Return the cache lines that the lanes of one access touch."""
-    moving = [axis for axis, count in t.grid.items() if count > 1 and steps.get(axis)]
+    moving = [axis for axis, count in t.grid.items() if hint(count) > 1 and steps.get(axis)]
     if not moving:
         return 1
-    lanes = min(gpu.warp_size, t.grid[moving[-1]])
+    lanes = min(gpu.warp_size, hint(t.grid[moving[-1]]))
     gap = steps[moving[-1]] * t.extents.get(moving[-1], 1) * size
     return gpu.warp_size / lanes * min(lanes, max(1, lanes * gap / LINE_BYTES))
 

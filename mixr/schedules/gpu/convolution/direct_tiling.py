@@ -8,9 +8,11 @@ from functools import cached_property
 
 from mixr.algebra import scalar, work
 from mixr.algebra.convolution import ConvAxis, find_conv_axes, view_as_image
+from mixr.algebra.hints import at_hints, hint
 from mixr.algebra.index import ZERO, Expr, Var, num_points
 from mixr.algebra.kernel_spec import Axes, Contract, find_main_load, measure_step, order_by_stride
 from mixr.algebra.scalar import Apply, Scalar
+from mixr.algebra.sizes import find_multiple, is_at_most, is_symbolic
 from mixr.dialects.syntax import length_of
 from mixr.schedules.builder import ceil_div
 from mixr.schedules.common.access import GPU_VECTOR_BYTES
@@ -62,7 +64,8 @@ class DirectConvolution:
         rows, taps = [axis.row for axis in sliding], [axis.tap for axis in sliding]
         image, result = _find_offset(spec.lhs), spec.stores[0].offset
 
-        short = [axis for axis in spec.k if axis not in taps and axis.extent <= MAX_DEPTH]
+        short = [axis for axis in spec.k if axis not in taps and is_at_most(axis.extent, MAX_DEPTH)]
+        short = [axis for axis in short if not axis.is_symbolic]
         depth = short[-1] if short else _make_absent_axis("depth")
         filter = spec.n[-1] if spec.n else _make_absent_axis("filter")
         others = [axis for axis in spec.batch + spec.m if axis not in rows]
@@ -116,7 +119,7 @@ class DirectConvolution:
 
     @cached_property
     def bytes_moved(self) -> int:
-        return work.count_bytes(self.spec, lambda buffer: length_of(buffer.type))
+        return work.count_bytes(at_hints(self.spec), lambda buffer: hint(length_of(buffer.type)))
 
     @cached_property
     def epilogue_ops(self) -> int:
@@ -139,8 +142,17 @@ def _find_offset(operand: Scalar) -> Expr:
 
 
 def _measure_steps(offset: Expr) -> dict[Var, int]:
-    steps = {axis: measure_step(offset, axis) for axis in sorted(offset.vars, key=str)}
+    steps = {axis: _measure_typical_step(offset, axis) for axis in sorted(offset.vars, key=str)}
     return {axis: steps[axis] for axis in sorted(steps, key=steps.__getitem__) if steps[axis]}
+
+
+def _measure_typical_step(offset: Expr, axis: Var) -> int:
+    """Return a step's typical length, made no better aligned than it is known to be."""
+    step = offset.stride(axis)
+    if step is None or not is_symbolic(step):
+        return measure_step(offset, axis)
+    unit = find_multiple(step)
+    return (abs(hint(step)) // unit | 1) * unit
 
 
 def _limit_unrolled_taps(spec: Contract) -> Contract:
@@ -190,7 +202,7 @@ class DirectTiling:
         for axis in self.conv.thread_axes:
             spacing = spacings.get(axis, 1)
             spans = ceil_div(axis.extent, spacing * self.extents.get(axis, 1))
-            counts[axis] = spans * min(spacing, axis.extent)
+            counts[axis] = spans * (spacing if axis.is_symbolic else min(spacing, axis.extent))
         return counts
 
     @cached_property
@@ -207,7 +219,7 @@ class DirectTiling:
             return order
         vectors = self.grid[conv.channel]
         size = self.vector_width * conv.depth.extent * conv.spec.lhs.type.bytes
-        if vectors * size * self.tile_width < LINE_BYTES:
+        if is_symbolic(vectors) or vectors * size * self.tile_width < LINE_BYTES:
             return order  # A line has the pixels of several tiles.
         lanes = (n for n in range(1, vectors) if vectors % n == 0 and n * size % SECTOR_BYTES == 0)
         together = next((n for n in lanes if n * size >= LINE_BYTES), vectors)
@@ -277,7 +289,7 @@ def _list_sizes(conv: DirectConvolution) -> Iterator[DirectTiling]:
     widest = GPU_VECTOR_BYTES // conv.spec.lhs.type.bytes
     vector_widths = [n for n in (16, 8, 4, 2, 1) if n <= widest and conv.channel.extent % n == 0]
     heights, widths = (
-        [n for n in sizes if n <= ceil_div(axis.row.extent, axis.dilation)]
+        [n for n in sizes if n <= ceil_div(hint(axis.row.extent), axis.dilation)]
         for axis, sizes in ((conv.height, TILE_HEIGHTS), (conv.width, TILE_WIDTHS))
     )
     for sizes in itertools.product(vector_widths, heights, widths):
