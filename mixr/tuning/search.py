@@ -19,7 +19,7 @@ from mixr.records import Records, Trial, Winner
 from mixr.reference.compare import Tolerance, measure_size
 from mixr.runtime.arrays import Array
 from mixr.runtime.program import Program, device_of, executable_of
-from mixr.schedules.common.space import PerfConfig, parse_perf_configs
+from mixr.schedules.common.space import PerfConfig, has_values, parse_perf_configs
 from mixr.support.errors import Error
 from mixr.support.progress import progress_bar
 from mixr.tuning.benchmark_pool import BenchmarkCase, BenchmarkPool
@@ -200,7 +200,7 @@ def _is_stale(winner: Winner | None, kernel: TunableKernel) -> bool:
     except Error:
         return True
     return not any(
-        config.upgrade().knobs.items() <= candidate.knobs.items()
+        has_values(candidate.knobs, config.upgrade().knobs)
         for config in named
         for candidate in kernel.candidates
     )

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from programs import Graph, check, knobs
+from programs import Device, Graph, check, knobs
 from test_attention import attend, masked, operands, positions, scores_of
 
 import mixr
@@ -108,3 +108,31 @@ def test_causal_attention_with_padding_in_both_of_hoppers_main_loops(pin, device
     hidden = g.bitwise_or(g.convert(g.greater(keys, rows), i8), g.convert(padding, i8))
     scores = g.add(scores, g.where(hidden, g.full(-65504, scores), g.full(0, scores)))
     check(pinned(g, attend(g, scores, v), device, pin), device, kernels=1)
+
+
+def test_small_unfused_weights_count_where_subnormals_are_flushed():
+    g, chip = Graph(), Device("gfx90a", True)
+    q, k, v = operands(g, 16, 256, 16, batch=(1,))
+    program = chip.compile(pinned(g, attend(g, g.dot(q, g.swap(k)), v), chip, "unfused=1"))
+    queries, keys = np.zeros((1, 16, 16), np.float16), np.zeros((1, 256, 16), np.float16)
+    queries[..., 0], keys[0, 0, 0] = 1, 9.8
+    assert (program(queries, keys, np.ones_like(keys))[0] == 1).all()
+
+
+@pytest.mark.parametrize("more, launches", [(",stages=4,lazy=0", 1), ("", 2)])
+def test_a_pin_of_every_other_knob_packs_no_bias(more, launches):
+    g, chip = Graph(), Device("sm_90a", True)
+    q, k, v = operands(g, 197, 197, 64, batch=(32, 12))
+    bias = g.broadcast(g.argument((12, 197, 197)), (32, 12, 197, 197))
+    result = attend(g, g.add(scores_of(g, q, k), bias), v)
+    text = pinned(g, result, chip, f"rows=128,keys=64,columns=64,depth=64,split=1{more}")
+    assert len(mixr.compile(text, "sm_90a", simulate=True).kernels) == launches
+
+
+def test_a_long_window_at_the_end_of_far_more_keys_is_split():
+    g = Graph()
+    q, k, v = operands(g, 128, 32768, 128, batch=(1,))
+    rows, keys = positions(g, scores := scores_of(g, q, k))
+    hidden = g.greater(g.add(rows, g.full(32768 - 128 - 4096, rows)), keys)
+    program = mixr.compile(g.text(attend(g, masked(g, scores, hidden), v)), "sm_80", simulate=True)
+    assert knobs(program)["parts"] >= 32

@@ -1,9 +1,10 @@
 import numpy as np
 import pytest
-from programs import Graph, check, multiplies_matrices
+from programs import Device, Graph, check, multiplies_matrices
 
 from mixr.dialects.migraphx import shaped
 from mixr.dtypes import DTYPES, f16, f32, i8, i32
+from mixr.schedules.gpu.common.mma import Fma
 from mixr.schedules.gpu.hopper import gemm as hopper_contract
 
 
@@ -443,3 +444,12 @@ def test_a_reduction_whose_runs_another_store_cuts(device):
     g = Graph()
     y = g.dot(g.argument((32, 24), "f32"), g.argument((24, 48), "f32"))
     check(g.text(g.reduce_sum(y, axes=[1]), g.transpose(g.reshape(y, 32, 8, 6), 1, 0, 2)), device)
+
+
+@pytest.mark.quick(1)
+@pytest.mark.parametrize("swapped", [False, True])
+def test_unrolled_multiply_adds(swapped, monkeypatch):
+    monkeypatch.setattr(Fma, "MIN_FMAS_TO_UNROLL", 1)
+    g = Graph()
+    product = g.dot(g.argument((70, 40), f32), matrix(g, (40, 72), f32, swapped))
+    check(g.text(g.convert(product, f16)), Device("sm_90a", True), kernels=1)

@@ -9,9 +9,10 @@ from nets import Net
 from plans import fuse, import_and_fuse, spell_kinds, uses_only_tma
 from programs import Graph
 
+import mixr
 from mixr.algebra import scalar
 from mixr.algebra.kernel_spec import ContractionSpec
-from mixr.dtypes import f16
+from mixr.dtypes import f16, i32
 
 
 def plan(family, *sizes):
@@ -139,3 +140,15 @@ def test_a_pool_reads_a_group_norm_that_is_stored_channels_last():
     *_, norm, pool = import_and_fuse(net.model(pooled))[0]
     (window,) = scalar.find_reductions(pool.roots)
     assert len(scalar.find_loads([window])) == 1 and norm.columns[-1].extent == 64
+
+
+@pytest.mark.parametrize("is_constant", [True, False])
+def test_gathers_that_could_not_share_launches_stay_in_their_concat(is_constant):
+    g, parts = Graph(), []
+    for i in range(48):
+        if is_constant:
+            parts.append(g.gather(g.argument((256, 4, 128)), g.literal([i % 4], i32), axis=1))
+        else:
+            table = g.argument((50, 64 + 8 * (i % 12)))
+            parts.append(g.gather(table, g.argument((2048,), i32), axis=0))
+    assert len(mixr.compile(g.text(g.concat(*parts, axis=1)), "sm_90a", simulate=True).kernels) == 1

@@ -119,7 +119,7 @@ def find_visible_blocks(spec: Attention, block_m: int, block_n: int) -> VisibleB
         guard = None
     is_unmasked, known_conditions = is_visible.copy(), dict[Scalar, bool]()
     conditions = [x.args[0] for x in nodes if isinstance(x, Apply) and x.op == "arith.select"]
-    for condition in conditions:
+    for condition in conditions:  # The list grows by the parts of those that depend on data.
         # A block counts as unmasked if each condition has its more common value there.
         low, high = bounds[condition]
         is_false, is_true = is_visible & (high == 0), is_visible & (low == 1)

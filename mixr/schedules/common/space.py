@@ -24,6 +24,8 @@ PARTS = "parts"
 """This knob splits a kernel's reduction through a workspace. The others are then the first launch's."""
 UNFUSED = "unfused"
 """This knob stores an attention's scores, so that each of its products is a GEMM of its own."""
+PACKING = "packing"
+"""This knob says which operands are read from copies."""
 PLANAR = "planar"
 """Only a CPU's schedules on staged planes have this knob, and only a config that sets it picks them."""
 
@@ -147,7 +149,8 @@ class PerfConfig:
     def pick(self, candidates: Iterable[Candidate]) -> Candidate:
         """Return the first candidate that has this config's values, or raise an error.
 
-        A knob that only others of the kernel's schedules have counts as 0.
+        A knob that only others of the kernel's schedules have counts as 0. A config that names all
+        of a schedule but its packing, as those of earlier versions do, means the one without copies.
 
         If the config has only former names, so has the result. A script that compares a reported
         `perf_config` with its own pin, or with a stored winner, thus finds the names that it knows.
@@ -156,15 +159,22 @@ class PerfConfig:
         planar = wanted.pop(PLANAR, 0)
         seen: list[Knobs] = []
         found, unknown = None, set(wanted)
+        packed: Candidate | None = None
         for candidate in candidates:
             if candidate.knobs.get(PLANAR, 0) != planar:
                 continue
             unknown -= candidate.knobs.keys()
-            if not found and all(candidate.knobs.get(name, 0) == n for name, n in wanted.items()):
-                found = candidate
+            if not found and has_values(candidate.knobs, wanted):
+                unnamed = {name for name, n in candidate.knobs.items() if n and name not in wanted}
+                if unnamed == {PACKING}:
+                    packed = packed or candidate
+                else:
+                    found = candidate
             if found and not unknown:
                 return replace(found, knobs=self._spell_alike(found.knobs))
             seen.append(candidate.knobs)
+        if packed and not unknown:
+            return replace(packed, knobs=self._spell_alike(packed.knobs))
         if not seen:
             raise Error(
                 f"perf_config asks for {PLANAR}={planar}, but this kernel has no such schedule"
@@ -200,6 +210,11 @@ class PerfConfig:
             space = [knobs for knobs in space if knobs.get(name, 0) == value]
             met.append(f"{written}={value}")
         raise AssertionError("some candidate has every value")
+
+
+def has_values(knobs: Knobs, wanted: Knobs) -> bool:
+    """Tell whether a schedule's knobs have some values. One that it lacks counts as 0."""
+    return all(knobs.get(name, 0) == value for name, value in wanted.items())
 
 
 def parse_perf_configs(text: str, strict: bool = False) -> list[PerfConfig]:

@@ -19,7 +19,7 @@ from mixr.dialects.migraphx import shaped
 from mixr.dialects.migraphx.views import find_users_through_views
 from mixr.transforms.fuse import costs
 from mixr.transforms.fuse.structure import skip_views
-from mixr.transforms.kernel.siblings import MAX_PARTS_OF_ONE_MEMORY
+from mixr.transforms.kernel.siblings import MAX_DISTANCE, MAX_PARTS_OF_ONE_MEMORY
 
 MAX_PARTS = 2048
 """With its inner concats opened, a concat that is written in place has at most so many."""
@@ -115,13 +115,20 @@ def _pays(op: mx.ConcatOp, leaves: Sequence[SSAValue], produced: Collection[SSAV
     """
     saved = sum(2 * costs.estimate_move(shaped(leaf)) for leaf in leaves if leaf in produced)
     others = [leaf for leaf in leaves if leaf not in produced]
-    gathers = Counter(
-        shaped(x).count for x in others if isinstance(skip_views(x).owner, mx.GatherOp)
-    )
+    gathers = Counter(shaped(x).count for x in others if _gathers_by_data(x))
+    if len(gathers) > MAX_DISTANCE:  # Those of one size may be too far apart to be joined.
+        gathers.clear()
     saved += costs.estimate_gathers(gathers.total(), hint(op.type.count))
     launches = len(others) - gathers.total()
     launches += sum(math.ceil(count / MAX_PARTS_OF_ONE_MEMORY) for count in gathers.values())
     return saved > costs.estimate_launches(launches)
+
+
+def _gathers_by_data(value: SSAValue) -> bool:
+    op = skip_views(value).owner
+    return isinstance(op, mx.GatherOp) and not isinstance(
+        skip_views(op.indices).owner, mx.LiteralOp
+    )
 
 
 def _find_produced_values(ops: Sequence[mx.TensorOp]) -> set[SSAValue]:

@@ -15,6 +15,9 @@ from mixr.dtypes import bf16, f16
 from mixr.transforms.kernel.axes import classify_axes
 from mixr.transforms.kernel.parts import Workspace, reduce_over
 
+F16_GAIN = 2.0**15
+"""Weights in f16 are scaled up by this, so that small ones still count where subnormals are flushed."""
+
 
 def can_unfuse(spec: KernelSpec) -> TypeGuard[Attention]:
     """Tell whether a kernel is an attention whose weights are multiplied in the type of its values."""
@@ -31,7 +34,8 @@ def unfuse(spec: Attention) -> list[KernelSpec]:
     if spec.softmax:
         scores = Workspace.allocate(spec.accumulator, rows, aligned=spec.seq_kv)
         store = scores.store(score)
-        softmax.append(_build_softmax(spec, scores, weights, statistics))
+        kernel, statistics = _build_softmax(spec, scores, weights)
+        softmax.append(kernel)
     else:
         store = weights.store(cast(score, spec.value.type))
     first = Contract(
@@ -47,11 +51,11 @@ def unfuse(spec: Attention) -> list[KernelSpec]:
 
 
 def _build_softmax(
-    spec: Attention, scores: Workspace, weights: Workspace, statistics: dict[Scalar, Scalar]
-) -> MapReduce:
+    spec: Attention, scores: Workspace, weights: Workspace
+) -> tuple[MapReduce, dict[Scalar, Scalar]]:
     """Return the kernel that stores the weights, not yet divided by their sum.
 
-    The row's maximum and sum get entries in `statistics`: their loads from workspaces of their own.
+    The second result says what the last GEMM's epilogue has for the accumulator and the statistics.
     """
     dtype, rows, key = (
         spec.accumulator,
@@ -72,9 +76,13 @@ def _build_softmax(
     total = reduce_over("arith.addf", keys, weigh(term))
     row_sum = apply("arith.select", is_masked, constant(dtype, math.nan), total)
     is_first_key = simplify_predicate(RangeCheck(axis.expr, 1) for axis in spec.seq_kv)
-    stores = [weights.store(cast(weigh(scores.load()), spec.value.type))]
+    weight, statistics = weigh(scores.load()), dict[Scalar, Scalar]()
+    if spec.value.type is f16:
+        weight = apply("arith.mulf", weight, constant(dtype, F16_GAIN))
+        statistics[spec.acc] = apply("arith.mulf", spec.acc, constant(dtype, 1 / F16_GAIN))
+    stores = [weights.store(cast(weight, spec.value.type))]
     for statistic, value in (spec.row_max, row_max), (spec.row_sum, row_sum):
         workspace = Workspace.allocate(dtype, rows)
         stores.append(workspace.store(value, is_first_key))
         statistics[statistic] = workspace.load()
-    return MapReduce(tuple(stores), rows, spec.seq_kv)
+    return MapReduce(tuple(stores), rows, spec.seq_kv), statistics

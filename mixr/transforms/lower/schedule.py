@@ -21,6 +21,7 @@ from mixr.dialects.kernel import spec as kernel_spec
 from mixr.dialects.multiprocessors import apply_multiprocessors
 from mixr.dialects.syntax import get_attr, length_of, location_of, to_attr
 from mixr.dtypes import f64
+from mixr.schedules.common.caches import clear_caches
 from mixr.schedules.common.scheduled import ScheduledKernel
 from mixr.schedules.common.space import PerfConfig
 from mixr.support.errors import Error
@@ -245,6 +246,7 @@ class Schedule(ModulePass):
                 patterns = [pattern(scheduler) for pattern in PATTERNS]
                 with hints.expecting(dims.read_scenario(function)):
                     apply_patterns(patterns, with_progress(ops, len(ops), "Scheduling"))
+        clear_caches()
 
     def _assign_target(self, function: FuncOp) -> targets.Target:
         symbol, location = f"@{functions.name_of(function)}", location_of(function)

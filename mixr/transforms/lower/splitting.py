@@ -17,7 +17,7 @@ from mixr.algebra.reductions import find_streamed_load
 from mixr.algebra.sizes import NeedsStatic
 from mixr.schedules import gpu as gpu_schedules
 from mixr.schedules.builder import ceil_div, next_power_of_two, previous_power_of_two
-from mixr.schedules.common.masks import find_visible_blocks, is_positional
+from mixr.schedules.common.masks import is_positional
 from mixr.schedules.common.space import PARTS, UNFUSED, Candidate, Knobs
 from mixr.schedules.common.traits import (
     SHORT_ROW,
@@ -264,11 +264,10 @@ def _estimate_launch(
         return reduction_cost.estimate_cycles(spec, gpu, costs)
     if default.estimate is None:
         return math.inf
-    cycles = default.estimate.cycles
-    if isinstance(spec, Attention) and (visible := find_visible_blocks(spec, TILE, TILE)):
-        # The tile that sees the most keys sets the time, and a mask may hide most even from that.
-        return costs.launch + cycles * visible.ranges[:, -1].max() * TILE / _count_terms(spec)
-    return costs.launch + max(cycles, reduction_cost.estimate_memory_cycles(spec, gpu))
+    memory = reduction_cost.estimate_memory_cycles(spec, gpu)
+    if isinstance(spec, Attention) and is_positional(spec):
+        memory = 0  # Its mask may hide most keys, which are then never read.
+    return costs.launch + max(default.estimate.cycles, memory)
 
 
 # ---- CPUs

@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import NamedTuple
 
 from mixr.algebra import scalar
@@ -10,6 +9,7 @@ from mixr.algebra.index import Var, delinearize_onto, num_points
 from mixr.algebra.kernel_spec import Axes
 from mixr.algebra.scalar import Apply, Load, Scalar
 from mixr.schedules.common.access import GPU_VECTOR_BYTES
+from mixr.schedules.common.caches import cache_while_scheduling
 from mixr.targets import Gpu
 
 MAX_RESIDENT_THREADS = 2048
@@ -27,7 +27,7 @@ class ElementWork:
     """So many of the operations are functions, such as exp or erf."""
 
 
-@lru_cache(maxsize=32)  # Each tiling of one kernel asks again.
+@cache_while_scheduling
 def measure_element(roots: tuple[Scalar, ...], rows: Axes, columns: Axes, held: int) -> ElementWork:
     """Count the work of some expressions, if a thread holds so many neighbouring columns."""
     nodes = scalar.walk(roots)

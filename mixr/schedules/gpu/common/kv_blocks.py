@@ -8,7 +8,6 @@ it can see, and applies the mask only in those that it cuts.
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import lru_cache
 from typing import NamedTuple
 
 from mixr.algebra import scalar
@@ -17,6 +16,7 @@ from mixr.algebra.kernel_spec import Attention
 from mixr.algebra.scalar import Load, Scalar
 from mixr.dtypes import i1, i32
 from mixr.schedules.builder import Value, ceil_div
+from mixr.schedules.common.caches import cache_while_scheduling
 from mixr.schedules.common.evaluate import Point
 from mixr.schedules.common.masks import choose_row, find_visible_blocks
 from mixr.schedules.gpu.common.block import ThreadBlock
@@ -63,7 +63,7 @@ def estimate_visits(
     return Visits(max(mean, most / waves), score)
 
 
-@lru_cache(maxsize=64)  # Tilings that differ in other knobs ask again.
+@cache_while_scheduling
 def _measure_mask(spec: Attention, block_m: int, block_n: int) -> tuple[float, float, float]:
     """Return the mean and the largest share of blocks that a tile visits, and the masked share of those."""
     if (visible := find_visible_blocks(spec, block_m, block_n)) is None:

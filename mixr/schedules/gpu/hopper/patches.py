@@ -8,7 +8,7 @@ pixel, or at a line of zeros if that is padding, and ldmatrix reads them into re
 
 import math
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import cached_property
 
 from mixr.algebra.index import (
     ZERO,
@@ -27,6 +27,7 @@ from mixr.dialects.simt import SWIZZLE_BYTES
 from mixr.dialects.syntax import length_of
 from mixr.dtypes import i32
 from mixr.schedules.builder import Address, ceil_div, round_up
+from mixr.schedules.common.caches import cache_while_scheduling
 from mixr.schedules.common.evaluate import Point
 from mixr.schedules.gpu.common.layout import WARP_M, AccumulatorLayout
 from mixr.schedules.gpu.common.mma import RegisterOperand
@@ -53,7 +54,7 @@ class ChannelsLastImage:
     m_axes: Axes
 
     @staticmethod
-    @lru_cache(maxsize=8)  # Each tiling of one kernel asks again.
+    @cache_while_scheduling
     def match(load: Load, m_axes: Axes, taps: Axes, channels: Axes) -> "ChannelsLastImage | None":
         channel, spatial = Var("channel", num_points(channels)), {*m_axes, *taps}
         start = load.offset.substitute(delinearize_onto(channel.expr, channels)) - channel.expr

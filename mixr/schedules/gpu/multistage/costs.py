@@ -8,7 +8,6 @@ The coefficients are in `targets/costs/`, and `benchmarks/fit_costs.py` fits the
 
 import math
 from dataclasses import dataclass
-from functools import lru_cache
 
 from mixr.algebra import work
 from mixr.algebra.index import num_points
@@ -16,6 +15,7 @@ from mixr.algebra.kernel_spec import KernelSpec
 from mixr.dialects.simt import SWIZZLE_BYTES
 from mixr.dialects.syntax import length_of
 from mixr.schedules.builder import ceil_div, round_up
+from mixr.schedules.common.caches import cache_while_scheduling
 from mixr.schedules.gpu.common.estimates import (
     BlockUsage,
     estimate_blocks,
@@ -111,7 +111,7 @@ class MultistageCosts(CostModel):
         return smooth_max(compute, memory, sharpness=3)
 
 
-@lru_cache(maxsize=4)  # Each tiling of one kernel asks again.
+@cache_while_scheduling
 def _count_bytes(spec: KernelSpec) -> int:
     return work.count_bytes(spec, lambda buffer: length_of(buffer.type))
 

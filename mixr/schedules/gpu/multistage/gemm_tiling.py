@@ -106,7 +106,7 @@ class MultistageGemmTiling:
 def list_tilings(spec: Contract, gpu: Gpu) -> Iterator[MultistageGemmTiling]:
     mma = select_warp_mma(gpu, (spec.lhs, spec.rhs), spec.accumulator, spec.tf32)
     if mma is None:
-        mma = Fma(spec.accumulator, num_points(spec.axes))
+        mma = Fma(spec.accumulator)
     lhs = mma.make_operand(spec.lhs, spec.m, spec.k)
     rhs = mma.make_operand(spec.rhs, spec.n, spec.k)
     block_k = mma.choose_block_k(num_points(spec.k))

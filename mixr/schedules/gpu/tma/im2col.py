@@ -7,7 +7,6 @@ is recognised from the load's offset and predicate, and not from the op that the
 
 import math
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Any
 
 from xdsl.ir import SSAValue
@@ -17,6 +16,7 @@ from mixr.algebra.kernel_spec import Axes
 from mixr.algebra.scalar import Load
 from mixr.dialects.simt import TensorLayout
 from mixr.dialects.syntax import dtype_of, length_of
+from mixr.schedules.common.caches import cache_while_scheduling
 from mixr.schedules.common.evaluate import Point
 from mixr.schedules.gpu.common.block import ThreadBlock
 from mixr.schedules.gpu.common.tiles import panel_width
@@ -73,7 +73,7 @@ class TmaIm2colView:
     """If the batch has several axes, or uneven steps, this is its position on the last axis."""
 
     @staticmethod
-    @lru_cache(maxsize=8)  # Each tiling of one kernel asks again.
+    @cache_while_scheduling
     def match(load: Load, pixels: Axes, taps: Axes, channels: Axes) -> "TmaIm2colView | None":
         """Return the view of a load, if it slides a window over an image within TMA's limits."""
         channel = Var("channel", num_points(channels))

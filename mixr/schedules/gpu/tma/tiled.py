@@ -6,7 +6,6 @@ Every view here has three axes: the contiguous elements of a line, the lines, an
 
 import math
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Any
 
 from xdsl.ir import SSAValue
@@ -16,6 +15,7 @@ from mixr.algebra.kernel_spec import Axes
 from mixr.dialects import host
 from mixr.dialects.simt import TensorLayout
 from mixr.dialects.syntax import dtype_of
+from mixr.schedules.common.caches import cache_while_scheduling
 from mixr.schedules.common.evaluate import Point
 from mixr.schedules.gpu.common.block import ThreadBlock
 from mixr.schedules.gpu.common.tiles import panel_width
@@ -34,7 +34,7 @@ class TmaTiledView:
     plane: Expr
 
     @staticmethod
-    @lru_cache(maxsize=16)  # Each tiling of one kernel asks again.
+    @cache_while_scheduling
     def match(buffer: Any, offset: Expr, lines: Axes, elements: Axes) -> "TmaTiledView | None":
         """Return the view of an access, if its strides are regular and are multiples of 16 bytes."""
         alignment = 16 // dtype_of(buffer.type).bytes
