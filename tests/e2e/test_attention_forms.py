@@ -136,3 +136,14 @@ def test_a_long_window_at_the_end_of_far_more_keys_is_split():
     hidden = g.greater(g.add(rows, g.full(32768 - 128 - 4096, rows)), keys)
     program = mixr.compile(g.text(attend(g, masked(g, scores, hidden), v)), "sm_80", simulate=True)
     assert knobs(program)["parts"] >= 32
+
+
+@pytest.mark.quick(1)
+@pytest.mark.sampled
+def test_layers_that_share_a_bias_share_its_copy(chip):
+    g = Graph()
+    x, k, v = operands(g, 49, 77, 32, batch=(2, 3))
+    table = g.literal(np.random.default_rng(0).normal(size=(3, 49, 77)), x.type.dtype)
+    for _ in range(3):
+        x = attend(g, g.add(scores_of(g, x, k), g.broadcast(table, (2, 3, 49, 77))), v)
+    assert len(check(g.text(x), chip, kernels=3)._plan.init_launches) < 3

@@ -1,7 +1,7 @@
 """The `schedule` pass: one pattern for each kernel op turns it into a loop nest and a launch."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from functools import partial
 
@@ -30,7 +30,7 @@ from mixr.transforms.kernel.parts import list_new_allocs
 from mixr.transforms.kernel.patterns import apply_patterns
 from mixr.transforms.lower import choices, variants
 from mixr.transforms.lower.identity import KernelIdentity
-from mixr.transforms.lower.shared_packing import share_packed_weights
+from mixr.transforms.lower.shared_packing import reuse_earlier_copies, share_packed_weights
 
 
 class Scheduler:
@@ -41,6 +41,7 @@ class Scheduler:
         self.pins = choices.find_pins(function, target)
         self.winners = records.read_winning_configs(target.name)
         self._done: dict[tuple[str, str], tuple[KernelIdentity, list[Operation]]] = {}
+        self._copies: dict[Hashable, SSAValue] = {}
         # The name of a loop nest is a symbol in PTX and in object files too.
         stem = re.sub(r"^[\W\d_]+|\W", "_", functions.name_of(function), flags=re.ASCII)
         self._stem = stem.lstrip("_")[:80] or "kernel"
@@ -52,14 +53,15 @@ class Scheduler:
         if key in self._done:
             first, host_ops = self._done[key]
             moved = dict(zip(first.buffers, identity.buffers))
-            rewriter.replace(op, [each.clone(moved) for each in host_ops])
+            clones = [each.clone(moved) for each in host_ops]
+            rewriter.replace(op, reuse_earlier_copies(clones, self._copies))
             return
         try:
             host_ops = self._build_variants(op, identity, suffix, rewriter)
         except Error as error:
             raise error.at(location_of(op)) from None
         self._done[key] = identity, host_ops
-        rewriter.replace(op, host_ops)
+        rewriter.replace(op, reuse_earlier_copies(host_ops, self._copies))
 
     def _build_variants(
         self, op: kernel.KernelOp, identity: KernelIdentity, suffix: str, rewriter: PatternRewriter

@@ -1,6 +1,6 @@
-"""Variants of a kernel that pack their weights alike share one packed copy."""
+"""Kernels that pack the same weights alike share one packed copy: variants, and equal layers."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import Operation, SSAValue
@@ -27,6 +27,25 @@ def share_packed_weights(ops: list[Operation], nests: Mapping[str, FuncOp]) -> l
         dropped.add(op)
         op.drop_all_references()
         Rewriter.erase_op(nests[op.kernel])
+    return [op for op in ops if op not in dropped]
+
+
+def reuse_earlier_copies(ops: list[Operation], copies: dict[Hashable, SSAValue]) -> list[Operation]:
+    """Return a layer's host ops without the packing that an equal layer did of the same weights.
+
+    `copies` has each earlier copy by its kernel and its sources, and gets this layer's too.
+    """
+    dropped: set[Operation] = set()
+    for op in ops:
+        if not isinstance(op, host.LaunchOp) or not op.init:
+            continue
+        own = [x for x in op.arguments if isinstance(x.owner, host.AllocOp)]
+        if len(own) == 1 and isinstance(alloc := own[0].owner, host.AllocOp):
+            key = op.kernel, *(x for x in op.arguments if x is not alloc.result)
+            if (earlier := copies.setdefault(key, alloc.result)) is not alloc.result:
+                op.drop_all_references()
+                alloc.result.replace_all_uses_with(earlier)
+                dropped |= {op, alloc}
     return [op for op in ops if op not in dropped]
 
 
