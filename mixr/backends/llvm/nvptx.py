@@ -300,6 +300,11 @@ class NvptxPrinter(GpuPrinter):
         text = f"@$0 mbarrier.arrive{expect}.shared::{space}.b64 _, [$1]{count};"
         self.asm(text, [self.typed_scalar(op.predicate), at])
 
+    def simt_mbarrier_arrive_expect(self, op: simt.MbarrierArriveExpectOp) -> None:
+        at = self._shared_address(op.barriers, op.index)
+        text = "@$0 mbarrier.arrive.expect_tx.shared::cta.b64 _, [$1], $2;"
+        self.asm(text, [self.typed_scalar(op.predicate), at, self.typed_scalar(op.bytes)])
+
     def simt_mbarrier_wait(self, op: simt.MbarrierWaitOp) -> None:
         # The braces make the label local, so that the text may stand many times.
         attempt = "mbarrier.try_wait.parity.shared::cta.b64 done, [$0], $1;"

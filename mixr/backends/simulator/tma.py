@@ -31,6 +31,12 @@ class BoundTensorMap(simt.TensorLayout):
         last = sum((n - 1) * stride for n, stride in zip(self.shape, strides))
         if last >= len(self.elements):
             raise Fault(f"has a tensor map that reaches element {last} of {len(self.elements)}")
+        if min(self.shape + self.box) < 1:
+            raise Fault("has a tensor map with an empty axis or box, which TMA refuses")
+        if any(
+            n + upper <= lower for n, lower, upper in zip(self.shape[1:], self.lower, self.upper)
+        ):
+            raise Fault("has a tensor map in im2col mode with no pixel, which TMA refuses")
         aligned = all(stride * size % 16 == 0 for stride in self.strides)
         if not aligned or self.box[0] * size != SWIZZLE_BYTES or max(self.box) > 256:
             raise Fault("has a tensor map with strides or a box that TMA refuses")

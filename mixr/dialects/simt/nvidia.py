@@ -368,6 +368,23 @@ class MbarrierArriveOp(MbarrierOp):
 
 
 @define_op
+class MbarrierArriveExpectOp(MbarrierOp):
+    """An arrival like that of `simt.mbarrier_arrive`, whose expected bytes are known at run time."""
+
+    name = "simt.mbarrier_arrive_expect"
+    barriers = operand_def(MemRefType)
+    index = operand_def(i32)
+    predicate = operand_def(i1)
+    bytes = operand_def(i32)
+
+    def __init__(self, barriers: SSAValue, index: SSAValue, predicate: SSAValue, bytes: SSAValue):
+        self._initialize([barriers, index, predicate, bytes])
+
+    def verify_(self) -> None:
+        require_mbarriers(self.barriers)
+
+
+@define_op
 class MbarrierWaitOp(MbarrierOp):
     """A wait until the latest phase of this parity has ended."""
 

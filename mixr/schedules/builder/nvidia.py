@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from xdsl.ir import SSAValue
 
 from mixr.algebra.index import num_points
+from mixr.algebra.sizes import Size
 from mixr.dialects import simt
 from mixr.dialects.syntax import dtype_of, value_type
 from mixr.dtypes import DType, f32, i32
@@ -80,6 +81,11 @@ class NvidiaBuilder(GpuBuilder):
         expect_bytes: int | None = None,
     ) -> None:
         operands = self._operands(barrier)
+        if isinstance(expect_bytes, Size):
+            assert rank is None
+            count = self._operand(expect_bytes)
+            self.emit(simt.MbarrierArriveExpectOp(*operands, predicate.ssa, count))
+            return
         block = None if rank is None else self._operand(rank)
         self.emit(simt.MbarrierArriveOp(*operands, predicate.ssa, block, expect_bytes=expect_bytes))
 

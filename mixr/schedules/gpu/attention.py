@@ -7,18 +7,18 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from mixr.algebra import scalar
-from mixr.algebra.index import num_points
+from mixr.algebra.hints import hint
 from mixr.algebra.kernel_spec import Attention
 from mixr.algebra.scalar import Load, Scalar
 from mixr.dialects.syntax import length_of
 from mixr.schedules.common.space import Candidate
-from mixr.schedules.common.traits import is_constant
 from mixr.schedules.gpu.common.kv_blocks import find_score_matrices
+from mixr.schedules.gpu.common.lengths import count_typical
 from mixr.schedules.gpu.common.operands import TiledOperand
 from mixr.schedules.gpu.common.spaces import join_families
 from mixr.schedules.gpu.hopper import attention as hopper_attention
 from mixr.schedules.gpu.multistage import attention as multistage_attention
-from mixr.schedules.gpu.packing import OperandCopy, list_with_copies
+from mixr.schedules.gpu.packing import OperandCopy, is_packed_once, list_with_copies
 from mixr.targets import Gpu
 
 FEW_KEYS = 128
@@ -45,16 +45,16 @@ def _list_tilings(spec: Attention, gpu: Gpu) -> Iterator[Candidate]:
     hopper, multistage = (
         x.list_candidates(spec, gpu) for x in (hopper_attention, multistage_attention)
     )
-    return join_families(hopper, multistage, gpu, num_points(spec.seq_kv) <= FEW_KEYS)
+    return join_families(hopper, multistage, gpu, count_typical(spec.seq_kv) <= FEW_KEYS)
 
 
 def _is_worth_packing(bias: Load, spec: Attention) -> bool:
     tile = TiledOperand(bias, spec.seq_q, spec.seq_kv)
     is_fast = (tile.tma_view or tile.has_vector_lines) and not tile.transposed
-    if is_fast or num_points(bias.vars) > length_of(bias.buffer.type):
+    if is_fast or count_typical(bias.vars) > hint(length_of(bias.buffer.type)):
         return False  # The latter repeats a small table, which a copy would spell out.
-    scores = num_points(spec.batch + spec.seq_q + spec.seq_kv)
-    return is_constant(bias) or scores >= max(MIN_SCORES, MIN_REUSE * num_points(bias.vars))
+    scores = count_typical(spec.batch + spec.seq_q + spec.seq_kv)
+    return is_packed_once(bias) or scores >= max(MIN_SCORES, MIN_REUSE * count_typical(bias.vars))
 
 
 def _copy_bias(bias: Load, spec: Attention) -> OperandCopy:

@@ -9,13 +9,15 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
 
+from mixr.algebra import sizes
 from mixr.algebra.convolution import find_conv_axes
 from mixr.algebra.index import num_points
 from mixr.algebra.kernel_spec import Contract, find_main_load, measure_step
 from mixr.schedules.builder import round_up
 from mixr.schedules.common.space import Candidate
-from mixr.schedules.common.traits import has_little_reuse, is_constant
+from mixr.schedules.common.traits import has_little_reuse
 from mixr.schedules.gpu import map_reduce
+from mixr.schedules.gpu.common.lengths import count_typical
 from mixr.schedules.gpu.common.mma import Fma, Mma
 from mixr.schedules.gpu.common.operands import TiledOperand
 from mixr.schedules.gpu.common.spaces import join_families, merge_by_estimate
@@ -28,7 +30,14 @@ from mixr.schedules.gpu.hopper.gemm_space import can_load_lhs_by_tma, steps_by_t
 from mixr.schedules.gpu.hopper.wgmma import select_wgmma
 from mixr.schedules.gpu.multistage import gemm as multistage_gemm
 from mixr.schedules.gpu.multistage.warp_mma import select_warp_mma
-from mixr.schedules.gpu.packing import OperandCopy, list_with_copies, may_copy, pack_lhs, pack_rhs
+from mixr.schedules.gpu.packing import (
+    OperandCopy,
+    is_packed_once,
+    list_with_copies,
+    may_copy,
+    pack_lhs,
+    pack_rhs,
+)
 from mixr.targets import Gpu
 
 SMALL_TILE = 64
@@ -48,7 +57,7 @@ def list_candidates(spec: Contract, gpu: Gpu) -> Iterator[Candidate]:
     slides = bool(find_conv_axes(phased))
     groups = SmallGroups.match(phased) if has_mma and (slides or not is_small) else None
     is_direct = _suits_direct(phased, has_mma and not groups)
-    is_thin = slides and has_mma and num_points(spec.m) >= MIN_THIN_ROWS and not is_direct
+    is_thin = slides and has_mma and count_typical(spec.m) >= MIN_THIN_ROWS and not is_direct
     is_thin = is_thin or is_small_but_deep(spec, gpu)
 
     spaces: list[Iterator[Candidate]] = []
@@ -77,13 +86,15 @@ def _select_mma(spec: Contract, gpu: Gpu) -> Mma | None:
 
 def is_small_but_deep(spec: Contract, gpu: Gpu) -> bool:
     """Tell whether a GEMM of few results still has enough reuse and terms for matrix instructions."""
-    has_reuse = min(num_points(spec.m), num_points(spec.n)) >= MIN_DEEP_SIDE
-    return has_reuse and num_points(spec.k) >= MIN_DEEP_K and _select_mma(spec, gpu) is not None
+    has_reuse = min(count_typical(spec.m), count_typical(spec.n)) >= MIN_DEEP_SIDE
+    return has_reuse and count_typical(spec.k) >= MIN_DEEP_K and _select_mma(spec, gpu) is not None
 
 
 def _suits_direct(spec: Contract, is_mma_better: bool) -> bool:
     """Tell whether it is a convolution whose groups have so few channels that a thread takes one."""
-    terms, outputs = num_points(spec.k), num_points(spec.batch + spec.m + spec.n)
+    terms, outputs = num_points(spec.k), count_typical(spec.batch + spec.m + spec.n)
+    if sizes.is_symbolic(terms):
+        return False
     if terms > MAX_SERIAL_TERMS and outputs < MIN_OUTPUTS_PER_TERM * terms:
         return False
     if not spec.m or any(store.combiner for store in spec.stores):
@@ -95,7 +106,7 @@ def _suits_direct(spec: Contract, is_mma_better: bool) -> bool:
     if is_small:
         return depth <= MAX_DEPTH
     image = find_main_load(spec.lhs)
-    is_grouped = image is not None and any(image.offset.stride(axis) for axis in spec.batch)
+    is_grouped = image is not None and not {*map(image.offset.stride, spec.batch)} <= {0, None}
     return is_grouped and depth <= (1 if is_mma_better else MAX_DEPTH)
 
 
@@ -143,11 +154,11 @@ def _list_gemms(
     if groups:
         # Hopper's loads fill a line of shared memory or waste it. Other chips multiply more slowly.
         widths = (64, 32) if gpu.wgmma_inputs else (32, 16)
-        sizes = [n for n in dict.fromkeys(map(groups.choose_pack_size, widths)) if n > 1]
-        packed = [_GemmForm(groups.pack(n), phased is not spec, packed_groups=n) for n in sizes]
+        counts = [n for n in dict.fromkeys(map(groups.choose_pack_size, widths)) if n > 1]
+        packed = [_GemmForm(groups.pack(n), phased is not spec, packed_groups=n) for n in counts]
         rewritten = packed if len(packed) == len(widths) else packed + rewritten
     forms = [each for form in rewritten for each in _list_packings(form, gpu)]
-    is_tiny = num_points(spec.axes) < MIN_TERMS_TO_COPY
+    is_tiny = count_typical(spec.axes) < MIN_TERMS_TO_COPY
     ranked = [form for form in forms if not (is_tiny and form.copies_in_each_call)]
     rest = [form for form in forms if is_tiny and form.copies_in_each_call]
     if not any(form is as_written for form in forms):
@@ -176,7 +187,7 @@ def _list_packings(form: _GemmForm, gpu: Gpu) -> list[_GemmForm]:
         return replace(form, spec=packed, packing=form.packing or 1, copies=(*form.copies, copy))
 
     forms = [copy_rhs(form)]
-    if forms[0] is not form and not is_constant(spec.rhs):
+    if forms[0] is not form and not is_packed_once(spec.rhs):
         forms.append(form)
     if wants_copy(spec) and (packed := pack_lhs(spec)):
         forms.append(copy_rhs(replace(form, spec=packed[0], packing=2, copies=(packed[1],))))
@@ -186,7 +197,7 @@ def _list_packings(form: _GemmForm, gpu: Gpu) -> list[_GemmForm]:
 def _is_gathered(spec: Contract, mma: Mma) -> bool:
     """Tell whether A is an image of so few channels that a copy would be mostly padding."""
     lhs = mma.make_operand(spec.lhs, spec.m, spec.k)
-    return lhs.with_tile(SMALL_TILE, round_up(num_points(spec.k), mma.k_granule)).is_gathered
+    return lhs.with_tile(SMALL_TILE, round_up(count_typical(spec.k), mma.k_granule)).is_gathered
 
 
 def _loads_lhs_slowly(spec: Contract, mma: Mma, gpu: Gpu) -> bool:

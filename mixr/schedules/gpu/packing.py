@@ -10,8 +10,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
+from mixr.algebra import sizes
 from mixr.algebra.convolution import find_conv_axes, view_as_image
 from mixr.algebra.guards import substitute_guarded, zero_unless
+from mixr.algebra.hints import hint
 from mixr.algebra.index import (
     RangeCheck,
     Var,
@@ -30,16 +32,18 @@ from mixr.algebra.kernel_spec import (
     measure_step,
     order_by_stride,
 )
-from mixr.algebra.scalar import Load, Scalar, substitute
+from mixr.algebra.scalar import Load, Scalar, find_loads, substitute, walk
 from mixr.dialects import host
 from mixr.dialects.syntax import buffer_type, length_of
 from mixr.schedules.builder import round_up
 from mixr.schedules.common.access import GPU_VECTOR_BYTES
+from mixr.schedules.common.positions import has_symbolic_positions
 from mixr.schedules.common.scheduled import ScheduledKernel
 from mixr.schedules.common.space import Candidate, CycleEstimate, Knobs
 from mixr.schedules.common.traits import is_constant
 from mixr.schedules.gpu import map_reduce
 from mixr.schedules.gpu.common.grid import fit_grid_to_launch
+from mixr.schedules.gpu.common.lengths import count_typical
 from mixr.schedules.gpu.convolution.axes import flip_reversed_taps
 from mixr.targets import Gpu
 from mixr.targets.costs import CostModel, load_costs
@@ -58,6 +62,14 @@ class CopyCosts(CostModel):
     """A copy that transposes or pads reaches this much of the peak bandwidth."""
 
 
+def is_packed_once(value: Scalar) -> bool:
+    """Tell whether an expression is the same in every call: it reads only weights, and no size."""
+    reads_size = any(index.is_symbolic for node in walk([value]) for index in node.indices)
+    limits = [check.limit for load in find_loads([value]) for check in load.predicate]
+    is_static = not (reads_size or sizes.is_symbolic(*limits) or has_symbolic_positions([value]))
+    return is_static and is_constant(value)
+
+
 class OperandCopy:
     """This is a row-major copy of an expression over `axes`. Each row of `row_axes` is aligned."""
 
@@ -69,7 +81,7 @@ class OperandCopy:
         strides += packed_strides([axis.extent for axis in row_axes])
         self.offset = linearize([axis.expr for axis in self.axes], strides)
         type = buffer_type(value.type, num_points(axes) * row_length)
-        constant = is_constant(value)
+        constant = is_packed_once(value) and not sizes.is_symbolic(num_points(self.axes))
         self.alloc = host.AllocOp(type, constant=constant, internal=not constant)
 
     @cached_property
@@ -78,7 +90,7 @@ class OperandCopy:
         return Load(self.value.type, self.alloc.result, self.offset, ())
 
     def estimate_cycles(self, gpu: Gpu, costs: CopyCosts) -> float:
-        moved = 2 * host.buffer_bytes(self.alloc.result)
+        moved = 2 * hint(host.buffer_bytes(self.alloc.result))
         return costs.launch + moved / (costs.bandwidth_share * gpu.bytes_per_cycle)
 
     def build_kernel(self, gpu: Gpu) -> ScheduledKernel:
@@ -143,7 +155,7 @@ def pack_lhs(spec: Contract) -> tuple[Contract, OperandCopy] | None:
     taps = tuple(axis.tap for axis in find_conv_axes(spec))
     if source is None:
         return None
-    if num_points(spec.k) // num_points(taps) * spec.lhs.type.bytes <= GPU_VECTOR_BYTES // 2:
+    if count_typical(spec.k) // count_typical(taps) * spec.lhs.type.bytes <= GPU_VECTOR_BYTES // 2:
         # So few channels would be mostly padding, so a row of the window joins them.
         taps = taps[:-1]
     spec = _align_channels(spec, taps)
@@ -151,7 +163,7 @@ def pack_lhs(spec: Contract) -> tuple[Contract, OperandCopy] | None:
     image, pixels = view_as_image(spec.lhs, sliding), {axis.row: axis.pixel for axis in sliding}
     axes = [pixels.get(axis, axis) for axis in spec.batch + spec.m + spec.k]
     axes = tuple(axis for axis in axes if axis in image.vars)
-    if num_points(axes) > MAX_GROWTH * length_of(source.buffer.type):
+    if count_typical(axes) > MAX_GROWTH * hint(length_of(source.buffer.type)):
         return None
     copy = OperandCopy(image, axes)
     windows = {x.pixel: x.locate_pixel(x.row.expr, x.tap.expr, x.tap.extent) for x in sliding}
@@ -165,7 +177,7 @@ def _align_channels(spec: Contract, taps: Axes) -> Contract:
     """
     vector = GPU_VECTOR_BYTES // min(spec.lhs.type.bytes, spec.rhs.type.bytes)
     channels = order_by_stride([axis for axis in spec.k if axis not in taps], spec.rhs)
-    longest = max(reversed(channels), key=lambda axis: axis.extent)
+    longest = max(reversed(channels), key=lambda axis: sizes.measure_magnitude(axis.extent))
     if longest.extent % vector == 0:
         return replace(spec, k=(*taps, *(x for x in channels if x != longest), longest))
 

@@ -36,7 +36,11 @@ class ThreadBlock:
 
     def look_up(self, table: SSAValue, index: Expr) -> Value:
         """Load an entry of a table. The whole warp must ask for the same one."""
-        return self.evaluator.memory.load(table, index)
+        return self.make_uniform(self.evaluator.memory.load(table, index))
+
+    def make_uniform(self, value: Value) -> Value:
+        """Return an i32 that is the same across the warp, in the form that suits a loop's bound."""
+        return value
 
     def finish(self, unit: str, share: float = 1.0) -> ScheduledKernel:
         """Return the kernel, which multiplies in `unit` and does this share of its spec's work."""

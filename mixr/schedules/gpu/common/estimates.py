@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from mixr.algebra import scalar
+from mixr.algebra import scalar, sizes
 from mixr.algebra.index import Var, delinearize_onto, num_points
 from mixr.algebra.kernel_spec import Axes
 from mixr.algebra.scalar import Apply, Load, Scalar
@@ -47,7 +47,7 @@ def _measure_vector(load: Load, columns: Axes, held: int) -> int:
     if offset.stride(run) != 1:
         return 1
     widest = min(held, GPU_VECTOR_BYTES // load.type.bytes)
-    return math.gcd(widest, run.extent, (offset - run.expr).alignment)
+    return math.gcd(widest, sizes.find_multiple(run.extent), (offset - run.expr).alignment)
 
 
 def smooth_max(*times: float, sharpness: int = 6) -> float:

@@ -7,20 +7,25 @@ it can see, and applies the mask only in those that it cuts.
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from contextlib import nullcontext
+from dataclasses import replace
+from itertools import compress
 from typing import NamedTuple
 
-from mixr.algebra import scalar
+from mixr.algebra import scalar, sizes
+from mixr.algebra.hints import at_hints
 from mixr.algebra.index import ZERO, Expr, RangeCheck, Var, num_points, simplify_predicate
 from mixr.algebra.kernel_spec import Attention
 from mixr.algebra.scalar import Load, Scalar
 from mixr.dtypes import i1, i32
-from mixr.schedules.builder import Value, ceil_div
+from mixr.schedules.builder import IterArg, Value, ceil_div
+from mixr.schedules.common.bands import find_visible_band
 from mixr.schedules.common.caches import cache_while_scheduling
 from mixr.schedules.common.evaluate import Point
-from mixr.schedules.common.masks import choose_row, find_visible_blocks
+from mixr.schedules.common.masks import KvBlockRange, choose_row, find_visible_blocks
 from mixr.schedules.gpu.common.block import ThreadBlock
 from mixr.schedules.gpu.common.estimates import ElementWork, measure_element
+from mixr.schedules.gpu.common.lengths import count_tiles, count_typical
 from mixr.schedules.gpu.common.online_softmax import split_scale
 from mixr.schedules.gpu.common.order import count_axes_to_batch
 
@@ -53,9 +58,9 @@ def estimate_visits(
     spec: Attention, block_m: int, block_n: int, waves: int, loaded: tuple[Scalar, ...] = ()
 ) -> Visits:
     """Estimate what a mask leaves to do. The biases that are `loaded` ahead take no access."""
-    block_m = max(block_m, num_points(spec.seq_q) // MAX_ESTIMATED_BLOCKS)
-    block_n = max(block_n, num_points(spec.seq_kv) // MAX_ESTIMATED_BLOCKS)
-    mean, most, masked = _measure_mask(spec, block_m, block_n)
+    block_m = max(block_m, count_typical(spec.seq_q) // MAX_ESTIMATED_BLOCKS)
+    block_n = max(block_n, count_typical(spec.seq_kv) // MAX_ESTIMATED_BLOCKS)
+    mean, most, masked = _measure_mask(at_hints(spec), block_m, block_n)
     work = measure_element((spec.score,), spec.seq_q, spec.seq_kv, held=2)
     spared = measure_element(loaded, spec.seq_q, spec.seq_kv, held=2).accesses
     operations = work.operations if find_per_key_loads(spec) else work.operations * masked
@@ -82,44 +87,36 @@ def arrange_attention_axes(spec: Attention, block_m: int) -> Attention:
     loads = scalar.find_loads([spec.key, spec.value, spec.score])
 
     def count_shared_elements(axis: Var) -> int:
-        return sum(num_points(load.vars) for load in loads if axis not in load.vars)
+        return sum(count_typical(load.vars) for load in loads if axis not in load.vars)
 
     # Tiles that read the same bias, or the same keys, run together and share them in L2.
     batch = sorted(spec.batch + spec.seq_q[:outer], key=count_shared_elements)
     return replace(spec, batch=tuple(batch), seq_q=spec.seq_q[outer:])
 
 
-@dataclass(frozen=True)
-class KvBlockRange:
-    """One tile of queries visits `count` blocks of keys. Iteration i reads block `last_block - i`.
-
-    The iterations in [unmasked_begin, unmasked_end) lie wholly inside the mask, so they skip it.
-    Under a causal mask with square tiles, tile 3 has last_block = 3 and count = 4, and only
-    iteration 0 is masked.
-    """
-
-    last_block: Value
-    unmasked_begin: Value
-    unmasked_end: Value
-    count: Value
-
-
 class KvBlocks:
     """This cuts the keys into blocks of `block_n`, for tiles of `block_m` queries.
 
-    With split-KV, each of the `split_kv` thread blocks of a cluster takes a share of them.
+    With split-KV, each of the `split_kv` thread blocks of a cluster takes a share of them. If
+    a symbolic length leaves too few, each of the others takes one block that lies past the last key.
     """
 
     def __init__(
         self, block: ThreadBlock, spec: Attention, block_m: int, block_n: int, split_kv: int = 1
     ):
         self.block, self.spec, self.block_n, self.split_kv = block, spec, block_n, split_kv
-        self.count = ceil_div(num_points(spec.seq_kv), block_n)
+        self.block_m = block_m
+        self._real_count = count_tiles(num_points(spec.seq_kv), block_n)
+        self.count = sizes.maximum(self._real_count, split_kv)
         self.score, self.scale = split_scale(spec)
         self.visible = None
         """If the mask hides whole blocks, this has a row of `KvBlockRange`'s fields for each tile."""
-        if split_kv == 1:
-            self.visible = find_visible_blocks(replace(spec, score=self.score), block_m, block_n)
+        self.band = None
+        """If such a mask depends on symbols, the kernel computes each tile's range from this."""
+        if split_kv == 1 and self.count != 1:
+            unscaled = replace(spec, score=self.score)
+            self.visible = find_visible_blocks(unscaled, block_m, block_n)
+            self.band = find_visible_band(unscaled, block_m, block_n)
         self._table = None
         if self.visible:
             self._table = block.add_table(self.visible.list_rows(self.count).ravel())
@@ -127,6 +124,8 @@ class KvBlocks:
     @property
     def visited_share(self) -> float:
         """The kernel visits this share of all the pairs of a tile and a block."""
+        if self.band:
+            return _measure_mask(at_hints(self.spec), self.block_m, self.block_n)[0]
         return self.visible.ranges[:, -1].mean() / self.count if self.visible else 1.0
 
     def find_range(self, batch: Point, query_tile: Expr, split_rank: Expr = ZERO) -> KvBlockRange:
@@ -135,6 +134,10 @@ class KvBlocks:
             row = choose_row(self.block.evaluator, self.visible, batch, query_tile)
             fields = [self.block.look_up(self._table, row * 4 + i) for i in range(4)]
             return KvBlockRange(*fields)
+        if self.band:
+            x = self.band.compute_range(self.block.evaluator, batch, query_tile)
+            fields = x.last_block, x.unmasked_begin, x.unmasked_end, x.count
+            return KvBlockRange(*map(self.block.make_uniform, fields)) if self.band.guard else x
         begin = split_rank * self.count // self.split_kv
         end = (split_rank + 1) * self.count // self.split_kv
         b = self.block.b
@@ -151,9 +154,9 @@ class KvBlocks:
         No later iteration can meet the ragged block, and the bounds of the result show that.
         """
         is_first = isinstance(iteration, int)
-        if is_first and not self.visible and self.split_kv == 1:
+        if is_first and not (self.visible or self.band) and self.split_kv == 1:
             return ZERO + (self.count - 1) * self.block_n
-        possible = self.count if is_first else self.count - 1
+        possible = self.count if is_first else self._real_count - 1
         return self.block.b.bind_variable(kv_range.last_block - iteration, possible) * self.block_n
 
     def split_loop(self, kv_range: KvBlockRange) -> Iterator[tuple[Value, Value, KnownConditions]]:
@@ -163,25 +166,36 @@ class KvBlocks:
         """
         b = self.block.b
         one = b.constant(i32, 1)
-        if not self.visible:
-            if self.count > 1:
+        if self.band:
+            conditions = self.band.known_conditions
+            runs = self.band.masks_after_first, True, self.band.masks_last
+        elif self.visible:
+            conditions = self.visible.known_conditions
+            _, begin, end, count = self.visible.list_rows(self.count).T
+            runs = (begin > 1).any(), (end > begin).any(), (count > end).any()
+        else:
+            if self.count != 1:
                 yield one, kv_range.count, {}
             return
-        _, unmasked_begin, unmasked_end, count = self.visible.list_rows(self.count).T
-        known = {
-            node: b.constant(i1, truth) for node, truth in self.visible.known_conditions.items()
-        }
-        if (unmasked_begin > 1).any():
-            yield one, kv_range.unmasked_begin, {}
-        if (unmasked_end > unmasked_begin).any():
-            yield kv_range.unmasked_begin, kv_range.unmasked_end, known
-        if (count > unmasked_end).any():
-            yield kv_range.unmasked_end, kv_range.count, {}
+        known = {node: b.constant(i1, truth) for node, truth in conditions.items()}
+        loops: list[tuple[Value, Value, KnownConditions]] = [
+            (one, kv_range.unmasked_begin, {}),
+            (kv_range.unmasked_begin, kv_range.unmasked_end, known),
+            (kv_range.unmasked_end, kv_range.count, {}),
+        ]
+        yield from compress(loops, runs)
 
-    def mask_out_of_bounds(self, scores: Value, key: Expr) -> Value:
-        """Give no weight to the keys past the last."""
-        in_bounds = simplify_predicate([RangeCheck(key, num_points(self.spec.seq_kv))])
+    def mask_out_of_bounds(self, scores: Value, first_key: Expr, column: Expr) -> Value:
+        """Give no weight to the keys past the last. A symbolic length often leaves a block whole."""
+        b, keys = self.block.b, num_points(self.spec.seq_kv)
+        in_bounds = simplify_predicate([RangeCheck(first_key + column, keys)])
         if not in_bounds:
             return scores
-        no_weight = -math.inf if self.spec.softmax else 0
-        return self.block.b.test_predicate(in_bounds).select(scores, no_weight)
+        masked, branch = IterArg(scores), nullcontext()
+        if sizes.is_symbolic(keys):
+            is_whole = b.test_predicate((RangeCheck(first_key + (self.block_n - 1), keys),))
+            branch = b.if_then(is_whole ^ 1, [masked])
+        with branch:
+            no_weight = -math.inf if self.spec.softmax else 0
+            masked.value = b.test_predicate(in_bounds).select(scores, no_weight)
+        return masked.value

@@ -8,6 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from mixr.algebra.hints import hint
 from mixr.algebra.index import ZERO, Expr, Var
 from mixr.algebra.kernel_spec import Axes
 from mixr.algebra.scalar import Scalar, cast
@@ -56,7 +57,7 @@ class Mma(ABC):
 
     def choose_block_k(self, k: int) -> int:
         """Return the k of one pipeline stage: one panel, or less if that is all there is."""
-        return min(max(panel_width(self.inputs), self.k_granule), round_up(k, self.k_granule))
+        return min(max(panel_width(self.inputs), self.k_granule), round_up(hint(k), self.k_granule))
 
     def make_operand(self, value: Scalar, mn_axes: Axes, k_axes: Axes) -> TiledOperand:
         return TiledOperand(cast(value, self.inputs), mn_axes, k_axes)
@@ -96,7 +97,7 @@ class Fma(Mma):
     def __init__(self, accumulator: DType, total_fmas: int = 0):
         """A kernel with many multiply-adds repays the time to compile each stage unrolled."""
         super().__init__(accumulator, accumulator)
-        self.is_unrolled = total_fmas >= self.MIN_FMAS_TO_UNROLL
+        self.is_unrolled = hint(total_fmas) >= self.MIN_FMAS_TO_UNROLL
         self._scratch: dict[ThreadBlock, SharedTile] = {}
 
     def _find_vector_width(self, b: TiledOperand) -> int:

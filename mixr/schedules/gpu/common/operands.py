@@ -7,12 +7,12 @@ An operand is K-major if its memory is contiguous along k, and MN-major if it is
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from mixr.algebra import scalar
+from mixr.algebra import scalar, sizes
 from mixr.algebra.index import Expr, num_points
 from mixr.algebra.kernel_spec import Axes, find_main_load, is_inner, measure_step
 from mixr.algebra.scalar import Load, Scalar
-from mixr.schedules.builder import ceil_div
 from mixr.schedules.gpu.common.estimates import ElementWork, measure_element
+from mixr.schedules.gpu.common.lengths import count_tiles
 from mixr.schedules.gpu.common.tiles import SharedTile
 from mixr.schedules.gpu.tma.im2col import TmaIm2colView
 from mixr.schedules.gpu.tma.tiled import TmaTiledView
@@ -44,7 +44,7 @@ class TiledOperand:
     @property
     def num_tiles(self) -> int:
         """This many tiles cover its m, or its n."""
-        return ceil_div(num_points(self.mn_axes), self.block_mn)
+        return count_tiles(num_points(self.mn_axes), self.block_mn)
 
     # ---- A tile in shared memory
 
@@ -110,7 +110,7 @@ class TiledOperand:
 
     def _is_vectorizable(self, axes: Axes) -> bool:
         width = 16 // self.value.type.bytes
-        if not axes or axes[-1].extent % width:
+        if not axes or axes[-1].extent % width != 0:
             return False
         return all(
             load.offset.stride(axes[-1]) in (0, 1)
@@ -140,7 +140,8 @@ class TiledOperand:
         if self.tma_view or self.transposed or self.has_vector_lines:
             return False
         lines_are_near = measure_step(load.offset, self.mn_axes[-1]) * load.type.bytes <= 16
-        return lines_are_near and num_points(self.k_axes) <= self.block_k <= MAX_GATHERED_K
+        spans_k = sizes.is_at_most(num_points(self.k_axes), self.block_k)
+        return lines_are_near and spans_k and self.block_k <= MAX_GATHERED_K
 
 
 @dataclass(frozen=True)

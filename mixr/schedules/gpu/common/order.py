@@ -2,9 +2,12 @@
 
 from collections.abc import Sequence
 
+from mixr.algebra import sizes
+from mixr.algebra.hints import hint
 from mixr.algebra.index import Expr, Var, delinearize_onto, num_points
 from mixr.algebra.kernel_spec import Contract, measure_step
 from mixr.schedules.builder import Builder, round_up
+from mixr.schedules.gpu.common.lengths import count_typical
 
 MAX_OVERHANG = 1.35
 """Moving axes to the batch may make the tiles cover at most this multiple of the rows."""
@@ -16,7 +19,7 @@ def make_n_contiguous(spec: Contract) -> Contract:
 
     A convolution to very few channels stays as it is, since its stores cost less than empty rows.
     """
-    if len(spec.k) > 1 and num_points(spec.n) <= MAX_THIN_N < num_points(spec.m):
+    if len(spec.k) > 1 and count_typical(spec.n) <= MAX_THIN_N < count_typical(spec.m):
         return spec
     if measure_step(spec.stores[0].offset, spec.m[-1]) == 1:
         return spec.transpose()
@@ -30,7 +33,7 @@ def count_axes_to_batch(axes: Sequence[Var], offsets: Sequence[Expr], block_size
     """
     for outer in range(len(axes)):
         flat = Var("flat", num_points(axes[outer:]))
-        if outer and round_up(flat.extent, block_size) > MAX_OVERHANG * flat.extent:
+        if outer and round_up(hint(flat.extent), block_size) > MAX_OVERHANG * hint(flat.extent):
             break
         positions = delinearize_onto(flat.expr, axes[outer:])
         if all(offset.substitute(positions).stride(flat) is not None for offset in offsets):
@@ -46,10 +49,11 @@ def rasterize(b: Builder, tile: Expr, fast: int, slow: int, group: int) -> tuple
     With a group of 2, the order is (0, 0), (1, 0), (0, 1), (1, 1), and so on. The last group may
     be narrower.
     """
-    whole_groups, last_size = divmod(fast, group)
     number, within = tile // (group * slow), tile % (group * slow)
-    if not last_size:
+    if sizes.divides(group, fast):
         return number * group + within % group, within // group
+    whole_groups = (fast - 1) // group
+    last_size = sizes.maximum(fast - whole_groups * group, 1)
     is_last, dtype = b.index(number).equals(whole_groups), b.type_for(number * group + within)
     along_slow = is_last.select(
         b.index(within // last_size, dtype), b.index(within // group, dtype)

@@ -9,12 +9,15 @@ import math
 from dataclasses import replace
 from typing import NamedTuple
 
+from mixr.algebra import sizes
+from mixr.algebra.hints import hint
 from mixr.algebra.index import RangeCheck, Var, delinearize_onto, num_points, simplify_predicate
 from mixr.algebra.kernel_spec import Contract, Store
 from mixr.schedules.builder import RegisterAxis, next_power_of_two
 from mixr.schedules.common.access import GPU_VECTOR_BYTES
 from mixr.schedules.gpu.common.block import ThreadBlock
 from mixr.schedules.gpu.common.layout import WARP_M
+from mixr.schedules.gpu.common.lengths import count_typical
 from mixr.schedules.gpu.common.tiles import SharedTile, TileOrigin
 
 ELEMENT_BYTES = 2
@@ -51,7 +54,7 @@ class StagedStore(NamedTuple):
 def list_stageable_stores(spec: Contract, warp_n: int) -> list[StagedStore]:
     """Return the stores that run along n, if a warp has enough rows and columns to stage."""
     n = num_points(spec.n)
-    if min(n, warp_n) < MIN_COLUMNS or num_points(spec.m) < WARP_M:
+    if min(hint(n), warp_n) < MIN_COLUMNS or count_typical(spec.m) < WARP_M:
         return []
     found = []
     for store in spec.stores:
@@ -64,7 +67,7 @@ def list_stageable_stores(spec: Contract, warp_n: int) -> list[StagedStore]:
         offset = store.offset.substitute(delinearize_onto(run.expr, spec.n))
         if offset.stride(run) != 1:
             run, offset = spec.n[-1], store.offset
-        alignment = math.gcd(run.extent, (offset - run.expr).alignment)
+        alignment = math.gcd(sizes.find_multiple(run.extent), (offset - run.expr).alignment)
         found.append(
             StagedStore(spec, store, math.gcd(GPU_VECTOR_BYTES // ELEMENT_BYTES, alignment))
         )

@@ -8,7 +8,7 @@ the weights between different groups are zero. The tensor cores have time to spa
 import math
 from dataclasses import dataclass, replace
 
-from mixr.algebra import scalar
+from mixr.algebra import scalar, sizes
 from mixr.algebra.convolution import find_conv_axes
 from mixr.algebra.guards import zero_unless
 from mixr.algebra.index import RangeCheck, Var, num_points, simplify_predicate
@@ -16,6 +16,7 @@ from mixr.algebra.kernel_spec import Contract, find_main_load
 from mixr.schedules.builder import ceil_div
 from mixr.schedules.common.access import GPU_VECTOR_BYTES
 from mixr.schedules.common.repair import pad_with_zero_weights
+from mixr.schedules.gpu.common.lengths import count_typical
 
 MAX_GROUP_CHANNELS = 32
 MIN_ROWS = 64
@@ -33,17 +34,18 @@ class SmallGroups:
     @staticmethod
     def match(spec: Contract) -> "SmallGroups | None":
         image = find_main_load(spec.lhs)
-        if image is None or num_points(spec.m) < MIN_ROWS:
+        if image is None or count_typical(spec.m) < MIN_ROWS:
             return None
-        if num_points(spec.n) > MAX_GROUP_CHANNELS:
+        if not sizes.is_at_most(num_points(spec.n), MAX_GROUP_CHANNELS):
             return None
         taps = [axis.tap for axis in find_conv_axes(spec)]
         for channel in spec.k:
             step = image.offset.stride(channel)
-            if not step or channel in taps or channel.extent > MAX_GROUP_CHANNELS:
+            is_small = sizes.is_at_most(channel.extent, MAX_GROUP_CHANNELS)
+            if step is None or step == 0 or channel in taps or not is_small:
                 continue
             for group in spec.batch:
-                if image.offset.stride(group) == step * channel.extent:
+                if image.offset.stride(group) == step * channel.extent and not group.is_symbolic:
                     return SmallGroups(spec, group, channel)
         return None
 

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from mixr.algebra import sizes
 from mixr.algebra.accesses import bound_under_predicate
 from mixr.algebra.guards import zero_unless
 from mixr.algebra.kernel_spec import Contract
@@ -47,7 +48,7 @@ def _load_whole_windows(spec: Contract) -> Contract:
         if check not in absent_taps and not all(check in x.predicate for x in spec.stores)
     )
     low, high = bound_under_predicate(image.offset, edges)
-    if low < 0 or high >= length_of(image.buffer.type):
+    if not sizes.is_nonnegative(low) or not sizes.is_below(high, length_of(image.buffer.type)):
         return spec
     whole = replace(spec, lhs=Load(image.type, image.buffer, image.offset, edges))
     if not absent_taps:

@@ -19,20 +19,22 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 
-from mixr.algebra import scalar
+from mixr.algebra import scalar, sizes
 from mixr.algebra.index import ZERO, Expr, delinearize
 from mixr.algebra.kernel_spec import Attention
 from mixr.algebra.scalar import Scalar
 from mixr.dtypes import i32
 from mixr.schedules.builder import IterArg, Value, ceil_div
 from mixr.schedules.common.evaluate import Point
+from mixr.schedules.common.masks import KvBlockRange
 from mixr.schedules.common.repair import repair_registers
 from mixr.schedules.common.scheduled import ScheduledKernel
 from mixr.schedules.common.space import Candidate
-from mixr.schedules.gpu.common.kv_blocks import KnownConditions, KvBlockRange, KvBlocks
+from mixr.schedules.gpu.common.kv_blocks import KnownConditions, KvBlocks
 from mixr.schedules.gpu.common.layout import WARP_M
 from mixr.schedules.gpu.common.mma import RegisterOperand
 from mixr.schedules.gpu.common.online_softmax import OnlineSoftmax, SoftmaxStep
+from mixr.schedules.gpu.common.order import rasterize
 from mixr.schedules.gpu.common.tiles import TileOrigin
 from mixr.schedules.gpu.hopper.attention_space import rank_tilings
 from mixr.schedules.gpu.hopper.attention_tiling import HopperAttentionTiling
@@ -83,9 +85,7 @@ class _AttentionKernel:
         )
         self.v_loader = TileLoader(block, [t.value], t.stages)
         self.bias_loader = TileLoader(block, t.biases, t.stages) if t.biases else None
-        self.split_kv = SplitKReduction(
-            block, t.spec.accumulator, t.valid_rows, t.block_dv, t.epilogue_n
-        )
+        self.split_kv = SplitKReduction(block, t.spec, t.valid_rows, t.block_dv, t.epilogue_n)
         self.epilogue = TmaEpilogue(block, t.spec, t.pv_mma, t.epilogue_n, t.epilogue_stages)
         loaders = self.q_loader, self.k_loader, self.v_loader, self.bias_loader
         self.pipeline_states = [loader.pipeline.state for loader in loaders if loader]
@@ -93,16 +93,25 @@ class _AttentionKernel:
         self.takes_turns = t.consumers > 1 and not t.streams_query and isinstance(t.qk_mma, Wgmma)
         self.kv_blocks = KvBlocks(block, t.spec, t.block_m, t.block_n, t.split_kv)
         visible = self.kv_blocks.visible
-        if visible and self.scheduler.is_persistent and block.tiles <= MAX_ASSIGNED_TILES:
+        if not self.scheduler.is_persistent:
+            return
+        if self.kv_blocks.band or (visible and sizes.is_symbolic(block.tiles, t.d_steps)):
+            self.scheduler.snakes = True
+        elif visible and block.tiles <= MAX_ASSIGNED_TILES:
             self._assign_longest_first(visible.ranges[:, -1].tolist())
 
-    def _assign_longest_first(self, kv_blocks_by_query_tile: list[int]) -> None:
-        """Assign the longest tiles first, within each group of batches whose K and V fit in L2."""
+    def _count_batches_per_group(self) -> int:
+        """Cut the batch into equal groups whose K and V fit in L2, and return the size of those."""
         t = self.tiling
-        batches, m_tiles, dv_tiles = t.grid
+        batches, _, dv_tiles = t.grid
         bytes_per_block = t.d_steps * t.key.tile_bytes + dv_tiles * t.value.tile_bytes
         groups = ceil_div(batches * t.num_kv_blocks * bytes_per_block, t.gpu.cache_bytes // 3)
-        tiles_per_group = ceil_div(batches, groups) * m_tiles * dv_tiles
+        return sizes.maximum((batches - 1) // sizes.maximum(groups, 1), 0) + 1
+
+    def _assign_longest_first(self, kv_blocks_by_query_tile: list[int]) -> None:
+        """Assign the longest tiles first, within each group of batches."""
+        _, m_tiles, dv_tiles = self.tiling.grid
+        tiles_per_group = self._count_batches_per_group() * m_tiles * dv_tiles
 
         def cost_of(tile: int) -> float:
             """A tile's prologue and epilogue take about as long as one more block."""
@@ -111,9 +120,29 @@ class _AttentionKernel:
         tiles = sorted(range(self.block.tiles), key=lambda i: (i // tiles_per_group, -cost_of(i)))
         self.scheduler.assign_greedily([(tile, cost_of(tile)) for tile in tiles])
 
+    def _sort_by_length(self, tile: Expr) -> tuple[Expr, ...]:
+        """Return a tile's place in the grid, in an order that a snake deals evenly.
+
+        Later queries see more keys, so the last group of batches starts with those, and the kernel
+        ends on short tiles. The groups before it go up and down in turn. The cost then never jumps,
+        and what a cluster gains in one round it loses in the next.
+        """
+        b, (batches, m_tiles, dv_tiles) = self.block.b, self.tiling.grid
+        size, per_batch = self._count_batches_per_group(), m_tiles * dv_tiles
+        batch, in_batch = rasterize(b, tile, batches, per_batch, size)
+        later_groups = b.index((batches - 1) // size - tile // (size * per_batch), i32)
+        rising = b.index(in_batch, i32)
+        in_order = (
+            (later_groups & 1).equals(0).select(b.constant(i32, per_batch - 1) - rising, rising)
+        )
+        return batch, *delinearize(b.bind_variable(in_order, per_batch), [m_tiles, dv_tiles])
+
     def locate(self, tile: Expr) -> tuple[TileOrigin, KvBlockRange]:
         t = self.tiling
-        batch, m_tile, dv_tile = delinearize(tile, t.grid)
+        is_sorted = self.scheduler.snakes
+        batch, m_tile, dv_tile = (
+            self._sort_by_length(tile) if is_sorted else delinearize(tile, t.grid)
+        )
         point = Point().along(t.spec.batch, batch)
         kv_range = self.kv_blocks.find_range(point, m_tile, self.block.cluster_rank)
         return TileOrigin(point, m_tile * t.block_m, dv_tile * t.block_dv), kv_range
@@ -124,12 +153,14 @@ class _AttentionKernel:
         if self.q_loader:
             self.q_loader.load(origin.point, [origin.m], ZERO)
         self._load_keys(origin, self.kv_blocks.find_first_key(kv_range, 0))
-        if t.num_kv_blocks > 1:
+        if t.num_kv_blocks != 1:
             with b.for_range(b.constant(i32, 1), kv_range.count, 1, self.pipeline_states) as i:
                 first_key = self.kv_blocks.find_first_key(kv_range, i)
                 self._load_keys(origin, first_key)
                 self.v_loader.load(origin.point, [origin.n], first_key + t.block_n)
-        lowest_block = b.bind_variable(kv_range.last_block + 1 - kv_range.count, t.num_kv_blocks)
+        lowest_block = b.bind_variable(
+            kv_range.last_block + 1 - kv_range.count, self.kv_blocks.count
+        )
         self.v_loader.load(origin.point, [origin.n], lowest_block * t.block_n)
 
     def _load_keys(self, origin: TileOrigin, first_key: Expr) -> None:
@@ -214,8 +245,8 @@ class _AttentionConsumer:
         """Wait for Q K^T, and turn it into weights. Only iteration 0 is a plain int."""
         t, spec, block, kernel = self.tiling, self.tiling.spec, self.block, self.kernel
         is_first = isinstance(iteration, int)
-        key = kernel.kv_blocks.find_first_key(self.kv_range, iteration) + self.score_layout.column
-        point = self.rows.along(spec.seq_kv, key)
+        first_key = kernel.kv_blocks.find_first_key(self.kv_range, iteration)
+        point = self.rows.along(spec.seq_kv, first_key + self.score_layout.column)
         # Loads that all queries share, such as a padding mask, start now and arrive during the wait.
         for load in scalar.find_loads([kernel.kv_blocks.score]):
             if load.vars <= {*spec.batch, *spec.seq_kv}:
@@ -228,7 +259,8 @@ class _AttentionConsumer:
 
         qk = repair_registers(block.evaluator, spec.terms, qk, point)
         scores = self._compute_scores({spec.qk: qk, **known}, point)
-        scores = kernel.kv_blocks.mask_out_of_bounds(scores.broadcast(self.score_layout.axes), key)
+        scores = scores.broadcast(self.score_layout.axes)
+        scores = kernel.kv_blocks.mask_out_of_bounds(scores, first_key, self.score_layout.column)
         if not spec.softmax:
             return SoftmaxStep(scores)
         return self.softmax.update(scores, lazy=t.lazy_rescale and not is_first)

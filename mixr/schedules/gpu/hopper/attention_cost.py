@@ -3,17 +3,19 @@
 The coefficients are in `targets/costs/`, and `benchmarks/fit_costs.py` fits them to timings.
 """
 
-import math
 from dataclasses import dataclass
 
-from mixr.algebra.index import num_points
+from mixr.algebra import sizes
+from mixr.algebra.hints import hint
 from mixr.schedules.builder import ceil_div
 from mixr.schedules.gpu.common.estimates import smooth_max
 from mixr.schedules.gpu.common.kv_blocks import estimate_visits
 from mixr.schedules.gpu.common.layout import EPILOGUE_N
+from mixr.schedules.gpu.common.lengths import count_typical
 from mixr.schedules.gpu.common.operands import TiledOperand
 from mixr.schedules.gpu.hopper.attention_tiling import HopperAttentionTiling
 from mixr.schedules.gpu.hopper.load_cost import RegisterLoadCosts
+from mixr.schedules.gpu.hopper.split_k import count_partial_bytes
 from mixr.schedules.gpu.hopper.wgmma import Wgmma
 
 
@@ -76,17 +78,17 @@ def estimate_cycles(t: HopperAttentionTiling, costs: HopperAttentionCosts) -> fl
     """Return the estimated time of the kernel. Consumers hide each other's softmax behind products."""
     is_wgmma = isinstance(t.qk_mma, Wgmma)
     rate = costs.wgmma_terms_per_cycle if is_wgmma else costs.fma_terms_per_cycle
-    products = t.block_n * (t.block_d * t.d_steps + t.block_dv) / rate
-    waves = ceil_div(math.prod(t.grid), t.gpu.multiprocessors)
+    waves, d_steps, kv_blocks = t.waves, hint(t.d_steps), t.typical_kv_blocks
+    products = t.block_n * (t.block_d * d_steps + t.block_dv) / rate
     biases = tuple(bias.value for bias in t.biases)
     share, score = estimate_visits(t.spec, t.block_m, t.block_n, waves, biases)
     per_key = costs.operation_per_key * score.operations + costs.function_per_key * score.functions
     softmax = (per_key + costs.direct_bias_per_key * score.accesses) * t.block_n
     if t.spec.softmax:
         softmax += costs.softmax_per_key * t.block_n + costs.rescale_per_column * t.block_dv
-    streamed = [t.key] * t.d_steps + [t.value, *t.biases]
+    streamed = [t.key] * d_steps + [t.value, *t.biases]
     if t.streams_query:
-        streamed += [t.query] * t.d_steps
+        streamed += [t.query] * d_steps
     loads = sum(_estimate_load(operand, costs) for operand in streamed)
     turn = max(products, costs.softmax_serial_share * softmax) + costs.turn_overhead
     latency = costs.memory_latency / (t.stages - 1)
@@ -94,9 +96,9 @@ def estimate_cycles(t: HopperAttentionTiling, costs: HopperAttentionCosts) -> fl
     kv_block = smooth_max(t.consumers * turn, serial, loads, latency)
 
     epilogue = costs.store_per_column * t.block_dv
-    if t.block_dv < min(EPILOGUE_N, num_points(t.spec.head_dim_v)):
+    if t.block_dv < min(EPILOGUE_N, count_typical(t.spec.head_dim_v)):
         epilogue += costs.direct_store_overhead
-    visited = ceil_div(t.num_kv_blocks, t.split_kv) if t.split_kv > 1 else share * t.num_kv_blocks
+    visited = ceil_div(kv_blocks, t.split_kv) if t.split_kv > 1 else share * kv_blocks
     main_loop = visited * kv_block
     tile = main_loop + _estimate_load(t.query, costs) + costs.tile_overhead + epilogue
 
@@ -108,7 +110,9 @@ def estimate_cycles(t: HopperAttentionTiling, costs: HopperAttentionCosts) -> fl
     memory = _count_bytes_moved(t, costs) / t.gpu.bytes_per_cycle
     cycles = costs.roofline_factor * max(compute, memory) + costs.compute_factor * compute
     if t.split_kv > 1:
-        exchange = t.split_kv_bytes / costs.split_kv_bytes_per_cycle
+        rows = min(t.block_m, count_typical(t.spec.seq_q))
+        moved = count_partial_bytes(t.spec.accumulator, rows, t.block_dv, t.epilogue_n)
+        exchange = moved / costs.split_kv_bytes_per_cycle
         cycles += costs.split_kv_setup + costs.split_kv_per_peer * t.split_kv + exchange
     return cycles
 
@@ -116,17 +120,17 @@ def estimate_cycles(t: HopperAttentionTiling, costs: HopperAttentionCosts) -> fl
 def _estimate_load(operand: TiledOperand, costs: HopperAttentionCosts) -> float:
     if not operand.tma_view:
         return costs.estimate_register_load(operand)
-    if operand.tma_view.line_stride * operand.value.type.bytes % 32:
+    if sizes.find_multiple(operand.tma_view.line_stride) * operand.value.type.bytes % 32:
         return operand.tile_bytes / costs.unaligned_tma_bytes_per_cycle
     return operand.tile_bytes / costs.tma_bytes_per_cycle
 
 
 def _count_bytes_moved(t: HopperAttentionTiling, costs: HopperAttentionCosts) -> float:
-    key_bytes = num_points(t.key.value.vars) * t.key.value.type.bytes
-    value_bytes = num_points(t.value.value.vars) * t.value.value.type.bytes
-    key_reads = 1 + costs.key_reread_share * (t.value.num_tiles - 1) if t.split_kv > 1 else 1
-    queries = num_points(t.spec.batch + t.spec.seq_q)
+    key_bytes = count_typical(t.key.value.vars) * t.key.value.type.bytes
+    value_bytes = count_typical(t.value.value.vars) * t.value.value.type.bytes
+    key_reads = 1 + costs.key_reread_share * (t.typical_grid[2] - 1) if t.split_kv > 1 else 1
+    queries = count_typical(t.spec.batch + t.spec.seq_q)
     row_bytes = (
-        num_points(t.spec.head_dim) + num_points(t.spec.head_dim_v)
+        count_typical(t.spec.head_dim) + count_typical(t.spec.head_dim_v)
     ) * t.query.value.type.bytes
     return key_bytes * key_reads + value_bytes + queries * row_bytes

@@ -6,12 +6,14 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
+from mixr.algebra.hints import hint
 from mixr.algebra.index import num_points
 from mixr.algebra.kernel_spec import Attention
 from mixr.schedules.builder import ceil_div, round_up
 from mixr.schedules.common.space import CycleEstimate
 from mixr.schedules.gpu.common.kv_blocks import arrange_attention_axes, find_score_matrices
 from mixr.schedules.gpu.common.layout import EPILOGUE_N
+from mixr.schedules.gpu.common.lengths import bound_within, count_typical, is_within
 from mixr.schedules.gpu.common.mma import Fma
 from mixr.schedules.gpu.common.online_softmax import may_rescale_lazily
 from mixr.schedules.gpu.common.operands import TiledOperand
@@ -63,12 +65,14 @@ def _list_tilings(spec: Attention, gpu: Gpu) -> Iterator[HopperAttentionTiling]:
 
     head_dim = num_points(spec.head_dim)
     block_ds = [qk_mma.choose_block_k(head_dim)]
-    if head_dim <= MAX_RESIDENT_HEAD_DIM:
-        block_ds.insert(0, round_up(head_dim, qk_mma.k_granule))
+    if is_within(head_dim, MAX_RESIDENT_HEAD_DIM):
+        block_ds.insert(
+            0, round_up(bound_within(head_dim, MAX_RESIDENT_HEAD_DIM), qk_mma.k_granule)
+        )
     granule = max(qk_mma.find_n_granule(key), pv_mma.k_granule, 16)
-    all_keys = round_up(num_points(spec.seq_kv), granule)
+    all_keys = round_up(count_typical(spec.seq_kv), granule)
     even_share = round_up(ceil_div(all_keys, ceil_div(all_keys, 128)), granule)
-    all_columns = round_up(num_points(spec.head_dim_v), pv_mma.find_n_granule(value))
+    all_columns = round_up(count_typical(spec.head_dim_v), pv_mma.find_n_granule(value))
 
     for block_d, block_m, block_n, block_dv in itertools.product(
         dict.fromkeys(block_ds),
@@ -86,7 +90,7 @@ def _list_tilings(spec: Attention, gpu: Gpu) -> Iterator[HopperAttentionTiling]:
             value.with_tile(block_dv, block_n),
             tuple(bias.with_tile(block_m, block_n) for bias in biases),
         )
-        for split_kv in list_splits(gpu, math.prod(tiling.grid), tiling.num_kv_blocks):
+        for split_kv in list_splits(gpu, math.prod(tiling.typical_grid), tiling.typical_kv_blocks):
             yield replace(tiling, split_kv=split_kv)
 
 
@@ -98,24 +102,24 @@ def _find_tma_biases(spec: Attention) -> list[TiledOperand]:
 
 
 def _may_be_lazy(t: HopperAttentionTiling) -> bool:
-    return may_rescale_lazily(t.spec) and t.num_kv_blocks > 1
+    return may_rescale_lazily(t.spec) and t.num_kv_blocks != 1
 
 
 def _complete(t: HopperAttentionTiling) -> HopperAttentionTiling:
     """Put the remaining shared memory to use, and set the cache hints and the lazy rescale."""
-    waves = ceil_div(math.prod(t.grid), t.gpu.multiprocessors)
+    loads = t.typical_kv_blocks * hint(t.d_steps) * t.waves
     upgrades = [
         {"epilogue_stages": min(2, ceil_div(t.epilogue_n, EPILOGUE_N))},
-        {"query_stages": min(2, waves)},
-        *({"stages": n} for n in (3, 4) if n <= t.num_kv_blocks * t.d_steps * waves),
+        {"query_stages": min(2, t.waves)},
+        *({"stages": n} for n in (3, 4) if n <= loads),
     ]
     for upgrade in upgrades:
         if (upgraded := replace(t, **upgrade)).fits_shared_memory:
             t = upgraded
 
-    _, m_tiles, dv_tiles = t.grid
+    _, m_tiles, dv_tiles = t.typical_grid
     is_read_once = m_tiles == 1 and t.spec.key.vars >= set(t.spec.batch)
-    has_many_blocks = t.num_kv_blocks >= MIN_LAZY_KV_BLOCKS * t.split_kv
+    has_many_blocks = t.typical_kv_blocks >= MIN_LAZY_KV_BLOCKS * t.split_kv
     return replace(
         t,
         key=replace(t.key, is_read_once=is_read_once and dv_tiles == 1),

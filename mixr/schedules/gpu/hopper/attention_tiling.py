@@ -1,11 +1,15 @@
 """A tiling is one configuration of Hopper's flash attention, and says what that needs of the chip."""
 
+import math
 from dataclasses import dataclass
+from functools import cached_property
 
+from mixr.algebra.hints import hint
 from mixr.algebra.index import num_points
 from mixr.algebra.kernel_spec import Attention
 from mixr.schedules.builder import ceil_div
 from mixr.schedules.gpu.common.kv_blocks import find_per_key_loads, find_score_matrices
+from mixr.schedules.gpu.common.lengths import bound_within, count_tiles
 from mixr.schedules.gpu.common.mma import Fma, Mma
 from mixr.schedules.gpu.common.operands import TiledOperand
 from mixr.schedules.gpu.hopper.epilogue import count_epilogue_stage_bytes
@@ -78,23 +82,36 @@ class HopperAttentionTiling:
         """This counts the tiles along the batch, the queries and the columns of V."""
         return num_points(self.spec.batch), self.query.num_tiles, self.value.num_tiles
 
+    @cached_property
+    def typical_grid(self) -> tuple[int, ...]:
+        return tuple(map(hint, self.grid))
+
+    @property
+    def waves(self) -> int:
+        """A block typically has this many tiles."""
+        return ceil_div(math.prod(self.typical_grid), self.gpu.multiprocessors)
+
+    @cached_property
+    def typical_kv_blocks(self) -> int:
+        return hint(self.num_kv_blocks)
+
     @property
     def num_kv_blocks(self) -> int:
         return self.key.num_tiles
 
     @property
     def d_steps(self) -> int:
-        return ceil_div(num_points(self.spec.head_dim), self.block_d)
+        return count_tiles(num_points(self.spec.head_dim), self.block_d)
 
     @property
     def streams_query(self) -> bool:
         """If this holds, Q does not stay in shared memory, but comes again with each block of keys."""
-        return self.d_steps > 1
+        return self.d_steps != 1
 
     @property
     def valid_rows(self) -> int:
         """At most this many rows of a tile are in bounds."""
-        return min(self.block_m, num_points(self.spec.seq_q))
+        return bound_within(num_points(self.spec.seq_q), self.block_m)
 
     @property
     def epilogue_n(self) -> int:

@@ -23,6 +23,7 @@ from mixr.dialects.simt import SWIZZLE_BYTES
 from mixr.schedules.builder import Value, round_up
 from mixr.schedules.common.evaluate import Point
 from mixr.schedules.gpu.common.layout import EPILOGUE_N, WARP_M, AccumulatorLayout
+from mixr.schedules.gpu.common.lengths import is_within
 from mixr.schedules.gpu.common.mma import Mma
 from mixr.schedules.gpu.common.staged_stores import StagedStore, list_stageable_stores
 from mixr.schedules.gpu.common.tiles import TILE_ALIGNMENT, SharedTile, TileOrigin
@@ -43,8 +44,8 @@ def find_tma_stores(
 ) -> list[tuple[Store, TmaTiledView]]:
     """Return the stores that TMA can make, where a warp writes `epilogue_n` columns."""
     n = num_points(spec.n)
-    has_whole_panels = epilogue_n % EPILOGUE_N == 0 or epilogue_n >= n
-    if not isinstance(mma, Wgmma) or not has_whole_panels or n % 8:
+    has_whole_panels = epilogue_n % EPILOGUE_N == 0 or is_within(n, epilogue_n)
+    if not isinstance(mma, Wgmma) or not has_whole_panels or n % 8 != 0:
         return []
     found = []
     for store in spec.stores[:MAX_TMA_STORES]:
@@ -59,7 +60,7 @@ def find_staged_stores(spec: Contract, mma: Mma, epilogue_n: int) -> list[Staged
     """Return the stores that run along n, but that TMA cannot make with any tile."""
     if not isinstance(mma, Wgmma):
         return []
-    regular = dict(find_tma_stores(spec, mma, epilogue_n=num_points(spec.n)))
+    regular = dict(find_tma_stores(spec, mma, epilogue_n=EPILOGUE_N))
     return [x for x in list_stageable_stores(spec, epilogue_n) if x.store not in regular]
 
 

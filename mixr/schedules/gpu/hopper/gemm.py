@@ -16,6 +16,7 @@ import math
 from collections.abc import Iterator, Sequence
 from functools import partial
 
+from mixr.algebra import sizes
 from mixr.algebra.index import ZERO, Expr, delinearize, num_points
 from mixr.algebra.kernel_spec import Contract
 from mixr.schedules.builder import IterArg, Value
@@ -87,9 +88,7 @@ class _GemmKernel:
         self.loader = TileLoader(block, t.streamed, t.stages, t.oob_rows) if t.streamed else None
         self.resident_rhs = TileLoader(block, [t.rhs], t.k_steps) if t.rhs_is_resident else None
         self.patch_loader = PatchLoader(block, t.lhs, t.patch, t.patch_stages) if t.patch else None
-        self.split_k = SplitKReduction(
-            block, t.spec.accumulator, t.valid_rows, t.block_n, t.epilogue_n
-        )
+        self.split_k = SplitKReduction(block, t.spec, t.valid_rows, t.block_n, t.epilogue_n)
         self.epilogue = TmaEpilogue(
             block, t.spec, t.mma, t.epilogue_n, t.epilogue_stages, t.staged_stores
         )
@@ -123,14 +122,15 @@ class _GemmKernel:
 
     def _find_start(self, tile: Expr, operand: TiledOperand) -> Expr:
         """Return the m or n at which an operand's tile starts. The last may be shifted into bounds."""
-        b, size = self.block.b, operand.block_mn
-        last_start = num_points(operand.mn_axes) - size
-        if tile.bounds[1] * size <= last_start or not self.tiling.shifts_last_tile(operand):
+        b, size, extent = self.block.b, operand.block_mn, num_points(operand.mn_axes)
+        is_inside = sizes.is_at_most((tile.bounds[1] + 1) * size, extent)
+        if is_inside or not self.tiling.shifts_last_tile(operand):
             return tile * size
         # Counting in this unit lets the index algebra see that every start is aligned.
-        unit = math.gcd(last_start, size)
-        start = b.index(tile * (size // unit)).min(last_start // unit)
-        return b.bind_variable(start, last_start // unit + 1) * unit
+        unit = math.gcd(sizes.find_multiple(extent), size)
+        last_start = sizes.maximum((extent - size) // unit, 0)
+        start = b.index(tile * (size // unit)).min(last_start)
+        return b.bind_variable(start, last_start + 1) * unit
 
     # ---- The producer
 
@@ -180,7 +180,7 @@ class _GemmKernel:
         layouts = repeat_along_m(block, t.mma.make_layout(block, t.rhs, block.warp), t.m_repeats)
         if self.residuals:
             self.residuals.prefetch_first_tile(layouts)
-        if self.loader and t.oob_rows:
+        if self.loader and t.oob_rows != 0:
             self.loader.clear_oob_rows()
         if self.patch_loader:
             self.patch_loader.clear_padding()

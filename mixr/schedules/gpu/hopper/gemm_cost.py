@@ -11,12 +11,14 @@ are fitted together, so each is only roughly what its name says.
 import math
 from dataclasses import dataclass
 
-from mixr.algebra import work
+from mixr.algebra import sizes, work
+from mixr.algebra.hints import at_hints, hint
 from mixr.algebra.index import num_points
 from mixr.algebra.kernel_spec import Contract
 from mixr.dialects.simt import SWIZZLE_BYTES
 from mixr.dialects.syntax import length_of
 from mixr.schedules.gpu.common.estimates import measure_element, smooth_max
+from mixr.schedules.gpu.common.lengths import count_typical
 from mixr.schedules.gpu.common.operands import TiledOperand
 from mixr.schedules.gpu.hopper.epilogue import find_tma_stores
 from mixr.schedules.gpu.hopper.gemm_tiling import HopperGemmTiling
@@ -123,11 +125,11 @@ class GemmEstimator:
     """This estimates the tilings of one GEMM, and keeps the facts that they all share."""
 
     def __init__(self, spec: Contract):
-        self.bytes_moved = work.count_bytes(spec, lambda buffer: length_of(buffer.type))
+        self.bytes_moved = work.count_bytes(at_hints(spec), lambda x: hint(length_of(x.type)))
 
     def estimate_cycles(self, t: HopperGemmTiling, costs: HopperGemmCosts) -> float:
         step = _estimate_patch_step(t, t.patch, costs) if t.patch else _estimate_step(t, costs)
-        main_loop, epilogue = t.k_steps * step, self._estimate_epilogue(t, costs)
+        main_loop, epilogue = hint(t.k_steps) * step, self._estimate_epilogue(t, costs)
         if t.ping_pong:
             tile = smooth_max(main_loop + costs.turn_overhead, (main_loop + epilogue) / 2)
             compute = t.waves * tile + epilogue
@@ -147,13 +149,13 @@ class GemmEstimator:
         column = costs.store_per_column + costs.math_function_per_column * element.functions
         if not t.residual_stages and not t.preloads_epilogue:
             column += (
-                costs.direct_load_per_column * element.accesses * min(t.valid_rows / WGMMA_M, 1)
+                costs.direct_load_per_column * element.accesses * min(t.typical_rows / WGMMA_M, 1)
             )
         if staged := t.staged_stores:
             # A warp's store then writes one or two cache lines, where a direct one writes eight.
             column += costs.direct_store_per_column / (2 * min(x.vector_width for x in staged))
         elif not find_tma_stores(t.spec, t.mma, t.epilogue_n):
-            column += costs.direct_store_per_column * min(t.valid_rows / WGMMA_M, 1)
+            column += costs.direct_store_per_column * min(t.typical_rows / WGMMA_M, 1)
         cycles = t.m_repeats * t.epilogue_n * column
         if not t.ping_pong:  # Cooperative consumers run their epilogues at once, and contend.
             cycles *= math.sqrt(t.consumers / 2)
@@ -164,10 +166,12 @@ def _estimate_setup(t: HopperGemmTiling, costs: HopperGemmCosts) -> float:
     """Return the time of what a block does before its first tile, or after its last."""
     cycles = costs.multicast_setup if t.is_paired else 0.0
     if t.split_k > 1:
-        exchange = costs.split_k_per_column * t.block_n * t.valid_rows / WGMMA_M
+        exchange = costs.split_k_per_column * t.block_n * t.typical_rows / WGMMA_M
         cycles += costs.split_k_setup + costs.split_k_per_peer * t.split_k + exchange
     if t.patch:
-        filter_load = t.k_steps * _estimate_load(t, t.rhs, costs) if t.rhs_is_resident else 0.0
+        filter_load = (
+            hint(t.k_steps) * _estimate_load(t, t.rhs, costs) if t.rhs_is_resident else 0.0
+        )
         cycles += costs.patch_setup + filter_load
     return cycles
 
@@ -182,10 +186,12 @@ def _estimate_step(t: HopperGemmTiling, costs: HopperGemmCosts) -> float:
 
     products = m_products * t.block_k * t.mma.inputs.bytes / SWIZZLE_BYTES
     tensor_cores = products * (costs.product_per_column * t.block_n + costs.product_overhead)
-    lines_written = sum(operand.tile_bytes for operand in t.streamed) / SWIZZLE_BYTES - t.oob_rows
+    lines_written = sum(operand.tile_bytes for operand in t.streamed) / SWIZZLE_BYTES - hint(
+        t.oob_rows
+    )
     shared_memory = costs.shared_read_per_column * products * t.block_n
     shared_memory += costs.shared_write_per_line * lines_written
-    latency = costs.memory_latency / max(t.stages - 1, 1) if t.k_steps > t.stages else 0.0
+    latency = costs.memory_latency / max(t.stages - 1, 1) if hint(t.k_steps) > t.stages else 0.0
     return smooth_max(tensor_cores, shared_memory, loads, costs.min_step, latency)
 
 
@@ -217,7 +223,7 @@ def _estimate_load(t: HopperGemmTiling, operand: TiledOperand, costs: HopperGemm
     view, element_bytes = operand.tma_view, operand.value.type.bytes
     if view is None:
         return costs.estimate_register_load(operand)
-    alignment = math.gcd(view.line_stride * element_bytes, SWIZZLE_BYTES)
+    alignment = math.gcd(sizes.find_multiple(view.line_stride) * element_bytes, SWIZZLE_BYTES)
     line = {
         128: costs.tma_line_aligned_128,
         64: costs.tma_line_aligned_64,
@@ -226,15 +232,15 @@ def _estimate_load(t: HopperGemmTiling, operand: TiledOperand, costs: HopperGemm
     }[alignment]
     if isinstance(view, TmaIm2colView):
         line = max(line, costs.tma_line_im2col)
-    if t.patch and num_points(operand.k_axes) * element_bytes < SWIZZLE_BYTES:
+    if t.patch and count_typical(operand.k_axes) * element_bytes < SWIZZLE_BYTES:
         line *= costs.patch_short_line_factor
 
-    skipped = t.oob_rows if operand is t.lhs else 0
-    zero_filled = max(0, operand.block_mn - num_points(operand.mn_axes)) - skipped
+    skipped = hint(t.oob_rows) if operand is t.lhs else 0
+    zero_filled = max(0, operand.block_mn - count_typical(operand.mn_axes)) - skipped
     cycles = (operand.tile_bytes / SWIZZLE_BYTES - skipped) * line
     cycles += zero_filled * costs.tma_line_out_of_bounds
     cycles *= _find_sharing_factor(t, operand, alignment, costs)
-    blocks = math.prod(t.grid) * t.cluster_size
+    blocks = math.prod(t.typical_grid) * t.cluster_size
     occupancy = min(1, blocks / t.gpu.multiprocessors)
     return cycles * (1 - costs.contention_share + costs.contention_share * occupancy)
 

@@ -6,12 +6,15 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
+from mixr.algebra import sizes
 from mixr.algebra.guards import find_support
+from mixr.algebra.hints import hint
 from mixr.algebra.index import num_points
 from mixr.algebra.kernel_spec import Contract
 from mixr.algebra.scalar import Load
 from mixr.schedules.builder import ceil_div, round_up
 from mixr.schedules.common.space import CycleEstimate
+from mixr.schedules.gpu.common.lengths import count_typical
 from mixr.schedules.gpu.common.mma import Fma, Mma
 from mixr.schedules.gpu.common.operands import MAX_GATHERED_K, TiledOperand
 from mixr.schedules.gpu.common.order import count_axes_to_batch, make_n_contiguous
@@ -141,7 +144,7 @@ def _list_k_loops(spec: Contract, mma: Mma) -> Iterator[tuple[TiledOperand, Tile
         yield by_tap[0], by_tap[1], mma.choose_block_k(num_points(spec.k[-1:]))
 
     # A convolution of few channels may gather all of k in one step.
-    all_k = round_up(k, mma.k_granule)
+    all_k = round_up(hint(k), mma.k_granule)
     may_gather = isinstance(mma, Wgmma) and mma.choose_block_k(k) < all_k <= MAX_GATHERED_K
     if may_gather and lhs.with_tile(WGMMA_M, all_k).is_gathered:
         yield lhs, rhs, all_k
@@ -150,21 +153,23 @@ def _list_k_loops(spec: Contract, mma: Mma) -> Iterator[tuple[TiledOperand, Tile
 def _list_block_ns(
     spec: Contract, gpu: Gpu, mma: Mma, rhs: TiledOperand, setup: _ConsumerSetup
 ) -> list[int]:
-    n, sizes, limit = num_points(spec.n), [256, 192, 128, 64, 32], setup.max_block_n
+    n, widths, limit = count_typical(spec.n), [256, 192, 128, 64, 32], setup.max_block_n
     if isinstance(mma, Wgmma):
-        m_tiles = num_points(spec.batch) * ceil_div(num_points(spec.m), setup.block_m)
+        m_tiles = count_typical(spec.batch) * ceil_div(count_typical(spec.m), setup.block_m)
         if m_tiles <= gpu.multiprocessors:  # This size makes just one full wave.
-            sizes.append(max(16, ceil_div(n, gpu.multiprocessors // m_tiles)))
+            widths.append(max(16, ceil_div(n, gpu.multiprocessors // m_tiles)))
     else:  # Multiply-adds hold a second accumulator, for the current stage.
         limit = min(limit, 512 // spec.accumulator.bytes)
     granule = math.lcm(mma.find_n_granule(rhs), spec.count_combined(spec.n))
     return sorted(
-        {round_up(min(n, size), granule) for size in sizes if size <= limit}, reverse=True
+        {round_up(min(n, size), granule) for size in widths if size <= limit}, reverse=True
     )
 
 
 def _list_patched(t: HopperGemmTiling) -> list[HopperGemmTiling]:
     """Return the tiling with each patch. Its steps need not fill a line, so they share k evenly."""
+    if sizes.is_symbolic(num_points(t.spec.k)):
+        return []
     block_k = round_up(ceil_div(num_points(t.lhs.k_axes), t.steps_per_tap), t.mma.k_granule)
     lhs, rhs = replace(t.lhs, block_k=block_k), replace(t.rhs, block_k=block_k)
     return [replace(t, lhs=lhs, rhs=rhs, patch=patch) for patch in list_patches(lhs)]
@@ -174,10 +179,10 @@ def _list_clusters(t: HopperGemmTiling, all_by_tma: bool) -> Iterator[HopperGemm
     """Yield the tiling with no cluster, with each split-K, and with each operand multicast."""
     yield t
     if t.m_repeats == 1:
-        for split_k in list_splits(t.gpu, math.prod(t.grid), t.steps_per_tap)[1:]:
+        for split_k in list_splits(t.gpu, math.prod(t.typical_grid), hint(t.steps_per_tap))[1:]:
             yield replace(t, split_k=split_k)
     if all_by_tma and not t.rhs_is_resident and t.consumers > 1:
-        _, m_tiles, n_tiles = t.grid
+        _, m_tiles, n_tiles = t.typical_grid
         # Each block's half of a tile must be whole groups of the swizzle's eight lines.
         if m_tiles > 1 and t.rhs.tile_lines % 16 == 0:
             yield replace(t, rhs=replace(t.rhs, multicast=True))
@@ -189,12 +194,12 @@ def _list_raster_orders(t: HopperGemmTiling) -> Iterator[HopperGemmTiling]:
     """Yield the tiling with neighbouring blocks along m and along n, where it has several tiles."""
     if t.ping_pong and t.waves < 2:
         return  # The second consumer would get no tile.
-    _, m_tiles, n_tiles = t.grid
+    _, m_tiles, n_tiles = t.typical_grid
     if n_tiles == 1:
         orders = [False]
     elif m_tiles == 1:
         orders = [True]
-    elif t.block_m == t.block_n and num_points(t.spec.m) > num_points(t.spec.n):
+    elif t.block_m == t.block_n and count_typical(t.spec.m) > count_typical(t.spec.n):
         # Square tiles tie in the estimate, so the first order shares the larger operand.
         orders = [True, False]
     else:
@@ -218,7 +223,7 @@ def _choose_residual_stages(tiling: HopperGemmTiling) -> HopperGemmTiling:
     options += [replace(option, epilogue_stages=1) for option in options]
 
     def rate(t: HopperGemmTiling) -> tuple[int, ...]:
-        useful_stages = min(t.stages, 4, t.k_steps + 1)
+        useful_stages = min(t.stages, 4, hint(t.k_steps) + 1)
         return useful_stages, min(t.residual_stages, 2), t.epilogue_stages, t.stages
 
     best = max(options, key=rate)
@@ -226,7 +231,7 @@ def _choose_residual_stages(tiling: HopperGemmTiling) -> HopperGemmTiling:
 
 
 def _add_cache_hints(t: HopperGemmTiling) -> HopperGemmTiling:
-    _, m_tiles, n_tiles = t.grid
+    _, m_tiles, n_tiles = t.typical_grid
     lhs, rhs = replace(t.lhs, is_read_once=n_tiles == 1), replace(t.rhs, is_read_once=m_tiles == 1)
     return replace(t, lhs=lhs, rhs=rhs)
 

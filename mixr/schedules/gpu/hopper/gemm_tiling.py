@@ -4,11 +4,14 @@ import math
 from dataclasses import dataclass
 from functools import cached_property
 
+from mixr.algebra import sizes
+from mixr.algebra.hints import hint
 from mixr.algebra.index import num_points
 from mixr.algebra.kernel_spec import Contract, measure_step
 from mixr.dialects.simt import SWIZZLE_BYTES
 from mixr.schedules.builder import ceil_div
 from mixr.schedules.gpu.common.layout import EPILOGUE_N
+from mixr.schedules.gpu.common.lengths import bound_within, count_tiles, count_typical
 from mixr.schedules.gpu.common.mma import Mma
 from mixr.schedules.gpu.common.operands import TiledOperand
 from mixr.schedules.gpu.common.staged_stores import StagedStore
@@ -100,9 +103,9 @@ class HopperGemmTiling:
         sharing_consumers = 1 if self.ping_pong else self.consumers
         return self.block_m // WGMMA_M // sharing_consumers
 
-    @property
+    @cached_property
     def steps_per_tap(self) -> int:
-        return ceil_div(num_points(self.lhs.k_axes), self.block_k * self.split_k)
+        return count_tiles(num_points(self.lhs.k_axes), self.block_k * self.split_k)
 
     @property
     def k_steps(self) -> int:
@@ -116,7 +119,11 @@ class HopperGemmTiling:
     @property
     def valid_rows(self) -> int:
         """At most this many rows of a tile are in bounds."""
-        return min(self.block_m, num_points(self.spec.m))
+        return bound_within(num_points(self.spec.m), self.block_m)
+
+    @property
+    def typical_rows(self) -> int:
+        return min(self.block_m, count_typical(self.spec.m))
 
     @property
     def oob_rows(self) -> int:
@@ -129,7 +136,7 @@ class HopperGemmTiling:
             return 0
         if lhs.transposed or lhs.tile_bytes != self.block_m * SWIZZLE_BYTES:
             return 0  # The rows would not be at the end of a single panel.
-        return self.block_m - self.valid_rows
+        return self.block_m - sizes.minimum(self.block_m, num_points(self.spec.m))
 
     def shifts_last_tile(self, operand: TiledOperand) -> bool:
         """Return whether an operand's last tile overlaps the one before, in place of overhanging.
@@ -137,7 +144,7 @@ class HopperGemmTiling:
         TMA is slow over lines that are out of bounds. Both tiles store the same bits.
         """
         extent = num_points(operand.mn_axes)
-        if not operand.tma_view or extent <= operand.block_mn:
+        if not operand.tma_view or operand.num_tiles == 1:
             return False
         if any(store.combiner for store in self.spec.stores):
             return False
@@ -161,6 +168,10 @@ class HopperGemmTiling:
         n_tiles = ceil_div(self.rhs.num_tiles, 2) if self.lhs.multicast else self.rhs.num_tiles
         return num_points(self.spec.batch), m_tiles, n_tiles
 
+    @cached_property
+    def typical_grid(self) -> tuple[int, ...]:
+        return tuple(map(hint, self.grid))
+
     @property
     def batch_is_innermost(self) -> bool:
         """If this holds, neighbouring blocks take the groups or the phases of the same pixels."""
@@ -174,13 +185,14 @@ class HopperGemmTiling:
 
     @property
     def waves(self) -> int:
+        """A block typically has this many tiles. It must be right with any other number too."""
         at_once = self.gpu.multiprocessors // 2 if self.is_paired else self.gpu.multiprocessors
-        return ceil_div(math.prod(self.grid), at_once)
+        return ceil_div(math.prod(self.typical_grid), at_once)
 
     @property
     def raster_group(self) -> int:
         """Blocks go this many tiles one way before a step the other way. See `rasterize`."""
-        _, m_tiles, n_tiles = self.grid
+        _, m_tiles, n_tiles = self.typical_grid
         if self.raster_n:
             fast, slow, pairs_along_fast = n_tiles, m_tiles, self.lhs.multicast
         else:
@@ -243,7 +255,9 @@ class HopperGemmTiling:
     def rhs_is_resident(self) -> bool:
         """If this holds, B is the same for all of a block's tiles, and is loaded only once."""
         batches, _, n_tiles = self.grid
-        keeps_batch = self.gpu.multiprocessors % batches == 0 and self.batch_is_innermost
+        if sizes.is_symbolic(n_tiles, self.k_steps):
+            return False
+        keeps_batch = sizes.divides(batches, self.gpu.multiprocessors) and self.batch_is_innermost
         if n_tiles > 1 or not (keeps_batch or self.rhs.value.vars.isdisjoint(self.spec.batch)):
             return False
         if self.waves == 1 or self.is_paired or self.k_steps > MAX_RESIDENT_STEPS:
@@ -264,7 +278,14 @@ class HopperGemmTiling:
 
     @property
     def patch_stages(self) -> int:
-        return self.stages if self.rhs_is_resident else min(2, self.patches_per_tile * self.waves)
+        if self.rhs_is_resident:
+            return self.stages
+        return min(2, self._count_loads(self.patches_per_tile))
+
+    def _count_loads(self, per_tile: int) -> int:
+        """Return how many stages a block typically fills. Larger sizes need two to overlap any."""
+        loads = hint(per_tile) * self.waves
+        return max(loads, 2) if sizes.is_symbolic(per_tile, *self.grid) else loads
 
     @cached_property
     def stages(self) -> int:
@@ -275,10 +296,10 @@ class HopperGemmTiling:
         elif self.patch:
             capacity -= self.patch_stages * self.patch.bytes
         if self.patch and self.rhs_is_resident:
-            stage_bytes, loads = self.patch.bytes, self.patches_per_tile * self.waves
+            stage_bytes, loads = self.patch.bytes, self._count_loads(self.patches_per_tile)
         else:
             stage_bytes = sum(operand.tile_bytes for operand in self.streamed)
-            loads = self.k_steps * self.waves
+            loads = self._count_loads(self.k_steps)
 
         if self.lhs.is_gathered:
             wanted = 2  # A gather needs far more of the L1 cache than TMA does.
@@ -302,4 +323,6 @@ class HopperGemmTiling:
             if registers > (112 if self.consumers == 3 else 192):
                 return False
         needed_stages = 3 if self.split_k > 1 else 2
-        return self.stages >= min(needed_stages, self.k_steps)
+        # A step releases the stage of the one before, so with one stage a second would never come.
+        steps = max(hint(self.k_steps), 2) if sizes.is_symbolic(self.k_steps) else self.k_steps
+        return self.stages >= min(needed_stages, steps)

@@ -4,12 +4,15 @@ Consecutive rows of the implicit GEMM read one stretch of the image's pixels. In
 pixels wide, 128 results of a 3x3 window need 242 of them, where im2col would load 1152. TMA loads
 that stretch, with a line of channels for each pixel. For each tap, each lane then points at its row's
 pixel, or at a line of zeros if that is padding, and ldmatrix reads them into registers.
+
+If the width is symbolic and has no bound, a patch serves only one row of the window.
 """
 
 import math
 from dataclasses import dataclass
 from functools import cached_property
 
+from mixr.algebra import sizes
 from mixr.algebra.index import (
     ZERO,
     Expr,
@@ -30,6 +33,7 @@ from mixr.schedules.builder import Address, ceil_div, round_up
 from mixr.schedules.common.caches import cache_while_scheduling
 from mixr.schedules.common.evaluate import Point
 from mixr.schedules.gpu.common.layout import WARP_M, AccumulatorLayout
+from mixr.schedules.gpu.common.lengths import find_longest
 from mixr.schedules.gpu.common.mma import RegisterOperand
 from mixr.schedules.gpu.common.operands import TiledOperand
 from mixr.schedules.gpu.common.tiles import TILE_ALIGNMENT, SharedTile, TileOrigin, panel_width
@@ -58,7 +62,8 @@ class ChannelsLastImage:
     def match(load: Load, m_axes: Axes, taps: Axes, channels: Axes) -> "ChannelsLastImage | None":
         channel, spatial = Var("channel", num_points(channels)), {*m_axes, *taps}
         start = load.offset.substitute(delinearize_onto(channel.expr, channels)) - channel.expr
-        pixel_stride = math.gcd(*(stride for atom, stride in start.terms if atom in spatial))
+        strides = (stride for atom, stride in start.terms if atom in spatial)
+        pixel_stride = math.gcd(*map(sizes.find_multiple, strides))
         if channel in start.vars or pixel_stride < channel.extent:
             return None
         if any(not division.vars.isdisjoint(spatial) for division in start.find_divisions()):
@@ -67,34 +72,38 @@ class ChannelsLastImage:
             return None
 
         # What is no multiple of the stride, such as a group's first channel, selects TMA's plane.
-        uneven = [Expr(((atom, stride),)) for atom, stride in start.terms if stride % pixel_stride]
+        uneven = [Expr(((atom, k),)) for atom, k in start.terms if k % pixel_stride != 0]
         plane = sum_exprs([start.constant % pixel_stride, *uneven])
         last_start = length_of(load.buffer.type) - plane.bounds[1] - channel.extent
         line = Var("pixel", last_start // pixel_stride + 1)
         offset = line.expr * pixel_stride + plane + channel.expr
         view = TmaTiledView.match(load.buffer, offset, (line,), (channel,))
-        if view is None or line.extent <= 1:
+        if view is None or sizes.is_at_most(line.extent, 1) or not sizes.is_below(0, line.extent):
             return None
         image = ChannelsLastImage(view, (start - plane) // pixel_stride, load.predicate, m_axes)
-        return image if min(image.jumps) >= 0 else None
+        return image if all(map(sizes.is_nonnegative, image.jumps)) else None
+
+    def find_stride(self, axis: Var) -> int:
+        return dict(self.pixel.terms).get(axis, 0)
 
     @cached_property
     def jumps(self) -> list[int]:
         """When an axis of m counts up and those inside it wrap, the pixel moves on by its jump."""
-        strides = [self.pixel.stride(axis) or 0 for axis in self.m_axes]
+        strides = [self.find_stride(axis) for axis in self.m_axes]
         spans = [stride * (axis.extent - 1) for stride, axis in zip(strides, self.m_axes)]
         return [
-            stride - sum(spans[i + 1 :]) if axis.extent > 1 else 0
+            sizes.drop_assumptions(stride - sum(spans[i + 1 :])) if axis.extent != 1 else 0
             for i, (stride, axis) in enumerate(zip(strides, self.m_axes))
         ]
 
     def bound_distance(self, rows: int) -> int:
-        """Return the most pixels from any row to the one that comes `rows` later."""
+        """Return the most pixels from any row to the one that comes `rows` later. It may be symbolic."""
         periods = packed_strides([axis.extent for axis in self.m_axes])
         distance = inner_jump = 0
         for jump, period in zip(reversed(self.jumps), reversed(periods)):
-            distance += max(0, jump - inner_jump) * ceil_div(rows, period)
-            inner_jump = max(inner_jump, jump)
+            wraps = ceil_div(rows, max(sizes.find_least(period), 1))
+            distance += sizes.maximum(0, jump - inner_jump) * wraps
+            inner_jump = sizes.maximum(inner_jump, jump)
         return distance
 
 
@@ -109,12 +118,19 @@ class ImagePatch:
     @cached_property
     def tap_offset(self) -> Expr:
         """A tap reads this many pixels past the earliest tap."""
-        offset = sum_exprs(tap.expr * (self.image.pixel.stride(tap) or 0) for tap in self.taps)
+        offset = sum_exprs(tap.expr * self.image.find_stride(tap) for tap in self.taps)
         return offset - offset.bounds[0]
 
     @cached_property
     def _needed_lines(self) -> int:
-        return self.image.bound_distance(self.block_m - 1) + self.tap_offset.bounds[1] + 1
+        """This is 0 if the lines have no bound."""
+        distance = self.image.bound_distance(self.block_m - 1) + self.tap_offset.bounds[1]
+        return find_longest(distance + 1) or 0
+
+    @property
+    def saves_loads(self) -> bool:
+        """If this holds, it has at most half as many lines as im2col would load."""
+        return self._needed_lines > 0 and 2 * self.lines <= num_points(self.taps) * self.block_m
 
     @property
     def num_loads(self) -> int:
@@ -139,10 +155,7 @@ class ImagePatch:
 
 
 def list_patches(lhs: TiledOperand) -> list[ImagePatch]:
-    """Return the patches over the innermost axis of taps, the two innermost, and so on.
-
-    Only those count that load at most half as many lines as im2col would.
-    """
+    """Return the patches over the innermost axis of taps, the two innermost, and so on."""
     load, taps = lhs.value, lhs.taps
     if not isinstance(load, Load) or load.type.bytes != 2 or not taps or not lhs.mn_axes:
         return []
@@ -151,7 +164,7 @@ def list_patches(lhs: TiledOperand) -> list[ImagePatch]:
         return []
     starts = [i for i, tap in enumerate(taps) if tap.extent > 1]
     patches = [ImagePatch(image, taps[i:], lhs.block_mn) for i in reversed(starts)]
-    return [patch for patch in patches if 2 * patch.lines <= num_points(patch.taps) * patch.block_m]
+    return [patch for patch in patches if patch.saves_loads]
 
 
 class PatchLoader:

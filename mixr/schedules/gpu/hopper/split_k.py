@@ -11,7 +11,9 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
+from mixr.algebra import sizes
 from mixr.algebra.index import ZERO, Expr, RangeCheck, num_points
+from mixr.algebra.kernel_spec import Attention, Contract
 from mixr.dialects.simt import WARP
 from mixr.dtypes import DType, i8
 from mixr.schedules.builder import Address, IterArg, RegisterAxis, Value, ceil_div, sort_axes
@@ -57,9 +59,15 @@ class SplitKReduction:
     """
 
     def __init__(
-        self, block: WarpSpecializedBlock, dtype: DType, rows: int, block_n: int, slice_width: int
+        self,
+        block: WarpSpecializedBlock,
+        spec: Contract | Attention,
+        rows: int,
+        block_n: int,
+        slice_width: int,
     ):
-        self.block, self.slice_width = block, slice_width
+        self.block, self.slice_width, dtype = block, slice_width, spec.accumulator
+        self.all_rows = num_points(spec.m)
         self.m_slices, self.n_slices = ceil_div(rows, WARP_M), block_n // slice_width
         self.in_chunk = RegisterAxis("z", CHUNK_BYTES // dtype.bytes)
         if block.split > 1:
@@ -98,7 +106,10 @@ class SplitKReduction:
             yield
             return
         block.sync_consumers()  # Other warps may still be reading the operands.
-        with b.if_then(b.test_predicate((RangeCheck(block.warp, self.m_slices),))):
+        m_slices = self.m_slices
+        if sizes.is_symbolic(self.all_rows):  # A short launch has fewer slices with any rows.
+            m_slices = sizes.minimum(m_slices, ceil_div(self.all_rows, WARP_M))
+        with b.if_then(b.test_predicate((RangeCheck(block.warp, m_slices),))):
             starts = range(0, layout.width, self.slice_width)
             slices = [layout.slice_columns(acc.value, n, self.slice_width) for n in starts]
             self._publish([*slices, *(each.value for each in state)])
@@ -112,7 +123,7 @@ class SplitKReduction:
             parts.append((ZERO + next_chunk, each.value))
             next_chunk += self._count_chunks(each.value)
 
-        has_slice = RangeCheck(self._own_slice, self.m_slices * self.n_slices)
+        has_slice = RangeCheck(self._own_slice, m_slices * self.n_slices)
         with b.if_then(b.test_predicate((has_slice,))):
             for each, part in zip([acc, *state], parts):
                 each.value = self._read(0, *part)

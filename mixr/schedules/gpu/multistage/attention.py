@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
+from mixr.algebra import sizes
 from mixr.algebra.index import ZERO, Expr, delinearize
 from mixr.algebra.kernel_spec import Attention
 from mixr.algebra.scalar import Scalar
@@ -125,7 +126,10 @@ class _MultistageAttention:
             starts = self.m, first_key
             qk = self.q_pipeline.run_main_loop(t.qk_mma, self.score_layout, self.point, starts)
         else:
-            if kv_blocks.count > 1:  # The last iteration loads a block that nothing reads.
+            if is_first and sizes.is_symbolic(kv_blocks.count):
+                # There may be no whole block. The keys are then negative, and none is loaded.
+                next_load = self._start_kv_load(stage + 1, first_key - t.block_n)
+            elif kv_blocks.count != 1:  # The last iteration loads a block that nothing reads.
                 next_block = (self.kv_range.last_block - iteration - 1).max(0)
                 next_key = b.bind_variable(next_block, kv_blocks.count - 1) * t.block_n
                 next_load = self._start_kv_load(stage + 1, next_key)
@@ -152,11 +156,11 @@ class _MultistageAttention:
         self, qk: Value, first_key: Expr, known: KnownConditions, lazy: bool
     ) -> SoftmaxStep:
         spec, evaluator = self.tiling.spec, self.block.evaluator
-        key = first_key + self.score_layout.column
-        point = self.rows.along(spec.seq_kv, key)
+        point = self.rows.along(spec.seq_kv, first_key + self.score_layout.column)
         given = {spec.qk: repair_registers(evaluator, spec.terms, qk, point), **known}
         scores = evaluator.evaluate(self.kv_blocks.score, point, given)
-        scores = self.kv_blocks.mask_out_of_bounds(scores.broadcast(self.score_layout.axes), key)
+        scores = scores.broadcast(self.score_layout.axes)
+        scores = self.kv_blocks.mask_out_of_bounds(scores, first_key, self.score_layout.column)
         return self.softmax.update(scores, lazy) if spec.softmax else SoftmaxStep(scores)
 
     def _write_output(self) -> None:

@@ -10,6 +10,7 @@ from mixr.schedules.builder import round_up
 from mixr.schedules.common.masks import is_positional
 from mixr.schedules.gpu.common.kv_blocks import find_score_matrices
 from mixr.schedules.gpu.common.layout import EPILOGUE_N
+from mixr.schedules.gpu.common.lengths import bound_within, count_typical, is_within
 from mixr.schedules.gpu.common.mma import Fma, Mma
 from mixr.schedules.gpu.common.online_softmax import may_rescale_lazily
 from mixr.schedules.gpu.common.operands import TiledOperand
@@ -91,7 +92,7 @@ class MultistageAttentionTiling:
     @property
     def streams_query(self) -> bool:
         """If this holds, Q is too deep to stay, and comes again with each block of keys."""
-        return self.block_d < num_points(self.spec.head_dim)
+        return not is_within(num_points(self.spec.head_dim), self.block_d)
 
     @property
     def q_pipeline(self) -> tuple[list[TiledOperand], int]:
@@ -105,7 +106,7 @@ class MultistageAttentionTiling:
         """The pipeline that brings V has these operands, and this many stages."""
         if self.streams_query:
             return [self.value], 1
-        return [self.key, self.value], min(2, self.key.num_tiles)
+        return [self.key, self.value], 1 if self.key.num_tiles == 1 else 2
 
     @property
     def shared_bytes(self) -> int:
@@ -153,11 +154,13 @@ def list_tilings(spec: Attention, gpu: Gpu) -> Iterator[MultistageAttentionTilin
 
     head_dim = num_points(spec.head_dim)
     block_ds = [qk_mma.choose_block_k(head_dim)]
-    if head_dim <= MAX_RESIDENT_HEAD_DIM:
-        block_ds.insert(0, round_up(head_dim, qk_mma.k_granule))
+    if is_within(head_dim, MAX_RESIDENT_HEAD_DIM):
+        block_ds.insert(
+            0, round_up(bound_within(head_dim, MAX_RESIDENT_HEAD_DIM), qk_mma.k_granule)
+        )
     granule = max(qk_mma.find_n_granule(key), pv_mma.k_granule, 16)
-    all_keys = round_up(num_points(spec.seq_kv), granule)
-    all_columns = round_up(num_points(spec.head_dim_v), pv_mma.find_n_granule(value))
+    all_keys = round_up(count_typical(spec.seq_kv), granule)
+    all_columns = round_up(count_typical(spec.head_dim_v), pv_mma.find_n_granule(value))
 
     for block_d, warps, warp_m, block_n, block_dv in itertools.product(
         dict.fromkeys(block_ds),
@@ -171,7 +174,7 @@ def list_tilings(spec: Attention, gpu: Gpu) -> Iterator[MultistageAttentionTilin
             key.with_tile(block_n, block_d),
             value.with_tile(block_dv, block_n),
         )
-        may_hold_q = block_d >= head_dim and isinstance(qk_mma, WarpMma)
+        may_hold_q = is_within(head_dim, block_d) and isinstance(qk_mma, WarpMma)
         may_be_lazy = may_rescale_lazily(spec) and block_n < all_keys
         for q_in_registers in (True, False) if may_hold_q else (False,):
             for lazy in (True, False) if may_be_lazy else (False,):

@@ -9,7 +9,8 @@ The coefficients are in `targets/costs/`, and `benchmarks/fit_costs.py` fits the
 import math
 from dataclasses import dataclass
 
-from mixr.algebra import work
+from mixr.algebra import sizes, work
+from mixr.algebra.hints import at_hints, hint
 from mixr.algebra.index import num_points
 from mixr.algebra.kernel_spec import KernelSpec
 from mixr.dialects.simt import SWIZZLE_BYTES
@@ -23,6 +24,7 @@ from mixr.schedules.gpu.common.estimates import (
     smooth_max,
 )
 from mixr.schedules.gpu.common.kv_blocks import estimate_visits
+from mixr.schedules.gpu.common.lengths import count_typical
 from mixr.schedules.gpu.common.mma import Fma, Mma
 from mixr.schedules.gpu.common.operands import TiledOperand
 from mixr.schedules.gpu.multistage.attention_tiling import MultistageAttentionTiling
@@ -73,8 +75,8 @@ class MultistageCosts(CostModel):
         return factor * (2 * terms / rates.get(mma.unit, rates["f32"]))
 
     def estimate_load(self, operand: TiledOperand, threads: int, gpu: Gpu) -> float:
-        rows = num_points(operand.mn_axes) / operand.num_tiles
-        k = num_points(operand.k_axes)
+        rows = count_typical(operand.mn_axes) / hint(operand.num_tiles)
+        k = count_typical(operand.k_axes)
         inside = rows * k / ceil_div(k, operand.block_k)
         cycles = self.load_per_line * (inside * operand.value.type.bytes / SWIZZLE_BYTES)
         cycles += self.stage_per_line * (count_stage_bytes([operand], threads) / SWIZZLE_BYTES)
@@ -96,9 +98,9 @@ class MultistageCosts(CostModel):
     def estimate_epilogue(self, t: Tiling, columns: int) -> float:
         values = tuple(store.value for store in t.spec.stores)
         element = measure_element(values, t.spec.m, t.spec.n, held=2)
-        stores = len(values) / math.gcd(2, num_points(t.spec.n))
+        stores = len(values) / math.gcd(2, sizes.find_multiple(num_points(t.spec.n)))
         arithmetic = self.operation * element.operations + self.function * element.functions
-        inside = num_points(t.spec.m + t.spec.n) / (t.grid[1] * t.grid[2])
+        inside = count_typical(t.spec.m + t.spec.n) / hint(t.grid[1] * t.grid[2])
         accesses = self.direct_store * stores + self.direct_load * element.accesses
         return t.block_m * columns * arithmetic + inside * accesses
 
@@ -106,14 +108,14 @@ class MultistageCosts(CostModel):
         usage = BlockUsage(t.threads, t.registers, t.shared_bytes)
         busy += self.warp_setup * t.warps
         waits += self.block_latency + busy * self.lone_warp_factor / t.warps
-        compute = estimate_blocks(t.gpu, math.prod(t.grid), usage, busy, waits)
-        memory = _count_bytes(t.spec) / (self.bandwidth_share * t.gpu.bytes_per_cycle)
+        compute = estimate_blocks(t.gpu, hint(math.prod(t.grid)), usage, busy, waits)
+        memory = _count_bytes(at_hints(t.spec)) / (self.bandwidth_share * t.gpu.bytes_per_cycle)
         return smooth_max(compute, memory, sharpness=3)
 
 
 @cache_while_scheduling
 def _count_bytes(spec: KernelSpec) -> int:
-    return work.count_bytes(spec, lambda buffer: length_of(buffer.type))
+    return work.count_bytes(spec, lambda buffer: hint(length_of(buffer.type)))
 
 
 @dataclass(frozen=True)
@@ -122,7 +124,7 @@ class MultistageGemmCosts(MultistageCosts):
 
 
 def estimate_gemm(t: MultistageGemmTiling, costs: MultistageGemmCosts) -> float:
-    operands, steps = [t.lhs, t.rhs], ceil_div(num_points(t.spec.k), t.block_k)
+    operands, steps = [t.lhs, t.rhs], ceil_div(count_typical(t.spec.k), t.block_k)
     bytes_read = t.warps * (t.warp_m + t.warp_n) * t.block_k * t.mma.inputs.bytes
     products = costs.estimate_products(t.mma, t.block_m * t.block_n * t.block_k, t.gpu)
     reads = costs.shared_read_per_line * (bytes_read / SWIZZLE_BYTES)
@@ -144,13 +146,13 @@ class MultistageAttentionCosts(MultistageCosts):
 
 
 def estimate_attention(t: MultistageAttentionTiling, costs: MultistageAttentionCosts) -> float:
-    spec, head_dim = t.spec, round_up(num_points(t.spec.head_dim), t.block_d)
+    spec, head_dim = t.spec, round_up(count_typical(t.spec.head_dim), t.block_d)
     kv_elements, d_steps = t.block_n * (head_dim + t.block_dv), head_dim // t.block_d
     elements_read = t.warps * kv_elements + (0 if t.q_in_registers else t.block_m * head_dim)
     step = costs.estimate_products(t.qk_mma, t.block_m * kv_elements, t.gpu)
     step += costs.shared_read_per_line * (t.qk_mma.inputs.bytes * elements_read / SWIZZLE_BYTES)
 
-    waves = ceil_div(math.prod(t.grid), t.gpu.multiprocessors)
+    waves = ceil_div(hint(math.prod(t.grid)), t.gpu.multiprocessors)
     share, score = estimate_visits(spec, t.block_m, t.block_n, waves)
     per_score = costs.operation * score.operations + costs.function * score.functions
     step += t.block_m * t.block_n * (per_score + costs.direct_load * score.accesses)
@@ -163,6 +165,6 @@ def estimate_attention(t: MultistageAttentionTiling, costs: MultistageAttentionC
     )
     step += d_steps * key + value + (d_steps * query if t.streams_query else 0)
     wait = costs.estimate_wait([t.key, t.value], 2, t.gpu) * (1 + d_steps * t.streams_query)
-    steps = t.key.num_tiles * share
+    steps = hint(t.key.num_tiles) * share
     busy = query + steps * step + costs.estimate_epilogue(t, t.block_dv)
     return costs.estimate_kernel(t, busy, steps * wait)

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
+from mixr.algebra.hints import hint
 from mixr.algebra.index import ZERO, Expr, delinearize
 from mixr.algebra.kernel_spec import Contract
 from mixr.schedules.builder import Value
@@ -54,7 +55,8 @@ def _build(t: MultistageGemmTiling) -> ScheduledKernel:
 
     batches, m_tiles, n_tiles = t.grid
     batch, in_batch = delinearize(block.block_id, [batches, m_tiles * n_tiles])
-    m_tile, n_tile = rasterize(block.b, in_batch, m_tiles, n_tiles, min(m_tiles, RASTER_GROUP))
+    group = min(hint(m_tiles), RASTER_GROUP)
+    m_tile, n_tile = rasterize(block.b, in_batch, m_tiles, n_tiles, group)
     point, m, n = Point().along(spec.batch, batch), m_tile * t.block_m, n_tile * t.block_n
 
     pipeline = MultistagePipeline(block, (t.lhs, t.rhs), t.stages)

@@ -4,10 +4,13 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from mixr.algebra import sizes
+from mixr.algebra.hints import hint
 from mixr.algebra.index import num_points
 from mixr.algebra.kernel_spec import Contract
-from mixr.schedules.builder import ceil_div, next_power_of_two
+from mixr.schedules.builder import next_power_of_two
 from mixr.schedules.gpu.common.layout import WARP_M
+from mixr.schedules.gpu.common.lengths import count_tiles, count_typical
 from mixr.schedules.gpu.common.mma import Fma, Mma
 from mixr.schedules.gpu.common.operands import TiledOperand
 from mixr.schedules.gpu.multistage.pipeline import (
@@ -110,7 +113,9 @@ def list_tilings(spec: Contract, gpu: Gpu) -> Iterator[MultistageGemmTiling]:
     lhs = mma.make_operand(spec.lhs, spec.m, spec.k)
     rhs = mma.make_operand(spec.rhs, spec.n, spec.k)
     block_k = mma.choose_block_k(num_points(spec.k))
-    steps = ceil_div(num_points(spec.k), block_k)
+    steps = count_tiles(num_points(spec.k), block_k)
+    if sizes.is_symbolic(steps):  # A loop needs two stages.
+        steps = max(hint(steps), 2)
     # A tile that goes through registers can be only one stage ahead.
     max_stages = 4 if can_use_cp_async(lhs, gpu) and can_use_cp_async(rhs, gpu) else 2
     warp_counts = [n for n in (8, 4, 2, 1) if n * gpu.warp_size <= MAX_THREADS]
@@ -125,7 +130,7 @@ def list_tilings(spec: Contract, gpu: Gpu) -> Iterator[MultistageGemmTiling]:
 
 
 def _list_block_sizes(operand: TiledOperand) -> list[int]:
-    limit = max(32, next_power_of_two(num_points(operand.mn_axes)))
+    limit = max(32, next_power_of_two(count_typical(operand.mn_axes)))
     return [size for size in (256, 128, 64, 32, 16) if size <= limit]
 
 

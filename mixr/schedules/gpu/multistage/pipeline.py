@@ -14,7 +14,7 @@ stage is refilled only after the barrier that follows its last read.
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from mixr.algebra import scalar
+from mixr.algebra import scalar, sizes
 from mixr.algebra.index import ZERO, Expr, RangeCheck, num_points, simplify_predicate
 from mixr.algebra.scalar import Load
 from mixr.dialects.simt import SWIZZLE_BYTES
@@ -22,6 +22,7 @@ from mixr.schedules.builder import IterArg, RegisterAxis, Value, ceil_div, round
 from mixr.schedules.common.evaluate import Point
 from mixr.schedules.gpu.common.block import ThreadBlock
 from mixr.schedules.gpu.common.layout import AccumulatorLayout
+from mixr.schedules.gpu.common.lengths import count_tiles
 from mixr.schedules.gpu.common.mma import Mma
 from mixr.schedules.gpu.common.operands import SharedOperand, TiledOperand
 from mixr.schedules.gpu.common.tiles import SharedTile, panel_width
@@ -173,11 +174,12 @@ class MultistagePipeline:
     ) -> Value:
         """Return the product of the two operands over all of k. Every stage must be free."""
         b, block_k, ahead = self.block.b, self.operands[0].block_k, self.stages - 1
-        steps = ceil_div(num_points(self.operands[0].k_axes), block_k)
+        steps = count_tiles(num_points(self.operands[0].k_axes), block_k)
 
         def start_step(stage: Expr) -> PendingLoad:
             step = stage
-            if stage.bounds[1] >= steps:  # To load the last tile again is cheaper than a branch.
+            # To load the last tile again is cheaper than a branch.
+            if not sizes.is_below(stage.bounds[1], steps):
                 step = b.bind_variable(b.index(stage).min(steps - 1), steps)
             return self.start_load(stage, point, [(mn, step * block_k) for mn in mn_starts])
 

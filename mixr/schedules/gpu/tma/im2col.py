@@ -5,12 +5,13 @@ through the pixels, wraps at the ends of rows and images, and fills the padding 
 is recognised from the load's offset and predicate, and not from the op that they came from.
 """
 
-import math
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from xdsl.ir import SSAValue
 
+from mixr.algebra import sizes
 from mixr.algebra.index import ZERO, Expr, Var, delinearize_onto, num_points, sum_exprs
 from mixr.algebra.kernel_spec import Axes
 from mixr.algebra.scalar import Load
@@ -20,7 +21,7 @@ from mixr.schedules.common.caches import cache_while_scheduling
 from mixr.schedules.common.evaluate import Point
 from mixr.schedules.gpu.common.block import ThreadBlock
 from mixr.schedules.gpu.common.tiles import panel_width
-from mixr.schedules.gpu.tma.tiled import MAX_EXTENT, add_tensor_map
+from mixr.schedules.gpu.tma.tiled import add_tensor_map, is_too_long
 
 # These limits are from the CUDA Driver API, cuTensorMapEncodeIm2col.
 MAX_TRAVERSAL_STRIDE = 8
@@ -48,11 +49,22 @@ class _ImageAxis:
         """The first window starts here. Padding makes it negative."""
         return self.tap.bounds[0]
 
-    @property
+    @cached_property
     def upper_corner(self) -> int:
-        """The last window starts so far past the last position."""
-        last_start = self.lower_corner + (self.pixel.extent - 1) * self.traversal_stride
-        return last_start - (self.size - 1)
+        """No window starts more than so far past the last position, and each that may does.
+
+        With a stride, the last window's start depends on a symbolic size's remainder. A number that
+        gives the same count of windows at every size then stands for it.
+        """
+        step, span = self.traversal_stride, self.size - 1 - self.lower_corner
+        exact = sizes.drop_assumptions((self.pixel.extent - 1) * step - span)
+        if not sizes.is_symbolic(exact) or step > MAX_TRAVERSAL_STRIDE:
+            return exact
+        least = sizes.measure_magnitude(exact)
+        for upper in range(least, least + step):
+            if sizes.drop_assumptions((span + upper) // step + 1 - self.pixel.extent) == 0:
+                return upper
+        return exact
 
     @property
     def is_batch_like(self) -> bool:
@@ -86,7 +98,7 @@ class TmaIm2colView:
         plane = ZERO
         if guarded.isdisjoint(batch) and (len(batch) > 1 or None in map(offset.stride, batch)):
             start = Expr(tuple(term for term in offset.terms if term[0].vars <= set(batch)))
-            if start == ZERO or start.bounds[0] < 0:
+            if start == ZERO or not sizes.is_nonnegative(start.bounds[0]):
                 return None
             plane = start // start.alignment
             batch = [Var(PLANE, plane.bounds[1] + 1)]
@@ -112,13 +124,17 @@ class TmaIm2colView:
 
     def _is_within_limits(self) -> bool:
         last = self.channels - 1 + sum((axis.size - 1) * axis.memory_stride for axis in self.axes)
-        if last >= length_of(self.buffer.type) or self.channels > MAX_EXTENT:
+        # With symbols there may be no proof either way. Each launch then checks the tensor map.
+        spare = sizes.measure_magnitude(length_of(self.buffer.type) - 1 - last)
+        if spare < 0 or is_too_long(self.channels):
+            return False
+        if any(sizes.is_symbolic(*axis.tap.bounds, axis.upper_corner) for axis in self.axes):
             return False
         max_corner = MAX_CORNER.get(self.spatial_rank, -1)
         return all(
             axis.memory_stride * dtype_of(self.buffer.type).bytes % 16 == 0
             and axis.traversal_stride <= MAX_TRAVERSAL_STRIDE
-            and axis.size <= MAX_EXTENT
+            and not is_too_long(axis.size)
             and max(abs(axis.lower_corner), abs(axis.upper_corner)) <= max_corner
             and axis.tap.bounds[1] - axis.lower_corner <= max_corner
             for axis in self.axes
@@ -161,23 +177,31 @@ def _match_image_axis(load: Load, pixel: Var, unguarded_taps: list[Var]) -> _Ima
     The range check of a padded axis shows its stride, its tap and its size. Any other axis takes
     the first of `unguarded_taps` that suits it, and removes that from the list.
     """
-    pixel_stride = load.offset.stride(pixel) or 0
+    pixel_stride = _find_positive_stride(load.offset, pixel)
     checks = [check for check in load.predicate if pixel in check.index.vars]
-    if pixel_stride <= 0 or len(checks) > 1:
+    if pixel_stride is None or len(checks) > 1:
         return None
     if checks:
-        traversal = checks[0].index.stride(pixel) or 0
-        if traversal <= 0 or pixel_stride % traversal:
+        traversal = _find_positive_stride(checks[0].index, pixel)
+        if traversal is None or sizes.is_symbolic(traversal) or pixel_stride % traversal != 0:
             return None
+        if not sizes.is_below(0, checks[0].limit):
+            return None  # A tensor map cannot be empty.
         tap = checks[0].index - pixel.expr * traversal
         return _ImageAxis(pixel, traversal, tap, checks[0].limit, pixel_stride // traversal)
     for tap_axis in unguarded_taps:
-        tap_stride = load.offset.stride(tap_axis) or 0
-        memory_stride = math.gcd(pixel_stride, tap_stride)
+        if (tap_stride := _find_positive_stride(load.offset, tap_axis)) is None:
+            continue
+        memory_stride = sizes.gcd(pixel_stride, tap_stride)
         traversal, dilation = pixel_stride // memory_stride, tap_stride // memory_stride
-        if dilation > 0 and max(traversal, dilation) <= MAX_TRAVERSAL_STRIDE:
+        if all(sizes.is_at_most(n, MAX_TRAVERSAL_STRIDE) for n in (traversal, dilation)):
             unguarded_taps.remove(tap_axis)
             tap = tap_axis.expr * dilation
             size = (pixel.extent - 1) * traversal + tap.bounds[1] + 1
             return _ImageAxis(pixel, traversal, tap, size, memory_stride)
     return _ImageAxis(pixel, 1, ZERO, pixel.extent, pixel_stride)
+
+
+def _find_positive_stride(index: Expr, axis: Var) -> int | None:
+    stride = index.stride(axis)
+    return stride if stride is not None and sizes.is_below(0, stride) else None

@@ -5,16 +5,19 @@ activation fused into it, is computed by the producer's threads, which store it 
 """
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from functools import cached_property
 
 from xdsl.ir import SSAValue
 
-from mixr.algebra import scalar
+from mixr.algebra import scalar, sizes
 from mixr.algebra.index import ZERO, Expr, RangeCheck, num_points, simplify_predicate
 from mixr.algebra.scalar import Load
 from mixr.dialects.simt import SWIZZLE_BYTES, WARP_GROUP
+from mixr.dtypes import i32
 from mixr.schedules.builder import RegisterAxis, ceil_div
 from mixr.schedules.common.evaluate import Point
+from mixr.schedules.gpu.common.lengths import count_typical
 from mixr.schedules.gpu.common.operands import SharedOperand, TiledOperand
 from mixr.schedules.gpu.common.tiles import TILE_ALIGNMENT, SharedTile, panel_width
 from mixr.schedules.gpu.tma.im2col import TmaIm2colView
@@ -33,7 +36,7 @@ class TileLoader:
     """This owns a pipeline whose stages each hold one tile of each operand.
 
     The last `oob_rows` lines of the first operand's tiles are out of bounds. They are never loaded,
-    and `clear_oob_rows` sets them to zero once.
+    and `clear_oob_rows` sets them to zero once. Their count may be symbolic, and so is then the box.
     """
 
     def __init__(
@@ -70,13 +73,16 @@ class TileLoader:
 
     def clear_oob_rows(self) -> None:
         """The consumers call this before their first product."""
-        block = self.block
-        with block.b.loop(self.stages) as stage:
-            tile = self.get_tiles(stage)[0].tile
-            start = tile.linearize(tile.lines - self.oob_rows, ZERO)
-            block.clear_shared(tile.memory, start, self.oob_rows * panel_width(tile.dtype))
-        block.b.proxy_fence()
-        block.sync_consumers()
+        block, b, rows = self.block, self.block.b, self.oob_rows
+        may_be_none = sizes.is_symbolic(rows)
+        with b.if_then(b.constant(i32, rows) > 0) if may_be_none else nullcontext():
+            with b.loop(self.stages) as stage:
+                tile = self.get_tiles(stage)[0].tile
+                start, width = tile.linearize(tile.lines - rows, ZERO), panel_width(tile.dtype)
+                most = tile.lines if may_be_none else rows
+                block.clear_shared(tile.memory, start, rows * width, most * width)
+            b.proxy_fence()
+            block.sync_consumers()
 
     def load(self, point: Point, mn_starts: Sequence[Expr], k: Expr) -> None:
         """Fill the next stage with each operand's tile from these positions on. Overhang is zero."""
@@ -119,7 +125,7 @@ class TileLoader:
         """Return whether it is read only once, and is so large that it would push all else out of L2."""
         if not operand.is_read_once or not isinstance(operand.tma_view, TmaTiledView):
             return False
-        size = num_points(operand.value.vars) * operand.value.type.bytes
+        size = count_typical(operand.value.vars) * operand.value.type.bytes
         return size > self.block.gpu.cache_bytes
 
     def _gather(self, shared: SharedOperand, point: Point, mn: Expr) -> None:

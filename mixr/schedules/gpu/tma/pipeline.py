@@ -30,7 +30,7 @@ class MbarrierPipeline:
     ):
         self.block, self.stages = block, stages
         self.tma_bytes, self.through_registers = tma_bytes, through_registers
-        full_arrivals = 1 if tma_bytes else 0
+        full_arrivals = 1 if tma_bytes != 0 else 0
         if through_registers:
             full_arrivals += WARP_GROUP
             block.producer_uses_all_threads = True
@@ -74,7 +74,7 @@ class MbarrierPipeline:
         # lap behind, take that lap's phase for its own, and then wait for one that never comes.
         with b.if_then(block.is_leader) if self._has_idle_threads else nullcontext():
             b.mbarrier_wait(self._empty_barrier(stage), 1 - phase)
-            if self.tma_bytes:
+            if self.tma_bytes != 0:
                 b.mbarrier_arrive(
                     self.full_barrier(stage), predicate=block.is_leader, expect_bytes=self.tma_bytes
                 )

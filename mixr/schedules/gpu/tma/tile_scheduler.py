@@ -1,7 +1,8 @@
 """A persistent tile scheduler shares a kernel's tiles among blocks that each loop over several.
 
 By default the order is round-robin: cluster c of n takes the tiles c, c + n, c + 2n, and so on. Where
-tiles differ in cost, as under a causal mask, a table that is made at compile time assigns them.
+tiles differ in cost, as under a causal mask, a table that is made at compile time assigns them. If
+their count is symbolic, they are sorted by cost and dealt back and forth (in snake order) instead.
 """
 
 import heapq
@@ -12,6 +13,8 @@ from itertools import accumulate, chain
 from xdsl.ir import SSAValue
 
 from mixr.algebra.index import Expr
+from mixr.dtypes import i32
+from mixr.schedules.builder import Value
 from mixr.schedules.gpu.tma.warp_specialization import WarpSpecializedBlock
 
 
@@ -21,11 +24,13 @@ class TileScheduler:
     def __init__(self, block: WarpSpecializedBlock):
         self.block = block
         self._tables: tuple[SSAValue, SSAValue] | None = None
+        self.snakes = False
+        """If this is set, every other round of tiles goes from the last cluster to the first."""
 
     @property
     def is_persistent(self) -> bool:
         """If this is false, each cluster has just one tile, and there is no loop."""
-        return self.block.clusters < self.block.tiles
+        return self.block.is_persistent
 
     def assign_greedily(self, tile_costs: Sequence[tuple[int, float]]) -> None:
         """Give each (tile, cost), in this order, to the cluster that becomes free first."""
@@ -43,7 +48,7 @@ class TileScheduler:
     def first_tile(self) -> Expr:
         block = self.block
         if block.ping_pong:
-            return block.cluster_id + block.consumer * block.clusters
+            return block.cluster_id + block.consumer * block.max_clusters
         return block.cluster_id
 
     @property
@@ -51,8 +56,8 @@ class TileScheduler:
         """This is the step between the current role's tiles. Ping-pong consumers take every other."""
         block = self.block
         if block.ping_pong and block.in_consumer:
-            return block.clusters * block.consumers
-        return block.clusters
+            return block.max_clusters * block.consumers
+        return block.max_clusters
 
     @contextmanager
     def each_tile(self) -> Iterator[Expr]:
@@ -66,6 +71,18 @@ class TileScheduler:
             end = block.look_up(starts, block.cluster_id + 1)
             with b.for_range(begin, end, 1, block.counters) as i:
                 yield b.bind_variable(block.look_up(tiles, b.bind_variable(i, count)), count)
+        elif self.snakes:
+            clusters, own = block.max_clusters, b.index(block.cluster_id, i32)
+
+            def find_tile(round_number: Value) -> Value:
+                place = (round_number & 1).equals(0).select(own, clusters - 1 - own)
+                return round_number * clusters + place
+
+            b.require_room(i32, count + clusters)
+            whole_rounds = b.constant(i32, count // clusters)
+            rounds = whole_rounds + (find_tile(whole_rounds) < count).to(i32)
+            with b.for_range(b.constant(i32, 0), rounds, 1, block.counters) as i:
+                yield b.bind_variable(find_tile(i), count)
         else:
             dtype = b.type_for(count + self.tile_stride)
             begin, end = b.index(self.first_tile, dtype), b.constant(dtype, count)

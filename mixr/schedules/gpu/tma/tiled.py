@@ -10,11 +10,12 @@ from typing import Any
 
 from xdsl.ir import SSAValue
 
+from mixr.algebra import sizes
 from mixr.algebra.index import Expr, Var, delinearize_onto, num_points
 from mixr.algebra.kernel_spec import Axes
 from mixr.dialects import host
 from mixr.dialects.simt import TensorLayout
-from mixr.dialects.syntax import dtype_of
+from mixr.dialects.syntax import dtype_of, length_of
 from mixr.schedules.common.caches import cache_while_scheduling
 from mixr.schedules.common.evaluate import Point
 from mixr.schedules.gpu.common.block import ThreadBlock
@@ -22,6 +23,11 @@ from mixr.schedules.gpu.common.tiles import panel_width
 
 MAX_EXTENT = 2**31 - 2**16
 """An axis may be this long. TMA's coordinates are i32, also those of tiles that overhang."""
+
+
+def is_too_long(extent: int) -> bool:
+    """Tell whether TMA cannot have such an axis. A symbolic one is checked at each launch."""
+    return sizes.is_below(MAX_EXTENT, extent)
 
 
 @dataclass(frozen=True)
@@ -42,15 +48,18 @@ class TmaTiledView:
         flat = offset.substitute(
             delinearize_onto(line.expr, lines) | delinearize_onto(element.expr, elements)
         )
-        line_stride = flat.stride(line) if line.extent > 1 else alignment
-        if flat.stride(element) != 1 or line_stride is None or line_stride <= 0:
+        line_stride = flat.stride(line) if line.extent != 1 else alignment
+        if flat.stride(element) != 1 or line_stride is None:
+            return None
+        if line_stride == 0 or not sizes.is_nonnegative(line_stride):
             return None
         plane_offset = flat - element.expr - line.expr * line_stride
         plane_stride = plane_offset.alignment or alignment
-        if math.gcd(line_stride, plane_stride) % alignment or plane_offset.bounds[0] < 0:
+        is_aligned = math.gcd(sizes.find_multiple(line_stride), plane_stride) % alignment == 0
+        if not is_aligned or not sizes.is_nonnegative(plane_offset.bounds[0]):
             return None
         shape = element.extent, line.extent, plane_offset.bounds[1] // plane_stride + 1
-        if max(shape) > MAX_EXTENT:
+        if any(map(is_too_long, shape)):
             return None
         return TmaTiledView(
             buffer, shape, (line_stride, plane_stride), plane_offset // plane_stride
@@ -71,6 +80,9 @@ class TmaTiledView:
 
 def add_tensor_map(block: ThreadBlock, buffer: SSAValue, layout: TensorLayout) -> SSAValue:
     """Return a new parameter of the kernel: a tensor map, which the host encodes at each launch."""
+    last = sum((n - 1) * stride for n, stride in zip(layout.shape, (1, *layout.strides)))
+    for room in length_of(buffer.type) - 1 - last, *(MAX_EXTENT - n for n in layout.shape):
+        block.b.assume(sizes.drop_assumptions(room))
     op = host.TensorMapOp(buffer, layout)
     block.host_ops.append(op)
     return block.b.argument(op.result)

@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 from xdsl.ir import SSAValue
 
+from mixr.algebra import sizes
 from mixr.algebra.index import ZERO, Expr, RangeCheck, simplify_predicate
 from mixr.dialects import simt
 from mixr.dialects.simt import WARP, WARP_GROUP
@@ -22,6 +23,7 @@ from mixr.dialects.syntax import dtype_of
 from mixr.dtypes import i1, i32, i64
 from mixr.schedules.builder import Address, IterArg, RegisterAxis, Value, ceil_div
 from mixr.schedules.gpu.common.block import ThreadBlock
+from mixr.schedules.gpu.common.lengths import is_within
 from mixr.targets import Gpu
 
 WARPS_PER_GROUP = WARP_GROUP // WARP
@@ -44,7 +46,7 @@ class WarpSpecializedBlock(ThreadBlock):
     Blocks are persistent: there is at most one a multiprocessor, and each loops over its `tiles`.
 
     - With a `split` of more than 1, a cluster of so many blocks shares each tile, as in split-K,
-      and there is no loop.
+      and there is no loop, however many tiles there are.
     - If it `is_paired`, a cluster of two blocks takes two neighbouring tiles, which count as one and
       share an operand by multicast.
     - With `ping_pong`, each consumer takes every other tile whole. Otherwise they are cooperative:
@@ -66,7 +68,10 @@ class WarpSpecializedBlock(ThreadBlock):
         self.consumers, self.tiles, self.producer_gathers = consumers, tiles, producer_gathers
         self.split, self.is_paired, self.ping_pong = split, is_paired, ping_pong
         self.cluster_size = 2 if is_paired else split
-        self.clusters = min(tiles, gpu.multiprocessors // 2 if is_paired else gpu.multiprocessors)
+        self.max_clusters = gpu.multiprocessors // 2 if is_paired else gpu.multiprocessors
+        self.is_persistent = split == 1 and (ping_pong or not is_within(tiles, self.max_clusters))
+        """If this is false, each cluster has just one tile. Otherwise each has at least one."""
+        self.clusters = sizes.minimum(tiles, self.max_clusters) if self.is_persistent else tiles
         super().__init__(gpu, WARP_GROUP * (consumers + 1), self.clusters * self.cluster_size)
         self.cluster_id = self.block_id // self.cluster_size
         self.cluster_rank = self.block_id % self.cluster_size
@@ -102,16 +107,18 @@ class WarpSpecializedBlock(ThreadBlock):
         self.counters.append(IterArg(self.b.constant(i32, 0)))
         return self.counters[-1]
 
-    def look_up(self, table: SSAValue, index: Expr) -> Value:
-        entry = super().look_up(table, index)
+    def make_uniform(self, value: Value) -> Value:
         # A consumer's loop keeps its uniform registers only if its bounds are known to be uniform.
-        return self.b.read_first_lane(entry) if self.in_consumer else entry
+        return self.b.read_first_lane(value) if self.in_consumer else value
 
-    def clear_shared(self, memory: SSAValue, start: Expr, count: int) -> None:
-        """The consumers zero `count` elements of shared memory, which fill whole 16-byte vectors."""
+    def clear_shared(self, memory: SSAValue, start: Expr, count: int, most: int = 0) -> None:
+        """The consumers zero `count` elements of shared memory, which fill whole 16-byte vectors.
+
+        A symbolic count never exceeds `most`.
+        """
         dtype, threads = dtype_of(memory.type), WARP_GROUP * self.consumers
         element = RegisterAxis("z", 16 // dtype.bytes)
-        own_vector = RegisterAxis("y", ceil_div(count, threads * element.extent))
+        own_vector = RegisterAxis("y", ceil_div(most or count, threads * element.extent))
         vector = own_vector.expr * threads + self.warp * WARP + self.lane
         offset = vector * element.extent + element.expr
         in_range = simplify_predicate([RangeCheck(offset, count)])
