@@ -53,8 +53,10 @@ def bind(plan: Plan, values: sizes.Values) -> Plan:
     def bind_argument(given: BufferSlice | TensorMapArgument) -> BufferSlice | TensorMapArgument:
         if isinstance(given, BufferSlice):
             return bind_buffer(given)
-        shape, strides = evaluate_all(given.shape), evaluate_all(given.strides)
-        return replace(given, shape=shape, strides=strides, buffer=bind_buffer(given.buffer))
+        shape, strides, box = map(evaluate_all, (given.shape, given.strides, given.box))
+        return replace(
+            given, shape=shape, strides=strides, box=box, buffer=bind_buffer(given.buffer)
+        )
 
     def bind_launches(launches: Sequence[Launch]) -> tuple[Launch, ...]:
         bound: list[Launch] = []

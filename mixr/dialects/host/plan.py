@@ -26,7 +26,6 @@ from mixr.dialects.typed_op import (
     TypedOp,
     define_op,
     flag_prop,
-    ints_prop,
     opt_int_prop,
     opt_ints_prop,
     opt_sizes_prop,
@@ -200,7 +199,7 @@ class TensorMapOp(TypedOp):
     buffer = operand_def(MemRefType)
     shape = sizes_prop()
     strides = sizes_prop()
-    box = ints_prop()
+    box = sizes_prop()
     steps = opt_ints_prop()
     lower = opt_ints_prop()
     upper = opt_ints_prop()

@@ -8,6 +8,7 @@ from xdsl.ir import Operation, SSAValue
 from xdsl.utils.exceptions import VerifyException
 
 from mixr import targets
+from mixr.algebra.sizes import is_below
 from mixr.dialects import simt
 from mixr.dialects.host.plan import (
     AllocOp,
@@ -149,7 +150,9 @@ def _verify_copy(copy: Operation, tensor_map: TensorMapOp) -> None:
         dtype = dtype_of(tensor_map.buffer.type)
         require(dtype_of(tile) is dtype, f"has a {tile}, but {given} is of {dtype}")
         box = tensor_map.layout.box_elements
-        require(box <= length_of(tile), f"has a {tile}, but {given} moves {box} elements")
+        require(
+            not is_below(length_of(tile), box), f"has a {tile}, but {given} moves {box} elements"
+        )
 
 
 def _verify_arenas(launches: list[LaunchOp]) -> None:
