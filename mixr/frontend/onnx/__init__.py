@@ -7,9 +7,11 @@ from mixr.frontend.onnx import (  # noqa: F401 - importing them registers their 
     elementwise,
     indexing,
     matmuls,
+    pools,
     quantization,
     reductions,
     shapes,
+    slices,
 )
 from mixr.frontend.onnx.importer import NeedsValues, import_model, import_with_value_callback
 from mixr.frontend.onnx.model import Model

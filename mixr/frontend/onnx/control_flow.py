@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from mixr.dtypes import i1, i64
-from mixr.frontend.onnx.nodes import Node, imports, require_constant
+from mixr.frontend.onnx.nodes import Node, decide_condition, imports, require_constant
 from mixr.frontend.onnx.tensors import Tensor
 from mixr.support.errors import Error
 
@@ -12,7 +12,7 @@ MAX_TRIP_COUNT = 1024
 
 @imports("If")
 def _if(node: Node) -> list[Tensor]:
-    branch = "then_branch" if require_constant(node[0]).any() else "else_branch"
+    branch = "then_branch" if decide_condition(node[0]) else "else_branch"
     return node.import_subgraph(node.require(branch), [], 1)
 
 

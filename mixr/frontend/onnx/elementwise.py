@@ -7,7 +7,7 @@ from functools import reduce
 
 from mixr.dtypes import DType, f32, f64, i1, i64
 from mixr.frontend.onnx.model import dtype_for
-from mixr.frontend.onnx.nodes import IMPORTERS, Node, imports, require_constant
+from mixr.frontend.onnx.nodes import IMPORTERS, Node, imports, require_constant, require_sizes
 from mixr.frontend.onnx.tensors import Tensor, widen_to_f32
 from mixr.support.errors import Error
 
@@ -173,6 +173,11 @@ def _converts_exactly(x: Tensor, dtype: DType) -> bool:
 @imports("Mod")
 def _mod(node: Node) -> Tensor:
     a, b = node[0], node[1]
+    if a.elements is not None and b.data is not None and not a.dtype.is_float:
+        divisor, *others = require_sizes(b)
+        if divisor > 0 and not others and not node.get("fmod", 0) and a.dtype.bits >= 32:
+            remainders = node.builder.list_sizes([n % divisor for n in require_sizes(a)], a.dtype)
+            return remainders.reshape(*[1] * (b.rank - a.rank), *a.shape)
     remainder = a.op("fmod", b)
     if node.get("fmod", 0) or a.dtype.is_unsigned:
         return remainder

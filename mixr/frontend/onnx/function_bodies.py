@@ -13,6 +13,7 @@ from typing import Any
 import onnx
 from onnx import AttributeProto, FunctionProto, NodeProto, helper
 
+from mixr.algebra import sizes
 from mixr.dtypes import DType, f32
 from mixr.frontend.onnx.matmuls import matmul
 from mixr.frontend.onnx.model import element_type_of
@@ -92,10 +93,10 @@ def _shows_each_row_a_key(
     Its function would otherwise take those maxima, over a mask as large as the scores.
     """
     query, key, _, mask, _, _, lengths = (*inputs, *[None] * 7)[:7]
-    if not query or not key or mask or lengths or min(query.rank, key.rank) < 2 or not key.count:
+    if not query or not key or mask or lengths or min(query.rank, key.rank) < 2 or key.is_empty:
         return False
     has_window = "left_window_size" in attributes and attributes["left_window_size"].i >= 0
-    return not has_window or query.shape[-2] <= key.shape[-2]
+    return not has_window or sizes.is_at_most(query.shape[-2], key.shape[-2])
 
 
 def _make_attention_importers(scale: float) -> dict[str, Importer]:
@@ -137,6 +138,11 @@ def _make_attention_importers(scale: float) -> dict[str, Importer]:
     return importers | {"MatMul": multiply_matrices, "Cast": cast}
 
 
+def _describe_type(x: Tensor) -> onnx.TypeProto:
+    shape = [str(n) if sizes.is_symbolic(n) else n for n in x.shape]
+    return helper.make_tensor_type_proto(element_type_of(x.dtype), shape)
+
+
 def _get_function_body(
     schema: Any,
     node: NodeProto,
@@ -156,10 +162,7 @@ def _get_function_body(
     for name, attribute in attributes.items():
         call.attribute.add().CopyFrom(attribute)
         call.attribute[-1].name = name
-    types = [
-        helper.make_tensor_type_proto(element_type_of(x.dtype), x.shape) if x else onnx.TypeProto()
-        for x in inputs
-    ]
+    types = [_describe_type(x) if x else onnx.TypeProto() for x in inputs]
     serialized = call.SerializeToString(), [type.SerializeToString() for type in types]
     try:
         body = FunctionProto.FromString(

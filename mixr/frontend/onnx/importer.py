@@ -13,27 +13,32 @@ from xdsl.ir import Operation, SSAValue
 
 from mixr.algebra import sizes
 from mixr.algebra.hints import SizeRange
+from mixr.algebra.sizes import NeedsStatic
 from mixr.dialects import dims, products, signature
 from mixr.dialects.migraphx import ContractionOp, shaped
+from mixr.dialects.migraphx.iota import PositionOp
 from mixr.dialects.migraphx.values import Array
 from mixr.dialects.plugin_ops import find_onnx_op
 from mixr.dtypes import i1
+from mixr.frontend.onnx.assumptions import NeedsEqual
 from mixr.frontend.onnx.batch_norms import CONV_BATCH_NORM, pair_batch_norms
 from mixr.frontend.onnx.discontinuities import find_discontinuity_inputs
 from mixr.frontend.onnx.function_bodies import prepare_call
 from mixr.frontend.onnx.model import OLDEST_OPSET, Model, opsets_of, walk_nodes
 from mixr.frontend.onnx.node_names import find_kept_nodes, name_of
 from mixr.frontend.onnx.nodes import IMPORTERS, Importer, Node, NotConstant
-from mixr.frontend.onnx.open_shapes import guess_ranges
 from mixr.frontend.onnx.projections import merge_projections
+from mixr.frontend.onnx.refinement import OpenAxes
 from mixr.frontend.onnx.tensors import Tensor, TensorBuilder
 from mixr.support import limits
-from mixr.support.errors import Error
+from mixr.support.errors import Error, OutOfMemory
 
 INVALID_NODE_ERRORS = ValueError, LookupError, TypeError, AttributeError, ArithmeticError
 """An importer raises one of these on a node that breaks its operator's rules."""
 MAX_SHAPE_INPUT_ELEMENTS = 64
 """An input this small may decide a shape. The program is then compiled for each of its values."""
+MAX_IMPORTS = 32
+"""A model is imported at most so often while its symbols are refined. Twice is usual."""
 
 
 class NeedsValues(Exception):
@@ -69,14 +74,18 @@ def import_model(
 
     Every input is an argument, even one that `values` makes a constant. The contractions of the
     nodes in `keep` are marked to stay in f32.
+
+    The shapes may be symbolic, with `ranges` for some of their symbols. The function's arguments then
+    have refined shapes, and NeedsStatic names the symbols of `shapes` that have to be fixed first.
     """
     try:
         _check_inlined_size(model)
         _refuse_unsupported(model)
-        function, weights = _build_function(model, shapes, values, find_kept_nodes(model, keep))
-        if guessed := guess_ranges(shapes):
-            dims.write_ranges(function, {n: (ranges or {}).get(n, x) for n, x in guessed.items()})
-        return function, weights
+        axes = OpenAxes(shapes, ranges or {})
+        try:
+            return _refine_and_build(model, axes, values, find_kept_nodes(model, keep))
+        except NeedsStatic as need:
+            raise axes.restate(need) from None
     except Error as error:
         raise error.at(model.name) from None
 
@@ -97,10 +106,33 @@ def import_with_value_callback(
         values |= {name: value_of(name) for name in names}
 
 
-def _build_function(
-    model: Model, shapes: Mapping[str, Sequence[int]], values: Mapping[str, Array], keep: set[str]
+def _refine_and_build(
+    model: Model, axes: OpenAxes, values: Mapping[str, Array], keep: set[str]
 ) -> tuple[FuncOp, list[Array]]:
-    builder, inputs = TensorBuilder(), model.inputs
+    """Import a model until no symbol is refined. An import that refines one goes on to find more."""
+    for name, array in values.items():
+        for axis, length in enumerate(array.shape):
+            if sizes.is_symbolic(declared := axes.shapes[name][axis]):
+                axes.equate(declared, length)
+    for _ in range(MAX_IMPORTS):
+        revision = axes.revision
+        try:
+            imported = _build_function(model, axes, values, keep)
+        except (Error, NeedsValues) as error:
+            is_open = isinstance(error, NeedsStatic)
+            if axes.revision == revision and not (is_open and axes.exclude_zero(error.symbols)):
+                raise
+        else:
+            if axes.revision == revision:
+                return imported
+    raise sizes.refuse("too many of its lengths depend on each other", *axes.symbols.values())
+
+
+def _build_function(
+    model: Model, axes: OpenAxes, values: Mapping[str, Array], keep: set[str]
+) -> tuple[FuncOp, list[Array]]:
+    revision = axes.revision
+    builder, inputs, shapes = TensorBuilder(axes.begin_import()), model.inputs, axes.shapes
     arguments = {each.name: builder.argument(shapes[each.name], each.dtype) for each in inputs}
     discontinuity_inputs = find_discontinuity_inputs(model.graph)
     graph = pair_batch_norms(model.graph, model.weights, discontinuity_inputs)
@@ -108,7 +140,7 @@ def _build_function(
         name: builder.constant(array) for name, array in (model.weights | dict(values)).items()
     }
     input_names = {t.value: name for name, t in arguments.items() if t.value}
-    importer = _GraphImporter(model, builder, input_names, discontinuity_inputs)
+    importer = _GraphImporter(model, builder, axes, input_names, discontinuity_inputs)
     results = importer.import_graph(
         graph, [], _Scope(ChainMap(arguments | constants), model.opsets, {})
     )
@@ -116,6 +148,10 @@ def _build_function(
     module = builder.graph.module("main_graph", [builder.value_of(tensor) for tensor in results])
     function = module.body.block.first_op
     assert isinstance(function, FuncOp)
+    axes.match_masks(builder.assumptions)
+    if axes.symbols and axes.revision == revision:
+        dims.write_ranges(function, axes.fit_ranges(builder.assumptions))
+        dims.add_requirements(function, builder.assumptions.requirements)
     products.keep_named(function, keep)
     merge_projections(function, builder)
     tensors = [*arguments.values(), *results]
@@ -197,11 +233,12 @@ class _GraphImporter:
         self,
         model: Model,
         builder: TensorBuilder,
+        axes: OpenAxes,
         input_names: dict[SSAValue, str],
         discontinuity_inputs: set[str],
     ):
         self.model, self.builder, self.input_names = model, builder, input_names
-        self.discontinuity_inputs = discontinuity_inputs
+        self.axes, self.discontinuity_inputs = axes, discontinuity_inputs
         self.feeds_discontinuity = False
         """This is set for each top-level node, and holds in its functions and subgraphs too."""
         self.count = 0
@@ -226,6 +263,8 @@ class _GraphImporter:
     def _look_up(self, name: str, scope: _Scope) -> Tensor:
         if name not in scope.values:
             raise Error(f"the value '{name}' is used before anything makes it")
+        if self.axes.replaced:
+            return self.builder.substitute(scope.values[name], self.axes.replaced)
         return scope.values[name]
 
     def _import_nodes(self, nodes: Sequence[NodeProto], scope: _Scope) -> None:
@@ -237,20 +276,40 @@ class _GraphImporter:
             if scope.depth == 1:
                 self.feeds_discontinuity = not self.discontinuity_inputs.isdisjoint(node.output)
             try:
-                results = self._import_node(node, scope)
+                results = self._refine_and_import(node, scope)
             except NotConstant as need:
-                raise self._explain_not_constant(need.tensor, node) from None
+                raise self._explain_not_constant(need.tensor, node, scope) from None
             except (Error, *INVALID_NODE_ERRORS) as error:
                 if scope.depth > 1:  # The model's own node is the one to name.
                     raise
-                if symbols := sizes.find_symbols(
-                    *(n for x in node.input if x in scope.values for n in scope.values[x].shape)
-                ):
-                    raise sizes.NeedsStatic(f"{_title_of(node)}: {error}", None, symbols) from None
-                reason = error.message if isinstance(error, Error) else f"it is not valid ({error})"
-                raise Error(f"{_title_of(node)}: {reason}") from None
+                raise self._explain_refusal(error, node, scope) from None
             scope.values.update((name, x) for name, x in zip(node.output, results) if name and x)
             self._set_locations(node, before)
+
+    def _refine_and_import(self, node: NodeProto, scope: _Scope) -> Sequence[Tensor | None]:
+        """Import a node, and try it again after each refinement of the symbols that it needs."""
+        while True:
+            try:
+                return self._import_node(node, scope)
+            except NeedsEqual as need:
+                replaced = self.axes.replaced
+                self.axes.equate(need.a, need.b)
+                if self.axes.replaced is replaced:  # Only a new import sees such a refinement.
+                    raise sizes.refuse(f"{need.a} must equal {need.b}", need.a, need.b) from None
+
+    def _explain_refusal(self, error: Exception, node: NodeProto, scope: _Scope) -> Error:
+        """Name the node in an error. What is refused of symbolic sizes may be right at some values."""
+        reason = error.message if isinstance(error, Error) else f"it is not valid ({error})"
+        if isinstance(error, NeedsStatic):
+            return NeedsStatic(f"{_title_of(node)}: {reason}", None, error.symbols)
+        inputs = [scope.values[name] for name in node.input if name in scope.values]
+        lengths = [n for x in inputs for n in x.shape]
+        lengths += [n for x in inputs if x.elements is not None for n in x.elements.flat]
+        if (symbols := sizes.find_symbols(*lengths)) and not isinstance(error, OutOfMemory):
+            return NeedsStatic(
+                f"{_title_of(node)}: this needs a static size: {reason}", None, symbols
+            )
+        return Error(f"{_title_of(node)}: {reason}")
 
     def _set_locations(self, node: NodeProto, before: Operation | None) -> None:
         """Give the ops after `before` this node's location. An outer node overrides inner ones."""
@@ -263,16 +322,25 @@ class _GraphImporter:
             op.location = location
             op = op.prev_op
 
-    def _explain_not_constant(self, tensor: Tensor, node: NodeProto) -> Exception:
-        """Return NeedsValues if small inputs would make the tensor constant, and else an Error."""
-        sources, stack = set[SSAValue](), [tensor.value]
+    def _explain_not_constant(self, tensor: Tensor, node: NodeProto, scope: _Scope) -> Exception:
+        """Return NeedsValues or NeedsStatic if that would make the tensor constant, and else an Error."""
+        sources, stack = set[SSAValue](), [self.builder.value_of(tensor)]
         while stack:
-            if (value := stack.pop()) is not None and value not in sources:
+            if (value := stack.pop()) not in sources:
                 sources.add(value)
                 if isinstance(value.owner, Operation):
                     stack += value.owner.operands
         inputs = {self.input_names[v]: v for v in sources if v in self.input_names}
-        large = [name for name, v in inputs.items() if shaped(v).count > MAX_SHAPE_INPUT_ELEMENTS]
+        counts = {name: shaped(value).count for name, value in inputs.items()}
+        large = [name for name, n in counts.items() if sizes.is_below(MAX_SHAPE_INPUT_ELEMENTS, n)]
+        lengths = [*counts.values()]
+        if not inputs:
+            lengths = [n for value in sources for n in shaped(value).shape]
+            lengths += [op.extreme for v in sources if isinstance(op := v.owner, PositionOp)]
+        if sizes.is_symbolic(*lengths) and not large:
+            names = " and ".join(sorted(sizes.find_symbols(*lengths)))
+            need = sizes.refuse(f"a shape, an attribute or a branch depends on {names}", *lengths)
+            return need if scope.depth > 1 else self._explain_refusal(need, node, scope)
         if inputs and not large:
             return NeedsValues(set(inputs))
         cause = f"the data in '{large[0]}'" if large else "a large constant"

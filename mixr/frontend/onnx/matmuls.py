@@ -5,8 +5,9 @@ import re
 from collections import Counter
 
 from mixr.dtypes import DType
+from mixr.frontend.onnx.assumptions import broadcast_shapes, match_lengths
 from mixr.frontend.onnx.nodes import Node, find_accumulator_type, imports
-from mixr.frontend.onnx.tensors import Tensor, arange, broadcast_shapes, widen_to_f32
+from mixr.frontend.onnx.tensors import Tensor, widen_to_f32
 from mixr.support.errors import Error
 
 
@@ -90,8 +91,9 @@ def _take_diagonals(x: Tensor, labels: str) -> Labelled:
         for _ in range(count - 1):
             first, last = labels.index(label), labels.rindex(label)
             others, n = [i for i in range(x.rank) if i not in (first, last)], x.shape[first]
+            match_lengths(n, x.shape[last])
             square = x.transpose(*others, first, last).reshape(*(x.shape[i] for i in others), n * n)
-            x = square.take(len(others), arange(n) * (n + 1))
+            x = square.take_evenly(len(others), 0, [n + 1], [n])
             labels = "".join(labels[i] for i in others) + label
     return x, labels
 

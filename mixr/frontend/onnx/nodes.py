@@ -9,6 +9,8 @@ from onnx import GraphProto
 
 from mixr.dialects.migraphx.values import Array
 from mixr.dtypes import DType
+from mixr.frontend.onnx.assumptions import Assumptions
+from mixr.frontend.onnx.size_folding import Condition, to_size
 from mixr.frontend.onnx.tensors import Tensor, TensorBuilder, check_table_size
 from mixr.support import limits
 from mixr.support.errors import Error
@@ -28,6 +30,21 @@ def require_constant(tensor: Tensor) -> Array:
     if not all(data.strides):
         check_table_size(tensor.count)
     return data
+
+
+def require_sizes(tensor: Tensor) -> list[Any]:
+    """Return the elements of an integer tensor as a flat list, if they are numbers or sizes."""
+    if tensor.elements is None or tensor.dtype.is_float:
+        return require_constant(tensor).reshape(-1).tolist()
+    return [*map(to_size, tensor.elements.flat)]
+
+
+def decide_condition(tensor: Tensor) -> bool:
+    """Tell whether a condition holds. If it varies with the sizes, each call must give the typical answer."""
+    element = tensor.elements.item() if tensor.elements is not None and tensor.count == 1 else None
+    if isinstance(element, Condition):
+        return tensor.builder.assumptions.decide(element.margin)
+    return bool(require_constant(tensor).any())
 
 
 @dataclass
@@ -58,6 +75,10 @@ class Node:
         return self.inputs[position] if position < len(self.inputs) else None
 
     @property
+    def assumptions(self) -> Assumptions:
+        return self.builder.assumptions
+
+    @property
     def tensors(self) -> list[Tensor]:
         """The list holds every input. A missing one is an error."""
         return [self[i] for i in range(len(self.inputs))]
@@ -75,12 +96,25 @@ class Node:
 
     def get_list(self, name: str, position: int) -> list[Any] | None:
         """Return a list that older opsets give as an attribute, and newer ones as a constant input."""
-        if (tensor := self.optional(position)) is None:
+        if (tensor := self._find_list(name, position)) is None:
             return self.get(name)
-        if tensor.dtype.is_float and tensor.count and name not in ("scales", "roi"):
-            raise Error(f"its {name} must be integers, but are {tensor.dtype.numpy}")
-        limits.LIST_ITEMS.check(tensor.count, f"its {name}")
         return require_constant(tensor).reshape(-1).tolist()
+
+    def get_sizes(self, name: str, position: int) -> list[Any]:
+        """Do as `get_list`, for integers that may be symbolic. A missing list is empty."""
+        if (tensor := self._find_list(name, position)) is None:
+            return self.get(name) or []
+        return require_sizes(tensor)
+
+    def _find_list(self, name: str, position: int) -> Tensor | None:
+        if (tensor := self.optional(position)) is None:
+            return None
+        if tensor.dtype.is_float and not tensor.is_empty and name not in ("scales", "roi"):
+            raise Error(f"its {name} must be integers, but are {tensor.dtype.numpy}")
+        if tensor.is_symbolic:
+            raise NotConstant(tensor)
+        limits.LIST_ITEMS.check(tensor.count, f"its {name}")
+        return tensor
 
     def has_output(self, output: int) -> bool:
         """Return whether the model asks for this optional output."""

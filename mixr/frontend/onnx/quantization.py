@@ -1,6 +1,7 @@
 """These importers handle the quantization operators. Integer contractions are exact."""
 
-from mixr.dtypes import DTYPES, DType, f32, f64, i16, i32
+from mixr.algebra import sizes
+from mixr.dtypes import DTYPES, DType, f32, f64, i16, i32, i64
 from mixr.frontend.onnx.convolutions import convolution
 from mixr.frontend.onnx.elementwise import cast
 from mixr.frontend.onnx.matmuls import matmul
@@ -11,6 +12,9 @@ from mixr.frontend.onnx.tensors import Tensor, arange
 
 def _align_with_axis(values: Tensor, x: Tensor, axis: int, block: int = 0) -> Tensor:
     """Shape per-tensor, per-axis or per-block parameters so that they broadcast against `x`."""
+    if block and sizes.is_symbolic(length := x.shape[axis]):
+        blocks = x.builder.iota([length], 0, i64) / block
+        return values.op("gather", blocks, axis=x.normalize_axis(axis))
     if block:
         return values.take(x.normalize_axis(axis), arange(x.shape[axis]) // block)
     if values.count == 1:

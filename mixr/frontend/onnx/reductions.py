@@ -4,8 +4,9 @@ import math
 from collections.abc import Callable, Sequence
 
 from mixr.dtypes import f32, f64
+from mixr.frontend.onnx.assumptions import match_lengths
 from mixr.frontend.onnx.nodes import Node, imports
-from mixr.frontend.onnx.tensors import Tensor, arange, check_table_size, widen_to_f32
+from mixr.frontend.onnx.tensors import Tensor, widen_to_f32
 from mixr.support.errors import Error
 
 Axes = Sequence[int]
@@ -131,10 +132,12 @@ def _layer_norm(node: Node) -> list[Tensor]:
 @imports("InstanceNormalization", "GroupNormalization")
 def _group_norm(node: Node) -> Tensor:
     x = node[0]
-    if not x.count:
+    if x.is_empty:
         return x
     groups = node.get("num_groups", x.shape[1])
-    if groups < 1 or x.shape[1] % groups:
+    if node[1].count != groups:
+        match_lengths(x.shape[1], node[1].count)
+    if groups < 1 or not match_lengths(x.shape[1] % groups, 0):
         raise Error(f"its {x.shape[1]} channels do not divide into {groups} groups")
     grouped = x.reshape(x.shape[0], groups, math.prod(x.shape[1:]) // groups)
     y, _, _ = _standardize(grouped, [2], node.get("epsilon", 1e-5))
@@ -173,11 +176,10 @@ def _lp_norm(node: Node) -> Tensor:
 @imports("LRN")
 def _local_response_norm(node: Node) -> Tensor:
     x, size = widen_to_f32(node[0]), node.require("size")
-    check_table_size(x.shape[1], size)
     pads = [0] * (2 * x.rank)
     pads[1], pads[x.rank + 1] = (size - 1) // 2, size // 2
     squares = (x * x).op("pad", 0, pads=pads)
-    windows = squares.take(1, arange(x.shape[1])[:, None] + arange(size))
+    windows = squares.take_evenly(1, 0, [1, 1], [x.shape[1], size])
     square_sum = windows.reduce("sum", [2], keep=False)
     energy = square_sum * (node.get("alpha", 1e-4) / size) + node.get("bias", 1.0)
     return (x / energy.op("pow", node.get("beta", 0.75))).to(node[0].dtype)

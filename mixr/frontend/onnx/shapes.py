@@ -1,27 +1,27 @@
-"""These importers handle the operators that make constants, change shapes, pad or resize."""
+"""These importers handle the operators that make constants, change shapes or resize."""
 
-import itertools
 import math
-from fractions import Fraction
 
 import numpy as np
 from xdsl.dialects.builtin import FloatAttr
 from xdsl.dialects.builtin import f32 as single
 
-from mixr.dtypes import f32, i64
+from mixr.algebra import sizes
+from mixr.dtypes import f32, f64, i64
+from mixr.frontend.onnx.assumptions import broadcast_shapes, match_shapes
 from mixr.frontend.onnx.model import dtype_for
-from mixr.frontend.onnx.nodes import IMPORTERS, Node, imports, require_constant
-from mixr.frontend.onnx.tensors import Tensor, arange, broadcast_shapes, check_table_size
+from mixr.frontend.onnx.nodes import IMPORTERS, Node, imports, require_constant, require_sizes
+from mixr.frontend.onnx.tensors import Tensor, arange
 from mixr.support.errors import Error
 
 IMPORTERS.update(
-    Size=lambda node: node.builder.constant(node[0].count, i64),
-    Shape=lambda node: node.builder.constant(
-        node[0].shape[node.get("start", 0) : node.get("end")], i64
+    Size=lambda node: node.builder.list_sizes(node[0].count),
+    Shape=lambda node: node.builder.list_sizes(
+        node[0].shape[node.get("start", 0) : node.get("end")]
     ),
     Transpose=lambda node: node[0].transpose(*node.get("perm", reversed(range(node[0].rank)))),
     Expand=lambda node: node[0].broadcast(
-        broadcast_shapes(node[0].shape, node.get_list("shape", 1) or [])
+        broadcast_shapes(node[0].shape, node.get_sizes("shape", 1))
     ),
 )
 
@@ -29,7 +29,7 @@ IMPORTERS.update(
 @imports("Concat")
 def _concat(node: Node) -> Tensor:
     # Some exporters pass an empty tensor of another rank.
-    parts = [x for x in node.tensors if x.count] or node.tensors
+    parts = [x for x in node.tensors if not x.is_empty] or node.tensors
     return (
         parts[0] if len(parts) == 1 else node.builder.op("concat", *parts, axis=node.get("axis", 1))
     )
@@ -50,19 +50,42 @@ def _constant(node: Node) -> Tensor:
 @imports("ConstantOfShape")
 def _constant_of_shape(node: Node) -> Tensor:
     value = node.builder.constant(node.get("value", np.float32(0)).reshape(()))
-    return value.broadcast(node.get_list("shape", 0) or [])
+    return value.broadcast(node.get_sizes("shape", 0))
 
 
 @imports("Range")
 def _range(node: Node) -> Tensor:
     dtype = node[0].dtype
-    wide = np.float64 if dtype.is_float else np.int64
-    start, limit, delta = (require_constant(x).astype(wide).item() for x in node.tensors)
-    if dtype.is_float:
+    if not dtype.is_float:
+        (start,), (limit,), (delta,) = map(require_sizes, node.tensors)
+        return _count_up(node, start, _clamp_count(node, -((start - limit) // delta)), delta).to(
+            dtype
+        )
+    if all(x.elements is None for x in node.tensors):
+        start, limit, delta = (require_constant(x).astype(np.float64).item() for x in node.tensors)
         count = math.ceil((limit - start) / delta)
+        return node.builder.constant(start + arange(max(count, 0)) * delta, dtype)
+    start, limit, delta = (x.to(f64).reshape() for x in node.tensors)
+    (count,) = require_sizes(((limit - start) / delta).op("ceil").to(i64))
+    steps = _count_up(node, 0, _clamp_count(node, count), 1)
+    if all(x.data is not None and x.data == int(x.data) for x in (start, delta)):
+        return (start.to(i64) + steps * delta.to(i64)).to(dtype)
+    return (start + steps.to(f64) * delta).to(dtype)
+
+
+def _clamp_count(node: Node, count: int) -> int:
+    return 0 if node.assumptions.proves(-count) else count
+
+
+def _count_up(node: Node, start: int, count: int, delta: int) -> Tensor:
+    if not sizes.is_symbolic(start, count, delta):
+        return node.builder.constant(start + arange(count) * delta, i64)
+    if sizes.is_symbolic(count):
+        steps = node.builder.iota([count], 0, i64)
     else:
-        count = math.ceil(Fraction(int(limit - start), int(delta)))
-    return node.builder.constant(start + arange(max(count, 0)) * delta, dtype)
+        steps = node.builder.constant(arange(count), i64)
+    steps = steps if delta == 1 else steps * delta
+    return steps if start == 0 else steps + start
 
 
 @imports("EyeLike")
@@ -74,7 +97,11 @@ def _eye_like(node: Node) -> Tensor:
 
 @imports("Reshape")
 def _reshape(node: Node) -> Tensor:
-    x, dims = node[0], node.get_list("shape", 1) or []
+    x, dims = node[0], node.get_sizes("shape", 1)
+    if x.builder.has_symbols and not node.get("allowzero"):
+        # A size that turned out to be 0 would copy the input's length.
+        moved = (n for i, n in enumerate(dims) if n not in x.shape[i : i + 1])
+        node.assumptions.assume(*(n - 1 for n in moved if sizes.is_symbolic(n)))
     return x.reshape(
         *(x.shape[i] if n == 0 and not node.get("allowzero") else n for i, n in enumerate(dims))
     )
@@ -91,8 +118,10 @@ def _squeeze(node: Node) -> Tensor:
     x, given = node[0], node.get_list("axes", 1)
     if given is None:
         axes = [i for i, n in enumerate(x.shape) if n == 1]
+        node.assumptions.assume(*(n - 2 for n in x.shape if sizes.is_symbolic(n)))
     else:
         axes = list(map(x.normalize_axis, given))
+        match_shapes([x.shape[axis] for axis in axes], [1] * len(axes))
     return x.reshape(*(n for i, n in enumerate(x.shape) if i not in axes))
 
 
@@ -105,35 +134,9 @@ def _unsqueeze(node: Node) -> Tensor:
     return x.reshape(*(1 if i in axes else next(lengths) for i in range(x.rank + len(axes))))
 
 
-@imports("Slice")
-def _slice(node: Node) -> Tensor:
-    x = node[0]
-    starts = node.get_list("starts", 1) or []
-    ends = node.get_list("ends", 2) or []
-    axes = node.get_list("axes", 3) or range(len(starts))
-    steps = node.get_list("steps", 4) or itertools.repeat(1)
-    for axis, start, end, step in zip(axes, starts, ends, steps):
-        axis = x.normalize_axis(axis)
-        length = x.shape[axis]
-        x = x.take(axis, range(length)[max(start, -length) : end : step])
-    return x
-
-
-@imports("Split")
-def _split(node: Node) -> list[Tensor]:
-    x, parts = node[0], len(node.outputs)
-    axis = x.normalize_axis(node.get("axis", 0))
-    length = x.shape[axis]
-    sizes = node.get_list("split", 1) or [-(-length // parts)] * parts
-    if node.get_list("split", 1) and sum(sizes) != length:
-        raise Error(f"the parts {sizes} do not add up to the length {length}")
-    ends = list(itertools.accumulate(sizes, initial=0))
-    return [x.take(axis, range(length)[start:end]) for start, end in itertools.pairwise(ends)]
-
-
 @imports("Tile")
 def _tile(node: Node) -> Tensor:
-    x, repeats = node[0], node.get_list("repeats", 1) or []
+    x, repeats = node[0], node.get_sizes("repeats", 1)
     spaced = x.reshape(*(m for n in x.shape for m in (1, n)))
     repeated = spaced.broadcast([m for pair in zip(repeats, x.shape, strict=True) for m in pair])
     return repeated.reshape(*(r * n for r, n in zip(repeats, x.shape)))
@@ -161,27 +164,6 @@ def _space_to_depth(node: Node) -> Tensor:
     )
 
 
-@imports("Pad")
-def _pad(node: Node) -> Tensor:
-    x, given, mode = node[0], node.get_list("pads", 1) or [], node.get("mode", "constant")
-    axes = [x.normalize_axis(axis) for axis in node.get_list("axes", 3) or range(x.rank)]
-    if len(given) != 2 * len(axes) or mode not in ("constant", "edge", "reflect", "wrap"):
-        raise Error(f"cannot pad {len(axes)} axes by {given} in the mode '{mode}'")
-    for axis, low, high in zip(axes, given, given[len(axes) :]):
-        length, pads = x.shape[axis], [0] * (2 * x.rank)
-        pads[axis], pads[x.rank + axis] = sides = max(low, 0), max(high, 0)
-        if mode != "constant":
-            check_table_size(length + sum(sides))
-            kept = arange(length)[max(-low, 0) : max(length + min(high, 0), 0)]
-            if low or high:
-                x = x.take(axis, np.pad(kept, sides, mode))
-            continue
-        if any(sides):
-            x = x.op("pad", node.optional(2) or node.get("value", 0), pads=pads)
-        x = x.take(axis, range(max(-low, 0), x.shape[axis] + min(high, 0)))
-    return x
-
-
 @imports("Resize", "Upsample")
 def _resize(node: Node) -> Tensor:
     x, attributes = node[0], dict(node.attributes)
@@ -189,11 +171,11 @@ def _resize(node: Node) -> Tensor:
         return _resize_before_opset_11(
             x, node.get("mode", "nearest"), node.get_list("scales", max(1, len(node.inputs) - 1))
         )
-    if (given := node.optional(2)) and given.count and given.dtype is not f32:
+    if (given := node.optional(2)) and not given.is_empty and given.dtype is not f32:
         raise Error(f"its scales must be float32, but are {given.dtype.numpy}")
     attributes |= {
         "scales": _to_f32_attributes(node.get_list("scales", 2)),
-        "sizes": node.get_list("sizes", 3) or None,
+        "sizes": [*map(sizes.as_length, node.get_sizes("sizes", 3))] or None,
     }
     if node.get("coordinate_transformation_mode") == "tf_crop_and_resize":
         attributes["roi"] = _to_f32_attributes(node.get_list("roi", 1))

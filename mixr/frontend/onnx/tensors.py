@@ -4,6 +4,8 @@ A `Tensor` is either a constant or an SSA value of the function being built. An 
 folded at once, with the reference's meaning of that op, so folded values agree with the kernels.
 Positions are the exception: an op that would spread them, as a mask does, is built from `iota`.
 Booleans are bytes of 0 or 1 in the IR.
+
+Lengths may be symbolic. So may the elements of a small tensor, and ops on those are folded too.
 """
 
 from __future__ import annotations
@@ -16,16 +18,28 @@ from typing import Any
 import numpy as np
 from xdsl.ir import Block, SSAValue
 
+from mixr.algebra import sizes
 from mixr.algebra.index import packed_strides
 from mixr.dialects import migraphx as mx
 from mixr.dialects.migraphx import Shaped, shaped
 from mixr.dialects.migraphx.elementary import FunctionOp
-from mixr.dialects.migraphx.values import Array, narrow, widen
+from mixr.dialects.migraphx.values import Array
 from mixr.dtypes import DTYPES, DType, f32, i1, i32, i64
 from mixr.frontend.graph_builder import GraphBuilder, build_op
+from mixr.frontend.onnx.assumptions import (
+    Assumptions,
+    broadcast_shapes,
+    match_lengths,
+    match_shapes,
+)
+from mixr.frontend.onnx.constant_folding import (
+    MAX_SPREAD_POSITIONS,
+    drop_broadcast_axes,
+    fold_constants,
+)
 from mixr.frontend.onnx.model import dtype_of_array
-from mixr.frontend.onnx.positions import LARGEST, drop_repeats, match_positions
-from mixr.reference.evaluate import apply
+from mixr.frontend.onnx.positions import LARGEST, match_positions
+from mixr.frontend.onnx.size_folding import fold_sizes, is_open
 from mixr.support import limits, memory
 from mixr.support.errors import Error
 
@@ -36,10 +50,6 @@ MAX_LITERAL_INTEGERS = 1 << 14
 
 The limit is higher for integers, since fusion reads them to recognise evenly spaced indices.
 """
-MAX_FOLD_GROWTH = 1 << 22
-"""An op whose result has this many more elements than its operands is not folded."""
-MAX_SPREAD_POSITIONS = 1 << 10
-"""Positions are folded into something larger than their sources only up to this many elements."""
 
 
 def storage_type(dtype: DType) -> DType:
@@ -74,6 +84,8 @@ class Tensor:
     value: SSAValue | None = None
     sources: tuple[Tensor, ...] = ()
     """If the value is made of constants alone but was not folded, these are its op's operands."""
+    elements: Array | None = None
+    """If it is small and made of sizes, this array of objects has what `fold_sizes` knows of it."""
 
     __add__ = __radd__ = _make_binary("add")
     __mul__ = __rmul__ = _make_binary("mul")
@@ -99,6 +111,15 @@ class Tensor:
         return math.prod(self.shape)
 
     @property
+    def is_empty(self) -> bool:
+        """This says whether it has no elements, whatever the values of its symbols."""
+        return 0 in self.shape
+
+    @property
+    def is_symbolic(self) -> bool:
+        return sizes.is_symbolic(*self.shape)
+
+    @property
     def is_known(self) -> bool:
         """This says whether its elements follow from constants alone."""
         return self.data is not None or bool(self.sources)
@@ -117,7 +138,7 @@ class Tensor:
                 continue
             data = x.data
             if x.value is not None and x.sources and isinstance(op := x.value.owner, mx.TensorOp):
-                data = _fold_constants(op, [found[y] for y in x.sources])
+                data = fold_constants(op, [found[y] for y in x.sources])
             if data is None:
                 return self
             found[x] = data
@@ -130,7 +151,9 @@ class Tensor:
         return axis % rank
 
     def like(self, other: Tensor | Any) -> Tensor:
-        """Return `other` as a tensor. A number or an array takes this tensor's type."""
+        """Return `other` as a tensor. A number, a size or an array takes this tensor's type."""
+        if sizes.is_symbolic(other):
+            return self.builder.list_sizes(other).to(self.dtype)
         return other if isinstance(other, Tensor) else self.builder.constant(other, self.dtype)
 
     def op(self, kind: str, *others: Tensor | float, **attributes: Any) -> Tensor:
@@ -161,6 +184,8 @@ class Tensor:
         return self.builder.op("where", *(x.broadcast(shape) for x in operands), dtype=typed.dtype)
 
     def reshape(self, *shape: int) -> Tensor:
+        if self.is_symbolic or sizes.is_symbolic(*shape):
+            shape = _fit_shape(self.shape, shape)
         return self if shape == self.shape else self.op("reshape", dims=shape)
 
     def transpose(self, *order: int) -> Tensor:
@@ -172,6 +197,10 @@ class Tensor:
         return self.transpose(*order)
 
     def broadcast(self, shape: Sequence[int]) -> Tensor:
+        if self.is_symbolic or sizes.is_symbolic(*shape):
+            shape = tuple(map(sizes.as_length, shape))
+            for n, wanted in zip(reversed(self.shape), reversed(shape)):
+                match_lengths(wanted if n == 1 else n, wanted)
         if tuple(shape) == self.shape:
             return self
         ranked = self.reshape(*[1] * (len(shape) - self.rank), *self.shape)
@@ -179,13 +208,17 @@ class Tensor:
 
     def take(self, axis: int, positions: range | Array) -> Tensor:
         """Index one axis, as `np.take` does: by a slice if possible, and otherwise by a gather."""
-        if isinstance(positions, range) and positions.step == 1 and len(positions):
-            if len(positions) == self.shape[axis]:
-                return self
-            return self.op("slice", axes=[axis], starts=[positions.start], ends=[positions.stop])
         if isinstance(positions, range):
-            return self.take_evenly(axis, positions.start, [positions.step], [len(positions)])
+            return self.take_run(axis, positions.start, len(positions), positions.step)
         return self.op("gather", self.builder.constant(positions, i64), axis=axis)
+
+    def take_run(self, axis: int, start: int, count: int, step: int = 1) -> Tensor:
+        """Keep `count` positions of an axis, from `start` on and `step` apart."""
+        if step != 1 or count == 0:
+            return self.take_evenly(axis, start, [step], [count])
+        if start == 0 and sizes.as_length(count) == self.shape[axis]:
+            return self
+        return self.op("slice", axes=[axis], starts=[start], ends=[start + count])
 
     def take_evenly(
         self, axis: int, start: int, steps: Sequence[int], counts: Sequence[int]
@@ -194,7 +227,9 @@ class Tensor:
 
         Fusion reads this as a view. Positions that are too many for a literal come from `iota`.
         """
-        is_long = math.prod(counts) > MAX_LITERAL_INTEGERS and self.shape[axis] < 2**31
+        if sizes.is_symbolic(start, *steps, *counts):
+            return self.take_traced(axis, start, steps, [*map(sizes.as_length, counts)])
+        is_long = math.prod(counts) > MAX_LITERAL_INTEGERS and self._has_short_axis(axis)
         if is_long and not self.is_known:
             terms = [self.builder.iota(counts, i) * step for i, step in enumerate(steps)]
             return self.op("gather", sum(terms[1:], terms[0]) + start, axis=axis)
@@ -202,6 +237,26 @@ class Tensor:
         grids = np.indices(counts, np.int64, sparse=True)
         offsets = np.asarray(sum(step * grid for step, grid in zip(steps, grids)))
         return self.take(axis, start + offsets)
+
+    def _has_short_axis(self, axis: int) -> bool:
+        """Tell whether 32 bits count along an axis."""
+        return self.builder.assumptions.proves(2**31 - 1 - self.shape[axis])
+
+    def take_traced(
+        self, axis: int, start: int, steps: Sequence[int], counts: Sequence[int]
+    ) -> Tensor:
+        """Do as `take_evenly` without a table: take the distinct positions, and then repeat them."""
+        before, after = self.shape[:axis], self.shape[axis + 1 :]
+        if 0 in counts:
+            return self.builder.make_empty((*before, *counts, *after), self.dtype)
+        distinct = [1 if step == 0 else n for step, n in zip(steps, counts)]
+        moving = [i for i, n in enumerate(distinct) if n != 1]
+        if all(steps[i] == packed_strides(distinct)[i] for i in moving):
+            taken = self.take_run(axis, start, math.prod(distinct))
+        else:
+            terms = [self.builder.iota(distinct, i, i64) * steps[i] for i in moving]
+            taken = self.op("gather", sum(terms[1:], terms[0]) + start, axis=axis)
+        return taken.reshape(*before, *distinct, *after).broadcast((*before, *counts, *after))
 
     def reduce(self, kind: str, axes: Sequence[int], keep: bool = True) -> Tensor:
         """Reduce over `axes`. With `keep` they stay, at length 1, as with NumPy's `keepdims`."""
@@ -214,13 +269,40 @@ class Tensor:
     def iota(self, axis: int) -> Tensor:
         """Return each element's coordinate along `axis`, with length 1 on the other axes.
 
-        It is a constant, which can be folded, unless it is too long to be recognised as positions.
+        It is a constant, which folds, unless it is symbolic or too long to be recognised as positions.
         """
         length = self.shape[axis]
-        if length >= LARGEST:
+        if sizes.is_symbolic(length) or length >= LARGEST:
             return self.builder.iota(self.shape, axis, i64)
         shape = [length if i == axis else 1 for i in range(self.rank)]
         return self.builder.constant(arange(length).reshape(shape), i64)
+
+
+def _fit_shape(old: Sequence[int], new: Sequence[int]) -> tuple[int, ...]:
+    """Work out the -1 of a reshape with symbolic lengths, and make both shapes hold as much."""
+    count, known = math.prod(old), math.prod(sizes.as_length(n) for n in new if n != -1)
+    if new.count(-1) > 1 or sizes.is_at_most(known, 0 if -1 in new else -1):
+        return tuple(new)
+    if -1 in new and not sizes.divides(known, count):
+        count, known = sizes.drop_assumptions(count), sizes.drop_assumptions(known)
+    divisor = known if sizes.is_nonnegative(known) else sizes.as_length(known)
+    rest = count // divisor if -1 in new else 1
+    if sizes.drop_assumptions(rest * known - count) != 0:
+        _match_moved_symbols(old, new)
+        match_lengths(count, rest * known)
+    return tuple(sizes.as_length(rest if n == -1 else n) for n in new)
+
+
+def _match_moved_symbols(old: Sequence[int], new: Sequence[int]) -> None:
+    """Take the first symbol that a reshape drops to be the first that it brings, as a batch would be."""
+    before, after = sizes.find_symbols(*old), sizes.find_symbols(*new)
+    dropped = [n for n in old if n in before.values() and n not in after.values()]
+    brought = [n for n in new if n in after.values() and n not in before.values()]
+    if not dropped or not brought:
+        return
+    is_aligned = (old[0], new[0]) == (dropped[0], brought[0])
+    if is_aligned if -1 in new else len(dropped) == len(brought) > 1:
+        match_lengths(dropped[0], brought[0])
 
 
 def widen_to_f32(x: Tensor) -> Tensor:
@@ -240,25 +322,12 @@ def arange(count: int) -> Array:
     return np.arange(count, dtype=np.int64)
 
 
-def broadcast_shapes(*shapes: Sequence[int]) -> tuple[int, ...]:
-    """Return the shape that these shapes broadcast to, by NumPy's rules."""
-    limits.RANK.check(max(map(len, shapes)), "a tensor")
-    try:
-        return np.broadcast_shapes(*map(tuple, shapes))
-    except ValueError:
-        raise Error(f"cannot broadcast the shapes {' and '.join(map(str, shapes))}") from None
-
-
-def _drop_broadcast_axes(data: Array) -> Array:
-    """Cut each axis of stride 0 to length 1."""
-    return data[(..., *(slice(None) if stride else slice(1) for stride in data.strides))]
-
-
 class TensorBuilder:
     """The builder holds the function being built. Large constants become its last arguments."""
 
-    def __init__(self) -> None:
-        self.graph = GraphBuilder()
+    def __init__(self, assumptions: Assumptions | None = None) -> None:
+        self.graph, self.assumptions = GraphBuilder(), assumptions or Assumptions()
+        self.has_symbols = bool(self.assumptions.ranges)
         self.weights: dict[SSAValue, Array] = {}
 
     def argument(self, shape: Sequence[int], dtype: DType) -> Tensor:
@@ -274,9 +343,40 @@ class TensorBuilder:
                 self, dtype, array.shape, array.astype(storage_type(dtype).numpy, copy=False)
             )
 
+    def list_sizes(self, values: Any, dtype: DType = i64) -> Tensor:
+        """Return a size, or a list or an array of them, as a tensor. Numbers make a constant."""
+        elements = np.asarray(values, object)
+        if not any(map(is_open, elements.flat)):
+            return self.constant(elements.astype(storage_type(dtype).numpy), dtype)
+        return Tensor(self, dtype, elements.shape, elements=elements)
+
+    def make_empty(self, shape: Sequence[int], dtype: DType) -> Tensor:
+        """Return a tensor without elements. Its other axes may be symbolic."""
+        lengths = [1 if sizes.is_symbolic(n) else n for n in shape]
+        empty = self.constant(np.zeros(lengths, np.uint8), dtype)
+        if not sizes.is_symbolic(*shape):
+            return empty
+        value = self.graph.op("multibroadcast", self.value_of(empty), shape=shape, out_lens=shape)
+        return Tensor(self, dtype, shaped(value).shape, value=value)
+
+    def substitute(self, x: Tensor, values: sizes.Values) -> Tensor:
+        """Return a stand-in for a tensor once some symbols have new values. Only its sizes are right."""
+        elements = [] if x.elements is None else list(x.elements.flat)
+        if not all(isinstance(n, int | sizes.Size) for n in elements):
+            return self.argument(x.shape, x.dtype)
+        if values.keys().isdisjoint(sizes.find_symbols(*x.shape, *elements)):
+            return x
+        if elements:
+            renewed = np.array([sizes.substitute(n, values) for n in elements], object)
+            return self.list_sizes(renewed.reshape(x.shape), x.dtype)
+        return self.argument(
+            [sizes.as_length(sizes.substitute(n, values)) for n in x.shape], x.dtype
+        )
+
     def iota(self, shape: Sequence[int], axis: int, dtype: DType = i32) -> Tensor:
         """Build the op that counts along one axis of a shape, with length 1 on the other axes."""
-        lengths = tuple(n if i == axis else 1 for i, n in enumerate(shape))
+        lengths = tuple(sizes.as_length(n) if i == axis else 1 for i, n in enumerate(shape))
+        self.assumptions.assume_nonempty(lengths[axis])
         value = self.graph.op("iota", shape=lengths, dtype=dtype, axis=axis)
         return Tensor(self, dtype, lengths, value=value)
 
@@ -288,16 +388,34 @@ class TensorBuilder:
 
     def value_of(self, tensor: Tensor) -> SSAValue:
         """Return a tensor's SSA value. A constant is put into the function on first use."""
+        if tensor.value is None and tensor.elements is not None:
+            tensor.value = self._materialize_sizes(tensor.elements, tensor.dtype)
         if tensor.value is None:
             assert tensor.data is not None
             tensor.value = self._materialize(
-                _drop_broadcast_axes(tensor.data), storage_type(tensor.dtype)
+                drop_broadcast_axes(tensor.data), storage_type(tensor.dtype)
             )
             if shaped(tensor.value).shape != tensor.shape:
                 tensor.value = self.graph.op(
                     "multibroadcast", tensor.value, shape=tensor.shape, out_lens=tensor.shape
                 )
         return tensor.value
+
+    def _materialize_sizes(self, elements: Array, dtype: DType) -> SSAValue:
+        """Put sizes into the function. Those that differ only by numbers, as positions do, are a sum."""
+
+        def build(size: int, shape: Sequence[int]) -> SSAValue:
+            return self.graph.op("dim", shape=shape, dtype=dtype, size=size)
+
+        first = elements.flat[0]
+        offsets = [size - first for size in elements.flat]
+        if sizes.is_symbolic(*offsets):
+            parts = [build(size, [1]) for size in elements.flat]
+            return self.graph.reshape(self.graph.op("concat", *parts, axis=0), *elements.shape)
+        if not any(offsets):
+            return build(first, elements.shape)
+        literal = self.graph.literal(np.reshape(offsets, elements.shape), dtype)
+        return self.graph.op("add", build(first, [1]), literal)
 
     def _materialize(self, data: Array, dtype: DType) -> SSAValue:
         """Put a constant into the function: as a literal if it is small, and otherwise as a weight."""
@@ -335,25 +453,39 @@ class TensorBuilder:
         keeps_positions = _keeps_positions(mx.OPS[kind])
         if not keeps_positions:
             operands = tuple(x.evaluate() for x in operands)
-        constants = [x.data for x in operands if x.data is not None]
-        if len(constants) == len(operands) or not all(x.count for x in operands):
+        is_symbolic = self.has_symbols and _has_sizes(declared, operands, attributes)
+        if is_symbolic:
+            _match_operands(mx.OPS[kind], operands, attributes)
+        known = [x.elements if x.data is None else x.data for x in operands]
+        arrays = [] if is_symbolic else [array for array in known if array is not None]
+        is_constant, elements = all(x.data is not None for x in operands) and not is_symbolic, None
+        if len(arrays) == len(operands) or any(x.is_empty for x in operands):
             placeholders = Block(
                 arg_types=[Shaped.of(x.shape, storage_type(x.dtype)) for x in operands]
             ).args
             op = build_op(kind, placeholders, declared, **attributes)
-            if not op.type.count:
-                return self.constant(np.zeros(op.type.shape, np.uint8), dtype)
-            may_fold = len(constants) == len(operands) and not _spreads_positions(op, operands)
-            if may_fold and (folded := _fold_constants(op, constants)) is not None:
-                return Tensor(self, dtype, op.type.shape, folded)
-        sources = operands if all(x.is_known for x in operands) else ()
+            if op.type.count == 0:
+                return self.make_empty(op.type.shape, dtype)
+            if is_constant:
+                may_fold = not _spreads_positions(op, operands)
+                if may_fold and (folded := fold_constants(op, arrays)) is not None:
+                    return Tensor(self, dtype, op.type.shape, folded)
+            elif len(arrays) == len(operands):
+                elements = fold_sizes(op, arrays, self.assumptions)
+                if elements is not None and _are_sizes(elements):
+                    return self.list_sizes(elements, dtype)
+        sources = operands if all(x.is_known for x in operands) and not is_symbolic else ()
         if keeps_positions:
+            is_spread = sources or (is_symbolic and issubclass(mx.OPS[kind], mx.ViewOp))
             operands = tuple(
-                self._rebuild_from_iota(x) if sources or _needs_memory(x) else x for x in operands
+                self._rebuild_from_iota(x) if is_spread or _needs_memory(x) else x for x in operands
             )
         op = build_op(kind, [self.value_of(x) for x in operands], declared, **attributes)
         self.graph.block.add_op(op)
-        return Tensor(self, dtype, op.type.shape, value=op.result, sources=sources)
+        if is_symbolic:
+            self.assumptions.assume_nonempty(*op.type.shape)
+            self.assumptions.assume(*op.list_requirements())
+        return Tensor(self, dtype, op.type.shape, None, op.result, sources, elements)
 
     def plugin_op(
         self,
@@ -375,6 +507,40 @@ class TensorBuilder:
         return Tensor(self, op.type.dtype, op.type.shape, value=op.result)
 
 
+def _has_sizes(declared: Shaped, operands: Sequence[Tensor], attributes: Mapping[str, Any]) -> bool:
+    """Tell whether an op has a symbolic size in its shapes or its attributes."""
+    lists = (x if isinstance(x, list | tuple) else [x] for x in attributes.values())
+    settings = (x for each in lists for x in each)
+    return (
+        declared.is_symbolic or sizes.is_symbolic(*settings) or any(x.is_symbolic for x in operands)
+    )
+
+
+def _match_operands(
+    kind: type[mx.TensorOp], operands: Sequence[Tensor], attributes: Mapping[str, Any]
+) -> None:
+    """Raise NeedsEqual for lengths that an op needs to be equal. Its shape rule checks the rest."""
+    x, y = operands[0], operands[-1]
+    if issubclass(kind, mx.ElementwiseOp):
+        broadcast_shapes(*(each.shape for each in operands))
+    elif kind is mx.ConcatOp or issubclass(kind, mx.ScatterOp):
+        axis = x.normalize_axis(attributes["axis"])
+        for part in operands[1:] if kind is mx.ConcatOp else [y]:
+            match_shapes(*(each.shape[:axis] + each.shape[axis + 1 :] for each in (x, part)))
+    elif issubclass(kind, mx.ContractionOp) and min(x.rank, y.rank) >= 2:
+        if kind is mx.DotOp:
+            match_lengths(x.shape[-1], y.shape[-2])
+        elif kind is mx.ConvolutionOp:
+            match_lengths(x.shape[1], y.shape[1] * attributes["group"])
+        else:
+            match_lengths(x.shape[1], y.shape[0])
+
+
+def _are_sizes(elements: Array) -> bool:
+    """Tell whether folded elements are all numbers or sizes, so that they need no op."""
+    return all(isinstance(x, sizes.Size) or not is_open(x) for x in elements.flat)
+
+
 def _fits_literal(data: Array, dtype: DType) -> bool:
     may_be_indices = not dtype.is_float and dtype.bits >= 32
     return data.size <= (MAX_LITERAL_INTEGERS if may_be_indices else MAX_LITERAL_FLOATS)
@@ -384,7 +550,7 @@ def _needs_memory(x: Tensor) -> bool:
     """Tell whether a kernel would load a constant. It computes a vector of integers that counts."""
     if x.data is None:
         return False
-    data = _drop_broadcast_axes(x.data)
+    data = drop_broadcast_axes(x.data)
     is_matrix = data.size > max(MAX_SPREAD_POSITIONS, *data.shape, 1)
     return is_matrix or not _fits_literal(data, x.dtype)
 
@@ -399,36 +565,8 @@ def _spreads_positions(op: mx.TensorOp, operands: Sequence[Tensor]) -> bool:
     """Tell whether an op on constants repeats positions, as a row compared with a column does."""
     if not isinstance(op, mx.ElementwiseOp) or not _keeps_positions(type(op)):
         return False
-    arrays = [_drop_broadcast_axes(x.data) for x in operands if x.data is not None]
+    arrays = [drop_broadcast_axes(x.data) for x in operands if x.data is not None]
     count = math.prod(np.broadcast_shapes(*(data.shape for data in arrays)))
     if count <= max(MAX_SPREAD_POSITIONS, *(data.size for data in arrays)):
         return False
     return any(match_positions(data, x.dtype) for data, x in zip(arrays, operands))
-
-
-def _fold_constants(op: mx.TensorOp, operands: list[Array]) -> Array | None:
-    """Evaluate an op on constants. Return None if the result would be far larger than they are."""
-    if isinstance(op, mx.ElementwiseOp):
-        operands = [_drop_broadcast_axes(x) for x in operands]
-        count = math.prod(np.broadcast_shapes(*(x.shape for x in operands)))
-        if count > max(MAX_SPREAD_POSITIONS, *(x.size for x in operands)):
-            operands = [drop_repeats(x) for x in operands]
-            count = math.prod(np.broadcast_shapes(*(x.shape for x in operands)))
-    else:
-        count = op.type.count
-    only_moves_data = isinstance(op, mx.MoveOp)
-    if not isinstance(op, mx.AnyBroadcastOp | mx.SliceOp | mx.TransposeOp):  # Those copy nothing.
-        count = max(count, *(x.size for x in operands))
-        if count > MAX_FOLD_GROWTH + sum(_drop_broadcast_axes(x).size for x in operands):
-            return None
-        memory.require(count if only_moves_data else 8 * count, "folding its constants")
-    if only_moves_data:
-        return np.asarray(apply(op, operands))
-    with np.errstate(all="ignore"):
-        operands = [widen(x, type.dtype) for x, type in zip(operands, op.inputs)]
-        converts_to_float = isinstance(op, mx.ConvertOp) and op.type.dtype.is_float
-        if converts_to_float and not op.inputs[0].dtype.is_float:
-            # A kernel takes an integer to the type of its arithmetic first, and not by way of f64.
-            operands = [operands[0].astype(op.type.dtype.computed.numpy)]
-        wide = apply(op, operands)
-    return np.broadcast_to(narrow(wide, op.type.dtype), op.type.shape)
