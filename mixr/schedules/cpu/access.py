@@ -5,17 +5,19 @@ load in the interior, a masked load where it crosses into the padding, and no lo
 """
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from math import gcd
 
 import numpy as np
 from xdsl.ir import SSAValue
 
-from mixr.algebra import scalar
+from mixr.algebra import scalar, sizes
 from mixr.algebra.index import Expr, Predicate, RangeCheck, num_points, simplify_predicate
 from mixr.algebra.scalar import Scalar
 from mixr.dialects.syntax import dtype_of, length_of
 from mixr.dtypes import DType, f32, i64
 from mixr.schedules.builder import (
+    Axes,
     Builder,
     IterArg,
     RegisterAxis,
@@ -25,7 +27,7 @@ from mixr.schedules.builder import (
     sort_axes,
     split_static,
 )
-from mixr.schedules.common.access import Memory
+from mixr.schedules.common.access import Memory, _VectorAccess
 from mixr.schedules.common.evaluate import Evaluator, Point
 from mixr.schedules.cpu import elementary
 from mixr.targets import Cpu
@@ -63,7 +65,7 @@ class SimdMemory(Memory):
                 result.value = load_masked(buffer, offset, mask)
             else:
                 # It would be a gather. What the mask hides may be read, if it is in the buffer.
-                room = max(0, length_of(buffer.type) - (high - low))
+                room = sizes.maximum(0, length_of(buffer.type) - (high - low))
                 is_in_buffer = self.b.test_predicate((RangeCheck(dynamic + low, room),))
                 with self.b.if_then(is_in_buffer, [result]):
                     is_wanted = self.b.test_predicate(mask)
@@ -97,11 +99,13 @@ class SimdMemory(Memory):
         for check in predicate:
             static, dynamic = split_static(check.index)
             low, high = static.bounds
-            if b.axes_of(dynamic) or not dynamic.terms or high - low >= check.limit:
+            is_fixed = not dynamic.terms and not sizes.is_symbolic(dynamic.constant, check.limit)
+            if b.axes_of(dynamic) or is_fixed or sizes.is_at_most(check.limit, high - low):
                 always_masked.append(check)
                 continue
-            all_lanes.append(RangeCheck(dynamic + low, check.limit - (high - low)))
-            alignment = gcd(dynamic.alignment, check.limit)
+            room = sizes.maximum(check.limit - (high - low), 0)
+            all_lanes.append(RangeCheck(dynamic + low, room))
+            alignment = gcd(dynamic.alignment, sizes.find_multiple(check.limit))
             if low // alignment == high // alignment:  # The vector never straddles an edge.
                 any_lane.append(all_lanes[-1])
             else:
@@ -117,6 +121,25 @@ class SimdMemory(Memory):
             is_edge = b.test_predicate(simplify_predicate(any_lane)) & (is_interior ^ 1)
             with b.if_then(is_edge, state):
                 access((*always_masked, *masked_at_edges))
+
+    def _vectorize(
+        self, dtype: DType, offset: Expr, predicate: Predicate, axes: Axes, drop_dead: bool = False
+    ) -> _VectorAccess | None:
+        """Address vectors that lie a symbolic distance apart by scalars, and not by a vector's lanes."""
+        access = super()._vectorize(dtype, offset, predicate, axes, drop_dead)
+        if not access or not offset.is_symbolic or not access.index.axes:
+            return access
+        b, (_, dynamic) = self.b, split_static(offset)
+        pitches = {axis: k for axis, k in dynamic.terms if isinstance(axis, RegisterAxis)}
+        base = dynamic - Expr(tuple(pitches.items()))
+        width = len(access.elements) // len(access.offsets)
+        if width == 1 or b.axes_of(base):
+            return access
+        coordinates, starts = enumerate_coordinates(axes), list[Value]()
+        for leader in access.elements[::width]:
+            steps = (b.constant(i64, k) * int(coordinates[x][leader]) for x, k in pitches.items())
+            starts.append(sum(steps, b.index(base, i64)))
+        return replace(access, index=b.concat(starts, access.index.axes))
 
     def _try_load_and_shuffle(self, buffer: SSAValue, offset: Expr) -> Value | None:
         """Load elements with small gaps between them, or an odd number of them, by whole vectors."""

@@ -3,15 +3,19 @@
 Neighbouring axes that every index walks through with one stride are merged into a group, so the
 (n, h, w) of a 1x1 NHWC convolution are one long m. A span is a range of one group, and a box is a
 list of spans. A grid of 96x256 blocks over a 1000x1000 matrix has 11x4 boxes, the last of which overhang.
+
+A group's length may be symbolic. Its blocks still have a static size, for which scratch memory is laid
+out. Only their number, and how much of each is in bounds, are left to run time.
 """
 
 import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from mixr.algebra import scalar
+from mixr.algebra import scalar, sizes
 from mixr.algebra.convolution import ConvAxis
 from mixr.algebra.guards import find_support
+from mixr.algebra.hints import find_upper_bound, hint
 from mixr.algebra.index import (
     ZERO,
     Expr,
@@ -30,6 +34,8 @@ from mixr.schedules.common.evaluate import Point
 
 TASK_ELEMENTS = 1 << 14
 """A task that only streams memory takes about so many elements, to pay for handing it to a thread."""
+MIN_TYPICAL_LENGTH = 8
+"""A block that should hold a whole symbolic length is sized as if that were at least so long."""
 
 AxisGroup = tuple[Var, ...]
 """A group is some axes that one loop counts through, in row-major order."""
@@ -85,14 +91,33 @@ def merge_axes(
 def choose_block_size(length: int, limit: int, multiple: int = 1) -> int:
     """Return the size of the fewest equal blocks of about `limit` or less that cover a length.
 
-    A length of 300 with a limit of 256 gives 150, and so no block is nearly empty.
+    A length of 300 with a limit of 256 gives 150, and so no block is nearly empty. A symbolic length
+    gets the limit, unless it is always shorter.
     """
+    if sizes.is_symbolic(length):
+        return round_up(min(limit, find_upper_bound(length) or limit), multiple)
     blocks = ceil_div(length, round_up(limit, multiple))
     return round_up(ceil_div(length, blocks), multiple)
 
 
+def add_headroom(typical: int) -> int:
+    """Return a block size that holds a symbolic length whole while it is near its typical value."""
+    return max(typical, MIN_TYPICAL_LENGTH) * 3 // 2
+
+
+def count_blocks(length: int, size: int) -> int:
+    """Count the blocks that cover a length. Both may be symbolic."""
+    if not sizes.is_symbolic(length, size):
+        return ceil_div(length, size)
+    if sizes.is_symbolic(size):
+        return (length - 1) // size + 1
+    most = find_upper_bound(length)
+    return 1 if most is not None and most <= size else ceil_div(length, size)
+
+
 def find_power_of_two_factor(n: int) -> int:
-    """Return the largest power of two that divides n."""
+    """Return the largest power of two that is known to divide n."""
+    n = sizes.find_multiple(n)
     return n & -n
 
 
@@ -105,6 +130,8 @@ class Span:
     start: Expr = ZERO
     unused: Expr = ZERO
     """Loops leave out so many of the group's last positions, which a phase's filter lacks."""
+    count: Value | None = None
+    """If this is set, the span ends after so many positions, which is from 1 to `size`."""
 
     @property
     def extent(self) -> int:
@@ -112,19 +139,52 @@ class Span:
         return num_points(self.group)
 
     @property
+    def is_symbolic(self) -> bool:
+        """This holds if a symbolic size decides how many positions are in bounds."""
+        return self.count is not None or sizes.is_symbolic(self.size, self._min_left)
+
+    @property
+    def _min_left(self) -> int:
+        return self.extent - (self.start + self.unused).bounds[1]
+
+    @property
+    def _count_factor(self) -> int:
+        """This number always divides the count of the positions that are in bounds."""
+        factors = map(sizes.find_multiple, (self.size, self.extent))
+        return math.gcd(*factors, (self.start + self.unused).alignment)
+
+    @property
     def min_count(self) -> int:
-        """At least so many positions are in bounds, wherever the span starts."""
-        return min(self.size, self.extent - (self.start + self.unused).bounds[1])
+        """At least so many positions are in bounds, wherever the span starts. It is a number."""
+        if not self.is_symbolic:
+            return min(self.size, self._min_left)
+        # A span starts within its group, so only `unused` can leave it empty.
+        return self._count_factor if self.unused == ZERO else 0
 
     def count_in_bounds(self, b: Builder) -> Value | int:
         """Count the positions that are in bounds: at compile time if possible."""
+        if self.is_symbolic:
+            left = b.index(self.extent - self.start - self.unused)
+            return left.min(self.size if self.count is None else self.count)
         if self.min_count < self.size and (self.start + self.unused).terms:
             return b.index(self.extent - self.start - self.unused).min(self.size)
         return self.min_count
 
     def has_remainder(self, step: int) -> bool:
         """Tell whether whole steps may fail to cover exactly the positions that are in bounds."""
+        if self.is_symbolic:
+            return self._count_factor % step != 0
         return self.size % step != 0 or self.min_count % step != 0
+
+    def round_count(self, b: Builder, multiple: int) -> "Span":
+        """End a symbolic span after the whole steps that cover what is in bounds. They must fit."""
+        if not self.is_symbolic:
+            return self
+        count = self.count_in_bounds(b)
+        assert isinstance(count, Value)
+        if self.has_remainder(multiple):
+            count = b.apply("arith.divui", count + (multiple - 1), multiple) * multiple
+        return replace(self, count=count)
 
 
 @dataclass(frozen=True)
@@ -144,20 +204,27 @@ class BlockGrid:
         """Choose boxes of about `limit` positions.
 
         The `preferred` groups are kept whole first, and then the inner ones. The size in the
-        innermost group is a `multiple`, unless that group is whole.
+        innermost group is a `multiple`, unless that group is whole. A symbolic group is never
+        whole for certain: it gets room for somewhat more than its typical length.
         """
-        sizes: dict[AxisGroup, int] = {}
-        for group in sorted(reversed(groups), key=lambda group: group not in preferred):
+        chosen: dict[AxisGroup, int] = {}
+        order = sorted(reversed(groups), key=lambda group: group not in preferred)
+        for group in order:
             extent = num_points(group)
             unit = multiple if group == groups[-1] else 1
-            sizes[group] = min(extent, choose_block_size(extent, max(limit, 1), unit))
-            limit //= extent
-        return BlockGrid(tuple(groups), tuple(sizes[group] for group in groups))
+            if sizes.is_symbolic(extent):
+                room = limit if group == order[-1] else min(limit, add_headroom(hint(extent)))
+                chosen[group] = choose_block_size(extent, max(room, 1), unit)
+                limit //= max(hint(extent), min(chosen[group], MIN_TYPICAL_LENGTH))
+            else:
+                chosen[group] = min(extent, choose_block_size(extent, max(limit, 1), unit))
+                limit //= extent
+        return BlockGrid(tuple(groups), tuple(chosen[group] for group in groups))
 
     @property
     def shape(self) -> list[int]:
         """The grid has so many boxes along each group."""
-        return [ceil_div(num_points(group), size) for group, size in zip(self.groups, self.sizes)]
+        return list(map(count_blocks, map(num_points, self.groups), self.sizes))
 
     @property
     def count(self) -> int:
@@ -186,7 +253,8 @@ def merge_spans(box: Sequence[Span], indices: Sequence[Expr]) -> list[Span]:
         group = outer.group + inner.group
         is_whole = inner.size == inner.extent and inner.start == ZERO
         if is_whole and has_uniform_stride(group, indices):
-            spans[0] = Span(group, outer.size * inner.size, outer.start * inner.size)
+            count = None if outer.count is None else outer.count * inner.size
+            spans[0] = Span(group, outer.size * inner.size, outer.start * inner.size, count=count)
         else:
             spans.insert(0, outer)
     return spans
@@ -198,9 +266,19 @@ def sort_by_stride(box: Sequence[Span], operand: Scalar) -> list[Span]:
 
 
 def linearize_in_box(box: Sequence[Span], at: BoxPosition) -> Expr:
-    """Return the number of a position in a box, in row-major order."""
-    strides = packed_strides([span.size for span in box])
-    return linearize([at[span.group] for span in box], strides)
+    """Return the number of a position in a box, in row-major order. A span ends at its `count`."""
+    if all(span.count is None for span in box):
+        strides = packed_strides([span.size for span in box])
+        return linearize([at[span.group] for span in box], strides)
+    number = ZERO
+    for span in box:
+        if span.count is None or number == ZERO:
+            number *= span.size
+        else:
+            b, most = span.count.b, number.bounds[1] * span.size
+            number = b.bind_variable(b.index(number) * span.count, most + 1)
+        number += at[span.group]
+    return number
 
 
 def locate_in_box(point: Point, box: Sequence[Span], number: Expr) -> Point:
@@ -213,4 +291,7 @@ def locate_in_box(point: Point, box: Sequence[Span], number: Expr) -> Point:
 def locate_patch(axis: ConvAxis, rows: Span, taps: Span) -> Span:
     """Return the span of pixels that some rows and taps of a convolution read."""
     start = axis.locate_pixel(rows.start, taps.start, axis.tap.extent - taps.size + 1)
-    return Span((axis.pixel,), axis.count_pixels(rows.size, taps.size), start)
+    count = None
+    if rows.count is not None:
+        count = (rows.count - 1) * axis.stride + axis.count_pixels(1, taps.size)
+    return Span((axis.pixel,), axis.count_pixels(rows.size, taps.size), start, count=count)

@@ -2,14 +2,16 @@
 
 A loop that ends at the edge of a matrix has a trip count that is known only at run time. Where the
 last vector would overhang, it is shifted back if the work may be repeated, and else it is masked. So
-13 elements in vectors of 8 are elements 0 to 7, and then 5 to 12.
+13 elements in vectors of 8 are elements 0 to 7, and then 5 to 12. A symbolic length may be less than
+one vector, so its accesses keep their bounds checks, and branch to a mask only in that case.
 """
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
-from mixr.algebra import scalar
+from mixr.algebra import scalar, sizes
+from mixr.algebra.hints import find_upper_bound, hint
 from mixr.algebra.index import ZERO, Expr, RangeCheck, Var
 from mixr.algebra.scalar import Apply, Scalar
 from mixr.schedules.builder import (
@@ -26,6 +28,10 @@ from mixr.schedules.cpu.blocking import AxisGroup, BoxPosition, Span
 
 MAX_SERIAL_SUM = 128
 """A float sum of more terms than this is made from partial sums, for accuracy."""
+LONGEST_CASCADE = 1 << 19
+"""A sum of any length has enough levels of partial sums for so many iterations."""
+SHORT_VECTOR = 4
+"""A run of symbolic length that is shorter than its usual vector tries vectors of this length."""
 LONG_LATENCY_OPS = {"math.exp", "math.log", "math.tanh", "math.erf"}
 
 
@@ -45,7 +51,7 @@ def assume_below(b: Builder, position: Expr, limit: int) -> Expr:
 def clamp_below(b: Builder, position: Expr, limit: int) -> Expr:
     """Return min(position, limit - 1), so that a row that overhangs repeats the last real one."""
     if not position.terms:
-        return ZERO + min(position.constant, limit - 1)
+        return ZERO + sizes.minimum(position.constant, limit - 1)
     if RangeCheck(position, limit).always:
         return position
     return b.bind_variable(b.index(position).min(limit - 1), limit)
@@ -60,9 +66,9 @@ def loop_in_steps(
     b: Builder, count: Value | int, max_count: int, step: int = 1, state: Sequence[IterArg] = ()
 ) -> Iterator[Expr]:
     """Loop over as many steps as cover `count`, which is from 1 to `max_count`. Yield their numbers."""
-    if not isinstance(count, int) and max_count <= step:
+    if isinstance(count, Value) and sizes.is_at_most(max_count, step):
         count = max_count
-    if isinstance(count, int):
+    if not isinstance(count, Value):
         with b.loop(ceil_div(count, step), state) as i:
             yield i
         return
@@ -77,7 +83,7 @@ def loop_over_span(
 ) -> Iterator[Expr]:
     """Loop over as many steps as cover the part of a span that is in bounds. Yield their numbers."""
     count = span.count_in_bounds(b)
-    if isinstance(count, Value) and span.unused.terms and span.size <= step:
+    if isinstance(count, Value) and span.unused.terms and sizes.is_at_most(span.size, step):
         with b.if_then(count > 0, state):
             yield ZERO
         return
@@ -104,6 +110,30 @@ def cover_with_vectors(
         emit(RegisterAxis(lane.name, last).expr + (positions.stop - last))
 
 
+def cover_symbolic_run(
+    b: Builder, count: int, lane: Var, emit: Callable[[Expr], None], unit: int = 1
+) -> None:
+    """Do as `cover_with_vectors`, for the first `count` units, where that is symbolic and not 0.
+
+    It emits a loop for each of a few widths, and the widest that fits is the one that runs.
+    """
+    widest = 1
+    if lane.extent > 1:
+        typical = max(hint(count), 2 * SHORT_VECTOR)
+        widest = previous_power_of_two(min(ceil_div(lane.extent, unit), typical))
+    widths = list(dict.fromkeys([widest, min(widest, SHORT_VECTOR), 1]))
+    length = b.index(ZERO + count)
+    for wider, width in zip([None, *widths], widths):
+        steps = divide_rounding_up(b, length, width)
+        steps = (length >= width).select(steps, 0)
+        if wider:
+            steps = (length < wider).select(steps, 0)
+        with b.for_range(b.index(ZERO), steps) as i:
+            first = i if width == 1 else (i * width).min(length - width)
+            start = b.bind_variable(first, count - width + 1) * unit
+            emit(start + RegisterAxis(lane.name, width * unit).expr)
+
+
 @contextmanager
 def loop_over_box(
     b: Builder,
@@ -127,39 +157,65 @@ def loop_over_box(
             # The vector begins at `first` in the span, which is `start` in the group.
             first = loops.enter_context(loop_in_steps(b, count, span.size, width)) * width
             shifts_last = span.has_remainder(width) and span.group in may_overlap
-            if shifts_last and may_leave_box and span.extent >= width:
+            if shifts_last and may_leave_box and sizes.is_at_most(width, span.extent):
                 shifted = b.index(span.start) + b.index(first).min(count - width)
                 start = b.bind_variable(shifted.max(0), span.extent - width + 1)
                 first = start - span.start
             elif shifts_last and span.min_count >= width:
                 first = b.bind_variable(b.index(first).min(count - width), span.size - width + 1)
                 start = assume_below(b, span.start + first, span.extent - width + 1)
+            elif shifts_last and may_leave_box and span.is_symbolic:
+                shifted = b.index(span.start) + b.index(first).min(count - width)
+                start = b.bind_variable(shifted.max(0), span.extent)
+                first = start - span.start
             else:
+                if shifts_last and span.is_symbolic:
+                    shifted = b.index(first).min(count - width).max(0)
+                    first = b.bind_variable(shifted, sizes.maximum(span.size - width, 0) + 1)
                 start = span.start + first
                 if width == 1:
                     start = assume_below(b, start, span.extent)
-                if span.size < span.extent:
-                    in_span = span.group, RangeCheck(first + lane, span.size)
-                    point = replace(point, limits=(*point.limits, in_span))
+                if in_span := _check_span_end(b, span, first + lane, width):
+                    point = replace(point, limits=(*point.limits, (span.group, in_span)))
             at[span.group] = first + lane
             point = point.along(span.group, start + lane)
         yield at, point
 
 
+def _check_span_end(b: Builder, span: Span, position: Expr, width: int) -> RangeCheck | None:
+    """Return the check that keeps a vector out of the next span of its group, if it needs one."""
+    if span.count is not None:
+        if span.start.alignment % width == 0:
+            return None
+        return RangeCheck(b.bind_variable(span.count - 1, span.size) - position, span.size)
+    if width == 1 and span.is_symbolic:
+        return None
+    return None if sizes.is_at_most(span.extent, span.size) else RangeCheck(position, span.size)
+
+
 @contextmanager
 def loop_to_reduce(
-    b: Builder, count: int, combiner: str, accs: Sequence[IterArg], terms_per_iteration: int = 1
+    b: Builder,
+    count: int,
+    combiner: str,
+    accs: Sequence[IterArg],
+    terms_per_iteration: int = 1,
+    max_count: int | None = None,
 ) -> Iterator[Expr]:
     """Loop over [0, count), to combine terms into accumulators.
 
-    A long float sum becomes a cascade of short ones, so that its rounding error grows slowly.
+    A long float sum becomes a cascade of short ones, so that its rounding error grows slowly. Its
+    depth suits `max_count`, which by default is the most that `count` can be.
     """
-    if combiner != "arith.addf" or count * terms_per_iteration <= MAX_SERIAL_SUM:
+    max_count = max_count or find_upper_bound(count) or (LONGEST_CASCADE if count != 0 else 0)
+    terms_per_iteration = find_upper_bound(terms_per_iteration) or MAX_SERIAL_SUM
+    if combiner != "arith.addf" or max_count * terms_per_iteration <= MAX_SERIAL_SUM:
         with b.loop(count, accs) as i:
             yield i
         return
     chunk_size = max(1, MAX_SERIAL_SUM // 2 // terms_per_iteration)
-    with loop_to_reduce(b, ceil_div(count, chunk_size), combiner, accs) as chunk:
+    chunks, max_chunks = ceil_div(count, chunk_size), ceil_div(max_count, chunk_size)
+    with loop_to_reduce(b, chunks, combiner, accs, 1, max_chunks) as chunk:
         earlier_sums = [acc.value for acc in accs]
         for acc in accs:
             acc.value = b.constant(acc.value.dtype, 0, acc.value.axes)

@@ -9,10 +9,14 @@ from mixr.schedules.cpu.access import TRANSPOSE_TILE, CpuEvaluator
 
 
 class ScratchMatrix:
-    """This row-major matrix holds, for example, a block of C. It has room for vectors that overhang."""
+    """This row-major matrix holds, for example, a block of C. It has room for vectors that overhang.
+
+    Its sides are static. They are the most that a task may use.
+    """
 
     def __init__(self, evaluator: CpuEvaluator, dtype: DType, rows: int, columns: int):
         self.b, self.memory = evaluator.b, evaluator.memory
+        rows, columns = int(rows), int(columns)
         # With an odd number of cache lines to a row, a column does not crowd one set of the cache.
         self.stride = round_up(columns, 32) + 16
         self.buffer = self.b.allocate_scratch(dtype, (rows + 2 * TRANSPOSE_TILE) * self.stride)

@@ -115,8 +115,7 @@ def _find_repeated_axis(pools: Sequence[Pool], blocks: WindowBlocks) -> int | No
     """Find the axis with the most blocks whose padding lies alike, as channels' does."""
 
     def is_unpadded(number: int) -> bool:
-        axes = [(pool.window, pool.window.axes[number]) for pool in pools]
-        return all(window.find_interior(axis) == range(axis.pixel.extent) for window, axis in axes)
+        return not any(pool.window.is_padded(pool.window.axes[number]) for pool in pools)
 
     unpadded = filter(is_unpadded, range(len(blocks.axes)))
     return max(unpadded, key=lambda number: blocks.shape[number], default=None)

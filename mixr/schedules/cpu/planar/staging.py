@@ -9,16 +9,22 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
+from mixr.algebra import sizes
 from mixr.algebra.index import ZERO, Expr, RangeCheck, Var, linearize, packed_strides
 from mixr.algebra.kernel_spec import Store
 from mixr.algebra.scalar import Scalar
 from mixr.dtypes import DType
-from mixr.schedules.builder import Builder, RegisterAxis, Value, round_up, split_static
+from mixr.schedules.builder import Builder, RegisterAxis, Value, ceil_div, round_up, split_static
 from mixr.schedules.common.evaluate import Point
 from mixr.schedules.cpu.access import CACHE_LINE_BYTES, TRANSPOSE_TILE, CpuEvaluator, count_lanes
 from mixr.schedules.cpu.blocking import AxisGroup, Span, measure_stride
-from mixr.schedules.cpu.loops import choose_interleave, cover_with_vectors
-from mixr.schedules.cpu.planar.windows import Window, WindowBlocks
+from mixr.schedules.cpu.loops import (
+    choose_interleave,
+    clamp_below,
+    cover_symbolic_run,
+    cover_with_vectors,
+)
+from mixr.schedules.cpu.planar.windows import Interval, Window, WindowBlocks
 
 ONE_CHANNEL = Span((), 1)
 
@@ -26,8 +32,8 @@ ONE_CHANNEL = Span((), 1)
 class Planes:
     """This scratch buffer has a plane for each channel and each phase.
 
-    Along each axis, position p is in phase `p % factor`, at `p // factor`. A plane has `size` elements,
-    and a vector may overhang the last plane by `slack`.
+    Along each axis, position p is in phase `p % factor`, at `p // factor`. A plane has room for `size`
+    elements, and a vector may overhang the last plane by `slack`. Only `lengths` may be symbolic.
     """
 
     def __init__(
@@ -47,9 +53,10 @@ class Planes:
             math.prod(factors),
         )
         self.lanes = count_lanes(evaluator.cpu, dtype)
+        self._planes, self._used = channels * self.phases, math.prod(lengths) + slack
         # With an odd number of cache lines to a plane, the planes do not crowd one set of the cache.
         line = CACHE_LINE_BYTES // dtype.bytes
-        self.stride = round_up(size, line) | line
+        self.stride = round_up(int(size), line) | line
         self.length = round_up(channels * self.phases * self.stride + slack, 4 * self.lanes)
         self.buffer = self.b.allocate_scratch(dtype, self.length)
 
@@ -72,8 +79,14 @@ class Planes:
 
     def fill(self, value: Value) -> None:
         lane = RegisterAxis("z", 4 * self.lanes)
-        with self.b.loop(self.length // lane.extent) as i:
-            self.store(i * lane.extent + lane.expr, value)
+        if not sizes.is_symbolic(self._used):
+            with self.b.loop(self.length // lane.extent) as i:
+                self.store(i * lane.extent + lane.expr, value)
+            return
+        vectors = ceil_div(self._used, lane.extent)
+        with self.b.loop(self._planes) as plane, self.b.loop(vectors) as i:
+            first = plane * self.stride + i * lane.extent
+            self.store(clamp_below(self.b, first, self.length - lane.extent + 1) + lane.expr, value)
 
 
 @dataclass(frozen=True)
@@ -81,7 +94,7 @@ class _Sweep:
     """A sweep is one loop of a copy, over a span of which only `interior` need be visited."""
 
     span: Span
-    interior: range
+    interior: Interval
     factor: int = 1
 
 
@@ -114,10 +127,14 @@ def _visit_box(
         with b.if_then(b.test_predicate((is_inside,))):
             visit_inner(at, b.bind_variable(b.index(from_begin), end - begin) + begin)
 
-    positions = range(span.size)
-    if span.start == ZERO or not sweep.interior:
-        positions = range(begin, min(end, span.size))
     lane = RegisterAxis(f"z{9 - len(sweeps)}", width)
+    if sizes.is_symbolic(span.size):
+        unit = sweep.factor if width > 1 else 1
+        cover_symbolic_run(b, ceil_div(span.size, unit), lane, visit, unit)
+        return
+    positions = range(span.size)
+    if not sizes.is_symbolic(begin, end) and (span.start == ZERO or begin == end):
+        positions = range(begin, min(end, span.size))
     cover_with_vectors(b, positions, lane, visit, sweep.factor)
 
 
@@ -140,10 +157,10 @@ def stage_patch(
         )
         for axis, size, start in zip(window.axes, blocks.sizes, starts)
     ]
-    sweeps = [_Sweep(channels, range(channels.extent)), *pixels]
+    sweeps = [_Sweep(channels, Interval(0, channels.extent)), *pixels]
     sweeps.sort(key=lambda sweep: -measure_stride(window.image, sweep.span.group))
     written = pixels[-1]
-    read = next((sweep for sweep in reversed(sweeps) if sweep.span.size > 1), written)
+    read = next((sweep for sweep in reversed(sweeps) if sweep.span.size != 1), written)
     if read is not written and measure_stride(window.image, read.span.group) <= 2:
         widths = {
             read.span.group: TRANSPOSE_TILE,
@@ -185,7 +202,7 @@ def visit_results(
     sweeps = [
         _Sweep(
             Span((axis.row,), size * axis.upsampling, start * axis.upsampling),
-            range(axis.row.extent),
+            Interval(0, axis.row.extent),
             axis.upsampling,
         )
         for axis, size, start in zip(blocks.axes, blocks.sizes, starts)

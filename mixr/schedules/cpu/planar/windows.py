@@ -2,24 +2,42 @@
 
 Results are counted in lines. A line is one result, except in a transposed convolution of stride s,
 where it is the s results (the phases) that follow one pixel of the image.
+
+Along a symbolic axis, the host cuts the lines into equal blocks of at most a static limit. A block's
+size is then symbolic too, and so is the pitch of its planes, which are as dense as static ones.
 """
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
 
-from mixr.algebra import scalar
+from mixr.algebra import scalar, sizes
 from mixr.algebra.convolution import ConvAxis, view_as_image
+from mixr.algebra.hints import hint
 from mixr.algebra.index import ZERO, Expr, Predicate, Remainder, Var, packed_strides
 from mixr.algebra.scalar import Scalar
 from mixr.schedules.builder import Builder, ceil_div
-from mixr.schedules.cpu.blocking import find_padding, measure_stride
+from mixr.schedules.cpu.blocking import (
+    add_headroom,
+    choose_block_size,
+    count_blocks,
+    find_padding,
+    measure_stride,
+)
 
 MAX_STRIDE = 16
 """Staging a row takes one vector for each phase of the stride, so larger ones are left to others."""
 ROW_OVERHEAD = 48
 """Starting a row of a block, in the source or the result, takes as long as so many elements."""
+
+
+class Interval(NamedTuple):
+    """An interval is a `range` whose ends may be symbolic."""
+
+    start: int
+    stop: int
 
 
 @dataclass(frozen=True)
@@ -48,6 +66,9 @@ class WindowAxis(ConvAxis):
         """A line reads pixels up to this far beyond its first."""
         span = abs(self.dilation) * (self.tap.extent - 1)
         return (span + self.upsampling - 1 - self.origin) // self.upsampling
+
+    def at_hint(self) -> "WindowAxis":
+        return replace(self, row=Var(self.row.name, max(hint(self.row.extent), 1)))
 
     def locate_tap(self, phase: Expr, tap: Expr) -> Expr:
         """Return the pixel that a tap reads for one phase of line 0. The tap must not meet a hole."""
@@ -92,15 +113,18 @@ class Window:
         """The image has this constant value wherever this predicate is false."""
         return find_padding(self.image)
 
-    def find_interior(self, axis: WindowAxis) -> range:
-        """Return a range of pixels outside which there is only padding."""
+    def find_interior(self, axis: WindowAxis) -> Interval:
+        """Return an interval of pixels outside which there is only padding."""
         begin, end = 0, axis.pixel.extent
         for check in self.padding[0]:
             step = check.index.stride(axis.pixel)
-            if check.index.vars == {axis.pixel} and step and step > 0:
-                begin = max(begin, ceil_div(-check.index.constant, step))
-                end = min(end, ceil_div(check.limit - check.index.constant, step))
-        return range(begin, max(begin, end))
+            if check.index.vars == {axis.pixel} and isinstance(step, int) and step > 0:
+                begin = sizes.maximum(begin, ceil_div(-check.index.constant, step))
+                end = sizes.minimum(end, ceil_div(check.limit - check.index.constant, step))
+        return Interval(begin, sizes.maximum(begin, end))
+
+    def is_padded(self, axis: WindowAxis) -> bool:
+        return self.find_interior(axis) != Interval(0, axis.pixel.extent)
 
     @cached_property
     def contiguous_axis(self) -> WindowAxis | None:
@@ -115,6 +139,8 @@ def _find_holes(image: Scalar, axis: ConvAxis) -> tuple[int, int]:
     for check in predicate:
         remainder = check.index.atom
         if check.limit != 1 or not isinstance(remainder, Remainder) or fill != 0:
+            continue
+        if sizes.is_symbolic(remainder.by, remainder.of.constant % remainder.by):
             continue
         has_every_phase = axis.tap.extent >= remainder.by
         is_regular = axis.stride == 1 and math.gcd(axis.dilation, remainder.by) == 1
@@ -131,7 +157,8 @@ class WindowBlocks:
     """
 
     axes: tuple[WindowAxis, ...]
-    sizes: tuple[int, ...]
+    limits: tuple[int, ...]
+    """These numbers are the sizes along static axes, and the most that those along others can be."""
 
     @staticmethod
     def fit(window: Window, limit: int) -> "WindowBlocks":
@@ -139,15 +166,43 @@ class WindowBlocks:
 
         def measure_waste(blocks: WindowBlocks) -> float:
             waste = 1.0
-            for axis, size, length in zip(blocks.axes, blocks.sizes, blocks.lengths):
+            for axis, size, length in zip(window.axes, blocks.sizes, blocks.lengths):
                 starts_rows = axis in (window.axes[-1], window.contiguous_axis)
                 waste *= (length + ROW_OVERHEAD if starts_rows else length) / size
             return waste
 
-        blocks = WindowBlocks(window.axes, tuple(axis.lines for axis in window.axes))
+        axes = tuple(axis.at_hint() for axis in window.axes)
+        blocks = WindowBlocks(axes, tuple(axis.lines for axis in axes))
         while blocks.patch_size > limit and (halves := blocks._list_halves()):
             blocks = min(halves, key=measure_waste)
-        return blocks
+        limits = list(blocks.limits)
+        for i, (axis, count) in enumerate(zip(window.axes, blocks.shape)):
+            if sizes.is_symbolic(axis.lines):
+                is_whole_side = count == 1 and (axis.reach > 0 or axis == window.axes[-1])
+                room = add_headroom(limits[i]) if is_whole_side else limits[i]
+                limits[i] = choose_block_size(axis.lines, room)
+        return WindowBlocks(window.axes, tuple(limits))
+
+    @cached_property
+    def sizes(self) -> tuple[int, ...]:
+        """A block has so many lines along each axis."""
+        return tuple(
+            count_blocks(axis.lines, count)
+            if sizes.is_symbolic(axis.lines) and limit > 1
+            else limit
+            for axis, limit, count in zip(self.axes, self.limits, self.shape)
+        )
+
+    @cached_property
+    def typical(self) -> "WindowBlocks":
+        """These are the static blocks at the typical sizes, for estimates."""
+        axes = tuple(axis.at_hint() for axis in self.axes)
+        return WindowBlocks(axes, tuple(max(hint(size), 1) for size in self.sizes))
+
+    @cached_property
+    def largest(self) -> "WindowBlocks":
+        """These are static blocks of the greatest size, for which scratch memory needs room."""
+        return WindowBlocks(tuple(axis.at_hint() for axis in self.axes), self.limits)
 
     def _list_halves(self) -> list["WindowBlocks"]:
         """List the ways to halve the blocks. None becomes smaller than its halo."""
@@ -160,7 +215,7 @@ class WindowBlocks:
     @property
     def shape(self) -> list[int]:
         """There are so many blocks along each axis."""
-        return [ceil_div(axis.lines, size) for axis, size in zip(self.axes, self.sizes)]
+        return [count_blocks(axis.lines, limit) for axis, limit in zip(self.axes, self.limits)]
 
     @property
     def count(self) -> int:
@@ -185,7 +240,7 @@ class WindowBlocks:
         starts: list[Expr] = []
         for axis, size, i in zip(self.axes, self.sizes, numbers):
             start, last = i * size, axis.lines - size
-            if axis.lines % size:
+            if i.terms and (sizes.is_symbolic(size) or axis.lines % size != 0):
                 start = b.bind_variable(b.index(start).min(last), last + 1)
             starts.append(start)
         return starts
