@@ -67,6 +67,14 @@ class Formula:
             else:
                 yield from atom.dividend.find_names()
 
+    def find_numbers(self) -> Iterator[int]:
+        """Yield the constants, the coefficients and the divisors."""
+        yield self.constant
+        for atom, coefficient in self.terms:
+            yield coefficient
+            if not isinstance(atom, str):
+                yield from (atom.divisor, *atom.dividend.find_numbers())
+
     def bind(self, axes: Mapping[str, Var]) -> Expr:
         """Return the simplified expression, given the variable that each name stands for."""
         parts = [

@@ -38,13 +38,14 @@ class Scenario:
     ranges: Mapping[str, SizeRange] = field(default_factory=dict)
     bounds: Mapping[int, int] = field(default_factory=dict)
     """A variant runs only where each of these sizes is at most its number."""
-    _copier: _Copier = field(init=False, repr=False, compare=False)
+    copier: _Copier = field(init=False, repr=False, compare=False)
+    """This puts typical values in the place of sizes."""
 
     def __post_init__(self) -> None:
         def evaluate(size: int) -> int:
-            return sizes.estimate(size, lambda name: self.ranges.get(name, SizeRange()).typical)
+            return sizes.estimate(size, lambda x: max(self.ranges.get(x, SizeRange()).typical, 1))
 
-        object.__setattr__(self, "_copier", _Copier(evaluate))
+        object.__setattr__(self, "copier", _Copier(evaluate))
 
 
 _scenario = ContextVar[Scenario | None]("scenario", default=None)
@@ -65,13 +66,13 @@ def get_scenario() -> Scenario:
 
 def hint(size: int) -> int:
     """Return a typical value of a size. A number is its own."""
-    return get_scenario()._copier.copy(size) if isinstance(size, Size) else size
+    return get_scenario().copier.copy(size) if isinstance(size, Size) else size
 
 
 def at_hints(value: T) -> T:
     """Return a spec, a tiling or the like with typical values for its sizes. Its buffers keep theirs."""
     scenario = _scenario.get()
-    return scenario._copier.copy(value) if scenario and scenario.ranges else value
+    return scenario.copier.copy(value) if scenario and scenario.ranges else value
 
 
 def at_values(value: T, values: sizes.Values) -> T:

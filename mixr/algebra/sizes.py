@@ -16,13 +16,23 @@ import math
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import lru_cache, reduce
-from itertools import groupby
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
+from mixr.algebra.monomials import Atom as Atom
+from mixr.algebra.monomials import Monomial as Monomial
+from mixr.algebra.monomials import (
+    Terms,
+    add_terms,
+    format_terms,
+    intersect,
+    multiply_terms,
+    remove_factor,
+    sort_terms,
+)
 from mixr.support.errors import Error
 
-MAX_TERMS = 512
-"""No model comes near this many terms in one size. It bounds the work that a made-up file can cause."""
+MAX_TERMS, MAX_CHARACTERS = 512, 1 << 16
+"""No size of a model comes near these. They bound the work that a made-up file can cause."""
 PROOF_DEPTH = 4
 """A proof may replace this many quotients, minima and maxima by their bounds."""
 LARGE = 1 << 12
@@ -45,32 +55,6 @@ class NeedsStatic(Error):
 
 class Unfit(Error):
     """The symbols have values at which a program that was compiled for all sizes does not hold."""
-
-
-class Atom:
-    """An atom is a factor of a term. None is ever negative, and `least` is the least that it can be."""
-
-    __slots__ = "args", "least", "text"
-
-    def __init__(self, text: str, least: int, *args: int):
-        self.text, self.least, self.args = text, least, args
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Atom) and self.text == other.text
-
-    def __hash__(self) -> int:
-        return hash(self.text)
-
-    def __lt__(self, other: Atom) -> bool:
-        return self.text < other.text
-
-    def rebuild(self, *args: int) -> int:
-        """Return the same function of other arguments."""
-        raise NotImplementedError
-
-    def list_proofs(self, factor: int, rest: int, sign: int) -> Iterable[list[int]]:
-        """Yield lists of sizes without this atom. If those of one are >= 0, so is factor*atom + rest."""
-        return ()
 
 
 class Symbol(Atom):
@@ -153,9 +137,6 @@ class NonEmpty(Atom):
         yield [factor * self.args[0] + rest]
 
 
-Monomial = tuple[Atom, ...]
-Terms = dict[Monomial, int]
-
 # To the type checker a size is an `int`, since it goes wherever one does. At run time it is not, so
 # that Python and NumPy cannot take it for a number.
 if TYPE_CHECKING:
@@ -226,7 +207,7 @@ class Size(_Integer):
 
     def __gt__(self, other: int) -> bool:
         """`length > 1` asks whether an axis is real. One that only may be 1 never broadcasts."""
-        if other == 1 and _is_length(self):
+        if other == 1 and is_length(self):
             return True
         return _is_less(other, self)
 
@@ -343,9 +324,16 @@ def follows_from(size: int, facts: Iterable[int]) -> bool:
     return is_nonnegative(size) or any(is_at_most(fact, size) for fact in facts)
 
 
-def is_linear(size: int) -> bool:
-    """Tell whether a size multiplies no two atoms, so that it is a length and not a count of elements."""
-    return all(len(monomial) <= 1 for monomial in _read_terms(size))
+def find_degree(size: int) -> int:
+    """Return the most atoms that a term multiplies. A length mostly has 1, and a count of elements more."""
+    return len(size.terms[0][0]) if isinstance(size, Size) else 0
+
+
+def solve_for(size: int, unknown: int) -> tuple[int, int] | None:
+    """Return (k, rest) with size = k*unknown + rest, if k is a number and `rest` lacks that symbol."""
+    factor, rest = divide_terms(drop_assumptions(size), unknown)
+    is_linear = factor != 0 and not is_symbolic(factor)
+    return (factor, rest) if is_linear and unknown not in find_symbols(rest).values() else None
 
 
 def find_least(size: int) -> int:
@@ -379,7 +367,7 @@ def gcd(a: int, b: int) -> int:
         if is_nonnegative(whole) and divides(whole, other):
             return number * whole
     monomials = [*_read_terms(a), *_read_terms(b)]
-    return _from_terms({reduce(_intersect, monomials): number})
+    return _from_terms({reduce(intersect, monomials): number})
 
 
 def split_constant(size: int) -> tuple[int, int]:
@@ -401,7 +389,7 @@ def _prove(size: int, depth: int) -> bool:
         return size >= 0
     if _has_no_negative_term(size):
         return True
-    if not depth or _measure_magnitude(size) < 0:
+    if not depth or _has_counterexample(size):
         return False
     for atom in sorted({atom for monomial, _ in size.terms for atom in monomial}):
         factor, rest = divide_terms(size, _from_atom(atom))
@@ -410,6 +398,14 @@ def _prove(size: int, depth: int) -> bool:
             if all(_prove(goal, depth - 1) for goal in goals):
                 return True
     return False
+
+
+def _has_counterexample(size: Size) -> bool:
+    """Tell whether a size is negative at large values, and those meet what it assumes."""
+    if _measure_magnitude(size) >= 0:
+        return False
+    assumed = (atom.args[0] for atom in walk_atoms(size) if isinstance(atom, NonEmpty))
+    return all(measure_magnitude(length) >= 1 for length in assumed)
 
 
 def _has_no_negative_term(size: int) -> bool:
@@ -432,8 +428,10 @@ def _is_less(a: Any, b: Any) -> bool:
     raise refuse(f"it matters whether {a} is less than {b}", a, b)
 
 
-def _is_length(size: Size) -> bool:
+def is_length(size: int) -> bool:
     """Tell whether a size is never below 1, or else never below 0 and has a symbol that may be 0."""
+    if not isinstance(size, Size):
+        return size >= 0
     if _is_product_of_symbols(size):
         return True
     may_be_zero = any(not atom.least for atom in walk_atoms(size) if isinstance(atom, Symbol))
@@ -483,11 +481,11 @@ def _as_length(size: Size) -> int:
         return as_length(factor) * as_length(size // factor)
     if (plain := drop_assumptions(size)) != size:
         return as_length(plain)
-    return size if _is_length(size) else _from_atom(NonEmpty(size))
+    return size if is_length(size) else _from_atom(NonEmpty(size))
 
 
 def _assume_nonempty(atom: Atom) -> int:
-    if atom.least or _is_length(cast(Size, _from_atom(atom))):
+    if atom.least or is_length(_from_atom(atom)):
         return _from_atom(atom)
     if (plain := drop_assumptions(_from_atom(atom))) != _from_atom(atom):
         return as_length(plain)
@@ -509,12 +507,12 @@ def drop_assumptions(size: int) -> int:
 @lru_cache(maxsize=1 << 14)
 def divide_terms(size: int, divisor: int) -> tuple[int, int]:
     """Return (q, r) with size = q*divisor + r, where r has the terms that the divisor does not divide."""
-    (lead, lead_k), *_ = sorted(_read_terms(divisor).items(), key=_order_terms)
+    (lead, lead_k), *_ = sort_terms(_read_terms(divisor))
     quotient, remainder = dict[Monomial, int](), dict[Monomial, int]()
     while size != 0:
         monomial, k = size.terms[0] if isinstance(size, Size) else ((), size)
-        if k % lead_k == 0 and _intersect(monomial, lead) == lead:
-            quotient[rest := _remove(monomial, lead)] = k // lead_k
+        if k % lead_k == 0 and intersect(monomial, lead) == lead:
+            quotient[rest := remove_factor(monomial, lead)] = k // lead_k
             size -= _from_terms({rest: k // lead_k}) * divisor
         else:
             remainder[monomial] = k
@@ -587,10 +585,7 @@ def _combine(function: Callable[[int, int], int], a: Any, b: Any) -> int:
 
 @lru_cache(maxsize=1 << 15)
 def _add(a: int, b: int) -> int:
-    terms = _read_terms(a)
-    for monomial, k in _read_terms(b).items():
-        terms[monomial] = terms.get(monomial, 0) + k
-    return _from_terms(terms)
+    return _from_terms(add_terms(_read_terms(a), _read_terms(b)))
 
 
 def _subtract(a: int, b: int) -> int:
@@ -599,12 +594,7 @@ def _subtract(a: int, b: int) -> int:
 
 @lru_cache(maxsize=1 << 15)
 def _multiply(a: int, b: int) -> int:
-    terms: Terms = {}
-    for left, j in _read_terms(a).items():
-        for right, k in _read_terms(b).items():
-            monomial = tuple(sorted(left + right))
-            terms[monomial] = terms.get(monomial, 0) + j * k
-    return _from_terms(terms)
+    return _from_terms(multiply_terms(_read_terms(a), _read_terms(b)))
 
 
 def _read_terms(size: int) -> Terms:
@@ -613,32 +603,22 @@ def _read_terms(size: int) -> Terms:
     return {(): int(size)} if size else {}
 
 
-def _order_terms(term: tuple[Monomial, int]) -> tuple[int, Monomial]:
-    return -len(term[0]), term[0]
-
-
 def _from_atom(atom: Atom) -> int:
     return _from_terms({(atom,): 1})
 
 
 def _from_terms(terms: Terms) -> int:
-    kept = sorted((term for term in terms.items() if term[1]), key=_order_terms)
+    kept = sort_terms(terms)
     if not kept or not kept[0][0]:
         return kept[0][1] if kept else 0
     if len(kept) > MAX_TERMS:
         raise Error(f"a size has more than {MAX_TERMS} terms")
     size = Size()
     size.terms = tuple(kept)
-    size.text = " + ".join(map(_format_term, kept)).replace("+ -", "- ")
+    size.text = format_terms(kept)
+    if len(size.text) > MAX_CHARACTERS:
+        raise Error(f"a size takes more than {MAX_CHARACTERS} characters to write")
     return size
-
-
-def _intersect(a: Monomial, b: Monomial) -> Monomial:
-    return tuple(x for x, run in groupby(a) for _ in range(min(len([*run]), b.count(x))))
-
-
-def _remove(monomial: Monomial, factor: Monomial) -> Monomial:
-    return tuple(x for x, run in groupby(monomial) for _ in range(len([*run]) - factor.count(x)))
 
 
 # ---- Text
@@ -651,14 +631,6 @@ def format_bare(size: int) -> str:
     (monomial, k), *others = size.terms
     is_quotient = not others and k == 1 and len(monomial) == 1 and isinstance(monomial[0], Floor)
     return size.text[1:-1] if is_quotient else size.text
-
-
-def _format_term(term: tuple[Monomial, int]) -> str:
-    monomial, k = term
-    product = "*".join(atom.text for atom in monomial)
-    if not monomial:
-        return str(k)
-    return product if k == 1 else f"-{product}" if k == -1 else f"{k}*{product}"
 
 
 def _format_operand(size: int) -> str:

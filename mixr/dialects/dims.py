@@ -26,14 +26,18 @@ def find_symbols(function: FuncOp) -> dict[str, int]:
     return sizes.find_symbols(*(n for type in types for n in type.shape + type.strides))
 
 
-def read_ranges(function: FuncOp) -> dict[str, SizeRange]:
-    """Return the range of each of a function's symbols. It is empty for a static function."""
+def read_stated_ranges(function: FuncOp) -> dict[str, SizeRange]:
+    """Return the ranges that `mixr.dims` lists."""
     given = function.attributes.get(DIMS)
     stated = given.data if isinstance(given, DictionaryAttr) else {}
+    return {name: SizeRange(*attr_value(entry)) for name, entry in stated.items()}
+
+
+def read_ranges(function: FuncOp) -> dict[str, SizeRange]:
+    """Return the range of each of a function's symbols. It is empty for a static function."""
+    stated = read_stated_ranges(function)
     return {
-        name: SizeRange(*attr_value(stated[name]))
-        if name in stated
-        else SizeRange(low=sizes.find_least(symbol))
+        name: stated.get(name, SizeRange(low=sizes.find_least(symbol)))
         for name, symbol in find_symbols(function).items()
     }
 
@@ -61,6 +65,15 @@ def add_requirements(function: FuncOp, conditions: Iterable[int]) -> None:
         function.attributes[REQUIRES] = to_attr(needed)
 
 
+def inherit_conditions(caller: FuncOp, callee: FuncOp) -> None:
+    """Let a function assume what one that it inlines does."""
+    if unstated := read_stated_ranges(callee).keys() - read_stated_ranges(caller).keys():
+        given = {name: read_ranges(callee)[name] for name in unstated & find_symbols(caller).keys()}
+        write_ranges(caller, dict(sorted((read_stated_ranges(caller) | given).items())))
+    known = list_facts(caller)
+    add_requirements(caller, (x for x in list_facts(callee) if not sizes.follows_from(x, known)))
+
+
 def derive_requirements(function: FuncOp) -> None:
     """Record what a graph's ops and lengths assume, before a rewrite leaves some of them out."""
     if not find_symbols(function):
@@ -72,7 +85,9 @@ def derive_requirements(function: FuncOp) -> None:
     atoms = sizes.walk_atoms(*dict.fromkeys(lengths), *needed)
     assumed = sorted({atom for atom in atoms if isinstance(atom, sizes.NonEmpty)})
     open_questions = [size for size in needed if not sizes.is_nonnegative(size)]
-    conditions = [*(atom.args[0] - 1 for atom in assumed), *open_questions]
+    results = (type for type in function.function_type.outputs if isinstance(type, Shaped))
+    gaps = (gap for type in results for gap in type.list_gaps() if not sizes.is_nonnegative(gap))
+    conditions = [*(atom.args[0] - 1 for atom in assumed), *open_questions, *gaps]
     add_requirements(function, map(sizes.drop_assumptions, conditions))
 
 

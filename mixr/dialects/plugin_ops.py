@@ -5,7 +5,7 @@ target, and leaves nothing of the plug-in in a saved program. The reference keep
 uses its own meaning, which is how a wrong decomposition shows.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -18,7 +18,12 @@ from mixr import plugins
 from mixr.algebra.sizes import NeedsStatic
 from mixr.dialects.interfaces import Decomposable, Decomposition
 from mixr.dialects.migraphx import Shaped, TensorOp
-from mixr.dialects.migraphx.base import broadcast_shapes, require, require_same_dtype
+from mixr.dialects.migraphx.base import (
+    broadcast_shapes,
+    pair_broadcast_lengths,
+    require,
+    require_same_dtype,
+)
 from mixr.dialects.migraphx.values import Array
 from mixr.dialects.syntax import location_of
 from mixr.dialects.tracing import Trace, TracedTensor
@@ -90,6 +95,9 @@ class ElementwisePluginOp(PluginOp):
     def infer(self) -> Shaped:
         require_same_dtype(*self.inputs)
         return Shaped.of(broadcast_shapes(self.inputs), self.inputs[0].dtype)
+
+    def list_equal_lengths(self) -> Iterable[tuple[int, int]]:
+        return pair_broadcast_lengths(self.inputs)
 
 
 @dataclass(frozen=True)

@@ -38,6 +38,14 @@ def is_symbol_name(name: str) -> bool:
     return bool(re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII)) and name not in KEYWORDS
 
 
+def substitute_loosely(size: int, values: sizes.Values) -> int:
+    """Do as `sizes.substitute`, but let a length that was assumed not to be empty be so."""
+    try:
+        return sizes.substitute(size, values)
+    except sizes.Unfit:
+        return sizes.substitute(sizes.drop_assumptions(size), values)
+
+
 def parse_optional_bracketed(parser: AttrParser) -> int | None:
     """Parse a size in square brackets, if one comes next."""
     if not parser.parse_optional_punctuation("["):
@@ -85,8 +93,9 @@ def _parse_factor(parser: AttrParser) -> int:
     start = parser.pos
     if (name := parser.parse_optional_identifier()) in FUNCTIONS:
         args = parser.parse_comma_separated_list(parser.Delimiter.PAREN, lambda: _parse_sum(parser))
-        if len(args) != (count := 1 if name == "nonempty" else 2):
-            parser.raise_error(f"{name} takes {count} of its sizes, not {len(args)}", start)
+        count, wanted = (1, "one size") if name == "nonempty" else (2, "two sizes")
+        if len(args) != count:
+            parser.raise_error(f"{name} takes {wanted}, not {len(args)}", start)
         return FUNCTIONS[name](*args)
     if name is not None and is_symbol_name(name):
         return sizes.symbol(name, may_be_zero=bool(parser.parse_optional_punctuation("?")))

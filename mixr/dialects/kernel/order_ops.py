@@ -15,7 +15,7 @@ from xdsl.utils.exceptions import VerifyException
 
 from mixr.algebra.index import num_points
 from mixr.algebra.kernel_spec import TopK
-from mixr.algebra.scalar import find_unsigned_maximum
+from mixr.algebra.sizes import is_symbolic
 from mixr.dialects.kernel.attributes import NO_AXES, AxisGroup, CombinerAttr
 from mixr.dialects.kernel.ops import KernelOp
 from mixr.dialects.kernel.scalar_ops import verify_combiner
@@ -93,8 +93,9 @@ class TopKOp(OrderedOp):
 
     def verify_kind(self, verifier: RegionVerifier) -> None:
         count, length = (num_points(verifier.scope.groups[x]) for x in ("ranks", "candidates"))
-        if count > length:
-            raise VerifyException(f"cannot take {count} of {length} candidates")
+        for (wanted, given), where in verifier.bind_samples((count, length)):
+            if wanted > given:
+                raise VerifyException(f"cannot take {count} of {length} candidates{where}")
         dtype = verifier.yielded["source"].type
         if dtype.bits < (16 if dtype.is_float else 8):
             raise VerifyException(f"cannot rank values of {dtype}; extend them first")
@@ -171,8 +172,10 @@ class ScatterOp(OrderedOp):
         self.verify_argument(0, initial.type)
         if position.type not in (i32, i64):
             raise VerifyException(f"needs a position of type i32 or i64, not {position.type}")
-        last = min(num_points(verifier.scope.groups["targets"]) - 1, position.type.limits[1])
-        if find_unsigned_maximum(position) > last:
+        last = num_points(verifier.scope.groups["targets"]) - 1
+        if not is_symbolic(last):
+            last = min(last, int(position.type.limits[1]))
+        if verifier.may_exceed(position, last):
             raise VerifyException(
                 f"has a position that may be past its targets; clamp it by arith.minui with {last}"
             )

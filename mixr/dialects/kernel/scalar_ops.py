@@ -23,6 +23,7 @@ from xdsl.traits import IsTerminator, MemoryReadEffect, MemoryWriteEffect, OpTra
 from xdsl.utils.exceptions import VerifyException
 from xdsl.utils.hints import isa
 
+from mixr.algebra.sizes import is_symbolic
 from mixr.dialects.kernel.attributes import (
     ALWAYS,
     AxisNameAttr,
@@ -34,7 +35,7 @@ from mixr.dialects.kernel.attributes import (
     parse_if_clause,
     parse_predicate,
 )
-from mixr.dialects.syntax import dtype_of
+from mixr.dialects.syntax import dtype_of, length_of
 from mixr.dtypes import DType, f32, f64
 
 
@@ -72,8 +73,12 @@ def get_element_type(buffer: SSAValue) -> Attribute:
 def verify_buffer(buffer: SSAValue) -> None:
     """Check that a buffer is flat and packed, and that its length is known."""
     type = cast(MemRefType, buffer.type)
-    is_plain = isinstance(type.layout, NoneAttr) and isinstance(type.memory_space, NoneAttr)
-    if not is_plain or type.get_num_dims() != 1 or type.get_shape()[0] < 0:
+    is_flat = isinstance(type.layout, NoneAttr) and type.get_num_dims() == 1
+    if is_flat and type.get_shape()[0] < 0:
+        is_flat = is_symbolic(length_of(type))
+    elif not isinstance(type.memory_space, NoneAttr):
+        is_flat = False
+    if not is_flat:
         raise VerifyException(f"needs a flat buffer such as memref<64xf32>, not {type}")
 
 

@@ -1,19 +1,23 @@
 """Check a kernel's regions against its axes: all that a lowering assumes of them.
 
-A fault is reported at the inner op that has it, in the names that the kernel gives its axes.
+A fault is reported at the inner op that has it, in the names that the kernel gives its axes. With
+symbolic sizes, what cannot be proved is checked at a few values that meet the function's requirements.
 """
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import TypeVar
 
+from xdsl.dialects.func import FuncOp
 from xdsl.ir import Attribute, Block, Operation, SSAValue
 from xdsl.utils.exceptions import VerifyException
 
-from mixr.algebra import sizes
-from mixr.algebra.accesses import Access, Position, find_collision, find_out_of_bounds
-from mixr.algebra.index import Expr, Predicate, Var, num_points
-from mixr.algebra.kernel_spec import Store, is_combinable
+from mixr.algebra import hints, sizes
+from mixr.algebra.accesses import Access, Collision, Position, find_collision, find_out_of_bounds
+from mixr.algebra.index import Expr, Predicate, RangeCheck, Var, num_points
+from mixr.algebra.kernel_spec import Store, drop_unit_axes, is_combinable
+from mixr.algebra.samples import choose_samples, format_values
 from mixr.algebra.scalar import (
     Apply,
     At,
@@ -23,7 +27,7 @@ from mixr.algebra.scalar import (
     find_reductions,
     find_unsigned_maximum,
 )
-from mixr.dialects import arithmetic, host
+from mixr.dialects import arithmetic, dims, host
 from mixr.dialects.kernel.attributes import AxisAttr, IndexAttr, PredicateAttr
 from mixr.dialects.kernel.scalar_ops import (
     AtOp,
@@ -42,6 +46,8 @@ from mixr.support.errors import Error
 
 MAX_INDEX = 2**62
 """Every count of points, and every value of an index, is smaller than this in magnitude."""
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -65,8 +71,13 @@ def verify_axes(groups: Mapping[str, Iterable[AxisAttr]]) -> None:
     for axis in (axis for axes in groups.values() for axis in axes):
         if (name := axis.axis_name.data) in names:
             raise VerifyException(f"declares the axis '{name}' twice")
-        if not 0 < sizes.measure_magnitude(axis.size.data) < MAX_INDEX:
+        if sizes.is_at_most(size := axis.size.data, 0) or sizes.is_at_most(MAX_INDEX, size):
             raise VerifyException(f"needs a size from 1 to 2^62, but has {axis.format_short()}")
+        if not sizes.is_length(size):
+            raise VerifyException(
+                f"has the axis {axis.format_short()}, which may be empty or less;"
+                f" write it as {sizes.as_length(size)}"
+            )
         names.add(name)
 
 
@@ -79,6 +90,32 @@ class RegionVerifier:
         self.stores: dict[StoreOp, Store] = {}
         self.yielded: dict[str, Scalar] = {}
         """This has what each region yields, by the name of its role."""
+        self._samples = self._choose_samples()
+
+    def _choose_samples(self) -> list[sizes.Values] | None:
+        """Return some values of the function's symbols at which this kernel runs. None is for no symbols."""
+        function = self.kernel.parent_op()
+        if not isinstance(function, FuncOp) or not (ranges := dims.read_ranges(function)):
+            return None
+        found: list[sizes.Values] = []
+        for values in choose_samples(ranges, dims.read_requirements(function)):
+            try:
+                extents = [sizes.substitute(axis.extent, values) for axis in self.scope.names]
+            except sizes.Unfit as error:
+                raise VerifyException(
+                    f"is not valid where {format_values(values)}: {error.message};"
+                    f" rule that out in {dims.REQUIRES}"
+                ) from None
+            if 0 not in extents:
+                found.append(values)
+        return found
+
+    def bind_samples(self, data: T) -> Iterator[tuple[T, str]]:
+        """Yield static copies of some data, each with words that say at which sizes it is."""
+        if self._samples is None:
+            yield data, ""
+        for values in self._samples or ():
+            yield hints.at_values(data, values), f", where {format_values(values)}"
 
     def verify_region(self, block: Block, role: RegionRole) -> None:
         if len(block.args) != len(role.arguments):
@@ -125,8 +162,8 @@ class RegionVerifier:
         return ", ".join(name for axis, name in self.scope.names.items() if axis in axes)
 
     def _format_position(self, position: Position) -> str:
-        names = self.scope.names
-        parts = [f"{name} = {position[axis]}" for axis, name in names.items() if axis in position]
+        names, at = self.scope.names, {axis.name: n for axis, n in position.items()}
+        parts = [f"{name} = {at[axis.name]}" for axis, name in names.items() if axis.name in at]
         return ", ".join(parts) or "every point"
 
     def _verify_structure(self, op: Operation, nodes: Mapping[SSAValue, Scalar]) -> None:
@@ -161,7 +198,8 @@ class RegionVerifier:
 
     def _verify_index(self, op: Operation, index: IndexAttr) -> None:
         self._verify_names(op, index.data.find_names())
-        if max(map(abs, _list_magnitudes(self.scope.read_index(index)))) >= MAX_INDEX:
+        extremes = _list_magnitudes(self.scope.read_index(index))
+        if any(sizes.is_at_most(MAX_INDEX, end) for n in extremes for end in (n, -n)):
             raise report(op, f"has an index that needs over 62 bits: {index.data}")
 
     def _verify_bound_axes(self, op: Operation, names: list[str]) -> None:
@@ -173,7 +211,7 @@ class RegionVerifier:
                 raise report(op, f"binds '{name}', which is not one of the kernel's reduced axes")
             if names.count(name) > 1:
                 raise report(op, f"binds '{name}' twice")
-        if num_points(self.scope.variables[name] for name in names) >= MAX_INDEX:
+        if sizes.is_at_most(MAX_INDEX, num_points(self.scope.variables[name] for name in names)):
             raise report(op, "has over 2^62 points")
 
     def _verify_dependence(self, op: Operation, used: frozenset[Var], role: RegionRole) -> None:
@@ -196,23 +234,31 @@ class RegionVerifier:
                 raise report(op, f"has a result that depends on {axes}; it may depend only on rows")
             case At() if find_reductions([node.body]):
                 raise report(op, "cannot gather from the result of a kernel.reduce")
-            case At() if find_unsigned_maximum(node.position) >= node.axis.extent:
+            case At() if self.may_exceed(node.position, node.axis.extent - 1):
                 last, axis = node.axis.extent - 1, self.scope.names[node.axis]
                 message = f"has a position that may be past the end of {axis}"
                 raise report(op, f"{message}; clamp it by arith.minui with {last}")
             case _:
                 pass
 
+    def may_exceed(self, position: Scalar, last: int) -> bool:
+        """Tell whether an integer, read as unsigned, is not known to stay at or below a size."""
+        cases = self.bind_samples((position, last))
+        return any(find_unsigned_maximum(node) > most for (node, most), _ in cases)
+
     def _verify_bounds(
         self, op: Operation, buffer: SSAValue, offset: Expr, predicate: Predicate
     ) -> None:
-        position = find_out_of_bounds(offset, predicate, length_of(buffer.type))
-        if position is not None:
-            raise report(
-                op,
-                f"is out of bounds: at {self._format_position(position)}"
-                f" it reaches element {offset.evaluate(position)} of {buffer.type}",
-            )
+        if (whole := RangeCheck(offset, length_of(buffer.type))).always:
+            return
+        for (access, checks), where in self.bind_samples((whole, predicate)):
+            position = find_out_of_bounds(access.index, checks, access.limit)
+            if position is not None:
+                raise report(
+                    op,
+                    f"is out of bounds: at {self._format_position(position)} it reaches"
+                    f" element {access.index.evaluate(position)} of {buffer.type}{where}",
+                )
 
     def _verify_store(self, op: StoreOp, store: Store, role: RegionRole) -> None:
         if not role.has_stores:
@@ -250,14 +296,19 @@ class RegionVerifier:
             by_buffer[op.buffer].append(op)
         for ops in by_buffer.values():
             accesses = tuple(_describe_access(self.stores[op], axes) for op in ops)
-            if collision := find_collision(accesses):
-                (earlier, first), (later, second) = collision.first, collision.second
-                by_whom = "and at" if earlier == later else "by an earlier store, and here at"
-                raise report(
-                    ops[later],
-                    f"overlaps: element {collision.offset} is written at"
-                    f" {self._format_position(first)} {by_whom} {self._format_position(second)}",
-                )
+            for bound, where in self.bind_samples(accesses):
+                real = (replace(each, axes=drop_unit_axes(each.axes)) for each in bound)
+                if collision := find_collision(tuple(real)):
+                    raise self._report_collision(ops, collision, where)
+
+    def _report_collision(self, ops: list[StoreOp], collision: Collision, where: str) -> Error:
+        (earlier, first), (later, second) = collision.first, collision.second
+        by_whom = "and at" if earlier == later else "by an earlier store, and here at"
+        return report(
+            ops[later],
+            f"overlaps: element {collision.offset} is written at"
+            f" {self._format_position(first)} {by_whom} {self._format_position(second)}{where}",
+        )
 
 
 def _describe_access(store: Store, axes: tuple[Var, ...]) -> Access:

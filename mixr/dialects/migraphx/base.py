@@ -1,7 +1,7 @@
 """What all migraphx ops share: rocMLIR's syntax, and a verifier that calls the shape rule."""
 
-from collections.abc import Iterable, Sequence
-from itertools import zip_longest
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import pairwise, zip_longest
 from typing import Any, Self
 
 from xdsl.dialects.builtin import ArrayAttr, IntegerAttr
@@ -116,6 +116,10 @@ class TensorOp(IRDLOperation, Evaluable):
         edge = self.get_trait(DomainEdge)
         return None if edge is None else self.operands[edge.operand]
 
+    def list_equal_lengths(self) -> Iterable[tuple[int, int]]:
+        """Return the pairs of lengths that the shape rule needs to be equal. That gives each `?` a name."""
+        return ()
+
     def list_requirements(self) -> Iterable[int]:
         """Return the sizes that the op needs to be at least 0.
 
@@ -128,14 +132,15 @@ class TensorOp(IRDLOperation, Evaluable):
         raise NotImplementedError
 
     def verify_(self) -> None:
-        for type in (*self.inputs, self.type):
-            require(not type.is_dynamic, f"needs static shapes, but has {type}")
+        for type in self.inputs:
+            require(not type.is_dynamic, f"needs a name for each `?`, but has {type}")
         # Strides of intermediates are often stale in real files, so they are not compared.
         expected = self.infer()
         require(
             (expected.shape, expected.dtype) == (self.type.shape, self.type.dtype),
             f"gives {expected.brief}, but its result is declared as {self.type.brief}",
         )
+        require(not self.type.is_dynamic, f"needs a name for each `?`, but gives {self.type}")
 
     @classmethod
     def parse(cls, parser: Parser) -> Self:
@@ -186,6 +191,12 @@ def broadcast_shapes(types: Sequence[Shaped]) -> tuple[int, ...]:
         shapes = " and ".join(type.brief for type in types)
         raise VerifyException(f"cannot broadcast {shapes} to one shape")
     return tuple(n for (n,) in reversed(lengths))
+
+
+def pair_broadcast_lengths(types: Sequence[Shaped]) -> Iterator[tuple[int, int]]:
+    """Yield the lengths that must be equal for some shapes to broadcast to one."""
+    for axis in zip_longest(*(reversed(type.shape) for type in types), fillvalue=1):
+        yield from pairwise(n for n in axis if n != 1)
 
 
 def normalize_axis(axis: int | IntegerAttr, type: Shaped) -> int:

@@ -115,6 +115,10 @@ class AnyConvolutionOp(ContractionOp):
 class ForwardConvolutionOp(AnyConvolutionOp):
     """The filter is [K, C / group, ..]."""
 
+    def list_equal_lengths(self) -> Iterable[tuple[int, int]]:
+        x, w = (type.shape[1:2] for type in self.inputs)
+        return zip(x, [n * self.groups for n in w])
+
     def result_shape(self) -> tuple[int, ...]:
         windows, (x, w), groups = self.windows, self.inputs, self.groups
         require(
@@ -186,6 +190,9 @@ class BackwardsDataConvolutionOp(AnyConvolutionOp):
     @property
     def num_terms(self) -> int:
         return self.inputs[1].count // max(1, self.type.shape[1])
+
+    def list_equal_lengths(self) -> Iterable[tuple[int, int]]:
+        return zip(self.inputs[0].shape[1:2], self.inputs[1].shape[:1])
 
     def infer(self) -> Shaped:
         windows, (x, w), groups = self.windows, self.inputs, self.groups

@@ -1,5 +1,6 @@
 """Matrix products (GEMMs), plain and quantized."""
 
+from collections.abc import Iterable
 from typing import Any, Self
 
 from xdsl.irdl import irdl_op_definition, operand_def, traits_def, var_operand_def
@@ -27,6 +28,14 @@ class AnyDotOp(ContractionOp):
     @property
     def num_terms(self) -> int:
         return self.inputs[0].shape[-1]
+
+    def list_equal_lengths(self) -> Iterable[tuple[int, int]]:
+        a, b, *scales = (type.shape for type in self.inputs)
+        yield from zip(a[-1:], b[-2:-1])
+        if any(n != 1 for n in b[:-2]):
+            yield from zip(a[:-2], b[:-2])
+        for x, scale in zip((a, b), scales):
+            yield from zip(x, scale)
 
     def result_shape(self) -> tuple[int, ...]:
         a, b = self.inputs[:2]

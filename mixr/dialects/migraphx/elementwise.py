@@ -4,12 +4,18 @@ A new elementwise op is one class in the file of its family. It needs `evaluate`
 and any traits that hold for it.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from xdsl.irdl import operand_def
 
 from mixr.dialects.interfaces import ScalarLowering
-from mixr.dialects.migraphx.base import TensorOp, broadcast_shapes, require, require_same_dtype
+from mixr.dialects.migraphx.base import (
+    TensorOp,
+    broadcast_shapes,
+    pair_broadcast_lengths,
+    require,
+    require_same_dtype,
+)
 from mixr.dialects.migraphx.error_bounds import Estimate, find_function_error, make_unknown
 from mixr.dialects.migraphx.shaped import Shaped
 from mixr.dialects.migraphx.traits import FloatsOnly
@@ -31,6 +37,9 @@ class ElementwiseOp(TensorOp, ScalarLowering):
             require(first.dtype.is_float, f"needs floats, but has {first.brief}")
         require_same_dtype(*self.inputs)
         return Shaped.of(broadcast_shapes(self.inputs), first.dtype)
+
+    def list_equal_lengths(self) -> Iterable[tuple[int, int]]:
+        return pair_broadcast_lengths(self.inputs)
 
     def propagate_error(self, operands: Sequence[Estimate], result: Array, related: bool) -> Array:
         if not self.dtype.is_float:

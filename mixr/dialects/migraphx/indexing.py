@@ -105,6 +105,11 @@ class ConcatOp(MoveOp, ElementLowering):
             require(fits, f"cannot join {first.brief} and {x.brief} along axis {axis}")
         return Shaped.of((*before, sum(x.shape[axis] for x in self.inputs), *after), first.dtype)
 
+    def list_equal_lengths(self) -> Iterable[tuple[int, int]]:
+        for x in self.inputs[1:]:
+            pairs = enumerate(zip(self.inputs[0].shape, x.shape))
+            yield from (pair for axis, pair in pairs if axis != self.along)
+
     def evaluate(self, *parts: Array) -> Array:
         return np.concatenate(parts, self.along)
 

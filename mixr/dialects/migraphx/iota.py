@@ -106,6 +106,6 @@ class DimOp(PositionOp):
         """A size as large as a count of elements may pass 32 bits, so it keeps its declared width."""
         if not sizes.is_symbolic(self.extreme):
             return constant(self.type.dtype.computed, self.extreme)
-        if self.type.dtype.bits == 64 and not sizes.is_linear(self.extreme):
+        if self.type.dtype.bits == 64 and sizes.find_degree(self.extreme) > 1:
             return Index(i64, self.to_index(at))
         return super().lower_element(source, at, when)

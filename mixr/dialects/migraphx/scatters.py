@@ -63,6 +63,11 @@ class ScatterOp(TensorOp, OwnKernel):
         require(x.count != 0 or updates.count == 0, f"cannot write to an empty axis of {x.brief}")
         return Shaped.of(x.shape, x.dtype)
 
+    def list_equal_lengths(self) -> Iterable[tuple[int, int]]:
+        x, indices, updates = (type.shape for type in self.inputs)
+        yield from (pair for axis, pair in enumerate(zip(x, updates)) if axis != self.along)
+        yield from ((n, wanted) for n, wanted in zip(indices, updates) if n != 1)
+
     def list_requirements(self) -> Iterable[int]:
         return [x.shape[self.along] - 1 for x in self.inputs[::2] if x.count != 0]
 

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 
 from xdsl.dialects.builtin import ArrayAttr, IntAttr
@@ -19,7 +19,7 @@ from xdsl.printer import Printer
 from mixr.algebra import sizes
 from mixr.algebra.index import packed_strides
 from mixr.algebra.sizes import Size
-from mixr.dialects.sizes import parse_optional_bracketed
+from mixr.dialects.sizes import parse_optional_bracketed, substitute_loosely
 from mixr.dialects.syntax import dtype_of, type_of
 from mixr.dtypes import DTYPES, DType, dtype_named
 from mixr.support import limits
@@ -77,24 +77,50 @@ class Shaped(ParametrizedAttribute, TypeAttribute):
 
     @property
     def _axes_by_stride(self) -> list[tuple[int, int]]:
-        axes = zip(self.strides, self.shape)
-        return sorted(axes, key=lambda axis: tuple(map(sizes.measure_magnitude, axis)))
+        def measure(size: int) -> tuple[int, int]:
+            return sizes.measure_magnitude(size), sizes.find_degree(size)
+
+        return sorted(zip(self.strides, self.shape), key=lambda axis: tuple(map(measure, axis)))
 
     @property
     def overlaps(self) -> bool:
         """This says whether two elements may share an address, other than along a stride of 0."""
+        return not all(map(sizes.is_nonnegative, self.list_gaps()))
+
+    def list_gaps(self) -> Iterator[int]:
+        """Yield the elements that each axis skips, beyond those that the smaller strides reach."""
+        if self.is_symbolic and self.is_packed:
+            return
         reach = 0
         for stride, n in self._axes_by_stride:
             if stride != 0 and n not in (0, 1):
-                if not sizes.is_below(reach, stride):
-                    return True
+                yield stride - reach - 1
                 reach += stride * (n - 1)
-        return False
+
+    @property
+    def is_packed(self) -> bool:
+        return self.strides == packed_strides(self.shape)
+
+    def substitute(self, values: sizes.Values) -> Shaped:
+        """Return the type at some values of its symbols. A length may become 0, but not negative."""
+        if not self.is_symbolic:
+            return self
+
+        def substitute_all(each: Sequence[int], kind: str) -> list[int]:
+            found = [substitute_loosely(n, values) for n in each]
+            for old, new in zip(each, found):
+                if sizes.is_below(new, 0) and not _is_unnamed(old):
+                    raise sizes.Unfit(f"the {kind} {old} of {self.brief} would be {new}")
+            return found
+
+        shape = substitute_all(self.shape, "length")
+        strides = None if self.is_packed else substitute_all(self.strides, "stride")
+        return Shaped.of(shape, self.dtype, strides)
 
     @property
     def brief(self) -> str:
         """The lengths and the element type, such as 2x3xf32."""
-        return "".join(f"{n}x" for n in self.shape) + str(self.element)
+        return "".join(f"{_format_size(n)}x" for n in self.shape) + str(self.element)
 
     @classmethod
     def parse_parameters(cls, parser: AttrParser) -> Sequence[Attribute]:
@@ -125,13 +151,8 @@ class Shaped(ParametrizedAttribute, TypeAttribute):
         return sizes.is_symbolic(*self.shape, *self.strides)
 
     def print_parameters(self, printer: Printer) -> None:
-        def text(n: int) -> str:
-            return "?" if _is_unnamed(n) else str(n)
-
-        lengths = "".join(f"{text(n)}x" for n in self.shape)
-        strides = "x".join(map(text, self.strides))
-        layout = f", {strides}" if strides else ""
-        printer.print_string(f"<{lengths}{self.element}{layout}>")
+        strides = "x".join(map(_format_size, self.strides))
+        printer.print_string(f"<{self.brief}, {strides}>" if strides else f"<{self.brief}>")
 
 
 @lru_cache(maxsize=4096)
@@ -150,6 +171,10 @@ def _build_shaped(shape: tuple[int, ...], dtype: DType, strides: tuple[int, ...]
 
 def _is_unnamed(n: int) -> bool:
     return not isinstance(n, Size) and n < 0
+
+
+def _format_size(n: int) -> str:
+    return "?" if _is_unnamed(n) else str(n)
 
 
 def _parse_lengths(parser: AttrParser) -> tuple[list[int], Attribute]:

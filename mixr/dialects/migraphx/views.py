@@ -125,6 +125,10 @@ class ReshapeOp(ViewOp):
         )
         return Shaped.of(shape, x.dtype)
 
+    def list_equal_lengths(self) -> Iterable[tuple[int, int]]:
+        dims = read_ints(self.dims)
+        return [] if -1 in dims else [(math.prod(dims), self.source.count)]
+
     def list_requirements(self) -> Iterable[int]:
         return [drop_assumptions(self.type.count - self.source.count)]
 
@@ -261,6 +265,9 @@ class BroadcastOp(AnyBroadcastOp):
         placed = (1,) * normalize_axis(self.axis, self.type) + self.source.shape
         return placed + (1,) * (self.type.rank - len(placed))
 
+    def list_equal_lengths(self) -> Iterable[tuple[int, int]]:
+        return [(n, wanted) for n, wanted in zip(self.compact, self.type.shape) if n != 1]
+
 
 @irdl_op_definition
 class MultiBroadcastOp(AnyBroadcastOp):
@@ -274,6 +281,14 @@ class MultiBroadcastOp(AnyBroadcastOp):
         marked = tuple(n if stride != 0 else 1 for n, stride in zip(result.shape, result.strides))
         aligned = (1,) * (result.rank - x.rank) + x.shape
         return marked if x.rank < result.rank and self.fits(marked) else aligned
+
+    def list_equal_lengths(self) -> Iterable[tuple[int, int]]:
+        x, result = self.source, self.type
+        own = [n for n in x.shape if n != 1]
+        marked = [n for n, stride in zip(result.shape, result.strides) if stride != 0 and n != 1]
+        if x.rank < result.rank and len(own) == len(marked):
+            return zip(own, marked)
+        return [(n, wanted) for n, wanted in zip(x.shape[::-1], result.shape[::-1]) if n != 1]
 
 
 def unbroadcast(at: Coordinates, shape: tuple[int, ...]) -> Coordinates:

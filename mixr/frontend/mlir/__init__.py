@@ -18,11 +18,13 @@ from mixr.dialects import functions, host, simt
 from mixr.dialects.references import seal_references
 from mixr.dialects.sealed import Symbol, peek
 from mixr.dialects.syntax import get_attr, location_of
+from mixr.dialects.verify_dims import verify_symbols
 from mixr.frontend.mlir import parser
 from mixr.frontend.mlir.locations import WrittenLocations
 from mixr.frontend.mlir.printer import text_of as text_of
 from mixr.frontend.mlir.quoted import unquote_functions
 from mixr.frontend.mlir.text import normalize, read_text
+from mixr.frontend.mlir.unnamed import name_open_lengths
 from mixr.frontend.mlir.upgrade import upgrade
 from mixr.support import limits
 from mixr.support.errors import Error, report_resource_errors
@@ -53,6 +55,8 @@ def parse(
         module = parser.parse_module(text, name, first_line, written := WrittenLocations())
         unquote_functions(module, name, written)
         upgrade(module)
+        if "?" in text:
+            name_open_lengths(module)
         if check(module, report):
             written.apply(module, keep_all_locations)
             seal_references(module)
@@ -95,6 +99,8 @@ def check(module: ModuleOp, report: ErrorHandler | None = None) -> bool:
         functions.expect_fit(call, peek(callee))
 
     def visit(op: Operation, visible: set[SSAValue]) -> None:
+        if isinstance(op, FuncOp):
+            verify_symbols(op)
         for block in (block for region in op.regions for block in region.blocks):
             visible.update(inner := list[SSAValue](block.args))
             for child in block.ops:

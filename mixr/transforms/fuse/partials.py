@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from xdsl.ir import SSAValue
 
+from mixr.algebra.hints import hint
 from mixr.algebra.index import num_points
 from mixr.algebra.kernel_spec import COMBINED_RUNS, Contract, KernelSpec, Store
 from mixr.algebra.sizes import measure_magnitude
@@ -35,7 +36,8 @@ def plan_partial_reduction(graph: Graph, op: mx.ReduceOp) -> PartialReductionBuf
             type = Shaped.of(shape, x.dtype.computed)
             buffer = PartialReductionBuffer(type, op.input, None, axis, run, combiner)
             trial = normalize_axes(replace(spec, stores=(buffer.store(spec.acc, fused.at, ()),)))
-            if _is_whole(trial, trial.stores[0]):
+            is_tiled = min(hint(num_points(trial.m)), hint(num_points(trial.n))) >= COMBINED_RUNS[0]
+            if is_tiled and _is_whole(trial, trial.stores[0]):
                 return buffer
     return None
 

@@ -14,6 +14,7 @@ from mixr.algebra.index import ZERO, delinearize_onto, num_points
 from mixr.algebra.kernel_spec import ContractionSpec, KernelSpec, list_read_buffers
 from mixr.dialects import dims, functions
 from mixr.dialects import migraphx as mx
+from mixr.dialects.migraphx.base import is_negative
 from mixr.dialects.syntax import get_attr, location_of
 from mixr.support.errors import Error
 from mixr.transforms.fuse.attention import match_attention
@@ -78,7 +79,7 @@ def _plan_until_settled(function: FuncOp) -> FusionPlan:
     functions.argument_types(function)
     results = [Buffer(type, v) for type, v in zip(functions.result_types(function), last.operands)]
     for buffer in results:
-        if buffer.type.overlaps:
+        if is_negative(*buffer.type.list_gaps()):
             raise Error(
                 f"elements of the result {buffer.type} share their memory", location_of(last)
             )

@@ -10,7 +10,7 @@ from xdsl.ir import Operation, SSAValue
 from xdsl.passes import ModulePass
 from xdsl.rewriter import InsertPoint, Rewriter
 
-from mixr.dialects import functions, host, mhal
+from mixr.dialects import dims, functions, host, mhal
 from mixr.dialects.functions import ORIGINAL, REFERENCE, name_of
 from mixr.dialects.nests import is_nest
 from mixr.dialects.references import unseal
@@ -102,6 +102,8 @@ def _inline_into(function: FuncOp, original: FuncOp) -> None:
 
     whose = f"@{name_of(function)}, with its calls inlined,"
     limits.GRAPH_OPS.check(count_ops(function, (function,)), whose, location_of(function))
+    for callee in dict.fromkeys(callees.values()):
+        dims.inherit_conditions(function, callee)
     for call in calls:
         for old, new in zip(functions.outputs_of(call), expand(call, call.operands, call)):
             old.replace_all_uses_with(new)

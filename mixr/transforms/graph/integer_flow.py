@@ -18,6 +18,8 @@ import numpy as np
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import Operation, SSAValue
 
+from mixr.algebra.hints import hint
+from mixr.algebra.sizes import measure_magnitude
 from mixr.dialects import migraphx as mx
 from mixr.dialects import signature
 from mixr.dialects.migraphx import shaped
@@ -148,7 +150,9 @@ class IntegerFlow:
         if len(varying) == 1:
             return True
         others = [x for x in varying if self._look_up(x).kind is not ContentKind.INTEGERS]
-        return len(others) < 2 and all(_count_distinct(x) < op.type.count for x in others)
+        return len(others) < 2 and all(
+            _count_distinct(x) < measure_magnitude(op.type.count) for x in others
+        )
 
     def _classify_product(self, op: mx.ContractionOp) -> Content:
         """An outer product of integers, or a sum of some of them, is still integers."""
@@ -157,7 +161,7 @@ class IntegerFlow:
                 data = find_constant_behind(second, self.weights)
                 selects = data is not None and np.isin(_take_corner(data), (0, 1)).all()
                 if (
-                    op.num_terms < LEAST_DEPTH
+                    hint(op.num_terms) < LEAST_DEPTH
                     or selects
                     or self._look_up(second).kind is ContentKind.INTEGERS
                 ):
@@ -176,9 +180,9 @@ def _list_data_operands(op: mx.TensorOp) -> list[SSAValue]:
 
 def _count_distinct(value: SSAValue) -> int:
     """Count the elements that can differ, for a value that may be a view of a smaller one."""
-    count = shaped(value).count
+    count = measure_magnitude(shaped(value).count)
     while isinstance(value.owner, mx.ViewOp):
-        count = min(count, shaped(value := value.owner.input).count)
+        count = min(count, measure_magnitude(shaped(value := value.owner.input).count))
     return count
 
 

@@ -14,7 +14,8 @@ from xdsl.ir import Operation, SSAValue
 from xdsl.passes import ModulePass
 from xdsl.rewriter import InsertPoint, Rewriter
 
-from mixr.dialects import functions, products, signature
+from mixr.algebra.hints import expecting, hint
+from mixr.dialects import dims, functions, products, signature
 from mixr.dialects import migraphx as mx
 from mixr.dialects.migraphx import Shaped, shaped
 from mixr.dialects.migraphx.values import Array, to_tf32
@@ -106,6 +107,11 @@ def mark_unfit(function: FuncOp, weights: Sequence[Array], precision: str) -> No
         message = f"@{functions.name_of(function)} is lowered already, so its precision is fixed"
         raise Error(message, location_of(function))
     functions.argument_types(function)  # This refuses an argument that is no tensor.
+    with expecting(dims.read_scenario(function)):
+        _mark_unfit(function, weights, precision)
+
+
+def _mark_unfit(function: FuncOp, weights: Sequence[Array], precision: str) -> None:
     held, largest = (
         _map_arguments_to_weights(function, weights),
         precision_named(precision).limits[1],
@@ -121,9 +127,9 @@ def mark_unfit(function: FuncOp, weights: Sequence[Array], precision: str) -> No
             products.mark_kept(op, f"it is fed by {origin}")
         elif op.result in periodic:
             products.mark_kept(op, "its result is the angle of a sine or a cosine")
-        elif op.num_terms < LEAST_DEPTH:
+        elif hint(op.num_terms) < LEAST_DEPTH:
             products.mark_kept(op, f"its sums have under {LEAST_DEPTH} terms, too few to gain")
-        elif op.type.count * op.num_terms < LEAST_WORK:
+        elif hint(op.type.count * op.num_terms) < LEAST_WORK:
             products.mark_kept(op, f"it has under {LEAST_WORK} multiplications, too few to gain")
         elif any(map(overflows, op.operands)):
             products.mark_kept(op, f"its weights would overflow {precision}")

@@ -10,8 +10,9 @@ from xdsl.ir import Operation
 from xdsl.passes import ModulePass
 from xdsl.pattern_rewriter import PatternRewriter, RewritePattern, op_type_rewrite_pattern
 
+from mixr.algebra import hints
 from mixr.algebra.kernel_spec import KernelSpec
-from mixr.dialects import functions, kernel
+from mixr.dialects import dims, functions, kernel
 from mixr.dialects.kernel import spec as kernel_spec
 
 
@@ -59,4 +60,5 @@ class KernelPass(ModulePass, ABC):
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for function in functions.list_lowerable(op):
             ops = [inner for inner in function.body.ops if isinstance(inner, kernel.KernelOp)]
-            apply_patterns([self.make_pattern()], ops)
+            with hints.expecting(dims.read_scenario(function)):
+                apply_patterns([self.make_pattern()], ops)

@@ -17,7 +17,7 @@ from xdsl.pattern_rewriter import GreedyRewritePatternApplier, PatternRewriteWal
 from xdsl.rewriter import Rewriter
 from xdsl.traits import Pure, SymbolTable
 
-from mixr.dialects import functions, host, kernel
+from mixr.dialects import dims, functions, host, kernel
 from mixr.dialects import migraphx as mx
 from mixr.dialects.migraphx.resize import SamplingLine
 from mixr.dialects.nests import is_nest
@@ -50,6 +50,8 @@ class LowerToLoops(ModulePass):
         for graph_pass in pipelines.build_graph_passes():
             graph_pass.apply(ctx, op)
         symbols, lowerable = ModuleSymbols(op), functions.list_lowerable(op)
+        for function in lowerable:
+            _require_static(function)
         wrappers = [function for function in lowerable if functions.is_wrapper(function)]
         for function in lowerable:
             if (
@@ -63,6 +65,16 @@ class LowerToLoops(ModulePass):
             if not is_nest(function):
                 _lower_wrapper(function)
         _drop_foreign_parts(op)
+
+
+def _require_static(function: FuncOp) -> None:
+    if ranges := dims.read_ranges(function):
+        example = " ".join(f"{name}={each.typical}" for name, each in ranges.items())
+        raise Error(
+            f"@{functions.name_of(function)} has symbolic sizes, and plain loops need numbers;"
+            f" first run 'specialize{{{example}}}' on its graph",
+            location_of(function),
+        )
 
 
 def _fuse(function: FuncOp) -> dict[Operation, list[SamplingLine]]:

@@ -91,10 +91,10 @@ func.func @f(%a: !migraphx.shaped<2x3xf32, 3x1>) {
 
 // -----
 
-// CHECK: error: migraphx.reshape needs static shapes
+// CHECK: error: migraphx.reshape dims [2, 4] cannot hold the [3*arg0_0] elements of [arg0_0]x3xf32
 func.func @f(%a: !migraphx.shaped<?x3xf32, 3x1>) {
   // expected-error @+1
-  %0 = migraphx.reshape %a {dims = [2, 3]} : <?x3xf32, 3x1> -> <2x3xf32, 3x1>
+  %0 = migraphx.reshape %a {dims = [2, 4]} : <?x3xf32, 3x1> -> <2x4xf32, 4x1>
   return
 }
 
