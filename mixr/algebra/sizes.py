@@ -392,8 +392,10 @@ def _prove(size: int, depth: int) -> bool:
     if not depth or _has_counterexample(size):
         return False
     for atom in sorted({atom for monomial, _ in size.terms for atom in monomial}):
+        if not atom.args:
+            continue
         factor, rest = divide_terms(size, _from_atom(atom))
-        sign = 1 if _has_no_negative_term(factor) else -1 if _has_no_negative_term(-factor) else 0
+        sign = 1 if _prove(factor, depth - 1) else -1 if _prove(-factor, depth - 1) else 0
         for goals in atom.list_proofs(factor, rest, sign) if sign else ():
             if all(_prove(goal, depth - 1) for goal in goals):
                 return True

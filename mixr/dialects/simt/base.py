@@ -69,7 +69,7 @@ def require_buffer(type: Attribute) -> None:
     """Require the type of a buffer: a memref with one axis of a known size, and nothing more."""
     require(
         isinstance(type, MemRefType)
-        and sizes.is_nonnegative(length_of(type))
+        and not sizes.is_below(length_of(type), 0)
         and dtype_of(type) is not i1
         and type == buffer_type(dtype_of(type), length_of(type)),
         f"needs a flat buffer of floats or signless integers, such as memref<8xf32>, not {type}",

@@ -209,19 +209,19 @@ class _Namer:
 
     def _choose_names(self) -> dict[str, int]:
         signatures = [sizes.find_symbols(*_list_lengths(each.args)) for each in self.functions]
+        places = [
+            (f"arg{number}_{axis}", length)
+            for function in self.functions
+            for number, argument in enumerate(function.args)
+            for axis, length in enumerate(_list_lengths([argument]))
+        ]
         chosen: dict[str, str] = {}
-        for function in self.functions:
-            for number, argument in enumerate(function.args):
-                for axis, length in enumerate(_list_lengths([argument])):
-                    for old in sizes.find_symbols(length):
-                        if old in self.ages and old not in chosen:
-                            beside = {
-                                chosen.get(x, x) for xs in signatures if old in xs for x in xs
-                            }
-                            name = f"arg{number}_{axis}"
-                            while name in beside:
-                                name += "_"
-                            chosen[old] = name
+        for name, length in places:
+            if (old := sizes.format_bare(length)) in self.ages and old not in chosen:
+                beside = {chosen.get(x, x) for each in signatures if old in each for x in each}
+                while name in beside:
+                    name += "_"
+                chosen[old] = name
         return {old: sizes.symbol(name) for old, name in chosen.items()}
 
     def _require_known(self, function: FuncOp) -> None:
