@@ -12,6 +12,7 @@ from math import gcd
 from typing import Any
 
 from mixr.algebra.index import Expr, Predicate, Quotient, Var, num_points
+from mixr.algebra.sizes import maximum, minimum
 
 MAX_BOXES = 4096
 """The search for an offset that is out of bounds gives up after this many steps."""
@@ -32,11 +33,16 @@ def bound_under_predicate(expr: Expr, predicate: Predicate) -> Interval:
     for check in predicate:
         terms = dict(rest.terms)
         factors = {terms.get(atom, 0) // k for atom, k in check.index.terms}
-        if len(factors) == 1 and (factor := factors.pop()):
+        if len(factors) == 1 and (factor := factors.pop()) != 0:
             least, greatest = check.index.bounds
-            ends = factor * max(least, 0), factor * min(greatest, check.limit - 1)
-            rest, low, high = rest - check.index * factor, low + min(ends), high + max(ends)
-    return max(expr.bounds[0], low + rest.bounds[0]), min(expr.bounds[1], high + rest.bounds[1])
+            ends = factor * maximum(least, 0), factor * minimum(greatest, check.limit - 1)
+            rest, low, high = (
+                rest - check.index * factor,
+                low + minimum(*ends),
+                high + maximum(*ends),
+            )
+    low, high = low + rest.bounds[0], high + rest.bounds[1]
+    return maximum(expr.bounds[0], low), minimum(expr.bounds[1], high)
 
 
 @lru_cache(maxsize=4096)
