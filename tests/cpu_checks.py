@@ -6,14 +6,36 @@ from unittest import mock
 
 import numpy as np
 
+from mixr.algebra import sizes
 from mixr.backends.llvm import cpu
 from mixr.dialects.syntax import dtype_of, length_of
 from mixr.runtime import arrays
 
 _strayed = ctypes.c_uint8()
+_limits = {}
+"""Kernels read the bytes of each buffer of symbolic length from here."""
+_values = {}
+
+
+def expect_sizes(values):
+    """Give the values of the symbols in the calls that follow."""
+    _values.clear()
+    _values.update(values)
+    for size, cell in _limits.items():
+        cell.value = sizes.estimate(size, lambda name: _values.get(name, 0))
 
 
 class _CheckingPrinter(cpu.CpuPrinter):
+    def _emit_limit(self, size, lanes):
+        if not sizes.is_symbolic(size):
+            return f"splat (i64 {size})"
+        cell = _limits.setdefault(size, ctypes.c_int64())
+        expect_sizes(dict(_values))
+        limit = self.emit(f"load <1 x i64>, ptr inttoptr (i64 {ctypes.addressof(cell)} to ptr)")
+        return self.emit(
+            f"shufflevector <1 x i64> {limit}, <1 x i64> poison, <{lanes} x i32> zeroinitializer"
+        )
+
     def _list_accesses(self, op, data):
         accesses = super()._list_accesses(op, data)
         size, count = dtype_of(data.type).bytes, length_of(op.buffer.type)
@@ -26,7 +48,9 @@ class _CheckingPrinter(cpu.CpuPrinter):
             back = self.emit(f"sub i64 0, {base}")
             moved = self.emit(f"getelementptr i8, <{n} x ptr> {pointer}, i64 {back}")
             offsets = self.emit(f"ptrtoint <{n} x ptr> {moved} to <{n} x i64>")
-            outside = self.emit(f"icmp uge <{n} x i64> {offsets}, splat (i64 {count * size})")
+            outside = self.emit(
+                f"icmp uge <{n} x i64> {offsets}, {self._emit_limit(count * size, n)}"
+            )
             wrong = self.emit(
                 f"call i1 @llvm.vector.reduce.or(<{n} x i1> {self.emit(f'and {mask}, {outside}')})"
             )

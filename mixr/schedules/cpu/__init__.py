@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import chain
 
+from mixr.algebra.hints import hint
 from mixr.algebra.index import Var, num_points
 from mixr.algebra.kernel_spec import (
     Attention,
@@ -22,7 +23,8 @@ from mixr.algebra.kernel_spec import (
     TopK,
 )
 from mixr.algebra.phases import split_phases
-from mixr.schedules.common.space import Candidate
+from mixr.algebra.sizes import is_symbolic
+from mixr.schedules.common.space import Candidate, CycleEstimate
 from mixr.schedules.common.traits import has_little_reuse
 from mixr.schedules.cpu import (
     attention_space,
@@ -34,6 +36,7 @@ from mixr.schedules.cpu import (
     topk,
     winograd_space,
 )
+from mixr.schedules.cpu.costs import COSTS
 from mixr.schedules.cpu.gemm_problem import CpuGemmProblem
 from mixr.schedules.cpu.planar import convolution_space
 from mixr.schedules.cpu.planar.convolution_problem import PlanarConvolution
@@ -80,7 +83,10 @@ def _list_gemm_candidates(
     if planar and all(problem.instruction.k_pack == 1 for problem in problems):
         estimates += convolution_space.estimate_candidates(planar, cpu)
     distinct: dict[tuple[int, ...], Candidate] = {}
-    for _, candidate in sorted(estimates, key=lambda estimate: estimate.cycles):
+    has_variants = is_symbolic(num_points(spec.axes))
+    for cycles, candidate in sorted(estimates, key=lambda estimate: estimate.cycles):
+        if has_variants:  # The estimates tell whether one schedule serves several sizes.
+            candidate = replace(candidate, estimate=CycleEstimate(COSTS, lambda _, n=cycles: n))
         distinct.setdefault(tuple(candidate.knobs.values()), candidate)
     if problems:
         return iter(distinct.values())
@@ -92,15 +98,19 @@ def _list_gemm_problems(spec: Contract, cpu: Cpu) -> list[CpuGemmProblem]:
     """List the ways to give a GEMM to the micro-kernel. Vectors may run along n or along m."""
     if depthwise := CpuGemmProblem.match_depthwise(spec, cpu):
         return [depthwise]
-    problems = [CpuGemmProblem(spec, cpu), CpuGemmProblem(spec.transpose(), cpu, is_swapped=True)]
+    problems = [
+        CpuGemmProblem.create(spec, cpu),
+        CpuGemmProblem.create(spec.transpose(), cpu, is_swapped=True),
+    ]
     if has_little_reuse(spec, tile=16):
         return [problem for problem in problems if _is_gemv(problem)]
-    return problems
+    # The other side would need the weights as they are, beside their packed copy.
+    return [x for x in problems if x.shared_width and not x.epilogue.transposes] or problems
 
 
 def _is_gemv(problem: CpuGemmProblem) -> bool:
     """Tell whether a few rows multiply a wide matrix that can be streamed in vectors along n."""
-    is_wide = num_points(problem.spec.n) >= 32 and num_points(problem.spec.k) >= 8
+    is_wide = hint(num_points(problem.spec.n)) >= 32 and hint(num_points(problem.spec.k)) >= 8
     if not is_wide or not problem.has_few_rows:
         return False
     return problem.prepacks_rhs or problem.reads_rhs_in_place

@@ -13,10 +13,13 @@
 
 The blocks of K and V stay in L2. S and P exist for one strip at a time, so they never leave L1.
 Without a softmax, P is S and nothing is rescaled.
+
+With a symbolic head_dim, no scratch memory can hold all of Q. Both Q and K are then packed by blocks of
+head_dim, and S is summed for all the task's queries before the loop over strips.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -25,9 +28,11 @@ from typing import NamedTuple
 import numpy as np
 from xdsl.ir import Operation
 
+from mixr.algebra.hints import hint
 from mixr.algebra.index import ZERO, Expr, delinearize, linearize, num_points, packed_strides
 from mixr.algebra.kernel_spec import Attention
 from mixr.algebra.scalar import Scalar, cast
+from mixr.algebra.sizes import is_symbolic
 from mixr.dialects import host
 from mixr.dialects.syntax import buffer_type
 from mixr.dtypes import i32, i64
@@ -40,20 +45,31 @@ from mixr.schedules.builder import (
     round_up,
 )
 from mixr.schedules.common import elementary, softmax
+from mixr.schedules.common.bands import find_visible_band
 from mixr.schedules.common.evaluate import Point
 from mixr.schedules.common.masks import choose_row, find_visible_blocks
 from mixr.schedules.common.scheduled import ScheduledKernel
 from mixr.schedules.common.traits import is_constant
 from mixr.schedules.cpu.access import CpuEvaluator, count_lanes
 from mixr.schedules.cpu.blocking import (
+    BlockGrid,
     BoxPosition,
     Span,
     choose_block_size,
+    count_blocks,
     find_power_of_two_factor,
+    has_symbolic_index,
     has_uniform_stride,
     measure_stride,
 )
-from mixr.schedules.cpu.loops import clamp_below, loop_in_steps, loop_over_box, loop_over_span
+from mixr.schedules.cpu.even_blocks import EvenGrid, Grid, locate_box, split_number
+from mixr.schedules.cpu.loops import (
+    clamp_below,
+    clamp_to_count,
+    loop_in_steps,
+    loop_over_box,
+    loop_over_span,
+)
 from mixr.schedules.cpu.microkernel import (
     K_BLOCK_STEPS,
     K_UNROLL,
@@ -77,13 +93,9 @@ def build_attention(
 ) -> ScheduledKernel:
     """Build the loop nest, with one micro-kernel for Q K^T and one for P V."""
     kernel = _CpuAttention(spec, CpuEvaluator(cpu), qk, pv, block_m, block_n)
-    shape = [
-        num_points(spec.batch),
-        ceil_div(num_points(spec.seq_q), block_m),
-        ceil_div(num_points(spec.head_dim_v), kernel.block_dv),
-    ]
+    shape = [num_points(spec.batch), kernel.query_grid.count, kernel.dv_blocks]
     with kernel.b.parallel(math.prod(shape)) as task:
-        kernel.compute_block(*delinearize(task, shape))
+        kernel.compute_block(*split_number(kernel.b, task, shape))
     return ScheduledKernel(
         kernel.b, math.prod(shape), host_ops=kernel.host_ops, init_kernels=kernel.init_kernels
     )
@@ -111,6 +123,14 @@ class _CpuAttention:
         self.spec, self.evaluator, self.b, self.qk, self.pv = spec, evaluator, evaluator.b, qk, pv
         self.block_m, self.block_n = block_m, block_n
         self.block_dv = choose_block_size(num_points(spec.head_dim_v), MAX_BLOCK_DV, pv.nr)
+        self.dv_blocks = count_blocks(num_points(spec.head_dim_v), self.block_dv)
+        self.band = find_visible_band(spec, block_m, block_n)
+        self.query_grid: Grid = BlockGrid((spec.seq_q,), (block_m,))
+        if is_symbolic(num_points(spec.seq_q)) and not self.band:
+            other_tasks = num_points(spec.batch) * self.dv_blocks
+            even = EvenGrid.fit([spec.seq_q], block_m, [qk.mr])
+            self.query_grid = even.spread(evaluator.cpu.threads, other_tasks)
+        self.streams_head = is_symbolic(num_points(spec.head_dim))
         self.host_ops: list[Operation] = []
         self.init_kernels: list[ScheduledKernel] = []
 
@@ -122,8 +142,9 @@ class _CpuAttention:
         self.vector = RegisterAxis("y", self.chunk_size // self.lane.extent)
         self.key_in_chunk = self.vector.expr * self.lane.extent + self.lane.expr
 
-        self.products = ScratchMatrix(evaluator, spec.qk_type, qk.mr, block_n + self.chunk_size)
-        """This holds Q K^T for one strip."""
+        rows = block_m if self.streams_head else qk.mr
+        self.products = ScratchMatrix(evaluator, spec.qk_type, rows, block_n + self.chunk_size)
+        """This holds Q K^T for one strip, or for all of them if head_dim is symbolic."""
         self.weights = ScratchMatrix(evaluator, dtype, qk.mr, block_n + self.chunk_size)
         """This holds the strip's scores S, which P then replaces."""
         self.acc = ScratchMatrix(evaluator, dtype, block_m, self.block_dv)
@@ -135,39 +156,58 @@ class _CpuAttention:
         """Compute and store one block of the result. This is the nest in the module's docstring."""
         b, spec, qk, pv = self.b, self.spec, self.qk, self.pv
         point = Point().along(spec.batch, batch)
-        queries = Span(spec.seq_q, self.block_m, m_block * self.block_m)
+        (queries,) = locate_box(b, self.query_grid, m_block)
         dv = _NumberedSpan(Span(spec.head_dim_v, self.block_dv, dv_block * self.block_dv), dv_block)
         head = Span(spec.head_dim, round_up(num_points(spec.head_dim), qk.instruction.k_pack))
-        query = qk.instruction.convert_lhs(spec.query)
-        q = PackedBox.pack(self.evaluator, query, point, [queries, head])
-        self._initialize_rows()
+        q = None if self.streams_head else self._pack_queries(point, queries, head)
+        self._initialize_rows(queries, dv.span)
 
         with self._loop_over_key_blocks(point, m_block) as key_block:
             keys = Span(spec.seq_kv, self.block_n, key_block * self.block_n)
             numbered_keys = _NumberedSpan(keys, key_block)
-            k = self._prepare_rhs(spec.key, qk, batch, _NumberedSpan(head, ZERO), numbered_keys)
+            k = None
+            if q is None:
+                self._multiply_qk_by_blocks(batch, queries, numbered_keys)
+            else:
+                k = self._prepare_rhs(spec.key, qk, batch, _NumberedSpan(head, ZERO), numbered_keys)
             v = self._prepare_rhs(spec.value, pv, batch, numbered_keys, dv)
             with loop_over_span(b, queries, qk.mr) as strip:
                 first_row = strip * qk.mr
-                self._multiply_qk(q, k, first_row, head, keys)
+                rows = qk.mr
+                if queries.is_symbolic:
+                    rows = (b.index(first_row * -1) + queries.count_in_bounds(b)).min(qk.mr)
+                if q and k:
+                    self._multiply_qk(q, k, first_row, head, keys)
                 self._repair_products(point, queries, first_row, keys)
-                self._compute_weights(point, queries, first_row, keys)
-                self._multiply_pv(v, first_row, keys, dv.span)
+                self._compute_weights(point, queries, first_row, rows, keys)
+                self._multiply_pv(v, first_row, rows, keys, dv.span)
         self._store(point, queries, dv.span)
 
-    def _initialize_rows(self) -> None:
+    def _pack_queries(self, point: Point, queries: Span, head: Span) -> PackedBox:
+        b, instruction = self.b, self.qk.instruction
+        box = [queries.round_count(b, self.qk.mr), head.round_count(b, instruction.k_pack)]
+        return PackedBox.pack(self.evaluator, instruction.convert_lhs(self.spec.query), point, box)
+
+    def _initialize_rows(self, queries: Span, dv: Span) -> None:
         b, dtype = self.b, self.spec.accumulator
-        with b.loop(self.block_m) as row:
+        rows, columns = (x.round_count(b, 1).count or x.size for x in (queries, dv))
+        with loop_in_steps(b, rows, self.block_m) as row:
             self.row_max.store(row, b.constant(dtype, self.masked_score))
             self.row_sum.store(row, b.constant(dtype, 0))
-            with b.loop(self.block_dv // self.pv.nr) as panel:
+            with loop_in_steps(b, columns, self.block_dv, self.pv.nr) as panel:
                 for column in self.pv.list_columns(panel):
                     self.acc.store(row, column, b.constant(dtype, 0))
 
     @contextmanager
     def _loop_over_key_blocks(self, batch: Point, m_block: Expr) -> Iterator[Expr]:
         """Loop over the blocks of keys that no mask hides from a block of queries."""
-        b, count = self.b, ceil_div(num_points(self.spec.seq_kv), self.block_n)
+        b, count = self.b, count_blocks(num_points(self.spec.seq_kv), self.block_n)
+        if self.band and count != 1:
+            blocks = self.band.compute_range(self.evaluator, batch, m_block)
+            stop = blocks.last_block.to(i64) + 1
+            with b.for_range(stop - blocks.count.to(i64), stop) as key_block:
+                yield b.bind_variable(key_block, count)
+            return
         visible = find_visible_blocks(self.spec, self.block_m, self.block_n)
         if visible is None:
             with b.loop(count) as key_block:
@@ -193,16 +233,20 @@ class _CpuAttention:
     ) -> OperandReader:
         """Return a reader of a block of K or of V, as the B of a GEMM with these sides."""
         operand = cast(operand, microkernel.instruction.operand_type)
-        if is_constant(operand):
+        packed_axes = k.span.group + n.span.group
+        if not operand.vars.isdisjoint(self.spec.batch):
+            packed_axes += self.spec.batch
+        is_static = not is_symbolic(num_points(packed_axes)) and not has_symbolic_index(operand)
+        if is_constant(operand) and is_static:
             return self._prepack(operand, microkernel, batch, k, n).load
         point = Point().along(self.spec.batch, batch)
-        is_used_once = self.block_m <= microkernel.mr
+        is_used_once = min(self.block_m, hint(num_points(self.spec.seq_q))) <= microkernel.mr
         if is_used_once and measure_stride(operand, n.span.group) == 1:
             return read_rhs_in_place(self.evaluator, operand, point, [k.span], n.span)
         scratch = self.b.allocate_scratch(operand.type, k.span.size * n.span.size)
         k_pack = microkernel.instruction.k_pack
         panels = PackedPanels(self.evaluator, scratch, ZERO, [k.span], microkernel.nr, k_pack)
-        panels.pack(operand, point, n.span)
+        panels.pack(operand, point, n.span.round_count(self.b, microkernel.nr))
         return panels.load
 
     def _prepack(
@@ -260,12 +304,48 @@ class _CpuAttention:
             def read_k(at: BoxPosition, column: Expr) -> Value:
                 return k({head.group: span.start + at[head.group]}, column)
 
-            q_rows = [partial(read_q, first_row + r) for r in range(qk.mr)]
-            tile = qk.multiply(b, [span], panel, q_rows, read_k)
-            if qk.instruction.needs_compensation:
-                excess = qk.compute_compensation(b, [span], panel, read_k)
-                tile = subtract_compensation(tile, excess)
-            self.products.accumulate_tile(ZERO, qk.list_columns(panel), tile, d_block)
+            self._add_products(read_q, read_k, first_row, span, panel, d_block)
+
+    def _multiply_qk_by_blocks(self, batch: Expr, queries: Span, keys: _NumberedSpan) -> None:
+        """Compute Q K^T for all strips, by packing one block of a symbolic head_dim at a time."""
+        b, spec, qk, k_pack = self.b, self.spec, self.qk, self.qk.instruction.k_pack
+        length = num_points(spec.head_dim)
+        block_d = choose_block_size(length, K_BLOCK_STEPS[0] * k_pack, K_UNROLL * k_pack)
+        with b.loop(count_blocks(length, block_d)) as d_block:
+            head = Span(spec.head_dim, block_d, d_block * block_d)
+            q = self._pack_queries(Point().along(spec.batch, batch), queries, head)
+            k = self._prepare_rhs(spec.key, qk, batch, _NumberedSpan(head, d_block), keys)
+
+            def read_q(row: Expr, at: BoxPosition, column: Expr) -> Value:
+                return q.load({spec.seq_q: row, **at})
+
+            with (
+                loop_over_span(b, queries, qk.mr) as strip,
+                loop_over_span(b, keys.span, qk.nr) as panel,
+            ):
+                self._add_products(read_q, k, strip * qk.mr, head, panel, d_block)
+
+    def _add_products(
+        self,
+        read_q: Callable[[Expr, BoxPosition, Expr], Value],
+        read_k: OperandReader,
+        first_row: Expr,
+        head: Span,
+        panel: Expr,
+        d_block: Expr,
+    ) -> None:
+        """Add one register tile of Q K^T, over one block of head_dim, to the products."""
+        b, qk = self.b, self.qk
+        q_rows = [partial(read_q, first_row + r) for r in range(qk.mr)]
+        tile = qk.multiply(b, [head], panel, q_rows, read_k)
+        if qk.instruction.needs_compensation:
+            tile = subtract_compensation(tile, qk.compute_compensation(b, [head], panel, read_k))
+        first = self._locate_products(first_row)
+        self.products.accumulate_tile(first, qk.list_columns(panel), tile, d_block)
+
+    def _locate_products(self, first_row: Expr) -> Expr:
+        """Return the row of `products` at which a strip's begin."""
+        return first_row if self.streams_head else ZERO
 
     def _repair_products(self, point: Point, queries: Span, first_row: Expr, keys: Span) -> None:
         """Repair the strip's products, if the first GEMM is a convolution with padding."""
@@ -273,18 +353,23 @@ class _CpuAttention:
         def locate(r: Expr) -> Point:
             return point.along(queries.group, queries.start + first_row + r)
 
-        rows = AccumulatorRows(queries.group, ZERO, self.qk.mr, self.qk.mr, locate)
+        first = self._locate_products(first_row)
+        rows = AccumulatorRows(queries.group, first, self.qk.mr, self.qk.mr, locate)
         repair_rows(self.evaluator, self.spec.terms, self.products, rows, keys, self.qk.lanes)
 
-    def _compute_weights(self, point: Point, queries: Span, first_row: Expr, keys: Span) -> None:
-        """Turn a strip's products into P, by one step of the online softmax."""
+    def _compute_weights(
+        self, point: Point, queries: Span, first_row: Expr, rows: Value | int, keys: Span
+    ) -> None:
+        """Turn the first rows of a strip's products into P, by one step of the online softmax."""
         b, spec, mr = self.b, self.spec, self.qk.mr
         key_count = keys.count_in_bounds(b)
         shifts = ScratchVector(self.evaluator, spec.accumulator, mr)
 
-        with b.loop(mr) as r:
+        with loop_in_steps(b, rows, mr) as r:
             query = clamp_below(b, queries.start + first_row + r, queries.extent)
-            lane_max = self._compute_scores(point.along(spec.seq_q, query), r, keys, key_count)
+            lane_max = self._compute_scores(
+                point.along(spec.seq_q, query), first_row, r, keys, key_count
+            )
             if not spec.softmax:
                 return
             old_max = self.row_max.load(first_row + r)
@@ -298,19 +383,23 @@ class _CpuAttention:
         all_rows = RegisterAxis("z", next_power_of_two(mr)).expr
         self.rescale.store(all_rows, _exp(self.rescale.load(all_rows)))
 
-        with b.loop(mr) as r:
+        with loop_in_steps(b, rows, mr) as r:
             lane_sum = self._exponentiate_scores(r, shifts.load(r), keys, key_count)
             old_sum, rescale = self.row_sum.load(first_row + r), self.rescale.load(r)
             new_sum = old_sum.fma(rescale, lane_sum.reduce("arith.addf", [self.lane]))
             self.row_sum.store(first_row + r, new_sum)
 
-    def _compute_scores(self, query: Point, r: Expr, keys: Span, key_count: Value | int) -> Value:
+    def _compute_scores(
+        self, query: Point, first_row: Expr, r: Expr, keys: Span, key_count: Value | int
+    ) -> Value:
         """Apply the scale, bias and mask to row r of the products. Return each lane's maximum."""
         b, spec, axes = self.b, self.spec, [self.vector, self.lane]
         lane_max = IterArg(b.constant(spec.accumulator, self.masked_score, axes))
         with loop_in_steps(b, key_count, keys.size, self.chunk_size, [lane_max]) as chunk:
             key = chunk * self.chunk_size + self.key_in_chunk
-            given: dict[Scalar, Value] = {spec.qk: self.products.load(r, key)}
+            given: dict[Scalar, Value] = {
+                spec.qk: self.products.load(self._locate_products(first_row) + r, key)
+            }
             here = query.along(spec.seq_kv, keys.start + key)
             score = IterArg(self.evaluator.evaluate(spec.score, here, given).broadcast(axes))
             if keys.has_remainder(self.chunk_size):
@@ -335,15 +424,20 @@ class _CpuAttention:
             lane_sum.value += weight.reduce("arith.addf", [self.vector])
         return lane_sum.value
 
-    def _multiply_pv(self, v: OperandReader, first_row: Expr, keys: Span, dv: Span) -> None:
-        """Rescale the strip's accumulators, and add P V to them."""
+    def _multiply_pv(
+        self, v: OperandReader, first_row: Expr, count: Value | int, keys: Span, dv: Span
+    ) -> None:
+        """Rescale the accumulators of a strip's first `count` rows, and add P V to them."""
         b, pv, strip_rows = self.b, self.pv, self.qk.mr
 
         def read_p(row: Expr, at: BoxPosition, column: Expr) -> Value:
             return self.weights.load(row, at[keys.group])
 
-        with b.loop(ceil_div(strip_rows, pv.mr)) as part, loop_over_span(b, dv, pv.nr) as panel:
-            rows = [clamp_below(b, part * pv.mr + r, strip_rows) for r in range(pv.mr)]
+        with (
+            loop_in_steps(b, count, strip_rows, pv.mr) as part,
+            loop_over_span(b, dv, pv.nr) as panel,
+        ):
+            rows = [clamp_to_count(b, part * pv.mr + r, count, strip_rows) for r in range(pv.mr)]
             tile = pv.multiply(b, [keys], panel, [partial(read_p, row) for row in rows], v)
             # Clamping may repeat a row. All loads come before any store, so it is added only once.
             updates = []

@@ -28,9 +28,8 @@ from mixr.algebra.index import (
     packed_strides,
 )
 from mixr.algebra.kernel_spec import find_main_load, measure_step
-from mixr.algebra.scalar import Apply, Constant, InRange, Scalar
+from mixr.algebra.scalar import Apply, Constant, InRange, Load, Scalar
 from mixr.schedules.builder import Builder, Value, ceil_div, round_up
-from mixr.schedules.common.evaluate import Point
 
 TASK_ELEMENTS = 1 << 14
 """A task that only streams memory takes about so many elements, to pay for handing it to a thread."""
@@ -270,22 +269,34 @@ def linearize_in_box(box: Sequence[Span], at: BoxPosition) -> Expr:
     if all(span.count is None for span in box):
         strides = packed_strides([span.size for span in box])
         return linearize([at[span.group] for span in box], strides)
-    number = ZERO
-    for span in box:
-        if span.count is None or number == ZERO:
-            number *= span.size
-        else:
-            b, most = span.count.b, number.bounds[1] * span.size
-            number = b.bind_variable(b.index(number) * span.count, most + 1)
-        number += at[span.group]
+    number, max_stride = ZERO, 1
+    stride: Value | int = 1
+    for span in reversed(box):
+        position = at[span.group]
+        number += (
+            position * stride
+            if isinstance(stride, int)
+            else scale_position(position, stride, max_stride)
+        )
+        stride, max_stride = stride * (span.count or span.size), max_stride * span.size
     return number
 
 
-def locate_in_box(point: Point, box: Sequence[Span], number: Expr) -> Point:
-    """Move a point to the position that has this number in a box."""
-    for span, position in zip(box, delinearize(number, [span.size for span in box])):
-        point = point.along(span.group, span.start + position)
-    return point
+def scale_position(position: Expr, factor: Value, max_factor: int) -> Expr:
+    """Multiply a position by a value term by term, so that each product stays in its own loop."""
+    b = factor.b
+    scaled = b.bind_variable(factor, max_factor + 1) * position.constant
+    for atom, k in position.terms:
+        product = b.index(Expr(((atom, 1),))) * factor
+        scaled += b.bind_variable(product, atom.bounds[1] * max_factor + 1) * k
+    return scaled
+
+
+def has_symbolic_index(operand: Scalar) -> bool:
+    """Tell whether an expression depends on a symbolic size, by an index or by a check's limit."""
+    checked = (node for node in scalar.walk([operand]) if isinstance(node, Load | InRange))
+    limits = (check.limit for node in checked for check in node.predicate)
+    return sizes.is_symbolic(*limits) or any(index.is_symbolic for index in list_indices(operand))
 
 
 def locate_patch(axis: ConvAxis, rows: Span, taps: Span) -> Span:

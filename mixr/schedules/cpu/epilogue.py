@@ -11,9 +11,11 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from mixr.algebra import scalar
+from mixr.algebra.hints import hint
 from mixr.algebra.index import Expr, RangeCheck, num_points
 from mixr.algebra.kernel_spec import Contract, Store, measure_step
 from mixr.algebra.scalar import Load
+from mixr.algebra.sizes import find_multiple
 from mixr.schedules.builder import Value, previous_power_of_two, split_static
 from mixr.schedules.common.evaluate import Point
 from mixr.schedules.cpu.access import CACHE_LINE_BYTES, TRANSPOSE_TILE, CpuEvaluator, count_lanes
@@ -135,8 +137,12 @@ class CpuEpilogue:
         else:
             values = [store.value for store in spec.stores]
             width = count_lanes(evaluator.cpu) * choose_interleave(values)
-        width = min(width, max(TRANSPOSE_TILE, previous_power_of_two(n_span.min_count)))
+        count = min(n_span.size, hint(n_span.extent)) if n_span.is_symbolic else n_span.min_count
+        width = min(width, previous_power_of_two(max(TRANSPOSE_TILE, count)))
         if not has_uniform_stride(spec.n, self.indices) and spec.n[-1].extent % 4 == 0:
             # A vector that stays within the innermost axis of n needs no scatter.
-            width = min(width, find_power_of_two_factor(math.gcd(spec.n[-1].extent, n_span.size)))
+            run = math.gcd(find_multiple(spec.n[-1].extent), n_span.size)
+            if n_span.count:
+                run = math.gcd(run, n_span.start.alignment)
+            width = min(width, find_power_of_two_factor(run))
         return max(width, spec.count_combined(spec.n))

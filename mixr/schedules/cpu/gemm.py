@@ -11,16 +11,20 @@
 The block of B stays in L2, and one strip of A in L1. That is the reverse of BLIS: the inner loop goes
 along n, so each strip of C can be stored as soon as it is whole. A constant B is prepacked by a kernel
 that runs once. For a convolution, the block of A is a patch of the image, with no im2col.
+
+A symbolic m or n is cut into even blocks at run time (`even_blocks.py`), and a symbolic k ends with a
+short block. The micro-kernel is the same as for static sizes.
 """
 
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 
 from xdsl.ir import SSAValue
 
 from mixr.algebra.convolution import view_as_image
+from mixr.algebra.hints import hint
 from mixr.algebra.index import (
     ZERO,
     Expr,
@@ -30,6 +34,7 @@ from mixr.algebra.index import (
     num_points,
     simplify_predicate,
 )
+from mixr.algebra.sizes import is_symbolic
 from mixr.dialects import host
 from mixr.dialects.syntax import buffer_type, length_of
 from mixr.dtypes import f32
@@ -41,14 +46,34 @@ from mixr.schedules.cpu.blocking import (
     BlockGrid,
     BoxPosition,
     Span,
-    locate_in_box,
     locate_patch,
     sort_by_stride,
 )
+from mixr.schedules.cpu.even_blocks import (
+    BoxNumbering,
+    EvenGrid,
+    Grid,
+    find_typical_grid,
+    locate_box,
+    split_number,
+)
 from mixr.schedules.cpu.gemm_problem import CpuGemmProblem
-from mixr.schedules.cpu.loops import assume_below, clamp_below, loop_in_steps, loop_over_span
+from mixr.schedules.cpu.loops import (
+    assume_below,
+    clamp_below,
+    clamp_to_count,
+    divide_rounding_up,
+    loop_in_steps,
+    loop_over_span,
+)
 from mixr.schedules.cpu.microkernel import MicroKernel, OperandReader, subtract_compensation
-from mixr.schedules.cpu.packing import PackedBox, PackedPanels, PanelPrefetcher, read_rhs_in_place
+from mixr.schedules.cpu.packing import (
+    PackedBox,
+    PackedPanels,
+    PanelPrefetcher,
+    count_k_box,
+    read_rhs_in_place,
+)
 from mixr.schedules.cpu.repair import AccumulatorRows, repair_rows
 from mixr.schedules.cpu.scratch import ScratchMatrix
 
@@ -62,9 +87,25 @@ class CacheBlocking:
 
     problem: CpuGemmProblem
     microkernel: MicroKernel
-    m: BlockGrid
-    n: BlockGrid
+    m: Grid
+    n: Grid
     k: BlockGrid
+
+    def spread(self) -> "CacheBlocking":
+        """Return the blocking with enough blocks of a symbolic side for all threads."""
+        threads, batches = self.problem.cpu.threads, num_points(self.problem.spec.batch)
+        if isinstance(self.m, EvenGrid):
+            return replace(self, m=self.m.spread(threads, batches * self.n.count))
+        if isinstance(self.n, EvenGrid):
+            return replace(self, n=self.n.spread(threads, batches * self.m.count))
+        return self
+
+    @cached_property
+    def typical(self) -> "CacheBlocking":
+        """This has the static grids at the typical sizes. It serves only estimates."""
+        return CacheBlocking(
+            self.problem, self.microkernel, *map(find_typical_grid, (self.m, self.n, self.k))
+        )
 
     @property
     def tasks(self) -> int:
@@ -73,22 +114,46 @@ class CacheBlocking:
     @property
     def keeps_whole_block(self) -> bool:
         """This holds if scratch memory must keep a whole block of C, and not just one strip."""
-        return self.k.count > 1 or not self.problem.epilogue.goes_by_row
+        return self.k.count != 1 or not self.problem.epilogue.goes_by_row
 
     @property
-    def rhs_block_size(self) -> int:
-        """One packed block of B has so many elements."""
-        k_box = self.pad_k_box(self.k.locate_box(ZERO))
-        return math.prod(span.size for span in k_box) * self.n.size
+    def padded_block_k(self) -> int:
+        return math.prod(span.size for span in self.pad_k_box(self.k.locate_box(ZERO)))
 
-    def locate_task(self, task: Expr) -> tuple[Expr, Expr, Expr]:
+    @property
+    def panel_width(self) -> int:
+        """B is packed in panels of so many columns."""
+        nr, lanes = self.microkernel.nr, self.microkernel.lanes
+        if self.problem.has_few_rows:  # Memory gives several streams faster than it gives one.
+            nr = math.gcd(nr, max(lanes, CACHE_LINE_BYTES // f32.bytes))
+        return self.problem.shared_width or nr
+
+    @property
+    def prepacked_n(self) -> tuple[int, int]:
+        """Prepacked weights go by so many runs of so many columns."""
+        if width := self.problem.shared_width:
+            return self.problem.shared_columns // width, width
+        return self.n.count, self.n.size
+
+    def number_prepacked_run(self, batch: Expr, run: Expr, step: Expr, steps: int) -> Expr:
+        """Return the number of a run of columns in one of some steps through k.
+
+        A task's blocks follow each other. In the shared layout all runs of a step do, so that a block of
+        any width is contiguous.
+        """
+        runs, _ = self.prepacked_n
+        if self.problem.shared_width:
+            return (batch * steps + step) * runs + run
+        return (batch * runs + run) * steps + step
+
+    def locate_task(self, b: Builder, task: Expr) -> tuple[Expr, Expr, Expr]:
         """Return a task's batch and its blocks of m and n. Neighbours share the larger operand."""
         spec = self.problem.spec
         batches = num_points(spec.batch)
-        if num_points(spec.m) >= num_points(spec.n):
-            batch, m_block, n_block = delinearize(task, [batches, self.m.count, self.n.count])
+        if hint(num_points(spec.m)) >= hint(num_points(spec.n)):
+            batch, m_block, n_block = split_number(b, task, [batches, self.m.count, self.n.count])
         else:
-            batch, n_block, m_block = delinearize(task, [batches, self.n.count, self.m.count])
+            batch, n_block, m_block = split_number(b, task, [batches, self.n.count, self.m.count])
         return batch, m_block, n_block
 
     def pad_k_box(self, k_box: Sequence[Span]) -> list[Span]:
@@ -96,22 +161,39 @@ class CacheBlocking:
         size = round_up(k_box[-1].size, self.microkernel.instruction.k_pack)
         return [*k_box[:-1], replace(k_box[-1], size=size)]
 
-    def number_rhs_block(self, task: Expr, step: Expr, steps: int) -> Expr:
-        """Return the number of the prepacked block of B that a task reads in one of its `steps`."""
-        batch, _, n_block = self.locate_task(task)
-        return (batch * self.n.count + n_block) * steps + step
+    def number_rhs_block(self, b: Builder, task: Expr, step: Expr, steps: int) -> Expr:
+        """Return the first prepacked run of the block of B that a task reads in one of its `steps`."""
+        batch, _, n_block = self.locate_task(b, task)
+        run = n_block * (self.n.size // self.prepacked_n[1])
+        return self.number_prepacked_run(batch, run, step, steps)
 
     def number_next_rhs_block(self, b: Builder, task: Expr, step: Expr, steps: int) -> Value:
         """Compute the number of the block to prefetch. After the last step, it is the next task's."""
         has_more_steps = b.index(step) < steps - 1
-        in_this_task = b.index(self.number_rhs_block(task, step + 1, steps))
-        in_next_task = b.index(self.number_rhs_block(task + 1, ZERO, steps))
+        in_this_task = b.index(self.number_rhs_block(b, task, step + 1, steps))
+        in_next_task = b.index(self.number_rhs_block(b, task + 1, ZERO, steps))
         return has_more_steps.select(in_this_task, in_next_task)
 
-    def make_prefetcher(self, panels: PackedPanels, next_block: Expr, rows: int) -> PanelPrefetcher:
+    def make_prefetcher(
+        self, panels: PackedPanels, next_block: Expr, rows: Value | int
+    ) -> PanelPrefetcher:
         """Spread the prefetches of the next block of B over a macro-kernel of so many rows."""
         mr, nr = self.microkernel.mr, self.microkernel.nr
-        return PanelPrefetcher(panels, next_block, ceil_div(rows, mr), self.n.size // nr, nr)
+        strips = (
+            ceil_div(rows, mr) if isinstance(rows, int) else divide_rounding_up(rows.b, rows, mr)
+        )
+        return PanelPrefetcher(panels, next_block, strips, self.n.size // nr, nr)
+
+    def count_patch_pixels(self, taps: Sequence[int]) -> int:
+        """Return the most pixels that a block of m reads, with so many taps along each convolved axis."""
+        pixels = self.m.size
+        for axis, count in zip(self.problem.conv_axes, taps):
+            group = self.m.groups.index((axis.row,))
+            unit = self.m.units[group] if isinstance(self.m, EvenGrid) else 1
+            pixels = ceil_div(
+                pixels * max(axis.count_pixels(unit, count), axis.stride * unit), unit
+            )
+        return pixels
 
 
 def build_gemm(blocking: CacheBlocking) -> ScheduledKernel:
@@ -126,13 +208,18 @@ def build_gemm(blocking: CacheBlocking) -> ScheduledKernel:
 
 
 def _build_prepack(blocking: CacheBlocking, weights: SSAValue) -> ScheduledKernel:
-    """Build the kernel that packs every block of a constant B, one block to a task."""
+    """Build the kernel that packs every block of a constant B, one run of columns to a task."""
     spec, evaluator = blocking.problem.spec, CpuEvaluator(blocking.problem.cpu)
-    b, shape = evaluator.b, [num_points(spec.batch), blocking.n.count, blocking.k.count]
-    with b.parallel(math.prod(shape)) as block:
-        batch, n_block, k_block = delinearize(block, shape)
-        k_box, (n_span,) = blocking.k.locate_box(k_block), blocking.n.locate_box(n_block)
-        panels = _lay_out_panels(evaluator, blocking, b.argument(weights), block, k_box)
+    runs, width = blocking.prepacked_n
+    b, shape = evaluator.b, [num_points(spec.batch), runs, blocking.k.count]
+    with b.parallel(math.prod(shape)) as task:
+        batch, run, k_block = delinearize(task, shape)
+        k_box, n_span = blocking.k.locate_box(k_block), Span(spec.n, width, run * width)
+        number = task
+        if blocking.problem.shared_width:
+            number = blocking.number_prepacked_run(batch, run, k_block, blocking.k.count)
+        start = number * (width * blocking.padded_block_k)
+        panels = _lay_out_panels(evaluator, blocking, b.argument(weights), start, k_box)
         panels.pack(blocking.problem.packed_rhs, Point().along(spec.batch, batch), n_span)
     return ScheduledKernel(b, math.prod(shape))
 
@@ -141,18 +228,62 @@ def _lay_out_panels(
     evaluator: CpuEvaluator,
     blocking: CacheBlocking,
     buffer: SSAValue,
-    block: Expr,
+    start: Expr,
     k_box: Sequence[Span],
 ) -> PackedPanels:
-    """Describe the packed block of B that has this number in a buffer."""
+    """Describe the packed block of B that starts at this offset of a buffer."""
     problem, microkernel = blocking.problem, blocking.microkernel
     k_box, k_pack = blocking.pad_k_box(k_box), microkernel.instruction.k_pack
     if not problem.prepacks_rhs and k_pack == 1:
         k_box = sort_by_stride(k_box, problem.packed_rhs)
-    width = microkernel.nr
-    if problem.has_few_rows:  # Memory gives several streams faster than it gives one.
-        width = math.gcd(width, max(microkernel.lanes, CACHE_LINE_BYTES // f32.bytes))
-    return PackedPanels(evaluator, buffer, block * blocking.rhs_block_size, k_box, width, k_pack)
+    return PackedPanels(evaluator, buffer, start, k_box, blocking.panel_width, k_pack)
+
+
+class _BlockRows:
+    """These are the rows of one task's block of m, numbered so that strips of mr cover them."""
+
+    def __init__(self, b: Builder, blocking: CacheBlocking, m_block: Expr):
+        self.b, self.max_count, self._mr = b, blocking.m.size, blocking.microkernel.mr
+        *outer, line = locate_box(b, blocking.m, m_block)
+        # No strip of a depthwise convolution crosses from one line of the image to the next.
+        self._unit = self._mr if blocking.problem.is_depthwise and line.count else 1
+        self.box = [*outer, line.round_count(b, self._unit) if line.count else line]
+        self._numbering = BoxNumbering(b, self.box, [*(1 for _ in outer), self._unit])
+        outermost = next((i for i, span in enumerate(self.box) if span.size > 1), 0)
+        inner_rows = BoxNumbering(b, self.box).count_from(outermost + 1)
+        self.count = self.box[outermost].count_in_bounds(b) * inner_rows
+        """Rows that overhang a static span are skipped only at the end of the block."""
+        self.is_even = any(span.count for span in self.box)
+        self._is_packed_whole = not self.is_even or blocking.problem.is_depthwise
+
+    def list_strip(self, strip: Expr) -> list[Expr]:
+        """List a strip's rows. Those past the end repeat one that has been packed."""
+        limit = self.max_count if self._is_packed_whole else self.count
+        rows = (strip * self._mr + r for r in range(self._mr))
+        return [clamp_to_count(self.b, row, limit, self.max_count) for row in rows]
+
+    def locate(self, row: Expr) -> Sequence[Expr]:
+        """Return a row's position along each span."""
+        if self._unit == 1:
+            return self._numbering.locate(row)
+        *outer, strip = self._numbering.locate(row // self._unit)
+        return [*outer, strip * self._unit + row % self._unit]
+
+    def place(self, point: Point, row: Expr) -> Point:
+        """Move a point to a row."""
+        if not self.is_even:
+            return self._numbering.place(point, self.locate(row))
+        for span, position in zip(self.box, self.locate(row)):
+            position += span.start
+            if span.count and not self._is_packed_whole:
+                position = assume_below(self.b, position, span.extent)
+            point = point.along(span.group, position)
+        return point
+
+    def hoist_divisions(self, point: Point) -> None:
+        """Compute a point's coordinates here, so that the loops within do not divide by a symbol."""
+        for position in point.at.values() if self.is_even else ():
+            self.b.index(position)
 
 
 class _CpuGemm:
@@ -166,8 +297,9 @@ class _CpuGemm:
         self.weights: host.AllocOp | None = None
         """This buffer holds the prepacked B, if there is one."""
         if self.problem.prepacks_rhs:
-            blocks = num_points(self.spec.batch) * blocking.n.count * blocking.k.count
-            type = buffer_type(self.problem.packed_rhs.type, blocks * blocking.rhs_block_size)
+            columns = num_points(self.spec.batch) * math.prod(blocking.prepacked_n)
+            length = columns * blocking.k.count * blocking.padded_block_k
+            type = buffer_type(self.problem.packed_rhs.type, length)
             self.weights = host.AllocOp(type, constant=True)
 
     def compute_block(self, task: Expr) -> None:
@@ -175,11 +307,10 @@ class _CpuGemm:
         b, evaluator, blocking, spec = self.b, self.evaluator, self.blocking, self.spec
         microkernel, epilogue = self.microkernel, self.problem.epilogue
         mr, nr, block_m = microkernel.mr, microkernel.nr, blocking.m.size
-        batch, m_block, n_block = blocking.locate_task(task)
+        batch, m_block, n_block = blocking.locate_task(b, task)
         point = Point().along(spec.batch, batch)
-        m_box, (n_span,) = blocking.m.locate_box(m_block), blocking.n.locate_box(n_block)
-        locate_row = partial(locate_in_box, point, m_box)
-        row_count = self._count_rows(m_box)
+        block, (n_span,) = _BlockRows(b, blocking, m_block), locate_box(b, blocking.n, n_block)
+        m_box, row_count, locate_row = block.box, block.count, partial(block.place, point)
         acc_rows = block_m if blocking.keeps_whole_block else mr
         acc = ScratchMatrix(evaluator, spec.accumulator, acc_rows, n_span.size)
 
@@ -188,13 +319,15 @@ class _CpuGemm:
             blocks_left = blocking.k.count - 1 - k_block
             is_last = b.test_predicate(simplify_predicate([RangeCheck(blocks_left, 1)]))
             lhs = self._prepare_lhs(point, m_box, k_box, n_span)
-            rhs, prefetcher = self._prepare_rhs(task, k_block, point, k_box, n_span)
+            rhs, prefetcher = self._prepare_rhs(task, k_block, point, k_box, n_span, block)
             steps = [*(self._skip_missing_tap(span, point) for span in k_box[:-1]), k_box[-1]]
             compensation = self._compute_compensation(k_box, n_span, rhs)
 
             with loop_in_steps(b, row_count, block_m, mr) as strip:
-                rows = [clamp_below(b, strip * mr + r, block_m) for r in range(mr)]
-                lhs_rows = [lhs(delinearize(row, blocking.m.sizes)) for row in rows]
+                rows = block.list_strip(strip)
+                lhs_rows = [lhs(block.locate(row)) for row in rows]
+                for row in rows if block.is_even else ():
+                    block.hoist_divisions(locate_row(row))
                 first_acc_row = strip * mr if blocking.keeps_whole_block else ZERO
 
                 with loop_over_span(b, n_span, nr) as panel:
@@ -219,7 +352,7 @@ class _CpuGemm:
                     count = (b.index(strip * -mr) + row_count).min(mr)
                     finished = AccumulatorRows(spec.m, first_acc_row, count, mr, locate_in_strip)
                     with b.if_then(is_last):
-                        self._store_strip(acc, finished, n_span)
+                        self._store_strip(acc, finished, n_span, block)
 
         if not epilogue.goes_by_row:
             finished = AccumulatorRows(spec.m, ZERO, row_count, block_m, locate_row)
@@ -234,6 +367,8 @@ class _CpuGemm:
         for check in self.spec.predicate:
             if tap not in check.index.vars or not check.index.vars <= {tap, *self.spec.batch}:
                 continue
+            if check.index.is_symbolic or is_symbolic(check.limit):
+                continue
             earlier = check.index.substitute({tap: Var("earlier", tap.extent - 1).expr})
             last = check.index.substitute({tap: ZERO + (tap.extent - 1)})
             low, high = last.bounds
@@ -241,16 +376,12 @@ class _CpuGemm:
                 return replace(span, unused=last.substitute(point.at) // check.limit)
         return span
 
-    def _count_rows(self, m_box: Sequence[Span]) -> Value | int:
-        """Count the rows to compute. Rows that overhang are skipped only at the end of the block."""
-        outermost = next((i for i, span in enumerate(m_box) if span.size > 1), 0)
-        inner_rows = math.prod(span.size for span in m_box[outermost + 1 :])
-        return m_box[outermost].count_in_bounds(self.b) * inner_rows
-
-    def _store_strip(self, acc: ScratchMatrix, rows: AccumulatorRows, n_span: Span) -> None:
+    def _store_strip(
+        self, acc: ScratchMatrix, rows: AccumulatorRows, n_span: Span, block: _BlockRows
+    ) -> None:
         repair_rows(self.evaluator, self.spec.terms, acc, rows, n_span, self.microkernel.lanes)
         with loop_in_steps(self.b, rows.count, rows.max_count) as r:
-            point = rows.locate(r)
+            block.hoist_divisions(point := rows.locate(r))
             self.problem.epilogue.store_row(self.evaluator, point, n_span, acc, rows.first + r)
 
     def _prepare_lhs(
@@ -280,7 +411,8 @@ class _CpuGemm:
     ) -> LhsBlock:
         """Pack a block of A. Along each axis of a convolution, rows and taps become pixels."""
         problem, instruction = self.problem, self.microkernel.instruction
-        spans = {span.group: span for span in m_box + self.blocking.pad_k_box(k_box) if span.group}
+        k_box = count_k_box(self.b, self.blocking.pad_k_box(k_box), instruction.k_pack)
+        spans = {span.group: span for span in m_box + k_box if span.group}
         tap_counts = {axis: spans[axis.tap,].size for axis in problem.conv_axes}
         for axis in problem.conv_axes:
             spans[axis.pixel,] = locate_patch(axis, spans.pop((axis.row,)), spans.pop((axis.tap,)))
@@ -290,8 +422,11 @@ class _CpuGemm:
         if instruction.k_pack > 1:  # A dot instruction reads adjacent steps of k, so those go last.
             box.sort(key=lambda span: span.group == k_box[-1].group)
         if problem.is_depthwise:
-            box.append(n_span)
-        packed = PackedBox.pack(self.evaluator, instruction.convert_lhs(image), point, box)
+            box.append(n_span.round_count(self.b, self.microkernel.nr))
+        rows = [span for span in spans.values() if span not in k_box]
+        capacity = self.blocking.count_patch_pixels([*tap_counts.values()])
+        image = instruction.convert_lhs(image)
+        packed = PackedBox.pack(self.evaluator, image, point, box, rows, capacity)
 
         def read(row: Sequence[Expr], k: BoxPosition, column: Expr) -> Value:
             at = {**dict(zip(self.blocking.m.groups, row)), **k, n_span.group: column}
@@ -303,7 +438,13 @@ class _CpuGemm:
         return lambda row: partial(read, row)
 
     def _prepare_rhs(
-        self, task: Expr, k_block: Expr, point: Point, k_box: list[Span], n_span: Span
+        self,
+        task: Expr,
+        k_block: Expr,
+        point: Point,
+        k_box: list[Span],
+        n_span: Span,
+        rows: _BlockRows,
     ) -> tuple[OperandReader, PanelPrefetcher | None]:
         """Return a reader of the block of B, and a prefetcher of the next block if that pays."""
         b, evaluator, blocking, problem = self.b, self.evaluator, self.blocking, self.problem
@@ -311,20 +452,22 @@ class _CpuGemm:
         if problem.reads_rhs_in_place:
             return read_rhs_in_place(evaluator, rhs, point, k_box, n_span), None
         if self.weights is None:
-            scratch = b.allocate_scratch(rhs.type, blocking.rhs_block_size)
+            scratch = b.allocate_scratch(rhs.type, blocking.padded_block_k * n_span.size)
             panels = _lay_out_panels(evaluator, blocking, scratch, ZERO, k_box)
-            panels.pack(rhs, point, n_span)
+            panels.pack(rhs, point, n_span.round_count(b, self.microkernel.nr))
             return panels.load, None
 
         weights = b.argument(self.weights.result)
-        block = blocking.number_rhs_block(task, k_block, blocking.k.count)
-        panels = _lay_out_panels(evaluator, blocking, weights, block, k_box)
+        block = blocking.number_rhs_block(b, task, k_block, blocking.k.count)
+        run_size = blocking.padded_block_k * blocking.prepacked_n[1]
+        panels = _lay_out_panels(evaluator, blocking, weights, block * run_size, k_box)
         stays_in_cache = length_of(weights.type) * rhs.type.bytes <= problem.cpu.cache_bytes // 4
         if stays_in_cache or problem.has_few_rows:
             return panels.load, None
         next_block = blocking.number_next_rhs_block(b, task, k_block, blocking.k.count)
-        start = b.bind_variable(next_block, length_of(weights.type)) * blocking.rhs_block_size
-        return panels.load, blocking.make_prefetcher(panels, start, blocking.m.size)
+        start = b.bind_variable(next_block, length_of(weights.type)) * run_size
+        count = rows.count if rows.is_even else blocking.m.size
+        return panels.load, blocking.make_prefetcher(panels, start, count)
 
     def _compute_compensation(
         self, k_box: list[Span], n_span: Span, rhs: OperandReader

@@ -7,6 +7,7 @@ more often. Large ones overflow L2, or leave threads idle.
 import math
 
 from mixr.algebra.convolution import find_conv_axes
+from mixr.algebra.hints import hint
 from mixr.algebra.index import num_points
 from mixr.algebra.kernel_spec import measure_step
 from mixr.schedules.builder import ceil_div
@@ -21,7 +22,8 @@ class CpuGemmEstimator:
 
     def __init__(self, problem: CpuGemmProblem):
         self.problem, spec = problem, problem.spec
-        self.m, self.n, self.k = num_points(spec.m), num_points(spec.n), num_points(spec.k)
+        groups = spec.batch, spec.m, spec.n, spec.k
+        self.batches, self.m, self.n, self.k = (max(hint(num_points(axes)), 1) for axes in groups)
 
         if problem.reads_lhs_in_place:
             self.lhs_cost = COSTS.in_place
@@ -53,8 +55,9 @@ class CpuGemmEstimator:
     def estimate_cycles(self, blocking: CacheBlocking) -> float:
         """Estimate the cycles from a launch's start until its last thread ends."""
         problem, cpu, m, n, k = self.problem, self.problem.cpu, self.m, self.n, self.k
+        blocking = blocking.typical
         patch_ratio = math.prod(
-            axis.measure_patch_ratio(blocking.m.sizes[blocking.m.groups.index((axis.row,))])
+            axis.measure_patch_ratio(blocking.m.sizes[problem.m_groups.index((axis.row,))])
             for axis in problem.conv_axes
         )
         # A is packed once for each block of n, and B once for each block of m.
@@ -67,8 +70,8 @@ class CpuGemmEstimator:
             working_set = self._measure_working_set(blocking, patch_ratio)
             share = COSTS.gemm_cache_share
             cycles *= COSTS.estimate_cache_slowdown(working_set, cpu.cache_bytes, share)
-        cycles *= num_points(problem.spec.batch)
-        return COSTS.estimate_makespan(cycles, blocking.tasks, cpu.threads)
+        tasks = self.batches * blocking.m.count * blocking.n.count
+        return COSTS.estimate_makespan(cycles * self.batches, tasks, cpu.threads)
 
     def _estimate_microkernels(self, blocking: CacheBlocking) -> float:
         microkernel, grid = blocking.microkernel, blocking.m

@@ -9,17 +9,31 @@ from functools import cached_property
 
 from mixr.algebra import scalar
 from mixr.algebra.convolution import ConvAxis, find_conv_axes
+from mixr.algebra.hints import hint
 from mixr.algebra.index import num_points
 from mixr.algebra.kernel_spec import Contract
 from mixr.algebra.scalar import Load, Scalar, cast
+from mixr.algebra.sizes import is_symbolic
+from mixr.schedules.builder import round_up
 from mixr.schedules.common.traits import is_constant
-from mixr.schedules.cpu.blocking import AxisGroup, list_indices, measure_stride, merge_axes
+from mixr.schedules.cpu.access import CACHE_LINE_BYTES, count_lanes
+from mixr.schedules.cpu.blocking import (
+    AxisGroup,
+    has_symbolic_index,
+    has_uniform_stride,
+    list_indices,
+    measure_stride,
+    merge_axes,
+)
 from mixr.schedules.cpu.epilogue import CpuEpilogue
-from mixr.schedules.cpu.microkernel import MAX_MR
+from mixr.schedules.cpu.microkernel import GEMV_VECTORS, MAX_MR, MAX_VECTORS
 from mixr.schedules.cpu.multiply_add import MultiplyAdd
 from mixr.targets import Cpu
 
 MIN_DEPTHWISE_CHANNELS = 4
+MIN_SHARED_COLUMNS = 64
+MAX_SHARED_PADDING = 1 / 16
+"""Weights take the shared layout only if its panels add at most this fraction to their columns."""
 
 
 @dataclass(frozen=True)
@@ -32,12 +46,23 @@ class CpuGemmProblem:
     """This holds if `spec` is the kernel's GEMM transposed, so that vectors run along its m."""
 
     @staticmethod
+    def create(spec: Contract, cpu: Cpu, is_swapped: bool = False) -> "CpuGemmProblem":
+        """Make batch axes of those outer axes of n for which each lane would divide by a symbol."""
+        n = spec.n
+        if is_symbolic(num_points(n[1:])):
+            indices = [*list_indices(spec.rhs), *CpuEpilogue(spec).indices]
+            while is_symbolic(num_points(n[1:])) and not has_uniform_stride(n, indices):
+                n = n[1:]
+            spec = replace(spec, batch=spec.batch + spec.n[: -len(n)], n=n)
+        return CpuGemmProblem(spec, cpu, is_swapped)
+
+    @staticmethod
     def match_depthwise(spec: Contract, cpu: Cpu) -> "CpuGemmProblem | None":
         """Match a convolution with one filter for each channel, and make its channels n."""
         for side in spec, spec.transpose():
             if not side.n and side.batch and find_conv_axes(side):
-                *batch, channel = sorted(side.batch, key=lambda axis: axis.extent)
-                if channel.extent >= MIN_DEPTHWISE_CHANNELS:
+                *batch, channel = sorted(side.batch, key=lambda axis: hint(axis.extent))
+                if hint(channel.extent) >= MIN_DEPTHWISE_CHANNELS:
                     return CpuGemmProblem(replace(side, batch=tuple(batch), n=(channel,)), cpu)
         return None
 
@@ -75,8 +100,11 @@ class CpuGemmProblem:
     def m_groups(self) -> list[AxisGroup]:
         """These are the loops over m. The last holds whole segments of a store's reduction."""
         spec, spatial = self.spec, [axis.row for axis in self.conv_axes]
-        groups = merge_axes(spec.m, list_indices(spec.lhs), keep_apart=spatial)
-        while num_points(groups[-1]) % spec.count_combined(spec.m):
+        indices, combined = list_indices(spec.lhs), spec.count_combined(spec.m)
+        if is_symbolic(num_points(spec.m[1:])) and self.epilogue.transposes and combined == 1:
+            indices += self.epilogue.indices  # Its vectors run along m, and must not divide.
+        groups = merge_axes(spec.m, indices, keep_apart=spatial)
+        while num_points(groups[-1]) % combined != 0:
             groups[-2:] = [groups[-2] + groups[-1]]
         return groups
 
@@ -93,7 +121,7 @@ class CpuGemmProblem:
     @cached_property
     def has_few_rows(self) -> bool:
         """This holds for a GEMV or nearly so. B's elements are used once, so its bytes set the time."""
-        return num_points(self.spec.m) <= MAX_MR
+        return hint(num_points(self.spec.m)) <= MAX_MR
 
     @cached_property
     def prepacks_rhs(self) -> bool:
@@ -102,7 +130,31 @@ class CpuGemmProblem:
         is_widened = any(load.type.bits < rhs.type.bits for load in scalar.find_loads([rhs]))
         if self.has_few_rows and is_widened and rhs.type.is_float:
             return False  # The packed copy would have more bytes to read than the source.
-        return is_constant(rhs)
+        spec = self.spec
+        has_static_shape = not is_symbolic(num_points(spec.batch + spec.n + spec.k))
+        return is_constant(rhs) and has_static_shape and not has_symbolic_index(rhs)
+
+    @cached_property
+    def shared_width(self) -> int | None:
+        """If this is set, B is prepacked in panels of so many columns whatever the blocks of m and n.
+
+        So the variants of a kernel with a symbolic m share one copy of their weights.
+        """
+        spec = self.spec
+        if not is_symbolic(num_points(spec.m)) or not self.prepacks_rhs or self.is_depthwise:
+            return None
+        lanes, n = count_lanes(self.cpu, spec.accumulator), num_points(spec.n)
+        width = max(lanes, min(2 * lanes, CACHE_LINE_BYTES // spec.accumulator.bytes))
+        return width if n >= MIN_SHARED_COLUMNS and -n % width <= MAX_SHARED_PADDING * n else None
+
+    @property
+    def shared_columns(self) -> int:
+        """The shared layout has so many columns, which hold the last tile of any micro-kernel."""
+        assert self.shared_width
+        lanes = count_lanes(self.cpu, self.spec.accumulator)
+        widths = (vectors * lanes for vectors in (*range(1, MAX_VECTORS + 1), GEMV_VECTORS))
+        n = num_points(self.spec.n)
+        return max(round_up(n, nr) for nr in widths if nr % self.shared_width == 0)
 
     @cached_property
     def packed_rhs(self) -> Scalar:

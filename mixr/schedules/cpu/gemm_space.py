@@ -11,16 +11,21 @@ from functools import partial
 from typing import NamedTuple
 
 from mixr.algebra.index import num_points
+from mixr.algebra.sizes import is_symbolic
 from mixr.schedules.builder import ceil_div, round_up
 from mixr.schedules.common.space import Candidate, Knobs
+from mixr.schedules.cpu.access import TRANSPOSE_TILE
 from mixr.schedules.cpu.blocking import BlockGrid, choose_block_size
 from mixr.schedules.cpu.costs import COSTS
+from mixr.schedules.cpu.even_blocks import EvenGrid, Grid, find_typical_grid
 from mixr.schedules.cpu.gemm import CacheBlocking, build_gemm
 from mixr.schedules.cpu.gemm_cost import CpuGemmEstimator
 from mixr.schedules.cpu.gemm_problem import CpuGemmProblem
 from mixr.schedules.cpu.microkernel import K_BLOCK_STEPS, K_UNROLL, MicroKernel, list_microkernels
 
 BLOCK_M_SIZES = 12, 24, 48, 96, 192, 288, 512
+SYMBOLIC_BLOCK_M_SIZES = 192, 288, 96, 512, 48
+"""Of those that are alike at a typical size, the first is best at others."""
 BLOCK_N_SIZES = 32, 64, 128, 256, 512
 GEMV_BLOCK_N_SIZES = *BLOCK_N_SIZES, 1024, 2048, 4096
 GEMV_STREAMS = 4, 8, 16
@@ -46,7 +51,8 @@ def estimate_candidates(problem: CpuGemmProblem) -> Iterator[RankedCandidate]:
         for m in _list_m_grids(problem, microkernel):
             for n in list_n_grids(problem, microkernel, n_sizes):
                 blockings = [
-                    CacheBlocking(problem, microkernel, m, n, k) for k in _list_k_grids(problem, n)
+                    CacheBlocking(problem, microkernel, m, n, k).spread()
+                    for k in _list_k_grids(problem, n)
                 ]
                 cycles = estimator.estimate_cycles(blockings[0])
                 for blocking in blockings:
@@ -74,9 +80,14 @@ def list_balanced_sizes(length: int, limits: Sequence[int], threads: int) -> lis
     return [ceil_div(length, count) for count in dict.fromkeys(counts)]
 
 
+def list_problem_microkernels(problem: CpuGemmProblem, m: int) -> list[MicroKernel]:
+    """List the micro-kernels that can read a GEMM's B, the quickest for so many rows first."""
+    ranked = list_microkernels(problem.cpu, problem.instruction, m, num_points(problem.spec.n))
+    return [kernel for kernel in ranked if kernel.nr % (problem.shared_width or 1) == 0]
+
+
 def _choose_microkernels(problem: CpuGemmProblem) -> list[MicroKernel]:
-    m, n = num_points(problem.spec.m), num_points(problem.spec.n)
-    ranked = list_microkernels(problem.cpu, problem.instruction, m, n)
+    ranked = list_problem_microkernels(problem, num_points(problem.spec.m))
     if not problem.is_depthwise:
         return ranked[:MICROKERNELS_TRIED]
     # Neighbours along one line of the image share their loads, so the tile is tall and narrow.
@@ -84,12 +95,24 @@ def _choose_microkernels(problem: CpuGemmProblem) -> list[MicroKernel]:
     return [replace(ranked[0], mr=choose_block_size(line, mr), vectors=1) for mr in DEPTHWISE_MR]
 
 
-def _list_m_grids(problem: CpuGemmProblem, microkernel: MicroKernel) -> list[BlockGrid]:
+def _list_m_grids(problem: CpuGemmProblem, microkernel: MicroKernel) -> Sequence[Grid]:
     """List blocks of m that hold whole strips, or whole segments of a store's reduction."""
     spec = problem.spec
     combined_rows = spec.count_combined(spec.m)
     unit = combined_rows if combined_rows > 1 else microkernel.mr
-    grids = []
+    if is_symbolic(num_points(spec.m)):
+        *outer, inner = problem.m_groups
+        if (
+            combined_rows == 1
+            and not problem.is_depthwise
+            and num_points(inner) != num_points(spec.m)
+        ):
+            is_cut = is_symbolic(num_points(inner))
+            unit = TRANSPOSE_TILE if problem.epilogue.transposes and is_cut else 1
+        units, is_image = [*(1 for _ in outer), unit], len(problem.conv_axes) > 1
+        fit = partial(EvenGrid.fit, problem.m_groups, units=units, is_image=is_image)
+        return list(dict.fromkeys(map(fit, SYMBOLIC_BLOCK_M_SIZES)))
+    grids: list[BlockGrid] = []
     for size in list_balanced_sizes(num_points(spec.m), BLOCK_M_SIZES, problem.cpu.threads):
         grid = BlockGrid.fit(problem.m_groups, size, unit)
         if problem.is_depthwise:  # No strip may cross from one line of the image to the next.
@@ -100,20 +123,25 @@ def _list_m_grids(problem: CpuGemmProblem, microkernel: MicroKernel) -> list[Blo
 
 def list_n_grids(
     problem: CpuGemmProblem, microkernel: MicroKernel, limits: Sequence[int]
-) -> list[BlockGrid]:
+) -> Sequence[Grid]:
     """List blocks of n that hold whole panels, and whole segments of a store's reduction."""
     axes, n = problem.spec.n, num_points(problem.spec.n)
     unit = math.lcm(microkernel.nr, problem.spec.count_combined(axes))
+    if is_symbolic(n):
+        return list(dict.fromkeys(EvenGrid.fit([axes], size, [unit]) for size in reversed(limits)))
     balanced = list_balanced_sizes(n, limits, problem.cpu.threads)
     sizes = [choose_block_size(n, size, unit) for size in balanced]
     return [BlockGrid((axes,), (size,)) for size in dict.fromkeys(sizes)]
 
 
-def _list_k_grids(problem: CpuGemmProblem, n: BlockGrid) -> list[BlockGrid]:
+def _list_k_grids(problem: CpuGemmProblem, n: Grid) -> list[BlockGrid]:
     """List blocks of k, the default first."""
     limits = [steps * problem.instruction.k_pack for steps in K_BLOCK_STEPS]
     if problem.reads_rhs_in_place:
-        limits = [min(max(rows, MIN_GEMV_BLOCK // n.size), limits[0]) for rows in GEMV_STREAMS]
+        limits = [
+            min(max(rows, MIN_GEMV_BLOCK // find_typical_grid(n).size), limits[0])
+            for rows in GEMV_STREAMS
+        ]
     return list(dict.fromkeys(_fit_k_grid(problem, limit) for limit in limits))
 
 

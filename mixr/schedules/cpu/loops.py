@@ -57,6 +57,13 @@ def clamp_below(b: Builder, position: Expr, limit: int) -> Expr:
     return b.bind_variable(b.index(position).min(limit - 1), limit)
 
 
+def clamp_to_count(b: Builder, position: Expr, count: Value | int, max_count: int) -> Expr:
+    """Do as `clamp_below`, with a limit from 1 to `max_count` that may be known only at run time."""
+    if not isinstance(count, Value):
+        return clamp_below(b, position, count)
+    return b.bind_variable(b.index(position).min(count - 1), max_count)
+
+
 def divide_rounding_up(b: Builder, count: Value, divisor: int) -> Value:
     return b.apply("arith.divui", count + (divisor - 1), divisor)
 

@@ -9,7 +9,9 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
+from mixr.algebra.hints import hint
 from mixr.algebra.index import ZERO, Expr
+from mixr.algebra.sizes import is_symbolic
 from mixr.dtypes import i8
 from mixr.schedules.builder import (
     Builder,
@@ -147,7 +149,9 @@ class MicroKernel:
 
 def list_microkernels(cpu: Cpu, instruction: MultiplyAdd, m: int, n: int) -> list[MicroKernel]:
     """List the register tiles that fit in a CPU's registers, the quickest for an m x n result first."""
-    lanes = min(count_lanes(cpu, instruction.accumulator), max(2, next_power_of_two(n)))
+    lanes = count_lanes(cpu, instruction.accumulator)
+    m, n = max(hint(m), 1), max(hint(n), lanes) if is_symbolic(n) else n
+    lanes = min(lanes, max(2, next_power_of_two(n)))
     # One register holds an element of A. Without an FMA, integers need another for a product.
     reserved = 1 if instruction.accumulator.is_float else 2
     kernels = []

@@ -6,17 +6,24 @@ the micro-kernel reads straight through. A is packed as a plain row-major box.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
 from xdsl.ir import SSAValue
 
-from mixr.algebra.index import Expr, RangeCheck, linearize, simplify_predicate
+from mixr.algebra.index import Expr, RangeCheck, Var, linearize, simplify_predicate
 from mixr.algebra.scalar import Scalar
 from mixr.dialects.syntax import dtype_of
 from mixr.dtypes import DType
-from mixr.schedules.builder import RegisterAxis, Value, ceil_div, previous_power_of_two, round_up
+from mixr.schedules.builder import (
+    Builder,
+    RegisterAxis,
+    Value,
+    ceil_div,
+    previous_power_of_two,
+    round_up,
+)
 from mixr.schedules.common.evaluate import Point
 from mixr.schedules.cpu.access import CACHE_LINE_BYTES, TRANSPOSE_TILE, CpuEvaluator, count_lanes
 from mixr.schedules.cpu.blocking import (
@@ -27,12 +34,17 @@ from mixr.schedules.cpu.blocking import (
     list_indices,
     measure_stride,
     merge_spans,
+    scale_position,
     sort_by_stride,
 )
+from mixr.schedules.cpu.loops import loop_in_steps
 from mixr.schedules.cpu.microkernel import OperandReader, Prefetch
 
 CRITICAL_STRIDE_BYTES = 2048
 """Rows that are a multiple of this apart would crowd a few sets of the cache."""
+MIN_PREFETCHING_STRIPS = 2
+"""Where the count of strips is not static, so many are enough to prefetch a whole block."""
+_DENSE = (Var("dense", 1),)
 
 
 def _copy_box(
@@ -47,7 +59,8 @@ def _copy_box(
     """Read a box of an operand in the order of its memory, with zeros past its ends, and write it.
 
     The destination is contiguous along the last span, where vectors have at most `max_width` lanes.
-    `k_pack` names a group along which so many aligned elements must move as one.
+    `k_pack` names a group along which so many aligned elements must move as one. A span with a `count`
+    is copied only as far as the vectors that cover that.
     """
     b, loop_order, written = evaluator.b, sort_by_stride(box, operand), box[-1]
     read = next((span for span in reversed(loop_order) if span.size > 1), written)
@@ -63,7 +76,8 @@ def _copy_box(
             width = min(max_widths.get(span.group, 1), previous_power_of_two(span.size))
             if k_pack and span.group == k_pack[0]:
                 width = max(math.gcd(width, span.size), k_pack[1])
-            first = loops.enter_context(b.loop(ceil_div(span.size, width))) * width
+            count = span.count or span.size
+            first = loops.enter_context(loop_in_steps(b, count, span.size, width)) * width
             if span.size % width:  # The last vector is shifted back, to end with the span.
                 last = span.size - width
                 first = b.bind_variable(b.index(first).min(last), last + 1)
@@ -71,6 +85,11 @@ def _copy_box(
             point = point.along(span.group, span.start + at[span.group])
             in_bounds.append(RangeCheck(span.start + at[span.group], span.extent))
         write(at, evaluator.evaluate_padded(operand, point, simplify_predicate(in_bounds)))
+
+
+def count_k_box(b: Builder, k_box: Sequence[Span], k_pack: int) -> list[Span]:
+    """End each symbolic span of a block of k where the micro-kernel's loop over it does."""
+    return [*(span.round_count(b, 1) for span in k_box[:-1]), k_box[-1].round_count(b, k_pack)]
 
 
 def read_rhs_in_place(
@@ -91,10 +110,28 @@ def read_rhs_in_place(
 
 
 class PackedBox:
-    """This is a row-major copy of a box in scratch memory: a block of A, or a patch of an image."""
+    """This is a row-major copy of a box in scratch memory: a block of A, or a patch of an image.
 
-    def __init__(self, evaluator: CpuEvaluator, dtype: DType, box: Sequence[Span]):
+    The `dense` spans have counts, whose product is at most `capacity`. They are laid out as one span,
+    in place of the last of them.
+    """
+
+    def __init__(
+        self,
+        evaluator: CpuEvaluator,
+        dtype: DType,
+        box: Sequence[Span],
+        dense: Sequence[Span] = (),
+        capacity: int = 0,
+    ):
+        self.memory, self.groups = evaluator.memory, [span.group for span in box]
+        self._dense = dense
         lanes, strides = count_lanes(evaluator.cpu, dtype), [1]
+        if dense:
+            *others, last = (span for span in box if span in dense)
+            merged = Span(_DENSE, capacity + 2 * count_lanes(evaluator.cpu))
+            box = [merged if span is last else span for span in box if span not in others]
+        self._laid_out = [span.group for span in box]
         for span in reversed(box):
             stride = strides[0] * span.size
             if span.size > 1 and stride > lanes:
@@ -103,15 +140,24 @@ class PackedBox:
                 stride += CACHE_LINE_BYTES // dtype.bytes
             strides.insert(0, stride)
         size, *self.strides = strides
-        self.memory, self.groups = evaluator.memory, [span.group for span in box]
         self.buffer = evaluator.b.allocate_scratch(dtype, size)
 
     @staticmethod
     def pack(
-        evaluator: CpuEvaluator, operand: Scalar, point: Point, box: Sequence[Span]
+        evaluator: CpuEvaluator,
+        operand: Scalar,
+        point: Point,
+        box: Sequence[Span],
+        rows: Collection[Span] = (),
+        capacity: int = 0,
     ) -> "PackedBox":
-        """Allocate room for a box of an operand, and copy it there."""
-        packed = PackedBox(evaluator, operand.type, box)
+        """Allocate room for a box of an operand, and copy it there.
+
+        The counts of the spans in `rows`, which may vary, have a product of at most `capacity`.
+        """
+        # In the order of the copy, a vector that overhangs a row spills into one that is still to come.
+        dense = [span for span in sort_by_stride(box, operand) if span.count and span in rows]
+        packed = PackedBox(evaluator, operand.type, box, dense if dense[1:] else (), capacity)
         _copy_box(evaluator, operand, point, box, packed.store, 2 * count_lanes(evaluator.cpu))
         return packed
 
@@ -122,7 +168,9 @@ class PackedBox:
         self.memory.store(value, self.buffer, self._compute_offset(at))
 
     def _compute_offset(self, at: BoxPosition) -> Expr:
-        return linearize([at[group] for group in self.groups], self.strides)
+        if self._dense:
+            at = {**at, _DENSE: linearize_in_box(self._dense, at)}
+        return linearize([at[group] for group in self._laid_out], self.strides)
 
 
 @dataclass(frozen=True)
@@ -160,7 +208,8 @@ class PackedPanels:
             self.store(linearize_in_box(k_box, at), at[n_span.group], value)
 
         max_width = math.gcd(self.width, 2 * count_lanes(self.evaluator.cpu))
-        _copy_box(self.evaluator, rhs, point, [*k_box, n_span], write, max_width, k_pack)
+        copied = [*count_k_box(self.evaluator.b, k_box, self.k_pack), n_span]
+        _copy_box(self.evaluator, rhs, point, copied, write, max_width, k_pack)
 
     def _compute_offset(self, k: Expr, column: Expr) -> Expr:
         width, k_pack = self.width, self.k_pack
@@ -179,20 +228,27 @@ class PanelPrefetcher:
     panels: PackedPanels
     next_block: Expr
     """The next block starts at this offset, which may be out of bounds."""
-    strips: int
+    strips: Value | int
     panel_count: int
     nr: int
 
     def make_prefetch(self, strip: Expr, panel: Expr) -> Prefetch:
         """Return what fetches the share of one call of the micro-kernel."""
-        panels, per_step = self.panels, ceil_div(self.nr, self.strips)
+        panels, b, strips = self.panels, self.panels.evaluator.b, self.strips
+        per_step = ceil_div(self.nr, strips if isinstance(strips, int) else MIN_PREFETCHING_STRIPS)
+        share = None
+        if isinstance(strips, Value):
+            share = b.apply("arith.divui", strips + (self.nr - 1), strips).min(per_step)
         line_elements = CACHE_LINE_BYTES // dtype_of(panels.buffer.type).bytes
         call = strip * self.panel_count + panel
 
         def prefetch(k: BoxPosition, count: int) -> None:
             step = call * panels.block_k + linearize_in_box(panels.k_box, k)
-            first = self.next_block + step * per_step
+            if share is None:
+                first = self.next_block + step * per_step
+            else:
+                first = self.next_block + scale_position(step, share, per_step)
             for offset in range(0, count * per_step, line_elements):
-                panels.evaluator.b.prefetch(panels.buffer, first + offset)
+                b.prefetch(panels.buffer, first + offset)
 
         return prefetch

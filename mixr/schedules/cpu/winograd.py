@@ -21,7 +21,7 @@ from dataclasses import replace
 from functools import partial
 
 from mixr.algebra.convolution import view_as_image
-from mixr.algebra.index import ZERO, Expr, delinearize, linearize, num_points, packed_strides
+from mixr.algebra.index import ZERO, Expr, delinearize, num_points
 from mixr.algebra.scalar import cast
 from mixr.dialects import host
 from mixr.dialects.syntax import buffer_type
@@ -30,7 +30,8 @@ from mixr.schedules.builder import IterArg, RegisterAxis, Value, ceil_div, round
 from mixr.schedules.common.evaluate import Point
 from mixr.schedules.common.scheduled import ScheduledKernel
 from mixr.schedules.cpu.access import CpuEvaluator, count_lanes
-from mixr.schedules.cpu.blocking import BoxPosition, Span, locate_in_box, locate_patch
+from mixr.schedules.cpu.blocking import BoxPosition, Span, linearize_in_box, locate_patch
+from mixr.schedules.cpu.even_blocks import BoxNumbering, locate_box
 from mixr.schedules.cpu.gemm import CacheBlocking
 from mixr.schedules.cpu.loops import divide_rounding_up, loop_in_steps, loop_over_span
 from mixr.schedules.cpu.packing import PackedBox, PackedPanels
@@ -73,33 +74,33 @@ class _WinogradConv:
         self.m, self.points = m, INTERPOLATION_POINTS[m]
         self.side = m + TAPS - 1
         self.area = self.side**2
-        *outer, height, width = blocking.m.sizes
-        self.tile_grid = [*outer, height // m, width // m]
-        """A task has so many tiles along each group of the GEMM's m."""
-        self.tile_count = math.prod(self.tile_grid)
+        self.tile_shape = [*(1 for _ in blocking.m.groups[:-2]), m, m]
+        """A tile has so many results along each group of the GEMM's m."""
+        self.tile_count = blocking.m.size // m**2
         (group,) = (each for each in self.problem.k_groups if each not in self.problem.tap_groups)
         self.channels = Span(group, num_points(group))
-        self.weight_block_size = self.channels.size * blocking.n.size
-        self.weight_blocks = num_points(self.spec.batch) * blocking.n.count * self.area
+        runs, width = blocking.prepacked_n
+        self.weight_block_size = self.channels.size * width
+        self.weight_blocks = num_points(self.spec.batch) * runs * self.area
         type = buffer_type(f32, self.weight_blocks * self.weight_block_size)
         self.weights = host.AllocOp(type, constant=True)
 
     def build_filter_transform(self) -> ScheduledKernel:
         """Build the kernel that transforms the filter, in f64, and packs it in panels."""
-        evaluator, n_grid = CpuEvaluator(self.problem.cpu), self.blocking.n
+        evaluator, (runs, width) = CpuEvaluator(self.problem.cpu), self.blocking.prepacked_n
         b, lane = evaluator.b, RegisterAxis("z", min(4, self.blocking.microkernel.lanes))
-        shape = [num_points(self.spec.batch), n_grid.count, self.channels.size]
-        with b.parallel(math.prod(shape)) as task, b.loop(n_grid.size // lane.extent) as vector:
-            batch, n_block, channel = delinearize(task, shape)
+        shape = [num_points(self.spec.batch), runs, self.channels.size]
+        with b.parallel(math.prod(shape)) as task, b.loop(width // lane.extent) as vector:
+            batch, run, channel = delinearize(task, shape)
             column = vector * lane.extent + lane.expr
             point = Point().along(self.spec.batch, batch).along(self.channels.group, channel)
-            point = point.along(self.spec.n, n_block * n_grid.size + column)
+            point = point.along(self.spec.n, run * width + column)
 
             def read(y: Expr, x: Expr) -> Value:
                 return self._load_weight(evaluator, point, (y, x)).to(f64).broadcast([lane])
 
             def write(y: Expr, x: Expr, value: Value) -> None:
-                block = (batch * n_grid.count + n_block) * self.area + y * self.side + x
+                block = self.blocking.number_prepacked_run(batch, run, y * self.side + x, self.area)
                 self._lay_out_panels(evaluator, block).store(channel, column, value.to(f32))
 
             transform = partial(transform_filter, self.points)
@@ -109,25 +110,37 @@ class _WinogradConv:
     def compute_block(self, task: Expr) -> None:
         """Compute and store one block of pixels and output channels."""
         b, evaluator, blocking, spec = self.b, self.evaluator, self.blocking, self.spec
-        batch, m_block, n_block = blocking.locate_task(task)
+        batch, m_block, n_block = blocking.locate_task(b, task)
         point = Point().along(spec.batch, batch)
-        m_box, (n_span,) = blocking.m.locate_box(m_block), blocking.n.locate_box(n_block)
+        m_box = [
+            span.round_count(b, side) if span.count else span
+            for span, side in zip(locate_box(b, blocking.m, m_block), self.tile_shape)
+        ]
+        (n_span,), numbering = (
+            locate_box(b, blocking.n, n_block),
+            BoxNumbering(b, m_box, self.tile_shape),
+        )
         channels = replace(self.channels, size=round_up(self.channels.size, self.lane.extent))
         patch = self._pack_patch(point, m_box, channels)
-        tiles = self._count_tiles(m_box)
+        tiles = self._count_tiles(numbering)
 
         inputs = ScratchMatrix(evaluator, f32, self.tile_count * self.area, channels.size)
         product_rows = (self.tile_count + blocking.microkernel.mr) * self.area
         products = ScratchMatrix(evaluator, f32, product_rows, n_span.size)
         acc = ScratchMatrix(evaluator, f32, blocking.m.size, n_span.size)
 
-        self._transform_inputs(patch, inputs, tiles, channels)
-        self._multiply(task, inputs, products, tiles, n_span)
-        is_finite = self._transform_outputs(products, acc, tiles, n_span)
+        self._transform_inputs(patch, inputs, numbering, tiles, channels)
+        prefetching_tiles = tiles if any(span.count for span in m_box) else self.tile_count
+        self._multiply(task, inputs, products, tiles, prefetching_tiles, n_span)
+        is_finite = self._transform_outputs(products, acc, numbering, tiles, n_span)
         with b.if_then(is_finite ^ 1):
-            self._convolve_directly(point, patch, acc, n_span)
-            count = blocking.m.size
-            rows = AccumulatorRows(spec.m, ZERO, count, count, partial(locate_in_box, point, m_box))
+            results = BoxNumbering(b, m_box)
+            self._convolve_directly(point, patch, acc, results, n_span)
+
+            def place(row: Expr) -> Point:
+                return results.place(point, results.locate(row))
+
+            rows = AccumulatorRows(spec.m, ZERO, results.count_from(0), blocking.m.size, place)
             repair_rows(evaluator, spec.terms, acc, rows, n_span, self.lane.extent)
         self.problem.epilogue.store_block(evaluator, point, m_box, n_span, acc)
 
@@ -139,36 +152,42 @@ class _WinogradConv:
             for axis, span in zip(conv_axes, m_box[-2:])
         ]
         image = cast(view_as_image(self.spec.lhs, conv_axes), f32)
-        return PackedBox.pack(self.evaluator, image, point, [*m_box[:-2], *pixels, channels])
+        rows, capacity = [*m_box[:-2], *pixels], self.tile_count * self.area
+        return PackedBox.pack(self.evaluator, image, point, [*rows, channels], rows, capacity)
 
-    def _count_tiles(self, m_box: Sequence[Span]) -> Value | int:
+    def _count_tiles(self, numbering: BoxNumbering) -> Value | int:
         """Count the tiles to compute. Tiles that overhang are skipped only at the end of the block."""
-        outermost = next((i for i, size in enumerate(self.tile_grid) if size > 1), 0)
-        span = m_box[outermost]
-        positions, per_tile = span.count_in_bounds(self.b), span.size // self.tile_grid[outermost]
+        outermost = numbering.outermost
+        positions = numbering.box[outermost].count_in_bounds(self.b)
+        per_tile = self.tile_shape[outermost]
         if isinstance(positions, int):
             count = ceil_div(positions, per_tile)
         else:
             count = divide_rounding_up(self.b, positions, per_tile)
-        return count * math.prod(self.tile_grid[outermost + 1 :])
+        return count * numbering.count_from(outermost + 1)
 
-    def _locate_in_block(self, tile: Expr, y: Expr, x: Expr) -> list[Expr]:
+    def _locate_in_block(self, tile: Sequence[Expr], y: Expr, x: Expr) -> list[Expr]:
         """Return where a tile's element (y, x) is in the block, along each group of m."""
-        *outer, tile_y, tile_x = delinearize(tile, self.tile_grid)
+        *outer, tile_y, tile_x = tile
         return [*outer, tile_y * self.m + y, tile_x * self.m + x]
 
     def _transform_inputs(
-        self, patch: PackedBox, inputs: ScratchMatrix, tiles: Value | int, channels: Span
+        self,
+        patch: PackedBox,
+        inputs: ScratchMatrix,
+        numbering: BoxNumbering,
+        tiles: Value | int,
+        channels: Span,
     ) -> None:
         b, lane = self.b, self.lane
         with (
             loop_in_steps(b, tiles, self.tile_count) as tile,
             b.loop(channels.size // lane.extent) as vector,
         ):
-            channel = vector * lane.extent + lane.expr
+            channel, place = vector * lane.extent + lane.expr, numbering.locate(tile)
 
             def read(y: Expr, x: Expr) -> Value:
-                position = [*self._locate_in_block(tile, y, x), channel]
+                position = [*self._locate_in_block(place, y, x), channel]
                 return patch.load(dict(zip(patch.groups, position)))
 
             def write(y: Expr, x: Expr, value: Value) -> None:
@@ -183,6 +202,7 @@ class _WinogradConv:
         inputs: ScratchMatrix,
         products: ScratchMatrix,
         tiles: Value | int,
+        prefetching_tiles: Value | int,
         n_span: Span,
     ) -> None:
         """Run one GEMM over the channels for each element of a transformed tile."""
@@ -190,11 +210,11 @@ class _WinogradConv:
         mr = microkernel.mr
         with b.loop(self.area) as element, loop_in_steps(b, tiles, self.tile_count, mr) as strip:
             last_tile = b.index(ZERO) + tiles - 1
-            block = blocking.number_rhs_block(task, element, self.area)
+            block = blocking.number_rhs_block(b, task, element, self.area)
             panels = self._lay_out_panels(self.evaluator, block)
             next_block = blocking.number_next_rhs_block(b, task, element, self.area)
             start = b.bind_variable(next_block, 2 * self.weight_blocks) * self.weight_block_size
-            prefetcher = blocking.make_prefetcher(panels, start, self.tile_count)
+            prefetcher = blocking.make_prefetcher(panels, start, prefetching_tiles)
 
             def read_input(tile: Expr, k: BoxPosition, column: Expr) -> Value:
                 return inputs.load(tile * self.area + element, k[self.channels.group])
@@ -216,22 +236,28 @@ class _WinogradConv:
                         products.store((strip * mr + r) * self.area + element, column, value)
 
     def _transform_outputs(
-        self, products: ScratchMatrix, acc: ScratchMatrix, tiles: Value | int, n_span: Span
+        self,
+        products: ScratchMatrix,
+        acc: ScratchMatrix,
+        numbering: BoxNumbering,
+        tiles: Value | int,
+        n_span: Span,
     ) -> Value:
         """Turn the products into the convolution's sums, and return whether all are finite."""
-        b, lane, strides = self.b, self.lane, packed_strides(self.blocking.m.sizes)
+        b, lane = self.b, self.lane
         nan_check = IterArg(b.constant(f32, 0, [lane]))
         with (
             loop_in_steps(b, tiles, self.tile_count, 1, [nan_check]) as tile,
             loop_over_span(b, n_span, lane.extent, [nan_check]) as vector,
         ):
-            column = vector * lane.extent + lane.expr
+            column, place = vector * lane.extent + lane.expr, numbering.locate(tile)
 
             def read(y: Expr, x: Expr) -> Value:
                 return products.load(tile * self.area + y * self.side + x, column)
 
             def write(y: Expr, x: Expr, value: Value) -> None:
-                acc.store(linearize(self._locate_in_block(tile, y, x), strides), column, value)
+                at = dict(zip(self.blocking.m.groups, self._locate_in_block(place, y, x)))
+                acc.store(linearize_in_box(numbering.box, at), column, value)
 
             transform = partial(transform_output, self.points)
             nan_check.value += transform_tile(
@@ -240,21 +266,26 @@ class _WinogradConv:
         return nan_check.value.reduce("arith.addf", [lane]).equals(0)
 
     def _convolve_directly(
-        self, point: Point, patch: PackedBox, acc: ScratchMatrix, n_span: Span
+        self,
+        point: Point,
+        patch: PackedBox,
+        acc: ScratchMatrix,
+        results: BoxNumbering,
+        n_span: Span,
     ) -> None:
         """Compute the block as plain sums. It is slow, and serves only values that are not finite."""
-        b, lane, m_grid = self.b, self.lane, self.blocking.m
+        b, lane, count, max_count = self.b, self.lane, results.count_from(0), self.blocking.m.size
         with loop_over_span(b, n_span, lane.extent) as vector:
             column = vector * lane.extent + lane.expr
             point = point.along(n_span.group, n_span.start + column)
-            with b.loop(m_grid.size) as row:
+            with loop_in_steps(b, count, max_count) as row:
                 acc.store(row, column, b.constant(f32, 0))
             with b.loop(self.channels.size * TAPS * TAPS) as k:
                 channel, tap_y, tap_x = delinearize(k, [self.channels.size, TAPS, TAPS])
                 here = point.along(self.channels.group, channel)
                 weight = self._load_weight(self.evaluator, here, (tap_y, tap_x))
-                with b.loop(m_grid.size) as row:
-                    *outer, y, x = delinearize(row, m_grid.sizes)
+                with loop_in_steps(b, count, max_count) as row:
+                    *outer, y, x = results.locate(row)
                     position = [*outer, y + tap_y, x + tap_x, channel]
                     pixel = patch.load(dict(zip(patch.groups, position)))
                     acc.store(row, column, pixel.fma(weight, acc.load(row, column)))
@@ -262,7 +293,8 @@ class _WinogradConv:
     def _lay_out_panels(self, evaluator: CpuEvaluator, block: Expr) -> PackedPanels:
         """Describe the block of transformed weights that has this number."""
         buffer, start = evaluator.b.argument(self.weights.result), block * self.weight_block_size
-        return PackedPanels(evaluator, buffer, start, [self.channels], self.blocking.microkernel.nr)
+        width = self.problem.shared_width or self.blocking.microkernel.nr
+        return PackedPanels(evaluator, buffer, start, [self.channels], width)
 
     def _load_weight(self, evaluator: CpuEvaluator, point: Point, taps: Sequence[Expr]) -> Value:
         for axis, tap in zip(self.problem.conv_axes, taps):

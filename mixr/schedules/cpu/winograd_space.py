@@ -7,20 +7,28 @@ from collections.abc import Iterator
 from functools import partial
 
 from mixr.algebra.index import num_points
+from mixr.algebra.sizes import is_symbolic
 from mixr.dtypes import f32
 from mixr.schedules.builder import ceil_div
 from mixr.schedules.common.space import Candidate
 from mixr.schedules.cpu.access import count_lanes
 from mixr.schedules.cpu.blocking import BlockGrid, choose_block_size
 from mixr.schedules.cpu.costs import COSTS
+from mixr.schedules.cpu.even_blocks import EvenGrid, Grid
 from mixr.schedules.cpu.gemm import CacheBlocking
 from mixr.schedules.cpu.gemm_problem import CpuGemmProblem
-from mixr.schedules.cpu.gemm_space import RankedCandidate, list_knobs, list_n_grids
-from mixr.schedules.cpu.microkernel import list_microkernels
+from mixr.schedules.cpu.gemm_space import (
+    RankedCandidate,
+    list_knobs,
+    list_n_grids,
+    list_problem_microkernels,
+)
 from mixr.schedules.cpu.winograd import INTERPOLATION_POINTS, TAPS, build_winograd
 
 MIN_CHANNELS = 16
 TILES_PER_TASK = 6, 8, 12, 16, 24, 32, 48, 64
+SYMBOLIC_TILES_PER_TASK = 36, 48, 24, 72, 18, 12
+"""Of those that are alike at a typical size, the first is best at others."""
 BLOCK_N_SIZES = 32, 64, 128, 256
 
 
@@ -30,15 +38,15 @@ def estimate_candidates(problem: CpuGemmProblem) -> Iterator[RankedCandidate]:
         return
     spec = problem.spec
     k_grid = BlockGrid.fit(problem.k_groups, num_points(spec.k))
+    limits = SYMBOLIC_TILES_PER_TASK if is_symbolic(num_points(spec.m)) else TILES_PER_TASK
     for m in INTERPOLATION_POINTS:
-        for m_grid in dict.fromkeys(_fit_m_grid(problem, m, tiles) for tiles in TILES_PER_TASK):
-            tiles, n = m_grid.size // m**2, num_points(spec.n)
-            microkernel = list_microkernels(problem.cpu, problem.instruction, tiles, n)[0]
+        for m_grid in dict.fromkeys(_fit_m_grid(problem, m, tiles) for tiles in limits):
+            microkernel = list_problem_microkernels(problem, m_grid.size // m**2)[0]
             for n_grid in list_n_grids(problem, microkernel, BLOCK_N_SIZES):
-                blocking = CacheBlocking(problem, microkernel, m_grid, n_grid, k_grid)
+                blocking = CacheBlocking(problem, microkernel, m_grid, n_grid, k_grid).spread()
                 build = partial(build_winograd, blocking, m)
                 candidate = Candidate(list_knobs(blocking, winograd=m), build)
-                yield RankedCandidate(_estimate_cycles(blocking, m), candidate)
+                yield RankedCandidate(_estimate_cycles(blocking.typical, m), candidate)
 
 
 def _can_use_winograd(problem: CpuGemmProblem) -> bool:
@@ -57,8 +65,11 @@ def _can_use_winograd(problem: CpuGemmProblem) -> bool:
     return min(num_points(spec.k) // TAPS**2, num_points(spec.n)) >= MIN_CHANNELS
 
 
-def _fit_m_grid(problem: CpuGemmProblem, m: int, tiles: int) -> BlockGrid:
+def _fit_m_grid(problem: CpuGemmProblem, m: int, tiles: int) -> Grid:
     """Choose blocks of about so many whole tiles. The last two groups are the image's."""
+    if is_symbolic(num_points(problem.spec.m)):
+        units = [*(1 for _ in problem.m_groups[:-2]), m, m]
+        return EvenGrid.fit(problem.m_groups, tiles * m**2, units, is_image=True)
     sizes: list[int] = []
     for group in reversed(problem.m_groups):
         tile_side = m if len(sizes) < 2 else 1

@@ -14,7 +14,7 @@ transposed convolution takes only the taps that meet a pixel.
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from xdsl.ir import SSAValue
@@ -38,6 +38,7 @@ from mixr.schedules.common.repair import is_any_not_finite, repair_sum
 from mixr.schedules.common.scheduled import ScheduledKernel
 from mixr.schedules.cpu.access import CpuEvaluator
 from mixr.schedules.cpu.blocking import BlockGrid, BoxPosition, Span
+from mixr.schedules.cpu.even_blocks import split_number
 from mixr.schedules.cpu.loops import assume_below, clamp_below, loop_over_span
 from mixr.schedules.cpu.microkernel import MicroKernel
 from mixr.schedules.cpu.planar.convolution_problem import PlanarConvolution
@@ -115,17 +116,20 @@ class _PlanarTask:
         lengths, nr = blocking.pixels.lengths, blocking.microkernel.nr
         allocate = partial(Planes, self.evaluator, self.spec.accumulator, lengths)
         strides = [axis.stride for axis in self.axes]
-        self.patch = allocate(strides, math.prod(lengths), blocking.inputs.size, slack=nr)
+        largest = replace(blocking, pixels=blocking.pixels.largest)
+        self.patch = allocate(
+            strides, math.prod(largest.pixels.lengths), blocking.inputs.size, slack=nr
+        )
         upsamplings = [axis.upsampling for axis in self.axes]
-        self.sums = allocate(upsamplings, blocking.tiles * nr, blocking.outputs.size)
+        self.sums = allocate(upsamplings, largest.tiles * nr, blocking.outputs.size)
 
     def compute(self, task: Expr) -> None:
         """Emit the loop nest in the module's docstring."""
         b, evaluator, blocking, spec = self.b, self.evaluator, self.blocking, self.spec
-        group_block, pixel_block, output_block = delinearize(task, blocking.task_shape)
+        group_block, pixel_block, output_block = split_number(b, task, blocking.task_shape)
         (groups,) = blocking.groups.locate_box(group_block)
         (outputs,) = blocking.outputs.locate_box(output_block)
-        starts = blocking.pixels.locate(b, delinearize(pixel_block, blocking.pixels.shape))
+        starts = blocking.pixels.locate(b, split_number(b, pixel_block, blocking.pixels.shape))
         window = self.problem.window
         self.patch.fill(b.constant(spec.accumulator, window.padding[1]))
 

@@ -9,10 +9,11 @@ from mixr.algebra.convolution import ConvAxis, find_conv_axes, match_conv_axes
 from mixr.algebra.index import ZERO, Remainder, Var, num_points
 from mixr.algebra.kernel_spec import Contract, find_weights, measure_step, order_by_stride
 from mixr.algebra.scalar import InRange
+from mixr.algebra.sizes import is_symbolic
 from mixr.dtypes import i1
 from mixr.schedules.builder import ceil_div
 from mixr.schedules.common.traits import is_constant
-from mixr.schedules.cpu.blocking import AxisGroup, find_padding, measure_stride
+from mixr.schedules.cpu.blocking import AxisGroup, find_padding, has_symbolic_index, measure_stride
 from mixr.schedules.cpu.microkernel import K_BLOCK_STEPS
 from mixr.schedules.cpu.planar.windows import Window
 
@@ -30,6 +31,8 @@ class PlanarConvolution:
         if any(store.combiner for store in spec.stores):
             return None
         for side in spec, spec.transpose():
+            if is_symbolic(num_points(side.n + side.k)):
+                continue
             side = _merge_phases(side)
             offset = side.stores[0].offset
             side = replace(side, m=order_by_stride(side.m, offset))
@@ -73,7 +76,9 @@ class PlanarConvolution:
     @property
     def prepacks_weights(self) -> bool:
         """With one output channel to a group, the weights are read where they are."""
-        return num_points(self.spec.n) > 1 and is_constant(self.spec.rhs)
+        spec = self.spec
+        is_static = not is_symbolic(num_points(spec.batch)) and not has_symbolic_index(spec.rhs)
+        return num_points(spec.n) > 1 and is_constant(spec.rhs) and is_static
 
 
 def _find_window_axes(spec: Contract) -> list[ConvAxis]:

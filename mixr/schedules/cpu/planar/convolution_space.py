@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
+from mixr.algebra.hints import hint
 from mixr.algebra.index import num_points
 from mixr.schedules.builder import ceil_div
 from mixr.schedules.common.space import PLANAR, Candidate, Knobs
@@ -39,10 +40,10 @@ def estimate_candidates(problem: PlanarConvolution, cpu: Cpu) -> Iterator[Ranked
     input_limit = min(MAX_INPUT_BLOCK, K_BLOCK_STEPS[0] // problem.taps_per_phase)
     inputs = BlockGrid.fit([problem.channels], input_limit)
     for pixels in dict.fromkeys(WindowBlocks.fit(problem.window, size) for size in PATCH_SIZES):
-        results = math.prod(pixels.sizes) * problem.phases * n
-        groups_per_thread = ceil_div(num_points(spec.batch), cpu.threads)
+        results = math.prod(pixels.typical.sizes) * problem.phases * n
+        groups_per_thread = ceil_div(hint(num_points(spec.batch)), cpu.threads)
         groups = BlockGrid.fit([spec.batch], min(TASK_ELEMENTS // results, groups_per_thread))
-        for microkernel in _choose_microkernels(problem, pixels, cpu):
+        for microkernel in _choose_microkernels(problem, pixels.typical, cpu):
             limits = list_balanced_sizes(n, OUTPUT_BLOCK_SIZES, cpu.threads)
             for size in dict.fromkeys(
                 choose_block_size(n, each, microkernel.mr) for each in limits
@@ -70,7 +71,7 @@ def _choose_microkernels(
 def _list_knobs(blocking: PlanarBlocking) -> Knobs:
     problem = blocking.problem
     return {
-        "block_m": math.prod(blocking.pixels.sizes) * problem.phases,
+        "block_m": math.prod(blocking.pixels.limits) * problem.phases,
         "block_n": blocking.outputs.size,
         "block_k": blocking.inputs.size * problem.taps_per_phase,
         "mr": blocking.microkernel.mr,
@@ -83,6 +84,7 @@ def _list_knobs(blocking: PlanarBlocking) -> Knobs:
 
 def _estimate_cycles(blocking: PlanarBlocking, cpu: Cpu) -> float:
     """Estimate the cycles from a launch's start until its last thread ends."""
+    blocking = replace(blocking, pixels=blocking.pixels.typical)
     problem, microkernel, pixels = blocking.problem, blocking.microkernel, blocking.pixels
     spec, mr, vectors = problem.spec, microkernel.mr, microkernel.vectors
     n, phases = num_points(spec.n), problem.phases
@@ -97,7 +99,7 @@ def _estimate_cycles(blocking: PlanarBlocking, cpu: Cpu) -> float:
     per_tile = step * num_points(spec.k) + per_call * phases * blocking.inputs.count
     cycles = blocking.tiles * ceil_div(n, mr) * per_tile
     staged = num_points(problem.channels) * blocking.outputs.count * pixels.patch_size
-    reads_along_pixels = problem.window.contiguous_axis == pixels.axes[-1]
+    reads_along_pixels = problem.window.contiguous_axis == problem.window.axes[-1]
     cycles += staged * (COSTS.planar_copy if reads_along_pixels else COSTS.transpose)
     stored = n * phases * math.prod(pixels.sizes)
     rows = staged / (pixels.lengths[-1] * pixels.axes[-1].stride)
@@ -116,5 +118,5 @@ def _estimate_cycles(blocking: PlanarBlocking, cpu: Cpu) -> float:
     cycles *= COSTS.estimate_cache_slowdown(
         working_set * spec.accumulator.bytes, cpu.cache_bytes, COSTS.planar_cache_share
     )
-    cycles *= num_points(spec.batch) * pixels.count
-    return COSTS.estimate_makespan(cycles, math.prod(blocking.task_shape), cpu.threads)
+    cycles *= hint(num_points(spec.batch)) * pixels.count
+    return COSTS.estimate_makespan(cycles, hint(math.prod(blocking.task_shape)), cpu.threads)
