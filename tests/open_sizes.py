@@ -16,7 +16,8 @@ def write_graph(build, ranges=None, **attributes):
     results = build(g := GraphBuilder())
     module = g.module("open", results if isinstance(results, list) else [results], **attributes)
     if ranges:
-        dims.write_ranges(functions.select(module), ranges)
+        used = dims.find_symbols(function := functions.select(module))
+        dims.write_ranges(function, {name: ranges[name] for name in used if name in ranges})
     return mlir.text_of(module)
 
 

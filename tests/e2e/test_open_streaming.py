@@ -1,12 +1,17 @@
 """A memory-bound schedule that was chosen for some typical sizes is right at all others."""
 
+import cpu_checks
 import numpy as np
 import pytest
 from open_sizes import PAST, B, H, S, T, W, check_sizes, write_graph
-from xdsl.ir import SSAValue
+from programs import CPU
+from xdsl.dialects.builtin import AffineMapAttr
+from xdsl.ir.affine import AffineExpr, AffineMap
 
 from mixr.algebra.hints import SizeRange
+from mixr.algebra.sizes import substitute
 from mixr.dialects.migraphx import shaped
+from mixr.dialects.syntax import length_of
 from mixr.dtypes import f16, f32, i32, i64
 from mixr.transforms.lower import variants
 
@@ -20,7 +25,7 @@ def one_variant(monkeypatch):
     monkeypatch.setenv("MIXR_CACHE", "")
 
 
-def combine(g, kind: str, x: SSAValue, small: SSAValue):
+def combine(g, kind, x, small):
     return g.op(kind, x, g.broadcast(small, shaped(x).shape))
 
 
@@ -76,6 +81,28 @@ def depthwise(channels_last, stride=1, dilation=1):
     return build
 
 
+def pooled(kind, taps, stride, channels_last=False):
+    """State a padded pool as a window view and a reduction."""
+
+    def build(g):
+        x = g.argument((B, H, W, 16) if channels_last else (B, 5, H, W), f32)
+        x = g.transpose(x, 0, 3, 1, 2) if channels_last else x
+        fill = g.literal(np.array([-np.inf if kind == "max" else 0.0]), f32)
+        x = g.op("pad", x, fill, pads=[0, 0, taps // 2, taps // 2] * 2)
+        n, c, y, z, i, j = map(AffineExpr.dimension, range(6))
+        window = AffineMapAttr(AffineMap(6, 0, (n, c, y * stride + i, z * stride + j)))
+        shape = (*shaped(x).shape[:2], (H - 1) // stride + 1, (W - 1) // stride + 1)
+        x = g.op("reindex", x, shape=(*shape, taps, taps), map=window)
+        x = g.reshape(g.op(f"reduce_{kind}", x, axes=[4, 5]), *shape)
+        return g.transpose(x, 0, 2, 3, 1) if channels_last else x
+
+    return build
+
+
+def sorted_rows(g):
+    return top_k((B, T), T)(g)
+
+
 def top_k(shape, k, dtype=f32):
     def build(g):
         x = g.argument(shape, dtype)
@@ -125,6 +152,9 @@ CASES = {
     "a mean of tokens": (unary("reduce_mean", (B, T, 40), axes=[1]), LARGE),
     "a maximum of rows": (unary("reduce_max", (B, T), f32, axes=[1]), LARGE),
     "a sum of open columns": (unary("reduce_sum", (B, S, T), f32, axes=[1]), LARGE),
+    "a max pool": (pooled("max", 3, 2), (4, 112)),
+    "a wide pool": (pooled("sum", 5, 1), SMALL),
+    "a pool with channels last": (pooled("max", 3, 2, channels_last=True), (4, 56)),
     "a GEMV": (gemv, LARGE),
     "depthwise": (depthwise(True), (8, 56)),
     "depthwise on planes": (depthwise(False, stride=2), (8, 56)),
@@ -137,10 +167,15 @@ CASES = {
     "a router": (top_k((T, 8), 2, f16), LARGE),
     "the best of a row": (top_k((B, T + 4), 5), (2, 3000)),
     "the best of a column": (top_k((B, T + 1, 20), 2, f16), LARGE),
+    "a sort": (sorted_rows, LARGE),
     "a scan": (unary("prefix_scan_sum", (B, T), i64, axis=1), LARGE),
     "a scan in parts": (unary("prefix_scan_sum", (B, T), i32, axis=1, reverse=1), (1, 12000)),
     "a scan of columns": (unary("prefix_scan_sum", (B, S, T), i32, axis=1, exclusive=1), LARGE),
     "a scatter into a cache": (scattered("none", (B, T, 8), (1, S, 1)), LARGE),
+    "a scatter with an epilogue": (
+        lambda g: g.op("neg", scattered("max", (B, T, H), (B, S, H))(g)),
+        SMALL,
+    ),
     "a histogram": (scattered("add", (B, 3), (B, T)), (1, 20000)),
 }
 SIZES = [
@@ -174,8 +209,26 @@ def test_a_bounded_row_is_right_up_to_its_bound(name, device):
     check_sizes(compile_case(name, device, high=64), *SIZES[:3])
 
 
+@pytest.mark.quick(3)
+@pytest.mark.sampled
+@pytest.mark.parametrize("name", CASES)
+def test_the_cpu_stays_within_its_buffers(name, monkeypatch):
+    for values in SIZES[:2]:
+        monkeypatch.setattr(
+            cpu_checks, "length_of", lambda x, at=values: substitute(length_of(x), at)
+        )
+        with cpu_checks.checked_accesses():
+            check_sizes(compile_case(name, CPU), values)
+
+
+@pytest.mark.parametrize("name", ["a softmax", "a linear resize", "a sort", "a scan in parts"])
+def test_a_row_that_outgrows_the_cpus_scratch_memory(name):
+    length = 20001 if name == "a sort" else 70001
+    check_sizes(compile_case(name, CPU), {"B": 1, "T": length, "H": 2, "W": 1700})
+
+
 @pytest.mark.slow
 @pytest.mark.sampled
-@pytest.mark.parametrize("name", ["the best of a row", "a scan in parts", "a histogram"])
-def test_a_row_of_many_parts(name, device):
-    check_sizes(compile_case(name, device), {"B": 1, "T": 70001})
+@pytest.mark.parametrize("name", ["a sort", "a histogram"])
+def test_a_row_of_several_runs(name, device):
+    check_sizes(compile_case(name, device), {"B": 1, "T": 4500})

@@ -14,6 +14,7 @@ from mixr.algebra.kernel_spec import Resample, Taps
 from mixr.algebra.scalar import Load
 from mixr.dialects import host
 from mixr.dialects.syntax import dtype_of
+from mixr.dtypes import integer
 from mixr.schedules.builder import Value
 from mixr.schedules.common.evaluate import Evaluator, Point
 
@@ -50,12 +51,23 @@ def sum_taps(taps: Taps, values: Sequence[Value], weights: Sequence[Value]) -> V
         return values[0]
     values = list(values)
     for tap in _list_absent_taps(taps):
-        is_absent = values[tap].b.apply("math.absf", weights[tap]) < Taps.ZERO
-        values[tap] = is_absent.select(0, values[tap])
+        if read_table(taps.weights) is None and not weights[tap].axes:
+            values[tap] = _mask_if_absent(values[tap], weights[tap])
+        else:
+            is_absent = values[tap].b.apply("math.absf", weights[tap]) < Taps.ZERO
+            values[tap] = is_absent.select(0, values[tap])
     acc = values[0] * weights[0]
     for value, weight in zip(values[1:], weights[1:]):
         acc = value.fma(weight, acc)
     return acc
+
+
+def _mask_if_absent(value: Value, weight: Value) -> Value:
+    """Zero a vector by a mask of bits. LLVM spends five x86 instructions on a select by a scalar."""
+    bits = integer(weight.dtype.bits)
+    least = value.b.constant(weight.dtype, Taps.ZERO).bitcast(bits)
+    mask = (least - 1 - (weight.bitcast(bits) & bits.limits[1])) >> bits.bits - 1
+    return (value.bitcast(bits) & mask).bitcast(value.dtype)
 
 
 def _list_absent_taps(taps: Taps) -> list[int]:

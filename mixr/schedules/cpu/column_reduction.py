@@ -15,14 +15,15 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial, reduce
 
-from mixr.algebra import scalar
+from mixr.algebra import scalar, sizes
+from mixr.algebra.hints import find_upper_bound, hint
 from mixr.algebra.index import ZERO, Expr, Var, num_points
 from mixr.algebra.kernel_spec import MapReduce, measure_step, order_by_stride
 from mixr.algebra.scalar import Reduce, Scalar
 from mixr.schedules.builder import IterArg, RegisterAxis, Value, ceil_div, previous_power_of_two
 from mixr.schedules.common.evaluate import Point
 from mixr.schedules.common.scheduled import ScheduledKernel
-from mixr.schedules.common.traits import SHORT_ROW, find_main_reduction
+from mixr.schedules.common.traits import SHORT_ROW, find_main_reduction, never_exceeds
 from mixr.schedules.cpu.access import CpuEvaluator, count_lanes
 from mixr.schedules.cpu.blocking import BlockGrid, Span, choose_block_size, merge_axes
 from mixr.schedules.cpu.extreme_keys import KeyedCombiner
@@ -48,7 +49,7 @@ def reduces_down_columns(spec: MapReduce) -> bool:
         return False
     node, last = find_main_reduction(spec), spec.rows[-1]
     loads = scalar.find_loads([node.body])
-    if num_points(node.axes) <= SHORT_ROW or any(load.predicate for load in loads):
+    if never_exceeds(num_points(node.axes), SHORT_ROW) or any(load.predicate for load in loads):
         return False
     steps = [measure_step(load.offset, last) for load in loads]
     return max(steps, default=0) == 1 and all(
@@ -61,14 +62,18 @@ def reduces_down_columns(spec: MapReduce) -> bool:
 
 def build_column_reduction(spec: MapReduce, cpu: Cpu, vector_width: int) -> ScheduledKernel:
     *outer, inner = merge_axes(spec.rows, spec.indices)
-    width = min(vector_width, previous_power_of_two(num_points(inner)))
-    sizes = [1] * len(outer)
+    width = min(vector_width, previous_power_of_two(hint(num_points(inner))))
+    if sizes.is_symbolic(num_points(inner)):
+        width = max(width, count_lanes(cpu))
+    heights = [1] * len(outer)
     offsets = [load.offset for load in scalar.find_loads([find_main_reduction(spec).body])]
     if outer and any(inner[-1] in x.vars and x.vars.isdisjoint(outer[-1]) for x in offsets):
-        sizes[-1] = choose_block_size(num_points(outer[-1]), MAX_SHARING_ROWS)
-    share = ceil_div(num_points(spec.rows), cpu.threads)
+        heights[-1] = choose_block_size(num_points(outer[-1]), MAX_SHARING_ROWS)
+    share = ceil_div(hint(num_points(spec.rows)), cpu.threads)
     limit = min(max(share, MIN_BLOCK), MAX_BLOCK)
-    grid = BlockGrid((*outer, inner), (*sizes, choose_block_size(num_points(inner), limit, width)))
+    grid = BlockGrid(
+        (*outer, inner), (*heights, choose_block_size(num_points(inner), limit, width))
+    )
     evaluator = CpuEvaluator(cpu)
     with evaluator.b.parallel(grid.count) as task:
         _ColumnBlock(evaluator, spec, grid.locate_box(task), width).compute()
@@ -82,7 +87,7 @@ class _ColumnBlock:
         self.evaluator, self.b, self.spec, self.box = evaluator, evaluator.b, spec, box
         self.lane = RegisterAxis("z", width)
         self.slots = math.prod(span.size for span in box)
-        is_narrow = box[-1].extent <= NARROW_CHUNK
+        is_narrow = hint(box[-1].extent) <= NARROW_CHUNK
         self.chunk = NARROW_CHUNK if is_narrow else STREAMS
         self.unroll = ceil_div(CHAINS, ceil_div(width, count_lanes(evaluator.cpu)))
         self.totals: dict[Reduce, ScratchVector] = {}
@@ -99,10 +104,10 @@ class _ColumnBlock:
                     self.evaluator.store(self.spec.stores, point.along(columns, first + i), given)
 
         chunks, rest = divmod(num_points(columns), self.chunk)
-        if chunks:
+        if chunks != 0:
             with self.b.loop(chunks) as chunk:
                 store(chunk * self.chunk, self.chunk)
-        if rest:
+        if rest != 0:
             store(ZERO + chunks * self.chunk, rest)
 
     def _reduce(self, node: Reduce) -> ScratchVector:
@@ -111,7 +116,7 @@ class _ColumnBlock:
         axes, combine = order_by_stride(node.axes, node.body), partial(b.apply, combiner.name)
 
         def add_chunk(totals: ScratchVector, first: Expr, count: int) -> None:
-            unroll = math.gcd(self.unroll, count)
+            unroll = math.gcd(self.unroll, sizes.find_multiple(count))
             with self._loop_over_vectors() as (slot, point):
                 given = self._load_totals(slot)
                 acc = IterArg(b.constant(combiner.dtype, combiner.identity, [self.lane]))
@@ -124,25 +129,30 @@ class _ColumnBlock:
         totals = ScratchVector(self.evaluator, combiner.dtype, self.slots)
         self._reset(totals, combiner)
         chunks, rest = divmod(num_points(axes), self.chunk)
-        if chunks:
-            with self._loop_to_reduce(chunks, combiner, totals) as (chunk, partial_totals):
+        if chunks != 0:
+            most = find_upper_bound(chunks) or max(MAX_SERIAL_SUM, 64 * hint(chunks))
+            with self._loop_to_reduce(chunks, most, combiner, totals) as (chunk, partial_totals):
                 add_chunk(partial_totals, chunk * self.chunk, self.chunk)
-        if rest:
+        if rest != 0:
             add_chunk(totals, ZERO + chunks * self.chunk, rest)
         return totals
 
     @contextmanager
     def _loop_to_reduce(
-        self, count: int, combiner: KeyedCombiner, totals: ScratchVector
+        self, count: int, most: int, combiner: KeyedCombiner, totals: ScratchVector
     ) -> Iterator[tuple[Expr, ScratchVector]]:
-        """Loop over [0, count), and yield where to add. A long float sum is a cascade of short ones."""
+        """Loop over [0, count), and yield where to add. A long float sum is a cascade of short ones.
+
+        The cascade is deep enough for a count of `most`.
+        """
         b, size = self.b, MAX_SERIAL_SUM // 2
-        if combiner.name != "arith.addf" or count <= size:
+        if combiner.name != "arith.addf" or most <= size:
             with b.loop(count) as i:
                 yield i, totals
             return
         sums = ScratchVector(self.evaluator, combiner.dtype, self.slots)
-        with self._loop_to_reduce(ceil_div(count, size), combiner, totals) as (part, earlier):
+        parts, most_parts = ceil_div(count, size), ceil_div(most, size)
+        with self._loop_to_reduce(parts, most_parts, combiner, totals) as (part, earlier):
             self._reset(sums, combiner)
             span = Span((Var("i", count),), size, part * size)
             with loop_over_span(b, span) as i:
@@ -172,6 +182,6 @@ class _ColumnBlock:
                 slot = slot * span.size + i
                 point = point.along(span.group, assume_below(b, span.start + i, span.extent))
             first = loops.enter_context(loop_over_span(b, inner, width)) * width
-            start = clamp_below(b, inner.start + first, inner.extent - width + 1)
+            start = clamp_below(b, inner.start + first, sizes.maximum(inner.extent - width, 0) + 1)
             slot = slot * inner.size + first + self.lane.expr
             yield slot, point.along(inner.group, start + self.lane.expr)

@@ -12,10 +12,12 @@ from dataclasses import replace
 from functools import partial
 
 from mixr.algebra import scalar
+from mixr.algebra.hints import hint
 from mixr.algebra.index import Var, num_points, simplify_predicate
 from mixr.algebra.kernel_spec import MapReduce, order_by_stride
 from mixr.algebra.reductions import split_reduced_axes
 from mixr.algebra.scalar import Reduce, Scalar
+from mixr.algebra.sizes import is_symbolic, maximum
 from mixr.schedules.builder import (
     Builder,
     IterArg,
@@ -23,6 +25,7 @@ from mixr.schedules.builder import (
     Value,
     next_power_of_two,
     previous_power_of_two,
+    round_up,
 )
 from mixr.schedules.common.evaluate import Point
 from mixr.schedules.common.scheduled import ScheduledKernel
@@ -30,7 +33,10 @@ from mixr.schedules.common.space import PLANAR, Candidate, enumerate_candidates
 from mixr.schedules.common.traits import (
     SHORT_ROW,
     find_transposition,
+    has_symbolic_length,
+    list_row_lengths,
     measure_longest_row,
+    never_exceeds,
     runs_along_rows,
 )
 from mixr.schedules.cpu.access import (
@@ -80,11 +86,11 @@ def list_direct_candidates(spec: MapReduce, cpu: Cpu) -> Iterator[Candidate]:
     if reduces_down_columns(spec):
         build = partial(build_column_reduction, spec, cpu)
         return enumerate_candidates(build, vector_width=(4 * lanes, 2 * lanes, lanes))
-    if measure_longest_row(spec) >= MIN_VECTORIZED_ROW and not (
-        reduces and _has_adjacent_rows(spec)
-    ):
-        build = partial(_build_along_rows, spec, cpu)
-        return enumerate_candidates(build, vector_width=(4 * lanes, 2 * lanes, lanes))
+    is_short = all(never_exceeds(n, MIN_VECTORIZED_ROW - 1) for n in list_row_lengths(spec))
+    if not is_short and not (reduces and _has_adjacent_rows(spec)):
+        is_small = has_symbolic_length(spec) and measure_longest_row(spec) < 4 * lanes
+        widths = [lanes * n for n in (2 if is_small else 4, 4, 2, 1)]
+        return enumerate_candidates(partial(_build_along_rows, spec, cpu), vector_width=widths)
     if not reduces:
         vectors = choose_interleave(spec.roots)
     elif _is_padded_across_rows(spec):
@@ -97,9 +103,9 @@ def list_direct_candidates(spec: MapReduce, cpu: Cpu) -> Iterator[Candidate]:
 
 def _has_adjacent_rows(spec: MapReduce) -> bool:
     """Tell whether neighbouring rows fill a vector better, as they do for a pool's small window."""
-    node = max(scalar.find_reductions(spec.roots), key=lambda node: num_points(node.axes))
+    node = max(scalar.find_reductions(spec.roots), key=lambda node: hint(num_points(node.axes)))
     innermost = merge_axes(order_by_stride(node.axes, node.body), list_indices(node.body))[-1]
-    is_short = num_points(innermost) < MIN_VECTORIZED_ROW
+    is_short = never_exceeds(num_points(innermost), MIN_VECTORIZED_ROW - 1)
     if is_short and measure_stride(node.body, spec.rows) <= MAX_SHUFFLED_STRIDE:
         return True
     return runs_along_rows(spec)
@@ -116,7 +122,7 @@ def _build_along_rows(spec: MapReduce, cpu: Cpu, vector_width: int) -> Scheduled
     b = evaluator.b
     groups = merge_axes(spec.rows, spec.indices)
     rows_at_once = _count_rows_at_once(spec, groups[-1])
-    grid = BlockGrid.fit(groups, TASK_ELEMENTS // measure_longest_row(spec), rows_at_once)
+    grid = _block_rows(spec, groups, rows_at_once)
     if rows_at_once > 1:
         vector_width = max(vector_width // 2, count_lanes(cpu))
     with b.parallel(grid.count) as task:
@@ -131,17 +137,31 @@ def _build_along_rows(spec: MapReduce, cpu: Cpu, vector_width: int) -> Scheduled
     return ScheduledKernel(b, grid.count)
 
 
+def _block_rows(spec: MapReduce, groups: Sequence[AxisGroup], multiple: int) -> BlockGrid:
+    """Cut the rows into tasks. Outside a symbolic length, the host works out how many a task takes."""
+    length = max(list_row_lengths(spec), key=hint)
+    limit, extents = TASK_ELEMENTS // length, [num_points(group) for group in groups]
+    if not is_symbolic(length, *extents[1:]):
+        return BlockGrid.fit(groups, limit, multiple)
+    sizes: list[int] = []
+    for extent in reversed(extents):
+        size = round_up(maximum(limit, 1), 1 if sizes else multiple)
+        sizes.insert(0, size if is_symbolic(size, extent) else min(size, extent))
+        limit //= extent
+    return BlockGrid(tuple(groups), tuple(sizes))
+
+
 def _count_rows_at_once(spec: MapReduce, group: AxisGroup) -> int:
     """Count the rows to sum side by side. That pays if they share a long operand, as a GEMV's do."""
     reductions = scalar.find_reductions(spec.roots)
-    if spec.columns or len(reductions) != 1 or num_points(group) < SHARING_ROWS:
+    if spec.columns or len(reductions) != 1 or hint(num_points(group)) < SHARING_ROWS:
         return 1
     (node,) = reductions
     loads = scalar.find_loads([node.body])
     is_shared = any(x.vars.isdisjoint(group) and x.vars >= set(node.axes) for x in loads)
     is_plain = not any(x.predicate for x in loads) and has_uniform_stride(group, spec.indices)
     is_long_sum = (
-        node.combiner in ("arith.addf", "arith.addi") and num_points(node.axes) > SHORT_ROW
+        node.combiner in ("arith.addf", "arith.addi") and hint(num_points(node.axes)) > SHORT_ROW
     )
     return SHARING_ROWS if is_shared and is_plain and is_long_sum else 1
 
@@ -156,7 +176,7 @@ def _build_across_rows(spec: MapReduce, cpu: Cpu, vector_width: int) -> Schedule
     else:
         groups = merge_axes(spec.rows, indices)
         widths = {groups[-1]: _fit_vector_width(groups[-1], vector_width)}
-        grid = BlockGrid.fit(groups, rows_per_task, widths[groups[-1]])
+        grid = _block_rows(spec, groups, widths[groups[-1]])
     may_overlap = [group for group in widths if has_uniform_stride(group, indices)]
     with b.parallel(grid.count) as task:
         box = grid.locate_box(task)
@@ -170,7 +190,7 @@ def _block_transpose(
 ) -> BlockGrid:
     """Block a transpose whose source is contiguous along `read`, and its result along `written`."""
     other_axes = [axis for axis in spec.rows if axis not in read + written]
-    length = max(MIN_TRANSPOSED_LENGTH, task_size // num_points(read))
+    length = max(MIN_TRANSPOSED_LENGTH, task_size // hint(num_points(read)))
     inner = BlockGrid.fit([written], length, TRANSPOSE_TILE)
     outer_groups = [*merge_axes(other_axes, spec.indices), read]
     outer = BlockGrid.fit(outer_groups, task_size // inner.size, TRANSPOSE_TILE)
@@ -180,6 +200,8 @@ def _block_transpose(
 def _fit_vector_width(group: AxisGroup, limit: int) -> int:
     """Return a power of two that fits in a group. Up to 3 elements take one masked vector."""
     length = num_points(group)
+    if is_symbolic(length):
+        return min(limit, previous_power_of_two(max(hint(length), MIN_VECTORIZED_ROW)))
     if length <= 3:
         return min(limit, next_power_of_two(length))
     return min(limit, previous_power_of_two(length))

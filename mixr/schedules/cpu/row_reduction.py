@@ -2,21 +2,24 @@
 
 It makes one pass for each reduction, or for a few independent sums, and a last one for the stores. Main
 memory is read once. What a later pass would compute again, such as a softmax's exponentials or a norm's
-sum of two inputs, is cached in scratch memory.
+sum of two inputs, is cached in scratch memory. A symbolic row that may not fit there has a second,
+plainer branch that caches nothing.
 """
 
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
 from xdsl.ir import SSAValue
 
-from mixr.algebra import scalar
-from mixr.algebra.index import ZERO, Expr, Var, delinearize_onto, num_points
+from mixr.algebra import scalar, sizes
+from mixr.algebra.hints import find_upper_bound, hint
+from mixr.algebra.index import ZERO, Expr, RangeCheck, Var, delinearize_onto, num_points
 from mixr.algebra.kernel_spec import Axes, MapReduce, order_by_stride
 from mixr.algebra.scalar import Apply, Load, Reduce, Scalar
 from mixr.dtypes import i1, i32
 from mixr.schedules.builder import (
+    Builder,
     IterArg,
     RegisterAxis,
     Value,
@@ -28,6 +31,7 @@ from mixr.schedules.builder import (
 from mixr.schedules.common import elementary
 from mixr.schedules.common.evaluate import Point
 from mixr.schedules.common.repair import is_nan
+from mixr.schedules.common.traits import MAX_STRETCH, never_exceeds
 from mixr.schedules.cpu.access import CACHE_LINE_BYTES, CpuEvaluator, count_lanes
 from mixr.schedules.cpu.blocking import merge_axes
 from mixr.schedules.cpu.loops import loop_to_reduce
@@ -69,10 +73,10 @@ def _cut_into_segments(
     segments: dict[int, int] = {}
     for axes, indices in passes:
         uniform = num_points(merge_axes(axes, indices)[-1])
-        segments[num_points(axes)] = math.gcd(uniform, segments.get(num_points(axes), 0))
+        segments[num_points(axes)] = sizes.gcd(uniform, segments.get(num_points(axes), 0))
     found: dict[int, _RowAxes] = {}
     for length, segment in segments.items():
-        along = segment if segment >= lanes else length
+        along = length if never_exceeds(segment, lanes - 1) else segment
         found[length] = _RowAxes(Var("segment", length // along), Var(f"along{length}", along))
     return found
 
@@ -88,11 +92,37 @@ def is_cheaper_in_one_task(spec: MapReduce) -> bool:
     """
     bodies = [node.body for node in scalar.find_reductions(spec.roots)]
     has_exponentials = any(map(_is_exponential, list_pass_nodes(bodies)))
-    return has_exponentials and 1 < num_points(spec.columns) <= MAX_CACHED_EXPONENTIALS
+    return has_exponentials and 1 < hint(num_points(spec.columns)) <= MAX_CACHED_EXPONENTIALS
+
+
+def _choose_room(length: int) -> int:
+    """Return how many elements of a row to lay scratch memory out for."""
+    most = find_upper_bound(length)
+    if most is not None and (most <= MAX_CACHED_LENGTH or not sizes.is_symbolic(length)):
+        return most
+    if hint(length) <= MAX_CACHED_LENGTH // 2:
+        return MAX_CACHED_LENGTH
+    return max(hint(length), min(MAX_STRETCH * hint(length), MAX_CACHED_EXPONENTIALS))
 
 
 def _is_exponential(node: Scalar) -> bool:
     return isinstance(node, Apply) and node.op == "math.exp"
+
+
+def _skip_if_empty(
+    b: Builder, count: int, state: Sequence[IterArg] = ()
+) -> AbstractContextManager[None]:
+    if not sizes.is_symbolic(count):
+        return nullcontext()
+    return b.if_then(b.index(ZERO + count) > 0, state)
+
+
+def _test_new_lanes(b: Builder, lane: Var, first: int, count: int) -> Value:
+    """Tell which lanes are the `count` from `first` on. They begin or end the vector."""
+    if sizes.is_symbolic(first, count):
+        number = b.index(lane.expr, i32) - b.index(ZERO + first).to(i32)
+        return b.apply("arith.cmpi", number, b.index(ZERO + count).to(i32), flag="ult")
+    return b.index(lane.expr, i32) >= first if first else b.index(lane.expr, i32) < count
 
 
 class VectorizedRow:
@@ -132,13 +162,42 @@ class VectorizedRow:
         """This has the result of each reduction so far."""
         self.cached: dict[Scalar, SSAValue] = {}
         """This has a scratch buffer for each node whose whole row an earlier pass has stored."""
+        self.may_cache = True
 
     def compute(self) -> None:
+        rooms = {length: _choose_room(length) for length in self._list_cached_lengths()}
+        checks = [
+            RangeCheck(ZERO + n, room + 1)
+            for n, room in rooms.items()
+            if not never_exceeds(n, room)
+        ]
+        if not checks:
+            self._make_passes()
+            return
+        with self.b.if_then(self.b.test_predicate(tuple(checks))):
+            self._make_passes()
+        self.reduced, self.cached, self.may_cache, self.unroll = {}, {}, False, 1
+        with self.b.or_else():
+            self._make_passes()
+
+    def _list_cached_lengths(self) -> Iterator[int]:
+        """Yield the symbolic length of each pass that has something to cache."""
+        if sizes.is_symbolic(*self.row_axes):
+            for nodes, later in self._list_passes():
+                axes = self.row_axes[num_points(nodes[0].axes)]
+                if self._choose_cached_nodes([self.bodies[node] for node in nodes], axes, later):
+                    yield num_points(axes)
+
+    def _list_passes(self) -> Iterator[tuple[list[Reduce], list[Scalar]]]:
+        """Yield the reductions of each pass, and what the passes after it compute."""
         waiting = list(self.bodies)
         while waiting:
             nodes = self._choose_next_pass(waiting)
             waiting = [node for node in waiting if node not in nodes]
-            later = [*(self.bodies[node] for node in waiting), *self.stored_values]
+            yield nodes, [*(self.bodies[node] for node in waiting), *self.stored_values]
+
+    def _make_passes(self) -> None:
+        for nodes, later in self._list_passes():
             results, which = self._reduce(nodes, later), RegisterAxis("a", len(nodes))
             for i, node in enumerate(nodes):
                 self.reduced[node] = results.take({which: ZERO + i})
@@ -167,7 +226,7 @@ class VectorizedRow:
         axes, bodies = self.row_axes[num_points(node.axes)], [self.bodies[each] for each in nodes]
         which = RegisterAxis("a", len(nodes))
         to_cache = {
-            each: b.allocate_scratch(each.type, num_points(axes) + self.lanes)
+            each: b.allocate_scratch(each.type, _choose_room(num_points(axes)) + self.lanes)
             for each in self._choose_cached_nodes(bodies, axes, later)
         }
         is_slow = any(self.softmax.is_weight(each) for each in list_pass_nodes(bodies))
@@ -198,7 +257,9 @@ class VectorizedRow:
         if self.softmax.is_only_a_shift(node, self.stored_values):
             # The weights carry a NaN, and ignore a zero's sign.
             (result,) = combine_terms([fast])
-        elif node.combiner not in MIN_MAX_COMPARISONS or num_points(axes) < 4 * self.lanes:
+        elif node.combiner not in MIN_MAX_COMPARISONS or never_exceeds(
+            num_points(axes), 4 * self.lanes - 1
+        ):
             (result,) = combine_terms([exact])
         else:
             # A sum beside it shows any NaN. Then, or for a zero, the pass is done again exactly.
@@ -221,11 +282,12 @@ class VectorizedRow:
     ) -> list[Value]:
         """Reduce a row by each monoid. `which` counts the reductions that share the pass."""
         b, (segments, along) = self.b, self.row_axes[num_points(node.axes)]
-        lane = RegisterAxis("z", min(self.lanes, next_power_of_two(along.extent)))
+        most = find_upper_bound(along.extent) or self.lanes * unroll
+        lane = RegisterAxis("z", min(self.lanes, next_power_of_two(most)))
         acc_axes = [which, *self.point.list_register_axes(b), lane]
         accs = [IterArg(b.constant(node.type, monoid.identity, acc_axes)) for monoid in monoids]
         vectors, tail = divmod(along.extent, lane.extent)
-        unrolled = RegisterAxis("y", max(1, min(unroll, vectors)))
+        unrolled = RegisterAxis("y", max(1, min(unroll, most // lane.extent)))
         iterations, single_vectors = divmod(vectors, unrolled.extent)
 
         def add_term(term_for: Callable[[_Monoid], Value]) -> None:
@@ -233,24 +295,25 @@ class VectorizedRow:
                 acc.value = monoid.combine(term_for(monoid), acc.value)
 
         # Each segment has an unrolled loop, then single vectors, then the tail.
-        steps = iterations + single_vectors + min(tail, 1)
+        steps = iterations + single_vectors + (tail != 0)
         with loop_to_reduce(b, segments.extent, node.combiner, accs, steps) as segment:
-            if iterations:
+            if iterations != 0:
                 with loop_to_reduce(b, iterations, node.combiner, accs) as i:
                     vector = i * unrolled.extent + unrolled.expr
                     term = compute_term(segment, vector * lane.extent + lane.expr)
                     add_term(lambda monoid: term.reduce(monoid.combine, [unrolled]))
-            if single_vectors:
+            if single_vectors != 0:
                 with b.loop(single_vectors, accs) as i:
                     vector = i + iterations * unrolled.extent
                     term = compute_term(segment, vector * lane.extent + lane.expr)
                     add_term(lambda _: term)
-            if tail:
+            if tail != 0:
                 # If the segment is long enough, the last vector is shifted back to end with it.
-                term = compute_term(segment, lane.expr + max(0, along.extent - lane.extent))
-                lane_number = b.index(lane.expr, i32)
-                is_new = lane_number >= lane.extent - tail if vectors else lane_number < tail
-                add_term(lambda monoid: is_new.select(term, monoid.identity))
+                start = sizes.maximum(along.extent - lane.extent, 0)
+                with _skip_if_empty(b, tail, accs):
+                    term = compute_term(segment, lane.expr + start)
+                    is_new = _test_new_lanes(b, lane, vectors * lane.extent - start, tail)
+                    add_term(lambda monoid: is_new.select(term, monoid.identity))
         return [acc.value.reduce(combine, [lane]) for acc, (combine, _) in zip(accs, monoids)]
 
     def _store(self) -> None:
@@ -262,15 +325,17 @@ class VectorizedRow:
             point, given = self._prepare_position(self.stored_values, axes, segment, position)
             self.evaluator.store(self.stores, point, given)
 
-        lanes, done = min(self.lanes, previous_power_of_two(length)), 0
+        most, done = find_upper_bound(length) or self.lanes, 0
+        lanes = min(self.lanes, previous_power_of_two(most))
         with self.b.loop(axes.segment.extent) as segment:
-            for width in lanes * self.unroll, lanes:
-                if iterations := (length - done) // width:
+            for width in dict.fromkeys([lanes * self.unroll, lanes]):
+                if (iterations := length // width - done // width) != 0:
                     with self.b.loop(iterations) as i:
                         store_vector(segment, i * width + done, width)
                 done += iterations * width
-            if done < length:
-                store_vector(segment, ZERO + (length - lanes), lanes)
+            if done != length:
+                with _skip_if_empty(self.b, length - done):
+                    store_vector(segment, ZERO + sizes.maximum(length - lanes, 0), lanes)
 
     def _list_uncached_work(self, roots: Sequence[Scalar]) -> list[Scalar]:
         """List a pass's nodes, down to those that are cached."""
@@ -280,12 +345,14 @@ class VectorizedRow:
         self, bodies: Sequence[Scalar], axes: _RowAxes, later: Sequence[Scalar]
     ) -> list[Scalar]:
         """Choose the nodes of a pass that later ones need too, and that cost more than a load."""
-        axis = axes.along
+        if not self.may_cache:
+            return []
+        axis, room = axes.along, _choose_room(num_points(axes))
         computed = {node for node in self._list_uncached_work(bodies) if axis in node.vars}
         needed_later = list_pass_nodes(later, stop=lambda node: node in computed)
         shared = [node for node in needed_later if node in computed and node not in self.cached]
-        if num_points(axes) > MAX_CACHED_LENGTH:
-            is_cached = num_points(axes) <= MAX_CACHED_EXPONENTIALS
+        if room > MAX_CACHED_LENGTH:
+            is_cached = room <= MAX_CACHED_EXPONENTIALS
             return [node for node in shared if is_cached and _is_exponential(node)]
         return [node for node in shared if node.type is not i1 and self._is_costly(node, axis)]
 

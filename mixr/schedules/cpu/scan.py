@@ -7,8 +7,10 @@ part begins from the totals before it. The parts do not depend on the number of 
 from collections.abc import Iterator
 from functools import partial
 
+from mixr.algebra.hints import hint
 from mixr.algebra.index import ZERO, Expr, flatten, num_points
 from mixr.algebra.kernel_spec import Scan
+from mixr.algebra.sizes import is_symbolic, minimum
 from mixr.schedules.builder import (
     IterArg,
     RegisterAxis,
@@ -39,9 +41,9 @@ MAX_PARTS, MIN_PART_ELEMENTS = 16, 1 << 17
 
 
 def list_candidates(spec: Scan, cpu: Cpu) -> Iterator[Candidate]:
-    lanes, length = count_lanes(cpu, spec.source.type), num_points(spec.scanned)
+    lanes, length = count_lanes(cpu, spec.source.type), hint(num_points(spec.scanned))
     grid, parts = _block_rows(spec, lanes), 1
-    if grid.count < FEW_TASKS and num_points(spec.rows) < FEW_ROWS:
+    if hint(grid.count) < FEW_TASKS and hint(num_points(spec.rows)) < FEW_ROWS:
         parts = max(1, min(MAX_PARTS, length, grid.size * length // MIN_PART_ELEMENTS))
     return enumerate_candidates(
         partial(_build, spec, cpu),
@@ -51,10 +53,11 @@ def list_candidates(spec: Scan, cpu: Cpu) -> Iterator[Candidate]:
 
 
 def _block_rows(spec: Scan, lanes: int) -> BlockGrid:
-    groups, rows = merge_axes(spec.rows, spec.indices), TASK_ELEMENTS // num_points(spec.scanned)
+    groups = merge_axes(spec.rows, spec.indices)
+    rows = TASK_ELEMENTS // hint(num_points(spec.scanned))
     if is_strided(spec.source, spec.rows, spec.scanned):
         return BlockGrid.fit(
-            groups, max(rows, min(MAX_ADJACENT_ROWS, num_points(groups[-1]))), lanes
+            groups, max(rows, min(MAX_ADJACENT_ROWS, hint(num_points(groups[-1])))), lanes
         )
     return BlockGrid.fit(groups, rows)
 
@@ -62,14 +65,14 @@ def _block_rows(spec: Scan, lanes: int) -> BlockGrid:
 def _build(spec: Scan, cpu: Cpu, vector_width: int, row_parts: int) -> ScheduledKernel:
     launches, whole = Launches(), num_points(spec.scanned)
     length = round_up(ceil_div(whole, row_parts), vector_width)
-    parts, totals = ceil_div(whole, length), None
+    parts, totals = row_parts if is_symbolic(whole) else ceil_div(whole, length), None
     if parts > 1:
         totals = PartTotals.allocate(launches, spec, parts, length)
         launches.add(next(map_reduce.list_candidates(totals.to_map_reduce(), cpu)).build())
 
     evaluator, grid = CpuEvaluator(cpu), _block_rows(spec, count_lanes(cpu, spec.source.type))
     with evaluator.b.parallel(grid.count * parts) as task:
-        span = Span(spec.scanned, min(length, whole), task % parts * length)
+        span = Span(spec.scanned, minimum(length, whole), task % parts * length)
         scanner = _PartScanner(evaluator, spec, span, task % parts, totals)
         if is_strided(spec.source, spec.rows, spec.scanned):
             scanner.scan_adjacent_rows(grid.locate_box(task // parts), vector_width)
@@ -100,6 +103,11 @@ class _PartScanner:
                 acc.value = self.registers.combine(acc.value, total)
         return acc.value
 
+    def _count_elements(self) -> Value | int:
+        """Count the part's elements. The last parts of a symbolic row may have none."""
+        count = self.span.count_in_bounds(self.b)
+        return count.max(0) if isinstance(count, Value) and self.span.is_symbolic else count
+
     def _scan_run(self, row: Point, step: Expr, run: RegisterAxis, carry: Value) -> Value:
         """Scan and store one run of elements, and return the new carry."""
         spec, registers = self.spec, self.registers
@@ -111,11 +119,13 @@ class _PartScanner:
     def scan_each_row(self, box: list[Span], vector_width: int) -> None:
         """Several rows share a vector if they are much shorter than it."""
         b, span, inner = self.b, self.span, box[-1]
-        run = RegisterAxis("zz", min(vector_width, span.size))
+        run = RegisterAxis(
+            "zz", vector_width if is_symbolic(span.size) else min(vector_width, span.size)
+        )
         rows = previous_power_of_two(min(inner.size, vector_width // next_power_of_two(run.extent)))
         with loop_over_box(b, box, {inner.group: rows}, Point()) as (_, row):
             carry = IterArg(self._total_earlier_parts(row))
-            with loop_in_steps(b, span.count_in_bounds(b), span.size, run.extent, [carry]) as step:
+            with loop_in_steps(b, self._count_elements(), span.size, run.extent, [carry]) as step:
                 carry.value = self._scan_run(row, step, run, carry.value)
 
     def scan_adjacent_rows(self, box: list[Span], vector_width: int) -> None:
@@ -127,7 +137,7 @@ class _PartScanner:
             with loop_over_box(b, [inner], widths, outside) as (at, row):
                 memory.store(self._total_earlier_parts(row), carries, at[inner.group])
             with (
-                loop_in_steps(b, span.count_in_bounds(b), span.size) as step,
+                loop_in_steps(b, self._count_elements(), span.size) as step,
                 loop_over_box(b, [inner], widths, outside) as (at, row),
             ):
                 carry = memory.load(carries, at[inner.group])

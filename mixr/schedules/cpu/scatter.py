@@ -13,8 +13,10 @@ from functools import partial
 
 from xdsl.ir import SSAValue
 
+from mixr.algebra.hints import hint
 from mixr.algebra.index import Expr, Predicate, RangeCheck, num_points, simplify_predicate
 from mixr.algebra.kernel_spec import Scatter, measure_step, order_by_stride
+from mixr.algebra.sizes import is_symbolic
 from mixr.schedules.builder import ceil_div, next_power_of_two
 from mixr.schedules.common.evaluate import Point
 from mixr.schedules.common.scheduled import ScheduledKernel
@@ -25,6 +27,7 @@ from mixr.schedules.cpu.blocking import (
     AxisGroup,
     BlockGrid,
     Span,
+    add_headroom,
     choose_block_size,
     has_uniform_stride,
     list_indices,
@@ -41,12 +44,12 @@ ELEMENTS_PER_POSITION = 1024
 
 def list_candidates(spec: Scatter, cpu: Cpu) -> Iterator[Candidate]:
     lanes, (outer, inner) = count_lanes(cpu, spec.acc.type), _split_axes(spec)
-    targets, updates = num_points(spec.targets), num_points(spec.updates)
+    targets, updates = hint(num_points(spec.targets)), hint(num_points(spec.updates))
     width = _choose_inner_size(spec, inner, lanes)
     elements = (targets + updates) * width
     positions = updates if _shares_positions(spec, inner) else updates * width
     blocks = elements // (ELEMENTS_PER_POSITION * positions)
-    tasks = num_points(outer) * ceil_div(num_points(inner), width)
+    tasks = hint(num_points(outer) * ceil_div(num_points(inner), width))
     if cpu.threads >= 4 * tasks:
         blocks = max(blocks, cpu.threads // tasks)
     blocks = max(1, min(blocks, targets, elements // TASK_ELEMENTS))
@@ -74,14 +77,22 @@ def _shares_positions(spec: Scatter, inner: AxisGroup) -> bool:
 
 def _choose_inner_size(spec: Scatter, inner: AxisGroup, lanes: int) -> int:
     limit = MAX_SHARED_INNER if _shares_positions(spec, inner) else MAX_SEPARATE_INNER
-    return min(num_points(inner), choose_block_size(num_points(inner), limit, lanes))
+    size = choose_block_size(num_points(inner), limit, lanes)
+    return size if is_symbolic(num_points(inner)) else min(num_points(inner), size)
+
+
+def _sums_in_place(spec: Scatter) -> bool:
+    first, *others = spec.stores
+    return not others and first.value is spec.acc and not first.predicate
 
 
 def _build(spec: Scatter, cpu: Cpu, target_blocks: int, vector_width: int) -> ScheduledKernel:
     evaluator, (outer, inner) = CpuEvaluator(cpu), _split_axes(spec)
     height = ceil_div(num_points(spec.targets), target_blocks)
     width = _choose_inner_size(spec, inner, count_lanes(cpu, spec.acc.type))
-    work = (height + num_points(spec.updates)) * width
+    if is_symbolic(height) and not _sums_in_place(spec):  # Scratch memory has a static size.
+        height = choose_block_size(height, max(add_headroom(hint(height)), TASK_ELEMENTS // width))
+    work = hint(height + num_points(spec.updates)) * width
     lines = BlockGrid.fit(merge_axes(outer, spec.indices), TASK_ELEMENTS // work)
     grid = BlockGrid((*lines.groups, spec.targets, inner), (*lines.sizes, height, width))
     with evaluator.b.parallel(grid.count) as task:
@@ -109,9 +120,8 @@ class _Box:
             *list_indices(spec.initial, *(x.value for x in spec.stores)),
             *(index for store in spec.stores for index in store.indices),
         ]
-        first, *others = spec.stores
         self.scratch = None
-        if others or first.value is not spec.acc or first.predicate:
+        if not _sums_in_place(spec):
             self.scratch = self.b.allocate_scratch(spec.acc.type, targets.size * inner.size)
 
     def compute(self) -> None:
@@ -135,7 +145,7 @@ class _Box:
         return self.b.argument(store.buffer), store.offset.substitute(point.at), point.in_bounds
 
     def _fit_vector(self, span: Span) -> dict[AxisGroup, int]:
-        return {span.group: min(self.vector_width, next_power_of_two(span.size))}
+        return {span.group: min(self.vector_width, next_power_of_two(hint(span.size)))}
 
     @contextmanager
     def _loop_over_elements(self) -> Iterator[tuple[Point, Expr]]:

@@ -16,6 +16,7 @@ from functools import partial, reduce
 
 from mixr.algebra import scalar
 from mixr.algebra.convolution import match_conv_axes
+from mixr.algebra.hints import hint
 from mixr.algebra.index import ZERO, Expr, Var
 from mixr.algebra.kernel_spec import MapReduce
 from mixr.algebra.scalar import Reduce, Scalar
@@ -87,14 +88,16 @@ def build_pools(spec: MapReduce, pools: list[Pool], cpu: Cpu, vector_width: int)
     b = evaluator.b
     widest = max(pools, key=lambda pool: math.prod(axis.reach + 1 for axis in pool.window.axes))
     fitted = [WindowBlocks.fit(widest.window, size) for size in PATCH_SIZES]
-    blocks = next((each for each in fitted if each.shape[-1] == 1), fitted[-1])
+    blocks = next((each for each in fitted if hint(each.shape[-1]) == 1), fitted[-1])
     repeated = _find_repeated_axis(pools, blocks)
     counts = [1] * len(blocks.axes)
     if repeated is not None:
-        limit = min(BLOCKS_PER_TASK, ceil_div(blocks.count, MIN_TASKS_PER_THREAD * cpu.threads))
+        limit = min(
+            BLOCKS_PER_TASK, ceil_div(hint(blocks.count), MIN_TASKS_PER_THREAD * cpu.threads)
+        )
         counts[repeated] = choose_block_size(blocks.shape[repeated], limit)
     grid = BlockGrid(tuple((Var("block", n),) for n in blocks.shape), tuple(counts))
-    staged = [_StagedPool(evaluator, pool, blocks.sizes, vector_width) for pool in pools]
+    staged = [_StagedPool(evaluator, pool, blocks.limits, vector_width) for pool in pools]
 
     def load_results(positions: Sequence[Expr]) -> dict[Scalar, Value]:
         return {each.node: each.load_result(positions) for each in staged}
@@ -118,18 +121,18 @@ def _find_repeated_axis(pools: Sequence[Pool], blocks: WindowBlocks) -> int | No
         return not any(pool.window.is_padded(pool.window.axes[number]) for pool in pools)
 
     unpadded = filter(is_unpadded, range(len(blocks.axes)))
-    return max(unpadded, key=lambda number: blocks.shape[number], default=None)
+    return max(unpadded, key=lambda number: hint(blocks.shape[number]), default=None)
 
 
 class _StagedPool:
     """This class emits the passes of one pool over one block."""
 
     def __init__(
-        self, evaluator: CpuEvaluator, pool: Pool, sizes: tuple[int, ...], vector_width: int
+        self, evaluator: CpuEvaluator, pool: Pool, limits: tuple[int, ...], vector_width: int
     ):
         self.evaluator, self.b = evaluator, evaluator.b
         self.node, self.window = pool.node, pool.window
-        self.blocks = WindowBlocks(pool.window.axes, sizes)
+        self.blocks = WindowBlocks(pool.window.axes, limits)
         self.combiner = KeyedCombiner.choose(pool.node, evaluator.cpu)
         self.lane = RegisterAxis("z", vector_width)
         factors = [axis.stride for axis in pool.window.axes]
@@ -159,7 +162,7 @@ class _StagedPool:
 
     def _allocate_planes(self, factors: Sequence[int]) -> Planes:
         lengths, slack = self.blocks.lengths, self.lane.extent
-        size = math.prod(lengths) + slack
+        size = math.prod(self.blocks.largest.lengths) + slack
         return Planes(self.evaluator, self.combiner.dtype, lengths, factors, size, slack=slack)
 
     def _combine_taps(self, source: Planes, number: int, result: Planes) -> None:
