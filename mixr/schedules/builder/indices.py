@@ -125,7 +125,7 @@ class IndexBuilder(CoreBuilder):
         shift = sizes.maximum(0, -(atom.of.bounds[0] // atom.by))
         dividend = self.index(atom.of + shift * atom.by)
         if isinstance(atom.by, Size):
-            quotient = self._divide_by_size(dividend, atom.by)
+            quotient = self._divide_by_size(dividend, atom.by, atom.of + shift * atom.by)
             if not isinstance(atom, Quotient):
                 return dividend - quotient * atom.by
         elif not isinstance(atom, Quotient):
@@ -134,14 +134,21 @@ class IndexBuilder(CoreBuilder):
             quotient = self.apply("arith.divui", dividend, atom.by)
         return quotient - shift if shift != 0 else quotient
 
-    def _divide_by_size(self, dividend: Value, divisor: Size) -> Value:
-        """Divide an i32 by multiplying with a reciprocal from the host, which is short by at most 1."""
-        if dividend.dtype is not i32:
+    def _divide_by_size(self, dividend: Value, divisor: Size, index: Expr) -> Value:
+        """Divide an index by multiplying with a reciprocal from the host, which is short by at most 1.
+
+        LLVM also moves that out of loops, which it never does with a division that might be by 0.
+        """
+        if _is_wide(index):
             return self.apply("arith.divui", dividend, sizes.maximum(divisor, 1))
-        reciprocal = self.get_size(cast(Size, (2**32 - 1) // divisor)).to(i32)
-        a, b = (self.apply("arith.extui", x, dtype=i64) for x in (dividend, reciprocal))
-        guess = self.apply("arith.shrui", a * b, 32).to(i32)
-        return guess + (dividend - guess * divisor >= divisor).to(i32)
+        self.require_room(i32, _measure_reach(index))
+        reciprocal = self.get_size(cast(Size, (2**32 - 1) // divisor)).to(dividend.dtype)
+        a, b = (
+            x if x.dtype is i64 else self.apply("arith.extui", x, dtype=i64)
+            for x in (dividend, reciprocal)
+        )
+        guess = self.apply("arith.shrui", a * b, 32).to(dividend.dtype)
+        return guess + (dividend - guess * divisor >= divisor).to(dividend.dtype)
 
 
 def _bound_magnitude(index: Expr | Atom) -> int:
