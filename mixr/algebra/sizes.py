@@ -448,6 +448,15 @@ def _is_product_of_symbols(size: Size) -> bool:
 # ---- Arithmetic
 
 
+def sum_terms(terms: Iterable[tuple[Iterable[Atom], int]]) -> int:
+    """Return the size that has these terms, each of some atoms and a coefficient."""
+    summed: Terms = {}
+    for atoms, k in terms:
+        monomial = tuple(sorted(atoms))
+        summed[monomial] = summed.get(monomial, 0) + k
+    return _from_terms(summed)
+
+
 def minimum(a: int, b: int) -> int:
     if is_at_most(a, b) or is_at_most(b, a):
         return a if is_at_most(a, b) else b

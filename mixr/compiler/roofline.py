@@ -11,6 +11,7 @@ from mixr.backends.codegen import compile_kernels
 from mixr.dialects import host
 from mixr.dialects.syntax import buffer_type
 from mixr.dtypes import f32, i64
+from mixr.runtime.binding import Binder
 from mixr.runtime.cpu.device import CpuDevice
 from mixr.runtime.gpu import find_card
 from mixr.runtime.plan import BufferSlice, Launch, Plan
@@ -95,5 +96,6 @@ def _time_kernel(scheduled: ScheduledKernel, cpu: targets.Cpu, count: int) -> fl
     data = [np.ones(count, np.float32) for _ in scheduled.builder.arguments]
     buffers = tuple(BufferSlice("result", i, 0, f32, count) for i in range(len(data)))
     plan = Plan((), (), (), 0, (Launch("probe", scheduled.blocks, 1, 0, buffers),))
-    device = CpuDevice(plan, compile_kernels([build_loop_nest("probe", scheduled, cpu)], cpu))
+    kernels = compile_kernels([build_loop_nest("probe", scheduled, cpu)], cpu)
+    device = CpuDevice(Binder(plan), kernels)
     return min(device.time([], data, 1).total for _ in range(4))

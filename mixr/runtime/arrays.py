@@ -16,6 +16,8 @@ from mixr.support.errors import Error
 Array = NDArray[Any]
 MIN_POOLED_BYTES = 1 << 15
 """The allocator is quick for results smaller than this."""
+MAX_BLOCK_RATIO = 4
+"""A result that its user keeps holds a block of at most so many times its size."""
 
 
 def describe(shape: tuple[int, ...], dtype: object) -> str:
@@ -105,29 +107,34 @@ def allocate_result(tensor: TensorSpec) -> Array:
 class ResultPool:
     """The pool allocates one result for each call, and reuses a large block that nothing refers to.
 
-    Fresh pages cost more than many kernels do. Two blocks are kept, since in `y = program(x)` the
-    last result lives until the call returns. Every view of a block refers to the block itself.
+    Fresh pages cost more than many kernels do. Several blocks are kept, since in `y = program(x)` the
+    last result lives until the call returns. Every view of a block refers to the block itself. The
+    pools of one result at all of its sizes share their blocks.
     """
 
-    def __init__(self, tensor: TensorSpec):
-        self.tensor, self.blocks = tensor, deque[Array](maxlen=2)
+    def __init__(self, tensor: TensorSpec, blocks: deque[Array]):
+        self.tensor, self.blocks, self.block_bytes = tensor, blocks, tensor.bytes + 64
         self.is_pooled = tensor.bytes >= MIN_POOLED_BYTES and tensor.size == tensor.count
 
     def take(self) -> Array:
         """Return a flat buffer that no earlier result still uses."""
         if not self.is_pooled:
             return allocate_result(self.tensor)
-        block = np.empty(0, np.uint8)
+        block, size, spare = np.empty(0, np.uint8), self.block_bytes, 0
         unreferenced = sys.getrefcount(block)
         for _ in range(len(self.blocks)):
             try:
                 block = self.blocks.popleft()
             except IndexError:  # Another thread has it.
                 break
-            if sys.getrefcount(block) == unreferenced:
+            is_free = sys.getrefcount(block) == unreferenced
+            if is_free and size <= block.size <= MAX_BLOCK_RATIO * size:
                 return self._lend(block)
-            self.blocks.append(block)
-        return self._lend(np.empty(self.tensor.bytes + 64, np.uint8))
+            if block.size < size:  # A result that has grown, as a KV cache does, may grow again.
+                spare = size // 4
+            if not is_free or block.size > size:
+                self.blocks.append(block)
+        return self._lend(np.empty(size + spare, np.uint8))
 
     def _lend(self, block: Array) -> Array:
         flat = np.ndarray(self.tensor.size, self.tensor.dtype.numpy, block, -address_of(block) % 64)

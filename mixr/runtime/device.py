@@ -1,9 +1,11 @@
 """Each kind of device implements this interface to run a program's launch plan."""
 
+import copy
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from mixr.runtime.arrays import Array
+from mixr.runtime.binding import Binder, Binding
 from mixr.support.errors import Error
 
 POISON = 255
@@ -18,9 +20,27 @@ class Timing(NamedTuple):
 
 
 class Device:
-    """A device holds one loaded plan, on the CPU, on a GPU or in the simulator."""
+    """A device holds one loaded plan, on the CPU, on a GPU or in the simulator.
+
+    It runs one binding of that plan. For a plan with symbols, `bind` gives a device for each binding.
+    """
 
     name: str
+
+    def __init__(self, binder: Binder):
+        self.binder = binder
+        if not binder.plan.ranges:
+            self._adopt(binder.bind({}))
+
+    def bind(self, binding: Binding) -> Self:
+        """Return a device for one call's sizes, which shares all that this one has loaded."""
+        bound = copy.copy(self)
+        bound._adopt(binding)
+        return bound
+
+    def _adopt(self, binding: Binding) -> None:
+        """Set up what belongs to one binding."""
+        self.binding = binding
 
     def run(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
         """Run the plan on flat host buffers. Gaps in the outputs keep what they hold."""

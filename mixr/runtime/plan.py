@@ -22,6 +22,8 @@ Space = Literal["argument", "result", "constant", "workspace", "prepared"]
 
 CHECKED = "checked loops"
 """A launch with this `config` is a function of plain loop nests, which may report an error."""
+FIRST_PARAMETER = 2
+"""A launch's words have its blocks and its scratch bytes before the kernel's parameters."""
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,13 @@ class TensorSpec:
     @staticmethod
     def of(name: str, type: Shaped) -> "TensorSpec":
         return TensorSpec(name, type.dtype, type.shape, type.strides, type.size)
+
+    def with_numbers(self, shape: tuple[int, ...], strides: tuple[int, ...], size: int) -> "TensorSpec":
+        """Return a symbolic tensor at one call's sizes."""
+        bound = TensorSpec(self.name, self.dtype, shape, strides, size)
+        if self.is_row_major:  # It is so at all sizes, which spares each call the proof.
+            vars(bound)["is_row_major"] = True
+        return bound
 
     @cached_property
     def is_row_major(self) -> bool:
@@ -63,8 +72,12 @@ class BufferSlice:
     count: int
 
     @property
+    def bytes(self) -> int:
+        return self.count * self.dtype.bytes
+
+    @property
     def end(self) -> int:
-        return self.offset + self.count * self.dtype.bytes
+        return self.offset + self.bytes
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -106,6 +119,15 @@ class Launch:
             given if isinstance(given, BufferSlice) else given.buffer for given in self.arguments
         ]
 
+    def list_words(self) -> list[BufferSlice | int]:
+        """Return all that may differ from call to call, in the order in which devices take it.
+
+        That is the blocks, the scratch bytes, the kernel's parameters, and each tensor map's layout.
+        """
+        maps = (given for given in self.arguments if isinstance(given, TensorMapArgument))
+        layouts = (n for given in maps for numbers in given.layout for n in numbers)
+        return [self.blocks, self.scratch_bytes, *self.buffers, *self.sizes, *layouts]
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -119,8 +141,8 @@ class Plan:
     allocations: tuple[BufferSlice, ...] = ()
     """These are the results and intermediates, in the order in which fusion made them."""
     ranges: Mapping[str, SizeRange] = field(default_factory=dict)
-    """A plan with symbols is a template: its numbers may be sizes, and each workspace buffer has a
-    number of its own and no place yet. `binding.bind` makes a plan of it for one call."""
+    """A plan with symbols is a template: its numbers may be sizes, and each workspace or prepared
+    buffer has a number of its own and no place yet. A `Binder` fits it to each call."""
     requires: tuple[int, ...] = ()
     """A template holds only where each of these sizes is at least 0."""
 
@@ -138,12 +160,6 @@ class Plan:
                 groups.append([])
             groups[-1].append(number)
         return groups
-
-    @property
-    def packs_inputs(self) -> bool:
-        """This says whether weights are given as inputs, so that each call must pack them anew."""
-        buffers = (buffer for launch in self.init_launches for buffer in launch.buffers)
-        return any(buffer.space == "argument" for buffer in buffers)
 
     @property
     def prepared_bytes(self) -> int:
@@ -170,7 +186,7 @@ def read_plan(function: FuncOp, weights: Sequence[NDArray[Any]] = ()) -> tuple[P
         init_launches=tuple(reader.init_launches),
         allocations=tuple(b for value, b in reader.buffers.items() if host.is_fused_alloc(value)),
         ranges=reader.ranges,
-        requires=dims.read_requirements(function),
+        requires=dims.read_requirements(function) if reader.ranges else (),
     )
     return plan, [reader.kernels[launch.kernel] for launch in plan.launches + plan.init_launches]
 
@@ -211,9 +227,8 @@ class _PlanReader:
             return "constant", len(self.constants) - 1, 0
         if op.result in self.result_numbers:
             return "result", self.result_numbers[op.result], 0
-        if self.ranges and not op.constant:
-            return "workspace", len(self.buffers), 0
-        return "prepared" if op.constant else "workspace", 0, op.offset or 0
+        space = "prepared" if op.constant else "workspace"
+        return (space, len(self.buffers), 0) if self.ranges else (space, 0, op.offset or 0)
 
     def _read_launch(self, op: host.LaunchOp) -> Launch:
         kernel = self.kernels[op.kernel]
@@ -231,8 +246,8 @@ class _PlanReader:
             pdl=any(isinstance(inner, simt.GridDependencyWaitOp) for inner in kernel.body.ops),
             continues=op.continues,
             sizes=op.sizes,
-            when=op.when,
-            requires=op.requires,
+            when=op.when if self.ranges else (),
+            requires=op.requires if self.ranges else (),
             **facts,
         )
 

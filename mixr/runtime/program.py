@@ -1,8 +1,10 @@
 """A `Program` is a compiled function that users call, launch and save."""
 
+import operator
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -13,11 +15,15 @@ from mixr import targets
 from mixr.backends.codegen import Kernel, compile_kernels
 from mixr.runtime import arrays, saved
 from mixr.runtime.arrays import Array
+from mixr.runtime.binding import Binder
 from mixr.runtime.device import Device
 from mixr.runtime.executable import Executable
 from mixr.runtime.gpu import find_card
+from mixr.runtime.input_shapes import InputShapes, Shape
 from mixr.runtime.plan import Plan
-from mixr.support import files, memory
+from mixr.runtime.resources import Resources
+from mixr.runtime.tensor_info import TensorInfo
+from mixr.support import files
 from mixr.support.errors import Error, convert_resource_error
 
 
@@ -34,6 +40,14 @@ class Program(ABC):
         """Return the program with static shapes that takes these inputs."""
 
     @abstractmethod
+    def _select(self, shapes: tuple[Shape, ...], inputs: Sequence[Any] | None) -> "StaticProgram":
+        """Do as `_specialize` for inputs of these shapes, whose values may not be at hand."""
+
+    @abstractmethod
+    def _describe(self) -> tuple[list[TensorInfo], list[TensorInfo]]:
+        """Return the inputs and the outputs."""
+
+    @abstractmethod
     def __call__(self, *inputs: Any) -> list[Array]:
         """Run the program on host arrays of the logical shapes, with any strides."""
 
@@ -46,34 +60,54 @@ class Program(ABC):
         """Write a file that `mixr.load` runs without compiling."""
 
     @property
+    def _current(self) -> "StaticProgram":
+        """This is the program that ran last, and until one has, the one with all the kernels."""
+        return self._static
+
+    @property
     def _executable(self) -> Executable:
-        return self._static._compiled
+        return self._current._executable
 
     @property
     def _plan(self) -> Plan:
-        return self._executable.plan
+        return self._current._plan
 
     @property
     def kernels(self) -> list[Kernel]:
         """The list has the kernel of each launch, in order."""
-        return self._executable.kernels[: len(self._plan.launches)]
+        return self._current.kernels
 
     @property
     def target(self) -> str:
-        return self._executable.target.name
+        return self._current.target
 
     @property
     def input_names(self) -> list[str]:
-        return [tensor.name for tensor in self._plan.arguments]
+        return [tensor.name for tensor in self._current._arguments]
 
     @property
     def output_names(self) -> list[str]:
-        return [tensor.name for tensor in self._plan.results]
+        return [tensor.name for tensor in self._current._results]
+
+    @property
+    def inputs(self) -> list[TensorInfo]:
+        """The list has each input's name, type, shape and strides. An open length is text."""
+        return self._describe()[0]
+
+    @property
+    def outputs(self) -> list[TensorInfo]:
+        """The list has each output's name, type, shape and strides. An open length is text."""
+        return self._describe()[1]
 
     @property
     def workspace_bytes(self) -> int:
         """A call needs this much device memory beyond the inputs, the outputs and the constants."""
-        return self._plan.workspace_bytes
+        return self._static.workspace_bytes
+
+    def infer_outputs(self, *shapes: Sequence[int]) -> list[TensorInfo]:
+        """Return the outputs of a call whose inputs have these shapes, with numbers for all lengths."""
+        expect_count(shapes, names := self._names[0], "inputs")
+        return self._select(tuple(map(_check_shape, shapes, names)), None).outputs
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
         """Run the program on a dict of inputs by name, and return a dict of outputs by name."""
@@ -96,33 +130,75 @@ class Program(ABC):
 class StaticProgram(Program):
     """A static program has one executable, for one set of shapes."""
 
-    def __init__(self, executable: Executable, simulated: Sequence[FuncOp] | None = None):
+    def __init__(
+        self,
+        executable: Executable,
+        simulated: Sequence[FuncOp] | None = None,
+        resources: Resources | None = None,
+    ):
         """Wrap an executable. Given the `simt` function of each launch, it runs in the simulator."""
         self._compiled, self._simulated_kernels = executable, simulated
+        self._arguments, self._results = executable.plan.arguments, executable.plan.results
+        self._is_on_host = isinstance(executable.target, targets.Cpu) or bool(simulated)
+        self._resources = resources or Resources()
 
     @property
     def _static(self) -> "StaticProgram":
         return self
 
+    @property
+    def _executable(self) -> Executable:
+        return self._compiled
+
+    @property
+    def _plan(self) -> Plan:
+        return self._compiled.plan
+
+    @property
+    def _nests(self) -> Sequence[FuncOp] | None:
+        return self._simulated_kernels
+
+    @property
+    def kernels(self) -> list[Kernel]:
+        return self._compiled.kernels[: len(self._plan.launches)]
+
+    @property
+    def target(self) -> str:
+        return self._compiled.target.name
+
+    @property
+    def workspace_bytes(self) -> int:
+        return self._plan.workspace_bytes
+
     def _specialize(self, inputs: Sequence[Any]) -> "StaticProgram":
         return self
 
+    def _fit(self, shapes: tuple[Shape, ...]) -> "StaticProgram":
+        """Return the program that runs these kernels on inputs of these shapes, or raise `Unfit`."""
+        InputShapes(self.input_names, [tensor.shape for tensor in self._arguments]).solve(shapes)
+        return self
+
+    def _select(self, shapes: tuple[Shape, ...], inputs: Sequence[Any] | None) -> "StaticProgram":
+        return self._fit(shapes)
+
+    def _describe(self) -> tuple[list[TensorInfo], list[TensorInfo]]:
+        return list(map(TensorInfo.of, self._arguments)), list(map(TensorInfo.of, self._results))
+
     def __call__(self, *inputs: Any) -> list[Array]:
-        plan = self._compiled.plan
-        if len(inputs) != len(plan.arguments):
+        if len(inputs) != len(self._arguments):
             expect_count(inputs, self.input_names, "inputs")
         try:
             results = self._result_pools  # Memory is refused before any work on the inputs.
-            flat = list(map(arrays.to_flat, inputs, plan.arguments))
+            flat = list(map(arrays.to_flat, inputs, self._arguments))
             outputs = [each.take() for each in results]
             self._device.run(flat, outputs)
         except MemoryError as error:
             raise convert_resource_error(error) from None
-        return list(map(arrays.view, outputs, plan.results))
+        return list(map(arrays.view, outputs, self._results))
 
     def launch(self, inputs: Sequence[Any], outputs: Sequence[Any], stream: Any = 0) -> None:
-        expect_count(inputs, self.input_names, "inputs")
-        expect_count(outputs, self.output_names, "outputs")
+        expect_count(inputs, self._names[0], "inputs")
+        expect_count(outputs, self._names[2], "outputs")
         handle = getattr(stream, "cuda_stream", getattr(stream, "ptr", stream or 0))
         if not isinstance(handle, int):
             raise Error(f"stream must be a stream or its handle, but is {stream!r}")
@@ -134,15 +210,16 @@ class StaticProgram(Program):
 
     def _require_memory(self) -> None:
         # The gaps in a result are never touched, so they take no memory.
-        size = sum(min(t.count, t.size) * t.dtype.bytes for t in self._plan.results)
-        if isinstance(self._executable.target, targets.Cpu) or self._simulated_kernels:
-            size += self._plan.workspace_bytes
-        memory.require(size, "a call of this program")
+        size = sum(min(t.count, t.size) * t.dtype.bytes for t in self._results)
+        self._resources.require_call_memory(size + (self.workspace_bytes if self._is_on_host else 0))
 
     @cached_property
     def _result_pools(self) -> list[arrays.ResultPool]:
         self._require_memory()
-        return list(map(arrays.ResultPool, self._plan.results))
+        return [self._resources.make_result_pool(*each) for each in enumerate(self._results)]
+
+    def _make_binder(self) -> Binder:
+        return Binder(self._plan)
 
     @cached_property
     def _device(self) -> Device:
@@ -152,7 +229,8 @@ class StaticProgram(Program):
 
             if self._simulated_kernels is not None:
                 host_target = replace(target, machine=targets.host_machine())
-                return CpuDevice(self._plan, compile_kernels(self._simulated_kernels, host_target))
+                kernels = compile_kernels(self._simulated_kernels, host_target)
+                return CpuDevice(self._make_binder(), kernels, self._resources)
             if missing := targets.find_missing_features(target):
                 raise Error(
                     f"this program is for {self.target}, and this processor lacks {missing[0]}; "
@@ -162,11 +240,11 @@ class StaticProgram(Program):
                 from mixr.runtime.cpu.checked import CheckedDevice
 
                 return CheckedDevice(self._plan, *self.kernels)
-            return CpuDevice(self._plan, self._executable.kernels)
+            return CpuDevice(self._make_binder(), self._executable.kernels, self._resources)
         if self._simulated_kernels is not None:
             from mixr.runtime.simulated import SimulatedDevice
 
-            return SimulatedDevice(self._plan, self._simulated_kernels)
+            return SimulatedDevice(self._make_binder(), self._simulated_kernels)
         if (card := find_card(self._executable.target)) is None:
             raise Error(
                 f"this program is for {self.target}, and no such GPU is here; "
@@ -174,7 +252,7 @@ class StaticProgram(Program):
             )
         from mixr.runtime.gpu.device import GpuDevice
 
-        return GpuDevice(self._plan, self._executable.kernels, card)
+        return GpuDevice(self._make_binder(), self._executable.kernels, card, self._resources)
 
 
 # The rest of the package reaches a program's internals through these functions. They are not
@@ -198,7 +276,7 @@ def device_of(program: Program) -> Device:
 
 def simulated_kernels_of(program: Program) -> Sequence[FuncOp] | None:
     """Return the `simt` function of each launch if the program is simulated, and None otherwise."""
-    return program._static._simulated_kernels
+    return program._current._nests
 
 
 def latest_specialization(program: Program) -> StaticProgram:
@@ -214,6 +292,13 @@ def specialize(program: Program, inputs: Sequence[Any]) -> Program:
 def require_call_memory(program: Program) -> None:
     """Raise OutOfMemory if the host has no room for the results and workspace of one call."""
     program._static._require_memory()
+
+
+def _check_shape(given: Any, name: str) -> Shape:
+    with suppress(TypeError):
+        if min(shape := tuple(map(operator.index, given)), default=0) >= 0:
+            return shape
+    raise Error(f"the shape of input '{name}' must be a tuple of lengths, but is {given!r}")
 
 
 def expect_count(given: Sequence[Any], names: Sequence[str], role: str) -> None:

@@ -8,6 +8,9 @@ code: load only files you trust.
 `plugin-graph.mlir` keeps them, and stands for the graph wherever their dialects are loaded.
 
 The field names of the plan's dataclasses are keys in `program.json`, so they are part of the format.
+
+Format 4 adds symbols. Its `sizes` are the rows of a `SizeTable`, and `{"size": row}` stands in the
+plan for a number that depends on symbols. A program without them is still written in format 3.
 """
 
 import dataclasses
@@ -15,9 +18,9 @@ import hashlib
 import json
 import os
 import zipfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from types import UnionType
 from typing import IO, Any, Literal, get_args, get_origin, get_type_hints
@@ -26,19 +29,24 @@ import numpy as np
 
 import mixr
 from mixr import plugins, targets
+from mixr.algebra.hints import SizeRange
+from mixr.algebra.sizes import Size
 from mixr.backends.codegen import Kernel
-from mixr.dialects.migraphx import Shaped
 from mixr.dtypes import DTYPES, DType
 from mixr.runtime.arrays import Array
 from mixr.runtime.executable import Executable
 from mixr.runtime.plan import BufferSlice, Launch, Plan, TensorMapArgument, TensorSpec
+from mixr.runtime.plan_checks import check_plan, expect
+from mixr.runtime.size_table import SizeTable, read_rows
 from mixr.support import files, limits, memory
 from mixr.support.errors import Error, convert_resource_error, describe_os_error
 
-FORMAT = 3
+FORMAT, STATIC_FORMAT = 4, 3
 CHECKSUM = "checksum"
 STORED_NAMES = {"pdl": "starts_early"}
 """The fields of a plan whose key in `program.json` is another word."""
+SYMBOLIC_FIELDS = "sizes", "when", "requires"
+"""These fields of a launch are new in format 4, and are left out where they are empty."""
 PLUGIN_GRAPH = "plugin-graph.mlir"
 
 
@@ -47,8 +55,9 @@ def write(executable: Executable, stream: IO[bytes], key: str = "") -> None:
     plan, target = executable.plan, executable.target
     # A cache entry is read only with the plug-ins that it was made with.
     graph_text, dialects = (executable.graph_text, []) if key else executable.decompose_graph()
-    manifest = {
-        "format": FORMAT,
+    has_sizes = plan.ranges or any(launch.sizes for launch in plan.launches + plan.init_launches)
+    manifest: dict[str, Any] = {
+        "format": FORMAT if has_sizes else STATIC_FORMAT,
         "written_by": f"mixr {mixr.__version__}",
         "target": target.name,
         "processor": targets.list_host_requirements(target),
@@ -63,8 +72,12 @@ def write(executable: Executable, stream: IO[bytes], key: str = "") -> None:
     }
     if dialects:
         manifest["plugin_dialects"] = dialects
+    table = SizeTable()
+    if plan.ranges:  # The table is filled as the entries before it are written.
+        ranges = {name: dataclasses.astuple(each) for name, each in plan.ranges.items()}
+        manifest |= {"ranges": ranges, "requires": plan.requires, "sizes": table.rows}
     with zipfile.ZipFile(stream, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
-        archive.writestr("program.json", json.dumps(manifest, default=_to_json))
+        archive.writestr("program.json", json.dumps(manifest, default=partial(_to_json, table)))
         archive.writestr("graph.mlir", graph_text)
         if dialects:
             archive.writestr(PLUGIN_GRAPH, executable.graph_text)
@@ -85,11 +98,17 @@ def compute_checksum(archive: zipfile.ZipFile, key: str = "") -> bytes:
     return hashlib.sha256("".join([key, *listed]).encode()).hexdigest().encode()
 
 
-def _to_json(record: Any) -> Any:
+def _to_json(table: SizeTable, record: Any) -> Any:
     if isinstance(record, DType):
         return record.name
-    names = (field.name for field in dataclasses.fields(record))
-    return {STORED_NAMES.get(name, name): getattr(record, name) for name in names}
+    if isinstance(record, Size):
+        return {"size": table.add(record)}
+    fields = ((field.name, getattr(record, field.name)) for field in dataclasses.fields(record))
+    return {
+        STORED_NAMES.get(name, name): value
+        for name, value in fields
+        if name not in SYMBOLIC_FIELDS or value
+    }
 
 
 def read(path: Path, weights: Sequence[Array] = (), key: str = "") -> Executable:
@@ -141,15 +160,18 @@ def _read_executable(
             f"it was compiled for a processor with {', '.join(missing[:8])}, which this one lacks"
         )
     if key or manifest["format"] != 1 or CHECKSUM in archive.NameToInfo:
-        _expect(
+        expect(
             archive.read(CHECKSUM) == compute_checksum(archive, key), "its checksum does not match"
         )
     memory.require(sum(entry.file_size for entry in archive.infolist()), "loading it")
 
-    def field(name: str, type: Any) -> Any:
-        return _from_json(manifest[name], type)
+    optional = {"preparations": [], "allocations": [], "ranges": {}, "requires": [], "sizes": []}
+    manifest = optional | manifest
+    table = read_rows(_from_json(manifest["sizes"], list))
 
-    manifest = {"preparations": [], "allocations": []} | manifest
+    def field(name: str, type: Any) -> Any:
+        return _from_json(manifest[name], type, {} if type is int else table)
+
     stored = range(len(weights), field("constants", int))
     plan = Plan(
         field("arguments", tuple[TensorSpec, ...]),
@@ -159,9 +181,11 @@ def _read_executable(
         field("launches", tuple[Launch, ...]),
         field("preparations", tuple[Launch, ...]),
         field("allocations", tuple[BufferSlice, ...]),
+        {name: SizeRange(*numbers) for name, numbers in field("ranges", dict).items()},
+        field("requires", tuple[int, ...]),
     )
-    _check_plan(plan)
-    _expect(0 <= field("weights", int) <= len(plan.constants), "it has too few weights")
+    check_plan(plan, table.values())
+    expect(0 <= field("weights", int) <= len(plan.constants), "it has too few weights")
 
     @cache
     def kernel(name: str) -> Kernel:
@@ -178,46 +202,20 @@ def _read_executable(
 _hints = cache(get_type_hints)
 
 
-def _from_json(value: Any, type: Any) -> Any:
+def _from_json(value: Any, type: Any, table: Mapping[int, int] | None = None) -> Any:
     """Convert a value from JSON to the type that the plan declares, and refuse any other."""
     if type is DType:
         return DTYPES[value]
+    if type is int and table and isinstance(value, dict):
+        return table[value["size"]]
     if get_origin(type) is tuple:
-        return tuple(_from_json(item, get_args(type)[0]) for item in _from_json(value, list))
+        return tuple(_from_json(item, get_args(type)[0], table) for item in _from_json(value, list))
     if isinstance(type, UnionType):
-        return _from_json(value, TensorMapArgument if "buffer" in value else BufferSlice)
+        return _from_json(value, TensorMapArgument if "buffer" in value else BufferSlice, table)
     if dataclasses.is_dataclass(type):
         names = {key: name for name, key in STORED_NAMES.items()}
         fields = [(names.get(key, key), item) for key, item in _from_json(value, dict).items()]
-        return type(**{name: _from_json(item, _hints(type)[name]) for name, item in fields})  # pyright: ignore
+        return type(**{name: _from_json(item, _hints(type)[name], table) for name, item in fields})  # pyright: ignore
     fits = value in get_args(type) if get_origin(type) is Literal else value.__class__ is type
-    _expect(fits, f"its plan has a stray {value.__class__.__name__}")
+    expect(fits, f"its plan has a stray {value.__class__.__name__}")
     return value
-
-
-def _check_plan(plan: Plan) -> None:
-    """Refuse a plan unless every launch stays within the memory that the plan gives it."""
-    for t in plan.arguments + plan.results:
-        is_valid = len(t.shape) == len(t.strides) and min(t.shape + t.strides, default=0) >= 0
-        _expect(
-            is_valid and t.size >= Shaped.of(t.shape, t.dtype, t.strides).size, "a shape is wrong"
-        )
-    sizes = {
-        "argument": [tensor.bytes for tensor in plan.arguments],
-        "result": [tensor.bytes for tensor in plan.results],
-        "constant": [data.nbytes for data in plan.constants],
-        "workspace": [plan.workspace_bytes],
-        "prepared": [plan.prepared_bytes],
-    }
-    _expect(plan.workspace_bytes >= 0, "its workspace is negative")
-    for launch in plan.launches + plan.init_launches:
-        counts = launch.blocks, launch.threads - 1, launch.scratch_bytes
-        _expect(0 <= min(counts) <= max(counts) < 2**62, "a launch has a wrong size")
-        for b in launch.buffers:
-            exists = min(b.number, b.offset, b.count) >= 0 and b.number < len(sizes[b.space])
-            _expect(exists and b.end <= sizes[b.space][b.number], "a buffer is out of bounds")
-
-
-def _expect(condition: bool, message: str) -> None:
-    if not condition:
-        raise ValueError(message)

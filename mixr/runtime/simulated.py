@@ -8,8 +8,10 @@ from xdsl.dialects.func import FuncOp
 from mixr.backends import simulator
 from mixr.dialects.syntax import location_of
 from mixr.runtime.arrays import Array
+from mixr.runtime.binding import Binder, Binding
+from mixr.runtime.bound_plan import build_bound_plan
 from mixr.runtime.device import POISON, Device
-from mixr.runtime.plan import BufferSlice, Plan, TensorMapArgument
+from mixr.runtime.plan import BufferSlice, TensorMapArgument
 from mixr.support.errors import Error
 
 
@@ -18,8 +20,13 @@ class SimulatedDevice(Device):
 
     name = "the simulator"
 
-    def __init__(self, plan: Plan, kernels: Sequence[FuncOp]):
-        self.plan, self.kernels = plan, kernels
+    def __init__(self, binder: Binder, kernels: Sequence[FuncOp]):
+        self._all_kernels = kernels
+        super().__init__(binder)
+
+    def _adopt(self, binding: Binding) -> None:
+        self.plan, numbers = build_bound_plan(self.binder, binding)
+        self.binding, self.kernels = binding, [self._all_kernels[number] for number in numbers]
 
     def run(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
         constants = self.plan.constants

@@ -1,76 +1,95 @@
-"""A plan on the host has one copy of its packed weights, and a frame for each concurrent call."""
+"""A plan on the host has one copy of its packed weights, and an arena for each concurrent call."""
 
 import ctypes
 import os
 import statistics
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Sequence
+from weakref import WeakValueDictionary
+
+import numpy as np
 
 from mixr.backends.codegen import Kernel
 from mixr.runtime.arrays import Array, address_of, allocate_aligned
+from mixr.runtime.binding import FIRST_TENSOR_BASE, WORKSPACE_BASE, Binder, Binding
 from mixr.runtime.cpu.linker import Linker
 from mixr.runtime.cpu.pool import pool_of
 from mixr.runtime.device import POISON, Device, Timing
-from mixr.runtime.plan import Launch, Plan
+from mixr.runtime.packings import Packing, Placement
+from mixr.runtime.plan import FIRST_PARAMETER
+from mixr.runtime.resources import ArraySet, Resources
 from mixr.support import memory
+from mixr.support.arena import align
 from mixr.targets import choose_thread_count
 
 STEP_WORDS = 3
 PAGE = 4096
 
 
+class _Arena:
+    """An arena is the workspace and the scratch memory of one call at a time. Both only grow."""
+
+    def __init__(self) -> None:
+        self.threads_setting: str | None = None
+        self.threads = 0
+        self.workspace = self.scratch = np.empty(0, np.uint8)
+        self.version = 0
+        """This changes whenever the addresses or the count of threads do."""
+
+    def reserve(self, workspace_bytes: int, scratch_stride: int) -> None:
+        setting = os.environ.get("MIXR_THREADS")
+        if not self.threads or setting != self.threads_setting:
+            self.version += 1
+            self.threads, self.threads_setting = choose_thread_count(), setting
+        for name, size in ("workspace", workspace_bytes), ("scratch", scratch_stride * self.threads):
+            if size > (old_size := getattr(self, name).size):
+                self.version += 1
+                setattr(self, name, np.empty(0, np.uint8))  # The old memory goes first.
+                roomy = max(size, old_size * 3 // 2)
+                setattr(self, name, allocate_aligned(roomy if memory.fits(roomy) else size))
+
+
+class _HostState:
+    """All the programs of one source share their packed weights and their idle arenas."""
+
+    def __init__(self) -> None:
+        self.arenas: list[_Arena] = []
+        self.packed = WeakValueDictionary[Hashable, Placement]()
+        self.packed_data = ArraySet()
+
+
 class _CallFrame:
-    """A frame binds launches to a workspace and scratch memory of its own. Later calls reuse it."""
+    """A frame has the launches of one binding as the pool takes them, for the memory of one arena."""
 
-    def __init__(
-        self, device: "CpuDevice", launches: Sequence[Launch], prepared: Array, workspace_bytes: int
-    ):
-        self.threads_setting, self.threads = os.environ.get("MIXR_THREADS"), choose_thread_count()
-        scratch_bytes = max((launch.scratch_bytes for launch in launches), default=0)
-        self.scratch_stride = scratch_bytes + -scratch_bytes % PAGE
-        self.count = len(launches)
-        self.memory = (
-            allocate_aligned(self.scratch_stride * self.threads),
-            allocate_aligned(workspace_bytes),
-        )
-        self.scratch, self.prepared = self.memory[0].ctypes.data, prepared
-        fixed_spaces: Mapping[str, Sequence[Array]] = {
-            "constant": device.plan.constants,
-            "prepared": [prepared],
-            "workspace": self.memory[1:],
-        }
-        buffers = [each for launch in launches for each in (*launch.buffers, *launch.sizes)]
-        self.addresses = (ctypes.c_uint64 * len(buffers))()
-        self.unbound: list[tuple[int, bool, int]] = []
-        """Each call sets these addresses. An entry has its index, whether it is a result, and which."""
-        for i, buffer in enumerate(buffers):
-            if isinstance(buffer, int):
-                self.addresses[i] = buffer
-            elif buffer.space in fixed_spaces:
-                self.addresses[i] = (
-                    fixed_spaces[buffer.space][buffer.number].ctypes.data + buffer.offset
-                )
-            else:
-                self.unbound.append((i, buffer.space == "result", buffer.number))
-        words, first = [], ctypes.addressof(self.addresses)
-        for launch in launches:
-            words += device.entries[launch.kernel], first, launch.blocks
-            first += 8 * (len(launch.arguments) + len(launch.sizes))
-        self.steps = (ctypes.c_uint64 * len(words))(*words)
+    def __init__(self, binding: Binding, entries: Array, bases: Array, arena: _Arena):
+        self.scratch_stride = _round_to_pages(binding.scratch_bytes)
+        arena.reserve(binding.memory_bytes, self.scratch_stride)
+        self.version, self.threads = arena.version, arena.threads
+        self.scratch = address_of(arena.scratch)
+        bases = bases.copy()
+        bases[WORKSPACE_BASE] = address_of(arena.workspace)
+        words = binding.resolve(bases)
+        self.words = memoryview(words)
 
-    def bind(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> "_CallFrame":
+        tensors, count = binding.bases - FIRST_TENSOR_BASE, len(binding.arguments)
+        (places,) = np.nonzero((tensors >= 0) & (tensors < count + len(binding.results)))
+        self.unbound = [*zip(*(x.tolist() for x in (places, tensors[places], words[places])))]
+        """Each call sets these words. An entry has its index, the tensor's number, and an offset."""
+        self.steps = np.empty((len(binding.launches), STEP_WORDS), np.int64)
+        self.steps[:, 0] = entries[binding.launches]
+        self.steps[:, 1] = address_of(words) + 8 * (binding.starts + FIRST_PARAMETER)
+        self.steps[:, 2] = words[binding.starts]
+        self.first_step, self.count = address_of(self.steps), len(self.steps)
+
+    def bind(self, tensors: Sequence[Array]) -> None:
         """Set the addresses of one call's arguments and results."""
-        for i, is_result, number in self.unbound:
-            self.addresses[i] = address_of((outputs if is_result else inputs)[number])
-        return self
+        for i, number, offset in self.unbound:
+            self.words[i] = address_of(tensors[number]) + offset
 
-    def run(self, only: int | None = None) -> None:
-        """Run all the launches, or `only` the one with that index."""
-        first, count = ctypes.addressof(self.steps), self.count
-        if only is not None:
-            first, count = first + 8 * STEP_WORDS * only, 1
-        pool = pool_of(self.threads)
-        pool.run(pool.address, first, count, self.scratch, self.scratch_stride)
+    def run(self, first: int, count: int) -> None:
+        """Run some launches in a row."""
+        pool, steps = pool_of(self.threads), self.first_step + 8 * STEP_WORDS * first
+        pool.run(pool.address, steps, count, self.scratch, self.scratch_stride)
 
 
 class CpuDevice(Device):
@@ -78,51 +97,96 @@ class CpuDevice(Device):
 
     name = "the CPU"
 
-    def __init__(self, plan: Plan, kernels: Sequence[Kernel]):
-        self.plan, self._idle = plan, list[_CallFrame]()
-        self._linker, self.entries = Linker(), dict[str, int]()
+    def __init__(
+        self, binder: Binder, kernels: Sequence[Kernel], resources: Resources | None = None
+    ):
+        self._shared = (resources or Resources()).get_device_state(self.name, _HostState)
+        self._linker, entries = Linker(), dict[str, int]()
         for kernel in dict.fromkeys(kernels):
-            self.entries |= self._linker.link(kernel.binary, [kernel.name])
-        self._packs_inputs = plan.packs_inputs
-        memory.require(plan.prepared_bytes, "packing the weights")
-        self._prepared = None if self._packs_inputs else allocate_aligned(plan.prepared_bytes)
-        if self._prepared is not None and plan.init_launches:
-            _CallFrame(self, plan.init_launches, self._prepared, 0).run()
+            entries |= self._linker.link(kernel.binary, [kernel.name])
+        self._entries = np.array([entries[kernel.name] for kernel in kernels], np.int64)
+        self._constants = list(map(address_of, binder.plan.constants))
+        self._packed = self._pack_weights(binder, kernels)
+        self._bases = binder.list_bases(self._constants, [each.address for each in self._packed])
+        super().__init__(binder)
 
-    def _bind_frame(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> _CallFrame:
-        """Return an idle frame or a new one, bound to these buffers."""
-        plan, prepared = self.plan, self._prepared
+    def _adopt(self, binding: Binding) -> None:
+        self.binding, self._frames = binding, dict[_Arena, _CallFrame]()
+
+    def _pack_weights(self, binder: Binder, kernels: Sequence[Kernel]) -> list[Placement]:
+        """Run each fixed packing, unless its data is here already. New data goes in one block."""
+        keys = [packing.identify(binder.plan, kernels) for packing in binder.packings]
+        found = {key: each for key in keys if (each := self._shared.packed.get(key))}
+        missing = {key: each for key, each in zip(keys, binder.packings) if key not in found}
+        total = sum(align(packing.bytes) for packing in missing.values())
+        memory.require(total, "packing the weights")
+        free, arena = allocate_aligned(total), _Arena()
+        for key, packing in missing.items():
+            self._run_packing(packing, data := free[: packing.bytes], arena)
+            if (kept := self._shared.packed_data.intern(data)) is data:
+                free = free[align(packing.bytes) :]
+            sources = packing.list_sources(binder.plan)
+            found[key] = self._shared.packed[key] = Placement(address_of(kept), kept, sources)
+        return [found[key] for key in keys]
+
+    def _run_packing(self, packing: Packing, data: Array, arena: _Arena) -> None:
+        for number, launch in packing.launches.items():
+            listed = packing.list_words(launch, self._constants, address_of(data))[FIRST_PARAMETER:]
+            words = (ctypes.c_uint64 * len(listed))(*listed)
+            step = np.array([self._entries[number], ctypes.addressof(words), launch.blocks], np.int64)
+            arena.reserve(0, stride := _round_to_pages(launch.scratch_bytes))
+            pool = pool_of(arena.threads)
+            pool.run(pool.address, address_of(step), 1, address_of(arena.scratch), stride)
+
+    def _take_arena(self) -> _Arena:
         try:
-            frame = self._idle.pop()
+            return self._shared.arenas.pop()
         except IndexError:
-            frame = None
-        if frame is None or frame.threads_setting != os.environ.get("MIXR_THREADS"):
-            prepared = allocate_aligned(plan.prepared_bytes) if prepared is None else prepared
-            frame = _CallFrame(self, plan.launches, prepared, plan.workspace_bytes)
-        if self._packs_inputs:
-            _CallFrame(self, plan.init_launches, frame.prepared, 0).bind(inputs, outputs).run()
-        return frame.bind(inputs, outputs)
+            return _Arena()
+
+    def _bind_frame(self, arena: _Arena, tensors: Sequence[Array]) -> _CallFrame:
+        """Return this arena's frame, bound to the arguments and results of a call."""
+        frame = self._frames.get(arena)
+        is_stale = arena.threads_setting != os.environ.get("MIXR_THREADS")
+        if frame is None or frame.version != arena.version or is_stale:
+            frame = self._frames[arena] = _CallFrame(self.binding, self._entries, self._bases, arena)
+        frame.bind(tensors)
+        return frame
 
     def run(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
-        frame = self._bind_frame(inputs, outputs)
-        frame.run()
-        self._idle.append(frame)
+        arena = self._take_arena()
+        try:
+            frame = self._bind_frame(arena, (*inputs, *outputs))
+            frame.run(0, frame.count)
+        finally:
+            self._shared.arenas.append(arena)
 
     def run_poisoned(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
-        frame = self._bind_frame(inputs, outputs)
-        for scratch_or_workspace in frame.memory:
-            scratch_or_workspace.fill(POISON)
-        frame.run()
-        self._idle.append(frame)
+        arena = self._take_arena()
+        try:
+            frame = self._bind_frame(arena, (*inputs, *outputs))
+            arena.workspace[: self.binding.memory_bytes] = POISON
+            arena.scratch[: frame.scratch_stride * frame.threads] = POISON
+            frame.run(0, frame.count)
+        finally:
+            self._shared.arenas.append(arena)
 
     def time(self, inputs: Sequence[Array], outputs: Sequence[Array], repeats: int) -> Timing:
-        frame = self._bind_frame(inputs, outputs)
-
         def time_launch(launch: int) -> float:
             start = time.perf_counter()
-            frame.run(launch)
+            frame.run(launch, 1)
             return time.perf_counter() - start
 
-        rounds = [list(map(time_launch, range(frame.count))) for _ in range(repeats + 1)]
+        arena, first = self._take_arena(), self.binding.repack_count
+        try:
+            frame = self._bind_frame(arena, (*inputs, *outputs))
+            frame.run(0, first)
+            rounds = [list(map(time_launch, range(first, frame.count))) for _ in range(repeats + 1)]
+        finally:
+            self._shared.arenas.append(arena)
         per_launch = [statistics.median(samples) for samples in zip(*rounds[1:])]
         return Timing(per_launch, statistics.median(map(sum, rounds[1:])))
+
+
+def _round_to_pages(size: int) -> int:
+    return size + -size % PAGE

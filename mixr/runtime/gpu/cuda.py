@@ -3,14 +3,15 @@
 import ctypes
 import math
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from ctypes import byref, c_char_p, c_int, c_uint64, c_void_p
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
-from mixr.runtime.gpu.driver import NO_DEVICE, Card, Driver, pointers_to
-from mixr.runtime.plan import BufferSlice, Launch
+from mixr.algebra.sizes import is_symbolic
+from mixr.runtime.gpu.driver import NO_DEVICE, Card, Driver, Enqueue, Parameters
+from mixr.runtime.plan import FIRST_PARAMETER, Launch, TensorMapArgument
 from mixr.support.errors import Error, note
 
 STUB_LIBRARY = 34
@@ -34,6 +35,11 @@ def targets_for(capability: tuple[int, int]) -> tuple[str, ...]:
     if capability == (9, 0):
         return "sm_90a", "sm_80"
     return ("sm_80",) if capability >= (8, 0) else ()
+
+
+_TensorMap = c_uint64 * 16
+_TensorMapMemory = ctypes.c_char * (128 + 64)
+"""This has room for a tensor map that starts at a multiple of 64 bytes."""
 
 
 class _LaunchConfig(ctypes.Structure):
@@ -114,43 +120,83 @@ class Cuda(Driver):
         except Error as error:
             raise Error(f"{error} {' '.join(log.value.decode().split())[:400]}") from None
 
-    def prepare(self, function: c_void_p, launch: Launch) -> None:
-        self.call("FuncSetAttribute", function, MAX_DYNAMIC_SHARED_BYTES, launch.scratch_bytes)
+    def prepare(
+        self, functions: Mapping[str, c_void_p], launches: Sequence[Launch]
+    ) -> list[Enqueue]:
+        # The maps of weights recur in every call, and those of the workspace in every layer.
+        map_count = sum(isinstance(x, TensorMapArgument) for each in launches for x in each.arguments)
+        encode = lru_cache(2 * map_count)(self._encode_tensor_map)
+        kernels = {name: _Kernel(self, function) for name, function in functions.items()}
+        return [_Launcher(kernels[launch.kernel], launch, encode).enqueue for launch in launches]
 
-    def launch(
-        self, function: c_void_p, launch: Launch, addresses: Sequence[int], stream: c_void_p
-    ) -> None:
-        if launch.blocks >= 2**31:
-            raise Error(f"{launch.kernel} needs 2^31 blocks or more, which CUDA cannot launch")
-        values = [
-            c_uint64(address)
-            if isinstance(given, BufferSlice)
-            else self._encode_tensor_map(address, given.buffer.dtype.bytes, *given.layout)
-            for given, address in zip(launch.arguments, addresses)
-        ]
-        values += map(c_uint64, launch.sizes)
-        attribute = (c_uint64 * 9)(PROGRAMMATIC_STREAM_SERIALIZATION, 1)
-        sizes = launch.blocks, 1, 1, launch.threads, 1, 1, launch.scratch_bytes
-        config = _LaunchConfig(sizes, stream, ctypes.addressof(attribute), launch.pdl)
-        self.call("LaunchKernelEx", byref(config), function, pointers_to(values), None)
+    def _encode_tensor_map(self, address: int, size: int, rank: int, *layout: int) -> Any:
+        """Encode a TMA descriptor (CUtensorMap) with the 128-byte swizzle, for `size`-byte elements.
 
-    def _encode_tensor_map(self, address: int, size: int, *layout: tuple[int, ...]) -> Any:
-        """Encode a TMA descriptor (CUtensorMap) with the 128-byte swizzle, for `size`-byte elements."""
-        shape, strides, box, steps, lower, upper = layout
+        `layout` has the lists of a `TensorLayout`, one after another.
+        """
+        shape, strides, rest = layout[:rank], layout[rank : 2 * rank - 1], layout[2 * rank - 1 :]
         unsigned_types = {1: 0, 2: 1, 4: 2, 8: 4}
         no_interleave, swizzle_128, fill_zeros = 0, 3, 0
         # L2 fetches this much at once, which pays only where lines start on such a boundary.
         promotion = {256: 3, 128: 2, 64: 1}.get(math.gcd(256, strides[0] * size), 0)
-        rank, memory = len(shape), ctypes.create_string_buffer(128 + 64)
-        encoded = (c_uint64 * 16).from_buffer(memory, -ctypes.addressof(memory) % 64)
-        ints = c_int * rank
-        if steps:
-            kind, box_arguments = "Im2col", (ints(*lower), ints(*upper), *box, ints(1, *steps, 1))
+        memory = _TensorMapMemory()
+        encoded = _TensorMap.from_buffer(memory, -ctypes.addressof(memory) % 64)
+        ints, longs = c_int * rank, c_uint64 * rank
+        if len(rest) == rank:
+            kind, box_arguments = "Tiled", (ints(*rest), ints(*[1] * rank))
         else:
-            kind, box_arguments = "Tiled", (ints(*box), ints(*[1] * rank))
+            box, axes = rest[:2], rank - 2
+            steps, lower, upper = (rest[2 + i * axes :][:axes] for i in range(3))
+            kind, box_arguments = "Im2col", (ints(*lower), ints(*upper), *box, ints(1, *steps, 1))
         self.call(
             f"TensorMapEncode{kind}", encoded, unsigned_types[size], rank, c_void_p(address),
-            (c_uint64 * rank)(*shape), (c_uint64 * rank)(*(stride * size for stride in strides)),
+            longs(*shape), longs(*[stride * size for stride in strides]),
             *box_arguments, no_interleave, swizzle_128, promotion, fill_zeros,
         )  # fmt: skip
         return encoded
+
+
+class _Kernel:
+    """This is a loaded function, and the dynamic shared memory that it has been allowed so far."""
+
+    def __init__(self, driver: Cuda, function: c_void_p):
+        self.driver, self.function, self.shared_bytes = driver, function, -1
+
+    def allow_shared_memory(self, size: int) -> None:
+        if size > self.shared_bytes:
+            self.driver.call("FuncSetAttribute", self.function, MAX_DYNAMIC_SHARED_BYTES, size)
+            self.shared_bytes = size
+
+
+class _Launcher:
+    """A launcher keeps the C structures of one launch, so that a call only writes numbers into them."""
+
+    def __init__(self, kernel: _Kernel, launch: Launch, encode: Callable[..., Any]):
+        self._kernel, self._name, self._encode = kernel, launch.kernel, encode
+        kernel.allow_shared_memory(0 if is_symbolic(launch.scratch_bytes) else launch.scratch_bytes)
+        self._parameters = Parameters(launch)
+        self._attribute = (c_uint64 * 9)(PROGRAMMATIC_STREAM_SERIALIZATION, 1)
+        sizes = 0, 1, 1, launch.threads, 1, 1, 0
+        self._config = _LaunchConfig(sizes, None, ctypes.addressof(self._attribute), launch.pdl)
+        self._sizes, self._reference = self._config.sizes, byref(self._config)
+        self._maps: list[tuple[int, int, int, slice]] = []
+        """Each tensor map has its position, its element's bytes, its rank, and its layout's words."""
+        start = FIRST_PARAMETER + len(self._parameters.pointers)
+        for i, given in enumerate(launch.arguments):
+            if isinstance(given, TensorMapArgument):
+                span = slice(start, start := start + sum(map(len, given.layout)))
+                self._maps.append((i, given.buffer.dtype.bytes, len(given.shape), span))
+
+    def enqueue(self, words: Sequence[int], stream: c_void_p) -> None:
+        kernel, pointers, blocks, shared_bytes = self._kernel, self._parameters.pointers, *words[:2]
+        if blocks >= 2**31:
+            raise Error(f"{self._name} needs 2^31 blocks or more, which CUDA cannot launch")
+        if shared_bytes > kernel.shared_bytes:
+            kernel.allow_shared_memory(shared_bytes)
+        self._parameters.fill(words)
+        # The cache has room for all of one launch's maps, so it keeps each alive until the launch.
+        for i, size, rank, span in self._maps:
+            encoded = self._encode(words[FIRST_PARAMETER + i], size, rank, *words[span])
+            pointers[i] = ctypes.addressof(encoded)
+        self._sizes[0], self._sizes[6], self._config.stream = blocks, shared_bytes, stream
+        kernel.driver.call("LaunchKernelEx", self._reference, kernel.function, pointers, None)

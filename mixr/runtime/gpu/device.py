@@ -1,207 +1,202 @@
 """The GPU device runs a launch plan through the CUDA or HIP driver."""
 
-import weakref
 from collections.abc import Hashable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from ctypes import byref, c_int, c_uint64, c_void_p
-from functools import cached_property, partial
-from itertools import accumulate
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from mixr.backends.codegen import Kernel
 from mixr.runtime.arrays import Array
+from mixr.runtime.binding import WORKSPACE_BASE, Binder, Binding
+from mixr.runtime.bound_plan import build_bound_plan
 from mixr.runtime.device import POISON, Device, Timing
-from mixr.runtime.gpu.driver import Card
-from mixr.runtime.gpu.tensors import address_of
+from mixr.runtime.gpu.driver import Card, Enqueue
+from mixr.runtime.gpu.memory import CardMemory, release_with
+from mixr.runtime.gpu.tensors import address_of, refuse_overlap
 from mixr.runtime.gpu.timing import Addresses, time_graph, time_with_cold_cache
-from mixr.runtime.plan import BufferSlice, Launch, Plan, TensorSpec
-from mixr.support import forks
-from mixr.support.errors import Error
+from mixr.runtime.packings import Placement
+from mixr.runtime.plan import FIRST_PARAMETER, Launch
+from mixr.runtime.resources import Resources
 
-NON_BLOCKING = 1
 MAX_GRAPHS = 32
-ALIGNMENT = 256
+MAX_SYMBOLIC_GRAPHS = 128
 POISON_CHUNK_BYTES = 1 << 26
 
-AddressSpaces = dict[str, Sequence[int]]
-"""Each space of a plan maps to the device addresses of its buffers."""
+Step = tuple[Enqueue, list[int]]
+"""A step is the function that enqueues a launch, and that launch's words."""
+
+
+class _LoadedPlan:
+    """This holds a plan's kernels, fixed data and graphs on one card, and frees them when it goes."""
+
+    def __init__(self, binder: Binder, kernels: Sequence[Kernel], memory: CardMemory):
+        driver, owned = memory.driver, ExitStack()
+        self.graphs: dict[Hashable, c_void_p | None] = {}
+        """The keys are sizes and addresses, oldest first. None marks those that were seen just once."""
+        self.graph_limit = MAX_SYMBOLIC_GRAPHS if binder.plan.ranges else MAX_GRAPHS
+        release_with(self, memory.card, _unload, memory.card, owned, self.graphs)
+        functions: dict[str, c_void_p] = {}
+        for kernel in kernels:
+            if kernel.name not in functions:
+                module = driver.load_module(kernel.binary)
+                owned.callback(driver.call_ignoring_errors, "ModuleUnload", module)
+                functions[kernel.name] = driver.call_for_result(
+                    "ModuleGetFunction", module, kernel.name.encode()
+                )
+        self.enqueues = driver.prepare(functions, binder.launches)
+        with memory.lock:
+            self._constants = self._upload_constants(binder.plan.constants, memory)
+            self._packed = self._pack_weights(binder, kernels, memory)
+        self.bases = binder.list_bases(
+            *([each.address for each in placed] for placed in (self._constants, self._packed))
+        )
+        # Freeing this waits for any kernel that still runs, before its module is unloaded.
+        owned.callback(driver.call_ignoring_errors, "Free", c_uint64(driver.allocate(1)))
+
+    def _upload_constants(self, arrays: Sequence[Array], memory: CardMemory) -> list[Placement]:
+        def upload(i: int, address: int) -> list[Array]:
+            memory.upload(address, arrays[i])
+            return [arrays[i]]
+
+        return memory.place(list(map(id, arrays)), [array.nbytes for array in arrays], upload)
+
+    def _pack_weights(
+        self, binder: Binder, kernels: Sequence[Kernel], memory: CardMemory
+    ) -> list[Placement]:
+        constants, packings = [each.address for each in self._constants], binder.packings
+
+        def pack(i: int, address: int) -> list[Array]:
+            for number, launch in packings[i].launches.items():
+                words = packings[i].list_words(launch, constants, address)
+                self.enqueues[number](words, memory.stream)
+            return packings[i].list_sources(binder.plan)
+
+        keys = [packing.identify(binder.plan, kernels) for packing in packings]
+        return memory.place(keys, [packing.bytes for packing in packings], pack)
+
+
+def _unload(card: Card, owned: ExitStack, graphs: dict[Hashable, c_void_p | None]) -> None:
+    for graph in filter(None, graphs.values()):
+        card.driver.call_ignoring_errors("GraphExecDestroy", graph)
+    owned.close()
 
 
 class GpuDevice(Device):
-    """This device loads a plan's kernels and constants onto one card, and frees them when it goes."""
+    """This device loads a plan onto one card, and enqueues its launches or replays them as a graph."""
 
-    def __init__(self, plan: Plan, kernels: Sequence[Kernel], card: Card):
-        self.plan, self.card, self.driver, self.name = plan, card, card.driver, card.name
-        self.functions: dict[str, c_void_p] = {}
-        self.workspaces: dict[int, AddressSpaces] = {}
-        """Each stream has its own, as `_allocate_workspace` gives it."""
-        self._repacking = plan.init_launches if plan.packs_inputs else ()
-        """These launches pack weights that are inputs, and so begin each call."""
-        self._owned, self._lock = ExitStack(), forks.ForkSafeLock()
-        self._graphs: dict[Hashable, c_void_p | None] = {}
-        """Graphs are keyed by their addresses, oldest first. None marks addresses seen just once."""
-        weakref.finalize(self, _release, card, self._owned, self._graphs).atexit = False
+    def __init__(
+        self,
+        binder: Binder,
+        kernels: Sequence[Kernel],
+        card: Card,
+        resources: Resources | None = None,
+    ):
+        self.card, self.driver, self.name = card, card.driver, card.name
         with card.make_current():
-            self.stream = self.driver.call_for_result("StreamCreate", NON_BLOCKING)
-            self._owned.callback(self.driver.call_ignoring_errors, "StreamDestroy", self.stream)
-            for launch, kernel in zip(plan.launches + plan.init_launches, kernels):
-                if kernel.name not in self.functions:
-                    module = self.driver.load_module(kernel.binary)
-                    self._owned.callback(self.driver.call_ignoring_errors, "ModuleUnload", module)
-                    function = self.functions[kernel.name] = self.driver.call_for_result(
-                        "ModuleGetFunction", module, kernel.name.encode()
-                    )
-                    self.driver.prepare(function, launch)
-            constants = self._allocate([data.nbytes for data in plan.constants])
-            self._upload(constants, plan.constants)
-            self._weights: AddressSpaces = {"constant": constants}
-            if plan.init_launches and not self._repacking:
-                self._weights["prepared"] = self._allocate([plan.prepared_bytes])
-                self._enqueue_launches(plan.init_launches, self._weights, self.stream)
-            self.driver.call("StreamSynchronize", self.stream)
+            make = partial(CardMemory, card)
+            self._memory = (resources or Resources()).get_device_state(card.ordinal, make)
+            self._loaded = _LoadedPlan(binder, kernels, self._memory)
+        self._largest_bytes = binder.largest_memory_bytes if binder.plan.ranges else 0
+        super().__init__(binder)
 
-    def _allocate(self, sizes: Sequence[int]) -> list[int]:
-        """Return aligned addresses for these sizes, in one allocation that lasts as long as the device."""
-        *starts, total = accumulate(
-            (-(-size // ALIGNMENT) * ALIGNMENT for size in sizes), initial=0
-        )
-        base = self.driver.allocate(total)
-        self._owned.callback(self.driver.call_ignoring_errors, "Free", c_uint64(base))
-        return [base + start for start in starts]
-
-    def _upload(self, addresses: Sequence[int], arrays: Sequence[Array]) -> None:
-        for address, array in zip(addresses, arrays):
-            self.driver.copy("HtoD", address, array.ctypes.data, array.nbytes, self.stream)
-
-    def _allocate_workspace(self) -> AddressSpaces:
-        """Allocate the spaces that a call writes, but for its results."""
-        memory: AddressSpaces = {"workspace": [0]}
-        if self.plan.workspace_bytes:
-            memory["workspace"] = self._allocate([self.plan.workspace_bytes])
-        if self._repacking:
-            memory["prepared"] = self._allocate([self.plan.prepared_bytes])
-        return memory
-
-    def _make_address_spaces(
-        self, inputs: Sequence[int], outputs: Sequence[int], workspace: AddressSpaces
-    ) -> AddressSpaces:
-        return {"argument": inputs, "result": outputs, **self._weights, **workspace}
-
-    def _enqueue(self, launch: Launch, stream: c_void_p, addresses: Addresses) -> None:
-        self.driver.launch(
-            self.functions[launch.kernel], launch, list(map(addresses, launch.buffers)), stream
-        )
+    def _adopt(self, binding: Binding) -> None:
+        self.binding, self._sizes = binding, tuple(binding.values.values())
 
     def launch(self, inputs: Sequence[Any], outputs: Sequence[Any], stream: int) -> None:
-        plan, card = self.plan, self.card
-        read = [address_of(x, tensor, card, False) for x, tensor in zip(inputs, plan.arguments)]
-        written = [address_of(x, tensor, card, True) for x, tensor in zip(outputs, plan.results)]
-        _refuse_overlap([*zip(read, plan.arguments)], [*zip(written, plan.results)])
-        with self._lock, self.card.make_current():
-            if stream not in self.workspaces:
-                self.workspaces[stream] = self._allocate_workspace()
-            memory = self._make_address_spaces(read, written, self.workspaces[stream])
-            self._enqueue_plan(memory, c_void_p(stream))
+        arguments, results, card = self.binding.arguments, self.binding.results, self.card
+        read = [address_of(x, tensor, card, False) for x, tensor in zip(inputs, arguments)]
+        written = [address_of(x, tensor, card, True) for x, tensor in zip(outputs, results)]
+        refuse_overlap([*zip(read, arguments)], [*zip(written, results)])
+        with self._memory.lock, card.make_current():
+            self._enqueue_plan(read + written, c_void_p(stream))
 
-    def _enqueue_plan(self, memory: AddressSpaces, stream: c_void_p) -> None:
-        """Enqueue every launch. Several replay as a CUDA or HIP graph once their addresses recur."""
-        launches = self._repacking + self.plan.launches
-        graphs, start = self._graphs, partial(self._enqueue_launches, launches, memory)
-        key = *memory["argument"], *memory["result"], *memory["workspace"]
-        if self._repacking:
-            key += tuple(memory["prepared"])
+    def _reserve_workspace(self, stream: c_void_p, is_capturing: bool = False) -> int:
+        size = self.binding.memory_bytes
+        return self._memory.reserve_workspace(stream, size, self._largest_bytes, is_capturing)
+
+    def _enqueue_plan(self, tensors: Sequence[int], stream: c_void_p) -> None:
+        """Enqueue every launch. Several replay as a graph once their sizes and addresses recur."""
         self.driver.call("StreamIsCapturing", stream, byref(capturing := c_int()))
-        if len(launches) > 1 and not capturing.value:
+        addresses = self._reserve_workspace(stream, bool(capturing.value)), *tensors
+        graphs, key = self._loaded.graphs, (self._sizes, addresses)
+        if capturing.value:
+            self._memory.kept.add(self._loaded)
+        elif len(self.binding.launches) > 1:
             if key in graphs:
-                graphs[key] = graphs.pop(key) or self.driver.capture_graph(
-                    lambda: start(self.stream), self.stream
-                )
+                graphs[key] = graphs.pop(key) or self._capture_graph(addresses)
                 self.driver.call("GraphLaunch", graphs[key], stream)
                 return
             graphs[key] = None
-            if len(graphs) > MAX_GRAPHS and (oldest := graphs.pop(next(iter(graphs)))):
-                self.driver.call("GraphExecDestroy", oldest)
-        start(stream)
+            if len(graphs) > self._loaded.graph_limit and (old := graphs.pop(next(iter(graphs)))):
+                self.driver.call("GraphExecDestroy", old)
+        _enqueue_steps(self._list_steps(addresses), stream)
 
-    def _enqueue_launches(
-        self, launches: Sequence[Launch], memory: AddressSpaces, stream: c_void_p
-    ) -> None:
-        for launch in launches:
-            self._enqueue(launch, stream, partial(_resolve_address, memory))
+    def _capture_graph(self, addresses: Sequence[int]) -> c_void_p:
+        stream, steps = self._memory.stream, self._list_steps(addresses)
+        return self.driver.capture_graph(partial(_enqueue_steps, steps, stream), stream)
 
-    @cached_property
-    def _staging(self) -> AddressSpaces:
-        """Host arrays are copied to this device memory, which is allocated once."""
-        plan, inputs = self.plan, len(self.plan.arguments)
-        tensors = self._allocate([tensor.bytes for tensor in plan.arguments + plan.results])
-        workspace = self._allocate_workspace()
-        return self._make_address_spaces(tensors[:inputs], tensors[inputs:], workspace)
+    def _list_steps(self, addresses: Sequence[int]) -> list[Step]:
+        """Return the launches, given the address of the workspace and of each argument and result."""
+        bases, enqueues = self._loaded.bases.copy(), self._loaded.enqueues
+        bases[WORKSPACE_BASE : WORKSPACE_BASE + len(addresses)] = addresses
+        words, starts = self.binding.resolve(bases).tolist(), self.binding.starts.tolist()
+        spans = zip(self.binding.launches.tolist(), starts, [*starts[1:], len(words)])
+        return [(enqueues[number], words[start:end]) for number, start, end in spans]
 
     @contextmanager
     def _stage_buffers(
         self, inputs: Sequence[Array], outputs: Sequence[Array]
-    ) -> Iterator[AddressSpaces]:
+    ) -> Iterator[list[int]]:
         """Copy host buffers to the card, yield their addresses, and then copy the outputs back."""
-        with self._lock, self.card.make_current():
-            memory = self._staging
-            self._upload([*memory["argument"], *memory["result"]], [*inputs, *outputs])
-            yield memory
-            for address, array in zip(memory["result"], outputs):
-                self.driver.copy("DtoH", array.ctypes.data, address, array.nbytes, self.stream)
-            self.driver.call("StreamSynchronize", self.stream)
+        memory, tensors = self._memory, self.binding.arguments + self.binding.results
+        with memory.lock, self.card.make_current():
+            addresses = memory.reserve_staging([tensor.bytes for tensor in tensors])
+            for address, array in zip(addresses, [*inputs, *outputs]):
+                memory.upload(address, array)
+            yield addresses
+            for address, array in zip(addresses[len(inputs) :], outputs):
+                self.driver.copy("DtoH", array.ctypes.data, address, array.nbytes, memory.stream)
+            self.driver.call("StreamSynchronize", memory.stream)
 
     def run(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
-        with self._stage_buffers(inputs, outputs) as memory:
-            self._enqueue_plan(memory, self.stream)
+        with self._stage_buffers(inputs, outputs) as tensors:
+            self._enqueue_plan(tensors, self._memory.stream)
 
     def run_poisoned(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
-        size = self.plan.workspace_bytes
+        size, stream = self.binding.memory_bytes, self._memory.stream
         poison = np.full(min(size, POISON_CHUNK_BYTES), POISON, np.uint8)
-        with self._stage_buffers(inputs, outputs) as memory:
+        with self._stage_buffers(inputs, outputs) as tensors:
+            workspace = self._reserve_workspace(stream)
             for start in range(0, size, POISON_CHUNK_BYTES):
-                self._upload([memory["workspace"][0] + start], [poison[: size - start]])
-            self._enqueue_plan(memory, self.stream)
+                self._memory.upload(workspace + start, poison[: size - start])
+            self._enqueue_plan(tensors, stream)
 
     def time(self, inputs: Sequence[Array], outputs: Sequence[Array], repeats: int) -> Timing:
-        stream, per_launch = self.stream, []
-        with self._stage_buffers(inputs, outputs) as memory:
-            self._enqueue_launches(self._repacking, memory, stream)
-            for launch in self.plan.launches:
-                start = partial(self._enqueue, launch, stream)
-                buffers = list(dict.fromkeys(launch.buffers))
-                addresses = partial(_resolve_address, memory)
-                per_launch.append(
-                    time_with_cold_cache(self.card, start, buffers, addresses, stream, repeats)
-                )
+        stream, first = self._memory.stream, self.binding.repack_count
+        launches = build_bound_plan(self.binder, self.binding).plan.launches
+        with self._stage_buffers(inputs, outputs) as tensors:
+            steps = self._list_steps([self._reserve_workspace(stream), *tensors])
+            _enqueue_steps(steps[:first], stream)
+            per_launch = [self._time_step(*each, repeats) for each in zip(launches, steps[first:])]
             if len(per_launch) <= 1:
                 return Timing(per_launch, sum(per_launch))
-            start_all = partial(self._enqueue_launches, self.plan.launches, memory, stream)
+            start_all = partial(_enqueue_steps, steps[first:], stream)
             return Timing(per_launch, time_graph(self.driver, start_all, stream, repeats))
 
+    def _time_step(self, launch: Launch, step: Step, repeats: int) -> float:
+        (enqueue, words), stream = step, self._memory.stream
+        own = dict(zip(launch.buffers, words[FIRST_PARAMETER:]))
 
-def _resolve_address(memory: AddressSpaces, buffer: BufferSlice) -> int:
-    return memory[buffer.space][buffer.number] + buffer.offset
+        def start(addresses: Addresses) -> None:
+            rest = words[FIRST_PARAMETER + len(launch.arguments) :]
+            enqueue([*words[:FIRST_PARAMETER], *map(addresses, launch.buffers), *rest], stream)
+
+        return time_with_cold_cache(self.card, start, [*own], own.__getitem__, stream, repeats)
 
 
-def _release(card: Card, owned: ExitStack, graphs: dict[Hashable, c_void_p | None]) -> None:
-    with suppress(Error), card.make_current():
-        for graph in filter(None, graphs.values()):
-            card.driver.call_ignoring_errors("GraphExecDestroy", graph)
-        owned.close()
-
-
-def _refuse_overlap(
-    inputs: list[tuple[int, TensorSpec]], outputs: list[tuple[int, TensorSpec]]
-) -> None:
-    """Refuse a result that shares memory with another tensor.
-
-    Tensors with gaps may be interleaved, so for them only an equal start counts.
-    """
-    for i, (start, result) in enumerate(outputs):
-        for other_start, other in inputs + outputs[:i]:
-            dense = all(t.size == t.count for t in (result, other))
-            overlaps = start < other_start + other.bytes and other_start < start + result.bytes
-            if overlaps and (dense or start == other_start):
-                raise Error(f"result {result.name} shares its memory with {other.name}")
+def _enqueue_steps(steps: Sequence[Step], stream: c_void_p) -> None:
+    for enqueue, words in steps:
+        enqueue(words, stream)

@@ -1,13 +1,14 @@
 """`Driver` holds what CUDA's driver and HIP have in common. Most calls differ only in their names."""
 
 import ctypes
+import struct
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from ctypes import byref, c_int, c_size_t, c_uint64, c_void_p
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from mixr.runtime.plan import Launch
+from mixr.runtime.plan import FIRST_PARAMETER, Launch
 from mixr.support.errors import Error, GpuFault, OutOfMemory
 from mixr.support.memory import format_bytes
 
@@ -16,6 +17,9 @@ CAPTURE_RELAXED = 2
 OUT_OF_MEMORY, NO_DEVICE = 2, 100
 KERNEL_FAULTS = 700, 702, 710, 714, 715, 716, 717, 718, 719
 """These statuses are the same in CUDA and HIP."""
+
+Enqueue = Callable[[Sequence[int], c_void_p], None]
+"""Such a function enqueues one launch, given its words (`Launch.list_words`) and a stream."""
 
 
 @dataclass(frozen=True)
@@ -84,13 +88,10 @@ class Driver:
     def load_module(self, binary: bytes) -> c_void_p:
         raise NotImplementedError
 
-    def prepare(self, function: c_void_p, launch: Launch) -> None:
-        """Set a kernel's attributes before its first launch."""
-
-    def launch(
-        self, function: c_void_p, launch: Launch, addresses: Sequence[int], stream: c_void_p
-    ) -> None:
-        """Enqueue one kernel. `addresses` has the address of each argument's buffer."""
+    def prepare(
+        self, functions: Mapping[str, c_void_p], launches: Sequence[Launch]
+    ) -> list[Enqueue]:
+        """Return a function that enqueues each of a plan's launches. One thread at a time calls them."""
         raise NotImplementedError
 
     def error_text(self, status: int) -> bytes | None:
@@ -147,6 +148,15 @@ class Driver:
         return replay
 
 
-def pointers_to(values: Sequence[Any]) -> Any:
-    """Return the array of a launch's parameters. The values must outlive the launch call."""
-    return (c_void_p * len(values))(*map(ctypes.addressof, values))
+class Parameters:
+    """These are a kernel's parameters as a driver takes them: an array of pointers to their values."""
+
+    def __init__(self, launch: Launch):
+        count = len(launch.arguments) + len(launch.sizes)
+        self._values, self._end = (c_uint64 * count)(), FIRST_PARAMETER + count
+        self._pack = struct.Struct(f"{count}q").pack_into
+        start = ctypes.addressof(self._values)
+        self.pointers = (c_void_p * count)(*range(start, start + 8 * count, 8))
+
+    def fill(self, words: Sequence[int]) -> None:
+        self._pack(self._values, 0, *words[FIRST_PARAMETER : self._end])

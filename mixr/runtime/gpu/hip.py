@@ -4,13 +4,13 @@ import ctypes
 import os
 import re
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from ctypes import c_char_p, c_int, c_uint, c_uint64, c_void_p
-from functools import cache
+from ctypes import c_char_p, c_int, c_uint, c_void_p
+from functools import cache, partial
 from pathlib import Path
 
-from mixr.runtime.gpu.driver import Card, Driver, pointers_to
+from mixr.runtime.gpu.driver import Card, Driver, Enqueue, Parameters
 from mixr.runtime.plan import Launch
 from mixr.support.errors import Error
 
@@ -95,12 +95,22 @@ class Hip(Driver):
     def load_module(self, binary: bytes) -> c_void_p:
         return self.call_for_result("ModuleLoadData", c_char_p(binary))
 
-    def launch(
-        self, function: c_void_p, launch: Launch, addresses: Sequence[int], stream: c_void_p
+    def prepare(
+        self, functions: Mapping[str, c_void_p], launches: Sequence[Launch]
+    ) -> list[Enqueue]:
+        return [partial(self._launch, functions[x.kernel], x, Parameters(x)) for x in launches]
+
+    def _launch(
+        self,
+        function: c_void_p,
+        launch: Launch,
+        parameters: Parameters,
+        words: Sequence[int],
+        stream: c_void_p,
     ) -> None:
-        if launch.blocks * launch.threads >= 2**32:
+        if (blocks := words[0]) * launch.threads >= 2**32:
             raise Error(f"{launch.kernel} needs 2^32 threads or more, which HIP cannot launch")
-        values = list(map(c_uint64, [*addresses, *launch.sizes]))
+        parameters.fill(words)
         # The code object declares its own shared memory, so none is added.
-        sizes = map(c_uint, (launch.blocks, 1, 1, launch.threads, 1, 1, 0))
-        self.call("ModuleLaunchKernel", function, *sizes, stream, pointers_to(values), None)
+        sizes = c_uint(blocks), 1, 1, launch.threads, 1, 1, 0
+        self.call("ModuleLaunchKernel", function, *sizes, stream, parameters.pointers, None)

@@ -1,8 +1,11 @@
 """Find the memory of another library's GPU tensor, through DLPack or the CUDA array interface."""
 
 import ctypes
+import operator
+from contextlib import suppress
 from ctypes import POINTER, c_char_p, c_int32, c_int64, c_uint8, c_uint16, c_uint64, c_void_p
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -14,6 +17,7 @@ from mixr.runtime.plan import TensorSpec
 from mixr.support.errors import Error
 
 ALIGNMENT = 16
+DLPACK_HOST = 1
 DLPACK_NAMES = {
     0: "int{}",
     1: "uint{}",
@@ -73,6 +77,18 @@ def _inspect_tensor(given: Any, card: Card) -> _DeviceTensor | None:
     )
 
 
+def read_device_shape(given: Any) -> tuple[int, ...] | None:
+    """Return the shape of a tensor that tells it only by DLPack or the array interface, or else None."""
+    with suppress(AttributeError, BufferError, LookupError, RuntimeError, TypeError):
+        if hasattr(given, "__cuda_array_interface__"):
+            return tuple(map(operator.index, given.__cuda_array_interface__["shape"]))
+        if given.__dlpack_device__()[0] != DLPACK_HOST:
+            capsule = given.__dlpack__(stream=-1)
+            tensor = _DLTensor.from_address(_capsule_pointer(capsule, b"dltensor"))
+            return tuple(tensor.shape[: tensor.ndim])
+    return None
+
+
 def address_of(given: Any, tensor: TensorSpec, card: Card, written: bool) -> int:
     """Return a device tensor's address, and refuse one that the kernels were not compiled for."""
     role = f"{'result' if written else 'argument'} {tensor.name}"
@@ -105,3 +121,22 @@ def address_of(given: Any, tensor: TensorSpec, card: Card, written: bool) -> int
     if written and found.read_only:
         raise Error(f"{role} is read-only")
     return found.address
+
+
+def refuse_overlap(
+    inputs: list[tuple[int, TensorSpec]], outputs: list[tuple[int, TensorSpec]]
+) -> None:
+    """Refuse a result that shares memory with another tensor, given the address of each.
+
+    Tensors with gaps may be interleaved, so for them only an equal start counts.
+    """
+    spans = sorted([(start, start + x.bytes) for start, x in inputs + outputs if x.size])
+    if all(end <= start for (_, end), (start, _) in pairwise(spans)):
+        return
+    for i, (start, result) in enumerate(outputs):
+        end = start + result.bytes
+        for other_start, other in inputs + outputs[:i]:
+            if max(start, other_start) >= min(end, other_start + other.bytes):
+                continue
+            if start == other_start or all(x.size == x.count for x in (result, other)):
+                raise Error(f"result {result.name} shares its memory with {other.name}")

@@ -9,9 +9,7 @@ from xdsl.ir import SSAValue
 from xdsl.passes import ModulePass
 
 from mixr.dialects import dims, functions, host
-from mixr.dialects.syntax import dtype_of, length_of
-
-ALIGNMENT = 256
+from mixr.support.arena import align, place_buffers
 
 
 @dataclass(frozen=True)
@@ -35,24 +33,25 @@ def _assign_offsets(function: FuncOp) -> None:
             buffer = value.owner.buffer if isinstance(value.owner, host.TensorMapOp) else value
             use_times.setdefault(buffer, []).append(time)
 
-    occupied: list[tuple[int, int, int]] = []  # Each is a first byte, an end and a last use.
-    constant_bytes, is_symbolic = 0, bool(dims.find_symbols(function))
-    for buffer, times in use_times.items():
-        alloc = buffer.owner
-        is_result = any(isinstance(use.operation, host.ResultOp) for use in buffer.uses)
-        if not isinstance(alloc, host.AllocOp) or is_result:
-            continue
-        size = length_of(buffer.type) * dtype_of(buffer.type).bytes
+    allocs = [
+        buffer.owner
+        for buffer in use_times
+        if isinstance(buffer.owner, host.AllocOp)
+        and not any(isinstance(use.operation, host.ResultOp) for use in buffer.uses)
+    ]
+    if dims.find_symbols(function):  # The runtime lays out its arena for the sizes of each call.
+        for alloc in allocs:
+            alloc.offset = None
+        return
+    constant_bytes = 0
+    for alloc in allocs:
         if alloc.constant:
             alloc.offset = constant_bytes
-            constant_bytes += size + -size % ALIGNMENT
-            continue
-        if is_symbolic:  # Its arena is laid out for the sizes of each call.
-            continue
-        occupied = sorted(entry for entry in occupied if entry[2] >= times[0])
-        offset = 0
-        for start, end, _ in occupied:
-            if offset + size > start:
-                offset = max(offset, -(-end // ALIGNMENT) * ALIGNMENT)
-        occupied.append((offset, offset + size, times[-1]))
+            constant_bytes += align(host.buffer_bytes(alloc.result))
+    workspace = [alloc for alloc in allocs if not alloc.constant]
+    lives = (
+        (host.buffer_bytes(x.result), use_times[x.result][0], use_times[x.result][-1])
+        for x in workspace
+    )
+    for alloc, offset in zip(workspace, place_buffers(lives)):
         alloc.offset = offset
