@@ -1,14 +1,17 @@
-"""Count the least that a kernel must do, which a roofline is drawn from."""
+"""Count the least that a kernel must do, which a roofline is drawn from. Sizes may be symbolic."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Mapping
-from fractions import Fraction
+from functools import reduce
 from typing import Any
 
 from mixr.algebra import scalar
+from mixr.algebra.hints import hint
 from mixr.algebra.index import Expr, Predicate, RangeCheck, Var, num_points
 from mixr.algebra.kernel_spec import Attention, Contract, KernelSpec, Resample, Scan, Scatter, TopK
 from mixr.algebra.scalar import Apply, At, Reduce
+from mixr.algebra.sizes import maximum, measure_magnitude, minimum
 
 
 def count_operations(spec: KernelSpec) -> int:
@@ -23,7 +26,7 @@ def count_operations(spec: KernelSpec) -> int:
             taps = sum(taps.count for taps in spec.taps if taps.count > 1)
             return 2 * taps * num_points(spec.kept + spec.outputs)
         case TopK():
-            comparisons = spec.length + spec.count * (spec.count - 1).bit_length()
+            comparisons = spec.length + spec.count * (hint(spec.count) - 1).bit_length()
             return _count_scalar_operations(spec) + num_points(spec.rows) * comparisons
         case Scan():
             return _count_scalar_operations(spec) + num_points(spec.axes)
@@ -42,7 +45,9 @@ def _count_scalar_operations(spec: KernelSpec) -> int:
     reduced = (
         num_points(node.vars) * num_points(node.axes) for node in nodes if isinstance(node, Reduce)
     )
-    return sum(min(num_points(node.vars), _count_points(spec)) for node in computed) + sum(reduced)
+    points = _count_points(spec)
+    counts = Counter(num_points(node.vars) for node in computed)
+    return sum(k * minimum(count, points) for count, k in counts.items()) + sum(reduced)
 
 
 def count_bytes(spec: KernelSpec, length_of: Callable[[Any], int]) -> int:
@@ -52,10 +57,10 @@ def count_bytes(spec: KernelSpec, length_of: Callable[[Any], int]) -> int:
     accesses += [(store, store.value.type) for store in spec.stores]
     points, reached = _count_points(spec), dict[tuple[Any, int], list[tuple[Expr, int]]]()
     for x, dtype in accesses:
-        count = min(points, _count_reached(x.offset.vars, x.predicate, gathers))
+        count = minimum(points, _count_reached(x.offset.vars, x.predicate, gathers))
         reached.setdefault((x.buffer, dtype.bytes), []).append((x.offset, count))
     return sum(
-        size * min(_count_distinct(each), length_of(buffer))
+        size * minimum(_count_distinct(each), length_of(buffer))
         for (buffer, size), each in reached.items()
     )
 
@@ -66,27 +71,32 @@ def _count_reached(axes: frozenset[Var], predicate: Predicate, gathers: Mapping[
     A gather reaches one row for each of its indices, or else its whole table. A check leaves only
     a share, as it does for each part of a concat.
     """
-    shares = (_measure_passing_share(check) for check in predicate if check.index.vars <= axes)
-    count = math.ceil(num_points(axes) * math.prod(shares))
+    shares = [_measure_passing_share(check) for check in predicate if check.index.vars <= axes]
+    passing, whole = (math.prod(share[i] for share in shares) for i in range(2))
+    count = -(-num_points(axes) * passing // whole)
     if not (gathered := axes & gathers.keys()):
         return count
     indexed = (axes - gathered).union(*(gathers[axis].position.vars for axis in gathered))
     others = {axis: node for axis, node in gathers.items() if axis not in gathered}
-    return min(count, _count_reached(indexed, predicate, others))
+    return minimum(count, _count_reached(indexed, predicate, others))
 
 
-def _measure_passing_share(check: RangeCheck) -> Fraction:
-    """Return the share of its index's range that a check lets through."""
+def _measure_passing_share(check: RangeCheck) -> tuple[int, int]:
+    """Return how many values of its index's range a check lets through, and how many there are."""
     low, high = check.index.bounds
-    return Fraction(max(0, min(high + 1, check.limit) - max(low, 0)), high + 1 - low)
+    return maximum(0, minimum(high + 1, check.limit) - maximum(low, 0)), high + 1 - low
 
 
 def _count_distinct(reached: list[tuple[Expr, int]]) -> int:
     """Accesses with the same steps from the same start, as a softmax has, count once."""
-    by_count = sorted(reached, key=lambda pair: pair[1])
-    patterns = {(x.constant, *sorted(k for _, k in x.terms)): count for x, count in by_count}
-    low, high = min(x.bounds[0] for x, _ in reached), max(x.bounds[1] for x, _ in reached)
-    return min(sum(patterns.values()), high - max(low, 0) + 1)
+    by_count = sorted(reached, key=lambda pair: measure_magnitude(pair[1]))
+    patterns = {
+        (x.constant, *sorted((k for _, k in x.terms), key=measure_magnitude)): count
+        for x, count in by_count
+    }
+    lows, highs = zip(*(x.bounds for x, _ in reached))
+    span = reduce(maximum, highs) - maximum(reduce(minimum, lows), 0) + 1
+    return minimum(sum(patterns.values()), span)
 
 
 def _count_points(spec: KernelSpec) -> int:
@@ -95,6 +105,5 @@ def _count_points(spec: KernelSpec) -> int:
         return num_points(spec.kept + spec.outputs) * math.prod(taps.count for taps in spec.taps)
     axes = set(spec.axes)
     reductions = scalar.find_reductions(spec.roots)
-    return max(
-        [num_points(axes), *(num_points(r.vars & axes) * num_points(r.axes) for r in reductions)]
-    )
+    counts = (num_points(r.vars & axes) * num_points(r.axes) for r in reductions)
+    return reduce(maximum, counts, num_points(axes))

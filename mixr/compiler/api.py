@@ -10,9 +10,12 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp
 
 from mixr import plugins, targets
+from mixr.algebra import sizes
 from mixr.backends import codegen
-from mixr.compiler.lowering import apply_user_passes, compile_function, make_program
+from mixr.compiler.lowering import apply_user_passes, compile_function, fix_symbols, make_program
 from mixr.compiler.ranges import Dims, read_dims
+from mixr.compiler.sources import GraphSource
+from mixr.compiler.specialization import SpecializingProgram
 from mixr.dialects import functions, products, signature
 from mixr.dialects.dims import read_ranges, write_ranges
 from mixr.dialects.multiprocessors import apply_multiprocessors
@@ -21,6 +24,8 @@ from mixr.dialects.syntax import get_attr, location_of
 from mixr.frontend import mlir
 from mixr.runtime import gpu, saved
 from mixr.runtime.executable import Executable
+from mixr.runtime.input_shapes import InputShapes, Shape, check_shape
+from mixr.runtime.plan import read_signature
 from mixr.runtime.program import Program
 from mixr.support.errors import Error, report_resource_errors
 from mixr.transforms.graph.precision import check_request
@@ -54,18 +59,20 @@ def compile(
         raise Error("shapes must be a dict of shapes by input name")
     codegen.warm_up()
     if is_model(source):
-        from mixr.compiler.specialization import ModelCompiler
+        from mixr.compiler.models import ModelSource
         from mixr.frontend.onnx import Model
 
-        compiler = ModelCompiler(Model(source), chip, simulate, precision, keep, user_passes)
-        return compiler.make_program(shapes)
+        settings = chip, simulate, precision, keep, user_passes
+        return ModelSource(Model(source), shapes, dims, *settings).make_program()
     products.keep_in_module(module := read_source(cast(Source, source)), keep)
-    chosen = functions.select(module, function)
-    check_shapes(chosen, shapes)
-    stated = read_ranges(chosen)
-    if given := read_dims(dims, {name: name for name in stated}):
-        write_ranges(chosen, stated | given)
+    chosen = apply_shapes(functions.select(module, function), shapes, dims)
     chip = choose_target(chosen, target)
+    graph = functions.find_compiled_function(chosen)
+    if functions.is_graph(graph) and (ranges := read_ranges(graph)):
+        tensors = read_signature(graph, count := len(graph.args))
+        settings = chip, simulate, (), precision, user_passes
+        opened = GraphSource(lambda: chosen, tensors[:count], tensors[count:], ranges, *settings)
+        return SpecializingProgram(opened, compiles_now=True)
     chosen = apply_user_passes(chosen, user_passes, chip)
     return compile_function(chosen, chip, simulate, (), precision)
 
@@ -92,7 +99,14 @@ def read_saved(path: Source, simulate: bool) -> Executable:
 
 
 def open_executable(found: Executable, simulate: bool) -> Program:
-    if simulate and found.target.name != "cpu":
+    """Make a program of a saved one. With symbols, its graph serves the sizes that it does not fit."""
+    plan, simulate = found.plan, simulate and found.target.name != "cpu"
+    if plan.ranges and found.graph_text:
+        settings = plan.ranges, found.target, simulate, found.weights
+        source = GraphSource(lambda: found.graph, plan.arguments, plan.results, *settings)
+        general = None if simulate else make_program(found, None, source.resources)
+        return SpecializingProgram(source, general, compiles_now=True)
+    if simulate:
         return compile_function(found.graph, found.target, True, found.weights)
     return make_program(found)
 
@@ -103,13 +117,34 @@ def is_model(source: object) -> bool:
     return type(source).__name__ == "ModelProto"
 
 
-def check_shapes(function: FuncOp, shapes: Mapping[str, Sequence[int]]) -> None:
-    """Refuse shapes other than those that an MLIR function declares, since they are static."""
+def apply_shapes(
+    function: FuncOp, shapes: Mapping[str, Sequence[int]], dims: Dims | None = None
+) -> FuncOp:
+    """Give an MLIR function the ranges in `dims`, and return it with the symbols that `shapes` fix."""
+    graph = functions.find_compiled_function(function)
+    stated = read_ranges(graph)
+    if given := read_dims(dims, {name: name for name in stated}):
+        if functions.is_lowered(graph):  # Its kernels rely on the ranges that it has.
+            message = f"@{functions.name_of(graph)} is lowered already, so its ranges are fixed"
+            raise Error(message, location_of(graph))
+        write_ranges(graph, stated | given)
+    return fix_symbols(function, check_shapes(function, shapes))
+
+
+def check_shapes(function: FuncOp, shapes: Mapping[str, Sequence[int]]) -> dict[str, int]:
+    """Refuse shapes that an MLIR function does not take. Return the values that they give symbols."""
     declared = dict(zip(signature.input_names(function), functions.argument_types(function)))
+    opened: dict[str, Shape] = {}
     for name, shape in shapes.items():
-        if name not in declared or not np.array_equal(declared[name].shape, shape):
+        if name in declared and sizes.is_symbolic(*declared[name].shape):
+            opened[name] = check_shape(shape, name)
+        elif name not in declared or not np.array_equal(declared[name].shape, shape):
             listed = ", ".join(f"{name} is {type.brief}" for name, type in declared.items())
             raise Error(f"cannot give '{name}' the shape {shape}: {listed}", location_of(function))
+    try:
+        return InputShapes([*opened], [declared[x].shape for x in opened]).solve([*opened.values()])
+    except Error as error:
+        raise error.at(location_of(function)) from None
 
 
 def choose_target(function: FuncOp, name: str) -> targets.Target:

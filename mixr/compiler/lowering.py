@@ -1,15 +1,17 @@
 """Lower one function to a program, or find that program in the cache."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from xdsl.dialects.builtin import ModuleOp, StringAttr
 from xdsl.dialects.func import FuncOp
 from xdsl.passes import ModulePass
 
 from mixr import plugins, targets
+from mixr.algebra import sizes
 from mixr.backends.codegen import compile_kernels, defer_kernels
 from mixr.compiler import cache
-from mixr.dialects import dims, functions, products
+from mixr.dialects import functions, products
 from mixr.dialects.multiprocessors import record_multiprocessors
 from mixr.dialects.nests import is_nest
 from mixr.dialects.references import seal_references
@@ -19,12 +21,17 @@ from mixr.runtime.arrays import Array
 from mixr.runtime.executable import Executable
 from mixr.runtime.plan import read_plan
 from mixr.runtime.program import StaticProgram, device_of
+from mixr.runtime.resources import Resources
 from mixr.runtime.symbolic import SymbolicProgram
 from mixr.support.errors import Error
 from mixr.transforms import pipelines
 from mixr.transforms.graph.calls import add_reference, isolate_function
 from mixr.transforms.graph.precision import lower_precision, mark_unfit
+from mixr.transforms.graph.specialize import specialize_module
 from mixr.transforms.harness import set_arch
+
+Compiled = StaticProgram | SymbolicProgram
+"""One compile gives one of these, by whether its function has symbols."""
 
 
 def apply_user_passes(
@@ -37,10 +44,7 @@ def apply_user_passes(
     if not passes:
         return function
     source = functions.find_compiled_function(function)
-    module, copy = isolate_function(source)
-    if functions.is_graph(reference := isolate_function(functions.find_reference(source))[1]):
-        add_reference(copy, reference.clone(), functions.SymbolNamer(module))
-        seal_references(module)
+    module, copy, has_reference = _copy_with_reference(source)
     set_arch(copy, target.name)  # The passes may include `schedule`, which reads all of these.
     record_multiprocessors(copy, target)
     if perf_config:
@@ -50,9 +54,30 @@ def apply_user_passes(
     result = functions.select(module, name if name in functions.symbols_by_name(module) else None)
     if functions.tensor_signature(result) != functions.tensor_signature(source):
         raise Error(f"the passes changed the signature of @{name}", location_of(source))
-    if functions.is_graph(reference) and functions.find_reference(result) is result:
+    if has_reference and functions.find_reference(result) is result:
         raise Error(f"the passes parted @{name} from its reference", location_of(source))
     return functions.find_compiled_function(result)
+
+
+def _copy_with_reference(source: FuncOp) -> tuple[ModuleOp, FuncOp, bool]:
+    """Copy a function into a new module. Also return whether its sealed reference is beside it."""
+    module, copy = isolate_function(source)
+    reference = isolate_function(functions.find_reference(source))[1]
+    if has_reference := functions.is_graph(reference):
+        add_reference(copy, reference.clone(), functions.SymbolNamer(module))
+        seal_references(module)
+    return module, copy, has_reference
+
+
+def fix_symbols(function: FuncOp, values: sizes.Values) -> FuncOp:
+    """Return a copy of a graph, beside its reference, with numbers in place of some symbols."""
+    if not values:
+        return function
+    source = functions.find_compiled_function(function)
+    is_own_reference = functions.find_reference(source) is source
+    module = (isolate_function if is_own_reference else _copy_with_reference)(source)[0]
+    specialize_module(module, values)
+    return functions.select(module, functions.name_of(source))
 
 
 def compile_function(
@@ -62,8 +87,12 @@ def compile_function(
     weights: Sequence[Array] = (),
     precision: str | None = None,
     perf_config: str | None = None,
-) -> StaticProgram:
-    """Finish whatever lowering is left. The module that holds the function stays as it is."""
+    resources: Resources | None = None,
+) -> Compiled:
+    """Finish whatever lowering is left. The module that holds the function stays as it is.
+
+    Programs that are given the same `resources` share their equal weights, and their workspace.
+    """
     source = functions.find_compiled_function(function)
     functions.argument_types(source)
     if is_nest(source):
@@ -88,21 +117,19 @@ def compile_function(
     text = _print_graph(function, reference) if is_graph else ""
     # The simulator runs the loop nests, which the cache does not keep.
     entry = None
-    if text and not simulate and not dims.find_symbols(function):
+    if text and not simulate:
         entry = cache.find_entry(text + _expand_plugin_ops(module), len(weights), target)
     if entry and (found := cache.fetch(entry, weights)):
-        return make_program(found)
+        return make_program(found, None, resources)
 
     record_multiprocessors(function, target)
     pipelines.run(pipelines.build_lowering_passes(target.name), module)
     plan, nests = read_plan(function, weights)
     kernels = (defer_kernels if simulate else compile_kernels)(nests, target)
     made = Executable(target, plan, kernels, text, len(weights))
-    if plan.ranges:
-        return SymbolicProgram(made, nests if simulate else None)  # pyright: ignore
     if entry:
         cache.store(entry, made)
-    return StaticProgram(made, nests) if simulate else make_program(made)
+    return make_program(made, nests if simulate else None, resources)
 
 
 def _expand_plugin_ops(module: ModuleOp) -> str:
@@ -134,9 +161,18 @@ def _print_graph(function: FuncOp, reference: FuncOp | None) -> str:
     return mlir.text_of(functions.top_module(function))
 
 
-def make_program(executable: Executable) -> StaticProgram:
+def make_program(
+    executable: Executable,
+    simulated: Sequence[FuncOp] | None = None,
+    resources: Resources | None = None,
+) -> Compiled:
     """Wrap an executable. On the host this packs its weights, so that the first call need not."""
-    program = StaticProgram(executable)
-    if executable.target.name == "cpu" and executable.plan.init_launches:
-        device_of(program)
+    plan = executable.plan
+    if resources:
+        constants = tuple(map(resources.constants.intern, plan.constants))
+        executable = replace(executable, plan=replace(plan, constants=constants))
+    kind = SymbolicProgram if plan.ranges else StaticProgram
+    program = kind(executable, simulated, resources)
+    if executable.target.name == "cpu" and plan.init_launches:
+        device_of(program._current)
     return program

@@ -1,147 +1,228 @@
-"""Compile ONNX models. One with open shapes has to wait for its inputs before it can compile."""
+"""A program with open axes compiles once for all sizes, and again only for what that cannot serve.
 
-import operator
+There are three such cases. A node needs a number for some symbols, which are then fixed at each
+call's values. The values of an input decide a shape. Or the program for all sizes does not hold at one
+call's sizes, and that call gets a static program.
+"""
+
 import os
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
-from xdsl.passes import ModulePass
+from mixr.algebra import sizes
+from mixr.algebra.hints import SizeRange
+from mixr.algebra.sizes import NeedsStatic, Unfit
+from mixr.compiler.lowering import Compiled
+from mixr.compiler.sources import Source
+from mixr.runtime.input_shapes import InputShapes, Shape
+from mixr.runtime.program import StaticProgram
+from mixr.runtime.symbolic import OpenProgram, bind_sizes, ranges_of
+from mixr.runtime.tensor_info import TensorInfo
+from mixr.support import forks
+from mixr.support.errors import Error, note
+from mixr.support.lru import LruCache
 
-from mixr import plugins, targets
-from mixr.compiler.lowering import apply_user_passes, compile_function
-from mixr.frontend.onnx import Model, NeedsValues, import_model
-from mixr.frontend.onnx.model import Shapes
-from mixr.frontend.onnx.node_names import find_kept_nodes
-from mixr.runtime.arrays import Array, as_host_array, describe
-from mixr.runtime.program import Program, StaticProgram, expect_count
-from mixr.support import forks, memory
-from mixr.support.errors import Error, report_resource_errors
+MAX_PROGRAMS = 32
 
-
-@dataclass(frozen=True)
-class ModelCompiler:
-    """A model compiler holds a model with all the settings of `mixr.compile` but its shapes."""
-
-    model: Model
-    target: targets.Target
-    simulate: bool
-    precision: str | None
-    keep: Sequence[str]
-    passes: Sequence[ModulePass]
-
-    def make_program(self, shapes: Shapes) -> Program:
-        """Compile now if every shape is known, and otherwise on first use."""
-        find_kept_nodes(self.model, self.keep)  # An unknown name is refused now.
-        fixed = self.model.resolve(shapes)
-        if len(fixed) < len(self.model.inputs):
-            return SpecializingProgram(self, shapes, set())
-        try:
-            return self.compile(fixed, {})
-        except NeedsValues as need:
-            return SpecializingProgram(self, shapes, set(need.names))
-
-    @report_resource_errors()
-    @plugins.report_errors()
-    def compile(self, shapes: Shapes, values: Mapping[str, Array]) -> StaticProgram:
-        function, weights = import_model(self.model, shapes, values, self.keep)
-        function = apply_user_passes(function, self.passes, self.target)
-        return compile_function(function, self.target, self.simulate, weights, self.precision)
+Causes = Mapping[str, str]
+"""Each symbol that has to be fixed maps to the reason, which names a node."""
 
 
-class SpecializingProgram(Program):
-    """This program compiles for each new set of shapes, and of input values that decide a shape."""
+class _NeedsCall(Error):
+    """What is asked for depends on the inputs of a call."""
 
-    def __init__(self, compiler: ModelCompiler, fixed_shapes: Shapes, shape_inputs: set[str]):
-        self._compiler, self._model = compiler, compiler.model
-        self._inputs, self._fixed_shapes = compiler.model.inputs, fixed_shapes
-        self._shape_inputs = shape_inputs
-        """The values of these inputs are known to decide a shape."""
-        self._programs: dict[Any, StaticProgram] = {}
-        self._latest: StaticProgram | None = None
-        self._lock = forks.ForkSafeLock()
 
-    @property
-    def _static(self) -> StaticProgram:
-        if self._latest is None:
-            raise Error(
-                "this model compiles when it first sees its inputs: run it, or give shapes="
-            )
-        return self._latest
+class SpecializingProgram(OpenProgram):
+    """This program finds or compiles the one that serves each call."""
 
-    def _specialize(self, inputs: Sequence[Any]) -> StaticProgram:
-        expect_count(inputs, self.input_names, "inputs")
-        given = dict(zip(self.input_names, inputs))
-        shapes = {name: _read_shape(x, name) for name, x in given.items()}
-        for name, fixed in self._fixed_shapes.items():
-            if shapes[name] != tuple(fixed):
-                raise Error(
-                    f"input '{name}' must have shape {tuple(fixed)}, but has {shapes[name]}"
-                )
-        with self._lock:
-            while True:
-                try:
-                    program = self._latest = self._find_or_compile(shapes, given)
-                    return program
-                except NeedsValues as need:
-                    self._shape_inputs |= need.names
-
-    def _find_or_compile(self, shapes: Shapes, given: Mapping[str, Any]) -> StaticProgram:
-        values = {
-            each.name: _copy_to_host(given[each.name], each)
-            for each in self._inputs
-            if each.name in self._shape_inputs
-        }
-        key = tuple(shapes.values()), tuple((name, x.tobytes()) for name, x in values.items())
-        if key not in self._programs:
-            self._programs[key] = self._compiler.compile(self._model.resolve(shapes), values)
-        return self._programs[key]
+    def __init__(self, source: Source, general: Compiled | None = None, compiles_now: bool = False):
+        super().__init__()
+        self._source, self._general = source, general
+        """The general program has no symbol fixed. Unlike the others, it is never dropped."""
+        self._programs = LruCache[Compiled](MAX_PROGRAMS)
+        self._causes = LruCache[Causes](MAX_PROGRAMS)
+        """These are known by the key of the open shapes."""
+        self._latest_values: sizes.Values = {}
+        self._noted, self._lock = set[str](), forks.ForkSafeLock()
+        if compiles_now:
+            with suppress(_NeedsCall):
+                self._find_general()
 
     @property
     def target(self) -> str:
-        return self._compiler.target.name
+        return self._source.target.name
 
     @property
     def input_names(self) -> list[str]:
-        return [each.name for each in self._inputs]
+        return list(self._source.input_names)
 
     @property
     def output_names(self) -> list[str]:
-        return [each.name for each in self._model.graph.output]
-
-    def __call__(self, *inputs: Any) -> list[Array]:
-        try:  # Shapes that it has met before need only a look-up.
-            program = self._latest = self._programs[tuple([x.shape for x in inputs]), ()]
-        except (AttributeError, KeyError, TypeError):
-            program = self._specialize(inputs)
-        return program(*inputs)
-
-    def launch(self, inputs: Sequence[Any], outputs: Sequence[Any], stream: Any = 0) -> None:
-        self._specialize(inputs).launch(inputs, outputs, stream)
+        return list(self._source.output_names)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        cause = "give shapes="
-        if self._shape_inputs:
-            cause = f"the values of {', '.join(sorted(self._shape_inputs))} decide its shapes"
-        raise Error(f"only a program with fixed shapes can be saved: {cause}")
+        try:
+            general = self._find_general()
+        except _NeedsCall as error:
+            raise Error(f"this program cannot be saved: {error}") from None
+        general.save(path)
 
+    def _describe(self) -> tuple[list[TensorInfo], list[TensorInfo]]:
+        try:
+            return self._find_general()._describe()
+        except _NeedsCall:
+            return self._source.describe()
 
-def _read_shape(given: Any, name: str) -> tuple[int, ...]:
-    """Return an input's shape without converting it, which a device tensor would refuse."""
-    try:
-        return tuple(map(operator.index, given.shape))
-    except (AttributeError, TypeError):
-        return as_host_array(given, f"input '{name}'").shape
+    @property
+    def _static(self) -> StaticProgram:
+        return self._latest or self._find_to_inspect()._static
 
+    @property
+    def _template(self) -> StaticProgram:
+        program = self._find_to_inspect()
+        return program._template if isinstance(program, OpenProgram) else program
 
-def _copy_to_host(given: Any, wanted: Any) -> Array:
-    try:
-        array = as_host_array(given, f"input '{wanted.name}'")
-    except Error:
-        raise Error(f"input '{wanted.name}' decides a shape, so it must be a host array") from None
-    if array.dtype != wanted.dtype.numpy:
-        raise Error(
-            f"input '{wanted.name}' must be {wanted}, but is {describe(array.shape, array.dtype)}"
+    def _find_to_inspect(self) -> Compiled:
+        try:
+            return self._find(self._get_declared(), self._guess_values(), None)[0]
+        except _NeedsCall as error:
+            message = f"this model compiles when it first sees its inputs, so run it: {error}"
+            raise Error(message) from None
+
+    def _find_ranges(self) -> dict[str, SizeRange]:
+        try:
+            program, _ = self._find(declared := self._get_declared(), self._guess_values(), None)
+        except _NeedsCall:
+            return {}
+        values, fixed = self._guess_values(), self._causes.get(declared.key) or {}
+        return {name: SizeRange(*[values[name]] * 3) for name in fixed} | ranges_of(program)
+
+    def _bind(self, values: sizes.Values) -> StaticProgram:
+        self._get_declared().check_ranges(values, self._source.limits)
+        program, _ = self._find(self._get_declared(), {**self._guess_values(), **values}, None)
+        return bind_sizes(program, values)
+
+    def _guess_values(self) -> dict[str, int]:
+        typical = {name: each.typical for name, each in self._source.ranges.items()}
+        return typical | dict(self._latest_values)
+
+    def _get_declared(self) -> InputShapes:
+        if self._source.inputs is None:
+            raise _NeedsCall("the rank of an input is unknown; give shapes=")
+        return self._source.inputs
+
+    def _find_general(self) -> Compiled:
+        return self._general or self._find(self._get_declared(), None, None)[0]
+
+    def _select(self, shapes: tuple[Shape, ...], inputs: Sequence[Any] | None) -> StaticProgram:
+        declared, values = self._source.match(shapes)
+        declared.check_ranges(values, self._source.limits)
+        try:
+            declared.check_ranges(values, declared.least_ranges)
+            program = self._bind_call(*self._find(declared, values, inputs), shapes)
+        except Unfit as unfit:
+            try:
+                program = self._bind_call(*self._find(declared, values, inputs, is_static=True), shapes)
+            except Unfit as error:
+                raise Error(error.message, error.location) from None
+            self._note_once(f"{unfit.message}; each such call compiles for its own shapes", "unfit")
+        if declared is not self._source.inputs and self._source.inputs:
+            self._note_once("axes of one name have different lengths, so they count as two")
+        else:
+            self._latest_values = values
+        return program
+
+    def _bind_call(self, compiled: Compiled, data: Hashable, shapes: tuple[Shape, ...]) -> StaticProgram:
+        """Bind a program to a call's shapes, and remember that for calls with the same `data`."""
+        key = (shapes, data) if data else shapes
+        if (program := self._calls.get(key)) is None:
+            self._calls.put(key, program := compiled._fit(shapes))
+        return program
+
+    def _find(
+        self,
+        declared: InputShapes,
+        values: sizes.Values | None,
+        inputs: Sequence[Any] | None,
+        is_static: bool = False,
+    ) -> tuple[Compiled, Hashable]:
+        """Return the program for a call, and the data of its inputs that the program depends on.
+
+        Without the symbols' values or the inputs, this raises `_NeedsCall` if it needs them.
+        """
+        causes: Causes = dict.fromkeys(declared.symbols, "") if is_static else {}
+        while True:
+            causes = {**(self._causes.get(declared.key) or {}), **causes}
+            fixed, arrays = self._read_call(causes, values, inputs)
+            data = tuple((name, x.shape, x.tobytes()) for name, x in arrays.items())
+            key = declared.key, tuple(fixed.items()), data
+            is_general = declared is self._source.inputs and not fixed and not data
+            if program := self._general if is_general else self._programs.get(key):
+                return program, data
+            with self._lock:
+                if self._is_outdated(declared, causes, arrays, key, is_general):
+                    continue
+                try:
+                    program = self._source.compile(declared, fixed, arrays)
+                except NeedsStatic as need:
+                    causes = _add_cause(causes, need, declared)
+                    if not fixed and not data:  # Otherwise the fault may lie with this call alone.
+                        self._causes.put(declared.key, causes)
+                    continue
+                if program is None:
+                    continue
+                if is_general:
+                    self._general = program
+                elif self._programs.put(key, program):
+                    self._calls.clear()  # Some of these keep the dropped program alive.
+                if not is_static:
+                    self._causes.put(declared.key, causes)
+                    self._note_causes(causes)
+                return program, data
+
+    def _is_outdated(
+        self,
+        declared: InputShapes,
+        causes: Causes,
+        arrays: Mapping[str, Any],
+        key: Hashable,
+        is_general: bool,
+    ) -> bool:
+        """Tell whether another thread has compiled, or learned more, while this one waited."""
+        return (
+            bool(self._general if is_general else self._programs.get(key))
+            or not (self._causes.get(declared.key) or {}).keys() <= causes.keys()
+            or arrays.keys() != self._source.shape_inputs
         )
-    memory.require(2 * array.nbytes, f"keeping the values of '{wanted.name}'")
-    return array.copy()
+
+    def _read_call(
+        self, causes: Causes, values: sizes.Values | None, inputs: Sequence[Any] | None
+    ) -> tuple[dict[str, int], dict[str, Any]]:
+        """Return the values of the symbols that are fixed, and of the inputs that decide a shape."""
+        if inputs is None and (names := self._source.shape_inputs):
+            raise _NeedsCall(f"the values of {', '.join(sorted(names))} decide its shapes")
+        if values is None and causes:
+            listed = ", ".join(sorted(causes))
+            raise _NeedsCall(f"{next(iter(causes.values()))}; give shapes= that fix {listed}")
+        fixed = {name: values[name] for name in sorted(causes)} if values else {}
+        return fixed, self._source.read_shape_inputs(inputs or ())
+
+    def _note_causes(self, causes: Causes) -> None:
+        for cause in dict.fromkeys(causes.values()):
+            names = " and ".join(name for name in causes if causes[name] == cause)
+            self._note_once(f"{cause}; each new value of {names} compiles again", cause)
+
+    def _note_once(self, message: str, kind: str | None = None) -> None:
+        if (kind := kind or message) not in self._noted:
+            self._noted.add(kind)
+            note(message)
+
+
+def _add_cause(causes: Causes, need: NeedsStatic, declared: InputShapes) -> Causes:
+    """Add the symbols that something needs as numbers. If it names none that is open, that is all."""
+    left = [name for name in declared.symbols if name not in causes]
+    if not left:
+        raise Error(need.message, need.location) from None
+    cause = f"{need.location}: {need.message}" if need.location else need.message
+    return {**causes, **dict.fromkeys([x for x in left if x in need.symbols] or left, cause)}

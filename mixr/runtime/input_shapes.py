@@ -4,9 +4,11 @@ Each open axis gives an equation, such as `past + S = 9`. A symbol is solved fro
 it is the only unknown. Where there is none, one equation eliminates it from the others.
 """
 
+import operator
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from mixr.algebra import sizes
 from mixr.algebra.hints import SizeRange
@@ -28,6 +30,14 @@ class _Step(NamedTuple):
     factor: int
     rest: int
     place: _Place
+
+
+def check_shape(given: Any, name: str) -> Shape:
+    """Return the shape that a user gives for an input as a tuple, and refuse anything else."""
+    with suppress(TypeError):
+        if min(shape := tuple(map(operator.index, given)), default=0) >= 0:
+            return shape
+    raise Error(f"the shape of input '{name}' must be a tuple of lengths, but is {given!r}")
 
 
 def format_size(size: int) -> str:

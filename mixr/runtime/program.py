@@ -19,7 +19,7 @@ from mixr.runtime.binding import Binder
 from mixr.runtime.device import Device
 from mixr.runtime.executable import Executable
 from mixr.runtime.gpu import find_card
-from mixr.runtime.input_shapes import InputShapes, Shape
+from mixr.runtime.input_shapes import InputShapes, Shape, check_shape
 from mixr.runtime.plan import Plan
 from mixr.runtime.resources import Resources
 from mixr.runtime.tensor_info import TensorInfo
@@ -107,7 +107,7 @@ class Program(ABC):
     def infer_outputs(self, *shapes: Sequence[int]) -> list[TensorInfo]:
         """Return the outputs of a call whose inputs have these shapes, with numbers for all lengths."""
         expect_count(shapes, names := self._names[0], "inputs")
-        return self._select(tuple(map(_check_shape, shapes, names)), None).outputs
+        return self._select(tuple(map(check_shape, shapes, names)), None).outputs
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
         """Run the program on a dict of inputs by name, and return a dict of outputs by name."""
@@ -292,13 +292,6 @@ def specialize(program: Program, inputs: Sequence[Any]) -> Program:
 def require_call_memory(program: Program) -> None:
     """Raise OutOfMemory if the host has no room for the results and workspace of one call."""
     program._static._require_memory()
-
-
-def _check_shape(given: Any, name: str) -> Shape:
-    with suppress(TypeError):
-        if min(shape := tuple(map(operator.index, given)), default=0) >= 0:
-            return shape
-    raise Error(f"the shape of input '{name}' must be a tuple of lengths, but is {given!r}")
 
 
 def expect_count(given: Sequence[Any], names: Sequence[str], role: str) -> None:

@@ -65,10 +65,10 @@ class StandIn:
 def hip(monkeypatch):
     stand_in, made = StandIn(), GpuDevice.__init__
 
-    def noting(device, plan, kernels, card):
+    def noting(device, binder, kernels, *others):
         stand_in.kernels += kernels
         stand_in.emulated |= {kernel: Emulated(kernel) for kernel in kernels}
-        made(device, plan, kernels, card)
+        made(device, binder, kernels, *others)
 
     monkeypatch.setattr(GpuDevice, "__init__", noting)
     monkeypatch.setattr(Cuda, "load", lambda: None)

@@ -49,7 +49,8 @@ print(status, results)
 """
 PLACES = {
     "compiling a new shape": """
-        linger_in(mixr.compiler.specialization, "compile_function")
+        import mixr.compiler.models
+        linger_in(mixr.compiler.models, "compile_function")
     """,
     "waiting for LLVM": """
         linger_in(mixr.support.workers.Worker, "request")

@@ -19,7 +19,8 @@ SIGNATURES = {
     "simulate=False, seed=0, atol=None, rtol=None, rms=None, expected=None, against=(), keep=(), "
     "passes=()",
 }
-MEMBERS = "input_names kernels launch output_names run save target workspace_bytes"
+MEMBERS = "infer_outputs input_names inputs kernels launch output_names outputs run save target"
+MEMBERS += " workspace_bytes"
 COMMON = "target function inputs fill0 fill1 input-dim precision fp16 bf16 tf32 seed perf-config tuning json"
 COMMON += " keep load passes"
 FLAGS = {

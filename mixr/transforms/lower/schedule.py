@@ -3,6 +3,7 @@
 import re
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
+from fractions import Fraction
 from functools import partial
 
 from xdsl.context import Context
@@ -118,7 +119,7 @@ class Scheduler:
                     continue
                 sources += each.host_ops
                 buffers = {host.buffer_behind(argument) for argument in each.builder.arguments}
-                steps.append((each, {"bytes": hints.hint(sum(map(host.buffer_bytes, buffers)))}))
+                steps.append((each, {"bytes": sum(map(host.buffer_bytes, buffers))}))
 
         launches: list[Operation] = []
         first_name = self.names.make_unique(f"{self._stem}_{suffix}")
@@ -172,12 +173,19 @@ def _limit_buffers(arguments: Iterable[SSAValue], target: targets.Target) -> lis
 def _count_work(spec: KernelSpec, scheduled: ScheduledKernel) -> dict[str, int | str]:
     """Return the facts of a launch from which reports draw its roofline."""
     has_doubles = any(node.type is f64 for node in scalar.walk(spec.roots))
-    spec = hints.at_hints(spec)
-    return {
-        "operations": int(work.count_operations(spec) * scheduled.work_fraction),
-        "bytes": work.count_bytes(spec, lambda buffer: hints.hint(length_of(buffer.type))),
-        "unit": scheduled.unit or ("f64" if has_doubles else "f32"),
-    }
+    try:
+        operations = work.count_operations(spec)
+        moved = work.count_bytes(spec, lambda buffer: length_of(buffer.type))
+    except Error:  # The counts have no closed form, so they are those of typical sizes.
+        operations = work.count_operations(spec := hints.at_hints(spec))
+        moved = work.count_bytes(spec, lambda buffer: hints.hint(length_of(buffer.type)))
+    if sizes.is_symbolic(operations):
+        share = Fraction(scheduled.work_fraction).limit_denominator(1024)
+        operations = operations * share.numerator // share.denominator
+    else:
+        operations = int(operations * scheduled.work_fraction)
+    unit = scheduled.unit or ("f64" if has_doubles else "f32")
+    return {"operations": operations, "bytes": moved, "unit": unit}
 
 
 @dataclass
