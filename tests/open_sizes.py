@@ -2,6 +2,8 @@
 
 import mixr
 from mixr.algebra.sizes import symbol
+from mixr.compiler.api import choose_target
+from mixr.compiler.lowering import compile_function
 from mixr.dialects import dims, functions
 from mixr.frontend import mlir
 from mixr.frontend.graph_builder import GraphBuilder
@@ -22,7 +24,9 @@ def write_graph(build, ranges=None, **attributes):
 
 
 def compile_open(build, target="cpu", simulate=True, ranges=None, **attributes):
-    return mixr.compile(write_graph(build, ranges, **attributes), target, simulate=simulate)
+    """Return the program for all sizes. What would make `mixr.compile` fall back raises here."""
+    function = functions.select(mlir.parse(write_graph(build, ranges, **attributes)))
+    return compile_function(function, choose_target(function, target), simulate)
 
 
 def check_sizes(program, *values):

@@ -52,11 +52,15 @@ class ModelSource(Source):
         self._precision, self._keep, self._passes = precision, keep, passes
         self.input_names = [each.name for each in model.inputs]
         self.output_names = [each.name for each in model.graph.output]
-        self._declared = find_open_shapes(model, shapes)
+        self.limits = self._limits = read_dims(dims, name_dims(model))
+        may_be_zero = {name: sizes.symbol(name, not x.low) for name, x in self._limits.items()}
+        self._declared = {
+            name: tuple(sizes.substitute(n, may_be_zero) for n in shape)
+            for name, shape in find_open_shapes(model, shapes).items()
+        }
         self._fixed_shapes = {name: self._declared[name] for name in shapes}
         is_complete = len(self._declared) == len(self.input_names)
         self.inputs = self._wrap(self._declared) if is_complete else None
-        self.limits = self._limits = read_dims(dims, name_dims(model))
         guessed = guess_ranges(self._declared)
         self.ranges = {name: self._limits.get(name, each) for name, each in guessed.items()}
         self._loosened = LruCache[InputShapes](MAX_LOOSENED)
@@ -69,10 +73,10 @@ class ModelSource(Source):
 
     def make_program(self) -> Program:
         """Compile now if every shape is known or ranges are given, and otherwise on first use."""
+        program = None
         if self.inputs and not self.inputs.symbols:
-            if program := self.compile(self.inputs, {}, {}, is_shared=False):
-                return program
-        return SpecializingProgram(self, compiles_now=bool(self._limits))
+            program = self.compile(self.inputs, {}, {}, is_shared=False)
+        return program or SpecializingProgram(self, compiles_now=bool(self._limits))
 
     def match(self, shapes: tuple[Shape, ...]) -> tuple[InputShapes, dict[str, int]]:
         if self.inputs:
@@ -160,7 +164,9 @@ class ModelSource(Source):
 
     def read_shape_inputs(self, inputs: Sequence[Any]) -> dict[str, Array]:
         pairs = zip(self._model.inputs, inputs) if self.shape_inputs else ()
-        return {x.name: _copy_to_host(given, x) for x, given in pairs if x.name in self.shape_inputs}
+        return {
+            x.name: _copy_to_host(given, x) for x, given in pairs if x.name in self.shape_inputs
+        }
 
     def describe(self) -> tuple[list[TensorInfo], list[TensorInfo]]:
         shapes = {name: tuple(map(describe_size, shape)) for name, shape in self._declared.items()}

@@ -123,7 +123,9 @@ class SpecializingProgram(OpenProgram):
             program = self._bind_call(*self._find(declared, values, inputs), shapes)
         except Unfit as unfit:
             try:
-                program = self._bind_call(*self._find(declared, values, inputs, is_static=True), shapes)
+                program = self._bind_call(
+                    *self._find(declared, values, inputs, is_static=True), shapes
+                )
             except Unfit as error:
                 raise Error(error.message, error.location) from None
             self._note_once(f"{unfit.message}; each such call compiles for its own shapes", "unfit")
@@ -133,7 +135,9 @@ class SpecializingProgram(OpenProgram):
             self._latest_values = values
         return program
 
-    def _bind_call(self, compiled: Compiled, data: Hashable, shapes: tuple[Shape, ...]) -> StaticProgram:
+    def _bind_call(
+        self, compiled: Compiled, data: Hashable, shapes: tuple[Shape, ...]
+    ) -> StaticProgram:
         """Bind a program to a call's shapes, and remember that for calls with the same `data`."""
         key = (shapes, data) if data else shapes
         if (program := self._calls.get(key)) is None:

@@ -14,8 +14,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mixr.algebra import sizes
+from mixr.algebra.samples import format_values
 from mixr.algebra.sizes import Unfit
-from mixr.runtime.input_shapes import InputShapes, format_size, format_values
+from mixr.runtime.input_shapes import InputShapes, format_size
 from mixr.runtime.packings import Packing, Region, list_packings, region_of
 from mixr.runtime.plan import BufferSlice, Launch, Plan, TensorMapArgument, TensorSpec
 from mixr.runtime.size_table import SizeTable, list_assumptions
@@ -165,7 +166,9 @@ class Binder:
         self._slot_rows.append(self._table.add(size))
         return len(self._slot_rows) - 1
 
-    def _place_packings(self, repackings: list[Packing], launches: list[Launch]) -> list[_Repacking]:
+    def _place_packings(
+        self, repackings: list[Packing], launches: list[Launch]
+    ) -> list[_Repacking]:
         """Give each prepared buffer its base, and an offset from that or else a slot."""
         for base, packing in enumerate(self.packings, self._first_bases["prepared"]):
             for region, offset in packing.offsets.items():
@@ -200,7 +203,11 @@ class Binder:
             return self._first_bases[word.space] + word.number, self._table.add(word.offset), 0
         if self.plan.ranges and word.number not in self.workspace_slots:
             self.workspace_slots[word.number] = self._add_slot(word.end)
-        return WORKSPACE_BASE, self._table.add(word.offset), self.workspace_slots.get(word.number, 0)
+        return (
+            WORKSPACE_BASE,
+            self._table.add(word.offset),
+            self.workspace_slots.get(word.number, 0),
+        )
 
     def _tabulate_tensor(self, tensor: TensorSpec) -> list[int] | None:
         numbers = *tensor.shape, *tensor.strides, tensor.size
@@ -217,7 +224,9 @@ class Binder:
             return list(rows)
 
         def tabulate_launch(x: Launch) -> list[int]:
-            words = [word.count if isinstance(word, BufferSlice) else word for word in x.list_words()]
+            words = [
+                word.count if isinstance(word, BufferSlice) else word for word in x.list_words()
+            ]
             maps = [given for given in x.arguments if isinstance(given, TensorMapArgument)]
             extents = [n - 1 for given in maps for n in given.shape]  # TMA takes no empty tensor.
             return tabulate([*x.requires, *extents], [*words, *x.when, *x.requires])
@@ -230,7 +239,9 @@ class Binder:
 
     # ---- Once for a binding
 
-    def _choose_launches(self, is_negative: NDArray[Any], values: sizes.Values) -> NDArray[np.bool_]:
+    def _choose_launches(
+        self, is_negative: NDArray[Any], values: sizes.Values
+    ) -> NDArray[np.bool_]:
         """Return which launches run, and refuse values at which one of those would be wrong."""
         running = np.ones(len(self._order), np.bool_)
         running[self._when.owners[is_negative[self._when.numbers]]] = False
@@ -242,7 +253,9 @@ class Binder:
                 raise refuse_requirement(self._conditions[broken[0]], values)
         return running
 
-    def _lay_out(self, running: NDArray[np.bool_], numbers: Sequence[int]) -> tuple[Words, int, int]:
+    def _lay_out(
+        self, running: NDArray[np.bool_], numbers: Sequence[int]
+    ) -> tuple[Words, int, int]:
         """Return the offset of each slot, the bytes of the workspace, and those of all the slots."""
         is_used = running[self._uses.owners]
         slots, times = self._uses.numbers[is_used].tolist(), self._uses.owners[is_used].tolist()

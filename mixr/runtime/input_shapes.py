@@ -45,10 +45,6 @@ def format_size(size: int) -> str:
     return sizes.format_bare(sizes.drop_assumptions(size)).replace("?", "")
 
 
-def format_values(values: sizes.Values) -> str:
-    return ", ".join(f"{name} = {n}" for name, n in values.items())
-
-
 class InputShapes:
     """These are the names of a program's inputs, and their shapes, which may have symbols."""
 
@@ -151,7 +147,9 @@ class InputShapes:
         self, place: _Place, shapes: Sequence[Shape], problem: str, values: sizes.Values
     ) -> Unfit:
         size = self.shapes[place.input][place.axis]
-        known = [self._describe_value(x, values[x]) for x in sizes.find_symbols(size) if x in values]
+        known = [
+            self._describe_value(x, values[x]) for x in sizes.find_symbols(size) if x in values
+        ]
         return Unfit(
             f"axis {place.axis} of input '{self.names[place.input]}' has length "
             f"{shapes[place.input][place.axis]}, but must be {format_size(size)}, {problem}"

@@ -47,7 +47,9 @@ class Packing:
 
     @property
     def bytes(self) -> int:
-        return max((self.offsets[region] + size for region, size in self.regions.items()), default=0)
+        return max(
+            (self.offsets[region] + size for region, size in self.regions.items()), default=0
+        )
 
     def list_words(self, launch: Launch, constants: Sequence[int], start: int) -> list[int]:
         """Return the words of one of its launches, given the constants' addresses and its own."""

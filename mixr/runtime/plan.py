@@ -40,7 +40,9 @@ class TensorSpec:
     def of(name: str, type: Shaped) -> "TensorSpec":
         return TensorSpec(name, type.dtype, type.shape, type.strides, type.size)
 
-    def with_numbers(self, shape: tuple[int, ...], strides: tuple[int, ...], size: int) -> "TensorSpec":
+    def with_numbers(
+        self, shape: tuple[int, ...], strides: tuple[int, ...], size: int
+    ) -> "TensorSpec":
         """Return a symbolic tensor at one call's sizes."""
         bound = TensorSpec(self.name, self.dtype, shape, strides, size)
         if self.is_row_major:  # It is so at all sizes, which spares each call the proof.

@@ -80,5 +80,7 @@ def _check_buffers(plan: Plan, buffers: list[BufferSlice]) -> None:
         exists = buffer.number in room[buffer.space] and not sizes.is_below(buffer.count, 0)
         is_inside = exists and sizes.is_at_most(buffer.end, room[buffer.space][buffer.number])
         if buffer.space == "prepared" and buffer.count != 0:  # Each of these is placed alone.
-            is_inside &= prepared.setdefault((buffer.number, buffer.offset), buffer.end) == buffer.end
+            is_inside &= (
+                prepared.setdefault((buffer.number, buffer.offset), buffer.end) == buffer.end
+            )
         expect(is_inside, "a buffer is out of bounds")

@@ -1,10 +1,8 @@
 """A `Program` is a compiled function that users call, launch and save."""
 
-import operator
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -211,7 +209,9 @@ class StaticProgram(Program):
     def _require_memory(self) -> None:
         # The gaps in a result are never touched, so they take no memory.
         size = sum(min(t.count, t.size) * t.dtype.bytes for t in self._results)
-        self._resources.require_call_memory(size + (self.workspace_bytes if self._is_on_host else 0))
+        self._resources.require_call_memory(
+            size + (self.workspace_bytes if self._is_on_host else 0)
+        )
 
     @cached_property
     def _result_pools(self) -> list[arrays.ResultPool]:

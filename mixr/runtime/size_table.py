@@ -98,7 +98,9 @@ def read_rows(rows: Sequence[Row]) -> dict[int, int]:
         if kind == "sum":
             if not all(type(k) is int and len(factors) <= MAX_DEGREE for k, *factors in args):
                 raise ValueError("a size has a wrong term")
-            found[number] = sizes.sum_terms(([atoms[i] for i in factors], k) for k, *factors in args)
+            found[number] = sizes.sum_terms(
+                ([atoms[i] for i in factors], k) for k, *factors in args
+            )
         elif kind == "symbol":
             name, may_be_zero = args
             if not is_symbol_name(name):

@@ -21,6 +21,7 @@ from mixr.dialects.host.plan import (
     buffer_bytes,
     is_constant,
 )
+from mixr.dialects.host.verify_sizes import verify_symbols, verify_variants
 from mixr.dialects.simt.base import MAX_I32
 from mixr.dialects.syntax import dtype_of, get_attr, length_of, location_of
 from mixr.dialects.typed_op import blame, require, require_range
@@ -69,6 +70,8 @@ def _verify_plan(function: FuncOp, kernels: Mapping[str, _Kernel]) -> None:
                     op.kernel in kernels, f"names @{op.kernel}, but this module has no such kernel"
                 )
                 _verify_launch(op, kernels[op.kernel], function)
+    verify_symbols(function, ops, {name: kernel.function for name, kernel in kernels.items()})
+    verify_variants(function, ops, {name: kernel.writes for name, kernel in kernels.items()})
     _verify_arenas([op for op in ops if isinstance(op, LaunchOp)])
 
 

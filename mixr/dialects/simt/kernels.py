@@ -27,6 +27,7 @@ from mixr.dialects.simt.base import (
 from mixr.dialects.simt.core import ScratchOp
 from mixr.dialects.simt.nvidia import ClusterBarrierOp, HopperOp, cluster_size
 from mixr.dialects.simt.tma import TensorMapType, TmaLoadOp
+from mixr.dialects.sizes import SymbolicSizeAttr
 from mixr.dialects.syntax import dtype_of, get_attr, length_of, location_of, type_of
 from mixr.dialects.typed_op import blame, require, require_range
 from mixr.dtypes import f32, f64, i32, i64
@@ -96,7 +97,10 @@ def _verify_attributes(kernel: FuncOp) -> KernelInfo:
         given = kernel.attributes.get(name)
         if given is not None or name in _REQUIRED:
             what = "a string" if kind is StringAttr else "an integer"
-            require(isinstance(given, kind), f"needs {what} for {name}")
+            is_size = (
+                isinstance(given, SymbolicSizeAttr) and kind is IntegerAttr and name != THREADS
+            )
+            require(is_size or isinstance(given, kind), f"needs {what} for {name}")
     info = read_kernel_info(kernel)
     if isinstance(gpu := info.target, targets.Gpu):
         require_range(THREADS, info.threads, gpu.warp_size, MAX_THREADS, multiple_of=gpu.warp_size)

@@ -41,7 +41,10 @@ class _Arena:
         if not self.threads or setting != self.threads_setting:
             self.version += 1
             self.threads, self.threads_setting = choose_thread_count(), setting
-        for name, size in ("workspace", workspace_bytes), ("scratch", scratch_stride * self.threads):
+        for name, size in (
+            ("workspace", workspace_bytes),
+            ("scratch", scratch_stride * self.threads),
+        ):
             if size > (old_size := getattr(self, name).size):
                 self.version += 1
                 setattr(self, name, np.empty(0, np.uint8))  # The old memory goes first.
@@ -133,7 +136,9 @@ class CpuDevice(Device):
         for number, launch in packing.launches.items():
             listed = packing.list_words(launch, self._constants, address_of(data))[FIRST_PARAMETER:]
             words = (ctypes.c_uint64 * len(listed))(*listed)
-            step = np.array([self._entries[number], ctypes.addressof(words), launch.blocks], np.int64)
+            step = np.array(
+                [self._entries[number], ctypes.addressof(words), launch.blocks], np.int64
+            )
             arena.reserve(0, stride := _round_to_pages(launch.scratch_bytes))
             pool = pool_of(arena.threads)
             pool.run(pool.address, address_of(step), 1, address_of(arena.scratch), stride)
@@ -149,7 +154,9 @@ class CpuDevice(Device):
         frame = self._frames.get(arena)
         is_stale = arena.threads_setting != os.environ.get("MIXR_THREADS")
         if frame is None or frame.version != arena.version or is_stale:
-            frame = self._frames[arena] = _CallFrame(self.binding, self._entries, self._bases, arena)
+            frame = self._frames[arena] = _CallFrame(
+                self.binding, self._entries, self._bases, arena
+            )
         frame.bind(tensors)
         return frame
 

@@ -124,7 +124,9 @@ class Cuda(Driver):
         self, functions: Mapping[str, c_void_p], launches: Sequence[Launch]
     ) -> list[Enqueue]:
         # The maps of weights recur in every call, and those of the workspace in every layer.
-        map_count = sum(isinstance(x, TensorMapArgument) for each in launches for x in each.arguments)
+        map_count = sum(
+            isinstance(x, TensorMapArgument) for each in launches for x in each.arguments
+        )
         encode = lru_cache(2 * map_count)(self._encode_tensor_map)
         kernels = {name: _Kernel(self, function) for name, function in functions.items()}
         return [_Launcher(kernels[launch.kernel], launch, encode).enqueue for launch in launches]
