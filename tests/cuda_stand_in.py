@@ -239,8 +239,11 @@ class CudaStandIn:
         parameters = []
         for declaration, pointer in zip(re.findall(r"\.param.*", declared), pointers, strict=True):
             (word,) = read_struct(pointer, "Q")
-            is_tensor_map = "[128]" in declaration
-            parameters.append(self._tensor_maps[word] if is_tensor_map else self.locate(word))
+            if "[128]" in declaration:
+                parameters.append(self._tensor_maps[word])
+            else:  # A parameter that is no pointer is a size, and an empty tensor may be anywhere.
+                is_address = ".ptr" in declaration and word
+                parameters.append(self.locate(word) if is_address else word)
         grid, block = tuple(sizes[:3]), tuple(sizes[3:])
         launch = Launch(name, grid, block, shared_bytes, attributes, tuple(parameters))
         if stream in self.captures:

@@ -120,25 +120,23 @@ class ResultPool:
         """Return a flat buffer that no earlier result still uses."""
         if not self.is_pooled:
             return allocate_result(self.tensor)
-        block, size, spare = np.empty(0, np.uint8), self.block_bytes, 0
+        block, size, spare, passed = np.empty(0, np.uint8), self.block_bytes, 0, []
         unreferenced = sys.getrefcount(block)
-        for _ in range(len(self.blocks)):
+        while True:
             try:
-                block = self.blocks.popleft()
-            except IndexError:  # Another thread has it.
+                block = self.blocks.pop()  # The latest is the likeliest to be in a cache.
+            except IndexError:
+                block = np.empty(size + spare, np.uint8)
                 break
             is_free = sys.getrefcount(block) == unreferenced
             if is_free and size <= block.size <= MAX_BLOCK_RATIO * size:
-                return self._lend(block)
+                break
             if block.size < size:  # A result that has grown, as a KV cache does, may grow again.
                 spare = size // 4
             if not is_free or block.size > size:
-                self.blocks.append(block)
-        return self._lend(np.empty(size + spare, np.uint8))
-
-    def _lend(self, block: Array) -> Array:
+                passed.append(block)
         flat = np.ndarray(self.tensor.size, self.tensor.dtype.numpy, block, -address_of(block) % 64)
-        self.blocks.append(block)
+        self.blocks += (*reversed(passed), block)
         return flat
 
 
