@@ -8,7 +8,7 @@ being right. `find_upper_bound` is different: each launch is guaranteed what it 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Generator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -35,8 +35,8 @@ class SizeRange:
 class Scenario:
     """A scenario is the sizes that one compile, or one variant of a kernel, is meant for."""
 
-    ranges: Mapping[str, SizeRange] = field(default_factory=dict)
-    bounds: Mapping[int, int] = field(default_factory=dict)
+    ranges: Mapping[str, SizeRange] = field(default_factory=dict[str, SizeRange])
+    bounds: Mapping[int, int] = field(default_factory=dict[int, int])
     """A variant runs only where each of these sizes is at most its number."""
     copier: _Copier = field(init=False, repr=False, compare=False)
     """This puts typical values in the place of sizes."""
@@ -52,7 +52,7 @@ _scenario = ContextVar[Scenario | None]("scenario", default=None)
 
 
 @contextmanager
-def expecting(scenario: Scenario) -> Iterator[None]:
+def expecting(scenario: Scenario) -> Generator[None]:
     token = _scenario.set(scenario)
     try:
         yield
@@ -138,14 +138,15 @@ class _Copier:
             return self._replace(value)
         if isinstance(value, Expr):
             return self._copy_expr(value)
+        kind: Any = value.__class__
         if issubclass(value.__class__, dict):
             return {self.copy(key): self.copy(item) for key, item in value.items()}
         if issubclass(value.__class__, tuple | list | frozenset):
             items: list[Any] = [self.copy(item) for item in value]
             if all(new is old for new, old in zip(items, value)):
                 return value
-            return getattr(value, "_make", value.__class__)(items)
-        is_ours = value.__class__.__module__.startswith(("mixr.algebra", "mixr.schedules"))
+            return getattr(kind, "_make", kind)(items)
+        is_ours = kind.__module__.startswith(("mixr.algebra", "mixr.schedules"))
         return self._copy_fields(value) if is_ours and dataclasses.is_dataclass(value) else value
 
     def _copy_fields(self, value: Any) -> Any:

@@ -15,6 +15,7 @@ from fuzz import flags, kernels, lowered, mlir_text, models, saved
 KINDS = {  # With each one's share of a run.
     "mlir-mutation": (mlir_text.mutation, 25),
     "mlir-grammar": (mlir_text.grammar, 15),
+    "mlir-symbols": (mlir_text.symbols, 5),
     "lowered-mutation": (lowered.mutation, 10),
     "kernel-mutation": (kernels.mutation, 8),
     "flags-mutation": (flags.mutation, 7),

@@ -1,7 +1,7 @@
 """Odd values, damage to bytes, and what is done with a function that a reader accepts."""
 
 from mixr import targets
-from mixr.dialects import functions
+from mixr.dialects import dims, functions
 from mixr.transforms import pipelines
 from mixr.transforms.graph.calls import isolate_function
 from mixr.verification.checks import run_checks
@@ -50,6 +50,9 @@ def lower(function, random, weights=()):
     if random.random() > COMPILED_SHARE:
         return pipelines.run(pipelines.build_fusion_passes(), isolate_function(function)[0])
     target, precision = random.choice(TARGETS), random.choice([None, None, None, "fp16", "tf32"])
+    if dims.find_symbols(function):
+        passes = pipelines.build_lowering_passes(target)
+        return pipelines.run(passes, isolate_function(function)[0])
     values = [*function.args, *(value for op in function.body.ops for value in op.results)]
     sizes = [max(getattr(value.type, name, 0) for name in ("count", "size")) for value in values]
     runs = functions.is_graph(function) and sum(sizes) < MOST_RUN_ELEMENTS

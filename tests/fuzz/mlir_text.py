@@ -26,6 +26,11 @@ ODD = [
     "vector<[4]xf32>", "memref<?xf32>", "tensor<*xf32>", "complex<f32>", "{-# #-}",
     *DTYPES, *map(str, WILD),
 ]  # fmt: skip
+SIZES = [
+    "n", "?", "m?", "n + m?", "2*n", "n - 2", "n*n", "n floordiv 2", "min(n, 4)", "8 - n", "n mod m?",
+    "nonempty(0)", "n floordiv 0", "max(n)", "(" * 300 + "n", "n" + " mod 3 + n" * 40, "*".join("n" * 600),
+    f"{2**63}*n", "-n",
+]  # fmt: skip
 
 
 @cache
@@ -75,6 +80,21 @@ def mutation(random):
             case _:
                 tokens[at] = random.choice([x for x in donor if _kind(x) == _kind(old)] or ODD)
     _use("".join(tokens).encode(), random)
+
+
+def symbols(random):
+    """One number of a module becomes a size, in its types and maybe in its attributes too."""
+    text = "".join(random.choice(modules()))
+    for _ in range(random.choice([1, 1, 2])):
+        number = random.choice(re.findall(r"(?<=[<x])\d+(?=x)", text) or ["1"])
+        size = random.choice(SIZES[:3] * 4 + SIZES)
+        text = re.sub(rf"(?<=[<x ]){number}(?=[x>])", "?" if size == "?" else f"[{size}]", text)
+        if random.random() < 0.7:
+            spelling = random.choice([f"#migraphx.size<{size}>"] * 3 + [f"[{size}]"])
+            text = re.sub(
+                rf"(?<=[\[ ]){number}(?=[\],)}}])", "-1" if size == "?" else spelling, text
+            )
+    _use(text.encode(), random)
 
 
 def _use(data, random):
