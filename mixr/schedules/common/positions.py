@@ -167,6 +167,22 @@ class PositionBounds:
         self._traced[node] = traced._replace(limits=tuple(dict.fromkeys([*traced.limits, *limits])))
 
 
+def fold_proven_tests(root: Scalar) -> tuple[Scalar, list[int]]:
+    """Put constants in place of the tests that go one way at all sizes, such as `query >= 0`.
+
+    The result is the same where each of the sizes that come with it is at least 0.
+    """
+    if not has_symbolic_positions([root]):
+        return root, []
+    positions = PositionBounds([root])
+    proven = {
+        node: scalar.constant(i1, int(low))
+        for node, (low, high) in positions.bounds.items()
+        if node.type is i1 and node.vars and low == high
+    }
+    return scalar.substitute(root, {}, proven), positions.limits
+
+
 def _apply_to_indices(name: str, x: Expr, y: Expr) -> tuple[Expr, ...]:
     """Return the pieces of an op's result, or none if it is no such expression."""
     divides = not y.terms and _is_nonnegative(y - 1) and _is_nonnegative(x)

@@ -23,6 +23,7 @@ from mixr.schedules.common.bands import find_visible_band
 from mixr.schedules.common.caches import cache_while_scheduling
 from mixr.schedules.common.evaluate import Point
 from mixr.schedules.common.masks import KvBlockRange, choose_row, find_visible_blocks
+from mixr.schedules.common.positions import fold_proven_tests
 from mixr.schedules.gpu.common.block import ThreadBlock
 from mixr.schedules.gpu.common.estimates import ElementWork, measure_element
 from mixr.schedules.gpu.common.lengths import count_tiles, count_typical
@@ -108,7 +109,10 @@ class KvBlocks:
         self.block_m = block_m
         self._real_count = count_tiles(num_points(spec.seq_kv), block_n)
         self.count = sizes.maximum(self._real_count, split_kv)
-        self.score, self.scale = split_scale(spec)
+        score, self.scale = split_scale(spec)
+        self.score, limits = fold_proven_tests(score)
+        for limit in limits:
+            block.b.assume(limit)
         self.visible = None
         """If the mask hides whole blocks, this has a row of `KvBlockRange`'s fields for each tile."""
         self.band = None

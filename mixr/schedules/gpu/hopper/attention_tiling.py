@@ -13,7 +13,11 @@ from mixr.schedules.gpu.common.lengths import bound_within, count_tiles
 from mixr.schedules.gpu.common.mma import Fma, Mma
 from mixr.schedules.gpu.common.operands import TiledOperand
 from mixr.schedules.gpu.hopper.epilogue import count_epilogue_stage_bytes
-from mixr.schedules.gpu.hopper.split_k import choose_slice_width, count_partial_bytes
+from mixr.schedules.gpu.hopper.split_k import (
+    choose_slice_width,
+    count_clusters_at_once,
+    count_partial_bytes,
+)
 from mixr.schedules.gpu.tma.warp_specialization import MBARRIER_BYTES, WARPS_PER_GROUP, WGMMA_M
 from mixr.targets import Gpu
 
@@ -89,7 +93,10 @@ class HopperAttentionTiling:
     @property
     def waves(self) -> int:
         """A block typically has this many tiles."""
-        return ceil_div(math.prod(self.typical_grid), self.gpu.multiprocessors)
+        at_once = self.gpu.multiprocessors
+        if self.split_kv > 1:
+            at_once = count_clusters_at_once(self.gpu, self.split_kv)
+        return ceil_div(math.prod(self.typical_grid), at_once)
 
     @cached_property
     def typical_kv_blocks(self) -> int:

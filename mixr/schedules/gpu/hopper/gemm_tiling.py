@@ -26,7 +26,11 @@ from mixr.schedules.gpu.hopper.epilogue import (
 )
 from mixr.schedules.gpu.hopper.patches import ImagePatch
 from mixr.schedules.gpu.hopper.residuals import find_residuals
-from mixr.schedules.gpu.hopper.split_k import choose_slice_width, count_partial_bytes
+from mixr.schedules.gpu.hopper.split_k import (
+    choose_slice_width,
+    count_clusters_at_once,
+    count_partial_bytes,
+)
 from mixr.schedules.gpu.hopper.wgmma import Wgmma
 from mixr.schedules.gpu.tma.warp_specialization import MBARRIER_BYTES, WARPS_PER_GROUP, WGMMA_M
 from mixr.targets import Gpu
@@ -187,6 +191,8 @@ class HopperGemmTiling:
     def waves(self) -> int:
         """A block typically has this many tiles. It must be right with any other number too."""
         at_once = self.gpu.multiprocessors // 2 if self.is_paired else self.gpu.multiprocessors
+        if self.split_k > 1:
+            at_once = count_clusters_at_once(self.gpu, self.split_k)
         return ceil_div(math.prod(self.typical_grid), at_once)
 
     @property

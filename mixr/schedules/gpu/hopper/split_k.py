@@ -29,13 +29,13 @@ STATE_CHUNKS = 4
 
 def list_splits(gpu: Gpu, tiles: int, steps: int) -> list[int]:
     """Return the cluster sizes that leave each block two steps, and whose clusters all run at once."""
-    sizes = [1]
-    for size in range(2, gpu.max_cluster + 1):
-        # A cluster stays within one GPC, so large ones leave some multiprocessors idle.
-        clusters_at_once = sum(count // size for count in gpu.sms_per_gpc)
-        if tiles <= clusters_at_once and steps >= 2 * size:
-            sizes.append(size)
-    return sizes
+    splits = range(2, min(gpu.max_cluster, steps // 2) + 1)
+    return [1, *(size for size in splits if tiles <= count_clusters_at_once(gpu, size))]
+
+
+def count_clusters_at_once(gpu: Gpu, size: int) -> int:
+    """A cluster stays within one GPC, so large ones leave some multiprocessors idle."""
+    return sum(count // size for count in gpu.sms_per_gpc)
 
 
 def choose_slice_width(rows: int, block_n: int, granule: int, warps: int) -> int:
