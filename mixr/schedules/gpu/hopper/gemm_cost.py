@@ -125,7 +125,15 @@ class GemmEstimator:
     """This estimates the tilings of one GEMM, and keeps the facts that they all share."""
 
     def __init__(self, spec: Contract):
-        self.bytes_moved = work.count_bytes(at_hints(spec), lambda x: hint(length_of(x.type)))
+        self._spec = spec
+        self._counted: tuple[Contract | None, int] = None, 0
+
+    @property
+    def bytes_moved(self) -> int:
+        """This follows the hints, so that a tiling can be estimated at other sizes than its own."""
+        if (typical := at_hints(self._spec)) is not self._counted[0]:
+            self._counted = typical, work.count_bytes(typical, lambda x: hint(length_of(x.type)))
+        return self._counted[1]
 
     def estimate_cycles(self, t: HopperGemmTiling, costs: HopperGemmCosts) -> float:
         step = _estimate_patch_step(t, t.patch, costs) if t.patch else _estimate_step(t, costs)

@@ -172,9 +172,10 @@ class HopperGemmTiling:
         n_tiles = ceil_div(self.rhs.num_tiles, 2) if self.lhs.multicast else self.rhs.num_tiles
         return num_points(self.spec.batch), m_tiles, n_tiles
 
-    @cached_property
-    def typical_grid(self) -> tuple[int, ...]:
-        return tuple(map(hint, self.grid))
+    @property
+    def typical_grid(self) -> tuple[int, int, int]:
+        batches, m_tiles, n_tiles = self.grid
+        return hint(batches), hint(m_tiles), hint(n_tiles)
 
     @property
     def batch_is_innermost(self) -> bool:
