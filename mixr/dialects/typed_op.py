@@ -193,7 +193,10 @@ def _make_accessor(name: str, when_absent: object) -> property:
         return when_absent if attribute is None else attr_value(attribute)
 
     def write(op: Operation, value: object) -> None:
-        op.properties[name] = to_attr(value)
+        if value is None:
+            op.properties.pop(name, None)
+        else:
+            op.properties[name] = to_attr(value)
 
     return property(read, write)
 
