@@ -14,7 +14,7 @@ from mixr.dtypes import f32, i64
 from mixr.runtime.binding import Binder
 from mixr.runtime.cpu.device import CpuDevice
 from mixr.runtime.gpu import find_card
-from mixr.runtime.plan import BufferSlice, Launch, Plan
+from mixr.runtime.plan import BufferSlice, Launch, Plan, TensorSpec
 from mixr.schedules.builder import Builder, IterArg, RegisterAxis
 from mixr.schedules.common.access import Memory
 from mixr.schedules.common.scheduled import ScheduledKernel
@@ -95,7 +95,8 @@ def _add_argument(b: Builder, count: int) -> SSAValue:
 def _time_kernel(scheduled: ScheduledKernel, cpu: targets.Cpu, count: int) -> float:
     data = [np.ones(count, np.float32) for _ in scheduled.builder.arguments]
     buffers = tuple(BufferSlice("result", i, 0, f32, count) for i in range(len(data)))
-    plan = Plan((), (), (), 0, (Launch("probe", scheduled.blocks, 1, 0, buffers),))
+    results = (TensorSpec("", f32, (count,), (1,), count),) * len(data)
+    plan = Plan((), results, (), 0, (Launch("probe", scheduled.blocks, 1, 0, buffers),))
     kernels = compile_kernels([build_loop_nest("probe", scheduled, cpu)], cpu)
     device = CpuDevice(Binder(plan), kernels)
     return min(device.time([], data, 1).total for _ in range(4))

@@ -41,7 +41,7 @@ def _assign_offsets(function: FuncOp) -> None:
     ]
     if dims.find_symbols(function):  # The runtime lays out its arena for the sizes of each call.
         for alloc in allocs:
-            alloc.offset = None
+            alloc.properties.pop("offset", None)
         return
     constant_bytes = 0
     for alloc in allocs:
