@@ -138,10 +138,8 @@ def test_a_long_window_at_the_end_of_far_more_keys_is_split():
     assert knobs(program)["parts"] >= 32
 
 
-@pytest.mark.quick(1)
-@pytest.mark.sampled
-def test_layers_that_share_a_bias_share_its_copy(chip):
-    g = Graph()
+def test_layers_that_share_a_bias_share_its_copy():
+    g, chip = Graph(), Device("sm_90a", True)
     x, k, v = operands(g, 49, 77, 32, batch=(2, 3))
     table = g.literal(np.random.default_rng(0).normal(size=(3, 49, 77)), x.type.dtype)
     for _ in range(3):
