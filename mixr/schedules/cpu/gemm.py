@@ -17,7 +17,7 @@ short block. The micro-kernel is the same as for static sizes.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
@@ -66,7 +66,7 @@ from mixr.schedules.cpu.loops import (
     loop_in_steps,
     loop_over_span,
 )
-from mixr.schedules.cpu.microkernel import MicroKernel, OperandReader, subtract_compensation
+from mixr.schedules.cpu.microkernel import MicroKernel, OperandReader, Strip, subtract_compensation
 from mixr.schedules.cpu.packing import (
     PackedBox,
     PackedPanels,
@@ -256,10 +256,10 @@ class _BlockRows:
         self.is_even = any(span.count for span in self.box)
         self._is_packed_whole = not self.is_even or blocking.problem.is_depthwise
 
-    def list_strip(self, strip: Expr) -> list[Expr]:
+    def list_strip(self, strip: Strip) -> list[Expr]:
         """List a strip's rows. Those past the end repeat one that has been packed."""
         limit = self.max_count if self._is_packed_whole else self.count
-        rows = (strip * self._mr + r for r in range(self._mr))
+        rows = (strip.first + r for r in range(self._mr))
         return [clamp_to_count(self.b, row, limit, self.max_count) for row in rows]
 
     def locate(self, row: Expr) -> Sequence[Expr]:
@@ -279,11 +279,6 @@ class _BlockRows:
                 position = assume_below(self.b, position, span.extent)
             point = point.along(span.group, position)
         return point
-
-    def hoist_divisions(self, point: Point) -> None:
-        """Compute a point's coordinates here, so that the loops within do not divide by a symbol."""
-        for position in point.at.values() if self.is_even else ():
-            self.b.index(position)
 
 
 class _CpuGemm:
@@ -323,12 +318,11 @@ class _CpuGemm:
             steps = [*(self._skip_missing_tap(span, point) for span in k_box[:-1]), k_box[-1]]
             compensation = self._compute_compensation(k_box, n_span, rhs)
 
-            with loop_in_steps(b, row_count, block_m, mr) as strip:
+            with loop_in_steps(b, row_count, block_m, mr) as number:
+                strip = Strip(b, microkernel, number, row_count, block_m)
                 rows = block.list_strip(strip)
                 lhs_rows = [lhs(block.locate(row)) for row in rows]
-                for row in rows if block.is_even else ():
-                    block.hoist_divisions(locate_row(row))
-                first_acc_row = strip * mr if blocking.keeps_whole_block else ZERO
+                first_acc_row = strip.first if blocking.keeps_whole_block else ZERO
 
                 with loop_over_span(b, n_span, nr) as panel:
                     if epilogue.goes_by_row and not self.problem.has_few_rows:
@@ -337,27 +331,59 @@ class _CpuGemm:
                                 first_column = n_span.start + panel * nr
                                 epilogue.prefetch(evaluator, locate_row(row), first_column, nr)
                     columns = microkernel.list_columns(panel)
-                    prefetch = prefetcher.make_prefetch(strip, panel) if prefetcher else None
-                    tile = microkernel.multiply(b, steps, panel, lhs_rows, rhs, prefetch)
-                    if compensation:
-                        excess = [compensation.load(ZERO, column) for column in columns]
-                        tile = subtract_compensation(tile, excess)
-                    acc.accumulate_tile(first_acc_row, columns, tile, k_block)
+                    prefetch = prefetcher.make_prefetch(number, panel) if prefetcher else None
+                    for height, read in self._branch_on_tile(
+                        strip, panel, point, k_box, n_span, rhs
+                    ):
+                        tile = microkernel.multiply(
+                            b, steps, panel, lhs_rows[:height], read, prefetch
+                        )
+                        if compensation:
+                            excess = [compensation.load(ZERO, column) for column in columns]
+                            tile = subtract_compensation(tile, excess)
+                        acc.accumulate_tile(first_acc_row, columns, tile, k_block)
 
                 if epilogue.goes_by_row:
 
                     def locate_in_strip(r: Expr) -> Point:
-                        return locate_row(assume_below(b, strip * mr + r, block_m))
+                        return locate_row(assume_below(b, strip.first + r, block_m))
 
-                    count = (b.index(strip * -mr) + row_count).min(mr)
+                    count = (b.index(strip.first * -1) + row_count).min(strip.height)
                     finished = AccumulatorRows(spec.m, first_acc_row, count, mr, locate_in_strip)
                     with b.if_then(is_last):
-                        self._store_strip(acc, finished, n_span, block)
+                        self._store_strip(acc, finished, n_span)
 
         if not epilogue.goes_by_row:
             finished = AccumulatorRows(spec.m, ZERO, row_count, block_m, locate_row)
             repair_rows(evaluator, spec.terms, acc, finished, n_span, microkernel.lanes)
             epilogue.store_block(evaluator, point, m_box, n_span, acc)
+
+    def _branch_on_tile(
+        self,
+        strip: Strip,
+        panel: Expr,
+        point: Point,
+        k_box: list[Span],
+        n_span: Span,
+        rhs: OperandReader,
+    ) -> Iterator[tuple[int, OperandReader]]:
+        """Yield the height of a tile and its reader of B, in a branch for each kind of tile.
+
+        Where B is read in place, only the last panel of a symbolic n checks its columns.
+        """
+        b, nr = self.b, self.microkernel.nr
+        if not (
+            self.problem.reads_rhs_in_place and n_span.is_symbolic and n_span.has_remainder(nr)
+        ):
+            yield from ((height, rhs) for height in strip.branch_on_height())
+            return
+        whole = read_rhs_in_place(
+            self.evaluator, self.problem.packed_rhs, point, k_box, n_span, checks_columns=False
+        )
+        with b.if_then(b.index(n_span.extent - n_span.start - panel * nr) >= nr):
+            yield from ((height, whole) for height in strip.branch_on_height())
+        with b.or_else():
+            yield from ((height, rhs) for height in strip.branch_on_height())
 
     def _skip_missing_tap(self, span: Span, point: Point) -> Span:
         """Shorten the loop over some taps for those phases of a transposed convolution that lack one."""
@@ -376,12 +402,10 @@ class _CpuGemm:
                 return replace(span, unused=last.substitute(point.at) // check.limit)
         return span
 
-    def _store_strip(
-        self, acc: ScratchMatrix, rows: AccumulatorRows, n_span: Span, block: _BlockRows
-    ) -> None:
+    def _store_strip(self, acc: ScratchMatrix, rows: AccumulatorRows, n_span: Span) -> None:
         repair_rows(self.evaluator, self.spec.terms, acc, rows, n_span, self.microkernel.lanes)
         with loop_in_steps(self.b, rows.count, rows.max_count) as r:
-            block.hoist_divisions(point := rows.locate(r))
+            point = rows.locate(r)
             self.problem.epilogue.store_row(self.evaluator, point, n_span, acc, rows.first + r)
 
     def _prepare_lhs(
@@ -462,7 +486,7 @@ class _CpuGemm:
         run_size = blocking.padded_block_k * blocking.prepacked_n[1]
         panels = _lay_out_panels(evaluator, blocking, weights, block * run_size, k_box)
         stays_in_cache = length_of(weights.type) * rhs.type.bytes <= problem.cpu.cache_bytes // 4
-        if stays_in_cache or problem.has_few_rows:
+        if stays_in_cache or (problem.has_few_rows and not self.microkernel.has_short_strips):
             return panels.load, None
         next_block = blocking.number_next_rhs_block(b, task, k_block, blocking.k.count)
         start = b.bind_variable(next_block, length_of(weights.type)) * run_size

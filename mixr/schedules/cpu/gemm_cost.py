@@ -82,6 +82,9 @@ class CpuGemmEstimator:
         tiles = strips * ceil_div(self.n, microkernel.nr)
         accumulators = microkernel.mr * microkernel.vectors
         per_call = COSTS.microkernel_call + COSTS.accumulator_store * accumulators
+        if microkernel.has_short_strips:
+            steps = microkernel.estimate_cycles(grid.size, self.n) * self.k
+            return grid.count * steps + tiles * per_call * blocking.k.count
         return tiles * (microkernel.estimate_cycles(1, 1) * self.k + per_call * blocking.k.count)
 
     def _count_streams(self, blocking: CacheBlocking) -> float:

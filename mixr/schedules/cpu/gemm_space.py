@@ -10,6 +10,7 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
+from mixr.algebra.hints import hint
 from mixr.algebra.index import num_points
 from mixr.algebra.sizes import is_symbolic
 from mixr.schedules.builder import ceil_div, round_up
@@ -21,7 +22,13 @@ from mixr.schedules.cpu.even_blocks import EvenGrid, Grid, find_typical_grid
 from mixr.schedules.cpu.gemm import CacheBlocking, build_gemm
 from mixr.schedules.cpu.gemm_cost import CpuGemmEstimator
 from mixr.schedules.cpu.gemm_problem import CpuGemmProblem
-from mixr.schedules.cpu.microkernel import K_BLOCK_STEPS, K_UNROLL, MicroKernel, list_microkernels
+from mixr.schedules.cpu.microkernel import (
+    K_BLOCK_STEPS,
+    K_UNROLL,
+    MIN_SHORT_STRIP,
+    MicroKernel,
+    list_microkernels,
+)
 
 BLOCK_M_SIZES = 12, 24, 48, 96, 192, 288, 512
 SYMBOLIC_BLOCK_M_SIZES = 192, 288, 96, 512, 48
@@ -82,14 +89,19 @@ def list_balanced_sizes(length: int, limits: Sequence[int], threads: int) -> lis
 
 def list_problem_microkernels(problem: CpuGemmProblem, m: int) -> list[MicroKernel]:
     """List the micro-kernels that can read a GEMM's B, the quickest for so many rows first."""
-    ranked = list_microkernels(problem.cpu, problem.instruction, m, num_points(problem.spec.n))
+    spec = problem.spec
+    if is_symbolic(m) and hint(m) >= MIN_SHORT_STRIP:
+        m = SYMBOLIC_BLOCK_M_SIZES[0]  # With short strips, one tile serves all but the least m.
+    ranked = list_microkernels(problem.cpu, problem.instruction, m, num_points(spec.n))
+    if is_symbolic(num_points(spec.m)) and not problem.is_depthwise:
+        ranked = [kernel.allow_short_strips() for kernel in ranked]
     return [kernel for kernel in ranked if kernel.nr % (problem.shared_width or 1) == 0]
 
 
 def _choose_microkernels(problem: CpuGemmProblem) -> list[MicroKernel]:
     ranked = list_problem_microkernels(problem, num_points(problem.spec.m))
-    if not problem.is_depthwise:
-        return ranked[:MICROKERNELS_TRIED]
+    if not problem.is_depthwise:  # No other tile may win by dividing a typical m.
+        return ranked[: 1 if is_symbolic(num_points(problem.spec.m)) else MICROKERNELS_TRIED]
     # Neighbours along one line of the image share their loads, so the tile is tall and narrow.
     line = num_points(problem.m_groups[-1])
     return [replace(ranked[0], mr=choose_block_size(line, mr), vectors=1) for mr in DEPTHWISE_MR]

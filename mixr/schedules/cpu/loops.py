@@ -118,26 +118,26 @@ def cover_with_vectors(
 
 
 def cover_symbolic_run(
-    b: Builder, count: int, lane: Var, emit: Callable[[Expr], None], unit: int = 1
+    b: Builder, run: Span, lane: Var, emit: Callable[[Expr], None], unit: int = 1
 ) -> None:
-    """Do as `cover_with_vectors`, for the first `count` units, where that is symbolic and not 0.
+    """Do as `cover_with_vectors`, for a span of units whose count is not static, and may be 0 or less.
 
-    It emits a loop for each of a few widths, and the widest that fits is the one that runs.
+    It emits a loop for each of a few widths, and the widest that fits is the one that runs. `emit` is
+    given positions in the span's group, which are then known to be in bounds.
     """
     widest = 1
     if lane.extent > 1:
-        typical = max(hint(count), 2 * SHORT_VECTOR)
+        typical = max(hint(run.size), 2 * SHORT_VECTOR)
         widest = previous_power_of_two(min(ceil_div(lane.extent, unit), typical))
     widths = list(dict.fromkeys([widest, min(widest, SHORT_VECTOR), 1]))
-    length = b.index(ZERO + count)
+    length = run.count or b.index(ZERO + run.size)
     for wider, width in zip([None, *widths], widths):
-        steps = divide_rounding_up(b, length, width)
-        steps = (length >= width).select(steps, 0)
+        steps = (length >= width).select(divide_rounding_up(b, length, width), 0)
         if wider:
             steps = (length < wider).select(steps, 0)
         with b.for_range(b.index(ZERO), steps) as i:
-            first = i if width == 1 else (i * width).min(length - width)
-            start = b.bind_variable(first, count - width + 1) * unit
+            first = b.index(run.start) + (i if width == 1 else (i * width).min(length - width))
+            start = b.bind_variable(first, run.extent - width + 1) * unit
             emit(start + RegisterAxis(lane.name, width * unit).expr)
 
 

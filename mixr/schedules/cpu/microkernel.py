@@ -3,9 +3,12 @@
 Each step loads a few vectors from a row of B, broadcasts one element of A for each of its rows, and
 adds their outer product. With AVX2's 16 registers, a 6x16 tile of f32 has 12 for accumulators, 2 for
 B and 1 for A.
+
+Where the count of rows is not static, the last few strips may be two rows shorter, so that at most one
+row is computed in vain. 20 rows are then 6 + 6 + 4 + 4.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
@@ -34,6 +37,10 @@ MAX_MR = 8
 MAX_VECTORS = 4
 """A row of a tile has at most so many vectors, unless it is the only row."""
 GEMV_VECTORS = 8
+SHORTENING = 2
+"""A short strip has so many rows fewer than the others."""
+MIN_SHORT_STRIP = 3
+"""With fewer rows, a tile would only wait for its accumulators."""
 K_BLOCK_STEPS = 256, 128, 512
 """A block of k may have so many instructions to an accumulator. The first is the default, since
 longer sums in one register lose accuracy."""
@@ -52,6 +59,7 @@ class MicroKernel:
     mr: int
     vectors: int
     lanes: int
+    has_short_strips: bool = False
 
     @property
     def nr(self) -> int:
@@ -60,12 +68,21 @@ class MicroKernel:
 
     def estimate_cycles(self, m: int, n: int) -> float:
         """Estimate the cycles that one step of k takes, for all the tiles of an m x n result."""
+        if self.has_short_strips:
+            strips = ceil_div(m, self.mr)
+            short = min(-m % self.mr // SHORTENING, strips)
+            heights = {self.mr: strips - short, self.mr - SHORTENING: short}
+            tiles = (replace(self, mr=mr, has_short_strips=False) for mr in heights)
+            return sum(tile.estimate_cycles(1, n) * heights[tile.mr] for tile in tiles)
         fma_cycles = self.mr * self.vectors / COSTS.fmas_per_cycle
         load_cycles = (self.mr + self.vectors) / COSTS.loads_per_cycle
         step = max(fma_cycles, load_cycles, COSTS.fma_latency) + COSTS.k_step
         step += COSTS.k_step_per_vector * self.vectors
         step += COSTS.k_step_per_row * self.mr
         return ceil_div(m, self.mr) * ceil_div(n, self.nr) * step / self.instruction.k_pack
+
+    def allow_short_strips(self) -> "MicroKernel":
+        return replace(self, has_short_strips=self.mr - SHORTENING >= MIN_SHORT_STRIP)
 
     def list_columns(self, panel: Expr) -> list[Expr]:
         """List the columns of each vector of the tile, in the panel of B that has this number."""
@@ -145,6 +162,35 @@ class MicroKernel:
             stop = divide_rounding_up(b, count, k_pack)
             with b.for_range(iterations * unroll, stop, 1, accs) as i:
                 emit_steps(b.bind_variable(i, ceil_div(span.size, k_pack)) * k_pack, k_pack)
+
+
+class Strip:
+    """This is the strip with some number, of those that cover `count` rows, at most `max_count`."""
+
+    def __init__(
+        self, b: Builder, microkernel: MicroKernel, number: Expr, count: Value | int, max_count: int
+    ):
+        self.b, self._mr = b, microkernel.mr
+        self.first = number * self._mr
+        self.height: Value | int = self._mr
+        self._is_short: Value | None = None
+        if microkernel.has_short_strips and isinstance(count, Value):
+            strips = divide_rounding_up(b, count, self._mr)
+            short = b.apply("arith.divui", strips * self._mr - count, SHORTENING).min(strips)
+            short_before = b.index(number) + short - strips
+            first = b.index(self.first) - short_before.max(0) * SHORTENING
+            self.first, self._is_short = b.bind_variable(first, max_count), short_before >= 0
+            self.height = self._is_short.select(b.index(ZERO + self._mr) - SHORTENING, self._mr)
+
+    def branch_on_height(self) -> Iterator[int]:
+        """Yield each height that the strip may have, within the branch in which it has that."""
+        if self._is_short is None:
+            yield self._mr
+            return
+        with self.b.if_then(self._is_short):
+            yield self._mr - SHORTENING
+        with self.b.or_else():
+            yield self._mr
 
 
 def list_microkernels(cpu: Cpu, instruction: MultiplyAdd, m: int, n: int) -> list[MicroKernel]:

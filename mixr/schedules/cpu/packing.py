@@ -93,12 +93,19 @@ def count_k_box(b: Builder, k_box: Sequence[Span], k_pack: int) -> list[Span]:
 
 
 def read_rhs_in_place(
-    evaluator: CpuEvaluator, rhs: Scalar, point: Point, k_box: Sequence[Span], n_span: Span
+    evaluator: CpuEvaluator,
+    rhs: Scalar,
+    point: Point,
+    k_box: Sequence[Span],
+    n_span: Span,
+    checks_columns: bool = True,
 ) -> OperandReader:
     """Return a reader of B with no packing, which suits it when each element is used just once."""
 
     def read(k: BoxPosition, column: Expr) -> Value:
         here = point.along(n_span.group, n_span.start + column)
+        if not checks_columns:
+            here = replace(here, limits=point.limits)
         for span in k_box:
             moved = here.along(span.group, span.start + k[span.group])
             # The loops over k stay in bounds. Only the few steps of a dot instruction may not.

@@ -34,6 +34,7 @@ from mixr.schedules.cpu.blocking import BoxPosition, Span, linearize_in_box, loc
 from mixr.schedules.cpu.even_blocks import BoxNumbering, locate_box
 from mixr.schedules.cpu.gemm import CacheBlocking
 from mixr.schedules.cpu.loops import divide_rounding_up, loop_in_steps, loop_over_span
+from mixr.schedules.cpu.microkernel import Strip
 from mixr.schedules.cpu.packing import PackedBox, PackedPanels
 from mixr.schedules.cpu.repair import AccumulatorRows, repair_rows
 from mixr.schedules.cpu.scratch import ScratchMatrix
@@ -208,7 +209,8 @@ class _WinogradConv:
         """Run one GEMM over the channels for each element of a transformed tile."""
         b, blocking, microkernel = self.b, self.blocking, self.blocking.microkernel
         mr = microkernel.mr
-        with b.loop(self.area) as element, loop_in_steps(b, tiles, self.tile_count, mr) as strip:
+        with b.loop(self.area) as element, loop_in_steps(b, tiles, self.tile_count, mr) as number:
+            strip = Strip(b, microkernel, number, tiles, self.tile_count)
             last_tile = b.index(ZERO) + tiles - 1
             block = blocking.number_rhs_block(b, task, element, self.area)
             panels = self._lay_out_panels(self.evaluator, block)
@@ -219,7 +221,7 @@ class _WinogradConv:
             def read_input(tile: Expr, k: BoxPosition, column: Expr) -> Value:
                 return inputs.load(tile * self.area + element, k[self.channels.group])
 
-            first_tile = b.index(strip * mr)
+            first_tile = b.index(strip.first)
             lhs_rows = [
                 partial(
                     read_input, b.bind_variable((first_tile + r).min(last_tile), self.tile_count)
@@ -227,13 +229,14 @@ class _WinogradConv:
                 for r in range(mr)
             ]
             with loop_over_span(b, n_span, microkernel.nr) as panel:
-                prefetch = prefetcher.make_prefetch(strip, panel)
-                sums = microkernel.multiply(
-                    b, [self.channels], panel, lhs_rows, panels.load, prefetch
-                )
-                for r, row in enumerate(sums):
-                    for column, value in zip(microkernel.list_columns(panel), row):
-                        products.store((strip * mr + r) * self.area + element, column, value)
+                prefetch = prefetcher.make_prefetch(number, panel)
+                for height in strip.branch_on_height():
+                    sums = microkernel.multiply(
+                        b, [self.channels], panel, lhs_rows[:height], panels.load, prefetch
+                    )
+                    for r, row in enumerate(sums):
+                        for column, value in zip(microkernel.list_columns(panel), row):
+                            products.store((strip.first + r) * self.area + element, column, value)
 
     def _transform_outputs(
         self,

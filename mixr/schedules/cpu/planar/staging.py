@@ -129,8 +129,17 @@ def _visit_box(
 
     lane = RegisterAxis(f"z{9 - len(sweeps)}", width)
     if sizes.is_symbolic(span.size):
-        unit = sweep.factor if width > 1 else 1
-        cover_symbolic_run(b, ceil_div(span.size, unit), lane, visit, unit)
+        if width > 1 and sweep.factor > 1:  # Each vector starts at the first phase.
+            lines = ceil_div(span.size, sweep.factor)
+            cover_symbolic_run(b, Span((Var("line", lines),), lines), lane, visit, sweep.factor)
+            return
+        first = b.index(span.start - begin).max(0)
+        count = b.index(span.start + span.size - begin).min(end - begin) - first
+        start = b.bind_variable(first, span.extent)
+        run = Span((Var("interior", end - begin),), span.size, start, count=count)
+        cover_symbolic_run(
+            b, run, lane, lambda at: visit_inner(at + begin - span.start, at + begin)
+        )
         return
     positions = range(span.size)
     if not sizes.is_symbolic(begin, end) and (span.start == ZERO or begin == end):
