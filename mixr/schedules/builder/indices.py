@@ -66,7 +66,8 @@ class IndexBuilder(CoreBuilder):
 
     def type_for(self, *indices: Expr | int) -> DType:
         """Return the type in which all of these can be computed."""
-        return i64 if any(_is_wide(ZERO + each) for each in indices) else self.index_type
+        is_wide = self.index_type is i64 or any(_is_wide(ZERO + each) for each in indices)
+        return i64 if is_wide else self.index_type
 
     def index(self, expr: Expr, dtype: DType | None = None) -> Value:
         """Compute an index expression: in `dtype`, or else in a type that holds it."""
@@ -76,9 +77,9 @@ class IndexBuilder(CoreBuilder):
     def truncate_index(self, expr: Expr, dtype: DType) -> Value:
         """Compute an index expression as `index` does, but let it wrap in `dtype`."""
         wide = dtype if dtype in (i32, i64) else self.index_type
-        if _is_wide(expr):
+        if wide is not i64 and _is_wide(expr):
             wide = i64
-        if expr.is_symbolic:
+        if wide is not i64 and expr.is_symbolic:
             self.require_room(wide, _measure_reach(expr))
         return self.memoize(("index", expr, wide), lambda: self._sum_terms(expr, wide)).to(dtype)
 
