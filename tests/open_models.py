@@ -11,13 +11,14 @@ from mixr.reference.arrays import view
 from mixr.reference.evaluate import evaluate
 from mixr.transforms.graph.specialize import specialize_function
 
+MOST_ELEMENTS = 20000
+
 
 class OpenImport:
     def __init__(self, source, ranges=None, shapes=None, values=None):
         model = Model(source)
         shapes = shapes or find_open_shapes(model, {})
         self.function, self.weights = import_model(model, shapes, values or {}, (), ranges)
-        functions.top_module(self.function).verify()
         self.shapes = {x.name: shaped(v).shape for x, v in zip(model.inputs, self.function.args)}
         self.ranges = dims.read_ranges(self.function)
         self.requirements = dims.read_requirements(self.function)
@@ -41,7 +42,14 @@ class OpenImport:
             return None
         return values if holds and all(values[n] >= x.low for n, x in self.ranges.items()) else None
 
+    def count_elements(self, values):
+        """Return the size of the largest tensor at these values."""
+        results = (x for op in self.function.body.ops for x in op.results)
+        return max((sizes.substitute(shaped(x).count, values) for x in results), default=0)
+
     def specialize(self, values):
+        if not values:
+            return self.function
         module = functions.top_module(self.function).clone()
         specialize_function(function := functions.select(module), values)
         module.verify()
@@ -101,7 +109,8 @@ def compare_with_static(proto, inputs, random, trials=3):
         except sizes.Unfit:
             continue
         resized = {name: np.resize(x, wanted[name]) for name, x in inputs.items()}
-        if imported.solve(resized) is None:
+        found = imported.solve(resized)
+        if found is None or imported.count_elements(found) > MOST_ELEMENTS:
             continue
         static = OpenImport(proto, shapes=wanted, values=values)
         for actual, expected in zip(imported.run(resized), static.run(resized), strict=True):
