@@ -21,6 +21,8 @@ PLACEHOLDERS = "?", "*", "-1", "None"
 """Some exporters write one of these for every open axis, so it says nothing of which are equal."""
 TYPICAL_BATCH = 8
 TYPICAL_LENGTH = 128
+TYPICAL_SAMPLES = 64000
+"""This is four seconds of speech."""
 TYPICAL_SIDES = {4: 224, 5: 64}
 """These are the typical sides of an image and of a volume, by the rank of the input."""
 
@@ -62,18 +64,19 @@ def find_open_shapes(model: Model, fixed_shapes: Shapes) -> dict[str, tuple[int,
 def guess_ranges(shapes: Shapes) -> dict[str, SizeRange]:
     """Return a range with no upper end for each symbol. Its typical value suits its first axis."""
     ranges: dict[str, SizeRange] = {}
-    for shape in shapes.values():
+    for input, shape in shapes.items():
         for axis, length in enumerate(shape):
             for name, symbol in sizes.find_symbols(length).items():
                 least = sizes.find_least(symbol)
-                typical = (
-                    _guess_typical(name.lower(), axis, len(shape)) if least else TYPICAL_LENGTH
-                )
-                ranges.setdefault(name, SizeRange(least, typical))
+                typical = _guess_typical(input.lower(), name.lower(), axis, len(shape))
+                ranges.setdefault(name, SizeRange(least, typical if least else TYPICAL_LENGTH))
     return ranges
 
 
-def _guess_typical(name: str, axis: int, rank: int) -> int:
+def _guess_typical(input: str, name: str, axis: int, rank: int) -> int:
+    is_audio = re.search("audio|wav|input_values", input) or "samples" in name
+    if is_audio and 0 < axis == rank - 1 <= 2:
+        return TYPICAL_SAMPLES
     if re.search("seq|len|token|time|total", name):
         return TYPICAL_LENGTH
     if axis == 0 or "batch" in name:
