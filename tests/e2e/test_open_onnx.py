@@ -31,7 +31,9 @@ def make_inputs(model, **lengths):
     random, inputs = np.random.default_rng(0), {}
     for each in Model(model).inputs:
         numbers = random.standard_normal([lengths.get(n, n) for n in each.shape])
-        inputs[each.name] = (numbers if each.dtype.is_float else numbers > -1).astype(each.dtype.numpy)
+        inputs[each.name] = (numbers if each.dtype.is_float else numbers > -1).astype(
+            each.dtype.numpy
+        )
     return inputs
 
 
@@ -58,7 +60,10 @@ def pad_to_multiple(net, x):
 
 def choose_branch(net, x, condition):
     def build(op_type):
-        node, result = helper.make_node(op_type, [x], [op_type]), helper.make_empty_tensor_value_info(op_type)
+        node, result = (
+            helper.make_node(op_type, [x], [op_type]),
+            helper.make_empty_tensor_value_info(op_type),
+        )
         return helper.make_graph([node], op_type, [], [result])
 
     return net.If(condition, then_branch=build("Neg"), else_branch=build("Abs"))
@@ -142,7 +147,9 @@ def test_an_operator_serves_the_lengths_that_it_should(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("op_type, rounding", [*itertools.product(["Mul", "Div"], ["Floor", "Ceil"])])
+@pytest.mark.parametrize(
+    "op_type, rounding", [*itertools.product(["Mul", "Div"], ["Floor", "Ceil"])]
+)
 def test_a_chain_of_floats_folds_only_to_what_f32_gives(op_type, rounding):
     lengths, folded = np.arange(1, 400), 0
     for factor in np.float32([0.1, 0.3, 1 / 3, 0.6, 0.7, 0.9, 1.1, 1.3, 2 / 3, 3, 0.75, 2**0.5]):
@@ -177,7 +184,9 @@ def make_decoder(total="total", spelling="table", heads=2, depth=64):
     start, length = length_of(net, cache[0], 2), length_of(net, x, 1)
     end, zero, one = net.Add(start, length), np.int64(0), np.int64(1)
     x = net.Add(x, net.Gather(net.weight(512, width), net.Range(start, end, one)))
-    projected = (net.Reshape(net.MatMul(x, net.weight(width, width)), [0, 0, heads, -1]) for _ in "qkv")
+    projected = (
+        net.Reshape(net.MatMul(x, net.weight(width, width)), [0, 0, heads, -1]) for _ in "qkv"
+    )
     q, k, v = (net.Transpose(each, perm=[0, 2, 1, 3]) for each in projected)
     padding = net.Unsqueeze(net.Cast(mask, to=TensorProto.BOOL), [1, 2])
     if spelling == "operator":
@@ -189,9 +198,13 @@ def make_decoder(total="total", spelling="table", heads=2, depth=64):
         causal = net.Slice(table, as_list(net, start, 0), as_list(net, end, end))
     elif spelling == "triangle":
         true = numpy_helper.from_array(np.ones(1, bool))
-        causal = net.Trilu(net.ConstantOfShape(as_list(net, length, end), value=true), start, upper=0)
+        causal = net.Trilu(
+            net.ConstantOfShape(as_list(net, length, end), value=true), start, upper=0
+        )
     else:
-        causal = net.LessOrEqual(net.Range(zero, end, one), net.Unsqueeze(net.Range(start, end, one), [1]))
+        causal = net.LessOrEqual(
+            net.Range(zero, end, one), net.Unsqueeze(net.Range(start, end, one), [1])
+        )
     scores = net.Mul(net.MatMul(q, net.Transpose(k, perm=[0, 1, 3, 2])), 0.125)
     weights = net.Softmax(net.Where(net.And(causal, padding), scores, -1e30))
     return net.model(net.MatMul(weights, v), k, v)
@@ -204,7 +217,8 @@ def make_step(n, past, s):
 
 
 @pytest.mark.parametrize(
-    "total, spelling", [("total", "table"), ("past + 1", "triangle"), ("s", "range"), ("total", "operator")]
+    "total, spelling",
+    [("total", "table"), ("past + 1", "triangle"), ("s", "range"), ("total", "operator")],
 )
 def test_a_decoder_serves_its_first_step_and_the_later_ones(total, spelling):
     imported = OpenImport(model := make_decoder(total, spelling))
@@ -222,7 +236,9 @@ def test_an_assignment_to_a_slice_needs_no_scatter():
     rows, columns = (net.Range(np.int64(0), length_of(net, y, i), np.int64(1)) for i in (0, 1))
     grids = net.Unsqueeze(rows, [1]), net.Add(columns, np.int64(1))
     indices = net.Concat(*(net.Unsqueeze(net.Expand(g, net.Shape(y)), [2]) for g in grids), axis=2)
-    imported = check(net.model(net.ScatterND(x, indices, y)), dict(n=2, s=5, t=3), dict(n=1, s=2, t=1))
+    imported = check(
+        net.model(net.ScatterND(x, indices, y)), dict(n=2, s=5, t=3), dict(n=1, s=2, t=1)
+    )
     assert "scatter_none" not in imported.kinds and imported.requirements == (S - symbol("t") - 1,)
 
 
@@ -280,9 +296,15 @@ def test_the_range_of_a_total_bounds_its_parts():
 @pytest.mark.parametrize(
     "build, shapes",
     [
-        (lambda net, x, y: net.Add(net.Slice(x, [0], [20]), net.weight(20)), [symbol("a"), symbol("b")]),
+        (
+            lambda net, x, y: net.Add(net.Slice(x, [0], [20]), net.weight(20)),
+            [symbol("a"), symbol("b")],
+        ),
         (lambda net, x, y: net.Add(x, net.weight(20)), [20, symbol("b")]),
-        (lambda net, x, y: net.Add(net.Tile(x, [2]), net.Tile(y, [3])), [k * symbol("b_by_2") for k in (3, 2)]),
+        (
+            lambda net, x, y: net.Add(net.Tile(x, [2]), net.Tile(y, [3])),
+            [k * symbol("b_by_2") for k in (3, 2)],
+        ),
         (lambda net, x, y: net.Add(net.Slice(x, [2], [END]), y), [symbol("b") + 2, symbol("b")]),
     ],
 )
