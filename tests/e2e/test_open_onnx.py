@@ -7,12 +7,17 @@ import pytest
 from nets import Net, assert_near, peer
 from onnx import TensorProto, helper, numpy_helper
 from open_models import OpenImport, compare_with_static
+from plans import fuse, spell_kinds
 from random_onnx.recipes import make_graph
 
 from mixr.algebra.hints import SizeRange
+from mixr.algebra.kernel_spec import Attention
 from mixr.algebra.sizes import NeedsStatic, substitute, symbol
+from mixr.dialects import functions
 from mixr.frontend.onnx import Model, find_open_shapes, name_dims
 from mixr.frontend.onnx.refinement import OpenAxes
+from mixr.runtime.symbolic import ranges_of
+from mixr.schedules.common.bands import find_visible_band
 
 FLOAT, INT64, END = TensorProto.FLOAT, TensorProto.INT64, 2**63 - 1
 N, S, PAST = symbol("n"), symbol("s"), symbol("past", may_be_zero=True)
@@ -131,7 +136,7 @@ CASES = {
     "top k": (1, lambda net, x: net.TopK(x, net.Min(net.Shape(x, start=2), [4]), outputs=2)[0]),
     "one hot": (1, lambda net, x: net.OneHot([0, -1], length_of(net, x, 2), [0.0, 1.0])),
     "proved branch": (1, lambda net, x: choose_branch(net, x, net.Greater(net.Size(x), np.int64(1)))),
-    "typical branch": (4, lambda net, x: choose_branch(net, x, net.Less(length_of(net, x, 2), np.int64(4)))),
+    "typical branch": (4, lambda net, x: choose_branch(net, x, net.Less(net.Shape(x, start=2), [4]))),
 }  # fmt: skip
 
 
@@ -210,8 +215,8 @@ def make_decoder(total="total", spelling="table", heads=2, depth=64):
     return net.model(net.MatMul(weights, v), k, v)
 
 
-def make_step(n, past, s):
-    inputs = make_inputs(make_decoder(), n=n, past=past, s=s, total=past + s)
+def make_step(n, past, s, heads=2):
+    inputs = make_inputs(make_decoder(heads=heads), n=n, past=past, s=s, total=past + s)
     inputs["mask"][:, 0] = 1
     return inputs
 
@@ -228,6 +233,27 @@ def test_a_decoder_serves_its_first_step_and_the_later_ones(total, spelling):
     assert "gather" not in imported.kinds
     for inputs in make_step(1, 0, 5), make_step(2, 7, 1), make_step(2, 3, 4):
         assert_near(imported.run(inputs), peer(model, inputs))
+
+
+@pytest.mark.parametrize("spelling", ["table", "triangle", "range", "operator"])
+def test_a_causal_mask_with_a_past_still_hides_blocks(spelling):
+    specs = fuse(functions.top_module(OpenImport(make_decoder(spelling=spelling)).function))
+    (attention,) = (spec for spec in specs if isinstance(spec, Attention))
+    assert spell_kinds(specs).count("C") == 1
+    assert find_visible_band(attention, 128, 128).hidden_after
+
+
+@pytest.mark.slow
+def test_one_program_generates_with_its_cache_fed_back(device):
+    program = device.compile(model := make_decoder(heads=1))
+    assert ranges_of(program)["past"].low == 0
+    cache = [np.zeros((2, 1, 0, 64), np.float32)] * 2
+    for new in 5, 1, 1:
+        inputs = make_step(2, cache[0].shape[2], new, heads=1) | dict(
+            zip(("keys", "values"), cache)
+        )
+        _, *cache = outputs = list(program.run(inputs).values())
+        assert_near(outputs, peer(model, inputs), 1e-4)
 
 
 def test_an_assignment_to_a_slice_needs_no_scatter():

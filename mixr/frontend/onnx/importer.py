@@ -280,9 +280,7 @@ class _GraphImporter:
             except NotConstant as need:
                 raise self._explain_not_constant(need.tensor, node, scope) from None
             except (Error, *INVALID_NODE_ERRORS) as error:
-                if scope.depth > 1:  # The model's own node is the one to name.
-                    raise
-                raise self._explain_refusal(error, node, scope) from None
+                raise _explain_refusal(error, node, scope) from None
             scope.values.update((name, x) for name, x in zip(node.output, results) if name and x)
             self._set_locations(node, before)
 
@@ -296,20 +294,6 @@ class _GraphImporter:
                 self.axes.equate(need.a, need.b)
                 if self.axes.replaced is replaced:  # Only a new import sees such a refinement.
                     raise sizes.refuse(f"{need.a} must equal {need.b}", need.a, need.b) from None
-
-    def _explain_refusal(self, error: Exception, node: NodeProto, scope: _Scope) -> Error:
-        """Name the node in an error. What is refused of symbolic sizes may be right at some values."""
-        reason = error.message if isinstance(error, Error) else f"it is not valid ({error})"
-        if isinstance(error, NeedsStatic):
-            return NeedsStatic(f"{_title_of(node)}: {reason}", None, error.symbols)
-        inputs = [scope.values[name] for name in node.input if name in scope.values]
-        lengths = [n for x in inputs for n in x.shape]
-        lengths += [n for x in inputs if x.elements is not None for n in x.elements.flat]
-        if (symbols := sizes.find_symbols(*lengths)) and not isinstance(error, OutOfMemory):
-            return NeedsStatic(
-                f"{_title_of(node)}: this needs a static size: {reason}", None, symbols
-            )
-        return Error(f"{_title_of(node)}: {reason}")
 
     def _set_locations(self, node: NodeProto, before: Operation | None) -> None:
         """Give the ops after `before` this node's location. An outer node overrides inner ones."""
@@ -340,7 +324,7 @@ class _GraphImporter:
         if sizes.is_symbolic(*lengths) and not large:
             names = " and ".join(sorted(sizes.find_symbols(*lengths)))
             need = sizes.refuse(f"a shape, an attribute or a branch depends on {names}", *lengths)
-            return need if scope.depth > 1 else self._explain_refusal(need, node, scope)
+            return _explain_refusal(need, node, scope)
         if inputs and not large:
             return NeedsValues(set(inputs))
         cause = f"the data in '{large[0]}'" if large else "a large constant"
@@ -419,6 +403,21 @@ class _GraphImporter:
             return self.model.read_tensor(attribute.t)
         value = helper.get_attribute_value(attribute)
         return value.decode() if isinstance(value, bytes) else value
+
+
+def _explain_refusal(error: Exception, node: NodeProto, scope: _Scope) -> Exception:
+    """Name the model's own node in an error. A refusal of symbolic sizes may not hold at each value."""
+    reason = error.message if isinstance(error, Error) else f"it is not valid ({error})"
+    inputs = [scope.values[name] for name in node.input if name in scope.values]
+    lengths = [n for x in inputs for n in x.shape]
+    lengths += [n for x in inputs if x.elements is not None for n in x.elements.flat]
+    if sizes.is_symbolic(*lengths) and not isinstance(error, NeedsStatic | OutOfMemory):
+        error = sizes.refuse(reason, *lengths)
+    if scope.depth > 1:
+        return error
+    if isinstance(error, NeedsStatic):
+        return NeedsStatic(f"{_title_of(node)}: {error.message}", None, error.symbols)
+    return Error(f"{_title_of(node)}: {reason}")
 
 
 def _check_attribute_types(attributes: Mapping[str, AttributeProto], schema: Any) -> None:
