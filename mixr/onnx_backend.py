@@ -43,9 +43,9 @@ def supports_device(device: str) -> bool:
 
 
 def prepare(model: ModelProto, device: str = "CPU", **options: Any) -> BackendRep:
-    """Compile a model. The options `shapes`, `precision` and `keep` are those of `mixr.compile`."""
+    """Compile a model. The options `shapes`, `dims`, `precision` and `keep` are those of `mixr.compile`."""
     compile_options = {
-        name: options[name] for name in ("shapes", "precision", "keep") if name in options
+        name: options[name] for name in ("shapes", "dims", "precision", "keep") if name in options
     }
     return _PreparedModel(mixr.compile(model, _target_for(device), **compile_options))
 

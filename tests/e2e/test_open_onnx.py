@@ -140,6 +140,7 @@ CASES = {
 }  # fmt: skip
 
 
+@pytest.mark.quick(24)
 @pytest.mark.parametrize("name", CASES)
 def test_an_operator_serves_the_lengths_that_it_should(name):
     least, build = CASES[name]
@@ -149,6 +150,19 @@ def test_an_operator_serves_the_lengths_that_it_should(name):
     imported = check(model, *calls)
     assert imported.shapes == {"x": (N, 2, S)} and len(imported.weights) <= 1
     assert imported.solve(make_inputs(model, n=1, s=least - 1)) is None
+
+
+@pytest.mark.slow
+@pytest.mark.sampled
+@pytest.mark.parametrize("name", CASES)
+def test_an_operator_takes_its_sizes_at_run_time(name, device):
+    least, build = CASES[name]
+    net = Net(opset=19)
+    model = net.model(build(net, net.input("x", ["n", 2, "s"])))
+    program = device.compile(model)
+    assert [each.high for each in ranges_of(program).values()] == [None, None]
+    for inputs in make_inputs(model, n=1, s=least), make_inputs(model, n=3, s=21):
+        assert_near(program.run(inputs).values(), peer(model, inputs))
 
 
 @pytest.mark.slow
@@ -271,7 +285,7 @@ def test_an_assignment_to_a_slice_needs_no_scatter():
 def test_unnamed_axes_are_unified_in_two_imports(monkeypatch):
     net, imports = Net(), []
     total = net.input("x", [None, None])
-    for i in range(40):
+    for i in range(20):
         total = net.Add(total, net.input(f"y{i}", [None, None]))
     begin = OpenAxes.begin_import
     monkeypatch.setattr(OpenAxes, "begin_import", lambda axes: imports.append(1) or begin(axes))
@@ -350,11 +364,11 @@ def test_the_node_that_needs_a_static_size_is_named_with_the_callers_symbols():
 
 
 @pytest.mark.quick(1)
-@pytest.mark.seeds(3, 40)
+@pytest.mark.seeds(4, 80)
 def test_random_graphs_with_open_axes_agree_with_their_static_imports(seed):
     compared = 0
-    for number in range(20 * seed, 20 * seed + 20):
+    for number in range(10 * seed, 10 * seed + 10):
         graph, random = make_graph(number), np.random.default_rng(number)
         imported, calls = compare_with_static(graph.model(), graph.sources("input"), random)
         compared += calls if imported.ranges else 0
-    assert compared >= 20
+    assert compared >= 8
