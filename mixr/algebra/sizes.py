@@ -31,7 +31,7 @@ from mixr.algebra.monomials import (
 )
 from mixr.support.errors import Error
 
-MAX_TERMS, MAX_CHARACTERS = 512, 1 << 16
+MAX_TERMS, MAX_CHARACTERS = 512, 1 << 18
 """No size of a model comes near these. They bound the work that a made-up file can cause."""
 PROOF_DEPTH = 4
 """A proof may replace this many quotients, minima and maxima by their bounds."""
@@ -622,13 +622,11 @@ def _from_terms(terms: Terms) -> int:
     kept = sort_terms(terms)
     if not kept or not kept[0][0]:
         return kept[0][1] if kept else 0
-    if len(kept) > MAX_TERMS:
-        raise Error(f"a size has more than {MAX_TERMS} terms")
     size = Size()
     size.terms = tuple(kept)
     size.text = format_terms(kept)
-    if len(size.text) > MAX_CHARACTERS:
-        raise Error(f"a size takes more than {MAX_CHARACTERS} characters to write")
+    if len(kept) > MAX_TERMS or len(size.text) > MAX_CHARACTERS:
+        raise refuse(f"a size has over {MAX_TERMS} terms or {MAX_CHARACTERS} characters", size)
     return size
 
 

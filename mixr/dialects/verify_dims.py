@@ -7,6 +7,7 @@ from xdsl.dialects.func import FuncOp
 from xdsl.ir import Data, Operation, ParametrizedAttribute
 
 from mixr.algebra import sizes
+from mixr.algebra.equations import plan_steps
 from mixr.algebra.formula import Formula
 from mixr.algebra.sizes import Size
 from mixr.dialects import dims, simt
@@ -30,7 +31,7 @@ def verify_symbols(function: FuncOp) -> None:
             with blame(op):
                 _verify_uses(found, known)
     with blame(function):
-        _verify_solvable(function)
+        _verify_solvable(function, known)
         _verify_ranges(function, known)
         _verify_requirements(function)
 
@@ -67,22 +68,15 @@ def _verify_uses(used: list[Size], known: dict[str, int]) -> None:
             )
 
 
-def _verify_solvable(function: FuncOp) -> None:
-    """Each symbol needs a length that is a multiple of it, plus symbols that are known already."""
+def _verify_solvable(function: FuncOp, known: dict[str, int]) -> None:
     types = (type for type in function.function_type.inputs if isinstance(type, Shaped))
     lengths = dict.fromkeys(n for type in types for n in type.shape if isinstance(n, Size))
-    unknown = dims.find_symbols(function)
-    while unknown:
-        count = len(unknown)
-        for length in lengths:
-            names = sizes.find_symbols(length).keys() & unknown.keys()
-            if len(names) == 1 and sizes.solve_for(length, unknown[name := names.pop()]):
-                del unknown[name]
-        require(
-            len(unknown) < count,
-            f"cannot work out {' and '.join(map(repr, unknown))} from its arguments' shapes; some"
-            " length must be a multiple of that symbol, plus any that other lengths give",
-        )
+    unknown = plan_steps(lengths)[1] or known.keys() - sizes.find_symbols(*lengths).keys()
+    require(
+        not unknown,
+        f"cannot work out {' and '.join(map(repr, sorted(unknown)))} from its arguments' lengths,"
+        " which must be sums and multiples of their symbols",
+    )
 
 
 def _verify_ranges(function: FuncOp, known: dict[str, int]) -> None:

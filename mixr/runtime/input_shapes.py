@@ -1,8 +1,4 @@
-"""Find the values of symbols from the shapes of a call's inputs.
-
-Each open axis gives an equation, such as `past + S = 9`. A symbol is solved from an equation in which
-it is the only unknown. Where there is none, one equation eliminates it from the others.
-"""
+"""Find the values of symbols from the shapes of a call's inputs, and explain shapes that do not fit."""
 
 import operator
 from collections.abc import Mapping, Sequence
@@ -11,6 +7,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from mixr.algebra import sizes
+from mixr.algebra.equations import Step, plan_steps
 from mixr.algebra.hints import SizeRange
 from mixr.algebra.sizes import Unfit
 from mixr.support.errors import Error
@@ -21,15 +18,6 @@ Shape = tuple[int, ...]
 class _Place(NamedTuple):
     input: int
     axis: int
-
-
-class _Step(NamedTuple):
-    """A step says that factor*symbol + rest is 0. It comes from the axis at `place`."""
-
-    name: str
-    factor: int
-    rest: int
-    place: _Place
 
 
 def check_shape(given: Any, name: str) -> Shape:
@@ -76,11 +64,12 @@ class InputShapes:
                 raise self._refuse_shape(i, shape)
         known = {f"#{k}": shapes[i][axis] for k, (i, axis) in enumerate(self._places.values())}
         values: dict[str, int] = {}
-        for name, factor, rest, place in self._steps:
+        for name, factor, rest, number in self._steps:
             factor, rest = sizes.substitute(factor, known), sizes.substitute(rest, known)
             # A factor of 0 makes its axis empty whatever the symbol is.
             value, remainder = divmod(-rest, factor) if factor else (1, 0)
             if remainder or value < 0:
+                place = list(self._places.values())[number]
                 raise self._refuse_length(place, shapes, f"which no value of {name} gives", values)
             known[name] = values[name] = value
         wanted = [tuple([sizes.substitute(n, values) for n in shape]) for shape in self._distinct]
@@ -107,31 +96,12 @@ class InputShapes:
         return {name: SizeRange(sizes.find_least(x)) for name, x in self.symbols.items()}
 
     @cached_property
-    def _steps(self) -> list[_Step]:
+    def _steps(self) -> list[Step]:
         """The steps give the symbols in turn. In them, `#k` is the length of the k-th open axis."""
-        equations = [
-            (size - sizes.symbol(f"#{k}", may_be_zero=True), place)
-            for k, (size, place) in enumerate(self._places.items())
-        ]
-        equations.sort(key=lambda each: len(repr(each[0])))
-        unknown, steps, pivots = dict(self.symbols), list[_Step](), list[_Step]()
-        while unknown:
-            found = [
-                step
-                for equation, place in equations
-                for name, symbol in unknown.items()
-                if (step := _isolate(equation, name, symbol, place))
-            ]
-            direct = (x for x in found if unknown.keys().isdisjoint(sizes.find_symbols(*x[1:3])))
-            if step := next(direct, None):
-                steps.append(step)
-            elif step := next((x for x in found if not sizes.is_symbolic(x.factor)), None):
-                pivots.append(step)
-                equations = _eliminate(step, unknown[step.name], equations)
-            else:
-                raise Error(f"the inputs' shapes do not tell the value of {', '.join(unknown)}")
-            del unknown[step.name]
-        return steps + pivots[::-1]
+        steps, unknown = plan_steps(self._places)
+        if unknown:
+            raise Error(f"the inputs' shapes do not tell the value of {', '.join(unknown)}")
+        return steps
 
     def _describe_value(self, name: str, value: int) -> str:
         places = (place for n, place in self._places.items() if name in sizes.find_symbols(n))
@@ -155,23 +125,3 @@ class InputShapes:
             f"{shapes[place.input][place.axis]}, but must be {format_size(size)}, {problem}"
             + (f": {' and '.join(known)}" if known else "")
         )
-
-
-def _isolate(equation: int, name: str, symbol: int, place: _Place) -> _Step | None:
-    """Return an equation as a step for a symbol, if it is linear in that."""
-    factor, rest = sizes.divide_terms(equation, symbol)
-    is_linear = factor != 0 and name not in sizes.find_symbols(factor, rest)
-    return _Step(name, factor, rest, place) if is_linear else None
-
-
-def _eliminate(
-    pivot: _Step, symbol: int, equations: list[tuple[int, _Place]]
-) -> list[tuple[int, _Place]]:
-    """Return the equations that are left without a symbol, once the pivot is subtracted from each."""
-    left: list[tuple[int, _Place]] = []
-    for equation, place in equations:
-        if pivot.name not in sizes.find_symbols(equation):
-            left.append((equation, place))
-        elif own := _isolate(equation, pivot.name, symbol, place):
-            left.append((own.rest * pivot.factor - pivot.rest * own.factor, place))
-    return left

@@ -26,7 +26,7 @@ func.func @f(%a: !migraphx.shaped<[n]xf32, 1>, %b: !migraphx.shaped<[n?]xf32, 1>
 
 // -----
 
-// CHECK: error: func.func cannot work out 'm' and 'n' from its arguments' shapes
+// CHECK: error: func.func cannot work out 'm' and 'n' from its arguments' lengths
 // expected-error @+1
 func.func @f(%a: !migraphx.shaped<[n*m]x[n + m]xf32, [n + m]x1>) {
   return
