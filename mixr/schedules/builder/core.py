@@ -40,6 +40,7 @@ class CoreBuilder:
         self.requirements: list[int] = []
         """The kernel is right only where each of these sizes is at least 0."""
         self.scratch_bytes = 0
+        self._fitted: set[int] = set()
         self._scopes: list[dict[Hashable, Any]] = [{}]
         self._last_hoisted: Operation | None = None
 
@@ -100,8 +101,12 @@ class CoreBuilder:
 
     def assume(self, size: int) -> None:
         """Record that the kernel is right only where a size is at least 0. The host checks it."""
+        if not sizes.is_nonnegative(size):
+            self._add_requirement(size)
+
+    def _add_requirement(self, size: int) -> None:
         known = self.requirements
-        if not sizes.is_nonnegative(size) and not any(_has_no_less(size, x) for x in known):
+        if not any(_has_no_less(size, x) for x in known):
             known[:] = [*(other for other in known if not _has_no_less(other, size)), size]
 
     def require_room(self, dtype: DType, *numbers: float) -> None:
@@ -113,8 +118,10 @@ class CoreBuilder:
             if not isinstance(number, Size):
                 if not low <= number <= high:
                     raise Error(f"this kernel is too large: it would count to {number} in {dtype}")
-            elif dtype is i32:
-                self.assume(int(high) - sizes.bound_magnitude(number))
+            elif dtype is i32 and number not in self._fitted:
+                # A symbol has no limit here, so a proof would seldom repay its time.
+                self._fitted.add(number)
+                self._add_requirement(int(high) - sizes.bound_magnitude(number))
 
     def get_size(self, size: Size) -> Value:
         """Return the i64 parameter that holds the value of a symbolic size."""

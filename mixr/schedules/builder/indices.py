@@ -143,6 +143,12 @@ class IndexBuilder(CoreBuilder):
         if _is_wide(index):
             return self.apply("arith.divui", dividend, sizes.maximum(divisor, 1))
         self.require_room(i32, _measure_reach(index))
+        return self.divide(dividend, divisor)
+
+    def divide(self, dividend: Value, divisor: int) -> Value:
+        """Divide a value in [0, 2^31) by a number or a size, which is at least 1."""
+        if not isinstance(divisor, Size):
+            return self.apply("arith.divui", dividend, divisor)
         reciprocal = self.get_size(cast(Size, (2**32 - 1) // divisor)).to(dividend.dtype)
         a, b = (
             x if x.dtype is i64 else self.apply("arith.extui", x, dtype=i64)

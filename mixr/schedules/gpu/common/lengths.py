@@ -1,16 +1,17 @@
 """These functions count the points and the tiles of axes whose lengths may be symbolic."""
 
+import math
 from collections.abc import Iterable
 
 from mixr.algebra import sizes
 from mixr.algebra.hints import find_upper_bound, hint
-from mixr.algebra.index import Var, num_points
+from mixr.algebra.index import Var
 from mixr.schedules.builder import ceil_div
 
 
 def count_typical(axes: Iterable[Var]) -> int:
     """Return how many points some axes typically have. Only speed may depend on that."""
-    return hint(num_points(axes))
+    return math.prod(hint(axis.extent) for axis in axes)
 
 
 def find_longest(length: int) -> int | None:

@@ -41,7 +41,7 @@ class TiledOperand:
     def with_tile(self, block_mn: int, block_k: int) -> "TiledOperand":
         return replace(self, block_mn=block_mn, block_k=block_k)
 
-    @property
+    @cached_property
     def num_tiles(self) -> int:
         """This many tiles cover its m, or its n."""
         return count_tiles(num_points(self.mn_axes), self.block_mn)

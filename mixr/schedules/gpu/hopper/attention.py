@@ -34,7 +34,6 @@ from mixr.schedules.gpu.common.kv_blocks import KnownConditions, KvBlocks
 from mixr.schedules.gpu.common.layout import WARP_M
 from mixr.schedules.gpu.common.mma import RegisterOperand
 from mixr.schedules.gpu.common.online_softmax import OnlineSoftmax, SoftmaxStep
-from mixr.schedules.gpu.common.order import rasterize
 from mixr.schedules.gpu.common.tiles import TileOrigin
 from mixr.schedules.gpu.hopper.attention_space import rank_tilings
 from mixr.schedules.gpu.hopper.attention_tiling import HopperAttentionTiling
@@ -129,9 +128,14 @@ class _AttentionKernel:
         """
         b, (batches, m_tiles, dv_tiles) = self.block.b, self.tiling.grid
         size, per_batch = self._count_batches_per_group(), m_tiles * dv_tiles
-        batch, in_batch = rasterize(b, tile, batches, per_batch, size)
-        later_groups = b.index((batches - 1) // size - tile // (size * per_batch), i32)
-        rising = b.index(in_batch, i32)
+        last_group = (batches - 1) // size
+        last_size = sizes.maximum(batches - last_group * size, 1)
+        group = b.divide(b.index(tile, i32), size * per_batch)
+        within, later_groups = b.index(tile, i32) - group * (size * per_batch), last_group - group
+        is_last = later_groups.equals(0)
+        rising = is_last.select(b.divide(within, last_size), b.divide(within, size))
+        member = within - rising * is_last.select(b.constant(i32, last_size), size)
+        batch = b.bind_variable(group * size + member, batches)
         in_order = (
             (later_groups & 1).equals(0).select(b.constant(i32, per_batch - 1) - rising, rising)
         )

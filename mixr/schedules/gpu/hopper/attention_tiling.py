@@ -81,7 +81,7 @@ class HopperAttentionTiling:
     def consumers(self) -> int:
         return self.block_m // WGMMA_M
 
-    @property
+    @cached_property
     def grid(self) -> tuple[int, int, int]:
         """This counts the tiles along the batch, the queries and the columns of V."""
         return num_points(self.spec.batch), self.query.num_tiles, self.value.num_tiles
@@ -115,7 +115,7 @@ class HopperAttentionTiling:
         """If this holds, Q does not stay in shared memory, but comes again with each block of keys."""
         return self.d_steps != 1
 
-    @property
+    @cached_property
     def valid_rows(self) -> int:
         """At most this many rows of a tile are in bounds."""
         return bound_within(num_points(self.spec.seq_q), self.block_m)

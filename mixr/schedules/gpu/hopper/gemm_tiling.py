@@ -120,7 +120,7 @@ class HopperGemmTiling:
     def patches_per_tile(self) -> int:
         return self.k_steps // num_points(self.patch.taps) if self.patch else 0
 
-    @property
+    @cached_property
     def valid_rows(self) -> int:
         """At most this many rows of a tile are in bounds."""
         return bound_within(num_points(self.spec.m), self.block_m)
@@ -129,7 +129,7 @@ class HopperGemmTiling:
     def typical_rows(self) -> int:
         return min(self.block_m, count_typical(self.spec.m))
 
-    @property
+    @cached_property
     def oob_rows(self) -> int:
         """This many rows of each tile of A are out of bounds, and are left out of its loads.
 

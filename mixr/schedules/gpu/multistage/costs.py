@@ -100,7 +100,7 @@ class MultistageCosts(CostModel):
         element = measure_element(values, t.spec.m, t.spec.n, held=2)
         stores = len(values) / math.gcd(2, sizes.find_multiple(num_points(t.spec.n)))
         arithmetic = self.operation * element.operations + self.function * element.functions
-        inside = count_typical(t.spec.m + t.spec.n) / hint(t.grid[1] * t.grid[2])
+        inside = count_typical(t.spec.m + t.spec.n) / math.prod(map(hint, t.grid[1:]))
         accesses = self.direct_store * stores + self.direct_load * element.accesses
         return t.block_m * columns * arithmetic + inside * accesses
 
@@ -108,7 +108,7 @@ class MultistageCosts(CostModel):
         usage = BlockUsage(t.threads, t.registers, t.shared_bytes)
         busy += self.warp_setup * t.warps
         waits += self.block_latency + busy * self.lone_warp_factor / t.warps
-        compute = estimate_blocks(t.gpu, hint(math.prod(t.grid)), usage, busy, waits)
+        compute = estimate_blocks(t.gpu, math.prod(map(hint, t.grid)), usage, busy, waits)
         memory = _count_bytes(at_hints(t.spec)) / (self.bandwidth_share * t.gpu.bytes_per_cycle)
         return smooth_max(compute, memory, sharpness=3)
 
@@ -152,7 +152,7 @@ def estimate_attention(t: MultistageAttentionTiling, costs: MultistageAttentionC
     step = costs.estimate_products(t.qk_mma, t.block_m * kv_elements, t.gpu)
     step += costs.shared_read_per_line * (t.qk_mma.inputs.bytes * elements_read / SWIZZLE_BYTES)
 
-    waves = ceil_div(hint(math.prod(t.grid)), t.gpu.multiprocessors)
+    waves = ceil_div(math.prod(map(hint, t.grid)), t.gpu.multiprocessors)
     share, score = estimate_visits(spec, t.block_m, t.block_n, waves)
     per_score = costs.operation * score.operations + costs.function * score.functions
     step += t.block_m * t.block_n * (per_score + costs.direct_load * score.accesses)
