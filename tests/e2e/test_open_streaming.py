@@ -1,5 +1,8 @@
 """A memory-bound schedule that was chosen for some typical sizes is right at all others."""
 
+import random
+from itertools import islice
+
 import cpu_checks
 import numpy as np
 import pytest
@@ -13,7 +16,7 @@ from mixr.algebra.sizes import substitute
 from mixr.dialects.migraphx import shaped
 from mixr.dialects.syntax import length_of
 from mixr.dtypes import f16, f32, i32, i64
-from mixr.transforms.lower import variants
+from mixr.transforms.lower import choices, variants
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
@@ -186,8 +189,8 @@ SIZES = [
 ]
 
 
-def compile_case(name, device, high=None):
-    build, (batch, length) = CASES[name]
+def compile_case(name, device, high=None, typical=None):
+    build, (batch, length) = CASES[name][0], typical or CASES[name][1]
     ranges = {name: SizeRange(1, min(length, high or length), high) for name in "STHW"}
     ranges |= {"B": SizeRange(1, batch), "past": SizeRange(0, length)}
     return device.compile(write_graph(build, ranges))
@@ -209,10 +212,26 @@ def test_a_bounded_row_is_right_up_to_its_bound(name, device):
     check_sizes(compile_case(name, device, high=64), *SIZES[:3])
 
 
-@pytest.mark.quick(3)
-@pytest.mark.sampled
-@pytest.mark.parametrize("name", CASES)
-def test_the_cpu_stays_within_its_buffers(name, monkeypatch):
+@pytest.mark.quick(2)
+@pytest.mark.seeds(4, 200)
+def test_any_schedule_for_any_typical_sizes(seed, device, monkeypatch):
+    pick, list_candidates = random.Random(f"{seed} {device}"), choices.list_candidates
+
+    def pick_candidate(spec, target):
+        return iter([pick.choice([*islice(list_candidates(spec, target), 30)])])
+
+    monkeypatch.setattr(choices, "list_candidates", pick_candidate)
+    name, high = pick.choice([*CASES]), pick.choice([None, None, 70, 200])
+    typical = pick.choice([1, 8, 200]), pick.choice([1, 5, 32, 130, 1000])
+    sizes = {name: pick.choice([1, 2, pick.randint(1, 70), pick.randint(1, 20)]) for name in "STHW"}
+    sizes |= {"B": pick.randint(1, 3), "past": pick.randint(0, 20)}
+    check_sizes(compile_case(name, device, high, typical), SIZES[0], sizes)
+
+
+@pytest.mark.quick(2)
+@pytest.mark.seeds(8, len(CASES))
+def test_the_cpu_stays_within_its_buffers(seed, monkeypatch):
+    name = random.Random(0).sample([*CASES], len(CASES))[seed]
     for values in SIZES[:2]:
         monkeypatch.setattr(
             cpu_checks, "length_of", lambda x, at=values: substitute(length_of(x), at)
@@ -221,6 +240,7 @@ def test_the_cpu_stays_within_its_buffers(name, monkeypatch):
             check_sizes(compile_case(name, CPU), values)
 
 
+@pytest.mark.quick(1)
 @pytest.mark.parametrize("name", ["a softmax", "a linear resize", "a sort", "a scan in parts"])
 def test_a_row_that_outgrows_the_cpus_scratch_memory(name):
     length = 20001 if name == "a sort" else 70001

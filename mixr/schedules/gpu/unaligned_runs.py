@@ -58,7 +58,8 @@ def list_candidates(spec: MapReduce, gpu: Gpu) -> Iterator[Candidate] | None:
             )
     if run < 2 * gpu.warp_size:
         return None
-    scalars = min(MAX_SCALARS, previous_power_of_two(run // gpu.warp_size))
+    spare = max(2, hint(count) // (gpu.multiprocessors * USUAL_THREADS))
+    scalars = previous_power_of_two(min(MAX_SCALARS, run // gpu.warp_size, spare))
     build = partial(_build_scalars, merged)
     return enumerate_candidates(build, vectors_per_thread=(scalars, 2, 4, 8), **launch)
 

@@ -64,7 +64,7 @@ def list_candidates(spec: Contract, gpu: Gpu) -> Iterator[Candidate]:
     if conv.spec.rhs.vars and may_copy(conv.spec.rhs):
         pays = is_constant(spec.rhs) or hint(num_points(spec.axes)) >= MIN_TERMS_TO_PACK_EACH_CALL
         packs = [pays, not pays]
-    is_short = hint(tilings[0].total_threads) <= MAX_THREADS_FOR_PDL * gpu.multiprocessors
+    is_short = tilings[0].typical_threads <= MAX_THREADS_FOR_PDL * gpu.multiprocessors
     pdl_choices = list_pdl_choices(gpu, preferred=is_short)
     for packing, threads, pdl, t in itertools.product(packs, THREADS, pdl_choices, tilings):
         knobs = {

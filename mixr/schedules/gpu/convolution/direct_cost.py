@@ -85,7 +85,7 @@ def estimate_cycles(t: DirectTiling, threads: int, gpu: Gpu, costs: DirectCosts)
     busy += threads / gpu.warp_size * costs.masked_access * masked
     waits += costs.masked_latency * masked + costs.fma_latency * steps * t.unrolled_fmas
     usage = BlockUsage(threads, SPARE_REGISTERS + t.tile_bytes // 4, 0)
-    compute = estimate_blocks(gpu, ceil_div(hint(t.total_threads), threads), usage, busy, waits)
+    compute = estimate_blocks(gpu, ceil_div(t.typical_threads, threads), usage, busy, waits)
     memory = conv.bytes_moved / (costs.bandwidth_share * gpu.bytes_per_cycle)
     fetch = costs.cold_code * t.unrolled_fmas + costs.cold_access * (loads + weight_loads) / steps
     return smooth_max(compute, memory, sharpness=3) + fetch

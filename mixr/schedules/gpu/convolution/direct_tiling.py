@@ -29,6 +29,8 @@ MAX_UNROLLED_FMAS = 1280
 MAX_ACCUMULATOR_BYTES = 256
 MAX_TILE_BYTES = 560
 TILE_WIDTHS = 1, 2, 3, 4, 5, 6, 7, 8, 14, 16
+MAX_OPEN_TILE = 8
+"""A longer tile pays only where it fits the image exactly, which a symbolic side does not promise."""
 TILE_HEIGHTS = 1, 2, 3, 4, 7, 8
 
 
@@ -243,6 +245,10 @@ class DirectTiling:
         return math.prod(self.grid.values())
 
     @property
+    def typical_threads(self) -> int:
+        return math.prod(map(hint, self.grid.values()))
+
+    @property
     def sums(self) -> int:
         return math.prod(self.extents.values())
 
@@ -285,11 +291,16 @@ def list_tilings(conv: DirectConvolution) -> list[DirectTiling]:
     return fitting or [DirectTiling(forms[-1], vector_width=1, tile_height=1, tile_width=1)]
 
 
+def _find_longest_tile(axis: ConvAxis) -> int:
+    outputs = ceil_div(hint(axis.row.extent), axis.dilation)
+    return min(outputs, MAX_OPEN_TILE) if axis.row.is_symbolic else outputs
+
+
 def _list_sizes(conv: DirectConvolution) -> Iterator[DirectTiling]:
     widest = GPU_VECTOR_BYTES // conv.spec.lhs.type.bytes
     vector_widths = [n for n in (16, 8, 4, 2, 1) if n <= widest and conv.channel.extent % n == 0]
     heights, widths = (
-        [n for n in sizes if n <= ceil_div(hint(axis.row.extent), axis.dilation)]
+        [n for n in sizes if n <= _find_longest_tile(axis)]
         for axis, sizes in ((conv.height, TILE_HEIGHTS), (conv.width, TILE_WIDTHS))
     )
     for sizes in itertools.product(vector_widths, heights, widths):
