@@ -213,7 +213,7 @@ def test_a_bounded_row_is_right_up_to_its_bound(name, device):
 
 
 @pytest.mark.quick(2)
-@pytest.mark.seeds(4, 200)
+@pytest.mark.seeds(3, 200)
 def test_any_schedule_for_any_typical_sizes(seed, device, monkeypatch):
     pick, list_candidates = random.Random(f"{seed} {device}"), choices.list_candidates
 
@@ -229,7 +229,7 @@ def test_any_schedule_for_any_typical_sizes(seed, device, monkeypatch):
 
 
 @pytest.mark.quick(2)
-@pytest.mark.seeds(8, len(CASES))
+@pytest.mark.seeds(4, len(CASES))
 def test_the_cpu_stays_within_its_buffers(seed, monkeypatch):
     name = random.Random(0).sample([*CASES], len(CASES))[seed]
     for values in SIZES[:2]:

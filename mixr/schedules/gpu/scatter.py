@@ -121,7 +121,7 @@ class _SortedUpdates:
             self._add_level(launches, pdl)
 
     def _count_items(self, level: int) -> int:
-        """Count the updates at level 0, and the partial results at any other, of which there is room for one."""
+        """Count the updates at level 0, and the partial results at any other. A level is never empty."""
         return sizes.maximum(self.count // (1 << RUN_BITS * level), 1)
 
     def _locate(self, point: Point, count: int, item: Expr) -> Expr:
