@@ -122,11 +122,11 @@ def retarget_to_host(text):
         text += f"\ndefine internal {result} {symbol}({parameters}) noinline {{"
         text += f"\nentry:\n{_body(name, result, types)}\nret {returned}\n}}"
     head = re.search(r'define amdgpu_kernel void @"[^"]*"\((.*)\) #0', text)
-    count = head[1].count("%")
+    types = [parameter.split()[0] for parameter in head[1].split(",") if parameter]
     loads = (
         f"%at{i} = getelementptr ptr, ptr %all, i32 {i}\n%in{i} = load ptr, ptr %at{i}\n"
-        f"%argument{i} = load ptr, ptr %in{i}"
-        for i in range(count)
+        f"%argument{i} = load {type}, ptr %in{i}"
+        for i, type in enumerate(types)
     )
     entry = "\n".join(
         ["define void @entry(ptr %all) {", *loads, f"call void @kernel({head[1]})", "ret void", "}"]

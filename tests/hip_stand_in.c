@@ -11,13 +11,14 @@ enum { OK = 0, INVALID_VALUE = 1, OUT_OF_MEMORY = 2, NO_DEVICE = 100, INVALID_IM
 enum { MOST = 256 };
 
 typedef struct { const unsigned char *image; } function;
-typedef struct { function *kernel; unsigned blocks, threads; void *values[32]; } launch;
+typedef struct { function *kernel; unsigned blocks, threads; void *values[128]; } launch;
 typedef struct { int count; launch launches[MOST]; } graph;
 typedef struct { graph *capturing; } stream;
 
 char arch[256] = "gfx90a:sramecc+:xnack-";
 int cards = 2, device, capture_mode, live_objects, launches, replays, failure;
 size_t memory_left = 1 << 30;
+int (*address_count)(const void *image);
 int (*parameter_count)(const void *image);
 int (*run_kernel)(const void *image, void **parameters, unsigned blocks, unsigned threads);
 static struct { char *start; size_t size; } allocations[MOST];
@@ -100,8 +101,8 @@ int hipModuleGetFunction(function **found, unsigned char *module, const char *na
 }
 
 static int run(launch *l) {
-  void *parameters[32];
-  for (int i = 0; i < 32; i++) parameters[i] = &l->values[i];
+  void *parameters[128];
+  for (int i = 0; i < 128; i++) parameters[i] = &l->values[i];
   launches++;
   return run_kernel(l->kernel->image, parameters, l->blocks, l->threads) ? INVALID_VALUE : OK;
 }
@@ -109,8 +110,9 @@ static int run(launch *l) {
 int hipModuleLaunchKernel(function *kernel, unsigned gx, unsigned gy, unsigned gz, unsigned bx, unsigned by, unsigned bz, unsigned shared, stream *s, void **parameters, void **extra) {
   if (!gx || gy * gz * by * bz != 1 || bx > 1024 || shared || !parameters || extra) return INVALID_VALUE;
   launch l = {kernel, gx, bx};
-  for (int i = 0; i < parameter_count(kernel->image); i++)
-    if (!on_device(l.values[i] = *(void **)parameters[i], 0)) return INVALID_VALUE;
+  for (int i = 0; i < parameter_count(kernel->image); i++) l.values[i] = *(void **)parameters[i];
+  for (int i = 0; i < address_count(kernel->image); i++) /* The parameters after these are sizes. */
+    if (!on_device(l.values[i], 0)) return INVALID_VALUE;
   if (!s || !s->capturing) return run(&l);
   return s->capturing->launches[s->capturing->count++] = l, OK;
 }

@@ -9,6 +9,7 @@ from xdsl.ir import Attribute
 from xdsl.passes import ModulePass
 
 from mixr import plugins
+from mixr.algebra.sizes import NeedsStatic
 from mixr.dialects import functions
 from mixr.dialects.sealed import SealedOp, peek
 from mixr.dialects.syntax import location_of
@@ -23,6 +24,9 @@ def apply_checked(foreign: ModulePass, context: Context, module: ModuleOp) -> No
         foreign.apply(context, module)
     except (MemoryError, BrokenPipeError):
         raise
+    except NeedsStatic as need:  # The pass may work once those symbols are fixed.
+        explained = _explain_failure(foreign, need)
+        raise NeedsStatic(explained.message, explained.location, need.symbols) from need
     except (Exception, SystemExit) as error:
         raise _explain_failure(foreign, error) from error
     try:

@@ -3,6 +3,7 @@
 import ctypes
 import gc
 import json
+import re
 import sys
 from ctypes import CFUNCTYPE, c_int, c_uint, c_void_p
 
@@ -30,11 +31,15 @@ class StandIn:
     def __init__(self):
         self.library = ctypes.CDLL(build_library("hip_stand_in"))
         self.kernels, self.emulated = [], {}
-        count = CFUNCTYPE(c_int, c_void_p)(
-            lambda image: self._kernel(image)._llvm.split("entry:")[0].count("%argument")
-        )
+
+        def count(pattern):
+            return CFUNCTYPE(c_int, c_void_p)(
+                lambda image: len(re.findall(pattern, self._kernel(image)._llvm.split("entry:")[0]))
+            )
+
         self.callbacks = {
-            "parameter_count": count,
+            "parameter_count": count("%argument"),
+            "address_count": count("(?<!i64) %argument"),
             "run_kernel": CFUNCTYPE(c_int, c_void_p, c_void_p, c_uint, c_uint)(self._run),
         }
         for name, callback in self.callbacks.items():

@@ -24,16 +24,10 @@ from mixr.runtime.symbolic import bind_sizes, template_of
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the stand-ins need Linux")
 
 
-def centre(g):
-    """Subtract each row's sum from each column, which takes two kernels and a workspace."""
-    x = g.argument((S, 64), f32)
-    sums = g.transpose(g.op("reduce_sum", x, axes=[1]), 1, 0)
-    return g.op("sub", g.transpose(x, 1, 0), g.broadcast(g.op("softmax", sums, axis=1), (64, S)))
-
-
-def expect_centred(x):
-    weights = np.exp((sums := x.sum(1)) - sums.max())
-    return x.T - weights / weights.sum()
+def two_scans(g):
+    """Sum along each row twice, which takes two kernels and a workspace."""
+    once = g.op("prefix_scan_sum", g.argument((S, 64), f32), axis=1)
+    return g.op("prefix_scan_sum", once, axis=1)
 
 
 def make_tensors(cuda, program, **values):
@@ -42,11 +36,10 @@ def make_tensors(cuda, program, **values):
 
 
 def resize(tensors, length):
-    """Return `centre`'s tensors with another length, at the same addresses."""
-    shapes = (length, 64), (64, length)
+    """Return `two_scans`'s tensors with another length, at the same addresses."""
     interfaces = (x.__cuda_array_interface__ | {"strides": None} for (x,) in tensors)
     kind = type(tensors[0][0])
-    return [[kind(__cuda_array_interface__=x | {"shape": n})] for x, n in zip(interfaces, shapes)]
+    return [[kind(__cuda_array_interface__=x | {"shape": (length, 64)})] for x in interfaces]
 
 
 def list_allocations(launches):
@@ -55,7 +48,7 @@ def list_allocations(launches):
 
 
 def test_a_graph_is_replayed_only_at_its_own_sizes(cuda):
-    program = mixr.compile(write_graph(centre))
+    program = mixr.compile(write_graph(two_scans))
     tensors, launches = make_tensors(cuda, program, S=100), {}
     for length in 100, 99, 100, 99, 100, 99:
         program.launch(*resize(tensors, length), STREAM)
@@ -67,7 +60,7 @@ def test_a_graph_is_replayed_only_at_its_own_sizes(cuda):
 
 def test_graphs_are_bounded_and_all_is_freed(cuda, monkeypatch):
     monkeypatch.setattr("mixr.runtime.gpu.device.MAX_SYMBOLIC_GRAPHS", 8)
-    program = mixr.compile(write_graph(centre))
+    program = mixr.compile(write_graph(two_scans))
     tensors, counts = make_tensors(cuda, program, S=200), []
     for length in range(200, 0, -1):
         for _ in range(2):
@@ -81,7 +74,7 @@ def test_graphs_are_bounded_and_all_is_freed(cuda, monkeypatch):
 
 def test_an_outgrown_workspace_is_freed_only_after_its_stream_has_drained(cuda, monkeypatch):
     monkeypatch.setattr(card_memory, "MAX_RETIRED_BYTES", 0)
-    program = mixr.compile(write_graph(centre))
+    program = mixr.compile(write_graph(two_scans))
     tensors = make_tensors(cuda, program, S=1000)
     program.launch(*resize(tensors, 100), STREAM)
     (old,) = list_allocations(launch for launch, _ in cuda.executed) - {0, 1}
@@ -94,7 +87,7 @@ def test_an_outgrown_workspace_is_freed_only_after_its_stream_has_drained(cuda, 
 
 def test_what_a_captured_graph_uses_stays(cuda, monkeypatch):
     monkeypatch.setattr(card_memory, "MAX_RETIRED_BYTES", 0)
-    program = mixr.compile(write_graph(centre))
+    program = mixr.compile(write_graph(two_scans))
     tensors = make_tensors(cuda, program, S=10_000)
     program.launch(*resize(tensors, 10), STREAM)
     cuda.cuStreamBeginCapture_v2(ctypes.c_void_p(STREAM), 0)
@@ -106,7 +99,7 @@ def test_what_a_captured_graph_uses_stays(cuda, monkeypatch):
 
 
 def test_ranges_give_the_workspace_its_size_at_once(cuda):
-    program = mixr.compile(write_graph(centre), dims={"S": (1, 5000)})
+    program = mixr.compile(write_graph(two_scans), dims={"S": (1, 5000)})
     tensors = make_tensors(cuda, program, S=5000)
     for length in 1, 300, 5000:
         program.launch(*resize(tensors, length), STREAM)
@@ -148,7 +141,7 @@ def test_hip_gets_the_sizes(hip):
 
 
 def test_a_captured_graph_is_right_after_larger_calls(gpu):
-    program = gpu.compile(write_graph(centre))
+    program = gpu.compile(write_graph(two_scans))
     card = find_card(executable_of(program).target)
     driver, rng = card.driver, np.random.default_rng(0)
 
@@ -168,7 +161,7 @@ def test_a_captured_graph_is_right_after_larger_calls(gpu):
 
     def make_pair(length):
         x = rng.standard_normal((length, 64), np.float32) / 8
-        return OnCard(x), OnCard(np.zeros((64, length), np.float32))
+        return OnCard(x), OnCard(np.zeros_like(x))
 
     with card.make_current():
         stream = driver.call_for_result("StreamCreate", 1)
@@ -179,6 +172,6 @@ def test_a_captured_graph_is_right_after_larger_calls(gpu):
             program.launch([a], [b], stream.value)
         driver.call("GraphLaunch", graph, stream)
         for a, b in pairs:
-            np.testing.assert_allclose(b.read(), expect_centred(a.read()), atol=1e-5)
+            np.testing.assert_allclose(b.read(), a.read().cumsum(1).cumsum(1), atol=1e-3)
         driver.call("GraphExecDestroy", graph)
         driver.call("StreamDestroy", stream)

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from nets import Net, assert_near, peer
-from open_sizes import PAST, B, S, write_graph
+from open_sizes import PAST, B, S, compile_open, write_graph
 from programs import ROOT, Graph
 from xdsl.passes import ModulePass
 
@@ -46,7 +46,7 @@ def draw(*shape):
 def layer(shape=("batch", "length", 32)):
     net = Net()
     y = net.Relu(net.MatMul(net.input("x", shape), net.weight(32, 48)))
-    return net.model(net.MatMul(y, net.weight(48, 32)))
+    return net.model(net.Sub(net.MatMul(y, net.weight(48, 32)), net.ReduceMax(y, np.int64([-1]))))
 
 
 def negation(shape=("batch", "length")):
@@ -69,7 +69,9 @@ class NeedBatch(ModulePass):
 
 @pytest.fixture(scope="module")
 def program():
-    return mixr.compile(layer(), "cpu")
+    program = mixr.compile(layer(), "cpu")
+    assert ranges_of(program)["length"].high is None, "it would compile for each length"
+    return program
 
 
 def test_one_compile_serves_every_shape_and_saves(device, compiles, tmp_path, capsys):
@@ -103,14 +105,22 @@ def test_inputs_and_outputs_are_described(program):
         static.infer_outputs((2, 4))
 
 
-def test_the_latest_call_is_what_verify_and_the_roofline_see(program):
+def test_the_latest_call_is_what_verify_sees(program):
     program(draw(3, 7, 32))
     assert plan_of(program).arguments[0].shape == (3, 7, 32)
     assert mixr.verify(program, [draw(3, 7, 32)]).passed
-    for batch, length in (1, 1), (5, 300):
-        launches = plan_of(bind_sizes(program, {"batch": batch, "length": length})).launches
-        assert sum(x.operations for x in launches) == 2 * 2 * batch * length * 32 * 48
-        assert sum(x.bytes for x in launches) == 2 * 4 * (batch * length * (32 + 48) + 32 * 48)
+
+
+def test_the_roofline_is_that_of_the_bound_sizes():
+    def build(g):
+        x = g.op("concat", g.argument((PAST, 32), f32), g.argument((S, 32), f32), axis=0)
+        return g.op("reduce_sum", g.op("neg", x), axes=[1])
+
+    program = compile_open(build)
+    for past, length in (0, 1), (500, 3):
+        bound = bind_sizes(program, {"past": past, "S": length})
+        (launch,), rows = plan_of(bound).launches, past + length
+        assert launch.bytes == 4 * 33 * rows and 2 * 32 * rows <= launch.operations <= 3 * 32 * rows
 
 
 def test_threads_call_with_different_shapes(program):
@@ -225,12 +235,13 @@ def test_static_programs_are_bounded_and_share_their_weights(compiles, monkeypat
     program = mixr.compile(
         model := layer(("batch", 32)), "cpu", passes=NeedBatch(), precision="bf16"
     )
-    constants, packed = set(), set()
+    constants, packed = set(), []
     for batch in 64, 65, 66, 65, 64:
         check_call(program, model, draw(batch, 32), bound=2e-2)
         constants |= set(map(address_of, plan_of(program).constants))
-        packed |= {each.address for each in device_of(program)._packed}
-    assert len(compiles) == 4 and len(constants) == len(packed) == 2
+        packed += (each.memory for each in device_of(program)._packed)
+    assert len(compiles) == 4 and len(constants) == 2
+    assert len(set(map(address_of, packed))) == len({x.tobytes() for x in packed}) < len(packed)
 
 
 @pytest.mark.parametrize("is_loaded", [False, True])
@@ -310,7 +321,7 @@ def test_a_static_program_keeps_the_format_that_earlier_releases_read(tmp_path):
         lambda m: m["launches"][0].update(blocks={"size": -1}),
         lambda m: m["launches"][0].update(threads=m["results"][0]["size"]),
         lambda m: m["results"][0].update(size=m["results"][0]["shape"][0]),
-        lambda m: m["launches"][0]["arguments"][0].update(offset=64),
+        lambda m: [x.update(offset=64) for x in m["launches"][-1]["arguments"]],
     ],
 )
 def test_a_damaged_plan_with_symbols_is_refused(spoil, program, tmp_path):

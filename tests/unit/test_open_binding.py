@@ -195,7 +195,7 @@ func.func private @k(%y: memref<?xf32, #migraphx.size<n>>, %n: i64)
     attributes {mixr.target = "avx2", simt.threads = 1, simt.scratch_bytes = 0} {
   %i = arith.constant 0 : i32
   %v = arith.constant 1.0 : f32
-  STORE
+  simt.store %v, %y, %i {offsets = [0]} : f32, memref<?xf32, #migraphx.size<n>>, i32
   return
 }
 func.func @f(%x: !migraphx.shaped<[n]xf32, 1>) -> !migraphx.shaped<[n]xf32, 1>
@@ -208,7 +208,7 @@ func.func @f(%x: !migraphx.shaped<[n]xf32, 1>) -> !migraphx.shaped<[n]xf32, 1>
   %y = host.result %out : memref<?xf32, #migraphx.size<n>> -> !migraphx.shaped<[n]xf32, 1>
   return %y : !migraphx.shaped<[n]xf32, 1>
 }
-""".replace("STORE", "simt.store %v, %y[%i] : f32, memref<?xf32, #migraphx.size<n>>")
+"""
 
 
 @pytest.mark.parametrize(
