@@ -492,7 +492,11 @@ def _as_length(size: Size) -> int:
         return as_length(factor) * as_length(size // factor)
     if (plain := drop_assumptions(size)) != size:
         return as_length(plain)
-    return size if is_length(size) else _from_atom(NonEmpty(size))
+    if not is_length(size):
+        return _from_atom(NonEmpty(size))
+    # As one atom, a difference keeps its sign in a product, where no proof might find it.
+    is_difference = any(monomial and k < 0 for monomial, k in size.terms)
+    return _from_atom(NonEmpty(size)) if is_difference and is_below(0, size) else size
 
 
 def _assume_nonempty(atom: Atom) -> int:

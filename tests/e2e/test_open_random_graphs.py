@@ -16,7 +16,7 @@ from mixr.dialects.migraphx.resize import CHOICES
 from mixr.dtypes import i8, i32, i64
 from mixr.frontend import mlir
 from mixr.reference.inputs import draw_arguments
-from mixr.runtime.symbolic import bind_sizes
+from mixr.runtime.symbolic import bind_sizes, ranges_of
 from mixr.transforms.graph.specialize import specialize_module
 from mixr.verification.reference_run import ReferenceRun
 
@@ -230,6 +230,8 @@ def test_random_graph_with_open_axes(seed, device):
     """`bind_sizes` runs the kernels of the one compile, and raises where those would not do."""
     graph = RandomOpenGraph(seed)
     program = device.compile(text := graph.text())
+    ranges = dims.read_ranges(functions.select(mlir.parse(text)))
+    assert ranges_of(program) == ranges, f"a symbol needs a compile for each value\n{text[:6000]}"
     for values in graph.samples:
         (function,) = functions.entry_points(mlir.parse(specialize(text, values)))
         bound, inputs = bind_sizes(program, values), draw_arguments(function, seed)
