@@ -5,9 +5,11 @@ call's values. The values of an input decide a shape. Or the program for all siz
 call's sizes, and that call gets a static program.
 """
 
+import gc
 import os
-from collections.abc import Hashable, Mapping, Sequence
-from contextlib import suppress
+import time
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from mixr.algebra import sizes
@@ -24,6 +26,7 @@ from mixr.support.errors import Error, note
 from mixr.support.lru import LruCache
 
 MAX_PROGRAMS = 32
+LONG_COMPILE_SECONDS = 1
 
 Causes = Mapping[str, str]
 """Each symbol that has to be fixed maps to the reason, which names a node."""
@@ -168,7 +171,8 @@ class SpecializingProgram(OpenProgram):
                 if self._is_outdated(declared, causes, arrays, key, is_general):
                     continue
                 try:
-                    program = self._source.compile(declared, fixed, arrays)
+                    with _collect_garbage_after():
+                        program = self._source.compile(declared, fixed, arrays)
                 except NeedsStatic as need:
                     causes = _add_cause(causes, need, declared)
                     if not fixed and not data:  # Otherwise the fault may lie with this call alone.
@@ -221,6 +225,15 @@ class SpecializingProgram(OpenProgram):
         if (kind := kind or message) not in self._noted:
             self._noted.add(kind)
             note(message)
+
+
+@contextmanager
+def _collect_garbage_after() -> Iterator[None]:
+    """Free the IR of a long compile now. Otherwise a later call would stall for a tenth of a second."""
+    start = time.perf_counter()
+    yield
+    if gc.isenabled() and time.perf_counter() - start > LONG_COMPILE_SECONDS:
+        gc.collect()
 
 
 def _add_cause(causes: Causes, need: NeedsStatic, declared: InputShapes) -> Causes:
