@@ -66,11 +66,22 @@ MODELS: dict[str, tuple[str, Any, dict[str, Any], Callable[..., Any], dict[str, 
     ),
 }  # fmt: skip
 
+# These have open axes, and are exported only when they are named.
+OPEN_PAST = {name: torch.randn(2, 12, 5, 64) for name in PAST}
+MODELS["distilgpt2-open"] = *MODELS["distilgpt2-step"][:4], _tokens(2, 7, seen=5) | OPEN_PAST
+OPEN_AXES = {
+    "distilgpt2-open": (
+        {0: "batch", 1: "length"},
+        {0: "batch", 1: "total"},
+        *[{0: "batch", 2: "past"}] * len(PAST),
+    )
+}
+
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("names", nargs="*", default=list(MODELS))
+    parser.add_argument("names", nargs="*", default=[x for x in MODELS if x not in OPEN_AXES])
     parser.add_argument("--random", action="store_true", help="use random weights")
     given = parser.parse_args()
     given.folder.mkdir(parents=True, exist_ok=True)
@@ -81,6 +92,8 @@ def main() -> None:
         )
         path, example = given.folder / f"{name}.onnx", tuple(inputs.values())
         options = {"input_names": list(inputs), "opset_version": 18, "verbose": False}
+        if name in OPEN_AXES:
+            options["dynamic_shapes"] = (OPEN_AXES[name],)
         torch.onnx.export(Plain(model, call).eval(), example, path, dynamo=True, **options)
 
 

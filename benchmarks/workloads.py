@@ -76,6 +76,34 @@ def transformers_model(
     return Workload(make, draw_inputs)
 
 
+@dataclass(frozen=True)
+class Example:
+    """An example has inputs, a module's result for them in f32, and its error in its own type."""
+
+    inputs: list[Tensor]
+    expected: Tensor
+    eager_error: float
+    exported: Path | None
+    """This is the module's ONNX file, if that is in fp16."""
+
+    def check(self, result: Tensor) -> float:
+        """Return a result's relative RMS error from the module in f32. Raise an error if it is wrong."""
+        error, eager_error = _measure_error(result, self.expected), self.eager_error
+        if not eager_error < 0.1:
+            raise mixr.Error(f"PyTorch's own error is {eager_error:.2g}, so a check shows nothing")
+        bound = max(ERROR_FACTOR * eager_error, ERROR_FLOOR)
+        if error > bound and self.exported:
+            # The exporter folds batch norms in fp16, and that alone can exceed the bound.
+            error = _measure_error(result, _run_in_f32(self.exported, self.inputs))
+        if not error <= bound:
+            raise mixr.Error(f"the result's error is {error:.2g}, and PyTorch's {eager_error:.2g}")
+        return error
+
+
+def _measure_error(result: Tensor, expected: Tensor) -> float:
+    return float((result.to(expected) - expected).norm() / expected.norm())
+
+
 class Instance:
     """An instance is a workload on a device, in a type, with inputs and their result in f32."""
 
@@ -87,12 +115,16 @@ class Instance:
         torch.backends.cudnn.allow_tf32 = False
         self.workload, self.device, self.dtype = workload, device, dtype
         self.inputs = self.draw_inputs()
-        wide = [x.float() if x.is_floating_point() else x for x in self.inputs]
+        self.exported: Path | None = None
         module = workload.make_module().to(device).eval().requires_grad_(False)
         _give_every_layer_a_say(module, workload, device)
         self.module = module.to(dtype).train().eval()  # That drops what it has cached in f32.
-        self.expected = copy.deepcopy(self.module).float()(*wide)
-        self.eager_result = self.module(*self.inputs)
+        self.expected, self.eager_result = self._run(self.inputs)
+
+    def _run(self, inputs: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+        """Return the module's result in f32, and in its own type."""
+        wide = [x.float() if x.is_floating_point() else x for x in inputs]
+        return copy.deepcopy(self.module).float()(*wide), self.module(*inputs)
 
     def draw_inputs(self) -> list[Tensor]:
         drawn = (x.to(self.device) for x in self.workload.draw_inputs())
@@ -103,24 +135,14 @@ class Instance:
         self.exported = path
         return path
 
-    def check(self, result: Tensor) -> float:
-        """Return a result's relative RMS error from the module in f32. Raise an error if it is wrong."""
-        error, eager_error = (
-            self._measure_error(x, self.expected) for x in (result, self.eager_result)
-        )
-        if not eager_error < 0.1:
-            raise mixr.Error(f"PyTorch's own error is {eager_error:.2g}, so a check shows nothing")
-        bound = max(ERROR_FACTOR * eager_error, ERROR_FLOOR)
-        if error > bound and self.dtype is torch.float16:
-            # The exporter folds batch norms in fp16, and that alone can exceed the bound.
-            error = self._measure_error(result, _run_in_f32(self.exported, self.inputs))
-        if not error <= bound:
-            raise mixr.Error(f"the result's error is {error:.2g}, and PyTorch's {eager_error:.2g}")
-        return error
+    def make_example(self, inputs: list[Tensor] | None = None) -> Example:
+        """Return an example of these inputs, which may have other shapes, or else of its own."""
+        expected, eager = self._run(inputs) if inputs else (self.expected, self.eager_result)
+        exported = self.exported if self.dtype is torch.float16 else None
+        return Example(inputs or self.inputs, expected, _measure_error(eager, expected), exported)
 
-    @staticmethod
-    def _measure_error(result: Tensor, expected: Tensor) -> float:
-        return float((result.to(expected) - expected).norm() / expected.norm())
+    def check(self, result: Tensor) -> float:
+        return self.make_example().check(result)
 
 
 def _run_in_f32(path: Path, inputs: Sequence[Tensor]) -> Tensor:
