@@ -72,5 +72,13 @@ def device(request):
 
 
 @pytest.fixture
+def no_compiler(monkeypatch):
+    """Once this is called, a compile fails the test."""
+    return lambda: monkeypatch.setattr(
+        "mixr.backends.codegen._compile", lambda *_: pytest.fail("it compiled")
+    )
+
+
+@pytest.fixture
 def gpu():
     return CARDS[-1] if CARDS else pytest.skip("needs a GPU")

@@ -221,3 +221,10 @@ def ranges_of(program: Program) -> dict[str, SizeRange]:
 def template_of(program: Program) -> Executable:
     """Return the executable for all sizes, with its symbolic graph and every variant of a kernel."""
     return (program._template if isinstance(program, OpenProgram) else program)._executable
+
+
+def find_binding(program: Program) -> tuple[Executable, sizes.Values] | None:
+    """Return the executable for all sizes that a bound program runs, and its sizes. Others have none."""
+    if not isinstance(program, BoundProgram):
+        return None
+    return program._template._executable, program._binding.values

@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 
 import mixr
 from mixr import plugins
+from mixr.support import limits
 from mixr.support.errors import (
     Error,
     convert_resource_error,
@@ -158,6 +159,20 @@ def parse_input_dim(text: str) -> tuple[str, tuple[int, ...]]:
     if not name or not all(n.isdecimal() for n in lengths.split("x") if lengths):
         raise argparse.ArgumentTypeError(f"'{text}' is not of the form NAME=1x3x224x224")
     return name, tuple(int(n) for n in lengths.split("x") if lengths)
+
+
+def parse_dim(text: str) -> tuple[str, tuple[int, ...]]:
+    """Parse the name of an axis, with one length or with a range."""
+    name, _, listed = text.rpartition("=")
+    if not name or not re.fullmatch(r"[0-9]{1,13}(:[0-9]{1,13}){0,2}", listed):
+        forms = "NAME=LOW:HIGH, NAME=LOW:TYPICAL:HIGH or NAME=N"
+        raise argparse.ArgumentTypeError(f"'{text}' is not of the form {forms}")
+    numbers = tuple(map(int, listed.split(":")))
+    if list(numbers) != sorted(numbers):
+        raise argparse.ArgumentTypeError(f"the numbers of '{text}' must not fall")
+    if numbers[-1] > limits.ELEMENTS.maximum or (len(numbers) > 1 and not numbers[-1]):
+        raise argparse.ArgumentTypeError(f"'{text}' must end between 1 and 2^40")
+    return name, numbers
 
 
 def parse_bounds(text: str) -> list[tuple[str, float]]:

@@ -9,7 +9,7 @@ from xdsl.ir import SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
 
 from mixr import targets
-from mixr.dialects import functions, host, mhal, nests
+from mixr.dialects import dims, functions, host, mhal, nests
 from mixr.dialects import migraphx as mx
 from mixr.dialects.functions import ORIGINAL, name_of
 from mixr.dialects.references import unseal
@@ -150,6 +150,17 @@ class PrintOptions:
     reference: bool
 
 
+def require_static(function: FuncOp, user: str) -> None:
+    """Refuse a function with open axes, and say how to fix them."""
+    if symbols := dims.find_symbols(function):
+        flags = " ".join(f"--dim {name}=N" for name in symbols)
+        raise Error(
+            f"{user} needs static shapes, and @{name_of(function)} has open axes; specialize it "
+            f"first with mixr-opt {flags}, or check it at many sizes with mixr verify",
+            location_of(function),
+        )
+
+
 def add_main(
     module: ModuleOp,
     tested: Sequence[FuncOp],
@@ -160,6 +171,8 @@ def add_main(
     """Add a function that fills buffers, runs each tested function, checks it and prints."""
     if any(functions.is_harness(function) for function in functions.outer_functions(module)):
         raise Error("this module has a harness already", location_of(module))
+    for function in tested:
+        require_static(function, "a harness")
     main = FuncOp(functions.SymbolNamer(module).make_unique("main"), ((), ()))
     block = main.body.block
 

@@ -1,6 +1,7 @@
 """Worker processes compile candidate schedules in parallel, and then time them one at a time."""
 
 import hashlib
+import json
 import math
 import tempfile
 import time
@@ -38,6 +39,7 @@ def write_case(
 ) -> None:
     """Write the files of a case, where the workers look for them."""
     (folder / "kernel.mlir").write_text(kernel.text)
+    (folder / "sizes.json").write_text(json.dumps(kernel.values))
     for role, arrays in ("input", inputs), ("output", outputs):
         for i, array in enumerate(arrays):
             (folder / f"{role}{i}").write_bytes(array.view(np.uint8).data)

@@ -5,13 +5,14 @@ Last, it times the fastest few again, interleaved with the default schedule.
 """
 
 import statistics
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import SSAValue
 
+from mixr.algebra.sizes import Values
 from mixr.dialects.migraphx import TensorOp
 from mixr.dialects.syntax import dtype_of, get_attr, location_of
 from mixr.dtypes import f16, f32
@@ -25,6 +26,7 @@ from mixr.support.progress import progress_bar
 from mixr.tuning.benchmark_pool import BenchmarkCase, BenchmarkPool
 from mixr.tuning.tunable_kernels import KernelSequence, TunableKernel
 from mixr.verification.reference_run import ReferenceRun, numerics_of
+from mixr.verification.under_test import ProgramUnderTest
 
 FINALISTS, FINAL_ROUNDS = 3, 3
 MIN_SPEEDUP = 1.01
@@ -56,29 +58,40 @@ class Tuner:
     """At most this many candidates are tried for one kernel."""
     share: tuple[int, int] = (0, 1)
     """With (i, n), this tuner takes every nth kernel from the ith. Other tuners take the rest."""
+    _seen: set[Hashable] = field(default_factory=set[Hashable])
+    """These symbolic kernels have had their turn. Other sizes of a program may leave one as it is."""
 
     def tune(
-        self, program: Program, reference: FuncOp, inputs: Sequence[Array], again: bool = False
+        self,
+        subject: ProgramUnderTest,
+        inputs: Sequence[Array],
+        again: bool = False,
+        planned: Sequence[Values] = (),
     ) -> Iterator[TuningResult]:
-        """Yield a result for each distinct kernel as its search ends. `again` discards old records."""
-        sequence = KernelSequence(executable_of(program).graph, executable_of(program).target)
+        """Yield a result for each distinct kernel as its search ends. `again` discards old records.
+
+        A subject with open axes is tuned at its sizes. `planned` has all that it is to be tuned at.
+        """
+        program, origin = subject.program, subject.origin
+        graph = (origin.executable if origin else executable_of(program)).graph
+        sequence = KernelSequence(graph, subject.target, subject.sizes, planned)
         duplicates: dict[str, list[TunableKernel]] = {}
         for kernel in sequence.kernels:
-            duplicates.setdefault(kernel.identity.key + str(kernel.pin), []).append(kernel)
+            if not kernel.is_idle and not (origin and _identify(kernel) in self._seen):
+                duplicates.setdefault(kernel.key + str(kernel.pin), []).append(kernel)
+        self._seen.update(map(_identify, sequence.kernels if origin else ()))
         target, device = program.target, device_of(program).name
         assigned = list(enumerate(duplicates.values(), 1))[self.share[0] :: self.share[1]]
         unpinned = [kernel for _, (kernel, *_) in assigned if not kernel.pin]
         for kernel in unpinned:
-            if again or _is_stale(self.records.winner(target, kernel.identity.key), kernel):
-                self.records.forget(target, kernel.identity.key)
-        unfinished = [
-            kernel for kernel in unpinned if not self.records.winner(target, kernel.identity.key)
-        ]
-        run = ReferenceRun.for_program(program, reference, inputs)
+            if again or _is_stale(self.records.winner(target, kernel.key), kernel):
+                self.records.forget(target, kernel.key)
+        unfinished = [kernel for kernel in unpinned if not self.records.winner(target, kernel.key)]
+        run = subject.make_run(inputs)
         cases = self._prepare_cases(sequence, unfinished, program, run) if unfinished else {}
 
         for number, (kernel, *others) in assigned:
-            key = kernel.identity.key
+            key = kernel.key
             trials = {} if kernel.pin else _upgrade_trials(self.records.trials(target, key, device))
             resumed = len(trials)
             if kernel in cases:
@@ -138,7 +151,7 @@ class Tuner:
             for trial in self.bench.run_trials(
                 case, fresh[: self.budget - len(trials)], _choose_repeats(trials)
             ):
-                self.records.add(kernel.target.name, kernel.identity.key, device, trial)
+                self.records.add(kernel.target.name, kernel.key, device, trial)
                 trials[trial.config] = trial
                 advance()
 
@@ -171,6 +184,10 @@ class Tuner:
         return [Winner(config, times[config], times[default]) for config in ranked]
 
 
+def _identify(kernel: TunableKernel) -> Hashable:
+    return kernel.identity.key, kernel.lengths
+
+
 def _check_whole_program(
     sequence: KernelSequence,
     kernel: TunableKernel,
@@ -184,7 +201,7 @@ def _check_whole_program(
     """
     if config == str(kernel.candidates[0]):
         return ""
-    for _ in sequence.run(run.flat_arguments, {kernel.identity.key: config}):
+    for _ in sequence.run(run.flat_arguments, {kernel.key: config}):
         pass
     numerics, stored = numerics_of(program, config), run.find_stored_values(program)
     verdicts = run.judge(run.view_results(sequence.results), numerics, program.target, stored)

@@ -1,9 +1,10 @@
 """A worker process compiles or times one candidate at a time: `python -m mixr.tuning.worker`.
 
 A candidate may hang or fault the GPU, so it runs apart from the search. `folder` holds the kernel's
-`kernel.mlir`, its inputs, and the outputs of its default schedule.
+`kernel.mlir`, the values of any symbols, its inputs, and the outputs of its default schedule.
 """
 
+import json
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -15,10 +16,10 @@ from mixr.compiler import api as compiler
 from mixr.reference.compare import Tolerance, judge
 from mixr.runtime.arrays import Array
 from mixr.runtime.plan import TensorSpec
-from mixr.runtime.program import device_of, plan_of
+from mixr.runtime.program import Program, device_of, plan_of
 from mixr.support.errors import Error
 from mixr.support.workers import Message, serve
-from mixr.tuning.tunable_kernels import compile_candidate
+from mixr.tuning.tunable_kernels import bind_candidate, compile_candidate
 from mixr.verification.reference_run import allocate_poisoned_results
 
 
@@ -29,13 +30,13 @@ def build(folder: str, target: str, config: str, path: str) -> Message:
     )
     program.save(path)
     return {
-        "device": device_of(program).name
+        "device": device_of(_bind(program, folder)).name
     }  # Loading it fills the driver's cache of machine code.
 
 
 def measure(folder: str, path: str, repeats: int, tolerances: list[dict[str, Any]]) -> Message:
     """Time a saved candidate, and compare its outputs with those of the default schedule."""
-    program = compiler.load(path)
+    program = _bind(compiler.load(path), folder)
     plan, outputs = plan_of(program), allocate_poisoned_results(program)
     inputs = _map_files(folder, "input", plan.arguments)
     expected = _map_files(folder, "output", plan.results)
@@ -47,9 +48,15 @@ def measure(folder: str, path: str, repeats: int, tolerances: list[dict[str, Any
     return {"seconds": seconds}
 
 
+def _bind(program: Program, folder: str) -> Program:
+    return bind_candidate(program, json.loads(Path(folder, "sizes.json").read_text()))
+
+
 def _map_files(folder: str, role: str, tensors: Sequence[TensorSpec]) -> list[Array]:
     return [
         np.memmap(Path(folder, f"{role}{i}"), tensor.dtype.numpy, "r")
+        if tensor.size
+        else np.empty(0, tensor.dtype.numpy)
         for i, tensor in enumerate(tensors)
     ]
 

@@ -1,22 +1,25 @@
 """This module holds `mixr.verify`, the Python entry to verification."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from numbers import Integral
 from typing import Any
-
-from xdsl.passes import ModulePass
 
 from mixr import plugins
 from mixr.compiler import api as compiler
-from mixr.compiler.lowering import apply_user_passes
 from mixr.dialects import functions, products
 from mixr.runtime import arrays
 from mixr.runtime.arrays import Array
-from mixr.runtime.program import Program, latest_specialization, plan_of, specialize
+from mixr.runtime.program import Program, plan_of
 from mixr.support.errors import Error, escape_unprintable, report_resource_errors
 from mixr.transforms.graph.precision import check_request
 from mixr.transforms.pipeline_parser import Passes, resolve_passes
+from mixr.verification import subjects
 from mixr.verification.checks import run_checks
 from mixr.verification.findings import Findings
+from mixr.verification.size_requests import SizeRequest
+from mixr.verification.size_sweep import check_sizes
+from mixr.verification.subjects import CompileSettings
 from mixr.verification.under_test import ProgramUnderTest
 from mixr.verification.user_tolerances import ToleranceSetting, UserTolerances
 
@@ -59,6 +62,7 @@ def verify(
     against: str | Sequence[str] = (),
     keep: Iterable[str] = (),
     passes: Passes = (),
+    dims: Mapping[str, int | Sequence[int]] | None = None,
 ) -> Report:
     """Check a source, or a compiled program, against the reference. See docs/verifying.md."""
     tolerances = UserTolerances(atol=atol, rtol=rtol, rms=rms)
@@ -66,39 +70,61 @@ def verify(
     user_passes = resolve_passes(passes)
     if not isinstance(seed, int) or seed < 0:
         raise Error(f"seed must be an integer that is not negative, but is {seed!r}")
+    request = _read_request(dims)
     if isinstance(source, Program):
         if (target, function, shapes, precision, simulate) != ("auto", None, None, None, False):
             raise Error("a program is compiled already, so it takes no target, shapes or precision")
         if user_passes:
             raise Error("a program is compiled already, so no pass can run on it")
         given = _name_arrays(inputs, source.input_names, "input")
-        if len(given) == len(source.input_names):
-            source = specialize(source, [given[name] for name in source.input_names])
-        subject = ProgramUnderTest.from_program(latest_specialization(source))
+        subject = subjects.open_program(source, _add_shapes(request, given), given)
     elif compiler.is_model(source):
-        subject = _compile_model(
-            source, inputs, shapes or {}, target, simulate, precision, keep, user_passes
+        settings = CompileSettings(
+            compiler.resolve_target(target), simulate, precision, user_passes
         )
+        subject = _compile_model(source, inputs, shapes or {}, keep, settings, request)
     else:
         module = compiler.read_source(source)
         products.keep_in_module(module, keep)
         chosen = functions.select(module, function)
-        compiler.check_shapes(chosen, shapes or {})
-        chip = compiler.choose_target(chosen, target)
-        chosen = apply_user_passes(chosen, user_passes, chip)
-        subject = ProgramUnderTest.compile(chosen, chip, simulate, precision=precision)
+        settings = CompileSettings(
+            compiler.choose_target(chosen, target), simulate, precision, user_passes
+        )
+        given = _name_arrays(inputs, [*subjects.read_input_shapes(chosen)], "input")
+        subject = subjects.compile_graph(
+            chosen, settings, _add_shapes(request, given), shapes or {}
+        )
 
     program = subject.program
     given = _name_arrays(inputs, program.input_names, "input")
     for tensor in plan_of(program).arguments:
         if tensor.name in given:
             arrays.to_flat(given[tensor.name], tensor)  # This refuses a wrong shape or type.
-    subject.require_memory(checked=True)
-    values, scaling_note = subject.complete_inputs(given, seed, tried=True)
     results = None if expected is None else _name_arrays(expected, program.output_names, "result")
     others = [against] if isinstance(against, str) else against
-    draws = subject.make_draws(given, seed)
-    return Report(run_checks(subject, values, tolerances, results, others, [scaling_note], draws))
+
+    def check(sized: ProgramUnderTest, is_first: bool) -> Findings:
+        sized.require_memory(checked=True)
+        values, note = sized.complete_inputs(given, seed, tried=True)
+        draws = sized.make_draws(given, seed)
+        peers = (results, others) if is_first else (None, ())
+        return run_checks(sized, values, tolerances, *peers, [note], draws, is_brief=not is_first)
+
+    return Report(check_sizes(subject, check, keeps_sizes=results is not None))
+
+
+def _read_request(dims: Mapping[str, Any] | None) -> SizeRequest:
+    """Tell the axes that have one length from those that have a range."""
+    if dims is not None and not isinstance(dims, Mapping):
+        raise Error("dims must be a dict of ranges or lengths by the name of an axis")
+    lengths = {name: int(n) for name, n in (dims or {}).items() if isinstance(n, Integral)}
+    return SizeRequest(
+        {name: x for name, x in (dims or {}).items() if name not in lengths}, lengths
+    )
+
+
+def _add_shapes(request: SizeRequest, given: Mapping[str, Array]) -> SizeRequest:
+    return replace(request, shapes={name: x.shape for name, x in given.items()})
 
 
 def _name_arrays(given: Arrays, names: Sequence[str], role: str) -> dict[str, Array]:
@@ -119,28 +145,26 @@ def _compile_model(
     source: Any,
     inputs: Arrays,
     shapes: Mapping[str, Sequence[int]],
-    target: str,
-    simulate: bool,
-    precision: str | None,
     keep: Sequence[str],
-    passes: Sequence[ModulePass],
+    settings: CompileSettings,
+    request: SizeRequest,
 ) -> ProgramUnderTest:
     from mixr.frontend.onnx import Model
-    from mixr.frontend.onnx.default_shapes import has_defaults, import_with_default_shapes
+    from mixr.verification.model_subjects import ModelImporter
 
     model = Model(source)
     given = _name_arrays(inputs, [each.name for each in model.inputs], "input")
-    known = model.resolve({name: x.shape for name, x in given.items()} | dict(shapes))
-    missing = [each.name for each in model.inputs if each.name not in known]
-    if missing and not has_defaults(model, known):
-        raise Error(f"the shape of '{missing[0]}' is open: give that input, or shapes=", model.name)
+    for each in model.inputs:
+        if each.shape is None and each.name not in {*given, *shapes}:
+            raise Error(
+                f"the shape of '{each.name}' is open: give that input, or shapes=", model.name
+            )
 
     def value_of(name: str, _: Sequence[int]) -> Array:
         if name not in given:
             raise Error(f"the values of '{name}' decide a shape; give them", model.name)
         return given[name]
 
-    function, weights = import_with_default_shapes(model, known, value_of, keep)
-    chip = compiler.resolve_target(target)
-    function = apply_user_passes(function, passes, chip)
-    return ProgramUnderTest.compile(function, chip, simulate, weights, model, precision)
+    return ModelImporter(model, _add_shapes(request, given), shapes, value_of, keep).compile(
+        settings
+    )

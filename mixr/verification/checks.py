@@ -47,21 +47,23 @@ def run_checks(
     against: Sequence[str] = (),
     notes: Sequence[str] = (),
     draws: Draws | None = None,
+    is_brief: bool = False,
 ) -> Findings:
     """Check a program on `inputs`, and if it passes, on further `draws`.
 
-    `expected` has a user's own results, and `against` names the runtimes to cross-check with.
+    `expected` has a user's own results, and `against` names the runtimes to cross-check with. A
+    brief check is one of many, at further sizes: it takes few draws, and leaves out what is slow.
     """
     program, names = subject.program, subject.program.output_names
-    run = ReferenceRun.for_program(program, subject.function, inputs, tolerances)
+    run = subject.make_run(inputs, tolerances)
     run.coverage = Coverage(run.function, len(inputs))
     first_check = _check_program(subject, run)
-    notes = [*notes, describe_unchecked_meanings(run.function) or ""]
+    notes = [*subject.notes, *notes, describe_unchecked_meanings(run.function) or ""]
     findings = Findings(subject, run, first_check, notes=list(filter(None, notes)))
     _note_numerics(findings)
     degenerate = _find_degenerate_results(run, names)
     if draws and first_check.is_within_bounds and not findings.precision_overflows:
-        _check_extra_draws(findings, draws, degenerate)
+        _check_extra_draws(findings, draws, degenerate, is_brief)
     is_in_doubt = len(plan_of(program).launch_groups) > 1 and _may_hide_a_fault(first_check)
     if is_in_doubt or not findings.program_check.is_within_bounds:
         _find_wrong_kernel(findings)
@@ -74,7 +76,7 @@ def run_checks(
         findings.cross_checks.append(
             ResultCheck(producer, dict(zip(names, verdicts)), first_check.is_image)
         )
-    check_sources(findings, run, against, draws)
+    check_sources(findings, run, against, draws, is_brief)
     return findings
 
 
@@ -87,10 +89,12 @@ def _check_program(subject: ProgramUnderTest, run: ReferenceRun) -> ResultCheck:
     return ResultCheck("", dict(zip(program.output_names, verdicts)), has_images(run))
 
 
-def _check_extra_draws(findings: Findings, draws: Draws, degenerate: dict[str, str]) -> None:
+def _check_extra_draws(
+    findings: Findings, draws: Draws, degenerate: dict[str, str], is_brief: bool
+) -> None:
     """Check further inputs. The first draw that fails replaces the first run in the findings."""
     names = findings.subject.program.output_names
-    for name, run in draw_extra_runs(findings.subject, findings.run, draws):
+    for name, run in draw_extra_runs(findings.subject, findings.run, draws, is_brief):
         findings.draws += 1
         if not (check := _check_program(findings.subject, run)).is_within_bounds:
             findings.run, findings.program_check = run, check

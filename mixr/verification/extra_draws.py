@@ -14,10 +14,12 @@ WORK_BUDGET, SIMULATED_WORK_BUDGET = 10**10, 10**8
 KEY_WORK_BUDGET = 4 * 10**11
 """It may spend this much on draws for attention keys that have not counted yet, and takes at least one."""
 MAX_DRAWS, MAX_SIMULATED_DRAWS = 48, 12
+BRIEF_WORK = 10**9
+"""A brief check of at most this work takes one draw: that with large first and last elements."""
 
 
 def draw_extra_runs(
-    subject: ProgramUnderTest, first: ReferenceRun, draws: Draws
+    subject: ProgramUnderTest, first: ReferenceRun, draws: Draws, is_brief: bool = False
 ) -> Iterator[tuple[str, ReferenceRun]]:
     """Yield a reference run for each further set of inputs, with a name for what sets it apart."""
     program, coverage = subject.program, first.coverage
@@ -25,6 +27,8 @@ def draw_extra_runs(
     is_slow = subject.simulates and isinstance(subject.target, targets.Gpu)
     work, count = max(1, estimate_work(list_ops(first.function))), len(program.input_names)
     max_draws = MAX_SIMULATED_DRAWS if is_slow else MAX_DRAWS
+    if is_brief:
+        max_draws = int(work <= BRIEF_WORK)
     optional_draws = (SIMULATED_WORK_BUDGET if is_slow else WORK_BUDGET) // work
     key_draws = max(1, (WORK_BUDGET if is_slow else KEY_WORK_BUDGET) // work)
     has_own_bounds = bool(first.tolerances.tolerance_for(subject.target.name))
@@ -32,7 +36,7 @@ def draw_extra_runs(
         if taken == max_draws:
             return
         if taken >= optional_draws or has_own_bounds:
-            if taken >= key_draws or not any(gap.keys for gap in coverage.list_gaps()):
+            if is_brief or taken >= key_draws or not any(gap.keys for gap in coverage.list_gaps()):
                 return
             if has_own_bounds or not recipe.spread:  # A user's bounds hold for one size of values.
                 recipe = draws.plan_for_keys(recipe.turn)

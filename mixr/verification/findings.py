@@ -17,6 +17,7 @@ from mixr.verification.importer_findings import ImporterFindings
 from mixr.verification.outcomes import FAIL, INCONCLUSIVE, PASS, find_worst
 from mixr.verification.precision_loss import PrecisionLoss
 from mixr.verification.reference_run import ReferenceRun
+from mixr.verification.size_findings import SizeFindings
 from mixr.verification.under_test import ProgramUnderTest
 
 MAX_SHOWN_GAPS = 3
@@ -141,6 +142,8 @@ class Findings:
     unreached: list[CoverageGap] = field(default_factory=list)
     importer: ImporterFindings | None = None
     loss: PrecisionLoss | None = None
+    sizes: SizeFindings | None = None
+    """A program with open axes is checked at several sizes, and these findings are the worst."""
 
     @property
     def verdict(self) -> str:
@@ -180,6 +183,7 @@ class Findings:
             "importer": self.importer.as_dict() if self.importer else None,
             "precision_loss": self.loss.as_dict() if self.loss else None,
             "notes": self.notes,
+            "sizes": self.sizes.as_dict() if self.sizes else None,
         }
 
     def _make_kernel_entry(self) -> dict[str, Any] | None:
@@ -236,6 +240,8 @@ class Findings:
 
     def format_lines(self) -> Iterator[str]:
         """Yield the lines that `mixr verify` prints."""
+        if self.sizes:
+            yield self.sizes.format_heading(self.verdict)
         # Agreeing with a reference that has itself overflowed is no PASS.
         if not (self.precision_overflows and self.program_check.is_within_bounds):
             yield from self.program_check.format_lines()
@@ -250,6 +256,8 @@ class Findings:
             yield f"  the function takes them by position: {', '.join(order['declared'])}"
         for check in filter(None, [*self.cross_checks, self.importer, self.loss]):
             yield from check.format_lines()
+        if self.sizes:
+            yield from self.sizes.format_lines()
         yield from (f"note: {note}" for note in self.notes)
 
 

@@ -51,8 +51,8 @@ from mixr.verification.time_limit import OutOfTime, run_within
 
 MULTIPLY_SECONDS, ELEMENT_SECONDS = 1e-10, 2e-8
 """The evaluator takes about this long for a multiply-add, and for one element of an op."""
-MAX_SECONDS = 20.0
-"""A model whose estimated time is longer is not checked."""
+MAX_SECONDS, MAX_BRIEF_SECONDS = 20.0, 4.0
+"""A model whose estimated time is longer is not checked, or not at further sizes."""
 NODE_SECONDS, QUICK_SECONDS = 3e-3, 0.2
 """Importing a node alone takes the first. A model quicker than the second is always checked by node."""
 REPEAT_SECONDS = 0.5
@@ -63,11 +63,11 @@ SAME_RMS = 1e-3
 """Two runtimes agree if they differ by less than this share of the largest element."""
 
 
-def check_importer(model: Model, run: ReferenceRun) -> ImporterFindings:
+def check_importer(model: Model, run: ReferenceRun, is_brief: bool = False) -> ImporterFindings:
     """Compare a model with its imported graph. `run` has that graph, and no user's tolerances."""
     findings = ImporterFindings()
     try:
-        seconds = _estimate_seconds(run)
+        seconds = _estimate_seconds(run, MAX_BRIEF_SECONDS if is_brief else MAX_SECONDS)
         with warnings.catch_warnings(action="ignore"):
             run_within(TIME_LIMIT, partial(_Comparison(model, run, findings).compare, seconds))
     except (CannotCheck, OutOfTime, MemoryError) as error:
@@ -79,16 +79,16 @@ def check_importer(model: Model, run: ReferenceRun) -> ImporterFindings:
 
 def is_quick(run: ReferenceRun) -> bool:
     """Return whether a model that has been checked is small enough to check on other inputs too."""
-    return _estimate_seconds(run) < REPEAT_SECONDS
+    return _estimate_seconds(run, MAX_SECONDS) < REPEAT_SECONDS
 
 
-def _estimate_seconds(run: ReferenceRun) -> float:
+def _estimate_seconds(run: ReferenceRun, most: float) -> float:
     """Return how long one run of the evaluator takes. Give up if that is too long, or too large."""
     ops = [op for op in run.function.body.ops if isinstance(op, mx.TensorOp)]
     weights = sum(x.size for x in run.flat_arguments)
     elements = weights + sum(op.type.count for op in ops if not isinstance(op, mx.ViewOp))
     terms = sum(op.type.count * op.num_terms for op in ops if isinstance(op, mx.ContractionOp))
-    if (seconds := terms * MULTIPLY_SECONDS + elements * ELEMENT_SECONDS) > MAX_SECONDS:
+    if (seconds := terms * MULTIPLY_SECONDS + elements * ELEMENT_SECONDS) > most:
         raise CannotCheck(f"it would take about {seconds:.0f} s; try smaller shapes")
     if not memory.fits(8 * weights + 4 * 8 * max((op.type.count for op in ops), default=0)):
         raise CannotCheck("it would run out of memory; try smaller shapes")

@@ -5,7 +5,7 @@ check instead runs each on what the earlier kernels really wrote. That can show 
 right when it is too deep for its error bounds to mean anything.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -110,15 +110,16 @@ def check_kernels(
         buffer: group
         for group in report.groups
         for buffer in group.writes
-        if isinstance(buffer, buffers.PartialReductionBuffer)
+        if isinstance(buffer, buffers.PartialReductionBuffer) or buffer.value is None
     }
+    for buffer in last_reader.keys() - memory.keys():
+        if not buffer.type.size:  # No kernel writes it.
+            memory[buffer] = np.empty(0, buffer.type.dtype.numpy)
     launch_groups = plan.launch_groups
     rounded = _find_values_rounded_for_others(report)
 
     for group in report.groups:
-        # A kernel that finishes a reduction is checked together with those that began it.
-        earlier = dict.fromkeys(partial_writers[b] for b in group.reads if b in partial_writers)
-        groups = [*earlier, group]
+        groups = _list_steps(group, partial_writers)
         internal = {buffer for each in groups for buffer in each.writes}
         reads = [b for b in dict.fromkeys(b for g in groups for b in g.reads) if b not in internal]
         writes = [buffer for buffer in group.writes if buffer not in partial_writers]
@@ -168,6 +169,17 @@ def check_kernels(
             _write_buffer(memory, buffer, value)
         if not partial_writers:
             memory = {b: x for b, x in memory.items() if last_reader.get(b, -1) > group.number}
+
+
+def _list_steps(
+    group: FusedKernel, partial_writers: Mapping[buffers.Buffer, FusedKernel]
+) -> list[FusedKernel]:
+    """Return a kernel after those that begin its reduction or fill its tables, which no check can judge."""
+    earlier = (partial_writers[buffer] for buffer in group.reads if buffer in partial_writers)
+    return [
+        *dict.fromkeys(x for each in earlier for x in _list_steps(each, partial_writers)),
+        group,
+    ]
 
 
 def _find_values_rounded_for_others(report: FusionReport) -> set[SSAValue]:

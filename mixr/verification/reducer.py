@@ -67,7 +67,11 @@ def reduce_failure(
     if wrong and differs(wrong.run):
         return _Reducer(differs).reduce(wrong.run)
     # Only a weight that is known to be one is packed, so this goes for a graph too.
-    if wrong and all(buffer is buffer.whole for buffer in (*wrong.reads, *wrong.writes)):
+    if (
+        wrong
+        and not subject.origin
+        and all(buffer is buffer.whole for buffer in (*wrong.reads, *wrong.writes))
+    ):
         module, source = isolate_function(subject.source)
         pipelines.run(pipelines.build_fusion_passes(), module)
         if differs(wrong.run, function := extract_lowered_part(source, whole.fusion_report, wrong)):

@@ -3,7 +3,7 @@
 import copy
 import re
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from functools import cached_property
 
@@ -94,6 +94,8 @@ class ReferenceRun:
         """If this is set before the reference runs, it records what these inputs reach."""
         self.is_extra_draw = False
         """A run on an extra draw follows a first run, and so can only add a failure."""
+        self.report_fusion: Callable[[FuncOp], FusionReport] = FusionReport
+        """This tells which kernels the function has in the program that is checked."""
         self._set_arguments(flat)
 
     def _set_arguments(self, flat: Sequence[Array]) -> None:
@@ -146,7 +148,7 @@ class ReferenceRun:
 
     @cached_property
     def fusion_report(self) -> FusionReport:
-        return FusionReport(self.function)
+        return self.report_fusion(self.function)
 
     def drop_broadcast_axes(self, results: Sequence[Array]) -> list[Array]:
         """Keep only the first element along each axis of stride 0, since only that has memory."""

@@ -14,7 +14,11 @@ from mixr.verification.reference_run import ReferenceRun
 
 
 def check_sources(
-    found: Findings, run: ReferenceRun, against: Sequence[str], draws: Draws | None
+    found: Findings,
+    run: ReferenceRun,
+    against: Sequence[str],
+    draws: Draws | None,
+    is_brief: bool = False,
 ) -> None:
     """Check the importer and the loss of precision, where they apply, and add to the findings."""
     subject = found.subject
@@ -24,9 +28,9 @@ def check_sources(
         # This import loads onnx, which is slow.
         from mixr.verification.importer_check import check_importer, is_quick
 
-        found.importer = check_importer(subject.model, full)
+        found.importer = check_importer(subject.model, full, is_brief)
         is_clean = found.importer.passed and not found.importer.skipped
-        if is_clean and draws and draws.inputs.free and is_quick(full):
+        if is_clean and not is_brief and draws and draws.inputs.free and is_quick(full):
             drawn = zip(draws.draw_ties().arguments, plan_of(subject.program).arguments)
             flat = [to_flat(x.view(tensor.dtype.numpy), tensor) for x, tensor in drawn]
             tied = ReferenceRun(full.function, [*flat, *full.flat_arguments[len(flat) :]])
@@ -35,6 +39,6 @@ def check_sources(
     elif subject.is_precompiled and signature.INPUTS in subject.function.attributes:
         found.importer = ImporterFindings("a compiled program no longer has its model")
     # An overflow has a report of its own, and leaves nothing to measure.
-    if subject.precision and not run.overflowing_converts:
+    if subject.precision and not is_brief and not run.overflowing_converts:
         is_judged = ONNXRUNTIME in against and not has_bounds
         found.loss = measure_loss(full, run, subject.precision, is_judged)

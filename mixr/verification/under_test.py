@@ -1,7 +1,8 @@
 """A program under test: the compiled code, its reference graph, and how it was compiled."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from typing import TYPE_CHECKING
 
 from xdsl.dialects.func import FuncOp, ReturnOp
@@ -20,10 +21,12 @@ from mixr.support import memory
 from mixr.support.errors import Error
 from mixr.transforms.graph.calls import isolate_function
 from mixr.transforms.graph.precision import lower_precision, mark_unfit
-from mixr.verification.reference_run import require_reference_memory
+from mixr.verification.reference_run import ReferenceRun, require_reference_memory
+from mixr.verification.user_tolerances import UserTolerances
 
 if TYPE_CHECKING:
     from mixr.frontend.onnx import Model
+    from mixr.verification.open_subject import OpenSubject
 
 DRAWN_BYTES = 8
 """Each element of an input takes this many bytes while it is drawn."""
@@ -44,6 +47,12 @@ class ProgramUnderTest:
     unrounded: tuple[FuncOp, Sequence[Array]] | None = None
     """These are the graph and the weights before a precision was applied. Kept products are marked."""
     is_precompiled: bool = False
+    origin: "OpenSubject | None" = None
+    """If it runs the kernels of a program with open axes, this is that program."""
+    sizes: Mapping[str, int] = field(default_factory=dict)
+    """The origin's symbols have these values here."""
+    notes: tuple[str, ...] = ()
+    """These say which open axes had to be fixed, and why."""
 
     @staticmethod
     def compile(
@@ -99,16 +108,25 @@ class ProgramUnderTest:
         drawn = max((DRAWN_BYTES * tensor.size for tensor in plan.arguments), default=0)
         memory.require(drawn, f"making the inputs of @{name}", location_of(self.function))
         if checked:
-            self._require_graph()
+            self.require_graph()
             require_reference_memory(isolate_function(self.function)[1], size)
 
-    def _require_graph(self) -> None:
+    def require_graph(self) -> None:
         if functions.is_lowered(self.function):
             message = (
                 f"@{functions.name_of(self.function)} is lowered, and has no reference to be checked "
                 "against; run the pass keep-reference before the others, as mixr-driver does"
             )
             raise Error(message, location_of(self.function))
+
+    def make_run(
+        self, inputs: Sequence[Array], tolerances: UserTolerances | None = None
+    ) -> ReferenceRun:
+        """Return a run of the reference, which knows the kernels that this program really has."""
+        run = ReferenceRun.for_program(self.program, self.function, inputs, tolerances)
+        if self.origin:
+            run.report_fusion = partial(self.origin.report_fusion, self.sizes)
+        return run
 
     def make_draws(self, given: Mapping[str, Array], seed: int) -> Draws:
         """Return the source of the inputs that are not given."""

@@ -14,7 +14,6 @@ from programs import ROOT
 import mixr
 import mixr.onnx_backend
 from mixr import targets
-from mixr.backends import codegen
 from mixr.runtime.saved import FORMAT
 from mixr.tools.cli import main
 from mixr.tools.rocmlir import opt
@@ -41,11 +40,6 @@ def external(tmp_path, monkeypatch):
     onnx.save(affine(), tmp_path / "net/m.onnx", **options)
     monkeypatch.chdir(tmp_path)
     return "net/m.onnx"
-
-
-@pytest.fixture
-def no_compiler(monkeypatch):
-    return lambda: monkeypatch.setattr(codegen, "_compile", lambda *_: pytest.fail("it compiled"))
 
 
 def test_external_data_is_beside_the_model(external):

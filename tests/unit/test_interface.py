@@ -17,12 +17,12 @@ SIGNATURES = {
     "load_plugin": "path",
     "verify": "source, inputs=None, *, target='auto', function=None, shapes=None, precision=None, "
     "simulate=False, seed=0, atol=None, rtol=None, rms=None, expected=None, against=(), keep=(), "
-    "passes=()",
+    "passes=(), dims=None",
 }
 MEMBERS = "infer_outputs input_names inputs kernels launch output_names outputs run save target"
 MEMBERS += " workspace_bytes"
 COMMON = "target function inputs fill0 fill1 input-dim precision fp16 bf16 tf32 seed perf-config tuning json"
-COMMON += " keep load passes"
+COMMON += " keep load passes dim"
 FLAGS = {
     "run": "simulate outputs",
     "verify": "simulate html atol rtol rms expected against reduce jobs timeout scheduler",

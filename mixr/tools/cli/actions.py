@@ -18,6 +18,7 @@ from mixr.tools.cli.array_files import write_outputs
 from mixr.tools.cli.tasks import Task, compile_tasks
 from mixr.tools.command import format_count
 from mixr.verification.outcomes import PASS, find_worst
+from mixr.verification.size_requests import format_sizes
 
 if TYPE_CHECKING:
     from mixr.verification.findings import Findings
@@ -60,9 +61,13 @@ def _verify(task: Task, given: Namespace) -> ActionReport:
 
 
 def _explain(task: Task, given: Namespace) -> ActionReport:
-    from mixr.tools.cli import explain
+    from mixr.tools.cli import explain, explain_sizes
 
     details = explain.explain(task.subject)
+    if task.subject.origin:
+        details |= explain_sizes.explain(
+            task.subject, [each.subject for each in task.sample_ranges()]
+        )
     on_gpu = isinstance(task.subject.target, targets.Gpu)
     return ActionReport(details, explain.format_lines(details, on_gpu, given.ir))
 
@@ -70,9 +75,21 @@ def _explain(task: Task, given: Namespace) -> ActionReport:
 def _perf(task: Task, given: Namespace) -> ActionReport:
     from mixr.tools.cli import perf
 
-    task.subject.require_memory(checked=False)
-    report = perf.measure(task.program, task.make_inputs(given)[0], given.repeats)
-    return ActionReport(report, perf.format_table(report))
+    def measure(sized: Task) -> dict[str, Any]:
+        sized.subject.require_memory(checked=False)
+        return perf.measure(sized.program, sized.make_inputs(given)[0], given.repeats)
+
+    report = measure(task)
+    lines = perf.format_table(report)
+    if len(tasks := task.sample_ranges()) > 1:
+        rows = [{"sizes": _name_sizes(x)} | (report if x is task else measure(x)) for x in tasks]
+        report, lines = report | {"by_size": rows}, [*lines, *perf.format_sizes_table(rows)]
+    return ActionReport(report, lines)
+
+
+def _name_sizes(task: Task) -> dict[str, int]:
+    origin = task.subject.origin
+    return origin.name_sizes(task.subject.sizes) if origin else {}
 
 
 def _tune(task: Task, given: Namespace) -> ActionReport:
@@ -85,6 +102,8 @@ def _tune(task: Task, given: Namespace) -> ActionReport:
 
     def search() -> Iterator[str]:
         for entry in tune.tune(task, given):
+            if entry.get("sizes") and (not entries or entries[-1]["sizes"] != entry["sizes"]):
+                yield f"at {format_sizes(entry['sizes'])}:"
             entries.append(entry)
             yield from tune.format_lines(entry)
 
@@ -93,8 +112,16 @@ def _tune(task: Task, given: Namespace) -> ActionReport:
 
 def _compile(task: Task, given: Namespace) -> ActionReport:
     path = given.output or f"{Path(given.file).stem if given.file != '-' else 'program'}.mixr"
-    task.program.save(path)
-    return ActionReport({"saved": path}, [f"saved as {path}"])
+    if not (origin := task.subject.origin):
+        task.program.save(path)
+        return ActionReport({"saved": path}, [f"saved as {path}"])
+    from mixr.tools.cli import explain_sizes
+
+    origin.template.program.save(path)
+    details = explain_sizes.describe_symbols(origin)
+    return ActionReport(
+        {"saved": path} | details, [*explain_sizes.format_symbols(details), f"saved as {path}"]
+    )
 
 
 ACTIONS: dict[str, Callable[[Task, Namespace], ActionReport]] = {
@@ -133,17 +160,23 @@ class FileReport:
             heading = f"@{name}: {format_count(count, 'kernel')} for {program.target}"
             if runs:
                 heading += f", on {device}"
+            if (sizes := _name_sizes(task)) and action in ("run", "explain", "perf"):
+                heading += f", at {format_sizes(sizes)}"
+            else:
+                sizes = {}
             show(heading)
             for line in report.lines:
                 lines.append(escape_unprintable(line))
                 show(f"  {line}")
             facts = {"function": name, "target": program.target, "device": device}
+            facts |= {"sizes": sizes} if sizes else {}
             self.functions.append(facts | report.details)
             if given.html:
                 from mixr.tools import report as page
 
+                subject = report.findings.subject if report.findings else task.subject
                 section = page.render_section(
-                    heading, task.subject, report.details, lines, report.findings
+                    heading, subject, report.details, lines, report.findings
                 )
                 self.sections.append(section)
 

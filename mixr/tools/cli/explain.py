@@ -21,10 +21,12 @@ from mixr.frontend import mlir
 from mixr.runtime.gpu import find_card, needs_simulation
 from mixr.runtime.program import plan_of
 from mixr.schedules.common.space import parse_perf_configs
+from mixr.tools.cli import explain_sizes
 from mixr.tools.command import format_count
 from mixr.transforms import pipelines
 from mixr.transforms.fuse.report import FusedKernel, FusionReport
 from mixr.transforms.graph.calls import isolate_function
+from mixr.verification.bound_fusion import BoundFusionReport
 from mixr.verification.findings import format_op_entry, make_op_entry
 from mixr.verification.precision_loss import format_kept_lines, list_kept
 from mixr.verification.under_test import ProgramUnderTest
@@ -45,6 +47,9 @@ def explain(subject: ProgramUnderTest) -> dict[str, Any]:
 def report_fusion(subject: ProgramUnderTest) -> FusionReport:
     """Report on the graph as passes left it. For lowered IR, only its reference can tell."""
     is_graph = functions.is_graph(subject.source)
+    if origin := subject.origin:
+        symbolic = FusionReport(subject.source) if is_graph else origin.fusion
+        return BoundFusionReport(symbolic, subject.sizes)
     return FusionReport(subject.source if is_graph else subject.function)
 
 
@@ -92,6 +97,9 @@ def describe_kernels(subject: ProgramUnderTest, fusion: FusionReport) -> list[di
             "roofline_microseconds": None if seconds is None else 1e6 * seconds,
             "bound": bound,
         })  # fmt: skip
+    if subject.origin:
+        for number, variants in zip(first_launches, explain_sizes.describe_variants(subject)):
+            entries[number]["variants"] = variants
     return entries
 
 
@@ -143,6 +151,8 @@ def format_estimate(kernel: dict[str, Any]) -> str:
 
 
 def format_lines(report: dict[str, Any], on_gpu: bool, whole: bool) -> Iterator[str]:
+    if "symbols" in report:
+        yield from explain_sizes.format_symbols(report)
     for kernel in report["kernels"]:
         yield f"kernel {kernel['number']}, {kernel['name']}"
         if kernel["continues"]:
@@ -151,8 +161,10 @@ def format_lines(report: dict[str, Any], on_gpu: bool, whole: bool) -> Iterator[
             yield from (f"    {format_op_entry(op)} -> {op['type']}" for op in kernel["ops"])
             yield from (f"  fusion stops, since {stop}" for stop in kernel["stops"])
             yield f"  tiles: {kernel['perf_config']}"
+            yield from explain_sizes.format_variants(kernel.get("variants", ()))
         yield f"  uses: {format_resources(kernel, on_gpu)}"
         yield f"  roofline: {format_estimate(kernel)}"
+    yield from explain_sizes.format_sizes_table(report.get("by_size", ()))
     yield from format_kept_lines(report["kept"], most=None)
     for before, stage in zip([None, *report["stages"]], report["stages"]):
         title = f"IR after {stage['pass']}" if before else "IR as it was read"

@@ -7,6 +7,7 @@ from mixr.compiler.roofline import find_ceilings
 from mixr.runtime import arrays
 from mixr.runtime.arrays import Array
 from mixr.runtime.program import Program, device_of, executable_of, plan_of
+from mixr.verification.size_requests import format_sizes
 
 HEADING = f"{'time, us':>10} {'share':>6} {'TFLOP/s':>8} {'GB/s':>7} {'roofline':>9} {'bound by':<10}  kernel"
 
@@ -53,3 +54,17 @@ def format_table(report: dict[str, Any]) -> list[str]:
     peaks = [f"{rate:.4g} TFLOP/s in {unit}" for unit, rate in report["peak_tflops"].items()]
     peaks.append(f"{report['peak_gbps']:.0f} GB/s")
     return [*lines, f"The roofline is {' and '.join(peaks)}."]
+
+
+def format_sizes_table(rows: Sequence[dict[str, Any]]) -> list[str]:
+    """Return a line for each size, with the rates of all its kernels in a row."""
+    lines = [f"{'time, us':>10} {'launches':>8} {'TFLOP/s':>8} {'GB/s':>7} {'roofline':>9}  sizes"]
+    for row in rows:
+        time = max(row["in_a_row_microseconds"], 1e-3)
+        operations, moved, least = (
+            sum(kernel[key] for kernel in row["kernels"])
+            for key in ("operations", "bytes", "roofline_microseconds")
+        )
+        rates = f"{operations / time / 1e6:8.3f} {moved / time / 1e3:7.1f} {least / time:9.0%}"
+        lines.append(f"{time:10.1f} {len(row['kernels']):8} {rates}  {format_sizes(row['sizes'])}")
+    return lines

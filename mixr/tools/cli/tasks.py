@@ -2,8 +2,8 @@
 
 import re
 from argparse import Namespace
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -12,8 +12,7 @@ from xdsl.dialects.func import FuncOp
 from mixr import targets
 from mixr.backends import codegen
 from mixr.compiler import api as compiler
-from mixr.compiler.lowering import apply_user_passes
-from mixr.dialects import functions, products, signature
+from mixr.dialects import dims, functions, products, signature
 from mixr.dtypes import DType
 from mixr.frontend import mlir
 from mixr.runtime import arrays
@@ -25,10 +24,17 @@ from mixr.tools.cli.array_files import SourcedArrays, read_arrays
 from mixr.tools.cli.paths import is_saved_program
 from mixr.tools.running import needs_simulator
 from mixr.transforms.pipeline_parser import resolve_passes
+from mixr.verification import subjects
+from mixr.verification.size_requests import SizeRequest
+from mixr.verification.subjects import CompileSettings
 from mixr.verification.under_test import ProgramUnderTest
 
 if TYPE_CHECKING:
     from mixr.frontend.onnx import Model
+    from mixr.verification.model_subjects import ModelImporter
+
+SIZELESS_ACTIONS = "compile", "translate", "opt"
+"""These write a program or its IR, and use it at no size."""
 
 
 @dataclass(frozen=True)
@@ -43,6 +49,17 @@ class Task:
     @property
     def program(self) -> Program:
         return self.subject.program
+
+    def at(self, subject: ProgramUnderTest) -> "Task":
+        """Return the same task for its program at other sizes."""
+        return replace(self, subject=subject)
+
+    def sample_ranges(self) -> list["Task"]:
+        """Return the task at a few rising sizes if the flags give a range, and otherwise as it is."""
+        if not (origin := self.subject.origin) or not origin.request.ranges:
+            return [self]
+        own = self.subject.sizes
+        return [self if x == own else self.at(origin.bind(x)) for x in origin.sample_ranges(own)]
 
     def is_given(self, name: str, given: Namespace) -> bool:
         return name in self.given_arrays or _find_fill(given, name) is not None
@@ -80,8 +97,34 @@ def _read_given_arrays(given: Namespace, dtypes: Mapping[str, DType]) -> Sourced
     return read_arrays(given.inputs, dtypes, "input")
 
 
+def read_request(given: Namespace, arrays: SourcedArrays, fixes_lengths: bool) -> SizeRequest:
+    """Return what --dim and --inputs say of the sizes.
+
+    For a command that uses no sizes, one length `fixes_lengths`: it puts a number in the axis's place.
+    """
+    ranges, lengths = dict[str, Sequence[int]](), dict[str, int]()
+    for name, numbers in given.dim:
+        if name in (ranges if numbers[1:] else lengths):
+            raise Error(f"--dim gives '{name}' more than one {'range' if numbers[1:] else 'size'}")
+        if numbers[1:]:
+            ranges[name] = numbers
+        else:
+            (lengths[name],) = numbers
+    shapes = {name: array.shape for name, (array, _) in arrays.items()}
+    if fixes_lengths:
+        return SizeRequest(ranges, shapes=shapes, fixed=lengths)
+    return SizeRequest(ranges, lengths, shapes)
+
+
 def compile_tasks(given: Namespace, every_function: bool, runs: bool) -> Iterator[Task]:
     """Compile the functions of a file. One that `runs` goes to the simulator if its chip is absent."""
+    for task in _compile_file(given, every_function, runs):
+        for text in task.subject.notes if given.action != "verify" else ():  # Its report has them.
+            note(text)
+        yield task
+
+
+def _compile_file(given: Namespace, every_function: bool, runs: bool) -> Iterator[Task]:
     if given.function and (is_saved_program(given.file) or compiler.is_model(given.file)):
         note(f"--function has no effect on {given.file}, which holds one function")
     if is_saved_program(given.file):
@@ -90,37 +133,49 @@ def compile_tasks(given: Namespace, every_function: bool, runs: bool) -> Iterato
     target = compiler.resolve_target(given.target or "auto")
     passes = resolve_passes(given.passes)
     codegen.warm_up()
-    if compiler.is_model(given.file):
-        from mixr.frontend.onnx import Model
 
+    def read_settings(target: targets.Target) -> CompileSettings:
         pin = _check_perf_config(given.perf_config, target)
-        function, weights, given_arrays = import_with_flags(model := Model(given.file), given)
-        function = apply_user_passes(function, passes, target, pin)
         simulate = runs and needs_simulator(target, given.simulate)
-        yield Task(
-            ProgramUnderTest.compile(
-                function, target, simulate, weights, model, given.precision, pin
-            ),
-            given_arrays,
-        )
+        return CompileSettings(target, simulate, given.precision, passes, pin)
+
+    if compiler.is_model(given.file):
+        yield _compile_model(given, read_settings(target))
         return
     module = mlir.parse(*given.text) if given.text else mlir.read(given.file)
     products.keep_in_module(module, given.keep)
     entries = functions.entry_points(module) if every_function and not given.function else []
-    for number, function in enumerate(entries or [functions.select(module, given.function)]):
-        target = compiler.choose_target(function, given.target or "auto")
-        pin = _check_perf_config(given.perf_config, target)
-        compiler.check_shapes(function, dict(given.input_dim))
+    entries = entries or [functions.select(module, given.function)]
+    symbols = [dims.find_symbols(functions.find_compiled_function(each)) for each in entries]
+    for number, function in enumerate(entries):
+        settings = read_settings(compiler.choose_target(function, given.target or "auto"))
         meaning = functions.find_reference(functions.find_compiled_function(function))
         types = zip(signature.argument_names(meaning), functions.argument_types(meaning))
         given_arrays = _read_given_arrays(given, {name: type.dtype for name, type in types})
-        function = apply_user_passes(function, passes, target, pin)
-        simulate = runs and needs_simulator(target, given.simulate)
-        yield Task(
-            ProgramUnderTest.compile(function, target, simulate, (), None, given.precision, pin),
-            given_arrays,
-            number,
-        )
+        request = read_request(given, given_arrays, given.action in SIZELESS_ACTIONS)
+        request = request.drop({name for each in symbols for name in each} - symbols[number].keys())
+        subject = subjects.compile_graph(function, settings, request, dict(given.input_dim))
+        yield Task(subject, given_arrays, number)
+
+
+def _compile_model(given: Namespace, settings: CompileSettings) -> Task:
+    from mixr.frontend.onnx import Model
+
+    model = Model(given.file)
+    # One run gains nothing from open axes, and a static compile is quicker.
+    is_static = given.action in ("run", "translate") or (given.action == "compile" and given.inputs)
+    if is_static and not given.dim:
+        function, weights, given_arrays = import_with_flags(model, given)
+        return Task(settings.compile(function, weights, model), given_arrays)
+    importer, given_arrays = make_importer(model, given)
+    subject = importer.compile(settings)
+    if not given.dim and (given.action != "compile" or not subject.origin):
+        known = {**importer.request.shapes, **dict(given.input_dim)}
+        for tensor in plan_of(subject.program).arguments:
+            if tensor.name not in known and model.resolve(known).get(tensor.name) != tensor.shape:
+                known[tensor.name] = tensor.shape
+                _announce(tensor.name, tensor.shape, is_open=bool(subject.origin))
+    return Task(subject, given_arrays)
 
 
 def _check_perf_config(text: str | None, target: targets.Target) -> str | None:
@@ -151,23 +206,47 @@ def _open_saved(given: Namespace, runs: bool) -> Task:
     program = compiler.open_executable(
         found, runs and needs_simulator(found.target, given.simulate)
     )
-    return Task(ProgramUnderTest.from_program(program), given_arrays)
+    if given.dim and given.action in SIZELESS_ACTIONS:
+        raise Error("it is compiled already, so its ranges are fixed", given.file)
+    try:
+        inputs = {name: array for name, (array, _) in given_arrays.items()}
+        subject = subjects.open_program(program, read_request(given, given_arrays, False), inputs)
+    except Error as error:
+        raise error.at(given.file) from None
+    return Task(subject, given_arrays)
 
 
 def import_with_flags(
     model: "Model", given: Namespace
 ) -> tuple[FuncOp, list[Array], SourcedArrays]:
-    """Return a model's function and weights, for the shapes and the values that the flags give."""
+    """Return a model's static function and weights, for the shapes and values that the flags give."""
     from mixr.frontend.onnx.default_shapes import import_with_default_shapes
 
+    given_arrays, get_value = _read_model_inputs(model, given)
+    shapes = {name: array.shape for name, (array, _) in given_arrays.items()}
+    shapes |= dict(given.input_dim)
+    return *import_with_default_shapes(
+        model, shapes, get_value, given.keep, _announce
+    ), given_arrays
+
+
+def make_importer(model: "Model", given: Namespace) -> tuple["ModelImporter", SourcedArrays]:
+    """Return the importer of a model, which leaves open each axis that --input-dim does not fix."""
+    from mixr.verification.model_subjects import ModelImporter
+
+    given_arrays, get_value = _read_model_inputs(model, given)
+    request = read_request(given, given_arrays, given.action in SIZELESS_ACTIONS)
+    return ModelImporter(model, request, dict(given.input_dim), get_value, given.keep), given_arrays
+
+
+def _read_model_inputs(
+    model: "Model", given: Namespace
+) -> tuple[SourcedArrays, Callable[[str, Sequence[int]], Array]]:
+    """Return the given arrays, and the function that gives the values of an input that decides a shape."""
     inputs = {each.name: each for each in model.inputs}
     given_arrays = _read_given_arrays(given, {name: each.dtype for name, each in inputs.items()})
-    shapes = {name: array.shape for name, (array, _) in given_arrays.items()} | dict(
-        given.input_dim
-    )
-    fixed = model.resolve(shapes)
     for name, each in inputs.items():
-        if name not in fixed and each.shape is None:
+        if each.shape is None and name not in {*given_arrays, *dict(given.input_dim)}:
             message = f"input '{name}' has no declared shape; give --input-dim {name}=..."
             raise Error(message, model.name)
 
@@ -176,10 +255,12 @@ def import_with_flags(
             raise Error(
                 f"the values of '{name}' decide a shape; give them with --inputs", model.name
             )
-        array = given_arrays[name][0] if fill is None else np.full(shape, fill)
+        array = given_arrays[name][0] if fill is None else np.full([*map(int, shape)], fill)
         return array.astype(inputs[name].dtype.numpy)
 
-    def announce(name: str, shape: Sequence[int]) -> None:
-        note(f"taking --input-dim {name}={'x'.join(map(str, shape))}")
+    return given_arrays, get_value
 
-    return *import_with_default_shapes(model, shapes, get_value, given.keep, announce), given_arrays
+
+def _announce(name: str, shape: Sequence[int], is_open: bool = False) -> None:
+    caveat = ", but leaving its axes open" if is_open else ""
+    note(f"taking --input-dim {name}={'x'.join(map(str, shape))}{caveat}")

@@ -21,6 +21,7 @@ def _build_flags() -> Flags:
     flags.switch("mlir-to-asm", "print each kernel's PTX, AMD assembly or host assembly")
     flags.value("kernel", "print only the kernel of this name", metavar="NAME")
     options.add_compile_flags(flags)
+    flags.set_defaults(action="translate")
     return flags
 
 
@@ -35,7 +36,10 @@ def main(arguments: list[str]) -> int:
     given.file, given.text, given.simulate = given.input, None, given.mlir_to_llvmir
     with records.use_file(given.tuning):
         tasks = list(compile_tasks(given, every_function=True, runs=given.mlir_to_llvmir))
-    executables = [executable_of(task.program) for task in tasks]
+    executables = [
+        x.origin.executable if x.origin else executable_of(x.program)
+        for x in (task.subject for task in tasks)
+    ]
     target = executables[0].target
     if others := {each.target.name for each in executables} - {target.name}:
         raise Error(f"this file is for {target.name} and {min(others)}; name one --function")

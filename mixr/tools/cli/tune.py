@@ -24,18 +24,22 @@ def open_tuning_file() -> records.Records:
 
 
 def tune(task: Task, given: Namespace) -> Iterator[dict[str, Any]]:
-    """Yield an entry for each distinct kernel, as its search ends."""
-    task.subject.require_memory(checked=True)
+    """Yield an entry for each distinct kernel, as its search ends. A range is tuned at a few sizes."""
+    tasks = task.sample_ranges()
+    for each in tasks:
+        each.subject.require_memory(checked=True)
     jobs = given.jobs or min(given.cores or count_cores(), DEFAULT_MAX_JOBS)
     with closing(BenchmarkPool(jobs, given.timeout)) as pool:
         part, parts = given.share
         tuner = Tuner(
             open_tuning_file(), pool, given.candidates, ((part + task.number) % parts, parts)
         )
-        inputs = task.make_inputs(given)[0]
-        yield from map(
-            _make_entry, tuner.tune(task.program, task.subject.function, inputs, given.again)
-        )
+        planned = [each.subject.sizes for each in tasks]
+        for each in tasks:
+            subject, inputs = each.subject, each.make_inputs(given)[0]
+            named = {"sizes": subject.origin.name_sizes(subject.sizes)} if subject.origin else {}
+            for result in tuner.tune(subject, inputs, given.again, planned):
+                yield _make_entry(result) | named
 
 
 def _make_entry(result: TuningResult) -> dict[str, Any]:

@@ -19,6 +19,8 @@ from mixr.verification import reducer
 from mixr.verification.checks import run_checks
 from mixr.verification.cross_check import ONNXRUNTIME
 from mixr.verification.findings import Findings
+from mixr.verification.size_sweep import check_sizes
+from mixr.verification.under_test import ProgramUnderTest
 from mixr.verification.user_tolerances import NAMES, UserTolerances
 
 
@@ -37,29 +39,38 @@ def refuse_bad_flags(given: Namespace) -> None:
 
 
 def verify(task: Task, given: Namespace) -> tuple[Findings, dict[str, Any], list[str]]:
-    task.subject.require_memory(checked=True)
-    subject, (inputs, scaling) = task.subject, task.make_inputs(given, tried=True)
-    expected, notes = None, [scaling]
-    if given.expected:
-        dtypes = {tensor.name: tensor.dtype for tensor in plan_of(subject.program).results}
-        expected = {
-            name: x for name, (x, _) in read_arrays(given.expected, dtypes, "output").items()
-        }
-    draws = subject.make_draws(task.collect_given_inputs(given), given.seed)
-    report = run_checks(
-        subject, inputs, read_tolerances(given), expected, given.against, notes, draws
-    )
-    random = [name for name in subject.program.input_names if not task.is_given(name, given)]
-    if random and report.expected and not report.expected.is_within_bounds and not report.order:
-        report.notes.append(
-            f"{random[0]} is random here; give the inputs of your results with --inputs"
-        )
+    def check(subject: ProgramUnderTest, is_first: bool) -> Findings:
+        return _check(task.at(subject), given, is_first)
+
+    report = check_sizes(task.subject, check, keeps_sizes=bool(given.expected))
     details, lines = report.as_dict(), list(report.format_lines())
     if given.reduce and not given.reduced:  # The file holds the first failure.
         details["reduced"] = reduced = _reduce(report, given)
         lines += _format_reduction(report, reduced)
         given.reduced = bool(reduced)
     return report, details, lines
+
+
+def _check(task: Task, given: Namespace, is_first: bool) -> Findings:
+    """Check a task at its sizes. Only the first of them meet your own results and other runtimes."""
+    task.subject.require_memory(checked=True)
+    subject, (inputs, scaling) = task.subject, task.make_inputs(given, tried=True)
+    expected, against = None, given.against if is_first else ()
+    if given.expected and is_first:
+        dtypes = {tensor.name: tensor.dtype for tensor in plan_of(subject.program).results}
+        expected = {
+            name: x for name, (x, _) in read_arrays(given.expected, dtypes, "output").items()
+        }
+    draws = subject.make_draws(task.collect_given_inputs(given), given.seed)
+    report = run_checks(
+        subject, inputs, read_tolerances(given), expected, against, [scaling], draws, not is_first
+    )
+    random = [name for name in subject.program.input_names if not task.is_given(name, given)]
+    if random and report.expected and not report.expected.is_within_bounds and not report.order:
+        report.notes.append(
+            f"{random[0]} is random here; give the inputs of your results with --inputs"
+        )
+    return report
 
 
 def _has_failure(report: Findings) -> bool:
@@ -105,5 +116,7 @@ def _format_reduction(report: Findings, reduced: dict[str, Any] | None) -> Itera
         yield f"  {reduced['command']}"
     elif not _has_failure(report):
         yield "nothing was reduced, since mixr's results match the reference"
+    elif report.sizes:
+        yield "nothing was reduced, since the failure does not come back in kernels for only these sizes"
     else:
         yield "nothing was reduced, since the failure does not come back when a part is compiled anew"

@@ -7,11 +7,10 @@ from typing import Any
 from mixr import targets
 from mixr.compiler.roofline import find_ceilings
 from mixr.runtime.program import plan_of
-from mixr.tools.cli import explain
+from mixr.tools.cli import explain, explain_sizes
 from mixr.tools.report.graph import draw_graph
 from mixr.tools.report.markup import Markup, pick_colour, tag
 from mixr.tools.report.plots import draw_heat_map, draw_roofline
-from mixr.transforms.fuse.report import FusionReport
 from mixr.verification.findings import Findings, format_op_entry
 from mixr.verification.outcomes import FAIL, INCONCLUSIVE, PASS
 from mixr.verification.precision_loss import PrecisionLoss, describe_product
@@ -46,9 +45,7 @@ def render_section(
     """Render one function's section. `details` is what the command's `--json` has for it."""
     explained = "stages" in details
     # A check numbers its kernels by the reference.
-    fusion = (
-        FusionReport(subject.function) if report is not None else explain.report_fusion(subject)
-    )
+    fusion = report.run.fusion_report if report is not None else explain.report_fusion(subject)
     kernels = details["kernels"] if explained else explain.describe_kernels(subject, fusion)
     kernels = [ours | timed for ours, timed in zip(kernels, details.get("kernels", kernels))]
     launches = [numbers[0] for numbers in plan_of(subject.program).launch_groups]
@@ -67,6 +64,12 @@ def render_section(
     if report is not None:
         parts += _render_errors(report)
         parts += _render_precision_loss(report.loss) if report.loss else []
+    if subject.origin:
+        parts += _render_symbols(explain_sizes.describe_symbols(subject.origin))
+        if explained and details["by_size"]:
+            parts.append(
+                tag("pre", "\n".join(explain_sizes.format_sizes_table(details["by_size"])))
+            )
     table = _render_kernel_table(kernels, isinstance(subject.target, targets.Gpu), wrong)
     picture = tag(
         "div", draw_graph(fusion, launches, subject.program.input_names, wrong), class_="scrolls"
@@ -92,6 +95,20 @@ def render_section(
         _render_stages(details["stages"] if explained else explain.print_stages(subject)),
     )
     return tag("section", parts)
+
+
+def _render_symbols(details: dict[str, Any]) -> list[Markup]:
+    """Tabulate a program's symbols, and list what it requires of them."""
+    head = tag("tr", [tag("th", name) for name in ("Symbol", "Least", "Typical", "Most")])
+    rows = [
+        tag(
+            "tr",
+            [tag("td", cell) for cell in (name, x["low"], x["typical"], x["high"] or "no limit")],
+        )
+        for name, x in details["symbols"].items()
+    ]
+    facts = [tag("p", f"It requires {fact}.") for fact in details["requires"]]
+    return [tag("h3", "Open axes"), tag("div", tag("table", head, rows), class_="scrolls"), *facts]
 
 
 def _render_errors(report: Findings) -> list[Markup]:
@@ -139,6 +156,7 @@ def _render_kernel_table(
             explain.format_resources(k, on_gpu),
             explain.format_estimate(k),
         ]
+        facts += map(str.strip, explain_sizes.format_variants(k.get("variants", ())))
         facts += [f"measured: {k['microseconds']:.4g} us"] if "microseconds" in k else []
         cells = (
             [swatch, k["number"], mark, tag("div", k["name"])],

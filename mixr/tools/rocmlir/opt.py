@@ -5,12 +5,13 @@ import re
 from argparse import Namespace
 from collections.abc import Iterator
 
-from xdsl.dialects.builtin import FileLineColLoc, IntAttr, StringAttr
+from xdsl.dialects.builtin import FileLineColLoc, IntAttr, ModuleOp, StringAttr
 
-from mixr.dialects import functions
+from mixr.dialects import dims, functions
 from mixr.frontend import mlir
 from mixr.support.errors import Error
 from mixr.tools import printing
+from mixr.tools.cli.options import add_dim_flag
 from mixr.tools.command import Flags, command, parse_input_dim, print_error, write_output
 from mixr.transforms import pipelines
 from mixr.transforms.pipeline_parser import parse_passes
@@ -58,6 +59,7 @@ def _build_flags() -> Flags:
     flags.repeatable(
         "input-dim", "fix a shape of an .onnx input, as in x=1x3x8x8", type=parse_input_dim
     )
+    add_dim_flag(flags)
     flags.repeatable("inputs", "arrays for the inputs whose values decide a model's shapes")
     flags.repeatable(
         "p passes pass-pipeline",
@@ -107,15 +109,30 @@ def _find_unmatched(text: str, name: str, errors: list[Error]) -> list[Error]:
 def _import_model(given: Namespace) -> tuple[str, str]:
     from mixr.frontend.onnx import Model  # Loading onnx takes longer than most runs.
     from mixr.tools.cli.paths import refuse_overwriting
-    from mixr.tools.cli.tasks import import_with_flags
+    from mixr.tools.cli.tasks import import_with_flags, make_importer
 
     refuse_overwriting([given.output], [given.input])
     given.fill0 = given.fill1 = given.keep = []
-    module = functions.top_module(import_with_flags(Model(given.input), given)[0])
+    model, given.action = Model(given.input), "opt"
+    imported = (
+        make_importer(model, given)[0].import_function()
+        if given.dim
+        else import_with_flags(model, given)
+    )
+    module = functions.top_module(imported[0])
     module.location = FileLineColLoc(
         StringAttr(given.input), IntAttr(0), IntAttr(0)
     )  # It has no lines.
     return mlir.text_of(module, debuginfo=given.debuginfo), given.input
+
+
+def _apply_dims(module: ModuleOp, given: Namespace) -> None:
+    from mixr.tools.cli.tasks import read_request
+    from mixr.verification.subjects import apply_sizes
+
+    symbols = {x: x for each in functions.functions(module) for x in dims.find_symbols(each)}
+    request = read_request(given, {}, fixes_lengths=True)
+    apply_sizes(module, request.read_ranges(symbols), request.fixed)
 
 
 @command("mixr-opt")
@@ -133,6 +150,8 @@ def main(arguments: list[str]) -> int:
         try:
             module = mlir.parse(part, name, line, collect, keep_all_locations=given.debuginfo)
             if not found:
+                if given.dim and not is_model:
+                    _apply_dims(module, given)
                 runner.run(passes, module)
                 outputs.append(printing.print_module(module, given))
         except Error as error:

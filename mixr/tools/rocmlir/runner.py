@@ -22,6 +22,7 @@ from mixr.support.errors import Error
 from mixr.tools.command import Flags, command
 from mixr.tools.running import compile_for_running
 from mixr.transforms.graph.calls import isolate_function
+from mixr.transforms.harness import require_static
 from mixr.verification.reference_run import require_reference_memory
 
 RATIO_BINS = (0, 1e-6, 1e-5, 1e-4, 1e-3, 1e-2, 0.1, 1)
@@ -98,6 +99,7 @@ class _HarnessInterpreter:
         function = functions.find(self.module, op.function, op)
         if isinstance(op, host.RunOp):
             function = functions.find_compiled_function(function)
+        require_static(function, "mixr-runner")
         arguments, results = functions.argument_types(function), functions.result_types(function)
         if list(op.operand_types) != arguments + results or list(op.result_types) != results:
             raise Error(

@@ -22,6 +22,7 @@ from mixr.support.errors import Error
 from mixr.transforms import pipelines
 from mixr.transforms.fuse.planning import plan_fusion
 from mixr.transforms.graph.calls import isolate_function
+from mixr.transforms.harness import require_static
 
 CONVOLUTIONS = {"f16": "convfp16", "bf16": "convbfp16", "i8": "convint8"}
 EIGHT_BIT_FLOATS = {"f8E4M3FN": "fp8", "f8E4M3FNUZ": "fp8", "f8E5M2": "bf8", "f8E5M2FNUZ": "bf8"}
@@ -32,7 +33,7 @@ STATED_PROBLEM = "mixr.problem"
 
 def format_tuning_key(function: FuncOp, units: int | None) -> str:
     """Return the target, its compute units and the first contraction's problem, between tabs."""
-    kernel = functions.find_compiled_function(function)
+    require_static(kernel := functions.find_compiled_function(function), "a tuning key")
     module, graph = isolate_function(functions.find_reference(kernel))
     pipelines.run(pipelines.build_graph_passes(), module)
     arch = functions.arch_of(kernel) or ""

@@ -70,19 +70,14 @@ def build_variants(
     winner = choices.find_winner(identity, winners)
     if not sizes.is_symbolic(measure):
         return [Variant(build(choices.choose(spec, target, pin, winner)))]
-    rungs = _list_rungs(spec, measure, scenario.ranges)
     if pin:
+        rungs = _list_rungs(spec, measure, scenario.ranges)
         return [Variant(_build_pinned(spec, target, pin, rungs, build))]
 
-    for tuned in _read_tuned_rungs(identity, winners, measure):
-        others = (x for x in rungs if x.winner or not _is_near(x.measure, tuned.measure))
-        rungs = [tuned, *(x for x in others if x.measure != tuned.measure)]
-    rungs.sort(key=lambda rung: -rung.measure)
-    reach = ROW_REACH if _has_symbolic_rows(spec) else REACH
+    ladder = _build_ladder(spec, identity, winners)
     variants: list[Variant[Built]] = []
     above: Choice | None = None
-    for rung, higher in zip(rungs, [None, *rungs]):
-        limit = min(reach * rung.measure, (rung.measure + higher.measure) // 2) if higher else 0
+    for rung, limit in ladder:
         try:
             with hints.expecting(_make_scenario(rung, {measure: limit} if above else {})):
                 choice = choices.choose(spec, target, None, rung.winner)
@@ -90,7 +85,7 @@ def build_variants(
                     continue
                 built = build(choice)
         except NeedsStatic:  # Another rung's schedule may take these sizes at run time.
-            if not above and rung is rungs[-1]:
+            if not above and rung is ladder[-1][0]:
                 raise
             continue
         if above:
@@ -98,6 +93,38 @@ def build_variants(
         variants.append(Variant(built, (limit - measure,) if above else ()))
         above = choice
     return variants
+
+
+def find_tuning_scenario(
+    spec: KernelSpec, identity: KernelIdentity, winners: Mapping[str, str], values: sizes.Values
+) -> Scenario:
+    """Return the scenario in which a kernel's winner at these sizes will be built, beside the others."""
+    measure = find_measure(spec)
+    own = _Rung(sizes.estimate(measure, values.__getitem__), values)
+    if not sizes.is_symbolic(measure):
+        return hints.get_scenario()
+    ladder = _build_ladder(
+        spec, identity, {**winners, make_tuning_key(identity, values): "untried"}
+    )
+    limit = next(limit for rung, limit in ladder if rung.measure == own.measure)
+    return _make_scenario(own, {measure: limit} if limit else {})
+
+
+def _build_ladder(
+    spec: KernelSpec, identity: KernelIdentity, winners: Mapping[str, str]
+) -> list[tuple[_Rung, int]]:
+    """Return the rungs from the highest down, each with the limit of its variant. The first has 0."""
+    measure = find_measure(spec)
+    rungs = _list_rungs(spec, measure, hints.get_scenario().ranges)
+    for tuned in _read_tuned_rungs(identity, winners, measure):
+        others = (x for x in rungs if x.winner or not _is_near(x.measure, tuned.measure))
+        rungs = [tuned, *(x for x in others if x.measure != tuned.measure)]
+    rungs.sort(key=lambda rung: -rung.measure)
+    reach = ROW_REACH if _has_symbolic_rows(spec) else REACH
+    return [
+        (rung, min(reach * rung.measure, (rung.measure + higher.measure) // 2) if higher else 0)
+        for rung, higher in zip(rungs, [None, *rungs])
+    ]
 
 
 def find_measure(spec: KernelSpec) -> int:
