@@ -132,6 +132,8 @@ CASES = {
     "range": (3, lambda net, x: count_from(net, x, np.int64(2), np.int64(3))),
     "float range": (1, lambda net, x: count_from(net, x, 0.0, 0.5, FLOAT)),
     "triangle": (1, lambda net, x: net.Trilu(net.Transpose(x, perm=[1, 0, 2]), length_of(net, x, 0))),
+    "count": (1, lambda net, x: net.CumSum(net.Expand(1.0, net.Shape(x)), np.int64(2), exclusive=1)),
+    "count down": (1, lambda net, x: net.CumSum(net.Expand([1], net.Shape(x)), np.int64(2), reverse=1)),
     "arg max": (1, lambda net, x: net.ArgMax(x, axis=2)),
     "top k": (1, lambda net, x: net.TopK(x, net.Min(net.Shape(x, start=2), [4]), outputs=2)[0]),
     "one hot": (1, lambda net, x: net.OneHot([0, -1], length_of(net, x, 2), [0.0, 1.0])),
@@ -154,11 +156,11 @@ def test_an_operator_serves_the_lengths_that_it_should(name):
 
 @pytest.mark.slow
 @pytest.mark.sampled
-@pytest.mark.parametrize("name", CASES)
-def test_an_operator_takes_its_sizes_at_run_time(name, device):
-    least, build = CASES[name]
-    net = Net(opset=19)
-    model = net.model(build(net, net.input("x", ["n", 2, "s"])))
+@pytest.mark.parametrize("group", range(3))
+def test_operators_take_their_sizes_at_run_time(group, device):
+    net, cases = Net(opset=19), [*CASES.values()][group::4]
+    x, least = net.input("x", ["n", 2, "s"]), max(least for least, _ in cases)
+    model = net.model(*(build(net, x) for _, build in cases))
     program = device.compile(model)
     assert [each.high for each in ranges_of(program).values()] == [None, None]
     for inputs in make_inputs(model, n=1, s=least), make_inputs(model, n=3, s=21):
@@ -255,6 +257,18 @@ def test_a_causal_mask_with_a_past_still_hides_blocks(spelling):
     (attention,) = (spec for spec in specs if isinstance(spec, Attention))
     assert spell_kinds(specs).count("C") == 1
     assert find_visible_band(attention, 128, 128).hidden_after
+
+
+@pytest.mark.parametrize("before, is_folded", [(1, True), (2, False)])
+def test_a_search_for_packed_sequences_folds_where_positions_only_count(before, is_folded):
+    net = Net()
+    x = net.input("x", ["n", 2, "s"])
+    positions = count_from(net, x, np.int64(0), np.int64(1))
+    joined = net.Concat(net.Sub(net.Slice(positions, [0], [1]), [before]), positions, axis=0)
+    steps = net.Sub(net.Slice(joined, [1], [END]), net.Slice(joined, [0], [-1]))
+    numbers = net.CumSum(net.Cast(net.Not(net.Equal(steps, [1])), to=INT64), np.int64(0))
+    imported = check(net.model(numbers), dict(n=1, s=1), dict(n=1, s=4))
+    assert ("prefix_scan_sum" not in imported.kinds) == is_folded
 
 
 @pytest.mark.slow

@@ -4,7 +4,8 @@ With static shapes such indices are folded into a constant. With symbolic ones t
 and `dim`, which are traced back here.
 """
 
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
 
@@ -17,9 +18,12 @@ from mixr.dialects.interfaces import Coordinates
 from mixr.dialects.migraphx.iota import PositionOp
 from mixr.dialects.migraphx.views import unbroadcast
 from mixr.frontend.onnx.assumptions import Assumptions
+from mixr.frontend.onnx.positions import LARGEST, read_whole_numbers
 from mixr.frontend.onnx.size_folding import MARGINS
 
 MAX_DEPTH = 100
+LOGIC = {"bitwise_and": operator.and_, "bitwise_or": operator.or_, "bitwise_xor": operator.xor}
+TRUTH_VALUES = ZERO, ZERO + 1
 
 
 @dataclass(frozen=True)
@@ -33,12 +37,12 @@ class EvenPositions:
 
 
 def trace_positions(value: SSAValue, assumptions: Assumptions) -> EvenPositions | None:
-    """Return the positions that an integer tensor holds, if they are evenly spaced."""
+    """Return the positions that a tensor of whole numbers holds, if they are evenly spaced."""
 
     @cache
     def trace(value: SSAValue, at: Coordinates, depth: int) -> Expr | None:
         op = value.owner
-        if not isinstance(op, mx.TensorOp) or op.type.dtype.is_float or depth > MAX_DEPTH:
+        if not isinstance(op, mx.TensorOp) or depth > MAX_DEPTH:
             return None
         if isinstance(op, PositionOp):
             return op.to_index(at)
@@ -47,8 +51,9 @@ def trace_positions(value: SSAValue, assumptions: Assumptions) -> EvenPositions 
         if isinstance(op, mx.ViewOp):
             return trace(op.input, op.to_operand(at), depth + 1)
         if isinstance(op, mx.ConcatOp):
-            found = _find_part(op, at, assumptions)
-            return found and trace(*found, depth + 1)
+            if found := _find_part(op, at, assumptions):
+                return trace(*found, depth + 1)
+            return _join_parts(op, at, f"p{depth}", lambda x, at: trace(x, at, depth + 1))
         if isinstance(op, mx.GatherOp):
             axis, end = op.along, op.along + op.inputs[1].rank
             index = trace(op.indices, at[axis:end], depth + 1)
@@ -80,7 +85,10 @@ def _read_literal(op: mx.LiteralOp, at: Coordinates) -> Expr | None:
     kept = (
         slice(None) if c.terms or c.is_symbolic else slice(c.constant, c.constant + 1) for c in at
     )
-    part = op.array[(*kept, ...)].astype(np.int64)
+    part = op.array[(*kept, ...)]
+    part = read_whole_numbers(part) if op.type.dtype.is_float else part.astype(np.int64)
+    if part is None:
+        return None
     first = int(part.flat[0])
     steps = [int(part.take(min(1, n - 1), i).flat[0]) - first for i, n in enumerate(part.shape)]
     grids = np.indices(part.shape, np.int64, sparse=True)
@@ -104,13 +112,47 @@ def _find_part(
     return None
 
 
+def _join_parts(
+    op: mx.ConcatOp,
+    at: Coordinates,
+    name: str,
+    trace: Callable[[SSAValue, Coordinates], Expr | None],
+) -> Expr | None:
+    """Return the index of a concat whose parts continue each other, as a difference's prepended one does."""
+    starts, steps, offset = list[tuple[Expr, int]](), set[int | None](), 0
+    for part, type in zip(op.parts, op.inputs):
+        own = Var(name, type.shape[op.along])
+        if (index := trace(part, (*at[: op.along], own.expr, *at[op.along + 1 :]))) is None:
+            return None
+        steps |= set() if own.extent == 1 else {index.stride(own)}
+        starts.append((index.substitute({own: ZERO}), offset))
+        offset += own.extent
+    if len(steps) != 1 or (step := steps.pop()) is None:
+        return None
+    first, *others = {start - step * offset for start, offset in starts}
+    return None if others else first + at[op.along] * step
+
+
 def _combine(op: mx.ElementwiseOp, args: Sequence[Expr], assumptions: Assumptions) -> Expr | None:
-    """Apply an op whose result is an index too. Only a decided comparison may be in a narrow type."""
+    """Apply an op whose result is an index too. Only truth values may be in a narrow type."""
     a, b, dtype = args[0], args[-1], op.type.dtype
-    if isinstance(op, mx.ConvertOp) and a in (ZERO, ZERO + 1):
-        return a
+    if a in TRUTH_VALUES and b in TRUTH_VALUES:
+        if isinstance(op, mx.ConvertOp):
+            return a
+        if op.kind in LOGIC:
+            return ZERO + LOGIC[op.kind](a.constant, b.constant)
     if any(each.bits < 32 or each.is_unsigned for each in (dtype, op.inputs[0].dtype)):
         return None
+    index = _compute(op, a, b, assumptions)
+    if index is not None and dtype.is_float:  # A float holds only so many whole numbers.
+        margins = LARGEST + index.bounds[0], LARGEST - index.bounds[1]
+        if any(assumptions.estimate(margin) < 0 for margin in margins):
+            return None
+        assumptions.assume(*margins)
+    return index
+
+
+def _compute(op: mx.ElementwiseOp, a: Expr, b: Expr, assumptions: Assumptions) -> Expr | None:
     if op.kind in MARGINS:
         low, high = (a - b).bounds
         ends = list(zip(MARGINS[op.kind](low), MARGINS[op.kind](high)))

@@ -13,6 +13,7 @@ from mixr.dtypes import f64, i1, i64
 from mixr.frontend.onnx.assumptions import match_shapes
 from mixr.frontend.onnx.index_tracing import EvenPositions, trace_positions
 from mixr.frontend.onnx.nodes import Node, imports, require_constant, require_sizes
+from mixr.frontend.onnx.positions import LARGEST
 from mixr.frontend.onnx.tensors import Tensor, arange, widen_to_f32
 from mixr.support.errors import Error
 
@@ -260,10 +261,30 @@ def _top_k(node: Node) -> list[Tensor]:
     return [x.op("topk", **settings), x.op("topk_indices", dtype=i64, **settings)]
 
 
+def _find_repeated_term(x: Tensor, axis: int) -> int | None:
+    """Return 0 or 1 if that is each element of a symbolic tensor, as in a mask that hides nothing.
+
+    Its running sums then only count positions, and a mask that is made of them can still skip blocks.
+    """
+    if not x.is_symbolic or x.is_empty or (x.dtype.bits < 32 and not x.dtype.is_float):
+        return None
+    found = trace_positions(x.builder.value_of(x), x.builder.assumptions)
+    if not found or found.least != found.greatest or found.first not in (int(x.dtype.is_float), 1):
+        return None
+    if x.dtype.is_float:
+        x.builder.assumptions.assume(LARGEST - x.shape[axis])
+    return found.first
+
+
 @imports("CumSum", "CumProd")
 def _cumulative(node: Node) -> Tensor:
     x = node[0]
     axis = x.normalize_axis(int(require_constant(node[1]).reshape(-1)[0]))
     kind = "prefix_scan_sum" if node.op_type == "CumSum" else "prefix_scan_prod"
     flags = {name: 1 for name in ("exclusive", "reverse") if node.get(name)}
+    if kind == "prefix_scan_sum" and (term := _find_repeated_term(x, axis)) is not None:
+        counts = x.iota(axis) + int("exclusive" not in flags)
+        if "reverse" in flags:
+            counts = counts.like(x.shape[axis] - int("exclusive" in flags)) - x.iota(axis)
+        return (counts if term else counts.like(0)).to(x.dtype).broadcast(x.shape)
     return widen_to_f32(x).op(kind, axis=axis, **flags).to(x.dtype)

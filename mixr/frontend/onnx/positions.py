@@ -87,7 +87,7 @@ def match_positions(data: Array, dtype: DType) -> Ramp | Staircase | Band | None
     if data.size < LEAST_ELEMENTS or (dtype.bits < 8 and dtype is not i1):
         return None
     corner = data[(slice(CORNER),) * data.ndim]
-    numbers = _read_whole_numbers(corner)
+    numbers = read_whole_numbers(corner)
     if numbers is None and len(np.unique(_view_bits(corner))) > 2:
         return None
     data = drop_repeats(data)
@@ -117,7 +117,7 @@ def _match_ramp(data: Array) -> Ramp | None:
     beside = [
         data[(*origin[:i], min(1, n - 1), *origin[i + 1 :])] for i, n in enumerate(data.shape)
     ]
-    known = _read_whole_numbers(np.array([data[origin], *beside], data.dtype))
+    known = read_whole_numbers(np.array([data[origin], *beside], data.dtype))
     if known is None:
         return None
     first, steps = int(known[0]), (known[1:] - known[0]).tolist()
@@ -126,7 +126,7 @@ def _match_ramp(data: Array) -> Ramp | None:
     for part in data[(slice(CORNER),) * data.ndim], data:
         positions = np.indices(part.shape, sparse=True)
         counted = first + sum(step * position for step, position in zip(steps, positions))
-        numbers = _read_whole_numbers(part)
+        numbers = read_whole_numbers(part)
         if numbers is None or (numbers != counted).any():
             return None
     return Ramp(data.shape, first, tuple(steps))
@@ -134,7 +134,7 @@ def _match_ramp(data: Array) -> Ramp | None:
 
 def _match_staircase(data: Array, dtype: DType) -> Staircase | None:
     is_vector = data.size == max(data.shape) and dtype is not i1
-    numbers = _read_whole_numbers(data.reshape(-1)) if is_vector else None
+    numbers = read_whole_numbers(data.reshape(-1)) if is_vector else None
     if numbers is None or len(edges := np.flatnonzero(np.diff(numbers)) + 1) < 2:
         return None
     first, step = int(numbers[0]), int(numbers[edges[0]] - numbers[0])
@@ -169,7 +169,7 @@ def _scale(x: Tensor, factor: int) -> Tensor:
     return x if factor == 1 else x * factor
 
 
-def _read_whole_numbers(data: Array) -> Array | None:
+def read_whole_numbers(data: Array) -> Array | None:
     """Return the elements as integers, if they are all whole and small, and none is -0."""
     with np.errstate(invalid="ignore"):
         values = data.astype(np.float64)
