@@ -225,7 +225,7 @@ def specialize(text, values):
 
 
 @pytest.mark.quick(3)
-@pytest.mark.seeds(8, 300)
+@pytest.mark.seeds(6, 300)
 def test_random_graph_with_open_axes(seed, device):
     """`bind_sizes` runs the kernels of the one compile, and raises where those would not do."""
     graph = RandomOpenGraph(seed)

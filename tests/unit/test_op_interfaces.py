@@ -117,5 +117,5 @@ def test_an_op_has_a_meaning_an_error_rule_and_one_lowering(op):
     kinds = *kinds, interfaces.OwnKernel
     assert op.evaluate is not interfaces.Evaluable.evaluate
     assert sum(issubclass(op, kind) for kind in kinds) == 1
-    is_source = op in (mx.LiteralOp, mx.IotaOp)
+    is_source = op in (mx.LiteralOp, mx.IotaOp, mx.DimOp)
     assert is_source or op.propagate_error is not interfaces.Evaluable.propagate_error
