@@ -207,7 +207,8 @@ class _EdgeCases:
         if edge not in self.edges:
             return UNKNOWN
         truth = np.array([not holds_until, holds_until])
-        return (truth.reshape(-1, *[1] * self.edges.index(edge)),) * 2
+        truth = truth.reshape(-1, *[1] * self.edges.index(edge))
+        return truth, truth
 
     def bound(self, node: Scalar) -> Intervals:
         shape = (2,) * len(self.edges)
