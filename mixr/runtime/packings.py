@@ -12,8 +12,8 @@ from mixr.runtime.arrays import Array
 from mixr.runtime.plan import BufferSlice, Launch, Plan
 from mixr.support.arena import align
 
-Region = tuple[int, int]
-"""A prepared buffer is known by its number and its offset."""
+Region = tuple[int, int, int]
+"""A prepared buffer is known by its number, its offset and its bytes."""
 
 
 @dataclass(frozen=True)
@@ -91,7 +91,7 @@ class Placement:
 
 
 def region_of(buffer: BufferSlice) -> Region:
-    return buffer.number, buffer.offset
+    return buffer.number, buffer.offset, buffer.bytes
 
 
 def list_packings(plan: Plan) -> list[Packing]:

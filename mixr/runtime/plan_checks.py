@@ -58,7 +58,7 @@ def _check_launch(launch: Launch, plan: Plan) -> None:
         if isinstance(given, TensorMapArgument):
             rank, lengths = len(given.shape), list(map(len, given.layout[1:]))
             tiled, im2col = [rank - 1, rank, 0, 0, 0], [rank - 1, 2, *[rank - 2] * 3]
-            expect(rank > 1 and lengths in (tiled, im2col), "a tensor map is wrong")
+            expect(rank > 0 and lengths in (tiled, im2col), "a tensor map is wrong")
 
 
 def _check_buffers(plan: Plan, buffers: list[BufferSlice]) -> None:
@@ -75,12 +75,7 @@ def _check_buffers(plan: Plan, buffers: list[BufferSlice]) -> None:
             room[space] = {x.number: x.end for x in reversed(buffers) if x.space == space}
     else:
         room |= {"workspace": {0: plan.workspace_bytes}, "prepared": {0: plan.prepared_bytes}}
-    prepared: dict[tuple[int, int], int] = {}
     for buffer in buffers:
         exists = buffer.number in room[buffer.space] and not sizes.is_below(buffer.count, 0)
         is_inside = exists and sizes.is_at_most(buffer.end, room[buffer.space][buffer.number])
-        if buffer.space == "prepared" and buffer.count != 0:  # Each of these is placed alone.
-            is_inside &= (
-                prepared.setdefault((buffer.number, buffer.offset), buffer.end) == buffer.end
-            )
         expect(is_inside, "a buffer is out of bounds")

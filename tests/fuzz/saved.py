@@ -33,9 +33,9 @@ ODD = [
 
 
 @cache
-def program(target):
+def program(target, shape=X.shape):
     net = Net()
-    y = net.Softmax(net.MatMul(net.input("x", X.shape), net.weight(64, 32)))
+    y = net.Softmax(net.MatMul(net.input("x", shape), net.weight(64, 32)))
     made = mixr.compile(net.model(y), target, precision=None if target == "cpu" else "fp16")
     made.save("whole.mixr")
     return Path("whole.mixr").read_bytes(), made(X) if target == "cpu" else None
@@ -80,7 +80,7 @@ def _places(value):
 
 def grammar(random):
     """With a checksum that matches. It is for a GPU, so that nothing runs unless it is simulated."""
-    entries = _entries(program("sm_90a")[0])
+    entries = _entries(program("sm_90a", random.choice([X.shape, ("rows", 64)]))[0])
     manifest = json.loads(entries["program.json"])
     for _ in range(random.choice([1, 1, 2])):
         places = list(_places(manifest))
@@ -93,3 +93,4 @@ def grammar(random):
     loaded = mixr.load("m.mixr", simulate=random.random() < 0.02)
     assert all(isinstance(name, str) for name in loaded.input_names + loaded.output_names)
     assert all(isinstance(kernel.assembly, str) for kernel in loaded.kernels)
+    assert len(loaded.infer_outputs(X.shape)) == len(loaded.outputs)

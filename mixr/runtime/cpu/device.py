@@ -67,27 +67,23 @@ class _CallFrame:
     def __init__(self, binding: Binding, entries: Array, bases: Array, arena: _Arena):
         self.scratch_stride = _round_to_pages(binding.scratch_bytes)
         arena.reserve(binding.memory_bytes, self.scratch_stride)
-        self.version, self.threads = arena.version, arena.threads
+        self.arena, self.version, self.threads = arena, arena.version, arena.threads
         self.scratch = address_of(arena.scratch)
         bases = bases.copy()
         bases[WORKSPACE_BASE] = address_of(arena.workspace)
         words = binding.resolve(bases)
-        self.words = memoryview(words)
+        self.words = words.data
 
         tensors, count = binding.bases - FIRST_TENSOR_BASE, len(binding.arguments)
         (places,) = np.nonzero((tensors >= 0) & (tensors < count + len(binding.results)))
-        self.unbound = [*zip(*(x.tolist() for x in (places, tensors[places], words[places])))]
-        """Each call sets these words. An entry has its index, the tensor's number, and an offset."""
+        found = zip(places.tolist(), tensors[places].tolist(), words[places].tolist())
+        self.unbound = [(i, n >= count, n - count if n >= count else n, at) for i, n, at in found]
+        """Each call sets these words. An entry has its index, whether of a result, which, and an offset."""
         self.steps = np.empty((len(binding.launches), STEP_WORDS), np.int64)
         self.steps[:, 0] = entries[binding.launches]
         self.steps[:, 1] = address_of(words) + 8 * (binding.starts + FIRST_PARAMETER)
         self.steps[:, 2] = words[binding.starts]
         self.first_step, self.count = address_of(self.steps), len(self.steps)
-
-    def bind(self, tensors: Sequence[Array]) -> None:
-        """Set the addresses of one call's arguments and results."""
-        for i, number, offset in self.unbound:
-            self.words[i] = address_of(tensors[number]) + offset
 
     def run(self, first: int, count: int) -> None:
         """Run some launches in a row."""
@@ -143,54 +139,54 @@ class CpuDevice(Device):
             pool = pool_of(arena.threads)
             pool.run(pool.address, address_of(step), 1, address_of(arena.scratch), stride)
 
-    def _take_arena(self) -> _Arena:
+    def _take_frame(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> _CallFrame:
+        """Return a frame that is bound to a call's buffers. The caller gives its arena back."""
         try:
-            return self._shared.arenas.pop()
+            arena = self._shared.arenas.pop()
         except IndexError:
-            return _Arena()
-
-    def _bind_frame(self, arena: _Arena, tensors: Sequence[Array]) -> _CallFrame:
-        """Return this arena's frame, bound to the arguments and results of a call."""
+            arena = _Arena()
         frame = self._frames.get(arena)
         is_stale = arena.threads_setting != os.environ.get("MIXR_THREADS")
         if frame is None or frame.version != arena.version or is_stale:
-            frame = self._frames[arena] = _CallFrame(
-                self.binding, self._entries, self._bases, arena
-            )
-        frame.bind(tensors)
+            try:
+                frame = _CallFrame(self.binding, self._entries, self._bases, arena)
+            except BaseException:
+                self._shared.arenas.append(arena)
+                raise
+            self._frames[arena] = frame
+        for i, is_result, number, offset in frame.unbound:
+            frame.words[i] = address_of((outputs if is_result else inputs)[number]) + offset
         return frame
 
     def run(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
-        arena = self._take_arena()
+        frame = self._take_frame(inputs, outputs)
         try:
-            frame = self._bind_frame(arena, (*inputs, *outputs))
             frame.run(0, frame.count)
         finally:
-            self._shared.arenas.append(arena)
+            self._shared.arenas.append(frame.arena)
 
     def run_poisoned(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
-        arena = self._take_arena()
+        frame = self._take_frame(inputs, outputs)
         try:
-            frame = self._bind_frame(arena, (*inputs, *outputs))
-            arena.workspace[: self.binding.memory_bytes] = POISON
-            arena.scratch[: frame.scratch_stride * frame.threads] = POISON
+            frame.arena.workspace[: self.binding.memory_bytes] = POISON
+            frame.arena.scratch[: frame.scratch_stride * frame.threads] = POISON
             frame.run(0, frame.count)
         finally:
-            self._shared.arenas.append(arena)
+            self._shared.arenas.append(frame.arena)
 
     def time(self, inputs: Sequence[Array], outputs: Sequence[Array], repeats: int) -> Timing:
+        frame, first = self._take_frame(inputs, outputs), self.binding.repack_count
+
         def time_launch(launch: int) -> float:
             start = time.perf_counter()
             frame.run(launch, 1)
             return time.perf_counter() - start
 
-        arena, first = self._take_arena(), self.binding.repack_count
         try:
-            frame = self._bind_frame(arena, (*inputs, *outputs))
             frame.run(0, first)
             rounds = [list(map(time_launch, range(first, frame.count))) for _ in range(repeats + 1)]
         finally:
-            self._shared.arenas.append(arena)
+            self._shared.arenas.append(frame.arena)
         per_launch = [statistics.median(samples) for samples in zip(*rounds[1:])]
         return Timing(per_launch, statistics.median(map(sum, rounds[1:])))
 

@@ -140,7 +140,7 @@ class Cuda(Driver):
         unsigned_types = {1: 0, 2: 1, 4: 2, 8: 4}
         no_interleave, swizzle_128, fill_zeros = 0, 3, 0
         # L2 fetches this much at once, which pays only where lines start on such a boundary.
-        promotion = {256: 3, 128: 2, 64: 1}.get(math.gcd(256, strides[0] * size), 0)
+        promotion = {256: 3, 128: 2, 64: 1}.get(math.gcd(256, math.prod(strides[:1]) * size), 0)
         memory = _TensorMapMemory()
         encoded = _TensorMap.from_buffer(memory, -ctypes.addressof(memory) % 64)
         ints, longs = c_int * rank, c_uint64 * rank
