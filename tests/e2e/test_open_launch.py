@@ -98,6 +98,7 @@ def test_what_a_captured_graph_uses_stays(cuda, monkeypatch):
     assert len(used) == 4 and used <= cuda.allocations.keys()
 
 
+@pytest.mark.slow
 def test_ranges_give_the_workspace_its_size_at_once(cuda):
     program = mixr.compile(write_graph(two_scans), dims={"S": (1, 5000)})
     tensors = make_tensors(cuda, program, S=5000)
@@ -118,6 +119,7 @@ def test_tensor_maps_follow_the_sizes_and_the_weights_are_uploaded_once(cuda):
     assert len(cuda.list_calls("cuMemcpyHtoDAsync_v2")) == 1
 
 
+@pytest.mark.slow
 def test_static_programs_share_the_cards_weights_and_a_captured_one_stays(cuda, monkeypatch):
     monkeypatch.setattr(specialization, "MAX_PROGRAMS", 1)
     program = mixr.compile(layer(("batch", 32)), passes=NeedBatch(), precision="fp16")

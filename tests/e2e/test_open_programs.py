@@ -184,6 +184,7 @@ def test_wrong_ranges_are_refused(options, message):
         mixr.compile(negation(), "cpu", **options)
 
 
+@pytest.mark.slow
 def test_shapes_may_fix_only_some_inputs(compiles):
     def build(g):
         return g.op("concat", g.argument((B, PAST), f32), g.argument((B, S), f32), axis=1)
@@ -217,7 +218,7 @@ def test_only_the_symbols_that_need_it_are_fixed(kind, compiles, capsys, tmp_pat
         program.save(tmp_path / "m.mixr")
 
 
-def test_a_node_that_needs_a_static_size_is_named(compiles, capsys):
+def test_a_call_with_a_wrong_shape_costs_later_calls_nothing(compiles):
     net = Net()
     x = net.input("x", ["batch", "length"])
     model = net.model(
@@ -230,6 +231,7 @@ def test_a_node_that_needs_a_static_size_is_named(compiles, capsys):
     assert len(compiles) == 1
 
 
+@pytest.mark.slow
 def test_static_programs_are_bounded_and_share_their_weights(compiles, monkeypatch):
     monkeypatch.setattr(specialization, "MAX_PROGRAMS", 2)
     program = mixr.compile(
@@ -244,6 +246,7 @@ def test_static_programs_are_bounded_and_share_their_weights(compiles, monkeypat
     assert len(set(map(address_of, packed))) == len({x.tobytes() for x in packed}) < len(packed)
 
 
+@pytest.mark.quick(1)
 @pytest.mark.parametrize("is_loaded", [False, True])
 def test_a_size_that_does_not_fit_gets_a_static_program(is_loaded, compiles, capsys, tmp_path):
     program = mixr.compile(negation(), "cpu")
@@ -266,6 +269,7 @@ def test_a_graph_never_runs_where_its_requirement_fails():
     assert not isinstance(caught.value, sizes.Unfit)
 
 
+@pytest.mark.slow
 def test_axes_of_one_name_may_differ(compiles):
     net = Net()
     a, b = net.input("a", ["n", 4]), net.input("b", ["n", 4])
@@ -280,6 +284,7 @@ def test_axes_of_one_name_may_differ(compiles):
         program(draw(3, 4), draw(2, 4))
 
 
+@pytest.mark.slow
 def test_values_that_decide_a_shape_leave_the_other_axes_open(compiles):
     net = Net()
     model = net.model(net.Tile(net.input("x", ["batch", 2]), net.input("n", [2], np.int64)))
