@@ -3,14 +3,16 @@
 No schedule serves a GEMM of 1 row and of 16,384. So one size of the kernel is its measure, and the
 kernel is scheduled for a ladder of that measure's values: a typical one, smaller ones and a larger one.
 Each variant then runs up to a limit between its rung and the next. Every variant is right at any size
-up to its limit, so the ladder decides only the speed.
+up to its limit, so the ladder decides only the speed. A GPU's GEMMs have estimates at any size, so
+their rungs only propose schedules, and `stretches.py` chooses among those and sets the limits.
 """
 
 import math
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import groupby, islice, takewhile
 from typing import Generic, TypeVar
 
 from mixr import targets
@@ -19,11 +21,12 @@ from mixr.algebra.hints import Scenario, SizeRange
 from mixr.algebra.index import num_points
 from mixr.algebra.kernel_spec import Attention, Contract, KernelSpec, MapReduce
 from mixr.algebra.sizes import NeedsStatic
-from mixr.schedules.common.space import PerfConfig
+from mixr.schedules.common.space import Candidate, PerfConfig
 from mixr.support.errors import Error
-from mixr.transforms.lower import choices
+from mixr.transforms.lower import choices, splitting
 from mixr.transforms.lower.choices import Choice
 from mixr.transforms.lower.identity import KernelIdentity
+from mixr.transforms.lower.stretches import choose_stretches
 
 STEP = 8
 """Each rung's measure is this many times the one below."""
@@ -33,6 +36,11 @@ MAX_REGRET = 1.05
 """A rung needs no variant of its own if the one above is estimated to take at most this much longer."""
 MAX_COMPARED = 64
 """The variant above is looked for among so many of a rung's best schedules."""
+MAX_PROPOSED = 24
+"""A rung proposes this many schedules of a GEMM."""
+MAX_DISTANCE = 16
+"""Those compete at sizes up to this many times its own, or down to that fraction of it."""
+MAX_STRETCHES = 4
 
 Built = TypeVar("Built")
 
@@ -50,6 +58,10 @@ class _Rung:
     values: sizes.Values
     """These are the typical values of the symbols at which the kernel has that measure."""
     winner: str = ""
+    limit: int = 0
+    """Its variant runs up to this measure, unless it is the highest."""
+    choice: Choice | None = None
+    """If this is set, it was made at these values with no limit, and so must be built with none."""
 
 
 def make_tuning_key(identity: KernelIdentity, values: sizes.Values) -> str:
@@ -74,18 +86,21 @@ def build_variants(
         rungs = _list_rungs(spec, measure, scenario.ranges)
         return [Variant(_build_pinned(spec, target, pin, rungs, build))]
 
-    ladder = _build_ladder(spec, identity, winners)
+    rungs = [replace(rung, limit=limit) for rung, limit in _build_ladder(spec, identity, winners)]
+    if isinstance(spec, Contract) and isinstance(target, targets.Gpu):
+        rungs = [*_fit_to_estimates(spec, target, measure, rungs)]
     variants: list[Variant[Built]] = []
     above: Choice | None = None
-    for rung, limit in ladder:
+    for rung in rungs:
+        limit, is_bounded = rung.limit, bool(above) and not rung.choice
         try:
-            with hints.expecting(_make_scenario(rung, {measure: limit} if above else {})):
-                choice = choices.choose(spec, target, None, rung.winner)
-                if above and _serves(above, choice, target, by_estimate=not rung.winner):
+            with hints.expecting(_make_scenario(rung, {measure: limit} if is_bounded else {})):
+                choice = rung.choice or choices.choose(spec, target, None, rung.winner)
+                if above and is_bounded and _serves(above, choice, target, not rung.winner):
                     continue
                 built = build(choice)
         except NeedsStatic:  # Another rung's schedule may take these sizes at run time.
-            if not above and rung is ladder[-1][0]:
+            if not above and rung is rungs[-1]:
                 raise
             continue
         if above:
@@ -198,6 +213,63 @@ def _scale_towards(
 
 def _clamp(value: float, limits: SizeRange) -> int:
     return round(min(max(value, limits.low, 1), limits.high or math.inf))
+
+
+def _fit_to_estimates(
+    spec: Contract, gpu: targets.Gpu, measure: int, rungs: list[_Rung]
+) -> Iterator[_Rung]:
+    """Replace each run of rungs that propose tilings by the variants that serve its sizes best."""
+    proposals = [_propose_tilings(spec, gpu, rung) for rung in rungs]
+    for can_fit, numbers in groupby(range(len(rungs)), lambda i: bool(proposals[i])):
+        run = [*numbers]
+        top, bottom, below = rungs[run[0]], rungs[run[-1]], rungs[run[-1] + 1 :]
+        low = below[0].limit if below else bottom.measure // REACH
+        points = _list_points(measure, low, top.limit or 4 * top.measure) if can_fit else []
+        pool = [(rungs[i], candidate) for i in run for candidate in proposals[i]]
+        cycles = [_estimate_at(point, pool, (bottom.measure, top.measure)) for point in points]
+        stretches = choose_stretches(cycles, MAX_STRETCHES) if points else []
+        if not stretches:
+            yield from (rungs[i] for i in run)
+        for stretch in reversed(stretches):
+            rung, tiling = pool[stretch.schedule]
+            limit = top.limit if stretch is stretches[-1] else points[stretch.last].measure
+            yield replace(rung, limit=limit, choice=Choice(tiling.knobs, [(spec, tiling)]))
+
+
+def _propose_tilings(spec: Contract, gpu: targets.Gpu, rung: _Rung) -> list[Candidate]:
+    """Return a rung's best tilings, or none if it is tuned, split, or best computed in another way."""
+    if rung.winner:
+        return []
+    with hints.expecting(_make_scenario(rung, {})), suppress(NeedsStatic):
+        ranked = islice(choices.list_candidates(spec, gpu), MAX_PROPOSED)
+        tilings = [*takewhile(lambda x: x.estimate and "block_m" in x.knobs, ranked)]
+        if tilings and not splitting.choose_way(hints.at_hints(spec), gpu, tilings[0]):
+            return tilings
+    return []
+
+
+def _list_points(measure: int, low: int, high: int) -> list[_Rung]:
+    """Return values at which a measure goes from above `low` up to `high`, two for each doubling."""
+    ranges, typical = hints.get_scenario().ranges, hints.hint(measure)
+    own = {name: ranges.get(name, SizeRange()) for name in sizes.find_symbols(measure)}
+    wanted = (typical * step * 2.0**power for power in range(-20, 20) for step in (1, 1.5))
+    found = (_find_values(measure, own, x) for x in wanted if low < x <= high)
+    points = {sizes.estimate(measure, values.__getitem__): values for values in found}
+    return [_Rung(n, points[n]) for n in sorted(points) if low < n <= high]
+
+
+def _estimate_at(
+    point: _Rung, pool: list[tuple[_Rung, Candidate]], ends: tuple[int, int]
+) -> list[float]:
+    """Return the cycles of each rung's candidate at some values, if those are near enough to it."""
+    place = min(max(point.measure, ends[0]), ends[1])
+    with hints.expecting(_make_scenario(point, {})):
+        return [
+            x.estimate.cycles
+            if x.estimate and max(place, rung.measure) <= MAX_DISTANCE * min(place, rung.measure)
+            else math.inf
+            for rung, x in pool
+        ]
 
 
 def _read_tuned_rungs(
