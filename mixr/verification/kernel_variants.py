@@ -8,7 +8,7 @@ from typing import Any
 from mixr.algebra import sizes
 from mixr.runtime.plan import Launch, Plan
 from mixr.schedules.common.space import parse_perf_configs
-from mixr.verification.size_space import format_condition, holds
+from mixr.verification.size_space import format_condition, holds, is_remote
 
 BLOCK_KNOBS = (
     "block_",
@@ -61,7 +61,7 @@ class KernelVariant:
             "perf_config": self.launches[0].config,
             "launches": len(self.launches),
             "when": list(map(format_condition, self.when)),
-            "requires": list(map(format_condition, requires)),
+            "requires": [format_condition(size) for size in requires if not is_remote(size)],
         }
 
 

@@ -18,7 +18,7 @@ from mixr.transforms.graph.calls import isolate_function
 from mixr.verification.bound_fusion import BoundFusionReport, pair_values, specialize_graph
 from mixr.verification.kernel_variants import KernelVariant, list_variants
 from mixr.verification.size_requests import Axes, SizeRequest
-from mixr.verification.size_space import FARTHEST, SizeSpace, format_condition, holds
+from mixr.verification.size_space import SizeSpace, format_condition, holds, is_remote
 from mixr.verification.under_test import ProgramUnderTest
 
 
@@ -94,7 +94,7 @@ class OpenSubject:
             format_condition(size)
             + (f" (for {', '.join(map(format_condition, when))})" if when else "")
             for size, when in dict.fromkeys(needs)
-            if sizes.split_constant(size)[1] < FARTHEST
+            if not is_remote(size)
         )
         return [*equations, *limits]
 

@@ -172,6 +172,11 @@ def holds(conditions: Iterable[int], values: Values) -> bool:
     return all(sizes.estimate(size, values.__getitem__) >= 0 for size in conditions)
 
 
+def is_remote(condition: int) -> bool:
+    """Tell whether a condition is a limit that only huge tensors meet, such as that of a 32-bit index."""
+    return sizes.split_constant(condition)[1] >= FARTHEST
+
+
 def format_condition(size: int) -> str:
     """Return `size >= 0` as one would write it, such as "batch*length <= 384"."""
     symbolic, constant = sizes.split_constant(size)
