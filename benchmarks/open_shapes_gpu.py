@@ -250,17 +250,17 @@ ROLES = {
 
 def prepare(flags: argparse.Namespace, job: str, _: Path) -> Callable[[], Row]:
     torch.set_num_threads(1)
-    role, *arguments = job.split()
+    role, *arguments = job.split(".")
     return ROLES[role](*arguments, flags)
 
 
 def list_jobs(flags: argparse.Namespace) -> list[str]:
-    """Return the name of each job, which is its role and its arguments. Others wait for the first."""
+    """Return each job as its role and its arguments, between dots. The exports come first."""
     models = dict.fromkeys(PROBLEMS[name].model for name in flags.names)
-    jobs = [f"export {model}" for model in models] + [f"open {name}" for name in flags.names]
+    jobs = [f"export.{model}" for model in models] + [f"open.{name}" for name in flags.names]
     for model in models:
-        jobs += (f"static {model} {format_shape(x)}" for x in list_model_shapes(model, flags))
-    return jobs if flags.quick else jobs + [f"torch {model}" for model in models]
+        jobs += (f"static.{model}.{format_shape(x)}" for x in list_model_shapes(model, flags))
+    return jobs if flags.quick else jobs + [f"torch.{model}" for model in models]
 
 
 # ---- The report
@@ -268,15 +268,15 @@ def list_jobs(flags: argparse.Namespace) -> list[str]:
 
 def format_problem(name: str, rows: dict[str, Row]) -> list[str]:
     """Return a problem's table. A ratio is a peer's time over that of the program with open axes."""
-    model, own = PROBLEMS[name].model, rows[f"open {name}"]
+    model, own = PROBLEMS[name].model, rows[f"open.{name}"]
     if "failed" in own:
         return []
-    compiled, lines = rows.get(f"torch {model}", {}), []
+    compiled, lines = rows.get(f"torch.{model}", {}), []
     ratios: dict[str, list[float]] = {"static": [], "torch.compile": []}
     compiles = {"open": own, "torch.compile": compiled}
     static_seconds = []
     for size, row in own["sizes"].items():
-        static, cells = rows[f"static {model} {size}"], [name, size, f"{row['us']:.0f}"]
+        static, cells = rows[f"static.{model}.{size}"], [name, size, f"{row['us']:.0f}"]
         for label, peer in zip(ratios, (static, compiled.get("sizes", {}).get(size, {}))):
             if "us" in peer:
                 ratios[label].append(peer["us"] / row["us"])
