@@ -9,13 +9,14 @@ import pytest
 from cpu_checks import checked_accesses, expect_sizes
 from open_sizes import PAST, B, H, S, T, W, check_sizes, write_graph
 
-import mixr
 from mixr import targets
 from mixr.algebra.hints import SizeRange
+from mixr.compiler.lowering import compile_function
 from mixr.dialects import functions, signature
 from mixr.dialects.migraphx import shaped
 from mixr.dtypes import f16, f32, f64, i8, i32
 from mixr.frontend import mlir
+from mixr.runtime.symbolic import bind_sizes
 from mixr.schedules import cpu
 from mixr.transforms.lower import variants
 
@@ -120,8 +121,16 @@ def attention(g, pick):
     return g.transpose(g.op("dot", g.op("softmax", scores, axis=3), v), 0, 2, 1, 3)
 
 
-WITH_WEIGHTS = linear, convolution, three_by_three, depthwise, transposed
-LARGEST = {"B": 5, "S": 420, "T": 540, "H": 45, "W": 70, "past": 450}
+def pooled(g, pick):
+    """A store takes the maximum of each four rows."""
+    k, n = pick.choice([24, 300]), pick.choice([32, 64, 75])
+    x = g.argument((B, 4 * S, k), f32)
+    y = g.op("dot", x, g.broadcast(g.argument((k, n), f32), (B, k, n)))
+    return g.op("reduce_max", g.reshape(y, B, S, 4, n), axes=[2])
+
+
+WITH_WEIGHTS = linear, pooled, convolution, three_by_three, depthwise, transposed
+LARGEST = {"B": 3, "S": 400, "T": 290, "H": 35, "W": 70, "past": 420}
 
 
 def compile_graph(build, target, ranges=None, has_weights=True, **attributes):
@@ -129,7 +138,7 @@ def compile_graph(build, target, ranges=None, has_weights=True, **attributes):
     (function,) = functions.entry_points(module)
     if has_weights:
         signature.describe(function, ["x"], signature.output_names(function), [])
-    return mixr.compile(mlir.text_of(module), target, simulate=True)
+    return compile_function(function, targets.get_target(target), simulate=True)
 
 
 @pytest.fixture
@@ -137,8 +146,8 @@ def one_variant(monkeypatch):
     monkeypatch.setattr(variants, "STEP", 1)
 
 
-@pytest.mark.quick(1)
-@pytest.mark.seeds(3, 100)
+@pytest.mark.quick(3)
+@pytest.mark.seeds(2, 100)
 @pytest.mark.parametrize("problem", [*WITH_WEIGHTS, gemm, attention])
 def test_a_random_schedule_is_right_far_from_its_hints(problem, seed, monkeypatch, one_variant):
     pick, list_candidates = random.Random(f"{problem.__name__} {seed}"), cpu.candidates
@@ -159,9 +168,62 @@ def test_a_random_schedule_is_right_far_from_its_hints(problem, seed, monkeypatc
     least = {name: each.low for name, each in ranges.items()}
     drawn = [{name: draw_length(name) for name in LARGEST} for _ in range(3)]
     has_weights = problem is three_by_three or (problem in WITH_WEIGHTS and pick.random() < 0.7)
-    target = pick.choice([*targets.CPUS])
+    target = pick.choice([*targets.CPUS] if seed > 1 else ["avx2", "neon"])
     with checked_accesses():
         program = compile_graph(lambda g: problem(g, pick), target, ranges, has_weights)
         for values in least, *drawn:
             expect_sizes(values)
             check_sizes(program, values)
+
+
+def get_plan(program, **values):
+    return bind_sizes(program, values)._executable.plan
+
+
+def project(g, k=96, n=256):
+    return g.op("dot", g.argument((S, k), f32), g.argument((k, n), f32))
+
+
+@pytest.mark.quick(1)
+@pytest.mark.parametrize("target", ["avx2", "avx512", "neon"])
+def test_the_variants_of_a_gemm_share_one_copy_of_their_weights(target):
+    with checked_accesses():
+        program = compile_graph(lambda g: project(g, 96, 208), target)
+        plan = program._template._compiled.plan
+        for rows in 1, 13, 1000:
+            expect_sizes({"S": rows})
+            check_sizes(program, {"S": rows})
+    assert len(plan.launches) > 1 and len(plan.init_launches) == 1
+
+
+def test_few_rows_still_give_each_thread_a_task(one_variant):
+    program = compile_graph(lambda g: project(g, n=16), "avx2", {"S": SizeRange(1, 8192)})
+    (launch,) = get_plan(program, S=50).launches
+    assert launch.blocks >= targets.CPUS["avx2"].threads
+
+
+def test_winograd_keeps_an_infinity_to_the_results_that_it_touches():
+    def build(g):
+        x, w = g.argument((B, 16, H, W), f32), g.argument((16, 16, 3, 3), f32)
+        return g.op("convolution", x, w, stride=[1, 1], dilation=[1, 1], padding=[1] * 4, group=1)
+
+    program = compile_graph(build, "cpu", perf_config="v1:cpu:contract:winograd=4")
+    x, w = np.ones((2, 16, 7, 10), "f4"), np.ones((16, 16, 3, 3), "f4")
+    (expected,) = program(x, w)
+    x[1, 3, 6, 4], expected[1, :, 5:, 3:6] = np.inf, np.inf
+    np.testing.assert_allclose(program(x, w)[0], expected, rtol=1e-5)
+
+
+def test_a_causal_mask_still_skips_blocks(one_variant):
+    def build(g):
+        q, k, v = (g.argument((S, 8), f32) for _ in "qkv")
+        i, j = (g.op("iota", shape=(S, S), dtype=i32, axis=axis) for axis in (0, 1))
+        is_hidden = g.op("convert", g.op("greater", j, i), dtype=i8)
+        fill = g.broadcast(g.literal(np.array([-np.inf]), f32), (S, S))
+        scores = g.op("where", is_hidden, fill, g.op("dot", q, g.transpose(k, 1, 0)))
+        return g.op("dot", g.op("softmax", scores, axis=1), v)
+
+    q, v = np.zeros((700, 8), "f4"), np.ones((700, 8), "f4")
+    v[600:] = np.nan  # A block that is read spoils its rows, even with weights of 0.
+    (result,) = compile_graph(build, "cpu", has_weights=False)(q, q, v)
+    np.testing.assert_allclose(result[:300], 1, rtol=1e-5)

@@ -245,8 +245,7 @@ class _BlockRows:
     def __init__(self, b: Builder, blocking: CacheBlocking, m_block: Expr):
         self.b, self.max_count, self._mr = b, blocking.m.size, blocking.microkernel.mr
         *outer, line = locate_box(b, blocking.m, m_block)
-        # No strip of a depthwise convolution crosses from one line of the image to the next.
-        self._unit = self._mr if blocking.problem.is_depthwise and line.count else 1
+        self._unit = self._mr if blocking.problem.keeps_strips_in_lines and line.count else 1
         self.box = [*outer, line.round_count(b, self._unit) if line.count else line]
         self._numbering = BoxNumbering(b, self.box, [*(1 for _ in outer), self._unit])
         outermost = next((i for i, span in enumerate(self.box) if span.size > 1), 0)
@@ -254,7 +253,7 @@ class _BlockRows:
         self.count = self.box[outermost].count_in_bounds(b) * inner_rows
         """Rows that overhang a static span are skipped only at the end of the block."""
         self.is_even = any(span.count for span in self.box)
-        self._is_packed_whole = not self.is_even or blocking.problem.is_depthwise
+        self._is_packed_whole = not self.is_even or blocking.problem.keeps_strips_in_lines
 
     def list_strip(self, strip: Strip) -> list[Expr]:
         """List a strip's rows. Those past the end repeat one that has been packed."""

@@ -31,6 +31,8 @@ from mixr.schedules.cpu.multiply_add import MultiplyAdd
 from mixr.targets import Cpu
 
 MIN_DEPTHWISE_CHANNELS = 4
+MAX_SHALLOW_K = 160
+"""In a convolution with so few terms, finding each row's pixel would take much of the time."""
 MIN_SHARED_COLUMNS = 64
 MAX_SHARED_PADDING = 1 / 16
 """Weights take the shared layout only if its panels add at most this fraction to their columns."""
@@ -117,6 +119,16 @@ class CpuGemmProblem:
         groups = merge_axes(spec.k, indices, keep_apart=[axis.tap for axis in self.conv_axes])
         # With the taps innermost, LLVM would keep the pixels that rows share, and run out of registers.
         return sorted(groups, key=lambda group: group not in self.tap_groups)
+
+    @cached_property
+    def keeps_strips_in_lines(self) -> bool:
+        """This holds if no strip of rows may cross from one line of the image to the next."""
+        if self.is_depthwise:
+            return True
+        line = self.m_groups[-1]
+        if not is_symbolic(num_points(line)) or line not in [(x.row,) for x in self.conv_axes[1:]]:
+            return False
+        return self.epilogue.goes_by_row and hint(num_points(self.spec.k)) <= MAX_SHALLOW_K
 
     @cached_property
     def has_few_rows(self) -> bool:

@@ -18,7 +18,7 @@ from mixr.schedules.common.space import Candidate, Knobs
 from mixr.schedules.cpu.access import TRANSPOSE_TILE
 from mixr.schedules.cpu.blocking import BlockGrid, choose_block_size
 from mixr.schedules.cpu.costs import COSTS
-from mixr.schedules.cpu.even_blocks import EvenGrid, Grid, find_typical_grid
+from mixr.schedules.cpu.even_blocks import EvenGrid, Grid
 from mixr.schedules.cpu.gemm import CacheBlocking, build_gemm
 from mixr.schedules.cpu.gemm_cost import CpuGemmEstimator
 from mixr.schedules.cpu.gemm_problem import CpuGemmProblem
@@ -93,7 +93,7 @@ def list_problem_microkernels(problem: CpuGemmProblem, m: int) -> list[MicroKern
     if is_symbolic(m) and hint(m) >= MIN_SHORT_STRIP:
         m = SYMBOLIC_BLOCK_M_SIZES[0]  # With short strips, one tile serves all but the least m.
     ranked = list_microkernels(problem.cpu, problem.instruction, m, num_points(spec.n))
-    if is_symbolic(num_points(spec.m)) and not problem.is_depthwise:
+    if is_symbolic(num_points(spec.m)) and not problem.keeps_strips_in_lines:
         ranked = [kernel.allow_short_strips() for kernel in ranked]
     return [kernel for kernel in ranked if kernel.nr % (problem.shared_width or 1) == 0]
 
@@ -113,17 +113,7 @@ def _list_m_grids(problem: CpuGemmProblem, microkernel: MicroKernel) -> Sequence
     combined_rows = spec.count_combined(spec.m)
     unit = combined_rows if combined_rows > 1 else microkernel.mr
     if is_symbolic(num_points(spec.m)):
-        *outer, inner = problem.m_groups
-        if (
-            combined_rows == 1
-            and not problem.is_depthwise
-            and num_points(inner) != num_points(spec.m)
-        ):
-            is_cut = is_symbolic(num_points(inner))
-            unit = TRANSPOSE_TILE if problem.epilogue.transposes and is_cut else 1
-        units, is_image = [*(1 for _ in outer), unit], len(problem.conv_axes) > 1
-        fit = partial(EvenGrid.fit, problem.m_groups, units=units, is_image=is_image)
-        return list(dict.fromkeys(map(fit, SYMBOLIC_BLOCK_M_SIZES)))
+        return _list_even_m_grids(problem, unit)
     grids: list[BlockGrid] = []
     for size in list_balanced_sizes(num_points(spec.m), BLOCK_M_SIZES, problem.cpu.threads):
         grid = BlockGrid.fit(problem.m_groups, size, unit)
@@ -131,6 +121,17 @@ def _list_m_grids(problem: CpuGemmProblem, microkernel: MicroKernel) -> Sequence
             grid = replace(grid, sizes=(*grid.sizes[:-1], round_up(grid.sizes[-1], unit)))
         grids.append(grid)
     return list(dict.fromkeys(grids))
+
+
+def _list_even_m_grids(problem: CpuGemmProblem, unit: int) -> list[EvenGrid]:
+    """List the grids of a symbolic m. Where strips may cross lines, those need no multiple of `unit`."""
+    spec, (*outer, line) = problem.spec, problem.m_groups
+    if outer and spec.count_combined(spec.m) == 1 and not problem.keeps_strips_in_lines:
+        is_cut = is_symbolic(num_points(line))
+        unit = TRANSPOSE_TILE if problem.epilogue.transposes and is_cut else 1
+    units, is_image = [*(1 for _ in outer), unit], len(problem.conv_axes) > 1
+    fit = partial(EvenGrid.fit, problem.m_groups, units=units, is_image=is_image)
+    return list(dict.fromkeys(map(fit, SYMBOLIC_BLOCK_M_SIZES)))
 
 
 def list_n_grids(
@@ -150,10 +151,9 @@ def _list_k_grids(problem: CpuGemmProblem, n: Grid) -> list[BlockGrid]:
     """List blocks of k, the default first."""
     limits = [steps * problem.instruction.k_pack for steps in K_BLOCK_STEPS]
     if problem.reads_rhs_in_place:
-        limits = [
-            min(max(rows, MIN_GEMV_BLOCK // find_typical_grid(n).size), limits[0])
-            for rows in GEMV_STREAMS
-        ]
+        # Too many streams cost a wide block more than too few cost a narrow one.
+        width = min(2 * n.typical.size, n.size) if isinstance(n, EvenGrid) else n.size
+        limits = [min(max(rows, MIN_GEMV_BLOCK // width), limits[0]) for rows in GEMV_STREAMS]
     return list(dict.fromkeys(_fit_k_grid(problem, limit) for limit in limits))
 
 
