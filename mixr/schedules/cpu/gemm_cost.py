@@ -13,7 +13,7 @@ from mixr.algebra.kernel_spec import measure_step
 from mixr.schedules.builder import ceil_div
 from mixr.schedules.cpu.blocking import measure_stride
 from mixr.schedules.cpu.costs import COSTS
-from mixr.schedules.cpu.gemm import CacheBlocking
+from mixr.schedules.cpu.gemm_blocking import CacheBlocking
 from mixr.schedules.cpu.gemm_problem import CpuGemmProblem
 
 

@@ -19,7 +19,8 @@ from mixr.schedules.cpu.access import TRANSPOSE_TILE
 from mixr.schedules.cpu.blocking import BlockGrid, choose_block_size
 from mixr.schedules.cpu.costs import COSTS
 from mixr.schedules.cpu.even_blocks import EvenGrid, Grid
-from mixr.schedules.cpu.gemm import CacheBlocking, build_gemm
+from mixr.schedules.cpu.gemm import build_gemm
+from mixr.schedules.cpu.gemm_blocking import CacheBlocking
 from mixr.schedules.cpu.gemm_cost import CpuGemmEstimator
 from mixr.schedules.cpu.gemm_problem import CpuGemmProblem
 from mixr.schedules.cpu.microkernel import (

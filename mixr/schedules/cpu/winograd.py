@@ -32,7 +32,7 @@ from mixr.schedules.common.scheduled import ScheduledKernel
 from mixr.schedules.cpu.access import CpuEvaluator, count_lanes
 from mixr.schedules.cpu.blocking import BoxPosition, Span, linearize_in_box, locate_patch
 from mixr.schedules.cpu.even_blocks import BoxNumbering, locate_box
-from mixr.schedules.cpu.gemm import CacheBlocking
+from mixr.schedules.cpu.gemm_blocking import CacheBlocking
 from mixr.schedules.cpu.loops import divide_rounding_up, loop_in_steps, loop_over_span
 from mixr.schedules.cpu.microkernel import Strip
 from mixr.schedules.cpu.packing import PackedBox, PackedPanels

@@ -15,7 +15,7 @@ from mixr.schedules.cpu.access import count_lanes
 from mixr.schedules.cpu.blocking import BlockGrid, choose_block_size
 from mixr.schedules.cpu.costs import COSTS
 from mixr.schedules.cpu.even_blocks import EvenGrid, Grid
-from mixr.schedules.cpu.gemm import CacheBlocking
+from mixr.schedules.cpu.gemm_blocking import CacheBlocking
 from mixr.schedules.cpu.gemm_problem import CpuGemmProblem
 from mixr.schedules.cpu.gemm_space import (
     RankedCandidate,
