@@ -78,6 +78,10 @@ class Flags(argparse.ArgumentParser):
         help = "register the passes and dialects that this Python file defines (repeatable)"
         self.repeatable("load", help, metavar="FILE.py")
 
+    def dims(self) -> None:
+        help = "an open axis's range, as in length=1:512 or length=1:128:512, or a size: length=77"
+        self.repeatable("dim", help, type=parse_dim, metavar="NAME=LOW:HIGH")
+
     def files(self, default_input: str | None = "-") -> None:
         self.add_argument(
             "input", nargs="?", default=default_input, help="a file, or - for standard input"

@@ -5,7 +5,7 @@ from argparse import Namespace, RawDescriptionHelpFormatter
 
 from mixr import targets
 from mixr.support.errors import Error
-from mixr.tools.command import Flags, parse_bounds, parse_dim, parse_input_dim, parse_positive
+from mixr.tools.command import Flags, parse_bounds, parse_input_dim, parse_positive
 from mixr.transforms.graph.precision import PRECISIONS, check_request
 
 ACTIONS = {
@@ -104,7 +104,7 @@ def add_compile_flags(flags: Flags, takes_many_targets: bool = False) -> None:
     for value in 0, 1:
         flags.repeatable(f"fill{value}", f"set this input to all {value}", metavar="NAME")
     flags.repeatable("input-dim", "fix a shape, as in x=1x3x224x224", type=parse_input_dim)
-    add_dim_flag(flags)
+    flags.dims()
     flags.value("precision", "the type of f32 dots and convolutions", choices=list(PRECISIONS))
     for name in PRECISIONS:
         flags.switch(name, f"the same as --precision {name}")
@@ -113,13 +113,6 @@ def add_compile_flags(flags: Flags, takes_many_targets: bool = False) -> None:
     flags.value(
         "tuning", "the tuning file (default: $MIXR_TUNING, else in the cache)", metavar="FILE"
     )
-
-
-def add_dim_flag(flags: Flags) -> None:
-    help = (
-        "an open axis's range, as in length=1:512 or length=1:128:512, or one size, as in length=77"
-    )
-    flags.repeatable("dim", help, type=parse_dim, metavar="NAME=LOW:HIGH")
 
 
 def _add_tune_flags(flags: Flags) -> None:

@@ -11,7 +11,6 @@ from mixr.dialects import dims, functions
 from mixr.frontend import mlir
 from mixr.support.errors import Error
 from mixr.tools import printing
-from mixr.tools.cli.options import add_dim_flag
 from mixr.tools.command import Flags, command, parse_input_dim, print_error, write_output
 from mixr.transforms import pipelines
 from mixr.transforms.pipeline_parser import parse_passes
@@ -59,7 +58,7 @@ def _build_flags() -> Flags:
     flags.repeatable(
         "input-dim", "fix a shape of an .onnx input, as in x=1x3x8x8", type=parse_input_dim
     )
-    add_dim_flag(flags)
+    flags.dims()
     flags.repeatable("inputs", "arrays for the inputs whose values decide a model's shapes")
     flags.repeatable(
         "p passes pass-pipeline",
