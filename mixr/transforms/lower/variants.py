@@ -89,6 +89,8 @@ def build_variants(
     rungs = [replace(rung, limit=limit) for rung, limit in _build_ladder(spec, identity, winners)]
     if isinstance(spec, Contract) and isinstance(target, targets.Gpu):
         rungs = [*_fit_to_estimates(spec, target, measure, rungs)]
+    elif isinstance(spec, Contract):
+        rungs = _end_at_one_row(measure, rungs)
     variants: list[Variant[Built]] = []
     above: Choice | None = None
     for rung in rungs:
@@ -213,6 +215,21 @@ def _scale_towards(
 
 def _clamp(value: float, limits: SizeRange) -> int:
     return round(min(max(value, limits.low, 1), limits.high or math.inf))
+
+
+def _end_at_one_row(measure: int, rungs: list[_Rung]) -> list[_Rung]:
+    """A CPU's GEMM serves any count of rows but one or two, as a decoder's step has. Those get a rung."""
+    ranges, (*higher, lowest) = hints.get_scenario().ranges, rungs
+    own = {name: ranges.get(name, SizeRange()) for name in sizes.find_symbols(measure)}
+    values = _find_values(measure, own, 1)
+    if (
+        len(own) > 2
+        or not higher
+        or lowest.winner
+        or sizes.estimate(measure, values.__getitem__) > 1
+    ):
+        return rungs
+    return [*higher, _Rung(1, values, limit=min(2, lowest.limit))]
 
 
 def _fit_to_estimates(

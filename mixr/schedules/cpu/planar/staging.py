@@ -129,17 +129,27 @@ def _visit_box(
 
     lane = RegisterAxis(f"z{9 - len(sweeps)}", width)
     if sizes.is_symbolic(span.size):
-        if width > 1 and sweep.factor > 1:  # Each vector starts at the first phase.
-            lines = ceil_div(span.size, sweep.factor)
-            cover_symbolic_run(b, Span((Var("line", lines),), lines), lane, visit, sweep.factor)
-            return
-        first = b.index(span.start - begin).max(0)
-        count = b.index(span.start + span.size - begin).min(end - begin) - first
+        # Each vector starts at the first phase, and takes only lines that are wholly interior.
+        unit = sweep.factor if width > 1 else 1
+        low, high, own = ceil_div(begin, unit), end // unit, span.start // unit
+        lines, first = ceil_div(span.size, unit), b.index(own - low).max(0)
+        count = b.index(own + lines - low).min(high - low) - first
         start = b.bind_variable(first, span.extent)
-        run = Span((Var("interior", end - begin),), span.size, start, count=count)
-        cover_symbolic_run(
-            b, run, lane, lambda at: visit_inner(at + begin - span.start, at + begin)
-        )
+        run = Span((Var("interior", high - low),), lines, start, count=count)
+
+        def visit_position(position: Expr) -> None:
+            visit_inner(position - span.start, position)
+
+        cover_symbolic_run(b, run, lane, lambda at: visit_position(at + low * unit), unit)
+        for edge, cut in (begin, begin % unit), (end - (unit - 1), end % unit):
+            if cut != 0:
+                with b.loop(unit - 1) as i:
+                    in_span = RangeCheck(i + edge - span.start, span.size)
+                    is_interior = RangeCheck(i + edge - begin, end - begin)
+                    with b.if_then(b.test_predicate((in_span, is_interior))):
+                        visit_position(
+                            b.bind_variable(b.index(is_interior.index), end - begin) + begin
+                        )
         return
     positions = range(span.size)
     if not sizes.is_symbolic(begin, end) and (span.start == ZERO or begin == end):
