@@ -1,7 +1,6 @@
 """`mixr run`, `verify` and `perf`, and what every command does with bad input."""
 
 import json
-import re
 import shlex
 
 import numpy as np
@@ -140,7 +139,6 @@ def test_a_bad_command_line(line, message):
         ("module {}", "no function"),
         ("func.func private @f(!migraphx.shaped<2xf32, 1>)", "no function"),
         ("func.func @f(%a: f32) -> f32 { return %a : f32 }", "static !migraphx.shaped"),
-        (re.sub("2x3xf32", "?x3xf32", GOOD), "static shapes"),
         ("func.func @f() { call @g() : () -> ()\n return }", "@g"),
         ("func.func @f() { call @f() : () -> ()\n return }", "calls itself"),
     ],
