@@ -1,5 +1,7 @@
 """Import an ONNX model once with its axes open, and evaluate it at any shapes with the reference."""
 
+import math
+
 import numpy as np
 
 from mixr.algebra import sizes
@@ -107,6 +109,8 @@ def compare_with_static(proto, inputs, random, trials=3):
                 for name, shape in imported.shapes.items()
             }
         except sizes.Unfit:
+            continue
+        if max(map(math.prod, wanted.values()), default=0) > MOST_ELEMENTS:
             continue
         resized = {name: np.resize(x, wanted[name]) for name, x in inputs.items()}
         found = imported.solve(resized)

@@ -333,6 +333,14 @@ def test_the_sides_of_a_unet_become_multiples_and_their_ranges_follow():
     assert imported.ranges["w_by_4"] == SizeRange(1, 56, None)
 
 
+def test_windows_of_a_flattened_batch_make_only_the_length_a_multiple():
+    net = Net()
+    imported = check(
+        net.model(net.Reshape(net.input("x", ["n", "s", 3]), [-1, 8, 3])), dict(n=1, s=16)
+    )
+    assert imported.shapes["x"] == (N, 8 * symbol("s_by_8"), 3)
+
+
 def test_a_unet_that_pads_takes_any_sides():
     check(make_unet(padded=True), dict(n=1, h=13, w=6), dict(n=1, h=7, w=8))
 

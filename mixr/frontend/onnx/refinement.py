@@ -121,17 +121,30 @@ class OpenAxes:
             if self._is_length(name, value):
                 return self._eliminate(name, value)
         moduli = _find_moduli(difference)
-        for residue in range(min(max(moduli.values(), default=0), MAX_RESIDUES)):
-            symbols = self.symbols
-            trial = {name: k * symbols[name] + residue % k for name, k in moduli.items()}
-            if sizes.substitute(difference, trial) == 0:
-                return self._count_in_steps(moduli, residue)
+        if found := self._find_steps(difference, moduli):
+            return self._count_in_steps(*found)
         if self._choose_extreme(difference):
             return True
         for name, value in solutions:
             if sizes.is_symbolic(value) and not sizes.is_at_most(value, 0):
                 return self._eliminate(name, value)
         return self._count_in_steps(moduli, 0) if moduli else self._solve_multiple(difference)
+
+    def _find_steps(
+        self, difference: int, moduli: Mapping[str, int]
+    ) -> tuple[Mapping[str, int], int] | None:
+        """Return the moduli and the residue that make a difference 0.
+
+        Where one symbol will do, as in a product, it is the latest, which is not the batch.
+        """
+        symbols = self.symbols
+        choices = [*({name: moduli[name]} for name in reversed(symbols) if name in moduli), moduli]
+        for residue in range(min(max(moduli.values(), default=0), MAX_RESIDUES)):
+            for chosen in choices:
+                trial = {name: k * symbols[name] + residue % k for name, k in chosen.items()}
+                if sizes.substitute(difference, trial) == 0:
+                    return chosen, residue
+        return None
 
     def _list_linear_solutions(self, difference: int) -> Iterator[tuple[str, int]]:
         """Yield each symbol that can be solved for, the latest first, and its value."""
