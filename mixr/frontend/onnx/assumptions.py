@@ -1,53 +1,18 @@
 """What an import assumes of symbolic sizes, since it has no example of them.
 
-An inequality is recorded, and each call checks it. Two lengths that must be equal have to be the same
-size in the IR, so they raise `NeedsEqual`, and the symbols are refined. Numbers need neither.
+Each inequality that no proof decides is recorded, and each call checks it.
 """
 
-from collections.abc import Mapping, Sequence
-from itertools import zip_longest
+from collections.abc import Mapping
 
 from mixr.algebra import sizes
 from mixr.algebra.hints import SizeRange
-from mixr.support import limits
 from mixr.support.errors import Error
 
 ENDLESS = 2**30
 """A constant this large stands for no limit, as the end of a Slice does."""
 UNREACHABLE = 2**50
 """No size comes near this, so no call has to check it."""
-
-
-class NeedsEqual(Exception):
-    """A node needs two sizes to be equal, which they are only for some values of their symbols."""
-
-    def __init__(self, a: int, b: int):
-        self.a, self.b = a, b
-
-
-def match_lengths(a: int, b: int) -> bool:
-    """Tell whether two lengths are equal. Symbolic ones that only may be equal raise NeedsEqual."""
-    if a == b or not sizes.is_symbolic(a, b):
-        return a == b
-    if sizes.drop_assumptions(a - b) != 0:
-        raise NeedsEqual(a, b)
-    return True
-
-
-def match_shapes(a: Sequence[int], b: Sequence[int]) -> bool:
-    return len(a) == len(b) and all(map(match_lengths, a, b))
-
-
-def broadcast_shapes(*shapes: Sequence[int]) -> tuple[int, ...]:
-    """Return the shape that these shapes broadcast to. A symbolic length never repeats."""
-    limits.RANK.check(max(map(len, shapes)), "a tensor")
-    result = []
-    for axis in zip_longest(*map(reversed, shapes), fillvalue=1):
-        first, *others = [sizes.as_length(n) for n in axis if n != 1] or [1]
-        if sizes.is_below(first, 0) or not all(match_lengths(first, n) for n in others):
-            raise Error(f"cannot broadcast the shapes {' and '.join(map(str, shapes))}")
-        result.append(first)
-    return tuple(reversed(result))
 
 
 class Assumptions:

@@ -10,8 +10,8 @@ import numpy as np
 from mixr.algebra import sizes
 from mixr.algebra.index import packed_strides
 from mixr.dtypes import f64, i1, i64
-from mixr.frontend.onnx.assumptions import match_shapes
 from mixr.frontend.onnx.index_tracing import EvenPositions, trace_positions
+from mixr.frontend.onnx.lengths import match_shapes
 from mixr.frontend.onnx.nodes import Node, imports, require_constant, require_sizes
 from mixr.frontend.onnx.positions import LARGEST
 from mixr.frontend.onnx.tensors import Tensor, arange, widen_to_f32

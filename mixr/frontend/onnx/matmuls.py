@@ -5,7 +5,7 @@ import re
 from collections import Counter
 
 from mixr.dtypes import DType
-from mixr.frontend.onnx.assumptions import broadcast_shapes, match_lengths
+from mixr.frontend.onnx.lengths import broadcast_shapes, match_lengths
 from mixr.frontend.onnx.nodes import Node, find_accumulator_type, imports
 from mixr.frontend.onnx.tensors import Tensor, widen_to_f32
 from mixr.support.errors import Error

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from mixr.dtypes import f32, f64
-from mixr.frontend.onnx.assumptions import match_lengths
+from mixr.frontend.onnx.lengths import match_lengths
 from mixr.frontend.onnx.nodes import Node, imports
 from mixr.frontend.onnx.tensors import Tensor, widen_to_f32
 from mixr.support.errors import Error

@@ -7,7 +7,8 @@ import numpy as np
 
 from mixr.algebra import sizes
 from mixr.dtypes import i64
-from mixr.frontend.onnx.assumptions import Assumptions, match_lengths
+from mixr.frontend.onnx.assumptions import Assumptions
+from mixr.frontend.onnx.lengths import match_lengths
 from mixr.frontend.onnx.nodes import Node, imports
 from mixr.frontend.onnx.tensors import Tensor, arange, check_table_size
 from mixr.support.errors import Error

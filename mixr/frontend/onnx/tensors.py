@@ -26,17 +26,13 @@ from mixr.dialects.migraphx.elementary import FunctionOp
 from mixr.dialects.migraphx.values import Array
 from mixr.dtypes import DTYPES, DType, f32, i1, i32, i64
 from mixr.frontend.graph_builder import GraphBuilder, build_op
-from mixr.frontend.onnx.assumptions import (
-    Assumptions,
-    broadcast_shapes,
-    match_lengths,
-    match_shapes,
-)
+from mixr.frontend.onnx.assumptions import Assumptions
 from mixr.frontend.onnx.constant_folding import (
     MAX_SPREAD_POSITIONS,
     drop_broadcast_axes,
     fold_constants,
 )
+from mixr.frontend.onnx.lengths import broadcast_shapes, fit_shape, match_lengths, match_shapes
 from mixr.frontend.onnx.model import dtype_of_array
 from mixr.frontend.onnx.positions import LARGEST, match_positions
 from mixr.frontend.onnx.size_folding import fold_sizes, is_open
@@ -185,7 +181,7 @@ class Tensor:
 
     def reshape(self, *shape: int) -> Tensor:
         if self.is_symbolic or sizes.is_symbolic(*shape):
-            shape = _fit_shape(self.shape, shape)
+            shape = fit_shape(self.shape, shape)
         return self if shape == self.shape else self.op("reshape", dims=shape)
 
     def transpose(self, *order: int) -> Tensor:
@@ -276,33 +272,6 @@ class Tensor:
             return self.builder.iota(self.shape, axis, i64)
         shape = [length if i == axis else 1 for i in range(self.rank)]
         return self.builder.constant(arange(length).reshape(shape), i64)
-
-
-def _fit_shape(old: Sequence[int], new: Sequence[int]) -> tuple[int, ...]:
-    """Work out the -1 of a reshape with symbolic lengths, and make both shapes hold as much."""
-    count, known = math.prod(old), math.prod(sizes.as_length(n) for n in new if n != -1)
-    if new.count(-1) > 1 or sizes.is_at_most(known, 0 if -1 in new else -1):
-        return tuple(new)
-    if -1 in new and not sizes.divides(known, count):
-        count, known = sizes.drop_assumptions(count), sizes.drop_assumptions(known)
-    divisor = known if sizes.is_nonnegative(known) else sizes.as_length(known)
-    rest = count // divisor if -1 in new else 1
-    if sizes.drop_assumptions(rest * known - count) != 0:
-        _match_moved_symbols(old, new)
-        match_lengths(count, rest * known)
-    return tuple(sizes.as_length(rest if n == -1 else n) for n in new)
-
-
-def _match_moved_symbols(old: Sequence[int], new: Sequence[int]) -> None:
-    """Take the first symbol that a reshape drops to be the first that it brings, as a batch would be."""
-    before, after = sizes.find_symbols(*old), sizes.find_symbols(*new)
-    dropped = [n for n in old if n in before.values() and n not in after.values()]
-    brought = [n for n in new if n in after.values() and n not in before.values()]
-    if not dropped or not brought:
-        return
-    is_aligned = (old[0], new[0]) == (dropped[0], brought[0])
-    if is_aligned if -1 in new else len(dropped) == len(brought) > 1:
-        match_lengths(dropped[0], brought[0])
 
 
 def widen_to_f32(x: Tensor) -> Tensor:
