@@ -97,13 +97,19 @@ class Scheduler:
         nests: list[FuncOp] = []
 
         def add_nest(
-            name: str, scheduled: ScheduledKernel, **flags: bool
+            name: str, scheduled: ScheduledKernel, init: bool = False, continues: bool = False
         ) -> tuple[FuncOp, Operation]:
             nests.append(nest := build_loop_nest(name, scheduled, self.target))
             b = scheduled.builder
             requires = [*b.requirements, *_limit_buffers(b.arguments, self.target)]
             launch = host.LaunchOp(
-                name, b.arguments, scheduled.blocks, sizes=[*b.sizes], requires=requires, **flags
+                name,
+                b.arguments,
+                scheduled.blocks,
+                sizes=[*b.sizes],
+                requires=requires,
+                init=init,
+                continues=continues,
             )
             nest.location = launch.location = op.location
             return nest, launch

@@ -6,7 +6,7 @@
 // One tile of 64x64 results, in f16 on the matrix instructions.
 func.func @dot(%a: !migraphx.shaped<64x128xf16, 128x1>, %b: !migraphx.shaped<128x64xf16, 64x1>)
     -> !migraphx.shaped<64x64xf16, 64x1> {
-  %0 = migraphx.dot %a, %b
+  %0 = migraphx.dot %a, %b {perf_config = "v1:sm_90a:contract:block_m=64,block_n=64"}
       : <64x128xf16, 128x1>, <128x64xf16, 64x1> -> <64x64xf16, 64x1>
   return %0 : !migraphx.shaped<64x64xf16, 64x1>
 }
