@@ -2,13 +2,13 @@
 
 There are three such cases. A node needs a number for some symbols, which are then fixed at each
 call's values. The values of an input decide a shape. Or the program for all sizes does not hold at one
-call's sizes, and that call gets a static program.
+call's sizes, and that call gets a program with some or all of its sizes fixed.
 """
 
 import gc
 import os
 import time
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -125,17 +125,40 @@ class SpecializingProgram(OpenProgram):
             declared.check_ranges(values, declared.least_ranges)
             program = self._bind_call(*self._find(declared, values, inputs), shapes)
         except Unfit as unfit:
-            try:
-                program = self._bind_call(
-                    *self._find(declared, values, inputs, is_static=True), shapes
-                )
-            except Unfit as error:
-                raise Error(error.message, error.location) from None
-            self._note_once(f"{unfit.message}; each such call compiles for its own shapes", "unfit")
+            program = self._fall_back(declared, values, shapes, inputs, unfit.message)
         if declared is not self._source.inputs and self._source.inputs:
             self._note_once("axes of one name have different lengths, so they count as two")
         else:
             self._latest_values = values
+        return program
+
+    def _fall_back(
+        self,
+        declared: InputShapes,
+        values: sizes.Values,
+        shapes: tuple[Shape, ...],
+        inputs: Sequence[Any] | None,
+        cause: str,
+    ) -> StaticProgram:
+        """Serve a call that the general program does not hold for.
+
+        Most often an axis of 1 broadcasts or is squeezed. So only such axes are fixed, if that is enough.
+        """
+        tiny = [name for name in declared.symbols if values[name] <= 1]
+        if 0 < len(tiny) < len(declared.symbols):
+            with suppress(Error):
+                program = self._bind_call(*self._find(declared, values, inputs, tiny), shapes)
+                self._note_once(
+                    f"{cause}; such calls get a program with their axes of 0 or 1 fixed", "tiny"
+                )
+                return program
+        try:
+            program = self._bind_call(
+                *self._find(declared, values, inputs, declared.symbols), shapes
+            )
+        except Unfit as error:
+            raise Error(error.message, error.location) from None
+        self._note_once(f"{cause}; each such call compiles for its own shapes", "unfit")
         return program
 
     def _bind_call(
@@ -152,13 +175,14 @@ class SpecializingProgram(OpenProgram):
         declared: InputShapes,
         values: sizes.Values | None,
         inputs: Sequence[Any] | None,
-        is_static: bool = False,
+        for_this_call: Collection[str] = (),
     ) -> tuple[Compiled, Hashable]:
         """Return the program for a call, and the data of its inputs that the program depends on.
 
+        The symbols `for_this_call` are fixed too.
         Without the symbols' values or the inputs, this raises `_NeedsCall` if it needs them.
         """
-        causes: Causes = dict.fromkeys(declared.symbols, "") if is_static else {}
+        causes: Causes = dict.fromkeys(for_this_call, "")
         while True:
             causes = {**(self._causes.get(declared.key) or {}), **causes}
             fixed, arrays = self._read_call(causes, values, inputs)
@@ -184,7 +208,7 @@ class SpecializingProgram(OpenProgram):
                     self._general = program
                 elif self._programs.put(key, program):
                     self._calls.clear()  # Some of these keep the dropped program alive.
-                if not is_static:
+                if not for_this_call:
                     self._causes.put(declared.key, causes)
                     self._note_causes(causes)
                 return program, data

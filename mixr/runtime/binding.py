@@ -22,7 +22,7 @@ from mixr.runtime.plan import BufferSlice, Launch, Plan, TensorMapArgument, Tens
 from mixr.runtime.size_table import SizeTable, list_assumptions
 from mixr.support import limits
 from mixr.support.arena import align, place_buffers
-from mixr.support.errors import OutOfMemory
+from mixr.support.errors import Error, OutOfMemory
 from mixr.support.memory import format_bytes
 
 Words = NDArray[np.int64]
@@ -145,7 +145,7 @@ class Binder:
         values = {name: each.high for name, each in self.plan.ranges.items() if each.high}
         try:
             return self.bind(values).memory_bytes if len(values) == len(self.plan.ranges) else 0
-        except (Unfit, OutOfMemory):
+        except Error:  # The greatest values need not be possible all at once.
             return 0
 
     # ---- Once for a plan

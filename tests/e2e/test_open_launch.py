@@ -5,10 +5,11 @@
 import ctypes
 import gc
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from open_sizes import S, write_graph
+from open_sizes import B, S, write_graph
 from test_cuda import STREAM, allocate_tensors, cuda  # noqa: F401
 from test_hip import hip  # noqa: F401
 from test_open_programs import NeedBatch, layer
@@ -177,3 +178,22 @@ def test_a_captured_graph_is_right_after_larger_calls(gpu):
             np.testing.assert_allclose(b.read(), a.read().cumsum(1).cumsum(1), atol=1e-3)
         driver.call("GraphExecDestroy", graph)
         driver.call("StreamDestroy", stream)
+
+
+def test_each_thread_has_a_workspace_for_its_default_stream(cuda):
+    program = mixr.compile(write_graph(two_scans))
+    tensors = make_tensors(cuda, program, S=100)
+    program.launch(*tensors, card_memory.PER_THREAD_STREAM)
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(program.launch, *tensors, card_memory.PER_THREAD_STREAM).result()
+    assert len(list_allocations(launch for launch, _ in cuda.executed) - {0, 1}) == 2
+
+
+def test_the_ends_of_the_ranges_need_not_fit_at_once(cuda):
+    def multiply(g):
+        x = g.argument((B * S, 64), f16)
+        return [g.op("dot", x, g.argument((64, 50000), f16)), g.op("neg", g.argument((B,), f16))]
+
+    program = mixr.compile(write_graph(multiply), dims={"B": (1, 1, 1024), "S": (1, 2, 32768)})
+    program.launch(*make_tensors(cuda, program, B=1, S=2), STREAM)
+    assert len(cuda.executed) == 2

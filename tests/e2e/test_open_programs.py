@@ -342,3 +342,40 @@ def test_a_damaged_plan_with_symbols_is_refused(spoil, program, tmp_path):
         archive.writestr(saved.CHECKSUM, saved.compute_checksum(archive))
     with pytest.raises(mixr.Error, match="damaged"):
         mixr.load(tmp_path / "m.mixr")
+
+
+def test_an_axis_of_one_that_broadcasts_leaves_the_others_open(compiles):
+    net = Net()
+    model = net.model(net.Add(net.input("x", ("a", "b")), net.input("y", ("c", "d"))))
+    program = mixr.compile(model, "cpu")
+    for n in range(2, 7):
+        check_call(program, model, draw(3, n), draw(1, n))
+    assert len(compiles) == 2
+
+
+def test_a_saved_model_refuses_an_empty_axis_that_its_import_folded(tmp_path):
+    net = Net()
+    x = net.input("x", ("n",))
+    count = net.Cast(net.Max(net.Shape(x), np.int64([1])), to=1)
+    model = net.model(net.Div(net.ReduceSum(x), count))
+    (program := mixr.compile(model, "cpu")).save(tmp_path / "mean.mixr")
+    check_call(program, model, draw(0))
+    with pytest.raises(mixr.Error, match="imported for n of 1 or more"):
+        mixr.load(tmp_path / "mean.mixr")(draw(0))
+
+
+@pytest.mark.parametrize("factor, n", [(0.3, 50), (0.42, 150)])
+@pytest.mark.parametrize("rounding", ["Floor", "Ceil"])
+def test_a_negative_length_times_a_float_rounds_as_the_float_does(factor, n, rounding):
+    net = Net()
+    negative = net.Cast(net.Neg(net.Shape(net.input("x", ("n",)))), to=1)
+    model = net.model(net.Cast(getattr(net, rounding)(net.Mul(negative, factor)), to=7))
+    (expected,) = peer(model, {"x": draw(n)})
+    assert mixr.compile(model, "cpu")(draw(n))[0] == expected
+
+
+def test_arithmetic_on_a_length_wraps():
+    net = Net()
+    length = net.Cast(net.Shape(net.input("x", ("n",))), to=6)
+    model = net.model(net.Div(net.Mul(length, np.int32(1103515245)), np.int32(65536)))
+    assert mixr.compile(model, "cpu")(draw(2))[0] == -31859

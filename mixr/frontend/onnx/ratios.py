@@ -140,4 +140,8 @@ def _multiply(
         return product
     # Where the ratio is whole, an error below half of the last place is rounded away.
     half = dtype.epsilon / 4
+    if error and assumptions.proves(-a.numerator):
+        error = -error  # It moves a negative product the other way.
+    elif error:
+        product = replace(product, needs=(*product.needs, a.numerator))
     return replace(product, roundings=1, has_floor=error > -half, has_ceiling=error < half)

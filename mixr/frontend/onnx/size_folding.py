@@ -25,6 +25,8 @@ from mixr.frontend.onnx.ratios import Ratio, fold_ratios
 MAX_ELEMENTS = 64
 """A larger tensor is not a list of sizes."""
 MAX_POWER = 8
+MAX_COEFFICIENTS = 1 << 28
+"""A size whose coefficients add up to this much is not a length."""
 REDUCTIONS = {"reduce_sum": "add", "reduce_prod": "mul", "reduce_min": "min", "reduce_max": "max"}
 MARGINS: dict[str, Callable[[int], list[int]]] = {
     "equal": lambda difference: [difference, -difference],
@@ -125,7 +127,21 @@ def _fold_element(op: mx.ElementwiseOp, args: list[Any], assumptions: Assumption
         return None
     if op.kind in MARGINS:
         return _test(reduce(assumptions.minimum, MARGINS[op.kind](args[0] - args[1])), assumptions)
-    return _compute(op.kind, args[0], args[-1], assumptions)
+    result = _compute(op.kind, args[0], args[-1], assumptions)
+    return result if result is not None and _assume_no_wrap(result, to, assumptions) else None
+
+
+def _assume_no_wrap(size: int, dtype: DType, assumptions: Assumptions) -> bool:
+    """Tell whether a size fits its type. One that may not, as in a hash of a length, stays data."""
+    most, reach = int(dtype.limits[1]), sizes.bound_magnitude(size)
+    if not sizes.is_symbolic(size):
+        return reach <= most
+    if sizes.estimate(reach, lambda _: 1) >= MAX_COEFFICIENTS:
+        return False
+    if dtype.bits == 64:
+        return sizes.measure_magnitude(reach) <= most
+    assumptions.assume(most - reach)
+    return True
 
 
 def _test(margin: int, assumptions: Assumptions) -> int | Condition:

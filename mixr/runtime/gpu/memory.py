@@ -1,5 +1,6 @@
 """The memory on one card that all the programs of one source share, at all of their sizes."""
 
+import threading
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
@@ -17,6 +18,8 @@ from mixr.support.errors import Error, OutOfMemory
 NON_BLOCKING = 1
 MAX_RETIRED_BYTES = 1 << 24
 """An outgrown workspace this small is kept, since to free it would wait for the card."""
+PER_THREAD_STREAM = 2
+"""This handle names another stream in each thread."""
 MAX_ADVANCE_BYTES = 1 << 30
 """A workspace starts at the largest size that the ranges allow, if that is no more than this."""
 
@@ -91,7 +94,10 @@ class CardMemory:
         if not size:
             return 0
         wanted = largest if largest <= MAX_ADVANCE_BYTES else size
-        block = self._reserve(stream.value or 0, stream, size, wanted, is_capturing)
+        key = stream.value or 0
+        if key == PER_THREAD_STREAM:
+            key = -threading.get_ident()
+        block = self._reserve(key, stream, size, wanted, is_capturing)
         block.is_captured |= is_capturing
         return block.address
 

@@ -12,8 +12,8 @@ from xdsl.utils.arg_spec import ArgSpec
 from xdsl.utils.exceptions import VerifyException
 
 from mixr.algebra.samples import format_values
-from mixr.algebra.sizes import Unfit, Values, find_symbols, is_below, is_symbolic
-from mixr.dialects import dims, functions
+from mixr.algebra.sizes import Unfit, Values, find_symbols, is_below, is_nonnegative, is_symbolic
+from mixr.dialects import dims, functions, signature
 from mixr.dialects import migraphx as mx
 from mixr.dialects.references import unseal
 from mixr.dialects.sealed import peek
@@ -75,6 +75,8 @@ def specialize_function(function: FuncOp, values: Values) -> None:
         message = f"@{functions.name_of(function)} is lowered already; specialize it before 'fuse'"
         raise Error(message, location_of(function))
     _check_ranges(function, values)
+    if signature.INPUTS in function.attributes:
+        _check_empty_axes(function, values)
     ranges, requirements = (
         dims.read_stated_ranges(function),
         _substitute_requirements(function, values),
@@ -110,6 +112,16 @@ def _check_ranges(function: FuncOp, values: Values) -> None:
         if not fits:
             message = f"{name} = {value} is out of its range, which is {allowed}"
             raise Unfit(message, location_of(function))
+
+
+def _check_empty_axes(function: FuncOp, values: Values) -> None:
+    """The importer folded a model on its symbols' least values, so below those only no result is right."""
+    symbols = dims.find_symbols(function)
+    empty = [name for name, n in values.items() if n == 0 and is_nonnegative(symbols[name] - 1)]
+    counts = (substitute_loosely(type.count, values) for type in functions.result_types(function))
+    if empty and any(count != 0 for count in counts):
+        message = f"this model was imported for {empty[0]} of 1 or more, but it is 0"
+        raise Unfit(f"{message}; give it a range that starts at 0", location_of(function))
 
 
 def _substitute_requirements(function: FuncOp, values: Values) -> list[int]:
