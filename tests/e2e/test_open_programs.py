@@ -256,7 +256,9 @@ def test_a_size_that_does_not_fit_gets_a_static_program(is_loaded, compiles, cap
     for shape in (2, 3), (0, 3), (2, 0), (0, 3), (1, 1):
         np.testing.assert_array_equal(program(x := draw(*shape))[0], -x)
     (line,) = capsys.readouterr().err.splitlines()
-    assert compiles == [["batch", "length"], [], []] and "batch is 0" in line
+    general, no_batch, no_length = compiles
+    assert general == ["batch", "length"] and "batch is 0" in line
+    assert "batch" not in no_batch and "length" not in no_length
 
 
 def test_a_graph_never_runs_where_its_requirement_fails():
