@@ -1,6 +1,7 @@
 """The GPU device runs a launch plan through the CUDA or HIP driver."""
 
 from collections.abc import Hashable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from ctypes import byref, c_int, c_uint64, c_void_p
 from functools import partial
@@ -20,13 +21,29 @@ from mixr.runtime.gpu.timing import Addresses, time_graph, time_with_cold_cache
 from mixr.runtime.packings import Placement
 from mixr.runtime.plan import FIRST_PARAMETER, Launch
 from mixr.runtime.resources import Resources
+from mixr.targets import count_cores
 
 MAX_GRAPHS = 32
 MAX_SYMBOLIC_GRAPHS = 128
+MAX_LOADERS = 8
 POISON_CHUNK_BYTES = 1 << 26
 
 Step = tuple[Enqueue, list[int]]
 """A step is the function that enqueues a launch, and that launch's words."""
+
+
+def _load_kernels(kernels: Sequence[Kernel], card: Card, owned: ExitStack) -> dict[str, c_void_p]:
+    """Load the distinct kernels side by side, since NVIDIA's driver assembles PTX as it loads it."""
+    driver, binaries = card.driver, {kernel.name: kernel.binary for kernel in kernels}
+
+    def load(name: str) -> c_void_p:
+        with card.make_current():
+            module = driver.load_module(binaries[name])
+            owned.callback(driver.call_ignoring_errors, "ModuleUnload", module)
+            return driver.call_for_result("ModuleGetFunction", module, name.encode())
+
+    with ThreadPoolExecutor(min(count_cores(), MAX_LOADERS)) as pool:
+        return dict(zip(binaries, pool.map(load, binaries)))
 
 
 class _LoadedPlan:
@@ -38,14 +55,7 @@ class _LoadedPlan:
         """The keys are sizes and addresses, oldest first. None marks those that were seen just once."""
         self.graph_limit = MAX_SYMBOLIC_GRAPHS if binder.plan.ranges else MAX_GRAPHS
         release_with(self, memory.card, _unload, memory.card, owned, self.graphs)
-        functions: dict[str, c_void_p] = {}
-        for kernel in kernels:
-            if kernel.name not in functions:
-                module = driver.load_module(kernel.binary)
-                owned.callback(driver.call_ignoring_errors, "ModuleUnload", module)
-                functions[kernel.name] = driver.call_for_result(
-                    "ModuleGetFunction", module, kernel.name.encode()
-                )
+        functions = _load_kernels(kernels, memory.card, owned)
         self.enqueues = driver.prepare(functions, binder.launches)
         with memory.lock:
             self._constants = self._upload_constants(binder.plan.constants, memory)
