@@ -16,7 +16,7 @@ import math
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import lru_cache, reduce
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from mixr.algebra.monomials import Atom as Atom
 from mixr.algebra.monomials import Monomial as Monomial
@@ -37,6 +37,8 @@ PROOF_DEPTH = 4
 """A proof may replace this many quotients, minima and maxima by their bounds."""
 LARGE = 1 << 12
 """Sizes are put in order as if each symbol had this value."""
+TRIALS = 1, 2, 37, LARGE
+"""A claim is tried with each of these for all its symbols, which costs far less than a failed proof."""
 
 Values = Mapping[str, int]
 """These are the values of symbols, by their names."""
@@ -387,9 +389,13 @@ def bound_magnitude(size: int) -> int:
 def _prove(size: int, depth: int) -> bool:
     if not isinstance(size, Size):
         return size >= 0
+    if all(k >= 0 for _, k in size.terms):
+        return True
+    if _has_counterexample(size):
+        return False
     if _has_no_negative_term(size):
         return True
-    if not depth or _has_counterexample(size):
+    if not depth:
         return False
     for atom in sorted({atom for monomial, _ in size.terms for atom in monomial}):
         if not atom.args:
@@ -403,17 +409,34 @@ def _prove(size: int, depth: int) -> bool:
 
 
 def _has_counterexample(size: Size) -> bool:
-    """Tell whether a size is negative at large values, and those meet what it assumes."""
-    if _measure_magnitude(size) >= 0:
-        return False
-    assumed = (atom.args[0] for atom in walk_atoms(size) if isinstance(atom, NonEmpty))
-    return all(measure_magnitude(length) >= 1 for length in assumed)
+    """Tell whether a size is negative at one of the trial values, and that meets what it assumes."""
+    return any(value is not None and value < 0 for value in _evaluate_trials(size))
+
+
+def _evaluate_trials(size: int) -> list[int | None]:
+    """Return a size where all symbols have each of `TRIALS`, or None where it assumes otherwise."""
+    values: list[int | None] = [0] * len(TRIALS)
+    for monomial, k in _read_terms(size).items():
+        for trial, factors in enumerate(zip(values, *map(_evaluate_atom, monomial))):
+            total, *rest = cast(tuple[int, ...], factors)
+            values[trial] = None if None in factors else total + math.prod(rest, start=k)
+    return values
+
+
+@lru_cache(maxsize=1 << 12)
+def _evaluate_atom(atom: Atom) -> tuple[int | None, ...]:
+    if isinstance(atom, Symbol):
+        return TRIALS
+    return tuple(
+        None
+        if None in args or (isinstance(atom, NonEmpty) and args[0] < 1)
+        else atom.rebuild(*args)
+        for args in cast(Iterable[tuple[int, ...]], zip(*map(_evaluate_trials, atom.args)))
+    )
 
 
 def _has_no_negative_term(size: int) -> bool:
     """Tell whether a size has no negative term once each atom counts from its least value."""
-    if all(k >= 0 for k in _read_terms(size).values()):
-        return True
     shifted = map_atoms(size, lambda atom: _from_atom(atom) + atom.least)
     return all(k >= 0 for k in _read_terms(shifted).values())
 

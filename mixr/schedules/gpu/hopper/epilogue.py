@@ -21,6 +21,7 @@ from mixr.algebra.kernel_spec import Attention, Contract, Store
 from mixr.algebra.scalar import Load, Scalar
 from mixr.dialects.simt import SWIZZLE_BYTES
 from mixr.schedules.builder import Value, round_up
+from mixr.schedules.common.caches import cache_while_scheduling
 from mixr.schedules.common.evaluate import Point
 from mixr.schedules.gpu.common.layout import EPILOGUE_N, WARP_M, AccumulatorLayout
 from mixr.schedules.gpu.common.lengths import is_within
@@ -61,6 +62,8 @@ def find_staged_stores(spec: Contract, mma: Mma, epilogue_n: int) -> list[Staged
     if not isinstance(mma, Wgmma):
         return []
     regular = dict(find_tma_stores(spec, mma, epilogue_n=EPILOGUE_N))
+    if len(regular) == len(spec.stores):
+        return []
     return [x for x in list_stageable_stores(spec, epilogue_n) if x.store not in regular]
 
 
@@ -78,7 +81,8 @@ def count_epilogue_stage_bytes(
     return len(types) * WARPS_PER_GROUP * consumers * PANEL_BYTES
 
 
-def find_epilogue_loads(spec: Contract | Attention) -> list[Load]:
+@cache_while_scheduling
+def find_epilogue_loads(spec: Contract | Attention) -> Sequence[Load]:
     """Return the stores' loads whose addresses depend only on the result's position."""
     loads = scalar.find_loads(store.value for store in spec.stores)
     return [load for load in loads if load.vars <= set(spec.axes)]

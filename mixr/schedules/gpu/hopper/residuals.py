@@ -4,13 +4,14 @@ Each consumer warp loads its own rows, one panel at a time, into a ring of stage
 has read a stage, it requests the panel that comes one lap later, in this tile or in its next.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 from mixr.algebra.index import ZERO, Expr, RangeCheck
 from mixr.algebra.kernel_spec import Contract
 from mixr.algebra.scalar import Load, Scalar
 from mixr.schedules.builder import Address, Value, ceil_div
+from mixr.schedules.common.caches import cache_while_scheduling
 from mixr.schedules.gpu.common.layout import EPILOGUE_N, WARP_M, AccumulatorLayout
 from mixr.schedules.gpu.common.mma import Mma
 from mixr.schedules.gpu.common.tiles import TILE_ALIGNMENT, SharedTile, TileOrigin
@@ -23,7 +24,8 @@ from mixr.schedules.gpu.tma.warp_specialization import WARPS_PER_GROUP
 MAX_RESIDUALS = 2
 
 
-def find_residuals(spec: Contract, mma: Mma) -> dict[Load, TmaTiledView]:
+@cache_while_scheduling
+def find_residuals(spec: Contract, mma: Mma) -> Mapping[Load, TmaTiledView]:
     """Return the epilogue's loads that TMA can bring, and that ldmatrix can read as an accumulator."""
     if not isinstance(mma, Wgmma):
         return {}
