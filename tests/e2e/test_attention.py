@@ -3,6 +3,7 @@ import math
 import numpy as np
 import pytest
 from programs import Graph, check, knobs, multiplies_matrices
+from xdsl.dialects.builtin import StringAttr
 
 from mixr.dialects.migraphx import shaped
 from mixr.dtypes import f16, f32, i8, i32
@@ -251,7 +252,10 @@ def test_few_tiles_split_their_keys_over_a_cluster(rows, mask, dtype, device):
     g = Graph()
     q, k, v = operands(g, rows, 3001, 64, dtype=dtype, batch=(1,))
     scores = scores_of(g, q, k)
-    program = fused(g, device, attend(g, hidden_by(mask, g, scores) if mask else scores, v))
+    result = attend(g, hidden_by(mask, g, scores) if mask else scores, v)
+    if mask in ("causal", "biased"):  # These hide nearly all keys, so the default has no split.
+        result.owner.attributes["perf_config"] = StringAttr("v1:sm_90a:attention:split_kv=4")
+    program = fused(g, device, result)
     assert device.target != "sm_90a" or "barrier.cluster" in program.kernels[0].assembly
 
 

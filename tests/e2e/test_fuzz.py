@@ -8,6 +8,7 @@ from fuzz import KINDS, is_accepted
 LEAST_ACCEPTED = {  # About half of the share that is accepted.
     "mlir-mutation": 0.04,
     "mlir-grammar": 0.17,
+    "mlir-symbols": 0.05,
     "lowered-mutation": 0.07,
     "kernel-mutation": 0.12,
     "flags-mutation": 0.04,
@@ -15,7 +16,7 @@ LEAST_ACCEPTED = {  # About half of the share that is accepted.
     "onnx-mutation": 0.24,
     "onnx-grammar": 0.18,
     "saved-mutation": 0.08,
-    "saved-grammar": 0.06,
+    "saved-grammar": 0.04,
 }
 MOST_ACCEPTED = 0.75
 

@@ -9,6 +9,7 @@ import pytest
 from commands import pipe, printed, refusal
 from programs import ROOT, Graph
 from random_onnx import check_seed
+from test_open_random_graphs import specialize
 from test_random_graphs import RandomGraph
 
 import mixr
@@ -99,6 +100,7 @@ BUILDS = strided, through_every_type, padded_convolution, transposed_convolution
 BUILDS += reduced_product, long_sum, two_kernels, every_function, empty
 GRAPHS = {build.__name__: write(build) for build in BUILDS}
 GRAPHS |= {path.stem: path.read_text() for path in sorted(ROOT.glob("examples/*.mlir"))}
+GRAPHS["open_linear"] = specialize(GRAPHS["open_linear"], {"batch": 2, "length": 3})
 
 
 @pytest.mark.quick(4)

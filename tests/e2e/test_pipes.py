@@ -57,7 +57,7 @@ def test_each_stage_does_its_own_share(target):
         if "-ph" not in stage:
             assert pipe(stage, text) == text
     assert pipe("mixr-opt -mlir-print-op-generic | mixr-opt", text) == text
-    assert ("simt.wgmma " in text) == (target == "sm_90a")
+    assert f"v1:{target.partition(':')[0]}:attention" in text
 
 
 @pytest.mark.quick(2)

@@ -23,7 +23,7 @@ KINDS = {  # With each one's share of a run.
     "onnx-mutation": (models.mutation, 15),
     "onnx-grammar": (models.grammar, 15),
     "saved-mutation": (saved.mutation, 10),
-    "saved-grammar": (saved.grammar, 5),
+    "saved-grammar": (saved.grammar, 10),
 }
 UNFORESEEN = "bug in mixr", "out of memory"
 """Errors that a limit or a check should have come before."""

@@ -47,6 +47,7 @@ def text():
         g.backwards_data_convolution(x, x, **window),
         g.softmax(x, axis=1),
         g.iota(shape=(2, 3), dtype=DTYPES["si32"], axis=1),
+        g.dim(shape=(1,), dtype=DTYPES["si32"], size=3),
         g.unpack(mask, axis=2),
         g.gather(x, mask, axis=1),
         *(g.op(kind, x, axis=2, k=3) for kind in ("topk", "topk_indices")),

@@ -59,8 +59,6 @@ class ReductionCosts(CostModel):
     """Memory sends this much at a time."""
     min_speedup: float
     """A split must be estimated to be this many times as fast, since estimates are rough."""
-    min_product_speedup: float
-    """The same holds for a GEMM or an attention, whose estimates come from other models."""
 
 
 class _Stream(NamedTuple):
