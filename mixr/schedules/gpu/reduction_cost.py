@@ -59,6 +59,8 @@ class ReductionCosts(CostModel):
     """Memory sends this much at a time."""
     min_speedup: float
     """A split must be estimated to be this many times as fast, since estimates are rough."""
+    min_product_speedup: float
+    """This is the margin of a GEMM or an attention. It is less, since their splits beat the estimate."""
 
 
 class _Stream(NamedTuple):

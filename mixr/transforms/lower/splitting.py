@@ -203,7 +203,8 @@ def _find_best_split(spec: KernelSpec, gpu: Gpu, default: Candidate) -> tuple[in
     """Return the best count of parts, and the estimated cycles with it."""
     costs = load_costs(ReductionCosts, gpu.name)
     best = 1, _estimate_launch(spec, gpu, costs, default)
-    to_beat = best[1] / costs.min_speedup
+    margin = costs.min_speedup if isinstance(spec, MapReduce) else costs.min_product_speedup
+    to_beat = best[1] / margin
     if math.isinf(to_beat) or to_beat < 2 * costs.launch + reduction_cost.estimate_memory_cycles(
         spec, gpu
     ):

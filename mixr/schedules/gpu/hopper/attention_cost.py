@@ -38,6 +38,8 @@ class HopperAttentionCosts(RegisterLoadCosts):
     function_per_key: float
     direct_bias_per_key: float
     """This is added for each access to a bias that TMA does not load."""
+    staged_bias_per_key: float
+    """A consumer waits this long for each bias in shared memory, while the others can compute."""
     rescale_per_column: float
     softmax_serial_share: float
     """This much of one consumer's softmax cannot overlap another's."""
@@ -93,6 +95,7 @@ def estimate_cycles(t: HopperAttentionTiling, costs: HopperAttentionCosts) -> fl
     turn = max(products, costs.softmax_serial_share * softmax) + costs.turn_overhead
     latency = costs.memory_latency / (t.stages - 1)
     serial = products + softmax + costs.kv_block_overhead
+    serial += costs.staged_bias_per_key * len(t.biases) * t.block_n
     kv_block = smooth_max(t.consumers * turn, serial, loads, latency)
 
     epilogue = costs.store_per_column * t.block_dv

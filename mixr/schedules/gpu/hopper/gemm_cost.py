@@ -98,6 +98,7 @@ class HopperGemmCosts(RegisterLoadCosts):
     split_k_setup: float
     split_k_per_peer: float
     split_k_per_column: float
+    split_k_per_column_and_peer: float
     bandwidth_share: float
     """The kernel can reach this much of the chip's peak bandwidth."""
 
@@ -174,7 +175,8 @@ def _estimate_setup(t: HopperGemmTiling, costs: HopperGemmCosts) -> float:
     """Return the time of what a block does before its first tile, or after its last."""
     cycles = costs.multicast_setup if t.is_paired else 0.0
     if t.split_k > 1:
-        exchange = costs.split_k_per_column * t.block_n * t.typical_rows / WGMMA_M
+        column = costs.split_k_per_column + costs.split_k_per_column_and_peer * t.split_k
+        exchange = column * t.block_n * t.typical_rows / WGMMA_M
         cycles += costs.split_k_setup + costs.split_k_per_peer * t.split_k + exchange
     if t.patch:
         filter_load = (
