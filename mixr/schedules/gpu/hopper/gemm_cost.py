@@ -28,6 +28,8 @@ from mixr.schedules.gpu.hopper.wgmma import Wgmma
 from mixr.schedules.gpu.tma.im2col import TmaIm2colView
 from mixr.schedules.gpu.tma.warp_specialization import WGMMA_M
 
+WIDE_TILE = 128 * 256
+
 
 @dataclass(frozen=True)
 class HopperGemmCosts(RegisterLoadCosts):
@@ -93,6 +95,8 @@ class HopperGemmCosts(RegisterLoadCosts):
     ramp_steps: float
     """Filling the pipeline takes as long as this many steps."""
     three_consumer_factor: float
+    widest_tile_factor: float
+    """A tile of over 128x256 leaves shared memory for only three stages."""
     paired_factor: float
     multicast_setup: float
     split_k_setup: float
@@ -146,6 +150,8 @@ class GemmEstimator:
             compute = t.waves * (main_loop + epilogue)
         if t.consumers == 3 and not t.patch:
             compute *= costs.three_consumer_factor
+        if t.block_m * t.block_n > WIDE_TILE and not t.patch:
+            compute *= costs.widest_tile_factor
         if t.is_paired:
             compute *= costs.paired_factor
         memory = self.bytes_moved / (costs.bandwidth_share * t.gpu.bytes_per_cycle)
