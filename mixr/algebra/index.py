@@ -16,6 +16,7 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
+from itertools import permutations
 from typing import Any
 
 from mixr.algebra import sizes
@@ -248,6 +249,16 @@ def simplify_predicate(
     """Return the checks that can fail after the substitution, each once."""
     moved = (RangeCheck(check.index.substitute(values or {}), check.limit) for check in checks)
     return tuple(sorted({check for check in moved if not check.always}, key=str))
+
+
+def is_unsatisfiable(checks: Iterable[RangeCheck]) -> bool:
+    """Tell whether one check never holds, or two of them leave one index no value between them."""
+    checks = list(checks)
+    return any(check.never for check in checks) or any(
+        a.index.terms == b.index.terms
+        and sizes.is_at_most(a.limit - a.index.constant, -b.index.constant)
+        for a, b in permutations(checks, 2)
+    )
 
 
 def sum_exprs(parts: Iterable[Expr | int]) -> Expr:

@@ -5,14 +5,16 @@ from dataclasses import replace
 
 import families
 import pytest
+from commands import pipe
 from programs import CPU, Graph, check
 
 from mixr.dialects import functions
-from mixr.dialects.migraphx import shaped
+from mixr.dialects.migraphx import TensorOp, shaped
 from mixr.frontend import mlir
 from mixr.reference.inputs import draw_arguments
 from mixr.transforms import pipelines
 from mixr.transforms.fuse import costs
+from mixr.transforms.fuse.layouts import choose_layout, find_images
 from mixr.verification import kernel_isolation
 from mixr.verification.reference_run import ReferenceRun
 
@@ -114,3 +116,26 @@ def test_a_kernel_that_is_checked_alone_may_round_what_another_multiplies():
     program, (function,) = check(text, CPU, kernels=2), functions.entry_points(mlir.parse(text))
     run = ReferenceRun.for_program(program, function, draw_arguments(function, 0))
     assert all(each.passed for each in kernel_isolation.check_kernels(program, run))
+
+
+def test_a_sum_over_groups_of_channels_keeps_them_innermost():
+    """Split attention, as in ResNeSt, views an image's channels as two axes and sums over one."""
+    g, window = Graph(), dict(padding=[1] * 4, stride=[1, 1], dilation=[1, 1], group=1)
+    x = g.convolution(g.argument((2, 8, 6, 5)), g.argument((48, 8, 3, 3)), **window)
+    x = g.reshape(g.reduce_sum(g.reshape(x, 2, 2, 24, 6, 5), axes=[1]), 2, 24, 6, 5)
+    text = g.text(g.mul(x, g.broadcast(g.reduce_max(x, axes=[2, 3]), (2, 24, 6, 5))), g.relu(x))
+    module = mlir.parse(text)
+    ops = [op for op in functions.select(module).body.ops if isinstance(op, TensorOp)]
+    (total,) = (op.result for op in ops if op.kind == "reduce_sum")
+    assert choose_layout(total, find_images(ops)).strides[2:] == (1, 120, 24)
+    check(text, CPU)
+
+
+def test_a_slice_of_nested_concats_loads_each_part_once():
+    g = Graph()
+    a, b, c = (g.argument((4, 16)) for _ in range(3))
+    inner = g.relu(g.concat(a, b, axis=1))
+    left, right = (g.slice(inner, axes=[1], starts=[n], ends=[n + 16]) for n in (0, 16))
+    text = g.text(g.relu(g.concat(right, c, left, axis=1)))
+    assert pipe("mixr-opt - -p fuse", text).count("kernel.load") == 3
+    check(text, CPU)

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from commands import pipe
 from open_sizes import PAST, B, H, S, W, check_sizes, write_graph
 
 from mixr.dtypes import f16, f32
@@ -63,3 +64,16 @@ def test_a_fusion_holds_at_every_size(build, device):
     check_sizes(
         program, {name: x.low for name, x in ranges.items()}, {x: others[x] for x in ranges}
     )
+
+
+def test_a_graph_stores_what_its_large_sizes_should():
+    """At the typical length, one kernel would be faster. At ten times that, it would be far slower."""
+
+    def rotate(g):
+        angles = g.op("sin", g.argument((S, 1, 64), f16))
+        return g.op("mul", g.argument((S, 128, 64), f16), g.broadcast(angles, (S, 128, 64)))
+
+    def count_kernels(pipeline):
+        return pipe(f"mixr-opt - -p '{pipeline}'", write_graph(rotate)).count("kernel.map_reduce")
+
+    assert (count_kernels("specialize{S=128},fuse"), count_kernels("fuse")) == (1, 2)

@@ -6,7 +6,7 @@ from xdsl.dialects.builtin import IntegerAttr
 from xdsl.ir import SSAValue
 from xdsl.irdl import irdl_op_definition, operand_def, prop_def, traits_def, var_operand_def
 
-from mixr.algebra.index import ZERO, Predicate, RangeCheck, simplify_predicate
+from mixr.algebra.index import ZERO, Predicate, RangeCheck, is_unsatisfiable, simplify_predicate
 from mixr.algebra.scalar import At, Index, InRange, Scalar, apply, cast, constant
 from mixr.dialects.interfaces import Coordinates, ElementLowering, ElementSource
 from mixr.dialects.migraphx.base import (
@@ -174,7 +174,7 @@ def _overlay(
     type = shaped(part)
     axes = zip(at, type.shape, whole.shape)
     inside = simplify_predicate(RangeCheck(c, n) for c, n, length in axes if n != length)
-    if type.count == 0 or any(check.never for check in inside):
+    if type.count == 0 or is_unsatisfiable([*when, *inside]):
         return otherwise
     element = source.of(part, at, simplify_predicate([*when, *inside]))
     return select(InRange(i1, inside), element, otherwise) if otherwise and inside else element

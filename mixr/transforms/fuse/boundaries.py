@@ -190,7 +190,7 @@ def _is_regrouped(graph: Graph, factor: SSAValue, costly: SSAValue | None) -> bo
             return False
     is_stored_anyway = value is costly or (value in graph.reduced and value not in graph.compared)
     shuffles = len(views) > 1 and any(isinstance(op, mx.TransposeOp) for op in views)
-    return shuffles and is_stored_anyway and graph.images.isdisjoint([value, factor])
+    return shuffles and is_stored_anyway and graph.images.keys().isdisjoint([value, factor])
 
 
 def _keeps_rows(op: mx.ViewOp) -> bool:

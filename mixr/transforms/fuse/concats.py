@@ -18,6 +18,7 @@ from mixr.dialects.interfaces import OwnKernel
 from mixr.dialects.migraphx import shaped
 from mixr.dialects.migraphx.views import find_users_through_views
 from mixr.transforms.fuse import costs
+from mixr.transforms.fuse.layouts import Images
 from mixr.transforms.fuse.structure import skip_views
 from mixr.transforms.kernel.siblings import MAX_DISTANCE, MAX_PARTS_OF_ONE_MEMORY
 
@@ -56,7 +57,7 @@ def walk_parts(op: mx.ConcatOp, origin: Origin) -> Iterator[tuple[SSAValue, Orig
 
 
 def plan_concats(
-    ops: Sequence[mx.TensorOp], images: Collection[SSAValue], apart: Collection[SSAValue]
+    ops: Sequence[mx.TensorOp], images: Images, apart: Collection[SSAValue]
 ) -> ConcatPlan:
     """Plan a graph's concats, from the last to the first. Those that are `apart` get no home."""
     concats = [op for op in ops if isinstance(op, mx.ConcatOp) and op.type.count != 0]
@@ -76,7 +77,7 @@ def plan_concats(
             uses = Counter(leaves)
             if len(parts) > MAX_PARTS or any(writes[v] + n > MAX_WRITES for v, n in uses.items()):
                 continue
-            if not _is_aligned(op, parts, value in images) or not _pays(op, leaves, produced):
+            if not _is_aligned(op, parts, images.get(value, 0)) or not _pays(op, leaves, produced):
                 continue
             writes.update(uses)
             for part, origin in parts:
@@ -97,10 +98,12 @@ def _loses_im2col(value: SSAValue, origin: Origin) -> bool:
     return any(i != 0 for i in origin) and any(isinstance(op, mx.AnyConvolutionOp) for op in users)
 
 
-def _is_aligned(op: mx.ConcatOp, parts: Sequence[tuple[SSAValue, Origin]], is_image: bool) -> bool:
+def _is_aligned(
+    op: mx.ConcatOp, parts: Sequence[tuple[SSAValue, Origin]], channel_axes: int
+) -> bool:
     """Tell whether each part is made of whole vectors, if it has only some of each innermost row."""
     longer = [axis for axis, n in enumerate(op.type.shape) if n > 1]
-    inner = 1 if is_image else max(longer, default=0)
+    inner = channel_axes or max(longer, default=0)
     lengths = {shaped(part).shape[inner] for part, _ in parts}
     if lengths == {op.type.shape[inner]}:
         return True

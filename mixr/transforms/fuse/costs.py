@@ -8,9 +8,9 @@ small problem, which is bound by its launches, from a large one.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from mixr.algebra.hints import at_hints, hint
+from mixr.algebra.hints import Scenario, at_hints, hint
 from mixr.algebra.index import num_points
 from mixr.algebra.kernel_spec import Attention, Contract
 from mixr.dialects.migraphx import Shaped
@@ -19,6 +19,8 @@ from mixr.targets.costs import CostModel, load_costs
 
 MULTIPROCESSORS = 128
 TILE, LEAST_TILE = 128, 64
+GROWTH = 8
+"""Costs are compared where each symbol has this many times its typical value."""
 SPLIT_TERMS, MAX_SPLITS = 256, 8
 """A sum is shared among blocks that each take this many terms, up to so many blocks."""
 
@@ -57,6 +59,18 @@ class Work:
     """This many of those are inside functions, such as a sine."""
     loads: tuple[Shaped, ...]
     """These are the tensors that it reads, each cut to as many elements as it uses."""
+
+
+def enlarge(typical: Scenario) -> Scenario:
+    """Return the sizes at which to decide what a graph with symbols stores.
+
+    A needless pass costs small calls one launch, but needless fusion costs large ones without bound.
+    """
+    ranges = {
+        name: replace(x, typical=min(GROWTH * x.typical, x.high or GROWTH * x.typical))
+        for name, x in typical.ranges.items()
+    }
+    return Scenario(ranges)
 
 
 def count_bytes(type: Shaped) -> int:

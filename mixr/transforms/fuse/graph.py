@@ -37,7 +37,7 @@ from mixr.transforms.fuse.complexity import (
     Complexity,
 )
 from mixr.transforms.fuse.concats import ConcatPlan, Origin, plan_concats, walk_parts
-from mixr.transforms.fuse.layouts import choose_layout, find_images
+from mixr.transforms.fuse.layouts import Images, choose_layout, find_images
 from mixr.transforms.fuse.numerics import Numerics
 from mixr.transforms.fuse.positions import count_positions
 from mixr.transforms.fuse.recurrences import Recurrences, find_recurrences
@@ -98,7 +98,7 @@ class Graph:
     recurrences: Recurrences = field(default_factory=Recurrences)
     reduced: set[SSAValue] = field(default_factory=set)
     """These free values take a reduction or a gather to compute, which only map_reduce does."""
-    images: set[SSAValue] = field(default_factory=set)
+    images: Images = field(default_factory=dict)
     """These values, around convolutions, are kept with their channels innermost."""
     buffers: dict[SSAValue, Buffer] = field(default_factory=dict)
     partials: dict[mx.TensorOp, PartialReductionBuffer] = field(default_factory=dict)

@@ -1,6 +1,6 @@
 """Choose the strides of a value that passes between kernels."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Mapping, Sequence
 
 from xdsl.ir import SSAValue
 
@@ -8,41 +8,55 @@ from mixr.algebra.index import packed_strides
 from mixr.dialects import migraphx as mx
 from mixr.dialects.migraphx import Shaped, shaped
 
+Images = Mapping[SSAValue, int]
+"""Each image maps to the number of its channel axes, which follow its batch. That is mostly 1."""
 
-def find_images(ops: Sequence[mx.TensorOp]) -> set[SSAValue]:
-    """Return what convolutions read and make, and what follows with its batch and channels in place.
 
-    An image that is regrouped, as for a group norm, is an image again once it has its shape back.
+def find_images(ops: Sequence[mx.TensorOp]) -> Images:
+    """Return what convolutions read and make, and what follows with its batch and its pixels in place.
+
+    An image that is regrouped, as for a group norm, is an image again once it has its pixels back.
     """
-    images: set[SSAValue] = set()
+    images: dict[SSAValue, int] = {}
     former_shapes: dict[SSAValue, tuple[int, ...]] = {}
     for op in ops:
         if isinstance(op, mx.AnyConvolutionOp):
-            images |= {op.lhs, op.result}
+            images |= {op.lhs: 1, op.result: 1}
             continue
         if op.type.rank <= 2 or isinstance(op, mx.TransposeOp | mx.AnyDotOp):
             continue
         regroups = isinstance(op, mx.ReshapeOp) and op.source.shape[:2] != op.type.shape[:2]
         former = next((former_shapes[x] for x in op.operands if x in former_shapes), None)
-        if former == op.type.shape or not (regroups or images.isdisjoint(op.operands)):
-            images.add(op.result)
-        elif former:
-            former_shapes[op.result] = former
-        elif not images.isdisjoint(op.operands):
-            former_shapes[op.result] = op.inputs[0].shape
+        has_image = any(images.get(x) == 1 for x in op.operands)
+        if former == op.type.shape or (has_image and not regroups):
+            images[op.result] = 1
+        elif former := former or (op.inputs[0].shape if has_image else None):
+            if channel_axes := _count_channel_axes(op.type.shape, former):
+                images[op.result] = channel_axes
+            if channel_axes != 1:
+                former_shapes[op.result] = former
     return images
 
 
-def choose_layout(value: SSAValue, images: Collection[SSAValue]) -> Shaped:
+def _count_channel_axes(shape: tuple[int, ...], image: tuple[int, ...]) -> int:
+    """Return how many axes of a shape lie between an image's batch and its sides, if it has those."""
+    batch, _, *sides = image
+    count = len(shape) - 1 - len(sides)
+    return count if count > 0 and (shape[0], *shape[1 + count :]) == (batch, *sides) else 0
+
+
+def choose_layout(value: SSAValue, images: Images) -> Shaped:
     """Return a value's type in memory. An image has its channels innermost."""
     type = shaped(value)
-    strides = _put_channels_last(type.shape) if value in images else _find_strides_as_read(value)
-    return Shaped.of(type.shape, type.dtype, strides)
+    if value in images:
+        return Shaped.of(type.shape, type.dtype, _put_channels_last(type.shape, images[value]))
+    return Shaped.of(type.shape, type.dtype, _find_strides_as_read(value))
 
 
-def _put_channels_last(shape: tuple[int, ...]) -> tuple[int, ...]:
-    batch, *spatial, channel = packed_strides((shape[0], *shape[2:], shape[1]))
-    return batch, channel, *spatial
+def _put_channels_last(shape: tuple[int, ...], channel_axes: int) -> tuple[int, ...]:
+    channels, sides = shape[1 : 1 + channel_axes], shape[1 + channel_axes :]
+    batch, *inner = packed_strides((shape[0], *sides, *channels))
+    return batch, *inner[len(sides) :], *inner[: len(sides)]
 
 
 def _find_strides_as_read(value: SSAValue) -> tuple[int, ...] | None:

@@ -21,6 +21,7 @@ from mixr.transforms.fuse.attention import match_attention
 from mixr.transforms.fuse.boundaries import find_costly_values
 from mixr.transforms.fuse.buffers import Buffer, BufferWindow
 from mixr.transforms.fuse.contract import build_contract
+from mixr.transforms.fuse.costs import enlarge
 from mixr.transforms.fuse.elements import Elements, is_anchor
 from mixr.transforms.fuse.graph import Anchor, Graph
 from mixr.transforms.fuse.map_reduce import build_map_reduce, find_repeated_sums
@@ -97,7 +98,8 @@ def _plan_until_settled(function: FuncOp) -> FusionPlan:
             continue
         overwritten = _find_overwritten_concats(specs)
         products = ((each.spec, each.factors) for each in kernels if not _is_tuned_whole(each))
-        dear = find_costly_values(graph, products)
+        with hints.expecting(enlarge(hints.get_scenario())):
+            dear = find_costly_values(graph, products)
         if overwritten or dear:
             apart |= overwritten
             costly |= dear

@@ -89,7 +89,7 @@ def _find_picks(
     It must take the nearest pixels at a fixed scale, and copy whole vectors of their channels.
     """
     real = [axis for axis, output in enumerate(outputs) if output.extent > 1]
-    innermost = 1 if op.result in graph.images and 1 in real else max(real, default=0)
+    innermost = 1 if graph.images.get(op.result) == 1 and 1 in real else max(real, default=0)
     is_symbolic = any(line.is_symbolic for line in lines.values())
     if not is_symbolic or not op.is_nearest or op.crops or innermost in lines:
         return {}
