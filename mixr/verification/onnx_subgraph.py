@@ -12,8 +12,8 @@ from mixr.dialects import signature
 from mixr.dialects.migraphx import LiteralOp
 from mixr.dialects.migraphx.values import Array, drop_non_finite
 from mixr.dtypes import f32
+from mixr.frontend.builder.tensors import BY_NUMPY
 from mixr.frontend.onnx import Model, import_with_value_callback
-from mixr.frontend.onnx.model import dtype_of_array
 from mixr.reference.compare import Difference, measure_size
 from mixr.reference.derived import MASKED
 from mixr.reference.structure import find_sources
@@ -99,7 +99,7 @@ def agree_roughly(reference: Array, other: Any) -> bool:
 
     A constant that the importer folded has such roundings, and no derived bound allows for them.
     """
-    epsilon = dtype_of_array(reference).epsilon if reference.dtype in FLOATS else 0.0
+    epsilon = BY_NUMPY[reference.dtype].epsilon if reference.dtype in FLOATS else 0.0
     gaps = _find_relative_gaps(reference, other)
     return bool(gaps.max(initial=0) <= ROUGH_LARGEST * max(epsilon, f32.epsilon))
 

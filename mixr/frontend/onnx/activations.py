@@ -9,8 +9,8 @@ import math
 from collections.abc import Callable
 
 from mixr.dtypes import f64, i64
+from mixr.frontend.builder.tensors import Tensor, widen_to_f32
 from mixr.frontend.onnx.nodes import Node, imports, rounds_each_step
-from mixr.frontend.onnx.tensors import Tensor, widen_to_f32
 
 SELU_ALPHA, SELU_GAMMA = 1.6732631921768188, 1.0507010221481323
 

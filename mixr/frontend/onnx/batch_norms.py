@@ -14,10 +14,10 @@ from onnx import GraphProto, NodeProto
 
 from mixr.dialects.migraphx.values import Array, round_to_type
 from mixr.dtypes import DType, f16
+from mixr.frontend.builder.tensors import Tensor, widen_to_f32
 from mixr.frontend.onnx.convolutions import convolution
 from mixr.frontend.onnx.model import walk_nodes
 from mixr.frontend.onnx.nodes import Node, imports, require_constant
-from mixr.frontend.onnx.tensors import Tensor, widen_to_f32
 
 CONV_BATCH_NORM = "ConvThenBatchNormalization"
 """This private operator takes a convolution's three inputs, then a batch norm's four constants."""

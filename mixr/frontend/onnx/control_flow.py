@@ -1,10 +1,9 @@
 """Control flow is resolved at import time: an If takes one branch, and loops are unrolled."""
 
-from collections.abc import Sequence
 
 from mixr.dtypes import i1, i64
+from mixr.frontend.builder.tensors import Tensor, stack
 from mixr.frontend.onnx.nodes import Node, decide_condition, imports, require_constant
-from mixr.frontend.onnx.tensors import Tensor
 from mixr.support.errors import Error
 
 MAX_TRIP_COUNT = 1024
@@ -14,12 +13,6 @@ MAX_TRIP_COUNT = 1024
 def _if(node: Node) -> list[Tensor]:
     branch = "then_branch" if decide_condition(node[0]) else "else_branch"
     return node.import_subgraph(node.require(branch), [], 1)
-
-
-def _stack(tensors: Sequence[Tensor], axis: int) -> Tensor:
-    """Join tensors of one shape along a new axis, as `np.stack` does."""
-    slices = [x.reshape(1, *x.shape) for x in tensors]
-    return tensors[0].builder.op("concat", *slices, axis=0).move_axis(0, axis)
 
 
 def _check_trip_count(count: int) -> None:
@@ -56,7 +49,7 @@ def _scan(node: Node) -> list[Tensor]:
     axes = node.get("scan_output_axes", zeros)
     directions = node.get("scan_output_directions", zeros)
     return state + [
-        _stack(slices[::-1] if is_reversed else slices, axis)
+        stack(slices[::-1] if is_reversed else slices, axis)
         for slices, axis, is_reversed in zip(zip(*scan_outputs), axes, directions)
     ]
 
@@ -81,4 +74,4 @@ def _loop(node: Node) -> list[Tensor]:
         scan_outputs.append(results[len(state) :])
     if len(node.outputs) > len(state):
         _check_trip_count(len(scan_outputs))
-    return state + [_stack(slices, 0) for slices in zip(*scan_outputs)]
+    return state + [stack(slices, 0) for slices in zip(*scan_outputs)]

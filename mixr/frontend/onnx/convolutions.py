@@ -7,8 +7,8 @@ import numpy as np
 
 from mixr.algebra import sizes
 from mixr.dtypes import DType
+from mixr.frontend.builder.tensors import Tensor, widen_to_f32
 from mixr.frontend.onnx.nodes import Node, find_accumulator_type, imports, require_constant
-from mixr.frontend.onnx.tensors import Tensor, widen_to_f32
 from mixr.support.errors import Error
 
 

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from functools import reduce
 
 from mixr.dtypes import DType, f32, f64, i1, i64
+from mixr.frontend.builder.tensors import Tensor, widen_to_f32
 from mixr.frontend.onnx.model import dtype_for
 from mixr.frontend.onnx.nodes import IMPORTERS, Node, imports, require_constant, require_sizes
-from mixr.frontend.onnx.tensors import Tensor, widen_to_f32
 from mixr.support.errors import Error
 
 SAME_NAMES = "Abs Neg Ceil Floor Exp Log Sqrt Tanh Erf Sigmoid Relu Sin Cos Atan Log1p Expm1"

@@ -15,10 +15,10 @@ from onnx import AttributeProto, FunctionProto, NodeProto, helper
 
 from mixr.algebra import sizes
 from mixr.dtypes import DType, f32
-from mixr.frontend.onnx.matmuls import matmul
+from mixr.frontend.builder.products import matmul
+from mixr.frontend.builder.tensors import Tensor, widen_to_f32
 from mixr.frontend.onnx.model import element_type_of
 from mixr.frontend.onnx.nodes import IMPORTERS, Importer, Node, require_constant, rounds_each_step
-from mixr.frontend.onnx.tensors import Tensor, widen_to_f32
 from mixr.support.errors import Error
 
 ATTENTIONS = {"Attention", "FlexAttention"}

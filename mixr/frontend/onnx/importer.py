@@ -20,16 +20,16 @@ from mixr.dialects.migraphx.iota import PositionOp
 from mixr.dialects.migraphx.values import Array
 from mixr.dialects.plugin_ops import find_onnx_op
 from mixr.dtypes import i1
+from mixr.frontend.builder.lengths import NeedsEqual
+from mixr.frontend.builder.tensors import Tensor, TensorBuilder
 from mixr.frontend.onnx.batch_norms import CONV_BATCH_NORM, pair_batch_norms
 from mixr.frontend.onnx.discontinuities import find_discontinuity_inputs
 from mixr.frontend.onnx.function_bodies import prepare_call
-from mixr.frontend.onnx.lengths import NeedsEqual
 from mixr.frontend.onnx.model import OLDEST_OPSET, Model, opsets_of, walk_nodes
 from mixr.frontend.onnx.node_names import find_kept_nodes, name_of
 from mixr.frontend.onnx.nodes import IMPORTERS, Importer, Node, NotConstant
 from mixr.frontend.onnx.projections import merge_projections
 from mixr.frontend.onnx.refinement import OpenAxes
-from mixr.frontend.onnx.tensors import Tensor, TensorBuilder
 from mixr.support import limits
 from mixr.support.errors import Error, OutOfMemory
 

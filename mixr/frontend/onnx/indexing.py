@@ -10,11 +10,11 @@ import numpy as np
 from mixr.algebra import sizes
 from mixr.algebra.index import packed_strides
 from mixr.dtypes import f64, i1, i64
-from mixr.frontend.onnx.index_tracing import EvenPositions, trace_positions
-from mixr.frontend.onnx.lengths import match_shapes
+from mixr.frontend.builder.index_tracing import EvenPositions, trace_positions
+from mixr.frontend.builder.lengths import match_shapes
+from mixr.frontend.builder.positions import LARGEST
+from mixr.frontend.builder.tensors import Tensor, arange, widen_to_f32
 from mixr.frontend.onnx.nodes import Node, imports, require_constant, require_sizes
-from mixr.frontend.onnx.positions import LARGEST
-from mixr.frontend.onnx.tensors import Tensor, arange, widen_to_f32
 from mixr.support.errors import Error
 
 

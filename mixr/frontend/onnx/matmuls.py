@@ -4,25 +4,11 @@ import math
 import re
 from collections import Counter
 
-from mixr.dtypes import DType
-from mixr.frontend.onnx.lengths import broadcast_shapes, match_lengths
+from mixr.frontend.builder.lengths import match_lengths
+from mixr.frontend.builder.products import matmul
+from mixr.frontend.builder.tensors import Tensor, widen_to_f32
 from mixr.frontend.onnx.nodes import Node, find_accumulator_type, imports
-from mixr.frontend.onnx.tensors import Tensor, widen_to_f32
 from mixr.support.errors import Error
-
-
-def matmul(a: Tensor, b: Tensor, dtype: DType | None = None) -> Tensor:
-    """Multiply matrices by NumPy's rules for vectors and for batch axes."""
-    left = a.reshape(1, *a.shape) if a.rank == 1 else a
-    right = b.reshape(*b.shape, 1) if b.rank == 1 else b
-    batch = broadcast_shapes(left.shape[:-2], right.shape[:-2])
-    if right.rank > 2:
-        right = right.broadcast((*batch, *right.shape[-2:]))
-    product = left.broadcast((*batch, *left.shape[-2:])).op("dot", right, dtype=dtype)
-    m = a.shape[-2:-1] if a.rank > 1 else ()
-    n = b.shape[-1:] if b.rank > 1 else ()
-    return product.reshape(*batch, *m, *n)
-
 
 imports("MatMul")(lambda node: matmul(node[0], node[1]))
 

@@ -13,7 +13,8 @@ import onnx
 from numpy.typing import NDArray
 from onnx import GraphProto, ModelProto, TensorProto, numpy_helper
 
-from mixr.dtypes import DTYPES, DType, i1
+from mixr.dtypes import DType, i1
+from mixr.frontend.builder.tensors import BY_NUMPY
 from mixr.frontend.onnx import external_data
 from mixr.frontend.onnx.protobuf_reader import read_model
 from mixr.support import memory
@@ -21,7 +22,6 @@ from mixr.support.errors import Error
 
 OLDEST_OPSET = 7
 Shapes = Mapping[str, Sequence[int]]
-_BY_NUMPY = {dtype.numpy: dtype for name, dtype in DTYPES.items() if not name.startswith("si")}
 
 
 def dtype_for(element_type: int) -> DType:
@@ -29,14 +29,10 @@ def dtype_for(element_type: int) -> DType:
     is_defined = (
         element_type in TensorProto.DataType.values() and element_type != TensorProto.UNDEFINED
     )
-    if is_defined and (dtype := _BY_NUMPY.get(onnx.helper.tensor_dtype_to_np_dtype(element_type))):
+    if is_defined and (dtype := BY_NUMPY.get(onnx.helper.tensor_dtype_to_np_dtype(element_type))):
         return dtype
     name = TensorProto.DataType.Name(element_type) if is_defined else element_type
     raise Error(f"the element type {name} is not supported")
-
-
-def dtype_of_array(array: NDArray[Any]) -> DType:
-    return _BY_NUMPY[array.dtype]
 
 
 def element_type_of(dtype: DType) -> int:

@@ -9,9 +9,9 @@ from onnx import GraphProto
 
 from mixr.dialects.migraphx.values import Array
 from mixr.dtypes import DType
-from mixr.frontend.onnx.assumptions import Assumptions
-from mixr.frontend.onnx.size_folding import Condition, to_size
-from mixr.frontend.onnx.tensors import Tensor, TensorBuilder, check_table_size
+from mixr.frontend.builder.assumptions import Assumptions
+from mixr.frontend.builder.size_folding import Condition, to_size
+from mixr.frontend.builder.tensors import Tensor, TensorBuilder, check_table_size
 from mixr.support import limits
 from mixr.support.errors import Error
 

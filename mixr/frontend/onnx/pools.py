@@ -9,9 +9,9 @@ from mixr.algebra import sizes
 from mixr.algebra.index import packed_strides
 from mixr.dialects.migraphx.values import Array
 from mixr.dtypes import DType, i64
+from mixr.frontend.builder.tensors import Tensor, arange, check_table_size, widen_to_f32
 from mixr.frontend.onnx.convolutions import WindowGeometry
 from mixr.frontend.onnx.nodes import Node, imports
-from mixr.frontend.onnx.tensors import Tensor, arange, check_table_size, widen_to_f32
 
 
 class _PoolWindows:

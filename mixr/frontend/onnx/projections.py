@@ -21,8 +21,8 @@ from mixr.dialects import products
 from mixr.dialects.migraphx import shaped
 from mixr.dialects.migraphx.values import Array
 from mixr.dialects.migraphx.views import find_users_through_views
+from mixr.frontend.builder.tensors import TensorBuilder
 from mixr.frontend.graph_builder import build_op
-from mixr.frontend.onnx.tensors import TensorBuilder
 from mixr.reference.arrays import view
 
 IDENTITIES = {"add": -0.0, "mul": 1.0, "div": 1.0}

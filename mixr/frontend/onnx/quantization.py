@@ -2,12 +2,12 @@
 
 from mixr.algebra import sizes
 from mixr.dtypes import DTYPES, DType, f32, f64, i16, i32, i64
+from mixr.frontend.builder.products import matmul
+from mixr.frontend.builder.tensors import Tensor, arange
 from mixr.frontend.onnx.convolutions import convolution
 from mixr.frontend.onnx.elementwise import cast
-from mixr.frontend.onnx.matmuls import matmul
 from mixr.frontend.onnx.model import dtype_for
 from mixr.frontend.onnx.nodes import Node, imports
-from mixr.frontend.onnx.tensors import Tensor, arange
 
 
 def _align_with_axis(values: Tensor, x: Tensor, axis: int, block: int = 0) -> Tensor:

@@ -4,9 +4,10 @@ import math
 from collections.abc import Callable, Sequence
 
 from mixr.dtypes import f32, f64
-from mixr.frontend.onnx.lengths import match_lengths
+from mixr.frontend.builder.lengths import match_lengths
+from mixr.frontend.builder.norms import divide_by_rms, standardize
+from mixr.frontend.builder.tensors import Tensor, widen_to_f32
 from mixr.frontend.onnx.nodes import Node, imports
-from mixr.frontend.onnx.tensors import Tensor, widen_to_f32
 from mixr.support.errors import Error
 
 Axes = Sequence[int]
@@ -103,17 +104,6 @@ def _softmax(node: Node) -> Tensor:
     return result.to(x.dtype).reshape(*node[0].shape)
 
 
-def _standardize(x: Tensor, axes: Axes, epsilon: float) -> tuple[Tensor, Tensor, Tensor]:
-    """Return (x - mean) / deviation, the mean, and the inverse of the deviation.
-
-    The variance is that of the centred values, so nothing cancels.
-    """
-    mean = widen_to_f32(x).reduce("mean", axes)
-    centred = widen_to_f32(x) - mean
-    inverse = ((centred * centred).reduce("mean", axes) + epsilon).op("rsqrt")
-    return centred * inverse, mean, inverse
-
-
 def _align_with_channels(values: Tensor, x: Tensor) -> Tensor:
     return values.to(x.dtype).reshape(values.count, *[1] * (x.rank - 2))
 
@@ -122,7 +112,7 @@ def _align_with_channels(values: Tensor, x: Tensor) -> Tensor:
 def _layer_norm(node: Node) -> list[Tensor]:
     x = node[0]
     axes = range(x.normalize_axis(node.get("axis", -1)), x.rank)
-    y, mean, inverse_deviation = _standardize(x, axes, node.get("epsilon", 1e-5))
+    y, mean, inverse_deviation = standardize(x, axes, node.get("epsilon", 1e-5))
     y *= node[1].to(y.dtype)
     if bias := node.optional(2):
         y += bias.to(y.dtype)
@@ -140,20 +130,21 @@ def _group_norm(node: Node) -> Tensor:
     if groups < 1 or not match_lengths(x.shape[1] % groups, 0):
         raise Error(f"its {x.shape[1]} channels do not divide into {groups} groups")
     grouped = x.reshape(x.shape[0], groups, math.prod(x.shape[1:]) // groups)
-    y, _, _ = _standardize(grouped, [2], node.get("epsilon", 1e-5))
+    y, _, _ = standardize(grouped, [2], node.get("epsilon", 1e-5))
     if node[1].count != groups:  # Opset 18 scales by group, and the others by channel.
         y = y.reshape(*x.shape)
     y = y * _align_with_channels(node[1], y) + _align_with_channels(node[2], y)
     return y.reshape(*x.shape).to(x.dtype)
 
 
-@imports("RMSNormalization")
-def _rms_norm(node: Node) -> Tensor:
-    x, scale = widen_to_f32(node[0]), node[1]
-    power = (x * x).reduce("mean", range(x.normalize_axis(node.get("axis", -1)), x.rank))
-    y = x * (power + node.get("epsilon", 1e-5)).op("rsqrt")
+@imports("RMSNormalization", "SimplifiedLayerNormalization")
+def _rms_norm(node: Node) -> list[Tensor]:
+    """The second name is onnxruntime's, which it puts in the standard domain."""
+    x, scale = node[0], node[1]
+    axes = range(x.normalize_axis(node.get("axis", -1)), x.rank)
+    y, inverse = divide_by_rms(x, axes, node.get("epsilon", 1e-5))
     wide = f64 if f64 in (x.dtype, scale.dtype) else f32
-    return (y.to(wide) * scale.to(wide)).to(scale.dtype)
+    return [(y.to(wide) * scale.to(wide)).to(scale.dtype), inverse.to(f32)]
 
 
 @imports("MeanVarianceNormalization")

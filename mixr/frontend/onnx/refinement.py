@@ -15,7 +15,7 @@ from dataclasses import replace
 from mixr.algebra import sizes
 from mixr.algebra.hints import SizeRange
 from mixr.algebra.sizes import Atom, NeedsStatic
-from mixr.frontend.onnx.assumptions import Assumptions, list_bounds
+from mixr.frontend.builder.assumptions import Assumptions, list_bounds
 from mixr.frontend.onnx.model import Shapes
 from mixr.frontend.onnx.open_shapes import guess_ranges
 

@@ -8,10 +8,10 @@ from xdsl.dialects.builtin import f32 as single
 
 from mixr.algebra import sizes
 from mixr.dtypes import f32, f64, i64
-from mixr.frontend.onnx.lengths import broadcast_shapes, match_shapes
+from mixr.frontend.builder.lengths import broadcast_shapes, match_shapes
+from mixr.frontend.builder.tensors import Tensor, arange
 from mixr.frontend.onnx.model import dtype_for
 from mixr.frontend.onnx.nodes import IMPORTERS, Node, imports, require_constant, require_sizes
-from mixr.frontend.onnx.tensors import Tensor, arange
 from mixr.support.errors import Error
 
 IMPORTERS.update(

@@ -7,10 +7,10 @@ import numpy as np
 
 from mixr.algebra import sizes
 from mixr.dtypes import i64
-from mixr.frontend.onnx.assumptions import Assumptions
-from mixr.frontend.onnx.lengths import match_lengths
+from mixr.frontend.builder.assumptions import Assumptions
+from mixr.frontend.builder.lengths import match_lengths
+from mixr.frontend.builder.tensors import Tensor, arange, check_table_size
 from mixr.frontend.onnx.nodes import Node, imports
-from mixr.frontend.onnx.tensors import Tensor, arange, check_table_size
 from mixr.support.errors import Error
 
 MAX_ASSUMED_LENGTH = 8

@@ -25,21 +25,21 @@ from mixr.dialects.migraphx import Shaped, shaped
 from mixr.dialects.migraphx.elementary import FunctionOp
 from mixr.dialects.migraphx.values import Array
 from mixr.dtypes import DTYPES, DType, f32, i1, i32, i64
-from mixr.frontend.graph_builder import GraphBuilder, build_op
-from mixr.frontend.onnx.assumptions import Assumptions
-from mixr.frontend.onnx.constant_folding import (
+from mixr.frontend.builder.assumptions import Assumptions
+from mixr.frontend.builder.constant_folding import (
     MAX_SPREAD_POSITIONS,
     drop_broadcast_axes,
     fold_constants,
 )
-from mixr.frontend.onnx.lengths import broadcast_shapes, fit_shape, match_lengths, match_shapes
-from mixr.frontend.onnx.model import dtype_of_array
-from mixr.frontend.onnx.positions import LARGEST, match_positions
-from mixr.frontend.onnx.size_folding import fold_sizes, is_open
+from mixr.frontend.builder.lengths import broadcast_shapes, fit_shape, match_lengths, match_shapes
+from mixr.frontend.builder.positions import LARGEST, match_positions
+from mixr.frontend.builder.size_folding import fold_sizes, is_open
+from mixr.frontend.graph_builder import GraphBuilder, build_op
 from mixr.support import limits, memory
 from mixr.support.errors import Error
 
 BYTE = DTYPES["ui8"]
+BY_NUMPY = {dtype.numpy: dtype for name, dtype in DTYPES.items() if not name.startswith("si")}
 MAX_LITERAL_FLOATS = 16
 MAX_LITERAL_INTEGERS = 1 << 14
 """Larger constants become weights, outside the IR.
@@ -279,6 +279,12 @@ def widen_to_f32(x: Tensor) -> Tensor:
     return x.to(f32) if x.dtype.is_float and x.dtype.bits < 32 else x
 
 
+def stack(tensors: Sequence[Tensor], axis: int) -> Tensor:
+    """Join tensors of one shape along a new axis, as `np.stack` does."""
+    slices = [x.reshape(1, *x.shape) for x in tensors]
+    return tensors[0].builder.op("concat", *slices, axis=0).move_axis(0, axis)
+
+
 def check_table_size(*lengths: int) -> None:
     """Refuse a constant table of indices of this shape if it exceeds the limit or the memory."""
     limits.TABLE.check(count := math.prod(lengths), "its table of positions")
@@ -306,7 +312,7 @@ class TensorBuilder:
 
     def constant(self, values: Any, dtype: DType | None = None) -> Tensor:
         array = np.asarray(values)
-        dtype = dtype or dtype_of_array(array)
+        dtype = dtype or BY_NUMPY[array.dtype]
         with np.errstate(all="ignore"):
             return Tensor(
                 self, dtype, array.shape, array.astype(storage_type(dtype).numpy, copy=False)

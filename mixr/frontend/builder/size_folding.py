@@ -18,9 +18,9 @@ from mixr.algebra.sizes import Size
 from mixr.dialects import migraphx as mx
 from mixr.dialects.migraphx.values import Array
 from mixr.dtypes import DType, f32, f64
-from mixr.frontend.onnx.assumptions import Assumptions
-from mixr.frontend.onnx.constant_folding import fold_constants
-from mixr.frontend.onnx.ratios import Ratio, fold_ratios
+from mixr.frontend.builder.assumptions import Assumptions
+from mixr.frontend.builder.constant_folding import fold_constants
+from mixr.frontend.builder.ratios import Ratio, fold_ratios
 
 MAX_ELEMENTS = 64
 """A larger tensor is not a list of sizes."""

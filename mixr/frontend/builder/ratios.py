@@ -15,7 +15,7 @@ from typing import Any
 
 from mixr.algebra import sizes
 from mixr.dtypes import DType
-from mixr.frontend.onnx.assumptions import Assumptions
+from mixr.frontend.builder.assumptions import Assumptions
 
 MAX_DENOMINATOR = 1024
 """A factor such as 0.7 is read as the fraction that it is the nearest float to, up to this."""

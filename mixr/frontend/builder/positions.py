@@ -15,7 +15,7 @@ from mixr.dialects.migraphx.values import Array
 from mixr.dtypes import DType, i1
 
 if TYPE_CHECKING:
-    from mixr.frontend.onnx.tensors import Tensor, TensorBuilder
+    from mixr.frontend.builder.tensors import Tensor, TensorBuilder
 
 LEAST_ELEMENTS = 16
 """A smaller constant could match by chance."""

@@ -17,9 +17,9 @@ from mixr.dialects import migraphx as mx
 from mixr.dialects.interfaces import Coordinates
 from mixr.dialects.migraphx.iota import PositionOp
 from mixr.dialects.migraphx.views import unbroadcast
-from mixr.frontend.onnx.assumptions import Assumptions
-from mixr.frontend.onnx.positions import LARGEST, read_whole_numbers
-from mixr.frontend.onnx.size_folding import MARGINS
+from mixr.frontend.builder.assumptions import Assumptions
+from mixr.frontend.builder.positions import LARGEST, read_whole_numbers
+from mixr.frontend.builder.size_folding import MARGINS
 
 MAX_DEPTH = 100
 LOGIC = {"bitwise_and": operator.and_, "bitwise_or": operator.or_, "bitwise_xor": operator.xor}

@@ -6,7 +6,7 @@ import numpy as np
 
 from mixr.dialects import migraphx as mx
 from mixr.dialects.migraphx.values import Array, narrow, widen
-from mixr.frontend.onnx.positions import drop_repeats
+from mixr.frontend.builder.positions import drop_repeats
 from mixr.reference.evaluate import apply
 from mixr.support import memory
 
