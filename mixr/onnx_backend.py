@@ -10,8 +10,10 @@ from onnx.defs import onnx_opset_version
 
 import mixr
 from mixr.compiler.api import resolve_target
+from mixr.frontend.onnx import Model
+from mixr.frontend.onnx.importer import refuse_unsupported
 
-__all__ = ["prepare", "run_model", "run_node", "supports_device"]
+__all__ = ["is_compatible", "prepare", "run_model", "run_node", "supports_device"]
 
 
 class _PreparedModel(BackendRep):
@@ -42,6 +44,15 @@ def supports_device(device: str) -> bool:
     return _target_for(device) in ("cpu", "cuda")
 
 
+def is_compatible(model: ModelProto, device: str = "CPU", **options: Any) -> bool:
+    """Return whether the device is here, and mixr has the model's operators and its inputs' types."""
+    try:
+        refuse_unsupported(read := Model(model))
+        return read.inputs is not None and supports_device(device)
+    except mixr.Error:
+        return False
+
+
 def prepare(model: ModelProto, device: str = "CPU", **options: Any) -> BackendRep:
     """Compile a model. The options `shapes`, `dims`, `precision` and `keep` are those of `mixr.compile`."""
     compile_options = {
@@ -58,9 +69,16 @@ def run_model(
 
 
 def run_node(
-    node: NodeProto, inputs: Sequence[Any], device: str = "CPU", **options: Any
+    node: NodeProto,
+    inputs: Sequence[Any],
+    device: str = "CPU",
+    outputs_info: Any = None,
+    **options: Any,
 ) -> tuple[Any, ...]:
-    """Run a single node as a model of its own, at `opset_version` or else the newest opset."""
+    """Run a single node as a model of its own, at `opset_version` or else the newest opset.
+
+    `outputs_info` is not needed, since mixr infers the types and the shapes of the outputs.
+    """
     arrays = dict(zip(filter(None, node.input), map(np.asarray, inputs)))
     declared = [
         helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)

@@ -55,9 +55,9 @@ class Net:
     def model(self, *outputs):
         results = [helper.make_empty_tensor_value_info(name) for name in outputs]
         graph = helper.make_graph(self.nodes, "test", self.inputs, results, self.initializers)
-        return helper.make_model(
-            graph, opset_imports=[helper.make_opsetid("", self.opset)], ir_version=10
-        )
+        domains = {node.domain: 1 for node in self.nodes} | {"": self.opset}
+        opsets = [helper.make_opsetid(*each) for each in domains.items()]
+        return helper.make_model(graph, opset_imports=opsets, ir_version=10)
 
     def spelled_layer_norm(self, x, width):
         centred = self.Sub(x, self.ReduceMean(x, axes=[-1]))

@@ -427,12 +427,12 @@ def _evaluate_trials(size: int) -> list[int | None]:
 def _evaluate_atom(atom: Atom) -> tuple[int | None, ...]:
     if isinstance(atom, Symbol):
         return TRIALS
-    return tuple(
-        None
-        if None in args or (isinstance(atom, NonEmpty) and args[0] < 1)
-        else atom.rebuild(*args)
-        for args in cast(Iterable[tuple[int, ...]], zip(*map(_evaluate_trials, atom.args)))
-    )
+    values: list[int | None] = []
+    for args in zip(*map(_evaluate_trials, atom.args)):
+        known = [n for n in args if n is not None]
+        holds = len(known) == len(args) and not (isinstance(atom, NonEmpty) and known[0] < 1)
+        values.append(atom.rebuild(*known) if holds else None)
+    return tuple(values)
 
 
 def _has_no_negative_term(size: int) -> bool:

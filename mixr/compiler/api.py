@@ -22,11 +22,12 @@ from mixr.dialects.multiprocessors import apply_multiprocessors
 from mixr.dialects.nests import is_nest
 from mixr.dialects.syntax import get_attr, location_of
 from mixr.frontend import mlir
+from mixr.frontend.formats import is_model
 from mixr.runtime import gpu, saved
 from mixr.runtime.executable import Executable
 from mixr.runtime.input_shapes import InputShapes, Shape, check_shape
 from mixr.runtime.plan import read_signature
-from mixr.runtime.program import Program
+from mixr.runtime.program import Program, allow_overrides
 from mixr.support.errors import Error, report_resource_errors
 from mixr.transforms.graph.precision import check_request
 from mixr.transforms.pipeline_parser import Passes, resolve_passes
@@ -40,7 +41,7 @@ Source = str | os.PathLike[str]
 @report_resource_errors()
 @plugins.report_errors()
 def compile(
-    source: "Source | ModelProto",
+    source: "Source | ModelProto | bytes",
     target: str = "auto",
     function: str | None = None,
     shapes: Mapping[str, Sequence[int]] | None = None,
@@ -63,7 +64,15 @@ def compile(
         from mixr.frontend.onnx import Model
 
         settings = chip, simulate, precision, keep, user_passes
-        return ModelSource(Model(source), shapes, dims, *settings).make_program()
+        model = Model(source)
+
+        def compile_with(inputs: frozenset[str]) -> Program:
+            return ModelSource(model.with_inputs(inputs), shapes, dims, *settings).make_program()
+
+        program = compile_with(frozenset())
+        if model.defaults:
+            allow_overrides(program, model.defaults, compile_with)
+        return program
     products.keep_in_module(module := read_source(cast(Source, source)), keep)
     chosen = apply_shapes(functions.select(module, function), shapes, dims)
     chip = choose_target(chosen, target)
@@ -109,12 +118,6 @@ def open_executable(found: Executable, simulate: bool) -> Program:
     if simulate:
         return compile_function(found.graph, found.target, True, found.weights)
     return make_program(found)
-
-
-def is_model(source: object) -> bool:
-    if isinstance(source, str | os.PathLike):
-        return "\n" not in str(source) and str(source).lower().endswith(".onnx")
-    return type(source).__name__ == "ModelProto"
 
 
 def apply_shapes(
@@ -183,5 +186,7 @@ def read_source(source: Source) -> ModuleOp:
     if isinstance(source, str) and ("\n" in source or ("func.func" in source and "{" in source)):
         return mlir.parse(source)
     if not isinstance(source, str | os.PathLike):
-        raise Error(f"a source is a path, MLIR text or a ModelProto, not a {type(source).__name__}")
+        raise Error(
+            f"a source is a path, MLIR text, or a ModelProto or its bytes, not a {type(source).__name__}"
+        )
     return mlir.read(source if isinstance(source, str) else Path(source))

@@ -10,6 +10,7 @@ from typing import Any
 from mixr import plugins, records
 from mixr.distributed.fleet import Job
 from mixr.distributed.machine import ProcessPool
+from mixr.frontend import formats
 from mixr.support import files, memory
 from mixr.support.errors import Error, describe_os_error, escape_unprintable
 from mixr.support.workers import Message
@@ -41,7 +42,7 @@ def _read_files(path: Path) -> dict[str, bytes]:
         found = {path.name: path}
         if path.is_dir():
             found = {f"{path.name}/{x.name}": x for x in path.iterdir() if x.is_file()}
-        elif path.suffix.lower() == ".onnx":
+        elif formats.is_model(path):
             from mixr.frontend.onnx.external_data import find_data_files
 
             found |= find_data_files(path)

@@ -1,14 +1,17 @@
 """These functions convert between strided NumPy arrays and the flat buffers that kernels take."""
 
 import ctypes
+import re
 import sys
 from collections import deque
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 from numpy.typing import NDArray
 
+from mixr.runtime import dlpack
 from mixr.runtime.plan import TensorSpec
 from mixr.support import memory
 from mixr.support.errors import Error
@@ -39,10 +42,19 @@ def same_strides(strides: tuple[int, ...], tensor: TensorSpec) -> bool:
     return all(a == b or n <= 1 for a, b, n in zip(strides, tensor.strides, tensor.shape))
 
 
+def _lacks_numpy_form(given: Any) -> bool:
+    """Tell whether a host tensor can be read only by DLPack, as PyTorch's in bf16 can."""
+    is_narrow_float = re.search(r"bfloat16|float8", str(getattr(given, "dtype", "")))
+    has_array = isinstance(getattr(given, "dtype", None), np.dtype) or not is_narrow_float
+    return not (hasattr(given, "__array__") and has_array) and dlpack.is_on_host(given)
+
+
 def as_host_array(given: Any, role: str) -> Array:
     """Convert what a user gave, without a copy if possible. `role` names it, as in "input 'x'"."""
     try:
-        return np.asarray(given)
+        if not _lacks_numpy_form(given):
+            return np.asarray(given)
+        return dlpack.view_host_tensor(given)
     except MemoryError:
         raise
     except Exception as error:  # Another library's `__array__` may raise anything.
@@ -95,6 +107,24 @@ def _copy_to_flat(array: Array, tensor: TensorSpec, strides: tuple[int, ...]) ->
                 "their memory, but this array gives them different values"
             )
     return flat
+
+
+def borrow_result(given: Any, tensor: TensorSpec, others: Sequence[Array]) -> Array:
+    """Return the flat buffer of a caller's array for a result, which must not overlap the `others`."""
+    role = f"result {tensor.name}"
+    array = as_host_array(given, role)
+    if (array.shape, array.dtype) != (tensor.shape, tensor.dtype.numpy):
+        wanted = describe(tensor.shape, tensor.dtype.numpy)
+        raise Error(f"{role} must be {wanted}, but is {describe(array.shape, array.dtype)}")
+    if not array.flags.writeable or (array is not given and array.flags.owndata):
+        raise Error(f"{role} must be an array that can be written")
+    strides = tuple(stride // array.itemsize for stride in array.strides)
+    if array.size and not (same_strides(strides, tensor) and array.flags.aligned):
+        raise Error(f"{role} must be aligned, with strides {tensor.strides}, but has {strides}")
+    flat = as_strided(array.view(f"uint{8 * array.itemsize}"), [tensor.size], [array.itemsize])
+    if any(np.may_share_memory(flat, other) for other in others):
+        raise Error(f"{role} shares its memory with another tensor")
+    return flat.view(array.dtype)
 
 
 def allocate_result(tensor: TensorSpec) -> Array:

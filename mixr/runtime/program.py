@@ -2,9 +2,9 @@
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 from xdsl.dialects.func import FuncOp
@@ -24,9 +24,15 @@ from mixr.runtime.tensor_info import TensorInfo
 from mixr.support import files
 from mixr.support.errors import Error, convert_resource_error
 
+MAX_OVERRIDES = 8
+
 
 class Program(ABC):
     """`mixr.compile` and `mixr.load` make programs. docs/python.md describes their members."""
+
+    _defaults: frozenset[str] = frozenset()
+    """`run` may also be given these inputs, which are otherwise constants."""
+    _compile_with: Callable[[frozenset[str]], "Program"]
 
     @property
     @abstractmethod
@@ -107,18 +113,30 @@ class Program(ABC):
         expect_count(shapes, names := self._names[0], "inputs")
         return self._select(tuple(map(check_shape, shapes, names)), None).outputs
 
-    def run(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
-        """Run the program on a dict of inputs by name, and return a dict of outputs by name."""
+    def run(
+        self, inputs: Mapping[str, Any], *, out: Mapping[str, Any] | None = None
+    ) -> dict[str, Array]:
+        """Run the program on a dict of inputs by name, and return a dict of outputs by name.
+
+        The outputs that are named in `out` are written into those arrays.
+        """
         names, known, results = self._names
         if type(inputs) is not dict and not isinstance(inputs, Mapping):
             raise Error(f"run takes a dict of arrays by name: {', '.join(names)}")
         if inputs.keys() != known:
+            if overridden := self._defaults.intersection(inputs):
+                return self._compile_with(overridden).run(inputs, out=out)
             problems = [f"'{name}' is unknown" for name in inputs if name not in names]
             problems += [f"'{name}' is missing" for name in names if name not in inputs]
             raise Error(
                 f"the inputs are {', '.join(names) or 'none'}, but {' and '.join(problems)}"
             )
-        return dict(zip(results, self(*map(inputs.__getitem__, names))))
+        given = [*map(inputs.__getitem__, names)]
+        if out is None:
+            return dict(zip(results, self(*given)))
+        if not isinstance(out, Mapping) or not set(results).issuperset(out):
+            raise Error(f"out must be a dict of arrays for some of {', '.join(results)}")
+        return dict(zip(results, self._specialize(given)._run_into(given, out)))
 
     @cached_property
     def _names(self) -> tuple[list[str], set[str], list[str]]:
@@ -194,6 +212,19 @@ class StaticProgram(Program):
             raise convert_resource_error(error) from None
         return list(map(arrays.view, outputs, self._results))
 
+    def _run_into(self, inputs: Sequence[Any], out: Mapping[str, Any]) -> list[Array]:
+        try:
+            flat, outputs = list(map(arrays.to_flat, inputs, self._arguments)), list[Array]()
+            for tensor, pool in zip(self._results, self._result_pools):
+                if tensor.name in out:
+                    outputs.append(arrays.borrow_result(out[tensor.name], tensor, flat + outputs))
+                else:
+                    outputs.append(pool.take())
+            self._device.run(flat, outputs)
+        except MemoryError as error:
+            raise convert_resource_error(error) from None
+        return list(map(arrays.view, outputs, self._results))
+
     def launch(self, inputs: Sequence[Any], outputs: Sequence[Any], stream: Any = 0) -> None:
         expect_count(inputs, self._names[0], "inputs")
         expect_count(outputs, self._names[2], "outputs")
@@ -257,6 +288,13 @@ class StaticProgram(Program):
 
 # The rest of the package reaches a program's internals through these functions. They are not
 # methods, so that `Program` has no public members beyond those that the manual documents.
+
+
+def allow_overrides(
+    program: Program, names: frozenset[str], compile_with: Callable[[frozenset[str]], Program]
+) -> None:
+    """Let `run` take these further inputs. Each set of them that it is given compiles once."""
+    program._defaults, program._compile_with = names, lru_cache(MAX_OVERRIDES)(compile_with)
 
 
 def executable_of(program: Program) -> Executable:

@@ -8,6 +8,7 @@ from typing import Any
 from mixr import plugins
 from mixr.compiler import api as compiler
 from mixr.dialects import functions, products
+from mixr.frontend import formats
 from mixr.runtime import arrays
 from mixr.runtime.arrays import Array
 from mixr.runtime.program import Program, plan_of
@@ -78,7 +79,7 @@ def verify(
             raise Error("a program is compiled already, so no pass can run on it")
         given = _name_arrays(inputs, source.input_names, "input")
         subject = subjects.open_program(source, _add_shapes(request, given), given)
-    elif compiler.is_model(source):
+    elif formats.is_model(source):
         settings = CompileSettings(
             compiler.resolve_target(target), simulate, precision, user_passes
         )

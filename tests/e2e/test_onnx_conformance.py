@@ -20,19 +20,19 @@ EXCEPTED = (
     r"logsoftmax_small_log_probability_.*_expanded(_ver18)?$",
     # It counts the taps that ceil_mode adds as padding. See docs/onnx.md.
     r"averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True$",
+    # Their answers are NumPy's random numbers.
+    r"bernoulli|training_dropout(_default)?(_mask)?$",
+    # Ten answers that are exactly 0 are stored as 1.9e-7, which is above the tolerance.
+    r"dft_inverse(_opset19)?$",
 )
 # A case may be refused only for one of these operators, and only if it has that operator.
 UNSUPPORTED = {
-    "Adagrad", "Adam", "ArrayFeatureExtractor", "Bernoulli", "Binarizer", "Col2Im", "Compress",
-    "DFT", "DeformConv", "DequantizePacked", "Det", "GRU", "GridSample", "ImageDecoder", "LSTM",
-    "MaxUnpool", "MelWeightMatrix", "Momentum", "NonMaxSuppression", "NonZero", "Optional",
-    "OptionalGetElement", "OptionalHasElement", "RNN", "RandomUniformLike", "RoiAlign", "STFT",
-    "SequenceConstruct", "SplitToSequence", "TensorScatter", "TfIdfVectorizer", "TreeEnsemble",
+    "Adagrad", "Adam", "ArrayFeatureExtractor", "Binarizer", "Compress", "DequantizePacked", "Det",
+    "ImageDecoder", "Momentum", "NonMaxSuppression", "NonZero", "TfIdfVectorizer", "TreeEnsemble",
     "Unique",
 }  # fmt: skip
 # These cases use a form that mixr lacks, of an operator that it has.
 UNSUPPORTED_FORMS = {
-    r"test_training_dropout(_default)?(_mask)?": "random dropout in training mode is not supported",
     r"test_scan_sum": "the batched form of opset 8 is not supported",
 }
 LEAST_PASSES = 45
@@ -63,8 +63,8 @@ def is_expected(refusal, case):
     for name, reason in UNSUPPORTED_FORMS.items():
         if re.fullmatch(name, case.name):
             return message.endswith(reason)
-    if found := re.fullmatch(r"input '(.*)': (.*) (?:is not|are) supported", message):
-        (type,) = (value.type for value in graph.input if value.name == found[1])
+    if found := re.fullmatch(r"(?:in|out)put '(.*)': (.*) (?:is not|are) supported", message):
+        (type,) = (x.type for x in (*graph.input, *graph.output) if x.name == found[1])
         if found[2] == "only tensors":
             return not type.HasField("tensor_type")
         return type.tensor_type.elem_type == onnx.TensorProto.STRING
@@ -119,7 +119,7 @@ def test_node_cases_on_the_gpu(seed, gpu):
     [
         ("test_scan9_sum", "these operators are not supported: Scan (node 'y')"),
         ("test_scan9_sum", "Scan node 'y': the batched form of opset 8 is not supported"),
-        ("test_add", "these operators are not supported: LSTM (node 'sum')"),
+        ("test_add", "these operators are not supported: Unique (node 'sum')"),
         ("test_add", "input 'x': only tensors are supported"),
         ("test_add", "input 'x': the element type STRING is not supported"),
         ("test_det_2d", "Det node 'y': its tensors are too large for training"),

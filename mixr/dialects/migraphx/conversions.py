@@ -1,10 +1,13 @@
 """Elementwise ops that round to whole numbers, or change the element type."""
 
 from collections.abc import Sequence
+from typing import Self
 
+from xdsl.dialects.builtin import UnitAttr
 from xdsl.interfaces import HasCanonicalizationPatternsInterface
 from xdsl.ir import SSAValue
 from xdsl.irdl import irdl_op_definition, operand_def, opt_operand_def, traits_def
+from xdsl.parser import Parser
 from xdsl.pattern_rewriter import PatternRewriter, RewritePattern, op_type_rewrite_pattern
 
 from mixr.algebra.scalar import Apply, Scalar, apply, cast
@@ -53,6 +56,9 @@ from mixr.support.lazy_numpy import np
 
 TF32_SPACINGS = 2**13
 """The numbers of tf32 are this many times as far apart as those of f32."""
+
+ZERO_EXTEND = "zeroExtend"
+"""With this attribute, rocMLIR's convert reads an integer as unsigned. The reader makes it two converts."""
 
 
 class WholeNumberOp(UnaryOp):
@@ -126,6 +132,14 @@ class ConvertOp(UnaryOp, HasCanonicalizationPatternsInterface):
     @staticmethod
     def arrow() -> str:
         return "to"
+
+    @classmethod
+    def parse(cls, parser: Parser) -> Self:
+        extends_by_zeros = parser.parse_optional_keyword("zero_extend")
+        op = super().parse(parser)
+        if extends_by_zeros:
+            op.attributes[ZERO_EXTEND] = UnitAttr()
+        return op
 
     @classmethod
     def get_canonicalization_patterns(cls) -> tuple[RewritePattern, ...]:

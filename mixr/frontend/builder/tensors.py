@@ -304,6 +304,8 @@ class TensorBuilder:
         self.graph, self.assumptions = GraphBuilder(), assumptions or Assumptions()
         self.has_symbols = bool(self.assumptions.ranges)
         self.weights: dict[SSAValue, Array] = {}
+        self.draws = 0
+        """This counts the tensors of random numbers so far."""
 
     def argument(self, shape: Sequence[int], dtype: DType) -> Tensor:
         return Tensor(

@@ -15,6 +15,7 @@ from xdsl.utils.exceptions import DiagnosticException
 
 from mixr import plugins
 from mixr.dialects import functions, host, simt
+from mixr.dialects.migraphx.conversions import ZERO_EXTEND
 from mixr.dialects.references import seal_references
 from mixr.dialects.sealed import Symbol, peek
 from mixr.dialects.syntax import get_attr, location_of
@@ -26,6 +27,7 @@ from mixr.frontend.mlir.quoted import unquote_functions
 from mixr.frontend.mlir.text import normalize, read_text
 from mixr.frontend.mlir.unnamed import name_open_lengths
 from mixr.frontend.mlir.upgrade import upgrade
+from mixr.frontend.mlir.zero_extension import expand_zero_extensions
 from mixr.support import limits
 from mixr.support.errors import Error, report_resource_errors
 
@@ -59,6 +61,8 @@ def parse(
             name_open_lengths(module)
         if check(module, report):
             written.apply(module, keep_all_locations)
+            if ZERO_EXTEND in text or "zero_extend" in text:
+                expand_zero_extensions(module)
             seal_references(module)
     return module
 

@@ -2,15 +2,21 @@
 
 from mixr.frontend.onnx import (  # noqa: F401 - importing them registers their operators.
     activations,
+    contrib,
     control_flow,
     convolutions,
     elementwise,
     indexing,
     matmuls,
+    noise,
     pools,
     quantization,
+    recurrences,
     reductions,
+    sampling,
+    sequences,
     shapes,
+    signals,
     slices,
 )
 from mixr.frontend.onnx.importer import NeedsValues, import_model, import_with_value_callback

@@ -6,11 +6,12 @@ zero in f16, and a bias of 1.5 is 1 for integers.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from mixr.dtypes import f64, i64
 from mixr.frontend.builder.tensors import Tensor, widen_to_f32
 from mixr.frontend.onnx.nodes import Node, imports, rounds_each_step
+from mixr.support.errors import Error
 
 SELU_ALPHA, SELU_GAMMA = 1.6732631921768188, 1.0507010221481323
 
@@ -52,7 +53,7 @@ def _activation(node: Node) -> Tensor:
 imports("PRelu")(lambda node: (node[0] < 0).select(node[0] * node[1], node[0]))
 
 
-def _widen_unless_fused(node: Node) -> Tensor:
+def widen_unless_fused(node: Node) -> Tensor:
     """Return the input, widened to f32 only if the steps after it would each be rounded.
 
     A 16-bit type selects a chip's fast instructions, so it is worth keeping.
@@ -62,13 +63,13 @@ def _widen_unless_fused(node: Node) -> Tensor:
     return node[0]
 
 
-imports("Softplus")(lambda node: _softplus(_widen_unless_fused(node)).to(node[0].dtype))
+imports("Softplus")(lambda node: _softplus(widen_unless_fused(node)).to(node[0].dtype))
 
 
 @imports("Swish")
 def _swish(node: Node) -> Tensor:
     alpha = node.get("alpha", 1.0)
-    x = _widen_unless_fused(node) if alpha == 1 else widen_to_f32(node[0])
+    x = widen_unless_fused(node) if alpha == 1 else widen_to_f32(node[0])
     scaled = x if alpha == 1 else x * alpha
     return (x * scaled.op("sigmoid")).to(node[0].dtype)
 
@@ -87,3 +88,18 @@ def _shrink(node: Node) -> Tensor:
 
     shrunk = (wide < -threshold).select(add(bias), (wide > threshold).select(add(-bias), 0))
     return shrunk.to(x.dtype)
+
+
+def make_activation(
+    node: Node, name: str, settings: Mapping[str, float]
+) -> Callable[[Tensor], Tensor]:
+    """Return the activation that another operator names in an attribute, in any case of letters."""
+    alpha, beta = settings.get("alpha", 1.0), settings.get("beta", 0.0)
+    if name.lower() == "affine":
+        return lambda x: x * alpha + beta
+    if name.lower() == "scaledtanh":
+        return lambda x: (x * beta).op("tanh") * alpha
+    for op_type in *FORMULAS, "Clip", "Relu", "Sigmoid", "Softplus", "Tanh":
+        if op_type.lower() == name.lower():
+            return lambda x: node.import_as(op_type, [x], **settings)
+    raise Error(f"the activation '{name}' is not supported")

@@ -51,7 +51,7 @@ def _split_padding(totals: Sequence[int], mode: str) -> list[int]:
     return low_pads + [total - low for total, low in zip(totals, low_pads)]
 
 
-def _add_bias(y: Tensor, bias: Tensor | None) -> Tensor:
+def add_bias(y: Tensor, bias: Tensor | None) -> Tensor:
     if bias is None:
         return y
     bias = bias if bias.dtype is y.dtype else widen_to_f32(bias)
@@ -76,7 +76,7 @@ def convolution(
         dilation=windows.dilations,
         group=node.get("group", 1),
     )
-    return _add_bias(y, bias)
+    return add_bias(y, bias)
 
 
 @imports("Conv")
@@ -119,4 +119,4 @@ def _transposed_convolution(node: Node) -> Tensor:
     )
     if min(high_pads) < 0:
         y = y.op("pad", 0, pads=[0] * (x.rank + 2) + [max(-high, 0) for high in high_pads])
-    return _add_bias(y, node.optional(2)).to(x.dtype)
+    return add_bias(y, node.optional(2)).to(x.dtype)

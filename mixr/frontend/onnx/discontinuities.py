@@ -7,6 +7,7 @@ imported with no algebraic shortcut, and rounds only its result.
 from onnx import GraphProto, NodeProto, TensorProto
 
 from mixr.frontend.onnx.model import walk_nodes
+from mixr.frontend.onnx.nodes import CONTRIB
 
 DISCONTINUOUS = {
     "ArgMax", "ArgMin", "BitCast", "CastLike", "Ceil", "DynamicQuantizeLinear", "Equal", "Floor",
@@ -20,6 +21,8 @@ ENDS_PROPAGATION = {"Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul", "Shape"
 
 def _is_discontinuous(node: NodeProto) -> bool:
     """Return whether a node may be discontinuous. One with a function or a subgraph may be."""
+    if node.domain == CONTRIB:
+        return "Quantize" in node.op_type.replace("Dequantize", "") or node.op_type == "MoE"
     if node.domain not in ("", "ai.onnx") or any(a.HasField("g") for a in node.attribute):
         return True
     if node.op_type == "Cast":

@@ -5,10 +5,10 @@ import operator
 from collections.abc import Callable
 from functools import reduce
 
-from mixr.dtypes import DType, f32, f64, i1, i64
+from mixr.dtypes import DType, f32, f64, i64
 from mixr.frontend.builder.tensors import Tensor, widen_to_f32
 from mixr.frontend.onnx.model import dtype_for
-from mixr.frontend.onnx.nodes import IMPORTERS, Node, imports, require_constant, require_sizes
+from mixr.frontend.onnx.nodes import IMPORTERS, Node, imports, require_sizes
 from mixr.support.errors import Error
 
 SAME_NAMES = "Abs Neg Ceil Floor Exp Log Sqrt Tanh Erf Sigmoid Relu Sin Cos Atan Log1p Expm1"
@@ -195,16 +195,3 @@ def _clip(node: Node) -> Tensor:
         if (limit := node.optional(position) or node.get(name, default)) is not None:
             x = x.op(kind, limit)
     return x
-
-
-@imports("Dropout")
-def _dropout(node: Node) -> list[Tensor]:
-    training, ratio = node.optional(2), node.optional(1)
-    if (
-        training
-        and require_constant(training).any()
-        and (ratio is None or require_constant(ratio).any())
-    ):
-        raise Error("random dropout in training mode is not supported")
-    mask = node.builder.constant(1, i1 if node.opset >= 10 else node[0].dtype)
-    return [node[0], mask.broadcast(node[0].shape)]

@@ -30,6 +30,7 @@ from mixr.frontend.onnx.node_names import find_kept_nodes, name_of
 from mixr.frontend.onnx.nodes import IMPORTERS, Importer, Node, NotConstant
 from mixr.frontend.onnx.projections import merge_projections
 from mixr.frontend.onnx.refinement import OpenAxes
+from mixr.frontend.onnx.sequences import TAKE_CONTAINERS, Container
 from mixr.support import limits
 from mixr.support.errors import Error, OutOfMemory
 
@@ -80,7 +81,7 @@ def import_model(
     """
     try:
         _check_inlined_size(model)
-        _refuse_unsupported(model)
+        refuse_unsupported(model)
         axes = OpenAxes(shapes, ranges or {})
         try:
             return _refine_and_build(model, axes, values, find_kept_nodes(model, keep))
@@ -144,6 +145,9 @@ def _build_function(
     results = importer.import_graph(
         graph, [], _Scope(ChainMap(arguments | constants), model.opsets, {})
     )
+    for output, result in zip(graph.output, results):
+        if isinstance(result, Container):
+            raise Error(f"output '{output.name}': only tensors are supported")
 
     module = builder.graph.module("main_graph", [builder.value_of(tensor) for tensor in results])
     function = module.body.block.first_op
@@ -162,6 +166,17 @@ def _build_function(
 
 def _domain_of(node: NodeProto) -> str:
     return "" if node.domain == "ai.onnx" else node.domain
+
+
+def _key_of(node: NodeProto) -> str:
+    return f"{_domain_of(node)}.{node.op_type}".lstrip(".")
+
+
+def _find_importer(node: NodeProto) -> Importer | None:
+    """Return a node's importer. Outside the standard domain, a plug-in's op comes first."""
+    if (domain := _domain_of(node)) and find_onnx_op(domain, node.op_type):
+        return None
+    return IMPORTERS.get(_key_of(node)) if "." not in str(node.op_type) else None
 
 
 def _label_of(node: NodeProto) -> str:
@@ -202,7 +217,7 @@ def _check_inlined_size(model: Model) -> None:
     size(model.graph.node, 0)
 
 
-def _refuse_unsupported(model: Model) -> None:
+def refuse_unsupported(model: Model) -> None:
     """Raise one error that lists every unsupported operator, each with one of its nodes."""
     missing: dict[str, str] = {}
     bodies = [(model.graph.node, model.opsets)]
@@ -213,10 +228,10 @@ def _refuse_unsupported(model: Model) -> None:
         domain = _domain_of(node)
         if (node.domain, node.op_type, node.overload) in model.functions:
             continue
-        if domain or node.op_type not in IMPORTERS:
+        if not _find_importer(node):
             schema = _find_schema(node, opsets)
             if not _has_body(schema) and not find_onnx_op(domain, node.op_type):
-                missing.setdefault(f"{domain}.{node.op_type}".lstrip("."), _label_of(node))
+                missing.setdefault(_key_of(node), _label_of(node))
         elif opsets.get("", 0) < OLDEST_OPSET and any(
             a.name == "broadcast" for a in node.attribute
         ):
@@ -263,9 +278,12 @@ class _GraphImporter:
     def _look_up(self, name: str, scope: _Scope) -> Tensor:
         if name not in scope.values:
             raise Error(f"the value '{name}' is used before anything makes it")
-        if self.axes.replaced:
-            return self.builder.substitute(scope.values[name], self.axes.replaced)
-        return scope.values[name]
+        return self._refine(scope.values[name]) if self.axes.replaced else scope.values[name]
+
+    def _refine(self, x: Tensor) -> Tensor:
+        if isinstance(x, Container):
+            return Container.of(self.builder, x.items and map(self._refine, x.items))
+        return self.builder.substitute(x, self.axes.replaced)
 
     def _import_nodes(self, nodes: Sequence[NodeProto], scope: _Scope) -> None:
         limits.NESTING.check(scope.depth, "the model")
@@ -306,14 +324,24 @@ class _GraphImporter:
             op.location = location
             op = op.prev_op
 
-    def _explain_not_constant(self, tensor: Tensor, node: NodeProto, scope: _Scope) -> Exception:
-        """Return NeedsValues or NeedsStatic if that would make the tensor constant, and else an Error."""
+    def _find_sources(self, tensor: Tensor) -> set[SSAValue]:
         sources, stack = set[SSAValue](), [self.builder.value_of(tensor)]
         while stack:
             if (value := stack.pop()) not in sources:
                 sources.add(value)
                 if isinstance(value.owner, Operation):
                     stack += value.owner.operands
+        return sources
+
+    def _is_data(self, tensor: Tensor) -> bool:
+        if tensor.is_known or tensor.elements is not None:
+            return False
+        counts = (shaped(v).count for v in self._find_sources(tensor) if v in self.input_names)
+        return not all(sizes.is_at_most(n, MAX_SHAPE_INPUT_ELEMENTS) for n in counts)
+
+    def _explain_not_constant(self, tensor: Tensor, node: NodeProto, scope: _Scope) -> Exception:
+        """Return NeedsValues or NeedsStatic if that would make the tensor constant, and else an Error."""
+        sources = self._find_sources(tensor)
         inputs = {self.input_names[v]: v for v in sources if v in self.input_names}
         counts = {name: shaped(value).count for name, value in inputs.items()}
         large = [name for name, n in counts.items() if sizes.is_below(MAX_SHAPE_INPUT_ELEMENTS, n)]
@@ -340,7 +368,8 @@ class _GraphImporter:
         if function := self.model.functions.get((node.domain, node.op_type, node.overload)):
             defaults = {a.name: a for a in function.attribute_proto}
             return self._inline(function, inputs, defaults | attributes, scope, {})
-        if not _domain_of(node) and node.op_type in IMPORTERS:
+        _check_containers(node, inputs)
+        if importer := _find_importer(node):
             _check_attribute_types(attributes, _find_schema(node, scope.opsets))
             values = {name: self._read_attribute(a) for name, a in attributes.items()}
 
@@ -360,9 +389,10 @@ class _GraphImporter:
                 values,
                 node.output,
                 import_subgraph,
+                self._is_data,
                 self.feeds_discontinuity,
             )
-            results = scope.importers.get(node.op_type, IMPORTERS[node.op_type])(operator_node)
+            results = scope.importers.get(node.op_type, importer)(operator_node)
             return [results] if isinstance(results, Tensor) else results
         schema = _find_schema(node, scope.opsets)
         if not _has_body(schema) and (op_class := find_onnx_op(_domain_of(node), node.op_type)):
@@ -418,6 +448,12 @@ def _explain_refusal(error: Exception, node: NodeProto, scope: _Scope) -> Except
     if isinstance(error, NeedsStatic):
         return NeedsStatic(f"{_title_of(node)}: {error.message}", None, error.symbols)
     return Error(f"{_title_of(node)}: {reason}")
+
+
+def _check_containers(node: NodeProto, inputs: Sequence[Tensor | None]) -> None:
+    for position, x in enumerate(inputs):
+        if isinstance(x, Container) and node.op_type not in TAKE_CONTAINERS:
+            raise Error(f"its input {position} must be a tensor, and not a sequence or an optional")
 
 
 def _check_attribute_types(attributes: Mapping[str, AttributeProto], schema: Any) -> None:

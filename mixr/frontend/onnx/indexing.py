@@ -220,6 +220,21 @@ def _scatter_elements(node: Node) -> Tensor:
     return flat.reshape(*x.shape)
 
 
+@imports("TensorScatter")
+def _tensor_scatter(node: Node) -> Tensor:
+    cache, updates = node[0], node[1]
+    if (axis := cache.normalize_axis(node.get("axis", -2))) == 0:
+        raise Error("its axis is that of the batch")
+    node.get_shaped(1, "update", *cache.shape[:axis], None, *cache.shape[axis + 1 :])
+    is_circular = node.choose("mode", "linear", "circular") == "circular"
+    if not node.optional(2):
+        return _assign_slice(cache, [0] * (axis + 1), updates)
+    starts = node.get_shaped(2, "write indices", cache.shape[0]).to(i64)
+    positions = starts.reshape(starts.count, *[1] * (cache.rank - 1)) + updates.iota(axis)
+    positions = positions.op("fmod", cache.shape[axis]) if is_circular else positions
+    return _scatter(cache, positions, updates, axis, "none")
+
+
 @imports("OneHot")
 def _one_hot(node: Node) -> Tensor:
     indices, depth, values = node[0].to(i64), require_sizes(node[1].to(i64))[0], node[2]

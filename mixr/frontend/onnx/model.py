@@ -1,5 +1,7 @@
 """Read an ONNX model: its graph, its inputs, and its weights as arrays."""
 
+import copy
+import graphlib
 import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,8 +12,9 @@ from typing import Any
 
 import numpy as np
 import onnx
+from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
-from onnx import GraphProto, ModelProto, TensorProto, numpy_helper
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, numpy_helper
 
 from mixr.dtypes import DType, i1
 from mixr.frontend.builder.tensors import BY_NUMPY
@@ -69,7 +72,9 @@ class ModelInput:
 class Model:
     """A model holds its initializers as arrays, outside the graph, so no weight is held twice."""
 
-    def __init__(self, source: str | os.PathLike[str] | ModelProto):
+    def __init__(self, source: str | os.PathLike[str] | ModelProto | bytes):
+        if isinstance(source, bytes):
+            source = _parse_model(source)
         if isinstance(source, ModelProto):
             self.name = "<model>"
             proto, self._raw_data_ranges = source, {}
@@ -108,11 +113,24 @@ class Model:
             t.name: self.read_tensor(t, self._raw_data_ranges.get(t.name))
             for t in given.initializer
         }
-        self.graph = GraphProto(name=given.name, node=given.node, output=given.output)
+        self.graph = GraphProto(name=given.name, node=_sort_nodes(given.node), output=given.output)
         functions = ModelProto(functions=proto.functions).functions
         self.functions = {(f.domain, f.name, f.overload): f for f in functions}
         self.function_opsets = {key: opsets_of(f) for key, f in self.functions.items()}
         self.declared_inputs = list(GraphProto(input=given.input).input)
+        # Before IR version 4, every initializer had to be an input too.
+        named = (x.name for x in self.declared_inputs if proto.ir_version >= 4)
+        self.defaults = frozenset(named).intersection(self.weights)
+        """These inputs have an initializer, which a caller may override."""
+
+    def with_inputs(self, names: frozenset[str]) -> "Model":
+        """Return the model with some of its `defaults` as plain inputs."""
+        if not names:
+            return self
+        other = copy.copy(self)
+        other.weights = {name: x for name, x in self.weights.items() if name not in names}
+        vars(other).pop("inputs", None)
+        return other
 
     @cached_property
     def inputs(self) -> list[ModelInput]:
@@ -199,6 +217,13 @@ class Model:
             raise Error(f"cannot read its external data '{location}': {error.strerror}") from None
 
 
+def _parse_model(data: bytes) -> ModelProto:
+    try:
+        return ModelProto.FromString(data)
+    except DecodeError:
+        raise Error("these bytes are not a whole ONNX model", "<model>") from None
+
+
 def _bytes_of(tensor: TensorProto) -> int:
     try:
         dtype = dtype_for(tensor.data_type)
@@ -230,3 +255,18 @@ def walk_nodes(nodes: Any) -> Iterator[Any]:
         yield node
         for attribute in node.attribute:
             yield from walk_nodes(attribute.g.node)
+
+
+def _sort_nodes(nodes: Sequence[NodeProto]) -> Sequence[NodeProto]:
+    """Put each node after those that it reads. ONNX asks for that, but onnxruntime does not."""
+    makers = {name: i for i, node in reversed([*enumerate(nodes)]) for name in node.output if name}
+    sources = {
+        i: {makers[name] for inner in walk_nodes([node]) for name in inner.input if name in makers}
+        for i, node in enumerate(nodes)
+    }
+    if all(source < i for i in sources for source in sources[i]):
+        return nodes
+    try:
+        return [nodes[i] for i in graphlib.TopologicalSorter(sources).static_order()]
+    except graphlib.CycleError:
+        return nodes  # The importer names the first value that is missing.

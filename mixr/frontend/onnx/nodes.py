@@ -1,8 +1,8 @@
 """Each ONNX operator has an importer, which is registered here and is given a `Node`."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, cast
 
 import numpy as np
 from onnx import GraphProto
@@ -10,6 +10,7 @@ from onnx import GraphProto
 from mixr.dialects.migraphx.values import Array
 from mixr.dtypes import DType
 from mixr.frontend.builder.assumptions import Assumptions
+from mixr.frontend.builder.lengths import match_lengths
 from mixr.frontend.builder.size_folding import Condition, to_size
 from mixr.frontend.builder.tensors import Tensor, TensorBuilder, check_table_size
 from mixr.support import limits
@@ -62,6 +63,8 @@ class Node:
 
     The integer is how often it is still to be imported, so that too long a loop is refused early.
     """
+    is_data: Callable[[Tensor], bool]
+    """This tells whether a tensor depends on an input that is too large to compile for each value of."""
     feeds_discontinuity: bool
     """This is true if the last bit of a result can decide a comparison, a floor or the like."""
 
@@ -116,6 +119,35 @@ class Node:
         limits.LIST_ITEMS.check(tensor.count, f"its {name}")
         return tensor
 
+    def get_shaped(self, position: int, name: str, *shape: int | None) -> Tensor:
+        """Return an input that must have this shape, in which None stands for any length."""
+        x = self[position]
+        pairs = zip(x.shape, shape)
+        if x.rank != len(shape) or not all(n is None or match_lengths(m, n) for m, n in pairs):
+            wanted = ", ".join("?" if n is None else str(n) for n in shape)
+            raise Error(f"its {name} must have the shape ({wanted}), and not {x.shape}")
+        return x
+
+    def choose(self, name: str, *choices: str) -> str:
+        """Return an attribute that is one of some words. The first is its default."""
+        if (word := self.get(name, choices[0])) not in choices:
+            raise Error(f"its {name} must be one of {', '.join(choices)}, but is {word!r}")
+        return word
+
+    def count(self, name: str, default: int | None = None) -> int:
+        """Return an attribute that is a positive integer."""
+        number = self.require(name) if default is None else self.get(name, default)
+        if not isinstance(number, int) or number < 1:
+            raise Error(f"its {name} must be a positive integer, but is {number!r}")
+        return number
+
+    def import_as(self, op_type: str, inputs: Sequence[Tensor | None], **attributes: Any) -> Tensor:
+        """Import a step of this node as a standard operator with one result, at `opset` if given."""
+        opset = attributes.get("opset", self.opset)
+        step = replace(self, op_type=op_type, inputs=inputs, attributes=attributes, opset=opset)
+        result = IMPORTERS[op_type](step)
+        return result if isinstance(result, Tensor) else cast(Tensor, result[0])
+
     def has_output(self, output: int) -> bool:
         """Return whether the model asks for this optional output."""
         return output < len(self.outputs) and bool(self.outputs[output])
@@ -142,6 +174,8 @@ def find_accumulator_type(node: Node) -> DType | None:
 
 Importer = Callable[[Node], Tensor | Sequence[Tensor | None]]
 IMPORTERS: dict[str, Importer] = {}
+"""An operator outside the standard domain has its domain and a dot before its name."""
+CONTRIB = "com.microsoft"
 
 
 def imports(*op_types: str) -> Callable[[Importer], Importer]:
@@ -149,6 +183,39 @@ def imports(*op_types: str) -> Callable[[Importer], Importer]:
 
     def register(importer: Importer) -> Importer:
         IMPORTERS.update(dict.fromkeys(op_types, importer))
+        return importer
+
+    return register
+
+
+def imports_contrib(
+    *op_types: str,
+    inputs: int | None = None,
+    outputs: int | None = None,
+    attributes: str = "",
+    neutral: Mapping[str, object] = {},
+) -> Callable[[Importer], Importer]:
+    """Register an importer of `com.microsoft` that knows so many inputs, and these attributes.
+
+    Those operators gain features without a new version. So any other input or output is refused, and so
+    is any other attribute, unless it is 0 or has its `neutral` value.
+    """
+
+    def register(importer: Importer) -> Importer:
+        def check_and_import(node: Node) -> Tensor | Sequence[Tensor | None]:
+            for role, given, known in (
+                ("input", node.inputs, inputs),
+                ("output", node.outputs, outputs),
+            ):
+                for position in range(len(given) if known is None else known, len(given)):
+                    if given[position]:
+                        raise Error(f"its {role} {position} is not supported")
+            for name, value in node.attributes.items():
+                if name not in attributes.split() and value not in (0, neutral.get(name)):
+                    raise Error(f"its attribute {name}={value!r} is not supported")
+            return importer(node)
+
+        imports(*(f"{CONTRIB}.{op_type}" for op_type in op_types))(check_and_import)
         return importer
 
     return register

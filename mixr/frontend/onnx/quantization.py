@@ -30,7 +30,7 @@ def _read_scale_and_zero_point(node: Node) -> tuple[Tensor, Tensor | None]:
     return scale, _align_with_axis(zero_point, x, axis, block)
 
 
-def _round_to_quantized(
+def round_to_quantized(
     node: Node, quotient: Tensor, zero_point: Tensor | None, to: DType
 ) -> Tensor:
     """Round x / scale, add the zero point, and saturate to the quantized type."""
@@ -55,7 +55,7 @@ def _quantize(node: Node) -> Tensor:
         precision = f32
     # The explicit convert makes the quotient round as its type would, which decides near ties.
     quotient = (node[0].to(precision) / scale.to(precision)).op("convert", dtype=precision)
-    return _round_to_quantized(node, quotient, zero_point, to)
+    return round_to_quantized(node, quotient, zero_point, to)
 
 
 @imports("DequantizeLinear")
@@ -114,4 +114,4 @@ def _qlinear(node: Node) -> Tensor:
         total = _quantized_matmul(a, a_zero, b, b_zero)
     by_column = _align_if_vector(b_scale, total, 1 if node.op_type == "QLinearConv" else -1).to(f32)
     factor = _align_if_vector(a_scale, total, -2).to(f32) * by_column / scale.to(f32)
-    return _round_to_quantized(node, total.to(f32) * factor, zero_point, zero_point.dtype)
+    return round_to_quantized(node, total.to(f32) * factor, zero_point, zero_point.dtype)

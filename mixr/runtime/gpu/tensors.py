@@ -1,9 +1,7 @@
 """Find the memory of another library's GPU tensor, through DLPack or the CUDA array interface."""
 
-import ctypes
 import operator
 from contextlib import suppress
-from ctypes import POINTER, c_char_p, c_int32, c_int64, c_uint8, c_uint16, c_uint64, c_void_p
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
@@ -12,37 +10,12 @@ import numpy as np
 
 from mixr.algebra.index import packed_strides
 from mixr.runtime.arrays import describe, same_strides
+from mixr.runtime.dlpack import HOST, DLTensor
 from mixr.runtime.gpu.driver import Card
 from mixr.runtime.plan import TensorSpec
 from mixr.support.errors import Error
 
 ALIGNMENT = 16
-DLPACK_HOST = 1
-DLPACK_NAMES = {
-    0: "int{}",
-    1: "uint{}",
-    2: "float{}",
-    4: "bfloat{}",
-    6: "bool",
-    10: "float8_e4m3fn",
-    11: "float8_e4m3fnuz",
-    12: "float8_e5m2",
-    13: "float8_e5m2fnuz",
-    14: "float8_e8m0fnu",
-}
-
-
-class _DLTensor(ctypes.Structure):
-    _fields_ = (
-        ("data", c_void_p), ("device_type", c_int32), ("device", c_int32), ("ndim", c_int32),
-        ("code", c_uint8), ("bits", c_uint8), ("lanes", c_uint16),
-        ("shape", POINTER(c_int64)), ("strides", POINTER(c_int64)), ("byte_offset", c_uint64),
-    )  # fmt: skip
-
-
-_capsule_pointer = ctypes.PYFUNCTYPE(c_void_p, ctypes.py_object, c_char_p)(
-    ("PyCapsule_GetPointer", ctypes.pythonapi)
-)
 
 
 @dataclass(frozen=True)
@@ -61,12 +34,9 @@ def _inspect_tensor(given: Any, card: Card) -> _DeviceTensor | None:
         if given.__dlpack_device__()[0] not in card.driver.DLPACK_DEVICES:
             return None
         capsule = given.__dlpack__(stream=-1)  # -1 asks for no synchronisation.
-        t = _DLTensor.from_address(_capsule_pointer(capsule, b"dltensor"))
-        dtype = DLPACK_NAMES.get(t.code, f"DLPack type {t.code}").format(t.bits)
+        t = DLTensor.of(capsule)
         strides = tuple(t.strides[: t.ndim]) if t.strides else None
-        return _DeviceTensor(
-            (t.data or 0) + t.byte_offset, dtype, tuple(t.shape[: t.ndim]), strides, t.device
-        )
+        return _DeviceTensor(t.address, t.dtype_name, tuple(t.shape[: t.ndim]), strides, t.device)
     if (interface := getattr(given, "__cuda_array_interface__", None)) is None:
         return None
     dtype, steps = np.dtype(interface["typestr"]), interface.get("strides")
@@ -82,9 +52,9 @@ def read_device_shape(given: Any) -> tuple[int, ...] | None:
     with suppress(AttributeError, BufferError, LookupError, RuntimeError, TypeError):
         if hasattr(given, "__cuda_array_interface__"):
             return tuple(map(operator.index, given.__cuda_array_interface__["shape"]))
-        if given.__dlpack_device__()[0] != DLPACK_HOST:
+        if given.__dlpack_device__()[0] != HOST:
             capsule = given.__dlpack__(stream=-1)
-            tensor = _DLTensor.from_address(_capsule_pointer(capsule, b"dltensor"))
+            tensor = DLTensor.of(capsule)
             return tuple(tensor.shape[: tensor.ndim])
     return None
 

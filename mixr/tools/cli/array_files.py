@@ -34,8 +34,29 @@ def read_arrays(paths: Sequence[str], dtypes: Mapping[str, DType], role: str) ->
                 )
             # NumPy saves ml_dtypes's types as plain bytes.
             is_raw = array.dtype.kind == "V" and array.itemsize == dtypes[name].bytes
-            found[name] = array.view(dtypes[name].numpy) if is_raw else array, path
+            if is_raw:
+                array = array.view(dtypes[name].numpy)
+            elif role == "input":
+                array = _convert_input(array, dtypes[name], f"{path}: input '{name}'")
+            found[name] = array, path
     return found
+
+
+def _convert_input(array: Array, dtype: DType, label: str) -> Array:
+    """Convert an input if no value changes, or from float64 to a float that it does not overflow."""
+    if array.dtype == dtype.numpy or array.dtype.kind not in "biuf":
+        return array
+    with np.errstate(all="ignore"):
+        converted = array.astype(dtype.numpy)
+        back = converted.astype(array.dtype)
+        is_same = (
+            np.array_equal(back, array, equal_nan=True) and ((converted < 0) == (array < 0)).all()
+        )
+        is_rounded = array.dtype == np.float64 and dtype.is_float
+        if not is_same and not (is_rounded and (np.isfinite(back) == np.isfinite(array)).all()):
+            return array
+    note(f"{label} is {'converted' if is_same else 'rounded'} from {array.dtype} to {dtype.numpy}")
+    return converted
 
 
 def _read_numpy(path: str, position: int) -> dict[str, Array]:

@@ -17,6 +17,7 @@ from mixr.compiler import api as compiler
 from mixr.dialects import functions
 from mixr.distributed import dispatch
 from mixr.distributed.fleet import Fleet, Job, WorkerNode
+from mixr.frontend import formats
 from mixr.frontend.mlir.text import read_text
 from mixr.runtime import gpu, saved
 from mixr.support.errors import Error, escape_unprintable, note
@@ -140,7 +141,7 @@ def _resolve_target(name: str, nodes: Sequence[WorkerNode], given: Namespace) ->
 
 def _find_scheduled_target(file: str, text: tuple[str, str] | None, given: Namespace) -> list[str]:
     """Return the target of IR that is already scheduled, unless a flag names one."""
-    if given.targets != ["auto"] or compiler.is_model(file) or paths.is_saved_program(file):
+    if given.targets != ["auto"] or formats.is_model(file) or paths.is_saved_program(file):
         return []
     try:
         found = re.search(rf'{functions.TARGET} = "([\w-]+)"', (text or read_text(file))[0])

@@ -14,7 +14,7 @@ from mixr.backends import codegen
 from mixr.compiler import api as compiler
 from mixr.dialects import dims, functions, products, signature
 from mixr.dtypes import DType
-from mixr.frontend import mlir
+from mixr.frontend import formats, mlir
 from mixr.runtime import arrays
 from mixr.runtime.arrays import Array
 from mixr.runtime.program import Program, plan_of
@@ -125,7 +125,7 @@ def compile_tasks(given: Namespace, every_function: bool, runs: bool) -> Iterato
 
 
 def _compile_file(given: Namespace, every_function: bool, runs: bool) -> Iterator[Task]:
-    if given.function and (is_saved_program(given.file) or compiler.is_model(given.file)):
+    if given.function and (is_saved_program(given.file) or formats.is_model(given.file)):
         note(f"--function has no effect on {given.file}, which holds one function")
     if is_saved_program(given.file):
         yield _open_saved(given, runs)
@@ -139,7 +139,7 @@ def _compile_file(given: Namespace, every_function: bool, runs: bool) -> Iterato
         simulate = runs and needs_simulator(target, given.simulate)
         return CompileSettings(target, simulate, given.precision, passes, pin)
 
-    if compiler.is_model(given.file):
+    if formats.is_model(given.file):
         yield _compile_model(given, read_settings(target))
         return
     module = mlir.parse(*given.text) if given.text else mlir.read(given.file)

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from xdsl.dialects.builtin import FileLineColLoc, IntAttr, ModuleOp, StringAttr
 
 from mixr.dialects import dims, functions
-from mixr.frontend import mlir
+from mixr.frontend import formats, mlir
 from mixr.support.errors import Error
 from mixr.tools import printing
 from mixr.tools.command import Flags, command, parse_input_dim, print_error, write_output
@@ -140,7 +140,7 @@ def main(arguments: list[str]) -> int:
     ignored = UPSTREAM_PASSES.split()
     passes = [each for text in given.passes for each in parse_passes(text, ignored)]
     runner = printing.DumpingPassRunner(given, verifies_each=True)
-    is_model = given.input.lower().endswith(".onnx")
+    is_model = formats.is_model(given.input)
     text, name = _import_model(given) if is_model else mlir.read_text(given.input)
     outputs, errors = [], []
     for line, part in _split_input(text, given.split):

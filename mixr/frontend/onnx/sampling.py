@@ -1,0 +1,124 @@
+"""These importers read or write images at computed positions."""
+
+import math
+
+from mixr.algebra import sizes
+from mixr.dtypes import i64
+from mixr.frontend.builder import sampling
+from mixr.frontend.builder.lengths import match_lengths
+from mixr.frontend.builder.tensors import Tensor, widen_to_f32
+from mixr.frontend.onnx.convolutions import WindowGeometry, add_bias
+from mixr.frontend.onnx.nodes import Node, imports
+from mixr.support.errors import Error
+
+MAX_SAMPLED_AXES = 3
+
+
+def _check_images(x: Tensor) -> None:
+    if not 0 < x.rank - 2 <= MAX_SAMPLED_AXES or 0 in x.shape[2:]:
+        raise Error(f"it needs images of 1 to {MAX_SAMPLED_AXES} axes, but has the shape {x.shape}")
+
+
+@imports("GridSample")
+def _grid_sample(node: Node) -> Tensor:
+    _check_images(x := node[0])
+    grid = node.get_shaped(1, "grid", x.shape[0], *[None] * (x.rank - 2), x.rank - 2)
+    mode = node.choose("mode", "linear", "nearest", "cubic", "bilinear", "bicubic")
+    padding = node.choose("padding_mode", "zeros", "border", "reflection")
+    if not grid.dtype.is_float:
+        raise Error(f"its grid must be floats, but is {grid.dtype.numpy}")
+    aligns = bool(node.get("align_corners"))
+    return sampling.sample_grid(x, grid, mode.removeprefix("bi"), padding, aligns)
+
+
+@imports("RoiAlign")
+def _roi_align(node: Node) -> Tensor:
+    _check_images(x := node.get_shaped(0, "input", None, None, None, None))
+    boxes = widen_to_f32(node.get_shaped(1, "boxes", None, 4)) * node.get("spatial_scale", 1.0)
+    images = node.get_shaped(2, "batch indices", boxes.shape[0])
+    transform = node.choose("coordinate_transformation_mode", "half_pixel", "output_half_pixel")
+    is_centred = transform == "half_pixel" and node.opset >= 16
+    spans: list[sampling.Span] = []
+    for column, name in (1, "output_height"), (0, "output_width"):
+        start, end = (boxes.take_run(1, column + i, 1) - 0.5 * is_centred for i in (0, 2))
+        length, bins = (
+            end - start if is_centred else (end - start).op("max", 1),
+            node.count(name, 1),
+        )
+        spans.append(sampling.Span(start, length / bins, bins))
+    takes_maximum = node.choose("mode", "avg", "max") == "max"
+    if node.get("sampling_ratio"):
+        return sampling.pool_regions(x, images, spans, node.count("sampling_ratio"), takes_maximum)
+    if takes_maximum:
+        raise Error("the mode 'max' is supported only with a sampling_ratio")
+    return sampling.average_regions(x, images, spans)
+
+
+def _count_windows(geometry: WindowGeometry, sides: list[int]) -> list[int]:
+    ends = zip(sides, geometry.low_pads, geometry.high_pads, geometry.dilated_sizes)
+    rooms = (side + low + high - size for side, low, high, size in ends)
+    return [sizes.as_length(room // step + 1) for room, step in zip(rooms, geometry.strides)]
+
+
+@imports("DeformConv")
+def _deformable_convolution(node: Node) -> Tensor:
+    _check_images(x := node[0])
+    batch, channels, *sides = x.shape
+    groups, offset_groups = node.count("group", 1), node.count("offset_group", 1)
+    filters = node.get_shaped(1, "filter", None, channels // groups, *[None] * len(sides))
+    if channels % groups or channels % offset_groups or filters.shape[0] % groups:
+        raise Error("its channels and filters do not divide into its groups")
+    window = WindowGeometry.from_node(node, sides, filters.shape[2:])
+    taps, outputs = math.prod(filters.shape[2:]), _count_windows(window, sides)
+    offsets = node.get_shaped(2, "offsets", batch, offset_groups * taps * len(sides), *outputs)
+    offsets = offsets.reshape(batch, offset_groups, taps, len(sides), *outputs)
+    if mask := node.optional(4):
+        mask = node.get_shaped(4, "mask", batch, offset_groups * taps, *outputs)
+        mask = mask.reshape(batch, offset_groups, taps, *outputs)
+    steps = window.strides, window.dilations, window.low_pads
+    y = sampling.convolve_deformed(x, filters, offsets, mask, *steps)
+    return add_bias(y, node.optional(3)).to(x.dtype)
+
+
+@imports("Col2Im")
+def _columns_to_image(node: Node) -> Tensor:
+    """Each pixel gathers the taps that cover it, so that no scatter is needed."""
+    columns = node.get_shaped(0, "input", None, None, None)
+    sides, taps = (
+        [*map(sizes.as_length, node.get_sizes("image shape", 1))],
+        node.get_sizes("block", 2),
+    )
+    window = WindowGeometry.from_node(node, sides, taps)
+    if min(*taps, *window.dilations) < 1:
+        raise Error("its block and its dilations must be positive")
+    counts, rank = _count_windows(window, sides), len(sides)
+    batch, channels = columns.shape[0], columns.shape[1] // math.prod(taps)
+    if columns.shape[1] % math.prod(taps) or not match_lengths(columns.shape[2], math.prod(counts)):
+        raise Error(f"its input of shape {columns.shape} is not {counts} blocks of {taps}")
+    order = (2 + axis + i * rank for axis in range(rank) for i in range(2))
+    x = columns.reshape(batch, channels, *taps, *counts).transpose(0, 1, *order)
+    x = x.reshape(batch, channels, *(t * n for t, n in zip(taps, counts)))
+    for i in reversed(range(rank)):
+        stride, dilation = window.strides[i], window.dilations[i]
+        shape = sides[i], -(-taps[i] // stride) if dilation == 1 else taps[i]
+        pixel = node.builder.iota(shape, 0, i64) + window.low_pads[i]
+        tap = node.builder.iota(shape, 1, i64)
+        tap = tap * stride + pixel.op("fmod", stride) if dilation == 1 else tap
+        start = pixel - tap * dilation
+        block = start / stride
+        covers = (tap < taps[i]) & (start >= 0) & (block < counts[i]) & start.equals(block * stride)
+        terms = x.op("gather", covers.select(tap * counts[i] + block, 0), axis=2 + i)
+        x = covers.reshape(*shape, *[1] * (terms.rank - 4 - i)).select(terms, 0)
+    return x.reduce("sum", range(3, 3 + 2 * rank, 2), keep=False)
+
+
+@imports("MaxUnpool")
+def _max_unpool(node: Node) -> Tensor:
+    x, indices = node[0], node.get_shaped(1, "indices", *node[0].shape)
+    window = WindowGeometry.from_node(node, x.shape[2:], node.require("kernel_shape"))
+    ends = zip(x.shape[2:], window.strides, window.dilated_sizes, window.low_pads, window.high_pads)
+    sides = ((n - 1) * stride + size - low - high for n, stride, size, low, high in ends)
+    shape = [*map(sizes.as_length, node.get_sizes("output_shape", 2) or (*x.shape[:2], *sides))]
+    zeros = x.like(0).broadcast([math.prod(shape)])
+    flat = zeros.op("scatter_none", indices.reshape(x.count), x.reshape(x.count), axis=0)
+    return flat.reshape(*shape)

@@ -1,0 +1,123 @@
+"""These importers handle sequences whose length is known, and optionals. Neither reaches the IR."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from mixr.algebra import sizes
+from mixr.dtypes import i1, i64
+from mixr.frontend.builder.lengths import match_lengths
+from mixr.frontend.builder.tensors import Tensor, TensorBuilder, stack
+from mixr.frontend.onnx.nodes import Node, imports, require_constant, require_sizes
+from mixr.support import limits
+from mixr.support.errors import Error
+
+TAKE_CONTAINERS = {
+    "ConcatFromSequence", "Identity", "Loop", "Optional", "OptionalGetElement", "OptionalHasElement",
+    "SequenceAt", "SequenceErase", "SequenceInsert", "SequenceLength", "SequenceMap",
+}  # fmt: skip
+
+
+@dataclass(eq=False)
+class Container(Tensor):
+    """A sequence, or an empty optional, passes between nodes in the place of a tensor.
+
+    An optional that has an element is that element itself.
+    """
+
+    items: Sequence[Tensor] | None = None
+
+    @staticmethod
+    def of(builder: TensorBuilder, items: Iterable[Tensor] | None) -> "Container":
+        return Container(builder, i1, (), items=None if items is None else list(items))
+
+
+def _read_items(node: Node) -> list[Tensor]:
+    if not isinstance(first := node[0], Container) or first.items is None:
+        raise Error("its first input must be a sequence")
+    return list(first.items)
+
+
+def _read_position(node: Node, position: int, count: int, default: int, last: int) -> int:
+    given = node.optional(position)
+    index = int(require_constant(given).item()) if given else default
+    if not -count <= index <= last:
+        raise Error(f"the position {index} is out of range for a sequence of {count}")
+    return index + count if index < 0 else index
+
+
+imports("SequenceEmpty", "SequenceConstruct")(lambda node: Container.of(node.builder, node.tensors))
+imports("SequenceLength")(lambda node: node.builder.constant(len(_read_items(node)), i64))
+
+
+@imports("SequenceAt", "SequenceErase")
+def _take_item(node: Node) -> Tensor:
+    items = _read_items(node)
+    item = items.pop(_read_position(node, 1, len(items), -1, len(items) - 1))
+    return item if node.op_type == "SequenceAt" else Container.of(node.builder, items)
+
+
+@imports("SequenceInsert")
+def _insert_item(node: Node) -> Tensor:
+    items = _read_items(node)
+    items.insert(_read_position(node, 2, len(items), len(items), len(items)), node[1])
+    return Container.of(node.builder, items)
+
+
+@imports("SplitToSequence")
+def _split_to_sequence(node: Node) -> Tensor:
+    x, split = node[0], node.optional(1)
+    length = x.shape[axis := x.normalize_axis(node.get("axis", 0))]
+    if split and split.rank:
+        parts = require_sizes(split)
+    else:
+        (size,) = require_sizes(split) if split else [1]
+        if sizes.is_below(size, 1):
+            raise Error(f"it cannot split into parts of {size}")
+        limits.LIST_ITEMS.check(count := int((length + size - 1) // size), "its sequence")
+        parts = [sizes.minimum(size, length - i * size) for i in range(count)]
+    if any(sizes.is_below(n, 0) for n in parts) or not match_lengths(sum(parts), length):
+        raise Error(f"the parts {parts} do not add up to the length {length}")
+    items, start = list[Tensor](), 0
+    for part in parts:
+        items.append(x.take_run(axis, start, part))
+        start += part
+    if not split and not node.get("keepdims", 1):
+        items = [item.reshape(*x.shape[:axis], *x.shape[axis + 1 :]) for item in items]
+    return Container.of(node.builder, items)
+
+
+@imports("ConcatFromSequence")
+def _concat_from_sequence(node: Node) -> Tensor:
+    if not (items := _read_items(node)):
+        raise Error("its sequence is empty")
+    if node.get("new_axis"):
+        return stack(items, node.require("axis"))
+    return node.builder.op("concat", *items, axis=node.require("axis"))
+
+
+@imports("SequenceMap")
+def _sequence_map(node: Node) -> list[Tensor]:
+    count = len(_read_items(node))
+    columns = [x.items or () if isinstance(x, Container) else [x] * count for x in node.tensors]
+    if any(len(column) != count for column in columns):
+        raise Error("its sequences have different lengths")
+    body = node.require("body")
+    rows = [node.import_subgraph(body, row, count - i) for i, row in enumerate(zip(*columns))]
+    return [Container.of(node.builder, (row[i] for row in rows)) for i in range(len(body.output))]
+
+
+def _has_element(x: Tensor | None) -> bool:
+    return x is not None and not (isinstance(x, Container) and x.items is None)
+
+
+imports("Optional")(lambda node: node.optional(0) or Container.of(node.builder, None))
+imports("OptionalHasElement")(
+    lambda node: node.builder.constant(_has_element(node.optional(0)), i1)
+)
+
+
+@imports("OptionalGetElement")
+def _get_element(node: Node) -> Tensor:
+    if not _has_element(node[0]):
+        raise Error("its optional is empty")
+    return node[0]
