@@ -628,6 +628,21 @@ case(
     *OUT,
     channels_last=1,
 )
+case(
+    "quantized-embed",
+    "ms:QEmbedLayerNormalization",
+    IDS,
+    MASK,
+    levels(9, 32),
+    levels(8, 32),
+    levels(2, 32),
+    levels(32),
+    levels(32),
+    MASK,
+    *map(np.float32, scales(5)),
+    *levels(5),
+    outputs=(0, 1),
+)
 case("dequantize", "ms:DequantizeLinear", BYTES, *Q)
 
 # ---- Experts

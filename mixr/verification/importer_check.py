@@ -95,6 +95,12 @@ def _estimate_seconds(run: ReferenceRun, most: float) -> float:
     return seconds
 
 
+def _draws_noise(node: NodeProto, model: Model) -> bool:
+    if node.op_type == "Dropout" and any(node.input[2:]):
+        return bool(np.any(model.weights.get(node.input[2], True)))
+    return node.op_type.startswith("Random") or node.op_type in ("Bernoulli", "Multinomial")
+
+
 class _WrongNode(Exception):
     """This ends the check. The findings name the node."""
 
@@ -111,6 +117,9 @@ class _Comparison:
                 f"the onnx package cannot read the model: {_abbreviate(error)}"
             ) from None
         self.inputs = {name: OnnxValue.of(x, True) for name, x in self.evaluator.weights.items()}
+        for outer in self.evaluator.nodes:
+            if any(_draws_noise(node, model) for node in self.evaluator.list_inner(outer)):
+                raise CannotCheck(f"{title_of(outer)} draws random numbers")
         dtypes = {each.name: each.dtype.numpy for each in model.inputs}
         for name, array in zip(signature.input_names(run.function), run.arguments):
             self.inputs[name] = OnnxValue.of(array.view(dtypes.get(name, array.dtype)))

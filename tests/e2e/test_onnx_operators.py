@@ -1,6 +1,7 @@
 """ONNX's larger operators and those of `com.microsoft` match onnxruntime, and refuse bad nodes by name."""
 
 import random
+import re
 
 import numpy as np
 import onnx
@@ -29,6 +30,30 @@ def compare(outputs, expected, bound):
 def test_a_node_matches_onnxruntime(name, device):
     model, feeds = CASES[name].build()
     compare(device.compile(model).run(feeds).values(), peer(model, feeds), CASES[name].bound)
+
+
+def convert_floats(model, dtype):
+    for tensor in model.graph.initializer:
+        if (values := onnx.numpy_helper.to_array(tensor)).dtype == np.float32:
+            tensor.CopyFrom(onnx.numpy_helper.from_array(values.astype(dtype), tensor.name))
+    for value in model.graph.input:
+        if value.type.tensor_type.elem_type == onnx.TensorProto.FLOAT:
+            value.type.tensor_type.elem_type = onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+    return model
+
+
+@pytest.mark.quick(4)
+@pytest.mark.parametrize(
+    "name", [x for x in CASES if not re.search("quantize|-matmul$|^grid-[nc]", x)]
+)
+def test_a_node_in_f16_is_near_its_result_in_f32(name):
+    model, feeds = CASES[name].build()
+    halves = {k: x.astype(np.float16) if x.dtype == np.float32 else x for k, x in feeds.items()}
+    outputs = CPU.compile(convert_floats(CASES[name].build()[0], np.float16)).run(halves).values()
+    expected = peer(model, {k: x.astype(feeds[k].dtype) for k, x in halves.items()})
+    assert_near(
+        outputs, [x.astype(np.float16) if x.dtype == np.float32 else x for x in expected], 2e-3
+    )
 
 
 OPEN = [name for name, x in CASES.items() if any(getattr(i, "names", "") for i in x.inputs)]
@@ -98,13 +123,7 @@ def test_a_setting_that_mixr_lacks_is_never_ignored(name, change, message):
     "name", ["attention-flags", "heads-past", "grouped-prompt", "grouped-step", "grouped-sinks"]
 )
 def test_each_attention_reaches_the_attention_kernel(name, dtype):
-    model, _ = CASES[name].build()
-    for tensor in model.graph.initializer:
-        if (values := onnx.numpy_helper.to_array(tensor)).dtype == np.float32:
-            tensor.CopyFrom(onnx.numpy_helper.from_array(values.astype(dtype), tensor.name))
-    for value in model.graph.input:
-        if value.type.tensor_type.elem_type == onnx.TensorProto.FLOAT:
-            value.type.tensor_type.elem_type = onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+    model = convert_floats(CASES[name].build()[0], dtype)
     launches = mixr.compile(model, "sm_90a", simulate=True)._plan.launches
     assert sum(":attention:" in launch.config for launch in launches) == 1
 
@@ -214,6 +233,15 @@ def test_dropout_in_training_scales_what_it_keeps():
     model = net.model(*net.Dropout(net.input("x", (20000,)), 0.75, True, outputs=2))
     y, mask = CPU.compile(model)(np.ones(20000, np.float32))
     assert (y == 4 * mask).all() and mask.mean() == pytest.approx(0.25, abs=0.015)
+
+
+@pytest.mark.parametrize("op_type", ["RandomNormalLike", "Dropout"])
+def test_verify_does_not_compare_noise_with_that_of_onnx(op_type):
+    net, more = Net(), [0.5, True] * (op_type == "Dropout")
+    report = mixr.verify(
+        net.model(getattr(net, op_type)(net.input("x", (50,)), *more)), target="cpu"
+    )
+    assert report.passed and "draws random numbers" in str(report)
 
 
 # ---- Sequences and control flow

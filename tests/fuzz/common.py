@@ -5,6 +5,7 @@ from mixr.dialects import dims, functions
 from mixr.transforms import pipelines
 from mixr.transforms.graph.calls import isolate_function
 from mixr.verification.checks import run_checks
+from mixr.verification.outcomes import FAIL
 from mixr.verification.under_test import ProgramUnderTest
 from mixr.verification.user_tolerances import UserTolerances
 
@@ -61,6 +62,6 @@ def lower(function, random, weights=()):
     )
     if runs:
         found = run_checks(subject, subject.complete_inputs({}, 0, tried=True)[0], UserTolerances())
-        assert found.program_check.passed or found.overflow, "\n".join(
+        assert found.program_check.outcome != FAIL or found.overflow, "\n".join(
             [target, *found.format_lines()]
         )

@@ -9,6 +9,7 @@ import numpy as np
 import onnx
 from nets import Net, converted_bert
 from onnx import AttributeProto, TensorProto, helper
+from operator_cases import CASES
 
 from fuzz.common import FLOATS, WILD, damaged, integer, lower, shape
 from mixr.frontend.onnx import Model, import_with_value_callback
@@ -28,7 +29,7 @@ def models():
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         cases = collect_testcases()
-    found = [converted_bert(8, 8)]
+    found = [converted_bert(8, 8), *(case.build()[0] for case in CASES.values())]
     for case in sorted(cases, key=lambda case: case.name):
         graph, arrays = case.model.graph, case.data_sets[0][0]
         if len(graph.node) > 30 or any(node.op_type not in IMPORTERS for node in graph.node[:1]):

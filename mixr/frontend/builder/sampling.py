@@ -1,6 +1,5 @@
 """Read images at positions that come from data, as a warp, a crop or a deformed window does."""
 
-import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,12 +15,13 @@ FAR = float(1 << 29)
 """A coordinate is clamped to this distance, so that its taps and their reflections fit 32 bits."""
 
 
-class Tap(NamedTuple):
-    """A tap reads one position along one axis. It counts only where it is `inside`, if that is given."""
+class Taps(NamedTuple):
+    """A point's taps along one axis of an image lie on the last axis of these tensors."""
 
     position: Tensor
     weight: Tensor | None = None
     inside: Tensor | None = None
+    """If this is given, a tap counts only where it holds."""
 
 
 @dataclass(frozen=True)
@@ -41,26 +41,26 @@ class Pixels:
     def index_type(self) -> DType:
         return i32 if sizes.is_below(self.table.shape[0], int(FAR)) else i64
 
-    def read_terms(self, image: Tensor, taps: Sequence[Sequence[Tap]]) -> list[Tensor]:
-        """Return a weighted pixel for each combination of the axes' taps, with its channels last."""
-        terms: list[Tensor] = []
-        for corner in itertools.product(*taps):
-            row = image.to(self.index_type)
-            for side, tap in zip(self.sides, corner, strict=True):
-                row = row * side + tap.position.to(self.index_type)
-            term = widen_to_f32(self.table.op("gather", row, axis=0))
-            if weights := [tap.weight for tap in corner if tap.weight]:
-                term = term.to(weights[0].dtype) * _append_axis(
-                    math.prod(weights[1:], start=weights[0])
-                )
-            for inside in (tap.inside for tap in corner if tap.inside):
-                term = _append_axis(inside).select(term, 0)
-            terms.append(term)
+    def read_terms(self, image: Tensor, along: Sequence[Taps]) -> Tensor:
+        """Return weighted pixels, with the points' axes, then the taps of each side, then the channels."""
+        rank = len(self.sides)
+
+        def spread(x: Tensor, axis: int, *channels: int) -> Tensor:
+            taps = (x.shape[-1] if i == axis else 1 for i in range(rank))
+            return x.reshape(*x.shape[:-1], *taps, *channels)
+
+        row = spread(image, 0).to(self.index_type)
+        for axis, (side, taps) in enumerate(zip(self.sides, along, strict=True)):
+            row = row * side + spread(taps.position, axis).to(self.index_type)
+        terms = widen_to_f32(self.table.op("gather", row, axis=0))
+        if weights := [spread(x.weight, axis, 1) for axis, x in enumerate(along) if x.weight]:
+            terms = terms.to(weights[0].dtype) * math.prod(weights[1:], start=weights[0])
+        for axis, taps in enumerate(along):
+            terms = spread(taps.inside, axis, 1).select(terms, 0) if taps.inside else terms
         return terms
 
-    def interpolate(self, image: Tensor, taps: Sequence[Sequence[Tap]]) -> Tensor:
-        first, *others = self.read_terms(image, taps)
-        return sum(others, first)
+    def interpolate(self, image: Tensor, along: Sequence[Taps]) -> Tensor:
+        return self.read_terms(image, along).reduce("sum", range(-1 - len(along), -1), keep=False)
 
 
 def _append_axis(x: Tensor) -> Tensor:
@@ -71,46 +71,43 @@ def _to_index(position: Tensor) -> Tensor:
     return position.op("max", -FAR).op("min", FAR).to(i32)
 
 
-def list_taps(position: Tensor, mode: str) -> list[Tap]:
+def find_taps(point: Tensor, mode: str) -> Taps:
     """Return the taps of a "nearest", "linear" or "cubic" filter. They may lie outside the image."""
     if mode == "nearest":
-        return [Tap(_to_index(position.op("nearbyint")))]
-    floor = position.op("floor")
-    index, t = _to_index(floor), position - floor
+        return Taps(_to_index(point.op("nearbyint")))
+    floor = point.op("floor")
+    steps = point.builder.iota([2], 0) if mode == "linear" else point.builder.iota([4], 0) - 1
+    d = (point - floor - steps.to(point.dtype)).op("abs")
     if mode == "linear":
-        return [Tap(index, 1 - t), Tap(index + 1, t)]
-
-    def weigh_near(d: Tensor) -> Tensor:
-        return ((CUBIC_A + 2) * d - (CUBIC_A + 3)) * d * d + 1
-
-    def weigh_far(d: Tensor) -> Tensor:
-        return ((CUBIC_A * d - 5 * CUBIC_A) * d + 8 * CUBIC_A) * d - 4 * CUBIC_A
-
-    weights = weigh_far(t + 1), weigh_near(t), weigh_near(1 - t), weigh_far(2 - t)
-    return [Tap(index + (i - 1), weight) for i, weight in enumerate(weights)]
+        return Taps(_to_index(floor) + steps, 1 - d)
+    near = ((CUBIC_A + 2) * d - (CUBIC_A + 3)) * d * d + 1
+    far = ((CUBIC_A * d - 5 * CUBIC_A) * d + 8 * CUBIC_A) * d - 4 * CUBIC_A
+    return Taps(_to_index(floor) + steps, (d <= 1).select(near, far))
 
 
-def pad_tap(tap: Tap, side: int, padding: str, align_corners: bool = False) -> Tap:
-    """Bring a tap into an axis, by the padding "zeros", "border" or "reflection"."""
-    index = tap.position
+def pad_taps(taps: Taps, side: int, padding: str, align_corners: bool = False) -> Taps:
+    """Bring taps into an axis, by the padding "zeros", "border" or "reflection"."""
+    index = taps.position
     if padding == "reflection":
         # The mirrors stand on the outer pixels if the corners are aligned, and else beside them.
         gap, period = (0, sizes.maximum(2 * side - 2, 1)) if align_corners else (1, 2 * side)
         index = (index < 0).select(-gap - index, index).op("fmod", period)
-        return tap._replace(position=(index < side).select(index, index.like(period - gap) - index))
+        return taps._replace(
+            position=(index < side).select(index, index.like(period - gap) - index)
+        )
     clamped = index.op("max", 0).op("min", side - 1)
-    return Tap(clamped, tap.weight, clamped.equals(index) if padding == "zeros" else None)
+    return Taps(clamped, taps.weight, clamped.equals(index) if padding == "zeros" else None)
 
 
 def sample_grid(x: Tensor, grid: Tensor, mode: str, padding: str, align_corners: bool) -> Tensor:
     """Read images at a grid's points. Its last axis has their coordinates, from -1 to 1, x first."""
-    pixels, taps = Pixels.of(x), list[list[Tap]]()
+    pixels, taps = Pixels.of(x), list[Taps]()
     for axis, side in enumerate(pixels.sides):
         column = grid.take_run(grid.rank - 1, len(pixels.sides) - 1 - axis, 1)
-        shifted = widen_to_f32(column).reshape(*grid.shape[:-1]) + 1
+        shifted = widen_to_f32(column) + 1
         position = shifted / 2 * (side - 1) if align_corners else (shifted * side - 1) / 2
-        taps.append([pad_tap(t, side, padding, align_corners) for t in list_taps(position, mode)])
-    image = x.builder.iota(grid.shape[:-1], 0, pixels.index_type)
+        taps.append(pad_taps(find_taps(position, mode), side, padding, align_corners))
+    image = x.builder.iota(grid.shape, 0, pixels.index_type)
     return pixels.interpolate(image, taps).to(x.dtype).move_axis(-1, 1)
 
 
@@ -131,14 +128,14 @@ def convolve_deformed(
     (batch, channels, *sides), (count, depth, *window) = x.shape, filters.shape
     _, offset_groups, taps, rank, *outputs = offsets.shape
     pixels = Pixels.of(x.reshape(batch * offset_groups, channels // offset_groups, *sides))
-    shape, iota = (batch, offset_groups, taps, *outputs), x.builder.iota
-    along: list[list[Tap]] = []
+    shape, iota = (batch, offset_groups, taps, *outputs, 1), x.builder.iota
+    along: list[Taps] = []
     for axis, side in enumerate(sides):
         tap = (iota(shape, 2) / math.prod(window[axis + 1 :])).op("fmod", window[axis])
         usual = iota(shape, 3 + axis) * strides[axis] + tap * dilations[axis] - low_pads[axis]
         offset = widen_to_f32(offsets.take_run(3, axis, 1).reshape(*shape))
         position = usual.to(offset.dtype) + offset
-        along.append([pad_tap(each, side, "zeros") for each in list_taps(position, "linear")])
+        along.append(pad_taps(find_taps(position, "linear"), side, "zeros"))
     samples = pixels.interpolate(iota(shape, 0) * offset_groups + iota(shape, 1), along)
     if mask:
         samples *= _append_axis(widen_to_f32(mask))
@@ -174,11 +171,11 @@ class Span(NamedTuple):
         return self.start.reshape(self.start.count, 1, 1) + bins * self.spread_bin_size()
 
 
-def _list_region_taps(position: Tensor, side: int) -> list[Tap]:
+def _find_region_taps(position: Tensor, side: int) -> Taps:
     """A sample within a pixel of the image reads its border, and one beyond that is zero."""
     inside = (position >= -1) & (position <= side)
-    taps = list_taps(position.op("max", 0).op("min", side - 1), "linear")
-    return [pad_tap(tap, side, "border")._replace(inside=inside) for tap in taps]
+    taps = find_taps(position.op("max", 0).op("min", side - 1), "linear")
+    return pad_taps(taps, side, "border")._replace(inside=inside)
 
 
 def pool_regions(
@@ -188,16 +185,15 @@ def pool_regions(
 
     As ONNX defines it, the maximum is that of the weighted pixels, and not of the samples.
     """
-    pixels, taps = Pixels.of(x), list[list[Tap]]()
+    pixels, taps = Pixels.of(x), list[Taps]()
     for axis, (span, side) in enumerate(zip(spans, pixels.sides, strict=True)):
         numbers = x.builder.iota((1, 1, samples), 2).to(span.start.dtype)
-        shape = [images.count, 1, 1, 1, 1]
+        shape = [images.count, 1, 1, 1, 1, 1]
         shape[1 + axis], shape[3 + axis] = span.bins, samples
-        taps.append(_list_region_taps(span.place_samples(numbers, samples).reshape(*shape), side))
-    pooled, *others = pixels.read_terms(images.reshape(images.count, 1, 1, 1, 1), taps)
-    for term in others:
-        pooled = pooled.op("max", term) if takes_maximum else pooled + term
-    pooled = pooled.reduce("max" if takes_maximum else "mean", [3, 4], keep=False)
+        taps.append(_find_region_taps(span.place_samples(numbers, samples).reshape(*shape), side))
+    terms = pixels.read_terms(images.reshape(images.count, 1, 1, 1, 1, 1), taps)
+    pooled = terms.reduce("max" if takes_maximum else "sum", [3, 4, 5, 6], keep=False)
+    pooled = pooled if takes_maximum else pooled / samples**2
     return pooled.to(x.dtype).move_axis(-1, 1)
 
 

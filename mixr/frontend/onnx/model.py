@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import onnx
@@ -105,6 +105,9 @@ class Model:
             raise Error(
                 f"opset {self.opsets['']} is newer than {newest}, the last that the onnx package knows"
             )
+        for value in *given.input, *given.output:
+            if isinstance(name := cast(object, value.name), bytes):  # It is then not UTF-8.
+                name.decode()
         if given.sparse_initializer:
             raise Error("sparse initializers are not supported")
         sizes = (_bytes_of(t) for t in given.initializer)

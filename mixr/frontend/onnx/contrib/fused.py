@@ -34,7 +34,7 @@ def _skip_rms_norm(node: Node) -> list[Tensor]:
 
 
 @imports_contrib("EmbedLayerNormalization", inputs=9, attributes="epsilon mask_index_type")
-def _embed_layer_norm(node: Node) -> list[Tensor]:
+def embed_and_normalize(node: Node) -> list[Tensor]:
     ids, words, mask = node.get_shaped(0, "ids", None, None), node[2], node.optional(7)
     batch, tokens = ids.shape
     given = node.optional(8)

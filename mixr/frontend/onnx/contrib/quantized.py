@@ -1,11 +1,12 @@
 """These operators work on quantized weights, or on quantized activations."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 from mixr.dtypes import f32, i16, i32, i64
 from mixr.frontend.builder.products import matmul, multiply_quantized
 from mixr.frontend.builder.tensors import BYTE, Tensor, arange
-from mixr.frontend.onnx.contrib.fused import WINDOW_ATTRIBUTES
+from mixr.frontend.onnx.contrib.fused import WINDOW_ATTRIBUTES, embed_and_normalize
 from mixr.frontend.onnx.nodes import Node, imports_contrib
 from mixr.frontend.onnx.quantization import round_to_quantized
 from mixr.support.errors import Error
@@ -114,6 +115,16 @@ def _quantize(node: Node, y: Tensor, first: int, like: int = 0) -> Tensor:
     zero_point = node.optional(first + 1)
     quotient = y / node[first].to(f32).reshape()
     return round_to_quantized(node, quotient, zero_point and zero_point.reshape(), node[like].dtype)
+
+
+@imports_contrib("QEmbedLayerNormalization", inputs=18, attributes="epsilon")
+def _quantized_embedding(node: Node) -> list[Tensor]:
+    """Its five tables and vectors are followed by the mask, then their scales, then their zero points."""
+    tables = [
+        node.optional(2 + i) and _centre(node[2 + i], node[13 + i]).to(f32) * node[8 + i]
+        for i in range(5)
+    ]
+    return embed_and_normalize(replace(node, inputs=[*node.inputs[:2], *tables, node.optional(7)]))
 
 
 @imports_contrib("QGemm", inputs=9, attributes="alpha transA transB")
