@@ -586,7 +586,7 @@ for name in "Add", "Mul":
         *Q,
         levels(8),
         *OUT,
-        np.float32(0.07),
+        np.float32(0.0713),
         np.uint8(77),
     )
 for name, attributes in {
