@@ -48,7 +48,7 @@ def scales(*shape):
 
 
 _numbers = itertools.count()
-OPSETS = {"RoiAlign": 16, "TensorScatter": 24}
+OPSETS = {"AffineGrid": 20, "RoiAlign": 16, "TensorScatter": 24}
 
 
 @dataclass
@@ -109,6 +109,9 @@ case(
     Fed((1, 3, 2, 2), scale=2),
     padding_mode="reflection",
 )
+for size, corners in ([1, 3, 4, 5], 0), ([2, 1, 3, 2, 4], 1):
+    matrices = Fed((size[0], len(size) - 2, len(size) - 1))
+    case(f"affine-{corners}", "AffineGrid", matrices, np.int64(size), align_corners=corners)
 
 BOXES = given(
     [[1, 2, 20, 15], [-6, -3, 9, 40], [5, 5, 5.5, 5.2], [-90, -50, 300, 200], [9, 9, 3, 2]],
@@ -201,7 +204,7 @@ for (kind, gates), direction in itertools.product(
     n, state = 1 + (direction != "forward"), Fed((1 + (direction != "forward"), 3, 6), ".b")
     operands = [Fed((4, 3, 5), ".b"), weight(n, gates * 6, 5), weight(n, gates * 6, 6)]
     if n == 2:
-        operands += weight(n, 12 * gates), given([4, 1, 3], names="b"), state
+        operands += weight(n, 12 * gates), given([4, 0, 3], names="b"), state
         operands += [state, weight(n, 18)] * (kind == "LSTM")
     case(
         f"{kind}-{direction}",
@@ -411,6 +414,15 @@ case(
     unidirectional=1,
     outputs=(0, 1, 2),
 )
+case(
+    "heads-one-query",
+    "ms:MultiHeadAttention",
+    Fed((2, 1, 32), "b"),
+    PAST,
+    PAST,
+    num_heads=4,
+    unidirectional=1,
+)
 case("heads-cached", "ms:MultiHeadAttention", X, PAST, PAST, num_heads=4)
 case(
     "heads-hidden-row",
@@ -472,6 +484,7 @@ def grouped(name, batch, tokens, capacity, last, total, *more, is_packed=False, 
 
 
 grouped("prompt", 2, 5, 0, [4, 4], 5, *TABLES, do_rotary=1, is_packed=True)
+grouped("padded-prompt", 2, 5, 0, [4, 2], 5)
 grouped("step", 2, 1, 6, [6, 3], 7, *TABLES, do_rotary=1, rotary_interleaved=1)
 grouped("shared-cache", 2, 1, 12, [6, 3], 7, softcap=1.5, scale=0.5)
 grouped("window", 1, 3, 4, [6], 7, local_window_size=3)

@@ -55,6 +55,8 @@ def is_on_host(given: Any) -> bool:
 
 def view_host_tensor(given: Any) -> NDArray[Any]:
     """Return an array on a host tensor's memory, which keeps that tensor alive."""
+    if getattr(given, "is_neg", bool)():  # PyTorch exports such a view without its sign.
+        raise BufferError("it is a negated view; call resolve_neg() on it")
     tensor = DLTensor.of(capsule := given.__dlpack__())
     dtype, steps = (
         np.dtype(tensor.dtype_name),

@@ -107,6 +107,8 @@ def test_a_damaged_node_is_refused_by_name_or_imported(name):
         ("grouped-step", {"sliding_window_cache": 1}, "attribute sliding_window_cache=1 is not"),
         ("bits-groups", {"weight_prepacked": 1}, "attribute weight_prepacked=1 is not"),
         ("attention-past", {"past_present_share_buffer": 1}, "past_present_share_buffer=1 is not"),
+        ("heads", {"unidirectional": 1}, "it needs one query, or a new key for each"),
+        ("grouped-step", {"local_window_size": 0}, "local_window_size must be a positive"),
         ("grid-volume", {"mode": "area"}, "its mode must be one of linear, nearest, cubic"),
     ],
 )
@@ -327,3 +329,11 @@ def test_a_sequence_is_never_taken_for_a_tensor(nodes, message):
     text = f'<ir_version: 10, opset_import: ["" : 19]> g (float[3] x) => (float[3] y) {{ {nodes} }}'
     with pytest.raises(mixr.Error, match=message):
         CPU.compile(onnx.parser.parse_model(text))
+
+
+def test_a_loop_without_a_real_limit_is_not_unrolled_in_search_of_its_end():
+    """PyTorch writes the largest integer as the limit of a loop that has a break."""
+    model = parse("loop-that-ends-on-data")
+    model.graph.initializer[0].CopyFrom(onnx.numpy_helper.from_array(np.int64(2**63 - 1), "n"))
+    with pytest.raises(mixr.Error, match="depends on the data in 'x'"):
+        CPU.compile(model)

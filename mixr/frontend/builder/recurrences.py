@@ -70,7 +70,7 @@ def run_steps(
 ) -> tuple[Tensor, State]:
     """Return the hidden vectors of all steps, and the last state. `products` is (step, batch, gate).
 
-    Past its length, a sequence keeps its state and gives zeros.
+    Past its length, a sequence keeps its state and gives zeros. An empty one ends with a state of zeros.
     """
     count, outputs = products.shape[0], list[Tensor]()
     for t in reversed(range(count)) if is_reversed else range(count):
@@ -82,4 +82,6 @@ def run_steps(
             is_live = lengths.reshape(lengths.count, 1) > t
             state = tuple(is_live.select(new, old) for new, old in zip(after, state))
             outputs.append(is_live.select(after[0], 0))
+    if lengths:
+        state = tuple((lengths.reshape(lengths.count, 1) > 0).select(x, 0) for x in state)
     return stack(outputs[::-1] if is_reversed else outputs, 0), state

@@ -99,6 +99,18 @@ def pad_taps(taps: Taps, side: int, padding: str, align_corners: bool = False) -
     return Taps(clamped, taps.weight, clamped.equals(index) if padding == "zeros" else None)
 
 
+def make_affine_grid(matrices: Tensor, sides: Sequence[int], align_corners: bool) -> Tensor:
+    """Return the grid of an image's own points, each moved by its image's matrix."""
+    (batch, rank, _), wide = matrices.shape, widen_to_f32(matrices)
+    columns = [wide.take_run(2, i, 1).reshape(batch, *[1] * rank, rank) for i in range(rank + 1)]
+    grid = columns[-1]
+    for axis, side in enumerate(sides):
+        steps = wide.builder.iota((*sides, 1), axis).to(wide.dtype) * 2
+        point = (steps / sizes.maximum(side - 1, 1) if align_corners else (steps + 1) / side) - 1
+        grid += point * columns[rank - 1 - axis]
+    return grid.to(matrices.dtype)
+
+
 def sample_grid(x: Tensor, grid: Tensor, mode: str, padding: str, align_corners: bool) -> Tensor:
     """Read images at a grid's points. Its last axis has their coordinates, from -1 to 1, x first."""
     pixels, taps = Pixels.of(x), list[Taps]()

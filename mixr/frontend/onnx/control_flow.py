@@ -91,9 +91,10 @@ def _loop(node: Node) -> list[Tensor]:
 
     body, scan_outputs = node.require("body"), list[Sequence[Tensor]]()
     has_scans = any(node.outputs[len(state) :])
+    is_bounded = trip_count <= MAX_TRIP_COUNT and not has_scans
     for trip in range(trip_count):
         # A loop that may end on data takes all its trips, and keeps its state once it has ended.
-        may_end = has_condition and bool(limit) and not has_scans and node.is_data(condition)
+        may_end = has_condition and is_bounded and node.is_data(condition)
         if has_condition and not may_end and not require_constant(condition).any():
             break
         check_trip_count(trip + 1)

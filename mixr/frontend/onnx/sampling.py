@@ -31,6 +31,16 @@ def _grid_sample(node: Node) -> Tensor:
     return sampling.sample_grid(x, grid, mode.removeprefix("bi"), padding, aligns)
 
 
+@imports("AffineGrid")
+def _affine_grid(node: Node) -> Tensor:
+    """ONNX's function for it fails on a batch of 1."""
+    batch, _, *sides = map(sizes.as_length, node.get_sizes("size", 1))
+    if len(sides) not in (2, 3):
+        raise Error(f"its size must have 4 or 5 lengths, but has {2 + len(sides)}")
+    matrices = node.get_shaped(0, "matrices", batch, len(sides), len(sides) + 1)
+    return sampling.make_affine_grid(matrices, sides, bool(node.get("align_corners")))
+
+
 @imports("RoiAlign")
 def _roi_align(node: Node) -> Tensor:
     _check_images(x := node.get_shaped(0, "input", None, None, None, None))

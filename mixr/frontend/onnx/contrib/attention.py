@@ -56,7 +56,9 @@ def _attend_with_mask(
         if mask:
             filler = scores.like(node.get("mask_filter_value", -10000.0))
             scores += _find_visible(mask, scores).select(0, filler)
-        if node.get("unidirectional"):
+        if node.get("unidirectional") and (queries := scores.shape[2]) != 1:
+            if not match_lengths(past + queries, scores.shape[3]):
+                raise Error("it is unidirectional, so it needs one query, or a new key for each")
             scores = (scores.iota(3) <= scores.iota(2) + past).select(scores, -math.inf)
         return scores
 
@@ -145,7 +147,7 @@ def _rotary_embedding(node: Node) -> Tensor:
     )
     if positions.rank < 2:  # One position is that of the first token.
         positions = positions.to(i64).reshape(1, 1) + node.builder.iota((1, heads.shape[2]), 1, i64)
-    cos, sin = (table.take_run(1, 0, pairs) for table in (cos, node[3]))
+    cos, sin = (node.get_shaped(position, "tables", None, pairs) for position in (2, 3))
     rotated = _rotate_at(heads, positions, cos, sin, bool(node.get("interleaved")))
     return rotated if x.rank == 4 else merge_heads(rotated)
 
@@ -218,11 +220,12 @@ def _grouped_query_attention(node: Node) -> list[Tensor]:
                 scores.dtype
             )
         own, seen = positions.reshape(positions.shape[0], 1, tokens, 1), scores.iota(3)
-        # A row of padding sees itself, so that no row is wholly hidden.
-        is_visible = (seen <= last.reshape(batch, 1, 1, 1)) | seen.equals(own)
-        scores = is_visible.select(scores, -math.inf)
-        if (window := node.get("local_window_size", -1)) > 0:
-            scores = (seen > own - window).select(scores, -math.inf)
+        # A row of padding sees what the last token does, so that no row is wholly hidden.
+        end = last.op("max", 0).reshape(batch, 1, 1, 1)
+        scores = (seen <= end).select(scores, -math.inf)
+        if node.get("local_window_size", -1) != -1:
+            first = own.op("min", end) - node.count("local_window_size")
+            scores = (seen > first).select(scores, -math.inf)
         return (seen <= own).select(scores, -math.inf) if node.get("causal", 1) else scores
 
     sinks = node.optional(11) or (query.like(0) if node.get("smooth_softmax") == 1 else None)
