@@ -129,7 +129,7 @@ def test_what_is_not_a_module(command, folder):
     ],
 )
 def test_a_bad_command_line(line, message):
-    np.save("wide.npy", X.astype(np.float64))
+    np.save("wide.npy", X.astype(np.float64) * 1e300)
     assert message in refusal(f"{line} good.mlir")
 
 

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 import shutil
 from dataclasses import asdict, replace
 from functools import cache
@@ -184,7 +185,7 @@ def test_the_script_writes_a_chips_file_only_when_asked(folder, tmp_path, capsys
 
 def test_the_stored_fits_are_those_of_the_timings_that_they_name():
     entries = json.loads((costs.FOLDER / "sm_90a.json").read_text())["models"].values()
-    (name,) = {entry["source"].split()[-1].removesuffix(".") for entry in entries}
+    (name,) = {re.findall(r"\S+\.tsv", entry["source"])[0] for entry in entries}
     assert len(read_timings(time_schedules.FOLDER / name).rows) > 100
 
 
