@@ -21,8 +21,12 @@ def expect_sizes(values):
     """Give the values of the symbols in the calls that follow."""
     _values.clear()
     _values.update(values)
-    for size, cell in _limits.items():
-        cell.value = sizes.estimate(size, lambda name: _values.get(name, 0))
+    for size in _limits:
+        _update_limit(size)
+
+
+def _update_limit(size):
+    _limits[size].value = sizes.estimate(size, lambda name: _values.get(name, 0))
 
 
 class _CheckingPrinter(cpu.CpuPrinter):
@@ -30,7 +34,7 @@ class _CheckingPrinter(cpu.CpuPrinter):
         if not sizes.is_symbolic(size):
             return f"splat (i64 {size})"
         cell = _limits.setdefault(size, ctypes.c_int64())
-        expect_sizes(dict(_values))
+        _update_limit(size)  # Other threads emit other kernels, so only this cell is touched.
         limit = self.emit(f"load <1 x i64>, ptr inttoptr (i64 {ctypes.addressof(cell)} to ptr)")
         return self.emit(
             f"shufflevector <1 x i64> {limit}, <1 x i64> poison, <{lanes} x i32> zeroinitializer"

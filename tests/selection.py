@@ -67,13 +67,15 @@ def runs_on(item, names):
 
 
 def runs_by_default(item):
-    """Return whether a case runs without `--full`. Only simulated ones are left out."""
+    """Return whether a case runs without `--full`. One for a real device always does."""
     device = get_device(item)
-    if device is None or not device.simulate:
+    if device and not device.simulate:
         return True
     checksum = zlib.crc32(item.nodeid.replace(str(device), "").encode())
     if item.get_closest_marker("sampled") and checksum % 3 != 0:
         return False
+    if device is None:
+        return True
     choices = [*SECOND_CHIPS, *(None for _ in SECOND_CHIPS)]
     return device.target in ("sm_90a", choices[checksum % len(choices)])
 

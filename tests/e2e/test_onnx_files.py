@@ -198,7 +198,7 @@ def test_perf_and_verify_take_a_converted_bert(tmp_path, capsys):
     ]
     assert main.main(["perf", *flags, "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["functions"][0]["microseconds"] > 0
-    assert main.main(["verify", *flags]) == 0
+    assert main.main(["verify", *flags, "--dim", "unk__1=1:2"]) == 0
     assert main.main(["verify", flags[0], "--input-dim", "input_ids:0=2x256"]) == 0
 
 

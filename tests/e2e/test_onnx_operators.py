@@ -42,6 +42,7 @@ def convert_floats(model, dtype):
     return model
 
 
+@pytest.mark.sampled
 @pytest.mark.quick(4)
 @pytest.mark.parametrize(
     "name", [x for x in CASES if not re.search("quantize|-matmul$|^grid-[nc]", x)]
@@ -61,6 +62,7 @@ OPEN.remove("attention-starts")  # A mask of an open length is assumed to have o
 
 
 @pytest.mark.quick(6)
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", OPEN)
 def test_its_axes_stay_open(name, capsys):
     model, feeds = CASES[name].build(is_open=True)

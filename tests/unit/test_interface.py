@@ -45,10 +45,13 @@ def test_only_documented_names_are_public():
     manual = "".join(page.read_text() for page in ROOT.glob("docs/*.md"))
     assert sorted(mixr.__all__) == sorted(["Error", "Program", *SIGNATURES])
     assert [name for name in dir(mixr.Program) if name[0] != "_"] == MEMBERS.split()
-    assert (
-        mixr.onnx_backend.__all__
-        == ["is_compatible", "prepare", "run_model", "run_node", "supports_device"]
-    )
+    assert mixr.onnx_backend.__all__ == [
+        "is_compatible",
+        "prepare",
+        "run_model",
+        "run_node",
+        "supports_device",
+    ]
     assert all(f"mixr.{name}" in manual for name in mixr.__all__)
     assert all(f"program.{name}" in manual for name in MEMBERS.split())
 
