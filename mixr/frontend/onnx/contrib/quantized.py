@@ -1,6 +1,6 @@
 """These operators work on quantized weights, or on quantized activations."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from mixr.dtypes import f32, i16, i32, i64
@@ -118,7 +118,7 @@ def _quantize(node: Node, y: Tensor, first: int, like: int = 0) -> Tensor:
 
 
 @imports_contrib("QEmbedLayerNormalization", inputs=18, attributes="epsilon")
-def _quantized_embedding(node: Node) -> list[Tensor]:
+def _quantized_embedding(node: Node) -> Tensor | Sequence[Tensor | None]:
     """Its five tables and vectors are followed by the mask, then their scales, then their zero points."""
     tables = [
         node.optional(2 + i) and _centre(node[2 + i], node[13 + i]).to(f32) * node[8 + i]
