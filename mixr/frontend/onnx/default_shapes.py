@@ -80,16 +80,6 @@ def import_with_default_shapes(
     raise failures[0][1]
 
 
-def has_defaults(model: Model, shapes: Shapes) -> bool:
-    """Return whether the symbolic lengths are a decoder's, or follow by name from the given ones."""
-    if any(each.shape is None and each.name not in shapes for each in model.inputs):
-        return False
-    axes = _SymbolicAxes(model, shapes)
-    if axes.past_axes:
-        return True
-    return _propagate(axes.given, axes.named_constraints).keys() >= set(axes.names)
-
-
 class _SymbolicAxes:
     """This holds the symbolic axes of a model's inputs. An unnamed one is named after its input."""
 

@@ -4,12 +4,13 @@ import math
 from collections.abc import Sequence
 
 from mixr.algebra import sizes
-from mixr.dtypes import f32, i16, i32, i64
+from mixr.dtypes import f32, i32, i64
 from mixr.frontend.builder.attention import attend, merge_heads, rotate, split_heads
 from mixr.frontend.builder.lengths import match_lengths
 from mixr.frontend.builder.norms import divide_by_rms
 from mixr.frontend.builder.products import matmul
 from mixr.frontend.builder.tensors import Tensor, stack, widen_to_f32
+from mixr.frontend.onnx.contrib.quantized import centre
 from mixr.frontend.onnx.nodes import Node, imports_contrib, require_sizes
 from mixr.support.errors import Error
 
@@ -91,10 +92,7 @@ def _attention(node: Node) -> list[Tensor | None]:
 
 @imports_contrib("QAttention", inputs=9, attributes=MASKED_ATTRIBUTES)
 def _quantized_attention(node: Node) -> list[Tensor | None]:
-    x, weights = (
-        node[i].to(i16) - node[6 + i].to(i16) if node.optional(6 + i) else node[i].to(i16)
-        for i in range(2)
-    )
+    x, weights = centre(node[0], node.optional(6)), centre(node[1], node.optional(7))
     projected = matmul(x, weights, i32).to(f32) * (node[3].to(f32) * node[4].to(f32))
     projected = (projected + node[2].to(f32)).to(node[2].dtype)
     return _attend_to_projections(node, projected, node.optional(5), node.optional(8), None)

@@ -84,20 +84,20 @@ def _gather_block_quantized(node: Node) -> Tensor:
     return is_inside.select(levels * spread(node[2]), 0).to(node[2].dtype)
 
 
-def _centre(x: Tensor, zero_point: Tensor | None) -> Tensor:
+def centre(x: Tensor, zero_point: Tensor | None) -> Tensor:
     """Return integers less their zero point, of which there may be one for each column."""
     return x.to(i16) - zero_point.to(i16) if zero_point else x.to(i16)
 
 
 @imports_contrib("DynamicQuantizeMatMul", inputs=5)
 def _dynamic_quantize_matmul(node: Node) -> Tensor:
-    y = multiply_quantized(node[0], _centre(node[1], node.optional(3)), node[2])
+    y = multiply_quantized(node[0], centre(node[1], node.optional(3)), node[2])
     return y + node[4] if node.optional(4) else y
 
 
 @imports_contrib("MatMulIntegerToFloat", inputs=7)
 def _matmul_integer_to_float(node: Node) -> Tensor:
-    total = matmul(_centre(node[0], node.optional(4)), _centre(node[1], node.optional(5)), i32)
+    total = matmul(centre(node[0], node.optional(4)), centre(node[1], node.optional(5)), i32)
     y = total.to(f32) * (node[2].to(f32) * node[3].to(f32))
     return (y + node[6].to(f32) if node.optional(6) else y).to(node[2].dtype)
 
@@ -121,7 +121,7 @@ def _quantize(node: Node, y: Tensor, first: int, like: int = 0) -> Tensor:
 def _quantized_embedding(node: Node) -> Tensor | Sequence[Tensor | None]:
     """Its five tables and vectors are followed by the mask, then their scales, then their zero points."""
     tables = [
-        node.optional(2 + i) and _centre(node[2 + i], node[13 + i]).to(f32) * node[8 + i]
+        node.optional(2 + i) and centre(node[2 + i], node[13 + i]).to(f32) * node[8 + i]
         for i in range(5)
     ]
     return embed_and_normalize(replace(node, inputs=[*node.inputs[:2], *tables, node.optional(7)]))
@@ -133,7 +133,7 @@ def _quantized_gemm(node: Node) -> Tensor:
         node[i].transpose(1, 0) if node.get(key) else node[i]
         for i, key in ((0, "transA"), (3, "transB"))
     )
-    total = matmul(_centre(a, node.optional(2)), _centre(b, node.optional(5)), i32)
+    total = matmul(centre(a, node.optional(2)), centre(b, node.optional(5)), i32)
     total = total + node[6] if node.optional(6) else total
     y = total.to(f32) * (node[1] * node[4] * node.get("alpha", 1.0))
     return _quantize(node, y, 7) if node.optional(7) else y
