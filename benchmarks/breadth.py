@@ -19,6 +19,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import onnx
 import report
 import torch
 from breadth_layers import LAYERS
@@ -41,6 +42,12 @@ def put_filters_channels_last(module: torch.nn.Module) -> None:
             weight.data = weight.data.contiguous(memory_format=layouts[weight.dim()])
 
 
+def start_up(target: str) -> None:
+    """Compile and run a tiny model. As for `torch.compile`, a compiler's start-up is not counted."""
+    text = '<ir_version: 9, opset_import: ["": 19]> g (float[8] x) => (float[8] y) { y = Exp(x) }'
+    mixr.compile(onnx.parser.parse_model(text), target)(torch.ones(8).numpy())
+
+
 def prepare(flags: argparse.Namespace, name: str, folder: Path) -> Callable[[], Row]:
     """Compile and check a problem, and capture each contender. A compile lasts until its first result."""
     torch.set_num_threads(1)
@@ -55,6 +62,7 @@ def prepare(flags: argparse.Namespace, name: str, folder: Path) -> Callable[[], 
     inputs = [instance.inputs, *(instance.draw_inputs() for _ in range(sets - 1))]
     outputs = [instance.eager_result.new_full(instance.expected.shape, math.nan) for _ in inputs]
 
+    start_up(flags.target)
     start = time.perf_counter()
     program = mixr.compile(path, flags.target)
 

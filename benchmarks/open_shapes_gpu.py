@@ -17,7 +17,7 @@ from pathlib import Path
 
 import onnx
 import torch
-from breadth import put_filters_channels_last
+from breadth import put_filters_channels_last, start_up
 from breadth_models import MODELS as BREADTH_MODELS
 from timing import captured, race
 from torch import Tensor
@@ -251,6 +251,8 @@ ROLES = {
 def prepare(flags: argparse.Namespace, job: str, _: Path) -> Callable[[], Row]:
     torch.set_num_threads(1)
     role, *arguments = job.split(".")
+    if role in ("open", "static"):
+        start_up(flags.target)
     return ROLES[role](*arguments, flags)
 
 

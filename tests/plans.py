@@ -3,6 +3,7 @@
 from mixr import targets
 from mixr.algebra.index import num_points
 from mixr.algebra.kernel_spec import Attention, Contract
+from mixr.algebra.read_backs import find_read_backs
 from mixr.dialects import functions, kernel
 from mixr.dialects.kernel import spec as kernel_spec
 from mixr.frontend.onnx.importer import import_model
@@ -28,7 +29,10 @@ def spell_kinds(specs):
 
 
 def uses_only_tma(spec):
-    """Tell whether Hopper's default schedule of a product loads and stores everything by TMA."""
+    """Tell whether Hopper's default schedule of a product loads and stores everything by TMA.
+
+    Stores that read back the result are staged instead.
+    """
     if isinstance(spec, Contract):
         t = next(gemm_space.rank_tilings(spec, HOPPER))[0]
         operands, mma = (t.lhs, t.rhs), t.mma
@@ -37,7 +41,8 @@ def uses_only_tma(spec):
         t = next(attention_space.rank_tilings(spec, HOPPER))[0]
         operands, mma = (t.query, t.key, t.value), t.pv_mma
     stores = find_tma_stores(t.spec, mma, 64)
-    return all(x.tma_view for x in operands) and len(stores) == len(spec.stores)
+    staged = len(t.staged_stores) if find_read_backs(spec) else 0
+    return all(x.tma_view for x in operands) and len(stores) + staged == len(spec.stores)
 
 
 def import_and_fuse(proto):

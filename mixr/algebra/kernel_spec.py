@@ -420,10 +420,12 @@ def measure_step(offset: Expr, axis: Var) -> int:
 
 
 def list_read_buffers(spec: KernelSpec) -> list[Any]:
-    """Return the buffers that a kernel loads from, and the tables of its taps."""
+    """Return the buffers that a kernel needs filled: those that it loads, and the tables of its taps."""
     taps = spec.taps if isinstance(spec, Resample) else ()
     tables = (table for each in taps for table in (each.first, each.weights) if table is not None)
-    return [*dict.fromkeys([*(load.buffer for load in find_loads(spec.roots)), *tables])]
+    own = spec.stores[0].buffer if isinstance(spec, Contract) and spec.stores else None
+    loaded = (load.buffer for load in find_loads(spec.roots) if load.buffer is not own)
+    return [*dict.fromkeys([*loaded, *tables])]
 
 
 def find_main_load(value: Scalar) -> Load | None:

@@ -18,6 +18,9 @@ from mixr.support.progress import with_progress
 from mixr.support.workers import Worker
 from mixr.targets import Cpu, Gpu, Target, count_cores
 
+MAX_WORKERS = 8
+"""One thread that emits LLVM text keeps about so many processes busy."""
+
 
 @dataclass(frozen=True)
 class Kernel:
@@ -81,7 +84,7 @@ def compile_kernels(functions: Sequence[FuncOp], target: Target) -> list[Kernel]
     distinct = list(dict.fromkeys(functions))
     if len(distinct) <= 1:
         return list(map(compile_one, distinct)) * len(functions)
-    with ThreadPoolExecutor(min(count_cores(), 8)) as pool:
+    with ThreadPoolExecutor(min(count_cores(), MAX_WORKERS)) as pool:
         done = list(with_progress(pool.map(compile_one, distinct), len(distinct), "Compiling"))
     kernels = dict(zip(distinct, done))
     return [kernels[function] for function in functions]

@@ -1,6 +1,8 @@
 """Lower one function to a program, or find that program in the cache."""
 
-from collections.abc import Sequence
+import gc
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 
 from xdsl.dialects.builtin import ModuleOp, StringAttr
@@ -32,6 +34,7 @@ from mixr.transforms.harness import set_arch
 
 Compiled = StaticProgram | SymbolicProgram
 """One compile gives one of these, by whether its function has symbols."""
+RARE_COLLECTION = 50_000
 
 
 def apply_user_passes(
@@ -123,13 +126,27 @@ def compile_function(
         return make_program(found, None, resources)
 
     record_multiprocessors(function, target)
-    pipelines.run(pipelines.build_lowering_passes(target.name), module)
-    plan, nests = read_plan(function, weights)
-    kernels = (defer_kernels if simulate else compile_kernels)(nests, target)
+    with _collect_garbage_rarely():
+        pipelines.run(pipelines.build_lowering_passes(target.name), module)
+        plan, nests = read_plan(function, weights)
+        kernels = (defer_kernels if simulate else compile_kernels)(nests, target)
     made = Executable(target, plan, kernels, text, len(weights))
     if entry:
         cache.store(entry, made)
     return make_program(made, nests if simulate else None, resources)
+
+
+@contextmanager
+def _collect_garbage_rarely() -> Iterator[None]:
+    """Nearly all IR lives until the compile ends, so Python's collector would only take a tenth of it."""
+    before = gc.get_threshold()
+    if is_changed := 0 < before[0] < RARE_COLLECTION:
+        gc.set_threshold(RARE_COLLECTION)
+    try:
+        yield
+    finally:
+        if is_changed:
+            gc.set_threshold(*before)
 
 
 def _expand_plugin_ops(module: ModuleOp) -> str:

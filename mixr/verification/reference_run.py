@@ -191,7 +191,7 @@ class ReferenceRun:
         plan = plan_of(program)
         if plan.is_checked:
             return self.fusion_report.stored
-        if len(plan.launch_groups) < 2:
+        if len(plan.launch_groups) < 2 and all(x.space == "result" for x in plan.allocations):
             return ()
         return self.fusion_report.stored | self._find_values_of_other_buffers(plan)
 

@@ -29,9 +29,9 @@ def is_image(x):
 @pytest.mark.parametrize(
     "family, sizes, kinds",
     [
-        (families.rotary_attention, (2048, 32, 128), "ACMMM"),
+        (families.rotary_attention, (2048, 32, 128), "ACM"),
         (families.split_attention, (64, 197, 12, 64), "AC"),
-        (families.gated_unit, (4096, 1024), "CCM"),
+        (families.gated_unit, (4096, 1024), "CCC"),
         (families.dense_block, (32, 56, 32, 3), "C" * 8 + "MMM"),
         (families.residual_dense_block, (8, 128, 64), "CCCCC"),
         (families.inception, (32, 35, 64), "CCCCC"),

@@ -21,11 +21,14 @@ from mixr.algebra.samples import choose_samples, format_values
 from mixr.algebra.scalar import (
     Apply,
     At,
+    Input,
     Load,
     Reduce,
     Scalar,
+    find_loads,
     find_reductions,
     find_unsigned_maximum,
+    walk,
 )
 from mixr.dialects import arithmetic, dims, host
 from mixr.dialects.kernel.attributes import AxisAttr, IndexAttr, PredicateAttr
@@ -291,7 +294,7 @@ class RegionVerifier:
             raise VerifyException("stores nothing")
         by_buffer: dict[SSAValue, list[StoreOp]] = defaultdict(list)
         for op in self.stores:
-            if op.buffer in self.loaded:
+            if op.buffer in self.loaded and not self._is_read_back(op):
                 raise report(op, "writes to a buffer that the same kernel reads")
             by_buffer[op.buffer].append(op)
         for ops in by_buffer.values():
@@ -300,6 +303,21 @@ class RegionVerifier:
                 real = (replace(each, axes=drop_unit_axes(each.axes)) for each in bound)
                 if collision := find_collision(tuple(real)):
                     raise self._report_collision(ops, collision, where)
+
+    def _is_read_back(self, op: StoreOp) -> bool:
+        """Tell whether a store is a GEMM's first, and only later stores that use no sum read its buffer."""
+        first, *later = self.stores.values()
+        if "m" not in self.scope.groups or self.stores[op] is not first or first.combiner:
+            return False
+
+        def reads(root: Scalar) -> bool:
+            return any(load.buffer is first.buffer for load in find_loads([root]))
+
+        readers = [store for store in later if reads(store.value)]
+        if any(isinstance(x, Input) for x in walk(store.value for store in readers)):
+            raise report(op, "writes what a later store reads back, so that one cannot use %acc")
+        is_read_early = any(map(reads, [first.value, *self.yielded.values()]))
+        return not is_read_early and not any(store.combiner for store in readers)
 
     def _report_collision(self, ops: list[StoreOp], collision: Collision, where: str) -> Error:
         (earlier, first), (later, second) = collision.first, collision.second

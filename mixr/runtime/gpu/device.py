@@ -25,7 +25,7 @@ from mixr.targets import count_cores
 
 MAX_GRAPHS = 32
 MAX_SYMBOLIC_GRAPHS = 128
-MAX_LOADERS = 8
+MAX_LOADERS = 16
 POISON_CHUNK_BYTES = 1 << 26
 
 Step = tuple[Enqueue, list[int]]

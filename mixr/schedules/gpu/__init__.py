@@ -30,6 +30,7 @@ from mixr.schedules.common.space import Candidate
 from mixr.schedules.common.traits import has_little_reuse
 from mixr.schedules.gpu import attention, contract, map_reduce, resample, scan, scatter, topk
 from mixr.schedules.gpu.common.grid import fit_grid_to_launch
+from mixr.schedules.gpu.hopper import gemm as hopper_gemm
 from mixr.targets import Gpu
 
 
@@ -46,6 +47,11 @@ def list_unranked_candidates(spec: KernelSpec, gpu: Gpu) -> Iterator[Candidate]:
         yield from _fit_grids(map_reduce.list_reductions_as_written(spec, gpu), gpu)
     elif isinstance(spec, Contract):
         yield from _fit_grids(contract.list_basic_gemms(spec, gpu), gpu)
+
+
+def list_joined_candidates(spec: Contract, gpu: Gpu) -> Iterator[Candidate]:
+    """Yield the schedules whose epilogue makes the stores that read back. Only Hopper's GEMM has any."""
+    return _fit_grids(hopper_gemm.list_candidates(spec, gpu), gpu)
 
 
 def _fit_grids(found: Iterator[Candidate], gpu: Gpu) -> Iterator[Candidate]:

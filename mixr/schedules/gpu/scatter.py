@@ -207,10 +207,11 @@ class _SortedUpdates:
             return found.value
 
         end = count_leading(lambda other: target >= other)
+        # Outside the branch, the two searches wait for their loads together.
+        start = count_leading(lambda other: target > other) if self.spec.combiner else end
         last = (end - 1).max(0)
         with b.if_then(read_target(last).equals(target), [acc]):
             if self.spec.combiner:
-                start = count_leading(lambda other: target > other)
                 self._combine_range(evaluator, point, 0, start, end, acc)
             else:
                 acc.value = self._read_item(evaluator, point, 0, b.bind_variable(last, self.count))

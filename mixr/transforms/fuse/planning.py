@@ -11,7 +11,13 @@ from xdsl.ir import Operation, SSAValue
 
 from mixr.algebra import hints, scalar
 from mixr.algebra.index import ZERO, delinearize_onto, num_points
-from mixr.algebra.kernel_spec import ContractionSpec, KernelSpec, list_read_buffers
+from mixr.algebra.kernel_spec import (
+    Contract,
+    ContractionSpec,
+    KernelSpec,
+    MapReduce,
+    list_read_buffers,
+)
 from mixr.dialects import dims, functions
 from mixr.dialects import migraphx as mx
 from mixr.dialects.migraphx.base import is_negative
@@ -23,6 +29,7 @@ from mixr.transforms.fuse.buffers import Buffer, BufferWindow
 from mixr.transforms.fuse.contract import build_contract
 from mixr.transforms.fuse.costs import enlarge
 from mixr.transforms.fuse.elements import Elements, is_anchor
+from mixr.transforms.fuse.followers import join_follower, may_lead
 from mixr.transforms.fuse.graph import Anchor, Graph
 from mixr.transforms.fuse.map_reduce import build_map_reduce, find_repeated_sums
 from mixr.transforms.fuse.numerics import Numerics
@@ -125,7 +132,8 @@ def _plan_kernels(
         assert buffer.value is not None
         if all(stride != 0 or n == 1 for n, stride in zip(buffer.type.shape, buffer.type.strides)):
             graph.buffers.setdefault(buffer.value, buffer)
-    return _fuse_siblings(_sort_topologically(graph, _collect_kernels(graph, results)))
+    kernels = _join_followers(graph, _collect_kernels(graph, results))
+    return _fuse_siblings(_sort_topologically(graph, kernels))
 
 
 def _is_tuned_whole(kernel: PlannedKernel) -> bool:
@@ -240,6 +248,34 @@ def _collect_kernels(graph: Graph, results: list[Buffer]) -> list[PlannedKernel]
         kernels.append(PlannedKernel(final, (anchor.op, *anchor.absorbed), anchor.factors))
         kernels += [PlannedKernel(each, (), prepares=anchor.op) for each in anchor.earlier[::-1]]
     return kernels
+
+
+def _join_followers(graph: Graph, kernels: list[PlannedKernel]) -> list[PlannedKernel]:
+    """Give each dot the elementwise kernels that read its result, and otherwise only earlier values."""
+    leaders = {
+        kernel.spec.stores[0].buffer: number
+        for number, kernel in enumerate(kernels)
+        if isinstance(kernel.spec, Contract) and may_lead(kernel.spec)
+        if isinstance(kernel.sources[0], mx.DotOp) and not _is_tuned_whole(kernel)
+    }
+    kept = dict(enumerate(kernels))
+    for number, kernel in reversed(list(enumerate(kernels))):
+        is_pinned = any(functions.PERF_CONFIG in op.attributes for op in kernel.sources)
+        if not isinstance(kernel.spec, MapReduce) or is_pinned:
+            continue
+        reads = list_read_buffers(kernel.spec)
+        for result in (buffer for buffer in reads if buffer in leaders and buffer is buffer.whole):
+            leader, others = kept[leaders[result]], (x.value for x in reads if x is not result)
+            assert isinstance(leader.spec, Contract)
+            if any(
+                x in graph.position and not graph.precedes_anchor(x, result.value) for x in others
+            ):
+                continue
+            if spec := join_follower(leader.spec, kernel.spec):
+                sources = leader.sources + kept.pop(number).sources
+                kept[leaders[result]] = replace(leader, spec=spec, sources=sources)
+                break
+    return list(kept.values())
 
 
 def _sort_topologically(graph: Graph, kernels: list[PlannedKernel]) -> list[PlannedKernel]:

@@ -8,6 +8,7 @@ from xdsl.dialects.func import FuncOp
 from xdsl.ir import Operation, SSAValue
 
 from mixr.algebra.kernel_spec import KernelSpec, MapReduce, list_read_buffers
+from mixr.algebra.read_backs import find_read_backs
 from mixr.algebra.sizes import measure_magnitude
 from mixr.dialects import migraphx as mx
 from mixr.transforms import pipelines
@@ -78,11 +79,17 @@ class FusionReport:
     def stored(self) -> set[SSAValue]:
         """These values of the graph that was given, which has no calls, pass between kernels."""
         read = {buffer.value for group in self.groups for buffer in self.list_pieces_read(group)}
+        read |= {x.buffer.value for group in self.groups for x in find_read_backs(group.spec)}
         found: set[SSAValue] = set()
         for value in filter(None, read):
             value = skip_views(value)
             if value.owner in self._original and isinstance(value.owner, Operation):
                 found.update(self._original[value.owner].results)
+            elif isinstance(value.owner, Operation):  # A pass made it, in place of another value.
+                uses = (use for use in value.uses if use.operation in self._original)
+                found.update(
+                    skip_views(self._original[x.operation].operands[x.index]) for x in uses
+                )
         return found
 
     def explain_boundaries(self, group: FusedKernel, launches: Sequence[int]) -> Iterator[str]:
@@ -94,6 +101,8 @@ class FusionReport:
             if buffer.whole in self.results:
                 part = "" if buffer is buffer.whole else "a part of "
                 yield f"it is {part}result {self.results.index(buffer.whole)} of the function"
+            if any(load.buffer is buffer for load in find_read_backs(group.spec)):
+                yield "its later stores read it back, at other columns"
             for reader in self.groups[group.number + 1 :]:
                 number = launches[reader.number] + 1
                 if buffer in reader.reads:

@@ -16,11 +16,12 @@ from xdsl.pattern_rewriter import (
 )
 from xdsl.rewriter import Rewriter
 
-from mixr.algebra import sizes
+from mixr.algebra import hints, sizes
 from mixr.dialects import dims, functions
 from mixr.dialects import migraphx as mx
 from mixr.dialects.migraphx.base import has_fixed_strides
 from mixr.dialects.migraphx.views import ComposeReshapes, ComposeTransposes, DropIdentityViews
+from mixr.transforms.graph.gates import SplitGatedProducts
 
 MAX_PARTS = 64
 
@@ -80,12 +81,12 @@ class SimplifyViews(ModulePass):
             ComposeReshapes(),
             DropIdentityViews(),
         ]
-        patterns += [ConcatToRoll(), SplitWideConcats()]
+        patterns += [ConcatToRoll(), SplitWideConcats(), SplitGatedProducts()]
         for function in functions.graphs(op):
             dims.derive_requirements(function)
-            PatternRewriteWalker(GreedyRewritePatternApplier(patterns)).rewrite_region(
-                function.body
-            )
+            walker = PatternRewriteWalker(GreedyRewritePatternApplier(patterns))
+            with hints.expecting(dims.read_scenario(function)):
+                walker.rewrite_region(function.body)
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from mixr.algebra.kernel_spec import Contract, KernelSpec
 from mixr.algebra.phases import split_phases
+from mixr.algebra.read_backs import find_read_backs
 from mixr.schedules.common.traits import has_little_reuse
 from mixr.transforms.kernel.patterns import KernelPass, SpecPattern
 
@@ -21,8 +22,8 @@ class SmallGemmToReduce(SpecPattern):
     def rewrite_spec(self, spec: KernelSpec) -> KernelSpec:
         if not isinstance(spec, Contract) or not has_little_reuse(spec, self.tile):
             return spec
-        if any(store.combiner for store in spec.stores):
-            return spec  # Only a GEMM's epilogue can combine.
+        if any(store.combiner for store in spec.stores) or find_read_backs(spec):
+            return spec  # Only a GEMM's epilogue can combine, or read back.
         return spec.to_map_reduce()
 
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from xdsl.pattern_rewriter import PatternRewriter, RewritePattern, op_type_rewrite_pattern
 
 from mixr.algebra.kernel_spec import Attention, Contract, KernelSpec, MapReduce
+from mixr.algebra.read_backs import split_stages
 from mixr.dialects import kernel
 from mixr.dialects.kernel import spec as kernel_spec
 from mixr.support.errors import Error
@@ -24,7 +25,9 @@ def split_reductions(spec: KernelSpec, parts: int) -> list[KernelSpec]:
         case MapReduce():
             return [*split_map_reduce(spec, parts)]
         case Contract():
-            return split_k(spec, parts)
+            first, followers = split_stages(spec)
+            kernels = split_k(first, parts)
+            return [*kernels, *followers] if len(kernels) > 1 else [spec]
         case Attention():
             return split_kv(spec, parts)
         case _:

@@ -17,6 +17,7 @@ from mixr.algebra.kernel_spec import (
     Store,
     order_by_stride,
 )
+from mixr.algebra.read_backs import list_later_stores
 from mixr.dialects import kernel
 from mixr.dialects.kernel import spec as kernel_spec
 from mixr.transforms.loops.axis_names import choose_names
@@ -76,9 +77,13 @@ class LowerContract(LowerKernel[Contract]):
         for store in spec.stores:
             if store.combiner:
                 _fill_with_identity(store, store.combiner, nest)
-        with nest.loops(in_result_order(spec.batch + spec.m + spec.n, spec)):
+        axes, later = in_result_order(spec.batch + spec.m + spec.n, spec), list_later_stores(spec)
+        with nest.loops(axes):
             nest.define(spec.acc, nest.contract(spec.terms, "acc"))
-            nest.write(spec.stores)
+            nest.write([store for store in spec.stores if store not in later])
+        if later:
+            with nest.loops(axes):
+                nest.write(later)
 
 
 class LowerAttention(LowerKernel[Attention]):

@@ -9,10 +9,12 @@ from xdsl.ir import Operation
 
 from mixr import targets
 from mixr.algebra import hints
-from mixr.algebra.kernel_spec import KernelSpec, MapReduce
+from mixr.algebra.kernel_spec import Contract, KernelSpec, MapReduce
+from mixr.algebra.read_backs import find_read_backs
 from mixr.algebra.reductions import split_reduced_axes
 from mixr.dialects import host, kernel
 from mixr.dialects.functions import PERF_CONFIG
+from mixr.dialects.kernel import spec as kernel_spec
 from mixr.dialects.syntax import get_attr, location_of
 from mixr.schedules import cpu, gpu
 from mixr.schedules.common.space import (
@@ -24,7 +26,7 @@ from mixr.schedules.common.space import (
     parse_perf_configs,
 )
 from mixr.support.errors import Error, note
-from mixr.transforms.lower import splitting
+from mixr.transforms.lower import followers, splitting
 from mixr.transforms.lower.identity import KernelIdentity
 
 SCHEDULES_PER_SPLIT = 12
@@ -42,6 +44,8 @@ class Choice:
 
 def list_candidates(spec: KernelSpec, target: targets.Target) -> Iterator[Candidate]:
     """Yield every schedule of one launch that a target has for a kernel, the best by estimate first."""
+    if isinstance(spec, Contract) and find_read_backs(spec):
+        return followers.list_candidates(spec, target, list_candidates)
     if isinstance(spec, MapReduce):
         spec = split_reduced_axes(spec)
     if isinstance(target, targets.Gpu):
@@ -56,11 +60,13 @@ def _list_nameable(spec: KernelSpec, target: targets.Target) -> Iterator[Candida
     Some exist only for one count of multiprocessors. Those for the chip's usual count run on any card.
     """
     yield from list_candidates(spec, target)
+    first, later = followers.separate(spec)
     if isinstance(target, targets.Gpu):
-        yield from gpu.list_unranked_candidates(spec, target)
+        unranked = gpu.list_unranked_candidates(first, target)
     else:
         assert isinstance(target, targets.Cpu)
-        yield from cpu.list_unranked_candidates(spec, target)
+        unranked = cpu.list_unranked_candidates(first, target)
+    yield from followers.add_followers(unranked, later, target, list_candidates)
     if (usual := targets.GPUS.get(target.name, target)) != target:
         yield from _list_nameable(spec, usual)
 
@@ -89,8 +95,11 @@ def find_pins(function: FuncOp, target: targets.Target) -> dict[kernel.KernelOp,
             if not (matching := [op for op in among if op.kind == config.kind]):
                 kinds = " and ".join(sorted({op.kind for op in among})) or "no kernel"
                 message = f"perf_config is for {config.kind}, but this compiles to {kinds}"
-                # Earlier versions made each top-k, scan and scatter of map_reduce kernels.
-                is_outdated = any(isinstance(op, kernel.OrderedOp) for op in among)
+                # Earlier versions made these of map_reduce kernels, and what a GEMM reads back too.
+                is_outdated = any(
+                    isinstance(op, kernel.OrderedOp) or find_read_backs(kernel_spec.read(op))
+                    for op in among
+                )
                 if config.kind != "map_reduce" or not is_outdated:
                     raise Error(message, location_of(holder))
                 note(f"{message}, so it is ignored")

@@ -13,6 +13,7 @@ from mixr.algebra.convolution import find_conv_axes
 from mixr.algebra.hints import at_hints, hint
 from mixr.algebra.index import num_points
 from mixr.algebra.kernel_spec import Attention, Contract, KernelSpec, MapReduce
+from mixr.algebra.read_backs import split_stages
 from mixr.algebra.reductions import find_streamed_load
 from mixr.algebra.sizes import NeedsStatic
 from mixr.schedules import gpu as gpu_schedules
@@ -38,6 +39,7 @@ from mixr.targets.chips import KiB, MiB
 from mixr.targets.costs import load_costs
 from mixr.transforms.kernel.split import split_reductions
 from mixr.transforms.kernel.unfuse import can_unfuse, unfuse
+from mixr.transforms.lower import followers
 
 MIN_ROW = 256
 """A shorter row is never worth a further launch."""
@@ -75,7 +77,9 @@ def name_way(parts: int, unfused: int = 0) -> Knobs:
 def split(spec: KernelSpec, target: Target, way: Knobs) -> list[KernelSpec]:
     """Return the kernels that do a kernel's work in this way, or only one if it cannot be done."""
     if PARTS in way:
-        return split_reductions(_convert_small_gemm(spec, target), way[PARTS])
+        first, later = followers.separate(spec)
+        kernels = split_reductions(_convert_small_gemm(first, target), way[PARTS])
+        return [spec] if later and len(kernels) == 1 else [*kernels, *later]
     return unfuse(spec) if way and isinstance(target, Gpu) and can_unfuse(spec) else [spec]
 
 
@@ -89,6 +93,9 @@ def try_split(spec: KernelSpec, target: Target, way: Knobs) -> list[KernelSpec]:
 
 def choose_way(spec: KernelSpec, target: Target, default: Candidate) -> Knobs:
     """Return how an untuned kernel is split. `default` is its best schedule as one launch."""
+    spec, later = split_stages(spec)
+    if later and isinstance(target, Gpu):  # A split leaves their time as it is.
+        default = next(gpu_schedules.candidates(spec, target))
     parts = _choose_parts(spec, target, default)
     if isinstance(target, Gpu) and _may_gain_unfused(spec):
         costs = load_costs(ReductionCosts, target.name)
@@ -146,7 +153,7 @@ def may_split_again(step: KernelSpec, whole: KernelSpec) -> bool:
 
 
 def _list_parts_to_tune(spec: KernelSpec, target: Target) -> list[int]:
-    spec = _convert_small_gemm(spec, target)
+    spec = _convert_small_gemm(split_stages(spec)[0], target)
     if not isinstance(target, Gpu):
         best = _choose_cpu_parts(spec)
     elif isinstance(spec, Contract | Attention):

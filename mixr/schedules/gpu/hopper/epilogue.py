@@ -16,11 +16,13 @@ from mixr.algebra.index import (
     ZERO,
     Expr,
     num_points,
+    simplify_predicate,
 )
 from mixr.algebra.kernel_spec import Attention, Contract, Store
+from mixr.algebra.read_backs import find_read_backs
 from mixr.algebra.scalar import Load, Scalar
 from mixr.dialects.simt import SWIZZLE_BYTES
-from mixr.schedules.builder import Value, round_up
+from mixr.schedules.builder import RegisterAxis, Value, round_up
 from mixr.schedules.common.caches import cache_while_scheduling
 from mixr.schedules.common.evaluate import Point
 from mixr.schedules.gpu.common.layout import EPILOGUE_N, WARP_M, AccumulatorLayout
@@ -28,6 +30,7 @@ from mixr.schedules.gpu.common.lengths import is_within
 from mixr.schedules.gpu.common.mma import Mma
 from mixr.schedules.gpu.common.staged_stores import StagedStore, list_stageable_stores
 from mixr.schedules.gpu.common.tiles import TILE_ALIGNMENT, SharedTile, TileOrigin
+from mixr.schedules.gpu.hopper.read_backs import ReadBacks
 from mixr.schedules.gpu.hopper.wgmma import Wgmma
 from mixr.schedules.gpu.tma.tiled import TmaTiledView
 from mixr.schedules.gpu.tma.warp_specialization import WARPS_PER_GROUP, WarpSpecializedBlock
@@ -85,7 +88,8 @@ def count_epilogue_stage_bytes(
 def find_epilogue_loads(spec: Contract | Attention) -> Sequence[Load]:
     """Return the stores' loads whose addresses depend only on the result's position."""
     loads = scalar.find_loads(store.value for store in spec.stores)
-    return [load for load in loads if load.vars <= set(spec.axes)]
+    read_backs = find_read_backs(spec)
+    return [load for load in loads if load.vars <= set(spec.axes) and load not in read_backs]
 
 
 def count_load_registers(spec: Contract | Attention, loads: Sequence[Load], width: int) -> float:
@@ -109,10 +113,11 @@ class TmaEpilogue:
         epilogue_n: int,
         stages: int,
         staged_stores: Sequence[StagedStore] = (),
+        read_backs: ReadBacks | None = None,
     ):
         self.block, self.spec, self.mma, self.stages = block, spec, mma, stages
         self.tma_stores = find_tma_stores(spec, mma, epilogue_n)
-        self.staged_stores = staged_stores
+        self.staged_stores, self.read_backs = staged_stores, read_backs
         by_panel = [*dict(self.tma_stores), *(staged.store for staged in self.staged_stores)]
         self.direct_stores = [store for store in spec.stores if store not in by_panel]
         self.tensor_maps = [view.make_tensor_map(block, WARP_M) for _, view in self.tma_stores]
@@ -178,26 +183,37 @@ class TmaEpilogue:
                 whole = {spec.acc: acc, **(preloaded or {})}
                 given = {x: layout.slice_columns(y, start, EPILOGUE_N) for x, y in whole.items()}
                 given |= {**(per_row or {}), **residuals}
+                point = rows.along(spec.n, n + panel.column)
+                corner = TileOrigin(origin.point, origin.m + layout.warp_row * WARP_M, n)
+                if self.read_backs:
+                    in_tile = rows.along(spec.n, origin.n + layout.column)
+                    stored = block.evaluator.evaluate(spec.stores[0].value, in_tile, whole)
+                    given |= self.read_backs.read(layout, stored, start, point, given)
                 if self.direct_stores:
                     self._store_directly(panel, layout.width - start, rows, n, given)
-                point = rows.along(spec.n, n + panel.column)
                 for staged in self.staged_stores:
-                    value = block.evaluator.evaluate(staged.store.value, point, given)
-                    corner = TileOrigin(origin.point, origin.m + layout.warp_row * WARP_M, n)
-                    width = min(EPILOGUE_N, layout.width - start)
-                    tile = self._stage_panel(panel, value.broadcast(panel.axes), width)
-                    staged.write(block, tile, corner, width)
+                    with self._skip_if_absent(staged.store, rows, n):
+                        value = block.evaluator.evaluate(staged.store.value, point, given)
+                        width = min(EPILOGUE_N, layout.width - start)
+                        tile = self._stage_panel(panel, value.broadcast(panel.axes), width)
+                        staged.write(block, tile, corner, width)
                 for (store, view), tensor_map in zip(self.tma_stores, self.tensor_maps):
-                    value = block.evaluator.evaluate(store.value, point, given).broadcast(
-                        panel.axes
+                    value = block.evaluator.evaluate(store.value, point, given)
+                    coordinates = view.find_coordinates(rows, corner.m, n)
+                    self._store_by_tma(
+                        panel, value.broadcast(panel.axes), issued, tensor_map, coordinates
                     )
-                    coordinates = view.find_coordinates(
-                        rows, origin.m + layout.warp_row * WARP_M, n
-                    )
-                    self._store_by_tma(panel, value, issued, tensor_map, coordinates)
                     issued += 1
                 if read_residuals and not self.tma_stores:  # A TMA store has this fence already.
                     block.fence_warp()
+
+    def _skip_if_absent(self, store: Store, rows: Point, n: Expr) -> AbstractContextManager[None]:
+        """Branch around a store in a panel that has none of its columns. That holds for a whole warp."""
+        b, column = self.block.b, RegisterAxis("column", EPILOGUE_N)
+        along_n = (check for check in store.predicate if check.index.vars <= set(self.spec.n))
+        checks = simplify_predicate(along_n, rows.along(self.spec.n, n + column.expr).at)
+        uniform = tuple(check for check in checks if column not in check.index.vars)
+        return b.if_then(b.test_predicate(uniform)) if uniform else nullcontext()
 
     def _store_directly(
         self, panel: AccumulatorLayout, columns_left: int, rows: Point, n: Expr, given: Values

@@ -33,6 +33,7 @@ from mixr.schedules.gpu.hopper.gemm_space import list_basic_tilings, rank_tiling
 from mixr.schedules.gpu.hopper.gemm_tiling import HopperGemmTiling
 from mixr.schedules.gpu.hopper.main_loops import repeat_along_m, run_main_loop, run_patch_main_loop
 from mixr.schedules.gpu.hopper.patches import PatchLoader
+from mixr.schedules.gpu.hopper.read_backs import ReadBacks
 from mixr.schedules.gpu.hopper.residuals import ResidualLoader
 from mixr.schedules.gpu.hopper.split_k import SplitKReduction
 from mixr.schedules.gpu.hopper.wgmma import Wgmma
@@ -89,8 +90,10 @@ class _GemmKernel:
         self.resident_rhs = TileLoader(block, [t.rhs], t.k_steps) if t.rhs_is_resident else None
         self.patch_loader = PatchLoader(block, t.lhs, t.patch, t.patch_stages) if t.patch else None
         self.split_k = SplitKReduction(block, t.spec, t.valid_rows, t.block_n, t.epilogue_n)
+        sources = t.read_back_sources
+        read_backs = ReadBacks(block, t.spec, sources, t.m_repeats) if sources else None
         self.epilogue = TmaEpilogue(
-            block, t.spec, t.mma, t.epilogue_n, t.epilogue_stages, t.staged_stores
+            block, t.spec, t.mma, t.epilogue_n, t.epilogue_stages, t.staged_stores, read_backs
         )
         self.residuals = None
         if t.residual_stages:

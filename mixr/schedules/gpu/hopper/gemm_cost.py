@@ -15,8 +15,11 @@ from mixr.algebra import sizes, work
 from mixr.algebra.hints import at_hints, hint
 from mixr.algebra.index import num_points
 from mixr.algebra.kernel_spec import Contract
+from mixr.algebra.read_backs import find_read_backs, list_later_stores
+from mixr.algebra.scalar import Scalar, substitute
 from mixr.dialects.simt import SWIZZLE_BYTES
 from mixr.dialects.syntax import length_of
+from mixr.schedules.common.caches import cache_while_scheduling
 from mixr.schedules.gpu.common.estimates import measure_element, smooth_max
 from mixr.schedules.gpu.common.lengths import count_typical
 from mixr.schedules.gpu.common.operands import TiledOperand
@@ -159,7 +162,7 @@ class GemmEstimator:
         return steady_state + costs.ramp_steps * step + _estimate_setup(t, costs)
 
     def _estimate_epilogue(self, t: HopperGemmTiling, costs: HopperGemmCosts) -> float:
-        values = tuple(store.value for store in t.spec.stores)
+        values = _list_epilogue_values(t.spec)
         element = measure_element(values, t.spec.m, t.spec.n, held=2)
         column = costs.store_per_column + costs.math_function_per_column * element.functions
         if not t.residual_stages and not t.preloads_epilogue:
@@ -175,6 +178,14 @@ class GemmEstimator:
         if not t.ping_pong:  # Cooperative consumers run their epilogues at once, and contend.
             cycles *= math.sqrt(t.consumers / 2)
         return cycles
+
+
+@cache_while_scheduling
+def _list_epilogue_values(spec: Contract) -> tuple[Scalar, ...]:
+    """Return what a panel computes. It has one of the stores that read back, and those loads are free."""
+    later = list_later_stores(spec)
+    free = dict[Scalar, Scalar].fromkeys(find_read_backs(spec), spec.stores[0].value)
+    return tuple(substitute(x.value, {}, free) for x in spec.stores if x not in later[1:])
 
 
 def _estimate_setup(t: HopperGemmTiling, costs: HopperGemmCosts) -> float:

@@ -25,6 +25,7 @@ from mixr.schedules.gpu.hopper.epilogue import (
     find_staged_stores,
 )
 from mixr.schedules.gpu.hopper.patches import ImagePatch
+from mixr.schedules.gpu.hopper.read_backs import Sources, find_source_registers, reads_back
 from mixr.schedules.gpu.hopper.residuals import find_residuals
 from mixr.schedules.gpu.hopper.split_k import (
     choose_slice_width,
@@ -232,6 +233,17 @@ class HopperGemmTiling:
     def staged_stores(self) -> list[StagedStore]:
         return [] if self.is_basic else find_staged_stores(self.spec, self.mma, self.epilogue_n)
 
+    @cached_property
+    def read_back_sources(self) -> Sources | None:
+        """This says which registers the later stores read back. It is None if a thread lacks some."""
+        if not reads_back(self.spec):
+            return {}
+        if self.split_k > 1 or not isinstance(self.mma, Wgmma) or self.block_n % EPILOGUE_N:
+            return None
+        if self.m_repeats * self.block_n > (128 if self.consumers == 3 else 256):
+            return None  # The later stores and their tables would spill.
+        return find_source_registers(self.spec, self.block_n, self.shifts_last_tile(self.rhs))
+
     @property
     def preloads_epilogue(self) -> bool:
         """If this holds, a block with one small tile makes its epilogue's loads before its main loop."""
@@ -319,6 +331,8 @@ class HopperGemmTiling:
 
     @property
     def fits(self) -> bool:
+        if self.read_back_sources is None:
+            return False
         if self.split_k > 1:
             partial_bytes = count_partial_bytes(
                 self.spec.accumulator, self.valid_rows, self.block_n, self.epilogue_n
