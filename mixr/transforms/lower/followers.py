@@ -4,12 +4,15 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
+from mixr.algebra.hints import at_hints
 from mixr.algebra.kernel_spec import Contract, KernelSpec, MapReduce
 from mixr.algebra.read_backs import split_stages
+from mixr.schedules.common.caches import cache_while_scheduling
 from mixr.schedules.common.scheduled import ScheduledKernel
 from mixr.schedules.common.space import Candidate, CycleEstimate
-from mixr.schedules.gpu import list_joined_candidates, reduction_cost
+from mixr.schedules.gpu import list_joined_candidates
 from mixr.schedules.gpu.common.spaces import merge_by_estimate
+from mixr.schedules.gpu.reduction_cost import ReductionCosts, estimate_cycles
 from mixr.targets import Gpu, Target
 from mixr.targets.costs import load_costs
 from mixr.transforms.kernel.siblings import join_sibling
@@ -55,8 +58,8 @@ def add_followers(
     """Yield each candidate with the default schedules of some kernels after it, and their time."""
     further: tuple[CycleEstimate, ...] = ()
     if isinstance(target, Gpu):
-        costs = load_costs(reduction_cost.ReductionCosts, target.name)
-        estimates = (partial(reduction_cost.estimate_cycles, x, target) for x in followers)
+        costs = load_costs(ReductionCosts, target.name)
+        estimates = (partial(_estimate_follower, x, target) for x in followers)
         further = tuple(CycleEstimate(costs, each) for each in estimates)
 
     def build(candidate: Candidate) -> ScheduledKernel:
@@ -66,3 +69,11 @@ def add_followers(
     for each in candidates:
         estimate = each.estimate and replace(each.estimate, further=each.estimate.further + further)
         yield Candidate(each.knobs, partial(build, each), estimate)
+
+
+def _estimate_follower(spec: MapReduce, gpu: Gpu, costs: ReductionCosts) -> float:
+    """Every schedule of the GEMM asks this, so the answer is kept for each set of sizes."""
+    return _estimate_cached(at_hints(spec), gpu, costs)
+
+
+_estimate_cached = cache_while_scheduling(estimate_cycles)

@@ -12,7 +12,7 @@ from bisect import bisect_left
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import groupby, islice, takewhile
+from itertools import groupby, islice, takewhile, zip_longest
 from typing import Generic, TypeVar
 
 from mixr import targets
@@ -36,11 +36,13 @@ MAX_REGRET = 1.05
 """A rung needs no variant of its own if the one above is estimated to take at most this much longer."""
 MAX_COMPARED = 64
 """The variant above is looked for among so many of a rung's best schedules."""
-MAX_PROPOSED = 24
-"""A rung proposes this many schedules of a GEMM."""
+MAX_PROPOSED = 28
+"""A rung proposes this many schedules of a GEMM, less those that differ only in their raster order."""
 MAX_DISTANCE = 16
 """Those compete at sizes up to this many times its own, or down to that fraction of it."""
 MAX_STRETCHES = 4
+LIMITS_TRIED = 8
+"""The end of a stretch is chosen among so many sizes, before the first point of the next."""
 
 Built = TypeVar("Built")
 
@@ -247,10 +249,27 @@ def _fit_to_estimates(
         stretches = choose_stretches(cycles, MAX_STRETCHES) if points else []
         if not stretches:
             yield from (rungs[i] for i in run)
-        for stretch in reversed(stretches):
-            rung, tiling = pool[stretch.schedule]
-            limit = top.limit if stretch is stretches[-1] else points[stretch.last].measure
+        for stretch, above in reversed([*zip_longest(stretches, stretches[1:])]):
+            (rung, tiling), limit = pool[stretch.schedule], top.limit
+            if above:
+                gap = points[stretch.last].measure, points[stretch.last + 1].measure
+                limit = _find_limit(measure, gap, tiling, pool[above.schedule][1])
             yield replace(rung, limit=limit, choice=Choice(tiling.knobs, [(spec, tiling)]))
+
+
+def _find_limit(measure: int, gap: tuple[int, int], lower: Candidate, upper: Candidate) -> int:
+    """Return the size at which one tiling gives way to the next, which is often where its wave is full."""
+    assert lower.estimate and upper.estimate
+    (limit, end), ranges = gap, hints.get_scenario().ranges
+    own = {name: ranges.get(name, SizeRange()) for name in sizes.find_symbols(measure)}
+    for step in range(1, LIMITS_TRIED):
+        values = _find_values(measure, own, gap[0] + (end - gap[0]) * step / LIMITS_TRIED)
+        point = _Rung(sizes.estimate(measure, values.__getitem__), values)
+        with hints.expecting(_make_scenario(point, {})):
+            if point.measure >= end or lower.estimate.cycles > upper.estimate.cycles:
+                break
+        limit = max(limit, point.measure)
+    return limit
 
 
 def _propose_tilings(spec: Contract, gpu: targets.Gpu, rung: _Rung) -> list[Candidate]:
@@ -261,8 +280,13 @@ def _propose_tilings(spec: Contract, gpu: targets.Gpu, rung: _Rung) -> list[Cand
         ranked = islice(choices.list_candidates(spec, gpu), MAX_PROPOSED)
         tilings = [*takewhile(lambda x: x.estimate and "block_m" in x.knobs, ranked)]
         if tilings and not splitting.choose_way(hints.at_hints(spec), gpu, tilings[0]):
-            return tilings
+            distinct = {_name_tile(each): each for each in reversed(tilings)}
+            return [each for each in tilings if distinct[_name_tile(each)] is each]
     return []
+
+
+def _name_tile(tiling: Candidate) -> frozenset[tuple[str, int]]:
+    return frozenset(knob for knob in tiling.knobs.items() if not knob[0].startswith("raster"))
 
 
 def _list_points(measure: int, low: int, high: int) -> list[_Rung]:

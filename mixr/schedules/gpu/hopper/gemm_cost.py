@@ -89,6 +89,8 @@ class HopperGemmCosts(RegisterLoadCosts):
     """This is added for each function, such as exp or erf."""
     direct_load_per_column: float
     """This is added for each access to a residual that is not loaded ahead."""
+    residual_wait: float
+    """A consumer waits this long each time that it has used up its prefetched panels of a residual."""
     direct_store_per_column: float
     """This is added if the stores go straight from registers."""
 
@@ -177,6 +179,8 @@ class GemmEstimator:
         cycles = t.m_repeats * t.epilogue_n * column
         if not t.ping_pong:  # Cooperative consumers run their epilogues at once, and contend.
             cycles *= math.sqrt(t.consumers / 2)
+        if t.residual_stages:
+            cycles += costs.residual_wait * (t.epilogue_panels // t.residual_stages - 1)
         return cycles
 
 
