@@ -15,7 +15,7 @@ from collections.abc import Callable
 from xdsl.ir import SSAValue
 
 import mixr
-from mixr.backends import codegen
+from mixr.backends import machine_code
 from mixr.dtypes import f16
 from mixr.frontend import mlir
 from mixr.frontend.graph_builder import GraphBuilder
@@ -80,7 +80,7 @@ def text_of(name: str, ops: int) -> str:
 
 
 def _used() -> tuple[float, float]:
-    codegen.stop_workers()
+    machine_code.stop_workers()
     own, workers = map(resource.getrusage, (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
     return sum(own[:2] + workers[:2]), own.ru_maxrss / 1024
 

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any
 from mixr.support.errors import Error
 
 if TYPE_CHECKING:
-    from mixr.compiler.api import compile, load
+    from mixr.compiler.api import compile
+    from mixr.compiler.loading import load
     from mixr.runtime.program import Program
     from mixr.transforms.pipelines import load_plugin
     from mixr.verification.api import verify
@@ -17,7 +18,7 @@ __all__ = ["Error", "Program", "compile", "load", "load_plugin", "verify"]
 _LAZY_MODULES = {
     "Program": "mixr.runtime.program",
     "compile": "mixr.compiler.api",
-    "load": "mixr.compiler.api",
+    "load": "mixr.compiler.loading",
     "load_plugin": "mixr.transforms.pipelines",
     "verify": "mixr.verification.api",
 }

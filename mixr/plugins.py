@@ -5,6 +5,8 @@ counts, except those of xDSL and of mixr. A package lists its own in an `xdsl.un
 Scanning for entry points is slow, so that happens only when a name is not known otherwise.
 """
 
+from __future__ import annotations
+
 import hashlib
 import importlib.util
 import inspect
@@ -19,14 +21,14 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, TypeVar
 
-from xdsl.ir import Dialect
-from xdsl.passes import ModulePass
-
 from mixr.support import files
 from mixr.support.errors import Error, describe_os_error, note
 
 if TYPE_CHECKING:
     from importlib.metadata import EntryPoint
+
+    from xdsl.ir import Dialect
+    from xdsl.passes import ModulePass
 
 ENTRY_POINT_GROUP = "xdsl.universe"
 HOST_PACKAGES = ("xdsl", "mixr")
@@ -184,6 +186,8 @@ def is_foreign(definition: type) -> bool:
 
 
 def _collect_passes(module: ModuleType) -> dict[str, Callable[[], type[ModulePass]]]:
+    from xdsl.passes import ModulePass  # A saved program runs without xDSL.
+
     found: dict[str, type[ModulePass]] = {}
     for value in vars(module).values():
         if not (isinstance(value, type) and issubclass(value, ModulePass) and is_foreign(value)):
@@ -202,6 +206,8 @@ def _collect_passes(module: ModuleType) -> dict[str, Callable[[], type[ModulePas
 
 
 def _collect_dialects(module: ModuleType) -> dict[str, Callable[[], Dialect]]:
+    from xdsl.ir import Dialect
+
     found: dict[str, Dialect] = {}
     for value in vars(module).values():
         if not isinstance(value, Dialect) or not any(map(is_foreign, _list_members(value))):
@@ -265,7 +271,7 @@ def installed_packages() -> tuple[Plugin, ...]:
     return tuple(found)
 
 
-def _load_package(entry: "EntryPoint") -> Plugin:
+def _load_package(entry: EntryPoint) -> Plugin:
     from xdsl.universe import Universe
 
     sources: tuple[Path, ...] = ()

@@ -75,7 +75,7 @@ def device(request):
 def no_compiler(monkeypatch):
     """Once this is called, a compile fails the test."""
     return lambda: monkeypatch.setattr(
-        "mixr.backends.codegen._compile", lambda *_: pytest.fail("it compiled")
+        "mixr.backends.codegen.run_llvm", lambda *_: pytest.fail("it compiled")
     )
 
 

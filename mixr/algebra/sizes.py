@@ -14,6 +14,7 @@ from __future__ import annotations
 
 import math
 import operator
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import lru_cache, reduce
 from typing import TYPE_CHECKING, Any, cast
@@ -39,6 +40,8 @@ LARGE = 1 << 12
 """Sizes are put in order as if each symbol had this value."""
 TRIALS = 1, 2, 37, LARGE
 """A claim is tried with each of these for all its symbols, which costs far less than a failed proof."""
+KEYWORDS = "floordiv", "mod", "min", "max", "nonempty"
+"""No symbol may have one of these names."""
 
 Values = Mapping[str, int]
 """These are the values of symbols, by their names."""
@@ -238,6 +241,10 @@ class Size(_Integer):
 def symbol(name: str, may_be_zero: bool = False) -> int:
     """Return the size that is one symbol. Its name is an identifier."""
     return _from_atom(Symbol(name, may_be_zero))
+
+
+def is_symbol_name(name: str) -> bool:
+    return bool(re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII)) and name not in KEYWORDS
 
 
 def is_symbolic(*values: object) -> bool:

@@ -1,4 +1,4 @@
-"""`mixr.compile` and `mixr.load` make a program from a source or from a saved file."""
+"""`mixr.compile` makes a program from a source."""
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
@@ -11,11 +11,12 @@ from xdsl.dialects.func import FuncOp
 
 from mixr import plugins, targets
 from mixr.algebra import sizes
-from mixr.backends import codegen
-from mixr.compiler.lowering import apply_user_passes, compile_function, fix_symbols, make_program
+from mixr.backends import machine_code
+from mixr.compiler.lowering import fix_symbols
 from mixr.compiler.ranges import Dims, read_dims
 from mixr.compiler.sources import GraphSource
 from mixr.compiler.specialization import SpecializingProgram
+from mixr.compiler.stages import compile_graph
 from mixr.dialects import functions, products, signature
 from mixr.dialects.dims import read_ranges, write_ranges
 from mixr.dialects.multiprocessors import apply_multiprocessors
@@ -23,11 +24,11 @@ from mixr.dialects.nests import is_nest
 from mixr.dialects.syntax import get_attr, location_of
 from mixr.frontend import mlir
 from mixr.frontend.formats import is_model
-from mixr.runtime import gpu, saved
-from mixr.runtime.executable import Executable
+from mixr.runtime import gpu
 from mixr.runtime.input_shapes import InputShapes, Shape, check_shape
-from mixr.runtime.plan import read_signature
+from mixr.runtime.plan_reader import read_signature
 from mixr.runtime.program import Program, allow_overrides
+from mixr.runtime.resources import Resources
 from mixr.support.errors import Error, report_resource_errors
 from mixr.transforms.graph.precision import check_request
 from mixr.transforms.pipeline_parser import Passes, resolve_passes
@@ -51,19 +52,23 @@ def compile(
     keep: Iterable[str] = (),
     passes: Passes = (),
     dims: Dims | None = None,
+    device: int | None = None,
+    threads: int | None = None,
 ) -> Program:
     """Compile an ONNX model, or one function of an MLIR file or text. See docs/python.md."""
-    chip = resolve_target(target)
+    resources = Resources(device, threads)
+    chip = resolve_target(target, ordinal=resources.ordinal)
     keep = check_request(precision, keep)
     user_passes = resolve_passes(passes)
     if not isinstance(shapes := shapes or {}, Mapping):
         raise Error("shapes must be a dict of shapes by input name")
-    codegen.warm_up()
+    machine_code.warm_up()
     if is_model(source):
         from mixr.compiler.models import ModelSource
         from mixr.frontend.onnx import Model
 
-        settings = chip, simulate, precision, keep, user_passes
+        resources.check_target(chip)
+        settings = chip, simulate, precision, keep, user_passes, resources
         model = Model(source)
 
         def compile_with(inputs: frozenset[str]) -> Program:
@@ -75,49 +80,14 @@ def compile(
         return program
     products.keep_in_module(module := read_source(cast(Source, source)), keep)
     chosen = apply_shapes(functions.select(module, function), shapes, dims)
-    chip = choose_target(chosen, target)
+    resources.check_target(chip := choose_target(chosen, target, resources.ordinal))
     graph = functions.find_compiled_function(chosen)
     if functions.is_graph(graph) and (ranges := read_ranges(graph)):
         tensors = read_signature(graph, count := len(graph.args))
-        settings = chip, simulate, (), precision, user_passes
+        settings = chip, simulate, resources, (), precision, user_passes
         opened = GraphSource(lambda: chosen, tensors[:count], tensors[count:], ranges, *settings)
         return SpecializingProgram(opened, compiles_now=True)
-    chosen = apply_user_passes(chosen, user_passes, chip)
-    return compile_function(chosen, chip, simulate, (), precision)
-
-
-@report_resource_errors()
-@plugins.report_errors()
-def load(path: Source, *, simulate: bool = False) -> Program:
-    """Open a program that `Program.save` wrote. For the simulator, its graph is lowered again."""
-    if not isinstance(path, str | os.PathLike):
-        raise Error(f"a saved program is given by its path, not as a {type(path).__name__}")
-    return open_executable(read_saved(path, simulate), simulate)
-
-
-def read_saved(path: Source, simulate: bool) -> Executable:
-    target = (found := saved.read(Path(path))).target
-    if (
-        not simulate
-        and isinstance(target, targets.Cpu)
-        and (missing := targets.find_missing_features(target))
-    ):
-        message = f"it was compiled for {target.name}, and this processor lacks {missing[0]}"
-        raise Error(f"{message}; it can only be simulated here", str(path))
-    return found
-
-
-def open_executable(found: Executable, simulate: bool) -> Program:
-    """Make a program of a saved one. With symbols, its graph serves the sizes that it does not fit."""
-    plan, simulate = found.plan, simulate and found.target.name != "cpu"
-    if plan.ranges and found.graph_text:
-        settings = plan.ranges, found.target, simulate, found.weights
-        source = GraphSource(lambda: found.graph, plan.arguments, plan.results, *settings)
-        general = None if simulate else make_program(found, None, source.resources)
-        return SpecializingProgram(source, general, compiles_now=True)
-    if simulate:
-        return compile_function(found.graph, found.target, True, found.weights)
-    return make_program(found)
+    return compile_graph(chosen, chip, simulate, (), precision, user_passes, resources)
 
 
 def apply_shapes(
@@ -150,7 +120,7 @@ def check_shapes(function: FuncOp, shapes: Mapping[str, Sequence[int]]) -> dict[
         raise error.at(location_of(function)) from None
 
 
-def choose_target(function: FuncOp, name: str) -> targets.Target:
+def choose_target(function: FuncOp, name: str, ordinal: int | None = None) -> targets.Target:
     """Resolve a target's name. `auto` is the target that a function is scheduled for, or a nest's CPU."""
     compiled = functions.find_compiled_function(function)
     if is_nest(compiled):
@@ -160,17 +130,19 @@ def choose_target(function: FuncOp, name: str) -> targets.Target:
     scheduled = get_attr(compiled, functions.TARGET)
     if name == "auto" and scheduled is not None:
         return targets.get_target(str(scheduled), location_of(function))
-    return apply_multiprocessors(compiled, resolve_target(name, location_of(function)))
+    return apply_multiprocessors(compiled, resolve_target(name, location_of(function), ordinal))
 
 
-def resolve_target(name: str, location: str | None = None) -> targets.Target:
+def resolve_target(
+    name: str, location: str | None = None, ordinal: int | None = None
+) -> targets.Target:
     """Return the named target, fitted to its card. `auto` is the GPU that is present, or the CPU."""
     if not isinstance(name, str):
         raise Error(f"a target is a name such as 'cpu' or 'sm_90a', not {name!r}")
     if name not in ("auto", *gpu.PLATFORMS):
-        return gpu.fit_to_card(targets.get_target(name, location))
+        return gpu.fit_to_card(targets.get_target(name, location), ordinal)
     platforms = gpu.PLATFORMS if name == "auto" else [name]
-    card = next(filter(None, map(gpu.find_current_card, platforms)), None)
+    card = next(filter(None, (gpu.find_current_card(each, ordinal) for each in platforms)), None)
     others = f"use cpu, or name a chip to compile for or simulate: {', '.join(targets.GPUS)}"
     if card is None:
         if name == "auto":
@@ -179,7 +151,7 @@ def resolve_target(name: str, location: str | None = None) -> targets.Target:
         raise Error(f"the target '{name}' needs {maker}, and none is here; {others}")
     if not (supported := [each for each in card.targets if each in targets.GPUS]):
         raise Error(f"there is no back end for the {card.name} ({card.chip}); {others}")
-    return gpu.fit_to_card(targets.GPUS[supported[0]])
+    return gpu.fit_to_card(targets.GPUS[supported[0]], ordinal)
 
 
 def read_source(source: Source) -> ModuleOp:

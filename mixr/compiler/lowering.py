@@ -3,7 +3,6 @@
 import gc
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 
 from xdsl.dialects.builtin import ModuleOp, StringAttr
 from xdsl.dialects.func import FuncOp
@@ -14,6 +13,7 @@ from mixr.algebra import sizes
 from mixr.backends.codegen import compile_kernels, defer_kernels
 from mixr.compiler import cache
 from mixr.dialects import functions, products
+from mixr.dialects.control import has_control_flow
 from mixr.dialects.multiprocessors import record_multiprocessors
 from mixr.dialects.nests import is_nest
 from mixr.dialects.references import seal_references
@@ -21,10 +21,9 @@ from mixr.dialects.syntax import location_of
 from mixr.frontend import mlir
 from mixr.runtime.arrays import Array
 from mixr.runtime.executable import Executable
-from mixr.runtime.plan import read_plan
-from mixr.runtime.program import StaticProgram, device_of
+from mixr.runtime.plan_reader import read_plan
 from mixr.runtime.resources import Resources
-from mixr.runtime.symbolic import SymbolicProgram
+from mixr.runtime.symbolic import Compiled, make_program
 from mixr.support.errors import Error
 from mixr.transforms import pipelines
 from mixr.transforms.graph.calls import add_reference, isolate_function
@@ -32,8 +31,6 @@ from mixr.transforms.graph.precision import lower_precision, mark_unfit
 from mixr.transforms.graph.specialize import specialize_module
 from mixr.transforms.harness import set_arch
 
-Compiled = StaticProgram | SymbolicProgram
-"""One compile gives one of these, by whether its function has symbols."""
 RARE_COLLECTION = 50_000
 
 
@@ -106,6 +103,11 @@ def compile_function(
             raise Error(message, location_of(source))
         return compile_nest(source, target, weights)
     module, function = isolate_function(source)
+    if has_control_flow(function):
+        message = (
+            "control ops must be in the function that is compiled, and not in one that it calls"
+        )
+        raise Error(message, location_of(source))
     is_graph = functions.is_graph(function)
     reference = _find_differing_reference(source, function) if is_graph else None
     if perf_config:
@@ -176,20 +178,3 @@ def _print_graph(function: FuncOp, reference: FuncOp | None) -> str:
         ModuleOp([function := function.clone()])
         add_reference(function, reference.clone(), functions.SymbolNamer(function))
     return mlir.text_of(functions.top_module(function))
-
-
-def make_program(
-    executable: Executable,
-    simulated: Sequence[FuncOp] | None = None,
-    resources: Resources | None = None,
-) -> Compiled:
-    """Wrap an executable. On the host this packs its weights, so that the first call need not."""
-    plan = executable.plan
-    if resources:
-        constants = tuple(map(resources.constants.intern, plan.constants))
-        executable = replace(executable, plan=replace(plan, constants=constants))
-    kind = SymbolicProgram if plan.ranges else StaticProgram
-    program = kind(executable, simulated, resources)
-    if executable.target.name == "cpu" and plan.init_launches:
-        device_of(program._current)
-    return program

@@ -12,10 +12,10 @@ from xdsl.passes import ModulePass
 from mixr import plugins, targets
 from mixr.algebra import sizes
 from mixr.algebra.sizes import NeedsStatic, Unfit
-from mixr.compiler.lowering import Compiled, apply_user_passes, compile_function
 from mixr.compiler.ranges import Dims, read_dims
 from mixr.compiler.sources import Source
 from mixr.compiler.specialization import SpecializingProgram
+from mixr.compiler.stages import compile_graph
 from mixr.dialects import functions
 from mixr.frontend.onnx import Model, NeedsValues, find_open_shapes, import_model, name_dims
 from mixr.frontend.onnx.model import ModelInput, Shapes, dtype_for
@@ -24,6 +24,8 @@ from mixr.frontend.onnx.open_shapes import guess_ranges
 from mixr.runtime.arrays import Array, as_host_array, describe
 from mixr.runtime.input_shapes import InputShapes, Shape
 from mixr.runtime.program import Program
+from mixr.runtime.resources import Resources
+from mixr.runtime.symbolic import Compiled
 from mixr.runtime.tensor_info import TensorInfo, describe_size
 from mixr.support import memory
 from mixr.support.errors import Error, OutOfMemory, report_resource_errors
@@ -45,8 +47,9 @@ class ModelSource(Source):
         precision: str | None,
         keep: Sequence[str],
         passes: Sequence[ModulePass],
+        resources: Resources,
     ):
-        super().__init__()
+        super().__init__(resources)
         find_kept_nodes(model, keep)  # An unknown name is refused now.
         self._model, self.target, self._simulate = model, target, simulate
         self._precision, self._keep, self._passes = precision, keep, passes
@@ -75,7 +78,7 @@ class ModelSource(Source):
         """Compile now if every shape is known or ranges are given, and otherwise on first use."""
         program = None
         if self.inputs and not self.inputs.symbols:
-            program = self.compile(self.inputs, {}, {}, is_shared=False)
+            program = self.compile(self.inputs, {}, {})
         return program or SpecializingProgram(self, compiles_now=bool(self._limits))
 
     def match(self, shapes: tuple[Shape, ...]) -> tuple[InputShapes, dict[str, int]]:
@@ -125,11 +128,10 @@ class ModelSource(Source):
         inputs: InputShapes,
         fixed: sizes.Values,
         values: Mapping[str, Array],
-        is_shared: bool = True,
     ) -> Compiled | None:
         inputs = inputs.substitute(fixed)
         try:
-            return self._import_and_compile(inputs, values, is_shared)
+            return self._import_and_compile(inputs, values)
         except NeedsValues as need:
             self.shape_inputs |= need.names
             return None
@@ -146,18 +148,13 @@ class ModelSource(Source):
 
     @report_resource_errors()
     @plugins.report_errors()
-    def _import_and_compile(
-        self, inputs: InputShapes, values: Mapping[str, Array], is_shared: bool
-    ) -> Compiled:
+    def _import_and_compile(self, inputs: InputShapes, values: Mapping[str, Array]) -> Compiled:
         shapes = dict(zip(inputs.names, inputs.shapes))
         ranges = {name: each for name, each in self._limits.items() if name in inputs.symbols}
         function, weights = import_model(self._model, shapes, values, self._keep, ranges)
         try:
-            passed = apply_user_passes(function, self._passes, self.target)
-            settings = self.target, self._simulate, weights, self._precision
-            return compile_function(
-                passed, *settings, resources=self.resources if is_shared else None
-            )
+            settings = self.target, self._simulate, weights, self._precision, self._passes
+            return compile_graph(function, *settings, self.resources)
         except NeedsStatic as need:
             names = _trace_symbols(need.symbols, function, inputs)
             raise NeedsStatic(need.message, need.location, names) from None

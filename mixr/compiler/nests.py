@@ -5,13 +5,14 @@ from collections.abc import Sequence
 from xdsl.dialects.func import FuncOp
 
 from mixr import targets
-from mixr.backends.codegen import Kernel
 from mixr.backends.llvm.checked import print_nest
+from mixr.backends.machine_code import Kernel
 from mixr.dialects import functions
 from mixr.dialects.syntax import location_of
 from mixr.runtime.arrays import Array
 from mixr.runtime.executable import Executable
-from mixr.runtime.plan import CHECKED, BufferSlice, Launch, Plan, read_signature
+from mixr.runtime.plan import CHECKED, BufferSlice, Launch, Plan
+from mixr.runtime.plan_reader import read_signature
 from mixr.runtime.program import StaticProgram
 from mixr.support.errors import Error
 from mixr.transforms.graph.calls import isolate_function

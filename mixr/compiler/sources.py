@@ -1,22 +1,25 @@
 """A source is a model or a graph with open axes, which can be compiled with any of them fixed."""
 
+from __future__ import annotations
+
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
-
-from xdsl.dialects.func import FuncOp
-from xdsl.passes import ModulePass
+from typing import TYPE_CHECKING, Any
 
 from mixr import plugins, targets
 from mixr.algebra import sizes
 from mixr.algebra.hints import SizeRange
-from mixr.compiler.lowering import Compiled, apply_user_passes, compile_function, fix_symbols
 from mixr.runtime.arrays import Array
 from mixr.runtime.input_shapes import InputShapes, Shape
 from mixr.runtime.plan import TensorSpec
 from mixr.runtime.resources import Resources
+from mixr.runtime.symbolic import Compiled
 from mixr.runtime.tensor_info import TensorInfo
 from mixr.support.errors import report_resource_errors
+
+if TYPE_CHECKING:
+    from xdsl.dialects.func import FuncOp
+    from xdsl.passes import ModulePass
 
 
 class Source(ABC):
@@ -34,8 +37,8 @@ class Source(ABC):
     shape_inputs: frozenset[str] = frozenset()
     """The values of these inputs are known to decide a shape."""
 
-    def __init__(self) -> None:
-        self.resources = Resources()
+    def __init__(self, resources: Resources):
+        self.resources = resources
 
     @abstractmethod
     def match(self, shapes: tuple[Shape, ...]) -> tuple[InputShapes, dict[str, int]]:
@@ -70,12 +73,13 @@ class GraphSource(Source):
         ranges: Mapping[str, SizeRange],
         target: targets.Target,
         simulate: bool,
+        resources: Resources,
         weights: Sequence[Array] = (),
         precision: str | None = None,
         passes: Sequence[ModulePass] = (),
     ):
         """The function is read only for a compile, which a saved program may never need."""
-        super().__init__()
+        super().__init__(resources)
         self._read_function, self._tensors = read_function, (arguments, results)
         self.target, self._simulate, self._weights = target, simulate, weights
         self._precision, self._passes = precision, passes
@@ -92,10 +96,12 @@ class GraphSource(Source):
     def compile(
         self, inputs: InputShapes, fixed: sizes.Values, values: Mapping[str, Array]
     ) -> Compiled:
-        function = fix_symbols(self._read_function(), fixed)
-        function = apply_user_passes(function, self._passes, self.target)
-        settings = self.target, self._simulate, self._weights, self._precision
-        return compile_function(function, *settings, resources=self.resources)
+        # A saved program that holds for its calls needs no compiler.
+        from mixr.compiler.lowering import fix_symbols
+        from mixr.compiler.stages import compile_graph
+
+        settings = self.target, self._simulate, self._weights, self._precision, self._passes
+        return compile_graph(fix_symbols(self._read_function(), fixed), *settings, self.resources)
 
     def describe(self) -> tuple[list[TensorInfo], list[TensorInfo]]:
         arguments, results = (list(map(TensorInfo.of, each)) for each in self._tensors)

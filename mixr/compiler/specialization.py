@@ -15,11 +15,11 @@ from typing import Any
 from mixr.algebra import sizes
 from mixr.algebra.hints import SizeRange
 from mixr.algebra.sizes import NeedsStatic, Unfit
-from mixr.compiler.lowering import Compiled
 from mixr.compiler.sources import Source
+from mixr.runtime.executable import Executable
 from mixr.runtime.input_shapes import InputShapes, Shape
 from mixr.runtime.program import StaticProgram
-from mixr.runtime.symbolic import OpenProgram, bind_sizes, ranges_of
+from mixr.runtime.symbolic import Compiled, OpenProgram, bind_sizes, ranges_of
 from mixr.runtime.tensor_info import TensorInfo
 from mixr.support import forks
 from mixr.support.errors import Error, note
@@ -65,11 +65,16 @@ class SpecializingProgram(OpenProgram):
         return list(self._source.output_names)
 
     def save(self, path: str | os.PathLike[str]) -> None:
+        self._find_to_save().save(path)
+
+    def _find_saved(self) -> Executable:
+        return self._find_to_save()._find_saved()
+
+    def _find_to_save(self) -> Compiled:
         try:
-            general = self._find_general()
+            return self._find_general()
         except _NeedsCall as error:
             raise Error(f"this program cannot be saved: {error}") from None
-        general.save(path)
 
     def _describe(self) -> tuple[list[TensorInfo], list[TensorInfo]]:
         try:

@@ -13,6 +13,7 @@ from xdsl.dialects.func import FuncOp
 
 from mixr.algebra import sizes
 from mixr.algebra.hints import Scenario, SizeRange
+from mixr.dialects.control import has_control_flow
 from mixr.dialects.migraphx import Shaped, TensorOp
 from mixr.dialects.syntax import attr_value, get_attr, to_attr
 
@@ -76,7 +77,7 @@ def inherit_conditions(caller: FuncOp, callee: FuncOp) -> None:
 
 def derive_requirements(function: FuncOp) -> None:
     """Record what a graph's ops and lengths assume, before a rewrite leaves some of them out."""
-    if not find_symbols(function):
+    if not find_symbols(function) or has_control_flow(function):
         return
     ops = [op for op in function.body.ops if isinstance(op, TensorOp)]
     types = dict.fromkeys([*function.function_type.inputs, *(op.type for op in ops)])

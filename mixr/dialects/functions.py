@@ -16,6 +16,7 @@ from xdsl.dialects.func import CallOp, FuncOp
 from xdsl.ir import Attribute, Operation, SSAValue
 
 from mixr.dialects import host, mhal, nests, simt
+from mixr.dialects.control import has_control_flow
 from mixr.dialects.migraphx import Shaped, TensorOp
 from mixr.dialects.sealed import SealedOp, Symbol, peek, read, symbol_of
 from mixr.dialects.syntax import get_attr, location_of
@@ -146,7 +147,8 @@ def list_lowerable(module: ModuleOp) -> list[FuncOp]:
 
 
 def graphs(module: ModuleOp) -> list[FuncOp]:
-    return [f for f in list_lowerable(module) if is_graph(f)]
+    """Return the graphs that passes may change. One with control flow is changed in its stages."""
+    return [f for f in list_lowerable(module) if is_graph(f) and not has_control_flow(f)]
 
 
 def is_harness(function: FuncOp) -> bool:

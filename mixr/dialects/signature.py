@@ -60,7 +60,7 @@ def _count_tensors(function: FuncOp) -> tuple[int, int]:
 def drop_unused_weights(function: FuncOp, weights: Mapping[SSAValue, Data]) -> list[Data]:
     """Erase dead ops and the weights that only they used. Return the other weights, in order."""
     block = function.body.block
-    for op in reversed(list(block.ops)):
+    for op in reversed(list(block.walk())):
         if isinstance(op, TensorOp) and op.result.first_use is None:
             Rewriter.erase_op(op)
     for argument in reversed(block.args):

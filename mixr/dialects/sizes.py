@@ -4,8 +4,6 @@ In a type, an axis or an index, a symbolic size stands in square brackets, as in
 `<[batch]x[past? + length]x64xf16, ...>`. Elsewhere it is `#migraphx.size<batch*length>`.
 """
 
-import re
-
 from xdsl.ir import Data
 from xdsl.irdl import irdl_attr_definition
 from xdsl.parser import AttrParser
@@ -15,8 +13,6 @@ from mixr.algebra import sizes
 from mixr.support.errors import Error
 
 FUNCTIONS = {"min": sizes.minimum, "max": sizes.maximum, "nonempty": sizes.as_length}
-KEYWORDS = ("floordiv", "mod", *FUNCTIONS)
-"""No symbol may have one of these names."""
 
 
 @irdl_attr_definition
@@ -32,10 +28,6 @@ class SymbolicSizeAttr(Data[int]):
 
     def print_parameter(self, printer: Printer) -> None:
         printer.print_string(f"<{sizes.format_bare(self.data)}>")
-
-
-def is_symbol_name(name: str) -> bool:
-    return bool(re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII)) and name not in KEYWORDS
 
 
 def substitute_loosely(size: int, values: sizes.Values) -> int:
@@ -97,7 +89,7 @@ def _parse_factor(parser: AttrParser) -> int:
         if len(args) != count:
             parser.raise_error(f"{name} takes {wanted}, not {len(args)}", start)
         return FUNCTIONS[name](*args)
-    if name is not None and is_symbol_name(name):
+    if name is not None and sizes.is_symbol_name(name):
         return sizes.symbol(name, may_be_zero=bool(parser.parse_optional_punctuation("?")))
     if name is None:
         if parser.parse_optional_punctuation("-"):

@@ -30,11 +30,11 @@ def substitute_type(value: SSAValue, values: Values) -> None:
 
 
 def substitute_op(op: Operation, values: Values) -> None:
-    """Rewrite an op's attributes and the types of its results."""
+    """Rewrite an op's attributes and the types of its results and of its regions' arguments."""
     op.properties = {name: substitute_attribute(x, values) for name, x in op.properties.items()}
     op.attributes = {name: substitute_attribute(x, values) for name, x in op.attributes.items()}
-    for result in op.results:
-        substitute_type(result, values)
+    for value in *op.results, *(x for region in op.regions for x in region.block.args):
+        substitute_type(value, values)
 
 
 def substitute_arguments(function: FuncOp, values: Values) -> None:

@@ -10,7 +10,7 @@ from mixr.algebra import sizes
 from mixr.algebra.equations import plan_steps
 from mixr.algebra.formula import Formula
 from mixr.algebra.sizes import Size
-from mixr.dialects import dims, simt
+from mixr.dialects import control, dims, simt
 from mixr.dialects.migraphx import Shaped
 from mixr.dialects.sizes import SymbolicSizeAttr
 from mixr.dialects.syntax import attr_value
@@ -25,18 +25,19 @@ def verify_symbols(function: FuncOp) -> None:
         return
     if simt.is_kernel(function):
         return  # Its buffers have the types that its launches give them.
-    known = dims.find_symbols(function)
+    given = dims.find_symbols(function)
+    known = control.find_defined_symbols(function) | given
     for op in function.walk():
-        if found := list(_find_sizes(op)):
+        if found := list(find_sizes(op)):
             with blame(op):
                 _verify_uses(found, known)
     with blame(function):
-        _verify_solvable(function, known)
+        _verify_solvable(function, given)
         _verify_ranges(function, known)
         _verify_requirements(function)
 
 
-def _find_sizes(op: Operation) -> Iterator[Size]:
+def find_sizes(op: Operation) -> Iterator[Size]:
     pending: list[object] = [*op.result_types, *op.properties.values(), *op.attributes.values()]
     while pending:
         item = pending.pop()

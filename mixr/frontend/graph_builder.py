@@ -1,6 +1,7 @@
 """Build a migraphx function from Python. Each op's type comes from its shape rule."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from xdsl.dialects.builtin import ModuleOp
@@ -19,12 +20,21 @@ def build_op(kind: str, operands: Sequence[SSAValue], hint: Shaped, **settings: 
 
 class GraphBuilder:
     def __init__(self) -> None:
-        self.block = Block()
+        self.entry = self.block = Block()
+        """Ops go in `block`, which is another than the entry while a region is built."""
 
     def argument(
         self, shape: Sequence[int], dtype: DType, strides: Sequence[int] | None = None
     ) -> SSAValue:
-        return self.block.insert_arg(Shaped.of(shape, dtype, strides), len(self.block.args))
+        return self.entry.insert_arg(Shaped.of(shape, dtype, strides), len(self.entry.args))
+
+    @contextmanager
+    def build_in(self, block: Block) -> Iterator[Block]:
+        outer, self.block = self.block, block
+        try:
+            yield block
+        finally:
+            self.block = outer
 
     def op(
         self,

@@ -5,6 +5,7 @@ import re
 import sys
 from collections import deque
 from collections.abc import Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -179,3 +180,12 @@ def allocate_aligned(size: int) -> Array:
     """Allocate `size` bytes that start on a 64-byte cache line."""
     block = np.empty(size + 64, np.uint8)
     return block[-block.ctypes.data % 64 :][:size]
+
+
+def wrap_address(address: int, count: int, dtype: np.dtype[Any], owner: object = None) -> Array:
+    """Return the elements at an address of the host as a flat array, which keeps `owner` alive."""
+    if not count:
+        return np.empty(0, dtype)
+    shape, data = (count * dtype.itemsize,), (address, False)
+    interface = {"version": 3, "shape": shape, "typestr": "|u1", "data": data}
+    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=owner)).view(dtype)

@@ -4,8 +4,8 @@ import copy
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
-from mixr.runtime.arrays import Array
-from mixr.runtime.binding import Binder, Binding
+from mixr.runtime.arrays import Array, wrap_address
+from mixr.runtime.binding import Binder, Binding, Words
 from mixr.support.errors import Error
 
 POISON = 255
@@ -45,6 +45,17 @@ class Device:
     def run(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
         """Run the plan on flat host buffers. Gaps in the outputs keep what they hold."""
         raise NotImplementedError
+
+    def run_at(self, addresses: Sequence[int], stream: int) -> None:
+        """Run the plan on the arguments and results at these addresses of the device's own memory."""
+        count, tensors = len(self.binding.arguments), self.binding.arguments + self.binding.results
+        flat = [wrap_address(at, x.size, x.dtype.numpy) for at, x in zip(addresses, tensors)]
+        self.run(flat[:count], flat[count:])
+
+    def repeat_at(self, table: Words, stream: int) -> None:
+        """Do as `run_at` for each row of a table, in order."""
+        for addresses in table.tolist():
+            self.run_at(addresses, stream)
 
     def run_poisoned(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
         """Run the plan after filling its workspace with POISON, so that no stale value is right.

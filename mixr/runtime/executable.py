@@ -2,20 +2,17 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import TYPE_CHECKING
 
-from xdsl.dialects.builtin import ModuleOp
-from xdsl.dialects.func import FuncOp
-
-from mixr import plugins, targets
-from mixr.backends.codegen import Kernel
-from mixr.dialects import functions
-from mixr.dialects.interfaces import Decomposable
-from mixr.dialects.references import unseal
-from mixr.frontend import mlir
+from mixr import targets
+from mixr.backends.machine_code import Kernel
 from mixr.runtime.arrays import Array
 from mixr.runtime.plan import Plan
-from mixr.support.errors import Error
-from mixr.transforms.graph.decompose import decompose_function
+
+if TYPE_CHECKING:
+    from xdsl.dialects.func import FuncOp
+
+    from mixr.runtime.stored_graph import StoredGraph
 
 
 @dataclass(frozen=True)
@@ -35,25 +32,15 @@ class Executable:
     """The first constants of the plan are the weights."""
 
     @property
-    def graph(self) -> FuncOp:
+    def graph(self) -> "FuncOp":
         """Each reader gets its own copy of the graph, so none can change what the program is checked by."""
-        return functions.select(self._module.clone())
+        return self.stored_graph.copy_function()
 
     @cached_property
-    def _module(self) -> ModuleOp:
-        if not self.graph_text:
-            raise Error("this program was compiled from lowered IR, so it has no graph")
-        return mlir.parse(self.graph_text, "graph.mlir")
+    def stored_graph(self) -> "StoredGraph":
+        from mixr.runtime.stored_graph import StoredGraph  # Running a program needs no xDSL.
 
-    def decompose_graph(self) -> tuple[str, list[str]]:
-        """Return the graph's text without plug-ins' ops, and the dialects of those that it had."""
-        if not self.graph_text or not plugins.active_plugins():
-            return self.graph_text, []
-        with unseal(module := self._module.clone()):
-            dialects = {op.dialect_name() for op in module.walk() if isinstance(op, Decomposable)}
-            for function in functions.functions(module):
-                decompose_function(function)
-        return (mlir.text_of(module), sorted(dialects)) if dialects else (self.graph_text, [])
+        return StoredGraph(self.graph_text)
 
     @property
     def weights(self) -> list[Array]:

@@ -7,7 +7,7 @@ from functools import cached_property
 from itertools import accumulate
 
 from mixr.algebra.sizes import is_symbolic
-from mixr.backends.codegen import Kernel
+from mixr.backends.machine_code import Kernel
 from mixr.runtime.arrays import Array
 from mixr.runtime.plan import BufferSlice, Launch, Plan
 from mixr.support.arena import align

@@ -5,7 +5,6 @@ from functools import cache
 
 from mixr.algebra import sizes
 from mixr.algebra.sizes import is_symbolic
-from mixr.dialects.migraphx import Shaped
 from mixr.runtime.plan import BufferSlice, Launch, Plan, TensorMapArgument
 
 MAX_NUMBER = 2**62
@@ -23,12 +22,8 @@ def check_plan(plan: Plan, used_sizes: Iterable[int]) -> None:
     for tensor in plan.arguments + plan.results:
         shape, strides = [*map(evaluate, tensor.shape)], [*map(evaluate, tensor.strides)]
         is_valid = len(shape) == len(strides) and min(shape + strides, default=0) >= 0
-        expect(is_valid, "a shape is wrong")
-        if is_symbolic(tensor.size):
-            reach = 1 + sum(stride * (n - 1) for n, stride in zip(shape, strides))
-            expect(evaluate(tensor.size) >= reach or not all(shape), "a shape is wrong")
-        else:
-            expect(tensor.size >= Shaped.of(shape, tensor.dtype, strides).size, "a shape is wrong")
+        reach = 1 + sum(stride * (n - 1) for n, stride in zip(shape, strides)) if all(shape) else 0
+        expect(is_valid and evaluate(tensor.size) >= reach, "a shape is wrong")
     expect(plan.workspace_bytes >= 0, "its workspace is negative")
     launches = plan.launches + plan.init_launches
     for launch in launches:

@@ -1,28 +1,33 @@
 """A `Program` is a compiled function that users call, launch and save."""
 
+from __future__ import annotations
+
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, lru_cache
-from typing import Any
-
-from xdsl.dialects.func import FuncOp
+from typing import TYPE_CHECKING, Any
 
 from mixr import targets
-from mixr.backends.codegen import Kernel, compile_kernels
+from mixr.backends.machine_code import Kernel
 from mixr.runtime import arrays, saved
 from mixr.runtime.arrays import Array
 from mixr.runtime.binding import Binder
 from mixr.runtime.device import Device
 from mixr.runtime.executable import Executable
-from mixr.runtime.gpu import find_card
+from mixr.runtime.gpu import require_card
+from mixr.runtime.gpu.driver import Card
+from mixr.runtime.gpu.tensors import find_ordinal
 from mixr.runtime.input_shapes import InputShapes, Shape, check_shape
 from mixr.runtime.plan import Plan
 from mixr.runtime.resources import Resources
 from mixr.runtime.tensor_info import TensorInfo
 from mixr.support import files
 from mixr.support.errors import Error, convert_resource_error
+
+if TYPE_CHECKING:
+    from xdsl.dialects.func import FuncOp
 
 MAX_OVERRIDES = 8
 
@@ -32,19 +37,19 @@ class Program(ABC):
 
     _defaults: frozenset[str] = frozenset()
     """`run` may also be given these inputs, which are otherwise constants."""
-    _compile_with: Callable[[frozenset[str]], "Program"]
+    _compile_with: Callable[[frozenset[str]], Program]
 
     @property
     @abstractmethod
-    def _static(self) -> "StaticProgram":
+    def _static(self) -> StaticProgram:
         """This is the program with static shapes that ran last."""
 
     @abstractmethod
-    def _specialize(self, inputs: Sequence[Any]) -> "StaticProgram":
+    def _specialize(self, inputs: Sequence[Any]) -> StaticProgram:
         """Return the program with static shapes that takes these inputs."""
 
     @abstractmethod
-    def _select(self, shapes: tuple[Shape, ...], inputs: Sequence[Any] | None) -> "StaticProgram":
+    def _select(self, shapes: tuple[Shape, ...], inputs: Sequence[Any] | None) -> StaticProgram:
         """Do as `_specialize` for inputs of these shapes, whose values may not be at hand."""
 
     @abstractmethod
@@ -59,12 +64,18 @@ class Program(ABC):
     def launch(self, inputs: Sequence[Any], outputs: Sequence[Any], stream: Any = 0) -> None:
         """Start the kernels on device tensors, with no copy and no wait."""
 
-    @abstractmethod
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a file that `mixr.load` runs without compiling."""
+        executable = self._find_saved()
+        with files.write_atomically(path) as stream:
+            saved.write(executable, stream)
+
+    def _find_saved(self) -> Executable:
+        """Return the executable that `save` writes."""
+        return self._executable
 
     @property
-    def _current(self) -> "StaticProgram":
+    def _current(self) -> StaticProgram:
         """This is the program that ran last, and until one has, the one with all the kernels."""
         return self._static
 
@@ -155,11 +166,13 @@ class StaticProgram(Program):
         """Wrap an executable. Given the `simt` function of each launch, it runs in the simulator."""
         self._compiled, self._simulated_kernels = executable, simulated
         self._arguments, self._results = executable.plan.arguments, executable.plan.results
-        self._is_on_host = isinstance(executable.target, targets.Cpu) or bool(simulated)
+        self._is_on_host = isinstance(executable.target, targets.Cpu) or simulated is not None
         self._resources = resources or Resources()
+        self._devices: dict[int | None, Device] = {}
+        """These are known by the ordinals of their cards."""
 
     @property
-    def _static(self) -> "StaticProgram":
+    def _static(self) -> StaticProgram:
         return self
 
     @property
@@ -180,21 +193,25 @@ class StaticProgram(Program):
 
     @property
     def target(self) -> str:
-        return self._compiled.target.name
+        return self._chip.name
+
+    @property
+    def _chip(self) -> targets.Target:
+        return self._compiled.target
 
     @property
     def workspace_bytes(self) -> int:
         return self._plan.workspace_bytes
 
-    def _specialize(self, inputs: Sequence[Any]) -> "StaticProgram":
+    def _specialize(self, inputs: Sequence[Any]) -> StaticProgram:
         return self
 
-    def _fit(self, shapes: tuple[Shape, ...]) -> "StaticProgram":
+    def _fit(self, shapes: tuple[Shape, ...]) -> StaticProgram:
         """Return the program that runs these kernels on inputs of these shapes, or raise `Unfit`."""
         InputShapes(self.input_names, [tensor.shape for tensor in self._arguments]).solve(shapes)
         return self
 
-    def _select(self, shapes: tuple[Shape, ...], inputs: Sequence[Any] | None) -> "StaticProgram":
+    def _select(self, shapes: tuple[Shape, ...], inputs: Sequence[Any] | None) -> StaticProgram:
         return self._fit(shapes)
 
     def _describe(self) -> tuple[list[TensorInfo], list[TensorInfo]]:
@@ -228,14 +245,8 @@ class StaticProgram(Program):
     def launch(self, inputs: Sequence[Any], outputs: Sequence[Any], stream: Any = 0) -> None:
         expect_count(inputs, self._names[0], "inputs")
         expect_count(outputs, self._names[2], "outputs")
-        handle = getattr(stream, "cuda_stream", getattr(stream, "ptr", stream or 0))
-        if not isinstance(handle, int):
-            raise Error(f"stream must be a stream or its handle, but is {stream!r}")
-        self._device.launch(inputs, outputs, handle)
-
-    def save(self, path: str | os.PathLike[str]) -> None:
-        with files.write_atomically(path) as stream:
-            saved.write(self._executable, stream)
+        ordinal = None if self._is_on_host else find_ordinal([*outputs, *inputs], self._chip)
+        self._get_device(ordinal).launch(inputs, outputs, read_stream(stream))
 
     def _require_memory(self) -> None:
         # The gaps in a result are never touched, so they take no memory.
@@ -254,36 +265,58 @@ class StaticProgram(Program):
 
     @cached_property
     def _device(self) -> Device:
+        """Calls on host arrays use this device."""
+        return self._get_device(None)
+
+    def _get_device(self, ordinal: int | None) -> Device:
+        """Return the device on a card, by default the current one. `device=` wins over both."""
+        if ordinal not in self._devices:
+            wanted = ordinal if self._resources.ordinal is None else self._resources.ordinal
+            card = None if self._is_on_host else require_card(self._chip, wanted)
+            if (own := card and card.ordinal) not in self._devices:
+                self._devices[own] = self._make_device(card)
+            self._devices[ordinal] = self._devices[own]
+        return self._devices[ordinal]
+
+    def _make_device(self, card: Card | None) -> Device:
         # Imported here, since a program needs just one of them.
-        if isinstance(target := self._executable.target, targets.Cpu):
-            from mixr.runtime.cpu.device import CpuDevice
+        if card:
+            from mixr.runtime.gpu.device import GpuDevice
 
-            if self._simulated_kernels is not None:
-                host_target = replace(target, machine=targets.host_machine())
-                kernels = compile_kernels(self._simulated_kernels, host_target)
-                return CpuDevice(self._make_binder(), kernels, self._resources)
-            if missing := targets.find_missing_features(target):
-                raise Error(
-                    f"this program is for {self.target}, and this processor lacks {missing[0]}; "
-                    "compile it with simulate=True to run its schedules with other instructions"
-                )
-            if self._plan.is_checked:
-                from mixr.runtime.cpu.checked import CheckedDevice
+            return GpuDevice(self._make_binder(), self._executable.kernels, card, self._resources)
+        if isinstance(self._chip, targets.Cpu):
+            return self._make_cpu_device(self._chip)
+        from mixr.runtime.simulated import SimulatedDevice
 
-                return CheckedDevice(self._plan, *self.kernels)
-            return CpuDevice(self._make_binder(), self._executable.kernels, self._resources)
+        return SimulatedDevice(self._make_binder(), self._simulated_kernels or ())
+
+    def _make_cpu_device(self, target: targets.Cpu) -> Device:
+        from mixr.runtime.cpu.device import CpuDevice
+
         if self._simulated_kernels is not None:
-            from mixr.runtime.simulated import SimulatedDevice
+            from mixr.backends.codegen import compile_kernels
 
-            return SimulatedDevice(self._make_binder(), self._simulated_kernels)
-        if (card := find_card(self._executable.target)) is None:
+            host_target = replace(target, machine=targets.host_machine())
+            kernels = compile_kernels(self._simulated_kernels, host_target)
+            return CpuDevice(self._make_binder(), kernels, self._resources)
+        if missing := targets.find_missing_features(target):
             raise Error(
-                f"this program is for {self.target}, and no such GPU is here; "
-                "compile it with simulate=True to run it in the simulator"
+                f"this program is for {self.target}, and this processor lacks {missing[0]}; "
+                "compile it with simulate=True to run its schedules with other instructions"
             )
-        from mixr.runtime.gpu.device import GpuDevice
+        if self._plan.is_checked:
+            from mixr.runtime.cpu.checked import CheckedDevice
 
-        return GpuDevice(self._make_binder(), self._executable.kernels, card, self._resources)
+            return CheckedDevice(self._plan, *self.kernels)
+        return CpuDevice(self._make_binder(), self._executable.kernels, self._resources)
+
+
+def read_stream(stream: Any) -> int:
+    """Return the handle of PyTorch's or CuPy's stream, or the one that is given."""
+    handle = getattr(stream, "cuda_stream", getattr(stream, "ptr", stream or 0))
+    if not isinstance(handle, int):
+        raise Error(f"stream must be a stream or its handle, but is {stream!r}")
+    return handle
 
 
 # The rest of the package reaches a program's internals through these functions. They are not

@@ -4,14 +4,18 @@ import zlib
 from collections import defaultdict, deque
 from collections.abc import Callable, Hashable
 from itertools import count
+from numbers import Integral
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
 import numpy as np
 
+from mixr import targets
 from mixr.runtime.arrays import Array, ResultPool
 from mixr.runtime.plan import TensorSpec
 from mixr.support import memory
+from mixr.support.errors import Error
+from mixr.targets.threads import MAX_THREADS
 
 SAMPLED_BYTES = 4096
 COMPARED_BYTES = 1 << 20
@@ -46,11 +50,24 @@ def _have_equal_bytes(a: Array, b: Array) -> bool:
 class Resources:
     """These are the weights, the blocks for results, and what each kind of device keeps."""
 
-    def __init__(self) -> None:
+    def __init__(self, ordinal: int | None = None, threads: int | None = None) -> None:
+        """The arguments are a user's `device=` and `threads=`."""
+        for name, given, least in ("device", ordinal, 0), ("threads", threads, 1):
+            is_valid = isinstance(given, Integral) and least <= int(given) <= MAX_THREADS
+            if given is not None and (not is_valid or isinstance(given, bool)):
+                raise Error(
+                    f"{name} must be an integer from {least} to {MAX_THREADS}, not {given!r}"
+                )
+        self.ordinal, self.threads = (x if x is None else int(x) for x in (ordinal, threads))
         self.constants = ArraySet()
         self._result_blocks = defaultdict[int, deque[Array]](lambda: deque(maxlen=RESULT_BLOCKS))
         self._device_states: dict[Hashable, Any] = {}
         self._granted_bytes = 0
+
+    def check_target(self, target: targets.Target) -> None:
+        """Refuse a card for a program that runs on the CPU. Any program may be given `threads`."""
+        if self.ordinal is not None and not isinstance(target, targets.Gpu):
+            raise Error(f"device={self.ordinal} names a GPU, but the target is {target.name}")
 
     def get_device_state(self, device: Hashable, make: Callable[[], State]) -> State:
         """Return what a device keeps, which the first program on it makes."""

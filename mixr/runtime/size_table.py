@@ -13,8 +13,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from mixr.algebra import sizes
-from mixr.algebra.sizes import Atom, Size
-from mixr.dialects.sizes import is_symbol_name
+from mixr.algebra.sizes import Atom, Size, is_symbol_name
 
 Row = list[Any]
 MAX_DEGREE = 64

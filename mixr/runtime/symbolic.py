@@ -1,34 +1,36 @@
 """A symbolic program has kernels that take their sizes at run time, so one compile serves all shapes."""
 
+from __future__ import annotations
+
 import operator
-import os
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from xdsl.dialects.func import FuncOp
-
+from mixr import targets
 from mixr.algebra import sizes
 from mixr.algebra.hints import SizeRange
-from mixr.backends.codegen import Kernel
-from mixr.frontend import mlir
+from mixr.backends.machine_code import Kernel
 from mixr.runtime.arrays import Array, as_host_array
 from mixr.runtime.binding import Binder, Binding
 from mixr.runtime.bound_plan import BoundPlan, build_bound_plan
 from mixr.runtime.device import Device
 from mixr.runtime.executable import Executable
+from mixr.runtime.gpu.driver import Card
 from mixr.runtime.gpu.tensors import read_device_shape
 from mixr.runtime.input_shapes import Shape
 from mixr.runtime.plan import Plan
-from mixr.runtime.program import Program, StaticProgram, expect_count
+from mixr.runtime.program import Program, StaticProgram, device_of, expect_count
 from mixr.runtime.resources import Resources
 from mixr.runtime.tensor_info import TensorInfo
 from mixr.support import forks
 from mixr.support.errors import Error
 from mixr.support.lru import LruCache
-from mixr.transforms.graph.specialize import specialize_module
+
+if TYPE_CHECKING:
+    from xdsl.dialects.func import FuncOp
 
 MAX_BINDINGS = 128
 
@@ -45,10 +47,10 @@ class Template(StaticProgram):
     def _make_binder(self) -> Binder:
         return self.binder
 
-    def load(self) -> Device:
-        """Return the device. Threads that come at once must not each load the weights."""
+    def _get_device(self, ordinal: int | None) -> Device:
+        """Threads that come at once must not each load the weights."""
         with self._lock:
-            return self._device
+            return super()._get_device(ordinal)
 
 
 class BoundProgram(StaticProgram):
@@ -57,7 +59,7 @@ class BoundProgram(StaticProgram):
     def __init__(self, template: Template, binding: Binding):
         self._template, self._binding, self._resources = template, binding, template._resources
         self._arguments, self._results = binding.arguments, binding.results
-        self._is_on_host = template._is_on_host
+        self._is_on_host, self._devices = template._is_on_host, {}
 
     @cached_property
     def _bound(self) -> BoundPlan:
@@ -70,9 +72,7 @@ class BoundProgram(StaticProgram):
     @cached_property
     def _specialized(self) -> Executable:
         template = self._template._executable
-        if text := template.graph_text:
-            specialize_module(module := template._module.clone(), self._binding.values)
-            text = mlir.text_of(module)
+        text = template.stored_graph.specialize(self._binding.values)
         kernels = [template.kernels[number] for number in self._bound.numbers]
         return replace(template, plan=self._plan, kernels=kernels, graph_text=text)
 
@@ -85,9 +85,12 @@ class BoundProgram(StaticProgram):
         nests = self._template._nests
         return None if nests is None else [nests[number] for number in self._bound.numbers]
 
-    @cached_property
-    def _device(self) -> Device:
-        return self._template.load().bind(self._binding)
+    def _make_device(self, card: Card | None) -> Device:
+        return self._template._get_device(card and card.ordinal).bind(self._binding)
+
+    @property
+    def _chip(self) -> targets.Target:
+        return self._template._chip
 
     @property
     def kernels(self) -> list[Kernel]:
@@ -123,6 +126,10 @@ class OpenProgram(Program):
     @abstractmethod
     def _bind(self, values: sizes.Values) -> StaticProgram:
         """Return the program that runs the kernels for all sizes at these, or raise `Unfit`."""
+
+    def _fit(self, shapes: tuple[Shape, ...]) -> StaticProgram:
+        """Do as `_bind`, for inputs of these shapes."""
+        return self._select(shapes, None)
 
     @property
     def _static(self) -> StaticProgram:
@@ -186,8 +193,29 @@ class SymbolicProgram(OpenProgram):
     def _describe(self) -> tuple[list[TensorInfo], list[TensorInfo]]:
         return self._code._describe()
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        self._code.save(path)
+    def _find_saved(self) -> Executable:
+        return self._code._executable
+
+
+Compiled = StaticProgram | OpenProgram
+"""One compile gives an open program if its function has symbols or control flow."""
+
+
+def make_program(
+    executable: Executable,
+    simulated: Sequence[FuncOp] | None = None,
+    resources: Resources | None = None,
+) -> Compiled:
+    """Wrap an executable. On the host this packs its weights, so that the first call need not."""
+    plan = executable.plan
+    if resources:
+        constants = tuple(map(resources.constants.intern, plan.constants))
+        executable = replace(executable, plan=replace(plan, constants=constants))
+    kind = SymbolicProgram if plan.ranges else StaticProgram
+    program = kind(executable, simulated, resources)
+    if executable.target.name == "cpu" and plan.init_launches:
+        device_of(program._current)
+    return program
 
 
 def _read_shape(given: Any, name: str) -> Shape:

@@ -21,6 +21,7 @@ PASSES = {
     "cse": "cleanup:EliminateCommonSubexpressions",
     "keep-reference": "graph.calls:KeepReference",
     "inline-calls": "graph.calls:InlineCalls",
+    "outline-stages": "graph.stages:OutlineStages",
     "decompose": "graph.decompose:Decompose",
     "simplify-views": "graph.simplify_views:SimplifyViews",
     "infer-shapes": "graph.simplify_views:InferShapes",
@@ -63,7 +64,7 @@ def list_pass_names() -> list[str]:
 
 def build_graph_passes() -> list[ModulePass]:
     """Return the passes that put a graph into the form that lowerings expect."""
-    names = "inline-calls", "decompose", "simplify-views", "infer-shapes"
+    names = "inline-calls", "outline-stages", "decompose", "simplify-views", "infer-shapes"
     return [find_pass(name)() for name in names]
 
 

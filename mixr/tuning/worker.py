@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from mixr import targets
-from mixr.compiler import api as compiler
+from mixr.compiler import loading
 from mixr.reference.compare import Tolerance, judge
 from mixr.runtime.arrays import Array
 from mixr.runtime.plan import TensorSpec
@@ -36,7 +36,7 @@ def build(folder: str, target: str, config: str, path: str) -> Message:
 
 def measure(folder: str, path: str, repeats: int, tolerances: list[dict[str, Any]]) -> Message:
     """Time a saved candidate, and compare its outputs with those of the default schedule."""
-    program = _bind(compiler.load(path), folder)
+    program = _bind(loading.load(path), folder)
     plan, outputs = plan_of(program), allocate_poisoned_results(program)
     inputs = _map_files(folder, "input", plan.arguments)
     expected = _map_files(folder, "output", plan.results)

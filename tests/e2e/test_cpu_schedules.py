@@ -17,7 +17,7 @@ from xdsl.dialects.builtin import StringAttr
 
 import mixr
 from mixr import targets
-from mixr.backends import codegen
+from mixr.backends import machine_code
 from mixr.dialects import functions, signature
 from mixr.dtypes import f32, i32
 from mixr.frontend import mlir
@@ -203,7 +203,9 @@ def test_the_unsigned_operand_of_vnni_is_the_one_that_is_broadcast():
 
 
 def test_the_pool_compiles_for_aarch64():
-    listing = codegen._compile("pool", pool.render_source("aarch64"), targets.CPUS["neon"], True)
+    listing = machine_code.run_llvm(
+        "pool", pool.render_source("aarch64"), targets.CPUS["neon"], True
+    )
     assert b"isb" in listing
 
 

@@ -30,7 +30,7 @@ from mixr.dtypes import DTYPES, f16, f32, i8, i32, i64
 from mixr.frontend import mlir
 from mixr.reference.inputs import draw_arguments
 from mixr.runtime import arrays
-from mixr.runtime.plan import read_plan
+from mixr.runtime.plan_reader import read_plan
 from mixr.support import limits
 from mixr.transforms import pipelines
 from mixr.verification.reference_run import ReferenceRun

@@ -27,14 +27,9 @@ EXCEPTED = (
 )
 # A case may be refused only for one of these operators, and only if it has that operator.
 UNSUPPORTED = {
-    "Adagrad", "Adam", "ArrayFeatureExtractor", "Binarizer", "Compress", "DequantizePacked", "Det",
-    "ImageDecoder", "Momentum", "NonMaxSuppression", "NonZero", "TfIdfVectorizer", "TreeEnsemble",
-    "Unique",
+    "Adagrad", "Adam", "ArrayFeatureExtractor", "Binarizer", "DequantizePacked", "Det",
+    "ImageDecoder", "Momentum", "TfIdfVectorizer", "TreeEnsemble",
 }  # fmt: skip
-# These cases use a form that mixr lacks, of an operator that it has.
-UNSUPPORTED_FORMS = {
-    r"test_scan_sum": "the batched form of opset 8 is not supported",
-}
 LEAST_PASSES = 45
 """In each shard, of about 55 cases."""
 
@@ -60,9 +55,6 @@ def as_array(value):
 def is_expected(refusal, case):
     """Whether the case really has what mixr says that it lacks."""
     message, graph = refusal.message, case.model.graph
-    for name, reason in UNSUPPORTED_FORMS.items():
-        if re.fullmatch(name, case.name):
-            return message.endswith(reason)
     if found := re.fullmatch(r"(?:in|out)put '(.*)': (.*) (?:is not|are) supported", message):
         (type,) = (x.type for x in (*graph.input, *graph.output) if x.name == found[1])
         if found[2] == "only tensors":

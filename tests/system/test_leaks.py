@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from programs import CARDS, CPU, Graph
 
-from mixr.backends import codegen
+from mixr.backends import machine_code
 from mixr.dtypes import f32
 from mixr.runtime.gpu.driver import Driver
 
@@ -57,7 +57,7 @@ def held():
 
 def compile_workers():
     """The resident bytes of each."""
-    processes = (worker.process.pid for worker in codegen._idle)
+    processes = (worker.process.pid for worker in machine_code._idle)
     return {pid: 4096 * int(Path(f"/proc/{pid}/statm").read_text().split()[1]) for pid in processes}
 
 

@@ -19,7 +19,7 @@ from programs import Graph, shell
 
 import mixr
 from mixr import records, targets
-from mixr.backends import codegen
+from mixr.backends import codegen, machine_code
 from mixr.compiler import cache
 from mixr.dtypes import f32
 
@@ -325,7 +325,7 @@ def test_a_program_for_another_processor_is_refused_unless_it_is_simulated():
 
 def test_a_compile_worker_that_died_while_idle_is_replaced():
     assert_right(2)
-    for worker in codegen._idle:
+    for worker in machine_code._idle:
         worker.process.kill(), worker.process.wait()
     assert_right(3)
 

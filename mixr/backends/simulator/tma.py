@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from mixr.algebra.tensor_layout import TensorLayout
 from mixr.backends.simulator.arithmetic import Array
 from mixr.backends.simulator.handlers import Handler, handles
 from mixr.backends.simulator.lanes import BufferView, LaneGroup, require_writable
@@ -21,7 +22,7 @@ def swizzle(addresses: Array) -> Array:
 
 
 @dataclass(frozen=True, kw_only=True)
-class BoundTensorMap(simt.TensorLayout):
+class BoundTensorMap(TensorLayout):
     """A tensor map, with the memory that it describes."""
 
     elements: Array

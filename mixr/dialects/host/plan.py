@@ -16,9 +16,10 @@ from xdsl.printer import Printer
 from xdsl.traits import Pure
 
 from mixr.algebra.sizes import is_at_most
+from mixr.algebra.tensor_layout import TensorLayout
 from mixr.dialects.host.tables import format_rows
 from mixr.dialects.migraphx import Shaped, shaped
-from mixr.dialects.simt import SWIZZLE_BYTES, TensorLayout, TensorMapType
+from mixr.dialects.simt import SWIZZLE_BYTES, TensorMapType
 from mixr.dialects.simt.base import MAX_I64, require_buffer
 from mixr.dialects.simt.tma import MAX_TENSOR_RANK
 from mixr.dialects.syntax import buffer_type, dtype_of, length_of, type_of

@@ -54,7 +54,6 @@ from mixr.dialects.simt.nvidia import (
 )
 from mixr.dialects.simt.tma import (
     SWIZZLE_BYTES,
-    TensorLayout,
     TensorMapType,
     TmaCommitOp,
     TmaLoadOp,
@@ -109,7 +108,6 @@ __all__ = [
     "TARGET",
     "SIZE_TYPE",
     "THREADS",
-    "TensorLayout",
     "TensorMapType",
     "ThreadIdOp",
     "TiedOp",

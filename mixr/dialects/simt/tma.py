@@ -4,9 +4,7 @@ TMA copies a box of a tensor to or from a swizzled tile in shared memory. A tens
 host encodes, describes the tensor and the box. Coordinates go innermost axis first.
 """
 
-import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from xdsl.dialects.builtin import MemRefType, i1, i32
 from xdsl.ir import ParametrizedAttribute, SSAValue, TypeAttribute
@@ -33,26 +31,6 @@ class TensorMapType(ParametrizedAttribute, TypeAttribute):
     """The type of a tensor map, which `host.tensor_map` makes and a kernel takes as an argument."""
 
     name = "simt.tensor_map"
-
-
-@dataclass(frozen=True)
-class TensorLayout:
-    """A tensor map holds this beside its address. `host.tensor_map` says what each list means."""
-
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    box: tuple[int, ...]
-    steps: tuple[int, ...] = ()
-    lower: tuple[int, ...] = ()
-    upper: tuple[int, ...] = ()
-
-    @property
-    def box_elements(self) -> int:
-        return math.prod(self.box)
-
-    @property
-    def layout(self) -> tuple[tuple[int, ...], ...]:
-        return self.shape, self.strides, self.box, self.steps, self.lower, self.upper
 
 
 def _require_rank(rank: int) -> None:

@@ -16,14 +16,20 @@ MIXING_STEPS = (30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)
 
 
 def _draw_words(builder: TensorBuilder, shape: Sequence[int], seed: float) -> Tensor:
-    """Return 64 random bits for each element. Each draw of one function has a key of its own."""
+    """Return 64 random bits for each element. Each draw, and each trip of it, has a key of its own."""
     builder.draws += 1
     digest = hashlib.blake2b(f"{seed!r} {builder.draws}".encode(), digest_size=8).digest()
     counter = builder.iota([math.prod(shape)], 0, i64).to(WORD)
-    z = counter * GOLDEN_GAMMA + int.from_bytes(digest, "little")
+    key = builder.constant(int.from_bytes(digest, "little"), WORD)
+    for trip in builder.trips:
+        key = _mix(key + trip.to(WORD) * GOLDEN_GAMMA)
+    return _mix(counter * GOLDEN_GAMMA + key).reshape(*shape)
+
+
+def _mix(z: Tensor) -> Tensor:
     for shift, factor in MIXING_STEPS:
         z = (z ^ z.op("shift_right", shift)) * factor
-    return (z ^ z.op("shift_right", 31)).reshape(*shape)
+    return z ^ z.op("shift_right", 31)
 
 
 def _to_fraction(words: Tensor, first_bit: int, bits: int) -> Tensor:

@@ -1,9 +1,11 @@
-"""These are the cells of recurrent layers, and the loop over their steps, which is unrolled."""
+"""These are the cells of recurrent layers, and the loop over their steps."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from mixr.frontend.builder.tensors import Tensor, stack
+from mixr.dtypes import i64
+from mixr.frontend.builder.control import Trip, scan
+from mixr.frontend.builder.tensors import Tensor
 
 Activation = Callable[[Tensor], Tensor]
 State = tuple[Tensor, ...]
@@ -72,16 +74,15 @@ def run_steps(
 
     Past its length, a sequence keeps its state and gives zeros. An empty one ends with a state of zeros.
     """
-    count, outputs = products.shape[0], list[Tensor]()
-    for t in reversed(range(count)) if is_reversed else range(count):
-        after = step(products.take_run(0, t, 1).reshape(*products.shape[1:]), state)
-        if lengths is None:
-            state = after
-            outputs.append(after[0])
-        else:
-            is_live = lengths.reshape(lengths.count, 1) > t
-            state = tuple(is_live.select(new, old) for new, old in zip(after, state))
-            outputs.append(is_live.select(after[0], 0))
-    if lengths:
-        state = tuple((lengths.reshape(lengths.count, 1) > 0).select(x, 0) for x in state)
-    return stack(outputs[::-1] if is_reversed else outputs, 0), state
+
+    def run_step(_: Tensor, states: list[Tensor], slices: list[Tensor]) -> Trip:
+        after = step(slices[0], tuple(states))
+        if not lengths:
+            return Trip(after, after[:1])
+        kept = [slices[1].select(new, old) for new, old in zip(after, states)]
+        return Trip(kept, [slices[1].select(after[0], 0)])
+
+    lengths = lengths and lengths.reshape(lengths.count, 1)
+    is_live = [products.iota(0) < lengths.to(i64)] if lengths else []
+    *last, outputs = scan(run_step, state, [products, *is_live], is_reversed)
+    return outputs, tuple((lengths > 0).select(x, 0) if lengths else x for x in last)

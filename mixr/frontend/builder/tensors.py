@@ -11,7 +11,8 @@ Lengths may be symbolic. So may the elements of a small tensor, and ops on those
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections import ChainMap
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -302,10 +303,18 @@ class TensorBuilder:
 
     def __init__(self, assumptions: Assumptions | None = None) -> None:
         self.graph, self.assumptions = GraphBuilder(), assumptions or Assumptions()
-        self.has_symbols = bool(self.assumptions.ranges)
+        self.input_names: dict[SSAValue, str] = {}
         self.weights: dict[SSAValue, Array] = {}
         self.draws = 0
         """This counts the tensors of random numbers so far."""
+        self.trips: tuple[Tensor, ...] = ()
+        """Each loop that is being built has the number of its trip here."""
+        self.memo = ChainMap[Hashable, Any]()
+        """This has what the host has read from data, in this region and those around it."""
+
+    @property
+    def has_symbols(self) -> bool:
+        return bool(self.assumptions.ranges)
 
     def argument(self, shape: Sequence[int], dtype: DType) -> Tensor:
         return Tensor(
@@ -366,16 +375,18 @@ class TensorBuilder:
     def value_of(self, tensor: Tensor) -> SSAValue:
         """Return a tensor's SSA value. A constant is put into the function on first use."""
         if tensor.value is None and tensor.elements is not None:
-            tensor.value = self._materialize_sizes(tensor.elements, tensor.dtype)
+            value = self._materialize_sizes(tensor.elements, tensor.dtype)
+            if self.graph.block is not self.graph.entry:  # Its uses may outlive this region.
+                return value
+            tensor.value = value
         if tensor.value is None:
             assert tensor.data is not None
-            tensor.value = self._materialize(
-                drop_broadcast_axes(tensor.data), storage_type(tensor.dtype)
-            )
-            if shaped(tensor.value).shape != tensor.shape:
-                tensor.value = self.graph.op(
-                    "multibroadcast", tensor.value, shape=tensor.shape, out_lens=tensor.shape
-                )
+            with self.graph.build_in(self.graph.entry):
+                data, shape = drop_broadcast_axes(tensor.data), tensor.shape
+                value = self._materialize(data, storage_type(tensor.dtype))
+                if shaped(value).shape != shape:
+                    value = self.graph.op("multibroadcast", value, shape=shape, out_lens=shape)
+            tensor.value = value
         return tensor.value
 
     def _materialize_sizes(self, elements: Array, dtype: DType) -> SSAValue:

@@ -8,7 +8,7 @@ from xdsl.dialects import builtin, func
 from xdsl.ir import Attribute, Dialect, Operation
 
 from mixr import plugins
-from mixr.dialects import arithmetic, host, kernel, mhal, migraphx, simt, upstream
+from mixr.dialects import arithmetic, control, host, kernel, mhal, migraphx, simt, upstream
 
 DIALECTS = (
     builtin.Builtin,
@@ -19,6 +19,7 @@ DIALECTS = (
     upstream.Math,
     arithmetic.Vector,
     migraphx.MIGraphX,
+    control.Control,
     kernel.Kernel,
     simt.Simt,
     host.Host,

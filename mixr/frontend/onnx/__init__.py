@@ -14,6 +14,7 @@ from mixr.frontend.onnx import (  # noqa: F401 - importing them registers their 
     recurrences,
     reductions,
     sampling,
+    selection,
     sequences,
     shapes,
     signals,

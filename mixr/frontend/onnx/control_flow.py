@@ -1,111 +1,193 @@
-"""Control flow is resolved at import time: an If takes one branch, and loops are unrolled.
+"""These importers handle If, Loop and Scan. What constants decide is resolved at import time.
 
-Where a condition comes from data, both of its outcomes are computed, and one is selected.
+A loop is unrolled if it is short, or if its body needs that, as one that fills a sequence does.
 """
 
 from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
 
+from mixr.algebra import sizes
 from mixr.dtypes import i1, i64
+from mixr.frontend.builder.assumptions import UNREACHABLE
+from mixr.frontend.builder.control import (
+    MAX_UNROLLED_TRIPS,
+    TYPICAL_TRIPS,
+    Trip,
+    branch,
+    loop,
+    scan,
+)
+from mixr.frontend.builder.data_sizes import is_data, read_sizes
+from mixr.frontend.builder.lengths import match_lengths
+from mixr.frontend.builder.origins import find_origin
+from mixr.frontend.builder.size_folding import Condition
 from mixr.frontend.builder.tensors import Tensor, stack
-from mixr.frontend.onnx.nodes import Node, NotConstant, decide_condition, imports, require_constant
+from mixr.frontend.onnx.nodes import (
+    Node,
+    NotConstant,
+    decide_condition,
+    imports,
+    require_constant,
+    require_sizes,
+)
 from mixr.frontend.onnx.sequences import Container
-from mixr.support.errors import Error
+from mixr.support.errors import Error, OutOfMemory
 
 MAX_TRIP_COUNT = 1024
+"""No longer loop is unrolled."""
 BRANCHES = "then_branch", "else_branch"
+
+
+def _read_one(x: Tensor, name: str) -> Tensor:
+    if isinstance(x, Container) or not match_lengths(x.count, 1) or x.dtype.is_float:
+        raise Error(
+            f"its {name} must be one boolean or integer, but has {x.dtype.numpy} in the shape {x.shape}"
+        )
+    return x
 
 
 @imports("If")
 def _if(node: Node) -> list[Tensor]:
-    if node.is_data(condition := node[0]):
-        taken, other = (node.import_subgraph(node.require(x), [], 1) for x in BRANCHES)
-        return _select_all(condition, taken, other)
-    return node.import_subgraph(node.require(BRANCHES[not decide_condition(condition)]), [], 1)
+    """A condition on sizes, or a caller's flag, may guard a branch that holds only under it.
+
+    Such a branch must leave the symbols as they are. Otherwise just one branch is imported.
+    """
+    condition, assumptions = _read_one(node[0], "condition").to(i1), node.assumptions
+    branches = [partial(node.import_subgraph, node.require(x), [], 1) for x in BRANCHES]
+    element = None if condition.elements is None else condition.elements.item()
+    if isinstance(element, Condition) and assumptions.is_from_data(element.margin):
+        with suppress(Error), assumptions.hold(sizes.find_symbols(element.margin)):
+            return branch(condition, *branches)
+    elif is_data(condition):
+        origin, count = find_origin(condition), len(assumptions.requirements)
+        try:
+            with assumptions.hold(assumptions.known if origin.is_given else ()):
+                results = branch(condition, *branches)
+            if not origin.is_given or len(assumptions.requirements) == count:
+                return results
+        except Error:
+            if origin.inputs and not origin.is_small or origin.is_controlled:
+                raise
+    return branches[not decide_condition(condition)]()
 
 
-def _select_all(
-    condition: Tensor, taken: Sequence[Tensor], other: Sequence[Tensor]
-) -> list[Tensor]:
-    """Select between two outcomes. If their shapes differ, the condition has to be a constant."""
-    for a, b in zip(taken, other, strict=True):
-        if a.shape != b.shape or isinstance(a, Container) or isinstance(b, Container):
-            raise NotConstant(condition)
-    return [a if a is b else condition.reshape().select(a, b) for a, b in zip(taken, other)]
+def _flip(x: Tensor, is_wanted: int) -> Tensor:
+    return x.take_run(0, x.shape[0] - 1, x.shape[0], -1) if is_wanted else x
 
 
-def check_trip_count(count: int, least: int = 0) -> None:
-    if not least <= count <= MAX_TRIP_COUNT:
-        raise Error(
-            f"only loops of {least} to {MAX_TRIP_COUNT} trips are supported, since they are unrolled"
-        )
-
-
-def _stack_trips(slices: Sequence[Tensor], count: int, axis: int) -> Tensor:
-    """Stack the results of `count` trips. A loop with none is imported once, only for its shapes."""
-    if count:
-        return stack(slices, axis)
-    return slices[0].builder.make_empty((0, *slices[0].shape), slices[0].dtype).move_axis(0, axis)
+def _list_each(node: Node, name: str, count: int) -> list[int]:
+    if len(given := node.get(name, [0] * count)) != count:
+        raise Error(f"its {name} must have {count} items, but has {len(given)}")
+    return given
 
 
 @imports("Scan")
 def _scan(node: Node) -> list[Tensor]:
-    if node.opset < 9:
-        raise Error("the batched form of opset 8 is not supported")
-    count = node.require("num_scan_inputs")
-    if not 0 < count <= len(node.inputs):
-        raise Error(f"it cannot scan {count} of its {len(node.inputs)} inputs")
-    state, scanned = node.tensors[:-count], node.tensors[-count:]
-    input_axes = node.get("scan_input_axes", [0] * count)
-    scanned = [x.move_axis(axis, 0) for x, axis in zip(scanned, input_axes)]
-    trip_count = scanned[0].shape[0]
-    check_trip_count(trip_count)
-    if not trip_count:
-        scanned = [x.like(0).broadcast((1, *x.shape[1:])) for x in scanned]
+    if node.opset >= 9:
+        return _scan_inputs(node, node.tensors, "scan_input_directions")
+    if node.optional(0):
+        raise Error("the sequence_lens of opset 8 are not supported")
 
-    scan_outputs = []
-    for trip in range(trips := max(trip_count, 1)):
-        slices = []
-        for x, is_reversed in zip(scanned, node.get("scan_input_directions", [0] * count)):
-            i = trips - 1 - trip if is_reversed else trip
-            slices.append(x.take(0, range(i, i + 1)).reshape(*x.shape[1:]))
-        results = node.import_subgraph(node.require("body"), state + slices, trips - trip)
-        state = results[: len(state)] if trip_count else state
-        scan_outputs.append(results[len(state) :])
+    def scan_one(_: Tensor, __: list[Tensor], rows: list[Tensor]) -> Trip:
+        return Trip((), _scan_inputs(node, rows, "directions"))
 
-    zeros = [0] * len(scan_outputs[0])
-    axes = node.get("scan_output_axes", zeros)
-    directions = node.get("scan_output_directions", zeros)
-    return state + [
-        _stack_trips(slices[::-1] if is_reversed else slices, trip_count, axis)
-        for slices, axis, is_reversed in zip(zip(*scan_outputs), axes, directions)
+    return scan(scan_one, (), _match_first_axes([node[i] for i in range(1, len(node.inputs))]))
+
+
+def _match_first_axes(tensors: list[Tensor]) -> list[Tensor]:
+    if not all(x.rank and match_lengths(x.shape[0], tensors[0].shape[0]) for x in tensors):
+        raise Error(f"it cannot scan the shapes {' and '.join(str(x.shape) for x in tensors)}")
+    return tensors
+
+
+def _scan_inputs(node: Node, inputs: list[Tensor], directions: str) -> list[Tensor]:
+    if not 0 < (count := node.require("num_scan_inputs")) <= len(inputs):
+        raise Error(f"it cannot scan {count} of its {len(inputs)} inputs")
+    states, body = inputs[:-count], node.require("body")
+    settings = (_list_each(node, name, count) for name in ("scan_input_axes", directions))
+    scanned = [
+        _flip(x.move_axis(axis, 0), back) for x, axis, back in zip(inputs[-count:], *settings)
     ]
+
+    def step(_: Tensor, current: list[Tensor], slices: list[Tensor]) -> Trip:
+        results = node.import_subgraph(body, current + slices, 1)
+        return Trip(results[: len(states)], results[len(states) :])
+
+    results = scan(step, states, _match_first_axes(scanned))
+    stacks = results[len(states) :]
+    settings = (_list_each(node, f"scan_output_{x}", len(stacks)) for x in ("axes", "directions"))
+    moved = (_flip(x, back).move_axis(0, axis) for x, axis, back in zip(stacks, *settings))
+    return [*results[: len(states)], *moved]
 
 
 @imports("Loop")
 def _loop(node: Node) -> list[Tensor]:
-    limit = node.optional(0)
-    trip_count = int(require_constant(limit).reshape(-1)[0]) if limit else MAX_TRIP_COUNT + 1
-    has_condition = node.optional(1) is not None
-    condition = node.optional(1) or node.builder.constant(True, i1)
-    state = [node[i] for i in range(2, len(node.inputs))]
+    limit, condition = (
+        (x := node.optional(i)) and _read_one(x, name)
+        for i, name in enumerate(["count of trips", "condition"])
+    )
+    states = [node[i] for i in range(2, len(node.inputs))]
+    unroll = partial(_unroll, node, limit, condition, states)
+    if any(isinstance(x, Container) for x in states):
+        return unroll()
+    if limit and limit.is_known and require_constant(limit).item() <= MAX_UNROLLED_TRIPS:
+        with suppress(NotConstant):
+            return unroll()
+    try:
+        return _repeat(node, limit, condition, states)
+    except OutOfMemory:
+        raise
+    except Error as error:
+        try:
+            return unroll()
+        except NotConstant as need:
+            raise (need if find_origin(need.tensor).is_small else error) from None
+        except Error:
+            raise error from None
 
-    body, scan_outputs = node.require("body"), list[Sequence[Tensor]]()
-    has_scans = any(node.outputs[len(state) :])
-    is_bounded = trip_count <= MAX_TRIP_COUNT and not has_scans
-    for trip in range(trip_count):
-        # A loop that may end on data takes all its trips, and keeps its state once it has ended.
-        may_end = has_condition and is_bounded and node.is_data(condition)
-        if has_condition and not may_end and not require_constant(condition).any():
-            break
-        check_trip_count(trip + 1)
-        arguments = [node.builder.constant(trip, i64), condition, *state]
-        remaining = trip_count - trip if trip_count <= MAX_TRIP_COUNT else 1
-        goes_on, *results = node.import_subgraph(body, arguments, remaining)
-        scan_outputs.append(results[len(state) :])
-        results = results[: len(state)]
-        state = _select_all(condition, results, state) if may_end else results
-        condition = condition & goes_on if may_end else goes_on
-    if not (trips := len(scan_outputs)) and has_scans:
-        results = node.import_subgraph(body, [node.builder.constant(0, i64), condition, *state], 1)
-        scan_outputs.append(results[1 + len(state) :])
-    return state + [_stack_trips(slices, trips, 0) for slices in zip(*scan_outputs)]
+
+def _import_trip(node: Node, number: Tensor, states: Sequence[Tensor], runs: int) -> Trip:
+    """The body's condition counts only if the loop is given one."""
+    shape = node[1].shape if node.optional(1) else ()
+    holds = node.builder.constant(True, i1).broadcast(shape)
+    goes_on, *results = node.import_subgraph(node.require("body"), [number, holds, *states], runs)
+    if len(results) < len(states):
+        raise Error(f"it has {len(states)} states, but its body gives {len(results)}")
+    flag = _read_one(goes_on, "body's condition").to(i1) if node.optional(1) else None
+    return Trip(results[: len(states)], results[len(states) :], flag)
+
+
+def _repeat(
+    node: Node, limit: Tensor | None, condition: Tensor | None, states: list[Tensor]
+) -> list[Tensor]:
+    trips = None
+    if limit and is_data(limit):
+        (trips,) = read_sizes(limit.to(i64).op("max", 0), "trips", TYPICAL_TRIPS)
+    elif limit:
+        trips = node.assumptions.maximum(require_sizes(limit)[0], 0)
+        trips = None if condition and sizes.is_at_most(UNREACHABLE, trips) else trips
+
+    def step(number: Tensor, current: list[Tensor], _: list[Tensor]) -> Trip:
+        return _import_trip(node, number, current, 1)
+
+    return loop(node.builder, trips, step, states, condition=condition and condition.to(i1))
+
+
+def _unroll(
+    node: Node, limit: Tensor | None, condition: Tensor | None, states: Sequence[Tensor]
+) -> list[Tensor]:
+    count = int(require_constant(limit).item()) if limit else MAX_TRIP_COUNT + 1
+    rows: list[Sequence[Tensor]] = []
+    while len(rows) < count and (condition is None or require_constant(condition).any()):
+        if len(rows) == MAX_TRIP_COUNT:
+            raise Error(f"its sequences need it unrolled, so it may have only {len(rows)} trips")
+        remaining = count - len(rows) if count <= MAX_TRIP_COUNT else 1
+        number = node.builder.constant(len(rows), i64)
+        states, stacked, condition = _import_trip(node, number, states, remaining)
+        rows.append(stacked)
+    if rows or not any(node.outputs[len(states) :]):
+        return [*states, *(stack(column, 0) for column in zip(*rows))]
+    # A loop without trips is imported once, only for the shapes of what it would stack.
+    stacked = _import_trip(node, node.builder.constant(0, i64), states, 1).stacked
+    return [*states, *(node.builder.make_empty((0, *x.shape), x.dtype) for x in stacked)]

@@ -9,18 +9,19 @@ import onnx
 from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, helper
 from xdsl.dialects.builtin import FileLineColLoc, IntAttr, StringAttr
 from xdsl.dialects.func import FuncOp
-from xdsl.ir import Operation, SSAValue
+from xdsl.ir import Operation
 
 from mixr.algebra import sizes
 from mixr.algebra.hints import SizeRange
 from mixr.algebra.sizes import NeedsStatic
-from mixr.dialects import dims, products, signature
-from mixr.dialects.migraphx import ContractionOp, shaped
-from mixr.dialects.migraphx.iota import PositionOp
+from mixr.dialects import control, dims, products, signature
+from mixr.dialects.migraphx import ContractionOp
 from mixr.dialects.migraphx.values import Array
 from mixr.dialects.plugin_ops import find_onnx_op
 from mixr.dtypes import i1
+from mixr.frontend.builder.control import place_requirements
 from mixr.frontend.builder.lengths import NeedsEqual
+from mixr.frontend.builder.origins import MAX_SHAPE_INPUT_ELEMENTS, find_origin
 from mixr.frontend.builder.tensors import Tensor, TensorBuilder
 from mixr.frontend.onnx.batch_norms import CONV_BATCH_NORM, pair_batch_norms
 from mixr.frontend.onnx.discontinuities import find_discontinuity_inputs
@@ -36,8 +37,6 @@ from mixr.support.errors import Error, OutOfMemory
 
 INVALID_NODE_ERRORS = ValueError, LookupError, TypeError, AttributeError, ArithmeticError
 """An importer raises one of these on a node that breaks its operator's rules."""
-MAX_SHAPE_INPUT_ELEMENTS = 64
-"""An input this small may decide a shape. The program is then compiled for each of its values."""
 MAX_IMPORTS = 32
 """A model is imported at most so often while its symbols are refined. Twice is usual."""
 
@@ -140,11 +139,16 @@ def _build_function(
     constants = {
         name: builder.constant(array) for name, array in (model.weights | dict(values)).items()
     }
-    input_names = {t.value: name for name, t in arguments.items() if t.value}
-    importer = _GraphImporter(model, builder, axes, input_names, discontinuity_inputs)
-    results = importer.import_graph(
-        graph, [], _Scope(ChainMap(arguments | constants), model.opsets, {})
-    )
+    builder.input_names = {t.value: name for name, t in arguments.items() if t.value}
+    importer = _GraphImporter(model, builder, axes, discontinuity_inputs)
+    try:
+        scope = _Scope(ChainMap(arguments | constants), model.opsets, {})
+        results = importer.import_graph(graph, [], scope)
+    except NeedsStatic as need:
+        origins = (x for name, x in builder.assumptions.origins.items() if name in need.symbols)
+        if names := {name for x in origins if x.is_small for name in x.inputs}:
+            raise NeedsValues(names) from None
+        raise
     for output, result in zip(graph.output, results):
         if isinstance(result, Container):
             raise Error(f"output '{output.name}': only tensors are supported")
@@ -154,7 +158,11 @@ def _build_function(
     assert isinstance(function, FuncOp)
     axes.match_masks(builder.assumptions)
     if axes.symbols and axes.revision == revision:
-        dims.write_ranges(function, axes.fit_ranges(builder.assumptions))
+        ranges = axes.fit_ranges(builder.assumptions)
+        used = dims.find_symbols(function) | control.find_defined_symbols(function)
+        dims.write_ranges(function, {name: x for name, x in ranges.items() if name in used})
+        own, known = builder.assumptions.take_data_requirements(0), dims.find_symbols(function)
+        place_requirements(function.body.block, own, set(known))
         dims.add_requirements(function, builder.assumptions.requirements)
     products.keep_named(function, keep)
     merge_projections(function, builder)
@@ -249,10 +257,9 @@ class _GraphImporter:
         model: Model,
         builder: TensorBuilder,
         axes: OpenAxes,
-        input_names: dict[SSAValue, str],
         discontinuity_inputs: set[str],
     ):
-        self.model, self.builder, self.input_names = model, builder, input_names
+        self.model, self.builder = model, builder
         self.axes, self.discontinuity_inputs = axes, discontinuity_inputs
         self.feeds_discontinuity = False
         """This is set for each top-level node, and holds in its functions and subgraphs too."""
@@ -268,6 +275,8 @@ class _GraphImporter:
             arrays = {t.name: self.model.read_tensor(t) for t in graph.initializer}
             constants = {name: self.builder.constant(array) for name, array in arrays.items()}
             self._initializers[id(graph)] = graph, constants
+        if outer.depth and len(inputs) != len(graph.input):
+            raise Error(f"its subgraph takes {len(graph.input)} inputs, but is given {len(inputs)}")
         own = self._initializers[id(graph)][1] | dict(zip((x.name for x in graph.input), inputs))
         scope = replace(
             outer, values=outer.values.new_child(own), depth=outer.depth + 1, importers={}
@@ -304,59 +313,53 @@ class _GraphImporter:
 
     def _refine_and_import(self, node: NodeProto, scope: _Scope) -> Sequence[Tensor | None]:
         """Import a node, and try it again after each refinement of the symbols that it needs."""
+        axes, outer, count = self.axes, self.axes.node, len(self.axes.definitions)
         while True:
+            axes.node = *outer, *node.output
             try:
                 return self._import_node(node, scope)
             except NeedsEqual as need:
-                replaced = self.axes.replaced
-                self.axes.equate(need.a, need.b)
-                if self.axes.replaced is replaced:  # Only a new import sees such a refinement.
+                replaced = dict(axes.replaced)
+                if self.builder.assumptions.may_refine(need.a, need.b):
+                    axes.equate(need.a, need.b)
+                if axes.replaced == replaced:  # Only a new import sees such a refinement.
                     raise sizes.refuse(f"{need.a} must equal {need.b}", need.a, need.b) from None
+                del axes.definitions[count:]
+            finally:
+                axes.node = outer
 
     def _set_locations(self, node: NodeProto, before: Operation | None) -> None:
-        """Give the ops after `before` this node's location. An outer node overrides inner ones."""
+        """Give the ops after `before` this node's location. It overrides inner ones, except in a region."""
         text = f"{self.model.name}: {_title_of(node)}"
         location = FileLineColLoc(StringAttr(text), IntAttr(0), IntAttr(0))
         op = self.builder.graph.block.last_op
         while op is not None and op is not before:
-            if isinstance(op, ContractionOp):
-                products.add_nodes(op, [name_of(node)])
-            op.location = location
+            for each in op.walk():
+                if isinstance(each, ContractionOp):
+                    products.add_nodes(each, [name_of(node)])
+                if each is op or not isinstance(each.location, FileLineColLoc):
+                    each.location = location
             op = op.prev_op
-
-    def _find_sources(self, tensor: Tensor) -> set[SSAValue]:
-        sources, stack = set[SSAValue](), [self.builder.value_of(tensor)]
-        while stack:
-            if (value := stack.pop()) not in sources:
-                sources.add(value)
-                if isinstance(value.owner, Operation):
-                    stack += value.owner.operands
-        return sources
-
-    def _is_data(self, tensor: Tensor) -> bool:
-        if tensor.is_known or tensor.elements is not None:
-            return False
-        counts = (shaped(v).count for v in self._find_sources(tensor) if v in self.input_names)
-        return not all(sizes.is_at_most(n, MAX_SHAPE_INPUT_ELEMENTS) for n in counts)
 
     def _explain_not_constant(self, tensor: Tensor, node: NodeProto, scope: _Scope) -> Exception:
         """Return NeedsValues or NeedsStatic if that would make the tensor constant, and else an Error."""
-        sources = self._find_sources(tensor)
-        inputs = {self.input_names[v]: v for v in sources if v in self.input_names}
-        counts = {name: shaped(value).count for name, value in inputs.items()}
+        origin = find_origin(tensor)
+        counts = origin.inputs
         large = [name for name, n in counts.items() if sizes.is_below(MAX_SHAPE_INPUT_ELEMENTS, n)]
-        lengths = [*counts.values()]
-        if not inputs:
-            lengths = [n for value in sources for n in shaped(value).shape]
-            lengths += [op.extreme for v in sources if isinstance(op := v.owner, PositionOp)]
-        if sizes.is_symbolic(*lengths) and not large:
+        lengths = [*counts.values()] or origin.lengths
+        if large or origin.is_controlled:
+            cause = f"the data in '{large[0]}'" if large else "what a loop or a branch computes"
+        elif sizes.is_symbolic(*lengths):
             names = " and ".join(sorted(sizes.find_symbols(*lengths)))
             need = sizes.refuse(f"a shape, an attribute or a branch depends on {names}", *lengths)
             return _explain_refusal(need, node, scope)
-        if inputs and not large:
-            return NeedsValues(set(inputs))
-        cause = f"the data in '{large[0]}'" if large else "a large constant"
-        return Error(f"{_title_of(node)}: its shape or branch depends on {cause}")
+        elif counts:
+            return NeedsValues(set(counts))
+        else:
+            cause = "a large constant"
+        return Error(
+            f"{_title_of(node)}: it needs a constant where it has a value that depends on {cause}"
+        )
 
     def _import_node(self, node: NodeProto, scope: _Scope) -> Sequence[Tensor | None]:
         inputs = [self._look_up_input(name, scope) for name in node.input]
@@ -389,7 +392,6 @@ class _GraphImporter:
                 values,
                 node.output,
                 import_subgraph,
-                self._is_data,
                 self.feeds_discontinuity,
             )
             results = scope.importers.get(node.op_type, importer)(operator_node)
@@ -441,7 +443,12 @@ def _explain_refusal(error: Exception, node: NodeProto, scope: _Scope) -> Except
     inputs = [scope.values[name] for name in node.input if name in scope.values]
     lengths = [n for x in inputs for n in x.shape]
     lengths += [n for x in inputs if x.elements is not None for n in x.elements.flat]
-    if sizes.is_symbolic(*lengths) and not isinstance(error, NeedsStatic | OutOfMemory):
+    assumptions = inputs[0].builder.assumptions if inputs else None
+    if (
+        assumptions
+        and not isinstance(error, NeedsStatic | OutOfMemory)
+        and assumptions.may_fix(*lengths)
+    ):
         error = sizes.refuse(reason, *lengths)
     if scope.depth > 1:
         return error

@@ -260,11 +260,18 @@ def walk_nodes(nodes: Any) -> Iterator[Any]:
             yield from walk_nodes(attribute.g.node)
 
 
+def _list_reads(node: NodeProto) -> Iterator[str]:
+    """Yield the names that a node and its subgraphs use."""
+    for inner in walk_nodes([node]):
+        yield from inner.input
+        yield from (value.name for attribute in inner.attribute for value in attribute.g.output)
+
+
 def _sort_nodes(nodes: Sequence[NodeProto]) -> Sequence[NodeProto]:
     """Put each node after those that it reads. ONNX asks for that, but onnxruntime does not."""
     makers = {name: i for i, node in reversed([*enumerate(nodes)]) for name in node.output if name}
     sources = {
-        i: {makers[name] for inner in walk_nodes([node]) for name in inner.input if name in makers}
+        i: {makers[name] for name in _list_reads(node) if name in makers}
         for i, node in enumerate(nodes)
     }
     if all(source < i for i in sources for source in sources[i]):

@@ -10,7 +10,9 @@ from onnx import GraphProto
 from mixr.dialects.migraphx.values import Array
 from mixr.dtypes import DType
 from mixr.frontend.builder.assumptions import Assumptions
+from mixr.frontend.builder.data_sizes import has_data_sizes, read_sizes
 from mixr.frontend.builder.lengths import match_lengths
+from mixr.frontend.builder.origins import find_origin
 from mixr.frontend.builder.size_folding import Condition, to_size
 from mixr.frontend.builder.tensors import Tensor, TensorBuilder, check_table_size
 from mixr.support import limits
@@ -33,8 +35,14 @@ def require_constant(tensor: Tensor) -> Array:
     return data
 
 
-def require_sizes(tensor: Tensor) -> list[Any]:
-    """Return the elements of an integer tensor as a flat list, if they are numbers or sizes."""
+def require_sizes(tensor: Tensor, is_count: bool = False) -> list[Any]:
+    """Return the elements of an integer tensor as a flat list of numbers and sizes.
+
+    Those from data become symbols. What a caller gives as it is needs a compile for each value instead,
+    as it may have a -1, unless it `is_count`.
+    """
+    if has_data_sizes(tensor) and (is_count or not find_origin(tensor).is_given):
+        return read_sizes(tensor)
     if tensor.elements is None or tensor.dtype.is_float:
         return require_constant(tensor).reshape(-1).tolist()
     return [*map(to_size, tensor.elements.flat)]
@@ -63,8 +71,6 @@ class Node:
 
     The integer is how often it is still to be imported, so that too long a loop is refused early.
     """
-    is_data: Callable[[Tensor], bool]
-    """This tells whether a tensor depends on an input that is too large to compile for each value of."""
     feeds_discontinuity: bool
     """This is true if the last bit of a result can decide a comparison, a floor or the like."""
 
@@ -103,11 +109,11 @@ class Node:
             return self.get(name)
         return require_constant(tensor).reshape(-1).tolist()
 
-    def get_sizes(self, name: str, position: int) -> list[Any]:
+    def get_sizes(self, name: str, position: int, is_count: bool = False) -> list[Any]:
         """Do as `get_list`, for integers that may be symbolic. A missing list is empty."""
         if (tensor := self._find_list(name, position)) is None:
             return self.get(name) or []
-        return require_sizes(tensor)
+        return require_sizes(tensor, is_count)
 
     def _find_list(self, name: str, position: int) -> Tensor | None:
         if (tensor := self.optional(position)) is None:

@@ -12,7 +12,7 @@ from onnx import NodeProto
 
 from mixr.algebra import sizes
 from mixr.algebra.hints import SizeRange
-from mixr.dialects.sizes import is_symbol_name
+from mixr.algebra.sizes import is_symbol_name
 from mixr.frontend.onnx.model import Model, Shapes, walk_nodes
 
 CACHE_AXES = {"Attention": {4: 2, 5: 2}}

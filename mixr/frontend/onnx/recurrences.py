@@ -8,7 +8,6 @@ from mixr.frontend.builder.products import matmul, multiply_quantized
 from mixr.frontend.builder.recurrences import Activation, Cell, Step, run_steps
 from mixr.frontend.builder.tensors import Tensor, stack, widen_to_f32
 from mixr.frontend.onnx.activations import make_activation
-from mixr.frontend.onnx.control_flow import check_trip_count
 from mixr.frontend.onnx.nodes import Node, imports, imports_contrib
 from mixr.support.errors import Error
 
@@ -70,8 +69,7 @@ def _import_layer(node: Node, kind: str, width: int, product: Product) -> list[T
     )
     is_batch_first, dtype = bool(node.get("layout")), widen_to_f32(x).dtype
     x = x.transpose(1, 0, 2) if is_batch_first else x
-    steps, batch, directions = *x.shape[:2], len(reversals)
-    check_trip_count(int(steps), least=1)
+    batch, directions = x.shape[1], len(reversals)
 
     def read(position: int, name: str, *shape: int) -> Tensor:
         if node.optional(position):

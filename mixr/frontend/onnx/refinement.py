@@ -8,6 +8,7 @@ A call whose shapes do not have the refined form gets a static program. So of se
 one that ordinary calls meet is taken.
 """
 
+import itertools
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -24,6 +25,8 @@ MAX_FACTOR = 1024
 MAX_RESIDUES = 64
 """So many remainders are tried for an axis, as a UNet without padding needs."""
 MAX_FITTING_STEPS = 24
+FROM_DATA = "\0"
+"""This starts the name under which `shapes` has a size from data."""
 
 
 class OpenAxes:
@@ -40,6 +43,11 @@ class OpenAxes:
         self._facts: list[int] = []
         self._origins = {name: (name, 1) for name in self.ranges}
         """Each symbol counts one of the caller's in steps of so many."""
+        self.node: tuple[str, ...] = ()
+        """These are the outputs of the node that is being imported."""
+        self.definitions: list[tuple[object, ...]] = []
+        """This lists where sizes from data were defined so far. Each import names them the same."""
+        self._data_names: dict[tuple[object, ...], str] = {}
         retyped = {name: sizes.symbol(name, ranges[name].low == 0) for name in self._stated}
         self._substitute(retyped)
 
@@ -51,9 +59,25 @@ class OpenAxes:
 
     def begin_import(self) -> Assumptions:
         self.replaced.clear()
-        assumptions = Assumptions(self.symbols, self.ranges)
+        self.definitions.clear()
+        inputs = (shape for name, shape in self.shapes.items() if not name.startswith(FROM_DATA))
+        symbols = sizes.find_symbols(*(n for shape in inputs for n in shape))
+        assumptions = Assumptions(symbols, self.ranges, self._name_size)
+        assumptions.replaced = self.replaced
         assumptions.assume(*self._facts)
         return assumptions
+
+    def _name_size(self, stem: str, typical: int) -> int:
+        """A size from data is refined as the length of one more input would be."""
+        place = self.node, stem
+        key = *place, self.definitions.count(place)
+        self.definitions.append(place)
+        if key not in self._data_names:
+            names = (f"{stem}_{n}" if n > 1 else stem for n in itertools.count(1))
+            name = self._data_names[key] = next(x for x in names if x not in self._origins)
+            self.shapes[FROM_DATA + name] = (sizes.symbol(name, may_be_zero=True),)
+            self.ranges[name], self._origins[name] = SizeRange(0, typical), (name, 1)
+        return self.shapes[FROM_DATA + self._data_names[key]][0]
 
     def restate(self, need: NeedsStatic) -> NeedsStatic:
         """Return the same error, with the symbols that the caller gave."""
@@ -257,7 +281,7 @@ class OpenAxes:
         except sizes.Unfit as unfit:
             raise sizes.refuse(unfit.message, *map(sizes.symbol, values)) from None
         self._facts = list(map(substitute, self._facts))
-        self.replaced = {name: substitute(n) for name, n in self.replaced.items()} | dict(values)
+        self.replaced |= {name: substitute(n) for name, n in self.replaced.items()} | dict(values)
         self.revision += len(values)
 
 

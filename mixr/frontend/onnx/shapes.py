@@ -8,6 +8,7 @@ from xdsl.dialects.builtin import f32 as single
 
 from mixr.algebra import sizes
 from mixr.dtypes import f32, f64, i64
+from mixr.frontend.builder.data_sizes import is_data, read_sizes
 from mixr.frontend.builder.lengths import broadcast_shapes, match_shapes
 from mixr.frontend.builder.tensors import Tensor, arange
 from mixr.frontend.onnx.model import dtype_for
@@ -50,12 +51,14 @@ def _constant(node: Node) -> Tensor:
 @imports("ConstantOfShape")
 def _constant_of_shape(node: Node) -> Tensor:
     value = node.builder.constant(node.get("value", np.float32(0)).reshape(()))
-    return value.broadcast(node.get_sizes("shape", 0))
+    return value.broadcast(node.get_sizes("shape", 0, is_count=True))
 
 
 @imports("Range")
 def _range(node: Node) -> Tensor:
     dtype = node[0].dtype
+    if any(map(is_data, node.tensors)):
+        return _count_by_data(node)
     if not dtype.is_float:
         (start,), (limit,), (delta,) = map(require_sizes, node.tensors)
         return _count_up(node, start, _clamp_count(node, -((start - limit) // delta)), delta).to(
@@ -73,7 +76,21 @@ def _range(node: Node) -> Tensor:
     return (start + steps.to(f64) * delta).to(dtype)
 
 
+def _count_by_data(node: Node) -> Tensor:
+    wide = f64 if node[0].dtype.is_float else i64
+    start, limit, delta = (x.to(wide).reshape() for x in node.tensors)
+    span = limit if start.data == 0 else limit - start
+    if delta.data != 1 or wide is f64:
+        span = (span.to(f64) / delta.to(f64)).op("ceil").to(i64)
+    (count,) = read_sizes(span.op("max", 0))
+    steps = _count_up(node, 0, count, 1).to(wide)
+    steps = steps if delta.data == 1 else steps * delta
+    return (steps if start.data == 0 else steps + start).to(node[0].dtype)
+
+
 def _clamp_count(node: Node, count: int) -> int:
+    if node.assumptions.is_from_data(count):
+        return node.assumptions.maximum(count, 0)
     return 0 if node.assumptions.proves(-count) else count
 
 
@@ -136,7 +153,7 @@ def _unsqueeze(node: Node) -> Tensor:
 
 @imports("Tile")
 def _tile(node: Node) -> Tensor:
-    x, repeats = node[0], node.get_sizes("repeats", 1)
+    x, repeats = node[0], node.get_sizes("repeats", 1, is_count=True)
     spaced = x.reshape(*(m for n in x.shape for m in (1, n)))
     repeated = spaced.broadcast([m for pair in zip(repeats, x.shape, strict=True) for m in pair])
     return repeated.reshape(*(r * n for r, n in zip(repeats, x.shape)))

@@ -2,12 +2,14 @@
 
 import itertools
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
 from mixr.algebra import sizes
 from mixr.dtypes import i64
-from mixr.frontend.builder.assumptions import Assumptions
+from mixr.frontend.builder.assumptions import ENDLESS, Assumptions
+from mixr.frontend.builder.data_sizes import Unread, check_sizes, has_data_sizes, read_sizes, trace_sizes
 from mixr.frontend.builder.lengths import match_lengths
 from mixr.frontend.builder.tensors import Tensor, arange, check_table_size
 from mixr.frontend.onnx.nodes import Node, imports
@@ -19,12 +21,48 @@ MAX_ASSUMED_LENGTH = 8
 
 @imports("Slice")
 def _slice(node: Node) -> Tensor:
-    x, starts, ends = node[0], node.get_sizes("starts", 1), node.get_sizes("ends", 2)
-    axes = node.get_list("axes", 3) or range(len(starts))
-    steps = node.get_list("steps", 4) or itertools.repeat(1)
-    for axis, start, end, step in zip(axes, starts, ends, steps):
-        x = _slice_axis(x, x.normalize_axis(axis), start, end, step)
+    x, axes, steps = node[0], node.get_list("axes", 3), node.get_list("steps", 4)
+    starts, ends = _read_bounds(node, "starts", 1), _read_bounds(node, "ends", 2)
+    for axis, start, end, step in zip(
+        axes or itertools.count(), starts, ends, steps or itertools.repeat(1)
+    ):
+        cut = _slice_by_data if Unread in (type(start), type(end)) else _slice_axis
+        x = cut(x, x.normalize_axis(axis), start, end, step)
     return x
+
+
+def _read_bounds(node: Node, name: str, position: int) -> list[Any]:
+    given = node.optional(position)
+    if given and has_data_sizes(given):
+        return trace_sizes(given)
+    return node.get_sizes(name, position)
+
+
+def _slice_by_data(x: Tensor, axis: int, start: Any, end: Any, step: int) -> Tensor:
+    """Clamp the bounds in a kernel, since their signs are unknown. The host reads only the count."""
+    builder, is_back = x.builder, step < 0
+    length = builder.list_sizes([x.shape[axis]])
+
+    def clamp(bound: Any, least: int) -> Tensor:
+        at = bound.take(builder) if isinstance(bound, Unread) else builder.list_sizes([bound])
+        return (at < 0).select(at + length, at).op("max", least).op("min", length - int(is_back))
+
+    if step == 0:
+        raise Error("its step is 0")
+    first, last = clamp(start, 0), clamp(end, -is_back)
+    distance = (first - last if is_back else last - first).op("max", 0)
+    found = (
+        distance
+        if abs(step) == 1
+        else (distance - 1 + min(abs(step), ENDLESS)) / min(abs(step), ENDLESS)
+    )
+    if isinstance(end, Unread) and end.follows == start and step == 1:
+        check_sizes(found, [count := 1])  # As a symbol, this length would not broadcast.
+    else:
+        (count,) = read_sizes(found)
+    if start == 0 and step == 1 and builder.assumptions.may_refine(count):
+        return x.take_run(axis, 0, count)
+    return x.op("gather", builder.iota([count], 0, i64) * step + first, axis=axis)
 
 
 def _slice_axis(x: Tensor, axis: int, start: int, end: int, step: int = 1) -> Tensor:
@@ -40,10 +78,13 @@ def _slice_axis(x: Tensor, axis: int, start: int, end: int, step: int = 1) -> Te
         first = _clamp(assumptions, assumptions.maximum, first, 0, 0)
         first = _clamp(assumptions, assumptions.minimum, first, length - 1, start)
         last = _clamp(assumptions, assumptions.maximum, last, -1, end)
+    if is_exact := assumptions.is_from_data(length, start, end):
+        last = assumptions.maximum(last, 0) if step > 0 else assumptions.minimum(last, length - 1)
+        first = assumptions.minimum(first, last) if step > 0 else assumptions.maximum(first, last)
     distance = last - first if step > 0 else first - last
     if assumptions.proves(-distance):
         return x.take_run(axis, 0, 0)
-    if assumptions.proves(abs(step) - distance):
+    if assumptions.proves(abs(step) - distance) and not is_exact:
         assumptions.assume(distance - 1)
         return x.take_run(axis, first, 1)
     return x.take_run(axis, first, -(-distance // abs(step)), step)
@@ -58,6 +99,8 @@ def _clamp(
     truncation, which ordinary calls are on both sides of.
     """
     chosen = choose(bound, edge)
+    if assumptions.is_from_data(bound, edge):
+        return chosen
     if chosen in (bound, edge) or not sizes.is_symbolic(given) and abs(given) > MAX_ASSUMED_LENGTH:
         return chosen
     assumptions.assume(edge - bound if choose == assumptions.minimum else bound - edge)

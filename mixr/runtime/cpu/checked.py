@@ -8,8 +8,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from mixr.backends.codegen import Kernel
-from mixr.backends.llvm.checked.emitter import BUDGET, REPORT, REPORT_BYTES, STOP
+from mixr.backends.machine_code import Kernel
+from mixr.backends.nest_state import BUDGET, REPORT, REPORT_BYTES, STOP
 from mixr.runtime.arrays import Array, address_of
 from mixr.runtime.cpu.linker import Linker
 from mixr.runtime.device import Device, Timing

@@ -9,9 +9,9 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from mixr.backends.codegen import Kernel
+from mixr.backends.machine_code import Kernel
 from mixr.runtime.arrays import Array, address_of, allocate_aligned
-from mixr.runtime.binding import FIRST_TENSOR_BASE, WORKSPACE_BASE, Binder, Binding
+from mixr.runtime.binding import FIRST_TENSOR_BASE, WORKSPACE_BASE, Binder, Binding, Words
 from mixr.runtime.cpu.linker import Linker
 from mixr.runtime.cpu.pool import pool_of
 from mixr.runtime.device import POISON, Device, Timing
@@ -29,7 +29,8 @@ PAGE = 4096
 class _Arena:
     """An arena is the workspace and the scratch memory of one call at a time. Both only grow."""
 
-    def __init__(self) -> None:
+    def __init__(self, wanted_threads: int | None) -> None:
+        self.wanted_threads = wanted_threads
         self.threads_setting: str | None = None
         self.threads = 0
         self.workspace = self.scratch = np.empty(0, np.uint8)
@@ -40,7 +41,10 @@ class _Arena:
         setting = os.environ.get("MIXR_THREADS")
         if not self.threads or setting != self.threads_setting:
             self.version += 1
-            self.threads, self.threads_setting = choose_thread_count(), setting
+            self.threads, self.threads_setting = (
+                self.wanted_threads or choose_thread_count(),
+                setting,
+            )
         for name, size in (
             ("workspace", workspace_bytes),
             ("scratch", scratch_stride * self.threads),
@@ -74,11 +78,12 @@ class _CallFrame:
         words = binding.resolve(bases)
         self.words = words.data
 
-        tensors, count = binding.bases - FIRST_TENSOR_BASE, len(binding.arguments)
-        (places,) = np.nonzero((tensors >= 0) & (tensors < count + len(binding.results)))
-        found = zip(places.tolist(), tensors[places].tolist(), words[places].tolist())
-        self.unbound = [(i, n >= count, n - count if n >= count else n, at) for i, n, at in found]
-        """Each call sets these words. An entry has its index, whether of a result, which, and an offset."""
+        tensors = binding.bases - FIRST_TENSOR_BASE
+        count = len(binding.arguments) + len(binding.results)
+        (places,) = np.nonzero((tensors >= 0) & (tensors < count))
+        self._unbound = places, tensors[places], words[places]
+        self.unbound = list(zip(*(each.tolist() for each in self._unbound)))
+        """Each call sets these words. An entry has its index, the number of a tensor, and an offset."""
         self.steps = np.empty((len(binding.launches), STEP_WORDS), np.int64)
         self.steps[:, 0] = entries[binding.launches]
         self.steps[:, 1] = address_of(words) + 8 * (binding.starts + FIRST_PARAMETER)
@@ -90,6 +95,16 @@ class _CallFrame:
         pool, steps = pool_of(self.threads), self.first_step + 8 * STEP_WORDS * first
         pool.run(pool.address, steps, count, self.scratch, self.scratch_stride)
 
+    def repeat(self, table: Words) -> None:
+        """Run all launches for each row of tensors' addresses, with no Python between the rows."""
+        (places, tensors, offsets), first = self._unbound, np.asarray(self.words)
+        words, steps = np.tile(first, (len(table), 1)), np.tile(self.steps, (len(table), 1, 1))
+        words[:, places] = table[:, tensors] + offsets
+        shifts = address_of(words) - address_of(first) + first.nbytes * np.arange(len(table))
+        steps[:, :, 1] += shifts[:, None]
+        pool, count = pool_of(self.threads), len(table) * self.count
+        pool.run(pool.address, address_of(steps), count, self.scratch, self.scratch_stride)
+
 
 class CpuDevice(Device):
     """This device links a plan's kernels into the process, and runs them on the thread pool."""
@@ -99,7 +114,9 @@ class CpuDevice(Device):
     def __init__(
         self, binder: Binder, kernels: Sequence[Kernel], resources: Resources | None = None
     ):
-        self._shared = (resources or Resources()).get_device_state(self.name, _HostState)
+        resources = resources or Resources()
+        self._shared = resources.get_device_state(self.name, _HostState)
+        self._threads = resources.threads
         self._linker, entries = Linker(), dict[str, int]()
         for kernel in dict.fromkeys(kernels):
             entries |= self._linker.link(kernel.binary, [kernel.name])
@@ -119,7 +136,7 @@ class CpuDevice(Device):
         missing = {key: each for key, each in zip(keys, binder.packings) if key not in found}
         total = sum(align(packing.bytes) for packing in missing.values())
         memory.require(total, "packing the weights")
-        free, arena = allocate_aligned(total), _Arena()
+        free, arena = allocate_aligned(total), _Arena(self._threads)
         for key, packing in missing.items():
             self._run_packing(packing, data := free[: packing.bytes], arena)
             if (kept := self._shared.packed_data.intern(data)) is data:
@@ -139,12 +156,12 @@ class CpuDevice(Device):
             pool = pool_of(arena.threads)
             pool.run(pool.address, address_of(step), 1, address_of(arena.scratch), stride)
 
-    def _take_frame(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> _CallFrame:
+    def _take_frame(self, addresses: Sequence[int]) -> _CallFrame:
         """Return a frame that is bound to a call's buffers. The caller gives its arena back."""
         try:
             arena = self._shared.arenas.pop()
         except IndexError:
-            arena = _Arena()
+            arena = _Arena(self._threads)
         frame = self._frames.get(arena)
         is_stale = arena.threads_setting != os.environ.get("MIXR_THREADS")
         if frame is None or frame.version != arena.version or is_stale:
@@ -154,19 +171,29 @@ class CpuDevice(Device):
                 self._shared.arenas.append(arena)
                 raise
             self._frames[arena] = frame
-        for i, is_result, number, offset in frame.unbound:
-            frame.words[i] = address_of((outputs if is_result else inputs)[number]) + offset
+        for i, number, offset in frame.unbound:
+            frame.words[i] = addresses[number] + offset
         return frame
 
     def run(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
-        frame = self._take_frame(inputs, outputs)
+        self.run_at([*map(address_of, (*inputs, *outputs))], 0)
+
+    def run_at(self, addresses: Sequence[int], stream: int) -> None:
+        frame = self._take_frame(addresses)
         try:
             frame.run(0, frame.count)
         finally:
             self._shared.arenas.append(frame.arena)
 
+    def repeat_at(self, table: Words, stream: int) -> None:
+        frame = self._take_frame(table[0].tolist())
+        try:
+            frame.repeat(table)
+        finally:
+            self._shared.arenas.append(frame.arena)
+
     def run_poisoned(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
-        frame = self._take_frame(inputs, outputs)
+        frame = self._take_frame([*map(address_of, (*inputs, *outputs))])
         try:
             frame.arena.workspace[: self.binding.memory_bytes] = POISON
             frame.arena.scratch[: frame.scratch_stride * frame.threads] = POISON
@@ -175,7 +202,8 @@ class CpuDevice(Device):
             self._shared.arenas.append(frame.arena)
 
     def time(self, inputs: Sequence[Array], outputs: Sequence[Array], repeats: int) -> Timing:
-        frame, first = self._take_frame(inputs, outputs), self.binding.repack_count
+        frame = self._take_frame([*map(address_of, (*inputs, *outputs))])
+        first = self.binding.repack_count
 
         def time_launch(launch: int) -> float:
             start = time.perf_counter()

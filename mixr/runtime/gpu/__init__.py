@@ -4,28 +4,43 @@ from mixr import targets
 from mixr.runtime.gpu.cuda import Cuda
 from mixr.runtime.gpu.driver import Card
 from mixr.runtime.gpu.hip import Hip
+from mixr.support.errors import Error
 from mixr.targets.chips import MIN_MULTIPROCESSORS
 
 PLATFORMS: dict[str, type[Cuda] | type[Hip]] = {"cuda": Cuda, "hip": Hip}
 
 
-def find_current_card(platform: str) -> Card | None:
-    """Return the platform's card that this thread is using, or else its first, if it has any."""
+def find_current_card(platform: str, ordinal: int | None = None) -> Card | None:
+    """Return the platform's card of an ordinal, or else this thread's, or else its first."""
     driver = PLATFORMS[platform].load()
-    return driver.get_card() if driver and driver.count_cards() else None
+    if not driver or not (count := driver.count_cards()):
+        return None
+    if ordinal is not None and ordinal >= count:
+        raise Error(f"there is no GPU {ordinal}: {driver.TITLE} has {count}, counted from 0")
+    return driver.get_card(ordinal)
 
 
-def find_card(target: targets.Target) -> Card | None:
+def find_card(target: targets.Target, ordinal: int | None = None) -> Card | None:
     """Return the card that is present, if it can run this target's code."""
-    card = find_current_card(target.platform) if isinstance(target, targets.Gpu) else None
+    card = find_current_card(target.platform, ordinal) if isinstance(target, targets.Gpu) else None
     return card if card and target.name in card.targets else None
 
 
-def fit_to_card(target: targets.Target) -> targets.Target:
+def require_card(target: targets.Target, ordinal: int | None) -> Card:
+    if card := find_card(target, ordinal):
+        return card
+    problem = "no such GPU is here" if ordinal is None else f"GPU {ordinal} is no such chip"
+    raise Error(
+        f"this program is for {target.name}, and {problem}; "
+        "compile it with simulate=True to run it in the simulator"
+    )
+
+
+def fit_to_card(target: targets.Target, ordinal: int | None = None) -> targets.Target:
     """Return a target with the multiprocessors of the card that would run it, if there is one."""
     if not isinstance(target, targets.Gpu) or target.has_own_count:
         return target
-    card = find_card(target)
+    card = find_card(target, ordinal)
     if card is None or card.multiprocessors == target.multiprocessors:
         return target
     return target.with_multiprocessors(max(card.multiprocessors, MIN_MULTIPROCESSORS))

@@ -23,7 +23,7 @@ MAX_DYNAMIC_SHARED_BYTES = 8
 PROGRAMMATIC_STREAM_SERIALIZATION = 6
 V2_FUNCTIONS = (
     "CtxPopCurrent CtxPushCurrent EventDestroy MemcpyDtoDAsync MemcpyDtoHAsync MemcpyHtoDAsync "
-    "StreamBeginCapture StreamDestroy"
+    "Memcpy2DAsync StreamBeginCapture StreamDestroy"
 )
 
 
@@ -59,6 +59,7 @@ class Cuda(Driver):
     NAMES = {name: f"{name}_v2" for name in V2_FUNCTIONS.split()}
     NAMES |= {"Malloc": "MemAlloc_v2", "Free": "MemFree_v2"}
     DLPACK_DEVICES = 2, 13  # Device memory and managed memory.
+    DEFAULT_STREAM = 1
 
     def __init__(self, library: ctypes.CDLL):
         super().__init__(library)

@@ -3,15 +3,15 @@
 from collections.abc import Hashable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
-from ctypes import byref, c_int, c_uint64, c_void_p
+from ctypes import c_uint64, c_void_p
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from mixr.backends.codegen import Kernel
+from mixr.backends.machine_code import Kernel
 from mixr.runtime.arrays import Array
-from mixr.runtime.binding import WORKSPACE_BASE, Binder, Binding
+from mixr.runtime.binding import WORKSPACE_BASE, Binder, Binding, Words
 from mixr.runtime.bound_plan import build_bound_plan
 from mixr.runtime.device import POISON, Device, Timing
 from mixr.runtime.gpu.driver import Card, Enqueue
@@ -117,36 +117,52 @@ class GpuDevice(Device):
 
     def launch(self, inputs: Sequence[Any], outputs: Sequence[Any], stream: int) -> None:
         arguments, results, card = self.binding.arguments, self.binding.results, self.card
-        read = [address_of(x, tensor, card, False) for x, tensor in zip(inputs, arguments)]
-        written = [address_of(x, tensor, card, True) for x, tensor in zip(outputs, results)]
-        refuse_overlap([*zip(read, arguments)], [*zip(written, results)])
-        with self._memory.lock, card.make_current():
-            self._enqueue_plan(read + written, c_void_p(stream))
+        with card.make_current():
+            read = [address_of(x, t, card, stream, False) for x, t in zip(inputs, arguments)]
+            written = [address_of(x, t, card, stream, True) for x, t in zip(outputs, results)]
+            refuse_overlap([*zip(read, arguments)], [*zip(written, results)])
+            self.run_at(read + written, stream)
+
+    def run_at(self, addresses: Sequence[int], stream: int) -> None:
+        """The card must be current."""
+        with self._memory.lock:
+            self._enqueue_plan([addresses], c_void_p(stream))
+
+    def repeat_at(self, table: Words, stream: int) -> None:
+        with self._memory.lock:
+            self._enqueue_plan(table, c_void_p(stream))
 
     def _reserve_workspace(self, stream: c_void_p, is_capturing: bool = False) -> int:
         size = self.binding.memory_bytes
         return self._memory.reserve_workspace(stream, size, self._largest_bytes, is_capturing)
 
-    def _enqueue_plan(self, tensors: Sequence[int], stream: c_void_p) -> None:
-        """Enqueue every launch. Several replay as a graph once their sizes and addresses recur."""
-        self.driver.call("StreamIsCapturing", stream, byref(capturing := c_int()))
-        addresses = self._reserve_workspace(stream, bool(capturing.value)), *tensors
-        graphs, key = self._loaded.graphs, (self._sizes, addresses)
-        if capturing.value:
+    def _enqueue_plan(self, rows: Sequence[Sequence[int]] | Words, stream: c_void_p) -> None:
+        """Enqueue every launch, for each row of tensors' addresses.
+
+        Several launches replay as a graph once their sizes and addresses recur.
+        """
+        is_capturing = self.driver.is_capturing(stream)
+        workspace = self._reserve_workspace(stream, is_capturing)
+        addresses = rows.tobytes() if isinstance(rows, np.ndarray) else tuple(rows[0])
+        graphs, key = self._loaded.graphs, (self._sizes, workspace, addresses)
+
+        def enqueue(stream: c_void_p) -> None:
+            for row in rows:
+                _enqueue_steps(self._list_steps([workspace, *row]), stream)
+
+        if is_capturing:
             self._memory.kept.add(self._loaded)
-        elif len(self.binding.launches) > 1:
+        elif len(self.binding.launches) * len(rows) > 1:
             if key in graphs:
-                graphs[key] = graphs.pop(key) or self._capture_graph(addresses)
-                self.driver.call("GraphLaunch", graphs[key], stream)
+                own = self._memory.stream
+                graph = graphs.pop(key) or self.driver.capture_graph(partial(enqueue, own), own)
+                graphs[key] = graph
+                self.driver.call("GraphLaunch", graph, stream)
                 return
             graphs[key] = None
             if len(graphs) > self._loaded.graph_limit and (old := graphs.pop(next(iter(graphs)))):
                 self.driver.call("GraphExecDestroy", old)
-        _enqueue_steps(self._list_steps(addresses), stream)
-
-    def _capture_graph(self, addresses: Sequence[int]) -> c_void_p:
-        stream, steps = self._memory.stream, self._list_steps(addresses)
-        return self.driver.capture_graph(partial(_enqueue_steps, steps, stream), stream)
+        enqueue(stream)
 
     def _list_steps(self, addresses: Sequence[int]) -> list[Step]:
         """Return the launches, given the address of the workspace and of each argument and result."""
@@ -173,7 +189,7 @@ class GpuDevice(Device):
 
     def run(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
         with self._stage_buffers(inputs, outputs) as tensors:
-            self._enqueue_plan(tensors, self._memory.stream)
+            self._enqueue_plan([tensors], self._memory.stream)
 
     def run_poisoned(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
         size, stream = self.binding.memory_bytes, self._memory.stream
@@ -182,7 +198,7 @@ class GpuDevice(Device):
             workspace = self._reserve_workspace(stream)
             for start in range(0, size, POISON_CHUNK_BYTES):
                 self._memory.upload(workspace + start, poison[: size - start])
-            self._enqueue_plan(tensors, stream)
+            self._enqueue_plan([tensors], stream)
 
     def time(self, inputs: Sequence[Array], outputs: Sequence[Array], repeats: int) -> Timing:
         stream, first = self._memory.stream, self.binding.repack_count

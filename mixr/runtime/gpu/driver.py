@@ -13,7 +13,8 @@ from mixr.support.errors import Error, GpuFault, OutOfMemory
 from mixr.support.memory import format_bytes
 
 REGISTERS = 4
-CAPTURE_RELAXED = 2
+CAPTURE_RELAXED, EVENT_WITHOUT_TIMING, POINTER_DEVICE = 2, 2, 9
+DEVICE_MEMORY = 2
 OUT_OF_MEMORY, NO_DEVICE = 2, 100
 KERNEL_FAULTS = 700, 702, 710, 714, 715, 716, 717, 718, 719
 """These statuses are the same in CUDA and HIP."""
@@ -60,6 +61,24 @@ class Card:
                 self.driver.call_ignoring_errors("ThreadExchangeStreamCaptureMode", byref(mode))
 
 
+class _RowsEnd(ctypes.Structure):
+    _fields_ = (
+        ("x", c_size_t),
+        ("y", c_size_t),
+        ("memory_type", c_int),
+        ("host", c_void_p),
+        ("address", c_uint64),
+        ("array", c_void_p),
+        ("pitch", c_size_t),
+    )
+
+
+class _RowsCopy(ctypes.Structure):
+    """This is CUDA_MEMCPY2D, and hip_Memcpy2D."""
+
+    _fields_ = ("source", _RowsEnd), ("to", _RowsEnd), ("bytes", c_size_t), ("rows", c_size_t)
+
+
 class Driver:
     """A driver calls the function `PREFIX + name`, unless `NAMES` has another name for it."""
 
@@ -69,6 +88,8 @@ class Driver:
     VISIBLE: ClassVar[str]
     """This environment variable lists the cards that a process may see."""
     DLPACK_DEVICES: ClassVar[tuple[int, ...]]
+    DEFAULT_STREAM: ClassVar[int]
+    """DLPack and the array interface have this number for the stream whose handle is 0."""
 
     def __init__(self, library: ctypes.CDLL):
         self.library = library
@@ -135,6 +156,36 @@ class Driver:
             self.call(
                 f"Memcpy{direction}Async", c_uint64(to), c_uint64(source), c_size_t(size), stream
             )
+
+    def copy_rows(
+        self, to: int, source: int, size: int, rows: int, pitches: tuple[int, int], stream: c_void_p
+    ) -> None:
+        """Enqueue a copy of rows on the card. They are the first pitch apart at `to`."""
+        ends = (
+            _RowsEnd(memory_type=DEVICE_MEMORY, address=at, pitch=pitch)
+            for at, pitch in ((source, pitches[1]), (to, pitches[0]))
+        )
+        self.call("Memcpy2DAsync", byref(_RowsCopy(*ends, size, rows)), stream)
+
+    def is_capturing(self, stream: c_void_p) -> bool:
+        self.call("StreamIsCapturing", stream, byref(status := c_int()))
+        return bool(status.value)
+
+    def find_owner(self, address: int) -> int | None:
+        """Return the card that has some memory, where there are several cards."""
+        if not address or self.count_cards() < 2:
+            return None
+        asked = POINTER_DEVICE, c_uint64(address)
+        return self.call_for_result("PointerGetAttribute", *asked, type=c_int).value
+
+    def wait_for_stream(self, stream: c_void_p, other: c_void_p) -> None:
+        """Make a stream's later work wait for all that another has queued."""
+        event = self.call_for_result("EventCreate", EVENT_WITHOUT_TIMING)
+        try:
+            self.call("EventRecord", event, other)
+            self.call("StreamWaitEvent", stream, event, 0)
+        finally:
+            self.call_ignoring_errors("EventDestroy", event)
 
     def capture_graph(self, start: Callable[[], None], stream: c_void_p) -> c_void_p:
         """Capture all that `start` enqueues in the stream, and return the instantiated graph."""

@@ -44,8 +44,10 @@ class Hip(Driver):
     """This is AMD's runtime."""
 
     TITLE, PREFIX, DLPACK_DEVICES = "HIP", "hip", (10,)
+    DEFAULT_STREAM = 0
     VISIBLE = "HIP_VISIBLE_DEVICES"
     NAMES = {"EventCreate": "EventCreateWithFlags", "StreamCreate": "StreamCreateWithFlags"}
+    NAMES |= {"Memcpy2DAsync": "MemcpyParam2DAsync"}
 
     @staticmethod
     @cache

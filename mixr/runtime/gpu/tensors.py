@@ -1,7 +1,9 @@
 """Find the memory of another library's GPU tensor, through DLPack or the CUDA array interface."""
 
 import operator
+from collections.abc import Sequence
 from contextlib import suppress
+from ctypes import c_void_p
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
@@ -9,11 +11,14 @@ from typing import Any
 import numpy as np
 
 from mixr.algebra.index import packed_strides
+from mixr.runtime import dlpack
 from mixr.runtime.arrays import describe, same_strides
 from mixr.runtime.dlpack import HOST, DLTensor
+from mixr.runtime.gpu import PLATFORMS
 from mixr.runtime.gpu.driver import Card
 from mixr.runtime.plan import TensorSpec
 from mixr.support.errors import Error
+from mixr.targets import Gpu, Target
 
 ALIGNMENT = 16
 
@@ -28,23 +33,43 @@ class _DeviceTensor:
     read_only: bool = False
 
 
-def _inspect_tensor(given: Any, card: Card) -> _DeviceTensor | None:
-    """Describe a tensor's memory, or return None if it is not on this platform's GPUs."""
+def _inspect_tensor(given: Any, card: Card, stream: int) -> _DeviceTensor | None:
+    """Describe a tensor's memory, and order a stream after the work that its library has queued.
+
+    The result is None if the tensor is not on this platform's GPUs.
+    """
+    driver = card.driver
     if hasattr(given, "__dlpack__") and hasattr(given, "__dlpack_device__"):
-        if given.__dlpack_device__()[0] not in card.driver.DLPACK_DEVICES:
+        kind, device = given.__dlpack_device__()
+        if kind not in driver.DLPACK_DEVICES:
             return None
-        capsule = given.__dlpack__(stream=-1)  # -1 asks for no synchronisation.
-        t = DLTensor.of(capsule)
-        strides = tuple(t.strides[: t.ndim]) if t.strides else None
-        return _DeviceTensor(t.address, t.dtype_name, tuple(t.shape[: t.ndim]), strides, t.device)
+        if device != card.ordinal:
+            return _DeviceTensor(0, "", (), None, device)
+        t = DLTensor.of(capsule := dlpack.export(given, stream=stream or driver.DEFAULT_STREAM))
+        shape, strides = tuple(t.shape[: t.ndim]), tuple(t.strides[: t.ndim]) if t.strides else None
+        return _DeviceTensor(
+            t.address, t.dtype_name, shape, strides, None, dlpack.is_read_only(capsule)
+        )
     if (interface := getattr(given, "__cuda_array_interface__", None)) is None:
         return None
     dtype, steps = np.dtype(interface["typestr"]), interface.get("strides")
     strides = tuple(step / dtype.itemsize for step in steps) if steps else None
     address, read_only = interface["data"]
-    return _DeviceTensor(
-        address, dtype.name, tuple(interface["shape"]), strides, read_only=read_only
-    )
+    if (own := interface.get("stream")) not in (None, stream or driver.DEFAULT_STREAM):
+        driver.wait_for_stream(c_void_p(stream), c_void_p(own))
+    shape = tuple(interface["shape"])
+    return _DeviceTensor(address, dtype.name, shape, strides, driver.find_owner(address), read_only)
+
+
+def find_ordinal(tensors: Sequence[Any], target: Target) -> int | None:
+    """Return the card that has the first of some tensors, if it tells."""
+    driver = PLATFORMS[target.platform].load() if isinstance(target, Gpu) else None
+    with suppress(AttributeError, LookupError, RuntimeError, TypeError):
+        if driver and hasattr(given := tensors[0], "__dlpack_device__"):
+            kind, ordinal = given.__dlpack_device__()
+            return int(ordinal) if kind in driver.DLPACK_DEVICES else None
+        return driver and driver.find_owner(tensors[0].__cuda_array_interface__["data"][0])
+    return None
 
 
 def read_device_shape(given: Any) -> tuple[int, ...] | None:
@@ -53,21 +78,28 @@ def read_device_shape(given: Any) -> tuple[int, ...] | None:
         if hasattr(given, "__cuda_array_interface__"):
             return tuple(map(operator.index, given.__cuda_array_interface__["shape"]))
         if given.__dlpack_device__()[0] != HOST:
-            capsule = given.__dlpack__(stream=-1)
+            capsule = dlpack.export(given, stream=-1)  # This asks for no synchronisation.
             tensor = DLTensor.of(capsule)
             return tuple(tensor.shape[: tensor.ndim])
     return None
 
 
-def address_of(given: Any, tensor: TensorSpec, card: Card, written: bool) -> int:
-    """Return a device tensor's address, and refuse one that the kernels were not compiled for."""
+def address_of(given: Any, tensor: TensorSpec, card: Card, stream: int, written: bool) -> int:
+    """Return a device tensor's address, and refuse one that the kernels were not compiled for.
+
+    The card must be current, since PyTorch exports only the tensors of that one.
+    """
     role = f"{'result' if written else 'argument'} {tensor.name}"
     try:
-        found = _inspect_tensor(given, card)
+        found = _inspect_tensor(given, card, stream)
     except (BufferError, RuntimeError, TypeError) as error:
         raise Error(f"{role} cannot be shared: {error}") from None
     if found is None:
         raise Error(f"{role} must be a tensor in GPU memory, but is a host {type(given).__name__}")
+    if found.device not in (None, card.ordinal):
+        raise Error(
+            f"{role} is on GPU {found.device}, but the program is loaded on GPU {card.ordinal}"
+        )
     names = {tensor.dtype.numpy.name}
     if tensor.dtype.numpy.kind == "V":
         # The array interface has no names for ml_dtypes's types, and gives only their size.
@@ -83,10 +115,6 @@ def address_of(given: Any, tensor: TensorSpec, card: Card, written: bool) -> int
     if found.address % ALIGNMENT:
         raise Error(
             f"{role} must be aligned to {ALIGNMENT} bytes, but starts at {found.address:#x}"
-        )
-    if found.device not in (None, card.ordinal):
-        raise Error(
-            f"{role} is on GPU {found.device}, but the program is loaded on GPU {card.ordinal}"
         )
     if written and found.read_only:
         raise Error(f"{role} is read-only")

@@ -13,7 +13,7 @@ from typing import Any
 from xdsl.dialects.builtin import StringAttr
 
 from mixr import targets
-from mixr.backends.codegen import Kernel
+from mixr.backends.machine_code import Kernel
 from mixr.compiler.roofline import find_ceilings
 from mixr.dialects import functions
 from mixr.dialects.multiprocessors import record_multiprocessors

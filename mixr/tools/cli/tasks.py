@@ -10,14 +10,16 @@ import numpy as np
 from xdsl.dialects.func import FuncOp
 
 from mixr import targets
-from mixr.backends import codegen
+from mixr.backends import machine_code
 from mixr.compiler import api as compiler
+from mixr.compiler import loading
 from mixr.dialects import dims, functions, products, signature
 from mixr.dtypes import DType
 from mixr.frontend import formats, mlir
 from mixr.runtime import arrays
 from mixr.runtime.arrays import Array
 from mixr.runtime.program import Program, plan_of
+from mixr.runtime.resources import Resources
 from mixr.schedules.common.space import parse_perf_configs
 from mixr.support.errors import Error, note
 from mixr.tools.cli.array_files import SourcedArrays, read_arrays
@@ -132,7 +134,7 @@ def _compile_file(given: Namespace, every_function: bool, runs: bool) -> Iterato
         return
     target = compiler.resolve_target(given.target or "auto")
     passes = resolve_passes(given.passes)
-    codegen.warm_up()
+    machine_code.warm_up()
 
     def read_settings(target: targets.Target) -> CompileSettings:
         pin = _check_perf_config(given.perf_config, target)
@@ -189,7 +191,7 @@ def _check_perf_config(text: str | None, target: targets.Target) -> str | None:
 
 
 def _open_saved(given: Namespace, runs: bool) -> Task:
-    found = compiler.read_saved(given.file, not runs or given.simulate)
+    found = loading.read_saved(given.file, not runs or given.simulate)
     other_target = (
         given.target not in (None, "auto")
         and compiler.resolve_target(given.target).name != found.target.name
@@ -203,8 +205,8 @@ def _open_saved(given: Namespace, runs: bool) -> Task:
     given_arrays = _read_given_arrays(
         given, {tensor.name: tensor.dtype for tensor in found.plan.arguments}
     )
-    program = compiler.open_executable(
-        found, runs and needs_simulator(found.target, given.simulate)
+    program = loading.open_executable(
+        found, runs and needs_simulator(found.target, given.simulate), Resources()
     )
     if given.dim and given.action in SIZELESS_ACTIONS:
         raise Error("it is compiled already, so its ranges are fixed", given.file)

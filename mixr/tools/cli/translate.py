@@ -3,7 +3,7 @@
 from argparse import Namespace
 
 from mixr import records, targets
-from mixr.backends.codegen import Kernel
+from mixr.backends.machine_code import Kernel
 from mixr.runtime.program import executable_of
 from mixr.support.errors import Error
 from mixr.tools.cli import options, paths

@@ -7,7 +7,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp, ReturnOp
 from xdsl.ir import SSAValue
 
-from mixr.backends import codegen
+from mixr.backends import machine_code
 from mixr.dialects import functions, host
 from mixr.dialects.migraphx import Shaped, shaped
 from mixr.dialects.migraphx.values import Array
@@ -48,7 +48,7 @@ def _build_flags() -> Flags:
 @command("mixr-runner")
 def main(arguments: list[str]) -> int:
     given = _build_flags().parse(arguments)
-    codegen.warm_up()
+    machine_code.warm_up()
     module = mlir.read(given.input)
     harness = next(filter(functions.is_harness, functions.outer_functions(module)), None)
     if given.entry and not functions.is_harness(harness := functions.find(module, given.entry)):

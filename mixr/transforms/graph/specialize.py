@@ -81,7 +81,7 @@ def specialize_function(function: FuncOp, values: Values) -> None:
         dims.read_stated_ranges(function),
         _substitute_requirements(function, values),
     )
-    for op in function, *function.body.ops:
+    for op in list(function.walk()):
         try:
             if isinstance(op, FuncOp):
                 substitute_arguments(op, values)

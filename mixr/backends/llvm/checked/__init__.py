@@ -1,7 +1,7 @@
 """Print a function of plain loop nests as LLVM IR for the host, with every access checked.
 
 People and passes edit these nests, so nothing about them is trusted. The entry point is
-`void name(void **buffers, void *state)`. `emitter.py` gives the layout of the state, in which the
+`void name(void **buffers, void *state)`. `nest_state.py` gives the layout of the state, in which the
 nest reports its first error.
 """
 
@@ -9,16 +9,10 @@ from xdsl.dialects.builtin import MemRefType
 from xdsl.dialects.func import FuncOp
 
 from mixr.backends.llvm.checked.control import print_function
-from mixr.backends.llvm.checked.emitter import (
-    ALLOCATIONS,
-    BUDGET,
-    REPORT,
-    REPORT_BYTES,
-    Emitter,
-    ModuleText,
-)
+from mixr.backends.llvm.checked.emitter import Emitter, ModuleText
 from mixr.backends.llvm.checked.loops import count_up
 from mixr.backends.llvm.checked.memrefs import describe_buffer
+from mixr.backends.nest_state import ALLOCATIONS, BUDGET, REPORT, REPORT_BYTES
 from mixr.dialects import nests
 from mixr.dialects.syntax import location_of
 from mixr.support.errors import Error

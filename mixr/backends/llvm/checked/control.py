@@ -9,10 +9,11 @@ from xdsl.dialects.func import CallOp, FuncOp, ReturnOp
 from xdsl.ir import Attribute, Operation, Region, SSAValue
 from xdsl.traits import IsTerminator, SymbolTable
 
-from mixr.backends.llvm.checked.emitter import STOP, Emitter, ModuleText
+from mixr.backends.llvm.checked.emitter import Emitter, ModuleText
 from mixr.backends.llvm.checked.loops import count, count_up
 from mixr.backends.llvm.checked.memrefs import print_memref_op
 from mixr.backends.llvm.checked.scalars import print_scalar_op
+from mixr.backends.nest_state import STOP
 from mixr.dialects.syntax import location_of
 from mixr.support.errors import Error
 

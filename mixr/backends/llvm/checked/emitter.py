@@ -14,16 +14,6 @@ from mixr.dtypes import DTYPES, f32, f64
 from mixr.support.errors import Error
 from mixr.targets import Cpu
 
-# A call's state is a block of zeroed memory, with these fields at these bytes.
-BUDGET = 0
-"""The caller puts here how many bytes the nest may allocate."""
-STOP = 8
-"""The nest returns soon after this becomes nonzero."""
-REPORT, REPORT_BYTES = 16, 1008
-"""An error's location and message stand here, with a newline between them."""
-ALLOCATIONS = REPORT + REPORT_BYTES
-"""From here, each allocating op has the address and the size of the memory that it holds."""
-
 FLOATS = {"f64": "double", "f32": "float", "f16": "half", "bf16": "bfloat"}
 
 

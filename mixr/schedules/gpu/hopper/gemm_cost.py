@@ -188,7 +188,7 @@ class GemmEstimator:
 def _list_epilogue_values(spec: Contract) -> tuple[Scalar, ...]:
     """Return what a panel computes. It has one of the stores that read back, and those loads are free."""
     later = list_later_stores(spec)
-    free = dict[Scalar, Scalar].fromkeys(find_read_backs(spec), spec.stores[0].value)
+    free: dict[Scalar, Scalar] = dict.fromkeys(find_read_backs(spec), spec.stores[0].value)
     return tuple(substitute(x.value, {}, free) for x in spec.stores if x not in later[1:])
 
 

@@ -15,7 +15,7 @@ from mixr.algebra import sizes
 from mixr.algebra.index import ZERO, Expr, Var, delinearize_onto, num_points, sum_exprs
 from mixr.algebra.kernel_spec import Axes
 from mixr.algebra.scalar import Load
-from mixr.dialects.simt import TensorLayout
+from mixr.algebra.tensor_layout import TensorLayout
 from mixr.dialects.syntax import dtype_of, length_of
 from mixr.schedules.common.caches import cache_while_scheduling
 from mixr.schedules.common.evaluate import Point

@@ -13,8 +13,8 @@ from xdsl.ir import SSAValue
 from mixr.algebra import sizes
 from mixr.algebra.index import Expr, Var, delinearize_onto, num_points
 from mixr.algebra.kernel_spec import Axes
+from mixr.algebra.tensor_layout import TensorLayout
 from mixr.dialects import host
-from mixr.dialects.simt import TensorLayout
 from mixr.dialects.syntax import dtype_of, length_of
 from mixr.schedules.common.caches import cache_while_scheduling
 from mixr.schedules.common.evaluate import Point
