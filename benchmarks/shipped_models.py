@@ -1,12 +1,15 @@
 """Check and time models in the forms that people ship: python benchmarks/shipped_models.py [PATTERN...]
 
-MiniLM comes from huggingface.co, and goes through onnxruntime's own optimizer and quantizers, which
-need torch and sympy. Each model runs on the CPU beside onnxruntime, with its axes left open.
+MiniLM, Piper and Kokoro come from huggingface.co. MiniLM goes through onnxruntime's own optimizer and
+quantizers, which need torch and sympy. Each model runs on the CPU beside onnxruntime, with its axes open.
 """
 
 import argparse
 import fnmatch
 import logging
+import math
+import os
+import shutil
 import statistics
 import sys
 import tempfile
@@ -29,7 +32,7 @@ TURNS, CALLS, PAUSE_SECONDS = 3, 5, 0.1
 """onnxruntime's threads spin after a call, so each turn begins with a pause."""
 
 
-def open_session(path: Path) -> onnxruntime.InferenceSession:
+def open_session(path: Path | bytes) -> onnxruntime.InferenceSession:
     options = onnxruntime.SessionOptions()
     options.log_severity_level, options.intra_op_num_threads = 3, count_cores()
     return onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
@@ -76,7 +79,7 @@ def quantize_statically(form: str, path: Path) -> None:
 
 
 def write_word_model(kind: str, path: Path) -> None:
-    """Write a word-level language model: two layers of 650, over 35 steps of a batch of 20."""
+    """Write a word-level language model: two layers of 650, for any length and batch."""
     random, width, words = np.random.default_rng(0), 650, 20_000
     rows = {"LSTM": 4, "GRU": 3}[kind] * width
     shapes = {"table": (words, width), "head": (width, words)}
@@ -91,7 +94,7 @@ def write_word_model(kind: str, path: Path) -> None:
     weights = [
         numpy_helper.from_array(x, name) for name, x in (arrays | {"one": np.int64([1])}).items()
     ]
-    ids = helper.make_tensor_value_info("ids", TensorProto.INT64, (35, 20))
+    ids = helper.make_tensor_value_info("ids", TensorProto.INT64, ("steps", "batch"))
     graph = helper.make_graph(
         nodes, kind, [ids], [helper.make_empty_tensor_value_info("logits")], weights
     )
@@ -100,6 +103,33 @@ def write_word_model(kind: str, path: Path) -> None:
     )
 
 
+def download(repository: str, file: str, path: Path) -> None:
+    from huggingface_hub import hf_hub_download
+
+    shutil.copyfile(hf_hub_download(repository, file), path)
+
+
+def download_voice(voice: str, path: Path) -> None:
+    folder = f"{voice[:2]}/{voice.replace('-', '/')}"
+    download("rhasspy/piper-voices", f"{folder}/{voice}.onnx", path)
+
+
+def download_kokoro(file: str, path: Path) -> None:
+    """Download Kokoro, with the spectrum of its harmonic source as a second output."""
+    download("onnx-community/Kokoro-82M-v1.0-ONNX", f"onnx/{file}.onnx", path)
+    model = onnx.load(path)
+    (spectrum,) = next(node for node in model.graph.node if node.op_type == "STFT").output
+    model.graph.output.append(helper.make_empty_tensor_value_info(spectrum))
+    onnx.save(model, path)
+
+
+def export(name: str, path: Path) -> None:
+    import shipped_exports  # It needs torchvision and transformers.
+
+    shipped_exports.export(name, path)
+
+
+VOICES = "en_US-ljspeech-medium", "en_US-john-medium", "en_GB-cori-high"
 MODELS: dict[str, Callable[[Path], None]] = {
     "minilm-optimized": optimize,
     "minilm-4-bits": quantize_to_4_bits,
@@ -108,7 +138,65 @@ MODELS: dict[str, Callable[[Path], None]] = {
     "minilm-int8-operators": partial(quantize_statically, "QOperator"),
     "word-lstm": partial(write_word_model, "LSTM"),
     "word-gru": partial(write_word_model, "GRU"),
+    **{f"piper-{voice.split('-')[1]}": partial(download_voice, voice) for voice in VOICES},
+    "kokoro": partial(download_kokoro, "model"),
+    "kokoro-int8": partial(download_kokoro, "model_quantized"),
+    **{name: partial(export, name) for name in ("yolo-nms", "rt-detr", "mamba")},
 }
+
+
+def make_inputs(name: str, session: onnxruntime.InferenceSession) -> dict[str, Any]:
+    random = np.random.default_rng(0)
+    if name.startswith("piper"):  # The first and the last scale are those of its noise.
+        ids, scales = random.integers(1, 120, (1, 60)), np.array([0, 1, 0], np.float32)
+        return {"input": ids, "input_lengths": np.array([60]), "scales": scales}
+    if name.startswith("kokoro"):
+        ids, style = random.integers(1, 170, (1, 30)), random.standard_normal((1, 256), np.float32)
+        return {"input_ids": ids, "style": style / 10, "speed": np.ones(1, np.float32)}
+    if name.startswith("word"):
+        return {"ids": random.integers(0, 20_000, (35, 20))}
+    if name == "mamba":
+        return {session.get_inputs()[0].name: random.integers(0, 1024, (1, 64))}
+    return example_inputs(session)
+
+
+def feed_spectrum(path: Path, inputs: dict[str, Any], spectrum: Any) -> list[Any]:
+    """Return onnxruntime's waveform of Kokoro, given the spectrum of its harmonic source.
+
+    Kokoro takes the phase of each bin, also of those that hold only rounding errors. That is its noise:
+    onnxruntime's own waveform moves by over half its size when the style moves by one part in 10^7.
+    """
+    model = onnx.load(path)
+    name = model.graph.output.pop().name
+    model.graph.node.remove(next(node for node in model.graph.node if node.op_type == "STFT"))
+    model.graph.input.append(helper.make_tensor_value_info(name, TensorProto.FLOAT, None))
+    return list(open_session(model.SerializeToString()).run(None, inputs | {name: spectrum}))
+
+
+def compare(
+    name: str, path: Path, inputs: dict[str, Any], outputs: list[Any]
+) -> tuple[float, float]:
+    """Return the error of mixr's outputs, and its bound.
+
+    A step of a quantized activation can round either way, and later layers spread that. So such a
+    model's bound is how far quantizing moved onnxruntime's own result.
+    """
+    expected, unquantized = list(open_session(path).run(None, inputs)), path.with_stem("float")
+    if [x.shape for x in outputs] != [x.shape for x in expected]:
+        return math.inf, 0
+    if name.startswith("kokoro"):
+        expected = feed_spectrum(path, inputs, outputs[1])
+    if name == "rt-detr":  # Queries of nearly equal scores may change places.
+        distances = np.linalg.norm(expected[0][0, :, None] - outputs[0][0], axis=-1)
+        outputs = [outputs[0][:, distances.argmin(axis=1)]]
+    if name == "kokoro-int8":
+        download_kokoro("model", unquantized)
+        bound = relative_error(expected, feed_spectrum(unquantized, inputs, outputs[1]))
+    elif "int8" in name:
+        bound = relative_error(expected, list(open_session(minilm("model")).run(None, inputs)))
+    else:
+        bound = BOUNDS[None]
+    return relative_error(outputs, expected), bound
 
 
 def time_in_turns(*calls: Callable[[], object]) -> list[float]:
@@ -125,19 +213,13 @@ def time_in_turns(*calls: Callable[[], object]) -> list[float]:
 
 
 def measure(name: str, path: Path) -> bool:
-    """Print a model's row, and return whether it is right.
-
-    A step of a quantized activation can round either way, and later layers spread that. So such a
-    model's bound is how far quantizing moved onnxruntime's own result.
-    """
+    """Print a model's row, and return whether it is right."""
     MODELS[name](path)
-    session = open_session(path)
-    expected, bound = list(session.run(None, inputs := example_inputs(session))), BOUNDS[None]
-    if "int8" in name:
-        bound = relative_error(expected, list(open_session(minilm("model")).run(None, inputs)))
+    inputs = make_inputs(name, session := open_session(path))
     start, program = time.perf_counter(), mixr.compile(path, "cpu")
-    error = relative_error(list(program.run(inputs).values()), expected)
+    outputs = list(program.run(inputs).values())
     seconds = time.perf_counter() - start
+    error, bound = compare(name, path, inputs, outputs)
     own, theirs = time_in_turns(partial(program.run, inputs), partial(session.run, None, inputs))
     verdict = f"{error:.1e} | {bound:.1e}" + " FAILED" * (not error < bound)
     print(f"| {name} | {verdict} | {seconds:.1f} | {own:.1f} | {theirs / own:.2f} |", flush=True)
@@ -151,6 +233,7 @@ def main() -> int:
     if not (names := [x for x in MODELS if any(fnmatch.fnmatch(x, p) for p in patterns)]):
         parser.error(f"the models are {', '.join(MODELS)}")
     logging.disable(logging.WARNING)
+    os.environ["MIXR_CACHE"] = ""
     print("| Model | Error | Bound | Compile, s | mixr, ms | Ratio |\n|---|--:|--:|--:|--:|--:|")
     with tempfile.TemporaryDirectory(prefix="mixr-benchmark-") as scratch:
         return int(not all([measure(name, Path(scratch, f"{name}.onnx")) for name in names]))

@@ -20,7 +20,16 @@ from mixr.runtime.plan_reader import describe_tensor, read_signature
 from mixr.runtime.program import Program
 from mixr.runtime.resources import Resources
 from mixr.runtime.staged.checks import Signature, check_driver
-from mixr.runtime.staged.driver import Body, Branch, Call, Driver, Loop, ReadSizes, Step
+from mixr.runtime.staged.driver import (
+    Body,
+    Branch,
+    Call,
+    Driver,
+    Loop,
+    ReadSizes,
+    Requirement,
+    Step,
+)
 from mixr.runtime.staged.program import Stage, StagedProgram
 from mixr.runtime.symbolic import Compiled, make_program, template_of
 from mixr.support.errors import Error
@@ -140,7 +149,8 @@ class _DriverReader:
 
     def _read_body(self, block: Block) -> Body:
         arguments, (*ops, last) = self._number(block.args), block.ops
-        requires = (size for op in ops if isinstance(op, control.RequireOp) for size in op.sizes)
+        own = (op for op in ops if isinstance(op, control.RequireOp))
+        requires = (Requirement(size, location_of(op) or "") for op in own for size in op.sizes)
         steps = (op for op in ops if not isinstance(op, control.RequireOp | control.SizeArgumentOp))
         read = tuple(map(self._read_step, steps))
         return Body(arguments, read, self._number(last.operands), tuple(requires))

@@ -8,6 +8,7 @@ from xdsl.irdl import irdl_op_definition, operand_def, prop_def, traits_def, var
 
 from mixr.algebra.index import ZERO, Predicate, RangeCheck, is_unsatisfiable, simplify_predicate
 from mixr.algebra.scalar import At, Index, InRange, Scalar, apply, cast, constant
+from mixr.algebra.sizes import minimum
 from mixr.dialects.interfaces import Coordinates, ElementLowering, ElementSource
 from mixr.dialects.migraphx.base import (
     Sizes,
@@ -50,7 +51,8 @@ class GatherOp(MoveOp, ElementLowering):
         return Shaped.of(x.shape[:axis] + indices.shape + x.shape[axis + 1 :], x.dtype)
 
     def list_requirements(self) -> Iterable[int]:
-        return [self.inputs[0].shape[self.along] - 1] if self.type.count != 0 else []
+        """Only an empty result may come from an empty axis."""
+        return [self.inputs[0].shape[self.along] - minimum(self.type.count, 1)]
 
     def evaluate(self, data: Array, indices: Array) -> Array:
         positions = clamp_indices(indices, self.inputs[0].shape[self.along])

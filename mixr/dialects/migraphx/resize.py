@@ -367,6 +367,8 @@ class SamplingLine:
             return SamplingLine(op, axis, 2 * slope, 2 * start, 2 * denominator)
         step, first = Fraction(slope, denominator), Fraction(start, denominator)
         denominator = 2 * step.denominator * first.denominator
+        if is_symbolic(axis.old):  # A kernel then computes the numerators, which must fit 64 bits.
+            denominator = 2 * math.lcm(step.denominator, first.denominator)
         return SamplingLine(
             op, axis, int(step * denominator), int(first * denominator), denominator
         )

@@ -46,8 +46,14 @@ def _enter_region(builder: TensorBuilder) -> Iterator[Block]:
         raise
     finally:
         assumptions.known, builder.memo = known, builder.memo.parents
-    if own := assumptions.take_data_requirements(count):
-        block.add_op(control.RequireOp(own))
+    block.add_ops(_build_requires(builder, assumptions.take_data_requirements(count)))
+
+
+def _build_requires(builder: TensorBuilder, required: Sequence[int]) -> list[control.RequireOp]:
+    ops = [control.RequireOp([size]) for size in required]
+    for op, size in zip(ops, required):
+        op.location = builder.required_at.get(size, op.location)
+    return ops
 
 
 def _type_of(shape: Sequence[int], dtype: DType) -> Shaped:
@@ -234,7 +240,9 @@ def _find_steady_body(
         block.drop_all_references()
 
 
-def place_requirements(block: Block, required: Sequence[int], known: set[str]) -> None:
+def place_requirements(
+    builder: TensorBuilder, block: Block, required: Sequence[int], known: set[str]
+) -> None:
     """Put each requirement in the outermost block that defines its symbols, given those known around it."""
     ops = [op for op in block.ops if isinstance(op, control.ControlOp)]
     lengths = [n for x in block.args for n in shaped(x).shape]
@@ -243,6 +251,6 @@ def place_requirements(block: Block, required: Sequence[int], known: set[str]) -
     known = known.union(sizes.find_symbols(*lengths))
     own = [size for size in required if known.issuperset(sizes.find_symbols(size))]
     if own and block.last_op:
-        block.insert_op_before(control.RequireOp(own), block.last_op)
+        block.insert_ops_before(_build_requires(builder, own), block.last_op)
     for region in (region for op in ops for region in op.regions):
-        place_requirements(region.block, [x for x in required if x not in own], known)
+        place_requirements(builder, region.block, [x for x in required if x not in own], known)

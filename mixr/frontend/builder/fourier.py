@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from mixr.dtypes import DType
 from mixr.frontend.builder.products import matmul
 from mixr.frontend.builder.tensors import Tensor, arange
 
@@ -64,9 +65,19 @@ def _list_roots(powers: NDArray[Any], n: int, sign: int) -> NDArray[np.complex12
     return np.where(4 * powers % n == 0, np.round(roots), roots)
 
 
+def _tilt(roots: NDArray[np.complex128], dtype: DType) -> NDArray[np.complex128]:
+    """Turn the real roots clockwise, by far less than a rounding error, and 1 a little less than -1.
+
+    PyTorch exports a phase as Atan(imaginary / real), plus pi if the imaginary part is above 0. With
+    exact zeros, a negative real bin would have -pi where PyTorch has pi, and an empty bin a NaN.
+    """
+    step = float(np.finfo(dtype.numpy).eps)
+    return np.where(roots.imag == 0, roots + 1j * step**1.5 * (4 * step - roots.real), roots)
+
+
 def _transform_directly(x: Tensor, sign: int, kept: int) -> Tensor:
     rows, n, parts = x.shape
-    roots = _list_roots(np.outer(arange(n), arange(kept)), n, sign)
+    roots = _tilt(_list_roots(np.outer(arange(n), arange(kept)), n, sign), x.dtype)
     by_part = np.stack([roots, 1j * roots][:parts], axis=1)
     matrix = np.stack([by_part.real, by_part.imag], axis=-1).reshape(n * parts, 2 * kept)
     return matmul(x.reshape(rows, n * parts), x.like(matrix)).reshape(rows, kept, 2)

@@ -30,7 +30,7 @@ def find_true(mask: Tensor) -> Tensor:
         # The elements that are not selected all go to the slot before the first.
         slots = flat.select(ends.take_run(0, 1, total), 0)
         table = ends.like(0).broadcast([total + 1])
-        table = table.op("scatter_none", slots, builder.iota([total], 0, dtype), axis=0)
+        table = scatter(table, slots, builder.iota([total], 0, dtype), 0)
         typical = builder.assumptions.estimate(total) // 2
         (count,) = read_sizes(ends.take_run(0, total, 1), "count", typical)
         builder.memo[key] = table.take_run(0, 1, count).to(i64)
@@ -62,7 +62,7 @@ def _argsort(keys: Tensor) -> Tensor:
 
 def _scatter_back(values: Tensor, order: Tensor) -> Tensor:
     """Return the vector that `order` would permute into these values."""
-    return values.like(0).broadcast(values.shape).op("scatter_none", order, values, axis=0)
+    return scatter(values.like(0).broadcast(values.shape), order, values, 0)
 
 
 def find_unique(rows: Tensor, is_sorted: bool) -> tuple[Tensor, Tensor, Tensor]:
@@ -94,3 +94,26 @@ def find_unique(rows: Tensor, is_sorted: bool) -> tuple[Tensor, Tensor, Tensor]:
     met = _argsort(firsts)
     renumbered = _scatter_back(builder.iota(met.shape, 0, i64), met)
     return take_rows(firsts, met), take_rows(renumbered, kinds), take_rows(counts, met)
+
+
+def scatter(x: Tensor, indices: Tensor, updates: Tensor, axis: int, kind: str = "none") -> Tensor:
+    """Build a scatter. It needs an update, so where data may give none, one more goes to a spare slot."""
+    assumptions, length = x.builder.assumptions, x.shape[axis]
+    if all(
+        assumptions.proves(n - 1) or not assumptions.is_from_data(n)
+        for n in (length, updates.shape[axis])
+    ):
+        return x.op(f"scatter_{kind}", indices, updates, axis=axis)
+    pads = [int(i == x.rank + axis) for i in range(2 * x.rank)]
+    at = indices.to(i64)
+    at = (
+        (at < 0)
+        .select(at + length, at)
+        .op("min", length - 1)
+        .op("max", 0)
+        .op("pad", length, pads=pads)
+    )
+    wider = x.op("pad", 0, pads=pads).op(
+        f"scatter_{kind}", at, updates.op("pad", 0, pads=pads), axis=axis
+    )
+    return wider.take_run(axis, 0, length)

@@ -17,6 +17,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from xdsl.dialects.builtin import LocationAttr
 from xdsl.ir import Block, SSAValue
 
 from mixr.algebra import sizes
@@ -309,6 +310,8 @@ class TensorBuilder:
         """This counts the tensors of random numbers so far."""
         self.trips: tuple[Tensor, ...] = ()
         """Each loop that is being built has the number of its trip here."""
+        self.required_at: dict[int, LocationAttr] = {}
+        """Each requirement maps to the location of the first node that has it."""
         self.memo = ChainMap[Hashable, Any]()
         """This has what the host has read from data, in this region and those around it."""
 

@@ -162,7 +162,7 @@ def _build_function(
         used = dims.find_symbols(function) | control.find_defined_symbols(function)
         dims.write_ranges(function, {name: x for name, x in ranges.items() if name in used})
         own, known = builder.assumptions.take_data_requirements(0), dims.find_symbols(function)
-        place_requirements(function.body.block, own, set(known))
+        place_requirements(builder, function.body.block, own, set(known))
         dims.add_requirements(function, builder.assumptions.requirements)
     products.keep_named(function, keep)
     merge_projections(function, builder)
@@ -299,7 +299,10 @@ class _GraphImporter:
         self.count += len(nodes)
         limits.GRAPH_OPS.check(self.count, "the model")
         for node in nodes:
-            before = self.builder.graph.block.last_op
+            before, count = (
+                self.builder.graph.block.last_op,
+                len(self.builder.assumptions.requirements),
+            )
             if scope.depth == 1:
                 self.feeds_discontinuity = not self.discontinuity_inputs.isdisjoint(node.output)
             try:
@@ -309,7 +312,7 @@ class _GraphImporter:
             except (Error, *INVALID_NODE_ERRORS) as error:
                 raise _explain_refusal(error, node, scope) from None
             scope.values.update((name, x) for name, x in zip(node.output, results) if name and x)
-            self._set_locations(node, before)
+            self._set_locations(node, before, count)
 
     def _refine_and_import(self, node: NodeProto, scope: _Scope) -> Sequence[Tensor | None]:
         """Import a node, and try it again after each refinement of the symbols that it needs."""
@@ -328,10 +331,16 @@ class _GraphImporter:
             finally:
                 axes.node = outer
 
-    def _set_locations(self, node: NodeProto, before: Operation | None) -> None:
-        """Give the ops after `before` this node's location. It overrides inner ones, except in a region."""
+    def _set_locations(self, node: NodeProto, before: Operation | None, count: int) -> None:
+        """Give this node's location to the ops after `before`, and the requirements after `count`.
+
+        It overrides those of inner nodes, except in a region.
+        """
         text = f"{self.model.name}: {_title_of(node)}"
         location = FileLineColLoc(StringAttr(text), IntAttr(0), IntAttr(0))
+        self.builder.required_at |= dict.fromkeys(
+            self.builder.assumptions.requirements[count:], location
+        )
         op = self.builder.graph.block.last_op
         while op is not None and op is not before:
             for each in op.walk():

@@ -13,6 +13,7 @@ from mixr.dtypes import f64, i1, i64
 from mixr.frontend.builder.index_tracing import EvenPositions, trace_positions
 from mixr.frontend.builder.lengths import match_shapes
 from mixr.frontend.builder.positions import LARGEST
+from mixr.frontend.builder.selection import scatter
 from mixr.frontend.builder.tensors import Tensor, arange, widen_to_f32
 from mixr.frontend.onnx.nodes import Node, imports, require_constant, require_sizes
 from mixr.support.errors import Error
@@ -144,7 +145,7 @@ def _scatter(x: Tensor, indices: Tensor, updates: Tensor, axis: int, reduction: 
     if reduction == "sub":
         return _scatter(x, indices, updates.op("neg"), axis, "add")
     if reduction != "mean":
-        return x.op(f"scatter_{reduction}", indices, updates, axis=axis)
+        return scatter(x, indices, updates, axis, reduction)
     wide = f64 if x.dtype.is_float else i64
     total = _scatter(x.to(wide), indices, updates.to(wide), axis, "add")
     one = total.like(1)

@@ -28,6 +28,8 @@ from mixr.reference.arrays import view
 IDENTITIES = {"add": -0.0, "mul": 1.0, "div": 1.0}
 """These ops may follow a projection, in this order. Each has its identity element."""
 WHOLE_READERS = ReturnOp, mx.SliceOp, mx.GatherOp, mx.ReduceOp, mx.SoftmaxOp
+MAX_MERGED = 32
+"""A larger group feeds many equal layers. Each would read at its own offset, and so need its own code."""
 MAX_STEPS = 8
 """One of those is looked for behind at most so many views, converts and squares."""
 
@@ -59,7 +61,7 @@ def merge_projections(function: FuncOp, builder: TensorBuilder) -> None:
                 source = source.owner.input
             groups.setdefault((source, op.inputs[0].shape), []).append(projection)
     for group in groups.values():
-        if len(group) > 1:
+        if 1 < len(group) <= MAX_MERGED:
             _merge(group, builder)
 
 

@@ -15,6 +15,9 @@ from mixr.frontend.onnx.model import dtype_for
 from mixr.frontend.onnx.nodes import IMPORTERS, Node, imports, require_constant, require_sizes
 from mixr.support.errors import Error
 
+ROUNDED_DIVISOR, DRIFT_MARGIN = 2**20, 1000
+"""A quotient by so much is only rounding if it stays 0 up to so many times the typical sizes."""
+
 IMPORTERS.update(
     Size=lambda node: node.builder.list_sizes(node[0].count),
     Shape=lambda node: node.builder.list_sizes(
@@ -116,9 +119,11 @@ def _eye_like(node: Node) -> Tensor:
 def _reshape(node: Node) -> Tensor:
     x, dims = node[0], node.get_sizes("shape", 1)
     if x.builder.has_symbols and not node.get("allowzero"):
-        # A size that turned out to be 0 would copy the input's length.
-        moved = (n for i, n in enumerate(dims) if n not in x.shape[i : i + 1])
-        node.assumptions.assume(*(n - 1 for n in moved if sizes.is_symbolic(n)))
+        # A size that turned out to be 0 would copy the input's length. From data, it just leaves no elements.
+        moved = (
+            n for i, n in enumerate(dims) if sizes.is_symbolic(n) and n not in x.shape[i : i + 1]
+        )
+        node.assumptions.assume(*(n - 1 for n in moved if not node.assumptions.is_from_data(n)))
     return x.reshape(
         *(x.shape[i] if n == 0 and not node.get("allowzero") else n for i, n in enumerate(dims))
     )
@@ -196,7 +201,23 @@ def _resize(node: Node) -> Tensor:
     }
     if node.get("coordinate_transformation_mode") == "tf_crop_and_resize":
         attributes["roi"] = _to_f32_attributes(node.get_list("roi", 1))
-    return x.op("resize", shape=(), **attributes)
+    return _drop_drift(x.op("resize", shape=(), **attributes))
+
+
+def _drop_drift(x: Tensor) -> Tensor:
+    """Simplify the lengths of a resize whose scale is rounded up, as 1/300 is in f32.
+
+    600*n then shrinks to 2*n + (13*n floordiv 2^28). Each call checks that such a quotient is 0.
+    """
+    assumptions = x.builder.assumptions
+    for axis, length in enumerate(map(sizes.drop_assumptions, x.shape)):
+        for atom in sizes.walk_atoms(length):
+            if isinstance(atom, sizes.Floor) and sizes.is_at_most(ROUNDED_DIVISOR, atom.args[1]):
+                dividend, divisor = atom.args
+                if DRIFT_MARGIN * assumptions.estimate(dividend) < assumptions.estimate(divisor):
+                    assumptions.assume(divisor - 1 - dividend)
+                    x = x.take_run(axis, 0, length := length - dividend // divisor)
+    return x
 
 
 def _resize_before_opset_11(x: Tensor, mode: str, scales: list[float] | None) -> Tensor:

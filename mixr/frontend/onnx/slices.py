@@ -9,7 +9,13 @@ import numpy as np
 from mixr.algebra import sizes
 from mixr.dtypes import i64
 from mixr.frontend.builder.assumptions import ENDLESS, Assumptions
-from mixr.frontend.builder.data_sizes import Unread, check_sizes, has_data_sizes, read_sizes, trace_sizes
+from mixr.frontend.builder.data_sizes import (
+    Unread,
+    check_sizes,
+    has_data_sizes,
+    read_sizes,
+    trace_sizes,
+)
 from mixr.frontend.builder.lengths import match_lengths
 from mixr.frontend.builder.tensors import Tensor, arange, check_table_size
 from mixr.frontend.onnx.nodes import Node, imports

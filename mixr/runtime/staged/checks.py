@@ -60,7 +60,7 @@ class _Checker:
                 raise error.at(getattr(step, "location", None) or None) from None
             made.update(step.results)
         _expect(made.issuperset(body.results), "a body gives a tensor that nothing has made")
-        self.use(body.requires, known)
+        self.use((each.least for each in body.requires), known)
         return known
 
     def _check_step(self, step: Step, made: set[int], known: set[str]) -> None:

@@ -56,14 +56,21 @@ Step = Call | ReadSizes | Branch | Loop
 
 
 @dataclass(frozen=True)
+class Requirement:
+    """A body holds only where this size is at least 0."""
+
+    least: int
+    location: str
+
+
+@dataclass(frozen=True)
 class Body:
     """A body is the whole driver's, a branch's or a loop's."""
 
     arguments: tuple[int, ...]
     steps: tuple[Step, ...]
     results: tuple[int, ...]
-    requires: tuple[int, ...] = ()
-    """It holds only where each of these sizes is at least 0."""
+    requires: tuple[Requirement, ...] = ()
 
     @cached_property
     def last_uses(self) -> list[list[int]]:

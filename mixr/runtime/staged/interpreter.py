@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 
 import numpy as np
 
@@ -9,7 +10,7 @@ from mixr.algebra import sizes
 from mixr.algebra.samples import format_values
 from mixr.runtime.input_shapes import Shape, format_size
 from mixr.runtime.program import StaticProgram
-from mixr.runtime.staged.driver import Body, Branch, Call, Driver, Loop, ReadSizes
+from mixr.runtime.staged.driver import Body, Branch, Call, Driver, Loop, ReadSizes, Requirement
 from mixr.runtime.staged.memory import Span, StageMemory
 from mixr.support.errors import Error
 
@@ -49,6 +50,15 @@ class Interpreter:
         return self._run_body(self.driver.body, inputs, values)
 
     def _run_body(self, body: Body, arguments: Sequence[Span], values: Values) -> list[Span]:
+        try:
+            results = self._run_steps(body, arguments, values)
+        except Error:
+            _check_requirements(body.requires, values)  # That names the node whose stage failed.
+            raise
+        _check_requirements(body.requires, values)
+        return results
+
+    def _run_steps(self, body: Body, arguments: Sequence[Span], values: Values) -> list[Span]:
         spans = self._spans
         spans.update(zip(body.arguments, arguments))
         for step, freed in zip(body.steps, body.last_uses):
@@ -68,7 +78,6 @@ class Interpreter:
             del operands, results
             for number in freed:
                 del spans[number]
-        _check_requirements(body.requires, values)
         results = [spans[number] for number in body.results]
         for number in *body.arguments, *(x for step in body.steps for x in step.results):
             spans.pop(number, None)
@@ -262,10 +271,11 @@ def _define(declared: Sequence[int], found: Sequence[int], values: Values, locat
             raise Error(message, location or None)
 
 
-def _check_requirements(required: Sequence[int], values: Values) -> None:
-    for size in required:
-        if sizes.estimate(size, values.__getitem__) < 0:
-            own = format_values({name: values[name] for name in sizes.find_symbols(size)})
-            raise Error(
-                f"the model needs {format_size(size)} to be at least 0, which fails at {own}"
-            )
+def _check_requirements(required: Sequence[Requirement], values: Values) -> None:
+    """Those whose symbols have no values yet are passed over."""
+    for each in required:
+        with suppress(KeyError):
+            if sizes.estimate(size := each.least, values.__getitem__) < 0:
+                own = format_values({name: values[name] for name in sizes.find_symbols(size)})
+                message = f"it needs {format_size(size)} to be at least 0, but its data give {own}"
+                raise Error(message, each.location or None) from None

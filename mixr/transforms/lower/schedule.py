@@ -33,6 +33,9 @@ from mixr.transforms.lower import choices, variants
 from mixr.transforms.lower.identity import KernelIdentity
 from mixr.transforms.lower.shared_packing import reuse_earlier_copies, share_packed_weights
 
+MAX_VARIED_KERNELS = 36
+"""With more distinct kernels, each gets one variant on a CPU, where the others gain little for their time."""
+
 
 class Scheduler:
     """A scheduler holds what the patterns share in one function: its target, pins and loop nests."""
@@ -43,13 +46,17 @@ class Scheduler:
         self.winners = records.read_winning_configs(target.name)
         self._done: dict[tuple[str, str], tuple[KernelIdentity, list[Operation]]] = {}
         self._copies: dict[Hashable, SSAValue] = {}
+        ops = (op for op in function.body.ops if isinstance(op, kernel.KernelOp))
+        self._identities = {op: KernelIdentity.compute(op) for op in ops}
+        count = len({identity.code for identity in self._identities.values()})
+        self._is_sparing = isinstance(target, targets.Cpu) and count > MAX_VARIED_KERNELS
         # The name of a loop nest is a symbol in PTX and in object files too.
         stem = re.sub(r"^[\W\d_]+|\W", "_", functions.name_of(function), flags=re.ASCII)
         self._stem = stem.lstrip("_")[:80] or "kernel"
 
     def lower(self, op: kernel.KernelOp, suffix: str, rewriter: PatternRewriter) -> None:
         """Replace an op by its launch. Equal kernels share a loop nest, whose name ends in `suffix`."""
-        identity = KernelIdentity.compute(op)
+        identity = self._identities.pop(op, None) or KernelIdentity.compute(op)
         key = identity.code, str(self.pins.get(op))
         if key in self._done:
             first, host_ops = self._done[key]
@@ -74,7 +81,7 @@ class Scheduler:
         host_ops: list[Operation] = []
         nests: dict[str, FuncOp] = {}
         for variant in variants.build_variants(
-            spec, self.target, identity, pin, self.winners, build
+            spec, self.target, identity, pin, self.winners, build, self._is_sparing
         ):
             ops, own_nests = variant.built
             for launch in ops:

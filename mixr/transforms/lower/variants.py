@@ -78,8 +78,12 @@ def build_variants(
     pin: PerfConfig | None,
     winners: Mapping[str, str],
     build: Callable[[Choice], Built],
+    is_sparing: bool = False,
 ) -> list[Variant[Built]]:
-    """Choose and build a kernel's variants, from the largest sizes to the least. A pin serves all."""
+    """Choose and build a kernel's variants, from the largest sizes to the least. A pin serves all.
+
+    If it `is_sparing`, a kernel that is not tuned gets only the variant of its first rung.
+    """
     measure, scenario = find_measure(spec), hints.get_scenario()
     winner = choices.find_winner(identity, winners)
     if not sizes.is_symbolic(measure):
@@ -89,6 +93,10 @@ def build_variants(
         return [Variant(_build_pinned(spec, target, pin, rungs, build))]
 
     rungs = [replace(rung, limit=limit) for rung, limit in _build_ladder(spec, identity, winners)]
+    if is_sparing and not any(rung.winner for rung in rungs):
+        first = _list_rungs(spec, measure, scenario.ranges)[0]
+        with suppress(NeedsStatic), hints.expecting(_make_scenario(first, {})):
+            return [Variant(build(choices.choose(spec, target, None, "")))]
     if isinstance(spec, Contract) and isinstance(target, targets.Gpu):
         rungs = [*_fit_to_estimates(spec, target, measure, rungs)]
     elif isinstance(spec, Contract):
