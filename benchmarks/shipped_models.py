@@ -114,12 +114,16 @@ def download_voice(voice: str, path: Path) -> None:
     download("rhasspy/piper-voices", f"{folder}/{voice}.onnx", path)
 
 
+def _find_chaotic_nodes(model: onnx.ModelProto) -> list[onnx.NodeProto]:
+    return [node for node in model.graph.node if node.op_type in ("Round", "STFT")]
+
+
 def download_kokoro(file: str, path: Path) -> None:
-    """Download Kokoro, with the spectrum of its harmonic source as a second output."""
+    """Download Kokoro, with its durations and the spectrum of its harmonic source as further outputs."""
     download("onnx-community/Kokoro-82M-v1.0-ONNX", f"onnx/{file}.onnx", path)
     model = onnx.load(path)
-    (spectrum,) = next(node for node in model.graph.node if node.op_type == "STFT").output
-    model.graph.output.append(helper.make_empty_tensor_value_info(spectrum))
+    for node in _find_chaotic_nodes(model):
+        model.graph.output.append(helper.make_empty_tensor_value_info(node.output[0]))
     onnx.save(model, path)
 
 
@@ -160,17 +164,19 @@ def make_inputs(name: str, session: onnxruntime.InferenceSession) -> dict[str, A
     return example_inputs(session)
 
 
-def feed_spectrum(path: Path, inputs: dict[str, Any], spectrum: Any) -> list[Any]:
-    """Return onnxruntime's waveform of Kokoro, given the spectrum of its harmonic source.
+def feed_kokoro(path: Path, inputs: dict[str, Any], outputs: list[Any]) -> list[Any]:
+    """Return onnxruntime's waveform, given mixr's durations and its spectrum of the harmonic source.
 
     Kokoro takes the phase of each bin, also of those that hold only rounding errors. That is its noise:
-    onnxruntime's own waveform moves by over half its size when the style moves by one part in 10^7.
+    onnxruntime's own waveform moves by over half its size when the style moves by two parts in 10^7.
     """
-    model = onnx.load(path)
-    name = model.graph.output.pop().name
-    model.graph.node.remove(next(node for node in model.graph.node if node.op_type == "STFT"))
-    model.graph.input.append(helper.make_tensor_value_info(name, TensorProto.FLOAT, None))
-    return list(open_session(model.SerializeToString()).run(None, inputs | {name: spectrum}))
+    model, feeds = onnx.load(path), dict(inputs)
+    for node, array in zip(_find_chaotic_nodes(model), outputs[1:]):
+        feeds[name := node.output[0]] = array
+        model.graph.input.append(helper.make_tensor_value_info(name, TensorProto.FLOAT, None))
+        model.graph.node.remove(node)
+        model.graph.output.pop()
+    return list(open_session(model.SerializeToString()).run(None, feeds))
 
 
 def compare(
@@ -179,19 +185,21 @@ def compare(
     """Return the error of mixr's outputs, and its bound.
 
     A step of a quantized activation can round either way, and later layers spread that. So such a
-    model's bound is how far quantizing moved onnxruntime's own result.
+    model's bound is how far quantizing moved onnxruntime's own result, and a duration may differ by one frame.
     """
     expected, unquantized = list(open_session(path).run(None, inputs)), path.with_stem("float")
-    if [x.shape for x in outputs] != [x.shape for x in expected]:
-        return math.inf, 0
     if name.startswith("kokoro"):
-        expected = feed_spectrum(path, inputs, outputs[1])
+        if np.abs(outputs[1] - expected[1]).max() > ("int8" in name):
+            return math.inf, 0
+        expected = feed_kokoro(path, inputs, outputs)
+    if any(a.shape != b.shape for a, b in zip(outputs, expected)):
+        return math.inf, 0
     if name == "rt-detr":  # Queries of nearly equal scores may change places.
         distances = np.linalg.norm(expected[0][0, :, None] - outputs[0][0], axis=-1)
         outputs = [outputs[0][:, distances.argmin(axis=1)]]
     if name == "kokoro-int8":
         download_kokoro("model", unquantized)
-        bound = relative_error(expected, feed_spectrum(unquantized, inputs, outputs[1]))
+        bound = relative_error(expected, feed_kokoro(unquantized, inputs, outputs))
     elif "int8" in name:
         bound = relative_error(expected, list(open_session(minilm("model")).run(None, inputs)))
     else:

@@ -18,7 +18,7 @@ from mixr.compiler.sources import GraphSource
 from mixr.compiler.specialization import SpecializingProgram
 from mixr.compiler.stages import compile_graph
 from mixr.dialects import functions, products, signature
-from mixr.dialects.dims import read_ranges, write_ranges
+from mixr.dialects.dims import read_ranges, read_stated_ranges, write_ranges
 from mixr.dialects.multiprocessors import apply_multiprocessors
 from mixr.dialects.nests import is_nest
 from mixr.dialects.syntax import get_attr, location_of
@@ -100,7 +100,7 @@ def apply_shapes(
         if functions.is_lowered(graph):  # Its kernels rely on the ranges that it has.
             message = f"@{functions.name_of(graph)} is lowered already, so its ranges are fixed"
             raise Error(message, location_of(graph))
-        write_ranges(graph, stated | given)
+        write_ranges(graph, read_stated_ranges(graph) | stated | given)
     return fix_symbols(function, check_shapes(function, shapes))
 
 

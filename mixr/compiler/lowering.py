@@ -105,7 +105,7 @@ def compile_function(
     module, function = isolate_function(source)
     if has_control_flow(function):
         message = (
-            "control ops must be in the function that is compiled, and not in one that it calls"
+            "only `mixr` and its Python API run control ops, and only in the outermost function"
         )
         raise Error(message, location_of(source))
     is_graph = functions.is_graph(function)

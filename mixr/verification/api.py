@@ -11,15 +11,20 @@ from mixr.dialects import functions, products
 from mixr.frontend import formats
 from mixr.runtime import arrays
 from mixr.runtime.arrays import Array
-from mixr.runtime.program import Program, plan_of
+from mixr.runtime.program import Program, plan_of, specialize
+from mixr.runtime.staged.program import find_stages, trace_stages
 from mixr.support.errors import Error, escape_unprintable, report_resource_errors
 from mixr.transforms.graph.precision import check_request
 from mixr.transforms.pipeline_parser import Passes, resolve_passes
 from mixr.verification import subjects
 from mixr.verification.checks import run_checks
+from mixr.verification.compiled_subjects import open_program
+from mixr.verification.cross_check import ONNXRUNTIME
 from mixr.verification.findings import Findings
 from mixr.verification.size_requests import SizeRequest
 from mixr.verification.size_sweep import check_sizes
+from mixr.verification.staged_checks import StagedFindings, check_whole
+from mixr.verification.staged_subject import StagedSubject, Subject
 from mixr.verification.subjects import CompileSettings
 from mixr.verification.under_test import ProgramUnderTest
 from mixr.verification.user_tolerances import ToleranceSetting, UserTolerances
@@ -30,7 +35,7 @@ Arrays = Mapping[str, Any] | Sequence[Any] | None
 class Report:
     """A report has the verdict of `mixr.verify`, and prints as the command does. See docs/verifying.md."""
 
-    def __init__(self, findings: Findings):
+    def __init__(self, findings: Findings | StagedFindings):
         self._findings, self.passed, self.verdict = findings, findings.passed, findings.verdict
 
     def __bool__(self) -> bool:
@@ -78,7 +83,14 @@ def verify(
         if user_passes:
             raise Error("a program is compiled already, so no pass can run on it")
         given = _name_arrays(inputs, source.input_names, "input")
-        subject = subjects.open_program(source, _add_shapes(request, given), given)
+        if staged := find_stages(
+            specialize(source, [*map(given.get, source.input_names)])
+            if len(given) == len(source.input_names)
+            else source
+        ):
+            subject = StagedSubject.of(staged, _add_shapes(request, given))
+        else:
+            subject = open_program(source, _add_shapes(request, given), given)
     elif formats.is_model(source):
         settings = CompileSettings(
             compiler.resolve_target(target), simulate, precision, user_passes
@@ -98,11 +110,31 @@ def verify(
 
     program = subject.program
     given = _name_arrays(inputs, program.input_names, "input")
-    for tensor in plan_of(program).arguments:
-        if tensor.name in given:
-            arrays.to_flat(given[tensor.name], tensor)  # This refuses a wrong shape or type.
     results = None if expected is None else _name_arrays(expected, program.output_names, "result")
     others = [against] if isinstance(against, str) else against
+    if not isinstance(subject, StagedSubject):
+        return Report(_check(subject, given, seed, tolerances, results, others))
+    values, findings = subject.complete_inputs(given, seed), StagedFindings()
+    targets = [name for name in others if name != ONNXRUNTIME]
+    for stage in subject.list_stages(trace_stages(program, values) if given else None):
+        findings.stages[stage.name] = _check(
+            stage.subject, stage.inputs, seed, tolerances, None, targets
+        )
+    check_whole(findings, subject, values, len(given) == len(values), tolerances, results, others)
+    return Report(findings)
+
+
+def _check(
+    subject: ProgramUnderTest,
+    given: Mapping[str, Array],
+    seed: int,
+    tolerances: UserTolerances,
+    results: Mapping[str, Array] | None,
+    others: Sequence[str],
+) -> Findings:
+    for tensor in plan_of(subject.program).arguments:
+        if tensor.name in given:
+            arrays.to_flat(given[tensor.name], tensor)  # This refuses a wrong shape or type.
 
     def check(sized: ProgramUnderTest, is_first: bool) -> Findings:
         sized.require_memory(checked=True)
@@ -111,7 +143,7 @@ def verify(
         peers = (results, others) if is_first else (None, ())
         return run_checks(sized, values, tolerances, *peers, [note], draws, is_brief=not is_first)
 
-    return Report(check_sizes(subject, check, keeps_sizes=results is not None))
+    return check_sizes(subject, check, keeps_sizes=results is not None)
 
 
 def _read_request(dims: Mapping[str, Any] | None) -> SizeRequest:
@@ -149,7 +181,7 @@ def _compile_model(
     keep: Sequence[str],
     settings: CompileSettings,
     request: SizeRequest,
-) -> ProgramUnderTest:
+) -> Subject:
     from mixr.frontend.onnx import Model
     from mixr.verification.model_subjects import ModelImporter
 

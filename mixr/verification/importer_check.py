@@ -14,7 +14,7 @@ value stands in for that node only.
 
 import bisect
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -101,6 +101,24 @@ def _draws_noise(node: NodeProto, model: Model) -> bool:
     return node.op_type.startswith("Random") or node.op_type in ("Bernoulli", "Multinomial")
 
 
+def _refuse_noise(evaluator: NodeEvaluator, model: Model) -> None:
+    for outer in evaluator.nodes:
+        if any(_draws_noise(node, model) for node in evaluator.list_inner(outer)):
+            raise CannotCheck(f"{title_of(outer)} draws random numbers")
+
+
+def evaluate_whole(model: Model, inputs: Mapping[str, Array]) -> dict[str, Array]:
+    """Return a model's outputs from the evaluator alone, which may raise anything."""
+    _refuse_noise(evaluator := NodeEvaluator(model), model)
+    values = {name: OnnxValue.of(x) for name, x in (evaluator.weights | dict(inputs)).items()}
+    for node in evaluator.nodes:
+        operands = {name: values[name] for name in list_names_read(node) if name in values}
+        if onnx_caveats.is_too_large(node, operands):
+            raise MemoryError(f"it would run out of memory on {title_of(node)}")
+        values |= zip(filter(None, node.output), evaluator.evaluate(node, operands))
+    return {each.name: values[each.name].data for each in model.graph.output}
+
+
 class _WrongNode(Exception):
     """This ends the check. The findings name the node."""
 
@@ -117,9 +135,7 @@ class _Comparison:
                 f"the onnx package cannot read the model: {_abbreviate(error)}"
             ) from None
         self.inputs = {name: OnnxValue.of(x, True) for name, x in self.evaluator.weights.items()}
-        for outer in self.evaluator.nodes:
-            if any(_draws_noise(node, model) for node in self.evaluator.list_inner(outer)):
-                raise CannotCheck(f"{title_of(outer)} draws random numbers")
+        _refuse_noise(self.evaluator, model)
         dtypes = {each.name: each.dtype.numpy for each in model.inputs}
         for name, array in zip(signature.input_names(run.function), run.arguments):
             self.inputs[name] = OnnxValue.of(array.view(dtypes.get(name, array.dtype)))

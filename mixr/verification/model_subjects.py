@@ -9,11 +9,13 @@ from xdsl.dialects.func import FuncOp
 
 from mixr.algebra import sizes
 from mixr.algebra.sizes import NeedsStatic, Values
+from mixr.dialects.control import has_control_flow
 from mixr.frontend.onnx import Model, NeedsValues, find_open_shapes, import_model, name_dims
 from mixr.frontend.onnx.default_shapes import DEFAULT_LENGTH, import_with_default_shapes
 from mixr.runtime.arrays import Array
 from mixr.runtime.symbolic import template_of
 from mixr.support.errors import Error, OutOfMemory
+from mixr.verification.compiled_subjects import bind_near, read_space
 from mixr.verification.open_subject import OpenSubject
 from mixr.verification.size_requests import (
     Axes,
@@ -23,14 +25,12 @@ from mixr.verification.size_requests import (
     narrow_space,
     require_within,
 )
+from mixr.verification.staged_subject import StagedSubject, Subject
 from mixr.verification.subjects import (
     CompileSettings,
-    bind_near,
     explain_fallback,
     read_input_shapes,
-    read_space,
 )
-from mixr.verification.under_test import ProgramUnderTest
 
 
 class ModelImporter:
@@ -80,7 +80,7 @@ class ModelImporter:
                 names = sorted(need.names)
             values |= {x: self.value_of(x, self.given_shapes.get(x, self.shapes[x])) for x in names}
 
-    def compile(self, settings: CompileSettings) -> ProgramUnderTest:
+    def compile(self, settings: CompileSettings) -> Subject:
         """Compile the model, and fix more of its axes for as long as that fails with symbols."""
         notes: tuple[str, ...] = ()
         while True:
@@ -88,8 +88,17 @@ class ModelImporter:
             try:
                 function, weights = self.import_function()
                 axes = self._read_lengths(inputs := read_input_shapes(function))
-                space = narrow_space(read_space(function), axes, inputs, self._request_if_open)
                 is_default = not self.request.names_axes
+                if has_control_flow(function):
+                    program, defaults = (
+                        settings.compile_stages(function, weights),
+                        self._defaults if is_default else {},
+                    )
+                    staged = StagedSubject.of(program, self._request_if_open, axes, defaults)
+                    return replace(
+                        staged, model=self.model, precision=settings.precision, notes=notes
+                    )
+                space = narrow_space(read_space(function), axes, inputs, self._request_if_open)
                 usual = space.require_nearest(
                     aim_at(axes, self._defaults if is_default else {}, space.typical)
                 )

@@ -104,7 +104,7 @@ def _apply(op: mx.TensorOp, operands: list[Array], own: Array, builder: TensorBu
         elif isinstance(op, mx.ConvertOp) and op.type.dtype is i64:
             own[at] = data[0]
         elif isinstance(op, mx.AddOp) and 1 in args:
-            own[at] = replace(own[at], follows=data[0])
+            own[at] = replace(own.item(at), follows=data[0])
     return own
 
 

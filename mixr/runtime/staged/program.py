@@ -292,3 +292,13 @@ def list_stages(program: StagedProgram) -> Sequence[Stage]:
 
 def driver_of(program: StagedProgram) -> Driver:
     return program._driver
+
+
+def target_of(program: StagedProgram) -> targets.Target:
+    return program._chip
+
+
+def name_device(program: StagedProgram) -> str:
+    if isinstance(program._chip, targets.Cpu):
+        return "the CPU"
+    return "the simulator" if program._is_on_host else program._unbound._find_card(None).name

@@ -11,11 +11,13 @@ import numpy as np
 from mixr import targets
 from mixr.dialects import functions
 from mixr.runtime import arrays
+from mixr.runtime.arrays import Array
 from mixr.runtime.gpu import find_card
-from mixr.runtime.program import device_of, executable_of
+from mixr.runtime.program import Program, device_of, executable_of
+from mixr.runtime.staged.program import name_device
 from mixr.support.errors import Error, escape_unprintable
 from mixr.tools.cli.array_files import write_outputs
-from mixr.tools.cli.tasks import Task, compile_tasks
+from mixr.tools.cli.tasks import StagedTask, Task, compile_tasks
 from mixr.tools.command import format_count
 from mixr.verification.outcomes import PASS, find_worst
 from mixr.verification.size_requests import format_sizes
@@ -34,9 +36,11 @@ class ActionReport:
 
 def _run(task: Task, given: Namespace) -> ActionReport:
     task.subject.require_memory(checked=False)
-    outputs = dict(
-        zip(task.program.output_names, task.program(*task.make_inputs(given, tried=True)[0]))
-    )
+    return _report_outputs(task.program, task.make_inputs(given, tried=True)[0], given)
+
+
+def _report_outputs(program: Program, inputs: Sequence[Array], given: Namespace) -> ActionReport:
+    outputs = dict(zip(program.output_names, program(*inputs)))
     if given.outputs:
         write_outputs(given.outputs, outputs)
     entries, lines = [], []
@@ -110,14 +114,21 @@ def _tune(task: Task, given: Namespace) -> ActionReport:
     return ActionReport({"kernels": entries}, search())
 
 
+def _choose_output(given: Namespace) -> str:
+    return given.output or f"{Path(given.file).stem if given.file != '-' else 'program'}.mixr"
+
+
+def _save(program: Program, given: Namespace) -> ActionReport:
+    program.save(path := _choose_output(given))
+    return ActionReport({"saved": path}, [f"saved as {path}"])
+
+
 def _compile(task: Task, given: Namespace) -> ActionReport:
-    path = given.output or f"{Path(given.file).stem if given.file != '-' else 'program'}.mixr"
     if not (origin := task.subject.origin):
-        task.program.save(path)
-        return ActionReport({"saved": path}, [f"saved as {path}"])
+        return _save(task.program, given)
     from mixr.tools.cli import explain_sizes
 
-    origin.template.program.save(path)
+    origin.template.program.save(path := _choose_output(given))
     details = explain_sizes.describe_symbols(origin)
     return ActionReport(
         {"saved": path} | details, [*explain_sizes.format_symbols(details), f"saved as {path}"]
@@ -132,6 +143,13 @@ ACTIONS: dict[str, Callable[[Task, Namespace], ActionReport]] = {
     "tune": _tune,
     "compile": _compile,
 }
+
+
+def _list_facts(
+    name: str, program: Program, device: str | None, sizes: dict[str, int], action: str
+) -> dict[str, Any]:
+    facts = {"function": name, "target": program.target, "device": device}
+    return facts | ({"sizes": sizes} if sizes and action in ("run", "explain", "perf") else {})
 
 
 @dataclass
@@ -153,32 +171,87 @@ class FileReport:
         action, runs = given.action, given.action not in ("compile", "explain")
         every_function = action in ("verify", "explain", "tune")
         for task in compile_tasks(given, every_function, runs and action != "tune"):
-            program, count, lines = task.program, len(task.program.kernels), []
-            report = ACTIONS[action](task, given)
-            name = functions.name_of(task.subject.function).removesuffix("_reference")
-            device = device_of(program).name if runs else None
-            heading = f"@{name}: {format_count(count, 'kernel')} for {program.target}"
-            if runs:
-                heading += f", on {device}"
-            if (sizes := _name_sizes(task)) and action in ("run", "explain", "perf"):
-                heading += f", at {format_sizes(sizes)}"
+            if isinstance(task, StagedTask):
+                self._run_in_stages(task, given, show)
             else:
-                sizes = {}
-            show(heading)
-            for line in report.lines:
-                lines.append(escape_unprintable(line))
-                show(f"  {line}")
-            facts = {"function": name, "target": program.target, "device": device}
-            facts |= {"sizes": sizes} if sizes else {}
-            self.functions.append(facts | report.details)
-            if given.html:
-                from mixr.tools import report as page
+                self._run_task(task, given, show)
 
-                subject = report.findings.subject if report.findings else task.subject
-                section = page.render_section(
-                    heading, subject, report.details, lines, report.findings
-                )
-                self.sections.append(section)
+    def _run_task(
+        self, task: Task, given: Namespace, show: Callable[[str], None], runs: int | None = None
+    ) -> ActionReport:
+        """Act on one function. If that is a stage, a call may have run it so often."""
+        report = ACTIONS[given.action](task, given)
+        name = functions.name_of(task.subject.function).removesuffix("_reference")
+        device = None if given.action in ("compile", "explain") else device_of(task.program).name
+        facts = _list_facts(name, task.program, device, _name_sizes(task), given.action)
+        facts |= {} if runs is None else {"runs": runs}
+        heading, lines = self._show(facts, task.program, report, show)
+        if given.html:
+            from mixr.tools import report as page
+
+            subject = report.findings.subject if report.findings else task.subject
+            section = page.render_section(heading, subject, report.details, lines, report.findings)
+            self.sections.append(section)
+        return report
+
+    def _run_in_stages(
+        self, task: StagedTask, given: Namespace, show: Callable[[str], None]
+    ) -> None:
+        """Act on each stage, and then on the whole, whose entry goes before theirs."""
+        from mixr.tools.cli import staged
+
+        action, program, first = given.action, task.program, len(self.functions)
+        findings: dict[str, Findings] = {}
+        for arguments in (
+            () if action in ("run", "compile") else staged.list_stage_tasks(task, given)
+        ):
+            report = self._run_task(arguments[0], arguments[1], show, arguments[2])
+            findings |= {self.functions[-1]["function"]: report.findings} if report.findings else {}
+        match action:
+            case "run":
+                report = _report_outputs(program, task.make_inputs(given), given)
+            case "compile":
+                report = _save(program, given)
+            case "verify":
+                report = ActionReport(*staged.verify(task, given, findings))
+            case "perf":
+                report = ActionReport(*staged.time_calls(task, given))
+            case "explain":
+                report = ActionReport(*staged.explain(task.subject))
+            case _:
+                return
+        device = None if action in ("compile", "explain") else name_device(program)
+        facts = _list_facts(task.subject.name, program, device, task.subject.name_sizes(), action)
+        heading, lines = self._show(facts, program, report, show)
+        self.functions.insert(first, self.functions.pop())
+        if given.html:
+            from mixr.tools import report as page
+
+            self.sections.insert(
+                first, page.render_text(heading, lines, report.details.get("verdict"))
+            )
+
+    def _show(
+        self,
+        facts: dict[str, Any],
+        program: Program,
+        report: ActionReport,
+        show: Callable[[str], None],
+    ) -> tuple[str, list[str]]:
+        """Show a function's report, and add its entry. Return its heading and its lines."""
+        heading = f"@{facts['function']}: {format_count(len(program.kernels), 'kernel')} for {program.target}"
+        heading += f", on {facts['device']}" if facts["device"] else ""
+        heading += f", at {format_sizes(facts['sizes'])}" if "sizes" in facts else ""
+        heading += (
+            f", run {format_count(facts['runs'], 'time')} in a call" if "runs" in facts else ""
+        )
+        show(heading)
+        lines: list[str] = []
+        for line in report.lines:
+            lines.append(escape_unprintable(line))
+            show(f"  {line}")
+        self.functions.append(facts | report.details)
+        return heading, lines
 
     def merge(self, entries: Sequence[dict[str, Any]], sections: Sequence[str]) -> None:
         """Add another job's report. Each job of a shared tuning has every function, and some kernels."""

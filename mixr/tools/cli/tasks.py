@@ -14,12 +14,16 @@ from mixr.backends import machine_code
 from mixr.compiler import api as compiler
 from mixr.compiler import loading
 from mixr.dialects import dims, functions, products, signature
+from mixr.dialects.control import has_control_flow
 from mixr.dtypes import DType
 from mixr.frontend import formats, mlir
 from mixr.runtime import arrays
 from mixr.runtime.arrays import Array
+from mixr.runtime.plan import TensorSpec
 from mixr.runtime.program import Program, plan_of
 from mixr.runtime.resources import Resources
+from mixr.runtime.staged.program import StagedProgram
+from mixr.runtime.staged.saved import SavedStages
 from mixr.schedules.common.space import parse_perf_configs
 from mixr.support.errors import Error, note
 from mixr.tools.cli.array_files import SourcedArrays, read_arrays
@@ -27,7 +31,9 @@ from mixr.tools.cli.paths import is_saved_program
 from mixr.tools.running import needs_simulator
 from mixr.transforms.pipeline_parser import resolve_passes
 from mixr.verification import subjects
+from mixr.verification.compiled_subjects import open_program
 from mixr.verification.size_requests import SizeRequest
+from mixr.verification.staged_subject import StagedSubject, Subject
 from mixr.verification.subjects import CompileSettings
 from mixr.verification.under_test import ProgramUnderTest
 
@@ -71,18 +77,49 @@ class Task:
         return self.subject.complete_inputs(self.collect_given_inputs(given), given.seed, tried)
 
     def collect_given_inputs(self, given: Namespace) -> dict[str, Array]:
-        """Return the inputs that the flags give."""
-        known = {}
-        for tensor in plan_of(self.program).arguments:
-            if (fill := _find_fill(given, tensor.name)) is not None:
-                known[tensor.name] = np.full(tensor.shape, fill).astype(tensor.dtype.numpy)
-            elif tensor.name in self.given_arrays:
-                known[tensor.name], path = self.given_arrays[tensor.name]
-                try:
-                    arrays.to_flat(known[tensor.name], tensor)
-                except Error as error:
-                    raise error.at(path) from None
-        return known
+        return _collect_inputs(plan_of(self.program).arguments, self.given_arrays, given)
+
+
+@dataclass(frozen=True)
+class StagedTask:
+    """This is the task of a function with control flow."""
+
+    subject: StagedSubject
+    given_arrays: SourcedArrays
+    number: int = 0
+
+    @property
+    def program(self) -> StagedProgram:
+        return self.subject.program
+
+    def make_inputs(self, given: Namespace) -> list[Array]:
+        return self.subject.complete_inputs(self.collect_given_inputs(given), given.seed)
+
+    def collect_given_inputs(self, given: Namespace) -> dict[str, Array]:
+        return _collect_inputs(self.subject.arguments, self.given_arrays, given)
+
+
+def _make_task(subject: Subject, given_arrays: SourcedArrays, number: int = 0) -> Task | StagedTask:
+    if isinstance(subject, StagedSubject):
+        return StagedTask(subject, given_arrays, number)
+    return Task(subject, given_arrays, number)
+
+
+def _collect_inputs(
+    tensors: Sequence[TensorSpec], given_arrays: SourcedArrays, given: Namespace
+) -> dict[str, Array]:
+    """Return the inputs that the flags give."""
+    known = {}
+    for tensor in tensors:
+        if (fill := _find_fill(given, tensor.name)) is not None:
+            known[tensor.name] = np.full(tensor.shape, fill).astype(tensor.dtype.numpy)
+        elif tensor.name in given_arrays:
+            known[tensor.name], path = given_arrays[tensor.name]
+            try:
+                arrays.to_flat(known[tensor.name], tensor)
+            except Error as error:
+                raise error.at(path) from None
+    return known
 
 
 def _find_fill(given: Namespace, name: str) -> int | None:
@@ -118,7 +155,9 @@ def read_request(given: Namespace, arrays: SourcedArrays, fixes_lengths: bool) -
     return SizeRequest(ranges, lengths, shapes)
 
 
-def compile_tasks(given: Namespace, every_function: bool, runs: bool) -> Iterator[Task]:
+def compile_tasks(
+    given: Namespace, every_function: bool, runs: bool
+) -> Iterator[Task | StagedTask]:
     """Compile the functions of a file. One that `runs` goes to the simulator if its chip is absent."""
     for task in _compile_file(given, every_function, runs):
         for text in task.subject.notes if given.action != "verify" else ():  # Its report has them.
@@ -126,7 +165,9 @@ def compile_tasks(given: Namespace, every_function: bool, runs: bool) -> Iterato
         yield task
 
 
-def _compile_file(given: Namespace, every_function: bool, runs: bool) -> Iterator[Task]:
+def _compile_file(
+    given: Namespace, every_function: bool, runs: bool
+) -> Iterator[Task | StagedTask]:
     if given.function and (is_saved_program(given.file) or formats.is_model(given.file)):
         note(f"--function has no effect on {given.file}, which holds one function")
     if is_saved_program(given.file):
@@ -157,10 +198,10 @@ def _compile_file(given: Namespace, every_function: bool, runs: bool) -> Iterato
         request = read_request(given, given_arrays, given.action in SIZELESS_ACTIONS)
         request = request.drop({name for each in symbols for name in each} - symbols[number].keys())
         subject = subjects.compile_graph(function, settings, request, dict(given.input_dim))
-        yield Task(subject, given_arrays, number)
+        yield _make_task(subject, given_arrays, number)
 
 
-def _compile_model(given: Namespace, settings: CompileSettings) -> Task:
+def _compile_model(given: Namespace, settings: CompileSettings) -> Task | StagedTask:
     from mixr.frontend.onnx import Model
 
     model = Model(given.file)
@@ -168,16 +209,23 @@ def _compile_model(given: Namespace, settings: CompileSettings) -> Task:
     is_static = given.action in ("run", "translate") or (given.action == "compile" and given.inputs)
     if is_static and not given.dim:
         function, weights, given_arrays = import_with_flags(model, given)
+        if has_control_flow(function):
+            program = settings.compile_stages(function, weights)
+            return StagedTask(StagedSubject.of(program, SizeRequest()), given_arrays)
         return Task(settings.compile(function, weights, model), given_arrays)
     importer, given_arrays = make_importer(model, given)
     subject = importer.compile(settings)
-    if not given.dim and (given.action != "compile" or not subject.origin):
+    if isinstance(subject, StagedSubject):
+        tensors, is_open = subject.arguments, bool(subject.sizes)
+    else:
+        tensors, is_open = plan_of(subject.program).arguments, bool(subject.origin)
+    if not given.dim and (given.action != "compile" or not is_open):
         known = {**importer.request.shapes, **dict(given.input_dim)}
-        for tensor in plan_of(subject.program).arguments:
+        for tensor in tensors:
             if tensor.name not in known and model.resolve(known).get(tensor.name) != tensor.shape:
                 known[tensor.name] = tensor.shape
-                _announce(tensor.name, tensor.shape, is_open=bool(subject.origin))
-    return Task(subject, given_arrays)
+                _announce(tensor.name, tensor.shape, is_open)
+    return _make_task(subject, given_arrays)
 
 
 def _check_perf_config(text: str | None, target: targets.Target) -> str | None:
@@ -190,7 +238,7 @@ def _check_perf_config(text: str | None, target: targets.Target) -> str | None:
     return text
 
 
-def _open_saved(given: Namespace, runs: bool) -> Task:
+def _open_saved(given: Namespace, runs: bool) -> Task | StagedTask:
     found = loading.read_saved(given.file, not runs or given.simulate)
     other_target = (
         given.target not in (None, "auto")
@@ -202,9 +250,8 @@ def _open_saved(given: Namespace, runs: bool) -> Task:
             "so its passes, target, precision, shapes and tiles are fixed",
             given.file,
         )
-    given_arrays = _read_given_arrays(
-        given, {tensor.name: tensor.dtype for tensor in found.plan.arguments}
-    )
+    tensors = (found.driver if isinstance(found, SavedStages) else found.plan).arguments
+    given_arrays = _read_given_arrays(given, {tensor.name: tensor.dtype for tensor in tensors})
     program = loading.open_executable(
         found, runs and needs_simulator(found.target, given.simulate), Resources()
     )
@@ -212,7 +259,10 @@ def _open_saved(given: Namespace, runs: bool) -> Task:
         raise Error("it is compiled already, so its ranges are fixed", given.file)
     try:
         inputs = {name: array for name, (array, _) in given_arrays.items()}
-        subject = subjects.open_program(program, read_request(given, given_arrays, False), inputs)
+        request = read_request(given, given_arrays, False)
+        if isinstance(program, StagedProgram):
+            return StagedTask(StagedSubject.of(program, request), given_arrays)
+        subject = open_program(program, request, inputs)
     except Error as error:
         raise error.at(given.file) from None
     return Task(subject, given_arrays)

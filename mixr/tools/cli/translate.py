@@ -4,10 +4,13 @@ from argparse import Namespace
 
 from mixr import records, targets
 from mixr.backends.machine_code import Kernel
+from mixr.runtime.executable import Executable
 from mixr.runtime.program import executable_of
+from mixr.runtime.staged.program import list_stages
+from mixr.runtime.symbolic import template_of
 from mixr.support.errors import Error
 from mixr.tools.cli import options, paths
-from mixr.tools.cli.tasks import compile_tasks
+from mixr.tools.cli.tasks import StagedTask, Task, compile_tasks
 from mixr.tools.command import Flags, command, write_output
 
 
@@ -36,10 +39,7 @@ def main(arguments: list[str]) -> int:
     given.file, given.text, given.simulate = given.input, None, given.mlir_to_llvmir
     with records.use_file(given.tuning):
         tasks = list(compile_tasks(given, every_function=True, runs=given.mlir_to_llvmir))
-    executables = [
-        x.origin.executable if x.origin else executable_of(x.program)
-        for x in (task.subject for task in tasks)
-    ]
+    executables = [each for task in tasks for each in _list_executables(task)]
     target = executables[0].target
     if others := {each.target.name for each in executables} - {target.name}:
         raise Error(f"this file is for {target.name} and {min(others)}; name one --function")
@@ -51,6 +51,13 @@ def main(arguments: list[str]) -> int:
     else:
         write_output(given.output, "\n".join(_print_assembly(kernel, target) for kernel in kernels))
     return 0
+
+
+def _list_executables(task: Task | StagedTask) -> list[Executable]:
+    if isinstance(task, StagedTask):
+        return [template_of(stage.program) for stage in list_stages(task.program)]
+    origin = task.subject.origin
+    return [origin.executable if origin else executable_of(task.program)]
 
 
 def _select_kernels(launched: list[Kernel], given: Namespace) -> list[Kernel]:

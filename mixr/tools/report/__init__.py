@@ -35,6 +35,12 @@ def render_document(title: str, sections: Sequence[str]) -> str:
     )
 
 
+def render_text(heading: str, lines: Sequence[str], verdict: str | None) -> Markup:
+    """Render a section that has only lines."""
+    text = tag("pre", "\n".join(lines), class_=REPORT_STYLES[verdict or PASS])
+    return tag("section", tag("h2", heading), text)
+
+
 def render_section(
     heading: str,
     subject: ProgramUnderTest,

@@ -193,6 +193,8 @@ class _Outliner:
         dims.add_requirements(stage, own)
         if arch := functions.arch_of(self.function):
             stage.attributes["arch"] = StringAttr(arch)
+        if pin := self.function.attributes.get(functions.PERF_CONFIG):
+            stage.attributes[functions.PERF_CONFIG] = pin
         stage.location = self.function.location
 
     def _add_function(self, stage: FuncOp) -> str:

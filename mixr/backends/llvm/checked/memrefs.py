@@ -20,8 +20,9 @@ from xdsl.dialects.builtin import (
 from xdsl.ir import Attribute, Operation, SSAValue
 from xdsl.traits import IsTerminator, SymbolTable
 
-from mixr.backends.llvm.checked.emitter import ALLOCATIONS, Emitter
+from mixr.backends.llvm.checked.emitter import Emitter
 from mixr.backends.llvm.checked.loops import count_up
+from mixr.backends.nest_state import ALLOCATIONS
 from mixr.dialects.syntax import attr_value, location_of
 from mixr.support import memory
 from mixr.support.errors import Error
