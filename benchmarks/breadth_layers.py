@@ -75,6 +75,11 @@ def group_norm() -> nn.Module:
     return nn.Sequential(nn.GroupNorm(32, 320), nn.SiLU())
 
 
+def warp(image: Tensor, offsets: Tensor) -> Tensor:
+    sampled = functional.grid_sample(image.float(), offsets.float().tanh(), align_corners=False)
+    return sampled.to(image.dtype)
+
+
 LAYERS = {
     "depthwise-3x3": grouped_convolution(64, 144, groups=144, window=3),
     "depthwise-5x5-stride": grouped_convolution(64, 144, groups=144, window=5, stride=2),
@@ -91,6 +96,7 @@ LAYERS = {
     "resize-channels-last": image_layer(
         lambda: nn.Upsample(scale_factor=4, mode="bilinear"), 8, 32, 32, 256
     ),
+    "grid-sample": formula(warp, (16, 32, 128, 128), (16, 128, 128, 2)),
     "squeeze-excite": with_projections(squeeze_excite, (64, 56, 56, 144), (144, 8), (8, 144)),
     "rotary-attention": formula(rotary_attention, (2, 2048, 48, 128), (2048, 128)),
     "swiglu": with_projections(swiglu, (4096, 2048), (2048, 5632), (2048, 5632)),

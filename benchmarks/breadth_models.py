@@ -86,6 +86,23 @@ class DiffusionUnet(nn.Module):
         return functional.scaled_dot_product_attention(q, k, v).transpose(2, 3).reshape_as(image)
 
 
+class WordModel(nn.Module):
+    """This is the word-level language model of PyTorch's examples, for WikiText-2."""
+
+    WORDS, WIDTH = 33278, 200
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.table, self.head = (
+            nn.Embedding(self.WORDS, self.WIDTH),
+            nn.Linear(self.WIDTH, self.WORDS),
+        )
+        self.layers = nn.LSTM(self.WIDTH, self.WIDTH, num_layers=2)
+
+    def forward(self, ids: Tensor) -> Tensor:
+        return self.head(self.layers(self.table(ids))[0]).log_softmax(dim=-1)
+
+
 MODELS = {
     "densenet121-b32": timm_model("densenet121", 32),
     "inceptionv3-b32": timm_model("inception_v3", 32, side=299),
@@ -97,6 +114,7 @@ MODELS = {
     "swin-tiny-b64": timm_model("swin_tiny_patch4_window7_224", 64),
     "unet-b2": Workload(DiffusionUnet, normal((2, DiffusionUnet.LATENTS, 128, 128))),
     "dlrm-b2048": Workload(Recommender, lambda: Recommender.draw_inputs(2048)),
+    "lstm-35x20": Workload(WordModel, token_ids(35, 20)),
     "distilgpt2-16x384": transformers_model(
         "gpt2", token_ids(16, 384), "AutoModelForCausalLM", n_layer=6
     ),

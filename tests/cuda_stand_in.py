@@ -81,7 +81,9 @@ class CudaStandIn:
         """These are the launches that reached the card, directly or by a graph, with their streams."""
         self.handles = {}
         """Each module, stream, event or graph that is alive maps to what it holds."""
-        self.allocations, self.captures, self.context_depth = {}, {}, 0
+        self.allocations, self.captures = {}, {}
+        self.card_count, self.owners, self._contexts = 1, {}, []
+        """Each allocation, by its number, and each module belongs to the card whose context made it."""
         self._tensor_maps, self._shared_limits = [], {}
         self._handle_numbers, self._allocation_numbers = itertools.count(1 << 40), itertools.count()
 
@@ -98,16 +100,21 @@ class CudaStandIn:
 
         return call
 
+    @property
+    def context_depth(self):
+        return len(self._contexts)
+
     def list_calls(self, symbol):
         return [call[1:] for call in self.calls if call[0] == symbol]
 
-    def allocate(self, size):
+    def allocate(self, size, card=0):
         """Return the pointer to new device memory. Its pages cost nothing until they are touched."""
         if size > MEMORY_BYTES:
             raise MemoryError
         memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE | NO_RESERVE)
         pointer = ctypes.addressof(ctypes.c_char.from_buffer(memory))
-        self.allocations[next(self._allocation_numbers)] = pointer, memory
+        self.allocations[number := next(self._allocation_numbers)] = pointer, memory
+        self.owners[number] = card
         return pointer
 
     def locate(self, pointer, size=0):
@@ -139,7 +146,7 @@ class CudaStandIn:
         text.value = b"out of memory"
 
     def DeviceGetCount(self, count):
-        count.value = 1
+        count.value = self.card_count
 
     def DeviceGetName(self, name, size, ordinal):
         name.value = b"NVIDIA H100 80GB HBM3"
@@ -148,25 +155,25 @@ class CudaStandIn:
         result.value = DEVICE_ATTRIBUTES[attribute]
 
     def DevicePrimaryCtxRetain(self, context, ordinal):
-        context.value = 1
+        context.value = 1 + ordinal
 
     def CtxGetCurrent(self, context):
-        context.value = min(self.context_depth, 1)
+        context.value = self._contexts[-1] if self._contexts else 0
 
     def CtxGetDevice(self, ordinal):
-        ordinal.value = 0
+        ordinal.value = self._contexts[-1] - 1
 
     def CtxPushCurrent_v2(self, context):
-        self.context_depth += 1
+        self._contexts.append(context)
 
     def CtxPopCurrent_v2(self, context):
-        self.context_depth -= 1
+        self._contexts.pop()
 
     # ---- Memory
 
     def MemAlloc_v2(self, pointer, size):
         assert self.context_depth
-        pointer.value = self.allocate(size)
+        pointer.value = self.allocate(size, self._contexts[-1] - 1)
         return (size,)
 
     def MemFree_v2(self, pointer):
@@ -190,10 +197,22 @@ class CudaStandIn:
         ctypes.memmove(to, source, size)
         return decoded
 
+    def Memcpy2DAsync_v2(self, copy, stream):
+        *ends, size, rows = struct.unpack_from("QQiPQPQ" * 2 + "QQ", copy)
+        (source, source_pitch), (to, pitch) = ends[4:7:2], ends[11:14:2]
+        assert ends[2] == ends[9] == 2 and size <= min(pitch, source_pitch)  # Both are on the card.
+        for row in range(rows):
+            self.MemcpyDtoDAsync_v2(to + row * pitch, source + row * source_pitch, size, stream)
+        return size, rows, source_pitch, pitch
+
+    def PointerGetAttribute(self, result, attribute, pointer):
+        result.value = {9: self.owners[self.locate(pointer).allocation]}[attribute]
+
     # ---- Kernels
 
     def ModuleLoadDataEx(self, module, ptx, count, options, values):
         self._create(module, ptx.decode())
+        self.owners[module.value] = self._contexts[-1] - 1
 
     def ModuleGetFunction(self, function, module, name):
         assert f".entry {name.decode()}(" in self.handles[module]
@@ -244,6 +263,8 @@ class CudaStandIn:
             else:  # A parameter that is no pointer is a size, and an empty tensor may be anywhere.
                 is_address = ".ptr" in declaration and word
                 parameters.append(self.locate(word) if is_address else word)
+        used = (self.owners[x.allocation] for x in parameters if isinstance(x, Address))
+        assert {self.owners[function], *used} == {self._contexts[-1] - 1}
         grid, block = tuple(sizes[:3]), tuple(sizes[3:])
         launch = Launch(name, grid, block, shared_bytes, attributes, tuple(parameters))
         if stream in self.captures:
@@ -290,6 +311,9 @@ class CudaStandIn:
     def EventRecord(self, event, stream):
         self.handles[event] = len(self.executed)
         return event, stream
+
+    def StreamWaitEvent(self, stream, event, flags):
+        return stream, event
 
     def EventSynchronize(self, event):
         return (event,)

@@ -67,6 +67,13 @@ static int copy(void *to, const void *from, size_t size, int to_device, int from
   if (on_device(to, size) != to_device || on_device(from, size) != from_device) return INVALID_VALUE;
   return memcpy(to, from, size), OK;
 }
+typedef struct { size_t x, y; int memory_type; void *host; char *device; void *array; size_t pitch; } rows_end;
+typedef struct { rows_end from, to; size_t bytes, rows; } rows_copy;
+int hipMemcpyParam2DAsync(rows_copy *c, stream *s) {
+  for (size_t row = 0; row < c->rows; row++)
+    if (copy(c->to.device + row * c->to.pitch, c->from.device + row * c->from.pitch, c->bytes, 1, 1)) return INVALID_VALUE;
+  return OK;
+}
 int hipMemcpyHtoDAsync(void *to, void *from, size_t size, stream *s) { return copy(to, from, size, 1, 0); }
 int hipMemcpyDtoHAsync(void *to, void *from, size_t size, stream *s) { return copy(to, from, size, 0, 1); }
 int hipMemcpyDtoDAsync(void *to, void *from, size_t size, stream *s) { return copy(to, from, size, 1, 1); }

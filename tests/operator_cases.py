@@ -86,6 +86,21 @@ def case(name, op_type, *inputs, outputs=(0,), bound=1e-5, **attributes):
     CASES[name] = Case(op_type, list(inputs), attributes, outputs, bound)
 
 
+# ---- Results whose lengths come from data
+
+case("non-zero", "NonZero", Fed((3, 1, 5), "b.n", integers=(-1, 2)))
+case("compress", "Compress", Fed((3, 6), "b"), given([1, 0, 0, 1, 1], bool), axis=-1)
+case("unique", "Unique", Fed((2, 20), "b", integers=(0, 3)), axis=1, sorted=0, outputs=(0, 1, 2, 3))
+case(
+    "suppression",
+    "NonMaxSuppression",
+    Fed((2, 30, 4), "bn", integers=(0, 9)),
+    Fed((2, 3, 30), "b.n"),
+    np.int64([4]),
+    np.float32([0.31]),
+    center_point_box=1,
+)
+
 # ---- Sampling
 
 for mode, padding, corners in itertools.product(

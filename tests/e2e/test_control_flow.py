@@ -24,7 +24,9 @@ def check_calls(program, name, most=None):
     for feeds in list_calls(name)[:most]:
         outputs, expected = [*program.run(feeds).values()], peer(parse(name), feeds)
         if feeds.get("trips", 1) <= 0:  # onnxruntime does not know the shape of what no trip gave.
-            outputs[1:], expected[1:] = ([x.ravel() for x in each[1:]] for each in (outputs, expected))
+            outputs[1:], expected[1:] = (
+                [x.ravel() for x in each[1:]] for each in (outputs, expected)
+            )
         assert_near(outputs, expected, 2e-5)
 
 

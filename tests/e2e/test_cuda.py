@@ -10,6 +10,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from commands import pipe
+from control_graphs import parse
 from cuda_stand_in import DEVICE_ATTRIBUTES, CudaStandIn
 from programs import ROOT, Graph
 
@@ -46,13 +47,13 @@ def cuda(monkeypatch):
     assert library.context_depth == 0
 
 
-def allocate_tensors(cuda, specs):
+def allocate_tensors(cuda, specs, card=0):
     def allocate(spec):
         interface = {
             "shape": spec.shape,
             "typestr": spec.dtype.numpy.str,
             "strides": tuple(stride * spec.dtype.bytes for stride in spec.strides),
-            "data": (cuda.allocate(spec.bytes), False),
+            "data": (cuda.allocate(spec.bytes, card), False),
         }
         return SimpleNamespace(__cuda_array_interface__=interface)
 
@@ -282,3 +283,69 @@ def test_weights_are_packed_before_the_first_launch_that_reads_them(cuda, weight
         read = {x.address for x in gemm.parameters if hasattr(x, "address")}
         assert len(read & set(packing.parameters)) == 1
     assert (packings[0].parameters != packings[1].parameters) == weights_are_inputs
+
+
+def test_a_launch_runs_on_the_card_of_its_tensors_unless_the_program_names_one(cuda):
+    cuda.card_count, plan = 2, plan_of(program := mixr.compile(two_kernels()))
+    for card in 1, 0, 1:  # The stand-in refuses a kernel or memory of another card.
+        program.launch(*(allocate_tensors(cuda, x, card) for x in (plan.arguments, plan.results)))
+    assert len(cuda.executed) == 6
+    with pytest.raises(mixr.Error, match="is on GPU 0, but the program is loaded on GPU 1"):
+        mixr.compile(two_kernels(), device=1).launch(*make_tensors(cuda, program))
+    with pytest.raises(mixr.Error, match="GPU 2"):
+        mixr.compile(two_kernels(), device=2)(np.zeros((64, 64), np.float32))
+
+
+@pytest.mark.parametrize("stream, asked", [(STREAM, STREAM), (0, 1)])
+def test_dlpack_is_told_the_stream_and_its_read_only_flag_holds(cuda, stream, asked):
+    program, seen = mixr.compile(two_kernels()), []
+    inputs, outputs = make_tensors(cuda, program)
+    array = np.frombuffer(cuda.allocations[0][1], np.float32).reshape(64, 64)
+    array.flags.writeable = False
+
+    def export(stream, **options):
+        seen.append(stream)
+        return array.__dlpack__(**options)
+
+    shared = SimpleNamespace(__dlpack__=export, __dlpack_device__=lambda: (DLPACK_CUDA, 0))
+    program.launch([shared], outputs, stream)
+    assert seen == [asked]
+    with pytest.raises(mixr.Error, match="is read-only"):
+        program.launch(allocate_tensors(cuda, plan_of(program).arguments), [shared], stream)
+
+
+@pytest.mark.parametrize("own, waits", [(None, 0), (STREAM, 0), (STREAM + 8, 1), (1, 1)])
+def test_a_launch_waits_for_the_stream_of_the_array_interface(cuda, own, waits):
+    inputs, outputs = make_tensors(cuda, program := mixr.compile(two_kernels()))
+    inputs[0].__cuda_array_interface__["stream"] = own
+    program.launch(inputs, outputs, STREAM)
+    assert [stream for _, stream in cuda.list_calls("cuEventRecord")] == [own] * waits
+    assert [stream for stream, _ in cuda.list_calls("cuStreamWaitEvent")] == [STREAM] * waits
+
+
+def allocate_like(cuda, infos):
+    specs = (SimpleNamespace(shape=x.shape, typestr=x.dtype.str) for x in infos)
+    return [
+        SimpleNamespace(__cuda_array_interface__=vars(x) | {"data": (cuda.allocate(4096), False)})
+        for x in specs
+    ]
+
+
+def test_a_counted_loop_replays_as_one_graph_and_never_waits(cuda):
+    program = mixr.compile(parse("scan"), shapes={"x": (3, 50), "k": (50,)})
+    tensors = [allocate_like(cuda, each) for each in (program.inputs, program.outputs)]
+    for _ in range(3):
+        cuda.calls.clear()
+        cuda.executed.clear()
+        program.launch(*tensors, STREAM)
+    assert len(cuda.executed) > 50 > 5 * len(cuda.list_calls("cuLaunchKernelEx"))
+    assert not cuda.list_calls("cuStreamSynchronize") and not cuda.list_calls("cuMemAlloc_v2")
+    assert (12, 50, 12, 16) in cuda.list_calls("cuMemcpy2DAsync_v2")  # Each slice is aligned.
+
+
+def test_a_size_from_data_cannot_be_captured(cuda):
+    program = mixr.compile(parse("masked-assignment"), shapes={"x": (3, 4)})
+    tensors = [allocate_like(cuda, each) for each in (program.inputs, program.outputs)]
+    cuda.captures[STREAM] = []
+    with pytest.raises(mixr.Error, match="no graph can capture it"):
+        program.launch(*tensors, STREAM)

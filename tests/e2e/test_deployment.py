@@ -11,6 +11,7 @@ from programs import CPU, shell
 
 import mixr
 import mixr.onnx_backend
+from mixr.runtime.cpu import device as cpu_device
 from mixr.runtime.dlpack import DLTensor
 
 X = np.arange(6, dtype=np.float32).reshape(2, 3)
@@ -138,3 +139,28 @@ def test_a_convert_may_extend_by_zeros(to, dtype):
         }}""")
     (y,) = program(np.array([-8, -1, 0, 7], ml_dtypes.int4))
     assert y.dtype == dtype and y.tolist() == [8, 15, 0, 7]
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_a_program_has_its_own_count_of_threads(threads, tmp_path, monkeypatch):
+    asked, pool_of = [], cpu_device.pool_of
+    monkeypatch.setattr(cpu_device, "pool_of", lambda count: asked.append(count) or pool_of(count))
+    CPU.compile(negation(), threads=2).save(path := tmp_path / "p.mixr")
+    for program in (
+        CPU.compile(negation(("n", 3)), threads=threads),
+        mixr.load(path, threads=threads),
+    ):
+        assert (program(X)[0] == -X).all()
+    assert set(asked) == {threads}
+
+
+@pytest.mark.parametrize(
+    "options, message",
+    [
+        ({"threads": 0}, "threads must be an integer"),
+        ({"device": 0}, "names a GPU, but the target"),
+    ],
+)
+def test_a_wrong_device_or_count_of_threads_is_refused(options, message):
+    with pytest.raises(mixr.Error, match=message):
+        CPU.compile(negation(), **options)

@@ -1,6 +1,9 @@
-"""`program.launch` on PyTorch's GPU tensors."""
+"""`program.launch` on the GPU tensors of PyTorch, CuPy and JAX."""
 
+import numpy as np
 import pytest
+from control_graphs import list_calls, parse
+from nets import assert_near, peer
 from programs import Graph
 
 import mixr
@@ -93,3 +96,44 @@ def test_a_tensor_unlike_what_was_compiled_is_refused(torch, program, spoil, mes
         with pytest.raises(mixr.Error, match=message):
             program.launch(inputs, outputs)
     assert out.isnan().all()
+
+
+def test_cupy_arrays_on_their_own_stream(program):
+    cupy = pytest.importorskip("cupy")
+    a, b = (np.random.default_rng(i).integers(-1, 2, (N, N)).astype(np.float16) for i in (0, 1))
+    a[:, 8:] = 0
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        out = cupy.zeros((N, N), np.float16)
+        program.launch([cupy.asarray(a), cupy.asarray(b).T], [out], stream)
+        assert (out.get() == np.maximum(a @ b.T.astype(float), 0) @ b.T.astype(float)).all()
+
+
+def test_jax_arrays_that_are_still_being_computed(torch, gpu, monkeypatch):
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    jax = pytest.importorskip("jax")
+    g = Graph()
+    program, stream = (
+        gpu.compile(g.text(g.neg(g.argument((4096, 4096), "f32")))),
+        torch.cuda.Stream(),
+    )
+    out, x = torch.empty(4096, 4096, device="cuda"), jax.numpy.eye(4096)
+    for step in range(1, 4):
+        program.launch([pending := x @ x @ x @ x * step], [out], stream)
+        stream.synchronize()
+        assert out.equal(torch.eye(4096, device="cuda") * -step) and pending.shape == out.shape
+
+
+@pytest.mark.parametrize("name", ["scan", "masked-assignment", "while-loop", "nested-loops"])
+def test_control_flow_on_device_tensors(torch, gpu, name):
+    program, stream = gpu.compile(model := parse(name)), torch.cuda.Stream()
+    for feeds in list_calls(name) * 3:  # The third call of a loop replays its graph.
+        expected = peer(model, feeds)
+        inputs, outputs = (
+            [torch.tensor(x).cuda() for x in each] for each in (feeds.values(), expected)
+        )
+        for each in outputs:
+            each.fill_(-7)
+        torch.cuda.synchronize()
+        program.launch(inputs, outputs, stream)
+        stream.synchronize()
+        assert_near([each.cpu().numpy() for each in outputs], expected, 2e-5)

@@ -173,7 +173,8 @@ def test_a_program_of_each_format_still_opens(format):
     program = mixr.load(ROOT / f"tests/stored/format-{format}.mixr", simulate=True)
     expected = np.ones((16, 64)) @ (np.arange(64 * 16).reshape(64, 16) % 7)
     assert (program(np.ones((16, 64), np.float32))[0] == expected).all()
-    code = mixr.load(ROOT / f"tests/stored/format-{format}.mixr").kernels[0].assembly
+    kernels = mixr.load(ROOT / f"tests/stored/format-{format}.mixr").kernels
+    code = "".join(kernel.assembly for kernel in kernels)
     assert ("wgmma" if format < 4 else "mma.sync") in code
 
 

@@ -337,5 +337,5 @@ def test_a_loop_without_a_real_limit_is_not_unrolled_in_search_of_its_end():
     """PyTorch writes the largest integer as the limit of a loop that has a break."""
     model = parse("loop-that-ends-on-data")
     model.graph.initializer[0].CopyFrom(onnx.numpy_helper.from_array(np.int64(2**63 - 1), "n"))
-    with pytest.raises(mixr.Error, match="depends on the data in 'x'"):
-        CPU.compile(model)
+    x = Fed((6, 20)).draw(np.random.default_rng(0)) / 2**30
+    assert_near(CPU.compile(model)(x), peer(model, {"x": x}))

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+from control_graphs import GRAPHS, parse
 from nets import Net, converted_bert
 from onnx import AttributeProto, TensorProto, helper
 from operator_cases import CASES
@@ -30,6 +31,7 @@ def models():
         warnings.simplefilter("ignore")
         cases = collect_testcases()
     found = [converted_bert(8, 8), *(case.build()[0] for case in CASES.values())]
+    found += map(parse, GRAPHS)
     for case in sorted(cases, key=lambda case: case.name):
         graph, arrays = case.model.graph, case.data_sets[0][0]
         if len(graph.node) > 30 or any(node.op_type not in IMPORTERS for node in graph.node[:1]):
