@@ -29,6 +29,7 @@ from turns import Row, take_turns
 from workloads import Instance
 
 import mixr
+from mixr.runtime.staged.program import find_stages
 from mixr.targets import count_cores
 from mixr.tools.cli import perf
 
@@ -94,7 +95,7 @@ def prepare(flags: argparse.Namespace, name: str, folder: Path) -> Callable[[], 
         times = race({label: graph for label, (graph, _) in contenders.items()}, sets)
         own = times.pop("mixr")
         best = min(times, key=times.__getitem__)
-        if flags.json:
+        if flags.json and not find_stages(program):
             row["profile"] = perf.measure(program, [x.cpu().numpy() for x in inputs[0]], repeats=5)
         return row | {
             "mixr_us": own,

@@ -185,7 +185,7 @@ def compare(
     """Return the error of mixr's outputs, and its bound.
 
     A step of a quantized activation can round either way, and later layers spread that. So such a
-    model's bound is how far quantizing moved onnxruntime's own result, and a duration may differ by one frame.
+    model's bound is how far quantizing moved onnxruntime's own result. A duration may move by one.
     """
     expected, unquantized = list(open_session(path).run(None, inputs)), path.with_stem("float")
     if name.startswith("kokoro"):

@@ -8,6 +8,7 @@ import pytest
 from programs import CARDS, CPU, SIMULATORS
 
 from mixr import targets
+from mixr.backends import codegen
 from mixr.backends.simulator import shared_memory
 from mixr.compiler import lowering
 from mixr.compiler.api import resolve_target
@@ -26,7 +27,7 @@ def compile_a_sample(request, monkeypatch):
     """A simulated program needs no LLVM. One test in four runs it anyway, and all do with --full."""
     checksum = zlib.adler32(request.node.nodeid.encode())
     if checksum % 4 == 0 or request.config.getoption("--full"):
-        monkeypatch.setattr(lowering, "defer_kernels", lowering.compile_kernels)
+        monkeypatch.setattr(lowering, "defer_kernels", codegen.compile_kernels)
 
 
 @pytest.fixture(autouse=True)

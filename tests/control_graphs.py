@@ -105,6 +105,16 @@ graph(
     ),
 )
 graph(
+    "shape-from-data",
+    "(float[n, 4] x, float[2] sides) => (float[] y, float[] z)",
+    """shape = Cast <to = 7> (sides)
+    y = Reshape(x, shape)
+    width = Gather(shape, one)
+    flexible = Concat <axis = 0> (last, width)
+    z = Reshape(x, flexible)""",
+    *((rows(n, 4), F(sides)) for n, sides in [(6, (3, 8)), (6, (24, 1)), (1, (2, 2))]),
+)
+graph(
     "counts-as-inputs",
     "(int64 n, int64[2] shape) => (int64[] y, float[] z)",
     "y = Range(i1, n, i1) \n z = ConstantOfShape <value = float[1] {3}> (shape)",

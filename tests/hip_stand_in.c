@@ -67,6 +67,8 @@ static int copy(void *to, const void *from, size_t size, int to_device, int from
   if (on_device(to, size) != to_device || on_device(from, size) != from_device) return INVALID_VALUE;
   return memcpy(to, from, size), OK;
 }
+int hipPointerGetAttribute(int *card, int attribute, void *address) { return hipGetDevice(card); }
+
 typedef struct { size_t x, y; int memory_type; void *host; char *device; void *array; size_t pitch; } rows_end;
 typedef struct { rows_end from, to; size_t bytes, rows; } rows_copy;
 int hipMemcpyParam2DAsync(rows_copy *c, stream *s) {

@@ -1,7 +1,8 @@
 """Print simt functions as LLVM text, and compile those side by side."""
 
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import AbstractContextManager
 
 from xdsl.dialects.func import FuncOp
 
@@ -36,21 +37,38 @@ def defer_kernels(functions: Sequence[FuncOp], target: Target) -> list[Kernel]:
     return [kernels[function] for function in functions]
 
 
-def compile_kernels(functions: Sequence[FuncOp], target: Target) -> list[Kernel]:
-    """Compile the kernels in parallel. A function that is listed several times is compiled once."""
+class KernelQueue(AbstractContextManager["KernelQueue"]):
+    """A queue runs LLVM on some kernels while the caller goes on to make others."""
 
-    def compile_one(function: FuncOp) -> Kernel:
-        text = _emit_llvm(function, target)
-        name, kept = function.sym_name.data, "" if platform_of(target) == "cuda" else text
+    def __init__(self, target: Target):
+        self._target, self._started = target, dict[FuncOp, Future[Kernel]]()
+        self._pool = ThreadPoolExecutor(min(count_cores(), MAX_WORKERS))
+
+    def __exit__(self, *_: object) -> None:
+        self._pool.shutdown(cancel_futures=True)
+
+    def start(self, function: FuncOp) -> None:
+        """The function must not change after this."""
+        if function not in self._started:
+            text = _emit_llvm(function, self._target)
+            self._started[function] = self._pool.submit(self._compile, function, text)
+
+    def _compile(self, function: FuncOp, text: str) -> Kernel:
+        name, kept = function.sym_name.data, "" if platform_of(self._target) == "cuda" else text
         try:
-            return Kernel(name, run_llvm(name, text, target, False), target, kept)
+            return Kernel(name, run_llvm(name, text, self._target, False), self._target, kept)
         except Error as error:
             raise error.at(location_of(function)) from None
 
-    distinct = list(dict.fromkeys(functions))
-    if len(distinct) <= 1:
-        return list(map(compile_one, distinct)) * len(functions)
-    with ThreadPoolExecutor(min(count_cores(), MAX_WORKERS)) as pool:
-        done = list(with_progress(pool.map(compile_one, distinct), len(distinct), "Compiling"))
-    kernels = dict(zip(distinct, done))
-    return [kernels[function] for function in functions]
+    def finish(self, functions: Sequence[FuncOp]) -> list[Kernel]:
+        """Return each function's kernel. One that is listed several times is compiled once."""
+        for function in (distinct := [*dict.fromkeys(functions)]):
+            self.start(function)
+        waits = (self._started[function].result() for function in distinct)
+        kernels = dict(zip(distinct, [*with_progress(waits, len(distinct), "Compiling")]))
+        return [kernels[function] for function in functions]
+
+
+def compile_kernels(functions: Sequence[FuncOp], target: Target) -> list[Kernel]:
+    with KernelQueue(target) as queue:
+        return queue.finish(functions)

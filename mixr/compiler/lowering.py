@@ -1,8 +1,7 @@
 """Lower one function to a program, or find that program in the cache."""
 
-import gc
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 from xdsl.dialects.builtin import ModuleOp, StringAttr
 from xdsl.dialects.func import FuncOp
@@ -10,7 +9,7 @@ from xdsl.passes import ModulePass
 
 from mixr import plugins, targets
 from mixr.algebra import sizes
-from mixr.backends.codegen import compile_kernels, defer_kernels
+from mixr.backends.codegen import KernelQueue, defer_kernels
 from mixr.compiler import cache
 from mixr.dialects import functions, products
 from mixr.dialects.control import has_control_flow
@@ -24,14 +23,13 @@ from mixr.runtime.executable import Executable
 from mixr.runtime.plan_reader import read_plan
 from mixr.runtime.resources import Resources
 from mixr.runtime.symbolic import Compiled, make_program
+from mixr.support import garbage
 from mixr.support.errors import Error
 from mixr.transforms import pipelines
 from mixr.transforms.graph.calls import add_reference, isolate_function
 from mixr.transforms.graph.precision import lower_precision, mark_unfit
 from mixr.transforms.graph.specialize import specialize_module
 from mixr.transforms.harness import set_arch
-
-RARE_COLLECTION = 50_000
 
 
 def apply_user_passes(
@@ -128,10 +126,11 @@ def compile_function(
         return make_program(found, None, resources)
 
     record_multiprocessors(function, target)
-    with _collect_garbage_rarely():
-        pipelines.run(pipelines.build_lowering_passes(target.name), module)
+    with garbage.collect_rarely(), KernelQueue(target) as queue:
+        with nullcontext() if simulate else _compile_while_scheduling(queue):
+            pipelines.run(pipelines.build_lowering_passes(target.name), module)
         plan, nests = read_plan(function, weights)
-        kernels = (defer_kernels if simulate else compile_kernels)(nests, target)
+        kernels = defer_kernels(nests, target) if simulate else queue.finish(nests)
     made = Executable(target, plan, kernels, text, len(weights))
     if entry:
         cache.store(entry, made)
@@ -139,16 +138,20 @@ def compile_function(
 
 
 @contextmanager
-def _collect_garbage_rarely() -> Iterator[None]:
-    """Nearly all IR lives until the compile ends, so Python's collector would only take a tenth of it."""
-    before = gc.get_threshold()
-    if is_changed := 0 < before[0] < RARE_COLLECTION:
-        gc.set_threshold(RARE_COLLECTION)
+def _compile_while_scheduling(queue: KernelQueue) -> Iterator[None]:
+    """Of the later passes, only `expand-math` changes a loop nest. So LLVM can start on each at once."""
+    from mixr.transforms.lower.expand_math import expand_math
+    from mixr.transforms.lower.schedule import NEST_WATCHER
+
+    def start(nest: FuncOp) -> None:
+        expand_math(nest)
+        queue.start(nest)
+
+    token = NEST_WATCHER.set(start)
     try:
         yield
     finally:
-        if is_changed:
-            gc.set_threshold(*before)
+        NEST_WATCHER.reset(token)
 
 
 def _expand_plugin_ops(module: ModuleOp) -> str:

@@ -5,11 +5,9 @@ call's values. The values of an input decide a shape. Or the program for all siz
 call's sizes, and that call gets a program with some or all of its sizes fixed.
 """
 
-import gc
 import os
-import time
-from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from mixr.algebra import sizes
@@ -21,12 +19,11 @@ from mixr.runtime.input_shapes import InputShapes, Shape
 from mixr.runtime.program import StaticProgram
 from mixr.runtime.symbolic import Compiled, OpenProgram, bind_sizes, ranges_of
 from mixr.runtime.tensor_info import TensorInfo
-from mixr.support import forks
+from mixr.support import forks, garbage
 from mixr.support.errors import Error, note
 from mixr.support.lru import LruCache
 
 MAX_PROGRAMS = 32
-LONG_COMPILE_SECONDS = 1
 
 Causes = Mapping[str, str]
 """Each symbol that has to be fixed maps to the reason, which names a node."""
@@ -200,7 +197,7 @@ class SpecializingProgram(OpenProgram):
                 if self._is_outdated(declared, causes, arrays, key, is_general):
                     continue
                 try:
-                    with _collect_garbage_after():
+                    with garbage.collect_rarely(and_afterwards=True):
                         program = self._source.compile(declared, fixed, arrays)
                 except NeedsStatic as need:
                     causes = _add_cause(causes, need, declared)
@@ -254,15 +251,6 @@ class SpecializingProgram(OpenProgram):
         if (kind := kind or message) not in self._noted:
             self._noted.add(kind)
             note(message)
-
-
-@contextmanager
-def _collect_garbage_after() -> Iterator[None]:
-    """Free the IR of a long compile now. Otherwise a later call would stall for a tenth of a second."""
-    start = time.perf_counter()
-    yield
-    if gc.isenabled() and time.perf_counter() - start > LONG_COMPILE_SECONDS:
-        gc.collect()
 
 
 def _add_cause(causes: Causes, need: NeedsStatic, declared: InputShapes) -> Causes:

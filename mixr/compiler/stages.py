@@ -32,6 +32,7 @@ from mixr.runtime.staged.driver import (
 )
 from mixr.runtime.staged.program import Stage, StagedProgram
 from mixr.runtime.symbolic import Compiled, make_program, template_of
+from mixr.support import garbage
 from mixr.support.errors import Error
 from mixr.transforms import pipelines
 from mixr.transforms.graph.stages import OutlineStages
@@ -53,6 +54,7 @@ def compile_graph(
     return compile_function(passed, target, simulate, weights, precision, None, resources)
 
 
+@garbage.collect_rarely(and_afterwards=True)
 def compile_stages(
     function: FuncOp,
     target: targets.Target,

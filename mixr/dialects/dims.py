@@ -19,6 +19,8 @@ from mixr.dialects.syntax import attr_value, get_attr, to_attr
 
 DIMS = "mixr.dims"
 REQUIRES = "mixr.requires"
+FEW_VARIANTS = "mixr.few_variants"
+"""On a CPU, each kernel of a function with this mark gets one variant, as those of a large one do."""
 
 
 def find_symbols(function: FuncOp) -> dict[str, int]:

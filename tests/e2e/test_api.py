@@ -120,7 +120,8 @@ def test_a_simulated_program_runs_llvm_only_for_its_code(target, monkeypatch, tm
     (compiled,) = mixr.compile(ROOT / "examples/reshape.mlir", target).kernels
     with monkeypatch.context() as patch:
         patch.setattr("mixr.compiler.lowering.defer_kernels", codegen.defer_kernels)
-        patch.setattr(codegen, "_compile", None)
+        patch.setattr(codegen, "run_llvm", None)
+        patch.setattr("mixr.backends.machine_code.run_llvm", None)
         program = mixr.compile(ROOT / "examples/reshape.mlir", target, simulate=True)
         assert mixr.verify(program)
     program.save(tmp_path / "saved.mixr")

@@ -130,7 +130,7 @@ def loops(depth):
         )
 
     net = Net()
-    return net.model(net.Loop(np.int64(1000), "", net.input("x", [2]), body=body(depth)))
+    return net.model(net.Loop(np.int64(4), "", net.input("x", [2]), body=body(depth)))
 
 
 def function_tree(depth):
@@ -149,7 +149,7 @@ def node(op_type, shape, *inputs, **attributes):
 
 
 MODELS = {
-    "loops": (lambda: loops(2), "the unrolled model has more than 100,000"),
+    "loops": (lambda: loops(10), "model has more than 100,000"),
     "functions": (lambda: function_tree(40), "functions inlined, has more than 100,000"),
     "chain": (lambda: function_tree(70), "64 levels of nesting"),
     "rank": (lambda: node("Relu", [1] * 40), "24 axes"),

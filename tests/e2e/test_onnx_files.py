@@ -84,10 +84,8 @@ def test_constants_under_a_byte_print_and_parse_back(tmp_path):
 
 def test_one_message_lists_every_unsupported_operator():
     net = Net()
-    model = net.model(net.Det(net.NonZero(net.input("x", [2]))), net.Mine("x", domain="mine"))
-    with pytest.raises(
-        mixr.Error, match="NonZero .node 'NonZero_t0'., Det .node 'Det_t1'., mine.Mine"
-    ):
+    model = net.model(net.Det(net.Adam(net.input("x", [2]))), net.Mine("x", domain="mine"))
+    with pytest.raises(mixr.Error, match="Adam .node 'Adam_t0'., Det .node 'Det_t1'., mine.Mine"):
         mixr.compile(model, "cpu")
 
 

@@ -239,7 +239,7 @@ def test_a_cache_is_private_whatever_the_umask(monkeypatch):
         assert_right()
     finally:
         os.umask(before)
-    monkeypatch.setattr("mixr.compiler.lowering.compile_kernels", None)
+    monkeypatch.setattr("mixr.compiler.lowering.KernelQueue", None)
     assert_right()
 
 
@@ -257,7 +257,7 @@ def test_a_full_cache_drops_what_was_used_longest_ago(monkeypatch):
     entries = sorted(Path("cache").glob("*.code"), key=os.path.getmtime)
     monkeypatch.setattr(cache, "MAX_BYTES", sum(x.stat().st_size for x in entries[1:]))
     cache._prune(Path("cache"))
-    monkeypatch.setattr("mixr.compiler.lowering.compile_kernels", None)
+    monkeypatch.setattr("mixr.compiler.lowering.KernelQueue", None)
     assert set(Path("cache").iterdir()) == set(entries[1:])
     assert_right(2)
 

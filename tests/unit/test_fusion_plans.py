@@ -100,7 +100,8 @@ def test_the_kernels_of_a_recurrence_grow_in_step_with_it(family):
     assert sum(len(nodes(s)) for s in long) < 3.5 * sum(len(nodes(s)) for s in short)
 
 
-def test_a_long_scan_is_cut_into_small_kernels_that_share_its_weights():
+def test_an_unrolled_scan_is_cut_into_small_kernels_that_share_its_weights(monkeypatch):
+    monkeypatch.setattr("mixr.frontend.builder.control.MAX_UNROLLED_TRIPS", 32)
     net, body = Net(), Net()
     body.names = (f"inner{i}" for i in itertools.count())
     h, x = body.input("h", (4, 64)), body.input("x", (4, 64))

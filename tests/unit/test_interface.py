@@ -12,8 +12,8 @@ import mixr.onnx_backend
 
 SIGNATURES = {
     "compile": "source, target='auto', function=None, shapes=None, precision=None, simulate=False, "
-    "*, keep=(), passes=(), dims=None",
-    "load": "path, *, simulate=False",
+    "*, keep=(), passes=(), dims=None, device=None, threads=None",
+    "load": "path, *, simulate=False, device=None, threads=None",
     "load_plugin": "path",
     "verify": "source, inputs=None, *, target='auto', function=None, shapes=None, precision=None, "
     "simulate=False, seed=0, atol=None, rtol=None, rms=None, expected=None, against=(), keep=(), "

@@ -29,6 +29,12 @@ from mixr.dialects.syntax import get_attr
 from mixr.dtypes import i1, i32
 from mixr.support.lazy_numpy import np
 
+MIN_LONG_CONCAT = 17
+"""In a concat of this many parts, an axis of length 1 is read at 0, so that its loads need no gather.
+
+Shorter ones keep the index that their released tuning keys have.
+"""
+
 
 @irdl_op_definition
 class GatherOp(MoveOp, ElementLowering):
@@ -117,9 +123,10 @@ class ConcatOp(MoveOp, ElementLowering):
 
     def lower_element(self, source: ElementSource, at: Coordinates, when: Predicate) -> Scalar:
         axis, start, element = self.along, 0, None
+        is_long = len(self.parts) >= MIN_LONG_CONCAT
         for part in self.parts:
             moved = (*at[:axis], at[axis] - start, *at[axis + 1 :])
-            element = _overlay(source, part, self.type, moved, when, element)
+            element = _overlay(source, part, self.type, moved, when, element, is_long)
             start += shaped(part).shape[axis]
         return element or constant(self.type.dtype.computed, 0)
 
@@ -171,6 +178,7 @@ def _overlay(
     at: Coordinates,
     when: Predicate,
     otherwise: Scalar | None,
+    pins_unit_axes: bool = False,
 ) -> Scalar | None:
     """Return a part's element `at` where that is inside the part, and `otherwise` elsewhere."""
     type = shaped(part)
@@ -178,6 +186,8 @@ def _overlay(
     inside = simplify_predicate(RangeCheck(c, n) for c, n, length in axes if n != length)
     if type.count == 0 or is_unsatisfiable([*when, *inside]):
         return otherwise
+    if pins_unit_axes:
+        at = tuple(ZERO if n == 1 else c for c, n in zip(at, type.shape))
     element = source.of(part, at, simplify_predicate([*when, *inside]))
     return select(InRange(i1, inside), element, otherwise) if otherwise and inside else element
 

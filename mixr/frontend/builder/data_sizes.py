@@ -44,7 +44,11 @@ class Unread:
 
 def is_data(tensor: Tensor) -> bool:
     """Tell whether a tensor's elements follow from neither constants nor sizes."""
-    return tensor.evaluate().data is None and tensor.elements is None and not tensor.is_empty
+    if tensor.is_known or tensor.elements is not None or tensor.is_empty:
+        return False
+    origin = find_origin(tensor)
+    is_from_data = tensor.builder.assumptions.is_from_data(*origin.lengths)
+    return bool(origin.inputs) or origin.is_controlled or is_from_data
 
 
 def has_data_sizes(tensor: Tensor) -> bool:

@@ -33,7 +33,13 @@ from mixr.frontend.builder.constant_folding import (
     drop_broadcast_axes,
     fold_constants,
 )
-from mixr.frontend.builder.lengths import broadcast_shapes, fit_shape, match_lengths, match_shapes
+from mixr.frontend.builder.lengths import (
+    NeedsEqual,
+    broadcast_shapes,
+    fit_shape,
+    match_lengths,
+    match_shapes,
+)
 from mixr.frontend.builder.positions import LARGEST, match_positions
 from mixr.frontend.builder.size_folding import fold_sizes, is_open
 from mixr.frontend.graph_builder import GraphBuilder, build_op
@@ -183,8 +189,20 @@ class Tensor:
 
     def reshape(self, *shape: int) -> Tensor:
         if self.is_symbolic or sizes.is_symbolic(*shape):
-            shape = fit_shape(self.shape, shape)
+            try:
+                shape = fit_shape(self.shape, shape)
+            except NeedsEqual as need:
+                if not self.builder.assumptions.is_from_data(need.a, need.b):
+                    raise
+                return self._reshape_checked(shape)
         return self if shape == self.shape else self.op("reshape", dims=shape)
+
+    def _reshape_checked(self, shape: Sequence[int]) -> Tensor:
+        """Reshape to lengths that hold as many elements only for the right data. Each call checks that."""
+        known = math.prod(sizes.as_length(n) for n in shape if n != -1)
+        lengths = [sizes.as_length(self.count // known if n == -1 else n) for n in shape]
+        self.builder.assumptions.assume((count := math.prod(lengths)) - self.count)
+        return self.reshape(self.count).take_run(0, 0, count).reshape(*lengths)
 
     def transpose(self, *order: int) -> Tensor:
         return self if order == tuple(range(self.rank)) else self.op("transpose", permutation=order)

@@ -156,9 +156,11 @@ class CoreBuilder:
         like, axes = given[-1].dtype, sort_axes(axis for v in given for axis in v.axes)
         values = (v if isinstance(v, Value) else self.constant(like, v) for v in operands)
         args = tuple(value.broadcast(axes).ssa for value in values)
-        result = value_type(i1 if name.startswith("arith.cmp") else dtype or like, num_points(axes))
+        result = i1 if name.startswith("arith.cmp") else dtype or like, num_points(axes)
         key = name, args, result, flag
-        return self.emit_once(key, lambda: arithmetic.create(name, args, result, flag), axes)
+        return self.emit_once(
+            key, lambda: arithmetic.create(name, args, value_type(*result), flag), axes
+        )
 
     def concat(
         self, parts: Sequence[Value], axes: Axes, elements: Sequence[int] | None = None

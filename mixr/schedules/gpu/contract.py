@@ -7,7 +7,7 @@ little reuse as a reduction. The kernel as written stays in the search space, fo
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import chain
+from itertools import chain, islice
 
 from mixr.algebra import sizes
 from mixr.algebra.convolution import find_conv_axes
@@ -65,9 +65,11 @@ def list_candidates(spec: Contract, gpu: Gpu) -> Iterator[Candidate]:
         spaces.append(_list_gemms(spec, phased, groups, gpu))
     if is_direct:
         spaces.insert(1 if groups else 0, direct.list_candidates(phased, gpu))
-    if is_small:
-        spaces.append(map_reduce.list_candidates(spec.to_map_reduce(), gpu))
-    return chain.from_iterable(spaces)
+    found = chain.from_iterable(spaces)
+    yield from (first := [*islice(found, 1)])
+    yield from found
+    if is_small or not first:  # An operand may take so many loads that no tile fits the registers.
+        yield from map_reduce.list_candidates(spec.to_map_reduce(), gpu)
 
 
 def list_basic_gemms(spec: Contract, gpu: Gpu) -> Iterator[Candidate]:

@@ -29,6 +29,8 @@ MAX_REREAD_LARGE, MAX_REREAD_SMALL = 1, 3
 SHORT_REDUCTION, MIN_SPREAD = 64, 64
 """A reduction counts as at least the first many terms. It gets a kernel of its own if its result is
 broadcast over the second times as many elements."""
+MIN_GATHERED_ROW, MIN_REUSE, MIN_GATHERED = 8, 2, 1 << 20
+"""A table is transposed if its rows are this long, it is read so often, and that is so many elements."""
 
 Expansion = Mapping[SSAValue, Scalar]
 """An expansion has an element of each value that one kernel computes."""
@@ -45,6 +47,10 @@ def find_costly_values(graph: Graph, products: Iterable[Product]) -> dict[SSAVal
     found |= dict.fromkeys(
         _find_carried_reductions(graph),
         "each later layer would read its sources and take their reductions again",
+    )
+    found |= dict.fromkeys(
+        _find_strided_tables(graph),
+        "a gather then moves whole rows, where it would read each element from another line",
     )
     for computed in graph.expansions.values():
         found |= dict.fromkeys(
@@ -96,6 +102,36 @@ def _find_carried_reductions(graph: Graph) -> Iterator[SSAValue]:
             most = MAX_REREAD_LARGE if costs.is_large(type) else MAX_REREAD_SMALL
             if sources > most and len(set(find_users_through_views(source))) > 1:
                 yield source
+
+
+def _find_strided_tables(graph: Graph) -> Iterator[SSAValue]:
+    """Yield the transposed tables whose rows are gathered often, as the pixels of a warped image are.
+
+    What is made of those rows is stored too, if it is then transposed back.
+    """
+    for op in graph.ops:
+        if not isinstance(op, mx.GatherOp) or op.result not in graph.reduced:
+            continue
+        table, turns = op.inputs[0], 0
+        source = op.input
+        while isinstance(view := source.owner, mx.ViewOp) and source not in graph.stored:
+            turns, source = turns + _moves_last_axis(view), view.input
+        is_wide = op.along < table.rank - 1 and hint(table.shape[-1]) >= MIN_GATHERED_ROW
+        is_reused = hint(op.type.count) >= max(MIN_REUSE * hint(table.count), MIN_GATHERED)
+        if turns != 1 or source in graph.images or not is_wide or not is_reused:
+            continue
+        yield op.input
+        value = op.result
+        while isinstance(user := value.get_user_of_unique_use(), mx.TensorOp):
+            if _moves_last_axis(user) and value not in graph.stored:
+                yield value
+            if not isinstance(user, mx.ElementwiseOp | mx.ReduceOp | mx.ReshapeOp):
+                break
+            value = user.result
+
+
+def _moves_last_axis(op: mx.TensorOp) -> bool:
+    return isinstance(op, mx.TransposeOp) and not _keeps_rows(op)
 
 
 def _find_spread_reductions(graph: Graph, computed: Expansion) -> Iterator[SSAValue]:

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from xdsl.context import Context
-from xdsl.dialects.builtin import ModuleOp, StringAttr
+from xdsl.dialects.builtin import ModuleOp, StringAttr, UnitAttr
 from xdsl.dialects.func import CallOp, FuncOp, ReturnOp
 from xdsl.ir import Block, Operation, Region, SSAValue
 from xdsl.passes import ModulePass
@@ -24,6 +24,8 @@ from mixr.frontend import mlir
 
 MAX_SHARED_OPS = 100
 """Stages of up to so many ops share one function if they are equal, as the steps of equal layers are."""
+MAX_VARIED_PRODUCTS = 24
+"""With products of more shapes, a function is large as a whole, however small each stage is."""
 
 Stored = dict[SSAValue, SSAValue]
 """Each value that a stage has returned maps to the result of its call."""
@@ -57,6 +59,8 @@ class _Outliner:
         for op in self.ops:
             if self.constants.issuperset(op.operands):
                 self.constants.add(op.result)
+        forms = {(op.name, *op.inputs) for op in self.ops if isinstance(op, mx.ContractionOp)}
+        self.is_large = len(forms) > MAX_VARIED_PRODUCTS
         self.shared: dict[str, FuncOp] = {}
         self.count = 0
 
@@ -193,6 +197,8 @@ class _Outliner:
         dims.add_requirements(stage, own)
         if arch := functions.arch_of(self.function):
             stage.attributes["arch"] = StringAttr(arch)
+        if self.is_large:
+            stage.attributes[dims.FEW_VARIANTS] = UnitAttr()
         if pin := self.function.attributes.get(functions.PERF_CONFIG):
             stage.attributes[functions.PERF_CONFIG] = pin
         stage.location = self.function.location

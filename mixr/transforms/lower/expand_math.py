@@ -21,6 +21,7 @@ from mixr.schedules.cpu import elementary as simd
 EXPANDED = {
     f"math.{kind}" for kind in ["exp", "log", "tanh", "erf", "powf", "rsqrt", "sin", "cos", "atan"]
 }
+REWRITTEN = EXPANDED | {"arith.extf", "arith.truncf"}
 
 
 @dataclass
@@ -30,7 +31,7 @@ class ExpandOp(RewritePattern):
     target: targets.Target
 
     def match_and_rewrite(self, op: Operation, rewriter: PatternRewriter, /) -> None:
-        if op.name not in EXPANDED and op.name not in ("arith.extf", "arith.truncf"):
+        if op.name not in REWRITTEN:
             return
         b, axes = Builder(), sort_axes([RegisterAxis("e", length_of(op.results[0].type))])
         operands = [Value(b, operand, axes) for operand in op.operands]
@@ -98,5 +99,10 @@ class ExpandMath(ModulePass):
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for kernel in [f for f in op.walk() if isinstance(f, FuncOp) and simt.is_kernel(f)]:
-            target = targets.get_target(functions.arch_of(kernel) or "", location_of(kernel))
-            PatternRewriteWalker(ExpandOp(target)).rewrite_region(kernel.body)
+            expand_math(kernel)
+
+
+def expand_math(kernel: FuncOp) -> None:
+    target = targets.get_target(functions.arch_of(kernel) or "", location_of(kernel))
+    if any(op.name in REWRITTEN for op in kernel.walk()):
+        PatternRewriteWalker(ExpandOp(target)).rewrite_region(kernel.body)

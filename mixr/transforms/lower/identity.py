@@ -10,6 +10,7 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 
 from xdsl.dialects import arith
 from xdsl.ir import Operation, SSAValue
@@ -48,6 +49,9 @@ class KernelIdentity:
         return KernelIdentity(f"{written} {guards}", keys, buffers)
 
 
+_spell_type = lru_cache(maxsize=256)(str)
+
+
 def _find_exact_adds(ops: Iterable[Operation]) -> dict[Operation, arith.NegfOp]:
     """Find each `a - (-b)`, which is how fusion keeps `a + b` from becoming a multiply-add."""
     return {
@@ -82,7 +86,12 @@ def _compute_digest(
                 numbers[value] = len(numbers)
                 buffers.append(value)
         properties = sorted(f"{k}={v}" for k, v in speller.spell_properties(inner).items())
-        entry = name, properties, [numbers[v] for v in operands], *map(str, inner.result_types)
+        entry = (
+            name,
+            properties,
+            [numbers[v] for v in operands],
+            *map(_spell_type, inner.result_types),
+        )
         digest.update(repr(entry).encode())
         for result in inner.results:
             numbers[result] = len(numbers)

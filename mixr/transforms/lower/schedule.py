@@ -1,7 +1,8 @@
 """The `schedule` pass: one pattern for each kernel op turns it into a loop nest and a launch."""
 
 import re
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
+from contextvars import ContextVar
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import partial
@@ -35,6 +36,8 @@ from mixr.transforms.lower.shared_packing import reuse_earlier_copies, share_pac
 
 MAX_VARIED_KERNELS = 36
 """With more distinct kernels, each gets one variant on a CPU, where the others gain little for their time."""
+NEST_WATCHER = ContextVar[Callable[[FuncOp], None] | None]("NEST_WATCHER", default=None)
+"""If this is set, it is given each loop nest as soon as the pass is done with it."""
 
 
 class Scheduler:
@@ -49,7 +52,8 @@ class Scheduler:
         ops = (op for op in function.body.ops if isinstance(op, kernel.KernelOp))
         self._identities = {op: KernelIdentity.compute(op) for op in ops}
         count = len({identity.code for identity in self._identities.values()})
-        self._is_sparing = isinstance(target, targets.Cpu) and count > MAX_VARIED_KERNELS
+        is_large = count > MAX_VARIED_KERNELS or dims.FEW_VARIANTS in function.attributes
+        self._is_sparing = is_large and isinstance(target, targets.Cpu)
         # The name of a loop nest is a symbol in PTX and in object files too.
         stem = re.sub(r"^[\W\d_]+|\W", "_", functions.name_of(function), flags=re.ASCII)
         self._stem = stem.lstrip("_")[:80] or "kernel"
@@ -90,11 +94,12 @@ class Scheduler:
             host_ops += ops
             nests |= {functions.name_of(nest): nest for nest in own_nests}
         rewriter.insert([*nests.values()], InsertPoint.before(self.function))
-        return (
-            share_packed_weights(host_ops, nests)
-            if any(map(_has_condition, host_ops))
-            else host_ops
-        )
+        if any(map(_has_condition, host_ops)):
+            host_ops = share_packed_weights(host_ops, nests)
+        if watch := NEST_WATCHER.get():
+            for name in dict.fromkeys(x.kernel for x in host_ops if isinstance(x, host.LaunchOp)):
+                watch(nests[name])
+        return host_ops
 
     def _build_launches(
         self, op: kernel.KernelOp, suffix: str, choice: choices.Choice

@@ -1,0 +1,28 @@
+"""Nearly all IR lives until a compile ends, so Python's collector waits until then."""
+
+import gc
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+RARE_COLLECTION = 50_000
+LONG_COMPILE_SECONDS = 1
+
+
+@contextmanager
+def collect_rarely(and_afterwards: bool = False) -> Iterator[None]:
+    """Collect rarely inside the block. Of nested blocks, only the outermost does anything.
+
+    To collect once after a long compile keeps a later call from stalling for a tenth of a second.
+    """
+    before, start = gc.get_threshold(), time.perf_counter()
+    if not 0 < before[0] < RARE_COLLECTION:
+        yield
+        return
+    gc.set_threshold(RARE_COLLECTION)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*before)
+    if and_afterwards and gc.isenabled() and time.perf_counter() - start > LONG_COMPILE_SECONDS:
+        gc.collect()
