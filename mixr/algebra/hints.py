@@ -38,6 +38,8 @@ class Scenario:
     ranges: Mapping[str, SizeRange] = field(default_factory=dict[str, SizeRange])
     bounds: Mapping[int, int] = field(default_factory=dict[int, int])
     """A variant runs only where each of these sizes is at most its number."""
+    is_compact: bool = False
+    """The kernel is one of very many, so that less code is worth a little of its speed."""
     copier: _Copier = field(init=False, repr=False, compare=False)
     """This puts typical values in the place of sizes."""
 

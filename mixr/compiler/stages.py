@@ -35,6 +35,7 @@ from mixr.runtime.symbolic import Compiled, make_program, template_of
 from mixr.support import garbage
 from mixr.support.errors import Error
 from mixr.transforms import pipelines
+from mixr.transforms.graph.small_products import spell_small_products
 from mixr.transforms.graph.stages import OutlineStages
 
 
@@ -74,6 +75,9 @@ def compile_stages(
         check_driver(driver, signatures)
     except Error as error:
         raise error.at(location_of(function)) from None
+
+    for stage in reader.repeated if isinstance(target, targets.Gpu) and not precision else ():
+        spell_small_products(stage)
 
     compiled: dict[FuncOp, Program] = {}
     stages: list[Stage] = []
@@ -124,6 +128,8 @@ class _DriverReader:
         self.numbers: dict[SSAValue, int] = {}
         self.tensors: list[TensorSpec] = []
         self.calls: list[tuple[FuncOp, list[Array]]] = []
+        self.repeated: set[FuncOp] = set()
+        """A loop calls these stages."""
         self.functions = {
             functions.name_of(x): x for x in functions.functions(functions.top_module(function))
         }
@@ -163,6 +169,8 @@ class _DriverReader:
         match op:
             case CallOp():
                 self.calls.append(self._read_call(op))
+                if isinstance(op.parent_op(), control.LoopOp):
+                    self.repeated.add(self.calls[-1][0])
                 return Call(len(self.calls) - 1, operands, results)
             case control.ReadSizesOp():
                 return ReadSizes(operands, op.sizes, location)

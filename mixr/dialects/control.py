@@ -28,6 +28,9 @@ from mixr.dialects.syntax import get_attr
 from mixr.dialects.typed_op import TypedOp, define_op, flag_prop, int_prop, require, sizes_prop
 from mixr.dtypes import i8, i64
 
+STEP = "mixr.step"
+"""A function with this mark is a small step of a loop, which should take as few launches as it can."""
+
 
 class ControlOp(TypedOp):
     def list_defining_sizes(self) -> Iterator[int]:

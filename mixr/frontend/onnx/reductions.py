@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 
-from mixr.dtypes import f32, f64
+from mixr.dtypes import f16, f32, f64
 from mixr.frontend.builder.lengths import match_lengths
 from mixr.frontend.builder.norms import divide_by_rms, standardize
 from mixr.frontend.builder.tensors import Tensor, widen_to_f32
@@ -84,9 +84,12 @@ def _arg_extreme(node: Node) -> Tensor:
 
 def _log_softmax(x: Tensor, axis: int) -> Tensor:
     """Follow ONNX's reference: a finite element gives -inf beside one +inf, and NaN beside several."""
-    maximum = x.reduce("max", [axis])
-    shifted = x - maximum
-    total = _log_sum_shifted_exp(shifted, [axis])
+    maximum = (wide := widen_to_f32(x)).reduce("max", [axis])
+    shifted = wide - maximum
+    if x.dtype is f16:  # It cannot hold the tiny rest that log1p would keep.
+        total = (shifted < 0).select(shifted.op("exp"), 1).reduce("sum", [axis]).op("log")
+    else:
+        total = _log_sum_shifted_exp(shifted, [axis])
     return shifted - (maximum.equals(math.inf) & (total > 0)).select(math.nan, total)
 
 
@@ -100,7 +103,7 @@ def _softmax(node: Node) -> Tensor:
     elif node.op_type == "Hardmax":
         result = x.iota(axis).equals(_find_arg_extreme(x, "max", axis))
     else:
-        result = _log_softmax(widen_to_f32(x), axis)
+        result = _log_softmax(x, axis)
     return result.to(x.dtype).reshape(*node[0].shape)
 
 

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
+from mixr.algebra import hints
 from mixr.algebra.hints import hint
 from mixr.algebra.index import ZERO, Expr
 from mixr.algebra.sizes import is_symbolic
@@ -31,7 +32,7 @@ from mixr.schedules.cpu.loops import divide_rounding_up, loop_over_span
 from mixr.schedules.cpu.multiply_add import SIGN_SHIFT, MultiplyAdd
 from mixr.targets import Cpu
 
-K_UNROLL = 4
+K_UNROLL, COMPACT_K_UNROLL = 4, 2
 MAX_MR = 8
 """A tile has at most so many rows, since each row's address takes an integer register."""
 MAX_VECTORS = 4
@@ -82,7 +83,8 @@ class MicroKernel:
         return ceil_div(m, self.mr) * ceil_div(n, self.nr) * step / self.instruction.k_pack
 
     def allow_short_strips(self) -> "MicroKernel":
-        return replace(self, has_short_strips=self.mr - SHORTENING >= MIN_SHORT_STRIP)
+        is_allowed = self.mr - SHORTENING >= MIN_SHORT_STRIP and not hints.get_scenario().is_compact
+        return replace(self, has_short_strips=is_allowed)
 
     def list_columns(self, panel: Expr) -> list[Expr]:
         """List the columns of each vector of the tile, in the panel of B that has this number."""
@@ -139,7 +141,7 @@ class MicroKernel:
     ) -> None:
         """Emit an unrolled loop over a span, and its remainder. `emit_steps` takes a start and a count."""
         instruction, k_pack = self.instruction, self.instruction.k_pack
-        unroll = K_UNROLL
+        unroll = COMPACT_K_UNROLL if hints.get_scenario().is_compact else K_UNROLL
         if not instruction.accumulator.is_float and instruction.operand_type is not i8:
             unroll = 1  # LLVM would regroup unrolled integer additions, and run out of registers.
         count, stride = span.count_in_bounds(b), unroll * k_pack

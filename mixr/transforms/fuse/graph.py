@@ -133,7 +133,7 @@ class Graph:
         graph.images = find_images(ops)
         graph.concats = plan_concats(ops, graph.images, apart)
         graph.stored, graph.reasons = {*costly, *graph.concats.in_place}, dict(costly)
-        graph.recurrences = find_recurrences(ops)
+        graph.recurrences = find_recurrences(function, ops)
         graph._left_out = set(filter(scales_scores, ops))
         return graph
 

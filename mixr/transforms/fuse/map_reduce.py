@@ -62,17 +62,20 @@ def _find_twin_states(graph: Graph, value: SSAValue) -> list[SSAValue]:
 
     If it computes those too, `join_sibling` can make one kernel of the step.
     """
-    states = graph.recurrences.states
-    if value not in states or value in graph.recurrences.carried:
+    states, results = graph.recurrences.states, graph.recurrences.results
+    if value not in results and (value not in states or value in graph.recurrences.carried):
         return []
     twins: dict[SSAValue, None] = {}
     steps = [value]
     while steps:
         op = steps.pop().owner
         for operand in op.operands if isinstance(op, mx.ElementwiseOp) else ():
-            if graph.is_free(operand) and operand.has_one_use():
+            is_inside = graph.is_free(operand) or (value in results and operand in graph.reduced)
+            if is_inside and operand.has_one_use():
                 steps.append(operand)
-            elif operand in states and operand in graph.reasons and operand not in graph.compared:
+            elif operand not in graph.compared and (
+                operand in results or (operand in states and operand in graph.reasons)
+            ):
                 twins[operand] = None
     return [twin for twin in twins if shaped(twin).shape == shaped(value).shape]
 

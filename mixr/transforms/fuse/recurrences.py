@@ -7,9 +7,11 @@ again, every step would repeat all the steps before it.
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from xdsl.dialects.func import FuncOp
 from xdsl.ir import SSAValue
 
 from mixr.dialects import migraphx as mx
+from mixr.dialects.control import STEP
 from mixr.dialects.interfaces import OwnKernel
 from mixr.transforms.fuse.structure import find_forks
 
@@ -22,10 +24,14 @@ class Recurrences:
     states: set[SSAValue] = field(default_factory=set)
     carried: set[SSAValue] = field(default_factory=set)
     """A later state is made from these with no product between, as from an LSTM's cell."""
+    results: set[SSAValue] = field(default_factory=set)
+    """If the function is one step of a loop, it gives these states."""
 
 
-def find_recurrences(ops: Sequence[mx.TensorOp]) -> Recurrences:
+def find_recurrences(function: FuncOp, ops: Sequence[mx.TensorOp]) -> Recurrences:
     forks, found = find_forks(ops), Recurrences()
+    if STEP in function.attributes and (last := function.body.block.last_op):
+        found.results.update(last.operands)
     steps = [op for op in ops if not isinstance(op, mx.ContractionOp | OwnKernel)]
     depths: dict[SSAValue, int] = {}
     for op in steps:

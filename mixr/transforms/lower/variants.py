@@ -82,7 +82,7 @@ def build_variants(
 ) -> list[Variant[Built]]:
     """Choose and build a kernel's variants, from the largest sizes to the least. A pin serves all.
 
-    If it `is_sparing`, a kernel that is not tuned gets only the variant of its first rung.
+    If it `is_sparing`, a kernel that is not tuned gets one compact variant, for its first rung.
     """
     measure, scenario = find_measure(spec), hints.get_scenario()
     winner = choices.find_winner(identity, winners)
@@ -95,7 +95,10 @@ def build_variants(
     rungs = [replace(rung, limit=limit) for rung, limit in _build_ladder(spec, identity, winners)]
     if is_sparing and not any(rung.winner for rung in rungs):
         first = _list_rungs(spec, measure, scenario.ranges)[0]
-        with suppress(NeedsStatic), hints.expecting(_make_scenario(first, {})):
+        with (
+            suppress(NeedsStatic),
+            hints.expecting(replace(_make_scenario(first, {}), is_compact=True)),
+        ):
             return [Variant(build(choices.choose(spec, target, None, "")))]
     if isinstance(spec, Contract) and isinstance(target, targets.Gpu):
         rungs = [*_fit_to_estimates(spec, target, measure, rungs)]
