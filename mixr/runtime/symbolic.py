@@ -85,8 +85,11 @@ class BoundProgram(StaticProgram):
         nests = self._template._nests
         return None if nests is None else [nests[number] for number in self._bound.numbers]
 
-    def _make_device(self, card: Card | None) -> Device:
-        return self._template._get_device(card and card.ordinal).bind(self._binding)
+    def _get_device(self, ordinal: int | None) -> Device:
+        """The template knows its cards. To ask the driver about one would take milliseconds."""
+        if ordinal not in self._devices:
+            self._devices[ordinal] = self._template._get_device(ordinal).bind(self._binding)
+        return self._devices[ordinal]
 
     @property
     def _chip(self) -> targets.Target:

@@ -12,6 +12,7 @@ import pytest
 from commands import pipe
 from control_graphs import parse
 from cuda_stand_in import DEVICE_ATTRIBUTES, CudaStandIn
+from nets import Net
 from programs import ROOT, Graph
 
 import mixr
@@ -349,3 +350,13 @@ def test_a_size_from_data_cannot_be_captured(cuda):
     cuda.captures[STREAM] = []
     with pytest.raises(mixr.Error, match="no graph can capture it"):
         program.launch(*tensors, STREAM)
+
+
+def test_a_new_size_does_not_ask_the_driver_about_the_card(cuda):
+    """The query of a card's clocks takes milliseconds."""
+    net = Net()
+    program = mixr.compile(net.model(net.Neg(net.input("x", ("n",)))))
+    for n in 5, 6:
+        cuda.calls.clear()
+        program(np.ones(n, np.float32))
+    assert cuda.list_calls("cuLaunchKernelEx") and not cuda.list_calls("cuDeviceGetAttribute")
