@@ -18,7 +18,6 @@ from mixr.runtime.binding import Binder, Binding
 from mixr.runtime.bound_plan import BoundPlan, build_bound_plan
 from mixr.runtime.device import Device
 from mixr.runtime.executable import Executable
-from mixr.runtime.gpu.driver import Card
 from mixr.runtime.gpu.tensors import read_device_shape
 from mixr.runtime.input_shapes import Shape
 from mixr.runtime.plan import Plan

@@ -18,6 +18,7 @@ import mixr
 from mixr.frontend.onnx import Model, NeedsValues, find_open_shapes, import_model
 from mixr.runtime import saved
 from mixr.runtime.staged import interpreter
+from mixr.runtime.staged.program import find_stages, list_stages
 
 
 def check_calls(program, name, most=None):
@@ -277,3 +278,20 @@ def test_json_has_the_verdict_of_the_whole_first(tmp_path):
     whole, *stages = json.loads(done.stdout)["functions"]
     assert done.returncode == 1 and whole["verdict"] == "FAIL"
     assert [stage["verdict"] for stage in stages] == ["PASS"] * 2
+
+
+def test_a_small_recurrent_step_is_one_kernel_on_a_gpu():
+    net = Net()
+    weights = (net.weight(1, 256, 64).astype(np.float16) for _ in range(2))
+    model = net.model(net.LSTM(net.input("x", (9, 20, 64), np.float16), *weights, hidden_size=64))
+    _, step, _ = list_stages(find_stages(mixr.compile(model, "sm_90a", simulate=True)))
+    assert len(step.program.kernels) == 1
+
+
+def test_in_printed_ir_the_weights_are_inputs(tmp_path):
+    net = Net()
+    x, weights = net.input("x", (9, 2, 8)), [net.weight(1, 8, 8) for _ in range(2)]
+    onnx.save(model := net.model(net.RNN(x, *weights, hidden_size=8)), tmp_path / "m.onnx")
+    program = CPU.compile(shell("mixr-opt m.onnx", cwd=tmp_path).stdout)
+    outputs = program(rows(9, 2, 8), *(each[0].T for each in weights))
+    assert_near(outputs, peer(model, {"x": rows(9, 2, 8)}))

@@ -339,3 +339,32 @@ def test_a_loop_without_a_real_limit_is_not_unrolled_in_search_of_its_end():
     model.graph.initializer[0].CopyFrom(onnx.numpy_helper.from_array(np.int64(2**63 - 1), "n"))
     x = Fed((6, 20)).draw(np.random.default_rng(0)) / 2**30
     assert_near(CPU.compile(model)(x), peer(model, {"x": x}))
+
+
+def test_a_phase_as_pytorch_exports_it_is_pi_for_a_negative_bin_and_never_nan():
+    net, window = Net(), np.hanning(21)[:20].astype(np.float32)
+    model = net.model(net.STFT(net.input("x", (1, 40, 1)), np.int64(5), window))
+    real, imaginary = np.moveaxis(CPU.compile(model)(np.full((1, 40, 1), -0.5, "f"))[0], -1, 0)
+    assert (real[..., 0] < 0).all() and (imaginary[..., 0] > 0).all()
+    assert ((real != 0) | (imaginary != 0)).all()
+
+
+def test_a_scale_that_f32_rounds_up_keeps_an_open_length_simple(capsys):
+    net = Net()
+    x = net.input("x", (1, 2, "n"))
+    larger = net.Resize(x, "", np.float32([1, 1, 300]))
+    model = net.model(
+        net.Add(x, net.Resize(larger, "", np.float32([1, 1, 1 / 300]), mode="linear"))
+    )
+    program = CPU.compile(model)
+    for n in 3, 500:
+        feeds = {"x": Fed((1, 2, n)).draw(np.random.default_rng(n))}
+        assert_near(program.run(feeds).values(), peer(model, feeds))
+    assert not capsys.readouterr().err
+
+
+def test_a_product_whose_operand_fits_no_tile_still_has_a_schedule():
+    net = Net(opset=20)
+    assert mixr.compile(
+        net.model(net.DFT(net.input("x", (2, 262, 2)))), "sm_80", simulate=True
+    ).kernels

@@ -153,3 +153,11 @@ def test_gathers_that_could_not_share_launches_stay_in_their_concat(is_constant)
             table = g.argument((50, 64 + 8 * (i % 12)))
             parts.append(g.gather(table, g.argument((2048,), i32), axis=0))
     assert len(mixr.compile(g.text(g.concat(*parts, axis=1)), "sm_90a", simulate=True).kernels) == 1
+
+
+def test_a_warped_image_is_gathered_by_whole_pixels():
+    net = Net(opset=20)
+    warped = net.GridSample(net.input("x", (4, 32, 64, 64)), net.input("grid", (4, 64, 64, 2)))
+    specs, _ = import_and_fuse(net.model(warped))
+    gathers = [any(isinstance(x, scalar.At) for x in nodes(spec)) for spec in specs]
+    assert gathers == [False, True, False]
