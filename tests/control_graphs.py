@@ -153,6 +153,30 @@ for form, most in (0, "keep"), (1, "endless"):
         *DETECTIONS,
     )
 
+graph(
+    "slices-of-a-count",
+    "(float[n, 4] x) => (float[] steps, float[] rest, float[] fewer, float[] tail, float[] sums, int64 m)",
+    """column = Gather <axis = 1> (x, i0)
+    kept = Greater(column, f0)
+    v = Compress(column, kept)
+    later = Slice(v, one, endless)
+    earlier = Slice(v, zero, last)
+    steps = Sub(later, earlier)
+    count = Shape(v)
+    rest = Slice(column, count, endless)
+    less = Sub(count, two)
+    fewer = Slice(v, zero, less)
+    back = Neg(count)
+    tail = Slice(column, back, endless)
+    others = Not(kept)
+    u = Compress(column, others)
+    beyond = Slice(u, count, endless)
+    sums = CumSum(beyond, i0)
+    m = Div(less, two)""",
+    *SIGNS,
+    (rows(9, 4, shift=-1),),
+)
+
 # ---- Branches
 
 graph(
@@ -240,6 +264,34 @@ graph(
         t = Add(s, scaled)
     }> (trips, go, w)""",
     *SIGNS[:3],
+)
+graph(
+    "appended-list",
+    "(float[n, 4] x) => (float[] y, float[] z, float[] end)",
+    """length = Shape <end = 1> (x)
+    trips = Squeeze(length)
+    none = SequenceEmpty()
+    all, end = Loop <body = b (int64 i, bool c, seq(float) q, float[4, 4] s) =>
+        (bool d, seq(float) r, float[4, 4] t) {
+        d = Identity(c)
+        row = Gather(x, i)
+        t = Add(s, row)
+        r = SequenceInsert(q, t)
+    }> (trips, go, none, w)
+    y = ConcatFromSequence <axis = 1, new_axis = 1> (all)
+    z = ConcatFromSequence <axis = -1> (all)""",
+    *SIGNS,
+)
+graph(
+    "short-circuit",
+    ROWS,
+    """length = Size(x)
+    short = Less(length, keep)
+    c = If (short) <then_branch = a () => (bool p) { top = ReduceMax <keepdims = 0> (x)
+        p = Less(top, most) },
+        else_branch = b () => (bool q) { q = Not(go) }>
+    y = Where(c, x, half)""",
+    *SIGNS,
 )
 graph(
     "nested-loops",

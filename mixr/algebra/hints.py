@@ -45,7 +45,9 @@ class Scenario:
 
     def __post_init__(self) -> None:
         def evaluate(size: int) -> int:
-            return sizes.estimate(size, lambda x: max(self.ranges.get(x, SizeRange()).typical, 1))
+            value = sizes.estimate(size, lambda x: max(self.ranges.get(x, SizeRange()).typical, 1))
+            # A length may be 0 at just the typical sizes, and no schedule is meant for that.
+            return 1 if value == 0 and sizes.is_symbolic(size) and sizes.is_length(size) else value
 
         object.__setattr__(self, "copier", _Copier(evaluate))
 

@@ -150,7 +150,7 @@ def test_a_damaged_graph_is_refused_by_a_node_or_imported(name):
             choose.choice([graph.output, graph.input or graph.output]).pop()
         elif kind == 1 and node.attribute:
             node.attribute.pop()
-        else:
+        elif node.input:
             node.input[choose.randrange(len(node.input))] = choose.choice(["", *names])
         try:
             import_model(read := Model(model), find_open_shapes(read, {}), {})

@@ -105,7 +105,7 @@ def branch(condition: Tensor, *branches: Callable[[], Sequence[Tensor]]) -> list
         for op in ops:
             op.detach()
         builder.graph.block.add_ops(ops)
-        return [a if a is b else condition.select(a, b) for a, b in pairs]
+        return [_select(condition, a, b) for a, b in pairs]
     for block, values in zip(blocks, yielded):
         block.add_op(control.YieldOp(values))
     types = [
@@ -114,6 +114,13 @@ def branch(condition: Tensor, *branches: Callable[[], Sequence[Tensor]]) -> list
     ]
     builder.graph.block.add_op(op := control.IfOp(builder.value_of(condition), types, blocks))
     return [_wrap(builder, value, a.dtype) for value, (a, _) in zip(op.results, pairs)]
+
+
+def _select(condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    """Logic keeps a condition on sizes one, where a `where` would make data of it."""
+    if a is b:
+        return a
+    return (condition & a) | (~condition & b) if a.dtype is i1 else condition.select(a, b)
 
 
 def scan(

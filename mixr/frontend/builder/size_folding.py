@@ -183,6 +183,10 @@ def _compute(kind: str, a: int, b: int, assumptions: Assumptions) -> int | None:
     if kind in ("div", "fmod"):
         if b == 0:
             return None
+        if not is_open(b) and assumptions.is_from_data(a):  # Nothing may be assumed of its sign.
+            parts = [assumptions.maximum(n, 0) // abs(b) for n in (a, -a)]
+            quotient = (parts[0] - parts[1]) * (1 if b > 0 else -1)
+            return quotient if kind == "div" else a - quotient * b
         # The quotient truncates toward zero, so it depends on the signs.
         signs = [1 if assumptions.decide(n) else -1 for n in (a, b)]
         assumptions.assume(signs[1] * b - 1)

@@ -1,11 +1,13 @@
 """These importers handle If, Loop and Scan. What constants decide is resolved at import time.
 
-A loop is unrolled if it is short, or if its body needs that, as one that fills a sequence does.
+A loop is unrolled if it is short, or if its body needs that, as one that reads a sequence does.
 """
 
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
+
+from onnx import GraphProto, TensorProto
 
 from mixr.algebra import sizes
 from mixr.dtypes import i1, i64
@@ -23,6 +25,7 @@ from mixr.frontend.builder.lengths import match_lengths
 from mixr.frontend.builder.origins import find_origin
 from mixr.frontend.builder.size_folding import Condition
 from mixr.frontend.builder.tensors import Tensor, stack
+from mixr.frontend.onnx.model import walk_nodes
 from mixr.frontend.onnx.nodes import (
     Node,
     NotConstant,
@@ -31,7 +34,7 @@ from mixr.frontend.onnx.nodes import (
     require_constant,
     require_sizes,
 )
-from mixr.frontend.onnx.sequences import Container
+from mixr.frontend.onnx.sequences import Container, read_items
 from mixr.support.errors import Error, OutOfMemory
 
 MAX_TRIP_COUNT = 1024
@@ -56,7 +59,11 @@ def _if(node: Node) -> list[Tensor]:
     condition, assumptions = _read_one(node[0], "condition").to(i1), node.assumptions
     branches = [partial(node.import_subgraph, node.require(x), [], 1) for x in BRANCHES]
     element = None if condition.elements is None else condition.elements.item()
-    if isinstance(element, Condition) and assumptions.is_from_data(element.margin):
+    # TorchScript spells `and` and `or` so. Their typical answer says little, as before a loop.
+    is_logic = all(
+        x.type.tensor_type.elem_type == TensorProto.BOOL for x in node.require(BRANCHES[0]).output
+    )
+    if isinstance(element, Condition) and (is_logic or assumptions.is_from_data(element.margin)):
         with suppress(Error), assumptions.hold(sizes.find_symbols(element.margin)):
             return branch(condition, *branches)
     elif is_data(condition):
@@ -129,7 +136,11 @@ def _loop(node: Node) -> list[Tensor]:
     )
     states = [node[i] for i in range(2, len(node.inputs))]
     unroll = partial(_unroll, node, limit, condition, states)
-    if any(isinstance(x, Container) for x in states):
+    lists = [i for i, x in enumerate(states) if isinstance(x, Container)]
+    is_short = limit and limit.is_known and require_constant(limit).item() <= MAX_TRIP_COUNT
+    if lists and (
+        is_short or not all(_only_appends(node.require("body"), i, states[i]) for i in lists)
+    ):
         return unroll()
     if limit and limit.is_known and require_constant(limit).item() <= MAX_UNROLLED_TRIPS:
         with suppress(NotConstant):
@@ -145,6 +156,16 @@ def _loop(node: Node) -> list[Tensor]:
             raise (need if find_origin(need.tensor).is_small else error) from None
         except Error:
             raise error from None
+
+
+def _only_appends(body: GraphProto, number: int, state: Tensor) -> bool:
+    """Tell whether a state is a list that starts empty, and to which each trip just adds one tensor."""
+    before, after = body.input[2 + number].name, body.output[1 + number].name
+    users = [x for x in walk_nodes(body.node) if before in x.input or after in x.input]
+    found = [(x.op_type, x.input[0], any(x.input[2:]), x.output[0]) for x in users]
+    outputs = [x.name for x in body.output if x.name in (before, after)]
+    is_empty = isinstance(state, Container) and state.items == []
+    return is_empty and found == [("SequenceInsert", before, False, after)] and outputs == [after]
 
 
 def _import_trip(node: Node, number: Tensor, states: Sequence[Tensor], runs: int) -> Trip:
@@ -168,10 +189,23 @@ def _repeat(
         trips = node.assumptions.maximum(require_sizes(limit)[0], 0)
         trips = None if condition and sizes.is_at_most(UNREACHABLE, trips) else trips
 
-    def step(number: Tensor, current: list[Tensor], _: list[Tensor]) -> Trip:
-        return _import_trip(node, number, current, 1)
+    carried = [i for i, x in enumerate(states) if not isinstance(x, Container)]
+    lists, known = [i for i in range(len(states)) if i not in carried], set(node.assumptions.known)
 
-    return loop(node.builder, trips, step, states, condition=condition and condition.to(i1))
+    def step(number: Tensor, current: list[Tensor], _: list[Tensor]) -> Trip:
+        own = dict(zip(carried, current))
+        trip = _import_trip(node, number, [own.get(i, x) for i, x in enumerate(states)], 1)
+        added = [read_items(trip.states[i])[0] for i in lists]
+        if not known.issuperset(sizes.find_symbols(*(n for x in added for n in x.shape))):
+            raise Error("the tensors that it adds to a sequence may differ in their shapes")
+        return Trip([trip.states[i] for i in carried], [*added, *trip.stacked], trip.goes_on)
+
+    initial = [states[i] for i in carried]
+    results = loop(node.builder, trips, step, initial, condition=condition and condition.to(i1))
+    last = dict(zip(carried + lists, results))
+    return [
+        Container.of_rows(last[i]) if i in lists else last[i] for i in range(len(states))
+    ] + results[len(states) :]
 
 
 def _unroll(

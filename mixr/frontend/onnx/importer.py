@@ -290,6 +290,8 @@ class _GraphImporter:
         return self._refine(scope.values[name]) if self.axes.replaced else scope.values[name]
 
     def _refine(self, x: Tensor) -> Tensor:
+        if isinstance(x, Container) and x.rows:
+            return Container.of_rows(self._refine(x.rows))
         if isinstance(x, Container):
             return Container.of(self.builder, x.items and map(self._refine, x.items))
         return self.builder.substitute(x, self.axes.replaced)

@@ -25,16 +25,25 @@ class Container(Tensor):
     """
 
     items: Sequence[Tensor] | None = None
+    rows: Tensor | None = None
+    """A loop gives a sequence of any length as the slices of this tensor's first axis."""
+
+    @staticmethod
+    def of_rows(rows: Tensor) -> "Container":
+        return Container(rows.builder, i1, (), rows=rows)
 
     @staticmethod
     def of(builder: TensorBuilder, items: Iterable[Tensor] | None) -> "Container":
         return Container(builder, i1, (), items=None if items is None else list(items))
 
 
-def _read_items(node: Node) -> list[Tensor]:
-    if not isinstance(first := node[0], Container) or first.items is None:
+def read_items(sequence: Tensor) -> list[Tensor]:
+    if isinstance(sequence, Container) and (rows := sequence.rows):
+        limits.LIST_ITEMS.check(count := int(rows.shape[0]), "its sequence")
+        return [rows.take_run(0, i, 1).reshape(*rows.shape[1:]) for i in range(count)]
+    if not isinstance(sequence, Container) or sequence.items is None:
         raise Error("its first input must be a sequence")
-    return list(first.items)
+    return list(sequence.items)
 
 
 def _read_position(node: Node, position: int, count: int, default: int, last: int) -> int:
@@ -46,19 +55,19 @@ def _read_position(node: Node, position: int, count: int, default: int, last: in
 
 
 imports("SequenceEmpty", "SequenceConstruct")(lambda node: Container.of(node.builder, node.tensors))
-imports("SequenceLength")(lambda node: node.builder.constant(len(_read_items(node)), i64))
+imports("SequenceLength")(lambda node: node.builder.constant(len(read_items(node[0])), i64))
 
 
 @imports("SequenceAt", "SequenceErase")
 def _take_item(node: Node) -> Tensor:
-    items = _read_items(node)
+    items = read_items(node[0])
     item = items.pop(_read_position(node, 1, len(items), -1, len(items) - 1))
     return item if node.op_type == "SequenceAt" else Container.of(node.builder, items)
 
 
 @imports("SequenceInsert")
 def _insert_item(node: Node) -> Tensor:
-    items = _read_items(node)
+    items = read_items(node[0])
     items.insert(_read_position(node, 2, len(items), len(items), len(items)), node[1])
     return Container.of(node.builder, items)
 
@@ -88,7 +97,13 @@ def _split_to_sequence(node: Node) -> Tensor:
 
 @imports("ConcatFromSequence")
 def _concat_from_sequence(node: Node) -> Tensor:
-    if not (items := _read_items(node)):
+    if isinstance(first := node[0], Container) and (rows := first.rows):
+        if node.get("new_axis"):
+            return rows.move_axis(0, node.require("axis"))
+        axis = rows.normalize_axis(node.require("axis"), extra=-1)
+        shape = (moved := rows.move_axis(0, axis)).shape
+        return moved.reshape(*shape[:axis], shape[axis] * shape[axis + 1], *shape[axis + 2 :])
+    if not (items := read_items(node[0])):
         raise Error("its sequence is empty")
     if node.get("new_axis"):
         return stack(items, node.require("axis"))
@@ -97,8 +112,8 @@ def _concat_from_sequence(node: Node) -> Tensor:
 
 @imports("SequenceMap")
 def _sequence_map(node: Node) -> list[Tensor]:
-    count = len(_read_items(node))
-    columns = [x.items or () if isinstance(x, Container) else [x] * count for x in node.tensors]
+    count = len(read_items(node[0]))
+    columns = [read_items(x) if isinstance(x, Container) else [x] * count for x in node.tensors]
     if any(len(column) != count for column in columns):
         raise Error("its sequences have different lengths")
     body = node.require("body")
@@ -107,7 +122,7 @@ def _sequence_map(node: Node) -> list[Tensor]:
 
 
 def _has_element(x: Tensor | None) -> bool:
-    return x is not None and not (isinstance(x, Container) and x.items is None)
+    return x is not None and not (isinstance(x, Container) and x.items is None and not x.rows)
 
 
 imports("Optional")(lambda node: node.optional(0) or Container.of(node.builder, None))

@@ -93,7 +93,7 @@ def _count_by_data(node: Node) -> Tensor:
 
 def _clamp_count(node: Node, count: int) -> int:
     if node.assumptions.is_from_data(count):
-        return node.assumptions.maximum(count, 0)
+        return sizes.maximum(count, 0)
     return 0 if node.assumptions.proves(-count) else count
 
 
@@ -140,7 +140,8 @@ def _squeeze(node: Node) -> Tensor:
     x, given = node[0], node.get_list("axes", 1)
     if given is None:
         axes = [i for i, n in enumerate(x.shape) if n == 1]
-        node.assumptions.assume(*(n - 2 for n in x.shape if sizes.is_symbolic(n)))
+        for n in filter(sizes.is_symbolic, x.shape):
+            node.assumptions.assume(abs(n - 1) - 1 if node.assumptions.is_from_data(n) else n - 2)
     else:
         axes = list(map(x.normalize_axis, given))
         match_shapes([x.shape[axis] for axis in axes], [1] * len(axes))

@@ -17,6 +17,7 @@ from mixr.frontend.builder.data_sizes import (
     trace_sizes,
 )
 from mixr.frontend.builder.lengths import match_lengths
+from mixr.frontend.builder.size_folding import Condition
 from mixr.frontend.builder.tensors import Tensor, arange, check_table_size
 from mixr.frontend.onnx.nodes import Node, imports
 from mixr.support.errors import Error
@@ -76,6 +77,8 @@ def _slice_axis(x: Tensor, axis: int, start: int, end: int, step: int = 1) -> Te
     length, assumptions = x.shape[axis], x.builder.assumptions
     if not sizes.is_symbolic(length, start, end):
         return x.take(axis, range(length)[max(start, -length) : end : step])
+    if assumptions.is_from_data(length, start, end):
+        return _slice_exactly(x, axis, start, end, step)
     first, last = (n if assumptions.decide(n) else n + length for n in (start, end))
     if step > 0:
         first = _clamp(assumptions, assumptions.maximum, first, 0, start)
@@ -84,16 +87,35 @@ def _slice_axis(x: Tensor, axis: int, start: int, end: int, step: int = 1) -> Te
         first = _clamp(assumptions, assumptions.maximum, first, 0, 0)
         first = _clamp(assumptions, assumptions.minimum, first, length - 1, start)
         last = _clamp(assumptions, assumptions.maximum, last, -1, end)
-    if is_exact := assumptions.is_from_data(length, start, end):
-        last = assumptions.maximum(last, 0) if step > 0 else assumptions.minimum(last, length - 1)
-        first = assumptions.minimum(first, last) if step > 0 else assumptions.maximum(first, last)
     distance = last - first if step > 0 else first - last
     if assumptions.proves(-distance):
         return x.take_run(axis, 0, 0)
-    if assumptions.proves(abs(step) - distance) and not is_exact:
+    if assumptions.proves(abs(step) - distance):
         assumptions.assume(distance - 1)
         return x.take_run(axis, first, 1)
     return x.take_run(axis, first, -(-distance // abs(step)), step)
+
+
+def _slice_exactly(x: Tensor, axis: int, start: int, end: int, step: int) -> Tensor:
+    """Assume nothing of sizes from data. Slices of equal lengths, as x[1:] and x[:-1], get equal sizes."""
+    length, assumptions = x.shape[axis], x.builder.assumptions
+
+    def wrap(bound: int) -> int:
+        if assumptions.proves(bound) or assumptions.proves(-bound - 1):
+            return bound if assumptions.proves(bound) else bound + length
+        return bound + length * Condition(-bound - 1).to_size()
+
+    first, last = assumptions.maximum(wrap(start), 0), wrap(end)
+    if step > 0:
+        distance = assumptions.minimum(last, length) - first
+        first = assumptions.minimum(first, length)
+    else:
+        first = assumptions.minimum(first, length - 1)
+        distance = first - assumptions.maximum(last, -1)
+    if assumptions.proves(-distance):
+        return x.take_run(axis, 0, 0)
+    count = -(-sizes.maximum(distance, 0) // min(abs(step), ENDLESS))
+    return x.take_run(axis, first, count, step)
 
 
 def _clamp(
@@ -105,8 +127,6 @@ def _clamp(
     truncation, which ordinary calls are on both sides of.
     """
     chosen = choose(bound, edge)
-    if assumptions.is_from_data(bound, edge):
-        return chosen
     if chosen in (bound, edge) or not sizes.is_symbolic(given) and abs(given) > MAX_ASSUMED_LENGTH:
         return chosen
     assumptions.assume(edge - bound if choose == assumptions.minimum else bound - edge)

@@ -261,13 +261,15 @@ def _define(declared: Sequence[int], found: Sequence[int], values: Values, locat
         if number < 0:
             raise Error(f"a size that it takes from data is {number}, below 0", location or None)
         symbols = sizes.find_symbols(size) if size != number else {}
-        for name in symbols.keys() - values.keys():
+        for name in (new := symbols.keys() - values.keys()):
             factor, rest = sizes.solve_for(size, symbols[name]) or (1, 0)
             value = (number - sizes.estimate(rest, values.__getitem__)) // factor
             values[name] = max(value, sizes.find_least(symbols[name]))
         if size != number and (wanted := sizes.estimate(size, values.__getitem__)) != number:
             need = f"{format_size(size)}, which is {wanted}" if symbols else wanted
             message = f"a size that it takes from data is {number}, but the model needs {need}"
+            for name in new:
+                del values[name]
             raise Error(message, location or None)
 
 
