@@ -85,7 +85,9 @@ def test_a_rotary_embedding_is_part_of_its_projection(turn, size, device):
 def test_hopper_reads_back_from_registers(turn, size, pin, device, multiprocessors):
     if device.target != "sm_90a":
         pytest.skip("this is for Hopper")
-    text = rotary(turn, 150, size, perf_config=f"v1:sm_90a:contract:read_back=1,{pin}")
+    text = rotary(
+        turn, 38 * multiprocessors - 2, size, perf_config=f"v1:sm_90a:contract:read_back=1,{pin}"
+    )
     assert len(check(text, device).kernels) == 1
 
 
