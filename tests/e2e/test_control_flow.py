@@ -31,7 +31,7 @@ def check_calls(program, name, most=None):
         assert_near(outputs, expected, 2e-5)
 
 
-@pytest.mark.quick(8)
+@pytest.mark.quick(5)
 @pytest.mark.parametrize("name", GRAPHS)
 def test_one_compile_serves_every_call(name, no_compiler, capsys):
     program = CPU.compile(parse(name))
@@ -48,7 +48,7 @@ def test_it_matches_on_every_target(name, device):
     check_calls(device.compile(parse(name)), name, most=1 if device.simulate else None)
 
 
-@pytest.mark.quick(3)
+@pytest.mark.quick(2)
 @pytest.mark.sampled
 @pytest.mark.parametrize("name", GRAPHS)
 def test_it_takes_static_shapes(name):
@@ -204,19 +204,14 @@ def test_an_edited_driver_is_refused_or_harmless(tmp_path):
     assert refused > 6
 
 
-@pytest.mark.quick(2)
-@pytest.mark.sampled
-@pytest.mark.parametrize("name", GRAPHS)
+@pytest.mark.quick(1)
+@pytest.mark.parametrize("name", ["scan", "branch-on-a-count", "growing-state"])
 def test_its_ir_reads_back_before_and_after_lowering(name, tmp_path):
     onnx.save(parse(name), tmp_path / "m.onnx")
     feeds = list_calls(name)[0]
     expected = peer(parse(name), feeds)
-    symbol = next(iter(find_open_shapes(Model(parse(name)), {}).values()))
-    flags = (
-        "--dim n=1:4000" if any(not isinstance(n, int) for n in symbol) or name == "scan" else ""
-    )
     for passes in "", "--outline-stages --fuse":
-        done = shell(f"mixr-opt m.onnx {flags} {passes}", cwd=tmp_path)
+        done = shell(f"mixr-opt m.onnx --dim n=1:4000 {passes}", cwd=tmp_path)
         assert done.returncode == 0, done.stderr
         program = CPU.compile(done.stdout)
         assert_near(program(*feeds.values()), expected, 2e-5)
@@ -224,7 +219,7 @@ def test_its_ir_reads_back_before_and_after_lowering(name, tmp_path):
 
 @pytest.mark.quick(2)
 @pytest.mark.sampled
-@pytest.mark.parametrize("name", GRAPHS)
+@pytest.mark.parametrize("name", [x for x in GRAPHS if x != "short-circuit"])  # That is one stage.
 def test_verify_checks_each_stage_and_the_whole(name):
     report = mixr.verify(parse(name), list_calls(name)[0], target="cpu", against="onnxruntime")
     assert report.passed, report

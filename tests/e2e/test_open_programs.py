@@ -289,13 +289,13 @@ def test_axes_of_one_name_may_differ(compiles):
 @pytest.mark.slow
 def test_values_that_decide_a_shape_leave_the_other_axes_open(compiles):
     net = Net()
-    model = net.model(net.Tile(net.input("x", ["batch", 2]), net.input("n", [2], np.int64)))
+    model = net.model(net.Expand(net.input("x", ["batch", 1]), net.input("n", [2], np.int64)))
     program = mixr.compile(model, "cpu")
     for batch, repeats in (2, 3), (5, 3), (5, 2), (2, 3):
-        check_call(program, model, draw(batch, 2), np.int64([1, repeats]))
+        check_call(program, model, draw(batch, 1), np.int64([1, repeats]))
     assert compiles == [["batch"]] * 2
     with pytest.raises(mixr.Error, match="the values of n decide its shapes"):
-        program.infer_outputs((2, 2), (2,))
+        program.infer_outputs((2, 1), (2,))
 
 
 def test_the_disk_cache_serves_a_symbolic_compile(compiles, monkeypatch, tmp_path):

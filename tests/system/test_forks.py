@@ -50,7 +50,7 @@ print(status, results)
 PLACES = {
     "compiling a new shape": """
         import mixr.compiler.models
-        linger_in(mixr.compiler.models, "compile_function")
+        linger_in(mixr.compiler.models, "compile_graph")
     """,
     "waiting for LLVM": """
         linger_in(mixr.support.workers.Worker, "request")

@@ -19,7 +19,7 @@ from programs import Graph, shell
 
 import mixr
 from mixr import records, targets
-from mixr.backends import codegen, machine_code
+from mixr.backends import machine_code
 from mixr.compiler import cache
 from mixr.dtypes import f32
 
@@ -300,7 +300,7 @@ def repacked(change):
 @pytest.mark.parametrize(
     "change, complaint",
     [
-        (lambda m: m.update(format=99), "format 99, and this mixr reads up to 4; upgrade"),
+        (lambda m: m.update(format=99), "format 99, and this mixr reads up to 5; upgrade"),
         (lambda m: m.update(processor=["vax"]), "a processor with vax, which this one lacks"),
         (lambda m: m["launches"][0].update(blocks=10**6), "damaged (its checksum does not match)"),
     ],
@@ -331,9 +331,11 @@ def test_a_compile_worker_that_died_while_idle_is_replaced():
 
 
 def test_a_compile_worker_that_dies_at_its_work(monkeypatch):
-    ask = codegen.Worker.request
+    ask = machine_code.Worker.request
     with monkeypatch.context() as patch:
-        patch.setattr(codegen.Worker, "request", lambda w, *rest: w.process.kill() or ask(w, *rest))
+        patch.setattr(
+            machine_code.Worker, "request", lambda w, *rest: w.process.kill() or ask(w, *rest)
+        )
         message = refusal("mixr run m.mlir --target cpu")
     assert message.endswith("LLVM could not compile test_map_reduce: its process died (Killed)\n")
     assert_right()
