@@ -112,6 +112,10 @@ def _match(graph: Graph, op: mx.DotOp, first: SSAValue, between: set[SSAValue]) 
     (key_axis,), accumulator = second.axes, second.type
     weight, zeroed = _strip_row_guard(second.lhs, key_axis, accumulator)
     softmax = _match_softmax(weight, key_axis, second.lhs.type)
+    if softmax and zeroed:
+        zeroed = scalar.substitute(zeroed, {}, {softmax.maximum: Input(accumulator, "row_max")})
+        if any(node.bound_axes for node in scalar.walk([zeroed])):
+            return None
     score = softmax.score if softmax else second.lhs
     products = [node for node in scalar.walk([score]) if isinstance(node, Contraction)]
     inner = scalar.walk([second.rhs, *(arg for node in products for arg in node.args)])
@@ -179,7 +183,8 @@ def _strip_row_guard(
 ) -> tuple[Scalar, Scalar | None]:
     """Return a weight without the guard that zeroes whole rows, and when a row is zeroed.
 
-    Exporters test a row's mask, or each weight for NaN. One NaN in a softmax makes its row NaN.
+    PyTorch tests a row's maximum for -inf. Exporters test a row's mask, or each weight for NaN. One
+    NaN in a softmax makes its row NaN.
     """
     weight = _strip_rounding(rounded, rounded.type)
     match _match_op(weight, "arith.select"):
@@ -190,9 +195,7 @@ def _strip_row_guard(
             }
             if tested == {kept} and isinstance(condition, Apply) and condition.flag == "une":
                 return kept, apply("arith.cmpf", total, total, flag="une")
-            if keys not in condition.vars and not any(
-                node.bound_axes for node in scalar.walk([condition])
-            ):
+            if keys not in condition.vars:
                 return kept, condition
     return weight, None
 

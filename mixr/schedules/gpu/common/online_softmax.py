@@ -61,14 +61,22 @@ def _is_minus_infinity(node: Scalar) -> bool:
 
 
 def may_rescale_lazily(spec: Attention) -> bool:
-    """A lazy rescale leaves the maximum stale, so no store may show it, or the sum that goes with it."""
+    """A lazy rescale leaves the maximum stale, so no store may show it, or the sum that goes with it.
+
+    A store may test it for -inf, since only a wholly masked row keeps that.
+    """
     if not spec.softmax or spec.value.type.bits != 16:
         return False
     for store in spec.stores:
-        used = walk([store.value])
+        used = walk([store.value], stop=lambda node: _tests_masked_row(node, spec))
         if spec.row_max in used or (spec.row_sum in used and spec.acc not in used):
             return False
     return True
+
+
+def _tests_masked_row(node: Scalar, spec: Attention) -> bool:
+    is_comparison = isinstance(node, Apply) and node.op == "arith.cmpf"
+    return is_comparison and node.args[0] is spec.row_max and _is_minus_infinity(node.args[1])
 
 
 class SoftmaxStep(NamedTuple):
@@ -104,6 +112,7 @@ class OnlineSoftmax:
         self.row_max = IterArg(self.b.constant(spec.accumulator, -math.inf, [layout.row_axis]))
         self.row_sum = IterArg(self.b.constant(spec.accumulator, 0, [layout.row_axis]))
         self.state = [self.row_max, self.row_sum]
+        self._was_lazy = False
 
     def update(self, scores: Value, lazy: bool) -> SoftmaxStep:
         """Take in one block of scores, which still lack the `scale` if there is one."""
@@ -112,6 +121,7 @@ class OnlineSoftmax:
         new_max = layout.reduce_across_lanes(thread_max, "arith.maximumf").max(old_max)
         needs_rescale = None
         if lazy:
+            self._was_lazy = True
             needs_rescale = self._test_dominant_score(thread_max, old_max)
             new_max = needs_rescale.select(new_max, old_max)
         self.row_max.value = new_max
@@ -156,6 +166,8 @@ class OnlineSoftmax:
         """Return each row's maximum score and the sum of its weights."""
         row_max = self.row_max.value
         row_sum = self.layout.reduce_across_lanes(self.row_sum.value, "arith.addf")
+        if self._was_lazy:  # It has passed over any NaN score, but the sum shows it.
+            row_max = row_sum.equals(row_sum).select(row_max, math.nan)
         row_sum = softmax.finish_sum(row_sum, row_max)
         if self.scale is not None:
             row_max *= self.scale
