@@ -22,6 +22,12 @@ def _parse_steps(text: str) -> tuple[BitStep, ...]:
     return tuple(BitStep(word[0], int(word[1:] or 0)) for word in text.split())
 
 
+def extract_bits(number: Any, steps: tuple[BitStep, ...], axis: str) -> Any:
+    """Return those bits of a lane's or an element's number that move along an axis, side by side."""
+    bits = [bit for bit, step in enumerate(steps) if step.axis == axis]
+    return sum((number // (1 << bit) % 2 * (1 << i) for i, bit in enumerate(bits)), number * 0)
+
+
 @dataclass(frozen=True)
 class Fragment:
     """A fragment layout says which entries of a matrix each lane holds.

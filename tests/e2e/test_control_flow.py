@@ -17,6 +17,7 @@ from programs import CPU, shell
 import mixr
 from mixr.frontend.onnx import Model, NeedsValues, find_open_shapes, import_model
 from mixr.runtime import saved
+from mixr.runtime.program import plan_of
 from mixr.runtime.staged import interpreter
 from mixr.runtime.staged.program import find_stages, list_stages
 
@@ -275,12 +276,35 @@ def test_json_has_the_verdict_of_the_whole_first(tmp_path):
     assert [stage["verdict"] for stage in stages] == ["PASS"] * 2
 
 
-def test_a_small_recurrent_step_is_one_kernel_on_a_gpu():
-    net = Net()
-    weights = (net.weight(1, 256, 64).astype(np.float16) for _ in range(2))
-    model = net.model(net.LSTM(net.input("x", (9, 20, 64), np.float16), *weights, hidden_size=64))
-    _, step, _ = list_stages(find_stages(mixr.compile(model, "sm_90a", simulate=True)))
-    assert len(step.program.kernels) == 1
+def recurrent_step(kind, batch, width, dtype):
+    net, gates = Net(), {"RNN": 1, "GRU": 3, "LSTM": 4}[kind]
+    weights = (net.weight(n, gates * width).T[None].astype(dtype) for n in (8, width))
+    x, settings = net.input("x", (5, batch, 8), dtype), {"linear_before_reset": 1}
+    layer = getattr(net, kind)(x, *weights, hidden_size=width, **settings if kind == "GRU" else {})
+    return net.model(layer)
+
+
+@pytest.mark.quick(2)
+@pytest.mark.sampled
+@pytest.mark.parametrize(
+    "kind, batch, width, dtype",
+    [
+        ("LSTM", 20, 72, np.float16),
+        ("LSTM", 5, 50, np.float32),
+        ("GRU", 17, 41, np.float16),
+        ("RNN", 2, 601, np.float32),
+        ("LSTM", "batch", 40, np.float16),
+    ],
+)
+def test_a_small_recurrent_step_is_one_tiled_kernel(kind, batch, width, dtype, device):
+    model, is_open = recurrent_step(kind, batch, width, dtype), batch == "batch"
+    program = device.compile(model, dims={"batch": (2, 16, 32)} if is_open else None)
+    for feeds in ({"x": rows(5, n, 8).astype(dtype)} for n in ((3, 19) if is_open else (batch,))):
+        assert_near(program.run(feeds).values(), peer(model, feeds), 2e-5 + np.finfo(dtype).eps)
+    if device != CPU:
+        step = list_stages(find_stages(program))[1].program
+        (launch,) = plan_of(step).launches
+        assert "k_warps" in launch.config
 
 
 def test_in_printed_ir_the_weights_are_inputs(tmp_path):

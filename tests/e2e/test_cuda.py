@@ -335,13 +335,29 @@ def allocate_like(cuda, infos):
 def test_a_counted_loop_replays_as_one_graph_and_never_waits(cuda):
     program = mixr.compile(parse("scan"), shapes={"x": (3, 50), "k": (50,)})
     tensors = [allocate_like(cuda, each) for each in (program.inputs, program.outputs)]
-    for _ in range(3):
+    program.launch(*tensors, STREAM)
+    first = [*cuda.executed]
+    assert (12, 50, 12, 16) in cuda.list_calls("cuMemcpy2DAsync_v2")  # Each slice is aligned.
+    for _ in range(2):
         cuda.calls.clear()
         cuda.executed.clear()
         program.launch(*tensors, STREAM)
-    assert len(cuda.executed) > 50 > 5 * len(cuda.list_calls("cuLaunchKernelEx"))
-    assert not cuda.list_calls("cuStreamSynchronize") and not cuda.list_calls("cuMemAlloc_v2")
-    assert (12, 50, 12, 16) in cuda.list_calls("cuMemcpy2DAsync_v2")  # Each slice is aligned.
+        assert cuda.executed == first and len(first) > 50
+    work = ("cuGraph", "cuLaunch", "cuMem", "cuStreamSynchronize")
+    assert [name for name, *_ in cuda.calls if name.startswith(work)] == ["cuGraphLaunch"]
+
+    cuda.executed.clear()
+    program.launch(tensors[0], allocate_like(cuda, program.outputs), STREAM)
+    assert cuda.executed != first
+
+
+def test_a_launch_that_reads_a_size_is_not_replayed(cuda):
+    program = mixr.compile(parse("masked-assignment"), shapes={"x": (3, 4)})
+    tensors = [allocate_like(cuda, each) for each in (program.inputs, program.outputs)]
+    for _ in range(3):
+        cuda.calls.clear()
+        program.launch(*tensors, STREAM)
+        assert cuda.list_calls("cuMemcpyDtoHAsync_v2")
 
 
 def test_a_size_from_data_cannot_be_captured(cuda):

@@ -41,8 +41,9 @@ def emit_llvm(kernel: FuncOp, target: Gpu) -> str:
         printer.asm("griddepcontrol.launch_dependents;")
     printer.emit_block(kernel.body.block)
     limits = f'"nvvm.reqntid"="{get_attr(kernel, simt.THREADS)}"'
-    if _contains(kernel, simt.MbarrierInitOp):
-        limits += ' "nvvm.minctasm"="1"'  # Such a block is alone, and may use all the registers.
+    is_alone = _contains(kernel, simt.MbarrierInitOp)  # Such a block may use all the registers.
+    if min_blocks := get_attr(kernel, simt.MIN_BLOCKS, int(is_alone)):
+        limits += f' "nvvm.minctasm"="{min_blocks}"'
     if (blocks := simt.cluster_size(kernel)) > 1:
         limits += f' "nvvm.cluster_dim"="{blocks},1,1"'
     return "\n".join([

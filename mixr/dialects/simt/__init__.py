@@ -22,6 +22,7 @@ from mixr.dialects.simt.gpu import (
 )
 from mixr.dialects.simt.kernels import (
     FACTS,
+    MIN_BLOCKS,
     SCRATCH_BYTES,
     SIZE_TYPE,
     TARGET,
@@ -96,6 +97,7 @@ __all__ = [
     "PrefetchOp",
     "ProxyFenceOp",
     "ReadFirstLaneOp",
+    "MIN_BLOCKS",
     "SCRATCH_BYTES",
     "SWIZZLE_BYTES",
     "ScratchOp",

@@ -35,6 +35,8 @@ from mixr.dtypes import f32, f64, i32, i64
 TARGET = "mixr.target"
 THREADS = "simt.threads"
 SCRATCH_BYTES = "simt.scratch_bytes"
+MIN_BLOCKS = "simt.min_blocks"
+"""A multiprocessor need hold only so many blocks, so their threads may take the rest of its registers."""
 FACTS = {name: f"simt.{name}" for name in ("config", "operations", "bytes", "unit")}
 """The attributes that only reports use: a kernel's schedule, and the least work that it must do."""
 SIZE_TYPE = type_of(i64)
@@ -44,6 +46,7 @@ MAX_VECTOR_LENGTH = 2**16
 
 _REQUIRED = {TARGET: StringAttr, THREADS: IntegerAttr, SCRATCH_BYTES: IntegerAttr}
 _OPTIONAL = dict(zip(FACTS.values(), (StringAttr, IntegerAttr, IntegerAttr, StringAttr)))
+_OPTIONAL[MIN_BLOCKS] = IntegerAttr
 _ONLY_MOVE_FLOATS = (
     arith.BitcastOp,
     arith.ConstantOp,
@@ -97,14 +100,14 @@ def _verify_attributes(kernel: FuncOp) -> KernelInfo:
         given = kernel.attributes.get(name)
         if given is not None or name in _REQUIRED:
             what = "a string" if kind is StringAttr else "an integer"
-            is_size = (
-                isinstance(given, SymbolicSizeAttr) and kind is IntegerAttr and name != THREADS
-            )
+            may_vary = kind is IntegerAttr and name not in (THREADS, MIN_BLOCKS)
+            is_size = may_vary and isinstance(given, SymbolicSizeAttr)
             require(is_size or isinstance(given, kind), f"needs {what} for {name}")
     info = read_kernel_info(kernel)
     if isinstance(gpu := info.target, targets.Gpu):
         require_range(THREADS, info.threads, gpu.warp_size, MAX_THREADS, multiple_of=gpu.warp_size)
         require_range(SCRATCH_BYTES, info.scratch_bytes, 0, gpu.shared_bytes_per_block)
+        require_range(MIN_BLOCKS, get_attr(kernel, MIN_BLOCKS, 1), 1, MAX_THREADS // info.threads)
     else:
         require(info.threads == 1, f"has {THREADS} = {info.threads}, but a CPU task is one thread")
         require_range(SCRATCH_BYTES, info.scratch_bytes, 0, MAX_CPU_SCRATCH_BYTES)

@@ -1,6 +1,6 @@
 """The GPU device runs a launch plan through the CUDA or HIP driver."""
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from ctypes import c_uint64, c_void_p
@@ -145,11 +145,7 @@ class GpuDevice(Device):
         workspace = self._reserve_workspace(stream, is_capturing)
         addresses = rows.tobytes() if isinstance(rows, np.ndarray) else tuple(rows[0])
         graphs, key = self._loaded.graphs, (self._sizes, workspace, addresses)
-
-        def enqueue(stream: c_void_p) -> None:
-            for row in rows:
-                _enqueue_steps(self._list_steps([workspace, *row]), stream)
-
+        enqueue = partial(self._enqueue_rows, rows, workspace)
         if is_capturing:
             self._memory.kept.add(self._loaded)
         elif len(self.binding.launches) * len(rows) > 1:
@@ -163,6 +159,18 @@ class GpuDevice(Device):
             if len(graphs) > self._loaded.graph_limit and (old := graphs.pop(next(iter(graphs)))):
                 self.driver.call("GraphExecDestroy", old)
         enqueue(stream)
+
+    def prepare_capture(
+        self, rows: Sequence[Sequence[int]] | Words, stream: c_void_p
+    ) -> Callable[[c_void_p], None]:
+        """Return a function that enqueues what `repeat_at` does, for a graph that runs in `stream`."""
+        return partial(self._enqueue_rows, rows, self._reserve_workspace(stream, True))
+
+    def _enqueue_rows(
+        self, rows: Sequence[Sequence[int]] | Words, workspace: int, stream: c_void_p
+    ) -> None:
+        for row in rows:
+            _enqueue_steps(self._list_steps([workspace, *row]), stream)
 
     def _list_steps(self, addresses: Sequence[int]) -> list[Step]:
         """Return the launches, given the address of the workspace and of each argument and result."""

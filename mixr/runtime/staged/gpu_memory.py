@@ -2,6 +2,7 @@
 
 import math
 import threading
+from collections.abc import Callable, Hashable, Sequence
 from ctypes import c_void_p
 from functools import partial
 from typing import Any
@@ -9,14 +10,18 @@ from typing import Any
 import numpy as np
 
 from mixr.runtime.arrays import Array
-from mixr.runtime.device import Device
+from mixr.runtime.binding import Words
 from mixr.runtime.gpu import tensors
+from mixr.runtime.gpu.device import GpuDevice
 from mixr.runtime.gpu.driver import Card
 from mixr.runtime.gpu.memory import PER_THREAD_STREAM, Block, CardMemory
 from mixr.runtime.program import StaticProgram
 from mixr.runtime.resources import Resources
 from mixr.runtime.staged.memory import BlockPool, Span, StageMemory
+from mixr.runtime.staged.replay import Recording
 from mixr.support.errors import Error
+from mixr.support.forks import ForkSafeLock
+from mixr.support.lru import LruCache
 
 
 class GpuMemory(StageMemory):
@@ -29,13 +34,42 @@ class GpuMemory(StageMemory):
         self._shared = resources.get_device_state(card.ordinal, partial(CardMemory, card))
         stream = self._shared.stream.value or 0 if stream is None else stream
         # A block is free again as soon as its last use is queued, so each stream has its own.
-        own = -threading.get_ident() if stream == PER_THREAD_STREAM else stream
-        make = partial(BlockPool, partial(_allocate, card), math.inf)
-        super().__init__(resources.get_device_state((card.ordinal, own), make), stream)
-        self._stream = c_void_p(stream)
+        self._key = card.ordinal, -threading.get_ident() if stream == PER_THREAD_STREAM else stream
+        pool, self._pool_lock = resources.get_device_state(self._key, partial(_make_pool, card))
+        super().__init__(pool)
+        self._handle, self._stream = stream, c_void_p(stream)
+        self._recording: Recording | None = None
 
-    def get_device(self, program: StaticProgram) -> Device:
-        return program._get_device(self._card.ordinal)
+    def run_or_replay(
+        self, call: Callable[[], None], key: Hashable | None, recordings: LruCache[Recording]
+    ) -> None:
+        with self._pool_lock:  # A replay uses the pool's blocks without taking them.
+            if key is None or self._driver.is_capturing(self._stream):
+                call()
+            elif (earlier := recordings.get(key := (self._key, key))) is None:
+                self._recording = Recording()
+                call()
+                recordings.put(key, self._recording)
+            elif earlier.is_complete:
+                with self._shared.lock:
+                    earlier.replay(self._shared, self._stream)
+            else:
+                call()
+
+    def _prepare_runs(
+        self, stage: StaticProgram, rows: Sequence[Sequence[int]] | Words
+    ) -> GpuDevice:
+        device = stage._get_device(self._card.ordinal)
+        assert isinstance(device, GpuDevice)
+        if self._recording:
+            self._recording.add_runs(device, rows)
+        return device
+
+    def run(self, stage: StaticProgram, addresses: Sequence[int]) -> None:
+        self._prepare_runs(stage, [addresses]).run_at(addresses, self._handle)
+
+    def repeat(self, stage: StaticProgram, table: Words) -> None:
+        self._prepare_runs(stage, table).repeat_at(table, self._handle)
 
     def adopt(self, flat: Array) -> Span:
         span = self.allocate(flat.nbytes)
@@ -48,6 +82,8 @@ class GpuMemory(StageMemory):
         return flat
 
     def _transfer(self, direction: str, to: int, source: int, size: int) -> None:
+        if self._recording:
+            self._recording.abandon()
         with self._shared.lock:
             if self._driver.is_capturing(self._stream):
                 raise Error(
@@ -58,15 +94,23 @@ class GpuMemory(StageMemory):
                 self._driver.call("StreamSynchronize", self._stream)
 
     def copy(self, to: Span, source: Span, size: int) -> None:
-        with self._shared.lock:
-            self._driver.copy("DtoD", to.address, source.address, size, self._stream)
+        self._enqueue_copy(partial(self._driver.copy, "DtoD", to.address, source.address, size))
 
     def copy_rows(
         self, to: Span, source: Span, size: int, rows: int, pitches: tuple[int, int]
     ) -> None:
+        ends = to.address, source.address
+        self._enqueue_copy(partial(self._driver.copy_rows, *ends, size, rows, pitches))
+
+    def _enqueue_copy(self, enqueue: Callable[[c_void_p], None]) -> None:
+        if self._recording:
+            self._recording.add_copy(enqueue)
         with self._shared.lock:
-            self._driver.copy_rows(to.address, source.address, size, rows, pitches, self._stream)
+            enqueue(self._stream)
 
 
-def _allocate(card: Card, size: int) -> Span:
-    return Span((block := Block(card, size)).address, block)
+def _make_pool(card: Card) -> tuple[BlockPool, ForkSafeLock]:
+    def allocate(size: int) -> Span:
+        return Span((block := Block(card, size)).address, block)
+
+    return BlockPool(allocate, math.inf), ForkSafeLock()

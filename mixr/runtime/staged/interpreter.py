@@ -92,7 +92,7 @@ class Interpreter:
             for number, tensor in zip(call.results, stage._results)
         ]
         addresses = [span.address for span in operands + results]
-        self.memory.get_device(stage).run_at(addresses, self.memory.stream)
+        self.memory.run(stage, addresses)
         return results
 
     def _is_true(self, condition: Span) -> bool:
@@ -175,7 +175,7 @@ class Interpreter:
         pairs = [(memory.allocate(n), memory.allocate(n)) for n in lengths[: loop.states]]
         pitches = [n + -n % memory.ALIGNMENT for n in lengths[loop.states :]]
         stacks = [(memory.allocate(trips * pitch), pitch) for pitch in pitches]
-        device, spare = memory.get_device(stage), self._nothing
+        spare = self._nothing
         for first in range(0, trips, MAX_TRIPS_AT_ONCE):
             trip = np.arange(first, min(first + MAX_TRIPS_AT_ONCE, trips))
             row = trips - 1 - trip if loop.reverse else trip
@@ -192,7 +192,7 @@ class Interpreter:
             ]
             for i, column in enumerate(columns + written):
                 table[:, i] = column
-            device.repeat_at(table, memory.stream)
+            memory.repeat(stage, table)
         results = [pair[(trips - 1) % 2] for pair in pairs]
         for (stack, pitch), size in zip(stacks, lengths[loop.states :]):
             results.append(stack if pitch == size else memory.allocate(trips * size))

@@ -4,16 +4,17 @@ import ctypes
 import heapq
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
 from itertools import count
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from mixr.runtime.arrays import Array, address_of, allocate_aligned, wrap_address
-from mixr.runtime.device import Device
+from mixr.runtime.binding import Words
 from mixr.runtime.program import StaticProgram
 from mixr.support import memory
+from mixr.support.lru import LruCache
 
 MIN_BLOCK_BYTES = 256
 MAX_IDLE_HOST_BLOCKS = 8
@@ -66,11 +67,22 @@ class StageMemory(ABC):
     ALIGNMENT = 1
     """A stage takes addresses that are multiples of this, and of its elements' size."""
 
-    def __init__(self, pool: BlockPool, stream: int = 0):
-        self.allocate, self.stream = pool.take, stream
+    def __init__(self, pool: BlockPool):
+        self.allocate = pool.take
 
     @abstractmethod
-    def get_device(self, program: StaticProgram) -> Device: ...
+    def run(self, stage: StaticProgram, addresses: Sequence[int]) -> None:
+        """Run a stage on the arguments and results at these addresses."""
+
+    @abstractmethod
+    def repeat(self, stage: StaticProgram, table: Words) -> None:
+        """Do as `run` for each row of a table, in order."""
+
+    def run_or_replay(
+        self, call: Callable[[], None], key: Hashable | None, recordings: LruCache[Any]
+    ) -> None:
+        """Make a call, or replay an earlier one with the same key. Without a key, it never recurs."""
+        call()
 
     @abstractmethod
     def adopt(self, flat: Array) -> Span:
@@ -93,8 +105,11 @@ class StageMemory(ABC):
 class HostMemory(StageMemory):
     """This serves the CPU and the simulator."""
 
-    def get_device(self, program: StaticProgram) -> Device:
-        return program._device
+    def run(self, stage: StaticProgram, addresses: Sequence[int]) -> None:
+        stage._device.run_at(addresses, 0)
+
+    def repeat(self, stage: StaticProgram, table: Words) -> None:
+        stage._device.repeat_at(table, 0)
 
     def adopt(self, flat: Array) -> Span:
         return Span(address_of(flat), flat)

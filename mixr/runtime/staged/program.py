@@ -32,6 +32,9 @@ from mixr.support import files
 from mixr.support.errors import Error, convert_resource_error
 from mixr.support.lru import LruCache
 
+MAX_RECORDINGS = 64
+"""So many launches, each with its sizes and addresses, are kept to be replayed."""
+
 
 @dataclass(frozen=True)
 class Stage:
@@ -64,6 +67,7 @@ class StagedProgram(OpenProgram):
         self._symbols = [stage.symbols for stage in stages]
         names, shapes = [x.name for x in driver.arguments], [x.shape for x in driver.arguments]
         self._inputs, self._unbound = InputShapes(names, shapes), BoundStages(self, {})
+        self._recordings = LruCache[Any](MAX_RECORDINGS)
 
     @property
     def _template(self) -> StaticProgram:
@@ -237,10 +241,17 @@ class BoundStages(StaticProgram):
             places = {i: share(outputs[i], self._results[i], True) for i in known}
             tensors.refuse_overlap(read, [(places[i].address, self._results[i]) for i in known])
             numbers = self._staged._driver.body.results
-            spans, results = self._interpret(memory, given, {numbers[i]: places[i] for i in known})
-            for i, (span, tensor) in enumerate(zip(spans, results)):
-                if (place := places.get(i) or share(outputs[i], tensor, True)) is not span:
-                    memory.copy(place, span, tensor.bytes)
+
+            def call() -> None:
+                destinations = {numbers[i]: places[i] for i in known}
+                spans, results = self._interpret(memory, given, destinations)
+                for i, (span, tensor) in enumerate(zip(spans, results)):
+                    if (place := places.get(i) or share(outputs[i], tensor, True)) is not span:
+                        memory.copy(place, span, tensor.bytes)
+
+            addresses = tuple([span.address for span in (*given, *places.values())])
+            key = (tuple(self._values.values()), addresses) if len(known) == len(outputs) else None
+            memory.run_or_replay(call, key, self._staged._recordings)
 
 
 @dataclass

@@ -297,4 +297,6 @@ def build_loop_nest(name: str, scheduled: ScheduledKernel, target: targets.Targe
     nest.attributes[functions.TARGET] = StringAttr(target.name)
     nest.attributes[simt.THREADS] = to_attr(scheduled.threads)
     nest.attributes[simt.SCRATCH_BYTES] = to_attr(b.scratch_bytes)
+    if scheduled.min_blocks:
+        nest.attributes[simt.MIN_BLOCKS] = to_attr(scheduled.min_blocks)
     return nest

@@ -30,7 +30,7 @@ from mixr.schedules.common.traits import (
     runs_along_rows,
 )
 from mixr.schedules.cpu.row_reduction import is_cheaper_in_one_task
-from mixr.schedules.gpu import reduction_cost
+from mixr.schedules.gpu import gated_products, reduction_cost
 from mixr.schedules.gpu.contract import MIN_THIN_ROWS, SMALL_TILE, is_small_but_deep
 from mixr.schedules.gpu.reduction_cost import ReductionCosts
 from mixr.support.errors import Error
@@ -194,7 +194,7 @@ def _may_gain(spec: KernelSpec, gpu: Gpu) -> bool:
     if isinstance(spec, Contract | Attention):
         is_long = _count_terms(spec) >= 2 * MIN_PART
         return is_long and 2 * _count_tiles(spec) * gpu.max_cluster <= gpu.multiprocessors
-    return isinstance(spec, MapReduce) and _has_long_rows(spec)
+    return isinstance(spec, MapReduce) and _has_long_rows(spec) and not gated_products.match(spec)
 
 
 def _may_gain_unfused(spec: KernelSpec) -> TypeGuard[Attention]:

@@ -11,7 +11,6 @@ derived from the instruction's lane layouts, with three freedoms:
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
@@ -34,18 +33,12 @@ from mixr.schedules.gpu.common.layout import EPILOGUE_N, WARP_M, AccumulatorLayo
 from mixr.schedules.gpu.common.mma import Mma, RegisterOperand, widen_small_floats
 from mixr.schedules.gpu.common.operands import SharedOperand, TiledOperand
 from mixr.targets import Gpu
-from mixr.targets.instructions import BitStep, Fragment, MmaInstruction
+from mixr.targets.instructions import BitStep, Fragment, MmaInstruction, extract_bits
 
 LDMATRIX_LINES = 16
 """One ldmatrix reads four 8 x 8 matrices, which cover this many rows of A or columns of B."""
 MAX_B_REGISTERS = 16
 """A product takes so few columns at a time that a fragment of B fits in about this many."""
-
-
-def _extract_bits(number: Any, steps: tuple[BitStep, ...], axis: str) -> Any:
-    """Return those bits of a lane's or an element's number that move along an axis, side by side."""
-    bits = [bit for bit, step in enumerate(steps) if step.axis == axis]
-    return sum((number // (1 << bit) % 2 * (1 << i) for i, bit in enumerate(bits)), number * 0)
 
 
 def _count_along(steps: tuple[BitStep, ...], axis: str) -> int:
@@ -143,7 +136,7 @@ class WarpMma(Mma):
         """Return the k of a thread's elements in a slice, and the `take` that merges its two axes."""
         k_axis = self._make_k_axis(k_chunk)
         chunk, element = RegisterAxis("e3", k_axis.extent // k_chunk), RegisterAxis("e4", k_chunk)
-        lane = _extract_bits(block.lane, self.instruction.a.lane, "k")
+        lane = extract_bits(block.lane, self.instruction.a.lane, "k")
         k = (chunk.expr * self.lanes_along_k + lane) * k_chunk + element.expr
         return k, {chunk: k_axis.expr // k_chunk, element: k_axis.expr % k_chunk}
 
@@ -293,19 +286,19 @@ class WarpMma(Mma):
         along_n = RegisterAxis("m" if self.is_swapped else "m1", n_axis.extent)
 
         def locate_row(register: Var, fragment: Fragment) -> Expr:
-            in_instruction = _extract_bits(register.expr, fragment.element, self.row_name)
+            in_instruction = extract_bits(register.expr, fragment.element, self.row_name)
             return along_m.expr * self.rows_per_thread + in_instruction
 
         def order_operand(value: Value, fragment: Fragment, first_k: int) -> Value:
             register = RegisterAxis("m2", fragment.elements)
             row = locate_row(register, fragment)
-            k = _extract_bits(register.expr, fragment.element, "k") + first_k
+            k = extract_bits(register.expr, fragment.element, "k") + first_k
             return value.take({layout.row_axis: row, n_axis: along_n.expr, k_axis: k})
 
         register = RegisterAxis("m2", d.elements)
         mma_axes = sort_axes([along_m, along_n, register])
         column = along_n.expr * self.columns_per_thread
-        column += _extract_bits(register.expr, d.element, self.column_name)
+        column += extract_bits(register.expr, d.element, self.column_name)
         vector, element = layout.column_axes
         positions = {
             vector: column // self.vector_width,
