@@ -15,6 +15,7 @@ which share the parts in `common/`:
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import chain
 
 from mixr.algebra.kernel_spec import (
     Attention,
@@ -28,7 +29,16 @@ from mixr.algebra.kernel_spec import (
 )
 from mixr.schedules.common.space import Candidate
 from mixr.schedules.common.traits import has_little_reuse
-from mixr.schedules.gpu import attention, contract, map_reduce, resample, scan, scatter, topk
+from mixr.schedules.gpu import (
+    attention,
+    contract,
+    gated_products,
+    map_reduce,
+    resample,
+    scan,
+    scatter,
+    topk,
+)
 from mixr.schedules.gpu.common.grid import fit_grid_to_launch
 from mixr.schedules.gpu.hopper import gemm as hopper_gemm
 from mixr.targets import Gpu
@@ -74,4 +84,4 @@ def _list_by_kind(spec: KernelSpec, gpu: Gpu) -> Iterator[Candidate]:
         case Scatter():
             return scatter.list_candidates(spec, gpu)
     assert isinstance(spec, MapReduce)
-    return map_reduce.list_candidates(spec, gpu)
+    return chain(gated_products.list_candidates(spec, gpu), map_reduce.list_candidates(spec, gpu))

@@ -7,20 +7,23 @@ The partial sums meet in shared memory, and then one thread finishes each elemen
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from mixr.algebra import scalar
+from mixr.algebra.guards import substitute_guarded, zero_unless
 from mixr.algebra.hints import hint
 from mixr.algebra.index import ZERO, Expr, RangeCheck, Var, simplify_predicate
 from mixr.algebra.kernel_spec import MapReduce, is_inner
 from mixr.algebra.scalar import Apply, Reduce, Scalar
 from mixr.algebra.sizes import is_symbolic
 from mixr.dtypes import f32
-from mixr.schedules.builder import IterArg, RegisterAxis, Value, ceil_div
+from mixr.schedules.builder import IterArg, RegisterAxis, Value, ceil_div, round_up
 from mixr.schedules.common.evaluate import Evaluator, Point
 from mixr.schedules.common.row_passes import RowPartition, load_for_stores
 from mixr.schedules.common.scheduled import ScheduledKernel
 from mixr.schedules.common.space import Candidate, enumerate_candidates
 from mixr.schedules.common.traits import SHORT_ROW
+from mixr.schedules.gpu.common.operands import TiledOperand
 from mixr.schedules.gpu.common.streaming import (
     LARGE_BLOCK,
     UNROLL,
@@ -28,6 +31,7 @@ from mixr.schedules.gpu.common.streaming import (
     begin_kernel,
     list_pdl_choices,
 )
+from mixr.schedules.gpu.packing import OperandCopy, add_copies, is_packed_once, may_copy
 from mixr.targets import Gpu
 from mixr.targets.instructions import Fragment, MmaInstruction, extract_bits
 
@@ -35,8 +39,17 @@ MAX_PRODUCTS = 4
 """With more, a thread's fragments would not fit its registers."""
 MAX_UNTILED_RESULTS = 64
 """So few results make too few tiles. Each then gets a group of threads, as any row does."""
-FMA_M, FMA_N = 4, 8
-"""Without a matrix instruction, a tile has this shape. A thread then has one column of it."""
+FMA_HEIGHTS, FMA_N = (4, 8), 8
+"""Without a matrix instruction, a tile has such a shape. A thread then has one column of it."""
+MAX_LOADED_ELEMENTS = 192
+"""A thread loads up to so many elements of its factors at once."""
+
+
+class Factor(NamedTuple):
+    """A factor is as it was before it was widened. It is zero past the end of its own `k`."""
+
+    value: Scalar
+    k: Var
 
 
 @dataclass(frozen=True)
@@ -46,8 +59,7 @@ class GatedProducts:
     spec: MapReduce
     m: Var
     n: Var
-    factors: dict[Reduce, tuple[Scalar, Scalar]]
-    """The factors are as they were before they were widened."""
+    factors: dict[Reduce, tuple[Factor, Factor]]
 
     @property
     def depth(self) -> int:
@@ -65,12 +77,12 @@ def match(spec: MapReduce) -> GatedProducts | None:
         return None
     if hint(m.extent * n.extent) <= MAX_UNTILED_RESULTS:
         return None
-    factors: dict[Reduce, tuple[Scalar, Scalar]] = {}
+    factors: dict[Reduce, tuple[Factor, Factor]] = {}
     for node in reductions:
         pair = _find_factors(node, m, n)
         if pair is None or [axis.extent for axis in node.axes] != [depth]:
             return None
-        factors[node] = pair
+        factors[node] = Factor(pair[0], *node.axes), Factor(pair[1], *node.axes)
     return GatedProducts(spec, m, n, factors)
 
 
@@ -89,9 +101,25 @@ def _skip_widening(value: Scalar) -> Scalar:
     return value.operands[0] if isinstance(value, Apply) and value.op == "arith.extf" else value
 
 
+def _pack_weights(products: GatedProducts) -> tuple[GatedProducts, list[OperandCopy]]:
+    """Return the products with aligned copies of the weights that allow no vector loads, and those."""
+    factors, copies = dict(products.factors), list[OperandCopy]()
+    for node, (lhs, (value, k)) in products.factors.items():
+        has_vectors = (
+            is_inner(value, [k]) and TiledOperand(value, (products.n,), (k,)).has_vector_loads
+        )
+        if not has_vectors and is_packed_once(value) and may_copy(value, (products.n, k)):
+            padded = Var("padded_k", round_up(k.extent, VECTOR_BYTES // value.type.bytes))
+            exists = simplify_predicate([RangeCheck(padded.expr, k.extent)])
+            value = zero_unless(substitute_guarded(value, {k: padded.expr}), exists)
+            copies.append(OperandCopy(value, (products.n, padded)))
+            factors[node] = lhs, Factor(copies[-1].load, padded)
+    return replace(products, factors=factors), copies
+
+
 def _select_instruction(products: GatedProducts, gpu: Gpu) -> MmaInstruction | None:
     """Return the instruction that multiplies the factors exactly, if they have 16 bits."""
-    types = {factor.type for pair in products.factors.values() for factor in pair}
+    types = {factor.value.type for pair in products.factors.values() for factor in pair}
     exact = (x for x in gpu.instructions if x.inputs.bits == 16 and not x.flushes)
     return next((x for x in exact if types == {x.inputs}), None)
 
@@ -101,11 +129,11 @@ class _FmaTile:
 
     unit = ""
 
-    def __init__(self, gpu: Gpu):
-        self.m, self.n, self.lanes_along_k = FMA_M, FMA_N, gpu.warp_size // FMA_N
+    def __init__(self, gpu: Gpu, m: int):
+        self.m, self.n, self.lanes_along_k = m, FMA_N, gpu.warp_size // FMA_N
         self.vector = RegisterAxis("z", VECTOR_BYTES // f32.bytes)
         """A thread has these adjacent elements of each slice of k."""
-        self.acc_axis = RegisterAxis("e", self.m)
+        self.row_axis = self.acc_axis = RegisterAxis("e", self.m)
 
     def locate_operands(self, lane: Expr) -> tuple[Expr, Expr, Expr]:
         """Return a lane's rows of lhs, its columns of rhs, and its number along k."""
@@ -187,12 +215,19 @@ class _Tiling:
         return ceil_div(self.products.depth, self.tile.lanes_along_k * self.tile.vector.extent)
 
 
-def list_candidates(spec: MapReduce, gpu: Gpu) -> Iterator[Candidate] | None:
-    """Yield the schedules of a kernel with reductions, or return None if those are no products."""
+def _choose_tile(products: GatedProducts, gpu: Gpu) -> _FmaTile | _MmaTile:
+    if instruction := _select_instruction(products, gpu):
+        return _MmaTile(instruction)
+    (low, high), m = FMA_HEIGHTS, hint(products.m.extent)
+    blocks = ceil_div(m, low) * ceil_div(hint(products.n.extent), FMA_N)
+    return _FmaTile(gpu, high if m > low and blocks > gpu.multiprocessors else low)
+
+
+def list_candidates(spec: MapReduce, gpu: Gpu) -> Iterator[Candidate]:
+    """Yield the schedules of a kernel whose reductions are products. Any other has none."""
     if (products := match(spec)) is None:
-        return None
-    instruction = _select_instruction(products, gpu)
-    tile = _MmaTile(instruction) if instruction else _FmaTile(gpu)
+        return iter(())
+    tile, (products, copies) = _choose_tile(products, gpu), _pack_weights(products)
     least = _Tiling(products, gpu, tile, ceil_div(tile.m * tile.n, gpu.warp_size))
 
     def share_evenly(threads: int) -> int:
@@ -200,7 +235,7 @@ def list_candidates(spec: MapReduce, gpu: Gpu) -> Iterator[Candidate] | None:
         return max(least.k_warps, ceil_div(least.slices, slices_per_warp))
 
     return enumerate_candidates(
-        lambda k_warps, pdl: _build(replace(least, k_warps=k_warps), pdl),
+        lambda k_warps, pdl: add_copies(_build(replace(least, k_warps=k_warps), pdl), copies, gpu),
         k_warps=[share_evenly(LARGE_BLOCK // n) for n in (2, 1, 4)],
         pdl=list_pdl_choices(gpu),
     )
@@ -242,17 +277,19 @@ def _multiply_slices(
     """Return each product's sum over a warp's slices. All loads of an iteration precede its sums."""
     b, tile, factors = evaluator.b, t.tile, t.products.factors
     per_warp = ceil_div(t.slices, t.k_warps)
-    iterations = ceil_div(per_warp, UNROLL)
+    per_slice = (tile.row_axis.extent + len(factors)) * tile.vector.extent
+    iterations = ceil_div(per_warp, min(UNROLL, MAX_LOADED_ELEMENTS // per_slice))
     unroll = RegisterAxis("y", ceil_div(per_warp, iterations))
     sums = [IterArg(b.constant(f32, 0, [tile.acc_axis])) for _ in factors]
+
+    def load(factor: Factor, k: Expr) -> Value:
+        inside = simplify_predicate([RangeCheck(k, factor.k.extent)])
+        return evaluator.evaluate_padded(factor.value, point.along([factor.k], k), inside)
+
     with b.loop(iterations, sums) as iteration:
         number = (iteration * unroll.extent + unroll.expr) * t.k_warps + warp
         k = (number * tile.lanes_along_k + lane_along_k) * tile.vector.extent + tile.vector.expr
-        inside = simplify_predicate([RangeCheck(k, t.products.depth)])
-        fragments = [
-            [evaluator.evaluate_padded(x, point.along(node.axes, k), inside) for x in pair]
-            for node, pair in factors.items()
-        ]
+        fragments = [[load(factor, k) for factor in pair] for pair in factors.values()]
         for i in range(unroll.extent):
             for acc, pair in zip(sums, fragments):
                 lhs, rhs = (x.take({unroll: ZERO + i}) for x in pair)

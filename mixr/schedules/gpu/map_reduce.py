@@ -3,7 +3,7 @@
 Such kernels are bound by memory, so each makes one pass over its data, in 16-byte accesses where the
 index maps allow. Reductions of long rows are in `row_reduction.py` and `column_reduction.py`, and
 transposes in `transposes.py`. `short_rows.py`, `broadcasts.py` and `unaligned_runs.py` have the sizes
-that would leave these schedules narrow accesses, and `gated_products.py` has sums that are small GEMMs.
+that would leave these schedules narrow accesses.
 """
 
 from collections.abc import Iterator
@@ -29,7 +29,6 @@ from mixr.schedules.common.traits import (
 from mixr.schedules.gpu import (
     broadcasts,
     column_reduction,
-    gated_products,
     row_reduction,
     short_rows,
     transposes,
@@ -50,8 +49,7 @@ MAX_HELD_ELEMENTS = 96
 
 def list_candidates(spec: MapReduce, gpu: Gpu) -> Iterator[Candidate]:
     if scalar.find_reductions(spec.roots):
-        special = gated_products.list_candidates(spec, gpu) or short_rows.list_candidates(spec, gpu)
-        return chain(special or (), _list_reductions(spec, gpu))
+        return chain(short_rows.list_candidates(spec, gpu) or (), _list_reductions(spec, gpu))
     if transposed_axes := find_transposition(spec):
         return transposes.list_candidates(spec, gpu, *transposed_axes)
     special = broadcasts.list_candidates(spec, gpu) or unaligned_runs.list_candidates(spec, gpu)
