@@ -14,8 +14,8 @@ from mixr.algebra.hints import SizeRange
 from mixr.algebra.kernel_spec import Attention
 from mixr.algebra.sizes import NeedsStatic, substitute, symbol
 from mixr.dialects import functions
+from mixr.frontend.builder.refinement import OpenAxes
 from mixr.frontend.onnx import Model, find_open_shapes, name_dims
-from mixr.frontend.onnx.refinement import OpenAxes
 from mixr.runtime.symbolic import ranges_of
 from mixr.schedules.common.bands import find_visible_band
 

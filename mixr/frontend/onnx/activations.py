@@ -9,6 +9,7 @@ import math
 from collections.abc import Callable, Mapping
 
 from mixr.dtypes import f64, i64
+from mixr.frontend.builder.formulas import elu, hard_sigmoid, softplus
 from mixr.frontend.builder.tensors import Tensor, widen_to_f32
 from mixr.frontend.onnx.nodes import Node, imports, rounds_each_step
 from mixr.support.errors import Error
@@ -16,30 +17,18 @@ from mixr.support.errors import Error
 SELU_ALPHA, SELU_GAMMA = 1.6732631921768188, 1.0507010221481323
 
 
-def _softplus(x: Tensor) -> Tensor:
-    return x.op("relu") + x.op("abs").op("neg").op("exp").op("log1p")
-
-
-def _elu(x: Tensor, alpha: float) -> Tensor:
-    return (x < 0).select(x.op("expm1") * alpha, x)
-
-
 def _celu(x: Tensor, alpha: float) -> Tensor:
     return (x < 0).select((x / alpha).op("expm1") * alpha, x)
 
 
-def _hard_sigmoid(x: Tensor, alpha: float, beta: float) -> Tensor:
-    return (x * alpha + beta).op("min", 1).op("max", 0)
-
-
 FORMULAS: dict[str, Callable[[Tensor, Node], Tensor]] = {
     "Celu": lambda x, node: _celu(x, node.get("alpha", 1.0)),
-    "Elu": lambda x, node: _elu(x, node.get("alpha", 1.0)),
-    "HardSigmoid": lambda x, node: _hard_sigmoid(x, node.get("alpha", 0.2), node.get("beta", 0.5)),
-    "HardSwish": lambda x, _: x * _hard_sigmoid(x, 1 / 6, 0.5),
+    "Elu": lambda x, node: elu(x, node.get("alpha", 1.0)),
+    "HardSigmoid": lambda x, node: hard_sigmoid(x, node.get("alpha", 0.2), node.get("beta", 0.5)),
+    "HardSwish": lambda x, _: x * hard_sigmoid(x, 1 / 6, 0.5),
     "LeakyRelu": lambda x, node: (x < 0).select(x * node.get("alpha", 0.01), x),
-    "Mish": lambda x, _: x * _softplus(x).op("tanh"),
-    "Selu": lambda x, node: _elu(x, node.get("alpha", SELU_ALPHA)) * node.get("gamma", SELU_GAMMA),
+    "Mish": lambda x, _: x * softplus(x).op("tanh"),
+    "Selu": lambda x, node: elu(x, node.get("alpha", SELU_ALPHA)) * node.get("gamma", SELU_GAMMA),
     "Softsign": lambda x, _: x / (1 + x.op("abs")),
     "ThresholdedRelu": lambda x, node: (x > node.get("alpha", 1.0)).select(x, 0),
 }
@@ -63,7 +52,7 @@ def widen_unless_fused(node: Node) -> Tensor:
     return node[0]
 
 
-imports("Softplus")(lambda node: _softplus(widen_unless_fused(node)).to(node[0].dtype))
+imports("Softplus")(lambda node: softplus(widen_unless_fused(node)).to(node[0].dtype))
 
 
 @imports("Swish")

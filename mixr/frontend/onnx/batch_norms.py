@@ -13,7 +13,8 @@ import numpy as np
 from onnx import GraphProto, NodeProto
 
 from mixr.dialects.migraphx.values import Array, round_to_type
-from mixr.dtypes import DType, f16
+from mixr.dtypes import DType
+from mixr.frontend.builder.norms import stays_in_f16_range
 from mixr.frontend.builder.tensors import Tensor, widen_to_f32
 from mixr.frontend.onnx.convolutions import convolution
 from mixr.frontend.onnx.model import walk_nodes
@@ -119,7 +120,7 @@ def _fold_batch_norm(node: Node) -> Tensor:
         if (
             _is_representable(w.dtype, scaled)
             and _is_representable(x.dtype, shift)
-            and _stays_in_f16_range(weights, scaled)
+            and stays_in_f16_range(weights, scaled)
         ):
             return convolution(node, x, w.like(scaled.reshape(w.shape)), x.like(shift))
     return _normalize(node, convolution(node, x, w, conv_bias), parameters)[0]
@@ -134,12 +135,3 @@ def _is_representable(dtype: DType, values: Array) -> bool:
             np.abs(round_to_type(values, dtype) - values) <= dtype.computed.epsilon * np.abs(values)
         ).all()
     )
-
-
-def _stays_in_f16_range(weights: Array, scaled: Array) -> bool:
-    """Return whether scaling leaves each filter in f16's normal range, to which it may be rounded."""
-    before, after = (np.abs(filters).max(axis=1) for filters in (weights, scaled))
-    least, greatest = float(f16.finfo.smallest_normal), f16.limits[1]
-    underflows = (after > 0) & (after < np.minimum(before / 2, least))
-    overflows = after > np.maximum(before, greatest)
-    return not (underflows | overflows).any()

@@ -1,48 +1,34 @@
 """These importers handle convolutions and transposed convolutions."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-
-import numpy as np
 
 from mixr.algebra import sizes
 from mixr.dtypes import DType
-from mixr.frontend.builder.tensors import Tensor, widen_to_f32
-from mixr.frontend.onnx.nodes import Node, find_accumulator_type, imports, require_constant
+from mixr.frontend.builder.convolutions import WindowGeometry, convolve, convolve_transposed
+from mixr.frontend.builder.tensors import Tensor
+from mixr.frontend.onnx.nodes import Node, find_accumulator_type, imports
 from mixr.support.errors import Error
 
 
-@dataclass(frozen=True)
-class WindowGeometry:
-    """The geometry of a sliding window has one entry in each list for each spatial axis."""
-
-    strides: list[int]
-    dilations: list[int]
-    dilated_sizes: list[int]
-    """A dilated window spans this many input elements, from its first tap to its last."""
-    low_pads: list[int]
-    high_pads: list[int]
-
-    @staticmethod
-    def from_node(node: Node, lengths: Sequence[int], taps: Sequence[int]) -> "WindowGeometry":
-        """Read a node's attributes, for an input of these `lengths` and a kernel of these `taps`."""
-        rank, mode = len(taps), node.get("auto_pad", "NOTSET")
-        strides = node.get("strides") or [1] * rank
-        dilations = node.get("dilations") or [1] * rank
-        pads = [0] * (2 * rank)
-        if mode == "NOTSET" and node.get("pads"):
-            pads = node.get("pads")
-        ranks = {len(lengths), len(strides), len(dilations), len(pads) / 2}
-        if ranks != {rank} or min(strides) < 1:
-            raise Error(f"its strides, dilations and pads do not fit {rank} spatial axes")
-        dilated_sizes = [d * (t - 1) + 1 for d, t in zip(dilations, taps)]
-        if mode.startswith("SAME"):
-            totals = [
-                sizes.maximum(0, (length - 1) // stride * stride + size - length)
-                for length, stride, size in zip(lengths, strides, dilated_sizes)
-            ]
-            pads = _split_padding(totals, mode)
-        return WindowGeometry(strides, dilations, dilated_sizes, pads[:rank], pads[rank:])
+def read_window(node: Node, lengths: Sequence[int], taps: Sequence[int]) -> WindowGeometry:
+    """Read a node's attributes, for an input of these `lengths` and a kernel of these `taps`."""
+    rank, mode = len(taps), node.get("auto_pad", "NOTSET")
+    strides = node.get("strides") or [1] * rank
+    dilations = node.get("dilations") or [1] * rank
+    pads = [0] * (2 * rank)
+    if mode == "NOTSET" and node.get("pads"):
+        pads = node.get("pads")
+    ranks = {len(lengths), len(strides), len(dilations), len(pads) / 2}
+    if ranks != {rank} or min(strides) < 1:
+        raise Error(f"its strides, dilations and pads do not fit {rank} spatial axes")
+    if mode.startswith("SAME"):
+        spans = WindowGeometry.of(taps, strides, dilations, pads).dilated_sizes
+        totals = [
+            sizes.maximum(0, (length - 1) // stride * stride + size - length)
+            for length, stride, size in zip(lengths, strides, spans)
+        ]
+        pads = _split_padding(totals, mode)
+    return WindowGeometry.of(taps, strides, dilations, pads)
 
 
 def _split_padding(totals: Sequence[int], mode: str) -> list[int]:
@@ -51,32 +37,12 @@ def _split_padding(totals: Sequence[int], mode: str) -> list[int]:
     return low_pads + [total - low for total, low in zip(totals, low_pads)]
 
 
-def add_bias(y: Tensor, bias: Tensor | None) -> Tensor:
-    if bias is None:
-        return y
-    bias = bias if bias.dtype is y.dtype else widen_to_f32(bias)
-    return y + bias.reshape(bias.count, *[1] * (y.rank - 2))
-
-
 def convolution(
     node: Node, x: Tensor, w: Tensor, bias: Tensor | None, dtype: DType | None = None
 ) -> Tensor:
     """Convolve `x` with `w` by the node's attributes, into `dtype`, and add the bias."""
-    windows = WindowGeometry.from_node(node, x.shape[2:], w.shape[2:])
-    if w.data is not None:
-        # A constant filter is laid out as the images are, with the channels innermost.
-        channels_last = np.moveaxis(require_constant(w), 1, -1).copy()
-        w = node.builder.constant(np.moveaxis(channels_last, -1, 1))
-    y = x.op(
-        "convolution",
-        w,
-        dtype=dtype,
-        padding=windows.low_pads + windows.high_pads,
-        stride=windows.strides,
-        dilation=windows.dilations,
-        group=node.get("group", 1),
-    )
-    return add_bias(y, bias)
+    windows = read_window(node, x.shape[2:], w.shape[2:])
+    return convolve(x, w, bias, windows, node.get("group", 1), dtype)
 
 
 @imports("Conv")
@@ -89,7 +55,7 @@ def _convolution(node: Node) -> Tensor:
 def _transposed_convolution(node: Node) -> Tensor:
     x, w, mode = node[0], node[1], node.get("auto_pad", "NOTSET")
     lengths, rank = x.shape[2:], x.rank - 2
-    windows = WindowGeometry.from_node(node, lengths, w.shape[2:])
+    windows = read_window(node, lengths, w.shape[2:])
     pads = windows.low_pads + windows.high_pads
     output_pads = node.get("output_padding") or [0] * rank
     output_shape = node.get("output_shape")
@@ -106,17 +72,6 @@ def _transposed_convolution(node: Node) -> Tensor:
         ]
         pads = _split_padding([max(total, 0) for total in totals], mode)
         output_pads = [extra - min(total, 0) for extra, total in zip(output_pads, totals)]
-    high_pads = [high - extra for high, extra in zip(pads[rank:], output_pads)]
-    y = x.op(
-        "backwards_data_convolution",
-        w,
-        shape=(),
-        dtype=find_accumulator_type(node),
-        padding=pads[:rank] + [max(high, 0) for high in high_pads],
-        stride=windows.strides,
-        dilation=windows.dilations,
-        group=node.get("group", 1),
-    )
-    if min(high_pads) < 0:
-        y = y.op("pad", 0, pads=[0] * (x.rank + 2) + [max(-high, 0) for high in high_pads])
-    return add_bias(y, node.optional(2)).to(x.dtype)
+    windows = WindowGeometry.of(w.shape[2:], windows.strides, windows.dilations, pads)
+    settings = windows, output_pads, node.get("group", 1), find_accumulator_type(node)
+    return convolve_transposed(x, w, node.optional(2), *settings).to(x.dtype)

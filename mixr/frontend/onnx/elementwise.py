@@ -6,6 +6,7 @@ from collections.abc import Callable
 from functools import reduce
 
 from mixr.dtypes import DType, f32, f64, i64
+from mixr.frontend.builder.formulas import COMPOSED, find_sign, take_remainder
 from mixr.frontend.builder.tensors import Tensor, widen_to_f32
 from mixr.frontend.onnx.model import dtype_for
 from mixr.frontend.onnx.nodes import IMPORTERS, Node, imports, require_sizes
@@ -23,61 +24,6 @@ PAIRWISE: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "Greater": operator.gt, "GreaterOrEqual": operator.ge,
 }  # fmt: skip
 
-
-LARGE_ARGUMENT = 1e9
-"""Above this, x^2 + 1 is x^2 in f64."""
-
-
-def _copy_sign(magnitude: Tensor, x: Tensor) -> Tensor:
-    """Give `magnitude` the sign of `x`, as an odd function needs. A zero keeps its own sign."""
-    return (x < 0).select(magnitude.op("neg"), (x > 0).select(magnitude, x))
-
-
-def _half_exp(x: Tensor) -> Tensor:
-    """Return exp(x) / 2, which is finite for slightly larger x than exp(x) is."""
-    root = (x / 2).op("exp")
-    return root * (root / 2)
-
-
-def _sinh(x: Tensor) -> Tensor:
-    magnitude = x.op("abs")
-    grown = magnitude.op("expm1")
-    return _copy_sign(
-        (magnitude > 700).select(_half_exp(magnitude), (grown + grown / (grown + 1)) / 2), x
-    )
-
-
-def _cosh(x: Tensor) -> Tensor:
-    half = _half_exp(x.op("abs"))
-    return half + 0.25 / half
-
-
-def _asinh(x: Tensor) -> Tensor:
-    magnitude = x.op("abs")
-    near = (magnitude + magnitude * magnitude / (1 + (1 + magnitude * magnitude).op("sqrt"))).op(
-        "log1p"
-    )
-    return _copy_sign(
-        (magnitude > LARGE_ARGUMENT).select(magnitude.op("log") + math.log(2), near), x
-    )
-
-
-def _acosh(x: Tensor) -> Tensor:
-    near = (x - 1 + (x - 1).op("sqrt") * (x + 1).op("sqrt")).op("log1p")
-    return (x > LARGE_ARGUMENT).select(x.op("log") + math.log(2), near)
-
-
-# Each is computed in f64, so that the steps lose nothing that the result can show.
-COMPOSED: dict[str, Callable[[Tensor], Tensor]] = {
-    "Tan": lambda x: x.op("sin") / x.op("cos"),
-    "Asin": lambda x: (x / ((1 - x) * (1 + x)).op("sqrt")).op("atan"),
-    "Acos": lambda x: ((1 - x) / (1 + x)).op("sqrt").op("atan") * 2,
-    "Sinh": _sinh,
-    "Cosh": _cosh,
-    "Asinh": _asinh,
-    "Acosh": _acosh,
-    "Atanh": lambda x: (x.op("log1p") - x.op("neg").op("log1p")) / 2,
-}
 
 imports(*DIRECT)(lambda node: node[0].op(DIRECT[node.op_type]))
 imports(*PAIRWISE)(lambda node: reduce(PAIRWISE[node.op_type], node.tensors))
@@ -133,13 +79,7 @@ def _bit_shift(node: Node) -> Tensor:
     return node[0].op(f"shift_{direction.lower()}", node[1])
 
 
-@imports("Sign")
-def _sign(node: Node) -> Tensor:
-    x = node[0]
-    is_positive = x > 0
-    if x.dtype.is_unsigned:
-        return is_positive.select(1, x)
-    return is_positive.select(1, (x < 0).select(-1, x.op("abs")))
+imports("Sign")(lambda node: find_sign(node[0]))
 
 
 @imports("IsInf")
@@ -178,12 +118,7 @@ def _mod(node: Node) -> Tensor:
         if divisor > 0 and not others and not node.get("fmod", 0) and a.dtype.bits >= 32:
             remainders = node.builder.list_sizes([n % divisor for n in require_sizes(a)], a.dtype)
             return remainders.reshape(*[1] * (b.rank - a.rank), *a.shape)
-    remainder = a.op("fmod", b)
-    if node.get("fmod", 0) or a.dtype.is_unsigned:
-        return remainder
-    if a.dtype.is_float:
-        remainder = remainder.equals(0).select((b < 0).select(-0.0, b.like(0.0)), remainder)
-    return (((remainder < 0) ^ (b < 0)) & ~remainder.equals(0)).select(remainder + b, remainder)
+    return a.op("fmod", b) if node.get("fmod", 0) else take_remainder(a, b)
 
 
 @imports("Clip")

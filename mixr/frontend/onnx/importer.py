@@ -22,6 +22,8 @@ from mixr.dtypes import i1
 from mixr.frontend.builder.control import place_requirements
 from mixr.frontend.builder.lengths import NeedsEqual
 from mixr.frontend.builder.origins import MAX_SHAPE_INPUT_ELEMENTS, find_origin
+from mixr.frontend.builder.projections import merge_projections
+from mixr.frontend.builder.refinement import OpenAxes
 from mixr.frontend.builder.tensors import Tensor, TensorBuilder
 from mixr.frontend.onnx.batch_norms import CONV_BATCH_NORM, pair_batch_norms
 from mixr.frontend.onnx.discontinuities import find_discontinuity_inputs
@@ -29,8 +31,7 @@ from mixr.frontend.onnx.function_bodies import prepare_call
 from mixr.frontend.onnx.model import OLDEST_OPSET, Model, opsets_of, walk_nodes
 from mixr.frontend.onnx.node_names import find_kept_nodes, name_of
 from mixr.frontend.onnx.nodes import IMPORTERS, Importer, Node, NotConstant
-from mixr.frontend.onnx.projections import merge_projections
-from mixr.frontend.onnx.refinement import OpenAxes
+from mixr.frontend.onnx.open_shapes import guess_ranges
 from mixr.frontend.onnx.sequences import TAKE_CONTAINERS, Container
 from mixr.support import limits
 from mixr.support.errors import Error, OutOfMemory
@@ -81,7 +82,7 @@ def import_model(
     try:
         _check_inlined_size(model)
         refuse_unsupported(model)
-        axes = OpenAxes(shapes, ranges or {})
+        axes = OpenAxes(shapes, ranges or {}, guess_ranges(shapes))
         try:
             return _refine_and_build(model, axes, values, find_kept_nodes(model, keep))
         except NeedsStatic as need:

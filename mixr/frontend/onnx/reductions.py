@@ -1,38 +1,21 @@
 """These importers handle reductions, softmax and the norms. 16-bit floats reduce in f32."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
-from mixr.dtypes import f16, f32, f64
+from mixr.dtypes import f32, f64
 from mixr.frontend.builder.lengths import match_lengths
 from mixr.frontend.builder.norms import divide_by_rms, standardize
+from mixr.frontend.builder.reductions import (
+    Axes,
+    find_arg_extreme,
+    log_softmax,
+    log_sum_exp,
+    to_wide_float,
+)
 from mixr.frontend.builder.tensors import Tensor, widen_to_f32
 from mixr.frontend.onnx.nodes import Node, imports
 from mixr.support.errors import Error
-
-Axes = Sequence[int]
-
-
-def _to_wide_float(x: Tensor) -> Tensor:
-    return widen_to_f32(x) if x.dtype.is_float else x.to(f64)
-
-
-def _log_sum_shifted_exp(shifted: Tensor, axes: Axes) -> Tensor:
-    """Return log(sum(exp(x))) for an x whose maximum is 0.
-
-    The maximum's term of 1 is left to log1p, so that a tiny rest still counts.
-    """
-    is_maximum = ~(shifted < 0)  # An infinite maximum is shifted to NaN.
-    rest = is_maximum.select(0, shifted.op("exp")).reduce("sum", axes)
-    return (rest + (is_maximum.to(shifted.dtype).reduce("sum", axes) - 1)).op("log1p")
-
-
-def _log_sum_exp(x: Tensor, axes: Axes) -> Tensor:
-    maximum = _to_wide_float(x).reduce("max", axes)
-    return (maximum.op("abs") < math.inf).select(
-        maximum + _log_sum_shifted_exp(_to_wide_float(x) - maximum, axes), maximum
-    )
-
 
 REDUCTIONS: dict[str, Callable[[Tensor, Axes], Tensor]] = {
     "ReduceSum": lambda x, axes: x.reduce("sum", axes),
@@ -43,10 +26,10 @@ REDUCTIONS: dict[str, Callable[[Tensor, Axes], Tensor]] = {
     "ReduceL1": lambda x, axes: x.op("abs").reduce("sum", axes),
     "ReduceSumSquare": lambda x, axes: (widen_to_f32(x) * widen_to_f32(x)).reduce("sum", axes),
     "ReduceL2": lambda x, axes: (
-        (_to_wide_float(x) * _to_wide_float(x)).reduce("sum", axes).op("sqrt")
+        (to_wide_float(x) * to_wide_float(x)).reduce("sum", axes).op("sqrt")
     ),
-    "ReduceLogSum": lambda x, axes: _to_wide_float(x).reduce("sum", axes).op("log"),
-    "ReduceLogSumExp": _log_sum_exp,
+    "ReduceLogSum": lambda x, axes: to_wide_float(x).reduce("sum", axes).op("log"),
+    "ReduceLogSumExp": log_sum_exp,
 }
 
 
@@ -64,33 +47,14 @@ def _reduce(node: Node) -> Tensor:
     return result.reshape(*(n for i, n in enumerate(x.shape) if i not in axes))
 
 
-def _find_arg_extreme(x: Tensor, kind: str, axis: int, last: bool = False) -> Tensor:
-    """Return the index of the first, or `last`, maximum or minimum. A NaN counts as one."""
-    is_extreme = x.equals(x.reduce(kind, [axis])) | x.is_nan()
-    if last:
-        return is_extreme.select(x.iota(axis), -1).reduce("max", [axis])
-    return is_extreme.select(x.iota(axis), x.shape[axis]).reduce("min", [axis])
-
-
 @imports("ArgMax", "ArgMin")
 def _arg_extreme(node: Node) -> Tensor:
     x, axis = node[0], node[0].normalize_axis(node.get("axis", 0))
     kind = "max" if node.op_type == "ArgMax" else "min"
-    index = _find_arg_extreme(x, kind, axis, bool(node.get("select_last_index")))
+    index = find_arg_extreme(x, kind, axis, bool(node.get("select_last_index")))
     if node.get("keepdims", 1):
         return index
     return index.reshape(*x.shape[:axis], *x.shape[axis + 1 :])
-
-
-def _log_softmax(x: Tensor, axis: int) -> Tensor:
-    """Follow ONNX's reference: a finite element gives -inf beside one +inf, and NaN beside several."""
-    maximum = (wide := widen_to_f32(x)).reduce("max", [axis])
-    shifted = wide - maximum
-    if x.dtype is f16:  # It cannot hold the tiny rest that log1p would keep.
-        total = (shifted < 0).select(shifted.op("exp"), 1).reduce("sum", [axis]).op("log")
-    else:
-        total = _log_sum_shifted_exp(shifted, [axis])
-    return shifted - (maximum.equals(math.inf) & (total > 0)).select(math.nan, total)
 
 
 @imports("Softmax", "LogSoftmax", "Hardmax")
@@ -101,9 +65,9 @@ def _softmax(node: Node) -> Tensor:
     if node.op_type == "Softmax":
         result = x.op("softmax", axis=axis)
     elif node.op_type == "Hardmax":
-        result = x.iota(axis).equals(_find_arg_extreme(x, "max", axis))
+        result = x.iota(axis).equals(find_arg_extreme(x, "max", axis))
     else:
-        result = _log_softmax(x, axis)
+        result = log_softmax(x, axis)
     return result.to(x.dtype).reshape(*node[0].shape)
 
 

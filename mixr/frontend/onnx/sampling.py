@@ -5,9 +5,10 @@ import math
 from mixr.algebra import sizes
 from mixr.dtypes import i64
 from mixr.frontend.builder import sampling
+from mixr.frontend.builder.convolutions import WindowGeometry, add_bias
 from mixr.frontend.builder.lengths import match_lengths
 from mixr.frontend.builder.tensors import Tensor, widen_to_f32
-from mixr.frontend.onnx.convolutions import WindowGeometry, add_bias
+from mixr.frontend.onnx.convolutions import read_window
 from mixr.frontend.onnx.nodes import Node, imports
 from mixr.support.errors import Error
 
@@ -78,7 +79,7 @@ def _deformable_convolution(node: Node) -> Tensor:
     filters = node.get_shaped(1, "filter", None, channels // groups, *[None] * len(sides))
     if channels % groups or channels % offset_groups or filters.shape[0] % groups:
         raise Error("its channels and filters do not divide into its groups")
-    window = WindowGeometry.from_node(node, sides, filters.shape[2:])
+    window = read_window(node, sides, filters.shape[2:])
     taps, outputs = math.prod(filters.shape[2:]), _count_windows(window, sides)
     offsets = node.get_shaped(2, "offsets", batch, offset_groups * taps * len(sides), *outputs)
     offsets = offsets.reshape(batch, offset_groups, taps, len(sides), *outputs)
@@ -98,7 +99,7 @@ def _columns_to_image(node: Node) -> Tensor:
         [*map(sizes.as_length, node.get_sizes("image shape", 1))],
         node.get_sizes("block", 2),
     )
-    window = WindowGeometry.from_node(node, sides, taps)
+    window = read_window(node, sides, taps)
     if min(*taps, *window.dilations) < 1:
         raise Error("its block and its dilations must be positive")
     counts, rank = _count_windows(window, sides), len(sides)
@@ -125,7 +126,7 @@ def _columns_to_image(node: Node) -> Tensor:
 @imports("MaxUnpool")
 def _max_unpool(node: Node) -> Tensor:
     x, indices = node[0], node.get_shaped(1, "indices", *node[0].shape)
-    window = WindowGeometry.from_node(node, x.shape[2:], node.require("kernel_shape"))
+    window = read_window(node, x.shape[2:], node.require("kernel_shape"))
     ends = zip(x.shape[2:], window.strides, window.dilated_sizes, window.low_pads, window.high_pads)
     sides = ((n - 1) * stride + size - low - high for n, stride, size, low, high in ends)
     shape = [*map(sizes.as_length, node.get_sizes("output_shape", 2) or (*x.shape[:2], *sides))]

@@ -10,6 +10,7 @@ from mixr.algebra import sizes
 from mixr.dtypes import f32, f64, i64
 from mixr.frontend.builder.data_sizes import is_data, read_sizes
 from mixr.frontend.builder.lengths import broadcast_shapes, match_shapes
+from mixr.frontend.builder.slices import tile
 from mixr.frontend.builder.tensors import Tensor, arange
 from mixr.frontend.onnx.model import dtype_for
 from mixr.frontend.onnx.nodes import IMPORTERS, Node, imports, require_constant, require_sizes
@@ -159,10 +160,7 @@ def _unsqueeze(node: Node) -> Tensor:
 
 @imports("Tile")
 def _tile(node: Node) -> Tensor:
-    x, repeats = node[0], node.get_sizes("repeats", 1, is_count=True)
-    spaced = x.reshape(*(m for n in x.shape for m in (1, n)))
-    repeated = spaced.broadcast([m for pair in zip(repeats, x.shape, strict=True) for m in pair])
-    return repeated.reshape(*(r * n for r, n in zip(repeats, x.shape)))
+    return tile(node[0], node.get_sizes("repeats", 1, is_count=True))
 
 
 @imports("DepthToSpace")

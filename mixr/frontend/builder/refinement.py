@@ -10,15 +10,13 @@ one that ordinary calls meet is taken.
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from mixr.algebra import sizes
 from mixr.algebra.hints import SizeRange
 from mixr.algebra.sizes import Atom, NeedsStatic
 from mixr.frontend.builder.assumptions import Assumptions, list_bounds
-from mixr.frontend.onnx.model import Shapes
-from mixr.frontend.onnx.open_shapes import guess_ranges
 
 MAX_FACTOR = 1024
 """An axis is taken to be a multiple of at most this."""
@@ -32,9 +30,15 @@ FROM_DATA = "\0"
 class OpenAxes:
     """This holds the shapes of a model's inputs as refined so far, and the ranges of their symbols."""
 
-    def __init__(self, shapes: Shapes, ranges: Mapping[str, SizeRange]):
+    def __init__(
+        self,
+        shapes: Mapping[str, Sequence[int]],
+        ranges: Mapping[str, SizeRange],
+        guesses: Mapping[str, SizeRange],
+    ):
+        """`guesses` has a range for every symbol. It counts for those that `ranges` does not state."""
         self.shapes = {name: tuple(shape) for name, shape in shapes.items()}
-        self.ranges = {name: ranges.get(name, x) for name, x in guess_ranges(shapes).items()}
+        self.ranges = {name: ranges.get(name, x) for name, x in guesses.items()}
         self.replaced: dict[str, int] = {}
         """Each symbol that was replaced since the import began has its new value here."""
         self.revision = 0
