@@ -298,13 +298,13 @@ def recurrent_step(kind, batch, width, dtype):
 )
 def test_a_small_recurrent_step_is_one_tiled_kernel(kind, batch, width, dtype, device):
     model, is_open = recurrent_step(kind, batch, width, dtype), batch == "batch"
-    program = device.compile(model, dims={"batch": (2, 16, 32)} if is_open else None)
-    for feeds in ({"x": rows(5, n, 8).astype(dtype)} for n in ((3, 19) if is_open else (batch,))):
+    program = device.compile(model)
+    for feeds in ({"x": rows(5, n, 8).astype(dtype)} for n in ((1, 19) if is_open else (batch,))):
         assert_near(program.run(feeds).values(), peer(model, feeds), 2e-5 + np.finfo(dtype).eps)
     if device != CPU:
         step = list_stages(find_stages(program))[1].program
-        (launch,) = plan_of(step).launches
-        assert "k_warps" in launch.config
+        first, *variants = plan_of(step).launches
+        assert "k_warps" in first.config and all(launch.when for launch in variants)
 
 
 def test_in_printed_ir_the_weights_are_inputs(tmp_path):

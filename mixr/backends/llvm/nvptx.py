@@ -35,9 +35,8 @@ def emit_llvm(kernel: FuncOp, target: Gpu) -> str:
             parameters.append(f"i64 %argument{i}")
         else:  # Without grid_constant, LLVM would copy a tensor map to local memory.
             parameters.append(f'ptr byval([128 x i8]) align 64 "nvvm.grid_constant" %argument{i}')
-    if _contains(
-        kernel, simt.GridDependencyWaitOp
-    ):  # The next launch waits for this one in its turn.
+    waits = (op for op in kernel.walk() if isinstance(op, simt.GridDependencyWaitOp))
+    if any(not op.holds_next for op in waits):  # The next launch waits for this one in its turn.
         printer.asm("griddepcontrol.launch_dependents;")
     printer.emit_block(kernel.body.block)
     limits = f'"nvvm.reqntid"="{get_attr(kernel, simt.THREADS)}"'
@@ -188,8 +187,10 @@ class NvptxPrinter(GpuPrinter):
     def simt_set_max_registers(self, op: simt.SetMaxRegistersOp) -> None:
         self.asm(f"setmaxnreg.{'inc' if op.increase else 'dec'}.sync.aligned.u32 {op.count};")
 
-    def simt_grid_dependency_wait(self, op: Operation) -> None:
+    def simt_grid_dependency_wait(self, op: simt.GridDependencyWaitOp) -> None:
         self.asm("griddepcontrol.wait;")
+        if op.holds_next:
+            self.asm("griddepcontrol.launch_dependents;")
 
     # ---- Memory
 

@@ -263,12 +263,15 @@ class GridDependencyWaitOp(SimtOp):
 
     A kernel with this op is launched with programmatic dependent launch (PDL). It may start while
     the launch before it still runs, so no thread may touch a buffer ahead of the wait.
+
+    The next launch may start as soon as this one has, or with `holds_next`, only after the wait.
     """
 
     name = "simt.grid_dependency_wait"
+    holds_next = flag_prop()
 
-    def __init__(self) -> None:
-        self._initialize()
+    def __init__(self, *, holds_next: bool = False) -> None:
+        self._initialize(holds_next=holds_next)
 
     @classmethod
     def exists_on(cls, target: Target) -> bool:

@@ -58,8 +58,8 @@ class NvidiaBuilder(GpuBuilder):
         op = simt.ClusterLoadOp(*self._operands(address), self._operand(rank), type)
         return self.emit_value(op, axes)
 
-    def grid_dependency_wait(self) -> None:
-        self.emit(simt.GridDependencyWaitOp())
+    def grid_dependency_wait(self, *, holds_next: bool = False) -> None:
+        self.emit(simt.GridDependencyWaitOp(holds_next=holds_next))
 
     def elect(self) -> Value:
         return self.emit_value(simt.ElectOp())

@@ -17,7 +17,7 @@ from mixr.algebra.kernel_spec import MapReduce, is_inner
 from mixr.algebra.scalar import Apply, Reduce, Scalar
 from mixr.algebra.sizes import is_symbolic
 from mixr.dtypes import f32
-from mixr.schedules.builder import IterArg, RegisterAxis, Value, ceil_div, round_up
+from mixr.schedules.builder import Builder, IterArg, RegisterAxis, Value, ceil_div, round_up
 from mixr.schedules.common.evaluate import Evaluator, Point
 from mixr.schedules.common.row_passes import RowPartition, load_for_stores
 from mixr.schedules.common.scheduled import ScheduledKernel
@@ -28,7 +28,6 @@ from mixr.schedules.gpu.common.streaming import (
     LARGE_BLOCK,
     UNROLL,
     VECTOR_BYTES,
-    begin_kernel,
     list_pdl_choices,
 )
 from mixr.schedules.gpu.packing import OperandCopy, add_copies, is_packed_once, may_copy
@@ -242,7 +241,10 @@ def list_candidates(spec: MapReduce, gpu: Gpu) -> Iterator[Candidate]:
 
 
 def _build(t: _Tiling, pdl: int) -> ScheduledKernel:
-    b, spec, tile, m, n = begin_kernel(pdl), t.products.spec, t.tile, t.products.m, t.products.n
+    b, spec, tile, m, n = Builder(), t.products.spec, t.tile, t.products.m, t.products.n
+    if pdl:
+        # If all later steps waited on the chip, a step's blocks would crowd onto the few free places.
+        b.grid_dependency_wait(holds_next=True)
     tiles_along_n, size = ceil_div(n.extent, tile.n), tile.m * tile.n
     blocks = ceil_div(m.extent, tile.m) * tiles_along_n
     evaluator, thread, block = Evaluator(b), b.thread_id(t.threads), b.block_id(blocks)

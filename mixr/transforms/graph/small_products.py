@@ -14,10 +14,17 @@ from mixr.dialects import dims, functions
 from mixr.dialects import migraphx as mx
 from mixr.dialects.control import STEP
 from mixr.dialects.migraphx import shaped
+from mixr.dtypes import f32
 from mixr.frontend.graph_builder import GraphBuilder
+from mixr.schedules.common.traits import SHORT_ROW
+from mixr.schedules.gpu.gated_products import MAX_PRODUCTS
 
 MAX_TERMS = 1 << 22
 """With more multiply-adds, each row's own pass over the weights would take longer than a launch."""
+MAX_GATED_TERMS = 1 << 27
+"""Tiles of gates reuse the weights. On an H200 they beat a GEMM and a second launch up to here."""
+UNBOUNDED_ROWS = 512
+"""A batch with no upper bound counts as this many rows."""
 
 
 def spell_small_products(function: FuncOp) -> None:
@@ -42,9 +49,21 @@ def _is_small(op: mx.DotOp) -> bool:
     weights = shaped(op.rhs)
     if any(x.rank != 2 or not x.dtype.is_float for x in op.inputs) or weights.is_symbolic:
         return False
-    if not (rows := hints.find_upper_bound(op.type.shape[0])) or not weights.count:
-        return False
-    return rows == 1 or rows * weights.count <= MAX_TERMS
+    rows, is_gated = hints.find_upper_bound(op.type.shape[0]), _is_tiled_as_gates(op)
+    if rows is None:
+        return is_gated and UNBOUNDED_ROWS * weights.count <= MAX_GATED_TERMS
+    terms = rows * weights.count
+    return terms > 0 and (rows == 1 or terms <= (MAX_GATED_TERMS if is_gated else MAX_TERMS))
+
+
+def _is_tiled_as_gates(op: mx.DotOp) -> bool:
+    """Tell whether a product is only cut into a few gates, which `gated_products.py` then takes."""
+    users = [use.operation for use in op.result.uses]
+    while len(users) == 1 and isinstance(users[0], mx.AddOp):
+        users = [use.operation for use in users[0].result.uses]
+    is_cut = all(isinstance(user, mx.SliceOp) for user in users)
+    is_tiled = op.type.dtype.computed is f32 and op.num_terms > SHORT_ROW
+    return is_cut and is_tiled and 1 < len(users) <= MAX_PRODUCTS
 
 
 def _build_sum(builder: GraphBuilder, op: mx.DotOp) -> SSAValue:
