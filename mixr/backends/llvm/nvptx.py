@@ -126,6 +126,14 @@ class NvptxPrinter(GpuPrinter):
     def math_exp2(self, op: Operation) -> Parts:
         return self._emit_for_each("ex2.approx.ftz.f32 $0, $1;", op)
 
+    def arith_select(self, op: Operation) -> Parts:
+        # LLVM would select once for each test of a mask, where ptxas folds their logic into the tests.
+        is_logic = isinstance(op.operands[0].owner, arith.AndIOp | arith.OrIOp)
+        is_mask = arithmetic.find_splat(op.operands[2]) == float("-inf")
+        if is_logic and is_mask and dtype_of(op.results[0].type) is f32:
+            return self._emit_for_each("selp.f32 $0, $2, $3, $1;", op)
+        return self.emit_arithmetic(op)
+
     def arith_divf(self, op: Operation) -> Parts:
         if arithmetic.flag_of(op) and dtype_of(op.results[0].type) is f32:
             # div.full rescales a divisor that is tiny or huge, which takes five more instructions.

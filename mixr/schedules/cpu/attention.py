@@ -46,6 +46,8 @@ from mixr.schedules.builder import (
 )
 from mixr.schedules.common import elementary, softmax
 from mixr.schedules.common.bands import find_visible_band
+from mixr.schedules.common.data_masks import DataMask, find_data_mask
+from mixr.schedules.common.edges import find_edges
 from mixr.schedules.common.evaluate import Point
 from mixr.schedules.common.masks import choose_row, find_visible_blocks
 from mixr.schedules.common.scheduled import ScheduledKernel
@@ -125,8 +127,11 @@ class _CpuAttention:
         self.block_dv = choose_block_size(num_points(spec.head_dim_v), MAX_BLOCK_DV, pv.nr)
         self.dv_blocks = count_blocks(num_points(spec.head_dim_v), self.block_dv)
         self.band = find_visible_band(spec, block_m, block_n)
+        is_one_block = count_blocks(num_points(spec.seq_kv), block_n) == 1
+        self.data_mask = None if is_one_block else find_data_mask(spec)
+        self.edges = self.data_mask and find_edges(self.data_mask)
         self.query_grid: Grid = BlockGrid((spec.seq_q,), (block_m,))
-        if is_symbolic(num_points(spec.seq_q)) and not self.band:
+        if is_symbolic(num_points(spec.seq_q)) and not (self.band or self.data_mask):
             other_tasks = num_points(spec.batch) * self.dv_blocks
             even = EvenGrid.fit([spec.seq_q], block_m, [qk.mr])
             self.query_grid = even.spread(evaluator.cpu.threads, other_tasks)
@@ -162,7 +167,10 @@ class _CpuAttention:
         q = None if self.streams_head else self._pack_queries(point, queries, head)
         self._initialize_rows(queries, dv.span)
 
-        with self._loop_over_key_blocks(point, m_block) as key_block:
+        with (
+            self._loop_over_key_blocks(point, m_block) as key_block,
+            self._skip_if_hidden(point, m_block, key_block) as is_full,
+        ):
             keys = Span(spec.seq_kv, self.block_n, key_block * self.block_n)
             numbered_keys = _NumberedSpan(keys, key_block)
             k = None
@@ -179,7 +187,7 @@ class _CpuAttention:
                 if q and k:
                     self._multiply_qk(q, k, first_row, head, keys)
                 self._repair_products(point, queries, first_row, keys)
-                self._compute_weights(point, queries, first_row, rows, keys)
+                self._compute_weights(point, queries, first_row, rows, keys, is_full)
                 self._multiply_pv(v, first_row, rows, keys, dv.span)
         self._store(point, queries, dv.span)
 
@@ -202,6 +210,13 @@ class _CpuAttention:
     def _loop_over_key_blocks(self, batch: Point, m_block: Expr) -> Iterator[Expr]:
         """Loop over the blocks of keys that no mask hides from a block of queries."""
         b, count = self.b, count_blocks(num_points(self.spec.seq_kv), self.block_n)
+        if self.edges:
+            span = self.edges.compute_span(
+                self.evaluator, batch, m_block, self.block_m, self.block_n
+            )
+            with b.for_range(span.start.to(i64), span.stop.to(i64)) as key_block:
+                yield b.bind_variable(key_block, count)
+            return
         if self.band and count != 1:
             blocks = self.band.compute_range(self.evaluator, batch, m_block)
             stop = blocks.last_block.to(i64) + 1
@@ -222,6 +237,42 @@ class _CpuAttention:
         stop = self.evaluator.memory.load(b.argument(table.result), row * 2 + 1)
         with b.for_range(start, stop) as key_block:
             yield b.bind_variable(key_block, count)
+
+    @contextmanager
+    def _skip_if_hidden(
+        self, batch: Point, m_block: Expr, key_block: Expr
+    ) -> Iterator[Value | None]:
+        """Run the body unless a mask of data hides the block. Yield whether that shows all of it."""
+        if self.data_mask is None:
+            yield None
+            return
+        may_show, may_hide = self._sample_mask(self.data_mask, batch, m_block, key_block)
+        with self.b.if_then(may_show):
+            yield may_hide ^ 1
+
+    def _sample_mask(
+        self, mask: DataMask, batch: Point, m_block: Expr, key_block: Expr
+    ) -> list[Value]:
+        """Test whether a mask may show any key of a block, and whether it may hide any."""
+        b, samples = self.b, mask.sample_blocks(self.block_m, self.block_n)
+        point = batch.along([samples.tile], m_block).along([samples.block], key_block)
+        rows = samples.row.extent
+        if rows > 1:
+            left = b.index(m_block * -self.block_m) + mask.query.extent
+            step = math.gcd(self.block_m, mask.cell[0])
+            rows = b.apply("arith.divui", left + (step - 1), step).min(rows)
+        columns = samples.column.extent
+        lane = RegisterAxis("z", math.gcd(columns, count_lanes(self.evaluator.cpu, i32)))
+        found = [IterArg(b.constant(i32, 0, [lane])) for _ in range(2)]
+        with (
+            loop_in_steps(b, rows, samples.row.extent, 1, found) as row,
+            b.loop(columns // lane.extent, found) as run,
+        ):
+            here = point.along([samples.row], row)
+            here = here.along([samples.column], run * lane.extent + lane.expr)
+            for total, test in zip(found, (samples.may_show, samples.may_hide)):
+                total.value |= self.evaluator.evaluate(test, here).to(i32)
+        return [total.value.reduce("arith.ori", [lane]) > 0 for total in found]
 
     def _prepare_rhs(
         self,
@@ -358,7 +409,13 @@ class _CpuAttention:
         repair_rows(self.evaluator, self.spec.terms, self.products, rows, keys, self.qk.lanes)
 
     def _compute_weights(
-        self, point: Point, queries: Span, first_row: Expr, rows: Value | int, keys: Span
+        self,
+        point: Point,
+        queries: Span,
+        first_row: Expr,
+        rows: Value | int,
+        keys: Span,
+        is_full: Value | None,
     ) -> None:
         """Turn the first rows of a strip's products into P, by one step of the online softmax."""
         b, spec, mr = self.b, self.spec, self.qk.mr
@@ -367,9 +424,18 @@ class _CpuAttention:
 
         with loop_in_steps(b, rows, mr) as r:
             query = clamp_below(b, queries.start + first_row + r, queries.extent)
-            lane_max = self._compute_scores(
-                point.along(spec.seq_q, query), first_row, r, keys, key_count
+            compute = partial(
+                self._compute_scores, point.along(spec.seq_q, query), first_row, r, keys, key_count
             )
+            if self.data_mask and is_full:
+                mask, axes = self.data_mask, [self.vector, self.lane]
+                found = IterArg(b.constant(spec.accumulator, self.masked_score, axes))
+                for taken, score in (is_full, mask.visible_score), (is_full ^ 1, mask.score):
+                    with b.if_then(taken, [found]):
+                        found.value = compute(score)
+                lane_max = found.value
+            else:
+                lane_max = compute(spec.score)
             if not spec.softmax:
                 return
             old_max = self.row_max.load(first_row + r)
@@ -390,7 +456,13 @@ class _CpuAttention:
             self.row_sum.store(first_row + r, new_sum)
 
     def _compute_scores(
-        self, query: Point, first_row: Expr, r: Expr, keys: Span, key_count: Value | int
+        self,
+        query: Point,
+        first_row: Expr,
+        r: Expr,
+        keys: Span,
+        key_count: Value | int,
+        formula: Scalar,
     ) -> Value:
         """Apply the scale, bias and mask to row r of the products. Return each lane's maximum."""
         b, spec, axes = self.b, self.spec, [self.vector, self.lane]
@@ -401,7 +473,7 @@ class _CpuAttention:
                 spec.qk: self.products.load(self._locate_products(first_row) + r, key)
             }
             here = query.along(spec.seq_kv, keys.start + key)
-            score = IterArg(self.evaluator.evaluate(spec.score, here, given).broadcast(axes))
+            score = IterArg(self.evaluator.evaluate(formula, here, given).broadcast(axes))
             if keys.has_remainder(self.chunk_size):
                 keys_left = (b.index(chunk * -self.chunk_size) + key_count).to(i32)
                 with b.if_then(keys_left < self.chunk_size, [score]):

@@ -12,6 +12,7 @@ from mixr.algebra.index import Var, num_points
 from mixr.algebra.kernel_spec import Attention
 from mixr.algebra.sizes import is_symbolic
 from mixr.schedules.builder import ceil_div, round_up
+from mixr.schedules.common.data_masks import find_data_mask
 from mixr.schedules.common.masks import is_positional
 from mixr.schedules.common.space import Candidate, enumerate_candidates
 from mixr.schedules.cpu.access import count_lanes
@@ -29,6 +30,7 @@ SYMBOLIC_BLOCK_M_SIZES = 384, 192, 96, 48, 24
 MAX_BLOCK_N = 512
 MAX_MASKED_BLOCK = 192
 """Under a mask of positions, blocks of symbolic lengths are at most this large, so that it hides some."""
+MIN_SPARSE_BLOCK = 64
 OTHER_BLOCK_N_SIZES = 128, 64, 256
 CACHE_BYTES_PER_KV_ELEMENT = 10
 """By default a block of K and V has one element for so many bytes of L2, so f32 fills 40% of it."""
@@ -43,7 +45,8 @@ def list_candidates(spec: Attention, cpu: Cpu) -> Iterator[Candidate]:
     if is_symbolic(num_points(spec.head_dim)):
         head_dim = min(head_dim, K_BLOCK_STEPS[0])
     qk, pv = _choose_microkernels(spec, cpu)
-    largest = MAX_MASKED_BLOCK if is_positional(spec) else MAX_BLOCK_N
+    data_mask = find_data_mask(spec)
+    largest = MAX_MASKED_BLOCK if is_positional(spec) or data_mask else MAX_BLOCK_N
 
     max_block_m = max(qk.mr, cpu.cache_bytes // head_dim)  # A task packs all of its queries.
     if is_symbolic(seq_q):
@@ -64,6 +67,10 @@ def list_candidates(spec: Attention, cpu: Cpu) -> Iterator[Candidate]:
         block_ns = [round_up(limit, qk.nr) for limit in (min(limits[0], largest), *limits)]
     else:
         block_ns = [choose_block_size(seq_kv, limit, qk.nr) for limit in limits]
+    if data_mask and data_mask.is_coarse:  # A block that straddles cells is seldom hidden or full.
+        cell = data_mask.cell[1] * ceil_div(MIN_SPARSE_BLOCK, data_mask.cell[1])
+        block_ns.insert(0, round_up(min(cell, limits[0]), qk.nr))
+        block_ms.sort(key=lambda size: size > max(data_mask.cell[0], MIN_SPARSE_BLOCK))
     build = partial(build_attention, spec, cpu, qk, pv)
     return enumerate_candidates(build, block_m=block_ms, block_n=block_ns)
 

@@ -29,6 +29,7 @@ from mixr.schedules.common.fills import normalize_mask
 from mixr.transforms.fuse.complexity import MAX_DEPTH
 from mixr.transforms.fuse.elements import Elements, axes_of, coordinates, is_anchor
 from mixr.transforms.fuse.graph import Anchor, Graph
+from mixr.transforms.fuse.spread import find_spread_values
 from mixr.transforms.fuse.structure import LEAST_MOVED_SCALE, reaches_softmax, skip_views
 from mixr.transforms.kernel.axes import normalize_axes
 
@@ -107,7 +108,8 @@ def _is_given(value: SSAValue) -> bool:
 
 def _match(graph: Graph, op: mx.DotOp, first: SSAValue, between: set[SSAValue]) -> Anchor | None:
     axes = axes_of(op.type.shape)
-    elements = Elements(graph, inline=between, always_contracts=True)
+    inline = between | find_spread_values(graph, between - {first}, _find_upstream(op.lhs))
+    elements = Elements(graph, inline=inline, always_contracts=True)
     second = op.lower_sum(elements, coordinates(axes))
     (key_axis,), accumulator = second.axes, second.type
     weight, zeroed = _strip_row_guard(second.lhs, key_axis, accumulator)
@@ -161,9 +163,8 @@ def _match(graph: Graph, op: mx.DotOp, first: SSAValue, between: set[SSAValue]) 
     result = op.finish_sum(total), coordinates(axes), ()
     anchor = Anchor(op, spec, {op.result: result}, (*factors, op.rhs))
     if softmax and not _shares_scores(graph, op, first, between):
-        _provide_statistics(
-            graph, anchor, elements, {softmax.maximum: spec.row_max, softmax.sum: spec.row_sum}
-        )
+        statistics = {softmax.maximum: spec.row_max, softmax.sum: spec.row_sum}
+        _provide_statistics(graph, anchor, elements, between, statistics)
     return anchor
 
 
@@ -262,7 +263,11 @@ def _flatten_body(reduction: Reduce, keys: Var) -> Scalar | None:
 
 
 def _provide_statistics(
-    graph: Graph, anchor: Anchor, elements: Elements, inputs: dict[Reduce, Input]
+    graph: Graph,
+    anchor: Anchor,
+    elements: Elements,
+    between: set[SSAValue],
+    inputs: dict[Reduce, Input],
 ) -> None:
     """Let the kernel supply a spelled-out softmax's maximum and sum, as a log-sum-exp needs."""
     own = anchor.spec.groups["batch"]
@@ -279,7 +284,7 @@ def _provide_statistics(
             if is_anchor(op):
                 return
     read = (load.buffer.value for load in scalar.find_loads(anchor.spec.roots))
-    if not after.isdisjoint(read) or any(isinstance(v.owner, mx.SliceOp) for v in elements.inline):
+    if not after.isdisjoint(read) or any(isinstance(v.owner, mx.SliceOp) for v in between):
         return
     for value, (node, at) in found.items():
         used = {axis for c in at for axis in c.vars}

@@ -202,6 +202,9 @@ class Graph:
         found = count_positions(op.indices, at, self.get_literal)
         return found or position.substitute(dict(zip(axes, at)))
 
+    def is_view(self, op: mx.GatherOp) -> bool:
+        return self.find_affine_position(op, (ZERO,) * op.inputs[1].rank) is not None
+
     def make_bound_axes(self, op: mx.TensorOp, extents: list[int]) -> tuple[Var, ...]:
         """Return the axes that an op sums or reduces over."""
         axes = tuple(Var(f"r{self.position[op.result]}_{i}", n) for i, n in enumerate(extents))
@@ -338,7 +341,7 @@ class Graph:
 
     def _is_costly(self, op: mx.TensorOp) -> bool:
         if isinstance(op, mx.GatherOp):
-            return self.find_affine_position(op, (ZERO,) * op.inputs[1].rank) is None
+            return not self.is_view(op)
         return isinstance(op, mx.ReduceOp | mx.SoftmaxOp)
 
     def _find_fused_position(self, op: mx.TensorOp) -> FusedPosition | None:

@@ -11,72 +11,22 @@ import math
 from typing import NamedTuple
 
 from mixr.algebra.kernel_spec import Attention
-from mixr.algebra.scalar import APPROXIMATE, Apply, Constant, Scalar, walk
-from mixr.dtypes import f16
+from mixr.algebra.scalar import APPROXIMATE
+from mixr.dtypes import f32
 from mixr.schedules.builder import IterArg, Value
 from mixr.schedules.common import softmax
 from mixr.schedules.gpu.common.layout import AccumulatorLayout
+from mixr.schedules.gpu.common.scores import Scale, shows_statistics
 
 MAX_WEIGHT = 256
 """A lazy rescale lets a weight grow to this, which is far from overflow in any 16-bit type."""
-
-
-def split_scale(spec: Attention) -> tuple[Scalar, float | None]:
-    """Write the score as scale * rest, and return (rest, scale), or else (score, None).
-
-    One multiply-add can then both scale and shift it. That rounds the shift, which is harmless only
-    while scores stay far below 2^24. Products of f16 do, so the score must be just such a product,
-    apart from masks of -inf.
-    """
-    if spec.softmax and spec.query.type is f16 and spec.value.type is f16:
-        found = _factor_out_scale(spec.score, spec.qk)
-        if found and 2**-20 < found[1] <= 16:
-            return found
-    return spec.score, None
-
-
-def _factor_out_scale(node: Scalar, qk: Scalar) -> tuple[Scalar, float] | None:
-    if node is qk:
-        return node, 1.0
-    match node:
-        case Apply(op="arith.mulf", operands=(Constant(value=c), x) | (x, Constant(value=c))):
-            if inner := _factor_out_scale(x, qk):
-                return inner[0], inner[1] * c
-        case Apply(op="arith.divf", operands=(x, Constant(value=c))) if c:
-            if inner := _factor_out_scale(x, qk):
-                return inner[0], inner[1] / c
-        case Apply(op="arith.select", operands=(condition, if_true, if_false)):
-            if not _is_minus_infinity(if_true) and not _is_minus_infinity(if_false):
-                return None
-            visible = if_false if _is_minus_infinity(if_true) else if_true
-            inner = _factor_out_scale(visible, qk)
-            if inner and inner[1] > 0:  # A positive scale leaves -inf as it is.
-                sides = [x if _is_minus_infinity(x) else inner[0] for x in (if_true, if_false)]
-                return node.rebuild((condition, *sides), {}), inner[1]
-    return None
-
-
-def _is_minus_infinity(node: Scalar) -> bool:
-    return isinstance(node, Constant) and node.value == -math.inf
+HUGE_SCORE = 2.0**29
+"""From here on, scores in f32 are at least 32 apart. Below, a rounded shift is off by at most 32."""
 
 
 def may_rescale_lazily(spec: Attention) -> bool:
-    """A lazy rescale leaves the maximum stale, so no store may show it, or the sum that goes with it.
-
-    A store may test it for -inf, since only a wholly masked row keeps that.
-    """
-    if not spec.softmax or spec.value.type.bits != 16:
-        return False
-    for store in spec.stores:
-        used = walk([store.value], stop=lambda node: _tests_masked_row(node, spec))
-        if spec.row_max in used or (spec.row_sum in used and spec.acc not in used):
-            return False
-    return True
-
-
-def _tests_masked_row(node: Scalar, spec: Attention) -> bool:
-    is_comparison = isinstance(node, Apply) and node.op == "arith.cmpf"
-    return is_comparison and node.args[0] is spec.row_max and _is_minus_infinity(node.args[1])
+    """A lazy rescale leaves the maximum stale, so no store may show it."""
+    return spec.softmax and spec.value.type.bits == 16 and not shows_statistics(spec)
 
 
 class SoftmaxStep(NamedTuple):
@@ -106,7 +56,7 @@ class OnlineSoftmax:
     outweighs the rest, so a lazy update lets lesser ones pass the shift, and seldom rescales.
     """
 
-    def __init__(self, spec: Attention, layout: AccumulatorLayout, scale: float | None):
+    def __init__(self, spec: Attention, layout: AccumulatorLayout, scale: Scale | None):
         self.b, self.layout, self.scale = layout.block.b, layout, scale
         self.exp = softmax.choose_exp(narrow=spec.value.type.bits < 32)
         self.row_max = IterArg(self.b.constant(spec.accumulator, -math.inf, [layout.row_axis]))
@@ -131,8 +81,13 @@ class OnlineSoftmax:
         if self.scale is None:
             weights = self.exp(scores - shift)
         else:
-            factor = self.scale * math.log2(math.e)
-            exponent = scores.fma(factor, shift * -factor)
+            factor = self.scale.factor * math.log2(math.e)
+            if self.scale.is_bounded:
+                exponent = scores.fma(factor, shift * -factor)
+            else:
+                exact = self.b.constant(f32, 2.0 ** math.floor(math.log2(factor)))
+                by_row = self._is_huge(shift).select(exact, factor)
+                exponent = scores.fma(by_row, shift * -1 * by_row)
             weights = self.b.apply("math.exp2", exponent, flag=APPROXIMATE)
         block_sum = weights.reduce("arith.addf", layout.column_axes)
         self.row_sum.value = self.row_sum.value.fma(rescale, block_sum)
@@ -148,9 +103,22 @@ class OnlineSoftmax:
         """Return exp(scale * (score - shift))."""
         if self.scale is None:
             return self.exp(score - shift)
+        factor = self.scale.factor * math.log2(math.e)
         # This uses the same rounded shifts as the weights, so that their error cancels.
-        factor = self.scale * math.log2(math.e)
-        return self.b.apply("math.exp2", score * factor - shift * factor, flag=APPROXIMATE)
+        exponent = score * factor - shift * factor
+        if not self.scale.is_bounded:
+            is_huge = self._is_huge(score) | self._is_huge(shift)
+            exponent = is_huge.select((score - shift) * factor, exponent)
+        return self.b.apply("math.exp2", exponent, flag=APPROXIMATE)
+
+    def _is_huge(self, score: Value) -> Value:
+        """Test whether a score is so large that a shift by it must not be rounded.
+
+        Any other score then equals it, or is so far off that it has no weight. So a power of two
+        can stand for the scale, and that rounds nothing.
+        """
+        assert self.scale
+        return self.b.apply("math.absf", score) > HUGE_SCORE / self.scale.factor
 
     def merge(self, other_max: Value, other_sum: Value) -> tuple[Value, Value]:
         """Take in another split-KV part's state. Return the rescales of our accumulator and its."""
@@ -170,5 +138,5 @@ class OnlineSoftmax:
             row_max = row_sum.equals(row_sum).select(row_max, math.nan)
         row_sum = softmax.finish_sum(row_sum, row_max)
         if self.scale is not None:
-            row_max *= self.scale
+            row_max *= self.scale.factor
         return row_max, row_sum

@@ -66,7 +66,7 @@ def _build(tiling: HopperAttentionTiling) -> ScheduledKernel:
         with scheduler.each_tile() as tile:
             _AttentionConsumer(kernel, *kernel.locate(tile)).run()
         kernel.epilogue.drain()
-    return block.finish(tiling.qk_mma.unit, kernel.kv_blocks.visited_share)
+    return kernel.kv_blocks.finish(tiling.qk_mma.unit)
 
 
 class _AttentionKernel:
@@ -94,7 +94,14 @@ class _AttentionKernel:
         visible = self.kv_blocks.visible
         if not self.scheduler.is_persistent:
             return
-        if self.kv_blocks.band or (visible and sizes.is_symbolic(block.tiles, t.d_steps)):
+        if (lists := self.kv_blocks.lists) and lists.varies_by_tile:
+            lists.sort_tiles()
+            self.scheduler.snakes = True
+        elif (
+            self.kv_blocks.band
+            or self.kv_blocks.edges
+            or (visible and sizes.is_symbolic(block.tiles, t.d_steps))
+        ):
             self.scheduler.snakes = True
         elif visible and block.tiles <= MAX_ASSIGNED_TILES:
             self._assign_longest_first(visible.ranges[:, -1].tolist())
@@ -124,7 +131,8 @@ class _AttentionKernel:
 
         Later queries see more keys, so the last group of batches starts with those, and the kernel
         ends on short tiles. The groups before it go up and down in turn. The cost then never jumps,
-        and what a cluster gains in one round it loses in the next.
+        and what a cluster gains in one round it loses in the next. Under a mask of data, the place
+        among the queries is a rank, by the number of blocks to visit.
         """
         b, (batches, m_tiles, dv_tiles) = self.block.b, self.tiling.grid
         size, per_batch = self._count_batches_per_group(), m_tiles * dv_tiles
@@ -148,6 +156,8 @@ class _AttentionKernel:
             self._sort_by_length(tile) if is_sorted else delinearize(tile, t.grid)
         )
         point = Point().along(t.spec.batch, batch)
+        if self.kv_blocks.lists:
+            m_tile = self.kv_blocks.lists.find_tile(point, m_tile)
         kv_range = self.kv_blocks.find_range(point, m_tile, self.block.cluster_rank)
         return TileOrigin(point, m_tile * t.block_m, dv_tile * t.block_dv), kv_range
 
@@ -159,13 +169,10 @@ class _AttentionKernel:
         self._load_keys(origin, self.kv_blocks.find_first_key(kv_range, 0))
         if t.num_kv_blocks != 1:
             with b.for_range(b.constant(i32, 1), kv_range.count, 1, self.pipeline_states) as i:
-                first_key = self.kv_blocks.find_first_key(kv_range, i)
-                self._load_keys(origin, first_key)
-                self.v_loader.load(origin.point, [origin.n], first_key + t.block_n)
-        lowest_block = b.bind_variable(
-            kv_range.last_block + 1 - kv_range.count, self.kv_blocks.count
-        )
-        self.v_loader.load(origin.point, [origin.n], lowest_block * t.block_n)
+                previous_key = self.kv_blocks.find_previous_key(kv_range, i)
+                self._load_keys(origin, self.kv_blocks.find_first_key(kv_range, i))
+                self.v_loader.load(origin.point, [origin.n], previous_key)
+        self.v_loader.load(origin.point, [origin.n], self.kv_blocks.find_final_key(kv_range))
 
     def _load_keys(self, origin: TileOrigin, first_key: Expr) -> None:
         """Load all that one block of scores needs."""
@@ -271,13 +278,13 @@ class _AttentionConsumer:
 
     def _compute_scores(self, given: dict[Scalar, Value], point: Point) -> Value:
         """Apply the scale, bias and mask. Biases that TMA has loaded are read from their stage."""
-        block, loader, score = self.block, self.kernel.bias_loader, self.kernel.kv_blocks.score
+        block, loader, kv_blocks = self.block, self.kernel.bias_loader, self.kernel.kv_blocks
         if loader is None:
-            return block.evaluator.evaluate(score, point, given)
+            return kv_blocks.compute_scores(point, given)
         stage, layout = loader.pipeline.consumer_wait(), self.score_layout
         for bias in loader.get_tiles(stage):
             given[bias.operand.value] = layout.load(bias.tile, layout.warp_row * WARP_M)
-        scores = block.evaluator.evaluate(score, point, given)
+        scores = kv_blocks.compute_scores(point, given)
         block.fence_warp()
         loader.pipeline.consumer_release(stage)
         return scores

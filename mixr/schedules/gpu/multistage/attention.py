@@ -13,7 +13,6 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
-from mixr.algebra import sizes
 from mixr.algebra.index import ZERO, Expr, delinearize
 from mixr.algebra.kernel_spec import Attention
 from mixr.algebra.scalar import Scalar
@@ -56,7 +55,7 @@ def list_candidates(spec: Attention, gpu: Gpu) -> Iterator[Candidate]:
 def _build(tiling: MultistageAttentionTiling) -> ScheduledKernel:
     kernel = _MultistageAttention(tiling)
     kernel.run()
-    return kernel.block.finish(tiling.qk_mma.unit, kernel.kv_blocks.visited_share)
+    return kernel.kv_blocks.finish(tiling.qk_mma.unit)
 
 
 class _MultistageAttention:
@@ -126,12 +125,8 @@ class _MultistageAttention:
             starts = self.m, first_key
             qk = self.q_pipeline.run_main_loop(t.qk_mma, self.score_layout, self.point, starts)
         else:
-            if is_first and sizes.is_symbolic(kv_blocks.count):
-                # There may be no whole block. The keys are then negative, and none is loaded.
-                next_load = self._start_kv_load(stage + 1, first_key - t.block_n)
-            elif kv_blocks.count != 1:  # The last iteration loads a block that nothing reads.
-                next_block = (self.kv_range.last_block - iteration - 1).max(0)
-                next_key = b.bind_variable(next_block, kv_blocks.count - 1) * t.block_n
+            if kv_blocks.count != 1:  # The last iteration loads a block that nothing reads.
+                next_key = kv_blocks.find_next_key(self.kv_range, iteration)
                 next_load = self._start_kv_load(stage + 1, next_key)
             qk = self._multiply_qk(stage)
 
@@ -158,7 +153,7 @@ class _MultistageAttention:
         spec, evaluator = self.tiling.spec, self.block.evaluator
         point = self.rows.along(spec.seq_kv, first_key + self.score_layout.column)
         given = {spec.qk: repair_registers(evaluator, spec.terms, qk, point), **known}
-        scores = evaluator.evaluate(self.kv_blocks.score, point, given)
+        scores = self.kv_blocks.compute_scores(point, given)
         scores = scores.broadcast(self.score_layout.axes)
         scores = self.kv_blocks.mask_out_of_bounds(scores, first_key, self.score_layout.column)
         return self.softmax.update(scores, lazy) if spec.softmax else SoftmaxStep(scores)
