@@ -1,6 +1,5 @@
 """Compile ONNX models. The axes that a model leaves open stay open, wherever its graph allows."""
 
-import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
@@ -9,33 +8,28 @@ from onnx import ValueInfoProto
 from xdsl.dialects.func import FuncOp
 from xdsl.passes import ModulePass
 
-from mixr import plugins, targets
+from mixr import targets
 from mixr.algebra import sizes
-from mixr.algebra.sizes import NeedsStatic, Unfit
+from mixr.algebra.sizes import Unfit
+from mixr.compiler.imported import ImportedSource
 from mixr.compiler.ranges import Dims, read_dims
-from mixr.compiler.sources import Source
-from mixr.compiler.specialization import SpecializingProgram
-from mixr.compiler.stages import compile_graph
-from mixr.dialects import functions
 from mixr.frontend.onnx import Model, NeedsValues, find_open_shapes, import_model, name_dims
 from mixr.frontend.onnx.model import ModelInput, Shapes, dtype_for
 from mixr.frontend.onnx.node_names import find_kept_nodes
 from mixr.frontend.onnx.open_shapes import guess_ranges
 from mixr.runtime.arrays import Array, as_host_array, describe
 from mixr.runtime.input_shapes import InputShapes, Shape
-from mixr.runtime.program import Program
 from mixr.runtime.resources import Resources
-from mixr.runtime.symbolic import Compiled
 from mixr.runtime.tensor_info import TensorInfo, describe_size
 from mixr.support import memory
-from mixr.support.errors import Error, OutOfMemory, report_resource_errors
+from mixr.support.errors import Error
 from mixr.support.lru import LruCache
 
 MAX_LOOSENED = 32
 
 
-class ModelSource(Source):
-    """This source imports its model anew for each compile, so that fixed lengths fold."""
+class ModelSource(ImportedSource):
+    """This source is an ONNX model. It compiles on first use, unless its shapes or ranges are known."""
 
     def __init__(
         self,
@@ -49,10 +43,9 @@ class ModelSource(Source):
         passes: Sequence[ModulePass],
         resources: Resources,
     ):
-        super().__init__(resources)
+        super().__init__(model.name, target, simulate, precision, passes, resources)
         find_kept_nodes(model, keep)  # An unknown name is refused now.
-        self._model, self.target, self._simulate = model, target, simulate
-        self._precision, self._keep, self._passes = precision, keep, passes
+        self._model, self._keep = model, keep
         self.input_names = [each.name for each in model.inputs]
         self.output_names = [each.name for each in model.graph.output]
         self.limits = self._limits = read_dims(dims, name_dims(model))
@@ -73,13 +66,6 @@ class ModelSource(Source):
                 for n, given in zip(declared[name], self._declared[name]):
                     alone = dict.fromkeys(sizes.find_symbols(n), given)
                     self._wrap(declared).check_ranges(alone, self._limits)
-
-    def make_program(self) -> Program:
-        """Compile now if every shape is known or ranges are given, and otherwise on first use."""
-        program = None
-        if self.inputs and not self.inputs.symbols:
-            program = self.compile(self.inputs, {}, {})
-        return program or SpecializingProgram(self, compiles_now=bool(self._limits))
 
     def match(self, shapes: tuple[Shape, ...]) -> tuple[InputShapes, dict[str, int]]:
         if self.inputs:
@@ -123,41 +109,16 @@ class ModelSource(Source):
     def _wrap(self, shapes: Shapes) -> InputShapes:
         return InputShapes(list(shapes), list(shapes.values()))
 
-    def compile(
-        self,
-        inputs: InputShapes,
-        fixed: sizes.Values,
-        values: Mapping[str, Array],
-    ) -> Compiled | None:
-        inputs = inputs.substitute(fixed)
+    def _import(
+        self, inputs: InputShapes, fixed: sizes.Values, values: Mapping[str, Array]
+    ) -> tuple[FuncOp, list[Array]] | None:
+        shapes = dict(zip(inputs.names, inputs.shapes))
+        ranges = {name: each for name, each in self._limits.items() if name in inputs.symbols}
         try:
-            return self._import_and_compile(inputs, values)
+            return import_model(self._model, shapes, values, self._keep, ranges)
         except NeedsValues as need:
             self.shape_inputs |= need.names
             return None
-        except (NeedsStatic, OutOfMemory):
-            raise
-        except Exception as error:
-            is_traced = not isinstance(error, Error) and os.environ.get("MIXR_TRACEBACK")
-            if not inputs.symbols or is_traced:
-                raise
-            # Whatever went wrong with symbols, the model may still compile without them.
-            if not isinstance(error, Error):
-                error = Error(f"mixr failed with {type(error).__name__}: {error}", self._model.name)
-            raise NeedsStatic(error.message, error.location, inputs.symbols) from None
-
-    @report_resource_errors()
-    @plugins.report_errors()
-    def _import_and_compile(self, inputs: InputShapes, values: Mapping[str, Array]) -> Compiled:
-        shapes = dict(zip(inputs.names, inputs.shapes))
-        ranges = {name: each for name, each in self._limits.items() if name in inputs.symbols}
-        function, weights = import_model(self._model, shapes, values, self._keep, ranges)
-        try:
-            settings = self.target, self._simulate, weights, self._precision, self._passes
-            return compile_graph(function, *settings, self.resources)
-        except NeedsStatic as need:
-            names = _trace_symbols(need.symbols, function, inputs)
-            raise NeedsStatic(need.message, need.location, names) from None
 
     def read_shape_inputs(self, inputs: Sequence[Any]) -> dict[str, Array]:
         pairs = zip(self._model.inputs, inputs) if self.shape_inputs else ()
@@ -169,16 +130,6 @@ class ModelSource(Source):
         shapes = {name: tuple(map(describe_size, shape)) for name, shape in self._declared.items()}
         inputs = [TensorInfo(x.name, x.dtype.numpy, shapes.get(x.name)) for x in self._model.inputs]
         return inputs, list(map(_describe_output, self._model.graph.output))
-
-
-def _trace_symbols(names: frozenset[str], function: FuncOp, inputs: InputShapes) -> set[str]:
-    """Return the declared symbols for some of a function's, which the importer may have refined."""
-    found, refined = set(names & inputs.symbols.keys()), names - inputs.symbols.keys()
-    for shape, type in zip(inputs.shapes, functions.argument_types(function)):
-        for declared, length in zip(shape, type.shape):
-            if not refined.isdisjoint(sizes.find_symbols(length)):
-                found |= sizes.find_symbols(declared).keys()
-    return found
 
 
 def _describe_output(value: ValueInfoProto) -> TensorInfo:

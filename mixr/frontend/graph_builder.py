@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import zip_longest
 from typing import Any
 
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp, ReturnOp
 from xdsl.ir import Block, Region, SSAValue
 
-from mixr.dialects.migraphx import OPS, LiteralOp, Shaped, TensorOp, shaped
+from mixr.dialects.migraphx import OPS, LiteralOp, ReshapeOp, Shaped, TensorOp, shaped
 from mixr.dialects.syntax import to_attr
 from mixr.dtypes import DType
 
@@ -67,16 +68,21 @@ class GraphBuilder:
             x = self.reshape(x, *[1] * missing, *shaped(x).shape)
         return self.op("multibroadcast", x, shape=shape, out_lens=shape)
 
-    def module(self, name: str, results: Sequence[SSAValue], **attributes: Any) -> ModuleOp:
-        """Return a module of the one function. Its results are packed and row-major."""
+    def module(
+        self,
+        name: str,
+        results: Sequence[SSAValue],
+        strides: Sequence[Sequence[int] | None] = (),
+        **attributes: Any,
+    ) -> ModuleOp:
+        """Return a module of the one function. A result without `strides` is packed and row-major."""
         outputs = []
-        for value in results:
-            type = shaped(value)
-            outputs.append(
-                value
-                if type == Shaped.of(type.shape, type.dtype)
-                else self.reshape(value, *type.shape)
-            )
+        for value, own in zip_longest(results, strides):
+            declared = Shaped.of(shaped(value).shape, shaped(value).dtype, own)
+            if shaped(value) != declared:
+                self.block.add_op(op := ReshapeOp.make([value], [declared], dims=declared.shape))
+                value = op.result
+            outputs.append(value)
         self.block.add_op(ReturnOp(*outputs))
         function = FuncOp(
             name, (self.block.arg_types, [v.type for v in outputs]), Region(self.block)

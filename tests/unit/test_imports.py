@@ -19,7 +19,7 @@ LAYERS = [
     "transforms",
     "runtime",
     "compiler",
-    "verification onnx_backend",
+    "verification onnx_backend pytorch",
     "tuning distributed",
     "tools",
 ]

@@ -337,10 +337,11 @@ class TensorBuilder:
     def has_symbols(self) -> bool:
         return bool(self.assumptions.ranges)
 
-    def argument(self, shape: Sequence[int], dtype: DType) -> Tensor:
-        return Tensor(
-            self, dtype, tuple(shape), value=self.graph.argument(shape, storage_type(dtype))
-        )
+    def argument(
+        self, shape: Sequence[int], dtype: DType, strides: Sequence[int] | None = None
+    ) -> Tensor:
+        value = self.graph.argument(shape, storage_type(dtype), strides)
+        return Tensor(self, dtype, tuple(shape), value=value)
 
     def constant(self, values: Any, dtype: DType | None = None) -> Tensor:
         array = np.asarray(values)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from ctypes import c_uint64, c_void_p
 from functools import partial
 from typing import Any
@@ -128,6 +128,12 @@ class GpuDevice(Device):
         with self._memory.lock:
             self._enqueue_plan([addresses], c_void_p(stream))
 
+    def run_in(self, addresses: Sequence[int], stream: int, workspace: int) -> None:
+        """Do as `run_at` with any card current, in the caller's workspace of `memory_bytes`."""
+        is_current = self.driver.is_current(self.card.ordinal)
+        with nullcontext() if is_current else self.card.make_current(), self._memory.lock:
+            self._enqueue_plan([addresses], c_void_p(stream), workspace)
+
     def repeat_at(self, table: Words, stream: int) -> None:
         with self._memory.lock:
             self._enqueue_plan(table, c_void_p(stream))
@@ -136,13 +142,16 @@ class GpuDevice(Device):
         size = self.binding.memory_bytes
         return self._memory.reserve_workspace(stream, size, self._largest_bytes, is_capturing)
 
-    def _enqueue_plan(self, rows: Sequence[Sequence[int]] | Words, stream: c_void_p) -> None:
+    def _enqueue_plan(
+        self, rows: Sequence[Sequence[int]] | Words, stream: c_void_p, workspace: int | None = None
+    ) -> None:
         """Enqueue every launch, for each row of tensors' addresses.
 
         Several launches replay as a graph once their sizes and addresses recur.
         """
         is_capturing = self.driver.is_capturing(stream)
-        workspace = self._reserve_workspace(stream, is_capturing)
+        if workspace is None:
+            workspace = self._reserve_workspace(stream, is_capturing)
         addresses = rows.tobytes() if isinstance(rows, np.ndarray) else tuple(rows[0])
         graphs, key = self._loaded.graphs, (self._sizes, workspace, addresses)
         enqueue = partial(self._enqueue_rows, rows, workspace)

@@ -1,0 +1,20 @@
+"""The ATen importer turns a functional FX graph of PyTorch into a `migraphx` function and its weights.
+
+Only this package and `mixr.pytorch` import PyTorch, and nothing imports them until it is needed.
+"""
+
+from mixr.frontend.torch import (  # noqa: F401 - importing them registers their operators.
+    activations,
+    elementwise,
+    factories,
+    images,
+    indexing,
+    norms,
+    products,
+    reductions,
+    views,
+)
+from mixr.frontend.torch.graph import AtenGraph
+from mixr.frontend.torch.importer import Unsupported, import_graph
+
+__all__ = ["AtenGraph", "Unsupported", "import_graph"]
