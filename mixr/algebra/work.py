@@ -3,12 +3,14 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import reduce
 from typing import Any
 
 from mixr.algebra import scalar
 from mixr.algebra.hints import hint
-from mixr.algebra.index import Expr, Predicate, RangeCheck, Var, num_points
+from mixr.algebra.in_place import updates_in_place
+from mixr.algebra.index import Expr, Predicate, RangeCheck, Var, flatten, num_points
 from mixr.algebra.kernel_spec import Attention, Contract, KernelSpec, Resample, Scan, Scatter, TopK
 from mixr.algebra.scalar import Apply, At, Reduce
 from mixr.algebra.sizes import maximum, measure_magnitude, minimum
@@ -52,6 +54,9 @@ def _count_scalar_operations(spec: KernelSpec) -> int:
 
 def count_bytes(spec: KernelSpec, length_of: Callable[[Any], int]) -> int:
     """Count the bytes moved, if each element is read once or written once."""
+    if isinstance(spec, Scatter) and updates_in_place(spec):  # It moves only its updates.
+        store = replace(spec.stores[0], offset=flatten(spec.batch + spec.updates + spec.columns))
+        spec = replace(spec, stores=(store,), targets=(), initial=spec.update)
     gathers = {node.axis: node for node in scalar.walk(spec.roots) if isinstance(node, At)}
     accesses = [(x, x.type) for x in scalar.find_loads(spec.roots)]
     accesses += [(store, store.value.type) for store in spec.stores]

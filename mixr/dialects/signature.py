@@ -6,19 +6,23 @@ The inputs have names. Any arguments after them are weights, whose data is kept 
 from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
-from xdsl.dialects.builtin import FunctionType
+from xdsl.dialects.builtin import ArrayAttr, DictionaryAttr, FunctionType, IntegerAttr
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import SSAValue
 from xdsl.rewriter import Rewriter
 
+from mixr.dialects.control import has_control_flow
 from mixr.dialects.functions import tensor_signature
-from mixr.dialects.migraphx import TensorOp
-from mixr.dialects.syntax import get_attr, to_attr
+from mixr.dialects.migraphx import Shaped, TensorOp
+from mixr.dialects.syntax import get_attr, location_of, to_attr
+from mixr.support.errors import Error
 
 INPUTS = "mixr.inputs"
 OUTPUTS = "mixr.outputs"
 BOOLEANS = "mixr.booleans"
 """This lists the booleans, which are held as bytes. It counts through the inputs, then the results."""
+OVERWRITES = "mixr.overwrites"
+"""This attribute of a result has the number of the argument whose memory it may take."""
 
 Data = TypeVar("Data")
 
@@ -29,6 +33,53 @@ def describe(
     """Record the names of a model's inputs and outputs, and which of them are booleans."""
     marks = {INPUTS: inputs, OUTPUTS: outputs, BOOLEANS: booleans}
     function.attributes |= {mark: to_attr(value) for mark, value in marks.items()}
+
+
+def mark_overwrites(function: FuncOp, arguments: Mapping[int, int]) -> None:
+    """Let some results overwrite arguments. Each result's number maps to that of its argument."""
+    count = _count_tensors(function)[1]
+    if stray := [i for i in arguments if i not in range(count)]:
+        raise Error(
+            f"there is no result {stray[0]} to overwrite an argument", location_of(function)
+        )
+    marks = [{OVERWRITES: to_attr(arguments[i])} if i in arguments else {} for i in range(count)]
+    function.res_attrs = ArrayAttr(map(DictionaryAttr, marks)) if arguments else None
+    read_overwrites(function)
+
+
+def read_overwrites(function: FuncOp) -> dict[int, int]:
+    """Return the number of the argument that each marked result overwrites, and refuse a wrong mark."""
+    found: dict[int, int] = {}
+    for i, marks in enumerate(function.res_attrs or ()):
+        if (mark := marks.data.get(OVERWRITES)) is None:
+            continue
+        number = mark.value.data if isinstance(mark, IntegerAttr) else -1
+        if reason := _find_reason_not_to_overwrite(function, i, number, found):
+            argument = number if isinstance(mark, IntegerAttr) else mark
+            message = f"result {i} cannot overwrite argument {argument}: {reason}"
+            raise Error(message, location_of(function))
+        found[i] = number
+    return found
+
+
+def _find_reason_not_to_overwrite(
+    function: FuncOp, result: int, argument: int, others: Mapping[int, int]
+) -> str | None:
+    type = function.function_type
+    if argument not in range(len(type.inputs)) or result >= len(type.outputs):
+        return f"the function has {len(type.inputs)} arguments and {len(type.outputs)} results"
+    if argument >= len(input_names(function)):
+        return "that is a weight, which is the same in every call"
+    if argument in others.values():
+        return "an earlier result overwrites that one"
+    old, new = type.inputs.data[argument], type.outputs.data[result]
+    if not (isinstance(old, Shaped) and isinstance(new, Shaped) and old.lies_as(new)):
+        return f"they need one shape, type and layout, but are {new} and {old}"
+    if any(stride == 0 and n != 1 for n, stride in zip(old.shape, old.strides)) and old.count != 0:
+        return f"elements of {old} share their memory"
+    if function.body.blocks and has_control_flow(function):
+        return "the function has control flow"
+    return None
 
 
 def input_names(function: FuncOp) -> list[str]:

@@ -111,7 +111,10 @@ def _copy_to_flat(array: Array, tensor: TensorSpec, strides: tuple[int, ...]) ->
 
 
 def borrow_result(given: Any, tensor: TensorSpec, others: Sequence[Array]) -> Array:
-    """Return the flat buffer of a caller's array for a result, which must not overlap the `others`."""
+    """Return the flat buffer of a caller's array for a result, which must not overlap the `others`.
+
+    Those begin with the arguments. It may be the very memory of the one that it overwrites.
+    """
     role = f"result {tensor.name}"
     array = as_host_array(given, role)
     if (array.shape, array.dtype) != (tensor.shape, tensor.dtype.numpy):
@@ -123,9 +126,18 @@ def borrow_result(given: Any, tensor: TensorSpec, others: Sequence[Array]) -> Ar
     if array.size and not (same_strides(strides, tensor) and array.flags.aligned):
         raise Error(f"{role} must be aligned, with strides {tensor.strides}, but has {strides}")
     flat = as_strided(array.view(f"uint{8 * array.itemsize}"), [tensor.size], [array.itemsize])
+    if (own := tensor.overwrites) is not None and address_of(flat) == address_of(others[own]):
+        others = [*others[:own], *others[own + 1 :]]
     if any(np.may_share_memory(flat, other) for other in others):
         raise Error(f"{role} shares its memory with another tensor")
     return flat.view(array.dtype)
+
+
+def copy_elements(source: Array, destination: Array, tensor: TensorSpec) -> None:
+    """Copy a tensor from one flat buffer to another, unless they are one. Gaps stay as they are."""
+    if tensor.size and address_of(source) != address_of(destination):
+        bits = f"uint{8 * tensor.dtype.bytes}"
+        view(destination.view(bits), tensor)[...] = view(source.view(bits), tensor)
 
 
 def allocate_result(tensor: TensorSpec) -> Array:

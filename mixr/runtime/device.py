@@ -4,8 +4,9 @@ import copy
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
-from mixr.runtime.arrays import Array, wrap_address
+from mixr.runtime.arrays import Array, copy_elements, wrap_address
 from mixr.runtime.binding import Binder, Binding, Words
+from mixr.runtime.plan import TensorSpec
 from mixr.support.errors import Error
 
 POISON = 255
@@ -29,6 +30,9 @@ class Device:
 
     def __init__(self, binder: Binder):
         self.binder = binder
+        results = enumerate(binder.plan.results)
+        self._overwrites = [(x.overwrites, i) for i, x in results if x.overwrites is not None]
+        """Each pair has the number of an argument, and that of the result that overwrites it."""
         if not binder.plan.ranges:
             self._adopt(binder.bind({}))
 
@@ -41,6 +45,20 @@ class Device:
     def _adopt(self, binding: Binding) -> None:
         """Set up what belongs to one binding."""
         self.binding = binding
+
+    def _copy_overwritten(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
+        """Give each result the argument that it overwrites, unless it has that very memory."""
+        for argument, result in self._overwrites:
+            copy_elements(inputs[argument], outputs[result], self.binding.results[result])
+
+    def _list_copies(self, addresses: Sequence[int]) -> list[tuple[int, int, TensorSpec]]:
+        """Return where each overwritten argument is, and where it must go, if that is elsewhere."""
+        results, count = self.binding.results, len(self.binding.arguments)
+        return [
+            (addresses[argument], addresses[count + result], results[result])
+            for argument, result in self._overwrites
+            if addresses[argument] != addresses[count + result]
+        ]
 
     def run(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
         """Run the plan on flat host buffers. Gaps in the outputs keep what they hold."""
@@ -71,5 +89,5 @@ class Device:
         )
 
     def time(self, inputs: Sequence[Array], outputs: Sequence[Array], repeats: int) -> Timing:
-        """Time the plan's launches. The outputs get the results, as they do from `run`."""
+        """Time the plan's launches. The outputs get the results, unless they overwrite arguments."""
         raise Error(f"{self.name} cannot time kernels")

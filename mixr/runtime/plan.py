@@ -30,12 +30,14 @@ class TensorSpec:
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     size: int
+    overwrites: int | None = None
+    """A result's memory must hold this argument when the launches start. They use only that memory."""
 
     def with_numbers(
         self, shape: tuple[int, ...], strides: tuple[int, ...], size: int
     ) -> "TensorSpec":
         """Return a symbolic tensor at one call's sizes."""
-        bound = TensorSpec(self.name, self.dtype, shape, strides, size)
+        bound = TensorSpec(self.name, self.dtype, shape, strides, size, self.overwrites)
         if self.is_row_major:  # It is so at all sizes, which spares each call the proof.
             vars(bound)["is_row_major"] = True
         return bound

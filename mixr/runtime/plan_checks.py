@@ -24,6 +24,11 @@ def check_plan(plan: Plan, used_sizes: Iterable[int]) -> None:
         is_valid = len(shape) == len(strides) and min(shape + strides, default=0) >= 0
         reach = 1 + sum(stride * (n - 1) for n, stride in zip(shape, strides)) if all(shape) else 0
         expect(is_valid and evaluate(tensor.size) >= reach, "a shape is wrong")
+    for result in plan.results:
+        if (number := result.overwrites) is not None:
+            old = plan.arguments[number] if number in range(len(plan.arguments)) else None
+            is_alike = old is not None and (old.shape, old.bytes) == (result.shape, result.bytes)
+            expect(is_alike, "a result does not fit the argument that it overwrites")
     expect(plan.workspace_bytes >= 0, "its workspace is negative")
     launches = plan.launches + plan.init_launches
     for launch in launches:

@@ -28,7 +28,7 @@ def read_plan(function: FuncOp, weights: Sequence[NDArray[Any]] = ()) -> tuple[P
     workspace = (buffer.end for buffer in reader.buffers.values() if buffer.space == "workspace")
     plan = Plan(
         arguments=tuple(tensors[:inputs]),
-        results=tuple(tensors[inputs:]),
+        results=tuple(map(_mark_overwrite, tensors[inputs:], reader.result_numbers)),
         constants=tuple(reader.constants),
         workspace_bytes=0 if reader.ranges else max(workspace, default=0),
         launches=tuple(reader.launches),
@@ -115,6 +115,10 @@ def _number_results(function: FuncOp) -> dict[SSAValue, int]:
     if len(numbers) < len(owners):
         raise Error("each result must be the host.result of a buffer of its own", location_of(last))
     return numbers
+
+
+def _mark_overwrite(result: TensorSpec, buffer: SSAValue) -> TensorSpec:
+    return replace(result, overwrites=host.find_overwritten(buffer))
 
 
 def read_signature(function: FuncOp, input_count: int) -> list[TensorSpec]:

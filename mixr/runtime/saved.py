@@ -13,6 +13,8 @@ Format 4 adds symbols. Its `sizes` are the rows of a `SizeTable`, and `{"size": 
 plan for a number that depends on symbols. A program without them is still written in format 3.
 
 Format 5 adds control flow, as `staged/saved.py` describes. Only a program that has it is written so.
+
+Format 6 adds results that overwrite arguments. Again, only a program that has one is written so.
 """
 
 import dataclasses
@@ -43,7 +45,7 @@ from mixr.runtime.size_table import SizeTable, read_rows
 from mixr.support import files, limits, memory
 from mixr.support.errors import Error, convert_resource_error, describe_os_error
 
-FORMAT, SYMBOLIC_FORMAT, STATIC_FORMAT = 5, 4, 3
+FORMAT, CONTROL_FORMAT, SYMBOLIC_FORMAT, STATIC_FORMAT = 6, 5, 4, 3
 MANIFEST, CHECKSUM = "program.json", "checksum"
 STORED_NAMES = {"pdl": "starts_early"}
 """The fields of a plan whose key in `program.json` is another word."""
@@ -75,8 +77,9 @@ def write_executable(
         (executable.graph_text, []) if key else executable.stored_graph.decompose()
     )
     has_sizes = plan.ranges or any(launch.sizes for launch in plan.launches + plan.init_launches)
+    overwrites = any(result.overwrites is not None for result in plan.results)
     manifest: dict[str, Any] = {
-        "format": SYMBOLIC_FORMAT if has_sizes else STATIC_FORMAT,
+        "format": FORMAT if overwrites else SYMBOLIC_FORMAT if has_sizes else STATIC_FORMAT,
         "written_by": f"mixr {mixr.__version__}",
         "target": target.name,
         "processor": targets.list_host_requirements(target),
@@ -123,7 +126,7 @@ def to_json(table: SizeTable, record: Any) -> Any:
     return {
         STORED_NAMES.get(name, name): value
         for name, value in fields
-        if name not in SYMBOLIC_FIELDS or value
+        if value is not None and (name not in SYMBOLIC_FIELDS or value)
     }
 
 
@@ -240,6 +243,8 @@ def from_json(value: Any, type: Any, table: Mapping[int, int] | None = None) -> 
         return table[value["size"]]
     if get_origin(type) is tuple:
         return tuple(from_json(item, get_args(type)[0], table) for item in from_json(value, list))
+    if type == int | None:  # None is written by leaving the field out.
+        return from_json(value, int)
     if isinstance(type, UnionType):
         kinds = (each for each in get_args(type) if _hints(each).keys() >= value.keys())
         return from_json(value, next(kinds), table)

@@ -29,6 +29,7 @@ class SimulatedDevice(Device):
         self.binding, self.kernels = binding, [self._all_kernels[number] for number in numbers]
 
     def run(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
+        self._copy_overwritten(inputs, outputs)
         constants = self.plan.constants
         workspace = [np.full(self.plan.workspace_bytes, POISON, np.uint8)]
         memory = {

@@ -76,8 +76,12 @@ class TunableKernel:
 
     @cached_property
     def read(self) -> list[SSAValue]:
-        """These buffers become the function's arguments. Constants stay inside the function."""
-        others = (buffer for buffer in self.identity.buffers if buffer not in self.written)
+        """These buffers become the function's arguments. Constants stay inside the function.
+
+        A buffer that overwrites an argument is one too, since what it holds already matters.
+        """
+        filled = [buffer for buffer in self.written if host.find_overwritten(buffer) is None]
+        others = (buffer for buffer in self.identity.buffers if buffer not in filled)
         return [buffer for buffer in others if not isinstance(buffer.owner, host.ConstantOp)]
 
     @cached_property
@@ -111,7 +115,9 @@ class TunableKernel:
         block = Block(arg_types=[*map(_flat_type_of, self.read), *markers])
         value_map: dict[SSAValue, SSAValue] = {}
         for buffer in self.identity.buffers:
-            if buffer in self.read:
+            if buffer in self.read and buffer in self.written:
+                source = host.AllocOp(buffer.type, overwrites=self.read.index(buffer))
+            elif buffer in self.read:
                 argument, constant = block.args[self.read.index(buffer)], host.is_constant(buffer)
                 source = host.BufferOp(argument, constant=constant)
             elif isinstance(buffer.owner, host.ConstantOp):
@@ -208,7 +214,7 @@ class KernelSequence:
         if values:
             self.kernels = _place_on_ladders(self.kernels, self.function, values, tuned)
         self.results: list[Array] = []
-        self._programs: dict[tuple[str, str], Program] = {}
+        self._programs: dict[tuple[str, int, str], Program] = {}
 
     def run(
         self, arguments: Sequence[Array], tuned: Mapping[str, str] = {}
@@ -223,6 +229,9 @@ class KernelSequence:
             op.result: given[op.argument] for op in ops if isinstance(op, host.BufferOp)
         }
         results = [op.buffer for op in ops if isinstance(op, host.ResultOp)]
+        for buffer in results:
+            if (number := host.find_overwritten(buffer)) is not None:
+                memory[buffer] = arguments[number]
         last_reader = {buffer: tunable for tunable in self.kernels for buffer in tunable.read}
         programs = self._programs
         for tunable in self.kernels:
@@ -233,7 +242,7 @@ class KernelSequence:
             config = str(tunable.candidates[0])
             if not tunable.pin:
                 config = tuned.get(tunable.key, config)
-            if (key := (tunable.identity.code, config)) not in programs:
+            if (key := (tunable.identity.code, len(tunable.read), config)) not in programs:
                 compiled = compile_candidate(tunable.text, tunable.target, config)
                 programs[key] = bind_candidate(compiled, tunable.values)
             inputs = [memory[buffer].view(dtype_of(buffer.type).numpy) for buffer in tunable.read]

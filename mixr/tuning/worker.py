@@ -41,6 +41,8 @@ def measure(folder: str, path: str, repeats: int, tolerances: list[dict[str, Any
     inputs = _map_files(folder, "input", plan.arguments)
     expected = _map_files(folder, "output", plan.results)
     seconds = device_of(program).time(inputs, outputs, repeats).total
+    if any(result.overwrites is not None for result in plan.results):
+        device_of(program).run(inputs, outputs)  # Each timed run updated the last one's result.
     for actual, wanted, tolerance in zip(outputs, expected, tolerances):
         same = np.array_equal(actual.view(np.uint8), wanted.view(np.uint8))
         if not same and not (verdict := judge(actual, wanted, Tolerance(**tolerance))).passed:

@@ -76,6 +76,7 @@ def passes_chained_check(program: Program, run: ReferenceRun) -> bool:
     if not all(Difference(*pair).rms <= SAME_RMS for pair in zip(simplified, run.full_references)):
         return False
     results, written = run.fusion_report.results, dict[buffers.Buffer, Array]()
+    written |= _copy_overwritten_arguments(run)
     for check in check_kernels(program, run, chained=True):
         if not all(verdict.passed and verdict.is_conclusive for verdict in check.verdicts):
             return False
@@ -96,8 +97,9 @@ def check_kernels(
     function, input_count = report.function, len(plan.arguments)
     argument_index: dict[SSAValue | None, int] = {x: i for i, x in enumerate(function.args)}
     slices = dict(zip(report.allocated, plan.allocations))
-    memory: dict[buffers.Buffer, Array] = {}
+    memory = _copy_overwritten_arguments(run)
     last_reader = {b.whole: group.number for group in report.groups for b in group.reads}
+    last_reader |= dict.fromkeys(memory, len(report.groups))
     for buffer in last_reader.keys() - slices.keys():
         i = argument_index[buffer.value]
         contents = buffer.type.dtype.stored, buffer.type.size
@@ -156,6 +158,8 @@ def check_kernels(
         kernel_run.prepare(kernel_program, rounded_here)
         filled = dict(zip(whole_writes, allocate_poisoned_results(kernel_program)))
         outputs = kernel_run.blank_out([_cut_buffer(filled[b.whole], b) for b in writes])
+        for whole in filled.keys() & whole_reads:  # The kernel updates it in place.
+            filled[whole].view(np.uint8)[:] = memory[whole].view(np.uint8)
         device_of(kernel_program).run_poisoned(
             [memory[buffer].view(np.uint8).copy() for buffer in whole_reads], [*filled.values()]
         )
@@ -169,6 +173,13 @@ def check_kernels(
             _write_buffer(memory, buffer, value)
         if not partial_writers:
             memory = {b: x for b, x in memory.items() if last_reader.get(b, -1) > group.number}
+
+
+def _copy_overwritten_arguments(run: ReferenceRun) -> dict[buffers.Buffer, Array]:
+    """Return what the memory of each result that overwrites an argument holds at first."""
+    report = run.fusion_report
+    flat = dict[SSAValue | None, Array](zip(report.function.args, run.flat_arguments))
+    return {result: flat[first.value].copy() for result, first in report.overwritten.items()}
 
 
 def _list_steps(

@@ -376,3 +376,25 @@ def test_a_new_size_does_not_ask_the_driver_about_the_card(cuda):
         cuda.calls.clear()
         program(np.ones(n, np.float32))
     assert cuda.list_calls("cuLaunchKernelEx") and not cuda.list_calls("cuDeviceGetAttribute")
+
+
+def test_a_result_takes_the_tensor_that_it_overwrites_or_a_copy_of_it(cuda):
+    g = Graph()
+    module = g.module("test", [g.add(g.argument((9, 7), f32), g.argument((9, 7), f32))])
+    signature.mark_overwrites(functions.select(module), {0: 0})
+    program = mixr.compile(mlir.text_of(module), "sm_80")
+    (x, y), (other,) = make_tensors(cuda, program)
+    cuda_x, cuda_other = (each.__cuda_array_interface__["data"][0] for each in (x, other))
+    ctypes.memset(cuda_x, 7, 9 * 7 * 4)
+
+    program.launch([x, y], [x])
+    program.launch([x, y], [other])
+    (first, _), (second, _) = cuda.executed
+    assert (set(first.parameters), set(second.parameters)) == ({(0, 0), (1, 0)}, {(2, 0), (1, 0)})
+    assert ctypes.string_at(cuda_other, 9 * 7 * 4) == bytes([7]) * (9 * 7 * 4)
+    assert program.kernels[0].assembly.count("ld.global.nc") < program.kernels[0].assembly.count(
+        "ld.global"
+    )
+    for inputs, outputs in ([x, y], [y]), ([x, x], [x]):
+        with pytest.raises(mixr.Error, match="shares its memory"):
+            program.launch(inputs, outputs)

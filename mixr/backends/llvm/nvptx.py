@@ -26,10 +26,9 @@ def emit_llvm(kernel: FuncOp, target: Gpu) -> str:
     for i, argument in enumerate(kernel.args):
         printer.parts[argument] = [f"%argument{i}"]
         if isinstance(argument.type, MemRefType):
-            written = any(isinstance(use.operation, simt.StoreOp) for use in argument.uses)
             marks = ""
             if printer.loads_are_invariant:
-                marks = "noalias " if written else "noalias readonly "
+                marks = "noalias " if _is_written(argument) else "noalias readonly "
             parameters.append(f"ptr addrspace(1) {marks}%argument{i}")
         elif argument.type == simt.SIZE_TYPE:
             parameters.append(f"i64 %argument{i}")
@@ -51,6 +50,10 @@ def emit_llvm(kernel: FuncOp, target: Gpu) -> str:
         *printer.lines, "ret void", "}",
         f"attributes #0 = {{ convergent nounwind {limits} }}",
     ])  # fmt: skip
+
+
+def _is_written(buffer: SSAValue) -> bool:
+    return any(isinstance(use.operation, simt.StoreOp) for use in buffer.uses)
 
 
 def _contains(kernel: FuncOp, kind: type[Operation]) -> bool:
@@ -216,7 +219,7 @@ class NvptxPrinter(GpuPrinter):
     def simt_load(self, op: simt.LoadOp) -> Parts:
         dtype, run, parts = dtype_of(op.result.type), op.run_length, []
         size = run * dtype.bytes
-        space = "global.nc" if self.loads_are_invariant else "global"
+        space = "global.nc" if self.loads_are_invariant and not _is_written(op.buffer) else "global"
         if simt.is_scratch(op.buffer):
             space = "shared"
         count, word, suffix = self._describe_access(size)

@@ -12,6 +12,7 @@ from mixr.dialects.host.plan import (
     TensorMapOp,
     buffer_behind,
     buffer_bytes,
+    find_overwritten,
     is_constant,
     is_fused_alloc,
 )
@@ -34,6 +35,7 @@ __all__ = [
     "VerifyOp",
     "buffer_behind",
     "buffer_bytes",
+    "find_overwritten",
     "is_constant",
     "is_fused_alloc",
     "verify_plans",

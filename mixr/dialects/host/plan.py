@@ -81,16 +81,26 @@ class AllocOp(TypedOp):
 
     `constant` memory, such as packed weights, is written once and has an arena of its own. `internal`
     workspace passes partial results between the launches of one kernel op.
+
+    A result that `overwrites` an argument starts out holding it, and may be that argument's memory.
     """
 
     name = "host.alloc"
     constant = flag_prop()
     internal = flag_prop()
     offset = opt_int_prop()
+    overwrites = opt_int_prop()
     result = result_def(MemRefType)
 
-    def __init__(self, type: Attribute, *, constant: bool = False, internal: bool = False):
-        self._initialize([], [type], constant=constant, internal=internal)
+    def __init__(
+        self,
+        type: Attribute,
+        *,
+        constant: bool = False,
+        internal: bool = False,
+        overwrites: int | None = None,
+    ):
+        self._initialize([], [type], constant=constant, internal=internal, overwrites=overwrites)
 
     def verify_(self) -> None:
         require_buffer(self.result.type)
@@ -163,6 +173,11 @@ def is_constant(buffer: SSAValue) -> bool:
     if isinstance(owner, BufferOp | AllocOp):
         return owner.constant
     return isinstance(owner, ConstantOp)
+
+
+def find_overwritten(buffer: SSAValue) -> int | None:
+    """Return the number of the argument that a buffer starts out holding, if there is one."""
+    return buffer.owner.overwrites if isinstance(buffer.owner, AllocOp) else None
 
 
 def is_fused_alloc(buffer: SSAValue) -> bool:

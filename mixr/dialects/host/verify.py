@@ -22,6 +22,7 @@ from mixr.dialects.host.plan import (
     is_constant,
 )
 from mixr.dialects.host.verify_sizes import verify_symbols, verify_variants
+from mixr.dialects.migraphx import Shaped
 from mixr.dialects.simt.base import MAX_I32
 from mixr.dialects.syntax import dtype_of, get_attr, length_of, location_of
 from mixr.dialects.typed_op import blame, require, require_range
@@ -58,6 +59,9 @@ def _verify_plan(function: FuncOp, kernels: Mapping[str, _Kernel]) -> None:
         if isinstance(op, BufferOp):
             with blame(op):
                 require(op.argument in function.args, "needs an argument of its function")
+        elif isinstance(op, AllocOp) and op.overwrites is not None:
+            with blame(op):
+                _verify_overwrite(op, op.overwrites, function)
         elif isinstance(op, ResultOp):
             with blame(op):
                 _verify_result(op)
@@ -86,6 +90,21 @@ def _verify_result(op: ResultOp) -> None:
     require(is_writable, "needs the buffer of a host.alloc that is not constant")
     is_returned = any(isinstance(use.operation, ReturnOp) for use in op.result.uses)
     require(is_returned, "must be returned by its function")
+
+
+def _verify_overwrite(op: AllocOp, number: int, function: FuncOp) -> None:
+    require_range("overwrites", number, 0, len(function.args) - 1)
+    argument, users = function.args[number], [use.operation for use in op.result.uses]
+    results = [user.result.type for user in users if isinstance(user, ResultOp)]
+    require(len(results) == 1, "overwrites an argument, so it must be one result's buffer")
+    old, new = argument.type, results[0]
+    is_alike = isinstance(old, Shaped) and isinstance(new, Shaped) and old.lies_as(new)
+    require(is_alike, f"cannot overwrite a {old} with a {new}")
+    rivals = (x for x in function.body.ops if isinstance(x, AllocOp) and x.overwrites == number)
+    require(
+        argument.first_use is None and [*rivals] == [op],
+        f"overwrites argument {number}, so it must be the only buffer of that",
+    )
 
 
 def _verify_launch(op: LaunchOp, kernel: _Kernel, function: FuncOp) -> None:

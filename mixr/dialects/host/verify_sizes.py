@@ -15,6 +15,7 @@ from mixr.dialects.host.plan import (
     TensorMapOp,
     buffer_behind,
     buffer_bytes,
+    find_overwritten,
 )
 from mixr.dialects.syntax import get_attr, location_of
 from mixr.dialects.typed_op import blame, require
@@ -68,6 +69,7 @@ def verify_variants(
                     writers.setdefault(buffer, []).append(op)
                 else:
                     readers.append((op, buffer))
+    readers = [pair for pair in readers if find_overwritten(pair[1]) is None]
     readers = [pair for pair in readers if any(x.when for x in writers.get(pair[1], ()))]
     if not readers or not (ranges := dims.read_ranges(function)):
         return

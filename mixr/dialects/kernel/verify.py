@@ -15,8 +15,9 @@ from xdsl.utils.exceptions import VerifyException
 
 from mixr.algebra import hints, sizes
 from mixr.algebra.accesses import Access, Collision, Position, find_collision, find_out_of_bounds
+from mixr.algebra.in_place import may_update_in_place
 from mixr.algebra.index import Expr, Predicate, RangeCheck, Var, num_points
-from mixr.algebra.kernel_spec import Store, drop_unit_axes, is_combinable
+from mixr.algebra.kernel_spec import MapReduce, Scatter, Store, drop_unit_axes, is_combinable
 from mixr.algebra.samples import choose_samples, format_values
 from mixr.algebra.scalar import (
     Apply,
@@ -295,7 +296,7 @@ class RegionVerifier:
         by_buffer: dict[SSAValue, list[StoreOp]] = defaultdict(list)
         for op in self.stores:
             if op.buffer in self.loaded and not self._is_read_back(op):
-                raise report(op, "writes to a buffer that the same kernel reads")
+                self._verify_update_in_place(op)
             by_buffer[op.buffer].append(op)
         for ops in by_buffer.values():
             accesses = tuple(_describe_access(self.stores[op], axes) for op in ops)
@@ -303,6 +304,24 @@ class RegionVerifier:
                 real = (replace(each, axes=drop_unit_axes(each.axes)) for each in bound)
                 if collision := find_collision(tuple(real)):
                     raise self._report_collision(ops, collision, where)
+
+    def _verify_update_in_place(self, op: StoreOp) -> None:
+        message = "writes to a buffer that the same kernel reads"
+        if host.find_overwritten(op.buffer) is None:
+            raise report(op, message)
+        stores, axes, spec = tuple(self.stores.values()), self.scope.groups, None
+        if REDUCED in axes:
+            spec = MapReduce(stores, axes["rows"], axes["columns"])
+        elif "targets" in axes:
+            batch, targets, updates, columns = (axes[group] for group in Scatter.GROUPS)
+            initial, position, update = self.yielded.values()
+            spec = Scatter(stores, batch, targets, updates, columns, initial, position, update)
+        if spec is None or not may_update_in_place(spec, op.buffer):
+            raise report(
+                op,
+                f"{message}; only elementwise work that reads the element which it stores, and a"
+                " scatter that changes nothing but its targets, may update one in place",
+            )
 
     def _is_read_back(self, op: StoreOp) -> bool:
         """Tell whether a store is a GEMM's first, and only later stores that use no sum read its buffer."""

@@ -87,6 +87,12 @@ class Shaped(ParametrizedAttribute, TypeAttribute):
         """This says whether two elements may share an address, other than along a stride of 0."""
         return not all(map(sizes.is_nonnegative, self.list_gaps()))
 
+    def lies_as(self, other: Shaped) -> bool:
+        """Tell whether another type has the same elements at the same offsets."""
+        steps = zip(self.shape, self.strides, other.strides)
+        is_same_tensor = (self.shape, self.dtype) == (other.shape, other.dtype)
+        return is_same_tensor and all(a == b or n == 1 for n, a, b in steps)
+
     def list_gaps(self) -> Iterator[int]:
         """Yield the elements that each axis skips, beyond those that the smaller strides reach."""
         if self.is_symbolic and self.is_packed:

@@ -18,6 +18,7 @@ from mixr.dialects import functions, host, simt
 from mixr.dialects.migraphx.conversions import ZERO_EXTEND
 from mixr.dialects.references import seal_references
 from mixr.dialects.sealed import Symbol, peek
+from mixr.dialects.signature import read_overwrites
 from mixr.dialects.syntax import get_attr, location_of
 from mixr.dialects.verify_dims import verify_symbols
 from mixr.frontend.mlir import parser
@@ -105,6 +106,7 @@ def check(module: ModuleOp, report: ErrorHandler | None = None) -> bool:
     def visit(op: Operation, visible: set[SSAValue]) -> None:
         if isinstance(op, FuncOp):
             verify_symbols(op)
+            read_overwrites(op)
         for block in (block for region in op.regions for block in region.blocks):
             visible.update(inner := list[SSAValue](block.args))
             for child in block.ops:

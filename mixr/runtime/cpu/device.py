@@ -10,7 +10,7 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from mixr.backends.machine_code import Kernel
-from mixr.runtime.arrays import Array, address_of, allocate_aligned
+from mixr.runtime.arrays import Array, address_of, allocate_aligned, copy_elements, wrap_address
 from mixr.runtime.binding import FIRST_TENSOR_BASE, WORKSPACE_BASE, Binder, Binding, Words
 from mixr.runtime.cpu.linker import Linker
 from mixr.runtime.cpu.pool import pool_of
@@ -158,6 +158,9 @@ class CpuDevice(Device):
 
     def _take_frame(self, addresses: Sequence[int]) -> _CallFrame:
         """Return a frame that is bound to a call's buffers. The caller gives its arena back."""
+        for *ends, tensor in self._list_copies(addresses) if self._overwrites else ():
+            source, destination = (wrap_address(at, tensor.size, tensor.dtype.numpy) for at in ends)
+            copy_elements(source, destination, tensor)
         try:
             arena = self._shared.arenas.pop()
         except IndexError:
@@ -186,6 +189,9 @@ class CpuDevice(Device):
             self._shared.arenas.append(frame.arena)
 
     def repeat_at(self, table: Words, stream: int) -> None:
+        if self._overwrites:  # Any row may need a copy first.
+            super().repeat_at(table, stream)
+            return
         frame = self._take_frame(table[0].tolist())
         try:
             frame.repeat(table)

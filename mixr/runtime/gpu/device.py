@@ -21,6 +21,7 @@ from mixr.runtime.gpu.timing import Addresses, time_graph, time_with_cold_cache
 from mixr.runtime.packings import Placement
 from mixr.runtime.plan import FIRST_PARAMETER, Launch
 from mixr.runtime.resources import Resources
+from mixr.support.errors import Error
 from mixr.targets import count_cores
 
 MAX_GRAPHS = 32
@@ -125,6 +126,13 @@ class GpuDevice(Device):
 
     def run_at(self, addresses: Sequence[int], stream: int) -> None:
         """The card must be current."""
+        for source, destination, tensor in self._list_copies(addresses) if self._overwrites else ():
+            if tensor.size != tensor.count:
+                old = self.binding.arguments[tensor.overwrites or 0].name
+                raise Error(
+                    f"result {tensor.name} has gaps, so it must be the same tensor as {old}"
+                )
+            self.driver.copy("DtoD", destination, source, tensor.bytes, c_void_p(stream))
         with self._memory.lock:
             self._enqueue_plan([addresses], c_void_p(stream))
 
@@ -135,6 +143,9 @@ class GpuDevice(Device):
             self._enqueue_plan([addresses], c_void_p(stream), workspace)
 
     def repeat_at(self, table: Words, stream: int) -> None:
+        if self._overwrites:  # Any row may need a copy first.
+            super().repeat_at(table, stream)
+            return
         with self._memory.lock:
             self._enqueue_plan(table, c_void_p(stream))
 
@@ -197,8 +208,11 @@ class GpuDevice(Device):
         memory, tensors = self._memory, self.binding.arguments + self.binding.results
         with memory.lock, self.card.make_current():
             addresses = memory.reserve_staging([tensor.bytes for tensor in tensors])
-            for address, array in zip(addresses, [*inputs, *outputs]):
-                memory.upload(address, array)
+            self._copy_overwritten(inputs, outputs)
+            unused = {argument for argument, _ in self._overwrites}
+            for i, (address, array) in enumerate(zip(addresses, [*inputs, *outputs])):
+                if i not in unused:
+                    memory.upload(address, array)
             yield addresses
             for address, array in zip(addresses[len(inputs) :], outputs):
                 self.driver.copy("DtoH", array.ctypes.data, address, array.nbytes, memory.stream)

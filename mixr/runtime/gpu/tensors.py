@@ -126,8 +126,12 @@ def refuse_overlap(
 ) -> None:
     """Refuse a result that shares memory with another tensor, given the address of each.
 
-    Tensors with gaps may be interleaved, so for them only an equal start counts.
+    Tensors with gaps may be interleaved, so for them only an equal start counts. A result may be the
+    very tensor that it overwrites.
     """
+    same = {x.overwrites: start for start, x in outputs if x.overwrites is not None}
+    if same:
+        inputs = [each for i, each in enumerate(inputs) if same.get(i) != each[0]]
     spans = sorted([(start, start + x.bytes) for start, x in inputs + outputs if x.size])
     if all(end <= start for (_, end), (start, _) in pairwise(spans)):
         return

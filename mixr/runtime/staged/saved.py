@@ -45,7 +45,7 @@ class SavedStages:
 def write(stages: SavedStages, stream: IO[bytes]) -> None:
     driver, table = stages.driver, SizeTable()
     manifest = {
-        "format": saved.FORMAT,
+        "format": saved.CONTROL_FORMAT,
         "written_by": f"mixr {mixr.__version__}",
         "target": stages.target.name,
         "processor": targets.list_host_requirements(stages.target),

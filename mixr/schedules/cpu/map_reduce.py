@@ -13,6 +13,7 @@ from functools import partial
 
 from mixr.algebra import scalar
 from mixr.algebra.hints import hint
+from mixr.algebra.in_place import updates_in_place
 from mixr.algebra.index import Var, num_points, simplify_predicate
 from mixr.algebra.kernel_spec import MapReduce, order_by_stride
 from mixr.algebra.reductions import split_reduced_axes
@@ -178,6 +179,8 @@ def _build_across_rows(spec: MapReduce, cpu: Cpu, vector_width: int) -> Schedule
         widths = {groups[-1]: _fit_vector_width(groups[-1], vector_width)}
         grid = _block_rows(spec, groups, widths[groups[-1]])
     may_overlap = [group for group in widths if has_uniform_stride(group, indices)]
+    if updates_in_place(spec):
+        may_overlap = []
     with b.parallel(grid.count) as task:
         box = grid.locate_box(task)
         with loop_over_box(b, box, widths, Point(), may_overlap, may_leave_box=True) as (_, point):

@@ -5,6 +5,7 @@ that land in the box. So the result does not depend on the boxes. They are cut a
 as far as reading the positions again costs little beside the rest.
 
 The sums are kept in the result itself if the epilogue only stores them, and else in scratch memory.
+If the result then holds the initial values already, only the updates are written.
 """
 
 from collections.abc import Iterator
@@ -14,6 +15,7 @@ from functools import partial
 from xdsl.ir import SSAValue
 
 from mixr.algebra.hints import hint
+from mixr.algebra.in_place import updates_in_place
 from mixr.algebra.index import Expr, Predicate, RangeCheck, num_points, simplify_predicate
 from mixr.algebra.kernel_spec import Scatter, measure_step, order_by_stride
 from mixr.algebra.sizes import is_symbolic
@@ -46,7 +48,7 @@ def list_candidates(spec: Scatter, cpu: Cpu) -> Iterator[Candidate]:
     lanes, (outer, inner) = count_lanes(cpu, spec.acc.type), _split_axes(spec)
     targets, updates = hint(num_points(spec.targets)), hint(num_points(spec.updates))
     width = _choose_inner_size(spec, inner, lanes)
-    elements = (targets + updates) * width
+    elements = (updates if _only_updates(spec) else targets + updates) * width
     positions = updates if _shares_positions(spec, inner) else updates * width
     blocks = elements // (ELEMENTS_PER_POSITION * positions)
     tasks = hint(num_points(outer) * ceil_div(num_points(inner), width))
@@ -86,13 +88,17 @@ def _sums_in_place(spec: Scatter) -> bool:
     return not others and first.value is spec.acc and not first.predicate
 
 
+def _only_updates(spec: Scatter) -> bool:
+    return _sums_in_place(spec) and updates_in_place(spec)
+
+
 def _build(spec: Scatter, cpu: Cpu, target_blocks: int, vector_width: int) -> ScheduledKernel:
     evaluator, (outer, inner) = CpuEvaluator(cpu), _split_axes(spec)
     height = ceil_div(num_points(spec.targets), target_blocks)
     width = _choose_inner_size(spec, inner, count_lanes(cpu, spec.acc.type))
     if is_symbolic(height) and not _sums_in_place(spec):  # Scratch memory has a static size.
         height = choose_block_size(height, max(add_headroom(hint(height)), TASK_ELEMENTS // width))
-    work = hint(height + num_points(spec.updates)) * width
+    work = hint((0 if _only_updates(spec) else height) + num_points(spec.updates)) * width
     lines = BlockGrid.fit(merge_axes(outer, spec.indices), TASK_ELEMENTS // work)
     grid = BlockGrid((*lines.groups, spec.targets, inner), (*lines.sizes, height, width))
     with evaluator.b.parallel(grid.count) as task:
@@ -126,10 +132,10 @@ class _Box:
 
     def compute(self) -> None:
         evaluator, spec = self.evaluator, self.spec
-        with self._loop_over_elements() as (point, place):
-            evaluator.memory.store(
-                evaluator.evaluate(spec.initial, point), *self._locate(point, place)
-            )
+        if not _only_updates(spec):
+            with self._loop_over_elements() as (point, place):
+                initial = evaluator.evaluate(spec.initial, point)
+                evaluator.memory.store(initial, *self._locate(point, place))
         with self.b.loop(num_points(spec.updates)) as number:
             self._apply_update(self.line.along(spec.updates, number))
         if self.scratch is not None:

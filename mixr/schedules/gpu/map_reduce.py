@@ -11,6 +11,7 @@ from itertools import chain
 
 from mixr.algebra import scalar
 from mixr.algebra.hints import hint
+from mixr.algebra.in_place import updates_in_place
 from mixr.algebra.index import num_points
 from mixr.algebra.kernel_spec import MapReduce
 from mixr.schedules.builder import RegisterAxis, ceil_div, next_power_of_two, previous_power_of_two
@@ -50,6 +51,8 @@ MAX_HELD_ELEMENTS = 96
 def list_candidates(spec: MapReduce, gpu: Gpu) -> Iterator[Candidate]:
     if scalar.find_reductions(spec.roots):
         return chain(short_rows.list_candidates(spec, gpu) or (), _list_reductions(spec, gpu))
+    if updates_in_place(spec):  # The other schedules may compute an element twice.
+        return _list_thread_per_row(spec, gpu)
     if transposed_axes := find_transposition(spec):
         return transposes.list_candidates(spec, gpu, *transposed_axes)
     special = broadcasts.list_candidates(spec, gpu) or unaligned_runs.list_candidates(spec, gpu)

@@ -6,10 +6,13 @@ result is written once, in the order of its memory.
 
 One target may get most of the updates. So further launches combine each aligned run of 32 that has
 a single target, then each run of 32 of those, and so on. A long segment is made of few such pieces.
+
+A scatter in place has a thread for each update instead. The last update of a target writes it.
 """
 
 import math
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 
@@ -17,6 +20,7 @@ from xdsl.ir import SSAValue
 
 from mixr.algebra import scalar, sizes
 from mixr.algebra.hints import hint
+from mixr.algebra.in_place import updates_in_place
 from mixr.algebra.index import (
     Expr,
     Predicate,
@@ -53,7 +57,7 @@ def list_candidates(spec: Scatter, gpu: Gpu) -> Iterator[Candidate]:
     has_choice = never_exceeds(count, MAX_UNSORTED)
     sorts = hint(count) > FEW_UPDATES or not has_choice
     return enumerate_candidates(
-        partial(_build, spec, gpu),
+        partial(_build_in_place if updates_in_place(spec) else _build, spec, gpu),
         sort=(sorts, not sorts) if count != 1 and has_choice else (sorts,),
         vector_width=(full, 2 * full, max(1, full // 2)),
         threads=(256, 128),
@@ -82,6 +86,54 @@ def _build(
             _test_each_update(evaluator, spec, point, target, acc)
         evaluator.store(spec.stores, point, {spec.acc: acc.value})
     return launches.finish_with_last_as_main()
+
+
+def _build_in_place(
+    spec: Scatter, gpu: Gpu, sort: int, vector_width: int, threads: int, pdl: int
+) -> ScheduledKernel:
+    launches, own = Launches(), Var("own", num_points(spec.updates))
+    order = order_by_stride(spec.batch + spec.targets + spec.columns, spec.stores[0].offset)
+    first = next((i for i, axis in enumerate(order) if axis in spec.targets), 0)
+    axes = (*order[:first], own, *(axis for axis in order[first:] if axis not in spec.targets))
+    multiple = sizes.find_multiple(axes[-1].extent) if axes[-1] in spec.columns else 1
+    lane = RegisterAxis("z", math.gcd(vector_width, multiple))
+    segments = _SortedUpdates(launches, spec, gpu, pdl) if sort else None
+    shape = (num_points(axes) // lane.extent,)
+    with launch_map(launches, pdl, shape, threads) as (evaluator, (vector,)):
+        b, point = evaluator.b, Point().along(axes, vector * lane.extent + lane.expr)
+        number = point.at[own]
+        if segments:
+            target, is_last = segments.find_target(evaluator, point, number)
+        else:
+            target, is_last = _find_target(evaluator, spec, point, number)
+        with b.if_then(is_last) if own.extent != 1 else nullcontext():
+            there = point.along(spec.targets, b.bind_variable(target, num_points(spec.targets)))
+            if spec.combiner:
+                acc = IterArg(evaluator.evaluate(spec.initial, there).broadcast([lane]))
+                if segments:
+                    segments.apply(evaluator, there, target, acc)
+                else:
+                    _test_each_update(evaluator, spec, there, target, acc)
+                value = acc.value
+            elif segments:
+                value = segments.read_item(evaluator, point, 0, number)
+            else:
+                value = evaluator.evaluate(spec.update, point.along(spec.updates, number))
+            evaluator.store(spec.stores, there, {spec.acc: value})
+    return launches.finish_with_last_as_main()
+
+
+def _find_target(
+    evaluator: Evaluator, spec: Scatter, point: Point, own: Expr
+) -> tuple[Value, Value]:
+    """Return the target of one update, and whether no later update has that one too."""
+    b, count = evaluator.b, num_points(spec.updates)
+    target = evaluator.evaluate(spec.position, point.along(spec.updates, own))
+    last = IterArg(b.index(own, dtype := b.type_for(count)))
+    with b.loop(count, [last]) as number:
+        hits = evaluator.evaluate(spec.position, point.along(spec.updates, number)).equals(target)
+        last.value = hits.select(b.index(number, dtype), last.value)
+    return target, last.value.equals(b.index(own, dtype))
 
 
 def _test_each_update(
@@ -142,7 +194,7 @@ class _SortedUpdates:
         offset = self._locate(point, self.count, place)
         return evaluator.memory.load(evaluator.b.argument(table), offset, exists)
 
-    def _read_item(self, evaluator: Evaluator, point: Point, level: int, item: Expr) -> Value:
+    def read_item(self, evaluator: Evaluator, point: Point, level: int, item: Expr) -> Value:
         b = evaluator.b
         if level:
             buffer = b.argument(self.levels[level - 1])
@@ -175,10 +227,17 @@ class _SortedUpdates:
                 identity = scalar.identity(spec.combiner, spec.acc.type)
                 acc = IterArg(b.constant(spec.acc.type, identity, [lane]))
                 with b.loop(run, [acc]) as i:
-                    term = self._read_item(evaluator, point, level - 1, item * run + i)
+                    term = self.read_item(evaluator, point, level - 1, item * run + i)
                     acc.value = b.apply(spec.combiner, acc.value, term)
                 offset = self._locate_partial(point, level, item)
                 evaluator.memory.store(acc.value, b.argument(self.levels[-1]), offset)
+
+    def find_target(self, evaluator: Evaluator, point: Point, place: Expr) -> tuple[Value, Value]:
+        """Return the target at a place of the sorted order, and whether its segment ends there."""
+        b, has_next = evaluator.b, simplify_predicate([RangeCheck(place + 1, self.count)])
+        target = self._look_up(evaluator, self.targets, point, place)
+        following = self._look_up(evaluator, self.targets, point, place + 1, has_next)
+        return target, (b.test_predicate(has_next) & following.equals(target)).equals(0)
 
     def apply(self, evaluator: Evaluator, point: Point, target: Value, acc: IterArg) -> None:
         """Apply to `acc` the updates that name a target."""
@@ -214,7 +273,7 @@ class _SortedUpdates:
             if self.spec.combiner:
                 self._combine_range(evaluator, point, 0, start, end, acc)
             else:
-                acc.value = self._read_item(evaluator, point, 0, b.bind_variable(last, self.count))
+                acc.value = self.read_item(evaluator, point, 0, b.bind_variable(last, self.count))
 
     def _combine_range(
         self, evaluator: Evaluator, point: Point, level: int, start: Value, end: Value, acc: IterArg
@@ -226,7 +285,7 @@ class _SortedUpdates:
             assert self.spec.combiner
             with b.for_range(start, end, 1, [acc]) as i:
                 item = b.bind_variable(i, self._count_items(level))
-                term = self._read_item(evaluator, point, level, item)
+                term = self.read_item(evaluator, point, level, item)
                 acc.value = b.apply(self.spec.combiner, acc.value, term)
 
         if level == len(self.levels):

@@ -78,6 +78,41 @@ class BufferWindow(Buffer):
         return tuple(c + i for c, i in zip(at, self.origin))
 
 
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Version(Buffer):
+    """A version holds a value for a time, in the memory of a result that overwrites an argument."""
+
+    around: Buffer
+    first: int = 0
+    history: tuple["Version", ...] = ()
+    """These versions are made before it. Any other write to its elements ends it."""
+    updates: SSAValue | None = None
+    """If the value is a scatter or a concat that changes this earlier one, it is not written whole."""
+    is_written: bool = False
+    """A kernel writes it. Otherwise it is the argument, or a concat of other versions."""
+
+    @property
+    def whole(self) -> Buffer:
+        return self.around
+
+    @property
+    def start(self) -> int:
+        return self.first
+
+    def load(self, at: Coordinates, predicate: Predicate) -> Scalar:
+        dtype, offset = self.type.dtype, linearize(at, self.type.strides) + self.first
+        return from_stored(Load(dtype.stored, self, offset, predicate), dtype)
+
+    def store(self, element: Scalar, at: Coordinates, predicate: Predicate) -> Store:
+        store = super().store(element, at, predicate)
+        return replace(store, offset=store.offset + self.first)
+
+
+@dataclass(frozen=True, eq=False)
+class StagingBuffer(Buffer):
+    """This buffer holds a value until the memory that it is meant for may be overwritten."""
+
+
 @dataclass(frozen=True, eq=False)
 class TapTable(Buffer):
     """This buffer holds a resize's first taps or its weights. The IR lists constant ones as numbers."""

@@ -57,10 +57,17 @@ def walk_parts(op: mx.ConcatOp, origin: Origin) -> Iterator[tuple[SSAValue, Orig
 
 
 def plan_concats(
-    ops: Sequence[mx.TensorOp], images: Images, apart: Collection[SSAValue]
+    ops: Sequence[mx.TensorOp],
+    images: Images,
+    apart: Collection[SSAValue],
+    placed: Collection[SSAValue | None],
 ) -> ConcatPlan:
-    """Plan a graph's concats, from the last to the first. Those that are `apart` get no home."""
+    """Plan a graph's concats, from the last to the first.
+
+    Those that are `apart` get no home. Those that are `placed` in an argument's memory are left out.
+    """
     concats = [op for op in ops if isinstance(op, mx.ConcatOp) and op.type.count != 0]
+    concats = [op for op in concats if op.result not in placed]
     plan, writes = ConcatPlan(), Counter[SSAValue]()
     produced = _find_produced_values(ops) if concats else set[SSAValue]()
     longest: dict[tuple[SSAValue, int], mx.ConcatOp] = {}
@@ -81,7 +88,7 @@ def plan_concats(
                 continue
             writes.update(uses)
             for part, origin in parts:
-                if isinstance(part.owner, mx.ConcatOp):
+                if isinstance(part.owner, mx.ConcatOp) and part not in placed:
                     plan.homes.setdefault(part, (value, origin))
         plan.in_place.add(value)
         longest.setdefault(key, op)

@@ -2,13 +2,13 @@
 
 from xdsl.dialects.builtin import StringAttr
 from xdsl.dialects.func import FuncOp, ReturnOp
-from xdsl.ir import Block, SSAValue
+from xdsl.ir import Block, BlockArgument, SSAValue
 
 from mixr.dialects import host, signature
 from mixr.dialects.functions import PERF_CONFIG
 from mixr.dialects.kernel import spec as kernel_spec
 from mixr.dialects.syntax import buffer_type, get_attr
-from mixr.transforms.fuse.buffers import Buffer, TapTable
+from mixr.transforms.fuse.buffers import Buffer, StagingBuffer, TapTable
 from mixr.transforms.fuse.planning import FusionPlan
 
 
@@ -70,7 +70,12 @@ class _Emitter:
         if value is None:
             name = buffer.name if isinstance(buffer, TapTable) else f"temp{suffix}"
             return host.AllocOp(buffer_type(dtype, buffer.type.size)), name
-        if value in self.arguments and buffer not in self.results:
+        if first := self.plan.overwritten.get(buffer):
+            assert isinstance(argument := first.value, BlockArgument)
+            op = host.AllocOp(buffer_type(dtype, buffer.type.size), overwrites=argument.index)
+            return op, f"{argument.name_hint or 'input'}{suffix}"
+        is_copy = buffer in self.results or isinstance(buffer, StagingBuffer)
+        if value in self.arguments and not is_copy:
             op = host.BufferOp(value, constant=value in self.weights)
             return op, f"{value.name_hint or 'input'}{suffix}"
         op = host.AllocOp(buffer_type(dtype, buffer.type.size))

@@ -29,7 +29,13 @@ from mixr.dialects import migraphx as mx
 from mixr.dialects.interfaces import Coordinates
 from mixr.dialects.migraphx import Shaped, shaped
 from mixr.dialects.migraphx.views import find_users_through_views
-from mixr.transforms.fuse.buffers import Buffer, BufferWindow, LiteralReader, PartialReductionBuffer
+from mixr.transforms.fuse.buffers import (
+    Buffer,
+    BufferWindow,
+    LiteralReader,
+    PartialReductionBuffer,
+    Version,
+)
 from mixr.transforms.fuse.complexity import (
     MAX_CONCAT_ELEMENTS,
     MAX_DEPTH,
@@ -39,6 +45,7 @@ from mixr.transforms.fuse.complexity import (
 from mixr.transforms.fuse.concats import ConcatPlan, Origin, plan_concats, walk_parts
 from mixr.transforms.fuse.layouts import Images, choose_layout, find_images
 from mixr.transforms.fuse.numerics import Numerics
+from mixr.transforms.fuse.overwrites import Overwrites
 from mixr.transforms.fuse.positions import count_positions
 from mixr.transforms.fuse.recurrences import Recurrences, find_recurrences
 from mixr.transforms.fuse.structure import (
@@ -95,6 +102,9 @@ class Graph:
     reasons: dict[SSAValue, str] = field(default_factory=dict)
     """This says why some of those are stored, in words for a report."""
     concats: ConcatPlan = field(default_factory=ConcatPlan)
+    overwrites: Overwrites = field(default_factory=Overwrites)
+    updated: dict[SSAValue, Version] = field(default_factory=dict)
+    """These scatters and concats change an argument's memory in place, and are read from there."""
     recurrences: Recurrences = field(default_factory=Recurrences)
     reduced: set[SSAValue] = field(default_factory=set)
     """These free values take a reduction or a gather to compute, which only map_reduce does."""
@@ -124,6 +134,7 @@ class Graph:
         numerics: Numerics,
         costly: Mapping[SSAValue, str],
         apart: Collection[SSAValue],
+        overwrites: Overwrites,
     ) -> "Graph":
         """Begin a plan that stores the `costly` values. The concats that are `apart` share no buffer."""
         ops = list(numerics.ops)
@@ -131,8 +142,13 @@ class Graph:
         graph.facts = dims.list_facts(function)
         graph.buffers = {argument: Buffer(shaped(argument), argument) for argument in function.args}
         graph.images = find_images(ops)
-        graph.concats = plan_concats(ops, graph.images, apart)
-        graph.stored, graph.reasons = {*costly, *graph.concats.in_place}, dict(costly)
+        graph.overwrites, graph.updated = overwrites, overwrites.find_updated_values()
+        graph.buffers |= {x.value: x for x in overwrites.arguments.values() if x.value}
+        graph.buffers |= graph.updated
+        placed = {*graph.updated, *(version.value for version in overwrites.list_writes())}
+        graph.concats = plan_concats(ops, graph.images, apart, placed)
+        graph.reasons = {**costly, **overwrites.explain_staged_operands()}
+        graph.stored = {*graph.reasons, *graph.concats.in_place, *graph.updated}
         graph.recurrences = find_recurrences(function, ops)
         graph._left_out = set(filter(scales_scores, ops))
         return graph
@@ -166,6 +182,8 @@ class Graph:
 
     def list_pieces(self, buffer: Buffer) -> list[Buffer]:
         """Return what kernels write to fill a buffer: a concat's parts if they go in place, or itself."""
+        if isinstance(buffer, Version):
+            return [version for version in (*buffer.history, buffer) if version.is_written]
         op = buffer.value.owner if buffer.value else None
         if not isinstance(op, mx.ConcatOp) or op.result not in self.concats.in_place:
             return [buffer]
@@ -222,7 +240,9 @@ class Graph:
         """Assign an op that anchors nothing. Its operands are assigned already."""
         value = op.result
         self._ready[value] = max((self._ready.get(v, -1) for v in op.operands), default=-1)
-        if value in self.concats.in_place:
+        if value in self.updated and isinstance(op, mx.ScatterOp):
+            self._ready[value] = self.position[value]
+        if value in self.concats.in_place or value in self.updated:
             return
         if isinstance(op, mx.ElementwiseOp | mx.ConcatOp) and not self._find_fused_position(op):
             self._leave_out_branches(op)

@@ -57,6 +57,14 @@ def build_map_reduce(graph: Graph, value: SSAValue, buffers: Sequence[Buffer]) -
         graph.stored.add(max(misfits, key=graph.position.__getitem__))
 
 
+def build_copy(source: Buffer, buffers: Sequence[Buffer]) -> MapReduce:
+    """Return the kernel that copies a value from one buffer to others."""
+    axes = axes_of(source.type.shape)
+    element = source.load(at := coordinates(axes), ())
+    stores = tuple(buffer.store(element, at, ()) for buffer in buffers)
+    return MapReduce(stores, order_by_stride(axes, stores[0].offset), ())
+
+
 def _find_twin_states(graph: Graph, value: SSAValue) -> list[SSAValue]:
     """Return the states that a step's last one is made from, as an LSTM's output is from its cell.
 

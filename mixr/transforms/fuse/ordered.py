@@ -1,5 +1,7 @@
 """Build the `kernel.topk`, `kernel.scan` or `kernel.scatter` for an op that works along one axis."""
 
+from dataclasses import replace
+
 from mixr.algebra.index import Expr, Var
 from mixr.algebra.kernel_spec import Axes, Scan, Scatter, TopK, order_by_stride
 from mixr.algebra.scalar import Scalar, cast
@@ -20,6 +22,17 @@ def build_ordered(graph: Graph, op: mx.TensorOp) -> Anchor:
         return _build_scan(graph, op)
     assert isinstance(op, mx.ScatterOp)
     return _build_scatter(graph, op)
+
+
+def build_scatter_in_place(graph: Graph, op: mx.ScatterOp) -> Scatter:
+    """Return the kernel of a scatter whose input is already where its result goes."""
+    spec, dtype = _build_scatter(graph, op).spec, op.type.dtype
+    assert isinstance(spec, Scatter)
+    version, at = graph.updated[op.result], coordinates(axes_of(op.type.shape))
+    acc_type = dtype.computed if op.combiner else dtype.stored
+    initial, update = cast(version.load(at, ()), acc_type), cast(spec.update, acc_type)
+    spec = replace(spec, initial=initial, update=update)
+    return replace(spec, stores=(version.store(spec.acc, at, ()),))
 
 
 def _build_top_k(graph: Graph, op: mx.AnyTopKOp) -> Anchor:

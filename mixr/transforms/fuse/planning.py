@@ -4,7 +4,6 @@ import heapq
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from graphlib import TopologicalSorter
 
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import Operation, SSAValue
@@ -18,22 +17,24 @@ from mixr.algebra.kernel_spec import (
     MapReduce,
     list_read_buffers,
 )
-from mixr.dialects import dims, functions
+from mixr.dialects import dims, functions, signature
 from mixr.dialects import migraphx as mx
 from mixr.dialects.migraphx.base import is_negative
 from mixr.dialects.syntax import get_attr, location_of
 from mixr.support.errors import Error
 from mixr.transforms.fuse.attention import match_attention
 from mixr.transforms.fuse.boundaries import find_costly_values
-from mixr.transforms.fuse.buffers import Buffer, BufferWindow
+from mixr.transforms.fuse.buffers import Buffer, BufferWindow, StagingBuffer, Version
 from mixr.transforms.fuse.contract import build_contract
 from mixr.transforms.fuse.costs import enlarge
 from mixr.transforms.fuse.elements import Elements, is_anchor
 from mixr.transforms.fuse.followers import join_follower, may_lead
 from mixr.transforms.fuse.graph import Anchor, Graph
-from mixr.transforms.fuse.map_reduce import build_map_reduce, find_repeated_sums
+from mixr.transforms.fuse.hazards import BlockedWrites, sort_with_hazards
+from mixr.transforms.fuse.map_reduce import build_copy, build_map_reduce, find_repeated_sums
 from mixr.transforms.fuse.numerics import Numerics
-from mixr.transforms.fuse.ordered import build_ordered
+from mixr.transforms.fuse.ordered import build_ordered, build_scatter_in_place
+from mixr.transforms.fuse.overwrites import plan_overwrites
 from mixr.transforms.fuse.partials import find_broken_partials, plan_partial_reduction
 from mixr.transforms.fuse.resample import build_resample
 from mixr.transforms.kernel.axes import normalize_axes
@@ -60,6 +61,8 @@ class FusionPlan:
     """This says why some values are stored, where the kernels alone do not show it."""
     list_pieces: Callable[[Buffer], list[Buffer]]
     """This gives what kernels write to fill a buffer."""
+    overwritten: dict[Buffer, Version]
+    """The memory of each of these results starts out holding an argument."""
 
     def list_anchors(self) -> list[tuple[mx.TensorOp, KernelSpec]]:
         """Return the ops that kernels are built around, with their specs."""
@@ -73,7 +76,8 @@ def plan_fusion(function: FuncOp) -> FusionPlan:
     Only a finished plan shows which values pass between kernels, and which sums are taken twice.
     If that gives some value two numbers, the graph is planned again with what was learned. So it is
     if a reduction cannot begin in the contraction that feeds it, if a value is cheaper to store than
-    to compute where it is used, or if a kernel would read the concat that it writes.
+    to compute where it is used, if a kernel would read the concat that it writes, or if an argument
+    would be overwritten while it is still needed.
     """
     with hints.expecting(dims.read_scenario(function)):
         return _plan_until_settled(function)
@@ -96,9 +100,15 @@ def _plan_until_settled(function: FuncOp) -> FusionPlan:
     stored, computed_once = set(last.operands), set[SSAValue]()
     numerics, unsplit = Numerics(ops, stored), set[mx.TensorOp]()
     costly, apart = dict[SSAValue, str](), set[SSAValue]()
+    marks = signature.read_overwrites(function)
+    overwrites = plan_overwrites(ops, {results[i]: function.args[j] for i, j in marks.items()})
     while True:
-        graph = Graph.build(function, numerics, costly, apart)
-        kernels = _plan_kernels(graph, results, computed_once, unsplit)
+        graph = Graph.build(function, numerics, costly, apart, overwrites)
+        try:
+            kernels = _plan_kernels(graph, results, computed_once, unsplit)
+        except BlockedWrites as blocked:
+            overwrites.give_way(blocked.versions)
+            continue
         specs = [kernel.spec for kernel in kernels]
         if broken := find_broken_partials(graph, specs):
             unsplit |= broken
@@ -117,7 +127,9 @@ def _plan_until_settled(function: FuncOp) -> FusionPlan:
             stored |= _find_narrow_stores(specs)
             numerics = Numerics(ops, stored)
             if not _misses_rounding(graph, numerics):
-                return FusionPlan(kernels, results, graph.reasons, graph.list_pieces)
+                return FusionPlan(
+                    kernels, results, graph.reasons, graph.list_pieces, overwrites.arguments
+                )
 
 
 def _plan_kernels(
@@ -128,10 +140,15 @@ def _plan_kernels(
     _assign_ops(graph, unsplit)
     graph.stored |= computed_once
     graph.find_repeatable_values(graph.fused.keys() | graph.stored)
+    results = [buffer for buffer in results if buffer not in graph.overwrites.arguments]
     for buffer in results:
         assert buffer.value is not None
         if all(stride != 0 or n == 1 for n, stride in zip(buffer.type.shape, buffer.type.strides)):
             graph.buffers.setdefault(buffer.value, buffer)
+    for memory, versions in graph.overwrites.versions.items():
+        is_direct = len(versions) == 1 and versions[0] not in graph.overwrites.staged
+        if is_direct and memory.value is not None and versions[0].value is memory.value:
+            graph.buffers.setdefault(memory.value, versions[0])
     kernels = _join_followers(graph, _collect_kernels(graph, results))
     return _fuse_siblings(_sort_topologically(graph, kernels))
 
@@ -173,7 +190,7 @@ def _assign_ops(graph: Graph, unsplit: set[mx.TensorOp]) -> None:
     A reduction may begin in such a kernel, unless it is in `unsplit`.
     """
     for position, op in enumerate(graph.ops):
-        if not is_anchor(op):
+        if not is_anchor(op) or op.result in graph.updated:
             graph.add(op)
             if op in unsplit:
                 continue
@@ -217,9 +234,17 @@ def _collect_kernels(graph: Graph, results: list[Buffer]) -> list[PlannedKernel]
             if value in graph.reduced and buffer is graph.buffers.get(value):
                 graph.stored.add(value)
 
+    kernels: list[PlannedKernel] = []
     for buffer in results:
         request(buffer)
-    kernels: list[PlannedKernel] = []
+    for version in graph.overwrites.list_writes():
+        if version in graph.overwrites.staged and not version.updates:
+            type = version.type
+            request(staging := StagingBuffer(mx.Shaped.of(type.shape, type.dtype), version.value))
+            kernels.append(PlannedKernel(build_copy(staging, [version]), ()))
+        else:
+            request(version)
+    seen.update(graph.updated.values())
     anchored: dict[Anchor, KernelSpec] = {}
     while queue:
         value = heapq.heappop(queue)[2]
@@ -235,6 +260,14 @@ def _collect_kernels(graph: Graph, results: list[Buffer]) -> list[PlannedKernel]
                 for i in range(num_points(fused.copies))
             ]
             spec = anchored[fused.anchor] = replace(spec, stores=(*spec.stores, *stores))
+        elif version := graph.updated.get(value):
+            if copies := [buffer for buffer in buffers if buffer is not version]:
+                kernels.append(PlannedKernel(build_copy(version, copies), ()))
+            if version not in buffers:
+                continue
+            assert isinstance(value.owner, mx.ScatterOp)
+            spec = build_scatter_in_place(graph, value.owner)
+            kernels.append(PlannedKernel(spec, (value.owner,)))
         else:
             spec = build_map_reduce(graph, value, buffers)
             sources = (value.owner,) if isinstance(value.owner, Operation) else ()
@@ -287,8 +320,8 @@ def _sort_topologically(graph: Graph, kernels: list[PlannedKernel]) -> list[Plan
         pieces = (
             piece for buffer in list_read_buffers(spec) for piece in graph.list_pieces(buffer)
         )
-        needs[i] = [writer[piece] for piece in pieces if piece in writer]
-    return [kernels[i] for i in TopologicalSorter(needs).static_order()]
+        needs[i] = [writer[piece] for piece in pieces if writer.get(piece, i) != i]
+    return [kernels[i] for i in sort_with_hazards([*specs.values()], needs)]
 
 
 def _fuse_siblings(kernels: list[PlannedKernel]) -> list[PlannedKernel]:
@@ -296,7 +329,9 @@ def _fuse_siblings(kernels: list[PlannedKernel]) -> list[PlannedKernel]:
     done: list[PlannedKernel] = []
     for kernel in kernels:
         earlier = (each.spec for each in reversed(done))
-        if joined := join_sibling(kernel.spec, earlier, lambda buffer: buffer.whole):
+        # Versions may overlap, so their writes keep their order.
+        stays = any(isinstance(store.buffer, Version) for store in kernel.spec.stores)
+        if not stays and (joined := join_sibling(kernel.spec, earlier, lambda x: x.whole)):
             distance, spec = joined
             sibling = done[-1 - distance]
             sources = sibling.sources + kernel.sources

@@ -12,7 +12,7 @@ from mixr.algebra.read_backs import find_read_backs
 from mixr.algebra.sizes import measure_magnitude
 from mixr.dialects import migraphx as mx
 from mixr.transforms import pipelines
-from mixr.transforms.fuse.buffers import Buffer, PartialReductionBuffer
+from mixr.transforms.fuse.buffers import Buffer, PartialReductionBuffer, StagingBuffer, Version
 from mixr.transforms.fuse.complexity import MAX_DEPTH
 from mixr.transforms.fuse.elements import is_anchor
 from mixr.transforms.fuse.emit import list_allocations
@@ -50,7 +50,7 @@ class FusionReport:
         self._original = dict(zip(self.function.body.ops, graph.body.ops))
         pipelines.run(pipelines.build_graph_passes(), module)
         self._plan = plan_fusion(self.function)
-        self.results = self._plan.results
+        self.results, self.overwritten = self._plan.results, self._plan.overwritten
         self._position = {op: i for i, op in enumerate(self.function.body.ops)}
         self.groups = [self._describe(i, x) for i, x in enumerate(self._plan.kernels)]
 
@@ -58,6 +58,7 @@ class FusionReport:
         spec = planned.spec
         reads = [buffer for buffer in list_read_buffers(spec) if buffer.data is None]
         writes = list(dict.fromkeys(store.buffer for store in spec.stores))
+        reads = [*dict.fromkeys(self._find_earlier_version(x) if x in writes else x for x in reads)]
         given = {buffer.value for buffer in reads}
         if any(
             buffer.value is None for buffer in reads
@@ -69,6 +70,13 @@ class FusionReport:
         if planned.prepares:
             ops.add(planned.prepares)
         return FusedKernel(number, spec, reads, writes, sorted(ops, key=self._position.__getitem__))
+
+    def _find_earlier_version(self, written: Buffer) -> Buffer:
+        """Return the version whose elements a scatter in place starts from."""
+        assert isinstance(written, Version) and written.updates is not None
+        versions = self.overwritten[written.whole], *written.history
+        source = skip_views(written.updates)
+        return next(version for version in reversed(versions) if version.value is source)
 
     @cached_property
     def allocated(self) -> list[Buffer]:
@@ -98,7 +106,9 @@ class FusionReport:
         `launches` has the number of each group's first launch, by which reports name it.
         """
         for buffer in group.writes:
-            if buffer.whole in self.results:
+            if isinstance(buffer, Version):
+                yield f"it overwrites an argument, for result {self.results.index(buffer.whole)}"
+            elif buffer.whole in self.results:
                 part = "" if buffer is buffer.whole else "a part of "
                 yield f"it is {part}result {self.results.index(buffer.whole)} of the function"
             if any(load.buffer is buffer for load in find_read_backs(group.spec)):
@@ -110,7 +120,8 @@ class FusionReport:
                     reason = reason or _explain(group, buffer, reader)
                     yield f"kernel {number} reads it: {reason}"
                 elif buffer is not buffer.whole and buffer in self.list_pieces_read(reader):
-                    yield f"kernel {number} reads it: it is written in place in a concat"
+                    where = "in an argument" if isinstance(buffer, Version) else "in a concat"
+                    yield f"kernel {number} reads it: it is written in place {where}"
 
     def list_pieces_read(self, group: FusedKernel) -> list[Buffer]:
         """Return a kernel's reads, with a concat that is written in place replaced by its parts."""
@@ -135,6 +146,10 @@ def _explain(writer: FusedKernel, buffer: Buffer, reader: FusedKernel) -> str:
         return (
             "a resize of a symbolic axis works out its taps in each call, or filters axis by axis"
         )
+    if isinstance(buffer, StagingBuffer):
+        return "the argument that it overwrites is needed until then, so that kernel copies it"
+    if isinstance(buffer, Version):
+        return "it is written in place in an argument"
     users = list(_find_users(buffer.value, reader.ops))
     wide = mx.ReduceOp | mx.SoftmaxOp | mx.GatherOp | mx.ConcatOp | mx.PadOp
     needy = next((op for op in users if is_anchor(op) or isinstance(op, wide)), None)

@@ -79,6 +79,7 @@ def _require_static(function: FuncOp) -> None:
 
 def _fuse(function: FuncOp) -> dict[Operation, list[SamplingLine]]:
     """Fuse a graph. Return the coordinate transforms of the kernels that come from a resize."""
+    function.res_attrs = None  # Plain loops give each result memory of its own.
     plan = plan_fusion(function)
     anchors = [planned.sources[0] if planned.sources else None for planned in plan.kernels]
     lines = [
@@ -99,6 +100,9 @@ def _lower_function(
                 else ""
             )
             raise Error(f"{op.name} has no lowering to loops{advice}", location_of(op))
+        if isinstance(op, host.AllocOp) and op.overwrites is not None:
+            message = "plain loops overwrite no argument; lower the graph before it is fused"
+            raise Error(message, location_of(op))
     function.attributes.pop(functions.TARGET, None)
     state = kernels.LoweringState(symbols)
     _rewrite(function, buffers.LowerResults(buffers.convert_signature(function)))

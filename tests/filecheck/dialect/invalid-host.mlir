@@ -457,3 +457,28 @@ func.func @f(%a: !migraphx.shaped<8xf32, 1>) {
   host.print %a : !migraphx.shaped<8xf32, 1>
   return
 }
+
+// -----
+
+// CHECK: error: host.alloc overwrites argument 0, so it must be the only buffer of that
+func.func @f(%a: !migraphx.shaped<8xf32, 1>) -> !migraphx.shaped<8xf32, 1> {
+  %0 = host.buffer %a : !migraphx.shaped<8xf32, 1> -> memref<8xf32>
+  // expected-error @+1
+  %1 = host.alloc {overwrites = 0} -> memref<8xf32>
+  %2 = host.result %1 : memref<8xf32> -> !migraphx.shaped<8xf32, 1>
+  return %2 : !migraphx.shaped<8xf32, 1>
+}
+
+// -----
+
+// CHECK: error: kernel.store writes to a buffer that the same kernel reads; only elementwise work
+func.func @f(%a: !migraphx.shaped<8xf32, 1>) -> !migraphx.shaped<8xf32, 1> {
+  %x = host.alloc {overwrites = 0} -> memref<8xf32>
+  kernel.map_reduce rows(i: 7) {
+    %0 = kernel.load %x[i + 1] : memref<8xf32>
+    // expected-error @+1
+    kernel.store %0, %x[i] : memref<8xf32>
+  }
+  %1 = host.result %x : memref<8xf32> -> !migraphx.shaped<8xf32, 1>
+  return %1 : !migraphx.shaped<8xf32, 1>
+}
