@@ -5,10 +5,10 @@ the start of a command that just reads and prints.
 """
 
 from dataclasses import dataclass
-from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal
 
 from mixr.support.errors import Error
+from mixr.support.lazy_fields import cached_property
 
 if TYPE_CHECKING:
     from numpy import dtype
@@ -44,11 +44,11 @@ class DType:
 
         return ml_dtypes.finfo(self.numpy)
 
-    @property
+    @cached_property
     def bytes(self) -> int:
         return -(-self.bits // 8)
 
-    @property
+    @cached_property
     def is_float(self) -> bool:
         return self.kind == "float"
 
@@ -61,7 +61,7 @@ class DType:
         """This says whether it is a float that is computed in a wider type."""
         return self.is_float and self.bits < 32
 
-    @property
+    @cached_property
     def limits(self) -> tuple[Any, Any]:
         """The least and the greatest finite value."""
         if self.is_float:

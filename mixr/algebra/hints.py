@@ -8,11 +8,12 @@ being right. `find_upper_bound` is different: each launch is guaranteed what it 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Callable, Generator, Hashable, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from functools import wraps
+from typing import Any, TypeVar, TypeVarTuple
 
 from mixr.algebra import scalar, sizes
 from mixr.algebra.index import Expr, Quotient, Var, sum_exprs
@@ -20,6 +21,7 @@ from mixr.algebra.scalar import Scalar
 from mixr.algebra.sizes import Size
 
 T = TypeVar("T")
+Arguments = TypeVarTuple("Arguments")
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,8 @@ class Scenario:
     """The kernel is one of very many, so that less code is worth a little of its speed."""
     copier: _Copier = field(init=False, repr=False, compare=False)
     """This puts typical values in the place of sizes."""
+    memo: dict[Hashable, Any] = field(init=False, repr=False, compare=False)
+    """This holds the typical value of each size, and the results of `cache_in_scenario`."""
 
     def __post_init__(self) -> None:
         def evaluate(size: int) -> int:
@@ -50,6 +54,7 @@ class Scenario:
             return 1 if value == 0 and sizes.is_symbolic(size) and sizes.is_length(size) else value
 
         object.__setattr__(self, "copier", _Copier(evaluate))
+        object.__setattr__(self, "memo", {})
 
 
 _scenario = ContextVar[Scenario | None]("scenario", default=None)
@@ -68,9 +73,31 @@ def get_scenario() -> Scenario:
     return _scenario.get() or Scenario()
 
 
+def cache_in_scenario(function: Callable[[*Arguments], T]) -> Callable[[*Arguments], T]:
+    """Keep a function's results, which may depend on the scenario, for as long as that lives."""
+
+    @wraps(function)
+    def look_up(*arguments: *Arguments) -> T:
+        if (scenario := _scenario.get()) is None:
+            return function(*arguments)
+        memo, key = scenario.memo, (function, *arguments)
+        try:
+            return memo[key]
+        except KeyError:
+            pass
+        return memo.setdefault(key, function(*arguments))
+
+    return look_up
+
+
 def hint(size: int) -> int:
     """Return a typical value of a size. A number is its own."""
-    return get_scenario().copier.copy(size) if isinstance(size, Size) else size
+    if type(size) is not Size:
+        return size
+    scenario = _scenario.get() or Scenario()
+    if (value := scenario.memo.get(size)) is None:
+        value = scenario.memo[size] = scenario.copier.copy(size)
+    return value
 
 
 def at_hints(value: T) -> T:
@@ -86,8 +113,11 @@ def at_values(value: T, values: sizes.Values) -> T:
 
 def find_upper_bound(size: int) -> int | None:
     """Return a number that a size never exceeds in this scenario, or None if there is none."""
-    if not isinstance(size, Size):
-        return size
+    return _find_upper_bound(size) if isinstance(size, Size) else size
+
+
+@cache_in_scenario
+def _find_upper_bound(size: Size) -> int | None:
     scenario = get_scenario()
     found = [most for bounded, most in scenario.bounds.items() if sizes.is_at_most(size, bounded)]
     bounds = [_bound_term(monomial, k, scenario) for monomial, k in size.terms]

@@ -8,6 +8,9 @@ remainders. Division rounds down. Every rule is exact over the stated ranges.
 
 Extents, coefficients, constants and divisors may be symbolic sizes. With
 0 <= j < n, (n*i + j) // n is i for every n. A rule applies only if it is proved.
+
+Atoms and expressions are interned. The kernels of one model repeat most of each other's arithmetic,
+which then takes only a look-up.
 """
 
 from __future__ import annotations
@@ -15,25 +18,36 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from itertools import permutations
-from typing import Any
+from numbers import Integral
+from typing import Any, Self
 
 from mixr.algebra import sizes
 from mixr.algebra.sizes import Size
+from mixr.support.interning import Interned
+from mixr.support.lazy_fields import cached_property
 
 
-@dataclass(frozen=True)
-class Var:
+def _as_plain(number: int) -> int:
+    """Turn NumPy's integers into Python's, since all users of an interned value see the first's."""
+    return number if type(number) is int or not isinstance(number, Integral) else int(number)
+
+
+@dataclass(frozen=True, eq=False, init=False)
+class Var(Interned):
     """A variable is an integer in [0, extent)."""
 
     name: str
     extent: int
 
+    def __new__(cls, name: str, extent: int) -> Self:
+        return cls._find(name, extent) or cls._make(name=name, extent=_as_plain(extent))
+
     def __str__(self) -> str:
         return self.name
 
-    @property
+    @cached_property
     def bounds(self) -> tuple[int, int]:
         return 0, self.extent - 1
 
@@ -47,13 +61,21 @@ class Var:
 
     @property
     def expr(self) -> Expr:
-        return Expr(((self, 1),)) if isinstance(self.extent, Size) or self.extent > 1 else ZERO
+        return _express(self)
 
 
-@dataclass(frozen=True)
-class _Division:
+@lru_cache(maxsize=1 << 12)
+def _express(var: Var) -> Expr:
+    return Expr(((var, 1),)) if isinstance(var.extent, Size) or var.extent > 1 else ZERO
+
+
+@dataclass(frozen=True, eq=False, init=False)
+class _Division(Interned):
     of: Expr
     by: int
+
+    def __new__(cls, of: Expr, by: int) -> Self:
+        return cls._find(of, by) or cls._make(of=of, by=_as_plain(by))
 
     @property
     def vars(self) -> frozenset[Var]:
@@ -71,7 +93,7 @@ class Quotient(_Division):
     def __str__(self) -> str:
         return self._text("//")
 
-    @property
+    @cached_property
     def bounds(self) -> tuple[int, int]:
         low, high = self.of.bounds
         return low // self.by, high // self.by
@@ -90,17 +112,15 @@ Atom = Var | Quotient | Remainder
 Term = tuple[Atom, int]
 
 
-@dataclass(frozen=True)
-class Expr:
-    terms: tuple[Term, ...] = ()
-    constant: int = 0
+@dataclass(frozen=True, eq=False, init=False)
+class Expr(Interned):
+    terms: tuple[Term, ...]
+    constant: int
 
-    @cached_property
-    def _hash(self) -> int:
-        return hash((self.terms, self.constant))
-
-    def __hash__(self) -> int:
-        return self._hash
+    def __new__(cls, terms: tuple[Term, ...] = (), constant: int = 0) -> Self:
+        return cls._find(terms, constant) or cls._make(
+            terms=tuple([(atom, _as_plain(k)) for atom, k in terms]), constant=_as_plain(constant)
+        )
 
     @cached_property
     def _text(self) -> str:
@@ -135,7 +155,7 @@ class Expr:
         alone = len(self.terms) == 1 and self.terms[0][1] == 1 and self.constant == 0
         return self.terms[0][0] if alone else None
 
-    @property
+    @cached_property
     def alignment(self) -> int:
         """The alignment divides every value. It is 0 for the constant 0."""
         return math.gcd(*map(sizes.find_multiple, (self.constant, *(k for _, k in self.terms))))
@@ -147,7 +167,7 @@ class Expr:
         return dict(self.terms).get(var, 0)
 
     def __add__(self, other: Expr | int) -> Expr:
-        return sum_exprs([self, other])
+        return _sum((self, other))
 
     __radd__ = __add__
 
@@ -158,9 +178,7 @@ class Expr:
         return self * -1 + other
 
     def __mul__(self, factor: int) -> Expr:
-        if factor == 0:
-            return ZERO
-        return Expr(tuple((atom, k * factor) for atom, k in self.terms), self.constant * factor)
+        return _multiply(self, factor)
 
     __rmul__ = __mul__
 
@@ -261,7 +279,20 @@ def is_unsatisfiable(checks: Iterable[RangeCheck]) -> bool:
     )
 
 
+@lru_cache(maxsize=1 << 14)
+def _multiply(expr: Expr, factor: int) -> Expr:
+    if factor == 0:
+        return ZERO
+    factor = _as_plain(factor)
+    return Expr(tuple((atom, k * factor) for atom, k in expr.terms), expr.constant * factor)
+
+
 def sum_exprs(parts: Iterable[Expr | int]) -> Expr:
+    return _sum(tuple(parts))
+
+
+@lru_cache(maxsize=1 << 15)
+def _sum(parts: tuple[Expr | int, ...]) -> Expr:
     terms: dict[Atom, int] = {}
     constant = 0
     for part in parts:
@@ -411,7 +442,10 @@ def reshape(
 
 
 def num_points(axes: Iterable[Var]) -> int:
-    return math.prod(axis.extent for axis in axes)
+    count = 1
+    for axis in axes:
+        count *= axis.extent
+    return count
 
 
 def flatten(axes: Sequence[Var]) -> Expr:

@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from typing import Any, ClassVar, Self
 
 from mixr.algebra import sizes
@@ -190,9 +191,9 @@ class Contract(ContractionSpec):
 
     def count_combined(self, side: Axes) -> int:
         """Return the most points of m, or of n, that a store combines. No tile may cut such a run."""
-        return max(
-            num_points(set(self.find_combined_axes(store)) & set(side)) for store in self.stores
-        )
+        combining = [store for store in self.stores if store.combiner]
+        runs = [num_points(set(self.find_combined_axes(x)) & set(side)) for x in combining]
+        return max(runs, default=1)
 
     def transpose(self) -> Contract:
         """Return the GEMM with its operands swapped. It stores the same values."""
@@ -409,6 +410,7 @@ def find_weights(product: Contraction) -> Sequence[Scalar]:
     return [factor for factor in product.args if not pixels <= factor.vars] or product.args
 
 
+@lru_cache(maxsize=1 << 12)
 def measure_step(offset: Expr, axis: Var) -> int:
     """Return how far an offset moves when an axis goes from 0 to 1, with the others at 0.
 

@@ -31,6 +31,8 @@ from mixr.algebra.monomials import (
     sort_terms,
 )
 from mixr.support.errors import Error
+from mixr.support.interning import Interned
+from mixr.support.lazy_fields import cached_property
 
 MAX_TERMS, MAX_CHARACTERS = 512, 1 << 18
 """No size of a model comes near these. They bound the work that a made-up file can cause."""
@@ -150,33 +152,42 @@ else:
     _Integer = object
 
 
-class Size(_Integer):
+class Size(Interned, _Integer):
     """A size is a sum of products of atoms, in one canonical form. Constants are plain integers."""
 
     __array_ufunc__ = None
     terms: tuple[tuple[Monomial, int], ...]
     """The terms of the highest degree come first, and the constant last."""
-    text: str
+
+    @cached_property
+    def text(self) -> str:
+        return format_terms(self.terms)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Size) and self.text == other.text
+        return self is other
 
     def __ne__(self, other: object) -> bool:
-        return not self == other
+        return self is not other
 
-    def __hash__(self) -> int:
-        return hash(self.text)
+    __hash__ = object.__hash__
+
+    @classmethod
+    def from_terms(cls, terms: tuple[tuple[Monomial, int], ...]) -> Size:
+        """The terms must be in order, and none may be 0."""
+        if (found := cls._find(terms)) is None:
+            found = cls._make(terms=terms)
+        return found
 
     def __repr__(self) -> str:
         return f"[{format_bare(self)}]"
 
     def __add__(self, other: int) -> int:
-        return _combine(_add, self, other)
+        return _add(self, other) if type(other) in _PLAIN else _combine(_add, self, other)
 
     __radd__ = __add__
 
     def __mul__(self, other: int) -> int:
-        return _combine(_multiply, self, other)
+        return _multiply(self, other) if type(other) in _PLAIN else _combine(_multiply, self, other)
 
     __rmul__ = __mul__
 
@@ -238,6 +249,9 @@ class Size(_Integer):
     __and__ = __rand__ = __round__ = bit_length = bit_count = _refuse_number
 
 
+_PLAIN = int, Size
+
+
 def symbol(name: str, may_be_zero: bool = False) -> int:
     """Return the size that is one symbol. Its name is an identifier."""
     return _from_atom(Symbol(name, may_be_zero))
@@ -249,7 +263,7 @@ def is_symbol_name(name: str) -> bool:
 
 def is_symbolic(*values: object) -> bool:
     """Tell whether any of the values is a symbolic size."""
-    return any(isinstance(value, Size) for value in values)
+    return Size in map(type, values)
 
 
 def refuse(cause: str, *sizes: int) -> NeedsStatic:
@@ -381,14 +395,19 @@ def gcd(a: int, b: int) -> int:
 
 def split_constant(size: int) -> tuple[int, int]:
     """Return the symbolic terms of a size, and its constant."""
+    if not isinstance(size, Size):
+        return 0, int(size)
     constant = _read_terms(size).get((), 0)
     return size - constant, constant
 
 
 def bound_magnitude(size: int) -> int:
     """Return a size that no sum of some of this one's terms exceeds, with either sign."""
-    if not isinstance(size, Size):
-        return abs(size)
+    return _bound_magnitude(size) if isinstance(size, Size) else abs(size)
+
+
+@lru_cache(maxsize=1 << 14)
+def _bound_magnitude(size: Size) -> int:
     return _from_terms({monomial: abs(k) for monomial, k in size.terms})
 
 
@@ -633,6 +652,7 @@ def _add(a: int, b: int) -> int:
     return _from_terms(add_terms(_read_terms(a), _read_terms(b)))
 
 
+@lru_cache(maxsize=1 << 15)
 def _subtract(a: int, b: int) -> int:
     return _add(a, -b)
 
@@ -656,9 +676,7 @@ def _from_terms(terms: Terms) -> int:
     kept = sort_terms(terms)
     if not kept or not kept[0][0]:
         return kept[0][1] if kept else 0
-    size = Size()
-    size.terms = tuple(kept)
-    size.text = format_terms(kept)
+    size = Size.from_terms(tuple(kept))
     if len(kept) > MAX_TERMS or len(size.text) > MAX_CHARACTERS:
         raise refuse(f"a size has over {MAX_TERMS} terms or {MAX_CHARACTERS} characters", size)
     return size

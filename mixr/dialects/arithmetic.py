@@ -6,7 +6,7 @@ vectors, as MLIR's ops do. A pattern that is written for xDSL's class matches th
 
 from collections.abc import Sequence
 from functools import cache, lru_cache
-from typing import Self
+from typing import Any, Self
 
 from xdsl.dialects import arith, builtin, math, vector
 from xdsl.dialects.builtin import (
@@ -32,6 +32,7 @@ from xdsl.traits import HasCanonicalizationPatternsTrait, Pure
 from xdsl.utils.type import get_element_type_or_self
 
 from mixr.algebra.scalar import APPROXIMATE
+from mixr.dialects import fast_ir
 from mixr.dialects.syntax import attr_value, dtype_of, length_of, to_attr, type_of, value_type
 from mixr.dialects.typed_op import require
 from mixr.dtypes import DType, i1
@@ -316,8 +317,7 @@ def _make_properties(name: str, flag: str) -> dict[str, Attribute]:
 
 def create(name: str, operands: Sequence[SSAValue], result: Attribute, flag: str = "") -> Operation:
     """Build an op by name. `flag` is a comparison's predicate, APPROXIMATE, or empty."""
-    properties = dict(_make_properties(name, flag))
-    return OPS[name].create(operands=operands, result_types=[result], properties=properties)
+    return fast_ir.create(OPS[name], operands, result, _make_properties(name, flag))
 
 
 def flag_of(op: Operation) -> str:
@@ -325,7 +325,7 @@ def flag_of(op: Operation) -> str:
     if op.name in PREDICATES:
         return PREDICATES[op.name][attr_value(op.properties["predicate"])]
     flags = op.properties.get("fastmath")
-    approximate = isinstance(flags, arith.FastMathFlagsAttr) and APPROXIMATE in flags.data
+    approximate = type(flags) is arith.FastMathFlagsAttr and APPROXIMATE in flags.data
     return APPROXIMATE if approximate else ""
 
 
@@ -339,8 +339,13 @@ def constant(dtype: DType, value: float | int) -> Operation:
         with np.errstate(over="ignore"):
             attr = FloatAttr(float(np.array(value).astype(dtype.numpy)), type_of(dtype))
     else:
-        attr = IntegerAttr(int(value), type_of(dtype), truncate_bits=True)
-    return arith.ConstantOp.create(result_types=[attr.type], properties={"value": attr})
+        attr = _make_integer(dtype, int(value))
+    return fast_ir.create(arith.ConstantOp, (), attr.type, {"value": attr})
+
+
+@lru_cache(maxsize=4096)
+def _make_integer(dtype: DType, value: int) -> IntegerAttr:
+    return IntegerAttr(value, type_of(dtype), truncate_bits=True)
 
 
 def constant_value(op: Operation) -> float | int:
@@ -354,16 +359,21 @@ def dense_constant(dtype: DType, values: Sequence[float]) -> Operation:
 
     with np.errstate(over="ignore"):
         data = np.array(values).astype(dtype.numpy).tobytes()
-    type = VectorType(type_of(dtype), [len(values)])
+    type = _make_vector_type(dtype, len(values))
     value = DenseIntOrFPElementsAttr(type, BytesAttr(data))
-    return arith.ConstantOp.create(result_types=[type], properties={"value": value})
+    return fast_ir.create(arith.ConstantOp, (), type, {"value": value})
+
+
+@lru_cache(maxsize=4096)
+def _make_vector_type(dtype: DType, length: int) -> VectorType[Any]:
+    return VectorType(type_of(dtype), [length])
 
 
 def constant_values(op: arith.ConstantOp) -> list[float | int]:
     """Return each element of a scalar or vector constant."""
     import numpy as np
 
-    if not isinstance(op.value, DenseIntOrFPElementsAttr):
+    if type(op.value) is not DenseIntOrFPElementsAttr:
         return [constant_value(op)]
     dtype, data = dtype_of(op.result.type), op.value.data.data
     if dtype is i1:
@@ -380,7 +390,7 @@ def broadcast(scalar: SSAValue, length: int) -> Operation:
     type = (
         VectorType(scalar.type, [1]) if length == 1 else value_type(dtype_of(scalar.type), length)
     )
-    return vector.BroadcastOp.create(operands=[scalar], result_types=[type])
+    return fast_ir.create(vector.BroadcastOp, [scalar], type, {})
 
 
 def shuffle(first: SSAValue, second: SSAValue, mask: tuple[int, ...]) -> Operation:
@@ -388,16 +398,15 @@ def shuffle(first: SSAValue, second: SSAValue, mask: tuple[int, ...]) -> Operati
 
     A single element is a scalar, so it is a `vector.extract`.
     """
-    result = [value_type(dtype_of(first.type), len(mask))]
+    result = value_type(dtype_of(first.type), len(mask))
     if len(mask) > 1:
-        properties = {"mask": _dense_array(mask)}
-        return vector.ShuffleOp.create(
-            operands=[first, second], result_types=result, properties=properties
+        return fast_ir.create(
+            vector.ShuffleOp, [first, second], result, {"mask": _dense_array(mask)}
         )
     element, split = next(iter(mask)), length_of(first.type)
     source, position = (first, element) if element < split else (second, element - split)
     properties = {"static_position": _dense_array((position,))}
-    return vector.ExtractOp.create(operands=[source], result_types=result, properties=properties)
+    return fast_ir.create(vector.ExtractOp, [source], result, properties)
 
 
 def shuffle_all(parts: Sequence[SSAValue], mask: Sequence[int]) -> tuple[list[Operation], SSAValue]:

@@ -1,7 +1,7 @@
 """What our ops share: element types, attributes as plain Python values, and pieces of syntax."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import cache, lru_cache
+from functools import cache, lru_cache, wraps
 from typing import Any, TypeVar
 
 from xdsl.dialects import builtin
@@ -43,12 +43,31 @@ _FLOATS: dict[str, Attribute] = {
 _SIGNS = {"s": Signedness.SIGNED, "u": Signedness.UNSIGNED, "i": Signedness.SIGNLESS}
 
 
+MAX_CACHED_TYPES = 4096
+T = TypeVar("T")
+
+
+def _cache_by_identity(function: Callable[[Attribute], T]) -> Callable[[Attribute], T]:
+    """Cache a function of types. To hash a type would visit every attribute inside it."""
+    found: dict[int, tuple[Attribute, T]] = {}  # Each type is kept, so that its id stays its own.
+
+    @wraps(function)
+    def look_up(type: Attribute) -> T:
+        if (entry := found.get(id(type))) is None:
+            if len(found) >= MAX_CACHED_TYPES:
+                found.clear()
+            entry = found[id(type)] = type, function(type)
+        return entry[1]
+
+    return look_up
+
+
 @cache
 def type_of(dtype: DType) -> Any:
     return _FLOATS[dtype.name] if dtype.is_float else IntegerType(dtype.bits, _SIGNS[dtype.name[0]])
 
 
-@lru_cache(maxsize=4096)
+@_cache_by_identity
 def dtype_of(type: Attribute) -> DType:
     """Return the element type of a scalar, vector or memref type."""
     if isinstance(type, VectorType | MemRefType):
@@ -73,7 +92,7 @@ def value_type(dtype: DType, length: int) -> Attribute:
     return type_of(dtype) if length == 1 else VectorType(type_of(dtype), [length])
 
 
-@lru_cache(maxsize=4096)
+@_cache_by_identity
 def length_of(type: Attribute) -> int:
     if isinstance(type, MemRefType) and isinstance(type.memory_space, SymbolicSizeAttr):
         return type.memory_space.data
@@ -82,6 +101,8 @@ def length_of(type: Attribute) -> int:
 
 def to_attr(value: Any) -> Attribute:
     """Convert a Python value to an attribute. True is a unit attribute, and a sequence an array."""
+    if type(value) is int:
+        return _integer(value)
     match value:
         case Attribute():
             return value
@@ -106,6 +127,8 @@ def _integer(value: int) -> Attribute:
 
 def attr_value(value: Attribute | None) -> Any:
     """Convert an attribute to a Python value, as the reverse of `to_attr`. An absent attribute is None."""
+    if type(value) is IntegerAttr:  # To match an abstract class, as below, is far slower.
+        return value.value.data
     match value:
         case UnitAttr():
             return True

@@ -24,6 +24,7 @@ from xdsl.printer import Printer
 from xdsl.utils.exceptions import VerifyException
 
 from mixr.algebra import sizes
+from mixr.dialects import fast_ir
 from mixr.dialects.sizes import SymbolicSizeAttr
 from mixr.dialects.syntax import (
     attr_value,
@@ -111,19 +112,16 @@ class TypedOp(IRDLOperation):
     ) -> None:
         """Fill in the op, leaving out operands that are None and properties that are None or False.
 
-        This skips IRDL's constructor, which takes twice as long. A kernel has thousands of ops.
+        This skips IRDL's constructor, which takes several times as long. A kernel has thousands of ops.
         """
-        Operation.__init__(
-            self,
-            operands=[operand for operand in operands if operand is not None],
-            result_types=result_types,
-            regions=regions,
-            properties={
-                name: to_attr(value)
-                for name, value in properties.items()
-                if value is not None and value is not False
-            },
-        )
+        given = {
+            name: to_attr(value)
+            for name, value in properties.items()
+            if value is not None and value is not False
+        }
+        fast_ir.initialize(self, [x for x in operands if x is not None], result_types, given)
+        for region in regions:
+            self.add_region(region)
 
     def verify(self, verify_nested_ops: bool = True) -> None:
         for name in self.attributes:

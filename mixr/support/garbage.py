@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-RARE_COLLECTION = 50_000
+RARE_COLLECTION, NEVER = 1_000_000, 1 << 30
 LONG_COMPILE_SECONDS = 1
 
 
@@ -14,15 +14,16 @@ def collect_rarely(and_afterwards: bool = False) -> Iterator[None]:
     """Collect rarely inside the block. Of nested blocks, only the outermost does anything.
 
     To collect once after a long compile keeps a later call from stalling for a tenth of a second.
+    Neither visits the oldest generation, which with PyTorch loaded is far larger than the IR.
     """
     before, start = gc.get_threshold(), time.perf_counter()
     if not 0 < before[0] < RARE_COLLECTION:
         yield
         return
-    gc.set_threshold(RARE_COLLECTION)
+    gc.set_threshold(RARE_COLLECTION, NEVER, NEVER)
     try:
         yield
+        if and_afterwards and gc.isenabled() and time.perf_counter() - start > LONG_COMPILE_SECONDS:
+            gc.collect(1)
     finally:
         gc.set_threshold(*before)
-    if and_afterwards and gc.isenabled() and time.perf_counter() - start > LONG_COMPILE_SECONDS:
-        gc.collect()

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 
 from mixr.dtypes import DType, bf16, f16, i8
+from mixr.support.lazy_fields import cached_property
 from mixr.targets import instructions
 from mixr.targets.instructions import MmaInstruction
 
@@ -67,7 +68,7 @@ class Gpu(Target):
     has_own_count: bool = False
     """The count of multiprocessors is a card's or the user's, and not that of the table below."""
 
-    @property
+    @cached_property
     def multiprocessors(self) -> int:
         return sum(self.sms_per_gpc)
 

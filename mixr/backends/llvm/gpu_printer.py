@@ -20,7 +20,7 @@ class GpuPrinter(FunctionPrinter):
         """The word that each group of elements came from, so that packing them again is free."""
 
     def part_type(self, type: Attribute) -> str:
-        return "ptr" if isinstance(type, simt.TensorMapType) else self.scalar_type(dtype_of(type))
+        return "ptr" if type.name == simt.TensorMapType.name else self.scalar_type(dtype_of(type))
 
     # ---- Elements in 32-bit registers
 

@@ -1,6 +1,7 @@
 """Print a simt function as LLVM IR for NVIDIA GPUs. Instructions that LLVM lacks are inline PTX."""
 
 from collections.abc import Sequence
+from functools import cache
 
 from xdsl.dialects import arith, math
 from xdsl.dialects.builtin import MemRefType
@@ -9,7 +10,7 @@ from xdsl.ir import Operation, SSAValue
 
 from mixr.backends.llvm.gpu_printer import GpuPrinter
 from mixr.backends.llvm.printer import Parts, emit_distinct
-from mixr.dialects import arithmetic, simt
+from mixr.dialects import arithmetic, fast_ir, simt
 from mixr.dialects.syntax import dtype_of, get_attr, length_of
 from mixr.dtypes import f32
 from mixr.targets import Gpu
@@ -34,15 +35,15 @@ def emit_llvm(kernel: FuncOp, target: Gpu) -> str:
             parameters.append(f"i64 %argument{i}")
         else:  # Without grid_constant, LLVM would copy a tensor map to local memory.
             parameters.append(f'ptr byval([128 x i8]) align 64 "nvvm.grid_constant" %argument{i}')
-    waits = (op for op in kernel.walk() if isinstance(op, simt.GridDependencyWaitOp))
+    waits = (op for op in printer.ops if type(op) is simt.GridDependencyWaitOp)
     if any(not op.holds_next for op in waits):  # The next launch waits for this one in its turn.
         printer.asm("griddepcontrol.launch_dependents;")
     printer.emit_block(kernel.body.block)
     limits = f'"nvvm.reqntid"="{get_attr(kernel, simt.THREADS)}"'
-    is_alone = _contains(kernel, simt.MbarrierInitOp)  # Such a block may use all the registers.
+    is_alone = simt.MbarrierInitOp in printer.kinds  # Such a block may use all the registers.
     if min_blocks := get_attr(kernel, simt.MIN_BLOCKS, int(is_alone)):
         limits += f' "nvvm.minctasm"="{min_blocks}"'
-    if (blocks := simt.cluster_size(kernel)) > 1:
+    if simt.ClusterBarrierOp in printer.kinds and (blocks := simt.cluster_size(kernel)) > 1:
         limits += f' "nvvm.cluster_dim"="{blocks},1,1"'
     return "\n".join([
         "@scratch = external addrspace(3) global [0 x i8], align 1024",
@@ -54,10 +55,6 @@ def emit_llvm(kernel: FuncOp, target: Gpu) -> str:
 
 def _is_written(buffer: SSAValue) -> bool:
     return any(isinstance(use.operation, simt.StoreOp) for use in buffer.uses)
-
-
-def _contains(kernel: FuncOp, kind: type[Operation]) -> bool:
-    return any(isinstance(op, kind) for op in kernel.walk())
 
 
 def _needs_no_rescale(dividend: SSAValue, divisor: SSAValue) -> bool:
@@ -80,6 +77,7 @@ def _needs_no_rescale(dividend: SSAValue, divisor: SSAValue) -> bool:
     return is_negative and (arithmetic.find_splat(scaled.rhs) or 0) > 0
 
 
+@cache
 def _format_registers(first: int, count: int) -> str:
     return "{" + ", ".join(f"${i}" for i in range(first, first + count)) + "}"
 
@@ -87,8 +85,10 @@ def _format_registers(first: int, count: int) -> str:
 class NvptxPrinter(GpuPrinter):
     def __init__(self, kernel: FuncOp, target: Gpu):
         super().__init__(kernel, target)
-        self.loads_are_invariant = not _contains(kernel, simt.GridDependencyWaitOp) or _contains(
-            kernel, simt.MbarrierInitOp
+        self.ops = fast_ir.list_nested_ops(kernel.body.block)
+        self.kinds = set(map(type, self.ops))
+        self.loads_are_invariant = (
+            simt.GridDependencyWaitOp not in self.kinds or simt.MbarrierInitOp in self.kinds
         )
         """Whether loads may say that their memory never changes. LLVM and ptxas move such loads
         freely, even above the wait for earlier launches, but not out of a warp's branch to its role."""

@@ -15,9 +15,9 @@ from xdsl.dialects import arith, scf
 from xdsl.dialects.func import FuncOp, ReturnOp
 from xdsl.ir import Attribute, Block, Operation, SSAValue
 
-from mixr.dialects import arithmetic
+from mixr.dialects import arithmetic, fast_ir
 from mixr.dialects.syntax import dtype_of, location_of
-from mixr.dtypes import DType, f32, f64
+from mixr.dtypes import DTYPES, DType, f32, f64
 from mixr.support.errors import Error
 from mixr.targets import Target
 
@@ -39,6 +39,9 @@ INTRINSICS = {
 }  # fmt: skip
 FLOATS = {"f64": "double", "f32": "float", "f16": "half", "bf16": "bfloat"}
 
+_KINDS = {*BINARY, *CASTS, *INTRINSICS, "cmpi", "cmpf", "select", "negf"}
+_TERMINATORS = scf.YieldOp.name, ReturnOp.name
+
 Parts = list[str]
 
 
@@ -51,12 +54,11 @@ class FunctionPrinter:
         self.label = "entry"
         self.parts: dict[SSAValue, Parts] = {}
         self._numbers = itertools.count()
+        self._scalar_types = _name_scalar_types(tuple(target.native_floats))
 
     def scalar_type(self, dtype: DType) -> str:
         """Return an element's LLVM type. Floats that the target lacks are carried as their bits."""
-        if dtype in (f32, f64, *self.target.native_floats):
-            return FLOATS[dtype.name]
-        return f"i{8 * dtype.bytes if dtype.is_float else dtype.bits}"
+        return self._scalar_types[dtype]
 
     def part_type(self, type: Attribute) -> str:
         raise NotImplementedError
@@ -75,7 +77,8 @@ class FunctionPrinter:
 
     def emit(self, text: str) -> str:
         """Append an instruction, and return the name of its result."""
-        self.lines.append(f"{(name := self.new_name())} = {text}")
+        name = f"%v{next(self._numbers)}"
+        self.lines.append(f"{name} = {text}")
         return name
 
     def start_block(self, label: str) -> None:
@@ -92,14 +95,11 @@ class FunctionPrinter:
         return f"{prefix}{bits:04X}" if prefix else str(bits)
 
     def emit_block(self, block: Block) -> None:
-        for op in block.ops:
-            if isinstance(op, scf.YieldOp | ReturnOp):
-                continue
-            printer: Callable[[Any], Parts | None] = getattr(
-                self, op.name.replace(".", "_"), self.emit_arithmetic
-            )
-            if (parts := printer(op)) is not None:
-                self.parts[op.results[0]] = parts
+        kind: type[FunctionPrinter] = self.__class__
+        for op in fast_ir.list_ops(block):
+            if op.name not in _TERMINATORS and (parts := _find_method(kind, op.name)(self, op)):
+                (result,) = op.results
+                self.parts[result] = parts
 
     def arith_constant(self, op: arith.ConstantOp) -> Parts:
         dtype = dtype_of(op.result.type)
@@ -107,14 +107,16 @@ class FunctionPrinter:
 
     def emit_arithmetic(self, op: Operation) -> Parts:
         kind = op.name.partition(".")[2]
-        known = kind in (*BINARY, *CASTS, *INTRINSICS, "cmpi", "cmpf", "select", "negf")
-        if op.name not in arithmetic.OPS or not known:
+        if op.name not in arithmetic.OPS or kind not in _KINDS:
             raise Error(f"the {self.target.name} back end cannot emit {op.name}", location_of(op))
+        *leading, final = op.operands
+        last = self.parts[final]
+        if kind in BINARY:  # Most ops are these.
+            start, first = f"{BINARY[kind]} {self.part_type(final.type)}", self.parts[leading[0]]
+            return emit_distinct([f"{start} {a}, {b}" for a, b in zip(first, last)], self.emit)
         result, flag = self.part_type(op.results[0].type), arithmetic.flag_of(op)
 
         def format_instruction(operands: Sequence[str], last: str) -> str:
-            if kind in BINARY:
-                return f"{BINARY[kind]} {operands[0]}, {last}"
             if kind in CASTS:
                 return f"{CASTS[kind]} {operands[0]} to {result}"
             if kind in INTRINSICS:
@@ -124,7 +126,6 @@ class FunctionPrinter:
             return f"{'fneg' if kind == 'negf' else 'select'} {', '.join(operands)}"
 
         first, *others = map(self.typed, op.operands)
-        last = self.parts[op.operands[-1]]
         if len(first) < len(last):  # A select may have one condition for all elements.
             first = first * len(last)
         each = zip(zip(first, *others), last)
@@ -220,6 +221,18 @@ class FunctionPrinter:
         return [[self.emit(text) for text in texts] for texts in merged]
 
 
+@cache
+def _name_scalar_types(native_floats: tuple[DType, ...]) -> dict[DType, str]:
+    as_bits = {x: f"i{8 * x.bytes if x.is_float else x.bits}" for x in DTYPES.values()}
+    return as_bits | {x: FLOATS[x.name] for x in (f32, f64, *native_floats)}
+
+
+@cache
+def _find_method(printer: type[FunctionPrinter], op_name: str) -> Callable[..., Parts | None]:
+    return getattr(printer, op_name.replace(".", "_"), printer.emit_arithmetic)
+
+
 def emit_distinct(inputs: Iterable[Any], make: Callable[[Any], str]) -> Parts:
     """Emit one instruction for each input. Equal inputs, such as those of a broadcast, share one."""
-    return list(map(cache(make), inputs))
+    made: dict[Any, str] = {}
+    return [made.get(each) or made.setdefault(each, make(each)) for each in inputs]

@@ -8,7 +8,7 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
-from functools import cached_property, reduce
+from functools import reduce
 from typing import Any
 
 from xdsl.dialects.builtin import ArrayAttr, Float64Type, FloatAttr, IntegerAttr, StringAttr
@@ -33,6 +33,7 @@ from mixr.dialects.migraphx.values import Array, round_to_type
 from mixr.dialects.syntax import attr_value, get_attr, location_of
 from mixr.dtypes import DType, f64, i32, i64
 from mixr.support import limits
+from mixr.support.lazy_fields import cached_property
 from mixr.support.lazy_numpy import np
 
 # The first value of each attribute is its default.

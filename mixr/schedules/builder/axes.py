@@ -1,6 +1,7 @@
 """The named axes of register arrays, which are unrolled at compile time."""
 
 from collections.abc import Iterable, Mapping
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,11 @@ Axes = tuple[Var, ...]
 
 def sort_axes(axes: Iterable[Var]) -> Axes:
     """Return the axes in an array's order, without repeats and without those of extent 1."""
+    return _sort_axes(*axes)
+
+
+@lru_cache(maxsize=1 << 12)
+def _sort_axes(*axes: Var) -> Axes:
     return tuple(sorted({a for a in axes if a.extent > 1}, key=lambda a: (a.name, a.extent)))
 
 
@@ -35,6 +41,7 @@ def flatten_coordinates(axes: Axes, coordinates: Mapping[Var, Any], count: int) 
     return flat
 
 
+@lru_cache(maxsize=1 << 14)
 def split_static(expr: Expr) -> tuple[Expr, Expr]:
     """Split an index into its static part (register axes and numbers) and the rest."""
     static = [t for t in expr.terms if all(isinstance(var, RegisterAxis) for var in t[0].vars)]

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from functools import cache
+from typing import Any, TypeVar, cast
 
 from xdsl.ir import Block, BlockArgument, Operation, SSAValue
 from xdsl.rewriter import Rewriter
@@ -13,7 +14,7 @@ from xdsl.traits import NoMemoryEffect
 from mixr.algebra import sizes
 from mixr.algebra.index import Var, num_points
 from mixr.algebra.sizes import Size
-from mixr.dialects import arithmetic, simt
+from mixr.dialects import arithmetic, fast_ir, simt
 from mixr.dialects.syntax import buffer_type, dtype_of, value_type
 from mixr.dtypes import DType, i1, i32, i64
 from mixr.schedules.builder.axes import Axes, sort_axes
@@ -21,11 +22,9 @@ from mixr.schedules.builder.rounding import round_up
 from mixr.schedules.builder.value import Value
 from mixr.support.errors import Error
 
-if TYPE_CHECKING:
-    from mixr.schedules.builder import Builder
-
 T = TypeVar("T")
 OpT = TypeVar("OpT", bound=Operation)
+_ABSENT: Any = object()
 
 
 class CoreBuilder:
@@ -41,14 +40,16 @@ class CoreBuilder:
         """The kernel is right only where each of these sizes is at least 0."""
         self.scratch_bytes = 0
         self._fitted: set[int] = set()
-        self._scopes: list[dict[Hashable, Any]] = [{}]
+        self._known: dict[Hashable, Any] = {}
+        self._scopes: list[list[Hashable]] = [[]]
+        """Each open region has the keys of what is known only inside it."""
         self._last_hoisted: Operation | None = None
 
     def wrap(self, ssa: SSAValue, axes: Axes = ()) -> Value:
-        return Value(cast("Builder", self), ssa, axes)
+        return Value(self, ssa, axes)  # pyright: ignore[reportArgumentType]
 
     def emit(self, op: OpT) -> OpT:
-        self.block.add_op(op)
+        fast_ir.append(self.block, op)
         return op
 
     def emit_value(self, op: Operation, axes: Axes = ()) -> Value:
@@ -57,19 +58,22 @@ class CoreBuilder:
 
     def memoize(self, key: Hashable, make: Callable[[], T]) -> T:
         """Return what `make` gave before for this key if that is still in scope, or else call it."""
-        for scope in reversed(self._scopes):
-            if key in scope:
-                return scope[key]
-        made = self._scopes[-1][key] = make()
+        if (made := self._known.get(key, _ABSENT)) is _ABSENT:
+            made = self._known[key] = make()
+            self._scopes[-1].append(key)
         return made
 
     def emit_once(self, key: Hashable, make: Callable[[], Operation], axes: Axes = ()) -> Value:
         """Emit a pure op, unless one with this key is in scope."""
-        return self.wrap(self.memoize(key, lambda: self.emit(make()).results[0]), axes)
+        if (result := self._known.get(key)) is None:
+            (result,) = self.emit(make()).results
+            self._known[key] = result
+            self._scopes[-1].append(key)
+        return self.wrap(result, axes)
 
     def _hoist(self, key: Hashable, make: Callable[[], Operation]) -> SSAValue:
         """Place an op with no operands at the top of the kernel, unless one has this key."""
-        if key not in self._scopes[0]:
+        if key not in self._known:
             op, last = make(), self._last_hoisted
             if last:
                 self.entry.insert_op_after(op, last)
@@ -77,23 +81,27 @@ class CoreBuilder:
                 self.entry.insert_op_before(op, first)
             else:
                 self.entry.add_op(op)
-            self._last_hoisted, self._scopes[0][key] = op, op.results[0]
-        return self._scopes[0][key]
+            self._last_hoisted, self._known[key] = op, op.results[0]
+        return self._known[key]
 
     @contextmanager
     def _inside(self, block: Block) -> Iterator[None]:
         outer, self.block = self.block, block
-        self._scopes.append({})
+        self._scopes.append([])
         yield
-        self._scopes.pop()
+        for key in self._scopes.pop():
+            self._known.pop(key, None)
         self.block = outer
 
     def erase_dead_ops(self) -> None:
         """Erase the loads and the ops without effects whose results nothing uses."""
-        for op in list(self.entry.walk(reverse=True)):
-            is_unused = op.results and all(result.first_use is None for result in op.results)
-            if is_unused and (op.has_trait(NoMemoryEffect) or isinstance(op, simt.LoadOp)):
-                Rewriter.erase_op(op)
+        for op in reversed(fast_ir.list_nested_ops(self.entry)):
+            if _may_be_erased(type(op)) and op.results:
+                for result in op.results:
+                    if result.first_use is not None:
+                        break
+                else:
+                    Rewriter.erase_op(op)
         for size in [size for size, parameter in self.sizes.items() if parameter.first_use is None]:
             self.entry.erase_arg(cast(BlockArgument, self.sizes.pop(size)))
 
@@ -139,13 +147,14 @@ class CoreBuilder:
         value = float(value) if dtype.is_float else int(value)
         self.require_room(dtype, value)
         ssa = self._hoist((dtype, repr(value)), lambda: arithmetic.constant(dtype, value))
-        return self.wrap(ssa).broadcast(axes)
+        return self.wrap(ssa).broadcast(axes) if axes else self.wrap(ssa)
 
     def constant_array(self, dtype: DType, values: Sequence[float], axes: Axes) -> Value:
         """Return the array over `axes` with these elements."""
         if len(values) == 1:
             return self.constant(dtype, values[0])
-        key = dtype, *map(repr, values)  # As numbers, 0.0 and -0.0 would be one key.
+        # As numbers, 0.0 and -0.0 would be one key.
+        key = dtype, tuple(map(repr, values) if dtype.is_float else values)
         return self.wrap(self._hoist(key, lambda: arithmetic.dense_constant(dtype, values)), axes)
 
     def apply(
@@ -153,11 +162,13 @@ class CoreBuilder:
     ) -> Value:
         """Emit an `arith` or `math` op. Plain numbers take the type of the last value among them."""
         given = [v for v in operands if isinstance(v, Value)]
-        like, axes = given[-1].dtype, sort_axes(axis for v in given for axis in v.axes)
-        values = (v if isinstance(v, Value) else self.constant(like, v) for v in operands)
-        args = tuple(value.broadcast(axes).ssa for value in values)
+        like, axes = given[-1].dtype, sort_axes([axis for v in given for axis in v.axes])
+        args: list[SSAValue] = []
+        for operand in operands:
+            value = operand if isinstance(operand, Value) else self.constant(like, operand)
+            args.append((value if value.axes == axes else value.broadcast(axes)).ssa)
         result = i1 if name.startswith("arith.cmp") else dtype or like, num_points(axes)
-        key = name, args, result, flag
+        key = name, result, flag, *map(id, args)  # The op keeps its operands alive.
         return self.emit_once(
             key, lambda: arithmetic.create(name, args, value_type(*result), flag), axes
         )
@@ -211,6 +222,11 @@ class CoreBuilder:
         mask: Value | None = None,
     ) -> None:
         self.emit(simt.StoreOp(value.ssa, buffer, index.ssa, ssa_of(mask), offsets))
+
+
+@cache
+def _may_be_erased(kind: type[Operation]) -> bool:
+    return kind.has_trait(NoMemoryEffect) or issubclass(kind, simt.LoadOp)
 
 
 def ssa_of(value: Value | None) -> SSAValue | None:

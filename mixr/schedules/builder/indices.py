@@ -7,7 +7,7 @@ symbols with no limit is taken to fit in i32, and the launch then requires that.
 
 import itertools
 import operator
-from functools import reduce
+from functools import lru_cache, reduce
 from typing import NamedTuple, cast
 
 from xdsl.ir import SSAValue
@@ -111,8 +111,7 @@ class IndexBuilder(CoreBuilder):
             parts.append(self.constant(dtype, dynamic.constant))
         parts.sort(key=lambda part: len(part.axes))
         if axes := sort_axes(static.vars):
-            values = static.evaluate(enumerate_coordinates(axes)).tolist()
-            parts.append(self.constant_array(dtype, values, axes))
+            parts.append(self.constant_array(dtype, _enumerate_values(static), axes))
         elif static.constant or not parts:
             parts.append(self.constant(dtype, static.constant))
         return reduce(operator.add, parts)
@@ -158,6 +157,11 @@ class IndexBuilder(CoreBuilder):
         return guess + (dividend - guess * divisor >= divisor).to(dividend.dtype)
 
 
+@lru_cache(maxsize=1 << 10)
+def _enumerate_values(static: Expr) -> tuple[int, ...]:
+    return tuple(static.evaluate(enumerate_coordinates(sort_axes(static.vars))).tolist())
+
+
 def _bound_magnitude(index: Expr | Atom) -> int:
     low, high = map(sizes.bound_magnitude, index.bounds)
     if not sizes.is_symbolic(low, high):
@@ -165,6 +169,7 @@ def _bound_magnitude(index: Expr | Atom) -> int:
     return high if sizes.is_nonnegative(index.bounds[0]) else low + high
 
 
+@lru_cache(maxsize=1 << 14)
 def _measure_reach(expr: Expr) -> int:
     """Return a size that no sum of some of the expression's terms exceeds."""
     terms = (sizes.bound_magnitude(k) * _bound_magnitude(atom) for atom, k in expr.terms)
@@ -173,7 +178,7 @@ def _measure_reach(expr: Expr) -> int:
 
 def _exceeds_i32(size: int) -> bool:
     """Tell whether a size needs i64. One with no limit does if it typically comes near to that."""
-    most = hints.find_upper_bound(size)
+    most = hints.find_upper_bound(size) if isinstance(size, Size) else size
     return (2 * hints.hint(size) if most is None else most) >= 2**31
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from functools import partial, reduce
+from functools import lru_cache, partial, reduce
 from typing import TYPE_CHECKING
 
 from xdsl.ir import SSAValue
@@ -26,9 +26,12 @@ if TYPE_CHECKING:
     from mixr.schedules.builder import Builder
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class Value:
-    """An SSA value with named axes. Integers compare and shift as signed, and floats as ordered."""
+    """An SSA value with named axes. Integers compare and shift as signed, and floats as ordered.
+
+    It never changes. It is not frozen only because that would triple the time to make one.
+    """
 
     b: Builder
     ssa: SSAValue
@@ -125,7 +128,10 @@ class Value:
 
     def shuffle(self, elements: Iterable[int], axes: Axes) -> Value:
         """Return the array over `axes` that is made of the given elements of this one."""
-        mask, source = tuple(map(int, elements)), self.ssa
+        return self._shuffle(tuple(map(int, elements)), axes)
+
+    def _shuffle(self, mask: tuple[int, ...], axes: Axes) -> Value:
+        source = self.ssa
         if mask == tuple(range(num_points(self.axes))):
             return Value(self.b, source, axes)
         if not self.axes:
@@ -136,11 +142,8 @@ class Value:
 
     def take(self, positions: Mapping[Var, Expr], axes: Iterable[Var] = ()) -> Value:
         """Slice or reshape: `positions` gives some axes as expressions over other register axes."""
-        coordinates = [positions.get(axis, axis.expr) for axis in self.axes]
-        result = sort_axes([*axes, *(var for c in coordinates for var in c.vars)])
-        where = enumerate_coordinates(result)
-        at = {axis: c.evaluate(where) for axis, c in zip(self.axes, coordinates)}
-        return self.shuffle(flatten_coordinates(self.axes, at, num_points(result)), result)
+        coordinates = tuple([positions.get(axis, axis.expr) for axis in self.axes])
+        return self._shuffle(*_find_elements(self.axes, coordinates, tuple(axes)))
 
     def broadcast(self, axes: Iterable[Var]) -> Value:
         """Repeat the array along those of `axes` that it lacks."""
@@ -179,6 +182,17 @@ class Value:
                 value = split.reduce(combiner, [low])
                 undo[high] = axis.expr // low.extent
         return value, undo
+
+
+@lru_cache(maxsize=1 << 12)
+def _find_elements(
+    source: Axes, coordinates: tuple[Expr, ...], further: Axes
+) -> tuple[tuple[int, ...], Axes]:
+    """Return which elements of an array are at some coordinates, and the axes along which they lie."""
+    result = sort_axes([*further, *(var for c in coordinates for var in c.vars)])
+    where = enumerate_coordinates(result)
+    at = {axis: c.evaluate(where) for axis, c in zip(source, coordinates)}
+    return tuple(flatten_coordinates(source, at, num_points(result)).tolist()), result
 
 
 @dataclass

@@ -8,7 +8,6 @@ the whole block.
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
 from mixr.algebra import scalar
 from mixr.algebra.hints import hint
@@ -31,6 +30,7 @@ from mixr.schedules.cpu.blocking import (
 )
 from mixr.schedules.cpu.loops import choose_interleave, loop_over_box
 from mixr.schedules.cpu.scratch import ScratchMatrix
+from mixr.support.lazy_fields import cached_property
 
 
 @dataclass(frozen=True)

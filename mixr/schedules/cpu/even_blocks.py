@@ -9,7 +9,7 @@ has three to a box. Positions are numbered within the box as it is, so none is c
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, reduce
+from functools import reduce
 
 from mixr.algebra import sizes
 from mixr.algebra.hints import hint
@@ -18,6 +18,7 @@ from mixr.schedules.builder import Builder, Value, ceil_div
 from mixr.schedules.common.evaluate import Point
 from mixr.schedules.cpu.blocking import AxisGroup, BlockGrid, Span, choose_block_size, count_blocks
 from mixr.schedules.cpu.loops import assume_below, divide_rounding_up
+from mixr.support.lazy_fields import cached_property
 
 IMAGE_BOX_ROWS = 3
 """A box of a large image has at least so many lines, so that they share their halo."""

@@ -7,7 +7,6 @@ short block.
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 from mixr.algebra.hints import hint
 from mixr.algebra.index import (
@@ -42,6 +41,7 @@ from mixr.schedules.cpu.packing import (
     PackedPanels,
     PanelPrefetcher,
 )
+from mixr.support.lazy_fields import cached_property
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,6 @@ packed by each task, or prepacked once for all calls. A is the spec's `lhs`, and
 """
 
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 from mixr.algebra import scalar
 from mixr.algebra.convolution import ConvAxis, find_conv_axes
@@ -28,6 +27,7 @@ from mixr.schedules.cpu.blocking import (
 from mixr.schedules.cpu.epilogue import CpuEpilogue
 from mixr.schedules.cpu.microkernel import GEMV_VECTORS, MAX_MR, MAX_VECTORS
 from mixr.schedules.cpu.multiply_add import MultiplyAdd
+from mixr.support.lazy_fields import cached_property
 from mixr.targets import Cpu
 
 MIN_DEPTHWISE_CHANNELS = 4

@@ -8,7 +8,7 @@ call, by a launch before the GEMM's own.
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import partial
 
 from mixr.algebra import sizes
 from mixr.algebra.convolution import find_conv_axes, view_as_image
@@ -45,6 +45,7 @@ from mixr.schedules.gpu import map_reduce
 from mixr.schedules.gpu.common.grid import fit_grid_to_launch
 from mixr.schedules.gpu.common.lengths import count_typical
 from mixr.schedules.gpu.convolution.axes import flip_reversed_taps
+from mixr.support.lazy_fields import cached_property
 from mixr.targets import Gpu
 from mixr.targets.costs import CostModel, load_costs
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import Operation, SSAValue
@@ -11,6 +10,7 @@ from mixr.algebra.kernel_spec import KernelSpec, MapReduce, list_read_buffers
 from mixr.algebra.read_backs import find_read_backs
 from mixr.algebra.sizes import measure_magnitude
 from mixr.dialects import migraphx as mx
+from mixr.support.lazy_fields import cached_property
 from mixr.transforms import pipelines
 from mixr.transforms.fuse.buffers import Buffer, PartialReductionBuffer, StagingBuffer, Version
 from mixr.transforms.fuse.complexity import MAX_DEPTH

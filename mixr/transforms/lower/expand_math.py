@@ -8,10 +8,10 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import Operation
 from xdsl.passes import ModulePass
-from xdsl.pattern_rewriter import PatternRewriter, PatternRewriteWalker, RewritePattern
+from xdsl.pattern_rewriter import PatternRewriter, RewritePattern
 
 from mixr import targets
-from mixr.dialects import arithmetic, functions, simt
+from mixr.dialects import arithmetic, fast_ir, functions, simt
 from mixr.dialects.syntax import dtype_of, length_of, location_of
 from mixr.dtypes import f32, f64
 from mixr.schedules.builder import Builder, RegisterAxis, Value, sort_axes
@@ -30,15 +30,24 @@ class ExpandOp(RewritePattern):
 
     target: targets.Target
 
-    def match_and_rewrite(self, op: Operation, rewriter: PatternRewriter, /) -> None:
+    def applies(self, op: Operation) -> bool:
         if op.name not in REWRITTEN:
+            return False
+        source, result = dtype_of(op.operands[0].type), dtype_of(op.results[0].type)
+        if op.name in EXPANDED:
+            return result in (f32, f64)
+        direct = (f32, f64, *self.target.native_floats)
+        if op.name == "arith.extf":
+            return source not in direct
+        return result not in direct or (source is f64 and result is not f32)
+
+    def match_and_rewrite(self, op: Operation, rewriter: PatternRewriter, /) -> None:
+        if not self.applies(op):
             return
         b, axes = Builder(), sort_axes([RegisterAxis("e", length_of(op.results[0].type))])
         operands = [Value(b, operand, axes) for operand in op.operands]
         increment = _find_increment(op) if op.name == "math.tanh" and self._is_quick(op) else None
         result = elementary.one_plus_tanh(*operands) if increment else self._expand(op, *operands)
-        if result is None:
-            return
         expansion = list(b.entry.ops)
         for inner in expansion:
             inner.detach()
@@ -52,21 +61,18 @@ class ExpandOp(RewritePattern):
         is_f32 = dtype_of(op.results[0].type) is f32
         return bool(arithmetic.flag_of(op)) and is_f32 and isinstance(self.target, targets.Gpu)
 
-    def _expand(self, op: Operation, x: Value, *others: Value) -> Value | None:
+    def _expand(self, op: Operation, x: Value, *others: Value) -> Value:
         approximate, result = bool(arithmetic.flag_of(op)), dtype_of(op.results[0].type)
         hardware = self._is_quick(op)
-        direct = (f32, f64, *self.target.native_floats)
         if isinstance(self.target, targets.Cpu) and result is f32 and op.name in simd.FUNCTIONS:
             return simd.FUNCTIONS[op.name](x)
         match op.name:
             case "arith.extf":
-                return None if x.dtype in direct else minifloats.widen(x).to(result)
+                return minifloats.widen(x).to(result)
             case "arith.truncf" if x.dtype is f64 and result is not f32:
                 return minifloats.round_to_odd(x).to(result)
             case "arith.truncf":
-                return None if result in direct else minifloats.narrow(x, result)
-            case _ if result not in (f32, f64):
-                return None
+                return minifloats.narrow(x, result)
             case "math.exp":
                 return elementary.exp(x, hardware)
             case "math.log":
@@ -98,11 +104,16 @@ class ExpandMath(ModulePass):
     name = "expand-math"
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        for kernel in [f for f in op.walk() if isinstance(f, FuncOp) and simt.is_kernel(f)]:
-            expand_math(kernel)
+        for inner in op.ops:
+            if isinstance(inner, ModuleOp):
+                self.apply(ctx, inner)
+            elif isinstance(inner, FuncOp) and simt.is_kernel(inner):
+                expand_math(inner)
 
 
 def expand_math(kernel: FuncOp) -> None:
     target = targets.get_target(functions.arch_of(kernel) or "", location_of(kernel))
-    if any(op.name in REWRITTEN for op in kernel.walk()):
-        PatternRewriteWalker(ExpandOp(target)).rewrite_region(kernel.body)
+    pattern = ExpandOp(target)
+    while found := [x for x in fast_ir.list_nested_ops(kernel.body.block) if pattern.applies(x)]:
+        for op in found:  # An expansion may hold further functions, which the next round finds.
+            pattern.match_and_rewrite(op, PatternRewriter(op))

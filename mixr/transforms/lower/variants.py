@@ -300,6 +300,7 @@ def _name_tile(tiling: Candidate) -> frozenset[tuple[str, int]]:
     return frozenset(knob for knob in tiling.knobs.items() if not knob[0].startswith("raster"))
 
 
+@hints.cache_in_scenario
 def _list_points(measure: int, low: int, high: int) -> list[_Rung]:
     """Return values at which a measure goes from above `low` up to `high`, two for each doubling."""
     ranges, typical = hints.get_scenario().ranges, hints.hint(measure)
@@ -337,11 +338,17 @@ def _read_tuned_rungs(
 
 
 def _make_scenario(rung: _Rung, bounds: Mapping[int, int]) -> Scenario:
-    ranges = hints.get_scenario().ranges.items()
-    moved = {
-        name: replace(each, typical=rung.values.get(name, each.typical)) for name, each in ranges
-    }
-    return Scenario(moved, bounds)
+    return _move_scenario(tuple(rung.values.items()), tuple(bounds.items()))
+
+
+@hints.cache_in_scenario
+def _move_scenario(
+    values: tuple[tuple[str, int], ...], bounds: tuple[tuple[int, int], ...]
+) -> Scenario:
+    """Kernels of one measure get the same scenarios, and so share what those have cached."""
+    typical, ranges = dict(values), hints.get_scenario().ranges.items()
+    moved = {name: replace(x, typical=typical.get(name, x.typical)) for name, x in ranges}
+    return Scenario(moved, dict(bounds))
 
 
 def _serves(above: Choice, own: Choice, target: targets.Target, by_estimate: bool) -> bool:

@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 from mixr.algebra import scalar
 from mixr.algebra.convolution import ConvAxis, find_conv_axes, match_conv_axes
@@ -16,6 +15,7 @@ from mixr.schedules.common.traits import is_constant
 from mixr.schedules.cpu.blocking import AxisGroup, find_padding, has_symbolic_index, measure_stride
 from mixr.schedules.cpu.microkernel import K_BLOCK_STEPS
 from mixr.schedules.cpu.planar.windows import Window
+from mixr.support.lazy_fields import cached_property
 
 
 @dataclass(frozen=True)

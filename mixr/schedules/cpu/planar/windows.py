@@ -10,7 +10,6 @@ size is then symbolic too, and so is the pitch of its planes, which are as dense
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import NamedTuple
 
 from mixr.algebra import scalar, sizes
@@ -26,6 +25,7 @@ from mixr.schedules.cpu.blocking import (
     find_padding,
     measure_stride,
 )
+from mixr.support.lazy_fields import cached_property
 
 MAX_STRIDE = 16
 """Staging a row takes one vector for each phase of the stride, so larger ones are left to others."""

@@ -52,7 +52,7 @@ def _measure_vector(load: Load, columns: Axes, held: int) -> int:
 
 def smooth_max(*times: float, sharpness: int = 6) -> float:
     """Return a p-norm, which is a little over the maximum: work that can overlap never does fully."""
-    return sum(time**sharpness for time in times) ** (1 / sharpness)
+    return sum([time**sharpness for time in times]) ** (1 / sharpness)
 
 
 class BlockUsage(NamedTuple):

@@ -1,6 +1,5 @@
 """These functions count the points and the tiles of axes whose lengths may be symbolic."""
 
-import math
 from collections.abc import Iterable
 
 from mixr.algebra import sizes
@@ -11,7 +10,10 @@ from mixr.schedules.builder import ceil_div
 
 def count_typical(axes: Iterable[Var]) -> int:
     """Return how many points some axes typically have. Only speed may depend on that."""
-    return math.prod(hint(axis.extent) for axis in axes)
+    count = 1
+    for axis in axes:
+        count *= hint(axis.extent)
+    return count
 
 
 def find_longest(length: int) -> int | None:

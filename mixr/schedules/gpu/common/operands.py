@@ -5,17 +5,18 @@ An operand is K-major if its memory is contiguous along k, and MN-major if it is
 """
 
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 from mixr.algebra import scalar, sizes
 from mixr.algebra.index import Expr, num_points
 from mixr.algebra.kernel_spec import Axes, find_main_load, is_inner, measure_step
 from mixr.algebra.scalar import Load, Scalar
+from mixr.schedules.common.caches import cache_while_scheduling
 from mixr.schedules.gpu.common.estimates import ElementWork, measure_element
 from mixr.schedules.gpu.common.lengths import count_tiles
 from mixr.schedules.gpu.common.tiles import SharedTile
 from mixr.schedules.gpu.tma.im2col import TmaIm2colView
 from mixr.schedules.gpu.tma.tiled import TmaTiledView
+from mixr.support.lazy_fields import cached_property
 
 MAX_GATHERED_K = 192
 
@@ -51,9 +52,9 @@ class TiledOperand:
     @cached_property
     def is_mn_major(self) -> bool:
         """This says how the operand lies in global memory."""
-        return is_inner(self.value, self.mn_axes) and not is_inner(self.value, self.k_axes)
+        return _is_mn_major(self.value, self.mn_axes, self.k_axes)
 
-    @property
+    @cached_property
     def transposed(self) -> bool:
         """A transposed tile is MN-major in shared memory too, so each of its lines has one k."""
         return self.is_mn_major and self.may_transpose
@@ -70,7 +71,7 @@ class TiledOperand:
     def tile_elements(self) -> int:
         return SharedTile.count_elements(self.value.type, self.tile_lines, self.line_length)
 
-    @property
+    @cached_property
     def tile_bytes(self) -> int:
         return self.tile_elements * self.value.type.bytes
 
@@ -134,14 +135,19 @@ class TiledOperand:
         A tile must span all of k, which makes each element's offset a constant, and neighbouring
         lines must be near in memory.
         """
+        if self.tma_view or self.transposed or self.has_vector_lines:
+            return False
         load = find_main_load(self.value)
         if not load or not self.mn_axes:
-            return False
-        if self.tma_view or self.transposed or self.has_vector_lines:
             return False
         lines_are_near = measure_step(load.offset, self.mn_axes[-1]) * load.type.bytes <= 16
         spans_k = sizes.is_at_most(num_points(self.k_axes), self.block_k)
         return lines_are_near and spans_k and self.block_k <= MAX_GATHERED_K
+
+
+@cache_while_scheduling
+def _is_mn_major(value: Scalar, mn_axes: Axes, k_axes: Axes) -> bool:
+    return is_inner(value, mn_axes) and not is_inner(value, k_axes)
 
 
 @dataclass(frozen=True)

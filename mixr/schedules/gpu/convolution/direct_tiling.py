@@ -4,7 +4,6 @@ import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 from mixr.algebra import scalar, work
 from mixr.algebra.convolution import ConvAxis, find_conv_axes, view_as_image
@@ -19,6 +18,7 @@ from mixr.schedules.common.access import GPU_VECTOR_BYTES
 from mixr.schedules.common.traits import LINE_BYTES
 from mixr.schedules.gpu.common.streaming import SECTOR_BYTES
 from mixr.schedules.gpu.convolution.axes import flip_reversed_taps, merge_split_rows
+from mixr.support.lazy_fields import cached_property
 
 MAX_DEPTH = 8
 """A thread holds up to this many input channels of a group at once."""

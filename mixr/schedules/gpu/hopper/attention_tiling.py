@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass
-from functools import cached_property
 
 from mixr.algebra.hints import hint
 from mixr.algebra.index import num_points
@@ -19,6 +18,7 @@ from mixr.schedules.gpu.hopper.split_k import (
     count_partial_bytes,
 )
 from mixr.schedules.gpu.tma.warp_specialization import MBARRIER_BYTES, WARPS_PER_GROUP, WGMMA_M
+from mixr.support.lazy_fields import cached_property
 from mixr.targets import Gpu
 
 TILE_REGISTERS_WITH_TMA = {1: 200, 2: 196, 3: 128}

@@ -12,6 +12,7 @@ from functools import partial
 from xdsl.ir import SSAValue
 
 from mixr.algebra import scalar
+from mixr.algebra.hints import cache_in_scenario
 from mixr.algebra.index import (
     ZERO,
     Expr,
@@ -43,6 +44,7 @@ MAX_TMA_STORES = 8
 """Each tensor map takes 128 of the 4,352 bytes that a kernel's parameters may have."""
 
 
+@cache_in_scenario
 def find_tma_stores(
     spec: Contract | Attention, mma: Mma, epilogue_n: int
 ) -> list[tuple[Store, TmaTiledView]]:
@@ -60,11 +62,12 @@ def find_tma_stores(
     return found
 
 
+@cache_in_scenario
 def find_staged_stores(spec: Contract, mma: Mma, epilogue_n: int) -> list[StagedStore]:
     """Return the stores that run along n, but that TMA cannot make with any tile."""
     if not isinstance(mma, Wgmma):
         return []
-    regular = dict(find_tma_stores(spec, mma, epilogue_n=EPILOGUE_N))
+    regular = dict(find_tma_stores(spec, mma, EPILOGUE_N))
     if len(regular) == len(spec.stores):
         return []
     return [x for x in list_stageable_stores(spec, epilogue_n) if x.store not in regular]
@@ -76,6 +79,7 @@ def count_staging_bytes(stores: Sequence[StagedStore], consumers: int) -> int:
     return len(types) * WARPS_PER_GROUP * consumers * PANEL_BYTES
 
 
+@cache_in_scenario
 def count_epilogue_stage_bytes(
     spec: Contract | Attention, mma: Mma, epilogue_n: int, consumers: int
 ) -> int:

@@ -12,7 +12,7 @@ import math
 from dataclasses import dataclass
 
 from mixr.algebra import sizes, work
-from mixr.algebra.hints import at_hints, hint
+from mixr.algebra.hints import at_hints, cache_in_scenario, hint
 from mixr.algebra.index import num_points
 from mixr.algebra.kernel_spec import Contract
 from mixr.algebra.read_backs import find_read_backs, list_later_stores
@@ -20,7 +20,7 @@ from mixr.algebra.scalar import Scalar, substitute
 from mixr.dialects.simt import SWIZZLE_BYTES
 from mixr.dialects.syntax import length_of
 from mixr.schedules.common.caches import cache_while_scheduling
-from mixr.schedules.gpu.common.estimates import measure_element, smooth_max
+from mixr.schedules.gpu.common.estimates import ElementWork, measure_element, smooth_max
 from mixr.schedules.gpu.common.lengths import count_typical
 from mixr.schedules.gpu.common.operands import TiledOperand
 from mixr.schedules.gpu.hopper.epilogue import find_tma_stores
@@ -142,7 +142,7 @@ class GemmEstimator:
     def bytes_moved(self) -> int:
         """This follows the hints, so that a tiling can be estimated at other sizes than its own."""
         if (typical := at_hints(self._spec)) is not self._counted[0]:
-            self._counted = typical, work.count_bytes(typical, lambda x: hint(length_of(x.type)))
+            self._counted = typical, _count_bytes(self._spec)
         return self._counted[1]
 
     def estimate_cycles(self, t: HopperGemmTiling, costs: HopperGemmCosts) -> float:
@@ -164,8 +164,7 @@ class GemmEstimator:
         return steady_state + costs.ramp_steps * step + _estimate_setup(t, costs)
 
     def _estimate_epilogue(self, t: HopperGemmTiling, costs: HopperGemmCosts) -> float:
-        values = _list_epilogue_values(t.spec)
-        element = measure_element(values, t.spec.m, t.spec.n, held=2)
+        element = _measure_epilogue(t.spec)
         column = costs.store_per_column + costs.math_function_per_column * element.functions
         if not t.residual_stages and not t.preloads_epilogue:
             column += (
@@ -184,12 +183,18 @@ class GemmEstimator:
         return cycles
 
 
+@cache_in_scenario
+def _count_bytes(spec: Contract) -> int:
+    return work.count_bytes(at_hints(spec), lambda x: hint(length_of(x.type)))
+
+
 @cache_while_scheduling
-def _list_epilogue_values(spec: Contract) -> tuple[Scalar, ...]:
-    """Return what a panel computes. It has one of the stores that read back, and those loads are free."""
+def _measure_epilogue(spec: Contract) -> ElementWork:
+    """Count what a panel computes. It has one of the stores that read back, and those loads are free."""
     later = list_later_stores(spec)
     free: dict[Scalar, Scalar] = dict.fromkeys(find_read_backs(spec), spec.stores[0].value)
-    return tuple(substitute(x.value, {}, free) for x in spec.stores if x not in later[1:])
+    values = tuple(substitute(x.value, {}, free) for x in spec.stores if x not in later[1:])
+    return measure_element(values, spec.m, spec.n, held=2)
 
 
 def _estimate_setup(t: HopperGemmTiling, costs: HopperGemmCosts) -> float:

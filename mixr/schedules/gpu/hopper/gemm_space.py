@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import NamedTuple
 
 from mixr.algebra import sizes
@@ -74,7 +74,9 @@ def _list_fitting(spec: Contract, gpu: Gpu, is_basic: bool) -> Iterator[HopperGe
     mma = select_wgmma(gpu, (spec.lhs, spec.rhs), spec.accumulator, spec.tf32)
     mma = mma or Fma(spec.accumulator, num_points(spec.axes))
     tilings = _list_tilings(_arrange_axes(spec), gpu, mma, is_basic)
-    return (tiling for tiling in map(_choose_residual_stages, tilings) if tiling.fits)
+    for tiling in map(_choose_residual_stages, tilings):
+        if tiling.fits:
+            yield from map(tiling.with_raster_order, _list_raster_orders(tiling))
 
 
 def can_load_lhs_by_tma(spec: Contract, mma: Mma) -> bool:
@@ -115,20 +117,23 @@ def _batch_uneven_m(spec: Contract) -> Contract:
 
 
 def _list_tilings(spec: Contract, gpu: Gpu, mma: Mma, is_basic: bool) -> Iterator[HopperGemmTiling]:
+    with_tile = cache(TiledOperand.with_tile)  # Tilings then share what their operands work out.
     for lhs, rhs, block_k in _list_k_loops(spec, mma):
         all_by_tma = bool(isinstance(mma, Wgmma) and lhs.tma_view and rhs.tma_view)
         for setup in CONSUMER_SETUPS:
             if setup.needs_tma and not all_by_tma:
                 continue
             for block_n in _list_block_ns(spec, gpu, mma, rhs, setup):
-                tiles = lhs.with_tile(setup.block_m, block_k), rhs.with_tile(block_n, block_k)
+                tiles = with_tile(lhs, setup.block_m, block_k), with_tile(rhs, block_n, block_k)
                 plain = HopperGemmTiling(
                     spec, gpu, mma, *tiles, setup.consumers, setup.ping_pong, is_basic=is_basic
                 )
                 patched = _list_patched(plain) if all_by_tma else []
                 for tiling in plain, *patched:
                     for clustered in _list_clusters(tiling, all_by_tma):
-                        yield from _list_raster_orders(clustered)
+                        # With one wave, the second of two ping-pong consumers would get no tile.
+                        if not setup.ping_pong or clustered.waves > 1:
+                            yield clustered
 
 
 def _list_k_loops(spec: Contract, mma: Mma) -> Iterator[tuple[TiledOperand, TiledOperand, int]]:
@@ -190,22 +195,17 @@ def _list_clusters(t: HopperGemmTiling, all_by_tma: bool) -> Iterator[HopperGemm
             yield replace(t, lhs=replace(t.lhs, multicast=True))
 
 
-def _list_raster_orders(t: HopperGemmTiling) -> Iterator[HopperGemmTiling]:
-    """Yield the tiling with neighbouring blocks along m and along n, where it has several tiles."""
-    if t.ping_pong and t.waves < 2:
-        return  # The second consumer would get no tile.
+def _list_raster_orders(t: HopperGemmTiling) -> list[bool]:
+    """Return the values of `raster_n` with which neighbouring blocks have several tiles to take."""
     _, m_tiles, n_tiles = t.typical_grid
     if n_tiles == 1:
-        orders = [False]
-    elif m_tiles == 1:
-        orders = [True]
-    elif t.block_m == t.block_n and count_typical(t.spec.m) > count_typical(t.spec.n):
+        return [False]
+    if m_tiles == 1:
+        return [True]
+    if t.block_m == t.block_n and count_typical(t.spec.m) > count_typical(t.spec.n):
         # Square tiles tie in the estimate, so the first order shares the larger operand.
-        orders = [True, False]
-    else:
-        orders = [False, True]
-    for raster_n in orders:
-        yield replace(t, raster_n=raster_n)
+        return [True, False]
+    return [False, True]
 
 
 def _list_residual_stages(t: HopperGemmTiling) -> list[int]:
@@ -219,8 +219,7 @@ def _choose_residual_stages(tiling: HopperGemmTiling) -> HopperGemmTiling:
     counts = _list_residual_stages(tiling)
     if not counts or tiling.preloads_epilogue:
         return tiling
-    options = [replace(tiling, residual_stages=n) for n in counts]
-    options += [replace(option, epilogue_stages=1) for option in options]
+    options = [tiling.with_rings(stages, n) for stages in (2, 1) for n in counts]
 
     def rate(t: HopperGemmTiling) -> tuple[int, ...]:
         useful_stages = min(t.stages, 4, hint(t.k_steps) + 1)

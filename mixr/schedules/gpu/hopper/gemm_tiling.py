@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from functools import cached_property
+from typing import Self
 
 from mixr.algebra import sizes
 from mixr.algebra.hints import hint
@@ -34,6 +34,7 @@ from mixr.schedules.gpu.hopper.split_k import (
 )
 from mixr.schedules.gpu.hopper.wgmma import Wgmma
 from mixr.schedules.gpu.tma.warp_specialization import MBARRIER_BYTES, WARPS_PER_GROUP, WGMMA_M
+from mixr.support.lazy_fields import cached_property, copy_with_caches
 from mixr.targets import Gpu
 
 MAX_STAGES = 12
@@ -88,21 +89,32 @@ class HopperGemmTiling:
             "raster_group": self.raster_group,
         }
 
+    def with_raster_order(self, raster_n: bool) -> Self:
+        """Return the tiling in an order. None of the facts that it has cached depends on that."""
+        return self if raster_n == self.raster_n else copy_with_caches(self, raster_n=raster_n)
+
+    def with_rings(self, epilogue_stages: int, residual_stages: int) -> Self:
+        """Return the tiling with other stages for its epilogue, which change what memory is left."""
+        stale = "operand_capacity", "rhs_is_resident", "stages"
+        return copy_with_caches(
+            self, *stale, epilogue_stages=epilogue_stages, residual_stages=residual_stages
+        )
+
     # ---- One tile
 
-    @property
+    @cached_property
     def block_m(self) -> int:
         return self.lhs.block_mn
 
-    @property
+    @cached_property
     def block_n(self) -> int:
         return self.rhs.block_mn
 
-    @property
+    @cached_property
     def block_k(self) -> int:
         return self.lhs.block_k
 
-    @property
+    @cached_property
     def m_repeats(self) -> int:
         """A consumer has this many accumulators of 64 rows."""
         sharing_consumers = 1 if self.ping_pong else self.consumers
@@ -112,7 +124,7 @@ class HopperGemmTiling:
     def steps_per_tap(self) -> int:
         return count_tiles(num_points(self.lhs.k_axes), self.block_k * self.split_k)
 
-    @property
+    @cached_property
     def k_steps(self) -> int:
         """One block's main loop has this many steps for a tile."""
         return num_points(self.lhs.taps) * self.steps_per_tap
@@ -158,11 +170,11 @@ class HopperGemmTiling:
 
     # ---- The grid
 
-    @property
+    @cached_property
     def is_paired(self) -> bool:
         return self.lhs.multicast or self.rhs.multicast
 
-    @property
+    @cached_property
     def cluster_size(self) -> int:
         return 2 if self.is_paired else self.split_k
 
@@ -178,7 +190,7 @@ class HopperGemmTiling:
         batches, m_tiles, n_tiles = self.grid
         return hint(batches), hint(m_tiles), hint(n_tiles)
 
-    @property
+    @cached_property
     def batch_is_innermost(self) -> bool:
         """If this holds, neighbouring blocks take the groups or the phases of the same pixels."""
         if self.is_basic or not self.lhs.taps or not self.spec.batch or not self.spec.m:
@@ -224,7 +236,7 @@ class HopperGemmTiling:
         warps = WARPS_PER_GROUP * self.consumers * self.split_k
         return choose_slice_width(self.valid_rows, self.block_n, granule, warps)
 
-    @property
+    @cached_property
     def epilogue_panels(self) -> int:
         """One warp writes this many panels of a tile."""
         return self.m_repeats * ceil_div(self.epilogue_n, EPILOGUE_N)
@@ -251,8 +263,11 @@ class HopperGemmTiling:
             return False
         if self.waves > 1 or self.m_repeats > 1 or self.epilogue_n > 2 * EPILOGUE_N:
             return False
-        loads = find_epilogue_loads(self.spec)
-        return count_load_registers(self.spec, loads, self.epilogue_n) <= MAX_PRELOAD_REGISTERS
+        return self._epilogue_registers <= MAX_PRELOAD_REGISTERS
+
+    @cached_property
+    def _epilogue_registers(self) -> float:
+        return count_load_registers(self.spec, find_epilogue_loads(self.spec), self.epilogue_n)
 
     # ---- Shared memory and registers
 

@@ -10,7 +10,6 @@ If the width is symbolic and has no bound, a patch serves only one row of the wi
 
 import math
 from dataclasses import dataclass
-from functools import cached_property
 
 from mixr.algebra import sizes
 from mixr.algebra.index import (
@@ -40,6 +39,7 @@ from mixr.schedules.gpu.common.tiles import TILE_ALIGNMENT, SharedTile, TileOrig
 from mixr.schedules.gpu.tma.pipeline import MbarrierPipeline
 from mixr.schedules.gpu.tma.tiled import TmaTiledView
 from mixr.schedules.gpu.tma.warp_specialization import WarpSpecializedBlock
+from mixr.support.lazy_fields import cached_property
 
 MAX_TMA_LINES = 256
 """A side of TMA's box is at most this long."""

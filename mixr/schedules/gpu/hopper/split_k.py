@@ -10,6 +10,7 @@ from run to run.
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import lru_cache
 
 from mixr.algebra import sizes
 from mixr.algebra.index import ZERO, Expr, RangeCheck, num_points
@@ -35,7 +36,12 @@ def list_splits(gpu: Gpu, tiles: int, steps: int) -> list[int]:
 
 def count_clusters_at_once(gpu: Gpu, size: int) -> int:
     """A cluster stays within one GPC, so large ones leave some multiprocessors idle."""
-    return sum(count // size for count in gpu.sms_per_gpc)
+    return _count_clusters(gpu.sms_per_gpc, size)
+
+
+@lru_cache(maxsize=256)
+def _count_clusters(sms_per_gpc: tuple[int, ...], size: int) -> int:
+    return sum(count // size for count in sms_per_gpc)
 
 
 def choose_slice_width(rows: int, block_n: int, granule: int, warps: int) -> int:

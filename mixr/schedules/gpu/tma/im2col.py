@@ -6,7 +6,6 @@ is recognised from the load's offset and predicate, and not from the op that the
 """
 
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 from xdsl.ir import SSAValue
@@ -22,6 +21,7 @@ from mixr.schedules.common.evaluate import Point
 from mixr.schedules.gpu.common.block import ThreadBlock
 from mixr.schedules.gpu.common.tiles import panel_width
 from mixr.schedules.gpu.tma.tiled import add_tensor_map, is_too_long
+from mixr.support.lazy_fields import cached_property
 
 # These limits are from the CUDA Driver API, cuTensorMapEncodeIm2col.
 MAX_TRAVERSAL_STRIDE = 8

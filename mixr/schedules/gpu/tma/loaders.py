@@ -6,7 +6,6 @@ activation fused into it, is computed by the producer's threads, which store it 
 
 from collections.abc import Sequence
 from contextlib import nullcontext
-from functools import cached_property
 
 from xdsl.ir import SSAValue
 
@@ -24,6 +23,7 @@ from mixr.schedules.gpu.tma.im2col import TmaIm2colView
 from mixr.schedules.gpu.tma.pipeline import MbarrierPipeline
 from mixr.schedules.gpu.tma.tiled import TmaTiledView
 from mixr.schedules.gpu.tma.warp_specialization import WarpSpecializedBlock
+from mixr.support.lazy_fields import cached_property
 
 CHUNKS_PER_LINE = SWIZZLE_BYTES // 16
 LINES_PER_PASS = WARP_GROUP // CHUNKS_PER_LINE
