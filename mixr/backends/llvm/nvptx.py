@@ -77,6 +77,15 @@ def _needs_no_rescale(dividend: SSAValue, divisor: SSAValue) -> bool:
     return is_negative and (arithmetic.find_splat(scaled.rhs) or 0) > 0
 
 
+def _is_continued(op: simt.WgmmaOp) -> bool:
+    """Tell whether only the next op with an effect uses a product, as its own accumulator."""
+    later = op.next_op
+    while later and (later.name in arithmetic.OPS or later.name == simt.WgmmaDescriptorOp.name):
+        later = later.next_op
+    is_chained = isinstance(later, simt.WgmmaOp) and later.accumulator is op.result
+    return is_chained and op.result.has_one_use()
+
+
 @cache
 def _format_registers(first: int, count: int) -> str:
     return "{" + ", ".join(f"${i}" for i in range(first, first + count)) + "}"
@@ -85,6 +94,8 @@ def _format_registers(first: int, count: int) -> str:
 class NvptxPrinter(GpuPrinter):
     def __init__(self, kernel: FuncOp, target: Gpu):
         super().__init__(kernel, target)
+        self._chain, self._chain_inputs, self._chain_start = list[str](), list[str](), list[str]()
+        """These are the wgmmas that await their statement, their inputs, and their accumulator."""
         self.ops = fast_ir.list_nested_ops(kernel.body.block)
         self.kinds = set(map(type, self.ops))
         self.loads_are_invariant = (
@@ -396,26 +407,42 @@ class NvptxPrinter(GpuPrinter):
         return [self.emit(f"or i64 {wide}, {8 * simt.SWIZZLE_BYTES // 16 << 32 | 1 << 62}")]
 
     def simt_wgmma(self, op: simt.WgmmaOp) -> Parts:
+        """Print a product. Those that follow each other on one accumulator are one statement.
+
+        LLVM takes time for each register that passes through a statement, and these have up to 128.
+        """
+        acc, held = dtype_of(op.result.type), length_of(op.result.type)
+        if not self._chain:
+            self._chain_start = self.typed(op.accumulator) if op.accumulator else []
+        first = held + len(self._chain_inputs)
+        self._chain_inputs += [*self.registers(op.a), self.typed_scalar(op.b)]
+        self._chain.append(self._format_wgmma(op, first))
+        self._chain_inputs.append(f"i1 {'true' if op.accumulator else 'false'}")
+        if _is_continued(op):
+            return []
+        text, inputs, tied = "\\0A\\09".join(self._chain), self._chain_inputs, self._chain_start
+        self._chain, self._chain_inputs = [], []
+        return self.asm(text, inputs, [] if tied else [self.scalar_type(acc)] * held, tied)
+
+    def _format_wgmma(self, op: simt.WgmmaOp, first: int) -> str:
+        """Return the instruction, whose operands after the accumulator are numbered from `first`."""
         inputs, acc, held = op.input_dtype, dtype_of(op.result.type), length_of(op.result.type)
-        in_registers, a = op.a_is_in_registers, self.registers(op.a)
+        in_registers = op.a_is_in_registers
+        b = first + (4 if in_registers else 1)
         shape = f"m64n{op.n}k{32 // inputs.bytes}"
         input_name = "tf32" if inputs is f32 else PTX_TYPES[inputs.name]
         types = f"{PTX_TYPES[acc.name]}.{input_name}.{input_name}"
         operands = [
             _format_registers(0, held),
-            _format_registers(held, 4) if in_registers else f"${held}",
+            _format_registers(first, 4) if in_registers else f"${first}",
         ]
-        operands += [f"${held + len(a)}", f"${held + len(a) + 1}"]
+        operands += [f"${b}", f"${b + 1}"]
         if inputs.is_float:
             flags = [op.transpose_b] if in_registers else [op.transpose_a, op.transpose_b]
             operands += ["1", "1"]
             if inputs.bytes == 2:
                 operands += [str(int(flag)) for flag in flags]
-        text = f"wgmma.mma_async.sync.aligned.{shape}.{types} {', '.join(operands)};"
-        given = [*a, self.typed_scalar(op.b), f"i1 {'true' if op.accumulator else 'false'}"]
-        if op.accumulator:
-            return self.asm(text, given, tied=self.typed(op.accumulator))
-        return self.asm(text, given, [self.scalar_type(acc)] * held)
+        return f"wgmma.mma_async.sync.aligned.{shape}.{types} {', '.join(operands)};"
 
     def _tie(self, op: simt.TiedOp, text: str) -> None:
         """A memory clobber does not order register values, but passing them through does."""
