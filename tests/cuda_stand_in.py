@@ -81,7 +81,7 @@ class CudaStandIn:
         """These are the launches that reached the card, directly or by a graph, with their streams."""
         self.handles = {}
         """Each module, stream, event or graph that is alive maps to what it holds."""
-        self.allocations, self.captures = {}, {}
+        self.allocations, self.captures, self.active_cards = {}, {}, set()
         self.card_count, self.owners, self._contexts = 1, {}, []
         """Each allocation, by its number, and each module belongs to the card whose context made it."""
         self._tensor_maps, self._shared_limits = [], {}
@@ -156,6 +156,10 @@ class CudaStandIn:
 
     def DevicePrimaryCtxRetain(self, context, ordinal):
         context.value = 1 + ordinal
+        self.active_cards.add(ordinal)
+
+    def DevicePrimaryCtxGetState(self, ordinal, flags, is_active):
+        is_active.value = ordinal in self.active_cards
 
     def CtxGetCurrent(self, context):
         context.value = self._contexts[-1] if self._contexts else 0

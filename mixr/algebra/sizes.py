@@ -287,6 +287,8 @@ def find_symbols(*sizes: int) -> dict[str, int]:
 
 def substitute(size: int, values: Values) -> int:
     """Put numbers or other sizes in place of some symbols. An axis that this empties raises `Unfit`."""
+    if not isinstance(size, Size):
+        return size
 
     def replace(atom: Atom) -> int:
         if isinstance(atom, Symbol):
@@ -299,7 +301,12 @@ def substitute(size: int, values: Values) -> int:
 def map_atoms(size: int, replace: Callable[[Atom], int]) -> int:
     if not isinstance(size, Size):
         return size
-    return sum(math.prod(map(replace, monomial), start=k) for monomial, k in size.terms)
+    total = 0
+    for monomial, term in size.terms:
+        for atom in monomial:
+            term *= replace(atom)
+        total += term
+    return total
 
 
 def estimate(size: int, value_of: Callable[[str], int]) -> int:

@@ -1,6 +1,7 @@
 """Print simt functions as LLVM text, and compile those side by side."""
 
-from collections.abc import Sequence
+import hashlib
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager
 
@@ -38,10 +39,15 @@ def defer_kernels(functions: Sequence[FuncOp], target: Target) -> list[Kernel]:
 
 
 class KernelQueue(AbstractContextManager["KernelQueue"]):
-    """A queue runs LLVM on some kernels while the caller goes on to make others."""
+    """A queue runs LLVM on some kernels while the caller goes on to make others.
 
-    def __init__(self, target: Target):
-        self._target, self._started = target, dict[FuncOp, Future[Kernel]]()
+    `on_compiled` gets each new code as soon as it is there, in one of the queue's threads.
+    """
+
+    def __init__(self, target: Target, on_compiled: Callable[[Kernel], object] = lambda _: None):
+        self._target, self._on_compiled = target, on_compiled
+        self._started = dict[FuncOp, Future[Kernel]]()
+        self._by_text = dict[bytes, Future[Kernel]]()
         self._pool = ThreadPoolExecutor(min(count_cores(), MAX_WORKERS))
 
     def __exit__(self, *_: object) -> None:
@@ -49,22 +55,37 @@ class KernelQueue(AbstractContextManager["KernelQueue"]):
 
     def start(self, function: FuncOp) -> None:
         """The function must not change after this."""
-        if function not in self._started:
-            text = _emit_llvm(function, self._target)
-            self._started[function] = self._pool.submit(self._compile, function, text)
+        if function in self._started:
+            return
+        text = known = _emit_llvm(function, self._target)
+        if platform_of(self._target) == "cuda":
+            # Kernels often differ only in their tensor maps, and PTX is easy to rename.
+            known = text.replace(f'@"{function.sym_name.data}"', "@", 1)
+        if (key := hashlib.sha256(known.encode()).digest()) not in self._by_text:
+            self._by_text[key] = self._pool.submit(self._compile, function, text)
+        self._started[function] = self._by_text[key]
 
     def _compile(self, function: FuncOp, text: str) -> Kernel:
         name, kept = function.sym_name.data, "" if platform_of(self._target) == "cuda" else text
         try:
-            return Kernel(name, run_llvm(name, text, self._target, False), self._target, kept)
+            kernel = Kernel(name, run_llvm(name, text, self._target, False), self._target, kept)
         except Error as error:
             raise error.at(location_of(function)) from None
+        self._on_compiled(kernel)
+        return kernel
+
+    def _wait_for(self, function: FuncOp) -> Kernel:
+        first, name = self._started[function].result(), function.sym_name.data
+        if first.name == name:
+            return first
+        ptx = first.binary.replace(first.name.encode(), name.encode())
+        return Kernel(name, ptx, self._target, "")
 
     def finish(self, functions: Sequence[FuncOp]) -> list[Kernel]:
         """Return each function's kernel. One that is listed several times is compiled once."""
         for function in (distinct := [*dict.fromkeys(functions)]):
             self.start(function)
-        waits = (self._started[function].result() for function in distinct)
+        waits = map(self._wait_for, distinct)
         kernels = dict(zip(distinct, [*with_progress(waits, len(distinct), "Compiling")]))
         return [kernels[function] for function in functions]
 

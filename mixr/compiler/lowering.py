@@ -20,6 +20,7 @@ from mixr.dialects.syntax import location_of
 from mixr.frontend import mlir
 from mixr.runtime.arrays import Array
 from mixr.runtime.executable import Executable
+from mixr.runtime.gpu.modules import load_early
 from mixr.runtime.plan_reader import read_plan
 from mixr.runtime.resources import Resources
 from mixr.runtime.symbolic import Compiled, make_program
@@ -126,7 +127,11 @@ def compile_function(
         return make_program(found, None, resources)
 
     record_multiprocessors(function, target)
-    with garbage.collect_rarely(), KernelQueue(target) as queue:
+    with (
+        garbage.collect_rarely(),
+        load_early(target, None if simulate else resources) as load,
+        KernelQueue(target, load) as queue,
+    ):
         with nullcontext() if simulate else _compile_while_scheduling(queue):
             pipelines.run(pipelines.build_lowering_passes(target.name), module)
         plan, nests = read_plan(function, weights)

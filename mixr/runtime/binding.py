@@ -148,6 +148,12 @@ class Binder:
         except Error:  # The greatest values need not be possible all at once.
             return 0
 
+    @cached_property
+    def constants_of_calls(self) -> list[int]:
+        """A call may read the constants of these numbers. Others are only packed, once."""
+        buffers = (x for number in self._order for x in self.launches[number].buffers)
+        return sorted({x.number for x in buffers if x.space == "constant"})
+
     # ---- Once for a plan
 
     @cached_property

@@ -61,9 +61,12 @@ class Packing:
 
         return [locate(x) if isinstance(x, BufferSlice) else x for x in launch.list_words()]
 
-    def list_sources(self, plan: Plan) -> list[Array]:
+    def list_constants(self) -> list[int]:
         buffers = (buffer for launch in self.launches.values() for buffer in launch.buffers)
-        return [plan.constants[x.number] for x in buffers if x.space == "constant"]
+        return [x.number for x in buffers if x.space == "constant"]
+
+    def list_sources(self, plan: Plan) -> list[Array]:
+        return [plan.constants[number] for number in self.list_constants()]
 
     def identify(self, plan: Plan, kernels: Sequence[Kernel]) -> Hashable:
         """Return a key that is equal for the same code on the same arrays, as long as those live."""

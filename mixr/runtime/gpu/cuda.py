@@ -1,7 +1,6 @@
 """This binds the CUDA driver API with ctypes, which keeps the install free of NVIDIA packages."""
 
 import ctypes
-import math
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -11,6 +10,7 @@ from typing import Any
 
 from mixr.algebra.sizes import is_symbolic
 from mixr.runtime.gpu.driver import NO_DEVICE, Card, Driver, Enqueue, Parameters
+from mixr.runtime.gpu.tensor_maps import TensorMapEncoder
 from mixr.runtime.plan import FIRST_PARAMETER, Launch, TensorMapArgument
 from mixr.support.errors import Error, note
 
@@ -35,11 +35,6 @@ def targets_for(capability: tuple[int, int]) -> tuple[str, ...]:
     if capability == (9, 0):
         return "sm_90a", "sm_80"
     return ("sm_80",) if capability >= (8, 0) else ()
-
-
-_TensorMap = c_uint64 * 16
-_TensorMapMemory = ctypes.c_char * (128 + 64)
-"""This has room for a tensor map that starts at a multiple of 64 bytes."""
 
 
 class _LaunchConfig(ctypes.Structure):
@@ -124,42 +119,21 @@ class Cuda(Driver):
         except Error as error:
             raise Error(f"{error} {' '.join(log.value.decode().split())[:400]}") from None
 
+    def should_load_early(self, ordinal: int) -> bool:
+        self.call("DevicePrimaryCtxGetState", ordinal, byref(c_int()), byref(is_active := c_int()))
+        return bool(is_active.value)
+
     def prepare(
         self, functions: Mapping[str, c_void_p], launches: Sequence[Launch]
     ) -> list[Enqueue]:
         # The maps of weights recur in every call, and those of the workspace in every layer.
-        map_count = sum(
+        room = 2 * sum(
             isinstance(x, TensorMapArgument) for each in launches for x in each.arguments
         )
-        encode = lru_cache(2 * map_count)(self._encode_tensor_map)
-        kernels = {name: _Kernel(self, function) for name, function in functions.items()}
-        return [_Launcher(kernels[launch.kernel], launch, encode).enqueue for launch in launches]
-
-    def _encode_tensor_map(self, address: int, size: int, rank: int, *layout: int) -> Any:
-        """Encode a TMA descriptor (CUtensorMap) with the 128-byte swizzle, for `size`-byte elements.
-
-        `layout` has the lists of a `TensorLayout`, one after another.
-        """
-        shape, strides, rest = layout[:rank], layout[rank : 2 * rank - 1], layout[2 * rank - 1 :]
-        unsigned_types = {1: 0, 2: 1, 4: 2, 8: 4}
-        no_interleave, swizzle_128, fill_zeros = 0, 3, 0
-        # L2 fetches this much at once, which pays only where lines start on such a boundary.
-        promotion = {256: 3, 128: 2, 64: 1}.get(math.gcd(256, math.prod(strides[:1]) * size), 0)
-        memory = _TensorMapMemory()
-        encoded = _TensorMap.from_buffer(memory, -ctypes.addressof(memory) % 64)
-        ints, longs = c_int * rank, c_uint64 * rank
-        if len(rest) == rank:
-            kind, box_arguments = "Tiled", (ints(*rest), ints(*[1] * rank))
-        else:
-            box, axes = rest[:2], rank - 2
-            steps, lower, upper = (rest[2 + i * axes :][:axes] for i in range(3))
-            kind, box_arguments = "Im2col", (ints(*lower), ints(*upper), *box, ints(1, *steps, 1))
-        self.call(
-            f"TensorMapEncode{kind}", encoded, unsigned_types[size], rank, c_void_p(address),
-            longs(*shape), longs(*[stride * size for stride in strides]),
-            *box_arguments, no_interleave, swizzle_128, promotion, fill_zeros,
-        )  # fmt: skip
-        return encoded
+        make_encoder = cache(lambda *kind: lru_cache(room)(TensorMapEncoder(self, *kind).encode))
+        shared = {function.value: _Kernel(self, function) for function in functions.values()}
+        kernels = {name: shared[function.value] for name, function in functions.items()}
+        return [_Launcher(kernels[x.kernel], x, make_encoder).enqueue for x in launches]
 
 
 class _Kernel:
@@ -177,32 +151,36 @@ class _Kernel:
 class _Launcher:
     """A launcher keeps the C structures of one launch, so that a call only writes numbers into them."""
 
-    def __init__(self, kernel: _Kernel, launch: Launch, encode: Callable[..., Any]):
-        self._kernel, self._name, self._encode = kernel, launch.kernel, encode
+    def __init__(self, kernel: _Kernel, launch: Launch, make_encoder: Callable[..., Any]):
+        self._kernel, self._name = kernel, launch.kernel
+        self._launch = kernel.driver.find_function("LaunchKernelEx")
         kernel.allow_shared_memory(0 if is_symbolic(launch.scratch_bytes) else launch.scratch_bytes)
         self._parameters = Parameters(launch)
         self._attribute = (c_uint64 * 9)(PROGRAMMATIC_STREAM_SERIALIZATION, 1)
         sizes = 0, 1, 1, launch.threads, 1, 1, 0
         self._config = _LaunchConfig(sizes, None, ctypes.addressof(self._attribute), launch.pdl)
-        self._sizes, self._reference = self._config.sizes, byref(self._config)
-        self._maps: list[tuple[int, int, int, slice]] = []
-        """Each tensor map has its position, its element's bytes, its rank, and its layout's words."""
-        start = FIRST_PARAMETER + len(self._parameters.pointers)
+        self._sizes, pointers = self._config.sizes, self._parameters.pointers
+        self._arguments = byref(self._config), kernel.function, pointers, None
+        self._maps: list[tuple[int, Callable[..., Any], slice]] = []
+        """Each tensor map has its position, its encoder, and its layout's words."""
+        start = FIRST_PARAMETER + len(pointers)
         for i, given in enumerate(launch.arguments):
             if isinstance(given, TensorMapArgument):
-                span = slice(start, start := start + sum(map(len, given.layout)))
-                self._maps.append((i, given.buffer.dtype.bytes, len(given.shape), span))
+                count = sum(map(len, given.layout))
+                encode = make_encoder(given.buffer.dtype.bytes, len(given.shape), count)
+                self._maps.append((i, encode, slice(start, start := start + count)))
 
     def enqueue(self, words: Sequence[int], stream: c_void_p) -> None:
-        kernel, pointers, blocks, shared_bytes = self._kernel, self._parameters.pointers, *words[:2]
+        kernel, blocks, shared_bytes = self._kernel, words[0], words[1]
         if blocks >= 2**31:
             raise Error(f"{self._name} needs 2^31 blocks or more, which CUDA cannot launch")
         if shared_bytes > kernel.shared_bytes:
             kernel.allow_shared_memory(shared_bytes)
         self._parameters.fill(words)
         # The cache has room for all of one launch's maps, so it keeps each alive until the launch.
-        for i, size, rank, span in self._maps:
-            encoded = self._encode(words[FIRST_PARAMETER + i], size, rank, *words[span])
-            pointers[i] = ctypes.addressof(encoded)
+        for i, encode, span in self._maps:
+            encoded = encode(words[FIRST_PARAMETER + i], *words[span])
+            self._parameters.pointers[i] = ctypes.addressof(encoded)
         self._sizes[0], self._sizes[6], self._config.stream = blocks, shared_bytes, stream
-        kernel.driver.call("LaunchKernelEx", self._reference, kernel.function, pointers, None)
+        if status := self._launch(*self._arguments):
+            raise kernel.driver.describe_failure("LaunchKernelEx", status)

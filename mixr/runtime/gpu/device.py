@@ -1,8 +1,7 @@
 """The GPU device runs a launch plan through the CUDA or HIP driver."""
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, nullcontext
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from ctypes import c_uint64, c_void_p
 from functools import partial
 from typing import Any
@@ -16,72 +15,57 @@ from mixr.runtime.bound_plan import build_bound_plan
 from mixr.runtime.device import POISON, Device, Timing
 from mixr.runtime.gpu.driver import Card, Enqueue
 from mixr.runtime.gpu.memory import CardMemory, release_with
+from mixr.runtime.gpu.modules import Module, load_kernels
 from mixr.runtime.gpu.tensors import address_of, refuse_overlap
 from mixr.runtime.gpu.timing import Addresses, time_graph, time_with_cold_cache
 from mixr.runtime.packings import Placement
 from mixr.runtime.plan import FIRST_PARAMETER, Launch
 from mixr.runtime.resources import Resources
 from mixr.support.errors import Error
-from mixr.targets import count_cores
 
 MAX_GRAPHS = 32
 MAX_SYMBOLIC_GRAPHS = 128
-MAX_LOADERS = 16
 POISON_CHUNK_BYTES = 1 << 26
 
 Step = tuple[Enqueue, list[int]]
 """A step is the function that enqueues a launch, and that launch's words."""
 
 
-def _load_kernels(kernels: Sequence[Kernel], card: Card, owned: ExitStack) -> dict[str, c_void_p]:
-    """Load the distinct kernels side by side, since NVIDIA's driver assembles PTX as it loads it."""
-    driver, binaries = card.driver, {kernel.name: kernel.binary for kernel in kernels}
-
-    def load(name: str) -> c_void_p:
-        with card.make_current():
-            module = driver.load_module(binaries[name])
-            owned.callback(driver.call_ignoring_errors, "ModuleUnload", module)
-            return driver.call_for_result("ModuleGetFunction", module, name.encode())
-
-    with ThreadPoolExecutor(min(count_cores(), MAX_LOADERS)) as pool:
-        return dict(zip(binaries, pool.map(load, binaries)))
-
-
 class _LoadedPlan:
     """This holds a plan's kernels, fixed data and graphs on one card, and frees them when it goes."""
 
-    def __init__(self, binder: Binder, kernels: Sequence[Kernel], memory: CardMemory):
-        driver, owned = memory.driver, ExitStack()
+    def __init__(
+        self, binder: Binder, kernels: Sequence[Kernel], memory: CardMemory, resources: Resources
+    ):
+        modules = load_kernels(kernels, memory.card, resources)
         self.graphs: dict[Hashable, c_void_p | None] = {}
         """The keys are sizes and addresses, oldest first. None marks those that were seen just once."""
         self.graph_limit = MAX_SYMBOLIC_GRAPHS if binder.plan.ranges else MAX_GRAPHS
-        release_with(self, memory.card, _unload, memory.card, owned, self.graphs)
-        functions = _load_kernels(kernels, memory.card, owned)
-        self.enqueues = driver.prepare(functions, binder.launches)
+        functions = {name: module.function for name, module in modules.items()}
+        self.enqueues = memory.driver.prepare(functions, binder.launches)
+        constants = binder.plan.constants
         with memory.lock:
-            self._constants = self._upload_constants(binder.plan.constants, memory)
+            self._constants = _upload_constants(binder.constants_of_calls, constants, memory)
             self._packed = self._pack_weights(binder, kernels, memory)
-        self.bases = binder.list_bases(
-            *([each.address for each in placed] for placed in (self._constants, self._packed))
-        )
-        # Freeing this waits for any kernel that still runs, before its module is unloaded.
-        owned.callback(driver.call_ignoring_errors, "Free", c_uint64(driver.allocate(1)))
-
-    def _upload_constants(self, arrays: Sequence[Array], memory: CardMemory) -> list[Placement]:
-        def upload(i: int, address: int) -> list[Array]:
-            memory.upload(address, arrays[i])
-            return [arrays[i]]
-
-        return memory.place(list(map(id, arrays)), [array.nbytes for array in arrays], upload)
+        addresses = _list_addresses(self._constants, len(constants))
+        self.bases = binder.list_bases(addresses, [each.address for each in self._packed])
+        byte = c_uint64(memory.driver.allocate(1))
+        release_with(self, memory.card, _unload, memory.card, modules, self.graphs, byte)
 
     def _pack_weights(
         self, binder: Binder, kernels: Sequence[Kernel], memory: CardMemory
     ) -> list[Placement]:
-        constants, packings = [each.address for each in self._constants], binder.packings
+        """Run the packings that the card lacks. Weights that only they read are then freed."""
+        constants, packings = binder.plan.constants, binder.packings
+        sources: dict[int, Placement] = {}
 
         def pack(i: int, address: int) -> list[Array]:
+            if not sources:
+                numbers = (n for packing in packings for n in packing.list_constants())
+                sources.update(_upload_constants(numbers, constants, memory))
+            addresses = _list_addresses(sources, len(constants))
             for number, launch in packings[i].launches.items():
-                words = packings[i].list_words(launch, constants, address)
+                words = packings[i].list_words(launch, addresses, address)
                 self.enqueues[number](words, memory.stream)
             return packings[i].list_sources(binder.plan)
 
@@ -89,10 +73,32 @@ class _LoadedPlan:
         return memory.place(keys, [packing.bytes for packing in packings], pack)
 
 
-def _unload(card: Card, owned: ExitStack, graphs: dict[Hashable, c_void_p | None]) -> None:
+def _upload_constants(
+    numbers: Iterable[int], constants: Sequence[Array], memory: CardMemory
+) -> dict[int, Placement]:
+    chosen = {number: constants[number] for number in numbers}
+    arrays = [*chosen.values()]
+
+    def upload(i: int, address: int) -> list[Array]:
+        memory.upload(address, arrays[i])
+        return [arrays[i]]
+
+    placed = memory.place(list(map(id, arrays)), [array.nbytes for array in arrays], upload)
+    return dict(zip(chosen, placed))
+
+
+def _list_addresses(placed: dict[int, Placement], count: int) -> list[int]:
+    return [placed[number].address if number in placed else 0 for number in range(count)]
+
+
+def _unload(
+    card: Card, modules: dict[str, Module], graphs: dict[Hashable, c_void_p | None], byte: c_uint64
+) -> None:
     for graph in filter(None, graphs.values()):
         card.driver.call_ignoring_errors("GraphExecDestroy", graph)
-    owned.close()
+    # To free memory waits for any kernel that still runs, before its module is unloaded.
+    card.driver.call_ignoring_errors("Free", byte)
+    modules.clear()
 
 
 class GpuDevice(Device):
@@ -107,9 +113,9 @@ class GpuDevice(Device):
     ):
         self.card, self.driver, self.name = card, card.driver, card.name
         with card.make_current():
-            make = partial(CardMemory, card)
-            self._memory = (resources or Resources()).get_device_state(card.ordinal, make)
-            self._loaded = _LoadedPlan(binder, kernels, self._memory)
+            resources = resources or Resources()
+            self._memory = resources.get_device_state(card.ordinal, partial(CardMemory, card))
+            self._loaded = _LoadedPlan(binder, kernels, self._memory, resources)
         self._largest_bytes = binder.largest_memory_bytes if binder.plan.ranges else 0
         super().__init__(binder)
 

@@ -113,6 +113,10 @@ class Driver:
     def load_module(self, binary: bytes) -> c_void_p:
         raise NotImplementedError
 
+    def should_load_early(self, ordinal: int) -> bool:
+        """Tell whether loading is slow, and the process has already paid for the use of this card."""
+        return False
+
     def prepare(
         self, functions: Mapping[str, c_void_p], launches: Sequence[Launch]
     ) -> list[Enqueue]:
@@ -124,16 +128,24 @@ class Driver:
 
     def call(self, name: str, *arguments: Any) -> None:
         """Call the driver, and raise an Error if it fails. Plain integers pass as C ints; wrap wider ones."""
+        if status := self.find_function(name)(*arguments):
+            raise self.describe_failure(name, status)
+
+    def find_function(self, name: str) -> Callable[..., int]:
+        """Return a function of the driver. It returns a status, which is 0 for success."""
         symbol = self.PREFIX + self.NAMES.get(name, name)
-        if not hasattr(self.library, symbol):
+        if (function := getattr(self.library, symbol, None)) is None:
             raise Error(f"{self.TITLE} has no {symbol}; it needs an upgrade")
-        if status := getattr(self.library, symbol)(*arguments):
-            text = (self.error_text(status) or b"").decode()
-            if status in KERNEL_FAULTS:
-                advice = "this process cannot use the card again, and the simulator may find the op"
-                raise GpuFault(f"a kernel faulted on the GPU: {text} ({status}); {advice}")
-            kind = OutOfMemory if status == OUT_OF_MEMORY else Error
-            raise kind(f"{self.TITLE} failed in {symbol}: {text} ({status})")
+        return function
+
+    def describe_failure(self, name: str, status: int) -> Error:
+        text = (self.error_text(status) or b"").decode()
+        if status in KERNEL_FAULTS:
+            advice = "this process cannot use the card again, and the simulator may find the op"
+            return GpuFault(f"a kernel faulted on the GPU: {text} ({status}); {advice}")
+        symbol = self.PREFIX + self.NAMES.get(name, name)
+        kind = OutOfMemory if status == OUT_OF_MEMORY else Error
+        return kind(f"{self.TITLE} failed in {symbol}: {text} ({status})")
 
     def call_ignoring_errors(self, name: str, *arguments: Any) -> None:
         """Make a clean-up call. After a kernel faults every call fails, and only the first is reported."""
