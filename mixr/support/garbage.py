@@ -14,7 +14,6 @@ def collect_rarely(and_afterwards: bool = False) -> Iterator[None]:
     """Collect rarely inside the block. Of nested blocks, only the outermost does anything.
 
     To collect once after a long compile keeps a later call from stalling for a tenth of a second.
-    Neither visits the oldest generation, which with PyTorch loaded is far larger than the IR.
     """
     before, start = gc.get_threshold(), time.perf_counter()
     if not 0 < before[0] < RARE_COLLECTION:
@@ -24,6 +23,16 @@ def collect_rarely(and_afterwards: bool = False) -> Iterator[None]:
     try:
         yield
         if and_afterwards and gc.isenabled() and time.perf_counter() - start > LONG_COMPILE_SECONDS:
-            gc.collect(1)
+            _collect_what_is_due()
     finally:
         gc.set_threshold(*before)
+
+
+def _collect_what_is_due() -> None:
+    """Free the IR. The oldest generation is far larger with PyTorch loaded, so Python decides on that.
+
+    At these thresholds the next allocations collect it, if it has grown by a quarter since the last time.
+    """
+    gc.collect(1)
+    gc.set_threshold(1, NEVER, 0)
+    _ = [set[int]() for _ in range(4)]
