@@ -21,6 +21,12 @@ def pytest_addoption(parser):
     parser.addoption("--devices", help="such as gfx942,sm_80 to simulate those, or cpu, or gpu")
 
 
+def pytest_configure(config):
+    config.addinivalue_line(
+        "markers", "few(count): this many of its cases run, and all with --full"
+    )
+
+
 @pytest.hookimpl(optionalhook=True)
 def pytest_xdist_auto_num_workers():
     """Return the cores that this process may use. xdist would count all of the machine's."""
@@ -47,6 +53,10 @@ def pytest_collection_modifyitems(config, items):
         else:
             is_kept = config.getoption("--full") or runs_by_default(item)
         (kept if is_kept else dropped).append(item)
+    if not asked and not config.getoption("--full"):
+        spare = find_spare_cases(kept)
+        dropped += [item for item in kept if item in spare]
+        kept = [item for item in kept if item not in spare]
     config.hook.pytest_deselected(items=dropped)
     items[:] = kept
     mark_slow_cases(items)
@@ -78,6 +88,16 @@ def runs_by_default(item):
         return True
     choices = [*SECOND_CHIPS, *(None for _ in SECOND_CHIPS)]
     return device.target in ("sm_90a", choices[checksum % len(choices)])
+
+
+def find_spare_cases(items):
+    """Return all but a few cases of each test that is marked `few`."""
+    grids = defaultdict(list)
+    for item in items:
+        if item.get_closest_marker("few"):
+            grids[item.path, item.originalname].append(item)
+    chosen = (choose_varied_cases(x, *x[0].get_closest_marker("few").args) for x in grids.values())
+    return {case for cases in grids.values() for case in cases}.difference(*chosen)
 
 
 def mark_slow_cases(items):

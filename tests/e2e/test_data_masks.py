@@ -5,14 +5,18 @@ import math
 import numpy as np
 import pytest
 from open_sizes import B, S, T, compile_open
-from programs import check
+from programs import Device, check
 
 from mixr.algebra.hints import SizeRange
-from mixr.dtypes import f16, i32, i64
+from mixr.dtypes import bf16, f16, f32, i32, i64
 from mixr.frontend import mlir
 from mixr.frontend.builder import block_masks
 from mixr.frontend.builder.assumptions import Assumptions
-from mixr.frontend.builder.attention import scaled_dot_product_attention
+from mixr.frontend.builder.attention import (
+    compute_scores,
+    scaled_dot_product_attention,
+    weigh_values,
+)
 from mixr.frontend.builder.block_masks import ListedBlocks, apply_block_mask
 from mixr.frontend.builder.tensors import BY_NUMPY, TensorBuilder
 from mixr.schedules.gpu.common import kv_blocks
@@ -78,8 +82,7 @@ def mask_by_blocks(size):
     return make_mask
 
 
-@pytest.mark.quick(2)
-@pytest.mark.sampled
+@pytest.mark.few(2)
 @pytest.mark.parametrize(
     "queries, keys, size, batch, kv_heads, pin",
     [
@@ -106,8 +109,7 @@ def test_a_block_mask(queries, keys, size, batch, kv_heads, pin, device, request
         assert_never_reads(program, operands, data, slice(2 * REACH, 3 * REACH))
 
 
-@pytest.mark.slow
-@pytest.mark.sampled
+@pytest.mark.few(1)
 def test_a_large_block_mask_is_scattered(device, monkeypatch):
     monkeypatch.setattr(block_masks, "MAX_SEARCHED", 0)
     data = draw_block_mask((2, 1), 100, 300, (32, 64))
@@ -146,8 +148,7 @@ EDGE_CASES = {
 }
 
 
-@pytest.mark.quick(2)
-@pytest.mark.sampled
+@pytest.mark.few(2)
 @pytest.mark.parametrize("pin", [None, "split_kv=1", "split_kv=4", "parts=2", "warps=4"])
 @pytest.mark.parametrize("case", EDGE_CASES)
 def test_keys_past_a_length_are_not_read(case, pin, device):
@@ -158,8 +159,7 @@ def test_keys_past_a_length_are_not_read(case, pin, device):
     assert len(program.kernels) == 1 or pin in (None, "parts=2")
 
 
-@pytest.mark.slow
-@pytest.mark.sampled
+@pytest.mark.few(1)
 @pytest.mark.parametrize("lengths", [[1100, 1099], [2**62, -(2**63)], [1024, 1025]])
 def test_a_length_may_reach_the_end(lengths, device):
     check_mask(device, draw_operands(1, 1100), [np.int64(lengths)], mask_by_length)
@@ -176,8 +176,7 @@ SAMPLED_CASES = {
 }
 
 
-@pytest.mark.quick(1)
-@pytest.mark.sampled
+@pytest.mark.few(1)
 @pytest.mark.parametrize("case", SAMPLED_CASES)
 def test_any_other_mask_is_sampled(case, device, multiprocessors, monkeypatch):
     monkeypatch.setattr(kv_blocks, "MIN_LISTED_SCORES", 0)
@@ -187,7 +186,7 @@ def test_any_other_mask_is_sampled(case, device, multiprocessors, monkeypatch):
     assert_never_reads(program, operands, data, slice(850, None))
 
 
-@pytest.mark.quick(1)
+@pytest.mark.few(1)
 @pytest.mark.parametrize("target", ["cpu", "sm_90a", "sm_80"])
 @pytest.mark.parametrize("kind", ["blocks", "length"])
 def test_open_axes(kind, target):
@@ -221,3 +220,58 @@ def test_open_axes(kind, target):
         np.testing.assert_allclose(program(*operands, *data)[0], expected, atol=3e-3)
         if keys >= 4 * REACH:
             assert_never_reads(program, operands, data, slice(2 * REACH, 3 * REACH))
+
+
+def write_scores(modify, dtype, *extra, pin=None):
+    builder = TensorBuilder()
+    q, k, v = (builder.argument((1, 2, n, DEPTH), dtype) for n in (70, 300, 300))
+    scores = compute_scores(q, k)
+    positions = (builder.iota(scores.shape, axis) for axis in (2, 3))
+    scores = modify(scores, *positions, *(builder.argument(shape, f32) for shape in extra))
+    attributes = {"perf_config": pin} if pin else {}
+    return mlir.text_of(
+        builder.graph.module("test", [weigh_values(scores, v).result.value], **attributes)
+    )
+
+
+def look_up_distance(scores, query, key, table):
+    return scores + table.op(
+        "gather", (query - key).op("max", -8).op("min", 8).reshape(70, 300) + 8, axis=1
+    )
+
+
+SCORES = {
+    "soft cap": (
+        lambda x, query, key: (key <= query + 200).select((x / 3).op("tanh") * 3, -math.inf),
+    ),
+    "soft cap and bias": (lambda x, query, key, bias: (x * 0.02).op("tanh") * 50 + bias, (300,)),
+    "alibi": (lambda x, query, key, slopes: x + (key - query).to(f32) * slopes, (2, 1, 1)),
+    "gathered bias": (look_up_distance, (2, 17)),
+}
+
+
+@pytest.mark.few(2)
+@pytest.mark.parametrize("dtype", [f16, bf16], ids=str)
+@pytest.mark.parametrize("case", SCORES)
+def test_a_modified_score_is_one_kernel(case, dtype, device):
+    modify, *extra = SCORES[case]
+    check(write_scores(modify, dtype, *extra), device, kernels=1)
+
+
+@pytest.mark.few(1)
+@pytest.mark.parametrize("pin", ["lazy_rescale=1", "split_kv=2", "warps=4"])
+@pytest.mark.parametrize("size", [1e4, 5e8, 2.0**29, 6e8, 1e12, 3e38])
+def test_huge_scores_in_bf16_keep_their_weights(size, pin):
+    pin = f"v1:sm_90a:attention:{pin}"
+    text = write_scores(lambda x, query, key, bias: x + bias, bf16, (70, 300), pin=pin)
+    bias = np.float32(size * np.linspace(-1, 1, 70))[:, None] - np.float32(size / 10) * np.ones(300)
+    bias[:, [7, 290]] += size / 20
+    zeros, values = (
+        np.zeros((1, 2, 300, DEPTH), bf16.numpy),
+        draw_operands(70, 300, 1)[2].astype(bf16.numpy),
+    )
+    (result,) = Device("sm_90a", True).compile(text)(
+        zeros[:, :, :70], zeros, values, np.float32(bias)
+    )
+    expected = np.float32(values)[:, :, [7, 290]].mean(2, keepdims=True)
+    np.testing.assert_allclose(np.float32(result), expected.repeat(70, 2), rtol=0.012)

@@ -22,8 +22,7 @@ def write_attention(shapes, mask_type=None, dtype=f16, attributes=None, **settin
     )
 
 
-@pytest.mark.quick(2)
-@pytest.mark.sampled
+@pytest.mark.few(2)
 @pytest.mark.parametrize("dtype", ["f16", "f32"])
 @pytest.mark.parametrize("is_boolean", [False, True])
 @pytest.mark.parametrize("is_causal", [False, True])
@@ -40,8 +39,7 @@ def test_a_wholly_masked_row_is_zero_and_a_nan_stays(dtype, is_boolean, is_causa
     assert (result[:, :, 3] == 0).all() and np.isnan(result[0, 0, 5]).all()
 
 
-@pytest.mark.quick(2)
-@pytest.mark.sampled
+@pytest.mark.few(2)
 @pytest.mark.parametrize(
     "shapes",
     [
@@ -55,7 +53,7 @@ def test_the_batch_has_any_rank(shapes, device):
     check(write_attention(shapes, is_causal=True), device)
 
 
-@pytest.mark.quick(1)
+@pytest.mark.few(1)
 @pytest.mark.parametrize("pin", ["lazy_rescale=1", "parts=2", "unfused=1"])
 def test_each_form_tells_a_masked_row_from_nan(pin, device):
     if device.target != "sm_90a":
@@ -70,7 +68,7 @@ def test_each_form_tells_a_masked_row_from_nan(pin, device):
     assert knobs(program)[pin.split("=")[0]]
 
 
-@pytest.mark.quick(1)
+@pytest.mark.few(1)
 @pytest.mark.parametrize("target", ["cpu", "sm_90a"])
 def test_open_axes(target):
     def build(g):

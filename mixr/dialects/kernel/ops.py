@@ -38,12 +38,13 @@ from mixr.dialects.kernel.attributes import (
     format_if_clause,
     parse_if_clause,
 )
-from mixr.dialects.kernel.scalar_ops import IsKernel, YieldOp
+from mixr.dialects.kernel.scalar_ops import AtOp, IsKernel, YieldOp
 from mixr.dialects.kernel.scope import REDUCED, AxisScope
 from mixr.dialects.kernel.verify import (
     RegionRole,
     RegionVerifier,
     get_yielded_type,
+    report,
     verify_axes,
 )
 from mixr.dialects.syntax import buffer_type, dtype_of
@@ -281,6 +282,7 @@ class AttentionOp(ContractionOp):
     head_dim_v = prop_def(AxisGroup, default_value=NO_AXES)
     seq_kv = prop_def(AxisGroup, default_value=NO_AXES)
     head_dim = prop_def(AxisGroup, default_value=NO_AXES)
+    reduced = prop_def(AxisGroup, default_value=NO_AXES)
     softmax = opt_prop_def(UnitAttr)
     query = region_def("single_block")
     key = region_def("single_block")
@@ -289,7 +291,14 @@ class AttentionOp(ContractionOp):
     epilogue = region_def("single_block")
 
     FLAG: ClassVar[str] = "softmax"
-    GROUPS: ClassVar[tuple[str, ...]] = ("batch", "seq_q", "head_dim_v", "seq_kv", "head_dim")
+    GROUPS: ClassVar[tuple[str, ...]] = (
+        "batch",
+        "seq_q",
+        "head_dim_v",
+        "seq_kv",
+        "head_dim",
+        REDUCED,
+    )
     ROLES: ClassVar[tuple[RegionRole, ...]] = (
         RegionRole("query", ("batch", "seq_q", "head_dim")),
         RegionRole("key", ("batch", "seq_kv", "head_dim")),
@@ -328,6 +337,9 @@ class AttentionOp(ContractionOp):
 
     def verify_kind(self, verifier: RegionVerifier) -> None:
         self.verify_terms(verifier, "batch", "seq_q", "seq_kv", "head_dim")
+        for op in self.walk():
+            if isinstance(op, AtOp) and op.parent is not self.score.block:
+                raise report(op, f"can be only in the score region of {self.name}")
         _verify_product(self.query.block, self.key.block, self.qk_type)
         acc, *statistics = self.epilogue.block.args
         if self.accumulator not in (f32, f64) or any(x.type != acc.type for x in statistics):

@@ -114,7 +114,10 @@ def read(op: kernel.KernelOp) -> KernelSpec:
             tuple(stores), batch, m, n, k, lhs, rhs, op.accumulator, tf32, predicate=predicate
         )
     if isinstance(op, kernel.AttentionOp):
-        (batch, seq_q, head_dim_v, seq_kv, head_dim), (query, key, value, score) = groups, yielded
+        (batch, seq_q, head_dim_v, seq_kv, head_dim, _), (query, key, value, score) = (
+            groups,
+            yielded,
+        )
         return Attention(
             tuple(stores), batch, seq_q, head_dim_v, seq_kv, head_dim, query, key, value, score,
             op.qk_type, op.accumulator, op.softmax is not None,
@@ -217,7 +220,7 @@ class _Writer:
         if isinstance(spec, Resample):
             # A resampled axis is paired with its tables, so it stays even at size 1.
             groups |= {"outputs": spec.outputs, "sources": spec.sources}
-        if isinstance(spec, MapReduce):
+        if isinstance(spec, MapReduce | Attention):
             bound = (axis for node in scalar.walk(spec.roots) for axis in node.bound_axes)
             groups[REDUCED] = drop_unit_axes(dict.fromkeys(bound))
         self.groups = {

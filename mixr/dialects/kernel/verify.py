@@ -187,6 +187,8 @@ class RegionVerifier:
                 self._verify_index(op, op.index)
             case WithinOp():
                 self.verify_predicate(op, op.predicate)
+            case ReduceOp() if "rows" not in self.scope.groups:
+                raise report(op, f"can be in kernel.map_reduce only, not in {self.kernel.name}")
             case ReduceOp():
                 self._verify_bound_axes(op, [axis.data for axis in op.over])
             case AtOp():
@@ -208,7 +210,8 @@ class RegionVerifier:
 
     def _verify_bound_axes(self, op: Operation, names: list[str]) -> None:
         if REDUCED not in self.scope.groups:
-            raise report(op, f"can be in kernel.map_reduce only, not in {self.kernel.name}")
+            places = "kernel.map_reduce and an attention's score"
+            raise report(op, f"can be in {places} only, not in {self.kernel.name}")
         self._verify_names(op, names)
         for name in names:
             if self.scope.variables[name] not in self.scope.groups[REDUCED]:

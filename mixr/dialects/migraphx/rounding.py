@@ -10,23 +10,26 @@ kinds of use can tell, and then every use sees the rounded value:
   norm. Their results are rounded, and their insides are not.
 """
 
+import math
 from collections.abc import Collection, Sequence
 
 from xdsl.ir import SSAValue
 
 from mixr.dialects.interfaces import Decomposable
-from mixr.dialects.migraphx.arithmetic import AddOp, DivOp, MulOp, PowOp, RecipOp
+from mixr.dialects.migraphx.arithmetic import AddOp, DivOp, MulOp, PowOp, RecipOp, SubOp
 from mixr.dialects.migraphx.base import TensorOp
+from mixr.dialects.migraphx.comparisons import EqualOp
 from mixr.dialects.migraphx.contractions import ContractionOp
 from mixr.dialects.migraphx.conversions import ConvertOp
 from mixr.dialects.migraphx.elementary import ExpOp, RsqrtOp, SqrtOp
 from mixr.dialects.migraphx.elementwise import ElementwiseOp
-from mixr.dialects.migraphx.reductions import ReduceMeanOp, ReduceSumOp, SoftmaxOp
+from mixr.dialects.migraphx.literal import LiteralOp
+from mixr.dialects.migraphx.reductions import ReduceMaxOp, ReduceMeanOp, ReduceSumOp, SoftmaxOp
 from mixr.dialects.migraphx.resize import ResizeOp
 from mixr.dialects.migraphx.selections import ClipOp, MaxOp
 from mixr.dialects.migraphx.shaped import shaped
 from mixr.dialects.migraphx.traits import Selection
-from mixr.dialects.migraphx.views import ViewOp
+from mixr.dialects.migraphx.views import ViewOp, find_users_through_views
 
 _SCALING = ConvertOp, AddOp, MulOp, DivOp, RecipOp, SqrtOp, RsqrtOp, PowOp, MaxOp, ClipOp
 """The ops that make a norm's factor from its sum."""
@@ -66,11 +69,25 @@ def find_decisive_values(ops: Sequence[TensorOp], enters_plugins: bool = False) 
             if enters_plugins and (op.result in decisive or _has_steps(op)):
                 decisive.update(op.operands)
             continue
-        decisive.update(op.discontinuous_operands)
+        if not _tests_masked_row(op):
+            decisive.update(op.discontinuous_operands)
         mixes = isinstance(op, ContractionOp | ResizeOp | SoftmaxOp) and not is_selection(op)
         if op.result in decisive and not mixes and op not in normalizations:
             decisive.update(op.operands)
     return decisive
+
+
+def _tests_masked_row(op: TensorOp) -> bool:
+    """Tell whether an op tests a softmax's wide maximum for -inf, which only a mask gives it."""
+    if not isinstance(op, EqualOp) or not isinstance(op.operands[0].owner, ReduceMaxOp):
+        return False
+    maximum, other = op.operands
+    while isinstance(other.owner, ViewOp):
+        other = other.owner.input
+    if not isinstance(other.owner, LiteralOp) or shaped(maximum).dtype.bits < 32:
+        return False
+    shifts = any(isinstance(user, SubOp) for user in find_users_through_views(maximum))
+    return shifts and bool((other.owner.distinct == -math.inf).all())
 
 
 def _has_steps(op: Decomposable) -> bool:

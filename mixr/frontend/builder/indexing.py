@@ -62,6 +62,15 @@ def normalize_indices(indices: Tensor, length: int) -> Tensor:
         moving = [(axis, step) for axis, step in enumerate(found.steps) if step != 0]
         terms = (indices.iota(axis) * step for axis, step in moving)
         return sum(terms, indices.like(found.first)).broadcast(indices.shape)
+    if not indices.is_known and not indices.is_empty:
+        assumptions = indices.builder.assumptions
+        found = trace_positions(indices.builder.value_of(indices), assumptions)
+        if (
+            found
+            and assumptions.proves(found.least)
+            and assumptions.proves(length - 1 - found.greatest)
+        ):
+            return indices  # Fusion can then read a gather by them as a view.
     return (indices < 0).select(indices + length, indices).op("max", 0).op("min", length - 1)
 
 

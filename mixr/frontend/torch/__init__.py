@@ -7,6 +7,7 @@ from mixr.frontend.torch import (  # noqa: F401 - importing them registers their
     activations,
     elementwise,
     factories,
+    flex,
     images,
     indexing,
     norms,

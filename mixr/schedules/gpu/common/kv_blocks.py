@@ -11,7 +11,6 @@ from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import replace
 from itertools import compress
-from typing import NamedTuple
 
 from mixr.algebra import scalar, sizes
 from mixr.algebra.hints import at_hints
@@ -31,18 +30,13 @@ from mixr.schedules.common.positions import fold_proven_tests
 from mixr.schedules.common.scheduled import ScheduledKernel
 from mixr.schedules.gpu.common.block import ThreadBlock
 from mixr.schedules.gpu.common.block_lists import BlockLists, ListedRange
-from mixr.schedules.gpu.common.estimates import ElementWork, measure_element
 from mixr.schedules.gpu.common.lengths import count_tiles, count_typical
 from mixr.schedules.gpu.common.order import count_axes_to_batch
 from mixr.schedules.gpu.common.scores import find_float_positions, simplify_score
 
-MAX_ESTIMATED_BLOCKS = 32
-"""An estimate looks at a long mask in about this many tiles each way."""
 MIN_LISTED_SCORES, MIN_LISTED_KEYS, MIN_MASK_REUSE = 1 << 23, 512, 4
 """Sampling every element of a mask pays for so many scores and keys, if so many scores share each."""
 TYPICAL_TILE = 128
-TYPICAL_VISIBLE_SHARE, TYPICAL_MASKED_SHARE = 0.5, 0.25
-"""An estimate takes a mask of data to show this share of the blocks, and to cut this share of those."""
 
 KnownConditions = dict[Scalar, Value]
 """These conditions of the mask have the same value throughout a block."""
@@ -78,52 +72,8 @@ def choose_data_skipping(spec: Attention) -> DataMask | VisibleEdges | None:
     return mask if pays else edges
 
 
-class Visits(NamedTuple):
-    share: float
-    """The tiles that set the kernel's time visit this share of the blocks of keys."""
-    score: ElementWork
-    """One score takes this on average, apart from its softmax."""
-
-
-def estimate_visits(
-    spec: Attention, block_m: int, block_n: int, waves: int, loaded: tuple[Scalar, ...] = ()
-) -> Visits:
-    """Estimate what a mask leaves to do. The biases that are `loaded` ahead take no access."""
-    if skipping := choose_data_skipping(spec):
-        mask = skipping if isinstance(skipping, DataMask) else skipping.mask
-        return _estimate_data_visits(mask, block_m, block_n, loaded)
-    block_m = max(block_m, count_typical(spec.seq_q) // MAX_ESTIMATED_BLOCKS)
-    block_n = max(block_n, count_typical(spec.seq_kv) // MAX_ESTIMATED_BLOCKS)
-    mean, most, masked = _measure_mask(at_hints(spec), block_m, block_n)
-    work = measure_element((spec.score,), spec.seq_q, spec.seq_kv, held=2)
-    spared = measure_element(loaded, spec.seq_q, spec.seq_kv, held=2).accesses
-    operations = work.operations if find_per_key_loads(spec) else work.operations * masked
-    score = ElementWork(work.accesses - spared, operations, work.functions)
-    return Visits(max(mean, most / waves), score)
-
-
-def _estimate_data_visits(
-    mask: DataMask, block_m: int, block_n: int, loaded: tuple[Scalar, ...]
-) -> Visits:
-    spec, (cell_m, cell_n) = mask.spec, mask.cell
-    whole, visible, spared = (
-        measure_element(roots, spec.seq_q, spec.seq_kv, held=2)
-        for roots in ((spec.score,), (mask.visible_score,), loaded)
-    )
-    masked_accesses = whole.accesses - visible.accesses
-    if mask.is_coarse:  # Where a block and a cell nest, a thread reads the table just once.
-        masked_accesses = float(math.gcd(block_n, cell_n) != min(block_n, cell_n))
-    accesses = max(visible.accesses + masked_accesses * TYPICAL_MASKED_SHARE - spared.accesses, 0)
-    operations = visible.operations + (whole.operations - visible.operations) * TYPICAL_MASKED_SHARE
-    # A tile that does not lie within one cell visits the keys of its neighbours too.
-    block_m = min(block_m, count_typical(spec.seq_q))
-    waste = sum(n - math.gcd(n, cell) for n, cell in ((block_m, cell_m), (block_n, cell_n)))
-    share = min(TYPICAL_VISIBLE_SHARE + waste / count_typical(spec.seq_kv), 1)
-    return Visits(share, ElementWork(accesses, operations, visible.functions))
-
-
 @cache_while_scheduling
-def _measure_mask(spec: Attention, block_m: int, block_n: int) -> tuple[float, float, float]:
+def measure_mask(spec: Attention, block_m: int, block_n: int) -> tuple[float, float, float]:
     """Return the mean and the largest share of blocks that a tile visits, and the masked share of those."""
     if (visible := find_visible_blocks(spec, block_m, block_n)) is None:
         return 1.0, 1.0, 1.0
@@ -204,7 +154,7 @@ class KvBlocks:
     def visited_share(self) -> float:
         """The kernel visits this share of the pairs of a tile and a block. Data may hide more."""
         if self.band:
-            return _measure_mask(at_hints(self.spec), self.block_m, self.block_n)[0]
+            return measure_mask(at_hints(self.spec), self.block_m, self.block_n)[0]
         return self.visible.ranges[:, -1].mean() / self.count if self.visible else 1.0
 
     def find_range(self, batch: Point, query_tile: Expr, split_rank: Expr = ZERO) -> KvBlockRange:

@@ -9,10 +9,10 @@ from mixr.algebra import sizes
 from mixr.algebra.hints import hint
 from mixr.schedules.builder import ceil_div
 from mixr.schedules.gpu.common.estimates import smooth_max
-from mixr.schedules.gpu.common.kv_blocks import estimate_visits
 from mixr.schedules.gpu.common.layout import EPILOGUE_N
 from mixr.schedules.gpu.common.lengths import count_typical
 from mixr.schedules.gpu.common.operands import TiledOperand
+from mixr.schedules.gpu.common.visits import estimate_visits
 from mixr.schedules.gpu.hopper.attention_tiling import HopperAttentionTiling
 from mixr.schedules.gpu.hopper.load_cost import RegisterLoadCosts
 from mixr.schedules.gpu.hopper.split_k import count_partial_bytes

@@ -23,10 +23,10 @@ from mixr.schedules.gpu.common.estimates import (
     measure_element,
     smooth_max,
 )
-from mixr.schedules.gpu.common.kv_blocks import estimate_visits
 from mixr.schedules.gpu.common.lengths import count_typical
 from mixr.schedules.gpu.common.mma import Fma, Mma
 from mixr.schedules.gpu.common.operands import TiledOperand
+from mixr.schedules.gpu.common.visits import estimate_visits
 from mixr.schedules.gpu.multistage.attention_tiling import MultistageAttentionTiling
 from mixr.schedules.gpu.multistage.gemm_tiling import MultistageGemmTiling
 from mixr.schedules.gpu.multistage.pipeline import can_use_cp_async, count_stage_bytes
