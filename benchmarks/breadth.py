@@ -2,6 +2,7 @@
 
     python benchmarks/breadth.py                    # every row
     python benchmarks/breadth.py layers 'unet-*'    # a set, and rows by name
+    python benchmarks/breadth.py models --backend   # also through torch.compile(backend="mixr")
 
 Each module runs in fp16, and mixr compiles its default ONNX export. mixr's result is checked before
 it is timed. Nothing is tuned, and every compiler's cache is empty.
@@ -34,6 +35,7 @@ from mixr.targets import count_cores
 from mixr.tools.cli import perf
 
 SETS = {"models": MODELS, "layers": LAYERS}
+BACKEND_OPTIONS = {"borrowed": {"strict": True}, "frozen": {"strict": True, "freeze": True}}
 
 
 def put_filters_channels_last(module: torch.nn.Module) -> None:
@@ -47,6 +49,24 @@ def start_up(target: str) -> None:
     """Compile and run a tiny model. As for `torch.compile`, a compiler's start-up is not counted."""
     text = '<ir_version: 9, opset_import: ["": 19]> g (float[8] x) => (float[8] y) { y = Exp(x) }'
     mixr.compile(onnx.parser.parse_model(text), target)(torch.ones(8).numpy())
+
+
+def compile_module(
+    module: torch.nn.Module, inputs: list[torch.Tensor], **settings: Any
+) -> tuple[Callable[..., Any], float, float]:
+    """Return a compiled module, the seconds to its first result, and those without Dynamo's share."""
+    torch.compile(torch.exp, **settings)(torch.ones(8, device="cuda"))  # Start-up is not counted.
+    spent = torch._dynamo.utils.cumulative_time_spent_ns
+
+    def count_dynamo_seconds() -> float:
+        return (spent["entire_frame_compile"] - spent["backend_compile"]) / 1e9
+
+    start, before = time.perf_counter(), count_dynamo_seconds()
+    compiled = torch.compile(module, dynamic=False, **settings)
+    compiled(*inputs)
+    torch.cuda.synchronize()
+    seconds = time.perf_counter() - start
+    return compiled, seconds, seconds - (count_dynamo_seconds() - before)
 
 
 def prepare(flags: argparse.Namespace, name: str, folder: Path) -> Callable[[], Row]:
@@ -82,11 +102,14 @@ def prepare(flags: argparse.Namespace, name: str, folder: Path) -> Callable[[], 
     torch.backends.cudnn.benchmark = True
     peers: dict[str, Callable[..., Any]] = {"eager": module}
     if not flags.quick:
-        torch.compile(torch.exp)(torch.ones(8, device="cuda"))  # Its start-up is not counted.
-        start, peers["compile"] = time.perf_counter(), torch.compile(module, dynamic=False)
-        peers["compile"](*inputs[0])
-        torch.cuda.synchronize()
-        row["torch_compile_seconds"] = time.perf_counter() - start
+        peers["compile"], row["torch_compile_seconds"], row["inductor_seconds"] = compile_module(
+            module, inputs[0]
+        )
+    for label, options in BACKEND_OPTIONS.items() if flags.backend else ():
+        peers[label], _, row[f"{label}_seconds"] = compile_module(
+            module, inputs[0], backend="mixr", options=options
+        )
+        instance.check(peers[label](*inputs[0]))
     for label, peer in peers.items():
         contenders[label] = captured(lambda number, peer=peer: peer(*inputs[number]), sets)
     torch.cuda.synchronize()
@@ -94,6 +117,8 @@ def prepare(flags: argparse.Namespace, name: str, folder: Path) -> Callable[[], 
     def measure(_kept_alive: object = (launch, peers)) -> Row:
         times = race({label: graph for label, (graph, _) in contenders.items()}, sets)
         own = times.pop("mixr")
+        row.update({f"{label}_us": times.pop(label) for label in BACKEND_OPTIONS if label in times})
+        row["inductor_us"] = times.get("compile")
         best = min(times, key=times.__getitem__)
         if flags.json and not find_stages(program):
             row["profile"] = perf.measure(program, [x.cpu().numpy() for x in inputs[0]], repeats=5)
@@ -122,11 +147,31 @@ def summarize(rows: dict[str, Row]) -> list[str]:
     return lines
 
 
+def format_backend_table(rows: dict[str, Row]) -> list[str]:
+    """Return each row's speed through `torch.compile`, and its compile time without Dynamo's share."""
+    heading = "| Problem | Borrowed, us | Against Inductor | Frozen, us | Against ONNX | Compile, s | Inductor, s |"
+    lines, ratios = [heading, "|---|--:|--:|--:|--:|--:|--:|"], list[tuple[float, float]]()
+    for name, row in rows.items():
+        if row.get("borrowed_us") and row["inductor_us"]:
+            ratios.append(
+                own := (row["inductor_us"] / row["borrowed_us"], row["mixr_us"] / row["frozen_us"])
+            )
+            speeds = (
+                f"{row['borrowed_us']:.1f} | {own[0]:.2f} | {row['frozen_us']:.1f} | {own[1]:.2f}"
+            )
+            lines.append(
+                f"| {name} | {speeds} | {row['borrowed_seconds']:.1f} | {row['inductor_seconds']:.1f} |"
+            )
+    means = [f"{statistics.geometric_mean(column):.2f}" for column in zip(*ratios)]
+    return ["", *lines, f"| Geometric mean | | {' | | '.join(means)} | | |"] if ratios else []
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     add = parser.add_argument
     add("patterns", nargs="*", default=["*"], help="models, layers, or names such as 'depthwise-*'")
     add("--quick", action="store_true", help="leave out torch.compile")
+    add("--backend", action="store_true", help="also time mixr as the back end of torch.compile")
     add("--target", default="cuda", help="sm_80 runs on a later card too")
     add("--jobs", type=int, default=count_cores(), help="problems that are prepared at once")
     add("--timeout", type=float, default=400, help="seconds for each problem (default 400)")
@@ -155,7 +200,7 @@ def main() -> int:
         )
         if flags.json:
             flags.json.write_text(json.dumps({"machine": machine, "rows": rows}, indent=1))
-    print("", *summarize(rows), sep="\n")
+    print("", *summarize(rows), *format_backend_table(rows), sep="\n")
     return int(any("failed" in row for row in rows.values()))
 
 

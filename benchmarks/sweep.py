@@ -2,6 +2,7 @@
 
     python benchmarks/sweep.py                          # on the card, in fp16
     python benchmarks/sweep.py --target cpu --batch 1 'mobile*'
+    python benchmarks/sweep.py --backend                # only check them, through torch.compile
 
 A kernel loses the time by which it exceeds its roofline. The exit status is 1 if a model fails.
 """
@@ -33,6 +34,10 @@ def prepare(flags: argparse.Namespace, name: str, folder: Path) -> Callable[[], 
     is_gpu = isinstance(resolve_target(flags.target), targets.Gpu)
     device, dtype = ("cuda", torch.float16) if is_gpu else ("cpu", torch.float32)
     instance = Instance(list_architectures(flags.batch)[name], device, dtype)
+    if flags.backend:
+        compiled = torch.compile(instance.module, backend="mixr", options={"strict": True})
+        error = instance.check(compiled(*instance.inputs))
+        return lambda: {"error": error}
     program = mixr.compile(instance.export(folder / "model.onnx"), flags.target)
     inputs = [x.cpu().numpy() for x in instance.inputs]
     (result,) = program(*inputs)
@@ -59,6 +64,8 @@ def list_cliffs(rows: dict[str, Row]) -> list[Row]:
 def format_model(name: str, row: Row) -> str:
     if "failed" in row:
         return f"| {name} | FAILED: {row['failed']} |"
+    if "kernels" not in row:
+        return f"| {name} | | | | {row['error']:.0e} |"
     share = sum(kernel["roofline_microseconds"] for kernel in row["kernels"]) / row["microseconds"]
     cells = f"{len(row['kernels'])} | {row['in_a_row_microseconds']:.0f} | {share:.0%}"
     return f"| {name} | {cells} | {row['error']:.0e} |"
@@ -79,6 +86,7 @@ def main() -> int:
     add = parser.add_argument
     add("patterns", nargs="*", default=["*"], help="such as 'mobile*'")
     add("--target", default="cuda", help="a CPU runs the models in f32")
+    add("--backend", action="store_true", help="check torch.compile's back end, and time nothing")
     add("--batch", type=int, default=32, help="of images; long sequences get fewer (default 32)")
     add("--list", type=int, default=40, help="kernels to list (default 40)")
     add("--jobs", type=int, default=targets.count_cores(), help="models that are prepared at once")
@@ -98,7 +106,8 @@ def main() -> int:
         print(format_model(name, row), flush=True)
         if flags.json:
             flags.json.write_text(json.dumps(rows, indent=1))
-    print_cliffs(list_cliffs(rows), flags.list)
+    if not flags.backend:
+        print_cliffs(list_cliffs(rows), flags.list)
     return int(any("failed" in row for row in rows.values()))
 
 

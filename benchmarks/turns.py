@@ -17,7 +17,8 @@ Row = dict[str, Any]
 Prepare = Callable[[str, Path], Callable[[], Row]]
 """This takes a problem's name and a scratch folder, and returns the function that times it."""
 
-CACHES = "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH"
+CACHES = "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"
+NO_CACHES = {"MIXR_CACHE": "", "MIXR_TUNING": "", "CUDA_CACHE_DISABLE": "1"}
 SECONDS_TO_EXIT = 2
 SLOW_IMPORTS = ["onnxscript.optimizer", "timm", "torch._dynamo", "transformers.modeling_utils"]
 """Each process is forked from one that has imported these, and has not touched the card."""
@@ -76,7 +77,7 @@ def _receive(pipe: Connection, seconds: float, request: str | None = None) -> Ro
 
 def _serve(prepare: Prepare, name: str, folder: Path, pipe: Connection) -> None:
     folder.mkdir()
-    os.environ |= dict.fromkeys(CACHES, str(folder)) | {"MIXR_CACHE": "", "MIXR_TUNING": ""}
+    os.environ |= dict.fromkeys(CACHES, str(folder)) | NO_CACHES
     try:
         measure = prepare(name, folder)
         pipe.send({})

@@ -22,8 +22,7 @@ from mixr.dialects.dims import read_ranges, read_stated_ranges, write_ranges
 from mixr.dialects.multiprocessors import apply_multiprocessors
 from mixr.dialects.nests import is_nest
 from mixr.dialects.syntax import get_attr, location_of
-from mixr.frontend import mlir
-from mixr.frontend.formats import is_model
+from mixr.frontend import formats, mlir
 from mixr.runtime import gpu
 from mixr.runtime.input_shapes import InputShapes, Shape, check_shape
 from mixr.runtime.plan_reader import read_signature
@@ -35,6 +34,7 @@ from mixr.transforms.pipeline_parser import Passes, resolve_passes
 
 if TYPE_CHECKING:
     from onnx import ModelProto
+    from torch.export import ExportedProgram
 
 Source = str | os.PathLike[str]
 
@@ -42,7 +42,7 @@ Source = str | os.PathLike[str]
 @report_resource_errors()
 @plugins.report_errors()
 def compile(
-    source: "Source | ModelProto | bytes",
+    source: "Source | ModelProto | ExportedProgram | bytes",
     target: str = "auto",
     function: str | None = None,
     shapes: Mapping[str, Sequence[int]] | None = None,
@@ -55,7 +55,7 @@ def compile(
     device: int | None = None,
     threads: int | None = None,
 ) -> Program:
-    """Compile an ONNX model, or one function of an MLIR file or text. See docs/python.md."""
+    """Compile an ONNX model, a program of `torch.export`, or one function of MLIR. See docs/python.md."""
     resources = Resources(device, threads)
     chip = resolve_target(target, ordinal=resources.ordinal)
     keep = check_request(precision, keep)
@@ -63,13 +63,26 @@ def compile(
     if not isinstance(shapes := shapes or {}, Mapping):
         raise Error("shapes must be a dict of shapes by input name")
     machine_code.warm_up()
-    if is_model(source):
+    if formats.is_torch_module(source):
+        raise Error(
+            "a module has no graph yet: give torch.export.export(module, inputs), "
+            'or use torch.compile(module, backend="mixr")'
+        )
+    if formats.is_exported(source):
+        exported = formats.read_exported(source)
+        from mixr.compiler.aten import compile_exported
+
+        resources.check_target(chip)
+        return compile_exported(
+            exported, shapes, dims, keep, chip, simulate, resources, precision, user_passes
+        )
+    if formats.is_model(source):
         from mixr.compiler.models import ModelSource
         from mixr.frontend.onnx import Model
 
         resources.check_target(chip)
         settings = chip, simulate, precision, keep, user_passes, resources
-        model = Model(source)
+        model = Model(cast("Source | ModelProto | bytes", source))
 
         def compile_with(inputs: frozenset[str]) -> Program:
             return ModelSource(model.with_inputs(inputs), shapes, dims, *settings).make_program()

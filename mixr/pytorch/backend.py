@@ -14,11 +14,12 @@ from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.utils._pytree import tree_leaves
 
 from mixr.backends import machine_code
-from mixr.frontend.torch import Unsupported
+from mixr.frontend.torch import Unsupported, import_if_open
 from mixr.frontend.torch.decompositions import keep_composites_whole, list_decompositions
+from mixr.frontend.torch.values import list_outputs
 from mixr.pytorch.options import Options
 from mixr.pytorch.partition import Partition, find_base, find_obstacle, needs_no_kernel
-from mixr.pytorch.segments import FrozenSegment, Runner, SegmentCompiler, import_if_open
+from mixr.pytorch.segments import FrozenSegment, Runner, SegmentCompiler
 from mixr.support import garbage
 from mixr.support.errors import Error, OutOfMemory
 
@@ -149,7 +150,7 @@ def _return_updated_inputs(graph: fx.Graph) -> None:
     ):
         return
     output = graph.output_node()
-    results = [*output.args[0]]
+    results = list_outputs(graph)
 
     for i, info in enumerate(
         facts.output_info, facts.num_mutated_inp_runtime_indices + len(facts.tokens)

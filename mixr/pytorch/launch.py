@@ -70,8 +70,8 @@ class Launcher:
         addresses = [*addresses, *self._hidden, *map(_address_of, outputs)]
         if isinstance(device, GpuDevice):
             size = device.binding.memory_bytes
-            workspace = size and torch.empty(size, dtype=torch.uint8, device=self._device)
-            device.run_in(addresses, stream, size and _address_of(workspace))
+            workspace = torch.empty(size, dtype=torch.uint8, device=self._device) if size else None
+            device.run_in(addresses, stream, 0 if workspace is None else _address_of(workspace))
         else:
             device.run_at(addresses, stream)
         for i, (*_, overwritten) in enumerate(specs if inputs is not given else ()):
@@ -85,10 +85,11 @@ class Launcher:
         outputs, names = list[_Output](), list(graph.inputs)
         for name, node in graph.outputs.items():
             example, old = example_of(node), graph.overwrites.get(name)
-            layout = (
-                tuple(evaluate(n, values) for n in x) for x in (example.shape, example.stride())
+            shape = tuple(evaluate(n, values) for n in example.shape)
+            strides = tuple(evaluate(n, values) for n in example.stride())
+            outputs.append(
+                _Output(shape, strides, example.dtype, names.index(old) if old else None)
             )
-            outputs.append(_Output(*layout, example.dtype, names.index(old) if old else None))
         binding = _Binding(select_device(self.program, shapes, self._device.index), outputs)
         self._bindings.put(numbers, binding)
         return binding

@@ -171,7 +171,9 @@ class Partition:
             used = set(members)
             sources = [x for x in self._find_sources(members, used) if x not in used]
             inputs = {x.name: x for x in sorted(sources, key=order.__getitem__)}
-            updates = {x.name: x.args[0].name for x in members if x.target is aten.copy_.default}
+            updates = {
+                x.name: x.all_input_nodes[0].name for x in members if x.target is aten.copy_.default
+            }
             outputs = {x.name: x for x in members if x in needed or x.name in updates}
             nodes = sorted(used, key=order.__getitem__)
             if outputs:

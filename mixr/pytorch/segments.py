@@ -4,41 +4,29 @@ import weakref
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from operator import itemgetter
+from typing import Any, cast
 
 import torch
 from torch import Tensor
-from xdsl.dialects.func import FuncOp
 
 from mixr import targets
 from mixr.algebra import sizes
-from mixr.algebra.sizes import NeedsStatic
 from mixr.compiler.api import resolve_target
 from mixr.compiler.aten import AtenSource
 from mixr.dialects import migraphx as mx
 from mixr.dialects import products
 from mixr.dtypes import f32
-from mixr.frontend.torch import AtenGraph, import_graph
+from mixr.frontend.torch import AtenGraph, Imported, import_graph
 from mixr.frontend.torch.values import copy_to_host, example_of
 from mixr.pytorch.launch import Launcher
 from mixr.pytorch.options import Options
 from mixr.pytorch.partition import Segment
 from mixr.runtime import gpu
-from mixr.runtime.arrays import Array
 from mixr.runtime.resources import Resources
 from mixr.support import forks
 from mixr.support.errors import Error
 
-Imported = tuple[FuncOp, list[Array]]
 Runner = Callable[[Sequence[Tensor], tuple[int, ...]], list[Tensor]]
-
-
-def import_if_open(graph: AtenGraph) -> Imported | None:
-    """Import a graph for all sizes, if it allows that. A node that mixr cannot take is an error anyhow."""
-    try:
-        return import_graph(graph)
-    except NeedsStatic:
-        import_graph(graph, {name: each.typical for name, each in graph.ranges.items()})
-        return None
 
 
 class SegmentCompiler:
@@ -60,7 +48,7 @@ class SegmentCompiler:
         self.threads = None if is_on_gpu else torch.get_num_threads()
         flags = {
             mx.DotOp: torch.backends.cuda.matmul,
-            mx.AnyConvolutionOp: torch.backends.cudnn.conv,
+            mx.AnyConvolutionOp: cast(Any, torch.backends.cudnn).conv,
         }
         self.tf32_ops = [
             op for op, x in flags.items() if own == "cuda" and x.fp32_precision == "tf32"

@@ -91,6 +91,11 @@ def verify(
             subject = StagedSubject.of(staged, _add_shapes(request, given))
         else:
             subject = open_program(source, _add_shapes(request, given), given)
+    elif formats.is_exported(source) or formats.is_torch_module(source):
+        settings = CompileSettings(
+            compiler.resolve_target(target), simulate, precision, user_passes
+        )
+        subject, inputs = _compile_exported(source, inputs, shapes or {}, keep, settings, request)
     elif formats.is_model(source):
         settings = CompileSettings(
             compiler.resolve_target(target), simulate, precision, user_passes
@@ -201,3 +206,24 @@ def _compile_model(
     return ModelImporter(model, _add_shapes(request, given), shapes, value_of, keep).compile(
         settings
     )
+
+
+def _compile_exported(
+    source: Any,
+    inputs: Arrays,
+    shapes: Mapping[str, Sequence[int]],
+    keep: Sequence[str],
+    settings: CompileSettings,
+    request: SizeRequest,
+) -> tuple[Subject, dict[str, Array]]:
+    """Return the subject of a module or an exported program, and the given inputs by name."""
+    model = formats.read_exported(source) if formats.is_exported(source) else None
+    from mixr.verification.exported_subjects import ExportedImporter, export_module
+
+    if model:
+        given = _name_arrays(inputs, [*model.graph.inputs], "input")
+    else:
+        model, given = export_module(source, inputs)
+    return ExportedImporter(model, _add_shapes(request, given), shapes, keep).compile(
+        settings
+    ), given

@@ -6,6 +6,7 @@ from typing import Any
 from mixr import targets
 from mixr.compiler.api import resolve_target
 from mixr.compiler.lowering import compile_function
+from mixr.frontend import formats
 from mixr.reference.compare import Verdict
 from mixr.runtime.gpu import needs_simulation
 from mixr.runtime.program import executable_of, plan_of
@@ -46,7 +47,7 @@ def make_full_precision_run(subject: ProgramUnderTest, run: ReferenceRun) -> Ref
 
 
 def _compute_onnxruntime_results(subject: ProgramUnderTest, run: ReferenceRun) -> list[Any]:
-    if subject.model is None:
+    if not formats.is_onnx_model(subject.model):
         raise Error("onnxruntime runs only .onnx files; name a target for a second opinion")
     tensors = plan_of(subject.program).arguments
     inputs = {t.name: x.view(t.dtype.numpy).copy() for t, x in zip(tensors, run.arguments)}

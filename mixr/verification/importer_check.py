@@ -28,6 +28,7 @@ from mixr.frontend.onnx import Model
 from mixr.reference.compare import Difference
 from mixr.support import memory
 from mixr.verification import onnx_caveats
+from mixr.verification.agreement import agree_closely, agree_roughly, find_difference
 from mixr.verification.cross_check import ONNXRUNTIME
 from mixr.verification.importer_findings import ImporterFindings
 from mixr.verification.onnx_evaluator import (
@@ -42,9 +43,6 @@ from mixr.verification.onnx_evaluator import (
 from mixr.verification.onnx_subgraph import (
     CannotCheck,
     ImportedSubgraph,
-    agree_closely,
-    agree_roughly,
-    find_difference,
 )
 from mixr.verification.reference_run import ReferenceRun
 from mixr.verification.time_limit import OutOfTime, run_within

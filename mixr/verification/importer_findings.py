@@ -1,4 +1,4 @@
-"""`ImporterFindings` holds what the check of the ONNX importer found, as text or as plain data."""
+"""`ImporterFindings` holds what the check of an importer found, as text or as plain data."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -12,7 +12,7 @@ SHOWN_NODES = 3
 
 @dataclass
 class ImporterFindings:
-    """The findings have the first difference from ONNX's evaluator, and what could not be checked."""
+    """The findings have the first difference from another runtime, and what could not be checked."""
 
     skipped: str | None = None
     """If there was no check, this says why."""
@@ -25,6 +25,8 @@ class ImporterFindings:
     """mixr's own value stood in for these nodes, each for the reason given."""
     confirmed_by_onnxruntime: list[str] = field(default_factory=list)
     """onnxruntime confirms these nodes, on which the evaluator differs, fails or is too slow."""
+    oracle: str = EVALUATOR
+    """This names the runtime."""
 
     @property
     def passed(self) -> bool:
@@ -46,14 +48,14 @@ class ImporterFindings:
 
     def format_lines(self) -> Iterator[str]:
         if self.skipped:
-            yield f"note: the importer was not checked against {EVALUATOR}, since {self.skipped}"
+            yield f"note: the importer was not checked against {self.oracle}, since {self.skipped}"
         elif not self.passed:
-            yield f"FAIL the importer differs from {EVALUATOR}: {self.difference}"
+            yield f"FAIL the importer differs from {self.oracle}: {self.difference}"
             if self.node:
                 how = "" if self.is_wrong_alone else ", though it is right by itself"
                 yield f"  the first node that is imported wrongly is {self.node}{how}"
         else:
-            yield f"the importer agrees with {EVALUATOR}"
+            yield f"the importer agrees with {self.oracle}"
             yield from (f"  {line}" for line in self._format_exceptions())
 
     def _format_exceptions(self) -> Iterator[str]:

@@ -1,39 +1,24 @@
 """Make a program under test of an ONNX model, with its axes open wherever the model allows it."""
 
-import os
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import replace
-from functools import cached_property
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 from xdsl.dialects.func import FuncOp
 
 from mixr.algebra import sizes
-from mixr.algebra.sizes import NeedsStatic, Values
-from mixr.dialects.control import has_control_flow
 from mixr.frontend.onnx import Model, NeedsValues, find_open_shapes, import_model, name_dims
 from mixr.frontend.onnx.default_shapes import DEFAULT_LENGTH, import_with_default_shapes
 from mixr.runtime.arrays import Array
-from mixr.runtime.symbolic import template_of
-from mixr.support.errors import Error, OutOfMemory
-from mixr.verification.compiled_subjects import bind_near, read_space
-from mixr.verification.open_subject import OpenSubject
+from mixr.verification.imported_subjects import OpenImporter, substitute_shapes
 from mixr.verification.size_requests import (
-    Axes,
     Shapes,
     SizeRequest,
-    aim_at,
-    narrow_space,
-    require_within,
 )
-from mixr.verification.staged_subject import StagedSubject, Subject
 from mixr.verification.subjects import (
-    CompileSettings,
-    explain_fallback,
     read_input_shapes,
 )
 
 
-class ModelImporter:
+class ModelImporter(OpenImporter):
     """This imports a model for a request. The axes of `fixed_shapes` get numbers, and others symbols.
 
     `value_of` takes the name and the shape of an input that decides a shape, and returns its values.
@@ -47,120 +32,30 @@ class ModelImporter:
         value_of: Callable[[str, Sequence[int]], Array],
         keep: Collection[str] = (),
     ):
-        self.model, self.value_of, self.keep = model, value_of, keep
+        self.onnx, self.value_of, self.keep = model, value_of, keep
         model.bind_symbols(given := {**request.shapes, **fixed_shapes})  # It refuses a wrong shape.
         unranked = {each.name: given[each.name] for each in model.inputs if each.shape is None}
-        self.declared = find_open_shapes(model, unranked)
+        super().__init__(model, request, find_open_shapes(model, unranked), given, name_dims(model))
         self.shapes = find_open_shapes(model, {**unranked, **fixed_shapes})
-        self.given_shapes, symbols = given, name_dims(model)
-        try:
-            self.ranges, self.request = request.read_ranges(symbols), request.rename(symbols)
-            for name, n in self._read_lengths(given).items():
-                require_within(name, n, self.ranges.get(name))
-                if self.request.lengths.get(name, n) != n:
-                    raise Error(
-                        f"'{name}' is given as {self.request.lengths[name]}, but an input has {n}"
-                    )
-        except Error as error:
-            raise error.at(model.name) from None
         self._fix(self.request.fixed)
-
-    @property
-    def symbols(self) -> dict[str, int]:
-        """These axes are still open."""
-        return sizes.find_symbols(*(n for shape in self.shapes.values() for n in shape))
 
     def import_function(self) -> tuple[FuncOp, list[Array]]:
         values: dict[str, Array] = {}
         ranges = {name: each for name, each in self.ranges.items() if name in self.symbols}
         while True:
             try:
-                return import_model(self.model, self.shapes, values, self.keep, ranges)
+                return import_model(self.onnx, self.shapes, values, self.keep, ranges)
             except NeedsValues as need:
                 names = sorted(need.names)
             values |= {x: self.value_of(x, self.given_shapes.get(x, self.shapes[x])) for x in names}
 
-    def compile(self, settings: CompileSettings) -> Subject:
-        """Compile the model, and fix more of its axes for as long as that fails with symbols."""
-        notes: tuple[str, ...] = ()
-        while True:
-            axes, usual = dict[str, int](), None
-            try:
-                function, weights = self.import_function()
-                axes = self._read_lengths(inputs := read_input_shapes(function))
-                is_default = not self.request.names_axes
-                if has_control_flow(function):
-                    program, defaults = (
-                        settings.compile_stages(function, weights),
-                        self._defaults if is_default else {},
-                    )
-                    staged = StagedSubject.of(program, self._request_if_open, axes, defaults)
-                    return replace(
-                        staged, model=self.model, precision=settings.precision, notes=notes
-                    )
-                space = narrow_space(read_space(function), axes, inputs, self._request_if_open)
-                usual = space.require_nearest(
-                    aim_at(axes, self._defaults if is_default else {}, space.typical)
-                )
-                subject = replace(settings.compile(function, weights, self.model), notes=notes)
-                if not space.ranges:
-                    return subject
-                return bind_near(
-                    OpenSubject(
-                        subject, template_of(subject.program), axes, space, self.request, is_default
-                    ),
-                    usual,
-                )
-            except Exception as error:
-                is_traced = not isinstance(error, Error) and os.environ.get("MIXR_TRACEBACK")
-                if not self.symbols or isinstance(error, OutOfMemory | MemoryError) or is_traced:
-                    raise
-                cause = error if isinstance(error, Error) else Error(f"mixr failed with {error!r}")
-                self._fix(fixed := self._choose_numbers(cause, axes, usual))
-                notes += (explain_fallback(cause, fixed),)
-
-    @property
-    def _request_if_open(self) -> SizeRequest:
-        return self.request if self.symbols else SizeRequest()
-
-    def _choose_numbers(self, cause: Error, axes: Axes, usual: Values | None) -> dict[str, int]:
-        """Return a number for each axis that an error blames. One that blames none blames them all."""
-        blamed = cause.symbols if isinstance(cause, NeedsStatic) else frozenset[str]()
-        lengths = {name: axes.get(name, symbol) for name, symbol in self.symbols.items()}
-        names = [name for name, size in lengths.items() if blamed & sizes.find_symbols(size).keys()]
-        if usual is None:
-            return {name: self._fallback_lengths[name] for name in names or lengths}
-        return {name: sizes.estimate(lengths[name], usual.__getitem__) for name in names or lengths}
-
-    @cached_property
-    def _fallback_lengths(self) -> dict[str, int]:
-        """With no symbolic graph to go by, an axis takes its given or typical length, or a default."""
-        lengths = {name: each.typical for name, each in self.ranges.items()}
-        lengths |= {**self._read_lengths(self.given_shapes), **self.request.lengths}
-        if lengths.keys() >= self.symbols.keys():
-            return lengths
-        bound = _substitute(self.shapes, lengths)
+    def _find_default_lengths(self, lengths: Mapping[str, int]) -> dict[str, int]:
+        bound = substitute_shapes(self.shapes, lengths)
         shapes = {name: shape for name, shape in bound.items() if not sizes.is_symbolic(*shape)}
-        function, _ = import_with_default_shapes(self.model, shapes, self.value_of, self.keep)
-        return self._read_lengths(read_input_shapes(function)) | lengths
+        function, _ = import_with_default_shapes(self.onnx, shapes, self.value_of, self.keep)
+        return self._read_lengths(read_input_shapes(function))
 
     @property
     def _defaults(self) -> dict[str, int]:
         shapes = {name: [1, *[DEFAULT_LENGTH] * len(x)] for name, x in self.declared.items()}
         return self._read_lengths(shapes)
-
-    def _fix(self, values: Values) -> None:
-        self.shapes = _substitute(self.shapes, values)
-
-    def _read_lengths(self, shapes: Shapes) -> dict[str, int]:
-        """Return what some inputs' shapes first have in the place of each declared symbol."""
-        lengths: dict[str, int] = {}
-        for name, declared in self.declared.items():
-            for size, length in zip(declared, shapes.get(name, ())):
-                for symbol in sizes.find_symbols(size):
-                    lengths.setdefault(symbol, length)
-        return lengths
-
-
-def _substitute(shapes: Shapes, values: Values) -> dict[str, tuple[int, ...]]:
-    return {name: tuple(sizes.substitute(n, values) for n in x) for name, x in shapes.items()}

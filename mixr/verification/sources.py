@@ -1,8 +1,10 @@
 """Two checks look behind the compiled graph: one at a model's importer, one at a lower precision."""
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING, cast
 
 from mixr.dialects import signature
+from mixr.frontend import formats
 from mixr.reference.draws import Draws
 from mixr.runtime.arrays import to_flat
 from mixr.runtime.program import plan_of
@@ -11,6 +13,9 @@ from mixr.verification.findings import Findings
 from mixr.verification.importer_findings import ImporterFindings
 from mixr.verification.precision_loss import measure_loss
 from mixr.verification.reference_run import ReferenceRun
+
+if TYPE_CHECKING:
+    from mixr.frontend.torch.exported import ExportedModel
 
 
 def check_sources(
@@ -24,7 +29,11 @@ def check_sources(
     subject = found.subject
     has_bounds = bool(run.tolerances.values_for(subject.target.name))
     full = make_full_precision_run(subject, run) if subject.precision or has_bounds else run
-    if subject.model:
+    if subject.model and not formats.is_onnx_model(subject.model):
+        from mixr.verification.eager_check import check_against_eager  # This import loads PyTorch.
+
+        found.importer = check_against_eager(cast("ExportedModel", subject.model), full)
+    elif subject.model and formats.is_onnx_model(subject.model):
         # This import loads onnx, which is slow.
         from mixr.verification.importer_check import check_importer, is_quick
 

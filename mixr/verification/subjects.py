@@ -6,7 +6,6 @@ the symbolic kernels cannot take. The subject then has a note that says so.
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
 
 from xdsl.dialects.builtin import ModuleOp, StringAttr
 from xdsl.dialects.func import FuncOp
@@ -38,10 +37,7 @@ from mixr.verification.size_requests import (
     narrow_space,
 )
 from mixr.verification.staged_subject import StagedSubject, Subject
-from mixr.verification.under_test import ProgramUnderTest
-
-if TYPE_CHECKING:
-    from mixr.frontend.onnx import Model
+from mixr.verification.under_test import AnyModel, ProgramUnderTest
 
 
 @dataclass(frozen=True)
@@ -53,7 +49,7 @@ class CompileSettings:
     pin: str | None = None
 
     def compile(
-        self, function: FuncOp, weights: Sequence[Array] = (), model: "Model | None" = None
+        self, function: FuncOp, weights: Sequence[Array] = (), model: "AnyModel | None" = None
     ) -> ProgramUnderTest:
         function = apply_user_passes(function, self.passes, self.target, self.pin)
         return ProgramUnderTest.compile(

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeAlias
 
 from xdsl.dialects.func import FuncOp, ReturnOp
 
@@ -26,8 +26,10 @@ from mixr.verification.user_tolerances import UserTolerances
 
 if TYPE_CHECKING:
     from mixr.frontend.onnx import Model
+    from mixr.frontend.torch.exported import ExportedModel
     from mixr.verification.open_subject import OpenSubject
 
+AnyModel: TypeAlias = "Model | ExportedModel"
 DRAWN_BYTES = 8
 """Each element of an input takes this many bytes while it is drawn."""
 
@@ -41,7 +43,7 @@ class ProgramUnderTest:
     """This function was compiled. It may be partly lowered."""
     function: FuncOp
     """This graph is the reference, at the precision that was asked for. Weights are its last arguments."""
-    model: "Model | None" = None
+    model: "AnyModel | None" = None
     precision: str | None = None
     pin: str | None = None
     unrounded: tuple[FuncOp, Sequence[Array]] | None = None
@@ -60,7 +62,7 @@ class ProgramUnderTest:
         target: targets.Target,
         simulate: bool,
         weights: Sequence[Array] = (),
-        model: "Model | None" = None,
+        model: "AnyModel | None" = None,
         precision: str | None = None,
         pin: str | None = None,
     ) -> "ProgramUnderTest":

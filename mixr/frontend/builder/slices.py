@@ -1,6 +1,7 @@
 """Cut or extend an axis, whose length and bounds may be symbolic."""
 
 from collections.abc import Callable, Sequence
+from typing import Any, cast
 
 import numpy as np
 
@@ -91,7 +92,9 @@ def pad_axis(x: Tensor, axis: int, low: int, high: int, mode: str, fill: Tensor 
         x = _repeat_border(_crop(x, axis, *cut), axis, added[0], added[1], mode)
     else:
         check_table_size((length := x.shape[axis]) + sum(added))
-        x = x.take(axis, np.pad(arange(length)[cut[0] : max(length - cut[1], 0)], added, mode))
+        x = x.take(
+            axis, np.pad(arange(length)[cut[0] : max(length - cut[1], 0)], added, cast(Any, mode))
+        )
     return x
 
 

@@ -16,6 +16,6 @@ from mixr.frontend.torch import (  # noqa: F401 - importing them registers their
     views,
 )
 from mixr.frontend.torch.graph import AtenGraph
-from mixr.frontend.torch.importer import Unsupported, import_graph
+from mixr.frontend.torch.importer import Imported, Unsupported, import_graph, import_if_open
 
-__all__ = ["AtenGraph", "Unsupported", "import_graph"]
+__all__ = ["AtenGraph", "Imported", "Unsupported", "import_graph", "import_if_open"]

@@ -1,7 +1,7 @@
 """An `AtenGraph` is the part of an FX graph that becomes one function, with that function's signature."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import sympy
@@ -19,6 +19,7 @@ from mixr.frontend.torch.symbols import (
     find_traced_symbols,
 )
 from mixr.frontend.torch.values import example_of
+from mixr.support.errors import Error
 
 SIZES_INPUT = "mixr_sizes"
 """This input has an axis for each symbol that the others' shapes do not tell. It is never read."""
@@ -65,6 +66,19 @@ class AtenGraph:
         return ranges
 
     @cached_property
+    def usual_ranges(self) -> dict[str, SizeRange]:
+        """The program for all sizes has these. An input with an empty axis gets a program of its own."""
+        lengths = {
+            self.symbol_names[x]
+            for x, each in self.traced_symbols.items()
+            if each.has_example and not each.may_be_negative
+        }
+        lengths -= set(self.hidden_symbols)
+        return self.ranges | {
+            x: replace(self.ranges[x], low=1) for x in lengths if not self.ranges[x].low
+        }
+
+    @cached_property
     def symbols(self) -> dict[str, int]:
         return {name: sizes.symbol(name, not each.low) for name, each in self.ranges.items()}
 
@@ -100,6 +114,29 @@ class AtenGraph:
         if self.hidden_symbols:
             shapes[SIZES_INPUT] = tuple(values[name] for name in self.hidden_symbols)
         return shapes
+
+    def check_ranges(self, ranges: Mapping[str, SizeRange]) -> None:
+        """Refuse a range that is not within the one for which the graph was traced."""
+        for name, wanted in ranges.items():
+            low, high = self.ranges[name].low, self.ranges[name].high
+            if wanted.low < low or (high is not None and (wanted.high or high) > high):
+                limit = f"from {low} to {high}" if high else f"of at least {low}"
+                raise Error(f"it was exported only for values of {name} {limit}")
+
+    def solve_shapes(self, given: Mapping[str, Sequence[int]]) -> dict[str, int]:
+        """Return the values that the shapes of some inputs give their symbols, and refuse wrong ones."""
+        declared, values = self.list_shapes(self.symbols), dict[str, int]()
+        for name, shape in given.items():
+            if name not in declared:
+                raise Error(f"there is no input '{name}'; the inputs are {', '.join(declared)}")
+            for size, length in zip(declared[name], shape):
+                for own, symbol in sizes.find_symbols(size).items():
+                    if (line := sizes.solve_for(size, symbol)) and not sizes.is_symbolic(line[1]):
+                        values.setdefault(own, (length - line[1]) // line[0])
+            wanted = tuple(sizes.substitute(n, values) for n in declared[name])
+            if wanted != tuple(shape):
+                raise Error(f"input '{name}' must have shape {wanted}, but has {tuple(shape)}")
+        return values
 
 
 def _name_negative_part(name: str) -> str:

@@ -38,6 +38,7 @@ from mixr.frontend.torch.values import (
 )
 from mixr.support.errors import Error, OutOfMemory
 
+Imported = tuple[FuncOp, list[Array]]
 MAX_IMPORTS = 64
 """A graph is imported again after each refinement of its symbols, at most so often."""
 
@@ -61,14 +62,16 @@ def import_graph(
     fixed: sizes.Values | None = None,
     ranges: Mapping[str, SizeRange] | None = None,
     keep: Collection[str] = (),
-) -> tuple[FuncOp, list[Array]]:
+) -> Imported:
     """Return a graph's function, in a module of its own, and the flat weights that it takes last.
 
     Some symbols may be `fixed`, and some have other `ranges`. NeedsStatic names further symbols that
     have to be fixed. The contractions of the modules in `keep` are marked to stay in f32.
     """
     stated = {
-        x: each for x, each in (graph.ranges | {**(ranges or {})}).items() if x not in (fixed or ())
+        x: each
+        for x, each in (graph.usual_ranges | {**(ranges or {})}).items()
+        if x not in (fixed or ())
     }
     values = {name: (n,) for name, n in (graph.symbols | {**(fixed or {})}).items()}
     axes = OpenAxes(values, stated, stated)
@@ -83,9 +86,22 @@ def import_graph(
         raise axes.restate(need) from None
 
 
-def _build_function(
-    graph: AtenGraph, axes: OpenAxes, keep: Collection[str]
-) -> tuple[FuncOp, list[Array]]:
+def import_if_open(
+    graph: AtenGraph,
+    fixed: sizes.Values | None = None,
+    ranges: Mapping[str, SizeRange] | None = None,
+    keep: Collection[str] = (),
+) -> Imported | None:
+    """Do as `import_graph`, but return None if more symbols have to be fixed. Other errors still show."""
+    try:
+        return import_graph(graph, fixed, ranges, keep)
+    except NeedsStatic:
+        typical = {name: each.typical for name, each in {**graph.ranges, **(ranges or {})}.items()}
+        import_graph(graph, typical | {**(fixed or {})}, None, keep)
+        return None
+
+
+def _build_function(graph: AtenGraph, axes: OpenAxes, keep: Collection[str]) -> Imported:
     builder, values = TensorBuilder(axes.begin_import()), {x: n for x, (n,) in axes.shapes.items()}
     importer = _GraphImporter(builder, graph.read_symbols(values))
     shapes, arguments = graph.list_shapes(values), dict[str, Tensor]()

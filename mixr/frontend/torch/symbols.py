@@ -36,6 +36,8 @@ class TracedSymbol(NamedTuple):
 
     range: SizeRange
     may_be_negative: bool
+    has_example: bool
+    """This is false for a size that data decide."""
 
 
 def list_numbers(example: Any) -> Iterator[Any]:
@@ -69,7 +71,11 @@ def _read_symbol(symbol: sympy.Symbol, environment: Any) -> TracedSymbol:
     low = int(max(bounds.lower, 0))
     low = 1 if low == ASSUMED_LEAST_LENGTH else low
     typical = max(int(examples.get(symbol, SizeRange().typical)), low, 1)
-    return TracedSymbol(SizeRange(low, min(typical, high or typical), high), bool(bounds.lower < 0))
+    return TracedSymbol(
+        SizeRange(low, min(typical, high or typical), high),
+        bool(bounds.lower < 0),
+        symbol in examples,
+    )
 
 
 def find_dense_order(tensor: torch.Tensor) -> list[int] | None:

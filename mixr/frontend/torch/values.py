@@ -3,10 +3,11 @@
 import os
 import re
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import fx
+from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
 from mixr.dialects.migraphx.values import Array
@@ -41,9 +42,14 @@ def list_tensors(node: fx.Node) -> Iterator[torch.Tensor]:
     return (x for x in leaves if isinstance(x, torch.Tensor))
 
 
+def list_outputs(graph: fx.Graph) -> list[Any]:
+    """Return what a flat graph gives: nodes, and plain values."""
+    return list(cast(Any, graph.output_node().args[0]))
+
+
 def copy_to_host(tensor: torch.Tensor) -> Array:
     """Return a copy of a real tensor's elements, which lie in the same order if they are dense."""
-    with torch.utils._python_dispatch._disable_current_modes():
+    with _disable_current_modes():
         copy = tensor.detach().to("cpu", copy=True)
         bits = copy.view(getattr(torch, f"int{8 * copy.element_size()}")).numpy()
     return bits.view(dtype_for(tensor.dtype).numpy)

@@ -10,6 +10,7 @@ import numpy as np
 
 from mixr import targets
 from mixr.dialects import functions
+from mixr.frontend import formats
 from mixr.runtime import arrays
 from mixr.runtime.arrays import Array
 from mixr.runtime.gpu import find_card
@@ -81,7 +82,13 @@ def _perf(task: Task, given: Namespace) -> ActionReport:
 
     def measure(sized: Task) -> dict[str, Any]:
         sized.subject.require_memory(checked=False)
-        return perf.measure(sized.program, sized.make_inputs(given)[0], given.repeats)
+        report = perf.measure(sized.program, sized.make_inputs(given)[0], given.repeats)
+        if formats.is_exported(given.file):
+            from mixr.tools.cli import explain
+
+            for kernel, place in zip(report["kernels"], explain.list_kernel_places(sized.subject)):
+                kernel["place"] = place
+        return report
 
     report = measure(task)
     lines = perf.format_table(report)

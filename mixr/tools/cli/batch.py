@@ -95,7 +95,7 @@ def run_batch(given: Namespace, show: Callable[[str], None]) -> list[BatchEntry]
 
 
 def _read_if_piped(file: str) -> tuple[str, str] | None:
-    if paths.is_stream(file) and file.lower().endswith((".onnx", ".mixr")):
+    if paths.is_stream(file) and file.lower().endswith((".onnx", ".pt2", ".mixr")):
         raise Error("only a plain file can be a model or a saved program here", file)
     return read_text(file) if paths.is_stream(file) else None
 
@@ -141,7 +141,7 @@ def _resolve_target(name: str, nodes: Sequence[WorkerNode], given: Namespace) ->
 
 def _find_scheduled_target(file: str, text: tuple[str, str] | None, given: Namespace) -> list[str]:
     """Return the target of IR that is already scheduled, unless a flag names one."""
-    if given.targets != ["auto"] or formats.is_model(file) or paths.is_saved_program(file):
+    if given.targets != ["auto"] or formats.is_imported(file) or paths.is_saved_program(file):
         return []
     try:
         found = re.search(rf'{functions.TARGET} = "([\w-]+)"', (text or read_text(file))[0])

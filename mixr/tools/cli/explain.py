@@ -17,6 +17,7 @@ from mixr.backends.machine_code import Kernel
 from mixr.compiler.roofline import find_ceilings
 from mixr.dialects import functions
 from mixr.dialects.multiprocessors import record_multiprocessors
+from mixr.dialects.syntax import location_of
 from mixr.frontend import mlir
 from mixr.runtime.gpu import find_card, needs_simulation
 from mixr.runtime.program import plan_of
@@ -66,15 +67,25 @@ def print_stages(subject: ProgramUnderTest) -> list[dict[str, str]]:
     return found
 
 
+def _match_launches(subject: ProgramUnderTest, fusion: FusionReport) -> dict[int, FusedKernel]:
+    """Return the fused ops of each launch by its number, unless the launches are not the graph's."""
+    launch_groups = plan_of(subject.program).launch_groups
+    if len(fusion.groups) != len(launch_groups):
+        return {}
+    return {n: group for group, numbers in zip(fusion.groups, launch_groups) for n in numbers}
+
+
+def list_kernel_places(subject: ProgramUnderTest) -> list[str | None]:
+    """Return where the main op of each launch is in the source."""
+    groups = _match_launches(subject, report_fusion(subject)).values()
+    return [location_of(group.main) for group in groups]
+
+
 def describe_kernels(subject: ProgramUnderTest, fusion: FusionReport) -> list[dict[str, Any]]:
     program, entries = subject.program, []
     is_unmeasured = isinstance(subject.target, targets.Cpu) and needs_simulation(subject.target)
     roof = None if is_unmeasured else find_ceilings(subject.target)
-    launch_groups, group_of = plan_of(program).launch_groups, dict[int, FusedKernel]()
-    if len(fusion.groups) == len(launch_groups):
-        group_of = {
-            n: group for group, numbers in zip(fusion.groups, launch_groups) for n in numbers
-        }
+    launch_groups, group_of = plan_of(program).launch_groups, _match_launches(subject, fusion)
     first_launches = [numbers[0] for numbers in launch_groups]
     for number, (launch, kernel) in enumerate(zip(plan_of(program).launches, program.kernels)):
         group = group_of.get(number)

@@ -7,9 +7,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from mixr import records
+from mixr.frontend import formats
 from mixr.support.errors import Error
 
-SUFFIXES = ".mlir", ".onnx", ".mixr"
+SUFFIXES = ".mlir", ".onnx", ".pt2", ".mixr"
 
 
 def list_files(paths: Sequence[str]) -> list[str]:
@@ -49,7 +50,7 @@ def is_saved_program(path: str) -> bool:
     if path.lower().endswith(".mixr"):
         return True
     try:
-        if is_stream(path):
+        if is_stream(path) or formats.is_exported(path):
             return False
         with open(path, "rb") as stream:
             return stream.read(4) == b"PK\3\4"

@@ -47,7 +47,8 @@ def format_table(report: dict[str, Any]) -> list[str]:
     for k in kernels:
         rates = f"{k['tflops']:8.{3 if k['tflops'] < 10 else 1}f} {k['gbps']:7.1f}"
         roofline = f"{k['roofline_share']:9.0%} {k['bound']:<10}"
-        lines.append(f"{k['microseconds']:10.1f} {k['share']:6.0%} {rates} {roofline}  {k['name']}")
+        name = f"{k['name']} at {k['place']}" if k.get("place") else k["name"]
+        lines.append(f"{k['microseconds']:10.1f} {k['share']:6.0%} {rates} {roofline}  {name}")
     if len(kernels) > 1:
         together = f"{report['in_a_row_microseconds']:.1f} us when they run in a row"
         lines.append(f"{report['microseconds']:10.1f} in all, and {together}")

@@ -39,6 +39,7 @@ from mixr.verification.under_test import ProgramUnderTest
 
 if TYPE_CHECKING:
     from mixr.frontend.onnx import Model
+    from mixr.verification.exported_subjects import ExportedImporter
     from mixr.verification.model_subjects import ModelImporter
 
 SIZELESS_ACTIONS = "compile", "translate", "opt"
@@ -168,7 +169,7 @@ def compile_tasks(
 def _compile_file(
     given: Namespace, every_function: bool, runs: bool
 ) -> Iterator[Task | StagedTask]:
-    if given.function and (is_saved_program(given.file) or formats.is_model(given.file)):
+    if given.function and (is_saved_program(given.file) or formats.is_imported(given.file)):
         note(f"--function has no effect on {given.file}, which holds one function")
     if is_saved_program(given.file):
         yield _open_saved(given, runs)
@@ -182,6 +183,10 @@ def _compile_file(
         simulate = runs and needs_simulator(target, given.simulate)
         return CompileSettings(target, simulate, given.precision, passes, pin)
 
+    if formats.is_exported(given.file):
+        importer, given_arrays = make_exported_importer(given)
+        yield _make_task(importer.compile(read_settings(target)), given_arrays)
+        return
     if formats.is_model(given.file):
         yield _compile_model(given, read_settings(target))
         return
@@ -289,6 +294,18 @@ def make_importer(model: "Model", given: Namespace) -> tuple["ModelImporter", So
     given_arrays, get_value = _read_model_inputs(model, given)
     request = read_request(given, given_arrays, given.action in SIZELESS_ACTIONS)
     return ModelImporter(model, request, dict(given.input_dim), get_value, given.keep), given_arrays
+
+
+def make_exported_importer(given: Namespace) -> tuple["ExportedImporter", SourcedArrays]:
+    """Do as `make_importer`, for a file of `torch.export`."""
+    model = formats.read_exported(given.file)
+    from mixr.frontend.torch.values import dtype_for, example_of
+    from mixr.verification.exported_subjects import ExportedImporter
+
+    dtypes = {name: dtype_for(example_of(x).dtype) for name, x in model.graph.inputs.items()}
+    given_arrays = _read_given_arrays(given, dtypes)
+    request = read_request(given, given_arrays, given.action in SIZELESS_ACTIONS)
+    return ExportedImporter(model, request, dict(given.input_dim), given.keep), given_arrays
 
 
 def _read_model_inputs(

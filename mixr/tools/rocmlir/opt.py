@@ -108,16 +108,17 @@ def _find_unmatched(text: str, name: str, errors: list[Error]) -> list[Error]:
 def _import_model(given: Namespace) -> tuple[str, str]:
     from mixr.frontend.onnx import Model  # Loading onnx takes longer than most runs.
     from mixr.tools.cli.paths import refuse_overwriting
-    from mixr.tools.cli.tasks import import_with_flags, make_importer
+    from mixr.tools.cli.tasks import import_with_flags, make_exported_importer, make_importer
 
     refuse_overwriting([given.output], [given.input])
     given.fill0 = given.fill1 = given.keep = []
-    model, given.action = Model(given.input), "opt"
-    imported = (
-        make_importer(model, given)[0].import_function()
-        if given.dim
-        else import_with_flags(model, given)
-    )
+    given.action, given.file = "opt", given.input
+    if formats.is_exported(given.input):
+        imported = make_exported_importer(given)[0].import_function()
+    elif given.dim:
+        imported = make_importer(Model(given.input), given)[0].import_function()
+    else:
+        imported = import_with_flags(Model(given.input), given)
     module = functions.top_module(imported[0])
     module.location = FileLineColLoc(
         StringAttr(given.input), IntAttr(0), IntAttr(0)
@@ -140,7 +141,7 @@ def main(arguments: list[str]) -> int:
     ignored = UPSTREAM_PASSES.split()
     passes = [each for text in given.passes for each in parse_passes(text, ignored)]
     runner = printing.DumpingPassRunner(given, verifies_each=True)
-    is_model = formats.is_model(given.input)
+    is_model = formats.is_imported(given.input)
     text, name = _import_model(given) if is_model else mlir.read_text(given.input)
     outputs, errors = [], []
     for line, part in _split_input(text, given.split):
