@@ -149,7 +149,9 @@ def summarize(rows: dict[str, Row]) -> list[str]:
 
 def format_backend_table(rows: dict[str, Row]) -> list[str]:
     """Return each row's speed through `torch.compile`, and its compile time without Dynamo's share."""
-    heading = "| Problem | Borrowed, us | Against Inductor | Frozen, us | Against ONNX | Compile, s | Inductor, s |"
+    heading = (
+        "| Problem | Borrowed, us | To Inductor | Frozen, us | To ONNX | Compile, s | Inductor, s |"
+    )
     lines, ratios = [heading, "|---|--:|--:|--:|--:|--:|--:|"], list[tuple[float, float]]()
     for name, row in rows.items():
         if row.get("borrowed_us") and row["inductor_us"]:
