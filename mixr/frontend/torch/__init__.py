@@ -5,14 +5,20 @@ Only this package and `mixr.pytorch` import PyTorch, and nothing imports them un
 
 from mixr.frontend.torch import (  # noqa: F401 - importing them registers their operators.
     activations,
+    bags,
+    compositions,
     elementwise,
     factories,
     flex,
+    gradients,
     images,
     indexing,
     norms,
+    order,
     products,
     reductions,
+    selections,
+    special,
     views,
 )
 from mixr.frontend.torch.graph import AtenGraph

@@ -12,23 +12,27 @@ from torch._ops import OpOverload
 from torch.export.exported_program import _override_composite_implicit_decomp
 
 from mixr.frontend.torch.images import RESIZES
-from mixr.frontend.torch.nodes import IMPORTERS, key_of
+from mixr.frontend.torch.nodes import DECOMPOSITIONS, IMPORTERS, key_of
 
 COMPOSITES = (
     "scaled_dot_product_attention linear matmul rms_norm adaptive_avg_pool2d adaptive_avg_pool3d"
 )
 """PyTorch expands these before any table is asked. Kept whole, they reach the kernels that ONNX's do."""
+WRITE_IN_PLACE = "complex", "polar"
+"""PyTorch's decompositions of these change a tensor, which a functional graph must not."""
 
 
 @cache
 def list_decompositions() -> dict[OpOverload, Callable[..., Any]]:
-    """Return PyTorch's own decompositions. A random operator has none, so it draws as it does in eager."""
+    """Return mixr's and PyTorch's decompositions. A random operator has none, so it draws as in eager."""
     table = {**torch._decomp.decomposition_table, **torch._decomp.core_aten_decompositions()}
-    return {op: function for op, function in table.items() if _may_decompose(op)}
+    return {op: function for op, function in table.items() if _may_decompose(op)} | DECOMPOSITIONS
 
 
 def _may_decompose(op: Any) -> bool:
     if not isinstance(op, OpOverload) or key_of(op) in IMPORTERS or op.namespace != "aten":
+        return False
+    if op._opname in WRITE_IN_PLACE:
         return False
     is_random = torch.Tag.nondeterministic_seeded in op.tags
     return not is_random and not op._schema.is_mutable and "fft" not in op.name()
@@ -44,4 +48,9 @@ def list_whole_operators() -> list[OpOverload]:
 def keep_composites_whole() -> AbstractContextManager[None]:
     """Keep tracing from expanding attention, resizes, norms and linear layers, inside the block."""
     kept = dict.fromkeys(list_whole_operators(), _special_op_to_preserve_cia)
-    return _override_composite_implicit_decomp(kept)
+    return _override_composite_implicit_decomp(kept | {torch.ops.aten.dropout.default: _drop_out})
+
+
+def _drop_out(x: torch.Tensor, p: float, train: bool) -> torch.Tensor:
+    """Return the input itself if nothing is dropped, as eager does. Tracing would copy it."""
+    return torch.native_dropout(x, p, train)[0] if train and p != 0 else x

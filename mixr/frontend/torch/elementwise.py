@@ -5,7 +5,7 @@ import operator
 from collections.abc import Callable
 from functools import reduce
 
-from mixr.dtypes import DType, f64, i1, i32, integer
+from mixr.dtypes import DType, f32, f64, i1, i32, integer
 from mixr.frontend.builder.formulas import COMPOSED, find_sign, take_remainder
 from mixr.frontend.builder.tensors import Tensor, widen_to_f32
 from mixr.frontend.torch.nodes import Node, imports
@@ -14,11 +14,6 @@ from mixr.support.errors import Error
 SAME_NAMES = "abs neg exp log sqrt rsqrt tanh erf sigmoid sin cos atan log1p expm1"
 DIRECT = {name: name for name in SAME_NAMES.split()} | {"reciprocal": "recip"}
 IN_F64 = {name.lower(): formula for name, formula in COMPOSED.items()}
-IN_F32: dict[str, Callable[[Tensor], Tensor]] = {
-    "log2": lambda x: x.op("log") / math.log(2),
-    "log10": lambda x: x.op("log") / math.log(10),
-    "exp2": lambda x: x.like(2).op("pow", x),
-}
 COMPARISONS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "eq": Tensor.equals, "ne": lambda a, b: ~a.equals(b), "lt": operator.lt, "le": operator.le,
     "gt": operator.gt, "ge": operator.ge,
@@ -52,7 +47,7 @@ def _copy_sign_bit(magnitude: Tensor, x: Tensor) -> Tensor:
 
 imports(" ".join(DIRECT))(lambda node: node.make(node[0]).op(DIRECT[node.name]))
 imports(" ".join(IN_F64))(lambda node: IN_F64[node.name](node[0].to(f64)))
-imports(" ".join(IN_F32))(lambda node: IN_F32[node.name](widen_to_f32(node.make(node[0]))))
+imports("exp2")(lambda node: node.make(2).op("pow", node.make(node[0])))
 imports("_to_copy prims::convert_element_type")(lambda node: cast(node[0], node.dtype))
 imports("copy copy_")(lambda node: cast(node["src"], node.dtype).broadcast(node[0].shape))
 imports("view.dtype")(lambda node: _reinterpret(node[0], node.dtype))
@@ -73,11 +68,30 @@ def _reinterpret(x: Tensor, dtype: DType) -> Tensor:
     return x.op("bit_cast", dtype=dtype)
 
 
+@imports("log2 log10")
+def _take_logarithm(node: Node) -> Tensor:
+    """A power of the base must give a whole number, so the steps are wider than the result."""
+    wide = f32 if node.dtype.is_narrow_float else f64
+    y = node.make(node[0]).to(wide).op("log") / math.log(int(node.name[3:]))
+    if node.dtype is not f64:
+        return y
+    whole = y.op("nearbyint")
+    return ((y - whole).op("abs") <= whole.op("abs") * (2 * f64.epsilon)).select(whole, y)
+
+
 @imports("floor ceil round trunc")
 def _round(node: Node) -> Tensor:
     if not (x := node[0]).dtype.is_float:
         return x
     return truncate(x) if node.name == "trunc" else x.op(node.name.replace("round", "nearbyint"))
+
+
+@imports("round.decimals")
+def _round_to_decimals(node: Node) -> Tensor:
+    x, scale = widen_to_f32(node[0]), 10.0 ** abs(node["decimals"])
+    if node["decimals"] < 0:
+        return (x / scale).op("nearbyint") * scale
+    return (x * scale).op("nearbyint") / scale
 
 
 @imports("sign sgn")

@@ -24,9 +24,9 @@ RESIZES = (
 )
 
 
-def _read_images(node: Node) -> tuple[Tensor, int]:
+def read_images(node: Node, name: str = "self") -> tuple[Tensor, int]:
     """Return a node's images, with a batch axis if they have none, and their count of spatial axes."""
-    x, rank = node[0], int(re.findall(r"(\d)d", node.name)[0])
+    x, rank = node.get(name, node[0]), int(re.findall(r"(\d)d", node.name)[0])
     return x.reshape(*[1] * (rank + 2 - x.rank), *x.shape), rank
 
 
@@ -34,43 +34,50 @@ def _fit_images(node: Node, y: Tensor) -> Tensor:
     return y.reshape(*y.shape[y.rank - node[0].rank :])
 
 
-def _read_windows(node: Node) -> tuple[Tensor, PoolWindows]:
-    x, rank = _read_images(node)
+def read_windows(node: Node) -> tuple[Tensor, PoolWindows]:
+    x, rank = read_images(node)
     taps, pads = node.get_list("kernel_size", rank), node.get_list("padding", rank)
     dilations = node.get_list("dilation", rank) if node.get("dilation") else [1] * rank
     geometry = WindowGeometry.of(taps, node.get_list("stride", rank) or taps, dilations, pads * 2)
     return x, PoolWindows(x, taps, geometry, node["ceil_mode"])
 
 
-def _list_plane_offsets(x: Tensor) -> Tensor:
+def list_plane_offsets(x: Tensor) -> Tensor:
     plane = x.take_run(0, 0, 1).take_run(1, 0, 1)
     return list_offsets(plane, packed_strides(plane.shape))
 
 
+def _locate_maxima(
+    is_maximum: Tensor, is_nan: Tensor, offsets: Tensor, beyond: int, taps: range
+) -> Tensor:
+    """Return the offset of each window's last NaN, or else of its first maximum."""
+    key = is_nan.select(~offsets, is_maximum.select(offsets, beyond)).reduce("min", taps)
+    return (key < 0).select(~key, key)
+
+
 @imports("max_pool2d_with_indices max_pool3d_with_indices")
 def _max_pool(node: Node) -> list[Tensor | None]:
-    x, pool = _read_windows(node)
+    x, pool = read_windows(node)
     if x.is_empty:
         return [node.builder.make_empty(node.shape, dtype) for dtype in (x.dtype, i64)]
     maxima = _fit_images(node, pool.take_maxima(x))
     if not node.uses_result(1):
         return [maxima, None]
-    offsets = pool.gather_windows(_list_plane_offsets(x), beyond := math.prod(x.shape[2:]))
-    positions = pool.mark_maxima(x).select(offsets, beyond).reduce("min", pool.tap_axes, keep=False)
-    return [maxima, _fit_images(node, positions)]
+    offsets = pool.gather_windows(list_plane_offsets(x), beyond := math.prod(x.shape[2:]))
+    is_nan = pool.gather_windows(x, 0).is_nan()
+    positions = _locate_maxima(pool.mark_maxima(x), is_nan, offsets, beyond, pool.tap_axes)
+    return [maxima, node.fit(positions)]
 
 
 @imports("avg_pool2d avg_pool3d")
 def _average_pool(node: Node) -> Tensor:
-    x, pool = _read_windows(node)
+    x, pool = read_windows(node)
     total = pool.gather_windows(x := widen_to_f32(x), 0).reduce("sum", pool.tap_axes, keep=False)
     divisor = node["divisor_override"] or pool.count_taps(node["count_include_pad"], x.dtype)
     return _fit_images(node, total / divisor)
 
 
-def _gather_adaptive_windows(
-    x: Tensor, axis: int, count: int, fill: float
-) -> tuple[Tensor, Tensor]:
+def gather_adaptive_windows(x: Tensor, axis: int, count: int, fill: float) -> tuple[Tensor, Tensor]:
     """Replace an axis by so many windows that cover it, and their taps. Also return their lengths."""
     length, before, after = x.shape[axis], x.shape[:axis], x.shape[axis + 1 :]
     if sizes.divides(count, length):
@@ -86,31 +93,31 @@ def _gather_adaptive_windows(
 
 @imports("adaptive_avg_pool2d adaptive_avg_pool3d _adaptive_avg_pool2d _adaptive_avg_pool3d")
 def _adaptive_average_pool(node: Node) -> Tensor:
-    x, rank = _read_images(node)
+    x, rank = read_images(node)
     if 0 in node.shape:
         return node.builder.make_empty(node.shape, node.dtype)
     if all(n == 1 for n in node.shape[-rank:]):
         return _fit_images(node, x.reduce("mean", range(2, x.rank)))
     x, divisor = widen_to_f32(x), node.builder.constant(1, i64)
     for i, count in reversed([*enumerate(node.shape[-rank:])]):
-        x, lengths = _gather_adaptive_windows(x, 2 + i, count, 0)
+        x, lengths = gather_adaptive_windows(x, 2 + i, count, 0)
         divisor *= lengths
     return node.fit(x.reduce("sum", range(3, x.rank, 2)) / divisor.to(x.dtype))
 
 
 @imports("adaptive_max_pool2d adaptive_max_pool3d")
 def _adaptive_max_pool(node: Node) -> list[Tensor | None]:
-    x, rank = _read_images(node)
+    x, rank = read_images(node)
     if 0 in node.shape:
         return [node.builder.make_empty(node.shape, dtype) for dtype in (x.dtype, i64)]
-    offsets, beyond = _list_plane_offsets(x), math.prod(x.shape[2:])
+    offsets, beyond = list_plane_offsets(x), math.prod(x.shape[2:])
     for i, count in reversed([*enumerate(node.shape[-rank:])]):
-        x, _ = _gather_adaptive_windows(x, 2 + i, count, -math.inf)
-        offsets, _ = _gather_adaptive_windows(offsets, 2 + i, count, beyond)
+        x, _ = gather_adaptive_windows(x, 2 + i, count, -math.inf)
+        offsets, _ = gather_adaptive_windows(offsets, 2 + i, count, beyond)
     maxima = x.reduce("max", taps := range(3, x.rank, 2))
     if not node.uses_result(1):
         return [node.fit(maxima), None]
-    positions = (x.equals(maxima) | x.is_nan()).select(offsets, beyond).reduce("min", taps)
+    positions = _locate_maxima(x.equals(maxima), x.is_nan(), offsets, beyond, taps)
     return [node.fit(maxima), node.fit(positions)]
 
 
@@ -140,7 +147,7 @@ def _take_nearest(x: Tensor, axis: int, count: int, scale: float | None, is_exac
 
 @imports(RESIZES + "".join(f" {name}.vec" for name in RESIZES.split()))
 def _resize(node: Node) -> Tensor:
-    x, rank = _read_images(node)
+    x, rank = read_images(node)
     counts, scales = node.shape[2:], _read_scales(node, rank)
     if 0 in node.shape:
         return node.builder.make_empty(node.shape, node.dtype)

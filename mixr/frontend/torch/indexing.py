@@ -96,6 +96,11 @@ def _index(node: Node) -> Tensor:
     return _gather_or_empty(node, selection.view, selection.index, selection.axis)
 
 
+def _count_earlier(mask: Tensor) -> Tensor:
+    """Return how many elements before each one are true, in row-major order."""
+    return accumulate(mask.to(i64).reshape(mask.count), "sum", 0, exclusive=1).reshape(*mask.shape)
+
+
 @imports("index_put _unsafe_index_put")
 def _put(node: Node) -> Tensor:
     x, values, adds = node[0], node.make(node["values"]), node["accumulate"]
@@ -103,9 +108,16 @@ def _put(node: Node) -> Tensor:
     if not mask or mask.dtype.bits > 8 or any(skipped):
         return _Selection(x, node["indices"]).scatter(values, "add" if adds else "none")
     rest = x.rank - len(skipped) - mask.rank
-    if any(n != 1 for n in values.shape[: max(values.rank - rest, 0)]):
-        raise Error("the count of what a mask selects depends on data")
-    values = values.reshape(*values.shape[max(values.rank - rest, 0) :])
+    if x.is_empty or values.is_empty:
+        return x
+    lengths = (*[1] * (x.rank + 1), *values.shape)[-(len(skipped) + 1 + rest) :]
+    values = values.reshape(*lengths)
+    if lengths[len(skipped)] == 1:
+        values = values.reshape(
+            *lengths[: len(skipped)], *[1] * mask.rank, *lengths[len(skipped) + 1 :]
+        )
+    else:
+        values = values.op("gather", _count_earlier(mask.to(i1)), axis=len(skipped))
     if adds:
         values = x | values if x.dtype is i1 else x + values
     return mask.to(i1).reshape(*mask.shape, *[1] * rest).select(values, x)
@@ -174,9 +186,8 @@ def _fill_in_order(node: Node) -> Tensor:
     mask, source = node["mask"].broadcast(node.shape), node["source"]
     if mask.is_empty or source.is_empty:
         return node[0].broadcast(node.shape)
-    ranks = accumulate(mask.to(i64).reshape(mask.count), "sum", 0, exclusive=1)
-    taken = source.reshape(source.count).op("gather", ranks, axis=0)
-    return mask.select(node.fit(taken), node[0])
+    taken = source.reshape(source.count).op("gather", _count_earlier(mask), axis=0)
+    return mask.select(taken, node[0])
 
 
 @imports("tril triu")

@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
-from torch import fx
+from torch import _prims_common, fx
 
 from mixr.algebra import sizes
 from mixr.dtypes import DType, f32, i1
@@ -107,7 +107,7 @@ class Node:
 
     def find_common_type(self, *names: str) -> DType:
         """Return the type to which PyTorch promotes some arguments."""
-        common = torch._prims_common
+        common = _prims_common
         kind = common.ELEMENTWISE_TYPE_PROMOTION_KIND.DEFAULT
         examples = (example_of(self.sources[name]) for name in names)
         return dtype_for(common.elementwise_dtypes(*examples, type_promotion_kind=kind)[1])
@@ -123,6 +123,7 @@ def _is_exact_in(x: Any, dtype: DType) -> bool:
         return float(np.asarray(float(x)).astype(dtype.numpy)) == x
 
 
+Function = TypeVar("Function", bound=Callable[..., Any])
 Importer = Callable[[Node], Any]
 IMPORTERS: dict[str, Importer] = {}
 """The keys are names such as `aten::add.Tensor`, `aten::relu` and `prims::iota`."""
@@ -134,6 +135,21 @@ def imports(names: str) -> Callable[[Importer], Importer]:
     def register(importer: Importer) -> Importer:
         IMPORTERS.update({x if "::" in x else f"aten::{x}": importer for x in names.split()})
         return importer
+
+    return register
+
+
+DECOMPOSITIONS: dict[torch._ops.OpOverload, Callable[..., Any]] = {}
+"""Tracing replaces these operators by others. A function that returns NotImplemented keeps its own."""
+
+
+def decomposes(names: str) -> Callable[[Function], Function]:
+    """Register a function on PyTorch's tensors for some overloads of ATen. It must change no tensor."""
+
+    def register(function: Function) -> Function:
+        for name, _, overload in (x.partition(".") for x in names.split()):
+            DECOMPOSITIONS[getattr(getattr(torch.ops.aten, name), overload or "default")] = function
+        return function
 
     return register
 

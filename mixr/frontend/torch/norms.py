@@ -25,8 +25,8 @@ def _scale_and_shift(y: Tensor, node: Node, shape: Sequence[int]) -> Tensor:
 
 def _list_results(node: Node, y: Tensor, *statistics: Tensor | None) -> list[Tensor | None]:
     """Return a norm's result, and those of its statistics that are used."""
-    used = (x and node.uses_result(i) and node.fit(x, i) for i, x in enumerate(statistics, 1))
-    return [y, *(x or None for x in used)]
+    numbered = enumerate(statistics, 1)
+    return [y, *(node.fit(x, i) if x and node.uses_result(i) else None for i, x in numbered)]
 
 
 @imports("native_layer_norm")
@@ -93,7 +93,7 @@ def fold_batch_norm(node: Node, w: Tensor, bias: Tensor | None) -> tuple[Tensor,
         return w, bias
     if any(user.args[1:] != (0,) for user in norm.users) or w.is_empty:
         return w, bias
-    given = [isinstance(x, torch.fx.Node) and node.find_value(x) for x in norm.args[1:5]]
+    given = [node.find_value(x) if isinstance(x, torch.fx.Node) else False for x in norm.args[1:5]]
     if any(x is not False and (x is None or x.data is None) for x in (w, bias or False, *given)):
         return w, bias
 

@@ -1,9 +1,8 @@
-"""These importers handle reductions, softmax, running sums, and sorting."""
+"""These importers handle reductions, softmax and running sums."""
 
 import math
 
-from mixr.algebra import sizes
-from mixr.dtypes import i1, i64
+from mixr.dtypes import f64, i1, i64
 from mixr.frontend.builder.indexing import accumulate
 from mixr.frontend.builder.reductions import find_arg_extreme, log_softmax, log_sum_exp
 from mixr.frontend.builder.tensors import Tensor, widen_to_f32
@@ -60,6 +59,20 @@ def _measure_distances(node: Node) -> Tensor:
     return node.fit(_measure_norm(rows - columns, node["p"], [-1]))
 
 
+@imports("_pdist_forward")
+def _measure_pair_distances(node: Node) -> Tensor:
+    x, (count,) = widen_to_f32(node[0]), node.shape
+    if x.is_empty or count == 0:
+        return node.make(0).broadcast([count])
+    # The pairs are an upper triangle's. Counted from its end, row r begins at r * (r + 1) / 2.
+    rest = node.make(count - 1, i64) - node.builder.iota([count], 0, i64)
+    row = (((rest * 8 + 1).to(f64).op("sqrt") - 1) / 2).to(i64)
+    last = node.make(x.shape[0] - 1, i64)
+    pairs = last - 1 - row, last - (rest - row * (row + 1) / 2)
+    a, b = (x.op("gather", each, axis=0) for each in pairs)
+    return node.fit(_measure_norm(a - b, node["p"], [-1]))
+
+
 def _measure_norm(x: Tensor, order: float, axes: list[int]) -> Tensor:
     """Return the vector norm of this order over some axes, which stay with length 1."""
     if order == 2:
@@ -113,13 +126,3 @@ def _accumulate(node: Node) -> Tensor:
     x, axis = node.get_axis()
     y = accumulate(node.make(x).to(i64 if node.dtype is i1 else node.dtype), node.name[3:], axis)
     return y if node[0].rank else y.reshape()
-
-
-@imports("topk sort sort.stable")
-def _select_extremes(node: Node) -> list[Tensor]:
-    x, axis = node.get_axis()
-    count, is_falling = node.get("k", x.shape[axis]), node.get("largest", node.get("descending"))
-    if 0 in node.shape:
-        return [node.builder.make_empty(node.shape, dtype) for dtype in (x.dtype, i64)]
-    settings = {"axis": axis, "k": sizes.as_length(count), "largest": int(is_falling)}
-    return [*map(node.fit, (x.op("topk", **settings), x.op("topk_indices", dtype=i64, **settings)))]

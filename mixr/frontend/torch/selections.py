@@ -1,0 +1,122 @@
+"""Decompose the operators whose lengths depend on data, such as `nonzero` and `unique`.
+
+Kernels compute a result of the greatest length, and how much of it counts. The host reads that number,
+as it does in eager, and later kernels take it as a symbolic size.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+
+from mixr.frontend.torch.nodes import decomposes
+
+KEY_BITS = 62
+
+
+def _read_count(mask: Tensor) -> Any:
+    if mask.numel() == 0:
+        return 0
+    count = mask.sum().item()
+    torch._check(count >= 0)
+    torch._check(count <= mask.numel())
+    return count
+
+
+def _has_known_shape(*tensors: Tensor) -> bool:
+    return not free_unbacked_symbols(tensors)
+
+
+@decomposes("nonzero")
+def _list_nonzero(x: Tensor) -> Tensor:
+    if not _has_known_shape(x):
+        return NotImplemented
+    count = _read_count(x != 0)
+    rows = torch.nonzero_static(x, size=x.numel()).narrow(0, 0, count)
+    return torch.ops.aten.copy(rows.new_empty_strided(rows.shape, (1, count)), rows)
+
+
+@decomposes("masked_select")
+def _select_by_mask(x: Tensor, mask: Tensor) -> Tensor:
+    if not _has_known_shape(x, mask):
+        return NotImplemented
+    x, mask = (each.reshape(-1) for each in torch.broadcast_tensors(x, mask))
+    selected = x[torch.nonzero_static(mask, size=mask.numel())[:, 0]]
+    return selected.narrow(0, 0, _read_count(mask))
+
+
+@decomposes("index.Tensor")
+def _index_by_masks(x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
+    is_mask = [each is not None and each.element_size() == 1 for each in indices]
+    if not any(is_mask) or any(each is not None and each.dim() == 0 for each in indices):
+        return NotImplemented
+    plain = list[Tensor | None]()
+    for each, selects in zip(indices, is_mask):
+        plain += each.nonzero().unbind(1) if each is not None and selects else [each]
+    return torch.ops.aten.index(x, plain)
+
+
+def _mark_changes(rows: Tensor) -> Tensor:
+    """Tell whether each element differs from the one in the row before. Those of the first row do."""
+    at = torch.arange(rows.shape[0], device=rows.device)
+    return (rows != rows.index_select(0, (at - 1).clamp(min=0))) | (at == 0)[:, None]
+
+
+def _sort_rows(rows: Tensor) -> Tensor:
+    """Return the lexicographic order. Each round packs the ranks in several columns into one key."""
+    while rows.shape[1] > 1:
+        ordered, order = rows.sort(dim=0)
+        ranks = order.scatter(0, order, _mark_changes(ordered).cumsum(0) - 1)
+        bits = int(rows.shape[0]).bit_length()
+        packed = min(KEY_BITS // bits, rows.shape[1])
+        fields = torch.constant_pad_nd(ranks, [0, -rows.shape[1] % packed]).unflatten(
+            1, (-1, packed)
+        )
+        rows = (fields << bits * torch.arange(packed - 1, -1, -1, device=rows.device)).sum(2)
+    return rows[:, 0].argsort(stable=True)
+
+
+def _merge_equal(x: Tensor, dim: int | None, sorts: bool, *wanted: bool) -> Any:
+    """Return the distinct slices, and if they are `wanted`, each slice's kind and their counts."""
+    if not _has_known_shape(x) or (x.numel() == 0 and dim is not None):
+        return NotImplemented
+    slices, nothing = (
+        x.reshape(-1) if dim is None else x.movedim(dim, 0),
+        x.new_empty(0, dtype=torch.int64),
+    )
+    if (length := slices.shape[0]) == 0:
+        return slices.clone(), nothing.new_empty(x.shape if wanted[0] else 0), nothing
+    order = _sort_rows(slices.reshape(length, -1)) if sorts else None
+    slices = slices if order is None else slices.index_select(0, order)
+    is_first = _mark_changes(slices.reshape(length, -1)).any(1)
+    starts = torch.nonzero_static(is_first, size=length + 1, fill_value=length)[:, 0]
+    kinds = is_first.cumsum(0) - 1
+    kinds = kinds if order is None else kinds.scatter(0, order, kinds)
+    values, counts = slices.index_select(0, starts[:-1].clamp(max=length - 1)), starts.diff()
+    count, has_all = _read_count(is_first), dim is not None and x.device.type == "cpu"
+    return (
+        values.narrow(0, 0, count).movedim(0, dim or 0),
+        (kinds.view(x.shape) if dim is None else kinds) if wanted[0] or has_all else nothing,
+        counts.narrow(0, 0, count) if wanted[1] or has_all else nothing.clone(),
+    )
+
+
+@decomposes("_unique2")
+def _find_unique(x: Tensor, _: bool = True, inverse: bool = False, counts: bool = False) -> Any:
+    return _merge_equal(x, None, True, inverse, counts)
+
+
+@decomposes("unique_dim")
+def _find_unique_slices(
+    x: Tensor, dim: int, _: bool = True, inverse: bool = False, counts: bool = False
+) -> Any:
+    return _merge_equal(x, dim, True, inverse, counts)
+
+
+@decomposes("unique_consecutive")
+def _merge_runs(
+    x: Tensor, inverse: bool = False, counts: bool = False, dim: int | None = None
+) -> Any:
+    return _merge_equal(x, dim, False, inverse, counts)
