@@ -42,8 +42,10 @@ def main():
     try:
         for outcome in run_suite(settings, arguments.ops, arguments.jobs, arguments.seconds):
             outcomes.append(outcome)
+            if len(outcomes) % 500 == 0:
+                print(f"{len(outcomes)} samples are done", file=sys.stderr, flush=True)
             if outcome.status in (WRONG, CRASHED):
-                print(f"after {len(outcomes)} samples: {outcome}", file=sys.stderr, flush=True)
+                print(outcome, file=sys.stderr, flush=True)
     except KeyboardInterrupt:
         print("interrupted", file=sys.stderr)
     if arguments.json:
