@@ -2,6 +2,7 @@
 
 MiniLM, Piper and Kokoro come from huggingface.co. MiniLM goes through onnxruntime's own optimizer and
 quantizers, which need torch and sympy. Each model runs on the CPU beside onnxruntime, with its axes open.
+A quantized model, and Kokoro, are also checked segment by segment, in a second compile that is not timed.
 """
 
 import argparse
@@ -24,6 +25,7 @@ import onnx
 import onnxruntime
 from models import BOUNDS, example_inputs, minilm, relative_error
 from onnx import TensorProto, helper, numpy_helper
+from segments import compare_segments
 
 import mixr
 from mixr.targets import count_cores
@@ -229,9 +231,14 @@ def measure(name: str, path: Path) -> bool:
     seconds = time.perf_counter() - start
     error, bound = compare(name, path, inputs, outputs)
     own, theirs = time_in_turns(partial(program.run, inputs), partial(session.run, None, inputs))
-    verdict = f"{error:.1e} | {bound:.1e}" + " FAILED" * (not error < bound)
-    print(f"| {name} | {verdict} | {seconds:.1f} | {own:.1f} | {theirs / own:.2f} |", flush=True)
-    return error < bound
+    checks = [(error, bound)]
+    if "int8" in name or name.startswith("kokoro"):
+        segments = compare_segments(onnx.load(path), inputs, open_session).values()
+        checks.append(max(segments, key=lambda x: np.nan_to_num(x[0] / x[1], nan=math.inf)))
+    cells = [f"{a:.1e} < {b:.1e}" + " FAILED" * (not a < b) for a, b in checks]
+    cells += [*[""] * (2 - len(checks)), f"{seconds:.1f}", f"{own:.1f}", f"{theirs / own:.2f}"]
+    print(f"| {name} | {' | '.join(cells)} |", flush=True)
+    return all(a < b for a, b in checks)
 
 
 def main() -> int:
@@ -242,7 +249,8 @@ def main() -> int:
         parser.error(f"the models are {', '.join(MODELS)}")
     logging.disable(logging.WARNING)
     os.environ["MIXR_CACHE"] = ""
-    print("| Model | Error | Bound | Compile, s | mixr, ms | Ratio |\n|---|--:|--:|--:|--:|--:|")
+    print("| Model | Error | In the worst segment | Compile, s | mixr, ms | Ratio |")
+    print("|---|--:|--:|--:|--:|--:|")
     with tempfile.TemporaryDirectory(prefix="mixr-benchmark-") as scratch:
         return int(not all([measure(name, Path(scratch, f"{name}.onnx")) for name in names]))
 
