@@ -321,3 +321,83 @@ graph(
     }> (first, x, k)""",
     *((rows(3), rows(3, n), np.arange(n)) for n in (9, 1, 2100)),
 )
+graph(
+    "reductions-of-nothing",
+    "(float[n, 4] x, bool[n] kept) => (float[] sum, float[] square, float[] centred, int64 best)",
+    """rows = Compress <axis = 0> (x, kept)
+    sum = ReduceSum(rows, zero)
+    columns = Transpose(rows)
+    square = MatMul(columns, rows)
+    mean = ReduceMean(rows, zero)
+    centred = Sub(rows, mean)
+    flat = Reshape(rows, last)
+    count = Size(flat)
+    some = Greater(count, i0)
+    best = If (some) <then_branch = a () => (int64 p) { p = ArgMax <keepdims = 0> (flat) },
+        else_branch = b () => (int64 q) { q = Neg(i1) }>""",
+    *((rows(n, 4), np.arange(n) % 3 < most) for n, most in [(70, 2), (80, 0)]),
+)
+graph(
+    "partition",
+    "(float[n] x) => (float[] y)",
+    """high = Greater(x, f0)
+    low = Not(high)
+    first = Compress(x, high)
+    second = Compress(x, low)
+    both = Concat <axis = 0> (first, second)
+    y = Add(both, x)""",
+    *((x,) for x in (rows(9), abs(rows(3)), -abs(rows(2)))),
+)
+graph(
+    "state-that-broadcasts",
+    "(float[n] x, int64 trips) => (float[] y, float[] all)",
+    """y, all = Loop <body = b (int64 i, bool c, float[] s) => (bool d, float[] t, float[] u) {
+        d = Identity(c)
+        step = Cast <to = 1> (i)
+        scaled = Mul(x, step)
+        t = Add(s, scaled)
+        u = Neg(t)
+    }> (trips, go, least)""",
+    *((rows(n), I(trips)) for n, trips in [(4, 7), (3, 1), (2, 0)]),
+)
+graph(
+    "repeat-interleave",
+    "(float[n, 4] x, int64[n] counts) => (float[] y)",
+    """length = Shape(counts)
+    ones = ConstantOfShape <value = int64[1] {1}> (length)
+    items = SplitToSequence(x, ones)
+    repeats = SplitToSequence(counts, ones)
+    none = SequenceEmpty()
+    all = Loop <body = b (int64 i, bool c, seq(float[]) q) => (bool d, seq(float[]) r) {
+        d = Identity(c)
+        row = SequenceAt(items, i)
+        count = SequenceAt(repeats, i)
+        shape = Concat <axis = 0> (count, four)
+        copies = Expand(row, shape)
+        r = SequenceInsert(q, copies)
+    }> (length, go, none)
+    y = ConcatFromSequence <axis = 0> (all)""",
+    *((rows(len(counts), 4), I(counts)) for counts in ([2, 0, 1, 3], [1])),
+)
+graph(
+    "pasted-masks",
+    "(int64[n] found) => (float[] y)",
+    """nine = Add(keep, four)
+    widths = Slice(found, zero, nine)
+    trips = Size(widths)
+    shape = Concat <axis = 0> (zero, four)
+    none = ConstantOfShape(shape)
+    y = Loop <body = b (int64 i, bool c, float[] s) => (bool d, float[] t) {
+        d = Identity(c)
+        width = Gather(widths, i)
+        inside = Reshape(width, one)
+        outside = Sub(keep, inside)
+        left = ConstantOfShape <value = float[1] {1}> (inside)
+        right = ConstantOfShape <value = float[1] {2}> (outside)
+        joined = Concat <axis = 0> (left, right)
+        cut = Slice(joined, zero, four)
+        row = Unsqueeze(cut, zero)
+        t = Concat <axis = 0> (s, row)
+    }> (trips, go, none)""",
+    *((I(widths),) for widths in ([1, 0, 5, 3, 2, 4], [2])),
+)

@@ -35,6 +35,7 @@ from mixr.runtime.symbolic import Compiled, make_program, template_of
 from mixr.support import garbage
 from mixr.support.errors import Error
 from mixr.transforms import pipelines
+from mixr.transforms.graph.empty_sums import pad_empty_reductions
 from mixr.transforms.graph.small_products import spell_small_products
 from mixr.transforms.graph.stages import OutlineStages
 
@@ -78,6 +79,8 @@ def compile_stages(
 
     for stage in reader.repeated if isinstance(target, targets.Gpu) and not precision else ():
         spell_small_products(stage)
+    for stage in filter(functions.is_graph, dict.fromkeys(stage for stage, _ in reader.calls)):
+        pad_empty_reductions(stage, driver.ranges)
 
     compiled: dict[FuncOp, Program] = {}
     stages: list[Stage] = []

@@ -3,7 +3,7 @@
 Each inequality that no proof decides is recorded, and each call checks it.
 """
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 from mixr.algebra import sizes
@@ -33,6 +33,10 @@ class Assumptions:
         """These symbols have been refined since the import began, which must then be done again."""
         self.known = set(symbols or ())
         """These symbols have values where the next op is built."""
+        self.outer = set[str]()
+        """These had values before the current region began."""
+        self.bound_parts: Callable[[int], bool] = lambda _: False
+        """This refines the sizes from data that a size subtracts, so that it cannot be negative."""
         self.origins: dict[str, Origin] = {}
         """Each symbol from data has the origin of that data here."""
         self._inputs, self._held, self._name_size = frozenset(self.known), set[str](), name_size
@@ -51,6 +55,15 @@ class Assumptions:
             self.known.add(name)
             self.origins |= {name: origin} if origin else {}
         return size
+
+    def allow_zero(self, lengths: Sequence[int]) -> Sequence[int]:
+        """Return some lengths. One such as `100 - count`, which pads what was found, may then be 0."""
+        for size in lengths:
+            own = set(sizes.find_symbols(size)) - self._inputs
+            is_local = own and own.isdisjoint(self.outer) and self.may_refine(size)
+            if is_local and not sizes.is_length(size := self.refine(size)):
+                self.bound_parts(size)
+        return lengths
 
     def refine(self, size: int) -> int:
         return sizes.substitute(size, self.replaced) if self.replaced else size

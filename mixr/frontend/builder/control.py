@@ -19,6 +19,10 @@ MAX_UNROLLED_TRIPS = 4
 TYPICAL_TRIPS = 32
 
 
+class UnsteadyState(Error):
+    """A loop's body holds only for another shape than a state has at first."""
+
+
 class Trip(NamedTuple):
     """A loop's body gives the next states, what it stacks, and maybe whether the loop goes on."""
 
@@ -37,6 +41,7 @@ def _enter_region(builder: TensorBuilder) -> Iterator[Block]:
     assumptions, block = builder.assumptions, Block()
     known, count = set(assumptions.known), len(assumptions.requirements)
     builder.memo = builder.memo.new_child()
+    outer, assumptions.outer = assumptions.outer, known
     try:
         with builder.graph.build_in(block):
             yield block
@@ -46,6 +51,7 @@ def _enter_region(builder: TensorBuilder) -> Iterator[Block]:
         raise
     finally:
         assumptions.known, builder.memo = known, builder.memo.parents
+        assumptions.outer = outer
     block.add_ops(_build_requires(builder, assumptions.take_data_requirements(count)))
 
 
@@ -209,7 +215,9 @@ def _find_steady_body(
         known, typical = set(assumptions.known), assumptions.estimate(first) + TYPICAL_TRIPS
         length = assumptions.define("length", typical)
         if known.issuperset(sizes.find_symbols(length)) and length != first:
-            raise Error(f"a state has the length {first} at first, but its body needs {length}")
+            raise UnsteadyState(
+                f"a state has the length {first} at first, but its body needs {length}"
+            )
         return length
 
     while True:
@@ -243,7 +251,8 @@ def _find_steady_body(
         if changed <= changing:
             block.add_op(control.YieldOp(yielded))
             return block, trip, shapes
-        changing |= changed
+        # A concat ignores the other axes of an empty state. They may stay once it has elements.
+        changing |= {(i, axis) for i, axis in changed if shapes[i][axis] == 0} or changed
         block.drop_all_references()
 
 

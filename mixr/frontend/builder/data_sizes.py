@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 from xdsl.ir import SSAValue
 
-from mixr.algebra import sizes
 from mixr.dialects import migraphx as mx
 from mixr.dialects.control import ReadSizesOp
 from mixr.dialects.migraphx import shaped
@@ -83,7 +82,7 @@ def _is_traceable(op: mx.TensorOp) -> bool:
     if not op.operands or any(find_sizes(op)):
         return False
     types = *op.inputs, op.type
-    return all(not x.dtype.is_float and sizes.is_at_most(x.count, MAX_ELEMENTS) for x in types)
+    return all(not (x.dtype.is_float or x.is_symbolic) and x.count <= MAX_ELEMENTS for x in types)
 
 
 def _apply(op: mx.TensorOp, operands: list[Array], own: Array, builder: TensorBuilder) -> Array:

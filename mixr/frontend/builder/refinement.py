@@ -67,7 +67,7 @@ class OpenAxes:
         inputs = (shape for name, shape in self.shapes.items() if not name.startswith(FROM_DATA))
         symbols = sizes.find_symbols(*(n for shape in inputs for n in shape))
         assumptions = Assumptions(symbols, self.ranges, self._name_size)
-        assumptions.replaced = self.replaced
+        assumptions.replaced, assumptions.bound_parts = self.replaced, self._bound_parts
         assumptions.assume(*self._facts)
         return assumptions
 
@@ -154,9 +154,29 @@ class OpenAxes:
         if self._choose_extreme(difference):
             return True
         for name, value in solutions:
+            if FROM_DATA + name in self.shapes and self._bound_parts(value, name):
+                return True
             if sizes.is_symbolic(value) and not sizes.is_at_most(value, 0):
                 return self._eliminate(name, value)
         return self._count_in_steps(moduli, 0) if moduli else self._solve_multiple(difference)
+
+    def _bound_parts(self, remainder: int, name: str | None = None) -> bool:
+        """Limit the parts from data in `whole - parts`, so that this is a length that may be 0.
+
+        The symbol of this `name` is then replaced by it.
+        """
+        symbols = sizes.find_symbols(remainder)
+        own = {x: symbols[x] for x in self.symbols if x in symbols and FROM_DATA + x in self.shapes}
+        parts = {x: y for x, y in own.items() if (sizes.solve_for(remainder, y) or (0,))[0] == -1}
+        rest = remainder + sum(parts.values())
+        if not parts or not sizes.is_nonnegative(rest):
+            return False
+        bounded: dict[str, int] = {}
+        for part, symbol in parts.items():  # They come in the order of their definitions.
+            bounded[part] = sizes.minimum(symbol, rest)
+            rest -= bounded[part]
+        self._substitute(bounded | ({name: rest} if name else {}))
+        return True
 
     def _find_steps(
         self, difference: int, moduli: Mapping[str, int]

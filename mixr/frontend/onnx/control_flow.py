@@ -3,19 +3,21 @@
 A loop is unrolled if it is short, or if its body needs that, as one that reads a sequence does.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 
 from onnx import GraphProto, TensorProto
 
 from mixr.algebra import sizes
-from mixr.dtypes import i1, i64
+from mixr.dtypes import DType, i1, i64
 from mixr.frontend.builder.assumptions import UNREACHABLE
 from mixr.frontend.builder.control import (
     MAX_UNROLLED_TRIPS,
     TYPICAL_TRIPS,
     Trip,
+    UnsteadyState,
     branch,
     loop,
     scan,
@@ -34,7 +36,7 @@ from mixr.frontend.onnx.nodes import (
     require_constant,
     require_sizes,
 )
-from mixr.frontend.onnx.sequences import Container, read_items
+from mixr.frontend.onnx.sequences import Container, Joined, read_items
 from mixr.support.errors import Error, OutOfMemory
 
 MAX_TRIP_COUNT = 1024
@@ -150,6 +152,9 @@ def _loop(node: Node) -> list[Tensor]:
     except OutOfMemory:
         raise
     except Error as error:
+        if isinstance(error, UnsteadyState) and not lists:
+            with suppress(Error):
+                return _peel_first_trip(node, limit, condition, states)
         try:
             return unroll()
         except NotConstant as need:
@@ -180,32 +185,105 @@ def _import_trip(node: Node, number: Tensor, states: Sequence[Tensor], runs: int
 
 
 def _repeat(
-    node: Node, limit: Tensor | None, condition: Tensor | None, states: list[Tensor]
+    node: Node, limit: Tensor | None, condition: Tensor | None, states: list[Tensor], done: int = 0
 ) -> list[Tensor]:
+    """Build a real loop, for the trips after the first `done`."""
     trips = None
     if limit and is_data(limit):
         (trips,) = read_sizes(limit.to(i64).op("max", 0), "trips", TYPICAL_TRIPS)
     elif limit:
         trips = node.assumptions.maximum(require_sizes(limit)[0], 0)
         trips = None if condition and sizes.is_at_most(UNREACHABLE, trips) else trips
+    trips = node.assumptions.maximum(trips - done, 0) if trips is not None and done else trips
 
-    carried = [i for i, x in enumerate(states) if not isinstance(x, Container)]
+    ragged: dict[int, tuple[Tensor, int]] = {}
+    while True:
+        try:
+            return _build_loop(node, trips, condition, states, done, ragged)
+        except _RaggedList as found:
+            ragged[found.state] = node.builder.make_empty(found.shape, found.dtype), found.axis
+
+
+@dataclass
+class _RaggedList(Exception):
+    """The tensors that a body adds to a list differ in their lengths along an axis, which has 0 here."""
+
+    state: int
+    shape: tuple[int, ...]
+    dtype: DType
+    axis: int
+
+
+def _build_loop(
+    node: Node,
+    trips: int | None,
+    condition: Tensor | None,
+    states: list[Tensor],
+    done: int,
+    ragged: Mapping[int, tuple[Tensor, int]],
+) -> list[Tensor]:
+    """A list is stacked. A ragged one is a state that starts empty, and grows along its axis."""
+    carried = {i: x for i, x in enumerate(states) if not isinstance(x, Container)}
+    carried |= {i: empty for i, (empty, _) in ragged.items()}
     lists, known = [i for i in range(len(states)) if i not in carried], set(node.assumptions.known)
 
     def step(number: Tensor, current: list[Tensor], _: list[Tensor]) -> Trip:
         own = dict(zip(carried, current))
-        trip = _import_trip(node, number, [own.get(i, x) for i, x in enumerate(states)], 1)
-        added = [read_items(trip.states[i])[0] for i in lists]
-        if not known.issuperset(sizes.find_symbols(*(n for x in added for n in x.shape))):
-            raise Error("the tensors that it adds to a sequence may differ in their shapes")
-        return Trip([trip.states[i] for i in carried], [*added, *trip.stacked], trip.goes_on)
+        given = [x if isinstance(x, Container) else own[i] for i, x in enumerate(states)]
+        trip = _import_trip(node, number + done if done else number, given, 1)
+        after = [
+            read_items(x)[0] if i in (*lists, *ragged) else x for i, x in enumerate(trip.states)
+        ]
+        for i in lists:
+            _require_even(i, after[i], known)
+        for i, (__, axis) in ragged.items():
+            after[i] = node.builder.op("concat", own[i], after[i], axis=axis)
+        added = [after[i] for i in lists]
+        return Trip([after[i] for i in carried], [*added, *trip.stacked], trip.goes_on)
 
-    initial = [states[i] for i in carried]
+    initial = [*carried.values()]
     results = loop(node.builder, trips, step, initial, condition=condition and condition.to(i1))
-    last = dict(zip(carried + lists, results))
-    return [
-        Container.of_rows(last[i]) if i in lists else last[i] for i in range(len(states))
-    ] + results[len(states) :]
+    last = dict(zip([*carried, *lists], results))
+    last |= {i: Container.of_rows(last[i]) for i in lists}
+    last |= {i: Container.of_rows(last[i], Joined(axis, trips)) for i, (_, axis) in ragged.items()}
+    return [last[i] for i in range(len(states))] + results[len(states) :]
+
+
+def _require_even(state: int, item: Tensor, known: set[str]) -> None:
+    """Require that an item of a list has a shape of symbols that are known outside the loop."""
+    varying = [i for i, n in enumerate(item.shape) if not known.issuperset(sizes.find_symbols(n))]
+    if len(varying) > 1:
+        raise Error("the tensors that it adds to a sequence may differ along several axes")
+    if varying:
+        shape = tuple(0 if i in varying else n for i, n in enumerate(item.shape))
+        raise _RaggedList(state, shape, item.dtype, varying[0])
+
+
+def _peel_first_trip(
+    node: Node, limit: Tensor | None, condition: Tensor | None, states: list[Tensor]
+) -> list[Tensor]:
+    """Run the first trip apart, since it broadcasts a state to the shape that all later ones keep."""
+    builder, rows = node.builder, list[Tensor]()
+
+    def run() -> list[Tensor]:
+        first = _import_trip(node, builder.constant(0, i64), states, 1)
+        rest = _repeat(node, limit, first.goes_on, [*first.states], done=1)
+        rows[:] = (x.reshape(1, *x.shape) for x in first.stacked)
+        stacks = (builder.op("concat", *both, axis=0) for both in zip(rows, rest[len(states) :]))
+        return [*rest[: len(states)], *stacks]
+
+    def skip() -> list[Tensor]:
+        return [*states, *(builder.make_empty((0, *x.shape[1:]), x.dtype) for x in rows)]
+
+    starts = builder.constant(True, i1)
+    for x in filter(None, (limit and limit.to(i64) > 0, condition)):
+        starts &= x.to(i1).reshape()
+    if (data := starts.evaluate().data) is not None and data.all():
+        return run()
+    known, results = set(node.assumptions.known), branch(starts, run, skip)
+    # Without a trip, a state keeps its 1. If that must broadcast, a caller's count gets its own program.
+    node.assumptions.origins |= dict.fromkeys(node.assumptions.known - known, find_origin(starts))
+    return results
 
 
 def _unroll(

@@ -292,7 +292,7 @@ class _GraphImporter:
 
     def _refine(self, x: Tensor) -> Tensor:
         if isinstance(x, Container) and x.rows:
-            return Container.of_rows(self._refine(x.rows))
+            return Container.of_rows(self._refine(x.rows), x.joined)
         if isinstance(x, Container):
             return Container.of(self.builder, x.items and map(self._refine, x.items))
         return self.builder.substitute(x, self.axes.replaced)

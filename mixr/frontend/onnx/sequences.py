@@ -2,9 +2,12 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from mixr.algebra import sizes
-from mixr.dtypes import i1, i64
+from mixr.dialects import migraphx as mx
+from mixr.dtypes import i1
+from mixr.frontend.builder.data_sizes import is_data
 from mixr.frontend.builder.lengths import match_lengths
 from mixr.frontend.builder.tensors import Tensor, TensorBuilder, stack
 from mixr.frontend.onnx.nodes import Node, imports, require_constant, require_sizes
@@ -17,6 +20,13 @@ TAKE_CONTAINERS = {
 }  # fmt: skip
 
 
+class Joined(NamedTuple):
+    """A loop of so many trips made items of different lengths, and `rows` has them joined along an axis."""
+
+    axis: int
+    trips: int | None
+
+
 @dataclass(eq=False)
 class Container(Tensor):
     """A sequence, or an empty optional, passes between nodes in the place of a tensor.
@@ -26,19 +36,34 @@ class Container(Tensor):
 
     items: Sequence[Tensor] | None = None
     rows: Tensor | None = None
-    """A loop gives a sequence of any length as the slices of this tensor's first axis."""
+    """A sequence of any length is the slices of this tensor's first axis."""
+    joined: Joined | None = None
 
     @staticmethod
-    def of_rows(rows: Tensor) -> "Container":
-        return Container(rows.builder, i1, (), rows=rows)
+    def of_rows(rows: Tensor, joined: Joined | None = None) -> "Container":
+        return Container(rows.builder, i1, (), rows=rows, joined=joined)
 
     @staticmethod
     def of(builder: TensorBuilder, items: Iterable[Tensor] | None) -> "Container":
         return Container(builder, i1, (), items=None if items is None else list(items))
 
 
+def _read_rows(sequence: Tensor) -> Tensor | None:
+    """Return the stack of a sequence's items, if it is kept so."""
+    if not isinstance(sequence, Container):
+        return None
+    if joined := sequence.joined:
+        cause = (
+            f"its items may differ in length, so they can only be joined along axis {joined.axis}"
+        )
+        if joined.trips is not None and sizes.is_symbolic(joined.trips):
+            raise sizes.refuse(cause, joined.trips)  # With a number, the loop is unrolled.
+        raise Error(cause)
+    return sequence.rows
+
+
 def read_items(sequence: Tensor) -> list[Tensor]:
-    if isinstance(sequence, Container) and (rows := sequence.rows):
+    if rows := _read_rows(sequence):
         limits.LIST_ITEMS.check(count := int(rows.shape[0]), "its sequence")
         return [rows.take_run(0, i, 1).reshape(*rows.shape[1:]) for i in range(count)]
     if not isinstance(sequence, Container) or sequence.items is None:
@@ -55,11 +80,30 @@ def _read_position(node: Node, position: int, count: int, default: int, last: in
 
 
 imports("SequenceEmpty", "SequenceConstruct")(lambda node: Container.of(node.builder, node.tensors))
-imports("SequenceLength")(lambda node: node.builder.constant(len(read_items(node[0])), i64))
+
+
+@imports("SequenceLength")
+def _count_items(node: Node) -> Tensor:
+    rows = _read_rows(node[0])
+    return node.builder.list_sizes(rows.shape[0] if rows else len(read_items(node[0])))
+
+
+def _stack_for_lookup(sequence: Tensor, position: Tensor) -> Tensor | None:
+    """Return a sequence's items as rows, if only a call tells which one a position names."""
+    if rows := _read_rows(sequence):
+        return rows if sizes.is_symbolic(rows.shape[0]) or is_data(position) else None
+    items = read_items(sequence)
+    is_even = len({(x.shape, x.dtype) for x in items}) == 1
+    return stack(items, 0) if is_even and is_data(position) else None
 
 
 @imports("SequenceAt", "SequenceErase")
 def _take_item(node: Node) -> Tensor:
+    if node.op_type == "SequenceAt" and (rows := _stack_for_lookup(node[0], node[1])):
+        if node[1].is_known:
+            index = int(require_constant(node[1]).item())
+            node.assumptions.assume(rows.shape[0] - 1 - max(index, -1 - index))
+        return rows.op("gather", node[1].reshape(), axis=0)
     items = read_items(node[0])
     item = items.pop(_read_position(node, 1, len(items), -1, len(items) - 1))
     return item if node.op_type == "SequenceAt" else Container.of(node.builder, items)
@@ -72,10 +116,24 @@ def _insert_item(node: Node) -> Tensor:
     return Container.of(node.builder, items)
 
 
+def _is_all_ones(x: Tensor) -> bool:
+    source = x.builder.value_of(x).owner
+    while isinstance(source, mx.ViewOp):
+        source = source.input.owner
+    return isinstance(source, mx.LiteralOp) and bool((source.array == 1).all())
+
+
 @imports("SplitToSequence")
 def _split_to_sequence(node: Node) -> Tensor:
     x, split = node[0], node.optional(1)
     length = x.shape[axis := x.normalize_axis(node.get("axis", 0))]
+    if sizes.is_symbolic(length) and (not split or _is_all_ones(split)):
+        if split and split.rank and not match_lengths(split.count, length):
+            raise Error(f"its {split.count} parts of 1 do not add up to the length {length}")
+        rows = x.move_axis(axis, 0)
+        if split or node.get("keepdims", 1):
+            rows = rows.reshape(length, *x.shape[:axis], 1, *x.shape[axis + 1 :])
+        return Container.of_rows(rows)
     if split and split.rank:
         parts = require_sizes(split)
     else:
@@ -97,7 +155,11 @@ def _split_to_sequence(node: Node) -> Tensor:
 
 @imports("ConcatFromSequence")
 def _concat_from_sequence(node: Node) -> Tensor:
-    if isinstance(first := node[0], Container) and (rows := first.rows):
+    if isinstance(first := node[0], Container) and first.rows and first.joined:
+        axis = first.rows.normalize_axis(node.require("axis"), extra=node.get("new_axis", 0))
+        if axis == first.joined.axis and not node.get("new_axis"):
+            return first.rows
+    if rows := _read_rows(first):
         if node.get("new_axis"):
             return rows.move_axis(0, node.require("axis"))
         axis = rows.normalize_axis(node.require("axis"), extra=-1)

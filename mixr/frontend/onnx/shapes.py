@@ -26,7 +26,7 @@ IMPORTERS.update(
     ),
     Transpose=lambda node: node[0].transpose(*node.get("perm", reversed(range(node[0].rank)))),
     Expand=lambda node: node[0].broadcast(
-        broadcast_shapes(node[0].shape, node.get_sizes("shape", 1))
+        broadcast_shapes(node[0].shape, node.assumptions.allow_zero(node.get_sizes("shape", 1)))
     ),
 )
 
@@ -55,7 +55,7 @@ def _constant(node: Node) -> Tensor:
 @imports("ConstantOfShape")
 def _constant_of_shape(node: Node) -> Tensor:
     value = node.builder.constant(node.get("value", np.float32(0)).reshape(()))
-    return value.broadcast(node.get_sizes("shape", 0, is_count=True))
+    return value.broadcast(node.assumptions.allow_zero(node.get_sizes("shape", 0, is_count=True)))
 
 
 @imports("Range")

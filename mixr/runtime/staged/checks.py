@@ -25,6 +25,13 @@ def _expect(condition: object, message: str) -> None:
         raise Error(message)
 
 
+def _tells(size: int, symbol: int) -> bool:
+    """Tell whether a size gives a symbol's value. In `min(symbol, limit)`, it is taken to be the size."""
+    atoms = sizes.walk_atoms(size)
+    limited = (x.args for x in atoms if isinstance(x, sizes.Minimum) and symbol in x.args)
+    return bool(sizes.solve_for(size, symbol)) or any(size == sizes.minimum(*x) for x in limited)
+
+
 class _Checker:
     def __init__(self, tensors: Sequence[TensorSpec], stages: Sequence[Signature]):
         self.tensors, self.stages = dict(enumerate(tensors)), dict(enumerate(stages))
@@ -43,7 +50,7 @@ class _Checker:
     def define(self, defining: Iterable[int], known: set[str]) -> None:
         for size in defining:
             unknown = {x: y for x, y in sizes.find_symbols(size).items() if x not in known}
-            is_solvable = len(unknown) == 1 and sizes.solve_for(size, *unknown.values())
+            is_solvable = len(unknown) == 1 and _tells(size, *unknown.values())
             _expect(not unknown or is_solvable, f"the size {size} does not tell its new symbols")
             known.update(unknown)
 

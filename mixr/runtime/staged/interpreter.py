@@ -84,6 +84,8 @@ class Interpreter:
         return results
 
     def _call(self, call: Call, operands: list[Span], values: Values) -> list[Span]:
+        if 0 in values.values() and all(0 in x for x in self._measure(call.results, values)):
+            return [self.memory.allocate(0) for _ in call.results]  # Its kernels may not hold here.
         stage = self.bind(call.stage, values)
         if self.observer:
             self.observer(call, values, stage, operands)
