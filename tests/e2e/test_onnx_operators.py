@@ -2,6 +2,7 @@
 
 import random
 import re
+from dataclasses import replace
 
 import numpy as np
 import onnx
@@ -70,6 +71,24 @@ def test_its_axes_stay_open(name, capsys):
     compare(program.run(feeds).values(), peer(model, feeds), CASES[name].bound)
     assert all(x.low != x.high for x in ranges_of(program).values())
     assert not capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "name, position, shape, message",
+    [
+        ("heads", 1, (8,), "its key must have 3 or 4 or 5 axes"),
+        ("grouped-sinks", 4, None, "its past key and past value must be given together"),
+        ("table-bytes", 2, (1, 1), "its scales must have the shape"),
+        ("embed", 7, (2, 4), "its mask must have the shape"),
+        ("experts-1-silu", 3, (99, 4), "each layer must be for"),
+    ],
+)
+def test_an_input_that_does_not_fit_is_named(name, position, shape, message):
+    inputs = [*CASES[name].inputs]
+    inputs[position] = shape and Fed(shape)
+    model, _ = replace(CASES[name], inputs=inputs).build()
+    with pytest.raises(mixr.Error, match=f"node 'it': .*{message}"):
+        import_model(read := Model(model), read.resolve({}), {})
 
 
 @pytest.mark.quick(4)

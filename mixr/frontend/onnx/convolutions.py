@@ -21,6 +21,8 @@ def read_window(node: Node, lengths: Sequence[int], taps: Sequence[int]) -> Wind
     ranks = {len(lengths), len(strides), len(dilations), len(pads) / 2}
     if ranks != {rank} or min(strides) < 1:
         raise Error(f"its strides, dilations and pads do not fit {rank} spatial axes")
+    if any(sizes.is_below(n, 1) for n in (*taps, *dilations)):
+        raise Error(f"its window {list(taps)} and its dilations {dilations} must be positive")
     if mode.startswith("SAME"):
         spans = WindowGeometry.of(taps, strides, dilations, pads).dilated_sizes
         totals = [

@@ -134,6 +134,17 @@ class Node:
             raise Error(f"its {name} must have the shape ({wanted}), and not {x.shape}")
         return x
 
+    def check_rank(self, position: int, name: str, *ranks: int) -> None:
+        """Refuse an input that is given, and has none of these ranks."""
+        if (x := self.optional(position)) and x.rank not in ranks:
+            wanted = " or ".join(map(str, ranks))
+            raise Error(f"its {name} must have {wanted} axes, but has the shape {x.shape}")
+
+    def check_paired(self, first: int, second: int, names: str) -> None:
+        """Refuse a node that has only one of two inputs."""
+        if (self.optional(first) is None) != (self.optional(second) is None):
+            raise Error(f"its {names} must be given together")
+
     def choose(self, name: str, *choices: str) -> str:
         """Return an attribute that is one of some words. The first is its default."""
         if (word := self.get(name, choices[0])) not in choices:

@@ -126,7 +126,8 @@ def _recurrent_layer(node: Node) -> list[Tensor]:
 )
 def _quantized_lstm(node: Node) -> list[Tensor]:
     directions = len(_list_directions(node))
-    width = node.get_shaped(2, "recurrent weights", directions, None, None).shape[1]
+    hidden = node.get("hidden_size")
+    width = node.get_shaped(2, "recurrent weights", directions, hidden, None).shape[1]
     matrices: dict[tuple[int, int], tuple[Tensor, Tensor]] = {}
     for position, depth in (1, node[0].shape[-1]), (2, width):
         weights = node.get_shaped(position, "weights", directions, depth, 4 * width)

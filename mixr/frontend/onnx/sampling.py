@@ -35,9 +35,9 @@ def _grid_sample(node: Node) -> Tensor:
 @imports("AffineGrid")
 def _affine_grid(node: Node) -> Tensor:
     """ONNX's function for it fails on a batch of 1."""
-    batch, _, *sides = map(sizes.as_length, node.get_sizes("size", 1))
-    if len(sides) not in (2, 3):
-        raise Error(f"its size must have 4 or 5 lengths, but has {2 + len(sides)}")
+    if len(size := node.get_sizes("size", 1)) not in (4, 5):
+        raise Error(f"its size must have 4 or 5 lengths, but has {len(size)}")
+    batch, _, *sides = map(sizes.as_length, size)
     matrices = node.get_shaped(0, "matrices", batch, len(sides), len(sides) + 1)
     return sampling.make_affine_grid(matrices, sides, bool(node.get("align_corners")))
 
@@ -100,8 +100,6 @@ def _columns_to_image(node: Node) -> Tensor:
         node.get_sizes("block", 2),
     )
     window = read_window(node, sides, taps)
-    if min(*taps, *window.dilations) < 1:
-        raise Error("its block and its dilations must be positive")
     counts, rank = _count_windows(window, sides), len(sides)
     batch, channels = columns.shape[0], columns.shape[1] // math.prod(taps)
     if columns.shape[1] % math.prod(taps) or not match_lengths(columns.shape[2], math.prod(counts)):

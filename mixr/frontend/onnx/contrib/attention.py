@@ -75,6 +75,8 @@ def _attend_to_projections(
         split_heads(x, node.count("num_heads")) for x in _cut_features(projected, widths)
     )
     if past:
+        if past.rank != 5 or past.shape[0] != 2:
+            raise Error(f"its past must be a pair of 4 axes each, but has the shape {past.shape}")
         earlier = (past.take_run(0, i, 1).reshape(*past.shape[1:]) for i in range(2))
         key, value = map(_append, earlier, (key, value))
     result = _attend_with_mask(node, (query, key, value), past.shape[3] if past else 0, mask, bias)
@@ -83,6 +85,7 @@ def _attend_to_projections(
 
 @imports_contrib("Attention", inputs=6, attributes=f"qkv_hidden_sizes {MASKED_ATTRIBUTES}")
 def _attention(node: Node) -> list[Tensor | None]:
+    node.check_rank(5, "bias of scores", 4)
     projected = matmul(node.get_shaped(0, "input", None, None, None), node[1])
     projected = projected + node[2] if node.optional(2) else projected
     return _attend_to_projections(
@@ -92,6 +95,7 @@ def _attention(node: Node) -> list[Tensor | None]:
 
 @imports_contrib("QAttention", inputs=9, attributes=MASKED_ATTRIBUTES)
 def _quantized_attention(node: Node) -> list[Tensor | None]:
+    node.check_rank(0, "input", 3)
     x, weights = centre(node[0], node.optional(6)), centre(node[1], node.optional(7))
     projected = matmul(x, weights, i32).to(f32) * (node[3].to(f32) * node[4].to(f32))
     projected = (projected + node[2].to(f32)).to(node[2].dtype)
@@ -100,6 +104,11 @@ def _quantized_attention(node: Node) -> list[Tensor | None]:
 
 @imports_contrib("MultiHeadAttention", inputs=8, attributes=MASKED_ATTRIBUTES, outputs=3)
 def _multi_head_attention(node: Node) -> list[Tensor]:
+    for position, name in enumerate(("query", "key", "value")):
+        node.check_rank(position, name, 3, 4, 5)
+    for position, name in enumerate(("bias of scores", "past key", "past value"), 5):
+        node.check_rank(position, name, 4)
+    node.check_paired(6, 7, "past key and past value")
     given = list[Tensor]()
     for x in filter(None, node.inputs[:3]):
         if x.rank == 5:  # Its fourth axis packs K and V, or all three.
@@ -138,6 +147,7 @@ def _rotate_at(x: Tensor, positions: Tensor, cos: Tensor, sin: Tensor, interleav
     neutral={"scale": 1.0},
 )
 def _rotary_embedding(node: Node) -> Tensor:
+    node.check_rank(0, "input", 3, 4)
     x, positions, cos = node[0], node[1], node.get_shaped(2, "cosines", None, None)
     pairs = node.get("rotary_embedding_dim", 0) // 2 or cos.shape[1]
     heads = (
@@ -167,8 +177,9 @@ def _read_grouped_heads(node: Node) -> list[Tensor]:
     if heads % shared:
         raise Error(f"its {heads} heads do not divide among {shared} heads of keys")
     given, counts = [node.get_shaped(0, "query", None, None, None)], (heads, shared, shared)
+    node.check_paired(1, 2, "key and value")
     if node.optional(1):
-        given += node[1], node[2]
+        given += (node.get_shaped(i, "key and value", None, None, None) for i in (1, 2))
     else:
         given = _cut_features(given[0], [n * (given[0].shape[2] // sum(counts)) for n in counts])
     parts = [split_heads(x, n) for x, n in zip(given, counts)]
@@ -192,6 +203,9 @@ def _grouped_query_attention(node: Node) -> list[Tensor]:
     """Input 5 has each sequence's last position. A prompt is padded on the right."""
     if node.optional(12) or node.optional(13):
         raise Error("a quantized cache is not supported")
+    for position, name in (3, "past key"), (4, "past value"), (10, "bias of scores"):
+        node.check_rank(position, name, 4)
+    node.check_paired(3, 4, "past key and past value")
     query, key, value = _read_grouped_heads(node)
     batch, _, tokens, _ = query.shape
     last, (total,) = node[5].to(i64).reshape(batch, 1), require_sizes(node[6])

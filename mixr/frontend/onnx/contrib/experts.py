@@ -2,6 +2,7 @@
 
 from mixr.algebra import sizes
 from mixr.dtypes import i64
+from mixr.frontend.builder.lengths import match_lengths
 from mixr.frontend.builder.products import matmul
 from mixr.frontend.builder.tensors import Tensor, widen_to_f32
 from mixr.frontend.onnx.contrib.fused import apply_fast_gelu
@@ -56,6 +57,8 @@ def _mixture_of_experts(node: Node) -> Tensor:
 
     def apply_layer(rows: Tensor, position: int) -> Tensor:
         weights, bias = node[position], node.optional(position + 1)
+        if not all(match_lengths(each.shape[0], experts) for each in (weights, bias) if each):
+            raise Error(f"the weights and the bias of each layer must be for {experts} experts")
         if gathers:
             weights = weights.op("gather", chosen, axis=0)
             bias = bias and bias.op("gather", chosen, axis=0)

@@ -35,8 +35,9 @@ def _skip_rms_norm(node: Node) -> list[Tensor]:
 
 @imports_contrib("EmbedLayerNormalization", inputs=9, attributes="epsilon mask_index_type")
 def embed_and_normalize(node: Node) -> list[Tensor]:
-    ids, words, mask = node.get_shaped(0, "ids", None, None), node[2], node.optional(7)
+    ids, words = node.get_shaped(0, "ids", None, None), node[2]
     batch, tokens = ids.shape
+    mask = node.optional(7) and node.get_shaped(7, "mask", batch, tokens)
     given = node.optional(8)
     positions = node[3].op("gather", given, axis=0) if given else node[3].take_run(0, 0, tokens)
     segments = node.optional(1) and node[4].op("gather", node[1], axis=0)
@@ -57,7 +58,8 @@ def apply_fast_gelu(x: Tensor) -> Tensor:
 
 @imports_contrib("Gelu", "BiasGelu", "FastGelu", inputs=2)
 def _gelu(node: Node) -> Tensor:
-    x = _add_given(widen_unless_fused(node), node.optional(1))
+    bias = node[1] if node.op_type == "BiasGelu" else node.optional(1)
+    x = _add_given(widen_unless_fused(node), bias)
     return (apply_fast_gelu if node.op_type == "FastGelu" else _apply_gelu)(x).to(node[0].dtype)
 
 

@@ -62,6 +62,11 @@ def _gather_block_quantized(node: Node) -> Tensor:
     size = node.get("block_size", 128) or data.shape[blocked]
     if size < 1 or (data.dtype is BYTE and bits < 8 and axis == data.rank - 1):
         raise Error("its blocks must be positive, and it cannot gather along its packed axis")
+    shape = [*data.shape[:-1], data.shape[-1] * (8 // bits if data.dtype is BYTE else 1)]
+    shape[blocked] = -(-shape[blocked] // (node.get("block_size", 128) or shape[blocked]))
+    node.get_shaped(2, "scales", *shape)
+    if node.optional(3):
+        node.get_shaped(3, "zero points", *shape[:-1], None)
     is_inside = (indices >= -length) & (indices < length)
     indices = (indices < 0).select(indices + length, indices)
     levels = _unpack(data.op("gather", indices, axis=axis), bits).to(f32)
