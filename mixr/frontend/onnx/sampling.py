@@ -3,10 +3,10 @@
 import math
 
 from mixr.algebra import sizes
-from mixr.dtypes import i64
 from mixr.frontend.builder import sampling
 from mixr.frontend.builder.convolutions import WindowGeometry, add_bias
 from mixr.frontend.builder.lengths import match_lengths
+from mixr.frontend.builder.overlap_add import fold_windows
 from mixr.frontend.builder.tensors import Tensor, widen_to_f32
 from mixr.frontend.onnx.convolutions import read_window
 from mixr.frontend.onnx.nodes import Node, imports
@@ -93,32 +93,17 @@ def _deformable_convolution(node: Node) -> Tensor:
 
 @imports("Col2Im")
 def _columns_to_image(node: Node) -> Tensor:
-    """Each pixel gathers the taps that cover it, so that no scatter is needed."""
     columns = node.get_shaped(0, "input", None, None, None)
     sides, taps = (
         [*map(sizes.as_length, node.get_sizes("image shape", 1))],
         node.get_sizes("block", 2),
     )
     window = read_window(node, sides, taps)
-    counts, rank = _count_windows(window, sides), len(sides)
+    counts = _count_windows(window, sides)
     batch, channels = columns.shape[0], columns.shape[1] // math.prod(taps)
     if columns.shape[1] % math.prod(taps) or not match_lengths(columns.shape[2], math.prod(counts)):
         raise Error(f"its input of shape {columns.shape} is not {counts} blocks of {taps}")
-    order = (2 + axis + i * rank for axis in range(rank) for i in range(2))
-    x = columns.reshape(batch, channels, *taps, *counts).transpose(0, 1, *order)
-    x = x.reshape(batch, channels, *(t * n for t, n in zip(taps, counts)))
-    for i in reversed(range(rank)):
-        stride, dilation = window.strides[i], window.dilations[i]
-        shape = sides[i], -(-taps[i] // stride) if dilation == 1 else taps[i]
-        pixel = node.builder.iota(shape, 0, i64) + window.low_pads[i]
-        tap = node.builder.iota(shape, 1, i64)
-        tap = tap * stride + pixel.op("fmod", stride) if dilation == 1 else tap
-        start = pixel - tap * dilation
-        block = start / stride
-        covers = (tap < taps[i]) & (start >= 0) & (block < counts[i]) & start.equals(block * stride)
-        terms = x.op("gather", covers.select(tap * counts[i] + block, 0), axis=2 + i)
-        x = covers.reshape(*shape, *[1] * (terms.rank - 4 - i)).select(terms, 0)
-    return x.reduce("sum", range(3, 3 + 2 * rank, 2), keep=False)
+    return fold_windows(columns.reshape(batch, channels, *taps, *counts), sides, window)
 
 
 @imports("MaxUnpool")
