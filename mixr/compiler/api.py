@@ -12,6 +12,7 @@ from xdsl.dialects.func import FuncOp
 from mixr import plugins, targets
 from mixr.algebra import sizes
 from mixr.backends import machine_code
+from mixr.compiler.loading import with_sessions
 from mixr.compiler.lowering import fix_symbols
 from mixr.compiler.ranges import Dims, read_dims
 from mixr.compiler.sources import GraphSource
@@ -39,6 +40,7 @@ if TYPE_CHECKING:
 Source = str | os.PathLike[str]
 
 
+@with_sessions
 @report_resource_errors()
 @plugins.report_errors()
 def compile(

@@ -12,7 +12,6 @@ from mixr.algebra import sizes
 from mixr.algebra.sizes import NeedsStatic
 from mixr.compiler.sources import Source
 from mixr.compiler.specialization import SpecializingProgram
-from mixr.compiler.stages import compile_graph
 from mixr.dialects import functions
 from mixr.runtime.arrays import Array
 from mixr.runtime.input_shapes import InputShapes
@@ -43,6 +42,11 @@ class ImportedSource(Source):
         self, inputs: InputShapes, fixed: sizes.Values, values: Mapping[str, Array]
     ) -> tuple[FuncOp, list[Array]] | None:
         """Return the function and its weights, or None if `shape_inputs` has grown."""
+
+    def read_graph(
+        self, inputs: InputShapes, fixed: sizes.Values, values: Mapping[str, Array]
+    ) -> tuple[FuncOp, list[Array]] | None:
+        return self._import(inputs.substitute(fixed), fixed, values)
 
     def make_program(self) -> Program:
         """Compile now if every shape is known or ranges are given, and otherwise on first use."""
@@ -80,8 +84,7 @@ class ImportedSource(Source):
             return None
         function, weights = imported
         try:
-            settings = self.target, self._simulate, weights, self._precision, self._passes
-            return compile_graph(function, *settings, self.resources)
+            return self.compile_graph(function, weights)
         except NeedsStatic as need:
             names = _trace_symbols(need.symbols, function, inputs)
             raise NeedsStatic(need.message, need.location, names) from None

@@ -1,21 +1,45 @@
 """`mixr.load` opens a saved program. Unless that has to be compiled again, xDSL is never imported."""
 
 import os
+from collections.abc import Callable, Mapping
+from functools import wraps
 from pathlib import Path
+from typing import ParamSpec
 
 from mixr import plugins, targets
 from mixr.compiler.sources import GraphSource
 from mixr.compiler.specialization import SpecializingProgram
 from mixr.runtime.executable import Executable
-from mixr.runtime.program import Program
+from mixr.runtime.program import Program, allow_sessions
 from mixr.runtime.resources import Resources
+from mixr.runtime.session import Steps
 from mixr.runtime.staged import saved
 from mixr.runtime.staged.program import Stage, StagedProgram
 from mixr.runtime.staged.saved import SavedStages
 from mixr.runtime.symbolic import make_program
 from mixr.support.errors import Error, report_resource_errors
 
+Arguments = ParamSpec("Arguments")
 
+
+def with_sessions(make: Callable[Arguments, Program]) -> Callable[Arguments, Program]:
+    """Let the programs that a function makes open sessions."""
+
+    @wraps(make)
+    def make_with_sessions(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Program:
+        allow_sessions(program := make(*args, **kwargs), _compile_steps)
+        return program
+
+    return make_with_sessions
+
+
+def _compile_steps(program: Program, capacity: int | None, pairs: Mapping[str, str]) -> Steps:
+    from mixr.compiler.sessions import CompiledSteps
+
+    return CompiledSteps(program, capacity, pairs)
+
+
+@with_sessions
 @report_resource_errors()
 @plugins.report_errors()
 def load(

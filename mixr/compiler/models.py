@@ -14,6 +14,7 @@ from mixr.algebra.sizes import Unfit
 from mixr.compiler.imported import ImportedSource
 from mixr.compiler.ranges import Dims, read_dims
 from mixr.frontend.onnx import Model, NeedsValues, find_open_shapes, import_model, name_dims
+from mixr.frontend.onnx.caches import fix_total_lengths
 from mixr.frontend.onnx.model import ModelInput, Shapes, dtype_for
 from mixr.frontend.onnx.node_names import find_kept_nodes
 from mixr.frontend.onnx.open_shapes import guess_ranges
@@ -119,6 +120,9 @@ class ModelSource(ImportedSource):
         except NeedsValues as need:
             self.shape_inputs |= need.names
             return None
+
+    def fix_total_lengths(self, capacity: int | None) -> dict[str, Array]:
+        return fix_total_lengths(self._model, capacity or 1)
 
     def read_shape_inputs(self, inputs: Sequence[Any]) -> dict[str, Array]:
         pairs = zip(self._model.inputs, inputs) if self.shape_inputs else ()

@@ -36,6 +36,9 @@ class Source(ABC):
     """A call outside one of these ranges is refused."""
     shape_inputs: frozenset[str] = frozenset()
     """The values of these inputs are known to decide a shape."""
+    _simulate: bool
+    _precision: str | None
+    _passes: Sequence[ModulePass]
 
     def __init__(self, resources: Resources):
         self.resources = resources
@@ -56,6 +59,28 @@ class Source(ABC):
     @abstractmethod
     def describe(self) -> tuple[list[TensorInfo], list[TensorInfo]]:
         """Return what is known of the inputs and the outputs without compiling."""
+
+    @property
+    def is_on_host(self) -> bool:
+        return self._simulate or isinstance(self.target, targets.Cpu)
+
+    @abstractmethod
+    def read_graph(
+        self, inputs: InputShapes, fixed: sizes.Values, values: Mapping[str, Array]
+    ) -> tuple[FuncOp, list[Array]] | None:
+        """Return the function that `compile` would compile, and its weights."""
+
+    def compile_graph(self, function: FuncOp, weights: Sequence[Array]) -> Compiled:
+        """Compile a function with this source's settings."""
+        # A saved program that holds for its calls needs no compiler.
+        from mixr.compiler.stages import compile_graph
+
+        settings = self.target, self._simulate, weights, self._precision, self._passes
+        return compile_graph(function, *settings, self.resources)
+
+    def fix_total_lengths(self, capacity: int | None) -> dict[str, Array]:
+        """Return a value for each input that only says how long a cache is."""
+        return {}
 
     def read_shape_inputs(self, inputs: Sequence[Any]) -> dict[str, Array]:
         """Return a copy of each of a call's inputs that decides a shape."""
@@ -96,12 +121,14 @@ class GraphSource(Source):
     def compile(
         self, inputs: InputShapes, fixed: sizes.Values, values: Mapping[str, Array]
     ) -> Compiled:
-        # A saved program that holds for its calls needs no compiler.
-        from mixr.compiler.lowering import fix_symbols
-        from mixr.compiler.stages import compile_graph
+        return self.compile_graph(*self.read_graph(inputs, fixed, values))
 
-        settings = self.target, self._simulate, self._weights, self._precision, self._passes
-        return compile_graph(fix_symbols(self._read_function(), fixed), *settings, self.resources)
+    def read_graph(
+        self, inputs: InputShapes, fixed: sizes.Values, values: Mapping[str, Array]
+    ) -> tuple[FuncOp, list[Array]]:
+        from mixr.compiler.lowering import fix_symbols
+
+        return fix_symbols(self._read_function(), fixed), list(self._weights)
 
     def describe(self) -> tuple[list[TensorInfo], list[TensorInfo]]:
         arguments, results = (list(map(TensorInfo.of, each)) for each in self._tensors)

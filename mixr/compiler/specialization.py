@@ -253,6 +253,10 @@ class SpecializingProgram(OpenProgram):
             note(message)
 
 
+def source_of(program: SpecializingProgram) -> Source:
+    return program._source
+
+
 def _add_cause(causes: Causes, need: NeedsStatic, declared: InputShapes) -> Causes:
     """Add the symbols that something needs as numbers. If it names none that is open, that is all."""
     left = [name for name in declared.symbols if name not in causes]

@@ -23,6 +23,8 @@ BOOLEANS = "mixr.booleans"
 """This lists the booleans, which are held as bytes. It counts through the inputs, then the results."""
 OVERWRITES = "mixr.overwrites"
 """This attribute of a result has the number of the argument whose memory it may take."""
+CLEARS_CACHE = "mixr.clears_cache"
+"""This marks a `where` that only zeroes rows of a cache which no query sees. A session leaves it out."""
 
 Data = TypeVar("Data")
 

@@ -194,6 +194,12 @@ def allocate_aligned(size: int) -> Array:
     return block[-block.ctypes.data % 64 :][:size]
 
 
+def allocate_zeros(size: int) -> Array:
+    """Do as `allocate_aligned`, with zeros. The system gives them pages only as they are written."""
+    block = np.zeros(size + 64, np.uint8)
+    return block[-block.ctypes.data % 64 :][:size]
+
+
 def wrap_address(address: int, count: int, dtype: np.dtype[Any], owner: object = None) -> Array:
     """Return the elements at an address of the host as a flat array, which keeps `owner` alive."""
     if not count:

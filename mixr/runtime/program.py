@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, Any
@@ -29,6 +29,8 @@ from mixr.support.errors import Error, convert_resource_error
 if TYPE_CHECKING:
     from xdsl.dialects.func import FuncOp
 
+    from mixr.runtime.session import Session, Steps
+
 MAX_OVERRIDES = 8
 
 
@@ -38,6 +40,7 @@ class Program(ABC):
     _defaults: frozenset[str] = frozenset()
     """`run` may also be given these inputs, which are otherwise constants."""
     _compile_with: Callable[[frozenset[str]], Program]
+    _compile_steps: Callable[[Program, int | None, Mapping[str, str]], Steps] | None = None
 
     @property
     @abstractmethod
@@ -148,6 +151,27 @@ class Program(ABC):
         if not isinstance(out, Mapping) or not set(results).issuperset(out):
             raise Error(f"out must be a dict of arrays for some of {', '.join(results)}")
         return dict(zip(results, self._specialize(given)._run_into(given, out)))
+
+    def session(
+        self, *, capacity: int | None = None, pairs: Mapping[str, str] | None = None
+    ) -> Session:
+        """Return a session, which keeps each past_key_values.* and present.* pair on the device.
+
+        `pairs` has the output for each further input that is a state.
+        """
+        from mixr.runtime.session import Session, check_request
+
+        capacity, pairs = check_request(capacity, pairs)
+        if self._compile_steps is None:
+            raise Error("only a program from mixr.compile or mixr.load has sessions")
+        if (key := (capacity, *pairs.items())) not in self._steps:
+            self._steps[key] = self._compile_steps(self, capacity, pairs)
+        return Session(self._steps[key])
+
+    @cached_property
+    def _steps(self) -> dict[Hashable, Steps]:
+        """Sessions with one capacity and the same pairs share their compiles."""
+        return {}
 
     @cached_property
     def _names(self) -> tuple[list[str], set[str], list[str]]:
@@ -328,6 +352,17 @@ def allow_overrides(
 ) -> None:
     """Let `run` take these further inputs. Each set of them that it is given compiles once."""
     program._defaults, program._compile_with = names, lru_cache(MAX_OVERRIDES)(compile_with)
+
+
+def allow_sessions(
+    program: Program, compile_steps: Callable[[Program, int | None, Mapping[str, str]], Steps]
+) -> None:
+    """Let `session` work, which needs the compiler."""
+    program._compile_steps = compile_steps
+
+
+def resources_of(program: StaticProgram) -> Resources:
+    return program._resources
 
 
 def executable_of(program: Program) -> Executable:

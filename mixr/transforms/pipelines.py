@@ -26,6 +26,7 @@ PASSES = {
     "simplify-views": "graph.simplify_views:SimplifyViews",
     "infer-shapes": "graph.simplify_views:InferShapes",
     "specialize": "graph.specialize:Specialize",
+    "keep-state": "state:KeepState",
     "lower-precision": "graph.precision:LowerPrecision",
     "fuse": "fuse:Fuse",
     "split-divided-axes": "kernel.axes:SplitDividedAxesPass",

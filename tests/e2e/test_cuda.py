@@ -398,3 +398,21 @@ def test_a_result_takes_the_tensor_that_it_overwrites_or_a_copy_of_it(cuda):
     for inputs, outputs in ([x, y], [y]), ([x, x], [x]):
         with pytest.raises(mixr.Error, match="shares its memory"):
             program.launch(inputs, outputs)
+
+
+def test_one_graph_serves_every_token_of_a_session_and_no_cache_moves(cuda):
+    net = Net()
+    rows = net.Concat(net.input("log", [1, "past", 64]), net.input("x", [1, "s", 64]), axis=1)
+    program = mixr.compile(net.model(net.ReduceSum(rows, [1]), rows))
+    session, feeds = program.session(capacity=512, pairs={"log": rows}), np.ones((1, 1, 64), "f4")
+    session.run({"x": feeds})
+    count, uploads = len(cuda.executed), len(cuda.list_calls("cuMemcpyHtoDAsync_v2"))
+    for _ in range(5):
+        session.run({"x": feeds})
+    assert cuda.executed == cuda.executed[:count] * 6
+    assert len(cuda.list_calls("cuStreamEndCapture")) == 1
+    assert len(cuda.list_calls("cuGraphLaunch")) == 5
+    assert (
+        len(cuda.list_calls("cuMemcpyHtoDAsync_v2")) == uploads + 2 * 5
+    )  # The row and the length.
+    assert not cuda.list_calls("cuMemcpyDtoDAsync_v2")

@@ -19,8 +19,8 @@ SIGNATURES = {
     "simulate=False, seed=0, atol=None, rtol=None, rms=None, expected=None, against=(), keep=(), "
     "passes=(), dims=None",
 }
-MEMBERS = "infer_outputs input_names inputs kernels launch output_names outputs run save target"
-MEMBERS += " workspace_bytes"
+MEMBERS = "infer_outputs input_names inputs kernels launch output_names outputs run save session"
+MEMBERS += " target workspace_bytes"
 COMMON = "target function inputs fill0 fill1 input-dim precision fp16 bf16 tf32 seed perf-config tuning json"
 COMMON += " keep load passes dim"
 FLAGS = {

@@ -3,7 +3,11 @@
 import math
 from collections.abc import Sequence
 
+from xdsl.dialects.builtin import UnitAttr
+
 from mixr.algebra import sizes
+from mixr.dialects.migraphx import WhereOp
+from mixr.dialects.signature import CLEARS_CACHE
 from mixr.dtypes import f32, i32, i64
 from mixr.frontend.builder.attention import attend, merge_heads, rotate, split_heads
 from mixr.frontend.builder.lengths import match_lengths
@@ -169,6 +173,8 @@ def _write_cache(past: Tensor | None, new: Tensor, positions: Tensor, total: int
     cache = past if spare == 0 else past.op("pad", 0, pads=[0] * 6 + [spare, 0])
     positions = positions.reshape(positions.shape[0], 1, positions.shape[1], 1)
     earlier = (cache.iota(2) < positions.take_run(2, 0, 1)).select(cache, 0)
+    if earlier.value and isinstance(clearing := earlier.value.owner, WhereOp):
+        clearing.attributes[CLEARS_CACHE] = UnitAttr()
     return earlier.op("scatter_none", positions, new, axis=2)
 
 
