@@ -3,6 +3,7 @@
 import math
 import threading
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import nullcontext
 from ctypes import c_void_p
 from functools import partial
 from typing import Any
@@ -30,31 +31,32 @@ class GpuMemory(StageMemory):
     ALIGNMENT = tensors.ALIGNMENT
 
     def __init__(self, card: Card, resources: Resources, stream: int | None):
-        self._card, self._driver = card, card.driver
+        self._card, self._driver, is_launch = card, card.driver, stream is not None
         self._shared = resources.get_device_state(card.ordinal, partial(CardMemory, card))
         stream = self._shared.stream.value or 0 if stream is None else stream
         # A block is free again as soon as its last use is queued, so each stream has its own.
         self._key = card.ordinal, -threading.get_ident() if stream == PER_THREAD_STREAM else stream
-        pool, self._pool_lock = resources.get_device_state(self._key, partial(_make_pool, card))
+        pool, lock = resources.get_device_state(self._key, partial(_make_pool, card))
         super().__init__(pool)
         self._handle, self._stream = stream, c_void_p(stream)
+        self.lock = lock if is_launch else nullcontext()
+        """A launch holds this throughout, since a replay uses the pool's blocks without taking them."""
         self._recording: Recording | None = None
 
     def run_or_replay(
         self, call: Callable[[], None], key: Hashable | None, recordings: LruCache[Recording]
     ) -> None:
-        with self._pool_lock:  # A replay uses the pool's blocks without taking them.
-            if key is None or self._driver.is_capturing(self._stream):
-                call()
-            elif (earlier := recordings.get(key := (self._key, key))) is None:
-                self._recording = Recording()
-                call()
-                recordings.put(key, self._recording)
-            elif earlier.is_complete:
-                with self._shared.lock:
-                    earlier.replay(self._shared, self._stream)
-            else:
-                call()
+        if key is None or self._driver.is_capturing(self._stream):
+            call()
+        elif (earlier := recordings.get(key := (self._key, key))) is None:
+            self._recording = Recording()
+            call()
+            recordings.put(key, self._recording)
+        elif earlier.is_complete:
+            with self._shared.lock:
+                earlier.replay(self._shared, self._stream)
+        else:
+            call()
 
     def _prepare_runs(
         self, stage: StaticProgram, rows: Sequence[Sequence[int]] | Words

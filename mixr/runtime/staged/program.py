@@ -163,8 +163,8 @@ class BoundStages(StaticProgram):
                 return
             from mixr.runtime.staged.gpu_memory import GpuMemory
 
-            with card.make_current():
-                yield GpuMemory(card, self._resources, stream)
+            with card.make_current(), (memory := GpuMemory(card, self._resources, stream)).lock:
+                yield memory
         except MemoryError as error:
             raise convert_resource_error(error) from None
 
