@@ -339,13 +339,17 @@ graph(
 )
 graph(
     "partition",
-    "(float[n] x) => (float[] y)",
+    "(float[n] x) => (float[] y, float[] fitted)",
     """high = Greater(x, f0)
     low = Not(high)
     first = Compress(x, high)
     second = Compress(x, low)
     both = Concat <axis = 0> (first, second)
-    y = Add(both, x)""",
+    y = Add(both, x)
+    count = Shape(first)
+    missing = Sub(two, count)
+    pads = Concat <axis = 0> (zero, missing)
+    fitted = Pad(first, pads)""",
     *((x,) for x in (rows(9), abs(rows(3)), -abs(rows(2)))),
 )
 graph(

@@ -126,14 +126,15 @@ def test_jax_arrays_that_are_still_being_computed(torch, gpu, monkeypatch):
 @pytest.mark.parametrize("name", ["scan", "masked-assignment", "while-loop", "nested-loops"])
 def test_control_flow_on_device_tensors(torch, gpu, name):
     program, stream = gpu.compile(model := parse(name)), torch.cuda.Stream()
-    for feeds in list_calls(name) * 3:  # The third call of a loop replays its graph.
+    for feeds in list_calls(name):
         expected = peer(model, feeds)
         inputs, outputs = (
             [torch.tensor(x).cuda() for x in each] for each in (feeds.values(), expected)
         )
-        for each in outputs:
-            each.fill_(-7)
-        torch.cuda.synchronize()
-        program.launch(inputs, outputs, stream)
-        stream.synchronize()
-        assert_near([each.cpu().numpy() for each in outputs], expected, 2e-5)
+        for _ in range(3):  # Later calls replay a graph.
+            for each in outputs:
+                each.fill_(-7)
+            torch.cuda.synchronize()
+            program.launch(inputs, outputs, stream)
+            stream.synchronize()
+            assert_near([each.cpu().numpy() for each in outputs], expected, 2e-5)

@@ -78,7 +78,12 @@ def _clamp(
 
 def pad_axis(x: Tensor, axis: int, low: int, high: int, mode: str, fill: Tensor | float) -> Tensor:
     """Pad one axis in the mode "constant", "edge", "reflect" or "wrap". A negative pad cuts."""
-    added = [n if _is_added(x.builder.assumptions, n) else 0 for n in (low, high)]
+    assumptions = x.builder.assumptions
+    if mode == "constant" and any(_may_cut_or_add(assumptions, n) for n in (low, high)):
+        pads = [sizes.maximum(n, 0) * (i == axis) for n in (low, high) for i in range(x.rank)]
+        count = x.shape[axis] + low + high
+        return x.op("pad", fill, pads=pads).take_run(axis, sizes.maximum(low, 0) - low, count)
+    added = [n if _is_added(assumptions, n) else 0 for n in (low, high)]
     cut = added[0] - low, added[1] - high
     if mode == "constant":
         pads = [0] * (2 * x.rank)
@@ -96,6 +101,12 @@ def pad_axis(x: Tensor, axis: int, low: int, high: int, mode: str, fill: Tensor 
             axis, np.pad(arange(length)[cut[0] : max(length - cut[1], 0)], added, cast(Any, mode))
         )
     return x
+
+
+def _may_cut_or_add(assumptions: Assumptions, pad: int) -> bool:
+    """Tell whether only data decide a pad's sign, as when what was found is fitted to a fixed length."""
+    has_sign = assumptions.proves(pad) or assumptions.proves(-pad)
+    return assumptions.is_from_data(pad) and not has_sign
 
 
 def _is_added(assumptions: Assumptions, pad: int) -> bool:
