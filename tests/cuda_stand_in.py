@@ -135,7 +135,8 @@ class CudaStandIn:
         del self.handles[handle]
         return (handle,)
 
-    ModuleUnload = StreamDestroy_v2 = EventDestroy_v2 = GraphDestroy = GraphExecDestroy = _destroy
+    ModuleUnload = LibraryUnload = StreamDestroy_v2 = EventDestroy_v2 = _destroy
+    GraphDestroy = GraphExecDestroy = _destroy
 
     # ---- The card and its context
 
@@ -217,6 +218,13 @@ class CudaStandIn:
     def ModuleLoadDataEx(self, module, ptx, count, options, values):
         self._create(module, ptx.decode())
         self.owners[module.value] = self._contexts[-1] - 1
+
+    def LibraryLoadData(self, library, ptx, *options):
+        assert options == (None, None, 0) * 2
+        self.ModuleLoadDataEx(library, ptx, 0, None, None)
+
+    def LibraryGetModule(self, module, library):
+        module.value = library
 
     def ModuleGetFunction(self, function, module, name):
         assert f".entry {name.decode()}(" in self.handles[module]

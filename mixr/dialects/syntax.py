@@ -45,14 +45,15 @@ _SIGNS = {"s": Signedness.SIGNED, "u": Signedness.UNSIGNED, "i": Signedness.SIGN
 
 MAX_CACHED_TYPES = 4096
 T = TypeVar("T")
+TypeT = TypeVar("TypeT", bound=Attribute)
 
 
-def _cache_by_identity(function: Callable[[Attribute], T]) -> Callable[[Attribute], T]:
+def cache_by_identity(function: Callable[[TypeT], T]) -> Callable[[TypeT], T]:
     """Cache a function of types. To hash a type would visit every attribute inside it."""
-    found: dict[int, tuple[Attribute, T]] = {}  # Each type is kept, so that its id stays its own.
+    found: dict[int, tuple[TypeT, T]] = {}  # Each type is kept, so that its id stays its own.
 
     @wraps(function)
-    def look_up(type: Attribute) -> T:
+    def look_up(type: TypeT) -> T:
         if (entry := found.get(id(type))) is None:
             if len(found) >= MAX_CACHED_TYPES:
                 found.clear()
@@ -67,7 +68,7 @@ def type_of(dtype: DType) -> Any:
     return _FLOATS[dtype.name] if dtype.is_float else IntegerType(dtype.bits, _SIGNS[dtype.name[0]])
 
 
-@_cache_by_identity
+@cache_by_identity
 def dtype_of(type: Attribute) -> DType:
     """Return the element type of a scalar, vector or memref type."""
     if isinstance(type, VectorType | MemRefType):
@@ -92,7 +93,7 @@ def value_type(dtype: DType, length: int) -> Attribute:
     return type_of(dtype) if length == 1 else VectorType(type_of(dtype), [length])
 
 
-@_cache_by_identity
+@cache_by_identity
 def length_of(type: Attribute) -> int:
     if isinstance(type, MemRefType) and isinstance(type.memory_space, SymbolicSizeAttr):
         return type.memory_space.data

@@ -416,3 +416,49 @@ def test_one_graph_serves_every_token_of_a_session_and_no_cache_moves(cuda):
         len(cuda.list_calls("cuMemcpyHtoDAsync_v2")) == uploads + 2 * 5
     )  # The row and the length.
     assert not cuda.list_calls("cuMemcpyDtoDAsync_v2")
+
+
+def test_weights_that_are_only_packed_leave_the_card(cuda):
+    net = Net()
+    x = net.input("x", (64, 64), np.float16)
+    program = mixr.compile(net.model(net.MatMul(x, np.eye(64, 33, dtype=np.float16))))
+    program.launch(*make_tensors(cuda, program))
+    (packing, _), (gemm, _) = cuda.executed
+    read = {getattr(x, "address", x) for x in gemm.parameters}
+    (packed,), (source,) = set(packing.parameters) & read, set(packing.parameters) - read
+    assert packed.allocation in cuda.allocations and source.allocation not in cuda.allocations
+
+
+@pytest.mark.parametrize("is_in_use", [False, True])
+def test_a_compile_loads_its_kernels_only_onto_a_card_that_is_in_use(cuda, is_in_use):
+    cuda.active_cards = {0} if is_in_use else set()
+    program = mixr.compile(two_kernels())
+    assert len(cuda.list_calls("cuLibraryLoadData")) == 2 * is_in_use
+    assert bool(cuda.active_cards) == is_in_use
+    program.launch(*make_tensors(cuda, program))
+    assert len(cuda.list_calls("cuLibraryLoadData")) == len(cuda.executed) == 2
+
+
+def test_kernels_that_differ_only_in_their_tensor_maps_are_loaded_once(cuda):
+    g = Graph()
+    w = g.swap(g.argument((128, 128)))
+    rows = [g.slice(g.argument((256, n)), axes=[1], starts=[0], ends=[128]) for n in (192, 256)]
+    program = mixr.compile(g.text(*(g.dot(x, w) for x in rows)))
+    program.launch(*make_tensors(cuda, program))
+    first, second = program.kernels
+    assert first.name != second.name and f".entry {second.name}(" in second.assembly
+    assert len(cuda.list_calls("cuLibraryLoadData")) == 1
+    strides = [launch.parameters[0].byte_strides[0] for launch, _ in cuda.executed]
+    assert strides == [384, 512]
+
+
+def test_ptx_that_the_driver_refuses_is_an_error_at_the_first_call(cuda, monkeypatch):
+    def refuse(*_):
+        raise MemoryError
+
+    cuda.active_cards = {0}
+    monkeypatch.setattr(CudaStandIn, "LibraryGetModule", refuse)
+    program = mixr.compile(two_kernels())
+    with pytest.raises(mixr.Error, match="failed in cuLibraryGetModule"):
+        program.launch(*make_tensors(cuda, program))
+    assert len(cuda.list_calls("cuLibraryLoadData")) == len(cuda.list_calls("cuLibraryUnload"))

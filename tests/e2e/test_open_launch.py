@@ -56,7 +56,7 @@ def test_a_graph_is_replayed_only_at_its_own_sizes(cuda):
         assert launches.setdefault(length, [*cuda.executed]) == cuda.executed
         cuda.executed.clear()
     assert launches[99] != launches[100] and len(cuda.list_calls("cuGraphLaunch")) == 4
-    assert len(cuda.list_calls("cuModuleLoadDataEx")) == len(set(template_of(program).kernels))
+    assert len(cuda.list_calls("cuLibraryLoadData")) == len(set(template_of(program).kernels))
 
 
 def test_graphs_are_bounded_and_all_is_freed(cuda, monkeypatch):
@@ -132,7 +132,7 @@ def test_static_programs_share_the_cards_weights_and_a_captured_one_stays(cuda, 
     for batch in 65, 66:
         program.launch(*make_tensors(cuda, program, batch=batch), STREAM)
     gc.collect()
-    assert handles <= cuda.handles.keys() and cuda.list_calls("cuModuleUnload")
+    assert handles <= cuda.handles.keys() and cuda.list_calls("cuLibraryUnload")
     assert len(cuda.list_calls("cuMemcpyHtoDAsync_v2")) == uploads == 2
 
 

@@ -24,9 +24,9 @@ class Heap(ctypes.Structure):
 
 on_hardware = pytest.mark.parametrize("device", [CPU, *CARDS[:1]], ids=str)
 MAKERS = (
-    "Malloc ModuleLoadData ModuleLoadDataEx StreamCreate GraphInstantiateWithFlags StreamEndCapture"
+    "Malloc ModuleLoadData LibraryLoadData StreamCreate GraphInstantiateWithFlags StreamEndCapture"
 )
-RELEASERS = "Free ModuleUnload StreamDestroy GraphExecDestroy GraphDestroy"
+RELEASERS = "Free ModuleUnload LibraryUnload StreamDestroy GraphExecDestroy GraphDestroy"
 driver_calls = Counter()
 
 

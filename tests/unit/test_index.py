@@ -1,5 +1,6 @@
 """The index algebra, against NumPy's integers at every point of small ranges."""
 
+import copy
 import math
 
 import numpy as np
@@ -159,3 +160,10 @@ def test_a_store_collides_exactly_when_two_points_share_an_offset(seed):
         real = tuple(axis for axis in axes if axis.extent > 1)
         found = accesses.find_collision((accesses.Access(real, offset, (RangeCheck(checked, 9),)),))
         assert (found is not None) == (len(set(written)) < len(written)), (offset, checked)
+
+
+def test_equal_expressions_are_one_object_with_plain_integers():
+    i = Var("interned", np.int64(7))
+    expr = i.expr * np.int64(3) + np.int64(2)
+    assert expr is Var("interned", 7).expr * 3 + 2 is copy.deepcopy(expr)
+    assert {type(i.extent), type(expr.constant), type(expr.terms[0][1])} == {int}

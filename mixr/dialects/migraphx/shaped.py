@@ -20,7 +20,7 @@ from mixr.algebra import sizes
 from mixr.algebra.index import packed_strides
 from mixr.algebra.sizes import Size
 from mixr.dialects.sizes import parse_optional_bracketed, substitute_loosely
-from mixr.dialects.syntax import dtype_of, type_of
+from mixr.dialects.syntax import cache_by_identity, dtype_of, type_of
 from mixr.dtypes import DTYPES, DType, dtype_named
 from mixr.support import limits
 from mixr.support.errors import Error
@@ -47,10 +47,12 @@ class Shaped(ParametrizedAttribute, TypeAttribute):
         )
 
     @property
+    @cache_by_identity
     def shape(self) -> tuple[int, ...]:
         return tuple(n.data for n in self.lengths.data)
 
     @property
+    @cache_by_identity
     def strides(self) -> tuple[int, ...]:
         return tuple(n.data for n in self.steps.data)
 
@@ -67,6 +69,7 @@ class Shaped(ParametrizedAttribute, TypeAttribute):
         return math.prod(self.shape)
 
     @property
+    @cache_by_identity
     def size(self) -> int:
         """The length of the flat buffer. As in rocMLIR, the gap after the last row counts."""
         if self.count == 0:
@@ -104,6 +107,7 @@ class Shaped(ParametrizedAttribute, TypeAttribute):
                 reach += stride * (n - 1)
 
     @property
+    @cache_by_identity
     def is_packed(self) -> bool:
         return self.strides == packed_strides(self.shape)
 
@@ -124,6 +128,7 @@ class Shaped(ParametrizedAttribute, TypeAttribute):
         return Shaped.of(shape, self.dtype, strides)
 
     @property
+    @cache_by_identity
     def brief(self) -> str:
         """The lengths and the element type, such as 2x3xf32."""
         return "".join(f"{_format_size(n)}x" for n in self.shape) + str(self.element)

@@ -3,7 +3,7 @@
 import ctypes
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from ctypes import byref, c_char_p, c_int, c_uint64, c_void_p
 from functools import cache, lru_cache
 from typing import Any
@@ -118,6 +118,20 @@ class Cuda(Driver):
             return self.call_for_result("ModuleLoadDataEx", c_char_p(binary), 2, options, values)
         except Error as error:
             raise Error(f"{error} {' '.join(log.value.decode().split())[:400]}") from None
+
+    def load_in_parallel(self, binary: bytes) -> tuple[c_void_p, Callable[[], None]]:
+        """The driver assembles the PTX of one module at a time, but that of many libraries at once."""
+        with ExitStack() as undo:
+            try:
+                no_options = None, None, 0
+                library = self.call_for_result(
+                    "LibraryLoadData", c_char_p(binary), *no_options, *no_options
+                )
+                undo.callback(self.call_ignoring_errors, "LibraryUnload", library)
+                return self.call_for_result("LibraryGetModule", library), undo.pop_all().close
+            except Error:
+                self.call("ModuleUnload", self.load_module(binary))  # Its error has ptxas's log.
+                raise
 
     def should_load_early(self, ordinal: int) -> bool:
         self.call("DevicePrimaryCtxGetState", ordinal, byref(c_int()), byref(is_active := c_int()))

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from ctypes import byref, c_int, c_size_t, c_uint64, c_void_p
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, ClassVar
 
 from mixr.runtime.plan import FIRST_PARAMETER, Launch
@@ -112,6 +113,11 @@ class Driver:
 
     def load_module(self, binary: bytes) -> c_void_p:
         raise NotImplementedError
+
+    def load_in_parallel(self, binary: bytes) -> tuple[c_void_p, Callable[[], None]]:
+        """Load a module, beside other threads that do so. Also return the function that unloads it."""
+        module = self.load_module(binary)
+        return module, partial(self.call, "ModuleUnload", module)
 
     def should_load_early(self, ordinal: int) -> bool:
         """Tell whether loading is slow, and the process has already paid for the use of this card."""

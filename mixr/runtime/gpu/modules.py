@@ -25,8 +25,8 @@ class Module:
 
     def __init__(self, card: Card, kernel: Kernel):
         with card.make_current():
-            handle = card.driver.load_module(kernel.binary)
-            release_with(self, card, card.driver.call, "ModuleUnload", handle)
+            handle, unload = card.driver.load_in_parallel(kernel.binary)
+            release_with(self, card, unload)
             name = kernel.name.encode()
             self.function: c_void_p = card.driver.call_for_result("ModuleGetFunction", handle, name)
 

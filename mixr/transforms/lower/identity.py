@@ -95,7 +95,7 @@ def _compute_digest(
         digest.update(repr(entry).encode())
         for result in inner.results:
             numbers[result] = len(numbers)
-    digest.update(repr([str(buffer.type) for buffer in buffers]).encode())
+    digest.update(repr([_spell_type(buffer.type) for buffer in buffers]).encode())
     digest.update(bytes(map(host.is_constant, buffers)).rstrip(b"\0"))
     for table in op.operands:  # A resize's schedule builds its taps and weights into the code.
         if isinstance(table.owner, host.ConstantOp):
