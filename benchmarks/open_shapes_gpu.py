@@ -84,6 +84,11 @@ def list_model_shapes(model: str, flags: argparse.Namespace) -> list[Shape]:
     return [shape for problem in problems for shape in list_shapes(problem, flags)]
 
 
+def classify_shape(shape: Shape) -> str:
+    """Say which lengths are 1 and which are equal. `torch.compile` compiles again when that changes."""
+    return "".join("-" if n == 1 else str(shape.index(n)) for n in shape)
+
+
 def draw_input(instance: Instance, shape: Shape) -> Tensor:
     if (usual := instance.inputs[0]).is_floating_point():
         return torch.randn(shape).to(usual)
@@ -218,15 +223,17 @@ def prepare_static(model: str, size: str, flags: argparse.Namespace) -> Callable
     return lambda: call.check_and_time(program) | {"compile_seconds": seconds}
 
 
-def prepare_peer(model: str, flags: argparse.Namespace) -> Callable[[], Row]:
-    """Compile with `dynamic=True`. Its compile time includes what it compiles again at a new size."""
+def prepare_peer(model: str, kind: str, flags: argparse.Namespace) -> Callable[[], Row]:
+    """Compile with `dynamic=True` for one kind of shape, so that the kinds compile side by side."""
     instance = Instance(MODELS[model].workload, DEVICE, torch.float16)
     put_filters_channels_last(instance.module)
     torch.backends.cudnn.benchmark = True
     torch.compile(torch.exp)(torch.ones(8, device=DEVICE))  # Its start-up is not counted.
-    inputs = {format_shape(x): draw_input(instance, x) for x in list_model_shapes(model, flags)}
+    shapes = [x for x in list_model_shapes(model, flags) if classify_shape(x) == kind]
+    inputs = {format_shape(x): draw_input(instance, x) for x in shapes}
+    first = [x for x in instance.inputs if classify_shape(tuple(x.shape)) == kind]
     start, peer = time.perf_counter(), torch.compile(instance.module, dynamic=True)
-    for x in *instance.inputs, *inputs.values():
+    for x in *first, *inputs.values():
         peer(x)
     torch.cuda.synchronize()
     seconds = time.perf_counter() - start
@@ -262,10 +269,22 @@ def list_jobs(flags: argparse.Namespace) -> list[str]:
     jobs = [f"export.{model}" for model in models] + [f"open.{name}" for name in flags.names]
     for model in models:
         jobs += (f"static.{model}.{format_shape(x)}" for x in list_model_shapes(model, flags))
-    return jobs if flags.quick else jobs + [f"torch.{model}" for model in models]
+    for model in () if flags.quick else models:
+        kinds = dict.fromkeys(map(classify_shape, list_model_shapes(model, flags)))
+        jobs += (f"torch.{model}.{kind}" for kind in kinds)
+    return jobs
 
 
 # ---- The report
+
+
+def merge_peers(model: str, rows: dict[str, Row]) -> Row:
+    """Return the times of all of a model's `torch` jobs, and the sum of their compiles."""
+    parts = [row for job, row in rows.items() if job.startswith(f"torch.{model}.")]
+    merged: Row = {"sizes": {k: v for row in parts for k, v in row.get("sizes", {}).items()}}
+    if parts and not any("failed" in row for row in parts):
+        merged["compile_seconds"] = sum(row["compile_seconds"] for row in parts)
+    return merged
 
 
 def format_problem(name: str, rows: dict[str, Row]) -> list[str]:
@@ -273,7 +292,7 @@ def format_problem(name: str, rows: dict[str, Row]) -> list[str]:
     model, own = PROBLEMS[name].model, rows[f"open.{name}"]
     if "failed" in own:
         return []
-    compiled, lines = rows.get(f"torch.{model}", {}), []
+    compiled, lines = merge_peers(model, rows), []
     ratios: dict[str, list[float]] = {"static": [], "torch.compile": []}
     compiles = {"open": own, "torch.compile": compiled}
     static_seconds = []

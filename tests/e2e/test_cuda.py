@@ -430,7 +430,8 @@ def test_weights_that_are_only_packed_leave_the_card(cuda):
 
 
 @pytest.mark.parametrize("is_in_use", [False, True])
-def test_a_compile_loads_its_kernels_only_onto_a_card_that_is_in_use(cuda, is_in_use):
+def test_a_compile_loads_its_kernels_only_onto_a_card_that_is_in_use(cuda, is_in_use, monkeypatch):
+    monkeypatch.setenv("MIXR_CACHE", "")
     cuda.active_cards = {0} if is_in_use else set()
     program = mixr.compile(two_kernels())
     assert len(cuda.list_calls("cuLibraryLoadData")) == 2 * is_in_use
@@ -456,6 +457,7 @@ def test_ptx_that_the_driver_refuses_is_an_error_at_the_first_call(cuda, monkeyp
     def refuse(*_):
         raise MemoryError
 
+    monkeypatch.setenv("MIXR_CACHE", "")
     cuda.active_cards = {0}
     monkeypatch.setattr(CudaStandIn, "LibraryGetModule", refuse)
     program = mixr.compile(two_kernels())
