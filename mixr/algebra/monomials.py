@@ -7,24 +7,27 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from itertools import groupby
+from typing import Self
 
 
-class Atom:
-    """An atom is a factor of a term. None is ever negative, and `least` is the least that it can be."""
+class Atom(str):
+    """An atom is a factor of a term. None is ever negative, and `least` is the least that it can be.
 
-    __slots__ = "args", "least", "text"
+    It is its own text, so that monomials compare, hash and sort with no call into Python.
+    """
 
-    def __init__(self, text: str, least: int, *args: int):
-        self.text, self.least, self.args = text, least, args
+    least: int
+    args: tuple[int, ...]
 
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Atom) and self.text == other.text
+    @classmethod
+    def _make(cls, text: str, least: int, *args: int) -> Self:
+        atom = str.__new__(cls, text)
+        atom.least, atom.args = least, args
+        return atom
 
-    def __hash__(self) -> int:
-        return hash(self.text)
-
-    def __lt__(self, other: Atom) -> bool:
-        return self.text < other.text
+    @property
+    def text(self) -> str:
+        return str(self)
 
     def rebuild(self, *args: int) -> int:
         """Return the same function of other arguments."""
@@ -42,7 +45,8 @@ Terms = dict[Monomial, int]
 
 def sort_terms(terms: Terms) -> list[Term]:
     """Return the terms that are not 0, from the highest degree to the constant."""
-    return sorted((term for term in terms.items() if term[1]), key=lambda x: (-len(x[0]), x[0]))
+    order = sorted([(-len(monomial), monomial, k) for monomial, k in terms.items() if k])
+    return [(monomial, k) for _, monomial, k in order]
 
 
 def add_terms(a: Terms, b: Terms) -> Terms:
@@ -71,9 +75,14 @@ def format_terms(terms: Iterable[Term]) -> str:
     return " + ".join(map(_format_term, terms)).replace("+ -", "- ")
 
 
+def bound_text_length(terms: Iterable[Term]) -> int:
+    """Return at least the length of `format_terms`, without making that."""
+    return sum([len("*".join(monomial)) + k.bit_length() + 5 for monomial, k in terms])
+
+
 def _format_term(term: Term) -> str:
     monomial, k = term
-    product = "*".join(atom.text for atom in monomial)
+    product = "*".join(monomial)
     if not monomial:
         return str(k)
     return product if k == 1 else f"-{product}" if k == -1 else f"{k}*{product}"

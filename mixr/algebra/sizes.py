@@ -17,13 +17,14 @@ import operator
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import lru_cache, reduce
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any, Self, cast
 
 from mixr.algebra.monomials import Atom as Atom
 from mixr.algebra.monomials import Monomial as Monomial
 from mixr.algebra.monomials import (
     Terms,
     add_terms,
+    bound_text_length,
     format_terms,
     intersect,
     multiply_terms,
@@ -67,22 +68,21 @@ class Unfit(Error):
 class Symbol(Atom):
     """A symbol is the length of an open axis. It is at least 1, unless it is written `name?`."""
 
-    __slots__ = ("name",)
+    name: str
 
-    def __init__(self, name: str, may_be_zero: bool):
-        super().__init__(f"{name}?" if may_be_zero else name, int(not may_be_zero))
-        self.name = name
+    def __new__(cls, name: str, may_be_zero: bool) -> Self:
+        symbol = cls._make(f"{name}?" if may_be_zero else name, int(not may_be_zero))
+        symbol.name = name
+        return symbol
 
 
 class Floor(Atom):
     """This is a quotient that rounds down. A divisor of 0, which only empty tensors have, counts as 1."""
 
-    __slots__ = ()
-
-    def __init__(self, dividend: int, divisor: int):
+    def __new__(cls, dividend: int, divisor: int) -> Self:
         least = 0 if is_symbolic(divisor) else find_least(dividend) // divisor
         text = f"({_format_operand(dividend)} floordiv {_format_operand(divisor)})"
-        super().__init__(text, least, dividend, divisor)
+        return cls._make(text, least, dividend, divisor)
 
     def rebuild(self, *args: int) -> int:
         return args[0] // (args[1] if args[1] != 0 else 1)
@@ -95,7 +95,6 @@ class Floor(Atom):
 
 
 class _Extreme(Atom):
-    __slots__ = ()
     SIGN: int
 
     def list_proofs(self, factor: int, rest: int, sign: int) -> Iterable[list[int]]:
@@ -104,24 +103,22 @@ class _Extreme(Atom):
 
 
 class Minimum(_Extreme):
-    __slots__ = ()
     SIGN = -1
 
-    def __init__(self, a: int, b: int):
+    def __new__(cls, a: int, b: int) -> Self:
         least = min(find_least(a), find_least(b))
-        super().__init__(f"min({format_bare(a)}, {format_bare(b)})", least, a, b)
+        return cls._make(f"min({format_bare(a)}, {format_bare(b)})", least, a, b)
 
     def rebuild(self, *args: int) -> int:
         return minimum(*args)
 
 
 class Maximum(_Extreme):
-    __slots__ = ()
     SIGN = 1
 
-    def __init__(self, a: int, b: int):
+    def __new__(cls, a: int, b: int) -> Self:
         least = max(find_least(x) for x in (a, b) if is_nonnegative(x))
-        super().__init__(f"max({format_bare(a)}, {format_bare(b)})", least, a, b)
+        return cls._make(f"max({format_bare(a)}, {format_bare(b)})", least, a, b)
 
     def rebuild(self, *args: int) -> int:
         return maximum(*args)
@@ -130,10 +127,8 @@ class Maximum(_Extreme):
 class NonEmpty(Atom):
     """This is a length such as `height - 2`. A program holds only where each of these is at least 1."""
 
-    __slots__ = ()
-
-    def __init__(self, length: int):
-        super().__init__(f"nonempty({format_bare(length)})", 1, length)
+    def __new__(cls, length: int) -> Self:
+        return cls._make(f"nonempty({format_bare(length)})", 1, length)
 
     def rebuild(self, *args: int) -> int:
         if not is_symbolic(args[0]) and args[0] < 1:
@@ -195,7 +190,7 @@ class Size(Interned, _Integer):
         return self * -1
 
     def __sub__(self, other: int) -> int:
-        return _combine(_subtract, self, other)
+        return _subtract(self, other) if type(other) in _PLAIN else _combine(_subtract, self, other)
 
     def __rsub__(self, other: int) -> int:
         return _combine(_subtract, other, self)
@@ -400,6 +395,13 @@ def gcd(a: int, b: int) -> int:
     return _from_terms({reduce(intersect, monomials): number})
 
 
+@lru_cache(maxsize=1 << 14)
+def is_at_most_by_terms(a: int, b: int) -> bool:
+    """Tell whether a <= b term by term, which is far quicker than a proof."""
+    left, right = _read_terms(a), _read_terms(b)
+    return all(left.get(x, 0) <= right.get(x, 0) for x in left | right)
+
+
 def split_constant(size: int) -> tuple[int, int]:
     """Return the symbolic terms of a size, and its constant."""
     if not isinstance(size, Size):
@@ -470,8 +472,17 @@ def _evaluate_atom(atom: Atom) -> tuple[int | None, ...]:
 
 def _has_no_negative_term(size: int) -> bool:
     """Tell whether a size has no negative term once each atom counts from its least value."""
-    shifted = map_atoms(size, lambda atom: _from_atom(atom) + atom.least)
-    return all(k >= 0 for k in _read_terms(shifted).values())
+    shifted: Terms = {}
+    for monomial, k in _read_terms(size).items():
+        for part, j in _shift_monomial(monomial).items():
+            shifted[part] = shifted.get(part, 0) + j * k
+    return min(shifted.values(), default=0) >= 0
+
+
+@lru_cache(maxsize=1 << 12)
+def _shift_monomial(monomial: Monomial) -> Terms:
+    factors = (_read_terms(_from_atom(atom) + atom.least) for atom in monomial)
+    return reduce(multiply_terms, factors, _read_terms(1))
 
 
 def _is_less(a: Any, b: Any) -> bool:
@@ -661,7 +672,7 @@ def _add(a: int, b: int) -> int:
 
 @lru_cache(maxsize=1 << 15)
 def _subtract(a: int, b: int) -> int:
-    return _add(a, -b)
+    return _from_terms(add_terms(_read_terms(a), {x: -k for x, k in _read_terms(b).items()}))
 
 
 @lru_cache(maxsize=1 << 15)
@@ -675,6 +686,7 @@ def _read_terms(size: int) -> Terms:
     return {(): int(size)} if size else {}
 
 
+@lru_cache(maxsize=1 << 12)
 def _from_atom(atom: Atom) -> int:
     return _from_terms({(atom,): 1})
 
@@ -684,7 +696,8 @@ def _from_terms(terms: Terms) -> int:
     if not kept or not kept[0][0]:
         return kept[0][1] if kept else 0
     size = Size.from_terms(tuple(kept))
-    if len(kept) > MAX_TERMS or len(size.text) > MAX_CHARACTERS:
+    is_long = bound_text_length(kept) > MAX_CHARACTERS and len(size.text) > MAX_CHARACTERS
+    if len(kept) > MAX_TERMS or is_long:
         raise refuse(f"a size has over {MAX_TERMS} terms or {MAX_CHARACTERS} characters", size)
     return size
 

@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-RARE_COLLECTION, NEVER = 1_000_000, 1 << 30
+RARE_COLLECTION, NEVER = 4_000_000, 1 << 30
 LONG_COMPILE_SECONDS = 1
 
 

@@ -114,8 +114,11 @@ class CoreBuilder:
 
     def _add_requirement(self, size: int) -> None:
         known = self.requirements
-        if not any(_has_no_less(size, x) for x in known):
-            known[:] = [*(other for other in known if not _has_no_less(other, size)), size]
+        if not any(sizes.is_at_most_by_terms(x, size) for x in known):
+            known[:] = [
+                *(other for other in known if not sizes.is_at_most_by_terms(size, other)),
+                size,
+            ]
 
     def require_room(self, dtype: DType, *numbers: float) -> None:
         """Refuse a kernel whose indices would wrap. A symbolic one is checked at each new size."""
@@ -231,8 +234,3 @@ def _may_be_erased(kind: type[Operation]) -> bool:
 
 def ssa_of(value: Value | None) -> SSAValue | None:
     return None if value is None else value.ssa
-
-
-def _has_no_less(a: int, b: int) -> bool:
-    """Tell whether a >= b term by term. That is quicker than a proof, and a kernel has many sizes."""
-    return sizes.bound_magnitude(a - b) == a - b
