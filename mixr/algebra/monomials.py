@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from itertools import groupby
-from typing import Self
+from typing import Any, Self
 
 
 class Atom(str):
@@ -24,6 +24,9 @@ class Atom(str):
         atom = str.__new__(cls, text)
         atom.least, atom.args = least, args
         return atom
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._make, (self.text, self.least, *self.args), vars(self)
 
     @property
     def text(self) -> str:

@@ -1,7 +1,8 @@
 """What our ops share: element types, attributes as plain Python values, and pieces of syntax."""
 
+import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import cache, lru_cache, wraps
+from functools import cache, lru_cache, partial, wraps
 from typing import Any, TypeVar
 
 from xdsl.dialects import builtin
@@ -43,21 +44,19 @@ _FLOATS: dict[str, Attribute] = {
 _SIGNS = {"s": Signedness.SIGNED, "u": Signedness.UNSIGNED, "i": Signedness.SIGNLESS}
 
 
-MAX_CACHED_TYPES = 4096
 T = TypeVar("T")
 TypeT = TypeVar("TypeT", bound=Attribute)
 
 
 def cache_by_identity(function: Callable[[TypeT], T]) -> Callable[[TypeT], T]:
-    """Cache a function of types. To hash a type would visit every attribute inside it."""
-    found: dict[int, tuple[TypeT, T]] = {}  # Each type is kept, so that its id stays its own.
+    """Cache a function of types while they live. To hash a type would visit every attribute inside it."""
+    found: dict[int, tuple[object, T]] = {}
 
     @wraps(function)
     def look_up(type: TypeT) -> T:
         if (entry := found.get(id(type))) is None:
-            if len(found) >= MAX_CACHED_TYPES:
-                found.clear()
-            entry = found[id(type)] = type, function(type)
+            forget = partial(found.pop, id(type))
+            entry = found[id(type)] = weakref.ref(type, forget), function(type)
         return entry[1]
 
     return look_up
@@ -69,6 +68,7 @@ def type_of(dtype: DType) -> Any:
 
 
 @cache_by_identity
+@lru_cache(maxsize=4096)
 def dtype_of(type: Attribute) -> DType:
     """Return the element type of a scalar, vector or memref type."""
     if isinstance(type, VectorType | MemRefType):

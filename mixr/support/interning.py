@@ -1,7 +1,7 @@
 """Interned values exist once, so that they compare and hash by identity, and share what they cache."""
 
 from collections.abc import Hashable
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 from weakref import WeakValueDictionary
 
 from mixr.support import forks
@@ -12,6 +12,9 @@ _lock = forks.ForkSafeLock()
 
 class Interned:
     """A subclass is immutable, and its `__new__` returns `cls._find(*fields)` or else `cls._make`."""
+
+    __match_args__: ClassVar[tuple[str, ...]]
+    """These are the fields, in order. A dataclass lists them itself."""
 
     @classmethod
     def _find(cls, *fields: Hashable) -> Self | None:
@@ -26,7 +29,10 @@ class Interned:
         with _lock:
             return _objects.setdefault((cls, *fields.values()), made)
 
-    def __deepcopy__(self, _: object = None) -> Self:
-        return self
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy, or one that is unpickled, is the object itself."""
+        return _restore, (type(self), {name: getattr(self, name) for name in self.__match_args__})
 
-    __copy__ = __deepcopy__
+
+def _restore(kind: type[Interned], fields: dict[str, Hashable]) -> Interned:
+    return kind._make(**fields)

@@ -2,13 +2,14 @@
 
 import copy
 import math
+import pickle
 
 import numpy as np
 import pytest
 from xdsl.parser import Parser
 from xdsl.utils.exceptions import ParseError
 
-from mixr.algebra import accesses, index
+from mixr.algebra import accesses, index, sizes
 from mixr.algebra.formula import Formula
 from mixr.algebra.index import ZERO, RangeCheck, Var
 from mixr.frontend.mlir.context import make_context
@@ -166,4 +167,6 @@ def test_equal_expressions_are_one_object_with_plain_integers():
     i = Var("interned", np.int64(7))
     expr = i.expr * np.int64(3) + np.int64(2)
     assert expr is Var("interned", 7).expr * 3 + 2 is copy.deepcopy(expr)
+    symbolic = (expr + sizes.symbol("n") // 2) // 5
+    assert pickle.loads(pickle.dumps(symbolic)) is symbolic and ZERO.terms == ()
     assert {type(i.extent), type(expr.constant), type(expr.terms[0][1])} == {int}
