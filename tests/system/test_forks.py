@@ -49,8 +49,8 @@ print(status, results)
 """
 PLACES = {
     "compiling a new shape": """
-        import mixr.compiler.models
-        linger_in(mixr.compiler.models, "compile_graph")
+        import mixr.compiler.imported
+        linger_in(mixr.compiler.imported, "compile_graph")
     """,
     "waiting for LLVM": """
         linger_in(mixr.support.workers.Worker, "request")
