@@ -14,7 +14,7 @@ from mixr.algebra import sizes
 from mixr.backends import machine_code
 from mixr.compiler.loading import with_sessions
 from mixr.compiler.lowering import fix_symbols
-from mixr.compiler.ranges import Dims, read_dims
+from mixr.compiler.ranges import Dims, find_fixed, read_dims
 from mixr.compiler.sources import GraphSource
 from mixr.compiler.specialization import SpecializingProgram
 from mixr.compiler.stages import compile_graph
@@ -116,7 +116,14 @@ def apply_shapes(
             message = f"@{functions.name_of(graph)} is lowered already, so its ranges are fixed"
             raise Error(message, location_of(graph))
         write_ranges(graph, read_stated_ranges(graph) | stated | given)
-    return fix_symbols(function, check_shapes(function, shapes))
+    fixed, shaped = (
+        find_fixed(dims, {name: name for name in stated}),
+        check_shapes(function, shapes),
+    )
+    for name in fixed.keys() & shaped.keys():
+        if fixed[name] != shaped[name]:
+            raise Error(f"dims gives '{name}' as {fixed[name]}, but shapes as {shaped[name]}")
+    return fix_symbols(function, fixed | shaped)
 
 
 def check_shapes(function: FuncOp, shapes: Mapping[str, Sequence[int]]) -> dict[str, int]:

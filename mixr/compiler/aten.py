@@ -8,7 +8,7 @@ from mixr import targets
 from mixr.algebra import sizes
 from mixr.algebra.hints import SizeRange
 from mixr.compiler.imported import ImportedSource
-from mixr.compiler.ranges import Dims, read_dims
+from mixr.compiler.ranges import Dims, find_fixed, read_dims
 from mixr.frontend.torch import AtenGraph, Imported, import_graph, import_if_open
 from mixr.frontend.torch.exported import ExportedModel
 from mixr.frontend.torch.values import dtype_for, example_of
@@ -84,6 +84,7 @@ def compile_exported(
     try:
         fixed = graph.solve_shapes({name: check_shape(x, name) for name, x in shapes.items()})
         ranges = read_dims(dims, {name: name for name in graph.symbols})
+        fixed = find_fixed(dims, {name: name for name in graph.symbols}) | fixed
         graph.check_ranges(ranges | {name: SizeRange(n, n, n) for name, n in fixed.items()})
 
         unused = [*filter(None, [import_if_open(graph, fixed, ranges, keep)])]

@@ -12,7 +12,7 @@ from mixr import targets
 from mixr.algebra import sizes
 from mixr.algebra.sizes import Unfit
 from mixr.compiler.imported import ImportedSource
-from mixr.compiler.ranges import Dims, read_dims
+from mixr.compiler.ranges import Dims, find_fixed, read_dims
 from mixr.frontend.onnx import Model, NeedsValues, find_open_shapes, import_model, name_dims
 from mixr.frontend.onnx.caches import fix_total_lengths
 from mixr.frontend.onnx.model import ModelInput, Shapes, dtype_for
@@ -50,9 +50,10 @@ class ModelSource(ImportedSource):
         self.input_names = [each.name for each in model.inputs]
         self.output_names = [each.name for each in model.graph.output]
         self.limits = self._limits = read_dims(dims, name_dims(model))
-        may_be_zero = {name: sizes.symbol(name, not x.low) for name, x in self._limits.items()}
+        lengths = {name: sizes.symbol(name, not x.low) for name, x in self._limits.items()}
+        lengths |= find_fixed(dims, name_dims(model))
         self._declared = {
-            name: tuple(sizes.substitute(n, may_be_zero) for n in shape)
+            name: tuple(sizes.substitute(n, lengths) for n in shape)
             for name, shape in find_open_shapes(model, shapes).items()
         }
         self._fixed_shapes = {name: self._declared[name] for name in shapes}

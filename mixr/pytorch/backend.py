@@ -2,24 +2,24 @@
 
 import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
-from functools import partial
+from contextlib import suppress
+from itertools import chain
 from typing import Any, NoReturn
 
 import torch
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
-from torch._functorch._aot_autograd.schemas import OutputType
-from torch._guards import TracingContext
+from torch._functorch.aot_autograd import make_boxed_func
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.utils._pytree import tree_leaves
 
 from mixr.backends import machine_code
 from mixr.frontend.torch import Unsupported, import_if_open
 from mixr.frontend.torch.decompositions import keep_composites_whole, list_decompositions
-from mixr.frontend.torch.values import list_outputs
 from mixr.pytorch.options import Options
-from mixr.pytorch.partition import Partition, find_base, find_obstacle, needs_no_kernel
+from mixr.pytorch.partition import Partition, find_obstacle, needs_no_kernel
 from mixr.pytorch.segments import FrozenSegment, Runner, SegmentCompiler
+from mixr.pytorch.wrappers import needs_wrapper, return_updated_inputs
 from mixr.support import garbage
 from mixr.support.errors import Error, OutOfMemory
 
@@ -46,20 +46,36 @@ def compile_graph_module(
     examples = tree_leaves([node.meta.get("example_value") for node in outputs])
     if not any(getattr(x, "grad_fn", None) for x in examples):
         machine_code.warm_up()
-        weight_ids = _find_weights(module, example_inputs) if settings.freeze else set[int]()
-        trace = aot_autograd(
-            fw_compiler=_refuse_training,
-            inference_compiler=partial(_compile_aten, settings, weight_ids),
-            decompositions=list_decompositions(),
-            keep_inference_input_mutations=True,
-        )
-        try:
-            with garbage.collect_rarely(), keep_composites_whole():
-                return trace(module, example_inputs)
-        except _NeedsGradients:
-            pass
+        with suppress(_NeedsGradients), garbage.collect_rarely(), keep_composites_whole():
+            return _trace_and_compile(module, example_inputs, settings)
     _report_fallback(NEEDS_GRADIENTS, settings)
     return module.forward
+
+
+def _trace_and_compile(
+    module: fx.GraphModule, inputs: Sequence[Any], options: Options
+) -> Callable[..., Any]:
+    weight_ids = _find_weights(module, inputs) if options.freeze else set[int]()
+    unwrapped: list[Callable[..., Any]] = []
+
+    def compile_functional(aten: fx.GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
+        forward, partition = _compile_aten(aten, options, weight_ids)
+        has_own_state = any(True for _ in chain(module.parameters(), module.buffers()))
+        if (
+            partition.is_all_compiled
+            and not has_own_state
+            and not needs_wrapper(aten.graph, len(inputs))
+        ):
+            unwrapped.append(forward)
+        return make_boxed_func(forward)
+
+    wrapped = aot_autograd(
+        fw_compiler=_refuse_training,
+        inference_compiler=compile_functional,
+        decompositions=list_decompositions(),
+        keep_inference_input_mutations=True,
+    )(module, inputs)
+    return unwrapped[0] if unwrapped else wrapped
 
 
 def _refuse_training(*_: Any) -> NoReturn:
@@ -82,10 +98,10 @@ def _find_weights(module: fx.GraphModule, inputs: Sequence[Any]) -> set[int]:
 
 
 def _compile_aten(
-    options: Options, weight_ids: Collection[int], module: fx.GraphModule, _: Sequence[Any]
-) -> Callable[[list[Any]], Any]:
-    """Return the function that AOTAutograd calls with a list of the inputs."""
-    _return_updated_inputs(module.graph)
+    module: fx.GraphModule, options: Options, weight_ids: Collection[int]
+) -> tuple[Callable[..., Any], Partition]:
+    """Return the function that runs a functional graph, and how that divides it."""
+    return_updated_inputs(module.graph)
     calls = (node for node in module.graph.nodes if node.op == "call_function")
     reasons = {node: why for node in calls if (why := find_obstacle(node))}
     with unset_fake_temporarily():
@@ -98,13 +114,7 @@ def _compile_aten(
                 if not error.reasons:
                     raise
                 reasons |= error.reasons
-    forward = partition.build_caller(runners)
-
-    def call(inputs: list[Any]) -> Any:
-        return forward(*inputs)
-
-    call._boxed_call = True  # pyright: ignore[reportFunctionMemberAccess]
-    return call
+    return partition.build_caller(runners), partition
 
 
 def _compile_segments(
@@ -132,39 +142,3 @@ def _compile_segments(
     if fallbacks:
         _report_fallback(Unsupported.of(fallbacks).message, options)
     return runners
-
-
-def _return_updated_inputs(graph: fx.Graph) -> None:
-    """Make each output that is an updated input, or a view of one, refer to that input.
-
-    AOTAutograd rebuilds such an output from the input anyhow, so a copy of it would be wasted.
-    """
-    updates = {
-        x.args[1]: x
-        for x in graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
-    }
-    if (
-        not updates
-        or not (context := TracingContext.try_get())
-        or not (facts := context.fw_metadata)
-    ):
-        return
-    output = graph.output_node()
-    results = list_outputs(graph)
-
-    for i, info in enumerate(
-        facts.output_info, facts.num_mutated_inp_runtime_indices + len(facts.tokens)
-    ):
-        is_alias = info.output_type in (OutputType.is_input, OutputType.alias_of_input)
-        if is_alias and isinstance(node := results[i], fx.Node):
-            chain = [node]
-            while chain[-1] not in updates and find_base(chain[-1]) is not chain[-1]:
-                chain.append(chain[-1].all_input_nodes[0])
-            if chain[-1] in updates:
-                with graph.inserting_before(output):
-                    results[i] = updates[chain[-1]]
-                    for view, old in zip(chain[-2::-1], chain[::-1]):
-                        results[i] = graph.node_copy(
-                            view, lambda x, old=old, new=results[i]: new if x is old else x
-                        )
-    output.args = (tuple(results),)

@@ -104,6 +104,11 @@ class Partition:
             self._place(node, node in refused)
         self.segments = self._make_segments()
 
+    @property
+    def is_all_compiled(self) -> bool:
+        """This says whether PyTorch runs no operator, not even a view."""
+        return not self.eager and self._shared.isdisjoint(self.nodes[-1].all_input_nodes)
+
     def _place(self, node: fx.Node, is_refused: bool) -> None:
         operands = node.all_input_nodes
         stage = self._stages[node] = max(map(self._stages.__getitem__, operands), default=0)

@@ -7,7 +7,7 @@ from typing import TypeVar
 from mixr.algebra import sizes
 from mixr.algebra.hints import SizeRange
 from mixr.algebra.sizes import Unfit, Values
-from mixr.compiler.ranges import Dims, read_dims
+from mixr.compiler.ranges import read_dims
 from mixr.runtime.input_shapes import format_size
 from mixr.support.errors import Error
 from mixr.verification.size_space import SizeSpace, format_condition, format_range
@@ -22,7 +22,7 @@ Axes = Mapping[str, int]
 class SizeRequest:
     """A program is compiled for the `ranges`, and used where every part of the request holds."""
 
-    ranges: Dims = field(default_factory=dict)
+    ranges: Mapping[str, Sequence[int]] = field(default_factory=dict)
     lengths: Mapping[str, int] = field(default_factory=dict)
     """These axes stay open, and are used at only this length."""
     shapes: Shapes = field(default_factory=dict)

@@ -168,12 +168,25 @@ def test_a_size_outside_its_range_is_refused_by_name(kind, tmp_path):
             program(draw(*shape))
 
 
+@pytest.mark.parametrize("kind", ["onnx", "mlir"])
+def test_one_integer_fixes_an_axis(kind):
+    source = negation(("B", "S"))
+    if kind == "mlir":
+        source = write_graph(lambda g: g.op("neg", g.argument((B, S), f32)))
+    program = mixr.compile(source, "cpu", dims={"B": 3})
+    assert program.inputs[0].shape == (3, "S")
+    np.testing.assert_array_equal(program(x := draw(3, 5))[0], -x)
+    with pytest.raises(mixr.Error, match=r"\(2, 5\)|B is 2"):
+        program(draw(2, 5))
+
+
 @pytest.mark.parametrize(
     "options, message",
     [
         ({"dims": {"width": (1, 2)}}, "the open axes are batch, length"),
         ({"dims": [("batch", (1, 2))]}, "must be a dict"),
-        ({"dims": {"batch": 4}}, r"must be \(low, high\)"),
+        ({"dims": {"batch": "4"}}, r"must be a length, \(low, high\)"),
+        ({"dims": {"batch": 4}, "shapes": {"x": (3, 3)}}, "batch is 3"),
         ({"dims": {"batch": (4, 1)}}, "in order"),
         ({"dims": {"batch": (1, 2.5)}}, "range of 'batch'"),
         ({"dims": {"batch": (1, 2)}, "shapes": {"x": (3, 3)}}, "batch is 3"),
