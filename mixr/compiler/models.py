@@ -19,7 +19,7 @@ from mixr.frontend.onnx.model import ModelInput, Shapes, dtype_for
 from mixr.frontend.onnx.node_names import find_kept_nodes
 from mixr.frontend.onnx.open_shapes import guess_ranges
 from mixr.runtime.arrays import Array, as_host_array, describe
-from mixr.runtime.input_shapes import InputShapes, Shape
+from mixr.runtime.input_shapes import InputShapes, Shape, format_size
 from mixr.runtime.resources import Resources
 from mixr.runtime.tensor_info import TensorInfo, describe_size
 from mixr.support import memory
@@ -78,6 +78,10 @@ class ModelSource(ImportedSource):
             if given[name] != fixed:
                 raise Error(f"input '{name}' must have shape {fixed}, but has {given[name]}")
         self._model.resolve(given)  # This refuses a rank or a length that the model fixes.
+        for name, declared in self._declared.items():
+            if any(n != m for n, m in zip(declared, given[name]) if not sizes.is_symbolic(n)):
+                wanted = ", ".join(map(format_size, declared))
+                raise Error(f"input '{name}' must have shape ({wanted}), but has {given[name]}")
         loosened = self._loosen(given)
         if self.inputs and not self._loosened.get(loosened.key):
             with suppress(NeedsValues):  # Most such calls are mistakes, which a node can explain.
