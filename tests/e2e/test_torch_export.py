@@ -151,3 +151,17 @@ def test_what_cannot_be_read_or_compiled_is_named(saved, tmp_path):
         mixr.Error, match=r"aten.linalg_inv_ex.default at .*test_torch_export.py:\d+"
     ):
         mixr.compile(export(Invert(), (torch.eye(2),)), "cpu")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_scaled_queries_are_not_stored(dtype):
+    class Attention(nn.Linear):
+        def forward(self, x):
+            q, k, v = super().forward(x).view(4, 256, 3, 32).unbind(2)
+            return ((q * 32**-0.5) @ k.mT).softmax(-1) @ v
+
+    module, x = Attention(64, 96).to(dtype), 3 * torch.randn(4, 256, 64).to(dtype)
+    assert mixr.verify(module, (x,), target="cpu")
+    program = mixr.compile(export(module, (x,)), "sm_90a", simulate=True)
+    assert program.workspace_bytes == 4 * 256 * 96 * 2

@@ -8,7 +8,7 @@ from functools import reduce
 from mixr.dtypes import DType, f32, f64, i1, i32, integer
 from mixr.frontend.builder.formulas import COMPOSED, find_sign, take_remainder
 from mixr.frontend.builder.tensors import Tensor, widen_to_f32
-from mixr.frontend.torch.nodes import Node, imports
+from mixr.frontend.torch.nodes import Node, imports, key_of
 from mixr.support.errors import Error
 
 SAME_NAMES = "abs neg exp log sqrt rsqrt tanh erf sigmoid sin cos atan log1p expm1"
@@ -19,6 +19,7 @@ COMPARISONS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "gt": operator.gt, "ge": operator.ge,
 }  # fmt: skip
 BITWISE = {"and": operator.and_, "or": operator.or_, "xor": operator.xor}
+MAX_SCORE_STEPS, LEAST_QUERY_SCALE = 8, 2.0**-10
 EXTREMES = {"maximum": "max", "max": "max", "minimum": "min", "min": "min"}
 
 
@@ -119,8 +120,25 @@ def _add(node: Node) -> Tensor:
     return a + b if node.name == "add" else a - b
 
 
+def _scales_queries(node: Node) -> bool:
+    """Tell whether a product with a number is only an operand of an attention's scores.
+
+    Fusion then moves the number to the scores, if it has the operand's type. To round it to that loses
+    as much as PyTorch does by rounding the operand.
+    """
+    users = [*node.source.users]
+    if len(users) != 1 or key_of(users[0].target) not in ("aten::matmul", "aten::bmm"):
+        return False
+    for _ in range(MAX_SCORE_STEPS):
+        if len(users := [*users[0].users]) != 1 or "softmax" in key_of(users[0].target):
+            return len(users) == 1 and LEAST_QUERY_SCALE <= abs(node[1]) <= 1
+    return False
+
+
 @imports(_with_overloads("mul"))
 def _multiply(node: Node) -> Tensor:
+    if isinstance(node[1], float) and _scales_queries(node):
+        return node.make(node[0]) * node[1]
     a, b = node.promote(node[0], node[1])
     return a & b if node.dtype is i1 else a * b
 
