@@ -53,7 +53,7 @@ def _lacks_numpy_form(given: Any) -> bool:
 def as_host_array(given: Any, role: str) -> Array:
     """Convert what a user gave, without a copy if possible. `role` names it, as in "input 'x'"."""
     try:
-        if not _lacks_numpy_form(given):
+        if type(given) is np.ndarray or not _lacks_numpy_form(given):
             return np.asarray(given)
         return dlpack.view_host_tensor(given)
     except MemoryError:

@@ -114,6 +114,13 @@ def flat_scatter(g):
     return [g.reshape(g.scatter_none(g.reshape(x, 30), at, y, axis=0), 5, 6)], {0: 0}
 
 
+def merged_axes(g):
+    """This is `x[sequences, :, positions] = y`, whose two indices make one."""
+    x, at, y = g.argument((3, 2, 5, 8)), g.argument((3, 1, 1), "si64"), g.argument((3, 2, 8))
+    rows = g.scatter_none(g.reshape(g.transpose(x, 0, 2, 1, 3), 15, 2, 8), at, y, axis=0)
+    return [g.transpose(g.reshape(rows, 3, 5, 2, 8), 0, 2, 1, 3), rows], {0: 0}
+
+
 def read_before(g):
     (new,), marks = scatter(g, "none", 3, "f32")
     return [new, g.reduce_sum(g.entry.args[0], axes=[1])], marks
@@ -182,6 +189,7 @@ CASES = {
     "undo_half": (undo_half, 1),
     "layers_of_one_cache": (layers_of_one_cache, 6),
     "flat_scatter": (flat_scatter, 1),
+    "merged_axes": (merged_axes, 2),
     "read_before": (read_before, 2),
     "read_with_new": (read_with_new, 2),
     "move_rows": (move_rows, 2),
@@ -205,6 +213,22 @@ def state(name):
 @pytest.mark.parametrize("name", CASES)
 def test_an_overwriting_result_has_the_values_of_the_graph(name, device):
     check(state(name), device, kernels=CASES[name][1])
+
+
+@pytest.mark.quick(2)
+@pytest.mark.parametrize("count", [3, 40, sizes.symbol("count")], ids=str)
+def test_rows_that_follow_each_other_take_one_launch_wherever_they_start(count, device):
+    g = Graph()
+    x, start, rows = g.argument((8, 9, 4)), g.argument((8, 1, 1), "si32"), g.argument((8, count, 4))
+    at = g.add(start, g.op("iota", shape=(1, count, 1), dtype=shaped(start).dtype, axis=1))
+    program = device.compile(build(g, [g.scatter_none(x, at, rows, axis=1)], {0: 0}))
+    count, starts = 12 if sizes.is_symbolic(count) else count, [-50, -15, -10, -9, -2, 0, 7, 20]
+    x, rows = np.zeros((8, 9, 4), "f2"), np.arange(8 * count * 4, dtype="f2").reshape(8, count, 4)
+    (result,) = program(x, np.int32(starts).reshape(8, 1, 1), rows)
+    for line, first in enumerate(starts):
+        for i, index in enumerate(range(first, first + count)):
+            x[line, np.clip(index + 9 * (index < 0), 0, 8)] = rows[line, i]
+    assert (result == x).all() and len(program.kernels) == 1
 
 
 def update_at_random(g, rng, x, values, depth=0):
@@ -322,7 +346,9 @@ def test_a_cache_with_open_axes_is_updated_in_place(device, tmp_path):
         assert (cache[2 : 2 + new] == 3).all() and cache.sum() == total.sum()
 
 
-@pytest.mark.parametrize("name", ["layers_of_one_cache", "shift", "read_with_new", "swap"])
+@pytest.mark.parametrize(
+    "name", ["layers_of_one_cache", "merged_axes", "shift", "read_with_new", "swap"]
+)
 def test_each_kernel_can_be_checked_and_tuned_alone(name):
     function, program = functions.select(mlir.parse(state(name))), CPU.compile(state(name))
     run = ReferenceRun.for_program(program, function, inputs := draw_arguments(function, 0))

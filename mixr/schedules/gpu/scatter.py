@@ -8,6 +8,7 @@ One target may get most of the updates. So further launches combine each aligned
 a single target, then each run of 32 of those, and so on. A long segment is made of few such pieces.
 
 A scatter in place has a thread for each update instead. The last update of a target writes it.
+If the indices count up from some start, as those of a cache's new rows do, finding that takes no sort.
 """
 
 import math
@@ -31,6 +32,9 @@ from mixr.algebra.index import (
     simplify_predicate,
 )
 from mixr.algebra.kernel_spec import Scatter, Store, TopK, order_by_stride
+from mixr.algebra.scalar import Apply, Index, Scalar
+from mixr.dialects.migraphx.scalars import clamp_index
+from mixr.dtypes import i1, i64
 from mixr.schedules.builder import IterArg, RegisterAxis, Value
 from mixr.schedules.common.evaluate import Evaluator, Point
 from mixr.schedules.common.launches import Launches
@@ -45,6 +49,7 @@ from mixr.targets import Gpu
 
 FEW_UPDATES, MAX_UNSORTED = 16, 256
 """By default, more updates than the first are sorted. More than the second always are."""
+COUNTING_OPS = "arith.addi", "arith.extsi", "arith.trunci"
 RUN_BITS = 5
 """A partial result combines 2^5 updates, or partial results of the level below."""
 MAX_SERIAL = 512
@@ -56,6 +61,8 @@ def list_candidates(spec: Scatter, gpu: Gpu) -> Iterator[Candidate]:
     full = VECTOR_BYTES // min(store.value.type.bytes for store in spec.stores)
     has_choice = never_exceeds(count, MAX_UNSORTED)
     sorts = hint(count) > FEW_UPDATES or not has_choice
+    if updates_in_place(spec) and not spec.combiner and _counts_up(spec):
+        has_choice = sorts = False
     return enumerate_candidates(
         partial(_build_in_place if updates_in_place(spec) else _build, spec, gpu),
         sort=(sorts, not sorts) if count != 1 and has_choice else (sorts,),
@@ -123,12 +130,37 @@ def _build_in_place(
     return launches.finish_with_last_as_main()
 
 
+def _counts_up(spec: Scatter) -> bool:
+    """Tell whether each index is one more than the last, before it is clamped to the targets."""
+
+    def counts(node: Scalar) -> bool:
+        if isinstance(node, Index):
+            return (node.index - flatten(spec.updates)).vars.isdisjoint(spec.updates)
+        if not isinstance(node, Apply) or node.op not in COUNTING_OPS or node.type.bits < 32:
+            return False
+        moving = [arg for arg in node.args if not arg.vars.isdisjoint(spec.updates)]
+        return len(moving) == 1 and counts(moving[0])
+
+    indices = (node for node in scalar.walk([spec.position]) if node.type is i64 and counts(node))
+    return any(clamp_index(x, i64, num_points(spec.targets)) is spec.position for x in indices)
+
+
 def _find_target(
     evaluator: Evaluator, spec: Scatter, point: Point, own: Expr
 ) -> tuple[Value, Value]:
     """Return the target of one update, and whether no later update has that one too."""
     b, count = evaluator.b, num_points(spec.updates)
     target = evaluator.evaluate(spec.position, point.along(spec.updates, own))
+    if _counts_up(
+        spec
+    ):  # Targets repeat only where indices clamp, or go from negative to positive.
+        is_last = b.constant(i1, 1)
+        for distance in 1, num_points(spec.targets):
+            exists = simplify_predicate([RangeCheck(own + distance, count)])
+            if not any(check.never for check in exists):
+                later = evaluator.evaluate(spec.position, point.along(spec.updates, own + distance))
+                is_last &= (b.test_predicate(exists) & later.equals(target)).equals(0)
+        return target, is_last
     last = IterArg(b.index(own, dtype := b.type_for(count)))
     with b.loop(count, [last]) as number:
         hits = evaluator.evaluate(spec.position, point.along(spec.updates, number)).equals(target)

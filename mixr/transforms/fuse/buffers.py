@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from xdsl.ir import SSAValue
 
-from mixr.algebra.index import Expr, Predicate, RangeCheck, linearize, simplify_predicate
+from mixr.algebra.index import Expr, Predicate, RangeCheck, linearize, reshape, simplify_predicate
 from mixr.algebra.kernel_spec import Store
 from mixr.algebra.scalar import Index, Load, Scalar, cast, constant
 from mixr.dialects import migraphx as mx
@@ -80,7 +80,10 @@ class BufferWindow(Buffer):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Version(Buffer):
-    """A version holds a value for a time, in the memory of a result that overwrites an argument."""
+    """A version holds a value for a time, in the memory of a result that overwrites an argument.
+
+    If the value merges axes that lie apart there, `type` has them unmerged.
+    """
 
     around: Buffer
     first: int = 0
@@ -100,12 +103,16 @@ class Version(Buffer):
         return self.first
 
     def load(self, at: Coordinates, predicate: Predicate) -> Scalar:
-        dtype, offset = self.type.dtype, linearize(at, self.type.strides) + self.first
+        dtype, offset = self.type.dtype, linearize(self._split(at), self.type.strides) + self.first
         return from_stored(Load(dtype.stored, self, offset, predicate), dtype)
 
     def store(self, element: Scalar, at: Coordinates, predicate: Predicate) -> Store:
-        store = super().store(element, at, predicate)
+        store = super().store(element, self._split(at), predicate)
         return replace(store, offset=store.offset + self.first)
+
+    def _split(self, at: Coordinates) -> Coordinates:
+        shape = mx.shaped(self.value).shape if self.value else self.type.shape
+        return at if shape == self.type.shape else reshape(at, shape, self.type.shape)
 
 
 @dataclass(frozen=True, eq=False)

@@ -59,7 +59,8 @@ def build_map_reduce(graph: Graph, value: SSAValue, buffers: Sequence[Buffer]) -
 
 def build_copy(source: Buffer, buffers: Sequence[Buffer]) -> MapReduce:
     """Return the kernel that copies a value from one buffer to others."""
-    axes = axes_of(source.type.shape)
+    assert source.value is not None
+    axes = axes_of(shaped(source.value).shape)
     element = source.load(at := coordinates(axes), ())
     stores = tuple(buffer.store(element, at, ()) for buffer in buffers)
     return MapReduce(stores, order_by_stride(axes, stores[0].offset), ())

@@ -147,13 +147,16 @@ def _find_place(op: mx.TensorOp, places: Mapping[SSAValue, _Place]) -> _Place | 
     # A scatter of 4-bit elements extends and masks them, so it has no form that only updates.
     if not isinstance(op, mx.ScatterOp) or op.type.dtype.bits < 8:
         return None
-    if (type := _lay_out(op.result, old.offset)) is None:
-        return None
+    unmerged = op.input
+    while (type := _lay_out(unmerged, places[unmerged].offset)) is None:
+        if not isinstance(earlier := unmerged.owner, mx.ReshapeOp | mx.ScatterOp):
+            return None
+        unmerged = earlier.input
     version = Version(
         type,
         op.result,
         around=old.memory,
-        first=old.offset.constant,
+        first=places[unmerged].offset.constant,
         history=old.history,
         updates=op.input,
         is_written=True,

@@ -41,7 +41,8 @@ def extract_subgraph(
 ) -> Subgraph:
     """Copy the ops between some values into a function, in a module of its own.
 
-    Its arguments and results are packed, unless `layouts` and `results` give their types.
+    Its arguments and results are packed, unless `layouts` and `results` give their types. One of
+    another shape is reshaped.
     """
     needed, block, moved = find_ops_between(given, wanted), Block(), dict[SSAValue, SSAValue]()
     ops = [op for op in function.body.ops if op in needed and isinstance(op, mx.TensorOp)]
@@ -51,11 +52,16 @@ def extract_subgraph(
     for value in sources:
         own = shaped(value) if isinstance(value.owner, Block) else _make_packed_type(value)
         moved[value] = block.insert_arg((layouts or {}).get(value, own), len(block.args))
+        if shaped(moved[value]).shape != own.shape:
+            block.add_op(view := mx.ReshapeOp.make([moved[value]], [own], dims=own.shape))
+            moved[value] = view.result
     block.add_ops([op.clone(moved) for op in ops])
     returned = []
     for value, type in zip(wanted, results or list(map(_make_packed_type, wanted))):
         new = moved[value]
-        if new.type != type and (value not in made or new in returned):
+        if new.type != type and (
+            value not in made or new in returned or shaped(new).shape != type.shape
+        ):
             block.add_op(view := mx.ReshapeOp.make([new], [type], dims=type.shape))
             new = view.result
         elif new.type != type:
