@@ -55,8 +55,9 @@ def _count_scalar_operations(spec: KernelSpec) -> int:
 def count_bytes(spec: KernelSpec, length_of: Callable[[Any], int]) -> int:
     """Count the bytes moved, if each element is read once or written once."""
     if isinstance(spec, Scatter) and updates_in_place(spec):  # It moves only its updates.
-        store = replace(spec.stores[0], offset=flatten(spec.batch + spec.updates + spec.columns))
-        spec = replace(spec, stores=(store,), targets=(), initial=spec.update)
+        offset = flatten(spec.batch + spec.updates + spec.columns)
+        stores = tuple(replace(store, offset=offset) for store in spec.stores)
+        spec = replace(spec, stores=stores, targets=(), initial=spec.update)
     gathers = {node.axis: node for node in scalar.walk(spec.roots) if isinstance(node, At)}
     accesses = [(x, x.type) for x in scalar.find_loads(spec.roots)]
     accesses += [(store, store.value.type) for store in spec.stores]

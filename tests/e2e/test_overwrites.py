@@ -12,7 +12,8 @@ import mixr
 from mixr import targets
 from mixr.algebra import sizes
 from mixr.dialects import functions, signature
-from mixr.dialects.migraphx import shaped
+from mixr.dialects.migraphx import Shaped, shaped
+from mixr.dtypes import DTYPES
 from mixr.frontend import mlir
 from mixr.reference.inputs import draw_arguments
 from mixr.runtime.program import plan_of
@@ -121,6 +122,15 @@ def merged_axes(g):
     return [g.transpose(g.reshape(rows, 3, 5, 2, 8), 0, 2, 1, 3), rows], {0: 0}
 
 
+def twins(g, is_chained):
+    """Two scatters have the same positions. The second's rows may come from the first's result."""
+    x, y = g.argument((24, 12), "f32"), g.argument((24, 12), "f32")
+    at, rows = g.argument((1, 1), "si32"), g.argument((1, 12), "f32")
+    x = g.scatter_none(x, at, rows, axis=0)
+    rows = cut(g, x, 0, 23, 24) if is_chained else g.softmax(rows, axis=1)
+    return [x, g.scatter_none(y, at, rows, axis=0)], {0: 0, 1: 1}
+
+
 def read_before(g):
     (new,), marks = scatter(g, "none", 3, "f32")
     return [new, g.reduce_sum(g.entry.args[0], axes=[1])], marks
@@ -170,8 +180,8 @@ def count_tokens(g):
 
 
 CASES = {
-    "decode": (decode, 3),
-    "prefill": (lambda g: decode(g, 20), 3),
+    "decode": (decode, 2),
+    "prefill": (lambda g: decode(g, 20), 2),
     "few_updates": (lambda g: scatter(g, "none", 9, "bf16"), 1),
     "many_updates": (lambda g: scatter(g, "none", 70, "si8", shared=False), 1),
     "along_rows": (lambda g: scatter(g, "none", 5, "f16", axis=1, shared=False), 1),
@@ -190,6 +200,8 @@ CASES = {
     "layers_of_one_cache": (layers_of_one_cache, 6),
     "flat_scatter": (flat_scatter, 1),
     "merged_axes": (merged_axes, 2),
+    "twins": (lambda g: twins(g, False), 2),
+    "chained_twins": (lambda g: twins(g, True), 2),
     "read_before": (read_before, 2),
     "read_with_new": (read_with_new, 2),
     "move_rows": (move_rows, 2),
@@ -247,12 +259,13 @@ def update_at_random(g, rng, x, values, depth=0):
 
     start = rng.randrange(shape[axis])
     window = cut(g, x, axis, start, rng.randint(start + 1, shape[axis]))
-    match rng.randrange(6 if depth < 2 else 4):
+    match max(0, rng.randrange(-2, 6 if depth < 2 else 4)):
         case 0:
-            at = g.argument(
-                [n if i == axis else 1 for i, n in enumerate(shaped(window).shape)], "si32"
-            )
-            kind = rng.choice(["scatter_none", "scatter_add"])
+            window = cut(g, x, axis, 0, 1) if rng.random() < 0.5 else window
+            lengths = [n if i == axis else 1 for i, n in enumerate(shaped(window).shape)]
+            known = (v for v in g.entry.args if shaped(v) == Shaped.of(lengths, DTYPES["si32"]))
+            at = next(known, None) or g.argument(lengths, "si32")
+            kind = rng.choice(["scatter_none", "scatter_none", "scatter_add"])
             return g.op(kind, x, at, draw(shaped(window).shape), axis=axis)
         case 1:
             return assign(g, x, axis, start, draw(shaped(window).shape))
@@ -347,7 +360,7 @@ def test_a_cache_with_open_axes_is_updated_in_place(device, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "name", ["layers_of_one_cache", "merged_axes", "shift", "read_with_new", "swap"]
+    "name", ["decode", "layers_of_one_cache", "merged_axes", "shift", "read_with_new", "swap"]
 )
 def test_each_kernel_can_be_checked_and_tuned_alone(name):
     function, program = functions.select(mlir.parse(state(name))), CPU.compile(state(name))

@@ -89,14 +89,18 @@ def _sums_in_place(spec: Scatter) -> bool:
 
 
 def _only_updates(spec: Scatter) -> bool:
-    return _sums_in_place(spec) and updates_in_place(spec)
+    return updates_in_place(spec) and (not spec.combiner or _sums_in_place(spec))
+
+
+def _needs_scratch(spec: Scatter) -> bool:
+    return not _sums_in_place(spec) and not _only_updates(spec)
 
 
 def _build(spec: Scatter, cpu: Cpu, target_blocks: int, vector_width: int) -> ScheduledKernel:
     evaluator, (outer, inner) = CpuEvaluator(cpu), _split_axes(spec)
     height = ceil_div(num_points(spec.targets), target_blocks)
     width = _choose_inner_size(spec, inner, count_lanes(cpu, spec.acc.type))
-    if is_symbolic(height) and not _sums_in_place(spec):  # Scratch memory has a static size.
+    if is_symbolic(height) and _needs_scratch(spec):  # Scratch memory has a static size.
         height = choose_block_size(height, max(add_headroom(hint(height)), TASK_ELEMENTS // width))
     work = hint((0 if _only_updates(spec) else height) + num_points(spec.updates)) * width
     lines = BlockGrid.fit(merge_axes(outer, spec.indices), TASK_ELEMENTS // work)
@@ -127,7 +131,7 @@ class _Box:
             *(index for store in spec.stores for index in store.indices),
         ]
         self.scratch = None
-        if not _sums_in_place(spec):
+        if _needs_scratch(spec):
             self.scratch = self.b.allocate_scratch(spec.acc.type, targets.size * inner.size)
 
     def compute(self) -> None:
@@ -199,4 +203,7 @@ class _Box:
         value = self.evaluator.evaluate(self.spec.update, point)
         if self.spec.combiner:
             value = self.b.apply(self.spec.combiner, memory.load(*address), value)
-        memory.store(value, *address)
+        if _only_updates(self.spec):
+            self.evaluator.store(self.spec.stores, point, {self.spec.acc: value})
+        else:
+            memory.store(value, *address)

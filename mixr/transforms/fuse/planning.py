@@ -37,6 +37,7 @@ from mixr.transforms.fuse.ordered import build_ordered, build_scatter_in_place
 from mixr.transforms.fuse.overwrites import plan_overwrites
 from mixr.transforms.fuse.partials import find_broken_partials, plan_partial_reduction
 from mixr.transforms.fuse.resample import build_resample
+from mixr.transforms.fuse.twin_scatters import join_twin
 from mixr.transforms.kernel.axes import normalize_axes
 from mixr.transforms.kernel.siblings import join_sibling
 
@@ -150,7 +151,7 @@ def _plan_kernels(
         if is_direct and memory.value is not None and versions[0].value is memory.value:
             graph.buffers.setdefault(memory.value, versions[0])
     kernels = _join_followers(graph, _collect_kernels(graph, results))
-    return _fuse_siblings(_sort_topologically(graph, kernels))
+    return _join_twin_scatters(_fuse_siblings(_sort_topologically(graph, kernels)))
 
 
 def _is_tuned_whole(kernel: PlannedKernel) -> bool:
@@ -338,4 +339,14 @@ def _fuse_siblings(kernels: list[PlannedKernel]) -> list[PlannedKernel]:
             done[-1 - distance] = PlannedKernel(spec, sources, prepares=sibling.prepares)
         else:
             done.append(kernel)
+    return done
+
+
+def _join_twin_scatters(kernels: list[PlannedKernel]) -> list[PlannedKernel]:
+    done: list[PlannedKernel] = []
+    for kernel in kernels:
+        if joined := join_twin(kernel.spec, (each.spec for each in reversed(done))):
+            distance, spec = joined
+            kernel = PlannedKernel(spec, done.pop(-1 - distance).sources + kernel.sources)
+        done.append(kernel)
     return done
