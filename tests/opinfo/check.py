@@ -134,9 +134,9 @@ def check_samples(samples, settings):
 @contextmanager
 def _full_precision():
     """Keep convolutions in f32 from rounding their operands to tf32, in eager and in mixr."""
-    flags = torch.backends.cudnn.conv
-    before, flags.fp32_precision = flags.fp32_precision, "ieee"
+    flags = torch.backends.cudnn
+    before, flags.allow_tf32 = flags.allow_tf32, False
     try:
         yield
     finally:
-        flags.fp32_precision = before
+        flags.allow_tf32 = before

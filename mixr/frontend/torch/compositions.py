@@ -32,10 +32,17 @@ def _multiply_three(a: Tensor, b: Tensor, c: Tensor, *settings: Any) -> Tensor:
     return result.to(a.dtype).contiguous()
 
 
+@decomposes("max_pool1d")
+def _pool_rows(x: Tensor, *settings: Any) -> Tensor:
+    """On a CPU, eager has a kernel of its own for this, whose result is row-major."""
+    maxima, _ = aten.max_pool1d_with_indices(x, *settings)
+    return maxima.contiguous() if x.device.type == "cpu" else maxima
+
+
 @decomposes("put")
 def _put(x: Tensor, index: Tensor, source: Tensor, accumulate: bool = False) -> Tensor:
     flat = x.reshape(-1).index_put([index.reshape(-1)], source.reshape(-1), accumulate)
-    return aten.copy(x, flat.view(x.shape))
+    return aten.copy(torch.empty_like(x), flat.view(x.shape))
 
 
 @decomposes("diagonal_scatter")

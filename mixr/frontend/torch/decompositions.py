@@ -12,10 +12,12 @@ from torch._ops import OpOverload
 from torch.export.exported_program import _override_composite_implicit_decomp
 
 from mixr.frontend.torch.images import RESIZES
-from mixr.frontend.torch.nodes import DECOMPOSITIONS, IMPORTERS, key_of
+from mixr.frontend.torch.layouts import LAYOUTS, keep_layout
+from mixr.frontend.torch.nodes import DECOMPOSITIONS, IMPORTERS, find_overloads, key_of
 
 COMPOSITES = (
-    "scaled_dot_product_attention linear matmul rms_norm adaptive_avg_pool2d adaptive_avg_pool3d"
+    "scaled_dot_product_attention linear matmul rms_norm adaptive_avg_pool2d adaptive_avg_pool3d "
+    "max_pool1d"
 )
 """PyTorch expands these before any table is asked. Kept whole, they reach the kernels that ONNX's do."""
 WRITE_IN_PLACE = "complex", "polar"
@@ -26,7 +28,10 @@ WRITE_IN_PLACE = "complex", "polar"
 def list_decompositions() -> dict[OpOverload, Callable[..., Any]]:
     """Return mixr's and PyTorch's decompositions. A random operator has none, so it draws as in eager."""
     table = {**torch._decomp.decomposition_table, **torch._decomp.core_aten_decompositions()}
-    return {op: function for op, function in table.items() if _may_decompose(op)} | DECOMPOSITIONS
+    table = {op: function for op, function in table.items() if _may_decompose(op)} | DECOMPOSITIONS
+    for names, layout in LAYOUTS.items():
+        table |= {op: keep_layout(op, layout, table.get(op)) for op in find_overloads(names)}
+    return table
 
 
 def _may_decompose(op: Any) -> bool:

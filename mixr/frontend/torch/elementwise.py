@@ -115,8 +115,8 @@ def _add(node: Node) -> Tensor:
     if node.dtype is i1:
         return a | (b & alpha)
     if alpha.data != 1:
-        a, b, alpha = map(node.widen_unless_fused, (a, b, alpha))
-        b *= alpha
+        b = node.widen_unless_fused(b)
+        a, b = a.to(b.dtype), b * alpha.to(b.dtype)
     return a + b if node.name == "add" else a - b
 
 

@@ -143,12 +143,18 @@ DECOMPOSITIONS: dict[torch._ops.OpOverload, Callable[..., Any]] = {}
 """Tracing replaces these operators by others. A function that returns NotImplemented keeps its own."""
 
 
+def find_overloads(names: str) -> list[torch._ops.OpOverload]:
+    pairs = (x.partition(".")[::2] for x in names.split())
+    return [
+        getattr(getattr(torch.ops.aten, name), overload or "default") for name, overload in pairs
+    ]
+
+
 def decomposes(names: str) -> Callable[[Function], Function]:
     """Register a function on PyTorch's tensors for some overloads of ATen. It must change no tensor."""
 
     def register(function: Function) -> Function:
-        for name, _, overload in (x.partition(".") for x in names.split()):
-            DECOMPOSITIONS[getattr(getattr(torch.ops.aten, name), overload or "default")] = function
+        DECOMPOSITIONS.update(dict.fromkeys(find_overloads(names), function))
         return function
 
     return register

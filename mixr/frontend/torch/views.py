@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from itertools import accumulate
 
 from mixr.algebra import sizes
+from mixr.dtypes import i64
 from mixr.frontend.builder.slices import pad_axis, slice_axis, tile
 from mixr.frontend.builder.tensors import Tensor
 from mixr.frontend.torch.nodes import Node, imports
@@ -96,21 +97,40 @@ def _take_diagonal(node: Node) -> Tensor:
     return flat.take_run(len(others), start, node.shape[-1], width + 1)
 
 
-@imports("as_strided prims::as_strided")
-def _restride(node: Node) -> Tensor:
-    """The strides count in the operand's storage, which only a dense operand shows whole."""
+def _flatten_storage(node: Node, shape: Sequence[int]) -> tuple[Tensor, list[int], int]:
+    """Return an operand as it lies in memory, its order of axes there, and where a strided view starts.
+
+    The strides count in the operand's storage, which only a dense operand shows whole.
+    """
     x, example = node[0], example_of(node.sources[next(iter(node.sources))])
     own = node.symbols.read_size(example.storage_offset())
     start = node.get("storage_offset", own) - own
-    end = start + sum(step * (n - 1) for step, n in zip(node["stride"], node.shape))
-    if 0 in node.shape:
-        return node.builder.make_empty(node.shape, x.dtype)
+    end = start + sum(step * (n - 1) for step, n in zip(node["stride"], shape))
     is_inside = not sizes.is_below(start, 0) and not sizes.is_at_most(x.count, end)
     if (order := find_dense_order(example)) is None or not is_inside:
-        raise Error("it reads memory that is not part of its operand")
+        raise Error("it reaches memory that is not part of its operand")
     node.builder.assumptions.assume(start, x.count - 1 - end)
-    flat = x.transpose(*order).reshape(x.count)
+    return x.transpose(*order).reshape(x.count), order, start
+
+
+@imports("as_strided prims::as_strided")
+def _restride(node: Node) -> Tensor:
+    if 0 in node.shape:
+        return node.builder.make_empty(node.shape, node.dtype)
+    flat, _, start = _flatten_storage(node, node.shape)
     return node.fit(flat.take_traced(0, start, node["stride"] or [0], node.shape or [1]))
+
+
+@imports("as_strided_scatter")
+def _replace_strided(node: Node) -> Tensor:
+    if (new := node.make(node["src"])).is_empty:
+        return node[0]
+    flat, order, start = _flatten_storage(node, new.shape)
+    terms = (new.iota(axis) * step for axis, step in enumerate(node["stride"]))
+    offsets = sum(terms, node.make(start, i64)).reshape(new.count)
+    stored = flat.op("scatter_none", offsets, new.reshape(new.count), axis=0)
+    lengths = (node.shape[axis] for axis in order)
+    return stored.reshape(*lengths).transpose(*map(order.index, range(len(order))))
 
 
 def concatenate(parts: Sequence[Tensor], axis: int) -> Tensor:
