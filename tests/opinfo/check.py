@@ -3,7 +3,6 @@
 import re
 import traceback
 import warnings
-from contextlib import contextmanager
 from functools import cache, partial
 
 import torch
@@ -116,7 +115,8 @@ def _check_together(pairs, settings):
 def check_samples(samples, settings):
     """Return the outcome of each sample."""
     outcomes, pairs = [], []
-    with torch.no_grad(), warnings.catch_warnings(action="ignore"), _full_precision():
+    no_tf32 = torch.backends.cudnn.flags(enabled=True, allow_tf32=False)
+    with torch.no_grad(), warnings.catch_warnings(action="ignore"), no_tf32:
         for sample in samples:
             before = _read_generators(settings.device)
             try:
@@ -129,14 +129,3 @@ def check_samples(samples, settings):
             else:
                 outcomes.append(_report(sample, RANDOM))
         return outcomes + (_check_together(pairs, settings) if pairs else [])
-
-
-@contextmanager
-def _full_precision():
-    """Keep convolutions in f32 from rounding their operands to tf32, in eager and in mixr."""
-    flags = torch.backends.cudnn
-    before, flags.allow_tf32 = flags.allow_tf32, False
-    try:
-        yield
-    finally:
-        flags.allow_tf32 = before

@@ -39,9 +39,9 @@ def _serve(connection, settings, patterns):
 
     torch.set_num_threads(1)
     logging.disable(logging.CRITICAL)
-    gc.freeze()
     rank_samples = cache(samples.rank_samples)
     connection.send(samples.list_ops(settings, patterns))
+    gc.freeze()
     while task := connection.recv():
         ranked, (low, high) = rank_samples(task.op, settings), task.ranks
         chosen = [

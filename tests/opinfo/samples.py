@@ -1,14 +1,15 @@
 """Choose the ops and the samples of a run. A seed fixes the choice, and each sample's elements."""
 
+import math
 import random
 import warnings
 from collections.abc import Callable
 from fnmatch import fnmatchcase
+from functools import cache
 from typing import NamedTuple
+from unittest import mock
 
 import torch
-from torch.testing._internal import common_methods_invocations
-from torch.testing._internal.common_utils import noncontiguous_like
 from torch.utils._pytree import tree_map_only
 
 LEFT_ASIDE = {
@@ -20,12 +21,16 @@ LEFT_ASIDE = {
 }
 """A run has these only if it names them. Samples that draw random numbers are found as they run."""
 
-OPS = {
-    f"{op.name}.{op.variant_test_name}".rstrip("."): op for op in common_methods_invocations.op_db
-}
 
-# Dynamo cannot trace the seeding, and it would hide which samples draw random numbers.
-common_methods_invocations.wrapper_set_seed = lambda op, *args, **kwargs: op(*args, **kwargs)
+@cache
+def _load_ops():
+    """Return OpInfo's ops by name. Its import takes seconds, and would lock PyTorch's global flags."""
+    with mock.patch("torch.backends.disable_global_flags"):
+        from torch.testing._internal import common_methods_invocations as infos
+
+    # Dynamo cannot trace the seeding, and it would hide which samples draw random numbers.
+    infos.wrapper_set_seed = lambda op, *args, **kwargs: op(*args, **kwargs)
+    return {f"{op.name}.{op.variant_test_name}".rstrip("."): op for op in infos.op_db}
 
 
 class Sample(NamedTuple):
@@ -49,7 +54,14 @@ def _put_channels_last(x):
     return x.movedim(axis, -1).contiguous().movedim(-1, axis) if x.dim() else x
 
 
-LAYOUTS = {"gaps": noncontiguous_like, "channels-last": _put_channels_last}
+def _leave_gaps(x):
+    """Put a NaN or the like after each element."""
+    return torch.stack([x, torch.full_like(x, math.nan if x.is_floating_point() else 1)], -1)[
+        ..., 0
+    ]
+
+
+LAYOUTS = {"gaps": _leave_gaps, "channels-last": _put_channels_last}
 
 
 def _matches(name, patterns):
@@ -58,12 +70,12 @@ def _matches(name, patterns):
 
 def list_ops(settings, patterns=()):
     """Return the names of the ops that take the run's type on its device."""
-    if unknown := [x for x in patterns if not any(fnmatchcase(name, x) for name in OPS)]:
+    if unknown := [x for x in patterns if not any(fnmatchcase(name, x) for name in _load_ops())]:
         raise ValueError(f"OpInfo has no op {unknown[0]}")
     dtype, aside = getattr(torch, settings.dtype), " ".join(LEFT_ASIDE.values()).split()
     return [
         name
-        for name, op in OPS.items()
+        for name, op in _load_ops().items()
         if (_matches(name, patterns) if patterns else not _matches(name, aside))
         and dtype in op.supported_dtypes(settings.device)
         and (op.reference_inputs_func or not settings.reference_inputs)
@@ -75,7 +87,7 @@ def rank_samples(name, settings):
 
     Those below any rank are a fair share of all. The first `per_op` ones have the rank 0.
     """
-    op = OPS[name]
+    op = _load_ops()[name]
     make = op.reference_inputs if settings.reference_inputs else op.sample_inputs
     with warnings.catch_warnings(action="ignore"):
         given = list(make(settings.device, getattr(torch, settings.dtype)))
