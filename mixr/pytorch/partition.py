@@ -213,7 +213,7 @@ class Partition:
             while waiting and self._stages[waiting] < segment.stage:
                 fetch(waiting)
                 waiting = next(eager, None)
-            tensors = tuple(map(fetch, segment.graph.inputs.values()))
+            tensors = list(map(fetch, segment.graph.inputs.values()))
             numbers = tuple(_find_symbol(x, segment, values) for x in segment.graph.traced_symbols)
             results = graph.call_function(run, (tensors, numbers))
             for i, node in enumerate(segment.graph.outputs.values()):

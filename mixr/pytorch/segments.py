@@ -1,9 +1,8 @@
 """Compile one segment of a graph, with its weights borrowed or else frozen."""
 
 import weakref
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
 from dataclasses import replace
-from operator import itemgetter
 from typing import Any, cast
 
 import torch
@@ -18,6 +17,7 @@ from mixr.dialects import products
 from mixr.dtypes import f32
 from mixr.frontend.torch import AtenGraph, Imported, import_graph
 from mixr.frontend.torch.values import copy_to_host, example_of
+from mixr.pytorch.card_launch import CORE, CardLauncher
 from mixr.pytorch.launch import Launcher
 from mixr.pytorch.options import Options
 from mixr.pytorch.partition import Segment
@@ -26,7 +26,7 @@ from mixr.runtime.resources import Resources
 from mixr.support import forks
 from mixr.support.errors import Error
 
-Runner = Callable[[Sequence[Tensor], tuple[int, ...]], list[Tensor]]
+Runner = Callable[[list[Tensor], tuple[int, ...]], list[Tensor]]
 
 
 class SegmentCompiler:
@@ -70,7 +70,8 @@ class SegmentCompiler:
         precision = "tf32" if self.tf32_ops and has_f32 else None
         resources = Resources(self.device.index, self.threads)
         source = AtenSource(graph, import_with, self.target, self.simulates, resources, precision)
-        return Launcher(graph, source.make_program(), self.device)
+        launcher = CardLauncher if self.device.type == "cuda" else Launcher
+        return launcher(graph, source.make_program(), self.device)
 
     def _may_use_tf32(self, op: mx.ContractionOp) -> bool:
         is_depthwise = isinstance(op, mx.AnyConvolutionOp) and op.inputs[1].shape[1] == 1
@@ -91,47 +92,49 @@ class FrozenSegment:
         """`weight_ids` are those of the parameters and buffers that the first call is given."""
         self._graph, self._compiler, self._weight_ids = segment.graph, compiler, weight_ids
         self._launchers, self._lock = dict[tuple[int, ...], Launcher](), forks.ForkSafeLock()
-        self._frozen: list[int] | None = None
-        self._borrowed: list[int] = []
+        self._frozen, self._borrowed = list[int](), list[int]()
+        self._last: tuple[list[int], Launcher] | None = None
+        """On a card, these are the last call's addresses and its launcher."""
 
-    def run(self, inputs: Sequence[Tensor], numbers: tuple[int, ...]) -> list[Tensor]:
-        if self._frozen is None:
-            self._choose_weights(inputs)
-        key = tuple(map(Tensor.data_ptr, self._take_weights(inputs)))
-        launcher = self._launchers.get(key) or self._compile(key, inputs)
+    def run(self, inputs: list[Tensor], numbers: tuple[int, ...]) -> list[Tensor]:
+        last = self._last
+        if last and CORE._tensors_data_ptrs_at_indices_equal(inputs, last[0], self._frozen):
+            launcher = last[1]
+        else:
+            launcher = self._find_launcher(inputs)
         return launcher.run([inputs[i] for i in self._borrowed], numbers)
 
-    def _choose_weights(self, inputs: Sequence[Tensor]) -> None:
-        graph, frozen = self._graph, list[int]()
-        for i, (name, node) in enumerate(graph.inputs.items()):
-            is_fixed = (
-                name not in graph.overwrites.values()
-                and not example_of(node)._has_symbolic_sizes_strides
-            )
-            if is_fixed and id(inputs[i]) in self._weight_ids:
-                frozen.append(i)
-        self._borrowed = sorted({*range(len(inputs))} - {*frozen})
-        self._take_weights = (
-            itemgetter(*frozen) if len(frozen) > 1 else lambda x: [x[i] for i in frozen]
-        )
-        self._frozen = frozen
-
-    def _compile(self, key: tuple[int, ...], inputs: Sequence[Tensor]) -> Launcher:
+    def _find_launcher(self, inputs: list[Tensor]) -> Launcher:
         with self._lock:
-            if launcher := self._launchers.get(key):
-                return launcher
-            named = list(self._graph.inputs.items())
-            constants = {named[i][1]: copy_to_host(inputs[i]) for i in self._frozen or ()}
-            borrowed = dict(named[i] for i in self._borrowed)
-            graph = replace(self._graph, inputs=borrowed, constants=constants)
-            launcher = self._launchers[key] = self._compiler.compile(graph)
-            for weight in self._take_weights(inputs):  # Other weights may get the same address.
-                weakref.finalize(
-                    weight.untyped_storage(), _forget, weakref.ref(self), key
-                ).atexit = False
+            if not self._frozen and not self._borrowed:
+                self._choose_weights(inputs)
+            key = tuple([inputs[i].data_ptr() for i in self._frozen])
+            launcher = self._launchers.get(key) or self._compile(key, inputs)
+            if isinstance(launcher, CardLauncher):
+                self._last = [*map(Tensor.data_ptr, inputs)], launcher
             return launcher
+
+    def _choose_weights(self, inputs: list[Tensor]) -> None:
+        updated = set(self._graph.overwrites.values())
+        for i, (name, node) in enumerate(self._graph.inputs.items()):
+            is_fixed = name not in updated and not example_of(node)._has_symbolic_sizes_strides
+            is_weight = is_fixed and id(inputs[i]) in self._weight_ids
+            (self._frozen if is_weight else self._borrowed).append(i)
+
+    def _compile(self, key: tuple[int, ...], inputs: list[Tensor]) -> Launcher:
+        named = list(self._graph.inputs.items())
+        constants = {named[i][1]: copy_to_host(inputs[i]) for i in self._frozen}
+        borrowed = dict(named[i] for i in self._borrowed)
+        graph = replace(self._graph, inputs=borrowed, constants=constants)
+        launcher = self._launchers[key] = self._compiler.compile(graph)
+        for i in self._frozen:  # Other weights may get the same address.
+            weakref.finalize(
+                inputs[i].untyped_storage(), _forget, weakref.ref(self), key
+            ).atexit = False
+        return launcher
 
 
 def _forget(reference: "weakref.ref[FrozenSegment]", key: tuple[int, ...]) -> None:
     if segment := reference():
         segment._launchers.pop(key, None)
+        segment._last = None

@@ -106,9 +106,6 @@ class Cuda(Driver):
         finally:
             self.call_ignoring_errors("CtxPopCurrent", byref(c_void_p()))
 
-    def is_current(self, ordinal: int) -> bool:
-        return self.call_for_result("CtxGetCurrent").value == self._context_of(ordinal).value
-
     def load_module(self, binary: bytes) -> c_void_p:
         error_log, error_log_size = 5, 6
         log = ctypes.create_string_buffer(4096)

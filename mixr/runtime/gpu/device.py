@@ -1,7 +1,7 @@
 """The GPU device runs a launch plan through the CUDA or HIP driver."""
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from ctypes import c_uint64, c_void_p
 from functools import partial
 from typing import Any
@@ -101,6 +101,20 @@ def _unload(
     modules.clear()
 
 
+class Replay:
+    """A replay is an instantiated graph. It keeps its kernels and weights loaded while it lives."""
+
+    def __init__(self, card: Card, graph: c_void_p, loaded: _LoadedPlan):
+        self._driver, self._graph, self._loaded = card.driver, graph, loaded
+        self._launch = card.driver.find_function("GraphLaunch")
+        release_with(self, card, card.driver.call, "GraphExecDestroy", graph)
+
+    def launch(self, stream: int) -> None:
+        """The card must be current."""
+        if status := self._launch(self._graph, c_void_p(stream)):
+            raise self._driver.describe_failure("GraphLaunch", status)
+
+
 class GpuDevice(Device):
     """This device loads a plan onto one card, and enqueues its launches or replays them as a graph."""
 
@@ -142,11 +156,22 @@ class GpuDevice(Device):
         with self._memory.lock:
             self._enqueue_plan([addresses], c_void_p(stream))
 
-    def run_in(self, addresses: Sequence[int], stream: int, workspace: int) -> None:
-        """Do as `run_at` with any card current, in the caller's workspace of `memory_bytes`."""
-        is_current = self.driver.is_current(self.card.ordinal)
-        with nullcontext() if is_current else self.card.make_current(), self._memory.lock:
-            self._enqueue_plan([addresses], c_void_p(stream), workspace)
+    def enqueue_in(
+        self, addresses: Sequence[int], workspace: int, stream: int, is_capturing: bool
+    ) -> None:
+        """Enqueue every launch, with any card current, in the caller's workspace of `memory_bytes`."""
+        with self.card.make_current(), self._memory.lock:
+            if is_capturing:
+                self._memory.kept.add(self._loaded)
+            self._enqueue_rows([addresses], workspace, c_void_p(stream))
+
+    def record_in(self, addresses: Sequence[int], workspace: int) -> "Replay":
+        """Return a graph of what `enqueue_in` does, which its caller owns."""
+        with self.card.make_current(), self._memory.lock:
+            enqueue = partial(
+                self._enqueue_rows, [addresses], workspace, own := self._memory.stream
+            )
+            return Replay(self.card, self.driver.capture_graph(enqueue, own), self._loaded)
 
     def repeat_at(self, table: Words, stream: int) -> None:
         if self._overwrites:  # Any row may need a copy first.
@@ -159,16 +184,13 @@ class GpuDevice(Device):
         size = self.binding.memory_bytes
         return self._memory.reserve_workspace(stream, size, self._largest_bytes, is_capturing)
 
-    def _enqueue_plan(
-        self, rows: Sequence[Sequence[int]] | Words, stream: c_void_p, workspace: int | None = None
-    ) -> None:
+    def _enqueue_plan(self, rows: Sequence[Sequence[int]] | Words, stream: c_void_p) -> None:
         """Enqueue every launch, for each row of tensors' addresses.
 
         Several launches replay as a graph once their sizes and addresses recur.
         """
         is_capturing = self.driver.is_capturing(stream)
-        if workspace is None:
-            workspace = self._reserve_workspace(stream, is_capturing)
+        workspace = self._reserve_workspace(stream, is_capturing)
         addresses = rows.tobytes() if isinstance(rows, np.ndarray) else tuple(rows[0])
         graphs, key = self._loaded.graphs, (self._sizes, workspace, addresses)
         enqueue = partial(self._enqueue_rows, rows, workspace)

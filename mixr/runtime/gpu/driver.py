@@ -107,10 +107,6 @@ class Driver:
         """Make a card the thread's current one inside the block, as PyTorch would see it."""
         raise NotImplementedError
 
-    def is_current(self, ordinal: int) -> bool:
-        """Tell whether a card is the thread's current one already."""
-        raise NotImplementedError
-
     def load_module(self, binary: bytes) -> c_void_p:
         raise NotImplementedError
 

@@ -94,9 +94,6 @@ class Hip(Driver):
         finally:
             self.call_ignoring_errors("SetDevice", before)
 
-    def is_current(self, ordinal: int) -> bool:
-        return self.call_for_result("GetDevice", type=c_int).value == ordinal
-
     def load_module(self, binary: bytes) -> c_void_p:
         return self.call_for_result("ModuleLoadData", c_char_p(binary))
 

@@ -1,0 +1,120 @@
+"""Launch on a card in PyTorch's current stream, and replay a graph wherever the addresses recur.
+
+A small model's call is bound by the host. So this takes the same private short cuts as Inductor's code.
+"""
+
+from itertools import count
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mixr.frontend.torch import AtenGraph
+from mixr.frontend.torch.values import example_of
+from mixr.pytorch.launch import Binding, Launcher
+from mixr.runtime.gpu.device import MAX_SYMBOLIC_GRAPHS, Replay
+from mixr.runtime.gpu.tensors import ALIGNMENT
+from mixr.runtime.program import Program
+from mixr.support.lru import LruCache
+
+MAX_WEIGHT_SETS = 1024
+CORE: Any = torch._C
+"""Only a build of PyTorch for GPUs has the functions that are called here."""
+
+
+class CardLauncher(Launcher):
+    """A graph is known by its sizes and addresses. One number stands for those of all the weights."""
+
+    def __init__(self, graph: AtenGraph, program: Program, device: torch.device):
+        super().__init__(graph, program, device)
+        examples = map(example_of, graph.inputs.values())
+        self._on_host = [i for i, x in enumerate(examples) if x.device != device]
+        self._scalars: dict[int, tuple[object, Tensor]] = {}
+        """Each scalar of the host has its last value and stream here, and its copy on the card."""
+        self._allocate, self._ordinal = CORE._dynamo.guards._empty_strided_cuda, device.index
+        self._replays = LruCache[Replay | bool](MAX_SYMBOLIC_GRAPHS)
+        """True marks the addresses that were seen just once."""
+        self._weight_sets, self._next_number = LruCache[int](MAX_WEIGHT_SETS), count(1)
+        self._last_weights: tuple[list[int], list[int], list[int], int] = [], [], [], 0
+        """The last call's addresses, the positions of its weights, the other positions, and its number."""
+
+    def run(self, inputs: list[Tensor], numbers: tuple[int, ...]) -> list[Tensor]:
+        if CORE._cuda_getDevice() != self._ordinal:
+            with torch.cuda.device(self._ordinal):
+                return self.run(inputs, numbers)
+        binding = self._bindings.get(numbers) or self._bind(numbers)
+        if not (self._on_host or self._with_gaps) or not (copies := self._fit(inputs, binding)):
+            return self._launch(inputs, numbers, binding)
+        fitted = [copies.get(i, x) for i, x in enumerate(inputs)]
+        return self._write_back(inputs, self._launch(fitted, numbers, binding), binding)
+
+    def _launch(
+        self, inputs: list[Tensor], numbers: tuple[int, ...], binding: Binding
+    ) -> list[Tensor]:
+        addresses, weights, others, number = self._last_weights
+        if not number or not CORE._tensors_data_ptrs_at_indices_equal(inputs, addresses, weights):
+            addresses, weights, others, number = self._last_weights = self._number_weights(inputs)
+        device, allocate = binding.device, self._allocate
+        outputs = [
+            allocate(shape, strides, dtype) if old is None else inputs[old]
+            for shape, strides, dtype, old in binding.outputs
+        ]
+        size = device.binding.memory_bytes
+        workspace = allocate((size,), (1,), torch.uint8) if size else None
+        base = 0 if workspace is None else workspace.data_ptr()
+        key = (
+            numbers,
+            number,
+            base,
+            *[inputs[i].data_ptr() for i in others],
+            *map(Tensor.data_ptr, outputs),
+        )
+        stream = CORE._cuda_getCurrentRawStream(self._ordinal)
+        # This also makes the card's context current, in a thread that has not used it yet.
+        is_capturing = CORE._cuda_isCurrentStreamCapturing()
+        replay = None if is_capturing else self._replays.get(key)
+        if isinstance(replay, Replay):
+            replay.launch(stream)
+            return outputs
+        addresses = self._list_addresses(inputs, outputs)
+        if unaligned := [i for i in range(len(inputs)) if addresses[i] % ALIGNMENT]:
+            copies = self._copy_inputs(inputs, unaligned, binding)
+            fitted = [copies.get(i, x) for i, x in enumerate(inputs)]
+            del outputs, workspace
+            return self._write_back(inputs, self._launch(fitted, numbers, binding), binding)
+        if replay and len(device.binding.launches):
+            self._replays.put(key, replay := device.record_in(addresses, base))
+            replay.launch(stream)
+        else:
+            device.enqueue_in(addresses, base, stream, is_capturing)
+            if not is_capturing:
+                self._replays.put(key, True)
+        return outputs
+
+    def _number_weights(self, inputs: list[Tensor]) -> tuple[list[int], list[int], list[int], int]:
+        """Tell the inputs that stay where they are from the others. A wrong guess costs only time."""
+        addresses, weights, others = [*map(Tensor.data_ptr, inputs)], list[int](), list[int]()
+        for i, x in enumerate(inputs):
+            stays = isinstance(x, torch.nn.Parameter) or hasattr(x, "_dynamo_static_input_type")
+            (weights if stays else others).append(i)
+        key = tuple(weights), tuple([addresses[i] for i in weights])
+        if not (number := self._weight_sets.get(key)):
+            self._weight_sets.put(key, number := next(self._next_number))
+        return addresses, weights, others, number
+
+    def _fit(self, inputs: list[Tensor], binding: Binding) -> dict[int, Tensor]:
+        """Return a copy of each input that is on the host, or whose storage is too short."""
+        copies = self._copy_inputs(inputs, self._find_cramped(inputs, binding), binding)
+        return copies | {i: self._upload_scalar(i, inputs[i]) for i in self._on_host}
+
+    def _upload_scalar(self, position: int, scalar: Tensor) -> Tensor:
+        """Put a number on the card by a kernel, since a copy would wait for the stream."""
+        value, is_capturing = scalar.item(), CORE._cuda_isCurrentStreamCapturing()
+        stream = CORE._cuda_getCurrentRawStream(self._ordinal)
+        key, known = (repr(value), stream), self._scalars.get(position)
+        if known and known[0] == key and not is_capturing:
+            return known[1]
+        uploaded = torch.full(scalar.shape, value, dtype=scalar.dtype, device=self._device)
+        if not is_capturing:
+            self._scalars[position] = key, uploaded
+        return uploaded

@@ -1,0 +1,106 @@
+"""The back end's launches on a card, with host tensors and the stand-in driver, which runs no kernel."""
+
+import gc
+from contextlib import suppress
+from types import SimpleNamespace
+
+import pytest
+import torch
+from cuda_stand_in import CudaStandIn
+from torch import nn
+from torch_calls import fresh_dynamo  # noqa: F401
+
+from mixr.pytorch import card_launch, segments
+from mixr.runtime.gpu.cuda import Cuda
+
+STREAM = 77
+
+
+@pytest.fixture
+def cuda(monkeypatch):
+    """Pose as the driver, and as PyTorch's functions for a card. Equal requests get the same memory."""
+    library, blocks = CudaStandIn(), {}
+    driver = Cuda(library)
+    locate, library.is_capturing = library.locate, False
+
+    def locate_or_keep(pointer, size=0):
+        with suppress(AssertionError):
+            return locate(pointer, size)
+        return pointer
+
+    library.locate = locate_or_keep
+
+    def allocate(shape, strides, dtype):
+        return blocks.setdefault((shape, dtype), torch.empty_strided(shape, strides, dtype=dtype))
+
+    core = SimpleNamespace(
+        _dynamo=SimpleNamespace(guards=SimpleNamespace(_empty_strided_cuda=allocate)),
+        _cuda_getDevice=lambda: None,
+        _cuda_getCurrentRawStream=lambda _: STREAM,
+        _cuda_isCurrentStreamCapturing=lambda: library.is_capturing,
+        _tensors_data_ptrs_at_indices_equal=lambda tensors, addresses, positions: all(
+            tensors[i].data_ptr() == addresses[i] for i in positions
+        ),
+    )
+    monkeypatch.setattr(Cuda, "load", lambda: driver)
+    monkeypatch.setattr(segments, "Launcher", card_launch.CardLauncher)
+    monkeypatch.setattr(
+        segments.SegmentCompiler,
+        "simulates",
+        property(lambda _: False, lambda *_: None),
+        raising=False,
+    )
+    for module in card_launch, segments:
+        monkeypatch.setattr(module, "CORE", core)
+    yield library
+    torch._dynamo.reset()
+    gc.collect()
+
+
+def make_layers(**options):
+    module = nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8))
+    return module, torch.compile(module, backend="mixr", options={"target": "sm_90a", **options})
+
+
+def watch(cuda, function, x):
+    """Return the addresses that a call's kernels get, and whether they ran as a graph."""
+    cuda.executed.clear(), cuda.calls.clear()
+    function(x)
+    assert {stream for _, stream in cuda.executed} == {STREAM}
+    names = {name for name, *_ in cuda.calls}
+    return {at for launch, _ in cuda.executed for at in launch.parameters}, "cuGraphLaunch" in names
+
+
+def test_a_graph_replays_only_for_the_same_addresses(cuda):
+    (first, compiled), (second, other), x = make_layers(), make_layers(), torch.ones(4, 8)
+    for is_replayed in False, True, True:
+        for module, function in (first, compiled), (second, other):
+            addresses, as_graph = watch(cuda, function, x)
+            assert {t.data_ptr() for t in (x, *module.parameters())} <= addresses
+            assert as_graph == is_replayed
+    assert [name for name, *_ in cuda.calls] == ["cuGraphLaunch"]
+
+    first[0].weight.data = weight = torch.ones(8, 8)
+    assert weight.data_ptr() in watch(cuda, compiled, x)[0]
+    assert (y := x.clone()).data_ptr() in watch(cuda, other, y)[0]
+    cuda.is_capturing = True
+    assert not watch(cuda, other, x)[1]
+
+
+def test_an_unaligned_input_is_copied_in_each_call(cuda):
+    (_, compiled), x = make_layers(), torch.ones(33)[1:].view(4, 8)
+    for _ in range(3):
+        assert not any(at % 16 for at in watch(cuda, compiled, x)[0])
+
+
+@pytest.mark.slow
+def test_each_frozen_module_has_its_own_weights(cuda):
+    (first, compiled), (_, other), x = (
+        make_layers(freeze=True),
+        make_layers(freeze=True),
+        torch.ones(4, 8),
+    )
+    own, others = (watch(cuda, function, x)[0] for function in (compiled, other))
+    assert own != others and own.isdisjoint(t.data_ptr() for t in first.parameters())
+    for _ in range(2):
+        assert [watch(cuda, function, x)[0] for function in (compiled, other)] == [own, others]
