@@ -307,6 +307,13 @@ def test_a_small_recurrent_step_is_one_tiled_kernel(kind, batch, width, dtype, d
         assert "k_warps" in first.config and all(launch.when for launch in variants)
 
 
+def test_a_step_lets_the_next_one_start_only_after_its_own_wait():
+    program = mixr.compile(recurrent_step("RNN", 2, 40, np.float16), "sm_90a")
+    ptx = list_stages(find_stages(program))[1].program.kernels[0].assembly
+    assert ptx.index("griddepcontrol.wait") < ptx.index("griddepcontrol.launch_dependents")
+    assert ".minnctapersm 1" in ptx
+
+
 def test_in_printed_ir_the_weights_are_inputs(tmp_path):
     net = Net()
     x, weights = net.input("x", (9, 2, 8)), [net.weight(1, 8, 8) for _ in range(2)]

@@ -58,7 +58,12 @@ from mixr.schedules.cpu.blocking import (
 )
 from mixr.schedules.cpu.column_reduction import build_column_reduction, reduces_down_columns
 from mixr.schedules.cpu.extreme_keys import KeyedCombiner
-from mixr.schedules.cpu.loops import choose_interleave, loop_over_box, loop_to_reduce
+from mixr.schedules.cpu.loops import (
+    LONG_LATENCY_OPS,
+    choose_interleave,
+    loop_over_box,
+    loop_to_reduce,
+)
 from mixr.schedules.cpu.planar.pooling import build_pools, match_pools
 from mixr.schedules.cpu.row_reduction import VectorizedRow
 from mixr.targets import Cpu
@@ -138,10 +143,17 @@ def _build_along_rows(spec: MapReduce, cpu: Cpu, vector_width: int) -> Scheduled
     return ScheduledKernel(b, grid.count)
 
 
+def _count_task_elements(spec: MapReduce) -> int:
+    """Return a task's elements. Those with several functions each, as an LSTM's gates, take longer."""
+    nodes = scalar.walk(spec.roots, stop=lambda node: bool(node.bound_axes))
+    count = sum(isinstance(x, scalar.Apply) and x.op in LONG_LATENCY_OPS for x in nodes)
+    return TASK_ELEMENTS // 4 if count >= 3 and not spec.columns else TASK_ELEMENTS
+
+
 def _block_rows(spec: MapReduce, groups: Sequence[AxisGroup], multiple: int) -> BlockGrid:
     """Cut the rows into tasks. Outside a symbolic length, the host works out how many a task takes."""
     length = max(list_row_lengths(spec), key=hint)
-    limit, extents = TASK_ELEMENTS // length, [num_points(group) for group in groups]
+    limit, extents = _count_task_elements(spec) // length, [num_points(group) for group in groups]
     if not is_symbolic(length, *extents[1:]):
         return BlockGrid.fit(groups, limit, multiple)
     sizes: list[int] = []
