@@ -31,6 +31,10 @@ def list_texts():
         x, indices = g.argument((8, 64)), g.argument((8, 64), "si64")
         operands = (x, indices, x) if kind == "scatter_add" else (x,)
         yield g.text(g.op(kind, *operands, axis=1, k=3))
+    g = Graph()
+    rows, columns = g.argument((20, 1, 64), f32), g.argument((1, 40, 64), f32)
+    terms = g.mul(*(g.broadcast(x, (20, 40, 64)) for x in (rows, columns)))
+    yield g.text(g.reduce_sum(terms, axes=[2]))
 
 
 def read_manual(kind):
