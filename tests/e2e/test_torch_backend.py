@@ -415,3 +415,13 @@ def test_tf32_follows_pytorchs_flags(gpu):
         assert (compile_for(gpu, torch.mm)(x, x) == 64).all()
     finally:
         torch.set_float32_matmul_precision("highest")
+
+
+@pytest.mark.slow
+def test_borrowed_batch_norms_share_one_launch_for_their_factors(device, programs):
+    layers = (x for _ in range(3) for x in (nn.Conv2d(32, 32, 1), nn.BatchNorm2d(32), nn.ReLU()))
+    module = nn.Sequential(*layers).eval().to(place_of(device))
+    for norm in module[1::3]:
+        norm.running_var.uniform_(0.5, 2), norm.running_mean.normal_(), norm.weight.normal_()
+    check(device, module, draw(device, 4, 32, 64, 64), tolerance=1e-4)
+    assert list(map(count_kernels, programs)) == [4]

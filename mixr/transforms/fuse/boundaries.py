@@ -17,6 +17,7 @@ from mixr.dialects.migraphx.elementary import FunctionOp
 from mixr.dialects.migraphx.views import find_users_through_views
 from mixr.transforms.fuse import costs
 from mixr.transforms.fuse.graph import Graph
+from mixr.transforms.fuse.parameters import PREPARED, pays_to_prepare
 from mixr.transforms.fuse.structure import find_scaled_operand, skip_views
 
 FUNCTION_OPERATIONS, PERIODIC_OPERATIONS = 10, 40
@@ -44,6 +45,7 @@ def find_costly_values(graph: Graph, products: Iterable[Product]) -> dict[SSAVal
         _find_costly_broadcasts(graph),
         "it takes functions that a broadcast would compute again for each copy",
     )
+    found |= dict.fromkeys(_find_costly_parameters(graph), PREPARED)
     found |= dict.fromkeys(
         _find_carried_reductions(graph),
         "each later layer would read its sources and take their reductions again",
@@ -85,6 +87,16 @@ def _find_costly_broadcasts(graph: Graph) -> Iterator[SSAValue]:
             )
             if seconds > costs.estimate_pass(shaped(source)):
                 yield source
+
+
+def _find_costly_parameters(graph: Graph) -> Iterator[SSAValue]:
+    for op in graph.ops:
+        if isinstance(op, mx.ElementwiseOp) and op.result in graph.fused:
+            for source in filter(graph.is_free, map(skip_views, op.operands)):
+                repeats = hint(op.type.count) - hint(shaped(source).count)
+                operations = repeats > 0 and _measure_work(graph, source).function_operations
+                if operations and pays_to_prepare(graph, source, operations, repeats):
+                    yield source
 
 
 def _find_carried_reductions(graph: Graph) -> Iterator[SSAValue]:

@@ -35,6 +35,7 @@ from mixr.transforms.fuse.map_reduce import build_copy, build_map_reduce, find_r
 from mixr.transforms.fuse.numerics import Numerics
 from mixr.transforms.fuse.ordered import build_ordered, build_scatter_in_place
 from mixr.transforms.fuse.overwrites import plan_overwrites
+from mixr.transforms.fuse.parameters import join_preparations, only_reads_arguments
 from mixr.transforms.fuse.partials import find_broken_partials, plan_partial_reduction
 from mixr.transforms.fuse.resample import build_resample
 from mixr.transforms.fuse.twin_scatters import join_twin
@@ -151,7 +152,9 @@ def _plan_kernels(
         if is_direct and memory.value is not None and versions[0].value is memory.value:
             graph.buffers.setdefault(memory.value, versions[0])
     kernels = _join_followers(graph, _collect_kernels(graph, results))
-    return _join_twin_scatters(_fuse_siblings(_sort_topologically(graph, kernels)))
+    return _join_twin_scatters(
+        _fuse_siblings(_join_preparations(graph, _sort_topologically(graph, kernels)))
+    )
 
 
 def _is_tuned_whole(kernel: PlannedKernel) -> bool:
@@ -323,6 +326,19 @@ def _sort_topologically(graph: Graph, kernels: list[PlannedKernel]) -> list[Plan
         )
         needs[i] = [writer[piece] for piece in pieces if writer.get(piece, i) != i]
     return [kernels[i] for i in sort_with_hazards([*specs.values()], needs)]
+
+
+def _join_preparations(graph: Graph, kernels: list[PlannedKernel]) -> list[PlannedKernel]:
+    done, latest = list[PlannedKernel](), list[int]()
+    for kernel in kernels:
+        if only_reads_arguments(graph, kernel.spec):
+            joins = ((i, join_preparations(done[i].spec, kernel.spec)) for i in reversed(latest))
+            if found := next(((i, spec) for i, spec in joins if spec), None):
+                done[found[0]] = PlannedKernel(found[1], done[found[0]].sources + kernel.sources)
+                continue
+            latest.append(len(done))
+        done.append(kernel)
+    return done
 
 
 def _fuse_siblings(kernels: list[PlannedKernel]) -> list[PlannedKernel]:

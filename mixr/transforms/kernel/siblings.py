@@ -60,12 +60,12 @@ def join_sibling(
         is_one_concat = len(set(map(find_memory, writes | _find_writes(other)))) == 1
         has_room = is_one_concat and len(other.stores) < MAX_PARTS_OF_ONE_MEMORY
         if has_room and _only_gathers(spec) and _only_gathers(other):
-            return number, _merge(other, spec)
+            return number, merge_siblings(other, spec)
         if len(other.stores) >= MAX_STORES:
             continue
         # Without a reduction or a read in common, one launch would save nothing but itself.
         if reads & other_reads or scalar.find_reductions(spec.roots):
-            return number, _merge(other, spec)
+            return number, merge_siblings(other, spec)
     return None
 
 
@@ -87,7 +87,7 @@ def _describe_shape(spec: MapReduce) -> tuple[int, int, bool]:
     return num_points(spec.rows), num_points(spec.columns), reduces
 
 
-def _merge(first: MapReduce, second: MapReduce) -> MapReduce:
+def merge_siblings(first: MapReduce, second: MapReduce) -> MapReduce:
     """Return the first kernel with the second's stores too, their points paired in order."""
     moved: dict[Var, Expr] = {}
     for ours, theirs in (first.rows, second.rows), (first.columns, second.columns):
