@@ -93,6 +93,19 @@ def check_against_eager(model: ExportedModel, run: ReferenceRun) -> ImporterFind
     return findings
 
 
+def evaluate_in_f64(model: ExportedModel, arrays: Mapping[str, Array]) -> dict[str, Array]:
+    """Return the outputs that eager PyTorch gives for some inputs, by their names."""
+    graph = model.graph
+    inputs = {
+        name: _to_tensor(arrays[name], example_of(x).dtype) for name, x in graph.inputs.items()
+    }
+    try:
+        with warnings.catch_warnings(action="ignore"), torch.no_grad():
+            return dict(zip(graph.outputs, _run_whole(model, inputs, widens=True)))
+    except (IndexError, RuntimeError, MemoryError) as error:
+        raise Error(f"PyTorch fails on these inputs: {summarize_error(error)}") from None
+
+
 def _drop_negative_indices(run: ReferenceRun) -> ReferenceRun:
     """Drawn indices may count from the end, which most of PyTorch's operators refuse."""
     count = len(signature.input_names(run.function))

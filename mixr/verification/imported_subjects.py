@@ -11,7 +11,6 @@ from xdsl.dialects.func import FuncOp
 from mixr.algebra import sizes
 from mixr.algebra.sizes import NeedsStatic, Values
 from mixr.dialects.control import has_control_flow
-from mixr.frontend import formats
 from mixr.runtime.arrays import Array
 from mixr.runtime.symbolic import template_of
 from mixr.support.errors import Error, OutOfMemory
@@ -86,7 +85,7 @@ class OpenImporter(ABC):
                 function, weights = self.import_function()
                 axes = self._read_lengths(inputs := read_input_shapes(function))
                 is_default = not self.request.names_axes
-                if has_control_flow(function) and formats.is_onnx_model(self.model):
+                if has_control_flow(function):
                     program, defaults = (
                         settings.compile_stages(function, weights),
                         self._defaults if is_default else {},

@@ -10,10 +10,11 @@ import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
+from mixr.frontend import formats
 from mixr.reference.compare import Tolerance, judge
 from mixr.runtime.arrays import Array, describe
 from mixr.support.errors import Error
@@ -24,6 +25,9 @@ from mixr.verification.outcomes import FAIL, INCONCLUSIVE, PASS, find_worst
 from mixr.verification.staged_subject import StagedSubject
 from mixr.verification.time_limit import OutOfTime, run_within
 from mixr.verification.user_tolerances import UserTolerances
+
+if TYPE_CHECKING:
+    from mixr.frontend.torch.exported import ExportedModel
 
 WIDE_RMS, NARROW_RMS = 1e-3, 5e-2
 """A whole call may differ by the first, or by the second if it has floats of 16 bits."""
@@ -81,7 +85,8 @@ def check_whole(
     against: Sequence[str],
 ) -> None:
     """Add the comparisons of one call. If all its inputs are given, that call must succeed."""
-    program, model, ours = subject.program, subject.model, dict[str, Array]()
+    program, ours = subject.program, dict[str, Array]()
+    model = subject.model if formats.is_onnx_model(subject.model) else None
     feeds = dict(zip(program.input_names, inputs))
     findings.notes += subject.notes
     if ONNXRUNTIME in against and model is None:
@@ -101,6 +106,17 @@ def check_whole(
     bound = tolerances.tolerance_for(subject.target.name) or rough
     if expected is not None:
         findings.comparisons += _compare(ours, expected, "your results", bound)
+    if model is None and subject.model:
+        from mixr.verification.eager_check import EAGER, evaluate_in_f64  # It needs PyTorch.
+
+        try:
+            theirs = evaluate_in_f64(cast("ExportedModel", subject.model), feeds)
+            findings.comparisons += _compare(ours, theirs, EAGER, rough)
+        except Error as error:
+            findings.notes.append(
+                f"a whole call was not compared with {EAGER}, since {error.message}"
+            )
+        return
     if model is None:
         findings.notes.append(
             "its driver has no reference of its own, as that of an .onnx file has"

@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -24,10 +23,7 @@ from mixr.runtime.staged.program import (
 from mixr.verification.compiled_subjects import name_axes, open_program
 from mixr.verification.size_requests import Axes, SizeRequest, aim_at, narrow_space
 from mixr.verification.size_space import SizeSpace
-from mixr.verification.under_test import ProgramUnderTest
-
-if TYPE_CHECKING:
-    from mixr.frontend.onnx import Model
+from mixr.verification.under_test import AnyModel, ProgramUnderTest
 
 MAX_DRAWN_COUNT = 8
 """An integer that only the driver reads, such as a count of trips, is drawn from 1 to this."""
@@ -50,7 +46,7 @@ class StagedSubject:
     space: SizeSpace
     """The symbols of its inputs are in this space."""
     sizes: Mapping[str, int]
-    model: "Model | None" = None
+    model: "AnyModel | None" = None
     precision: str | None = None
     notes: tuple[str, ...] = ()
 

@@ -8,10 +8,13 @@ import torch
 from commands import pipe, refusal, run
 from torch import nn
 from torch.export import Dim, export
+from torch.utils._pytree import tree_leaves
 from torch_calls import compiles, fresh_dynamo  # noqa: F401
 
 import mixr
+from mixr.frontend.torch import recurrences
 from mixr.frontend.torch.nodes import IMPORTERS
+from mixr.runtime.staged.program import find_stages
 from mixr.schedules.cpu import elementary
 
 
@@ -165,3 +168,29 @@ def test_scaled_queries_are_not_stored(dtype):
     assert mixr.verify(module, (x,), target="cpu")
     program = mixr.compile(export(module, (x,)), "sm_90a", simulate=True)
     assert program.workspace_bytes == 4 * 256 * 96 * 2
+
+
+RECURRENT = {
+    "lstm": lambda: nn.LSTM(6, 5, 2, batch_first=True, bidirectional=True),
+    "projected": lambda: nn.LSTM(6, 5, bias=False, proj_size=3),
+    "gru": lambda: nn.GRU(6, 5, 2),
+    "relu": lambda: nn.RNN(6, 5, nonlinearity="relu", bidirectional=True),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", RECURRENT)
+def test_a_recurrent_module_is_a_loop(name):
+    module, x = RECURRENT[name]().eval(), torch.randn(9, 7, 6)
+    program = mixr.compile(export(module, (x,)), "cpu")
+    assert find_stages(program)
+    for actual, expected in zip(program(x), tree_leaves(module(x)), strict=True):
+        np.testing.assert_allclose(actual, expected, atol=1e-5)
+
+
+@pytest.mark.slow
+def test_a_loop_is_verified_against_eager(monkeypatch):
+    module, x = nn.GRU(6, 5).eval(), torch.randn(9, 2, 6)
+    assert mixr.verify(module, (x,), target="cpu")
+    monkeypatch.setitem(recurrences.GATE_ORDERS, "gru", (0, 1, 2))
+    assert "FAIL output0, beside eager PyTorch" in repr(mixr.verify(module, (x,), target="cpu"))

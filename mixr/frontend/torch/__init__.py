@@ -16,6 +16,7 @@ from mixr.frontend.torch import (  # noqa: F401 - importing them registers their
     norms,
     order,
     products,
+    recurrences,
     reductions,
     selections,
     special,

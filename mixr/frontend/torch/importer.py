@@ -16,6 +16,7 @@ from mixr.algebra.hints import SizeRange
 from mixr.algebra.index import packed_strides
 from mixr.algebra.sizes import NeedsStatic
 from mixr.dialects import dims, products, signature
+from mixr.dialects.control import has_control_flow
 from mixr.dialects.migraphx import ContractionOp
 from mixr.dialects.migraphx.values import Array
 from mixr.dtypes import i1
@@ -131,7 +132,7 @@ def _build_function(graph: AtenGraph, axes: OpenAxes, keep: Collection[str]) -> 
     booleans = [i for i, x in enumerate([*arguments.values(), *results]) if x.dtype is i1]
     signature.describe(function, list(arguments), list(graph.outputs), booleans)
     weights = signature.drop_unused_weights(function, builder.weights)
-    if graph.overwrites:
+    if graph.overwrites and not has_control_flow(function):
         inputs, outputs = [*graph.inputs], [*graph.outputs]
         pairs = {outputs.index(new): inputs.index(old) for new, old in graph.overwrites.items()}
         signature.mark_overwrites(function, pairs)
@@ -246,9 +247,11 @@ class _GraphImporter:
             return
         location = FileLineColLoc(StringAttr(describe_place(node)), IntAttr(0), IntAttr(0))
         while op is not None and op is not before:
-            if isinstance(op, ContractionOp):
-                products.add_nodes(op, [find_module_path(node) or node.name])
-            op.location, op = location, op.prev_op
+            for each in op.walk() if op.regions else [op]:
+                if isinstance(each, ContractionOp):
+                    products.add_nodes(each, [find_module_path(node) or node.name])
+                each.location = location
+            op = op.prev_op
 
 
 def _name_arguments(node: fx.Node) -> dict[str, Any]:
