@@ -9,8 +9,18 @@ import torch
 from torch.utils._pytree import tree_map
 
 from mixr.support.errors import Error
-from opinfo.judge import Run, find_fault
-from opinfo.outcomes import CRASHED, INVALID, PASSED, RANDOM, REFUSED, UNTRACED, WRONG, Outcome
+from opinfo.judge import IMPRECISE_ERRORS, Run, find_fault
+from opinfo.outcomes import (
+    CRASHED,
+    IMPRECISE,
+    INVALID,
+    PASSED,
+    RANDOM,
+    REFUSED,
+    UNTRACED,
+    WRONG,
+    Outcome,
+)
 
 NARROW_FLOATS = torch.float16, torch.bfloat16, torch.float32
 
@@ -107,8 +117,11 @@ def _check_together(pairs, settings):
         return outcomes
     outcomes = []
     for (sample, eager), got in zip(pairs, runs):
-        fault = find_fault(sample, got, eager, cache(partial(_run_exactly, sample)))
-        outcomes.append(_report(sample, WRONG, fault) if fault else _report(sample, PASSED))
+        judge = partial(find_fault, sample, got, eager, cache(partial(_run_exactly, sample)))
+        if not (fault := judge()):
+            outcomes.append(_report(sample, PASSED))
+        else:
+            outcomes.append(_report(sample, WRONG if judge(IMPRECISE_ERRORS) else IMPRECISE, fault))
     return outcomes
 
 

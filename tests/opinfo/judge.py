@@ -8,6 +8,8 @@ from torch.utils._pytree import tree_leaves
 
 EAGER_ERRORS = 2
 """A float may be as far from the result in float64 as this many times eager's own worst element is."""
+IMPRECISE_ERRORS = 8
+"""Up to this many times, a sample that fails is only imprecise, as a sum in another order can be."""
 
 
 class Run(NamedTuple):
@@ -54,7 +56,7 @@ UNDECLARED_VIEWS = "unsafe_split", "unsafe_chunk"
 """Their schemas declare new tensors, and forbid a use that could tell that eager gives views."""
 
 
-def find_fault(sample, got, eager, run_exactly):
+def find_fault(sample, got, eager, run_exactly, factor=EAGER_ERRORS):
     """Return how a run differs from eager's, or None. `run_exactly` gives eager's in float64, or None."""
     ours, theirs = tree_leaves(got.result), tree_leaves(eager.result)
     if len(ours) != len(theirs):
@@ -75,9 +77,9 @@ def find_fault(sample, got, eager, run_exactly):
 
     ours = list_values(got)
     for name, theirs in list_values(eager).items():
-        if _compare_values(ours[name], theirs, None):
-            exact = run_exactly()
-            if fault := _compare_values(ours[name], theirs, exact and list_values(exact).get(name)):
+        if _compare_values(ours[name], theirs, None, factor):
+            exact = run_exactly() and list_values(run_exactly()).get(name)
+            if fault := _compare_values(ours[name], theirs, exact, factor):
                 return f"{name}: {fault}"
     return None
 
@@ -118,8 +120,8 @@ def _find_eager_error(eager, exact):
     return ((roundings / sizes).max() * sizes).clamp(max=roundings.max()).maximum(errors)
 
 
-def _compare_values(a, b, exact):
-    """A float passes if `assert_close` takes it for eager's or the exact one, or by EAGER_ERRORS."""
+def _compare_values(a, b, exact, factor):
+    """A float passes if `assert_close` takes it for eager's or the exact one, or by eager's error."""
     if not isinstance(b, torch.Tensor):
         return None if a == b or (a != a and b != b) else f"{a}, not {b}"
     if a.shape != b.shape:
@@ -134,7 +136,7 @@ def _compare_values(a, b, exact):
             exact = exact.detach().cpu().double()
             fits |= torch.isclose(a.double(), exact, rtol, atol, equal_nan=True)
             fits |= a == exact.to(a.dtype)
-            fits |= (a.double() - exact).abs() <= EAGER_ERRORS * _find_eager_error(b, exact)
+            fits |= (a.double() - exact).abs() <= factor * _find_eager_error(b, exact)
     if fits.all():
         return None
     at = tuple((~fits).nonzero()[0].tolist())

@@ -4,7 +4,9 @@ from collections import Counter
 from dataclasses import dataclass
 
 PASSED, REFUSED, UNTRACED, WRONG, CRASHED = "passed", "refused", "untraced", "wrong", "crashed"
-COUNTED = PASSED, REFUSED, UNTRACED, WRONG, CRASHED
+IMPRECISE = "imprecise"
+"""Such a sample does not pass, but its rounding errors are within a few bits of eager's."""
+COUNTED = PASSED, IMPRECISE, REFUSED, UNTRACED, WRONG, CRASHED
 """The pass rate is over these. A sample is untraced if Dynamo or AOTAutograd fails on it."""
 RANDOM, INVALID = "random", "invalid"
 """Eager PyTorch draws random numbers for such a sample, or raises an error."""
@@ -39,7 +41,7 @@ class Outcome:
 def summarize(outcomes):
     """Return the report: each fault, the reasons for which each op does not pass, and the totals."""
     outcomes = sorted(outcomes, key=lambda each: (each.op, each.sample))
-    lines = [str(each) for each in outcomes if each.status in (WRONG, CRASHED)]
+    lines = [str(each) for each in outcomes if each.status in (IMPRECISE, WRONG, CRASHED)]
     for status in REFUSED, UNTRACED:
         reasons = Counter((each.op, each.reason) for each in outcomes if each.status == status)
         lines += [f"{n:5} {status} {op}: {why}" for (op, why), n in reasons.most_common()]

@@ -144,7 +144,7 @@ def _multiply(node: Node) -> Tensor:
 
 
 @imports(_with_overloads("div", "Tensor Scalar Tensor_mode Scalar_mode"))
-@imports("floor_divide floor_divide.Scalar prims::div")
+@imports("floor_divide floor_divide.Scalar true_divide.Tensor true_divide.Scalar prims::div")
 def _divide(node: Node) -> Tensor:
     a, b = node.promote(node[0], node[1])
     mode = "floor" if node.name == "floor_divide" else node.get("rounding_mode")

@@ -84,6 +84,7 @@ def _find_filter_gradient(
 
 @imports("convolution_backward")
 def _differentiate_convolution(node: Node) -> list[Tensor | None]:
+    node.require_numbers("stride", "dilation", "groups")
     gradient, x, w, groups = node["grad_output"], node["input"], node["weight"], node["groups"]
     strides, dilations, pads = (
         node.get_list(name, x.rank - 2) for name in ("stride", "dilation", "padding")

@@ -79,6 +79,12 @@ class Node:
         given = self[name] if isinstance(self[name], list | tuple) else [self[name]]
         return [*given] * (length if len(given) == 1 else 1)
 
+    def require_numbers(self, *names: str) -> None:
+        """Ask for a compile for each value of the symbols in some arguments, such as strides."""
+        for name in names:
+            if name in self.arguments and sizes.is_symbolic(*(given := self.get_list(name, 1))):
+                raise sizes.refuse(f"its {name} varies", *given)
+
     def make(self, value: Any, dtype: DType | None = None) -> Tensor:
         """Return a tensor, a size or a number as a tensor of a type, by default that of the result."""
         dtype = dtype or self.dtype

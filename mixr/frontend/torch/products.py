@@ -50,6 +50,7 @@ def _add_product(node: Node) -> Tensor:
 
 @imports("convolution _convolution")
 def _convolution(node: Node) -> Tensor:
+    node.require_numbers("stride", "dilation", "output_padding", "groups")
     x, w, bias, groups = node[0], node["weight"], node["bias"], node["groups"]
     strides, dilations, pads, output_pads = (
         node.get_list(name, x.rank - 2)
