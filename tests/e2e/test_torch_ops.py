@@ -145,8 +145,47 @@ CASES = {
     "selections": (select_by_data, draw(5, 6)),
     "nans": (order_with_nans, torch.tensor([[1, NAN, NAN, 3, 2], [-INF, -INF, 4, 4, INF]])),
     "bags": (embed_bags, draw(5, 4), torch.tensor([[1, 1], [0, 4], [2, 1]])),
+    "alpha": (lambda x: (x.add(x, alpha=2), x.sub(1, alpha=3)), draw(9).half()),
+    "repeats": (torch.repeat_interleave, draw(4), torch.tensor([2, 0, 3, 1])),
     "dropout": (lambda x: F.dropout(x, training=False), draw(3)),
 }  # fmt: skip
+
+
+def make_encoder(**settings):
+    torch.manual_seed(0)
+    return torch.nn.TransformerEncoderLayer(16, 2, 24, batch_first=True, **settings).eval()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("settings", [{}, {"norm_first": True, "activation": "gelu"}], ids=str)
+def test_the_fast_paths_of_transformer_layers_compile(settings):
+    layer, padding = make_encoder(**settings), torch.arange(5) >= torch.tensor([[5], [3]])
+    causal = torch.ones(5, 5).triu(1).bool()
+
+    def encode(x):
+        masked = layer(x, src_key_padding_mask=padding), layer(x, causal, padding)
+        return layer(x), masked, layer.self_attn(x, x, x, padding)
+
+    check(encode, draw(2, 5, 16))
+
+
+@pytest.mark.slow
+def test_results_lie_as_in_eager_where_tracing_would_not_say_so():
+    def function(x, images, indices):
+        normed = F.batch_norm(x, x[0, :, 0], x[0, :, 1].abs())
+        unpooled = F.max_unpool2d(images, indices, 2)
+        return normed.relu(), F.max_pool1d(x, 2), unpooled, F.channel_shuffle(images, 2)
+
+    pooled = F.max_pool2d(draw(2, 4, 6, 4).permute(0, 3, 1, 2), 2, return_indices=True)
+    check(function, draw(2, 6, 3).transpose(1, 2), *pooled)
+
+
+@pytest.mark.slow
+def test_integer_arguments_may_be_symbolic():
+    def function(x, w, groups, steps):
+        return F.conv2d(x, w, groups=groups), torch.linspace(-2.0, steps, steps)
+
+    check(function, draw(2, 4, 6, 7), draw(8, 1, 3, 3), 4, 9, dynamic=True)
 
 
 @pytest.mark.quick(2)

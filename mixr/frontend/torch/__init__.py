@@ -20,6 +20,7 @@ from mixr.frontend.torch import (  # noqa: F401 - importing them registers their
     reductions,
     selections,
     special,
+    transformers,
     views,
 )
 from mixr.frontend.torch.graph import AtenGraph

@@ -95,8 +95,6 @@ def _reduce_segments(node: Node) -> Tensor:
 
 @imports("repeat_interleave.Tensor")
 def _repeat_positions(node: Node) -> Tensor:
-    if node["output_size"] is None:
-        raise Error("its length depends on data, unless it is given an output_size")
     if 0 in node.shape:
         return node.builder.make_empty(node.shape, node.dtype)
     return _count_passed(accumulate(node["repeats"], "sum", 0), node.shape[0])

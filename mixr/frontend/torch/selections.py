@@ -47,6 +47,15 @@ def _select_by_mask(x: Tensor, mask: Tensor) -> Tensor:
     return selected.narrow(0, 0, _read_count(mask))
 
 
+@decomposes("repeat_interleave.Tensor")
+def _repeat_positions(repeats: Tensor, *, output_size: int | None = None) -> Tensor:
+    if output_size is not None:
+        return NotImplemented
+    total = repeats.sum().item()
+    torch._check(total >= 0)
+    return torch.ops.aten.repeat_interleave.Tensor(repeats, output_size=total)
+
+
 @decomposes("index.Tensor")
 def _index_by_masks(x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
     is_mask = [each is not None and each.element_size() == 1 for each in indices]
