@@ -141,6 +141,12 @@ def cover_symbolic_run(
             emit(start + RegisterAxis(lane.name, width * unit).expr)
 
 
+def _has_one_short_span(span: Span, width: int) -> bool:
+    """Tell whether whole vectors cover each span of a group but the last, which is not the first."""
+    is_plain = not span.is_symbolic and span.unused == ZERO and bool(span.start.terms)
+    return is_plain and span.size % width == 0 and span.size < span.extent
+
+
 @contextmanager
 def loop_over_box(
     b: Builder,
@@ -164,7 +170,12 @@ def loop_over_box(
             # The vector begins at `first` in the span, which is `start` in the group.
             first = loops.enter_context(loop_in_steps(b, count, span.size, width)) * width
             shifts_last = span.has_remainder(width) and span.group in may_overlap
-            if shifts_last and may_leave_box and sizes.is_at_most(width, span.extent):
+            if shifts_last and may_leave_box and _has_one_short_span(span, width):
+                # That span is shifted back as a whole, so that each trip of the loop is the same.
+                origin = b.index(span.start) - ((count * -1) & (width - 1))
+                start = b.bind_variable(origin + b.index(first), span.extent - width + 1)
+                first = start - span.start
+            elif shifts_last and may_leave_box and sizes.is_at_most(width, span.extent):
                 shifted = b.index(span.start) + b.index(first).min(count - width)
                 start = b.bind_variable(shifted.max(0), span.extent - width + 1)
                 first = start - span.start
