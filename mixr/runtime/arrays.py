@@ -201,9 +201,12 @@ def allocate_zeros(size: int) -> Array:
 
 
 def wrap_address(address: int, count: int, dtype: np.dtype[Any], owner: object = None) -> Array:
-    """Return the elements at an address of the host as a flat array, which keeps `owner` alive."""
-    if not count:
-        return np.empty(0, dtype)
+    """Return the elements at an address of the host as a flat array, which keeps `owner` alive.
+
+    An argument that only tells sizes is never read, so it may have no address.
+    """
+    if not count or not address:
+        return np.zeros(count, dtype)
     shape, data = (count * dtype.itemsize,), (address, False)
     interface = {"version": 3, "shape": shape, "typestr": "|u1", "data": data}
     return np.asarray(SimpleNamespace(__array_interface__=interface, owner=owner)).view(dtype)

@@ -188,6 +188,11 @@ def test_integer_arguments_may_be_symbolic():
     check(function, draw(2, 4, 6, 7), draw(8, 1, 3, 3), 4, 9, dynamic=True)
 
 
+@pytest.mark.slow
+def test_a_length_from_data_reaches_a_simulated_kernel():
+    check(lambda x: x[x > 0] * 2, draw(9), target="sm_90a")
+
+
 @pytest.mark.quick(2)
 @pytest.mark.parametrize("name", CASES)
 @on_real_devices
