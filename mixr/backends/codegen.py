@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager
 from xdsl.dialects.func import FuncOp
 
 from mixr.backends.llvm import amdgpu, cpu, nvptx
-from mixr.backends.machine_code import Kernel, platform_of, run_llvm
+from mixr.backends.machine_code import Kernel, platform_of, rename_entry, run_llvm
 from mixr.dialects import simt
 from mixr.dialects.syntax import get_attr, location_of
 from mixr.support.errors import Error
@@ -78,8 +78,7 @@ class KernelQueue(AbstractContextManager["KernelQueue"]):
         first, name = self._started[function].result(), function.sym_name.data
         if first.name == name:
             return first
-        ptx = first.binary.replace(first.name.encode(), name.encode())
-        return Kernel(name, ptx, self._target, "")
+        return Kernel(name, rename_entry(first.binary, first.name, name), self._target, "")
 
     def finish(self, functions: Sequence[FuncOp]) -> list[Kernel]:
         """Return each function's kernel. One that is listed several times is compiled once."""

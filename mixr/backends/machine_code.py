@@ -40,6 +40,13 @@ def platform_of(target: Target) -> str:
     return target.platform if isinstance(target, Gpu) else "cpu"
 
 
+def rename_entry(ptx: bytes, old: str, new: str) -> bytes:
+    """Give a kernel and its parameters another name. The old one may also be an instruction's."""
+    for place in ".globl\t{}\n", ".entry {}(", "{}_param_":
+        ptx = ptx.replace(place.format(old).encode(), place.format(new).encode())
+    return ptx
+
+
 WORKER = "mixr.backends.llvm.worker"
 _idle: list[Worker] = []
 

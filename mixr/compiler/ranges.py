@@ -40,8 +40,8 @@ def _is_length(given: Any) -> bool:
 
 
 def _read_range(name: str, given: Any) -> SizeRange:
-    if _is_length(given):
-        given = given, given
+    if _is_length(given) and 0 <= given <= limits.ELEMENTS.maximum:
+        return SizeRange(length := int(given), length, length)
     try:
         numbers = [*map(operator.index, given)] if isinstance(given, tuple | list) else []
     except TypeError:

@@ -453,6 +453,20 @@ def test_kernels_that_differ_only_in_their_tensor_maps_are_loaded_once(cuda):
     assert strides == [384, 512]
 
 
+def test_equal_kernels_may_have_the_names_of_instructions():
+    g = Graph()
+    w = g.swap(g.argument((128, 128)))
+    rows = [g.slice(g.argument((256, n)), axes=[1], starts=[0], ends=[128]) for n in (192, 256)]
+    lowered = pipe(
+        "mixr-driver -kernel-pipeline=migraphx,highlevel,gpu -arch sm_90a",
+        g.text(*(g.dot(x, w) for x in rows)),
+    )
+    usual = mixr.compile(lowered, "sm_90a").kernels
+    renamed = lowered.replace(usual[1].name, "mul").replace(usual[0].name, "add")
+    for old, new in zip(usual, mixr.compile(renamed, "sm_90a").kernels):
+        assert new.assembly == old.assembly.replace(old.name, new.name)
+
+
 def test_ptx_that_the_driver_refuses_is_an_error_at_the_first_call(cuda, monkeypatch):
     def refuse(*_):
         raise MemoryError

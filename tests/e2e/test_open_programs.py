@@ -178,6 +178,7 @@ def test_one_integer_fixes_an_axis(kind):
     np.testing.assert_array_equal(program(x := draw(3, 5))[0], -x)
     with pytest.raises(mixr.Error, match=r"\(2, 5\)|B is 2"):
         program(draw(2, 5))
+    assert mixr.compile(source, "cpu", dims={"B": 0})(draw(0, 5))[0].shape == (0, 5)
 
 
 @pytest.mark.parametrize(

@@ -1,18 +1,20 @@
 """Each family of models keeps its plan at full size: which kernels it has, and that they use TMA."""
 
 import itertools
+from dataclasses import replace
 
 import families
 import numpy as np
 import pytest
 from nets import Net
-from plans import fuse, import_and_fuse, spell_kinds, uses_only_tma
+from plans import HOPPER, fuse, import_and_fuse, spell_kinds, uses_only_tma
 from programs import Graph
 
 import mixr
 from mixr.algebra import scalar
 from mixr.algebra.kernel_spec import ContractionSpec
 from mixr.dtypes import f16, i32
+from mixr.schedules.gpu.hopper import gemm_space
 
 
 def plan(family, *sizes):
@@ -161,3 +163,14 @@ def test_a_warped_image_is_gathered_by_whole_pixels():
     specs, _ = import_and_fuse(net.model(warped))
     gathers = [any(isinstance(x, scalar.At) for x in nodes(spec)) for spec in specs]
     assert gathers == [False, True, False]
+
+
+@pytest.mark.parametrize("k", [64, 1024])
+def test_a_copied_tiling_keeps_no_stale_fact(k):
+    g = Graph()
+    product = g.dot(g.argument((16384, k)), g.argument((k, 256)))
+    (spec,) = fuse(g.module("test", [g.add(product, g.argument((16384, 256)))]))
+    for tiling, _ in itertools.islice(gemm_space.rank_tilings(spec, HOPPER), 20):
+        for copy in tiling.with_rings(1, 4), tiling.with_raster_order(not tiling.raster_n):
+            fresh = replace(copy)
+            assert vars(copy) == {name: getattr(fresh, name) for name in vars(copy)}

@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from ctypes import c_void_p
 
 from mixr import targets
-from mixr.backends.machine_code import Kernel
+from mixr.backends.machine_code import Kernel, rename_entry
 from mixr.runtime.gpu import find_card
 from mixr.runtime.gpu.driver import Card
 from mixr.runtime.gpu.memory import release_with
@@ -77,4 +77,4 @@ def _start_loaders() -> ThreadPoolExecutor:
 
 
 def _strip_name(kernel: Kernel) -> bytes:
-    return kernel.binary.replace(kernel.name.encode(), b"\0")
+    return rename_entry(kernel.binary, kernel.name, "")
