@@ -37,6 +37,10 @@ class GraphBuilder:
         finally:
             self.block = outer
 
+    def append(self, op: TensorOp) -> SSAValue:
+        self.block.add_op(op)
+        return op.result
+
     def op(
         self,
         kind: str,
@@ -49,12 +53,10 @@ class GraphBuilder:
         if shape is None:
             shape = shaped(operands[0]).shape if operands else ()
         hint = Shaped.of(shape, dtype or shaped(operands[0]).dtype)
-        self.block.add_op(op := build_op(kind, operands, hint, **settings))
-        return op.result
+        return self.append(build_op(kind, operands, hint, **settings))
 
     def literal(self, values: Any, dtype: DType) -> SSAValue:
-        self.block.add_op(op := LiteralOp.of(values, dtype))
-        return op.result
+        return self.append(LiteralOp.of(values, dtype))
 
     def reshape(self, x: SSAValue, *shape: int) -> SSAValue:
         return self.op("reshape", x, dims=shape)

@@ -138,7 +138,7 @@ class Padder:
             if self.b.is_on_device(*lengths, *_list_sizes(op)) or _pads_nothing(op):
                 new, fill = self._rewrite(op)
             else:
-                new, fill = self.b.add(op.clone({x: self.values[x] for x in op.operands})), None
+                new, fill = self.b.append(op.clone({x: self.values[x] for x in op.operands})), None
         except Error as error:
             raise error.at(location_of(op)) from None
         self.values[op.result] = new
@@ -152,7 +152,7 @@ class Padder:
         hint = Shaped.of(self.pad_shape(op.type.shape), op.type.dtype)
         Rewriter.replace_value_with_new_type(new.result, hint)
         Rewriter.replace_value_with_new_type(new.result, new.infer())
-        return self.b.add(new)
+        return self.b.append(new)
 
     def _rewrite(self, op: mx.TensorOp) -> tuple[SSAValue, float | None]:
         """Return an op's padded result, and the number that is known to be in the padding."""

@@ -2,7 +2,6 @@
 
 from collections.abc import Hashable, Mapping, Sequence
 from functools import reduce
-from typing import Any
 
 from xdsl.dialects.builtin import LocationAttr
 from xdsl.ir import SSAValue
@@ -10,9 +9,9 @@ from xdsl.ir import SSAValue
 from mixr.algebra import sizes
 from mixr.algebra.index import Expr, Quotient, Var
 from mixr.dialects import migraphx as mx
-from mixr.dialects.migraphx import Shaped, shaped
+from mixr.dialects.migraphx import shaped
 from mixr.dtypes import DTYPES, DType, i32
-from mixr.frontend.graph_builder import GraphBuilder, build_op
+from mixr.frontend.graph_builder import GraphBuilder
 
 
 class PositionBuilder(GraphBuilder):
@@ -25,30 +24,14 @@ class PositionBuilder(GraphBuilder):
         self.location: LocationAttr | None = None
         self._known: dict[Hashable, SSAValue] = {}
 
-    def add(self, op: mx.TensorOp) -> SSAValue:
+    def append(self, op: mx.TensorOp) -> SSAValue:
         if not op.type.dtype.is_float or not op.operands:
             key = op.name, op.type, *op.operands, *op.properties.items(), *op.attributes.items()
             if (known := self._known.setdefault(key, op.result)) is not op.result:
                 op.drop_all_references()
                 return known
         op.location = self.location or op.location
-        self.block.add_op(op)
-        return op.result
-
-    def op(
-        self,
-        kind: str,
-        *operands: SSAValue,
-        shape: Sequence[int] | None = None,
-        dtype: DType | None = None,
-        **settings: Any,
-    ) -> SSAValue:
-        shape = shaped(operands[0]).shape if shape is None else shape
-        hint = Shaped.of(shape, dtype or shaped(operands[0]).dtype)
-        return self.add(build_op(kind, operands, hint, **settings))
-
-    def literal(self, values: Any, dtype: DType) -> SSAValue:
-        return self.add(mx.LiteralOp.of(values, dtype))
+        return super().append(op)
 
     def convert(self, x: SSAValue, dtype: DType) -> SSAValue:
         return x if shaped(x).dtype is dtype else self.op("convert", x, dtype=dtype)
