@@ -14,7 +14,7 @@ from xdsl.ir import SSAValue
 
 from mixr.algebra import sizes
 from mixr.dialects.migraphx import Shaped
-from mixr.transforms.fuse.buffers import Buffer, BufferWindow
+from mixr.transforms.fuse.buffers import Buffer, BufferWindow, Version
 from mixr.transforms.fuse.report import FusedKernel, FusionReport
 from mixr.transforms.graph.calls import isolate_function
 from mixr.transforms.graph.specialize import specialize_function
@@ -37,6 +37,14 @@ class BoundFusionReport(FusionReport):
             new = replace(old, type=type, value=None if old.value is None else moved[old.value])
             if isinstance(old, BufferWindow):
                 return replace(new, around=bind(old.around), origin=evaluate(old.origin))
+            if isinstance(old, Version):
+                return replace(
+                    new,
+                    around=bind(old.around),
+                    first=sizes.substitute(old.first, values),
+                    history=tuple(map(bind, old.history)),
+                    updates=None if old.updates is None else moved[old.updates],
+                )
             return new
 
         self._running = [
@@ -48,6 +56,7 @@ class BoundFusionReport(FusionReport):
             reads, writes = [*map(bind, group.reads)], [*map(bind, group.writes)]
             self.groups.append(FusedKernel(number, group.spec, reads, writes, ops))
         self.results = [*map(bind, symbolic.results)]
+        self.overwritten = {bind(x): bind(first) for x, first in symbolic.overwritten.items()}
         self.allocated = [*map(bind, symbolic.allocated)]
 
     def explain_boundaries(self, group: FusedKernel, launches: Sequence[int]) -> Iterator[str]:

@@ -129,7 +129,7 @@ def test_a_folder_is_followed_through_links_but_not_into_pipes():
 @pytest.mark.parametrize(
     "line, complaint",
     [
-        ("verify all", "all: error: this folder has no .mlir, .onnx, .mixr file"),
+        ("verify all", "all: error: this folder has no .mlir, .onnx, .pt2, .mixr file"),
         ("verify . --reduce a.mlir", "a.mlir: error: this file is an input"),
         ("tune . --target gfx1200", "there is no gfx1200 here"),
         ("verify . --scheduler nonsense://x", "cannot reach the scheduler nonsense://x"),

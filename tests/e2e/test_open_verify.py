@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 from nets import Net
 from open_sizes import PAST, B, H, S, W, compile_open, write_graph
+from programs import CPU, Graph
+from test_overwrites import build, cut
 
 import mixr
 from mixr.algebra import sizes
@@ -108,6 +110,17 @@ def test_a_wrong_tail_in_one_variant_is_found(device, monkeypatch):
     assert (length := found["sizes"]["shown"]["S"]) % block == 1
     assert f"at S={length}, which --dim S={length} checks alone" in str(report)
     assert "PASS at " in str(report)
+
+
+def test_a_wrong_kernel_is_found_behind_updates_in_place(monkeypatch):
+    g = Graph()
+    x, at, row = g.argument((S, 8), "f32"), g.argument((1, 1), "si32"), g.argument((1, 8), "f32")
+    x = g.concat(cut(g, g.scatter_none(x, at, row, axis=0), 0, 0, S - 1), g.neg(row), axis=0)
+    text = build(g, [x, g.softmax(x, axis=1)], {0: 0})
+    *_, last = CPU.compile(text, dims={"S": (3, 9)}).kernels
+    plant(monkeypatch, lambda plan: run_at(plan, plan.launches[-1], {"S": S - 1}))
+    found = mixr.verify(text, target="cpu", dims={"S": (3, 9)}).as_dict()
+    assert found["first_wrong_kernel"]["name"] == last.name
 
 
 def test_a_fault_at_an_empty_past_is_found(monkeypatch):
