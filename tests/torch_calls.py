@@ -54,9 +54,9 @@ def programs(monkeypatch):
     """Return a list that gets each program that the back end makes."""
     made, start = [], Launcher.__init__
 
-    def record(self, graph, program, device):
+    def record(self, graph, program, *others):
         made.append(program)
-        start(self, graph, program, device)
+        start(self, graph, program, *others)
 
     monkeypatch.setattr(Launcher, "__init__", record)
     return made

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 import torch
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
-from torch._functorch.aot_autograd import make_boxed_func
+from torch._functorch._aot_autograd.utils import make_boxed_func
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.utils._pytree import tree_leaves
 
@@ -17,9 +17,10 @@ from mixr.backends import machine_code
 from mixr.frontend.torch import Unsupported, import_if_open
 from mixr.frontend.torch.decompositions import keep_composites_whole, list_decompositions
 from mixr.pytorch.options import Options
+from mixr.pytorch.overlaps import divert_overlaps
 from mixr.pytorch.partition import Partition, find_obstacle, needs_no_kernel
 from mixr.pytorch.segments import FrozenSegment, Runner, SegmentCompiler
-from mixr.pytorch.wrappers import needs_wrapper, return_updated_inputs
+from mixr.pytorch.wrappers import list_updated_inputs, needs_wrapper, return_updated_inputs
 from mixr.support import garbage
 from mixr.support.errors import Error, OutOfMemory
 
@@ -27,6 +28,7 @@ NEEDS_GRADIENTS = (
     "this graph needs gradients, and mixr only compiles for inference; "
     "call the model under torch.no_grad() or torch.inference_mode()"
 )
+OVERLAPS = "this graph updates an argument that overlaps another, and was traced for separate ones"
 
 
 class _NeedsGradients(Exception):
@@ -56,10 +58,12 @@ def _trace_and_compile(
     module: fx.GraphModule, inputs: Sequence[Any], options: Options
 ) -> Callable[..., Any]:
     weight_ids = _find_weights(module, inputs) if options.freeze else set[int]()
-    unwrapped: list[Callable[..., Any]] = []
+    unwrapped, updated = list[Callable[..., Any]](), set[int]()
+    _inline_regions(module)
 
     def compile_functional(aten: fx.GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
         forward, partition = _compile_aten(aten, options, weight_ids)
+        updated.update(list_updated_inputs(len(inputs)))
         has_own_state = any(True for _ in chain(module.parameters(), module.buffers()))
         if (
             partition.is_all_compiled
@@ -75,7 +79,25 @@ def _trace_and_compile(
         decompositions=list_decompositions(),
         keep_inference_input_mutations=True,
     )(module, inputs)
-    return unwrapped[0] if unwrapped else wrapped
+
+    def run_eagerly(*given: Any) -> Any:
+        _report_fallback(OVERLAPS, options)
+        return module.forward(*given)
+
+    return unwrapped[0] if unwrapped else divert_overlaps(wrapped, run_eagerly, inputs, updated)
+
+
+def _inline_regions(module: fx.GraphModule) -> None:
+    """Make each `nested_compile_region` a plain call, which tracing then goes through."""
+    invoke = torch.ops.higher_order.invoke_subgraph
+    for owner in (x for x in module.modules() if isinstance(x, fx.GraphModule)):
+        for node in (calls := owner.graph.find_nodes(op="call_function", target=invoke)):
+            with owner.graph.inserting_before(node):
+                call = owner.graph.call_module(node.args[0].target, node.args[2:])
+            node.replace_all_uses_with(call, propagate_meta=True)
+            owner.graph.erase_node(node)
+        if calls:
+            owner.recompile()
 
 
 def _refuse_training(*_: Any) -> NoReturn:
@@ -92,7 +114,8 @@ def _find_weights(module: fx.GraphModule, inputs: Sequence[Any]) -> set[int]:
     """Return the ids of the parameters and buffers. A cache that is only marked static is not one."""
     weights = [*module.parameters(), *module.buffers()]
     for node, x in zip(module.graph.find_nodes(op="placeholder"), inputs):
-        if isinstance(x, torch.nn.Parameter) or "_buffers_" in node.name:
+        source = getattr(getattr(node, "_dynamo_source", None), "name", "")
+        if isinstance(x, torch.nn.Parameter) or "._buffers[" in source:
             weights.append(x)
     return set(map(id, weights))
 

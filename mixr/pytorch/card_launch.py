@@ -3,6 +3,7 @@
 A small model's call is bound by the host. So this takes the same private short cuts as Inductor's code.
 """
 
+from collections.abc import Sequence
 from itertools import count
 from typing import Any
 
@@ -11,7 +12,7 @@ from torch import Tensor
 
 from mixr.frontend.torch import AtenGraph
 from mixr.frontend.torch.values import example_of
-from mixr.pytorch.launch import Binding, Launcher
+from mixr.pytorch.launch import Binding, Launcher, Specialize
 from mixr.runtime.gpu.device import MAX_SYMBOLIC_GRAPHS, Replay
 from mixr.runtime.gpu.tensors import ALIGNMENT
 from mixr.runtime.program import Program
@@ -25,8 +26,10 @@ CORE: Any = torch._C
 class CardLauncher(Launcher):
     """A graph is known by its sizes and addresses. One number stands for those of all the weights."""
 
-    def __init__(self, graph: AtenGraph, program: Program, device: torch.device):
-        super().__init__(graph, program, device)
+    def __init__(
+        self, graph: AtenGraph, program: Program, device: torch.device, specialize: Specialize
+    ):
+        super().__init__(graph, program, device, specialize)
         examples = map(example_of, graph.inputs.values())
         self._on_host = [i for i, x in enumerate(examples) if x.device != device]
         self._scalars: dict[int, tuple[object, Tensor]] = {}
@@ -43,7 +46,8 @@ class CardLauncher(Launcher):
             with torch.cuda.device(self._ordinal):
                 return self.run(inputs, numbers)
         binding = self._bindings.get(numbers) or self._bind(numbers)
-        if not (self._on_host or self._with_gaps) or not (copies := self._fit(inputs, binding)):
+        may_misfit = self._on_host or self._with_gaps or binding.unguarded
+        if not may_misfit or not (copies := self._fit(inputs, binding)):
             return self._launch(inputs, numbers, binding)
         fitted = [copies.get(i, x) for i, x in enumerate(inputs)]
         return self._write_back(inputs, self._launch(fitted, numbers, binding), binding)
@@ -102,10 +106,15 @@ class CardLauncher(Launcher):
             self._weight_sets.put(key, number := next(self._next_number))
         return addresses, weights, others, number
 
-    def _fit(self, inputs: list[Tensor], binding: Binding) -> dict[int, Tensor]:
-        """Return a copy of each input that is on the host, or whose storage is too short."""
-        copies = self._copy_inputs(inputs, self._find_cramped(inputs, binding), binding)
-        return copies | {i: self._upload_scalar(i, inputs[i]) for i in self._on_host}
+    def _fit(self, inputs: Sequence[Tensor], binding: Binding) -> dict[int, Tensor]:
+        """Also upload what PyTorch lets a card's operators take from the host: scalars, and indices."""
+        copies = super()._fit(inputs, binding)
+        for i in self._on_host:
+            if inputs[i].numel() == 1 and i not in self._with_gaps:
+                copies[i] = self._upload_scalar(i, inputs[i])
+            elif i not in copies:
+                copies |= self._copy_inputs(inputs, [i], binding)
+        return copies
 
     def _upload_scalar(self, position: int, scalar: Tensor) -> Tensor:
         """Put a number on the card by a kernel, since a copy would wait for the stream."""

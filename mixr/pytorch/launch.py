@@ -1,17 +1,29 @@
 """Run a segment's program on PyTorch's tensors, with outputs from its allocator."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import sympy
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 
+from mixr.algebra import sizes
 from mixr.frontend.torch import AtenGraph
 from mixr.frontend.torch.symbols import evaluate, find_dense_order
-from mixr.frontend.torch.values import example_of
+from mixr.frontend.torch.values import describe_place, example_of
 from mixr.runtime.program import Program, select_device
 from mixr.runtime.symbolic import MAX_BINDINGS
+from mixr.support.errors import Error
 from mixr.support.lru import LruCache
+
+Specialize = Callable[[sizes.Values], Program]
+"""This compiles a graph with numbers for some of its symbols."""
+
+
+class Layout(NamedTuple):
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
 
 
 class Output(NamedTuple):
@@ -27,24 +39,29 @@ class Binding(NamedTuple):
 
     device: Any
     outputs: list[Output]
+    unguarded: dict[int, Layout]
+    """The kernels expect these layouts of the inputs that no guard has checked."""
 
 
 class Launcher:
     """A launcher takes a graph's inputs and the values of its symbols, and returns its outputs.
 
-    Dynamo's guards have checked each input's type, shape and strides. This class is for host tensors.
+    Dynamo's guards have checked the type, shape and strides of the whole graph's inputs. What PyTorch
+    computes between two segments may differ from what tracing inferred. This class is for host tensors.
     """
 
-    def __init__(self, graph: AtenGraph, program: Program, device: torch.device):
+    def __init__(
+        self, graph: AtenGraph, program: Program, device: torch.device, specialize: Specialize
+    ):
         self._graph, self.program, self._device = graph, program, device
-        self._bindings = LruCache[Binding](MAX_BINDINGS)
+        self._bindings, self._specialize = LruCache[Binding](MAX_BINDINGS), specialize
         examples = map(example_of, graph.inputs.values())
         self._with_gaps = [i for i, x in enumerate(examples) if find_dense_order(x) is None]
         self._hidden = [0] * bool(graph.hidden_symbols)
 
     def run(self, inputs: list[Tensor], numbers: tuple[int, ...]) -> list[Tensor]:
         binding = self._bindings.get(numbers) or self._bind(numbers)
-        copies = self._copy_inputs(inputs, self._find_cramped(inputs, binding), binding)
+        copies = self._fit(inputs, binding)
         fitted = [copies.get(i, x) for i, x in enumerate(inputs)] if copies else inputs
         outputs = [
             torch.empty_strided(shape, strides, dtype=dtype, device=self._device)
@@ -57,30 +74,57 @@ class Launcher:
 
     def _bind(self, numbers: tuple[int, ...]) -> Binding:
         graph, values = self._graph, dict(zip(self._graph.traced_symbols, numbers))
-        shapes = tuple(graph.list_shapes(graph.name_values(values)).values())
+        named = graph.name_values(values)
+        shapes = tuple(graph.list_shapes(named).values())
         outputs, names = list[Output](), list(graph.inputs)
         for name, node in graph.outputs.items():
-            example, old = example_of(node), graph.overwrites.get(name)
-            shape = tuple(evaluate(n, values) for n in example.shape)
-            strides = tuple(evaluate(n, values) for n in example.stride())
-            outputs.append(Output(shape, strides, example.dtype, names.index(old) if old else None))
-        binding = Binding(select_device(self.program, shapes, self._device.index), outputs)
+            old = graph.overwrites.get(name)
+            outputs.append(Output(*_read_layout(node, values), names.index(old) if old else None))
+        unguarded = {
+            i: _read_layout(node, values)
+            for i, node in enumerate(graph.inputs.values())
+            if node.op != "placeholder"
+        }
+        program = (
+            self._specialize(huge) if (huge := graph.find_huge_values(named)) else self.program
+        )
+        binding = Binding(select_device(program, shapes, self._device.index), outputs, unguarded)
         self._bindings.put(numbers, binding)
         return binding
 
     def _list_addresses(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> list[int]:
         return [*map(Tensor.data_ptr, inputs), *self._hidden, *map(Tensor.data_ptr, outputs)]
 
-    def _find_cramped(self, inputs: Sequence[Tensor], binding: Binding) -> list[int]:
-        """Return the inputs whose storage lacks the gap after their last row, which kernels may read."""
-        specs = binding.device.binding.arguments
-        return [i for i in self._with_gaps if not _has_room(inputs[i], specs[i].size)]
+    def _fit(self, inputs: Sequence[Tensor], binding: Binding) -> dict[int, Tensor]:
+        """Return a copy of each input that the kernels cannot read where it is.
+
+        Such a one has other strides, or its storage lacks the gap after its last row.
+        """
+        specs, copies = binding.device.binding.arguments, dict[int, Tensor]()
+        for i, layout in binding.unguarded.items():
+            if ((x := inputs[i]).shape, x.stride(), x.dtype) != layout and self._is_misplaced(
+                i, x, layout
+            ):
+                flat = x.new_empty(specs[i].size, device=self._device)
+                copies[i] = flat.as_strided(layout.shape, layout.strides).copy_(x)
+        cramped = (i for i in self._with_gaps if not _has_room(inputs[i], specs[i].size))
+        return self._copy_inputs(inputs, cramped, binding) | copies
+
+    def _is_misplaced(self, position: int, x: Tensor, layout: Layout) -> bool:
+        """Tell whether a tensor's elements lie elsewhere than in a layout. Refuse another shape or type."""
+        if (x.shape, x.dtype) != (layout.shape, layout.dtype):
+            raise Error(
+                f"the result is {x.dtype} of shape {[*x.shape]}, but the operator's fake "
+                f"implementation gave {layout.dtype} of shape {[*layout.shape]}",
+                describe_place([*self._graph.inputs.values()][position]),
+            )
+        return any(n > 1 and a != b for n, a, b in zip(x.shape, x.stride(), layout.strides))
 
     def _copy_inputs(
         self, inputs: Sequence[Tensor], positions: Iterable[int], binding: Binding
     ) -> dict[int, Tensor]:
         specs = binding.device.binding.arguments
-        return {i: _copy_with_room(inputs[i], specs[i].size) for i in positions}
+        return {i: _copy_with_room(inputs[i], specs[i].size, self._device) for i in positions}
 
     def _write_back(
         self, inputs: Sequence[Tensor], outputs: list[Tensor], binding: Binding
@@ -94,15 +138,23 @@ class Launcher:
         ]
 
 
+def _read_layout(node: fx.Node, values: Mapping[sympy.Symbol, int]) -> Layout:
+    example = example_of(node)
+    shape, strides = (
+        tuple(evaluate(n, values) for n in x) for x in (example.shape, example.stride())
+    )
+    return Layout(shape, strides, example.dtype)
+
+
 def _has_room(tensor: Tensor, size: int) -> bool:
     return (
         tensor.storage_offset() + size
     ) * tensor.element_size() <= tensor.untyped_storage().nbytes()
 
 
-def _copy_with_room(tensor: Tensor, size: int) -> Tensor:
+def _copy_with_room(tensor: Tensor, size: int, device: torch.device) -> Tensor:
     """Copy a tensor, with its strides, to an aligned buffer of so many elements."""
-    flat = tensor.new_empty(size)
+    flat = tensor.new_empty(size, device=device)
     span = 1 + sum(stride * (n - 1) for n, stride in zip(tensor.shape, tensor.stride()))
     if size:
         flat[:span] = tensor.detach().as_strided([span], [1])

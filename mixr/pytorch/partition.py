@@ -48,6 +48,11 @@ def find_base(node: fx.Node) -> fx.Node:
     return node
 
 
+def is_updated(node: fx.Node) -> bool:
+    """Tell whether a node is an input that the graph writes to, in any of its segments."""
+    return any(x.target is aten.copy_.default and x.args[0] is node for x in node.users)
+
+
 def _is_number(node: fx.Node) -> bool:
     """Tell whether a node computes with sizes, and not with the elements of tensors."""
     is_known = not node.meta.get("unbacked_bindings") and node.op == "call_function"
@@ -120,9 +125,9 @@ class Partition:
         if node.op == "get_attr" or _is_number(node):
             self._shared.add(node)
             return
-        if node.target is aten.copy_.default:  # Whatever reads the old value comes first.
-            readers = self._readers[find_base(operands[0])]
-            stage = max([stage, *map(self._stages.__getitem__, readers)])
+        # Whatever reads the old value comes before an update.
+        readers = self._readers[find_base(operands[0])] if node.target is aten.copy_.default else []
+        stage = max([stage, *map(self._stages.__getitem__, readers)])
         if is_refused or is_part_of_eager:
             # PyTorch's nodes keep their order, since they may draw random numbers.
             self._stages[node] = max([stage | 1, *(self._stages[x] for x in self.eager[-1:])])
@@ -131,9 +136,8 @@ class Partition:
             self._shared.add(node)
         else:
             device = self._devices[node] = next(list_tensors(node)).device
-            foreign = (
-                x for x in self._find_sources([node]) if self._devices.get(x, device) != device
-            )
+            earlier = *self._find_sources([node]), *readers
+            foreign = (x for x in earlier if self._devices.get(x, device) != device)
             self._stages[node] = max([stage + stage % 2, *(self._stages[x] + 2 for x in foreign)])
         for operand in operands if not is_view(node) else ():
             self._readers[find_base(operand)].append(node)
@@ -142,8 +146,10 @@ class Partition:
         if is_view(node):
             is_output = node in self._sole_views and find_base(node) in self._devices
             return not is_output or find_dense_order(example_of(node)) is None
-        if not self._has_gpu or _list_devices([node]) != {CPU} or node.target is aten.copy_.default:
+        if not self._has_gpu or _list_devices([node]) != {CPU}:
             return False
+        if any(is_updated(find_base(x)) for x in node.all_input_nodes):
+            return False  # A user that comes after the update would compute it from the new value.
         # A kernel on the GPU computes the scalars that PyTorch keeps on the host.
         return all(
             x.dim() == 0 for each in (node, *node.all_input_nodes) for x in list_tensors(each)
@@ -201,8 +207,14 @@ class Partition:
         graph, values = fx.Graph(), dict[fx.Node, fx.Node]()
 
         def fetch(node: fx.Node) -> fx.Node:
-            if node not in values:
-                values[node] = graph.node_copy(node, fetch)
+            pending = [node]
+            while pending:
+                if (last := pending.pop()) in values:
+                    continue
+                if missing := [x for x in last.all_input_nodes if x not in values]:
+                    pending += last, *missing
+                else:
+                    values[last] = graph.node_copy(last, values.__getitem__)
             return values[node]
 
         for node in self.module.graph.find_nodes(op="placeholder"):
@@ -228,11 +240,11 @@ def _find_symbol(
 ) -> fx.Node:
     """Return a node of the caller that has a symbol's value: a number, a length or a stride."""
     for node, own in values.items():
-        if (
-            isinstance(example := example_of(node), torch.SymInt)
-            and expression_of(example) == symbol
-        ):
-            return own
+        if isinstance(example := example_of(node), SYMBOLIC):
+            if expression_of(example) == symbol:
+                return own
+            if expression_of(example) == sympy.Eq(symbol, 1):  # It is a flag from `.item()`.
+                return own.graph.call_function(int, (own,))
     for node, own in values.items():
         if isinstance(example := example_of(node), torch.Tensor):
             for method, numbers in ("size", example.shape), ("stride", example.stride()):

@@ -3,7 +3,7 @@
 import weakref
 from collections.abc import Callable, Collection
 from dataclasses import replace
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -20,8 +20,9 @@ from mixr.frontend.torch.values import copy_to_host, example_of
 from mixr.pytorch.card_launch import CORE, CardLauncher
 from mixr.pytorch.launch import Launcher
 from mixr.pytorch.options import Options
-from mixr.pytorch.partition import Segment
+from mixr.pytorch.partition import Segment, is_updated
 from mixr.runtime import gpu
+from mixr.runtime.program import Program
 from mixr.runtime.resources import Resources
 from mixr.support import forks
 from mixr.support.errors import Error
@@ -69,9 +70,13 @@ class SegmentCompiler:
         has_f32 = any(getattr(x, "dtype", None) is torch.float32 for x in examples)
         precision = "tf32" if self.tf32_ops and has_f32 else None
         resources = Resources(self.device.index, self.threads)
-        source = AtenSource(graph, import_with, self.target, self.simulates, resources, precision)
+
+        def make_program(fixed: sizes.Values) -> Program:
+            settings = self.target, self.simulates, resources, precision
+            return AtenSource(graph, import_with, *settings, fixed=fixed).make_program()
+
         launcher = CardLauncher if self.device.type == "cuda" else Launcher
-        return launcher(graph, source.make_program(), self.device)
+        return launcher(graph, make_program({}), self.device, make_program)
 
     def _may_use_tf32(self, op: mx.ContractionOp) -> bool:
         is_depthwise = isinstance(op, mx.AnyConvolutionOp) and op.inputs[1].shape[1] == 1
@@ -82,59 +87,96 @@ class SegmentCompiler:
         )
 
 
+class _Frozen(NamedTuple):
+    """This is the program for one set of weights. Its lists have positions among a segment's inputs."""
+
+    launcher: Launcher
+    borrowed: list[int]
+    buffers: list[int]
+    versions: list[int]
+    """PyTorch had counted so many writes to each frozen buffer when it was copied."""
+
+
 class FrozenSegment:
     """This segment has a program for each set of weights that it is called with, while those live.
 
     Dynamo gives all the modules of one class the same graph, so the graph does not tell the weights.
+    Nor does it tell which buffers are state, since code after a graph break may write to any of them.
+    So a buffer is frozen only until PyTorch counts a write to it.
     """
 
     def __init__(self, segment: Segment, compiler: SegmentCompiler, weight_ids: Collection[int]):
         """`weight_ids` are those of the parameters and buffers that the first call is given."""
         self._graph, self._compiler, self._weight_ids = segment.graph, compiler, weight_ids
-        self._launchers, self._lock = dict[tuple[int, ...], Launcher](), forks.ForkSafeLock()
-        self._frozen, self._borrowed = list[int](), list[int]()
-        self._last: tuple[list[int], Launcher] | None = None
-        """On a card, these are the last call's addresses and its launcher."""
+        self._programs, self._lock = dict[tuple[int, ...], _Frozen](), forks.ForkSafeLock()
+        self._weights: list[int] | None = None
+        """The inputs at these positions are frozen."""
+        self._last: tuple[list[int], list[int], _Frozen] | None = None
+        """On a card, these are the last call's addresses, the positions of its weights, and its program."""
 
     def run(self, inputs: list[Tensor], numbers: tuple[int, ...]) -> list[Tensor]:
         last = self._last
-        if last and CORE._tensors_data_ptrs_at_indices_equal(inputs, last[0], self._frozen):
-            launcher = last[1]
+        if (
+            last
+            and CORE._tensors_data_ptrs_at_indices_equal(inputs, last[0], last[1])
+            and [inputs[i]._version for i in last[2].buffers] == last[2].versions
+        ):
+            frozen = last[2]
         else:
-            launcher = self._find_launcher(inputs)
-        return launcher.run([inputs[i] for i in self._borrowed], numbers)
+            frozen = self._find_program(inputs)
+        return frozen.launcher.run([inputs[i] for i in frozen.borrowed], numbers)
 
-    def _find_launcher(self, inputs: list[Tensor]) -> Launcher:
+    def _find_program(self, inputs: list[Tensor]) -> _Frozen:
         with self._lock:
-            if not self._frozen and not self._borrowed:
-                self._choose_weights(inputs)
-            key = tuple([inputs[i].data_ptr() for i in self._frozen])
-            launcher = self._launchers.get(key) or self._compile(key, inputs)
-            if isinstance(launcher, CardLauncher):
-                self._last = [*map(Tensor.data_ptr, inputs)], launcher
-            return launcher
+            weights = self._choose_weights(inputs) if self._weights is None else self._weights
+            frozen = self._programs.get(_list_addresses(inputs, weights))
+            if frozen and (written := _find_written(frozen, inputs)):
+                weights, frozen = [i for i in weights if i not in written], None
+                self._programs.clear()
+            self._weights, frozen = weights, frozen or self._compile(inputs, weights)
+            if isinstance(frozen.launcher, CardLauncher):
+                self._last = [*map(Tensor.data_ptr, inputs)], weights, frozen
+            return frozen
 
-    def _choose_weights(self, inputs: list[Tensor]) -> None:
-        updated = set(self._graph.overwrites.values())
-        for i, (name, node) in enumerate(self._graph.inputs.items()):
-            is_fixed = name not in updated and not example_of(node)._has_symbolic_sizes_strides
-            is_weight = is_fixed and id(inputs[i]) in self._weight_ids
-            (self._frozen if is_weight else self._borrowed).append(i)
+    def _choose_weights(self, inputs: list[Tensor]) -> list[int]:
+        return [
+            i
+            for i, node in enumerate(self._graph.inputs.values())
+            if id(inputs[i]) in self._weight_ids
+            and _may_freeze(inputs[i])
+            and not is_updated(node)
+            and not example_of(node)._has_symbolic_sizes_strides
+        ]
 
-    def _compile(self, key: tuple[int, ...], inputs: list[Tensor]) -> Launcher:
-        named = list(self._graph.inputs.items())
-        constants = {named[i][1]: copy_to_host(inputs[i]) for i in self._frozen}
-        borrowed = dict(named[i] for i in self._borrowed)
-        graph = replace(self._graph, inputs=borrowed, constants=constants)
-        launcher = self._launchers[key] = self._compiler.compile(graph)
-        for i in self._frozen:  # Other weights may get the same address.
-            weakref.finalize(
-                inputs[i].untyped_storage(), _forget, weakref.ref(self), key
-            ).atexit = False
-        return launcher
+    def _compile(self, inputs: list[Tensor], weights: list[int]) -> _Frozen:
+        key, named = _list_addresses(inputs, weights), list(self._graph.inputs.items())
+        copied = [i for i in weights if _may_freeze(inputs[i])]
+        buffers = [i for i in copied if not isinstance(inputs[i], torch.nn.Parameter)]
+        borrowed = sorted({*range(len(inputs))} - {*copied})
+        constants = {named[i][1]: copy_to_host(inputs[i]) for i in copied}
+        graph = replace(self._graph, inputs=dict(named[i] for i in borrowed), constants=constants)
+        versions = [inputs[i]._version for i in buffers]
+        self._programs[key] = _Frozen(self._compiler.compile(graph), borrowed, buffers, versions)
+        for i in weights:  # Other weights may get the same address.
+            storage = inputs[i].untyped_storage()
+            weakref.finalize(storage, _forget, weakref.ref(self), key).atexit = False
+        return self._programs[key]
+
+
+def _may_freeze(weight: Tensor) -> bool:
+    """PyTorch counts no writes to a buffer that was made in inference mode."""
+    return isinstance(weight, torch.nn.Parameter) or not weight.is_inference()
+
+
+def _list_addresses(inputs: list[Tensor], positions: list[int]) -> tuple[int, ...]:
+    return tuple([inputs[i].data_ptr() for i in positions])
+
+
+def _find_written(frozen: _Frozen, inputs: list[Tensor]) -> set[int]:
+    return {i for i, old in zip(frozen.buffers, frozen.versions) if inputs[i]._version != old}
 
 
 def _forget(reference: "weakref.ref[FrozenSegment]", key: tuple[int, ...]) -> None:
     if segment := reference():
-        segment._launchers.pop(key, None)
+        segment._programs.pop(key, None)
         segment._last = None

@@ -26,6 +26,14 @@ def needs_wrapper(graph: fx.Graph, input_count: int) -> bool:
     )
 
 
+def list_updated_inputs(input_count: int) -> list[int]:
+    """Return the positions of the inputs that the graph updates, or of all if tracing has merged some."""
+    if not (context := TracingContext.try_get()) or not (facts := context.fw_metadata):
+        return []
+    updated = [i for i, x in enumerate(facts.input_info) if x.mutates_data]
+    return [*range(input_count)] if updated and len(facts.input_info) != input_count else updated
+
+
 def return_updated_inputs(graph: fx.Graph) -> None:
     """Make each output that is an updated input, or a view of one, refer to that input.
 

@@ -16,14 +16,14 @@ import numpy as np
 import torch
 from torch import fx
 from torch.export import ExportedProgram
-from torch.export.graph_signature import InputKind, OutputKind
+from torch.export.graph_signature import OutputKind
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
 from mixr.dialects import functions, signature
 from mixr.dialects.migraphx.values import Array
 from mixr.frontend.torch import AtenGraph, import_graph
-from mixr.frontend.torch.exported import ExportedModel, summarize_error
+from mixr.frontend.torch.exported import ExportedModel, name_value, summarize_error
 from mixr.frontend.torch.values import copy_to_host, describe_place, example_of
 from mixr.reference.arrays import view
 from mixr.support.errors import Error
@@ -53,15 +53,14 @@ class _OnHost(TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         if op is torch.ops.aten._assert_tensor_metadata.default:
             return None
-        if (
-            op in UNSTABLE_ORDERS
-        ):  # Any order of equal elements is right, and mixr's is the stable one.
+        if op in UNSTABLE_ORDERS:
             return _sort_stably(op, *args, **(kwargs or {}))
         args, kwargs = tree_map(self.convert, (args, kwargs or {}))
         return tree_map(self.convert, op(*args, **kwargs))
 
 
 def _sort_stably(op: Any, x: torch.Tensor, *args: Any, **kwargs: Any) -> tuple[torch.Tensor, ...]:
+    """Any order of equal elements is right, and mixr's is the stable one."""
     formals = op._schema.arguments[1:]
     given = {each.name: each.default_value for each in formals}
     given |= dict(zip(given, args)) | kwargs
@@ -133,10 +132,11 @@ def _list_arguments(
     program: ExportedProgram, inputs: Mapping[str, torch.Tensor], mode: _OnHost
 ) -> dict[str, Any]:
     """Return a value for each placeholder of a program, by the name that it has as an input."""
-    held, arguments = {**program.state_dict, **program.constants, **inputs}, dict[str, Any]()
+    held, arguments = {**program.state_dict, **program.constants}, dict[str, Any]()
     for spec in program.graph_signature.input_specs:
-        name = str(spec.arg.name if spec.kind is InputKind.USER_INPUT else spec.target)
-        value = mode.convert(held[name] if name in held else getattr(spec.arg, "value", None))
+        name = name_value(program, spec)
+        fixed = held.get(str(spec.target), getattr(spec.arg, "value", None))
+        value = mode.convert(inputs.get(name, fixed))
         arguments[name] = value.detach().clone() if name in inputs else value
     return arguments
 
@@ -154,7 +154,7 @@ def _run_whole(
     outputs = list[Any]()
     for spec, result in zip(program.graph_signature.output_specs, results):
         if spec.kind is not OutputKind.USER_OUTPUT:
-            arguments[str(spec.target)] = result
+            arguments[name_value(program, spec)] = result
         elif isinstance(result, torch.Tensor):
             outputs.append(result)
     outputs += (arguments[name] for name in model.graph.overwrites.values())
@@ -183,6 +183,7 @@ def _find_wrong_node(model: ExportedModel, inputs: Mapping[str, torch.Tensor]) -
                 outputs=outputs,
                 constants={},
                 overwrites={},
+                guards=(),
             )
             if outputs and _is_wrong_alone(alone, alone.name_values(symbols), interpreter):
                 return describe_place(node)

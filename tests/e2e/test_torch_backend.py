@@ -12,6 +12,8 @@ import torch
 import torch._inductor.config
 from programs import CARDS, CPU, Device
 from torch import nn
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional as F
 from torch_calls import (  # noqa: F401
     assert_like_eager,
@@ -22,6 +24,8 @@ from torch_calls import (  # noqa: F401
     programs,
 )
 
+import mixr
+from mixr.pytorch.partition import Partition
 from mixr.runtime.program import plan_of
 
 
@@ -404,6 +408,7 @@ def test_scalars_and_copies_of_the_host_mix_with_a_cards_tensors(gpu):
     compiled = compile_for(gpu, function)
     for scalar in 2.0, 2.0, -1.5:
         assert_like_eager(compiled, function, draw(gpu, 3, 4), torch.tensor(scalar), torch.randn(4))
+    check(gpu, lambda x, rows: x[rows] + x[[2, 0]], draw(gpu, 3, 4), torch.tensor([1, 2]))
 
 
 def test_tf32_follows_pytorchs_flags(gpu):
@@ -425,3 +430,128 @@ def test_borrowed_batch_norms_share_one_launch_for_their_factors(device, program
         norm.running_var.uniform_(0.5, 2), norm.running_mean.normal_(), norm.weight.normal_()
     check(device, module, draw(device, 4, 32, 64, 64), tolerance=1e-4)
     assert list(map(count_kernels, programs)) == [4]
+
+
+@torch.library.custom_op("mixr_tests::lie", mutates_args=())
+def lie(x: torch.Tensor, rows: int) -> torch.Tensor:
+    """The result is column-major and has so many rows, though the fake one is like `x`."""
+    return x[:rows].mT.contiguous().mT.clone()
+
+
+lie.register_fake(lambda x, rows: torch.empty_like(x))
+
+
+@torch.library.custom_op("mixr_tests::increment", mutates_args=["x"])
+def increment(x: torch.Tensor) -> None:
+    x.add_(1)
+
+
+@pytest.mark.slow
+def test_what_pytorch_computes_may_differ_from_its_trace(device):
+    def add(x, rows):
+        return lie(x, rows) + x
+
+    x, compiled = draw(device, 3, 4), compile_for(device, add, strict=False)
+    with pytest.warns(UserWarning, match="mixr_tests.lie"):
+        torch.testing.assert_close(compiled(x, 3), 2 * x)
+        with pytest.raises(mixr.Error, match=r"lie.* of shape \[1, 4\], but .* \[3, 4\]"):
+            compiled(x, 1)
+
+
+@pytest.mark.slow
+def test_an_operator_with_side_effects_is_named(device):
+    with pytest.raises(Exception, match="cannot compile mixr_tests.increment"):
+        compile_for(device, lambda x: increment(x) or x * 2)(draw(device, 4))
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:mixr")
+@pytest.mark.parametrize(
+    "divide", [lambda x: lie(x, 2), lambda x: torch._dynamo.graph_break() or x]
+)
+def test_a_buffer_that_is_updated_elsewhere_is_not_frozen(divide, device):
+    class Total(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.total = nn.Buffer(torch.ones(2, 2, device=place_of(device)))
+
+        def forward(self, x):
+            step = divide(x * self.total)
+            return self.total.add_(step) + 1
+
+    options = {"freeze": True, "target": device.target}
+    eager, compiled = Total(), torch.compile(Total(), backend="mixr", options=options)
+    for x in draw(device, 3, 2, 2):
+        torch.testing.assert_close(compiled(x), eager(x))
+
+
+@pytest.mark.slow
+def test_an_argument_is_not_frozen_for_its_name(device):
+    compiled = compile_for(device, lambda kv_buffers: kv_buffers[0] * 2, freeze=True)
+    compiled([x := draw(device, 4)])
+    x.data.add_(1)
+    torch.testing.assert_close(compiled([x]), x * 2)
+
+
+@pytest.mark.slow
+def test_arguments_may_overlap_only_in_a_later_call(device):
+    def mirror(a, b):
+        return a.copy_(b.flip(0)) + 1
+
+    compiled, x = (
+        compile_for(device, mirror, strict=False),
+        torch.arange(512.0, device=place_of(device)),
+    )
+    compiled(x[:256].clone(), x[:256].clone())
+    with warnings.catch_warnings(action="error"):
+        compiled(x[256:], x[:256])
+    with pytest.warns(UserWarning, match="overlaps another"):
+        compiled(x[:256], x[:256])
+    assert torch.equal(x[:256], x[256:]) and x[0] == 255
+
+
+@pytest.mark.slow
+def test_an_integer_argument_may_exceed_every_length(device):
+    def shift(x, n):
+        return x + n
+
+    compiled = compile_for(device, shift, dynamic=True)
+    for n in 5, 1 << 62:
+        assert_like_eager(compiled, shift, torch.arange(4, device=place_of(device)), n)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:mixr")
+def test_a_flag_may_be_read_from_a_tensor(device):
+    with torch._dynamo.config.patch(capture_scalar_outputs=True):
+        check(device, lambda x: x + (x.sum() > 0).item(), draw(device, 4).abs(), strict=False)
+
+
+@pytest.mark.slow
+def test_a_nested_region_is_compiled(device):
+    region = torch.compiler.nested_compile_region(lambda x: x.sin() * 2)
+    check(device, lambda x: region(region(x)), draw(device, 4))
+
+
+def test_a_long_chain_of_views_needs_no_deep_stack():
+    graph = torch.fx.Graph()
+    node = graph.placeholder("x")
+    for _ in range(sys.getrecursionlimit() // 2):
+        node = graph.call_function(torch.ops.aten.t.default, (node,))
+    graph.output((node,))
+    for node in graph.nodes:
+        node.meta["val"] = torch.eye(2)
+    caller = Partition(torch.fx.GraphModule({}, graph), ()).build_caller([])
+    assert caller(x := torch.ones(2, 2))[0].data_ptr() == x.data_ptr()
+
+
+def test_a_hosts_scalar_is_read_on_a_card_before_it_is_updated():
+    def step(x, count):
+        return x * (count * 2), x * count, torch.ops.aten.copy_.default(count, count + 1)
+
+    with FakeTensorMode():
+        module = make_fx(step)(torch.empty(4, device="cuda"), torch.empty(()))
+    segments = Partition(module, ()).segments
+    [update] = [x for x in segments if x.graph.overwrites]
+    readers = [x for x in segments if "count_1" in x.graph.inputs and x is not update]
+    assert readers and all(x.stage < update.stage for x in readers)

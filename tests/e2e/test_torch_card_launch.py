@@ -104,3 +104,17 @@ def test_each_frozen_module_has_its_own_weights(cuda):
     assert own != others and own.isdisjoint(t.data_ptr() for t in first.parameters())
     for _ in range(2):
         assert [watch(cuda, function, x)[0] for function in (compiled, other)] == [own, others]
+
+
+@pytest.mark.slow
+def test_indices_on_the_host_are_uploaded(cuda, monkeypatch):
+    start = card_launch.CardLauncher.__init__
+
+    def take_all_for_the_hosts(self, *given):
+        start(self, *given)
+        self._on_host = [0, 1]
+
+    monkeypatch.setattr(card_launch.CardLauncher, "__init__", take_all_for_the_hosts)
+    x, at = torch.ones(4, 8), torch.tensor([0, 2])
+    compiled = torch.compile(lambda at: x[at], backend="mixr", options={"target": "sm_90a"})
+    assert at.data_ptr() not in watch(cuda, compiled, at)[0]

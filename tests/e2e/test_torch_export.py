@@ -194,3 +194,70 @@ def test_a_loop_is_verified_against_eager(monkeypatch):
     assert mixr.verify(module, (x,), target="cpu")
     monkeypatch.setitem(recurrences.GATE_ORDERS, "gru", (0, 1, 2))
     assert "FAIL output0, beside eager PyTorch" in repr(mixr.verify(module, (x,), target="cpu"))
+
+
+class Calls(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
+@pytest.mark.slow
+def test_sizes_at_which_python_would_branch_otherwise_are_refused(tmp_path, compiles):
+    module = Calls(
+        lambda x: x + 1 if x.shape[0] % 3 == 0 and x.shape[0] != 2 * x.shape[1] else x - 1
+    )
+    axes = {0: Dim.AUTO, 1: Dim.AUTO}
+    torch.export.save(
+        export(module, (torch.ones(9, 4),), dynamic_shapes=(axes,)), tmp_path / "m.pt2"
+    )
+    program = mixr.compile(tmp_path / "m.pt2", "cpu")
+    for shape in (9, 4), (12, 5):
+        assert (program(np.ones(shape, "f"))[0] == 2).all()
+    assert len(compiles) == 1
+    program.save(tmp_path / "m.mixr")
+    for shape, guard in ((7, 4), "x_0 % 3 == 0"), ((12, 6), r"x_0 != 2 \* x_1"):
+        with pytest.raises(mixr.Error, match=f"exported only for sizes where {guard}"):
+            program(np.ones(shape, "f"))
+        with pytest.raises(mixr.Error, match="requires"):
+            mixr.load(tmp_path / "m.mixr")(np.ones(shape, "f"))
+
+
+@pytest.mark.slow
+def test_a_file_may_have_a_derived_axis(tmp_path):
+    module, axes = Calls(lambda x: x[1:] * 2), {0: 2 * Dim("n", min=2, max=9) + 1}
+    torch.export.save(export(module, (torch.ones(7),), dynamic_shapes=(axes,)), tmp_path / "m.pt2")
+    x = torch.randn(11)
+    np.testing.assert_array_equal(mixr.compile(tmp_path / "m.pt2", "cpu")(x)[0], module(x))
+
+
+@pytest.mark.slow
+def test_an_example_may_be_a_view():
+    module, axes = Calls(lambda x: x.flatten() * 2), {0: Dim.AUTO, 1: Dim.AUTO}
+    program = mixr.compile(
+        export(module, (torch.ones(6, 10)[:, :4],), dynamic_shapes=(axes,)), "cpu"
+    )
+    x = torch.randn(3, 5)
+    np.testing.assert_array_equal(program(x)[0], module(x))
+
+
+@pytest.mark.slow
+def test_a_buffer_may_have_the_name_of_an_argument():
+    module = Calls(lambda x: module.x.add_(x) * 2)
+    module.x = nn.Buffer(torch.ones(3))
+    program = mixr.compile(export(module, (torch.ones(3),)), "cpu")
+    assert [x.name for x in program.inputs] == ["x", "self.x"]
+    session = program.session(pairs={"self.x": "new_self.x"})
+    assert [session.run({"x": np.ones(3, "f")})["output0"][0] for _ in range(2)] == [2, 4]
+    assert "agrees with eager" in str(mixr.verify(module, (torch.randn(3),), target="cpu"))
+
+
+@pytest.mark.slow
+def test_a_number_from_data_is_named():
+    with pytest.raises(
+        mixr.Error, match=r"test_torch_export.py:\d+: .* reads a number from a tensor"
+    ):
+        mixr.compile(export(Calls(lambda x: x * x.argmax().item()), (torch.ones(3),)), "cpu")

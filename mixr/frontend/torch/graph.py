@@ -1,17 +1,20 @@
 """An `AtenGraph` is the part of an FX graph that becomes one function, with that function's signature."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import sympy
 from torch import fx
+from torch.utils._pytree import tree_leaves
 
 from mixr.algebra import sizes
 from mixr.algebra.equations import plan_steps
 from mixr.algebra.hints import SizeRange
 from mixr.algebra.sizes import NeedsStatic
 from mixr.dialects.migraphx.values import Array
+from mixr.frontend.torch.guards import Guard
 from mixr.frontend.torch.symbols import (
     SymbolValues,
     TracedSymbol,
@@ -19,6 +22,7 @@ from mixr.frontend.torch.symbols import (
     find_traced_symbols,
 )
 from mixr.frontend.torch.values import example_of
+from mixr.support import limits
 from mixr.support.errors import Error
 
 SIZES_INPUT = "mixr_sizes"
@@ -38,12 +42,17 @@ class AtenGraph:
     """Each of these outputs is written over the input that it names."""
     keeps_gaps: bool = True
     """If this is false, an input or an output that is not dense becomes row-major."""
+    guards: Sequence[Guard] = ()
+    """The graph holds only where the lengths of its inputs meet these conditions."""
 
     @cached_property
     def traced_symbols(self) -> dict[sympy.Symbol, TracedSymbol]:
         operands = (x for node in self.nodes for x in node.all_input_nodes)
         used = dict.fromkeys([*self.inputs.values(), *operands, *self.nodes])
-        return find_traced_symbols(map(example_of, used))
+        examples = [*map(example_of, used)]
+        if not self.keeps_gaps:  # No stride is read then.
+            examples = [getattr(x, "shape", x) for x in tree_leaves(examples)]
+        return find_traced_symbols(examples)
 
     @cached_property
     def symbol_names(self) -> dict[sympy.Symbol, str]:
@@ -112,8 +121,17 @@ class AtenGraph:
         reader = self.read_symbols(values)
         shapes = {name: reader.read_shape(example_of(x)) for name, x in self.inputs.items()}
         if self.hidden_symbols:
-            shapes[SIZES_INPUT] = tuple(values[name] for name in self.hidden_symbols)
+            huge = self.find_huge_values(values)
+            shapes[SIZES_INPUT] = tuple(1 if huge else values[x] for x in self.hidden_symbols)
         return shapes
+
+    def find_huge_values(self, values: sizes.Values) -> dict[str, int]:
+        """Return the hidden symbols' values if no tensor could have them as a shape. They must be fixed."""
+        hidden = {name: values[name] for name in self.hidden_symbols}
+        if sizes.is_symbolic(*hidden.values()):
+            return {}
+        count = math.prod(max(n, 1) for n in hidden.values())
+        return hidden if count > limits.ELEMENTS.maximum else {}
 
     def check_ranges(self, ranges: Mapping[str, SizeRange]) -> None:
         """Refuse a range that is not within the one for which the graph was traced."""

@@ -26,6 +26,7 @@ from mixr.frontend.builder.refinement import OpenAxes
 from mixr.frontend.builder.tensors import BYTE, Tensor, TensorBuilder
 from mixr.frontend.torch.discontinuities import find_discontinuity_inputs
 from mixr.frontend.torch.graph import SIZES_INPUT, AtenGraph
+from mixr.frontend.torch.guards import list_requirements
 from mixr.frontend.torch.nodes import IMPORTERS, Node, key_of
 from mixr.frontend.torch.symbols import SymbolValues, find_dense_order
 from mixr.frontend.torch.values import (
@@ -106,6 +107,7 @@ def _build_function(graph: AtenGraph, axes: OpenAxes, keep: Collection[str]) -> 
     builder, values = TensorBuilder(axes.begin_import()), {x: n for x, (n,) in axes.shapes.items()}
     importer = _GraphImporter(builder, graph.read_symbols(values))
     shapes, arguments = graph.list_shapes(values), dict[str, Tensor]()
+    builder.assumptions.requirements += list_requirements(graph.guards, importer.symbols)
     for name, node in graph.inputs.items():
         strides = importer.read_strides(example := example_of(node), shapes[name], graph.keeps_gaps)
         arguments[name] = builder.argument(shapes[name], dtype_for(example.dtype), strides)

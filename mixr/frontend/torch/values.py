@@ -56,8 +56,12 @@ def copy_to_host(tensor: torch.Tensor) -> Array:
 
 
 def name_operator(node: fx.Node) -> str:
-    """Return the name of a node's operator, such as `aten.add.Tensor`."""
-    target = node.target
+    """Return the name of a node's operator, such as `aten.add.Tensor`.
+
+    Tracing wraps an operator that has side effects in another. That wrapper is not the one to name.
+    """
+    wrapped = (x for x in node.args if isinstance(x, torch._ops.OpOverload))
+    target = next(wrapped, node.target)
     return str(target if hasattr(target, "_schema") else getattr(target, "__name__", target))
 
 
@@ -75,7 +79,8 @@ def describe_place(node: fx.Node) -> str:
     """
     frames = re.findall(r'File "(.+)", line (\d+)', node.meta.get("stack_trace") or "")
     own = [frame for frame in frames if not frame[0].startswith(_TORCH_FOLDER)] or frames
-    source = node.meta.get("original_aten") or name_operator(node)
+    source = node.meta.get("original_aten")
+    source = source if isinstance(source, torch._ops.OpOverload) else name_operator(node)
     operator, path = re.sub(r"^aten\.|\.default$", "", str(source)), find_module_path(node)
     title = f"{path} ({operator})" if path else operator
     return f"{':'.join(own[-1])}: {title}" if own else title
