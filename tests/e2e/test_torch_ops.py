@@ -145,6 +145,7 @@ CASES = {
     "selections": (select_by_data, draw(5, 6)),
     "nans": (order_with_nans, torch.tensor([[1, NAN, NAN, 3, 2], [-INF, -INF, 4, 4, INF]])),
     "bags": (embed_bags, draw(5, 4), torch.tensor([[1, 1], [0, 4], [2, 1]])),
+    "one_selected": (lambda x: (x.nonzero(), x.masked_select(x > 9)), torch.ones(1)),
     "alpha": (lambda x: (x.add(x, alpha=2), x.sub(1, alpha=3)), draw(9).half()),
     "repeats": (torch.repeat_interleave, draw(4), torch.tensor([2, 0, 3, 1])),
     "dropout": (lambda x: F.dropout(x, training=False), draw(3)),

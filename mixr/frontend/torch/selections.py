@@ -16,13 +16,15 @@ from mixr.frontend.torch.nodes import decomposes
 KEY_BITS = 62
 
 
-def _read_count(mask: Tensor) -> Any:
-    if mask.numel() == 0:
-        return 0
-    count = mask.sum().item()
-    torch._check(count >= 0)
-    torch._check(count <= mask.numel())
-    return count
+def _read_count(counts: Tensor) -> Any:
+    """Return a sum as a size. It has no upper bound here, which could clash with the one of Dynamo's."""
+    total = counts.sum().item() if counts.numel() else 0
+    torch._check(total >= 0)
+    return total
+
+
+def _take_first(x: Tensor, count: Any) -> Tensor:
+    return x.index_select(0, torch.arange(count, device=x.device))
 
 
 def _has_known_shape(*tensors: Tensor) -> bool:
@@ -34,7 +36,7 @@ def _list_nonzero(x: Tensor) -> Tensor:
     if not _has_known_shape(x):
         return NotImplemented
     count = _read_count(x != 0)
-    rows = torch.nonzero_static(x, size=x.numel()).narrow(0, 0, count)
+    rows = _take_first(torch.nonzero_static(x, size=x.numel()), count)
     return torch.ops.aten.copy(rows.new_empty_strided(rows.shape, (1, count)), rows)
 
 
@@ -43,17 +45,14 @@ def _select_by_mask(x: Tensor, mask: Tensor) -> Tensor:
     if not _has_known_shape(x, mask):
         return NotImplemented
     x, mask = (each.reshape(-1) for each in torch.broadcast_tensors(x, mask))
-    selected = x[torch.nonzero_static(mask, size=mask.numel())[:, 0]]
-    return selected.narrow(0, 0, _read_count(mask))
+    return x[_take_first(torch.nonzero_static(mask, size=mask.numel())[:, 0], _read_count(mask))]
 
 
 @decomposes("repeat_interleave.Tensor")
 def _repeat_positions(repeats: Tensor, *, output_size: int | None = None) -> Tensor:
     if output_size is not None:
         return NotImplemented
-    total = repeats.sum().item()
-    torch._check(total >= 0)
-    return torch.ops.aten.repeat_interleave.Tensor(repeats, output_size=total)
+    return torch.ops.aten.repeat_interleave.Tensor(repeats, output_size=_read_count(repeats))
 
 
 @decomposes("index.Tensor")
@@ -80,35 +79,32 @@ def _sort_rows(rows: Tensor) -> Tensor:
         ranks = order.scatter(0, order, _mark_changes(ordered).cumsum(0) - 1)
         bits = int(rows.shape[0]).bit_length()
         packed = min(KEY_BITS // bits, rows.shape[1])
-        fields = torch.constant_pad_nd(ranks, [0, -rows.shape[1] % packed]).unflatten(
-            1, (-1, packed)
-        )
+        padded = torch.constant_pad_nd(ranks, [0, -rows.shape[1] % packed])
+        fields = padded.unflatten(1, (-1, packed))
         rows = (fields << bits * torch.arange(packed - 1, -1, -1, device=rows.device)).sum(2)
     return rows[:, 0].argsort(stable=True)
 
 
 def _merge_equal(x: Tensor, dim: int | None, sorts: bool, *wanted: bool) -> Any:
     """Return the distinct slices, and if they are `wanted`, each slice's kind and their counts."""
-    if not _has_known_shape(x) or (x.numel() == 0 and dim is not None):
+    if not _has_known_shape(x):
         return NotImplemented
-    slices, nothing = (
-        x.reshape(-1) if dim is None else x.movedim(dim, 0),
-        x.new_empty(0, dtype=torch.int64),
-    )
+    slices = x.reshape(-1) if dim is None else x.movedim(dim, 0)
+    nothing = x.new_empty(0, dtype=torch.int64)
     if (length := slices.shape[0]) == 0:
-        return slices.clone(), nothing.new_empty(x.shape if wanted[0] else 0), nothing
+        inverse = nothing.new_empty(x.shape if wanted[0] and dim is None else 0)
+        return (slices if dim is None else x).clone(), inverse, nothing
     order = _sort_rows(slices.reshape(length, -1)) if sorts else None
     slices = slices if order is None else slices.index_select(0, order)
     is_first = _mark_changes(slices.reshape(length, -1)).any(1)
     starts = torch.nonzero_static(is_first, size=length + 1, fill_value=length)[:, 0]
     kinds = is_first.cumsum(0) - 1
     kinds = kinds if order is None else kinds.scatter(0, order, kinds)
-    values, counts = slices.index_select(0, starts[:-1].clamp(max=length - 1)), starts.diff()
     count, has_all = _read_count(is_first), dim is not None and x.device.type == "cpu"
     return (
-        values.narrow(0, 0, count).movedim(0, dim or 0),
+        slices.index_select(0, _take_first(starts, count)).movedim(0, dim or 0),
         (kinds.view(x.shape) if dim is None else kinds) if wanted[0] or has_all else nothing,
-        counts.narrow(0, 0, count) if wanted[1] or has_all else nothing.clone(),
+        _take_first(starts.diff(), count) if wanted[1] or has_all else nothing.clone(),
     )
 
 
