@@ -8,6 +8,7 @@ from functools import cache, partial
 import torch
 from torch.utils._pytree import tree_map
 
+import mixr
 from mixr.support.errors import Error
 from opinfo.judge import IMPRECISE_ERRORS, Run, find_fault
 from opinfo.outcomes import (
@@ -88,7 +89,8 @@ def _classify(error):
     if isinstance(error, Error):
         return REFUSED, _shorten(error)
     frames = traceback.extract_tb(error.__traceback__)
-    own = [x for x in frames if "/mixr/" in x.filename and x.name != "compile_graph_module"]
+    traced = max((i for i, x in enumerate(frames) if x.name == "aot_module_simplified"), default=0)
+    own = [x for x in frames[traced:] if x.filename.startswith(mixr.__path__[0])]
     reason = f"{type(error).__name__}: {_shorten(error)}"
     if own:
         return CRASHED, f"{reason} at {own[-1].filename}:{own[-1].lineno}"
