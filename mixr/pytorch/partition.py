@@ -78,7 +78,9 @@ def find_obstacle(node: fx.Node) -> str | None:
     if key_of(node.target) not in IMPORTERS and node.target is not operator.getitem:
         return "mixr lacks this operator"
     for x in (x for each in (node, *node.all_input_nodes) for x in list_tensors(each)):
-        if x.layout != torch.strided or x.is_neg() or x.device.type not in ("cpu", "cuda"):
+        if x.is_neg():
+            return "mixr takes no view that negates its elements"
+        if x.layout != torch.strided or x.device.type not in ("cpu", "cuda"):
             return f"mixr takes plain tensors on the CPU or a GPU, not {x.layout} on {x.device}"
         if x.dtype not in SUPPORTED_TYPES:
             return f"the type {x.dtype} is not supported"

@@ -88,31 +88,32 @@ class SegmentCompiler:
 
 
 class _Frozen(NamedTuple):
-    """This is the program for one set of weights. Its lists have positions among a segment's inputs."""
+    """This is the program for one set of weights. Inputs go by their positions in the segment."""
 
     launcher: Launcher
     borrowed: list[int]
     buffers: list[int]
     versions: list[int]
     """PyTorch had counted so many writes to each frozen buffer when it was copied."""
+    stamps: dict[int, tuple[int, int]]
+    """Each weight had this address and version. One whose memory was freed has no entry."""
 
 
 class FrozenSegment:
-    """This segment has a program for each set of weights that it is called with, while those live.
+    """This segment has a program for each set of parameters that it is called with, while those live.
 
     Dynamo gives all the modules of one class the same graph, so the graph does not tell the weights.
-    Nor does it tell which buffers are state, since code after a graph break may write to any of them.
-    So a buffer is frozen only until PyTorch counts a write to it.
+    Nor does it tell which buffers are state, since code after a graph break may change any of them.
+    So a buffer is frozen only until it changes while the parameters do not.
     """
 
     def __init__(self, segment: Segment, compiler: SegmentCompiler, weight_ids: Collection[int]):
         """`weight_ids` are those of the parameters and buffers that the first call is given."""
         self._graph, self._compiler, self._weight_ids = segment.graph, compiler, weight_ids
         self._programs, self._lock = dict[tuple[int, ...], _Frozen](), forks.ForkSafeLock()
-        self._weights: list[int] | None = None
-        """The inputs at these positions are frozen."""
+        self._parameters, self._buffers, self._has_chosen = list[int](), list[int](), False
         self._last: tuple[list[int], list[int], _Frozen] | None = None
-        """On a card, these are the last call's addresses, the positions of its weights, and its program."""
+        """On a card, these are the last call's addresses, its weights' positions, and its program."""
 
     def run(self, inputs: list[Tensor], numbers: tuple[int, ...]) -> list[Tensor]:
         last = self._last
@@ -128,55 +129,57 @@ class FrozenSegment:
 
     def _find_program(self, inputs: list[Tensor]) -> _Frozen:
         with self._lock:
-            weights = self._choose_weights(inputs) if self._weights is None else self._weights
-            frozen = self._programs.get(_list_addresses(inputs, weights))
-            if frozen and (written := _find_written(frozen, inputs)):
-                weights, frozen = [i for i in weights if i not in written], None
-                self._programs.clear()
-            self._weights, frozen = weights, frozen or self._compile(inputs, weights)
+            if not self._has_chosen:
+                self._choose_weights(inputs)
+            key = tuple([inputs[i].data_ptr() for i in self._parameters])
+            frozen = self._programs.get(key)
+            if frozen and (changed := _find_changed(frozen, inputs, frozen.buffers)):
+                if not _find_changed(frozen, inputs, self._parameters):
+                    self._buffers = [i for i in self._buffers if i not in changed]
+                frozen = None
+            frozen = frozen or self._compile(key, inputs)
             if isinstance(frozen.launcher, CardLauncher):
+                weights = self._parameters + frozen.buffers
                 self._last = [*map(Tensor.data_ptr, inputs)], weights, frozen
             return frozen
 
-    def _choose_weights(self, inputs: list[Tensor]) -> list[int]:
-        return [
-            i
-            for i, node in enumerate(self._graph.inputs.values())
-            if id(inputs[i]) in self._weight_ids
-            and _may_freeze(inputs[i])
-            and not is_updated(node)
-            and not example_of(node)._has_symbolic_sizes_strides
-        ]
+    def _choose_weights(self, inputs: list[Tensor]) -> None:
+        for i, node in enumerate(self._graph.inputs.values()):
+            is_fixed = not is_updated(node) and not example_of(node)._has_symbolic_sizes_strides
+            if is_fixed and id(inputs[i]) in self._weight_ids:
+                is_parameter = isinstance(inputs[i], torch.nn.Parameter)
+                (self._parameters if is_parameter else self._buffers).append(i)
+        self._has_chosen = True
 
-    def _compile(self, inputs: list[Tensor], weights: list[int]) -> _Frozen:
-        key, named = _list_addresses(inputs, weights), list(self._graph.inputs.items())
-        copied = [i for i in weights if _may_freeze(inputs[i])]
-        buffers = [i for i in copied if not isinstance(inputs[i], torch.nn.Parameter)]
-        borrowed = sorted({*range(len(inputs))} - {*copied})
-        constants = {named[i][1]: copy_to_host(inputs[i]) for i in copied}
+    def _compile(self, key: tuple[int, ...], inputs: list[Tensor]) -> _Frozen:
+        # PyTorch counts no writes to a tensor that was made in inference mode.
+        buffers = [i for i in self._buffers if not inputs[i].is_inference()]
+        stamps = {i: _read_stamp(inputs[i]) for i in self._parameters + buffers}
+        named = list(self._graph.inputs.items())
+        borrowed = [i for i in range(len(inputs)) if i not in stamps]
+        constants = {named[i][1]: copy_to_host(inputs[i]) for i in stamps}
         graph = replace(self._graph, inputs=dict(named[i] for i in borrowed), constants=constants)
         versions = [inputs[i]._version for i in buffers]
-        self._programs[key] = _Frozen(self._compiler.compile(graph), borrowed, buffers, versions)
-        for i in weights:  # Other weights may get the same address.
+        frozen = _Frozen(self._compiler.compile(graph), borrowed, buffers, versions, stamps)
+        self._programs[key] = frozen
+        for i in [*stamps]:  # Other weights may get the same address.
             storage = inputs[i].untyped_storage()
-            weakref.finalize(storage, _forget, weakref.ref(self), key).atexit = False
-        return self._programs[key]
+            weakref.finalize(storage, _forget, weakref.ref(self), key, i).atexit = False
+        return frozen
 
 
-def _may_freeze(weight: Tensor) -> bool:
-    """PyTorch counts no writes to a buffer that was made in inference mode."""
-    return isinstance(weight, torch.nn.Parameter) or not weight.is_inference()
+def _read_stamp(weight: Tensor) -> tuple[int, int]:
+    return weight.data_ptr(), 0 if weight.is_inference() else weight._version
 
 
-def _list_addresses(inputs: list[Tensor], positions: list[int]) -> tuple[int, ...]:
-    return tuple([inputs[i].data_ptr() for i in positions])
+def _find_changed(frozen: _Frozen, inputs: list[Tensor], positions: list[int]) -> set[int]:
+    return {i for i in positions if frozen.stamps.get(i) != _read_stamp(inputs[i])}
 
 
-def _find_written(frozen: _Frozen, inputs: list[Tensor]) -> set[int]:
-    return {i for i, old in zip(frozen.buffers, frozen.versions) if inputs[i]._version != old}
-
-
-def _forget(reference: "weakref.ref[FrozenSegment]", key: tuple[int, ...]) -> None:
+def _forget(reference: "weakref.ref[FrozenSegment]", key: tuple[int, ...], position: int) -> None:
     if segment := reference():
-        segment._programs.pop(key, None)
         segment._last = None
+        if position in segment._parameters:
+            segment._programs.pop(key, None)
+        elif frozen := segment._programs.get(key):
+            frozen.stamps.pop(position, None)

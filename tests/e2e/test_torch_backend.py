@@ -228,7 +228,9 @@ def test_images_of_any_size_compile_once(device, compiles):
 
     compiled, w = compile_for(device, scale, dynamic=True), draw(device, 5, 4, 3, 3)
     torch._dynamo.mark_static(w)
-    for batch, height, width in (2, 16, 18), (3, 21, 13), (7, 32, 40):
+    # Before 2.13, Dynamo guards on the remainders that a pooling leaves.
+    others = [(3, 21, 13), (7, 32, 40)] if torch.__version__ >= "2.13" else [(3, 24, 14)]
+    for batch, height, width in (2, 16, 18), *others:
         x = draw(device, batch, 4, height, width)
         torch._dynamo.mark_static(x, 1)
         assert_like_eager(compiled, scale, x, w, tolerance=1e-4)
@@ -483,6 +485,35 @@ def test_a_buffer_that_is_updated_elsewhere_is_not_frozen(divide, device):
     eager, compiled = Total(), torch.compile(Total(), backend="mixr", options=options)
     for x in draw(device, 3, 2, 2):
         torch.testing.assert_close(compiled(x), eager(x))
+
+
+@pytest.mark.slow
+def test_a_frozen_buffer_that_is_replaced_in_each_call_is_then_borrowed(device, programs):
+    class Total(nn.Linear):
+        def forward(self, x):
+            self.total = self.total + super().forward(x)
+            return self.total
+
+    module = Total(4, 4, device=place_of(device))
+    module.total, x = nn.Buffer(torch.zeros_like(module.bias)), draw(device, 4)
+    compiled, step = compile_for(device, module, freeze=True), F.linear(x, *module.parameters())
+    for count in range(1, 6):
+        torch.testing.assert_close(compiled(x), count * step)
+    assert len(programs) == 2
+
+
+@pytest.mark.slow
+def test_new_statistics_are_never_mixed_with_stale_parameters(device):
+    def make():
+        layers = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)).to(place_of(device)).eval()
+        layers[1].running_mean.normal_()
+        return layers
+
+    module, x = make(), draw(device, 2, 4)
+    compiled = compile_for(device, module, freeze=True)
+    for _ in range(3):
+        torch.testing.assert_close(compiled(x), module(x))
+        module.load_state_dict(make().state_dict())
 
 
 @pytest.mark.slow

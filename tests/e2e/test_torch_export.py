@@ -182,6 +182,11 @@ RECURRENT = {
 @pytest.mark.parametrize("name", RECURRENT)
 def test_a_recurrent_module_is_a_loop(name):
     module, x = RECURRENT[name]().eval(), torch.randn(9, 7, 6)
+    if isinstance(module, nn.LSTM) and torch.__version__ < "2.13":
+        with pytest.raises(mixr.Error, match="before 2.13"):
+            mixr.compile(export(module, (x,)), "cpu")
+        layers, module = module, Calls(lambda x: module.layers(x)[0])
+        module.layers = layers
     program = mixr.compile(export(module, (x,)), "cpu")
     assert find_stages(program)
     for actual, expected in zip(program(x), tree_leaves(module(x)), strict=True):

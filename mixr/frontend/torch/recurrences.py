@@ -10,6 +10,7 @@ from mixr.frontend.builder.products import matmul
 from mixr.frontend.builder.recurrences import Cell, State, Step, run_steps
 from mixr.frontend.builder.tensors import Tensor, stack, widen_to_f32
 from mixr.frontend.torch.nodes import Node, imports
+from mixr.frontend.torch.values import example_of
 from mixr.support.errors import Error
 
 GATE_ORDERS = {"lstm": (0, 3, 1, 2), "gru": (1, 0, 2), "rnn_tanh": (0,), "rnn_relu": (0,)}
@@ -81,4 +82,8 @@ def _recurrent_layers(node: Node) -> list[Tensor]:
             last_states.append(state)
         x = node.builder.op("concat", *outputs, axis=2) if outputs[1:] else outputs[0]
     y = x.transpose(1, 0, 2) if node["batch_first"] else x
-    return [y, *(stack(each, 0) for each in zip(*last_states))]
+    states = [stack(each, 0) for each in zip(*last_states)]
+    for number, (state, traced) in enumerate(zip(states, example_of(node.source)[1:]), 1):
+        if traced.dim() != state.rank and node.uses_result(number):
+            raise Error("PyTorch before 2.13 traces an LSTM's last states with a wrong shape")
+    return [y, *(node.fit(state, number) for number, state in enumerate(states, 1))]
