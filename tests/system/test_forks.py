@@ -49,8 +49,8 @@ print(status, results)
 """
 PLACES = {
     "compiling a new shape": """
-        import mixr.compiler.imported
-        linger_in(mixr.compiler.imported, "compile_graph")
+        from mixr.compiler.sources import Source
+        linger_in(Source, "compile_graph")
     """,
     "waiting for LLVM": """
         linger_in(mixr.support.workers.Worker, "request")

@@ -300,7 +300,7 @@ def repacked(change):
 @pytest.mark.parametrize(
     "change, complaint",
     [
-        (lambda m: m.update(format=99), "format 99, and this mixr reads up to 5; upgrade"),
+        (lambda m: m.update(format=99), "format 99, and this mixr reads up to 6; upgrade"),
         (lambda m: m.update(processor=["vax"]), "a processor with vax, which this one lacks"),
         (lambda m: m["launches"][0].update(blocks=10**6), "damaged (its checksum does not match)"),
     ],

@@ -94,7 +94,8 @@ def fold_batch_norm(node: Node, w: Tensor, bias: Tensor | None) -> tuple[Tensor,
     if any(user.args[1:] != (0,) for user in norm.users) or w.is_empty:
         return w, bias
     given = [node.find_value(x) if isinstance(x, torch.fx.Node) else False for x in norm.args[1:5]]
-    if any(x is not False and (x is None or x.data is None) for x in (w, bias or False, *given)):
+    tensors = (x for x in (w, bias or False, *given) if not isinstance(x, bool))
+    if any(x is None or x.data is None for x in tensors):
         return w, bias
 
     def widen(x: Tensor | bool | None, absent: float) -> Array:
