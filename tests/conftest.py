@@ -1,5 +1,6 @@
 """These fixtures serve all tests. selection.py chooses which cases run."""
 
+import gc
 import os
 import re
 import zlib
@@ -15,6 +16,11 @@ from mixr.compiler.api import resolve_target
 from mixr.schedules.gpu.tma.tile_scheduler import TileScheduler
 
 pytest_plugins = ["selection"]
+
+
+def pytest_collection_finish():
+    """PyTorch and the collected cases are most of a worker's objects. Later collections skip them."""
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -21,12 +21,6 @@ def pytest_addoption(parser):
     parser.addoption("--devices", help="such as gfx942,sm_80 to simulate those, or cpu, or gpu")
 
 
-def pytest_configure(config):
-    config.addinivalue_line(
-        "markers", "few(count): this many of its cases run, and all with --full"
-    )
-
-
 @pytest.hookimpl(optionalhook=True)
 def pytest_xdist_auto_num_workers():
     """Return the cores that this process may use. xdist would count all of the machine's."""

@@ -63,6 +63,7 @@ def test_any_lengths_and_head_sizes(rows, keys, depth, width, dtype, device):
         assert multiplies_matrices(program) == (dtype != "f32" or device.target.startswith("gfx9"))
 
 
+@pytest.mark.few(18)
 @pytest.mark.quick(1)
 @pytest.mark.parametrize("dtype", ["f16", "bf16", "f32"])
 @pytest.mark.parametrize("keys", [136, 197])
@@ -163,6 +164,7 @@ def test_grouped_heads_read_their_own_keys(rows, device):
     fused(g, device, attend(g, scores_of(g, q, k), v))
 
 
+@pytest.mark.few(18)
 @pytest.mark.quick(1)
 @pytest.mark.parametrize("dtype", ["f16", "f32"])
 @pytest.mark.parametrize("rows, keys", [(300, 300), (130, 520), (520, 130)])

@@ -44,6 +44,7 @@ def test_dot(m, n, k, dtype, device):
     )
 
 
+@pytest.mark.few(20)
 @pytest.mark.quick(2)
 @pytest.mark.parametrize("dtype", ["f16", "f32", "i8"])
 @pytest.mark.parametrize("swapped", ["", "a", "b", "ab", "c", "abc"])
@@ -130,6 +131,7 @@ def test_a_gated_pair_of_halves(device):
     check(g.text(g.mul(g.sigmoid(a), b)), device)
 
 
+@pytest.mark.few(18)
 @pytest.mark.quick(2)
 @pytest.mark.parametrize("dtype", ["f16", "f32", "i32"])
 @pytest.mark.parametrize("rows, columns", [(144, 160), (40, 44), (150, 141)])
@@ -338,6 +340,7 @@ def test_tiles_that_fill_one_wave(m, n, k, device, multiprocessors):
     check(g.text(g.dot(g.argument((m, k)), g.swap(g.argument((n, k))))), device, kernels=1)
 
 
+@pytest.mark.few(6)
 @pytest.mark.quick(2)
 @pytest.mark.parametrize("dtype", ["f16", "f32", "f64", "i8"])
 @pytest.mark.parametrize("m, n, k", [(9, 72, 5000), (100, 50, 7001)])

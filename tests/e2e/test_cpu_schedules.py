@@ -130,6 +130,7 @@ def with_weights(function):
     signature.describe(function, ["x"], signature.output_names(function), [])
 
 
+@pytest.mark.few(33)
 @pytest.mark.quick(2)
 @pytest.mark.seeds(len(targets.CPUS), 100)
 @pytest.mark.parametrize("problem", PROBLEMS)

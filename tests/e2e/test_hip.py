@@ -162,6 +162,7 @@ FORMS = {
 }
 
 
+@pytest.mark.few(38)
 @pytest.mark.quick(5)
 @pytest.mark.parametrize("chip", CHIPS)
 @pytest.mark.parametrize("form", FORMS)

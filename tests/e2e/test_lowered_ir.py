@@ -82,6 +82,7 @@ def emit_llvm(text, name):
     return [kernel._llvm for kernel in program.kernels]
 
 
+@pytest.mark.few(16)
 @pytest.mark.skipif(not UPSTREAM_OPT, reason="needs MLIR's mlir-opt")
 @pytest.mark.quick(2)
 @pytest.mark.parametrize("flags", [[], ["--mlir-print-op-generic"]], ids=["custom", "generic"])

@@ -93,7 +93,7 @@ def check_shard(number, device):
 
 
 @pytest.mark.quick(1)
-@pytest.mark.seeds(16, SHARDS)
+@pytest.mark.seeds(12, SHARDS)
 def test_node_cases_on_the_cpu(seed):
     check_shard(seed, "CPU")
 

@@ -174,6 +174,7 @@ def to_parts(z):
     return np.stack([z.real, z.imag], axis=-1).astype(np.float32)
 
 
+@pytest.mark.few(16)
 @pytest.mark.quick(3)
 @pytest.mark.sampled
 @pytest.mark.parametrize("form", ["complex", "inverse", "half", "inverse-half"])

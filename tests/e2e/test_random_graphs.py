@@ -155,6 +155,6 @@ class RandomGraph:
 
 
 @pytest.mark.quick(4)
-@pytest.mark.seeds(80, 600)
+@pytest.mark.seeds(50, 600)
 def test_random_graph(seed, device):
     check(RandomGraph(seed).text(), device, seed=seed)

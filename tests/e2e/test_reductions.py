@@ -17,6 +17,7 @@ SHAPES = [
 ]
 
 
+@pytest.mark.few(45)
 @pytest.mark.quick(8)
 @pytest.mark.parametrize("dtype", ["f16", "f32", "f64", "si8", "ui32"])
 @pytest.mark.parametrize("shape, axes", SHAPES)
@@ -87,6 +88,7 @@ def test_nan_and_infinities(width, device):
     check(g.text(g.softmax(x, axis=1), g.reduce_max(x, axes=[1])), device, inputs=[values])
 
 
+@pytest.mark.few(9)
 @pytest.mark.quick(1)
 @pytest.mark.parametrize("dtype", ["f16", "f32"])
 @pytest.mark.parametrize("columns", [33, 197, 1030, 50257])

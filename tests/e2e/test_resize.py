@@ -18,6 +18,7 @@ def resized(device, values, dtype="f32", **settings):
     ]
 
 
+@pytest.mark.few(30)
 @pytest.mark.quick(3)
 @pytest.mark.parametrize("coordinates", CHOICES["coordinate_transformation_mode"])
 @pytest.mark.parametrize("mode", MODES, ids=lambda mode: "-".join(map(str, mode.values())))
@@ -62,6 +63,7 @@ def test_element_types(mode, dtype, device):
     )
 
 
+@pytest.mark.few(30)
 @pytest.mark.quick(9)
 @pytest.mark.parametrize("mode", CHOICES["mode"])
 @pytest.mark.parametrize("dtype", ["f16", "f32"])
