@@ -44,6 +44,8 @@ class TunableKernel:
     symbols: Mapping[str, int] = field(default_factory=dict)
     scenario: Scenario = field(default_factory=Scenario)
     """A symbolic kernel's candidates are made for this, as its winner will be."""
+    requires: Sequence[int] = ()
+    """Its function holds only where each of these sizes is at least 0."""
 
     @cached_property
     def identity(self) -> KernelIdentity:
@@ -135,6 +137,7 @@ class TunableKernel:
         record_multiprocessors(function, self.target)
         if ranges:
             dims.write_ranges(function, ranges)
+            dims.add_requirements(function, self.requires)
             dims.add_requirements(function, (most - n for n, most in self.scenario.bounds.items()))
         return mlir.text_of(ModuleOp([function]))
 
@@ -159,7 +162,7 @@ def _schedule_within_bounds(
 ) -> None:
     """Schedule an outlined kernel as a variant is: knowing the limit that its requirement states."""
     limits = map(sizes.split_constant, dims.read_requirements(function))
-    scenario = Scenario(ranges, {-negated: most for negated, most in limits})
+    scenario = Scenario(ranges, {-negated: most for negated, most in limits if most > 0})
     names = functions.SymbolNamer(functions.top_module(function))
     scheduler = schedule.Scheduler(function, apply_multiprocessors(function, target), names)
     ops = [op for op in function.body.ops if isinstance(op, kernel.KernelOp)]
@@ -190,7 +193,8 @@ def _place_on_ladders(
             planned = {variants.make_tuning_key(identity, x): "untried" for x in tuned}
             scenario = variants.find_tuning_scenario(spec, identity, stored | planned, values)
             scenario = hints.get_scenario() if each.pin else scenario
-            placed.append(replace(each, values=values, symbols=symbols, scenario=scenario))
+            each = replace(each, values=values, symbols=symbols, scenario=scenario)
+            placed.append(replace(each, requires=dims.read_requirements(function)))
     return placed
 
 

@@ -372,6 +372,16 @@ def test_each_kernel_can_be_checked_and_tuned_alone(name):
     np.testing.assert_equal(sequence.results, [x.ravel() for x in program(*inputs)])
 
 
+def test_a_kernel_that_assumes_a_second_row_can_be_tuned_alone():
+    g, n = Graph(), sizes.symbol("n")
+    x = g.argument((n, 8), "f32")
+    x = g.concat(cut(g, x, 0, 0, n - 1), g.neg(g.argument((1, 8), "f32")), axis=0)
+    function = functions.select(mlir.parse(build(g, [x, g.softmax(x, axis=1)], {0: 0})))
+    sequence = KernelSequence(function, targets.get_target("cpu"), {"n": 5})
+    list(sequence.run([np.ones(40, "f4"), np.ones(8, "f4")]))
+    assert sequence.results[0].tolist() == [1] * 32 + [-1] * 8
+
+
 @pytest.mark.parametrize(
     "marks, reason",
     [
