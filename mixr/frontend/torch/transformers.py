@@ -47,14 +47,15 @@ def _encode(x: Tensor, width: int, heads: int, *settings: Any) -> Tensor:
     mask, mask_type, *_ = *settings[15:], None, None
 
     def attend(y: Tensor) -> Tensor:
-        return _attend(y, y, y, width, heads, *attention, mask, False, mask_type=mask_type)[0]
+        options: Any = *attention, mask, False, False, mask_type
+        return _attend(y, y, y, width, heads, *options)[0]
 
     def feed_forward(y: Tensor) -> Tensor:
         return aten.linear((aten.gelu if is_gelu else aten.relu)(aten.linear(y, *up)), *down)
 
-    for block, norm in (attend, first_norm), (feed_forward, second_norm):
+    for block, (scale, shift) in (attend, first_norm), (feed_forward, second_norm):
         if norms_first:
-            x = block(torch.layer_norm(x, [width], *norm, epsilon)) + x
+            x = block(torch.layer_norm(x, [width], scale, shift, epsilon)) + x
         else:
-            x = torch.layer_norm(block(x) + x, [width], *norm, epsilon)
+            x = torch.layer_norm(block(x) + x, [width], scale, shift, epsilon)
     return x
