@@ -165,7 +165,12 @@ def test_the_fast_paths_of_transformer_layers_compile(settings):
 
     def encode(x):
         masked = layer(x, src_key_padding_mask=padding), layer(x, causal, padding)
-        return layer(x), masked, layer.self_attn(x, x, x, padding)
+        # The module itself would take its slow path while some versions of Dynamo trace it.
+        weights = layer.self_attn.parameters()
+        attended = torch._native_multi_head_attention(
+            x, x, x, 16, 2, *weights, padding, mask_type=1
+        )
+        return layer(x), masked, attended
 
     check(encode, draw(2, 5, 16))
 
