@@ -91,6 +91,12 @@ def test_hopper_reads_back_from_registers(turn, size, pin, device, multiprocesso
     assert len(check(text, device).kernels) == 1
 
 
+def test_the_shifted_last_tile_is_found_in_32_bits():
+    pin = "v1:sm_90a:contract:read_back=1,block_m=128,block_n=64"
+    (kernel,) = mixr.compile(rotary(turn_each_half, 5014, 32, perf_config=pin), "sm_90a").kernels
+    assert "min.u32" in kernel.assembly and "min.u16" not in kernel.assembly
+
+
 def test_no_tile_parts_the_columns_of_one_head():
     with pytest.raises(
         mixr.Error, match="block_n=64, but with read_back=1 this kernel can have 128"

@@ -4,6 +4,7 @@ LLVM exits or aborts on what it cannot compile, so it runs apart from the user's
 """
 
 import base64
+import re
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -47,6 +48,27 @@ def _optimize(module: llvm.ModuleRef, machine: llvm.TargetMachine) -> None:
         NewPassManager._dispose(passes)  # pyright: ignore - llvmlite's own close frees nothing.
 
 
+def _widen_extrema(ptx: str) -> str:
+    """Compute each minimum and maximum of 16-bit integers in 32 bits.
+
+    LLVM narrows small indices to 16 bits. CUDA 13.0's assembler can merge such a minimum with a
+    comparison of its result, into an instruction that writes both halves' outcomes to one predicate.
+    """
+
+    def widen(match: re.Match[str]) -> str:
+        operation, sign, result, *operands = match.groups()
+        widened = " ".join(
+            f"mov.b16 %narrow, {x}; cvt.{sign}32.{sign}16 %wide{i}, %narrow;"
+            for i, x in enumerate(operands)
+        )
+        return (
+            f"{{ .reg .b16 %narrow; .reg .b32 %wide<2>; {widened} "
+            f"{operation}.{sign}32 %wide0, %wide0, %wide1; cvt.u16.u32 {result}, %wide0; }}"
+        )
+
+    return re.sub(r"\b(min|max)\.([us])16\s+(\S+), (\S+), (\S+);", widen, ptx)
+
+
 def _compile(text: str, platform: str, target: Any, assembly: bool) -> bytes:
     if platform == "cpu":
         machine = _make_cpu_machine(*target)
@@ -61,7 +83,9 @@ def _compile(text: str, platform: str, target: Any, assembly: bool) -> bytes:
         module.triple, module.data_layout = machine.triple, str(machine.target_data)
         module.verify()
         _optimize(module, machine)
-        if assembly or platform == "cuda":
+        if platform == "cuda":
+            return _widen_extrema(machine.emit_assembly(module)).encode()
+        if assembly:
             return machine.emit_assembly(module).encode()
         code = machine.emit_object(module)
     return link(code) if platform == "hip" else code
