@@ -88,7 +88,6 @@ def apply_special_functions(x):
 def floor_logarithms(twos, tens):
     return (
         twos.log2().floor(),
-        twos.double().log2().ceil(),
         tens.log10().floor(),
         twos.log2().exp2() == twos,
     )
@@ -204,3 +203,19 @@ def test_a_length_from_data_reaches_a_simulated_kernel():
 @on_real_devices
 def test_a_case_that_opinfo_lacks(name, device):
     check(*CASES[name], device=device)
+
+
+@on_real_devices
+def test_the_logarithm_of_a_power_of_two_is_exact_in_float64(device):
+    """On a GPU, eager PyTorch's is not, so it is no reference here."""
+    exponents = torch.arange(-60, 60, dtype=torch.float64)
+    twos = torch.tensor([2.0**n for n in range(-60, 60)], dtype=torch.float64)
+    compiled = torch.compile(lambda x: x.log2(), backend="mixr", options={"strict": True})
+    assert torch.equal(compiled(twos.to(settings_for(device).device)).cpu(), exponents)
+
+
+@on_real_devices
+def test_distinct_columns_lie_as_eager_has_them(device):
+    check(
+        lambda x: (x.unique(dim=1), x.unique_consecutive(dim=1)), draw(3, 9).sign(), device=device
+    )

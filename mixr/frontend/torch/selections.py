@@ -101,8 +101,14 @@ def _merge_equal(x: Tensor, dim: int | None, sorts: bool, *wanted: bool) -> Any:
     kinds = is_first.cumsum(0) - 1
     kinds = kinds if order is None else kinds.scatter(0, order, kinds)
     count, has_all = _read_count(is_first), dim is not None and x.device.type == "cpu"
+    firsts = _take_first(starts, count)
+    # PyTorch keeps each slice together on a CPU, and gives a contiguous result on a GPU.
+    if dim is None or x.device.type == "cpu":
+        distinct = slices.index_select(0, firsts).movedim(0, dim or 0)
+    else:
+        distinct = slices.movedim(0, dim).index_select(dim, firsts)
     return (
-        slices.index_select(0, _take_first(starts, count)).movedim(0, dim or 0),
+        distinct,
         (kinds.view(x.shape) if dim is None else kinds) if wanted[0] or has_all else nothing,
         _take_first(starts.diff(), count) if wanted[1] or has_all else nothing.clone(),
     )
