@@ -87,3 +87,17 @@ def test_the_models_kernels(model, sizes, launches, ptxas, tmp_path):
     for kernel in set(program.kernels):
         assert_stays_in_registers(kernel, ptxas, tmp_path)
         assert "griddepcontrol.wait" in kernel.assembly
+
+
+@pytest.mark.parametrize("element, sign", [("si8", "s"), ("ui16", "u")])
+def test_narrow_integers_are_clipped_in_32_bits(element, sign, ptxas, tmp_path):
+    short = f"<7x{element}, 1>"
+    full = f"!migraphx.shaped{short}"
+    text = f"""func.func @clip(%x: {full}, %low: {full}, %high: {full}) -> {full} {{
+      %0 = migraphx.clip %x, %low, %high : {short}, {short}, {short} -> {short}
+      %1 = migraphx.relu %0 : {short} -> {short}
+      return %1 : {full}
+    }}"""
+    (kernel,) = mixr.compile(text, "sm_90a").kernels
+    assert set(re.findall(r"\b(?:min|max)\.(\w+)", kernel.assembly)) == {f"{sign}32"}
+    assert_stays_in_registers(kernel, ptxas, tmp_path)
