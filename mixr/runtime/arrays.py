@@ -4,7 +4,7 @@ import ctypes
 import re
 import sys
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -188,16 +188,19 @@ def address_of(array: Array) -> int:
     return ctypes.c_size_t.from_address(id(array) + object.__basicsize__).value
 
 
+def _allocate_on_a_line(allocate: Callable[..., Array], size: int) -> Array:
+    block = allocate(size + 64, np.uint8)
+    return block[-block.ctypes.data % 64 :][:size]
+
+
 def allocate_aligned(size: int) -> Array:
     """Allocate `size` bytes that start on a 64-byte cache line."""
-    block = np.empty(size + 64, np.uint8)
-    return block[-block.ctypes.data % 64 :][:size]
+    return _allocate_on_a_line(np.empty, size)
 
 
 def allocate_zeros(size: int) -> Array:
     """Do as `allocate_aligned`, with zeros. The system gives them pages only as they are written."""
-    block = np.zeros(size + 64, np.uint8)
-    return block[-block.ctypes.data % 64 :][:size]
+    return _allocate_on_a_line(np.zeros, size)
 
 
 def wrap_address(address: int, count: int, dtype: np.dtype[Any], owner: object = None) -> Array:
