@@ -25,9 +25,10 @@ SLOW_IMPORTS = ["onnxscript.optimizer", "timm", "torch._dynamo", "transformers.m
 
 
 def take_turns(
-    names: Sequence[str], prepare: Prepare, jobs: int, seconds: float
+    names: Sequence[str], prepare: Prepare, jobs: int, seconds: float, imports: Sequence[str] = ()
 ) -> Iterator[tuple[str, Row]]:
     """Yield each problem's row. Each may take so many seconds to prepare, and again to be timed."""
+    multiprocessing.get_context("forkserver").set_forkserver_preload([*imports] or SLOW_IMPORTS)
     for start in range(0, len(names), jobs):
         with tempfile.TemporaryDirectory(prefix="mixr-benchmark-") as scratch:
             yield from _run_round(names[start : start + jobs], prepare, Path(scratch), seconds)
@@ -37,7 +38,6 @@ def _run_round(
     names: Sequence[str], prepare: Prepare, scratch: Path, seconds: float
 ) -> Iterator[tuple[str, Row]]:
     context, pipes, processes = multiprocessing.get_context("forkserver"), {}, {}
-    context.set_forkserver_preload(SLOW_IMPORTS)
     try:
         for name in names:
             pipes[name], theirs = context.Pipe()

@@ -2,8 +2,16 @@
 
 from mixr.algebra import sizes
 from mixr.dtypes import DTYPES, DType, f32, f64, i16, i32, i64
+from mixr.frontend.builder.narrow_weights import (
+    dequantize,
+    has_nibbles,
+    is_narrow_weight,
+    load_levels,
+    spread_blocks,
+    store_innermost,
+)
 from mixr.frontend.builder.products import matmul
-from mixr.frontend.builder.tensors import Tensor, arange
+from mixr.frontend.builder.tensors import BYTE, Tensor, arange
 from mixr.frontend.onnx.convolutions import convolution
 from mixr.frontend.onnx.elementwise import cast
 from mixr.frontend.onnx.model import dtype_for
@@ -60,14 +68,40 @@ def _quantize(node: Node) -> Tensor:
 
 @imports("DequantizeLinear")
 def _dequantize(node: Node) -> Tensor:
-    scale, zero_point = _read_scale_and_zero_point(node)
-    x = node[0].to(f32)
-    if zero_point:
-        x -= zero_point.to(f32)
-    y = x * scale.to(f32)
-    if node.get("output_dtype"):
-        return y.to(dtype_for(node.get("output_dtype")))
-    return y.to(scale.dtype if scale.dtype.bits >= 16 else f32)
+    to = node[1].dtype if node[1].dtype.bits >= 16 else f32
+    to = dtype_for(node.get("output_dtype")) if node.get("output_dtype") else to
+    if is_narrow_weight(node[0]):
+        x, scale, zero_point = _read_narrow_weight(node)
+    else:
+        x, (scale, zero_point) = node[0], _read_scale_and_zero_point(node)
+    return dequantize(x, scale if scale.dtype is to else scale.to(f32), zero_point).to(to)
+
+
+def _read_narrow_weight(node: Node) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Return a weight's levels, scales and zero points, so that none of them grows in memory.
+
+    A product sums along the blocks, or else along another axis than the channels'. Nibbles are
+    packed that way.
+    """
+    x, scale, zero_point, block = node[0], node[1], node.optional(2), node.get("block_size", 0)
+    if zero_point and zero_point.data is not None and not zero_point.data.astype(bool).any():
+        zero_point = None
+    if zero_point and has_nibbles(zero_point):
+        zero_point = zero_point.to(BYTE if x.dtype.is_unsigned else DTYPES["si8"])
+    axis = x.normalize_axis(node.get("axis", 1)) if block or scale.count > 1 else None
+    if axis is None or not block:
+        summed = max((i for i in range(x.rank) if i != axis), key=x.shape.__getitem__)
+        scale, zero_point = (t and _align_with_axis(t, x, axis or 0) for t in (scale, zero_point))
+        assert scale is not None
+        return load_levels(x, summed), scale, zero_point
+    shape = [-(-n // block) if i == axis else n for i, n in enumerate(x.shape)]
+    node.get_shaped(1, "scales", *shape)
+
+    def spread(table: Tensor) -> Tensor:
+        return spread_blocks(store_innermost(table, axis), axis, block, x.shape[axis])
+
+    levels = load_levels(x if has_nibbles(x) else store_innermost(x, axis), axis)
+    return levels, spread(scale), zero_point and spread(zero_point)
 
 
 def _subtract_zero_point(x: Tensor, zero_point: Tensor | None, axis: int) -> Tensor:

@@ -4,6 +4,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from mixr.dtypes import f32, i16, i32, i64
+from mixr.frontend.builder.narrow_weights import (
+    dequantize,
+    has_nibbles,
+    keep_unfolded,
+    pack_nibbles,
+    spread_blocks,
+)
 from mixr.frontend.builder.products import matmul, multiply_quantized
 from mixr.frontend.builder.tensors import BYTE, Tensor, arange
 from mixr.frontend.onnx.contrib.fused import WINDOW_ATTRIBUTES, embed_and_normalize
@@ -35,18 +42,18 @@ def _matmul_n_bits(node: Node) -> Tensor:
     x, bits = node[0], _read_bits(node)
     depth, width, size = node.count("K"), node.count("N"), node.count("block_size")
     blocks = -(-depth // size)
-    levels = _unpack(node[1].reshape(width, blocks, size * bits // 8), bits).to(f32)
-    scales, zeros = node[2].to(f32).reshape(width, blocks, 1), levels.like(1 << (bits - 1))
+    packed = keep_unfolded(node[1].reshape(width, blocks * size * bits // 8))
+    levels, groups = _unpack(packed, bits).take_run(1, 0, depth), node.optional(4)
+
+    def spread(table: Tensor) -> Tensor:
+        if groups:  # Each term then names its block.
+            return keep_unfolded(table).op("gather", groups.take_run(0, 0, depth), axis=1)
+        return spread_blocks(table, 1, size, depth)
+
+    zeros = levels.like(1 << (bits - 1))
     if given := node.optional(3):
-        zeros = _unpack(given.reshape(width, -1), bits).take_run(1, 0, blocks)
-        zeros = zeros.to(f32).reshape(width, blocks, 1)
-    if groups := node.optional(4):  # Each term then names its block.
-        levels = levels.reshape(width, -1, 1).take_run(1, 0, depth)
-        scales, zeros = (
-            t.broadcast(scales.shape).op("gather", groups.take_run(0, 0, depth), axis=1)
-            for t in (scales, zeros)
-        )
-    weights = ((levels - zeros) * scales).to(x.dtype).reshape(width, -1).take_run(1, 0, depth)
+        zeros = spread(_unpack(given.reshape(width, -1), bits).take_run(1, 0, blocks))
+    weights = dequantize(levels, spread(node[2].reshape(width, blocks)), zeros).to(x.dtype)
     y = matmul(x, weights.transpose(1, 0))
     return y + node[5] if node.optional(5) else y
 
@@ -69,7 +76,12 @@ def _gather_block_quantized(node: Node) -> Tensor:
         node.get_shaped(3, "zero points", *shape[:-1], None)
     is_inside = (indices >= -length) & (indices < length)
     indices = (indices < 0).select(indices + length, indices)
-    levels = _unpack(data.op("gather", indices, axis=axis), bits).to(f32)
+    if has_nibbles(data) and axis != data.rank - 1:
+        rows = pack_nibbles(data, data.rank - 1).op("gather", indices, axis=axis)
+        levels = rows.op("unpack", axis=rows.rank - 1).take_run(rows.rank - 1, 0, data.shape[-1])
+    else:
+        levels = _unpack(data.op("gather", indices, axis=axis), bits)
+    levels = levels.to(f32)
 
     def spread(table: Tensor) -> Tensor:
         rows = table.op("gather", indices / size if axis == blocked else indices, axis=axis)
