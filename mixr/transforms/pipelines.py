@@ -23,6 +23,7 @@ PASSES = {
     "inline-calls": "graph.calls:InlineCalls",
     "outline-stages": "graph.stages:OutlineStages",
     "decompose": "graph.decompose:Decompose",
+    "fold-quantization": "graph.narrow_products:FoldQuantization",
     "simplify-views": "graph.simplify_views:SimplifyViews",
     "infer-shapes": "graph.simplify_views:InferShapes",
     "specialize": "graph.specialize:Specialize",
@@ -65,8 +66,8 @@ def list_pass_names() -> list[str]:
 
 def build_graph_passes() -> list[ModulePass]:
     """Return the passes that put a graph into the form that lowerings expect."""
-    names = "inline-calls", "outline-stages", "decompose", "simplify-views", "infer-shapes"
-    return [find_pass(name)() for name in names]
+    names = "inline-calls", "outline-stages", "decompose", "fold-quantization"
+    return [find_pass(name)() for name in (*names, "simplify-views", "infer-shapes")]
 
 
 def build_fusion_passes() -> list[ModulePass]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -28,6 +29,23 @@ class WindowGeometry:
         spans, rank = [d * (t - 1) + 1 for d, t in zip(dilations, taps)], len(taps)
         return WindowGeometry([*strides], [*dilations], spans, [*pads[:rank]], [*pads[rank:]])
 
+    def describe(self, groups: int) -> dict[str, Any]:
+        """Return the attributes of a forward convolution by this window."""
+        padding = self.low_pads + self.high_pads
+        return {
+            "padding": padding,
+            "stride": self.strides,
+            "dilation": self.dilations,
+            "group": groups,
+        }
+
+
+def put_channels_last(w: Tensor) -> Tensor:
+    """Lay a constant filter out as the images are, with the channels innermost."""
+    if w.data is None:
+        return w
+    return w.builder.constant(np.moveaxis(np.moveaxis(w.data, 1, -1).copy(), -1, 1))
+
 
 def add_bias(y: Tensor, bias: Tensor | None) -> Tensor:
     if bias is None:
@@ -45,19 +63,7 @@ def convolve(
     dtype: DType | None,
 ) -> Tensor:
     """Convolve `x` with `w` into `dtype`, and add the bias."""
-    if w.data is not None:
-        # A constant filter is laid out as the images are, with the channels innermost.
-        channels_last = np.moveaxis(w.data, 1, -1).copy()
-        w = x.builder.constant(np.moveaxis(channels_last, -1, 1))
-    y = x.op(
-        "convolution",
-        w,
-        dtype=dtype,
-        padding=windows.low_pads + windows.high_pads,
-        stride=windows.strides,
-        dilation=windows.dilations,
-        group=groups,
-    )
+    y = x.op("convolution", put_channels_last(w), dtype=dtype, **windows.describe(groups))
     return add_bias(y, bias)
 
 

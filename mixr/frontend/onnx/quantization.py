@@ -1,7 +1,9 @@
 """These importers handle the quantization operators. Integer contractions are exact."""
 
 from mixr.algebra import sizes
-from mixr.dtypes import DTYPES, DType, f32, f64, i16, i32, i64
+from mixr.dtypes import DTYPES, DType, f32, f64, i64
+from mixr.frontend.builder.convolutions import add_bias, put_channels_last
+from mixr.frontend.builder.narrow_products import Levels, convolve_levels, multiply_levels
 from mixr.frontend.builder.narrow_weights import (
     dequantize,
     has_nibbles,
@@ -12,10 +14,11 @@ from mixr.frontend.builder.narrow_weights import (
 )
 from mixr.frontend.builder.products import matmul
 from mixr.frontend.builder.tensors import BYTE, Tensor, arange
-from mixr.frontend.onnx.convolutions import convolution
+from mixr.frontend.onnx.convolutions import read_window
 from mixr.frontend.onnx.elementwise import cast
 from mixr.frontend.onnx.model import dtype_for
 from mixr.frontend.onnx.nodes import Node, imports
+from mixr.support.errors import Error
 
 
 def _align_with_axis(values: Tensor, x: Tensor, axis: int, block: int = 0) -> Tensor:
@@ -104,11 +107,8 @@ def _read_narrow_weight(node: Node) -> tuple[Tensor, Tensor, Tensor | None]:
     return levels, spread(scale), zero_point and spread(zero_point)
 
 
-def _subtract_zero_point(x: Tensor, zero_point: Tensor | None, axis: int) -> Tensor:
-    wide = f32 if x.dtype.is_float else i16
-    if zero_point is None:
-        return x.to(wide)
-    return x.to(wide) - _align_if_vector(zero_point, x, axis).to(wide)
+def _read_levels(x: Tensor, zero_point: Tensor | None, axis: int) -> Levels:
+    return Levels.of(x, zero_point and _align_if_vector(zero_point, x, axis))
 
 
 def _align_if_vector(values: Tensor, x: Tensor, axis: int) -> Tensor:
@@ -116,9 +116,20 @@ def _align_if_vector(values: Tensor, x: Tensor, axis: int) -> Tensor:
 
 
 def _quantized_matmul(a: Tensor, a_zero: Tensor | None, b: Tensor, b_zero: Tensor | None) -> Tensor:
-    lhs = _subtract_zero_point(a, a_zero, -2)
-    rhs = _subtract_zero_point(b, b_zero, -1)
-    return matmul(lhs, rhs, None if a.dtype.is_float else i32)
+    lhs, rhs = _read_levels(a, a_zero, -2), _read_levels(b, b_zero, -1)
+    if a.dtype.is_float and (lhs.zero_point or rhs.zero_point):
+        return matmul(*(x.values.to(f32) - (x.zero_point or 0) for x in (lhs, rhs)))
+    return multiply_levels(lhs, rhs)
+
+
+def _quantized_convolution(
+    node: Node, x: Tensor, x_zero: Tensor | None, w: Tensor, w_zero: Tensor | None
+) -> Tensor:
+    settings = read_window(node, x.shape[2:], w.shape[2:]).describe(node.get("group", 1))
+    filters = _read_levels(put_channels_last(w), w_zero, 0)
+    if x_zero and x_zero.count != 1:
+        raise Error(f"its input needs one zero point, but has {x_zero.count}")
+    return convolve_levels(_read_levels(x, x_zero, 1), filters, settings)
 
 
 @imports("MatMulInteger")
@@ -128,22 +139,14 @@ def _matmul_integer(node: Node) -> Tensor:
 
 @imports("ConvInteger")
 def _conv_integer(node: Node) -> Tensor:
-    x = _subtract_zero_point(node[0], node.optional(2), 1)
-    w = _subtract_zero_point(node[1], node.optional(3), 0)
-    return convolution(node, x, w, None, i32)
+    return _quantized_convolution(node, node[0], node.optional(2), node[1], node.optional(3))
 
 
 @imports("QLinearMatMul", "QLinearConv")
 def _qlinear(node: Node) -> Tensor:
     a, a_scale, a_zero, b, b_scale, b_zero, scale, zero_point = node.tensors[:8]
     if node.op_type == "QLinearConv":
-        total = convolution(
-            node,
-            _subtract_zero_point(a, a_zero, 1),
-            _subtract_zero_point(b, b_zero, 0),
-            node.optional(8),
-            i32,
-        )
+        total = add_bias(_quantized_convolution(node, a, a_zero, b, b_zero), node.optional(8))
     else:
         total = _quantized_matmul(a, a_zero, b, b_zero)
     by_column = _align_if_vector(b_scale, total, 1 if node.op_type == "QLinearConv" else -1).to(f32)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
-from mixr.dtypes import i16
+from mixr.frontend.builder.narrow_products import Levels
 from mixr.frontend.builder.products import matmul, multiply_quantized
 from mixr.frontend.builder.recurrences import Activation, Cell, Step, run_steps
 from mixr.frontend.builder.tensors import Tensor, stack, widen_to_f32
@@ -128,14 +128,14 @@ def _quantized_lstm(node: Node) -> list[Tensor]:
     directions = len(_list_directions(node))
     hidden = node.get("hidden_size")
     width = node.get_shaped(2, "recurrent weights", directions, hidden, None).shape[1]
-    matrices: dict[tuple[int, int], tuple[Tensor, Tensor]] = {}
+    matrices: dict[tuple[int, int], tuple[Levels, Tensor]] = {}
     for position, depth in (1, node[0].shape[-1]), (2, width):
         weights = node.get_shaped(position, "weights", directions, depth, 4 * width)
         scale, zero = (node[6 + 2 * position + i].reshape(directions, 1, -1) for i in range(2))
-        centred = weights.to(i16) - zero.to(i16)
         for direction in range(directions):
-            matrix, own_scale = (x.take_run(0, direction, 1) for x in (centred, scale))
-            matrices[position, direction] = matrix.reshape(depth, 4 * width), own_scale.reshape(-1)
+            own = [x.take_run(0, direction, 1) for x in (weights, zero, scale)]
+            levels = Levels.of(own[0].reshape(depth, 4 * width), own[1].reshape(-1))
+            matrices[position, direction] = levels, own[2].reshape(-1)
     return _import_layer(
         node,
         "LSTM",

@@ -39,6 +39,8 @@ def _is_stored_narrow(op: mx.TensorOp, anchor: Anchor) -> bool:
 
     A sum that is not yet rounded stays wide, except for an image so large that its bytes matter.
     """
+    if isinstance(op, mx.DequantizeLinearOp):
+        return op.inputs[0].dtype.bits <= 8
     if not isinstance(op, mx.ConvertOp) or op.type.dtype.bits <= op.inputs[0].dtype.bits:
         return False
     is_large_image = isinstance(anchor.op, mx.AnyConvolutionOp) and costs.is_large(op.inputs[0])

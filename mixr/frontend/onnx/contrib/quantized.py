@@ -3,7 +3,8 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from mixr.dtypes import f32, i16, i32, i64
+from mixr.dtypes import f32, i16, i64
+from mixr.frontend.builder.narrow_products import Levels, multiply_levels
 from mixr.frontend.builder.narrow_weights import (
     dequantize,
     has_nibbles,
@@ -108,13 +109,14 @@ def centre(x: Tensor, zero_point: Tensor | None) -> Tensor:
 
 @imports_contrib("DynamicQuantizeMatMul", inputs=5)
 def _dynamic_quantize_matmul(node: Node) -> Tensor:
-    y = multiply_quantized(node[0], centre(node[1], node.optional(3)), node[2])
+    y = multiply_quantized(node[0], Levels.of(node[1], node.optional(3)), node[2])
     return y + node[4] if node.optional(4) else y
 
 
 @imports_contrib("MatMulIntegerToFloat", inputs=7)
 def _matmul_integer_to_float(node: Node) -> Tensor:
-    total = matmul(centre(node[0], node.optional(4)), centre(node[1], node.optional(5)), i32)
+    a, b = Levels.of(node[0], node.optional(4)), Levels.of(node[1], node.optional(5))
+    total = multiply_levels(a, b)
     y = total.to(f32) * (node[2].to(f32) * node[3].to(f32))
     return (y + node[6].to(f32) if node.optional(6) else y).to(node[2].dtype)
 
@@ -150,7 +152,7 @@ def _quantized_gemm(node: Node) -> Tensor:
         node[i].transpose(1, 0) if node.get(key) else node[i]
         for i, key in ((0, "transA"), (3, "transB"))
     )
-    total = matmul(centre(a, node.optional(2)), centre(b, node.optional(5)), i32)
+    total = multiply_levels(Levels.of(a, node.optional(2)), Levels.of(b, node.optional(5)))
     total = total + node[6] if node.optional(6) else total
     y = total.to(f32) * (node[1] * node[4] * node.get("alpha", 1.0))
     return _quantize(node, y, 7) if node.optional(7) else y
