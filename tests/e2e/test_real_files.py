@@ -125,7 +125,7 @@ def test_a_fault_in_a_fenced_module_keeps_its_line():
     ],
 )
 def test_what_was_pasted_around_a_module_is_named(text, words):
-    assert words in refusal("mixr verify -", text)
+    assert words in refusal("mixr-translate --mlir-to-asm -", text)
 
 
 @pytest.mark.parametrize("name", ["my modèle 模型.MLIR", "a b/c (1).Mlir"])

@@ -30,6 +30,11 @@ START = (
 
 def read_text(path: str | Path) -> tuple[str, str]:
     """Return the text of a file and its name for messages. `-` is standard input."""
+    data, name = read_bytes(path)
+    return decode_text(data, name), name
+
+
+def read_bytes(path: str | Path) -> tuple[bytearray, str]:
     name = "<stdin>" if path == "-" else str(path)
     try:
         if path == "-" and sys.stdin is None:
@@ -42,15 +47,20 @@ def read_text(path: str | Path) -> tuple[str, str]:
         del data[: len(codecs.BOM_UTF8)]
     if not data.isascii():
         limits.WIDE_TEXT.check(len(data), "this file", name)
+    return data, name
+
+
+def decode_text(data: bytearray, name: str, is_strict: bool = True) -> str:
+    """Decode a file in the encoding that its first bytes tell. A log may have any bytes in it."""
     encoding = next((each for mark, each in ENCODINGS.items() if re.match(mark, data)), "utf-8")
     try:
-        return data.decode(encoding), name
+        return data.decode(encoding, "strict" if is_strict else "replace")
     except UnicodeDecodeError as error:
         # A comment may be in any encoding.
         if encoding == "utf-8" and not re.search(
             NOT_UTF8_CODE, data.decode(errors="surrogateescape")
         ):
-            return data.decode(errors="replace"), name
+            return data.decode(errors="replace")
         raise Error(f"this is not MLIR text: byte {error.start} is not valid", name) from None
 
 

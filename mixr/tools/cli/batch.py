@@ -25,6 +25,7 @@ from mixr.support.progress import progress_bar
 from mixr.support.workers import Message
 from mixr.tools.cli import paths
 from mixr.tools.cli.actions import FileReport
+from mixr.tools.cli.sources import Source
 from mixr.tools.command import print_error
 from mixr.verification.outcomes import FAIL, PASS
 
@@ -33,15 +34,17 @@ WORKER = "mixr.tools.cli.job_worker"
 
 @dataclass
 class BatchEntry:
-    """An entry is one file for one target. Several jobs may share its tuning."""
+    """An entry is one source for one target. Several jobs may share its tuning."""
 
-    file: str
+    source: Source
     target: str
-    text: tuple[str, str] | None = None
-    """This holds the text that came through a pipe, and its name for messages."""
     report: FileReport = field(default_factory=FileReport)
     error: Error | None = None
     workers: list[str] = field(default_factory=list)
+
+    @property
+    def file(self) -> str:
+        return self.source.file
 
     @property
     def verdict(self) -> str:
@@ -54,6 +57,7 @@ class BatchEntry:
     def as_dict(self) -> dict[str, Any]:
         return {
             "file": self.file,
+            **({"lines": self.source.module.lines} if self.source.module else {}),
             "target": self.target,
             "passed": self.passed,
             "verdict": self.verdict,
@@ -63,41 +67,41 @@ class BatchEntry:
         }
 
 
-def run_batch(given: Namespace, show: Callable[[str], None]) -> list[BatchEntry]:
-    files = paths.list_files(given.files)
-    paths.refuse_overwriting_inputs(given, files)
-    texts = {file: _read_if_piped(file) for file in files}
+def run_batch(
+    given: Namespace, sources: Sequence[Source], show: Callable[[str], None]
+) -> list[BatchEntry]:
+    for file in (source.file for source in sources if not source.text):
+        if paths.is_stream(file):
+            raise Error("only a plain file can be a model or a saved program here", file)
     with closing(_open_fleet(given)) as fleet:
         nodes = _wait_for_nodes(fleet)
         names = dict.fromkeys(_resolve_target(name, nodes, given) for name in given.targets)
         entries = [
-            BatchEntry(file, target, texts[file])
-            for file in files
-            for target in _find_scheduled_target(file, texts[file], given)
-            or _list_targets(file, [*names])
+            BatchEntry(source, target)
+            for source in sources
+            for target in _find_scheduled_target(source, given)
+            or _list_targets(source.file, [*names])
         ]
         runner = _BatchRunner(given, fleet, show, labelled=len(names) > 1)
+        for entry in entries:
+            if entry.source.module and entry.source.module.error:
+                runner.refuse(entry, entry.source.module.error)
+        whole = [entry for entry in entries if not entry.error]
         is_serial = all(dispatch.count_job_slots(nodes[0], name, True) == 1 for name in names)
         if given.action == "tune" and is_serial and not given.scheduler:
-            runner.run_in_process(entries)
+            runner.run_in_process(whole)
         else:
-            runner.run_jobs(_make_jobs(given, entries, nodes))
+            runner.run_jobs(_make_jobs(given, whole, nodes))
         failed = (each for each in entries if each.verdict == FAIL and not each.error)
         if given.action == "verify" and given.reduce and (first := next(failed, None)):
             # The first verdict stands, whatever this one is.
-            again = BatchEntry(first.file, first.target, first.text)
+            again = BatchEntry(first.source, first.target)
             runner.run_jobs({replace(_make_job(given, first), writes=given.reduce): again})
             for entry, repeated in zip(first.report.functions, again.report.functions):
                 entry["reduced"] = repeated.get("reduced")
     for line in _format_summary(entries, runner.label):
         show(line)
     return entries
-
-
-def _read_if_piped(file: str) -> tuple[str, str] | None:
-    if paths.is_stream(file) and file.lower().endswith((".onnx", ".pt2", ".mixr")):
-        raise Error("only a plain file can be a model or a saved program here", file)
-    return read_text(file) if paths.is_stream(file) else None
 
 
 def _open_fleet(given: Namespace) -> Fleet:
@@ -139,8 +143,9 @@ def _resolve_target(name: str, nodes: Sequence[WorkerNode], given: Namespace) ->
     return found
 
 
-def _find_scheduled_target(file: str, text: tuple[str, str] | None, given: Namespace) -> list[str]:
+def _find_scheduled_target(source: Source, given: Namespace) -> list[str]:
     """Return the target of IR that is already scheduled, unless a flag names one."""
+    file, text = source.file, source.text
     if given.targets != ["auto"] or formats.is_imported(file) or paths.is_saved_program(file):
         return []
     try:
@@ -160,7 +165,7 @@ def _list_targets(file: str, named: list[str]) -> list[str]:
 
 
 def _make_options(given: Namespace, entry: BatchEntry, share: tuple[int, int] = (0, 1)) -> Message:
-    own: Message = {"file": entry.file, "text": entry.text, "target": entry.target}
+    own: Message = {"file": entry.file, "text": entry.source.text, "target": entry.target}
     own["packages"] = plugins.fingerprint_packages() if given.scheduler else {}
     return vars(given) | own | {"files": [], "share": share, "reduce": None}
 
@@ -168,7 +173,7 @@ def _make_options(given: Namespace, entry: BatchEntry, share: tuple[int, int] = 
 def _make_job(given: Namespace, entry: BatchEntry, share: tuple[int, int] = (0, 1)) -> Job:
     tunes = given.action == "tune"
     reads = {
-        "file": [] if entry.text else [entry.file],
+        "file": [] if entry.source.text else [entry.file],
         "inputs": given.inputs,
         "expected": given.expected,
         "load": given.load,
@@ -203,7 +208,7 @@ class _BatchRunner:
     is_cut_short: bool = False
 
     def label(self, entry: BatchEntry) -> str:
-        return f"{entry.file} for {entry.target}" if self.labelled else entry.file
+        return entry.source.place + (f" for {entry.target}" if self.labelled else "")
 
     def run_in_process(self, entries: Sequence[BatchEntry]) -> None:
         """Run the entries one at a time, so that each kernel shows as it ends."""
@@ -213,7 +218,7 @@ class _BatchRunner:
             try:
                 entry.report.run_action(given, lambda line: self.show(f"  {line}"))
             except Error as error:
-                self._refuse(entry, error)
+                self.refuse(entry, error)
 
     def run_jobs(self, jobs: dict[Job, BatchEntry]) -> None:
         with progress_bar("Files", len(jobs)) as advance:
@@ -234,18 +239,18 @@ class _BatchRunner:
             for line in lines:
                 self.show(f"  {line}")
         if "refusal" in reply:
-            self._refuse(entry, Error(*reply["refusal"]))
+            self.refuse(entry, Error(*reply["refusal"]))
         elif "cause" in reply:  # It is the same for every job that was left.
             entry.error = Error(reply["error"], entry.file)
             if not self.is_cut_short:
                 print_error("mixr", reply["cause"])
             self.is_cut_short = True
         elif "error" in reply:
-            self._refuse(entry, Error(reply["error"], reply.get("location")))
+            self.refuse(entry, Error(reply["error"], reply.get("location")))
 
-    def _refuse(self, entry: BatchEntry, error: Error) -> None:
+    def refuse(self, entry: BatchEntry, error: Error) -> None:
         if entry.error is None:
-            entry.error = error.at(entry.file)
+            entry.error = error.at(entry.source.place)
             print_error("mixr", entry.error)
 
 
@@ -256,4 +261,5 @@ def _format_summary(
     yield f"{len(entries) - len(failed)} of {len(entries)} passed"
     for entry in failed:
         word = "FAILED" if entry.verdict == FAIL else entry.verdict
-        yield f"  {'no verdict' if entry.error else word}: {label(entry)}"
+        module = entry.source.describe_module()
+        yield f"  {'no verdict' if entry.error else word}: {label(entry)}{module}"

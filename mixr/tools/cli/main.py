@@ -36,7 +36,8 @@ def main(arguments: list[str]) -> int:
 
 def _run_action(given: Namespace, show: Callable[[str], None]) -> tuple[dict[str, Any], list[str]]:
     """Return the report for --json, and the sections of the page for --html."""
-    from mixr.tools.cli.actions import FileReport  # --help has no need of it.
+    from mixr.tools.cli import sources  # --help has no need of these.
+    from mixr.tools.cli.actions import FileReport
 
     # Flags that cannot be used are refused before any work.
     tuning = {}
@@ -49,19 +50,24 @@ def _run_action(given: Namespace, show: Callable[[str], None]) -> tuple[dict[str
 
         (kept := open_tuning_file()).check()
         tuning = {"tuning": str(kept.path)}
-    paths.refuse_overwriting_inputs(given, given.files)
+    takes_many = given.action in options.BATCH_ACTIONS
+    files = paths.list_files(given.files) if takes_many else given.files
+    paths.refuse_overwriting_inputs(given, [sources.split_line(file)[0] for file in files])
+    found_sources = sources.list_sources(files, given.function)
+    is_log = found_sources[0].module and found_sources[0].file == given.files[0]
 
-    if given.action in options.BATCH_ACTIONS and _is_batch(given):
+    if takes_many and (is_log or _is_batch(given)):
         from mixr.tools.cli import batch
 
-        entries = batch.run_batch(given, show)
+        entries = batch.run_batch(given, found_sources, show)
         worst, listed = find_worst(x.verdict for x in entries), [x.as_dict() for x in entries]
         report = {"passed": worst == PASS, "verdict": worst, **tuning, "files": listed}
         sections = [section for each in entries for section in each.report.sections]
     else:
-        (found := FileReport()).run_action(Namespace(**vars(given), file=given.files[0]), show)
-        is_judged = given.action in options.BATCH_ACTIONS
-        verdict = {"passed": found.passed, "verdict": found.verdict} if is_judged else {}
+        source = sources.select_one(found_sources, given.action)
+        own = {"file": source.file, "text": source.text}
+        (found := FileReport()).run_action(Namespace(**vars(given) | own), show)
+        verdict = {"passed": found.passed, "verdict": found.verdict} if takes_many else {}
         report = {"file": given.files[0], **verdict, "functions": found.functions}
         report = {**verdict, **tuning, "files": [report]} if tuning else report
         sections = found.sections

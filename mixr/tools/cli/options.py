@@ -55,7 +55,7 @@ def build_flags(action: str) -> Flags:
     flags = Flags(f"mixr {action}", ACTIONS[action])
     flags.set_defaults(action=action, share=(0, 1), cores=None, text=None, expected=[])
     flags.set_defaults(**dict.fromkeys(["html", "scheduler", "outputs", "output", "reduce"]))
-    files = "an .mlir, .onnx, .pt2 or saved .mixr file, or - for MLIR on standard input"
+    files = "an .mlir, .onnx, .pt2 or .mixr file, a log (LOG:LINE for one module), or - for stdin"
     if action in BATCH_ACTIONS:
         flags.add_argument("files", nargs="+", metavar="file", help=f"{files}; or folders of files")
         flags.value("scheduler", "run the jobs on this Dask cluster", metavar="ADDRESS")
