@@ -19,7 +19,14 @@ from mixr.transforms.graph.calls import mark_as_reference
 
 CLONES = "__xmodule_"
 GIVEN_VALUES = "mixr.values"
-"""This attribute of a function lists an argument's number and then its values, which are not random."""
+"""This attribute of a function has a list for each argument that is not random: its number, then its values."""
+
+
+def read_given_values(function: FuncOp) -> dict[int, list[int]]:
+    """Return the values of those arguments, by number. One list alone need not be nested."""
+    listed = get_attr(function, GIVEN_VALUES) or ()
+    rows = [listed] if listed and isinstance(listed[0], int) else listed
+    return {number: values for number, *values in rows}
 
 
 def set_arch(function: FuncOp, arch: str) -> None:
@@ -201,12 +208,11 @@ def add_main(
 
 def _build_fills(function: FuncOp, reference: FuncOp, fill: FillOptions) -> list[host.FillOp]:
     """Return the ops that fill each argument, and then each result."""
-    listed_argument, *values = get_attr(reference, GIVEN_VALUES) or (None,)
-    ops = []
+    listed, ops = read_given_values(reference), []
     for i, type in enumerate(functions.argument_types(function)):
         nibbles = _is_packed(reference.args[i])
-        if i == listed_argument:
-            ops.append(host.FillOp(type, "list", values=values, nibbles=nibbles))
+        if i in listed:
+            ops.append(host.FillOp(type, "list", values=listed[i], nibbles=nibbles))
         else:
             ops.append(fill.build_op(i, type, nibbles))
     results = enumerate(functions.result_types(function), len(ops))

@@ -83,6 +83,49 @@ def test_only_the_last_product_gives_the_wider_result(operation):
     assert last == "f32" and set(others) <= {"f16"} and "migraphx.convert" not in text
 
 
+def test_atomic_add_adds_to_the_old_result():
+    flags = "--operation gemm -g 2 -m 5 -n 7 -k 3 -t i8 -transC --store-method atomic_add"
+    a, b, old, new = buffers(flags)
+    expected = a.reshape(2, 5, 3) @ b.reshape(2, 3, 7) + matrix(old, flags, "C", 2, 5, 7)
+    assert old.any()
+    np.testing.assert_array_equal(matrix(new, flags, "C", 2, 5, 7), expected)
+
+
+@pytest.mark.quick(1)
+@pytest.mark.parametrize(
+    "flags",
+    ["-t f4E2M1FN -transB -transScaleB", "-t fp8 -scale_a_dtype f32 -transScaleA"],
+)
+def test_a_scaled_gemm(flags):
+    problem = f"--operation gemm --scaledGemm -quantBlockSize 4 -g 2 -m 5 -n 7 -k 12 {flags}"
+    a, b, a_scale, b_scale, c = buffers(problem)
+    assert set(b_scale) >= {1, 2} and b_scale.min() >= 0  # A power of two has no sign.
+    a = a.reshape(2, 5, 12) * matrix(a_scale, flags, "ScaleA", 2, 5, 3).repeat(4, 2)
+    b = matrix(b, flags, "B", 2, 12, 7) * matrix(b_scale, flags, "ScaleB", 2, 3, 7).repeat(4, 1)
+    np.testing.assert_allclose(c.reshape(2, 5, 7), a @ b, atol=1e-30)
+
+
+@pytest.mark.parametrize(
+    "flags, same",
+    [
+        ("-p --pv-f64", "-p -pv"),
+        ("-p --verifier mlir-strict --reverse_grid", "-p -pv"),
+        ("-p -pv -atol 0.1", "-p -pv -atol 0.1 -comparator allclose"),
+        ("-p -out_layout hwcgn", "-p -out_layout hwkgn"),
+        ("-p -fil_layout kc012 -in_layout nc012 -out_layout nk012", "-p -in_d 1 -fil_d 1"),
+        ("-p -in_h 2 -conv_stride_h 2", "-p -in_h 2 -conv_stride_h 2 -padding_h_r 1"),
+        ("-p -t bf8 -force-f8-types fnuz", "-p -t f8E5M2FNUZ"),
+        ("-p -op attention -seq_len 8", "-p -op attention -seq_len_q 8 -seq_len_k 8"),
+        (
+            "-p -op attention -sliding_window_look_back 4",
+            "-p -op attention -sliding_window_size 4 -last_valid_kv_index 1023",
+        ),
+    ],
+)
+def test_two_spellings_give_one_module(flags, same):
+    assert pipe(f"mixr-gen {flags}") == pipe(f"mixr-gen {same}")
+
+
 def test_gemm_gemm(device):
     flags = "--operation gemm_gemm -t f16 -g 2 -m 9 -n 8 -k 4 -gemmO 6 -transC -transO"
     a, b, c, out = buffers(flags, device)
@@ -194,25 +237,40 @@ SIGNED_FLOATS = "-rand 1 -rand_type float -rand_min -1 -rand_max 1 -relDiff_thre
 
 def attention(flags, flats, heads=1, shared=1, split=1):
     """The results that `flags` describe, and those that were printed."""
+    if "-paged-attention" in flags:
+        q, k, v, *others, k_table, v_table, out = flats
+        assert sorted(k_table) == list(range(len(k_table))) != list(k_table) != list(v_table)
+        k, v = (
+            pool.reshape(len(table), -1)[table.astype(int)].reshape(2, -1)[:, : shared * 12 * width]
+            for pool, table, width in [(k, k_table, 8), (v, v_table, 4)]
+        )
+        flats = q, k.reshape(-1, 12, 8).swapaxes(1, 2), v, *others, out
     flats = iter(flats)
     q = matrix(next(flats), flags, "Q", 2 * heads, 10, 8)
     k = matrix(next(flats), flags, "K", 2 * shared, 8, 12).repeat(heads // shared, 0)
     v = matrix(next(flats), flags, "V", 2 * shared, 12, 4).repeat(heads // shared, 0)
-    scores = q @ k
+    scores, query, key = q @ k, np.arange(10)[:, None], np.arange(12)
     if "-t i8" in flags:
         scores = (scores - next(flats)) * next(flats)
     if "-with-attn-scale" in flags:
         scores *= next(flats).reshape(scores.shape)
     if "-with-attn-bias" in flags:
-        scores += next(flats).reshape(scores.shape)
+        scores += matrix(next(flats), flags, "Bias", *scores.shape)
+    weights = np.exp(scores)
     if "-causal" in flags:
-        scores[:, ~np.tri(10, 12, dtype=bool)] = -np.inf
+        weights *= key <= query
+    if "-causal_look_back 2" in flags:
+        weights *= key >= query - 2
     if "-current_seq_len" in flags:
-        for head, last in enumerate(next(flats).repeat(heads)):
-            scores[head, :, int(last) + 1 :] = -np.inf
-    weights = np.exp(scores).reshape(-1, 10, split, 12 // split).swapaxes(1, 2)
+        last = next(flats).repeat(heads)[:, None, None]
+        weights *= (key <= last) & (key >= (last - 3 if "-sliding_window_size 3" in flags else 0))
+    if "-prefix_offset" in flags:
+        weights *= key <= query + next(flats).repeat(heads)[:, None, None]
+    weights = np.pad(weights, [(0, 0), (0, 0), (0, -12 % split)])
+    v = np.pad(v, [(0, 0), (0, -12 % split), (0, 0)])
+    weights = weights.reshape(2 * heads, 10, split, -1).swapaxes(1, 2)
     sums = weights.sum(-1, keepdims=True)
-    out = weights / np.where(sums, sums, 1) @ v.reshape(-1, split, 12 // split, 4)
+    out = weights / np.where(sums, sums, 1) @ v.reshape(2 * heads, split, -1, 4)
     with np.errstate(divide="ignore"):
         expected = [np.log(sums).ravel()] * ("-return_lse" in flags) + [out.reshape(-1, 10, 4)]
     *actual, last = flats
@@ -230,6 +288,10 @@ def attention(flags, flats, heads=1, shared=1, split=1):
         ("-current_seq_len 3,11 -num_heads_q 4 -num_heads_kv 2", {"heads": 4, "shared": 2}),
         ("-split_kv 3 -return_lse -num_heads_q 2", {"heads": 2, "split": 3}),
         ("-split_kv 3 -return_lse -causal -current_seq_len 2,9", {"split": 3}),
+        ("-split_kv 5 -return_lse -with-attn-bias -transBias", {"split": 5}),
+        ("-sliding_window_size 3 -current_seq_len 2,9 -causal -return_lse", {}),
+        ("-prefix_offset 1,4 -current_seq_len 11,6 -num_heads_q 2", {"heads": 2}),
+        ("-causal -causal_look_back 2", {}),
     ],
 )
 def test_attention(flags, counts):
@@ -255,6 +317,15 @@ def test_attention_types(flags, epsilon, device):
     assert len(device.compile(pipe(f"mixr-gen {ATTENTION} {flags}")).kernels) == 1
 
 
+@pytest.mark.quick(1)
+@pytest.mark.parametrize("pages", ["-page-size 16 -num-pages 12", "-page-size 20"])
+def test_paged_attention(pages):
+    flags = f"--paged-attention {pages} -num_heads_q 4 -num_heads_kv 2 -current_seq_len 11,6"
+    flats = buffers(f"{ATTENTION} -t f32 {flags}", fill=SIGNED_FLOATS)
+    (expected,), (actual,) = attention(flags, flats, heads=4, shared=2)
+    np.testing.assert_allclose(actual, expected, atol=2e-5)
+
+
 def test_rand_side_draws_one_buffer():
     w, dy, _ = buffers(f"--operation conv_bwd_data {FLAT.flags} -rand_side output")
     assert set(w) == {1} and set(dy) == {-2, -1, 0, 1, 2}
@@ -269,7 +340,13 @@ def test_rand_side_draws_one_buffer():
         ("--operation gemm -p -m 0", "0 is not positive"),
         ("--operation gemm -p -t f17", "unknown element type 'f17'"),
         ("--operation gemm -p -t i8_fp8", "cannot mix integers and floats"),
-        ("--operation gemm -p -store-method atomic_add", "invalid choice"),
+        ("--operation gemm -p -store-method atomic_max", "invalid choice"),
+        ("--operation gemm -p -scaledGemm", "769 is not a multiple of -quantBlockSize 32"),
+        ("--operation attention -p -transBias", "needs -with-attn-bias"),
+        ("--operation attention -p -causal_look_back 3", "needs -causal"),
+        ("--operation attention -p -sliding_window_size -2", "not a number of keys"),
+        ("--operation attention -p -paged-attention", "needs -page-size"),
+        ("--operation attention -p -paged-attention -page-size 64 -num-pages 2", "which need 512"),
         ("-p -g 3", "do not both divide into 3 groups"),
         ("-p -fil_h 40", "does not fit"),
         ("-p -in_d 4", "needs -fil_d"),

@@ -56,6 +56,51 @@ def test_layouts_are_seen_through_views_and_elementwise_work():
     assert key(g.text(g.dot(g.mul(g.full(2, a), a), b))) == gemm(True, True, 1, 6, 4, 8)
 
 
+def attention(causal="false", lse="false", split=1, heads=(1, 1), g=2, factors="false " * 3):
+    scale, bias, transposed = factors.split()
+    return (
+        f"-t f16 -transQ false -transK false -transV false -transO false -causal {causal}"
+        f" -return_lse {lse} -split_kv {split} -num_heads_q {heads[0]} -num_heads_kv {heads[1]}"
+        f" -g {g} -seq_len_q 8 -seq_len_k 12 -head_dim_qk 4 -head_dim_v 5"
+        f" -with-attn-scale {scale} -with-attn-bias {bias} -transBias {transposed}"
+    )
+
+
+SIZES = "-op attention -t f16 -g 2 -seq_len_q 8 -seq_len_k 12 -head_dim_qk 4 -head_dim_v 5"
+
+
+@pytest.mark.parametrize(
+    "flags, expected",
+    [
+        ("-causal", attention(causal="true")),
+        ("-return_lse", attention(lse="true")),
+        ("-return_lse -split_kv 3", attention(lse="true", split=3)),
+        ("-num_heads_q 4", attention(heads=(4, 1))),
+        ("-with-attn-scale", attention(factors="true false false")),
+        ("-with-attn-bias -transBias", attention(factors="false true true")),
+    ],
+)
+def test_kinds_of_attention_are_told_apart_by_flags_and_by_ops(flags, expected):
+    text = pipe(f"mixr-gen {SIZES} {flags}")
+    assert key(text) == key(text.replace("mixr.problem", "unread")) == expected
+
+
+def test_a_key_has_the_stated_sizes_and_window():
+    text = pipe(f"mixr-gen {SIZES} -split_kv 5 -return_lse -sliding_window_size 4")
+    assert key(text) == attention(lse="true", split="5 -sliding_window_size 4")
+
+
+def test_grouped_heads_are_counted_by_the_axes_of_a_module():
+    g = Graph()
+
+    def share(x, *sides):
+        return g.reshape(g.broadcast(x, (2, 2, 3, *sides)), 2, 6, *sides)
+
+    q, k, v = g.argument((2, 6, 8, 4)), g.argument((2, 2, 1, 4, 12)), g.argument((2, 2, 1, 12, 5))
+    out = g.dot(g.softmax(g.dot(q, share(k, 4, 12)), axis=3), share(v, 12, 5))
+    assert key(g.text(out)) == attention(heads=(6, 2))
+
+
 def test_a_convolution():
     line = "mixr-gen -p -t f16 -in_layout nhwc -padding_h 1 -conv_stride_w 2 --emit-tuning-key"
     assert pipe(line).endswith(

@@ -41,11 +41,13 @@ def _build_flags() -> Flags:
     flags.value(
         "verifier",
         "check against the float64 reference",
-        choices=["none", "clone", "mlir", "cpu", "cpp", "gpu"],
+        choices=["none", "clone", "mlir", "mlir-strict", "cpu", "cpp", "gpu"],
         default="none",
     )
     flags.switch(
-        "pv pv_with_mlir pv_with_cpp pv_with_gpu", "the same as --verifier clone", dest="verify"
+        "pv pv-f64 pv-strict pv_with_mlir pv_with_cpp pv_with_gpu",
+        "the same as --verifier clone",
+        dest="verify",
     )
     flags.switch("print-results pr", "print each result's buffer", dest="print_results")
     flags.switch("print-inputs pi", "print each argument's buffer", dest="print_inputs")
@@ -88,10 +90,12 @@ def _build_flags() -> Flags:
         default="both",
     )
     flags.value("RMS_threshold", "bound on the RMS error over the peak", type=float, dest="rms")
-    flags.value("absDiff_threshold atol", "bound on the largest error", type=float, dest="absolute")
+    flags.value("absDiff_threshold", "bound on the largest error", type=float, dest="absolute")
     flags.value(
-        "relDiff_threshold rtol", "bound on the largest relative error", type=float, dest="relative"
+        "relDiff_threshold", "bound on the largest relative error", type=float, dest="relative"
     )
+    for name in "atol", "rtol":
+        flags.value(name, "a bound of allclose, which it makes the default", type=float)
     flags.value(
         "comparator",
         "allclose asks |error| <= atol + rtol |expected|",
@@ -102,7 +106,8 @@ def _build_flags() -> Flags:
     flags.value("num_cu", "compute units, for the tuning key", type=int)
     printing.add_format_flags(flags)
     flags.ignored(
-        switches="mlir-print-local-scope apply-bufferization-pipeline verifier-keep-perf-config",
+        switches="mlir-print-local-scope apply-bufferization-pipeline verifier-keep-perf-config"
+        " cpu-timers",
         values="num_chiplets kernel-repeats device dev",
     )
     problems.add_flags(flags)
@@ -146,9 +151,13 @@ def _is_checked(given: argparse.Namespace) -> bool:
 def _add_main(module: ModuleOp, tested: list[FuncOp], given: argparse.Namespace) -> None:
     check = None
     if _is_checked(given):
-        bounds = given.rms, given.absolute, given.relative
+        implied = "legacy" if given.atol is None and given.rtol is None else "allclose"
         check = harness.CheckOptions(
-            *bounds, given.print_verify_results, given.comparator == "allclose"
+            given.rms,
+            given.absolute if given.atol is None else given.atol,
+            given.relative if given.rtol is None else given.rtol,
+            given.print_verify_results,
+            (given.comparator or implied) == "allclose",
         )
     reference = any([given.print_reference, given.only_reference])
     printed = harness.PrintOptions(given.print_inputs, given.print_results, reference)

@@ -3,22 +3,21 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache
 
 from xdsl.dialects.func import FuncOp
-from xdsl.ir import BlockArgument, SSAValue
+from xdsl.ir import SSAValue
 
 from mixr import targets
-from mixr.algebra.index import ZERO, Expr, Var, linearize, num_points
+from mixr.algebra.index import Var, num_points
 from mixr.algebra.kernel_spec import Attention, measure_step
 from mixr.dialects import functions
 from mixr.dialects import migraphx as mx
-from mixr.dialects.interfaces import Coordinates
 from mixr.dialects.migraphx import shaped
-from mixr.dialects.migraphx.views import unbroadcast
 from mixr.dialects.syntax import get_attr, location_of
 from mixr.dtypes import DType
 from mixr.support.errors import Error
+from mixr.tools.rocmlir.attention_key import find_attention_key, format_bool
+from mixr.tools.rocmlir.layouts import is_transposed, trace_strides
 from mixr.transforms import pipelines
 from mixr.transforms.fuse.planning import plan_fusion
 from mixr.transforms.graph.calls import isolate_function
@@ -28,7 +27,7 @@ CONVOLUTIONS = {"f16": "convfp16", "bf16": "convbfp16", "i8": "convint8"}
 EIGHT_BIT_FLOATS = {"f8E4M3FN": "fp8", "f8E4M3FNUZ": "fp8", "f8E5M2": "bf8", "f8E5M2FNUZ": "bf8"}
 FORWARD, BACKWARD_DATA, BACKWARD_WEIGHT = 1, 2, 4
 STATED_PROBLEM = "mixr.problem"
-"""This attribute of a generated convolution's function holds the problem that its flags stated."""
+"""This attribute of a generated function holds the problem that its flags stated."""
 
 
 def format_tuning_key(function: FuncOp, units: int | None) -> str:
@@ -66,65 +65,29 @@ def _name_types(first: DType, second: DType) -> str:
     return f"{_name_type(first)}_{_name_type(second)}" if both else _name_type(first)
 
 
-@lru_cache(maxsize=1 << 10)  # Values that are used twice would take exponential time.
-def _trace_offset(value: SSAValue, at: Coordinates) -> Expr:
-    """Return an element's offset in the largest argument that reaches it by views and elementwise ops."""
-    op = value.owner
-    if isinstance(value, BlockArgument):
-        return linearize(at, shaped(value).strides)
-    if isinstance(op, mx.ViewOp):
-        return _trace_offset(op.input, op.to_operand(at))
-    if isinstance(op, mx.UnpackOp):
-        return _trace_offset(op.input, at)
-    if isinstance(op, mx.ElementwiseOp):
-        each = (_trace_offset(v, unbroadcast(at, shaped(v).shape)) for v in op.operands)
-        return max(each, key=lambda offset: num_points(offset.vars))
-    return ZERO
-
-
-def _trace_strides(matrix: SSAValue) -> list[int]:
-    """Return each axis's stride in memory. It is 0 for one that repeats or has length 1."""
-    axes = [Var(f"a{i}", n) for i, n in enumerate(shaped(matrix).shape)]
-    offset = _trace_offset(matrix, tuple(axis.expr for axis in axes))
-    return [measure_step(offset, axis) for axis in axes]
-
-
-def _format_trans(matrix: SSAValue, ties_by_length: bool = True) -> str:
-    """Say whether the last two axes change places when sorted by stride, largest first."""
-    type = shaped(matrix)
-    if 1 in type.shape[-2:]:  # An index map has no stride for such an axis, but the type has.
-        down, across = zip(type.strides[-2:], type.shape[-2:] if ties_by_length else (1, 1))
-        return _format_bool(down[0] > 0 and down < across)
-    down, across = _trace_strides(matrix)[-2:]
-    return _format_bool(0 < down < across)
-
-
-def _format_bool(value: bool) -> str:
-    return str(value).lower()
-
-
 def _format_gemm(op: mx.AnyDotOp) -> str:
     *batch, m, n = op.type.shape
     g = math.prod(batch)
     # A batch that one operand only repeats is more rows, or more columns, of a single product.
-    if not any(_trace_strides(op.rhs)[:-2]):
+    if not any(trace_strides(op.rhs)[:-2]):
         g, m = 1, g * m
-    elif not any(_trace_strides(op.lhs)[:-2]):
+    elif not any(trace_strides(op.lhs)[:-2]):
         g, n = 1, g * n
-    return (
-        f"-t {_name_types(op.inputs[0].dtype, op.inputs[1].dtype)}"
-        f" -out_datatype {_name_type(op.type.dtype)}"
-        f" -transA {_format_trans(op.lhs)} -transB {_format_trans(op.rhs)}{_format_scales(op)}"
-        f" -g {g} -m {m} -n {n} -k {op.inputs[0].shape[-1]}"
-    )
+    operands = [(shaped(x).dtype, is_transposed(x)) for x in op.operands]
+    return format_gemm_key(operands, op.type.dtype, (g, m, n, op.inputs[0].shape[-1]))
 
 
-def _format_scales(op: mx.AnyDotOp) -> str:
-    if len(op.operands) < 4:
-        return ""
-    a, b = op.operands[2:]
-    types = f"-scale_a_dtype {shaped(a).dtype} -scale_b_dtype {shaped(b).dtype}"
-    return f" -scaledGemm {types} -transScaleA {_format_trans(a)} -transScaleB {_format_trans(b)}"
+def format_gemm_key(
+    operands: Sequence[tuple[DType, bool]], result: DType, sizes: Sequence[int]
+) -> str:
+    """A, B and any scales each have a type, and may be transposed. The sizes are g, m, n and k."""
+    types, transposes = [x for x, _ in operands], [format_bool(x) for _, x in operands]
+    key = f"-t {_name_types(*types[:2])} -out_datatype {_name_type(result)}"
+    key += f" -transA {transposes[0]} -transB {transposes[1]}"
+    if operands[2:]:
+        key += f" -scaledGemm -scale_a_dtype {types[2]} -scale_b_dtype {types[3]}"
+        key += f" -transScaleA {transposes[2]} -transScaleB {transposes[3]}"
+    return key + "".join(f" -{name} {size}" for name, size in zip("gmnk", sizes))
 
 
 def _find_first_contraction(second: mx.AnyDotOp) -> mx.ContractionOp:
@@ -137,11 +100,11 @@ def _find_first_contraction(second: mx.AnyDotOp) -> mx.ContractionOp:
     raise AssertionError("an attention has two contractions")
 
 
-def _format_result_trans(form: Attention) -> str:
+def _is_result_transposed(form: Attention) -> bool:
     def find_least_stride(axes: Sequence[Var]) -> int:
         return min(filter(None, (measure_step(form.stores[-1].offset, a) for a in axes)), default=0)
 
-    return _format_bool(0 < find_least_stride(form.seq_q) < find_least_stride(form.head_dim_v))
+    return 0 < find_least_stride(form.seq_q) < find_least_stride(form.head_dim_v)
 
 
 def _format_two_gemms(second: mx.AnyDotOp, form: Attention) -> str:
@@ -149,24 +112,26 @@ def _format_two_gemms(second: mx.AnyDotOp, form: Attention) -> str:
     *batch, rows, columns = second.type.shape
     keys, depth = second.inputs[0].shape[-1], num_points(form.head_dim)
     # rocMLIR's attention keys leave axes of equal stride in their order.
-    a, b, c = (_format_trans(x, ties_by_length=False) for x in (first.lhs, first.rhs, second.rhs))
-    o = _format_result_trans(form)
+    transposes = [
+        is_transposed(x, ties_by_length=False) for x in (first.lhs, first.rhs, second.rhs)
+    ]
+    transposes.append(_is_result_transposed(form))
+    a, b, c, o = map(format_bool, transposes)
     if isinstance(first, mx.AnyConvolutionOp):
         return f"{_format_convolution(first)} -transC {c} -transO {o} -gemmO {columns}"
     if form.softmax:
-        names = "QKVO"
-        sizes = f"-seq_len_q {rows} -seq_len_k {keys} -head_dim_qk {depth} -head_dim_v {columns}"
-    else:
-        names, sizes = "ABCO", f"-m {rows} -n {keys} -k {depth} -gemmO {columns}"
-    flags = " ".join(f"-trans{name} {value}" for name, value in zip(names, (a, b, c, o)))
-    return f"-t {first.inputs[0].dtype.stored} {flags} -g {math.prod(batch)} {sizes}"
+        return str(find_attention_key(first, second, form, transposes))
+    return (
+        f"-t {first.inputs[0].dtype.stored} -transA {a} -transB {b} -transC {c} -transO {o}"
+        f" -g {math.prod(batch)} -m {rows} -n {keys} -k {depth} -gemmO {columns}"
+    )
 
 
 def _format_convolution(op: mx.AnyConvolutionOp) -> str:
     def format_layout(value: SSAValue, outer: str, inner: str) -> str:
         type = shaped(value)
         names = [outer, inner, *map(str, range(type.rank - 2))]
-        strides = type.strides if value is op.result else [n or 1 for n in _trace_strides(value)]
+        strides = type.strides if value is op.result else [n or 1 for n in trace_strides(value)]
         return "".join(names[i] for i in sorted(range(type.rank), key=lambda i: -strides[i]))
 
     backwards = isinstance(op, mx.BackwardsDataConvolutionOp)
@@ -200,10 +165,15 @@ class ConvolutionKey:
     def __str__(self) -> str:
         types, (n, c, *image) = _name_types(*self.types), self.input_shape
         name = f"conv{types}" if "_" in types else CONVOLUTIONS.get(types, "conv")
-        (y, p, u, l), (x, q, v, j) = self.windows[0], self.windows[-1]  # noqa: E741
+        second = min(1, len(image) - 1)
+        (y, p, u, l), (x, q, v, j) = self.windows[0], self.windows[second]  # noqa: E741
+        depth = ""
+        if image[2:] and (values := (image[2], *self.windows[2])) != (1, 1, 0, 1, 1):
+            names = "in_d", "fil_d", "pad_d", "conv_stride_d", "dilation_d"  # As MIOpenDriver's.
+            depth = "".join(f" --{flag} {value}" for flag, value in zip(names, values))
         layouts = " ".join(f"-{flag} {text}" for flag, text in zip("fIO", self.layouts))
         return (
             f"{name} -F {self.direction} {layouts}"
-            f" -n {n} -c {c} -H {image[0]} -W {image[-1]} -k {self.output_channels}"
-            f" -y {y} -x {x} -p {p} -q {q} -u {u} -v {v} -l {l} -j {j} -g {self.groups}"
+            f" -n {n} -c {c} -H {image[0]} -W {image[second]} -k {self.output_channels}"
+            f" -y {y} -x {x} -p {p} -q {q} -u {u} -v {v} -l {l} -j {j} -g {self.groups}{depth}"
         )

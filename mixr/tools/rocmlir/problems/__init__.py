@@ -8,7 +8,7 @@ from xdsl.ir import SSAValue
 
 from mixr.support.errors import Error
 from mixr.tools.command import Flags
-from mixr.tools.rocmlir.problems import attention, convolution, gemm, problem
+from mixr.tools.rocmlir.problems import attention, convolution, gemm, pages, problem
 from mixr.tools.rocmlir.problems.problem import GeneratedProblem
 
 OPERATIONS: dict[str, Callable[[GeneratedProblem], list[SSAValue]]] = {
@@ -34,10 +34,12 @@ def add_flags(flags: Flags) -> None:
         choices=list(OPERATIONS),
         dest="operation",
     )
-    for part in problem, convolution, attention:
+    for part in problem, gemm, convolution, attention, pages:
         part.add_flags(flags)
     flags.ignored(
-        values="v4r1 mfma wmma dot atomic_add atomic_fmax_f32 softmax_dtype schedule_version"
+        switches="reverse_grid disable-split-k-for-tuning",
+        values="v4r1 mfma wmma dot atomic_add atomic_add_f16 atomic_add_bf16 atomic_fmax_f32"
+        " direct_to_lds_32b direct_to_lds_128b softmax_dtype schedule_version",
     )
 
 

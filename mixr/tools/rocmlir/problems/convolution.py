@@ -83,18 +83,27 @@ class _Convolution:
 
     def __init__(self, problem: GeneratedProblem):
         self.problem, given, size = problem, problem.given, problem.require_size
-        axes, groups = "hwd" if given.in_d or given.fil_d else "hw", given.groups
+        has_depth, groups = bool(given.in_d or given.fil_d), given.groups
+        names_depth = any(set(x.lower()) & set("2dz") for x in (given.fil_layout, given.in_layout))
+        axes = "hwd" if has_depth or names_depth else "hw"
         lows, highs = map(list, zip(*map(self._read_padding, axes)))
         strides, dilations = (
             [getattr(given, f"{name}_{a}") for a in axes] for name in ("conv_stride", "dilation")
         )
+        image, taps = (
+            [size(f"{name}_{a}") if a != "d" or has_depth else 1 for a in axes]
+            for name in ("in", "fil")
+        )
+        for i, (n, d, t, s) in enumerate(zip(image, dilations, taps, strides)):
+            # As in rocMLIR, a filter that overhangs by less than a stride is given more padding.
+            if 0 < (overhang := d * (t - 1) + 1 - n - lows[i] - highs[i]) < s:
+                highs[i] += overhang
         self.settings = {
             "padding": lows + highs,
             "stride": strides,
             "dilation": dilations,
             "group": groups,
         }
-        image, taps = ([size(f"{name}_{a}") for a in axes] for name in ("in", "fil"))
         sides = zip(image, lows, highs, dilations, taps, strides)
         result = [(n + low + high - d * (t - 1) - 1) // s + 1 for n, low, high, d, t, s in sides]
         if min(result) < 1:
@@ -118,6 +127,8 @@ class _Convolution:
     def _read_layout(self, tensor: str) -> str:
         text = getattr(self.problem.given, f"{tensor}_layout")
         layout = text.lower().translate(str.maketrans("hywxdz", "001122"))
+        if tensor == "out" and "k" not in layout:
+            layout = layout.replace("c", "k")
         if "g" not in layout:
             channel = "c" if tensor == "in" else "k"
             beside = layout.startswith("n")
