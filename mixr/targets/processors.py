@@ -1,5 +1,6 @@
 """Each CPU target is a record of data: the host, and the instruction sets that can be named."""
 
+import ctypes
 import platform
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -9,6 +10,9 @@ from pathlib import Path
 from mixr.dtypes import f16
 from mixr.targets.chips import KiB, MiB, Target
 from mixr.targets.threads import choose_thread_count, count_cores
+
+AT_HWCAP, HWCAP_ASIMDDP = 16, 1 << 20
+PF_ARM_V82_DP_INSTRUCTIONS_AVAILABLE = 43
 
 
 @dataclass(frozen=True)
@@ -82,8 +86,28 @@ def host_machine() -> LlvmMachine:
     with suppress(RuntimeError):  # LLVM cannot list them on every system.
         features = [name for name, present in llvm.get_host_cpu_features().items() if present]
     if architecture == "aarch64":
-        features.append("neon")
+        features += ["neon", "dotprod"] if _has_arm_dot_products() else ["neon"]
     return LlvmMachine(architecture, llvm.get_host_cpu_name(), tuple(sorted(set(features))))
+
+
+def _has_arm_dot_products() -> bool:
+    """Ask the system whether `sdot` runs here, since LLVM's list of features leaves it out."""
+    match platform.system():
+        case "Linux":
+            return bool(_read_hardware_capabilities() & HWCAP_ASIMDDP)
+        case "Darwin":  # Every Mac with an Arm processor has it.
+            return True
+        case "Windows":
+            kernel32 = ctypes.CDLL("kernel32")
+            return bool(kernel32.IsProcessorFeaturePresent(PF_ARM_V82_DP_INSTRUCTIONS_AVAILABLE))
+        case _:
+            return False
+
+
+def _read_hardware_capabilities() -> int:
+    read = ctypes.CDLL(None).getauxval
+    read.argtypes, read.restype = [ctypes.c_ulong], ctypes.c_ulong
+    return read(AT_HWCAP)
 
 
 def host() -> Cpu:

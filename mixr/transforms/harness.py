@@ -19,7 +19,7 @@ from mixr.transforms.graph.calls import mark_as_reference
 
 CLONES = "__xmodule_"
 GIVEN_VALUES = "mixr.values"
-"""This attribute of a function has a list for each argument that is not random: its number, then its values."""
+"""This attribute of a function lists, for each argument that is not random, its number and values."""
 
 
 def read_given_values(function: FuncOp) -> dict[int, list[int]]:

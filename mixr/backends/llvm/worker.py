@@ -31,9 +31,15 @@ def _make_cpu_machine(architecture: str, model: str, features: list[str]) -> llv
         listed.append("+fast-dpwssd")
     if model == llvm.get_host_cpu_name() != "generic" and ours == "x86_64":
         listed += [f"-{name}" for name in llvm.get_host_cpu_features() if name not in features]
+    if architecture == "aarch64" and "sve" not in features:
+        listed.append("-sve")
+    reloc, codemodel = "pic", "small"
+    if architecture == "x86_64" and "windows" in system:
+        # llvmlite loads COFF only if its sections happen to be near each other and in order.
+        system, reloc, codemodel = f"{system}-elf", "static", "large"
     found = llvm.Target.from_triple(f"{architecture}-{system}")
     return found.create_target_machine(
-        model, ",".join(listed), opt=3, reloc="pic", codemodel="small"
+        model, ",".join(listed), opt=3, reloc=reloc, codemodel=codemodel
     )
 
 

@@ -13,6 +13,16 @@ _llvm_lock = llvm.ffi.lib._lock
 forks.hold_during_fork(_llvm_lock)
 
 
+def _needs_jitlink() -> bool:
+    """Tell whether to link with JITLink, which keeps an object's sections together.
+
+    llvmlite's default, RuntimeDyld, maps each section apart. On AArch64 and on macOS they can land
+    further from each other than an instruction reaches. llvmlite has no JITLink on Windows.
+    """
+    triple = llvm.get_process_triple()
+    return "windows" not in triple and (triple.startswith("aarch64") or "apple" in triple)
+
+
 class Linker:
     """A linker owns all the code that it has linked, which LLVM frees only with the linker itself."""
 
@@ -21,7 +31,7 @@ class Linker:
             llvm.initialize_native_target()
             llvm.initialize_native_asmprinter()
             self._libraries: list[Any] = []
-            self._jit = llvm.create_lljit_compiler()
+            self._jit = llvm.create_lljit_compiler(use_jit_link=_needs_jitlink())
 
     def link(self, code: bytes | str, names: Sequence[str]) -> dict[str, int]:
         """Load an object file or LLVM IR, and return the address of each named symbol."""

@@ -1,4 +1,5 @@
 ; The thread pool. pool.py lays out its memory, and says how it works.
+; Each function is nounwind, so that Windows needs no unwind tables, which the loader may fail to place.
 
 %Job = type { ptr, ptr, ptr, i64, i64 }  ; entry, buffers, scratch, scratch bytes a thread, ranges
 %Worker = type { ptr, i64, ptr, i64, i64, i64, [10 x i64] }  ; pool, number, lock, asleep, next, end
@@ -13,7 +14,7 @@
 ; and the job's number above that.
 
 ; Run tasks from this thread's own range, and then steal from each of the other ranges.
-define internal void @work(ptr %pool, i64 %me) {
+define internal void @work(ptr %pool, i64 %me) nounwind {
 start:
   %job.at = getelementptr %Pool, ptr %pool, i64 0, i32 1
   %job = load %Job, ptr %job.at
@@ -54,7 +55,7 @@ done:
 }
 
 ; A worker joins each open job once. Between jobs it spins, and then sleeps.
-define void @serve(ptr %self) {
+define void @serve(ptr %self) nounwind {
 start:
   %pool = load ptr, ptr %self
   %me.at = getelementptr %Worker, ptr %self, i64 0, i32 1
@@ -95,7 +96,7 @@ sleep:
 }
 
 ; Split the tasks into ranges, open the job, wake the workers, work too, and wait for those that joined.
-define internal void @run.parallel(ptr %pool, %Job %job, i64 %tasks) {
+define internal void @run.parallel(ptr %pool, %Job %job, i64 %tasks) nounwind {
 start:
   %job.at = getelementptr %Pool, ptr %pool, i64 0, i32 1
   store %Job %job, ptr %job.at
@@ -160,7 +161,7 @@ done:
 }
 
 ; Run each step on the pool, or on this thread alone if it has one task or the pool is taken.
-define void @run(ptr %pool, ptr %steps, i64 %count, ptr %scratch, i64 %stride) {
+define void @run(ptr %pool, ptr %steps, i64 %count, ptr %scratch, i64 %stride) nounwind {
 start:
   %taken = getelementptr %Pool, ptr %pool, i64 0, i32 3
   %threads.at = getelementptr %Pool, ptr %pool, i64 0, i32 4
