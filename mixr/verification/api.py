@@ -1,6 +1,6 @@
 """This module holds `mixr.verify`, the Python entry to verification."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from numbers import Integral
 from typing import Any
@@ -11,9 +11,11 @@ from mixr.dialects import functions, products
 from mixr.frontend import formats
 from mixr.runtime import arrays
 from mixr.runtime.arrays import Array
+from mixr.runtime.gpu import needs_simulation
 from mixr.runtime.program import Program, plan_of, specialize
-from mixr.runtime.staged.program import find_stages, trace_stages
+from mixr.runtime.staged.program import driver_of, find_stages, trace_stages
 from mixr.support.errors import Error, escape_unprintable, report_resource_errors
+from mixr.targets import Target
 from mixr.transforms.graph.precision import check_request
 from mixr.transforms.pipeline_parser import Passes, resolve_passes
 from mixr.verification import subjects
@@ -27,6 +29,7 @@ from mixr.verification.staged_checks import StagedFindings, check_whole
 from mixr.verification.staged_subject import StagedSubject, Subject
 from mixr.verification.subjects import CompileSettings
 from mixr.verification.under_test import ProgramUnderTest
+from mixr.verification.user_kernel import UserKernel
 from mixr.verification.user_tolerances import ToleranceSetting, UserTolerances
 
 Arrays = Mapping[str, Any] | Sequence[Any] | None
@@ -69,14 +72,28 @@ def verify(
     keep: Iterable[str] = (),
     passes: Passes = (),
     dims: Mapping[str, int | Sequence[int]] | None = None,
+    kernel: Callable[..., Any] | None = None,
+    kernel_device: Any = None,
 ) -> Report:
-    """Check a source, or a compiled program, against the reference. See docs/verifying.md."""
+    """Check a source, a compiled program or your own `kernel` against the reference.
+
+    See docs/verifying.md.
+    """
+    if kernel is None and kernel_device is not None:
+        raise Error("kernel_device says where a kernel's tensors are, so it needs kernel=")
+    own = None if kernel is None else UserKernel(kernel, kernel_device)
     tolerances = UserTolerances(atol=atol, rtol=rtol, rms=rms)
     keep = check_request(precision, keep)
     user_passes = resolve_passes(passes)
     if not isinstance(seed, int) or seed < 0:
         raise Error(f"seed must be an integer that is not negative, but is {seed!r}")
     request = _read_request(dims)
+
+    def make_settings(chip: Target) -> CompileSettings:
+        # A user's kernel takes only the numerics of the target, so that chip need not be here.
+        is_simulated = simulate or (own is not None and needs_simulation(chip))
+        return CompileSettings(chip, is_simulated, precision, user_passes)
+
     if isinstance(source, Program):
         if (target, function, shapes, precision, simulate) != ("auto", None, None, None, False):
             raise Error("a program is compiled already, so it takes no target, shapes or precision")
@@ -92,22 +109,16 @@ def verify(
         else:
             subject = open_program(source, _add_shapes(request, given), given)
     elif formats.is_exported(source) or formats.is_torch_module(source):
-        settings = CompileSettings(
-            compiler.resolve_target(target), simulate, precision, user_passes
-        )
+        settings = make_settings(compiler.resolve_target(target))
         subject, inputs = _compile_exported(source, inputs, shapes or {}, keep, settings, request)
     elif formats.is_model(source):
-        settings = CompileSettings(
-            compiler.resolve_target(target), simulate, precision, user_passes
-        )
+        settings = make_settings(compiler.resolve_target(target))
         subject = _compile_model(source, inputs, shapes or {}, keep, settings, request)
     else:
         module = compiler.read_source(source)
         products.keep_in_module(module, keep)
         chosen = functions.select(module, function)
-        settings = CompileSettings(
-            compiler.choose_target(chosen, target), simulate, precision, user_passes
-        )
+        settings = make_settings(compiler.choose_target(chosen, target))
         given = _name_arrays(inputs, [*subjects.read_input_shapes(chosen)], "input")
         subject = subjects.compile_graph(
             chosen, settings, _add_shapes(request, given), shapes or {}
@@ -118,8 +129,13 @@ def verify(
     results = None if expected is None else _name_arrays(expected, program.output_names, "result")
     others = [against] if isinstance(against, str) else against
     if not isinstance(subject, StagedSubject):
-        return Report(_check(subject, given, seed, tolerances, results, others))
+        return Report(_check(subject, given, seed, tolerances, results, others, own))
     values, findings = subject.complete_inputs(given, seed), StagedFindings()
+    if own and results is not None:
+        raise Error("a function with control flow takes kernel= or expected=, and not both")
+    if own:
+        flat = [(arrays.to_flat(x, tensor), tensor) for x, tensor in zip(values, subject.arguments)]
+        results = own.call(flat, driver_of(subject.program).results)
     targets = [name for name in others if name != ONNXRUNTIME]
     for stage in subject.list_stages(trace_stages(program, values) if given else None):
         findings.stages[stage.name] = _check(
@@ -136,6 +152,7 @@ def _check(
     tolerances: UserTolerances,
     results: Mapping[str, Array] | None,
     others: Sequence[str],
+    kernel: UserKernel | None = None,
 ) -> Findings:
     for tensor in plan_of(subject.program).arguments:
         if tensor.name in given:
@@ -146,9 +163,12 @@ def _check(
         values, note = sized.complete_inputs(given, seed, tried=True)
         draws = sized.make_draws(given, seed)
         peers = (results, others) if is_first else (None, ())
-        return run_checks(sized, values, tolerances, *peers, [note], draws, is_brief=not is_first)
+        return run_checks(sized, values, tolerances, *peers, [note], draws, not is_first, kernel)
 
-    return check_sizes(subject, check, keeps_sizes=results is not None)
+    findings = check_sizes(subject, check, keeps_sizes=results is not None)
+    if kernel and findings.sizes:
+        findings.sizes = replace(findings.sizes, is_foreign=True, variant_count=0, unreached=[])
+    return findings
 
 
 def _read_request(dims: Mapping[str, Any] | None) -> SizeRequest:

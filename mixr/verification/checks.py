@@ -9,18 +9,16 @@ import numpy as np
 from mixr.dialects import migraphx as mx
 from mixr.dialects.migraphx.rounding import find_rounded_values, is_selection
 from mixr.reference import structure
-from mixr.reference.compare import Verdict
 from mixr.reference.coverage import Coverage
 from mixr.reference.draws import Draws
 from mixr.reference.expectations import WIDENED, ease_near_misses
 from mixr.reference.plugin_checks import describe_unchecked_meanings, find_faulty_decomposition
 from mixr.reference.rounding import Rounding
 from mixr.reference.structure import has_nan_literal, list_ops
-from mixr.runtime.arrays import Array, describe
+from mixr.runtime.arrays import Array
 from mixr.runtime.program import plan_of
-from mixr.support.errors import Error
-from mixr.verification import argument_order, kernel_isolation
-from mixr.verification.cross_check import cross_check, make_full_precision_run
+from mixr.verification import kernel_isolation
+from mixr.verification.cross_check import cross_check
 from mixr.verification.extra_draws import draw_extra_runs
 from mixr.verification.findings import (
     Findings,
@@ -29,10 +27,12 @@ from mixr.verification.findings import (
     has_images,
     make_op_entry,
 )
+from mixr.verification.foreign_results import ForeignResults, numerics_of_others
 from mixr.verification.outcomes import INCONCLUSIVE
-from mixr.verification.reference_run import ReferenceRun, foreign_numerics, numerics_of
+from mixr.verification.reference_run import ReferenceRun, numerics_of
 from mixr.verification.sources import check_sources
 from mixr.verification.under_test import ProgramUnderTest
+from mixr.verification.user_kernel import UserKernel
 from mixr.verification.user_tolerances import UserTolerances
 
 COARSE_RMS = 0.02
@@ -48,24 +48,30 @@ def run_checks(
     notes: Sequence[str] = (),
     draws: Draws | None = None,
     is_brief: bool = False,
+    kernel: UserKernel | None = None,
 ) -> Findings:
     """Check a program on `inputs`, and if it passes, on further `draws`.
 
     `expected` has a user's own results, and `against` names the runtimes to cross-check with. A
     brief check is one of many, at further sizes: it takes few draws, and leaves out what is slow.
+    A user's `kernel` is checked in the program's place.
     """
     program, names = subject.program, subject.program.output_names
     run = subject.make_run(inputs, tolerances)
     run.coverage = Coverage(run.function, len(inputs))
-    first_check = _check_program(subject, run)
+    foreign = _run_kernel(subject, run, kernel) if kernel else None
+    first_check = foreign.check() if foreign else _check_program(subject, run)
     notes = [*subject.notes, *notes, describe_unchecked_meanings(run.function) or ""]
     findings = Findings(subject, run, first_check, notes=list(filter(None, notes)))
     _note_numerics(findings)
     degenerate = _find_degenerate_results(run, names)
     if draws and first_check.is_within_bounds and not findings.precision_overflows:
-        _check_extra_draws(findings, draws, degenerate, is_brief)
+        _check_extra_draws(findings, draws, degenerate, is_brief, kernel)
     is_in_doubt = len(plan_of(program).launch_groups) > 1 and _may_hide_a_fault(first_check)
-    if is_in_doubt or not findings.program_check.is_within_bounds:
+    if kernel and foreign:
+        findings.order = None if first_check.is_within_bounds else foreign.find_matching_order()
+        findings.notes += (f"your kernel wrote to {x}" for x in sorted(kernel.changed_inputs))
+    elif is_in_doubt or not findings.program_check.is_within_bounds:
         _find_wrong_kernel(findings)
     if findings.program_check.is_within_bounds and not findings.precision_overflows:
         _note_coverage(findings, run.coverage, degenerate)
@@ -89,14 +95,30 @@ def _check_program(subject: ProgramUnderTest, run: ReferenceRun) -> ResultCheck:
     return ResultCheck("", dict(zip(program.output_names, verdicts)), has_images(run))
 
 
+def _run_kernel(subject: ProgramUnderTest, run: ReferenceRun, kernel: UserKernel) -> ForeignResults:
+    plan = plan_of(subject.program)
+    run.prepare_for(numerics_of_others(subject), subject.target.name)
+    arguments = list(zip(run.flat_arguments, plan.arguments))
+    given = kernel.call(arguments, plan.results, lambda: run.make_blank_results(subject.program))
+    return ForeignResults(subject, run, given, "your kernel", "the kernel's {}")
+
+
 def _check_extra_draws(
-    findings: Findings, draws: Draws, degenerate: dict[str, str], is_brief: bool
+    findings: Findings,
+    draws: Draws,
+    degenerate: dict[str, str],
+    is_brief: bool,
+    kernel: UserKernel | None,
 ) -> None:
     """Check further inputs. The first draw that fails replaces the first run in the findings."""
-    names = findings.subject.program.output_names
-    for name, run in draw_extra_runs(findings.subject, findings.run, draws, is_brief):
+    subject, names = findings.subject, findings.subject.program.output_names
+    foreign = numerics_of_others(subject) if kernel else None
+    for name, run in draw_extra_runs(subject, findings.run, draws, is_brief, foreign):
         findings.draws += 1
-        if not (check := _check_program(findings.subject, run)).is_within_bounds:
+        check = (
+            _run_kernel(subject, run, kernel).check() if kernel else _check_program(subject, run)
+        )
+        if not check.is_within_bounds:
             findings.run, findings.program_check = run, check
             findings.notes.append(
                 f"it passes on the first inputs, and fails on draw {findings.draws}: {name}"
@@ -211,42 +233,7 @@ def _find_wrong_kernel(findings: Findings) -> None:
 
 def _check_expected(findings: Findings, run: ReferenceRun, given: Mapping[str, Array]) -> None:
     """Judge a user's own results. If they fail, look for an order of arguments that explains them."""
-    subject, target = findings.subject, findings.subject.target
-    tensors = plan_of(subject.program).results
-    results = list(run.full_references)
-    compared = [i for i, tensor in enumerate(tensors) if tensor.name in given]
-    for i in compared:
-        tensor, array = tensors[i], given[tensors[i].name]
-        if array.shape != tensor.shape or array.dtype.kind not in "fiubV":
-            wanted = describe(tensor.shape, tensor.dtype.numpy)
-            got = describe(array.shape, array.dtype)
-            raise Error(f"the expected {tensor.name} must be {wanted}, but is {got}")
-        with np.errstate(all="ignore"):
-            results[i] = array.astype(results[i].dtype) if tensor.dtype.is_float else array
-
-    def judge_expected(reference: ReferenceRun) -> dict[str, Verdict]:
-        verdicts = reference.judge(
-            results, foreign_numerics("other compilers", target), target.name
-        )
-        return {tensors[i].name: verdicts[i] for i in compared}
-
-    check = ResultCheck("your results", judge_expected(run), findings.program_check.is_image)
-    if not check.is_within_bounds and subject.unrounded:
-        # Results in full precision are right too.
-        full = replace(check, verdicts=judge_expected(make_full_precision_run(subject, run)))
-        if full.is_within_bounds and not run.tolerances.values_for(target.name):
-            check = full
-    findings.expected = check
-    if check.is_within_bounds:
-        return
-
-    names = subject.program.input_names
-    order = argument_order.find_matching_order(
-        run, names, results, compared, lambda reference: list(judge_expected(reference).values())
-    )
-    if order:
-        findings.order = {
-            "given": [names[i] for i in order],
-            "declared": names,
-            "alphabetical": order in argument_order.list_alphabetical_orders(run, names),
-        }
+    results = ForeignResults(findings.subject, run, given, "your results", "the expected {}")
+    findings.expected = results.check()
+    if not findings.expected.is_within_bounds:
+        findings.order = results.find_matching_order()

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from mixr import targets
 from mixr.reference.draws import Draws
+from mixr.reference.rounding import TargetNumerics
 from mixr.reference.structure import estimate_work, list_ops
 from mixr.runtime.program import plan_of
 from mixr.verification.reference_run import ReferenceRun, numerics_of
@@ -19,12 +20,19 @@ BRIEF_WORK = 10**9
 
 
 def draw_extra_runs(
-    subject: ProgramUnderTest, first: ReferenceRun, draws: Draws, is_brief: bool = False
+    subject: ProgramUnderTest,
+    first: ReferenceRun,
+    draws: Draws,
+    is_brief: bool = False,
+    foreign: TargetNumerics | None = None,
 ) -> Iterator[tuple[str, ReferenceRun]]:
-    """Yield a reference run for each further set of inputs, with a name for what sets it apart."""
+    """Yield a reference run for each further set of inputs, with a name for what sets it apart.
+
+    With `foreign` numerics, the runs are for a user's kernel, and not for the subject's program.
+    """
     program, coverage = subject.program, first.coverage
     assert coverage is not None
-    is_slow = subject.simulates and isinstance(subject.target, targets.Gpu)
+    is_slow = subject.simulates and isinstance(subject.target, targets.Gpu) and not foreign
     work, count = max(1, estimate_work(list_ops(first.function))), len(program.input_names)
     max_draws = MAX_SIMULATED_DRAWS if is_slow else MAX_DRAWS
     if is_brief:
@@ -43,7 +51,10 @@ def draw_extra_runs(
         arguments = draws.draw(recipe).arguments[:count]
         inputs = [x.view(t.dtype.numpy) for x, t in zip(arguments, plan_of(program).arguments)]
         run = first.with_inputs(program, inputs)
-        run.prepare(program)
+        if foreign:
+            run.prepare_for(foreign, subject.target.name)
+        else:
+            run.prepare(program)
         # An overflow or a flushed subnormal would fail a right kernel, only because of these inputs.
         is_flushed = numerics_of(program).flushes and run.monitor.subnormal
         if not run.monitor.overflows and not is_flushed:

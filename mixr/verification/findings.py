@@ -12,7 +12,7 @@ from mixr.reference.derived import DerivedVerdict
 from mixr.reference.rounding import EXACTLY
 from mixr.reference.structure import describe
 from mixr.runtime.program import plan_of
-from mixr.verification import error_patterns, kernel_isolation
+from mixr.verification import error_causes, error_patterns, kernel_isolation
 from mixr.verification.importer_findings import ImporterFindings
 from mixr.verification.outcomes import FAIL, INCONCLUSIVE, PASS, find_worst
 from mixr.verification.precision_loss import PrecisionLoss
@@ -96,7 +96,7 @@ class ResultCheck:
                     "off": int(verdict.off.sum()),
                     "share_off": float(verdict.off.mean()),
                     "pattern": error_patterns.describe_positions(verdict, self.is_image),
-                    "values": error_patterns.describe_values(verdict),
+                    "values": error_causes.describe_values(verdict),
                 }
             entries.append(entry)
         return entries
@@ -179,6 +179,7 @@ class Findings:
             "first_wrong_kernel": self._make_kernel_entry(),
             "first_overflow": self.overflow,
             "expected": expected,
+            **({"matching_order": self.order} if self.program_check.producer else {}),
             "against": list(map(make_entry, self.cross_checks)),
             "importer": self.importer.as_dict() if self.importer else None,
             "precision_loss": self.loss.as_dict() if self.loss else None,

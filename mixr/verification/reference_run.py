@@ -227,6 +227,13 @@ class ReferenceRun:
                 numerics_of(program), self.find_stored_values(program) if stored is None else stored
             )
 
+    def prepare_for(self, numerics: TargetNumerics, target: str) -> None:
+        """Do as `prepare`, for results that another compiler makes with these numerics."""
+        if self.tolerances.tolerance_for(target):
+            self.full_references  # noqa: B018
+        else:
+            self.compute_expectations(numerics)
+
     def check(self, program: Program, results: Sequence[Array] | None = None) -> list[Verdict]:
         """Judge a program's results. The program is run, unless they are given."""
         self.prepare(program)

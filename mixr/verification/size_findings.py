@@ -31,6 +31,8 @@ class SizeFindings:
     """Each of these variants has its `reason`."""
     edges: tuple[int, int] = (0, 0)
     """The sizes lie on this many tile edges, of that many."""
+    is_foreign: bool = False
+    """A user's kernel was checked at these sizes, and none of mixr's variants ran."""
 
     def as_dict(self) -> dict[str, Any]:
         return {
@@ -57,9 +59,14 @@ class SizeFindings:
         ran, (met, found) = self.variant_count - len(self.unreached), self.edges
         share = f"{ran} of their {self.variant_count}"
         edges = f", on {met} of {found} tile edges" if found else ""
-        yield f"the kernels take their sizes at run time; {share} variants ran{edges}"
+        if not self.is_foreign:
+            yield f"the kernels take their sizes at run time; {share} variants ran{edges}"
         if self.requires and len(self.checked) > 1:
-            yield f"they take only sizes where {' and '.join(self.requires)}, and no others were checked"
+            who, facts = (
+                "mixr's kernels" if self.is_foreign else "they",
+                " and ".join(self.requires),
+            )
+            yield f"{who} take only sizes where {facts}, and no others were checked"
         costly = [each for each in self.unreached if each["reason"] == TOO_COSTLY]
         outside = [each for each in self.unreached if each["reason"] == OUTSIDE]
         missed = costly + outside if len(self.checked) > 1 else costly

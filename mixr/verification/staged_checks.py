@@ -168,6 +168,7 @@ def _compare(
     entries: list[dict[str, Any]] = []
     for name in filter(theirs.__contains__, ours):
         a, b = ours[name], np.asarray(theirs[name])
+        b = b.reshape(a.shape) if b.shape == (a.size,) else b
         if a.shape != b.shape and (a.size or b.size):
             outcome = FAIL
             summary = f"it is {describe(a.shape, a.dtype)}, not {describe(b.shape, b.dtype)}"

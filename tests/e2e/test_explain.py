@@ -107,6 +107,8 @@ MEASURE = """<!doctype html><iframe src="page.html" width=1300 height=900 onload
     return {x: box.x, y: box.y, width: box.width, height: box.height, fill: getComputedStyle(each).fill};
   });
   const found = {title: this.contentDocument.title, width: this.contentDocument.documentElement.scrollWidth};
+  const panes = [...this.contentDocument.querySelectorAll('.stage pre')];
+  found.overflows = panes.filter(each => each.scrollWidth > each.clientWidth).length;
   const names = '.graph rect|.stage|.roofline|.roofline circle|.heat|.heat rect|img,script';
   for (const name of names.split('|'))
     found[name] = boxes(name);
@@ -146,7 +148,7 @@ def test_the_page_of_a_failure_in_a_browser():
     boxes, stages = seen[".graph rect"], seen[".stage"]
     assert len({box["fill"] for box in boxes}) == 3, "inputs, and two kernels"
     assert len({(box["x"], box["y"]) for box in boxes}) == len(boxes)
-    assert len({stage["y"] for stage in stages}) == 1 < len({stage["x"] for stage in stages})
+    assert len({stage["x"] for stage in stages}) == 2 and seen["overflows"] == 0
     (plot,) = seen[".roofline"]
     assert [0 < dot["x"] - plot["x"] < plot["width"] for dot in seen[".roofline circle"]] == [
         True

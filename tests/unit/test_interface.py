@@ -17,15 +17,16 @@ SIGNATURES = {
     "load_plugin": "path",
     "verify": "source, inputs=None, *, target='auto', function=None, shapes=None, precision=None, "
     "simulate=False, seed=0, atol=None, rtol=None, rms=None, expected=None, against=(), keep=(), "
-    "passes=(), dims=None",
+    "passes=(), dims=None, kernel=None, kernel_device=None",
 }
 MEMBERS = "infer_outputs input_names inputs kernels launch output_names outputs run save session"
 MEMBERS += " target workspace_bytes"
 COMMON = "target function inputs fill0 fill1 input-dim precision fp16 bf16 tf32 seed perf-config tuning json"
 COMMON += " keep load passes dim"
 FLAGS = {
-    "run": "simulate outputs",
-    "verify": "simulate html atol rtol rms expected against reduce jobs timeout scheduler",
+    "run": "simulate outputs save-inputs",
+    "verify": "simulate html atol rtol rms expected against reduce jobs timeout scheduler "
+    "save-inputs save-reference",
     "explain": "html ir",
     "perf": "simulate html repeats",
     "tune": "candidates timeout jobs again scheduler",

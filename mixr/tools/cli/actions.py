@@ -14,11 +14,11 @@ from mixr.frontend import formats
 from mixr.runtime import arrays
 from mixr.runtime.arrays import Array
 from mixr.runtime.gpu import find_card
-from mixr.runtime.program import Program, device_of, executable_of
-from mixr.runtime.staged.program import name_device
+from mixr.runtime.program import Program, device_of, executable_of, plan_of
+from mixr.runtime.staged.program import StagedProgram, name_device
 from mixr.support.errors import Error, escape_unprintable
-from mixr.tools.cli.array_files import write_outputs
-from mixr.tools.cli.tasks import StagedTask, Task, compile_tasks
+from mixr.tools.cli.array_files import write_arrays
+from mixr.tools.cli.tasks import StagedTask, Task, compile_tasks, save_inputs
 from mixr.tools.command import format_count
 from mixr.verification.outcomes import PASS, find_worst
 from mixr.verification.size_requests import format_sizes
@@ -41,9 +41,11 @@ def _run(task: Task, given: Namespace) -> ActionReport:
 
 
 def _report_outputs(program: Program, inputs: Sequence[Array], given: Namespace) -> ActionReport:
+    saved = save_inputs(program, inputs, given)
     outputs = dict(zip(program.output_names, program(*inputs)))
     if given.outputs:
-        write_outputs(given.outputs, outputs)
+        tensors = () if isinstance(program, StagedProgram) else plan_of(program).results
+        saved += write_arrays(given.outputs, outputs, "output", tensors)
     entries, lines = [], []
     for name, array in outputs.items():
         with np.errstate(all="ignore"):
@@ -55,7 +57,7 @@ def _report_outputs(program: Program, inputs: Sequence[Array], given: Namespace)
         if array.size > len(first):
             listed += ", ..."
         lines.append(f"{name}: {arrays.describe(array.shape, array.dtype)}: [{listed}]")
-    return ActionReport({"outputs": entries}, lines)
+    return ActionReport({"outputs": entries}, lines + saved)
 
 
 def _verify(task: Task, given: Namespace) -> ActionReport:

@@ -70,6 +70,8 @@ class BatchEntry:
 def run_batch(
     given: Namespace, sources: Sequence[Source], show: Callable[[str], None]
 ) -> list[BatchEntry]:
+    if given.save_inputs or given.save_reference:
+        raise Error("arrays are saved for one function; give one file or LOG:LINE, and one target")
     for file in (source.file for source in sources if not source.text):
         if paths.is_stream(file):
             raise Error("only a plain file can be a model or a saved program here", file)

@@ -18,6 +18,7 @@ ACTIONS = {
 }
 BATCH_ACTIONS = "verify", "tune"
 """These actions take many files and targets, and give a verdict."""
+ARRAY_FILES = "this .npz, .npy, raw .bin or folder"
 
 
 def parse(arguments: list[str]) -> Namespace:
@@ -34,7 +35,7 @@ def parse(arguments: list[str]) -> Namespace:
     if given.seed < 0:
         raise Error(f"--seed must not be negative, but is {given.seed}")
     check_compile_flags(given, creates_tuning_file=action == "tune")
-    if "-" in (given.output, given.outputs):
+    if "-" in (given.output, given.outputs, given.save_inputs, given.save_reference):
         raise Error("a saved program or an array goes in a file, and not to standard output")
     given.targets = (given.target or "auto").split(",")
     return given
@@ -74,8 +75,10 @@ def build_flags(action: str) -> Flags:
         _add_verify_flags(flags)
     if action == "explain":
         flags.switch("ir", "print all of the IR after each pass, not just its start")
+    if action in ("run", "verify"):
+        flags.value("save-inputs", f"save the inputs in {ARRAY_FILES}", metavar="PATH")
     if action == "run":
-        flags.value("outputs", "save the results in this .npz, .npy or folder", metavar="PATH")
+        flags.value("outputs", f"save the results in {ARRAY_FILES}", metavar="PATH")
     if action == "compile":
         flags.value("o output", "the file to write (default: the name with .mixr)", dest="output")
     if action == "perf":
@@ -90,6 +93,7 @@ def add_compile_flags(flags: Flags, takes_many_targets: bool = False) -> None:
     chips = f"auto (the default), cpu, cuda, hip, or {', '.join([*targets.GPUS, *targets.CPUS])}"
     if takes_many_targets:
         chips += "; or several between commas"
+    flags.set_defaults(save_inputs=None, save_reference=None)
     flags.value("target arch", chips, dest="target")
     flags.value("function fut", "the function, where the file has several", dest="function")
     flags.plugins()
@@ -99,7 +103,8 @@ def add_compile_flags(flags: Flags, takes_many_targets: bool = False) -> None:
         dest="passes",
     )
     flags.repeatable(
-        "inputs", "an .npz, .npy files in order, or a test_data_set folder; the rest are random"
+        "inputs",
+        "an .npz, .npy or raw .bin files in order, or a test_data_set folder; the rest are random",
     )
     for value in 0, 1:
         flags.repeatable(f"fill{value}", f"set this input to all {value}", metavar="NAME")
@@ -137,6 +142,7 @@ def _add_verify_flags(flags: Flags) -> None:
     flags.repeatable(
         "expected", "your own results to check too, as --inputs takes them", metavar="PATH"
     )
+    flags.value("save-reference", f"save the reference's results in {ARRAY_FILES}", metavar="PATH")
     flags.repeatable("against", "cross-check against onnxruntime, or a target", metavar="WHO")
     flags.value(
         "reduce", "cut a failure to this small module, with an .npz beside it", metavar="OUT.mlir"

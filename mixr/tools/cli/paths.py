@@ -1,5 +1,6 @@
 """This module finds the files that a command line names, and keeps inputs from being overwritten."""
 
+import glob
 import os
 import re
 from argparse import Namespace
@@ -60,11 +61,21 @@ def is_saved_program(path: str) -> bool:
 
 def refuse_overwriting_inputs(given: Namespace, files: Sequence[str]) -> None:
     """Check every output that a flag of `mixr` names against every input."""
-    written = [given.html, given.outputs, given.output]
+    written = [given.html, given.outputs, given.output, given.save_inputs, given.save_reference]
     if given.reduce:
         written += given.reduce, str(Path(given.reduce).with_suffix(".npz"))
+    arrays = [x for x in (given.save_inputs, given.save_reference, given.outputs) if x]
+    if len({*map(os.path.abspath, arrays)}) < len(arrays) and Path(arrays[0]).suffix:
+        raise Error("the inputs and the results need a file each", arrays[0])
     read = [*files, *given.inputs, *given.expected, *given.load, records.default_path()]
-    refuse_overwriting(written, read)
+    refuse_overwriting(_add_numbered_files(written), _add_numbered_files(read))
+
+
+def _add_numbered_files(paths: Iterable[str | Path | None]) -> list[str]:
+    """A name such as `x.bin` also stands for `x.0.bin`, `x.1.bin` and so on."""
+    names = [str(path) for path in paths if path]
+    raw = (name for name in names if name.lower().endswith(".bin"))
+    return names + [x for name in raw for x in glob.glob(f"{glob.escape(name[:-4])}.[0-9]*.bin")]
 
 
 def refuse_overwriting(written: Iterable[str | None], read: Iterable[str | Path | None]) -> None:

@@ -10,8 +10,9 @@ from mixr.runtime.arrays import Array
 from mixr.runtime.input_shapes import format_size
 from mixr.runtime.staged.driver import Body, Branch, Call, Loop, ReadSizes, list_bodies
 from mixr.runtime.staged.program import driver_of, list_stages, trace_stages
+from mixr.support.errors import Error
 from mixr.tools.cli.array_files import read_arrays
-from mixr.tools.cli.tasks import StagedTask, Task
+from mixr.tools.cli.tasks import StagedTask, Task, save_inputs
 from mixr.verification.cross_check import ONNXRUNTIME
 from mixr.verification.findings import Findings
 from mixr.verification.staged_checks import StagedFindings, check_whole
@@ -32,7 +33,10 @@ def list_stage_tasks(
         given.action != "explain" and task.collect_given_inputs(given)
     )
     trace = trace_stages(task.program, task.make_inputs(given)) if is_traced else None
+    if given.save_reference:
+        raise Error("a function with control flow has no one reference to save", given.file)
     flags = Namespace(**vars(given) | {"fill0": [], "fill1": [], "expected": []})
+    flags.save_inputs = None
     if given.action == "verify":
         flags.against = [name for name in given.against if name != ONNXRUNTIME]
     for number, stage in enumerate(task.subject.list_stages(trace)):
@@ -52,10 +56,9 @@ def verify(task: StagedTask, given: Namespace, stages: dict[str, Findings]) -> R
         }
     is_given = len(task.collect_given_inputs(given)) == len(subject.arguments)
     peers = expected or None, given.against
-    check_whole(
-        findings, subject, task.make_inputs(given), is_given, read_tolerances(given), *peers
-    )
-    return findings.describe_whole(), [*findings.format_whole()]
+    saved = save_inputs(task.program, inputs := task.make_inputs(given), given)
+    check_whole(findings, subject, inputs, is_given, read_tolerances(given), *peers)
+    return findings.describe_whole(), [*findings.format_whole(), *saved]
 
 
 def time_calls(task: StagedTask, given: Namespace) -> Report:

@@ -1,8 +1,9 @@
 """Turn a file and the flags of `mixr` into compiled programs, each with its inputs."""
 
+import math
 import re
 from argparse import Namespace
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
@@ -26,12 +27,19 @@ from mixr.runtime.staged.program import StagedProgram
 from mixr.runtime.staged.saved import SavedStages
 from mixr.schedules.common.space import parse_perf_configs
 from mixr.support.errors import Error, note
-from mixr.tools.cli.array_files import SourcedArrays, read_arrays
+from mixr.tools.cli.array_files import (
+    FlatBuffer,
+    SourcedArrays,
+    list_shapes,
+    read_arrays,
+    write_arrays,
+)
 from mixr.tools.cli.paths import is_saved_program
 from mixr.tools.running import needs_simulator
 from mixr.transforms.pipeline_parser import resolve_passes
 from mixr.verification import subjects
 from mixr.verification.compiled_subjects import open_program
+from mixr.verification.foreign_results import restore_shape
 from mixr.verification.size_requests import SizeRequest
 from mixr.verification.staged_subject import StagedSubject, Subject
 from mixr.verification.subjects import CompileSettings
@@ -117,24 +125,43 @@ def _collect_inputs(
         elif tensor.name in given_arrays:
             known[tensor.name], path = given_arrays[tensor.name]
             try:
+                if isinstance(known[tensor.name], FlatBuffer):
+                    label = f"argument {tensor.name}"
+                    known[tensor.name] = restore_shape(known[tensor.name], tensor, label)
                 arrays.to_flat(known[tensor.name], tensor)
             except Error as error:
                 raise error.at(path) from None
     return known
 
 
+def save_inputs(program: Program, inputs: Sequence[Array], given: Namespace) -> list[str]:
+    """Write the inputs where --save-inputs says, and return the lines that describe the files."""
+    if not given.save_inputs:
+        return []
+    tensors = () if isinstance(program, StagedProgram) else plan_of(program).arguments
+    return write_arrays(given.save_inputs, dict(zip(program.input_names, inputs)), "input", tensors)
+
+
 def _find_fill(given: Namespace, name: str) -> int | None:
     return 1 if name in given.fill1 else 0 if name in given.fill0 else None
 
 
-def _read_given_arrays(given: Namespace, dtypes: Mapping[str, DType]) -> SourcedArrays:
+def _read_given_arrays(
+    given: Namespace, declared: Mapping[str, tuple[DType, Sized | None]]
+) -> SourcedArrays:
+    """Read the inputs that are given. Each is `declared` with its type, and its shape if that is known."""
+    dtypes = {name: dtype for name, (dtype, _) in declared.items()}
     for name in given.fill0 + given.fill1:
         if name not in dtypes:
             raise Error(
                 f"there is no input '{name}' to fill; the inputs are {', '.join(dtypes) or 'none'}",
                 given.file,
             )
-    return read_arrays(given.inputs, dtypes, "input")
+    found = read_arrays(given.inputs, dtypes, "input")
+    for name, (array, path) in found.items():
+        if array.ndim == 1 and (shape := declared[name][1]) is not None and len(shape) != 1:
+            found[name] = array.view(FlatBuffer), path
+    return found
 
 
 def read_request(given: Namespace, arrays: SourcedArrays, fixes_lengths: bool) -> SizeRequest:
@@ -150,7 +177,7 @@ def read_request(given: Namespace, arrays: SourcedArrays, fixes_lengths: bool) -
             ranges[name] = numbers
         else:
             (lengths[name],) = numbers
-    shapes = {name: array.shape for name, (array, _) in arrays.items()}
+    shapes = list_shapes(arrays)
     if fixes_lengths:
         return SizeRequest(ranges, shapes=shapes, fixed=lengths)
     return SizeRequest(ranges, lengths, shapes)
@@ -194,12 +221,14 @@ def _compile_file(
     products.keep_in_module(module, given.keep)
     entries = functions.entry_points(module) if every_function and not given.function else []
     entries = entries or [functions.select(module, given.function)]
+    if entries[1:] and (given.save_inputs or given.save_reference):
+        raise Error("only one function's arrays can be saved; give --function", given.file)
     symbols = [dims.find_symbols(functions.find_compiled_function(each)) for each in entries]
     for number, function in enumerate(entries):
         settings = read_settings(compiler.choose_target(function, given.target or "auto"))
         meaning = functions.find_reference(functions.find_compiled_function(function))
         types = zip(signature.argument_names(meaning), functions.argument_types(meaning))
-        given_arrays = _read_given_arrays(given, {name: type.dtype for name, type in types})
+        given_arrays = _read_given_arrays(given, {name: (x.dtype, x.shape) for name, x in types})
         request = read_request(given, given_arrays, given.action in SIZELESS_ACTIONS)
         request = request.drop({name for each in symbols for name in each} - symbols[number].keys())
         subject = subjects.compile_graph(function, settings, request, dict(given.input_dim))
@@ -256,14 +285,14 @@ def _open_saved(given: Namespace, runs: bool) -> Task | StagedTask:
             given.file,
         )
     tensors = (found.driver if isinstance(found, SavedStages) else found.plan).arguments
-    given_arrays = _read_given_arrays(given, {tensor.name: tensor.dtype for tensor in tensors})
+    given_arrays = _read_given_arrays(given, {x.name: (x.dtype, x.shape) for x in tensors})
     program = loading.open_executable(
         found, runs and needs_simulator(found.target, given.simulate), Resources()
     )
     if given.dim and given.action in SIZELESS_ACTIONS:
         raise Error("it is compiled already, so its ranges are fixed", given.file)
     try:
-        inputs = {name: array for name, (array, _) in given_arrays.items()}
+        inputs = {name: given_arrays[name][0] for name in list_shapes(given_arrays)}
         request = read_request(given, given_arrays, False)
         if isinstance(program, StagedProgram):
             return StagedTask(StagedSubject.of(program, request), given_arrays)
@@ -280,8 +309,7 @@ def import_with_flags(
     from mixr.frontend.onnx.default_shapes import import_with_default_shapes
 
     given_arrays, get_value = _read_model_inputs(model, given)
-    shapes = {name: array.shape for name, (array, _) in given_arrays.items()}
-    shapes |= dict(given.input_dim)
+    shapes = list_shapes(given_arrays) | dict(given.input_dim)
     return *import_with_default_shapes(
         model, shapes, get_value, given.keep, _announce
     ), given_arrays
@@ -302,8 +330,9 @@ def make_exported_importer(given: Namespace) -> tuple["ExportedImporter", Source
     from mixr.frontend.torch.values import dtype_for, example_of
     from mixr.verification.exported_subjects import ExportedImporter
 
-    dtypes = {name: dtype_for(example_of(x).dtype) for name, x in model.graph.inputs.items()}
-    given_arrays = _read_given_arrays(given, dtypes)
+    examples = {name: example_of(x) for name, x in model.graph.inputs.items()}
+    declared = {name: (dtype_for(x.dtype), x.shape) for name, x in examples.items()}
+    given_arrays = _read_given_arrays(given, declared)
     request = read_request(given, given_arrays, given.action in SIZELESS_ACTIONS)
     return ExportedImporter(model, request, dict(given.input_dim), given.keep), given_arrays
 
@@ -313,9 +342,11 @@ def _read_model_inputs(
 ) -> tuple[SourcedArrays, Callable[[str, Sequence[int]], Array]]:
     """Return the given arrays, and the function that gives the values of an input that decides a shape."""
     inputs = {each.name: each for each in model.inputs}
-    given_arrays = _read_given_arrays(given, {name: each.dtype for name, each in inputs.items()})
+    given_arrays = _read_given_arrays(
+        given, {name: (x.dtype, x.shape) for name, x in inputs.items()}
+    )
     for name, each in inputs.items():
-        if each.shape is None and name not in {*given_arrays, *dict(given.input_dim)}:
+        if each.shape is None and name not in {*list_shapes(given_arrays), *dict(given.input_dim)}:
             message = f"input '{name}' has no declared shape; give --input-dim {name}=..."
             raise Error(message, model.name)
 
@@ -325,6 +356,8 @@ def _read_model_inputs(
                 f"the values of '{name}' decide a shape; give them with --inputs", model.name
             )
         array = given_arrays[name][0] if fill is None else np.full([*map(int, shape)], fill)
+        if isinstance(array, FlatBuffer) and array.size == math.prod(shape):
+            array = np.asarray(array).reshape([*map(int, shape)])
         return array.astype(inputs[name].dtype.numpy)
 
     return given_arrays, get_value

@@ -10,10 +10,11 @@ from mixr.compiler.api import resolve_target
 from mixr.dialects import functions, signature
 from mixr.dialects.migraphx import TensorOp
 from mixr.frontend import mlir
+from mixr.runtime.arrays import Array
 from mixr.runtime.program import plan_of
 from mixr.support.errors import Error, escape_unprintable
-from mixr.tools.cli.array_files import read_arrays, write_outputs
-from mixr.tools.cli.tasks import Task
+from mixr.tools.cli.array_files import read_arrays, write_arrays
+from mixr.tools.cli.tasks import Task, save_inputs
 from mixr.tools.command import format_count, write_output
 from mixr.verification import reducer
 from mixr.verification.checks import run_checks
@@ -39,11 +40,17 @@ def refuse_bad_flags(given: Namespace) -> None:
 
 
 def verify(task: Task, given: Namespace) -> tuple[Findings, dict[str, Any], list[str]]:
-    def check(subject: ProgramUnderTest, is_first: bool) -> Findings:
-        return _check(task.at(subject), given, is_first)
+    saved: list[str] = []
 
-    report = check_sizes(task.subject, check, keeps_sizes=bool(given.expected))
-    details, lines = report.as_dict(), list(report.format_lines())
+    def check(subject: ProgramUnderTest, is_first: bool) -> Findings:
+        subject.require_memory(checked=True)
+        inputs, scaling = task.at(subject).make_inputs(given, tried=True)
+        saved.extend(_save_arrays(subject, inputs, given) if is_first else ())
+        return _check(task.at(subject), inputs, scaling, given, is_first)
+
+    keeps_sizes = bool(given.expected or given.save_inputs or given.save_reference)
+    report = check_sizes(task.subject, check, keeps_sizes)
+    details, lines = report.as_dict(), [*report.format_lines(), *saved]
     if given.reduce and not given.reduced:  # The file holds the first failure.
         details["reduced"] = reduced = _reduce(report, given)
         lines += _format_reduction(report, reduced)
@@ -51,10 +58,21 @@ def verify(task: Task, given: Namespace) -> tuple[Findings, dict[str, Any], list
     return report, details, lines
 
 
-def _check(task: Task, given: Namespace, is_first: bool) -> Findings:
+def _save_arrays(subject: ProgramUnderTest, inputs: list[Array], given: Namespace) -> list[str]:
+    """Write the first inputs and their reference results, and return the lines that describe them."""
+    lines, tensors = save_inputs(subject.program, inputs, given), plan_of(subject.program).results
+    if given.save_reference:
+        pairs = zip(tensors, subject.make_run(inputs).full_references)
+        results = {tensor.name: x.view(tensor.dtype.numpy) for tensor, x in pairs}
+        lines += write_arrays(given.save_reference, results, "output", tensors)
+    return lines
+
+
+def _check(
+    task: Task, inputs: list[Array], scaling: str, given: Namespace, is_first: bool
+) -> Findings:
     """Check a task at its sizes. Only the first of them meet your own results and other runtimes."""
-    task.subject.require_memory(checked=True)
-    subject, (inputs, scaling) = task.subject, task.make_inputs(given, tried=True)
+    subject = task.subject
     expected, against = None, given.against if is_first else ()
     if given.expected and is_first:
         dtypes = {tensor.name: tensor.dtype for tensor in plan_of(subject.program).results}
@@ -102,7 +120,9 @@ def _reduce(report: Findings, given: Namespace) -> dict[str, Any] | None:
     for plugin in given.load:
         command += "--load", plugin
     line = shlex.join(command) + case.run.tolerances.format_flags(subject.target.name)
-    write_outputs(str(arrays), dict(zip(signature.input_names(function), case.run.arguments)))
+    write_arrays(
+        str(arrays), dict(zip(signature.input_names(function), case.run.arguments)), "input"
+    )
     write_output(str(path), f"// {escape_unprintable(line)}\n{mlir.text_of(case.module)}")
     count = sum(isinstance(op, TensorOp) for op in case.run.function.body.ops)
     return {"module": str(path), "inputs": str(arrays), "ops": count, "command": line}

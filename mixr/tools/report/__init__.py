@@ -8,10 +8,11 @@ from mixr import targets
 from mixr.compiler.roofline import find_ceilings
 from mixr.runtime.program import plan_of
 from mixr.tools.cli import explain, explain_sizes
+from mixr.tools.report.error_map import draw_error_map
 from mixr.tools.report.graph import draw_graph
 from mixr.tools.report.markup import Markup, pick_colour, tag
-from mixr.tools.report.plots import draw_heat_map, draw_roofline
-from mixr.verification.findings import Findings, format_op_entry
+from mixr.tools.report.plots import draw_roofline
+from mixr.verification.findings import Findings, format_op_entry, has_images
 from mixr.verification.outcomes import FAIL, INCONCLUSIVE, PASS
 from mixr.verification.precision_loss import PrecisionLoss, describe_product
 from mixr.verification.under_test import ProgramUnderTest
@@ -96,11 +97,19 @@ def render_section(
         )
         plot = draw_roofline(kernels, find_ceilings(subject.target), units)
         parts += tag("h3", "Roofline"), tag("figure", plot, tag("figcaption", caption))
-    parts += (
-        tag("h3", "Stages"),
-        _render_stages(details["stages"] if explained else explain.print_stages(subject)),
-    )
+    stages = details["stages"] if explained else explain.print_stages(subject)
+    parts += tag("h3", "Stages"), _render_stages(stages, _list_assembly(subject, wrong))
     return tag("section", parts)
+
+
+def _list_assembly(subject: ProgramUnderTest, wrong: Sequence[int]) -> str:
+    """Return the code of each distinct kernel, a wrong one's first, until a pane is full."""
+    kernels, listings, lines = subject.program.kernels, dict[str, str](), 0
+    for kernel in (*(kernels[n] for n in wrong if n < len(kernels)), *kernels):
+        if kernel.name not in listings and lines <= STAGE_LINES:
+            listings[kernel.name] = kernel.assembly.expandtabs(2)
+            lines += listings[kernel.name].count("\n")
+    return "\n".join(listings.values())
 
 
 def _render_symbols(details: dict[str, Any]) -> list[Markup]:
@@ -124,12 +133,12 @@ def _render_errors(report: Findings) -> list[Markup]:
         for verdict in (each for each in wrong.verdicts if not each.passed):
             parts += (
                 tag("h3", f"Errors of kernel {first + 1}, on reference inputs"),
-                draw_heat_map(verdict),
+                draw_error_map(verdict, has_images(wrong.run)),
             )
     for check in report.program_check, *filter(None, [report.expected]), *report.cross_checks:
         for name, verdict in check.verdicts.items():
             source = f", from {check.producer}" if check.producer else ""
-            parts += tag("h3", f"Errors of {name}{source}"), draw_heat_map(verdict)
+            parts += tag("h3", f"Errors of {name}{source}"), draw_error_map(verdict, check.is_image)
     return parts
 
 
@@ -174,7 +183,7 @@ def _render_kernel_table(
     return tag("table", rows)
 
 
-def _render_stages(stages: Sequence[dict[str, str]]) -> Markup:
+def _render_stages(stages: Sequence[dict[str, str]], assembly: str) -> Markup:
     columns: list[tuple[list[str], str]] = []
     for stage in stages:
         if columns and columns[-1][1] == stage["ir"]:
@@ -182,12 +191,13 @@ def _render_stages(stages: Sequence[dict[str, str]]) -> Markup:
         else:
             columns.append(([stage["pass"]], stage["ir"]))
 
-    def render_column(names: list[str], text: str) -> Markup:
+    def render_column(names: list[str], text: str, command: str = "mixr explain --ir") -> Markup:
         lines = [line[:1000] for line in text.splitlines()]
         same = tag("small", f" (no change in {', '.join(names[1:])})" if names[1:] else "")
         shown = lines[:STAGE_LINES]
-        if hidden := len(lines) - len(shown):
-            shown.append(f"... and {hidden} more lines, which mixr explain --ir prints")
+        if len(lines) > len(shown):
+            shown.append(f"... and more lines, which {command} prints")
         return tag("div", tag("h4", names[0], same), tag("pre", "\n".join(shown)), class_="stage")
 
-    return tag("div", [render_column(*each) for each in columns], class_="stages")
+    last = render_column(["assembly"], assembly, "mixr-translate --mlir-to-asm")
+    return tag("div", [render_column(*each) for each in columns], last, class_="stages")

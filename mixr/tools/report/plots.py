@@ -1,25 +1,13 @@
-"""Draw the roofline, and the map of a result's errors."""
+"""Draw the roofline."""
 
 import math
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from mixr.compiler.roofline import Ceilings
-from mixr.reference.compare import Verdict
 from mixr.tools.report.markup import Markup, pick_colour, svg, tag
 
 WIDTH, HEIGHT, LEFT, BOTTOM = 640, 340, 64, 44
-MAX_CELLS = 64, 96
-SHADES = [
-    (0.0, "#f3f5f7", "equal"),
-    (0.1, "#cfe1f2", "under a tenth of its bound"),
-    (1.0, "#8ab6dc", "within its bound"),
-    (10.0, "#f6a04d", "up to 10 times its bound"),
-    (np.finfo(float).max, "#d7301f", "more"),
-    (math.inf, "#3b0a45", "a stray NaN or infinity"),
-]
 
 
 def draw_roofline(
@@ -110,30 +98,3 @@ def draw_roofline(
         )
     )
     return svg(WIDTH, HEIGHT, "The roofline", parts, class_="roofline")
-
-
-def draw_heat_map(verdict: Verdict) -> Markup:
-    """Draw errors with the last axis across and the others down. A cell shows its worst element."""
-    excess = np.where(verdict.off, np.maximum(verdict.excess, 1.5), verdict.excess)
-    shape = [n for n in excess.shape if n != 1] or [1]
-    cells = excess.reshape(math.prod(shape[:-1]), shape[-1])
-    if not cells.size:
-        return tag("p", "It has no elements.")
-    spans = [math.ceil(n / most) for n, most in zip(cells.shape, MAX_CELLS)]
-    for axis, span in enumerate(spans):
-        cells = np.maximum.reduceat(cells, range(0, cells.shape[axis], span), axis)
-    levels = np.searchsorted([limit for limit, _, _ in SHADES], cells)
-    high, wide = (min(24, most // n) for most, n in zip((320, 640), cells.shape))
-    parts = []
-    for y, row in enumerate(levels):
-        starts = [0, *np.flatnonzero(np.diff(row)) + 1]
-        for x, end in zip(starts, [*starts[1:], len(row)]):
-            size = {"width": (end - x) * wide, "height": high}
-            parts.append(tag("rect", x=x * wide, y=y * high, **size, fill=SHADES[row[x]][1]))
-    picture = svg(
-        cells.shape[1] * wide, cells.shape[0] * high, "Errors by position", parts, class_="heat"
-    )
-    key = [tag("span", tag("i", style=f"background:{shade}"), text) for _, shade, text in SHADES]
-    sizes = "x".join(map(str, excess.shape)) or "1"
-    caption = f"{sizes}, with {shape[-1]} across. A cell is the worst of {spans[0]} by {spans[1]} elements."
-    return tag("figure", picture, tag("figcaption", tag("p", caption), tag("p", key, class_="key")))

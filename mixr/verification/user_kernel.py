@@ -1,0 +1,163 @@
+"""Call the function that `mixr.verify(kernel=...)` judges, with arrays of the kind that it takes."""
+
+import inspect
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from importlib.util import find_spec
+from typing import Any
+
+import numpy as np
+
+from mixr.frontend import formats
+from mixr.runtime import arrays
+from mixr.runtime.arrays import Array
+from mixr.runtime.plan import TensorSpec
+from mixr.support.errors import Error
+
+POSITIONAL = inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD
+
+
+class UserKernel:
+    """A kernel takes the inputs in order. It returns its results, or fills further arguments."""
+
+    def __init__(self, function: Callable[..., Any], device: Any = None):
+        """It gets PyTorch's tensors on a `device`, and else NumPy's arrays."""
+        if not callable(function):
+            raise Error(f"kernel must be a function of the inputs, not a {type(function).__name__}")
+        self._function, self._parameters = function, _list_parameters(function)
+        device = self._guess_device() if device is None else device
+        self._device = None if device is None else _open_device(device)
+        self.changed_inputs = set[str]()
+        """Some call wrote to each of these inputs, though no result overwrites it."""
+
+    def _guess_device(self) -> Any:
+        """Return the device of a function that plainly takes tensors."""
+        function: Any = self._function
+        if formats.is_torch_module(function):
+            return next((x.device for x in (*function.parameters(), *function.buffers())), "cpu")
+        is_of_torch = (getattr(function, "__module__", None) or "").split(".")[0] == "torch"
+        is_annotated = any("Tensor" in str(x.annotation) for x in self._parameters or ())
+        return "cpu" if is_of_torch or is_annotated else None
+
+    def _takes_results(self, inputs: int, results: int) -> bool:
+        if self._parameters is None:
+            return False
+        required = sum(x.default is x.empty for x in self._parameters)
+        if required <= inputs <= len(self._parameters):
+            return False
+        if required <= inputs + results <= len(self._parameters):
+            return True
+        raise Error(
+            f"the kernel takes {required} arguments, but must take the {inputs} inputs, "
+            f"or {inputs + results} with a buffer for each result"
+        )
+
+    def call(
+        self,
+        arguments: Sequence[tuple[Array, TensorSpec]],
+        results: Sequence[TensorSpec],
+        make_blanks: Callable[[], Sequence[Array]] | None = None,
+    ) -> dict[str, Array]:
+        """Return the results by name, for some flat arguments. `make_blanks` gives buffers for them."""
+        takes_results, buffers = self._takes_results(len(arguments), len(results)), []
+        if takes_results and not make_blanks:
+            raise Error("this function has control flow, so the kernel must return its results")
+        if takes_results and make_blanks:
+            buffers = [
+                (blank if x.overwrites is None else arguments[x.overwrites][0], x)
+                for blank, x in zip(make_blanks(), results)
+            ]
+        copies = [self._copy(flat, tensor) for flat, tensor in (*arguments, *buffers)]
+        returned = self._invoke([shaped for _, shaped in copies])
+
+        overwritten = {tensor.overwrites for tensor in results}
+        for i, ((flat, tensor), (copy, _)) in enumerate(zip(arguments, copies)):
+            if i not in overwritten and _fetch(copy, "an input").tobytes() != flat.tobytes():
+                self.changed_inputs.add(tensor.name)
+        if takes_results:
+            returned = [shaped for _, shaped in copies[len(arguments) :]]
+        named = _name_results(returned, [tensor.name for tensor in results])
+        return {name: _fetch(x, f"the kernel's {name}") for name, x in named.items()}
+
+    def _copy(self, flat: Array, tensor: TensorSpec) -> tuple[Any, Any]:
+        """Return a copy of a buffer for the kernel, and that copy in its shape and strides."""
+        flat = flat.view(tensor.dtype.numpy).copy()
+        if self._device is None:
+            return flat, arrays.view(flat, tensor)
+        import torch
+
+        if not isinstance(dtype := getattr(torch, flat.dtype.name, None), torch.dtype):
+            raise Error(
+                f"{tensor.name} is {tensor.dtype}, which PyTorch lacks; take NumPy's arrays"
+            )
+        copy = torch.empty(flat.size, dtype=dtype, device=self._device)
+        if flat.size:
+            copy.view(torch.uint8).copy_(torch.from_numpy(flat.view(np.uint8)))
+        return copy, copy.as_strided(tensor.shape, tensor.strides)
+
+    def _invoke(self, arguments: Sequence[Any]) -> Any:
+        """Call the function. What it raises is the user's own, so it keeps its traceback."""
+        if self._device is None:
+            try:
+                return self._function(*arguments)
+            except (TypeError, AttributeError, ValueError) as error:
+                if "torch" in sys.modules:
+                    error.add_note(
+                        "It got NumPy arrays. For tensors, give mixr.verify kernel_device=."
+                    )
+                raise
+        import torch
+
+        with torch.no_grad():
+            returned = self._function(*arguments)
+        if self._device.type == "cuda":  # It may have launched in a stream of its own.
+            torch.cuda.synchronize(self._device)
+        return returned
+
+
+def _list_parameters(function: Any) -> list[inspect.Parameter] | None:
+    """Return a function's positional parameters, unless it does not tell how many it has."""
+    try:
+        signature = inspect.signature(
+            function.forward if formats.is_torch_module(function) else function
+        )
+    except (TypeError, ValueError):
+        return None
+    parameters = signature.parameters.values()
+    if any(x.kind is x.VAR_POSITIONAL for x in parameters):
+        return None
+    return [x for x in parameters if x.kind in POSITIONAL]
+
+
+def _open_device(name: Any) -> Any:
+    if not find_spec("torch"):
+        raise Error("kernel_device names a device of PyTorch, so it needs that: pip install torch")
+    import torch
+
+    try:
+        return torch.empty(0, device=name).device
+    except Exception as error:  # PyTorch raises several kinds, AssertionError among them.
+        raise Error(f"PyTorch cannot use the kernel_device {name!r}: {str(error)[:200]}") from None
+
+
+def _name_results(returned: Any, names: Sequence[str]) -> dict[str, Any]:
+    if returned is None:
+        raise Error("the kernel returned nothing; return the results, or take a buffer for each")
+    if isinstance(returned, Mapping):
+        if set(returned) != set(names):
+            given = ", ".join(map(str, returned)) or "nothing"
+            raise Error(f"the kernel returned {given}, but the results are {', '.join(names)}")
+        return dict(returned)
+    listed = returned if isinstance(returned, list | tuple) else [returned]
+    if len(listed) != len(names):
+        raise Error(f"the kernel returned {len(listed)} of the results, and there are {len(names)}")
+    return dict(zip(names, listed))
+
+
+def _fetch(value: Any, label: str) -> Array:
+    """Return an array of PyTorch, CuPy or another library on the host."""
+    if hasattr(value, "detach") and hasattr(value, "cpu"):
+        value = value.detach().resolve_neg().cpu()
+    elif hasattr(value, "__cuda_array_interface__") and hasattr(value, "get"):
+        value = value.get()
+    return arrays.as_host_array(value, label)
