@@ -14,7 +14,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mixr.algebra import scalar, sizes
-from mixr.algebra.index import Expr, Var, delinearize_onto, flatten, num_points
+from mixr.algebra.index import (
+    ZERO,
+    Expr,
+    Predicate,
+    RangeCheck,
+    Var,
+    delinearize_onto,
+    flatten,
+    num_points,
+    simplify_predicate,
+)
 from mixr.algebra.kernel_spec import Axes, Contract, KernelSpec, MapReduce, Store, order_by_stride
 from mixr.algebra.scalar import Load
 
@@ -85,3 +95,65 @@ def trace_columns(spec: Contract, load: Load) -> NDArray[Any] | None:
     if ((sources < 0) | (sources >= count))[is_read].any():
         return None
     return np.where(is_read, sources, NOT_READ)
+
+
+def place_follower(
+    follower: MapReduce, result: Store, m: Axes, n: Axes
+) -> tuple[dict[Var, Expr], Predicate] | None:
+    """Find the point of a product at which to compute each point of a kernel that reads its result.
+
+    Return the follower's axes in terms of the product's, and where the product has such a point.
+    """
+    loads = [x for x in scalar.find_loads(follower.roots) if x.buffer is result.buffer]
+    offsets = {x.offset for x in loads if not x.predicate} or {x.offset for x in loads}
+    place = _choose_place(offsets, follower)
+    return None if place is None else _invert(place, result, m, n)
+
+
+def _choose_place(offsets: set[Expr], follower: MapReduce) -> Expr | None:
+    """Return the offset of the result at which the product is to compute each point of the follower.
+
+    It is the middle one of those that it reads. Where it makes two elements from each pair of
+    columns, no offset has the axis that tells them apart, and they go to those two columns.
+    """
+    if any(sizes.is_symbolic(x.constant) or any(x.find_divisions()) for x in offsets):
+        return None
+    most = max(len(x.vars) for x in offsets)
+    fullest = sorted(
+        (x for x in offsets if len(x.vars) == most), key=lambda x: (x.constant, str(x))
+    )
+    place = fullest[(len(fullest) - 1) // 2]
+    match [axis for axis in follower.axes if axis not in place.vars]:
+        case []:
+            return place
+        case [Var(extent=2) as half] if len(fullest) == 2 and fullest[1].constant > place.constant:
+            return place + half.expr * (fullest[1].constant - place.constant)
+        case _:
+            return None
+
+
+def _invert(
+    place: Expr, result: Store, m: Axes, n: Axes
+) -> tuple[dict[Var, Expr], Predicate] | None:
+    count, column = num_points(n), flatten(n)
+    axes = order_by_stride(place.vars, place)
+    strides = {axis: place.stride(axis) or 0 for axis in axes}
+    rows = [axis for axis in axes if sizes.divides(count, strides[axis])]
+    columns = [axis for axis in axes if axis not in rows]
+    own_rows = order_by_stride(m, result.offset)
+    in_row = place - flatten(rows) * count
+    if result.offset != flatten(own_rows) * count + column:
+        return None
+    if num_points(rows) != num_points(own_rows) or in_row.is_symbolic or in_row.vars != {*columns}:
+        return None
+    if not RangeCheck(in_row, count).always:
+        return None
+
+    values, checks, rest = delinearize_onto(flatten(own_rows), rows), [], column - place.constant
+    for number, axis in enumerate(columns):
+        inner = sum((x.expr * strides[x] for x in columns[number + 1 :]), ZERO)
+        if strides[axis] <= inner.bounds[1]:
+            return None
+        values[axis], rest = rest // strides[axis], rest % strides[axis]
+        checks.append(RangeCheck(values[axis], axis.extent))
+    return values, simplify_predicate([*checks, RangeCheck(rest, 1)])

@@ -101,6 +101,8 @@ class Launch:
     """The type in which it multiplies."""
     continues: bool = False
     """Whether it does more of the same kernel op as the launch before it."""
+    joins: int = 0
+    """It also does the work of so many of the kernel ops that follow its first."""
     sizes: tuple[int, ...] = ()
     """The kernel's last parameters get these values."""
     when: tuple[int, ...] = ()

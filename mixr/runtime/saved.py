@@ -49,8 +49,8 @@ FORMAT, CONTROL_FORMAT, SYMBOLIC_FORMAT, STATIC_FORMAT = 6, 5, 4, 3
 MANIFEST, CHECKSUM = "program.json", "checksum"
 STORED_NAMES = {"pdl": "starts_early"}
 """The fields of a plan whose key in `program.json` is another word."""
-SYMBOLIC_FIELDS = "sizes", "when", "requires"
-"""These fields of a launch are new in format 4, and are left out where they are empty."""
+LATER_FIELDS = "sizes", "when", "requires", "joins"
+"""These fields of a launch are new in formats 4 and 6, and are left out where they are empty."""
 PLUGIN_GRAPH = "plugin-graph.mlir"
 
 
@@ -78,8 +78,9 @@ def write_executable(
     )
     has_sizes = plan.ranges or any(launch.sizes for launch in plan.launches + plan.init_launches)
     overwrites = any(result.overwrites is not None for result in plan.results)
+    is_latest = overwrites or any(launch.joins for launch in plan.launches)
     manifest: dict[str, Any] = {
-        "format": FORMAT if overwrites else SYMBOLIC_FORMAT if has_sizes else STATIC_FORMAT,
+        "format": FORMAT if is_latest else SYMBOLIC_FORMAT if has_sizes else STATIC_FORMAT,
         "written_by": f"mixr {mixr.__version__}",
         "target": target.name,
         "processor": targets.list_host_requirements(target),
@@ -126,7 +127,7 @@ def to_json(table: SizeTable, record: Any) -> Any:
     return {
         STORED_NAMES.get(name, name): value
         for name, value in fields
-        if value is not None and (name not in SYMBOLIC_FIELDS or value)
+        if value is not None and (name not in LATER_FIELDS or value)
     }
 
 

@@ -77,7 +77,8 @@ class Tuner:
         sequence = KernelSequence(graph, subject.target, subject.sizes, planned)
         duplicates: dict[str, list[TunableKernel]] = {}
         for kernel in sequence.kernels:
-            if not kernel.is_idle and not (origin and _identify(kernel) in self._seen):
+            is_timed = not kernel.is_idle and kernel.op not in sequence.joined
+            if is_timed and not (origin and _identify(kernel) in self._seen):
                 duplicates.setdefault(kernel.key + str(kernel.pin), []).append(kernel)
         self._seen.update(map(_identify, sequence.kernels if origin else ()))
         target, device = program.target, device_of(program).name

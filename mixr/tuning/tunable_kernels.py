@@ -27,7 +27,7 @@ from mixr.schedules.common.space import PerfConfig
 from mixr.transforms import pipelines
 from mixr.transforms.graph.calls import isolate_function
 from mixr.transforms.kernel.patterns import apply_patterns
-from mixr.transforms.lower import choices, schedule, variants
+from mixr.transforms.lower import choices, joining, schedule, variants
 from mixr.transforms.lower.identity import KernelIdentity
 from mixr.verification.reference_run import allocate_poisoned_results
 
@@ -215,6 +215,10 @@ class KernelSequence:
         self.kernels = [
             TunableKernel(x, target, pins.get(x)) for x in ops if isinstance(x, kernel.KernelOp)
         ]
+        identities = {each.op: each.identity for each in self.kernels}
+        runs = joining.find_runs(identities, target, pins, {})
+        self.joined = {op for run in runs for op in run.ops}
+        """These ops share launches that overlap, so their times alone would mislead."""
         if values:
             self.kernels = _place_on_ladders(self.kernels, self.function, values, tuned)
         self.results: list[Array] = []

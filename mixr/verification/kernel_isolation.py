@@ -31,6 +31,7 @@ from mixr.runtime.program import (
 from mixr.transforms.fuse import buffers
 from mixr.transforms.fuse.report import FusedKernel, FusionReport
 from mixr.transforms.graph.cuts import Subgraph, extract_subgraph
+from mixr.verification.joined_fusion import follow_plan
 from mixr.verification.reference_run import ReferenceRun, allocate_poisoned_results, numerics_of
 
 SAME_RMS = 1e-7
@@ -63,7 +64,8 @@ def can_isolate_kernels(program: Program, account: FusionReport) -> bool:
     """
     held = [(b.type.dtype.stored, b.type.size) for b in account.allocated]
     planned = [(b.dtype, b.count) for b in plan_of(program).allocations]
-    return len(account.groups) == len(plan_of(program).launch_groups) and held == planned
+    groups = follow_plan(account, plan_of(program)).groups
+    return len(groups) == len(plan_of(program).launch_groups) and held == planned
 
 
 def passes_chained_check(program: Program, run: ReferenceRun) -> bool:
@@ -93,7 +95,8 @@ def check_kernels(
     program: Program, run: ReferenceRun, chained: bool = False
 ) -> Iterator[KernelCheck]:
     """Check each kernel in turn: on reference inputs, or if `chained` on the earlier ones' outputs."""
-    report, plan = run.fusion_report, plan_of(program)
+    plan = plan_of(program)
+    report = follow_plan(run.fusion_report, plan)
     function, input_count = report.function, len(plan.arguments)
     argument_index: dict[SSAValue | None, int] = {x: i for i, x in enumerate(function.args)}
     slices = dict(zip(report.allocated, plan.allocations))
@@ -118,7 +121,7 @@ def check_kernels(
         if not buffer.type.size:  # No kernel writes it.
             memory[buffer] = np.empty(0, buffer.type.dtype.numpy)
     launch_groups = plan.launch_groups
-    rounded = _find_values_rounded_for_others(report)
+    rounded = _find_values_rounded_for_others(run.fusion_report)
 
     for group in report.groups:
         groups = _list_steps(group, partial_writers)

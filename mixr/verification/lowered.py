@@ -4,7 +4,8 @@ from xdsl.dialects.builtin import ModuleOp, StringAttr, SymbolRefAttr
 from xdsl.dialects.func import FuncOp, ReturnOp
 from xdsl.ir import Block, Operation, Region, SSAValue
 
-from mixr.dialects import functions, host, kernel
+from mixr.dialects import functions, host, kernel, simt
+from mixr.dialects.syntax import get_attr
 from mixr.transforms.fuse.report import FusionReport
 from mixr.transforms.graph.calls import mark_as_reference
 from mixr.verification.kernel_isolation import KernelCheck
@@ -47,13 +48,17 @@ def extract_lowered_part(source: FuncOp, account: FusionReport, wrong: KernelChe
             block.add_op(new := host.BufferOp(arguments[buffer.value], constant=constant))
             moved[memref] = new.result
 
+    nests = [op for op in functions.top_module(source).walk() if isinstance(op, FuncOp)]
+    joins = {functions.name_of(op): get_attr(op, simt.FACTS["joins"], 0) for op in nests}
     launches: list[list[Operation]] = []
     for op in ops:
         if isinstance(op, host.LaunchOp) and op.continues and launches:
             launches[-1].append(op)
         elif isinstance(op, kernel.KernelOp) or (isinstance(op, host.LaunchOp) and not op.init):
+            launches += [[]] * joins[op.kernel] if isinstance(op, host.LaunchOp) else []
             launches.append([op])
-    chosen = [op for group in wrong.groups for op in launches[group.number]]
+    parts = (part for group in wrong.groups for part in group.parts or [group])
+    chosen = [op for part in parts for op in launches[part.number]]
     used = {
         value for op in chosen for value in op.operands if isinstance(value.owner, host.AllocOp)
     }
@@ -81,6 +86,5 @@ def extract_lowered_part(source: FuncOp, account: FusionReport, wrong: KernelChe
     if functions.TARGET in source.attributes:
         function.attributes[functions.TARGET] = source.attributes[functions.TARGET]
     names = {op.kernel for op in packing + chosen if isinstance(op, host.LaunchOp)}
-    nests = [op for op in functions.top_module(source).walk() if isinstance(op, FuncOp)]
     ModuleOp([function, reference, *(op.clone() for op in nests if functions.name_of(op) in names)])
     return function

@@ -36,7 +36,8 @@ def emit_llvm(kernel: FuncOp, target: Gpu) -> str:
         else:  # Without grid_constant, LLVM would copy a tensor map to local memory.
             parameters.append(f'ptr byval([128 x i8]) align 64 "nvvm.grid_constant" %argument{i}')
     waits = (op for op in printer.ops if type(op) is simt.GridDependencyWaitOp)
-    if any(not op.holds_next for op in waits):  # The next launch waits for this one in its turn.
+    if any(not op.holds_next for op in waits) and simt.LaunchDependentsOp not in printer.kinds:
+        # The next launch waits for this one in its turn.
         printer.asm("griddepcontrol.launch_dependents;")
     printer.emit_block(kernel.body.block)
     limits = f'"nvvm.reqntid"="{get_attr(kernel, simt.THREADS)}"'
@@ -211,8 +212,11 @@ class NvptxPrinter(GpuPrinter):
 
     def simt_grid_dependency_wait(self, op: simt.GridDependencyWaitOp) -> None:
         self.asm("griddepcontrol.wait;")
-        if op.holds_next:
+        if op.holds_next and simt.LaunchDependentsOp not in self.kinds:
             self.asm("griddepcontrol.launch_dependents;")
+
+    def simt_launch_dependents(self, op: Operation) -> None:
+        self.asm("griddepcontrol.launch_dependents;")
 
     # ---- Memory
 

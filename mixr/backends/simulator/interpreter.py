@@ -193,10 +193,10 @@ def simulate(
 def _run_cluster(kernel: FuncOp, steps: list[_Step], groups: list[LaneGroup]) -> None:
     """Run the groups in turn until all have ended, and check what they leave behind."""
     clocks, memories = groups[0].clocks, groups[0].cluster
+    waits = [step.op for step in steps if isinstance(step.op, simt.GridDependencyWaitOp)]
     for group in groups:
-        group.precedes_grid_wait = any(
-            isinstance(step.op, simt.GridDependencyWaitOp) for step in steps
-        )
+        group.precedes_grid_wait = bool(waits)
+        group.settled = [group.values[kernel.args[i]] for op in waits for i in op.settled]
     running = [_run(steps, group) for group in groups]
     while running:
         before = clocks.events

@@ -81,6 +81,8 @@ class LaneGroup:
         self.fenced = False
         self.precedes_grid_wait = False
         """Whether the launch before this one may still be running."""
+        self.settled: list[BufferView] = []
+        """These buffers may be read even then."""
         self.stores = {int(warp): AsyncQueue() for warp in np.unique(self.warp_of)}
 
     def per_lane(self, value: Array) -> Array:
@@ -138,7 +140,8 @@ class LaneGroup:
         if run > 1 and ((starts + (buffer.address or 0) // size) % run).any():
             raise Fault(f"moves {run * size} bytes at an address that is not a multiple of that")
         if buffer.address is None:
-            self.require_grid_wait()
+            if writes or not any(buffer is each for each in self.settled):
+                self.require_grid_wait()
             if writes:
                 require_writable(buffer.elements)
         else:

@@ -51,6 +51,11 @@ def _grid_dependency_wait(op: simt.GridDependencyWaitOp) -> Handler:
     return run
 
 
+@handles(simt.LaunchDependentsOp)
+def _launch_dependents(op: simt.LaunchDependentsOp) -> Handler:
+    return lambda group: None
+
+
 @handles(vector.BroadcastOp)
 def _broadcast(op: vector.BroadcastOp) -> Handler:
     length = length_of(op.results[0].type)

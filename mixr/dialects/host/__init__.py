@@ -15,6 +15,7 @@ from mixr.dialects.host.plan import (
     find_overwritten,
     is_constant,
     is_fused_alloc,
+    is_read_only,
 )
 from mixr.dialects.host.verify import verify_plans
 
@@ -38,6 +39,7 @@ __all__ = [
     "find_overwritten",
     "is_constant",
     "is_fused_alloc",
+    "is_read_only",
     "verify_plans",
 ]
 

@@ -175,6 +175,11 @@ def is_constant(buffer: SSAValue) -> bool:
     return isinstance(owner, ConstantOp)
 
 
+def is_read_only(buffer: SSAValue) -> bool:
+    """Return whether no launch of a call writes a buffer."""
+    return is_constant(buffer) or isinstance(buffer.owner, BufferOp)
+
+
 def find_overwritten(buffer: SSAValue) -> int | None:
     """Return the number of the argument that a buffer starts out holding, if there is one."""
     return buffer.owner.overwrites if isinstance(buffer.owner, AllocOp) else None

@@ -20,6 +20,7 @@ from mixr.dialects.host.plan import (
     buffer_behind,
     buffer_bytes,
     is_constant,
+    is_read_only,
 )
 from mixr.dialects.host.verify_sizes import verify_symbols, verify_variants
 from mixr.dialects.migraphx import Shaped
@@ -51,6 +52,8 @@ class _Kernel:
             any(isinstance(use.operation, simt.StoreOp | simt.TmaStoreOp) for use in argument.uses)
             for argument in function.args
         ]
+        waits = (op for op in function.body.ops if isinstance(op, simt.GridDependencyWaitOp))
+        self.settled = {position for op in waits for position in op.settled}
 
 
 def _verify_plan(function: FuncOp, kernels: Mapping[str, _Kernel]) -> None:
@@ -137,6 +140,10 @@ def _verify_launch(op: LaunchOp, kernel: _Kernel, function: FuncOp) -> None:
         )
         _require_plan_buffer(buffer_behind(argument))
         _verify_access(op, argument, kernel.writes[i], f"argument {i}")
+        is_safe = i not in kernel.settled or is_read_only(buffer_behind(argument))
+        require(
+            is_safe, f"reads argument {i} before earlier launches end, so that must be read-only"
+        )
         if isinstance(argument.owner, TensorMapOp):
             for use in parameter.uses:
                 _verify_copy(use.operation, argument.owner)
@@ -145,8 +152,7 @@ def _verify_launch(op: LaunchOp, kernel: _Kernel, function: FuncOp) -> None:
 def _verify_access(op: LaunchOp, argument: SSAValue, writes: bool, name: str) -> None:
     buffer = buffer_behind(argument)
     if op.init:
-        is_there = is_constant(buffer) or isinstance(buffer.owner, BufferOp)
-        require(is_there, f"is init, so it runs before the workspace of {name} exists")
+        require(is_read_only(buffer), f"is init, so it runs before the workspace of {name} exists")
     if not writes:
         return
     if is_constant(buffer):

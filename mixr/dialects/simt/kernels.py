@@ -37,15 +37,18 @@ THREADS = "simt.threads"
 SCRATCH_BYTES = "simt.scratch_bytes"
 MIN_BLOCKS = "simt.min_blocks"
 """A multiprocessor need hold only so many blocks, so their threads may take the rest of its registers."""
-FACTS = {name: f"simt.{name}" for name in ("config", "operations", "bytes", "unit")}
-"""The attributes that only reports use: a kernel's schedule, and the least work that it must do."""
+FACTS = {name: f"simt.{name}" for name in ("config", "operations", "bytes", "unit", "joins")}
+"""The attributes that only reports use: a kernel's schedule, the least work that it must do, and how
+many further kernel ops it joins."""
 SIZE_TYPE = type_of(i64)
 MAX_CPU_SCRATCH_BYTES = 2**40
 MAX_VECTOR_LENGTH = 2**16
 """No schedule comes near this. It bounds the text that a back end prints for one op."""
 
 _REQUIRED = {TARGET: StringAttr, THREADS: IntegerAttr, SCRATCH_BYTES: IntegerAttr}
-_OPTIONAL = dict(zip(FACTS.values(), (StringAttr, IntegerAttr, IntegerAttr, StringAttr)))
+_OPTIONAL = dict(
+    zip(FACTS.values(), (StringAttr, IntegerAttr, IntegerAttr, StringAttr, IntegerAttr))
+)
 _OPTIONAL[MIN_BLOCKS] = IntegerAttr
 _ONLY_MOVE_FLOATS = (
     arith.BitcastOp,

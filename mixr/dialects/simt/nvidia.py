@@ -25,6 +25,7 @@ from mixr.dialects.typed_op import (
     int_prop,
     ints_prop,
     opt_int_prop,
+    opt_ints_prop,
     require,
     require_range,
 )
@@ -262,16 +263,38 @@ class GridDependencyWaitOp(SimtOp):
     """A wait until the launches before this one have ended (griddepcontrol.wait).
 
     A kernel with this op is launched with programmatic dependent launch (PDL). It may start while
-    the launch before it still runs, so no thread may touch a buffer ahead of the wait.
+    the launch before it still runs, so no thread may touch a buffer ahead of the wait. Only the
+    parameters whose positions are in `settled` may be read there: no launch that may still run writes them.
 
     The next launch may start as soon as this one has, or with `holds_next`, only after the wait.
+    If the kernel has a `simt.launch_dependents`, that says when instead.
     """
 
     name = "simt.grid_dependency_wait"
     holds_next = flag_prop()
+    settled = opt_ints_prop()
 
-    def __init__(self, *, holds_next: bool = False) -> None:
-        self._initialize(holds_next=holds_next)
+    def __init__(self, *, holds_next: bool = False, settled: Sequence[int] = ()) -> None:
+        self._initialize(holds_next=holds_next, settled=settled or None)
+
+    def verify_(self) -> None:
+        block = self.parent_block()
+        for position in self.settled:
+            require_range("settled", position, 0, len(block.args) - 1 if block else 0)
+
+    @classmethod
+    def exists_on(cls, target: Target) -> bool:
+        return isinstance(target, Gpu) and target.has_pdl
+
+
+@define_op
+class LaunchDependentsOp(SimtOp):
+    """A signal that the next launch may start, once each block has given it or has ended."""
+
+    name = "simt.launch_dependents"
+
+    def __init__(self) -> None:
+        self._initialize()
 
     @classmethod
     def exists_on(cls, target: Target) -> bool:

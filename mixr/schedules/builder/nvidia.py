@@ -1,6 +1,6 @@
 """The builder's methods for NVIDIA's ops. `dialects/simt/{nvidia,tma,wgmma}.py` say what each does."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from xdsl.ir import SSAValue
 
@@ -58,8 +58,15 @@ class NvidiaBuilder(GpuBuilder):
         op = simt.ClusterLoadOp(*self._operands(address), self._operand(rank), type)
         return self.emit_value(op, axes)
 
-    def grid_dependency_wait(self, *, holds_next: bool = False) -> None:
-        self.emit(simt.GridDependencyWaitOp(holds_next=holds_next))
+    def grid_dependency_wait(
+        self, *, holds_next: bool = False, settled: Collection[SSAValue] = ()
+    ) -> None:
+        """Wait for the earlier launches. The `settled` buffers of the host may have been read already."""
+        positions = [i for i, buffer in enumerate(self.arguments) if buffer in settled]
+        self.emit(simt.GridDependencyWaitOp(holds_next=holds_next, settled=positions))
+
+    def launch_dependents(self) -> None:
+        self.emit(simt.LaunchDependentsOp())
 
     def elect(self) -> Value:
         return self.emit_value(simt.ElectOp())

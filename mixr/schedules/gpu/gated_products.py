@@ -163,7 +163,7 @@ class _FmaTile:
         return acc, (row + axis.expr) * self.n + lane // self.lanes_along_k
 
 
-class _MmaTile:
+class MmaTile:
     """A warp multiplies a tile by a matrix instruction, whose k may be in any order that both share."""
 
     def __init__(self, instruction: MmaInstruction):
@@ -201,7 +201,7 @@ class _MmaTile:
 class _Tiling:
     products: GatedProducts
     gpu: Gpu
-    tile: _FmaTile | _MmaTile
+    tile: _FmaTile | MmaTile
     k_warps: int
 
     @property
@@ -214,9 +214,9 @@ class _Tiling:
         return ceil_div(self.products.depth, self.tile.lanes_along_k * self.tile.vector.extent)
 
 
-def _choose_tile(products: GatedProducts, gpu: Gpu) -> _FmaTile | _MmaTile:
+def _choose_tile(products: GatedProducts, gpu: Gpu) -> _FmaTile | MmaTile:
     if instruction := _select_instruction(products, gpu):
-        return _MmaTile(instruction)
+        return MmaTile(instruction)
     (low, high), m = FMA_HEIGHTS, hint(products.m.extent)
     blocks = ceil_div(m, low) * ceil_div(hint(products.n.extent), FMA_N)
     return _FmaTile(gpu, high if m > low and blocks > gpu.multiprocessors else low)

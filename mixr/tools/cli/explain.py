@@ -29,6 +29,7 @@ from mixr.transforms.fuse.report import FusedKernel, FusionReport
 from mixr.transforms.graph.calls import isolate_function
 from mixr.verification.bound_fusion import BoundFusionReport
 from mixr.verification.findings import format_op_entry, make_op_entry
+from mixr.verification.joined_fusion import follow_plan
 from mixr.verification.precision_loss import format_kept_lines, list_kept
 from mixr.verification.under_test import ProgramUnderTest
 
@@ -50,8 +51,10 @@ def report_fusion(subject: ProgramUnderTest) -> FusionReport:
     is_graph = functions.is_graph(subject.source)
     if origin := subject.origin:
         symbolic = FusionReport(subject.source) if is_graph else origin.fusion
-        return BoundFusionReport(symbolic, subject.sizes)
-    return FusionReport(subject.source if is_graph else subject.function)
+        report = BoundFusionReport(symbolic, subject.sizes)
+    else:
+        report = FusionReport(subject.source if is_graph else subject.function)
+    return follow_plan(report, plan_of(subject.program))
 
 
 def print_stages(subject: ProgramUnderTest) -> list[dict[str, str]]:

@@ -13,6 +13,7 @@ from mixr.tools.report.graph import draw_graph
 from mixr.tools.report.markup import Markup, pick_colour, tag
 from mixr.tools.report.plots import draw_roofline
 from mixr.verification.findings import Findings, format_op_entry, has_images
+from mixr.verification.joined_fusion import follow_plan
 from mixr.verification.outcomes import FAIL, INCONCLUSIVE, PASS
 from mixr.verification.precision_loss import PrecisionLoss, describe_product
 from mixr.verification.under_test import ProgramUnderTest
@@ -53,6 +54,7 @@ def render_section(
     explained = "stages" in details
     # A check numbers its kernels by the reference.
     fusion = report.run.fusion_report if report is not None else explain.report_fusion(subject)
+    fusion = follow_plan(fusion, plan_of(subject.program))
     kernels = details["kernels"] if explained else explain.describe_kernels(subject, fusion)
     kernels = [ours | timed for ours, timed in zip(kernels, details.get("kernels", kernels))]
     launches = [numbers[0] for numbers in plan_of(subject.program).launch_groups]

@@ -22,6 +22,10 @@ from mixr.transforms.fuse.structure import find_scaled_operand, skip_views
 
 FUNCTION_OPERATIONS, PERIODIC_OPERATIONS = 10, 40
 """A function expands to about this many operations, and a sine with its range reduction to more."""
+MANY_USERS = 4
+"""A sine that so many ops use is stored however small it is, since each of them would wait for it."""
+FEW_ROWS = 32
+"""A product of so few rows is one launch with the elementwise kernels that follow it, on some GPUs."""
 MAX_GROWTH = 1.5
 """A value that is this many times as large as its sources, as decoded weights are, stays fused."""
 
@@ -75,17 +79,18 @@ def find_costly_values(graph: Graph, products: Iterable[Product]) -> dict[SSAVal
 
 
 def _find_costly_broadcasts(graph: Graph) -> Iterator[SSAValue]:
-    repeats = Counter[SSAValue]()
+    repeats, users = Counter[SSAValue](), Counter[SSAValue]()
     for op in graph.ops:
         if isinstance(op, mx.ElementwiseOp):
             for source in map(skip_views, op.operands):
                 repeats[source] += max(0, hint(op.type.count) - hint(shaped(source).count))
+                users[source] += 1
     for source, count in repeats.items():
         if count and graph.is_free(source):
-            seconds = costs.estimate_repeats(
-                _measure_work(graph, source).function_operations, count
-            )
-            if seconds > costs.estimate_pass(shaped(source)):
+            operations = _measure_work(graph, source).function_operations
+            is_slow = operations >= PERIODIC_OPERATIONS and users[source] >= MANY_USERS
+            seconds = costs.estimate_repeats(operations, count)
+            if is_slow or seconds > costs.estimate_pass(shaped(source)):
                 yield source
 
 
@@ -209,9 +214,19 @@ def _find_costly_source(
     work, type = _measure_work(graph, source), shaped(source)
     if _grows(work, type):
         return None
+    if name == "query" and any(_has_few_rows(graph, x) for x in graph.list_loaded(source)):
+        return source
     # A pass reads the sources once, which a fused product would do as it multiplies.
     stored = costs.estimate_pass(type) + costs.estimate_move(type)
     return source if costs.estimate_operand(spec, name, work) > stored else None
+
+
+def _has_few_rows(graph: Graph, value: SSAValue) -> bool:
+    """Tell whether a value comes from a dot of 16 bits, as small as those of a decoder's step."""
+    fused = graph.fused.get(value)
+    if not fused or not isinstance(dot := fused.anchor.op, mx.DotOp) or dot.type.is_symbolic:
+        return False
+    return dot.type.dtype.bits == 16 and dot.type.count <= FEW_ROWS * dot.type.shape[-1]
 
 
 def _grows(work: costs.Work, type: Shaped) -> bool:

@@ -32,6 +32,8 @@ class FusedKernel:
     reads: list[Buffer]
     writes: list[Buffer]
     ops: list[mx.TensorOp]
+    parts: tuple["FusedKernel", ...] = ()
+    """In a report that follows a plan, these are the kernels of `fuse` that its launch joins."""
 
     @property
     def main(self) -> mx.TensorOp | None:

@@ -30,7 +30,7 @@ from mixr.support.errors import Error
 from mixr.support.progress import with_progress
 from mixr.transforms.kernel.parts import list_new_allocs
 from mixr.transforms.kernel.patterns import apply_patterns
-from mixr.transforms.lower import choices, variants
+from mixr.transforms.lower import choices, joining, variants
 from mixr.transforms.lower.identity import KernelIdentity
 from mixr.transforms.lower.shared_packing import reuse_earlier_copies, share_packed_weights
 
@@ -47,10 +47,12 @@ class Scheduler:
         self.function, self.target, self.names = function, target, names
         self.pins = choices.find_pins(function, target)
         self.winners = records.read_winning_configs(target.name)
-        self._done: dict[tuple[str, str], tuple[KernelIdentity, list[Operation]]] = {}
+        self._done: dict[Hashable, tuple[list[SSAValue], list[Operation]]] = {}
         self._copies: dict[Hashable, SSAValue] = {}
         ops = (op for op in function.body.ops if isinstance(op, kernel.KernelOp))
         self._identities = {op: KernelIdentity.compute(op) for op in ops}
+        runs = joining.find_runs(self._identities, target, self.pins, self.winners)
+        self._runs = {op: run for run in runs for op in run.ops}
         count = len({identity.code for identity in self._identities.values()})
         is_large = count > MAX_VARIED_KERNELS or dims.FEW_VARIANTS in function.attributes
         self._is_sparing = is_large and isinstance(target, targets.Cpu)
@@ -60,20 +62,46 @@ class Scheduler:
 
     def lower(self, op: kernel.KernelOp, suffix: str, rewriter: PatternRewriter) -> None:
         """Replace an op by its launch. Equal kernels share a loop nest, whose name ends in `suffix`."""
+        if (run := self._runs.get(op)) and op is not run.ops[-1]:
+            return  # The last op of its run stands for it.
         identity = self._identities.pop(op, None) or KernelIdentity.compute(op)
-        key = identity.code, str(self.pins.get(op))
+        key = run.key if run else (identity.code, str(self.pins.get(op)))
+        buffers = run.buffers if run else identity.buffers
         if key in self._done:
-            first, host_ops = self._done[key]
-            moved = dict(zip(first.buffers, identity.buffers))
-            clones = [each.clone(moved) for each in host_ops]
-            rewriter.replace(op, reuse_earlier_copies(clones, self._copies))
-            return
-        try:
-            host_ops = self._build_variants(op, identity, suffix, rewriter)
-        except Error as error:
-            raise error.at(location_of(op)) from None
-        self._done[key] = identity, host_ops
+            first_buffers, first_ops = self._done[key]
+            moved = dict(zip(first_buffers, buffers))
+            host_ops = [each.clone(moved) for each in first_ops]
+        else:
+            try:
+                if run:
+                    host_ops = self._build_run(run, rewriter)
+                else:
+                    host_ops = self._build_variants(op, identity, suffix, rewriter)
+            except Error as error:
+                raise error.at(location_of(op)) from None
+            self._done[key] = buffers, host_ops
+        for earlier in run.ops[:-1] if run else ():
+            rewriter.erase(earlier)
         rewriter.replace(op, reuse_earlier_copies(host_ops, self._copies))
+
+    def _build_run(self, run: joining.JoinedRun, rewriter: PatternRewriter) -> list[Operation]:
+        """Add the loop nest of a run to the module, and return the host ops that launch it."""
+        assert isinstance(self.target, targets.Gpu)
+        main = next(op for op in run.ops if isinstance(op, kernel.ContractOp))
+        candidate, specs = run.choose_schedule(self.target), run.read_specs()
+        choice = choices.Choice(candidate.knobs, [(kernel_spec.read(main), candidate)])
+        host_ops, nests = self._build_launches(main, main.kind, choice)
+        facts = {
+            "operations": sum(map(work.count_operations, specs)),
+            "bytes": sum(work.count_bytes(x, lambda y: length_of(y.type)) for x in specs),
+            "joins": len(specs) - 1,
+        }
+        nests[0].attributes |= {simt.FACTS[name]: to_attr(n) for name, n in facts.items()}
+        rewriter.insert(nests, InsertPoint.before(self.function))
+        if watch := NEST_WATCHER.get():
+            for nest in nests:
+                watch(nest)
+        return host_ops
 
     def _build_variants(
         self, op: kernel.KernelOp, identity: KernelIdentity, suffix: str, rewriter: PatternRewriter

@@ -1,0 +1,343 @@
+"""This kernel streams the weights of a few rows' products, as fast as memory gives them.
+
+A tile is 8 pairs of columns, whose weights are the 16 rows of a matrix instruction. Each warp takes
+every so many slices of k, through a ring of its own in shared memory, so the main loop has no barrier:
+
+    fill the ring                         # The launch before this one may still run.
+    wait for it;  norm the rows into shared memory
+    for each tile:
+        for each slice:  multiply it, and start to copy a later one in its place
+        add up the warps' sums, and store what follows from them
+
+The next launch may start once this one's last copies have, so that memory does not idle between the two.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, replace
+from itertools import accumulate
+
+from xdsl.ir import SSAValue
+
+from mixr.algebra import scalar
+from mixr.algebra.index import ZERO, Expr, RangeCheck, simplify_predicate
+from mixr.algebra.kernel_spec import Store
+from mixr.algebra.scalar import Scalar
+from mixr.dtypes import f32, i32
+from mixr.schedules.builder import (
+    Builder,
+    IterArg,
+    RegisterAxis,
+    Value,
+    ceil_div,
+    next_power_of_two,
+    round_up,
+)
+from mixr.schedules.common.evaluate import Evaluator, Point, StoreReducer
+from mixr.schedules.common.row_passes import RowPartition, compute_rows, load_for_stores
+from mixr.schedules.common.scheduled import ScheduledKernel
+from mixr.schedules.common.space import Candidate, enumerate_candidates
+from mixr.schedules.gpu.common.all_reduce import BlockAllReduce
+from mixr.schedules.gpu.gated_products import MmaTile
+from mixr.schedules.gpu.packing import add_copies
+from mixr.schedules.gpu.skinny.problem import SUMS, VECTOR, Section, SkinnyProducts
+from mixr.targets import Gpu
+
+RING = "ring"
+"""Only this schedule has the knob, which counts the stages of a warp's ring."""
+PAIRS, TILE_ROWS, SLICE = 8, 16, 64
+"""A slice has a line of 128 bytes from each row of a tile."""
+STAGE = TILE_ROWS * SLICE
+ROW_PADDING = 32
+"""With it, the two rows that eight lanes read at once lie in different banks."""
+RESERVE_BYTES = 4096
+"""A norm's all-reduces take at most this much shared memory."""
+
+
+@dataclass(frozen=True)
+class _Tiling:
+    problem: SkinnyProducts
+    gpu: Gpu
+    k_warps: int
+    ring: int
+    tiles_per_block: int
+    lead: int
+    """The next launch may start so many steps before this one's last copy."""
+
+    @property
+    def threads(self) -> int:
+        return self.k_warps * self.gpu.warp_size
+
+    @property
+    def steps(self) -> int:
+        """A tile takes so many steps, in each of which every warp multiplies a slice."""
+        return ceil_div(self.problem.k.extent, self.k_warps * SLICE)
+
+    @property
+    def first_tiles(self) -> list[int]:
+        """Each section starts at one of these tiles, and the last number counts them all."""
+        return [0, *accumulate(ceil_div(x.pairs, PAIRS) for x in self.problem.sections)]
+
+    @property
+    def blocks(self) -> int:
+        return ceil_div(self.first_tiles[-1], self.tiles_per_block)
+
+    @property
+    def stages(self) -> int:
+        return min(self.ring, self.steps * self.tiles_per_block)
+
+    @property
+    def pitch(self) -> int:
+        return round_up(self.problem.k.extent, SLICE) + ROW_PADDING
+
+    @property
+    def shared_bytes(self) -> int:
+        rows, sums = self.problem.row.extent, self.k_warps * TILE_ROWS * f32.bytes
+        return 2 * self.k_warps * self.stages * STAGE + rows * (2 * self.pitch + sums)
+
+
+def list_candidates(problem: SkinnyProducts, gpu: Gpu, is_early: bool) -> Iterator[Candidate]:
+    """Yield the tilings that fit. If `is_early`, the weights are read before earlier launches end."""
+    rows, slices = problem.row.extent, ceil_div(problem.k.extent, SLICE)
+    least = next_power_of_two(ceil_div(rows * PAIRS, gpu.warp_size))
+    warps = max(least, min(8, next_power_of_two(slices)))
+    tiles = _Tiling(problem, gpu, warps, 1, 1, 0).first_tiles[-1]
+    persistent = [ceil_div(tiles, n * gpu.multiprocessors) for n in (1, 2, 3)]
+    # Each block reads all the rows, which must be little beside its weights.
+    usual = persistent[0] if rows > 2 else 1
+
+    def build(**knobs: int) -> ScheduledKernel:
+        kernel = _SkinnyKernel(_Tiling(problem, gpu, **knobs), is_early).build()
+        return add_copies(kernel, problem.copies, gpu)
+
+    for each in enumerate_candidates(
+        build,
+        k_warps=(warps, *(n for n in (4, 8, 16) if n >= least)),
+        ring=(4, 3, 2, 6, 8),
+        tiles_per_block=(usual, 1, *persistent),
+        lead=(0, 2, 4),
+    ):
+        room = gpu.shared_bytes_per_block - RESERVE_BYTES
+        if _Tiling(problem, gpu, **each.knobs).shared_bytes <= room:
+            yield each
+
+
+class _PrologueEvaluator(Evaluator):
+    """This evaluator stores the rows in shared memory. Only the first block makes the other stores."""
+
+    def __init__(self, b: Builder, rows: SSAValue, offset: Expr, block: Expr):
+        super().__init__(b)
+        self._rows, self._offset, self._block = rows, offset, block
+
+    def store(
+        self,
+        stores: Iterable[Store],
+        point: Point,
+        given: Mapping[Scalar, Value],
+        reducer: StoreReducer | None = None,
+    ) -> None:
+        first, *others = stores
+        value = self.evaluate(first.value, point, given)
+        self.memory.store(value, self._rows, self._offset.substitute(point.at), point.in_bounds)
+        is_first = RangeCheck(self._block, 1)
+        super().store(
+            (replace(x, predicate=(*x.predicate, is_first)) for x in others), point, given
+        )
+
+
+class _SkinnyKernel:
+    def __init__(self, tiling: _Tiling, is_early: bool):
+        self.t, self.problem, self.is_early = tiling, tiling.problem, is_early
+        t, self.b = tiling, Builder()
+        self.evaluator, self.dtype = Evaluator(self.b), t.problem.prologue.stores[0].value.type
+        exact = (x for x in t.gpu.instructions if x.inputs is self.dtype)
+        self.mma = MmaTile(next(exact))
+        self.thread, self.block = self.b.thread_id(t.threads), self.b.block_id(t.blocks)
+        self.warp, self.lane = self.thread // t.gpu.warp_size, self.thread % t.gpu.warp_size
+        rows = t.problem.row.extent
+        self.rings = self.b.allocate_scratch(self.dtype, t.k_warps * t.stages * STAGE, 128)
+        self.rows = self.b.allocate_scratch(self.dtype, rows * t.pitch)
+        self.sums = self.b.allocate_scratch(f32, t.k_warps * rows * TILE_ROWS)
+
+    def build(self) -> ScheduledKernel:
+        t, b = self.t, self.b
+        self.trigger = t.steps * t.tiles_per_block - t.stages - t.lead - 1
+        """The next launch may start after this step."""
+        if not self.is_early:
+            self._wait_for_earlier_launches()
+        for step in range(t.stages):
+            self._start_copy(ZERO + step)
+        if self.is_early:
+            self._wait_for_earlier_launches()
+        if t.tiles_per_block == 1:
+            self._load_for_outputs(self.block)
+        self._fill_rows()
+        count = b.index((t.first_tiles[-1] - 1 - self.block) // t.blocks + 1, i32)
+        if t.tiles_per_block == 1:
+            self._compute_tile(ZERO)
+        else:
+            with b.for_range(b.constant(i32, 0), count) as turn:
+                self._compute_tile(b.bind_variable(turn, t.tiles_per_block))
+        return ScheduledKernel(b, t.blocks, t.threads, unit=self.mma.unit)
+
+    def _wait_for_earlier_launches(self) -> None:
+        if self.t.gpu.has_pdl:
+            holds_next = self.trigger >= -1 or not self.is_early
+            self.b.grid_dependency_wait(holds_next=holds_next, settled=self.problem.weight_buffers)
+
+    def _branch(self, *checks: RangeCheck) -> AbstractContextManager[None]:
+        if predicate := simplify_predicate(checks):
+            return self.b.if_then(self.b.test_predicate(predicate))
+        return nullcontext()
+
+    def _list_sections(self, tile: Expr) -> Iterator[tuple[Section, Expr, RangeCheck]]:
+        """Yield each section that a tile may be in, with its number there, and the check that it is."""
+        firsts = self.t.first_tiles
+        for section, first, end in zip(self.problem.sections, firsts, firsts[1:]):
+            if not (check := RangeCheck(tile - first, end - first)).never:
+                yield section, tile - first, check
+
+    def _locate_columns(self, section: Section, pair: Expr) -> Point:
+        first, second = section.locate(pair)
+        return Point().along(section.columns[:1], first).along(section.columns[1:], second)
+
+    def _locate_in_ring(self, step: Expr, row: Expr, vector: Expr) -> Expr:
+        """The vectors of odd rows are rotated by half a line, which keeps reads free of bank conflicts."""
+        stage = self.warp * self.t.stages + step % self.t.stages
+        return stage * STAGE + row * SLICE + (vector + row % 2 * 4) % 8 * VECTOR
+
+    def _locate_slice(self, step: Expr) -> Expr:
+        return (step % self.t.steps * self.t.k_warps + self.warp) * SLICE
+
+    def _start_copy(self, step: Expr) -> None:
+        """Start to copy the warp's slice of a step, which counts through all the block's tiles."""
+        t, element = self.t, self.mma.vector.expr
+        pair = RegisterAxis("y", 2).expr * 4 + self.lane // 8
+        k = self._locate_slice(step) + self.lane % 8 * VECTOR + element
+        for section, tile, check in self._list_sections(step // t.steps * t.blocks + self.block):
+            with self._branch(check):
+                tile = self.b.bind_variable(self.b.index(tile), check.limit)
+                point = self._locate_columns(section, tile * PAIRS + pair)
+                point = point.along([self.problem.k], k)
+                for half, weights in enumerate(section.weights):
+                    into = self._locate_in_ring(step, half * PAIRS + pair, self.lane % 8) + element
+                    has_begun = self.evaluator.try_async_copy(weights, point, (), self.rings, into)
+                    assert has_begun
+        self.b.async_copy_commit()
+
+    def _fill_rows(self) -> None:
+        t, b, spec = self.t, self.b, self.problem.prologue
+        row, k = self.problem.row, self.problem.k
+        offset = row.expr * t.pitch + k.expr
+        evaluator = _PrologueEvaluator(b, self.rows, offset, self.block)
+        sharing = t.threads // next_power_of_two(row.extent)
+        point = Point().along(spec.rows, self.thread // sharing)
+        partition = RowPartition(VECTOR, 8, sharing, self.thread % sharing)
+        if len(spec.stores) == 1 and self._try_to_copy_rows(point, partition, offset):
+            b.async_copy_commit()
+            b.async_copy_wait(0)
+        else:
+            all_reduce = BlockAllReduce(evaluator, t.gpu, self.thread, t.threads, sharing, 1)
+            load_for_stores(evaluator, spec, point, partition)
+            compute_rows(evaluator, spec, point, partition, all_reduce.combine)
+        b.barrier(t.threads)
+
+    def _try_to_copy_rows(self, point: Point, partition: RowPartition, offset: Expr) -> bool:
+        """Copy many rows by cp.async, which has them all on their way at once."""
+        problem, rows = self.problem, self.problem.prologue.stores[0].value
+        step = partition.threads * VECTOR
+        is_dense = isinstance(rows, scalar.Load) and rows.offset.stride(problem.k) == 1
+        if not is_dense or problem.k.extent % step or problem.k.extent <= step * partition.unroll:
+            return False
+        k = RegisterAxis("y", problem.k.extent // step).expr * step
+        point = point.along([problem.k], k + partition.rank * VECTOR + self.mma.vector.expr)
+        with self._branch(*point.in_bounds):
+            into = offset.substitute(point.at)
+            return self.evaluator.try_async_copy(rows, point, (), self.rows, into)
+
+    def _compute_tile(self, turn: Expr) -> None:
+        t, b, mma, memory = self.t, self.b, self.mma, self.evaluator.memory
+        rows, tile = self.problem.row.extent, turn * t.blocks + self.block
+        self._load_for_outputs(tile)
+        accs = [IterArg(b.constant(f32, 0, [mma.acc_axis])) for _ in range(ceil_div(rows, mma.n))]
+        if t.steps * t.tiles_per_block == t.stages:
+            for step in range(t.steps):
+                self._multiply(turn * t.steps + step, accs)
+        else:
+            with b.loop(t.steps, accs) as step:
+                self._multiply(turn * t.steps + step, accs)
+
+        if t.tiles_per_block > 1:  # The last tile's sums have been read.
+            b.barrier(t.threads)
+        line, row = (mma.instruction.d.locate(x, self.lane, mma.acc_axis.expr) for x in "mn")
+        for number, acc in enumerate(accs):
+            own = number * mma.n + row
+            at = (self.warp * rows + own) * TILE_ROWS + line % PAIRS * 2 + line // PAIRS
+            memory.store(acc.value, self.sums, at, simplify_predicate([RangeCheck(own, rows)]))
+        b.barrier(t.threads)
+        self._store_outputs(tile)
+
+    def _multiply(self, step: Expr, accs: list[IterArg]) -> None:
+        """Multiply a step's slice. Past the end of k, both factors are zeros."""
+        t, b, mma, memory = self.t, self.b, self.mma, self.evaluator.memory
+        line, row, lane_along_k = mma.locate_operands(self.lane)
+        half = RegisterAxis("y", 2)
+        vector = half.expr * 4 + lane_along_k
+        b.async_copy_wait(t.stages - 1)
+        b.sync_warp()
+        weights = memory.load(
+            self.rings, self._locate_in_ring(step, line, vector) + mma.vector.expr
+        )
+        k = self._locate_slice(step) + vector * VECTOR + mma.vector.expr
+        inside = simplify_predicate([RangeCheck(k, self.problem.k.extent)])
+        for number, acc in enumerate(accs):
+            own = (number * mma.n + row) % self.problem.row.extent
+            rows = memory.load(self.rows, own * t.pitch + k, inside)
+            for i in range(half.extent):
+                pair = (x.take({half: ZERO + i}) for x in (weights, rows))
+                acc.value = mma.multiply(*pair, acc.value)
+        if t.stages == t.steps * t.tiles_per_block:
+            b.async_copy_commit()
+            return
+        b.sync_warp()
+        self._start_copy(step + t.stages)
+        if t.gpu.has_pdl and self.trigger >= 0:
+            with self._branch(RangeCheck(step - self.trigger, 1)):
+                b.launch_dependents()
+
+    def _locate_outputs(self, section: Section, tile: Expr) -> Point:
+        point = self._locate_columns(section, tile * PAIRS + self.thread % PAIRS)
+        return point.along([self.problem.row], self.thread // PAIRS)
+
+    def _load_for_outputs(self, tile: Expr) -> None:
+        """Start the epilogue's loads, so that they arrive during the main loop."""
+        for section, own, _ in self._list_sections(tile):
+            roots = (x for each in section.outputs for x in (each.store.value, each.position) if x)
+            for node in scalar.walk(roots, stop=lambda node: bool(node.bound_axes)):
+                if isinstance(node, scalar.Load):
+                    self.evaluator.evaluate(node, self._locate_outputs(section, own))
+
+    def _store_outputs(self, tile: Expr) -> None:
+        b, evaluator, rows = self.b, self.evaluator, self.problem.row.extent
+        part, half = RegisterAxis("w", self.t.k_warps), RegisterAxis("z", 2)
+        with self._branch(RangeCheck(self.thread, rows * PAIRS)):
+            at = part.expr * rows * TILE_ROWS + self.thread * 2 + half.expr
+            sums = evaluator.memory.load(self.sums, at).reduce("arith.addf", [part])
+            given: dict[Scalar, Value] = {
+                x: sums.take({half: ZERO + i}) for i, x in enumerate(SUMS)
+            }
+            for section, own, check in self._list_sections(tile):
+                point = self._locate_outputs(section, own)
+                with self._branch(check):
+                    for store, column, target, position in section.outputs:
+                        at = dict(point.at)
+                        if target and position:
+                            place = evaluator.evaluate(position, point)
+                            at[target] = b.bind_variable(place, target.extent)
+                        exists = RangeCheck(at[column], column.extent)
+                        when = simplify_predicate(
+                            [*simplify_predicate(store.predicate, at), exists]
+                        )
+                        value = evaluator.evaluate(store.value, point, given)
+                        offset = store.offset.substitute(at)
+                        evaluator.memory.store(value, b.argument(store.buffer), offset, when)

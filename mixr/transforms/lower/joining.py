@@ -1,0 +1,144 @@
+"""Find the runs of kernel ops that a GPU does in one launch: the products of a few rows, and their neighbours.
+
+A decoder's step is bound by its weights, and memory idles for a few microseconds between two launches.
+So a norm, the products that read it, a rotary embedding and the writes to a cache are one launch.
+`schedules/gpu/skinny/` says which kernels can be.
+"""
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+
+from xdsl.ir import SSAValue
+
+from mixr import targets
+from mixr.algebra.kernel_spec import KernelSpec
+from mixr.dialects import host, kernel
+from mixr.dialects.kernel import spec as kernel_spec
+from mixr.schedules.common.space import Candidate, PerfConfig
+from mixr.schedules.gpu.skinny import problem as skinny
+from mixr.schedules.gpu.skinny.kernel import RING, list_candidates
+from mixr.transforms.lower import choices
+from mixr.transforms.lower.identity import KernelIdentity
+
+MAX_RUN = 10
+
+
+@dataclass(frozen=True)
+class JoinedRun:
+    """A run is some kernel ops in a row, of which one launch does the work."""
+
+    ops: list[kernel.KernelOp]
+    buffers: list[SSAValue]
+    needed: set[SSAValue]
+    """Of the buffers that it writes, later ops read these."""
+    pin: PerfConfig | None
+    is_early: bool
+    """It may read its weights while earlier launches run."""
+    key: Hashable
+    """Runs with equal keys differ only in their buffers."""
+
+    def read_specs(self) -> list[KernelSpec]:
+        return [_read_spec(op) for op in self.ops]
+
+    def choose_schedule(self, gpu: targets.Gpu) -> Candidate:
+        problem = skinny.join(self.read_specs(), self.needed)
+        assert problem is not None
+        candidates = list_candidates(problem, gpu, self.is_early)
+        return self.pin.pick(candidates) if self.pin else next(candidates)
+
+
+def _read_spec(op: kernel.KernelOp) -> KernelSpec:
+    return skinny.orient(kernel_spec.read(op))
+
+
+def find_runs(
+    identities: Mapping[kernel.KernelOp, KernelIdentity],
+    target: targets.Target,
+    pins: Mapping[kernel.KernelOp, PerfConfig],
+    winners: Mapping[str, str],
+) -> list[JoinedRun]:
+    """Return the runs among all of a function's kernel ops, in their order.
+
+    An op that is pinned or tuned to another schedule joins none. Nor does a function's only such product,
+    since it has no launch to overlap.
+    """
+    if not isinstance(target, targets.Gpu) or not target.has_cp_async:
+        return []
+    ops, read_spec = list(identities), cache(_read_spec)
+    verdicts: dict[Hashable, bool] = {}
+
+    def is_free(op: kernel.KernelOp) -> bool:
+        if op in pins:
+            return RING in pins[op].knobs
+        return not choices.find_winner(identities[op], winners)
+
+    def is_product(op: kernel.KernelOp) -> bool:
+        if (code := identities[op].code) not in verdicts:
+            verdicts[code] = isinstance(op, kernel.ContractOp) and skinny.is_skinny(read_spec(op))
+        return verdicts[code] and is_free(op)
+
+    def can_join(start: int, end: int) -> bool:
+        if start < 0 or end > len(ops) or not all(map(is_free, run := ops[start:end])):
+            return False
+        if (key := _describe([identities[op] for op in run])) not in verdicts:
+            written = {buffer for op in run for buffer in _list_written(op)}
+            problem = skinny.join([*map(read_spec, run)], written)
+            verdicts[key] = bool(problem and next(list_candidates(problem, target, False), None))
+        return verdicts[key]
+
+    spans, end = list[range](), 0
+    for first, op in enumerate(ops):
+        if first >= end and is_product(op) and can_join(first, first + 1):
+            last = first + 1
+            while last - first < MAX_RUN and can_join(first, last + 1):
+                last += 1
+            has_norm = first > end and isinstance(ops[first - 1], kernel.MapReduceOp)
+            start = first - (has_norm and can_join(first - 1, last))
+            spans.append(range(start, end := last))
+    if sum(map(len, spans)) == 1 and ops[spans[0][0]] not in pins:
+        return []
+    runs = ([ops[i] for i in span] for span in spans)
+    return [_make_run(run, identities, pins, i > 0, target) for i, run in enumerate(runs)]
+
+
+def _describe(identities: Sequence[KernelIdentity]) -> Hashable:
+    """Return what tells a run from others: its kernels, and which of their buffers are the same."""
+    numbers: dict[SSAValue, int] = {}
+    return tuple(
+        (each.code, *(numbers.setdefault(x, len(numbers)) for x in each.buffers))
+        for each in identities
+    )
+
+
+def _list_written(op: kernel.KernelOp) -> list[SSAValue]:
+    return [inner.buffer for inner in op.walk() if isinstance(inner, kernel.StoreOp)]
+
+
+def _make_run(
+    ops: list[kernel.KernelOp],
+    identities: Mapping[kernel.KernelOp, KernelIdentity],
+    pins: Mapping[kernel.KernelOp, PerfConfig],
+    follows_run: bool,
+    gpu: targets.Gpu,
+) -> JoinedRun:
+    """The first run lets no later launch start until all work before the call has ended.
+
+    So each later one may read arguments and constants at any time.
+    """
+    own = [identities[op] for op in ops]
+    buffers = [*dict.fromkeys(buffer for each in own for buffer in each.buffers)]
+    inner = {each for op in ops for each in op.walk()}
+    needed = {
+        buffer
+        for op in ops
+        for buffer in _list_written(op)
+        if any(use.operation not in inner for use in buffer.uses)
+    }
+    products = (op for op in ops if isinstance(op, kernel.ContractOp))
+    weights = (skinny.find_weight_buffers(_read_spec(op)) for op in products)
+    is_settled = all(host.is_read_only(buffer) for each in weights for buffer in each)
+    is_early = follows_run and is_settled and gpu.has_pdl
+    pin = next((pins[op] for op in ops if op in pins), None)
+    key = _describe(own), tuple(x in needed for x in buffers), is_early, str(pin)
+    return JoinedRun(ops, buffers, needed, pin, is_early, key)
