@@ -3,9 +3,9 @@
 import ml_dtypes
 import numpy as np
 import pytest
+from nets import Net, assert_near, normal_inputs, peer
 
 import mixr
-from nets import Net, assert_near, normal_inputs, peer
 
 K, N = 1024, 512
 

@@ -338,8 +338,8 @@ class AttentionOp(ContractionOp):
     def verify_kind(self, verifier: RegionVerifier) -> None:
         self.verify_terms(verifier, "batch", "seq_q", "seq_kv", "head_dim")
         for op in self.walk():
-            if isinstance(op, AtOp) and op.parent is not self.score.block:
-                raise report(op, f"can be only in the score region of {self.name}")
+            if isinstance(op, AtOp) and op.parent_region() in (self.query, self.epilogue):
+                raise report(op, f"can be only in the key, value and score regions of {self.name}")
         _verify_product(self.query.block, self.key.block, self.qk_type)
         acc, *statistics = self.epilogue.block.args
         if self.accumulator not in (f32, f64) or any(x.type != acc.type for x in statistics):

@@ -29,6 +29,7 @@ from mixr.schedules.common.fills import normalize_mask
 from mixr.transforms.fuse.complexity import MAX_DEPTH
 from mixr.transforms.fuse.elements import Elements, axes_of, coordinates, is_anchor
 from mixr.transforms.fuse.graph import Anchor, Graph
+from mixr.transforms.fuse.pages import find_paged_values
 from mixr.transforms.fuse.spread import find_spread_values
 from mixr.transforms.fuse.structure import LEAST_MOVED_SCALE, reaches_softmax, skip_views
 from mixr.transforms.kernel.axes import normalize_axes
@@ -56,8 +57,13 @@ def match_attention(graph: Graph, op: mx.ContractionOp) -> Anchor | None:
         if isinstance(own, Attention) and own.softmax:
             continue  # Without this dot, that attention would have to store its weights.
         between = _find_downstream(graph, first, upstream)
-        if _may_match(op, first, between) and (anchor := _match(graph, op, first, between)):
-            anchor.absorbed = (graph.ops[graph.position[first]],)
+        if not _may_match(op, first, between):
+            continue
+        scores = graph.ops[graph.position[first]]
+        paged = find_paged_values(graph, scores.operands[1]) | find_paged_values(graph, op.rhs)
+        anchor = _match(graph, op, first, between, paged)
+        if anchor := anchor or (paged and _match(graph, op, first, between, set())):
+            anchor.absorbed = (scores,)
             return anchor
     return None
 
@@ -106,10 +112,12 @@ def _is_given(value: SSAValue) -> bool:
     return not isinstance(source, mx.TensorOp) or isinstance(source, mx.LiteralOp)
 
 
-def _match(graph: Graph, op: mx.DotOp, first: SSAValue, between: set[SSAValue]) -> Anchor | None:
+def _match(
+    graph: Graph, op: mx.DotOp, first: SSAValue, between: set[SSAValue], paged: set[SSAValue]
+) -> Anchor | None:
     axes = axes_of(op.type.shape)
     inline = between | find_spread_values(graph, between - {first}, _find_upstream(op.lhs))
-    elements = Elements(graph, inline=inline, always_contracts=True)
+    elements = Elements(graph, inline=inline | paged, always_contracts=True)
     second = op.lower_sum(elements, coordinates(axes))
     (key_axis,), accumulator = second.axes, second.type
     weight, zeroed = _strip_row_guard(second.lhs, key_axis, accumulator)
@@ -131,7 +139,7 @@ def _match(graph: Graph, op: mx.DotOp, first: SSAValue, between: set[SSAValue]) 
     (query, key), factors = product.args, graph.ops[graph.position[first]].operands[:2]
     if key_axis in query.vars:
         query, key, factors = key, query, factors[::-1]
-    if key_axis in query.vars:
+    if key_axis in query.vars or any(node.bound_axes for node in scalar.walk([query])):
         return None
 
     by_query = by_key = 1.0

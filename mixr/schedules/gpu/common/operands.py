@@ -15,6 +15,7 @@ from mixr.schedules.gpu.common.estimates import ElementWork, measure_element
 from mixr.schedules.gpu.common.lengths import count_tiles
 from mixr.schedules.gpu.common.tiles import SharedTile
 from mixr.schedules.gpu.tma.im2col import TmaIm2colView
+from mixr.schedules.gpu.tma.paged import TmaPagedView, find_gathered_load
 from mixr.schedules.gpu.tma.tiled import TmaTiledView
 from mixr.support.lazy_fields import cached_property
 
@@ -83,15 +84,15 @@ class TiledOperand:
         return self.tile_lines // 2 if self.multicast else self.tile_lines
 
     @cached_property
-    def tma_view(self) -> TmaTiledView | TmaIm2colView | None:
+    def tma_view(self) -> TmaTiledView | TmaIm2colView | TmaPagedView | None:
         """This is the operand as TMA sees it, or None if it must go through registers."""
         load = self.value
-        if not isinstance(load, Load):
-            return None
         if self.transposed:
             line_axes, element_axes = self.k_axes, self.mn_axes
         else:
             line_axes, element_axes = self.mn_axes, self.k_axes
+        if not isinstance(load, Load):
+            return TmaPagedView.match(load, line_axes, element_axes)
         view = None
         if not load.predicate:
             view = TmaTiledView.match(load.buffer, load.offset, line_axes, element_axes)
@@ -113,11 +114,14 @@ class TiledOperand:
         width = 16 // self.value.type.bytes
         if not axes or axes[-1].extent % width != 0:
             return False
+        gather = find_gathered_load(self.value)
+        if gather and axes[-1] in gather.position.vars:
+            return False
         return all(
             load.offset.stride(axes[-1]) in (0, 1)
             and all(stride % width == 0 for atom, stride in load.offset.terms if atom != axes[-1])
             and load.type.bytes <= self.value.type.bytes
-            for load in scalar.find_loads([self.value])
+            for load in scalar.find_loads([gather.body if gather else self.value])
         )
 
     @cached_property

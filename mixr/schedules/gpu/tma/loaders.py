@@ -6,6 +6,7 @@ activation fused into it, is computed by the producer's threads, which store it 
 
 from collections.abc import Sequence
 from contextlib import nullcontext
+from itertools import product
 
 from xdsl.ir import SSAValue
 
@@ -20,6 +21,7 @@ from mixr.schedules.gpu.common.lengths import count_typical
 from mixr.schedules.gpu.common.operands import SharedOperand, TiledOperand
 from mixr.schedules.gpu.common.tiles import TILE_ALIGNMENT, SharedTile, panel_width
 from mixr.schedules.gpu.tma.im2col import TmaIm2colView
+from mixr.schedules.gpu.tma.paged import TmaPagedView
 from mixr.schedules.gpu.tma.pipeline import MbarrierPipeline
 from mixr.schedules.gpu.tma.tiled import TmaTiledView
 from mixr.schedules.gpu.tma.warp_specialization import WarpSpecializedBlock
@@ -104,16 +106,22 @@ class TileLoader:
         mn: Expr,
         k: Expr,
     ) -> None:
-        """Issue one load for each panel. Under multicast, each block loads half of the lines."""
+        """Issue one load for each panel and page. Under multicast, each block loads half of the lines."""
         block, operand, view = self.block, shared.operand, shared.operand.tma_view
         assert view is not None
         first_line = block.cluster_rank * operand.tma_lines if operand.multicast else ZERO
         line, element = shared.orient(mn, k)
-        for panel_start in range(0, operand.line_length, panel_width(shared.tile.dtype)):
+        boxes = [(first_line, point, line + first_line)]
+        if isinstance(view, TmaPagedView):
+            starts = range(0, operand.tile_lines, view.count_box_lines(operand.tile_lines))
+            boxes = [(ZERO + i, *view.look_up(block.evaluator, point, line + i)) for i in starts]
+            view = view.pool
+        panels = range(0, operand.line_length, panel_width(shared.tile.dtype))
+        for (into, source, source_line), panel_start in product(boxes, panels):
             block.b.tma_load(
                 tensor_map,
-                view.find_coordinates(point, line + first_line, element + panel_start),
-                into=shared.tile.at(first_line, ZERO + panel_start),
+                view.find_coordinates(source, source_line, element + panel_start),
+                into=shared.tile.at(into, ZERO + panel_start),
                 barrier=self.pipeline.full_barrier(stage),
                 predicate=block.is_leader,
                 im2col_offsets=view.spatial_rank if isinstance(view, TmaIm2colView) else None,
